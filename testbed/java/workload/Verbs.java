@@ -1,0 +1,134 @@
+package workload;
+
+import java.util.HashMap;
+import java.util.HashSet;
+import java.util.List;
+import java.util.Map;
+import java.util.Set;
+
+/** Carries out commands, and keeps the callers and responders that they start. */
+final class Verbs {
+  private final Endpoint broker;
+  private final Ledger ledger;
+  private final Map<String, Client> clients = new HashMap<>();
+  // Fates outlive a stopped caller.
+  private final Set<String> callerNames = new HashSet<>();
+
+  Verbs(Endpoint broker, Ledger ledger) {
+    this.broker = broker;
+    this.ledger = ledger;
+  }
+
+  /** Returns the fields of the answer. */
+  Map<String, Object> run(Command command) throws Exception {
+    Endpoint endpoint = broker.with(command);
+    return switch (command.verb()) {
+      case "responder" -> responder(command.allowing(Behaviour.KEYS), endpoint);
+      case "caller" -> caller(command.allowing(Caller.KEYS), endpoint);
+      case "send" -> send(command.allowing(Send.KEYS));
+      case "await" -> await(command.allowing("caller replies within"));
+      case "stop" -> stop(command.allowing("name abruptly"));
+      case "fates" -> fates(command.allowing("caller summary"));
+      case "pause" -> pause(command.allowing("ms"));
+      case "reply" ->
+          Queues.reply(command.allowing("queue correlation count protocol port"), endpoint);
+      case "queue" ->
+          Queues.queue(command.allowing("name create purge-on-no-consumers port"), endpoint);
+      case "browse" -> Queues.browse(command.allowing("queue port"), endpoint);
+      case "drain" -> Queues.drain(command.allowing("queue port"), endpoint);
+      case "manage" ->
+          Queues.manage(command.allowing("resource operation attribute args port"), endpoint);
+      default -> throw new IllegalArgumentException("unknown verb " + command.verb());
+    };
+  }
+
+  void close() {
+    for (Client client : clients.values()) {
+      try {
+        client.stop(false);
+      } catch (Exception e) {
+        Failures.warn(client.name, e);
+      }
+    }
+  }
+
+  private Map<String, Object> responder(Command command, Endpoint endpoint) throws Exception {
+    start(new Responder(freeName(command), Behaviour.of(command), endpoint, ledger));
+    return Map.of();
+  }
+
+  private Map<String, Object> caller(Command command, Endpoint endpoint) throws Exception {
+    String name = freeName(command);
+    start(Caller.connect(command, endpoint, ledger));
+    callerNames.add(name);
+    return Map.of();
+  }
+
+  private Map<String, Object> send(Command command) throws Exception {
+    Send send = new Send(command, runningCaller(command), ledger);
+    if (command.flag("background", false)) {
+      send.runInBackground();
+      return Map.of();
+    }
+    return Json.object("sent", send.run());
+  }
+
+  private Map<String, Object> await(Command command) throws Exception {
+    runningCaller(command)
+        .await(command.number("replies", -1, 0), command.number("within", 60_000, 0));
+    return Map.of();
+  }
+
+  private Map<String, Object> stop(Command command) throws Exception {
+    String name = command.text("name");
+    boolean abruptly = command.flag("abruptly", false);
+    Command.require(clients.containsKey(name), "nothing is running as " + name);
+    clients.remove(name).stop(abruptly);
+    return Map.of();
+  }
+
+  private Map<String, Object> fates(Command command) {
+    String caller = command.text("caller", null);
+    Command.require(caller == null || callerNames.contains(caller), "no caller is named " + caller);
+    List<Request> requests = ledger.requests(caller);
+    if (!command.flag("summary", false)) {
+      return Json.object("requests", requests.stream().map(Request::row).toList());
+    }
+    List<Request.Fate> fates = requests.stream().map(Request::fate).toList();
+    Map<String, Object> counts = Json.object();
+    for (Request.Fate fate : Request.Fate.values()) {
+      counts.put(fate.name(), fates.stream().filter(fate::equals).count());
+    }
+    return counts;
+  }
+
+  private static Map<String, Object> pause(Command command) throws InterruptedException {
+    Command.require(command.has("ms"), "pause needs ms=");
+    Thread.sleep(command.number("ms", 0, 0));
+    return Map.of();
+  }
+
+  private void start(Client client) throws Exception {
+    try {
+      client.attach();
+    } catch (Exception e) {
+      client.stop(false);
+      throw e;
+    }
+    clients.put(client.name, client);
+  }
+
+  private String freeName(Command command) {
+    String name = command.text("name");
+    Command.require(!clients.containsKey(name), name + " is already running");
+    return name;
+  }
+
+  private Caller runningCaller(Command command) {
+    String name = command.text("caller");
+    if (clients.get(name) instanceof Caller caller) {
+      return caller;
+    }
+    throw new IllegalArgumentException("no caller is running as " + name);
+  }
+}
