@@ -1,0 +1,91 @@
+//! What the listed nodes say of each other: which are passive, and which nodes are not listed.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+
+use super::connection::{Connection, Link};
+use super::jolokia::Jolokia;
+use crate::config::{BrokerConfig, Endpoint};
+use crate::model::NodeIndex;
+
+pub struct Cluster {
+    nodes: Vec<(Arc<Connection>, Option<Jolokia>)>,
+}
+
+impl Cluster {
+    pub fn new(config: &BrokerConfig, connections: Vec<Arc<Connection>>) -> anyhow::Result<Self> {
+        let nodes = connections.into_iter().zip(&config.nodes).map(|(connection, node)| {
+            let console =
+                node.management.as_ref().map(|(url, login)| Jolokia::new(url, login, &config.tls));
+            anyhow::Ok((connection, console.transpose()?))
+        });
+        Ok(Self { nodes: nodes.collect::<Result<_, _>>()? })
+    }
+
+    /// Until every node has been tried, a backup cannot be told from a node that is down.
+    pub async fn first_attempts(&self) {
+        join_all(self.nodes.iter().map(|(connection, _)| connection.first_attempt())).await;
+    }
+
+    fn live(&self) -> impl Iterator<Item = (usize, &Connection, Arc<Link>)> {
+        let nodes = self.nodes.iter().enumerate();
+        nodes.filter_map(|(index, (connection, _))| {
+            Some((index, &**connection, connection.link().ok()?))
+        })
+    }
+
+    /// Why a node has nothing to observe, if that is so. A passive backup accepts no connection.
+    pub async fn passivity(&self, node: NodeIndex) -> Option<String> {
+        let (connection, console) = &self.nodes[usize::from(node)];
+        let (is_up, id) = (connection.link().is_ok(), connection.last_node_id());
+        // A primary and its backup share an id, and so do two names for one node.
+        let twin = self.live().find(|(index, _, link)| {
+            Some(&link.node_id) == id.as_ref() && (!is_up || *index < usize::from(node))
+        });
+        if let Some((_, other, _)) = twin {
+            return Some(format!("{} is serving in its place", other.endpoint));
+        }
+        if is_up {
+            return None;
+        }
+        let mut backups = Vec::new();
+        for (_, primary, link) in self.live() {
+            let own_entry = link.client.cluster().nodes.get(&link.node_id).cloned();
+            backups
+                .extend(own_entry.and_then(|entry| entry.backup).map(|backup| (backup, primary)));
+        }
+        for ((host, port), primary) in backups {
+            if is_same_place(&connection.endpoint, &host, port).await {
+                return Some(format!("it is the backup of {}", primary.endpoint));
+            }
+        }
+        console
+            .as_ref()?
+            .is_passive()
+            .await
+            .then(|| "its console says that it is passive".to_owned())
+    }
+
+    pub fn has_unwatched_peer(&self, link: &Link) -> bool {
+        let listed: Vec<String> =
+            self.nodes.iter().filter_map(|(connection, _)| connection.last_node_id()).collect();
+        link.client
+            .cluster()
+            .nodes
+            .values()
+            .any(|node| node.primary.is_some() && !listed.contains(&node.id))
+    }
+}
+
+async fn is_same_place(endpoint: &Endpoint, host: &str, port: u16) -> bool {
+    let resolve = async |host: &str| -> Vec<SocketAddr> {
+        tokio::net::lookup_host((host, port)).await.map(Iterator::collect).unwrap_or_default()
+    };
+    if endpoint.port != port || endpoint.host.eq_ignore_ascii_case(host) {
+        return endpoint.port == port;
+    }
+    let listed = resolve(&endpoint.host).await;
+    resolve(host).await.iter().any(|address| listed.contains(address))
+}

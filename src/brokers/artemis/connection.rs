@@ -1,0 +1,309 @@
+//! Keeps one node connected, for ever. Other parts ask for the live link each time they need it.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::Context;
+use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use rustls::pki_types::ServerName;
+use serde::de::DeserializeOwned;
+use serde_json::Value as Json;
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+use tokio_util::sync::CancellationToken;
+
+use super::core::client::Client;
+use super::core::management::{self, Management};
+use super::core::packet::Outgoing;
+use super::core::session::Session;
+use super::core::{self, CoreError, code};
+use crate::backoff::Backoff;
+use crate::brokers::Fault;
+use crate::brokers::health::HealthSlot;
+use crate::config::{BrokerConfig, Endpoint, Login, NodeConfig};
+use crate::model::Micros;
+use crate::model::ids::{hash, printable};
+use crate::{clock, lock};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+/// Every refused login is a line in the broker's log, and may count towards locking the account.
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
+
+/// One live connection, and what was learnt of the node when it was made.
+pub struct Link {
+    /// Counts the connections to this node.
+    pub number: u64,
+    pub node_id: String,
+    /// The scope in which the node's own message ids are unique.
+    pub node_hash: u64,
+    pub version: String,
+    pub started_at: Micros,
+    pub notification_address: String,
+    pub client: Client,
+    /// For reading headers. Its consumers never hold a large body.
+    pub browsing: Session,
+    sessions: [Session; 2],
+    management: Management,
+    limiter: Arc<DefaultDirectRateLimiter>,
+}
+
+impl Link {
+    pub async fn operation<T: DeserializeOwned>(
+        &self,
+        resource: &str,
+        name: &str,
+        arguments: &[Json],
+    ) -> core::Result<T> {
+        self.limiter.until_ready().await;
+        self.management.operation(resource, name, arguments).await
+    }
+
+    /// Calls an operation whose result is JSON in a string.
+    pub async fn json<T: DeserializeOwned>(
+        &self,
+        resource: &str,
+        name: &str,
+        arguments: &[Json],
+    ) -> core::Result<T> {
+        management::parse(&self.operation::<String>(resource, name, arguments).await?)
+    }
+
+    pub async fn attribute<T: DeserializeOwned>(
+        &self,
+        resource: &str,
+        name: &str,
+    ) -> core::Result<T> {
+        self.limiter.until_ready().await;
+        self.management.attribute(resource, name).await
+    }
+}
+
+pub struct Connection {
+    pub endpoint: Endpoint,
+    pub login: Login,
+    /// Set by the topology part, which can tell a standby from a node that is down.
+    pub health: HealthSlot,
+    tls: Option<(TlsConnector, ServerName<'static>)>,
+    limiter: Arc<DefaultDirectRateLimiter>,
+    /// Empty until the first attempt has ended.
+    state: Mutex<Option<Result<Arc<Link>, Fault>>>,
+    last_node_id: Mutex<Option<String>>,
+    changed: watch::Sender<()>,
+    closing: CancellationToken,
+}
+
+impl Connection {
+    pub fn new(
+        broker: &BrokerConfig,
+        node: &NodeConfig,
+        health: HealthSlot,
+    ) -> anyhow::Result<Self> {
+        let endpoint = node.endpoint.clone();
+        let tls = endpoint.uses_tls.then(|| {
+            let connector =
+                TlsConnector::from(Arc::new(broker.tls.client_config().context("tls")?));
+            anyhow::Ok((connector, ServerName::try_from(endpoint.host.clone())?))
+        });
+        Ok(Self {
+            tls: tls.transpose()?,
+            endpoint,
+            login: node.login.clone(),
+            health,
+            limiter: Arc::new(RateLimiter::direct(Quota::per_second(broker.management_rate))),
+            state: Mutex::default(),
+            last_node_id: Mutex::default(),
+            changed: watch::Sender::default(),
+            closing: CancellationToken::new(),
+        })
+    }
+
+    pub fn start(self: &Arc<Self>) {
+        let connection = self.clone();
+        tokio::spawn(async move {
+            connection.closing.run_until_cancelled(connection.keep_connected()).await
+        });
+    }
+
+    pub fn link(&self) -> Result<Arc<Link>, Fault> {
+        lock(&self.state).clone().unwrap_or_else(|| Err(Fault::outage("connecting")))
+    }
+
+    /// The id that the node had when it was last reached.
+    pub fn last_node_id(&self) -> Option<String> {
+        lock(&self.last_node_id).clone()
+    }
+
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    pub async fn first_attempt(&self) {
+        let _ = self.changes().wait_for(|()| lock(&self.state).is_some()).await;
+    }
+
+    /// Closes the sessions first, so that the broker logs no failed client.
+    pub async fn close(&self) {
+        self.closing.cancel();
+        let Ok(link) = self.link() else { return };
+        for session in &link.sessions {
+            let _ = timeout(CLOSE_TIMEOUT, session.ask(Outgoing::CloseSession)).await;
+        }
+        link.client.fail(CoreError::Closed);
+    }
+
+    fn announce(&self, state: Result<Arc<Link>, Fault>) {
+        *lock(&self.state) = Some(state);
+        self.changed.send_replace(());
+    }
+
+    async fn keep_connected(&self) {
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
+        for number in 1.. {
+            let fault = match self.connect(number).await {
+                Ok(link) => {
+                    let client = link.client.clone();
+                    *lock(&self.last_node_id) = Some(link.node_id.clone());
+                    self.announce(Ok(Arc::new(link)));
+                    let error = client.failed().await;
+                    backoff.reset();
+                    Fault::outage(format!(
+                        "lost the connection to {}: {error}; reconnecting",
+                        self.endpoint
+                    ))
+                }
+                Err(fault) => fault,
+            };
+            // A node that has just restarted can refuse a login while its user store comes up.
+            let is_hopeless = fault.needs_a_person && self.link().is_err_and(|last| last == fault);
+            self.announce(Err(fault));
+            tokio::time::sleep(if is_hopeless {
+                PAUSE_AFTER_REFUSAL
+            } else {
+                backoff.next_pause()
+            })
+            .await;
+        }
+    }
+
+    async fn connect(&self, number: u64) -> Result<Link, Fault> {
+        let client = self.open_socket().await?;
+        let link = self.log_in(&client, number).await;
+        link.inspect_err(|_| client.fail(CoreError::Closed))
+    }
+
+    async fn open_socket(&self) -> Result<Client, Fault> {
+        let endpoint = &self.endpoint;
+        let unreachable = |cause: &dyn std::fmt::Display| {
+            Fault::outage(format!(
+                "cannot reach {endpoint}: {cause}; waiting for the broker to come up"
+            ))
+        };
+        let connecting =
+            timeout(CONNECT_TIMEOUT, TcpStream::connect((endpoint.host.as_str(), endpoint.port)));
+        let stream = connecting
+            .await
+            .map_err(|_| unreachable(&"no answer"))?
+            .map_err(|error| unreachable(&error))?;
+        stream.set_nodelay(true).map_err(|error| unreachable(&error))?;
+        let Some((connector, name)) = &self.tls else { return Ok(Client::start(stream)) };
+        match timeout(CONNECT_TIMEOUT, connector.connect(name.clone(), stream)).await {
+            Ok(Ok(stream)) => Ok(Client::start(stream)),
+            Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
+                Err(Fault::setup(format!(
+                    "TLS with {endpoint} failed: {error}; check that this port uses TLS, that `tls.ca_file` holds \
+                 the broker's authority, and that the URL has the host name in its certificate"
+                )))
+            }
+            _ => Err(Fault::outage(format!(
+                "{endpoint} did not complete a TLS handshake; if this port has no TLS, use tcp://"
+            ))),
+        }
+    }
+
+    async fn log_in(&self, client: &Client, number: u64) -> Result<Link, Fault> {
+        let session = Session::open(client, &self.login, true)
+            .await
+            .map_err(|error| self.login_fault(error))?;
+        let management = Management::open(session.clone()).await.map_err(|error| {
+            let rights = "createAddress, createNonDurableQueue, consume and send";
+            self.fault(
+                &error,
+                "make its management reply queue",
+                &format!("{rights} on {}#", management::REPLY_PREFIX),
+            )
+        })?;
+        let described = async {
+            let browsing = Session::open(client, &self.login, false).await?;
+            let node_id: String = management.attribute("broker", "nodeID").await?;
+            let uptime: i64 = management.attribute("broker", "uptimeMillis").await?;
+            let started_at = clock::now() - Micros::millis(uptime);
+            let version: String = management.attribute("broker", "version").await?;
+            let notification_address =
+                management.attribute("broker", "managementNotificationAddress").await?;
+            client.follow_cluster().await;
+            Ok(Link {
+                number,
+                node_hash: hash(0, node_id.as_bytes()),
+                node_id,
+                version: printable(&version),
+                started_at,
+                notification_address,
+                client: client.clone(),
+                sessions: [browsing.clone(), session],
+                browsing,
+                management,
+                limiter: self.limiter.clone(),
+            })
+        };
+        described.await.map_err(|error| self.management_fault(&error, "read the broker's counters"))
+    }
+
+    fn login_fault(&self, error: CoreError) -> Fault {
+        let endpoint = &self.endpoint;
+        let other_port = "give the port of an acceptor whose `protocols` include CORE (usually 61616), with ssl:// if it uses TLS";
+        match (&error, &self.login.user) {
+            (CoreError::Refused { code: code::SECURITY, .. }, Some(user)) => Fault::setup(format!(
+                "{endpoint} refused the login of user {user:?}; check the user and password"
+            )),
+            (CoreError::Refused { code: code::SECURITY, .. }, None) => Fault::setup(format!(
+                "{endpoint} needs a login; give one, as in tcp://user:password@{endpoint}"
+            )),
+            (CoreError::Refused { code: code::INCOMPATIBLE_VERSION, .. }, _) => Fault::setup(
+                format!("{endpoint} is too old: brokerscope needs Artemis 2.18 or later"),
+            ),
+            (CoreError::Malformed(_), _) => Fault::setup(format!(
+                "{endpoint} does not speak Artemis's Core protocol; {other_port}"
+            )),
+            (CoreError::Io(cause), _) if cause.contains("alert") => Fault::setup(format!(
+                "TLS with {endpoint} failed: {cause}; give a client certificate that it trusts in `tls.cert_file` and `tls.key_file`"
+            )),
+            // A proxy in front of a broker that is still starting does the same.
+            (CoreError::Closed | CoreError::Timeout, _) => Fault::outage(format!(
+                "{endpoint} took the connection but did not answer a Core login; if the broker is up, {other_port}"
+            )),
+            _ => self.fault(&error, "log in", "a role"),
+        }
+    }
+
+    pub fn management_fault(&self, error: &CoreError, action: &str) -> Fault {
+        self.fault(error, action, &format!("manage on {}", management::ADDRESS))
+    }
+
+    /// Describes a failure to do `action`, which needs the permissions `rights`.
+    pub fn fault(&self, error: &CoreError, action: &str, rights: &str) -> Fault {
+        let (endpoint, user) = (&self.endpoint, self.login.user.as_deref().unwrap_or("anonymous"));
+        if error.has_code(code::SECURITY) {
+            let remedy =
+                format!("give one of its roles {rights} in broker.xml's <security-settings>");
+            Fault::setup(format!("{endpoint} does not let user {user:?} {action}; {remedy}"))
+        } else {
+            Fault::outage(format!(
+                "cannot {action} on {endpoint}: {}",
+                printable(&error.to_string())
+            ))
+        }
+    }
+}

@@ -1,0 +1,281 @@
+//! One socket to one node: pings it, and hands each packet to whoever waits for it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::BytesMut;
+use foldhash::HashMap;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::timeout;
+
+use super::framing::{Decoder, Frame, wants_bodies};
+use super::packet::{
+    CONNECTION_CHANNEL, ClusterNode, FIRST_SESSION_CHANNEL, HANDSHAKE, LOGIN_CHANNEL,
+};
+use super::packet::{Incoming, Outgoing, Part};
+use super::{CoreError, Result};
+use crate::model::Micros;
+use crate::{clock, lock};
+
+/// Short, so that the broker soon drops our queues if we freeze.
+const TIME_TO_LIVE: Duration = Duration::from_secs(10);
+const PING_PERIOD: Duration = Duration::from_secs(2);
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+const READ_SIZE: usize = 64 << 10;
+/// Credit keeps deliveries far below this. It stops a peer that ignores credit.
+const MAX_UNREAD: usize = 96 << 20;
+const MAX_CLUSTER_NODES: usize = 1_024;
+
+#[derive(Debug)]
+pub struct Delivery {
+    pub part: Part,
+    pub cost: usize,
+    pub arrived_at: Micros,
+}
+
+/// A consumer's end of the connection.
+#[derive(Debug)]
+pub struct Inbox {
+    pub deliveries: mpsc::UnboundedReceiver<Delivery>,
+    unread: Arc<AtomicUsize>,
+}
+
+impl Inbox {
+    pub fn mark_read(&self, delivery: &Delivery) {
+        self.unread.fetch_sub(delivery.held_size(), Ordering::Relaxed);
+    }
+}
+
+impl Delivery {
+    fn held_size(&self) -> usize {
+        match &self.part {
+            Part::Whole(message) if message.body.is_none() => message.envelope.len(),
+            _ => self.cost,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+struct Waiters {
+    /// By channel, in the order of their requests.
+    answers: HashMap<i64, VecDeque<oneshot::Sender<Result<()>>>>,
+    consumers: HashMap<i64, (mpsc::UnboundedSender<Delivery>, Arc<AtomicUsize>)>,
+    next_id: i64,
+}
+
+#[derive(Debug, Default)]
+pub struct Cluster {
+    pub nodes: BTreeMap<String, ClusterNode>,
+    is_listed: bool,
+}
+
+#[derive(Debug)]
+struct Shared {
+    outgoing: mpsc::UnboundedSender<Vec<u8>>,
+    waiters: Mutex<Waiters>,
+    cluster: watch::Sender<Cluster>,
+    failure: watch::Sender<Option<CoreError>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Client(Arc<Shared>);
+
+impl Client {
+    /// Starts the protocol on a connected stream. It runs until it fails or [`Self::fail`] is called.
+    pub fn start(stream: impl AsyncRead + AsyncWrite + Send + 'static) -> Self {
+        let (outgoing, to_write) = mpsc::unbounded_channel();
+        let (waiters, cluster, failure) = Default::default();
+        let client = Self(Arc::new(Shared { outgoing, waiters, cluster, failure }));
+        let driver = client.clone();
+        tokio::spawn(async move {
+            let (reader, writer) = tokio::io::split(stream);
+            let error = tokio::select! {
+                // What the peer said before it hung up is the better explanation.
+                biased;
+                Err(error) = driver.read(reader) => error,
+                Err(error) = write(writer, to_write) => error,
+                error = driver.failed() => error,
+            };
+            driver.fail(error);
+        });
+        client
+    }
+
+    /// Ends the connection. The first error given is the one that every waiter sees.
+    pub fn fail(&self, error: CoreError) {
+        self.0
+            .failure
+            .send_if_modified(|failure| failure.is_none() && failure.replace(error).is_none());
+        let mut waiters = lock(&self.0.waiters);
+        waiters.answers.clear();
+        waiters.consumers.clear();
+    }
+
+    pub fn failure(&self) -> Option<CoreError> {
+        self.0.failure.borrow().clone()
+    }
+
+    pub async fn failed(&self) -> CoreError {
+        let _ = self.0.failure.subscribe().wait_for(Option::is_some).await;
+        self.failure().unwrap_or(CoreError::Closed)
+    }
+
+    async fn read(&self, mut reader: impl AsyncRead + Unpin) -> Result<()> {
+        let (mut decoder, mut buffer) = (Decoder::default(), BytesMut::new());
+        loop {
+            if buffer.capacity() - buffer.len() < READ_SIZE / 8 {
+                buffer.reserve(READ_SIZE);
+            }
+            // The broker echoes every ping, so silence means that it is gone.
+            let read = timeout(TIME_TO_LIVE, reader.read_buf(&mut buffer)).await;
+            if read.map_err(|_| CoreError::Timeout)?? == 0 {
+                return Err(CoreError::Closed);
+            }
+            let (arrived_at, mut largest) = (clock::now(), 0);
+            let mut waiters = lock(&self.0.waiters);
+            while let Some(frame) = decoder.decode(&mut buffer)? {
+                largest = frame.size.max(largest);
+                self.dispatch(frame, arrived_at, &mut waiters)?;
+            }
+            if largest > READ_SIZE * 4 {
+                // Lets go of the room that one huge frame needed.
+                buffer = BytesMut::from(&buffer[..]);
+            }
+        }
+    }
+
+    fn dispatch(&self, frame: Frame, arrived_at: Micros, waiters: &mut Waiters) -> Result<()> {
+        match frame.packet {
+            Incoming::Disconnect => return Err(CoreError::ShuttingDown),
+            Incoming::Answer(answer) => {
+                if let Some(waiter) =
+                    waiters.answers.get_mut(&frame.channel).and_then(VecDeque::pop_front)
+                {
+                    let _ = waiter.send(answer);
+                }
+                waiters.answers.retain(|_, waiting| !waiting.is_empty());
+            }
+            Incoming::Delivery { consumer, part } => {
+                let Some((inbox, unread)) = waiters.consumers.get(&consumer) else { return Ok(()) };
+                let delivery = Delivery { part, cost: frame.size, arrived_at };
+                if unread.fetch_add(delivery.held_size(), Ordering::Relaxed) > MAX_UNREAD {
+                    return Err(CoreError::Malformed("far more than it had credit for"));
+                }
+                let _ = inbox.send(delivery);
+            }
+            Incoming::NodeUp { node, is_last } => self.0.cluster.send_modify(|cluster| {
+                cluster.is_listed |= is_last;
+                if cluster.nodes.len() < MAX_CLUSTER_NODES {
+                    cluster.nodes.insert(node.id.clone(), node);
+                }
+            }),
+            Incoming::NodeDown { id } => {
+                self.0.cluster.send_modify(|cluster| drop(cluster.nodes.remove(&id)))
+            }
+            Incoming::Other => {}
+        }
+        Ok(())
+    }
+
+    pub fn tell(&self, channel: i64, packet: Outgoing) {
+        let _ = self.0.outgoing.send(packet.encode(channel));
+    }
+
+    /// Sends a request at once. Its answer is matched to it even if the future is dropped.
+    pub fn ask(&self, channel: i64, packet: Outgoing) -> impl Future<Output = Result<()>> + use<> {
+        let (waiter, answer) = oneshot::channel();
+        let mut waiters = lock(&self.0.waiters);
+        if self.failure().is_none() {
+            waiters.answers.entry(channel).or_default().push_back(waiter);
+            self.tell(channel, packet);
+        }
+        let client = self.clone();
+        async move {
+            match client.in_time(answer).await? {
+                Ok(answer) => answer,
+                Err(_) => Err(client.failed().await),
+            }
+        }
+    }
+
+    /// A broker that pings but does not answer is treated as gone.
+    pub async fn in_time<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        timeout(ANSWER_TIMEOUT, work)
+            .await
+            .map_err(|_| CoreError::Timeout)
+            .inspect_err(|error| self.fail(error.clone()))
+    }
+
+    /// Logs in, and returns the new session's channel.
+    pub async fn create_session(
+        &self,
+        user: Option<&str>,
+        password: Option<&str>,
+        with_bodies: bool,
+    ) -> Result<i64> {
+        let mut channel = FIRST_SESSION_CHANNEL + 2 * self.next_id();
+        channel += i64::from(wants_bodies(channel) != with_bodies);
+        let name = format!("brokerscope-{}", uuid::Uuid::new_v4());
+        self.ask(LOGIN_CHANNEL, Outgoing::CreateSession { name: &name, channel, user, password })
+            .await?;
+        Ok(channel)
+    }
+
+    pub fn next_id(&self) -> i64 {
+        let mut waiters = lock(&self.0.waiters);
+        waiters.next_id += 1;
+        waiters.next_id
+    }
+
+    pub fn open_inbox(&self, consumer: i64) -> Inbox {
+        let (sender, deliveries) = mpsc::unbounded_channel();
+        let unread = Arc::new(AtomicUsize::new(0));
+        let mut waiters = lock(&self.0.waiters);
+        if self.failure().is_none() {
+            waiters.consumers.insert(consumer, (sender, unread.clone()));
+        }
+        Inbox { deliveries, unread }
+    }
+
+    pub fn close_inbox(&self, consumer: i64) {
+        lock(&self.0.waiters).consumers.remove(&consumer);
+    }
+
+    /// Subscribes to the cluster's nodes, which is allowed once, after a login.
+    pub async fn follow_cluster(&self) {
+        let mut cluster = self.0.cluster.subscribe();
+        self.tell(CONNECTION_CHANNEL, Outgoing::SubscribeToTopology);
+        // A node that has just started may not have listed even itself yet.
+        let _ = timeout(PING_PERIOD, cluster.wait_for(|cluster| cluster.is_listed)).await;
+    }
+
+    pub fn cluster(&self) -> watch::Ref<'_, Cluster> {
+        self.0.cluster.borrow()
+    }
+}
+
+async fn write(
+    mut writer: impl AsyncWrite + Unpin,
+    mut frames: mpsc::UnboundedReceiver<Vec<u8>>,
+) -> Result<()> {
+    let ping = Outgoing::Ping { time_to_live_millis: TIME_TO_LIVE.as_millis() as i64 }
+        .encode(CONNECTION_CHANNEL);
+    let mut pings =
+        tokio::time::interval_at(tokio::time::Instant::now() + PING_PERIOD, PING_PERIOD);
+    pings.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let mut bytes = [HANDSHAKE, &ping].concat();
+    loop {
+        while let Ok(frame) = frames.try_recv() {
+            bytes.extend(frame);
+        }
+        let written = async { writer.write_all(&bytes).await.and(writer.flush().await) };
+        timeout(TIME_TO_LIVE, written).await.map_err(|_| CoreError::Timeout)??;
+        bytes = tokio::select! {
+            frame = frames.recv() => frame.ok_or(CoreError::Closed)?,
+            _ = pings.tick() => ping.clone(),
+        };
+    }
+}

@@ -1,0 +1,177 @@
+//! A consumer or browser: credit, acknowledgements, and large messages.
+
+use bytes::BytesMut;
+
+use super::client::{Delivery, Inbox};
+use super::message::{MAX_BODY, Message};
+use super::packet::{Outgoing, Part};
+use super::session::{FIRST_CONSUMER_ID, Session};
+use super::{CoreError, Result};
+use crate::model::Micros;
+
+#[derive(Debug)]
+pub struct Arrival {
+    pub message: Message,
+    pub at: Micros,
+}
+
+#[derive(Debug)]
+pub enum Received {
+    Message(Arrival),
+    /// The broker has made a delivery pass since [`Consumer::request_marker`].
+    Marker,
+}
+
+#[derive(Debug)]
+struct LargeMessage {
+    arrival: Arrival,
+    /// Missing when only headers are wanted, or the body is too large to hold.
+    body: Option<BytesMut>,
+}
+
+#[derive(Debug)]
+pub struct Consumer {
+    session: Session,
+    id: i64,
+    inbox: Inbox,
+    owned_queue: Option<String>,
+    is_attached: bool,
+    /// Credit used since it was last returned.
+    spent: usize,
+    /// The newest message that has arrived in full and is not acknowledged.
+    unacknowledged: Option<i64>,
+    large: Option<LargeMessage>,
+    markers_due: usize,
+}
+
+impl Consumer {
+    pub(super) fn new(session: &Session, owned_queue: Option<&str>) -> Self {
+        let id = FIRST_CONSUMER_ID + session.client().next_id();
+        Self {
+            session: session.clone(),
+            id,
+            inbox: session.client().open_inbox(id),
+            owned_queue: owned_queue.map(str::to_owned),
+            is_attached: false,
+            spent: 0,
+            unacknowledged: None,
+            large: None,
+            markers_due: 0,
+        }
+    }
+
+    pub(super) async fn attach(&mut self, queue: &str, browse_only: bool) -> Result<()> {
+        // Set first, so that it is closed even if the caller stops waiting.
+        self.is_attached = true;
+        let created =
+            self.session.ask(Outgoing::CreateConsumer { id: self.id, queue, browse_only }).await;
+        self.is_attached = created.is_ok();
+        created
+    }
+
+    pub fn grant(&self, bytes: usize) {
+        // Zero would reset the balance.
+        if bytes > 0 {
+            self.session.tell(Outgoing::Credit {
+                consumer: self.id,
+                bytes: i32::try_from(bytes).unwrap_or(i32::MAX),
+            });
+        }
+    }
+
+    pub fn take_spent(&mut self) -> usize {
+        std::mem::take(&mut self.spent)
+    }
+
+    /// Acknowledges all that has been received, and returns the credit that it used.
+    pub fn settle(&mut self) {
+        if let Some(message) = self.unacknowledged.take() {
+            self.session.tell(Outgoing::Acknowledge { consumer: self.id, message });
+        }
+        let spent = self.take_spent();
+        self.grant(spent);
+    }
+
+    pub fn request_marker(&mut self) {
+        self.markers_due += 1;
+        self.session.tell(Outgoing::ForceDelivery { consumer: self.id, sequence: 0 });
+    }
+
+    pub fn is_within_large_message(&self) -> bool {
+        self.large.is_some()
+    }
+
+    /// Waits for the next message or marker. Nothing is lost if the wait is cancelled.
+    pub async fn next(&mut self) -> Result<Received> {
+        loop {
+            let Some(delivery) = self.inbox.deliveries.recv().await else {
+                return Err(self.session.client().failed().await);
+            };
+            if let Some(received) = self.accept(delivery)? {
+                return Ok(received);
+            }
+        }
+    }
+
+    /// For when the broker owes us a marker or a reply.
+    pub async fn next_in_time(&mut self) -> Result<Received> {
+        self.session.client().clone().in_time(self.next()).await?
+    }
+
+    fn accept(&mut self, delivery: Delivery) -> Result<Option<Received>> {
+        self.inbox.mark_read(&delivery);
+        let Delivery { part, cost, arrived_at: at } = delivery;
+        let with_bodies = self.session.wants_bodies();
+        let to_hand_over = match part {
+            Part::ConsumerClosed => return Err(CoreError::ConsumerClosed),
+            Part::Whole(message) if self.markers_due > 0 && is_marker(&message) => {
+                self.markers_due -= 1;
+                return Ok(Some(Received::Marker));
+            }
+            Part::Whole(message) => {
+                self.unacknowledged = Some(message.headers()?.message_id);
+                Some(Arrival { message, at })
+            }
+            Part::LargeStart(message) => {
+                let headers_only = (!with_bodies).then(|| Arrival { message: message.clone(), at });
+                let body = with_bodies.then(BytesMut::new);
+                self.large = Some(LargeMessage { arrival: Arrival { message, at }, body });
+                headers_only
+            }
+            Part::Chunk { bytes, is_last } => {
+                let large =
+                    self.large.as_mut().ok_or(CoreError::Malformed("a chunk of no message"))?;
+                large.body.take_if(|body| body.len() + bytes.len() > MAX_BODY);
+                if let Some(body) = &mut large.body {
+                    body.extend_from_slice(&bytes);
+                }
+                match self.large.take_if(|_| is_last) {
+                    Some(LargeMessage { mut arrival, body }) => {
+                        self.unacknowledged = Some(arrival.message.headers()?.message_id);
+                        arrival.message.body = body.map(BytesMut::freeze);
+                        with_bodies.then_some(arrival)
+                    }
+                    None => None,
+                }
+            }
+        };
+        self.spent += cost;
+        Ok(to_hand_over.map(Received::Message))
+    }
+}
+
+fn is_marker(message: &Message) -> bool {
+    message.property("_hornetq.forced.delivery.seq").is_some()
+}
+
+impl Drop for Consumer {
+    fn drop(&mut self) {
+        self.session.client().close_inbox(self.id);
+        if self.is_attached {
+            drop(self.session.ask(Outgoing::CloseConsumer { id: self.id }));
+        }
+        if let Some(name) = &self.owned_queue {
+            drop(self.session.ask(Outgoing::DeleteQueue { name }));
+        }
+    }
+}

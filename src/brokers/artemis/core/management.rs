@@ -1,0 +1,107 @@
+//! The broker's management operations, called by message.
+
+use serde::de::DeserializeOwned;
+use serde_json::Value as Json;
+use tokio::sync::Mutex;
+
+use super::consumer::{Consumer, Received};
+use super::message::{self, Message, Value};
+use super::packet::{Outgoing, TemporaryQueue};
+use super::session::Session;
+use super::{CoreError, Result};
+
+pub const ADDRESS: &str = "activemq.management";
+/// Addresses under the management address are exempt from paging and from being full.
+pub const REPLY_PREFIX: &str = "activemq.management.brokerscope.";
+/// More than the largest reply that we would hold, so that one arriving in chunks never stalls.
+const WINDOW: usize = message::MAX_BODY * 2;
+/// Java stack traces and echoed arguments can be long.
+const LONGEST_ERROR: usize = 300;
+
+#[derive(Debug)]
+pub struct Management {
+    session: Session,
+    reply_address: String,
+    replies: Mutex<Consumer>,
+}
+
+impl Management {
+    pub async fn open(session: Session) -> Result<Self> {
+        let reply_address = format!("{REPLY_PREFIX}{}", uuid::Uuid::new_v4());
+        let (address, name) = (reply_address.as_str(), reply_address.as_str());
+        let queue =
+            TemporaryQueue { address, name, filter: None, is_multicast: false, ring_size: 16 };
+        let replies = Mutex::new(session.subscribe(queue, WINDOW).await?);
+        Ok(Self { session, reply_address, replies })
+    }
+
+    /// `resource` is `broker`, or `queue.`, `address.` or `divert.` and a name.
+    pub async fn attribute<T: DeserializeOwned>(&self, resource: &str, name: &str) -> Result<T> {
+        self.call(resource, ("_AMQ_Attribute", name), &[]).await
+    }
+
+    pub async fn operation<T: DeserializeOwned>(
+        &self,
+        resource: &str,
+        name: &str,
+        arguments: &[Json],
+    ) -> Result<T> {
+        self.call(resource, ("_AMQ_OperationName", name), arguments).await
+    }
+
+    async fn call<T: DeserializeOwned>(
+        &self,
+        resource: &str,
+        method: (&str, &str),
+        arguments: &[Json],
+    ) -> Result<T> {
+        let mut replies = self.replies.lock().await;
+        let client = self.session.client();
+        let id = client.next_id().to_string();
+        let properties = [
+            ("_AMQ_ResourceName", resource),
+            method,
+            ("JMSReplyTo", &self.reply_address),
+            ("JMSCorrelationID", &id),
+        ];
+        let message =
+            message::encode_text(ADDRESS, &Json::from(arguments).to_string(), &properties);
+        self.session.ask(Outgoing::Send { message: &message }).await?;
+        loop {
+            // Without this consumer the connection is of no use.
+            let received =
+                replies.next_in_time().await.inspect_err(|error| client.fail(error.clone()))?;
+            replies.settle();
+            // A reply with another id answers a call whose caller stopped waiting.
+            if let Received::Message(reply) = received
+                && reply
+                    .message
+                    .property("JMSCorrelationID")
+                    .and_then(Value::text)
+                    .is_none_or(|echo| echo == id)
+            {
+                return outcome(&reply.message);
+            }
+        }
+    }
+}
+
+fn outcome<T: DeserializeOwned>(reply: &Message) -> Result<T> {
+    let text = reply.text()?.unwrap_or_else(|| "[null]".to_owned());
+    if reply.property("_AMQ_OperationSucceeded") != Some(Value::Boolean(true)) {
+        let said = serde_json::from_str::<(String,)>(&text).map_or(text, |(said,)| said);
+        return Err(CoreError::Management(said.chars().take(LONGEST_ERROR).collect()));
+    }
+    parse::<(T,)>(&text).map(|(result,)| result)
+}
+
+/// Reads a result. Those that are JSON themselves come as a string, and need this a second time.
+pub fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
+    serde_json::from_str(json).map_err(|error| {
+        CoreError::Management(format!(
+            "an answer of an unknown form ({:?} error at column {})",
+            error.classify(),
+            error.column()
+        ))
+    })
+}

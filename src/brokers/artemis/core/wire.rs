@@ -1,0 +1,202 @@
+//! The protocol's primitive values. Integers are big-endian; most text is little-endian UTF-16.
+
+use bytes::BufMut;
+use smallvec::SmallVec;
+
+use super::{CoreError, Result};
+
+const CUT_SHORT: CoreError = CoreError::Malformed("a packet that ends too soon");
+
+/// A Java `String` changes its encoding at these lengths.
+const SHORT_STRING: usize = 9;
+const LONG_STRING: usize = 4095;
+
+/// A `SimpleString`, not yet decoded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Text<'a>(&'a [[u8; 2]]);
+
+impl Text<'_> {
+    pub fn len(self) -> usize {
+        self.0.len()
+    }
+
+    pub fn first_byte(self) -> u8 {
+        self.0.first().map_or(0, |[low, _]| *low)
+    }
+
+    pub fn is(self, ascii: &str) -> bool {
+        self.0.len() == ascii.len() && self.starts_with(ascii)
+    }
+
+    pub fn starts_with(self, ascii: &str) -> bool {
+        self.0.len() >= ascii.len()
+            && self.0.iter().zip(ascii.bytes()).all(|(unit, byte)| *unit == [byte, 0])
+    }
+
+    /// Passes the decoded text to `use_text`, with no allocation if it is short and ASCII.
+    pub fn with<T>(self, use_text: impl FnOnce(&str) -> T) -> T {
+        let high_bits = self.0.iter().fold(0, |bits, unit| bits | u16::from_le_bytes(*unit));
+        if self.0.len() <= 128 && high_bits < 0x80 {
+            let mut ascii = SmallVec::<[u8; 128]>::from_elem(0, self.0.len());
+            ascii.iter_mut().zip(self.0).for_each(|(byte, [low, _])| *byte = *low);
+            return use_text(std::str::from_utf8(&ascii).unwrap_or_default());
+        }
+        use_text(&self.decode())
+    }
+
+    pub fn decode(self) -> String {
+        from_units(self.0.iter().map(|unit| u16::from_le_bytes(*unit)))
+    }
+}
+
+fn from_units(units: impl Iterator<Item = u16>) -> String {
+    let mut text = String::with_capacity(units.size_hint().0);
+    text.extend(char::decode_utf16(units).map(|unit| unit.unwrap_or(char::REPLACEMENT_CHARACTER)));
+    text
+}
+
+#[derive(Clone, Debug)]
+pub struct Reader<'a>(pub &'a [u8]);
+
+impl<'a> Reader<'a> {
+    pub fn take(&mut self, length: usize) -> Result<&'a [u8]> {
+        self.0.split_off(..length).ok_or(CUT_SHORT)
+    }
+
+    pub fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let (first, rest) = self.0.split_first_chunk().ok_or(CUT_SHORT)?;
+        self.0 = rest;
+        Ok(*first)
+    }
+
+    pub fn i8(&mut self) -> Result<i8> {
+        self.array().map(i8::from_be_bytes)
+    }
+
+    pub fn i32(&mut self) -> Result<i32> {
+        self.array().map(i32::from_be_bytes)
+    }
+
+    pub fn i64(&mut self) -> Result<i64> {
+        self.array().map(i64::from_be_bytes)
+    }
+
+    pub fn bool(&mut self) -> Result<bool> {
+        Ok(self.i8()? != 0)
+    }
+
+    pub fn length(&mut self) -> Result<usize> {
+        usize::try_from(self.i32()?).map_err(|_| CoreError::Malformed("a negative length"))
+    }
+
+    pub fn bytes(&mut self) -> Result<&'a [u8]> {
+        let length = self.length()?;
+        self.take(length)
+    }
+
+    pub fn text(&mut self) -> Result<Text<'a>> {
+        Ok(Text(self.bytes()?.as_chunks().0))
+    }
+
+    pub fn optional<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<Option<T>> {
+        if self.bool()? { read(self).map(Some) } else { Ok(None) }
+    }
+
+    /// A Java `String`.
+    pub fn string(&mut self) -> Result<String> {
+        match self.length()? {
+            units @ ..SHORT_STRING => {
+                let pairs = self.take(units * 2)?.as_chunks().0;
+                Ok(from_units(pairs.iter().map(|unit| u16::from_be_bytes(*unit))))
+            }
+            ..LONG_STRING => {
+                let length = self.array().map(u16::from_be_bytes)?;
+                let mut bytes = self.take(length.into())?.iter().map(|byte| u16::from(*byte));
+                // Each UTF-16 unit, surrogates too, is encoded as if it were a character.
+                Ok(from_units(std::iter::from_fn(|| {
+                    Some(match bytes.next()? {
+                        first @ ..0x80 => first,
+                        first @ ..0xe0 => (first & 0x1f) << 6 | bytes.next()? & 0x3f,
+                        first => first << 12 | (bytes.next()? & 0x3f) << 6 | bytes.next()? & 0x3f,
+                    })
+                })))
+            }
+            _ => Ok(self.text()?.decode()),
+        }
+    }
+}
+
+/// Writes the same values. Each method returns the writer, so that a packet reads as its layout.
+#[derive(Debug, Default)]
+pub struct Writer(pub Vec<u8>);
+
+impl Writer {
+    pub fn raw(mut self, bytes: &[u8]) -> Self {
+        self.0.put_slice(bytes);
+        self
+    }
+
+    pub fn i8(self, value: i8) -> Self {
+        self.raw(&value.to_be_bytes())
+    }
+
+    pub fn i32(self, value: i32) -> Self {
+        self.raw(&value.to_be_bytes())
+    }
+
+    pub fn i64(self, value: i64) -> Self {
+        self.raw(&value.to_be_bytes())
+    }
+
+    pub fn bool(self, value: bool) -> Self {
+        self.i8(value.into())
+    }
+
+    pub fn length(self, length: usize) -> Self {
+        self.i32(length as i32)
+    }
+
+    pub fn text(self, text: &str) -> Self {
+        let bytes: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        self.length(bytes.len()).raw(&bytes)
+    }
+
+    pub fn optional<T>(self, value: Option<T>, write: impl FnOnce(Self, T) -> Self) -> Self {
+        match value {
+            Some(value) => write(self.bool(true), value),
+            None => self.bool(false),
+        }
+    }
+
+    /// This many optional fields, all left to the broker.
+    pub fn absent(self, count: usize) -> Self {
+        self.raw(&vec![0; count])
+    }
+
+    pub fn string(self, text: &str) -> Self {
+        let units: Vec<u16> = text.encode_utf16().collect();
+        let writer = self.length(units.len());
+        match units.len() {
+            ..SHORT_STRING => {
+                units.iter().fold(writer, |writer, unit| writer.raw(&unit.to_be_bytes()))
+            }
+            ..LONG_STRING => {
+                let mut bytes = Vec::new();
+                for unit in units {
+                    let continuation = |shift: u16| 0x80 | (unit >> shift & 0x3f) as u8;
+                    match unit {
+                        ..0x80 => bytes.push(unit as u8),
+                        ..0x800 => bytes.extend([0xc0 | (unit >> 6) as u8, continuation(0)]),
+                        _ => bytes.extend([
+                            0xe0 | (unit >> 12) as u8,
+                            continuation(6),
+                            continuation(0),
+                        ]),
+                    }
+                }
+                writer.raw(&(bytes.len() as u16).to_be_bytes()).raw(&bytes)
+            }
+            _ => writer.text(text),
+        }
+    }
+}

@@ -1,0 +1,298 @@
+//! Looks into one node's queues: browses what waits, and lists what consumers hold.
+
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use foldhash::HashMap;
+use serde::Deserialize;
+use serde_json::{Map, Value as Json};
+
+use super::address_settings::AddressSettings;
+use super::connection::{Connection, Link};
+use super::core::{CoreError, code};
+use super::headers::{self, CorrelationHeaders, Fields};
+use super::topology::Surveyor;
+use crate::brokers::health::{HealthSlot, PartHealth};
+use crate::brokers::{Browser, Fault};
+use crate::model::diagnostics::{Note, NoteKind};
+use crate::model::observation::{Departure, Presence};
+use crate::model::route::RouteRules;
+use crate::model::sampling::{Look, Reach};
+use crate::model::survey::{QueueKind, QueueReading};
+use crate::model::{Micros, Name};
+use crate::{clock, lock};
+
+/// Each refusal is a line in the broker's log, so the next try waits this long.
+const OBSTACLE_MEMORY: Micros = Micros::minutes(1);
+const MAX_OBSTACLES: usize = 10_000;
+
+#[derive(Clone)]
+enum Obstacle {
+    MessageLimit,
+    PurgedByBrowsing,
+    Refused(Fault),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Holder {
+    consumer_name: String,
+    elements: Vec<Map<String, Json>>,
+}
+
+/// The messages found so far, by the broker's id, with when and where each was seen.
+type Found = HashMap<i64, (Fields, Micros, Presence)>;
+
+pub struct Messages {
+    connection: Arc<Connection>,
+    settings: Arc<AddressSettings>,
+    topology: Arc<Surveyor>,
+    correlation_headers: CorrelationHeaders,
+    obstacles: Mutex<HashMap<Name, (Micros, Obstacle)>>,
+    health: HealthSlot,
+}
+
+impl Messages {
+    pub fn new(
+        connection: Arc<Connection>,
+        settings: Arc<AddressSettings>,
+        topology: Arc<Surveyor>,
+        rules: &RouteRules,
+        health: HealthSlot,
+    ) -> Self {
+        let correlation_headers = CorrelationHeaders::of(rules);
+        Self {
+            connection,
+            settings,
+            topology,
+            correlation_headers,
+            obstacles: Mutex::default(),
+            health,
+        }
+    }
+
+    pub fn health(&self) -> PartHealth {
+        let mut obstacles = lock(&self.obstacles);
+        // Twice as long as the pause before the next try, so that a lasting refusal does not flicker.
+        obstacles.retain(|_, (since, _)| clock::now() - *since < OBSTACLE_MEMORY * 2);
+        let refusals = obstacles.iter().filter_map(|(address, (_, obstacle))| match obstacle {
+            Obstacle::Refused(fault) => Some((address, fault)),
+            _ => None,
+        });
+        refusals
+            .min_by_key(|(address, _)| *address)
+            .map_or(PartHealth::Working, |(_, fault)| PartHealth::Failing(fault.clone()))
+    }
+
+    fn set_obstacle(&self, address: &Name, obstacle: Option<Obstacle>) {
+        let mut obstacles = lock(&self.obstacles);
+        let before = obstacles.remove(address);
+        let bears_on_health = matches!(obstacle, Some(Obstacle::Refused(_)))
+            || matches!(before, Some((_, Obstacle::Refused(_))));
+        if let Some(obstacle) = obstacle.filter(|_| obstacles.len() < MAX_OBSTACLES) {
+            obstacles.insert(address.clone(), (clock::now(), obstacle));
+        }
+        drop(obstacles);
+        if bears_on_health {
+            self.health.set(self.health());
+        }
+    }
+
+    /// Returns whether it reached the end of the queue.
+    async fn browse(
+        &self,
+        link: &Link,
+        address: &Name,
+        queue: &QueueReading,
+        limit: usize,
+        found: &mut Found,
+    ) -> Result<bool, Fault> {
+        let obstacle = lock(&self.obstacles).get(address).cloned();
+        if matches!(obstacle, Some((since, Obstacle::Refused(_))) if clock::now() - since < OBSTACLE_MEMORY)
+        {
+            return Ok(false);
+        }
+        let began_at = clock::now();
+        let browsed = match link.browsing.browse(&queue.name, limit).await {
+            Ok(browsed) => browsed,
+            Err(error)
+                if error.has_code(code::NO_SUCH_QUEUE) || error == CoreError::ConsumerClosed =>
+            {
+                return Ok(false);
+            }
+            Err(error) => {
+                let fault = self.connection.fault(
+                    &error,
+                    &format!("browse {:?}", queue.name),
+                    "browse on that address",
+                );
+                if !fault.needs_a_person {
+                    return Err(fault);
+                }
+                self.set_obstacle(address, Some(Obstacle::Refused(fault)));
+                return Ok(false);
+            }
+        };
+        self.set_obstacle(address, None);
+        let mut is_whole = browsed.reached_end;
+        for arrival in browsed.messages {
+            let Ok(fields) = Fields::from_message(&arrival.message, &self.correlation_headers)
+            else {
+                is_whole = false;
+                continue;
+            };
+            let presence = match arrival.message.delivery_count {
+                0 => Presence::Undelivered { at: began_at, has_consumer: true },
+                _ => Presence::Delivered { consumer: None },
+            };
+            found.insert(fields.broker_id, (fields, arrival.at, presence));
+        }
+        Ok(is_whole)
+    }
+
+    /// Returns whether every message in delivery could be read.
+    async fn list_in_delivery(&self, link: &Link, queue: &QueueReading, found: &mut Found) -> bool {
+        let listed = link
+            .json::<Vec<Holder>>(
+                &format!("queue.{}", queue.name),
+                "listDeliveringMessagesAsJSON",
+                &[],
+            )
+            .await;
+        // The queue may have been deleted since it was counted.
+        let (Ok(holders), seen_at) = (listed, clock::now()) else { return false };
+        let mut is_whole = true;
+        for holder in holders {
+            let consumer = session_of(&holder.consumer_name)
+                .and_then(|session| self.topology.session_owner(session));
+            for element in &holder.elements {
+                let presence = Presence::Delivered { consumer: consumer.clone() };
+                match Fields::from_listing(element, &self.correlation_headers) {
+                    Some(fields) => {
+                        found
+                            .entry(fields.broker_id)
+                            .or_insert((fields, seen_at, Presence::Queued))
+                            .2 = presence
+                    }
+                    None => is_whole = false,
+                }
+            }
+        }
+        is_whole
+    }
+
+    /// Sorts what was found into messages that were sent here, and those that ended up here.
+    async fn describe(
+        &self,
+        link: &Link,
+        address: &Name,
+        queue: &QueueReading,
+        found: Found,
+        look: &mut Look,
+    ) -> Result<(), Fault> {
+        for (mut fields, seen_at, presence) in found.into_values() {
+            if let Some(origin) = &fields.origin.address {
+                // Only the origin's settings can reveal that this address takes its dead letters.
+                if !queue.kind.holds_remains() {
+                    self.settings.of(origin).await?;
+                }
+                if self.settings.graveyard(origin).is_some() {
+                    // A replay keeps the timestamp of its first attempt.
+                    fields.timestamp = 0;
+                }
+            }
+            let Some(kind) = self
+                .settings
+                .graveyard(address)
+                .or(queue.kind.holds_remains().then_some(queue.kind))
+            else {
+                look.messages.push(fields.into_sighting(
+                    address.clone(),
+                    link.node_hash,
+                    seen_at,
+                    presence,
+                ));
+                continue;
+            };
+            look.is_exhaustive = false;
+            let departure = match fields.origin.expired_at {
+                Some(_) if kind == QueueKind::Expiry => Departure::Expired { at: seen_at },
+                _ => Departure::DeadLettered {
+                    at: seen_at,
+                    queue: queue.name.clone(),
+                    message_id: fields.broker_id.to_string().into(),
+                },
+            };
+            look.remains.extend(
+                fields.origin.broker_id.map(|id| (headers::locator(link.node_hash, id), departure)),
+            );
+        }
+        Ok(())
+    }
+}
+
+/// Picks the session out of `ServerConsumer [id=connection:session:consumer, …`.
+fn session_of(consumer_name: &str) -> Option<&str> {
+    let ids = consumer_name.split_once("id=")?.1.split_once(", ")?.0;
+    Some(ids.split_once(':')?.1.rsplit_once(':')?.0)
+}
+
+#[async_trait]
+impl Browser for Messages {
+    async fn look(
+        &self,
+        address: &Name,
+        queue: &QueueReading,
+        reach: Reach,
+    ) -> Result<Look, Fault> {
+        let link = self.connection.link()?;
+        let counters = &queue.counters;
+        if self.settings.of(address).await?.limits_message_count() {
+            self.set_obstacle(address, Some(Obstacle::MessageLimit));
+            return Ok(Look::default());
+        }
+        let mut found = Found::default();
+        let mut saw_all_waiting = counters.waiting() == 0;
+        if queue.is_unsafe_to_browse {
+            self.set_obstacle(address, Some(Obstacle::PurgedByBrowsing));
+        } else if reach.waiting > 0 {
+            saw_all_waiting = self.browse(&link, address, queue, reach.waiting, &mut found).await?;
+        }
+        // After the browse, so that a message that is delivered meanwhile is still found.
+        let was_listed = reach.in_delivery && self.list_in_delivery(&link, queue, &mut found).await;
+        if !was_listed && counters.consumers > 0 && !found.is_empty() {
+            // A paged message looks undelivered to a browser even while a consumer has it.
+            if link.attribute(&format!("address.{address}"), "paging").await != Ok(false) {
+                let waiting = found
+                    .values_mut()
+                    .filter(|(.., presence)| matches!(presence, Presence::Undelivered { .. }));
+                waiting.for_each(|(.., presence)| *presence = Presence::Queued);
+            }
+        }
+        let is_exhaustive =
+            saw_all_waiting && (was_listed || counters.in_delivery == 0) && counters.scheduled == 0;
+        let mut look = Look { is_exhaustive, ..Look::default() };
+        self.describe(&link, address, queue, found, &mut look).await?;
+        Ok(look)
+    }
+
+    fn obstacle(&self, address: &str) -> Option<Note> {
+        let (_, obstacle) = lock(&self.obstacles).get(address).cloned()?;
+        let (message, remedy) = match &obstacle {
+            Obstacle::MessageLimit => (
+                "this address is not sampled, because it has max-size-messages set and the broker counts \
+                 an AMQP message twice towards that limit once it has been looked at",
+                "limit the address with max-size-bytes instead",
+            ),
+            Obstacle::PurgedByBrowsing => (
+                "waiting requests are not sampled, because the queue has purge-on-no-consumers set and \
+                 closing a browser can trigger the purge",
+                "none is needed to see the requests that consumers hold",
+            ),
+            Obstacle::Refused(fault) => {
+                fault.message.split_once("; ").unwrap_or((&fault.message, ""))
+            }
+        };
+        Some(Note::new(NoteKind::NotSampled, message, remedy))
+    }
+}

@@ -1,0 +1,113 @@
+//! The adapter for ActiveMQ Artemis: a facade over one set of parts for each listed node.
+
+mod address_settings;
+mod cluster;
+mod connection;
+pub mod core;
+pub mod headers;
+mod ids;
+mod jolokia;
+mod messages;
+mod notifications;
+mod selector;
+mod topology;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio::sync::watch;
+
+use self::address_settings::AddressSettings;
+use self::cluster::Cluster;
+use self::connection::Connection;
+use self::messages::Messages;
+use self::notifications::Listener;
+use self::topology::Surveyor;
+use super::health::{HealthSlot, PartHealth};
+use super::{Broker, Node, NodeHealth};
+use crate::config::BrokerConfig;
+use crate::model::NodeIndex;
+
+/// Every queue, address and divert that we make has this in its name.
+const OWN_PREFIX: &str = "brokerscope.";
+
+pub struct Artemis {
+    nodes: Vec<Parts>,
+}
+
+struct Parts {
+    connection: Arc<Connection>,
+    topology: Arc<Surveyor>,
+    messages: Arc<Messages>,
+    notifications: Arc<Listener>,
+}
+
+impl Artemis {
+    pub fn start(config: &BrokerConfig, health_changed: watch::Sender<()>) -> anyhow::Result<Self> {
+        let slot = || HealthSlot::new(health_changed.clone());
+        let connections =
+            config.nodes.iter().map(|node| Connection::new(config, node, slot()).map(Arc::new));
+        let connections = connections.collect::<anyhow::Result<Vec<_>>>()?;
+        let cluster = Arc::new(Cluster::new(config, connections.clone())?);
+        let nodes = (0..).zip(connections).map(|(index, connection): (NodeIndex, _)| {
+            connection.start();
+            let settings =
+                Arc::new(AddressSettings::new(connection.clone(), &config.dead_letter_queues));
+            let topology = Arc::new(Surveyor::new(
+                index,
+                connection.clone(),
+                cluster.clone(),
+                settings.clone(),
+                slot(),
+            ));
+            let messages = Messages::new(
+                connection.clone(),
+                settings,
+                topology.clone(),
+                &config.routes,
+                slot(),
+            );
+            let notifications = Listener::new(connection.clone(), &config.routes, slot());
+            Parts {
+                connection,
+                topology,
+                messages: Arc::new(messages),
+                notifications: Arc::new(notifications),
+            }
+        });
+        Ok(Self { nodes: nodes.collect() })
+    }
+}
+
+#[async_trait]
+impl Broker for Artemis {
+    fn nodes(&self) -> Vec<Node> {
+        let nodes = (0..).zip(&self.nodes).map(|(index, parts)| Node {
+            index,
+            connection_changed: parts.connection.changes(),
+            topology: parts.topology.clone(),
+            browser: Some(parts.messages.clone()),
+            notifications: Some(parts.notifications.clone()),
+        });
+        nodes.collect()
+    }
+
+    fn health(&self) -> Vec<NodeHealth> {
+        let nodes = self.nodes.iter().map(|node| {
+            let connection = node.connection.health.get();
+            let mut parts = Vec::new();
+            if connection == PartHealth::Working {
+                parts.push(("topology", node.topology.health.get()));
+                parts.push(("notifications", node.notifications.health()));
+                parts.push(("messages", node.messages.health()));
+            }
+            let version = node.connection.link().ok().map(|link| link.version.clone());
+            NodeHealth { name: node.connection.endpoint.to_string(), version, connection, parts }
+        });
+        nodes.collect()
+    }
+
+    async fn close(&self) {
+        futures_util::future::join_all(self.nodes.iter().map(|node| node.connection.close())).await;
+    }
+}

@@ -1,0 +1,286 @@
+//! Reads one node's queues, counters and consumers.
+
+use std::borrow::Cow;
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use foldhash::HashMap;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+use serde_json::json;
+
+use super::address_settings::AddressSettings;
+use super::cluster::Cluster;
+use super::connection::{Connection, Link};
+use super::core;
+use crate::brokers::health::{HealthSlot, PartHealth};
+use crate::brokers::{Consumer, Fault, Standing, Topology};
+use crate::model::ids::mix;
+use crate::model::survey::{Counters, QueueKind, QueueReading};
+use crate::model::{Micros, Name, NodeIndex, Survey};
+use crate::{clock, lock};
+
+const PAGE_SIZE: usize = 1_000;
+const MAX_QUEUES: usize = 20_000;
+const MAX_CONSUMERS: usize = 2_000;
+/// Consumers are listed again when their counts change, but no more often than the first of these,
+/// and in any case as often as the second.
+const CONSUMER_LIST_AGES: (Micros, Micros) = (Micros::seconds(2), Micros::minutes(1));
+/// The broker's own queues, and ours.
+const INTERNAL_PREFIXES: [&str; 5] = [
+    "activemq.management",
+    "$.artemis.internal.",
+    "$sys.",
+    "ActiveMQ.Advisory.",
+    super::OWN_PREFIX,
+];
+
+#[derive(Deserialize)]
+struct Page<T> {
+    data: Vec<T>,
+    count: usize,
+}
+
+/// A number or a flag. Listings give each as a string.
+#[derive(Default)]
+struct Cell(u64);
+
+impl<'de> Deserialize<'de> for Cell {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged)]
+        enum Form<'a> {
+            Text(#[serde(borrow)] Cow<'a, str>),
+            Number(i64),
+            Flag(bool),
+        }
+        Ok(Self(match Form::deserialize(deserializer)? {
+            Form::Text(text) => text.parse().unwrap_or(u64::from(text == "true")),
+            Form::Number(number) => number.try_into().unwrap_or(0),
+            Form::Flag(flag) => flag.into(),
+        }))
+    }
+}
+
+/// The counters that proofs rest on have no default: a broker that lacks one must not read as idle.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct QueueRow {
+    id: Cell,
+    name: Name,
+    address: Name,
+    routing_type: String,
+    temporary: Cell,
+    purge_on_no_consumers: Cell,
+    messages_added: Cell,
+    messages_acked: Cell,
+    message_count: Cell,
+    delivering_count: Cell,
+    consumer_count: Cell,
+    #[serde(default)]
+    scheduled_count: Cell,
+    #[serde(default)]
+    messages_expired: Cell,
+    #[serde(default)]
+    messages_killed: Cell,
+    #[serde(default)]
+    internal_queue: Cell,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ConsumerRow {
+    session: String,
+    queue: Name,
+    user: String,
+    validated_user: String,
+    remote_address: String,
+    protocol: String,
+    #[serde(rename = "clientID")]
+    client_id: String,
+}
+
+#[derive(Default)]
+struct Consumers {
+    listed_at: Option<Micros>,
+    /// Of the consumer counts at the time.
+    digest: u64,
+    all: Arc<[Consumer]>,
+    by_session: HashMap<String, Name>,
+}
+
+pub struct Surveyor {
+    node: NodeIndex,
+    connection: Arc<Connection>,
+    cluster: Arc<Cluster>,
+    settings: Arc<AddressSettings>,
+    consumers: Mutex<Consumers>,
+    pub health: HealthSlot,
+}
+
+impl Surveyor {
+    pub fn new(
+        node: NodeIndex,
+        connection: Arc<Connection>,
+        cluster: Arc<Cluster>,
+        settings: Arc<AddressSettings>,
+        health: HealthSlot,
+    ) -> Self {
+        Self { node, connection, cluster, settings, consumers: Mutex::default(), health }
+    }
+
+    /// The user and host behind a session that consumes.
+    pub fn session_owner(&self, session: &str) -> Option<Name> {
+        lock(&self.consumers).by_session.get(session).cloned()
+    }
+
+    async fn read(&self, link: &Link) -> Result<Standing, Fault> {
+        self.settings.read_defaults().await?;
+        let listed = async {
+            let survey = self.read_queues(link).await?;
+            let consumers = self.read_consumers(link, &survey).await?;
+            Ok(Standing::Active {
+                survey,
+                consumers,
+                has_unwatched_peer: self.cluster.has_unwatched_peer(link),
+            })
+        };
+        listed.await.map_err(|error| self.connection.management_fault(&error, "list queues"))
+    }
+
+    async fn read_queues(&self, link: &Link) -> core::Result<Survey> {
+        let asked_at = clock::now();
+        let (rows, is_exhaustive) = list::<QueueRow>(link, "listQueues", MAX_QUEUES).await?;
+        let (node, connection, started_at, answered_at) =
+            (self.node, link.number, link.started_at, clock::now());
+        let mut survey = Survey {
+            node,
+            connection,
+            started_at,
+            asked_at,
+            answered_at,
+            is_exhaustive,
+            ..Survey::default()
+        };
+        for row in rows {
+            let is_internal = row.internal_queue.0 != 0
+                || *row.address == link.notification_address
+                || INTERNAL_PREFIXES.iter().any(|prefix| row.address.starts_with(prefix));
+            if is_internal {
+                continue;
+            }
+            let queues = &mut survey.addresses.entry(row.address.clone()).or_default().queues;
+            // A queue can move from one page to the next between two calls.
+            if queues.iter().all(|queue| queue.name != row.name) {
+                queues.reserve_exact(1);
+                queues.push(self.reading(row));
+            }
+        }
+        Ok(survey)
+    }
+
+    fn reading(&self, row: QueueRow) -> QueueReading {
+        let graveyard =
+            self.settings.graveyard(&row.address).or_else(|| self.settings.graveyard(&row.name));
+        QueueReading {
+            name: row.name,
+            incarnation: row.id.0,
+            kind: if row.temporary.0 != 0 {
+                QueueKind::Temporary
+            } else {
+                graveyard.unwrap_or_default()
+            },
+            is_subscription: row.routing_type.eq_ignore_ascii_case("multicast"),
+            is_unsafe_to_browse: row.purge_on_no_consumers.0 != 0,
+            counters: Counters {
+                added: row.messages_added.0,
+                acknowledged: row.messages_acked.0,
+                expired: row.messages_expired.0,
+                dead_lettered: row.messages_killed.0,
+                depth: row.message_count.0,
+                in_delivery: row.delivering_count.0,
+                scheduled: row.scheduled_count.0,
+                consumers: row.consumer_count.0,
+            },
+        }
+    }
+
+    async fn read_consumers(&self, link: &Link, survey: &Survey) -> core::Result<Arc<[Consumer]>> {
+        let lasting = survey.queues().filter(|(_, queue)| queue.kind != QueueKind::Temporary);
+        let digest =
+            lasting.fold(link.number, |digest, (_, queue)| mix(digest, queue.counters.consumers));
+        {
+            let known = lock(&self.consumers);
+            let most =
+                if digest == known.digest { CONSUMER_LIST_AGES.1 } else { CONSUMER_LIST_AGES.0 };
+            if known.listed_at.is_some_and(|at| survey.asked_at - at < most) {
+                return Ok(known.all.clone());
+            }
+        }
+        let (rows, _) = list::<ConsumerRow>(link, "listConsumers", MAX_CONSUMERS).await?;
+        let (mut all, mut by_session) = (Vec::new(), HashMap::default());
+        for row in rows.into_iter().filter(|row| !row.session.starts_with("brokerscope-")) {
+            let given = |text: String| (!text.is_empty()).then_some(text);
+            let user = given(row.validated_user).or(given(row.user));
+            let remote_address = row.remote_address.trim_start_matches('/').to_owned();
+            let owner = format!("{}@{remote_address}", user.as_deref().unwrap_or("anonymous"));
+            by_session.insert(row.session, owner.into());
+            all.push(Consumer {
+                queue: row.queue,
+                user,
+                remote_address,
+                protocol: row.protocol,
+                client_id: given(row.client_id),
+            });
+        }
+        let all: Arc<[Consumer]> = all.into();
+        *lock(&self.consumers) =
+            Consumers { listed_at: Some(survey.asked_at), digest, all: all.clone(), by_session };
+        Ok(all)
+    }
+}
+
+/// Pages through a listing. Also returns whether it is known to have missed nothing.
+async fn list<T: DeserializeOwned>(
+    link: &Link,
+    operation: &str,
+    most: usize,
+) -> core::Result<(Vec<T>, bool)> {
+    let everything = json!({"field": "", "operation": "", "value": ""}).to_string();
+    let (mut rows, mut counts) = (Vec::new(), Vec::new());
+    for number in 1..=most / PAGE_SIZE {
+        let page: Page<T> = link
+            .json("broker", operation, &[json!(everything), json!(number), json!(PAGE_SIZE)])
+            .await?;
+        rows.extend(page.data);
+        counts.push(page.count);
+        if number * PAGE_SIZE >= page.count {
+            break;
+        }
+    }
+    let is_exhaustive = counts.iter().all(|count| *count == rows.len());
+    Ok((rows, is_exhaustive))
+}
+
+#[async_trait]
+impl Topology for Surveyor {
+    async fn survey(&self) -> Result<Standing, Fault> {
+        self.connection.first_attempt().await;
+        if self.connection.link().is_err() {
+            self.cluster.first_attempts().await;
+        }
+        if let Some(why) = self.cluster.passivity(self.node).await {
+            self.connection.health.set(PartHealth::Standby(why));
+            return Ok(Standing::Passive);
+        }
+        let link = self.connection.health.record(self.connection.link())?;
+        // The broker fails a whole listing when a queue is deleted while it is being written.
+        let mut standing = self.read(&link).await;
+        for _ in 0..2 {
+            if standing.is_err() && link.client.failure().is_none() {
+                standing = self.read(&link).await;
+            }
+        }
+        self.health.record(standing)
+    }
+}

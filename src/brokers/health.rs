@@ -1,0 +1,158 @@
+//! How each part of an adapter is doing.
+
+use std::sync::Mutex;
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use utoipa::ToSchema;
+
+use crate::lock;
+
+/// Why something could not be done: one line with the cause and, where there is one, the remedy.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Fault {
+    pub message: String,
+    /// Waiting will not help: a setting, a password or a permission is wrong.
+    pub needs_a_person: bool,
+}
+
+impl Fault {
+    pub fn outage(message: impl Into<String>) -> Self {
+        Self { message: message.into(), needs_a_person: false }
+    }
+
+    pub fn setup(message: impl Into<String>) -> Self {
+        Self { message: message.into(), needs_a_person: true }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum PartHealth {
+    #[default]
+    Starting,
+    Working,
+    Standby(String),
+    Failing(Fault),
+}
+
+/// Where a part keeps its health.
+#[derive(Debug)]
+pub struct HealthSlot {
+    health: Mutex<PartHealth>,
+    changed: watch::Sender<()>,
+}
+
+impl HealthSlot {
+    pub fn new(changed: watch::Sender<()>) -> Self {
+        Self { health: Mutex::default(), changed }
+    }
+
+    pub fn get(&self) -> PartHealth {
+        lock(&self.health).clone()
+    }
+
+    pub fn set(&self, health: PartHealth) {
+        if std::mem::replace(&mut *lock(&self.health), health.clone()) != health {
+            self.changed.send_replace(());
+        }
+    }
+
+    /// Sets the health from the outcome of the part's work, and passes the outcome on.
+    pub fn record<T>(&self, outcome: Result<T, Fault>) -> Result<T, Fault> {
+        self.set(
+            outcome
+                .as_ref()
+                .map_or_else(|fault| PartHealth::Failing(fault.clone()), |_| PartHealth::Working),
+        );
+        outcome
+    }
+}
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    ToSchema,
+    strum::Display,
+)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
+pub enum Status {
+    Standby,
+    Observing,
+    Degraded,
+    Down,
+}
+
+impl Status {
+    /// The status of a whole that has parts with these.
+    pub fn of_all(statuses: impl IntoIterator<Item = Self>) -> Self {
+        let serving: Vec<Self> =
+            statuses.into_iter().filter(|status| *status != Self::Standby).collect();
+        match serving.first() {
+            None => Self::Standby,
+            Some(first) if serving.iter().all(|status| status == first) => *first,
+            Some(_) => Self::Degraded,
+        }
+    }
+}
+
+impl PartHealth {
+    pub fn status(&self) -> Status {
+        match self {
+            Self::Working => Status::Observing,
+            Self::Standby(_) => Status::Standby,
+            Self::Starting | Self::Failing(_) => Status::Down,
+        }
+    }
+
+    pub fn detail(&self) -> Option<&str> {
+        match self {
+            Self::Working => None,
+            Self::Starting => Some("starting"),
+            Self::Standby(detail) => Some(detail),
+            Self::Failing(fault) => Some(&fault.message),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeHealth {
+    /// Its host and port.
+    pub name: String,
+    pub version: Option<String>,
+    pub connection: PartHealth,
+    /// The parts that work over the connection; none while that is down.
+    pub parts: Vec<(&'static str, PartHealth)>,
+}
+
+impl NodeHealth {
+    pub fn all_parts(&self) -> impl Iterator<Item = (&'static str, &PartHealth)> {
+        let others = self.parts.iter().map(|(name, health)| (*name, health));
+        std::iter::once(("connection", &self.connection)).chain(others)
+    }
+
+    pub fn status(&self) -> Status {
+        Status::of_all(self.all_parts().map(|(_, health)| health.status()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Status::{self, Degraded, Down, Observing, Standby};
+
+    #[test]
+    fn a_standby_does_not_degrade_the_whole() {
+        assert_eq!(Status::of_all([Observing, Standby]), Observing);
+        assert_eq!(Status::of_all([Standby, Standby]), Standby);
+        assert_eq!(Status::of_all([Down, Standby]), Down);
+        assert_eq!(Status::of_all([Down, Observing]), Degraded);
+    }
+}

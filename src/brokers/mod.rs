@@ -1,0 +1,103 @@
+//! Broker adapters, and the small capabilities through which the rest of the agent uses them.
+
+pub mod artemis;
+pub mod health;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio::sync::watch;
+
+pub use self::health::{Fault, NodeHealth};
+use crate::config::{BrokerConfig, BrokerKind};
+use crate::model::diagnostics::Note;
+use crate::model::observation::Notification;
+use crate::model::sampling::{Interest, Look, Reach};
+use crate::model::survey::QueueReading;
+use crate::model::{Micros, Name, NodeIndex, Survey};
+
+/// Starts an adapter. It connects in the background, for as long as it lives, and marks
+/// `health_changed` whenever its health changes.
+pub fn start(
+    config: &BrokerConfig,
+    health_changed: watch::Sender<()>,
+) -> anyhow::Result<Arc<dyn Broker>> {
+    match config.kind {
+        BrokerKind::Artemis => Ok(Arc::new(artemis::Artemis::start(config, health_changed)?)),
+    }
+}
+
+#[async_trait]
+pub trait Broker: Send + Sync {
+    fn nodes(&self) -> Vec<Node>;
+    fn health(&self) -> Vec<NodeHealth>;
+    async fn close(&self);
+}
+
+/// One listed node, with the capabilities that its kind of broker has.
+#[derive(Clone)]
+pub struct Node {
+    pub index: NodeIndex,
+    /// Marked each time the node is connected or lost.
+    pub connection_changed: watch::Receiver<()>,
+    pub topology: Arc<dyn Topology>,
+    pub browser: Option<Arc<dyn Browser>>,
+    pub notifications: Option<Arc<dyn Notifications>>,
+}
+
+#[async_trait]
+pub trait Topology: Send + Sync {
+    async fn survey(&self) -> Result<Standing, Fault>;
+}
+
+pub enum Standing {
+    Active {
+        survey: Survey,
+        consumers: Arc<[Consumer]>,
+        /// The cluster has a live node that is not listed.
+        has_unwatched_peer: bool,
+    },
+    /// Another node is serving in its place.
+    Passive,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Consumer {
+    pub queue: Name,
+    pub user: Option<String>,
+    pub remote_address: String,
+    pub protocol: String,
+    pub client_id: Option<String>,
+}
+
+/// Looks into queues without taking, requeuing or changing anything.
+#[async_trait]
+pub trait Browser: Send + Sync {
+    async fn look(&self, address: &Name, queue: &QueueReading, reach: Reach)
+    -> Result<Look, Fault>;
+
+    /// Why an address is not being looked into, if it is not.
+    fn obstacle(&self, address: &str) -> Option<Note>;
+}
+
+#[async_trait]
+pub trait Notifications: Send + Sync {
+    /// Subscribes to consumers coming and going on every address that may be traced.
+    async fn subscribe(&self) -> Result<Box<dyn Subscription>, Fault>;
+}
+
+/// After a fault it is useless, and notifications may have been missed.
+#[async_trait]
+pub trait Subscription: Send {
+    /// Widens the subscription to the temporary queues and routes of `interest`.
+    async fn follow(&mut self, interest: &Interest) -> Result<(), Fault>;
+
+    async fn collect(&mut self) -> Result<Collected, Fault>;
+}
+
+#[derive(Debug, Default)]
+pub struct Collected {
+    pub notifications: Vec<Notification>,
+    /// Every consumer event before this time has now been handed over. Missing if some were lost.
+    pub caught_up_to: Option<Micros>,
+}

@@ -1,0 +1,106 @@
+//! Broker URLs. General URL parsers reject what people paste here: raw passwords and failover lists.
+
+use std::fmt;
+
+use anyhow::{Context, Result, bail, ensure};
+use percent_encoding::percent_decode_str;
+
+use super::{Login, Secret};
+
+const DEFAULT_PORT: u16 = 61616;
+const EXAMPLE: &str = "write it as tcp://user:password@host:61616";
+
+/// Where a node listens. It holds no secret, so it may be shown.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    pub host: String,
+    pub port: u16,
+    pub uses_tls: bool,
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port, .. } = self;
+        if host.contains(':') {
+            write!(formatter, "[{host}]:{port}")
+        } else {
+            write!(formatter, "{host}:{port}")
+        }
+    }
+}
+
+/// Reads one URL, or a JMS failover list such as `(tcp://a:61616,tcp://b:61616)?ha=true`.
+pub fn parse(text: &str) -> Result<Vec<(Endpoint, Login)>> {
+    let text = text.trim().trim_start_matches("failover:").trim_start_matches("//");
+    let list = text.strip_prefix('(').and_then(|rest| rest.rsplit_once(')'));
+    let (urls, shared_options) = list.unwrap_or((text, ""));
+    split_list(urls).iter().map(|url| parse_one(url.trim(), shared_options)).collect()
+}
+
+/// Splits at the commas that a scheme follows, since a password may hold others.
+fn split_list(urls: &str) -> Vec<String> {
+    let mut split: Vec<String> = Vec::new();
+    for piece in urls.split(',') {
+        let starts_url =
+            piece.trim().split_once("://").is_some_and(|(scheme, _)| is_scheme(scheme));
+        match split.last_mut() {
+            Some(last) if !starts_url => *last += &format!(",{piece}"),
+            _ => split.push(piece.to_owned()),
+        }
+    }
+    split
+}
+
+fn is_scheme(text: &str) -> bool {
+    text.chars().all(|character| character.is_ascii_alphabetic() || "+-".contains(character))
+}
+
+fn parse_one(url: &str, shared_options: &str) -> Result<(Endpoint, Login)> {
+    let (scheme, rest) =
+        url.split_once("://").filter(|(scheme, _)| is_scheme(scheme)).unwrap_or(("tcp", url));
+    let mut uses_tls = match scheme.to_ascii_lowercase().as_str() {
+        "tcp" => false,
+        "ssl" | "tls" | "tcp+ssl" | "tcp+tls" => true,
+        "http" | "https" => bail!(
+            "that is the address of a web console; give the port that applications use: {EXAMPLE}"
+        ),
+        other => bail!(
+            "{other}:// is not supported: this version reads ActiveMQ Artemis over tcp:// or ssl://"
+        ),
+    };
+    let is_in_options = |before: &str| before.contains("password=") || before.contains("user=");
+    let (credentials, rest) =
+        rest.rsplit_once('@').filter(|(before, _)| !is_in_options(before)).unwrap_or(("", rest));
+    let (authority, options) = rest.split_once('?').unwrap_or((rest, ""));
+    let decode =
+        |text: &str| percent_decode_str(text).decode_utf8().unwrap_or(text.into()).into_owned();
+
+    let (user, password) =
+        credentials.split_once(':').map_or((credentials, None), |(u, p)| (u, Some(p)));
+    let user = (!user.is_empty()).then(|| decode(user));
+    let mut login = Login { user, password: password.map(|text| Secret::new(decode(text))) };
+    // Other options tune a Java client, and mean nothing here.
+    let all_options =
+        [options, shared_options].into_iter().flat_map(|all| all.split(['?', '&', ';']));
+    for (key, value) in all_options.filter_map(|option| option.split_once('=')) {
+        match key {
+            "sslEnabled" => uses_tls = value.eq_ignore_ascii_case("true"),
+            "user" => login.user = Some(decode(value)),
+            "password" => login.password = Some(Secret::new(decode(value))),
+            _ => {}
+        }
+    }
+
+    // Nothing of a bad URL is quoted: with no `@`, a password would be taken for the port.
+    let authority = authority.trim_end_matches('/');
+    let (host, port) = match authority.rsplit_once(':') {
+        Some((host, port)) if !authority.ends_with(']') => {
+            (host, port.parse().ok().filter(|port| *port > 0))
+        }
+        _ => (authority, Some(DEFAULT_PORT)),
+    };
+    let port =
+        port.with_context(|| format!("the port is not a number from 1 to 65535; {EXAMPLE}"))?;
+    ensure!(url::Host::parse(host).is_ok(), "the host name is missing or malformed; {EXAMPLE}");
+    Ok((Endpoint { host: host.trim_matches(['[', ']']).to_owned(), port, uses_tls }, login))
+}

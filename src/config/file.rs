@@ -1,0 +1,83 @@
+//! The configuration file's keys, exactly as they are written.
+
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+use super::values::{Count, Duration, List, Secret, Size};
+use crate::tls::TlsFiles;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct File {
+    pub agent: Agent,
+    pub otlp: Otlp,
+    pub safety: Safety,
+    pub broker: Vec<Broker>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Agent {
+    pub name: Option<String>,
+    pub listen: Option<String>,
+    pub database: Option<PathBuf>,
+    pub retention: Option<Duration>,
+    pub max_database_size: Option<Size>,
+    pub token: Option<Secret>,
+    pub admin_token: Option<Secret>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Otlp {
+    pub endpoint: Option<String>,
+    pub protocol: Option<String>,
+    pub max_successes_per_second: Option<Count>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Safety {
+    /// Checked, but unused until there are jobs to cap.
+    pub bulk_cap: Option<Count>,
+    pub management_rate: Option<Count>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Broker {
+    pub name: Option<String>,
+    pub kind: Option<String>,
+    pub urls: List,
+    pub management_urls: List,
+    pub user: Option<String>,
+    pub password: Option<Secret>,
+    pub password_file: Option<PathBuf>,
+    pub management_user: Option<String>,
+    pub management_password: Option<Secret>,
+    pub capture: Option<String>,
+    pub sample_interval: Option<Duration>,
+    pub tls: Option<TlsFiles>,
+    pub route: Vec<Route>,
+    pub dlq: Vec<DeadLetterQueue>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Route {
+    pub request: String,
+    #[serde(default)]
+    pub reply: List,
+    pub deadline: Option<Duration>,
+    pub expect_replies: Option<Count>,
+    pub correlation_header: Option<String>,
+    pub requester: Option<String>,
+    pub responder: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DeadLetterQueue {
+    pub queue: String,
+}

@@ -1,0 +1,107 @@
+//! The agent's settings: read from a file, flags and the environment, and checked once.
+
+mod endpoint;
+mod file;
+mod otlp;
+mod resolve;
+#[cfg(test)]
+mod tests;
+mod text;
+pub mod values;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+pub use self::endpoint::Endpoint;
+pub use self::otlp::{OtlpConfig, OtlpProtocol};
+pub use self::values::Secret;
+use crate::model::flow::Capture;
+use crate::model::route::RouteRules;
+use crate::model::{Micros, Name};
+use crate::tls::TlsFiles;
+
+pub const DEFAULT_LISTEN: &str = "127.0.0.1:7420";
+
+/// Looks up an environment variable.
+pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub agent: AgentConfig,
+    pub otlp: Option<OtlpConfig>,
+    pub brokers: Vec<BrokerConfig>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct AgentConfig {
+    pub name: String,
+    pub listen: SocketAddr,
+    pub database: PathBuf,
+    pub retention: Micros,
+    pub max_database_size: u64,
+    pub token: Option<Secret>,
+    pub admin_token: Option<Secret>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum BrokerKind {
+    Artemis,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct BrokerConfig {
+    pub name: Name,
+    pub kind: BrokerKind,
+    pub nodes: Vec<NodeConfig>,
+    pub tls: TlsFiles,
+    pub capture: Capture,
+    pub sample_interval: Micros,
+    /// Management calls a second, for each node.
+    pub management_rate: std::num::NonZeroU32,
+    pub routes: RouteRules,
+    pub dead_letter_queues: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NodeConfig {
+    pub endpoint: Endpoint,
+    pub login: Login,
+    pub management: Option<(url::Url, Login)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Login {
+    pub user: Option<String>,
+    pub password: Option<Secret>,
+}
+
+/// Flags, which win over the file.
+#[derive(Clone, Debug, Default)]
+pub struct Overrides {
+    pub config_file: Option<PathBuf>,
+    pub broker_urls: Vec<String>,
+    pub capture: Option<String>,
+    pub database: Option<PathBuf>,
+    pub listen: Option<String>,
+    pub otlp: Option<String>,
+}
+
+impl Config {
+    pub fn load(overrides: &Overrides) -> Result<Self> {
+        let environment = |name: &str| std::env::var(name).ok();
+        let Some(path) = &overrides.config_file else {
+            return Self::parse(b"", overrides, &environment);
+        };
+        let shown = path.display();
+        let bytes = std::fs::read(path)
+            .map_err(|error| anyhow::anyhow!("cannot read {shown}: {error}; check --config"))?;
+        Self::parse(&bytes, overrides, &environment).with_context(|| shown.to_string())
+    }
+
+    fn parse(bytes: &[u8], overrides: &Overrides, environment: Environment) -> Result<Self> {
+        resolve::resolve(text::read(bytes, environment)?, overrides, environment)
+    }
+}

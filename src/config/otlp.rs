@@ -1,0 +1,133 @@
+//! Where spans go: the `[otlp]` section, over the standard `OTEL_*` variables.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use percent_encoding::percent_decode_str;
+use url::Url;
+
+use super::{Environment, Secret, file};
+use crate::tls::TlsFiles;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OtlpProtocol {
+    HttpProtobuf,
+    Grpc,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct OtlpConfig {
+    /// With its path for HTTP, and without credentials: those have moved to `headers`.
+    pub url: Url,
+    pub protocol: OtlpProtocol,
+    pub headers: Vec<(String, Secret)>,
+    pub gzip: bool,
+    pub timeout: Duration,
+    pub tls: TlsFiles,
+    /// 0 is no limit.
+    pub max_successes_per_second: u32,
+    /// The requester's name on routes that give none.
+    pub service_name: Option<String>,
+    pub resource_attributes: BTreeMap<String, String>,
+}
+
+pub fn resolve(
+    section: file::Otlp,
+    flag: Option<&str>,
+    environment: Environment,
+) -> Result<Option<OtlpConfig>> {
+    let variable = |name: &str| {
+        environment(name).map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+    };
+    let traces = |name: &str| variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"));
+    let option =
+        |name: &str| traces(name).or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")));
+    let is = |value: Option<String>, word: &str| {
+        value.is_some_and(|text| text.eq_ignore_ascii_case(word))
+    };
+    if is(variable("OTEL_SDK_DISABLED"), "true") || is(variable("OTEL_TRACES_EXPORTER"), "none") {
+        return Ok(None);
+    }
+    let given = flag.map(str::to_owned).or(section.endpoint).filter(|text| !text.trim().is_empty());
+    let is_whole_url = given.is_none() && traces("ENDPOINT").is_some();
+    let Some(endpoint) = given.or_else(|| option("ENDPOINT")) else { return Ok(None) };
+
+    let named_protocol = section.protocol.or_else(|| option("PROTOCOL"));
+    let named_protocol = named_protocol.map(|name| name.trim().to_lowercase());
+    let is_plain = named_protocol.as_deref() != Some("grpc") || is(option("INSECURE"), "true");
+    let mut url = parse_url(endpoint.trim(), if is_plain { "http" } else { "https" })?;
+    let protocol = match named_protocol.as_deref() {
+        Some("grpc") => OtlpProtocol::Grpc,
+        Some("http/protobuf" | "http") => OtlpProtocol::HttpProtobuf,
+        Some(other) => {
+            bail!("otlp.protocol: {other:?} is not supported: use \"http/protobuf\" or \"grpc\"")
+        }
+        // The port that is registered for OTLP over gRPC.
+        None if url.port() == Some(4317) => OtlpProtocol::Grpc,
+        None => OtlpProtocol::HttpProtobuf,
+    };
+    if protocol == OtlpProtocol::HttpProtobuf
+        && !is_whole_url
+        && !url.path().ends_with("/v1/traces")
+    {
+        url.set_path(&format!("{}/v1/traces", url.path().trim_end_matches('/')));
+    }
+
+    let mut headers: Vec<_> = pairs(option("HEADERS"), "OTEL_EXPORTER_OTLP_HEADERS")?
+        .into_iter()
+        .map(|(name, value)| (name, Secret::new(value)))
+        .collect();
+    headers.extend(take_credentials(&mut url).map(|value| ("authorization".to_owned(), value)));
+    let timeout = option("TIMEOUT").map(|text| text.parse()).transpose();
+    let timeout = timeout
+        .ok()
+        .context("OTEL_EXPORTER_OTLP_TIMEOUT must be a whole number of milliseconds")?;
+    let mut resource_attributes =
+        pairs(variable("OTEL_RESOURCE_ATTRIBUTES"), "OTEL_RESOURCE_ATTRIBUTES")?;
+    let named_in_attributes = resource_attributes.remove("service.name");
+    Ok(Some(OtlpConfig {
+        url,
+        protocol,
+        headers,
+        gzip: is(option("COMPRESSION"), "gzip"),
+        timeout: Duration::from_millis(timeout.filter(|millis| *millis > 0).unwrap_or(10_000)),
+        tls: TlsFiles {
+            ca_file: option("CERTIFICATE").map(PathBuf::from),
+            cert_file: option("CLIENT_CERTIFICATE").map(PathBuf::from),
+            key_file: option("CLIENT_KEY").map(PathBuf::from),
+        },
+        max_successes_per_second: section.max_successes_per_second.map_or(1_000, |count| count.0),
+        service_name: variable("OTEL_SERVICE_NAME").or(named_in_attributes),
+        resource_attributes,
+    }))
+}
+
+fn parse_url(text: &str, default_scheme: &str) -> Result<Url> {
+    let whole =
+        if text.contains("://") { text.to_owned() } else { format!("{default_scheme}://{text}") };
+    let url = Url::parse(&whole).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.context(
+        "otlp.endpoint: this is not an http or https URL: give one such as http://tempo:4318",
+    )
+}
+
+/// Moves a URL's user and password into the value of an `Authorization` header.
+fn take_credentials(url: &mut Url) -> Option<Secret> {
+    use base64::Engine;
+    let credentials = format!("{}:{}", url.username(), url.password().unwrap_or_default());
+    url.set_username("").and(url.set_password(None)).ok().filter(|()| credentials != ":")?;
+    let bytes: Vec<u8> = percent_decode_str(&credentials).collect();
+    Some(Secret::new(format!("Basic {}", base64::prelude::BASE64_STANDARD.encode(bytes))))
+}
+
+fn pairs(list: Option<String>, variable: &str) -> Result<BTreeMap<String, String>> {
+    let decode = |text: &str| percent_decode_str(text.trim()).decode_utf8_lossy().into_owned();
+    let items = list.iter().flat_map(|list| list.split(',')).filter(|item| !item.trim().is_empty());
+    let pairs =
+        items.map(|item| item.split_once('=').map(|(key, value)| (decode(key), decode(value))));
+    pairs
+        .collect::<Option<_>>()
+        .with_context(|| format!("{variable} must read key1=value1,key2=value2"))
+}

@@ -1,0 +1,246 @@
+//! Applies defaults and flags to the file's keys, and checks that the result makes sense.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::num::NonZeroU32;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use url::Url;
+
+use super::{AgentConfig, BrokerConfig, BrokerKind, Config, Environment, Login, NodeConfig};
+use super::{DEFAULT_LISTEN, Overrides, Secret, endpoint, file, otlp, text};
+use crate::model::Micros;
+use crate::model::flow::Capture;
+use crate::model::glob::Glob;
+use crate::model::route::{RouteRule, RouteRules};
+
+const SMALLEST_DATABASE: u64 = 1 << 20;
+const SHORTEST_SAMPLE_INTERVAL: Micros = Micros::millis(50);
+const LONGEST_SAMPLE_INTERVAL: Micros = Micros::minutes(1);
+const MAX_NODES: usize = 64;
+
+pub fn resolve(
+    mut file: file::File,
+    overrides: &Overrides,
+    environment: Environment,
+) -> Result<Config> {
+    if !overrides.broker_urls.is_empty() {
+        ensure!(
+            file.broker.len() <= 1,
+            "--broker cannot tell which of the file's brokers it means: put the URL in the file"
+        );
+        file.broker.resize_with(1, Default::default);
+        file.broker[0].urls.0.clone_from(&overrides.broker_urls);
+    }
+    ensure!(
+        !file.broker.is_empty(),
+        "no broker is given: pass --broker tcp://user:password@host:61616, or --config with a [[broker]] section"
+    );
+    let management_rate = NonZeroU32::new(file.safety.management_rate.map_or(20, |rate| rate.0))
+        .context("safety.management_rate: 0 would allow no call at all: give 1 or more")?;
+    let mut brokers: Vec<BrokerConfig> = Vec::new();
+    for (index, mut section) in file.broker.into_iter().enumerate() {
+        section.capture = overrides.capture.clone().or(section.capture);
+        let is_from_flags = overrides.config_file.is_none();
+        let broker = broker(section, management_rate).map_err(|error| {
+            if is_from_flags {
+                anyhow!("--{}", format!("{error:#}").replacen("urls", "broker", 1))
+            } else {
+                anyhow!("broker[{index}].{error:#}")
+            }
+        })?;
+        ensure!(
+            brokers.iter().all(|other| other.name != broker.name),
+            "broker[{index}].name: two brokers are called {:?}: give each its own `name`",
+            broker.name
+        );
+        brokers.push(broker);
+    }
+    let otlp = otlp::resolve(file.otlp, overrides.otlp.as_deref(), environment)?;
+    Ok(Config { agent: agent(file.agent, overrides, environment)?, otlp, brokers })
+}
+
+fn agent(
+    section: file::Agent,
+    overrides: &Overrides,
+    environment: Environment,
+) -> Result<AgentConfig> {
+    let token = |given: Option<Secret>, key: &str, variable: &str| {
+        let token = given
+            .or_else(|| environment(variable).filter(|text| !text.is_empty()).map(Secret::new));
+        let token = token.map(|token| Secret::new(token.expose().trim()));
+        let is_usable = |token: &Secret| {
+            !token.expose().is_empty() && token.expose().bytes().all(|byte| byte.is_ascii_graphic())
+        };
+        ensure!(
+            token.as_ref().is_none_or(is_usable),
+            "agent.{key}: a token must be ASCII text with no spaces, and not empty"
+        );
+        Ok(token)
+    };
+    let admin_token = token(section.admin_token, "admin_token", "BROKERSCOPE_ADMIN_TOKEN")?;
+    let token = token(section.token, "token", "BROKERSCOPE_TOKEN")?;
+    let listen = listen_address(
+        overrides.listen.as_deref().or(section.listen.as_deref()).unwrap_or(DEFAULT_LISTEN),
+    )?;
+    ensure!(
+        listen.ip().is_loopback() || token.is_some() || admin_token.is_some(),
+        "agent.listen: {listen} can be reached from other machines, so it needs a token: set \
+         BROKERSCOPE_TOKEN or agent.token, or listen on {DEFAULT_LISTEN}"
+    );
+    let max_database_size = section.max_database_size.map_or(1 << 30, |size| size.0);
+    ensure!(
+        max_database_size >= SMALLEST_DATABASE,
+        "agent.max_database_size: {max_database_size} bytes is too small: give \"1MiB\" or more"
+    );
+    let database =
+        overrides.database.clone().or(section.database).unwrap_or_else(|| "brokerscope.db".into());
+    ensure!(
+        database.file_name().is_some(),
+        "agent.database: this must be the path of a file, such as brokerscope.db"
+    );
+    let name = section.name.map(|name| name.trim().to_owned()).filter(|name| !name.is_empty());
+    Ok(AgentConfig {
+        name: name.unwrap_or_else(|| gethostname::gethostname().to_string_lossy().into_owned()),
+        listen,
+        database,
+        retention: section.retention.map_or(Micros::minutes(7 * 24 * 60), |retention| retention.0),
+        max_database_size,
+        token,
+        admin_token,
+    })
+}
+
+fn listen_address(text: &str) -> Result<SocketAddr> {
+    let text = text.trim();
+    let whole =
+        if text.parse::<u16>().is_ok() { format!("127.0.0.1:{text}") } else { text.to_owned() };
+    let found = whole.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
+    found.with_context(|| {
+        format!(
+            "agent.listen: {text:?} is not an address and port: give one such as {DEFAULT_LISTEN}"
+        )
+    })
+}
+
+/// Each error starts with the key that it is about.
+fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerConfig> {
+    let word = |text: &Option<String>| text.as_ref().map(|text| text.trim().to_lowercase());
+    let kind = match word(&section.kind).as_deref() {
+        None | Some("artemis") => BrokerKind::Artemis,
+        Some(other) => bail!("kind: {other:?} is not supported by this version: use \"artemis\""),
+    };
+    let capture = match word(&section.capture).as_deref() {
+        None | Some("sample") => Capture::Sample,
+        Some(other) => bail!("capture: {other:?} is not supported by this version: use \"sample\""),
+    };
+    let name = section.name.as_deref().unwrap_or("main").trim();
+    ensure!(
+        !name.is_empty() && !name.contains('/'),
+        "name: this must not be empty or hold a slash, as it is part of URLs"
+    );
+    let sample_interval = section.sample_interval.map_or(Micros::seconds(1), |interval| interval.0);
+    ensure!(
+        (SHORTEST_SAMPLE_INTERVAL..=LONGEST_SAMPLE_INTERVAL).contains(&sample_interval),
+        "sample_interval: give a duration from 50ms to 1m"
+    );
+    let nodes = nodes(&section)?;
+    let uses_tls = nodes.iter().any(|node| {
+        node.endpoint.uses_tls
+            || node.management.as_ref().is_some_and(|(url, _)| url.scheme() == "https")
+    });
+    ensure!(
+        uses_tls || section.tls.is_none(),
+        "tls: no URL uses TLS, so this would be ignored: write them as ssl://host:port"
+    );
+    Ok(BrokerConfig {
+        name: name.into(),
+        kind,
+        nodes,
+        tls: section.tls.unwrap_or_default(),
+        capture,
+        sample_interval,
+        management_rate,
+        routes: routes(section.route)?,
+        dead_letter_queues: section.dlq.into_iter().map(|dlq| dlq.queue).collect(),
+    })
+}
+
+fn nodes(section: &file::Broker) -> Result<Vec<NodeConfig>> {
+    let password = match (&section.password, &section.password_file) {
+        (Some(_), Some(_)) => bail!("password_file: `password` is set too: keep one of them"),
+        (None, Some(path)) => {
+            let text = std::fs::read(path)
+                .map_err(anyhow::Error::from)
+                .and_then(|bytes| text::decode(&bytes));
+            let text = text.map_err(|error| {
+                anyhow!("password_file: cannot read {}: {error}; check the path", path.display())
+            })?;
+            Some(Secret::new(text.trim_end_matches('\n')))
+        }
+        (password, None) => password.clone(),
+    };
+    let mut nodes: Vec<NodeConfig> = Vec::new();
+    for url in &section.urls.0 {
+        for (endpoint, own) in endpoint::parse(url).context("urls")? {
+            ensure!(
+                nodes.iter().all(|node| node.endpoint != endpoint),
+                "urls: {endpoint} is listed twice: list each node once"
+            );
+            let login = Login {
+                user: own.user.or(section.user.clone()),
+                password: own.password.or(password.clone()),
+            };
+            nodes.push(NodeConfig { endpoint, login, management: None });
+        }
+    }
+    ensure!(
+        (1..=MAX_NODES).contains(&nodes.len()),
+        "urls: list from 1 to {MAX_NODES} nodes, as urls = [\"tcp://host:61616\"]"
+    );
+
+    let management_urls = &section.management_urls.0;
+    ensure!(
+        management_urls.is_empty() || management_urls.len() == nodes.len(),
+        "management_urls: give one for each of the {} node(s) in `urls`, in the same order",
+        nodes.len()
+    );
+    for (node, text) in nodes.iter_mut().zip(management_urls) {
+        let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let url =
+            url.context("management_urls: give URLs such as http://host:8161/console/jolokia")?;
+        ensure!(
+            url.password().is_none(),
+            "management_urls: put the login in `management_user` and `management_password`, not in the URL"
+        );
+        let user = section.management_user.clone().or(node.login.user.clone());
+        let password = section.management_password.clone().or(node.login.password.clone());
+        node.management = Some((url, Login { user, password }));
+    }
+    Ok(nodes)
+}
+
+fn routes(sections: Vec<file::Route>) -> Result<RouteRules> {
+    let mut rules: Vec<RouteRule> = Vec::new();
+    for (index, route) in sections.into_iter().enumerate() {
+        let request = Glob::new(route.request.trim());
+        ensure!(
+            !request.pattern().is_empty(),
+            "route[{index}].request: give an address, or a pattern such as \"orders.*\""
+        );
+        ensure!(
+            rules.iter().all(|rule| rule.request != request),
+            "route[{index}].request: {:?} is declared twice: merge the two routes",
+            route.request
+        );
+        rules.push(RouteRule {
+            request,
+            replies: route.reply.0.iter().map(|reply| Glob::new(reply)).collect(),
+            deadline: route.deadline.map(|deadline| deadline.0),
+            expect_replies: route.expect_replies.map_or(1, |count| count.0),
+            correlation_header: route.correlation_header,
+            requester: route.requester,
+            responder: route.responder,
+        });
+    }
+    Ok(RouteRules(rules))
+}

@@ -1,0 +1,164 @@
+use super::*;
+
+const MINIMAL: &str = "[[broker]]\nurls = [\"tcp://host\"]\n";
+const FULL: &str = include_str!("../../config/full.toml");
+
+fn parse_with(text: &[u8], variables: &[(&str, &str)]) -> Result<Config> {
+    let environment = |name: &str| {
+        variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
+    };
+    let overrides = Overrides { config_file: Some("test.toml".into()), ..Overrides::default() };
+    Config::parse(text, &overrides, &environment)
+}
+
+fn parse(text: &str) -> Result<Config> {
+    parse_with(text.as_bytes(), &[("BROKER_PASSWORD", "s3cret")])
+}
+
+fn from_flag(url: &str) -> Result<Vec<NodeConfig>> {
+    let overrides = Overrides { broker_urls: vec![url.into()], ..Overrides::default() };
+    Ok(Config::parse(b"", &overrides, &|_| None)?.brokers.remove(0).nodes)
+}
+
+#[test]
+fn the_examples_load() {
+    let full = parse(FULL).unwrap();
+    assert_eq!(full.agent.retention, Micros::seconds(7 * 86_400));
+    assert_eq!(full.agent.max_database_size, 1 << 30);
+    assert_eq!(full.otlp.unwrap().url.as_str(), "http://localhost:4318/v1/traces");
+    assert_eq!(full.brokers[0].nodes[0].login.password, Some(Secret::new("s3cret")));
+    assert_eq!(full.brokers[0].routes.0[0].deadline, Some(Micros::seconds(30)));
+    assert!(
+        parse(include_str!("../../config/minimal.toml")).unwrap().brokers[0].routes.discovers()
+    );
+}
+
+#[test]
+fn a_file_saved_on_windows_reads_like_any_other() {
+    let windows = format!("\u{feff}{}", FULL.replace('\n', "\r\n"));
+    let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [windows.as_bytes(), &utf16] {
+        assert_eq!(
+            parse_with(bytes, &[("BROKER_PASSWORD", "s3cret")]).unwrap(),
+            parse(FULL).unwrap()
+        );
+    }
+}
+
+#[test]
+fn bad_input_gets_one_line_with_the_cause_and_the_remedy_and_no_secret() {
+    let cases = [
+        (
+            "sampel_interval = \"1s\"",
+            "broker[0].sampel_interval: unknown key; did you mean `sample_interval`?",
+        ),
+        ("colour = 1", "unknown key; the keys here are name, kind, urls"),
+        (
+            "sample_interval = \"soon\"",
+            "broker[0].sample_interval: \"soon\" is not a duration: give a number and a unit",
+        ),
+        ("sample_interval = 5", "\"5\" is not a duration"),
+        ("sample_interval = \"-1s\"", "must be above zero"),
+        (
+            "password = \"${NOPE}\"",
+            "broker[0].password: the environment variable NOPE is not set: set it",
+        ),
+        ("password = \"hunter2${\"", "write `$${`"),
+        ("password = hunter2", "line 3: "),
+        ("password = 7654321", "broker[0].password: this must be text: put it in quotes"),
+        ("password_file = \"C:\\users\\hunter2\"", "'single quotes'"),
+        ("kind = \"kafka\"", "broker[0].kind: \"kafka\" is not supported"),
+        ("tls = { ca_file = \"ca.pem\" }", "write them as ssl://"),
+        ("[broker.route]\nrequest = \"a\"", "[[double brackets]]"),
+        ("[[broker.route]]\ndeadline = \"1s\"", "broker[0].route[0]: the key `request` is missing"),
+        ("[[broker]]\nurls = \"tcp://other\"", "two brokers are called \"main\""),
+        (
+            "[[broker]]\nname = \"b\"\nurls = \"tcp://admin:hunter2\"",
+            "broker[1].urls: the port is not a number",
+        ),
+        ("[agent]\nlisten = \"0.0.0.0:7420\"", "needs a token"),
+        ("[agent]\ntoken = \"\"", "not empty"),
+        ("[agent]\nmax_database_size = \"big\"", "is not a size"),
+        (
+            "[otlp]\nendpoint = \"tempo\"\nprotocol = \"http/json\"",
+            "use \"http/protobuf\" or \"grpc\"",
+        ),
+    ];
+    for (addition, expected) in cases {
+        let message = format!("{:#}", parse(&format!("{MINIMAL}{addition}\n")).unwrap_err());
+        assert!(message.contains(expected), "{addition}: {message}");
+        assert!(
+            !message.contains(['\n'])
+                && !message.contains("hunter2")
+                && !message.contains("7654321"),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn durations_read_as_people_type_them() {
+    for (text, seconds) in
+        [("10 s", 10), ("1h30m", 5_400), ("2 Minutes", 120), ("7D", 604_800), ("1.5m", 90)]
+    {
+        assert_eq!(values::parse_duration(text), Ok(Micros::seconds(seconds)), "{text}");
+    }
+}
+
+#[test]
+fn variables_have_defaults_and_an_escape() {
+    let config =
+        parse(&format!("{MINIMAL}user = \"${{WHO:-guest}}\"\npassword = \"a$b$${{c}}\"")).unwrap();
+    let expected = Login { user: Some("guest".into()), password: Some(Secret::new("a$b${c}")) };
+    assert_eq!(config.brokers[0].nodes[0].login, expected);
+}
+
+#[test]
+fn a_password_may_be_raw_or_percent_encoded() {
+    for url in
+        ["tcp://odd:p@ss:w/r,d?%$x@host:5445", "TCP://odd:p%40ss%3Aw%2Fr,d%3F%25%24x@host:5445/"]
+    {
+        let node = from_flag(url).unwrap().remove(0);
+        assert_eq!(node.endpoint.to_string(), "host:5445");
+        assert_eq!(node.login.password, Some(Secret::new("p@ss:w/r,d?%$x")));
+    }
+}
+
+#[test]
+fn a_jms_failover_list_is_one_node_each() {
+    let nodes =
+        from_flag("(tcp://a:1, tcp://[::1])?ha=true&sslEnabled=true&user=u&password=p@q").unwrap();
+    let found: Vec<_> =
+        nodes.iter().map(|node| (node.endpoint.to_string(), node.endpoint.uses_tls)).collect();
+    assert_eq!(found, [("a:1".to_owned(), true), ("[::1]:61616".to_owned(), true)]);
+    assert_eq!(nodes[1].login.password, Some(Secret::new("p@q")));
+    assert!(
+        from_flag("amqp://host")
+            .unwrap_err()
+            .to_string()
+            .starts_with("--broker: amqp:// is not supported")
+    );
+}
+
+#[test]
+fn the_standard_otel_variables_work_and_the_file_wins() {
+    let otlp = |text: &str, variables| {
+        parse_with(format!("{MINIMAL}{text}").as_bytes(), variables).unwrap().otlp
+    };
+    assert_eq!(otlp("", &[]), None);
+    let general = ("OTEL_EXPORTER_OTLP_ENDPOINT", "https://me:pw@tempo/otlp/");
+    let variables = [general, ("OTEL_EXPORTER_OTLP_HEADERS", "X-Scope-OrgID=team%201")];
+    let config = otlp("", &variables).unwrap();
+    assert_eq!(config.url.as_str(), "https://tempo/otlp/v1/traces");
+    let headers: Vec<_> =
+        config.headers.iter().map(|(name, value)| (name.as_str(), value.expose())).collect();
+    assert_eq!(headers, [("X-Scope-OrgID", "team 1"), ("authorization", "Basic bWU6cHc=")]);
+
+    let specific = [general, ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "http://other/in")];
+    assert_eq!(otlp("", &specific).unwrap().url.as_str(), "http://other/in");
+    assert_eq!(
+        otlp("[otlp]\nendpoint = \"tempo:4317\"", &specific).unwrap().protocol,
+        OtlpProtocol::Grpc
+    );
+    assert_eq!(otlp("", &[general, ("OTEL_SDK_DISABLED", "TRUE")]), None);
+}

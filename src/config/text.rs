@@ -1,0 +1,120 @@
+//! From a file's bytes to its keys: encodings, TOML syntax, `${VAR}`, and errors that quote no secret.
+
+use anyhow::{Result, anyhow, bail};
+
+use super::Environment;
+use super::file::File;
+
+pub fn read(bytes: &[u8], environment: Environment) -> Result<File> {
+    let text = decode(bytes)?;
+    let table: toml::Table = text.parse().map_err(|error| syntax_error(&text, &error))?;
+    let mut root = toml::Value::Table(table);
+    expand_all(&mut root, "", environment)?;
+    serde_path_to_error::deserialize(root)
+        .map_err(|error| anyhow!("{}: {}", error.path(), explain(error.inner().message())))
+}
+
+/// Takes UTF-8, and the UTF-16 that Windows tools write, with any line ends.
+pub fn decode(bytes: &[u8]) -> Result<String> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units = rest.as_chunks().0.iter().map(|pair| unit(*pair));
+        char::decode_utf16(units).collect::<Result<String, _>>().ok()
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => String::from_utf8(bytes.to_vec()).ok().filter(|text| !text.contains('\0')),
+    };
+    let Some(text) = text else { bail!("the file is not UTF-8 text: save it as UTF-8") };
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// The parser's own report shows the line, which may hold a password.
+fn syntax_error(text: &str, error: &toml::de::Error) -> anyhow::Error {
+    let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+    let number = before.matches('\n').count();
+    let line = text.lines().nth(number).unwrap_or_default();
+    let remedy = if line.contains('\\') {
+        "put text that has a backslash in 'single quotes'"
+    } else if line.contains(['“', '”', '‘', '’', '\u{a0}']) {
+        "retype its curly quotes and non-breaking spaces as plain ones"
+    } else {
+        "write each setting once, as key = \"value\""
+    };
+    anyhow!("line {}: {}; {remedy}", number + 1, error.message().trim().replace('\n', ", "))
+}
+
+/// Rewrites serde's message so that it names the remedy.
+fn explain(message: &str) -> String {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    if message.starts_with("unknown field") {
+        let unknown = quoted.next().unwrap_or_default().to_lowercase();
+        let known: Vec<&str> = quoted.collect();
+        let likeness = |key: &&str| strsim::jaro_winkler(&unknown, key);
+        let closest = known.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+        match closest.filter(|key| likeness(key) > 0.85) {
+            Some(key) => format!("unknown key; did you mean `{key}`?"),
+            None => format!("unknown key; the keys here are {}", known.join(", ")),
+        }
+    } else if message.starts_with("missing field") {
+        format!("the key `{}` is missing: add it", quoted.next().unwrap_or_default())
+    } else if message.starts_with("invalid type: map, expected a sequence") {
+        "there can be several of these: write the heading in [[double brackets]]".to_owned()
+    } else if let Some((_, expected)) = message.split_once(", expected ") {
+        // The first half quotes the value.
+        let is_section = expected.starts_with("struct");
+        format!("this must be {}", if is_section { "a [section] of keys" } else { expected.trim() })
+    } else {
+        message.trim().to_owned()
+    }
+}
+
+fn expand_all(value: &mut toml::Value, path: &str, environment: Environment) -> Result<()> {
+    match value {
+        toml::Value::String(text) => {
+            *text = expand(text, environment).map_err(|problem| anyhow!("{path}: {problem}"))?;
+        }
+        toml::Value::Array(items) => {
+            for (index, item) in items.iter_mut().enumerate() {
+                expand_all(item, &format!("{path}[{index}]"), environment)?;
+            }
+        }
+        toml::Value::Table(table) => {
+            for (key, item) in table {
+                expand_all(item, format!("{path}.{key}").trim_start_matches('.'), environment)?;
+            }
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+/// Replaces `${VAR}` and `${VAR:-default}`. `$${` is a literal `${`, and any other `$` is itself.
+fn expand(text: &str, environment: Environment) -> Result<String, String> {
+    let (mut expanded, mut rest) = (String::new(), text);
+    while let Some((before, after)) = rest.split_once("${") {
+        if let Some(before) = before.strip_suffix('$') {
+            expanded += before;
+            expanded += "${";
+            rest = after;
+            continue;
+        }
+        let malformed = "`${` must start a reference such as ${NAME}; write `$${` for the characters themselves";
+        let (reference, after) = after.split_once('}').ok_or(malformed)?;
+        let (name, default) =
+            reference.split_once(":-").map_or((reference, None), |(n, d)| (n, Some(d)));
+        if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+            return Err(malformed.to_owned());
+        }
+        let value = environment(name).filter(|value| !value.is_empty() || default.is_none());
+        let unset = || {
+            format!(
+                "the environment variable {name} is not set: set it, or give a default as ${{{name}:-value}}"
+            )
+        };
+        expanded += before;
+        expanded += value.as_deref().or(default).ok_or_else(unset)?;
+        rest = after;
+    }
+    Ok(expanded + rest)
+}

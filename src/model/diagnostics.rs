@@ -1,0 +1,168 @@
+//! Explains a route in plain sentences: why it fails, or why little of it is seen.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::coverage::ratio;
+use super::{GapCause, Micros, Reason, State};
+
+/// Below this, percentiles describe only the requests that lingered.
+const LOW_COVERAGE: f64 = 0.9;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum NoteKind {
+    Failures,
+    Unknowns,
+    LowCoverage,
+    NotSampled,
+    NoTraffic,
+    NoSuchAddress,
+    Gap,
+    NoRoutes,
+    BrokerNotObserved,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Note {
+    pub kind: NoteKind,
+    pub message: String,
+    pub remedy: String,
+}
+
+impl Note {
+    pub fn new(kind: NoteKind, message: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), remedy: remedy.into() }
+    }
+}
+
+/// What is known of one route over a window.
+#[derive(Debug, Default)]
+pub struct RouteFacts {
+    pub verdicts: BTreeMap<(State, Option<Reason>), u64>,
+    pub seen: u64,
+    pub total: u64,
+    /// Whether a node has the address; unknown while no node is observed.
+    pub exists: Option<bool>,
+    /// Why the adapter does not look into the address.
+    pub not_sampled: Option<Note>,
+    pub gaps: BTreeMap<GapCause, Micros>,
+}
+
+pub const WHY_SAMPLING_MISSES: &str = "sampling sees only requests that linger in the queue or \
+    with a consumer, and healthy ones are gone within milliseconds";
+pub const HOW_TO_SEE_MORE: &str = "none is needed to catch stuck requests; a shorter \
+    `sample_interval` catches more of the slow ones";
+
+pub fn diagnose(facts: &RouteFacts) -> Vec<Note> {
+    let mut notes = Vec::new();
+    for (&(state, reason), count) in &facts.verdicts {
+        let Some((meaning, remedy)) = advice(state, reason) else { continue };
+        let kind = if state == State::Unknown { NoteKind::Unknowns } else { NoteKind::Failures };
+        let explained: Vec<&str> = meaning.into_iter().chain(reason.map(Reason::explain)).collect();
+        notes.push(Note::new(kind, format!("{count} {state}: {}", explained.join("; ")), remedy));
+    }
+    let RouteFacts { seen, total, .. } = *facts;
+    if let Some(note) = &facts.not_sampled {
+        notes.push(note.clone());
+    } else if ratio(seen, total).is_some_and(|ratio| ratio < LOW_COVERAGE) {
+        let message = format!("{seen} of {total} requests were seen: {WHY_SAMPLING_MISSES}");
+        notes.push(Note::new(NoteKind::LowCoverage, message, HOW_TO_SEE_MORE));
+    } else if facts.exists == Some(false) && facts.verdicts.is_empty() {
+        let remedy =
+            "check the spelling of `request` in the route; `brokerscope queues` lists the names";
+        notes.push(Note::new(
+            NoteKind::NoSuchAddress,
+            "the broker has no queue on this address",
+            remedy,
+        ));
+    } else if facts.exists == Some(true) && total == 0 && facts.verdicts.is_empty() {
+        let message = "the broker counted no request on this address in the window";
+        notes.push(Note::new(NoteKind::NoTraffic, message, "ask for a longer window"));
+    }
+    for (cause, lasted) in &facts.gaps {
+        let reason = cause.reason();
+        let message = format!("blind for {}: {}", lasted.to_words(), reason.explain());
+        notes.push(Note::new(NoteKind::Gap, message, blind_spot_remedy(reason)));
+    }
+    notes
+}
+
+/// What a state means beyond its reason, and what to do. Nothing for a state that is no trouble.
+fn advice(state: State, reason: Option<Reason>) -> Option<(Option<&'static str>, &'static str)> {
+    Some(match (state, reason) {
+        (State::Completed | State::AwaitingReply, _) => return None,
+        (State::Orphaned, _) => (
+            Some("no responder was attached"),
+            "start the responder, or check that it reads this address",
+        ),
+        (State::ResponderDropped, _) => (
+            Some("the last responder left while they waited"),
+            "find out why the responder disconnected, and start it again",
+        ),
+        (State::TimedOut, Some(Reason::NoReplySent)) => {
+            (None, "the responder is hung or drops requests: read its log, take a thread dump")
+        }
+        (State::TimedOut, _) => (None, "the responders are absent or too few: start or add some"),
+        (State::LateReply, _) => (None, "speed the responder up, or lengthen the deadline"),
+        (State::DeadLettered, _) => (
+            Some("the broker gave up delivering them"),
+            "the responder rejects these requests: read its log",
+        ),
+        (State::OrphanedReply, _) => (
+            Some("a reply answers no known request"),
+            "check that the responder echoes the request's message id or correlation id",
+        ),
+        (State::Unknown, reason) => (None, blind_spot_remedy(reason?)),
+    })
+}
+
+fn blind_spot_remedy(reason: Reason) -> &'static str {
+    match reason {
+        Reason::RouteUnconfirmed => "declare it as a [[broker.route]] if it does expect replies",
+        Reason::UnjoinableIds | Reason::AmbiguousReply => {
+            "give each request a unique correlation id that the responder echoes, or set the \
+             route's `correlation_header`"
+        }
+        Reason::BrokerUnreachable => "see the broker's log for that time",
+        Reason::AgentStopped => "keep brokerscope running beside the broker",
+        Reason::ObservationsShed => {
+            "give brokerscope more CPU or a faster disk, or trace fewer routes"
+        }
+        Reason::UnwatchedNode => "list every node of the cluster in `urls`",
+        _ => {
+            "these were most likely answered: a sample cannot see a reply that is consumed at once"
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn kinds(facts: &RouteFacts) -> Vec<NoteKind> {
+        diagnose(facts).iter().map(|note| note.kind).collect()
+    }
+
+    #[test]
+    fn an_empty_route_always_says_why() {
+        let empty =
+            |exists, total| RouteFacts { exists: Some(exists), total, ..Default::default() };
+        assert_eq!(kinds(&empty(false, 0)), [NoteKind::NoSuchAddress]);
+        assert_eq!(kinds(&empty(true, 0)), [NoteKind::NoTraffic]);
+        assert_eq!(kinds(&empty(true, 1_000)), [NoteKind::LowCoverage]);
+    }
+
+    #[test]
+    fn failures_are_explained_and_successes_are_not() {
+        let orphaned = (State::Orphaned, Some(Reason::NeverDelivered));
+        let verdicts = [(orphaned, 15), ((State::Completed, None), 5)].into();
+        let notes = diagnose(&RouteFacts { verdicts, seen: 20, total: 20, ..Default::default() });
+        assert_eq!(notes.len(), 1);
+        assert!(
+            notes[0].message.starts_with("15 ORPHANED: no responder was attached; the request")
+        );
+    }
+}

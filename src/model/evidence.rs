@@ -1,0 +1,220 @@
+//! What is known about a broker apart from its messages: who consumed, and what we could see.
+
+use foldhash::HashMap;
+use strum::IntoEnumIterator;
+
+use super::flow::{ReplyKind, ReplyTo};
+use super::intervals::IntervalSet;
+use super::observation::{Basis, Departure};
+use super::{Gap, GapCause, Interval, Locator, Micros, Name, NodeIndex};
+
+/// Bounds each map. What does not fit is not known, which can only turn a verdict into `UNKNOWN`.
+const MAX_ENTRIES: usize = 50_000;
+/// Evidence that nothing has added to for this long is dropped.
+const MEMORY: Micros = Micros::minutes(15);
+/// A node that stops deletes its temporary queues, and clients that fail over make them again.
+const SHUTDOWN_LEAD: Micros = Micros::seconds(5);
+
+/// What is known of the consumers of a request's address during its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Responders {
+    NeverAttached,
+    LastOneLeft,
+    AttachedOrUnknown,
+    /// Their history has not caught up with the end of that life.
+    NotYetKnown,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Completeness {
+    counted: IntervalSet,
+    counted_or_absent: IntervalSet,
+}
+
+#[derive(Clone, Debug, Default)]
+struct NodeHistory {
+    /// The periods for which `attended` lists every consumer of this node.
+    watched: IntervalSet,
+    passive: IntervalSet,
+}
+
+#[derive(Debug)]
+pub struct Evidence {
+    nodes: Vec<NodeHistory>,
+    attended: HashMap<Name, IntervalSet>,
+    /// Up to this time `attended` may lack an address that did have a consumer.
+    attendance_lost_through: Option<Micros>,
+    /// One entry for each node.
+    complete: HashMap<Name, Vec<Completeness>>,
+    gaps: HashMap<(GapCause, Option<Name>), IntervalSet>,
+    deleted: HashMap<Name, Micros>,
+    departures: HashMap<Locator, Departure>,
+}
+
+impl Evidence {
+    pub fn new(node_count: usize) -> Self {
+        Self {
+            nodes: vec![NodeHistory::default(); node_count],
+            attended: HashMap::default(),
+            attendance_lost_through: None,
+            complete: HashMap::default(),
+            gaps: HashMap::default(),
+            deleted: HashMap::default(),
+            departures: HashMap::default(),
+        }
+    }
+
+    pub fn add_attendance(
+        &mut self,
+        node: NodeIndex,
+        period: Interval,
+        attended: Vec<(Name, Interval)>,
+    ) {
+        for (address, attached) in attended {
+            match bounded_entry(&mut self.attended, address, IntervalSet::default) {
+                Some(periods) => periods.insert(attached),
+                None => self.lose_attendance(attached.through),
+            }
+        }
+        if let Some(history) = self.nodes.get_mut(usize::from(node)) {
+            history.watched.insert(period);
+        }
+    }
+
+    fn lose_attendance(&mut self, through: Micros) {
+        self.attendance_lost_through = self.attendance_lost_through.max(Some(through));
+    }
+
+    pub fn add_passive(&mut self, node: NodeIndex, period: Interval) {
+        if let Some(history) = self.nodes.get_mut(usize::from(node)) {
+            history.watched.insert(period);
+            history.passive.insert(period);
+        }
+    }
+
+    pub fn add_complete(&mut self, node: NodeIndex, address: Name, period: Interval, basis: Basis) {
+        let fresh = || vec![Completeness::default(); self.nodes.len()];
+        let nodes = bounded_entry(&mut self.complete, address, fresh);
+        if let Some(known) = nodes.and_then(|nodes| nodes.get_mut(usize::from(node))) {
+            known.counted_or_absent.insert(period);
+            if basis == Basis::Counted {
+                known.counted.insert(period);
+            }
+        }
+    }
+
+    pub fn add_gap(&mut self, gap: &Gap) {
+        let address = gap.address.clone().filter(|_| self.gaps.len() < MAX_ENTRIES);
+        self.gaps.entry((gap.cause, address)).or_default().insert(gap.period);
+    }
+
+    pub fn add_deletion(&mut self, address: Name, at: Micros) {
+        if let Some(deleted) = bounded_entry(&mut self.deleted, address, || at) {
+            *deleted = at.min(*deleted);
+        }
+    }
+
+    /// Returns whether this is news.
+    pub fn add_departure(&mut self, locator: Locator, departure: Departure) -> bool {
+        let is_new = !self.departures.contains_key(&locator);
+        let Some(kept) = bounded_entry(&mut self.departures, locator, || departure.clone()) else {
+            return false;
+        };
+        let is_stronger = departure < *kept;
+        if is_stronger {
+            *kept = departure;
+        }
+        is_new || is_stronger
+    }
+
+    pub fn departure(&self, locators: &[Locator]) -> Option<&Departure> {
+        locators.iter().filter_map(|locator| self.departures.get(locator)).min()
+    }
+
+    /// When the caller's temporary reply queue went for good.
+    pub fn caller_left(&self, reply_to: &ReplyTo) -> Option<Micros> {
+        let at = *self.deleted.get(&reply_to.address)?;
+        let around = Interval::new(at - SHUTDOWN_LEAD, at + SHUTDOWN_LEAD);
+        let node_stopped = self.has_gap(GapCause::BrokerUnreachable, None, around);
+        let came_back = self.complete.get(&reply_to.address).is_some_and(|nodes| {
+            nodes.iter().any(|node| node.counted.end() > Some(at + SHUTDOWN_LEAD))
+        });
+        (!node_stopped && !came_back).then_some(at)
+    }
+
+    pub fn has_gap(&self, cause: GapCause, address: Option<&Name>, period: Interval) -> bool {
+        let touches = |key| self.gaps.get(&key).is_some_and(|gaps| gaps.may_touch(period));
+        touches((cause, None)) || (address.is_some() && touches((cause, address.cloned())))
+    }
+
+    pub fn first_gap(&self, address: &Name, period: Interval) -> Option<GapCause> {
+        GapCause::iter().find(|cause| self.has_gap(*cause, Some(address), period))
+    }
+
+    /// Whether every message sent to an address during `period` is known, on every node.
+    pub fn is_complete(&self, address: &str, kind: ReplyKind, period: Interval) -> bool {
+        let Some(nodes) = self.complete.get(address) else { return false };
+        if kind == ReplyKind::Temporary && nodes.iter().any(|node| node.counted.covers(period)) {
+            // It lives on one node, and whatever is sent to it ends up there.
+            return true;
+        }
+        let exists = nodes.iter().any(|node| node.counted.last_touching(period).is_some());
+        let mut with_history = nodes.iter().zip(&self.nodes);
+        exists
+            && !self.has_gap(GapCause::UnwatchedNode, None, period)
+            && with_history.all(|(node, history)| {
+                node.counted_or_absent.covers(period) || history.passive.covers(period)
+            })
+    }
+
+    pub fn responders(&self, address: &str, life: Interval) -> Responders {
+        if self.nodes.iter().any(|node| node.watched.end() < Some(life.through)) {
+            return Responders::NotYetKnown;
+        }
+        let attended = self.attended.get(address);
+        match attended.and_then(|periods| periods.last_touching(life)) {
+            None if self.is_watched(life) && !attended.is_some_and(|all| all.may_touch(life)) => {
+                Responders::NeverAttached
+            }
+            Some(last)
+                if last.through < life.through
+                    && self.is_watched(Interval::new(last.through, life.through)) =>
+            {
+                Responders::LastOneLeft
+            }
+            _ => Responders::AttachedOrUnknown,
+        }
+    }
+
+    fn is_watched(&self, period: Interval) -> bool {
+        self.attendance_lost_through < Some(period.from)
+            && self.nodes.iter().all(|node| node.watched.covers(period))
+            && !self.has_gap(GapCause::UnwatchedNode, None, period)
+            && !self.has_gap(GapCause::ObservationsShed, None, period)
+    }
+
+    pub fn forget_old(&mut self, now: Micros) {
+        let horizon = Some(now - MEMORY);
+        let lapsed = self.attended.extract_if(|_, periods| periods.end() < horizon);
+        if let Some(through) = lapsed.filter_map(|(_, periods)| periods.end()).max() {
+            self.lose_attendance(through);
+        }
+        self.complete
+            .retain(|_, nodes| nodes.iter().any(|node| node.counted_or_absent.end() >= horizon));
+        self.gaps.retain(|(_, address), periods| address.is_none() || periods.end() >= horizon);
+        self.deleted.retain(|_, at| Some(*at) >= horizon);
+        self.departures.retain(|_, departure| {
+            let (Departure::Expired { at } | Departure::DeadLettered { at, .. }) = departure;
+            Some(*at) >= horizon
+        });
+    }
+}
+
+fn bounded_entry<K: Eq + std::hash::Hash, V>(
+    map: &mut HashMap<K, V>,
+    key: K,
+    fresh: impl FnOnce() -> V,
+) -> Option<&mut V> {
+    (map.len() < MAX_ENTRIES || map.contains_key(&key))
+        .then(|| map.entry(key).or_insert_with(fresh))
+}

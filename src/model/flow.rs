@@ -1,0 +1,262 @@
+//! A request and what became of it, in the words that users see.
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumIter, EnumString, FromRepr, IntoStaticStr};
+use utoipa::ToSchema;
+
+use super::trace_context::TraceContext;
+use super::{FlowId, Micros, Name};
+
+/// Declares a list of public names. The numbers are stored in SQLite, so they never change.
+macro_rules! vocabulary {
+    ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $code:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[derive(Display, EnumIter, EnumString, FromRepr, IntoStaticStr, ToSchema)]
+        #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+        #[strum(serialize_all = "SCREAMING_SNAKE_CASE", ascii_case_insensitive)]
+        #[repr(u8)]
+        pub enum $name { $($(#[$variant_doc])* $variant = $code,)* }
+    };
+}
+
+vocabulary! {
+    State {
+        Completed = 0,
+        LateReply = 1,
+        DeadLettered = 2,
+        AwaitingReply = 3,
+        Unknown = 4,
+        Orphaned = 5,
+        ResponderDropped = 6,
+        TimedOut = 7,
+        OrphanedReply = 8,
+    }
+}
+
+impl State {
+    pub fn is_answered(self) -> bool {
+        matches!(self, Self::Completed | Self::LateReply)
+    }
+
+    /// True where it is proven that no reply came in time.
+    pub fn is_unanswered(self) -> bool {
+        matches!(self, Self::Orphaned | Self::ResponderDropped | Self::TimedOut)
+    }
+
+    /// How much a state rests on. Without the old evidence at hand, only a higher rank replaces it.
+    pub fn rank(self) -> u8 {
+        match self {
+            Self::AwaitingReply => 0,
+            Self::Unknown | Self::OrphanedReply => 1,
+            Self::Orphaned | Self::ResponderDropped | Self::TimedOut => 2,
+            Self::DeadLettered => 3,
+            Self::Completed | Self::LateReply => 4,
+        }
+    }
+}
+
+vocabulary! {
+    /// The proof behind a failure, or the blind spot behind `UNKNOWN`.
+    Reason {
+        NeverDelivered = 1,
+        Expired = 2,
+        NoReplySent = 3,
+        AfterDeadline = 4,
+        AfterCallerLeft = 5,
+        ReplyNotVisible = 10,
+        ReplyQueueDeleted = 11,
+        UnjoinableIds = 12,
+        AmbiguousReply = 13,
+        RouteUnconfirmed = 14,
+        BrokerUnreachable = 15,
+        AgentStopped = 16,
+        ObservationsShed = 17,
+        UnwatchedNode = 18,
+        CaptureIncomplete = 19,
+        RequestNotCaptured = 30,
+        NoSuchRequest = 31,
+    }
+}
+
+impl Reason {
+    pub fn explain(self) -> &'static str {
+        match self {
+            Self::NeverDelivered => "the request was still in the queue, never delivered",
+            Self::Expired => "the request expired on the broker",
+            Self::NoReplySent => {
+                "every message sent to the reply address is accounted for, and none answers it"
+            }
+            Self::AfterDeadline => "the reply came after the deadline",
+            Self::AfterCallerLeft => "the reply came after the caller's reply queue was deleted",
+            Self::ReplyNotVisible => "a reply may have been consumed without being seen",
+            Self::ReplyQueueDeleted => {
+                "the temporary reply queue was deleted, as it also is after a successful call"
+            }
+            Self::UnjoinableIds => "a reply was seen whose id cannot be joined to a request",
+            Self::AmbiguousReply => {
+                "a reply without a usable id came while another request may have been waiting"
+            }
+            Self::RouteUnconfirmed => {
+                "no reply has ever been seen on this discovered route, so it may not expect one"
+            }
+            Self::BrokerUnreachable => "a broker node could not be reached at the time",
+            Self::AgentStopped => "brokerscope was not running at the time",
+            Self::ObservationsShed => "brokerscope was overloaded and dropped observations",
+            Self::UnwatchedNode => "the cluster has a node that is not listed in `urls`",
+            Self::CaptureIncomplete => "the broker counted messages that the tap did not copy",
+            Self::RequestNotCaptured => "its request may have passed without being seen",
+            Self::NoSuchRequest => "every request of the time was seen, and it answers none",
+        }
+    }
+}
+
+vocabulary! {
+    ReplyKind {
+        Queue = 0,
+        Topic = 1,
+        Temporary = 2,
+    }
+}
+
+vocabulary! {
+    /// What the reply was joined on, strongest first.
+    MatchedBy {
+        MessageId = 0,
+        CorrelationId = 1,
+        Header = 2,
+        Destination = 3,
+    }
+}
+
+vocabulary! {
+    LatencySource {
+        Broker = 0,
+        Observed = 1,
+        Message = 2,
+    }
+}
+
+vocabulary! {
+    DeadlineSource {
+        Route = 0,
+        Expiration = 1,
+        Default = 2,
+    }
+}
+
+vocabulary! {
+    Capture {
+        Sample = 0,
+        Tap = 1,
+    }
+}
+
+vocabulary! {
+    /// Why there is a gap in coverage.
+    GapCause {
+        BrokerUnreachable = 0,
+        AgentStopped = 1,
+        ObservationsShed = 2,
+        UnwatchedNode = 3,
+        CaptureIncomplete = 4,
+    }
+}
+
+impl GapCause {
+    pub fn reason(self) -> Reason {
+        match self {
+            Self::BrokerUnreachable => Reason::BrokerUnreachable,
+            Self::AgentStopped => Reason::AgentStopped,
+            Self::ObservationsShed => Reason::ObservationsShed,
+            Self::UnwatchedNode => Reason::UnwatchedNode,
+            Self::CaptureIncomplete => Reason::CaptureIncomplete,
+        }
+    }
+}
+
+vocabulary! {
+    /// A step in a flow's timeline.
+    EventKind {
+        Requested = 0,
+        SeenWaiting = 1,
+        SeenDelivered = 2,
+        CallerLeft = 3,
+        Expired = 4,
+        DeadLettered = 5,
+        Replied = 6,
+        Verdict = 7,
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ReplyTo {
+    pub kind: ReplyKind,
+    pub address: Name,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Latency {
+    pub value: Micros,
+    /// The true latency is within this much of `value`.
+    pub error: Micros,
+    pub source: LatencySource,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Deadline {
+    pub at: Micros,
+    pub source: DeadlineSource,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Event {
+    pub kind: EventKind,
+    pub at: Micros,
+    pub detail: Option<Name>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Flow {
+    pub id: FlowId,
+    /// Missing only for a stray reply whose reply address serves several routes.
+    pub request_address: Option<Name>,
+    pub reply_to: ReplyTo,
+    pub state: State,
+    pub reason: Option<Reason>,
+    pub correlation_id: Option<Name>,
+    pub request_message_id: Option<Name>,
+    /// When the request was sent; for a stray reply, when that was.
+    pub started_at: Micros,
+    pub deadline: Option<Deadline>,
+    pub replied_at: Option<Micros>,
+    pub latency: Option<Latency>,
+    pub matched_by: Option<MatchedBy>,
+    pub reply_count: u32,
+    pub capture: Capture,
+    pub trace: Option<TraceContext>,
+    /// What was seen between the request and its reply.
+    pub events: Vec<Event>,
+}
+
+impl Flow {
+    /// A stray reply is a failure only when its request cannot just have been missed.
+    pub fn is_failure(&self) -> bool {
+        match self.state {
+            State::Completed | State::AwaitingReply | State::Unknown => false,
+            State::OrphanedReply => self.reason == Some(Reason::NoSuchRequest),
+            _ => true,
+        }
+    }
+
+    /// The trace that holds this flow's spans. An unsampled caller's trace is never stored, so
+    /// the flow then gets its own.
+    pub fn trace_id(&self) -> [u8; 16] {
+        let parent = self.trace.as_ref().filter(|parent| parent.sampled);
+        parent.map_or_else(|| self.id.trace_id(), |parent| parent.trace_id)
+    }
+
+    pub fn event(&self, kind: EventKind) -> Option<&Event> {
+        self.events.iter().find(|event| event.kind == kind)
+    }
+}

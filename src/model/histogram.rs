@@ -1,0 +1,109 @@
+//! A sparse latency histogram. Unlike the usual ones it can take a value out again, which an
+//! amended flow needs.
+
+use std::collections::BTreeMap;
+
+use super::Micros;
+
+/// 64 buckets for each power of two: a value is within 0.8% of its bucket's middle.
+const PRECISION_BITS: u32 = 6;
+
+/// Counts may be negative, so that one histogram can describe a change to another.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Histogram(BTreeMap<u16, i64>);
+
+impl Histogram {
+    pub fn add(&mut self, value: Micros, count: i64) {
+        self.add_to_bucket(bucket_of(value.0.max(0) as u64), count);
+    }
+
+    fn add_to_bucket(&mut self, bucket: u16, count: i64) {
+        let total = self.0.entry(bucket).or_default();
+        *total = total.saturating_add(count);
+        if *total == 0 {
+            self.0.remove(&bucket);
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        other.0.iter().for_each(|(bucket, count)| self.add_to_bucket(*bucket, *count));
+    }
+
+    pub fn count(&self) -> u64 {
+        self.0.values().map(|count| (*count).max(0) as u64).sum()
+    }
+
+    /// The smallest value that at least `share` of the values do not exceed.
+    pub fn percentile(&self, share: f64) -> Option<Micros> {
+        let mut remaining = (self.count() as f64 * share).ceil().max(1.0) as i64;
+        let (bucket, _) = self.0.iter().find(|(_, count)| {
+            remaining -= (**count).max(0);
+            remaining <= 0
+        })?;
+        Some(middle_of(*bucket))
+    }
+
+    /// Six bytes for each bucket in use: its number and its count, little-endian.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(self.0.len() * 6);
+        for (bucket, count) in self.0.iter().filter(|(_, count)| **count > 0) {
+            bytes.extend(bucket.to_le_bytes());
+            bytes.extend(u32::try_from(*count).unwrap_or(u32::MAX).to_le_bytes());
+        }
+        bytes
+    }
+
+    pub fn merge_bytes(&mut self, bytes: &[u8]) {
+        for &[low, high, a, b, c, d] in bytes.as_chunks::<6>().0 {
+            let count = u32::from_le_bytes([a, b, c, d]);
+            self.add_to_bucket(u16::from_le_bytes([low, high]), i64::from(count));
+        }
+    }
+}
+
+fn bucket_of(value: u64) -> u16 {
+    let shift = (u64::BITS - value.leading_zeros()).saturating_sub(PRECISION_BITS + 1);
+    ((u64::from(shift) << PRECISION_BITS) + (value >> shift)) as u16
+}
+
+fn middle_of(bucket: u16) -> Micros {
+    let shift = u32::from(bucket >> PRECISION_BITS).saturating_sub(1);
+    let leading = i64::from(bucket) - (i64::from(shift) << PRECISION_BITS);
+    let width = 1i64 << shift.min(62);
+    Micros(leading) * width + Micros(width / 2)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::model::testing::seeded;
+
+    proptest! {
+        #![proptest_config(seeded(256))]
+
+        #[test]
+        fn percentiles_are_within_a_percent_after_removal_and_storage(
+            mut kept in prop::collection::vec(0..4_000_000_000i64, 1..100),
+            removed in prop::collection::vec(0..i64::MAX, 0..10),
+            share in 0.01..1.0f64,
+        ) {
+            let mut histogram = Histogram::default();
+            kept.iter().chain(&removed).for_each(|value| histogram.add(Micros(*value), 1));
+            removed.iter().for_each(|value| histogram.add(Micros(*value), -1));
+            let mut stored = Histogram::default();
+            stored.merge_bytes(&histogram.to_bytes());
+
+            kept.sort_unstable();
+            let exact = kept[(kept.len() as f64 * share).ceil() as usize - 1];
+            let found = stored.percentile(share).unwrap().0;
+            prop_assert!((found - exact).abs() <= exact / 100, "{found} for {exact}");
+        }
+    }
+
+    #[test]
+    fn nothing_has_no_percentile() {
+        assert_eq!(Histogram::default().percentile(0.5), None);
+    }
+}

@@ -1,0 +1,45 @@
+//! What brokerscope knows and how it judges, free of I/O, async and clocks: time is an argument.
+//!
+//! Sources turn what a broker shows into [`Observation`]s, and a [`Tracker`] turns those into
+//! [`Flow`]s. Evidence is only ever merged by union, minimum or maximum, so neither the order of
+//! observations nor their repetition changes the result.
+
+pub mod coverage;
+pub mod diagnostics;
+pub mod evidence;
+pub mod findings;
+pub mod flow;
+pub mod glob;
+pub mod histogram;
+pub mod ids;
+pub mod intervals;
+pub mod join;
+pub mod moment;
+pub mod observation;
+pub mod request;
+pub mod roster;
+pub mod route;
+pub mod sampling;
+pub mod survey;
+pub mod tally;
+pub mod time;
+pub mod trace_context;
+pub mod tracker;
+pub mod verdict;
+
+#[cfg(test)]
+pub mod testing;
+
+pub use flow::{Flow, Reason, State};
+pub use ids::{FlowId, Locator};
+pub use intervals::Interval;
+pub use observation::{Gap, GapCause, Observation, Sighting};
+pub use survey::Survey;
+pub use time::Micros;
+pub use tracker::{Change, Tracker};
+
+/// Text that is cloned often: an address, an id.
+pub type Name = std::sync::Arc<str>;
+
+/// A node's position in its broker's list of URLs.
+pub type NodeIndex = u16;

@@ -1,0 +1,141 @@
+//! When a message was sent, as far as anyone can tell, and the latency between two of them.
+
+use serde::{Deserialize, Serialize};
+
+use super::flow::{Latency, LatencySource};
+use super::time::least;
+use super::{Micros, NodeIndex};
+
+/// A timestamp is set before the message travels, so it may fairly precede its earliest arrival.
+const TRANSIT_ALLOWANCE: Micros = Micros::millis(250);
+/// Message and broker clocks count whole milliseconds.
+const CLOCK_RESOLUTION: Micros = Micros::millis(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Moment {
+    /// Our clock: the message had not yet reached the broker.
+    pub earliest: Option<Micros>,
+    /// Our clock: the message had reached the broker.
+    pub latest: Micros,
+    /// The message's own timestamp.
+    pub sender_clock: Option<Micros>,
+    /// When a node routed it, by that node's clock.
+    pub broker_clock: Option<(NodeIndex, Micros)>,
+}
+
+impl Moment {
+    pub fn seen_at(latest: Micros) -> Self {
+        Self { earliest: None, latest, sender_clock: None, broker_clock: None }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.earliest = self.earliest.max(other.earliest);
+        self.latest = self.latest.min(other.latest);
+        self.sender_clock = least(self.sender_clock, other.sender_clock);
+        self.broker_clock = least(self.broker_clock, other.broker_clock);
+    }
+
+    /// A message that moved between nodes arrived at the second after we saw it at the first.
+    fn lower_bound(&self) -> Option<Micros> {
+        self.earliest.filter(|earliest| *earliest <= self.latest)
+    }
+
+    /// The sender's timestamp, unless what we saw contradicts it.
+    fn credible_sender_clock(&self) -> Option<Micros> {
+        let floor = self.lower_bound().map_or(Micros(1), |earliest| earliest - TRANSIT_ALLOWANCE);
+        self.sender_clock.filter(|claim| (floor..=self.latest).contains(claim))
+    }
+
+    /// The best estimate. In doubt it is late, which can only postpone a request's deadline.
+    pub fn estimate(&self) -> Micros {
+        self.credible_sender_clock().unwrap_or(self.latest)
+    }
+
+    /// The estimate that is early in doubt.
+    pub fn early_estimate(&self) -> Micros {
+        self.credible_sender_clock().or(self.lower_bound()).unwrap_or(Micros::MIN)
+    }
+
+    /// The earliest that the message can have been sent. With no sighting to bound it, this rests
+    /// on the sender's clock.
+    fn floor(&self) -> Option<Micros> {
+        least(self.lower_bound(), self.credible_sender_clock())
+    }
+}
+
+/// The time from a request to its reply, unless no clock gives a figure that can be true.
+pub fn latency(request: &Moment, reply: &Moment) -> Option<Latency> {
+    if let (Some((node, sent)), Some((reply_node, replied))) =
+        (request.broker_clock, reply.broker_clock)
+        && node == reply_node
+        && replied >= sent
+    {
+        let source = LatencySource::Broker;
+        return Some(Latency { value: replied - sent, error: CLOCK_RESOLUTION, source });
+    }
+    let longest = reply.latest - request.floor()?;
+    let shortest = (reply.floor().unwrap_or(Micros::MIN) - request.latest).max(Micros::ZERO);
+    let figure = |value: Micros, source| {
+        let error = (longest - value).max(value - shortest).max(CLOCK_RESOLUTION);
+        (value >= Micros::ZERO).then_some(Latency { value, error, source })
+    };
+    let uses_sender_clock = request.credible_sender_clock().or(reply.credible_sender_clock());
+    uses_sender_clock
+        .and_then(|_| figure(reply.estimate() - request.estimate(), LatencySource::Message))
+        .or_else(|| figure(reply.latest - request.latest, LatencySource::Observed))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::model::testing::seeded;
+
+    fn moment(earliest: i64, latest: i64, sender: i64) -> Moment {
+        Moment {
+            earliest: Some(Micros::millis(earliest)),
+            sender_clock: Some(Micros::millis(sender)),
+            ..Moment::seen_at(Micros::millis(latest))
+        }
+    }
+
+    #[test]
+    fn a_sender_clock_that_contradicts_our_sightings_is_not_used() {
+        assert_eq!(moment(9_000, 10_000, 9_400).estimate(), Micros::millis(9_400));
+        assert_eq!(moment(9_000, 10_000, 1_000).estimate(), Micros::millis(10_000));
+        assert_eq!(moment(9_000, 10_000, 70_000).estimate(), Micros::millis(10_000));
+    }
+
+    #[test]
+    fn the_broker_clock_wins_only_on_one_node() {
+        let stamped = |node, at| Moment {
+            broker_clock: Some((node, Micros::millis(at))),
+            ..moment(9_000, 10_000, 9_400)
+        };
+        let same = latency(&stamped(0, 500), &stamped(0, 512)).unwrap();
+        assert_eq!((same.source, same.value), (LatencySource::Broker, Micros::millis(12)));
+        let apart = latency(&stamped(0, 500), &stamped(1, 512)).unwrap();
+        assert_eq!(apart.source, LatencySource::Message);
+    }
+
+    proptest! {
+        #![proptest_config(seeded(1024))]
+
+        #[test]
+        fn the_true_latency_is_within_the_error_whatever_the_skew(
+            true_latency in 0..5_000i64,
+            margins in prop::array::uniform4(0..1_500i64),
+            skews in prop::array::uniform2(-3_000..3_000i64),
+        ) {
+            let (sent, replied) = (100_000, 100_000 + true_latency);
+            let request = moment(sent - margins[0], sent + margins[1], sent + skews[0]);
+            let reply = moment(replied - margins[2], replied + margins[3], replied + skews[1]);
+            if let Some(figure) = latency(&request, &reply) {
+                prop_assert!(figure.value >= Micros::ZERO);
+                let off_by = (figure.value - Micros::millis(true_latency)).0.abs();
+                prop_assert!(off_by <= figure.error.0, "{figure:?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! The facts that sources report. None names the channel that saw it.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+pub use super::flow::GapCause;
+use super::flow::{MatchedBy, ReplyTo};
+use super::moment::Moment;
+use super::trace_context::TraceContext;
+use super::{Interval, Locator, Micros, Name, NodeIndex, Survey};
+
+#[derive(Clone, Debug)]
+pub enum Observation {
+    Message(Box<Sighting>),
+    /// A message left its queue without being consumed.
+    Departed(Locator, Departure),
+    /// A temporary reply queue was deleted, at this time or shortly before.
+    ReplyQueueDeleted {
+        address: Name,
+        at: Micros,
+    },
+    /// Throughout `period` on `node`, consumers were attached at the listed times and no others.
+    Attendance {
+        node: NodeIndex,
+        period: Interval,
+        attended: Vec<(Name, Interval)>,
+    },
+    /// Every message sent to `address` on `node` during `period` has been reported.
+    Complete {
+        node: NodeIndex,
+        address: Name,
+        period: Interval,
+        basis: Basis,
+    },
+    /// Nothing at all happened on `node`: another one was serving in its place.
+    Passive {
+        node: NodeIndex,
+        period: Interval,
+    },
+    Counters(Arc<Survey>),
+    Gap(Gap),
+}
+
+/// What a claim of completeness rests on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Basis {
+    /// The address exists on the node, and its messages are accounted for.
+    Counted,
+    /// The node has no such address.
+    Absent,
+}
+
+/// A period of blindness. While it lasts it is reported again, with the same start.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gap {
+    pub cause: GapCause,
+    /// The node and the address that it is limited to, if any.
+    pub node: Option<NodeIndex>,
+    pub address: Option<Name>,
+    pub period: Interval,
+}
+
+impl Gap {
+    pub fn everywhere(cause: GapCause, period: Interval) -> Self {
+        Self { cause, node: None, address: None, period }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Departure {
+    /// First, so that it wins when merged: expired messages are often sent on to a dead-letter queue.
+    Expired {
+        at: Micros,
+    },
+    DeadLettered {
+        at: Micros,
+        queue: Name,
+        message_id: Name,
+    },
+}
+
+/// A hashed, normalised id under which a request can be answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct JoinKey {
+    pub hash: u64,
+    pub kind: MatchedBy,
+}
+
+/// Where a message was when it was seen.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Presence {
+    /// Passing through the broker: a copy made by a tap.
+    Routed,
+    /// In the queue at `at` or later, and never delivered.
+    Undelivered { at: Micros, has_consumer: bool },
+    /// A consumer has it or has had it.
+    Delivered { consumer: Option<Name> },
+    /// In the queue, with no telling whether it has been delivered.
+    Queued,
+    /// Known only by the broker's word that it handed the message over.
+    Announced,
+}
+
+/// One look at one message. The model decides whether it is a request, a reply or both.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Sighting {
+    pub address: Name,
+    pub address_is_temporary: bool,
+    pub locator: Locator,
+    /// A hash of the message's id and attempt, the same in every sighting on every node.
+    pub identity: u64,
+    pub message_id: Option<Name>,
+    pub correlation_id: Option<Name>,
+    pub reply_to: Option<ReplyTo>,
+    /// The ids that a reply to this message could echo.
+    pub answers_to: SmallVec<[JoinKey; 4]>,
+    /// The ids that this message echoes, if it is a reply.
+    pub echoes: SmallVec<[u64; 2]>,
+    /// Some responders see this message under an id that we cannot know.
+    pub has_hidden_id: bool,
+    pub sent: Moment,
+    pub time_to_live: Option<Micros>,
+    pub trace: Option<TraceContext>,
+    pub presence: Presence,
+}
+
+impl Sighting {
+    /// A message of which nothing is known but where and when it was.
+    pub fn bare(address: Name, locator: Locator, sent: Moment, presence: Presence) -> Self {
+        Self {
+            address,
+            address_is_temporary: false,
+            locator,
+            identity: locator.0,
+            message_id: None,
+            correlation_id: None,
+            reply_to: None,
+            answers_to: SmallVec::new(),
+            echoes: SmallVec::new(),
+            has_hidden_id: false,
+            sent,
+            time_to_live: None,
+            trace: None,
+            presence,
+        }
+    }
+
+    /// Where a reply is wanted. Some responders copy the reply-to onto the reply: that asks nothing.
+    pub fn asks_for_reply(&self) -> Option<&ReplyTo> {
+        let is_elsewhere = |reply_to: &&ReplyTo| reply_to.address != self.address;
+        self.reply_to.as_ref().filter(is_elsewhere).filter(|_| !self.address_is_temporary)
+    }
+}
+
+/// Something that a node announced by itself.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Notification {
+    /// A consumer came or went, leaving `count` of them on the queue.
+    Consumers {
+        address: Name,
+        queue: Name,
+        count: u64,
+        arrived: bool,
+        at: Micros,
+    },
+    QueueDeleted {
+        address: Name,
+        at: Micros,
+    },
+    /// A message on a temporary queue was handed to a consumer.
+    Delivered {
+        address: Name,
+        locator: Locator,
+        at: Moment,
+    },
+    Expired {
+        locator: Locator,
+        at: Micros,
+    },
+}

@@ -1,0 +1,302 @@
+//! What is known of each reply address: its routes, its requests and its unexplained replies.
+
+use std::collections::BTreeSet;
+
+use foldhash::{HashMap, HashSet};
+use smallvec::SmallVec;
+
+use super::{Progress, Tracker};
+use crate::model::flow::{MatchedBy, ReplyKind, ReplyTo};
+use crate::model::ids::hash;
+use crate::model::join::{Group, HeldReply};
+use crate::model::request::{Reply, Request};
+use crate::model::route::RouteIndex;
+use crate::model::sampling::Interest;
+use crate::model::{FlowId, Interval, Micros, Name, Reason, State};
+
+/// With more messages than this on an address, its destination no longer singles one out.
+const MAX_PAIRED_BY_DESTINATION: usize = 256;
+const PAIRING_PERIOD: Micros = Micros::millis(100);
+/// Temporary queues go into a filter that the broker evaluates for every notification.
+const MAX_TEMPORARY_OF_INTEREST: usize = 500;
+const MAX_SHARED_OF_INTEREST: usize = 5_000;
+const SHARED_MEMORY: Micros = Micros::minutes(24 * 60);
+
+/// The hash of the address, whether the reply has an id, when it was sent, and which it is.
+pub type StrayKey = (u64, bool, Micros, FlowId);
+
+#[derive(Debug)]
+struct Inbox {
+    /// Known once a request names it.
+    kind: Option<ReplyKind>,
+    routes: SmallVec<[RouteIndex; 2]>,
+    requests: HashSet<FlowId>,
+    anonymous: Vec<FlowId>,
+    /// A request has named it whose id some responders cannot echo.
+    has_hidden_ids: bool,
+    /// Replies sent up to this time may have been forgotten without being joined.
+    forgot_through: Option<Micros>,
+    last_used: Micros,
+}
+
+impl Inbox {
+    fn is_shared(&self) -> bool {
+        self.kind.is_some_and(|kind| kind != ReplyKind::Temporary)
+    }
+
+    fn is_empty(&self) -> bool {
+        self.requests.is_empty() && self.anonymous.is_empty()
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Inboxes {
+    by_address: HashMap<Name, Inbox>,
+    with_anonymous: HashSet<Name>,
+    strays: BTreeSet<StrayKey>,
+}
+
+impl Inboxes {
+    fn entry(&mut self, address: &Name, now: Micros) -> &mut Inbox {
+        let inbox = self.by_address.entry(address.clone()).or_insert_with(|| Inbox {
+            kind: None,
+            routes: SmallVec::new(),
+            requests: HashSet::default(),
+            anonymous: Vec::new(),
+            has_hidden_ids: false,
+            forgot_through: None,
+            last_used: now,
+        });
+        inbox.last_used = now;
+        inbox
+    }
+
+    /// Returns the inbox, and whether it is a shared one that was not known to serve `route`.
+    fn linked(&mut self, reply_to: &ReplyTo, route: RouteIndex, now: Micros) -> (&mut Inbox, bool) {
+        let inbox = self.entry(&reply_to.address, now);
+        inbox.kind = inbox.kind.max(Some(reply_to.kind));
+        let is_new = !inbox.routes.contains(&route);
+        if is_new {
+            inbox.routes.push(route);
+        }
+        let is_news = is_new && inbox.is_shared();
+        (inbox, is_news)
+    }
+
+    pub fn link(&mut self, reply_to: &ReplyTo, route: RouteIndex, now: Micros) {
+        self.linked(reply_to, route, now);
+    }
+
+    /// Returns whether this taught us a shared reply address of the route.
+    pub fn add_request(&mut self, request: &Request, route: RouteIndex) -> bool {
+        let (inbox, is_news) = self.linked(&request.reply_to, route, request.last_seen);
+        inbox.requests.insert(request.id);
+        inbox.has_hidden_ids |= request.has_hidden_id;
+        is_news
+    }
+
+    pub fn remove_request(&mut self, request: &Request) {
+        if let Some(inbox) = self.by_address.get_mut(&request.reply_to.address) {
+            inbox.requests.remove(&request.id);
+            if inbox.is_empty() && !inbox.is_shared() {
+                self.by_address.remove(&request.reply_to.address);
+            }
+        }
+    }
+
+    pub fn add_anonymous(&mut self, address: &Name, id: FlowId, now: Micros) {
+        let anonymous = &mut self.entry(address, now).anonymous;
+        if anonymous.len() <= MAX_PAIRED_BY_DESTINATION && !anonymous.contains(&id) {
+            anonymous.push(id);
+            self.with_anonymous.insert(address.clone());
+        }
+    }
+
+    /// Keeps a reply among the strays for as long as it answers nothing.
+    pub(super) fn file(&mut self, held: &mut HeldReply<Progress>) {
+        if let Some(key) = held.progress.stray_at.take() {
+            self.strays.remove(&key);
+        }
+        if held.answered.is_empty() {
+            let reply = &held.reply;
+            let scope = hash(0, reply.address.as_bytes());
+            let key = (scope, !reply.keys.is_empty(), reply.sent.estimate(), reply.id);
+            self.strays.insert(key);
+            held.progress.stray_at = Some(key);
+        }
+    }
+
+    pub(super) fn remove_reply(&mut self, held: &HeldReply<Progress>) {
+        let was_stray = held.progress.stray_at.is_some_and(|key| self.strays.remove(&key));
+        let reply = &held.reply;
+        if (was_stray || !self.with_anonymous.is_empty())
+            && let Some(inbox) = self.by_address.get_mut(&reply.address)
+        {
+            inbox.anonymous.retain(|id| *id != reply.id);
+            if was_stray {
+                inbox.forgot_through = inbox.forgot_through.max(Some(reply.sent.latest));
+            }
+        }
+    }
+
+    pub fn stray_count(&self) -> usize {
+        self.strays.len()
+    }
+
+    pub fn strays(&self) -> impl Iterator<Item = FlowId> {
+        self.strays.iter().map(|(.., id)| *id)
+    }
+
+    pub fn is_linked(&self, address: &str) -> bool {
+        self.by_address.get(address).is_some_and(|inbox| !inbox.routes.is_empty())
+    }
+
+    pub fn has_hidden_ids(&self, address: &str) -> bool {
+        self.by_address.get(address).is_some_and(|inbox| inbox.has_hidden_ids)
+    }
+
+    pub fn requests(&self, address: &str) -> Vec<FlowId> {
+        self.by_address.get(address).iter().flat_map(|inbox| &inbox.requests).copied().collect()
+    }
+
+    pub fn kind_and_routes(&self, address: &str) -> (ReplyKind, &[RouteIndex]) {
+        let inbox = self.by_address.get(address);
+        let kind = inbox.and_then(|inbox| inbox.kind).unwrap_or(ReplyKind::Queue);
+        (kind, inbox.map_or(&[], |inbox| &inbox.routes))
+    }
+
+    /// Why silence on `address` during `period` cannot be trusted, if it cannot. A stray with an
+    /// id counts only where `ids_are_unreliable`; elsewhere it is somebody else's.
+    pub fn doubt(
+        &self,
+        address: &str,
+        period: Interval,
+        ids_are_unreliable: bool,
+    ) -> Option<Reason> {
+        let scope = hash(0, address.as_bytes());
+        let has_stray = |has_id| {
+            let first = (scope, has_id, period.from, FlowId(0));
+            self.strays.range(first..=(scope, has_id, period.through, FlowId(u64::MAX))).next()
+        };
+        if has_stray(false).is_some() {
+            Some(Reason::AmbiguousReply)
+        } else if ids_are_unreliable && has_stray(true).is_some() {
+            Some(Reason::UnjoinableIds)
+        } else {
+            let forgot_through = self.by_address.get(address)?.forgot_through?;
+            (forgot_through >= period.from).then_some(Reason::ReplyNotVisible)
+        }
+    }
+
+    /// Returns whether a shared reply address was dropped.
+    pub fn forget_unused(&mut self, now: Micros) -> bool {
+        let idle = self.by_address.values().filter(|inbox| inbox.is_empty()).count();
+        let memory = if idle > MAX_SHARED_OF_INTEREST { Micros::minutes(1) } else { SHARED_MEMORY };
+        let unused = self.by_address.extract_if(|_, inbox| {
+            inbox.is_empty() && (!inbox.is_shared() || inbox.last_used < now - memory)
+        });
+        unused.filter(|(_, inbox)| inbox.is_shared()).count() > 0
+    }
+}
+
+impl Tracker {
+    /// Pairs the replies that have no usable id, each only if one request alone can be waiting.
+    pub(super) fn pair_by_destination(&mut self, now: Micros) {
+        if now < self.next_pairing {
+            return;
+        }
+        self.next_pairing = now + PAIRING_PERIOD;
+        for address in std::mem::take(&mut self.inboxes.with_anonymous) {
+            let Some(inbox) = self.inboxes.by_address.get_mut(&address) else { continue };
+            let replies = &self.ledger.replies;
+            // A later sighting may have shown the reply's id.
+            inbox
+                .anonymous
+                .retain(|id| replies.get(id).is_some_and(|held| held.reply.keys.is_empty()));
+            if inbox.anonymous.is_empty() {
+                continue;
+            }
+            if inbox.requests.len().max(inbox.anonymous.len()) <= MAX_PAIRED_BY_DESTINATION {
+                let anonymous = inbox.anonymous.clone();
+                let group = self.pair_anonymous(&self.inboxes.requests(&address), anonymous);
+                self.note_pairing(group);
+            }
+            self.inboxes.with_anonymous.insert(address);
+        }
+    }
+
+    fn pair_anonymous(&mut self, requests: &[FlowId], mut replies: Vec<FlowId>) -> Group {
+        replies.sort_unstable_by_key(|id| self.ledger.sending_order(*id));
+        let before: Vec<_> = replies.iter().map(|id| self.ledger.unpair(*id)).collect();
+        let expected = |id| {
+            let held = &self.ledger.requests[id];
+            (held.expect_replies as usize).saturating_sub(held.answers.len())
+        };
+        // More replies than requests show that this address has callers that we have not seen.
+        let is_accounted_for = replies.len() <= requests.iter().map(expected).sum();
+        let mut changed = Group::default();
+        for (id, before) in replies.into_iter().zip(before) {
+            let reply = &self.ledger.replies[&id].reply;
+            let sole = self.ledger.sole_waiting(requests, reply).filter(|request| {
+                is_accounted_for && !reply.is_also_request && self.saw_all_requests(*request, reply)
+            });
+            if let Some(request) = sole {
+                self.ledger.pair(request, id, MatchedBy::Destination);
+            }
+            if sole != before.first().copied() {
+                changed.requests.extend(before.into_iter().chain(sole));
+                changed.replies.push(id);
+            }
+        }
+        changed
+    }
+
+    /// Whether every request was seen that came to the same address while this one waited.
+    fn saw_all_requests(&self, request: FlowId, reply: &Reply) -> bool {
+        let request = &self.ledger.requests[&request].request;
+        let waited = Interval::new(request.sent.estimate(), reply.sent.estimate());
+        self.saw_all_sent_to(&request.address, waited)
+    }
+
+    pub(super) fn saw_all_sent_to(&self, address: &Name, period: Interval) -> bool {
+        let shed = crate::model::GapCause::ObservationsShed;
+        self.evidence.is_complete(address, ReplyKind::Queue, period)
+            && !self.evidence.has_gap(shed, Some(address), period)
+    }
+
+    /// The addresses that sources should watch, if they may have changed since the last call.
+    pub fn take_interest(&mut self) -> Option<Interest> {
+        if !std::mem::take(&mut self.interest_changed) {
+            return None;
+        }
+        let routes = self.routes.all().iter().map(|route| route.address.clone()).collect();
+        let mut interest = Interest { routes, ..Interest::default() };
+        let mut temporary = Vec::new();
+        for held in self.ledger.requests.values().filter(|held| !held.is_answered()) {
+            let (request, reply_to) = (&held.request, &held.request.reply_to);
+            interest.has_unanswered = true;
+            if reply_to.kind == ReplyKind::Temporary
+                && request.lingered
+                && self.evidence.caller_left(reply_to).is_none()
+            {
+                let state = held.progress.reported.map(|reported| reported.verdict.state);
+                let is_decided = state.is_some_and(|state| state != State::AwaitingReply);
+                temporary.push((is_decided, held.deadline, &reply_to.address));
+            }
+        }
+        temporary.sort_unstable();
+        for (.., address) in temporary {
+            if interest.replies.len() < MAX_TEMPORARY_OF_INTEREST {
+                interest.replies.insert(address.clone(), ReplyKind::Temporary);
+            }
+        }
+        let shared = self.inboxes.by_address.iter().filter(|(_, inbox)| inbox.is_shared());
+        for (address, inbox) in shared.take(MAX_SHARED_OF_INTEREST) {
+            interest
+                .replies
+                .entry(address.clone())
+                .or_insert(inbox.kind.unwrap_or(ReplyKind::Queue));
+        }
+        Some(interest)
+    }
+}

@@ -1,0 +1,393 @@
+//! Follows one broker's flows.
+//!
+//! Give it observations with [`Tracker::handle`], then call [`Tracker::poll`] for what changed.
+//! `poll` must also be called as time passes, because that is when deadlines are noticed.
+
+mod inbox;
+mod memory;
+mod review;
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+
+use foldhash::HashMap;
+
+use self::inbox::Inboxes;
+use super::coverage::{Counted, Reading, RequestCounter};
+use super::evidence::Evidence;
+use super::flow::ReplyTo;
+use super::join::{Group, HeldReply, HeldRequest, Ids, Ledger, Side};
+use super::observation::Presence;
+use super::request::{Reply, Request};
+use super::route::{Route, RouteIndex, RouteRules, RouteTable, Untraced};
+use super::sampling::LONGEST_PAUSE;
+use super::verdict::Verdict;
+use super::{Flow, FlowId, Gap, GapCause, Interval, Micros, Name, NodeIndex};
+use super::{Observation, Sighting, Survey};
+
+/// Requests shed less than this apart are one gap.
+const SHED_GAP_JOIN: Micros = Micros::seconds(5);
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub broker: Name,
+    pub node_count: usize,
+    pub rules: RouteRules,
+    pub sample_interval: Micros,
+}
+
+/// Something for the store to write.
+#[derive(Clone, Debug)]
+pub enum Change {
+    Flow(Box<FlowChange>),
+    /// A reply that was reported as a stray has found its request.
+    Withdrawn {
+        row: u64,
+    },
+    /// An unanswered flow has left memory, so a restart need not bring it back.
+    Closed {
+        row: u64,
+    },
+    Route(Route),
+    Counted(Counted),
+    Gap(Gap),
+}
+
+#[derive(Clone, Debug)]
+pub struct FlowChange {
+    /// Rises with each new flow, and stays with it.
+    pub row: u64,
+    pub is_new: bool,
+    pub flow: Flow,
+    pub first_seen: Micros,
+    /// The ids of those of its messages that may be seen again after they have been forgotten.
+    pub lingering: Ids,
+    /// What is needed to take the flow up again after a restart, while it is unanswered.
+    pub open: Option<Box<Request>>,
+}
+
+/// What an earlier run left behind.
+#[derive(Debug, Default)]
+pub struct Saved {
+    /// With whether a pair has been seen on each.
+    pub routes: Vec<(Name, bool)>,
+    pub reply_addresses: Vec<(Name, ReplyTo)>,
+    pub readings: Vec<(Name, NodeIndex, Reading)>,
+    pub open: Vec<(u64, Verdict, Request)>,
+}
+
+/// Messages that were not followed, by cause.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Shed {
+    pub too_many_routes: u64,
+    pub too_many_open: u64,
+    pub too_many_strays: u64,
+}
+
+/// What the store was last told about a message.
+#[derive(Clone, Copy, Debug)]
+struct Reported {
+    row: u64,
+    verdict: Verdict,
+    since: Micros,
+    digest: u64,
+}
+
+#[derive(Debug, Default)]
+struct Progress {
+    reported: Option<Reported>,
+    review_at: Option<Micros>,
+    is_marked: bool,
+    is_in_answered_list: bool,
+    /// Where a reply is filed among the strays.
+    stray_at: Option<inbox::StrayKey>,
+}
+
+#[derive(Debug)]
+pub struct Tracker {
+    broker: Name,
+    /// How long evidence may take to arrive.
+    grace: Micros,
+    routes: RouteTable,
+    ledger: Ledger<Progress>,
+    inboxes: Inboxes,
+    evidence: Evidence,
+    counter: RequestCounter,
+    marked: Vec<FlowId>,
+    review_all: bool,
+    timers: BinaryHeap<Reverse<(Micros, FlowId)>>,
+    /// Oldest first, with when each was put there.
+    answered: VecDeque<(Micros, FlowId)>,
+    next_sweep: Micros,
+    next_pairing: Micros,
+    may_make_room: bool,
+    interest_changed: bool,
+    shed: Shed,
+    shedding: HashMap<RouteIndex, (Interval, bool)>,
+    changes: Vec<Change>,
+}
+
+impl Tracker {
+    pub fn new(settings: Settings, saved: Saved) -> Self {
+        let mut tracker = Self {
+            broker: settings.broker,
+            grace: settings.sample_interval * (LONGEST_PAUSE + 2) + Micros::seconds(1),
+            routes: RouteTable::new(settings.rules),
+            ledger: Ledger::default(),
+            inboxes: Inboxes::default(),
+            evidence: Evidence::new(settings.node_count),
+            counter: RequestCounter::default(),
+            marked: Vec::new(),
+            review_all: false,
+            timers: BinaryHeap::new(),
+            answered: VecDeque::new(),
+            next_sweep: Micros::MIN,
+            next_pairing: Micros::MIN,
+            may_make_room: true,
+            interest_changed: true,
+            shed: Shed::default(),
+            shedding: HashMap::default(),
+            changes: Vec::new(),
+        };
+        tracker.restore(saved);
+        tracker
+    }
+
+    fn restore(&mut self, saved: Saved) {
+        for (address, is_confirmed) in saved.routes {
+            if let Ok(route) = self.routes.admit(&address)
+                && is_confirmed
+            {
+                self.routes.confirm(route);
+            }
+        }
+        for (address, reply_to) in saved.reply_addresses {
+            if let Some(route) = self.routes.find(&address) {
+                self.inboxes.link(&reply_to, route, Micros::MAX);
+            }
+        }
+        for (address, node, reading) in saved.readings {
+            self.counter.restore(address, node, reading);
+        }
+        for (row, verdict, request) in saved.open {
+            let id = request.id;
+            // Even if its route is no longer declared, it is owed a verdict.
+            let route = self.routes.admit_retired(&request.address);
+            self.add_request(request, route);
+            if let Some(held) = self.ledger.requests.get_mut(&id) {
+                // The evidence for an old verdict is gone, so it counts as long settled.
+                let since = if verdict == Verdict::AWAITING { Micros::MAX } else { Micros::MIN };
+                held.progress.reported = Some(Reported { row, verdict, since, digest: 0 });
+            }
+        }
+    }
+
+    pub fn handle(&mut self, observation: Observation) {
+        match observation {
+            Observation::Message(sighting) => self.handle_sighting(*sighting),
+            Observation::Departed(locator, departure) => {
+                self.review_all |= self.evidence.add_departure(locator, departure);
+            }
+            Observation::ReplyQueueDeleted { address, at } => {
+                self.inboxes.requests(&address).into_iter().for_each(|id| self.mark(id));
+                self.evidence.add_deletion(address, at);
+                self.interest_changed = true;
+            }
+            Observation::Attendance { node, period, attended } => {
+                self.evidence.add_attendance(node, period, attended);
+            }
+            Observation::Complete { node, address, period, basis } => {
+                self.evidence.add_complete(node, address, period, basis);
+            }
+            Observation::Passive { node, period } => self.evidence.add_passive(node, period),
+            Observation::Counters(survey) => self.handle_survey(&survey),
+            Observation::Gap(gap) => {
+                self.evidence.add_gap(&gap);
+                self.changes.push(Change::Gap(gap));
+            }
+        }
+    }
+
+    fn handle_survey(&mut self, survey: &std::sync::Arc<Survey>) {
+        if !self.counter.add_survey(survey) {
+            return;
+        }
+        if !self.routes.rules.discovers() {
+            // A pattern's routes are shown from the start, even if no request is ever seen on them.
+            for (address, reading) in &survey.addresses {
+                if reading.kind() == super::survey::QueueKind::Regular {
+                    let _ = self.routes.admit(address);
+                }
+            }
+        }
+        for route in self.routes.all() {
+            self.counter
+                .count(&route.address, |counted| self.changes.push(Change::Counted(counted)));
+        }
+    }
+
+    fn handle_sighting(&mut self, sighting: Sighting) {
+        let Some(reply_to) = sighting.asks_for_reply().cloned() else {
+            return self.add_reply(Reply::new(&self.broker, &sighting));
+        };
+        // In a conversation one message answers and asks. Tapped requests are too many to keep
+        // twice, unless they were sent to a known reply address.
+        if sighting.presence != Presence::Routed || self.inboxes.is_linked(&sighting.address) {
+            self.add_reply(Reply::new(&self.broker, &sighting));
+        }
+        match self.routes.admit(&sighting.address) {
+            Ok(route) => {
+                let id = FlowId::new(&self.broker, &sighting.address, sighting.identity);
+                self.add_request(Request::new(id, reply_to, sighting), route);
+            }
+            Err(Untraced::TooManyRoutes) => self.shed.too_many_routes += 1,
+            Err(Untraced::NotDeclared) => {}
+        }
+    }
+
+    fn add_request(&mut self, request: Request, route: RouteIndex) {
+        let id = request.id;
+        let Route { timeout, expect_replies, .. } = self.routes[route];
+        let (known_keys, mut must_rejoin) = if let Some(held) = self.ledger.requests.get_mut(&id) {
+            let known_keys = held.request.keys.len();
+            self.interest_changed |= request.lingered && !held.request.lingered;
+            held.request.merge(request);
+            held.deadline = held.request.deadline(timeout).at;
+            (known_keys, true)
+        } else {
+            if !self.has_room_for(&request) {
+                return self.shed_request(route, request.last_seen);
+            }
+            let is_new_link = self.inboxes.add_request(&request, route);
+            self.interest_changed |= request.lingered || is_new_link;
+            let (deadline, answers) = (request.deadline(timeout).at, Default::default());
+            let progress = Progress::default();
+            let held = HeldRequest { request, route, deadline, expect_replies, answers, progress };
+            self.ledger.requests.insert(id, Box::new(held));
+            (0, false)
+        };
+        let keys = self.ledger.requests[&id].request.keys.clone();
+        for key in &keys[known_keys..] {
+            must_rejoin |= self.ledger.index(key.hash, Side::Request, id);
+        }
+        self.mark(id);
+        if must_rejoin {
+            let group = self.ledger.rejoin(Side::Request, id);
+            self.note_pairing(group);
+        }
+    }
+
+    fn add_reply(&mut self, reply: Reply) {
+        let id = reply.id;
+        let known_keys = if let Some(held) = self.ledger.replies.get_mut(&id) {
+            let known_keys = held.reply.keys.len();
+            held.reply.merge(reply);
+            known_keys
+        } else {
+            let held = HeldReply { reply, answered: Ids::new(), progress: Progress::default() };
+            self.ledger.replies.insert(id, Box::new(held));
+            0
+        };
+        let reply = &self.ledger.replies[&id].reply;
+        let keys = reply.keys.clone();
+        if keys.is_empty() {
+            self.inboxes.add_anonymous(&reply.address, id, reply.last_seen);
+        }
+        for key in &keys[known_keys..] {
+            self.ledger.index(*key, Side::Reply, id);
+        }
+        let mut group = self.ledger.rejoin(Side::Reply, id);
+        if !group.replies.contains(&id) {
+            group.replies.push(id);
+        }
+        self.note_pairing(group);
+    }
+
+    fn note_pairing(&mut self, group: Group) {
+        for id in group.requests {
+            if let Some(held) = self.ledger.requests.get(&id)
+                && !held.answers.is_empty()
+            {
+                self.routes.confirm(held.route);
+            }
+            self.mark(id);
+        }
+        for id in group.replies {
+            let Some(held) = self.ledger.replies.get_mut(&id) else { continue };
+            self.inboxes.file(held);
+            if held.reply.keys.is_empty() && held.answered.is_empty() {
+                self.next_pairing = Micros::MIN;
+            }
+            if held.answered.is_empty() || held.progress.reported.is_some() {
+                self.mark(id);
+            }
+        }
+    }
+
+    fn shed_request(&mut self, route: RouteIndex, at: Micros) {
+        self.shed.too_many_open += 1;
+        let last = self.shedding.get(&route).map(|(period, _)| *period);
+        let ongoing = last.filter(|period| at - period.through < SHED_GAP_JOIN);
+        let period = ongoing.map_or(Interval::instant(at), |old| Interval::new(old.from, at));
+        self.shedding.insert(route, (period, true));
+    }
+
+    fn progress(&mut self, id: FlowId) -> Option<&mut Progress> {
+        match self.ledger.requests.get_mut(&id) {
+            Some(held) => Some(&mut held.progress),
+            None => self.ledger.replies.get_mut(&id).map(|held| &mut held.progress),
+        }
+    }
+
+    /// Has a message reviewed at the next poll.
+    fn mark(&mut self, id: FlowId) {
+        if let Some(progress) = self.progress(id)
+            && !std::mem::replace(&mut progress.is_marked, true)
+        {
+            self.marked.push(id);
+        }
+    }
+
+    /// Everything that has changed. New flows take their row from `next_row`.
+    pub fn poll(&mut self, now: Micros, next_row: &mut u64) -> Vec<Change> {
+        for (route, (period, is_news)) in &mut self.shedding {
+            if std::mem::take(is_news) {
+                let address = Some(self.routes[*route].address.clone());
+                let gap = Gap { address, ..Gap::everywhere(GapCause::ObservationsShed, *period) };
+                self.evidence.add_gap(&gap);
+                self.changes.push(Change::Gap(gap));
+            }
+        }
+        self.pair_by_destination(now);
+        self.review_marked_and_due(now, next_row);
+        self.forget_old(now);
+
+        let routes = self.routes.take_changed();
+        self.interest_changed |= !routes.is_empty();
+        for route in routes {
+            let address = route.address.clone();
+            self.changes.push(Change::Route(route));
+            self.counter.count(&address, |counted| self.changes.push(Change::Counted(counted)));
+        }
+        std::mem::take(&mut self.changes)
+    }
+
+    /// Reports every flow in memory again at the next poll, because earlier reports were lost.
+    pub fn report_again(&mut self) {
+        let requests = self.ledger.requests.iter_mut().map(|(id, held)| (*id, &mut held.progress));
+        let replies = self.ledger.replies.iter_mut().map(|(id, held)| (*id, &mut held.progress));
+        for (id, progress) in requests.chain(replies) {
+            if let Some(reported) = &mut progress.reported {
+                reported.digest = 0;
+                self.marked.push(id);
+            }
+        }
+        self.changes.extend(self.routes.all().iter().cloned().map(Change::Route));
+    }
+
+    pub fn take_shed(&mut self) -> Shed {
+        std::mem::take(&mut self.shed)
+    }
+}

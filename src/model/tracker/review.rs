@@ -1,0 +1,280 @@
+//! Judges the messages that are marked or due, and reports those whose flow has changed.
+
+use std::cmp::Reverse;
+use std::hash::BuildHasher;
+
+use super::{Change, FlowChange, Progress, Reported, Tracker};
+use crate::model::flow::{Capture, Event, EventKind, ReplyKind, ReplyTo};
+use crate::model::join::{HeldRequest, Ids};
+use crate::model::moment::latency;
+use crate::model::observation::Departure;
+use crate::model::request::{Reply, Request};
+use crate::model::verdict::{Case, Verdict};
+use crate::model::{Flow, FlowId, Interval, Micros, Reason, State};
+
+/// Most tapped requests are answered within this, and are then written once instead of twice.
+const FIRST_REPORT_DELAY: Micros = Micros::seconds(1);
+/// After this a verdict no longer rests on evidence in memory, and only a stronger one replaces it.
+const SETTLING_TIME: Micros = Micros::minutes(1);
+const SHORTEST_RECHECK: Micros = Micros::millis(100);
+const LONGEST_RECHECK: Micros = Micros::seconds(30);
+/// How far back a stray's request is looked for on a route with no declared deadline.
+const STRAY_LOOKBACK: Micros = Micros::seconds(30);
+
+impl Tracker {
+    pub(super) fn review_marked_and_due(&mut self, now: Micros, next_row: &mut u64) {
+        if std::mem::take(&mut self.review_all) {
+            self.marked.extend(self.ledger.requests.keys());
+        }
+        while let Some(&Reverse((at, id))) = self.timers.peek()
+            && at <= now
+        {
+            self.timers.pop();
+            if let Some(progress) = self.progress(id)
+                && progress.review_at.take_if(|wanted| *wanted == at).is_some()
+            {
+                self.marked.push(id);
+            }
+        }
+        for id in std::mem::take(&mut self.marked) {
+            let again_at = if self.ledger.requests.contains_key(&id) {
+                self.review_request(id, now, next_row)
+            } else {
+                self.review_reply(id, now, next_row)
+            };
+            let Some(progress) = self.progress(id) else { continue };
+            progress.is_marked = false;
+            if let Some(at) = again_at
+                && progress.review_at.is_none_or(|planned| at < planned)
+            {
+                progress.review_at = Some(at);
+                self.timers.push(Reverse((at, id)));
+            }
+        }
+    }
+
+    /// Returns when the request should be reviewed again.
+    fn review_request(&mut self, id: FlowId, now: Micros, next_row: &mut u64) -> Option<Micros> {
+        let held = self.ledger.requests.get(&id)?;
+        let (request, is_answered) = (&held.request, held.is_answered());
+        let first_report_at = held.deadline.min(request.sent.latest + FIRST_REPORT_DELAY);
+        if !is_answered && !request.lingered && now < first_report_at {
+            return Some(first_report_at);
+        }
+        let (mut flow, end) = self.describe_request(held, now);
+        if let Some(settled) = settled_verdict(&held.progress, flow.state, now) {
+            if settled.state.is_answered() && !is_answered {
+                return Some(now + LONGEST_RECHECK);
+            }
+            (flow.state, flow.reason) = (settled.state, settled.reason);
+        }
+        let due = end.max(request.sent.latest);
+        let again_at = (flow.state != State::Completed).then(|| recheck(now, end, due));
+        let (first_seen, mut lingering) = (request.sent.latest, Ids::new());
+        lingering.extend(request.lingered.then_some(id));
+        let answers = held.answers.iter().map(|(id, _)| &self.ledger.replies[id].reply);
+        lingering.extend(answers.filter(|reply| reply.lingered).map(|reply| reply.id));
+
+        let held = self.ledger.requests.get_mut(&id)?;
+        if is_answered && !std::mem::replace(&mut held.progress.is_in_answered_list, true) {
+            self.answered.push_back((now, id));
+            self.interest_changed |= held.request.lingered;
+        }
+        if let Some((row, is_new)) = note_report(&mut held.progress, &flow, now, next_row) {
+            let open = (!is_answered).then(|| Box::new(held.request.clone()));
+            self.interest_changed |= is_new && !is_answered;
+            let change = FlowChange { row, is_new, flow, first_seen, lingering, open };
+            self.changes.push(Change::Flow(Box::new(change)));
+        }
+        again_at
+    }
+
+    /// The flow as it stands, and when its caller stops waiting.
+    fn describe_request(&self, held: &HeldRequest<Progress>, now: Micros) -> (Flow, Micros) {
+        let (request, route) = (&held.request, &self.routes[held.route]);
+        let caller_left = self.evidence.caller_left(&request.reply_to);
+        let (deadline, evidence, grace) = (held.deadline, &self.evidence, self.grace);
+        let case = Case { request, route, deadline, caller_left, evidence, grace };
+        let answer = held.answers.get((held.expect_replies as usize).saturating_sub(1));
+        let reply = answer.map(|(id, _)| &self.ledger.replies[id].reply);
+        let latency = reply.and_then(|reply| latency(&request.sent, &reply.sent));
+        let verdict = match reply {
+            Some(reply) => case.judge_answered(reply, latency),
+            None => case.judge_unanswered(|period| self.doubt(held, period), now),
+        };
+        let started_at = request.sent.estimate();
+        let replied_at = reply.map(|reply| match latency {
+            Some(latency) => started_at + latency.value,
+            None => reply.sent.estimate().max(started_at),
+        });
+        let flow = Flow {
+            id: request.id,
+            request_address: Some(route.address.clone()),
+            reply_to: request.reply_to.clone(),
+            state: verdict.state,
+            reason: verdict.reason,
+            correlation_id: request.correlation_id.clone(),
+            request_message_id: request.message_id.clone(),
+            started_at,
+            deadline: Some(request.deadline(route.timeout)),
+            replied_at,
+            latency,
+            matched_by: answer.map(|(_, kind)| *kind),
+            reply_count: held.answers.len() as u32,
+            capture: request.capture,
+            trace: request.trace.clone(),
+            events: self.events(request, caller_left.filter(|_| verdict.state != State::Completed)),
+        };
+        (flow, case.end())
+    }
+
+    fn doubt(&self, held: &HeldRequest<Progress>, period: Interval) -> Option<Reason> {
+        let request = &held.request;
+        if request.keys.iter().any(|key| self.ledger.is_crowded(key.hash)) {
+            return Some(Reason::UnjoinableIds);
+        }
+        // Until a pair is seen, the route may correlate in a way that we do not know.
+        let ids_are_unreliable = request.has_hidden_id || !self.routes[held.route].is_confirmed;
+        self.inboxes.doubt(&request.reply_to.address, period, ids_are_unreliable)
+    }
+
+    fn events(&self, request: &Request, caller_left: Option<Micros>) -> Vec<Event> {
+        let mut events = Vec::new();
+        let mut add = |kind, at, detail| events.push(Event { kind, at, detail });
+        if let Some(at) = request.first_undelivered {
+            add(EventKind::SeenWaiting, at, None);
+        }
+        if let Some(delivery) = &request.delivery {
+            add(EventKind::SeenDelivered, delivery.seen_at, delivery.consumer.clone());
+        }
+        if let Some(at) = caller_left {
+            add(EventKind::CallerLeft, at, None);
+        }
+        match self.evidence.departure(&request.locators) {
+            Some(Departure::Expired { at }) => add(EventKind::Expired, *at, None),
+            Some(Departure::DeadLettered { at, queue, message_id }) => {
+                let detail = format!("message {message_id} in {queue}");
+                add(EventKind::DeadLettered, *at, Some(detail.into()));
+            }
+            None => {}
+        }
+        events
+    }
+
+    fn review_reply(&mut self, id: FlowId, now: Micros, next_row: &mut u64) -> Option<Micros> {
+        let held = self.ledger.replies.get_mut(&id)?;
+        if !held.answered.is_empty() {
+            let row = held.progress.reported.take()?.row;
+            self.changes.push(Change::Withdrawn { row });
+            return None;
+        }
+        let held = &self.ledger.replies[&id];
+        let (first_seen, lingered) = (held.reply.sent.latest, held.reply.lingered);
+        let due = first_seen + self.grace;
+        // A reply that a sample catches in passing is just healthy traffic whose request slipped by.
+        let stayed =
+            held.reply.capture == Capture::Tap || (lingered && held.reply.last_seen >= due);
+        if held.reply.is_also_request || !stayed {
+            return None;
+        }
+        let is_final = settled_verdict(&held.progress, State::OrphanedReply, now).is_some();
+        if now >= due
+            && !is_final
+            && let Some(flow) = self.describe_stray(&held.reply)
+            && let Some(held) = self.ledger.replies.get_mut(&id)
+            && let Some((row, is_new)) = note_report(&mut held.progress, &flow, now, next_row)
+        {
+            let lingering = lingered.then_some(id).into_iter().collect();
+            let change = FlowChange { row, is_new, flow, first_seen, lingering, open: None };
+            self.changes.push(Change::Flow(Box::new(change)));
+        }
+        (now < due + SETTLING_TIME).then(|| recheck(now, due, due))
+    }
+
+    /// The flow of a reply that answers nothing, unless its address belongs to no route.
+    fn describe_stray(&self, reply: &Reply) -> Option<Flow> {
+        let (kind, learnt) = self.inboxes.kind_and_routes(&reply.address);
+        let mut routes = learnt.to_vec();
+        let mut is_declared = false;
+        for rule in self.routes.rules.replying_to(&reply.address) {
+            is_declared = true;
+            let all = self.routes.all().iter().enumerate();
+            routes.extend(
+                all.filter(|(_, route)| rule.request.matches(&route.address)).map(|(n, _)| n),
+            );
+        }
+        routes.sort_unstable();
+        routes.dedup();
+        if routes.is_empty() && !is_declared {
+            return None;
+        }
+        let sent_at = reply.sent.estimate();
+        let saw_all_on = |route: &usize| {
+            let route = &self.routes[*route];
+            let since = sent_at - route.timeout.unwrap_or(STRAY_LOOKBACK);
+            self.saw_all_sent_to(&route.address, Interval::new(since, sent_at))
+        };
+        let reason = if reply.keys.iter().all(|key| self.ledger.is_crowded(*key))
+            || self.inboxes.has_hidden_ids(&reply.address)
+        {
+            Reason::UnjoinableIds
+        } else if kind != ReplyKind::Temporary
+            && !routes.is_empty()
+            && routes.iter().all(saw_all_on)
+        {
+            // A temporary queue is left out: its owner may use it for calls that are not traced.
+            Reason::NoSuchRequest
+        } else {
+            Reason::RequestNotCaptured
+        };
+        Some(Flow {
+            id: reply.id,
+            request_address: (routes.len() == 1).then(|| self.routes[routes[0]].address.clone()),
+            reply_to: ReplyTo { kind, address: reply.address.clone() },
+            state: State::OrphanedReply,
+            reason: Some(reason),
+            correlation_id: reply.correlation_id.clone(),
+            request_message_id: None,
+            started_at: sent_at,
+            deadline: None,
+            replied_at: Some(sent_at),
+            latency: None,
+            matched_by: None,
+            reply_count: 1,
+            capture: reply.capture,
+            trace: reply.trace.clone(),
+            events: Vec::new(),
+        })
+    }
+}
+
+/// The verdict that stands, if it is old enough that `proposed` is too weak to replace it.
+fn settled_verdict(progress: &Progress, proposed: State, now: Micros) -> Option<Verdict> {
+    let Reported { verdict, since, .. } = progress.reported?;
+    let is_settled = verdict != Verdict::AWAITING && now > since + SETTLING_TIME;
+    (is_settled && proposed.rank() <= verdict.state.rank()).then_some(verdict)
+}
+
+/// At `end`, and after that with pauses that grow from `due` on.
+fn recheck(now: Micros, end: Micros, due: Micros) -> Micros {
+    if now < end { end } else { now + ((now - due) / 4).clamp(SHORTEST_RECHECK, LONGEST_RECHECK) }
+}
+
+/// Returns the flow's row and whether it is new, unless the store has been told all this already.
+fn note_report(
+    progress: &mut Progress,
+    flow: &Flow,
+    now: Micros,
+    next_row: &mut u64,
+) -> Option<(u64, bool)> {
+    let digest = foldhash::quality::FixedState::default().hash_one(flow);
+    let verdict = Verdict { state: flow.state, reason: flow.reason };
+    let previous = progress.reported;
+    if previous.is_some_and(|previous| previous.digest == digest) {
+        return None;
+    }
+    let row = previous.map_or_else(|| std::mem::replace(next_row, *next_row + 1), |old| old.row);
+    let since = previous.filter(|old| old.verdict == verdict).map_or(now, |old| old.since);
+    progress.reported = Some(Reported { row, verdict, since, digest });
+    Some((row, previous.is_none()))
+}

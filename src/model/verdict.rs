@@ -1,0 +1,161 @@
+//! The rules that give a request its state. A failure needs proof; without it the state is `UNKNOWN`.
+
+use super::evidence::{Evidence, Responders};
+use super::flow::{Latency, LatencySource};
+use super::observation::Departure;
+use super::request::{Reply, Request};
+use super::route::Route;
+use super::{GapCause, Interval, Micros, Reason, State};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Verdict {
+    pub state: State,
+    pub reason: Option<Reason>,
+}
+
+impl Verdict {
+    pub const AWAITING: Self = Self { state: State::AwaitingReply, reason: None };
+
+    fn because(state: State, reason: Reason) -> Self {
+        Self { state, reason: Some(reason) }
+    }
+}
+
+/// One request and all that bears on it.
+pub struct Case<'a> {
+    pub request: &'a Request,
+    pub route: &'a Route,
+    pub deadline: Micros,
+    pub caller_left: Option<Micros>,
+    pub evidence: &'a Evidence,
+    /// How long evidence may take to arrive.
+    pub grace: Micros,
+}
+
+impl Case<'_> {
+    /// When the caller stopped waiting.
+    pub fn end(&self) -> Micros {
+        self.caller_left.map_or(self.deadline, |left| left.min(self.deadline))
+    }
+
+    /// The verdict on a request whose last expected reply is `reply`.
+    pub fn judge_answered(&self, reply: &Reply, latency: Option<Latency>) -> Verdict {
+        let replied_at = match latency {
+            Some(Latency { value, source: LatencySource::Broker, .. }) => {
+                self.request.sent.estimate() + value
+            }
+            _ => reply.sent.early_estimate(),
+        };
+        if replied_at > self.deadline {
+            Verdict::because(State::LateReply, Reason::AfterDeadline)
+        } else if self.caller_left.is_some_and(|left| reply.sent.early_estimate() > left) {
+            Verdict::because(State::LateReply, Reason::AfterCallerLeft)
+        } else {
+            Verdict { state: State::Completed, reason: None }
+        }
+    }
+
+    /// The verdict on a request with no reply. `doubt` says whether a reply that was seen during a
+    /// period, and joined to nothing, could be this one's.
+    pub fn judge_unanswered(
+        &self,
+        doubt: impl Fn(Interval) -> Option<Reason>,
+        now: Micros,
+    ) -> Verdict {
+        if let Some(Departure::DeadLettered { .. }) =
+            self.evidence.departure(&self.request.locators)
+        {
+            return Verdict { state: State::DeadLettered, reason: None };
+        }
+        let end = self.end();
+        if now < end {
+            return Verdict::AWAITING;
+        }
+        let may_yet_learn = now < self.deadline.max(self.request.sent.latest) + self.grace;
+        let undecided = |reason| {
+            if may_yet_learn { Verdict::AWAITING } else { Verdict::because(State::Unknown, reason) }
+        };
+        let life = Interval::new(self.request.sent.estimate().min(end), end);
+        let responders = self.evidence.responders(&self.request.address, life);
+        let proof = match self.proof(life, responders, doubt) {
+            Ok(proof) => proof,
+            Err(blind_spot) => return undecided(blind_spot),
+        };
+        let state = match responders {
+            Responders::NotYetKnown if may_yet_learn => return Verdict::AWAITING,
+            Responders::NeverAttached if !self.was_delivered_by(end) => State::Orphaned,
+            Responders::LastOneLeft => State::ResponderDropped,
+            _ => State::TimedOut,
+        };
+        let has_no_consumer = state != State::TimedOut || self.request.last_unattended >= Some(end);
+        if self.route.is_declared || self.route.is_confirmed || has_no_consumer {
+            Verdict::because(state, proof)
+        } else {
+            undecided(Reason::RouteUnconfirmed)
+        }
+    }
+
+    fn was_delivered_by(&self, time: Micros) -> bool {
+        self.request.delivery.as_ref().is_some_and(|delivery| delivery.seen_at <= time)
+    }
+
+    /// The proof that no reply came during `life`, or else the blind spot.
+    fn proof(
+        &self,
+        life: Interval,
+        responders: Responders,
+        doubt: impl Fn(Interval) -> Option<Reason>,
+    ) -> Result<Reason, Reason> {
+        let Self { request, evidence, .. } = self;
+        if let Some(Departure::Expired { at }) = evidence.departure(&request.locators)
+            && !self.was_delivered_by(*at - Micros(1))
+        {
+            return Ok(Reason::Expired);
+        }
+        let undelivered_through = self.undelivered_through();
+        // Nobody was there to take it, between our last look and the end.
+        let lay_untouched = undelivered_through.is_some_and(|seen| {
+            let rest = Interval::new(seen, life.through);
+            responders == Responders::NeverAttached
+                || evidence.responders(&request.address, rest) == Responders::NeverAttached
+        });
+        if undelivered_through >= Some(life.through) || lay_untouched {
+            return Ok(Reason::NeverDelivered);
+        }
+
+        let could_be_answered = undelivered_through.unwrap_or(Micros::MIN);
+        let start = request.sent.early_estimate().max(could_be_answered).min(life.through);
+        let exposed = Interval::new(start, life.through);
+        // A reply is reported up to `grace` after it was sent, and may be lost or doubted then.
+        let reported = Interval::new(start, life.through + self.grace);
+        let reply_to = &request.reply_to;
+        if let Some(reason) = doubt(reported) {
+            Err(reason)
+        } else if evidence.has_gap(GapCause::ObservationsShed, None, reported) {
+            Err(Reason::ObservationsShed)
+        } else if evidence.is_complete(&reply_to.address, reply_to.kind, exposed) {
+            Ok(Reason::NoReplySent)
+        } else if let Some(cause) = evidence.first_gap(&reply_to.address, exposed) {
+            Err(cause.reason())
+        } else if self.caller_left.is_some() {
+            Err(Reason::ReplyQueueDeleted)
+        } else {
+            Err(Reason::ReplyNotVisible)
+        }
+    }
+
+    /// The last time at which the request is known not to have been processed.
+    fn undelivered_through(&self) -> Option<Micros> {
+        let request = self.request;
+        let (first, last) = (request.first_undelivered?, request.last_undelivered?);
+        let had_outage = |through| {
+            let period = Interval::new(request.sent.estimate(), through);
+            self.evidence.has_gap(GapCause::BrokerUnreachable, None, period)
+        };
+        // A broker that restarts forgets its deliveries: what was answered but not yet
+        // acknowledged comes back looking new.
+        let may_only_look_new =
+            had_outage(last) && (request.delivery.is_some() || had_outage(first));
+        (!may_only_look_new).then_some(last)
+    }
+}
