@@ -1,11 +1,45 @@
-pub mod backoff;
-pub mod clock;
-pub mod config;
-pub mod model;
-pub mod tls;
+//! brokerscope runs beside a message broker and shows which requests were answered, how fast, and
+//! which were not and why.
+//!
+//! It is a program. Its stable interfaces are the command line, the configuration, the HTTP API,
+//! the metrics, the spans and the SQLite views; this library offers only [`main`].
+
+mod actors;
+mod api;
+mod app;
+mod backoff;
+mod brokers;
+mod cli;
+mod clock;
+mod config;
+mod export;
+mod http;
+mod model;
+mod store;
+mod tls;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use cli::main;
+
+/// For this crate's own tests and benchmarks. Anything here may change in any release.
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::actors::{Pipeline, WatchedBroker};
+    pub use crate::brokers::artemis::{core, headers};
+    pub use crate::brokers::{Broker, Node, NodeHealth};
+    pub use crate::clock::now;
+    pub use crate::config::{Config, Login, Overrides, Secret};
+    pub use crate::export::metrics::Metrics;
+    pub use crate::export::otlp::OtlpClient;
+    pub use crate::model::observation::{Observation, Presence};
+    pub use crate::store::Database;
+}
+
 const USER_AGENT: &str = concat!("brokerscope/", env!("CARGO_PKG_VERSION"));
-pub mod brokers;
-pub mod http;
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+
+/// An actor that panics is restarted, so a lock that it held must stay usable.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -19,7 +19,7 @@ pub use self::otlp::{OtlpConfig, OtlpProtocol};
 pub use self::values::Secret;
 use crate::model::flow::Capture;
 use crate::model::route::RouteRules;
-use crate::model::{Micros, Name};
+use crate::model::{Micros, Name, tracker};
 use crate::tls::TlsFiles;
 
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:7420";
@@ -51,6 +51,15 @@ pub enum BrokerKind {
     Artemis,
 }
 
+impl BrokerKind {
+    /// Its name in OpenTelemetry's conventions.
+    pub fn messaging_system(self) -> &'static str {
+        match self {
+            Self::Artemis => "activemq",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct BrokerConfig {
     pub name: Name,
@@ -63,6 +72,18 @@ pub struct BrokerConfig {
     pub management_rate: std::num::NonZeroU32,
     pub routes: RouteRules,
     pub dead_letter_queues: Vec<String>,
+}
+
+impl From<&BrokerConfig> for tracker::Settings {
+    fn from(broker: &BrokerConfig) -> Self {
+        let (node_count, sample_interval) = (broker.nodes.len(), broker.sample_interval);
+        Self {
+            broker: broker.name.clone(),
+            node_count,
+            rules: broker.routes.clone(),
+            sample_interval,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

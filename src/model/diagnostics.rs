@@ -51,9 +51,9 @@ pub struct RouteFacts {
     pub gaps: BTreeMap<GapCause, Micros>,
 }
 
-pub const WHY_SAMPLING_MISSES: &str = "sampling sees only requests that linger in the queue or \
+const WHY_SAMPLING_MISSES: &str = "sampling sees only requests that linger in the queue or \
     with a consumer, and healthy ones are gone within milliseconds";
-pub const HOW_TO_SEE_MORE: &str = "none is needed to catch stuck requests; a shorter \
+const HOW_TO_SEE_MORE: &str = "none is needed to catch stuck requests; a shorter \
     `sample_interval` catches more of the slow ones";
 
 pub fn diagnose(facts: &RouteFacts) -> Vec<Note> {
@@ -88,6 +88,36 @@ pub fn diagnose(facts: &RouteFacts) -> Vec<Note> {
         notes.push(Note::new(NoteKind::Gap, message, blind_spot_remedy(reason)));
     }
     notes
+}
+
+/// Why a broker that is being read shows no route, or not the one asked for, or busy queues beside its routes.
+pub fn explain_missing_routes(
+    broker: &str,
+    discovers: bool,
+    has_routes: bool,
+    asked_for: Option<&str>,
+) -> Note {
+    let (message, remedy) = match asked_for {
+        Some(address) => (
+            format!("{address:?} is not a route on broker {broker}"),
+            "`brokerscope stats` lists the routes",
+        ),
+        None if discovers => {
+            let place = if has_routes { "some busy queues of" } else { "any queue of" };
+            let message = format!(
+                "no request has been seen on {place} broker {broker}: {WHY_SAMPLING_MISSES}"
+            );
+            (
+                message,
+                "declare a [[broker.route]] to follow a queue's coverage; a stuck request is found without that",
+            )
+        }
+        None => (
+            format!("no address on broker {broker} matches a declared route"),
+            "check each route's `request` against `brokerscope queues`",
+        ),
+    };
+    Note::new(NoteKind::NoRoutes, message, remedy)
 }
 
 /// What a state means beyond its reason, and what to do. Nothing for a state that is no trouble.

@@ -164,6 +164,11 @@ vocabulary! {
 }
 
 impl GapCause {
+    /// Whether requests may also have gone uncounted, and not just unseen.
+    pub fn hides_counters(self) -> bool {
+        matches!(self, Self::BrokerUnreachable | Self::AgentStopped | Self::UnwatchedNode)
+    }
+
     pub fn reason(self) -> Reason {
         match self {
             Self::BrokerUnreachable => Reason::BrokerUnreachable,

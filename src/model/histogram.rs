@@ -25,10 +25,6 @@ impl Histogram {
         }
     }
 
-    pub fn merge(&mut self, other: &Self) {
-        other.0.iter().for_each(|(bucket, count)| self.add_to_bucket(*bucket, *count));
-    }
-
     pub fn count(&self) -> u64 {
         self.0.values().map(|count| (*count).max(0) as u64).sum()
     }

@@ -65,6 +65,12 @@ impl IntervalSet {
         self.last_touching(period).is_some() || self.dropped_through >= Some(period.from)
     }
 
+    pub fn total_length(&self) -> Micros {
+        self.intervals
+            .iter()
+            .fold(Micros::ZERO, |sum, interval| sum + (interval.through - interval.from))
+    }
+
     pub fn end(&self) -> Option<Micros> {
         self.intervals.last().map(|last| last.through)
     }

@@ -20,6 +20,7 @@ pub struct RouteRule {
     pub responder: Option<String>,
 }
 
+#[cfg(test)]
 impl RouteRule {
     pub fn new(request: &str) -> Self {
         Self {

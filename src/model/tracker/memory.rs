@@ -114,7 +114,8 @@ impl Tracker {
         spent_replies.into_iter().for_each(|id| self.forget_reply(id));
         if !held.is_answered() {
             self.interest_changed = true;
-            self.changes.extend(held.progress.reported.map(|old| Change::Closed { row: old.row }));
+            self.changes
+                .extend(held.progress.reported.map(|old| Change::Closed { id, row: old.row }));
         }
     }
 

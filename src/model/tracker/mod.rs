@@ -48,6 +48,7 @@ pub enum Change {
     },
     /// An unanswered flow has left memory, so a restart need not bring it back.
     Closed {
+        id: FlowId,
         row: u64,
     },
     Route(Route),
@@ -385,6 +386,14 @@ impl Tracker {
             }
         }
         self.changes.extend(self.routes.all().iter().cloned().map(Change::Route));
+    }
+
+    /// For a tracker that replaces one that crashed, whose replies the sources still count as seen.
+    pub fn distrust_silence_before(&mut self, now: Micros) {
+        self.evidence
+            .add_gap(&Gap::everywhere(GapCause::ObservationsShed, Interval::new(Micros::MIN, now)));
+        self.changes
+            .push(Change::Gap(Gap::everywhere(GapCause::ObservationsShed, Interval::instant(now))));
     }
 
     pub fn take_shed(&mut self) -> Shed {

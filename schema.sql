@@ -1,0 +1,259 @@
+-- brokerscope's database. Read it through the views at the end: they are the stable part.
+-- In the tables, times are microseconds since the Unix epoch, and states, reasons and the like are
+-- the numbers that rr_name lists.
+
+PRAGMA application_id = 0x62736370; -- "bscp"
+PRAGMA user_version = 1;
+
+CREATE TABLE rr_meta (
+    key   TEXT PRIMARY KEY, -- next_row, alive_at
+    value INTEGER NOT NULL
+) WITHOUT ROWID;
+
+-- Filled in by the agent each time it starts.
+CREATE TABLE rr_name (
+    list TEXT NOT NULL,
+    code INTEGER NOT NULL,
+    name TEXT NOT NULL,
+    PRIMARY KEY (list, code)
+) WITHOUT ROWID;
+
+-- Routes: the request addresses that are traced.
+CREATE TABLE rr_expectation (
+    id              INTEGER PRIMARY KEY,
+    broker          TEXT NOT NULL,
+    request_address TEXT NOT NULL,              -- '' holds stray replies that fit several routes
+    declared        INTEGER NOT NULL DEFAULT 0, -- 0: discovered
+    confirmed       INTEGER NOT NULL DEFAULT 0, -- a request and its reply have been seen
+    retired         INTEGER NOT NULL DEFAULT 0, -- its queue has been gone for longer than flows are kept
+    timeout         INTEGER,
+    expect_replies  INTEGER NOT NULL DEFAULT 1,
+    UNIQUE (broker, request_address)
+);
+
+-- No id is indexed: a random key would cost more than all other work on a flow. See rr_block.
+CREATE TABLE rr_flow (
+    seq                INTEGER PRIMARY KEY,
+    id                 INTEGER NOT NULL,
+    route              INTEGER NOT NULL REFERENCES rr_expectation,
+    state              INTEGER NOT NULL,
+    reason             INTEGER,
+    started_at         INTEGER NOT NULL, -- when the request, or a stray reply, was sent
+    seen_after         INTEGER NOT NULL, -- this and the next two count from started_at
+    timeout            INTEGER,
+    replied_after      INTEGER,
+    deadline_source    INTEGER,
+    latency_error      INTEGER,
+    latency_source     INTEGER,          -- set when replied_after is a measured latency
+    matched_by         INTEGER,
+    reply_count        INTEGER NOT NULL,
+    capture            INTEGER NOT NULL,
+    exported           INTEGER NOT NULL, -- its spans have been put in rr_outbox
+    reply_kind         INTEGER NOT NULL,
+    reply_address      TEXT NOT NULL,
+    correlation_id     TEXT,
+    request_message_id TEXT,
+    trace_id           BLOB NOT NULL,    -- the trace that holds its spans
+    parent_span_id     BLOB,             -- the caller's span
+    linked_trace_id    BLOB              -- the caller's trace, if that was not sampled
+);
+CREATE INDEX rr_flow_by_time ON rr_flow (started_at);
+CREATE INDEX rr_flow_trouble_by_time ON rr_flow (started_at, state) WHERE state <> 0;
+
+-- A Bloom filter of the flow, correlation and trace ids in each run of 4,096 seq numbers.
+CREATE TABLE rr_block (
+    block  INTEGER PRIMARY KEY,
+    filter BLOB -- NULL until the run is full, and again after it changes
+);
+
+-- What was seen between a request and its reply, and each verdict but a first-time success.
+CREATE TABLE rr_event (
+    flow   INTEGER NOT NULL REFERENCES rr_flow,
+    kind   INTEGER NOT NULL,
+    state  INTEGER NOT NULL, -- for a verdict; else -1
+    at     INTEGER NOT NULL,
+    detail TEXT,
+    PRIMARY KEY (flow, kind, state)
+) WITHOUT ROWID;
+
+-- Unanswered flows that the agent still follows, with what it needs to resume after a restart.
+CREATE TABLE rr_open (
+    flow    INTEGER PRIMARY KEY REFERENCES rr_flow,
+    request TEXT NOT NULL -- JSON
+);
+
+-- Messages that were found lying in a queue, so that finding one again makes no second flow.
+CREATE TABLE rr_sighting (
+    id   INTEGER PRIMARY KEY,
+    flow INTEGER NOT NULL REFERENCES rr_flow
+);
+CREATE INDEX rr_sighting_by_flow ON rr_sighting (flow);
+
+-- Totals for each minute, which outlive their flows, and for each second of the last hour.
+CREATE TABLE rr_rollup (
+    span      INTEGER NOT NULL, -- in seconds: 1 or 60
+    start     INTEGER NOT NULL, -- in seconds since the epoch
+    route     INTEGER NOT NULL REFERENCES rr_expectation,
+    seen      INTEGER NOT NULL, -- requests first seen in this period
+    counted   INTEGER NOT NULL, -- requests that the broker's counters showed in it
+    latencies BLOB NOT NULL,    -- a histogram: pairs of a 16-bit bucket and a 32-bit count
+    PRIMARY KEY (span, start, route)
+) WITHOUT ROWID;
+
+CREATE TABLE rr_rollup_state (
+    span   INTEGER NOT NULL,
+    start  INTEGER NOT NULL,
+    route  INTEGER NOT NULL REFERENCES rr_expectation,
+    state  INTEGER NOT NULL,
+    reason INTEGER NOT NULL, -- 0 for none
+    flows  INTEGER NOT NULL,
+    PRIMARY KEY (span, start, route, state, reason)
+) WITHOUT ROWID;
+
+-- Each route's last counter on each node, so that a restart counts no request twice.
+CREATE TABLE rr_counter (
+    route           INTEGER NOT NULL REFERENCES rr_expectation,
+    node            TEXT NOT NULL,
+    read_at         INTEGER NOT NULL,
+    node_started_at INTEGER NOT NULL,
+    epoch           INTEGER NOT NULL,
+    added           INTEGER NOT NULL,
+    depth           INTEGER NOT NULL,
+    PRIMARY KEY (route, node)
+) WITHOUT ROWID;
+
+-- Periods of blindness.
+CREATE TABLE rr_gap (
+    started_at INTEGER NOT NULL,
+    broker     TEXT NOT NULL,
+    cause      INTEGER NOT NULL,
+    node       TEXT NOT NULL, -- '' for every node
+    address    TEXT NOT NULL, -- '' for every address
+    ended_at   INTEGER NOT NULL,
+    PRIMARY KEY (started_at, broker, cause, node, address)
+) WITHOUT ROWID;
+CREATE INDEX rr_gap_by_end ON rr_gap (ended_at);
+
+-- Spans that the trace store has not accepted yet, written in the same transaction as their flows.
+CREATE TABLE rr_outbox (
+    id           INTEGER PRIMARY KEY AUTOINCREMENT,
+    spans        INTEGER NOT NULL,
+    has_failures INTEGER NOT NULL,
+    request      BLOB NOT NULL -- an encoded ExportTraceServiceRequest
+);
+
+-- What was done to a broker on a person's behalf.
+CREATE TABLE rr_audit (
+    id      INTEGER PRIMARY KEY,
+    at      INTEGER NOT NULL,
+    actor   TEXT NOT NULL,
+    action  TEXT NOT NULL,
+    broker  TEXT NOT NULL,
+    subject TEXT NOT NULL,
+    detail  TEXT
+);
+
+CREATE VIEW flows AS
+SELECT printf('%016x', f.id) AS id,
+    r.broker,
+    nullif(r.request_address, '') AS request_address,
+    f.reply_address,
+    (SELECT name FROM rr_name WHERE list = 'reply_kind' AND code = f.reply_kind) AS reply_kind,
+    (SELECT name FROM rr_name WHERE list = 'state' AND code = f.state) AS state,
+    (SELECT name FROM rr_name WHERE list = 'reason' AND code = f.reason) AS reason,
+    f.correlation_id,
+    f.request_message_id,
+    CASE WHEN f.timeout IS NOT NULL THEN
+        strftime('%Y-%m-%dT%H:%M:%fZ', f.started_at / 1000 / 1e3, 'unixepoch') END AS requested_at,
+    strftime('%Y-%m-%dT%H:%M:%fZ', (f.started_at + f.replied_after) / 1000 / 1e3, 'unixepoch') AS replied_at,
+    strftime('%Y-%m-%dT%H:%M:%fZ', (f.started_at + f.timeout) / 1000 / 1e3, 'unixepoch') AS deadline_at,
+    (SELECT name FROM rr_name WHERE list = 'deadline_source' AND code = f.deadline_source) AS deadline_source,
+    CASE WHEN f.latency_source IS NOT NULL THEN f.replied_after / 1e3 END AS latency_ms,
+    f.latency_error / 1e3 AS latency_error_ms,
+    (SELECT name FROM rr_name WHERE list = 'latency_source' AND code = f.latency_source) AS latency_source,
+    (SELECT name FROM rr_name WHERE list = 'matched_by' AND code = f.matched_by) AS matched_by,
+    f.reply_count,
+    (SELECT name FROM rr_name WHERE list = 'capture' AND code = f.capture) AS capture,
+    lower(hex(f.trace_id)) AS trace_id,
+    nullif(lower(hex(f.linked_trace_id)), '') AS linked_trace_id
+FROM rr_flow f JOIN rr_expectation r ON r.id = f.route;
+
+CREATE VIEW flow_events AS
+SELECT printf('%016x', id) AS flow_id,
+    strftime('%Y-%m-%dT%H:%M:%fZ', at / 1000 / 1e3, 'unixepoch') AS at,
+    kind,
+    detail
+FROM (
+    SELECT id, started_at AS at, 'REQUESTED' AS kind, NULL AS detail FROM rr_flow WHERE timeout IS NOT NULL
+    UNION ALL
+    SELECT id, started_at + replied_after, 'REPLIED', NULL FROM rr_flow WHERE replied_after IS NOT NULL
+    UNION ALL
+    SELECT f.id, e.at, (SELECT name FROM rr_name WHERE list = 'event_kind' AND code = e.kind), e.detail
+    FROM rr_event e JOIN rr_flow f ON f.seq = e.flow
+);
+
+-- One row for each route and minute. Flows count in the minute in which they were first seen.
+CREATE VIEW route_minutes AS
+SELECT r.broker,
+    nullif(r.request_address, '') AS request_address,
+    strftime('%Y-%m-%dT%H:%M:%fZ', m.start, 'unixepoch') AS minute,
+    coalesce(sum(s.flows), 0) AS flows,
+    coalesce(sum(s.flows) FILTER (WHERE s.state = 0), 0) AS completed,
+    coalesce(sum(s.flows) FILTER (WHERE s.state = 1), 0) AS late_reply,
+    coalesce(sum(s.flows) FILTER (WHERE s.state = 2), 0) AS dead_lettered,
+    coalesce(sum(s.flows) FILTER (WHERE s.state = 3), 0) AS awaiting_reply,
+    coalesce(sum(s.flows) FILTER (WHERE s.state = 4), 0) AS unknown,
+    coalesce(sum(s.flows) FILTER (WHERE s.state = 5), 0) AS orphaned,
+    coalesce(sum(s.flows) FILTER (WHERE s.state = 6), 0) AS responder_dropped,
+    coalesce(sum(s.flows) FILTER (WHERE s.state = 7), 0) AS timed_out,
+    coalesce(sum(s.flows) FILTER (WHERE s.state = 8), 0) AS orphaned_reply,
+    m.seen AS requests_seen,
+    m.counted AS requests_total,
+    min(1.0, 1.0 * m.seen / nullif(m.counted, 0)) AS coverage
+FROM rr_rollup m
+    JOIN rr_expectation r ON r.id = m.route
+    LEFT JOIN rr_rollup_state s ON (s.span, s.start, s.route) = (m.span, m.start, m.route)
+WHERE m.span = 60
+GROUP BY m.start, m.route;
+
+-- One row for each route, over all the minutes that are kept.
+CREATE VIEW route_stats AS
+SELECT broker,
+    request_address,
+    min(minute) AS first_minute,
+    max(minute) AS last_minute,
+    sum(flows) AS flows,
+    sum(completed) AS completed,
+    sum(late_reply) AS late_reply,
+    sum(dead_lettered) AS dead_lettered,
+    sum(awaiting_reply) AS awaiting_reply,
+    sum(unknown) AS unknown,
+    sum(orphaned) AS orphaned,
+    sum(responder_dropped) AS responder_dropped,
+    sum(timed_out) AS timed_out,
+    sum(orphaned_reply) AS orphaned_reply,
+    sum(requests_seen) AS requests_seen,
+    sum(requests_total) AS requests_total,
+    min(1.0, 1.0 * sum(requests_seen) / nullif(sum(requests_total), 0)) AS coverage
+FROM route_minutes
+GROUP BY broker, request_address;
+
+CREATE VIEW coverage_gaps AS
+SELECT broker,
+    nullif(node, '') AS node,
+    nullif(address, '') AS address,
+    (SELECT name FROM rr_name WHERE list = 'gap_cause' AND code = cause) AS reason,
+    strftime('%Y-%m-%dT%H:%M:%fZ', started_at / 1000 / 1e3, 'unixepoch') AS started_at,
+    strftime('%Y-%m-%dT%H:%M:%fZ', ended_at / 1000 / 1e3, 'unixepoch') AS ended_at,
+    (ended_at - started_at) / 1e6 AS seconds
+FROM rr_gap;
+
+CREATE VIEW audit AS
+SELECT id,
+    strftime('%Y-%m-%dT%H:%M:%fZ', at / 1000 / 1e3, 'unixepoch') AS at,
+    actor,
+    action,
+    broker,
+    subject,
+    detail
+FROM rr_audit;

@@ -1,0 +1,127 @@
+//! Runs each broker's tracker: feeds it observations and time, and passes on what changes.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use ractor::{Actor, ActorRef};
+use tokio::sync::oneshot;
+
+use super::intake::{Batch, Losses, Ticket};
+use super::store_writer::Write;
+use super::supervisor::Address;
+use super::{Outcome, WatchedBroker};
+use crate::clock;
+use crate::export::metrics::Metrics;
+use crate::model::tracker::Settings;
+use crate::model::{Gap, GapCause, Interval, Micros, Observation, Tracker};
+
+const TICK: Duration = Duration::from_millis(100);
+const RESTORE_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub enum Work {
+    Observe(Batch),
+    Tick,
+}
+
+#[derive(Clone)]
+pub struct Correlator {
+    pub brokers: Arc<[Arc<WatchedBroker>]>,
+    pub writer: Address<Write>,
+    pub losses: Arc<Losses>,
+    pub metrics: Arc<Metrics>,
+    pub has_run_before: Arc<AtomicBool>,
+}
+
+pub struct State {
+    trackers: Vec<Tracker>,
+    next_row: u64,
+}
+
+impl Actor for Correlator {
+    type Msg = Work;
+    type State = State;
+    type Arguments = ();
+
+    async fn pre_start(&self, myself: ActorRef<Work>, (): ()) -> Outcome<State> {
+        // Asked of the writer, so that the answer includes what our predecessor sent it.
+        let (reply, answer) = oneshot::channel();
+        let asked = async {
+            self.writer.send(Write::Restore(reply)).await;
+            answer.await
+        };
+        let (saved, next_row, alive_at) = tokio::time::timeout(RESTORE_TIMEOUT, asked).await???;
+        let trackers = self
+            .brokers
+            .iter()
+            .zip(saved)
+            .map(|(broker, saved)| Tracker::new(Settings::from(&broker.config), saved));
+        let mut state = State { trackers: trackers.collect(), next_row };
+        if self.has_run_before.swap(true, Ordering::Relaxed) {
+            // The sources carry on, and may vouch for replies that died with the old state.
+            state
+                .trackers
+                .iter_mut()
+                .for_each(|tracker| tracker.distrust_silence_before(clock::now()));
+        } else if let Some(since) = alive_at {
+            state.add_gap(GapCause::AgentStopped, since);
+        }
+        myself.cast(Work::Tick)?;
+        Ok(state)
+    }
+
+    async fn handle(&self, myself: ActorRef<Work>, work: Work, state: &mut State) -> Outcome {
+        if let Some(since) = self.losses.take() {
+            self.metrics.count_dropped("pipeline", "lost_batches", 1);
+            state.add_gap(GapCause::ObservationsShed, since);
+            state.trackers.iter_mut().for_each(Tracker::report_again);
+        }
+        match work {
+            Work::Observe(Batch { broker, observations, ticket }) => {
+                observations
+                    .into_iter()
+                    .for_each(|observation| state.trackers[broker].handle(observation));
+                self.report(broker, ticket, state).await;
+            }
+            Work::Tick => {
+                for broker in 0..self.brokers.len() {
+                    self.report(broker, self.losses.ticket(), state).await;
+                    self.publish(broker, &mut state.trackers[broker]);
+                }
+                myself.send_after(TICK, || Work::Tick);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl State {
+    fn add_gap(&mut self, cause: GapCause, since: Micros) {
+        let gap = Gap::everywhere(cause, Interval::new(since, clock::now()));
+        self.trackers.iter_mut().for_each(|tracker| tracker.handle(Observation::Gap(gap.clone())));
+    }
+}
+
+impl Correlator {
+    async fn report(&self, broker: usize, ticket: Ticket, state: &mut State) {
+        let changes = state.trackers[broker].poll(clock::now(), &mut state.next_row);
+        if changes.is_empty() {
+            ticket.settle();
+        } else {
+            self.writer.send(Write::Changes { broker, changes, ticket }).await;
+        }
+    }
+
+    fn publish(&self, broker: usize, tracker: &mut Tracker) {
+        let published = &self.brokers[broker].interest;
+        if let Some(interest) =
+            tracker.take_interest().filter(|interest| *interest != **published.borrow())
+        {
+            published.send_replace(Arc::new(interest));
+        }
+        let shed = tracker.take_shed();
+        self.metrics.count_dropped("correlator", "too_many_routes", shed.too_many_routes);
+        self.metrics.count_dropped("correlator", "too_many_open_flows", shed.too_many_open);
+        self.metrics.count_dropped("correlator", "too_many_stray_replies", shed.too_many_strays);
+    }
+}

@@ -1,0 +1,124 @@
+//! Reads one node's counters at every interval, and reports the times when that cannot be done.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ractor::{Actor, ActorRef};
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::watched::{Round, Source};
+use super::{NodeView, Outcome};
+use crate::brokers::Standing;
+use crate::clock;
+use crate::model::findings::Trends;
+use crate::model::{Gap, GapCause, Interval, Micros, Observation};
+
+/// Listing costs the broker time for every queue, so a node with thousands is asked less often.
+const PAUSE_PER_ADDRESS: Duration = Duration::from_millis(1);
+
+#[derive(Clone)]
+pub struct MetadataRefresher(pub Source);
+
+/// How the last round went.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Contact {
+    Starting,
+    Active { connection: u64 },
+    Passive { since: Micros },
+    Lost,
+}
+
+pub struct State {
+    connection_changed: watch::Receiver<()>,
+    trends: Trends,
+    contact: Contact,
+    /// When the node's condition was last known.
+    known_at: Micros,
+    unwatched_since: Option<Micros>,
+}
+
+impl Actor for MetadataRefresher {
+    type Msg = Round;
+    type State = State;
+    type Arguments = ();
+
+    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<State> {
+        myself.cast(Round)?;
+        let connection_changed = self.0.node.connection_changed.clone();
+        Ok(State {
+            connection_changed,
+            trends: Trends::default(),
+            contact: Contact::Starting,
+            known_at: clock::now(),
+            unwatched_since: None,
+        })
+    }
+
+    async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
+        let (source, began) = (&self.0, Instant::now());
+        state.connection_changed.mark_unchanged();
+        let standing = source.node.topology.survey().await.ok();
+        let (observations, view) = state.take_in(standing, source, clock::now());
+        let pause =
+            PAUSE_PER_ADDRESS * view.as_ref().map_or(0, |view| view.survey.addresses.len() as u32);
+        // The counters go first, so that a request is counted before it is seen.
+        source.intake.send(observations).await;
+        source.view().send_replace(view.map(Arc::new));
+        let _ = tokio::time::timeout_at(
+            began + pause.max(source.interval()),
+            state.connection_changed.changed(),
+        )
+        .await;
+        Ok(myself.cast(Round)?)
+    }
+}
+
+impl State {
+    fn take_in(
+        &mut self,
+        standing: Option<Standing>,
+        source: &Source,
+        now: Micros,
+    ) -> (Vec<Observation>, Option<NodeView>) {
+        let node = source.node.index;
+        let gap = |cause, from| {
+            Observation::Gap(Gap {
+                node: Some(node),
+                ..Gap::everywhere(cause, Interval::new(from, now))
+            })
+        };
+        let contact = match (&standing, self.contact) {
+            (Some(Standing::Active { survey, .. }), _) => {
+                Contact::Active { connection: survey.connection }
+            }
+            (Some(Standing::Passive), passive @ Contact::Passive { .. }) => passive,
+            (Some(Standing::Passive), _) => Contact::Passive { since: now },
+            (None, _) => Contact::Lost,
+        };
+        let mut observations = Vec::new();
+        let previous = std::mem::replace(&mut self.contact, contact);
+        if contact == Contact::Lost || (contact != previous && previous != Contact::Starting) {
+            observations.push(gap(GapCause::BrokerUnreachable, self.known_at));
+        }
+        if contact != Contact::Lost {
+            self.known_at = now;
+        }
+        if let Contact::Passive { since } = contact {
+            observations.push(Observation::Passive { node, period: Interval::new(since, now) });
+        }
+        let Some(Standing::Active { survey, consumers, has_unwatched_peer }) = standing else {
+            self.unwatched_since = None;
+            return (observations, None);
+        };
+        // A peer may have joined at any time since the round before.
+        let joined_after = survey.asked_at - source.broker.config.sample_interval;
+        self.unwatched_since =
+            has_unwatched_peer.then(|| self.unwatched_since.unwrap_or(joined_after));
+        observations.extend(self.unwatched_since.map(|since| gap(GapCause::UnwatchedNode, since)));
+        let assessment = self.trends.assess(&survey, &source.broker.config.routes);
+        let survey = Arc::new(survey);
+        observations.push(Observation::Counters(survey.clone()));
+        (observations, Some(NodeView { survey, consumers, assessment }))
+    }
+}

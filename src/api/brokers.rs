@@ -1,0 +1,143 @@
+//! The brokers as they are now: health, queues and findings.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+
+use super::problem::Path;
+use super::{Answer, Problem, Shared, views};
+use crate::actors::{NodeView, WatchedBroker};
+use crate::brokers::health::{PartHealth, Status};
+use crate::model::findings;
+use crate::model::survey::QueueReading;
+
+/// Each broker, and how each part of its adapter is doing.
+#[utoipa::path(get, path = "/api/v1/brokers", operation_id = "brokers", responses((status = 200, body = views::Brokers)))]
+pub async fn list(agent: Shared) -> Json<views::Brokers> {
+    Json(views::Brokers { brokers: agent.brokers.iter().map(|broker| describe(broker)).collect() })
+}
+
+pub fn describe(broker: &WatchedBroker) -> views::Broker {
+    let health = broker.adapter.health();
+    let mut by_part = BTreeMap::<&str, Vec<&PartHealth>>::new();
+    for (name, part) in health.iter().flat_map(|node| node.all_parts()) {
+        by_part.entry(name).or_default().push(part);
+    }
+    let nodes = health.iter().map(|node| views::Node {
+        name: node.name.clone(),
+        status: node.status(),
+        version: node.version.clone(),
+        parts: node.all_parts().map(|(name, health)| (name.to_owned(), part(&[health]))).collect(),
+    });
+    views::Broker {
+        name: broker.config.name.to_string(),
+        kind: broker.config.kind.to_string(),
+        status: Status::of_all(health.iter().map(|node| node.status())),
+        capture: broker.config.capture,
+        parts: by_part.into_iter().map(|(name, all)| (name.to_owned(), part(&all))).collect(),
+        nodes: nodes.collect(),
+    }
+}
+
+fn part(on_each_node: &[&PartHealth]) -> views::Part {
+    let worst = on_each_node.iter().max_by_key(|health| health.status());
+    let status = Status::of_all(on_each_node.iter().map(|health| health.status()));
+    views::Part { status, detail: worst.and_then(|health| health.detail()).map(str::to_owned) }
+}
+
+/// A broker's queues on every node, with their counters and consumers.
+#[utoipa::path(
+    get,
+    path = "/api/v1/brokers/{broker}/queues",
+    params(("broker" = String, Path)),
+    responses((status = 200, body = views::Queues), (status = 404, body = Problem))
+)]
+pub async fn queues(agent: Shared, Path(name): Path<String>) -> Answer<views::Queues> {
+    let broker = agent.broker(&name)?;
+    let views = broker.current_views();
+    let serving =
+        broker.adapter.health().iter().filter(|node| node.status() != Status::Standby).count();
+    let exact = views.len() == serving && views.iter().all(|(_, view)| view.survey.is_exhaustive);
+    let mut queues = Vec::new();
+    for (node, view) in &views {
+        let mut consumers = BTreeMap::<&str, Vec<views::Consumer>>::new();
+        for consumer in view.consumers.iter() {
+            let crate::brokers::Consumer { user, remote_address, protocol, client_id, .. } =
+                consumer.clone();
+            consumers.entry(&consumer.queue).or_default().push(views::Consumer {
+                user,
+                remote_address,
+                protocol,
+                client_id,
+            });
+        }
+        queues.extend(view.survey.queues().map(|(address, queue)| {
+            views::Queue {
+                name: queue.name.to_string(),
+                address: address.to_string(),
+                broker: name.clone(),
+                node: node.clone(),
+                kind: queue.kind,
+                load: load([(&**view, queue)]),
+                scheduled: queue.counters.scheduled,
+                added: queue.counters.added,
+                acknowledged: queue.counters.acknowledged,
+                expired: queue.counters.expired,
+                dead_lettered: queue.counters.dead_lettered,
+                // The list of consumers is refreshed less often than their count.
+                consumed_by: consumers
+                    .remove(&*queue.name)
+                    .filter(|_| queue.counters.consumers > 0)
+                    .unwrap_or_default(),
+                read_at: view.survey.answered_at.to_iso(),
+            }
+        }));
+    }
+    queues.sort_by(|left, right| left.name.cmp(&right.name));
+    Ok(Json(views::Queues { queues, exact }))
+}
+
+/// The sum over some queues.
+pub fn load<'a>(queues: impl IntoIterator<Item = (&'a NodeView, &'a QueueReading)>) -> views::Load {
+    let mut load = views::Load::default();
+    for (view, queue) in queues {
+        if let Some(rates) = view.assessment.rates.get(&queue.name) {
+            *load.in_per_second.get_or_insert(0.0) += rates.incoming;
+            *load.out_per_second.get_or_insert(0.0) += rates.outgoing;
+        }
+        load.depth = load.depth.saturating_add(queue.counters.depth);
+        load.in_delivery = load.in_delivery.saturating_add(queue.counters.in_delivery);
+        load.consumers = load.consumers.saturating_add(queue.counters.consumers);
+    }
+    load
+}
+
+/// What is wrong now, by the brokers' counters.
+#[utoipa::path(get, path = "/api/v1/findings", responses((status = 200, body = views::Findings)))]
+pub async fn findings(agent: Shared) -> Json<views::Findings> {
+    Json(views::Findings {
+        findings: agent.brokers.iter().flat_map(|broker| findings_of(broker, |_| true)).collect(),
+    })
+}
+
+pub fn findings_of(
+    broker: &WatchedBroker,
+    is_wanted: impl Fn(&findings::Finding) -> bool,
+) -> Vec<views::Finding> {
+    let mut all = Vec::new();
+    for (node, view) in broker.current_views() {
+        all.extend(view.assessment.findings.iter().filter(|finding| is_wanted(finding)).map(
+            |finding| views::Finding {
+                kind: finding.kind,
+                severity: finding.severity,
+                broker: broker.config.name.to_string(),
+                node: node.clone(),
+                subject: finding.queue.to_string(),
+                since: finding.since.to_iso(),
+                message: finding.message.clone(),
+                remedy: finding.remedy.to_owned(),
+            },
+        ));
+    }
+    all
+}

@@ -1,0 +1,153 @@
+//! Stored flows.
+
+use axum::Json;
+use axum::http::StatusCode;
+use serde::Deserialize;
+use strum::IntoEnumIterator;
+use utoipa::IntoParams;
+
+use super::problem::{Path, Query};
+use super::{Answer, Problem, Shared, views};
+use crate::clock;
+use crate::config::values::parse_duration;
+use crate::model::ids::from_hex;
+use crate::model::{Micros, State};
+use crate::store::{Cursor, FlowFilter};
+
+const DEFAULT_LIMIT: u32 = 100;
+const MAX_LIMIT: u32 = 10_000;
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[into_params(parameter_in = Query, rename_all = "camelCase")]
+pub struct Search {
+    broker: Option<String>,
+    /// A request address.
+    #[serde(alias = "requestAddress")]
+    route: Option<String>,
+    /// One state, or several with commas between.
+    state: Option<String>,
+    /// An RFC 3339 time, or a duration ago, such as `10m`.
+    since: Option<String>,
+    until: Option<String>,
+    correlation_id: Option<String>,
+    trace_id: Option<String>,
+    /// From 1 to 10,000. The default is 100.
+    limit: Option<u32>,
+    /// The `nextCursor` of the page before.
+    cursor: Option<String>,
+}
+
+/// Flows, newest first.
+#[utoipa::path(
+    get,
+    path = "/api/v1/rr/flows",
+    operation_id = "flows",
+    params(Search),
+    responses((status = 200, body = views::Flows), (status = 400, body = Problem))
+)]
+pub async fn list(agent: Shared, Query(search): Query<Search>) -> Answer<views::Flows> {
+    let limit = search.limit.unwrap_or(DEFAULT_LIMIT);
+    if !(1..=MAX_LIMIT).contains(&limit) {
+        return Err(Problem::bad_parameter(
+            "limit",
+            format!("give a number from 1 to {MAX_LIMIT}, and page with `cursor`"),
+        ));
+    }
+    let filter = FlowFilter {
+        id: None,
+        states: states(search.state.as_deref())?,
+        since: parameter("since", search.since, instant)?,
+        until: parameter("until", search.until, instant)?,
+        trace_id: parameter("traceId", search.trace_id, |text| {
+            from_hex(text).ok_or("a trace id has 32 hexadecimal digits")
+        })?,
+        before: parameter("cursor", search.cursor, |text| {
+            cursor(text).ok_or("pass the `nextCursor` of an earlier answer")
+        })?,
+        broker: search.broker,
+        route: search.route,
+        correlation_id: search.correlation_id,
+    };
+    let mut found = agent.read(move |reader| reader.flows(&filter, limit + 1)).await?;
+    let has_more = found.len() > limit as usize;
+    found.truncate(limit as usize);
+    let next_cursor = found
+        .last()
+        .filter(|_| has_more)
+        .map(|last| format!("{}_{}", last.cursor.0.0, last.cursor.1));
+    Ok(Json(views::Flows {
+        flows: found.iter().map(|stored| views::Flow::new(&stored.broker, &stored.flow)).collect(),
+        next_cursor,
+    }))
+}
+
+/// One flow, with its timeline.
+#[utoipa::path(
+    get,
+    path = "/api/v1/rr/flows/{id}",
+    operation_id = "flow",
+    params(("id" = String, Path)),
+    responses((status = 200, body = views::FlowDetail), (status = 404, body = Problem))
+)]
+pub async fn one(agent: Shared, Path(id): Path<String>) -> Answer<views::FlowDetail> {
+    let filter =
+        FlowFilter { id: parameter("id", Some(id.clone()), str::parse)?, ..FlowFilter::default() };
+    let found = agent.read(move |reader| {
+        reader
+            .flows(&filter, 1)?
+            .pop()
+            .map(|stored| Ok((reader.timeline(&stored)?, stored)))
+            .transpose()
+    });
+    let missing = || {
+        Problem::new(
+            StatusCode::NOT_FOUND,
+            format!("there is no flow {id}; retention may have removed it"),
+        )
+    };
+    let (timeline, stored) = found.await?.ok_or_else(missing)?;
+    let timeline = timeline.into_iter().map(|event| views::Event {
+        at: event.at.to_iso(),
+        kind: event.kind,
+        detail: event.detail.as_deref().map(str::to_owned),
+    });
+    Ok(Json(views::FlowDetail {
+        flow: views::Flow::new(&stored.broker, &stored.flow),
+        explanation: stored.flow.reason.map(|reason| reason.explain().to_owned()),
+        timeline: timeline.collect(),
+    }))
+}
+
+fn parameter<T, E: std::fmt::Display>(
+    name: &str,
+    text: Option<String>,
+    parse: impl Fn(&str) -> Result<T, E>,
+) -> Result<Option<T>, Problem> {
+    text.map(|text| parse(text.trim()).map_err(|error| Problem::bad_parameter(name, error)))
+        .transpose()
+}
+
+pub fn states(list: Option<&str>) -> Result<Vec<State>, Problem> {
+    let names = list.unwrap_or_default().split(',').map(str::trim).filter(|name| !name.is_empty());
+    let unknown = |name: &str| {
+        let known: Vec<&str> = State::iter().map(Into::into).collect();
+        Problem::bad_parameter("state", format!("{name:?} is not one of {}", known.join(", ")))
+    };
+    names.map(|name| name.replace('-', "_").parse().map_err(|_| unknown(name))).collect()
+}
+
+fn instant(text: &str) -> Result<Micros, String> {
+    let exact = text.parse::<jiff::Timestamp>().map(|time| Micros(time.as_microsecond()));
+    let found = exact.or_else(|_| parse_duration(text).map(|ago| clock::now() - ago));
+    found.map_err(|_| {
+        format!(
+            "{text:?} is neither a time such as 2026-01-31T08:00:00Z nor a duration such as 10m"
+        )
+    })
+}
+
+fn cursor(text: &str) -> Option<Cursor> {
+    let (started_at, seq) = text.split_once('_')?;
+    Some(Cursor(Micros(started_at.parse().ok()?), seq.parse().ok()?))
+}

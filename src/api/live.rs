@@ -1,0 +1,100 @@
+//! The live feed of flows, over a WebSocket.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::ws::rejection::WebSocketUpgradeRejection;
+use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade};
+use axum::http::StatusCode;
+use axum::response::Response;
+use futures_util::SinkExt;
+use serde::Deserialize;
+use tokio::sync::broadcast::{Receiver, error::RecvError};
+use utoipa::IntoParams;
+
+use super::problem::Query;
+use super::views::{Flow, LiveEvent};
+use super::{Agent, Problem, Shared, flows};
+use crate::store::Transition;
+
+/// A client that reads nothing for this long loses its place.
+const SEND_TIMEOUT: Duration = Duration::from_secs(10);
+/// Clients have nothing to say.
+const MAX_INCOMING: usize = 1_024;
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Selection {
+    /// A request address.
+    route: Option<String>,
+    /// One state, or several with commas between.
+    state: Option<String>,
+}
+
+/// A WebSocket that sends a `LiveEvent` for each flow that is new or in a new state.
+#[utoipa::path(
+    get,
+    path = "/api/v1/live",
+    operation_id = "live",
+    params(Selection),
+    responses((status = 101, description = "The feed follows"), (status = 503, body = Problem))
+)]
+pub async fn feed(
+    agent: Shared,
+    Query(selection): Query<Selection>,
+    upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
+) -> Result<Response, Problem> {
+    let states = flows::states(selection.state.as_deref())?;
+    let upgrade = upgrade.map_err(|error| {
+        Problem::new(error.status(), "this route is a WebSocket; `brokerscope watch` reads it")
+    })?;
+    let full = |_| {
+        Problem::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "the live feed has all the clients that it can take; close one",
+        )
+    };
+    let place = agent.live_clients.clone().try_acquire_owned().map_err(full)?;
+    let commits = agent.live.subscribe();
+    let is_wanted = move |Transition { flow, .. }: &Transition| {
+        (states.is_empty() || states.contains(&flow.state))
+            && (selection.route.is_none()
+                || selection.route.as_deref() == flow.request_address.as_deref())
+    };
+    let upgrade = upgrade
+        .max_message_size(MAX_INCOMING)
+        .max_frame_size(MAX_INCOMING)
+        .read_buffer_size(MAX_INCOMING);
+    Ok(upgrade.max_write_buffer_size(1 << 20).on_upgrade(async move |socket| {
+        relay(socket, commits, &agent, is_wanted).await;
+        drop(place);
+    }))
+}
+
+async fn relay(
+    mut socket: WebSocket,
+    mut commits: Receiver<Arc<[Transition]>>,
+    agent: &Agent,
+    is_wanted: impl Fn(&Transition) -> bool,
+) -> Option<()> {
+    loop {
+        let events: Vec<LiveEvent> = tokio::select! {
+            commit = commits.recv() => match commit {
+                Ok(transitions) => transitions.iter().filter(|it| is_wanted(it)).map(|it| {
+                    LiveEvent::Flow { flow: Box::new(Flow::new(&agent.config.brokers[it.broker].name, &it.flow)) }
+                }).collect(),
+                Err(RecvError::Lagged(commits)) => vec![LiveEvent::Lagged { commits }],
+                Err(RecvError::Closed) => return None,
+            },
+            incoming = socket.recv() => incoming?.ok().map(|_| Vec::new())?,
+        };
+        let sent = async {
+            for event in events {
+                socket.feed(Message::text(serde_json::to_string(&event).ok()?)).await.ok()?;
+            }
+            socket.flush().await.ok()
+        };
+        tokio::time::timeout(SEND_TIMEOUT, sent).await.ok()??;
+    }
+}

@@ -1,0 +1,78 @@
+//! The Prometheus scrape.
+
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use strum::IntoEnumIterator;
+
+use super::{Problem, Shared, brokers};
+use crate::actors::WatchedBroker;
+use crate::brokers::health::Status;
+use crate::clock;
+use crate::export::metrics::{CONTENT_TYPE, GaugeFamily, Gauges};
+use crate::model::coverage::ratio;
+use crate::model::findings::FindingKind;
+use crate::model::survey::QueueKind;
+use crate::store::Window;
+
+/// For each broker. The deepest queues are the ones reported.
+const MAX_QUEUE_SERIES: usize = 1_000;
+
+/// Metrics in the OpenMetrics text format.
+#[utoipa::path(get, path = "/metrics", operation_id = "metrics", responses((status = 200, body = String)))]
+pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
+    let window = Window::recent(clock::now());
+    let (routes, spans_waiting) = agent
+        .read(move |reader| Ok((reader.route_totals(window)?, reader.spans_waiting()?)))
+        .await?;
+    let mut gauges = Gauges::default();
+    gauges
+        .family("spans_waiting", "Spans that the trace store has not accepted yet")
+        .add(&[], spans_waiting as f64);
+    let coverage = gauges.family(
+        "coverage_ratio",
+        "Requests seen over requests counted, in about the last five minutes",
+    );
+    for route in &routes {
+        if let Some((address, ratio)) = route.address.as_ref().zip(ratio(route.seen, route.counted))
+        {
+            coverage.add(&[("broker", &route.broker), ("route", address)], ratio);
+        }
+    }
+    let up =
+        gauges.family("broker_up", "1 unless no node of the broker can be read or is on standby");
+    let findings = gauges.family("findings", "Findings that hold now");
+    let messages = gauges.family("queue_messages", "Messages in a lasting queue, over all nodes");
+    let dead_letters =
+        gauges.family("dead_letters", "Messages in a dead-letter or expiry queue, over all nodes");
+    for broker in agent.brokers.iter() {
+        let name = ("broker", &*broker.config.name);
+        up.add(&[name], f64::from(brokers::describe(broker).status != Status::Down));
+        let current = brokers::findings_of(broker, |_| true);
+        for kind in FindingKind::iter() {
+            findings.add(
+                &[name, ("kind", &kind.to_string())],
+                current.iter().filter(|finding| finding.kind == kind).count() as f64,
+            );
+        }
+        add_depths(broker, &messages, &dead_letters);
+    }
+    let text = agent
+        .metrics
+        .render(&gauges)
+        .map_err(|error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
+    Ok(([(header::CONTENT_TYPE, CONTENT_TYPE)], text))
+}
+
+fn add_depths(broker: &WatchedBroker, messages: &GaugeFamily, dead_letters: &GaugeFamily) {
+    let views = broker.current_views();
+    let queues = views.iter().flat_map(|(_, view)| view.survey.queues()).map(|(_, queue)| queue);
+    let mut lasting: Vec<_> = queues.filter(|queue| queue.kind != QueueKind::Temporary).collect();
+    lasting.sort_by_key(|queue| std::cmp::Reverse(queue.counters.depth));
+    for queue in lasting.into_iter().take(MAX_QUEUE_SERIES) {
+        let labels = [("broker", &*broker.config.name), ("queue", &*queue.name)];
+        messages.add(&labels, queue.counters.depth as f64);
+        if queue.kind.holds_remains() {
+            dead_letters.add(&labels, queue.counters.depth as f64);
+        }
+    }
+}

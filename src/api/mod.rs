@@ -1,0 +1,146 @@
+//! The HTTP API. `views` holds its JSON, which the command line reads back.
+
+mod access;
+mod brokers;
+mod flows;
+mod live;
+mod metrics;
+mod problem;
+mod stats;
+pub mod views;
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use axum::routing::get;
+use axum::{Json, Router, middleware};
+use tokio::sync::Semaphore;
+use utoipa::OpenApi;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+pub use self::problem::Problem;
+use crate::actors::{LiveFeed, WatchedBroker};
+use crate::config::Config;
+use crate::export::metrics::Metrics;
+use crate::store::{self, Database, Reader};
+
+/// Queries run one beside the other up to this many, so that readers cannot starve the writer.
+const MAX_QUERIES: usize = 2;
+const MAX_LIVE_CLIENTS: usize = 32;
+
+/// What the handlers can reach.
+pub struct Agent {
+    config: Arc<Config>,
+    brokers: Arc<[Arc<WatchedBroker>]>,
+    database: Database,
+    metrics: Arc<Metrics>,
+    live: LiveFeed,
+    queries: Arc<Semaphore>,
+    live_clients: Arc<Semaphore>,
+}
+
+type Shared = axum::extract::State<Arc<Agent>>;
+type Answer<T> = Result<Json<T>, Problem>;
+
+impl Agent {
+    pub fn new(
+        config: Arc<Config>,
+        brokers: Arc<[Arc<WatchedBroker>]>,
+        database: Database,
+        metrics: Arc<Metrics>,
+        live: LiveFeed,
+    ) -> Self {
+        let [queries, live_clients] =
+            [MAX_QUERIES, MAX_LIVE_CLIENTS].map(|limit| Arc::new(Semaphore::new(limit)));
+        Self { config, brokers, database, metrics, live, queries, live_clients }
+    }
+
+    fn broker(&self, name: &str) -> Result<&WatchedBroker, Problem> {
+        let found = self.brokers.iter().find(|broker| *broker.config.name == *name);
+        found.map(Arc::as_ref).ok_or_else(|| {
+            let names: Vec<&str> = self.brokers.iter().map(|broker| &*broker.config.name).collect();
+            Problem::new(
+                StatusCode::NOT_FOUND,
+                format!("no broker is called {name:?}; this agent has {}", names.join(", ")),
+            )
+        })
+    }
+
+    async fn read<T: Send + 'static>(
+        &self,
+        query: impl FnOnce(&Reader) -> store::Result<T> + Send + 'static,
+    ) -> Result<T, Problem> {
+        let (turn, database) = (self.queries.clone().acquire_owned().await, self.database.clone());
+        let read = tokio::task::spawn_blocking(move || {
+            let _held_even_if_the_client_leaves = turn;
+            query(&Reader::open(&database)?)
+        });
+        let failed = |error: &dyn std::fmt::Display| {
+            Problem::new(
+                StatusCode::INTERNAL_SERVER_ERROR,
+                format!("cannot read the database: {error}"),
+            )
+        };
+        read.await.map_err(|error| failed(&error))?.map_err(|error| failed(&error))
+    }
+}
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "brokerscope", description = "Which requests were answered, how fast, and which were not and why."),
+    components(schemas(Problem, views::LiveEvent)),
+    security((), ("token" = []))
+)]
+struct Document;
+
+pub fn router(agent: Agent) -> Router {
+    let agent = Arc::new(agent);
+    let guarded = OpenApiRouter::new()
+        .routes(routes!(metrics::scrape))
+        .routes(routes!(brokers::list))
+        .routes(routes!(brokers::queues))
+        .routes(routes!(brokers::findings))
+        .routes(routes!(stats::stats))
+        .routes(routes!(stats::diagnostics))
+        .routes(routes!(flows::list))
+        .routes(routes!(flows::one))
+        .routes(routes!(live::feed))
+        .route_layer(middleware::from_fn_with_state(agent.clone(), access::require_reader));
+    let open = OpenApiRouter::with_openapi(Document::openapi())
+        .routes(routes!(alive))
+        .routes(routes!(ready));
+    let (router, mut document) = open.merge(guarded).split_for_parts();
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("token", bearer);
+    // As text it takes a fraction of the memory.
+    let document = axum::body::Bytes::from(document.to_json().unwrap_or_default());
+    router
+        .route(
+            "/openapi.json",
+            get(async move || ([("content-type", "application/json")], document)),
+        )
+        .fallback(async || {
+            Problem::new(StatusCode::NOT_FOUND, "there is no such route; /openapi.json lists them")
+        })
+        .method_not_allowed_fallback(async || {
+            Problem::new(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "this route does not take that method; see /openapi.json",
+            )
+        })
+        .with_state(agent)
+}
+
+/// The agent is running, whatever the state of its brokers.
+#[utoipa::path(get, path = "/healthz", security(()), responses((status = 200, body = String)))]
+async fn alive() -> &'static str {
+    "ok\n"
+}
+
+/// The agent has started. Its brokers play no part: an unready sidecar would take one out of service.
+#[utoipa::path(get, path = "/readyz", security(()), responses((status = 200, body = String)))]
+async fn ready() -> &'static str {
+    "ok\n"
+}

@@ -1,0 +1,222 @@
+//! Each route over a window: its figures, and what they mean.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use super::problem::Query;
+use super::{Agent, Answer, Problem, Shared, brokers, views};
+use crate::actors::WatchedBroker;
+use crate::brokers::health::Status;
+use crate::clock;
+use crate::config::values::parse_duration;
+use crate::model::coverage::ratio;
+use crate::model::diagnostics::{self, Note, NoteKind, RouteFacts};
+use crate::model::intervals::IntervalSet;
+use crate::model::survey::QueueKind;
+use crate::model::{GapCause, Micros};
+use crate::store::{RouteTotals, StoredGap, Window};
+
+const MAX_UNTRACED: usize = 10;
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Scope {
+    /// How far back to look, such as `90s` or `2h`. The default is `15m`.
+    window: Option<String>,
+    broker: Option<String>,
+    /// One request address.
+    route: Option<String>,
+}
+
+/// Counts, latency percentiles and coverage for each route.
+#[utoipa::path(get, path = "/api/v1/rr/stats", params(Scope), responses((status = 200, body = views::Stats), (status = 400, body = Problem)))]
+pub async fn stats(agent: Shared, Query(scope): Query<Scope>) -> Answer<views::Stats> {
+    gather(&agent, &scope).await.map(Json)
+}
+
+/// For each route, why it fails or why little of it is seen.
+#[utoipa::path(get, path = "/api/v1/rr/diagnostics", params(Scope), responses((status = 200, body = views::Diagnostics), (status = 400, body = Problem)))]
+pub async fn diagnostics(agent: Shared, Query(scope): Query<Scope>) -> Answer<views::Diagnostics> {
+    let views::Stats { routes, notes, .. } = gather(&agent, &scope).await?;
+    let routes = routes.into_iter().map(
+        |views::RouteStats { broker, request_address, coverage, notes, .. }| {
+            let on_route = |finding: &crate::model::findings::Finding| {
+                Some(&*finding.address) == request_address.as_deref()
+            };
+            let findings = agent
+                .broker(&broker)
+                .map(|watched| brokers::findings_of(watched, on_route))
+                .unwrap_or_default();
+            views::RouteDiagnostics { broker, request_address, coverage, findings, notes }
+        },
+    );
+    Ok(Json(views::Diagnostics { routes: routes.collect(), notes }))
+}
+
+async fn gather(agent: &Agent, scope: &Scope) -> Result<views::Stats, Problem> {
+    let length = parse_duration(scope.window.as_deref().unwrap_or("15m"))
+        .map_err(|error| Problem::bad_parameter("window", error))?;
+    let window = Window::last(length, clock::now());
+    scope.broker.as_deref().map(|name| agent.broker(name)).transpose()?;
+    let (totals, gaps) =
+        agent.read(move |reader| Ok((reader.route_totals(window)?, reader.gaps(window)?))).await?;
+    let is_wanted = |broker: &str| scope.broker.as_deref().is_none_or(|wanted| wanted == broker);
+
+    let mut routes = Vec::new();
+    for route in totals.iter().filter(|route| is_wanted(&route.broker)) {
+        let broker = agent.broker(&route.broker).ok();
+        let is_traced = broker.zip(route.address.as_ref()).is_some_and(|(broker, address)| {
+            let rules = &broker.config.routes;
+            rules.may_trace(address) && (!route.is_retired || !rules.discovers())
+        });
+        let is_asked_for =
+            scope.route.is_none() || scope.route.as_deref() == route.address.as_deref();
+        if is_asked_for && (is_traced || !route.verdicts.is_empty()) {
+            routes.push(route_stats(route, broker, &gaps));
+        }
+    }
+    let (mut untraced, mut notes) = (Vec::new(), Vec::new());
+    for broker in agent.brokers.iter().filter(|broker| is_wanted(&broker.config.name)) {
+        let busy = if scope.route.is_none() { busy_untraced(broker, &totals) } else { Vec::new() };
+        let has_routes = routes.iter().any(|route| *route.broker == *broker.config.name);
+        notes.extend(broker_notes(broker, has_routes, !busy.is_empty(), scope.route.as_deref()));
+        untraced.extend(busy);
+    }
+    Ok(views::Stats { from: window.from.to_iso(), to: window.to.to_iso(), routes, untraced, notes })
+}
+
+fn route_stats(
+    route: &RouteTotals,
+    broker: Option<&WatchedBroker>,
+    gaps: &[StoredGap],
+) -> views::RouteStats {
+    let mut blind = BTreeMap::<GapCause, IntervalSet>::new();
+    for gap in gaps.iter().filter(|gap| {
+        gap.broker == route.broker && (gap.address.is_none() || gap.address == route.address)
+    }) {
+        blind.entry(gap.cause).or_default().insert(gap.period);
+    }
+    let located = broker.zip(route.address.as_deref());
+    let queue = located.and_then(|(broker, address)| address_load(broker, address));
+    let facts = RouteFacts {
+        verdicts: route.verdicts.clone(),
+        seen: route.seen,
+        total: route.counted,
+        exists: located
+            .filter(|(broker, _)| !broker.current_views().is_empty())
+            .map(|_| queue.is_some()),
+        not_sampled: located.and_then(|(broker, address)| obstacle(broker, address)),
+        gaps: blind.iter().map(|(cause, periods)| (*cause, periods.total_length())).collect(),
+    };
+    let mut counts = BTreeMap::new();
+    route
+        .verdicts
+        .iter()
+        .for_each(|((state, _), count)| *counts.entry(*state).or_default() += count);
+    let percentile = |share| route.latencies.percentile(share).map(Micros::as_millis_f64);
+    views::RouteStats {
+        broker: route.broker.to_string(),
+        request_address: route.address.as_deref().map(str::to_owned),
+        counts,
+        latency: views::Latency {
+            p50_ms: percentile(0.5),
+            p95_ms: percentile(0.95),
+            p99_ms: percentile(0.99),
+            samples: route.latencies.count(),
+        },
+        coverage: views::Coverage {
+            ratio: ratio(route.seen, route.counted),
+            seen: route.seen,
+            total: route.counted,
+            exact: blind.keys().all(|cause| !cause.hides_counters()),
+        },
+        queue,
+        notes: diagnostics::diagnose(&facts),
+    }
+}
+
+fn obstacle(broker: &WatchedBroker, address: &str) -> Option<Note> {
+    broker.adapter.nodes().iter().find_map(|node| node.browser.as_ref()?.obstacle(address))
+}
+
+fn address_load(broker: &WatchedBroker, address: &str) -> Option<views::Load> {
+    let views = broker.current_views();
+    let readings =
+        views.iter().filter_map(|(_, view)| Some((&**view, view.survey.addresses.get(address)?)));
+    let queues: Vec<_> = readings
+        .flat_map(|(view, reading)| reading.queues.iter().map(move |queue| (view, queue)))
+        .collect();
+    (!queues.is_empty()).then(|| brokers::load(queues))
+}
+
+/// The addresses that have traffic and might be routes, were a request ever seen on them.
+fn busy_untraced(broker: &WatchedBroker, known: &[RouteTotals]) -> Vec<views::Untraced> {
+    let (name, interest) = (&broker.config.name, broker.interest.borrow().clone());
+    let mut busy = BTreeMap::new();
+    for (_, view) in broker.current_views() {
+        for (address, queue) in view.survey.queues() {
+            let has_traffic =
+                view.assessment.rates.get(&queue.name).is_some_and(|rates| rates.incoming > 0.0);
+            let is_candidate = queue.kind == QueueKind::Regular
+                && broker.config.routes.discovers()
+                && !interest.replies.contains_key(address);
+            if has_traffic
+                && is_candidate
+                && !known
+                    .iter()
+                    .any(|route| route.broker == *name && route.address.as_ref() == Some(address))
+            {
+                busy.entry(address.to_string())
+                    .or_insert_with(|| address_load(broker, address).unwrap_or_default());
+            }
+        }
+    }
+    let mut busy: Vec<_> = busy
+        .into_iter()
+        .map(|(address, queue)| views::Untraced { broker: name.to_string(), address, queue })
+        .collect();
+    let rate = |untraced: &views::Untraced| untraced.queue.in_per_second.unwrap_or(0.0);
+    busy.sort_by(|left, right| rate(right).total_cmp(&rate(left)));
+    busy.truncate(MAX_UNTRACED);
+    busy
+}
+
+fn broker_notes(
+    broker: &WatchedBroker,
+    has_routes: bool,
+    has_untraced: bool,
+    asked_for: Option<&str>,
+) -> Vec<Note> {
+    let described = brokers::describe(broker);
+    let name = &described.name;
+    let mut notes = Vec::new();
+    if described.status != Status::Observing {
+        for detail in described
+            .parts
+            .values()
+            .filter(|part| part.status != Status::Observing)
+            .filter_map(|part| part.detail.as_deref())
+        {
+            let (cause, remedy) = detail.split_once("; ").unwrap_or((detail, ""));
+            notes.push(Note::new(
+                NoteKind::BrokerNotObserved,
+                format!("broker {name} is {}: {cause}", described.status),
+                remedy,
+            ));
+        }
+    }
+    let is_read = !broker.current_views().is_empty();
+    if is_read && (!has_routes || has_untraced) {
+        notes.push(diagnostics::explain_missing_routes(
+            name,
+            broker.config.routes.discovers(),
+            has_routes,
+            asked_for,
+        ));
+    }
+    notes
+}

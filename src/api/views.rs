@@ -1,0 +1,257 @@
+//! The API's JSON. Fields may be added, but none is renamed or removed. Times are RFC 3339, in UTC.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::brokers::health::Status;
+use crate::model::diagnostics::Note;
+use crate::model::findings::{FindingKind, Severity};
+use crate::model::flow::{Capture, DeadlineSource, EventKind, LatencySource, MatchedBy, ReplyKind};
+use crate::model::ids::to_hex;
+use crate::model::survey::QueueKind;
+use crate::model::{self, Micros, Reason, State};
+
+/// Gives each struct the same derives, in camel case.
+macro_rules! json {
+    ($($item:item)*) => {$(
+        #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+        #[serde(rename_all = "camelCase")]
+        $item
+    )*};
+}
+
+json! {
+    pub struct Brokers {
+        pub brokers: Vec<Broker>,
+    }
+
+    pub struct Broker {
+        pub name: String,
+        pub kind: String,
+        pub status: Status,
+        pub capture: Capture,
+        /// Each part of the adapter, over all nodes.
+        pub parts: BTreeMap<String, Part>,
+        pub nodes: Vec<Node>,
+    }
+
+    pub struct Node {
+        pub name: String,
+        pub status: Status,
+        pub version: Option<String>,
+        pub parts: BTreeMap<String, Part>,
+    }
+
+    pub struct Part {
+        pub status: Status,
+        pub detail: Option<String>,
+    }
+
+    pub struct Queues {
+        pub queues: Vec<Queue>,
+        /// False if a node could not be read, or has more queues than are listed.
+        pub exact: bool,
+    }
+
+    pub struct Queue {
+        pub name: String,
+        pub address: String,
+        pub broker: String,
+        pub node: String,
+        pub kind: QueueKind,
+        #[serde(flatten)]
+        pub load: Load,
+        pub scheduled: u64,
+        /// This and the next three count from the broker's start.
+        pub added: u64,
+        pub acknowledged: u64,
+        pub expired: u64,
+        pub dead_lettered: u64,
+        pub consumed_by: Vec<Consumer>,
+        pub read_at: String,
+    }
+
+    /// A queue's state now. Rates are over the last 10 to 20 seconds, and unknown until it has been read twice.
+    #[derive(Default)]
+    pub struct Load {
+        pub in_per_second: Option<f64>,
+        pub out_per_second: Option<f64>,
+        pub depth: u64,
+        pub in_delivery: u64,
+        pub consumers: u64,
+    }
+
+    pub struct Consumer {
+        pub user: Option<String>,
+        pub remote_address: String,
+        pub protocol: String,
+        pub client_id: Option<String>,
+    }
+
+    pub struct Findings {
+        pub findings: Vec<Finding>,
+    }
+
+    pub struct Finding {
+        pub kind: FindingKind,
+        pub severity: Severity,
+        pub broker: String,
+        pub node: String,
+        /// The queue's name.
+        pub subject: String,
+        pub since: String,
+        pub message: String,
+        pub remedy: String,
+    }
+
+    pub struct Stats {
+        pub from: String,
+        pub to: String,
+        pub routes: Vec<RouteStats>,
+        /// The busiest addresses that are not routes, because no request has been seen on them.
+        pub untraced: Vec<Untraced>,
+        /// About the agent and its brokers as a whole.
+        pub notes: Vec<Note>,
+    }
+
+    pub struct RouteStats {
+        pub broker: String,
+        /// Null for stray replies that fit several routes.
+        pub request_address: Option<String>,
+        /// Flows first seen in the window, by their present state.
+        pub counts: BTreeMap<State, u64>,
+        /// Of the answered flows among those, so only as telling as the coverage.
+        pub latency: Latency,
+        pub coverage: Coverage,
+        /// Null while no node with this address is being read.
+        pub queue: Option<Load>,
+        pub notes: Vec<Note>,
+    }
+
+    pub struct Latency {
+        pub p50_ms: Option<f64>,
+        pub p95_ms: Option<f64>,
+        pub p99_ms: Option<f64>,
+        pub samples: u64,
+    }
+
+    pub struct Coverage {
+        /// Null when the broker counted nothing.
+        pub ratio: Option<f64>,
+        pub seen: u64,
+        pub total: u64,
+        /// False if the broker's counter could not be read for part of the window.
+        pub exact: bool,
+    }
+
+    pub struct Untraced {
+        pub broker: String,
+        pub address: String,
+        pub queue: Load,
+    }
+
+    pub struct Diagnostics {
+        pub routes: Vec<RouteDiagnostics>,
+        pub notes: Vec<Note>,
+    }
+
+    pub struct RouteDiagnostics {
+        pub broker: String,
+        pub request_address: Option<String>,
+        pub coverage: Coverage,
+        pub findings: Vec<Finding>,
+        pub notes: Vec<Note>,
+    }
+
+    pub struct Flows {
+        /// Newest first.
+        pub flows: Vec<Flow>,
+        /// Pass it as `cursor` for the next page. Null on the last.
+        pub next_cursor: Option<String>,
+    }
+
+    pub struct Flow {
+        pub id: String,
+        pub broker: String,
+        pub request_address: Option<String>,
+        pub reply_address: String,
+        pub reply_kind: ReplyKind,
+        pub state: State,
+        pub reason: Option<Reason>,
+        pub correlation_id: Option<String>,
+        pub request_message_id: Option<String>,
+        pub requested_at: Option<String>,
+        pub replied_at: Option<String>,
+        pub deadline_at: Option<String>,
+        pub deadline_source: Option<DeadlineSource>,
+        pub latency_ms: Option<f64>,
+        /// The true latency is within this much of `latencyMs`.
+        pub latency_error_ms: Option<f64>,
+        pub latency_source: Option<LatencySource>,
+        pub matched_by: Option<MatchedBy>,
+        pub reply_count: u32,
+        pub capture: Capture,
+        /// The trace that holds its spans.
+        pub trace_id: String,
+        /// The caller's trace, when that was not sampled and is only linked to.
+        pub linked_trace_id: Option<String>,
+    }
+
+    pub struct FlowDetail {
+        #[serde(flatten)]
+        pub flow: Flow,
+        /// The reason, as a sentence.
+        pub explanation: Option<String>,
+        pub timeline: Vec<Event>,
+    }
+
+    pub struct Event {
+        pub at: String,
+        pub kind: EventKind,
+        pub detail: Option<String>,
+    }
+
+    /// One message of the live feed.
+    #[serde(tag = "type")]
+    pub enum LiveEvent {
+        /// A flow is new, or in a new state.
+        Flow { flow: Box<Flow> },
+        /// The client read too slowly, and missed the flows of this many commits.
+        Lagged { commits: u64 },
+    }
+}
+
+impl Flow {
+    pub fn new(broker: &str, flow: &model::Flow) -> Self {
+        let text = |name: &Option<model::Name>| name.as_deref().map(str::to_owned);
+        Self {
+            id: flow.id.to_string(),
+            broker: broker.to_owned(),
+            request_address: text(&flow.request_address),
+            reply_address: flow.reply_to.address.to_string(),
+            reply_kind: flow.reply_to.kind,
+            state: flow.state,
+            reason: flow.reason,
+            correlation_id: text(&flow.correlation_id),
+            request_message_id: text(&flow.request_message_id),
+            requested_at: flow.deadline.map(|_| flow.started_at.to_iso()),
+            replied_at: flow.replied_at.map(Micros::to_iso),
+            deadline_at: flow.deadline.map(|deadline| deadline.at.to_iso()),
+            deadline_source: flow.deadline.map(|deadline| deadline.source),
+            latency_ms: flow.latency.map(|latency| latency.value.as_millis_f64()),
+            latency_error_ms: flow.latency.map(|latency| latency.error.as_millis_f64()),
+            latency_source: flow.latency.map(|latency| latency.source),
+            matched_by: flow.matched_by,
+            reply_count: flow.reply_count,
+            capture: flow.capture,
+            trace_id: to_hex(&flow.trace_id()),
+            linked_trace_id: flow
+                .trace
+                .as_ref()
+                .filter(|caller| !caller.sampled)
+                .map(|caller| to_hex(&caller.trace_id)),
+        }
+    }
+}

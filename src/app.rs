@@ -1,0 +1,151 @@
+//! Wires the agent together, reports its brokers' health, and shuts it down in order.
+
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use foldhash::HashMap;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+
+use crate::actors::{LiveFeed, Pipeline, WatchedBroker};
+use crate::brokers::health::{PartHealth, Status};
+use crate::config::Config;
+use crate::export::metrics::Metrics;
+use crate::export::otlp::OtlpClient;
+use crate::store::Database;
+use crate::{api, brokers};
+
+pub struct Agent {
+    brokers: Arc<[Arc<WatchedBroker>]>,
+    pipeline: Pipeline,
+    health_changed: watch::Receiver<()>,
+    server: tokio::task::JoinHandle<std::io::Result<()>>,
+    greeting: String,
+}
+
+impl Agent {
+    pub async fn start(config: Config) -> Result<Self> {
+        // What can be refused without leaving a file behind comes first.
+        let listener = listen(config.agent.listen).await?;
+        let exporter = config.otlp.as_ref().map(OtlpClient::new).transpose().context("otlp")?;
+        let (health_sender, health_changed) = watch::channel(());
+        let brokers = config.brokers.iter().map(|broker| {
+            let adapter = brokers::start(broker, health_sender.clone())
+                .with_context(|| format!("broker {}", broker.name))?;
+            Ok(Arc::new(WatchedBroker::new(broker.clone(), adapter)))
+        });
+        let brokers: Arc<[_]> = brokers.collect::<Result<_>>()?;
+        let database = Database::open(&config.agent.database)?;
+
+        let greeting = format!(
+            "brokerscope {} serves http://{}, keeps flows in {} and sends {}",
+            env!("CARGO_PKG_VERSION"),
+            listener.local_addr()?,
+            config.agent.database.display(),
+            exporter.as_ref().map_or("no spans (see --otlp)".to_owned(), |client| format!(
+                "spans to {}",
+                client.destination()
+            )),
+        );
+        let (config, metrics) = (Arc::new(config), Arc::new(Metrics::default()));
+        let pipeline = Pipeline::start(&config, &brokers, &database, exporter, &metrics).await?;
+        let router = api::router(api::Agent::new(
+            config,
+            brokers.clone(),
+            database,
+            metrics,
+            pipeline.live.clone(),
+        ));
+        let server = tokio::spawn(axum::serve(listener, router).into_future());
+        Ok(Self { brokers, pipeline, health_changed, server, greeting })
+    }
+
+    pub fn live_feed(&self) -> &LiveFeed {
+        &self.pipeline.live
+    }
+
+    /// Runs until `stop`, or until it is plain from the start that no node will ever be read.
+    pub async fn run_until(mut self, stop: impl Future<Output = ()>) -> Result<()> {
+        let outcome = tokio::select! {
+            () = stop => Ok(()),
+            error = self.report_health() => Err(error),
+        };
+        self.pipeline.stop().await;
+        futures_util::future::join_all(self.brokers.iter().map(|broker| broker.adapter.close()))
+            .await;
+        self.server.abort();
+        outcome
+    }
+
+    /// Logs each change of health once. Returns only if every node refuses us before any was read.
+    async fn report_health(&mut self) -> anyhow::Error {
+        let mut reported = HashMap::<(usize, String, &str), String>::default();
+        let (mut greeting, mut has_connected) = (Some(&self.greeting), false);
+        loop {
+            let nodes: Vec<_> = self
+                .brokers
+                .iter()
+                .enumerate()
+                .flat_map(|(index, broker)| {
+                    broker.adapter.health().into_iter().map(move |node| (index, node))
+                })
+                .collect();
+            has_connected |= nodes.iter().any(|(_, node)| node.connection == PartHealth::Working);
+            let refusals = nodes.iter().map(|(_, node)| match &node.connection {
+                PartHealth::Failing(fault) if fault.needs_a_person => Some(fault),
+                _ => None,
+            });
+            if let Some(refusals) = refusals.collect::<Option<Vec<_>>>().filter(|_| !has_connected)
+            {
+                return anyhow!(refusals[0].clone());
+            }
+            // Held back until the first attempts end, so that a refusal is the only line printed.
+            if nodes.iter().all(|(_, node)| node.connection != PartHealth::Starting) {
+                greeting.take().into_iter().for_each(|greeting| tracing::info!("{greeting}"));
+            }
+            for (index, node) in nodes.iter().filter(|_| greeting.is_none()) {
+                let mut is_news = |part, line: &String| {
+                    reported.insert((*index, node.name.clone(), part), line.clone()).as_ref()
+                        != Some(line)
+                };
+                let broker = &self.brokers[*index].config.name;
+                let mut is_troubled = false;
+                for (part, health) in node.all_parts() {
+                    let PartHealth::Failing(fault) = health else {
+                        is_news(part, &String::new());
+                        continue;
+                    };
+                    is_troubled = true;
+                    if is_news(part, &fault.message) {
+                        tracing::warn!("broker {broker}: {fault}");
+                    }
+                }
+                let line = match (node.status(), &node.connection) {
+                    (Status::Observing, _) => format!(
+                        "observing {}, version {}",
+                        node.name,
+                        node.version.as_deref().unwrap_or("unknown")
+                    ),
+                    (_, PartHealth::Standby(why)) => format!("{} is on standby: {why}", node.name),
+                    _ if is_troubled => String::new(),
+                    _ => continue,
+                };
+                if is_news("node", &line) && !line.is_empty() {
+                    tracing::info!("broker {broker}: {line}");
+                }
+            }
+            if self.health_changed.changed().await.is_err() {
+                std::future::pending().await
+            }
+        }
+    }
+}
+
+async fn listen(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address).await.map_err(|error| match error.kind() {
+        ErrorKind::AddrInUse => anyhow!("cannot listen on {address}: the port is in use, perhaps by another agent; stop that, or give another with --listen"),
+        _ => anyhow!("cannot listen on {address}: {error}; give another address with --listen"),
+    })
+}

@@ -1,0 +1,161 @@
+//! Commands and their flags.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+/// Shows which requests on a message broker were answered, how fast, and which were not and why.
+#[derive(Debug, Parser)]
+#[command(
+    name = "brokerscope",
+    version,
+    after_help = "Start with: brokerscope run --broker tcp://user:password@host:61616"
+)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Watch a broker, until interrupted
+    Run(Run),
+    /// Counts, latency and coverage for each route
+    Stats(Stats),
+    /// List flows, newest first
+    Flows(Flows),
+    /// Show one flow and its timeline
+    Flow(Flow),
+    /// Print flows as they change
+    Watch(Watch),
+    /// Queue counters, consumers and findings
+    Queues(Queues),
+}
+
+/// Which brokers to work on.
+#[derive(Debug, Args)]
+pub struct Target {
+    /// A configuration file
+    #[arg(long, short, value_name = "FILE", env = "BROKERSCOPE_CONFIG")]
+    pub config: Option<PathBuf>,
+    /// An Artemis node, as tcp://user:password@host:61616 or ssl://…; repeat it for each node
+    #[arg(long, value_name = "URL", env = "BROKERSCOPE_BROKER", hide_env_values = true)]
+    pub broker: Vec<String>,
+}
+
+#[derive(Debug, Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub target: Target,
+    /// How messages are seen: sample
+    #[arg(long, value_name = "MODE", env = "BROKERSCOPE_CAPTURE")]
+    pub capture: Option<String>,
+    /// The SQLite database [default: brokerscope.db]
+    #[arg(long, value_name = "FILE", env = "BROKERSCOPE_DB")]
+    pub db: Option<PathBuf>,
+    /// Where the API listens [default: 127.0.0.1:7420]
+    #[arg(long, value_name = "ADDR", env = "BROKERSCOPE_LISTEN")]
+    pub listen: Option<String>,
+    /// Where spans go, such as http://tempo:4318
+    #[arg(long, value_name = "URL")]
+    pub otlp: Option<String>,
+    /// Do not print the flows that linger or fail
+    #[arg(long, short)]
+    pub quiet: bool,
+}
+
+/// How to reach a running agent.
+#[derive(Debug, Args)]
+pub struct Agent {
+    /// The agent to ask
+    #[arg(
+        long,
+        value_name = "URL",
+        env = "BROKERSCOPE_AGENT",
+        default_value = "http://127.0.0.1:7420",
+        hide_env_values = true
+    )]
+    pub agent: String,
+    /// The agent's token, if it has one
+    #[arg(long, env = "BROKERSCOPE_TOKEN", hide_env_values = true)]
+    pub token: Option<String>,
+    /// Print the API's JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Stats {
+    /// How far back to look
+    #[arg(long, short, value_name = "DURATION", default_value = "15m")]
+    pub window: String,
+    /// Only this request address
+    #[arg(long, value_name = "ADDRESS")]
+    pub route: Option<String>,
+    #[command(flatten)]
+    pub agent: Agent,
+}
+
+#[derive(Debug, Args)]
+pub struct Selection {
+    /// Only this request address
+    #[arg(long, value_name = "ADDRESS")]
+    pub route: Option<String>,
+    /// Only these states, such as timed_out,orphaned
+    #[arg(long, value_name = "STATES")]
+    pub state: Option<String>,
+}
+
+#[derive(Debug, Args)]
+pub struct Flows {
+    #[command(flatten)]
+    pub selection: Selection,
+    /// From this time, or this long ago (10m)
+    #[arg(long, value_name = "TIME")]
+    pub since: Option<String>,
+    /// Before this time, or this long ago
+    #[arg(long, value_name = "TIME")]
+    pub until: Option<String>,
+    /// Only flows with this correlation id
+    #[arg(long, value_name = "ID")]
+    pub correlation_id: Option<String>,
+    /// Only flows in this trace
+    #[arg(long, value_name = "ID")]
+    pub trace_id: Option<String>,
+    /// How many to show
+    #[arg(long, short = 'n', value_name = "N", default_value_t = 50)]
+    pub limit: u32,
+    /// Carry on from an earlier page
+    #[arg(long, allow_hyphen_values = true)]
+    pub cursor: Option<String>,
+    #[command(flatten)]
+    pub agent: Agent,
+}
+
+#[derive(Debug, Args)]
+pub struct Flow {
+    /// The id that `flows` shows
+    pub id: String,
+    #[command(flatten)]
+    pub agent: Agent,
+}
+
+#[derive(Debug, Args)]
+pub struct Watch {
+    #[command(flatten)]
+    pub selection: Selection,
+    #[command(flatten)]
+    pub agent: Agent,
+}
+
+#[derive(Debug, Args)]
+pub struct Queues {
+    /// Only the broker of this name
+    #[arg(long, value_name = "NAME")]
+    pub broker: Option<String>,
+    /// Include temporary queues in the table
+    #[arg(long, short)]
+    pub all: bool,
+    #[command(flatten)]
+    pub agent: Agent,
+}

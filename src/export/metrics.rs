@@ -1,0 +1,140 @@
+//! Prometheus metrics: the counters that build up, and the gauges that are read at each scrape.
+
+use std::sync::atomic::AtomicU64;
+
+use foldhash::HashMap;
+use prometheus_client::encoding::text::{encode_eof, encode_registry};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::{Metric, Registry};
+
+use crate::model::{Name, State};
+use crate::store::Transition;
+
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const PREFIX: &str = "brokerscope";
+const LATENCY_BUCKETS: [f64; 14] =
+    [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0];
+
+type Labels = Vec<(&'static str, String)>;
+
+fn labels(pairs: &[(&'static str, &str)]) -> Labels {
+    pairs.iter().map(|(name, value)| (*name, (*value).to_owned())).collect()
+}
+
+fn registered<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+pub struct Metrics {
+    registry: Registry,
+    flows: Family<Labels, Counter>,
+    amendments: Family<Labels, Counter>,
+    latency: Family<Labels, Histogram, fn() -> Histogram>,
+    dropped: Family<Labels, Counter>,
+    restarts: Family<Labels, Counter>,
+    pub spans_exported: Counter,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let mut registry = Registry::with_prefix(PREFIX);
+        let mut counters = |name, help| registered(&mut registry, name, help, Family::default());
+        let flows = counters("flows", "Flows, by their first verdict");
+        let amendments =
+            counters("flow_amendments", "Verdicts that replaced an earlier one, by the new state");
+        let dropped = counters("dropped", "Things that were shed or lost");
+        let restarts = counters("actor_restarts", "Restarts of a crashed actor");
+        let histograms =
+            Family::new_with_constructor((|| Histogram::new(LATENCY_BUCKETS)) as fn() -> Histogram);
+        let latency = registered(
+            &mut registry,
+            "flow_latency_seconds",
+            "Latency of the answered flows that were seen",
+            histograms,
+        );
+        let spans_exported = registered(
+            &mut registry,
+            "spans_exported",
+            "Spans that the trace store accepted",
+            Counter::default(),
+        );
+        Self { registry, flows, amendments, latency, dropped, restarts, spans_exported }
+    }
+}
+
+impl Metrics {
+    pub fn count_transitions(&self, transitions: &[Transition], brokers: &[Name]) {
+        // Looking a series up costs far more than counting, so it is done once for each batch.
+        let mut series = HashMap::<_, (Counter, Option<Histogram>)>::default();
+        for Transition { broker, flow, is_amendment } in
+            transitions.iter().filter(|it| it.flow.state != State::AwaitingReply)
+        {
+            let route = flow.request_address.as_deref().unwrap_or_default();
+            let (counter, histogram) =
+                series.entry((*broker, route, flow.state, *is_amendment)).or_insert_with(|| {
+                    let all = [
+                        ("broker", &*brokers[*broker]),
+                        ("route", route),
+                        ("state", flow.state.into()),
+                    ];
+                    let family = if *is_amendment { &self.amendments } else { &self.flows };
+                    let histogram = flow
+                        .state
+                        .is_answered()
+                        .then(|| self.latency.get_or_create_owned(&labels(&all[..2])));
+                    (family.get_or_create_owned(&labels(&all)), histogram)
+                });
+            counter.inc();
+            if let Some((histogram, latency)) = histogram.as_ref().zip(flow.latency) {
+                histogram.observe(latency.value.as_seconds_f64());
+            }
+        }
+    }
+
+    pub fn count_dropped(&self, stage: &str, reason: &str, count: u64) {
+        if count > 0 {
+            self.dropped
+                .get_or_create(&labels(&[("stage", stage), ("reason", reason)]))
+                .inc_by(count);
+        }
+    }
+
+    pub fn count_restart(&self, actor: &str) {
+        self.restarts.get_or_create(&labels(&[("actor", actor)])).inc();
+    }
+
+    pub fn render(&self, gauges: &Gauges) -> Result<String, std::fmt::Error> {
+        let mut text = String::new();
+        encode_registry(&mut text, &self.registry)?;
+        encode_registry(&mut text, &gauges.0)?;
+        encode_eof(&mut text)?;
+        Ok(text)
+    }
+}
+
+/// Made afresh for each scrape, so a queue that has gone leaves no series behind.
+pub struct Gauges(Registry);
+
+pub struct GaugeFamily(Family<Labels, Gauge<f64, AtomicU64>>);
+
+impl Default for Gauges {
+    fn default() -> Self {
+        Self(Registry::with_prefix(PREFIX))
+    }
+}
+
+impl Gauges {
+    pub fn family(&mut self, name: &str, help: &str) -> GaugeFamily {
+        GaugeFamily(registered(&mut self.0, name, help, Family::default()))
+    }
+}
+
+impl GaugeFamily {
+    pub fn add(&self, pairs: &[(&'static str, &str)], value: f64) {
+        self.0.get_or_create(&labels(pairs)).inc_by(value);
+    }
+}

@@ -1,0 +1,9 @@
+//! What leaves the agent by itself: OTLP spans and Prometheus metrics.
+
+pub mod metrics;
+pub mod otlp;
+mod protobuf;
+mod sampling;
+pub mod spans;
+#[cfg(test)]
+mod tests;

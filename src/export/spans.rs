@@ -1,0 +1,370 @@
+//! A flow as OTLP spans.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
+use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
+
+use super::protobuf::{Any, Message};
+use super::sampling::SuccessSampler;
+use crate::config::{BrokerConfig, Config, OtlpConfig};
+use crate::model::flow::{EventKind, ReplyKind};
+use crate::model::ids::push_hex;
+use crate::model::{Flow, Micros, Name, State};
+use crate::store::{Parcel, SpanSink};
+
+/// Well below the 4 MiB that a gRPC receiver takes by default.
+const PARCEL_BYTES: usize = 512 << 10;
+const MAX_CACHED_ROUTES: usize = 10_000;
+
+/// The field numbers of `Span`, from OTLP's `trace.proto`.
+mod field {
+    pub const TRACE_ID: u32 = 1;
+    pub const SPAN_ID: u32 = 2;
+    pub const TRACE_STATE: u32 = 3;
+    pub const PARENT_SPAN_ID: u32 = 4;
+    pub const NAME: u32 = 5;
+    pub const KIND: u32 = 6;
+    pub const START: u32 = 7;
+    pub const END: u32 = 8;
+    pub const ATTRIBUTES: u32 = 9;
+    pub const LINKS: u32 = 13;
+    pub const STATUS: u32 = 15;
+    pub const FLAGS: u32 = 16;
+}
+
+/// Sampled, and known to have a parent that is local, or remote.
+const LOCAL_PARENT: u32 = 0x101;
+const REMOTE_PARENT: u32 = 0x301;
+
+const REQUEST_SPAN: u64 = 0;
+const PROCESS_SPAN: u64 = 1;
+/// Each state that a flow is amended to has a span number of its own, from here on.
+const FIRST_AMENDMENT_SPAN: u64 = 2;
+
+/// What all the spans of one route share.
+struct RouteInfo {
+    requester: Name,
+    responder: Name,
+    /// Encoded attributes.
+    common: Vec<u8>,
+}
+
+/// Encoded spans, by service name.
+#[derive(Default)]
+struct Pending {
+    by_service: BTreeMap<Name, Vec<u8>>,
+    spans: u32,
+    bytes: usize,
+}
+
+pub struct SpanEncoder {
+    brokers: Vec<BrokerConfig>,
+    default_requester: Name,
+    resource_attributes: BTreeMap<String, String>,
+    sampler: SuccessSampler,
+    routes: HashMap<(usize, Name), RouteInfo>,
+    /// The others, then the failures: they are kept apart so that a full outbox can drop the first.
+    pending: [Pending; 2],
+    parcels: Vec<Parcel>,
+}
+
+impl SpanEncoder {
+    pub fn new(config: &Config, otlp: &OtlpConfig) -> Self {
+        let mut resource_attributes = otlp.resource_attributes.clone();
+        resource_attributes.insert("telemetry.sdk.name".into(), "brokerscope".into());
+        resource_attributes
+            .insert("telemetry.sdk.version".into(), env!("CARGO_PKG_VERSION").into());
+        resource_attributes.insert("brokerscope.agent.name".into(), config.agent.name.clone());
+        Self {
+            brokers: config.brokers.clone(),
+            default_requester: otlp.service_name.as_deref().unwrap_or("brokerscope").into(),
+            resource_attributes,
+            sampler: SuccessSampler::new(otlp.max_successes_per_second),
+            routes: HashMap::default(),
+            pending: Default::default(),
+            parcels: Vec::new(),
+        }
+    }
+
+    fn seal(&mut self, has_failures: bool) {
+        let pending = std::mem::take(&mut self.pending[usize::from(has_failures)]);
+        let mut request = Vec::with_capacity(pending.bytes + 1_024);
+        for (service, spans) in &pending.by_service {
+            let (mut resource, mut scope) = (Vec::new(), Vec::new());
+            Message(&mut resource).nested(1, |resource| {
+                resource.attribute(1, "service.name", Any::Text(service));
+                self.resource_attributes
+                    .iter()
+                    .for_each(|(key, value)| resource.attribute(1, key, Any::Text(value)));
+            });
+            Message(&mut scope).nested(1, |scope| {
+                scope.bytes(1, &[b"brokerscope"]);
+                scope.bytes(2, &[env!("CARGO_PKG_VERSION").as_bytes()]);
+            });
+            // A `ResourceSpans` that holds one `ScopeSpans`.
+            Message(&mut resource).header(2, scope.len() + spans.len());
+            Message(&mut request).bytes(1, &[&resource, &scope, spans]);
+        }
+        if pending.spans > 0 {
+            self.parcels.push(Parcel { spans: pending.spans, has_failures, request });
+        }
+    }
+}
+
+impl RouteInfo {
+    fn new(broker: &BrokerConfig, address: &Name, default_requester: &Name) -> Self {
+        let rule = broker.routes.rule_for(address);
+        let named = |name: Option<&String>, default: &Name| {
+            name.map_or_else(|| default.clone(), |name| name.as_str().into())
+        };
+        let mut common = Vec::new();
+        let mut add = |key, value| Message(&mut common).attribute(field::ATTRIBUTES, key, value);
+        add("messaging.system", Any::Text(broker.kind.messaging_system()));
+        add("brokerscope.broker.name", Any::Text(&broker.name));
+        // Which of several nodes a request entered is not always known.
+        if let [node] = &broker.nodes[..] {
+            add("server.address", Any::Text(&node.endpoint.host));
+            add("server.port", Any::Integer(node.endpoint.port.into()));
+        }
+        Self {
+            requester: named(rule.and_then(|rule| rule.requester.as_ref()), default_requester),
+            responder: named(rule.and_then(|rule| rule.responder.as_ref()), address),
+            common,
+        }
+    }
+}
+
+impl SpanSink for SpanEncoder {
+    fn add(
+        &mut self,
+        broker: usize,
+        flow: &Flow,
+        is_amendment: bool,
+        coverage: Option<f64>,
+        now: Micros,
+    ) -> bool {
+        let (trace_id, is_failure) = (flow.trace_id(), flow.is_failure());
+        let kept_share =
+            if is_failure || is_amendment { Some(1.0) } else { self.sampler.keeps(&trace_id, now) };
+        let Some(kept_share) = kept_share else { return false };
+        if self.routes.len() >= MAX_CACHED_ROUTES {
+            self.routes.clear();
+        }
+        let address = flow.request_address.clone().unwrap_or_else(|| "(unknown)".into());
+        let new_route = || RouteInfo::new(&self.brokers[broker], &address, &self.default_requester);
+        let route = self.routes.entry((broker, address.clone())).or_insert_with(new_route);
+        let spans = FlowSpans { flow, trace_id, address: &address, route, coverage, kept_share };
+        let pending = &mut self.pending[usize::from(is_failure)];
+        if flow.state == State::OrphanedReply {
+            pending.add(&route.responder, |span| spans.write_stray(span));
+        } else if is_amendment {
+            pending.add(&route.requester, |span| spans.write_amendment(span));
+        } else {
+            pending.add(&route.requester, |span| spans.write_request(span));
+            if spans.reached_responder() {
+                pending.add(&route.responder, |span| spans.write_process(span));
+            }
+        }
+        if pending.bytes >= PARCEL_BYTES {
+            self.seal(is_failure);
+        }
+        true
+    }
+
+    fn take(&mut self) -> Vec<Parcel> {
+        self.seal(true);
+        self.seal(false);
+        std::mem::take(&mut self.parcels)
+    }
+}
+
+impl Pending {
+    fn add(&mut self, service: &Name, write: impl FnOnce(&mut Message)) {
+        let spans = self.by_service.entry(service.clone()).or_default();
+        let before = spans.len();
+        Message(spans).nested(2, write);
+        self.bytes += spans.len() - before;
+        self.spans += 1;
+    }
+}
+
+struct FlowSpans<'a> {
+    flow: &'a Flow,
+    trace_id: [u8; 16],
+    address: &'a str,
+    route: &'a RouteInfo,
+    coverage: Option<f64>,
+    kept_share: f64,
+}
+
+fn text(span: &mut Message, key: &str, value: &str) {
+    span.attribute(field::ATTRIBUTES, key, Any::Text(value));
+}
+
+impl FlowSpans<'_> {
+    fn reached_responder(&self) -> bool {
+        self.flow.reply_count > 0 || self.flow.event(EventKind::SeenDelivered).is_some()
+    }
+
+    /// When the flow ended. One that is unknown ends where our knowledge does, not at its deadline.
+    fn end(&self) -> Micros {
+        let flow = self.flow;
+        let at = |kind| flow.event(kind).map(|event| event.at);
+        let end = match flow.state {
+            State::Unknown => flow.events.iter().map(|event| event.at).max(),
+            State::DeadLettered => at(EventKind::DeadLettered),
+            _ => flow.replied_at.or(crate::model::time::least(
+                flow.deadline.map(|deadline| deadline.at),
+                at(EventKind::CallerLeft),
+            )),
+        };
+        end.unwrap_or(flow.started_at).max(flow.started_at)
+    }
+
+    fn write_request(&self, span: &mut Message) {
+        let flow = self.flow;
+        self.write_common(span, REQUEST_SPAN, "request", SpanKind::Client, flow.started_at);
+        self.write_caller_context(span);
+        text(span, "messaging.operation.type", "send");
+        if let Some(id) = &flow.request_message_id {
+            text(span, "messaging.message.id", id);
+        }
+        if !self.reached_responder() {
+            // Tempo draws the missing responder from the older of these names.
+            text(span, "peer.service", &self.route.responder);
+            text(span, "service.peer.name", &self.route.responder);
+        }
+        self.write_details(span);
+    }
+
+    fn write_process(&self, span: &mut Message) {
+        // The handover is known only if the request was seen both before and after it.
+        let delivered =
+            self.flow.event(EventKind::SeenWaiting).and(self.flow.event(EventKind::SeenDelivered));
+        let start = delivered.map_or(self.flow.started_at, |event| event.at.min(self.end()));
+        self.write_common(span, PROCESS_SPAN, "process", SpanKind::Server, start);
+        self.write_own_parent(span);
+        text(span, "messaging.operation.type", "process");
+    }
+
+    fn write_amendment(&self, span: &mut Message) {
+        let name = self.flow.state.to_string().to_lowercase();
+        self.write_common(
+            span,
+            FIRST_AMENDMENT_SPAN + self.flow.state as u64,
+            &name,
+            SpanKind::Internal,
+            self.flow.started_at,
+        );
+        self.write_own_parent(span);
+        self.write_details(span);
+    }
+
+    fn write_stray(&self, span: &mut Message) {
+        self.write_common(span, REQUEST_SPAN, "reply", SpanKind::Producer, self.flow.started_at);
+        self.write_caller_context(span);
+        text(span, "messaging.operation.type", "send");
+        self.write_details(span);
+    }
+
+    fn write_own_parent(&self, span: &mut Message) {
+        span.bytes(field::PARENT_SPAN_ID, &[&self.flow.id.span_id(REQUEST_SPAN)]);
+        span.fixed_32(field::FLAGS, LOCAL_PARENT);
+    }
+
+    fn write_caller_context(&self, span: &mut Message) {
+        let caller = self.flow.trace.as_ref();
+        span.fixed_32(
+            field::FLAGS,
+            if caller.is_some_and(|caller| caller.sampled) { REMOTE_PARENT } else { LOCAL_PARENT },
+        );
+        match caller {
+            Some(caller) if caller.sampled => {
+                span.bytes(field::PARENT_SPAN_ID, &[&caller.span_id]);
+                caller
+                    .state
+                    .iter()
+                    .for_each(|state| span.bytes(field::TRACE_STATE, &[state.as_bytes()]));
+            }
+            Some(caller) => span.nested(field::LINKS, |link| {
+                link.bytes(field::TRACE_ID, &[&caller.trace_id]);
+                link.bytes(field::SPAN_ID, &[&caller.span_id]);
+            }),
+            None => {}
+        }
+    }
+
+    fn write_common(
+        &self,
+        span: &mut Message,
+        ordinal: u64,
+        operation: &str,
+        kind: SpanKind,
+        start: Micros,
+    ) {
+        let flow = self.flow;
+        let nanoseconds = |at: Micros| (at.0.max(0) as u64).saturating_mul(1_000);
+        span.bytes(field::TRACE_ID, &[&self.trace_id]);
+        span.bytes(field::SPAN_ID, &[&flow.id.span_id(ordinal)]);
+        span.bytes(field::NAME, &[operation.as_bytes(), b" ", self.address.as_bytes()]);
+        span.varint(field::KIND, kind as u64);
+        span.fixed_64(field::START, nanoseconds(start));
+        span.fixed_64(field::END, nanoseconds(self.end()));
+        span.0.extend_from_slice(&self.route.common);
+        text(span, "messaging.operation.name", operation);
+        let is_stray = flow.state == State::OrphanedReply;
+        text(
+            span,
+            "messaging.destination.name",
+            if is_stray { &flow.reply_to.address } else { self.address },
+        );
+        let mut id = String::with_capacity(16);
+        push_hex(&mut id, &flow.id.0.to_be_bytes());
+        text(span, "brokerscope.flow.id", &id);
+        text(span, "brokerscope.flow.state", flow.state.into());
+        if self.kept_share < 1.0 {
+            span.attribute(
+                field::ATTRIBUTES,
+                "brokerscope.sampling.ratio",
+                Any::Float(self.kept_share),
+            );
+        }
+        if flow.is_failure() {
+            text(span, "error.type", &flow.state.to_string().to_lowercase());
+            span.nested(field::STATUS, |status| {
+                flow.reason
+                    .iter()
+                    .for_each(|reason| status.bytes(2, &[reason.explain().as_bytes()]));
+                status.varint(3, StatusCode::Error as u64);
+            });
+        }
+    }
+
+    fn write_details(&self, span: &mut Message) {
+        let flow = self.flow;
+        if let Some(id) = &flow.correlation_id {
+            text(span, "messaging.message.conversation_id", id);
+        }
+        if flow.reply_to.kind == ReplyKind::Temporary {
+            span.attribute(field::ATTRIBUTES, "brokerscope.reply.temporary", Any::Flag(true));
+        } else {
+            text(span, "brokerscope.reply.address", &flow.reply_to.address);
+        }
+        if let Some(reason) = flow.reason {
+            text(span, "brokerscope.flow.reason", reason.into());
+        }
+        if let Some(latency) = flow.latency {
+            text(span, "brokerscope.latency.source", latency.source.into());
+            span.attribute(
+                field::ATTRIBUTES,
+                "brokerscope.latency.error_ms",
+                Any::Float(latency.error.as_millis_f64()),
+            );
+        }
+        if let Some(ratio) = self.coverage {
+            span.attribute(field::ATTRIBUTES, "brokerscope.coverage.ratio", Any::Float(ratio));
+        }
+    }
+}

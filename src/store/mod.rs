@@ -1,0 +1,24 @@
+//! SQLite: one writer, any number of readers, and the outbox of spans. Every call here blocks.
+
+mod columns;
+mod flows;
+mod lookup;
+mod open;
+mod outbox;
+mod query;
+mod restore;
+mod retention;
+mod rollups;
+mod stats;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+pub use self::open::Database;
+pub use self::outbox::{Outbox, Parcel};
+pub use self::query::{Cursor, FlowFilter, Reader};
+pub use self::retention::Retention;
+pub use self::stats::{RouteTotals, StoredGap, Window};
+pub use self::writer::{BrokerNames, SpanSink, Transition, Writer};
+
+pub type Result<T> = rusqlite::Result<T>;

@@ -1,0 +1,151 @@
+//! Opens the database, and refuses one that is damaged, newer, foreign or in use, leaving it as it is.
+
+use std::fs::{File, TryLockError};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{anyhow, bail, ensure};
+use rusqlite::{Connection, ErrorCode, OpenFlags};
+use strum::IntoEnumIterator;
+
+use super::Result;
+use super::columns::Coded;
+use crate::model::flow::{Capture, DeadlineSource, EventKind, LatencySource, MatchedBy, ReplyKind};
+use crate::model::{GapCause, Reason, State};
+
+const SCHEMA: &str = include_str!("../../schema.sql");
+const APPLICATION_ID: i64 = 0x6273_6370;
+const VERSION: i64 = 1;
+const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
+const ELSEWHERE: &str = "give another file with --db";
+
+/// A database that this process has checked, and holds against other agents until every clone is gone.
+#[derive(Clone, Debug)]
+pub struct Database {
+    path: PathBuf,
+    _lock: Arc<File>,
+}
+
+impl Database {
+    pub fn open(path: &Path) -> anyhow::Result<Self> {
+        let shown = path.display();
+        ensure!(!path.is_dir(), "the database {shown} is a directory; {ELSEWHERE}");
+        // Absolute, so that SQLite takes no name for a URI or for an in-memory database.
+        let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        let database = Self { _lock: Arc::new(lock(&path)?), path };
+        let explain = |error: anyhow::Error| match error
+            .downcast_ref()
+            .and_then(rusqlite::Error::sqlite_error_code)
+        {
+            Some(ErrorCode::NotADatabase) => {
+                anyhow!("{shown} is not a SQLite database; {ELSEWHERE}")
+            }
+            Some(ErrorCode::DatabaseCorrupt) => {
+                anyhow!(
+                    "the database {shown} is corrupt; move it aside to start afresh, or rescue it with sqlite3's .recover"
+                )
+            }
+            Some(ErrorCode::DatabaseBusy) => anyhow!(
+                "another program is writing to the database {shown}; close it, or {ELSEWHERE}"
+            ),
+            Some(_) => anyhow!(
+                "cannot use the database {shown}: {error}; check its permissions and the disk's free space"
+            ),
+            None => anyhow!("the database {shown} {error}"),
+        };
+        database.check_and_prepare().map_err(explain)?;
+        Ok(database)
+    }
+
+    fn check_and_prepare(&self) -> anyhow::Result<()> {
+        let mut connection = self.connect()?;
+        let number = |query: &str| connection.query_row(query, [], |row| row.get::<_, i64>(0));
+        let is_empty = number("SELECT count(*) FROM sqlite_schema")? == 0;
+        let version = number("PRAGMA user_version")?;
+        if !is_empty && number("PRAGMA application_id")? != APPLICATION_ID {
+            bail!("belongs to another program; {ELSEWHERE}");
+        }
+        if version > VERSION {
+            bail!(
+                "was written by a newer brokerscope (format {version}, and this one reads {VERSION}); upgrade, or {ELSEWHERE}"
+            );
+        }
+        if connection.query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0))? != "ok"
+        {
+            return Err(rusqlite::Error::SqliteFailure(
+                rusqlite::ffi::Error::new(rusqlite::ffi::SQLITE_CORRUPT),
+                None,
+            )
+            .into());
+        }
+        if is_empty {
+            connection.execute_batch("PRAGMA auto_vacuum = INCREMENTAL")?;
+        }
+        connection.execute_batch("PRAGMA journal_mode = WAL")?;
+        let transaction = connection.transaction()?;
+        if is_empty {
+            transaction.execute_batch(SCHEMA)?;
+        }
+        write_names(&transaction)?;
+        Ok(transaction.commit()?)
+    }
+
+    pub(super) fn connect(&self) -> Result<Connection> {
+        let connection = Connection::open(&self.path)?;
+        connection.busy_timeout(BUSY_TIMEOUT)?;
+        connection.set_prepared_statement_cache_capacity(64);
+        // With WAL this survives a crash of the process; a power cut may undo the last commits.
+        connection.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = OFF; PRAGMA journal_size_limit = 8388608")?;
+        Ok(connection)
+    }
+
+    pub(super) fn connect_read_only(&self) -> Result<Connection> {
+        let connection = Connection::open_with_flags(
+            &self.path,
+            OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX,
+        )?;
+        connection.busy_timeout(BUSY_TIMEOUT)?;
+        Ok(connection)
+    }
+}
+
+/// The lock is on a file of its own: closing any handle on the database would drop SQLite's locks.
+fn lock(database: &Path) -> anyhow::Result<File> {
+    let shown = database.display();
+    let mut path = database.as_os_str().to_owned();
+    path.push(".lock");
+    let unusable = |error| {
+        anyhow!(
+            "cannot create the database {shown}: {error}; check that its directory exists and is writable, or {ELSEWHERE}"
+        )
+    };
+    let file = File::options().create(true).append(true).open(path).map_err(unusable)?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => bail!(
+            "the database {shown} is held by another brokerscope agent; stop that one, or {ELSEWHERE}"
+        ),
+        Err(TryLockError::Error(error)) => Err(unusable(error)),
+    }
+}
+
+fn write_names(connection: &Connection) -> Result<()> {
+    fn write<T: Coded + IntoEnumIterator + Into<&'static str>>(
+        connection: &Connection,
+        list: &str,
+    ) -> Result<()> {
+        let mut insert =
+            connection.prepare_cached("INSERT OR REPLACE INTO rr_name VALUES (?, ?, ?)")?;
+        T::iter().try_for_each(|value| insert.execute((list, value.code(), value.into())).map(drop))
+    }
+    write::<State>(connection, "state")?;
+    write::<Reason>(connection, "reason")?;
+    write::<ReplyKind>(connection, "reply_kind")?;
+    write::<MatchedBy>(connection, "matched_by")?;
+    write::<LatencySource>(connection, "latency_source")?;
+    write::<DeadlineSource>(connection, "deadline_source")?;
+    write::<Capture>(connection, "capture")?;
+    write::<GapCause>(connection, "gap_cause")?;
+    write::<EventKind>(connection, "event_kind")
+}

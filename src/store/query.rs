@@ -1,0 +1,121 @@
+//! Reads flows.
+
+use rusqlite::{Connection, ToSql};
+
+use super::lookup::{self, Key};
+use super::{Database, Result, flows};
+use crate::model::flow::{Event, EventKind};
+use crate::model::{Flow, FlowId, Micros, Name, State};
+
+/// A flow's place in the order of time: its start, and its row to break ties.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cursor(pub Micros, pub i64);
+
+#[derive(Clone, Debug, Default)]
+pub struct FlowFilter {
+    pub id: Option<FlowId>,
+    pub broker: Option<String>,
+    pub route: Option<String>,
+    /// Empty for any.
+    pub states: Vec<State>,
+    pub since: Option<Micros>,
+    pub until: Option<Micros>,
+    pub correlation_id: Option<String>,
+    pub trace_id: Option<[u8; 16]>,
+    pub before: Option<Cursor>,
+}
+
+#[derive(Clone, Debug)]
+pub struct StoredFlow {
+    pub cursor: Cursor,
+    pub broker: Name,
+    pub flow: Flow,
+}
+
+/// A read-only connection.
+pub struct Reader(pub(super) Connection);
+
+impl Reader {
+    pub fn open(database: &Database) -> Result<Self> {
+        database.connect_read_only().map(Self)
+    }
+
+    /// The newest flows that pass the filter, without their events.
+    pub fn flows(&self, filter: &FlowFilter, limit: u32) -> Result<Vec<StoredFlow>> {
+        let mut conditions = vec!["true".to_owned()];
+        let mut values: Vec<Box<dyn ToSql + '_>> = Vec::new();
+        let mut require = |condition: &str, value: Option<Box<dyn ToSql>>| {
+            if let Some(value) = value {
+                conditions.push(condition.to_owned());
+                values.push(value);
+            }
+        };
+        let keys = [
+            filter.id.map(Key::Flow),
+            filter.correlation_id.clone().map(Key::Correlation),
+            filter.trace_id.map(Key::Trace),
+        ];
+        for key in keys.iter().flatten() {
+            let seqs = serde_json::json!(lookup::find(&self.0, key)?).to_string();
+            require("f.seq IN (SELECT value FROM json_each(?))", boxed(Some(seqs)));
+        }
+        require(
+            "f.route IN (SELECT id FROM rr_expectation WHERE broker = ?)",
+            boxed(filter.broker.clone()),
+        );
+        require(
+            "f.route IN (SELECT id FROM rr_expectation WHERE request_address = ?)",
+            boxed(filter.route.clone()),
+        );
+        require("f.started_at >= ?", boxed(filter.since));
+        require("f.started_at < ?", boxed(filter.until));
+        if let Some(Cursor(Micros(started_at), seq)) = filter.before {
+            conditions.push(format!(
+                "f.started_at <= {started_at} AND (f.started_at < {started_at} OR f.seq < {seq})"
+            ));
+        }
+        if !filter.states.is_empty() {
+            let codes: Vec<String> =
+                filter.states.iter().map(|state| (*state as u8).to_string()).collect();
+            conditions.push(format!("f.state IN ({})", codes.join(",")));
+            if !filter.states.contains(&State::Completed) {
+                // Spelt as in the partial index, or SQLite would not use that.
+                conditions.push("f.state <> 0".to_owned());
+            }
+        }
+        let query = format!(
+            "{} WHERE {} ORDER BY f.started_at DESC, f.seq DESC LIMIT {limit}",
+            flows::SELECT,
+            conditions.join(" AND ")
+        );
+        let mut select = self.0.prepare(&query)?;
+        let found = select.query_map(rusqlite::params_from_iter(values), |row| {
+            let (row, broker, flow) = flows::read(row)?;
+            Ok(StoredFlow { cursor: Cursor(flow.started_at, row.seq), broker, flow })
+        })?;
+        found.collect()
+    }
+
+    /// Everything that happened to a flow, in order.
+    pub fn timeline(&self, stored: &StoredFlow) -> Result<Vec<Event>> {
+        let flow = &stored.flow;
+        let mut events = flows::read_events(&self.0, stored.cursor.1)?;
+        let ends = [
+            (EventKind::Requested, flow.deadline.map(|_| flow.started_at)),
+            (EventKind::Replied, flow.replied_at),
+        ];
+        events.extend(
+            ends.into_iter().filter_map(|(kind, at)| Some(Event { kind, at: at?, detail: None })),
+        );
+        events.sort_by_key(|event| (event.at, event.kind));
+        Ok(events)
+    }
+
+    pub fn spans_waiting(&self) -> Result<i64> {
+        self.0.query_row("SELECT coalesce(sum(spans), 0) FROM rr_outbox", [], |row| row.get(0))
+    }
+}
+
+fn boxed(value: Option<impl ToSql + 'static>) -> Option<Box<dyn ToSql>> {
+    value.map(|value| Box::new(value) as _)
+}

@@ -1,0 +1,306 @@
+//! Writes the trackers' changes, a batch to a transaction.
+
+use foldhash::{HashMap, HashSet};
+use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
+
+use super::flows::{self, FlowRow};
+use super::retention::{Reclaimed, Retention, Sweeper};
+use super::rollups::Rollups;
+use super::{Database, Parcel, Result, lookup, outbox, restore, stats};
+use crate::model::coverage::Counted;
+use crate::model::route::Route;
+use crate::model::tracker::{FlowChange, Saved};
+use crate::model::{Change, Flow, Gap, Micros, Name, State};
+
+/// How long a route's coverage is reused for its spans.
+const COVERAGE_MAX_AGE: Micros = Micros::seconds(1);
+
+/// What a broker and its nodes are called in the database.
+#[derive(Clone, Debug)]
+pub struct BrokerNames {
+    pub broker: Name,
+    pub nodes: Vec<String>,
+}
+
+/// Turns verdicts into spans, which are stored in the same transaction.
+pub trait SpanSink {
+    /// `is_amendment` says that the flow's first spans were made already. Returns whether it made any.
+    fn add(
+        &mut self,
+        broker: usize,
+        flow: &Flow,
+        is_amendment: bool,
+        coverage: Option<f64>,
+        now: Micros,
+    ) -> bool;
+
+    fn take(&mut self) -> Vec<Parcel>;
+}
+
+/// A flow that is new or in a new state.
+#[derive(Clone, Debug)]
+pub struct Transition {
+    pub broker: usize,
+    pub flow: Flow,
+    /// It had a verdict before this one.
+    pub is_amendment: bool,
+}
+
+pub struct Writer {
+    connection: Connection,
+    brokers: Vec<BrokerNames>,
+    route_ids: HashMap<(usize, Name), i64>,
+    coverage: (Micros, HashMap<i64, Option<f64>>),
+    sweeper: Sweeper,
+}
+
+impl Writer {
+    pub fn open(
+        database: &Database,
+        brokers: Vec<BrokerNames>,
+        retention: Retention,
+    ) -> Result<Self> {
+        let (connection, sweeper) = (database.connect()?, Sweeper::new(retention));
+        Ok(Self {
+            connection,
+            brokers,
+            route_ids: HashMap::default(),
+            coverage: Default::default(),
+            sweeper,
+        })
+    }
+
+    /// Writes all of `changes` or, on an error, none. Each is given with its broker's position.
+    pub fn commit(
+        &mut self,
+        changes: &[(usize, Change)],
+        now: Micros,
+        mut spans: Option<&mut dyn SpanSink>,
+    ) -> Result<Vec<Transition>> {
+        if now - self.coverage.0 > COVERAGE_MAX_AGE {
+            self.coverage = (now, HashMap::default());
+        }
+        let transaction =
+            self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let mut batch = Batch {
+            connection: &transaction,
+            brokers: &self.brokers,
+            // Taken, so that ids from a transaction that fails are not kept.
+            route_ids: std::mem::take(&mut self.route_ids),
+            coverage: &mut self.coverage.1,
+            now,
+            rollups: Rollups::default(),
+            changed_blocks: HashSet::default(),
+            highest_seq: 0,
+            transitions: Vec::new(),
+        };
+        let written = changes.iter().try_for_each(|(broker, change)| match change {
+            Change::Flow(change) => batch.write_flow(*broker, change, spans.as_deref_mut()),
+            Change::Withdrawn { row } => batch.withdraw(row.cast_signed()),
+            Change::Closed { id, row } => {
+                batch.close(batch.sighted_row(*id)?.unwrap_or(row.cast_signed()))
+            }
+            Change::Route(route) => batch.write_route(*broker, route),
+            Change::Counted(counted) => batch.write_counted(*broker, counted),
+            Change::Gap(gap) => batch.write_gap(*broker, gap),
+        });
+        let parcels = spans.map(SpanSink::take).unwrap_or_default();
+        written?;
+        parcels.iter().try_for_each(|parcel| outbox::insert(&transaction, parcel))?;
+        let (route_ids, transitions) = batch.finish()?;
+        transaction.commit()?;
+        self.route_ids = route_ids;
+        Ok(transitions)
+    }
+
+    /// What each broker's tracker resumes from, the next free row, and when the last commit was.
+    pub fn saved(&self) -> Result<(Vec<Saved>, u64, Option<Micros>)> {
+        let saved = self
+            .brokers
+            .iter()
+            .map(|names| restore::saved(&self.connection, names))
+            .collect::<Result<_>>()?;
+        let meta = |key| {
+            self.connection
+                .query_row("SELECT value FROM rr_meta WHERE key = ?", [key], |row| {
+                    row.get::<_, i64>(0)
+                })
+                .optional()
+        };
+        Ok((saved, meta("next_row")?.unwrap_or(1).cast_unsigned(), meta("alive_at")?.map(Micros)))
+    }
+
+    /// Does a bounded amount of housekeeping.
+    pub fn tidy(&mut self, now: Micros) -> Result<Reclaimed> {
+        let transaction =
+            self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let mut reclaimed = self.sweeper.sweep(&transaction, now)?;
+        reclaimed.has_more |= lookup::seal_next(&transaction)?;
+        transaction.commit()?;
+        Ok(reclaimed)
+    }
+}
+
+/// One transaction's worth of changes.
+struct Batch<'a> {
+    connection: &'a Connection,
+    brokers: &'a [BrokerNames],
+    route_ids: HashMap<(usize, Name), i64>,
+    coverage: &'a mut HashMap<i64, Option<f64>>,
+    now: Micros,
+    rollups: Rollups,
+    changed_blocks: HashSet<i64>,
+    highest_seq: i64,
+    transitions: Vec<Transition>,
+}
+
+impl Batch<'_> {
+    fn run(&self, statement: &str, values: impl rusqlite::Params) -> Result<()> {
+        self.connection.prepare_cached(statement)?.execute(values).map(drop)
+    }
+
+    fn route_id(&mut self, broker: usize, address: &Name) -> Result<i64> {
+        let key = (broker, address.clone());
+        if let Some(id) = self.route_ids.get(&key) {
+            return Ok(*id);
+        }
+        let statement = "INSERT INTO rr_expectation (broker, request_address) VALUES (?, ?)
+            ON CONFLICT DO UPDATE SET broker = broker RETURNING id";
+        let id = self
+            .connection
+            .prepare_cached(statement)?
+            .query_row((&self.brokers[broker].broker, address), |row| row.get(0))?;
+        self.route_ids.insert(key, id);
+        Ok(id)
+    }
+
+    /// The flow that a lingering message was first stored with.
+    fn sighted_row(&self, id: crate::model::FlowId) -> Result<Option<i64>> {
+        self.connection
+            .prepare_cached("SELECT flow FROM rr_sighting WHERE id = ?")?
+            .query_row([id], |row| row.get(0))
+            .optional()
+    }
+
+    fn write_flow(
+        &mut self,
+        broker: usize,
+        change: &FlowChange,
+        spans: Option<&mut (dyn SpanSink + '_)>,
+    ) -> Result<()> {
+        let (flow, own_seq) = (&change.flow, change.row.cast_signed());
+        self.highest_seq = self.highest_seq.max(own_seq);
+        let sighted =
+            if change.lingering.contains(&flow.id) { self.sighted_row(flow.id)? } else { None };
+        let seq = sighted.unwrap_or(own_seq);
+        let old = if change.is_new && sighted.is_none() {
+            None
+        } else {
+            flows::find(self.connection, seq)?
+        };
+        // The tracker forgot this message and found it again, so it knows less than the row does.
+        let is_found_again = seq != own_seq;
+        if old.as_ref().is_some_and(|(.., old)| {
+            is_found_again && (old.id != flow.id || flow.state.rank() <= old.state.rank())
+        }) {
+            return Ok(());
+        }
+        let route = self.route_id(broker, &flow.request_address.clone().unwrap_or_default())?;
+        let mut row = FlowRow { seq, route, first_seen: change.first_seen, is_exported: false };
+        let mut has_new_ids = true;
+        if let Some((old_row, _, old)) = &old {
+            self.rollups.add_flow(old_row.route, old_row.first_seen, old, -1);
+            (row.first_seen, row.is_exported) = (old_row.first_seen, old_row.is_exported);
+            has_new_ids =
+                old.correlation_id != flow.correlation_id || old.trace_id() != flow.trace_id();
+        }
+        self.rollups.add_flow(route, row.first_seen, flow, 1);
+        if has_new_ids {
+            self.changed_blocks.insert(lookup::block_of(seq));
+        }
+
+        let old_state = old.as_ref().map(|(.., old)| old.state);
+        let is_amendment = old_state.is_some_and(|state| state != State::AwaitingReply);
+        let is_new_verdict = old_state != Some(flow.state) && flow.state != State::AwaitingReply;
+        if let Some(spans) = spans.filter(|_| is_new_verdict) {
+            row.is_exported |=
+                spans.add(broker, flow, row.is_exported, self.recent_coverage(route)?, self.now);
+        }
+        flows::write(self.connection, &row, flow)?;
+        let is_notable = is_new_verdict && (is_amendment || flow.state != State::Completed);
+        flows::write_events(self.connection, seq, flow, is_notable.then_some(self.now))?;
+        for id in &change.lingering {
+            self.run("INSERT OR REPLACE INTO rr_sighting VALUES (?, ?)", (id, seq))?;
+        }
+        match change.open.as_ref().and_then(|request| serde_json::to_string(request).ok()) {
+            Some(request) => {
+                self.run("INSERT OR REPLACE INTO rr_open VALUES (?, ?)", (seq, request))?
+            }
+            None if old.is_some() => self.close(seq)?,
+            None => {}
+        }
+        if old_state != Some(flow.state) {
+            self.transitions.push(Transition { broker, flow: flow.clone(), is_amendment });
+        }
+        Ok(())
+    }
+
+    fn recent_coverage(&mut self, route: i64) -> Result<Option<f64>> {
+        if let Some(ratio) = self.coverage.get(&route) {
+            return Ok(*ratio);
+        }
+        let ratio = stats::recent_coverage(self.connection, route, self.now)?;
+        self.coverage.insert(route, ratio);
+        Ok(ratio)
+    }
+
+    fn withdraw(&mut self, seq: i64) -> Result<()> {
+        let Some((row, _, flow)) = flows::find(self.connection, seq)? else { return Ok(()) };
+        self.rollups.add_flow(row.route, row.first_seen, &flow, -1);
+        flows::delete(self.connection, &format!("[{seq}]")).map(drop)
+    }
+
+    fn close(&self, seq: i64) -> Result<()> {
+        self.run("DELETE FROM rr_open WHERE flow = ?", [seq])
+    }
+
+    fn write_route(&mut self, broker: usize, route: &Route) -> Result<()> {
+        let id = self.route_id(broker, &route.address)?;
+        self.run(
+            "UPDATE rr_expectation SET retired = 0, declared = ?, confirmed = ?, timeout = ?, expect_replies = ? WHERE id = ?",
+            (route.is_declared, route.is_confirmed, route.timeout, route.expect_replies, id),
+        )
+    }
+
+    fn write_counted(&mut self, broker: usize, counted: &Counted) -> Result<()> {
+        let (route, reading) = (self.route_id(broker, &counted.address)?, counted.reading);
+        self.rollups.add_counted(route, reading.at, counted.requests);
+        let node = self.brokers[broker].nodes.get(usize::from(counted.node));
+        let [epoch, added, depth] =
+            [reading.epoch, reading.added, reading.depth].map(u64::cast_signed);
+        self.run(
+            "INSERT OR REPLACE INTO rr_counter VALUES (?, coalesce(?, ''), ?, ?, ?, ?, ?)",
+            (route, node, reading.at, reading.node_started_at, epoch, added, depth),
+        )
+    }
+
+    fn write_gap(&self, broker: usize, gap: &Gap) -> Result<()> {
+        let names = &self.brokers[broker];
+        let node = gap.node.and_then(|node| names.nodes.get(usize::from(node)));
+        self.run(
+            "INSERT INTO rr_gap VALUES (?, ?, ?, coalesce(?, ''), coalesce(?, ''), ?)
+            ON CONFLICT DO UPDATE SET ended_at = max(ended_at, excluded.ended_at)",
+            (gap.period.from, &names.broker, gap.cause, node, &gap.address, gap.period.through),
+        )
+    }
+
+    #[expect(clippy::type_complexity)]
+    fn finish(self) -> Result<(HashMap<(usize, Name), i64>, Vec<Transition>)> {
+        self.changed_blocks.iter().try_for_each(|block| lookup::unseal(self.connection, *block))?;
+        let raise = "INSERT INTO rr_meta VALUES (?, ?) ON CONFLICT DO UPDATE SET value = max(value, excluded.value)";
+        self.run(raise, ("next_row", self.highest_seq + 1))?;
+        self.run("INSERT OR REPLACE INTO rr_meta VALUES ('alive_at', ?)", [self.now])?;
+        self.rollups.write(self.connection)?;
+        Ok((self.route_ids, self.transitions))
+    }
+}
