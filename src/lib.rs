@@ -28,7 +28,6 @@ pub use cli::main;
 pub mod internals {
     pub use crate::actors::{Pipeline, WatchedBroker};
     pub use crate::brokers::artemis::{core, headers};
-    pub use crate::brokers::{Broker, Node, NodeHealth};
     pub use crate::clock::now;
     pub use crate::config::{Config, Login, Overrides, Secret};
     pub use crate::export::metrics::Metrics;

@@ -1,1 +1,122 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
+use ractor::{Actor, ActorRef};
+use tokio::sync::oneshot;
+
+use super::supervisor::{Address, Child, Ending, Supervisor};
+use super::{Outcome, Pipeline, WatchedBroker};
+use crate::clock;
+use crate::config::Config;
+use crate::export::metrics::{Gauges, Metrics};
+use crate::model::moment::Moment;
+use crate::model::testing::{reply, request};
+use crate::model::{GapCause, Micros, Observation, Sighting, State};
+use crate::store::{Database, FlowFilter, Reader, Window};
+
+async fn eventually(mut condition: impl AsyncFnMut() -> bool) {
+    let met = async {
+        while !condition().await {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(30), met).await.unwrap();
+}
+
+/// Answers how many messages it has handled, and panics when it is not asked.
+#[derive(Clone, Default)]
+struct Counter {
+    starts: Arc<AtomicUsize>,
+}
+
+impl Actor for Counter {
+    type Msg = Option<oneshot::Sender<u32>>;
+    type State = u32;
+    type Arguments = ();
+
+    async fn pre_start(&self, _: ActorRef<Self::Msg>, (): ()) -> Outcome<u32> {
+        if self.starts.fetch_add(1, Ordering::SeqCst) == 1 {
+            Err("the second start fails".into())
+        } else {
+            Ok(0)
+        }
+    }
+
+    async fn handle(&self, _: ActorRef<Self::Msg>, reply: Self::Msg, handled: &mut u32) -> Outcome {
+        *handled += 1;
+        reply.expect("told to panic").send(*handled).unwrap();
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn a_child_that_panics_is_restarted_until_it_runs_and_its_sibling_carries_on() {
+    let ([crasher, sibling], [crasher_at, sibling_at]) =
+        (<[Counter; 2]>::default(), <[Address<_>; 2]>::default());
+    let children = [
+        Child::new("crasher", Ending::Drain, crasher.clone(), crasher_at.clone()),
+        Child::new("sibling", Ending::Drain, sibling, sibling_at.clone()),
+    ];
+    let metrics = Arc::new(Metrics::default());
+    Actor::spawn(None, Supervisor { children: children.into(), metrics: metrics.clone() }, ())
+        .await
+        .unwrap();
+    let ask = async |address: &Address<_>| {
+        let (reply, answer) = oneshot::channel();
+        address.send(Some(reply)).await;
+        answer.await.unwrap()
+    };
+    assert_eq!((ask(&crasher_at).await, ask(&sibling_at).await), (1, 1));
+    crasher_at.send(None).await;
+    eventually(async || crasher.starts.load(Ordering::SeqCst) == 3).await;
+    assert_eq!((ask(&crasher_at).await, ask(&sibling_at).await), (1, 2));
+    assert!(
+        metrics
+            .render(&Gauges::default())
+            .unwrap()
+            .contains("brokerscope_actor_restarts_total{actor=\"crasher\"} 2")
+    );
+}
+
+/// A real broker cannot make an actor crash, so the pipeline is fed by hand.
+#[tokio::test]
+async fn an_open_flow_survives_a_crash_of_each_stage_and_the_crash_is_a_gap() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let database = Database::open(&folder.path().join("test.db")).unwrap();
+    let config = Arc::new(Config::from_text("[[broker]]\nurls = 'tcp://unused'"));
+    let brokers = Arc::from([Arc::new(WatchedBroker::without_nodes(config.brokers[0].clone()))]);
+    let pipeline =
+        Pipeline::start(&config, &brokers, &database, None, &Arc::default()).await.unwrap();
+    let reader = Reader::open(&database).unwrap();
+    let states = || {
+        reader
+            .flows(&FlowFilter::default(), 9)
+            .unwrap()
+            .iter()
+            .map(|stored| stored.flow.state)
+            .collect::<Vec<_>>()
+    };
+    let see = async |sighting: Sighting| {
+        let now = Sighting { sent: Moment::seen_at(clock::now()), ..sighting };
+        pipeline.intakes[0].send(vec![Observation::Message(Box::new(now))]).await;
+    };
+    see(request("m", 0).held(0)).await;
+    eventually(async || states() == [State::AwaitingReply]).await;
+
+    pipeline.stages.owner.crash();
+    pipeline.stages.correlator.crash();
+    pipeline.stages.writer.crash();
+    // As a sampler does, until it has been taken in.
+    eventually(async || {
+        see(reply("m", 0).waiting(0)).await;
+        states() == [State::Completed]
+    })
+    .await;
+    let gaps = reader.gaps(Window::last(Micros::minutes(1), clock::now())).unwrap();
+    assert!(gaps.iter().any(|gap| gap.cause == GapCause::ObservationsShed));
+
+    see(request("last words", 0).held(0)).await;
+    pipeline.stop().await;
+    assert_eq!(states(), [State::AwaitingReply, State::Completed]);
+}

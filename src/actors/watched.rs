@@ -32,6 +32,26 @@ impl WatchedBroker {
         Self { config, adapter, views, interest: watch::Sender::default() }
     }
 
+    /// For feeding the pipeline by hand.
+    #[cfg(any(test, feature = "internals"))]
+    pub fn without_nodes(config: BrokerConfig) -> Self {
+        struct NoNodes;
+
+        #[async_trait::async_trait]
+        impl Broker for NoNodes {
+            fn nodes(&self) -> Vec<crate::brokers::Node> {
+                Vec::new()
+            }
+
+            fn health(&self) -> Vec<crate::brokers::NodeHealth> {
+                Vec::new()
+            }
+
+            async fn close(&self) {}
+        }
+        Self::new(config, Arc::new(NoNodes))
+    }
+
     pub fn view(&self, node: NodeIndex) -> &watch::Sender<Option<Arc<NodeView>>> {
         &self.views[usize::from(node)]
     }

@@ -57,7 +57,8 @@ pub async fn queues(agent: Shared, Path(name): Path<String>) -> Answer<views::Qu
     let views = broker.current_views();
     let serving =
         broker.adapter.health().iter().filter(|node| node.status() != Status::Standby).count();
-    let exact = views.len() == serving && views.iter().all(|(_, view)| view.survey.is_exhaustive);
+    let exact = views.len() == serving
+        && views.iter().all(|(_, view)| view.survey.is_exhaustive && view.survey.has_all_temporary);
     let mut queues = Vec::new();
     for (node, view) in &views {
         let mut consumers = BTreeMap::<&str, Vec<views::Consumer>>::new();

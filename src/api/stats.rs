@@ -84,6 +84,10 @@ async fn gather(agent: &Agent, scope: &Scope) -> Result<views::Stats, Problem> {
         let busy = if scope.route.is_none() { busy_untraced(broker, &totals) } else { Vec::new() };
         let has_routes = routes.iter().any(|route| *route.broker == *broker.config.name);
         notes.extend(broker_notes(broker, has_routes, !busy.is_empty(), scope.route.as_deref()));
+        let name = &broker.config.name;
+        let blind =
+            total_lengths(gaps.iter().filter(|gap| gap.broker == *name && gap.address.is_none()));
+        notes.extend(diagnostics::explain_gaps(&format!("broker {name}"), &blind));
         untraced.extend(busy);
     }
     Ok(views::Stats { from: window.from.to_iso(), to: window.to.to_iso(), routes, untraced, notes })
@@ -94,12 +98,7 @@ fn route_stats(
     broker: Option<&WatchedBroker>,
     gaps: &[StoredGap],
 ) -> views::RouteStats {
-    let mut blind = BTreeMap::<GapCause, IntervalSet>::new();
-    for gap in gaps.iter().filter(|gap| {
-        gap.broker == route.broker && (gap.address.is_none() || gap.address == route.address)
-    }) {
-        blind.entry(gap.cause).or_default().insert(gap.period);
-    }
+    let of_broker = || gaps.iter().filter(|gap| gap.broker == route.broker);
     let located = broker.zip(route.address.as_deref());
     let queue = located.and_then(|(broker, address)| address_load(broker, address));
     let facts = RouteFacts {
@@ -110,7 +109,9 @@ fn route_stats(
             .filter(|(broker, _)| !broker.current_views().is_empty())
             .map(|_| queue.is_some()),
         not_sampled: located.and_then(|(broker, address)| obstacle(broker, address)),
-        gaps: blind.iter().map(|(cause, periods)| (*cause, periods.total_length())).collect(),
+        gaps: total_lengths(
+            of_broker().filter(|gap| gap.address.is_some() && gap.address == route.address),
+        ),
     };
     let mut counts = BTreeMap::new();
     route
@@ -132,11 +133,17 @@ fn route_stats(
             ratio: ratio(route.seen, route.counted),
             seen: route.seen,
             total: route.counted,
-            exact: blind.keys().all(|cause| !cause.hides_counters()),
+            exact: of_broker().all(|gap| !gap.cause.hides_counters()),
         },
         queue,
         notes: diagnostics::diagnose(&facts),
     }
+}
+
+fn total_lengths<'a>(gaps: impl Iterator<Item = &'a StoredGap>) -> BTreeMap<GapCause, Micros> {
+    let mut by_cause = BTreeMap::<GapCause, IntervalSet>::new();
+    gaps.for_each(|gap| by_cause.entry(gap.cause).or_default().insert(gap.period));
+    by_cause.into_iter().map(|(cause, periods)| (cause, periods.total_length())).collect()
 }
 
 fn obstacle(broker: &WatchedBroker, address: &str) -> Option<Note> {

@@ -122,6 +122,11 @@ impl Config {
         Self::parse(&bytes, overrides, &environment).with_context(|| shown.to_string())
     }
 
+    #[cfg(test)]
+    pub fn from_text(text: &str) -> Self {
+        Self::parse(text.as_bytes(), &Overrides::default(), &|_| None).unwrap()
+    }
+
     fn parse(bytes: &[u8], overrides: &Overrides, environment: Environment) -> Result<Self> {
         resolve::resolve(text::read(bytes, environment)?, overrides, environment)
     }

@@ -48,6 +48,7 @@ pub struct RouteFacts {
     pub exists: Option<bool>,
     /// Why the adapter does not look into the address.
     pub not_sampled: Option<Note>,
+    /// Those that concern this route alone.
     pub gaps: BTreeMap<GapCause, Micros>,
 }
 
@@ -82,12 +83,24 @@ pub fn diagnose(facts: &RouteFacts) -> Vec<Note> {
         let message = "the broker counted no request on this address in the window";
         notes.push(Note::new(NoteKind::NoTraffic, message, "ask for a longer window"));
     }
-    for (cause, lasted) in &facts.gaps {
-        let reason = cause.reason();
-        let message = format!("blind for {}: {}", lasted.to_words(), reason.explain());
-        notes.push(Note::new(NoteKind::Gap, message, blind_spot_remedy(reason)));
-    }
+    notes.extend(explain_gaps("this route", &facts.gaps));
     notes
+}
+
+/// `gaps` gives the total length for each cause.
+pub fn explain_gaps(
+    subject: &str,
+    gaps: &BTreeMap<GapCause, Micros>,
+) -> impl Iterator<Item = Note> {
+    gaps.iter().map(move |(cause, lasted)| {
+        let reason = cause.reason();
+        let message = format!(
+            "{subject} was not fully observed for {}: {}",
+            lasted.to_words(),
+            reason.explain()
+        );
+        Note::new(NoteKind::Gap, message, blind_spot_remedy(reason))
+    })
 }
 
 /// Why a broker that is being read shows no route, or not the one asked for, or busy queues beside its routes.

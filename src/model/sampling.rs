@@ -79,6 +79,8 @@ pub struct Sampler {
     last_survey: Option<(u64, Micros)>,
     /// Since when every survey has listed every address.
     exhaustive_since: Option<Micros>,
+    /// When the last survey with every temporary address was asked for.
+    temporary_listed_at: Micros,
     /// When shared addresses were first found to be gone.
     vanished: HashMap<Name, Micros>,
 }
@@ -86,7 +88,14 @@ pub struct Sampler {
 impl Sampler {
     pub fn new(rules: RouteRules) -> Self {
         let (watched, vanished) = Default::default();
-        Self { rules, watched, last_survey: None, exhaustive_since: None, vanished }
+        Self {
+            rules,
+            watched,
+            last_survey: None,
+            exhaustive_since: None,
+            temporary_listed_at: Micros::MIN,
+            vanished,
+        }
     }
 
     /// Takes in new counters, and returns what they prove.
@@ -95,11 +104,15 @@ impl Sampler {
         if previous.is_none_or(|(connection, _)| connection != survey.connection) {
             self.watched.clear();
             self.exhaustive_since = None;
+            self.temporary_listed_at = Micros::MIN;
         }
         let last_exhaustive = self.exhaustive_since.and(previous).map(|(_, asked_at)| asked_at);
         let read = Interval::new(survey.asked_at, survey.answered_at);
         for (address, reading) in &survey.addresses {
             self.add_reading(address, reading, read, last_exhaustive);
+        }
+        if survey.has_all_temporary {
+            self.temporary_listed_at = survey.asked_at;
         }
         let mut observations = self.drop_vanished(survey, interest);
         self.exhaustive_since =
@@ -141,7 +154,7 @@ impl Sampler {
             Some(_) => None,
             // Its counter covers its whole life, and no other queue has had its name.
             None if kind == QueueKind::Temporary && !reading.queues[0].is_subscription => {
-                Some(last_exhaustive.unwrap_or(Micros::MIN))
+                Some(self.temporary_listed_at)
             }
             None => last_exhaustive,
         };
@@ -153,11 +166,14 @@ impl Sampler {
     fn drop_vanished(&mut self, survey: &Survey, interest: &Interest) -> Vec<Observation> {
         let at = survey.answered_at;
         let mut deletions = Vec::new();
-        let gone = self.watched.extract_if(|address, _| !survey.addresses.contains_key(address));
+        let gone = self.watched.extract_if(|address, watched| {
+            let would_be_listed = survey.has_all_temporary || watched.kind != QueueKind::Temporary;
+            would_be_listed && !survey.addresses.contains_key(address)
+        });
         for (address, watched) in gone {
             if watched.kind != QueueKind::Temporary {
                 self.vanished.insert(address, at);
-            } else if survey.is_exhaustive && interest.replies.contains_key(&address) {
+            } else if interest.replies.contains_key(&address) {
                 deletions.push(Observation::ReplyQueueDeleted { address, at });
             }
         }
@@ -333,6 +349,24 @@ mod tests {
         assert_eq!(complete_from(1_000, 1), Some(at(5)));
         assert_eq!(complete_from(9_000, 2), None);
         assert_eq!(complete_from(10_000, 2), Some(at(9_005)));
+    }
+
+    #[test]
+    fn a_temporary_queue_that_a_survey_left_out_is_not_called_deleted() {
+        let interest = Interest {
+            replies: [("t".into(), ReplyKind::Temporary)].into(),
+            ..Interest::default()
+        };
+        let mut sampler = Sampler::new(RouteRules::default());
+        let mut first = survey(0, &[("t", holding(0))]);
+        first.addresses.get_mut("t").unwrap().queues[0].kind = QueueKind::Temporary;
+        let mut is_deleted = |survey| {
+            let observations = sampler.add_survey(&survey, &interest);
+            observations.iter().any(|it| matches!(it, Observation::ReplyQueueDeleted { .. }))
+        };
+        assert!(!is_deleted(first));
+        assert!(!is_deleted(Survey { has_all_temporary: false, ..survey(1_000, &[]) }));
+        assert!(is_deleted(survey(2_000, &[])));
     }
 
     #[test]

@@ -104,8 +104,10 @@ pub struct Survey {
     /// The counters were read between these two times.
     pub asked_at: Micros,
     pub answered_at: Micros,
-    /// An address that is not listed does not exist.
+    /// A lasting address that is not listed does not exist.
     pub is_exhaustive: bool,
+    /// The same for temporary ones.
+    pub has_all_temporary: bool,
     pub addresses: BTreeMap<Name, AddressReading>,
 }
 

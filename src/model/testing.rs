@@ -29,6 +29,7 @@ pub fn survey(asked: i64, queues: &[(&str, Counters)]) -> Survey {
         asked_at: at(asked),
         answered_at: at(asked + 5),
         is_exhaustive: true,
+        has_all_temporary: true,
         ..Survey::default()
     };
     for &(name, counters) in queues {

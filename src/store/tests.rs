@@ -1,1 +1,342 @@
+use std::path::Path;
 
+use rusqlite::Connection;
+use tempfile::TempDir;
+
+use super::*;
+use crate::model::flow::EventKind;
+use crate::model::observation::Basis;
+use crate::model::route::{RouteRule, RouteRules};
+use crate::model::testing::{at, during, reply, request};
+use crate::model::tracker::Settings;
+use crate::model::{Flow, Micros, Observation, Sighting, State, Tracker};
+
+/// Records what would be exported, and stores a parcel of 100 bytes for each.
+#[derive(Default)]
+struct Recorder {
+    exported: Vec<(State, bool)>,
+    parcels: Vec<Parcel>,
+}
+
+impl SpanSink for Recorder {
+    fn add(
+        &mut self,
+        _: usize,
+        flow: &Flow,
+        is_amendment: bool,
+        _: Option<f64>,
+        _: Micros,
+    ) -> bool {
+        self.exported.push((flow.state, is_amendment));
+        self.parcels.push(Parcel {
+            spans: 1,
+            has_failures: flow.is_failure(),
+            request: vec![0; 100],
+        });
+        true
+    }
+
+    fn take(&mut self) -> Vec<Parcel> {
+        std::mem::take(&mut self.parcels)
+    }
+}
+
+/// A tracker that writes to a real database.
+struct Rig {
+    folder: TempDir,
+    database: Database,
+    writer: Writer,
+    tracker: Tracker,
+    next_row: u64,
+    spans: Option<Recorder>,
+}
+
+fn resumed_tracker(writer: &Writer) -> (Tracker, u64) {
+    let rule = RouteRule { deadline: Some(Micros::seconds(5)), ..RouteRule::new("orders") };
+    let settings = Settings {
+        broker: "main".into(),
+        node_count: 1,
+        rules: RouteRules(vec![rule]),
+        sample_interval: Micros::seconds(1),
+    };
+    let (mut saved, next_row, _) = writer.saved().unwrap();
+    (Tracker::new(settings, saved.remove(0)), next_row)
+}
+
+impl Rig {
+    fn new(max_bytes: u64) -> Self {
+        let folder = TempDir::new().unwrap();
+        let database = Database::open(&folder.path().join("test.db")).unwrap();
+        let names = BrokerNames { broker: "main".into(), nodes: vec!["host:61616".into()] };
+        let writer = Writer::open(
+            &database,
+            vec![names],
+            Retention { age: Micros::minutes(600), max_bytes },
+        )
+        .unwrap();
+        let (tracker, next_row) = resumed_tracker(&writer);
+        Self { folder, database, writer, tracker, next_row, spans: None }
+    }
+
+    fn restart(&mut self) {
+        (self.tracker, self.next_row) = resumed_tracker(&self.writer);
+    }
+
+    fn see(&mut self, sightings: impl IntoIterator<Item = Sighting>, now: i64) {
+        sightings
+            .into_iter()
+            .for_each(|sighting| self.tracker.handle(Observation::Message(Box::new(sighting))));
+        let changes: Vec<_> = self
+            .tracker
+            .poll(at(now), &mut self.next_row)
+            .into_iter()
+            .map(|change| (0, change))
+            .collect();
+        self.writer.commit(&changes, at(now), self.spans.as_mut().map(|spans| spans as _)).unwrap();
+    }
+
+    /// `count` calls that start at `sent` and take `latency`.
+    fn calls(&mut self, count: i64, sent: i64, latency: i64) {
+        let calls = (0..count).flat_map(|n| {
+            let id = format!("{sent}-{n}");
+            [request(&id, sent).correlated(&format!("c{id}")), reply(&id, sent + latency)]
+        });
+        self.see(calls, sent + latency + 10);
+    }
+
+    fn time_out(&mut self, id: &str, sent: i64) {
+        let period = during(sent - 1_000, sent + 6_000);
+        self.tracker.handle(Observation::Complete {
+            node: 0,
+            address: "replies".into(),
+            period,
+            basis: Basis::Counted,
+        });
+        self.see([request(id, sent).held(sent + 500)], sent + 20_000);
+    }
+
+    fn tidy(&mut self, now: i64) {
+        while self.writer.tidy(at(now)).unwrap().has_more {}
+    }
+
+    fn sql(&self, query: &str) -> String {
+        let connection = Connection::open(self.folder.path().join("test.db")).unwrap();
+        connection
+            .query_row(
+                &format!("SELECT coalesce(group_concat(x, ' '), '') FROM ({query})"),
+                [],
+                |row| row.get(0),
+            )
+            .unwrap()
+    }
+
+    fn reader(&self) -> Reader {
+        Reader::open(&self.database).unwrap()
+    }
+}
+
+#[test]
+fn the_views_show_text_states_and_iso_times() {
+    let mut rig = Rig::new(u64::MAX);
+    rig.calls(1, 1_001, 40);
+    assert_eq!(
+        rig.sql("SELECT concat_ws('|', broker, request_address, reply_address, reply_kind, state, correlation_id, request_message_id,
+            requested_at, replied_at, latency_ms, latency_source, matched_by, capture, length(id), length(trace_id)) AS x FROM flows"),
+        "main|orders|replies|QUEUE|COMPLETED|c1001-0|1001-0|2027-01-15T08:00:01.001Z|2027-01-15T08:00:01.041Z|40.0|MESSAGE|MESSAGE_ID|TAP|16|32"
+    );
+    rig.time_out("m", 2_000);
+    assert_eq!(
+        rig.sql("SELECT kind AS x FROM flow_events JOIN flows ON id = flow_id WHERE state = 'TIMED_OUT' ORDER BY at"),
+        "REQUESTED SEEN_DELIVERED VERDICT"
+    );
+    assert_eq!(rig.sql("SELECT concat_ws('|', flows, completed, timed_out, coverage IS NULL) AS x FROM route_stats"), "2|1|1|1");
+}
+
+#[test]
+fn percentiles_are_for_the_window_asked() {
+    let mut rig = Rig::new(u64::MAX);
+    rig.calls(30, 65_000, 2_000);
+    rig.calls(10, 100_000, 20);
+    let within = |seconds| {
+        let totals = rig
+            .reader()
+            .route_totals(Window::last(Micros::seconds(seconds), at(130_000)))
+            .unwrap()
+            .remove(0);
+        (totals.seen, totals.latencies.percentile(0.5).map(|p50| (p50.0 + 5_000) / 10_000 * 10))
+    };
+    assert_eq!(
+        [within(20), within(40), within(70), within(7_200)],
+        [(0, None), (10, Some(20)), (40, Some(2_010)), (40, Some(2_010))]
+    );
+}
+
+#[test]
+fn an_amendment_moves_the_flow_in_the_totals_and_is_exported_as_one() {
+    let mut rig = Rig::new(u64::MAX);
+    rig.spans = Some(Recorder::default());
+    rig.time_out("m", 1_000);
+    rig.restart();
+    rig.see([reply("m", 30_000)], 30_100);
+    assert_eq!(rig.sql("SELECT concat_ws('|', flows, timed_out, late_reply, requests_seen) AS x FROM route_stats"), "1|0|1|1");
+    assert_eq!(rig.sql("SELECT count(*) AS x FROM rr_open"), "0");
+    let found = rig.reader().flows(&FlowFilter::default(), 9).unwrap();
+    let verdicts = rig
+        .reader()
+        .timeline(&found[0])
+        .unwrap()
+        .into_iter()
+        .filter(|event| event.kind == EventKind::Verdict);
+    assert_eq!(verdicts.count(), 2);
+    assert_eq!(rig.spans.unwrap().exported, [(State::TimedOut, false), (State::LateReply, true)]);
+}
+
+#[test]
+fn messages_that_are_found_again_after_a_restart_make_no_second_flow() {
+    let mut rig = Rig::new(u64::MAX);
+    rig.spans = Some(Recorder::default());
+    rig.see([request("m", 1_000).held(1_500), request("n", 1_000).held(1_500)], 1_500);
+    rig.see([reply("m", 2_000).waiting(2_500), reply("n", 2_000).waiting(2_500)], 2_500);
+    rig.restart();
+    for now in [60_000, 90_000] {
+        rig.see([request("m", 1_000).held(now), reply("n", 2_000).waiting(now)], now);
+    }
+    assert_eq!(rig.sql("SELECT state AS x FROM flows"), "COMPLETED COMPLETED");
+    assert_eq!(rig.spans.unwrap().exported.len(), 2);
+}
+
+#[test]
+fn a_commit_that_fails_writes_nothing_and_can_be_made_again() {
+    let mut rig = Rig::new(u64::MAX);
+    [request("m", 0), reply("m", 5)]
+        .into_iter()
+        .for_each(|it| rig.tracker.handle(Observation::Message(Box::new(it))));
+    let changes: Vec<_> =
+        rig.tracker.poll(at(50), &mut rig.next_row).into_iter().map(|change| (0, change)).collect();
+    let saboteur = Connection::open(rig.folder.path().join("test.db")).unwrap();
+    saboteur
+        .execute_batch(
+            "CREATE TRIGGER full BEFORE INSERT ON rr_rollup BEGIN SELECT raise(FAIL, 'full'); END",
+        )
+        .unwrap();
+    assert!(rig.writer.commit(&changes, at(50), None).is_err());
+    assert_eq!(rig.sql("SELECT state AS x FROM flows"), "");
+    saboteur.execute_batch("DROP TRIGGER full").unwrap();
+    rig.writer.commit(&changes, at(50), None).unwrap();
+    assert_eq!(rig.sql("SELECT request_address || completed AS x FROM route_stats"), "orders1");
+}
+
+#[test]
+fn flows_are_found_by_any_id_in_sealed_and_open_blocks_and_pages_do_not_overlap() {
+    let mut rig = Rig::new(u64::MAX);
+    rig.calls(9_000, 1_000, 5);
+    rig.tidy(2_000);
+    assert_eq!(rig.sql("SELECT filter IS NOT NULL AS x FROM rr_block"), "1 1 0");
+    let reader = rig.reader();
+    let find = |filter| {
+        reader.flows(&filter, 9).unwrap().into_iter().map(|stored| stored.flow).collect::<Vec<_>>()
+    };
+    for n in [0, 5_000, 8_999] {
+        let found = find(FlowFilter {
+            correlation_id: Some(format!("c1000-{n}")),
+            ..FlowFilter::default()
+        });
+        assert_eq!(found.len(), 1);
+        assert_eq!(find(FlowFilter { id: Some(found[0].id), ..FlowFilter::default() }), found);
+        assert_eq!(
+            find(FlowFilter { trace_id: Some(found[0].trace_id()), ..FlowFilter::default() }),
+            found
+        );
+    }
+    assert_eq!(
+        find(FlowFilter { correlation_id: Some("' OR 1 --".into()), ..FlowFilter::default() }),
+        []
+    );
+
+    let (mut ids, mut before) = (Vec::new(), None);
+    while let page @ [.., last] =
+        &reader.flows(&FlowFilter { before, ..FlowFilter::default() }, 2_500).unwrap()[..]
+    {
+        before = Some(last.cursor);
+        ids.extend(page.iter().map(|stored| stored.flow.id));
+    }
+    assert_eq!(
+        (ids.len(), ids.iter().collect::<std::collections::BTreeSet<_>>().len()),
+        (9_000, 9_000)
+    );
+}
+
+#[test]
+fn a_full_database_gives_up_successes_and_keeps_failures_and_totals() {
+    const LIMIT: u64 = 1 << 20;
+    let mut rig = Rig::new(LIMIT);
+    rig.time_out("old failure", 0);
+    rig.see([], 1_000_000);
+    for round in 0..4 {
+        rig.calls(5_000, 1_000_000 + round * 1_000, 5);
+        rig.tidy(1_010_000);
+    }
+    let size: u64 = rig
+        .sql("SELECT page_count * page_size AS x FROM pragma_page_count, pragma_page_size")
+        .parse()
+        .unwrap();
+    assert!((LIMIT / 2..=LIMIT).contains(&size), "{size}");
+    assert_eq!(
+        rig.sql("SELECT DISTINCT state AS x FROM flows ORDER BY requested_at"),
+        "TIMED_OUT COMPLETED"
+    );
+    assert_eq!(
+        rig.sql("SELECT count(*) AS x FROM flows WHERE request_message_id LIKE '1000000-%'"),
+        "0"
+    );
+    assert_eq!(rig.sql("SELECT completed AS x FROM route_stats"), "20000");
+}
+
+#[test]
+fn age_takes_old_flows_but_not_open_ones_or_the_totals() {
+    let mut rig = Rig::new(u64::MAX);
+    rig.calls(3, 0, 5);
+    rig.time_out("still in the queue", 0);
+    let eleven_hours = 11 * 3_600_000;
+    rig.see([request("still in the queue", 0).held(eleven_hours)], eleven_hours);
+    rig.calls(1, eleven_hours, 5);
+    rig.tidy(eleven_hours);
+    assert_eq!(
+        rig.sql("SELECT state AS x FROM flows ORDER BY requested_at"),
+        "TIMED_OUT COMPLETED"
+    );
+    assert_eq!(rig.sql("SELECT flows AS x FROM route_stats"), "5");
+}
+
+#[test]
+fn a_database_that_cannot_be_used_is_refused_and_left_as_it_is() {
+    let folder = TempDir::new().unwrap();
+    let ours = |path: &Path| drop(Database::open(path).unwrap());
+    let sql =
+        |path: &Path, statement| Connection::open(path).unwrap().execute_batch(statement).unwrap();
+    type Prepare<'a> = &'a dyn Fn(&Path);
+    let cases: [(&str, Prepare); 4] = [
+        ("is not a SQLite database; give another", &|path| {
+            std::fs::write(path, "some notes\n".repeat(99)).unwrap()
+        }),
+        ("belongs to another program; give another", &|path| sql(path, "CREATE TABLE mine (x)")),
+        ("newer brokerscope (format 9, and this one reads 1); upgrade", &|path| {
+            ours(path);
+            sql(path, "PRAGMA user_version = 9");
+        }),
+        ("is corrupt; move it aside", &|path| {
+            ours(path);
+            let mut bytes = std::fs::read(path).unwrap();
+            bytes[5 * 4_096..9 * 4_096].fill(0xa5);
+            std::fs::write(path, bytes).unwrap();
+        }),
+    ];
+    for (number, (expected, prepare)) in cases.into_iter().enumerate() {
+        let path = folder.path().join(format!("{number}.db"));
+        prepare(&path);
+        let before = std::fs::read(&path).unwrap();
+        let message = Database::open(&path).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+        assert!(std::fs::read(&path).unwrap() == before, "{expected}");
+    }
+}

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::address_settings::AddressSettings;
 use super::cluster::Cluster;
 use super::connection::{Connection, Link};
-use super::core;
+use super::core::{self, CoreError};
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{Consumer, Fault, Standing, Topology};
 use crate::model::ids::mix;
@@ -21,6 +21,9 @@ use crate::model::{Micros, Name, NodeIndex, Survey};
 use crate::{clock, lock};
 
 const PAGE_SIZE: usize = 1_000;
+const EVERYTHING: &str = r#"{"field":"","operation":"","value":""}"#;
+const LASTING: &str = r#"{"field":"temporary","operation":"EQUALS","value":"false"}"#;
+const LASTING_ONLY_FOR: Micros = Micros::seconds(3);
 const MAX_QUEUES: usize = 20_000;
 const MAX_CONSUMERS: usize = 2_000;
 /// Consumers are listed again when their counts change, but no more often than the first of these,
@@ -115,6 +118,7 @@ pub struct Surveyor {
     cluster: Arc<Cluster>,
     settings: Arc<AddressSettings>,
     consumers: Mutex<Consumers>,
+    lasting_only_until: Mutex<Micros>,
     pub health: HealthSlot,
 }
 
@@ -126,7 +130,15 @@ impl Surveyor {
         settings: Arc<AddressSettings>,
         health: HealthSlot,
     ) -> Self {
-        Self { node, connection, cluster, settings, consumers: Mutex::default(), health }
+        Self {
+            node,
+            connection,
+            cluster,
+            settings,
+            consumers: Mutex::default(),
+            lasting_only_until: Mutex::default(),
+            health,
+        }
     }
 
     /// The user and host behind a session that consumes.
@@ -148,9 +160,31 @@ impl Surveyor {
         listed.await.map_err(|error| self.connection.management_fault(&error, "list queues"))
     }
 
+    /// Also returns whether all lasting queues are listed, and whether all temporary ones are.
+    ///
+    /// The broker fails a whole listing if a queue is deleted while it is written. Where temporary
+    /// queues come and go that fast, they are left out for a while so that the others still show.
+    async fn list_queues(
+        &self,
+        link: &Link,
+        now: Micros,
+    ) -> core::Result<(Vec<QueueRow>, bool, bool)> {
+        if now >= *lock(&self.lasting_only_until) {
+            match list(link, "listQueues", EVERYTHING, MAX_QUEUES).await {
+                Ok((rows, true)) => return Ok((rows, true, true)),
+                Ok(_) | Err(CoreError::Management(_)) => {
+                    *lock(&self.lasting_only_until) = now + LASTING_ONLY_FOR
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        let (rows, is_exhaustive) = list(link, "listQueues", LASTING, MAX_QUEUES).await?;
+        Ok((rows, is_exhaustive, false))
+    }
+
     async fn read_queues(&self, link: &Link) -> core::Result<Survey> {
         let asked_at = clock::now();
-        let (rows, is_exhaustive) = list::<QueueRow>(link, "listQueues", MAX_QUEUES).await?;
+        let (rows, is_exhaustive, has_all_temporary) = self.list_queues(link, asked_at).await?;
         let (node, connection, started_at, answered_at) =
             (self.node, link.number, link.started_at, clock::now());
         let mut survey = Survey {
@@ -160,6 +194,7 @@ impl Surveyor {
             asked_at,
             answered_at,
             is_exhaustive,
+            has_all_temporary,
             ..Survey::default()
         };
         for row in rows {
@@ -217,7 +252,12 @@ impl Surveyor {
                 return Ok(known.all.clone());
             }
         }
-        let (rows, _) = list::<ConsumerRow>(link, "listConsumers", MAX_CONSUMERS).await?;
+        let (rows, _) =
+            match list::<ConsumerRow>(link, "listConsumers", EVERYTHING, MAX_CONSUMERS).await {
+                // A consumer that closes meanwhile can fail this listing too. No verdict rests on it.
+                Err(CoreError::Management(_)) => return Ok(lock(&self.consumers).all.clone()),
+                listed => listed?,
+            };
         let (mut all, mut by_session) = (Vec::new(), HashMap::default());
         for row in rows.into_iter().filter(|row| !row.session.starts_with("brokerscope-")) {
             let given = |text: String| (!text.is_empty()).then_some(text);
@@ -244,13 +284,13 @@ impl Surveyor {
 async fn list<T: DeserializeOwned>(
     link: &Link,
     operation: &str,
+    condition: &str,
     most: usize,
 ) -> core::Result<(Vec<T>, bool)> {
-    let everything = json!({"field": "", "operation": "", "value": ""}).to_string();
     let (mut rows, mut counts) = (Vec::new(), Vec::new());
     for number in 1..=most / PAGE_SIZE {
         let page: Page<T> = link
-            .json("broker", operation, &[json!(everything), json!(number), json!(PAGE_SIZE)])
+            .json("broker", operation, &[json!(condition), json!(number), json!(PAGE_SIZE)])
             .await?;
         rows.extend(page.data);
         counts.push(page.count);
@@ -274,12 +314,10 @@ impl Topology for Surveyor {
             return Ok(Standing::Passive);
         }
         let link = self.connection.health.record(self.connection.link())?;
-        // The broker fails a whole listing when a queue is deleted while it is being written.
         let mut standing = self.read(&link).await;
-        for _ in 0..2 {
-            if standing.is_err() && link.client.failure().is_none() {
-                standing = self.read(&link).await;
-            }
+        if standing.is_err() && link.client.failure().is_none() {
+            // A lasting queue may have been deleted in the middle of the listing.
+            standing = self.read(&link).await;
         }
         self.health.record(standing)
     }

@@ -1,0 +1,35 @@
+# Each target sets up what it needs. testbed/README.md says what that is.
+
+# Broker tests mostly wait, so more of them run at once than there are cores.
+TEST_THREADS ?= 4
+
+.PHONY: demo test test-all test-install lint bench
+
+demo:
+	@testbed/setup rust artemis
+	cargo build --locked
+	@testbed/demo
+
+test:
+	@testbed/setup rust artemis
+	cargo test --locked --features broker-tests -- --test-threads=$(TEST_THREADS)
+
+test-all:
+	@testbed/setup rust artemis artemis-2.57 jaeger
+	cargo test --locked --features slow-tests -- --test-threads=$(TEST_THREADS)
+	$(MAKE) test-install
+
+test-install:
+	@testbed/setup rust artemis
+	testbed/check-install
+
+lint:
+	@testbed/setup rust artemis lint
+	cargo fmt --check
+	cargo clippy --locked -- --deny warnings
+	cargo clippy --locked --all-targets --all-features -- --deny warnings
+	shellcheck -x .ci/run $$(find testbed -maxdepth 1 -type f -perm -u+x) testbed/lib/*
+
+bench:
+	@testbed/setup rust artemis
+	cargo bench --locked --features internals

@@ -1,0 +1,126 @@
+//! A request and its reply as a real broker delivered them, and any number of flows made from those.
+
+use brokerscope::internals::core::client::Client;
+use brokerscope::internals::core::framing::Decoder;
+use brokerscope::internals::core::message::{BODY_OFFSET, Value};
+use brokerscope::internals::core::packet::{Incoming, Part, RECEIVE};
+use brokerscope::internals::core::session::Session;
+use brokerscope::internals::core::wire::Writer;
+use brokerscope::internals::{Login, Secret};
+use bytes::BytesMut;
+
+use crate::support::artemis::Artemis;
+use crate::support::workload::Workload;
+
+pub const REQUESTS: &str = "pricing.quote";
+pub const REPLIES: &str = "pricing.reply";
+const FILE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/pipeline/flow.frames");
+
+/// Records one call between Core JMS clients: 256-byte bodies, a correlation id and a trace context.
+pub fn record() {
+    let broker = Artemis::start("");
+    let mut workload = Workload::on(&broker);
+    let mut frames = Vec::new();
+    for (queue, commands) in [
+        (
+            REQUESTS,
+            format!(
+                "caller name=c reply=queue:{REPLIES} consume=false\nsend caller=c queue={REQUESTS} correlation=unique trace=sampled"
+            ),
+        ),
+        (REPLIES, format!("responder name=r queue={REQUESTS} correlate=correlation-id")),
+    ] {
+        workload.run(&commands);
+        workload.wait_for_queue(queue, "messageCount", 1);
+        let message =
+            tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(
+                async {
+                    let client = Client::start(
+                        tokio::net::TcpStream::connect(("127.0.0.1", broker.port)).await.unwrap(),
+                    );
+                    let login =
+                        Login { user: Some("admin".into()), password: Some(Secret::new("admin")) };
+                    Session::open(&client, &login, true)
+                        .await
+                        .unwrap()
+                        .browse(queue, 1)
+                        .await
+                        .unwrap()
+                        .messages
+                        .remove(0)
+                        .message
+                },
+            );
+        let body = message.body.unwrap();
+        let payload = Writer::default()
+            .length(body.len() + BODY_OFFSET)
+            .raw(&body)
+            .raw(&message.envelope)
+            .i64(1)
+            .i32(1)
+            .0;
+        frames.extend(
+            Writer::default().length(payload.len() + 9).i8(RECEIVE).i64(11).raw(&payload).0,
+        );
+    }
+    std::fs::write(FILE, frames).unwrap();
+}
+
+/// The frames, and the places in them that differ from one flow to the next.
+#[derive(Default)]
+pub struct Recording {
+    frames: Vec<u8>,
+    broker_ids: Vec<usize>,
+    user_ids: Vec<usize>,
+    timestamps: Vec<usize>,
+    /// The starts of runs of eight hexadecimal digits in UTF-16.
+    text_ids: Vec<usize>,
+}
+
+impl Recording {
+    pub fn load() -> Self {
+        let mut recording = Self { frames: std::fs::read(FILE).unwrap(), ..Self::default() };
+        let (mut buffer, mut start) = (BytesMut::from(&recording.frames[..]), 0);
+        while let Some(frame) = Decoder::default().decode(&mut buffer).unwrap() {
+            let Incoming::Delivery { part: Part::Whole(message), .. } = frame.packet else {
+                unreachable!()
+            };
+            let find = |bytes: &[u8]| {
+                start
+                    + recording.frames[start..]
+                        .windows(bytes.len())
+                        .position(|window| window == bytes)
+                        .unwrap()
+            };
+            let headers = message.headers().unwrap();
+            recording.broker_ids.push(find(&message.envelope));
+            recording.user_ids.push(find(&headers.user_id.unwrap()));
+            recording.timestamps.push(find(&headers.timestamp.to_be_bytes()));
+            for (name, skipped) in [("JMSCorrelationID", 0), ("traceparent", 3)] {
+                let text = message.property(name).and_then(Value::text);
+                recording.text_ids.extend(
+                    text.map(|text| find(&Writer::default().text(&text[skipped..]).0[4..])),
+                );
+            }
+            start += frame.size;
+        }
+        recording
+    }
+
+    /// Ids are scattered as real ones are, since that is what makes an index costly.
+    pub fn append_flow(&mut self, number: u64, now_millis: i64, buffer: &mut BytesMut) {
+        let scattered = (number as u32).wrapping_mul(0x9e37_79b1);
+        let digits: [u8; 16] = std::array::from_fn(|at| {
+            if at % 2 == 0 { b"0123456789abcdef"[(scattered >> (at * 2) & 15) as usize] } else { 0 }
+        });
+        let mut put =
+            |at: usize, bytes: &[u8]| self.frames[at..at + bytes.len()].copy_from_slice(bytes);
+        (0..)
+            .zip(&self.broker_ids)
+            .for_each(|(side, at)| put(*at, &(number * 2 + side).to_be_bytes()));
+        self.user_ids.iter().for_each(|at| put(*at, &scattered.to_be_bytes()));
+        self.timestamps.iter().for_each(|at| put(*at, &now_millis.to_be_bytes()));
+        self.text_ids.iter().for_each(|at| put(*at, &digits));
+        buffer.extend_from_slice(&self.frames);
+    }
+}

@@ -1,0 +1,136 @@
+//! Recorded Core frames through decoding, correlation, SQLite and span export, in one process.
+//!
+//! `cargo bench --features internals --bench pipeline -- record` records the frames afresh.
+
+mod frames;
+#[allow(dead_code)]
+#[path = "../../tests/it/support/mod.rs"]
+mod support;
+
+use std::sync::Arc;
+
+use brokerscope::internals::core::framing::Decoder;
+use brokerscope::internals::core::packet::{Incoming, Part};
+use brokerscope::internals::headers::{CorrelationHeaders, Fields};
+use brokerscope::internals::{self, Config, Database, Metrics, Observation, OtlpClient, Overrides};
+use brokerscope::internals::{Pipeline, Presence, WatchedBroker};
+use bytes::BytesMut;
+
+use self::frames::Recording;
+use self::support::agent::Agent;
+use self::support::artemis::Artemis;
+use self::support::collector::Collector;
+use self::support::usage::{cpu_seconds, median, memory_megabytes};
+use self::support::{free_port, scratch_folder};
+
+const FLOWS: u64 = 400_000;
+/// About what one read from a busy socket brings.
+const FLOWS_PER_BATCH: u64 = 100;
+const RUNS: usize = 3;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Reach {
+    Decoded,
+    Stored,
+    Exported,
+}
+
+fn main() {
+    if std::env::args().any(|argument| argument == "record") {
+        return frames::record();
+    }
+    println!("{FLOWS} flows, the median of {RUNS} runs");
+    println!("{:<44}{:>12}{:>18}{:>14}", "", "µs a flow", "flows/CPU-second", "÷ decoding");
+    let mut decoding = None;
+    let mut bytes_per_flow = 0;
+    for (reach, name) in [
+        (Reach::Decoded, "decoded"),
+        (Reach::Stored, "and correlated and stored"),
+        (Reach::Exported, "and exported, two spans each, none sampled"),
+    ] {
+        let cost = median((0..RUNS).map(|_| {
+            let runtime =
+                tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+            let (seconds, bytes) = runtime.block_on(run(reach));
+            bytes_per_flow = if reach == Reach::Stored { bytes / FLOWS } else { bytes_per_flow };
+            seconds / FLOWS as f64
+        }));
+        println!(
+            "{name:<44}{:>12.2}{:>18.0}{:>14.1}",
+            cost * 1e6,
+            1.0 / cost,
+            cost / *decoding.get_or_insert(cost)
+        );
+    }
+    println!("database: {bytes_per_flow} bytes a flow");
+
+    let broker = Artemis::start("");
+    let agent = Agent::observing(&broker, "[otlp]\nendpoint = 'http://127.0.0.1:1'");
+    agent.command(&["stats"]);
+    println!(
+        "idle beside a real broker: {:.1} MB resident",
+        memory_megabytes(agent.process.0.id(), "VmRSS")
+    );
+}
+
+/// Returns the CPU time that it took, and the size of the database.
+async fn run(reach: Reach) -> (f64, u64) {
+    let (folder, collector) = (scratch_folder(), Collector::start(free_port(), false));
+    let (config_file, database_file) =
+        (folder.path().join("config.toml"), folder.path().join("bench.db"));
+    let otlp = if reach == Reach::Exported { collector.url.as_str() } else { "" };
+    let text = format!(
+        "otlp = {{ endpoint = '{otlp}', max_successes_per_second = 0 }}\n[[broker]]\nurls = 'tcp://unused'"
+    );
+    std::fs::write(&config_file, text).unwrap();
+    let config = Arc::new(
+        Config::load(&Overrides { config_file: Some(config_file), ..Overrides::default() })
+            .unwrap(),
+    );
+    let brokers = Arc::from([Arc::new(WatchedBroker::without_nodes(config.brokers[0].clone()))]);
+    let (database, metrics) =
+        (Database::open(&database_file).unwrap(), Arc::new(Metrics::default()));
+    let exporter = config.otlp.as_ref().map(|otlp| OtlpClient::new(otlp).unwrap());
+    let pipeline = Pipeline::start(&config, &brokers, &database, exporter, &metrics).await.unwrap();
+
+    let (mut recording, mut decoder, mut buffer) =
+        (Recording::load(), Decoder::default(), BytesMut::new());
+    let started = cpu_seconds(std::process::id());
+    for batch in 0..FLOWS / FLOWS_PER_BATCH {
+        let now = internals::now();
+        for flow in 0..FLOWS_PER_BATCH {
+            recording.append_flow(batch * FLOWS_PER_BATCH + flow, now.0 / 1_000, &mut buffer);
+        }
+        let mut observations = Vec::new();
+        while let Some(frame) = decoder.decode(&mut buffer).unwrap() {
+            let Incoming::Delivery { part: Part::Whole(message), .. } = frame.packet else {
+                unreachable!()
+            };
+            let fields = Fields::from_message(&message, &CorrelationHeaders::default()).unwrap();
+            let address = [frames::REQUESTS, frames::REPLIES][observations.len() % 2].into();
+            observations.push(Observation::Message(Box::new(fields.into_sighting(
+                address,
+                0,
+                now,
+                Presence::Routed,
+            ))));
+        }
+        if reach != Reach::Decoded {
+            pipeline.intakes[0].send(observations).await;
+            tokio::task::yield_now().await;
+        }
+    }
+    pipeline.stop().await;
+    let seconds = cpu_seconds(std::process::id()) - started;
+
+    // A figure counts only if all the work was done.
+    let connection = rusqlite::Connection::open(&database_file).unwrap();
+    let number =
+        |query| connection.query_row(query, [], |row| row.get::<_, i64>(0)).unwrap() as u64;
+    assert_eq!(
+        number("SELECT count(*) FROM flows WHERE state = 'COMPLETED'"),
+        if reach == Reach::Decoded { 0 } else { FLOWS }
+    );
+    assert_eq!(metrics.spans_exported.get(), if reach == Reach::Exported { 2 * FLOWS } else { 0 });
+    (seconds, number("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"))
+}

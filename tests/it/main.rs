@@ -1,0 +1,22 @@
+//! The agent as its users meet it: a real process and, behind the features, real brokers.
+
+mod startup;
+// Which helpers are used depends on the features.
+#[allow(dead_code)]
+mod support;
+
+#[cfg(feature = "broker-tests")]
+mod access;
+#[cfg(feature = "broker-tests")]
+mod api;
+#[cfg(feature = "broker-tests")]
+mod core_client;
+#[cfg(feature = "broker-tests")]
+mod export;
+#[cfg(feature = "broker-tests")]
+mod outages;
+#[cfg(feature = "broker-tests")]
+mod sampling;
+
+#[cfg(feature = "slow-tests")]
+mod jaeger;

@@ -1,0 +1,224 @@
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::PathBuf;
+use std::process::Command;
+
+use rusqlite::types::ValueRef;
+use serde_json::Value;
+
+use super::artemis::Artemis;
+use super::{Process, free_port, scratch_folder, until};
+
+/// The program under test. `BROKERSCOPE_UNDER_TEST` names one that was installed some other way.
+pub fn brokerscope() -> Command {
+    let program = std::env::var("BROKERSCOPE_UNDER_TEST")
+        .unwrap_or(env!("CARGO_BIN_EXE_brokerscope").to_owned());
+    let mut command = Command::new(program);
+    command.env_clear();
+    command
+}
+
+/// A broker section that samples quickly. `rest` holds more of its keys, then any sections.
+pub fn config(urls: &[String], rest: &str) -> String {
+    format!("[[broker]]\nurls = {urls:?}\nsample_interval = '200ms'\n{rest}")
+}
+
+pub fn route(request: &str, deadline: &str) -> String {
+    format!("[[broker.route]]\nrequest = {request:?}\ndeadline = '{deadline}'\n")
+}
+
+pub struct Agent {
+    pub process: Process,
+    pub url: String,
+    arguments: Vec<String>,
+    folder: tempfile::TempDir,
+}
+
+impl Agent {
+    /// As the user with the fewest rights that sampling needs.
+    pub fn observing(broker: &Artemis, rest: &str) -> Self {
+        Self::with_config(&config(&[broker.url("observer")], rest)).with_status("OBSERVING")
+    }
+
+    pub fn with_config(config: &str) -> Self {
+        Self::launch(&["--config", "config.toml"], config)
+    }
+
+    pub fn with_flags(flags: &[&str]) -> Self {
+        Self::launch(flags, "")
+    }
+
+    fn launch(flags: &[&str], config: &str) -> Self {
+        let (folder, listen) = (scratch_folder(), format!("127.0.0.1:{}", free_port()));
+        std::fs::write(folder.path().join("config.toml"), config).unwrap();
+        let arguments: Vec<String> = [&["run", "--listen", &listen], flags]
+            .concat()
+            .into_iter()
+            .map(str::to_owned)
+            .collect();
+        Self {
+            process: spawn(&folder, &arguments),
+            url: format!("http://{listen}"),
+            arguments,
+            folder,
+        }
+    }
+
+    /// Starts it again on the same database, once it has been ended.
+    pub fn start_again(&mut self) {
+        self.process = spawn(&self.folder, &self.arguments);
+        self.wait_for_status("OBSERVING");
+    }
+
+    #[track_caller]
+    pub fn with_status(self, status: &str) -> Self {
+        self.wait_for_status(status);
+        self
+    }
+
+    /// Returns the broker as the API describes it.
+    #[track_caller]
+    pub fn wait_for_status(&self, status: &str) -> Value {
+        until(|| self.get("brokers")["brokers"][0].clone(), |broker| broker["status"] == status)
+    }
+
+    /// The one line with which it refuses to run.
+    #[track_caller]
+    pub fn refusal(mut self) -> String {
+        assert_eq!(self.process.wait().code(), Some(1));
+        let log = self.log();
+        assert!(log.starts_with("error: ") && log.lines().count() == 1, "{log}");
+        log
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.file("log")).unwrap()
+    }
+
+    pub fn printed(&self) -> String {
+        std::fs::read_to_string(self.file("out")).unwrap()
+    }
+
+    pub fn request(&self, path: &str) -> reqwest::blocking::RequestBuilder {
+        static CLIENT: std::sync::LazyLock<reqwest::blocking::Client> =
+            std::sync::LazyLock::new(Default::default);
+        CLIENT.get(format!(
+            "{}{}{path}",
+            self.url,
+            if path.starts_with('/') { "" } else { "/api/v1/" }
+        ))
+    }
+
+    /// Null while the agent does not answer.
+    pub fn get(&self, path: &str) -> Value {
+        self.request(path).send().and_then(|response| response.json()).unwrap_or_default()
+    }
+
+    pub fn metrics(&self) -> String {
+        self.request("/metrics").send().unwrap().text().unwrap()
+    }
+
+    pub fn stats(&self, route: &str) -> Value {
+        let stats: Value =
+            self.request("rr/stats").query(&[("route", route)]).send().unwrap().json().unwrap();
+        stats["routes"][0].clone()
+    }
+
+    /// What a command prints.
+    #[track_caller]
+    pub fn command(&self, arguments: &[&str]) -> String {
+        let output = brokerscope().args(arguments).args(["--agent", &self.url]).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// Reads the database as any other program would, while the agent runs.
+    pub fn sql(&self, query: &str) -> Vec<Value> {
+        let connection = rusqlite::Connection::open(self.file("brokerscope.db")).unwrap();
+        let mut statement = connection.prepare(query).unwrap();
+        let names: Vec<String> = statement.column_names().into_iter().map(str::to_owned).collect();
+        let cell = |value: ValueRef| match value {
+            ValueRef::Integer(number) => Value::from(number),
+            ValueRef::Real(number) => Value::from(number),
+            ValueRef::Text(text) => Value::from(String::from_utf8_lossy(text)),
+            _ => Value::Null,
+        };
+        let rows = statement.query_map([], |row| {
+            Ok(names
+                .iter()
+                .enumerate()
+                .map(|(n, name)| (name, cell(row.get_ref_unwrap(n))))
+                .collect())
+        });
+        rows.unwrap().map(Result::unwrap).collect()
+    }
+
+    /// The flows whose request address matches an SQL `GLOB`, oldest first.
+    pub fn flows(&self, routes: &str) -> Vec<Value> {
+        self.sql(&format!(
+            "SELECT * FROM flows WHERE request_address GLOB '{}' ORDER BY requested_at",
+            routes.replace('\'', "''")
+        ))
+    }
+
+    /// Waits until the flows are in just these states, and returns them.
+    #[track_caller]
+    pub fn wait_for_flows(&self, routes: &str, wanted: &[(&str, usize)]) -> Vec<Value> {
+        let wanted: BTreeMap<String, usize> =
+            wanted.iter().map(|(state, count)| (state.to_string(), *count)).collect();
+        let read = || {
+            let flows = self.flows(routes);
+            (count_by(&flows, "state"), count_by(&flows, "reason"), flows)
+        };
+        until(read, |(states, ..)| *states == wanted).2
+    }
+
+    /// Waits until there are `count` flows and each has a verdict.
+    #[track_caller]
+    pub fn wait_for_verdicts(&self, routes: &str, count: usize) -> Vec<Value> {
+        let read = || count_by(&self.flows(routes), "state");
+        until(read, |states| {
+            !states.contains_key("AWAITING_REPLY") && states.values().sum::<usize>() >= count
+        });
+        self.flows(routes)
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("the agent's log:\n{}", self.log());
+        }
+    }
+}
+
+fn spawn(folder: &tempfile::TempDir, arguments: &[String]) -> Process {
+    let file =
+        |name| File::options().create(true).append(true).open(folder.path().join(name)).unwrap();
+    Process(
+        brokerscope()
+            .args(arguments)
+            .current_dir(folder)
+            .stdout(file("out"))
+            .stderr(file("log"))
+            .spawn()
+            .unwrap(),
+    )
+}
+
+pub fn count_by(rows: &[Value], column: &str) -> BTreeMap<String, usize> {
+    let mut counts = BTreeMap::new();
+    rows.iter().for_each(|row| {
+        *counts.entry(row[column].as_str().unwrap_or("NULL").to_owned()).or_default() += 1
+    });
+    counts
+}
+
+/// The values that a column has, sorted, with spaces between.
+pub fn distinct(rows: &[Value], column: &str) -> String {
+    count_by(rows, column).into_keys().collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,98 @@
+//! Processes for tests and benchmarks. Each ends with its owner, or with the process that started it.
+
+pub mod agent;
+pub mod artemis;
+pub mod collector;
+pub mod usage;
+pub mod workload;
+
+use std::fmt::Debug;
+use std::net::TcpListener;
+use std::process::{Child, Command, ExitStatus};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Declares tests that run against each broker version that the features provide.
+#[macro_export]
+macro_rules! on_each_version {
+    ($($test:ident),* $(,)?) => {
+        mod on_2_40 {
+            $(#[test] fn $test() { super::$test($crate::support::artemis::Artemis::shared()) })*
+        }
+        #[cfg(feature = "slow-tests")]
+        mod on_2_57 {
+            $(#[test] fn $test() { super::$test($crate::support::artemis::Artemis::shared_2_57()) })*
+        }
+    };
+}
+
+/// Reads a value until it passes, and shows the last one if it never does.
+#[track_caller]
+pub fn until<T: Debug>(mut read: impl FnMut() -> T, passes: impl Fn(&T) -> bool) -> T {
+    let started = Instant::now();
+    loop {
+        let value = read();
+        if passes(&value) {
+            return value;
+        }
+        assert!(
+            started.elapsed() < PATIENCE,
+            "gave up waiting; the last value was {:.6000}",
+            format!("{value:?}")
+        );
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
+
+/// From below the range that outgoing connections use, so that none takes it before it is bound.
+pub fn free_port() -> u16 {
+    static HANDED_OUT: AtomicU32 = AtomicU32::new(0);
+    let next = || {
+        (20_000 + (std::process::id() * 400 + HANDED_OUT.fetch_add(1, Ordering::Relaxed)) % 12_000)
+            as u16
+    };
+    std::iter::repeat_with(next)
+        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .unwrap()
+}
+
+pub fn testbed(script: &str) -> Command {
+    Command::new(format!("{}/testbed/{script}", env!("CARGO_MANIFEST_DIR")))
+}
+
+pub fn scratch_folder() -> tempfile::TempDir {
+    tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+}
+
+pub struct Process(pub Child);
+
+impl Process {
+    pub fn signal(&self, name: &str) {
+        assert!(
+            Command::new("sh")
+                .arg("-c")
+                .arg(format!("kill -{name} {}", self.0.id()))
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
+        until(|| self.0.try_wait().unwrap(), Option::is_some).unwrap()
+    }
+
+    pub fn end(&mut self, signal: &str) -> ExitStatus {
+        self.signal(signal);
+        self.wait()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
