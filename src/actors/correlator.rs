@@ -15,6 +15,7 @@ use crate::clock;
 use crate::export::metrics::Metrics;
 use crate::model::tracker::Settings;
 use crate::model::{Gap, GapCause, Interval, Micros, Observation, Tracker};
+use crate::store::Resumption;
 
 const TICK: Duration = Duration::from_millis(100);
 const RESTORE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -50,7 +51,8 @@ impl Actor for Correlator {
             self.writer.send(Write::Restore(reply)).await;
             answer.await
         };
-        let (saved, next_row, alive_at) = tokio::time::timeout(RESTORE_TIMEOUT, asked).await???;
+        let Resumption { trackers: saved, next_row, alive_at } =
+            tokio::time::timeout(RESTORE_TIMEOUT, asked).await???;
         let trackers = self
             .brokers
             .iter()

@@ -12,8 +12,7 @@ use crate::clock;
 use crate::config::Config;
 use crate::export::metrics::Metrics;
 use crate::export::spans::SpanEncoder;
-use crate::model::tracker::Saved;
-use crate::model::{Change, Micros, Name};
+use crate::model::{Change, Name};
 use crate::store::{self, BrokerNames, Database, Retention, SpanSink, Writer};
 
 /// A commit is made after this long, or this many changes.
@@ -28,7 +27,7 @@ const HEARTBEAT: Duration = Duration::from_secs(5);
 
 pub enum Write {
     Changes { broker: usize, changes: Vec<Change>, ticket: Ticket },
-    Restore(oneshot::Sender<store::Result<(Vec<Saved>, u64, Option<Micros>)>>),
+    Restore(oneshot::Sender<store::Result<store::Resumption>>),
     Commit,
     Tidy,
 }

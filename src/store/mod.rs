@@ -19,6 +19,6 @@ pub use self::outbox::{Outbox, Parcel};
 pub use self::query::{Cursor, FlowFilter, Reader};
 pub use self::retention::Retention;
 pub use self::stats::{RouteTotals, StoredGap, Window};
-pub use self::writer::{BrokerNames, SpanSink, Transition, Writer};
+pub use self::writer::{BrokerNames, Resumption, SpanSink, Transition, Writer};
 
 pub type Result<T> = rusqlite::Result<T>;

@@ -59,7 +59,7 @@ fn resumed_tracker(writer: &Writer) -> (Tracker, u64) {
         rules: RouteRules(vec![rule]),
         sample_interval: Micros::seconds(1),
     };
-    let (mut saved, next_row, _) = writer.saved().unwrap();
+    let Resumption { trackers: mut saved, next_row, .. } = writer.saved().unwrap();
     (Tracker::new(settings, saved.remove(0)), next_row)
 }
 

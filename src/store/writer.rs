@@ -46,10 +46,21 @@ pub struct Transition {
     pub is_amendment: bool,
 }
 
+/// Where an earlier run left off.
+pub struct Resumption {
+    /// One for each broker.
+    pub trackers: Vec<Saved>,
+    pub next_row: u64,
+    /// When the last commit was.
+    pub alive_at: Option<Micros>,
+}
+
+type RouteIds = HashMap<(usize, Name), i64>;
+
 pub struct Writer {
     connection: Connection,
     brokers: Vec<BrokerNames>,
-    route_ids: HashMap<(usize, Name), i64>,
+    route_ids: RouteIds,
     coverage: (Micros, HashMap<i64, Option<f64>>),
     sweeper: Sweeper,
 }
@@ -113,9 +124,8 @@ impl Writer {
         Ok(transitions)
     }
 
-    /// What each broker's tracker resumes from, the next free row, and when the last commit was.
-    pub fn saved(&self) -> Result<(Vec<Saved>, u64, Option<Micros>)> {
-        let saved = self
+    pub fn saved(&self) -> Result<Resumption> {
+        let trackers = self
             .brokers
             .iter()
             .map(|names| restore::saved(&self.connection, names))
@@ -127,7 +137,8 @@ impl Writer {
                 })
                 .optional()
         };
-        Ok((saved, meta("next_row")?.unwrap_or(1).cast_unsigned(), meta("alive_at")?.map(Micros)))
+        let next_row = meta("next_row")?.unwrap_or(1).cast_unsigned();
+        Ok(Resumption { trackers, next_row, alive_at: meta("alive_at")?.map(Micros) })
     }
 
     /// Does a bounded amount of housekeeping.
@@ -145,7 +156,7 @@ impl Writer {
 struct Batch<'a> {
     connection: &'a Connection,
     brokers: &'a [BrokerNames],
-    route_ids: HashMap<(usize, Name), i64>,
+    route_ids: RouteIds,
     coverage: &'a mut HashMap<i64, Option<f64>>,
     now: Micros,
     rollups: Rollups,
@@ -294,8 +305,7 @@ impl Batch<'_> {
         )
     }
 
-    #[expect(clippy::type_complexity)]
-    fn finish(self) -> Result<(HashMap<(usize, Name), i64>, Vec<Transition>)> {
+    fn finish(self) -> Result<(RouteIds, Vec<Transition>)> {
         self.changed_blocks.iter().try_for_each(|block| lookup::unseal(self.connection, *block))?;
         let raise = "INSERT INTO rr_meta VALUES (?, ?) ON CONFLICT DO UPDATE SET value = max(value, excluded.value)";
         self.run(raise, ("next_row", self.highest_seq + 1))?;

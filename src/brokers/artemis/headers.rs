@@ -274,7 +274,7 @@ fn keys(hashes: impl IntoIterator<Item = u64>, kind: MatchedBy) -> impl Iterator
 
 fn id_of(value: Value) -> Option<Id> {
     match value {
-        Value::Text(text) if text.len() > 0 => Some(text.with(Id::from_text)),
+        Value::Text(text) if !text.is_empty() => Some(text.with(Id::from_text)),
         Value::Bytes(bytes) if !bytes.is_empty() => Some(Id::Binary(bytes.to_vec())),
         Value::Integer(number) => Some(Id::from_text(&number.to_string())),
         _ => None,

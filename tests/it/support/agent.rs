@@ -140,7 +140,7 @@ impl Agent {
     pub fn sql(&self, query: &str) -> Vec<Value> {
         let connection = rusqlite::Connection::open(self.file("brokerscope.db")).unwrap();
         let mut statement = connection.prepare(query).unwrap();
-        let names: Vec<String> = statement.column_names().into_iter().map(str::to_owned).collect();
+        let names: Vec<String> = statement.column_names().map(str::to_owned).collect();
         let cell = |value: ValueRef| match value {
             ValueRef::Integer(number) => Value::from(number),
             ValueRef::Real(number) => Value::from(number),

@@ -20,6 +20,10 @@ impl Text<'_> {
         self.0.len()
     }
 
+    pub fn is_empty(self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn first_byte(self) -> u8 {
         self.0.first().map_or(0, |[low, _]| *low)
     }
@@ -180,13 +184,13 @@ impl Writer {
             ..SHORT_STRING => {
                 units.iter().fold(writer, |writer, unit| writer.raw(&unit.to_be_bytes()))
             }
-            ..LONG_STRING => {
+            SHORT_STRING..LONG_STRING => {
                 let mut bytes = Vec::new();
                 for unit in units {
                     let continuation = |shift: u16| 0x80 | (unit >> shift & 0x3f) as u8;
                     match unit {
                         ..0x80 => bytes.push(unit as u8),
-                        ..0x800 => bytes.extend([0xc0 | (unit >> 6) as u8, continuation(0)]),
+                        0x80..0x800 => bytes.extend([0xc0 | (unit >> 6) as u8, continuation(0)]),
                         _ => bytes.extend([
                             0xe0 | (unit >> 12) as u8,
                             continuation(6),
