@@ -14,9 +14,9 @@ test:
 	@testbed/setup rust artemis
 	cargo test --locked --features broker-tests -- --test-threads=$(TEST_THREADS)
 
-test-all:
-	@testbed/setup rust artemis artemis-2.57 jaeger
-	cargo test --locked --features slow-tests -- --test-threads=$(TEST_THREADS)
+test-all: test
+	@testbed/setup artemis-2.57 jaeger
+	cargo test --locked --features slow-tests --test it -- --test-threads=$(TEST_THREADS) 2_57 jaeger::
 	$(MAKE) test-install
 
 test-install:

@@ -10,8 +10,9 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use crate::actors::{LiveFeed, Pipeline, WatchedBroker};
+use crate::brokers::Broker;
 use crate::brokers::health::{PartHealth, Status};
-use crate::config::Config;
+use crate::config::{BrokerConfig, Config};
 use crate::export::metrics::Metrics;
 use crate::export::otlp::OtlpClient;
 use crate::store::Database;
@@ -32,7 +33,7 @@ impl Agent {
         let exporter = config.otlp.as_ref().map(OtlpClient::new).transpose().context("otlp")?;
         let (health_sender, health_changed) = watch::channel(());
         let brokers = config.brokers.iter().map(|broker| {
-            let adapter = brokers::start(broker, health_sender.clone())
+            let adapter = brokers::start(broker, &config.agent, health_sender.clone())
                 .with_context(|| format!("broker {}", broker.name))?;
             Ok(Arc::new(WatchedBroker::new(broker.clone(), adapter)))
         });
@@ -58,7 +59,10 @@ impl Agent {
             metrics,
             pipeline.live.clone(),
         ));
-        let server = tokio::spawn(axum::serve(listener, router).into_future());
+        let server = tokio::spawn(
+            axum::serve(listener, router.into_make_service_with_connect_info::<SocketAddr>())
+                .into_future(),
+        );
         Ok(Self { brokers, pipeline, health_changed, server, greeting })
     }
 
@@ -141,6 +145,19 @@ impl Agent {
             }
         }
     }
+}
+
+/// Connects to a broker, does one job with it, and disconnects.
+pub async fn visit<T>(
+    config: &Config,
+    broker: &BrokerConfig,
+    job: impl AsyncFnOnce(&dyn Broker) -> T,
+) -> Result<T> {
+    let adapter = brokers::start(broker, &config.agent, watch::Sender::default())
+        .with_context(|| format!("broker {}", broker.name))?;
+    let outcome = job(&*adapter).await;
+    adapter.close().await;
+    Ok(outcome)
 }
 
 async fn listen(address: SocketAddr) -> Result<TcpListener> {

@@ -44,7 +44,12 @@ impl Actor for Correlator {
     type State = State;
     type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<Work>, (): ()) -> Outcome<State> {
+    async fn pre_start(&self, _: ActorRef<Work>, (): ()) -> Outcome<State> {
+        Ok(State { trackers: Vec::new(), next_row: 0 })
+    }
+
+    /// The supervisor waits for `pre_start`, and may have to restart the writer that this waits for.
+    async fn post_start(&self, myself: ActorRef<Work>, state: &mut State) -> Outcome {
         // Asked of the writer, so that the answer includes what our predecessor sent it.
         let (reply, answer) = oneshot::channel();
         let asked = async {
@@ -58,7 +63,7 @@ impl Actor for Correlator {
             .iter()
             .zip(saved)
             .map(|(broker, saved)| Tracker::new(Settings::from(&broker.config), saved));
-        let mut state = State { trackers: trackers.collect(), next_row };
+        *state = State { trackers: trackers.collect(), next_row };
         if self.has_run_before.swap(true, Ordering::Relaxed) {
             // The sources carry on, and may vouch for replies that died with the old state.
             state
@@ -68,8 +73,7 @@ impl Actor for Correlator {
         } else if let Some(since) = alive_at {
             state.add_gap(GapCause::AgentStopped, since);
         }
-        myself.cast(Work::Tick)?;
-        Ok(state)
+        Ok(myself.cast(Work::Tick)?)
     }
 
     async fn handle(&self, myself: ActorRef<Work>, work: Work, state: &mut State) -> Outcome {
@@ -92,6 +96,14 @@ impl Actor for Correlator {
                 }
                 myself.send_after(TICK, || Work::Tick);
             }
+        }
+        Ok(())
+    }
+
+    async fn post_stop(&self, _: ActorRef<Work>, state: &mut State) -> Outcome {
+        for broker in 0..self.brokers.len() {
+            state.trackers[broker].close();
+            self.report(broker, self.losses.ticket(), state).await;
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ use crate::model::findings::Trends;
 use crate::model::{Gap, GapCause, Interval, Micros, Observation};
 
 /// Listing costs the broker time for every queue, so a node with thousands is asked less often.
-const PAUSE_PER_ADDRESS: Duration = Duration::from_millis(1);
+pub const PAUSE_PER_ADDRESS: Duration = Duration::from_millis(1);
 
 #[derive(Clone)]
 pub struct MetadataRefresher(pub Source);

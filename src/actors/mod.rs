@@ -3,7 +3,8 @@
 //! ```text
 //! MetadataRefresher ────┐
 //! NotificationListener ─┼─ ShardOwner ─ Correlator ─ StoreWriter ─ SpanExporter
-//! BrowseSampler ────────┘
+//! BrowseSampler ────────┤
+//! TapReader, TapKeeper ─┘
 //! ```
 
 mod browse_sampler;
@@ -16,6 +17,8 @@ mod shard_owner;
 mod span_exporter;
 mod store_writer;
 mod supervisor;
+mod tap_keeper;
+mod tap_reader;
 #[cfg(test)]
 mod tests;
 mod watched;

@@ -7,13 +7,14 @@ use ractor::{Actor, ActorRef};
 use tokio::sync::watch;
 
 use super::watched::{Round, Source};
-use super::{NodeView, Outcome};
+use super::{NodeView, Outcome, WatchedBroker};
 use crate::brokers::{Fault, Notifications, Subscription};
-use crate::clock;
 use crate::model::observation::{Departure, Notification, Presence};
+use crate::model::responders::ResponderEvent;
 use crate::model::roster::Roster;
 use crate::model::sampling::Interest;
 use crate::model::{Micros, Observation, Sighting};
+use crate::{clock, lock};
 
 /// Each change of filter makes a queue on the broker.
 const SHORTEST_ROUND: Duration = Duration::from_millis(50);
@@ -95,7 +96,7 @@ impl NotificationListener {
         let collected = listening.subscription.collect().await?;
         let mut observations = Vec::new();
         for notification in collected.notifications {
-            observations.extend(observation(notification, &mut listening.roster));
+            observations.extend(observation(notification, &mut listening.roster, &self.0.broker));
         }
 
         let config = &self.0.broker.config;
@@ -117,9 +118,15 @@ impl NotificationListener {
     }
 }
 
-fn observation(notification: Notification, roster: &mut Roster) -> Option<Observation> {
+fn observation(
+    notification: Notification,
+    roster: &mut Roster,
+    broker: &WatchedBroker,
+) -> Option<Observation> {
     Some(match notification {
-        Notification::Consumers { address, queue, count, arrived, at } => {
+        Notification::Consumers { address, queue, count, arrived, who, at } => {
+            lock(&broker.responders)
+                .add(address.clone(), ResponderEvent { at, arrived, who, remaining: count });
             roster.add_event(address, queue, count, arrived, at);
             return None;
         }

@@ -14,6 +14,8 @@ use super::shard_owner::ShardOwner;
 use super::span_exporter::SpanExporter;
 use super::store_writer::{StoreWriter, Write};
 use super::supervisor::{Address, Child, Ending, Restart, Supervisor};
+use super::tap_keeper::TapKeeper;
+use super::tap_reader::TapReader;
 use super::watched::Source;
 use super::{Intake, WatchedBroker};
 use crate::config::Config;
@@ -91,8 +93,10 @@ impl Pipeline {
             .map(|broker| Intake::new(broker, losses.clone(), stages.owner.clone()))
             .collect();
         for (broker, intake) in brokers.iter().zip(&intakes) {
-            let subtree =
-                Supervisor { children: sources(broker, intake).into(), metrics: metrics.clone() };
+            let subtree = Supervisor {
+                children: sources(broker, intake, metrics).into(),
+                metrics: metrics.clone(),
+            };
             children.push(Child::new(
                 "broker_supervisor",
                 Ending::Drain,
@@ -121,12 +125,26 @@ impl Pipeline {
     }
 }
 
-fn sources(broker: &Arc<WatchedBroker>, intake: &Intake) -> Vec<Child> {
+fn sources(broker: &Arc<WatchedBroker>, intake: &Intake, metrics: &Arc<Metrics>) -> Vec<Child> {
     fn child<A: Actor<Arguments = ()> + Clone>(name: &'static str, actor: A) -> Child {
         Child::new(name, Ending::Kill, actor, Address::default())
     }
     let mut children = Vec::new();
+    let mut keeper = TapKeeper {
+        broker: broker.clone(),
+        nodes: Vec::new(),
+        intake: intake.clone(),
+        counts: Arc::default(),
+        metrics: metrics.clone(),
+    };
     for node in broker.adapter.nodes() {
+        if let Some(tap) = node.tap.clone() {
+            keeper.nodes.push((tap.clone(), node.topology.clone()));
+            children.push(child(
+                "tap_reader",
+                TapReader { tap, intake: intake.clone(), counts: keeper.counts.clone() },
+            ));
+        }
         let source = Source { broker: broker.clone(), node: node.clone(), intake: intake.clone() };
         children
             .extend(node.notifications.map(|it| {
@@ -137,5 +155,6 @@ fn sources(broker: &Arc<WatchedBroker>, intake: &Intake) -> Vec<Child> {
         );
         children.push(child("metadata_refresher", MetadataRefresher(source)));
     }
+    children.extend((!keeper.nodes.is_empty()).then(|| child("tap_keeper", keeper)));
     children
 }

@@ -1,14 +1,18 @@
 //! What the actors of one broker share with each other and with the API.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use tokio::sync::watch;
 
-use crate::brokers::{Broker, Consumer};
+use crate::brokers::{Broker, Consumer, Fault};
+use crate::clock;
 use crate::config::BrokerConfig;
 use crate::model::findings::Assessment;
+use crate::model::flow::Capture;
+use crate::model::responders::ResponderLog;
 use crate::model::sampling::Interest;
-use crate::model::{NodeIndex, Survey};
+use crate::model::tapping::TapOrder;
+use crate::model::{Micros, NodeIndex, Survey};
 
 /// A node as it was last read.
 #[derive(Debug)]
@@ -18,18 +22,43 @@ pub struct NodeView {
     pub assessment: Assessment,
 }
 
+/// How the last attempt to carry out the tap orders went.
+#[derive(Clone, Debug, Default)]
+pub struct TapReport {
+    pub began_at: Micros,
+    pub fault: Option<Fault>,
+    /// Addresses that are not tapped because there are too many.
+    pub left_out: usize,
+}
+
 pub struct WatchedBroker {
     pub config: BrokerConfig,
     pub adapter: Arc<dyn Broker>,
     /// One for each node; empty while that node is not being read.
     views: Vec<watch::Sender<Option<Arc<NodeView>>>>,
     pub interest: watch::Sender<Arc<Interest>>,
+    /// Those that have run out may still be among them.
+    pub tap_orders: watch::Sender<Vec<TapOrder>>,
+    pub tap_report: watch::Sender<TapReport>,
+    pub responders: Mutex<ResponderLog>,
 }
 
 impl WatchedBroker {
     pub fn new(config: BrokerConfig, adapter: Arc<dyn Broker>) -> Self {
         let views = config.nodes.iter().map(|_| watch::Sender::default()).collect();
-        Self { config, adapter, views, interest: watch::Sender::default() }
+        let since = clock::now();
+        let standing =
+            TapOrder { route: None, since, until: config.tap_for.map(|length| since + length) };
+        let tap_orders = watch::Sender::new(Vec::from_iter(
+            (config.capture == Capture::Tap).then_some(standing),
+        ));
+        let (interest, tap_report, responders) = Default::default();
+        Self { config, adapter, views, interest, tap_orders, tap_report, responders }
+    }
+
+    pub fn taps_in_force(&self) -> Vec<TapOrder> {
+        let (orders, now) = (self.tap_orders.borrow(), clock::now());
+        orders.iter().filter(|order| order.is_in_force(now)).cloned().collect()
     }
 
     /// For feeding the pipeline by hand.
@@ -44,6 +73,14 @@ impl WatchedBroker {
             }
 
             fn health(&self) -> Vec<crate::brokers::NodeHealth> {
+                Vec::new()
+            }
+
+            async fn examine(&self) -> Vec<crate::brokers::checks::Examination> {
+                Vec::new()
+            }
+
+            async fn clean_up(&self) -> Vec<crate::brokers::checks::Swept> {
                 Vec::new()
             }
 

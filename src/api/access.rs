@@ -1,11 +1,15 @@
 //! Who may call the API.
 
-use axum::extract::Request;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use axum::extract::{ConnectInfo, FromRequestParts, Request};
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 
-use super::{Problem, Shared};
+use super::{Agent, Problem, Shared};
 use crate::config::AgentConfig;
 
 pub async fn require_reader(
@@ -17,13 +21,45 @@ pub async fn require_reader(
     Ok(next.run(request).await)
 }
 
+/// A caller who may change things, as the audit log names it.
+pub struct Admin(pub String);
+
+impl FromRequestParts<Arc<Agent>> for Admin {
+    type Rejection = Problem;
+
+    /// The caller has passed as a reader already.
+    async fn from_request_parts(parts: &mut Parts, agent: &Arc<Agent>) -> Result<Self, Problem> {
+        let credential = check_admin(&agent.config.agent, &parts.headers)?;
+        let peer = parts.extensions.get::<ConnectInfo<SocketAddr>>();
+        Ok(Self(peer.map_or(credential.to_owned(), |peer| format!("{credential}@{}", peer.ip()))))
+    }
+}
+
+fn check_admin(config: &AgentConfig, headers: &HeaderMap) -> Result<&'static str, Problem> {
+    let detail = match (&config.admin_token, &config.token) {
+        (None, None) => return Ok("local"),
+        (Some(token), _) if bearer(headers).is_some_and(|offered| token.matches(offered)) => {
+            return Ok("admin");
+        }
+        (Some(_), _) => {
+            "this needs the admin token; send it as `Authorization: Bearer TOKEN`, or set BROKERSCOPE_ADMIN_TOKEN for the command line"
+        }
+        (None, Some(_)) => {
+            "agent.token only lets a client read; set agent.admin_token to allow changes"
+        }
+    };
+    Err(Problem::new(StatusCode::FORBIDDEN, detail))
+}
+
+fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}
+
 fn check_reader(config: &AgentConfig, headers: &HeaderMap) -> Result<(), Problem> {
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
-    let offered = text(header::AUTHORIZATION)
-        .and_then(|value| value.split_once(' '))
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let mut tokens = config.token.iter().chain(&config.admin_token);
-    if offered.is_some_and(|(_, offered)| tokens.any(|token| token.matches(offered.trim()))) {
+    if bearer(headers).is_some_and(|offered| tokens.any(|token| token.matches(offered))) {
         return Ok(());
     }
     if config.token.is_some() || !config.listen.ip().is_loopback() {

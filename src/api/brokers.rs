@@ -9,6 +9,7 @@ use super::{Answer, Problem, Shared, views};
 use crate::actors::{NodeView, WatchedBroker};
 use crate::brokers::health::{PartHealth, Status};
 use crate::model::findings;
+use crate::model::flow::Capture;
 use crate::model::survey::QueueReading;
 
 /// Each broker, and how each part of its adapter is doing.
@@ -33,7 +34,7 @@ pub fn describe(broker: &WatchedBroker) -> views::Broker {
         name: broker.config.name.to_string(),
         kind: broker.config.kind.to_string(),
         status: Status::of_all(health.iter().map(|node| node.status())),
-        capture: broker.config.capture,
+        capture: if broker.taps_in_force().is_empty() { Capture::Sample } else { Capture::Tap },
         parts: by_part.into_iter().map(|(name, all)| (name.to_owned(), part(&all))).collect(),
         nodes: nodes.collect(),
     }

@@ -17,6 +17,14 @@ use crate::store::{Cursor, FlowFilter};
 const DEFAULT_LIMIT: u32 = 100;
 const MAX_LIMIT: u32 = 10_000;
 
+pub fn limit(asked: Option<u32>) -> Result<u32, Problem> {
+    let limit =
+        Some(asked.unwrap_or(DEFAULT_LIMIT)).filter(|limit| (1..=MAX_LIMIT).contains(limit));
+    limit.ok_or_else(|| {
+        Problem::bad_parameter("limit", format!("give a number from 1 to {MAX_LIMIT}"))
+    })
+}
+
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 #[into_params(parameter_in = Query, rename_all = "camelCase")]
@@ -47,15 +55,10 @@ pub struct Search {
     responses((status = 200, body = views::Flows), (status = 400, body = Problem))
 )]
 pub async fn list(agent: Shared, Query(search): Query<Search>) -> Answer<views::Flows> {
-    let limit = search.limit.unwrap_or(DEFAULT_LIMIT);
-    if !(1..=MAX_LIMIT).contains(&limit) {
-        return Err(Problem::bad_parameter(
-            "limit",
-            format!("give a number from 1 to {MAX_LIMIT}, and page with `cursor`"),
-        ));
-    }
+    let limit = limit(search.limit)?;
     let filter = FlowFilter {
         id: None,
+        oldest_first: false,
         states: states(search.state.as_deref())?,
         since: parameter("since", search.since, instant)?,
         until: parameter("until", search.until, instant)?,

@@ -1,13 +1,16 @@
 //! The HTTP API. `views` holds its JSON, which the command line reads back.
 
 mod access;
+mod audit;
 mod brokers;
 mod flows;
 mod live;
 mod metrics;
 mod problem;
 mod stats;
+mod taps;
 pub mod views;
+mod why;
 
 use std::sync::Arc;
 
@@ -107,6 +110,9 @@ pub fn router(agent: Agent) -> Router {
         .routes(routes!(flows::list))
         .routes(routes!(flows::one))
         .routes(routes!(live::feed))
+        .routes(routes!(why::why))
+        .routes(routes!(taps::list, taps::start, taps::stop))
+        .routes(routes!(audit::list))
         .route_layer(middleware::from_fn_with_state(agent.clone(), access::require_reader));
     let open = OpenApiRouter::with_openapi(Document::openapi())
         .routes(routes!(alive))

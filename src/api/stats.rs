@@ -7,10 +7,11 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::problem::Query;
-use super::{Agent, Answer, Problem, Shared, brokers, views};
+use super::{Agent, Answer, Problem, Shared, brokers, taps, views};
 use crate::actors::WatchedBroker;
 use crate::brokers::health::Status;
 use crate::clock;
+use crate::config::BrokerConfig;
 use crate::config::values::parse_duration;
 use crate::model::coverage::ratio;
 use crate::model::diagnostics::{self, Note, NoteKind, RouteFacts};
@@ -57,10 +58,13 @@ pub async fn diagnostics(agent: Shared, Query(scope): Query<Scope>) -> Answer<vi
     Ok(Json(views::Diagnostics { routes: routes.collect(), notes }))
 }
 
+pub fn window(length: Option<&str>) -> Result<Window, Problem> {
+    let length = parse_duration(length.unwrap_or("15m"));
+    Ok(Window::last(length.map_err(|error| Problem::bad_parameter("window", error))?, clock::now()))
+}
+
 async fn gather(agent: &Agent, scope: &Scope) -> Result<views::Stats, Problem> {
-    let length = parse_duration(scope.window.as_deref().unwrap_or("15m"))
-        .map_err(|error| Problem::bad_parameter("window", error))?;
-    let window = Window::last(length, clock::now());
+    let window = window(scope.window.as_deref())?;
     scope.broker.as_deref().map(|name| agent.broker(name)).transpose()?;
     let (totals, gaps) =
         agent.read(move |reader| Ok((reader.route_totals(window)?, reader.gaps(window)?))).await?;
@@ -83,14 +87,45 @@ async fn gather(agent: &Agent, scope: &Scope) -> Result<views::Stats, Problem> {
     for broker in agent.brokers.iter().filter(|broker| is_wanted(&broker.config.name)) {
         let busy = if scope.route.is_none() { busy_untraced(broker, &totals) } else { Vec::new() };
         let has_routes = routes.iter().any(|route| *route.broker == *broker.config.name);
-        notes.extend(broker_notes(broker, has_routes, !busy.is_empty(), scope.route.as_deref()));
-        let name = &broker.config.name;
-        let blind =
-            total_lengths(gaps.iter().filter(|gap| gap.broker == *name && gap.address.is_none()));
-        notes.extend(diagnostics::explain_gaps(&format!("broker {name}"), &blind));
+        if !broker.current_views().is_empty() && (!has_routes || !busy.is_empty()) {
+            let is_tapped = broker.taps_in_force().iter().any(|order| order.route.is_none());
+            let BrokerConfig { name, routes: rules, .. } = &broker.config;
+            notes.push(diagnostics::explain_missing_routes(
+                name,
+                rules.discovers(),
+                has_routes,
+                is_tapped,
+                scope.route.as_deref(),
+            ));
+        }
+        notes.extend(blind_spots(broker, &gaps));
         untraced.extend(busy);
     }
     Ok(views::Stats { from: window.from.to_iso(), to: window.to.to_iso(), routes, untraced, notes })
+}
+
+pub fn facts(
+    route: &RouteTotals,
+    broker: Option<&WatchedBroker>,
+    gaps: &[StoredGap],
+) -> RouteFacts {
+    let located = broker.zip(route.address.as_deref());
+    let is_own = |gap: &&StoredGap| {
+        gap.broker == route.broker && gap.address.is_some() && gap.address == route.address
+    };
+    RouteFacts {
+        verdicts: route.verdicts.clone(),
+        seen: route.seen,
+        total: route.counted,
+        is_tapped: located.is_some_and(|(broker, address)| {
+            broker.taps_in_force().iter().any(|order| order.includes(address))
+        }),
+        exists: located
+            .filter(|(broker, _)| !broker.current_views().is_empty())
+            .map(|(broker, address)| address_load(broker, address).is_some()),
+        not_sampled: located.and_then(|(broker, address)| obstacle(broker, address)),
+        gaps: total_lengths(gaps.iter().filter(is_own)),
+    }
 }
 
 fn route_stats(
@@ -99,20 +134,9 @@ fn route_stats(
     gaps: &[StoredGap],
 ) -> views::RouteStats {
     let of_broker = || gaps.iter().filter(|gap| gap.broker == route.broker);
-    let located = broker.zip(route.address.as_deref());
-    let queue = located.and_then(|(broker, address)| address_load(broker, address));
-    let facts = RouteFacts {
-        verdicts: route.verdicts.clone(),
-        seen: route.seen,
-        total: route.counted,
-        exists: located
-            .filter(|(broker, _)| !broker.current_views().is_empty())
-            .map(|_| queue.is_some()),
-        not_sampled: located.and_then(|(broker, address)| obstacle(broker, address)),
-        gaps: total_lengths(
-            of_broker().filter(|gap| gap.address.is_some() && gap.address == route.address),
-        ),
-    };
+    let queue = broker
+        .zip(route.address.as_deref())
+        .and_then(|(broker, address)| address_load(broker, address));
     let mut counts = BTreeMap::new();
     route
         .verdicts
@@ -136,7 +160,7 @@ fn route_stats(
             exact: of_broker().all(|gap| !gap.cause.hides_counters()),
         },
         queue,
-        notes: diagnostics::diagnose(&facts),
+        notes: diagnostics::diagnose(&facts(route, broker, gaps)),
     }
 }
 
@@ -150,7 +174,7 @@ fn obstacle(broker: &WatchedBroker, address: &str) -> Option<Note> {
     broker.adapter.nodes().iter().find_map(|node| node.browser.as_ref()?.obstacle(address))
 }
 
-fn address_load(broker: &WatchedBroker, address: &str) -> Option<views::Load> {
+pub fn address_load(broker: &WatchedBroker, address: &str) -> Option<views::Load> {
     let views = broker.current_views();
     let readings =
         views.iter().filter_map(|(_, view)| Some((&**view, view.survey.addresses.get(address)?)));
@@ -192,12 +216,8 @@ fn busy_untraced(broker: &WatchedBroker, known: &[RouteTotals]) -> Vec<views::Un
     busy
 }
 
-fn broker_notes(
-    broker: &WatchedBroker,
-    has_routes: bool,
-    has_untraced: bool,
-    asked_for: Option<&str>,
-) -> Vec<Note> {
+/// What keeps a broker as a whole from being seen, now or within the window of `gaps`.
+pub fn blind_spots(broker: &WatchedBroker, gaps: &[StoredGap]) -> Vec<Note> {
     let described = brokers::describe(broker);
     let name = &described.name;
     let mut notes = Vec::new();
@@ -216,14 +236,9 @@ fn broker_notes(
             ));
         }
     }
-    let is_read = !broker.current_views().is_empty();
-    if is_read && (!has_routes || has_untraced) {
-        notes.push(diagnostics::explain_missing_routes(
-            name,
-            broker.config.routes.discovers(),
-            has_routes,
-            asked_for,
-        ));
-    }
+    notes.extend(taps::notes(broker));
+    let blind =
+        total_lengths(gaps.iter().filter(|gap| *gap.broker == **name && gap.address.is_none()));
+    notes.extend(diagnostics::explain_gaps(&format!("broker {name}"), &blind));
     notes
 }

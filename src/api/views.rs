@@ -213,6 +213,65 @@ json! {
         pub detail: Option<String>,
     }
 
+    pub struct Why {
+        pub routes: Vec<RouteStory>,
+    }
+
+    pub struct RouteStory {
+        pub broker: String,
+        pub request_address: String,
+        /// For people: the wording may change.
+        pub sentences: Vec<String>,
+        /// For the commonest failure.
+        pub remedy: Option<String>,
+        /// Of the latest failures.
+        pub trace_ids: Vec<String>,
+        /// What could not be seen.
+        pub notes: Vec<Note>,
+    }
+
+    #[serde(deny_unknown_fields)]
+    pub struct TapRequest {
+        /// A request address, a pattern, or `*` for every route.
+        pub route: String,
+        /// How long, such as `10m`.
+        #[serde(alias = "duration")]
+        pub r#for: String,
+        /// Needed only if the route could be on several.
+        pub broker: Option<String>,
+    }
+
+    #[derive(Default)]
+    pub struct Taps {
+        pub taps: Vec<Tap>,
+        pub notes: Vec<Note>,
+    }
+
+    pub struct Tap {
+        pub broker: String,
+        pub route: String,
+        pub since: String,
+        /// Null for a configured tap with no end.
+        pub until: Option<String>,
+        /// Whether every serving node is copying.
+        pub in_place: bool,
+    }
+
+    pub struct Audit {
+        /// Newest first.
+        pub entries: Vec<AuditEntry>,
+    }
+
+    pub struct AuditEntry {
+        pub at: String,
+        /// The credential that was used, and the address that the call came from.
+        pub actor: String,
+        pub action: String,
+        pub broker: String,
+        pub subject: String,
+        pub detail: Option<String>,
+    }
+
     /// One message of the live feed.
     #[serde(tag = "type")]
     pub enum LiveEvent {

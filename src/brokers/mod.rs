@@ -1,6 +1,7 @@
 //! Broker adapters, and the small capabilities through which the rest of the agent uses them.
 
 pub mod artemis;
+pub mod checks;
 pub mod health;
 
 use std::sync::Arc;
@@ -8,22 +9,34 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::sync::watch;
 
+use self::checks::{Examination, Swept};
 pub use self::health::{Fault, NodeHealth};
-use crate::config::{BrokerConfig, BrokerKind};
+use crate::config::{AgentConfig, BrokerConfig, BrokerKind};
 use crate::model::diagnostics::Note;
 use crate::model::observation::Notification;
 use crate::model::sampling::{Interest, Look, Reach};
 use crate::model::survey::QueueReading;
-use crate::model::{Micros, Name, NodeIndex, Survey};
+use crate::model::tapping::{Placement, TapPlan};
+use crate::model::{Micros, Name, NodeIndex, Sighting, Survey};
 
 /// Starts an adapter. It connects in the background, for as long as it lives, and marks
 /// `health_changed` whenever its health changes.
 pub fn start(
     config: &BrokerConfig,
+    agent: &AgentConfig,
     health_changed: watch::Sender<()>,
 ) -> anyhow::Result<Arc<dyn Broker>> {
     match config.kind {
-        BrokerKind::Artemis => Ok(Arc::new(artemis::Artemis::start(config, health_changed)?)),
+        BrokerKind::Artemis => {
+            Ok(Arc::new(artemis::Artemis::start(config, agent, health_changed)?))
+        }
+    }
+}
+
+/// The permissions that a configuration needs, written as the broker's own configuration.
+pub fn permissions(config: &BrokerConfig) -> String {
+    match config.kind {
+        BrokerKind::Artemis => artemis::rights::for_capture(config.capture),
     }
 }
 
@@ -31,6 +44,13 @@ pub fn start(
 pub trait Broker: Send + Sync {
     fn nodes(&self) -> Vec<Node>;
     fn health(&self) -> Vec<NodeHealth>;
+    /// Tries on each node what the agent would do there, without touching any application's address.
+    async fn examine(&self) -> Vec<Examination>;
+
+    /// Removes from each node what agents that are gone have left there.
+    async fn clean_up(&self) -> Vec<Swept>;
+
+    /// Also removes this agent's tap.
     async fn close(&self);
 }
 
@@ -43,6 +63,7 @@ pub struct Node {
     pub topology: Arc<dyn Topology>,
     pub browser: Option<Arc<dyn Browser>>,
     pub notifications: Option<Arc<dyn Notifications>>,
+    pub tap: Option<Arc<dyn Tap>>,
 }
 
 #[async_trait]
@@ -68,6 +89,8 @@ pub struct Consumer {
     pub remote_address: String,
     pub protocol: String,
     pub client_id: Option<String>,
+    /// The messages that it had in delivery when it was listed, if the broker says.
+    pub holds: Option<u64>,
 }
 
 /// Looks into queues without taking, requeuing or changing anything.
@@ -100,4 +123,32 @@ pub struct Collected {
     pub notifications: Vec<Notification>,
     /// Every consumer event before this time has now been handed over. Missing if some were lost.
     pub caught_up_to: Option<Micros>,
+}
+
+/// Copies every message on chosen addresses, without the applications ever waiting for it.
+#[async_trait]
+pub trait Tap: Send + Sync {
+    /// Makes the node copy what `plan` names and nothing else. It may be called again and again.
+    async fn place(&self, plan: &TapPlan) -> Result<Placement, Fault>;
+
+    /// Leaves nothing of ours on the node. It may be called again and again.
+    async fn remove(&self) -> Result<(), Fault>;
+
+    /// Waits for the next stream of copies. Dropping a stream ends it, and `place` starts another.
+    async fn copies(&self) -> Box<dyn Copies>;
+
+    /// Waits until the stream has handed over every copy made so far, and been asked for more.
+    async fn catch_up(&self) -> Result<(), Fault>;
+
+    /// The time from which no copy was lost, up to the last `catch_up`.
+    async fn unbroken_since(&self) -> Result<Micros, Fault>;
+
+    /// Why replies to temporary queues are not copied, if they are not.
+    fn obstacle(&self) -> Option<Note>;
+}
+
+#[async_trait]
+pub trait Copies: Send {
+    /// The next batch, or nothing once the stream has ended.
+    async fn next(&mut self) -> Option<Vec<Sighting>>;
 }

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 
+use crate::config::Overrides;
+
 /// Shows which requests on a message broker were answered, how fast, and which were not and why.
 #[derive(Debug, Parser)]
 #[command(
@@ -20,8 +22,14 @@ pub struct Arguments {
 pub enum Command {
     /// Watch a broker, until interrupted
     Run(Run),
+    /// Check what can be seen on a broker, and say how to see more
+    Doctor(Doctor),
+    /// Remove the taps that stopped agents have left on a broker
+    Cleanup(Target),
     /// Counts, latency and coverage for each route
     Stats(Stats),
+    /// Say what is happening on a route
+    Why(Why),
     /// List flows, newest first
     Flows(Flows),
     /// Show one flow and its timeline
@@ -30,6 +38,10 @@ pub enum Command {
     Watch(Watch),
     /// Queue counters, consumers and findings
     Queues(Queues),
+    /// See every request of a route for a while; with no route, list the taps
+    Tap(Tap),
+    /// What was done to a broker, and by whom
+    Audit(Audit),
 }
 
 /// Which brokers to work on.
@@ -43,11 +55,17 @@ pub struct Target {
     pub broker: Vec<String>,
 }
 
+impl From<Target> for Overrides {
+    fn from(target: Target) -> Self {
+        Self { config_file: target.config, broker_urls: target.broker, ..Self::default() }
+    }
+}
+
 #[derive(Debug, Args)]
 pub struct Run {
     #[command(flatten)]
     pub target: Target,
-    /// How messages are seen: sample
+    /// How messages are seen: sample, or tap for all of them [default: sample]
     #[arg(long, value_name = "MODE", env = "BROKERSCOPE_CAPTURE")]
     pub capture: Option<String>,
     /// The SQLite database [default: brokerscope.db]
@@ -156,6 +174,70 @@ pub struct Queues {
     /// Include temporary queues in the table
     #[arg(long, short)]
     pub all: bool,
+    #[command(flatten)]
+    pub agent: Agent,
+}
+
+#[derive(Debug, Args)]
+pub struct Doctor {
+    #[command(flatten)]
+    pub target: Target,
+    /// The mode to check for: sample or tap
+    #[arg(long, value_name = "MODE", env = "BROKERSCOPE_CAPTURE")]
+    pub capture: Option<String>,
+    /// Only check the configuration, and print the permissions that it needs
+    #[arg(long)]
+    pub offline: bool,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Why {
+    /// A request address, or a pattern such as 'orders.*'
+    pub route: String,
+    /// How far back to look
+    #[arg(long, short, value_name = "DURATION", default_value = "15m")]
+    pub window: String,
+    /// Only on the broker of this name
+    #[arg(long, value_name = "NAME")]
+    pub broker: Option<String>,
+    #[command(flatten)]
+    pub agent: Agent,
+}
+
+#[derive(Debug, Args)]
+pub struct Tap {
+    /// A request address, a pattern, or '*' for every route
+    pub route: Option<String>,
+    /// How long to tap
+    #[arg(
+        long = "for",
+        value_name = "DURATION",
+        default_value = "10m",
+        requires = "route",
+        conflicts_with = "stop"
+    )]
+    pub length: String,
+    /// Stop this route's tap, or with no route every tap
+    #[arg(long)]
+    pub stop: bool,
+    /// The broker's name, if the agent has several
+    #[arg(long, value_name = "NAME")]
+    pub broker: Option<String>,
+    /// The agent's admin token, if it has one
+    #[arg(long, value_name = "TOKEN", env = "BROKERSCOPE_ADMIN_TOKEN", hide_env_values = true)]
+    pub admin_token: Option<String>,
+    #[command(flatten)]
+    pub agent: Agent,
+}
+
+#[derive(Debug, Args)]
+pub struct Audit {
+    /// How many entries to show
+    #[arg(long, short = 'n', value_name = "N", default_value_t = 50)]
+    pub limit: u32,
     #[command(flatten)]
     pub agent: Agent,
 }

@@ -76,7 +76,26 @@ impl Client {
         path: &[&str],
         parameters: Parameters<'_>,
     ) -> Result<T> {
-        let mut request = self.http.get(self.url(path, parameters));
+        self.call(self.http.get(self.url(path, parameters))).await
+    }
+
+    pub async fn post<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        body: &impl Serialize,
+    ) -> Result<T> {
+        self.call(self.http.post(self.url(path, &[])).json(body)).await
+    }
+
+    pub async fn delete<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        parameters: Parameters<'_>,
+    ) -> Result<T> {
+        self.call(self.http.delete(self.url(path, parameters))).await
+    }
+
+    async fn call<T: DeserializeOwned>(&self, mut request: reqwest::RequestBuilder) -> Result<T> {
         if let Some(token) = &self.token {
             request = request.bearer_auth(token);
         }

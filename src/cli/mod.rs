@@ -1,12 +1,18 @@
-//! The command line: `run` starts an agent, and the other commands are clients of one.
+//! The command line: `run` starts an agent, `doctor` and `cleanup` visit a broker, and the other
+//! commands are clients of an agent.
 
 mod arguments;
+mod audit;
+mod cleanup;
 mod client;
+mod doctor;
 mod flows;
 mod queues;
 mod run;
 mod stats;
+mod tap;
 mod text;
+mod why;
 
 use std::process::ExitCode;
 
@@ -53,5 +59,10 @@ async fn execute(command: Command) -> anyhow::Result<()> {
         Command::Flow(options) => flows::show(options).await,
         Command::Watch(options) => flows::watch(options).await,
         Command::Queues(options) => queues::show(options).await,
+        Command::Doctor(options) => doctor::examine(options).await,
+        Command::Cleanup(target) => cleanup::clean_up(target).await,
+        Command::Why(options) => why::show(options).await,
+        Command::Tap(options) => tap::tap(options).await,
+        Command::Audit(options) => audit::show(options).await,
     }
 }

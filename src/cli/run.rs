@@ -18,12 +18,11 @@ const MAX_LINES_PER_SECOND: u32 = 50;
 
 pub async fn run(options: arguments::Run) -> anyhow::Result<()> {
     let config = Config::load(&Overrides {
-        config_file: options.target.config,
-        broker_urls: options.target.broker,
         capture: options.capture,
         database: options.db,
         listen: options.listen,
         otlp: options.otlp,
+        ..options.target.into()
     })?;
     start_logging();
     let names: Vec<Name> = config.brokers.iter().map(|broker| broker.name.clone()).collect();

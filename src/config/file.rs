@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use super::values::{Count, Duration, List, Secret, Size};
+use super::values::{Count, Duration, Flag, List, Secret, Size};
 use crate::tls::TlsFiles;
 
 #[derive(Debug, Default, Deserialize)]
@@ -57,6 +57,8 @@ pub struct Broker {
     pub management_user: Option<String>,
     pub management_password: Option<Secret>,
     pub capture: Option<String>,
+    pub tap_for: Option<Duration>,
+    pub tap_temporary_queues: Option<Flag>,
     pub sample_interval: Option<Duration>,
     pub tls: Option<TlsFiles>,
     pub route: Vec<Route>,

@@ -67,6 +67,10 @@ pub struct BrokerConfig {
     pub nodes: Vec<NodeConfig>,
     pub tls: TlsFiles,
     pub capture: Capture,
+    /// How long `capture = "tap"` lasts from the start.
+    pub tap_for: Option<Micros>,
+    /// Missing where the broker's version decides.
+    pub tap_temporary_queues: Option<bool>,
     pub sample_interval: Micros,
     /// Management calls a second, for each node.
     pub management_rate: std::num::NonZeroU32,

@@ -47,7 +47,9 @@ pub fn resolve(
     let is = |value: Option<String>, word: &str| {
         value.is_some_and(|text| text.eq_ignore_ascii_case(word))
     };
-    if is(variable("OTEL_SDK_DISABLED"), "true") || is(variable("OTEL_TRACES_EXPORTER"), "none") {
+    let is_off =
+        is(variable("OTEL_SDK_DISABLED"), "true") || is(variable("OTEL_TRACES_EXPORTER"), "none");
+    if is_off && flag.is_none() {
         return Ok(None);
     }
     let given = flag.map(str::to_owned).or(section.endpoint).filter(|text| !text.trim().is_empty());

@@ -131,7 +131,8 @@ fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerCo
     };
     let capture = match word(&section.capture).as_deref() {
         None | Some("sample") => Capture::Sample,
-        Some(other) => bail!("capture: {other:?} is not supported by this version: use \"sample\""),
+        Some("tap") => Capture::Tap,
+        Some(other) => bail!("capture: {other:?} is not a mode: use \"sample\" or \"tap\""),
     };
     let name = section.name.as_deref().unwrap_or("main").trim();
     ensure!(
@@ -158,6 +159,8 @@ fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerCo
         nodes,
         tls: section.tls.unwrap_or_default(),
         capture,
+        tap_for: section.tap_for.map(|length| length.0),
+        tap_temporary_queues: section.tap_temporary_queues.map(|flag| flag.0),
         sample_interval,
         management_rate,
         routes: routes(section.route)?,

@@ -92,6 +92,18 @@ impl<'de> Deserialize<'de> for Count {
     }
 }
 
+/// True or false. It may be quoted, as it must be to come from `${VAR}`.
+#[derive(Clone, Copy, Debug)]
+pub struct Flag(pub bool);
+
+impl<'de> Deserialize<'de> for Flag {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = as_text(deserializer)?;
+        let problem = |_| de::Error::custom(format!("{text:?} is neither true nor false"));
+        text.trim().to_lowercase().parse().map(Self).map_err(problem)
+    }
+}
+
 /// A list of strings, or one string alone.
 #[derive(Clone, Debug, Default)]
 pub struct List(pub Vec<String>);

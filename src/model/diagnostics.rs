@@ -9,7 +9,7 @@ use super::coverage::ratio;
 use super::{GapCause, Micros, Reason, State};
 
 /// Below this, percentiles describe only the requests that lingered.
-const LOW_COVERAGE: f64 = 0.9;
+pub const LOW_COVERAGE: f64 = 0.9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
@@ -18,6 +18,7 @@ pub enum NoteKind {
     Unknowns,
     LowCoverage,
     NotSampled,
+    NotTapped,
     NoTraffic,
     NoSuchAddress,
     Gap,
@@ -44,6 +45,8 @@ pub struct RouteFacts {
     pub verdicts: BTreeMap<(State, Option<Reason>), u64>,
     pub seen: u64,
     pub total: u64,
+    /// A tap copies the route now.
+    pub is_tapped: bool,
     /// Whether a node has the address; unknown while no node is observed.
     pub exists: Option<bool>,
     /// Why the adapter does not look into the address.
@@ -54,21 +57,32 @@ pub struct RouteFacts {
 
 const WHY_SAMPLING_MISSES: &str = "sampling sees only requests that linger in the queue or \
     with a consumer, and healthy ones are gone within milliseconds";
-const HOW_TO_SEE_MORE: &str = "none is needed to catch stuck requests; a shorter \
-    `sample_interval` catches more of the slow ones";
+const HOW_TO_SEE_MORE: &str = "run `brokerscope tap ROUTE --for 10m`, or set capture = \"tap\"; \
+     stuck requests are found without that";
 
 pub fn diagnose(facts: &RouteFacts) -> Vec<Note> {
     let mut notes = Vec::new();
     for (&(state, reason), count) in &facts.verdicts {
         let Some((meaning, remedy)) = advice(state, reason) else { continue };
-        let kind = if state == State::Unknown { NoteKind::Unknowns } else { NoteKind::Failures };
+        let is_proven = state != State::OrphanedReply || reason == Some(Reason::NoSuchRequest);
+        let kind = if state != State::Unknown && is_proven {
+            NoteKind::Failures
+        } else {
+            NoteKind::Unknowns
+        };
         let explained: Vec<&str> = meaning.into_iter().chain(reason.map(Reason::explain)).collect();
         notes.push(Note::new(kind, format!("{count} {state}: {}", explained.join("; ")), remedy));
     }
     let RouteFacts { seen, total, .. } = *facts;
-    if let Some(note) = &facts.not_sampled {
+    let is_low = ratio(seen, total).is_some_and(|ratio| ratio < LOW_COVERAGE);
+    if facts.is_tapped && is_low {
+        let message = format!(
+            "{seen} of {total} requests were seen: the tap began within the window, or has had gaps, or the other messages have no reply-to"
+        );
+        notes.push(Note::new(NoteKind::LowCoverage, message, "ask for a shorter window"));
+    } else if let Some(note) = facts.not_sampled.as_ref().filter(|_| !facts.is_tapped) {
         notes.push(note.clone());
-    } else if ratio(seen, total).is_some_and(|ratio| ratio < LOW_COVERAGE) {
+    } else if is_low {
         let message = format!("{seen} of {total} requests were seen: {WHY_SAMPLING_MISSES}");
         notes.push(Note::new(NoteKind::LowCoverage, message, HOW_TO_SEE_MORE));
     } else if facts.exists == Some(false) && facts.verdicts.is_empty() {
@@ -108,6 +122,7 @@ pub fn explain_missing_routes(
     broker: &str,
     discovers: bool,
     has_routes: bool,
+    is_tapped: bool,
     asked_for: Option<&str>,
 ) -> Note {
     let (message, remedy) = match asked_for {
@@ -115,15 +130,18 @@ pub fn explain_missing_routes(
             format!("{address:?} is not a route on broker {broker}"),
             "`brokerscope stats` lists the routes",
         ),
+        None if discovers && is_tapped => (
+            format!(
+                "the tap on broker {broker} has found no message with a reply-to, except on the routes shown"
+            ),
+            "none is needed: an address becomes a route at its first request",
+        ),
         None if discovers => {
             let place = if has_routes { "some busy queues of" } else { "any queue of" };
             let message = format!(
                 "no request has been seen on {place} broker {broker}: {WHY_SAMPLING_MISSES}"
             );
-            (
-                message,
-                "declare a [[broker.route]] to follow a queue's coverage; a stuck request is found without that",
-            )
+            (message, HOW_TO_SEE_MORE)
         }
         None => (
             format!("no address on broker {broker} matches a declared route"),
@@ -134,7 +152,10 @@ pub fn explain_missing_routes(
 }
 
 /// What a state means beyond its reason, and what to do. Nothing for a state that is no trouble.
-fn advice(state: State, reason: Option<Reason>) -> Option<(Option<&'static str>, &'static str)> {
+pub fn advice(
+    state: State,
+    reason: Option<Reason>,
+) -> Option<(Option<&'static str>, &'static str)> {
     Some(match (state, reason) {
         (State::Completed | State::AwaitingReply, _) => return None,
         (State::Orphaned, _) => (
@@ -154,6 +175,9 @@ fn advice(state: State, reason: Option<Reason>) -> Option<(Option<&'static str>,
             Some("the broker gave up delivering them"),
             "the responder rejects these requests: read its log",
         ),
+        (State::OrphanedReply, Some(Reason::RequestNotCaptured)) => {
+            (None, "none is needed, unless they pile up in the reply queue")
+        }
         (State::OrphanedReply, _) => (
             Some("a reply answers no known request"),
             "check that the responder echoes the request's message id or correlation id",
@@ -175,8 +199,13 @@ fn blind_spot_remedy(reason: Reason) -> &'static str {
             "give brokerscope more CPU or a faster disk, or trace fewer routes"
         }
         Reason::UnwatchedNode => "list every node of the cluster in `urls`",
+        Reason::CaptureIncomplete => {
+            "declare the route's `reply` addresses; if this goes on, look for sends to address::queue, \
+             an exclusive divert or an agent short of CPU, with `brokerscope doctor`"
+        }
         _ => {
-            "these were most likely answered: a sample cannot see a reply that is consumed at once"
+            "these were most likely answered, out of sight: tap the route, and for temporary reply \
+             queues see what `brokerscope doctor` says"
         }
     }
 }

@@ -12,6 +12,8 @@ use super::{Gap, GapCause, Interval, Locator, Micros, Name, NodeIndex};
 const MAX_ENTRIES: usize = 50_000;
 /// Evidence that nothing has added to for this long is dropped.
 const MEMORY: Micros = Micros::minutes(15);
+/// The same for the deletion of a queue that no request names.
+const UNCLAIMED_MEMORY: Micros = Micros::seconds(20);
 /// A node that stops deletes its temporary queues, and clients that fail over make them again.
 const SHUTDOWN_LEAD: Micros = Micros::seconds(5);
 
@@ -36,6 +38,7 @@ struct NodeHistory {
     /// The periods for which `attended` lists every consumer of this node.
     watched: IntervalSet,
     passive: IntervalSet,
+    temporary_complete: IntervalSet,
 }
 
 #[derive(Debug)]
@@ -103,6 +106,17 @@ impl Evidence {
         }
     }
 
+    pub fn add_temporary_complete(&mut self, node: NodeIndex, period: Interval) {
+        if let Some(history) = self.nodes.get_mut(usize::from(node)) {
+            history.temporary_complete.insert(period);
+        }
+    }
+
+    /// Whether a tap has copied temporary queues at any time from `since` on.
+    pub fn taps_temporary(&self, since: Micros) -> bool {
+        self.nodes.iter().any(|node| node.temporary_complete.end() >= Some(since))
+    }
+
     pub fn add_gap(&mut self, gap: &Gap) {
         let address = gap.address.clone().filter(|_| self.gaps.len() < MAX_ENTRIES);
         self.gaps.entry((gap.cause, address)).or_default().insert(gap.period);
@@ -167,6 +181,20 @@ impl Evidence {
             })
     }
 
+    /// The same for every address with a generated name.
+    pub fn is_temporary_complete(&self, period: Interval) -> bool {
+        !self.has_gap(GapCause::UnwatchedNode, None, period)
+            && (self.nodes.iter())
+                .all(|node| node.temporary_complete.covers(period) || node.passive.covers(period))
+    }
+
+    /// Whether messages to this very address are known to have escaped a tap, which overrules any
+    /// claim that it is complete.
+    pub fn has_leak(&self, address: &Name, period: Interval) -> bool {
+        let gaps = self.gaps.get(&(GapCause::CaptureIncomplete, Some(address.clone())));
+        gaps.is_some_and(|gaps| gaps.may_touch(period))
+    }
+
     pub fn responders(&self, address: &str, life: Interval) -> Responders {
         if self.nodes.iter().any(|node| node.watched.end() < Some(life.through)) {
             return Responders::NotYetKnown;
@@ -193,7 +221,8 @@ impl Evidence {
             && !self.has_gap(GapCause::ObservationsShed, None, period)
     }
 
-    pub fn forget_old(&mut self, now: Micros) {
+    /// `is_awaited` tells the reply addresses that requests in memory name.
+    pub fn forget_old(&mut self, now: Micros, is_awaited: impl Fn(&str) -> bool) {
         let horizon = Some(now - MEMORY);
         let lapsed = self.attended.extract_if(|_, periods| periods.end() < horizon);
         if let Some(through) = lapsed.filter_map(|(_, periods)| periods.end()).max() {
@@ -202,7 +231,9 @@ impl Evidence {
         self.complete
             .retain(|_, nodes| nodes.iter().any(|node| node.counted_or_absent.end() >= horizon));
         self.gaps.retain(|(_, address), periods| address.is_none() || periods.end() >= horizon);
-        self.deleted.retain(|_, at| Some(*at) >= horizon);
+        self.deleted.retain(|address, at| {
+            *at >= now - if is_awaited(address) { MEMORY } else { UNCLAIMED_MEMORY }
+        });
         self.departures.retain(|_, departure| {
             let (Departure::Expired { at } | Departure::DeadLettered { at, .. }) = departure;
             Some(*at) >= horizon

@@ -104,7 +104,7 @@ impl Reason {
             Self::AgentStopped => "brokerscope was not running at the time",
             Self::ObservationsShed => "brokerscope was overloaded and dropped observations",
             Self::UnwatchedNode => "the cluster has a node that is not listed in `urls`",
-            Self::CaptureIncomplete => "the broker counted messages that the tap did not copy",
+            Self::CaptureIncomplete => "the tap may have missed messages at the time",
             Self::RequestNotCaptured => "its request may have passed without being seen",
             Self::NoSuchRequest => "every request of the time was seen, and it answers none",
         }

@@ -19,6 +19,14 @@ impl Interval {
         Self::new(at, at)
     }
 
+    pub fn contains(self, at: Micros) -> bool {
+        (self.from..=self.through).contains(&at)
+    }
+
+    pub fn widen(&mut self, at: Micros) {
+        *self = Self::new(self.from.min(at), self.through.max(at));
+    }
+
     /// The period between two instants, unless they are the wrong way round.
     pub fn between(from: Micros, through: Micros) -> Option<Self> {
         (from <= through).then_some(Self { from, through })

@@ -17,15 +17,18 @@ pub mod join;
 pub mod moment;
 pub mod observation;
 pub mod request;
+pub mod responders;
 pub mod roster;
 pub mod route;
 pub mod sampling;
 pub mod survey;
 pub mod tally;
+pub mod tapping;
 pub mod time;
 pub mod trace_context;
 pub mod tracker;
 pub mod verdict;
+pub mod why;
 
 #[cfg(test)]
 pub mod testing;

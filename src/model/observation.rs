@@ -34,6 +34,11 @@ pub enum Observation {
         period: Interval,
         basis: Basis,
     },
+    /// The same for every temporary queue whose name a tap can match.
+    TemporaryComplete {
+        node: NodeIndex,
+        period: Interval,
+    },
     /// Nothing at all happened on `node`: another one was serving in its place.
     Passive {
         node: NodeIndex,
@@ -120,6 +125,8 @@ pub struct Sighting {
     pub echoes: SmallVec<[u64; 2]>,
     /// Some responders see this message under an id that we cannot know.
     pub has_hidden_id: bool,
+    /// Its reply address has the kind of name by which a tap matches temporary queues.
+    pub reply_has_generated_name: bool,
     pub sent: Moment,
     pub time_to_live: Option<Micros>,
     pub trace: Option<TraceContext>,
@@ -140,6 +147,7 @@ impl Sighting {
             answers_to: SmallVec::new(),
             echoes: SmallVec::new(),
             has_hidden_id: false,
+            reply_has_generated_name: false,
             sent,
             time_to_live: None,
             trace: None,
@@ -163,6 +171,8 @@ pub enum Notification {
         queue: Name,
         count: u64,
         arrived: bool,
+        /// Its user and host.
+        who: Name,
         at: Micros,
     },
     QueueDeleted {

@@ -27,6 +27,7 @@ pub struct Request {
     pub keys: SmallVec<[JoinKey; 4]>,
     pub locators: SmallVec<[Locator; 2]>,
     pub has_hidden_id: bool,
+    pub reply_has_generated_name: bool,
     pub sent: Moment,
     pub time_to_live: Option<Micros>,
     pub trace: Option<TraceContext>,
@@ -66,6 +67,7 @@ impl Request {
             keys,
             locators: smallvec::smallvec![sighting.locator],
             has_hidden_id: sighting.has_hidden_id,
+            reply_has_generated_name: sighting.reply_has_generated_name,
             sent: sighting.sent,
             time_to_live: sighting.time_to_live,
             trace: sighting.trace,
@@ -131,9 +133,11 @@ pub struct Reply {
 impl Reply {
     pub fn new(broker: &str, sighting: &Sighting) -> Self {
         let scope = hash(0, sighting.address.as_bytes());
+        // On a temporary queue a notification may give only the locator, so that has to serve there.
+        let identity =
+            if sighting.address_is_temporary { sighting.locator.0 } else { sighting.identity };
         Self {
-            // A notification gives only the locator, so that has to be a reply's identity.
-            id: FlowId::new(broker, &sighting.address, !sighting.locator.0),
+            id: FlowId::new(broker, &sighting.address, !identity),
             address: sighting.address.clone(),
             correlation_id: sighting.correlation_id.clone(),
             keys: sighting.echoes.iter().map(|echo| mix(scope, *echo)).collect(),

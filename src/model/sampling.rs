@@ -33,7 +33,11 @@ pub struct Interest {
     pub routes: BTreeSet<Name>,
     /// Shared reply addresses, and the temporary ones on which a request is waiting.
     pub replies: BTreeMap<Name, ReplyKind>,
+    /// Each route with each of its shared reply addresses.
+    pub reply_links: BTreeSet<(Name, Name)>,
     pub has_unanswered: bool,
+    /// Temporary queues are tapped, so the deletion of any of them may end a call.
+    pub all_temporary: bool,
 }
 
 /// How far to look into a queue.

@@ -1,11 +1,13 @@
 //! The rules that give a request its state. A failure needs proof; without it the state is `UNKNOWN`.
 
 use super::evidence::{Evidence, Responders};
-use super::flow::{Latency, LatencySource};
+use super::flow::{Capture, Latency, LatencySource};
 use super::observation::Departure;
 use super::request::{Reply, Request};
 use super::route::Route;
 use super::{GapCause, Interval, Micros, Reason, State};
+
+const COPY_DELAY: Micros = Micros::millis(250);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Verdict {
@@ -46,9 +48,14 @@ impl Case<'_> {
             }
             _ => reply.sent.early_estimate(),
         };
+        // A caller leaves just after its reply, and a tap's copy of that may reach us later.
+        let allowance = if reply.capture == Capture::Tap { COPY_DELAY } else { Micros::ZERO };
         if replied_at > self.deadline {
             Verdict::because(State::LateReply, Reason::AfterDeadline)
-        } else if self.caller_left.is_some_and(|left| reply.sent.early_estimate() > left) {
+        } else if self
+            .caller_left
+            .is_some_and(|left| reply.sent.early_estimate() > left + allowance)
+        {
             Verdict::because(State::LateReply, Reason::AfterCallerLeft)
         } else {
             Verdict { state: State::Completed, reason: None }
@@ -133,7 +140,11 @@ impl Case<'_> {
             Err(reason)
         } else if evidence.has_gap(GapCause::ObservationsShed, None, reported) {
             Err(Reason::ObservationsShed)
-        } else if evidence.is_complete(&reply_to.address, reply_to.kind, exposed) {
+        } else if evidence.has_leak(&reply_to.address, exposed) {
+            Err(Reason::CaptureIncomplete)
+        } else if evidence.is_complete(&reply_to.address, reply_to.kind, exposed)
+            || (request.reply_has_generated_name && evidence.is_temporary_complete(exposed))
+        {
             Ok(Reason::NoReplySent)
         } else if let Some(cause) = evidence.first_gap(&reply_to.address, exposed) {
             Err(cause.reason())

@@ -1,5 +1,6 @@
 //! SQLite: one writer, any number of readers, and the outbox of spans. Every call here blocks.
 
+mod audit;
 mod columns;
 mod flows;
 mod lookup;
@@ -14,6 +15,7 @@ mod stats;
 mod tests;
 mod writer;
 
+pub use self::audit::AuditEntry;
 pub use self::open::Database;
 pub use self::outbox::{Outbox, Parcel};
 pub use self::query::{Cursor, FlowFilter, Reader};

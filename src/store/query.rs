@@ -23,6 +23,7 @@ pub struct FlowFilter {
     pub correlation_id: Option<String>,
     pub trace_id: Option<[u8; 16]>,
     pub before: Option<Cursor>,
+    pub oldest_first: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -40,7 +41,7 @@ impl Reader {
         database.connect_read_only().map(Self)
     }
 
-    /// The newest flows that pass the filter, without their events.
+    /// The first flows that pass the filter, without their events.
     pub fn flows(&self, filter: &FlowFilter, limit: u32) -> Result<Vec<StoredFlow>> {
         let mut conditions = vec!["true".to_owned()];
         let mut values: Vec<Box<dyn ToSql + '_>> = Vec::new();
@@ -83,8 +84,9 @@ impl Reader {
                 conditions.push("f.state <> 0".to_owned());
             }
         }
+        let order = if filter.oldest_first { "ASC" } else { "DESC" };
         let query = format!(
-            "{} WHERE {} ORDER BY f.started_at DESC, f.seq DESC LIMIT {limit}",
+            "{} WHERE {} ORDER BY f.started_at {order}, f.seq {order} LIMIT {limit}",
             flows::SELECT,
             conditions.join(" AND ")
         );

@@ -13,13 +13,17 @@ crate::on_each_version!(
     a_browse_finds_the_exact_end_of_a_paged_queue
 );
 
-fn with_session(broker: &Artemis, with_bodies: bool, test: impl AsyncFnOnce(Session)) {
+pub fn with_session(
+    broker: &Artemis,
+    user: &str,
+    with_bodies: bool,
+    test: impl AsyncFnOnce(Session),
+) {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
         let client = Client::start(
             tokio::net::TcpStream::connect(("127.0.0.1", broker.port)).await.unwrap(),
         );
-        let login =
-            Login { user: Some("observer".into()), password: Some(Secret::new("observer")) };
+        let login = Login { user: Some(user.into()), password: Some(Secret::new(user)) };
         let session = Session::open(&client, &login, with_bodies).await.unwrap();
         test(session.clone()).await;
         session.ask(Outgoing::CloseSession).await.unwrap();
@@ -39,7 +43,7 @@ fn large_and_compressed_bodies_arrive_whole(broker: &Artemis) {
     }
     workload.wait_for_queue("bodies", "messageCount", 3);
     let expected: Vec<u8> = (0..SIZE).map(|index| (index % 251) as u8).collect();
-    with_session(broker, true, async |session| {
+    with_session(broker, "observer", true, async |session| {
         let browsed = session.browse("bodies", 200).await.unwrap();
         assert_eq!(browsed.messages.len(), 3);
         assert!(
@@ -50,7 +54,7 @@ fn large_and_compressed_bodies_arrive_whole(broker: &Artemis) {
         );
         assert!(browsed.messages[1].message.body.as_ref().unwrap().len() < SIZE / 10);
     });
-    with_session(broker, false, async |session| {
+    with_session(broker, "observer", false, async |session| {
         let browsed = session.browse("bodies", 200).await.unwrap();
         let held: Vec<bool> =
             browsed.messages.iter().map(|arrival| arrival.message.body.is_some()).collect();
@@ -64,7 +68,7 @@ fn a_browse_finds_the_exact_end_of_a_paged_queue(broker: &Artemis) {
         "caller name=c reply=queue:deep.replies\nsend caller=c queue=paged.deep count=1500 size=10",
     );
     workload.wait_for_queue("paged.deep", "messageCount", 1_500);
-    with_session(broker, false, async |session| {
+    with_session(broker, "observer", false, async |session| {
         let (all, page) = (
             session.browse("paged.deep", 5_000).await.unwrap(),
             session.browse("paged.deep", 200).await.unwrap(),

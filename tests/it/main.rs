@@ -12,11 +12,15 @@ mod api;
 #[cfg(feature = "broker-tests")]
 mod core_client;
 #[cfg(feature = "broker-tests")]
+mod doctor;
+#[cfg(feature = "broker-tests")]
 mod export;
 #[cfg(feature = "broker-tests")]
 mod outages;
 #[cfg(feature = "broker-tests")]
 mod sampling;
+#[cfg(feature = "broker-tests")]
+mod tap;
 
 #[cfg(feature = "slow-tests")]
 mod jaeger;

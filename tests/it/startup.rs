@@ -155,6 +155,9 @@ fn bad_requests_are_problems_and_every_route_is_documented() {
         "rr/flows",
         "rr/flows/{id}",
         "rr/diagnostics",
+        "rr/why",
+        "taps",
+        "audit",
         "live",
     ] {
         assert!(document["paths"][format!("/api/v1/{path}")]["get"].is_object(), "{path}");

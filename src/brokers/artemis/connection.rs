@@ -51,6 +51,12 @@ pub struct Link {
 }
 
 impl Link {
+    /// Whether the broker's major and minor version are at least these.
+    pub fn is_at_least(&self, version: [u32; 2]) -> bool {
+        let numbers = self.version.split(['.', '-']).map_while(|part| part.parse::<u32>().ok());
+        numbers.ge(version)
+    }
+
     pub async fn operation<T: DeserializeOwned>(
         &self,
         resource: &str,
@@ -189,12 +195,13 @@ impl Connection {
     }
 
     async fn connect(&self, number: u64) -> Result<Link, Fault> {
-        let client = self.open_socket().await?;
+        let client = self.open_socket(Duration::ZERO).await?;
         let link = self.log_in(&client, number).await;
         link.inspect_err(|_| client.fail(CoreError::Closed))
     }
 
-    async fn open_socket(&self) -> Result<Client, Fault> {
+    /// See [`Client::start_batching`] for `pause`.
+    pub async fn open_socket(&self, pause: Duration) -> Result<Client, Fault> {
         let endpoint = &self.endpoint;
         let unreachable = |cause: &dyn std::fmt::Display| {
             Fault::outage(format!(
@@ -208,9 +215,11 @@ impl Connection {
             .map_err(|_| unreachable(&"no answer"))?
             .map_err(|error| unreachable(&error))?;
         stream.set_nodelay(true).map_err(|error| unreachable(&error))?;
-        let Some((connector, name)) = &self.tls else { return Ok(Client::start(stream)) };
+        let Some((connector, name)) = &self.tls else {
+            return Ok(Client::start_batching(stream, pause));
+        };
         match timeout(CONNECT_TIMEOUT, connector.connect(name.clone(), stream)).await {
-            Ok(Ok(stream)) => Ok(Client::start(stream)),
+            Ok(Ok(stream)) => Ok(Client::start_batching(stream, pause)),
             Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
                 Err(Fault::setup(format!(
                     "TLS with {endpoint} failed: {error}; check that this port uses TLS, that `tls.ca_file` holds \

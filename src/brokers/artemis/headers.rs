@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 use super::core::message::{Message, Value};
 use super::core::{self};
 use super::ids::{self, Id};
+use super::selector::is_generated_name;
 use crate::model::flow::{MatchedBy, ReplyKind, ReplyTo};
 use crate::model::ids::{hash, mix};
 use crate::model::moment::Moment;
@@ -56,6 +57,10 @@ pub struct Fields {
     pub origin: Origin,
     pub timestamp: i64,
     pub expiration: i64,
+    /// It came back from a dead-letter or expiry queue, and so is a new attempt.
+    pub is_replay: bool,
+    /// The broker's clock when it took the message, if the address is set to note that.
+    pub ingress_at: Option<i64>,
     scheduled_for: i64,
     is_amqp: bool,
     /// The id in the sender's own protocol, where that is not Core.
@@ -104,6 +109,9 @@ impl Fields {
                 }
                 (b'_', _) if key.is("_AMQ_ACTUAL_EXPIRY") => {
                     fields.origin.expired_at = value.integer()
+                }
+                (b'_', Value::Integer(at)) if key.is("_AMQ_INGRESS_TIMESTAMP") => {
+                    fields.ingress_at = Some(at)
                 }
                 (b'_', Value::Integer(at)) if key.is("_AMQ_SCHED_DELIVERY") => {
                     fields.scheduled_for = at
@@ -233,13 +241,19 @@ impl Fields {
             .or(self.custom_ids.first().map(|(_, id)| id))
             .map(Id::shown);
         sighting.trace = self.carriers.context();
-        let Some(reply_to) = self.reply_to else { return sighting };
-
         // The broker invents a new user id for an AMQP message each time it converts one.
         let user_id =
             if self.is_amqp { self.native_id.as_ref().and_then(Id::uuid) } else { self.user_id };
         let jms_id = user_id.map(ids::jms_message_id);
         let own_id = self.native_id.as_ref().or(jms_id.as_ref());
+        // A generated name may or may not be known to be temporary, and must give one identity either way.
+        if let Some(identity) = own_id.and_then(Id::identity)
+            && !is_generated_name(&sighting.address)
+        {
+            sighting.identity = mix(if self.is_replay { locator.0 } else { 0 }, identity);
+        }
+        let Some(reply_to) = self.reply_to else { return sighting };
+
         let mut hashes: SmallVec<[u64; 4]> =
             self.native_id.iter().chain(&jms_id).flat_map(Id::hashes).collect();
         hashes.push(ids::broker_id_hash(self.broker_id));
@@ -252,11 +266,7 @@ impl Fields {
                 sighting.answers_to.push(key);
             }
         }
-        if let Some(identity) = own_id.and_then(Id::identity) {
-            // A copy that the broker made, as for a replay, is a new attempt.
-            let attempt = if self.origin.address.is_some() { locator.0 } else { 0 };
-            sighting.identity = mix(attempt, identity);
-        }
+        sighting.reply_has_generated_name = is_generated_name(&reply_to.address);
         let is_surely_uuid = matches!(self.native_id, Some(Id::Text(_))) && user_id.is_some();
         sighting.has_hidden_id = self.has_cut_id || (self.is_amqp && !is_surely_uuid);
         sighting.message_id = own_id.map(Id::shown);
@@ -379,9 +389,12 @@ mod tests {
         let id = "ID:5f0c9d2e-7b1a-1c3d-9e8f-0a1b2c3d4e5f";
         let first = json!({"messageID": 5, "type": 3, "userID": id, "JMSReplyTo": "r"});
         let moved = json!({"messageID": 6, "type": 3, "userID": id, "JMSReplyTo": "r"});
-        let replay = json!({"messageID": 7, "type": 3, "userID": id, "JMSReplyTo": "r", "_AMQ_ORIG_ADDRESS": "DLQ"});
-        let [first, moved, replay] =
-            [first, moved, replay].map(|element| listed(element).unwrap().identity);
+        let mut replay =
+            Fields::from_listing(moved.as_object().unwrap(), &CorrelationHeaders::default())
+                .unwrap();
+        replay.is_replay = true;
+        let replay = replay.into_sighting("q".into(), 0, Micros::ZERO, Presence::Queued).identity;
+        let [first, moved] = [first, moved].map(|element| listed(element).unwrap().identity);
         assert!(first == moved && first != replay);
     }
 }

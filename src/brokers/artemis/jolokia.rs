@@ -19,7 +19,7 @@ pub struct Jolokia {
 
 impl Jolokia {
     pub fn new(url: &Url, login: &Login, tls: &TlsFiles) -> anyhow::Result<Self> {
-        let http = tls.http_client(url.scheme() == "https")?.timeout(TIMEOUT).build()?;
+        let http = tls.http_client(url.scheme() == "https")?.no_proxy().timeout(TIMEOUT).build()?;
         Ok(Self { http, url: url.clone(), login: login.clone() })
     }
 

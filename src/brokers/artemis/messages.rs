@@ -198,7 +198,7 @@ impl Messages {
                 }
                 if self.settings.graveyard(origin).is_some() {
                     // A replay keeps the timestamp of its first attempt.
-                    fields.timestamp = 0;
+                    (fields.timestamp, fields.is_replay) = (0, true);
                 }
             }
             let Some(kind) = self

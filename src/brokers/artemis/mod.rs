@@ -4,12 +4,15 @@ mod address_settings;
 mod cluster;
 mod connection;
 pub mod core;
+mod doctor;
 pub mod headers;
 mod ids;
 mod jolokia;
 mod messages;
 mod notifications;
+pub mod rights;
 mod selector;
+mod tap;
 mod topology;
 
 use std::sync::Arc;
@@ -22,17 +25,24 @@ use self::cluster::Cluster;
 use self::connection::Connection;
 use self::messages::Messages;
 use self::notifications::Listener;
+use self::tap::{Owner, Tapper};
 use self::topology::Surveyor;
+use super::checks::{Examination, Swept};
 use super::health::{HealthSlot, PartHealth};
 use super::{Broker, Node, NodeHealth};
+use super::{Standing, Topology};
+use crate::config::AgentConfig;
 use crate::config::BrokerConfig;
 use crate::model::NodeIndex;
+use futures_util::future::join_all;
 
 /// Every queue, address and divert that we make has this in its name.
 const OWN_PREFIX: &str = "brokerscope.";
 
 pub struct Artemis {
     nodes: Vec<Parts>,
+    cluster: Arc<Cluster>,
+    config: BrokerConfig,
 }
 
 struct Parts {
@@ -40,10 +50,16 @@ struct Parts {
     topology: Arc<Surveyor>,
     messages: Arc<Messages>,
     notifications: Arc<Listener>,
+    settings: Arc<AddressSettings>,
+    tap: Arc<Tapper>,
 }
 
 impl Artemis {
-    pub fn start(config: &BrokerConfig, health_changed: watch::Sender<()>) -> anyhow::Result<Self> {
+    pub fn start(
+        config: &BrokerConfig,
+        agent: &AgentConfig,
+        health_changed: watch::Sender<()>,
+    ) -> anyhow::Result<Self> {
         let slot = || HealthSlot::new(health_changed.clone());
         let connections =
             config.nodes.iter().map(|node| Connection::new(config, node, slot()).map(Arc::new));
@@ -62,20 +78,25 @@ impl Artemis {
             ));
             let messages = Messages::new(
                 connection.clone(),
-                settings,
+                settings.clone(),
                 topology.clone(),
                 &config.routes,
                 slot(),
             );
             let notifications = Listener::new(connection.clone(), &config.routes, slot());
+            let owner = Owner::of(agent, &config.name);
+            let tap =
+                Tapper::new(index, connection.clone(), settings.clone(), owner, config, slot());
             Parts {
                 connection,
+                settings,
+                tap: Arc::new(tap),
                 topology,
                 messages: Arc::new(messages),
                 notifications: Arc::new(notifications),
             }
         });
-        Ok(Self { nodes: nodes.collect() })
+        Ok(Self { nodes: nodes.collect(), cluster, config: config.clone() })
     }
 }
 
@@ -88,6 +109,7 @@ impl Broker for Artemis {
             topology: parts.topology.clone(),
             browser: Some(parts.messages.clone()),
             notifications: Some(parts.notifications.clone()),
+            tap: Some(parts.tap.clone()),
         });
         nodes.collect()
     }
@@ -100,6 +122,7 @@ impl Broker for Artemis {
                 parts.push(("topology", node.topology.health.get()));
                 parts.push(("notifications", node.notifications.health()));
                 parts.push(("messages", node.messages.health()));
+                parts.extend(node.tap.health().map(|health| ("tap", health)));
             }
             let version = node.connection.link().ok().map(|link| link.version.clone());
             NodeHealth { name: node.connection.endpoint.to_string(), version, connection, parts }
@@ -107,7 +130,32 @@ impl Broker for Artemis {
         nodes.collect()
     }
 
+    async fn examine(&self) -> Vec<Examination> {
+        self.cluster.first_attempts().await;
+        join_all(self.nodes.iter().map(|node| doctor::examine(node, &self.cluster, &self.config)))
+            .await
+    }
+
+    async fn clean_up(&self) -> Vec<Swept> {
+        self.cluster.first_attempts().await;
+        let swept = self.nodes.iter().map(async |Parts { connection, topology, .. }| {
+            let outcome = async {
+                if let Standing::Passive = topology.survey().await? {
+                    return Ok(vec!["on standby".to_owned()]);
+                }
+                let swept = tap::sweep(&*connection.link()?).await;
+                swept.map_err(|error| connection.management_fault(&error, "remove taps"))
+            };
+            Swept { node: connection.endpoint.to_string(), outcome: outcome.await }
+        });
+        join_all(swept).await
+    }
+
     async fn close(&self) {
-        futures_util::future::join_all(self.nodes.iter().map(|node| node.connection.close())).await;
+        let closed = self.nodes.iter().map(async |node| {
+            node.tap.close().await;
+            node.connection.close().await;
+        });
+        join_all(closed).await;
     }
 }

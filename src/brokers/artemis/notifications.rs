@@ -123,6 +123,7 @@ impl Notifications for Listener {
             consumers,
             messages: None,
             followed: BTreeSet::new(),
+            follows_all_temporary: false,
             early: Vec::new(),
         }))
     }
@@ -169,6 +170,12 @@ impl Feed {
                 queue: text("_AMQ_ClusterName")?.trim_end_matches(&self.node_id).into(),
                 count: number("_AMQ_ConsumerCount")?.try_into().unwrap_or(0),
                 arrived: kind == "CONSUMER_CREATED",
+                who: format!(
+                    "{}@{}",
+                    text("_AMQ_User").as_deref().unwrap_or("anonymous"),
+                    text("_AMQ_RemoteAddress").unwrap_or_default().trim_start_matches('/')
+                )
+                .into(),
                 at,
             },
             "BINDING_REMOVED" => Notification::QueueDeleted { address, at },
@@ -193,6 +200,7 @@ struct Feeds {
     /// Replaced whenever an address is wanted that its filter lacks.
     messages: Option<Feed>,
     followed: BTreeSet<Name>,
+    follows_all_temporary: bool,
     /// What a replaced feed still held.
     early: Vec<Notification>,
 }
@@ -219,7 +227,10 @@ impl Subscription for Feeds {
         let wanted: BTreeSet<Name> =
             temporary.iter().chain(&routes).map(|name| (*name).clone()).collect();
         // A filter with a few names too many is cheaper to keep than to replace.
-        if wanted.is_subset(&self.followed) && (!temporary.is_empty() || wanted == self.followed) {
+        if interest.all_temporary == self.follows_all_temporary
+            && wanted.is_subset(&self.followed)
+            && (!temporary.is_empty() || wanted == self.followed)
+        {
             return Ok(());
         }
         let on_temporary = selector::is_one_of(ADDRESS, temporary.iter().map(|name| &***name)).map(|names| {
@@ -230,13 +241,24 @@ impl Subscription for Feeds {
         });
         let on_routes = selector::is_one_of(ADDRESS, routes.iter().map(|name| &***name))
             .map(|names| format!("(_AMQ_NotifType = 'MESSAGE_EXPIRED' AND {names})"));
-        let filter = selector::any(on_temporary.into_iter().chain(on_routes));
+        let on_all_temporary = interest.all_temporary.then(|| {
+            format!(
+                "(_AMQ_NotifType = 'BINDING_REMOVED' AND _AMQ_Distance = 0 AND {})",
+                selector::is_temporary(ADDRESS)
+            )
+        });
+        let conditions: Vec<String> =
+            [on_temporary, on_routes, on_all_temporary].into_iter().flatten().collect();
         // The new feed starts before the old one ends, so nothing falls between them.
-        let new = if wanted.is_empty() { None } else { Some(self.shared.open(&filter).await?) };
+        let new = if conditions.is_empty() {
+            None
+        } else {
+            Some(self.shared.open(&selector::any(conditions)).await?)
+        };
         if let Some(mut old) = std::mem::replace(&mut self.messages, new) {
             old.catch_up(&mut self.early).await.map_err(|error| self.shared.fault(&error))?;
         }
-        self.followed = wanted;
+        (self.followed, self.follows_all_temporary) = (wanted, interest.all_temporary);
         Ok(())
     }
 

@@ -90,6 +90,21 @@ struct QueueRow {
     internal_queue: Cell,
 }
 
+impl QueueRow {
+    fn counters(&self) -> Counters {
+        Counters {
+            added: self.messages_added.0,
+            acknowledged: self.messages_acked.0,
+            expired: self.messages_expired.0,
+            dead_lettered: self.messages_killed.0,
+            depth: self.message_count.0,
+            in_delivery: self.delivering_count.0,
+            scheduled: self.scheduled_count.0,
+            consumers: self.consumer_count.0,
+        }
+    }
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct ConsumerRow {
@@ -101,6 +116,7 @@ struct ConsumerRow {
     protocol: String,
     #[serde(rename = "clientID")]
     client_id: String,
+    messages_in_transit: Option<Cell>,
 }
 
 #[derive(Default)]
@@ -217,6 +233,7 @@ impl Surveyor {
     fn reading(&self, row: QueueRow) -> QueueReading {
         let graveyard =
             self.settings.graveyard(&row.address).or_else(|| self.settings.graveyard(&row.name));
+        let counters = row.counters();
         QueueReading {
             name: row.name,
             incarnation: row.id.0,
@@ -227,23 +244,15 @@ impl Surveyor {
             },
             is_subscription: row.routing_type.eq_ignore_ascii_case("multicast"),
             is_unsafe_to_browse: row.purge_on_no_consumers.0 != 0,
-            counters: Counters {
-                added: row.messages_added.0,
-                acknowledged: row.messages_acked.0,
-                expired: row.messages_expired.0,
-                dead_lettered: row.messages_killed.0,
-                depth: row.message_count.0,
-                in_delivery: row.delivering_count.0,
-                scheduled: row.scheduled_count.0,
-                consumers: row.consumer_count.0,
-            },
+            counters,
         }
     }
 
     async fn read_consumers(&self, link: &Link, survey: &Survey) -> core::Result<Arc<[Consumer]>> {
         let lasting = survey.queues().filter(|(_, queue)| queue.kind != QueueKind::Temporary);
-        let digest =
-            lasting.fold(link.number, |digest, (_, queue)| mix(digest, queue.counters.consumers));
+        let digest = lasting.fold(link.number, |digest, (_, queue)| {
+            mix(mix(digest, queue.counters.consumers), queue.counters.in_delivery.min(1))
+        });
         {
             let known = lock(&self.consumers);
             let most =
@@ -271,6 +280,7 @@ impl Surveyor {
                 remote_address,
                 protocol: row.protocol,
                 client_id: given(row.client_id),
+                holds: row.messages_in_transit.map(|count| count.0),
             });
         }
         let all: Arc<[Consumer]> = all.into();
@@ -278,6 +288,13 @@ impl Surveyor {
             Consumers { listed_at: Some(survey.asked_at), digest, all: all.clone(), by_session };
         Ok(all)
     }
+}
+
+/// The counters of the queues on one address, ours included.
+pub async fn queues_on(link: &Link, address: &str) -> core::Result<Vec<(Name, Counters)>> {
+    let condition = json!({"field": "address", "operation": "EQUALS", "value": address});
+    let (rows, _) = list::<QueueRow>(link, "listQueues", &condition.to_string(), PAGE_SIZE).await?;
+    Ok(rows.iter().map(|row| (row.name.clone(), row.counters())).collect())
 }
 
 /// Pages through a listing. Also returns whether it is known to have missed nothing.

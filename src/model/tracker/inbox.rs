@@ -6,7 +6,7 @@ use foldhash::{HashMap, HashSet};
 use smallvec::SmallVec;
 
 use super::{Progress, Tracker};
-use crate::model::flow::{MatchedBy, ReplyKind, ReplyTo};
+use crate::model::flow::{Capture, MatchedBy, ReplyKind, ReplyTo};
 use crate::model::ids::hash;
 use crate::model::join::{Group, HeldReply};
 use crate::model::request::{Reply, Request};
@@ -34,6 +34,9 @@ struct Inbox {
     anonymous: Vec<FlowId>,
     /// A request has named it whose id some responders cannot echo.
     has_hidden_ids: bool,
+    has_generated_name: bool,
+    /// When the tapped replies were sent that have left memory.
+    forgotten: Option<Interval>,
     /// Replies sent up to this time may have been forgotten without being joined.
     forgot_through: Option<Micros>,
     last_used: Micros,
@@ -54,6 +57,8 @@ pub struct Inboxes {
     by_address: HashMap<Name, Inbox>,
     with_anonymous: HashSet<Name>,
     strays: BTreeSet<StrayKey>,
+    /// As `forgot_through`, for the addresses that had no inbox.
+    forgot_others_through: Option<Micros>,
 }
 
 impl Inboxes {
@@ -64,7 +69,9 @@ impl Inboxes {
             requests: HashSet::default(),
             anonymous: Vec::new(),
             has_hidden_ids: false,
-            forgot_through: None,
+            has_generated_name: false,
+            forgotten: None,
+            forgot_through: self.forgot_others_through,
             last_used: now,
         });
         inbox.last_used = now;
@@ -92,6 +99,7 @@ impl Inboxes {
         let (inbox, is_news) = self.linked(&request.reply_to, route, request.last_seen);
         inbox.requests.insert(request.id);
         inbox.has_hidden_ids |= request.has_hidden_id;
+        inbox.has_generated_name |= request.reply_has_generated_name;
         is_news
     }
 
@@ -129,14 +137,27 @@ impl Inboxes {
     pub(super) fn remove_reply(&mut self, held: &HeldReply<Progress>) {
         let was_stray = held.progress.stray_at.is_some_and(|key| self.strays.remove(&key));
         let reply = &held.reply;
-        if (was_stray || !self.with_anonymous.is_empty())
-            && let Some(inbox) = self.by_address.get_mut(&reply.address)
-        {
-            inbox.anonymous.retain(|id| *id != reply.id);
-            if was_stray {
-                inbox.forgot_through = inbox.forgot_through.max(Some(reply.sent.latest));
-            }
+        let forgot_through = was_stray.then_some(reply.sent.latest);
+        let Some(inbox) = self.by_address.get_mut(&reply.address) else {
+            self.forgot_others_through = self.forgot_others_through.max(forgot_through);
+            return;
+        };
+        inbox.anonymous.retain(|id| *id != reply.id);
+        inbox.forgot_through = inbox.forgot_through.max(forgot_through);
+        if reply.capture == Capture::Tap {
+            let sent = reply.sent.estimate();
+            inbox.forgotten.get_or_insert(Interval::instant(sent)).widen(sent);
         }
+    }
+
+    /// Whether a sample may have found a reply that the tap has dealt with already.
+    pub fn is_forgotten(&self, reply: &Reply) -> bool {
+        let forgotten = self.by_address.get(&reply.address).and_then(|inbox| inbox.forgotten);
+        forgotten.is_some_and(|sent| sent.contains(reply.sent.estimate()))
+    }
+
+    pub fn has_generated_name(&self, address: &str) -> bool {
+        self.by_address.get(address).is_some_and(|inbox| inbox.has_generated_name)
     }
 
     pub fn stray_count(&self) -> usize {
@@ -262,6 +283,7 @@ impl Tracker {
         let shed = crate::model::GapCause::ObservationsShed;
         self.evidence.is_complete(address, ReplyKind::Queue, period)
             && !self.evidence.has_gap(shed, Some(address), period)
+            && !self.evidence.has_leak(address, period)
     }
 
     /// The addresses that sources should watch, if they may have changed since the last call.
@@ -270,7 +292,8 @@ impl Tracker {
             return None;
         }
         let routes = self.routes.all().iter().map(|route| route.address.clone()).collect();
-        let mut interest = Interest { routes, ..Interest::default() };
+        let mut interest =
+            Interest { routes, all_temporary: self.taps_temporary, ..Interest::default() };
         let mut temporary = Vec::new();
         for held in self.ledger.requests.values().filter(|held| !held.is_answered()) {
             let (request, reply_to) = (&held.request, &held.request.reply_to);
@@ -292,6 +315,11 @@ impl Tracker {
         }
         let shared = self.inboxes.by_address.iter().filter(|(_, inbox)| inbox.is_shared());
         for (address, inbox) in shared.take(MAX_SHARED_OF_INTEREST) {
+            let routes =
+                inbox.routes.iter().filter(|_| !inbox.has_generated_name || !self.taps_temporary);
+            interest
+                .reply_links
+                .extend(routes.map(|route| (self.routes[*route].address.clone(), address.clone())));
             interest
                 .replies
                 .entry(address.clone())

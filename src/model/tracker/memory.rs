@@ -1,9 +1,11 @@
 //! Keeps the tracker's memory bounded: what is forgotten, and when.
 
 use super::{Change, Tracker};
+use crate::model::flow::Capture;
 use crate::model::request::Request;
+use crate::model::route::RouteIndex;
 use crate::model::verdict::Verdict;
-use crate::model::{FlowId, Micros};
+use crate::model::{FlowId, Interval, Micros};
 
 /// Requests in memory. Past this, those with a verdict make room, and then new ones are shed.
 pub const MAX_REQUESTS: usize = 100_000;
@@ -40,12 +42,22 @@ impl Tracker {
         self.ledger.requests.len() < MAX_REQUESTS
     }
 
+    /// Whether a sample may have found a request that the tap has dealt with already.
+    pub(super) fn is_forgotten(&self, request: &Request, route: RouteIndex) -> bool {
+        request.capture == Capture::Sample
+            && self.forgotten.get(&route).is_some_and(|sent| sent.contains(request.sent.estimate()))
+            && !self.ledger.requests.contains_key(&request.id)
+    }
+
     pub(super) fn forget_old(&mut self, now: Micros) {
         self.forget_answered(now);
         if self.inboxes.stray_count() > MAX_STRAYS {
             let mut by_age = self.strays_by_last_sighting();
             by_age.truncate(by_age.len() - MAX_STRAYS * 3 / 4);
-            self.shed.too_many_strays += by_age.len() as u64;
+            // A tap also copies replies that belong to no route.
+            let is_traced = |id| self.inboxes.is_linked(&self.ledger.replies[id].reply.address);
+            self.shed.too_many_strays +=
+                by_age.iter().filter(|(_, id)| is_traced(id)).count() as u64;
             by_age.into_iter().for_each(|(_, id)| self.forget_reply(id));
         }
         if now < self.next_sweep {
@@ -67,7 +79,10 @@ impl Tracker {
         let strays = self.strays_by_last_sighting().into_iter();
         strays.take_while(|(seen, _)| *seen < horizon).for_each(|(_, id)| self.forget_reply(id));
         self.interest_changed |= self.inboxes.forget_unused(now);
-        self.evidence.forget_old(now);
+        self.evidence.forget_old(now, |address| self.inboxes.is_linked(address));
+        let taps_temporary = self.evidence.taps_temporary(now - ANSWERED_MEMORY);
+        self.interest_changed |=
+            std::mem::replace(&mut self.taps_temporary, taps_temporary) != taps_temporary;
         // Timers of messages that are gone would otherwise wait for their far-off deadlines.
         if self.timers.len() > 2 * (self.ledger.requests.len() + self.ledger.replies.len()) {
             let ledger = &self.ledger;
@@ -111,6 +126,10 @@ impl Tracker {
     fn forget_request(&mut self, id: FlowId) {
         let Some((held, spent_replies)) = self.ledger.remove_request(id) else { return };
         self.inboxes.remove_request(&held.request);
+        if held.request.capture == Capture::Tap {
+            let sent = held.request.sent.estimate();
+            self.forgotten.entry(held.route).or_insert(Interval::instant(sent)).widen(sent);
+        }
         spent_replies.into_iter().for_each(|id| self.forget_reply(id));
         if !held.is_answered() {
             self.interest_changed = true;

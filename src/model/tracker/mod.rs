@@ -27,6 +27,8 @@ use super::verdict::Verdict;
 use super::{Flow, FlowId, Gap, GapCause, Interval, Micros, Name, NodeIndex};
 use super::{Observation, Sighting, Survey};
 
+/// A tap vouches for a period only some rounds after it.
+const SHORTEST_GRACE: Micros = Micros::seconds(4);
 /// Requests shed less than this apart are one gap.
 const SHED_GAP_JOIN: Micros = Micros::seconds(5);
 
@@ -125,6 +127,10 @@ pub struct Tracker {
     next_pairing: Micros,
     may_make_room: bool,
     interest_changed: bool,
+    taps_temporary: bool,
+    /// When each route's tapped requests were sent that have left memory.
+    forgotten: HashMap<RouteIndex, Interval>,
+    is_closing: bool,
     shed: Shed,
     shedding: HashMap<RouteIndex, (Interval, bool)>,
     changes: Vec<Change>,
@@ -134,7 +140,8 @@ impl Tracker {
     pub fn new(settings: Settings, saved: Saved) -> Self {
         let mut tracker = Self {
             broker: settings.broker,
-            grace: settings.sample_interval * (LONGEST_PAUSE + 2) + Micros::seconds(1),
+            grace: SHORTEST_GRACE
+                .max(settings.sample_interval * (LONGEST_PAUSE + 2) + Micros::seconds(1)),
             routes: RouteTable::new(settings.rules),
             ledger: Ledger::default(),
             inboxes: Inboxes::default(),
@@ -148,6 +155,9 @@ impl Tracker {
             next_pairing: Micros::MIN,
             may_make_room: true,
             interest_changed: true,
+            taps_temporary: false,
+            forgotten: HashMap::default(),
+            is_closing: false,
             shed: Shed::default(),
             shedding: HashMap::default(),
             changes: Vec::new(),
@@ -202,6 +212,10 @@ impl Tracker {
             Observation::Complete { node, address, period, basis } => {
                 self.evidence.add_complete(node, address, period, basis);
             }
+            Observation::TemporaryComplete { node, period } => {
+                self.evidence.add_temporary_complete(node, period);
+                self.interest_changed |= !std::mem::replace(&mut self.taps_temporary, true);
+            }
             Observation::Passive { node, period } => self.evidence.add_passive(node, period),
             Observation::Counters(survey) => self.handle_survey(&survey),
             Observation::Gap(gap) => {
@@ -230,6 +244,13 @@ impl Tracker {
     }
 
     fn handle_sighting(&mut self, sighting: Sighting) {
+        // The tap has this reply with its id, perhaps from another node and so under another locator.
+        if sighting.presence == Presence::Announced
+            && self.evidence.taps_temporary(sighting.sent.latest - self.grace)
+            && self.inboxes.has_generated_name(&sighting.address)
+        {
+            return;
+        }
         let Some(reply_to) = sighting.asks_for_reply().cloned() else {
             return self.add_reply(Reply::new(&self.broker, &sighting));
         };
@@ -241,7 +262,10 @@ impl Tracker {
         match self.routes.admit(&sighting.address) {
             Ok(route) => {
                 let id = FlowId::new(&self.broker, &sighting.address, sighting.identity);
-                self.add_request(Request::new(id, reply_to, sighting), route);
+                let request = Request::new(id, reply_to, sighting);
+                if !self.is_forgotten(&request, route) {
+                    self.add_request(request, route);
+                }
             }
             Err(Untraced::TooManyRoutes) => self.shed.too_many_routes += 1,
             Err(Untraced::NotDeclared) => {}
@@ -373,6 +397,12 @@ impl Tracker {
             self.counter.count(&address, |counted| self.changes.push(Change::Counted(counted)));
         }
         std::mem::take(&mut self.changes)
+    }
+
+    /// Has the next poll report the requests that were being held back, as there may be no other.
+    pub fn close(&mut self) {
+        self.is_closing = true;
+        self.review_all = true;
     }
 
     /// Reports every flow in memory again at the next poll, because earlier reports were lost.

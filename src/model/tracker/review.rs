@@ -58,7 +58,7 @@ impl Tracker {
         let held = self.ledger.requests.get(&id)?;
         let (request, is_answered) = (&held.request, held.is_answered());
         let first_report_at = held.deadline.min(request.sent.latest + FIRST_REPORT_DELAY);
-        if !is_answered && !request.lingered && now < first_report_at {
+        if !is_answered && !request.lingered && now < first_report_at && !self.is_closing {
             return Some(first_report_at);
         }
         let (mut flow, end) = self.describe_request(held, now);
@@ -71,7 +71,7 @@ impl Tracker {
         let due = end.max(request.sent.latest);
         let again_at = (flow.state != State::Completed).then(|| recheck(now, end, due));
         let (first_seen, mut lingering) = (request.sent.latest, Ids::new());
-        lingering.extend(request.lingered.then_some(id));
+        lingering.extend((request.lingered || !is_answered).then_some(id));
         let answers = held.answers.iter().map(|(id, _)| &self.ledger.replies[id].reply);
         lingering.extend(answers.filter(|reply| reply.lingered).map(|reply| reply.id));
 
@@ -172,8 +172,8 @@ impl Tracker {
         let (first_seen, lingered) = (held.reply.sent.latest, held.reply.lingered);
         let due = first_seen + self.grace;
         // A reply that a sample catches in passing is just healthy traffic whose request slipped by.
-        let stayed =
-            held.reply.capture == Capture::Tap || (lingered && held.reply.last_seen >= due);
+        let stayed = held.reply.capture == Capture::Tap
+            || (lingered && held.reply.last_seen >= due && !self.inboxes.is_forgotten(&held.reply));
         if held.reply.is_also_request || !stayed {
             return None;
         }
@@ -209,10 +209,11 @@ impl Tracker {
             return None;
         }
         let sent_at = reply.sent.estimate();
-        let saw_all_on = |route: &usize| {
-            let route = &self.routes[*route];
+        let saw_all_on = |index: &usize| {
+            let route = &self.routes[*index];
             let since = sent_at - route.timeout.unwrap_or(STRAY_LOOKBACK);
             self.saw_all_sent_to(&route.address, Interval::new(since, sent_at))
+                && self.forgotten.get(index).is_none_or(|sent| sent.through < since)
         };
         let reason = if reply.keys.iter().all(|key| self.ledger.is_crowded(*key))
             || self.inboxes.has_hidden_ids(&reply.address)

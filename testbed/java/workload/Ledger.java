@@ -17,12 +17,17 @@ final class Ledger {
   // Keeps these keys apart from those of other workloads on the same broker.
   private final String run = UUID.randomUUID().toString().substring(0, 8);
   private final Map<String, Request> requests = new LinkedHashMap<>();
+  private long added;
 
   /** Returns the request's key. */
   synchronized String add(Request request) {
-    String sequence = run + "-" + requests.size();
+    String sequence = run + "-" + added++;
     requests.put(sequence, request);
     return sequence;
+  }
+
+  synchronized void clear() {
+    requests.clear();
   }
 
   /** Null for a request of another process, or for no key at all. */

@@ -29,6 +29,10 @@ final class Verbs {
       case "await" -> await(command.allowing("caller replies within"));
       case "stop" -> stop(command.allowing("name abruptly"));
       case "fates" -> fates(command.allowing("caller summary"));
+      case "forget" -> {
+        ledger.clear();
+        yield Map.of();
+      }
       case "pause" -> pause(command.allowing("ms"));
       case "reply" ->
           Queues.reply(command.allowing("queue correlation count protocol port"), endpoint);

@@ -40,6 +40,13 @@ impl Agent {
         Self::with_config(&config(&[broker.url("observer")], rest)).with_status("OBSERVING")
     }
 
+    /// As the user with the fewest rights that a tap needs.
+    pub fn tapping(nodes: &[&Artemis], rest: &str) -> Self {
+        let urls: Vec<String> = nodes.iter().map(|node| node.url("tapper")).collect();
+        let rest = format!("capture = 'tap'\ntap_temporary_queues = true\n{rest}");
+        Self::with_config(&config(&urls, &rest)).with_status("OBSERVING")
+    }
+
     pub fn with_config(config: &str) -> Self {
         Self::launch(&["--config", "config.toml"], config)
     }
@@ -134,6 +141,14 @@ impl Agent {
         let output = brokerscope().args(arguments).args(["--agent", &self.url]).output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// The error that a command ends with.
+    #[track_caller]
+    pub fn refused(&self, arguments: &[&str]) -> String {
+        let output = brokerscope().args(arguments).args(["--agent", &self.url]).output().unwrap();
+        assert_eq!(output.status.code(), Some(1));
+        String::from_utf8(output.stderr).unwrap()
     }
 
     /// Reads the database as any other program would, while the agent runs.

@@ -7,6 +7,7 @@ use super::{Process, free_port, scratch_folder, testbed, until};
 
 pub const LIVE: &str = "AMQ221007";
 pub const BACKUP_ANNOUNCED: &str = "AMQ221031";
+pub const TOOK_OVER: &str = "AMQ221010";
 pub const BRIDGE_CONNECTED: &str = "AMQ221027";
 pub const CONSOLE_READY: &str = "AMQ241004";
 
@@ -115,6 +116,10 @@ impl Artemis {
     /// With the login of a test user whose password is its name.
     pub fn url(&self, user: &str) -> String {
         format!("tcp://{user}:{user}@127.0.0.1:{}", self.port)
+    }
+
+    pub fn is_tuned(&self) -> bool {
+        self.options.contains("--tuned")
     }
 
     pub fn is_2_57(&self) -> bool {

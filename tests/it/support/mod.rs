@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod artemis;
 pub mod collector;
+pub mod stomp;
 pub mod usage;
 pub mod workload;
 

@@ -16,6 +16,7 @@ impl Workload {
     pub fn on(broker: &Artemis) -> Self {
         let mut command = testbed("workload");
         let mut child = command
+            .args(broker.is_tuned().then_some("--tuned"))
             .args(["--port", &broker.port.to_string()])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -36,6 +37,22 @@ impl Workload {
             assert!(answer["ok"] == true, "{command}: {line}");
         }
         answer
+    }
+
+    /// Calls a management operation on the broker.
+    #[track_caller]
+    pub fn manage(&mut self, operation: &str, arguments: Value) -> Value {
+        let arguments = arguments.to_string().replace('%', "%25").replace(' ', "%20");
+        self.run(&format!("manage resource=broker operation={operation} args={arguments}"))["result"].take()
+    }
+
+    /// The names of a kind, such as `divertNames`, that belong to a tap.
+    pub fn tap_objects(&mut self, attribute: &str) -> Vec<String> {
+        let names: Vec<String> = serde_json::from_value(
+            self.run(&format!("manage resource=broker attribute={attribute}"))["result"].take(),
+        )
+        .unwrap();
+        names.into_iter().filter(|name| name.starts_with("brokerscope.tap.")).collect()
     }
 
     /// What really became of each request.

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use foldhash::HashMap;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -86,6 +86,14 @@ pub struct Client(Arc<Shared>);
 impl Client {
     /// Starts the protocol on a connected stream. It runs until it fails or [`Self::fail`] is called.
     pub fn start(stream: impl AsyncRead + AsyncWrite + Send + 'static) -> Self {
+        Self::start_batching(stream, Duration::ZERO)
+    }
+
+    /// Waits for `pause` after a short read, so that a busy stream is read in few large pieces.
+    pub fn start_batching(
+        stream: impl AsyncRead + AsyncWrite + Send + 'static,
+        pause: Duration,
+    ) -> Self {
         let (outgoing, to_write) = mpsc::unbounded_channel();
         let (waiters, cluster, failure) = Default::default();
         let client = Self(Arc::new(Shared { outgoing, waiters, cluster, failure }));
@@ -95,7 +103,7 @@ impl Client {
             let error = tokio::select! {
                 // What the peer said before it hung up is the better explanation.
                 biased;
-                Err(error) = driver.read(reader) => error,
+                Err(error) = driver.read(reader, pause) => error,
                 Err(error) = write(writer, to_write) => error,
                 error = driver.failed() => error,
             };
@@ -123,7 +131,7 @@ impl Client {
         self.failure().unwrap_or(CoreError::Closed)
     }
 
-    async fn read(&self, mut reader: impl AsyncRead + Unpin) -> Result<()> {
+    async fn read(&self, mut reader: impl AsyncRead + Unpin, pause: Duration) -> Result<()> {
         let (mut decoder, mut buffer) = (Decoder::default(), BytesMut::new());
         loop {
             if buffer.capacity() - buffer.len() < READ_SIZE / 8 {
@@ -134,17 +142,26 @@ impl Client {
             if read.map_err(|_| CoreError::Timeout)?? == 0 {
                 return Err(CoreError::Closed);
             }
-            let (arrived_at, mut largest) = (clock::now(), 0);
-            let mut waiters = lock(&self.0.waiters);
-            while let Some(frame) = decoder.decode(&mut buffer)? {
-                largest = frame.size.max(largest);
-                self.dispatch(frame, arrived_at, &mut waiters)?;
-            }
-            if largest > READ_SIZE * 4 {
+            let has_more = buffer.len() == buffer.capacity();
+            if self.dispatch_all(&mut decoder, &mut buffer)? > READ_SIZE * 4 {
                 // Lets go of the room that one huge frame needed.
                 buffer = BytesMut::from(&buffer[..]);
             }
+            if !has_more && !pause.is_zero() {
+                tokio::time::sleep(pause).await;
+            }
         }
+    }
+
+    /// Returns the size of the largest frame.
+    fn dispatch_all(&self, decoder: &mut Decoder, buffer: &mut BytesMut) -> Result<usize> {
+        let (arrived_at, mut largest) = (clock::now(), 0);
+        let mut waiters = lock(&self.0.waiters);
+        while let Some(frame) = decoder.decode(buffer)? {
+            largest = frame.size.max(largest);
+            self.dispatch(frame, arrived_at, &mut waiters)?;
+        }
+        Ok(largest)
     }
 
     fn dispatch(&self, frame: Frame, arrived_at: Micros, waiters: &mut Waiters) -> Result<()> {
@@ -158,7 +175,12 @@ impl Client {
                 }
                 waiters.answers.retain(|_, waiting| !waiting.is_empty());
             }
-            Incoming::Delivery { consumer, part } => {
+            Incoming::Delivery { consumer, mut part } => {
+                if let Part::Chunk { bytes, .. } = &mut part
+                    && !wants_bodies(frame.channel)
+                {
+                    *bytes = Bytes::new();
+                }
                 let Some((inbox, unread)) = waiters.consumers.get(&consumer) else { return Ok(()) };
                 let delivery = Delivery { part, cost: frame.size, arrived_at };
                 if unread.fetch_add(delivery.held_size(), Ordering::Relaxed) > MAX_UNREAD {

@@ -13,6 +13,8 @@ use crate::model::Micros;
 pub struct Arrival {
     pub message: Message,
     pub at: Micros,
+    /// Of its first frame.
+    pub size: usize,
 }
 
 #[derive(Debug)]
@@ -104,12 +106,27 @@ impl Consumer {
     /// Waits for the next message or marker. Nothing is lost if the wait is cancelled.
     pub async fn next(&mut self) -> Result<Received> {
         loop {
-            let Some(delivery) = self.inbox.deliveries.recv().await else {
-                return Err(self.session.client().failed().await);
-            };
-            if let Some(received) = self.accept(delivery)? {
+            if let Some(received) = self.next_frame().await? {
                 return Ok(received);
             }
+        }
+    }
+
+    /// The next message or marker that is here already.
+    pub fn try_next(&mut self) -> Result<Option<Received>> {
+        while let Ok(delivery) = self.inbox.deliveries.try_recv() {
+            if let Some(received) = self.accept(delivery)? {
+                return Ok(Some(received));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Waits for the next frame, which may be only a part of a large message.
+    pub async fn next_frame(&mut self) -> Result<Option<Received>> {
+        match self.inbox.deliveries.recv().await {
+            Some(delivery) => self.accept(delivery),
+            None => Err(self.session.client().failed().await),
         }
     }
 
@@ -130,12 +147,14 @@ impl Consumer {
             }
             Part::Whole(message) => {
                 self.unacknowledged = Some(message.headers()?.message_id);
-                Some(Arrival { message, at })
+                Some(Arrival { message, at, size: cost })
             }
             Part::LargeStart(message) => {
-                let headers_only = (!with_bodies).then(|| Arrival { message: message.clone(), at });
+                let headers_only =
+                    (!with_bodies).then(|| Arrival { message: message.clone(), at, size: cost });
                 let body = with_bodies.then(BytesMut::new);
-                self.large = Some(LargeMessage { arrival: Arrival { message, at }, body });
+                self.large =
+                    Some(LargeMessage { arrival: Arrival { message, at, size: cost }, body });
                 headers_only
             }
             Part::Chunk { bytes, is_last } => {

@@ -141,12 +141,12 @@ impl Value<'_> {
     }
 }
 
-/// Encodes a non-durable text message with text properties.
+/// Encodes a non-durable text message with text properties, at the lowest priority.
 pub fn encode_text(address: &str, body: &str, properties: &[(&str, &str)]) -> Vec<u8> {
     let body = Writer::default().optional(Some(body), Writer::text).0;
     let mut writer = Writer::default().length(body.len() + BODY_OFFSET).raw(&body);
     writer = writer.i64(0).optional(Some(address), Writer::text).absent(1);
-    writer = writer.i8(TEXT_MESSAGE).bool(false).i64(0).i64(0).i8(4);
+    writer = writer.i8(TEXT_MESSAGE).bool(false).i64(0).i64(0).i8(0);
     writer = writer.optional(Some(properties.len()), Writer::length);
     properties
         .iter()

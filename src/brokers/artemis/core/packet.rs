@@ -113,7 +113,7 @@ impl TemporaryQueue<'_> {
         let (durable, temporary, wants_answer, auto_created) = (false, true, true, false);
         let (any_number_of_consumers, purge_on_no_consumers) = (-1, true);
         let (exclusive, last_value, non_destructive) = (Some(false), Some(false), Some(false));
-        let (consumers_before_dispatch, enabled) = (Some(0), Some(true));
+        let (consumers_before_dispatch, no_groups, enabled) = (Some(0), Some(0), Some(true));
         (writer.text(self.address).text(self.name).optional(self.filter, Writer::text))
             .bool(durable)
             .bool(temporary)
@@ -127,7 +127,9 @@ impl TemporaryQueue<'_> {
             .absent(1)
             .optional(non_destructive, Writer::bool)
             .optional(consumers_before_dispatch, Writer::i32)
-            .absent(7)
+            .absent(2)
+            .optional(no_groups, Writer::i32)
+            .absent(4)
             .optional(Some(self.ring_size), Writer::i64)
             .optional(enabled, Writer::bool)
             .absent(1)

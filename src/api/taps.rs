@@ -1,0 +1,245 @@
+//! Timed taps: full capture for a while, with no restart.
+
+use std::time::Duration;
+
+use axum::Json;
+use axum::http::StatusCode;
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use super::access::Admin;
+use super::problem::{Body, Query};
+use super::{Agent, Answer, Problem, Shared, audit, views};
+use crate::actors::WatchedBroker;
+use crate::brokers::Fault;
+use crate::clock;
+use crate::config::values::parse_duration;
+use crate::model::Micros;
+use crate::model::diagnostics::{Note, NoteKind};
+use crate::model::glob::Glob;
+use crate::model::tapping::TapOrder;
+
+const LONGEST_TAP: Micros = Micros::minutes(7 * 24 * 60);
+const MAX_ORDERS: usize = 100;
+const LONGEST_ROUTE: usize = 1_024;
+/// How long an answer waits for the broker to be changed.
+const PATIENCE: Duration = Duration::from_secs(20);
+/// The name of the tap on every route.
+const EVERY_ROUTE: &str = "*";
+
+/// The taps that are in force.
+#[utoipa::path(get, path = "/api/v1/taps", operation_id = "taps", responses((status = 200, body = views::Taps)))]
+pub async fn list(agent: Shared) -> Json<views::Taps> {
+    let mut all = views::Taps::default();
+    for broker in agent.brokers.iter() {
+        all.taps.extend(broker.taps_in_force().iter().map(|order| describe(broker, order)));
+        all.notes.extend(notes(broker));
+    }
+    Json(all)
+}
+
+/// Starts a tap, or gives a running one a new end. It answers once the tap is in place.
+#[utoipa::path(
+    post, path = "/api/v1/taps", operation_id = "startTap", request_body = views::TapRequest,
+    responses((status = 200, body = views::Taps), (status = 400, body = Problem), (status = 403, body = Problem), (status = 409, body = Problem))
+)]
+pub async fn start(
+    agent: Shared,
+    admin: Admin,
+    Body(request): Body<views::TapRequest>,
+) -> Answer<views::Taps> {
+    let length =
+        parse_duration(&request.r#for).map_err(|error| Problem::bad_parameter("for", error))?;
+    if length > LONGEST_TAP {
+        return Err(Problem::bad_parameter("for", r#"give 7d at most, or set capture = "tap""#));
+    }
+    let route = route(&request.route)?;
+    let broker = broker_for(&agent, request.broker.as_deref(), route.as_ref())?;
+    let earlier = broker.taps_in_force();
+    if earlier.iter().any(|order| order.route == route && order.until.is_none()) {
+        let detail =
+            "every route is tapped already, with no end; `brokerscope tap --stop` ends that";
+        return Err(Problem::new(StatusCode::CONFLICT, detail));
+    }
+    if earlier.len() >= MAX_ORDERS {
+        let detail = format!("{MAX_ORDERS} taps are running; stop some, or tap a pattern");
+        return Err(Problem::new(StatusCode::CONFLICT, detail));
+    }
+    let now = clock::now();
+    let since = earlier.iter().find(|order| order.route == route).map_or(now, |order| order.since);
+    let order = TapOrder { route, since, until: Some(now + length) };
+    let record = |action, detail| {
+        audit::record(&agent, &admin, action, &broker.config.name, name(&order), Some(detail))
+    };
+    record("TAP_START", format!("until {}", (now + length).to_iso())).await?;
+
+    let fault = change(broker, |orders| {
+        orders.retain(|other| other.route != order.route);
+        orders.push(order.clone());
+    });
+    if let Some(fault) = fault.await.filter(|fault| fault.needs_a_person) {
+        change(broker, |orders| orders.retain(|other| *other != order)).await;
+        record("TAP_REFUSED", fault.message.clone()).await?;
+        return Err(Problem::new(StatusCode::CONFLICT, fault.message));
+    }
+    Ok(Json(views::Taps { taps: vec![describe(broker, &order)], notes: notes(broker) }))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Selection {
+    broker: Option<String>,
+    /// As it was given when the tap was started. Without it, every tap stops.
+    route: Option<String>,
+}
+
+/// Stops taps, a configured one too, and answers with those that it stopped.
+#[utoipa::path(
+    delete, path = "/api/v1/taps", operation_id = "stopTaps", params(Selection),
+    responses((status = 200, body = views::Taps), (status = 403, body = Problem))
+)]
+pub async fn stop(
+    agent: Shared,
+    admin: Admin,
+    Query(selection): Query<Selection>,
+) -> Answer<views::Taps> {
+    let only = selection.route.as_deref().map(route).transpose()?;
+    let is_chosen = |order: &TapOrder| only.as_ref().is_none_or(|route| *route == order.route);
+    let mut stopped = views::Taps::default();
+    for broker in named(&agent, selection.broker.as_deref())? {
+        let orders: Vec<_> = broker.taps_in_force().into_iter().filter(is_chosen).collect();
+        if orders.is_empty() {
+            continue;
+        }
+        for order in &orders {
+            // A tap must be stoppable even when the disk is full.
+            let recorded =
+                audit::record(&agent, &admin, "TAP_STOP", &broker.config.name, name(order), None)
+                    .await;
+            recorded.unwrap_or_else(|problem| tracing::warn!("{}", problem.detail));
+        }
+        let fault = change(broker, |orders| orders.retain(|order| !is_chosen(order))).await;
+        stopped.taps.extend(
+            orders
+                .iter()
+                .map(|order| views::Tap { in_place: fault.is_some(), ..describe(broker, order) }),
+        );
+        stopped.notes.extend(fault.map(|fault| {
+            Note::new(
+                NoteKind::BrokerNotObserved,
+                fault.message,
+                "none is needed: the agent keeps trying",
+            )
+        }));
+    }
+    Ok(Json(stopped))
+}
+
+/// Changes the orders, and waits for the first attempt to carry them out.
+async fn change(broker: &WatchedBroker, edit: impl FnOnce(&mut Vec<TapOrder>)) -> Option<Fault> {
+    let (changed_at, mut reports) = (clock::now(), broker.tap_report.subscribe());
+    broker.tap_orders.send_modify(|orders| {
+        orders.retain(|order| order.is_in_force(changed_at));
+        edit(orders);
+    });
+    match tokio::time::timeout(PATIENCE, reports.wait_for(|report| report.began_at > changed_at))
+        .await
+    {
+        Ok(Ok(report)) => report.fault.clone(),
+        _ => Some(Fault::outage("the broker has not been changed yet")),
+    }
+}
+
+fn route(text: &str) -> Result<Option<Glob>, Problem> {
+    let route = Glob::new(text.trim());
+    if !(1..=LONGEST_ROUTE).contains(&route.pattern().len()) {
+        return Err(Problem::bad_parameter(
+            "route",
+            "give a request address, a pattern, or * for every route",
+        ));
+    }
+    Ok(Some(route).filter(|route| route.pattern() != EVERY_ROUTE))
+}
+
+fn name(order: &TapOrder) -> &str {
+    order.route.as_ref().map_or(EVERY_ROUTE, Glob::pattern)
+}
+
+fn named<'a>(agent: &'a Agent, name: Option<&str>) -> Result<Vec<&'a WatchedBroker>, Problem> {
+    name.map_or(Ok(agent.brokers.iter().map(|broker| &**broker).collect()), |name| {
+        Ok(vec![agent.broker(name)?])
+    })
+}
+
+/// The one broker on which `route` is traced.
+fn broker_for<'a>(
+    agent: &'a Agent,
+    name: Option<&str>,
+    route: Option<&Glob>,
+) -> Result<&'a WatchedBroker, Problem> {
+    let mut brokers = named(agent, name)?;
+    brokers.retain(|broker| {
+        let rules = &broker.config.routes;
+        let is_declared =
+            |route: &Glob| rules.0.iter().any(|rule| route.matches(rule.request.pattern()));
+        route.is_none_or(|route| {
+            rules.may_trace(route.pattern()) || (route.literal().is_none() && is_declared(route))
+        })
+    });
+    match brokers[..] {
+        [broker] => Ok(broker),
+        [] => Err(Problem::bad_parameter(
+            "route",
+            "this matches no declared route; `brokerscope stats` lists them",
+        )),
+        _ => {
+            Err(Problem::bad_parameter("broker", "the route could be on several brokers; name one"))
+        }
+    }
+}
+
+fn describe(broker: &WatchedBroker, order: &TapOrder) -> views::Tap {
+    let report = broker.tap_report.borrow();
+    views::Tap {
+        broker: broker.config.name.to_string(),
+        route: name(order).to_owned(),
+        since: order.since.to_iso(),
+        until: order.until.map(Micros::to_iso),
+        in_place: report.began_at >= order.since && report.fault.is_none(),
+    }
+}
+
+/// What a broker's taps leave out.
+pub fn notes(broker: &WatchedBroker) -> Vec<Note> {
+    let orders = broker.taps_in_force();
+    if orders.is_empty() {
+        return Vec::new();
+    }
+    let mut notes = Vec::from_iter(
+        broker.adapter.nodes().iter().find_map(|node| node.tap.as_ref()?.obstacle()),
+    );
+    let left_out = broker.tap_report.borrow().left_out;
+    notes.extend((left_out > 0).then(|| {
+        let message = format!("{left_out} address(es) are not tapped, because there are too many");
+        Note::new(
+            NoteKind::NotTapped,
+            message,
+            "declare routes and replies by pattern, or tap fewer routes",
+        )
+    }));
+    let views = broker.current_views();
+    let is_missing = |address: &&str| {
+        views.iter().all(|(_, view)| !view.survey.addresses.contains_key(*address))
+    };
+    let named = orders.iter().filter_map(|order| order.route.as_ref()?.literal());
+    notes.extend(named.filter(is_missing).filter(|_| !views.is_empty()).map(|address| {
+        let message = format!("{address} has no queue yet, and is tapped ahead of that");
+        Note::new(
+            NoteKind::NoSuchAddress,
+            message,
+            "check its spelling against `brokerscope queues`",
+        )
+    }));
+    notes
+}

@@ -1,0 +1,151 @@
+//! One route's story.
+
+use axum::Json;
+use axum::http::StatusCode;
+use serde::Deserialize;
+use strum::IntoEnumIterator;
+use utoipa::IntoParams;
+
+use super::problem::Query;
+use super::{Agent, Answer, Problem, Shared, brokers, stats, views};
+use crate::actors::WatchedBroker;
+use crate::model::diagnostics::{self, NoteKind};
+use crate::model::findings::FindingKind;
+use crate::model::glob::Glob;
+use crate::model::ids::to_hex;
+use crate::model::why::{Backlog, Story, is_failed};
+use crate::model::{Micros, State};
+use crate::store::{FlowFilter, RouteTotals, StoredGap, Window};
+use crate::{clock, lock};
+
+const EXAMPLES: u32 = 3;
+/// For a pattern. Those with the most failures are told.
+const MAX_ROUTES: usize = 10;
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Question {
+    /// A request address, or a pattern.
+    route: String,
+    broker: Option<String>,
+    /// How far back to look. The default is `15m`.
+    window: Option<String>,
+}
+
+/// What is happening on a route, in plain sentences.
+#[utoipa::path(get, path = "/api/v1/rr/why", params(Question), responses((status = 200, body = views::Why), (status = 404, body = Problem)))]
+pub async fn why(agent: Shared, Query(question): Query<Question>) -> Answer<views::Why> {
+    let window = stats::window(question.window.as_deref())?;
+    question.broker.as_deref().map(|name| agent.broker(name)).transpose()?;
+    let (mut routes, gaps) =
+        agent.read(move |reader| Ok((reader.route_totals(window)?, reader.gaps(window)?))).await?;
+    let (asked, known) = (Glob::new(question.route.trim()), routes.clone());
+    routes.retain(|route| {
+        question.broker.as_deref().is_none_or(|name| *name == *route.broker)
+            && route.address.as_deref().is_some_and(|address| asked.matches(address))
+    });
+    if routes.is_empty() {
+        return Err(no_such_route(&agent, asked.pattern(), &known));
+    }
+    routes.sort_by_key(|route| {
+        let failed = route.verdicts.iter().filter(|((state, _), _)| is_failed(*state));
+        std::cmp::Reverse(failed.map(|(_, count)| count).sum::<u64>())
+    });
+    let mut told = Vec::new();
+    for route in routes.iter().take(MAX_ROUTES) {
+        told.push(tell(&agent, route, window, &gaps).await?);
+    }
+    Ok(Json(views::Why { routes: told }))
+}
+
+fn no_such_route(agent: &Agent, asked: &str, known: &[RouteTotals]) -> Problem {
+    let mut views = agent.brokers.iter().flat_map(|broker| broker.current_views());
+    let names = known.iter().filter_map(|route| route.address.as_deref());
+    let likeness = |name: &&str| strsim::jaro_winkler(asked, name);
+    let closest = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let remedy = if views.any(|(_, view)| view.survey.addresses.contains_key(asked)) {
+        "the address exists, but is not declared or has shown no request; `brokerscope tap` sees healthy ones".to_owned()
+    } else if let Some(name) = closest.filter(|name| likeness(name) > 0.85) {
+        format!("did you mean {name:?}?")
+    } else {
+        "`brokerscope stats` lists the routes".to_owned()
+    };
+    Problem::new(StatusCode::NOT_FOUND, format!("{asked:?} is not a route; {remedy}"))
+}
+
+async fn tell(
+    agent: &Agent,
+    route: &RouteTotals,
+    window: Window,
+    gaps: &[StoredGap],
+) -> Result<views::RouteStory, Problem> {
+    let (broker, address) =
+        (agent.broker(&route.broker).ok(), route.address.clone().unwrap_or_default());
+    let failed = FlowFilter {
+        broker: Some(route.broker.to_string()),
+        route: Some(address.to_string()),
+        states: State::iter().filter(|state| is_failed(*state)).collect(),
+        since: Some(window.from),
+        ..FlowFilter::default()
+    };
+    let has_successes = route.verdicts.contains_key(&(State::Completed, None));
+    let found = agent.read(move |reader| {
+        let latest = reader.flows(&failed, EXAMPLES)?;
+        let first = reader.flows(&FlowFilter { oldest_first: true, ..failed.clone() }, 1)?.pop();
+        // Successes have no index of their own, so one is looked for only if it is there.
+        let limit = u32::from(has_successes && !latest.is_empty());
+        let answered =
+            reader.flows(&FlowFilter { states: vec![State::Completed], ..failed }, limit)?.pop();
+        Ok((latest, first, answered))
+    });
+    let (latest, first, answered) = found.await?;
+    let story = Story {
+        window: Micros::seconds((window.to - window.from).whole_seconds()),
+        facts: stats::facts(route, broker, gaps),
+        failing: first
+            .zip(latest.first())
+            .map(|(first, last)| (first.flow.started_at, last.flow.started_at)),
+        last_answered: answered.map(|it| it.flow.started_at),
+        backlog: broker.and_then(|broker| backlog(broker, &address)),
+        responders: broker.map(|broker| lock(&broker.responders).of(&address)).unwrap_or_default(),
+        examples: latest.iter().map(|it| (it.flow.state, to_hex(&it.flow.trace_id()))).collect(),
+    };
+    let mut notes = diagnostics::diagnose(&story.facts);
+    notes.retain(|note| note.kind != NoteKind::Failures);
+    notes.extend(broker.into_iter().flat_map(|broker| stats::blind_spots(broker, gaps)));
+    Ok(views::RouteStory {
+        broker: route.broker.to_string(),
+        request_address: address.to_string(),
+        sentences: story.tell(clock::now()),
+        remedy: story.remedy().map(str::to_owned),
+        trace_ids: story.examples.into_iter().map(|(_, trace_id)| trace_id).collect(),
+        notes,
+    })
+}
+
+fn backlog(broker: &WatchedBroker, address: &str) -> Option<Backlog> {
+    let load = stats::address_load(broker, address)?;
+    let mut consumers = Vec::new();
+    for (_, view) in broker.current_views() {
+        let queues = view.survey.addresses.get(address).map_or(&[][..], |reading| &reading.queues);
+        let own =
+            view.consumers.iter().filter(|it| queues.iter().any(|queue| queue.name == it.queue));
+        consumers.extend(own.map(|it| {
+            (
+                format!("{}@{}", it.user.as_deref().unwrap_or("anonymous"), it.remote_address),
+                it.holds,
+            )
+        }));
+    }
+    let stalls = brokers::findings_of(broker, |it| {
+        it.kind == FindingKind::Stalled && *it.address == *address
+    });
+    Some(Backlog {
+        waiting: load.depth.saturating_sub(load.in_delivery),
+        held: load.in_delivery,
+        consumer_count: load.consumers,
+        consumers,
+        is_stalled: !stalls.is_empty(),
+    })
+}

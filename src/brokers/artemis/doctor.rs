@@ -1,0 +1,280 @@
+//! Tries on one node what the agent would do there, and says what would mend each shortfall.
+
+use super::cluster::Cluster;
+use super::connection::Link;
+use super::core::{self, code};
+use super::rights::{self, Rights};
+use super::tap::{self, ForeignDiverts, TapName};
+use super::{Parts, selector};
+use crate::brokers::checks::{Check, Examination, Grade};
+use crate::brokers::{Fault, Notifications, Standing, Tap, Topology};
+use crate::config::BrokerConfig;
+use crate::model::flow::Capture;
+use crate::model::survey::{QueueKind, QueueReading};
+use crate::model::{Name, Survey};
+
+/// Each costs a management call.
+const MAX_ADDRESSES_TRIED: usize = 100;
+const NAMES_SHOWN: usize = 5;
+const PLUGIN: &str =
+    "org.apache.activemq.artemis.core.server.plugin.impl.NotificationActiveMQServerPlugin";
+const ADD_RIGHTS: &str = "give the user the role brokerscope, and merge this into <security-settings> in \
+    broker.xml. Only the closest match applies, so repeat in a new one what other roles need there";
+
+pub async fn examine(node: &Parts, cluster: &Cluster, config: &BrokerConfig) -> Examination {
+    let mut checks = Vec::new();
+    let standing = node.topology.survey().await;
+    let link = node.connection.link().ok();
+    match (standing, &link) {
+        (Ok(Standing::Active { survey, .. }), Some(link)) => {
+            let user = node.connection.login.user.as_deref().unwrap_or("anonymous");
+            let count = survey.queues().count();
+            checks.push(Check::ok(
+                "connection",
+                format!("logged in as {user}, and may manage: {count} queue(s) listed"),
+            ));
+            let visit = Visit { node, link, survey: &survey, config };
+            checks.extend(cluster.has_unwatched_peer(link).then(|| {
+                Check::limited(
+                    "cluster",
+                    "the cluster has a node that is not listed, so silence proves nothing",
+                    "list every node in `urls`",
+                )
+            }));
+            checks.extend([visit.notifications().await, visit.browsing().await, visit.tap().await]);
+            match visit.settings().await {
+                Ok(more) => checks.extend(more),
+                Err(error) => checks.push(Check::failed(
+                    "settings",
+                    &node.connection.management_fault(&error, "read its settings"),
+                )),
+            }
+        }
+        (Err(fault), _) => checks.push(lacking(
+            "connection",
+            &fault,
+            &[rights::MANAGE, rights::MANAGEMENT_REPLIES],
+        )),
+        _ => {
+            let why = node.connection.health.get().detail().unwrap_or_default().to_owned();
+            checks.push(Check::ok("connection", format!("on standby: {why}")));
+        }
+    }
+    let version = link.map(|link| link.version.clone());
+    Examination { node: node.connection.endpoint.to_string(), version, checks }
+}
+
+/// A failure, with the lines that grant `rights` if a permission is what it lacks.
+fn lacking(name: &'static str, fault: &Fault, rights: &[Rights]) -> Check {
+    let check = Check::failed(name, fault);
+    if fault.message.contains("<security-settings>") {
+        Check { remedy: Some(ADD_RIGHTS.to_owned()), ..check }.with_lines(rights::as_xml(rights))
+    } else {
+        check
+    }
+}
+
+fn listed<T: std::fmt::Display>(names: &[T]) -> String {
+    let mut shown: Vec<String> = names.iter().take(NAMES_SHOWN).map(T::to_string).collect();
+    shown
+        .extend((names.len() > NAMES_SHOWN).then(|| format!("{} more", names.len() - NAMES_SHOWN)));
+    shown.join(", ")
+}
+
+struct Visit<'a> {
+    node: &'a Parts,
+    link: &'a Link,
+    survey: &'a Survey,
+    config: &'a BrokerConfig,
+}
+
+impl Visit<'_> {
+    /// The lasting queues that the agent may look into.
+    fn queues(&self) -> impl Iterator<Item = (&Name, &QueueReading)> {
+        let rules = &self.config.routes;
+        let is_traced =
+            |address: &str| rules.may_trace(address) || rules.replying_to(address).next().is_some();
+        let queues = self.survey.queues().filter(move |(address, queue)| match queue.kind {
+            QueueKind::Regular => is_traced(address),
+            kind => kind.holds_remains(),
+        });
+        queues.take(MAX_ADDRESSES_TRIED)
+    }
+
+    async fn notifications(&self) -> Check {
+        match self.node.notifications.subscribe().await {
+            Ok(_) => Check::ok("notifications", "sees responders come and go"),
+            Err(fault) => lacking("notifications", &fault, &[rights::NOTIFICATIONS]),
+        }
+    }
+
+    async fn browsing(&self) -> Check {
+        let (mut tried, mut refused) = (0, Vec::new());
+        for (_, queue) in self.queues().filter(|(_, queue)| !queue.is_unsafe_to_browse) {
+            // With no credit, no message is looked at.
+            match self.link.browsing.browse(&queue.name, 0).await {
+                Err(error) if error.has_code(code::SECURITY) => refused.push(&queue.name),
+                outcome => tried += usize::from(outcome.is_ok()),
+            }
+        }
+        if !refused.is_empty() {
+            let message = format!(
+                "may not browse {}, so it cannot see the requests that wait there",
+                listed(&refused)
+            );
+            let check = Check::limited("browsing", message, ADD_RIGHTS)
+                .with_lines(rights::as_xml(&[rights::BROWSE]));
+            Check { grade: Grade::Failed, ..check }
+        } else if tried == 0 {
+            Check::limited(
+                "browsing",
+                "no queue to try it on exists yet",
+                "run this again once the applications are up",
+            )
+        } else {
+            Check::ok(
+                "browsing",
+                format!("may browse the {tried} queue(s) tried, so it sees requests that linger"),
+            )
+        }
+    }
+
+    async fn tap(&self) -> Check {
+        match (self.node.tap.rehearse(self.link).await, self.config.capture) {
+            (Ok(()), Capture::Tap) => Check::ok("tap", "may tap, so it sees every request"),
+            (Ok(()), Capture::Sample) => Check::limited(
+                "tap",
+                "may tap, but is set to sample, which misses most healthy requests",
+                "run `brokerscope tap ROUTE --for 10m` when needed, or add to [[broker]]",
+            )
+            .with_lines(r#"capture = "tap""#),
+            (Err(fault), Capture::Tap) => lacking("tap", &fault, &[rights::TAP]),
+            (Err(fault), Capture::Sample) => {
+                Check { grade: Grade::Limited, ..lacking("tap", &fault, &[rights::TAP]) }
+            }
+        }
+    }
+
+    async fn settings(&self) -> core::Result<Vec<Check>> {
+        let mut checks = vec![self.temporary_queues().await?, self.plugin().await?];
+        checks.extend(self.unsampled().await);
+        checks.extend(self.exclusive_diverts().await?);
+        checks.push(Check::limited(
+            "global limit",
+            "global-max-messages cannot be read, and each AMQP message that is sampled counts towards it until the broker restarts",
+            "if broker.xml sets it and any client speaks AMQP, limit by <global-max-size> instead and set",
+        ).with_lines("<global-max-messages>-1</global-max-messages>"));
+        let taps = tap::leftovers(self.link).await?;
+        let unread: Vec<_> =
+            taps.iter().filter(|(_, is_in_use)| !is_in_use).map(|(tap, _)| tap.owner()).collect();
+        checks.extend((!unread.is_empty()).then(|| {
+            let message = format!(
+                "agents that are gone have left taps, which still cost a copy of each message: {}",
+                listed(&unread)
+            );
+            Check::limited("leftovers", message, "run `brokerscope cleanup`")
+        }));
+        Ok(checks)
+    }
+
+    async fn temporary_queues(&self) -> core::Result<Check> {
+        const NAME: &str = "temporary queues";
+        let is_temporary = |(_, queue): &(&Name, &QueueReading)| {
+            queue.kind == QueueKind::Temporary && !queue.is_subscription
+        };
+        let temporary = self.survey.queues().filter(is_temporary).map(|(address, _)| address);
+        let odd: Vec<_> =
+            temporary.filter(|address| !selector::is_generated_name(address)).collect();
+        Ok(if let Some(note) = self.node.tap.obstacle() {
+            Check::limited(NAME, note.message, note.remedy)
+                .with_lines("tap_temporary_queues = true")
+        } else if !self.link.attribute::<bool>("broker", "wildcardRoutingEnabled").await? {
+            Check::limited(
+                NAME,
+                "wildcard routing is off, so a tap cannot copy replies to them",
+                "set in broker.xml",
+            )
+            .with_lines(
+                "<wildcard-addresses><routing-enabled>true</routing-enabled></wildcard-addresses>",
+            )
+        } else if !odd.is_empty() {
+            let message = format!(
+                "a tap cannot tell these for reply queues by their names: {}",
+                listed(&odd)
+            );
+            Check::limited(
+                NAME,
+                message,
+                "if replies go there, give the route a `reply` pattern that starts with their first word",
+            )
+        } else {
+            Check::ok(NAME, "a tap copies replies to them")
+        })
+    }
+
+    async fn plugin(&self) -> core::Result<Check> {
+        let plugins: Vec<String> = self.link.attribute("broker", "brokerPluginClassNames").await?;
+        if plugins.iter().any(|name| name == PLUGIN) {
+            return Ok(Check::ok(
+                "plugin",
+                "the notification plugin is loaded; its flags cannot be read",
+            ));
+        }
+        let message = "without the bundled notification plugin, sampling misses replies to temporary queues, \
+                       and sees an expiry only in an expiry queue";
+        Ok(Check::limited(
+            "plugin",
+            message,
+            "a tap needs none; else add this to <broker-plugins> in broker.xml, and restart",
+        )
+        .with_lines(format!(
+            r#"<broker-plugin class-name="{PLUGIN}">
+  <property key="SEND_DELIVERED_NOTIFICATIONS" value="true"/>
+  <property key="SEND_EXPIRED_NOTIFICATIONS" value="true"/>
+</broker-plugin>"#
+        )))
+    }
+
+    async fn unsampled(&self) -> Option<Check> {
+        let mut names = Vec::new();
+        for (address, queue) in self.queues() {
+            let settings = self.node.settings.of(address).await;
+            if queue.is_unsafe_to_browse || settings.is_ok_and(|it| it.limits_message_count()) {
+                names.push(address);
+            }
+        }
+        let message = format!(
+            "{} will not be browsed, as max-size-messages or purge-on-no-consumers makes that unsafe",
+            listed(&names)
+        );
+        (!names.is_empty()).then(|| {
+            Check::limited(
+                "sampling",
+                message,
+                "tap them, or limit them with max-size-bytes instead",
+            )
+        })
+    }
+
+    async fn exclusive_diverts(&self) -> core::Result<Option<Check>> {
+        let names: Vec<String> = self.link.attribute("broker", "divertNames").await?;
+        let mut diverts = ForeignDiverts::default();
+        diverts
+            .update(
+                self.link,
+                names.into_iter().filter(|name| TapName::of(name).is_none()).collect(),
+            )
+            .await?;
+        let found: Vec<_> = diverts
+            .exclusive()
+            .map(|(name, source)| format!("{} (by {name})", source.pattern()))
+            .collect();
+        let message = format!(
+            "exclusive diverts take messages before a tap sees them, from {}",
+            listed(&found)
+        );
+        Ok((!found.is_empty()).then(|| {
+            Check::limited("diverts", message, "trace the addresses that they forward to")
+        }))
+    }
+}

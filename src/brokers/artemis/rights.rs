@@ -1,0 +1,48 @@
+//! The permissions that each part needs, as `broker.xml` spells them.
+
+use crate::model::flow::Capture;
+
+const ROLE: &str = "brokerscope";
+
+pub struct Rights {
+    addresses: &'static str,
+    permissions: &'static [&'static str],
+}
+
+pub const MANAGE: Rights = Rights { addresses: "activemq.management", permissions: &["manage"] };
+pub const MANAGEMENT_REPLIES: Rights = Rights {
+    addresses: "activemq.management.brokerscope.#",
+    permissions: &["createAddress", "createNonDurableQueue", "consume", "send"],
+};
+pub const NOTIFICATIONS: Rights = Rights {
+    addresses: "activemq.notifications",
+    permissions: &["createNonDurableQueue", "deleteNonDurableQueue", "consume"],
+};
+pub const BROWSE: Rights = Rights { addresses: "#", permissions: &["browse"] };
+pub const TAP: Rights = Rights {
+    addresses: "brokerscope.tap.#",
+    permissions: &["createNonDurableQueue", "consume", "send"],
+};
+
+impl Rights {
+    pub fn in_words(&self) -> String {
+        format!("{} on {}", self.permissions.join(", "), self.addresses)
+    }
+}
+
+pub fn as_xml(all: &[Rights]) -> String {
+    let mut lines = Vec::new();
+    for Rights { addresses, permissions } in all {
+        lines.push(format!(r#"<security-setting match="{addresses}">"#));
+        lines.extend(
+            permissions.iter().map(|it| format!(r#"  <permission type="{it}" roles="{ROLE}"/>"#)),
+        );
+        lines.push("</security-setting>".to_owned());
+    }
+    lines.join("\n")
+}
+
+pub fn for_capture(capture: Capture) -> String {
+    let all = [MANAGE, MANAGEMENT_REPLIES, NOTIFICATIONS, BROWSE, TAP];
+    as_xml(&all[..all.len() - usize::from(capture == Capture::Sample)])
+}

@@ -1,0 +1,178 @@
+//! Tells how far the copies have been read, and whether the broker may have discarded any.
+//!
+//! We send marks to our own tap at the lowest priority, so every earlier copy is delivered first.
+//! The broker discards silently, but only from a backlog at its limit. That backlog is then either
+//! received between one mark's sending and the next one's arrival, or still waiting.
+
+use crate::model::Micros;
+
+/// While copies flow, marks are at least this far apart.
+const SHORTEST_PAUSE: Micros = Micros::millis(50);
+/// After this a mark counts as discarded, and another is sent.
+pub const PATIENCE: Micros = Micros::seconds(5);
+
+/// Small copies and large ones wait in separate queues.
+pub const LANES: usize = 2;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Volume {
+    pub messages: [usize; LANES],
+    /// Of the broker's memory.
+    pub bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Mark {
+    number: u64,
+    sent_at: Micros,
+    /// What had been received when it was sent.
+    volume: Volume,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Progress {
+    /// Every copy made before this time has been received or lost.
+    pub caught_up_to: Micros,
+    /// None was lost from this time on.
+    pub unbroken_since: Micros,
+}
+
+#[derive(Debug)]
+pub struct Marks {
+    limits: Volume,
+    received: Volume,
+    last_arrived: Mark,
+    /// With the lanes in which it has arrived.
+    pending: Option<(Mark, [bool; LANES])>,
+    unbroken_since: Micros,
+}
+
+impl Marks {
+    /// `now` is a time at which the queues were there, and empty.
+    pub fn new(limits: Volume, now: Micros) -> Self {
+        let received = Volume::default();
+        let last_arrived = Mark { number: 0, sent_at: now, volume: received };
+        Self { limits, received, last_arrived, pending: None, unbroken_since: now }
+    }
+
+    pub fn progress(&self) -> Progress {
+        Progress { caught_up_to: self.last_arrived.sent_at, unbroken_since: self.unbroken_since }
+    }
+
+    pub fn note_loss(&mut self, now: Micros) {
+        self.unbroken_since = self.unbroken_since.max(now);
+    }
+
+    /// The number of a mark to send now, if one is due. Someone waits for copies up to `wanted`.
+    pub fn next_due(&mut self, wanted: Micros, now: Micros) -> Option<u64> {
+        let last = self.pending.map_or(self.last_arrived, |(mark, _)| mark);
+        let is_due = if self.pending.is_some() {
+            now - last.sent_at > PATIENCE
+        } else {
+            let is_flowing = self.received.messages != last.volume.messages;
+            wanted > last.sent_at || (is_flowing && now - last.sent_at >= SHORTEST_PAUSE)
+        };
+        let mark = Mark { number: last.number + 1, sent_at: now, volume: self.received };
+        if is_due {
+            self.pending = Some((mark, [false; LANES]));
+        }
+        is_due.then_some(mark.number)
+    }
+
+    pub fn add_copy(&mut self, lane: usize, bytes: usize, now: Micros) {
+        self.received.messages[lane] += 1;
+        self.received.bytes += bytes;
+        let (received, before, limits) = (self.received, self.last_arrived.volume, self.limits);
+        // A mark takes up a place too.
+        let places = received.messages[lane] - before.messages[lane] + 1;
+        if places >= limits.messages[lane] || received.bytes - before.bytes >= limits.bytes {
+            self.note_loss(now);
+        }
+    }
+
+    pub fn add_arrival(&mut self, lane: usize, number: u64) {
+        let Some((mark, lanes)) = self.pending.as_mut().filter(|(mark, _)| mark.number == number)
+        else {
+            return;
+        };
+        lanes[lane] = true;
+        if *lanes == [true; LANES] {
+            let mark = *mark;
+            if mark.number > self.last_arrived.number + 1 {
+                self.note_loss(mark.sent_at);
+            }
+            (self.last_arrived, self.pending) = (mark, None);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::model::testing::{at, seeded};
+
+    const LIMIT: usize = 8;
+
+    fn marks() -> Marks {
+        Marks::new(Volume { messages: [LIMIT; LANES], bytes: usize::MAX }, at(0))
+    }
+
+    #[test]
+    fn a_mark_counts_once_it_is_in_every_lane_and_one_that_never_comes_is_a_loss() {
+        let mut marks = marks();
+        assert_eq!(marks.next_due(at(0), at(900)), None);
+        assert_eq!(marks.next_due(at(990), at(1_000)), Some(1));
+        marks.add_arrival(0, 1);
+        assert_eq!(marks.progress().caught_up_to, at(0));
+        marks.add_arrival(1, 1);
+        assert_eq!(marks.progress(), Progress { caught_up_to: at(1_000), unbroken_since: at(0) });
+
+        let sent = [2_000, 3_000, 8_000].map(|now| marks.next_due(at(2_000), at(now)));
+        assert_eq!(sent, [Some(2), None, Some(3)]);
+        (0..LANES).for_each(|lane| marks.add_arrival(lane, 3));
+        assert_eq!(
+            marks.progress(),
+            Progress { caught_up_to: at(8_000), unbroken_since: at(8_000) }
+        );
+    }
+
+    proptest! {
+        #![proptest_config(seeded(500))]
+
+        /// A queue that discards its oldest or its newest when full, filled and read at any pace.
+        #[test]
+        fn no_loss_falls_in_a_period_that_is_called_unbroken(
+            steps in prop::collection::vec((0..16usize, 0..20usize), 1..80),
+            drops_oldest: bool,
+        ) {
+            let (mut marks, mut queue, mut losses) = (marks(), VecDeque::new(), Vec::new());
+            let capacity = if drops_oldest { 2 * LIMIT } else { LIMIT };
+            for (now, (made, read)) in (1..).map(|step| at(step * 1_000)).zip(steps) {
+                let mark = marks.next_due(now, now);
+                mark.inspect(|number| marks.add_arrival(1, *number));
+                for message in mark.map(Some).into_iter().chain(vec![None; made]) {
+                    queue.push_back(message);
+                    if queue.len() > capacity {
+                        let lost = if drops_oldest { queue.pop_front() } else { queue.pop_back() };
+                        losses.extend((lost == Some(None)).then_some(now + Micros(1)));
+                    }
+                }
+                for message in queue.drain(..read.min(queue.len())) {
+                    match message {
+                        Some(number) => marks.add_arrival(0, number),
+                        None => marks.add_copy(0, 0, now + Micros(2)),
+                    }
+                }
+                if drops_oldest && queue.len() >= LIMIT {
+                    marks.note_loss(now + Micros(2));
+                }
+                let Progress { caught_up_to, unbroken_since } = marks.progress();
+                prop_assert!(!losses.iter().any(|lost| (unbroken_since..caught_up_to).contains(lost)));
+            }
+        }
+    }
+}

@@ -1,0 +1,322 @@
+//! One node's tap: lasting diverts that copy messages to an address which drops them unless we read.
+
+mod consumer;
+mod diverts;
+mod fixtures;
+mod marks;
+mod names;
+mod open;
+mod sweep;
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::sync::Notify;
+use tokio::time::timeout;
+
+use self::consumer::{Decoding, Feed};
+use self::diverts::Abilities;
+use self::fixtures::Fixtures;
+pub use self::fixtures::ForeignDiverts;
+pub use self::names::{Owner, TapName};
+use self::open::Open;
+pub use self::sweep::{leftovers, sweep};
+use super::address_settings::AddressSettings;
+use super::connection::{Connection, Link};
+use super::core::session::Session;
+use super::core::{self, CoreError};
+use super::headers::CorrelationHeaders;
+use super::rights;
+use crate::brokers::health::{HealthSlot, PartHealth};
+use crate::brokers::{Copies, Fault, Tap};
+use crate::config::BrokerConfig;
+use crate::lock;
+use crate::model::diagnostics::{Note, NoteKind};
+use crate::model::flow::Capture;
+use crate::model::ids::printable;
+use crate::model::tapping::{Placement, TapPlan};
+use crate::model::{Micros, NodeIndex};
+
+/// The first version whose address settings can be written as JSON.
+const OLDEST: [u32; 2] = [2, 32];
+/// Before this, a wildcard divert keeps about 1.3 kB of heap for each deleted address that it matched.
+const LEAK_FIXED: [u32; 2] = [2, 43];
+
+#[derive(Default)]
+struct State {
+    open: Option<Open>,
+    /// The connection over which the node was found to have nothing of ours.
+    clean_over: Option<u64>,
+    /// Something of ours may be on the node.
+    has_placed: bool,
+    namesakes: sweep::Namesakes,
+}
+
+pub struct Tapper {
+    node: NodeIndex,
+    connection: Arc<Connection>,
+    settings: Arc<AddressSettings>,
+    owner: Owner,
+    headers: CorrelationHeaders,
+    wants_temporary: Option<bool>,
+    state: tokio::sync::Mutex<State>,
+    new_feed: (Mutex<Option<Feed>>, Notify),
+    /// Standby while no tap is wanted.
+    health: HealthSlot,
+}
+
+impl Tapper {
+    pub fn new(
+        node: NodeIndex,
+        connection: Arc<Connection>,
+        settings: Arc<AddressSettings>,
+        owner: Owner,
+        config: &BrokerConfig,
+        health: HealthSlot,
+    ) -> Self {
+        if config.capture == Capture::Sample {
+            health.set(PartHealth::Standby(String::new()));
+        }
+        Self {
+            node,
+            connection,
+            settings,
+            owner,
+            headers: CorrelationHeaders::of(&config.routes),
+            wants_temporary: config.tap_temporary_queues,
+            state: Default::default(),
+            new_feed: Default::default(),
+            health,
+        }
+    }
+
+    pub fn health(&self) -> Option<PartHealth> {
+        Some(self.health.get()).filter(|health| !matches!(health, PartHealth::Standby(_)))
+    }
+
+    fn copies_temporary(&self, link: &Link) -> bool {
+        self.wants_temporary.unwrap_or(link.is_at_least(LEAK_FIXED))
+    }
+
+    fn fault(&self, error: &CoreError) -> Fault {
+        self.connection.management_fault(error, "manage the tap")
+    }
+
+    /// Places and removes a tap with no divert, which no application can notice.
+    pub async fn rehearse(&self, link: &Link) -> Result<(), Fault> {
+        let tap = &Owner::new("doctor", uuid::Uuid::new_v4().as_u64_pair().1).tap_on(link);
+        let fixtures = Fixtures { link, tap };
+        let opened = self.open(&fixtures).await;
+        if let Ok((open, _feed)) = &opened {
+            open.close().await;
+        }
+        let removed = fixtures.remove().await.map_err(|error| self.fault(&error));
+        opened.and(removed).map(drop)
+    }
+
+    /// Everything but the diverts.
+    async fn open(&self, fixtures: &Fixtures<'_>) -> Result<(Open, Feed), Fault> {
+        let (link, connection) = (fixtures.link, &self.connection);
+        if !link.is_at_least(OLDEST) {
+            return Err(Fault::setup(format!(
+                "{} is Artemis {}, and a tap needs 2.32 or later; upgrade it, or keep to sampling",
+                connection.endpoint, link.version
+            )));
+        }
+        let written = async {
+            let byte_limit = fixtures::byte_limit(link.attribute("broker", "globalMaxSize").await?);
+            fixtures.write_settings(byte_limit).await?;
+            Ok((byte_limit, link.attribute("broker", "wildcardRoutingEnabled").await?))
+        };
+        let (byte_limit, wildcards) = written.await.map_err(|error| self.fault(&error))?;
+        self.verify_settings(fixtures, byte_limit).await?;
+        fixtures.add_address().await.map_err(|error| self.fault(&error))?;
+
+        let client = connection.open_socket(consumer::BATCH_PAUSE).await?;
+        let (node, node_hash) = (self.node, link.node_hash);
+        let decoding = Decoding {
+            node,
+            node_hash,
+            headers: self.headers.clone(),
+            settings: self.settings.clone(),
+        };
+        let subscribed = async {
+            let session = Session::open(&client, &connection.login, false).await?;
+            Feed::open(session, fixtures.tap.address(), byte_limit as usize, decoding).await
+        };
+        let feed = subscribed.await.map_err(|error| {
+            client.fail(CoreError::Closed);
+            connection.fault(&error, "read its tap", &rights::TAP.in_words())
+        })?;
+        let abilities =
+            Abilities { wildcards, temporary: wildcards && self.copies_temporary(link) };
+        Ok((Open::new(link, &feed, byte_limit, abilities), feed))
+    }
+
+    async fn verify_settings(&self, fixtures: &Fixtures<'_>, byte_limit: i64) -> Result<(), Fault> {
+        let differing = fixtures.differing_setting(byte_limit).await;
+        differing.map_err(|error| self.fault(&error))?.map_or(Ok(()), |setting| {
+            Err(Fault::setup(format!(
+                "{} is not tapped, as that could harm producers: on {}, {}; remove the address setting \
+                 that overrides ours, and keep the broker's default wildcard characters",
+                self.connection.endpoint,
+                fixtures.tap.address(),
+                printable(&setting)
+            )))
+        })
+    }
+
+    async fn reconcile(
+        &self,
+        fixtures: &Fixtures<'_>,
+        plan: &TapPlan,
+        state: &mut State,
+    ) -> Result<Placement, Fault> {
+        if let Some(dead) = state.open.take_if(|open| !open.is_alive_on(fixtures.link)) {
+            dead.close().await;
+        }
+        let open = match &mut state.open {
+            Some(open) => {
+                self.verify_settings(fixtures, open.byte_limit).await?;
+                open
+            }
+            None => {
+                (state.clean_over, state.has_placed) = (None, true);
+                let (open, feed) = self.open(fixtures).await?;
+                *lock(&self.new_feed.0) = Some(feed);
+                self.new_feed.1.notify_one();
+                state.open.insert(open)
+            }
+        };
+        open.carry_out(fixtures, plan).await.map_err(|error| self.fault(&error))
+    }
+
+    async fn clear(&self, fixtures: &Fixtures<'_>, state: &mut State) -> core::Result<()> {
+        if state.has_placed
+            || fixtures::all_taps(fixtures.link).await?.contains(fixtures.tap)
+            || fixtures.has_settings().await?
+        {
+            state.has_placed = true;
+            fixtures.remove_diverts().await?;
+            if let Some(open) = state.open.take() {
+                open.close().await;
+            }
+            fixtures.remove().await?;
+        }
+        (state.clean_over, state.has_placed) = (Some(fixtures.link.number), false);
+        Ok(())
+    }
+
+    /// Removes the tap if this run has placed one, and says so if it cannot.
+    pub async fn close(&self) {
+        const PATIENCE: Duration = Duration::from_secs(60);
+        if !self.state.lock().await.has_placed {
+            return;
+        }
+        let removed = timeout(PATIENCE, self.remove()).await;
+        if let Err(fault) = removed.unwrap_or(Err(Fault::outage("it took too long"))) {
+            tracing::warn!(
+                "the tap on {} was not removed ({fault}). It is harmless; the next start or `brokerscope cleanup` removes it",
+                self.connection.endpoint
+            );
+        }
+    }
+
+    async fn wait_for_copies(&self) -> Result<(), Fault> {
+        let state = self.state.lock().await;
+        match state.open.as_ref().ok_or_else(not_placed)?.catch_up().await {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(Fault::outage(format!(
+                "the tap on {} has fallen behind, and the broker sheds copies; give brokerscope \
+                 more CPU or a faster disk, or tap fewer routes",
+                self.connection.endpoint
+            ))),
+            Err(error) => {
+                Err(self.connection.fault(&error, "read its tap", &rights::TAP.in_words()))
+            }
+        }
+    }
+
+    async fn look_for_losses(&self) -> Result<Micros, Fault> {
+        let (link, mut state) = (self.connection.link()?, self.state.lock().await);
+        let fixtures = Fixtures { link: &link, tap: &self.owner.tap_on(&link) };
+        let since = state.open.as_mut().ok_or_else(not_placed)?.unbroken_since(&fixtures).await;
+        since.map_err(|error| self.fault(&error))?.ok_or_else(|| Fault::outage(format!("the tap's queues are not on {}; if that is a load balancer, list each node in `urls`", self.connection.endpoint)))
+    }
+}
+
+fn not_placed() -> Fault {
+    Fault::outage("the tap is not in place")
+}
+
+#[async_trait]
+impl Tap for Tapper {
+    async fn place(&self, plan: &TapPlan) -> Result<Placement, Fault> {
+        if self.health().is_none() {
+            self.health.set(PartHealth::Starting);
+        }
+        let (link, mut state) = (self.connection.link()?, self.state.lock().await);
+        let fixtures = Fixtures { link: &link, tap: &self.owner.tap_on(&link) };
+        state.namesakes.sweep(&link, &self.owner).await;
+        let placed = self.reconcile(&fixtures, plan, &mut state).await;
+        if let Err(fault) = &placed {
+            if fault.needs_a_person {
+                // What this fails to remove is tried again by the next call, or at the end.
+                let _ = self.clear(&fixtures, &mut state).await;
+            }
+            self.health.set(PartHealth::Failing(fault.clone()));
+        }
+        placed
+    }
+
+    async fn remove(&self) -> Result<(), Fault> {
+        let (link, mut state) = (self.connection.link()?, self.state.lock().await);
+        if state.clean_over != Some(link.number) {
+            let fixtures = Fixtures { link: &link, tap: &self.owner.tap_on(&link) };
+            if let Err(error) = self.clear(&fixtures, &mut state).await {
+                let fault = self.connection.management_fault(&error, "remove the tap");
+                return if state.has_placed { self.health.record(Err(fault)) } else { Err(fault) };
+            }
+        }
+        self.health.set(PartHealth::Standby(String::new()));
+        state.namesakes.sweep(&link, &self.owner).await;
+        Ok(())
+    }
+
+    async fn copies(&self) -> Box<dyn Copies> {
+        loop {
+            if let Some(feed) = lock(&self.new_feed.0).take() {
+                return Box::new(feed);
+            }
+            self.new_feed.1.notified().await;
+        }
+    }
+
+    async fn catch_up(&self) -> Result<(), Fault> {
+        self.wait_for_copies().await.or_else(|fault| self.health.record(Err(fault)))
+    }
+
+    async fn unbroken_since(&self) -> Result<Micros, Fault> {
+        self.health.record(self.look_for_losses().await)
+    }
+
+    fn obstacle(&self) -> Option<Note> {
+        let link = self.connection.link().ok().filter(|link| !self.copies_temporary(link))?;
+        let (cause, remedy) = match self.wants_temporary {
+            Some(_) => {
+                ("`tap_temporary_queues` is false".to_owned(), "set tap_temporary_queues = true")
+            }
+            None => (
+                format!(
+                    "on Artemis {} the divert for them leaks about 1.3 kB of heap a queue",
+                    link.version
+                ),
+                "upgrade to 2.43, or set tap_temporary_queues = true: brokerscope then frees that memory as \
+                 it goes, but after a kill the leak goes on until it starts again or `brokerscope cleanup` runs",
+            ),
+        };
+        let message = format!("replies to temporary queues are not tapped, because {cause}");
+        Some(Note::new(NoteKind::NotTapped, message, remedy))
+    }
+}

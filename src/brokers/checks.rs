@@ -1,0 +1,65 @@
+//! What `doctor` and `cleanup` report of a node.
+
+use serde::Serialize;
+
+use super::Fault;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
+pub enum Grade {
+    Ok,
+    /// The agent works, but cannot see something, or has a side effect worth knowing.
+    Limited,
+    /// The agent cannot work as it is configured.
+    Failed,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Check {
+    pub name: &'static str,
+    pub grade: Grade,
+    pub message: String,
+    pub remedy: Option<String>,
+    /// The lines of configuration that the remedy speaks of.
+    pub lines: Option<String>,
+}
+
+impl Check {
+    pub fn ok(name: &'static str, message: impl Into<String>) -> Self {
+        Self { name, grade: Grade::Ok, message: message.into(), remedy: None, lines: None }
+    }
+
+    pub fn limited(
+        name: &'static str,
+        message: impl Into<String>,
+        remedy: impl Into<String>,
+    ) -> Self {
+        Self { grade: Grade::Limited, remedy: Some(remedy.into()), ..Self::ok(name, message) }
+    }
+
+    pub fn failed(name: &'static str, fault: &Fault) -> Self {
+        let parts = fault.message.split_once("; ");
+        let check = Self::ok(name, parts.map_or(&*fault.message, |(cause, _)| cause));
+        Self { grade: Grade::Failed, remedy: parts.map(|(_, remedy)| remedy.to_owned()), ..check }
+    }
+
+    pub fn with_lines(self, lines: impl Into<String>) -> Self {
+        Self { lines: Some(lines.into()), ..self }
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Examination {
+    pub node: String,
+    pub version: Option<String>,
+    pub checks: Vec<Check>,
+}
+
+#[derive(Debug)]
+pub struct Swept {
+    pub node: String,
+    /// A line for each thing that was found.
+    pub outcome: Result<Vec<String>, Fault>,
+}

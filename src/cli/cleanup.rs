@@ -1,0 +1,28 @@
+//! `brokerscope cleanup`
+
+use super::{arguments, text};
+use crate::app;
+use crate::config::{Config, Overrides};
+use crate::model::ids::printable;
+
+pub async fn clean_up(target: arguments::Target) -> anyhow::Result<()> {
+    let config = Config::load(&Overrides::from(target))?;
+    let mut faults = Vec::new();
+    for broker in &config.brokers {
+        for swept in app::visit(&config, broker, async |adapter| adapter.clean_up().await).await? {
+            let lines = match swept.outcome {
+                Ok(lines) if lines.is_empty() => vec!["nothing of ours is there".to_owned()],
+                Ok(lines) => lines,
+                Err(fault) => {
+                    faults.push(fault.message);
+                    continue;
+                }
+            };
+            for line in lines {
+                text::print(&printable(&format!("{} at {}: {line}", broker.name, swept.node)))?;
+            }
+        }
+    }
+    anyhow::ensure!(faults.is_empty(), "not everything was cleaned: {}", faults.join(". "));
+    Ok(())
+}

@@ -1,0 +1,102 @@
+//! `brokerscope doctor`
+
+use anyhow::Context;
+use serde::Serialize;
+
+use super::{arguments, text};
+use crate::brokers::checks::{Check, Examination, Grade};
+use crate::config::{BrokerConfig, Config, Overrides};
+use crate::model::Name;
+use crate::model::flow::Capture;
+use crate::model::ids::printable;
+use crate::{app, brokers};
+
+#[derive(Serialize)]
+struct Report {
+    brokers: Vec<BrokerReport>,
+}
+
+#[derive(Serialize)]
+struct BrokerReport {
+    name: Name,
+    kind: String,
+    capture: Capture,
+    /// What the mode needs, in the broker's own syntax.
+    permissions: String,
+    /// Empty when offline.
+    nodes: Vec<Examination>,
+}
+
+pub async fn examine(options: arguments::Doctor) -> anyhow::Result<()> {
+    let config = Config::load(&Overrides { capture: options.capture, ..options.target.into() })?;
+    let (mut report, mut paragraphs) = (Report { brokers: Vec::new() }, Vec::new());
+    for broker in &config.brokers {
+        let (name, kind, permissions) =
+            (broker.name.clone(), broker.kind.to_string(), brokers::permissions(broker));
+        let mut nodes = Vec::new();
+        if options.offline {
+            if broker.tls != Default::default() {
+                broker.tls.client_config().context("tls")?;
+            }
+            paragraphs.push(format!(
+                "{}\nIts user needs a role with these permissions:\n{}",
+                summary(broker),
+                indented(2, &permissions)
+            ));
+        } else {
+            nodes = app::visit(&config, broker, async |adapter| adapter.examine().await).await?;
+            paragraphs.push(summary(broker));
+            paragraphs.extend(nodes.iter().map(render));
+        }
+        report.brokers.push(BrokerReport {
+            name,
+            kind,
+            capture: broker.capture,
+            permissions,
+            nodes,
+        });
+    }
+    text::print(&if options.json {
+        serde_json::to_string_pretty(&report)?
+    } else {
+        text::paragraphs(paragraphs)
+    })?;
+
+    let checks =
+        report.brokers.iter().flat_map(|broker| &broker.nodes).flat_map(|node| &node.checks);
+    let failed = checks.filter(|check| check.grade == Grade::Failed).count();
+    anyhow::ensure!(failed == 0, "{failed} check(s) failed; each is shown with its remedy");
+    Ok(())
+}
+
+fn summary(broker: &BrokerConfig) -> String {
+    let nodes: Vec<String> = broker.nodes.iter().map(|node| node.endpoint.to_string()).collect();
+    let routes = match broker.routes.0.len() {
+        0 => "routes are discovered".to_owned(),
+        count => format!("{count} route(s) are declared"),
+    };
+    let capture = broker.capture.to_string().to_lowercase();
+    printable(&format!(
+        "Broker {} ({}) at {}: capture is {capture}, and {routes}.",
+        broker.name,
+        broker.kind,
+        nodes.join(", ")
+    ))
+}
+
+fn render(node: &Examination) -> String {
+    let version = node.version.as_ref().map(|version| format!(", version {version}"));
+    let mut lines = vec![format!("{}{}", node.node, version.unwrap_or_default())];
+    for Check { name, grade, message, remedy, lines: configuration } in &node.checks {
+        lines.push(indented(2, &format!("{grade:<8} {name}: {}", printable(message))));
+        lines.extend(
+            remedy.iter().map(|remedy| indented(11, &format!("Remedy: {}", printable(remedy)))),
+        );
+        lines.extend(configuration.iter().map(|configuration| indented(13, configuration)));
+    }
+    lines.join("\n")
+}
+
+fn indented(width: usize, text: &str) -> String {
+    text.lines().map(|line| format!("{:width$}{line}", "")).collect::<Vec<_>>().join("\n")
+}

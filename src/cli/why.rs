@@ -1,0 +1,23 @@
+//! `brokerscope why`
+
+use super::client::Client;
+use super::{arguments, text};
+use crate::api::views::{RouteStory, Why};
+use crate::model::ids::printable;
+
+pub async fn show(options: arguments::Why) -> anyhow::Result<()> {
+    let client = Client::new(options.agent)?;
+    let (route, window) = (Some(options.route), Some(options.window));
+    let parameters = [("route", &route), ("window", &window), ("broker", &options.broker)];
+    let why: Why = client.get(&["rr", "why"], &parameters).await?;
+    client.print(&why, |why| text::paragraphs(why.routes.iter().map(render)))
+}
+
+fn render(story: &RouteStory) -> String {
+    let mut lines = vec![printable(&format!("{} on {}", story.request_address, story.broker))];
+    let remedy = story.remedy.iter().map(|remedy| format!("Remedy: {remedy}."));
+    lines.extend(
+        story.sentences.iter().cloned().chain(remedy).map(|line| format!("  {}", printable(&line))),
+    );
+    text::paragraphs([lines.join("\n"), text::notes("  ", &story.notes)])
+}

@@ -1,0 +1,107 @@
+//! Compares one address's copies with its counter, reading after reading.
+//!
+//! The two are never read at one instant, so a reading gives only bounds on the *shortfall*: the
+//! messages counted, less those copied. While nothing is missed the shortfall stays as it is.
+
+use std::collections::VecDeque;
+
+use crate::model::{Interval, Micros};
+
+/// On a busy address the bounds never meet. A period then counts as complete once this many later
+/// readings have not contradicted it.
+const AGREEING_READINGS: usize = 2;
+/// After a miss, agreement is not enough for this long.
+const DISTRUST: Micros = Micros::minutes(10);
+/// How far back a miss of unknown time casts doubt. Older verdicts are settled.
+const LONGEST_DOUBT: Micros = Micros::minutes(1);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Shortfall {
+    pub at_least: i64,
+    pub at_most: i64,
+    /// When the counters were read.
+    pub read: Interval,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// Nothing was missed in these periods.
+    Complete(Vec<Interval>),
+    Missed {
+        count: u64,
+        period: Interval,
+    },
+}
+
+#[derive(Debug)]
+pub struct Account {
+    /// The start of the readings that contradict nothing.
+    since: Micros,
+    /// The shortfall was no more than this then.
+    ceiling: i64,
+    last_at_most: i64,
+    /// The shortfall was at least this at that time.
+    floor: (i64, Micros),
+    /// The last time up to which a miss is ruled out.
+    proven_through: Micros,
+    unconfirmed: VecDeque<Micros>,
+    distrusted_until: Micros,
+}
+
+impl Account {
+    pub fn new(first: Shortfall) -> Self {
+        let since = first.read.through;
+        Self {
+            since,
+            ceiling: first.at_most,
+            last_at_most: first.at_most,
+            floor: (first.at_least, since),
+            proven_through: first.read.from,
+            unconfirmed: VecDeque::new(),
+            distrusted_until: Micros::MIN,
+        }
+    }
+
+    pub fn restart(&mut self, first: Shortfall) {
+        *self = Self { distrusted_until: self.distrusted_until, ..Self::new(first) };
+    }
+
+    /// For an address that has traffic which the tap cannot see.
+    pub fn distrust(&mut self, now: Micros) {
+        self.distrusted_until = now + DISTRUST;
+    }
+
+    pub fn is_proven_through(&self, time: Micros) -> bool {
+        self.proven_through >= time
+    }
+
+    pub fn add(&mut self, reading: Shortfall) -> Outcome {
+        let Shortfall { at_least, at_most, read } = reading;
+        if at_least > self.ceiling {
+            let count = at_least.abs_diff(self.ceiling);
+            let from = self.proven_through.max(read.from - LONGEST_DOUBT);
+            self.restart(reading);
+            return Outcome::Missed { count, period: Interval::new(from, read.through) };
+        }
+        // A copy is made just before its original is counted, so one low reading proves nothing.
+        let last_at_most = std::mem::replace(&mut self.last_at_most, at_most);
+        self.ceiling = self.ceiling.min(at_most.max(last_at_most));
+
+        let mut complete = Vec::new();
+        if at_most <= self.floor.0 {
+            complete.extend(Interval::between(self.floor.1, read.from));
+            (self.floor.0, self.proven_through) = (at_most, read.from);
+        } else if at_least > self.floor.0 {
+            self.floor = (at_least, read.through);
+        }
+        self.unconfirmed.push_back(read.from);
+        if self.unconfirmed.len() > AGREEING_READINGS
+            && let Some(through) = self.unconfirmed.pop_front()
+            && read.from > self.distrusted_until
+            && complete.first().is_none_or(|proven| proven.from > self.since)
+        {
+            complete.extend(Interval::between(self.since, through));
+        }
+        Outcome::Complete(complete)
+    }
+}

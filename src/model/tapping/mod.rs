@@ -1,0 +1,39 @@
+//! Full capture: what a tap should copy, and how far its copies can be trusted to be complete.
+
+mod account;
+mod audit;
+mod plan;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+
+pub use self::audit::{Auditor, CopyCounts, NodeReading};
+pub use self::plan::{Planner, TapOrder, TapPlan};
+use super::Name;
+use super::glob::Glob;
+
+/// What one node's tap copies now.
+#[derive(Clone, Debug, Default)]
+pub struct Placement {
+    pub patterns: Vec<Glob>,
+    pub addresses: BTreeSet<Name>,
+    /// Tells which temporary queues are copied by their names, if any are.
+    pub temporary: Option<fn(&str) -> bool>,
+    /// Addresses whose messages the broker may send elsewhere, neither copied nor counted.
+    pub bypassed: Vec<Glob>,
+}
+
+impl Placement {
+    fn covers(&self, address: &str) -> bool {
+        self.addresses.contains(address) || matches_any(&self.patterns, address)
+    }
+
+    fn covers_temporary(&self, address: &str) -> bool {
+        self.temporary.is_some_and(|is_copied| is_copied(address))
+    }
+}
+
+pub fn matches_any(patterns: &[Glob], address: &str) -> bool {
+    patterns.iter().any(|pattern| pattern.matches(address))
+}

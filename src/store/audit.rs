@@ -1,0 +1,50 @@
+//! The record of what was done to a broker on a person's behalf.
+
+use super::{Database, Reader, Result};
+use crate::model::Micros;
+
+/// Older entries make room for newer ones.
+const MAX_ENTRIES: i64 = 100_000;
+
+#[derive(Clone, Debug)]
+pub struct AuditEntry {
+    pub at: Micros,
+    pub actor: String,
+    pub action: String,
+    pub broker: String,
+    pub subject: String,
+    pub detail: Option<String>,
+}
+
+impl AuditEntry {
+    /// Returns only once the entry is on disk.
+    pub fn record(&self, database: &Database) -> Result<()> {
+        let Self { at, actor, action, broker, subject, detail } = self;
+        let connection = database.connect()?;
+        connection.execute_batch("PRAGMA synchronous = FULL")?;
+        connection.execute(
+            "INSERT INTO rr_audit VALUES (NULL, ?, ?, ?, ?, ?, ?)",
+            (at, actor, action, broker, subject, detail),
+        )?;
+        let newest = connection.last_insert_rowid();
+        connection.execute("DELETE FROM rr_audit WHERE id <= ?", [newest - MAX_ENTRIES]).map(drop)
+    }
+}
+
+impl Reader {
+    /// Newest first.
+    pub fn audit(&self, limit: u32) -> Result<Vec<AuditEntry>> {
+        let mut select = self.0.prepare("SELECT * FROM rr_audit ORDER BY id DESC LIMIT ?")?;
+        let entries = select.query_map([limit], |row| {
+            Ok(AuditEntry {
+                at: row.get("at")?,
+                actor: row.get("actor")?,
+                action: row.get("action")?,
+                broker: row.get("broker")?,
+                subject: row.get("subject")?,
+                detail: row.get("detail")?,
+            })
+        })?;
+        entries.collect()
+    }
+}
