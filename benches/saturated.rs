@@ -5,7 +5,9 @@
 #[path = "../tests/it/support/mod.rs"]
 mod support;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
 
 use support::agent::{Agent, route};
 use support::artemis::Artemis;
@@ -18,7 +20,8 @@ const LANES: u64 = 4;
 const FLOWS: u64 = 120_000;
 /// Calls made one after the other, to time what a single caller feels.
 const LONE_CALLS: u64 = 4_000;
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
+const LONGEST_LAG: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Mode {
@@ -127,14 +130,13 @@ fn measure(mode: Mode, broker: &Artemis, workload: &mut Workload, collector: &Co
         ..Run::default()
     };
     if let Some(agent) = tapping {
-        let query = "SELECT total(requests_total) AS counted, total(requests_seen) AS seen, total(completed) AS completed FROM route_stats";
-        let sums = until(
-            || agent.sql(query).remove(0),
-            |sums| {
-                sums["counted"] == FLOWS as f64
-                    && agent.sql("SELECT 1 FROM rr_outbox LIMIT 1").is_empty()
-            },
-        );
+        // What the agent has not stored a while after the last reply, it has lost.
+        let (ended, all) = (Instant::now(), FLOWS as f64);
+        let query = "SELECT total(requests_seen) AS seen, total(completed) AS completed, (SELECT count(*) FROM rr_outbox) AS unsent FROM route_stats";
+        let is_done = |sums: &Value| {
+            sums["unsent"] == 0 && (sums["completed"] == all || ended.elapsed() > LONGEST_LAG)
+        };
+        let sums = until(|| agent.sql(query).remove(0), is_done);
         run.agent_seconds = agent_seconds() - agent_before;
         run.peak_megabytes = memory_megabytes(agent.process.0.id(), "VmHWM");
         [run.coverage, run.completed] =

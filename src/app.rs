@@ -3,9 +3,11 @@
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use foldhash::HashMap;
+use futures_util::future::join_all;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
@@ -17,6 +19,8 @@ use crate::export::metrics::Metrics;
 use crate::export::otlp::OtlpClient;
 use crate::store::Database;
 use crate::{api, brokers};
+
+const TAP_DRAIN: Duration = Duration::from_secs(3);
 
 pub struct Agent {
     brokers: Arc<[Arc<WatchedBroker>]>,
@@ -76,9 +80,11 @@ impl Agent {
             () = stop => Ok(()),
             error = self.report_health() => Err(error),
         };
+        // While the readers still run, so that the last copies are stored. `close` finishes the job.
+        let tapped = self.brokers.iter().filter(|broker| !broker.taps_in_force().is_empty());
+        join_all(tapped.map(|broker| broker.change_taps(TAP_DRAIN, Vec::clear))).await;
         self.pipeline.stop().await;
-        futures_util::future::join_all(self.brokers.iter().map(|broker| broker.adapter.close()))
-            .await;
+        join_all(self.brokers.iter().map(|broker| broker.adapter.close())).await;
         self.server.abort();
         outcome
     }

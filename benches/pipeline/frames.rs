@@ -37,6 +37,7 @@ pub fn record() {
                 async {
                     let client = Client::start(
                         tokio::net::TcpStream::connect(("127.0.0.1", broker.port)).await.unwrap(),
+                        std::time::Duration::ZERO,
                     );
                     let login =
                         Login { user: Some("admin".into()), password: Some(Secret::new("admin")) };

@@ -28,10 +28,12 @@ const FLOWS: u64 = 400_000;
 const FLOWS_PER_BATCH: u64 = 100;
 const RUNS: usize = 3;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Reach {
     Decoded,
     Stored,
+    /// At the default limit on successes.
+    Sampled,
     Exported,
 }
 
@@ -46,6 +48,7 @@ fn main() {
     for (reach, name) in [
         (Reach::Decoded, "decoded"),
         (Reach::Stored, "and correlated and stored"),
+        (Reach::Sampled, "and exported, 1,000 successes a second"),
         (Reach::Exported, "and exported, two spans each, none sampled"),
     ] {
         let cost = median((0..RUNS).map(|_| {
@@ -78,9 +81,10 @@ async fn run(reach: Reach) -> (f64, u64) {
     let (folder, collector) = (scratch_folder(), Collector::start(free_port(), false));
     let (config_file, database_file) =
         (folder.path().join("config.toml"), folder.path().join("bench.db"));
-    let otlp = if reach == Reach::Exported { collector.url.as_str() } else { "" };
+    let otlp = if reach >= Reach::Sampled { collector.url.as_str() } else { "" };
+    let limit = if reach == Reach::Sampled { 1_000 } else { 0 };
     let text = format!(
-        "otlp = {{ endpoint = '{otlp}', max_successes_per_second = 0 }}\n[[broker]]\nurls = 'tcp://unused'"
+        "otlp = {{ endpoint = '{otlp}', max_successes_per_second = {limit} }}\n[[broker]]\nurls = 'tcp://unused'"
     );
     std::fs::write(&config_file, text).unwrap();
     let config = Arc::new(
@@ -131,6 +135,10 @@ async fn run(reach: Reach) -> (f64, u64) {
         number("SELECT count(*) FROM flows WHERE state = 'COMPLETED'"),
         if reach == Reach::Decoded { 0 } else { FLOWS }
     );
-    assert_eq!(metrics.spans_exported.get(), if reach == Reach::Exported { 2 * FLOWS } else { 0 });
+    let spans = metrics.spans_exported.get();
+    assert_eq!(
+        (spans > 0, spans == 2 * FLOWS),
+        (reach >= Reach::Sampled, reach == Reach::Exported)
+    );
     (seconds, number("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"))
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, select_all};
 use ractor::{Actor, ActorRef};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -35,6 +35,7 @@ pub struct TapKeeper {
 pub struct State {
     orders: watch::Receiver<Vec<TapOrder>>,
     interest: watch::Receiver<Arc<Interest>>,
+    connections: Vec<watch::Receiver<()>>,
     /// While a tap is ordered.
     tapping: Option<Tapping>,
 }
@@ -55,7 +56,9 @@ impl Actor for TapKeeper {
         myself.cast(Round)?;
         let (orders, interest) =
             (self.broker.tap_orders.subscribe(), self.broker.interest.subscribe());
-        Ok(State { orders, interest, tapping: None })
+        let connections =
+            self.broker.adapter.nodes().into_iter().map(|node| node.connection_changed).collect();
+        Ok(State { orders, interest, connections, tapping: None })
     }
 
     async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
@@ -81,7 +84,8 @@ impl Actor for TapKeeper {
         let left_out = state.tapping.as_ref().map_or(0, |it| it.plan.left_out);
         self.broker.tap_report.send_replace(TapReport { began_at, fault: outcome.err(), left_out });
 
-        let State { orders: news, interest, tapping } = state;
+        let State { orders: news, interest, connections, tapping } = state;
+        let reconnected = select_all(connections.iter_mut().map(|it| Box::pin(it.changed())));
         let plan_changed = async {
             let Some(tapping) = tapping.as_mut().filter(|_| is_working) else {
                 return std::future::pending().await;
@@ -96,6 +100,7 @@ impl Actor for TapKeeper {
         tokio::select! {
             () = tokio::time::sleep_until(began + pause) => {}
             _ = news.changed() => {}
+            _ = reconnected => {}
             () = plan_changed => {}
         }
         Ok(myself.cast(Round)?)

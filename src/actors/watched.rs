@@ -1,6 +1,7 @@
 //! What the actors of one broker share with each other and with the API.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use tokio::sync::watch;
 
@@ -54,6 +55,28 @@ impl WatchedBroker {
         ));
         let (interest, tap_report, responders) = Default::default();
         Self { config, adapter, views, interest, tap_orders, tap_report, responders }
+    }
+
+    /// Changes the tap orders, and waits for the first attempt to carry them out.
+    pub async fn change_taps(
+        &self,
+        patience: Duration,
+        edit: impl FnOnce(&mut Vec<TapOrder>),
+    ) -> Option<Fault> {
+        let (changed_at, mut reports) = (clock::now(), self.tap_report.subscribe());
+        self.tap_orders.send_modify(|orders| {
+            orders.retain(|order| order.is_in_force(changed_at));
+            edit(orders);
+        });
+        match tokio::time::timeout(
+            patience,
+            reports.wait_for(|report| report.began_at >= changed_at),
+        )
+        .await
+        {
+            Ok(Ok(report)) => report.fault.clone(),
+            _ => Some(Fault::outage("the broker has not been changed yet")),
+        }
     }
 
     pub fn taps_in_force(&self) -> Vec<TapOrder> {
@@ -111,7 +134,7 @@ pub struct Source {
 }
 
 impl Source {
-    pub fn interval(&self) -> std::time::Duration {
+    pub fn interval(&self) -> Duration {
         self.broker.config.sample_interval.as_duration()
     }
 

@@ -11,7 +11,6 @@ use super::access::Admin;
 use super::problem::{Body, Query};
 use super::{Agent, Answer, Problem, Shared, audit, views};
 use crate::actors::WatchedBroker;
-use crate::brokers::Fault;
 use crate::clock;
 use crate::config::values::parse_duration;
 use crate::model::Micros;
@@ -73,12 +72,12 @@ pub async fn start(
     };
     record("TAP_START", format!("until {}", (now + length).to_iso())).await?;
 
-    let fault = change(broker, |orders| {
+    let fault = broker.change_taps(PATIENCE, |orders| {
         orders.retain(|other| other.route != order.route);
         orders.push(order.clone());
     });
     if let Some(fault) = fault.await.filter(|fault| fault.needs_a_person) {
-        change(broker, |orders| orders.retain(|other| *other != order)).await;
+        broker.change_taps(PATIENCE, |orders| orders.retain(|other| *other != order)).await;
         record("TAP_REFUSED", fault.message.clone()).await?;
         return Err(Problem::new(StatusCode::CONFLICT, fault.message));
     }
@@ -119,7 +118,8 @@ pub async fn stop(
                     .await;
             recorded.unwrap_or_else(|problem| tracing::warn!("{}", problem.detail));
         }
-        let fault = change(broker, |orders| orders.retain(|order| !is_chosen(order))).await;
+        let fault =
+            broker.change_taps(PATIENCE, |orders| orders.retain(|order| !is_chosen(order))).await;
         stopped.taps.extend(
             orders
                 .iter()
@@ -134,21 +134,6 @@ pub async fn stop(
         }));
     }
     Ok(Json(stopped))
-}
-
-/// Changes the orders, and waits for the first attempt to carry them out.
-async fn change(broker: &WatchedBroker, edit: impl FnOnce(&mut Vec<TapOrder>)) -> Option<Fault> {
-    let (changed_at, mut reports) = (clock::now(), broker.tap_report.subscribe());
-    broker.tap_orders.send_modify(|orders| {
-        orders.retain(|order| order.is_in_force(changed_at));
-        edit(orders);
-    });
-    match tokio::time::timeout(PATIENCE, reports.wait_for(|report| report.began_at > changed_at))
-        .await
-    {
-        Ok(Ok(report)) => report.fault.clone(),
-        _ => Some(Fault::outage("the broker has not been changed yet")),
-    }
 }
 
 fn route(text: &str) -> Result<Option<Glob>, Problem> {

@@ -129,7 +129,7 @@ impl Backlog {
         let mut consumers: Vec<_> = self.consumers.iter().collect();
         consumers.sort_by_key(|(_, holds)| std::cmp::Reverse(*holds));
         let named = consumers.iter().take(CONSUMERS_NAMED).map(|(who, holds)| match holds {
-            Some(holds @ 1..) if held > 0 => format!("{who} holding {holds}"),
+            Some(holds @ 1..) if *holds <= held => format!("{who} holding {holds}"),
             _ => who.clone(),
         });
         let mut names: Vec<String> = named.collect();

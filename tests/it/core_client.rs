@@ -22,6 +22,7 @@ pub fn with_session(
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
         let client = Client::start(
             tokio::net::TcpStream::connect(("127.0.0.1", broker.port)).await.unwrap(),
+            std::time::Duration::ZERO,
         );
         let login = Login { user: Some(user.into()), password: Some(Secret::new(user)) };
         let session = Session::open(&client, &login, with_bodies).await.unwrap();

@@ -200,7 +200,7 @@ impl Connection {
         link.inspect_err(|_| client.fail(CoreError::Closed))
     }
 
-    /// See [`Client::start_batching`] for `pause`.
+    /// See [`Client::start`] for `pause`.
     pub async fn open_socket(&self, pause: Duration) -> Result<Client, Fault> {
         let endpoint = &self.endpoint;
         let unreachable = |cause: &dyn std::fmt::Display| {
@@ -216,10 +216,10 @@ impl Connection {
             .map_err(|error| unreachable(&error))?;
         stream.set_nodelay(true).map_err(|error| unreachable(&error))?;
         let Some((connector, name)) = &self.tls else {
-            return Ok(Client::start_batching(stream, pause));
+            return Ok(Client::start(stream, pause));
         };
         match timeout(CONNECT_TIMEOUT, connector.connect(name.clone(), stream)).await {
-            Ok(Ok(stream)) => Ok(Client::start_batching(stream, pause)),
+            Ok(Ok(stream)) => Ok(Client::start(stream, pause)),
             Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
                 Err(Fault::setup(format!(
                     "TLS with {endpoint} failed: {error}; check that this port uses TLS, that `tls.ca_file` holds \

@@ -26,9 +26,6 @@ const LASTING: &str = r#"{"field":"temporary","operation":"EQUALS","value":"fals
 const LASTING_ONLY_FOR: Micros = Micros::seconds(3);
 const MAX_QUEUES: usize = 20_000;
 const MAX_CONSUMERS: usize = 2_000;
-/// Consumers are listed again when their counts change, but no more often than the first of these,
-/// and in any case as often as the second.
-const CONSUMER_LIST_AGES: (Micros, Micros) = (Micros::seconds(2), Micros::minutes(1));
 /// The broker's own queues, and ours.
 const INTERNAL_PREFIXES: [&str; 5] = [
     "activemq.management",
@@ -248,15 +245,19 @@ impl Surveyor {
         }
     }
 
+    /// A list is reused for longer while no consumer comes or goes, and longer still while none holds anything.
     async fn read_consumers(&self, link: &Link, survey: &Survey) -> core::Result<Arc<[Consumer]>> {
         let lasting = survey.queues().filter(|(_, queue)| queue.kind != QueueKind::Temporary);
-        let digest = lasting.fold(link.number, |digest, (_, queue)| {
-            mix(mix(digest, queue.counters.consumers), queue.counters.in_delivery.min(1))
-        });
+        let digest =
+            lasting.fold(link.number, |digest, (_, queue)| mix(digest, queue.counters.consumers));
         {
             let known = lock(&self.consumers);
-            let most =
-                if digest == known.digest { CONSUMER_LIST_AGES.1 } else { CONSUMER_LIST_AGES.0 };
+            let is_holding = survey.queues().any(|(_, queue)| queue.counters.in_delivery > 0);
+            let most = match (digest == known.digest, is_holding) {
+                (false, _) => Micros::seconds(2),
+                (true, true) => Micros::seconds(10),
+                (true, false) => Micros::minutes(1),
+            };
             if known.listed_at.is_some_and(|at| survey.asked_at - at < most) {
                 return Ok(known.all.clone());
             }

@@ -55,7 +55,6 @@ struct Book {
     /// Messages counted less messages copied, up to the last reading.
     shortfall: i64,
     account: Account,
-    /// The last gap, which the next may continue.
     gap: Option<Interval>,
 }
 
@@ -76,6 +75,8 @@ pub struct Auditor {
     temporary_since: Option<Micros>,
     /// The start of the time in which the tap as a whole has not worked.
     broken_since: Option<Micros>,
+    /// The last gap of the tap as a whole.
+    gap: Option<Interval>,
     /// Messages that are known to have gone uncopied.
     missed: u64,
 }
@@ -100,7 +101,7 @@ impl Auditor {
         copies.into_iter().for_each(|counts| self.carried.merge(counts));
         let last_good = self.last.as_ref().map_or(began_at, |(_, read)| read.from);
         let since = *self.broken_since.get_or_insert(last_good);
-        incomplete(None, Interval::new(since, now))
+        incomplete(None, &mut self.gap, Interval::new(since, now))
     }
 
     pub fn take_missed(&mut self) -> u64 {
@@ -148,7 +149,7 @@ impl Auditor {
         let mut observations = Vec::new();
         let broken_since = self.broken_since.take().or(last_read.map(|read| read.from));
         if let Some(since) = broken_since.filter(|_| !is_unbroken) {
-            observations.push(incomplete(None, Interval::new(since, read.through)));
+            observations.push(incomplete(None, &mut self.gap, Interval::new(since, read.through)));
         }
         let round = Round { nodes, plan, read, previous, is_unbroken };
         let listed = surveys().flat_map(|survey| survey.addresses.keys());
@@ -235,10 +236,8 @@ impl Auditor {
                     book.account.distrust(round.read.through);
                 }
                 let period = if was_covered { period } else { since_last };
-                let continued = book.gap.filter(|gap| gap.through >= period.from);
-                let gap = Interval::new(continued.unwrap_or(period).from, period.through);
-                book.gap = Some(gap);
-                observations.extend(is_traced.then(|| incomplete(Some(address), gap)));
+                observations
+                    .extend(is_traced.then(|| incomplete(Some(address), &mut book.gap, period)));
             }
             Outcome::Complete(_) if !round.is_unbroken => book.account.restart(reading),
             Outcome::Complete(periods) if is_named && is_traced => {
@@ -291,7 +290,18 @@ impl Book {
     }
 }
 
-fn incomplete(address: Option<&Name>, period: Interval) -> Observation {
-    let address = address.cloned();
-    Observation::Gap(Gap { address, ..Gap::everywhere(GapCause::CaptureIncomplete, period) })
+/// A gap that touches the `last` one continues it, so that a lasting fault is stored once.
+fn incomplete(
+    address: Option<&Name>,
+    last: &mut Option<Interval>,
+    period: Interval,
+) -> Observation {
+    let from = last
+        .filter(|last| last.through >= period.from)
+        .map_or(period.from, |last| last.from.min(period.from));
+    let period = *last.insert(Interval::new(from, period.through));
+    Observation::Gap(Gap {
+        address: address.cloned(),
+        ..Gap::everywhere(GapCause::CaptureIncomplete, period)
+    })
 }

@@ -77,7 +77,9 @@ fn survives_kills_and_restarts(mut broker: Artemis) {
     agent.start_again();
     workload.run("send caller=core queue=orders correlation=unique");
     agent.wait_for_flows("orders", &[("COMPLETED", seen + 1)]);
+    let warnings = broker.log().matches("WARN").count();
     assert!(agent.process.end("TERM").success());
+    assert_eq!(broker.log().matches("WARN").count(), warnings, "{}", broker.log());
     assert!(is_clean(&mut workload, &address));
 
     agent.start_again();

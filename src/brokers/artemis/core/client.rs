@@ -85,15 +85,8 @@ pub struct Client(Arc<Shared>);
 
 impl Client {
     /// Starts the protocol on a connected stream. It runs until it fails or [`Self::fail`] is called.
-    pub fn start(stream: impl AsyncRead + AsyncWrite + Send + 'static) -> Self {
-        Self::start_batching(stream, Duration::ZERO)
-    }
-
-    /// Waits for `pause` after a short read, so that a busy stream is read in few large pieces.
-    pub fn start_batching(
-        stream: impl AsyncRead + AsyncWrite + Send + 'static,
-        pause: Duration,
-    ) -> Self {
+    /// After a short read it waits for `pause`, so that a busy stream is read in few large pieces.
+    pub fn start(stream: impl AsyncRead + AsyncWrite + Send + 'static, pause: Duration) -> Self {
         let (outgoing, to_write) = mpsc::unbounded_channel();
         let (waiters, cluster, failure) = Default::default();
         let client = Self(Arc::new(Shared { outgoing, waiters, cluster, failure }));

@@ -8,6 +8,7 @@ mod names;
 mod open;
 mod sweep;
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -20,7 +21,7 @@ use self::diverts::Abilities;
 use self::fixtures::Fixtures;
 pub use self::fixtures::ForeignDiverts;
 pub use self::names::{Owner, TapName};
-use self::open::Open;
+use self::open::{Losses, Open};
 pub use self::sweep::{leftovers, sweep};
 use super::address_settings::AddressSettings;
 use super::connection::{Connection, Link};
@@ -64,6 +65,8 @@ pub struct Tapper {
     new_feed: (Mutex<Option<Feed>>, Notify),
     /// Standby while no tap is wanted.
     health: HealthSlot,
+    /// The connection that `health` is about.
+    checked_over: AtomicU64,
 }
 
 impl Tapper {
@@ -87,12 +90,20 @@ impl Tapper {
             wants_temporary: config.tap_temporary_queues,
             state: Default::default(),
             new_feed: Default::default(),
+            checked_over: AtomicU64::new(0),
             health,
         }
     }
 
     pub fn health(&self) -> Option<PartHealth> {
-        Some(self.health.get()).filter(|health| !matches!(health, PartHealth::Standby(_)))
+        let is_current = |link: Arc<Link>| link.number == self.checked_over.load(Ordering::Relaxed);
+        match self.health.get() {
+            PartHealth::Standby(_) => None,
+            PartHealth::Working if !self.connection.link().is_ok_and(is_current) => {
+                Some(PartHealth::Starting)
+            }
+            health => Some(health),
+        }
     }
 
     fn copies_temporary(&self, link: &Link) -> bool {
@@ -241,8 +252,18 @@ impl Tapper {
     async fn look_for_losses(&self) -> Result<Micros, Fault> {
         let (link, mut state) = (self.connection.link()?, self.state.lock().await);
         let fixtures = Fixtures { link: &link, tap: &self.owner.tap_on(&link) };
-        let since = state.open.as_mut().ok_or_else(not_placed)?.unbroken_since(&fixtures).await;
-        since.map_err(|error| self.fault(&error))?.ok_or_else(|| Fault::outage(format!("the tap's queues are not on {}; if that is a load balancer, list each node in `urls`", self.connection.endpoint)))
+        let losses = state.open.as_mut().ok_or_else(not_placed)?.losses(&fixtures).await;
+        self.checked_over.store(link.number, Ordering::Relaxed);
+        let endpoint = &self.connection.endpoint;
+        match losses.map_err(|error| self.fault(&error))? {
+            Losses::NoneSince(since) => Ok(since),
+            Losses::MemoryFull => Err(Fault::outage(format!(
+                "{endpoint} is near its global-max-size, where it drops a tap's copies; drain its queues, or raise that"
+            ))),
+            Losses::OnAnotherNode => Err(Fault::outage(format!(
+                "the tap's queues are not on {endpoint}; if that is a load balancer, list each node in `urls`"
+            ))),
+        }
     }
 }
 
@@ -253,8 +274,12 @@ fn not_placed() -> Fault {
 #[async_trait]
 impl Tap for Tapper {
     async fn place(&self, plan: &TapPlan) -> Result<Placement, Fault> {
-        if self.health().is_none() {
+        if self.health().is_none_or(|health| health == PartHealth::Starting) {
             self.health.set(PartHealth::Starting);
+        }
+        // It may be another name for a node that is tapped already.
+        if let PartHealth::Standby(why) = self.connection.health.get() {
+            return Err(Fault::outage(why));
         }
         let (link, mut state) = (self.connection.link()?, self.state.lock().await);
         let fixtures = Fixtures { link: &link, tap: &self.owner.tap_on(&link) };

@@ -25,6 +25,12 @@ const MEMORY_FULL_PERCENT: u32 = 95;
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 const TEMPORARY_NAME: &str = "00000000-0000-0000-0000-000000000000";
 
+pub enum Losses {
+    NoneSince(Micros),
+    MemoryFull,
+    OnAnotherNode,
+}
+
 /// The tap as we left it on one connection.
 pub struct Open {
     link_number: u64,
@@ -124,11 +130,7 @@ impl Open {
         }
     }
 
-    /// The time from which no copy was lost, unless this node does not have our queues at all.
-    pub async fn unbroken_since(
-        &mut self,
-        fixtures: &Fixtures<'_>,
-    ) -> core::Result<Option<Micros>> {
+    pub async fn losses(&mut self, fixtures: &Fixtures<'_>) -> core::Result<Losses> {
         let queues = topology::queues_on(fixtures.link, &fixtures.tap.address()).await?;
         let used: u32 = fixtures.link.attribute("broker", "addressMemoryUsagePercentage").await?;
         let expired = queues.iter().fold(0u64, |sum, (_, queue)| sum.saturating_add(queue.expired));
@@ -136,11 +138,15 @@ impl Open {
         let is_ring_filling = queues
             .iter()
             .any(|(name, queue)| name.ends_with(LARGE_SUFFIX) && queue.depth >= HALF_RING as u64);
-        if has_expired || is_ring_filling || used >= MEMORY_FULL_PERCENT {
+        if has_expired || is_ring_filling {
             self.broken_at = clock::now();
         }
         let since = self.feed.progress.borrow().unbroken_since.max(self.broken_at);
-        Ok((!queues.is_empty()).then_some(since))
+        Ok(match used {
+            _ if queues.is_empty() => Losses::OnAnotherNode,
+            MEMORY_FULL_PERCENT.. => Losses::MemoryFull,
+            _ => Losses::NoneSince(since),
+        })
     }
 
     /// Closes the session first, so that the broker logs no failed client.
