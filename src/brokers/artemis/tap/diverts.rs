@@ -11,7 +11,7 @@ use crate::model::tapping::{Placement, TapPlan, matches_any};
 const ADDRESS: &str = "AMQAddress";
 /// Diverting these would copy our own copies, or the broker's management traffic.
 const RESERVED: [&str; 3] = [OWN_PREFIX, "activemq.", "$"];
-/// Each pattern's filter names all those before it.
+/// A pattern's filter may name all those before it.
 const MAX_PATTERNS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,20 +34,22 @@ pub fn arrange(
     abilities: Abilities,
 ) -> (BTreeMap<String, Divert>, Placement) {
     let (mut diverts, mut placement) = (Vec::new(), Placement::default());
-    let mut excluded: Vec<String> =
-        RESERVED.iter().map(|prefix| format!("{ADDRESS} LIKE '{prefix}%'")).collect();
     for pattern in plan.patterns.iter().take(MAX_PATTERNS).filter(|_| abilities.wildcards) {
         let Some(source) = wildcard_source(pattern) else { continue };
-        let matches = selector::matches(ADDRESS, pattern);
-        let filter = format!("{matches} AND NOT {}", selector::any(excluded.clone()));
+        // The broker tests each of these on every message, so only those that can apply are named.
+        let reserved = RESERVED.map(|prefix| Glob::new(&format!("{prefix}*")));
+        let taken =
+            reserved.iter().chain(&placement.patterns).filter(|other| may_overlap(pattern, other));
+        let exclusions =
+            taken.map(|other| format!(" AND NOT {}", selector::matches(ADDRESS, other)));
+        let filter = selector::matches(ADDRESS, pattern) + &exclusions.collect::<String>();
         diverts.push(Divert { source, filter: Some(filter) });
-        excluded.push(matches);
         placement.patterns.push(pattern.clone());
     }
     if abilities.temporary {
-        let filter =
-            format!("{} AND NOT {}", selector::is_temporary(ADDRESS), selector::any(excluded));
-        diverts.push(Divert { source: "*".to_owned(), filter: Some(filter) });
+        // This matches single words, and all of the above match several.
+        diverts
+            .push(Divert { source: "*".to_owned(), filter: Some(selector::is_temporary(ADDRESS)) });
         placement.temporary = Some(selector::is_generated_name);
     }
     for address in plan.addresses.union(&plan.probes).filter(|address| is_plain(address)) {
@@ -75,6 +77,12 @@ fn is_plain(address: &str) -> bool {
     !address.contains(['*', '#'])
         && !address.contains("::")
         && !RESERVED.iter().any(|prefix| address.starts_with(prefix))
+}
+
+fn may_overlap(left: &Glob, right: &Glob) -> bool {
+    let [left, right] =
+        [left, right].map(|it| it.pattern().split(['*', '?']).next().unwrap_or_default());
+    left.starts_with(right) || right.starts_with(left)
 }
 
 /// The broker's wildcard for all that a pattern may match, if it starts or ends with whole words.
@@ -116,6 +124,23 @@ mod tests {
         assert_eq!(sources(&patterns, &addresses, all), ["#.request", "*", "orders.eu.#", "stock"]);
         let none = Abilities { wildcards: false, temporary: false };
         assert_eq!(sources(&patterns, &addresses, none).len(), addresses.len());
+    }
+
+    #[test]
+    fn a_wildcard_leaves_out_our_own_copies_and_what_another_copies_where_it_could_match_them() {
+        let patterns = ["a.*", "a.b.*", "c.*", "*.copies"].map(Glob::new).into();
+        let (tap, plan) = (
+            TapName::of("brokerscope.tap.a.n.copies").unwrap(),
+            TapPlan { patterns, ..TapPlan::default() },
+        );
+        let (diverts, _) = arrange(&tap, &plan, Abilities { wildcards: true, temporary: false });
+        let exclusions = diverts
+            .values()
+            .map(|it| (&*it.source, it.filter.as_ref().unwrap().matches("NOT").count()));
+        assert_eq!(
+            BTreeMap::from_iter(exclusions),
+            [("#.copies", 6), ("a.#", 0), ("a.b.#", 1), ("c.#", 0)].into()
+        );
     }
 
     #[test]
