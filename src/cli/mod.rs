@@ -24,8 +24,10 @@ use crate::model::ids::printable;
 /// Runs the `brokerscope` command with the process's arguments.
 pub fn main() -> ExitCode {
     let command = Arguments::parse().command;
-    // One thread is enough for the agent, as SQLite has its own, and it keeps the memory small.
-    let outcome = tokio::runtime::Builder::new_current_thread()
+    // Two threads let copies be read while flows are judged, which keeps a tap from falling behind
+    // on a busy machine. More would only cost memory.
+    let outcome = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
         .enable_all()
         .build()
         .map_err(anyhow::Error::from)
