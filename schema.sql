@@ -153,6 +153,34 @@ CREATE TABLE rr_audit (
     detail  TEXT
 );
 
+-- Changes to queues: what was planned, and how far it has got.
+CREATE TABLE rr_job (
+    seq           INTEGER PRIMARY KEY AUTOINCREMENT,
+    id            TEXT NOT NULL UNIQUE,
+    created_at    INTEGER NOT NULL,
+    state         TEXT NOT NULL,
+    message       TEXT,             -- why it stopped
+    plan          TEXT NOT NULL,    -- JSON
+    departures    INTEGER NOT NULL, -- a hash of the queue's counters at the preview
+    archive_bytes INTEGER NOT NULL DEFAULT 0 -- the length of the archive that is known to be on disk
+);
+
+-- A job's frozen selection, in queue order.
+CREATE TABLE rr_job_item (
+    job      INTEGER NOT NULL REFERENCES rr_job,
+    position INTEGER NOT NULL,
+    state    TEXT NOT NULL,
+    reason   TEXT,
+    node     TEXT NOT NULL,
+    id       INTEGER NOT NULL, -- the broker's own
+    handle   TEXT,             -- what a filter can select it by
+    identity INTEGER,          -- a hash of its sender's id
+    target   TEXT,
+    deadline INTEGER,
+    archived INTEGER NOT NULL,
+    PRIMARY KEY (job, position)
+) WITHOUT ROWID;
+
 CREATE VIEW flows AS
 SELECT printf('%016x', f.id) AS id,
     r.broker,
@@ -257,3 +285,16 @@ SELECT id,
     subject,
     detail
 FROM rr_audit;
+
+-- What became of each message of each job.
+CREATE VIEW job_messages AS
+SELECT j.id AS job_id,
+    j.plan ->> 'action' AS action,
+    j.plan ->> 'broker' AS broker,
+    j.plan ->> 'queue' AS queue,
+    i.node,
+    CAST(i.id AS TEXT) AS message_id,
+    i.target,
+    i.state,
+    i.reason
+FROM rr_job j JOIN rr_job_item i ON i.job = j.seq;

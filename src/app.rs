@@ -17,6 +17,7 @@ use crate::brokers::health::{PartHealth, Status};
 use crate::config::{BrokerConfig, Config};
 use crate::export::metrics::Metrics;
 use crate::export::otlp::OtlpClient;
+use crate::repair::{Desk, Site};
 use crate::store::Database;
 use crate::{api, brokers};
 
@@ -25,6 +26,7 @@ const TAP_DRAIN: Duration = Duration::from_secs(3);
 pub struct Agent {
     brokers: Arc<[Arc<WatchedBroker>]>,
     pipeline: Pipeline,
+    desk: Arc<Desk>,
     health_changed: watch::Receiver<()>,
     server: tokio::task::JoinHandle<std::io::Result<()>>,
     greeting: String,
@@ -55,6 +57,10 @@ impl Agent {
             )),
         );
         let (config, metrics) = (Arc::new(config), Arc::new(Metrics::default()));
+        let sites = brokers
+            .iter()
+            .map(|broker| Site { config: broker.config.clone(), adapter: broker.adapter.clone() });
+        let desk = Desk::open(sites.collect(), database.clone(), config.bulk_cap).await?;
         let pipeline = Pipeline::start(&config, &brokers, &database, exporter, &metrics).await?;
         let router = api::router(api::Agent::new(
             config,
@@ -62,12 +68,13 @@ impl Agent {
             database,
             metrics,
             pipeline.live.clone(),
+            desk.clone(),
         ));
         let server = tokio::spawn(
             axum::serve(listener, router.into_make_service_with_connect_info::<SocketAddr>())
                 .into_future(),
         );
-        Ok(Self { brokers, pipeline, health_changed, server, greeting })
+        Ok(Self { brokers, pipeline, desk, health_changed, server, greeting })
     }
 
     pub fn live_feed(&self) -> &LiveFeed {
@@ -82,7 +89,10 @@ impl Agent {
         };
         // While the readers still run, so that the last copies are stored. `close` finishes the job.
         let tapped = self.brokers.iter().filter(|broker| !broker.taps_in_force().is_empty());
-        join_all(tapped.map(|broker| broker.change_taps(TAP_DRAIN, Vec::clear))).await;
+        tokio::join!(
+            join_all(tapped.map(|broker| broker.change_taps(TAP_DRAIN, Vec::clear))),
+            self.desk.close()
+        );
         self.pipeline.stop().await;
         join_all(self.brokers.iter().map(|broker| broker.adapter.close())).await;
         self.server.abort();

@@ -15,6 +15,7 @@ mod config;
 mod export;
 mod http;
 mod model;
+mod repair;
 mod store;
 mod tls;
 

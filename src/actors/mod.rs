@@ -9,6 +9,7 @@
 
 mod browse_sampler;
 mod correlator;
+mod dlq_admin;
 mod intake;
 mod metadata_refresher;
 mod notification_listener;

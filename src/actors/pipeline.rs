@@ -7,6 +7,7 @@ use tokio::sync::{Notify, broadcast};
 
 use super::browse_sampler::BrowseSampler;
 use super::correlator::{Correlator, Work};
+use super::dlq_admin::DlqAdmin;
 use super::intake::{Batch, Losses};
 use super::metadata_refresher::MetadataRefresher;
 use super::notification_listener::NotificationListener;
@@ -153,6 +154,7 @@ fn sources(broker: &Arc<WatchedBroker>, intake: &Intake, metrics: &Arc<Metrics>)
         children.extend(
             node.browser.map(|it| child("browse_sampler", BrowseSampler(source.clone(), it))),
         );
+        children.push(child("dlq_admin", DlqAdmin(source.clone())));
         children.push(child("metadata_refresher", MetadataRefresher(source)));
     }
     children.extend((!keeper.nodes.is_empty()).then(|| child("tap_keeper", keeper)));

@@ -63,7 +63,7 @@ impl Actor for StoreWriter {
     type Arguments = ();
 
     async fn pre_start(&self, myself: ActorRef<Write>, (): ()) -> Outcome<State> {
-        let Config { agent, otlp, brokers } = &*self.config;
+        let Config { agent, otlp, brokers, .. } = &*self.config;
         let names = brokers.iter().map(|broker| BrokerNames {
             broker: broker.name.clone(),
             nodes: broker.nodes.iter().map(|node| node.endpoint.to_string()).collect(),

@@ -1,14 +1,13 @@
 //! The audit log.
 
 use axum::Json;
-use axum::http::StatusCode;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::access::Admin;
 use super::problem::Query;
 use super::{Agent, Answer, Problem, Shared, flows, views};
-use crate::clock;
+use crate::repair::entry;
 use crate::store::AuditEntry;
 
 #[derive(Deserialize, IntoParams)]
@@ -16,7 +15,7 @@ use crate::store::AuditEntry;
 #[into_params(parameter_in = Query)]
 pub struct Page {
     /// From 1 to 10,000. The default is 100.
-    limit: Option<u32>,
+    pub limit: Option<u32>,
 }
 
 /// What was done to a broker and by whom, newest first.
@@ -38,16 +37,8 @@ pub async fn record(
     subject: &str,
     detail: Option<String>,
 ) -> Result<(), Problem> {
-    let [actor, action, broker, subject] = [&admin.0, action, broker, subject].map(str::to_owned);
-    let entry = AuditEntry { at: clock::now(), actor, action, broker, subject, detail };
-    let database = agent.database.clone();
-    let recorded = tokio::task::spawn_blocking(move || entry.record(&database)).await;
-    recorded
-        .map_err(|error| error.to_string())
-        .and_then(|it| it.map_err(|error| error.to_string()))
-        .map_err(|cause| {
-            let detail =
-                format!("cannot write the audit log: {cause}; check the disk's free space");
-            Problem::new(StatusCode::INTERNAL_SERVER_ERROR, detail)
-        })
+    Ok(agent
+        .desk
+        .audit(entry(&admin.0, action, broker, subject, detail.unwrap_or_default()))
+        .await?)
 }

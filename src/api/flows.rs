@@ -9,7 +9,7 @@ use utoipa::IntoParams;
 use super::problem::{Path, Query};
 use super::{Answer, Problem, Shared, views};
 use crate::clock;
-use crate::config::values::parse_duration;
+use crate::config::values::parse_instant;
 use crate::model::ids::from_hex;
 use crate::model::{Micros, State};
 use crate::store::{Cursor, FlowFilter};
@@ -56,6 +56,7 @@ pub struct Search {
 )]
 pub async fn list(agent: Shared, Query(search): Query<Search>) -> Answer<views::Flows> {
     let limit = limit(search.limit)?;
+    let instant = |text: &str| parse_instant(text, clock::now());
     let filter = FlowFilter {
         id: None,
         oldest_first: false,
@@ -138,16 +139,6 @@ pub fn states(list: Option<&str>) -> Result<Vec<State>, Problem> {
         Problem::bad_parameter("state", format!("{name:?} is not one of {}", known.join(", ")))
     };
     names.map(|name| name.replace('-', "_").parse().map_err(|_| unknown(name))).collect()
-}
-
-fn instant(text: &str) -> Result<Micros, String> {
-    let exact = text.parse::<jiff::Timestamp>().map(|time| Micros(time.as_microsecond()));
-    let found = exact.or_else(|_| parse_duration(text).map(|ago| clock::now() - ago));
-    found.map_err(|_| {
-        format!(
-            "{text:?} is neither a time such as 2026-01-31T08:00:00Z nor a duration such as 10m"
-        )
-    })
 }
 
 fn cursor(text: &str) -> Option<Cursor> {

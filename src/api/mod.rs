@@ -3,10 +3,14 @@
 mod access;
 mod audit;
 mod brokers;
+mod dlq;
 mod flows;
+mod jobs;
 mod live;
+mod messages;
 mod metrics;
 mod problem;
+pub mod repair_views;
 mod stats;
 mod taps;
 pub mod views;
@@ -14,6 +18,7 @@ mod why;
 
 use std::sync::Arc;
 
+use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
 use axum::routing::get;
 use axum::{Json, Router, middleware};
@@ -27,11 +32,14 @@ pub use self::problem::Problem;
 use crate::actors::{LiveFeed, WatchedBroker};
 use crate::config::Config;
 use crate::export::metrics::Metrics;
+use crate::repair::Desk;
 use crate::store::{self, Database, Reader};
 
 /// Queries run one beside the other up to this many, so that readers cannot starve the writer.
 const MAX_QUERIES: usize = 2;
 const MAX_LIVE_CLIENTS: usize = 32;
+/// The largest body that we would send, in base64. Only an admin's request is read at all.
+const MAX_REQUEST: usize = 48 << 20;
 
 /// What the handlers can reach.
 pub struct Agent {
@@ -42,6 +50,7 @@ pub struct Agent {
     live: LiveFeed,
     queries: Arc<Semaphore>,
     live_clients: Arc<Semaphore>,
+    desk: Arc<Desk>,
 }
 
 type Shared = axum::extract::State<Arc<Agent>>;
@@ -54,10 +63,11 @@ impl Agent {
         database: Database,
         metrics: Arc<Metrics>,
         live: LiveFeed,
+        desk: Arc<Desk>,
     ) -> Self {
         let [queries, live_clients] =
             [MAX_QUERIES, MAX_LIVE_CLIENTS].map(|limit| Arc::new(Semaphore::new(limit)));
-        Self { config, brokers, database, metrics, live, queries, live_clients }
+        Self { config, brokers, database, metrics, live, queries, live_clients, desk }
     }
 
     fn broker(&self, name: &str) -> Result<&WatchedBroker, Problem> {
@@ -113,6 +123,16 @@ pub fn router(agent: Agent) -> Router {
         .routes(routes!(why::why))
         .routes(routes!(taps::list, taps::start, taps::stop))
         .routes(routes!(audit::list))
+        .routes(routes!(messages::browse, messages::send))
+        .routes(routes!(messages::detail))
+        .routes(routes!(dlq::list))
+        .routes(routes!(dlq::groups))
+        .routes(routes!(jobs::list, jobs::create))
+        .routes(routes!(jobs::one))
+        .routes(routes!(jobs::messages))
+        .routes(routes!(jobs::start))
+        .routes(routes!(jobs::cancel))
+        .layer(DefaultBodyLimit::max(MAX_REQUEST))
         .route_layer(middleware::from_fn_with_state(agent.clone(), access::require_reader));
     let open = OpenApiRouter::with_openapi(Document::openapi())
         .routes(routes!(alive))

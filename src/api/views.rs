@@ -22,6 +22,8 @@ macro_rules! json {
     )*};
 }
 
+pub(super) use json;
+
 json! {
     pub struct Brokers {
         pub brokers: Vec<Broker>,

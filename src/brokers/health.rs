@@ -15,15 +15,21 @@ pub struct Fault {
     pub message: String,
     /// Waiting will not help: a setting, a password or a permission is wrong.
     pub needs_a_person: bool,
+    /// What is wrong is in the request that a person made.
+    pub is_bad_input: bool,
 }
 
 impl Fault {
     pub fn outage(message: impl Into<String>) -> Self {
-        Self { message: message.into(), needs_a_person: false }
+        Self { message: message.into(), needs_a_person: false, is_bad_input: false }
     }
 
     pub fn setup(message: impl Into<String>) -> Self {
-        Self { message: message.into(), needs_a_person: true }
+        Self { needs_a_person: true, ..Self::outage(message) }
+    }
+
+    pub fn input(message: impl Into<String>) -> Self {
+        Self { is_bad_input: true, ..Self::setup(message) }
     }
 }
 

@@ -3,6 +3,7 @@
 pub mod artemis;
 pub mod checks;
 pub mod health;
+pub mod repair;
 
 use std::sync::Arc;
 
@@ -64,6 +65,10 @@ pub struct Node {
     pub browser: Option<Arc<dyn Browser>>,
     pub notifications: Option<Arc<dyn Notifications>>,
     pub tap: Option<Arc<dyn Tap>>,
+    /// Its host and port.
+    pub name: Name,
+    pub transports: Arc<dyn repair::Transports>,
+    pub dead_letters: Arc<dyn repair::DeadLetters>,
 }
 
 #[async_trait]

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 
+use super::repair::arguments as repair;
 use crate::config::Overrides;
 
 /// Shows which requests on a message broker were answered, how fast, and which were not and why.
@@ -40,6 +41,14 @@ pub enum Command {
     Queues(Queues),
     /// See every request of a route for a while; with no route, list the taps
     Tap(Tap),
+    /// Read, send, move and remove a queue's messages
+    #[command(subcommand)]
+    Messages(repair::Messages),
+    /// Find, group, replay and purge dead letters
+    #[command(subcommand)]
+    Dlq(repair::Dlq),
+    /// List, follow, resume and cancel jobs
+    Jobs(repair::Jobs),
     /// What was done to a broker, and by whom
     Audit(Audit),
 }
@@ -97,6 +106,9 @@ pub struct Agent {
     /// The agent's token, if it has one
     #[arg(long, env = "BROKERSCOPE_TOKEN", hide_env_values = true)]
     pub token: Option<String>,
+    /// The agent's admin token, which changes need
+    #[arg(long, value_name = "TOKEN", env = "BROKERSCOPE_ADMIN_TOKEN", hide_env_values = true)]
+    pub admin_token: Option<String>,
     /// Print the API's JSON
     #[arg(long)]
     pub json: bool,
@@ -226,9 +238,6 @@ pub struct Tap {
     /// The broker's name, if the agent has several
     #[arg(long, value_name = "NAME")]
     pub broker: Option<String>,
-    /// The agent's admin token, if it has one
-    #[arg(long, value_name = "TOKEN", env = "BROKERSCOPE_ADMIN_TOKEN", hide_env_values = true)]
-    pub admin_token: Option<String>,
     #[command(flatten)]
     pub agent: Agent,
 }

@@ -15,7 +15,9 @@ use crate::api::Problem;
 use crate::http::{read_body, root_cause};
 use crate::tls::TlsFiles;
 
-const TIMEOUT: Duration = Duration::from_secs(60);
+/// A preview reads a whole queue.
+const TIMEOUT: Duration = Duration::from_secs(600);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ANSWER: usize = 64 << 20;
 
 /// Query parameters; those with no value are left out.
@@ -37,11 +39,12 @@ impl Client {
         let http = TlsFiles::default()
             .http_client(base.scheme() == "https")?
             .no_proxy()
+            .connect_timeout(CONNECT_TIMEOUT)
             .timeout(TIMEOUT)
             .build()?;
         Ok(Self {
             base,
-            token: options.token.map(|token| token.trim().to_owned()),
+            token: options.admin_token.or(options.token).map(|token| token.trim().to_owned()),
             wants_json: options.json,
             http,
         })
@@ -82,9 +85,10 @@ impl Client {
     pub async fn post<T: DeserializeOwned>(
         &self,
         path: &[&str],
+        parameters: Parameters<'_>,
         body: &impl Serialize,
     ) -> Result<T> {
-        self.call(self.http.post(self.url(path, &[])).json(body)).await
+        self.call(self.http.post(self.url(path, parameters)).json(body)).await
     }
 
     pub async fn delete<T: DeserializeOwned>(
@@ -118,7 +122,8 @@ impl Client {
                 format!("Bearer {token}").parse().ok().context("--token: a token is ASCII text")?;
             request.headers_mut().insert("authorization", value);
         }
-        match tokio::time::timeout(TIMEOUT, tokio_tungstenite::connect_async(request)).await {
+        match tokio::time::timeout(CONNECT_TIMEOUT, tokio_tungstenite::connect_async(request)).await
+        {
             Ok(Ok((socket, _))) => Ok(socket),
             Ok(Err(tungstenite::Error::Http(response))) => {
                 Err(self.refusal(response.body().as_deref().unwrap_or_default()))

@@ -8,6 +8,7 @@ mod client;
 mod doctor;
 mod flows;
 mod queues;
+mod repair;
 mod run;
 mod stats;
 mod tap;
@@ -66,5 +67,8 @@ async fn execute(command: Command) -> anyhow::Result<()> {
         Command::Why(options) => why::show(options).await,
         Command::Tap(options) => tap::tap(options).await,
         Command::Audit(options) => audit::show(options).await,
+        Command::Messages(command) => repair::messages::execute(command).await,
+        Command::Dlq(command) => repair::dlq::execute(command).await,
+        Command::Jobs(options) => repair::jobs::execute(options).await,
     }
 }

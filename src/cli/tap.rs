@@ -5,8 +5,7 @@ use super::{arguments, text};
 use crate::api::views::{Tap, TapRequest, Taps};
 use crate::model::ids::printable;
 
-pub async fn tap(mut options: arguments::Tap) -> anyhow::Result<()> {
-    options.agent.token = options.admin_token.or(options.agent.token);
+pub async fn tap(options: arguments::Tap) -> anyhow::Result<()> {
     let (client, broker) = (Client::new(options.agent)?, options.broker);
     if options.stop {
         let stopped =
@@ -19,7 +18,9 @@ pub async fn tap(mut options: arguments::Tap) -> anyhow::Result<()> {
     }
     let taps = match options.route {
         Some(route) => {
-            client.post(&["taps"], &TapRequest { route, r#for: options.length, broker }).await?
+            client
+                .post(&["taps"], &[], &TapRequest { route, r#for: options.length, broker })
+                .await?
         }
         None => client.get(&["taps"], &[]).await?,
     };

@@ -39,7 +39,6 @@ pub struct Otlp {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Safety {
-    /// Checked, but unused until there are jobs to cap.
     pub bulk_cap: Option<Count>,
     pub management_rate: Option<Count>,
 }

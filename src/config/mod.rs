@@ -31,6 +31,8 @@ pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 pub struct Config {
     pub agent: AgentConfig,
     pub otlp: Option<OtlpConfig>,
+    /// A job on more messages than this needs an override.
+    pub bulk_cap: u64,
     pub brokers: Vec<BrokerConfig>,
 }
 

@@ -56,7 +56,12 @@ pub fn resolve(
         brokers.push(broker);
     }
     let otlp = otlp::resolve(file.otlp, overrides.otlp.as_deref(), environment)?;
-    Ok(Config { agent: agent(file.agent, overrides, environment)?, otlp, brokers })
+    Ok(Config {
+        agent: agent(file.agent, overrides, environment)?,
+        otlp,
+        brokers,
+        bulk_cap: file.safety.bulk_cap.map_or(1_000, |cap| cap.0.into()),
+    })
 }
 
 fn agent(

@@ -56,6 +56,17 @@ pub fn parse_duration(text: &str) -> Result<Micros, String> {
     }
 }
 
+/// Reads an RFC 3339 time, or a duration that counts back from `now`.
+pub fn parse_instant(text: &str, now: Micros) -> Result<Micros, String> {
+    let exact = text.parse::<jiff::Timestamp>().map(|time| Micros(time.as_microsecond()));
+    let found = exact.or_else(|_| parse_duration(text).map(|ago| now - ago));
+    found.map_err(|_| {
+        format!(
+            "{text:?} is neither a time such as 2026-01-31T08:00:00Z nor a duration such as 10m"
+        )
+    })
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Duration(pub Micros);
 

@@ -13,7 +13,10 @@ pub mod glob;
 pub mod histogram;
 pub mod ids;
 pub mod intervals;
+pub mod job;
 pub mod join;
+pub mod letter;
+pub mod message;
 pub mod moment;
 pub mod observation;
 pub mod request;
@@ -46,3 +49,16 @@ pub type Name = std::sync::Arc<str>;
 
 /// A node's position in its broker's list of URLs.
 pub type NodeIndex = u16;
+
+/// Declares lists of public names that are kept and shown as text.
+macro_rules! words {
+    ($($(#[$doc:meta])* $name:ident { $($(#[$meta:meta])* $word:ident),* $(,)? })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+        #[derive(strum::Display, strum::EnumString, utoipa::ToSchema)]
+        #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+        #[strum(serialize_all = "SCREAMING_SNAKE_CASE", ascii_case_insensitive)]
+        pub enum $name { $($(#[$meta])* $word),* }
+    )*};
+}
+use words;

@@ -1,5 +1,7 @@
 //! The record of what was done to a broker on a person's behalf.
 
+use rusqlite::Connection;
+
 use super::{Database, Reader, Result};
 use crate::model::Micros;
 
@@ -19,9 +21,11 @@ pub struct AuditEntry {
 impl AuditEntry {
     /// Returns only once the entry is on disk.
     pub fn record(&self, database: &Database) -> Result<()> {
+        self.insert(&database.connect_durably()?)
+    }
+
+    pub(super) fn insert(&self, connection: &Connection) -> Result<()> {
         let Self { at, actor, action, broker, subject, detail } = self;
-        let connection = database.connect()?;
-        connection.execute_batch("PRAGMA synchronous = FULL")?;
         connection.execute(
             "INSERT INTO rr_audit VALUES (NULL, ?, ?, ?, ?, ?, ?)",
             (at, actor, action, broker, subject, detail),

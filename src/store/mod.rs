@@ -3,6 +3,7 @@
 mod audit;
 mod columns;
 mod flows;
+mod jobs;
 mod lookup;
 mod open;
 mod outbox;
@@ -16,6 +17,7 @@ mod tests;
 mod writer;
 
 pub use self::audit::AuditEntry;
+pub use self::jobs::{Job, JobStore, Tally};
 pub use self::open::Database;
 pub use self::outbox::{Outbox, Parcel};
 pub use self::query::{Cursor, FlowFilter, Reader};

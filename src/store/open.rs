@@ -100,6 +100,17 @@ impl Database {
         Ok(connection)
     }
 
+    /// For commits that must outlast a power cut.
+    pub(super) fn connect_durably(&self) -> Result<Connection> {
+        let connection = self.connect()?;
+        connection.execute_batch("PRAGMA synchronous = FULL")?;
+        Ok(connection)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub(super) fn connect_read_only(&self) -> Result<Connection> {
         let connection = Connection::open_with_flags(
             &self.path,

@@ -1,5 +1,7 @@
 //! Reads flows.
 
+use crate::model::flow::DeadlineSource;
+use foldhash::{HashMap, HashSet};
 use rusqlite::{Connection, ToSql};
 
 use super::lookup::{self, Key};
@@ -111,6 +113,27 @@ impl Reader {
         );
         events.sort_by_key(|event| (event.at, event.kind));
         Ok(events)
+    }
+
+    /// The deadlines that came from a time to live, of a broker's newest flows that did not complete.
+    pub fn recorded_deadlines(&self, broker: &str) -> Result<HashMap<FlowId, Micros>> {
+        const MOST: u32 = 300_000;
+        let query = "SELECT f.id, f.started_at + f.timeout FROM rr_flow f CROSS JOIN rr_expectation r ON r.id = f.route
+            WHERE f.state <> 0 AND r.broker = ? AND f.deadline_source = ? ORDER BY f.started_at DESC LIMIT ?";
+        let mut select = self.0.prepare(query)?;
+        select
+            .query_map((broker, DeadlineSource::Expiration, MOST), |row| {
+                Ok((row.get(0)?, row.get(1)?))
+            })?
+            .collect()
+    }
+
+    /// Those of `ids` that belong to a stored flow that did not complete.
+    pub fn troubled_among(&self, ids: &[FlowId]) -> Result<HashSet<FlowId>> {
+        let ids = serde_json::json!(ids.iter().map(|id| id.0.cast_signed()).collect::<Vec<_>>())
+            .to_string();
+        let query = "SELECT id FROM rr_flow INDEXED BY rr_flow_trouble_by_time WHERE state <> 0 AND id IN (SELECT value FROM json_each(?))";
+        self.0.prepare(query)?.query_map([ids], |row| row.get(0))?.collect()
     }
 
     pub fn spans_waiting(&self) -> Result<i64> {

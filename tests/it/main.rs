@@ -18,6 +18,8 @@ mod export;
 #[cfg(feature = "broker-tests")]
 mod outages;
 #[cfg(feature = "broker-tests")]
+mod repair;
+#[cfg(feature = "broker-tests")]
 mod sampling;
 #[cfg(feature = "broker-tests")]
 mod tap;

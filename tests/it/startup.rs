@@ -158,6 +158,10 @@ fn bad_requests_are_problems_and_every_route_is_documented() {
         "rr/why",
         "taps",
         "audit",
+        "jobs",
+        "jobs/{id}",
+        "brokers/{broker}/dlq",
+        "brokers/{broker}/queues/{queue}/messages",
         "live",
     ] {
         assert!(document["paths"][format!("/api/v1/{path}")]["get"].is_object(), "{path}");

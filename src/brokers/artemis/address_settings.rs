@@ -12,7 +12,7 @@ use crate::model::survey::QueueKind;
 use crate::{clock, lock};
 
 const FRESH_FOR: Micros = Micros::minutes(1);
-const MAX_CACHED: usize = 10_000;
+const MAX_CACHED: usize = 25_000;
 /// No setting but the catch-all matches this.
 const PLAIN_ADDRESS: &str = "brokerscope-defaults";
 
@@ -21,8 +21,10 @@ const PLAIN_ADDRESS: &str = "brokerscope-defaults";
 pub struct Settings {
     #[serde(alias = "DLA")]
     dead_letter_address: Option<String>,
-    expiry_address: Option<String>,
+    pub expiry_address: Option<String>,
     max_size_messages: Option<i64>,
+    pub address_full_message_policy: Option<String>,
+    pub page_full_message_policy: Option<String>,
 }
 
 impl Settings {
@@ -57,7 +59,7 @@ impl AddressSettings {
     }
 
     pub async fn of(&self, address: &str) -> Result<Settings, Fault> {
-        let link = self.connection.link()?;
+        let link = self.connection.control()?;
         if let Some((number, read_at, settings)) = lock(&self.cache).settings.get(address)
             && *number == link.number
             && clock::now() - *read_at < FRESH_FOR
@@ -87,6 +89,11 @@ impl AddressSettings {
             }
         }
         Ok(settings)
+    }
+
+    /// When an address's settings were last read.
+    pub fn read_at(&self, address: &str) -> Option<Micros> {
+        lock(&self.cache).settings.get(address).map(|(_, read_at, _)| *read_at)
     }
 
     /// Whether some address sends its dead letters or expired messages to `name`.

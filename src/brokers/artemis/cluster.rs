@@ -6,39 +6,32 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 
 use super::connection::{Connection, Link};
-use super::jolokia::Jolokia;
-use crate::config::{BrokerConfig, Endpoint};
+use crate::config::Endpoint;
 use crate::model::NodeIndex;
 
 pub struct Cluster {
-    nodes: Vec<(Arc<Connection>, Option<Jolokia>)>,
+    nodes: Vec<Arc<Connection>>,
 }
 
 impl Cluster {
-    pub fn new(config: &BrokerConfig, connections: Vec<Arc<Connection>>) -> anyhow::Result<Self> {
-        let nodes = connections.into_iter().zip(&config.nodes).map(|(connection, node)| {
-            let console =
-                node.management.as_ref().map(|(url, login)| Jolokia::new(url, login, &config.tls));
-            anyhow::Ok((connection, console.transpose()?))
-        });
-        Ok(Self { nodes: nodes.collect::<Result<_, _>>()? })
+    pub fn new(nodes: Vec<Arc<Connection>>) -> Self {
+        Self { nodes }
     }
 
     /// Until every node has been tried, a backup cannot be told from a node that is down.
     pub async fn first_attempts(&self) {
-        join_all(self.nodes.iter().map(|(connection, _)| connection.first_attempt())).await;
+        join_all(self.nodes.iter().map(|connection| connection.first_attempt())).await;
     }
 
     fn live(&self) -> impl Iterator<Item = (usize, &Connection, Arc<Link>)> {
         let nodes = self.nodes.iter().enumerate();
-        nodes.filter_map(|(index, (connection, _))| {
-            Some((index, &**connection, connection.link().ok()?))
-        })
+        nodes
+            .filter_map(|(index, connection)| Some((index, &**connection, connection.link().ok()?)))
     }
 
     /// Why a node has nothing to observe, if that is so. A passive backup accepts no connection.
     pub async fn passivity(&self, node: NodeIndex) -> Option<String> {
-        let (connection, console) = &self.nodes[usize::from(node)];
+        let connection = &self.nodes[usize::from(node)];
         let (is_up, id) = (connection.link().is_ok(), connection.last_node_id());
         // A primary and its backup share an id, and so do two names for one node.
         let twin = self.live().find(|(index, _, link)| {
@@ -61,7 +54,8 @@ impl Cluster {
                 return Some(format!("it is the backup of {}", primary.endpoint));
             }
         }
-        console
+        connection
+            .jolokia
             .as_ref()?
             .is_passive()
             .await
@@ -70,7 +64,7 @@ impl Cluster {
 
     pub fn has_unwatched_peer(&self, link: &Link) -> bool {
         let listed: Vec<String> =
-            self.nodes.iter().filter_map(|(connection, _)| connection.last_node_id()).collect();
+            self.nodes.iter().filter_map(|connection| connection.last_node_id()).collect();
         link.client
             .cluster()
             .nodes

@@ -1,89 +1,57 @@
 //! Keeps one node connected, for ever. Other parts ask for the live link each time they need it.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Context;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use rustls::pki_types::ServerName;
-use serde::de::DeserializeOwned;
-use serde_json::Value as Json;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_util::sync::CancellationToken;
 
+use super::control::{Channel, Control};
 use super::core::client::Client;
 use super::core::management::{self, Management};
 use super::core::packet::Outgoing;
 use super::core::session::Session;
-use super::core::{self, CoreError, code};
+use super::core::{CoreError, code};
+use super::jolokia::Jolokia;
 use crate::backoff::Backoff;
 use crate::brokers::Fault;
 use crate::brokers::health::HealthSlot;
 use crate::config::{BrokerConfig, Endpoint, Login, NodeConfig};
+use crate::lock;
 use crate::model::Micros;
-use crate::model::ids::{hash, printable};
-use crate::{clock, lock};
+use crate::model::ids::printable;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Every refused login is a line in the broker's log, and may count towards locking the account.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 
-/// One live connection, and what was learnt of the node when it was made.
+/// Contacts over Jolokia are numbered from here, apart from those over Core.
+const FIRST_CONSOLE_CONTACT: u64 = 1 << 32;
+/// A start time is computed from the uptime, so it wavers a little.
+const START_TOLERANCE: Micros = Micros::seconds(3);
+
+/// One live Core connection.
 pub struct Link {
-    /// Counts the connections to this node.
-    pub number: u64,
-    pub node_id: String,
-    /// The scope in which the node's own message ids are unique.
-    pub node_hash: u64,
-    pub version: String,
-    pub started_at: Micros,
-    pub notification_address: String,
+    pub control: Arc<Control>,
     pub client: Client,
     /// For reading headers. Its consumers never hold a large body.
     pub browsing: Session,
-    sessions: [Session; 2],
-    management: Management,
-    limiter: Arc<DefaultDirectRateLimiter>,
+    pub with_bodies: Session,
 }
 
-impl Link {
-    /// Whether the broker's major and minor version are at least these.
-    pub fn is_at_least(&self, version: [u32; 2]) -> bool {
-        let numbers = self.version.split(['.', '-']).map_while(|part| part.parse::<u32>().ok());
-        numbers.ge(version)
-    }
+impl std::ops::Deref for Link {
+    type Target = Control;
 
-    pub async fn operation<T: DeserializeOwned>(
-        &self,
-        resource: &str,
-        name: &str,
-        arguments: &[Json],
-    ) -> core::Result<T> {
-        self.limiter.until_ready().await;
-        self.management.operation(resource, name, arguments).await
-    }
-
-    /// Calls an operation whose result is JSON in a string.
-    pub async fn json<T: DeserializeOwned>(
-        &self,
-        resource: &str,
-        name: &str,
-        arguments: &[Json],
-    ) -> core::Result<T> {
-        management::parse(&self.operation::<String>(resource, name, arguments).await?)
-    }
-
-    pub async fn attribute<T: DeserializeOwned>(
-        &self,
-        resource: &str,
-        name: &str,
-    ) -> core::Result<T> {
-        self.limiter.until_ready().await;
-        self.management.attribute(resource, name).await
+    fn deref(&self) -> &Control {
+        &self.control
     }
 }
 
@@ -92,6 +60,10 @@ pub struct Connection {
     pub login: Login,
     /// Set by the topology part, which can tell a standby from a node that is down.
     pub health: HealthSlot,
+    pub jolokia: Option<Jolokia>,
+    /// The last contact with the console, unless that failed.
+    console: Mutex<Option<Arc<Control>>>,
+    console_contacts: AtomicU64,
     tls: Option<(TlsConnector, ServerName<'static>)>,
     limiter: Arc<DefaultDirectRateLimiter>,
     /// Empty until the first attempt has ended.
@@ -115,6 +87,13 @@ impl Connection {
         });
         Ok(Self {
             tls: tls.transpose()?,
+            jolokia: node
+                .management
+                .as_ref()
+                .map(|(url, login)| Jolokia::new(url, login, &broker.tls))
+                .transpose()?,
+            console: Mutex::default(),
+            console_contacts: AtomicU64::new(FIRST_CONSOLE_CONTACT),
             endpoint,
             login: node.login.clone(),
             health,
@@ -137,6 +116,36 @@ impl Connection {
         lock(&self.state).clone().unwrap_or_else(|| Err(Fault::outage("connecting")))
     }
 
+    /// Core while it is connected, and else the console if it answered last time.
+    pub fn control(&self) -> Result<Arc<Control>, Fault> {
+        self.link()
+            .map(|link| link.control.clone())
+            .or_else(|fault| lock(&self.console).clone().ok_or(fault))
+    }
+
+    /// Makes sure of the console, and makes a new contact if the node has restarted.
+    pub async fn reach_console(&self) -> Result<Arc<Control>, Fault> {
+        let Some(jolokia) = &self.jolokia else {
+            return Err(Fault::setup("no `management_urls` are set"));
+        };
+        let known = lock(&self.console).clone();
+        let reached = async {
+            if let Some(known) = known
+                && (known.read_start().await? - known.started_at).0.abs() < START_TOLERANCE.0
+            {
+                return Ok(known);
+            }
+            let (number, channel) = (
+                self.console_contacts.fetch_add(1, Ordering::Relaxed),
+                Channel::Jolokia(jolokia.console().await?),
+            );
+            Control::open(number, channel, self.limiter.clone()).await.map(Arc::new)
+        };
+        let reached = reached.await;
+        *lock(&self.console) = reached.clone().ok();
+        reached.map_err(|error| self.management_fault(&error, "use the console"))
+    }
+
     /// The id that the node had when it was last reached.
     pub fn last_node_id(&self) -> Option<String> {
         lock(&self.last_node_id).clone()
@@ -154,7 +163,7 @@ impl Connection {
     pub async fn close(&self) {
         self.closing.cancel();
         let Ok(link) = self.link() else { return };
-        for session in &link.sessions {
+        for session in [&link.browsing, &link.with_bodies] {
             let _ = timeout(CLOSE_TIMEOUT, session.ask(Outgoing::CloseSession)).await;
         }
         link.client.fail(CoreError::Closed);
@@ -246,25 +255,14 @@ impl Connection {
         })?;
         let described = async {
             let browsing = Session::open(client, &self.login, false).await?;
-            let node_id: String = management.attribute("broker", "nodeID").await?;
-            let uptime: i64 = management.attribute("broker", "uptimeMillis").await?;
-            let started_at = clock::now() - Micros::millis(uptime);
-            let version: String = management.attribute("broker", "version").await?;
-            let notification_address =
-                management.attribute("broker", "managementNotificationAddress").await?;
+            let control =
+                Control::open(number, Channel::Core(management), self.limiter.clone()).await?;
             client.follow_cluster().await;
             Ok(Link {
-                number,
-                node_hash: hash(0, node_id.as_bytes()),
-                node_id,
-                version: printable(&version),
-                started_at,
-                notification_address,
+                control: Arc::new(control),
                 client: client.clone(),
-                sessions: [browsing.clone(), session],
                 browsing,
-                management,
-                limiter: self.limiter.clone(),
+                with_bodies: session,
             })
         };
         described.await.map_err(|error| self.management_fault(&error, "read the broker's counters"))
@@ -304,7 +302,22 @@ impl Connection {
     /// Describes a failure to do `action`, which needs the permissions `rights`.
     pub fn fault(&self, error: &CoreError, action: &str, rights: &str) -> Fault {
         let (endpoint, user) = (&self.endpoint, self.login.user.as_deref().unwrap_or("anonymous"));
-        if error.has_code(code::SECURITY) {
+        let says = |words| matches!(error, CoreError::Management(text) if text.contains(words));
+        if let CoreError::ConsoleRefused(what) = error {
+            Fault::setup(format!(
+                "the console of {endpoint} refused {}; check `management_user` and its password, its role in management.xml, and that jolokia-access.xml allows the URL's host",
+                printable(what)
+            ))
+        } else if error.has_code(code::BAD_FILTER) || says("AMQ229020") {
+            Fault::input(
+                "the broker cannot parse the filter; write it as a JMS selector, such as region = 'eu' AND retries > 2",
+            )
+        } else if says("does not have permission") {
+            Fault::setup(format!(
+                "{endpoint} does not let user {user:?} {action}: {}; grant that in broker.xml's <security-settings>",
+                printable(&error.to_string())
+            ))
+        } else if error.has_code(code::SECURITY) {
             let remedy =
                 format!("give one of its roles {rights} in broker.xml's <security-settings>");
             Fault::setup(format!("{endpoint} does not let user {user:?} {action}; {remedy}"))

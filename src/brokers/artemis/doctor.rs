@@ -7,6 +7,7 @@ use super::rights::{self, Rights};
 use super::tap::{self, ForeignDiverts, TapName};
 use super::{Parts, selector};
 use crate::brokers::checks::{Check, Examination, Grade};
+use crate::brokers::health::PartHealth;
 use crate::brokers::{Fault, Notifications, Standing, Tap, Topology};
 use crate::config::BrokerConfig;
 use crate::model::flow::Capture;
@@ -50,6 +51,11 @@ pub async fn examine(node: &Parts, cluster: &Cluster, config: &BrokerConfig) -> 
                 )),
             }
         }
+        (Ok(Standing::Active { .. }), None) => {
+            checks.extend(node.connection.link().err().map(|fault| {
+                lacking("connection", &fault, &[rights::MANAGE, rights::MANAGEMENT_REPLIES])
+            }));
+        }
         (Err(fault), _) => checks.push(lacking(
             "connection",
             &fault,
@@ -59,6 +65,14 @@ pub async fn examine(node: &Parts, cluster: &Cluster, config: &BrokerConfig) -> 
             let why = node.connection.health.get().detail().unwrap_or_default().to_owned();
             checks.push(Check::ok("connection", format!("on standby: {why}")));
         }
+    }
+    if node.connection.jolokia.is_some()
+        && !matches!(node.connection.health.get(), PartHealth::Standby(_))
+    {
+        checks.push(match node.connection.reach_console().await {
+            Ok(_) => Check::ok("console", "serves counters, messages and jobs when Core is down"),
+            Err(fault) => Check { grade: Grade::Limited, ..Check::failed("console", &fault) },
+        });
     }
     let version = link.map(|link| link.version.clone());
     Examination { node: node.connection.endpoint.to_string(), version, checks }

@@ -20,6 +20,14 @@ const LONGEST_ADDRESS: usize = 1_024;
 /// Listings cut binary values to this length, and do not say so.
 const LISTED_BYTES: usize = 256;
 
+/// Set by OpenWire clients.
+const FAILURE_CAUSE: &str = "dlqDeliveryFailureCause";
+
+/// A message that was sent to `address::queue` keeps that as its address.
+fn bare_address(name: Name) -> Name {
+    name.split_once("::").map_or_else(|| name.clone(), |(address, _)| address.into())
+}
+
 pub fn locator(node_hash: u64, broker_id: i64) -> Locator {
     Locator(mix(node_hash, broker_id as u64))
 }
@@ -48,6 +56,9 @@ pub struct Origin {
     pub address: Option<Name>,
     pub broker_id: Option<i64>,
     pub expired_at: Option<i64>,
+    pub queue: Option<Name>,
+    /// What a client said when it gave the message up.
+    pub failure: Option<Name>,
 }
 
 /// The headers that matter, in one form for every protocol.
@@ -75,6 +86,10 @@ pub struct Fields {
 }
 
 impl Fields {
+    pub fn with_id(broker_id: i64) -> Self {
+        Self { broker_id, ..Self::default() }
+    }
+
     /// This is the hot path: keys are compared undecoded, and the body is not touched.
     pub fn from_message(message: &Message, custom: &CorrelationHeaders) -> core::Result<Self> {
         let headers = message.headers()?;
@@ -103,7 +118,11 @@ impl Fields {
                 (b'_', Value::Text(_)) if key.is("__HDR_MESSAGE_ID") => {
                     fields.native_id = id_of(value)
                 }
-                (b'_', _) if key.is("_AMQ_ORIG_ADDRESS") => fields.origin.address = as_name(),
+                (b'_', _) if key.is("_AMQ_ORIG_ADDRESS") => {
+                    fields.origin.address = as_name().map(bare_address)
+                }
+                (b'_', _) if key.is("_AMQ_ORIG_QUEUE") => fields.origin.queue = as_name(),
+                (b'd', _) if key.is(FAILURE_CAUSE) => fields.origin.failure = as_name(),
                 (b'_', _) if key.is("_AMQ_ORIG_MESSAGE_ID") => {
                     fields.origin.broker_id = value.integer()
                 }
@@ -149,7 +168,9 @@ impl Fields {
         let mut fields = Self {
             broker_id: number("messageID")?,
             origin: Origin {
-                address: text("_AMQ_ORIG_ADDRESS").map(Name::from),
+                address: text("_AMQ_ORIG_ADDRESS").map(Name::from).map(bare_address),
+                queue: text("_AMQ_ORIG_QUEUE").map(Name::from),
+                failure: text(FAILURE_CAUSE).map(Name::from),
                 broker_id: number("_AMQ_ORIG_MESSAGE_ID"),
                 expired_at: number("_AMQ_ACTUAL_EXPIRY"),
             },
@@ -206,6 +227,24 @@ impl Fields {
                 None => {}
             }
         }
+    }
+
+    /// The id that its sender knows it by.
+    pub fn own_id(&self) -> Option<Id> {
+        self.native_id.clone().or(self.user_id.filter(|_| !self.is_amqp).map(ids::jms_message_id))
+    }
+
+    /// Its value for `AMQUserID` in a filter, if no other message can have that.
+    pub fn filter_id(&self) -> Option<Name> {
+        let id =
+            if self.is_amqp { self.native_id.clone()? } else { ids::jms_message_id(self.user_id?) };
+        let shown = id.identity().map(|_| id.shown())?;
+        let bare = shown.trim_start_matches("ID:AMQP_UUID:");
+        Some(if bare.starts_with("ID:") { bare.into() } else { format!("ID:{bare}").into() })
+    }
+
+    pub fn is_request(&self) -> bool {
+        self.reply_to.is_some()
     }
 
     /// The sighting of this message on `address`, on the node whose hash is `node_hash`.
@@ -322,7 +361,7 @@ fn is_cut(value: &Json) -> bool {
 }
 
 /// A listing ends the text that it cuts with `, + 12 more`.
-fn is_cut_text(text: &str) -> bool {
+pub fn is_cut_text(text: &str) -> bool {
     let count = text.strip_suffix(" more").and_then(|rest| rest.rsplit_once(", + "));
     count.is_some_and(|(_, count)| count.parse::<u64>().is_ok())
 }

@@ -3,7 +3,9 @@
 mod address_settings;
 mod cluster;
 mod connection;
+mod control;
 pub mod core;
+mod dead_letters;
 mod doctor;
 pub mod headers;
 mod ids;
@@ -14,6 +16,7 @@ pub mod rights;
 mod selector;
 mod tap;
 mod topology;
+mod transport;
 
 use std::sync::Arc;
 
@@ -64,7 +67,7 @@ impl Artemis {
         let connections =
             config.nodes.iter().map(|node| Connection::new(config, node, slot()).map(Arc::new));
         let connections = connections.collect::<anyhow::Result<Vec<_>>>()?;
-        let cluster = Arc::new(Cluster::new(config, connections.clone())?);
+        let cluster = Arc::new(Cluster::new(connections.clone()));
         let nodes = (0..).zip(connections).map(|(index, connection): (NodeIndex, _)| {
             connection.start();
             let settings =
@@ -110,6 +113,12 @@ impl Broker for Artemis {
             browser: Some(parts.messages.clone()),
             notifications: Some(parts.notifications.clone()),
             tap: Some(parts.tap.clone()),
+            name: parts.connection.endpoint.to_string().into(),
+            transports: Arc::new(parts.connection.clone()),
+            dead_letters: Arc::new(dead_letters::Undertaker::new(
+                parts.connection.clone(),
+                parts.settings.clone(),
+            )),
         });
         nodes.collect()
     }
@@ -123,8 +132,13 @@ impl Broker for Artemis {
                 parts.push(("notifications", node.notifications.health()));
                 parts.push(("messages", node.messages.health()));
                 parts.extend(node.tap.health().map(|health| ("tap", health)));
+            } else if matches!(connection, PartHealth::Failing(_))
+                && node.connection.control().is_ok()
+            {
+                // Counters come over the console.
+                parts.push(("topology", node.topology.health.get()));
             }
-            let version = node.connection.link().ok().map(|link| link.version.clone());
+            let version = node.connection.control().ok().map(|control| control.version.clone());
             NodeHealth { name: node.connection.endpoint.to_string(), version, connection, parts }
         });
         nodes.collect()

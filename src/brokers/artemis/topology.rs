@@ -11,11 +11,13 @@ use serde_json::json;
 
 use super::address_settings::AddressSettings;
 use super::cluster::Cluster;
-use super::connection::{Connection, Link};
+use super::connection::Connection;
+use super::control::Control;
 use super::core::{self, CoreError};
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{Consumer, Fault, Standing, Topology};
 use crate::model::ids::mix;
+use crate::model::letter::QueueState;
 use crate::model::survey::{Counters, QueueKind, QueueReading};
 use crate::model::{Micros, Name, NodeIndex, Survey};
 use crate::{clock, lock};
@@ -85,6 +87,11 @@ struct QueueRow {
     messages_killed: Cell,
     #[serde(default)]
     internal_queue: Cell,
+    enabled: Option<Cell>,
+    #[serde(default)]
+    ring_size: Cell,
+    #[serde(default)]
+    last_value: Cell,
 }
 
 impl QueueRow {
@@ -159,7 +166,7 @@ impl Surveyor {
         lock(&self.consumers).by_session.get(session).cloned()
     }
 
-    async fn read(&self, link: &Link) -> Result<Standing, Fault> {
+    async fn read(&self, link: &Control) -> Result<Standing, Fault> {
         self.settings.read_defaults().await?;
         let listed = async {
             let survey = self.read_queues(link).await?;
@@ -167,7 +174,10 @@ impl Surveyor {
             Ok(Standing::Active {
                 survey,
                 consumers,
-                has_unwatched_peer: self.cluster.has_unwatched_peer(link),
+                has_unwatched_peer: self
+                    .connection
+                    .link()
+                    .is_ok_and(|link| self.cluster.has_unwatched_peer(&link)),
             })
         };
         listed.await.map_err(|error| self.connection.management_fault(&error, "list queues"))
@@ -179,7 +189,7 @@ impl Surveyor {
     /// queues come and go that fast, they are left out for a while so that the others still show.
     async fn list_queues(
         &self,
-        link: &Link,
+        link: &Control,
         now: Micros,
     ) -> core::Result<(Vec<QueueRow>, bool, bool)> {
         if now >= *lock(&self.lasting_only_until) {
@@ -195,7 +205,7 @@ impl Surveyor {
         Ok((rows, is_exhaustive, false))
     }
 
-    async fn read_queues(&self, link: &Link) -> core::Result<Survey> {
+    async fn read_queues(&self, link: &Control) -> core::Result<Survey> {
         let asked_at = clock::now();
         let (rows, is_exhaustive, has_all_temporary) = self.list_queues(link, asked_at).await?;
         let (node, connection, started_at, answered_at) =
@@ -246,7 +256,11 @@ impl Surveyor {
     }
 
     /// A list is reused for longer while no consumer comes or goes, and longer still while none holds anything.
-    async fn read_consumers(&self, link: &Link, survey: &Survey) -> core::Result<Arc<[Consumer]>> {
+    async fn read_consumers(
+        &self,
+        link: &Control,
+        survey: &Survey,
+    ) -> core::Result<Arc<[Consumer]>> {
         let lasting = survey.queues().filter(|(_, queue)| queue.kind != QueueKind::Temporary);
         let digest =
             lasting.fold(link.number, |digest, (_, queue)| mix(digest, queue.counters.consumers));
@@ -292,15 +306,44 @@ impl Surveyor {
 }
 
 /// The counters of the queues on one address, ours included.
-pub async fn queues_on(link: &Link, address: &str) -> core::Result<Vec<(Name, Counters)>> {
+pub async fn queues_on(link: &Control, address: &str) -> core::Result<Vec<(Name, Counters)>> {
     let condition = json!({"field": "address", "operation": "EQUALS", "value": address});
     let (rows, _) = list::<QueueRow>(link, "listQueues", &condition.to_string(), PAGE_SIZE).await?;
     Ok(rows.iter().map(|row| (row.name.clone(), row.counters())).collect())
 }
 
+/// One queue, with the hazards that its own attributes pose.
+pub async fn queue_named(link: &Control, name: &str) -> core::Result<Option<QueueState>> {
+    let condition = json!({"field": "name", "operation": "EQUALS", "value": name});
+    let (rows, _) = list::<QueueRow>(link, "listQueues", &condition.to_string(), PAGE_SIZE).await?;
+    Ok(rows.into_iter().find(|row| *row.name == *name).map(|row| {
+        let hazards = [
+            (row.enabled.as_ref().is_some_and(|it| it.0 == 0), "is disabled, and would discard it"),
+            (
+                row.purge_on_no_consumers.0 != 0 && row.consumer_count.0 == 0,
+                "has no consumer, and is set to discard messages then",
+            ),
+            (
+                row.ring_size.0 != 0,
+                "is a ring, which discards its oldest message for each new one when full",
+            ),
+            (row.last_value.0 != 0, "keeps only last values, so it could replace a newer one"),
+        ];
+        QueueState {
+            counters: row.counters(),
+            epoch: mix(link.started_at.0.cast_unsigned(), row.id.0),
+            hazard: hazards.into_iter().find_map(|(holds, hazard)| holds.then_some(hazard)),
+            kind: if row.temporary.0 != 0 { QueueKind::Temporary } else { QueueKind::Regular },
+            caveat: None,
+            name: row.name,
+            address: row.address,
+        }
+    }))
+}
+
 /// Pages through a listing. Also returns whether it is known to have missed nothing.
 async fn list<T: DeserializeOwned>(
-    link: &Link,
+    link: &Control,
     operation: &str,
     condition: &str,
     most: usize,
@@ -331,9 +374,13 @@ impl Topology for Surveyor {
             self.connection.health.set(PartHealth::Standby(why));
             return Ok(Standing::Passive);
         }
-        let link = self.connection.health.record(self.connection.link())?;
+        let link = match self.connection.health.record(self.connection.link()) {
+            Ok(link) => link.control.clone(),
+            Err(fault) => self.connection.reach_console().await.map_err(|_| fault)?,
+        };
         let mut standing = self.read(&link).await;
-        if standing.is_err() && link.client.failure().is_none() {
+        if standing.is_err() && self.connection.control().is_ok_and(|now| now.number == link.number)
+        {
             // A lasting queue may have been deleted in the middle of the listing.
             standing = self.read(&link).await;
         }

@@ -38,6 +38,8 @@ final class Verbs {
           Queues.reply(command.allowing("queue correlation count protocol port"), endpoint);
       case "queue" ->
           Queues.queue(command.allowing("name create purge-on-no-consumers port"), endpoint);
+      case "fill" -> Contents.fill(command.allowing(Contents.FILL_KEYS), endpoint);
+      case "inspect" -> Contents.inspect(command.allowing("queue port"), endpoint);
       case "browse" -> Queues.browse(command.allowing("queue port"), endpoint);
       case "drain" -> Queues.drain(command.allowing("queue port"), endpoint);
       case "manage" ->

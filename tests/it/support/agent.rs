@@ -64,7 +64,7 @@ impl Agent {
             .map(str::to_owned)
             .collect();
         Self {
-            process: spawn(&folder, &arguments),
+            process: spawn(&folder, &arguments, ""),
             url: format!("http://{listen}"),
             arguments,
             folder,
@@ -73,7 +73,12 @@ impl Agent {
 
     /// Starts it again on the same database, once it has been ended.
     pub fn start_again(&mut self) {
-        self.process = spawn(&self.folder, &self.arguments);
+        self.start_again_to_crash_at("");
+    }
+
+    /// The same, but it will end abruptly at that step of a job.
+    pub fn start_again_to_crash_at(&mut self, step: &str) {
+        self.process = spawn(&self.folder, &self.arguments, step);
         self.wait_for_status("OBSERVING");
     }
 
@@ -123,6 +128,42 @@ impl Agent {
     /// Null while the agent does not answer.
     pub fn get(&self, path: &str) -> Value {
         self.request(path).send().and_then(|response| response.json()).unwrap_or_default()
+    }
+
+    /// The status and the answer.
+    pub fn post(&self, path: &str, body: Value) -> (u16, Value) {
+        let (client, request) = self.request(path).json(&body).build_split();
+        let mut request = request.unwrap();
+        *request.method_mut() = reqwest::Method::POST;
+        let answer = client.execute(request).unwrap();
+        (answer.status().as_u16(), answer.json().unwrap())
+    }
+
+    #[track_caller]
+    pub fn preview(&self, job: Value) -> Value {
+        let (status, job) = self.post("jobs?dryRun=true", job);
+        assert_eq!((status, &job["state"]), (200, &"PLANNED".into()), "{job}");
+        job
+    }
+
+    /// Starts or resumes a job, over the cap if need be.
+    #[track_caller]
+    pub fn start_job(&self, job: &Value) {
+        let consent = serde_json::json!({"confirm": job["queue"], "overrideCap": true});
+        let (status, answer) =
+            self.post(&format!("jobs/{}/start", job["id"].as_str().unwrap()), consent);
+        assert_eq!(status, 200, "{answer}");
+    }
+
+    pub fn job(&self, job: &Value) -> Value {
+        self.get(&format!("jobs/{}", job["id"].as_str().unwrap()))
+    }
+
+    /// Runs a job until it ends, in whatever state.
+    #[track_caller]
+    pub fn run_job(&self, job: &Value) -> Value {
+        self.start_job(job);
+        until(|| self.job(job), |job| job["state"] != "RUNNING")
     }
 
     pub fn metrics(&self) -> String {
@@ -211,12 +252,13 @@ impl Drop for Agent {
     }
 }
 
-fn spawn(folder: &tempfile::TempDir, arguments: &[String]) -> Process {
+fn spawn(folder: &tempfile::TempDir, arguments: &[String], crash_step: &str) -> Process {
     let file =
         |name| File::options().create(true).append(true).open(folder.path().join(name)).unwrap();
     Process(
         brokerscope()
             .args(arguments)
+            .env("BROKERSCOPE_CRASH_AT", crash_step)
             .current_dir(folder)
             .stdout(file("out"))
             .stderr(file("log"))

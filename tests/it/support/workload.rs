@@ -1,7 +1,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::process::{ChildStdout, Stdio};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::artemis::Artemis;
 use super::{Process, testbed, until};
@@ -42,8 +42,49 @@ impl Workload {
     /// Calls a management operation on the broker.
     #[track_caller]
     pub fn manage(&mut self, operation: &str, arguments: Value) -> Value {
-        let arguments = arguments.to_string().replace('%', "%25").replace(' ', "%20");
-        self.run(&format!("manage resource=broker operation={operation} args={arguments}"))["result"].take()
+        self.manage_on("broker", operation, arguments)
+    }
+
+    #[track_caller]
+    pub fn manage_on(&mut self, resource: &str, operation: &str, arguments: Value) -> Value {
+        let (resource, arguments) = (encoded(resource), encoded(&arguments.to_string()));
+        self.run(&format!("manage resource={resource} operation={operation} args={arguments}"))["result"].take()
+    }
+
+    /// Has the dead letters of addresses that match go to a new queue.
+    pub fn set_dead_letter_queue(&mut self, addresses: &str, queue: &str) {
+        self.run(&format!("queue name={} create=true", encoded(queue)));
+        self.manage(
+            "addAddressSettings",
+            json!([addresses, json!({"deadLetterAddress": queue}).to_string()]),
+        );
+    }
+
+    /// Has the broker give up on all that a queue holds.
+    pub fn bury(&mut self, queue: &str) {
+        self.manage_on(&format!("queue.{queue}"), "sendMessagesToDeadLetterAddress", json!([""]));
+    }
+
+    pub fn counter(&mut self, queue: &str, name: &str) -> u64 {
+        self.run(&format!("queue name={}", encoded(queue)))[name].as_u64().unwrap()
+    }
+
+    pub fn inspect(&mut self, queue: &str) -> Vec<Value> {
+        self.run(&format!("inspect queue={}", encoded(queue)))["messages"]
+            .as_array()
+            .unwrap()
+            .clone()
+    }
+
+    /// The numbers that `fill` gave a queue's messages, sorted.
+    pub fn numbers(&mut self, queue: &str) -> Vec<u64> {
+        let number = |message: &Value| {
+            message["properties"]["n"].as_str()?.strip_prefix("Integer ")?.parse().ok()
+        };
+        let mut numbers: Vec<u64> =
+            self.inspect(queue).iter().map(|message| number(message).unwrap()).collect();
+        numbers.sort_unstable();
+        numbers
     }
 
     /// The names of a kind, such as `divertNames`, that belong to a tap.
@@ -64,4 +105,9 @@ impl Workload {
     pub fn wait_for_queue(&mut self, queue: &str, counter: &str, value: u64) {
         until(|| self.run(&format!("queue name={queue}")), |counters| counters[counter] == value);
     }
+}
+
+/// For a value in a command, or a name in a URL.
+pub fn encoded(text: &str) -> String {
+    percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string()
 }

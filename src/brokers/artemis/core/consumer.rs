@@ -62,11 +62,18 @@ impl Consumer {
         }
     }
 
-    pub(super) async fn attach(&mut self, queue: &str, browse_only: bool) -> Result<()> {
+    pub(super) async fn attach(
+        &mut self,
+        queue: &str,
+        filter: Option<&str>,
+        browse_only: bool,
+    ) -> Result<()> {
         // Set first, so that it is closed even if the caller stops waiting.
         self.is_attached = true;
-        let created =
-            self.session.ask(Outgoing::CreateConsumer { id: self.id, queue, browse_only }).await;
+        let created = self
+            .session
+            .ask(Outgoing::CreateConsumer { id: self.id, queue, filter, browse_only })
+            .await;
         self.is_attached = created.is_ok();
         created
     }

@@ -30,6 +30,9 @@ pub struct Headers<'a> {
     /// The broker's own id, which changes with every copy.
     pub message_id: i64,
     pub user_id: Option<[u8; 16]>,
+    pub kind: i8,
+    pub is_durable: bool,
+    pub priority: i8,
     pub expiration: i64,
     pub timestamp: i64,
     pub properties: Properties<'a>,
@@ -50,6 +53,8 @@ pub enum Value<'a> {
 pub struct Properties<'a> {
     reader: Reader<'a>,
     remaining: usize,
+    /// The type of the value that was read last.
+    pub(super) tag: i8,
 }
 
 impl Message {
@@ -58,11 +63,20 @@ impl Message {
         let message_id = reader.i64()?;
         let _address = reader.optional(Reader::text)?;
         let user_id = reader.optional(Reader::array)?;
-        let _type_and_durability = reader.take(2)?;
-        let (expiration, timestamp, _priority) = (reader.i64()?, reader.i64()?, reader.i8()?);
+        let (kind, is_durable) = (reader.i8()?, reader.bool()?);
+        let (expiration, timestamp, priority) = (reader.i64()?, reader.i64()?, reader.i8()?);
         let remaining = reader.optional(Reader::length)?.unwrap_or(0);
-        let properties = Properties { reader, remaining };
-        Ok(Headers { message_id, user_id, expiration, timestamp, properties })
+        let properties = Properties { reader, remaining, tag: 0 };
+        Ok(Headers {
+            message_id,
+            user_id,
+            kind,
+            is_durable,
+            priority,
+            expiration,
+            timestamp,
+            properties,
+        })
     }
 
     pub fn property(&self, name: &str) -> Option<Value<'_>> {
@@ -98,7 +112,8 @@ impl<'a> Properties<'a> {
     fn read(&mut self) -> Result<(Text<'a>, Value<'a>)> {
         let reader = &mut self.reader;
         let key = reader.text()?;
-        let value = match reader.i8()? {
+        self.tag = reader.i8()?;
+        let value = match self.tag {
             0 => Value::Null,
             2 => Value::Boolean(reader.bool()?),
             3 => Value::Integer(reader.i8()?.into()),

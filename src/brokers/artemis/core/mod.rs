@@ -5,6 +5,7 @@
 
 pub mod client;
 pub mod consumer;
+pub mod contents;
 pub mod framing;
 pub mod management;
 pub mod message;
@@ -17,6 +18,7 @@ pub mod wire;
 /// The broker's exception codes that we act on.
 pub mod code {
     pub const NO_SUCH_QUEUE: i32 = 100;
+    pub const BAD_FILTER: i32 = 103;
     pub const SECURITY: i32 = 105;
     pub const INCOMPATIBLE_VERSION: i32 = 108;
 }
@@ -39,6 +41,9 @@ pub enum CoreError {
     ConsumerClosed,
     #[error("{0}")]
     Management(String),
+    /// The web console does not take our login or our origin.
+    #[error("{0}")]
+    ConsoleRefused(String),
 }
 
 impl CoreError {

@@ -50,6 +50,7 @@ pub enum Outgoing<'a> {
     CreateConsumer {
         id: i64,
         queue: &'a str,
+        filter: Option<&'a str>,
         browse_only: bool,
     },
     CloseConsumer {
@@ -70,6 +71,15 @@ pub enum Outgoing<'a> {
     },
     Send {
         message: &'a [u8],
+    },
+    /// Starts a message whose body follows in chunks.
+    SendLarge {
+        envelope: &'a [u8],
+    },
+    /// The last chunk gives the body's length, and is answered.
+    SendChunk {
+        bytes: &'a [u8],
+        total: Option<usize>,
     },
 }
 
@@ -92,14 +102,27 @@ impl Outgoing<'_> {
             Self::CloseSession => (69, writer),
             Self::CreateQueue(queue) => (-12, queue.encode(writer)),
             Self::DeleteQueue { name } => (35, writer.text(name)),
-            Self::CreateConsumer { id, queue, browse_only } => {
-                (40, writer.i64(id).text(queue).absent(1).bool(browse_only).bool(true).i32(0))
-            }
+            Self::CreateConsumer { id, queue, filter, browse_only } => (
+                40,
+                writer
+                    .i64(id)
+                    .text(queue)
+                    .optional(filter, Writer::text)
+                    .bool(browse_only)
+                    .bool(true)
+                    .i32(0),
+            ),
             Self::CloseConsumer { id } => (74, writer.i64(id)),
             Self::Credit { consumer, bytes } => (70, writer.i64(consumer).i32(bytes)),
             Self::ForceDelivery { consumer, sequence } => (78, writer.i64(consumer).i64(sequence)),
             Self::Acknowledge { consumer, message } => {
                 (41, writer.i64(consumer).i64(message).bool(false))
+            }
+            Self::SendLarge { envelope } => (72, writer.raw(envelope)),
+            Self::SendChunk { bytes, total } => {
+                let writer = writer.length(bytes.len()).raw(bytes).bool(total.is_none());
+                let writer = total.iter().fold(writer, |writer, total| writer.i64(*total as i64));
+                (73, writer.bool(total.is_some()).i64(0))
             }
             Self::Send { message } => (71, writer.raw(message).bool(true).i64(0)),
         };

@@ -1,11 +1,14 @@
 //! A logged-in session: temporary queues, consumers, browsing and sending.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::Result;
 use super::client::Client;
 use super::consumer::{Arrival, Consumer, Received};
+use super::message::BODY_OFFSET;
 use super::packet::{Outgoing, TemporaryQueue};
+use super::wire::Writer;
 use crate::config::{Login, Secret};
 
 /// Our consumers' ids start here, so that a filter can tell our deliveries from an application's.
@@ -14,6 +17,8 @@ pub const FIRST_CONSUMER_ID: i64 = 0x6273 << 48;
 const BROWSE_PASS_BYTES: usize = 128 << 10;
 /// About the size of a small message, for sizing a pass that needs only a few.
 const TYPICAL_MESSAGE_BYTES: usize = 1 << 10;
+/// Newer brokers refuse a frame of over 128 KiB.
+const SEND_CHUNK: usize = 100 << 10;
 /// A browse ends after this many bytes, however few messages they were.
 const BROWSE_BYTES: usize = 2 << 20;
 
@@ -70,37 +75,78 @@ impl Session {
     pub async fn subscribe(&self, queue: TemporaryQueue<'_>, window: usize) -> Result<Consumer> {
         let mut consumer = Consumer::new(self, Some(queue.name));
         self.ask(Outgoing::CreateQueue(queue)).await?;
-        consumer.attach(queue.name, false).await?;
+        consumer.attach(queue.name, None, false).await?;
         consumer.grant(window);
         Ok(consumer)
     }
 
     /// Reads up to `limit` messages from the head of a queue, leaving them as they are.
     pub async fn browse(&self, queue: &str, limit: usize) -> Result<Browsed> {
-        let mut browser = Consumer::new(self, None);
-        browser.attach(queue, true).await?;
+        let mut messages = Vec::new();
         let pass = BROWSE_PASS_BYTES.min(limit.saturating_mul(TYPICAL_MESSAGE_BYTES));
-        let (mut browsed, mut spent) = (Browsed::default(), 0);
-        browser.grant(pass);
+        let visit = |arrival| {
+            messages.push(arrival);
+            if messages.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        };
+        let reached_end = self.walk(queue, None, pass, BROWSE_BYTES, visit).await?;
+        Ok(Browsed { messages, reached_end })
+    }
+
+    /// Goes through a whole queue in the same way, until `visit` has seen enough.
+    pub async fn scan(
+        &self,
+        queue: &str,
+        filter: Option<&str>,
+        visit: impl FnMut(Arrival) -> ControlFlow<()>,
+    ) -> Result<()> {
+        self.walk(queue, filter, BROWSE_PASS_BYTES, usize::MAX, visit).await.map(drop)
+    }
+
+    /// Returns whether it reached the end.
+    async fn walk(
+        &self,
+        queue: &str,
+        filter: Option<&str>,
+        pass: usize,
+        most_bytes: usize,
+        mut visit: impl FnMut(Arrival) -> ControlFlow<()>,
+    ) -> Result<bool> {
+        let mut browser = Consumer::new(self, None);
+        browser.attach(queue, filter, true).await?;
+        let (mut credit, mut spent) = (pass, 0);
         // No packet announces the end. A marker also comes when a pass stops for another reason,
         // so the end is a pass that had credit and delivered nothing.
-        while browsed.messages.len() < limit && !browsed.reached_end {
+        while pass > 0
+            && (spent < most_bytes || (self.wants_bodies() && browser.is_within_large_message()))
+        {
+            browser.grant(credit);
             browser.request_marker();
             while let Received::Message(arrival) = browser.next_in_time().await? {
-                browsed.messages.push(arrival);
-                if browsed.messages.len() >= limit {
-                    return Ok(browsed);
+                if visit(arrival).is_break() {
+                    return Ok(false);
                 }
             }
-            let cost = browser.take_spent();
-            browsed.reached_end = cost == 0 && !browser.is_within_large_message();
-            spent += cost;
-            if spent >= BROWSE_BYTES && !(self.wants_bodies() && browser.is_within_large_message())
-            {
-                break;
+            credit = browser.take_spent();
+            if credit == 0 && !browser.is_within_large_message() {
+                return Ok(true);
             }
-            browser.grant(cost);
+            spent = spent.saturating_add(credit);
         }
-        Ok(browsed)
+        Ok(false)
+    }
+
+    /// Returns once the broker has stored the message. Nothing else may be sending on this session.
+    pub async fn send(&self, envelope: &[u8], body: &[u8]) -> Result<()> {
+        if envelope.len() + body.len() <= SEND_CHUNK || body.is_empty() {
+            let message =
+                Writer::default().length(body.len() + BODY_OFFSET).raw(body).raw(envelope);
+            return self.ask(Outgoing::Send { message: &message.0 }).await;
+        }
+        let (first, last) = body.split_at((body.len() - 1) / SEND_CHUNK * SEND_CHUNK);
+        self.tell(Outgoing::SendLarge { envelope });
+        first
+            .chunks(SEND_CHUNK)
+            .for_each(|bytes| self.tell(Outgoing::SendChunk { bytes, total: None }));
+        self.ask(Outgoing::SendChunk { bytes: last, total: Some(body.len()) }).await
     }
 }

@@ -1,0 +1,98 @@
+//! Dead-letter and expiry queues, and what is in them.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
+use axum::Json;
+
+use super::problem::Path;
+use super::repair_views::{DeadLetterQueue, DeadLetterQueues, Group, Groups};
+use super::{Answer, Problem, Shared};
+use crate::brokers::repair::Scope;
+use crate::brokers::{Fault, Node, Standing};
+use crate::model::{Name, Survey, letter};
+use crate::repair::Located;
+
+/// Each costs a management call. The agent reads the rest as time passes.
+const SETTINGS_AT_ONCE: usize = 100;
+
+/// The queues that address settings or the configuration name as taking dead or expired messages.
+#[utoipa::path(
+    get, path = "/api/v1/brokers/{broker}/dlq", operation_id = "deadLetterQueues", params(("broker" = String, Path)),
+    responses((status = 200, body = DeadLetterQueues), (status = 404, body = Problem))
+)]
+pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLetterQueues> {
+    let (mut surveys, mut faults, mut is_known) = (Vec::new(), Vec::new(), true);
+    for node in agent.desk.site(Some(&broker))?.serving() {
+        match survey(&node, &mut is_known).await {
+            Ok(survey) => surveys.extend(survey),
+            Err(fault) => faults.push(fault),
+        }
+    }
+    if let (Some(fault), []) = (faults.first(), &surveys[..]) {
+        return Err(fault.clone().into());
+    }
+    let (exact, mut queues) = (faults.is_empty(), BTreeMap::new());
+    for (address, queue) in
+        surveys.iter().flat_map(Survey::queues).filter(|(_, queue)| queue.kind.holds_remains())
+    {
+        let fresh = DeadLetterQueue {
+            name: queue.name.to_string(),
+            address: address.to_string(),
+            kind: queue.kind,
+            count: 0,
+            exact,
+        };
+        let entry = queues.entry(&queue.name).or_insert(fresh);
+        entry.count = entry.count.saturating_add(queue.counters.depth);
+    }
+    Ok(Json(DeadLetterQueues { queues: queues.into_values().collect(), exact: exact && is_known }))
+}
+
+/// A survey tells a dead-letter queue only once the settings that name it have been read.
+async fn survey(node: &Node, is_known: &mut bool) -> Result<Option<Survey>, Fault> {
+    if let Standing::Active { survey, .. } = node.topology.survey().await? {
+        *is_known &= node.dead_letters.learn(&survey, SETTINGS_AT_ONCE).await?;
+    }
+    Ok(match node.topology.survey().await? {
+        Standing::Active { survey, .. } => Some(survey),
+        Standing::Passive => None,
+    })
+}
+
+/// A queue's messages by origin and cause. It reads the whole queue.
+#[utoipa::path(
+    get, path = "/api/v1/brokers/{broker}/dlq/{queue}/groups", params(("broker" = String, Path), ("queue" = String, Path)),
+    responses((status = 200, body = Groups), (status = 404, body = Problem))
+)]
+pub async fn groups(
+    agent: Shared,
+    Path((broker, queue)): Path<(String, String)>,
+) -> Answer<Groups> {
+    let _turn = agent.desk.scans.acquire().await;
+    let Located { found, faults } = agent.desk.site(Some(&broker))?.locate(&queue, None).await?;
+    let mut groups = letter::Groups::default();
+    for (node, _) in &found {
+        let mut visit = |letter| {
+            groups.add(letter);
+            ControlFlow::Continue(())
+        };
+        node.dead_letters.scan(&queue, Scope::All, &mut visit).await?;
+    }
+    let text = |name: &Option<Name>| name.as_deref().map(str::to_owned);
+    let groups = groups.0.iter().map(|(origin, group)| Group {
+        id: origin.group_id(),
+        origin_address: text(&origin.address),
+        origin_queue: text(&origin.queue),
+        cause: text(&origin.cause),
+        count: group.count,
+        requests: group.requests,
+        oldest: group.sent.map(|(oldest, _)| oldest.to_iso()),
+        newest: group.sent.map(|(_, newest)| newest.to_iso()),
+        example_id: group.example_id.to_string(),
+    });
+    let mut groups: Vec<Group> = groups.collect();
+    groups.sort_by_key(|group| std::cmp::Reverse(group.count));
+    let is_whole = found.iter().all(|(_, queue)| queue.counters.waiting() == queue.counters.depth);
+    Ok(Json(Groups { groups, exact: faults.is_empty() && is_whole }))
+}

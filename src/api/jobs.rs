@@ -1,0 +1,175 @@
+//! Plans, starts, cancels and reports jobs.
+
+use axum::Json;
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use super::access::Admin;
+use super::problem::{Body, Path, Query};
+use super::repair_views::{Job, JobMessage, JobMessages, Jobs, Reasons, Start};
+use super::{Agent, Answer, Problem, Shared, audit, flows};
+use crate::model::job::{ItemState, JobState};
+use crate::repair::{Consent, Request};
+use crate::store;
+
+async fn describe(agent: &Agent, id: &str) -> Answer<Job> {
+    // Asked first: a job that has just ended has stored its state by the time that it lets go.
+    let was_running = agent.desk.is_running(id);
+    let job = agent.desk.job(id).await?;
+    let (tally, is_running) =
+        (agent.desk.tally(&job).await?, was_running || agent.desk.is_running(id));
+    let store::Job { id, state, message, created_at, plan, .. } = job;
+    let state =
+        if state == JobState::Running && !is_running { JobState::Interrupted } else { state };
+    let unanswered = if state == JobState::Running { 0 } else { tally.count(ItemState::Acting) };
+    let reasons = tally.0.iter().filter_map(|(state, reason, count)| {
+        Some(Reasons { state: *state, reason: reason.clone()?, count: *count })
+    });
+    let unsettled = (unanswered > 0).then(|| Reasons {
+        state: ItemState::Acting,
+        reason: "the broker was asked and its answer was lost; resuming the job finds out"
+            .to_owned(),
+        count: unanswered,
+    });
+    Ok(Json(Job {
+        id,
+        state,
+        message,
+        created_at: created_at.to_iso(),
+        plan,
+        done: tally.count(ItemState::Done),
+        skipped: tally.count(ItemState::Skipped),
+        in_doubt: tally.count(ItemState::InDoubt) + unanswered,
+        reasons: reasons.chain(unsettled).collect(),
+    }))
+}
+
+/// The latest jobs.
+#[utoipa::path(get, path = "/api/v1/jobs", operation_id = "jobs", params(audit::Page), responses((status = 200, body = Jobs)))]
+pub async fn list(agent: Shared, Query(page): Query<audit::Page>) -> Answer<Jobs> {
+    let (limit, mut jobs) = (flows::limit(page.limit)?, Vec::new());
+    for job in agent.desk.store(move |store| store.jobs(None, limit)).await? {
+        jobs.push(describe(&agent, &job.id).await?.0);
+    }
+    Ok(Json(Jobs { jobs }))
+}
+
+/// One job, and how far it has got.
+#[utoipa::path(get, path = "/api/v1/jobs/{id}", operation_id = "job", params(("id" = String, Path)), responses((status = 200, body = Job), (status = 404, body = Problem)))]
+pub async fn one(agent: Shared, Path(id): Path<String>) -> Answer<Job> {
+    describe(&agent, &id).await
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[into_params(parameter_in = Query, rename_all = "camelCase")]
+pub struct Mode {
+    /// Only freeze the selection.
+    dry_run: Option<bool>,
+}
+
+/// Plans a job, and with `confirm` starts it at once.
+#[utoipa::path(
+    post, path = "/api/v1/jobs", operation_id = "createJob", params(Mode), request_body = Request,
+    responses((status = 200, body = Job), (status = 400, body = Problem), (status = 403, body = Problem), (status = 404, body = Problem), (status = 409, body = Problem))
+)]
+pub async fn create(
+    agent: Shared,
+    admin: Admin,
+    Query(mode): Query<Mode>,
+    Body(request): Body<Request>,
+) -> Answer<Job> {
+    let consent = match (mode.dry_run, request.confirm.clone()) {
+        (Some(true), _) => None,
+        (_, None) => {
+            return Err(Problem::bad_parameter(
+                "confirm",
+                "give the queue's name to act, or ask with ?dryRun=true for a preview",
+            ));
+        }
+        (_, Some(confirm)) => {
+            Some(Consent { confirm, override_cap: request.override_cap, rate: request.rate })
+        }
+    };
+    consent.iter().try_for_each(|consent| consent.check(&request.queue))?;
+    let id = agent.desk.plan(&request, &admin.0).await?;
+    if let Some(consent) = consent {
+        agent.desk.start(&id, &consent, &admin.0).await?;
+    }
+    describe(&agent, &id).await
+}
+
+/// Starts a planned job, or resumes one that has stopped.
+#[utoipa::path(
+    post, path = "/api/v1/jobs/{id}/start", operation_id = "startJob", params(("id" = String, Path)), request_body = Start,
+    responses((status = 200, body = Job), (status = 400, body = Problem), (status = 403, body = Problem), (status = 409, body = Problem))
+)]
+pub async fn start(
+    agent: Shared,
+    admin: Admin,
+    Path(id): Path<String>,
+    Body(Start { confirm, override_cap, rate }): Body<Start>,
+) -> Answer<Job> {
+    agent.desk.start(&id, &Consent { confirm, override_cap, rate }, &admin.0).await?;
+    describe(&agent, &id).await
+}
+
+/// Stops a job after the batch that is under way.
+#[utoipa::path(
+    post, path = "/api/v1/jobs/{id}/cancel", operation_id = "cancelJob", params(("id" = String, Path)),
+    responses((status = 200, body = Job), (status = 403, body = Problem), (status = 409, body = Problem))
+)]
+pub async fn cancel(agent: Shared, admin: Admin, Path(id): Path<String>) -> Answer<Job> {
+    agent.desk.cancel(&id, &admin.0).await?;
+    describe(&agent, &id).await
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Selection {
+    /// `PENDING`, `DONE`, `SKIPPED` or `IN_DOUBT`.
+    state: Option<String>,
+    /// From 1 to 10,000. The default is 100.
+    limit: Option<u32>,
+    /// The `nextCursor` of the page before.
+    cursor: Option<u32>,
+}
+
+/// What became of each of a job's messages.
+#[utoipa::path(
+    get, path = "/api/v1/jobs/{id}/messages", operation_id = "jobMessages", params(("id" = String, Path), Selection),
+    responses((status = 200, body = JobMessages), (status = 404, body = Problem))
+)]
+pub async fn messages(
+    agent: Shared,
+    Path(id): Path<String>,
+    Query(selection): Query<Selection>,
+) -> Answer<JobMessages> {
+    let states = match selection.state.map(|state| state.trim().replace('-', "_").parse()) {
+        None => Vec::new(),
+        Some(Ok(ItemState::InDoubt)) => vec![ItemState::InDoubt, ItemState::Acting],
+        Some(Ok(state)) => vec![state],
+        Some(Err(_)) => {
+            return Err(Problem::bad_parameter("state", "give PENDING, DONE, SKIPPED or IN_DOUBT"));
+        }
+    };
+    let (job, limit, from) = (
+        agent.desk.job(&id).await?,
+        flows::limit(selection.limit)? as usize,
+        selection.cursor.unwrap_or(0),
+    );
+    let items =
+        agent.desk.store(move |store| store.items(&job, &states, from.into(), limit + 1)).await?;
+    let messages = items.iter().take(limit).map(|item| JobMessage {
+        id: item.id.to_string(),
+        node: item.node.to_string(),
+        target: item.target.as_deref().map(str::to_owned),
+        state: item.state,
+        reason: item.reason.as_deref().map(str::to_owned),
+    });
+    Ok(Json(JobMessages {
+        messages: messages.collect(),
+        next_cursor: items.get(limit).map(|next| next.position.to_string()),
+    }))
+}

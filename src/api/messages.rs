@@ -1,0 +1,177 @@
+//! Reads and sends whole messages.
+
+use axum::Json;
+use axum::http::StatusCode;
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use super::access::Admin;
+use super::problem::{Body, Path, Query};
+use super::repair_views::{MessageBatch, Messages, Sent};
+use super::{Agent, Answer, Problem, Shared};
+use crate::brokers::repair::{Browsed, Page};
+use crate::model::message::{Message, Transport};
+use crate::repair::Located;
+
+const DEFAULT_LIMIT: usize = 50;
+const MAX_LIMIT: usize = 500;
+const MAX_OFFSET: usize = 100_000_000;
+const LONGEST_FILTER: usize = 20_000;
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Listing {
+    /// In the broker's filter syntax.
+    filter: Option<String>,
+    /// How many matching messages to pass over, on each node.
+    offset: Option<usize>,
+    /// From 1 to 500, on each node. The default is 50.
+    limit: Option<usize>,
+    node: Option<String>,
+}
+
+/// A page of a queue's waiting messages, which stay as they are.
+#[utoipa::path(
+    get, path = "/api/v1/brokers/{broker}/queues/{queue}/messages", params(("broker" = String, Path), ("queue" = String, Path), Listing),
+    responses((status = 200, body = Messages), (status = 400, body = Problem), (status = 404, body = Problem))
+)]
+pub async fn browse(
+    agent: Shared,
+    Path((broker, queue)): Path<(String, String)>,
+    Query(listing): Query<Listing>,
+) -> Answer<Messages> {
+    let (offset, limit) =
+        (listing.offset.unwrap_or(0).min(MAX_OFFSET), listing.limit.unwrap_or(DEFAULT_LIMIT));
+    if !(1..=MAX_LIMIT).contains(&limit) {
+        return Err(Problem::bad_parameter(
+            "limit",
+            format!("give a number from 1 to {MAX_LIMIT}"),
+        ));
+    }
+    let page =
+        Page { filter: listing.filter.filter(|filter| !filter.trim().is_empty()), offset, limit };
+    if page.filter.as_ref().is_some_and(|filter| filter.len() > LONGEST_FILTER) {
+        return Err(Problem::bad_parameter(
+            "filter",
+            format!("keep it under {LONGEST_FILTER} bytes"),
+        ));
+    }
+    let _turn = agent.desk.scans.acquire().await;
+    let Located { found, faults } =
+        agent.desk.site(Some(&broker))?.locate(&queue, listing.node.as_deref()).await?;
+    let mut warnings: Vec<String> =
+        faults.iter().map(|fault| format!("a node is left out: {fault}")).collect();
+    let (mut all, mut transport, mut next_offset) = (Vec::new(), Transport::Core, None);
+    for (node, state) in found {
+        let chosen = node.transports.choose(offset)?;
+        let browsed = chosen.browse(&queue, &page).await?;
+        transport = transport.max(
+            browsed.first().and_then(|(message, _)| message.transport).unwrap_or(chosen.kind()),
+        );
+        next_offset = next_offset.or((browsed.len() == limit).then_some(offset + limit));
+        all.extend(browsed);
+        let hidden = state.counters.in_delivery + state.counters.scheduled;
+        warnings.extend((hidden > 0).then(|| {
+            format!(
+                "{hidden} message(s) on {} are in delivery or scheduled, and may not show",
+                node.name
+            )
+        }));
+    }
+    Ok(Json(Messages {
+        transport,
+        messages: with_flows(&agent, &broker, all).await?,
+        next_offset,
+        warnings,
+    }))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Place {
+    /// Needed only if several nodes have a message with this id.
+    node: Option<String>,
+}
+
+/// One message, with its whole body.
+#[utoipa::path(
+    get, path = "/api/v1/brokers/{broker}/queues/{queue}/messages/{id}", operation_id = "message",
+    params(("broker" = String, Path), ("queue" = String, Path), ("id" = String, Path), Place),
+    responses((status = 200, body = Message), (status = 404, body = Problem))
+)]
+pub async fn detail(
+    agent: Shared,
+    Path((broker, queue, id)): Path<(String, String, String)>,
+    Query(place): Query<Place>,
+) -> Answer<Message> {
+    let id = id
+        .trim()
+        .parse()
+        .map_err(|_| Problem::bad_parameter("id", "give the number that a browse shows as `id`"))?;
+    let (_turn, mut all) = (agent.desk.scans.acquire().await, Vec::new());
+    for (node, _) in
+        agent.desk.site(Some(&broker))?.locate(&queue, place.node.as_deref()).await?.found
+    {
+        all.extend(node.transports.choose(0)?.detail(&queue, id).await?);
+    }
+    if all.len() > 1 {
+        return Err(Problem::bad_parameter(
+            "node",
+            format!("several nodes have a message {id}; name one"),
+        ));
+    }
+    let missing = || {
+        Problem::new(
+            StatusCode::NOT_FOUND,
+            format!("{queue} has no waiting message {id}; it may have been consumed or moved"),
+        )
+    };
+    with_flows(&agent, &broker, all).await?.pop().map(Json).ok_or_else(missing)
+}
+
+async fn with_flows(
+    agent: &Agent,
+    broker: &str,
+    browsed: Vec<Browsed>,
+) -> Result<Vec<Message>, Problem> {
+    let ids: Vec<_> = browsed.iter().filter_map(|(_, letter)| letter.flow_id(broker)).collect();
+    let stored = if ids.is_empty() {
+        Default::default()
+    } else {
+        agent.read(move |reader| reader.troubled_among(&ids)).await?
+    };
+    let linked = browsed.into_iter().map(|(message, letter)| {
+        let flow_id = letter.flow_id(broker).filter(|id| stored.contains(id));
+        Message { flow_id: flow_id.map(|id| id.to_string()), ..message }
+    });
+    Ok(linked.collect())
+}
+
+/// Sends one message, or `{"messages":[…]}`, to this queue alone.
+#[utoipa::path(
+    post, path = "/api/v1/brokers/{broker}/queues/{queue}/messages", params(("broker" = String, Path), ("queue" = String, Path)),
+    request_body = Message, responses((status = 200, body = Sent), (status = 400, body = Problem), (status = 403, body = Problem))
+)]
+pub async fn send(
+    agent: Shared,
+    admin: Admin,
+    Path((broker, queue)): Path<(String, String)>,
+    Body(body): Body<serde_json::Value>,
+) -> Answer<Sent> {
+    let messages = if body.get("messages").is_some() {
+        serde_path_to_error::deserialize(body).map(|batch: MessageBatch| batch.messages)
+    } else {
+        serde_path_to_error::deserialize(body).map(|message| vec![message])
+    };
+    let messages = messages.map_err(|error| Problem::bad_parameter("the message", error))?;
+    // A caller that hangs up must not leave a send half done and unrecorded.
+    let sent = tokio::spawn(async move {
+        let (node, transport) =
+            agent.desk.send(agent.desk.site(Some(&broker))?, &queue, &messages, &admin.0).await?;
+        Ok(Json(Sent { transport, node: node.to_string(), sent: messages.len() }))
+    });
+    sent.await
+        .map_err(|error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?
+}

@@ -1,0 +1,115 @@
+//! A node's management operations, over whichever channel carries them, at a limited rate.
+
+use std::sync::Arc;
+
+use governor::DefaultDirectRateLimiter;
+use serde::de::DeserializeOwned;
+use serde_json::Value as Json;
+
+use super::core::management::{self, Management};
+use super::core::{self};
+use super::jolokia::Console;
+use crate::clock;
+use crate::model::Micros;
+use crate::model::ids::{hash, printable};
+
+pub enum Channel {
+    Core(Management),
+    Jolokia(Console),
+}
+
+/// One unbroken contact with a node, and what was learnt of the node when it was made.
+pub struct Control {
+    /// Differs for each contact.
+    pub number: u64,
+    pub node_id: String,
+    /// The scope in which the node's own message ids are unique.
+    pub node_hash: u64,
+    pub version: String,
+    pub started_at: Micros,
+    pub notification_address: String,
+    channel: Channel,
+    limiter: Arc<DefaultDirectRateLimiter>,
+}
+
+impl Control {
+    pub async fn open(
+        number: u64,
+        channel: Channel,
+        limiter: Arc<DefaultDirectRateLimiter>,
+    ) -> core::Result<Self> {
+        let (node_id, node_hash, version, started_at, notification_address) = Default::default();
+        let blank = Self {
+            number,
+            node_id,
+            node_hash,
+            version,
+            started_at,
+            notification_address,
+            channel,
+            limiter,
+        };
+        let node_id: String = blank.attribute("broker", "nodeID").await?;
+        Ok(Self {
+            node_hash: hash(0, node_id.as_bytes()),
+            node_id,
+            started_at: blank.read_start().await?,
+            version: printable(&blank.attribute::<String>("broker", "version").await?),
+            notification_address: blank
+                .attribute("broker", "managementNotificationAddress")
+                .await?,
+            ..blank
+        })
+    }
+
+    pub async fn read_start(&self) -> core::Result<Micros> {
+        let uptime = self.attribute("broker", "uptimeMillis").await?;
+        Ok(clock::now() - Micros::millis(uptime))
+    }
+
+    /// Whether the broker's major and minor version are at least these.
+    pub fn is_at_least(&self, version: [u32; 2]) -> bool {
+        let numbers = self.version.split(['.', '-']).map_while(|part| part.parse::<u32>().ok());
+        numbers.ge(version)
+    }
+
+    /// `resource` is `broker`, or `queue.`, `address.` or `divert.` and a name. An overloaded
+    /// `operation` needs its Java signature.
+    pub async fn operation<T: DeserializeOwned>(
+        &self,
+        resource: &str,
+        operation: &str,
+        arguments: &[Json],
+    ) -> core::Result<T> {
+        self.limiter.until_ready().await;
+        match &self.channel {
+            Channel::Core(management) => {
+                let name = operation.split('(').next().unwrap_or(operation);
+                management.operation(resource, name, arguments).await
+            }
+            Channel::Jolokia(console) => console.operation(resource, operation, arguments).await,
+        }
+    }
+
+    /// Calls an operation whose result is JSON in a string.
+    pub async fn json<T: DeserializeOwned>(
+        &self,
+        resource: &str,
+        operation: &str,
+        arguments: &[Json],
+    ) -> core::Result<T> {
+        management::parse(&self.operation::<String>(resource, operation, arguments).await?)
+    }
+
+    pub async fn attribute<T: DeserializeOwned>(
+        &self,
+        resource: &str,
+        name: &str,
+    ) -> core::Result<T> {
+        self.limiter.until_ready().await;
+        match &self.channel {
+            Channel::Core(management) => management.attribute(resource, name).await,
+            Channel::Jolokia(console) => console.attribute(resource, name).await,
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Finds one node's dead-letter queues, reads queues for jobs, and carries jobs out.
+
+pub mod letter;
+mod limits;
+mod operations;
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use foldhash::HashSet;
+
+use super::OWN_PREFIX;
+use super::address_settings::AddressSettings;
+use super::connection::Connection;
+use super::core::CoreError;
+use super::topology;
+use super::transport::{OverCore, OverJolokia};
+use crate::brokers::Fault;
+use crate::brokers::repair::{DeadLetters, Limits, Scope, Visitor};
+use crate::clock;
+use crate::model::job::{Action, Item};
+use crate::model::letter::{Letter, QueueState};
+use crate::model::message::Message;
+use crate::model::survey::QueueKind;
+use crate::model::{Micros, Survey};
+
+const SETTINGS_MEMORY: Micros = Micros::minutes(30);
+const DROPS: &str = "is on an address whose full policy is DROP, and could discard it";
+const FAILS: &str = "is on an address whose full policy is FAIL: if it fills, the job stops, and the broker may hide \
+    the message that it refused until it restarts";
+
+pub struct Undertaker {
+    connection: Arc<Connection>,
+    settings: Arc<AddressSettings>,
+}
+
+impl Undertaker {
+    pub fn new(connection: Arc<Connection>, settings: Arc<AddressSettings>) -> Self {
+        Self { connection, settings }
+    }
+
+    fn fault(&self, error: &CoreError, action: &str) -> Fault {
+        self.connection.management_fault(error, action)
+    }
+
+    fn over_core(&self) -> Result<OverCore, Fault> {
+        Ok(OverCore::new(self.connection.clone(), self.connection.link()?))
+    }
+}
+
+/// Nothing for a message that has to go by its id.
+fn batch_filter(batch: &[Item]) -> Option<String> {
+    let handles: Option<Vec<&str>> = batch.iter().map(|item| item.handle.as_deref()).collect();
+    handles.map(|handles| letter::filter(handles.into_iter()))
+}
+
+#[async_trait]
+impl DeadLetters for Undertaker {
+    async fn learn(&self, survey: &Survey, most: usize) -> Result<bool, Fault> {
+        let horizon = Some(clock::now() - SETTINGS_MEMORY);
+        let lasting =
+            survey.addresses.iter().filter(|(_, reading)| reading.kind() != QueueKind::Temporary);
+        let mut due: Vec<_> =
+            lasting.filter(|(address, _)| self.settings.read_at(address) < horizon).collect();
+        due.sort_by_key(|(_, reading)| {
+            reading.copies(|it| it.dead_lettered.saturating_add(it.expired)) == 0
+        });
+        for (address, _) in due.iter().take(most) {
+            self.settings.of(address).await?;
+        }
+        Ok(due.len() <= most)
+    }
+
+    async fn may_watch(&self, address: &str) -> bool {
+        self.connection.link().is_ok()
+            && self
+                .settings
+                .of(address)
+                .await
+                .is_ok_and(|settings| !settings.limits_message_count())
+    }
+
+    async fn queue(&self, name: &str) -> Result<Option<QueueState>, Fault> {
+        let found = topology::queue_named(&*self.connection.control()?, name).await;
+        let Some(mut queue) = found.map_err(|error| self.fault(&error, "list queues"))? else {
+            return Ok(None);
+        };
+        let settings = self.settings.of(&queue.address).await?;
+        let policies = [settings.address_full_message_policy, settings.page_full_message_policy];
+        queue.hazard = queue.hazard.or(policies
+            .iter()
+            .flatten()
+            .any(|policy| policy == "DROP")
+            .then_some(DROPS));
+        queue.caveat = policies.iter().flatten().any(|policy| policy == "FAIL").then_some(FAILS);
+        queue.kind = self
+            .settings
+            .graveyard(&queue.address)
+            .or(self.settings.graveyard(name))
+            .unwrap_or(queue.kind);
+        Ok(Some(queue))
+    }
+
+    async fn scan(
+        &self,
+        queue: &str,
+        scope: Scope<'_>,
+        visit: Visitor<'_, Letter>,
+    ) -> Result<(), Fault> {
+        let filter = match scope {
+            Scope::All => None,
+            Scope::Filter(filter) => Some(filter.to_owned()),
+            Scope::QueuedAfter(id) => Some(format!("{} > {id}", letter::ORIGINAL_ID)),
+        };
+        let (filter, node_hash) = (filter.as_deref(), self.connection.control()?.node_hash);
+        match self.over_core() {
+            Ok(core) => {
+                core.scan(queue, filter, false, |_, fields| {
+                    Ok(visit(letter::of(fields, node_hash)))
+                })
+                .await
+            }
+            Err(_) => {
+                OverJolokia::new(self.connection.clone(), None)
+                    .scan(queue, filter, |(_, letter)| visit(letter))
+                    .await
+            }
+        }
+    }
+
+    async fn limits(
+        &self,
+        queue: &QueueState,
+        action: Action,
+        passed_over: u64,
+    ) -> Result<Limits, Fault> {
+        self.find_limits(queue, action, passed_over).await
+    }
+
+    fn batch_length(&self, items: &[Item]) -> usize {
+        letter::fitting(items.iter().map_while(|item| item.handle.as_deref())).max(1)
+    }
+
+    async fn read_whole(
+        &self,
+        queue: &str,
+        batch: &[Item],
+        visit: Visitor<'_, (i64, Message)>,
+    ) -> Result<(), Fault> {
+        let (core, mut wanted) =
+            (self.over_core()?, batch.iter().map(|item| item.id).collect::<HashSet<_>>());
+        let filter = batch_filter(batch);
+        let scanned = core.scan(queue, filter.as_deref(), true, |source, fields| {
+            let id = fields.broker_id;
+            let is_stopped = wanted.remove(&id)
+                && visit((id, core.describe(source, fields, false)?.0)).is_break();
+            Ok(if is_stopped || wanted.is_empty() {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            })
+        });
+        scanned.await
+    }
+
+    async fn act(&self, queue: &QueueState, action: Action, batch: &[Item]) -> Result<u64, Fault> {
+        let acted = operations::act(&*self.connection.control()?, queue, action, batch).await;
+        acted.map_err(|error| self.fault(&error, &format!("{action} messages of {:?}", queue.name)))
+    }
+}

@@ -1,0 +1,99 @@
+//! The capabilities with which a person reads, sends and moves one node's messages.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use super::Fault;
+use crate::model::Survey;
+use crate::model::job::{Action, Item};
+use crate::model::letter::{Letter, QueueState};
+use crate::model::message::{Message, Transport};
+
+pub trait Transports: Send + Sync {
+    /// The transport for a read that starts this deep in a queue, by the connections as they are.
+    fn choose(&self, offset: usize) -> Result<Arc<dyn MessageTransport>, Fault>;
+}
+
+#[derive(Clone, Debug)]
+pub struct Page {
+    pub filter: Option<String>,
+    pub offset: usize,
+    pub limit: usize,
+}
+
+/// A message, and what a job would make of it.
+pub type Browsed = (Message, Letter);
+
+#[async_trait]
+pub trait MessageTransport: Send + Sync {
+    fn kind(&self) -> Transport;
+
+    async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, Fault>;
+
+    async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, Fault>;
+
+    /// Puts a message on this queue alone.
+    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), Fault>;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Scope<'a> {
+    All,
+    Filter(&'a str),
+    /// Dead letters whose originals were queued after the message with this id.
+    QueuedAfter(i64),
+}
+
+pub type Visitor<'a, T> = &'a mut (dyn FnMut(T) -> ControlFlow<()> + Send);
+
+/// What bears on a job, on one node.
+#[derive(Debug, Default)]
+pub struct Limits {
+    pub warnings: Vec<String>,
+    pub can_archive: bool,
+}
+
+#[async_trait]
+pub trait DeadLetters: Send + Sync {
+    /// Reads the settings of up to `most` addresses that are new or due, so that later surveys tell
+    /// their dead-letter and expiry queues. Returns whether none is left.
+    async fn learn(&self, survey: &Survey, most: usize) -> Result<bool, Fault>;
+
+    /// Whether a queue can be read again and again with no effect on the broker.
+    async fn may_watch(&self, address: &str) -> bool;
+
+    async fn queue(&self, name: &str) -> Result<Option<QueueState>, Fault>;
+
+    /// Goes through a queue's waiting messages in order, leaving them as they are.
+    async fn scan(
+        &self,
+        queue: &str,
+        scope: Scope<'_>,
+        visit: Visitor<'_, Letter>,
+    ) -> Result<(), Fault>;
+
+    /// `passed_over` messages are not acted on but may lie ahead of some that are. A job that could
+    /// harm the broker is refused.
+    async fn limits(
+        &self,
+        queue: &QueueState,
+        action: Action,
+        passed_over: u64,
+    ) -> Result<Limits, Fault>;
+
+    /// How many of these, from the first, one call can take. They have one target.
+    fn batch_length(&self, items: &[Item]) -> usize;
+
+    /// Goes through those of a batch that are there, with their whole bodies.
+    async fn read_whole(
+        &self,
+        queue: &str,
+        batch: &[Item],
+        visit: Visitor<'_, (i64, Message)>,
+    ) -> Result<(), Fault>;
+
+    /// Returns how many messages it acted on. Each is moved or removed atomically.
+    async fn act(&self, queue: &QueueState, action: Action, batch: &[Item]) -> Result<u64, Fault>;
+}

@@ -1,0 +1,204 @@
+//! The flags of `messages`, `dlq` and `jobs`.
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+
+use crate::cli::arguments::Agent;
+
+#[derive(Debug, Subcommand)]
+pub enum Messages {
+    /// List a queue's waiting messages
+    Browse(Browse),
+    /// Show one message whole
+    Show(Show),
+    /// Send a message, or restore an archive
+    Send(Send),
+    /// Move messages to another queue
+    Move {
+        /// The queue that they go to
+        #[arg(long, value_name = "QUEUE")]
+        to: String,
+        #[command(flatten)]
+        job: Job,
+    },
+    /// Send dead letters back to the queues that they came from
+    Retry(Job),
+    /// Archive and remove the selected messages
+    Delete(Job),
+    /// Archive and expire messages
+    Expire(Job),
+    /// Archive and remove all of a queue's messages
+    Purge(Job),
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Dlq {
+    /// List dead-letter and expiry queues
+    List(Place),
+    /// Group a queue's messages by origin and cause
+    Groups {
+        queue: String,
+        #[command(flatten)]
+        place: Place,
+    },
+    /// Send dead letters back to the queues that they came from
+    Replay(Job),
+    /// Archive and remove dead letters
+    Purge(Job),
+}
+
+#[derive(Debug, Args)]
+pub struct Place {
+    /// The broker's name, if the agent has several
+    #[arg(long, value_name = "NAME")]
+    pub broker: Option<String>,
+    #[command(flatten)]
+    pub agent: Agent,
+}
+
+#[derive(Debug, Args)]
+pub struct Browse {
+    pub queue: String,
+    /// Only those that match this JMS selector
+    #[arg(long)]
+    pub filter: Option<String>,
+    /// How many to pass over
+    #[arg(long, value_name = "N")]
+    pub offset: Option<String>,
+    /// How many to show [default: 50]
+    #[arg(long, short = 'n', value_name = "N")]
+    pub limit: Option<String>,
+    /// Only on this node
+    #[arg(long, value_name = "HOST:PORT")]
+    pub node: Option<String>,
+    #[command(flatten)]
+    pub place: Place,
+}
+
+#[derive(Debug, Args)]
+pub struct Show {
+    pub queue: String,
+    /// The id that `browse` shows
+    pub id: String,
+    /// Write the body's exact bytes to this new file
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Only on this node
+    #[arg(long, value_name = "HOST:PORT")]
+    pub node: Option<String>,
+    #[command(flatten)]
+    pub place: Place,
+}
+
+#[derive(Debug, Args)]
+#[command(group = clap::ArgGroup::new("content").required(true).args(["body", "body_file", "file"]))]
+pub struct Send {
+    pub queue: String,
+    /// The text of a text message
+    #[arg(long, value_name = "TEXT")]
+    pub body: Option<String>,
+    /// A file whose bytes are the body of a bytes message
+    #[arg(long, value_name = "FILE")]
+    pub body_file: Option<PathBuf>,
+    /// An archive, or messages as `show --json` prints them
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["header", "content_type"])]
+    pub file: Option<PathBuf>,
+    /// Pass over this many of the file's messages, to carry on with a restore
+    #[arg(long, value_name = "N", default_value_t = 0, requires = "file")]
+    pub skip: usize,
+    /// A header, such as region=eu or retries:int=3; repeat it for more
+    #[arg(long, short = 'H', value_name = "NAME[:TYPE]=VALUE")]
+    pub header: Vec<String>,
+    #[arg(long, value_name = "TYPE")]
+    pub content_type: Option<String>,
+    /// Only check the messages
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Send only if this is the queue's name
+    #[arg(long, value_name = "QUEUE")]
+    pub confirm: Option<String>,
+    #[command(flatten)]
+    pub place: Place,
+}
+
+#[derive(Debug, Args)]
+pub struct Job {
+    pub queue: String,
+    /// Only these messages, with commas between
+    #[arg(long, alias = "id", value_name = "IDS", value_delimiter = ',')]
+    pub ids: Option<Vec<String>>,
+    /// Only those that match this JMS selector
+    #[arg(long)]
+    pub filter: Option<String>,
+    /// Only this group of `dlq groups`, or those from this queue or address
+    #[arg(long)]
+    pub group: Option<String>,
+    /// Only those sent from this time on, or this long ago (10m)
+    #[arg(long, value_name = "TIME")]
+    pub since: Option<String>,
+    /// Only the first so many
+    #[arg(long, short = 'n', value_name = "N")]
+    pub limit: Option<usize>,
+    /// Only on this node
+    #[arg(long, value_name = "HOST:PORT")]
+    pub node: Option<String>,
+    /// Also replay requests whose caller's deadline has passed
+    #[arg(long)]
+    pub include_stale: bool,
+    /// Only preview; `jobs start` can run it later
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub consent: Consent,
+    #[command(flatten)]
+    pub place: Place,
+}
+
+#[derive(Debug, Args)]
+pub struct Consent {
+    /// The queue's name again; on a terminal it is asked for
+    #[arg(long, value_name = "QUEUE")]
+    pub confirm: Option<String>,
+    /// Allow more messages than safety.bulk_cap
+    #[arg(long)]
+    pub override_cap: bool,
+    /// At most this many messages a second
+    #[arg(long, value_name = "N")]
+    pub rate: Option<u32>,
+    /// Return once it has started
+    #[arg(long)]
+    pub detach: bool,
+}
+
+#[derive(Debug, Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Jobs {
+    #[command(subcommand)]
+    pub command: Option<JobCommand>,
+    #[command(flatten)]
+    pub agent: Agent,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum JobCommand {
+    /// Show a job, and the messages that it skipped or is in doubt about
+    Show(JobName),
+    /// Start a planned job, or resume one that has stopped
+    #[command(visible_alias = "resume")]
+    Start {
+        #[command(flatten)]
+        job: JobName,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Stop a job after the batch that is under way
+    Cancel(JobName),
+}
+
+#[derive(Debug, Args)]
+pub struct JobName {
+    pub id: String,
+    #[command(flatten)]
+    pub agent: Agent,
+}

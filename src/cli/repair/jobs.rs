@@ -1,0 +1,236 @@
+//! `brokerscope jobs`, and the way from a preview to a finished job.
+
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::arguments::{self, Consent, JobCommand, JobName};
+use crate::api::repair_views::{Job, JobMessages, Jobs, Start};
+use crate::cli::client::Client;
+use crate::cli::text;
+use crate::model::ids::printable;
+use crate::model::job::{Action, JobState, Select};
+use crate::repair::Request;
+
+const POLL: Duration = Duration::from_millis(200);
+const MESSAGES_LISTED: usize = 20;
+
+pub async fn execute(options: arguments::Jobs) -> Result<()> {
+    match options.command {
+        None => {
+            let client = Client::new(options.agent)?;
+            client.print(
+                &client.get(&["jobs"], &[("limit", &Some("20".to_owned()))]).await?,
+                render_list,
+            )
+        }
+        Some(JobCommand::Show(JobName { id, agent })) => show(&Client::new(agent)?, &id).await,
+        Some(JobCommand::Cancel(JobName { id, agent })) => {
+            let client = Client::new(agent)?;
+            client.print(&client.post(&["jobs", &id, "cancel"], &[], &()).await?, outcome)
+        }
+        Some(JobCommand::Start { job: JobName { id, agent }, consent }) => {
+            let client = Client::new(agent)?;
+            confirm_and_run(&client, client.get(&["jobs", &id], &[]).await?, consent).await
+        }
+    }
+}
+
+pub async fn plan_and_run(
+    action: Action,
+    target: Option<String>,
+    options: arguments::Job,
+) -> Result<()> {
+    let arguments::Job {
+        queue,
+        ids,
+        filter,
+        group,
+        since,
+        limit,
+        node,
+        include_stale,
+        dry_run,
+        consent,
+        place,
+    } = options;
+    let ids = ids.map(|ids| ids.into_iter().map(Into::into).collect());
+    let select = Some(Select { ids, filter, group, since, limit, node, include_stale });
+    let request = Request {
+        action,
+        broker: place.broker,
+        queue,
+        target,
+        select,
+        confirm: None,
+        override_cap: false,
+        rate: consent.rate,
+    };
+    let client = Client::new(place.agent)?;
+    let job: Job =
+        client.post(&["jobs"], &[("dryRun", &Some("true".to_owned()))], &request).await?;
+    if dry_run || job.plan.count == 0 {
+        let next = |job: &Job| {
+            (job.plan.count > 0).then(|| {
+                format!(
+                    "Nothing was changed. `brokerscope jobs start {}` runs it on just these.",
+                    job.id
+                )
+            })
+        };
+        return client
+            .print(&job, |job| text::paragraphs([preview(job)].into_iter().chain(next(job))));
+    }
+    confirm_and_run(&client, job, consent).await
+}
+
+async fn confirm_and_run(client: &Client, job: Job, consent: Consent) -> Result<()> {
+    if !client.wants_json() {
+        text::print(&preview(&job))?;
+    }
+    let confirm = match consent.confirm {
+        Some(name) => name,
+        None if std::io::stdin().is_terminal() => {
+            eprint!("\nType the queue's name to go ahead: ");
+            let mut line = String::new();
+            std::io::stdin().read_line(&mut line)?;
+            line.trim_end_matches(['\r', '\n']).to_owned()
+        }
+        None => bail!(
+            "nothing was changed; add --confirm with the queue's name to act, or --dry-run for a preview"
+        ),
+    };
+    let start = Start { confirm, override_cap: consent.override_cap, rate: consent.rate };
+    let mut job: Job = client.post(&["jobs", &job.id, "start"], &[], &start).await?;
+    if !consent.detach {
+        job = follow(client, job).await?;
+    }
+    client.print(&job, |job| format!("\n{}", outcome(job)))?;
+    match job.state {
+        JobState::Done | JobState::Running => Ok(()),
+        state => bail!("the job is {state}; `brokerscope jobs resume {}` carries on", job.id),
+    }
+}
+
+/// Shows progress until the job ends. Ctrl-C cancels it.
+async fn follow(client: &Client, mut job: Job) -> Result<Job> {
+    let bar = ProgressBar::new(job.plan.count);
+    bar.set_style(ProgressStyle::with_template(
+        "{bar:40} {pos}/{len}, {eta} left. Ctrl-C cancels",
+    )?);
+    let mut interrupted = std::pin::pin!(tokio::signal::ctrl_c());
+    let mut is_cancelled = false;
+    while job.state == JobState::Running {
+        bar.set_position(job.done + job.skipped + job.in_doubt);
+        let id = job.id;
+        job = tokio::select! {
+            _ = &mut interrupted, if !is_cancelled => {
+                is_cancelled = true;
+                client.post(&["jobs", &id, "cancel"], &[], &()).await?
+            }
+            () = tokio::time::sleep(POLL) => client.get(&["jobs", &id], &[]).await?,
+        };
+    }
+    bar.finish_and_clear();
+    Ok(job)
+}
+
+async fn show(client: &Client, id: &str) -> Result<()> {
+    let job: Job = client.get(&["jobs", id], &[]).await?;
+    let mut rows = Vec::new();
+    for state in ["IN_DOUBT", "SKIPPED"] {
+        let parameters =
+            [("state", &Some(state.to_owned())), ("limit", &Some(MESSAGES_LISTED.to_string()))];
+        let page: JobMessages = client.get(&["jobs", id, "messages"], &parameters).await?;
+        rows.extend(
+            page.messages
+                .into_iter()
+                .map(|it| vec![it.id, it.node, state.to_owned(), text::or_none(it.reason)]),
+        );
+    }
+    let rest = (job.skipped + job.in_doubt).saturating_sub(rows.len() as u64);
+    let more = (rest > 0).then(|| {
+        format!("and {rest} more, in GET /api/v1/jobs/{id}/messages and the view job_messages")
+    });
+    let table =
+        (!rows.is_empty()).then(|| text::table(&["MESSAGE", "NODE", "STATE", "REASON"], rows));
+    let story = if job.state == JobState::Planned {
+        preview(&job)
+    } else {
+        format!("{}\n{}", headline(&job), outcome(&job))
+    };
+    client.print(&job, |_| text::paragraphs([story].into_iter().chain(table).chain(more)))
+}
+
+fn headline(Job { id, plan, .. }: &Job) -> String {
+    let (at_least, target) = (
+        if plan.exact { "" } else { " (more may match)" },
+        plan.target.as_ref().map(|target| format!(" to {target}")),
+    );
+    printable(&format!(
+        "Job {id}: {} {} message(s){at_least} of {} on {}{}.",
+        plan.action,
+        plan.count,
+        plan.queue,
+        plan.broker,
+        target.unwrap_or_default()
+    ))
+}
+
+fn details(job: &Job) -> impl Iterator<Item = String> {
+    let reasons = job.reasons.iter().map(|it| format!("{} {}: {}", it.count, it.state, it.reason));
+    let archive = job.plan.archive.iter().map(|path| {
+        format!("Archive: {path}, which `brokerscope messages send QUEUE --file` restores")
+    });
+    reasons.chain(archive).map(|line| format!("  {}", printable(&line)))
+}
+
+fn preview(job: &Job) -> String {
+    let warnings =
+        job.plan.warnings.iter().map(|warning| format!("  Note: {}", printable(warning)));
+    [headline(job)].into_iter().chain(details(job)).chain(warnings).collect::<Vec<_>>().join("\n")
+}
+
+fn outcome(job: &Job) -> String {
+    let Job { state, done, skipped, in_doubt, .. } = job;
+    let left = job.plan.count.saturating_sub(done + skipped + in_doubt);
+    let counts =
+        format!("{state}: {done} done, {skipped} skipped, {in_doubt} in doubt, {left} left.");
+    let message = job.message.iter().map(|message| format!("  {}", printable(message)));
+    [counts].into_iter().chain(message).chain(details(job)).collect::<Vec<_>>().join("\n")
+}
+
+fn render_list(Jobs { jobs }: &Jobs) -> String {
+    if jobs.is_empty() {
+        return "No job has been planned.".to_owned();
+    }
+    let rows = jobs.iter().map(|job| {
+        let mut row = vec![
+            text::time(&job.created_at),
+            job.id.clone(),
+            job.plan.action.to_string(),
+            job.plan.queue.clone(),
+            job.state.to_string(),
+        ];
+        row.extend(
+            [job.plan.count, job.done, job.skipped, job.in_doubt].map(|count| count.to_string()),
+        );
+        row
+    });
+    text::table(
+        &[
+            "PLANNED",
+            "JOB",
+            "ACTION",
+            "QUEUE",
+            "STATE",
+            ">MESSAGES",
+            ">DONE",
+            ">SKIPPED",
+            ">IN DOUBT",
+        ],
+        rows,
+    )
+}

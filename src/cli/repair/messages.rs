@@ -1,0 +1,135 @@
+//! `brokerscope messages`
+
+use std::io::Write;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::arguments::{self, Browse, Show};
+use super::{connect, jobs, send};
+use crate::api::repair_views::Messages;
+use crate::cli::text;
+use crate::model::ids::printable;
+use crate::model::job::Action;
+use crate::model::message::Message;
+
+const PREVIEW_CHARACTERS: usize = 50;
+
+pub async fn execute(command: arguments::Messages) -> Result<()> {
+    use arguments::Messages::*;
+    match command {
+        Browse(options) => browse(options).await,
+        Show(options) => show(options).await,
+        Send(options) => send::send(options).await,
+        Move { to, job } => jobs::plan_and_run(Action::Move, Some(to), job).await,
+        Retry(job) => jobs::plan_and_run(Action::Replay, None, job).await,
+        Delete(job) => jobs::plan_and_run(Action::Delete, None, job).await,
+        Expire(job) => jobs::plan_and_run(Action::Expire, None, job).await,
+        Purge(job) => jobs::plan_and_run(Action::Purge, None, job).await,
+    }
+}
+
+async fn browse(Browse { queue, filter, offset, limit, node, place }: Browse) -> Result<()> {
+    let (client, broker) = connect(place).await?;
+    let parameters = [("filter", &filter), ("offset", &offset), ("limit", &limit), ("node", &node)];
+    let page: Messages =
+        client.get(&["brokers", &broker, "queues", &queue, "messages"], &parameters).await?;
+    client.print(&page, |page| {
+        let nodes = page.messages.iter().map(|message| &message.node);
+        let has_several_nodes = nodes.clone().min() != nodes.max();
+        let rows = page.messages.iter().map(|message| {
+            let origin =
+                message.headers.iter().find(|header| header.name.ends_with("_AMQ_ORIG_ADDRESS"));
+            let mut row = vec![
+                text::or_none(message.id.as_ref()),
+                text::or_none(message.timestamp.as_deref().map(text::time)),
+            ];
+            row.extend([
+                text::or_none(origin.map(|header| header.text())),
+                text::or_none(message.body_type),
+                preview(message),
+            ]);
+            row.extend(message.node.clone().filter(|_| has_several_nodes));
+            row
+        });
+        let headings =
+            &["ID", "SENT", "ORIGIN", "TYPE", "BODY", "NODE"][..5 + usize::from(has_several_nodes)];
+        let table = if page.messages.is_empty() {
+            "No waiting message matches.".to_owned()
+        } else {
+            text::table(headings, rows)
+        };
+        let mut lines = vec![format!("Served over {}.", page.transport)];
+        lines.extend(page.next_offset.map(|offset| format!("For more, add --offset {offset}")));
+        lines.extend(page.warnings.iter().map(|warning| printable(warning)));
+        text::paragraphs([table, lines.join("\n")])
+    })
+}
+
+fn preview(message: &Message) -> String {
+    match &message.body {
+        None if message.body_truncated => "(not shown)".to_owned(),
+        None => "(none)".to_owned(),
+        Some(_) if message.is_base64() => "(binary)".to_owned(),
+        Some(body) if message.body_truncated || body.chars().count() > PREVIEW_CHARACTERS => {
+            body.chars().take(PREVIEW_CHARACTERS).chain(['…']).collect()
+        }
+        Some(body) => body.clone(),
+    }
+}
+
+async fn show(Show { queue, id, output, node, place }: Show) -> Result<()> {
+    let (client, broker) = connect(place).await?;
+    let mut message: Message = client
+        .get(&["brokers", &broker, "queues", &queue, "messages", &id], &[("node", &node)])
+        .await?;
+    if let Some(path) = output {
+        ensure!(
+            !message.body_truncated,
+            "the body is not whole: {}",
+            message.body_note.unwrap_or_default()
+        );
+        let bytes = message.body_bytes().map_err(|problem| anyhow!(problem))?;
+        let written = std::fs::File::create_new(&path).and_then(|mut file| file.write_all(&bytes));
+        written.with_context(|| {
+            format!("cannot write {}, which must not exist yet", path.display())
+        })?;
+        message.body = message.body.filter(|_| client.wants_json());
+    }
+    client.print(&message, |message| {
+        let facts = [
+            ("Id", message.id.clone()),
+            ("Node", message.node.clone()),
+            ("Served over", message.transport.map(|it| it.to_string())),
+            ("Message id", message.message_id.clone()),
+            ("Flow", message.flow_id.clone()),
+            ("Sent", message.timestamp.as_deref().map(text::time)),
+            ("Expires", message.expires_at.as_deref().map(text::time)),
+            ("Durable", message.durable.map(|it| it.to_string())),
+            ("Priority", message.priority.map(|it| it.to_string())),
+            ("Content type", message.content_type.clone()),
+            (
+                "Body",
+                Some(format!(
+                    "{}{}",
+                    message.kind(),
+                    if message.is_base64() { ", in base64" } else { "" }
+                )),
+            ),
+            ("Truncated", message.body_note.clone()),
+        ];
+        let facts =
+            facts.into_iter().filter_map(|(name, value)| Some(vec![name.to_owned(), value?]));
+        let headers = message
+            .headers
+            .iter()
+            .map(|header| vec![header.name.clone(), header.r#type.to_string(), header.text()]);
+        let body = message
+            .body
+            .iter()
+            .flat_map(|body| body.lines())
+            .map(printable)
+            .collect::<Vec<_>>()
+            .join("\n");
+        text::paragraphs([text::table(&[], facts), text::table(&[], headers), body])
+    })
+}

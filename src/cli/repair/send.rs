@@ -1,0 +1,125 @@
+//! `brokerscope messages send`
+
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::{arguments, connect};
+use crate::api::repair_views::{MessageBatch, Sent};
+use crate::model::ids::printable;
+use crate::model::message::{BodyType, Header, HeaderType, Message};
+
+const BATCH_MESSAGES: usize = 500;
+const BATCH_BYTES: usize = 4 << 20;
+
+type Source = Box<dyn Iterator<Item = Result<Message>>>;
+
+pub async fn send(options: arguments::Send) -> Result<()> {
+    let queue = options.queue.clone();
+    ensure!(
+        options.confirm.as_ref().is_none_or(|name| *name == queue),
+        "--confirm is not the queue's name; give {queue:?} exactly"
+    );
+    // Nothing is sent from a file that has a fault anywhere.
+    let count = source(&options)?.try_fold(0, |count, message| message.map(|_| count + 1))?;
+    ensure!(count > 0, "there is no message to send");
+    let (mut messages, mut done) = (source(&options)?.peekable(), options.skip);
+    let (client, broker) = connect(options.place).await?;
+    if options.dry_run {
+        return client.print(&serde_json::json!({"count": count}), |_| {
+            printable(&format!("{count} message(s) would be sent to {queue}."))
+        });
+    }
+    let mut last = None;
+    while messages.peek().is_some() {
+        let (mut batch, mut bytes) = (MessageBatch { messages: Vec::new() }, 0);
+        let size = |message: &Result<Message>| {
+            message.as_ref().map_or(0, |it| it.body.as_ref().map_or(0, String::len))
+        };
+        while let Some(message) = messages.next_if(|next| {
+            bytes == 0
+                || (bytes + size(next) < BATCH_BYTES && batch.messages.len() < BATCH_MESSAGES)
+        }) {
+            bytes += size(&message) + 1;
+            batch.messages.push(message?);
+        }
+        let sent: Result<Sent> =
+            client.post(&["brokers", &broker, "queues", &queue, "messages"], &[], &batch).await;
+        last = Some(sent.map_err(|error| {
+            if done == 0 {
+                error
+            } else {
+                error.context(format!("stopped after {done} message(s), which --skip passes over"))
+            }
+        })?);
+        done += batch.messages.len();
+    }
+    let sent = Sent { sent: count, ..last.context("the file changed while it was read")? };
+    client.print(&sent, |sent| {
+        printable(&format!(
+            "Sent {count} message(s) to {queue} on {}, over {}.",
+            sent.node, sent.transport
+        ))
+    })
+}
+
+fn source(options: &arguments::Send) -> Result<Source> {
+    let messages: Source = match &options.file {
+        Some(path) => Box::new(read_file(path)?.skip(options.skip)),
+        None => Box::new([compose(options)].into_iter()),
+    };
+    Ok(Box::new((options.skip + 1..).zip(messages).map(|(number, message)| {
+        let message = message?;
+        message
+            .check()
+            .map(|()| message)
+            .map_err(|problem| anyhow!("message {number} cannot be sent: {problem}"))
+    })))
+}
+
+/// Any JSON messages one after the other, which an archive's lines are.
+fn read_file(path: &Path) -> Result<Source> {
+    let shown = path.display().to_string();
+    let mut reader =
+        BufReader::new(File::open(path).with_context(|| format!("cannot read {shown}"))?);
+    if reader
+        .fill_buf()
+        .with_context(|| format!("cannot read {shown}"))?
+        .starts_with("\u{feff}".as_bytes())
+    {
+        reader.consume(3);
+    }
+    let messages = serde_json::Deserializer::from_reader(reader).into_iter();
+    Ok(Box::new(messages.map(move |message| {
+        message.map_err(|error| anyhow!("{shown} is not an archive of UTF-8 JSON messages: {error}; to send a file as a body, use --body-file"))
+    })))
+}
+
+fn compose(options: &arguments::Send) -> Result<Message> {
+    let headers = options.header.iter().map(|text| header(text)).collect::<Result<_>>()?;
+    let mut message = Message {
+        headers,
+        content_type: options.content_type.clone(),
+        body: options.body.clone(),
+        ..Message::default()
+    };
+    if let Some(path) = &options.body_file {
+        message.body_type = Some(BodyType::Bytes);
+        message.set_bytes(
+            &std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?,
+        );
+    }
+    Ok(message)
+}
+
+fn header(text: &str) -> Result<Header> {
+    let (key, value) = text.split_once('=').with_context(|| {
+        format!("--header {text:?} has no value; write it as name=value or name:int=3")
+    })?;
+    let typed = key.rsplit_once(':').and_then(|(name, kind)| Some((name, kind.parse().ok()?)));
+    let (name, r#type) = typed.unwrap_or((key, HeaderType::String));
+    let value = if r#type == HeaderType::Null { serde_json::Value::Null } else { value.into() };
+    Ok(Header { name: name.to_owned(), r#type, value })
+}

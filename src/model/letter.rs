@@ -1,0 +1,108 @@
+//! Queued messages as jobs see them, and dead letters grouped by where they came from.
+
+use std::collections::BTreeMap;
+
+use super::ids::hash;
+use super::survey::{Counters, QueueKind};
+use super::{FlowId, Micros, Name, Sighting};
+
+/// Further groups are counted as one.
+const MAX_GROUPS: usize = 1_000;
+
+/// One queue on one node, just now.
+#[derive(Clone, Debug, Default)]
+pub struct QueueState {
+    pub name: Name,
+    pub address: Name,
+    pub kind: QueueKind,
+    pub counters: Counters,
+    /// Counters compare only while this stays the same.
+    pub epoch: u64,
+    /// Why a message put here now might be discarded.
+    pub hazard: Option<&'static str>,
+    /// Why it might be refused.
+    pub caveat: Option<&'static str>,
+}
+
+impl QueueState {
+    /// Changes whenever a message leaves the queue.
+    pub fn departures(&self) -> u64 {
+        let Counters { acknowledged, expired, dead_lettered, .. } = self.counters;
+        [acknowledged, expired, dead_lettered].into_iter().fold(self.epoch, super::ids::mix)
+    }
+}
+
+/// Where the broker took a message from, and why.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Origin {
+    pub address: Option<Name>,
+    pub queue: Option<Name>,
+    pub cause: Option<Name>,
+}
+
+impl Origin {
+    pub fn group_id(&self) -> String {
+        let parts = [&self.address, &self.queue, &self.cause]
+            .map(|part| part.as_deref().unwrap_or_default());
+        format!("{:08x}", parts.iter().fold(0, |scope, part| hash(scope, part.as_bytes())) as u32)
+    }
+
+    /// A group goes by its id, and all those of one origin by its queue or address.
+    pub fn is_in_group(&self, name: &str) -> bool {
+        [&self.queue, &self.address].iter().any(|part| part.as_deref() == Some(name))
+            || self.group_id() == name
+    }
+}
+
+/// A message's headers, as far as choosing and moving it needs them.
+#[derive(Clone, Debug, Default)]
+pub struct Letter {
+    pub id: i64,
+    /// What the adapter can select it by together with others, if there is any such thing.
+    pub handle: Option<String>,
+    /// The same after it has been moved, if its sender gave it an id.
+    pub identity: Option<u64>,
+    pub origin: Origin,
+    pub sent_at: Option<Micros>,
+    pub expired_at: Option<Micros>,
+    /// The request that it was at its origin, if it was one.
+    pub request: Option<Box<Sighting>>,
+}
+
+impl Letter {
+    pub fn flow_id(&self, broker: &str) -> Option<FlowId> {
+        self.request.as_ref().map(|request| FlowId::new(broker, &request.address, request.identity))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Group {
+    pub count: u64,
+    pub requests: u64,
+    /// When the oldest and the newest were sent.
+    pub sent: Option<(Micros, Micros)>,
+    pub example_id: i64,
+}
+
+#[derive(Debug, Default)]
+pub struct Groups(pub BTreeMap<Origin, Group>);
+
+impl Groups {
+    pub fn add(&mut self, letter: Letter) {
+        let has_room = self.0.len() < MAX_GROUPS || self.0.contains_key(&letter.origin);
+        let origin = if has_room {
+            letter.origin
+        } else {
+            Origin { cause: Some("(other groups)".into()), ..Origin::default() }
+        };
+        let group =
+            self.0.entry(origin).or_insert(Group { example_id: letter.id, ..Group::default() });
+        group.count += 1;
+        group.requests += u64::from(letter.request.is_some());
+        if let Some(at) = letter.sent_at {
+            group.sent = Some(
+                group.sent.map_or((at, at), |(oldest, newest)| (oldest.min(at), newest.max(at))),
+            );
+        }
+    }
+}

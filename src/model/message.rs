@@ -1,0 +1,242 @@
+//! A whole message, as it is shown, sent and archived.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+use utoipa::ToSchema;
+
+use super::words;
+
+words! {
+    Transport { Core, Jolokia }
+    BodyEncoding { Text, Base64 }
+    /// The kinds of JMS message. The body of the last four is in the broker's own encoding.
+    BodyType { Text, Bytes, Map, Stream, Object, Plain }
+    HeaderType { String, Boolean, Byte, Short, Int, Long, Float, Double, Char, Bytes, Null }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Header {
+    pub name: String,
+    #[serde(default = "string")]
+    pub r#type: HeaderType,
+    /// Bytes are in base64. A number or a boolean may also be sent as text.
+    #[serde(default)]
+    pub value: Json,
+}
+
+fn string() -> HeaderType {
+    HeaderType::String
+}
+
+/// To send one, only `body` is needed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Message {
+    /// The broker's own id, on `node`.
+    pub id: Option<String>,
+    pub node: Option<String>,
+    pub transport: Option<Transport>,
+    /// The id as its sender knows it.
+    pub message_id: Option<String>,
+    /// The flow of the request that this dead letter was.
+    pub flow_id: Option<String>,
+    pub timestamp: Option<String>,
+    pub expires_at: Option<String>,
+    /// True unless it says otherwise.
+    pub durable: Option<bool>,
+    pub priority: Option<u8>,
+    pub body_type: Option<BodyType>,
+    pub content_type: Option<String>,
+    pub body_encoding: Option<BodyEncoding>,
+    pub body: Option<String>,
+    /// The body is cut short or left out, and `bodyNote` says how to get all of it.
+    pub body_truncated: bool,
+    pub body_note: Option<String>,
+    pub headers: Vec<Header>,
+}
+
+/// A header's value, checked against its type.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Typed {
+    String(String),
+    Boolean(bool),
+    Byte(i8),
+    Short(i16),
+    Int(i32),
+    Long(i64),
+    Float(f32),
+    Double(f64),
+    Char(u16),
+    Bytes(Vec<u8>),
+    Null,
+}
+
+impl Header {
+    pub fn new(name: impl Into<String>, value: Typed) -> Self {
+        // JSON has no NaN or infinity.
+        let real = |text: String| {
+            text.parse()
+                .ok()
+                .and_then(serde_json::Number::from_f64)
+                .map_or(text.into(), Json::Number)
+        };
+        let (r#type, value) = match value {
+            Typed::String(text) => (HeaderType::String, text.into()),
+            Typed::Boolean(flag) => (HeaderType::Boolean, flag.into()),
+            Typed::Byte(number) => (HeaderType::Byte, number.into()),
+            Typed::Short(number) => (HeaderType::Short, number.into()),
+            Typed::Int(number) => (HeaderType::Int, number.into()),
+            Typed::Long(number) => (HeaderType::Long, number.into()),
+            Typed::Float(number) => (HeaderType::Float, real(number.to_string())),
+            Typed::Double(number) => (HeaderType::Double, real(number.to_string())),
+            Typed::Char(unit) => (HeaderType::Char, String::from_utf16_lossy(&[unit]).into()),
+            Typed::Bytes(bytes) => (HeaderType::Bytes, BASE64_STANDARD.encode(bytes).into()),
+            Typed::Null => (HeaderType::Null, Json::Null),
+        };
+        Self { name: name.into(), r#type, value }
+    }
+
+    pub fn text(&self) -> String {
+        self.value.as_str().map_or_else(|| self.value.to_string(), str::to_owned)
+    }
+
+    pub fn typed(&self) -> Result<Typed, String> {
+        let text = self.text();
+        let is_scalar = !(self.value.is_null() || self.value.is_array() || self.value.is_object());
+        let typed = match self.r#type {
+            HeaderType::Null => Some(Typed::Null).filter(|_| self.value.is_null()),
+            _ if !is_scalar => None,
+            HeaderType::String => Some(Typed::String(text)),
+            HeaderType::Boolean => text.parse().ok().map(Typed::Boolean),
+            HeaderType::Byte => text.parse().ok().map(Typed::Byte),
+            HeaderType::Short => text.parse().ok().map(Typed::Short),
+            HeaderType::Int => text.parse().ok().map(Typed::Int),
+            HeaderType::Long => text.parse().ok().map(Typed::Long),
+            HeaderType::Float => text.parse().ok().map(Typed::Float),
+            HeaderType::Double => text.parse().ok().map(Typed::Double),
+            HeaderType::Char => <[u16; 1]>::try_from(text.encode_utf16().collect::<Vec<_>>())
+                .ok()
+                .map(|[unit]| Typed::Char(unit)),
+            HeaderType::Bytes => BASE64_STANDARD.decode(text).ok().map(Typed::Bytes),
+        };
+        let problem = || {
+            format!(
+                "the value of header {:?} does not fit the type {}; change the value or its `type`",
+                self.name, self.r#type
+            )
+        };
+        typed.ok_or_else(problem)
+    }
+}
+
+impl Message {
+    /// As text if that is what the bytes are.
+    pub fn set_bytes(&mut self, bytes: &[u8]) {
+        let is_text =
+            |text: &&str| !text.contains(|it: char| it.is_control() && !it.is_ascii_whitespace());
+        match std::str::from_utf8(bytes)
+            .ok()
+            .filter(is_text)
+            .filter(|_| self.body_type != Some(BodyType::Text))
+        {
+            Some(text) => self.set_text(Some(text.to_owned())),
+            None => {
+                (self.body, self.body_encoding) =
+                    (Some(BASE64_STANDARD.encode(bytes)), Some(BodyEncoding::Base64))
+            }
+        }
+    }
+
+    pub fn set_text(&mut self, text: Option<String>) {
+        (self.body, self.body_encoding) = (text, Some(BodyEncoding::Text));
+    }
+
+    pub fn note_truncation(&mut self, note: &str) {
+        (self.body_truncated, self.body_note) = (true, Some(note.to_owned()));
+        self.body_encoding.get_or_insert(BodyEncoding::Text);
+    }
+
+    pub fn is_base64(&self) -> bool {
+        self.body_encoding == Some(BodyEncoding::Base64)
+    }
+
+    pub fn body_bytes(&self) -> Result<Vec<u8>, String> {
+        let body = self.body.as_deref().unwrap_or_default();
+        if self.is_base64() {
+            BASE64_STANDARD.decode(body.trim()).map_err(|error| {
+                format!("the body is not base64 ({error}); encode it, or set bodyEncoding to TEXT")
+            })
+        } else {
+            Ok(body.as_bytes().to_vec())
+        }
+    }
+
+    pub fn kind(&self) -> BodyType {
+        self.body_type.unwrap_or(if self.is_base64() { BodyType::Bytes } else { BodyType::Text })
+    }
+
+    /// What its content is when no header says.
+    pub fn implied_content_type(&self) -> &'static str {
+        match self.kind() {
+            BodyType::Text => "text/plain",
+            BodyType::Object => "application/x-java-serialized-object",
+            _ => "application/octet-stream",
+        }
+    }
+
+    /// Why it cannot be sent as it is, if it cannot.
+    pub fn check(&self) -> Result<(), String> {
+        if self.body_truncated {
+            return Err("its body is truncated; fetch the whole message by its id, and send that"
+                .to_owned());
+        }
+        if self.priority > Some(9) {
+            return Err("its priority is above 9; give one from 0 to 9".to_owned());
+        }
+        self.headers.iter().try_for_each(|header| header.typed().map(drop))?;
+        self.body_bytes().map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::model::testing::seeded;
+
+    #[test]
+    fn a_value_that_does_not_fit_its_type_is_refused() {
+        let header = |r#type, value: Json| Header { name: "h".into(), r#type, value }.typed();
+        assert_eq!(
+            header(HeaderType::Long, "9007199254740993".into()),
+            Ok(Typed::Long(9_007_199_254_740_993))
+        );
+        for (kind, value) in [
+            (HeaderType::Byte, 128.into()),
+            (HeaderType::Int, 1.5.into()),
+            (HeaderType::Char, "ab".into()),
+            (HeaderType::String, Json::Null),
+        ] {
+            assert!(header(kind, value).unwrap_err().contains("header \"h\""));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded(500))]
+
+        #[test]
+        fn bodies_and_headers_come_back_from_json_as_they_were(bytes: Vec<u8>, long: i64, float in prop::num::f32::ANY, double in prop::num::f64::ANY) {
+            let values = [Typed::Long(long), Typed::Float(float), Typed::Double(double), Typed::Bytes(bytes.clone())];
+            let mut message = Message { headers: values.iter().map(|it| Header::new("h", it.clone())).collect(), ..Message::default() };
+            message.set_bytes(&bytes);
+            let read: Message = serde_json::from_str(&serde_json::to_string(&message).unwrap()).unwrap();
+            prop_assert_eq!(read.body_bytes().unwrap(), bytes);
+            let typed: Vec<_> = read.headers.iter().map(|header| header.typed().unwrap()).collect();
+            prop_assert_eq!(format!("{typed:?}"), format!("{values:?}"));
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Sends messages to a queue, audited and verified.
+
+use std::time::Duration;
+
+use super::plan::obstacle;
+use super::{Desk, Outcome, Refusal, Site, entry};
+use crate::brokers::Node;
+use crate::model::Name;
+use crate::model::letter::QueueState;
+use crate::model::message::{Message, Transport};
+
+const MAX_MESSAGES: usize = 1_000;
+/// The counter can trail the broker's answer a little.
+const COUNTER_READS: usize = 10;
+const COUNTER_PAUSE: Duration = Duration::from_millis(100);
+
+impl Desk {
+    /// Returns the node and the transport that took them.
+    pub async fn send(
+        &self,
+        site: &Site,
+        queue: &str,
+        messages: &[Message],
+        actor: &str,
+    ) -> Outcome<(Name, Transport)> {
+        if !(1..=MAX_MESSAGES).contains(&messages.len()) {
+            return Err(Refusal::Invalid(format!(
+                "send from 1 to {MAX_MESSAGES} messages at a time"
+            )));
+        }
+        for (number, message) in (1..).zip(messages) {
+            message.check().map_err(|problem| {
+                Refusal::Invalid(format!("message {number} cannot be sent: {problem}"))
+            })?;
+        }
+        let record =
+            |action, detail| self.audit(entry(actor, action, &site.config.name, queue, detail));
+        let ids: Vec<&str> = messages
+            .iter()
+            .filter_map(|message| message.id.as_deref())
+            .map(|id| &id[..id.floor_char_boundary(20)])
+            .collect();
+        let copies =
+            if ids.is_empty() { String::new() } else { format!(", copies of {}", ids.join(", ")) };
+        record("SEND_START", format!("{} message(s){copies}", messages.len())).await?;
+        let sent = deliver(site, queue, messages).await;
+        match &sent {
+            Ok((node, transport)) => {
+                record(
+                    "SEND_DONE",
+                    format!("{} message(s) to {node} over {transport}", messages.len()),
+                )
+                .await
+            }
+            Err(refusal) => record("SEND_FAILED", refusal.to_string()).await,
+        }
+        .unwrap_or_else(|refusal| {
+            tracing::error!("the outcome of a send was not recorded: {refusal}")
+        });
+        sent
+    }
+}
+
+async fn deliver(site: &Site, name: &str, messages: &[Message]) -> Outcome<(Name, Transport)> {
+    let found = site.locate(name, None).await?.found;
+    let is_home =
+        |(node, _): &&(Node, QueueState)| messages[0].node.as_deref() == Some(&*node.name);
+    let (node, queue) = found.iter().find(is_home).unwrap_or(&found[0]);
+    if let Some(obstacle) = obstacle(name, Some(queue)) {
+        return Err(Refusal::Invalid(format!(
+            "nothing was sent, as {obstacle}; choose another queue"
+        )));
+    }
+    let transport = node.transports.choose(0)?;
+    for (sent, message) in messages.iter().enumerate() {
+        transport.send(queue, message).await.map_err(|mut fault| {
+            if sent > 0 {
+                fault.message = format!("after {sent} message(s) were sent: {fault}");
+            }
+            fault
+        })?;
+    }
+    // A broker can take a message and put it on no queue.
+    let mut arrived = 0;
+    for _ in 0..COUNTER_READS {
+        let now = node.dead_letters.queue(name).await.map_err(|fault| {
+            Refusal::Unavailable(format!("the broker took the messages, but then: {fault}"))
+        })?;
+        arrived = now.map_or(0, |now| now.counters.added.saturating_sub(queue.counters.added));
+        if arrived >= messages.len() as u64 {
+            return Ok((node.name.clone(), transport.kind()));
+        }
+        tokio::time::sleep(COUNTER_PAUSE).await;
+    }
+    Err(Refusal::Conflict(format!(
+        "the broker took {} message(s), but only {arrived} reached {name}; check the queue's filter",
+        messages.len()
+    )))
+}

@@ -1,0 +1,95 @@
+use serde_json::{Value, json};
+
+use super::{outcome, repairing, upto};
+use crate::support::artemis::Artemis;
+use crate::support::until;
+use crate::support::workload::Workload;
+
+const COUNT: u64 = 60;
+
+#[test]
+fn a_crash_at_each_step_loses_nothing_doubles_nothing_and_lists_what_is_in_doubt() {
+    let (mut agent, mut workload) = repairing(Artemis::shared(), "");
+    for (action, step) in [
+        ("replay", "marked"),
+        ("replay", "acted"),
+        ("replay", "recorded"),
+        ("replay", "finished"),
+        ("purge", "archived"),
+        ("purge", "marked"),
+        ("purge", "acted"),
+        ("purge", "recorded"),
+    ] {
+        let (origin, graves) =
+            (format!("crash.{action}.{step}"), format!("graves.{action}.{step}"));
+        workload.set_dead_letter_queue(&origin, &graves);
+        workload.run(&format!("fill queue={origin} count={COUNT}"));
+        workload.bury(&origin);
+        // The rate makes batches of 20.
+        let job = agent.preview(json!({"action": action, "queue": graves, "rate": 80}));
+        agent.process.end("KILL");
+        agent.start_again_to_crash_at(step);
+        agent.start_job(&job);
+        assert_eq!(agent.process.wait().code(), Some(137), "{action} {step}");
+        agent.start_again();
+        assert_eq!(agent.job(&job)["state"], "INTERRUPTED");
+
+        let job = agent.run_job(&job);
+        let in_doubt = if step == "acted" { 20 } else { 0 };
+        assert_eq!(
+            outcome(&job),
+            format!("DONE {}/0/{in_doubt} of {COUNT}", COUNT - in_doubt),
+            "{action} {step}"
+        );
+        let listed =
+            agent.get(&format!("jobs/{}/messages?state=in_doubt", job["id"].as_str().unwrap()));
+        assert_eq!(listed["messages"].as_array().unwrap().len() as u64, in_doubt);
+        assert_eq!(workload.counter(&graves, "messageCount"), 0);
+        if action == "replay" {
+            assert_eq!(workload.numbers(&origin), upto(COUNT), "{step}");
+        } else {
+            let archive = std::fs::read_to_string(job["archive"].as_str().unwrap()).unwrap();
+            let bodies: Vec<Value> = archive
+                .lines()
+                .map(|line| serde_json::from_str::<Value>(line).unwrap()["body"].take())
+                .collect();
+            assert_eq!(
+                bodies,
+                (0..COUNT).map(|n| json!(format!("letter {n}"))).collect::<Vec<_>>(),
+                "{step}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_job_outlives_a_kill_of_the_agent_and_then_of_the_broker() {
+    let mut broker = Artemis::start("");
+    let (mut agent, mut workload) = repairing(&broker, "");
+    workload.run("fill queue=orders count=1500");
+    workload.bury("orders");
+    let job = agent.preview(json!({"action": "replay", "queue": "DLQ", "rate": 200}));
+    agent.start_job(&job);
+    until(|| agent.job(&job), |job| job["done"].as_u64() > Some(100));
+    agent.process.end("KILL");
+    agent.start_again();
+    let done = agent.job(&job)["done"].as_u64();
+    agent.start_job(&job);
+    until(|| agent.job(&job), |job| job["done"].as_u64() > done);
+    broker.process.end("KILL");
+    until(|| agent.job(&job), |job| job["state"] == "INTERRUPTED");
+    broker.start_again();
+    agent.wait_for_status("OBSERVING");
+    assert_eq!(agent.run_job(&job)["state"], "DONE");
+    let mut workload = Workload::on(&broker);
+    assert!([workload.numbers("orders"), workload.numbers("DLQ")].concat().len() == 1_500);
+    assert_eq!(
+        workload
+            .numbers("orders")
+            .iter()
+            .chain(&workload.numbers("DLQ"))
+            .collect::<std::collections::BTreeSet<_>>()
+            .len(),
+        1_500
+    );
+}
