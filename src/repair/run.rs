@@ -32,7 +32,7 @@ const WINDOW: usize = 6_000;
 const CANARIES: usize = 20;
 const CANARY_PATIENCE: Duration = Duration::from_secs(5);
 const CANARY_POLL: Duration = Duration::from_millis(25);
-const QUEUE_STATE_AGE: Duration = Duration::from_millis(500);
+const QUEUE_STATE_AGE: Duration = Duration::from_secs(1);
 
 struct Run {
     claim: Claim,
@@ -82,9 +82,13 @@ impl Run {
         if !is_fresh || departures(&located.found) != self.job.departures {
             self.take_stock().await?;
         }
-        let (mut from, mut taken, mut is_trial) = (0, 0, plan.action == Action::Replay);
+        for (node, queue) in located.found {
+            self.queues.insert((node.name, queue.name.clone()), (started, Some(queue)));
+        }
+        let (mut from, mut taken) = (0, 0);
         loop {
             let size = plan.rate.map_or(WINDOW, |rate| (rate as usize / 4).clamp(1, WINDOW));
+            let is_trial = plan.action == Action::Replay && taken < CANARIES;
             let window = self
                 .items(
                     &[ItemState::Pending],
@@ -103,8 +107,7 @@ impl Run {
             if let Some(message) = self.futility(taken > 0 && taken <= CANARIES).await? {
                 return Ok((JobState::Failed, Some(message)));
             }
-            taken += window.len();
-            is_trial &= taken < CANARIES;
+            let has_more = window.len() == WINDOW;
             let mut groups = BTreeMap::<_, Vec<Item>>::new();
             for item in window {
                 groups
@@ -122,8 +125,14 @@ impl Run {
                                 .then(|| "the agent stopped".to_owned()),
                         ));
                     }
-                    let batch = rest.drain(..node.dead_letters.batch_length(&rest)).collect();
+                    let length = node.dead_letters.batch_length(&rest);
+                    let batch = rest.drain(..length).collect();
                     self.batch(&node, batch).await?;
+                    taken += length;
+                    // Calls are rationed, so what would not fill one waits for the next window.
+                    if has_more && rest.len() < length {
+                        break;
+                    }
                 }
             }
         }
@@ -314,14 +323,14 @@ impl Run {
             let targets = loop {
                 let mut targets = Vec::new();
                 for name in deaths.targets() {
-                    targets.extend(
-                        self.queue(
-                            &node,
-                            &name,
-                            if is_trial { Duration::ZERO } else { QUEUE_STATE_AGE },
-                        )
-                        .await?,
-                    );
+                    let known = self.queue(&node, &name, QUEUE_STATE_AGE).await?;
+                    let is_awaited =
+                        is_trial && known.as_ref().is_some_and(|it| it.counters.consumers > 0);
+                    targets.extend(if is_awaited {
+                        self.queue(&node, &name, Duration::ZERO).await?
+                    } else {
+                        known
+                    });
                 }
                 let is_worth_waiting =
                     is_trial && self.job.plan.rate.is_none() && self.claim.stop.borrow().is_none();

@@ -26,6 +26,8 @@ use crate::model::survey::QueueKind;
 use crate::model::{Micros, Survey};
 
 const SETTINGS_MEMORY: Micros = Micros::minutes(30);
+/// A far longer one would make a frame for which newer brokers drop the connection.
+const LONGEST_NAME: usize = 4_096;
 const DROPS: &str = "is on an address whose full policy is DROP, and could discard it";
 const FAILS: &str = "is on an address whose full policy is FAIL: if it fills, the job stops, and the broker may hide \
     the message that it refused until it restarts";
@@ -82,6 +84,9 @@ impl DeadLetters for Undertaker {
     }
 
     async fn queue(&self, name: &str) -> Result<Option<QueueState>, Fault> {
+        if name.len() > LONGEST_NAME {
+            return Ok(None);
+        }
         let found = topology::queue_named(&*self.connection.control()?, name).await;
         let Some(mut queue) = found.map_err(|error| self.fault(&error, "list queues"))? else {
             return Ok(None);
