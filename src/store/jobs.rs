@@ -54,7 +54,7 @@ impl JobStore {
                 (&job.id, job.created_at, job.state.to_string(), serde_json::json!(job.plan).to_string(), job.departures.cast_signed()),
             )?;
             let seq = connection.last_insert_rowid();
-            write_items(connection, seq, items)?;
+            insert_items(connection, seq, items)?;
             forget_old(connection, seq)?;
             entry.insert(connection)
         })
@@ -84,7 +84,7 @@ impl JobStore {
                 "UPDATE rr_job SET archive_bytes = ? WHERE seq = ?",
                 (job.archive_bytes.cast_signed(), job.seq),
             )?;
-            write_items(connection, job.seq, items)
+            update_items(connection, job.seq, items)
         })
     }
 
@@ -130,9 +130,9 @@ impl JobStore {
     }
 }
 
-fn write_items(connection: &Connection, job: i64, items: &[Item]) -> Result<()> {
+fn insert_items(connection: &Connection, job: i64, items: &[Item]) -> Result<()> {
     let mut insert =
-        connection.prepare("INSERT OR REPLACE INTO rr_job_item VALUES (?,?,?,?,?,?,?,?,?,?,?)")?;
+        connection.prepare("INSERT INTO rr_job_item VALUES (?,?,?,?,?,?,?,?,?,?,?)")?;
     for Item {
         position,
         node,
@@ -160,6 +160,25 @@ fn write_items(connection: &Connection, job: i64, items: &[Item]) -> Result<()> 
             deadline,
             is_archived
         ])?;
+    }
+    Ok(())
+}
+
+/// Neighbours mostly share their fate, so each run of them takes one statement.
+fn update_items(connection: &Connection, job: i64, items: &[Item]) -> Result<()> {
+    let mut update = connection.prepare(
+        "UPDATE rr_job_item SET state = ?, reason = ?, archived = ?
+         WHERE job = ? AND position IN (SELECT value FROM json_each(?))",
+    )?;
+    let share_a_fate = |left: &Item, right: &Item| {
+        (left.state, &left.reason, left.is_archived)
+            == (right.state, &right.reason, right.is_archived)
+    };
+    for run in items.chunk_by(share_a_fate) {
+        let positions =
+            serde_json::Value::from_iter(run.iter().map(|item| item.position)).to_string();
+        let Item { state, reason, is_archived, .. } = &run[0];
+        update.execute(params![state.to_string(), reason, is_archived, job, positions])?;
     }
     Ok(())
 }
