@@ -1,4 +1,7 @@
 //! Builds the broker's filters. Names from messages and files stay text in them.
+//!
+//! Each condition comes in parentheses, because the broker's `NOT` binds more tightly than `LIKE`
+//! and `IN`, and a filter that gets this wrong silently matches nothing.
 
 use crate::model::glob::Glob;
 
@@ -11,12 +14,15 @@ pub fn literal(text: &str) -> String {
 
 pub fn is_one_of<'a>(property: &str, names: impl IntoIterator<Item = &'a str>) -> Option<String> {
     let literals: Vec<String> = names.into_iter().map(literal).collect();
-    (!literals.is_empty()).then(|| format!("{property} IN ({})", literals.join(",")))
+    (!literals.is_empty()).then(|| format!("({property} IN ({}))", literals.join(",")))
 }
 
 pub fn matches(property: &str, glob: &Glob) -> String {
     let escaped = glob.pattern().replace('!', "!!").replace('%', "!%").replace('_', "!_");
-    format!("{property} LIKE {} ESCAPE '!'", literal(&escaped.replace('*', "%").replace('?', "_")))
+    format!(
+        "({property} LIKE {} ESCAPE '!')",
+        literal(&escaped.replace('*', "%").replace('?', "_"))
+    )
 }
 
 pub fn is_temporary(property: &str) -> String {
@@ -41,10 +47,10 @@ mod tests {
 
     #[test]
     fn a_name_cannot_end_its_quotes_or_add_a_wildcard() {
-        assert_eq!(is_one_of("a", ["x' OR '1'='1"]).unwrap(), "a IN ('x'' OR ''1''=''1')");
+        assert_eq!(is_one_of("a", ["x' OR '1'='1"]).unwrap(), "(a IN ('x'' OR ''1''=''1'))");
         assert_eq!(
             matches("a", &Glob::new("it's_100%!.*.?")),
-            "a LIKE 'it''s!_100!%!!.%._' ESCAPE '!'"
+            "(a LIKE 'it''s!_100!%!!.%._' ESCAPE '!')"
         );
     }
 }

@@ -125,7 +125,7 @@ mod tests {
             filter(["7 it's", "5 it's", "9 ", "ID:a'b"].into_iter()),
             "(_AMQ_ORIG_QUEUE IS NULL AND (_AMQ_ORIG_MESSAGE_ID=9) \
              OR _AMQ_ORIG_QUEUE = 'it''s' AND (_AMQ_ORIG_MESSAGE_ID=5 OR _AMQ_ORIG_MESSAGE_ID=7) \
-             OR _AMQ_ORIG_MESSAGE_ID IS NULL AND AMQUserID IN ('ID:a''b'))"
+             OR _AMQ_ORIG_MESSAGE_ID IS NULL AND (AMQUserID IN ('ID:a''b')))"
         );
     }
 
