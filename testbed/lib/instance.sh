@@ -61,9 +61,10 @@ XML
 }
 
 broker_xml() {
-  local data redistribution_delay=-1
+  local data redistribution_delay=-1 connection_ttl=-1
   data=$(sed 's/&/\&amp;/g; s/</\&lt;/g' <<<"${store:-data}")
   [[ -z $peer_port ]] || redistribution_delay=0
+  [[ $patient == false ]] || connection_ttl=600000
   cat <<XML
 <configuration xmlns="urn:activemq">
   <core xmlns="urn:activemq:core">
@@ -79,6 +80,7 @@ broker_xml() {
     <max-redelivery-records>1</max-redelivery-records>
     <max-disk-usage>100</max-disk-usage>
     <message-expiry-scan-period>500</message-expiry-scan-period>
+    <connection-ttl-override>$connection_ttl</connection-ttl-override>
     <acceptors>
       $(acceptors)
     </acceptors>

@@ -103,7 +103,8 @@ fn the_same_holds_on_2_57() {
 
 #[test]
 fn a_frozen_reader_costs_a_bounded_disk_and_a_gap_and_no_false_verdict() {
-    let broker = Artemis::start("");
+    // Otherwise a slow machine sees the broker drop the tap's queues before they are full.
+    let broker = Artemis::start("--patient");
     let (agent, mut workload) = (
         Agent::tapping(&[&broker], &route_with_replies("orders", "5s", "replies.*")),
         Workload::on(&broker),
