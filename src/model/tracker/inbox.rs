@@ -47,6 +47,10 @@ impl Inbox {
         self.kind.is_some_and(|kind| kind != ReplyKind::Temporary)
     }
 
+    fn is_pairable(&self) -> bool {
+        !self.requests.is_empty() && !self.anonymous.is_empty()
+    }
+
     fn is_empty(&self) -> bool {
         self.requests.is_empty() && self.anonymous.is_empty()
     }
@@ -55,7 +59,10 @@ impl Inbox {
 #[derive(Debug, Default)]
 pub struct Inboxes {
     by_address: HashMap<Name, Inbox>,
-    with_anonymous: HashSet<Name>,
+    /// Those with both requests and anonymous replies. New evidence can pair these at any time.
+    pairable: HashSet<Name>,
+    /// Those of them with a reply that must not wait for the next pass over all.
+    urgent: HashSet<Name>,
     strays: BTreeSet<StrayKey>,
     /// As `forgot_through`, for the addresses that had no inbox.
     forgot_others_through: Option<Micros>,
@@ -100,6 +107,9 @@ impl Inboxes {
         inbox.requests.insert(request.id);
         inbox.has_hidden_ids |= request.has_hidden_id;
         inbox.has_generated_name |= request.reply_has_generated_name;
+        if inbox.is_pairable() {
+            self.pairable.insert(request.reply_to.address.clone());
+        }
         is_news
     }
 
@@ -113,11 +123,28 @@ impl Inboxes {
     }
 
     pub fn add_anonymous(&mut self, address: &Name, id: FlowId, now: Micros) {
-        let anonymous = &mut self.entry(address, now).anonymous;
-        if anonymous.len() <= MAX_PAIRED_BY_DESTINATION && !anonymous.contains(&id) {
-            anonymous.push(id);
-            self.with_anonymous.insert(address.clone());
+        let inbox = self.entry(address, now);
+        if inbox.anonymous.len() <= MAX_PAIRED_BY_DESTINATION && !inbox.anonymous.contains(&id) {
+            inbox.anonymous.push(id);
         }
+        if inbox.is_pairable() {
+            self.pairable.insert(address.clone());
+        }
+    }
+
+    pub fn pair_soon(&mut self, address: &Name) {
+        if self.pairable.contains(address) {
+            self.urgent.insert(address.clone());
+        }
+    }
+
+    /// The addresses to pair now: the urgent ones, or all. Those that stay pairable must be put back.
+    fn take_pairable(&mut self, all: bool) -> HashSet<Name> {
+        let urgent = std::mem::take(&mut self.urgent);
+        if all {
+            return std::mem::take(&mut self.pairable);
+        }
+        urgent.into_iter().filter(|address| self.pairable.remove(address)).collect()
     }
 
     /// Keeps a reply among the strays for as long as it answers nothing.
@@ -223,26 +250,26 @@ impl Inboxes {
 impl Tracker {
     /// Pairs the replies that have no usable id, each only if one request alone can be waiting.
     pub(super) fn pair_by_destination(&mut self, now: Micros) {
-        if now < self.next_pairing {
-            return;
+        let is_due = now >= self.next_pairing;
+        if is_due {
+            self.next_pairing = now + PAIRING_PERIOD;
         }
-        self.next_pairing = now + PAIRING_PERIOD;
-        for address in std::mem::take(&mut self.inboxes.with_anonymous) {
+        for address in self.inboxes.take_pairable(is_due) {
             let Some(inbox) = self.inboxes.by_address.get_mut(&address) else { continue };
             let replies = &self.ledger.replies;
             // A later sighting may have shown the reply's id.
             inbox
                 .anonymous
                 .retain(|id| replies.get(id).is_some_and(|held| held.reply.keys.is_empty()));
-            if inbox.anonymous.is_empty() {
+            if !inbox.is_pairable() {
                 continue;
             }
+            self.inboxes.pairable.insert(address.clone());
             if inbox.requests.len().max(inbox.anonymous.len()) <= MAX_PAIRED_BY_DESTINATION {
                 let anonymous = inbox.anonymous.clone();
                 let group = self.pair_anonymous(&self.inboxes.requests(&address), anonymous);
                 self.note_pairing(group);
             }
-            self.inboxes.with_anonymous.insert(address);
         }
     }
 
@@ -326,5 +353,26 @@ impl Tracker {
                 .or_insert(inbox.kind.unwrap_or(ReplyKind::Queue));
         }
         Some(interest)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reply_with_no_id_causes_work_only_on_its_own_address_and_only_if_a_request_names_that() {
+        let mut inboxes = Inboxes::default();
+        let [first, second, unnamed] = ["first", "second", "unnamed"].map(Name::from);
+        for (number, address) in [&first, &second].into_iter().enumerate() {
+            inboxes.entry(address, Micros(0)).requests.insert(FlowId(number as u64));
+        }
+        for address in [&first, &second, &unnamed] {
+            inboxes.add_anonymous(address, FlowId(9), Micros(0));
+        }
+        inboxes.pair_soon(&first);
+        inboxes.pair_soon(&unnamed);
+        assert_eq!(Vec::from_iter(inboxes.take_pairable(false)), [first]);
+        assert_eq!(Vec::from_iter(inboxes.take_pairable(true)), [second]);
     }
 }

@@ -343,7 +343,7 @@ impl Tracker {
             let Some(held) = self.ledger.replies.get_mut(&id) else { continue };
             self.inboxes.file(held);
             if held.reply.keys.is_empty() && held.answered.is_empty() {
-                self.next_pairing = Micros::MIN;
+                self.inboxes.pair_soon(&held.reply.address);
             }
             if held.answered.is_empty() || held.progress.reported.is_some() {
                 self.mark(id);
