@@ -133,21 +133,22 @@ fn a_frozen_reader_costs_a_bounded_disk_and_a_gap_and_no_false_verdict() {
         |causes| causes.contains("CAPTURE_INCOMPLETE"),
     );
     agent.wait_for_status("OBSERVING");
-    let flows = agent.wait_for_verdicts("orders", 50);
-    let states = distinct(&flows, "state");
-    assert!(
-        states.split(' ').all(|state| ["COMPLETED", "UNKNOWN", "ORPHANED_REPLY"].contains(&state)),
-        "{states}"
-    );
-    assert!(!distinct(&flows, "reason").contains("NO_SUCH_REQUEST"));
     assert_nothing_was_buried(&mut workload);
     until(|| large_files(&broker), |count| *count == 0);
 
+    let answered: Vec<_> = workload.fates().iter().map(|fate| fate["messageId"].clone()).collect();
     workload.run("stop name=r\nresponder name=deaf queue=orders mode=ignore");
     let is_proven =
         |flows: &Vec<serde_json::Value>| flows.iter().any(|flow| flow["state"] == "TIMED_OUT");
     workload.run("send caller=core queue=orders count=1000 rate=2 background=true");
     until(|| agent.flows("orders"), is_proven);
+
+    // All of these were answered. After a long freeze the agent has reconnected, and saw none.
+    let mut earlier = agent.flows("orders");
+    earlier.retain(|flow| answered.contains(&flow["request_message_id"]));
+    let states = distinct(&earlier, "state");
+    assert!(states.split(' ').all(|state| ["COMPLETED", "UNKNOWN"].contains(&state)), "{states}");
+    assert!(!distinct(&agent.flows("orders"), "reason").contains("NO_SUCH_REQUEST"));
 }
 
 #[test]
