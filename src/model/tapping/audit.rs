@@ -124,6 +124,10 @@ impl Auditor {
         let (Some(from), Some(through), true) =
             (times.0, times.1, surveys().all(|it| it.is_exhaustive))
         else {
+            // A later round can make up for this one only by comparing with an earlier one.
+            if let (None, (Some(from), Some(through))) = (&self.last, times) {
+                return vec![self.add_failure([before, after], from, through)];
+            }
             before.merge(after);
             self.carried = before;
             return Vec::new();

@@ -234,3 +234,18 @@ proptest! {
         prop_assert!(misses.iter().all(|miss| gaps.covers(*miss) || !bench.complete.covers(*miss)));
     }
 }
+
+#[test]
+fn a_partial_listing_is_a_gap_only_while_there_is_no_earlier_one_to_compare_with() {
+    let partial = |time| vec![Survey { is_exhaustive: false, ..survey(time, &[]) }];
+    let mut bench = Bench::tapped();
+    bench.round_of(partial(0), 0, 0);
+    bench.round(1_000, 5, 0, 0);
+    let (address, gap) = bench.gaps.pop().unwrap();
+    assert!(address.is_none() && gap.contains(at(0)) && gap.contains(at(1_000)), "{gap:?}");
+
+    bench.gaps.clear();
+    bench.round_of(partial(2_000), 2, 0);
+    bench.round(3_000, 7, 0, 0);
+    assert_eq!(bench.gaps, []);
+}
