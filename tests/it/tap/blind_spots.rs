@@ -38,6 +38,10 @@ fn replies_that_escape_the_tap_give_unknown_and_a_gap(broker: &Artemis) {
         ]),
     );
     let agent = Agent::tapping(&[broker], &route_with_replies("escape.*", "2s", "escaped.*d"));
+    let gaps =
+        || distinct(&agent.sql("SELECT * FROM coverage_gaps WHERE address NOT NULL"), "address");
+    // This one needs no traffic, and shows that the counters are being compared.
+    until(gaps, |addresses| addresses == "escaped.diverted");
     workload.run("send caller=qualified queue=escape.qualified count=5\nsend caller=diverted queue=escape.diverted count=5");
     let flows = agent.wait_for_verdicts("escape.*", 10);
     // A sample may catch a reply in passing.
@@ -47,15 +51,15 @@ fn replies_that_escape_the_tap_give_unknown_and_a_gap(broker: &Artemis) {
         (distinct(&unanswered, "state"), distinct(&unanswered, "reason")),
         ("UNKNOWN".into(), "CAPTURE_INCOMPLETE".into())
     );
-    assert_eq!(
-        distinct(&agent.sql("SELECT * FROM coverage_gaps"), "address"),
-        "escaped.diverted escaped.qualified"
-    );
-    assert!(
-        agent
-            .metrics()
-            .contains("brokerscope_dropped_total{stage=\"tap\",reason=\"not_copied\"} 5")
-    );
+    if broker.is_2_57() {
+        // Here diverts also copy what is sent to a fully qualified name.
+        assert_eq!(gaps(), "escaped.diverted");
+        assert_eq!(distinct(&agent.flows("escape.qualified"), "state"), "COMPLETED");
+    } else {
+        assert_eq!(gaps(), "escaped.diverted escaped.qualified");
+        let missed = "brokerscope_dropped_total{stage=\"tap\",reason=\"not_copied\"} 5";
+        assert!(agent.metrics().contains(missed));
+    }
 }
 
 fn a_reply_address_is_learnt_and_the_time_before_that_is_no_failure(broker: &Artemis) {
