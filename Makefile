@@ -16,7 +16,7 @@ test:
 
 test-all: test
 	@testbed/setup artemis-2.57 jaeger
-	cargo test --locked --features slow-tests --test it -- --test-threads=$(TEST_THREADS) 2_57 jaeger::
+	cargo test --locked --features broker-tests --test it -- --test-threads=$(TEST_THREADS) --ignored
 	$(MAKE) test-install
 
 test-install:

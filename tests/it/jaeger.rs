@@ -10,6 +10,7 @@ use crate::support::workload::Workload;
 use crate::support::{Process, free_port, testbed, until};
 
 #[test]
+#[ignore = "slow to set up: make test-all"]
 fn spans_are_read_back_over_both_protocols() {
     let [grpc, http, query_grpc, query] = [(); 4].map(|()| free_port());
     let broker = Artemis::shared();

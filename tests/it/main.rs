@@ -1,4 +1,4 @@
-//! The agent as its users meet it: a real process and, behind the features, real brokers.
+//! The agent as its users meet it: a real process and, behind a feature, real brokers.
 
 mod startup;
 // Which helpers are used depends on the features.
@@ -16,6 +16,8 @@ mod doctor;
 #[cfg(feature = "broker-tests")]
 mod export;
 #[cfg(feature = "broker-tests")]
+mod jaeger;
+#[cfg(feature = "broker-tests")]
 mod outages;
 #[cfg(feature = "broker-tests")]
 mod repair;
@@ -23,6 +25,3 @@ mod repair;
 mod sampling;
 #[cfg(feature = "broker-tests")]
 mod tap;
-
-#[cfg(feature = "slow-tests")]
-mod jaeger;

@@ -15,16 +15,19 @@ use std::time::{Duration, Instant};
 
 const PATIENCE: Duration = Duration::from_secs(90);
 
-/// Declares tests that run against each broker version that the features provide.
+/// Declares tests that run against each broker version.
 #[macro_export]
 macro_rules! on_each_version {
     ($($test:ident),* $(,)?) => {
         mod on_2_40 {
             $(#[test] fn $test() { super::$test($crate::support::artemis::Artemis::shared()) })*
         }
-        #[cfg(feature = "slow-tests")]
         mod on_2_57 {
-            $(#[test] fn $test() { super::$test($crate::support::artemis::Artemis::shared_2_57()) })*
+            $(
+                #[test]
+                #[ignore = "slow to set up: make test-all"]
+                fn $test() { super::$test($crate::support::artemis::Artemis::shared_2_57()) }
+            )*
         }
     };
 }

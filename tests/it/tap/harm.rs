@@ -95,8 +95,8 @@ fn applications_are_unharmed_by_kills_and_restarts_and_nothing_is_left() {
     survives_kills_and_restarts(Artemis::start(""));
 }
 
-#[cfg(feature = "slow-tests")]
 #[test]
+#[ignore = "slow to set up: make test-all"]
 fn the_same_holds_on_2_57() {
     survives_kills_and_restarts(Artemis::start("--version 2.57"));
 }
