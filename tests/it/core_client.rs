@@ -10,7 +10,8 @@ use crate::support::workload::Workload;
 
 crate::on_each_version!(
     large_and_compressed_bodies_arrive_whole,
-    a_browse_finds_the_exact_end_of_a_paged_queue
+    a_browse_finds_the_exact_end_of_a_paged_queue,
+    scans_that_share_a_connection_each_read_the_whole_queue
 );
 
 pub fn with_session(
@@ -79,5 +80,23 @@ fn a_browse_finds_the_exact_end_of_a_paged_queue(broker: &Artemis) {
             [(1_500, true), (200, false)]
         );
         assert!(session.browse("no such queue", 1).await.unwrap_err().has_code(100));
+    });
+}
+
+/// While one fills the socket, the broker gives the others a pass with nothing in it.
+fn scans_that_share_a_connection_each_read_the_whole_queue(broker: &Artemis) {
+    const COUNT: usize = 300;
+    Workload::on(broker).run(&format!("fill queue=crowded count={COUNT} size=20000"));
+    with_session(broker, "observer", false, async |session| {
+        let scan = async || {
+            let mut seen = 0;
+            let visit = |_| {
+                seen += 1;
+                std::ops::ControlFlow::Continue(())
+            };
+            session.scan("crowded", None, visit).await.unwrap();
+            seen
+        };
+        assert_eq!(futures_util::future::join_all([(); 16].map(|()| scan())).await, [COUNT; 16]);
     });
 }

@@ -28,6 +28,8 @@ const WINDOW: usize = 1 << 20;
 const RING_SIZE: usize = 10_000;
 /// A delivery pass that brings fewer than this was not cut short by credit or by the socket.
 const QUIET_PASS: usize = 200;
+/// After this many passes that other traffic may have cut short, the rest waits for the next round.
+const MAX_CROWDED_PASSES: usize = 16;
 /// Keeps a filter well within the 128 KiB that newer brokers allow a frame.
 const MAX_FILTER_CHARACTERS: usize = 24_000;
 const ADDRESS: &str = "_AMQ_Address";
@@ -140,22 +142,26 @@ struct Feed {
 impl Feed {
     /// Reads until nothing more waits on the broker. Returns false if some may have been discarded.
     async fn catch_up(&mut self, notifications: &mut Vec<Notification>) -> core::Result<bool> {
-        let mut total = 0;
-        while total < RING_SIZE {
+        let (mut total, mut crowded_passes) = (0, 0);
+        while total < RING_SIZE && crowded_passes < MAX_CROWDED_PASSES {
             let (asked_at, mut in_pass) = (clock::now(), 0);
             self.consumer.request_marker();
-            while let Received::Message(arrival) = self.consumer.next_in_time().await? {
-                notifications.extend(self.decode(&arrival));
+            let was_crowded = loop {
+                match self.consumer.next_in_time().await? {
+                    Received::Message(arrival) => notifications.extend(self.decode(&arrival)),
+                    Received::Marker { was_crowded } => break was_crowded,
+                }
                 in_pass += 1;
-            }
+            };
             self.consumer.settle();
-            if in_pass < QUIET_PASS {
+            if in_pass < QUIET_PASS && !was_crowded {
                 self.caught_up_to = asked_at;
                 return Ok(true);
             }
             total += in_pass;
+            crowded_passes += usize::from(was_crowded);
         }
-        Ok(false)
+        Ok(total < RING_SIZE)
     }
 
     fn decode(&self, arrival: &Arrival) -> Option<Notification> {

@@ -34,6 +34,8 @@ pub struct Delivery {
     pub part: Part,
     pub cost: usize,
     pub arrived_at: Micros,
+    /// What [`Client::received`] was just before it.
+    pub offset: u64,
 }
 
 /// A consumer's end of the connection.
@@ -64,6 +66,7 @@ struct Waiters {
     answers: HashMap<i64, VecDeque<oneshot::Sender<Result<()>>>>,
     consumers: HashMap<i64, (mpsc::UnboundedSender<Delivery>, Arc<AtomicUsize>)>,
     next_id: i64,
+    received: u64,
 }
 
 #[derive(Debug, Default)]
@@ -158,6 +161,8 @@ impl Client {
     }
 
     fn dispatch(&self, frame: Frame, arrived_at: Micros, waiters: &mut Waiters) -> Result<()> {
+        let offset = waiters.received;
+        waiters.received += frame.size as u64;
         match frame.packet {
             Incoming::Disconnect => return Err(CoreError::ShuttingDown),
             Incoming::Answer(answer) => {
@@ -175,7 +180,7 @@ impl Client {
                     *bytes = Bytes::new();
                 }
                 let Some((inbox, unread)) = waiters.consumers.get(&consumer) else { return Ok(()) };
-                let delivery = Delivery { part, cost: frame.size, arrived_at };
+                let delivery = Delivery { part, cost: frame.size, arrived_at, offset };
                 if unread.fetch_add(delivery.held_size(), Ordering::Relaxed) > MAX_UNREAD {
                     return Err(CoreError::Malformed("far more than it had credit for"));
                 }
@@ -243,6 +248,11 @@ impl Client {
         let mut waiters = lock(&self.0.waiters);
         waiters.next_id += 1;
         waiters.next_id
+    }
+
+    /// The bytes of all frames so far.
+    pub fn received(&self) -> u64 {
+        lock(&self.0.waiters).received
     }
 
     pub fn open_inbox(&self, consumer: i64) -> Inbox {

@@ -9,6 +9,10 @@ use super::session::{FIRST_CONSUMER_ID, Session};
 use super::{CoreError, Result};
 use crate::model::Micros;
 
+/// The broker delivers nothing while its socket is full, which lasts until under 32 KiB wait. Its
+/// own overhead for small frames can be half of that.
+const CROWDING_BYTES: u64 = 16 << 10;
+
 #[derive(Debug)]
 pub struct Arrival {
     pub message: Message,
@@ -21,7 +25,10 @@ pub struct Arrival {
 pub enum Received {
     Message(Arrival),
     /// The broker has made a delivery pass since [`Consumer::request_marker`].
-    Marker,
+    Marker {
+        /// Other traffic on the connection may have cut the pass short, even to nothing.
+        was_crowded: bool,
+    },
 }
 
 #[derive(Debug)]
@@ -44,6 +51,8 @@ pub struct Consumer {
     unacknowledged: Option<i64>,
     large: Option<LargeMessage>,
     markers_due: usize,
+    /// The offset that the next frame would have if only ours had come since the last marker request.
+    offset_if_alone: u64,
 }
 
 impl Consumer {
@@ -59,6 +68,7 @@ impl Consumer {
             unacknowledged: None,
             large: None,
             markers_due: 0,
+            offset_if_alone: 0,
         }
     }
 
@@ -103,6 +113,7 @@ impl Consumer {
 
     pub fn request_marker(&mut self) {
         self.markers_due += 1;
+        self.offset_if_alone = self.session.client().received();
         self.session.tell(Outgoing::ForceDelivery { consumer: self.id, sequence: 0 });
     }
 
@@ -144,13 +155,16 @@ impl Consumer {
 
     fn accept(&mut self, delivery: Delivery) -> Result<Option<Received>> {
         self.inbox.mark_read(&delivery);
-        let Delivery { part, cost, arrived_at: at } = delivery;
+        let Delivery { part, cost, arrived_at: at, offset } = delivery;
+        let crowding = offset.checked_sub(self.offset_if_alone);
+        self.offset_if_alone += crowding.map_or(0, |_| cost as u64);
         let with_bodies = self.session.wants_bodies();
         let to_hand_over = match part {
             Part::ConsumerClosed => return Err(CoreError::ConsumerClosed),
             Part::Whole(message) if self.markers_due > 0 && is_marker(&message) => {
                 self.markers_due -= 1;
-                return Ok(Some(Received::Marker));
+                let was_crowded = crowding.is_none_or(|bytes| bytes >= CROWDING_BYTES);
+                return Ok(Some(Received::Marker { was_crowded }));
             }
             Part::Whole(message) => {
                 self.unacknowledged = Some(message.headers()?.message_id);

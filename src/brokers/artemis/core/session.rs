@@ -115,22 +115,28 @@ impl Session {
         browser.attach(queue, filter, true).await?;
         let (mut credit, mut spent) = (pass, 0);
         // No packet announces the end. A marker also comes when a pass stops for another reason,
-        // so the end is a pass that had credit and delivered nothing.
+        // so the end is a pass that had credit and room on the socket, and delivered nothing.
         while pass > 0
             && (spent < most_bytes || (self.wants_bodies() && browser.is_within_large_message()))
         {
             browser.grant(credit);
             browser.request_marker();
-            while let Received::Message(arrival) = browser.next_in_time().await? {
-                if visit(arrival).is_break() {
-                    return Ok(false);
+            let was_crowded = loop {
+                match browser.next_in_time().await? {
+                    Received::Message(arrival) => {
+                        if visit(arrival).is_break() {
+                            return Ok(false);
+                        }
+                    }
+                    Received::Marker { was_crowded } => break was_crowded,
                 }
-            }
+            };
             credit = browser.take_spent();
-            if credit == 0 && !browser.is_within_large_message() {
+            if credit == 0 && !was_crowded && !browser.is_within_large_message() {
                 return Ok(true);
             }
-            spent = spent.saturating_add(credit);
+            // An empty pass counts as a full one, so that a crowded browse ends.
+            spent = spent.saturating_add(if credit == 0 { BROWSE_PASS_BYTES } else { credit });
         }
         Ok(false)
     }
