@@ -110,13 +110,16 @@ fn a_hung_responder_times_out(broker: &Artemis) {
 
 fn a_responder_that_dies_drops_its_requests(broker: &Artemis) {
     let (agent, mut workload) =
-        (Agent::observing(broker, &route("dropped", "6s")), Workload::on(broker));
+        (Agent::observing(broker, &route("dropped", "15s")), Workload::on(broker));
     workload.run("responder name=r queue=dropped mode=hang");
+    // Connecting can take seconds, which must not count against the first request's deadline.
     for protocol in broker.protocols() {
         workload.run(&format!(
-            "caller name={protocol} protocol={protocol} reply=queue:dropped.replies
-            send caller={protocol} queue=dropped"
+            "caller name={protocol} protocol={protocol} reply=queue:dropped.replies"
         ));
+    }
+    for protocol in broker.protocols() {
+        workload.run(&format!("send caller={protocol} queue=dropped"));
     }
     // Seen first in a listing and then by a browser, and still one flow each.
     let count = broker.protocols().len();
