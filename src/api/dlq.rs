@@ -94,5 +94,7 @@ pub async fn groups(
     let mut groups: Vec<Group> = groups.collect();
     groups.sort_by_key(|group| std::cmp::Reverse(group.count));
     let is_whole = found.iter().all(|(_, queue)| queue.counters.waiting() == queue.counters.depth);
-    Ok(Json(Groups { groups, exact: faults.is_empty() && is_whole }))
+    let depth: u64 = found.iter().map(|(_, queue)| queue.counters.depth).sum();
+    let saw_all = groups.iter().map(|group| group.count).sum::<u64>() >= depth;
+    Ok(Json(Groups { groups, exact: faults.is_empty() && is_whole && saw_all }))
 }

@@ -113,9 +113,10 @@ impl Session {
     ) -> Result<bool> {
         let mut browser = Consumer::new(self, None);
         browser.attach(queue, filter, true).await?;
-        let (mut credit, mut spent) = (pass, 0);
+        let (mut credit, mut spent, mut was_empty, mut has_enough) = (pass, 0, false, false);
         // No packet announces the end. A marker also comes when a pass stops for another reason,
-        // so the end is a pass that had credit and room on the socket, and delivered nothing.
+        // so the end is a pass that had credit and room on the socket, and delivered nothing. It takes
+        // two in a row, as the broker can learn late that the socket has room again.
         while pass > 0
             && (spent < most_bytes || (self.wants_bodies() && browser.is_within_large_message()))
         {
@@ -124,7 +125,10 @@ impl Session {
             let was_crowded = loop {
                 match browser.next_in_time().await? {
                     Received::Message(arrival) => {
-                        if visit(arrival).is_break() {
+                        has_enough = has_enough || visit(arrival).is_break();
+                        // Closing during a pass logs an error on the broker. A filtered pass is
+                        // not waited for, because it can go through the rest of the queue.
+                        if has_enough && filter.is_some() {
                             return Ok(false);
                         }
                     }
@@ -132,9 +136,11 @@ impl Session {
                 }
             };
             credit = browser.take_spent();
-            if credit == 0 && !was_crowded && !browser.is_within_large_message() {
-                return Ok(true);
+            let is_empty = credit == 0 && !was_crowded && !browser.is_within_large_message();
+            if has_enough || (is_empty && was_empty) {
+                return Ok(!has_enough);
             }
+            was_empty = is_empty;
             // An empty pass counts as a full one, so that a crowded browse ends.
             spent = spent.saturating_add(if credit == 0 { BROWSE_PASS_BYTES } else { credit });
         }
