@@ -25,12 +25,25 @@ publish() {
 
 make_server_certificate() {
   [[ ! -f ca.pem ]] || return 0
-  rm -rf tls client.pem client.key
+  rm -rf tls {client,server}.{pem,key}
   mkdir tls
   make_key ca "testbed CA" -ext bc:critical=ca:true -ext ku:critical=keyCertSign
   # rustls refuses a server certificate that is itself a CA.
   make_key server localhost -signer ca -ext san=dns:localhost,ip:127.0.0.1 -ext eku=serverAuth
   publish ca
+}
+
+# export_key ALIAS
+export_key() {
+  java -XX:TieredStopAtLevel=1 "${testbed:?}/java/tls/ExportKey.java" \
+    tls/keys.p12 "$STORE_PASSWORD" "$1" >"$1.key"
+}
+
+# For a server that cannot read a key store.
+export_server_certificate() {
+  [[ ! -f server.pem ]] || return 0
+  export_key server
+  publish server
 }
 
 make_client_certificate() {
@@ -39,7 +52,6 @@ make_client_certificate() {
   (in_store tls/keys.p12 -delete -alias client) 2>/dev/null || true
   make_key client client -signer ca -ext eku=clientAuth
   in_store tls/trust.p12 -importcert -noprompt -alias ca -file ca.pem
-  java -XX:TieredStopAtLevel=1 "${testbed:?}/java/tls/ExportKey.java" \
-    tls/keys.p12 "$STORE_PASSWORD" client >client.key
+  export_key client
   publish client
 }

@@ -5,7 +5,7 @@ testbed=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${BROKERSCOPE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/brokerscope}
 [[ $cache == /* ]] || cache=$PWD/$cache
 
-readonly ARTEMIS_VERSION=2.40.0 JAEGER_VERSION=1.75.0
+readonly ARTEMIS_VERSION=2.40.0 RABBITMQ_VERSION=4.2.5 JAEGER_VERSION=1.75.0
 
 die() {
   echo "${0##*/}: $*" >&2
@@ -19,9 +19,29 @@ fingerprint() {
 }
 
 artemis_home() { echo "$cache/artemis-$ARTEMIS_VERSION"; }
-workload_classes() { echo "$cache/workload-$(fingerprint "$testbed"/java/workload/*.java)"; }
+workload_classes() { echo "$cache/workload-$(fingerprint "$testbed"/java/{common,workload}/*.java)"; }
 embedded_home() { echo "$cache/artemis-2.57-$(fingerprint "$testbed"/java/embedded/{*.java,pom.xml})"; }
+rabbitmq_home() { echo "$cache/rabbitmq-$RABBITMQ_VERSION"; }
+rabbitmq_clients() { echo "$cache/rabbitmq-clients-$(fingerprint "$testbed/java/rabbitmq/pom.xml")"; }
+rabbitmq_workload_classes() {
+  echo "$cache/rabbitmq-workload-$(fingerprint "$testbed"/java/{common,rabbitmq}/*)"
+}
 jaeger_home() { echo "$cache/jaeger-$JAEGER_VERSION"; }
+
+# Prints the folder of RabbitMQ's own scripts, or fails. What Linux packages put on the PATH are
+# wrappers that switch to the service's user.
+rabbitmq_scripts() {
+  local server
+  if [[ -f $(rabbitmq_home)/whole ]]; then
+    echo "$(rabbitmq_home)/lib/rabbitmq/sbin"
+  elif [[ -x /usr/lib/rabbitmq/bin/rabbitmq-server ]]; then
+    echo /usr/lib/rabbitmq/bin
+  else
+    server=$(command -v rabbitmq-server) && dirname "$server"
+  fi
+}
+
+find_haproxy() { PATH=$PATH:/usr/sbin command -v haproxy; }
 
 # check_port OPTION VALUE
 check_port() {
@@ -30,14 +50,19 @@ check_port() {
   fi
 }
 
+# signal_at_eof SIGNAL: this process gets SIGNAL when its standard input ends. Keeps descriptor 9.
+signal_at_eof() {
+  exec 8<&0
+  exec 9> >(exec "$testbed/lib/lifeline" $$ "$1" >/dev/null 2>&1)
+  exec 8<&- </dev/null
+}
+
 # serve UNTIL_EOF COMMAND...: becomes COMMAND, so that the caller's child is the server itself.
 serve() {
   local until_eof=$1
   shift
   if $until_eof; then
-    exec 8<&0
-    exec 9> >(exec "$testbed/lib/lifeline" $$ >/dev/null 2>&1)
-    exec 8<&- </dev/null
+    signal_at_eof KILL
   fi
   exec "$@"
 }

@@ -5,7 +5,6 @@ import java.util.Collections;
 import java.util.Enumeration;
 import java.util.List;
 import java.util.Map;
-import java.util.zip.CRC32;
 import javax.jms.BytesMessage;
 import javax.jms.Connection;
 import javax.jms.JMSException;
@@ -85,7 +84,7 @@ final class Contents {
     Map<String, Object> properties = Json.object();
     for (Object name : Collections.list((Enumeration<?>) message.getPropertyNames())) {
       Object value = message.getObjectProperty((String) name);
-      String text = value instanceof byte[] raw ? checksum(raw) : String.valueOf(value);
+      String text = value instanceof byte[] raw ? Bytes.checksum(raw) : String.valueOf(value);
       properties.put(
           (String) name, value == null ? null : value.getClass().getSimpleName() + " " + text);
     }
@@ -93,15 +92,9 @@ final class Contents {
     if (message instanceof BytesMessage bytes) {
       byte[] raw = new byte[(int) bytes.getBodyLength()];
       bytes.readBytes(raw);
-      body = checksum(raw);
+      body = Bytes.checksum(raw);
     }
     return Json.object(
         "messageId", message.getJMSMessageID(), "body", body, "properties", properties);
-  }
-
-  private static String checksum(byte[] bytes) {
-    CRC32 crc = new CRC32();
-    crc.update(bytes);
-    return bytes.length + " bytes, CRC " + crc.getValue();
   }
 }

@@ -6,13 +6,6 @@ import java.util.concurrent.TimeUnit;
 
 /** What really happened to one request. */
 final class Request {
-  enum Fate {
-    PENDING,
-    ANSWERED,
-    LATE,
-    UNANSWERED
-  }
-
   final Caller caller;
 
   /** True if the reply came in time, false at the timeout. */
@@ -69,13 +62,7 @@ final class Request {
   }
 
   synchronized Fate fate() {
-    if (!settled.isDone()) {
-      return Fate.PENDING;
-    }
-    if (settled.join()) {
-      return Fate.ANSWERED;
-    }
-    return answeredAt() == null ? Fate.UNANSWERED : Fate.LATE;
+    return Fate.of(settled, answeredAt() != null);
   }
 
   synchronized Map<String, Object> row() {

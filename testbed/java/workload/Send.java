@@ -33,7 +33,7 @@ final class Send {
     requests = new Requests(command, caller.endpoint.protocol());
     queue = command.text("queue");
     count = command.number("count", 1, 0);
-    nanosApart = command.has("rate") ? 1e9 / rate(command.text("rate")) : 0;
+    nanosApart = command.nanosApart();
     window = new Semaphore(command.integer("window", Integer.MAX_VALUE, 1));
     timeout = command.number("timeout", 30_000, 1);
     ttl = command.number("ttl", 0, 0);
@@ -118,11 +118,5 @@ final class Send {
       request.settled.complete(false);
       throw e;
     }
-  }
-
-  private static double rate(String text) {
-    boolean valid = text.matches("[0-9]+(\\.[0-9]+)?") && Double.parseDouble(text) > 0;
-    Command.require(valid, "rate must be a positive number");
-    return Double.parseDouble(text);
   }
 }

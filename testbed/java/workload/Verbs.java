@@ -33,7 +33,6 @@ final class Verbs {
         ledger.clear();
         yield Map.of();
       }
-      case "pause" -> pause(command.allowing("ms"));
       case "reply" ->
           Queues.reply(command.allowing("queue correlation count protocol port"), endpoint);
       case "queue" ->
@@ -100,18 +99,7 @@ final class Verbs {
     if (!command.flag("summary", false)) {
       return Json.object("requests", requests.stream().map(Request::row).toList());
     }
-    List<Request.Fate> fates = requests.stream().map(Request::fate).toList();
-    Map<String, Object> counts = Json.object();
-    for (Request.Fate fate : Request.Fate.values()) {
-      counts.put(fate.name(), fates.stream().filter(fate::equals).count());
-    }
-    return counts;
-  }
-
-  private static Map<String, Object> pause(Command command) throws InterruptedException {
-    Command.require(command.has("ms"), "pause needs ms=");
-    Thread.sleep(command.number("ms", 0, 0));
-    return Map.of();
+    return Fate.count(requests.stream().map(Request::fate).toList());
   }
 
   private void start(Client client) throws Exception {

@@ -22,11 +22,14 @@ record Command(String verb, Map<String, String> values) {
     for (int i = 1; i < words.length; i++) {
       String[] pair = words[i].split("=", 2);
       require(pair.length == 2, "expected key=value, found " + words[i]);
-      // URLDecoder reads forms, where a plus is a space.
-      String value = URLDecoder.decode(pair[1].replace("+", "%2B"), UTF_8);
-      require(values.put(pair[0], value) == null, pair[0] + " is given twice");
+      require(values.put(pair[0], decode(pair[1])) == null, pair[0] + " is given twice");
     }
     return new Command(words[0], values);
+  }
+
+  static String decode(String text) {
+    // URLDecoder reads forms, where a plus is a space.
+    return URLDecoder.decode(text.replace("+", "%2B"), UTF_8);
   }
 
   static void require(boolean condition, String complaint) {
@@ -71,6 +74,17 @@ record Command(String verb, Map<String, String> values) {
     long number = number(key, fallback, least);
     require(number <= Integer.MAX_VALUE, key + " is too large");
     return (int) number;
+  }
+
+  /** The time from one message to the next at {@code rate} a second; zero without that key. */
+  double nanosApart() {
+    if (!has("rate")) {
+      return 0;
+    }
+    String rate = text("rate");
+    boolean valid = rate.matches("[0-9]+(\\.[0-9]+)?") && Double.parseDouble(rate) > 0;
+    require(valid, "rate must be a positive number");
+    return 1e9 / Double.parseDouble(rate);
   }
 
   boolean flag(String key, boolean fallback) {

@@ -1,0 +1,85 @@
+package workload;
+
+import java.util.concurrent.TimeUnit;
+
+/** Takes the replies to its requests, and knows what is still open. */
+final class Caller extends Party {
+  static final String KEYS = "name protocol port reply reply-to consume";
+
+  final boolean consumes;
+  private final Command.Choice reply;
+  private final Ledger ledger;
+  private String replyTo;
+  // Requests that are not settled, and sends that are running.
+  private long open;
+  private Exception failure;
+
+  Caller(Command command, Endpoint endpoint, Ledger ledger) {
+    super(command, endpoint);
+    this.ledger = ledger;
+    Command.require(command.has("reply"), "caller needs reply=");
+    reply = command.choice("reply", "exclusive", "direct", "queue:NAME");
+    consumes = command.flag("consume", true);
+    replyTo = command.text("reply-to", null);
+    Command.require(
+        !reply.is("direct") || consumes && !command.text("protocol", "").equals("amqp10"),
+        "reply=direct needs amqp091 and a consumer");
+  }
+
+  @Override
+  void listen() throws Exception {
+    String queue =
+        switch (reply.kind()) {
+          case "exclusive" -> link.declareExclusiveQueue();
+          case "direct" -> Amqp091Link.DIRECT_REPLY_TO;
+          default -> reply.argument();
+        };
+    replyTo = replyTo == null ? queue : replyTo;
+    if (consumes) {
+      consume(queue, 0);
+    }
+  }
+
+  @Override
+  void receive(Link.Delivery delivery) throws Exception {
+    delivery.ack().run();
+    ledger.answer(delivery.letter().sequence(), replyTo, true);
+  }
+
+  String replyTo() {
+    return replyTo;
+  }
+
+  synchronized void opened() {
+    open++;
+  }
+
+  synchronized void closed() {
+    if (--open == 0) {
+      notifyAll();
+    }
+  }
+
+  /** Keeps the failure of a background send for the next {@code await}. */
+  synchronized void failed(Exception cause) {
+    failure = cause;
+    notifyAll();
+  }
+
+  synchronized void await(long withinMs) throws InterruptedException {
+    long deadline = System.nanoTime() + TimeUnit.MILLISECONDS.toNanos(withinMs);
+    while (failure == null && open > 0) {
+      long left = deadline - System.nanoTime();
+      if (left <= 0) {
+        throw new IllegalStateException(
+            "after %d ms: %d requests or sends are open".formatted(withinMs, open));
+      }
+      TimeUnit.NANOSECONDS.timedWait(this, left);
+    }
+    Exception cause = failure;
+    failure = null;
+    if (cause != null) {
+      throw new IllegalStateException("a background send failed", cause);
+    }
+  }
+}

@@ -1,0 +1,76 @@
+# shellcheck shell=bash
+# Starts and watches the processes of `rabbitmq`, whose DIR is the working directory.
+# shellcheck disable=SC2154  # That script sets the variables.
+
+# Gives the nodes and the command-line tools a port mapper and a cookie of their own.
+enter_erlang() {
+  scripts=$(rabbitmq_scripts)
+  PATH=$(rabbitmq_home)/bin:$PATH
+  export HOME=$PWD LC_ALL=C.UTF-8 ERL_CRASH_DUMP_SECONDS=0 RABBITMQ_CONF_ENV_FILE=$PWD/none
+  export ERL_EPMD_ADDRESS=127.0.0.1 ERL_EPMD_PORT=$((port + 40))
+  export RABBITMQ_CTL_DIST_PORT_MIN=$((port + 41)) RABBITMQ_CTL_DIST_PORT_MAX=$((port + 49))
+  # Otherwise Erlang starts a port mapper that outlives everything.
+  export ERL_AFLAGS='-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}'
+  # Stream replication has no setting for its address. The bytes spell "lo".
+  [[ $OSTYPE != linux* ]] ||
+    ERL_AFLAGS+=' -kernel inet_default_listen_options [{bind_to_device,<<108,111>>}]'
+}
+
+listening() { (exec 3<>"/dev/tcp/127.0.0.1/$1") 2>/dev/null; }
+
+# alive NAME. A process whose starter has gone may stay a zombie, if nothing adopts and reaps it.
+alive() {
+  local pid
+  { read -r pid <"run/$1.pid" && kill -0 "$pid"; } 2>/dev/null &&
+    ! grep -qs '^State:.Z' "/proc/$pid/status"
+}
+
+# start NAME COMMAND...: in a process group of its own, out of the reach of Ctrl-C.
+start() {
+  set -m
+  "$testbed/lib/tethered" run/tether "${@:2}" </dev/null >"$1.log" 2>&1 &
+  set +m
+  echo "$!" >"run/$1.pid"
+  disown
+}
+
+# await NAME CHECK...
+await() {
+  local deadline=$((SECONDS + 180))
+  until "${@:2}"; do
+    if ! alive "$1" || ((SECONDS > deadline)); then
+      tail -n 20 "$1.log" >&2
+      die "$1 did not start"
+    fi
+    sleep 0.1
+  done
+}
+
+await_end() {
+  while alive "$1"; do sleep 0.05; done
+}
+
+# start_node N
+start_node() {
+  local home=$PWD/node$1
+  : >"node$1.log"
+  # ALLOW_INPUT makes the script become the VM instead of its parent. Schedulers that are neither
+  # pinned nor spinning let several nodes share few cores.
+  start "node$1" env RABBITMQ_ALLOW_INPUT=true RABBITMQ_NODENAME="rabbit$1@localhost" \
+    RABBITMQ_SCHEDULER_BIND_TYPE=u RABBITMQ_SCHEDULER_BUSY_WAIT_THRESHOLD=none \
+    RABBITMQ_DIST_PORT=$((port + DISTRIBUTION + $1)) RABBITMQ_CONFIG_FILE="$home/rabbitmq.conf" \
+    RABBITMQ_ADVANCED_CONFIG_FILE="$home/advanced.config" \
+    RABBITMQ_ENABLED_PLUGINS_FILE="$home/enabled_plugins" \
+    RABBITMQ_MNESIA_BASE="$home/data" RABBITMQ_LOG_BASE="$home/log" \
+    "$scripts/rabbitmq-server" -noinput
+}
+
+# serves N
+serves() {
+  grep -q 'completed with' "node$1.log" && listening $((port + AMQP + $1))
+}
+
+# runs N. The port shows that the pid is not a stale one.
+runs() {
+  alive "node$1" && listening $((port + DISTRIBUTION + $1))
+}
