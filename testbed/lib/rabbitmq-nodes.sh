@@ -19,10 +19,11 @@ enter_erlang() {
 listening() { (exec 3<>"/dev/tcp/127.0.0.1/$1") 2>/dev/null; }
 
 # alive NAME. A process whose starter has gone may stay a zombie, if nothing adopts and reaps it.
+# A zombie keeps its ports until its last thread ends.
 alive() {
   local pid
   { read -r pid <"run/$1.pid" && kill -0 "$pid"; } 2>/dev/null &&
-    ! grep -qs '^State:.Z' "/proc/$pid/status"
+    [[ $(grep -cs -e '^State:.Z' -e '^Threads:.1$' "/proc/$pid/status") != 2 ]]
 }
 
 # start NAME COMMAND...: in a process group of its own, out of the reach of Ctrl-C.
