@@ -5,7 +5,7 @@ testbed=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${BROKERSCOPE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/brokerscope}
 [[ $cache == /* ]] || cache=$PWD/$cache
 
-readonly ARTEMIS_VERSION=2.40.0 RABBITMQ_VERSION=4.2.5 JAEGER_VERSION=1.75.0
+readonly ARTEMIS_VERSION=2.40.0 RABBITMQ_VERSION=4.2.5 JAEGER_VERSION=1.47.0
 
 die() {
   echo "${0##*/}: $*" >&2
