@@ -181,6 +181,15 @@ CREATE TABLE rr_job_item (
     PRIMARY KEY (job, position)
 ) WITHOUT ROWID;
 
+-- The newest changes of streams' leaders and members.
+CREATE TABLE rr_stream_change (
+    id     INTEGER PRIMARY KEY,
+    at     INTEGER NOT NULL,
+    broker TEXT NOT NULL,
+    stream TEXT NOT NULL,
+    change TEXT NOT NULL
+);
+
 CREATE VIEW flows AS
 SELECT printf('%016x', f.id) AS id,
     r.broker,
@@ -298,3 +307,7 @@ SELECT j.id AS job_id,
     i.state,
     i.reason
 FROM rr_job j JOIN rr_job_item i ON i.job = j.seq;
+
+CREATE VIEW stream_changes AS
+SELECT strftime('%Y-%m-%dT%H:%M:%fZ', at / 1000 / 1e3, 'unixepoch') AS at, broker, stream, change
+FROM rr_stream_change;

@@ -70,6 +70,7 @@ impl Actor for DlqAdmin {
 impl DlqAdmin {
     async fn look(&self, survey: &Survey, state: &mut State) -> Result<(), Fault> {
         let dead_letters = &self.0.node.dead_letters;
+        self.0.intake.send(dead_letters.take_noticed()).await;
         dead_letters.learn(survey, SETTINGS_PER_ROUND).await?;
         let known = std::mem::take(&mut state.queues);
         let has_unanswered = self.0.broker.interest.borrow().has_unanswered;
@@ -120,7 +121,7 @@ impl DlqAdmin {
                     None => Departure::DeadLettered {
                         at,
                         queue: queue.name.clone(),
-                        message_id: letter.id.to_string().into(),
+                        message_id: Some(letter.id.to_string().into()),
                     },
                 };
                 observations.push(Observation::Departed(request.locator, departure));

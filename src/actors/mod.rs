@@ -17,6 +17,7 @@ mod pipeline;
 mod shard_owner;
 mod span_exporter;
 mod store_writer;
+mod stream_refresher;
 mod supervisor;
 mod tap_keeper;
 mod tap_reader;

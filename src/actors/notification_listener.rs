@@ -105,7 +105,7 @@ impl NotificationListener {
             Some(through) => {
                 listening.caught_up_to = through;
                 observations.extend(view.and_then(|view| {
-                    listening.roster.report(&view.survey, &config.routes, through)
+                    listening.roster.report(&view.survey, &config.routes, &interest.routes, through)
                 }));
             }
             None => {

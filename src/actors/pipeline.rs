@@ -14,6 +14,7 @@ use super::notification_listener::NotificationListener;
 use super::shard_owner::ShardOwner;
 use super::span_exporter::SpanExporter;
 use super::store_writer::{StoreWriter, Write};
+use super::stream_refresher::StreamRefresher;
 use super::supervisor::{Address, Child, Ending, Restart, Supervisor};
 use super::tap_keeper::TapKeeper;
 use super::tap_reader::TapReader;
@@ -95,7 +96,7 @@ impl Pipeline {
             .collect();
         for (broker, intake) in brokers.iter().zip(&intakes) {
             let subtree = Supervisor {
-                children: sources(broker, intake, metrics).into(),
+                children: sources(broker, intake, database, metrics).into(),
                 metrics: metrics.clone(),
             };
             children.push(Child::new(
@@ -126,7 +127,12 @@ impl Pipeline {
     }
 }
 
-fn sources(broker: &Arc<WatchedBroker>, intake: &Intake, metrics: &Arc<Metrics>) -> Vec<Child> {
+fn sources(
+    broker: &Arc<WatchedBroker>,
+    intake: &Intake,
+    database: &Database,
+    metrics: &Arc<Metrics>,
+) -> Vec<Child> {
     fn child<A: Actor<Arguments = ()> + Clone>(name: &'static str, actor: A) -> Child {
         Child::new(name, Ending::Kill, actor, Address::default())
     }
@@ -154,6 +160,10 @@ fn sources(broker: &Arc<WatchedBroker>, intake: &Intake, metrics: &Arc<Metrics>)
         children.extend(
             node.browser.map(|it| child("browse_sampler", BrowseSampler(source.clone(), it))),
         );
+        children.extend(node.streams.map(|streams| {
+            let (broker, database) = (broker.clone(), database.clone());
+            child("stream_refresher", StreamRefresher { broker, streams, database })
+        }));
         children.push(child("dlq_admin", DlqAdmin(source.clone())));
         children.push(child("metadata_refresher", MetadataRefresher(source)));
     }

@@ -14,7 +14,9 @@ use super::{Intake, Outcome, WatchedBroker};
 use crate::brokers::{Fault, Standing, Tap, Topology};
 use crate::export::metrics::Metrics;
 use crate::model::sampling::Interest;
-use crate::model::tapping::{Auditor, CopyCounts, NodeReading, Planner, TapOrder, TapPlan};
+use crate::model::tapping::{
+    Auditor, CopyCounts, NodeReading, Placement, Planner, TapOrder, TapPlan,
+};
 use crate::model::{Micros, Survey};
 use crate::{clock, lock};
 
@@ -22,6 +24,8 @@ use crate::{clock, lock};
 const SHORTEST_PERIOD: Duration = Duration::from_millis(500);
 /// Each refusal is a line in the broker's log.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
+/// A copy made on another node may still be on its way to a total tap's queue for this long.
+const CROSSING_TIME: Micros = Micros::millis(500);
 
 #[derive(Clone)]
 pub struct TapKeeper {
@@ -126,6 +130,9 @@ impl TapKeeper {
         let tapping = match &mut state.tapping {
             Some(tapping) => tapping,
             None => {
+                if let Some(cost) = self.nodes.iter().find_map(|(tap, _)| tap.cost()) {
+                    tracing::warn!("broker {}: {}", self.broker.config.name, cost.message);
+                }
                 let mut planner = Planner::new(self.broker.config.routes.clone());
                 let surveys = self.survey().await;
                 planner.add_surveys(surveys.iter().flatten().flatten(), clock::now());
@@ -142,6 +149,9 @@ impl TapKeeper {
 
         let placements = join_all(self.nodes.iter().map(|(tap, _)| tap.place(&tapping.plan))).await;
         let before = std::mem::take(&mut *lock(&self.counts));
+        if self.nodes.iter().all(|(tap, _)| tap.is_total()) {
+            return self.vouch(placements, &mut tapping.auditor, began_at).await;
+        }
         let surveys = self.survey().await;
         tapping.planner.add_surveys(surveys.iter().flatten().flatten(), clock::now());
         let steps = self.nodes.iter().zip(placements).zip(surveys);
@@ -170,6 +180,28 @@ impl TapKeeper {
         self.metrics.count_dropped("tap", "not_copied", tapping.auditor.take_missed());
         self.intake.send(observations).await;
         readings.map(drop)
+    }
+
+    /// The rest of a round, for taps that need no counters.
+    async fn vouch(
+        &self,
+        placements: Vec<Result<Placement, Fault>>,
+        auditor: &mut Auditor,
+        began_at: Micros,
+    ) -> Result<(), Fault> {
+        let steps = (0..).zip(&self.nodes).zip(placements);
+        let nodes = join_all(steps.map(async |((index, (tap, _)), placement)| {
+            placement?;
+            tap.catch_up().await?;
+            Ok((index, tap.unbroken_since().await?))
+        }));
+        let nodes = nodes.await.into_iter().collect::<Result<Vec<_>, Fault>>();
+        let observations = match &nodes {
+            Ok(nodes) => auditor.add_total_round(nodes, began_at - CROSSING_TIME),
+            Err(_) => vec![auditor.add_failure(Default::default(), began_at, clock::now())],
+        };
+        self.intake.send(observations).await;
+        nodes.map(drop)
     }
 
     /// Nothing for a node that is passive.

@@ -29,14 +29,17 @@ impl Actor for TapReader {
 
     async fn handle(&self, myself: ActorRef<Round>, Round: Round, (): &mut ()) -> Outcome {
         let mut copies = self.tap.copies().await;
-        while let Some(sightings) = copies.next().await {
-            {
+        while let Some(observations) = copies.next().await {
+            if !self.tap.is_total() {
                 let mut counts = lock(&self.counts);
-                sightings.iter().for_each(|sighting| counts.add(&sighting.address, 1));
+                for observation in &observations {
+                    if let Observation::Message(sighting) = observation {
+                        counts.add(&sighting.address, 1);
+                    }
+                }
             }
-            let observations = sightings.into_iter().map(|it| Observation::Message(Box::new(it)));
             // While this waits, copies pile up on the broker, which sheds them at its limit.
-            self.intake.send(observations.collect()).await;
+            self.intake.send(observations).await;
         }
         Ok(myself.cast(Round)?)
     }

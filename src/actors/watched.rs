@@ -8,10 +8,11 @@ use tokio::sync::watch;
 use crate::brokers::{Broker, Consumer, Fault};
 use crate::clock;
 use crate::config::BrokerConfig;
-use crate::model::findings::Assessment;
+use crate::model::findings::{Assessment, Finding};
 use crate::model::flow::Capture;
 use crate::model::responders::ResponderLog;
 use crate::model::sampling::Interest;
+use crate::model::streams::Layout;
 use crate::model::tapping::TapOrder;
 use crate::model::{Micros, NodeIndex, Survey};
 
@@ -21,6 +22,14 @@ pub struct NodeView {
     pub survey: Arc<Survey>,
     pub consumers: Arc<[Consumer]>,
     pub assessment: Assessment,
+}
+
+/// A broker's streams as they were last read.
+#[derive(Debug)]
+pub struct StreamView {
+    pub layout: Layout,
+    pub read_at: Micros,
+    pub findings: Vec<Finding>,
 }
 
 /// How the last attempt to carry out the tap orders went.
@@ -37,6 +46,8 @@ pub struct WatchedBroker {
     pub adapter: Arc<dyn Broker>,
     /// One for each node; empty while that node is not being read.
     views: Vec<watch::Sender<Option<Arc<NodeView>>>>,
+    /// Empty while they are not being read.
+    pub streams: watch::Sender<Option<Arc<StreamView>>>,
     pub interest: watch::Sender<Arc<Interest>>,
     /// Those that have run out may still be among them.
     pub tap_orders: watch::Sender<Vec<TapOrder>>,
@@ -53,8 +64,8 @@ impl WatchedBroker {
         let tap_orders = watch::Sender::new(Vec::from_iter(
             (config.capture == Capture::Tap).then_some(standing),
         ));
-        let (interest, tap_report, responders) = Default::default();
-        Self { config, adapter, views, interest, tap_orders, tap_report, responders }
+        let (streams, interest, tap_report, responders) = Default::default();
+        Self { config, adapter, views, streams, interest, tap_orders, tap_report, responders }
     }
 
     /// Changes the tap orders, and waits for the first attempt to carry them out.
@@ -82,6 +93,18 @@ impl WatchedBroker {
     pub fn taps_in_force(&self) -> Vec<TapOrder> {
         let (orders, now) = (self.tap_orders.borrow(), clock::now());
         orders.iter().filter(|order| order.is_in_force(now)).cloned().collect()
+    }
+
+    /// Whether a tap copies this route now, or with none given every route.
+    pub fn is_tapped(&self, route: Option<&str>) -> bool {
+        let is_total = self
+            .adapter
+            .nodes()
+            .iter()
+            .any(|node| node.tap.as_ref().is_some_and(|tap| tap.is_total()));
+        self.taps_in_force().iter().any(|order| {
+            is_total || route.map_or(order.route.is_none(), |route| order.includes(route))
+        })
     }
 
     /// For feeding the pipeline by hand.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use axum::Json;
 
 use super::problem::Path;
-use super::{Answer, Problem, Shared, views};
+use super::{Answer, Problem, Shared, taps, views};
 use crate::actors::{NodeView, WatchedBroker};
 use crate::brokers::health::{PartHealth, Status};
 use crate::model::findings;
@@ -35,6 +35,7 @@ pub fn describe(broker: &WatchedBroker) -> views::Broker {
         kind: broker.config.kind.to_string(),
         status: Status::of_all(health.iter().map(|node| node.status())),
         capture: if broker.taps_in_force().is_empty() { Capture::Sample } else { Capture::Tap },
+        tap_cost: taps::cost(broker).map(|cost| cost.message),
         parts: by_part.into_iter().map(|(name, all)| (name.to_owned(), part(&all))).collect(),
         nodes: nodes.collect(),
     }
@@ -114,7 +115,7 @@ pub fn load<'a>(queues: impl IntoIterator<Item = (&'a NodeView, &'a QueueReading
     load
 }
 
-/// What is wrong now, by the brokers' counters.
+/// What is wrong now, by the brokers' counters and the places of their streams.
 #[utoipa::path(get, path = "/api/v1/findings", responses((status = 200, body = views::Findings)))]
 pub async fn findings(agent: Shared) -> Json<views::Findings> {
     Json(views::Findings {
@@ -126,20 +127,23 @@ pub fn findings_of(
     broker: &WatchedBroker,
     is_wanted: impl Fn(&findings::Finding) -> bool,
 ) -> Vec<views::Finding> {
+    let (views, streams) = (broker.current_views(), broker.streams.borrow().clone());
+    let of_queues = views.iter().map(|(node, view)| (node.as_str(), &view.assessment.findings));
     let mut all = Vec::new();
-    for (node, view) in broker.current_views() {
-        all.extend(view.assessment.findings.iter().filter(|finding| is_wanted(finding)).map(
-            |finding| views::Finding {
+    for (node, findings) in of_queues.chain(streams.iter().map(|view| ("", &view.findings))) {
+        all.extend(findings.iter().filter(|finding| is_wanted(finding)).map(|finding| {
+            views::Finding {
                 kind: finding.kind,
                 severity: finding.severity,
                 broker: broker.config.name.to_string(),
-                node: node.clone(),
+                node: finding.node.as_deref().unwrap_or(node).to_owned(),
                 subject: finding.queue.to_string(),
+                client: finding.client.as_deref().map(str::to_owned),
                 since: finding.since.to_iso(),
                 message: finding.message.clone(),
                 remedy: finding.remedy.to_owned(),
-            },
-        ));
+            }
+        }));
     }
     all
 }

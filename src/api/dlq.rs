@@ -10,13 +10,15 @@ use super::repair_views::{DeadLetterQueue, DeadLetterQueues, Group, Groups};
 use super::{Answer, Problem, Shared};
 use crate::brokers::repair::Scope;
 use crate::brokers::{Fault, Node, Standing};
-use crate::model::{Name, Survey, letter};
+use crate::model::survey::QueueReading;
+use crate::model::{Micros, Name, Survey, letter};
 use crate::repair::Located;
 
 /// Each costs a management call. The agent reads the rest as time passes.
 const SETTINGS_AT_ONCE: usize = 100;
+const COUNTED_AT_ONCE: usize = 100;
 
-/// The queues that address settings or the configuration name as taking dead or expired messages.
+/// The queues that the broker's settings, conventions or the configuration name as taking dead or expired messages.
 #[utoipa::path(
     get, path = "/api/v1/brokers/{broker}/dlq", operation_id = "deadLetterQueues", params(("broker" = String, Path)),
     responses((status = 200, body = DeadLetterQueues), (status = 404, body = Problem))
@@ -25,7 +27,7 @@ pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLette
     let (mut surveys, mut faults, mut is_known) = (Vec::new(), Vec::new(), true);
     for node in agent.desk.site(Some(&broker))?.serving() {
         match survey(&node, &mut is_known).await {
-            Ok(survey) => surveys.extend(survey),
+            Ok(survey) => surveys.extend(survey.map(|survey| (node, survey))),
             Err(fault) => faults.push(fault),
         }
     }
@@ -33,20 +35,35 @@ pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLette
         return Err(fault.clone().into());
     }
     let (exact, mut queues) = (faults.is_empty(), BTreeMap::new());
-    for (address, queue) in
-        surveys.iter().flat_map(Survey::queues).filter(|(_, queue)| queue.kind.holds_remains())
-    {
-        let fresh = DeadLetterQueue {
-            name: queue.name.to_string(),
-            address: address.to_string(),
-            kind: queue.kind,
-            count: 0,
-            exact,
-        };
-        let entry = queues.entry(&queue.name).or_insert(fresh);
-        entry.count = entry.count.saturating_add(queue.counters.depth);
+    for (node, survey) in &surveys {
+        let listed = survey.queues().filter(|(_, queue)| queue.kind.holds_remains());
+        for (index, (address, queue)) in listed.enumerate() {
+            let fresh = DeadLetterQueue {
+                name: queue.name.to_string(),
+                address: address.to_string(),
+                kind: queue.kind,
+                count: 0,
+                exact,
+            };
+            let (count, is_current) = match survey.lag {
+                Micros::ZERO => (queue.counters.depth, true),
+                _ if index < COUNTED_AT_ONCE => count_now(node, queue).await,
+                _ => (queue.counters.depth, false),
+            };
+            let entry = queues.entry(&queue.name).or_insert(fresh);
+            entry.count = entry.count.saturating_add(count);
+            entry.exact &= is_current;
+        }
     }
     Ok(Json(DeadLetterQueues { queues: queues.into_values().collect(), exact: exact && is_known }))
+}
+
+/// For a survey whose counters trail the broker. What consumers hold is known only from those.
+async fn count_now(node: &Node, listed: &QueueReading) -> (u64, bool) {
+    match node.dead_letters.queue(&listed.name).await {
+        Ok(Some(queue)) => (queue.counters.depth, queue.counters.consumers == 0),
+        _ => (listed.counters.depth, false),
+    }
 }
 
 /// A survey tells a dead-letter queue only once the settings that name it have been read.
@@ -94,7 +111,7 @@ pub async fn groups(
     let mut groups: Vec<Group> = groups.collect();
     groups.sort_by_key(|group| std::cmp::Reverse(group.count));
     let is_whole = found.iter().all(|(_, queue)| queue.counters.waiting() == queue.counters.depth);
-    let depth: u64 = found.iter().map(|(_, queue)| queue.counters.depth).sum();
+    let depth = found.iter().map(|(_, queue)| queue.counters.depth).fold(0, u64::saturating_add);
     let saw_all = groups.iter().map(|group| group.count).sum::<u64>() >= depth;
     Ok(Json(Groups { groups, exact: faults.is_empty() && is_whole && saw_all }))
 }

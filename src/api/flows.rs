@@ -11,7 +11,7 @@ use super::{Answer, Problem, Shared, views};
 use crate::clock;
 use crate::config::values::parse_instant;
 use crate::model::ids::from_hex;
-use crate::model::{Micros, State};
+use crate::model::{Flow, Micros, State};
 use crate::store::{Cursor, FlowFilter};
 
 const DEFAULT_LIMIT: u32 = 100;
@@ -111,6 +111,8 @@ pub async fn one(agent: Shared, Path(id): Path<String>) -> Answer<views::FlowDet
         )
     };
     let (timeline, stored) = found.await?.ok_or_else(missing)?;
+    let queued = Flow { events: timeline.clone(), ..stored.flow.clone() }.queued_for();
+    let in_responder = stored.flow.latency.zip(queued).map(|(whole, queued)| whole.value - queued);
     let timeline = timeline.into_iter().map(|event| views::Event {
         at: event.at.to_iso(),
         kind: event.kind,
@@ -119,6 +121,8 @@ pub async fn one(agent: Shared, Path(id): Path<String>) -> Answer<views::FlowDet
     Ok(Json(views::FlowDetail {
         flow: views::Flow::new(&stored.broker, &stored.flow),
         explanation: stored.flow.reason.map(|reason| reason.explain().to_owned()),
+        queued_ms: queued.map(Micros::as_millis_f64),
+        responder_ms: in_responder.map(Micros::as_millis_f64),
         timeline: timeline.collect(),
     }))
 }

@@ -15,7 +15,6 @@ use crate::repair::Located;
 
 const DEFAULT_LIMIT: usize = 50;
 const MAX_LIMIT: usize = 500;
-const MAX_OFFSET: usize = 100_000_000;
 const LONGEST_FILTER: usize = 20_000;
 
 #[derive(Deserialize, IntoParams)]
@@ -24,14 +23,14 @@ const LONGEST_FILTER: usize = 20_000;
 pub struct Listing {
     /// In the broker's filter syntax.
     filter: Option<String>,
-    /// How many matching messages to pass over, on each node.
+    /// How many matching messages to pass over, on each node. In a stream, the offset to start from.
     offset: Option<usize>,
     /// From 1 to 500, on each node. The default is 50.
     limit: Option<usize>,
     node: Option<String>,
 }
 
-/// A page of a queue's waiting messages, which stay as they are.
+/// A page of a queue's waiting messages, which stay in it.
 #[utoipa::path(
     get, path = "/api/v1/brokers/{broker}/queues/{queue}/messages", params(("broker" = String, Path), ("queue" = String, Path), Listing),
     responses((status = 200, body = Messages), (status = 400, body = Problem), (status = 404, body = Problem))
@@ -41,8 +40,7 @@ pub async fn browse(
     Path((broker, queue)): Path<(String, String)>,
     Query(listing): Query<Listing>,
 ) -> Answer<Messages> {
-    let (offset, limit) =
-        (listing.offset.unwrap_or(0).min(MAX_OFFSET), listing.limit.unwrap_or(DEFAULT_LIMIT));
+    let (offset, limit) = (listing.offset.unwrap_or(0), listing.limit.unwrap_or(DEFAULT_LIMIT));
     if !(1..=MAX_LIMIT).contains(&limit) {
         return Err(Problem::bad_parameter(
             "limit",
@@ -64,12 +62,14 @@ pub async fn browse(
         faults.iter().map(|fault| format!("a node is left out: {fault}")).collect();
     let (mut all, mut transport, mut next_offset) = (Vec::new(), Transport::Core, None);
     for (node, state) in found {
-        let chosen = node.transports.choose(offset)?;
+        let chosen = node.transports.choose(&state, offset)?;
         let browsed = chosen.browse(&queue, &page).await?;
         transport = transport.max(
             browsed.first().and_then(|(message, _)| message.transport).unwrap_or(chosen.kind()),
         );
-        next_offset = next_offset.or((browsed.len() == limit).then_some(offset + limit));
+        let last = browsed.last().filter(|_| browsed.len() == limit);
+        next_offset = next_offset.or(last.map(|(_, last)| chosen.next_offset(&page, last)));
+        warnings.extend(chosen.side_effect().filter(|_| !browsed.is_empty()).map(str::to_owned));
         all.extend(browsed);
         let hidden = state.counters.in_delivery + state.counters.scheduled;
         warnings.extend((hidden > 0).then(|| {
@@ -111,10 +111,10 @@ pub async fn detail(
         .parse()
         .map_err(|_| Problem::bad_parameter("id", "give the number that a browse shows as `id`"))?;
     let (_turn, mut all) = (agent.desk.scans.acquire().await, Vec::new());
-    for (node, _) in
+    for (node, state) in
         agent.desk.site(Some(&broker))?.locate(&queue, place.node.as_deref()).await?.found
     {
-        all.extend(node.transports.choose(0)?.detail(&queue, id).await?);
+        all.extend(node.transports.choose(&state, 0)?.detail(&queue, id).await?);
     }
     if all.len() > 1 {
         return Err(Problem::bad_parameter(
@@ -144,7 +144,8 @@ async fn with_flows(
     };
     let linked = browsed.into_iter().map(|(message, letter)| {
         let flow_id = letter.flow_id(broker).filter(|id| stored.contains(id));
-        Message { flow_id: flow_id.map(|id| id.to_string()), ..message }
+        let origin = letter.origin.address.as_deref().map(str::to_owned);
+        Message { flow_id: flow_id.map(|id| id.to_string()), origin, ..message }
     });
     Ok(linked.collect())
 }

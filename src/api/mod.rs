@@ -13,6 +13,7 @@ mod problem;
 pub mod repair_views;
 mod stats;
 mod taps;
+mod topology;
 pub mod views;
 mod why;
 
@@ -115,6 +116,7 @@ pub fn router(agent: Agent) -> Router {
         .routes(routes!(brokers::list))
         .routes(routes!(brokers::queues))
         .routes(routes!(brokers::findings))
+        .routes(routes!(topology::show))
         .routes(routes!(stats::stats))
         .routes(routes!(stats::diagnostics))
         .routes(routes!(flows::list))

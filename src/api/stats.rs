@@ -88,15 +88,19 @@ async fn gather(agent: &Agent, scope: &Scope) -> Result<views::Stats, Problem> {
         let busy = if scope.route.is_none() { busy_untraced(broker, &totals) } else { Vec::new() };
         let has_routes = routes.iter().any(|route| *route.broker == *broker.config.name);
         if !broker.current_views().is_empty() && (!has_routes || !busy.is_empty()) {
-            let is_tapped = broker.taps_in_force().iter().any(|order| order.route.is_none());
+            let is_tapped = broker.is_tapped(None);
             let BrokerConfig { name, routes: rules, .. } = &broker.config;
-            notes.push(diagnostics::explain_missing_routes(
-                name,
-                rules.discovers(),
-                has_routes,
-                is_tapped,
-                scope.route.as_deref(),
-            ));
+            let is_blind = scope.route.is_none() && broker.taps_in_force().is_empty();
+            notes.push(counters_only(broker).filter(|_| is_blind).unwrap_or_else(|| {
+                let asked_for = scope.route.as_deref();
+                diagnostics::explain_missing_routes(
+                    name,
+                    rules.discovers(),
+                    has_routes,
+                    is_tapped,
+                    asked_for,
+                )
+            }));
         }
         notes.extend(blind_spots(broker, &gaps));
         untraced.extend(busy);
@@ -117,9 +121,7 @@ pub fn facts(
         verdicts: route.verdicts.clone(),
         seen: route.seen,
         total: route.counted,
-        is_tapped: located.is_some_and(|(broker, address)| {
-            broker.taps_in_force().iter().any(|order| order.includes(address))
-        }),
+        is_tapped: located.is_some_and(|(broker, address)| broker.is_tapped(Some(address))),
         exists: located
             .filter(|(broker, _)| !broker.current_views().is_empty())
             .map(|(broker, address)| address_load(broker, address).is_some()),
@@ -171,7 +173,13 @@ fn total_lengths<'a>(gaps: impl Iterator<Item = &'a StoredGap>) -> BTreeMap<GapC
 }
 
 fn obstacle(broker: &WatchedBroker, address: &str) -> Option<Note> {
-    broker.adapter.nodes().iter().find_map(|node| node.browser.as_ref()?.obstacle(address))
+    let nodes = broker.adapter.nodes();
+    nodes.iter().find_map(|node| node.browser.as_ref()?.obstacle(address)).or(counters_only(broker))
+}
+
+fn counters_only(broker: &WatchedBroker) -> Option<Note> {
+    let cannot_sample = broker.adapter.nodes().iter().all(|node| node.browser.is_none());
+    cannot_sample.then(|| diagnostics::explain_counters_only(&broker.config.name))
 }
 
 pub fn address_load(broker: &WatchedBroker, address: &str) -> Option<views::Load> {
@@ -216,8 +224,8 @@ fn busy_untraced(broker: &WatchedBroker, known: &[RouteTotals]) -> Vec<views::Un
     busy
 }
 
-/// What keeps a broker as a whole from being seen, now or within the window of `gaps`.
-pub fn blind_spots(broker: &WatchedBroker, gaps: &[StoredGap]) -> Vec<Note> {
+/// The parts of a broker's adapter that do not work now.
+pub fn troubles(broker: &WatchedBroker) -> Vec<Note> {
     let described = brokers::describe(broker);
     let name = &described.name;
     let mut notes = Vec::new();
@@ -236,6 +244,12 @@ pub fn blind_spots(broker: &WatchedBroker, gaps: &[StoredGap]) -> Vec<Note> {
             ));
         }
     }
+    notes
+}
+
+/// What keeps a broker as a whole from being seen, now or within the window of `gaps`.
+pub fn blind_spots(broker: &WatchedBroker, gaps: &[StoredGap]) -> Vec<Note> {
+    let (name, mut notes) = (&broker.config.name, troubles(broker));
     notes.extend(taps::notes(broker));
     let blind =
         total_lengths(gaps.iter().filter(|gap| *gap.broker == **name && gap.address.is_none()));

@@ -195,7 +195,11 @@ fn describe(broker: &WatchedBroker, order: &TapOrder) -> views::Tap {
     }
 }
 
-/// What a broker's taps leave out.
+pub fn cost(broker: &WatchedBroker) -> Option<Note> {
+    broker.adapter.nodes().iter().find_map(|node| node.tap.as_ref()?.cost())
+}
+
+/// What a broker's taps leave out, and what they cost.
 pub fn notes(broker: &WatchedBroker) -> Vec<Note> {
     let orders = broker.taps_in_force();
     if orders.is_empty() {
@@ -204,6 +208,7 @@ pub fn notes(broker: &WatchedBroker) -> Vec<Note> {
     let mut notes = Vec::from_iter(
         broker.adapter.nodes().iter().find_map(|node| node.tap.as_ref()?.obstacle()),
     );
+    notes.extend(cost(broker));
     let left_out = broker.tap_report.borrow().left_out;
     notes.extend((left_out > 0).then(|| {
         let message = format!("{left_out} address(es) are not tapped, because there are too many");

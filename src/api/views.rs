@@ -10,6 +10,7 @@ use crate::model::diagnostics::Note;
 use crate::model::findings::{FindingKind, Severity};
 use crate::model::flow::{Capture, DeadlineSource, EventKind, LatencySource, MatchedBy, ReplyKind};
 use crate::model::ids::to_hex;
+use crate::model::streams::{LayoutSource, Role};
 use crate::model::survey::QueueKind;
 use crate::model::{self, Micros, Reason, State};
 
@@ -34,6 +35,8 @@ json! {
         pub kind: String,
         pub status: Status,
         pub capture: Capture,
+        /// What a tap would cost the broker, where that should be known beforehand.
+        pub tap_cost: Option<String>,
         /// Each part of the adapter, over all nodes.
         pub parts: BTreeMap<String, Part>,
         pub nodes: Vec<Node>,
@@ -101,11 +104,59 @@ json! {
         pub severity: Severity,
         pub broker: String,
         pub node: String,
-        /// The queue's name.
+        /// The name of a queue or a stream, or for `LEADER_SKEW` of a node.
         pub subject: String,
+        /// The connection that it is about, if any.
+        pub client: Option<String>,
         pub since: String,
         pub message: String,
         pub remedy: String,
+    }
+
+    #[derive(Default)]
+    pub struct Topology {
+        pub nodes: Vec<StreamNode>,
+        pub streams: Vec<Stream>,
+        /// Null until it has been read, and while it cannot be.
+        pub source: Option<LayoutSource>,
+        pub read_at: Option<String>,
+        /// Newest first.
+        pub changes: Vec<StreamChange>,
+        /// Why there is less to show than there should be.
+        pub notes: Vec<Note>,
+    }
+
+    pub struct StreamNode {
+        pub name: String,
+        /// The host and port that it tells stream clients to use.
+        pub address: Option<String>,
+        /// How many streams it leads.
+        pub leaders: usize,
+        pub replicas: usize,
+    }
+
+    pub struct Stream {
+        pub name: String,
+        /// Null during an election.
+        pub leader: Option<String>,
+        /// Those that are running, without the leader.
+        pub replicas: Vec<String>,
+        pub offline: Vec<String>,
+        pub clients: Vec<StreamClient>,
+    }
+
+    /// The producers or the consumers of one connection.
+    pub struct StreamClient {
+        pub name: String,
+        pub role: Role,
+        pub node: String,
+        pub count: u64,
+    }
+
+    pub struct StreamChange {
+        pub at: String,
+        pub stream: String,
+        pub change: String,
     }
 
     pub struct Stats {
@@ -206,6 +257,10 @@ json! {
         pub flow: Flow,
         /// The reason, as a sentence.
         pub explanation: Option<String>,
+        /// From the request to its delivery, where a tap saw both.
+        pub queued_ms: Option<f64>,
+        /// From that delivery to the reply.
+        pub responder_ms: Option<f64>,
         pub timeline: Vec<Event>,
     }
 

@@ -3,6 +3,7 @@
 pub mod artemis;
 pub mod checks;
 pub mod health;
+pub mod rabbitmq;
 pub mod repair;
 
 use std::sync::Arc;
@@ -16,9 +17,10 @@ use crate::config::{AgentConfig, BrokerConfig, BrokerKind};
 use crate::model::diagnostics::Note;
 use crate::model::observation::Notification;
 use crate::model::sampling::{Interest, Look, Reach};
+use crate::model::streams::{Layout, Policy};
 use crate::model::survey::QueueReading;
 use crate::model::tapping::{Placement, TapPlan};
-use crate::model::{Micros, Name, NodeIndex, Sighting, Survey};
+use crate::model::{Micros, Name, NodeIndex, Observation, Survey};
 
 /// Starts an adapter. It connects in the background, for as long as it lives, and marks
 /// `health_changed` whenever its health changes.
@@ -27,17 +29,21 @@ pub fn start(
     agent: &AgentConfig,
     health_changed: watch::Sender<()>,
 ) -> anyhow::Result<Arc<dyn Broker>> {
-    match config.kind {
+    match &config.kind {
         BrokerKind::Artemis => {
             Ok(Arc::new(artemis::Artemis::start(config, agent, health_changed)?))
+        }
+        BrokerKind::RabbitMq(cluster) => {
+            Ok(Arc::new(rabbitmq::RabbitMq::start(config, cluster, health_changed)?))
         }
     }
 }
 
 /// The permissions that a configuration needs, written as the broker's own configuration.
 pub fn permissions(config: &BrokerConfig) -> String {
-    match config.kind {
+    match &config.kind {
         BrokerKind::Artemis => artemis::rights::for_capture(config.capture),
+        BrokerKind::RabbitMq(cluster) => rabbitmq::rights::for_capture(cluster, config.capture),
     }
 }
 
@@ -55,7 +61,8 @@ pub trait Broker: Send + Sync {
     async fn close(&self);
 }
 
-/// One listed node, with the capabilities that its kind of broker has.
+/// One listed node, with the capabilities that its kind of broker has. Where a cluster shares its
+/// queues, all of it is one node.
 #[derive(Clone)]
 pub struct Node {
     pub index: NodeIndex,
@@ -65,6 +72,7 @@ pub struct Node {
     pub browser: Option<Arc<dyn Browser>>,
     pub notifications: Option<Arc<dyn Notifications>>,
     pub tap: Option<Arc<dyn Tap>>,
+    pub streams: Option<Arc<dyn Streams>>,
     /// Its host and port.
     pub name: Name,
     pub transports: Arc<dyn repair::Transports>,
@@ -96,6 +104,14 @@ pub struct Consumer {
     pub client_id: Option<String>,
     /// The messages that it had in delivery when it was listed, if the broker says.
     pub holds: Option<u64>,
+}
+
+#[async_trait]
+pub trait Streams: Send + Sync {
+    /// Where each stream's members and clients are now.
+    async fn layout(&self) -> Result<Layout, Fault>;
+
+    fn policy(&self) -> Policy;
 }
 
 /// Looks into queues without taking, requeuing or changing anything.
@@ -149,11 +165,23 @@ pub trait Tap: Send + Sync {
     async fn unbroken_since(&self) -> Result<Micros, Fault>;
 
     /// Why replies to temporary queues are not copied, if they are not.
-    fn obstacle(&self) -> Option<Note>;
+    fn obstacle(&self) -> Option<Note> {
+        None
+    }
+
+    /// Whether it copies every message and every delivery, whatever the plan.
+    fn is_total(&self) -> bool {
+        false
+    }
+
+    /// What a person should know before it starts.
+    fn cost(&self) -> Option<Note> {
+        None
+    }
 }
 
 #[async_trait]
 pub trait Copies: Send {
     /// The next batch, or nothing once the stream has ended.
-    async fn next(&mut self) -> Option<Vec<Sighting>>;
+    async fn next(&mut self) -> Option<Vec<Observation>>;
 }

@@ -4,16 +4,18 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use foldhash::HashSet;
 
 use super::Fault;
-use crate::model::Survey;
 use crate::model::job::{Action, Item};
 use crate::model::letter::{Letter, QueueState};
 use crate::model::message::{Message, Transport};
+use crate::model::{Micros, Observation, Survey};
 
 pub trait Transports: Send + Sync {
     /// The transport for a read that starts this deep in a queue, by the connections as they are.
-    fn choose(&self, offset: usize) -> Result<Arc<dyn MessageTransport>, Fault>;
+    fn choose(&self, queue: &QueueState, offset: usize)
+    -> Result<Arc<dyn MessageTransport>, Fault>;
 }
 
 #[derive(Clone, Debug)]
@@ -32,6 +34,19 @@ pub trait MessageTransport: Send + Sync {
 
     async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, Fault>;
 
+    /// Where the page after a full one starts.
+    fn next_offset(&self, page: &Page, _last: &Letter) -> usize {
+        page.offset + page.limit
+    }
+
+    /// What reading a queue does to it, if anything.
+    fn side_effect(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// Why this broker cannot take a message as it is, if it cannot.
+    fn check(&self, message: &Message) -> Result<(), String>;
+
     async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, Fault>;
 
     /// Puts a message on this queue alone.
@@ -42,8 +57,12 @@ pub trait MessageTransport: Send + Sync {
 pub enum Scope<'a> {
     All,
     Filter(&'a str),
-    /// Dead letters whose originals were queued after the message with this id.
-    QueuedAfter(i64),
+    /// Dead letters that may come from a replay which began at `since`, and whose newest message had
+    /// the id `newest_id`.
+    Replayed {
+        since: Micros,
+        newest_id: i64,
+    },
 }
 
 pub type Visitor<'a, T> = &'a mut (dyn FnMut(T) -> ControlFlow<()> + Send);
@@ -55,6 +74,15 @@ pub struct Limits {
     pub can_archive: bool,
 }
 
+/// What became of a batch.
+#[derive(Clone, Debug)]
+pub enum Acted {
+    /// The broker says only how many it acted on.
+    Count(u64),
+    /// The others are still in the queue or were not found, for the reason given.
+    Only { done: HashSet<i64>, rest: &'static str },
+}
+
 #[async_trait]
 pub trait DeadLetters: Send + Sync {
     /// Reads the settings of up to `most` addresses that are new or due, so that later surveys tell
@@ -64,9 +92,14 @@ pub trait DeadLetters: Send + Sync {
     /// Whether a queue can be read again and again with no effect on the broker.
     async fn may_watch(&self, address: &str) -> bool;
 
+    /// What people's reads have shown of requests that died, since the last call.
+    fn take_noticed(&self) -> Vec<Observation> {
+        Vec::new()
+    }
+
     async fn queue(&self, name: &str) -> Result<Option<QueueState>, Fault>;
 
-    /// Goes through a queue's waiting messages in order, leaving them as they are.
+    /// Goes through a queue's waiting messages in order, leaving them in it.
     async fn scan(
         &self,
         queue: &str,
@@ -83,6 +116,12 @@ pub trait DeadLetters: Send + Sync {
         passed_over: u64,
     ) -> Result<Limits, Fault>;
 
+    /// What an id shares with those of its twins: messages that differ only by their places, and
+    /// whose ids therefore shift as earlier ones leave.
+    fn twin_key(&self, id: i64) -> i64 {
+        id
+    }
+
     /// How many of these, from the first, one call can take. They have one target.
     fn batch_length(&self, items: &[Item]) -> usize;
 
@@ -94,6 +133,7 @@ pub trait DeadLetters: Send + Sync {
         visit: Visitor<'_, (i64, Message)>,
     ) -> Result<(), Fault>;
 
-    /// Returns how many messages it acted on. Each is moved or removed atomically.
-    async fn act(&self, queue: &QueueState, action: Action, batch: &[Item]) -> Result<u64, Fault>;
+    /// A message leaves the queue only once its target, if it has one, holds it.
+    async fn act(&self, queue: &QueueState, action: Action, batch: &[Item])
+    -> Result<Acted, Fault>;
 }

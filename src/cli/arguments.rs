@@ -12,7 +12,7 @@ use crate::config::Overrides;
 #[command(
     name = "brokerscope",
     version,
-    after_help = "Start with: brokerscope run --broker tcp://user:password@host:61616"
+    after_help = "Start with: brokerscope run --broker tcp://user:password@host:61616, or amqp://user:password@host"
 )]
 pub struct Arguments {
     #[command(subcommand)]
@@ -39,6 +39,8 @@ pub enum Command {
     Watch(Watch),
     /// Queue counters, consumers and findings
     Queues(Queues),
+    /// Each stream's leader and replicas, and where its clients are
+    Topology(repair::Place),
     /// See every request of a route for a while; with no route, list the taps
     Tap(Tap),
     /// Read, send, move and remove a queue's messages
@@ -59,7 +61,7 @@ pub struct Target {
     /// A configuration file
     #[arg(long, short, value_name = "FILE", env = "BROKERSCOPE_CONFIG")]
     pub config: Option<PathBuf>,
-    /// An Artemis node, as tcp://user:password@host:61616 or ssl://…; repeat it for each node
+    /// A node: tcp://user:password@host:61616 for Artemis, amqp://user:password@host/vhost for RabbitMQ; repeat it for each
     #[arg(long, value_name = "URL", env = "BROKERSCOPE_BROKER", hide_env_values = true)]
     pub broker: Vec<String>,
 }

@@ -39,7 +39,7 @@ pub async fn examine(options: arguments::Doctor) -> anyhow::Result<()> {
                 broker.tls.client_config().context("tls")?;
             }
             paragraphs.push(format!(
-                "{}\nIts user needs a role with these permissions:\n{}",
+                "{}\nIts user needs these permissions:\n{}",
                 summary(broker),
                 indented(2, &permissions)
             ));
@@ -70,7 +70,7 @@ pub async fn examine(options: arguments::Doctor) -> anyhow::Result<()> {
 }
 
 fn summary(broker: &BrokerConfig) -> String {
-    let nodes: Vec<String> = broker.nodes.iter().map(|node| node.endpoint.to_string()).collect();
+    let nodes: Vec<String> = broker.endpoints().iter().map(ToString::to_string).collect();
     let routes = match broker.routes.0.len() {
         0 => "routes are discovered".to_owned(),
         count => format!("{count} route(s) are declared"),

@@ -92,7 +92,8 @@ pub async fn show(options: arguments::Flow) -> Result<()> {
     client.print(&client.get(&["rr", "flows", options.id.trim()], &[]).await?, render_detail)
 }
 
-fn render_detail(FlowDetail { flow, explanation, timeline }: &FlowDetail) -> String {
+fn render_detail(detail: &FlowDetail) -> String {
+    let FlowDetail { flow, explanation, queued_ms, responder_ms, timeline } = detail;
     let sourced = |value: Option<String>, source: Option<String>| {
         value.zip(source).map(|(value, source)| format!("{value} ({source})"))
     };
@@ -118,6 +119,8 @@ fn render_detail(FlowDetail { flow, explanation, timeline }: &FlowDetail) -> Str
             ),
         ),
         ("Latency", sourced(measured, flow.latency_source.map(|source| format!("{source} clock")))),
+        ("In the queue", queued_ms.map(|_| text::duration(*queued_ms))),
+        ("In the responder", responder_ms.map(|_| text::duration(*responder_ms))),
         ("Matched by", flow.matched_by.map(|it| it.to_string())),
         ("Replies", (flow.reply_count > 1).then(|| flow.reply_count.to_string())),
         ("Captured by", Some(flow.capture.to_string())),

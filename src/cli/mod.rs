@@ -13,6 +13,7 @@ mod run;
 mod stats;
 mod tap;
 mod text;
+mod topology;
 mod why;
 
 use std::process::ExitCode;
@@ -62,6 +63,7 @@ async fn execute(command: Command) -> anyhow::Result<()> {
         Command::Flow(options) => flows::show(options).await,
         Command::Watch(options) => flows::watch(options).await,
         Command::Queues(options) => queues::show(options).await,
+        Command::Topology(options) => topology::show(options).await,
         Command::Doctor(options) => doctor::examine(options).await,
         Command::Cleanup(target) => cleanup::clean_up(target).await,
         Command::Why(options) => why::show(options).await,

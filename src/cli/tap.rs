@@ -2,7 +2,8 @@
 
 use super::client::Client;
 use super::{arguments, text};
-use crate::api::views::{Tap, TapRequest, Taps};
+use crate::api::views::{Brokers, Tap, TapRequest, Taps};
+use crate::model::diagnostics::NoteKind;
 use crate::model::ids::printable;
 
 pub async fn tap(options: arguments::Tap) -> anyhow::Result<()> {
@@ -18,6 +19,7 @@ pub async fn tap(options: arguments::Tap) -> anyhow::Result<()> {
     }
     let taps = match options.route {
         Some(route) => {
+            announce_cost(&client, broker.as_deref()).await?;
             client
                 .post(&["taps"], &[], &TapRequest { route, r#for: options.length, broker })
                 .await?
@@ -29,10 +31,22 @@ pub async fn tap(options: arguments::Tap) -> anyhow::Result<()> {
     })
 }
 
+async fn announce_cost(client: &Client, chosen: Option<&str>) -> anyhow::Result<()> {
+    let Brokers { brokers } = client.get(&["brokers"], &[]).await?;
+    for broker in brokers.iter().filter(|broker| chosen.is_none_or(|name| name == broker.name)) {
+        if let Some(cost) = &broker.tap_cost {
+            eprintln!("{}", printable(&format!("On {}, {cost}.", broker.name)));
+        }
+    }
+    Ok(())
+}
+
 fn render(taps: &Taps, if_none: &str, line: impl Fn(&Tap) -> String) -> String {
     let lines: Vec<String> = taps.taps.iter().map(|tap| printable(&line(tap))).collect();
     let lines = if lines.is_empty() { if_none.to_owned() } else { lines.join("\n") };
-    text::paragraphs([lines, text::notes("", &taps.notes)])
+    let notes: Vec<_> =
+        taps.notes.iter().filter(|it| it.kind != NoteKind::TapCost).cloned().collect();
+    text::paragraphs([lines, text::notes("", &notes)])
 }
 
 fn subject(tap: &Tap) -> String {

@@ -7,8 +7,54 @@ use percent_encoding::percent_decode_str;
 
 use super::{Login, Secret};
 
-const DEFAULT_PORT: u16 = 61616;
-const EXAMPLE: &str = "write it as tcp://user:password@host:61616";
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Core,
+    Amqp,
+    Stream,
+}
+
+impl Protocol {
+    /// With whether it uses TLS.
+    fn of_scheme(scheme: &str) -> Option<(Self, bool)> {
+        Some(match scheme.to_ascii_lowercase().as_str() {
+            "tcp" => (Self::Core, false),
+            "ssl" | "tls" | "tcp+ssl" | "tcp+tls" => (Self::Core, true),
+            "amqp" => (Self::Amqp, false),
+            "amqps" => (Self::Amqp, true),
+            "rabbitmq-stream" => (Self::Stream, false),
+            "rabbitmq-stream+tls" => (Self::Stream, true),
+            _ => return None,
+        })
+    }
+
+    pub fn named_by(url: &str) -> Option<Self> {
+        Some(Self::of_scheme(url.trim().split_once("://")?.0)?.0)
+    }
+
+    fn default_port(self, uses_tls: bool) -> u16 {
+        match self {
+            Self::Core => 61616,
+            Self::Amqp => 5672 - u16::from(uses_tls),
+            Self::Stream => 5552 - u16::from(uses_tls),
+        }
+    }
+
+    pub fn example(self) -> &'static str {
+        match self {
+            Self::Core => "tcp://user:password@host:61616",
+            Self::Amqp => "amqp://user:password@host:5672/vhost",
+            Self::Stream => "rabbitmq-stream://host:5552",
+        }
+    }
+}
+
+pub struct Parsed {
+    pub endpoint: Endpoint,
+    pub login: Login,
+    /// A virtual host.
+    pub path: Option<String>,
+}
 
 /// Where a node listens. It holds no secret, so it may be shown.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,11 +76,11 @@ impl fmt::Display for Endpoint {
 }
 
 /// Reads one URL, or a JMS failover list such as `(tcp://a:61616,tcp://b:61616)?ha=true`.
-pub fn parse(text: &str) -> Result<Vec<(Endpoint, Login)>> {
+pub fn parse(text: &str, protocol: Protocol) -> Result<Vec<Parsed>> {
     let text = text.trim().trim_start_matches("failover:").trim_start_matches("//");
     let list = text.strip_prefix('(').and_then(|rest| rest.rsplit_once(')'));
     let (urls, shared_options) = list.unwrap_or((text, ""));
-    split_list(urls).iter().map(|url| parse_one(url.trim(), shared_options)).collect()
+    split_list(urls).iter().map(|url| parse_one(url.trim(), shared_options, protocol)).collect()
 }
 
 /// Splits at the commas that a scheme follows, since a password may hold others.
@@ -55,17 +101,19 @@ fn is_scheme(text: &str) -> bool {
     text.chars().all(|character| character.is_ascii_alphabetic() || "+-".contains(character))
 }
 
-fn parse_one(url: &str, shared_options: &str) -> Result<(Endpoint, Login)> {
+fn parse_one(url: &str, shared_options: &str, protocol: Protocol) -> Result<Parsed> {
+    let example = format!("write it as {}", protocol.example());
     let (scheme, rest) =
-        url.split_once("://").filter(|(scheme, _)| is_scheme(scheme)).unwrap_or(("tcp", url));
-    let mut uses_tls = match scheme.to_ascii_lowercase().as_str() {
-        "tcp" => false,
-        "ssl" | "tls" | "tcp+ssl" | "tcp+tls" => true,
-        "http" | "https" => bail!(
-            "that is the address of a web console; give the port that applications use: {EXAMPLE}"
+        url.split_once("://").filter(|(scheme, _)| is_scheme(scheme)).unwrap_or(("", url));
+    let mut uses_tls = match Protocol::of_scheme(scheme) {
+        Some((named, uses_tls)) if named == protocol => uses_tls,
+        Some(_) => bail!("{scheme}:// does not fit this key, or this kind of broker; {example}"),
+        None if scheme.is_empty() => false,
+        None if scheme.to_ascii_lowercase().starts_with("http") => bail!(
+            "that is the address of a web console; give the port that applications use: {example}"
         ),
-        other => bail!(
-            "{other}:// is not supported: this version reads ActiveMQ Artemis over tcp:// or ssl://"
+        None => bail!(
+            "{scheme}:// is not supported: this version reads ActiveMQ Artemis over tcp:// or ssl://, and RabbitMQ over amqp:// or amqps://"
         ),
     };
     let is_in_options = |before: &str| before.contains("password=") || before.contains("user=");
@@ -92,15 +140,21 @@ fn parse_one(url: &str, shared_options: &str) -> Result<(Endpoint, Login)> {
     }
 
     // Nothing of a bad URL is quoted: with no `@`, a password would be taken for the port.
-    let authority = authority.trim_end_matches('/');
+    let (authority, path) = match authority.split_once('/') {
+        Some((authority, path)) if protocol != Protocol::Core => {
+            (authority, (!path.is_empty()).then(|| decode(path)))
+        }
+        _ => (authority.trim_end_matches('/'), None),
+    };
     let (host, port) = match authority.rsplit_once(':') {
         Some((host, port)) if !authority.ends_with(']') => {
             (host, port.parse().ok().filter(|port| *port > 0))
         }
-        _ => (authority, Some(DEFAULT_PORT)),
+        _ => (authority, Some(protocol.default_port(uses_tls))),
     };
     let port =
-        port.with_context(|| format!("the port is not a number from 1 to 65535; {EXAMPLE}"))?;
-    ensure!(url::Host::parse(host).is_ok(), "the host name is missing or malformed; {EXAMPLE}");
-    Ok((Endpoint { host: host.trim_matches(['[', ']']).to_owned(), port, uses_tls }, login))
+        port.with_context(|| format!("the port is not a number from 1 to 65535; {example}"))?;
+    ensure!(url::Host::parse(host).is_ok(), "the host name is missing or malformed; {example}");
+    let endpoint = Endpoint { host: host.trim_matches(['[', ']']).to_owned(), port, uses_tls };
+    Ok(Parsed { endpoint, login, path })
 }

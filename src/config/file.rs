@@ -50,6 +50,7 @@ pub struct Broker {
     pub kind: Option<String>,
     pub urls: List,
     pub management_urls: List,
+    pub stream_urls: List,
     pub user: Option<String>,
     pub password: Option<Secret>,
     pub password_file: Option<PathBuf>,
@@ -60,6 +61,8 @@ pub struct Broker {
     pub tap_temporary_queues: Option<Flag>,
     pub sample_interval: Option<Duration>,
     pub tls: Option<TlsFiles>,
+    pub force_replica_for_consumers: Option<Flag>,
+    pub force_leader_for_producers: Option<Flag>,
     pub route: Vec<Route>,
     pub dlq: Vec<DeadLetterQueue>,
 }

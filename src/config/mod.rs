@@ -2,7 +2,9 @@
 
 mod endpoint;
 mod file;
+mod nodes;
 mod otlp;
+mod rabbitmq;
 mod resolve;
 #[cfg(test)]
 mod tests;
@@ -11,11 +13,13 @@ pub mod values;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
 pub use self::endpoint::Endpoint;
 pub use self::otlp::{OtlpConfig, OtlpProtocol};
+pub use self::rabbitmq::RabbitConfig;
 pub use self::values::Secret;
 use crate::model::flow::Capture;
 use crate::model::route::RouteRules;
@@ -47,17 +51,19 @@ pub struct AgentConfig {
     pub admin_token: Option<Secret>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[derive(Clone, Debug, PartialEq, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 pub enum BrokerKind {
     Artemis,
+    RabbitMq(Arc<RabbitConfig>),
 }
 
 impl BrokerKind {
     /// Its name in OpenTelemetry's conventions.
-    pub fn messaging_system(self) -> &'static str {
+    pub fn messaging_system(&self) -> &'static str {
         match self {
             Self::Artemis => "activemq",
+            Self::RabbitMq(_) => "rabbitmq",
         }
     }
 }
@@ -66,6 +72,7 @@ impl BrokerKind {
 pub struct BrokerConfig {
     pub name: Name,
     pub kind: BrokerKind,
+    /// Those with queues of their own. A RabbitMQ cluster is one, and goes by its first URL.
     pub nodes: Vec<NodeConfig>,
     pub tls: TlsFiles,
     pub capture: Capture,
@@ -78,6 +85,17 @@ pub struct BrokerConfig {
     pub management_rate: std::num::NonZeroU32,
     pub routes: RouteRules,
     pub dead_letter_queues: Vec<String>,
+}
+
+impl BrokerConfig {
+    /// All that `urls` lists.
+    pub fn endpoints(&self) -> Vec<&Endpoint> {
+        let listed = match &self.kind {
+            BrokerKind::Artemis => &self.nodes,
+            BrokerKind::RabbitMq(cluster) => &cluster.nodes,
+        };
+        listed.iter().map(|node| &node.endpoint).collect()
+    }
 }
 
 impl From<&BrokerConfig> for tracker::Settings {

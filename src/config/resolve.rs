@@ -4,10 +4,10 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::NonZeroU32;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use url::Url;
 
-use super::{AgentConfig, BrokerConfig, BrokerKind, Config, Environment, Login, NodeConfig};
-use super::{DEFAULT_LISTEN, Overrides, Secret, endpoint, file, otlp, text};
+use super::endpoint::Protocol;
+use super::{AgentConfig, BrokerConfig, BrokerKind, Config, Environment, NodeConfig};
+use super::{DEFAULT_LISTEN, Overrides, Secret, file, nodes, otlp, rabbitmq};
 use crate::model::Micros;
 use crate::model::flow::Capture;
 use crate::model::glob::Glob;
@@ -16,7 +16,6 @@ use crate::model::route::{RouteRule, RouteRules};
 const SMALLEST_DATABASE: u64 = 1 << 20;
 const SHORTEST_SAMPLE_INTERVAL: Micros = Micros::millis(50);
 const LONGEST_SAMPLE_INTERVAL: Micros = Micros::minutes(1);
-const MAX_NODES: usize = 64;
 
 pub fn resolve(
     mut file: file::File,
@@ -33,7 +32,7 @@ pub fn resolve(
     }
     ensure!(
         !file.broker.is_empty(),
-        "no broker is given: pass --broker tcp://user:password@host:61616, or --config with a [[broker]] section"
+        "no broker is given: pass --broker tcp://user:password@host:61616 for Artemis or amqp://user:password@host for RabbitMQ, or --config with a [[broker]] section"
     );
     let management_rate = NonZeroU32::new(file.safety.management_rate.map_or(20, |rate| rate.0))
         .context("safety.management_rate: 0 would allow no call at all: give 1 or more")?;
@@ -130,9 +129,15 @@ fn listen_address(text: &str) -> Result<SocketAddr> {
 /// Each error starts with the key that it is about.
 fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerConfig> {
     let word = |text: &Option<String>| text.as_ref().map(|text| text.trim().to_lowercase());
-    let kind = match word(&section.kind).as_deref() {
-        None | Some("artemis") => BrokerKind::Artemis,
-        Some(other) => bail!("kind: {other:?} is not supported by this version: use \"artemis\""),
+    let protocol = match word(&section.kind).as_deref() {
+        None => {
+            section.urls.0.first().and_then(|url| Protocol::named_by(url)).unwrap_or(Protocol::Core)
+        }
+        Some("artemis") => Protocol::Core,
+        Some("rabbitmq") => Protocol::Amqp,
+        Some(other) => bail!(
+            "kind: {other:?} is not supported by this version: use \"artemis\" or \"rabbitmq\""
+        ),
     };
     let capture = match word(&section.capture).as_deref() {
         None | Some("sample") => Capture::Sample,
@@ -149,14 +154,20 @@ fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerCo
         (SHORTEST_SAMPLE_INTERVAL..=LONGEST_SAMPLE_INTERVAL).contains(&sample_interval),
         "sample_interval: give a duration from 50ms to 1m"
     );
-    let nodes = nodes(&section)?;
-    let uses_tls = nodes.iter().any(|node| {
-        node.endpoint.uses_tls
-            || node.management.as_ref().is_some_and(|(url, _)| url.scheme() == "https")
-    });
+    let mut tap_for = section.tap_for.map(|length| length.0);
+    let (kind, nodes, uses_tls) = if protocol == Protocol::Core {
+        let nodes = nodes::artemis(&section)?;
+        let uses_tls = nodes.iter().any(NodeConfig::uses_tls);
+        (BrokerKind::Artemis, nodes, uses_tls)
+    } else {
+        let cluster = rabbitmq::resolve(&section)?;
+        tap_for.get_or_insert(rabbitmq::DEFAULT_TAP);
+        let (nodes, uses_tls) = (cluster.nodes[..1].to_vec(), cluster.uses_tls());
+        (BrokerKind::RabbitMq(cluster.into()), nodes, uses_tls)
+    };
     ensure!(
         uses_tls || section.tls.is_none(),
-        "tls: no URL uses TLS, so this would be ignored: write them as ssl://host:port"
+        "tls: no URL uses TLS, so this would be ignored: write them as ssl://host:port, or amqps://host for RabbitMQ"
     );
     Ok(BrokerConfig {
         name: name.into(),
@@ -164,67 +175,13 @@ fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerCo
         nodes,
         tls: section.tls.unwrap_or_default(),
         capture,
-        tap_for: section.tap_for.map(|length| length.0),
+        tap_for,
         tap_temporary_queues: section.tap_temporary_queues.map(|flag| flag.0),
         sample_interval,
         management_rate,
         routes: routes(section.route)?,
         dead_letter_queues: section.dlq.into_iter().map(|dlq| dlq.queue).collect(),
     })
-}
-
-fn nodes(section: &file::Broker) -> Result<Vec<NodeConfig>> {
-    let password = match (&section.password, &section.password_file) {
-        (Some(_), Some(_)) => bail!("password_file: `password` is set too: keep one of them"),
-        (None, Some(path)) => {
-            let text = std::fs::read(path)
-                .map_err(anyhow::Error::from)
-                .and_then(|bytes| text::decode(&bytes));
-            let text = text.map_err(|error| {
-                anyhow!("password_file: cannot read {}: {error}; check the path", path.display())
-            })?;
-            Some(Secret::new(text.trim_end_matches('\n')))
-        }
-        (password, None) => password.clone(),
-    };
-    let mut nodes: Vec<NodeConfig> = Vec::new();
-    for url in &section.urls.0 {
-        for (endpoint, own) in endpoint::parse(url).context("urls")? {
-            ensure!(
-                nodes.iter().all(|node| node.endpoint != endpoint),
-                "urls: {endpoint} is listed twice: list each node once"
-            );
-            let login = Login {
-                user: own.user.or(section.user.clone()),
-                password: own.password.or(password.clone()),
-            };
-            nodes.push(NodeConfig { endpoint, login, management: None });
-        }
-    }
-    ensure!(
-        (1..=MAX_NODES).contains(&nodes.len()),
-        "urls: list from 1 to {MAX_NODES} nodes, as urls = [\"tcp://host:61616\"]"
-    );
-
-    let management_urls = &section.management_urls.0;
-    ensure!(
-        management_urls.is_empty() || management_urls.len() == nodes.len(),
-        "management_urls: give one for each of the {} node(s) in `urls`, in the same order",
-        nodes.len()
-    );
-    for (node, text) in nodes.iter_mut().zip(management_urls) {
-        let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let url =
-            url.context("management_urls: give URLs such as http://host:8161/console/jolokia")?;
-        ensure!(
-            url.password().is_none(),
-            "management_urls: put the login in `management_user` and `management_password`, not in the URL"
-        );
-        let user = section.management_user.clone().or(node.login.user.clone());
-        let password = section.management_password.clone().or(node.login.password.clone());
-        node.management = Some((url, Login { user, password }));
-    }
-    Ok(nodes)
 }
 
 fn routes(sections: Vec<file::Route>) -> Result<RouteRules> {

@@ -68,6 +68,14 @@ fn bad_input_gets_one_line_with_the_cause_and_the_remedy_and_no_secret() {
         ("password = 7654321", "broker[0].password: this must be text: put it in quotes"),
         ("password_file = \"C:\\users\\hunter2\"", "'single quotes'"),
         ("kind = \"kafka\"", "broker[0].kind: \"kafka\" is not supported"),
+        ("kind = \"rabbitmq\"", "broker[0].urls: tcp:// does not fit"),
+        ("stream_urls = \"rabbitmq-stream://host\"", "only RabbitMQ has streams"),
+        ("[[broker]]\nurls = ['amqp://a/x', 'amqp://b/y']", "different virtual hosts"),
+        ("[[broker]]\nurls = 'amqp://u:hunter2/x'", "the port is not a number"),
+        (
+            "[[broker]]\nurls = 'amqp://a'\nstream_urls = 'amqp://a'",
+            "write it as rabbitmq-stream://",
+        ),
         ("tls = { ca_file = \"ca.pem\" }", "write them as ssl://"),
         ("[broker.route]\nrequest = \"a\"", "[[double brackets]]"),
         ("[[broker.route]]\ndeadline = \"1s\"", "broker[0].route[0]: the key `request` is missing"),
@@ -133,11 +141,34 @@ fn a_jms_failover_list_is_one_node_each() {
     assert_eq!(found, [("a:1".to_owned(), true), ("[::1]:61616".to_owned(), true)]);
     assert_eq!(nodes[1].login.password, Some(Secret::new("p@q")));
     assert!(
-        from_flag("amqp://host")
+        from_flag("mqtt://host")
             .unwrap_err()
             .to_string()
-            .starts_with("--broker: amqp:// is not supported")
+            .starts_with("--broker: mqtt:// is not supported")
     );
+}
+
+#[test]
+fn an_amqp_url_alone_describes_a_rabbitmq_cluster() {
+    let cluster = |urls: &str| {
+        let broker = parse(&format!("[[broker]]\nurls = {urls}")).unwrap().brokers.remove(0);
+        assert_eq!((broker.nodes.len(), broker.tap_for), (1, Some(Micros::minutes(10))));
+        let BrokerKind::RabbitMq(cluster) = broker.kind else { panic!("not RabbitMQ") };
+        cluster
+    };
+    for (path, vhost) in
+        [("", "/"), ("/", "/"), ("//", "/"), ("/%2f", "/"), ("/a%2Fb?heartbeat=5", "a/b")]
+    {
+        assert_eq!(cluster(&format!("'amqp://u:p/w@host{path}'")).vhost, vhost);
+    }
+    let two = cluster("['amqps://[::1]', 'amqp://b']");
+    let consoles: Vec<_> =
+        two.management.iter().map(|(url, login)| (url.as_str(), login.user.as_deref())).collect();
+    assert_eq!(
+        consoles,
+        [("https://[::1]:15671/", Some("guest")), ("http://b:15672/", Some("guest"))]
+    );
+    assert_eq!((two.nodes[0].endpoint.port, two.nodes[1].endpoint.port), (5671, 5672));
 }
 
 #[test]

@@ -124,9 +124,9 @@ impl RouteInfo {
         add("messaging.system", Any::Text(broker.kind.messaging_system()));
         add("brokerscope.broker.name", Any::Text(&broker.name));
         // Which of several nodes a request entered is not always known.
-        if let [node] = &broker.nodes[..] {
-            add("server.address", Any::Text(&node.endpoint.host));
-            add("server.port", Any::Integer(node.endpoint.port.into()));
+        if let [endpoint] = broker.endpoints()[..] {
+            add("server.address", Any::Text(&endpoint.host));
+            add("server.port", Any::Integer(endpoint.port.into()));
         }
         Self {
             requester: named(rule.and_then(|rule| rule.requester.as_ref()), default_requester),
@@ -205,7 +205,8 @@ fn text(span: &mut Message, key: &str, value: &str) {
 
 impl FlowSpans<'_> {
     fn reached_responder(&self) -> bool {
-        self.flow.reply_count > 0 || self.flow.event(EventKind::SeenDelivered).is_some()
+        let deliveries = [EventKind::SeenDelivered, EventKind::Delivered];
+        self.flow.reply_count > 0 || deliveries.iter().any(|kind| self.flow.event(*kind).is_some())
     }
 
     /// When the flow ended. One that is unknown ends where our knowledge does, not at its deadline.
@@ -240,9 +241,10 @@ impl FlowSpans<'_> {
     }
 
     fn write_process(&self, span: &mut Message) {
-        // The handover is known only if the request was seen both before and after it.
-        let delivered =
+        // A sample knows the handover only if it saw the request both before and after it.
+        let sampled =
             self.flow.event(EventKind::SeenWaiting).and(self.flow.event(EventKind::SeenDelivered));
+        let delivered = self.flow.event(EventKind::Delivered).or(sampled);
         let start = delivered.map_or(self.flow.started_at, |event| event.at.min(self.end()));
         self.write_common(span, PROCESS_SPAN, "process", SpanKind::Server, start);
         self.write_own_parent(span);

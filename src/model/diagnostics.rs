@@ -19,6 +19,7 @@ pub enum NoteKind {
     LowCoverage,
     NotSampled,
     NotTapped,
+    TapCost,
     NoTraffic,
     NoSuchAddress,
     Gap,
@@ -59,6 +60,17 @@ const WHY_SAMPLING_MISSES: &str = "sampling sees only requests that linger in th
     with a consumer, and healthy ones are gone within milliseconds";
 const HOW_TO_SEE_MORE: &str = "run `brokerscope tap ROUTE --for 10m`, or set capture = \"tap\"; \
      stuck requests are found without that";
+
+/// For a broker whose queues cannot be sampled at all.
+pub fn explain_counters_only(broker: &str) -> Note {
+    Note::new(
+        NoteKind::NotSampled,
+        format!(
+            "broker {broker} shows requests only while it is tapped, because a look into its queues would disturb them"
+        ),
+        "run `brokerscope tap '*' --for 10m`; `brokerscope queues` shows stuck queues without that",
+    )
+}
 
 pub fn diagnose(facts: &RouteFacts) -> Vec<Note> {
     let mut notes = Vec::new();
@@ -170,11 +182,14 @@ pub fn advice(
             (None, "the responder is hung or drops requests: read its log, take a thread dump")
         }
         (State::TimedOut, _) => (None, "the responders are absent or too few: start or add some"),
-        (State::LateReply, _) => (None, "speed the responder up, or lengthen the deadline"),
-        (State::DeadLettered, _) => (
-            Some("the broker gave up delivering them"),
-            "the responder rejects these requests: read its log",
+        (State::LateReply, Some(Reason::ReplyNotReceived)) => (
+            None,
+            "check that the caller stays connected, and reads the queue that it names as reply-to",
         ),
+        (State::LateReply, _) => (None, "speed the responder up, or lengthen the deadline"),
+        (State::DeadLettered, _) => {
+            (Some("they were given up on"), "the responder rejects these requests: read its log")
+        }
         (State::OrphanedReply, Some(Reason::RequestNotCaptured)) => {
             (None, "none is needed, unless they pile up in the reply queue")
         }

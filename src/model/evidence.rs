@@ -39,6 +39,7 @@ struct NodeHistory {
     watched: IntervalSet,
     passive: IntervalSet,
     temporary_complete: IntervalSet,
+    all_complete: IntervalSet,
 }
 
 #[derive(Debug)]
@@ -110,6 +111,18 @@ impl Evidence {
         if let Some(history) = self.nodes.get_mut(usize::from(node)) {
             history.temporary_complete.insert(period);
         }
+    }
+
+    pub fn add_all_complete(&mut self, node: NodeIndex, period: Interval) {
+        if let Some(history) = self.nodes.get_mut(usize::from(node)) {
+            history.temporary_complete.insert(period);
+            history.all_complete.insert(period);
+        }
+    }
+
+    /// Whether every message and every delivery of `period` is known.
+    pub fn is_all_complete(&self, period: Interval) -> bool {
+        self.nodes.iter().all(|node| node.all_complete.covers(period))
     }
 
     /// Whether a tap has copied temporary queues at any time from `since` on.

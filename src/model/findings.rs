@@ -32,6 +32,11 @@ const STALL_ALLOWED: Micros = Micros::seconds(30);
 pub enum FindingKind {
     NoConsumer,
     Stalled,
+    ProducerOffLeader,
+    ConsumerOnLeader,
+    NoReplica,
+    MemberOffline,
+    LeaderSkew,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -47,6 +52,9 @@ pub struct Finding {
     pub severity: Severity,
     pub address: Name,
     pub queue: Name,
+    /// Where it is not the node whose counters showed it.
+    pub node: Option<Name>,
+    pub client: Option<Name>,
     pub since: Micros,
     pub message: String,
     pub remedy: &'static str,
@@ -103,7 +111,16 @@ impl Trends {
                 assessment.rates.insert(queue.name.clone(), rates);
             }
             if let Some((kind, since)) = trend.trouble {
-                assessment.findings.extend(finding(kind, since, now, address, queue, rules));
+                // Counters that trail the broker may only seem to stand still.
+                let proven_through = now - survey.lag;
+                assessment.findings.extend(finding(
+                    kind,
+                    since,
+                    proven_through,
+                    address,
+                    queue,
+                    rules,
+                ));
             }
             self.0.insert(queue.name.clone(), trend);
         }
@@ -118,7 +135,10 @@ impl Trend {
             self.older = std::mem::replace(&mut self.newer, (now, counters));
         }
         let progressed = counters.acknowledged != self.latest.acknowledged;
-        let kind = if queue.kind.holds_remains() || counters.depth <= counters.scheduled {
+        let kind = if queue.kind.holds_remains()
+            || queue.kind == QueueKind::Stream
+            || counters.depth <= counters.scheduled
+        {
             None
         } else if counters.consumers == 0 {
             Some(FindingKind::NoConsumer)
@@ -158,7 +178,7 @@ fn finding(
             ),
             "start the service that reads this queue, or check that it uses this queue's name",
         ),
-        FindingKind::Stalled => (
+        _ => (
             rules.rule_for(address).and_then(|rule| rule.deadline).unwrap_or(STALL_ALLOWED),
             format!(
                 "{name} has {consumers} consumer(s) but nothing was acknowledged for {lasted}; \
@@ -181,6 +201,8 @@ fn finding(
         severity,
         address,
         queue,
+        node: None,
+        client: None,
         since,
         message,
         remedy,

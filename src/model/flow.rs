@@ -64,6 +64,7 @@ vocabulary! {
         NoReplySent = 3,
         AfterDeadline = 4,
         AfterCallerLeft = 5,
+        ReplyNotReceived = 6,
         ReplyNotVisible = 10,
         ReplyQueueDeleted = 11,
         UnjoinableIds = 12,
@@ -82,13 +83,14 @@ vocabulary! {
 impl Reason {
     pub fn explain(self) -> &'static str {
         match self {
-            Self::NeverDelivered => "the request was still in the queue, never delivered",
+            Self::NeverDelivered => "no consumer had been given the request",
             Self::Expired => "the request expired on the broker",
             Self::NoReplySent => {
                 "every message sent to the reply address is accounted for, and none answers it"
             }
             Self::AfterDeadline => "the reply came after the deadline",
             Self::AfterCallerLeft => "the reply came after the caller's reply queue was deleted",
+            Self::ReplyNotReceived => "a reply was sent, but no consumer was given it in time",
             Self::ReplyNotVisible => "a reply may have been consumed without being seen",
             Self::ReplyQueueDeleted => {
                 "the temporary reply queue was deleted, as it also is after a successful call"
@@ -191,6 +193,8 @@ vocabulary! {
         DeadLettered = 5,
         Replied = 6,
         Verdict = 7,
+        /// Unlike `SEEN_DELIVERED`, this is the time of the delivery itself.
+        Delivered = 8,
     }
 }
 
@@ -259,6 +263,12 @@ impl Flow {
     pub fn trace_id(&self) -> [u8; 16] {
         let parent = self.trace.as_ref().filter(|parent| parent.sampled);
         parent.map_or_else(|| self.id.trace_id(), |parent| parent.trace_id)
+    }
+
+    /// How long the request waited in its queue, where a tap saw both its ends.
+    pub fn queued_for(&self) -> Option<Micros> {
+        let queued = self.event(EventKind::Delivered)?.at - self.started_at;
+        Some(self.latency.map_or(queued, |latency| queued.min(latency.value)))
     }
 
     pub fn event(&self, kind: EventKind) -> Option<&Event> {

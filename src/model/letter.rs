@@ -22,6 +22,10 @@ pub struct QueueState {
     pub hazard: Option<&'static str>,
     /// Why it might be refused.
     pub caveat: Option<&'static str>,
+    /// Only its depth and its consumers are counted, and not what passes through it.
+    pub lacks_totals: bool,
+    /// A scan goes no deeper than this.
+    pub reach: Option<u64>,
 }
 
 impl QueueState {

@@ -1,5 +1,7 @@
 //! A whole message, as it is shown, sent and archived.
 
+use std::collections::BTreeMap;
+
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
@@ -9,20 +11,27 @@ use utoipa::ToSchema;
 use super::words;
 
 words! {
-    Transport { Core, Jolokia }
+    Transport { Core, Jolokia, Amqp, Stream }
     BodyEncoding { Text, Base64 }
     /// The kinds of JMS message. The body of the last four is in the broker's own encoding.
     BodyType { Text, Bytes, Map, Stream, Object, Plain }
-    HeaderType { String, Boolean, Byte, Short, Int, Long, Float, Double, Char, Bytes, Null }
+    /// JMS has those up to `NULL`.
+    HeaderType {
+        String, Boolean, Byte, Short, Int, Long, Float, Double, Char, Bytes, Null,
+        UnsignedByte, UnsignedShort, UnsignedInt, Timestamp, Decimal, Table, Array,
+        /// A string that is not UTF-8.
+        RawString,
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Header {
+    #[serde(default)]
     pub name: String,
     #[serde(default = "string")]
     pub r#type: HeaderType,
-    /// Bytes are in base64. A number or a boolean may also be sent as text.
+    /// Bytes are in base64. A number or a boolean may also be sent as text. A table or an array is a list of headers.
     #[serde(default)]
     pub value: Json,
 }
@@ -43,6 +52,8 @@ pub struct Message {
     pub message_id: Option<String>,
     /// The flow of the request that this dead letter was.
     pub flow_id: Option<String>,
+    /// Where this dead letter came from.
+    pub origin: Option<String>,
     pub timestamp: Option<String>,
     pub expires_at: Option<String>,
     /// True unless it says otherwise.
@@ -56,6 +67,9 @@ pub struct Message {
     pub body_truncated: bool,
     pub body_note: Option<String>,
     pub headers: Vec<Header>,
+    /// The protocol's own fields that have no place above, such as `reply_to`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub properties: BTreeMap<String, String>,
 }
 
 /// A header's value, checked against its type.
@@ -72,6 +86,18 @@ pub enum Typed {
     Char(u16),
     Bytes(Vec<u8>),
     Null,
+    UnsignedByte(u8),
+    UnsignedShort(u16),
+    UnsignedInt(u32),
+    /// In the unit that the protocol uses.
+    Timestamp(u64),
+    Decimal {
+        value: u32,
+        scale: u8,
+    },
+    Table(Vec<(String, Typed)>),
+    Array(Vec<Typed>),
+    RawString(Vec<u8>),
 }
 
 impl Header {
@@ -95,6 +121,20 @@ impl Header {
             Typed::Char(unit) => (HeaderType::Char, String::from_utf16_lossy(&[unit]).into()),
             Typed::Bytes(bytes) => (HeaderType::Bytes, BASE64_STANDARD.encode(bytes).into()),
             Typed::Null => (HeaderType::Null, Json::Null),
+            Typed::UnsignedByte(number) => (HeaderType::UnsignedByte, number.into()),
+            Typed::UnsignedShort(number) => (HeaderType::UnsignedShort, number.into()),
+            Typed::UnsignedInt(number) => (HeaderType::UnsignedInt, number.into()),
+            Typed::Timestamp(number) => (HeaderType::Timestamp, number.into()),
+            Typed::Decimal { value, scale } => {
+                (HeaderType::Decimal, format!("{value}e-{scale}").into())
+            }
+            Typed::Table(entries) => (HeaderType::Table, nest(entries.into_iter())),
+            Typed::Array(items) => {
+                (HeaderType::Array, nest(items.into_iter().map(|item| (String::new(), item))))
+            }
+            Typed::RawString(bytes) => {
+                (HeaderType::RawString, BASE64_STANDARD.encode(bytes).into())
+            }
         };
         Self { name: name.into(), r#type, value }
     }
@@ -108,7 +148,18 @@ impl Header {
         let is_scalar = !(self.value.is_null() || self.value.is_array() || self.value.is_object());
         let typed = match self.r#type {
             HeaderType::Null => Some(Typed::Null).filter(|_| self.value.is_null()),
+            HeaderType::Table => unnest(&self.value).map(Typed::Table),
+            HeaderType::Array => unnest(&self.value)
+                .map(|items| Typed::Array(items.into_iter().map(|(_, item)| item).collect())),
             _ if !is_scalar => None,
+            HeaderType::UnsignedByte => text.parse().ok().map(Typed::UnsignedByte),
+            HeaderType::UnsignedShort => text.parse().ok().map(Typed::UnsignedShort),
+            HeaderType::UnsignedInt => text.parse().ok().map(Typed::UnsignedInt),
+            HeaderType::Timestamp => text.parse().ok().map(Typed::Timestamp),
+            HeaderType::Decimal => text.split_once("e-").and_then(|(value, scale)| {
+                Some(Typed::Decimal { value: value.parse().ok()?, scale: scale.parse().ok()? })
+            }),
+            HeaderType::RawString => BASE64_STANDARD.decode(text).ok().map(Typed::RawString),
             HeaderType::String => Some(Typed::String(text)),
             HeaderType::Boolean => text.parse().ok().map(Typed::Boolean),
             HeaderType::Byte => text.parse().ok().map(Typed::Byte),
@@ -130,6 +181,18 @@ impl Header {
         };
         typed.ok_or_else(problem)
     }
+}
+
+fn nest(entries: impl Iterator<Item = (String, Typed)>) -> Json {
+    entries.map(|(name, value)| serde_json::json!(Header::new(name, value))).collect()
+}
+
+fn unnest(list: &Json) -> Option<Vec<(String, Typed)>> {
+    let headers = Vec::<Header>::deserialize(list).ok()?;
+    headers
+        .into_iter()
+        .map(|header| header.typed().ok().map(|value| (header.name, value)))
+        .collect()
 }
 
 impl Message {
@@ -193,9 +256,6 @@ impl Message {
             return Err("its body is truncated; fetch the whole message by its id, and send that"
                 .to_owned());
         }
-        if self.priority > Some(9) {
-            return Err("its priority is above 9; give one from 0 to 9".to_owned());
-        }
         self.headers.iter().try_for_each(|header| header.typed().map(drop))?;
         self.body_bytes().map(drop)
     }
@@ -230,7 +290,8 @@ mod tests {
 
         #[test]
         fn bodies_and_headers_come_back_from_json_as_they_were(bytes: Vec<u8>, long: i64, float in prop::num::f32::ANY, double in prop::num::f64::ANY) {
-            let values = [Typed::Long(long), Typed::Float(float), Typed::Double(double), Typed::Bytes(bytes.clone())];
+            let values = [Typed::Long(long), Typed::Float(float), Typed::Double(double), Typed::Bytes(bytes.clone()),
+                Typed::Table(vec![("inner".into(), Typed::Array(vec![Typed::Decimal { value: long as u32, scale: 2 }, Typed::RawString(bytes.clone())]))])];
             let mut message = Message { headers: values.iter().map(|it| Header::new("h", it.clone())).collect(), ..Message::default() };
             message.set_bytes(&bytes);
             let read: Message = serde_json::from_str(&serde_json::to_string(&message).unwrap()).unwrap();

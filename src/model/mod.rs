@@ -24,6 +24,7 @@ pub mod responders;
 pub mod roster;
 pub mod route;
 pub mod sampling;
+pub mod streams;
 pub mod survey;
 pub mod tally;
 pub mod tapping;

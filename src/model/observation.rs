@@ -39,6 +39,11 @@ pub enum Observation {
         node: NodeIndex,
         period: Interval,
     },
+    /// The same for every address, and for every delivery as well.
+    AllComplete {
+        node: NodeIndex,
+        period: Interval,
+    },
     /// Nothing at all happened on `node`: another one was serving in its place.
     Passive {
         node: NodeIndex,
@@ -76,13 +81,12 @@ impl Gap {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Departure {
     /// First, so that it wins when merged: expired messages are often sent on to a dead-letter queue.
-    Expired {
-        at: Micros,
-    },
+    Expired { at: Micros },
     DeadLettered {
         at: Micros,
         queue: Name,
-        message_id: Name,
+        /// Its id there, if that is known.
+        message_id: Option<Name>,
     },
 }
 
@@ -98,6 +102,10 @@ pub struct JoinKey {
 pub enum Presence {
     /// Passing through the broker: a copy made by a tap.
     Routed,
+    /// The same, by a tap that would also report its delivery.
+    Published,
+    /// That report. The delivery was no earlier than `not_before`.
+    HandedOver { consumer: Name, not_before: Micros },
     /// In the queue at `at` or later, and never delivered.
     Undelivered { at: Micros, has_consumer: bool },
     /// A consumer has it or has had it.
@@ -106,6 +114,19 @@ pub enum Presence {
     Queued,
     /// Known only by the broker's word that it handed the message over.
     Announced,
+}
+
+impl Presence {
+    pub fn is_tapped(&self) -> bool {
+        matches!(self, Self::Routed | Self::Published | Self::HandedOver { .. })
+    }
+
+    pub fn handed_over_after(&self) -> Option<Micros> {
+        match self {
+            Self::HandedOver { not_before, .. } => Some(*not_before),
+            _ => None,
+        }
+    }
 }
 
 /// One look at one message. The model decides whether it is a request, a reply or both.
@@ -125,7 +146,7 @@ pub struct Sighting {
     pub echoes: SmallVec<[u64; 2]>,
     /// Some responders see this message under an id that we cannot know.
     pub has_hidden_id: bool,
-    /// Its reply address has the kind of name by which a tap matches temporary queues.
+    /// A tap that copies temporary queues copies its reply address too, without being told to.
     pub reply_has_generated_name: bool,
     pub sent: Moment,
     pub time_to_live: Option<Micros>,

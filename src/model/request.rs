@@ -40,6 +40,35 @@ pub struct Request {
     /// The last time that it lay in a queue with no consumer.
     pub last_unattended: Option<Micros>,
     pub delivery: Option<Delivery>,
+    #[serde(default)]
+    pub passage: Passage,
+}
+
+/// What a tap that reports deliveries has shown of a message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Passage {
+    pub was_published: bool,
+    /// Its first delivery was no earlier than this.
+    pub handed_over_after: Option<Micros>,
+}
+
+impl Passage {
+    fn of(presence: &Presence) -> Self {
+        Self {
+            was_published: *presence == Presence::Published,
+            handed_over_after: presence.handed_over_after(),
+        }
+    }
+
+    fn merge(&mut self, other: Self) {
+        self.was_published |= other.was_published;
+        self.handed_over_after = least(self.handed_over_after, other.handed_over_after);
+    }
+
+    /// Whether it was seen to enter the broker, and no delivery has been seen that can be by `time`.
+    pub fn is_pending_at(self, time: Micros) -> bool {
+        self.was_published && self.handed_over_after.is_none_or(|after| after > time)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -72,13 +101,17 @@ impl Request {
             time_to_live: sighting.time_to_live,
             trace: sighting.trace,
             capture: capture_of(&sighting.presence),
-            lingered: sighting.presence != Presence::Routed,
+            lingered: !sighting.presence.is_tapped(),
+            passage: Passage::of(&sighting.presence),
             last_seen: seen_at,
             first_undelivered: undelivered,
             last_undelivered: undelivered,
             last_unattended: unattended,
             delivery: match sighting.presence {
                 Presence::Delivered { consumer } => Some(Delivery { seen_at, consumer }),
+                Presence::HandedOver { consumer, .. } => {
+                    Some(Delivery { seen_at, consumer: Some(consumer) })
+                }
                 _ => None,
             },
         }
@@ -101,6 +134,7 @@ impl Request {
         self.last_undelivered = self.last_undelivered.max(other.last_undelivered);
         self.last_unattended = self.last_unattended.max(other.last_unattended);
         self.delivery = least(self.delivery.take(), other.delivery);
+        self.passage.merge(other.passage);
     }
 
     pub fn deadline(&self, route_timeout: Option<Micros>) -> Deadline {
@@ -128,6 +162,7 @@ pub struct Reply {
     pub last_seen: Micros,
     /// It asks for a reply of its own, so it need not answer anything.
     pub is_also_request: bool,
+    pub passage: Passage,
 }
 
 impl Reply {
@@ -144,7 +179,8 @@ impl Reply {
             sent: sighting.sent,
             trace: sighting.trace.clone(),
             capture: capture_of(&sighting.presence),
-            lingered: !matches!(sighting.presence, Presence::Routed | Presence::Announced),
+            lingered: !sighting.presence.is_tapped() && sighting.presence != Presence::Announced,
+            passage: Passage::of(&sighting.presence),
             last_seen: sighting.sent.latest,
             is_also_request: sighting.asks_for_reply().is_some(),
         }
@@ -159,11 +195,12 @@ impl Reply {
         self.lingered |= other.lingered;
         self.last_seen = self.last_seen.max(other.last_seen);
         self.is_also_request |= other.is_also_request;
+        self.passage.merge(other.passage);
     }
 }
 
 fn capture_of(presence: &Presence) -> Capture {
-    if *presence == Presence::Routed { Capture::Tap } else { Capture::Sample }
+    if presence.is_tapped() { Capture::Tap } else { Capture::Sample }
 }
 
 /// Management listings shorten ids and drop their type prefixes, so the longer form is the true one.

@@ -1,5 +1,7 @@
 //! Follows one node's consumers through an unbroken run of notifications.
 
+use std::collections::BTreeSet;
+
 use foldhash::HashMap;
 
 use super::route::RouteRules;
@@ -58,10 +60,11 @@ impl Roster {
         &mut self,
         survey: &Survey,
         rules: &RouteRules,
+        routes: &BTreeSet<Name>,
         through: Micros,
     ) -> Option<Observation> {
-        if !survey.is_exhaustive || survey.asked_at < self.since || through < self.reported_through
-        {
+        let counted_after = survey.asked_at - survey.lag;
+        if !survey.is_exhaustive || counted_after < self.since || through < self.reported_through {
             return None;
         }
         let from = std::mem::replace(&mut self.reported_through, through);
@@ -70,11 +73,11 @@ impl Roster {
             Some((queue.address.clone(), Interval::new(queue.attended_since?, through)))
         };
         // An event since the survey is the newer word; for every other queue the survey is.
-        let superseded = self.queues.extract_if(|_, queue| queue.last_event < survey.asked_at);
+        let superseded = self.queues.extract_if(|_, queue| queue.last_event < counted_after);
         let mut superseded: HashMap<Name, Queue> = superseded.collect();
         for (address, reading) in survey.queues() {
             let is_traceable = reading.kind == QueueKind::Regular && rules.may_trace(address);
-            if reading.counters.consumers > 0 && is_traceable {
+            if reading.counters.consumers > 0 && (is_traceable || routes.contains(address)) {
                 let known = superseded.remove(&reading.name);
                 let since = known.and_then(|queue| queue.attended_since).unwrap_or(from);
                 self.queues.entry(reading.name.clone()).or_insert(Queue {
@@ -114,7 +117,8 @@ mod tests {
 
         fn report(&mut self, time: i64, consumers: u64) {
             let survey = survey(time, &[("q", Counters { consumers, ..Counters::default() })]);
-            let report = self.0.report(&survey, &RouteRules::default(), at(time + 20));
+            let report =
+                self.0.report(&survey, &RouteRules::default(), &BTreeSet::new(), at(time + 20));
             let Some(Observation::Attendance { node, period, attended }) = report else {
                 panic!("no report");
             };

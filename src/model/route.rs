@@ -3,6 +3,7 @@
 use foldhash::HashMap;
 
 use super::glob::Glob;
+use super::ids::hash;
 use super::{Micros, Name};
 
 /// More request addresses than this on one broker are not traced, and their requests are counted as shed.
@@ -61,6 +62,28 @@ impl RouteRules {
 
     pub fn may_trace(&self, address: &str) -> bool {
         self.discovers() || self.rule_for(address).is_some_and(|rule| rule.expect_replies > 0)
+    }
+}
+
+/// The properties, besides the usual one, that routes correlate by.
+#[derive(Clone, Debug, Default)]
+pub struct CorrelationHeaders(Vec<String>);
+
+impl CorrelationHeaders {
+    pub fn of(rules: &RouteRules) -> Self {
+        let mut names: Vec<String> =
+            rules.0.iter().filter_map(|rule| rule.correlation_header.clone()).collect();
+        names.sort();
+        names.dedup();
+        Self(names)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn scope_of(&self, key: &str) -> Option<u64> {
+        self.0.iter().any(|name| name == key).then(|| hash(0, key.as_bytes()))
     }
 }
 

@@ -16,6 +16,8 @@ pub enum QueueKind {
     Temporary,
     DeadLetter,
     Expiry,
+    /// A log: reading it takes nothing out.
+    Stream,
 }
 
 impl QueueKind {
@@ -104,6 +106,8 @@ pub struct Survey {
     /// The counters were read between these two times.
     pub asked_at: Micros,
     pub answered_at: Micros,
+    /// They may be this much older than that, where the broker gathers them only now and then.
+    pub lag: Micros,
     /// A lasting address that is not listed does not exist.
     pub is_exhaustive: bool,
     /// The same for temporary ones.

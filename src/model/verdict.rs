@@ -17,6 +17,7 @@ pub struct Verdict {
 
 impl Verdict {
     pub const AWAITING: Self = Self { state: State::AwaitingReply, reason: None };
+    const COMPLETED: Self = Self { state: State::Completed, reason: None };
 
     fn because(state: State, reason: Reason) -> Self {
         Self { state, reason: Some(reason) }
@@ -41,7 +42,7 @@ impl Case<'_> {
     }
 
     /// The verdict on a request whose last expected reply is `reply`.
-    pub fn judge_answered(&self, reply: &Reply, latency: Option<Latency>) -> Verdict {
+    pub fn judge_answered(&self, reply: &Reply, latency: Option<Latency>, now: Micros) -> Verdict {
         let replied_at = match latency {
             Some(Latency { value, source: LatencySource::Broker, .. }) => {
                 self.request.sent.estimate() + value
@@ -57,9 +58,29 @@ impl Case<'_> {
             .is_some_and(|left| reply.sent.early_estimate() > left + allowance)
         {
             Verdict::because(State::LateReply, Reason::AfterCallerLeft)
+        } else if reply.passage.is_pending_at(self.deadline) {
+            self.judge_unreceived(reply, now)
         } else {
-            Verdict { state: State::Completed, reason: None }
+            Verdict::COMPLETED
         }
+    }
+
+    /// For a reply that was sent in time, and has not been seen to reach anyone in time.
+    fn judge_unreceived(&self, reply: &Reply, now: Micros) -> Verdict {
+        let waited = Interval::new(reply.sent.latest, self.end());
+        if reply.passage.handed_over_after.is_some() || self.saw_all_deliveries(waited) {
+            Verdict::because(State::LateReply, Reason::ReplyNotReceived)
+        } else if now < waited.through + self.grace {
+            Verdict::AWAITING
+        } else {
+            Verdict::COMPLETED
+        }
+    }
+
+    fn saw_all_deliveries(&self, period: Interval) -> bool {
+        let reported = Interval::new(period.from, period.through + self.grace);
+        self.evidence.is_all_complete(period)
+            && !self.evidence.has_gap(GapCause::ObservationsShed, None, reported)
     }
 
     /// The verdict on a request with no reply. `doubt` says whether a reply that was seen during a
@@ -126,7 +147,9 @@ impl Case<'_> {
             responders == Responders::NeverAttached
                 || evidence.responders(&request.address, rest) == Responders::NeverAttached
         });
-        if undelivered_through >= Some(life.through) || lay_untouched {
+        let was_never_handed_over =
+            request.passage.is_pending_at(life.through) && self.saw_all_deliveries(life);
+        if undelivered_through >= Some(life.through) || lay_untouched || was_never_handed_over {
             return Ok(Reason::NeverDelivered);
         }
 

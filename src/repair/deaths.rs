@@ -9,13 +9,16 @@ use tokio::time::Instant;
 use super::Outcome;
 use crate::brokers::Node;
 use crate::brokers::repair::Scope;
-use crate::model::Name;
+use crate::clock;
 use crate::model::job::Item;
 use crate::model::letter::{Letter, QueueState};
 use crate::model::survey::Counters;
+use crate::model::{Micros, Name};
 
 /// Looking for them means reading the whole queue, so the pause is this many times what that took.
 const PAUSE_FACTOR: u32 = 4;
+/// What a consumer is given to fail, where no counter says when it is through.
+const HANDLING_TIME: Micros = Micros::millis(750);
 
 /// What a replay has sent back on one node.
 #[derive(Default)]
@@ -26,14 +29,15 @@ pub struct Deaths {
     newest_id: i64,
     /// With each one's counters before its first message, and how many it has had.
     targets: HashMap<Name, (Counters, u64)>,
-    source_added: Option<u64>,
+    /// When the replay began, and its source's counters then.
+    start: Option<(Micros, Counters)>,
     killed_at_last_look: u64,
     next_look: Option<Instant>,
 }
 
 impl Deaths {
     pub fn add(&mut self, source: &QueueState, target: &QueueState, batch: &[Item]) {
-        self.source_added.get_or_insert(source.counters.added);
+        self.start.get_or_insert((clock::now(), source.counters));
         self.targets.entry(target.name.clone()).or_insert((target.counters, 0)).1 +=
             batch.len() as u64;
         self.replayed += batch.len() as u64;
@@ -51,8 +55,13 @@ impl Deaths {
             |counters: &Counters| counters.acknowledged.saturating_add(counters.dead_lettered);
         now.iter().all(|target| {
             let (before, sent) = self.targets.get(&target.name).copied().unwrap_or_default();
-            target.counters.consumers == 0
-                || dealt_with(&target.counters).saturating_sub(dealt_with(&before)) >= sent
+            let is_through = if target.lacks_totals {
+                target.counters.waiting() == 0
+                    && self.start.is_some_and(|(at, _)| clock::now() - at > HANDLING_TIME)
+            } else {
+                dealt_with(&target.counters).saturating_sub(dealt_with(&before)) >= sent
+            };
+            target.counters.consumers == 0 || is_through
         })
     }
 
@@ -69,14 +78,23 @@ impl Deaths {
                 self.targets.get(&target.name).map_or(u64::MAX, |(before, _)| before.dead_lettered);
             target.counters.dead_lettered.saturating_sub(before)
         };
-        let (killed, began) = (now.iter().map(killed_on).sum::<u64>(), Instant::now());
+        let (began, Some((since, at_start))) = (Instant::now(), self.start) else { return Ok(()) };
+        let lacks_totals = now.iter().any(|target| target.lacks_totals);
+        let source_now = async || {
+            Outcome::Ok(node.dead_letters.queue(source).await?.map(|queue| queue.counters))
+        };
+        let killed = if lacks_totals {
+            // All that shows is that the source has shrunk by less than was taken from it.
+            let waiting = source_now().await?.map_or(0, |counters| counters.waiting());
+            (waiting + self.replayed).saturating_sub(at_start.waiting())
+        } else {
+            now.iter().map(killed_on).sum()
+        };
         if killed == self.killed_at_last_look || (!is_urgent && self.next_look > Some(began)) {
             return Ok(());
         }
         self.killed_at_last_look = killed;
-        if node.dead_letters.queue(source).await?.map(|queue| queue.counters.added)
-            == self.source_added
-        {
+        if !lacks_totals && source_now().await?.is_some_and(|it| it.added == at_start.added) {
             // They go to another queue, or nowhere, so there is no telling whose they are.
             self.died = killed.min(self.replayed);
             return Ok(());
@@ -90,7 +108,9 @@ impl Deaths {
             );
             ControlFlow::Continue(())
         };
-        node.dead_letters.scan(source, Scope::QueuedAfter(self.newest_id), &mut visit).await?;
+        node.dead_letters
+            .scan(source, Scope::Replayed { since, newest_id: self.newest_id }, &mut visit)
+            .await?;
         self.died = died;
         self.next_look =
             Some(Instant::now() + Duration::from_millis(500).max(began.elapsed() * PAUSE_FACTOR));

@@ -235,7 +235,15 @@ impl Desk {
             warnings.extend(limits.warnings);
             let (hidden, consumers) =
                 (queue.counters.in_delivery + queue.counters.scheduled, queue.counters.consumers);
-            exact &= hidden == 0;
+            let reach = queue
+                .reach
+                .filter(|reach| queue.counters.waiting() > *reach && !selector.is_full());
+            warnings.extend(
+                reach.map(|reach| {
+                    format!("only the first {reach} messages of the queue can be read")
+                }),
+            );
+            exact &= hidden == 0 && reach.is_none();
             warnings.extend((hidden > 0).then(|| {
                 format!(
                     "{hidden} message(s) are in delivery or scheduled, and out of a job's reach"
@@ -261,9 +269,17 @@ impl Desk {
         }));
         exact &= !selector.is_cut;
         let items = selector.finish();
+        let goes_alone = |item: &Item| {
+            let node = found.iter().find(|(node, _)| node.name == item.node);
+            node.is_some_and(|(node, _)| {
+                node.dead_letters.batch_length(&[item.clone(), item.clone()]) == 1
+            })
+        };
         let singly = items
             .iter()
-            .filter(|item| item.handle.is_none() && item.state == ItemState::Pending)
+            .filter(|item| {
+                item.handle.is_none() && item.state == ItemState::Pending && goes_alone(item)
+            })
             .count();
         warnings.extend((singly > 0).then(|| format!("{singly} message(s) cannot be told apart by a filter: each takes a management call, and is skipped if it is paged to disk")));
         warnings.extend(items.is_empty().then(|| "no message matches".to_owned()));

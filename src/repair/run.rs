@@ -1,8 +1,8 @@
 //! Carries a job out, a batch at a time.
 //!
-//! Each batch is archived, marked as acting, sent to the broker and marked with the outcome. The
-//! broker moves or removes each message atomically and the batch names exactly its messages, so a
-//! crash at any point loses nothing, and a second attempt finds only what is left.
+//! Each batch is archived, marked as acting, sent to the broker and marked with the outcome. A
+//! message leaves its queue only once its target has it, and the batch names exactly its messages, so
+//! a crash at any point loses nothing, and a second attempt finds only what is left.
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
@@ -18,7 +18,7 @@ use super::deaths::Deaths;
 use super::plan::{departures, obstacle};
 use super::{Claim, Outcome, Refusal, Site};
 use crate::brokers::Node;
-use crate::brokers::repair::Scope;
+use crate::brokers::repair::{Acted, Scope};
 use crate::clock;
 use crate::model::Name;
 use crate::model::job::{self, Action, Item, ItemState, JobState};
@@ -179,11 +179,15 @@ impl Run {
 
     /// Which of these messages, all of one node, the queue still holds.
     async fn present(&self, node: &Node, items: &[Item]) -> Outcome<HashSet<i64>> {
-        let (wanted, mut present) =
-            (items.iter().map(|item| item.id).collect::<HashSet<_>>(), HashSet::default());
+        let (mut wanted, mut present) = (HashMap::<_, Vec<i64>>::default(), HashSet::default());
+        for item in items {
+            wanted.entry(node.dead_letters.twin_key(item.id)).or_default().push(item.id);
+        }
         let mut visit = |letter: Letter| {
-            present.extend(wanted.get(&letter.id));
-            if present.len() < wanted.len() {
+            // Twins leave in order, so those that remain stand for the last ones.
+            present
+                .extend(wanted.get_mut(&node.dead_letters.twin_key(letter.id)).and_then(Vec::pop));
+            if present.len() < items.len() {
                 ControlFlow::Continue(())
             } else {
                 ControlFlow::Break(())
@@ -254,6 +258,13 @@ impl Run {
         }
         let acted = node.dead_letters.act(&source, action, &items).await;
         crash_point("acted");
+        let acted = match acted {
+            Ok(Acted::Only { done, rest }) => {
+                return self.record_each(node, items, &done, rest).await;
+            }
+            Ok(Acted::Count(count)) => Ok(count),
+            Err(fault) => Err(fault),
+        };
         let size = items.len() as u64;
         match acted {
             Ok(count) if count >= size => {
@@ -277,6 +288,28 @@ impl Run {
             ))),
             _ => Ok(()),
         }
+    }
+
+    async fn record_each(
+        &mut self,
+        node: &Node,
+        mut items: Vec<Item>,
+        done: &HashSet<i64>,
+        rest: &str,
+    ) -> Outcome {
+        for item in &mut items {
+            if done.contains(&item.id) {
+                item.settle(ItemState::Done, None)
+            } else {
+                item.skip(rest)
+            }
+        }
+        if let Some(deaths) = self.deaths.get_mut(&node.name) {
+            deaths.replayed -= (items.len() - done.len()) as u64;
+        }
+        self.save(items).await?;
+        crash_point("recorded");
+        Ok(())
     }
 
     /// Skips those that cannot be archived whole.

@@ -28,11 +28,6 @@ impl Desk {
                 "send from 1 to {MAX_MESSAGES} messages at a time"
             )));
         }
-        for (number, message) in (1..).zip(messages) {
-            message.check().map_err(|problem| {
-                Refusal::Invalid(format!("message {number} cannot be sent: {problem}"))
-            })?;
-        }
         let record =
             |action, detail| self.audit(entry(actor, action, &site.config.name, queue, detail));
         let ids: Vec<&str> = messages
@@ -71,7 +66,12 @@ async fn deliver(site: &Site, name: &str, messages: &[Message]) -> Outcome<(Name
             "nothing was sent, as {obstacle}; choose another queue"
         )));
     }
-    let transport = node.transports.choose(0)?;
+    let transport = node.transports.choose(queue, 0)?;
+    for (number, message) in (1..).zip(messages) {
+        message.check().and_then(|()| transport.check(message)).map_err(|problem| {
+            Refusal::Invalid(format!("message {number} cannot be sent: {problem}"))
+        })?;
+    }
     for (sent, message) in messages.iter().enumerate() {
         transport.send(queue, message).await.map_err(|mut fault| {
             if sent > 0 {
@@ -79,6 +79,9 @@ async fn deliver(site: &Site, name: &str, messages: &[Message]) -> Outcome<(Name
             }
             fault
         })?;
+    }
+    if queue.lacks_totals {
+        return Ok((node.name.clone(), transport.kind()));
     }
     // A broker can take a message and put it on no queue.
     let mut arrived = 0;

@@ -12,6 +12,7 @@ mod restore;
 mod retention;
 mod rollups;
 mod stats;
+mod streams;
 #[cfg(test)]
 mod tests;
 mod writer;

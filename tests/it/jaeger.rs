@@ -2,6 +2,7 @@
 
 use std::process::Stdio;
 
+use base64::Engine;
 use serde_json::Value;
 
 use crate::support::agent::{Agent, route};
@@ -46,10 +47,8 @@ fn spans_are_read_back_over_both_protocols() {
     );
 
     for fate in workload.fates() {
-        let url = format!(
-            "http://127.0.0.1:{query}/api/v3/traces/{}?raw_traces=true",
-            fate["traceId"].as_str().unwrap()
-        );
+        let url =
+            format!("http://127.0.0.1:{query}/api/v3/traces/{}", fate["traceId"].as_str().unwrap());
         let spans = until(|| spans_at(&url), |spans| spans.len() == 3);
         let named = |name: &str| {
             spans
@@ -60,15 +59,15 @@ fn spans_are_read_back_over_both_protocols() {
         let (request, process, late) = (named("request"), named("process"), named("late_reply"));
         assert_eq!(
             (&request["service"], &request["kind"], &request["parentSpanId"]),
-            (&"shop".into(), &3.into(), &fate["parentSpanId"])
+            (&"shop".into(), &"SPAN_KIND_CLIENT".into(), &in_base64(&fate["parentSpanId"]))
         );
         assert_eq!(
             (&process["service"], &process["kind"], &process["parentSpanId"]),
-            (&"billing".into(), &2.into(), &request["spanId"])
+            (&"billing".into(), &"SPAN_KIND_SERVER".into(), &request["spanId"])
         );
         assert_eq!(
             (&late["parentSpanId"], &request["status"]["code"]),
-            (&request["spanId"], &2.into())
+            (&request["spanId"], &"STATUS_CODE_ERROR".into())
         );
         assert_eq!(attribute(request, "error.type"), "timed_out");
         assert_eq!(attribute(request, "messaging.message.conversation_id"), fate["correlationId"]);
@@ -82,12 +81,19 @@ fn spans_at(url: &str) -> Vec<Value> {
         reqwest::blocking::get(url).and_then(|answer| answer.json()).unwrap_or_default();
     let mut spans = Vec::new();
     for resource in trace["result"]["resourceSpans"].as_array().into_iter().flatten() {
-        for mut span in resource["scopeSpans"][0]["spans"].as_array().unwrap().clone() {
+        for mut span in
+            resource["instrumentationLibrarySpans"][0]["spans"].as_array().unwrap().clone()
+        {
             span["service"] = attribute(&resource["resource"], "service.name");
             spans.push(span);
         }
     }
     spans
+}
+
+fn in_base64(span_id: &Value) -> Value {
+    let id = u64::from_str_radix(span_id.as_str().unwrap(), 16).unwrap();
+    base64::prelude::BASE64_STANDARD.encode(id.to_be_bytes()).into()
 }
 
 fn attribute(owner: &Value, key: &str) -> Value {

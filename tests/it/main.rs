@@ -20,6 +20,8 @@ mod jaeger;
 #[cfg(feature = "broker-tests")]
 mod outages;
 #[cfg(feature = "broker-tests")]
+mod rabbitmq;
+#[cfg(feature = "broker-tests")]
 mod repair;
 #[cfg(feature = "broker-tests")]
 mod sampling;

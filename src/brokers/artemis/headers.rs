@@ -8,10 +8,10 @@ use super::core::{self};
 use super::ids::{self, Id};
 use super::selector::is_generated_name;
 use crate::model::flow::{MatchedBy, ReplyKind, ReplyTo};
-use crate::model::ids::{hash, mix};
+use crate::model::ids::mix;
 use crate::model::moment::Moment;
 use crate::model::observation::{JoinKey, Presence};
-use crate::model::route::RouteRules;
+pub use crate::model::route::CorrelationHeaders;
 use crate::model::trace_context::{Carrier, Carriers};
 use crate::model::{Locator, Micros, Name, Sighting};
 
@@ -30,24 +30,6 @@ fn bare_address(name: Name) -> Name {
 
 pub fn locator(node_hash: u64, broker_id: i64) -> Locator {
     Locator(mix(node_hash, broker_id as u64))
-}
-
-/// The properties, besides the usual one, that routes correlate by.
-#[derive(Clone, Debug, Default)]
-pub struct CorrelationHeaders(Vec<String>);
-
-impl CorrelationHeaders {
-    pub fn of(rules: &RouteRules) -> Self {
-        let mut names: Vec<String> =
-            rules.0.iter().filter_map(|rule| rule.correlation_header.clone()).collect();
-        names.sort();
-        names.dedup();
-        Self(names)
-    }
-
-    fn scope_of(&self, key: &str) -> Option<u64> {
-        self.0.iter().any(|name| name == key).then(|| hash(0, key.as_bytes()))
-    }
 }
 
 /// Where the broker copied a message from.
@@ -137,7 +119,7 @@ impl Fields {
                 }
                 (first, _)
                     if key.len() <= 256
-                        && (Carrier::may_start_with(first) || !custom.0.is_empty()) =>
+                        && (Carrier::may_start_with(first) || !custom.is_empty()) =>
                 {
                     key.with(|key| fields.add_application_property(key, custom, || id_of(value)));
                 }

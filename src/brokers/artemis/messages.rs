@@ -220,7 +220,7 @@ impl Messages {
                 _ => Departure::DeadLettered {
                     at: seen_at,
                     queue: queue.name.clone(),
-                    message_id: fields.broker_id.to_string().into(),
+                    message_id: Some(fields.broker_id.to_string().into()),
                 },
             };
             look.remains.extend(

@@ -113,6 +113,7 @@ impl Broker for Artemis {
             browser: Some(parts.messages.clone()),
             notifications: Some(parts.notifications.clone()),
             tap: Some(parts.tap.clone()),
+            streams: None,
             name: parts.connection.endpoint.to_string().into(),
             transports: Arc::new(parts.connection.clone()),
             dead_letters: Arc::new(dead_letters::Undertaker::new(

@@ -330,6 +330,8 @@ pub async fn queue_named(link: &Control, name: &str) -> core::Result<Option<Queu
             (row.last_value.0 != 0, "keeps only last values, so it could replace a newer one"),
         ];
         QueueState {
+            lacks_totals: false,
+            reach: None,
             counters: row.counters(),
             epoch: mix(link.started_at.0.cast_unsigned(), row.id.0),
             hazard: hazards.into_iter().find_map(|(holds, hazard)| holds.then_some(hazard)),

@@ -29,18 +29,18 @@ pub async fn execute(command: Dlq) -> Result<()> {
 
 fn render_queues(DeadLetterQueues { queues, exact }: &DeadLetterQueues) -> String {
     if queues.is_empty() {
-        return "No address setting names a dead-letter or expiry queue that exists. [[broker.dlq]] can name one.".to_owned();
+        return "No dead-letter or expiry queue was found. [[broker.dlq]] can name one.".to_owned();
     }
     let rows = queues.iter().map(|queue| {
         let kind = if queue.kind == QueueKind::Expiry { "expired" } else { "dead letters" };
         vec![
             queue.name.clone(),
             kind.to_owned(),
-            format!("{}{}", queue.count, if queue.exact { "" } else { "+" }),
+            format!("{}{}", queue.count, if queue.exact { "" } else { " (not exact)" }),
         ]
     });
-    let caveat = (!exact)
-        .then(|| "There may be more: not every node or address setting has been read.".to_owned());
+    let caveat =
+        (!exact).then(|| "There may be more: not every node or setting has been read.".to_owned());
     text::paragraphs(
         [text::table(&["QUEUE", "TAKES", ">MESSAGES"], rows)].into_iter().chain(caveat),
     )
@@ -82,7 +82,7 @@ fn render_groups(Groups { groups, exact }: &Groups) -> String {
         text::table(&headings, rows)
     };
     let caveat = (!exact).then(|| {
-        "Some messages are in delivery, scheduled or on a node that was not read.".to_owned()
+        "Some messages are in delivery, scheduled, too deep in the queue or on a node that was not read.".to_owned()
     });
     text::paragraphs([table].into_iter().chain(caveat))
 }

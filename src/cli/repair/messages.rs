@@ -37,14 +37,12 @@ async fn browse(Browse { queue, filter, offset, limit, node, place }: Browse) ->
         let nodes = page.messages.iter().map(|message| &message.node);
         let has_several_nodes = nodes.clone().min() != nodes.max();
         let rows = page.messages.iter().map(|message| {
-            let origin =
-                message.headers.iter().find(|header| header.name.ends_with("_AMQ_ORIG_ADDRESS"));
             let mut row = vec![
                 text::or_none(message.id.as_ref()),
                 text::or_none(message.timestamp.as_deref().map(text::time)),
             ];
             row.extend([
-                text::or_none(origin.map(|header| header.text())),
+                text::or_none(message.origin.as_ref()),
                 text::or_none(message.body_type),
                 preview(message),
             ]);
@@ -101,6 +99,7 @@ async fn show(Show { queue, id, output, node, place }: Show) -> Result<()> {
             ("Node", message.node.clone()),
             ("Served over", message.transport.map(|it| it.to_string())),
             ("Message id", message.message_id.clone()),
+            ("Came from", message.origin.clone()),
             ("Flow", message.flow_id.clone()),
             ("Sent", message.timestamp.as_deref().map(text::time)),
             ("Expires", message.expires_at.as_deref().map(text::time)),
@@ -119,6 +118,9 @@ async fn show(Show { queue, id, output, node, place }: Show) -> Result<()> {
         ];
         let facts =
             facts.into_iter().filter_map(|(name, value)| Some(vec![name.to_owned(), value?]));
+        let facts = facts.chain(
+            message.properties.iter().map(|(name, value)| vec![name.clone(), value.clone()]),
+        );
         let headers = message
             .headers
             .iter()

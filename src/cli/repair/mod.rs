@@ -12,7 +12,7 @@ use super::client::Client;
 use crate::api::views::Brokers;
 
 /// The client, and the name of the broker that is meant.
-async fn connect(place: arguments::Place) -> Result<(Client, String)> {
+pub async fn connect(place: arguments::Place) -> Result<(Client, String)> {
     let client = Client::new(place.agent)?;
     if let Some(name) = place.broker {
         return Ok((client, name));

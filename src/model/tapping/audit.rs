@@ -104,6 +104,25 @@ impl Auditor {
         incomplete(None, &mut self.gap, Interval::new(since, now))
     }
 
+    /// For a round in which each node's tap was total, was in place at `through`, and had then lost
+    /// nothing since the time given.
+    pub fn add_total_round(
+        &mut self,
+        nodes: &[(NodeIndex, Micros)],
+        through: Micros,
+    ) -> Vec<Observation> {
+        let since = nodes.iter().map(|(_, since)| *since).max().unwrap_or(through);
+        let vouched = self.last.replace((Vec::new(), Interval::instant(through.max(since))));
+        let broken_since = self.broken_since.take().or(vouched.map(|(_, read)| read.through));
+        let gap = broken_since.filter(|from| *from < since).map(|from| Interval::new(from, since));
+        let mut observations = Vec::from_iter(gap.map(|gap| incomplete(None, &mut self.gap, gap)));
+        if let Some(period) = Interval::between(since, through) {
+            observations
+                .extend(nodes.iter().map(|&(node, _)| Observation::AllComplete { node, period }));
+        }
+        observations
+    }
+
     pub fn take_missed(&mut self) -> u64 {
         std::mem::take(&mut self.missed)
     }

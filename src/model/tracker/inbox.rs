@@ -308,7 +308,8 @@ impl Tracker {
 
     pub(super) fn saw_all_sent_to(&self, address: &Name, period: Interval) -> bool {
         let shed = crate::model::GapCause::ObservationsShed;
-        self.evidence.is_complete(address, ReplyKind::Queue, period)
+        (self.evidence.is_all_complete(period)
+            || self.evidence.is_complete(address, ReplyKind::Queue, period))
             && !self.evidence.has_gap(shed, Some(address), period)
             && !self.evidence.has_leak(address, period)
     }

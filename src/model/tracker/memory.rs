@@ -21,7 +21,9 @@ impl Tracker {
     pub(super) fn has_room_for(&mut self, request: &Request) -> bool {
         for key in &request.keys {
             for id in self.ledger.spent_holders(key.hash) {
-                if self.ledger.requests.get(&id).is_some_and(|held| !held.progress.is_marked) {
+                if self.ledger.requests.get(&id).is_some_and(|held| {
+                    held.progress.is_in_answered_list && !held.progress.is_marked
+                }) {
                     self.forget_request(id);
                 }
             }

@@ -216,6 +216,9 @@ impl Tracker {
                 self.evidence.add_temporary_complete(node, period);
                 self.interest_changed |= !std::mem::replace(&mut self.taps_temporary, true);
             }
+            Observation::AllComplete { node, period } => {
+                self.evidence.add_all_complete(node, period)
+            }
             Observation::Passive { node, period } => self.evidence.add_passive(node, period),
             Observation::Counters(survey) => self.handle_survey(&survey),
             Observation::Gap(gap) => {
@@ -256,7 +259,7 @@ impl Tracker {
         };
         // In a conversation one message answers and asks. Tapped requests are too many to keep
         // twice, unless they were sent to a known reply address.
-        if sighting.presence != Presence::Routed || self.inboxes.is_linked(&sighting.address) {
+        if !sighting.presence.is_tapped() || self.inboxes.is_linked(&sighting.address) {
             self.add_reply(Reply::new(&self.broker, &sighting));
         }
         match self.routes.admit(&sighting.address) {
@@ -326,6 +329,7 @@ impl Tracker {
         let mut group = self.ledger.rejoin(Side::Reply, id);
         if !group.replies.contains(&id) {
             group.replies.push(id);
+            group.requests.extend(self.ledger.replies[&id].answered.iter().copied());
         }
         self.note_pairing(group);
     }

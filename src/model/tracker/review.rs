@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::hash::BuildHasher;
 
 use super::{Change, FlowChange, Progress, Reported, Tracker};
-use crate::model::flow::{Capture, Event, EventKind, ReplyKind, ReplyTo};
+use crate::model::flow::{Capture, Event, EventKind, MatchedBy, ReplyKind, ReplyTo};
 use crate::model::join::{HeldRequest, Ids};
 use crate::model::moment::latency;
 use crate::model::observation::Departure;
@@ -56,12 +56,15 @@ impl Tracker {
     /// Returns when the request should be reviewed again.
     fn review_request(&mut self, id: FlowId, now: Micros, next_row: &mut u64) -> Option<Micros> {
         let held = self.ledger.requests.get(&id)?;
-        let (request, is_answered) = (&held.request, held.is_answered());
+        let request = &held.request;
+        let has_arrived =
+            self.answer(held).is_some_and(|(reply, _)| !reply.passage.is_pending_at(Micros::MAX));
         let first_report_at = held.deadline.min(request.sent.latest + FIRST_REPORT_DELAY);
-        if !is_answered && !request.lingered && now < first_report_at && !self.is_closing {
+        if !has_arrived && !request.lingered && now < first_report_at && !self.is_closing {
             return Some(first_report_at);
         }
         let (mut flow, end) = self.describe_request(held, now);
+        let is_answered = flow.state.is_answered();
         if let Some(settled) = settled_verdict(&held.progress, flow.state, now) {
             if settled.state.is_answered() && !is_answered {
                 return Some(now + LONGEST_RECHECK);
@@ -89,21 +92,27 @@ impl Tracker {
         again_at
     }
 
+    /// The last of the replies that a request expects.
+    fn answer(&self, held: &HeldRequest<Progress>) -> Option<(&Reply, MatchedBy)> {
+        let (id, kind) = held.answers.get((held.expect_replies as usize).saturating_sub(1))?;
+        Some((&self.ledger.replies[id].reply, *kind))
+    }
+
     /// The flow as it stands, and when its caller stops waiting.
     fn describe_request(&self, held: &HeldRequest<Progress>, now: Micros) -> (Flow, Micros) {
         let (request, route) = (&held.request, &self.routes[held.route]);
         let caller_left = self.evidence.caller_left(&request.reply_to);
         let (deadline, evidence, grace) = (held.deadline, &self.evidence, self.grace);
         let case = Case { request, route, deadline, caller_left, evidence, grace };
-        let answer = held.answers.get((held.expect_replies as usize).saturating_sub(1));
-        let reply = answer.map(|(id, _)| &self.ledger.replies[id].reply);
-        let latency = reply.and_then(|reply| latency(&request.sent, &reply.sent));
-        let verdict = match reply {
-            Some(reply) => case.judge_answered(reply, latency),
+        let answer = self.answer(held);
+        let latency = answer.and_then(|(reply, _)| latency(&request.sent, &reply.sent));
+        let verdict = match answer {
+            Some((reply, _)) => case.judge_answered(reply, latency, now),
             None => case.judge_unanswered(|period| self.doubt(held, period), now),
         };
-        let started_at = request.sent.estimate();
-        let replied_at = reply.map(|reply| match latency {
+        let answer = answer.filter(|_| verdict.state.is_answered());
+        let (started_at, latency) = (request.sent.estimate(), answer.and(latency));
+        let replied_at = answer.map(|(reply, _)| match latency {
             Some(latency) => started_at + latency.value,
             None => reply.sent.estimate().max(started_at),
         });
@@ -119,7 +128,7 @@ impl Tracker {
             deadline: Some(request.deadline(route.timeout)),
             replied_at,
             latency,
-            matched_by: answer.map(|(_, kind)| *kind),
+            matched_by: answer.map(|(_, kind)| kind),
             reply_count: held.answers.len() as u32,
             capture: request.capture,
             trace: request.trace.clone(),
@@ -145,7 +154,10 @@ impl Tracker {
             add(EventKind::SeenWaiting, at, None);
         }
         if let Some(delivery) = &request.delivery {
-            add(EventKind::SeenDelivered, delivery.seen_at, delivery.consumer.clone());
+            let is_timed =
+                request.passage.was_published && request.passage.handed_over_after.is_some();
+            let kind = if is_timed { EventKind::Delivered } else { EventKind::SeenDelivered };
+            add(kind, delivery.seen_at, delivery.consumer.clone());
         }
         if let Some(at) = caller_left {
             add(EventKind::CallerLeft, at, None);
@@ -153,7 +165,10 @@ impl Tracker {
         match self.evidence.departure(&request.locators) {
             Some(Departure::Expired { at }) => add(EventKind::Expired, *at, None),
             Some(Departure::DeadLettered { at, queue, message_id }) => {
-                let detail = format!("message {message_id} in {queue}");
+                let detail = match message_id {
+                    Some(id) => format!("message {id} in {queue}"),
+                    None => format!("in {queue}"),
+                };
                 add(EventKind::DeadLettered, *at, Some(detail.into()));
             }
             None => {}

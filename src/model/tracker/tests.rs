@@ -234,8 +234,11 @@ fn expiry_is_proof_and_a_dead_letter_is_its_own_state() {
     bench.see(Observation::Departed(expired.locator, Departure::Expired { at: at(3_000) }));
     bench.see(expired).see(dead.clone());
     assert_eq!(bench.states(3_500), [State::AwaitingReply; 2]);
-    let how =
-        Departure::DeadLettered { at: at(3_600), queue: "DLQ".into(), message_id: "9".into() };
+    let how = Departure::DeadLettered {
+        at: at(3_600),
+        queue: "DLQ".into(),
+        message_id: Some("9".into()),
+    };
     bench.see(Observation::Departed(dead.locator, how));
     assert_eq!(bench.states(3_700), [State::AwaitingReply, State::DeadLettered]);
     assert_eq!(bench.verdict(SETTLED), (State::TimedOut, Some(Reason::Expired)));

@@ -5,11 +5,9 @@ mod messages;
 mod refusals;
 mod replays;
 
-use serde_json::Value;
-
-use crate::support::agent::{Agent, config};
+use crate::support::agent::{Agent, config, outcome};
 use crate::support::artemis::Artemis;
-use crate::support::workload::Workload;
+use crate::support::workload::{Workload, upto};
 
 /// As the user with the fewest rights that jobs need.
 fn repairing(broker: &Artemis, rest: &str) -> (Agent, Workload) {
@@ -19,19 +17,4 @@ fn repairing(broker: &Artemis, rest: &str) -> (Agent, Workload) {
 
 fn as_admin(broker: &Artemis, rest: &str) -> Agent {
     Agent::with_config(&config(&[broker.url("admin")], rest)).with_status("OBSERVING")
-}
-
-fn outcome(job: &Value) -> String {
-    format!(
-        "{} {}/{}/{} of {}",
-        job["state"].as_str().unwrap(),
-        job["done"],
-        job["skipped"],
-        job["inDoubt"],
-        job["count"]
-    )
-}
-
-fn upto(count: u64) -> Vec<u64> {
-    (0..count).collect()
 }

@@ -279,3 +279,15 @@ pub fn count_by(rows: &[Value], column: &str) -> BTreeMap<String, usize> {
 pub fn distinct(rows: &[Value], column: &str) -> String {
     count_by(rows, column).into_keys().collect::<Vec<_>>().join(" ")
 }
+
+/// A job's state, then its messages that are done, skipped and in doubt.
+pub fn outcome(job: &Value) -> String {
+    format!(
+        "{} {}/{}/{} of {}",
+        job["state"].as_str().unwrap(),
+        job["done"],
+        job["skipped"],
+        job["inDoubt"],
+        job["count"]
+    )
+}

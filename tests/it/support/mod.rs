@@ -3,7 +3,9 @@
 pub mod agent;
 pub mod artemis;
 pub mod collector;
+pub mod rabbitmq;
 pub mod stomp;
+pub mod truth;
 pub mod usage;
 pub mod workload;
 

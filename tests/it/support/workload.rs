@@ -1,12 +1,12 @@
 use std::io::{BufRead, BufReader, Write};
-use std::process::{ChildStdout, Stdio};
+use std::process::{ChildStdout, Command, Stdio};
 
 use serde_json::{Value, json};
 
 use super::artemis::Artemis;
 use super::{Process, testbed, until};
 
-/// The broker's own JMS clients; `testbed/README.md` lists the commands.
+/// The broker's own Java clients; `testbed/README.md` lists the commands.
 pub struct Workload {
     pub process: Process,
     answers: BufReader<ChildStdout>,
@@ -15,9 +15,13 @@ pub struct Workload {
 impl Workload {
     pub fn on(broker: &Artemis) -> Self {
         let mut command = testbed("workload");
+        command.args(broker.is_tuned().then_some("--tuned"));
+        Self::start(command, broker.port)
+    }
+
+    pub fn start(mut command: Command, port: u16) -> Self {
         let mut child = command
-            .args(broker.is_tuned().then_some("--tuned"))
-            .args(["--port", &broker.port.to_string()])
+            .args(["--port", &port.to_string()])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()
@@ -110,4 +114,9 @@ impl Workload {
 /// For a value in a command, or a name in a URL.
 pub fn encoded(text: &str) -> String {
     percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string()
+}
+
+/// The numbers that `fill` gives.
+pub fn upto(count: u64) -> Vec<u64> {
+    (0..count).collect()
 }

@@ -6,75 +6,8 @@ mod harm;
 mod nodes;
 mod verdicts;
 
-use std::collections::BTreeMap;
-
-use serde_json::Value;
-
-use crate::support::agent::Agent;
-use crate::support::until;
+use crate::support::truth::{is_true, true_state, wait_for_full_coverage, wait_for_truth};
 use crate::support::workload::Workload;
-
-/// The state that a request has earned, while a responder is attached.
-fn true_state(fate: &Value) -> &'static str {
-    match fate["fate"].as_str().unwrap() {
-        "ANSWERED" => "COMPLETED",
-        "PENDING" => "AWAITING_REPLY",
-        _ if fate["repliedAt"].is_null() => "TIMED_OUT",
-        _ => "LATE_REPLY",
-    }
-}
-
-/// Waits until each request has one flow, which `is_right` accepts. Returns them in the fates' order.
-#[track_caller]
-fn wait_for_truth(
-    agent: &Agent,
-    routes: &str,
-    workload: &mut Workload,
-    is_right: impl Fn(&Value, &Value) -> bool,
-) -> Vec<(Value, Value)> {
-    let mut pairs = Vec::new();
-    let mut wrong = || {
-        let mut flows = BTreeMap::<String, Vec<Value>>::new();
-        for flow in agent.flows(routes) {
-            flows.entry(flow["request_message_id"].to_string()).or_default().push(flow);
-        }
-        pairs.clear();
-        let mut wrong = Vec::new();
-        for fate in workload.fates() {
-            match flows.remove(&fate["messageId"].to_string()).as_deref() {
-                Some([flow]) if fate["fate"] != "PENDING" && is_right(&fate, flow) => {
-                    pairs.push((fate, flow.clone()))
-                }
-                found => {
-                    let states: Vec<_> = found
-                        .into_iter()
-                        .flatten()
-                        .map(|it| format!("{} {}", it["state"], it["reason"]))
-                        .collect();
-                    wrong.push(
-                        format!("{} is {} but has {states:?}", fate["queue"], true_state(&fate))
-                            .replace(['"', '\\'], ""),
-                    );
-                }
-            }
-        }
-        wrong
-    };
-    until(&mut wrong, Vec::is_empty);
-    pairs
-}
-
-fn is_true(fate: &Value, flow: &Value) -> bool {
-    flow["state"] == true_state(fate)
-}
-
-/// Waits until the broker's count and ours are both `total`.
-#[track_caller]
-fn wait_for_full_coverage(agent: &Agent, total: usize) {
-    let query = "SELECT sum(requests_seen) AS seen, sum(requests_total) AS total, min(coverage) AS least FROM route_stats";
-    let full = serde_json::json!({"seen": total, "total": total, "least": 1.0});
-    until(|| agent.sql(query).remove(0), |sums| *sums == full);
-}
 
 /// The tap's address, while there is one.
 #[track_caller]

@@ -158,7 +158,6 @@ pub fn write(
 
 fn write_value(writer: Writer, value: &Typed) -> Writer {
     match value {
-        Typed::Null => writer.i8(0),
         Typed::Boolean(flag) => writer.i8(2).bool(*flag),
         Typed::Byte(number) => writer.i8(3).i8(*number),
         Typed::Bytes(bytes) => writer.i8(4).length(bytes.len()).raw(bytes),
@@ -169,5 +168,7 @@ fn write_value(writer: Writer, value: &Typed) -> Writer {
         Typed::Double(number) => writer.i8(9).raw(&number.to_be_bytes()),
         Typed::String(text) => writer.i8(10).text(text),
         Typed::Char(unit) => writer.i8(11).raw(&unit.to_be_bytes()),
+        // The transports refuse the types that JMS lacks.
+        _ => writer.i8(0),
     }
 }

@@ -17,7 +17,7 @@ use super::core::CoreError;
 use super::topology;
 use super::transport::{OverCore, OverJolokia};
 use crate::brokers::Fault;
-use crate::brokers::repair::{DeadLetters, Limits, Scope, Visitor};
+use crate::brokers::repair::{Acted, DeadLetters, Limits, Scope, Visitor};
 use crate::clock;
 use crate::model::job::{Action, Item};
 use crate::model::letter::{Letter, QueueState};
@@ -116,7 +116,9 @@ impl DeadLetters for Undertaker {
         let filter = match scope {
             Scope::All => None,
             Scope::Filter(filter) => Some(filter.to_owned()),
-            Scope::QueuedAfter(id) => Some(format!("{} > {id}", letter::ORIGINAL_ID)),
+            Scope::Replayed { newest_id, .. } => {
+                Some(format!("{} > {newest_id}", letter::ORIGINAL_ID))
+            }
         };
         let (filter, node_hash) = (filter.as_deref(), self.connection.control()?.node_hash);
         match self.over_core() {
@@ -169,8 +171,15 @@ impl DeadLetters for Undertaker {
         scanned.await
     }
 
-    async fn act(&self, queue: &QueueState, action: Action, batch: &[Item]) -> Result<u64, Fault> {
+    async fn act(
+        &self,
+        queue: &QueueState,
+        action: Action,
+        batch: &[Item],
+    ) -> Result<Acted, Fault> {
         let acted = operations::act(&*self.connection.control()?, queue, action, batch).await;
-        acted.map_err(|error| self.fault(&error, &format!("{action} messages of {:?}", queue.name)))
+        acted
+            .map(Acted::Count)
+            .map_err(|error| self.fault(&error, &format!("{action} messages of {:?}", queue.name)))
     }
 }

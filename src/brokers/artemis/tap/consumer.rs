@@ -20,7 +20,7 @@ use crate::brokers::artemis::headers::{CorrelationHeaders, Fields};
 use crate::brokers::artemis::selector::is_generated_name;
 use crate::model::ids::hash;
 use crate::model::observation::Presence;
-use crate::model::{Micros, NodeIndex, Sighting};
+use crate::model::{Micros, NodeIndex, Observation, Sighting};
 use crate::{clock, lock};
 
 /// Reading and acknowledging in batches this far apart is what makes a tap cheap for both sides.
@@ -179,8 +179,10 @@ fn broker_memory(size: usize) -> usize {
 
 #[async_trait]
 impl Copies for Feed {
-    async fn next(&mut self) -> Option<Vec<Sighting>> {
-        self.read().await.inspect_err(|error| self.shared.session.client().fail(error.clone())).ok()
+    async fn next(&mut self) -> Option<Vec<Observation>> {
+        let read =
+            self.read().await.inspect_err(|error| self.shared.session.client().fail(error.clone()));
+        Some(read.ok()?.into_iter().map(|it| Observation::Message(Box::new(it))).collect())
     }
 }
 

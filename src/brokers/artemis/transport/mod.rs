@@ -10,12 +10,21 @@ pub use self::over_jolokia::OverJolokia;
 use super::connection::Connection;
 use crate::brokers::Fault;
 use crate::brokers::repair::{MessageTransport, Transports};
+use crate::model::letter::QueueState;
+use crate::model::message::{HeaderType, Message};
 
+/// The broker counts pages in 32 bits.
+const MAX_OFFSET: usize = 100_000_000;
 /// Core has to deliver every message ahead of a page, where Jolokia skips them on the broker.
 const DEEPEST_OVER_CORE: usize = 200;
 
 impl Transports for Arc<Connection> {
-    fn choose(&self, offset: usize) -> Result<Arc<dyn MessageTransport>, Fault> {
+    fn choose(&self, _: &QueueState, offset: usize) -> Result<Arc<dyn MessageTransport>, Fault> {
+        if offset > MAX_OFFSET {
+            return Err(Fault::input(format!(
+                "the offset is too large; give {MAX_OFFSET} at most"
+            )));
+        }
         let core = self.link().map(|link| OverCore::new(self.clone(), link));
         match (core, self.jolokia.is_some()) {
             (Ok(core), true) if offset >= DEEPEST_OVER_CORE => {
@@ -25,5 +34,21 @@ impl Transports for Arc<Connection> {
             (Err(_), true) => Ok(Arc::new(OverJolokia::new(self.clone(), None))),
             (Err(fault), false) => Err(fault),
         }
+    }
+}
+
+fn check(message: &Message) -> Result<(), String> {
+    if message.priority > Some(9) {
+        return Err("its priority is above 9; give one from 0 to 9".to_owned());
+    }
+    if let Some(name) = message.properties.keys().next() {
+        return Err(format!("Artemis has no property {name:?}; leave it out, or make it a header"));
+    }
+    match message.headers.iter().find(|header| header.r#type > HeaderType::Null) {
+        Some(header) => Err(format!(
+            "Artemis has no headers of type {}; change the `type` of {:?}",
+            header.r#type, header.name
+        )),
+        None => Ok(()),
     }
 }

@@ -101,6 +101,10 @@ impl MessageTransport for OverCore {
         scanned.await.map(|()| found)
     }
 
+    fn check(&self, message: &Message) -> Result<(), String> {
+        super::check(message)
+    }
+
     async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, Fault> {
         let mut found = None;
         let scanned = self.scan(queue, None, true, |source, fields| {

@@ -200,6 +200,10 @@ impl MessageTransport for OverJolokia {
         Ok(found.into_iter().skip(offset % limit).take(*limit).collect())
     }
 
+    fn check(&self, message: &Message) -> Result<(), String> {
+        super::check(message)
+    }
+
     async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, Fault> {
         let mut found = None;
         let scanned = self.scan(queue, None, |browsed| {

@@ -1,0 +1,209 @@
+//! Queues as the management API describes them.
+
+use serde::{Deserialize, Deserializer};
+use serde_json::{Map, Value as Json};
+
+use super::management::Management;
+use crate::brokers::Fault;
+use crate::model::Name;
+
+const PAGE_SIZE: &str = "500";
+const MAX_PAGES: u32 = 100;
+const COLUMNS: &str = "name,type,state,exclusive,arguments,effective_policy_definition,consumers,messages,\
+    messages_unacknowledged,message_stats.publish,message_stats.ack,message_stats.deliver_no_ack,\
+    message_stats.get_no_ack,leader,members,online";
+
+pub type Definition = Map<String, Json>;
+
+/// The API writes what it does not know as null, `[]`, `""` or "unknown".
+pub fn or_default<'de, D: Deserializer<'de>, T: serde::de::DeserializeOwned + Default>(
+    source: D,
+) -> Result<T, D::Error> {
+    Ok(T::deserialize(Json::deserialize(source)?).unwrap_or_default())
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Totals {
+    pub publish: u64,
+    pub ack: u64,
+    pub deliver_no_ack: u64,
+    pub get_no_ack: u64,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Queue {
+    pub name: Name,
+    #[serde(deserialize_with = "or_default")]
+    pub r#type: String,
+    #[serde(deserialize_with = "or_default")]
+    pub state: String,
+    #[serde(deserialize_with = "or_default")]
+    pub exclusive: bool,
+    #[serde(deserialize_with = "or_default")]
+    pub auto_delete: bool,
+    #[serde(deserialize_with = "or_default")]
+    pub arguments: Definition,
+    #[serde(deserialize_with = "or_default")]
+    pub effective_policy_definition: Definition,
+    /// Missing until the queue has first reported its counters.
+    #[serde(deserialize_with = "or_default")]
+    pub consumers: Option<u64>,
+    #[serde(deserialize_with = "or_default")]
+    pub messages: u64,
+    #[serde(deserialize_with = "or_default")]
+    pub messages_unacknowledged: u64,
+    #[serde(deserialize_with = "or_default")]
+    pub message_bytes_ready: u64,
+    #[serde(deserialize_with = "or_default")]
+    pub message_stats: Totals,
+    #[serde(deserialize_with = "or_default")]
+    pub leader: Option<Name>,
+    #[serde(deserialize_with = "or_default")]
+    pub members: Vec<Name>,
+    #[serde(deserialize_with = "or_default")]
+    pub online: Vec<Name>,
+    pub delivery_limit: Json,
+    #[serde(deserialize_with = "or_default")]
+    pub policy: Option<String>,
+    #[serde(deserialize_with = "or_default")]
+    pub operator_policy: Option<String>,
+}
+
+impl Queue {
+    pub fn is_stream(&self) -> bool {
+        self.r#type == "stream"
+    }
+
+    pub fn is_classic(&self) -> bool {
+        self.r#type == "classic"
+    }
+
+    pub fn argument(&self, key: &str) -> Option<&Json> {
+        self.arguments
+            .iter()
+            .find(|(name, _)| name.strip_prefix("x-") == Some(key))
+            .map(|(_, value)| value)
+    }
+
+    /// An argument wins over a policy.
+    pub fn text_setting(&self, key: &str) -> Option<&str> {
+        self.argument(key).or(self.effective_policy_definition.get(key))?.as_str()
+    }
+
+    /// The lower of an argument and a policy.
+    pub fn limit(&self, key: &str) -> Option<u64> {
+        self.argument(key)
+            .into_iter()
+            .chain(self.effective_policy_definition.get(key))
+            .filter_map(Json::as_u64)
+            .min()
+    }
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Page {
+    pub items: Vec<Queue>,
+    page_count: u32,
+    total_count: usize,
+}
+
+fn page_query(number: &str) -> [(&str, &str); 3] {
+    [("page", number), ("page_size", PAGE_SIZE), ("columns", COLUMNS)]
+}
+
+/// Goes through the queues a page at a time. Returns whether the pages fit together: a queue that
+/// comes or goes meanwhile shifts the others.
+pub async fn visit_all(
+    management: &Management,
+    mut visit: impl FnMut(Vec<Queue>),
+) -> Result<bool, Fault> {
+    let Page { items, page_count, total_count } =
+        management.list("queues", &page_query("1")).await?;
+    let (mut is_whole, mut listed) = (true, items.len());
+    visit(items);
+    for number in 2..=page_count.min(MAX_PAGES) {
+        let number = number.to_string();
+        let Some(page) =
+            management.find::<Page>(&["queues", &management.vhost], &page_query(&number)).await?
+        else {
+            break;
+        };
+        is_whole &= page.total_count == total_count;
+        listed += page.items.len();
+        visit(page.items);
+    }
+    Ok(is_whole && listed == total_count)
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Policy {
+    pub name: String,
+    pub priority: i64,
+    #[serde(deserialize_with = "or_default")]
+    pub definition: Definition,
+}
+
+pub async fn policy(
+    management: &Management,
+    kind: &str,
+    name: Option<&str>,
+) -> Result<Option<Policy>, Fault> {
+    let Some(name) = name else { return Ok(None) };
+    Ok(management
+        .list::<Vec<Policy>>(kind, &[])
+        .await?
+        .into_iter()
+        .find(|policy| policy.name == name))
+}
+
+/// A queue with its settings as they are now. Asked for with its statistics, they would be as old as those.
+pub async fn describe(management: &Management, name: &str) -> Result<Option<Queue>, Fault> {
+    let query = [("disable_stats", "true"), ("enable_queue_totals", "true")];
+    let Some(mut queue) =
+        management.find::<Queue>(&["queues", &management.vhost, name], &query).await?
+    else {
+        return Ok(None);
+    };
+    let own = policy(management, "policies", queue.policy.as_deref()).await?;
+    let operators =
+        policy(management, "operator-policies", queue.operator_policy.as_deref()).await?;
+    let mut definition = own.unwrap_or_default().definition;
+    for (key, value) in operators.unwrap_or_default().definition {
+        if definition.get(&key).and_then(Json::as_u64).is_none_or(|own| Some(own) > value.as_u64())
+        {
+            definition.insert(key, value);
+        }
+    }
+    queue.effective_policy_definition = definition;
+    Ok(Some(queue))
+}
+
+/// What a queue last reported of itself.
+pub async fn reported(management: &Management, name: &str) -> Result<Queue, Fault> {
+    let query = [(
+        "columns",
+        "delivery_limit,message_bytes_ready,messages,messages_unacknowledged,consumers",
+    )];
+    Ok(management.find(&["queues", &management.vhost, name], &query).await?.unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_the_api_does_not_know_reads_as_nothing_and_the_lower_limit_holds() {
+        let text = r#"{"name":"q","exclusive":null,"consumers":"unknown","online":null,"message_stats":[],
+            "arguments":{"x-max-length":9,"x-dead-letter-exchange":"own"},
+            "effective_policy_definition":{"max-length":5,"dead-letter-exchange":"policy"}}"#;
+        let queue: Queue = serde_json::from_str(text).unwrap();
+        assert_eq!(
+            (queue.consumers, queue.limit("max-length"), queue.limit("expires")),
+            (None, Some(5), None)
+        );
+        assert_eq!(queue.text_setting("dead-letter-exchange"), Some("own"));
+    }
+}

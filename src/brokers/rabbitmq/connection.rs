@@ -1,0 +1,166 @@
+//! Keeps a connection to the cluster, for ever, and makes further ones for parts that need their own.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use anyhow::Context;
+use futures_util::future::join_all;
+use rustls::ClientConfig;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use super::session::Session;
+use crate::backoff::Backoff;
+use crate::brokers::Fault;
+use crate::brokers::health::HealthSlot;
+use crate::config::RabbitConfig;
+use crate::lock;
+use crate::tls::TlsFiles;
+
+/// Every refused login is a line in the broker's log.
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
+const LIVENESS_PERIOD: Duration = Duration::from_millis(200);
+
+/// It never publishes, so a resource alarm does not block it.
+pub struct Link {
+    pub session: Arc<Session>,
+    /// Rises with each new connection.
+    pub number: u64,
+}
+
+pub struct Connection {
+    pub cluster: Arc<RabbitConfig>,
+    pub tls: Option<Arc<ClientConfig>>,
+    pub health: HealthSlot,
+    /// Empty until the first attempt has ended.
+    state: watch::Sender<Option<Result<Arc<Link>, Fault>>>,
+    changed: watch::Sender<()>,
+    /// The URL that worked last.
+    preferred: AtomicUsize,
+    sessions: Mutex<Vec<Weak<Session>>>,
+    closing: CancellationToken,
+}
+
+impl Connection {
+    pub fn new(
+        cluster: Arc<RabbitConfig>,
+        tls: &TlsFiles,
+        health: HealthSlot,
+    ) -> anyhow::Result<Self> {
+        let uses_tls =
+            cluster.nodes.iter().chain(&cluster.streams).any(|node| node.endpoint.uses_tls);
+        let tls = uses_tls.then(|| tls.client_config().map(Arc::new)).transpose().context("tls")?;
+        let (state, changed, preferred, sessions, closing) = Default::default();
+        Ok(Self { cluster, tls, health, state, changed, preferred, sessions, closing })
+    }
+
+    pub fn start(self: &Arc<Self>) {
+        let connection = self.clone();
+        tokio::spawn(async move {
+            connection.closing.run_until_cancelled(connection.keep_connected()).await
+        });
+    }
+
+    /// Waits only for the first attempt.
+    pub async fn link(&self) -> Result<Arc<Link>, Fault> {
+        let _ = self.state.subscribe().wait_for(Option::is_some).await;
+        self.state.borrow().clone().unwrap_or_else(|| Err(Fault::outage("connecting")))
+    }
+
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    /// A further connection. None is tried while the first is down.
+    pub async fn open(&self, purpose: &str, vhost: &str) -> Result<Arc<Session>, Fault> {
+        self.link().await?;
+        self.dial(purpose, vhost).await
+    }
+
+    async fn dial(&self, purpose: &str, vhost: &str) -> Result<Arc<Session>, Fault> {
+        let (nodes, first) = (&self.cluster.nodes, self.preferred.load(Ordering::Relaxed));
+        let mut faults = Vec::new();
+        for index in (first..nodes.len()).chain(0..first) {
+            match Session::open(&nodes[index], vhost, self.tls.clone(), purpose).await {
+                Ok(session) => {
+                    self.preferred.store(index, Ordering::Relaxed);
+                    let (session, mut sessions) = (Arc::new(session), lock(&self.sessions));
+                    sessions.retain(|other| other.strong_count() > 0);
+                    sessions.push(Arc::downgrade(&session));
+                    return Ok(session);
+                }
+                Err(fault) => faults.push(fault),
+            }
+        }
+        Err(most_telling(faults))
+    }
+
+    async fn keep_connected(&self) {
+        let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(3));
+        for number in 1.. {
+            let fault = match self.dial("observer", &self.cluster.vhost).await {
+                Ok(session) => {
+                    backoff.reset();
+                    self.announce(Ok(Arc::new(Link { session: session.clone(), number })));
+                    while session.is_alive() {
+                        tokio::time::sleep(LIVENESS_PERIOD).await;
+                    }
+                    Fault::outage(format!(
+                        "the connection to {} was lost; connecting again",
+                        session.endpoint
+                    ))
+                }
+                Err(fault) => fault,
+            };
+            let pause =
+                if fault.needs_a_person { PAUSE_AFTER_REFUSAL } else { backoff.next_pause() };
+            self.announce(Err(fault));
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    fn announce(&self, state: Result<Arc<Link>, Fault>) {
+        let is_up = state.is_ok();
+        let before = self.state.send_replace(Some(self.health.record(state)));
+        if is_up || before.is_none_or(|before| before.is_ok()) {
+            self.changed.send_replace(());
+        }
+    }
+
+    /// Closes the further connections too, which spares the broker's log a warning for each.
+    pub async fn close(&self) {
+        self.closing.cancel();
+        let sessions: Vec<_> = lock(&self.sessions).iter().filter_map(Weak::upgrade).collect();
+        self.state.send_replace(Some(Err(Fault::outage("the agent is stopping"))));
+        join_all(sessions.iter().map(|session| session.close())).await;
+    }
+}
+
+/// Of the faults of several ways into one cluster, one that a person can mend, else the first.
+pub fn most_telling(faults: Vec<Fault>) -> Fault {
+    let best = faults.into_iter().min_by_key(|fault| !fault.needs_a_person);
+    best.unwrap_or_else(|| Fault::outage("no address is known"))
+}
+
+/// A further connection that is made when it is first needed, and again after it is lost.
+pub struct OnDemand {
+    connection: Arc<Connection>,
+    purpose: &'static str,
+    session: tokio::sync::Mutex<Option<Arc<Session>>>,
+}
+
+impl OnDemand {
+    pub fn new(connection: Arc<Connection>, purpose: &'static str) -> Self {
+        Self { connection, purpose, session: Default::default() }
+    }
+
+    pub async fn session(&self) -> Result<Arc<Session>, Fault> {
+        let mut kept = self.session.lock().await;
+        if let Some(session) = kept.as_ref().filter(|session| session.is_alive()) {
+            return Ok(session.clone());
+        }
+        let session = self.connection.open(self.purpose, &self.connection.cluster.vhost).await?;
+        Ok(kept.insert(session).clone())
+    }
+}

@@ -1,0 +1,334 @@
+//! The tap: reads the firehose, which records every publish and every delivery of a virtual host.
+
+mod own_reads;
+mod records;
+mod switch;
+#[cfg(test)]
+mod tests;
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use lapin::message::Delivery;
+use tokio::sync::{mpsc, watch};
+use tokio::time::Instant;
+
+pub use self::own_reads::{OwnRead, OwnReads};
+use self::records::{Decoder, Surroundings};
+pub use self::switch::Switch;
+use super::connection::Connection;
+use super::feed::{Entry, Feed, Source};
+use super::topology::Surveyor;
+use crate::brokers::health::{HealthSlot, PartHealth};
+use crate::brokers::{Copies, Fault, Tap};
+use crate::config::BrokerConfig;
+use crate::model::diagnostics::{Note, NoteKind};
+use crate::model::flow::Capture;
+use crate::model::route::CorrelationHeaders;
+use crate::model::tapping::{Placement, TapPlan};
+use crate::model::{Micros, Name, Observation};
+use crate::{clock, lock};
+
+const TRACE: Source = Source { purpose: "tap", exchange: "amq.rabbitmq.trace", keys: &["#"] };
+/// Records carry no time, so markers bound it.
+const MARKER_PERIOD: Duration = Duration::from_millis(100);
+const CATCH_UP_PATIENCE: Duration = Duration::from_secs(10);
+const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
+/// While tracing is left on for another agent, which may be dead.
+const SWEEP_PERIOD: Duration = Duration::from_secs(15);
+const BATCH: usize = 1_000;
+
+struct Open {
+    feed: Arc<Feed>,
+    /// The last marker that the pipeline has come to.
+    read_through: watch::Receiver<Micros>,
+}
+
+#[derive(Default)]
+struct State {
+    open: Option<Open>,
+    /// The nodes that were tracing in the last round, unless anything has failed since.
+    tracing: Option<Vec<Name>>,
+    unbroken_since: Micros,
+    /// Missing once nothing of ours is left on the broker.
+    next_sweep: Option<Instant>,
+}
+
+pub struct Firehose {
+    pub switch: Switch,
+    pub own_reads: Arc<OwnReads>,
+    connection: Arc<Connection>,
+    topology: Arc<Surveyor>,
+    custom: CorrelationHeaders,
+    health: HealthSlot,
+    state: tokio::sync::Mutex<State>,
+    /// For the reader, which waits for it.
+    unread: (Mutex<Option<Records>>, tokio::sync::Notify),
+}
+
+const IDLE: PartHealth = PartHealth::Standby(String::new());
+
+impl Firehose {
+    pub fn new(
+        connection: Arc<Connection>,
+        topology: Arc<Surveyor>,
+        config: &BrokerConfig,
+        health: HealthSlot,
+    ) -> Self {
+        if config.capture != Capture::Tap {
+            health.set(IDLE);
+        }
+        let state = State { next_sweep: Some(Instant::now()), ..State::default() }.into();
+        let (switch, custom) =
+            (Switch::new(topology.management.clone()), CorrelationHeaders::of(&config.routes));
+        Self {
+            switch,
+            own_reads: Arc::default(),
+            connection,
+            topology,
+            custom,
+            health,
+            state,
+            unread: Default::default(),
+        }
+    }
+
+    /// Nothing while no tap is wanted.
+    pub fn health(&self) -> Option<PartHealth> {
+        Some(self.health.get()).filter(|health| *health != IDLE)
+    }
+
+    /// Reads the firehose, whether or not anything is traced into it.
+    pub async fn open_feed(&self) -> Result<(Feed, mpsc::Receiver<Entry<Observation>>), Fault> {
+        let traces_direct_replies = self.topology.management.facts().await?.is_at_least([4, 2]);
+        let session = self.connection.open(TRACE.purpose, &self.connection.cluster.vhost).await?;
+        let (topology, own_reads) = (self.topology.clone(), self.own_reads.clone());
+        let mut decoder = Decoder::new(
+            self.custom.clone(),
+            traces_direct_replies,
+            uuid::Uuid::new_v4().as_u64_pair().0,
+        );
+        let mut around = Adapter { topology, own_reads };
+        let decode = move |record: &Delivery, arrival, found: &mut Vec<_>| {
+            if let Some(headers) = record.properties.headers() {
+                decoder.read(
+                    record.routing_key.as_str(),
+                    headers,
+                    &record.data,
+                    arrival,
+                    &mut around,
+                    found,
+                );
+            }
+        };
+        Feed::open(session.clone(), &TRACE, decode)
+            .await
+            .map_err(|failure| session.fault(failure, "read the firehose"))
+    }
+
+    async fn start(&self, state: &mut State) -> Result<(), Fault> {
+        // First, so that a tap that cannot work leaves nothing on the broker.
+        let nodes = self.switch.look().await?;
+        if state.open.as_ref().is_none_or(|open| !open.feed.is_alive()) {
+            (state.open, state.tracing) = (None, None);
+            let (feed, entries) = self.open_feed().await?;
+            let (feed, (read, read_through)) = (Arc::new(feed), watch::channel(Micros::MIN));
+            tokio::spawn(keep_marking(Arc::downgrade(&feed)));
+            state.open = Some(Open { feed, read_through });
+            *lock(&self.unread.0) = Some(Records { entries, read, last_marker: Micros::MIN });
+            self.unread.1.notify_one();
+        }
+        state.next_sweep = Some(Instant::now());
+        let was_on = self.switch.turn_on(&nodes).await?;
+        let names: Vec<Name> = nodes.into_iter().map(|node| node.name).collect();
+        // A node that stops may take records with it.
+        if !was_on || state.tracing.as_ref() != Some(&names) {
+            state.unbroken_since = clock::now();
+        }
+        state.tracing = Some(names);
+        Ok(())
+    }
+
+    async fn read_to_now(&self, state: &mut State) -> Result<(), Fault> {
+        let open = state.open.as_mut().ok_or_else(|| Fault::outage("the tap is not in place"))?;
+        if open.feed.session.amqp.status().blocked() {
+            return Err(Fault::outage(
+                "the tap is held up by the broker's memory or disk alarm; see `rabbitmq-diagnostics alarms`",
+            ));
+        }
+        let marked_at = open.feed.mark().await?;
+        match tokio::time::timeout(
+            CATCH_UP_PATIENCE,
+            open.read_through.wait_for(|through| *through >= marked_at),
+        )
+        .await
+        .map(|read| read.is_ok())
+        {
+            Ok(true) => {}
+            Ok(false) => {
+                return Err(Fault::outage(
+                    "the firehose was cut off, as it is when a node stops or a name of over 247 bytes is traced; opening it again",
+                ));
+            }
+            Err(_) => {
+                return Err(Fault::outage(
+                    "the tap has fallen behind the firehose; give the agent more CPU, or stop the tap",
+                ));
+            }
+        }
+        if open.feed.has_shed().await? || self.own_reads.take_blindness() {
+            state.unbroken_since = clock::now();
+        }
+        Ok(())
+    }
+
+    async fn stop(&self, state: &mut State) -> Result<(), Fault> {
+        let mut own = None;
+        if state.open.is_some() {
+            // What has been traced so far is still wanted.
+            let _ = tokio::time::timeout(Duration::from_secs(1), self.read_to_now(state)).await;
+        }
+        if let Some(open) = state.open.take() {
+            open.feed.close().await;
+            own = Some(open.feed.name.to_string());
+        }
+        state.tracing = None;
+        if state.next_sweep.is_some_and(|due| due <= Instant::now()) {
+            let is_clean = self.switch.put_back(own.as_deref()).await?;
+            state.next_sweep = (!is_clean).then(|| Instant::now() + SWEEP_PERIOD);
+        }
+        Ok(())
+    }
+
+    pub async fn close(&self) {
+        if self.health().is_none() && !self.switch.may_be_on() {
+            return;
+        }
+        let removed = tokio::time::timeout(CLOSE_PATIENCE, self.remove()).await;
+        if !matches!(removed, Ok(Ok(()))) && self.switch.may_be_on() {
+            tracing::warn!(
+                "tracing may still be on; run `brokerscope cleanup`, or `rabbitmqctl trace_off` on each node"
+            );
+        }
+    }
+}
+
+async fn keep_marking(feed: std::sync::Weak<Feed>) {
+    while let Some(feed) = feed.upgrade().filter(|feed| feed.is_alive()) {
+        if !feed.session.amqp.status().blocked() {
+            let _ = feed.mark().await;
+        }
+        drop(feed);
+        tokio::time::sleep(MARKER_PERIOD).await;
+    }
+}
+
+#[async_trait]
+impl Tap for Firehose {
+    async fn place(&self, _: &TapPlan) -> Result<Placement, Fault> {
+        let mut state = self.state.lock().await;
+        if let Err(fault) = self.start(&mut state).await {
+            state.tracing = None;
+            // Tracing must not go on costing the broker while nothing comes of it.
+            if fault.needs_a_person {
+                let _ = self.stop(&mut state).await;
+            }
+            return self.health.record(Err(fault));
+        }
+        Ok(Placement::default())
+    }
+
+    async fn remove(&self) -> Result<(), Fault> {
+        match self.stop(&mut *self.state.lock().await).await {
+            Err(fault) if self.switch.may_be_on() => self.health.record(Err(fault)),
+            // The other parts say why the broker cannot be asked for what an earlier run left.
+            _ => {
+                self.health.set(IDLE);
+                Ok(())
+            }
+        }
+    }
+
+    async fn copies(&self) -> Box<dyn Copies> {
+        loop {
+            if let Some(records) = lock(&self.unread.0).take() {
+                return Box::new(records);
+            }
+            self.unread.1.notified().await;
+        }
+    }
+
+    async fn catch_up(&self) -> Result<(), Fault> {
+        let mut state = self.state.lock().await;
+        let outcome = self.read_to_now(&mut state).await;
+        state.tracing.take_if(|_| outcome.is_err());
+        self.health.record(outcome)
+    }
+
+    async fn unbroken_since(&self) -> Result<Micros, Fault> {
+        Ok(self.state.lock().await.unbroken_since)
+    }
+
+    fn is_total(&self) -> bool {
+        true
+    }
+
+    fn cost(&self) -> Option<Note> {
+        Some(Note::new(
+            NoteKind::TapCost,
+            "RabbitMQ's tap is the firehose: it copies every message of the virtual host twice, bodies included, whichever route is named. \
+             The broker then spends about four times the CPU on each message, and its peak throughput falls to about a third",
+            "keep it short, and do not tap a broker that is near its limit",
+        ))
+    }
+}
+
+struct Records {
+    entries: mpsc::Receiver<Entry<Observation>>,
+    read: watch::Sender<Micros>,
+    last_marker: Micros,
+}
+
+#[async_trait]
+impl Copies for Records {
+    async fn next(&mut self) -> Option<Vec<Observation>> {
+        let (mut entries, mut observations) = (Vec::new(), Vec::new());
+        while observations.is_empty() {
+            self.read.send_replace(self.last_marker);
+            if self.entries.recv_many(&mut entries, BATCH).await == 0 {
+                return None;
+            }
+            for entry in entries.drain(..) {
+                match entry {
+                    Entry::Item(observation) => observations.push(observation),
+                    Entry::Marker(at) => self.last_marker = at,
+                }
+            }
+        }
+        Some(observations)
+    }
+}
+
+struct Adapter {
+    topology: Arc<Surveyor>,
+    own_reads: Arc<OwnReads>,
+}
+
+impl Surroundings for Adapter {
+    fn count_publish(&mut self, queue: &Name, at: Micros) {
+        lock(&self.topology.ledger).add_traced(queue, at);
+    }
+
+    fn is_dead_letter_queue(&self, queue: &str) -> bool {
+        self.topology.discovery.queues().contains(queue)
+    }
+
+    fn is_stream(&self, queue: &str) -> bool {
+        self.topology.listing().is_some_and(|listing| listing.streams.contains_key(queue))
+    }
+
+    fn may_be_own_read(&mut self, queue: &str, user: &str, after: Micros) -> bool {
+        self.own_reads.may_explain(queue, user, after)
+    }
+}

@@ -1,0 +1,123 @@
+//! Tries what the agent would do, short of turning tracing on or reading any application's queue.
+
+use super::{RabbitMq, rights};
+use crate::brokers::checks::{Check, Grade};
+use crate::brokers::health::PartHealth;
+use crate::brokers::{Fault, Notifications, Standing, Streams, Topology};
+use crate::model::flow::Capture;
+
+/// Each costs a few management calls.
+const EXCHANGES_READ: usize = 100;
+const DEAD_LETTER_QUEUES_TRIED: usize = 20;
+
+/// For what the agent can do without.
+fn limited(name: &'static str, fault: &Fault) -> Check {
+    Check { grade: Grade::Limited, ..Check::failed(name, fault) }
+}
+
+pub async fn examine(adapter: &RabbitMq) -> Vec<Check> {
+    let mut checks = Vec::new();
+    if let Err(check) = run(adapter, &mut checks).await {
+        checks.push(*check);
+    }
+    let mut refused =
+        checks.iter_mut().filter(|check| check.remedy.as_deref() == Some(rights::REMEDY));
+    if let Some(check) = refused.next() {
+        let capture = if check.name == "tap" { Capture::Tap } else { adapter.config.capture };
+        check.remedy = Some("grant these".to_owned());
+        check.lines = Some(rights::for_capture(&adapter.connection.cluster, capture));
+    }
+    checks
+}
+
+/// Ends at a failure that makes the rest pointless.
+async fn run(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(), Box<Check>> {
+    let link =
+        adapter.connection.link().await.map_err(|fault| Check::failed("connection", &fault))?;
+    let (session, vhost) = (&link.session, &adapter.management.vhost);
+    checks.push(Check::ok(
+        "connection",
+        format!(
+            "logged in to virtual host {vhost:?} at {} as {:?}",
+            session.endpoint, session.user
+        ),
+    ));
+
+    let events = async { adapter.notifications.subscribe().await?.collect().await };
+    checks.push(events.await.map_or_else(
+        |fault| limited("notifications", &fault),
+        |_| Check::ok("notifications", "responders are seen to come and go"),
+    ));
+
+    let standing =
+        adapter.topology.survey().await.map_err(|fault| Check::failed("counters", &fault))?;
+    if let Standing::Active { survey, .. } = standing {
+        checks
+            .push(Check::ok("counters", format!("{} queue(s) are listed", survey.addresses.len())));
+    }
+    checks.push(streams(adapter).await.unwrap_or_else(|fault| limited("streams", &fault)));
+    checks.push(tap(adapter).await.unwrap_or_else(|fault| match adapter.config.capture {
+        Capture::Tap => Check::failed("tap", &fault),
+        Capture::Sample => limited("tap", &fault),
+    }));
+    dead_letters(adapter, checks).await.map_err(|fault| limited("dead letters", &fault).into())
+}
+
+async fn streams(adapter: &RabbitMq) -> Result<Check, Fault> {
+    let layout = adapter.streams.layout().await?;
+    let Some(first) = layout.streams.keys().next() else {
+        return Ok(Check::ok("streams", "this virtual host has none"));
+    };
+    if let Some(PartHealth::Failing(fault)) = adapter.streams.health() {
+        return Err(fault);
+    }
+    adapter.streams.try_placement(first).await?;
+    let (streams, nodes) = (layout.streams.len(), layout.nodes.len());
+    Ok(Check::ok(
+        "streams",
+        format!("{streams} on {nodes} node(s); the right nodes of {first} can be reached"),
+    ))
+}
+
+async fn tap(adapter: &RabbitMq) -> Result<Check, Fault> {
+    let nodes = adapter.consumer.switch.look().await?;
+    adapter.consumer.open_feed().await?.0.close().await;
+    Ok(match nodes.iter().filter(|node| node.is_tracing()).count() {
+        0 => Check::ok(
+            "tap",
+            format!(
+                "the firehose can be turned on, on {} node(s); requests are seen only while it is",
+                nodes.len()
+            ),
+        ),
+        count => Check::limited(
+            "tap",
+            format!(
+                "tracing is on now on {count} of {} node(s), which costs the broker even when nobody reads it",
+                nodes.len()
+            ),
+            "if no tap is running, run `brokerscope cleanup`, or `rabbitmqctl trace_off` where it was not ours",
+        ),
+    })
+}
+
+async fn dead_letters(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(), Fault> {
+    adapter.topology.discovery.learn(EXCHANGES_READ).await?;
+    let mut queues = Vec::from_iter(adapter.topology.discovery.queues().iter().cloned());
+    queues.sort();
+    checks.push(Check::ok(
+        "dead letters",
+        format!("{} dead-letter queue(s) were found", queues.len()),
+    ));
+    for queue in queues.iter().take(DEAD_LETTER_QUEUES_TRIED) {
+        checks.extend(
+            adapter
+                .dead_letters
+                .admit(queue)
+                .await
+                .err()
+                .map(|fault| limited("dead letters", &fault)),
+        );
+    }
+    Ok(())
+}

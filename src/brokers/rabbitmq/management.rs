@@ -1,0 +1,298 @@
+//! The management plugin's HTTP API, on whichever listed node answers.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use anyhow::Context;
+use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use reqwest::{Method, StatusCode};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value as Json;
+use tokio::time::Instant;
+use url::Url;
+
+use super::connection::most_telling;
+use super::session::tls_fault;
+use crate::brokers::Fault;
+use crate::config::{BrokerConfig, Login, RabbitConfig, Secret};
+use crate::http::{read_body, root_cause};
+use crate::lock;
+use crate::model::Name;
+use crate::model::ids::printable;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_ANSWER: usize = 16 << 20;
+const LONGEST_REASON: usize = 300;
+/// Every refused login is a line in the broker's log.
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(15);
+const FACTS_AGE: Duration = Duration::from_secs(5);
+
+pub type Query<'a> = &'a [(&'a str, &'a str)];
+
+/// What one node says of itself and of our user.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Facts {
+    pub rabbitmq_version: Option<String>,
+    /// This and `listeners` are shown only to a user who may monitor.
+    pub node: Option<Name>,
+    pub listeners: Vec<Listener>,
+    #[serde(skip)]
+    pub tags: Vec<String>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Listener {
+    pub node: Name,
+    pub protocol: String,
+    pub port: u16,
+}
+
+impl Facts {
+    pub fn is_administrator(&self) -> bool {
+        self.tags.iter().any(|tag| tag == "administrator")
+    }
+
+    pub fn may_monitor(&self) -> bool {
+        self.is_administrator() || self.tags.iter().any(|tag| tag == "monitoring")
+    }
+
+    pub fn is_at_least(&self, wanted: [u32; 2]) -> bool {
+        let parts = self.rabbitmq_version.iter().flat_map(|version| version.split('.'));
+        parts.map(|part| part.parse().unwrap_or(0)).take(2).ge(wanted)
+    }
+}
+
+/// One of `management_urls`.
+pub struct Console {
+    http: reqwest::Client,
+    url: Url,
+    login: Login,
+    limiter: DefaultDirectRateLimiter,
+    refusal: Mutex<Option<(Instant, Fault)>>,
+    facts: Mutex<Option<(Instant, Facts)>>,
+}
+
+pub struct Management {
+    pub vhost: String,
+    pub consoles: Vec<Console>,
+    /// The one that answered last.
+    preferred: AtomicUsize,
+}
+
+impl Management {
+    pub fn new(cluster: &RabbitConfig, broker: &BrokerConfig) -> anyhow::Result<Self> {
+        let uses_tls = cluster.management.iter().any(|(url, _)| url.scheme() == "https");
+        let http = broker.tls.http_client(uses_tls).context("tls")?.no_proxy();
+        let http = http.connect_timeout(CONNECT_TIMEOUT).timeout(ANSWER_TIMEOUT).build()?;
+        let consoles = cluster.management.iter().map(|(url, login)| Console {
+            http: http.clone(),
+            url: url.clone(),
+            login: login.clone(),
+            limiter: RateLimiter::direct(Quota::per_second(broker.management_rate)),
+            refusal: Mutex::default(),
+            facts: Mutex::default(),
+        });
+        Ok(Self {
+            vhost: cluster.vhost.clone(),
+            consoles: consoles.collect(),
+            preferred: AtomicUsize::new(0),
+        })
+    }
+
+    fn in_order(&self) -> impl Iterator<Item = (usize, &Console)> {
+        let first = self.preferred.load(Ordering::Relaxed);
+        self.consoles.iter().enumerate().cycle().skip(first).take(self.consoles.len())
+    }
+
+    /// Nothing if there is no such thing.
+    pub async fn find<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        query: Query<'_>,
+    ) -> Result<Option<T>, Fault> {
+        self.call(Method::GET, path, query, None).await
+    }
+
+    /// For a listing of the virtual host.
+    pub async fn list<T: DeserializeOwned>(
+        &self,
+        what: &str,
+        query: Query<'_>,
+    ) -> Result<T, Fault> {
+        let vhost = &self.vhost;
+        self.find(&[what, vhost], query).await?.ok_or_else(|| {
+            Fault::setup(format!("the management API shows no {what} of a virtual host {vhost:?}; check `management_urls`, and the end of the URL in `urls`"))
+        })
+    }
+
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &[&str],
+        query: Query<'_>,
+        body: Option<&Json>,
+    ) -> Result<Option<T>, Fault> {
+        let mut faults = Vec::new();
+        for (index, console) in self.in_order() {
+            match console.call(method.clone(), path, query, body).await {
+                Ok(answer) => {
+                    self.preferred.store(index, Ordering::Relaxed);
+                    return Ok(answer);
+                }
+                Err(fault) => faults.push(fault),
+            }
+        }
+        Err(most_telling(faults))
+    }
+
+    pub async fn facts(&self) -> Result<Facts, Fault> {
+        let mut faults = Vec::new();
+        for (_, console) in self.in_order() {
+            match console.facts().await {
+                Ok(facts) => return Ok(facts),
+                Err(fault) => faults.push(fault),
+            }
+        }
+        Err(most_telling(faults))
+    }
+
+    pub fn version(&self) -> Option<String> {
+        self.in_order().find_map(|(_, console)| {
+            Some(printable(lock(&console.facts).as_ref()?.1.rabbitmq_version.as_ref()?))
+        })
+    }
+
+    /// How to give our user a tag.
+    pub fn tag_remedy(&self, tag: &str) -> String {
+        self.consoles[0].tag_remedy(tag)
+    }
+}
+
+impl Console {
+    fn place(&self) -> String {
+        self.url.origin().ascii_serialization()
+    }
+
+    fn user(&self) -> &str {
+        self.login.user.as_deref().unwrap_or_default()
+    }
+
+    fn tag_remedy(&self, tag: &str) -> String {
+        let user = super::rights::quoted(self.user());
+        format!(
+            "run `rabbitmqctl set_user_tags {user} {tag}`, or name a user with that tag as `management_user`"
+        )
+    }
+
+    pub async fn facts(&self) -> Result<Facts, Fault> {
+        if let Some((_, facts)) =
+            lock(&self.facts).as_ref().filter(|(read_at, _)| read_at.elapsed() < FACTS_AGE)
+        {
+            return Ok(facts.clone());
+        }
+        let columns = [("columns", "rabbitmq_version,node,listeners")];
+        let mut facts: Facts = self
+            .call(Method::GET, &["overview"], &columns, None)
+            .await?
+            .ok_or_else(|| self.stranger())?;
+        let user: Json = self.call(Method::GET, &["whoami"], &[], None).await?.unwrap_or_default();
+        facts.tags = Vec::deserialize(&user["tags"]).unwrap_or_default();
+        *lock(&self.facts) = Some((Instant::now(), facts.clone()));
+        Ok(facts)
+    }
+
+    fn stranger(&self) -> Fault {
+        Fault::setup(format!(
+            "{} did not answer as RabbitMQ's management API does, or sent over 16 MiB; check `management_urls`, which are usually http://host:15672",
+            self.place()
+        ))
+    }
+
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &[&str],
+        query: Query<'_>,
+        body: Option<&Json>,
+    ) -> Result<Option<T>, Fault> {
+        if let Some((_, fault)) =
+            lock(&self.refusal).as_ref().filter(|(at, _)| at.elapsed() < PAUSE_AFTER_REFUSAL)
+        {
+            return Err(fault.clone());
+        }
+        // In a URL these would name something else.
+        if path.iter().any(|segment| matches!(*segment, "" | "." | "..")) {
+            return Ok(None);
+        }
+        let mut url = self.url.clone();
+        let has_api = url.path().trim_end_matches('/').ends_with("/api");
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop_if_empty().extend((!has_api).then_some("api")).extend(path);
+        }
+        let password = self.login.password.as_ref().map(Secret::expose);
+        let mut request =
+            self.http.request(method, url).query(query).basic_auth(self.user(), password);
+        if let Some(body) = body {
+            request = request.json(body);
+        }
+        self.limiter.until_ready().await;
+        let response = request.send().await.map_err(|error| self.unreachable(&error))?;
+        let status = response.status();
+        let body =
+            read_body(response, MAX_ANSWER).await.map_err(|error| self.unreachable(&error))?;
+        if status.is_success() {
+            let body: &[u8] = if body.is_empty() { b"null" } else { &body };
+            return serde_json::from_slice(body).map(Some).map_err(|_| self.stranger());
+        }
+        let problem: Json = serde_json::from_slice(&body).unwrap_or_default();
+        if status == StatusCode::NOT_FOUND || problem["error"] == "page_out_of_range" {
+            return Ok(None);
+        }
+        let reason: String =
+            problem["reason"].as_str().unwrap_or_default().chars().take(LONGEST_REASON).collect();
+        Err(self.refused(status, &printable(&reason)))
+    }
+
+    fn unreachable(&self, error: &reqwest::Error) -> Fault {
+        let (place, cause) = (self.place(), root_cause(error));
+        if ["certificate", "corrupt message", "alert"].iter().any(|sign| cause.contains(sign)) {
+            return tls_fault(&place, &cause);
+        }
+        Fault::outage(format!(
+            "cannot reach the management API at {place}: {cause}; if the broker is up, run `rabbitmq-plugins enable rabbitmq_management`, or check `management_urls`"
+        ))
+    }
+
+    fn refused(&self, status: StatusCode, reason: &str) -> Fault {
+        let (place, user) = (self.place(), self.user());
+        if !matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
+            return Fault::outage(format!(
+                "the management API at {place} answered {status}: {reason}"
+            ));
+        }
+        let lacks = |tag| {
+            Fault::setup(format!(
+                "user {user:?} lacks the tag {tag} for the management API at {place}; {}",
+                self.tag_remedy(tag)
+            ))
+        };
+        let fault = match reason {
+            "Not administrator user" => return lacks("administrator"),
+            "Not monitor user" => return lacks("monitoring"),
+            "Not management user" => lacks("monitoring"),
+            _ if reason.contains("not authorised to access") => Fault::setup(format!(
+                "the management API at {place} does not show the virtual host to user {user:?}; {}",
+                super::rights::REMEDY
+            )),
+            _ => Fault::setup(format!(
+                "the management API at {place} refused the login of user {user:?}; check `management_user` and `management_password`"
+            )),
+        };
+        *lock(&self.refusal) = Some((Instant::now(), fault.clone()));
+        fault
+    }
+}

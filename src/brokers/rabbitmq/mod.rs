@@ -1,0 +1,169 @@
+//! The adapter for one virtual host of a RabbitMQ cluster: a facade over its parts.
+//!
+//! Every node of a cluster serves every queue, so the rest of the agent sees one node.
+
+mod catalog;
+mod census;
+mod connection;
+mod consumer;
+mod contents;
+mod dead_letters;
+mod deaths;
+mod doctor;
+mod feed;
+mod headers;
+mod ledger;
+mod management;
+mod messages;
+mod notifications;
+mod publisher;
+pub mod rights;
+mod routing;
+mod session;
+mod stream;
+mod topology;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio::sync::watch;
+
+use self::connection::Connection;
+use self::consumer::Firehose;
+use self::dead_letters::{Discovery, Undertaker};
+use self::management::Management;
+use self::messages::Messages;
+use self::notifications::Listener;
+use self::publisher::Publisher;
+use self::stream::Locator;
+use self::topology::Surveyor;
+use super::checks::{Examination, Swept};
+use super::health::{HealthSlot, PartHealth};
+use super::{Broker, Node, NodeHealth};
+use crate::config::{BrokerConfig, RabbitConfig};
+use crate::model::Name;
+
+/// Every queue, exchange, consumer and parameter that we make has a name that starts with this.
+const OWN_PREFIX: &str = "brokerscope.";
+
+pub struct RabbitMq {
+    name: Name,
+    config: BrokerConfig,
+    connection: Arc<Connection>,
+    management: Arc<Management>,
+    topology: Arc<Surveyor>,
+    notifications: Arc<Listener>,
+    consumer: Arc<Firehose>,
+    streams: Arc<Locator>,
+    messages: Arc<Messages>,
+    dead_letters: Arc<Undertaker>,
+}
+
+impl RabbitMq {
+    pub fn start(
+        config: &BrokerConfig,
+        cluster: &Arc<RabbitConfig>,
+        health_changed: watch::Sender<()>,
+    ) -> anyhow::Result<Self> {
+        let slot = || HealthSlot::new(health_changed.clone());
+        let connection = Arc::new(Connection::new(cluster.clone(), &config.tls, slot())?);
+        let management = Arc::new(Management::new(cluster, config)?);
+        let discovery = Arc::new(Discovery::new(management.clone(), &config.dead_letter_queues));
+        let topology = Arc::new(Surveyor::new(
+            connection.clone(),
+            management.clone(),
+            discovery.clone(),
+            slot(),
+        ));
+        let notifications =
+            Arc::new(Listener::new(connection.clone(), topology.census.clone(), slot()));
+        let consumer =
+            Arc::new(Firehose::new(connection.clone(), topology.clone(), config, slot()));
+        let streams = Arc::new(Locator::new(connection.clone(), topology.clone(), slot()));
+        let publisher = Arc::new(Publisher::new(connection.clone(), management.clone()));
+        let dead_letters = Arc::new(Undertaker::new(
+            connection.clone(),
+            topology.clone(),
+            publisher.clone(),
+            consumer.own_reads.clone(),
+            config,
+        ));
+        let name: Name = cluster.nodes[0].endpoint.to_string().into();
+        let messages = Arc::new(Messages {
+            node: name.clone(),
+            queues: dead_letters.clone(),
+            publisher,
+            streams: streams.clone(),
+        });
+        connection.start();
+        let config = config.clone();
+        Ok(Self {
+            name,
+            config,
+            connection,
+            management,
+            topology,
+            notifications,
+            consumer,
+            streams,
+            messages,
+            dead_letters,
+        })
+    }
+}
+
+#[async_trait]
+impl Broker for RabbitMq {
+    fn nodes(&self) -> Vec<Node> {
+        vec![Node {
+            index: 0,
+            connection_changed: self.connection.changes(),
+            topology: self.topology.clone(),
+            // A look into a queue requeues what it sees.
+            browser: None,
+            notifications: Some(self.notifications.clone()),
+            tap: Some(self.consumer.clone()),
+            streams: Some(self.streams.clone()),
+            name: self.name.clone(),
+            transports: self.messages.clone(),
+            dead_letters: self.dead_letters.clone(),
+        }]
+    }
+
+    fn health(&self) -> Vec<NodeHealth> {
+        let (connection, mut parts) = (self.connection.health.get(), Vec::new());
+        let topology = self.topology.health.get();
+        if connection == PartHealth::Working {
+            parts.push(("topology", topology));
+            parts.push(("notifications", self.notifications.health.get()));
+            parts.extend(self.streams.health().map(|health| ("streams", health)));
+            parts.extend(self.consumer.health().map(|health| ("tap", health)));
+        } else if topology == PartHealth::Working {
+            parts.push(("topology", topology));
+        }
+        vec![NodeHealth {
+            name: self.name.to_string(),
+            version: self.management.version(),
+            connection,
+            parts,
+        }]
+    }
+
+    async fn examine(&self) -> Vec<Examination> {
+        let checks = doctor::examine(self).await;
+        vec![Examination {
+            node: self.name.to_string(),
+            version: self.management.version(),
+            checks,
+        }]
+    }
+
+    async fn clean_up(&self) -> Vec<Swept> {
+        vec![Swept { node: self.name.to_string(), outcome: self.consumer.switch.sweep().await }]
+    }
+
+    async fn close(&self) {
+        self.consumer.close().await;
+        tokio::join!(self.streams.close(), self.connection.close());
+    }
+}

@@ -1,0 +1,213 @@
+//! One AMQP connection: how it is made, and what its failures mean to a person.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use lapin::options::QueueDeclareOptions;
+use lapin::tcp::{AsyncTcpStream, RustlsConnector};
+use lapin::types::{FieldTable, ShortString};
+use lapin::uri::{AMQPAuthority, AMQPQueryString, AMQPUri, AMQPUserInfo};
+use lapin::{Channel, ConnectionProperties, ErrorKind};
+use rustls::ClientConfig;
+use tokio::time::timeout;
+
+use crate::brokers::Fault;
+use crate::config::{Endpoint, NodeConfig, Secret};
+use crate::model::ids::printable;
+
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+/// Short, so that the broker soon drops our queues and frees what we hold if we freeze.
+const HEARTBEAT_SECONDS: u16 = 10;
+
+const SUCCESS: u16 = 200;
+const ACCESS_REFUSED: u16 = 403;
+pub const NOT_FOUND: u16 = 404;
+const NOT_ALLOWED: u16 = 530;
+
+#[derive(Debug)]
+pub enum Failure {
+    Refused {
+        code: u16,
+        text: String,
+    },
+    Unreadable,
+    /// The peer is not trusted, or does not trust us.
+    Tls(String),
+    Lost(String),
+}
+
+impl From<lapin::Error> for Failure {
+    fn from(error: lapin::Error) -> Self {
+        match error.kind() {
+            ErrorKind::ProtocolError(error) => Self::Refused {
+                code: error.get_id(),
+                text: printable(error.get_message().as_str()),
+            },
+            ErrorKind::ParsingError(_) | ErrorKind::InvalidProtocolVersion(_) => Self::Unreadable,
+            ErrorKind::IOError(cause)
+                if cause.get_ref().is_some_and(|inner| inner.is::<rustls::Error>()) =>
+            {
+                Self::Tls(cause.to_string())
+            }
+            ErrorKind::IOError(cause) => Self::Lost(cause.to_string()),
+            _ => Self::Lost(error.to_string()),
+        }
+    }
+}
+
+/// Waits for the broker's answer, but not for ever.
+pub async fn answer<T>(call: impl Future<Output = lapin::Result<T>>) -> Result<T, Failure> {
+    Ok(timeout(ANSWER_TIMEOUT, call).await.map_err(|_| Failure::Lost("no answer".to_owned()))??)
+}
+
+pub fn short(name: &str) -> Result<ShortString, Fault> {
+    ShortString::try_new(name)
+        .map_err(|_| Fault::input("a name in AMQP has at most 255 bytes; check it"))
+}
+
+/// Dropping it closes the connection, once its channels are dropped too.
+pub struct Session {
+    pub amqp: lapin::Connection,
+    pub endpoint: Endpoint,
+    pub user: String,
+}
+
+impl Session {
+    pub async fn open(
+        node: &NodeConfig,
+        vhost: &str,
+        tls: Option<Arc<ClientConfig>>,
+        purpose: &str,
+    ) -> Result<Self, Fault> {
+        let (endpoint, user) = (node.endpoint.clone(), node.login.user.clone().unwrap_or_default());
+        let password =
+            node.login.password.as_ref().map(Secret::expose).unwrap_or_default().to_owned();
+        let uri = AMQPUri {
+            authority: AMQPAuthority {
+                userinfo: AMQPUserInfo { username: user.clone(), password },
+                host: endpoint.host.clone(),
+                port: endpoint.port,
+            },
+            vhost: vhost.to_owned(),
+            query: AMQPQueryString {
+                heartbeat: Some(HEARTBEAT_SECONDS),
+                connection_timeout: Some(CONNECT_TIMEOUT.as_millis() as u64),
+                ..Default::default()
+            },
+            ..Default::default()
+        };
+        let tls = tls.filter(|_| endpoint.uses_tls).map(RustlsConnector::from);
+        let connecting = async {
+            let addresses: Vec<_> =
+                tokio::net::lookup_host((endpoint.host.as_str(), endpoint.port)).await?.collect();
+            let connect = async move |uri: AMQPUri, runtime| {
+                let stream = AsyncTcpStream::connect(&runtime, addresses.clone()).await?;
+                Ok(match &tls {
+                    Some(connector) => stream.into_rustls(connector, &uri.authority.host).await?,
+                    None => stream,
+                })
+            };
+            let properties = ConnectionProperties::default()
+                .with_connection_name(format!("brokerscope {purpose}").into());
+            lapin::Connection::connector(
+                uri,
+                lapin::runtime::default_runtime()?,
+                connect,
+                properties,
+            )
+            .await
+        };
+        let failure = match timeout(CONNECT_TIMEOUT, connecting).await {
+            Ok(Ok(amqp)) => return Ok(Self { amqp, endpoint, user }),
+            Ok(Err(error)) => error.into(),
+            Err(_) => Failure::Lost("no answer".to_owned()),
+        };
+        let other_port = "give the AMQP port, usually 5672 with amqp:// or 5671 with amqps://";
+        Err(match failure {
+            Failure::Refused { code: ACCESS_REFUSED, .. } => Fault::setup(format!(
+                "{endpoint} refused the login of user {user:?}; check the user and password, and note that \"guest\" may connect only from the broker's own host"
+            )),
+            Failure::Refused { code: NOT_ALLOWED, text } if text.contains("not found") => {
+                Fault::setup(format!(
+                    "{endpoint} has no virtual host {vhost:?}; end the URL with one that `rabbitmqctl list_vhosts` shows, writing \"/\" as %2f"
+                ))
+            }
+            Failure::Refused { code: NOT_ALLOWED, text } if text.contains("refused for user") => {
+                Fault::setup(format!(
+                    "{endpoint} does not let user {user:?} into virtual host {vhost:?}; {}",
+                    super::rights::REMEDY
+                ))
+            }
+            Failure::Refused { text, .. } => {
+                Fault::outage(format!("{endpoint} turned the connection away: {text}"))
+            }
+            Failure::Tls(cause) => tls_fault(&endpoint, &cause),
+            Failure::Unreadable => Fault::setup(format!(
+                "{endpoint} does not speak AMQP 0-9-1; {other_port}, or tcp:// for Artemis"
+            )),
+            Failure::Lost(cause) => Fault::outage(format!(
+                "cannot reach {endpoint}: {cause}; if the broker is up, {other_port}"
+            )),
+        })
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.amqp.status().connected()
+    }
+
+    /// Makes a call that is part of doing `action`.
+    pub async fn ask<T>(
+        &self,
+        action: &str,
+        call: impl Future<Output = lapin::Result<T>>,
+    ) -> Result<T, Fault> {
+        answer(call).await.map_err(|failure| self.fault(failure, action))
+    }
+
+    pub async fn channel(&self) -> Result<Channel, Fault> {
+        self.ask("open a channel", self.amqp.create_channel()).await
+    }
+
+    /// A queue's waiting messages and its consumers, just now.
+    pub async fn count(&self, channel: &Channel, queue: &str) -> Result<(u64, u64), Fault> {
+        let passively = QueueDeclareOptions { passive: true, ..Default::default() };
+        let declare = channel.queue_declare(short(queue)?, passively, FieldTable::default());
+        let found = self.ask(&format!("count the messages of {queue}"), declare).await?;
+        Ok((found.message_count().into(), found.consumer_count().into()))
+    }
+
+    pub fn fault(&self, failure: Failure, action: &str) -> Fault {
+        let (endpoint, user, action) = (&self.endpoint, &self.user, printable(action));
+        match failure {
+            Failure::Refused { code: ACCESS_REFUSED, text } if text.contains("for user") => {
+                Fault::setup(format!(
+                    "{endpoint} does not let user {user:?} {action}: {text}; {}",
+                    super::rights::REMEDY
+                ))
+            }
+            Failure::Unreadable => Fault::setup(format!(
+                "cannot {action}: a message has a property or a header name that is not UTF-8, and stays where it is; move it with a shovel"
+            )),
+            Failure::Refused { text: cause, .. } | Failure::Tls(cause) | Failure::Lost(cause) => {
+                Fault::outage(format!("cannot {action} on {endpoint}: {cause}"))
+            }
+        }
+    }
+
+    pub async fn close(&self) {
+        let _ = timeout(CLOSE_TIMEOUT, self.amqp.close(SUCCESS, ShortString::default())).await;
+    }
+}
+
+pub async fn close_channel(channel: &Channel) -> Result<(), Failure> {
+    answer(channel.close(SUCCESS, ShortString::default())).await
+}
+
+pub fn tls_fault(place: &dyn std::fmt::Display, cause: &str) -> Fault {
+    Fault::setup(format!(
+        "TLS with {place} failed: {cause}; check that this port uses TLS, that `tls.ca_file` holds the broker's authority, \
+         that the URL has the host name in its certificate, and whether it wants `tls.cert_file`"
+    ))
+}

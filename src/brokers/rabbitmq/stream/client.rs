@@ -1,0 +1,324 @@
+//! One connection over the Stream protocol. It does one thing at a time.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, Bytes};
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::wire::{self, MAX_FRAME, Malformed, OK, put_bytes, put_text};
+use crate::brokers::Fault;
+use crate::brokers::rabbitmq::rights;
+use crate::brokers::rabbitmq::session::tls_fault;
+use crate::config::{Endpoint, NodeConfig, Secret};
+use crate::model::Name;
+use crate::model::streams::{Advertised, Members};
+
+pub const CONNECTION_NAME: &str = "brokerscope streams";
+/// Short, so that a frozen node does not hide an election.
+const QUICK: Duration = Duration::from_secs(2);
+const PATIENT: Duration = Duration::from_secs(10);
+/// None of these connections is silent for so long.
+const HEARTBEAT_SECONDS: u32 = 60;
+const STREAMS_AT_ONCE: usize = 500;
+const ANSWER: u16 = 0x8000;
+/// Our only publisher, or subscription.
+const ID: u8 = 0;
+const AT_OFFSET: u16 = 4;
+
+mod key {
+    pub const DECLARE_PUBLISHER: u16 = 1;
+    pub const PUBLISH: u16 = 2;
+    pub const CONFIRM: u16 = 3;
+    pub const PUBLISH_ERROR: u16 = 4;
+    pub const SUBSCRIBE: u16 = 7;
+    pub const DELIVER: u16 = 8;
+    pub const CREDIT: u16 = 9;
+    pub const METADATA: u16 = 15;
+    pub const METADATA_UPDATE: u16 = 16;
+    pub const PEER_PROPERTIES: u16 = 17;
+    pub const SASL_HANDSHAKE: u16 = 18;
+    pub const AUTHENTICATE: u16 = 19;
+    pub const TUNE: u16 = 20;
+    pub const OPEN: u16 = 21;
+    pub const CLOSE: u16 = 22;
+    pub const STATISTICS: u16 = 28;
+}
+
+trait Socket: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Socket for T {}
+
+#[derive(Debug)]
+enum Trouble {
+    Malformed,
+    Refused(u16),
+    Lost(String),
+}
+
+impl From<Malformed> for Trouble {
+    fn from(_: Malformed) -> Self {
+        Self::Malformed
+    }
+}
+
+impl From<bytes::TryGetError> for Trouble {
+    fn from(_: bytes::TryGetError) -> Self {
+        Self::Malformed
+    }
+}
+
+impl From<std::io::Error> for Trouble {
+    fn from(error: std::io::Error) -> Self {
+        Self::Lost(error.to_string())
+    }
+}
+
+/// After a fault it is useless.
+pub struct Client {
+    /// The node that was reached, by its own word.
+    pub node: Option<Advertised>,
+    socket: Box<dyn Socket>,
+    endpoint: Endpoint,
+    user: String,
+    largest_frame: usize,
+    sequence: u32,
+}
+
+async fn within<T>(
+    patience: Duration,
+    work: impl Future<Output = Result<T, Trouble>>,
+) -> Result<T, Trouble> {
+    timeout(patience, work).await.unwrap_or_else(|_| Err(Trouble::Lost("no answer".to_owned())))
+}
+
+impl Client {
+    pub async fn open(
+        node: &NodeConfig,
+        vhost: &str,
+        tls: Option<Arc<ClientConfig>>,
+    ) -> Result<Self, Fault> {
+        let (endpoint, user) = (node.endpoint.clone(), node.login.user.clone().unwrap_or_default());
+        let connecting = async {
+            let socket = TcpStream::connect((endpoint.host.as_str(), endpoint.port)).await?;
+            socket.set_nodelay(true)?;
+            let Some(tls) = tls.filter(|_| endpoint.uses_tls) else {
+                return Ok(Box::new(socket) as Box<dyn Socket>);
+            };
+            let name =
+                ServerName::try_from(endpoint.host.clone()).map_err(std::io::Error::other)?;
+            std::io::Result::Ok(Box::new(
+                tokio_rustls::TlsConnector::from(tls).connect(name, socket).await?,
+            ))
+        };
+        let socket = match timeout(QUICK, connecting)
+            .await
+            .unwrap_or(Err(std::io::ErrorKind::TimedOut.into()))
+        {
+            Ok(socket) => socket,
+            Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
+                return Err(tls_fault(&endpoint, &error.to_string()));
+            }
+            Err(error) => {
+                return Err(Fault::outage(format!(
+                    "cannot reach the stream port {endpoint}: {error}; if the broker is up, check `stream_urls`"
+                )));
+            }
+        };
+        let mut client = Self { node: None, socket, endpoint, user, largest_frame: 0, sequence: 0 };
+        let password = node.login.password.as_ref().map(Secret::expose).unwrap_or_default();
+        let opened = within(QUICK * 2, client.log_in(password, vhost)).await;
+        client.explain(opened, "log in").map(|()| client)
+    }
+
+    async fn log_in(&mut self, password: &str, vhost: &str) -> Result<(), Trouble> {
+        let mut properties = 2u32.to_be_bytes().to_vec();
+        ["product", "brokerscope", "connection_name", CONNECTION_NAME]
+            .iter()
+            .for_each(|text| put_text(&mut properties, text));
+        self.command(key::PEER_PROPERTIES, &properties).await?;
+        self.command(key::SASL_HANDSHAKE, &[]).await?;
+        let mut login = named("PLAIN");
+        put_bytes(&mut login, format!("\0{}\0{password}", self.user).as_bytes());
+        self.command(key::AUTHENTICATE, &login).await?;
+        let largest = self.wait_for(&[key::TUNE]).await?.1.try_get_u32()?;
+        self.largest_frame = if largest == 0 { MAX_FRAME } else { largest as usize };
+        self.write(key::TUNE, &[largest.to_be_bytes(), HEARTBEAT_SECONDS.to_be_bytes()].concat())
+            .await?;
+        let mut opened = self.command(key::OPEN, &named(vhost)).await?;
+        let said: BTreeMap<Name, Name> =
+            wire::list(&mut opened, |bytes| Ok((wire::text(bytes)?, wire::text(bytes)?)))?;
+        let port = said.get("advertised_port").and_then(|port| port.parse().ok());
+        self.node = said
+            .get("advertised_host")
+            .cloned()
+            .zip(port)
+            .map(|(host, port)| Advertised { host, port });
+        Ok(())
+    }
+
+    fn explain<T>(&self, outcome: Result<T, Trouble>, action: &str) -> Result<T, Fault> {
+        let Self { endpoint, user, .. } = self;
+        outcome.map_err(|trouble| match trouble {
+            Trouble::Malformed => Fault::setup(format!("{endpoint} does not speak the Stream protocol; check `stream_urls`, whose port is usually 5552, or 5551 with TLS")),
+            Trouble::Refused(7..=11) => Fault::setup(format!("the stream port {endpoint} refused the login of user {user:?}; check the user and password")),
+            Trouble::Refused(12 | 16) => Fault::setup(format!("the stream port {endpoint} does not let user {user:?} {action}; {}", rights::REMEDY)),
+            Trouble::Refused(2 | 6) => Fault::outage(format!("cannot {action} on {endpoint}: the stream is not running there just now; try again")),
+            Trouble::Refused(code) => Fault::outage(format!("cannot {action} on {endpoint}: the Stream protocol answered with code {code}")),
+            Trouble::Lost(cause) => Fault::outage(format!("cannot {action} on the stream port {endpoint}: {cause}; if this lasts, check `stream_urls`")),
+        })
+    }
+
+    async fn write(&mut self, key: u16, content: &[u8]) -> Result<(), Trouble> {
+        let mut frame = Vec::new();
+        put_bytes(&mut frame, &[&key.to_be_bytes()[..], &1u16.to_be_bytes(), content].concat());
+        self.socket.write_all(&frame).await?;
+        Ok(self.socket.flush().await?)
+    }
+
+    async fn wait_for(&mut self, keys: &[u16]) -> Result<(u16, Bytes), Trouble> {
+        loop {
+            let size = self.socket.read_u32().await? as usize;
+            if size > MAX_FRAME {
+                return Err(Trouble::Malformed);
+            }
+            let mut frame = vec![0; size];
+            self.socket.read_exact(&mut frame).await?;
+            let mut frame = Bytes::from(frame);
+            match (frame.try_get_u16()?, frame.try_get_u16()?) {
+                (key, _) if keys.contains(&key) => return Ok((key, frame)),
+                (key::METADATA_UPDATE, _) => return Err(Trouble::Refused(frame.try_get_u16()?)),
+                (key::CLOSE, _) => {
+                    return Err(Trouble::Lost("the broker closed the connection".to_owned()));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    async fn request(&mut self, key: u16, content: &[u8]) -> Result<Bytes, Trouble> {
+        self.sequence = self.sequence.wrapping_add(1);
+        self.write(key, &[&self.sequence.to_be_bytes(), content].concat()).await?;
+        let (_, mut answer) = self.wait_for(&[key | ANSWER]).await?;
+        if answer.try_get_u32()? == self.sequence { Ok(answer) } else { Err(Trouble::Malformed) }
+    }
+
+    /// A request whose answer starts with a code.
+    async fn command(&mut self, key: u16, content: &[u8]) -> Result<Bytes, Trouble> {
+        let mut answer = self.request(key, content).await?;
+        match answer.try_get_u16()? {
+            OK => Ok(answer),
+            code => Err(Trouble::Refused(code)),
+        }
+    }
+
+    pub async fn metadata(
+        &mut self,
+        streams: &[&Name],
+    ) -> Result<BTreeMap<Name, Members<Advertised>>, Fault> {
+        let mut all = BTreeMap::new();
+        for streams in streams.chunks(STREAMS_AT_ONCE) {
+            let mut content = (streams.len() as u32).to_be_bytes().to_vec();
+            streams.iter().for_each(|stream| put_text(&mut content, stream));
+            let patience = QUICK + Duration::from_millis(10) * streams.len() as u32;
+            let read = within(patience, async {
+                Ok(wire::metadata(&mut self.request(key::METADATA, &content).await?)?)
+            })
+            .await;
+            all.extend(self.explain(read, "ask where the streams are")?);
+        }
+        Ok(all)
+    }
+
+    /// Goes through a stream from `offset` to its present end, until `visit` returns false.
+    pub async fn read(
+        &mut self,
+        stream: &str,
+        offset: u64,
+        mut visit: impl FnMut(u64, i64, Option<Bytes>) -> bool,
+    ) -> Result<(), Fault> {
+        let reading = async {
+            let mut answer = within(PATIENT, self.command(key::STATISTICS, &named(stream))).await?;
+            let statistics: BTreeMap<Name, i64> =
+                wire::list(&mut answer, |bytes| Ok((wire::text(bytes)?, bytes.try_get_i64()?)))?;
+            let Some(last_chunk) =
+                statistics.get("committed_chunk_id").and_then(|id| u64::try_from(*id).ok())
+            else {
+                return Ok(());
+            };
+            let mut subscription = [&[ID], &named(stream)[..]].concat();
+            subscription.put_u16(AT_OFFSET);
+            subscription.put_u64(offset.min(last_chunk));
+            subscription.put_u16(1);
+            within(PATIENT, self.command(key::SUBSCRIBE, &subscription)).await?;
+            let mut wants_more = true;
+            // The last chunk may hold only consumers' offsets, and is then not sent.
+            while let Ok(delivered) = timeout(QUICK, self.wait_for(&[key::DELIVER])).await {
+                let first = wire::chunk(delivered?.1, |at, written_at, message| {
+                    wants_more = at < offset || visit(at, written_at, message);
+                    wants_more
+                });
+                if first? >= last_chunk || !wants_more {
+                    break;
+                }
+                self.write(key::CREDIT, &[ID, 0, 1]).await?;
+            }
+            Ok(())
+        };
+        let read = reading.await;
+        self.explain(read, "read the stream")
+    }
+
+    pub async fn declare_publisher(&mut self, stream: &str) -> Result<(), Fault> {
+        let declared = within(
+            PATIENT,
+            self.command(key::DECLARE_PUBLISHER, &[vec![ID], named(""), named(stream)].concat()),
+        )
+        .await;
+        self.explain(declared.map(drop), "write to the stream")
+    }
+
+    /// Returns once the stream has it.
+    pub async fn publish(&mut self, message: &[u8]) -> Result<(), Fault> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let mut content = vec![ID, 0, 0, 0, 1];
+        content.put_u64(self.sequence.into());
+        put_bytes(&mut content, message);
+        if content.len() + 8 > self.largest_frame {
+            return Err(Fault::input(format!(
+                "a message for a stream must be under {} bytes, the broker's stream.frame_max; shorten it",
+                self.largest_frame
+            )));
+        }
+        let publishing = async {
+            self.write(key::PUBLISH, &content).await?;
+            match self.wait_for(&[key::CONFIRM, key::PUBLISH_ERROR]).await? {
+                (key::CONFIRM, _) => Ok(()),
+                (_, mut error) => Err(Trouble::Refused(
+                    wire::take(&mut error, 13).and(error.try_get_u16().map_err(Malformed::from))?,
+                )),
+            }
+        };
+        let published = within(PATIENT, publishing).await;
+        self.explain(published, "write to the stream")
+    }
+
+    /// Spares the broker's log a warning.
+    pub async fn close(mut self) {
+        let _ = within(
+            QUICK,
+            self.request(key::CLOSE, &[OK.to_be_bytes().to_vec(), named("")].concat()),
+        )
+        .await;
+    }
+}
+
+fn named(name: &str) -> Vec<u8> {
+    let mut content = Vec::new();
+    put_text(&mut content, name);
+    content
+}

@@ -1,0 +1,117 @@
+//! Reads a stream by offset, which changes nothing in it, and appends to one.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use super::client::Client;
+use super::{Locator, amqp10};
+use crate::brokers::Fault;
+use crate::brokers::rabbitmq::contents::{LARGEST_BODY, set_body};
+use crate::brokers::repair::{Browsed, MessageTransport, Page};
+use crate::model::letter::{Letter, QueueState};
+use crate::model::message::{Message, Transport};
+use crate::model::streams::Role;
+use crate::model::{Micros, Name};
+
+const NOT_INFLATED: &str = "its batch is compressed otherwise than with gzip, or is over 32 MiB; read it with a stream client";
+
+pub struct OverStream {
+    node: Name,
+    locator: Arc<Locator>,
+    /// For all the messages of one request.
+    producer: tokio::sync::Mutex<Option<Client>>,
+}
+
+impl OverStream {
+    pub fn new(node: Name, locator: Arc<Locator>) -> Self {
+        Self { node, locator, producer: Default::default() }
+    }
+
+    async fn read(
+        &self,
+        stream: &str,
+        offset: u64,
+        limit: usize,
+        largest_body: usize,
+    ) -> Result<Vec<Browsed>, Fault> {
+        let (mut client, mut browsed) =
+            (self.locator.connect(stream, Role::Consumer).await?, Vec::new());
+        let read = client.read(stream, offset, |offset, written_at, bytes| {
+            let mut message = Message::default();
+            match bytes {
+                Some(bytes) => {
+                    // A client may put any bytes in a stream.
+                    let body;
+                    (message, body) =
+                        amqp10::decode(bytes.clone()).unwrap_or((message, bytes.to_vec()));
+                    set_body(&mut message, &body, largest_body);
+                }
+                None => message.note_truncation(NOT_INFLATED),
+            }
+            message.timestamp.get_or_insert_with(|| Micros::millis(written_at).to_iso());
+            let (id, node, transport) =
+                (Some(offset.to_string()), Some(self.node.to_string()), Some(Transport::Stream));
+            browsed.push((
+                Message { id, node, transport, ..message },
+                Letter { id: offset as i64, ..Letter::default() },
+            ));
+            browsed.len() < limit
+        });
+        read.await?;
+        client.close().await;
+        Ok(browsed)
+    }
+}
+
+impl Drop for OverStream {
+    fn drop(&mut self) {
+        if let Some(client) = self.producer.get_mut().take() {
+            tokio::spawn(client.close());
+        }
+    }
+}
+
+#[async_trait]
+impl MessageTransport for OverStream {
+    fn kind(&self) -> Transport {
+        Transport::Stream
+    }
+
+    async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, Fault> {
+        if page.filter.is_some() {
+            return Err(Fault::input("a stream is read by offset; leave the filter out"));
+        }
+        self.read(queue, page.offset as u64, page.limit, LARGEST_BODY).await
+    }
+
+    fn next_offset(&self, _: &Page, last: &Letter) -> usize {
+        (last.id as usize).saturating_add(1)
+    }
+
+    fn check(&self, message: &Message) -> Result<(), String> {
+        amqp10::encode(message).map(drop)
+    }
+
+    async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, Fault> {
+        let Ok(offset) = u64::try_from(id) else { return Ok(None) };
+        Ok(self
+            .read(queue, offset, 1, usize::MAX)
+            .await?
+            .pop()
+            .filter(|(_, letter)| letter.id == id))
+    }
+
+    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), Fault> {
+        let (bytes, mut kept) =
+            (amqp10::encode(message).map_err(Fault::input)?, self.producer.lock().await);
+        let mut client = match kept.take() {
+            Some(client) => client,
+            None => {
+                let mut client = self.locator.connect(&queue.name, Role::Producer).await?;
+                client.declare_publisher(&queue.name).await.map(|()| client)?
+            }
+        };
+        client.publish(&bytes).await.map(|()| *kept = Some(client))
+    }
+}

@@ -1,0 +1,216 @@
+//! Streams: where their members and clients are, and connections to the right nodes.
+
+mod amqp10;
+mod client;
+mod clients;
+mod dial;
+mod messages;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::time::Instant;
+
+use self::client::Client;
+use self::dial::Dialer;
+pub use self::messages::OverStream;
+use super::connection::Connection;
+use super::management::Facts;
+use super::topology::{Listing, Surveyor};
+use crate::brokers::health::{HealthSlot, PartHealth};
+use crate::brokers::{Fault, Streams};
+use crate::model::Name;
+use crate::model::ids::printable;
+use crate::model::streams::{
+    self, Advertised, Layout, LayoutSource, Members, NodeNames, Policy, Role,
+};
+
+const CLIENTS_AGE: Duration = Duration::from_secs(3);
+/// Each refusal is a line in the broker's log.
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+struct State {
+    client: Option<Client>,
+    refusal: Option<(Instant, Fault)>,
+    names: NodeNames,
+    clients: Option<(Instant, Result<Vec<streams::Client>, Fault>)>,
+}
+
+pub struct Locator {
+    connection: Arc<Connection>,
+    topology: Arc<Surveyor>,
+    health: HealthSlot,
+    state: tokio::sync::Mutex<State>,
+}
+
+impl Locator {
+    pub fn new(connection: Arc<Connection>, topology: Arc<Surveyor>, health: HealthSlot) -> Self {
+        Self { connection, topology, health, state: Default::default() }
+    }
+
+    /// Nothing while no stream is known.
+    pub fn health(&self) -> Option<PartHealth> {
+        self.topology
+            .listing()
+            .filter(|listing| !listing.streams.is_empty())
+            .map(|_| self.health.get())
+    }
+
+    /// A connection to a node on which the policy wants such a client of this stream.
+    async fn connect(&self, stream: &str, role: Role) -> Result<Client, Fault> {
+        let (mut dialer, name) = (
+            Dialer::new(&self.connection, &self.topology.management.facts().await?)?,
+            Name::from(stream),
+        );
+        let (mut client, shown) = (dialer.any().await?, printable(stream));
+        let members = client.metadata(&[&name]).await?.remove(&name);
+        let members = members.ok_or_else(|| {
+            Fault::outage(format!("stream {shown} is not available just now; try again"))
+        })?;
+        match self.policy().place(role, &members) {
+            Ok(Some(wanted)) => {
+                let part = if wanted.first().copied() == members.leader.as_ref() {
+                    "the leader"
+                } else {
+                    "a replica"
+                };
+                dialer.reach(client, &wanted, &format!("{part} of stream {shown}")).await
+            }
+            Ok(None) => Ok(client),
+            Err(why) => {
+                client.close().await;
+                let fault = Fault::outage(format!("stream {shown} {why}"));
+                Err(Fault { needs_a_person: members.leader.is_some(), ..fault })
+            }
+        }
+    }
+
+    /// Whether a producer and a consumer of this stream can reach their nodes.
+    pub async fn try_placement(&self, stream: &str) -> Result<(), Fault> {
+        for role in [Role::Producer, Role::Consumer] {
+            self.connect(stream, role).await?.close().await;
+        }
+        Ok(())
+    }
+
+    /// The broker announces changes only to a stream's own clients, so we ask.
+    async fn ask(
+        &self,
+        state: &mut State,
+        listing: &Listing,
+        facts: &Facts,
+    ) -> Result<BTreeMap<Name, Members<Advertised>>, Fault> {
+        let streams: Vec<&Name> = listing.streams.keys().collect();
+        if let Some(mut client) = state.client.take()
+            && let Ok(seen) = client.metadata(&streams).await
+        {
+            state.client = Some(client);
+            return Ok(seen);
+        }
+        if let Some((_, fault)) =
+            state.refusal.as_ref().filter(|(at, _)| at.elapsed() < PAUSE_AFTER_REFUSAL)
+        {
+            return Err(fault.clone());
+        }
+        let dialled = Dialer::new(&self.connection, facts)?.any().await;
+        state.refusal = dialled
+            .as_ref()
+            .err()
+            .filter(|fault| fault.needs_a_person)
+            .map(|fault| (Instant::now(), fault.clone()));
+        let mut client = dialled?;
+        let seen = client.metadata(&streams).await?;
+        state.client = Some(client);
+        Ok(seen)
+    }
+
+    pub async fn close(&self) {
+        if let Some(client) = self.state.try_lock().ok().and_then(|mut state| state.client.take()) {
+            client.close().await;
+        }
+    }
+}
+
+#[async_trait]
+impl Streams for Locator {
+    async fn layout(&self) -> Result<Layout, Fault> {
+        let listing = self
+            .topology
+            .listing()
+            .ok_or_else(|| Fault::outage("the queues have not been listed"))?;
+        let mut layout = Layout {
+            nodes: BTreeMap::new(),
+            streams: listing.streams.clone(),
+            clients: Vec::new(),
+            source: LayoutSource::Management,
+        };
+        if listing.streams.is_empty() {
+            self.close().await;
+            return Ok(layout);
+        }
+        let (state, facts) =
+            (&mut *self.state.lock().await, self.topology.management.facts().await?);
+        let seen = self.ask(state, &listing, &facts).await;
+        let mut listeners: Vec<(Name, u32)> = facts
+            .listeners
+            .iter()
+            .filter(|it| it.protocol.starts_with("stream"))
+            .map(|it| (it.node.clone(), it.port.into()))
+            .collect();
+        if facts.listeners.is_empty() {
+            let running: std::collections::BTreeSet<_> =
+                listing.streams.values().flat_map(Members::running).collect();
+            listeners.extend(running.into_iter().map(|node| (node.clone(), 0)));
+        }
+        if let Ok(seen) = &seen {
+            let both: Vec<_> = seen
+                .iter()
+                .filter_map(|(name, seen)| Some((seen, listing.streams.get(name)?)))
+                .collect();
+            state.names.learn(&listeners, &both);
+            for (members, seen) in layout
+                .streams
+                .iter_mut()
+                .filter_map(|(name, members)| Some((members, seen.get(name)?)))
+            {
+                *members = state.names.name(seen, members);
+            }
+            layout.source = LayoutSource::StreamProtocol;
+        }
+        let running = facts
+            .listeners
+            .iter()
+            .map(|it| &it.node)
+            .chain(layout.streams.values().flat_map(Members::running));
+        layout.nodes = running
+            .map(|node| {
+                (
+                    node.clone(),
+                    state.names.address_of(node).map(|address| address.to_string().into()),
+                )
+            })
+            .collect();
+
+        let (_, clients) =
+            match state.clients.take().filter(|(read_at, _)| read_at.elapsed() < CLIENTS_AGE) {
+                Some(fresh) => state.clients.insert(fresh),
+                None => state.clients.insert((
+                    Instant::now(),
+                    clients::read(&self.topology.management, &listing).await,
+                )),
+            };
+        layout.clients =
+            self.health.record(seen.and(clients.clone())).or(clients.clone()).unwrap_or_default();
+        Ok(layout)
+    }
+
+    fn policy(&self) -> Policy {
+        self.connection.cluster.policy
+    }
+}

@@ -1,0 +1,78 @@
+//! `brokerscope topology`
+
+use super::repair::{arguments, connect};
+use super::text;
+use crate::api::views::{Findings, Stream, Topology};
+use crate::model::findings::FindingKind;
+use crate::model::streams::{LayoutSource, Role};
+
+const CHANGES_SHOWN: usize = 10;
+
+pub async fn show(place: arguments::Place) -> anyhow::Result<()> {
+    let (client, broker) = connect(place).await?;
+    let topology: Topology = client.get(&["brokers", &broker, "topology"], &[]).await?;
+    let Findings { mut findings } = client.get(&["findings"], &[]).await?;
+    findings.retain(|it| {
+        it.broker == broker && !matches!(it.kind, FindingKind::NoConsumer | FindingKind::Stalled)
+    });
+    client.print(&topology, |topology| {
+        let changes = topology.changes.iter().take(CHANGES_SHOWN);
+        let changes =
+            changes.map(|it| vec![text::time(&it.at), it.stream.clone(), it.change.clone()]);
+        text::paragraphs([
+            table(topology),
+            text::findings(&findings),
+            text::table(&[], changes),
+            text::notes("", &topology.notes),
+        ])
+    })
+}
+
+/// A row for each stream, and a column for each node.
+fn table(Topology { nodes, streams, source, .. }: &Topology) -> String {
+    let Some(source) = source else { return String::new() };
+    if streams.is_empty() {
+        return "This virtual host has no streams.".to_owned();
+    }
+    let mut names: Vec<&String> = nodes
+        .iter()
+        .map(|node| &node.name)
+        .chain(streams.iter().flat_map(|it| &it.offline))
+        .collect();
+    names.sort();
+    names.dedup();
+    let heading =
+        ["STREAM"].into_iter().chain(names.iter().map(|name| name.as_str())).map(str::to_owned);
+    let rows = streams.iter().map(|stream| {
+        [stream.name.clone()]
+            .into_iter()
+            .chain(names.iter().map(|node| cell(stream, node)))
+            .collect()
+    });
+    let table = text::table(&[], [heading.collect()].into_iter().chain(rows));
+    match source {
+        LayoutSource::StreamProtocol => table,
+        LayoutSource::Management => format!(
+            "{table}\nThis is the management API's word, as the Stream protocol did not answer."
+        ),
+    }
+}
+
+fn cell(stream: &Stream, node: &String) -> String {
+    let part = if stream.leader.as_ref() == Some(node) {
+        "LEADER"
+    } else if stream.replicas.contains(node) {
+        "replica"
+    } else if stream.offline.contains(node) {
+        "OFFLINE"
+    } else {
+        text::NONE
+    };
+    let clients = [Role::Producer, Role::Consumer].into_iter().filter_map(|role| {
+        let here =
+            stream.clients.iter().filter(|client| client.role == role && client.node == *node);
+        let count: u64 = here.map(|client| client.count).sum();
+        (count > 0).then(|| format!(", {count} {}(s)", role.to_string().to_lowercase()))
+    });
+    clients.fold(part.to_owned(), |cell, clients| cell + &clients)
+}

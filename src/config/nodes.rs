@@ -1,0 +1,111 @@
+//! A broker section's lists of URLs, each entry with its login.
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use url::Url;
+
+use super::endpoint::{self, Protocol};
+use super::{Login, NodeConfig, Secret, file, text};
+
+const MAX_NODES: usize = 64;
+
+impl NodeConfig {
+    pub(super) fn uses_tls(&self) -> bool {
+        self.endpoint.uses_tls
+            || self.management.as_ref().is_some_and(|(url, _)| url.scheme() == "https")
+    }
+}
+
+impl Login {
+    pub(super) fn or(self, other: &Self) -> Self {
+        Self {
+            user: self.user.or(other.user.clone()),
+            password: self.password.or(other.password.clone()),
+        }
+    }
+}
+
+pub fn section_login(section: &file::Broker) -> Result<Login> {
+    let password = match (&section.password, &section.password_file) {
+        (Some(_), Some(_)) => bail!("password_file: `password` is set too: keep one of them"),
+        (None, Some(path)) => {
+            let text = std::fs::read(path)
+                .map_err(anyhow::Error::from)
+                .and_then(|bytes| text::decode(&bytes));
+            let text = text.map_err(|error| {
+                anyhow!("password_file: cannot read {}: {error}; check the path", path.display())
+            })?;
+            Some(Secret::new(text.trim_end_matches('\n')))
+        }
+        (password, None) => password.clone(),
+    };
+    Ok(Login { user: section.user.clone(), password })
+}
+
+/// Each node, with the path of its URL.
+pub fn listed(
+    urls: &[String],
+    protocol: Protocol,
+    login: &Login,
+) -> Result<Vec<(NodeConfig, Option<String>)>> {
+    let mut nodes: Vec<(NodeConfig, _)> = Vec::new();
+    for url in urls {
+        for endpoint::Parsed { endpoint, login: own, path } in endpoint::parse(url, protocol)? {
+            ensure!(
+                nodes.iter().all(|(node, _)| node.endpoint != endpoint),
+                "{endpoint} is listed twice: list each node once"
+            );
+            nodes.push((NodeConfig { endpoint, login: own.or(login), management: None }, path));
+        }
+    }
+    ensure!(
+        (1..=MAX_NODES).contains(&nodes.len()),
+        "list from 1 to {MAX_NODES} nodes, each as {}",
+        protocol.example()
+    );
+    Ok(nodes)
+}
+
+/// `login` is that of the node.
+pub fn management(
+    section: &file::Broker,
+    text: &str,
+    login: &Login,
+    example: &str,
+) -> Result<(Url, Login)> {
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    let url = url.with_context(|| format!("management_urls: give URLs such as {example}"))?;
+    ensure!(
+        url.password().is_none(),
+        "management_urls: put the login in `management_user` and `management_password`, not in the URL"
+    );
+    let own = Login {
+        user: section.management_user.clone(),
+        password: section.management_password.clone(),
+    };
+    Ok((url, own.or(login)))
+}
+
+pub fn artemis(section: &file::Broker) -> Result<Vec<NodeConfig>> {
+    let foreign = [
+        ("stream_urls", !section.stream_urls.0.is_empty()),
+        ("force_replica_for_consumers", section.force_replica_for_consumers.is_some()),
+        ("force_leader_for_producers", section.force_leader_for_producers.is_some()),
+    ];
+    if let Some((key, _)) = foreign.iter().find(|(_, is_set)| *is_set) {
+        bail!("{key}: only RabbitMQ has streams: remove this, or set kind = \"rabbitmq\"");
+    }
+    let nodes =
+        listed(&section.urls.0, Protocol::Core, &section_login(section)?).context("urls")?;
+    let mut nodes: Vec<NodeConfig> = nodes.into_iter().map(|(node, _)| node).collect();
+    let management_urls = &section.management_urls.0;
+    ensure!(
+        management_urls.is_empty() || management_urls.len() == nodes.len(),
+        "management_urls: give one for each of the {} node(s) in `urls`, in the same order",
+        nodes.len()
+    );
+    for (node, text) in nodes.iter_mut().zip(management_urls) {
+        node.management =
+            Some(management(section, text, &node.login, "http://host:8161/console/jolokia")?);
+    }
+    Ok(nodes)
+}

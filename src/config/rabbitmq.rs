@@ -1,0 +1,94 @@
+//! The keys of a broker section that describe one virtual host of a RabbitMQ cluster.
+
+use anyhow::{Context, Result, ensure};
+use url::Url;
+
+use super::endpoint::{Endpoint, Protocol};
+use super::{Login, NodeConfig, Secret, file, nodes};
+use crate::model::Micros;
+use crate::model::streams::Policy;
+
+pub const DEFAULT_TAP: Micros = Micros::minutes(10);
+const LONGEST_VHOST: usize = 255;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RabbitConfig {
+    pub vhost: String,
+    /// Ways into the cluster, of which any one is enough.
+    pub nodes: Vec<NodeConfig>,
+    pub management: Vec<(Url, Login)>,
+    /// Empty to use the hosts of `nodes`, with the ports that the cluster names.
+    pub streams: Vec<NodeConfig>,
+    pub policy: Policy,
+}
+
+impl RabbitConfig {
+    pub(super) fn uses_tls(&self) -> bool {
+        self.nodes.iter().chain(&self.streams).any(NodeConfig::uses_tls)
+            || self.management.iter().any(|(url, _)| url.scheme() == "https")
+    }
+}
+
+pub fn resolve(section: &file::Broker) -> Result<RabbitConfig> {
+    ensure!(
+        section.tap_temporary_queues.is_none(),
+        "tap_temporary_queues: RabbitMQ's tap always covers them: remove this"
+    );
+    // What every RabbitMQ client logs in with when it is given nothing.
+    let guest = Login { user: Some("guest".to_owned()), password: Some(Secret::new("guest")) };
+    let listed = nodes::listed(&section.urls.0, Protocol::Amqp, &nodes::section_login(section)?)
+        .context("urls")?;
+    let (mut nodes, vhosts): (Vec<_>, Vec<_>) = listed.into_iter().unzip();
+    for node in nodes.iter_mut().filter(|node| node.login.user.is_none()) {
+        node.login = node.login.clone().or(&guest);
+    }
+    ensure!(
+        vhosts
+            .iter()
+            .all(|other| other.as_deref().unwrap_or("/") == vhosts[0].as_deref().unwrap_or("/")),
+        "urls: these name different virtual hosts: give each its own [[broker]] section"
+    );
+    let (vhost, login) = (vhosts[0].clone().unwrap_or("/".to_owned()), &nodes[0].login);
+    ensure!(
+        vhost.len() <= LONGEST_VHOST,
+        "urls: a virtual host's name has at most {LONGEST_VHOST} bytes: check it"
+    );
+
+    let mut urls = section.management_urls.0.clone();
+    if urls.is_empty() {
+        urls.extend(nodes.iter().map(|node| default_management(&node.endpoint)));
+        urls.dedup();
+    }
+    let management =
+        urls.iter().map(|url| nodes::management(section, url, login, "http://host:15672"));
+
+    let mut streams = Vec::new();
+    if !section.stream_urls.0.is_empty() {
+        for (node, path) in
+            nodes::listed(&section.stream_urls.0, Protocol::Stream, login).context("stream_urls")?
+        {
+            ensure!(
+                path.is_none_or(|path| path == vhost),
+                "stream_urls: this names another virtual host than `urls`: leave it out here"
+            );
+            streams.push(node);
+        }
+    }
+    let policy = Policy {
+        force_leader_for_producers: section
+            .force_leader_for_producers
+            .as_ref()
+            .is_none_or(|flag| flag.0),
+        force_replica_for_consumers: section
+            .force_replica_for_consumers
+            .as_ref()
+            .is_some_and(|flag| flag.0),
+    };
+    let management = management.collect::<Result<_>>()?;
+    Ok(RabbitConfig { vhost, nodes, management, streams, policy })
+}
+
+fn default_management(node: &Endpoint) -> String {
+    let (scheme, port) = if node.uses_tls { ("https", 15671) } else { ("http", 15672) };
+    format!("{scheme}://{}", Endpoint { port, ..node.clone() })
+}

@@ -1,0 +1,141 @@
+//! What is missing must be named with its remedy, and must not stop the rest.
+
+use serde_json::{Value, json};
+
+use super::{TAP, assert_says, bury, mortal, run_once};
+use crate::support::agent::{Agent, outcome};
+use crate::support::rabbitmq::Rabbit;
+use crate::support::until;
+
+/// Waits until a part is down, and returns why.
+#[track_caller]
+fn trouble(agent: &Agent, part: &str) -> Value {
+    let read = || agent.get("brokers")["brokers"][0]["parts"][part].take();
+    until(read, |it| it["status"] == "DOWN" && !it.to_string().contains("starting"))
+}
+
+#[track_caller]
+fn assert_counts_queues(agent: &Agent) {
+    until(|| agent.get("brokers/main/queues"), |it| it["queues"][0].is_object());
+}
+
+#[test]
+fn a_wrong_login_or_virtual_host_is_refused_in_one_line() {
+    let vhost = Rabbit::shared().vhost("door");
+    vhost.rabbit.put("users/outsider", json!({"password": "outsider", "tags": "monitoring"}));
+    let refusal = |config: String| Agent::with_config(&config).refusal();
+    assert_says(
+        refusal(vhost.config("guest", "").replace("/door", "/dor")),
+        &["no virtual host \"dor\"", "list_vhosts"],
+    );
+    assert_says(
+        refusal(vhost.config("outsider", "")),
+        &["into virtual host \"door\"", "set_permissions"],
+    );
+    let line = refusal(vhost.config("guest", "").replace(":guest@", ":s3cret@"));
+    assert!(line.contains("refused the login") && !line.contains("s3cret"), "{line}");
+}
+
+#[test]
+fn a_missing_tag_or_permission_is_named_and_the_rights_that_doctor_prints_are_enough() {
+    let vhost = Rabbit::shared().vhost("rights");
+    let mut workload = vhost.workload();
+    workload.run("declare queue=work\ndeclare queue=log type=stream\nresponder name=r queue=work\ncaller name=shop reply=direct");
+    vhost.user("untagged", "", [".*"; 3]);
+    assert_says(
+        trouble(&Agent::with_config(&vhost.config("untagged", "")), "topology"),
+        &["rabbitmqctl set_user_tags untagged monitoring"],
+    );
+
+    vhost.user("manager", "management", [""; 3]);
+    let agent = Agent::with_config(&vhost.config("manager", TAP));
+    assert_says(trouble(&agent, "tap"), &["set_user_tags manager administrator"]);
+    assert_says(trouble(&agent, "notifications"), &["responders are not seen", "set_permissions"]);
+    assert_says(trouble(&agent, "streams"), &["set_user_tags manager monitoring"]);
+    assert_counts_queues(&agent);
+    assert_eq!(agent.get("brokers/main/topology")["streams"][0]["leader"], "rabbit1@localhost");
+
+    vhost.user("least", "administrator", [""; 3]);
+    let config = vhost.config("least", TAP);
+    let (is_well, printed) = run_once("doctor", &config);
+    assert!(
+        !is_well && printed.contains("FAILED   tap") && vhost.tracing() == [false],
+        "{printed}"
+    );
+    let commands: Vec<&str> =
+        printed.lines().map(str::trim).filter(|line| line.starts_with("rabbitmqctl ")).collect();
+    assert_eq!(commands.len(), 3, "{printed}");
+    commands.iter().for_each(|command| {
+        drop(vhost.rabbit.control(&format!("ctl 1 {}", command.replace('\'', ""))))
+    });
+    let (is_well, printed) = run_once("doctor", &config);
+    assert!(is_well && printed.contains("version 4.") && !printed.contains("Remedy"), "{printed}");
+    let agent = Agent::with_config(&config).with_status("OBSERVING");
+    workload.run("send caller=shop queue=work");
+    agent.wait_for_flows("work", &[("COMPLETED", 1)]);
+}
+
+#[test]
+fn a_missing_plugin_is_named_and_the_rest_keeps_working() {
+    let rabbit = Rabbit::start("bare", "--plugins management --stats-interval 1000");
+    let vhost = rabbit.vhost("bare");
+    let mut workload = vhost.workload();
+    workload.run("declare queue=log type=stream\ndeclare queue=graves\ndeclare queue=calls\nresponder name=r queue=calls\ncaller name=shop reply=exclusive");
+    mortal(&vhost, "work", json!({}));
+    let agent = Agent::with_config(&vhost.config("guest", ""));
+    assert_says(
+        trouble(&agent, "notifications"),
+        &["rabbitmq-plugins enable rabbitmq_event_exchange"],
+    );
+    assert_says(trouble(&agent, "streams"), &["rabbitmq-plugins enable rabbitmq_stream"]);
+    let topology = until(
+        || agent.get("brokers/main/topology"),
+        |it| it["streams"][0]["leader"] == "rabbit1@localhost",
+    );
+    assert_eq!(topology["source"], "MANAGEMENT");
+    agent.command(&["tap", "*", "--for", "5m"]);
+    workload.run("send caller=shop queue=calls");
+    agent.wait_for_flows("calls", &[("COMPLETED", 1)]);
+    agent.command(&["tap", "--stop"]);
+    bury(&mut workload, "work", 2, "");
+    assert_eq!(
+        outcome(&agent.run_job(&agent.preview(json!({"action": "replay", "queue": "graves"})))),
+        "DONE 2/0/0 of 2"
+    );
+
+    rabbit.control("ctl 1 rabbitmq-plugins enable rabbitmq_stream");
+    until(
+        || trouble(&agent, "streams").to_string(),
+        |why| why.contains("enable rabbitmq_stream_management"),
+    );
+    rabbit.control("ctl 1 rabbitmq-plugins disable rabbitmq_management");
+    assert_says(trouble(&agent, "topology"), &["rabbitmq-plugins enable rabbitmq_management"]);
+    agent.wait_for_status("DEGRADED");
+}
+
+#[test]
+fn every_protocol_works_over_tls_and_an_unknown_authority_is_named() {
+    let vhost = Rabbit::shared().vhost("secure");
+    let rabbit = vhost.rabbit;
+    vhost.queue("log", json!({"x-queue-type": "stream"}));
+    // With no `stream_urls`, the port is the one that the broker names.
+    let config = format!(
+        "[[broker]]\nurls = ['amqps://localhost:{}/secure']\nmanagement_urls = ['https://localhost:{}']\n",
+        rabbit.amqp_port(5),
+        rabbit.http_port(5)
+    );
+    assert_says(Agent::with_config(&config).refusal(), &["TLS with localhost", "tls.ca_file"]);
+    let agent = Agent::with_config(&format!(
+        "{config}tls = {{ ca_file = {:?} }}",
+        rabbit.folder.join("ca.pem")
+    ))
+    .with_status("OBSERVING");
+    assert_eq!(
+        agent.post("brokers/main/queues/log/messages", json!({"body": "sealed"})).1["transport"],
+        "STREAM"
+    );
+    until(
+        || agent.get("brokers/main/queues/log/messages"),
+        |page| page["messages"][0]["body"] == "sealed",
+    );
+}

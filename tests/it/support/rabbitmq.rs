@@ -1,0 +1,242 @@
+use std::fs::File;
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use reqwest::Method;
+use serde_json::{Value, json};
+
+use super::agent::Agent;
+use super::workload::{Workload, encoded};
+use super::{Process, testbed, until};
+
+const QUICK_STATISTICS: &str = "--stats-interval 1000";
+
+/// One node, or three. Node 0 of three is their balancer.
+pub struct Rabbit {
+    pub folder: PathBuf,
+    port: u16,
+    nodes: u16,
+    options: String,
+    _process: Process,
+}
+
+impl Rabbit {
+    /// Tests keep apart on it by their virtual hosts.
+    pub fn shared() -> &'static Self {
+        static SHARED: OnceLock<Rabbit> = OnceLock::new();
+        SHARED.get_or_init(|| Self::start("shared", &format!("--tls {QUICK_STATISTICS}")))
+    }
+
+    /// For one test at a time, which leaves all three running.
+    pub fn cluster() -> MutexGuard<'static, Self> {
+        static CLUSTER: LazyLock<Mutex<Rabbit>> = LazyLock::new(|| {
+            Rabbit::start("cluster", &format!("--nodes 3 --unreachable-names {QUICK_STATISTICS}"))
+                .into()
+        });
+        CLUSTER.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A static is never dropped, so its folder has a fixed name and is cleared by the next run.
+    pub fn start(name: &str, options: &str) -> Self {
+        let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("rabbitmq-{name}"));
+        let _ = std::fs::remove_dir_all(&folder);
+        std::fs::create_dir_all(&folder).unwrap();
+        let (port, log) = (free_ports(), File::create(folder.join("out")).unwrap());
+        let mut command = testbed("rabbitmq");
+        command
+            .arg(&folder)
+            .args(["--port", &port.to_string(), "--until-eof"])
+            .args(options.split_whitespace());
+        let mut process = Process(
+            command
+                .stdin(Stdio::piped())
+                .stderr(log.try_clone().unwrap())
+                .stdout(log)
+                .spawn()
+                .unwrap(),
+        );
+        let printed = || std::fs::read_to_string(folder.join("out")).unwrap();
+        // The script has a deadline of its own.
+        while !printed().lines().any(|line| line == "ready") {
+            assert!(process.0.try_wait().unwrap().is_none(), "{}", printed());
+            std::thread::sleep(std::time::Duration::from_millis(100));
+        }
+        let nodes = if options.contains("--nodes 3") { 3 } else { 1 };
+        Self { folder, port, nodes, options: options.to_owned(), _process: process }
+    }
+
+    pub fn amqp_port(&self, node: u16) -> u16 {
+        self.port + node
+    }
+
+    pub fn stream_port(&self, node: u16) -> u16 {
+        self.port + 10 + node
+    }
+
+    pub fn http_port(&self, node: u16) -> u16 {
+        self.port + 20 + node
+    }
+
+    /// Runs one of the script's commands, and returns what it prints.
+    #[track_caller]
+    pub fn control(&self, command: &str) -> String {
+        let output =
+            testbed("rabbitmq").arg(&self.folder).args(command.split(' ')).output().unwrap();
+        assert!(output.status.success(), "{command}: {output:?}");
+        String::from_utf8(output.stdout).unwrap().trim().to_owned()
+    }
+
+    /// Null for what does not exist.
+    #[track_caller]
+    pub fn call(&self, node: u16, method: Method, path: &str, body: Value) -> Value {
+        static CLIENT: LazyLock<reqwest::blocking::Client> = LazyLock::new(Default::default);
+        let request =
+            CLIENT.request(method, format!("http://127.0.0.1:{}/api/{path}", self.http_port(node)));
+        let request = if body.is_null() { request } else { request.json(&body) };
+        let answer = request.basic_auth("guest", Some("guest")).send().unwrap();
+        match answer.status() {
+            status if status.is_success() => answer.json().unwrap_or_default(),
+            status if status == 404 && body.is_null() => Value::Null,
+            status => panic!("{path}: {status} {}", answer.text().unwrap()),
+        }
+    }
+
+    #[track_caller]
+    pub fn get(&self, path: &str) -> Value {
+        self.call(1, Method::GET, path, Value::Null)
+    }
+
+    #[track_caller]
+    pub fn put(&self, path: &str, body: Value) {
+        self.call(1, Method::PUT, path, body);
+    }
+
+    pub fn vhost(&self, name: &str) -> Vhost<'_> {
+        let vhost = Vhost { rabbit: self, name: name.to_owned(), path: encoded(name) };
+        self.put(&format!("vhosts/{}", vhost.path), json!({}));
+        vhost
+    }
+}
+
+/// A hundred, from below those of `free_port`.
+fn free_ports() -> u16 {
+    static HANDED_OUT: AtomicU32 = AtomicU32::new(0);
+    let next = || {
+        (10_000 + (std::process::id() * 7 + HANDED_OUT.fetch_add(1, Ordering::Relaxed)) % 100 * 100)
+            as u16
+    };
+    std::iter::repeat_with(next)
+        .find(|first| {
+            (*first..first + 100).all(|port| TcpListener::bind(("127.0.0.1", port)).is_ok())
+        })
+        .unwrap()
+}
+
+pub struct Vhost<'a> {
+    pub rabbit: &'a Rabbit,
+    pub name: String,
+    /// Its name in a URL.
+    pub path: String,
+}
+
+impl Vhost<'_> {
+    /// A broker section for a user whose password is its name. A cluster is reached through its
+    /// balancer, but for the management API.
+    pub fn config(&self, user: &str, rest: &str) -> String {
+        let (rabbit, entry) = (self.rabbit, u16::from(self.rabbit.nodes == 1));
+        let management: Vec<_> = (1..=rabbit.nodes)
+            .map(|node| format!("http://127.0.0.1:{}", rabbit.http_port(node)))
+            .collect();
+        format!(
+            "[[broker]]\nurls = ['amqp://{user}:{user}@127.0.0.1:{}/{}']\nmanagement_urls = {management:?}\n\
+             stream_urls = ['rabbitmq-stream://127.0.0.1:{}']\nsample_interval = '500ms'\n{rest}\n[safety]\nmanagement_rate = 200",
+            rabbit.amqp_port(entry),
+            self.path,
+            rabbit.stream_port(entry),
+        )
+    }
+
+    #[track_caller]
+    pub fn agent(&self, rest: &str) -> Agent {
+        Agent::with_config(&self.config("guest", rest)).with_status("OBSERVING")
+    }
+
+    pub fn workload(&self) -> Workload {
+        let mut command = testbed("rabbitmq-workload");
+        command
+            .args(self.rabbit.options.is_empty().then_some("--tuned"))
+            .args(["--vhost", &self.name]);
+        Workload::start(command, self.rabbit.amqp_port(1))
+    }
+
+    #[track_caller]
+    pub fn put(&self, kind: &str, name: &str, body: Value) {
+        self.rabbit.put(&format!("{kind}/{}/{}", self.path, encoded(name)), body);
+    }
+
+    pub fn delete(&self, kind: &str, name: &str) {
+        self.rabbit.call(
+            1,
+            Method::DELETE,
+            &format!("{kind}/{}/{}", self.path, encoded(name)),
+            Value::Null,
+        );
+    }
+
+    #[track_caller]
+    pub fn queue(&self, name: &str, arguments: Value) {
+        self.put("queues", name, json!({"durable": true, "arguments": arguments}));
+    }
+
+    /// Makes the exchange, if it is not there, and binds the queue to it.
+    #[track_caller]
+    pub fn bind(&self, exchange: &str, kind: &str, key: &str, queue: &str) {
+        self.put("exchanges", exchange, json!({"type": kind}));
+        self.rabbit.call(
+            1,
+            Method::POST,
+            &format!("bindings/{}/e/{exchange}/q/{queue}", self.path),
+            json!({"routing_key": key}),
+        );
+    }
+
+    /// A user with one pattern for each of configure, write and read.
+    pub fn user(&self, name: &str, tags: &str, [configure, write, read]: [&str; 3]) {
+        self.rabbit.put(&format!("users/{name}"), json!({"password": name, "tags": tags}));
+        self.put(
+            "permissions",
+            name,
+            json!({"configure": configure, "write": write, "read": read}),
+        );
+    }
+
+    /// By node.
+    pub fn tracing(&self) -> Vec<bool> {
+        let path = format!("vhosts/{}", self.path);
+        (1..=self.rabbit.nodes)
+            .map(|node| self.rabbit.call(node, Method::GET, &path, Value::Null)["tracing"] == true)
+            .collect()
+    }
+
+    /// Waits until tracing is off, and no queue, exchange or parameter of an agent is left.
+    #[track_caller]
+    pub fn wait_until_clean(&self) {
+        let leftovers = || {
+            let objects = ["queues", "exchanges"]
+                .map(|kind| self.rabbit.get(&format!("{kind}/{}?columns=name", self.path)));
+            let objects = objects.into_iter().flat_map(|all| all.as_array().unwrap().clone());
+            let parameters = self.rabbit.get("global-parameters").as_array().unwrap().clone();
+            let all = objects
+                .chain(parameters.into_iter().filter(|it| it["value"]["vhost"] == *self.name));
+            (
+                self.tracing(),
+                all.filter(|it| it["name"].as_str().unwrap().starts_with("brokerscope."))
+                    .collect::<Vec<_>>(),
+            )
+        };
+        until(leftovers, |(tracing, objects)| !tracing.contains(&true) && objects.is_empty());
+    }
+}
