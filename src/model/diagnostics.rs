@@ -249,7 +249,7 @@ mod tests {
         let notes = diagnose(&RouteFacts { verdicts, seen: 20, total: 20, ..Default::default() });
         assert_eq!(notes.len(), 1);
         assert!(
-            notes[0].message.starts_with("15 ORPHANED: no responder was attached; the request")
+            notes[0].message.starts_with("15 ORPHANED: no responder was attached; no consumer")
         );
     }
 }

@@ -1,7 +1,12 @@
 //! Counts each queue's consumers. Events say who came and went, and the statistics, which are
 //! seconds old, say how many there were before.
+//!
+//! A consumer that goes with its channel may raise no event of its own, so the ends of channels and
+//! connections count too. One leaving can thus be told of three times. In doubt a count errs
+//! towards more, which can only keep a verdict from saying that nobody was there.
 
 use foldhash::{HashMap, HashSet};
+use smallvec::SmallVec;
 
 use crate::model::{Micros, Name};
 
@@ -10,16 +15,30 @@ pub const LAG: Micros = Micros::seconds(12);
 /// After this the statistics alone count, which also mends events that a crashed node never sent.
 const MEMORY: Micros = Micros::minutes(1);
 const MAX_QUEUES: usize = 50_000;
-const MAX_CONSUMERS: usize = 10_000;
+const MAX_CHANNELS: usize = 50_000;
+/// Of one queue, or of one channel.
+const MAX_CONSUMERS: usize = 2_000;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reader {
+    pub queue: Name,
+    pub tag: Name,
+    pub user: Option<Name>,
+}
+
+/// Who came or went, and how many consumers its queue has now.
+pub type Move = (Reader, u64);
 
 #[derive(Debug, Default)]
 struct Recent {
     /// Those that were there before its first event, and have not left.
     older: u64,
-    came: HashSet<u64>,
-    /// A leaving can be announced twice.
-    left: HashSet<u64>,
+    /// With their channels.
+    came: Vec<(Name, u64)>,
+    left: HashSet<Name>,
     last_event: Micros,
+    /// The statistics have agreed since then, and so are not merely slow if they fall.
+    was_confirmed: bool,
 }
 
 impl Recent {
@@ -32,89 +51,183 @@ impl Recent {
 pub struct Census {
     recent: HashMap<Name, Recent>,
     /// The queues that had consumers in the last listing, once there has been one.
-    listed: Option<HashMap<Name, u64>>,
+    counts: Option<HashMap<Name, u64>>,
+    /// Events name a consumer's channel, and listings its connection.
+    by_channel: HashMap<u64, SmallVec<[Reader; 1]>>,
+    by_connection: Vec<(u64, Reader)>,
 }
 
 impl Census {
-    /// Returns how many consumers the queue has now. In doubt it errs towards more.
-    pub fn add_event(&mut self, queue: &Name, consumer: u64, arrived: bool, now: Micros) -> u64 {
-        let older = self
-            .listed
-            .as_ref()
-            .map_or(1 + u64::from(!arrived), |listed| listed.get(queue).copied().unwrap_or(0));
+    fn recent(&mut self, queue: &Name, now: Micros) -> Option<&mut Recent> {
         if self.recent.len() >= MAX_QUEUES && !self.recent.contains_key(queue) {
-            return older.max(1);
+            return None;
         }
+        // Before any listing, as many as it takes for one to remain.
+        let older =
+            self.counts.as_ref().map_or(2, |counts| counts.get(queue).copied().unwrap_or(0));
         let recent = self
             .recent
             .entry(queue.clone())
             .or_insert_with(|| Recent { older, ..Recent::default() });
-        recent.last_event = now;
-        if recent.left.len() >= MAX_CONSUMERS {
-            recent.left.clear();
+        (recent.last_event, recent.was_confirmed) = (now, false);
+        Some(recent)
+    }
+
+    pub fn arrive(&mut self, reader: Reader, channel: u64, now: Micros) -> Move {
+        if self.by_channel.len() < MAX_CHANNELS {
+            let readers = self.by_channel.entry(channel).or_default();
+            readers.extend((readers.len() < MAX_CONSUMERS).then(|| reader.clone()));
         }
-        if !arrived {
-            let is_news = recent.left.insert(consumer);
-            if !recent.came.remove(&consumer) && is_news {
-                recent.older = recent.older.saturating_sub(1);
-            }
-        } else if recent.came.len() < MAX_CONSUMERS {
-            recent.came.insert(consumer);
+        let Some(recent) = self.recent(&reader.queue, now) else { return (reader, 1) };
+        if recent.came.len() < MAX_CONSUMERS {
+            recent.came.push((reader.tag.clone(), channel));
         } else {
             recent.older = recent.older.saturating_add(1);
         }
-        recent.count()
+        (reader, recent.count())
+    }
+
+    /// Nothing if it is known already.
+    pub fn leave(&mut self, reader: Reader, channel: u64, now: Micros) -> Option<Move> {
+        if let Some(readers) = self.by_channel.get_mut(&channel) {
+            readers.retain(|other| other.tag != reader.tag);
+        }
+        let recent = self.recent(&reader.queue, now)?;
+        let is_news = recent.left.len() < MAX_CONSUMERS && recent.left.insert(reader.tag.clone());
+        match recent.came.iter().position(|(tag, other)| (tag, *other) == (&reader.tag, channel)) {
+            Some(index) => drop(recent.came.swap_remove(index)),
+            None if is_news => recent.older = recent.older.saturating_sub(1),
+            None => return None,
+        }
+        Some((reader, recent.count()))
+    }
+
+    pub fn end_channel(&mut self, channel: u64, now: Micros) -> Vec<Move> {
+        let readers = self.by_channel.remove(&channel).unwrap_or_default();
+        readers.into_iter().filter_map(|reader| self.leave(reader, channel, now)).collect()
+    }
+
+    pub fn end_connection(&mut self, connection: u64, now: Micros) -> Vec<Move> {
+        let mut moves = Vec::new();
+        while let Some(index) =
+            self.by_connection.iter().position(|(other, _)| *other == connection)
+        {
+            let (_, reader) = self.by_connection.swap_remove(index);
+            let others = self
+                .by_connection
+                .iter()
+                .map(|(_, other)| other)
+                .filter(|other| other.queue == reader.queue);
+            let others: Vec<Name> = others.map(|other| other.tag.clone()).collect();
+            let Some(recent) = self.recent(&reader.queue, now) else { continue };
+            // Its tag may be another's too, and the statistics may have dropped it already.
+            let is_accompanied = others.iter().any(|tag| !recent.left.contains(tag));
+            let namesake =
+                recent.came.iter().find(|(tag, _)| *tag == reader.tag).map(|(_, channel)| *channel);
+            if !(is_accompanied && recent.count() <= 1)
+                && (namesake.is_none() || !others.contains(&reader.tag))
+            {
+                moves.extend(self.leave(reader, namesake.unwrap_or_default(), now));
+            }
+        }
+        moves
     }
 
     /// For when events have been lost.
     pub fn forget_events(&mut self) {
         self.recent.clear();
+        self.by_channel.clear();
+    }
+
+    /// Each with its connection.
+    pub fn add_listed(&mut self, readers: Vec<(u64, Reader)>) {
+        self.by_connection = readers;
     }
 
     /// Corrects the counts of a listing by the events that it is too old to show.
     pub fn correct<'a>(
         &mut self,
-        counts: impl Iterator<Item = (&'a Name, &'a mut u64)>,
+        listed: impl Iterator<Item = (&'a Name, &'a mut u64)>,
         asked_at: Micros,
     ) {
         self.recent.retain(|_, recent| asked_at - recent.last_event < MEMORY);
-        let mut listed = HashMap::default();
-        for (queue, count) in counts {
+        let mut counts = HashMap::default();
+        for (queue, count) in listed {
             if let Some(recent) = self.recent.get_mut(queue) {
+                recent.was_confirmed |= *count == recent.count();
                 if recent.last_event < asked_at - LAG {
+                    recent.came.retain(|_| !recent.was_confirmed);
                     recent.older = count.saturating_sub(recent.came.len() as u64);
                 }
                 *count = recent.count();
             }
-            listed.extend((*count > 0).then(|| (queue.clone(), *count)));
+            counts.extend((*count > 0).then(|| (queue.clone(), *count)));
         }
-        self.listed = Some(listed);
+        self.by_channel.retain(|_, readers| {
+            readers.retain(|reader| {
+                counts.contains_key(&reader.queue) || self.recent.contains_key(&reader.queue)
+            });
+            !readers.is_empty()
+        });
+        self.counts = Some(counts);
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::model::testing::seeded;
 
     fn corrected(census: &mut Census, second: i64, mut count: u64) -> u64 {
         census.correct([(&"q".into(), &mut count)].into_iter(), Micros::seconds(second));
         count
     }
 
+    fn reader(tag: u64) -> Reader {
+        Reader { queue: "q".into(), tag: tag.to_string().into(), user: None }
+    }
+
     #[test]
     fn events_outrank_statistics_until_those_have_caught_up() {
-        let (mut census, queue) = (Census::default(), Name::from("q"));
+        let mut census = Census::default();
         assert_eq!(corrected(&mut census, 0, 2), 2);
-        assert_eq!(census.add_event(&queue, 7, true, Micros::seconds(1)), 3);
-        for (consumer, remaining) in [(7, 2), (7, 2), (1, 1), (1, 1)] {
-            assert_eq!(census.add_event(&queue, consumer, false, Micros::seconds(2)), remaining);
-        }
-        assert_eq!(corrected(&mut census, 3, 3), 1);
-        assert_eq!(corrected(&mut census, 20, 4), 4);
+        assert_eq!(census.arrive(reader(7), 7, Micros::seconds(1)).1, 3);
+        assert_eq!(corrected(&mut census, 3, 2), 3);
+        assert_eq!(corrected(&mut census, 4, 3), 3);
+        assert_eq!(corrected(&mut census, 20, 0), 0);
     }
 
     #[test]
     fn before_any_listing_nobody_is_taken_for_the_last_to_leave() {
-        assert_eq!(Census::default().add_event(&"q".into(), 1, false, Micros::ZERO), 1);
+        assert_eq!(Census::default().leave(reader(1), 1, Micros::ZERO), Some((reader(1), 1)));
+    }
+
+    proptest! {
+        #![proptest_config(seeded(500))]
+
+        #[test]
+        fn a_leaving_counts_once_however_it_is_told_of_and_never_too_soon(
+            older in 0..4u64,
+            tags in prop::sample::select(vec![1, 2, 100]),
+            news in prop::collection::vec((1..=6u64, 0..3u8), 0..20),
+        ) {
+            let (mut census, now, reader) = (Census::default(), Micros::ZERO, |number| reader(number % tags));
+            corrected(&mut census, 0, older);
+            (older + 1..=6).for_each(|number| drop(census.arrive(reader(number), number, now)));
+            census.add_listed((1..=6).map(|number| (number, reader(number))).collect());
+            let mut gone = HashSet::default();
+            for (number, way) in news {
+                match way {
+                    0 => drop(census.leave(reader(number), number, now)),
+                    1 if number > older => drop(census.end_channel(number, now)),
+                    _ => drop(census.end_connection(number, now)),
+                }
+                gone.insert(number);
+                let (counted, real) = (corrected(&mut census, 1, 6), 6 - gone.len() as u64);
+                prop_assert!(counted == real || (tags < 100 && counted > real), "{counted} for {real}");
+            }
+        }
     }
 }

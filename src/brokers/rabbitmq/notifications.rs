@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
 
 use super::OWN_PREFIX;
-use super::census::Census;
+use super::census::{Census, Reader};
 use super::connection::Connection;
 use super::feed::{Arrival, Entry, Feed, Source};
 use super::headers::{self, GENERATED_PREFIX};
@@ -17,15 +17,21 @@ use super::session::{Failure, NOT_FOUND};
 use crate::brokers::health::HealthSlot;
 use crate::brokers::{Collected, Fault, Notifications, Subscription};
 use crate::lock;
-use crate::model::Name;
 use crate::model::ids::hash;
 use crate::model::observation::Notification;
 use crate::model::sampling::Interest;
+use crate::model::{Micros, Name};
 
 const EVENTS: Source = Source {
     purpose: "events",
     exchange: "amq.rabbitmq.event",
-    keys: &["consumer.created", "consumer.deleted", "queue.deleted"],
+    keys: &[
+        "consumer.created",
+        "consumer.deleted",
+        "channel.closed",
+        "connection.closed",
+        "queue.deleted",
+    ],
 };
 /// Where the plugin puts its exchange, unless `event_exchange.vhost` says otherwise.
 const USUAL_VHOST: &str = "/";
@@ -50,8 +56,8 @@ impl Listener {
     async fn listen_in(&self, place: &str) -> Result<Option<Events>, Fault> {
         let session = self.connection.open(EVENTS.purpose, place).await?;
         let (vhost, census) = (self.connection.cluster.vhost.clone(), self.census.clone());
-        let decode = move |event: &Delivery, arrival, found: &mut Vec<_>| {
-            found.extend(notification(event, arrival, &vhost, &census))
+        let decode = move |event: &Delivery, arrival: Arrival, found: &mut Vec<_>| {
+            found.extend(notifications(event, arrival.at, &vhost, &census).into_iter().flatten())
         };
         lock(&self.census).forget_events();
         match Feed::open(session.clone(), &EVENTS, decode).await {
@@ -143,30 +149,50 @@ impl Subscription for Events {
     }
 }
 
-fn notification(
+fn notifications(
     event: &Delivery,
-    Arrival { at, .. }: Arrival,
+    at: Micros,
     vhost: &str,
     census: &Mutex<Census>,
-) -> Option<Notification> {
+) -> Option<Vec<Notification>> {
     let table = event.properties.headers().as_ref()?;
     let text = |key| headers::text(table, key);
-    if text("vhost")? != vhost {
-        return None;
-    }
-    if event.routing_key.as_str() == "queue.deleted" {
-        // A name that a client chose may come back, so its deletion does not end a wait.
-        let address = text("name").filter(|name| name.starts_with(GENERATED_PREFIX))?.into();
-        return Some(Notification::QueueDeleted { address, at });
-    }
-    let (queue, tag): (Name, _) = (text("queue")?.into(), text("consumer_tag").unwrap_or_default());
-    if tag.starts_with(OWN_PREFIX) || headers::is_temporary(&queue) {
-        return None;
-    }
-    let consumer = hash(hash(0, text("channel").unwrap_or_default().as_bytes()), tag.as_bytes());
-    let arrived = event.routing_key.as_str() == "consumer.created";
-    let count = lock(census).add_event(&queue, consumer, arrived, at);
-    let user = text("user_who_performed_action").filter(|user| *user != "rmq-internal");
-    let who = user.map_or_else(|| tag.into(), |user| format!("{user} ({tag})").into());
-    Some(Notification::Consumers { address: queue.clone(), queue, count, arrived, who, at })
+    let id = |key| text(key).map(|name| hash(0, name.as_bytes()));
+    let reader = || {
+        let (queue, tag) = (text("queue")?, text("consumer_tag").unwrap_or_default());
+        let user = text("user_who_performed_action")
+            .filter(|user| *user != "rmq-internal")
+            .map(Name::from);
+        is_followed(queue, tag).then(|| Reader { queue: queue.into(), tag: tag.into(), user })
+    };
+    let key = event.routing_key.as_str();
+    let moves = match key {
+        "channel.closed" => lock(census).end_channel(id("pid")?, at),
+        "connection.closed" => lock(census).end_connection(id("name")?, at),
+        _ if text("vhost")? != vhost => return None,
+        "consumer.created" => vec![lock(census).arrive(reader()?, id("channel")?, at)],
+        "consumer.deleted" => vec![lock(census).leave(reader()?, id("channel")?, at)?],
+        _ => {
+            // A name that a client chose may come back, so its deletion does not end a wait.
+            let address = text("name").filter(|name| name.starts_with(GENERATED_PREFIX))?.into();
+            return Some(vec![Notification::QueueDeleted { address, at }]);
+        }
+    };
+    let notifications = moves.into_iter().map(|(Reader { queue, tag, user }, count)| {
+        let who = user.map_or(tag.clone(), |user| format!("{user} ({tag})").into());
+        Notification::Consumers {
+            address: queue.clone(),
+            queue,
+            count,
+            arrived: key == "consumer.created",
+            who,
+            at,
+        }
+    });
+    Some(notifications.collect())
+}
+
+/// Whether a consumer could be a responder.
+pub fn is_followed(queue: &str, tag: &str) -> bool {
+    !tag.starts_with(OWN_PREFIX) && !headers::is_temporary(queue)
 }

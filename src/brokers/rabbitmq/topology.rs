@@ -11,13 +11,15 @@ use tokio::time::Instant;
 
 use super::OWN_PREFIX;
 use super::catalog::{self, Queue, or_default};
-use super::census::{Census, LAG};
+use super::census::{Census, LAG, Reader};
 use super::connection::Connection;
 use super::dead_letters::{Discovery, Profile};
 use super::ledger::Ledger;
 use super::management::Management;
+use super::notifications::is_followed;
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{Consumer, Fault, Standing, Topology};
+use crate::model::ids::hash;
 use crate::model::streams::Members;
 use crate::model::survey::{AddressReading, Counters, QueueKind, QueueReading};
 use crate::model::{Micros, Name, Survey};
@@ -41,6 +43,19 @@ pub struct Attached {
     consumer_tag: String,
     #[serde(deserialize_with = "or_default")]
     pub channel_details: ChannelDetails,
+}
+
+impl Attached {
+    /// With its connection.
+    fn reader(&self) -> Option<(u64, Reader)> {
+        let ChannelDetails { user, connection_name, .. } = &self.channel_details;
+        let reader = Reader {
+            queue: self.queue.name.clone(),
+            tag: (*self.consumer_tag).into(),
+            user: user.as_deref().map(Name::from),
+        };
+        Some((hash(0, connection_name.as_ref()?.as_bytes()), reader))
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -178,6 +193,7 @@ impl Surveyor {
     /// The count of a stream leaves its consumers out.
     async fn consumers(&self, state: &mut State, count: u64, has_streams: bool) -> Arc<[Attached]> {
         if (count == 0 && !has_streams) || count > MAX_LISTED_CONSUMERS {
+            lock(&self.census).add_listed(Vec::new());
             state.consumers = None;
         } else if state
             .consumers
@@ -193,6 +209,8 @@ impl Surveyor {
                 !it.consumer_tag.starts_with(OWN_PREFIX)
                     && !it.consumer_tag.starts_with("stream.subid-")
             });
+            let followed = listed.iter().filter(|it| is_followed(&it.queue.name, &it.consumer_tag));
+            lock(&self.census).add_listed(followed.filter_map(Attached::reader).collect());
             state.consumers = Some((Instant::now(), listed.into()));
         }
         state.consumers.as_ref().map(|(_, listed)| listed.clone()).unwrap_or_default()

@@ -10,7 +10,7 @@ use crate::support::until;
 /// Waits until a part is down, and returns why.
 #[track_caller]
 fn trouble(agent: &Agent, part: &str) -> Value {
-    let read = || agent.get("brokers")["brokers"][0]["parts"][part].take();
+    let read = || agent.get("brokers")["brokers"][0]["parts"][part].clone();
     until(read, |it| it["status"] == "DOWN" && !it.to_string().contains("starting"))
 }
 

@@ -92,7 +92,7 @@ fn each_way_to_fail_has_its_own_verdict() {
         send caller=shop queue=busy count=2
         send caller=shop queue=late
         send caller=shop queue=rejected
-        send caller=plain queue=idless correlation=none count=3 window=1",
+        send caller=plain queue=idless correlation=none count=3 rate=1",
     );
     let reasons = |route, wanted| distinct(&agent.wait_for_flows(route, wanted), "reason");
     assert_eq!(reasons("nobody", &[("ORPHANED", 1)]), "NEVER_DELIVERED");
@@ -188,5 +188,47 @@ fn without_a_tap_no_queue_is_read_and_the_empty_screen_says_why() {
     assert_eq!(
         Vec::from_iter(messages.as_array().unwrap().iter().map(|it| it["redelivered"].clone())),
         [false; 3]
+    );
+}
+
+#[test]
+fn the_last_responder_is_seen_to_leave_whenever_it_came_and_however_it_goes() {
+    let vhost = Rabbit::shared().vhost("leavers");
+    let mut workload = vhost.workload();
+    let kinds = [
+        ("classic", "amqp091"),
+        ("quorum", "amqp091"),
+        ("classic", "amqp10"),
+        ("quorum", "amqp10"),
+    ];
+    let mut attach = |when: &str| {
+        let queues = kinds.map(|(kind, protocol)| {
+            let queue = format!("left.{when}.{kind}.{protocol}");
+            workload.run(&format!("declare queue={queue} type={kind}\nresponder name={queue} queue={queue} mode=hang protocol={protocol}"));
+            queue
+        });
+        workload.run(&format!("responder name=stayer.{when} queue={} mode=hang", queues[1]));
+        queues
+    };
+    let early = attach("early");
+    let agent = vhost.agent(&(TAP.to_owned() + &route("left.*", "6s")));
+    let queues = [early, attach("late")].concat();
+    let listed = |it: &serde_json::Value| it["consumedBy"].as_array().unwrap().len();
+    until(
+        || agent.get("brokers/main/queues"),
+        |all| all["queues"].as_array().unwrap().iter().map(listed).sum::<usize>() == 10,
+    );
+    workload.run("caller name=shop reply=exclusive");
+    queues.iter().for_each(|queue| drop(workload.run(&format!("send caller=shop queue={queue}"))));
+    agent.wait_for_flows("left.*", &[("AWAITING_REPLY", 8)]);
+    queues.iter().for_each(|queue| drop(workload.run(&format!("stop name={queue} abruptly=true"))));
+    agent.wait_for_flows("left.*.classic.amqp091", &[("RESPONDER_DROPPED", 2)]);
+    agent.wait_for_flows("left.*.quorum.amqp10", &[("RESPONDER_DROPPED", 2)]);
+    // These two queues still have a consumer.
+    agent.wait_for_flows("left.*.quorum.amqp091", &[("TIMED_OUT", 2)]);
+    // The broker announces nothing of these, so they show only in its statistics.
+    until(
+        || agent.get("findings").to_string(),
+        |all| all.contains("left.late.classic.amqp10 holds 1 message(s) and has had no consumer"),
     );
 }

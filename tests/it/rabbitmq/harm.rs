@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{TAP, assert_says, drain, run_once};
-use crate::support::agent::route;
+use crate::support::agent::{brokerscope, route};
 use crate::support::rabbitmq::Rabbit;
 use crate::support::truth::true_state;
 use crate::support::until;
@@ -54,7 +54,9 @@ fn returns_confirms_alternate_exchanges_and_settings_are_as_without_us() {
     assert_eq!(before[0], json!([[400, 0, 400], [400, 0, 0], [2, 398, 0]]));
 
     let agent = vhost.agent("");
-    assert_says(agent.command(&["tap", "*", "--for", "10m"]), &["firehose", "CPU"]);
+    let output =
+        brokerscope().args(["tap", "*", "--for", "10m", "--agent", &agent.url]).output().unwrap();
+    assert_says(String::from_utf8_lossy(&output.stderr), &["firehose", "CPU"]);
     assert_eq!(vhost.tracing(), [true]);
     // Frozen, so that our queue overflows.
     agent.process.signal("STOP");
@@ -62,8 +64,8 @@ fn returns_confirms_alternate_exchanges_and_settings_are_as_without_us() {
     agent.process.signal("CONT");
     assert_eq!(during, before);
     until(
-        || agent.sql("SELECT cause FROM coverage_gaps"),
-        |gaps| gaps.contains(&json!({"cause": "CAPTURE_INCOMPLETE"})),
+        || agent.sql("SELECT reason FROM coverage_gaps"),
+        |gaps| gaps.contains(&json!({"reason": "CAPTURE_INCOMPLETE"})),
     );
     agent.command(&["tap", "--stop"]);
     assert_eq!(vhost.tracing(), [false]);

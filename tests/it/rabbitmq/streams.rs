@@ -16,7 +16,7 @@ fn a_stream_is_read_by_offset_and_written_so_that_its_own_client_agrees() {
         "stream-fill stream=log port={port} count=100
         stream-fill stream=log port={port} count=100 from=100 sub-entry-size=10
         stream-fill stream=log port={port} count=100 from=200 sub-entry-size=10 compression=gzip
-        fill queue=log from=300 typed=true"
+        fill queue=log from=300"
     ));
     until(|| page("offset=300"), |page| page["messages"][0]["id"] == "300");
     let (mut offset, mut read) = (json!(0), Vec::<Value>::new());
@@ -34,7 +34,7 @@ fn a_stream_is_read_by_offset_and_written_so_that_its_own_client_agrees() {
         read[300]["headers"]
             .as_array()
             .unwrap()
-            .contains(&json!({"name": "aLong", "type": "LONG", "value": i64::MAX}))
+            .contains(&json!({"name": "n", "type": "INT", "value": 300}))
     );
     assert_eq!(
         (page("offset=5000")["messages"].take(), agent.get("brokers/main/queues/log/messages/205")),

@@ -46,7 +46,9 @@ pub struct Hold {
     consumers: u32,
     /// Every delivery up to this one is acknowledged.
     settled_through: u64,
-    has_settled: bool,
+    has_settled_singly: bool,
+    /// The last message taken had been given back before, as the next may have.
+    is_among_returned: bool,
 }
 
 impl Hold {
@@ -67,7 +69,8 @@ impl Hold {
             largest_body: 1,
             consumers: 0,
             settled_through: 0,
-            has_settled: false,
+            has_settled_singly: false,
+            is_among_returned: false,
         })
     }
 
@@ -83,6 +86,8 @@ impl Hold {
         };
         self.remaining = if chunk.len() < count { 0 } else { self.remaining - count as u64 };
         self.held += chunk.len() as u64;
+        self.is_among_returned =
+            chunk.last().map_or(self.is_among_returned, |delivery| delivery.redelivered);
         self.largest_body =
             chunk.iter().map(|delivery| delivery.data.len()).fold(self.largest_body, usize::max);
         self.chunk = (self.chunk * 4).min(CHUNK_BYTES / self.largest_body).clamp(1, LARGEST_CHUNK);
@@ -162,14 +167,20 @@ impl Hold {
                 .await?;
         }
         self.held -= tags.len() as u64;
-        self.has_settled |= !tags.is_empty();
+        self.has_settled_singly |= tags.len() > unbroken;
         Ok(())
     }
 
     /// Gives back all that is not acknowledged, and waits until the queue has it.
     pub async fn release(mut self) -> Result<(), Fault> {
-        if self.has_settled && !self.is_classic {
-            // The channel may be keeping acknowledgements back, and would drop them as it closes.
+        // A quorum queue puts these behind all that were given back before, so those must go back with them.
+        while !self.is_classic && self.held > 0 && self.is_among_returned {
+            if self.next(usize::MAX).await?.is_empty() {
+                break;
+            }
+        }
+        if !self.is_classic && self.has_settled_singly {
+            // The channel keeps a burst of acknowledgements back, and would drop them as it closes.
             // A consumer's coming and going is committed behind them.
             self.held += self.consume(1, 0).await?.len() as u64;
         }

@@ -39,6 +39,7 @@ use crate::model::{Micros, Observation, Survey};
 use crate::{clock, lock};
 
 pub const READING_NOTE: &str = "on RabbitMQ, to read a message is to take it and give it back: it is hidden from consumers meanwhile, and marked as redelivered afterwards";
+const MANY: u64 = 1_000;
 const MAX_NOTICED: usize = 10_000;
 /// An older request is no longer followed.
 const NOTICED_AGE: Micros = Micros::minutes(15);
@@ -287,7 +288,12 @@ impl DeadLetters for Undertaker {
         .await
     }
 
-    async fn limits(&self, queue: &QueueState, action: Action, _: u64) -> Result<Limits, Fault> {
+    async fn limits(
+        &self,
+        queue: &QueueState,
+        action: Action,
+        passed_over: u64,
+    ) -> Result<Limits, Fault> {
         if action == Action::Expire {
             return Err(Fault::input(
                 "RabbitMQ cannot be told to expire a message; move or delete it instead",
@@ -297,6 +303,9 @@ impl DeadLetters for Undertaker {
         let described = self.existing(&queue.name).await?;
         if !described.is_classic() && described.argument("delivery-limit").is_none() {
             warnings.push("keep the policy that lifts this queue's delivery limit: reads are still counted, and would count against a later limit".to_owned());
+        }
+        if passed_over >= MANY {
+            warnings.push(format!("each batch reads again up to {passed_over} message(s) that the job leaves, so a low rate makes much work for the broker"));
         }
         if !action.may_destroy() {
             warnings.push("a message leaves the queue only once its copy is confirmed, so a crash between the two leaves it in both".to_owned());
