@@ -85,8 +85,8 @@ pub async fn queues(agent: Shared, Path(name): Path<String>) -> Answer<views::Qu
                 scheduled: queue.counters.scheduled,
                 added: queue.counters.added,
                 acknowledged: queue.counters.acknowledged,
-                expired: queue.counters.expired,
-                dead_lettered: queue.counters.dead_lettered,
+                expired: (!view.survey.lacks_deaths).then_some(queue.counters.expired),
+                dead_lettered: (!view.survey.lacks_deaths).then_some(queue.counters.dead_lettered),
                 // The list of consumers is refreshed less often than their count.
                 consumed_by: consumers
                     .remove(&*queue.name)

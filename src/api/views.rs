@@ -72,8 +72,9 @@ json! {
         /// This and the next three count from the broker's start.
         pub added: u64,
         pub acknowledged: u64,
-        pub expired: u64,
-        pub dead_lettered: u64,
+        /// Null where the broker does not count it, as is the next.
+        pub expired: Option<u64>,
+        pub dead_lettered: Option<u64>,
         pub consumed_by: Vec<Consumer>,
         pub read_at: String,
     }

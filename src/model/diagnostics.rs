@@ -215,8 +215,8 @@ fn blind_spot_remedy(reason: Reason) -> &'static str {
         }
         Reason::UnwatchedNode => "list every node of the cluster in `urls`",
         Reason::CaptureIncomplete => {
-            "declare the route's `reply` addresses; if this goes on, look for sends to address::queue, \
-             an exclusive divert or an agent short of CPU, with `brokerscope doctor`"
+            "if this goes on, run `brokerscope doctor` and see that the agent has enough CPU; on Artemis, \
+             also declare the route's `reply` addresses, and look for sends to address::queue or an exclusive divert"
         }
         _ => {
             "these were most likely answered, out of sight: tap the route, and for temporary reply \

@@ -108,6 +108,8 @@ pub struct Survey {
     pub answered_at: Micros,
     /// They may be this much older than that, where the broker gathers them only now and then.
     pub lag: Micros,
+    /// The broker does not count what expires or is dead-lettered.
+    pub lacks_deaths: bool,
     /// A lasting address that is not listed does not exist.
     pub is_exhaustive: bool,
     /// The same for temporary ones.

@@ -12,7 +12,7 @@ use lapin::options::{
     QueueDeclareOptions,
 };
 use lapin::types::{AMQPValue, FieldTable, ShortString};
-use lapin::{Channel, Consumer, ExchangeKind};
+use lapin::{Acker, Channel, Consumer, ExchangeKind};
 use tokio::sync::mpsc;
 
 use super::OWN_PREFIX;
@@ -182,16 +182,26 @@ fn arguments(most: i64, dead_letter_exchange: &str) -> FieldTable {
 
 /// Ends when the connection does, or when nobody listens.
 async fn read<T>(
-    consumer: Consumer,
+    mut deliveries: Consumer,
     own_exchange: ShortString,
     mut after: Micros,
     mut decode: impl FnMut(&Delivery, Arrival, &mut Vec<T>),
     entries: mpsc::Sender<Entry<T>>,
 ) -> Option<()> {
-    let (mut deliveries, mut items) = (consumer, Vec::new());
-    for number in 1u64.. {
-        let delivery = deliveries.next().await?.ok()?;
-        if delivery.exchange == own_exchange {
+    let (mut items, mut unacknowledged, mut due) = (Vec::new(), 0, None::<Acker>);
+    loop {
+        // The broker is held back by late acknowledgements alone, so that bodies never wait here.
+        let delivery = tokio::select! {
+            biased;
+            room = entries.reserve_many(MAX_DECODED / 4), if due.is_some() => {
+                room.ok()?;
+                due.take()?.ack(BasicAckOptions { multiple: true }).await.ok()?;
+                continue;
+            }
+            delivery = deliveries.next() => delivery?.ok()?,
+        };
+        let is_marker = delivery.exchange == own_exchange;
+        if is_marker {
             after =
                 after.max(Micros(i64::from_be_bytes(delivery.data.as_slice().try_into().ok()?)));
             entries.send(Entry::Marker(after)).await.ok()?;
@@ -201,9 +211,9 @@ async fn read<T>(
         for item in items.drain(..) {
             entries.send(Entry::Item(item)).await.ok()?;
         }
-        if number.is_multiple_of(u64::from(PREFETCH / 5)) || delivery.exchange == own_exchange {
-            delivery.ack(BasicAckOptions { multiple: true }).await.ok()?;
+        unacknowledged += 1;
+        if is_marker || unacknowledged >= PREFETCH / 5 {
+            (due, unacknowledged) = (Some(delivery.acker), 0);
         }
     }
-    None
 }

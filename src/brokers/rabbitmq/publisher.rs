@@ -49,11 +49,7 @@ impl Publisher {
         let management = &self.management;
         let Some(target) = catalog::describe(management, queue).await? else { return Ok(None) };
         let session = self.connection.session().await?;
-        if session.amqp.status().blocked() {
-            return Err(Fault::outage(
-                "the broker takes no messages during its memory or disk alarm; see `rabbitmq-diagnostics alarms`",
-            ));
-        }
+        check_alarm(&session)?;
         let channel = session.channel().await?;
         session.ask("ask for confirms", channel.confirm_select(Default::default())).await?;
         let limit = |key| target.limit(key).filter(|_| !target.is_stream());
@@ -71,6 +67,15 @@ impl Publisher {
             max_bytes,
         }))
     }
+}
+
+fn check_alarm(session: &Session) -> Result<(), Fault> {
+    if session.amqp.status().blocked() {
+        return Err(Fault::outage(
+            "the broker takes no messages during its memory or disk alarm; see `rabbitmq-diagnostics alarms`",
+        ));
+    }
+    Ok(())
 }
 
 impl Outlet {
@@ -147,7 +152,9 @@ impl Outlet {
         // The earliest failure has the broker's reason, and the later ones only say that the channel is closed.
         for confirm in pending {
             let confirm = confirm.map_err(|failure| self.session.fault(failure, &action))?;
-            confirmations.push(self.session.ask(&action, confirm).await?);
+            let confirmation = self.session.ask(&action, confirm).await;
+            confirmations
+                .push(confirmation.or_else(|fault| check_alarm(&self.session).and(Err(fault)))?);
         }
         // The library cannot tell which message a return is for.
         let has_return = confirmations

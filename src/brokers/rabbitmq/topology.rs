@@ -181,6 +181,7 @@ impl Surveyor {
             asked_at,
             answered_at: clock::now(),
             lag: LAG,
+            lacks_deaths: true,
             is_exhaustive,
             has_all_temporary: is_exhaustive,
             addresses: readings

@@ -60,7 +60,7 @@ pub struct Place {
 #[derive(Debug, Args)]
 pub struct Browse {
     pub queue: String,
-    /// Only those that match this JMS selector
+    /// Only those that match this JMS selector; on RabbitMQ, name = 'value' AND …
     #[arg(long)]
     pub filter: Option<String>,
     /// How many to pass over
@@ -128,7 +128,7 @@ pub struct Job {
     /// Only these messages, with commas between
     #[arg(long, alias = "id", value_name = "IDS", value_delimiter = ',')]
     pub ids: Option<Vec<String>>,
-    /// Only those that match this JMS selector
+    /// Only those that match this JMS selector; on RabbitMQ, name = 'value' AND …
     #[arg(long)]
     pub filter: Option<String>,
     /// Only this group of `dlq groups`, or those from this queue or address

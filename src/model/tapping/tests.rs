@@ -249,3 +249,21 @@ fn a_partial_listing_is_a_gap_only_while_there_is_no_earlier_one_to_compare_with
     bench.round(3_000, 7, 0, 0);
     assert_eq!(bench.gaps, []);
 }
+
+#[test]
+fn a_total_tap_vouches_only_from_its_last_break_and_the_time_before_is_a_gap() {
+    let mut auditor = Auditor::default();
+    let mut round = |unbroken_since, through| {
+        let observations = auditor.add_total_round(&[(0, at(unbroken_since))], at(through));
+        let periods = observations.into_iter().map(|observation| match observation {
+            Observation::AllComplete { period, .. } => ("complete", period),
+            Observation::Gap(gap) => ("gap", gap.period),
+            other => panic!("{other:?}"),
+        });
+        periods.collect::<Vec<_>>()
+    };
+    assert_eq!(round(100, 0), []);
+    assert_eq!(round(100, 1_000), [("complete", during(100, 1_000))]);
+    assert_eq!(round(2_600, 2_000), [("gap", during(1_000, 2_600))]);
+    assert_eq!(round(2_600, 3_000), [("complete", during(2_600, 3_000))]);
+}

@@ -181,7 +181,10 @@ fn without_a_tap_no_queue_is_read_and_the_empty_screen_says_why() {
         || agent.get("brokers/main/queues"),
         |queues| busy(queues)["consumedBy"][0]["user"] == "guest",
     ));
-    assert_eq!(json!([busy["added"], busy["inDelivery"], busy["consumers"]]), json!([1, 1, 1]));
+    assert_eq!(
+        json!([busy["added"], busy["inDelivery"], busy["consumers"], busy["expired"]]),
+        json!([1, 1, 1, null])
+    );
     assert_says(agent.command(&["stats"]), &["only while it is tapped", "brokerscope tap"]);
     assert_eq!((agent.flows("*").len(), vhost.tracing()), (0, vec![false]));
     let messages = workload.run("drain queue=waiting")["messages"].take();

@@ -175,3 +175,32 @@ fn a_new_leader_is_seen_and_the_tap_follows_a_node_that_restarts() {
     agent.process.end("TERM");
     vhost.wait_until_clean();
 }
+
+#[test]
+fn a_resource_alarm_is_named_and_stops_neither_counters_nor_the_end_of_a_tap() {
+    let rabbit = Rabbit::cluster();
+    let vhost = rabbit.vhost("alarm");
+    let (agent, mut workload) = (vhost.agent(TAP), vhost.workload());
+    workload.run("declare queue=graves\ndeclare queue=work dead-letter=graves");
+    super::bury(&mut workload, "work", 5, "");
+    let job = agent.preview(json!({"action": "replay", "queue": "graves"}));
+
+    rabbit.control("ctl 2 rabbitmqctl set_vm_memory_high_watermark 0");
+    until(|| agent.log(), |log| log.contains("memory or disk alarm"));
+    agent.command(&["tap", "--stop"]);
+    let (tracing, stopped) = (vhost.tracing(), agent.run_job(&job));
+    let (listed, status) =
+        (agent.get("brokers/main/dlq"), agent.get("brokers")["brokers"][0]["status"].clone());
+    rabbit.control("ctl 2 rabbitmqctl set_vm_memory_high_watermark 0.6");
+    assert_eq!(
+        json!([tracing, stopped["state"], listed["queues"][0]["count"], status]),
+        json!([[false, false, false], "INTERRUPTED", 5, "OBSERVING"])
+    );
+    assert_says(&stopped["message"], &["alarm"]);
+
+    until(|| agent.run_job(&job), |job| job["state"] == "DONE");
+    let mut arrived = super::drain(&mut workload, "work");
+    arrived.sort_unstable();
+    arrived.dedup();
+    assert_eq!(arrived, [0, 1, 2, 3, 4]);
+}

@@ -202,7 +202,8 @@ impl Firehose {
     }
 
     pub async fn close(&self) {
-        if self.health().is_none() && !self.switch.may_be_on() {
+        // Our queues go with their connection.
+        if !self.switch.may_be_on() {
             return;
         }
         let removed = tokio::time::timeout(CLOSE_PATIENCE, self.remove()).await;
@@ -278,7 +279,7 @@ impl Tap for Firehose {
         Some(Note::new(
             NoteKind::TapCost,
             "RabbitMQ's tap is the firehose: it copies every message of the virtual host twice, bodies included, whichever route is named. \
-             The broker then spends about four times the CPU on each message, and its peak throughput falls to about a third",
+             The broker then spends three to four times the CPU on each message, and its peak throughput falls to about a third",
             "keep it short, and do not tap a broker that is near its limit",
         ))
     }

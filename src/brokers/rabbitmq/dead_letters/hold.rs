@@ -84,7 +84,11 @@ impl Hold {
             _ if self.must_get => self.get(count).await?,
             _ => self.consume(count, count).await?,
         };
-        self.remaining = if chunk.len() < count { 0 } else { self.remaining - count as u64 };
+        self.remaining = if chunk.is_empty() && count > 0 {
+            0
+        } else {
+            self.remaining.saturating_sub(chunk.len() as u64)
+        };
         self.held += chunk.len() as u64;
         self.is_among_returned =
             chunk.last().map_or(self.is_among_returned, |delivery| delivery.redelivered);
@@ -95,13 +99,15 @@ impl Hold {
     }
 
     async fn get(&self, count: usize) -> Result<Vec<Delivery>, Fault> {
-        let mut chunk = Vec::new();
+        let (mut chunk, mut bytes) = (Vec::new(), 0);
         while chunk.len() < count
+            && bytes < CHUNK_BYTES
             && let Some(got) = self
                 .session
                 .ask(&self.action, self.channel.basic_get(self.queue.clone(), Default::default()))
                 .await?
         {
+            bytes += got.data.len();
             chunk.push(got.delivery);
         }
         Ok(chunk)
@@ -121,10 +127,13 @@ impl Hold {
         );
         let (mut consumer, mut chunk, mut heard_at) =
             (session.ask(action, consume).await?, Vec::new(), Instant::now());
-        while chunk.len() < awaited {
+        let mut bytes = 0;
+        while chunk.len() < awaited && bytes < CHUNK_BYTES {
             match timeout(SILENCE, consumer.next()).await {
                 Ok(Some(delivery)) => {
-                    chunk.push(delivery.map_err(|error| session.fault(error.into(), action))?);
+                    let delivery = delivery.map_err(|error| session.fault(error.into(), action))?;
+                    bytes += delivery.data.len();
+                    chunk.push(delivery);
                     heard_at = Instant::now();
                 }
                 Ok(None) => {

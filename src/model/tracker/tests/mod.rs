@@ -1,3 +1,5 @@
+mod deliveries;
+
 use std::collections::BTreeMap;
 
 use proptest::prelude::*;

@@ -1,0 +1,72 @@
+//! Verdicts under a tap that reports deliveries too.
+
+use super::*;
+
+fn published(mut message: Sighting) -> Sighting {
+    (message.presence, message.reply_has_generated_name) = (Presence::Published, true);
+    message
+}
+
+fn handed_over(message: Sighting, time: i64) -> Sighting {
+    message
+        .seen(time, Presence::HandedOver { consumer: "worker".into(), not_before: at(time - 100) })
+}
+
+fn watched_through(through: i64) -> Bench {
+    let mut bench = Bench::declared();
+    bench
+        .see(Observation::AllComplete { node: 0, period: during(0, through) })
+        .see(published(request("m", 1_000)));
+    bench
+}
+
+#[test]
+fn a_reply_fails_for_want_of_a_receiver_only_if_every_delivery_was_seen() {
+    let unreceived = (State::LateReply, Some(Reason::ReplyNotReceived));
+    for (through, received_at, verdict) in [
+        (SETTLED, Some(1_300), (State::Completed, None)),
+        (SETTLED, Some(9_000), unreceived),
+        (SETTLED, None, unreceived),
+        (3_000, None, (State::Completed, None)),
+    ] {
+        let mut bench = watched_through(through);
+        bench.see(published(reply("m", 1_200)));
+        if let Some(time) = received_at {
+            bench.see(handed_over(reply("m", 1_200), time));
+        }
+        assert_eq!(bench.verdict(SETTLED), verdict, "{through} {received_at:?}");
+    }
+}
+
+#[test]
+fn a_request_was_never_delivered_only_if_every_delivery_was_seen() {
+    assert_eq!(
+        watched_through(SETTLED).verdict(SETTLED),
+        (State::TimedOut, Some(Reason::NeverDelivered))
+    );
+    assert_eq!(watched_through(3_000).verdict(SETTLED).0, State::Unknown);
+    let mut bench = watched_through(SETTLED);
+    bench.see(handed_over(request("m", 1_000), 1_500));
+    assert_eq!(bench.verdict(SETTLED), (State::TimedOut, Some(Reason::NoReplySent)));
+}
+
+#[test]
+fn the_four_records_of_a_call_give_one_flow_in_any_order() {
+    let (asked, answered) = (request("m", 1_000), reply("m", 1_900));
+    let records = [
+        published(asked.clone()),
+        handed_over(asked, 1_600),
+        published(answered.clone()),
+        handed_over(answered, 1_950),
+    ];
+    let orders = (0..256).map(|number| [0, 2, 4, 6].map(|shift| number >> shift & 3));
+    for order in orders.filter(|order| (0..4).all(|index| order.contains(&index))) {
+        let mut bench = Bench::declared();
+        for index in order {
+            bench.see(records[index].clone()).flows(1_960);
+        }
+        let found: Vec<_> =
+            bench.flows(SETTLED).iter().map(|flow| (flow.state, flow.queued_for())).collect();
+        assert_eq!(found, [(State::Completed, Some(Micros::millis(600)))], "{order:?}");
+    }
+}
