@@ -106,7 +106,9 @@ pub fn load<'a>(queues: impl IntoIterator<Item = (&'a NodeView, &'a QueueReading
     for (view, queue) in queues {
         if let Some(rates) = view.assessment.rates.get(&queue.name) {
             *load.in_per_second.get_or_insert(0.0) += rates.incoming;
-            *load.out_per_second.get_or_insert(0.0) += rates.outgoing;
+            if let Some(outgoing) = rates.outgoing {
+                *load.out_per_second.get_or_insert(0.0) += outgoing;
+            }
         }
         load.depth = load.depth.saturating_add(queue.counters.depth);
         load.in_delivery = load.in_delivery.saturating_add(queue.counters.in_delivery);

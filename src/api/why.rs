@@ -13,6 +13,7 @@ use crate::model::diagnostics::{self, NoteKind};
 use crate::model::findings::FindingKind;
 use crate::model::glob::Glob;
 use crate::model::ids::to_hex;
+use crate::model::responders::consumer_name;
 use crate::model::why::{Backlog, Story, is_failed};
 use crate::model::{Micros, State};
 use crate::store::{FlowFilter, RouteTotals, StoredGap, Window};
@@ -131,12 +132,9 @@ fn backlog(broker: &WatchedBroker, address: &str) -> Option<Backlog> {
         let queues = view.survey.addresses.get(address).map_or(&[][..], |reading| &reading.queues);
         let own =
             view.consumers.iter().filter(|it| queues.iter().any(|queue| queue.name == it.queue));
-        consumers.extend(own.map(|it| {
-            (
-                format!("{}@{}", it.user.as_deref().unwrap_or("anonymous"), it.remote_address),
-                it.holds,
-            )
-        }));
+        consumers.extend(
+            own.map(|it| (consumer_name(it.user.as_deref(), &it.remote_address), it.holds)),
+        );
     }
     let stalls = brokers::findings_of(broker, |it| {
         it.kind == FindingKind::Stalled && *it.address == *address

@@ -4,6 +4,7 @@ use super::client::Client;
 use super::{arguments, text};
 use crate::api::views::{Broker, Brokers, Findings, Queue, Queues};
 use crate::model::ids::printable;
+use crate::model::responders::consumer_name;
 use crate::model::survey::QueueKind;
 
 const CONSUMERS_NAMED: usize = 2;
@@ -81,9 +82,8 @@ fn table<'a>(
 
 fn consumers(queue: &Queue) -> String {
     let named = queue.consumed_by.iter().take(CONSUMERS_NAMED);
-    let mut names: Vec<String> = named
-        .map(|it| format!("{}@{}", it.user.as_deref().unwrap_or("anonymous"), it.remote_address))
-        .collect();
+    let mut names: Vec<String> =
+        named.map(|it| consumer_name(it.user.as_deref(), &it.remote_address)).collect();
     names.extend((queue.consumed_by.len() > CONSUMERS_NAMED).then(|| "…".to_owned()));
     names.join(", ")
 }

@@ -28,6 +28,10 @@ fn the_examples_load() {
     assert_eq!(full.otlp.unwrap().url.as_str(), "http://localhost:4318/v1/traces");
     assert_eq!(full.brokers[0].nodes[0].login.password, Some(Secret::new("s3cret")));
     assert_eq!(full.brokers[0].routes.0[0].deadline, Some(Micros::seconds(30)));
+    assert_eq!(
+        parse(include_str!("../../config/rabbitmq.toml")).unwrap().brokers[0].kind.to_string(),
+        "rabbitmq"
+    );
     assert!(
         parse(include_str!("../../config/minimal.toml")).unwrap().brokers[0].routes.discovers()
     );

@@ -64,7 +64,7 @@ pub struct Finding {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rates {
     pub incoming: f64,
-    pub outgoing: f64,
+    pub outgoing: Option<f64>,
 }
 
 #[derive(Debug)]
@@ -107,7 +107,7 @@ impl Trends {
                     trouble: None,
                 });
             trend.advance(now, queue);
-            if let Some(rates) = trend.rates(now) {
+            if let Some(rates) = trend.rates(now, queue) {
                 assessment.rates.insert(queue.name.clone(), rates);
             }
             if let Some((kind, since)) = trend.trouble {
@@ -143,19 +143,22 @@ impl Trend {
         } else if counters.consumers == 0 {
             Some(FindingKind::NoConsumer)
         } else {
-            Some(FindingKind::Stalled)
+            (!queue.hides_progress).then_some(FindingKind::Stalled)
         };
         let continued = self.trouble.filter(|(old, _)| Some(*old) == kind && !progressed);
         self.trouble = continued.or(kind.map(|kind| (kind, now)));
         self.latest = counters;
     }
 
-    fn rates(&self, now: Micros) -> Option<Rates> {
+    fn rates(&self, now: Micros, queue: &QueueReading) -> Option<Rates> {
         let (then, old) = self.older;
         let seconds = (now - then).as_seconds_f64();
-        (seconds > 0.0).then(|| Rates {
+        // Of a stream, only AMQP traffic is counted.
+        (seconds > 0.0 && queue.kind != QueueKind::Stream).then(|| Rates {
             incoming: self.latest.added.saturating_sub(old.added) as f64 / seconds,
-            outgoing: self.latest.acknowledged.saturating_sub(old.acknowledged) as f64 / seconds,
+            outgoing: (!queue.hides_progress).then(|| {
+                self.latest.acknowledged.saturating_sub(old.acknowledged) as f64 / seconds
+            }),
         })
     }
 }
@@ -248,7 +251,7 @@ mod tests {
         let moved = |added| Counters { added, acknowledged: added / 2, ..Default::default() };
         assert_eq!(assess(&mut trends, 0, moved(1_000)).rates.get("q"), None);
         let rates = assess(&mut trends, 4, moved(1_400)).rates["q"];
-        assert_eq!(rates, Rates { incoming: 100.0, outgoing: 50.0 });
+        assert_eq!(rates, Rates { incoming: 100.0, outgoing: Some(50.0) });
         assert_eq!(assess(&mut trends, 5, moved(7)).rates.get("q"), None);
     }
 }

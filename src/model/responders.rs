@@ -41,3 +41,11 @@ impl ResponderLog {
         self.0.get(address).into_iter().flatten().cloned().collect()
     }
 }
+
+/// Not every broker says who each consumer is.
+pub fn consumer_name(user: Option<&str>, remote_address: &str) -> String {
+    match remote_address {
+        "" => "(not named)".to_owned(),
+        _ => format!("{}@{remote_address}", user.unwrap_or("anonymous")),
+    }
+}

@@ -56,6 +56,8 @@ pub struct QueueReading {
     pub is_subscription: bool,
     /// Closing a browser on it can make the broker discard its messages.
     pub is_unsafe_to_browse: bool,
+    /// It has consumers whose acknowledgements the broker does not count.
+    pub hides_progress: bool,
     pub counters: Counters,
 }
 

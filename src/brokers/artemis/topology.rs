@@ -251,6 +251,7 @@ impl Surveyor {
             },
             is_subscription: row.routing_type.eq_ignore_ascii_case("multicast"),
             is_unsafe_to_browse: row.purge_on_no_consumers.0 != 0,
+            hides_progress: false,
             counters,
         }
     }

@@ -14,8 +14,8 @@ const CATCHING_UP: Micros = Micros::minutes(2);
 
 #[derive(Debug, Default)]
 struct Book {
-    /// The last reading of what was published, taken and held.
-    last: Option<[u64; 3]>,
+    /// The last reading of what was published and taken.
+    last: Option<[u64; 2]>,
     added: u64,
     taken: u64,
     /// The two counts since tracing began, which are not in `added` yet.
@@ -48,17 +48,11 @@ impl Ledger {
             (self.books.entry(queue.name.clone()).or_default(), &queue.message_stats);
         let taken =
             totals.ack.saturating_add(totals.deliver_no_ack).saturating_add(totals.get_no_ack);
-        let reading = [totals.publish, taken, queue.messages];
+        let reading = [totals.publish, taken];
         let before =
-            book.last.replace(reading).unwrap_or(if self.has_listed { [0; 3] } else { reading });
+            book.last.replace(reading).unwrap_or(if self.has_listed { [0; 2] } else { reading });
         book.touched_at = now;
-        // Of a queue that only AMQP 1.0 clients read, all that shows is that it shrinks.
-        let left = if taken == 0 {
-            before[2].saturating_sub(queue.messages)
-        } else {
-            taken.saturating_sub(before[1])
-        };
-        book.taken = book.taken.saturating_add(left);
+        book.taken = book.taken.saturating_add(taken.saturating_sub(before[1]));
         book.counted = book.counted.saturating_add(totals.publish.saturating_sub(before[0]));
         let added = book.added.saturating_add(book.counted.max(book.traced));
         if book.traced_at.is_none_or(|at| now - at > CATCHING_UP) {
@@ -78,11 +72,10 @@ mod tests {
     use super::super::catalog::Totals;
     use super::*;
 
-    fn read(ledger: &mut Ledger, second: i64, publish: u64, messages: u64) -> (u64, u64) {
+    fn read(ledger: &mut Ledger, second: i64, publish: u64, ack: u64) -> (u64, u64) {
         let queue = Queue {
             name: "q".into(),
-            messages,
-            message_stats: Totals { publish, ..Default::default() },
+            message_stats: Totals { publish, ack, ..Default::default() },
             ..Default::default()
         };
         let totals = ledger.read(&queue, Micros::seconds(second));
@@ -105,8 +98,8 @@ mod tests {
     fn totals_do_not_fall_when_the_statistics_start_again() {
         let mut ledger = Ledger::default();
         read(&mut ledger, 0, 0, 0);
-        assert_eq!(read(&mut ledger, 1, 50, 50), (50, 0));
-        assert_eq!(read(&mut ledger, 2, 0, 20), (50, 30));
-        assert_eq!(read(&mut ledger, 3, 4, 24), (54, 30));
+        assert_eq!(read(&mut ledger, 1, 50, 30), (50, 30));
+        assert_eq!(read(&mut ledger, 2, 0, 0), (50, 30));
+        assert_eq!(read(&mut ledger, 3, 4, 1), (54, 31));
     }
 }

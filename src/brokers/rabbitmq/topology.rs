@@ -172,6 +172,16 @@ impl Surveyor {
                 !streams.is_empty(),
             )
             .await;
+        // The statistics leave AMQP 1.0 out, and the listing shows no channel for such a consumer.
+        let mut counted = HashMap::<&Name, bool>::default();
+        for consumer in consumers.iter() {
+            *counted.entry(&consumer.queue.name).or_insert(true) &=
+                consumer.channel_details.connection_name.is_some();
+        }
+        for QueueReading { name, counters, hides_progress, .. } in &mut readings {
+            *hides_progress = counters.consumers > 0
+                && !counted.get(name).copied().unwrap_or(counters.acknowledged > 0);
+        }
         *lock(&self.listing) = Some(Arc::new(Listing { streams, consumers }));
         let is_exhaustive = is_whole && mute == 0;
         Ok(Survey {

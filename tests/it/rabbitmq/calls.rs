@@ -158,12 +158,15 @@ fn time_in_the_queue_is_told_from_time_in_the_responder() {
 #[test]
 fn without_a_tap_no_queue_is_read_and_the_empty_screen_says_why() {
     let vhost = Rabbit::shared().vhost("counters");
-    let (agent, mut workload) = (vhost.agent(&route("busy", "2s")), vhost.workload());
+    let (agent, mut workload) = (vhost.agent(&route("b*", "2s")), vhost.workload());
     workload.run(
         "declare queue=waiting type=quorum
         declare queue=busy
+        declare queue=brisk
         responder name=busy queue=busy mode=hang
+        responder name=brisk queue=brisk delay=200 protocol=amqp10
         caller name=shop reply=exclusive
+        send caller=shop queue=brisk count=1000 window=2 background=true
         send caller=shop queue=waiting count=3
         send caller=shop queue=busy",
     );
@@ -174,6 +177,8 @@ fn without_a_tap_no_queue_is_read_and_the_empty_screen_says_why() {
         ],
         ["waiting", "busy"]
     );
+    // The broker counts none of an AMQP 1.0 consumer's acknowledgements, which is no stall.
+    assert!(!agent.get("findings").to_string().contains("brisk"));
     let busy = |queues: &serde_json::Value| {
         queues["queues"].as_array().unwrap().iter().find(|it| it["name"] == "busy").unwrap().clone()
     };
