@@ -168,7 +168,7 @@ impl Firehose {
             Ok(true) => {}
             Ok(false) => {
                 return Err(Fault::outage(
-                    "the firehose was cut off, as it is when a node stops or a name of over 247 bytes is traced; opening it again",
+                    "the firehose was cut off, as it is by a node that stops, or by a name that is over 247 bytes or not UTF-8; opening it again",
                 ));
             }
             Err(_) => {
