@@ -51,7 +51,10 @@ fn flows_can_be_watched_searched_and_read_and_their_text_stays_text() {
         .as_str()
         .unwrap();
     let detail = agent.command(&["flow", id]);
-    assert!(detail.contains("never delivered") && detail.contains("SEEN_WAITING"), "{detail}");
+    assert!(
+        detail.contains("no consumer had been given") && detail.contains("SEEN_WAITING"),
+        "{detail}"
+    );
     for printed in [detail, agent.command(&["flows"]), agent.printed(), watched.concat()] {
         assert!(printed.contains("\\u{1b}[2Jwiped") && !printed.contains('\u{1b}'), "{printed}");
     }
