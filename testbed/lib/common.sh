@@ -26,6 +26,9 @@ rabbitmq_clients() { echo "$cache/rabbitmq-clients-$(fingerprint "$testbed/java/
 rabbitmq_workload_classes() {
   echo "$cache/rabbitmq-workload-$(fingerprint "$testbed"/java/{common,rabbitmq}/*)"
 }
+kafka_jars() { echo "$cache/kafka-$(fingerprint "$testbed/java/kafka-broker/pom.xml")"; }
+kafka_clients() { echo "$cache/kafka-clients-$(fingerprint "$testbed/java/kafka/pom.xml")"; }
+kafka_workload_classes() { echo "$cache/kafka-workload-$(fingerprint "$testbed"/java/{common,kafka}/*)"; }
 jaeger_home() { echo "$cache/jaeger-$JAEGER_VERSION"; }
 
 # Prints the folder of RabbitMQ's own scripts, or fails. What Linux packages put on the PATH are
@@ -65,4 +68,16 @@ serve() {
     signal_at_eof KILL
   fi
   exec "$@"
+}
+
+# run_workload CLASSPATH [--tuned] ARGUMENTS...: becomes the workload's JVM.
+run_workload() {
+  local classpath=$1 jvm=(-XX:TieredStopAtLevel=1 -XX:+UseSerialGC)
+  shift
+  if [[ ${1-} == --tuned ]]; then
+    jvm=(-XX:+UseParallelGC -Xms1G)
+    shift
+  fi
+  exec java "${jvm[@]}" -XX:-UsePerfData -Dfile.encoding=UTF-8 -Djava.net.preferIPv4Stack=true \
+    -cp "$classpath" workload.Main "$@"
 }

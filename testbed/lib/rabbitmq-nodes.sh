@@ -16,41 +16,6 @@ enter_erlang() {
     ERL_AFLAGS+=' -kernel inet_default_listen_options [{bind_to_device,<<108,111>>}]'
 }
 
-listening() { (exec 3<>"/dev/tcp/127.0.0.1/$1") 2>/dev/null; }
-
-# alive NAME. A process whose starter has gone may stay a zombie, if nothing adopts and reaps it.
-# A zombie keeps its ports until its last thread ends.
-alive() {
-  local pid
-  { read -r pid <"run/$1.pid" && kill -0 "$pid"; } 2>/dev/null &&
-    [[ $(grep -cs -e '^State:.Z' -e '^Threads:.1$' "/proc/$pid/status") != 2 ]]
-}
-
-# start NAME COMMAND...: in a process group of its own, out of the reach of Ctrl-C.
-start() {
-  set -m
-  "$testbed/lib/tethered" run/tether "${@:2}" </dev/null >"$1.log" 2>&1 &
-  set +m
-  echo "$!" >"run/$1.pid"
-  disown
-}
-
-# await NAME CHECK...
-await() {
-  local deadline=$((SECONDS + 180))
-  until "${@:2}"; do
-    if ! alive "$1" || ((SECONDS > deadline)); then
-      tail -n 20 "$1.log" >&2
-      die "$1 did not start"
-    fi
-    sleep 0.1
-  done
-}
-
-await_end() {
-  while alive "$1"; do sleep 0.05; done
-}
-
 # start_node N
 start_node() {
   local home=$PWD/node$1

@@ -1,18 +1,14 @@
 package workload;
 
-import java.util.concurrent.TimeUnit;
-
 /** Takes the replies to its requests, and knows what is still open. */
 final class Caller extends Party {
   static final String KEYS = "name protocol port reply reply-to consume";
 
   final boolean consumes;
+  final OpenWork open = new OpenWork();
   private final Command.Choice reply;
   private final Ledger ledger;
   private String replyTo;
-  // Requests that are not settled, and sends that are running.
-  private long open;
-  private Exception failure;
 
   Caller(Command command, Endpoint endpoint, Ledger ledger) {
     super(command, endpoint);
@@ -48,38 +44,5 @@ final class Caller extends Party {
 
   String replyTo() {
     return replyTo;
-  }
-
-  synchronized void opened() {
-    open++;
-  }
-
-  synchronized void closed() {
-    if (--open == 0) {
-      notifyAll();
-    }
-  }
-
-  /** Keeps the failure of a background send for the next {@code await}. */
-  synchronized void failed(Exception cause) {
-    failure = cause;
-    notifyAll();
-  }
-
-  synchronized void await(long withinMs) throws InterruptedException {
-    long deadline = System.nanoTime() + TimeUnit.MILLISECONDS.toNanos(withinMs);
-    while (failure == null && open > 0) {
-      long left = deadline - System.nanoTime();
-      if (left <= 0) {
-        throw new IllegalStateException(
-            "after %d ms: %d requests or sends are open".formatted(withinMs, open));
-      }
-      TimeUnit.NANOSECONDS.timedWait(this, left);
-    }
-    Exception cause = failure;
-    failure = null;
-    if (cause != null) {
-      throw new IllegalStateException("a background send failed", cause);
-    }
   }
 }

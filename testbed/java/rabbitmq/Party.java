@@ -5,11 +5,11 @@ import java.util.concurrent.TimeUnit;
 import java.util.concurrent.locks.ReentrantLock;
 
 /** A caller or a responder, with a connection of its own. */
-abstract class Party implements Client {
+abstract class Party implements Roster.Member {
   final String name;
+  final CountDownLatch stopped = new CountDownLatch(1);
   private final Command command;
   private final Endpoint endpoint;
-  private final CountDownLatch stopped = new CountDownLatch(1);
   private final ReentrantLock receiving = new ReentrantLock();
   Link link;
 

@@ -2,11 +2,7 @@ package workload;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
 
-import java.util.HexFormat;
 import java.util.UUID;
-import java.util.concurrent.Semaphore;
-import java.util.concurrent.ThreadLocalRandom;
-import java.util.concurrent.TimeUnit;
 
 /** One {@code send} command: a paced run of requests. */
 final class Send {
@@ -17,9 +13,7 @@ final class Send {
   private final Ledger ledger;
   private final String exchange;
   private final String queue;
-  private final long count;
-  private final double nanosApart;
-  private final Semaphore window;
+  private final Pace pace;
   private final long timeout;
   private final Long ttl;
   private final Command.Choice correlation;
@@ -33,9 +27,7 @@ final class Send {
     this.ledger = ledger;
     exchange = command.text("exchange", "");
     queue = command.text("queue");
-    count = command.number("count", 1, 0);
-    nanosApart = command.nanosApart();
-    window = new Semaphore(command.integer("window", Integer.MAX_VALUE, 1));
+    pace = new Pace(command);
     timeout = command.number("timeout", 30_000, 1);
     ttl = command.has("ttl") ? command.number("ttl", 0, 0) : null;
     correlation = command.choice("correlation", "unique", "none", "fixed:TEXT");
@@ -45,43 +37,29 @@ final class Send {
 
   /** Returns how many requests were sent. */
   long run() throws Exception {
-    long start = System.nanoTime();
-    long sent = 0;
-    while (sent < count && awaitTurn(start + (long) (sent * nanosApart))) {
-      sendOne(letter(run + "-" + sent++));
-    }
+    long sent = pace.run(caller.stopped, n -> sendOne(letter(run + "-" + n)));
     caller.link.flush();
     return sent;
   }
 
   void runInBackground() {
-    caller.opened();
-    new Thread(() -> caller.attempt(this::runAndReport)).start();
+    caller.open.inBackground(this::runUnlessStopped);
   }
 
-  private void runAndReport() throws Exception {
+  /** Failures are expected once the caller is stopped. */
+  private long runUnlessStopped() throws Exception {
     try {
-      run();
+      return run();
     } catch (Exception e) {
-      caller.failed(e);
-      throw e;
-    } finally {
-      caller.closed();
-    }
-  }
-
-  /** False if the caller is stopped first. */
-  private boolean awaitTurn(long due) throws InterruptedException {
-    while (!window.tryAcquire(100, TimeUnit.MILLISECONDS)) {
       if (caller.isStopped()) {
-        return false;
+        return 0;
       }
+      throw e;
     }
-    return caller.rest(due - System.nanoTime(), TimeUnit.NANOSECONDS);
   }
 
   private Letter letter(String id) {
-    String trace = traced ? "00-" + randomHex() + randomHex() + "-" + randomHex() + "-01" : null;
+    String trace = traced ? Traceparent.sampled() : null;
     return correlation.is("unique")
         ? new Letter("m-" + id, "c-" + id, caller.replyTo(), id, trace, ttl, body)
         : new Letter(null, correlation.argument(), caller.replyTo(), null, trace, ttl, body);
@@ -89,8 +67,8 @@ final class Send {
 
   private void sendOne(Letter letter) throws Exception {
     Request request = new Request(caller, queue, letter, timeout);
-    caller.opened();
-    request.settled.thenRun(window::release).thenRun(caller::closed);
+    caller.open.opened();
+    request.settled.thenRun(pace::settled).thenRun(caller.open::closed);
     ledger.add(request, letter);
     try {
       caller.link.publish(exchange, queue, letter);
@@ -98,9 +76,5 @@ final class Send {
       request.settled.complete(false);
       throw e;
     }
-  }
-
-  private static String randomHex() {
-    return HexFormat.of().toHexDigits(ThreadLocalRandom.current().nextLong());
   }
 }

@@ -4,7 +4,7 @@ import com.rabbitmq.stream.Environment;
 import com.rabbitmq.stream.EnvironmentBuilder;
 
 /** Idle producers and consumers of one stream, on the nodes that the stream client picks. */
-final class StreamClients implements Client {
+final class StreamClients implements Roster.Member {
   static final String KEYS = "name stream producers consumers port balancer force-leader";
 
   private final EnvironmentBuilder builder;

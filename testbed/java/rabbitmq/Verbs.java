@@ -1,18 +1,13 @@
 package workload;
 
-import java.util.HashMap;
-import java.util.HashSet;
 import java.util.List;
 import java.util.Map;
-import java.util.Set;
 
 /** Carries out commands, and keeps the clients that they start. */
 final class Verbs {
   private final Endpoint broker;
   private final Ledger ledger = new Ledger();
-  private final Map<String, Client> clients = new HashMap<>();
-  // Fates outlive a stopped caller.
-  private final Set<String> callerNames = new HashSet<>();
+  private final Roster clients = new Roster();
 
   Verbs(Endpoint broker) {
     this.broker = broker;
@@ -22,11 +17,14 @@ final class Verbs {
     Endpoint endpoint = broker.with(command);
     return switch (command.verb()) {
       case "responder" ->
-          start(command, new Responder(command.allowing(Responder.KEYS), endpoint, ledger));
-      case "caller" -> start(command, new Caller(command.allowing(Caller.KEYS), endpoint, ledger));
+          clients.start(command, new Responder(command.allowing(Responder.KEYS), endpoint, ledger));
+      case "caller" ->
+          clients.start(command, new Caller(command.allowing(Caller.KEYS), endpoint, ledger));
       case "send" -> send(command.allowing(Send.KEYS));
       case "await" -> {
-        caller(command.allowing("caller within")).await(command.number("within", 60_000, 0));
+        caller(command.allowing("caller within"))
+            .open
+            .await(command.number("within", 60_000, 0));
         yield Map.of();
       }
       case "stop" -> stop(command.allowing("name abruptly"));
@@ -42,7 +40,7 @@ final class Verbs {
       case "declare" -> Queues.declare(command.allowing("queue type dead-letter port"), endpoint);
       case "flood" -> new Flood(command.allowing("queue seconds rate size port")).run(endpoint);
       case "stream-clients" ->
-          start(command, new StreamClients(command.allowing(StreamClients.KEYS), endpoint));
+          clients.start(command, new StreamClients(command.allowing(StreamClients.KEYS), endpoint));
       case "stream-fill" -> Streams.fill(command.allowing(Streams.FILL_KEYS), endpoint);
       case "stream-read" -> Streams.read(command.allowing("stream port balancer count"), endpoint);
       default -> throw new IllegalArgumentException("unknown verb " + command.verb());
@@ -50,30 +48,7 @@ final class Verbs {
   }
 
   void close() {
-    clients.forEach(
-        (name, client) -> {
-          try {
-            client.stop(false);
-          } catch (Exception e) {
-            Failures.warn(name, e);
-          }
-        });
-  }
-
-  private Map<String, Object> start(Command command, Client client) throws Exception {
-    String name = command.text("name");
-    Command.require(!clients.containsKey(name), name + " is already running");
-    try {
-      client.attach();
-    } catch (Exception e) {
-      client.stop(false);
-      throw e;
-    }
-    clients.put(name, client);
-    if (client instanceof Caller) {
-      callerNames.add(name);
-    }
-    return Map.of();
+    clients.close();
   }
 
   private Map<String, Object> send(Command command) throws Exception {
@@ -86,28 +61,21 @@ final class Verbs {
   }
 
   private Map<String, Object> stop(Command command) throws Exception {
-    String name = command.text("name");
-    Command.require(clients.containsKey(name), "nothing is running as " + name);
     boolean abruptly = command.flag("abruptly", false);
     Command.require(
-        !abruptly || clients.get(name) instanceof Party, "stream clients only stop cleanly");
-    clients.remove(name).stop(abruptly);
-    return Map.of();
+        !abruptly || clients.running(command.text("name")) instanceof Party,
+        "stream clients only stop cleanly");
+    return clients.stop(command.text("name"), abruptly);
   }
 
   private Map<String, Object> fates(Command command) {
-    String caller = command.text("caller", null);
-    Command.require(caller == null || callerNames.contains(caller), "no caller is named " + caller);
-    List<Request> requests = ledger.requests(caller);
+    List<Request> requests = ledger.requests(clients.pastCaller(command, Caller.class));
     return command.flag("summary", false)
         ? Fate.count(requests.stream().map(Request::fate).toList())
         : Json.object("requests", requests.stream().map(Request::row).toList());
   }
 
   private Caller caller(Command command) {
-    if (clients.get(command.text("caller")) instanceof Caller caller) {
-      return caller;
-    }
-    throw new IllegalArgumentException("no caller is running as " + command.text("caller"));
+    return clients.caller(command, Caller.class);
   }
 }
