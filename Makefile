@@ -3,18 +3,21 @@
 # Broker tests mostly wait, so more of them run at once than there are cores.
 TEST_THREADS ?= 4
 
-# What the demo runs: artemis or rabbitmq.
+# Building OpenSSL for the Kafka client takes minutes, so all but releases use the system's.
+export OPENSSL_NO_VENDOR = 1
+
+# What the demo runs: artemis, rabbitmq or kafka.
 BROKER ?= artemis
 
 .PHONY: demo test test-all test-install lint bench
 
 demo:
-	@testbed/setup rust $(BROKER)
+	@testbed/setup rust openssl $(BROKER)
 	cargo build --locked
 	@testbed/demo $(BROKER)
 
 test:
-	@testbed/setup rust artemis rabbitmq
+	@testbed/setup rust openssl artemis rabbitmq kafka
 	cargo test --locked --features broker-tests -- --test-threads=$(TEST_THREADS)
 
 test-all: test
@@ -23,16 +26,16 @@ test-all: test
 	$(MAKE) test-install
 
 test-install:
-	@testbed/setup rust artemis
+	@testbed/setup rust openssl artemis
 	testbed/check-install
 
 lint:
-	@testbed/setup rust artemis rabbitmq lint
+	@testbed/setup rust openssl artemis rabbitmq kafka lint
 	cargo fmt --check
 	cargo clippy --locked -- --deny warnings
 	cargo clippy --locked --all-targets --all-features -- --deny warnings
 	shellcheck -x .ci/run $$(find testbed -maxdepth 1 -type f -perm -u+x) testbed/lib/*
 
 bench:
-	@testbed/setup rust artemis rabbitmq
+	@testbed/setup rust openssl artemis rabbitmq kafka
 	cargo bench --locked --features internals

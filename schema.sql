@@ -122,6 +122,21 @@ CREATE TABLE rr_counter (
     PRIMARY KEY (route, node)
 ) WITHOUT ROWID;
 
+-- How far each Kafka topic has been read, written in the same transaction as its flows.
+CREATE TABLE rr_bookmark (
+    broker   TEXT NOT NULL,
+    topic    TEXT NOT NULL,
+    bookmark TEXT NOT NULL, -- JSON
+    PRIMARY KEY (broker, topic)
+) WITHOUT ROWID;
+
+-- Replies before a bookmark whose request may still come, or which need more replies beside them.
+CREATE TABLE rr_kept_reply (
+    id     INTEGER PRIMARY KEY,
+    broker TEXT NOT NULL,
+    reply  TEXT NOT NULL -- JSON
+);
+
 -- Periods of blindness.
 CREATE TABLE rr_gap (
     started_at INTEGER NOT NULL,
@@ -180,6 +195,15 @@ CREATE TABLE rr_job_item (
     archived INTEGER NOT NULL,
     PRIMARY KEY (job, position)
 ) WITHOUT ROWID;
+
+-- Dead letters that were replayed and, being in a log, are still there.
+CREATE TABLE rr_replayed (
+    seq    INTEGER PRIMARY KEY,
+    broker TEXT NOT NULL,
+    queue  TEXT NOT NULL,
+    mark   INTEGER NOT NULL, -- a hash of its place and its content
+    UNIQUE (broker, queue, mark)
+);
 
 -- The newest changes of streams' leaders and members.
 CREATE TABLE rr_stream_change (

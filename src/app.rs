@@ -144,9 +144,12 @@ impl Agent {
                 }
                 let line = match (node.status(), &node.connection) {
                     (Status::Observing, _) => format!(
-                        "observing {}, version {}",
+                        "observing {}{}",
                         node.name,
-                        node.version.as_deref().unwrap_or("unknown")
+                        node.version
+                            .as_ref()
+                            .map(|it| format!(", version {it}"))
+                            .unwrap_or_default()
                     ),
                     (_, PartHealth::Standby(why)) => format!("{} is on standby: {why}", node.name),
                     _ if is_troubled => String::new(),

@@ -4,6 +4,8 @@
 //! It is a program. Its stable interfaces are the command line, the configuration, the HTTP API,
 //! the metrics, the spans and the SQLite views; this library offers only [`main`].
 
+#![cfg_attr(not(feature = "kafka"), allow(dead_code))]
+
 mod actors;
 mod api;
 mod app;

@@ -4,13 +4,15 @@
 //! MetadataRefresher ────┐
 //! NotificationListener ─┼─ ShardOwner ─ Correlator ─ StoreWriter ─ SpanExporter
 //! BrowseSampler ────────┤
-//! TapReader, TapKeeper ─┘
+//! TapReader, TapKeeper ─┤
+//! LogReader ────────────┘
 //! ```
 
 mod browse_sampler;
 mod correlator;
 mod dlq_admin;
 mod intake;
+mod log_reader;
 mod metadata_refresher;
 mod notification_listener;
 mod pipeline;

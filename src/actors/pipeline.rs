@@ -9,6 +9,7 @@ use super::browse_sampler::BrowseSampler;
 use super::correlator::{Correlator, Work};
 use super::dlq_admin::DlqAdmin;
 use super::intake::{Batch, Losses};
+use super::log_reader::LogReader;
 use super::metadata_refresher::MetadataRefresher;
 use super::notification_listener::NotificationListener;
 use super::shard_owner::ShardOwner;
@@ -163,6 +164,12 @@ fn sources(
         children.extend(node.streams.map(|streams| {
             let (broker, database) = (broker.clone(), database.clone());
             child("stream_refresher", StreamRefresher { broker, streams, database })
+        }));
+        children.extend(node.log.map(|log| {
+            child(
+                "log_reader",
+                LogReader { source: source.clone(), log, database: database.clone() },
+            )
         }));
         children.push(child("dlq_admin", DlqAdmin(source.clone())));
         children.push(child("metadata_refresher", MetadataRefresher(source)));

@@ -48,7 +48,7 @@ impl Actor for StreamRefresher {
         if let Ok(layout) = self.streams.layout().await {
             let read_at = clock::now();
             self.record(inspector.changes(&layout, read_at)).await;
-            let findings = inspector.findings(&layout, self.streams.policy(), read_at);
+            let findings = inspector.findings(&layout, read_at);
             view = Some(Arc::new(StreamView { layout, read_at, findings }));
         }
         self.broker.streams.send_replace(view);

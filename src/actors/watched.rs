@@ -10,6 +10,7 @@ use crate::clock;
 use crate::config::BrokerConfig;
 use crate::model::findings::{Assessment, Finding};
 use crate::model::flow::Capture;
+use crate::model::log::Checkpoint;
 use crate::model::responders::ResponderLog;
 use crate::model::sampling::Interest;
 use crate::model::streams::Layout;
@@ -48,6 +49,8 @@ pub struct WatchedBroker {
     views: Vec<watch::Sender<Option<Arc<NodeView>>>>,
     /// Empty while they are not being read.
     pub streams: watch::Sender<Option<Arc<StreamView>>>,
+    /// The last one that was sent, if a log is read.
+    pub checkpoint: watch::Sender<Option<Arc<Checkpoint>>>,
     pub interest: watch::Sender<Arc<Interest>>,
     /// Those that have run out may still be among them.
     pub tap_orders: watch::Sender<Vec<TapOrder>>,
@@ -62,10 +65,20 @@ impl WatchedBroker {
         let standing =
             TapOrder { route: None, since, until: config.tap_for.map(|length| since + length) };
         let tap_orders = watch::Sender::new(Vec::from_iter(
-            (config.capture == Capture::Tap).then_some(standing),
+            (config.capture == Capture::Tap && !config.reads_log()).then_some(standing),
         ));
-        let (streams, interest, tap_report, responders) = Default::default();
-        Self { config, adapter, views, streams, interest, tap_orders, tap_report, responders }
+        let (streams, checkpoint, interest, tap_report, responders) = Default::default();
+        Self {
+            config,
+            adapter,
+            views,
+            streams,
+            checkpoint,
+            interest,
+            tap_orders,
+            tap_report,
+            responders,
+        }
     }
 
     /// Changes the tap orders, and waits for the first attempt to carry them out.
@@ -102,9 +115,10 @@ impl WatchedBroker {
             .nodes()
             .iter()
             .any(|node| node.tap.as_ref().is_some_and(|tap| tap.is_total()));
-        self.taps_in_force().iter().any(|order| {
-            is_total || route.map_or(order.route.is_none(), |route| order.includes(route))
-        })
+        self.config.reads_log()
+            || self.taps_in_force().iter().any(|order| {
+                is_total || route.map_or(order.route.is_none(), |route| order.includes(route))
+            })
     }
 
     /// For feeding the pipeline by hand.

@@ -34,7 +34,11 @@ pub fn describe(broker: &WatchedBroker) -> views::Broker {
         name: broker.config.name.to_string(),
         kind: broker.config.kind.to_string(),
         status: Status::of_all(health.iter().map(|node| node.status())),
-        capture: if broker.taps_in_force().is_empty() { Capture::Sample } else { Capture::Tap },
+        capture: match broker.taps_in_force()[..] {
+            _ if broker.config.reads_log() => broker.config.capture,
+            [] => Capture::Sample,
+            _ => Capture::Tap,
+        },
         tap_cost: taps::cost(broker).map(|cost| cost.message),
         parts: by_part.into_iter().map(|(name, all)| (name.to_owned(), part(&all))).collect(),
         nodes: nodes.collect(),
@@ -60,7 +64,11 @@ pub async fn queues(agent: Shared, Path(name): Path<String>) -> Answer<views::Qu
     let serving =
         broker.adapter.health().iter().filter(|node| node.status() != Status::Standby).count();
     let exact = views.len() == serving
-        && views.iter().all(|(_, view)| view.survey.is_exhaustive && view.survey.has_all_temporary);
+        && views.iter().all(|(_, view)| {
+            view.survey.is_exhaustive
+                && view.survey.has_all_temporary
+                && !view.survey.has_upper_bounds
+        });
     let mut queues = Vec::new();
     for (node, view) in &views {
         let mut consumers = BTreeMap::<&str, Vec<views::Consumer>>::new();

@@ -43,7 +43,8 @@ pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLette
                 address: address.to_string(),
                 kind: queue.kind,
                 count: 0,
-                exact,
+                exact: exact && !survey.has_upper_bounds,
+                upper_bound: survey.has_upper_bounds,
             };
             let (count, is_current) = match survey.lag {
                 Micros::ZERO => (queue.counters.depth, true),
@@ -112,6 +113,7 @@ pub async fn groups(
     groups.sort_by_key(|group| std::cmp::Reverse(group.count));
     let is_whole = found.iter().all(|(_, queue)| queue.counters.waiting() == queue.counters.depth);
     let depth = found.iter().map(|(_, queue)| queue.counters.depth).fold(0, u64::saturating_add);
-    let saw_all = groups.iter().map(|group| group.count).sum::<u64>() >= depth;
+    let is_log = found.iter().all(|(_, queue)| queue.is_log);
+    let saw_all = is_log || groups.iter().map(|group| group.count).sum::<u64>() >= depth;
     Ok(Json(Groups { groups, exact: faults.is_empty() && is_whole && saw_all }))
 }

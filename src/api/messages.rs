@@ -23,7 +23,7 @@ const LONGEST_FILTER: usize = 20_000;
 pub struct Listing {
     /// In the broker's filter syntax.
     filter: Option<String>,
-    /// How many matching messages to pass over, on each node. In a stream, the offset to start from.
+    /// How many matching messages to pass over, on each node. In a stream or a topic, the id to start from.
     offset: Option<usize>,
     /// From 1 to 500, on each node. The default is 50.
     limit: Option<usize>,

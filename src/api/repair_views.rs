@@ -43,6 +43,8 @@ json! {
         /// Over all nodes.
         pub count: u64,
         pub exact: bool,
+        /// It counts offsets, of which some hold no record and others were replayed already.
+        pub upper_bound: bool,
     }
 
     pub struct Groups {

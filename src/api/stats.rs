@@ -90,17 +90,21 @@ async fn gather(agent: &Agent, scope: &Scope) -> Result<views::Stats, Problem> {
         if !broker.current_views().is_empty() && (!has_routes || !busy.is_empty()) {
             let is_tapped = broker.is_tapped(None);
             let BrokerConfig { name, routes: rules, .. } = &broker.config;
+            let reads_all = broker.config.reads_log() && scope.route.is_none() && rules.discovers();
+            let in_log = reads_all.then(|| diagnostics::explain_no_requests_in_log(name));
             let is_blind = scope.route.is_none() && broker.taps_in_force().is_empty();
-            notes.push(counters_only(broker).filter(|_| is_blind).unwrap_or_else(|| {
-                let asked_for = scope.route.as_deref();
-                diagnostics::explain_missing_routes(
-                    name,
-                    rules.discovers(),
-                    has_routes,
-                    is_tapped,
-                    asked_for,
-                )
-            }));
+            notes.push(counters_only(broker).filter(|_| is_blind).or(in_log).unwrap_or_else(
+                || {
+                    let asked_for = scope.route.as_deref();
+                    diagnostics::explain_missing_routes(
+                        name,
+                        rules.discovers(),
+                        has_routes,
+                        is_tapped,
+                        asked_for,
+                    )
+                },
+            ));
         }
         notes.extend(blind_spots(broker, &gaps));
         untraced.extend(busy);
@@ -121,6 +125,7 @@ pub fn facts(
         verdicts: route.verdicts.clone(),
         seen: route.seen,
         total: route.counted,
+        is_logged: broker.is_some_and(|broker| broker.config.reads_log()),
         is_tapped: located.is_some_and(|(broker, address)| broker.is_tapped(Some(address))),
         exists: located
             .filter(|(broker, _)| !broker.current_views().is_empty())
@@ -178,7 +183,8 @@ fn obstacle(broker: &WatchedBroker, address: &str) -> Option<Note> {
 }
 
 fn counters_only(broker: &WatchedBroker) -> Option<Note> {
-    let cannot_sample = broker.adapter.nodes().iter().all(|node| node.browser.is_none());
+    let cannot_sample =
+        broker.adapter.nodes().iter().all(|node| node.browser.is_none() && node.log.is_none());
     cannot_sample.then(|| diagnostics::explain_counters_only(&broker.config.name))
 }
 
@@ -200,7 +206,7 @@ fn busy_untraced(broker: &WatchedBroker, known: &[RouteTotals]) -> Vec<views::Un
         for (address, queue) in view.survey.queues() {
             let has_traffic =
                 view.assessment.rates.get(&queue.name).is_some_and(|rates| rates.incoming > 0.0);
-            let is_candidate = queue.kind == QueueKind::Regular
+            let is_candidate = matches!(queue.kind, QueueKind::Regular | QueueKind::Topic)
                 && broker.config.routes.discovers()
                 && !interest.replies.contains_key(address);
             if has_traffic
@@ -251,6 +257,12 @@ pub fn troubles(broker: &WatchedBroker) -> Vec<Note> {
 pub fn blind_spots(broker: &WatchedBroker, gaps: &[StoredGap]) -> Vec<Note> {
     let (name, mut notes) = (&broker.config.name, troubles(broker));
     notes.extend(taps::notes(broker));
+    if let Some(checkpoint) = &*broker.checkpoint.borrow() {
+        let read = checkpoint.bookmarks.iter().filter(|bookmark| !bookmark.is_unreadable);
+        let slowest = read.min_by_key(|bookmark| bookmark.through);
+        let now = clock::now() - broker.config.sample_interval;
+        notes.extend(slowest.and_then(|it| diagnostics::explain_delay(&it.topic, it.through, now)));
+    }
     let blind =
         total_lengths(gaps.iter().filter(|gap| *gap.broker == **name && gap.address.is_none()));
     notes.extend(diagnostics::explain_gaps(&format!("broker {name}"), &blind));

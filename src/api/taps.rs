@@ -54,6 +54,12 @@ pub async fn start(
     }
     let route = route(&request.route)?;
     let broker = broker_for(&agent, request.broker.as_deref(), route.as_ref())?;
+    if broker.config.reads_log() {
+        let message =
+            format!("broker {} shows every request already, with no tap", broker.config.name);
+        let notes = vec![Note::new(NoteKind::NotTapped, message, "none is needed")];
+        return Ok(Json(views::Taps { taps: Vec::new(), notes }));
+    }
     let earlier = broker.taps_in_force();
     if earlier.iter().any(|order| order.route == route && order.until.is_none()) {
         let detail =

@@ -42,6 +42,14 @@ pub async fn show(agent: Shared, Path(name): Path<String>) -> Answer<views::Topo
     if let Some(view) = view {
         (topology.nodes, topology.streams) =
             (describe_nodes(&view.layout), describe_streams(&view.layout));
+        let groups = view.layout.groups.iter().map(|group| views::ConsumerGroup {
+            name: group.group.to_string(),
+            topic: group.topic.to_string(),
+            members: group.members.len(),
+            lag: group.lag(),
+            read_at: group.read_at.to_iso(),
+        });
+        topology.groups = groups.collect();
         (topology.source, topology.read_at) =
             (Some(view.layout.source), Some(view.read_at.to_iso()));
     }

@@ -117,7 +117,9 @@ json! {
     #[derive(Default)]
     pub struct Topology {
         pub nodes: Vec<StreamNode>,
+        /// On Kafka, partitions: `orders-0`.
         pub streams: Vec<Stream>,
+        pub groups: Vec<ConsumerGroup>,
         /// Null until it has been read, and while it cannot be.
         pub source: Option<LayoutSource>,
         pub read_at: Option<String>,
@@ -140,7 +142,7 @@ json! {
         pub name: String,
         /// Null during an election.
         pub leader: Option<String>,
-        /// Those that are running, without the leader.
+        /// Those that are running and in sync, without the leader.
         pub replicas: Vec<String>,
         pub offline: Vec<String>,
         pub clients: Vec<StreamClient>,
@@ -152,6 +154,17 @@ json! {
         pub role: Role,
         pub node: String,
         pub count: u64,
+    }
+
+    /// One Kafka consumer group on one topic.
+    pub struct ConsumerGroup {
+        pub name: String,
+        pub topic: String,
+        /// Those that have a partition of the topic.
+        pub members: usize,
+        /// An upper bound, over the partitions on which it has committed. Null if there are none.
+        pub lag: Option<u64>,
+        pub read_at: String,
     }
 
     pub struct StreamChange {

@@ -127,7 +127,7 @@ async fn tell(
 
 fn backlog(broker: &WatchedBroker, address: &str) -> Option<Backlog> {
     let load = stats::address_load(broker, address)?;
-    let mut consumers = Vec::new();
+    let (mut consumers, is_log) = (Vec::new(), broker.config.reads_log());
     for (_, view) in broker.current_views() {
         let queues = view.survey.addresses.get(address).map_or(&[][..], |reading| &reading.queues);
         let own =
@@ -144,6 +144,7 @@ fn backlog(broker: &WatchedBroker, address: &str) -> Option<Backlog> {
         held: load.in_delivery,
         consumer_count: load.consumers,
         consumers,
+        is_log,
         is_stalled: !stalls.is_empty(),
     })
 }

@@ -45,6 +45,11 @@ impl Check {
         Self { grade: Grade::Failed, remedy: parts.map(|(_, remedy)| remedy.to_owned()), ..check }
     }
 
+    /// For a fault in what the agent can do without.
+    pub fn lacking(name: &'static str, fault: &Fault) -> Self {
+        Self { grade: Grade::Limited, ..Self::failed(name, fault) }
+    }
+
     pub fn with_lines(self, lines: impl Into<String>) -> Self {
         Self { lines: Some(lines.into()), ..self }
     }

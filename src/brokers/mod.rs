@@ -2,9 +2,13 @@
 
 pub mod artemis;
 pub mod checks;
+mod filter;
 pub mod health;
+#[cfg(feature = "kafka")]
+pub mod kafka;
 pub mod rabbitmq;
 pub mod repair;
+mod stack_trace;
 
 use std::sync::Arc;
 
@@ -15,12 +19,17 @@ use self::checks::{Examination, Swept};
 pub use self::health::{Fault, NodeHealth};
 use crate::config::{AgentConfig, BrokerConfig, BrokerKind};
 use crate::model::diagnostics::Note;
+use crate::model::log::{Bookmark, Checkpoint};
 use crate::model::observation::Notification;
 use crate::model::sampling::{Interest, Look, Reach};
-use crate::model::streams::{Layout, Policy};
+use crate::model::streams::Layout;
 use crate::model::survey::QueueReading;
 use crate::model::tapping::{Placement, TapPlan};
 use crate::model::{Micros, Name, NodeIndex, Observation, Survey};
+
+#[cfg(not(feature = "kafka"))]
+const WITHOUT_KAFKA: &str =
+    "this program was built without Kafka; build it with the default features";
 
 /// Starts an adapter. It connects in the background, for as long as it lives, and marks
 /// `health_changed` whenever its health changes.
@@ -36,6 +45,12 @@ pub fn start(
         BrokerKind::RabbitMq(cluster) => {
             Ok(Arc::new(rabbitmq::RabbitMq::start(config, cluster, health_changed)?))
         }
+        #[cfg(feature = "kafka")]
+        BrokerKind::Kafka(cluster) => {
+            Ok(Arc::new(kafka::Kafka::start(config, cluster, health_changed)?))
+        }
+        #[cfg(not(feature = "kafka"))]
+        BrokerKind::Kafka(_) => anyhow::bail!(WITHOUT_KAFKA),
     }
 }
 
@@ -44,6 +59,10 @@ pub fn permissions(config: &BrokerConfig) -> String {
     match &config.kind {
         BrokerKind::Artemis => artemis::rights::for_capture(config.capture),
         BrokerKind::RabbitMq(cluster) => rabbitmq::rights::for_capture(cluster, config.capture),
+        #[cfg(feature = "kafka")]
+        BrokerKind::Kafka(cluster) => kafka::rights::for_cluster(cluster),
+        #[cfg(not(feature = "kafka"))]
+        BrokerKind::Kafka(_) => WITHOUT_KAFKA.to_owned(),
     }
 }
 
@@ -72,6 +91,7 @@ pub struct Node {
     pub browser: Option<Arc<dyn Browser>>,
     pub notifications: Option<Arc<dyn Notifications>>,
     pub tap: Option<Arc<dyn Tap>>,
+    pub log: Option<Arc<dyn Log>>,
     pub streams: Option<Arc<dyn Streams>>,
     /// Its host and port.
     pub name: Name,
@@ -110,8 +130,18 @@ pub struct Consumer {
 pub trait Streams: Send + Sync {
     /// Where each stream's members and clients are now.
     async fn layout(&self) -> Result<Layout, Fault>;
+}
 
-    fn policy(&self) -> Policy;
+/// Keeps its messages after they are consumed, so that all of them can be read at leisure.
+pub trait Log: Send + Sync {
+    /// Reading goes on from `bookmarks`, and takes up further topics as they are found.
+    fn open(&self, bookmarks: Vec<Bookmark>) -> Box<dyn Cursor>;
+}
+
+#[async_trait]
+pub trait Cursor: Send {
+    /// The next records, and the place after them. It waits out faults, which show in the health.
+    async fn advance(&mut self) -> (Vec<Observation>, Checkpoint);
 }
 
 /// Looks into queues without taking, requeuing or changing anything.

@@ -4,13 +4,13 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use foldhash::HashSet;
+use foldhash::HashMap;
 
 use super::Fault;
 use crate::model::job::{Action, Item};
 use crate::model::letter::{Letter, QueueState};
 use crate::model::message::{Message, Transport};
-use crate::model::{Micros, Observation, Survey};
+use crate::model::{Micros, Name, Observation, Survey};
 
 pub trait Transports: Send + Sync {
     /// The transport for a read that starts this deep in a queue, by the connections as they are.
@@ -79,8 +79,19 @@ pub struct Limits {
 pub enum Acted {
     /// The broker says only how many it acted on.
     Count(u64),
-    /// The others are still in the queue or were not found, for the reason given.
-    Only { done: HashSet<i64>, rest: &'static str },
+    /// By id. A message that is not named had left the queue.
+    Each(HashMap<i64, Fate>),
+}
+
+#[derive(Clone, Debug)]
+pub enum Fate {
+    Done,
+    /// It is where it was, for this reason.
+    Left(Name),
+    /// Its copy was sent and not confirmed.
+    Unconfirmed,
+    /// The call ended before its turn.
+    Untried,
 }
 
 #[async_trait]
@@ -89,8 +100,10 @@ pub trait DeadLetters: Send + Sync {
     /// their dead-letter and expiry queues. Returns whether none is left.
     async fn learn(&self, survey: &Survey, most: usize) -> Result<bool, Fault>;
 
-    /// Whether a queue can be read again and again with no effect on the broker.
-    async fn may_watch(&self, address: &str) -> bool;
+    /// Whether new dead letters should be looked for by reading a queue again and again.
+    async fn may_watch(&self, _address: &str) -> bool {
+        false
+    }
 
     /// What people's reads have shown of requests that died, since the last call.
     fn take_noticed(&self) -> Vec<Observation> {

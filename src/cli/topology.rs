@@ -13,7 +13,9 @@ pub async fn show(place: arguments::Place) -> anyhow::Result<()> {
     let topology: Topology = client.get(&["brokers", &broker, "topology"], &[]).await?;
     let Findings { mut findings } = client.get(&["findings"], &[]).await?;
     findings.retain(|it| {
-        it.broker == broker && !matches!(it.kind, FindingKind::NoConsumer | FindingKind::Stalled)
+        let is_of_queue = matches!(it.kind, FindingKind::NoConsumer | FindingKind::Stalled)
+            && it.client.is_none();
+        it.broker == broker && !is_of_queue
     });
     client.print(&topology, |topology| {
         let changes = topology.changes.iter().take(CHANGES_SHOWN);
@@ -21,6 +23,7 @@ pub async fn show(place: arguments::Place) -> anyhow::Result<()> {
             changes.map(|it| vec![text::time(&it.at), it.stream.clone(), it.change.clone()]);
         text::paragraphs([
             table(topology),
+            groups(topology),
             text::findings(&findings),
             text::table(&[], changes),
             text::notes("", &topology.notes),
@@ -31,8 +34,12 @@ pub async fn show(place: arguments::Place) -> anyhow::Result<()> {
 /// A row for each stream, and a column for each node.
 fn table(Topology { nodes, streams, source, .. }: &Topology) -> String {
     let Some(source) = source else { return String::new() };
+    let (subject, if_none, absent) = match source {
+        LayoutSource::Kafka => ("PARTITION", "This cluster has no topics.", "OUT OF SYNC"),
+        _ => ("STREAM", "This virtual host has no streams.", "OFFLINE"),
+    };
     if streams.is_empty() {
-        return "This virtual host has no streams.".to_owned();
+        return if_none.to_owned();
     }
     let mut names: Vec<&String> = nodes
         .iter()
@@ -42,29 +49,45 @@ fn table(Topology { nodes, streams, source, .. }: &Topology) -> String {
     names.sort();
     names.dedup();
     let heading =
-        ["STREAM"].into_iter().chain(names.iter().map(|name| name.as_str())).map(str::to_owned);
+        [subject].into_iter().chain(names.iter().map(|name| name.as_str())).map(str::to_owned);
     let rows = streams.iter().map(|stream| {
         [stream.name.clone()]
             .into_iter()
-            .chain(names.iter().map(|node| cell(stream, node)))
+            .chain(names.iter().map(|node| cell(stream, node, absent)))
             .collect()
     });
     let table = text::table(&[], [heading.collect()].into_iter().chain(rows));
     match source {
-        LayoutSource::StreamProtocol => table,
+        LayoutSource::StreamProtocol | LayoutSource::Kafka => table,
         LayoutSource::Management => format!(
             "{table}\nThis is the management API's word, as the Stream protocol did not answer."
         ),
     }
 }
 
-fn cell(stream: &Stream, node: &String) -> String {
+fn groups(Topology { groups, .. }: &Topology) -> String {
+    let rows = groups.iter().map(|group| {
+        vec![
+            group.name.clone(),
+            group.topic.clone(),
+            group.members.to_string(),
+            text::or_none(group.lag),
+        ]
+    });
+    if groups.is_empty() {
+        String::new()
+    } else {
+        text::table(&["GROUP", "TOPIC", ">MEMBERS", ">LAG, AT MOST"], rows)
+    }
+}
+
+fn cell(stream: &Stream, node: &String, absent: &str) -> String {
     let part = if stream.leader.as_ref() == Some(node) {
         "LEADER"
     } else if stream.replicas.contains(node) {
         "replica"
     } else if stream.offline.contains(node) {
-        "OFFLINE"
+        absent
     } else {
         text::NONE
     };

@@ -12,6 +12,7 @@ pub enum Protocol {
     Core,
     Amqp,
     Stream,
+    Kafka,
 }
 
 impl Protocol {
@@ -24,6 +25,8 @@ impl Protocol {
             "amqps" => (Self::Amqp, true),
             "rabbitmq-stream" => (Self::Stream, false),
             "rabbitmq-stream+tls" => (Self::Stream, true),
+            "kafka" | "plaintext" | "sasl_plaintext" => (Self::Kafka, false),
+            "kafka+ssl" | "kafka+tls" | "kafkas" | "sasl_ssl" => (Self::Kafka, true),
             _ => return None,
         })
     }
@@ -36,6 +39,7 @@ impl Protocol {
         match self {
             Self::Core => 61616,
             Self::Amqp => 5672 - u16::from(uses_tls),
+            Self::Kafka => 9092,
             Self::Stream => 5552 - u16::from(uses_tls),
         }
     }
@@ -44,6 +48,7 @@ impl Protocol {
         match self {
             Self::Core => "tcp://user:password@host:61616",
             Self::Amqp => "amqp://user:password@host:5672/vhost",
+            Self::Kafka => "kafka://host:9092",
             Self::Stream => "rabbitmq-stream://host:5552",
         }
     }
@@ -80,7 +85,21 @@ pub fn parse(text: &str, protocol: Protocol) -> Result<Vec<Parsed>> {
     let text = text.trim().trim_start_matches("failover:").trim_start_matches("//");
     let list = text.strip_prefix('(').and_then(|rest| rest.rsplit_once(')'));
     let (urls, shared_options) = list.unwrap_or((text, ""));
-    split_list(urls).iter().map(|url| parse_one(url.trim(), shared_options, protocol)).collect()
+    let mut urls = split_list(urls);
+    if protocol == Protocol::Kafka {
+        urls = urls.iter().flat_map(|url| split_servers(url)).collect();
+    }
+    urls.iter().map(|url| parse_one(url.trim(), shared_options, protocol)).collect()
+}
+
+/// Kafka's own form, `a:9092,b:9092`, where the scheme and the login hold for all.
+fn split_servers(url: &str) -> Vec<String> {
+    let start = url.rfind('@').map(|at| at + 1).or(url.find("://").map(|at| at + 3));
+    let (shared, servers) = url.split_at(start.unwrap_or(0));
+    if servers.contains('?') || shared.contains("password=") {
+        return vec![url.to_owned()];
+    }
+    servers.split(',').map(|server| format!("{shared}{}", server.trim())).collect()
 }
 
 /// Splits at the commas that a scheme follows, since a password may hold others.
@@ -98,7 +117,7 @@ fn split_list(urls: &str) -> Vec<String> {
 }
 
 fn is_scheme(text: &str) -> bool {
-    text.chars().all(|character| character.is_ascii_alphabetic() || "+-".contains(character))
+    text.chars().all(|character| character.is_ascii_alphabetic() || "+-_".contains(character))
 }
 
 fn parse_one(url: &str, shared_options: &str, protocol: Protocol) -> Result<Parsed> {
@@ -107,13 +126,15 @@ fn parse_one(url: &str, shared_options: &str, protocol: Protocol) -> Result<Pars
         url.split_once("://").filter(|(scheme, _)| is_scheme(scheme)).unwrap_or(("", url));
     let mut uses_tls = match Protocol::of_scheme(scheme) {
         Some((named, uses_tls)) if named == protocol => uses_tls,
+        // How Kafka names a listener with TLS.
+        Some((Protocol::Core, true)) if protocol == Protocol::Kafka => true,
         Some(_) => bail!("{scheme}:// does not fit this key, or this kind of broker; {example}"),
         None if scheme.is_empty() => false,
         None if scheme.to_ascii_lowercase().starts_with("http") => bail!(
             "that is the address of a web console; give the port that applications use: {example}"
         ),
         None => bail!(
-            "{scheme}:// is not supported: this version reads ActiveMQ Artemis over tcp:// or ssl://, and RabbitMQ over amqp:// or amqps://"
+            "{scheme}:// is not supported: this version reads ActiveMQ Artemis over tcp:// or ssl://, RabbitMQ over amqp:// or amqps://, and Kafka over kafka:// or kafka+ssl://"
         ),
     };
     let is_in_options = |before: &str| before.contains("password=") || before.contains("user=");

@@ -56,6 +56,8 @@ pub struct Broker {
     pub password_file: Option<PathBuf>,
     pub management_user: Option<String>,
     pub management_password: Option<Secret>,
+    pub sasl_mechanism: Option<String>,
+    pub lookback: Option<Duration>,
     pub capture: Option<String>,
     pub tap_for: Option<Duration>,
     pub tap_temporary_queues: Option<Flag>,
@@ -76,6 +78,7 @@ pub struct Route {
     pub deadline: Option<Duration>,
     pub expect_replies: Option<Count>,
     pub correlation_header: Option<String>,
+    pub reply_header: Option<String>,
     pub requester: Option<String>,
     pub responder: Option<String>,
 }

@@ -2,6 +2,7 @@
 
 mod endpoint;
 mod file;
+mod kafka;
 mod nodes;
 mod otlp;
 mod rabbitmq;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 pub use self::endpoint::Endpoint;
+pub use self::kafka::KafkaConfig;
 pub use self::otlp::{OtlpConfig, OtlpProtocol};
 pub use self::rabbitmq::RabbitConfig;
 pub use self::values::Secret;
@@ -56,6 +58,7 @@ pub struct AgentConfig {
 pub enum BrokerKind {
     Artemis,
     RabbitMq(Arc<RabbitConfig>),
+    Kafka(Arc<KafkaConfig>),
 }
 
 impl BrokerKind {
@@ -64,6 +67,7 @@ impl BrokerKind {
         match self {
             Self::Artemis => "activemq",
             Self::RabbitMq(_) => "rabbitmq",
+            Self::Kafka(_) => "kafka",
         }
     }
 }
@@ -72,7 +76,7 @@ impl BrokerKind {
 pub struct BrokerConfig {
     pub name: Name,
     pub kind: BrokerKind,
-    /// Those with queues of their own. A RabbitMQ cluster is one, and goes by its first URL.
+    /// Those with queues of their own. A RabbitMQ or Kafka cluster is one, and goes by its first URL.
     pub nodes: Vec<NodeConfig>,
     pub tls: TlsFiles,
     pub capture: Capture,
@@ -88,11 +92,17 @@ pub struct BrokerConfig {
 }
 
 impl BrokerConfig {
+    /// Whether every message is read from a log, with no tap.
+    pub fn reads_log(&self) -> bool {
+        matches!(self.kind, BrokerKind::Kafka(_))
+    }
+
     /// All that `urls` lists.
     pub fn endpoints(&self) -> Vec<&Endpoint> {
         let listed = match &self.kind {
             BrokerKind::Artemis => &self.nodes,
             BrokerKind::RabbitMq(cluster) => &cluster.nodes,
+            BrokerKind::Kafka(cluster) => &cluster.nodes,
         };
         listed.iter().map(|node| &node.endpoint).collect()
     }
@@ -106,6 +116,7 @@ impl From<&BrokerConfig> for tracker::Settings {
             node_count,
             rules: broker.routes.clone(),
             sample_interval,
+            reads_log: broker.reads_log(),
         }
     }
 }

@@ -85,15 +85,34 @@ pub fn management(
     Ok((url, own.or(login)))
 }
 
-pub fn artemis(section: &file::Broker) -> Result<Vec<NodeConfig>> {
-    let foreign = [
-        ("stream_urls", !section.stream_urls.0.is_empty()),
-        ("force_replica_for_consumers", section.force_replica_for_consumers.is_some()),
-        ("force_leader_for_producers", section.force_leader_for_producers.is_some()),
+/// A key that another kind of broker takes would be ignored in silence.
+pub fn refuse_foreign_keys(section: &file::Broker, protocol: Protocol) -> Result<()> {
+    use Protocol::{Amqp, Core, Kafka};
+    let streams =
+        (&[Amqp][..], "only RabbitMQ has streams: remove this, or set kind = \"rabbitmq\"");
+    let kafka = (&[Kafka][..], "only Kafka takes this: remove it, or set kind = \"kafka\"");
+    let managed = (&[Core, Amqp][..], "Kafka is managed over `urls`: remove this");
+    let tapped = (&[Core, Amqp][..], "Kafka is read in full, with no tap: remove this");
+    let keys = [
+        ("stream_urls", !section.stream_urls.0.is_empty(), streams),
+        ("force_replica_for_consumers", section.force_replica_for_consumers.is_some(), streams),
+        ("force_leader_for_producers", section.force_leader_for_producers.is_some(), streams),
+        ("sasl_mechanism", section.sasl_mechanism.is_some(), kafka),
+        ("lookback", section.lookback.is_some(), kafka),
+        ("route.reply_header", section.route.iter().any(|it| it.reply_header.is_some()), kafka),
+        ("management_urls", !section.management_urls.0.is_empty(), managed),
+        ("management_user", section.management_user.is_some(), managed),
+        ("management_password", section.management_password.is_some(), managed),
+        ("tap_for", section.tap_for.is_some(), tapped),
+        ("tap_temporary_queues", section.tap_temporary_queues.is_some(), tapped),
     ];
-    if let Some((key, _)) = foreign.iter().find(|(_, is_set)| *is_set) {
-        bail!("{key}: only RabbitMQ has streams: remove this, or set kind = \"rabbitmq\"");
+    match keys.iter().find(|(_, is_set, (takers, _))| *is_set && !takers.contains(&protocol)) {
+        Some((key, _, (_, why))) => bail!("{key}: {why}"),
+        None => Ok(()),
     }
+}
+
+pub fn artemis(section: &file::Broker) -> Result<Vec<NodeConfig>> {
     let nodes =
         listed(&section.urls.0, Protocol::Core, &section_login(section)?).context("urls")?;
     let mut nodes: Vec<NodeConfig> = nodes.into_iter().map(|(node, _)| node).collect();

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::endpoint::Protocol;
 use super::{AgentConfig, BrokerConfig, BrokerKind, Config, Environment, NodeConfig};
-use super::{DEFAULT_LISTEN, Overrides, Secret, file, nodes, otlp, rabbitmq};
+use super::{DEFAULT_LISTEN, Overrides, Secret, file, kafka, nodes, otlp, rabbitmq};
 use crate::model::Micros;
 use crate::model::flow::Capture;
 use crate::model::glob::Glob;
@@ -32,7 +32,7 @@ pub fn resolve(
     }
     ensure!(
         !file.broker.is_empty(),
-        "no broker is given: pass --broker tcp://user:password@host:61616 for Artemis or amqp://user:password@host for RabbitMQ, or --config with a [[broker]] section"
+        "no broker is given: pass --broker tcp://user:password@host:61616 for Artemis, amqp://user:password@host for RabbitMQ or kafka://host:9092 for Kafka, or --config with a [[broker]] section"
     );
     let management_rate = NonZeroU32::new(file.safety.management_rate.map_or(20, |rate| rate.0))
         .context("safety.management_rate: 0 would allow no call at all: give 1 or more")?;
@@ -135,8 +135,9 @@ fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerCo
         }
         Some("artemis") => Protocol::Core,
         Some("rabbitmq") => Protocol::Amqp,
+        Some("kafka") => Protocol::Kafka,
         Some(other) => bail!(
-            "kind: {other:?} is not supported by this version: use \"artemis\" or \"rabbitmq\""
+            "kind: {other:?} is not supported by this version: use \"artemis\", \"rabbitmq\" or \"kafka\""
         ),
     };
     let capture = match word(&section.capture).as_deref() {
@@ -154,11 +155,16 @@ fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerCo
         (SHORTEST_SAMPLE_INTERVAL..=LONGEST_SAMPLE_INTERVAL).contains(&sample_interval),
         "sample_interval: give a duration from 50ms to 1m"
     );
+    nodes::refuse_foreign_keys(&section, protocol)?;
     let mut tap_for = section.tap_for.map(|length| length.0);
     let (kind, nodes, uses_tls) = if protocol == Protocol::Core {
         let nodes = nodes::artemis(&section)?;
         let uses_tls = nodes.iter().any(NodeConfig::uses_tls);
         (BrokerKind::Artemis, nodes, uses_tls)
+    } else if protocol == Protocol::Kafka {
+        let cluster = kafka::resolve(&section)?;
+        let (nodes, uses_tls) = (cluster.nodes[..1].to_vec(), cluster.uses_tls());
+        (BrokerKind::Kafka(cluster.into()), nodes, uses_tls)
     } else {
         let cluster = rabbitmq::resolve(&section)?;
         tap_for.get_or_insert(rabbitmq::DEFAULT_TAP);
@@ -167,7 +173,7 @@ fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerCo
     };
     ensure!(
         uses_tls || section.tls.is_none(),
-        "tls: no URL uses TLS, so this would be ignored: write them as ssl://host:port, or amqps://host for RabbitMQ"
+        "tls: no URL uses TLS, so this would be ignored: write them as ssl://host:port, amqps://host for RabbitMQ or kafka+ssl://host:port for Kafka"
     );
     Ok(BrokerConfig {
         name: name.into(),

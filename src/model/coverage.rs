@@ -13,7 +13,7 @@ const LONGEST_PAUSE: Micros = Micros::minutes(5);
 const START_TOLERANCE: Micros = Micros::seconds(3);
 
 /// A route's counter on one node, at one time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Reading {
     pub at: Micros,
     pub node_started_at: Micros,

@@ -25,6 +25,7 @@ pub enum NoteKind {
     Gap,
     NoRoutes,
     BrokerNotObserved,
+    ReadingBehind,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -48,6 +49,8 @@ pub struct RouteFacts {
     pub total: u64,
     /// A tap copies the route now.
     pub is_tapped: bool,
+    /// Its records are read from a log, whole.
+    pub is_logged: bool,
     /// Whether a node has the address; unknown while no node is observed.
     pub exists: Option<bool>,
     /// Why the adapter does not look into the address.
@@ -56,6 +59,7 @@ pub struct RouteFacts {
     pub gaps: BTreeMap<GapCause, Micros>,
 }
 
+const NOTABLE_DELAY: Micros = Micros::seconds(10);
 const WHY_SAMPLING_MISSES: &str = "sampling sees only requests that linger in the queue or \
     with a consumer, and healthy ones are gone within milliseconds";
 const HOW_TO_SEE_MORE: &str = "run `brokerscope tap ROUTE --for 10m`, or set capture = \"tap\"; \
@@ -70,6 +74,18 @@ pub fn explain_counters_only(broker: &str) -> Note {
         ),
         "run `brokerscope tap '*' --for 10m`; `brokerscope queues` shows stuck queues without that",
     )
+}
+
+/// For a topic whose reading has reached only `through`.
+pub fn explain_delay(topic: &str, through: Micros, now: Micros) -> Option<Note> {
+    (now - through > NOTABLE_DELAY).then(|| {
+        let message = format!(
+            "{topic} has been read up to {} ago, and verdicts wait for the rest",
+            (now - through).to_words()
+        );
+        let remedy = "none is needed while brokerscope catches up; otherwise look for an open transaction, or a partition with no leader";
+        Note::new(NoteKind::ReadingBehind, message, remedy)
+    })
 }
 
 pub fn diagnose(facts: &RouteFacts) -> Vec<Note> {
@@ -87,7 +103,15 @@ pub fn diagnose(facts: &RouteFacts) -> Vec<Note> {
     }
     let RouteFacts { seen, total, .. } = *facts;
     let is_low = ratio(seen, total).is_some_and(|ratio| ratio < LOW_COVERAGE);
-    if facts.is_tapped && is_low {
+    if facts.is_logged && is_low {
+        let message =
+            format!("{seen} of up to {total} requests were seen: the rest were deleted or shed");
+        notes.push(Note::new(NoteKind::LowCoverage, message, "ask for a shorter window"));
+    } else if facts.is_logged && facts.exists == Some(true) && total == 0 {
+        let message = "no record on this topic in the window names a reply topic";
+        let remedy = "ask for a longer window; if callers do not use Spring Kafka's headers, set the route's `reply_header` and `correlation_header`";
+        notes.push(Note::new(NoteKind::NoTraffic, message, remedy));
+    } else if facts.is_tapped && is_low {
         let message = format!(
             "{seen} of {total} requests were seen: the tap began within the window, or has had gaps, or the other messages have no reply-to"
         );
@@ -102,7 +126,11 @@ pub fn diagnose(facts: &RouteFacts) -> Vec<Note> {
             "check the spelling of `request` in the route; `brokerscope queues` lists the names";
         notes.push(Note::new(
             NoteKind::NoSuchAddress,
-            "the broker has no queue on this address",
+            if facts.is_logged {
+                "the broker has no such topic"
+            } else {
+                "the broker has no queue on this address"
+            },
             remedy,
         ));
     } else if facts.exists == Some(true) && total == 0 && facts.verdicts.is_empty() {
@@ -127,6 +155,17 @@ pub fn explain_gaps(
         );
         Note::new(NoteKind::Gap, message, blind_spot_remedy(reason))
     })
+}
+
+/// For a broker whose topics are read whole.
+pub fn explain_no_requests_in_log(broker: &str) -> Note {
+    Note::new(
+        NoteKind::NoRoutes,
+        format!(
+            "the latest records of the topics on broker {broker} name no reply topic, except on the routes shown"
+        ),
+        "if callers do not use Spring Kafka's headers, declare a [[broker.route]] with `reply_header` and `correlation_header`",
+    )
 }
 
 /// Why a broker that is being read shows no route, or not the one asked for, or busy queues beside its routes.
@@ -212,6 +251,12 @@ fn blind_spot_remedy(reason: Reason) -> &'static str {
         Reason::AgentStopped => "keep brokerscope running beside the broker",
         Reason::ObservationsShed => {
             "give brokerscope more CPU or a faster disk, or trace fewer routes"
+        }
+        Reason::RecordsDeleted => {
+            "keep the topic's records for longer than brokerscope is ever stopped"
+        }
+        Reason::ReplyTopicUnread => {
+            "run `brokerscope doctor`, and see that the reply topic exists, has leaders and may be read"
         }
         Reason::UnwatchedNode => "list every node of the cluster in `urls`",
         Reason::CaptureIncomplete => {

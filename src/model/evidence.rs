@@ -53,6 +53,8 @@ pub struct Evidence {
     gaps: HashMap<(GapCause, Option<Name>), IntervalSet>,
     deleted: HashMap<Name, Micros>,
     departures: HashMap<Locator, Departure>,
+    /// How far each topic of a log has been read, for those on which reading goes on.
+    pub read_through: HashMap<Name, Micros>,
 }
 
 impl Evidence {
@@ -65,6 +67,7 @@ impl Evidence {
             gaps: HashMap::default(),
             deleted: HashMap::default(),
             departures: HashMap::default(),
+            read_through: HashMap::default(),
         }
     }
 
@@ -123,6 +126,11 @@ impl Evidence {
     /// Whether every message and every delivery of `period` is known.
     pub fn is_all_complete(&self, period: Interval) -> bool {
         self.nodes.iter().all(|node| node.all_complete.covers(period))
+    }
+
+    /// Whether records that were written up to `time` are yet to be read.
+    pub fn is_unread(&self, topic: &str, time: Micros) -> bool {
+        self.read_through.get(topic).is_some_and(|through| *through < time)
     }
 
     /// Whether a tap has copied temporary queues at any time from `since` on.

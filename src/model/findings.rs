@@ -37,6 +37,8 @@ pub enum FindingKind {
     NoReplica,
     MemberOffline,
     LeaderSkew,
+    PartitionOffline,
+    UnderReplicated,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -136,7 +138,7 @@ impl Trend {
         }
         let progressed = counters.acknowledged != self.latest.acknowledged;
         let kind = if queue.kind.holds_remains()
-            || queue.kind == QueueKind::Stream
+            || matches!(queue.kind, QueueKind::Stream | QueueKind::Topic)
             || counters.depth <= counters.scheduled
         {
             None

@@ -75,6 +75,8 @@ vocabulary! {
         ObservationsShed = 17,
         UnwatchedNode = 18,
         CaptureIncomplete = 19,
+        RecordsDeleted = 20,
+        ReplyTopicUnread = 21,
         RequestNotCaptured = 30,
         NoSuchRequest = 31,
     }
@@ -107,6 +109,10 @@ impl Reason {
             Self::ObservationsShed => "brokerscope was overloaded and dropped observations",
             Self::UnwatchedNode => "the cluster has a node that is not listed in `urls`",
             Self::CaptureIncomplete => "the tap may have missed messages at the time",
+            Self::RecordsDeleted => "records of the time were deleted before they were read",
+            Self::ReplyTopicUnread => {
+                "the reply topic's records of the time have not all been read"
+            }
             Self::RequestNotCaptured => "its request may have passed without being seen",
             Self::NoSuchRequest => "every request of the time was seen, and it answers none",
         }
@@ -162,13 +168,20 @@ vocabulary! {
         ObservationsShed = 2,
         UnwatchedNode = 3,
         CaptureIncomplete = 4,
+        RecordsDeleted = 5,
     }
 }
 
 impl GapCause {
     /// Whether requests may also have gone uncounted, and not just unseen.
     pub fn hides_counters(self) -> bool {
-        matches!(self, Self::BrokerUnreachable | Self::AgentStopped | Self::UnwatchedNode)
+        matches!(
+            self,
+            Self::BrokerUnreachable
+                | Self::AgentStopped
+                | Self::UnwatchedNode
+                | Self::RecordsDeleted
+        )
     }
 
     pub fn reason(self) -> Reason {
@@ -178,6 +191,7 @@ impl GapCause {
             Self::ObservationsShed => Reason::ObservationsShed,
             Self::UnwatchedNode => Reason::UnwatchedNode,
             Self::CaptureIncomplete => Reason::CaptureIncomplete,
+            Self::RecordsDeleted => Reason::RecordsDeleted,
         }
     }
 }

@@ -278,7 +278,8 @@ impl<T> Ledger<T> {
 fn could_answer(reply: &Reply, request: &Request) -> bool {
     let not_before =
         request.sent.early_estimate().max(request.last_undelivered.unwrap_or_default());
-    not_before <= reply.sent.latest
+    // A log's partitions are read in no common order, and its times are those of two senders.
+    request.sent.is_from_log || not_before <= reply.sent.latest
 }
 
 fn add_missing(all: &mut Ids, more: &Ids) {

@@ -24,6 +24,8 @@ pub struct QueueState {
     pub caveat: Option<&'static str>,
     /// Only its depth and its consumers are counted, and not what passes through it.
     pub lacks_totals: bool,
+    /// Its messages stay when they are consumed or replayed, and its counters are upper bounds.
+    pub is_log: bool,
     /// A scan goes no deeper than this.
     pub reach: Option<u64>,
 }

@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 use super::words;
 
 words! {
-    Transport { Core, Jolokia, Amqp, Stream }
+    Transport { Core, Jolokia, Amqp, Stream, Kafka }
     BodyEncoding { Text, Base64 }
     /// The kinds of JMS message. The body of the last four is in the broker's own encoding.
     BodyType { Text, Bytes, Map, Stream, Object, Plain }

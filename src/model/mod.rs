@@ -16,6 +16,7 @@ pub mod intervals;
 pub mod job;
 pub mod join;
 pub mod letter;
+pub mod log;
 pub mod message;
 pub mod moment;
 pub mod observation;

@@ -21,11 +21,19 @@ pub struct Moment {
     pub sender_clock: Option<Micros>,
     /// When a node routed it, by that node's clock.
     pub broker_clock: Option<(NodeIndex, Micros)>,
+    /// It was read from a log, perhaps long after it was written.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_from_log: bool,
 }
 
 impl Moment {
     pub fn seen_at(latest: Micros) -> Self {
-        Self { earliest: None, latest, sender_clock: None, broker_clock: None }
+        Self { earliest: None, latest, sender_clock: None, broker_clock: None, is_from_log: false }
+    }
+
+    /// When it came to light, by the clock that its broker's flows are judged on.
+    pub fn noticed(&self) -> Micros {
+        if self.is_from_log { self.estimate() } else { self.latest }
     }
 
     pub fn merge(&mut self, other: &Self) {

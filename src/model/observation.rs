@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 pub use super::flow::GapCause;
 use super::flow::{MatchedBy, ReplyTo};
+use super::log::Checkpoint;
 use super::moment::Moment;
 use super::trace_context::TraceContext;
 use super::{Interval, Locator, Micros, Name, NodeIndex, Survey};
@@ -51,6 +52,7 @@ pub enum Observation {
     },
     Counters(Arc<Survey>),
     Gap(Gap),
+    Checkpoint(Box<Checkpoint>),
 }
 
 /// What a claim of completeness rests on.
@@ -100,7 +102,7 @@ pub struct JoinKey {
 /// Where a message was when it was seen.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Presence {
-    /// Passing through the broker: a copy made by a tap.
+    /// Passing through the broker: a copy made by a tap, or a record of a log.
     Routed,
     /// The same, by a tap that would also report its delivery.
     Published,

@@ -82,7 +82,7 @@ impl Request {
         let scope = hash(0, reply_to.address.as_bytes());
         let mut keys = sighting.answers_to;
         keys.iter_mut().for_each(|key| key.hash = mix(scope, key.hash));
-        let seen_at = sighting.sent.latest;
+        let seen_at = sighting.sent.noticed();
         let (undelivered, unattended) = match sighting.presence {
             Presence::Undelivered { at, has_consumer } => (Some(at), (!has_consumer).then_some(at)),
             _ => (None, None),
@@ -147,7 +147,8 @@ impl Request {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// Stored as JSON too, if it comes from a log.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reply {
     /// Also the id of its flow, should it turn out to answer nothing.
     pub id: FlowId,
@@ -181,7 +182,7 @@ impl Reply {
             capture: capture_of(&sighting.presence),
             lingered: !sighting.presence.is_tapped() && sighting.presence != Presence::Announced,
             passage: Passage::of(&sighting.presence),
-            last_seen: sighting.sent.latest,
+            last_seen: sighting.sent.noticed(),
             is_also_request: sighting.asks_for_reply().is_some(),
         }
     }

@@ -18,6 +18,8 @@ pub enum QueueKind {
     Expiry,
     /// A log: reading it takes nothing out.
     Stream,
+    /// A partitioned log. Its depth is the lag of its slowest group, or with none, all that it holds.
+    Topic,
 }
 
 impl QueueKind {
@@ -112,6 +114,8 @@ pub struct Survey {
     pub lag: Micros,
     /// The broker does not count what expires or is dead-lettered.
     pub lacks_deaths: bool,
+    /// Counters are offsets, some of which hold no message.
+    pub has_upper_bounds: bool,
     /// A lasting address that is not listed does not exist.
     pub is_exhaustive: bool,
     /// The same for temporary ones.

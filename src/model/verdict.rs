@@ -8,6 +8,8 @@ use super::route::Route;
 use super::{GapCause, Interval, Micros, Reason, State};
 
 const COPY_DELAY: Micros = Micros::millis(250);
+/// How long a verdict waits for a log to be read. Kafka lets a transaction stay open this long.
+pub const LOG_PATIENCE: Micros = Micros::minutes(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Verdict {
@@ -96,10 +98,11 @@ impl Case<'_> {
             return Verdict { state: State::DeadLettered, reason: None };
         }
         let end = self.end();
-        if now < end {
+        let is_unread = self.evidence.is_unread(&self.request.reply_to.address, end);
+        if now < end || (is_unread && now < end + LOG_PATIENCE) {
             return Verdict::AWAITING;
         }
-        let may_yet_learn = now < self.deadline.max(self.request.sent.latest) + self.grace;
+        let may_yet_learn = now < self.deadline.max(self.request.sent.noticed()) + self.grace;
         let undecided = |reason| {
             if may_yet_learn { Verdict::AWAITING } else { Verdict::because(State::Unknown, reason) }
         };
@@ -110,7 +113,10 @@ impl Case<'_> {
             Err(blind_spot) => return undecided(blind_spot),
         };
         let state = match responders {
-            Responders::NotYetKnown if may_yet_learn => return Verdict::AWAITING,
+            // A log does not say who reads it.
+            Responders::NotYetKnown if may_yet_learn && !self.request.sent.is_from_log => {
+                return Verdict::AWAITING;
+            }
             Responders::NeverAttached if !self.was_delivered_by(end) => State::Orphaned,
             Responders::LastOneLeft => State::ResponderDropped,
             _ => State::TimedOut,
@@ -171,6 +177,8 @@ impl Case<'_> {
             Ok(Reason::NoReplySent)
         } else if let Some(cause) = evidence.first_gap(&reply_to.address, exposed) {
             Err(cause.reason())
+        } else if request.sent.is_from_log {
+            Err(Reason::ReplyTopicUnread)
         } else if self.caller_left.is_some() {
             Err(Reason::ReplyQueueDeleted)
         } else {

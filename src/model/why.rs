@@ -18,6 +18,8 @@ pub struct Backlog {
     /// Users and hosts, with how many requests each holds where that is known.
     pub consumers: Vec<(String, Option<u64>)>,
     pub is_stalled: bool,
+    /// Then `waiting` is an upper bound, and consumers outside groups are not seen.
+    pub is_log: bool,
 }
 
 #[derive(Debug, Default)]
@@ -121,6 +123,9 @@ pub fn is_failed(state: State) -> bool {
 impl Backlog {
     fn describe(&self) -> String {
         let Self { waiting, held, consumer_count, .. } = *self;
+        if self.is_log && consumer_count == 0 {
+            return "Now no member of a consumer group is seen on the topic.".to_owned();
+        }
         if consumer_count == 0 {
             return format!(
                 "Now no responder is attached, and {waiting} request(s) wait in the queue."
@@ -136,6 +141,12 @@ impl Backlog {
         names.extend((consumers.len() > CONSUMERS_NAMED).then(|| "others".to_owned()));
         let names =
             if names.is_empty() { String::new() } else { format!(": {}", names.join(", ")) };
+        if self.is_log {
+            let stalled = if self.is_stalled { " A group has stopped committing." } else { "" };
+            return format!(
+                "Now up to {waiting} record(s) are uncommitted, and groups have {consumer_count} member(s) on the topic{names}.{stalled}"
+            );
+        }
         let stalled = if self.is_stalled { " Nothing is being acknowledged." } else { "" };
         format!(
             "Now {waiting} request(s) wait in the queue and {held} are held by {consumer_count} consumer(s){names}.{stalled}"
@@ -168,6 +179,7 @@ mod tests {
             failing: Some((at(60_000), at(61_000))),
             last_answered: Some(at(59_000)),
             backlog: Some(Backlog {
+                is_log: false,
                 waiting: 0,
                 held: 4,
                 consumer_count: 2,

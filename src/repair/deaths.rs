@@ -56,7 +56,7 @@ impl Deaths {
         now.iter().all(|target| {
             let (before, sent) = self.targets.get(&target.name).copied().unwrap_or_default();
             let is_through = if target.lacks_totals {
-                target.counters.waiting() == 0
+                (target.is_log || target.counters.waiting() == 0)
                     && self.start.is_some_and(|(at, _)| clock::now() - at > HANDLING_TIME)
             } else {
                 dealt_with(&target.counters).saturating_sub(dealt_with(&before)) >= sent
@@ -83,7 +83,9 @@ impl Deaths {
         let source_now = async || {
             Outcome::Ok(node.dead_letters.queue(source).await?.map(|queue| queue.counters))
         };
-        let killed = if lacks_totals {
+        let killed = if now.iter().any(|target| target.is_log) {
+            source_now().await?.map_or(0, |counters| counters.added.saturating_sub(at_start.added))
+        } else if lacks_totals {
             // All that shows is that the source has shrunk by less than was taken from it.
             let waiting = source_now().await?.map_or(0, |counters| counters.waiting());
             (waiting + self.replayed).saturating_sub(at_start.waiting())

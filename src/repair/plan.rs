@@ -58,7 +58,8 @@ fn listed(ids: impl ExactSizeIterator<Item = i64>) -> String {
 impl Request {
     fn criteria(&self, select: &Select) -> Outcome<Criteria> {
         let is_everything =
-            Select { include_stale: false, node: None, ..select.clone() } == Select::default();
+            Select { include_stale: false, force: false, node: None, ..select.clone() }
+                == Select::default();
         match (self.action, &self.target) {
             (Action::Move, None) => return invalid("a move needs a `target` queue"),
             (Action::Move, Some(target)) if *target == self.queue => {
@@ -102,7 +103,7 @@ impl Request {
             group: select.group.clone(),
             since: since.map_err(Refusal::Invalid)?,
             limit: select.limit,
-            deadlines: None,
+            ..Criteria::default()
         })
     }
 }
@@ -154,6 +155,10 @@ impl Desk {
                 })
             });
             criteria.deadlines = Some(deadlines.await?);
+        }
+        if request.action == Action::Replay && !select.force {
+            let (broker, queue) = (site.config.name.clone(), request.queue.clone());
+            criteria.replayed = self.store(move |store| store.replayed(&broker, &queue)).await?;
         }
         let (mut plan, items, departures) = match self.freeze(site, request, select, criteria).await
         {
@@ -249,7 +254,7 @@ impl Desk {
                     "{hidden} message(s) are in delivery or scheduled, and out of a job's reach"
                 )
             }));
-            warnings.extend((consumers > 0).then(|| {
+            warnings.extend((consumers > 0 && !queue.is_log).then(|| {
                 format!("the queue has {consumers} consumer(s), which may take messages first")
             }));
         }
@@ -262,6 +267,12 @@ impl Desk {
             format!(
                 "not found among the waiting messages that match: {}",
                 listed(missing.into_iter())
+            )
+        }));
+        warnings.extend((selector.left_out > 0).then(|| {
+            format!(
+                "{} message(s) are left out, as they have been replayed before",
+                selector.left_out
             )
         }));
         warnings.extend(selector.is_cut.then(|| {

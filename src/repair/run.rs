@@ -18,7 +18,7 @@ use super::deaths::Deaths;
 use super::plan::{departures, obstacle};
 use super::{Claim, Outcome, Refusal, Site};
 use crate::brokers::Node;
-use crate::brokers::repair::{Acted, Scope};
+use crate::brokers::repair::{Acted, Fate, Scope};
 use crate::clock;
 use crate::model::Name;
 use crate::model::job::{self, Action, Item, ItemState, JobState};
@@ -80,7 +80,8 @@ impl Run {
         let (plan, started) = (self.job.plan.clone(), Instant::now());
         let located = self.site.locate(&plan.queue, plan.select.node.as_deref()).await?;
         if !is_fresh || departures(&located.found) != self.job.departures {
-            self.take_stock().await?;
+            let is_log = located.found.iter().any(|(_, queue)| queue.is_log);
+            self.take_stock(is_log && plan.action == Action::Replay).await?;
         }
         for (node, queue) in located.found {
             self.queues.insert((node.name, queue.name.clone()), (started, Some(queue)));
@@ -198,7 +199,8 @@ impl Run {
     }
 
     /// Settles what was under way when the job stopped, and skips what has left the queue since.
-    async fn take_stock(&self) -> Outcome {
+    /// `is_copy` says that a message stays where it is even when it is done.
+    async fn take_stock(&self, is_copy: bool) -> Outcome {
         let mut open =
             self.items(&[ItemState::Pending, ItemState::Acting], 0, job::MAX_ITEMS).await?;
         let mut changed = Vec::new();
@@ -206,6 +208,9 @@ impl Run {
             let present = self.present(&self.node(&items[0].node)?, items).await?;
             for item in items {
                 match item.state {
+                    ItemState::Acting if is_copy => {
+                        item.settle(ItemState::InDoubt, Some(job::UNCONFIRMED))
+                    }
                     ItemState::Acting => {
                         job::settle_batch(std::slice::from_mut(item), None, |it| {
                             present.contains(&it.id)
@@ -238,6 +243,12 @@ impl Run {
             .iter_mut()
             .filter(|item| item.deadline.is_some_and(|at| at < now))
             .for_each(|item| item.skip(job::STALE));
+        let is_copy = source.is_log && action == Action::Replay;
+        if is_copy && !self.job.plan.select.force {
+            // Another job may have run since the preview.
+            let job = self.job.clone();
+            items = self.claim.desk.store(move |store| store.skip_replayed(&job, items)).await?;
+        }
         if let Some(path) = self.job.plan.archive.clone() {
             self.archive(node, path.into(), &mut items).await?;
             crash_point("archived");
@@ -259,8 +270,11 @@ impl Run {
         let acted = node.dead_letters.act(&source, action, &items).await;
         crash_point("acted");
         let acted = match acted {
-            Ok(Acted::Only { done, rest }) => {
-                return self.record_each(node, items, &done, rest).await;
+            Ok(Acted::Each(fates)) => return self.record_each(node, items, &fates, is_copy).await,
+            // The adapter names what it may have sent, so it has sent none of these.
+            Err(fault) if is_copy => {
+                items.iter_mut().for_each(|item| item.settle(ItemState::Pending, None));
+                return self.save(items).await.and(Err(fault.into()));
             }
             Ok(Acted::Count(count)) => Ok(count),
             Err(fault) => Err(fault),
@@ -294,21 +308,36 @@ impl Run {
         &mut self,
         node: &Node,
         mut items: Vec<Item>,
-        done: &HashSet<i64>,
-        rest: &str,
+        fates: &HashMap<i64, Fate>,
+        is_copy: bool,
     ) -> Outcome {
         for item in &mut items {
-            if done.contains(&item.id) {
-                item.settle(ItemState::Done, None)
-            } else {
-                item.skip(rest)
+            match fates.get(&item.id) {
+                Some(Fate::Done) => item.settle(ItemState::Done, None),
+                Some(Fate::Left(reason)) => item.skip(reason),
+                Some(Fate::Unconfirmed) => item.settle(ItemState::InDoubt, Some(job::UNCONFIRMED)),
+                Some(Fate::Untried) => item.settle(ItemState::Pending, None),
+                None => item.skip(job::GONE),
             }
         }
+        let count = |state| items.iter().filter(|item| item.state == state).count();
+        let (not_done, in_doubt) =
+            (items.len() - count(ItemState::Done), count(ItemState::InDoubt));
         if let Some(deaths) = self.deaths.get_mut(&node.name) {
-            deaths.replayed -= (items.len() - done.len()) as u64;
+            deaths.replayed -= not_done as u64;
         }
-        self.save(items).await?;
+        if is_copy {
+            let job = self.job.clone();
+            self.claim.desk.store(move |store| store.update_replayed(&job, &items)).await?;
+        } else {
+            self.save(items).await?;
+        }
         crash_point("recorded");
+        if in_doubt > 0 {
+            return Err(Refusal::Unavailable(format!(
+                "the broker did not confirm {in_doubt} message(s); resume the job when it is well again"
+            )));
+        }
         Ok(())
     }
 

@@ -33,7 +33,7 @@ impl Tally {
     }
 }
 
-pub struct JobStore(Connection);
+pub struct JobStore(pub(super) Connection);
 
 impl JobStore {
     pub fn open(database: &Database) -> Result<Self> {
@@ -41,7 +41,7 @@ impl JobStore {
     }
 
     /// Runs `change` in one transaction.
-    fn commit<T>(&mut self, change: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+    pub(super) fn commit<T>(&mut self, change: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
         let transaction = self.0.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let outcome = change(&transaction)?;
         transaction.commit().map(|()| outcome)
@@ -165,7 +165,7 @@ fn insert_items(connection: &Connection, job: i64, items: &[Item]) -> Result<()>
 }
 
 /// Neighbours mostly share their fate, so each run of them takes one statement.
-fn update_items(connection: &Connection, job: i64, items: &[Item]) -> Result<()> {
+pub(super) fn update_items(connection: &Connection, job: i64, items: &[Item]) -> Result<()> {
     let mut update = connection.prepare(
         "UPDATE rr_job_item SET state = ?, reason = ?, archived = ?
          WHERE job = ? AND position IN (SELECT value FROM json_each(?))",

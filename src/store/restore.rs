@@ -2,7 +2,7 @@
 
 use rusqlite::{Connection, Row};
 
-use super::{BrokerNames, Result};
+use super::{BrokerNames, Result, log};
 use crate::model::coverage::Reading;
 use crate::model::flow::{ReplyKind, ReplyTo};
 use crate::model::tracker::Saved;
@@ -25,6 +25,8 @@ pub fn saved(connection: &Connection, names: &BrokerNames) -> Result<Saved> {
     let open = "SELECT f.seq, f.state, f.reason, o.request
         FROM rr_open o CROSS JOIN rr_flow f ON f.seq = o.flow JOIN rr_expectation r ON r.id = f.route WHERE r.broker = ?";
     Ok(Saved {
+        bookmarks: log::bookmarks(connection, broker)?,
+        kept_replies: log::kept_replies(connection, broker)?,
         routes: select(connection, routes, broker, |row| Ok(Some((row.get(0)?, row.get(1)?))))?,
         reply_addresses: select(connection, &reply_addresses, broker, |row| {
             Ok(Some((row.get(0)?, ReplyTo { kind: row.get(1)?, address: row.get(2)? })))

@@ -54,6 +54,7 @@ struct Rig {
 fn resumed_tracker(writer: &Writer) -> (Tracker, u64) {
     let rule = RouteRule { deadline: Some(Micros::seconds(5)), ..RouteRule::new("orders") };
     let settings = Settings {
+        reads_log: false,
         broker: "main".into(),
         node_count: 1,
         rules: RouteRules(vec![rule]),

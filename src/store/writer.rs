@@ -6,7 +6,7 @@ use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
 use super::flows::{self, FlowRow};
 use super::retention::{Reclaimed, Retention, Sweeper};
 use super::rollups::Rollups;
-use super::{Database, Parcel, Result, lookup, outbox, restore, stats};
+use super::{Database, Parcel, Result, log, lookup, outbox, restore, stats};
 use crate::model::coverage::Counted;
 use crate::model::route::Route;
 use crate::model::tracker::{FlowChange, Saved};
@@ -114,6 +114,15 @@ impl Writer {
             Change::Route(route) => batch.write_route(*broker, route),
             Change::Counted(counted) => batch.write_counted(*broker, counted),
             Change::Gap(gap) => batch.write_gap(*broker, gap),
+            Change::Bookmark(topic, bookmark) => log::write_bookmark(
+                &transaction,
+                &self.brokers[*broker].broker,
+                topic,
+                bookmark.as_deref(),
+            ),
+            Change::Kept(id, kept) => {
+                log::write_kept(&transaction, &self.brokers[*broker].broker, *id, kept.as_deref())
+            }
         });
         let parcels = spans.map(SpanSink::take).unwrap_or_default();
         written?;

@@ -113,6 +113,7 @@ impl Broker for Artemis {
             browser: Some(parts.messages.clone()),
             notifications: Some(parts.notifications.clone()),
             tap: Some(parts.tap.clone()),
+            log: None,
             streams: None,
             name: parts.connection.endpoint.to_string().into(),
             transports: Arc::new(parts.connection.clone()),

@@ -331,6 +331,7 @@ pub async fn queue_named(link: &Control, name: &str) -> core::Result<Option<Queu
             (row.last_value.0 != 0, "keeps only last values, so it could replace a newer one"),
         ];
         QueueState {
+            is_log: false,
             lacks_totals: false,
             reach: None,
             counters: row.counters(),

@@ -3,6 +3,7 @@
 use lapin::types::{AMQPValue, FieldTable};
 
 use super::headers::{list, number, text};
+use crate::brokers::stack_trace;
 use crate::model::{Micros, Name};
 
 const LONGEST_CAUSE: usize = 200;
@@ -116,12 +117,7 @@ fn eventsource(headers: &FieldTable, holder: &str) -> Option<Death> {
 fn spring(headers: &FieldTable, _: &str) -> Option<Death> {
     let trace = text(headers, "x-exception-stacktrace")
         .or(text(headers, "x-exception-message").map(|_| "failed"))?;
-    let root = trace
-        .lines()
-        .filter_map(|line| line.strip_prefix("Caused by: "))
-        .next_back()
-        .unwrap_or(trace);
-    let class = root.split([':', '\r', '\n']).next().unwrap_or_default();
+    let class = stack_trace::root_cause(trace).unwrap_or(stack_trace::class(trace));
     Some(match (text(headers, "x-original-exchange"), text(headers, "x-original-routingKey")) {
         (Some(""), key) => death(key, class),
         (Some(exchange), key) => Death {

@@ -1,7 +1,7 @@
 //! Tries what the agent would do, short of turning tracing on or reading any application's queue.
 
 use super::{RabbitMq, rights};
-use crate::brokers::checks::{Check, Grade};
+use crate::brokers::checks::Check;
 use crate::brokers::health::PartHealth;
 use crate::brokers::{Fault, Notifications, Standing, Streams, Topology};
 use crate::model::flow::Capture;
@@ -9,11 +9,6 @@ use crate::model::flow::Capture;
 /// Each costs a few management calls.
 const EXCHANGES_READ: usize = 100;
 const DEAD_LETTER_QUEUES_TRIED: usize = 20;
-
-/// For what the agent can do without.
-fn limited(name: &'static str, fault: &Fault) -> Check {
-    Check { grade: Grade::Limited, ..Check::failed(name, fault) }
-}
 
 pub async fn examine(adapter: &RabbitMq) -> Vec<Check> {
     let mut checks = Vec::new();
@@ -45,7 +40,7 @@ async fn run(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(), Box<Chec
 
     let events = async { adapter.notifications.subscribe().await?.collect().await };
     checks.push(events.await.map_or_else(
-        |fault| limited("notifications", &fault),
+        |fault| Check::lacking("notifications", &fault),
         |_| Check::ok("notifications", "responders are seen to come and go"),
     ));
 
@@ -55,12 +50,14 @@ async fn run(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(), Box<Chec
         checks
             .push(Check::ok("counters", format!("{} queue(s) are listed", survey.addresses.len())));
     }
-    checks.push(streams(adapter).await.unwrap_or_else(|fault| limited("streams", &fault)));
+    checks.push(streams(adapter).await.unwrap_or_else(|fault| Check::lacking("streams", &fault)));
     checks.push(tap(adapter).await.unwrap_or_else(|fault| match adapter.config.capture {
         Capture::Tap => Check::failed("tap", &fault),
-        Capture::Sample => limited("tap", &fault),
+        Capture::Sample => Check::lacking("tap", &fault),
     }));
-    dead_letters(adapter, checks).await.map_err(|fault| limited("dead letters", &fault).into())
+    dead_letters(adapter, checks)
+        .await
+        .map_err(|fault| Check::lacking("dead letters", &fault).into())
 }
 
 async fn streams(adapter: &RabbitMq) -> Result<Check, Fault> {
@@ -116,7 +113,7 @@ async fn dead_letters(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(),
                 .admit(queue)
                 .await
                 .err()
-                .map(|fault| limited("dead letters", &fault)),
+                .map(|fault| Check::lacking("dead letters", &fault)),
         );
     }
     Ok(())

@@ -123,6 +123,7 @@ impl Broker for RabbitMq {
             browser: None,
             notifications: Some(self.notifications.clone()),
             tap: Some(self.consumer.clone()),
+            log: None,
             streams: Some(self.streams.clone()),
             name: self.name.clone(),
             transports: self.messages.clone(),

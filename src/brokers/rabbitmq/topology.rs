@@ -192,6 +192,7 @@ impl Surveyor {
             answered_at: clock::now(),
             lag: LAG,
             lacks_deaths: true,
+            has_upper_bounds: false,
             is_exhaustive,
             has_all_temporary: is_exhaustive,
             addresses: readings

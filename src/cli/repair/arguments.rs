@@ -60,10 +60,10 @@ pub struct Place {
 #[derive(Debug, Args)]
 pub struct Browse {
     pub queue: String,
-    /// Only those that match this JMS selector; on RabbitMQ, name = 'value' AND …
+    /// Only those that match this JMS selector; on RabbitMQ and Kafka, name = 'value' AND …
     #[arg(long)]
     pub filter: Option<String>,
-    /// How many to pass over
+    /// How many to pass over; in a stream or a topic, the id to start from
     #[arg(long, value_name = "N")]
     pub offset: Option<String>,
     /// How many to show [default: 50]
@@ -112,6 +112,9 @@ pub struct Send {
     pub header: Vec<String>,
     #[arg(long, value_name = "TYPE")]
     pub content_type: Option<String>,
+    /// On Kafka, the record's key
+    #[arg(long, value_name = "TEXT", conflicts_with = "file")]
+    pub key: Option<String>,
     /// Only check the messages
     #[arg(long)]
     pub dry_run: bool,
@@ -128,7 +131,7 @@ pub struct Job {
     /// Only these messages, with commas between
     #[arg(long, alias = "id", value_name = "IDS", value_delimiter = ',')]
     pub ids: Option<Vec<String>>,
-    /// Only those that match this JMS selector; on RabbitMQ, name = 'value' AND …
+    /// Only those that match this JMS selector; on RabbitMQ and Kafka, name = 'value' AND …
     #[arg(long)]
     pub filter: Option<String>,
     /// Only this group of `dlq groups`, or those from this queue or address
@@ -146,6 +149,9 @@ pub struct Job {
     /// Also replay requests whose caller's deadline has passed
     #[arg(long)]
     pub include_stale: bool,
+    /// On Kafka, also replay records that have been replayed before
+    #[arg(long)]
+    pub force: bool,
     /// Only preview; `jobs start` can run it later
     #[arg(long)]
     pub dry_run: bool,

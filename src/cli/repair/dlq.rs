@@ -36,7 +36,11 @@ fn render_queues(DeadLetterQueues { queues, exact }: &DeadLetterQueues) -> Strin
         vec![
             queue.name.clone(),
             kind.to_owned(),
-            format!("{}{}", queue.count, if queue.exact { "" } else { " (not exact)" }),
+            match (queue.upper_bound, queue.exact) {
+                (true, _) => format!("at most {}", queue.count),
+                (_, true) => queue.count.to_string(),
+                _ => format!("{} (not exact)", queue.count),
+            },
         ]
     });
     let caveat =

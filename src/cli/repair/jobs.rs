@@ -52,12 +52,13 @@ pub async fn plan_and_run(
         limit,
         node,
         include_stale,
+        force,
         dry_run,
         consent,
         place,
     } = options;
     let ids = ids.map(|ids| ids.into_iter().map(Into::into).collect());
-    let select = Some(Select { ids, filter, group, since, limit, node, include_stale });
+    let select = Some(Select { ids, filter, group, since, limit, node, include_stale, force });
     let request = Request {
         action,
         broker: place.broker,

@@ -103,6 +103,7 @@ fn compose(options: &arguments::Send) -> Result<Message> {
         headers,
         content_type: options.content_type.clone(),
         body: options.body.clone(),
+        properties: options.key.iter().map(|key| ("key".to_owned(), key.clone())).collect(),
         ..Message::default()
     };
     if let Some(path) = &options.body_file {

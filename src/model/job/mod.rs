@@ -21,6 +21,9 @@ pub const NOT_MOVED: &str =
 pub const NOT_ARCHIVED: &str = "it could not be read whole for the archive";
 pub const ANSWER_LOST: &str =
     "it left the queue during a call whose answer was lost, most likely by that call";
+pub const REPLAYED: &str = "it has been replayed before; force replays it again";
+pub const UNCONFIRMED: &str =
+    "the broker did not confirm its copy, which may have arrived; a new replay sends it again";
 pub const SHARED_BATCH: &str =
     "it left the queue, but something else took part of its batch at the same time";
 
@@ -71,6 +74,8 @@ pub struct Select {
     pub limit: Option<usize>,
     pub node: Option<String>,
     pub include_stale: bool,
+    /// Also replay records of a log that have been replayed before.
+    pub force: bool,
 }
 
 /// All of a job that is fixed when it is planned.
@@ -118,6 +123,15 @@ impl Item {
     pub fn skip(&mut self, reason: &str) {
         self.settle(ItemState::Skipped, Some(reason));
     }
+
+    pub fn mark(&self) -> u64 {
+        mark(self.id, self.identity)
+    }
+}
+
+/// What a replayed record is remembered by. A topic that is made again uses the same ids for others.
+fn mark(id: i64, identity: Option<u64>) -> u64 {
+    super::ids::mix(id.cast_unsigned(), identity.unwrap_or_default())
 }
 
 /// Settles a batch of which the broker acted on only `acted`, or on an unknown number. `is_present`

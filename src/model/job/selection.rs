@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 
 use foldhash::{HashMap, HashSet};
 
-use super::{Action, Item, ItemState, MAX_ITEMS, NO_ORIGIN, STALE};
+use super::{Action, Item, ItemState, MAX_ITEMS, NO_ORIGIN, REPLAYED, STALE, mark};
 use crate::model::ids::hash;
 use crate::model::letter::Letter;
 use crate::model::route::RouteRules;
@@ -42,6 +42,8 @@ pub struct Criteria {
     pub limit: Option<usize>,
     /// Missing if stale requests are wanted too.
     pub deadlines: Option<Deadlines>,
+    /// The marks of those that must not be replayed again.
+    pub replayed: HashSet<u64>,
 }
 
 #[derive(Debug)]
@@ -54,6 +56,8 @@ pub struct Selector {
     /// Each origin queue on each node, with the address that it had.
     pub origins: HashMap<(Name, Name), Option<Name>>,
     pub is_cut: bool,
+    /// Replayed before, and left out so that they take no room from others.
+    pub left_out: u64,
     handles: HashSet<u64>,
     shared_handles: HashSet<u64>,
 }
@@ -73,6 +77,7 @@ impl Selector {
             items,
             origins,
             is_cut: false,
+            left_out: 0,
             handles,
             shared_handles,
         }
@@ -95,7 +100,10 @@ impl Selector {
             && ids.as_ref().is_none_or(|ids| ids.contains(&letter.id))
             && group.as_ref().is_none_or(|group| letter.origin.is_in_group(group))
             && since.is_none_or(|since| letter.sent_at >= Some(since));
-        if is_selected && self.items.len() >= MAX_ITEMS {
+        let is_short_of_room = self.criteria.limit.is_some() || self.items.len() >= MAX_ITEMS / 10;
+        if is_selected && is_short_of_room && self.was_replayed(&letter) {
+            self.left_out += 1;
+        } else if is_selected && self.items.len() >= MAX_ITEMS {
             self.is_cut = true;
         } else if is_selected {
             let item = self.item(node, letter);
@@ -106,7 +114,12 @@ impl Selector {
         if self.is_full() && may_stop { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 
+    fn was_replayed(&self, letter: &Letter) -> bool {
+        self.criteria.replayed.contains(&mark(letter.id, letter.identity))
+    }
+
     fn item(&mut self, node: &Name, letter: Letter) -> Item {
+        let was_replayed = self.was_replayed(&letter);
         let is_replay = self.action == Action::Replay;
         let deadlines = self.criteria.deadlines.as_ref().filter(|_| is_replay);
         let deadline = deadlines.and_then(|deadlines| deadlines.of(&letter));
@@ -129,6 +142,8 @@ impl Selector {
         };
         if is_replay && item.target.is_none() {
             item.skip(NO_ORIGIN);
+        } else if was_replayed {
+            item.skip(REPLAYED);
         } else if deadline.is_some_and(|deadline| deadline < self.now) {
             item.skip(STALE);
         }

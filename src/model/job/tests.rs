@@ -30,6 +30,7 @@ fn every_criterion_must_hold_and_a_group_goes_by_id_or_by_origin() {
     assert_eq!((group.count, group.sent), (5, Some((at(1), at(9)))));
     for group in [odd.group_id(), "odd".to_owned()] {
         let criteria = Criteria {
+            replayed: Default::default(),
             group: Some(group),
             since: Some(at(2)),
             limit: Some(2),

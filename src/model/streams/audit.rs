@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::partitions::{self, Standstills};
 use super::{Client, Layout, Members, Policy, Role};
 use crate::model::findings::{Finding, FindingKind, Severity};
 use crate::model::{Micros, Name};
@@ -23,6 +24,7 @@ pub struct Inspector {
     /// Each stream as it last was with a leader, and when that leader replaced another.
     streams: Option<BTreeMap<Name, (Members, Micros)>>,
     since: BTreeMap<FindingKey, Micros>,
+    standstills: Standstills,
 }
 
 impl Inspector {
@@ -35,6 +37,10 @@ impl Inspector {
         for (stream, _) in known.extract_if(.., |stream, _| !layout.streams.contains_key(stream)) {
             note(&stream, "it was deleted".to_owned());
         }
+        let (left, joined) = match layout.policy {
+            Some(_) => ("stopped", "started"),
+            None => ("fell out of sync", "came into sync"),
+        };
         for (stream, members) in &layout.streams {
             let Some(leader) = &members.leader else { continue };
             let Some((before, elected_at)) = known.get_mut(stream) else {
@@ -51,12 +57,12 @@ impl Inspector {
             for node in
                 before.running().filter(|node| members.running().all(|other| other != *node))
             {
-                note(stream, format!("its member on {node} stopped"));
+                note(stream, format!("its member on {node} {left}"));
             }
             for node in
                 members.running().filter(|node| before.running().all(|other| other != *node))
             {
-                note(stream, format!("a member started on {node}"));
+                note(stream, format!("a member {joined} on {node}"));
             }
             before.clone_from(members);
         }
@@ -64,7 +70,27 @@ impl Inspector {
     }
 
     /// For the layout that `changes` was given last.
-    pub fn findings(&mut self, layout: &Layout, policy: Policy, now: Micros) -> Vec<Finding> {
+    pub fn findings(&mut self, layout: &Layout, now: Micros) -> Vec<Finding> {
+        let mut findings = match layout.policy {
+            Some(policy) => self.placement(layout, policy, now),
+            None => partitions::replication(layout),
+        };
+        findings.extend(self.standstills.findings(&layout.groups));
+        let before = std::mem::take(&mut self.since);
+        for finding in &mut findings {
+            let key = (
+                finding.kind.to_string(),
+                finding.queue.clone(),
+                finding.node.clone(),
+                finding.client.clone(),
+            );
+            finding.since = before.get(&key).copied().unwrap_or(now);
+            self.since.insert(key, finding.since);
+        }
+        findings
+    }
+
+    fn placement(&self, layout: &Layout, policy: Policy, now: Micros) -> Vec<Finding> {
         let mut findings = Vec::new();
         for (stream, members) in &layout.streams {
             findings.extend(members.offline.iter().map(|node| offline(stream, node)));
@@ -79,18 +105,6 @@ impl Inspector {
             }
         }
         findings.extend(skew(layout));
-
-        let before = std::mem::take(&mut self.since);
-        for finding in &mut findings {
-            let key = (
-                finding.kind.to_string(),
-                finding.queue.clone(),
-                finding.node.clone(),
-                finding.client.clone(),
-            );
-            finding.since = before.get(&key).copied().unwrap_or(now);
-            self.since.insert(key, finding.since);
-        }
         findings
     }
 }

@@ -2,6 +2,7 @@
 
 mod audit;
 mod naming;
+mod partitions;
 #[cfg(test)]
 mod tests;
 
@@ -9,12 +10,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::audit::{Change, Inspector};
 pub use self::naming::{Advertised, NodeNames};
+pub use self::partitions::{GroupLag, PartitionLag, partition_name};
 use super::{Name, words};
 
 words! {
     Role { Producer, Consumer }
     /// What told us of leaders and replicas. The management API is asked only if the other fails.
-    LayoutSource { StreamProtocol, Management }
+    LayoutSource { StreamProtocol, Management, Kafka }
 }
 
 /// The nodes of one stream, known by a name or by an address.
@@ -22,7 +24,7 @@ words! {
 pub struct Members<Node = Name> {
     /// Missing during an election.
     pub leader: Option<Node>,
-    /// Those that are running, without the leader.
+    /// Those that are running and in sync, without the leader.
     pub replicas: BTreeSet<Node>,
     pub offline: BTreeSet<Node>,
 }
@@ -49,7 +51,10 @@ pub struct Layout {
     pub nodes: BTreeMap<Name, Option<Name>>,
     pub streams: BTreeMap<Name, Members>,
     pub clients: Vec<Client>,
+    pub groups: Vec<GroupLag>,
     pub source: LayoutSource,
+    /// Where clients belong. Without one, the streams are partitions, whose clients find their own way.
+    pub policy: Option<Policy>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -26,6 +26,8 @@ fn layout(streams: &[Members], clients: &[(Role, &str)]) -> Layout {
         count: 1,
     });
     Layout {
+        groups: Vec::new(),
+        policy: None,
         nodes: ["a", "b", "c"].map(|node| (node.into(), None)).into(),
         streams: streams
             .iter()
@@ -45,7 +47,7 @@ fn inspect(
 ) -> Vec<(FindingKind, Severity)> {
     inspector.changes(layout, at(second * 1_000));
     inspector
-        .findings(layout, policy, at(second * 1_000))
+        .findings(&Layout { policy: Some(policy), ..layout.clone() }, at(second * 1_000))
         .iter()
         .map(|it| (it.kind, it.severity))
         .collect()

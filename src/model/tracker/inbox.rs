@@ -164,7 +164,7 @@ impl Inboxes {
     pub(super) fn remove_reply(&mut self, held: &HeldReply<Progress>) {
         let was_stray = held.progress.stray_at.is_some_and(|key| self.strays.remove(&key));
         let reply = &held.reply;
-        let forgot_through = was_stray.then_some(reply.sent.latest);
+        let forgot_through = was_stray.then_some(reply.sent.noticed());
         let Some(inbox) = self.by_address.get_mut(&reply.address) else {
             self.forgot_others_through = self.forgot_others_through.max(forgot_through);
             return;
@@ -175,6 +175,12 @@ impl Inboxes {
             let sent = reply.sent.estimate();
             inbox.forgotten.get_or_insert(Interval::instant(sent)).widen(sent);
         }
+    }
+
+    /// Replies up to this time may have been forgotten on any address.
+    pub fn forget_through(&mut self, through: Option<Micros>) {
+        self.forgot_others_through = through;
+        self.by_address.values_mut().for_each(|inbox| inbox.forgot_through = through);
     }
 
     /// Whether a sample may have found a reply that the tap has dealt with already.

@@ -12,9 +12,9 @@ pub const MAX_REQUESTS: usize = 100_000;
 /// Answered requests are kept only to count a second reply, and to know a second sighting.
 const MAX_ANSWERED: usize = 8_192;
 const ANSWERED_MEMORY: Micros = Micros::seconds(30);
-const MAX_STRAYS: usize = 20_000;
+pub const MAX_STRAYS: usize = 20_000;
 /// A reply this much after the deadline still finds its request.
-const UNANSWERED_MEMORY: Micros = Micros::minutes(10);
+pub const UNANSWERED_MEMORY: Micros = Micros::minutes(10);
 const SWEEP_PERIOD: Micros = Micros::seconds(5);
 
 impl Tracker {
@@ -62,7 +62,8 @@ impl Tracker {
                 by_age.iter().filter(|(_, id)| is_traced(id)).count() as u64;
             by_age.into_iter().for_each(|(_, id)| self.forget_reply(id));
         }
-        if now < self.next_sweep {
+        // A log's clock can go back.
+        if (self.next_sweep - SWEEP_PERIOD * 2..self.next_sweep).contains(&now) {
             return;
         }
         self.next_sweep = now + SWEEP_PERIOD;
@@ -80,6 +81,9 @@ impl Tracker {
             .for_each(|id| self.forget_request(id));
         let strays = self.strays_by_last_sighting().into_iter();
         strays.take_while(|(seen, _)| *seen < horizon).for_each(|(_, id)| self.forget_reply(id));
+        if let Some(log) = &mut self.log {
+            log.retain_waiting(|id| self.ledger.requests.contains_key(id));
+        }
         self.interest_changed |= self.inboxes.forget_unused(now);
         self.evidence.forget_old(now, |address| self.inboxes.is_linked(address));
         let taps_temporary = self.evidence.taps_temporary(now - ANSWERED_MEMORY);
@@ -143,6 +147,7 @@ impl Tracker {
     fn forget_reply(&mut self, id: FlowId) {
         if let Some(held) = self.ledger.remove_reply(id) {
             self.inboxes.remove_reply(&held);
+            self.changes.extend(held.progress.kept_with.map(|_| Change::Kept(id, None)));
         }
     }
 }

@@ -4,6 +4,7 @@
 //! `poll` must also be called as time passes, because that is when deadlines are noticed.
 
 mod inbox;
+mod log;
 mod memory;
 mod review;
 #[cfg(test)]
@@ -15,10 +16,13 @@ use std::collections::{BinaryHeap, VecDeque};
 use foldhash::HashMap;
 
 use self::inbox::Inboxes;
+pub use self::log::KeptReply;
+use self::log::LogState;
 use super::coverage::{Counted, Reading, RequestCounter};
 use super::evidence::Evidence;
 use super::flow::ReplyTo;
 use super::join::{Group, HeldReply, HeldRequest, Ids, Ledger, Side};
+use super::log::Bookmark;
 use super::observation::Presence;
 use super::request::{Reply, Request};
 use super::route::{Route, RouteIndex, RouteRules, RouteTable, Untraced};
@@ -38,6 +42,8 @@ pub struct Settings {
     pub node_count: usize,
     pub rules: RouteRules,
     pub sample_interval: Micros,
+    /// Messages come from a log, in batches that each end with a checkpoint.
+    pub reads_log: bool,
 }
 
 /// Something for the store to write.
@@ -56,6 +62,9 @@ pub enum Change {
     Route(Route),
     Counted(Counted),
     Gap(Gap),
+    /// The place in a topic, or nothing once it is followed no longer.
+    Bookmark(Name, Option<Box<Bookmark>>),
+    Kept(FlowId, Option<Box<KeptReply>>),
 }
 
 #[derive(Clone, Debug)]
@@ -79,6 +88,8 @@ pub struct Saved {
     pub reply_addresses: Vec<(Name, ReplyTo)>,
     pub readings: Vec<(Name, NodeIndex, Reading)>,
     pub open: Vec<(u64, Verdict, Request)>,
+    pub bookmarks: Vec<Bookmark>,
+    pub kept_replies: Vec<KeptReply>,
 }
 
 /// Messages that were not followed, by cause.
@@ -106,6 +117,9 @@ struct Progress {
     is_in_answered_list: bool,
     /// Where a reply is filed among the strays.
     stray_at: Option<inbox::StrayKey>,
+    waits_for_log: bool,
+    /// For a reply that the store keeps, the row that it was given with it.
+    kept_with: Option<Option<u64>>,
 }
 
 #[derive(Debug)]
@@ -133,6 +147,7 @@ pub struct Tracker {
     is_closing: bool,
     shed: Shed,
     shedding: HashMap<RouteIndex, (Interval, bool)>,
+    log: Option<LogState>,
     changes: Vec<Change>,
 }
 
@@ -160,6 +175,7 @@ impl Tracker {
             is_closing: false,
             shed: Shed::default(),
             shedding: HashMap::default(),
+            log: settings.reads_log.then(LogState::default),
             changes: Vec::new(),
         };
         tracker.restore(saved);
@@ -193,6 +209,7 @@ impl Tracker {
                 held.progress.reported = Some(Reported { row, verdict, since, digest: 0 });
             }
         }
+        self.resume_log(saved.bookmarks, saved.kept_replies);
     }
 
     pub fn handle(&mut self, observation: Observation) {
@@ -220,6 +237,13 @@ impl Tracker {
                 self.evidence.add_all_complete(node, period)
             }
             Observation::Passive { node, period } => self.evidence.add_passive(node, period),
+            Observation::Checkpoint(checkpoint) => self.handle_checkpoint(*checkpoint),
+            // A log's requests are counted as they are read, and an absence hides none of them.
+            Observation::Counters(_)
+            | Observation::Gap(Gap {
+                cause: GapCause::BrokerUnreachable | GapCause::AgentStopped,
+                ..
+            }) if self.log.is_some() => {}
             Observation::Counters(survey) => self.handle_survey(&survey),
             Observation::Gap(gap) => {
                 self.evidence.add_gap(&gap);
@@ -266,6 +290,7 @@ impl Tracker {
             Ok(route) => {
                 let id = FlowId::new(&self.broker, &sighting.address, sighting.identity);
                 let request = Request::new(id, reply_to, sighting);
+                self.log.iter_mut().for_each(|log| log.count(route, request.last_seen, 1));
                 if !self.is_forgotten(&request, route) {
                     self.add_request(request, route);
                 }
@@ -346,6 +371,7 @@ impl Tracker {
         for id in group.replies {
             let Some(held) = self.ledger.replies.get_mut(&id) else { continue };
             self.inboxes.file(held);
+            self.log.iter_mut().for_each(|log| log.touched.push(id));
             if held.reply.keys.is_empty() && held.answered.is_empty() {
                 self.inboxes.pair_soon(&held.reply.address);
             }
@@ -381,6 +407,11 @@ impl Tracker {
 
     /// Everything that has changed. New flows take their row from `next_row`.
     pub fn poll(&mut self, now: Micros, next_row: &mut u64) -> Vec<Change> {
+        let (reading_at, now) = match self.log.as_ref().map(|log| log.clocks) {
+            None => (now, now),
+            Some(Some(clocks)) => clocks,
+            Some(None) => return self.take_changes(),
+        };
         for (route, (period, is_news)) in &mut self.shedding {
             if std::mem::take(is_news) {
                 let address = Some(self.routes[*route].address.clone());
@@ -391,8 +422,12 @@ impl Tracker {
         }
         self.pair_by_destination(now);
         self.review_marked_and_due(now, next_row);
-        self.forget_old(now);
+        self.forget_old(reading_at);
+        self.report_log();
+        self.take_changes()
+    }
 
+    fn take_changes(&mut self) -> Vec<Change> {
         let routes = self.routes.take_changed();
         self.interest_changed |= !routes.is_empty();
         for route in routes {

@@ -9,7 +9,7 @@ use crate::model::join::{HeldRequest, Ids};
 use crate::model::moment::latency;
 use crate::model::observation::Departure;
 use crate::model::request::{Reply, Request};
-use crate::model::verdict::{Case, Verdict};
+use crate::model::verdict::{Case, LOG_PATIENCE, Verdict};
 use crate::model::{Flow, FlowId, Interval, Micros, Reason, State};
 
 /// Most tapped requests are answered within this, and are then written once instead of twice.
@@ -60,7 +60,9 @@ impl Tracker {
         let has_arrived =
             self.answer(held).is_some_and(|(reply, _)| !reply.passage.is_pending_at(Micros::MAX));
         let first_report_at = held.deadline.min(request.sent.latest + FIRST_REPORT_DELAY);
-        if !has_arrived && !request.lingered && now < first_report_at && !self.is_closing {
+        // The place in a log is stored at once, so all before it must be too.
+        let may_hold_back = !request.lingered && !self.is_closing && self.log.is_none();
+        if !has_arrived && may_hold_back && now < first_report_at {
             return Some(first_report_at);
         }
         let (mut flow, end) = self.describe_request(held, now);
@@ -71,14 +73,26 @@ impl Tracker {
             }
             (flow.state, flow.reason) = (settled.state, settled.reason);
         }
-        let due = end.max(request.sent.latest);
-        let again_at = (flow.state != State::Completed).then(|| recheck(now, end, due));
-        let (first_seen, mut lingering) = (request.sent.latest, Ids::new());
-        lingering.extend((request.lingered || !is_answered).then_some(id));
+        let (first_seen, mut lingering) = (request.sent.noticed(), Ids::new());
+        let is_unread = !is_answered && self.evidence.is_unread(&request.reply_to.address, end);
+        let again_at = match flow.state {
+            State::Completed => None,
+            State::AwaitingReply if is_unread => Some(end + LOG_PATIENCE),
+            // Only a record can change these, and it marks the request.
+            state if self.log.is_some() && state.rank() > State::Unknown.rank() => None,
+            _ => Some(recheck(now, end, end.max(first_seen))),
+        };
+        let may_be_found_again = request.lingered || (!is_answered && self.log.is_none());
+        lingering.extend(may_be_found_again.then_some(id));
         let answers = held.answers.iter().map(|(id, _)| &self.ledger.replies[id].reply);
         lingering.extend(answers.filter(|reply| reply.lingered).map(|reply| reply.id));
 
         let held = self.ledger.requests.get_mut(&id)?;
+        if let Some(log) = self.log.as_mut().filter(|_| is_unread)
+            && !std::mem::replace(&mut held.progress.waits_for_log, true)
+        {
+            log.wait(&held.request.reply_to.address, end, id);
+        }
         if is_answered && !std::mem::replace(&mut held.progress.is_in_answered_list, true) {
             self.answered.push_back((now, id));
             self.interest_changed |= held.request.lingered;
@@ -139,7 +153,8 @@ impl Tracker {
 
     fn doubt(&self, held: &HeldRequest<Progress>, period: Interval) -> Option<Reason> {
         let request = &held.request;
-        if request.keys.iter().any(|key| self.ledger.is_crowded(key.hash)) {
+        let lacks_id = request.sent.is_from_log && request.keys.is_empty();
+        if lacks_id || request.keys.iter().any(|key| self.ledger.is_crowded(key.hash)) {
             return Some(Reason::UnjoinableIds);
         }
         // Until a pair is seen, the route may correlate in a way that we do not know.
@@ -184,7 +199,7 @@ impl Tracker {
             return None;
         }
         let held = &self.ledger.replies[&id];
-        let (first_seen, lingered) = (held.reply.sent.latest, held.reply.lingered);
+        let (first_seen, lingered) = (held.reply.sent.noticed(), held.reply.lingered);
         let due = first_seen + self.grace;
         // A reply that a sample catches in passing is just healthy traffic whose request slipped by.
         let stayed = held.reply.capture == Capture::Tap
@@ -201,6 +216,7 @@ impl Tracker {
         {
             let lingering = lingered.then_some(id).into_iter().collect();
             let change = FlowChange { row, is_new, flow, first_seen, lingering, open: None };
+            self.log.iter_mut().for_each(|log| log.touched.push(id));
             self.changes.push(Change::Flow(Box::new(change)));
         }
         (now < due + SETTLING_TIME).then(|| recheck(now, due, due))
@@ -224,12 +240,21 @@ impl Tracker {
             return None;
         }
         let sent_at = reply.sent.estimate();
-        let saw_all_on = |index: &usize| {
-            let route = &self.routes[*index];
-            let since = sent_at - route.timeout.unwrap_or(STRAY_LOOKBACK);
-            self.saw_all_sent_to(&route.address, Interval::new(since, sent_at))
-                && self.forgotten.get(index).is_none_or(|sent| sent.through < since)
+        let since = |index: usize| sent_at - self.routes[index].timeout.unwrap_or(STRAY_LOOKBACK);
+        let was_watched = |index: &usize| {
+            self.saw_all_sent_to(
+                &self.routes[*index].address,
+                Interval::new(since(*index), sent_at),
+            )
         };
+        let saw_all_on = |index: &usize| {
+            was_watched(index)
+                && self.forgotten.get(index).is_none_or(|sent| sent.through < since(*index))
+        };
+        // Its request may lie in a part of the log that is not read, or not yet.
+        if reply.sent.is_from_log && !routes.iter().all(was_watched) {
+            return None;
+        }
         let reason = if reply.keys.iter().all(|key| self.ledger.is_crowded(*key))
             || self.inboxes.has_hidden_ids(&reply.address)
         {

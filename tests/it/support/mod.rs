@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod artemis;
 pub mod collector;
+pub mod kafka;
 pub mod rabbitmq;
 pub mod stomp;
 pub mod truth;

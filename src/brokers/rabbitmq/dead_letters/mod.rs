@@ -2,7 +2,6 @@
 
 pub mod copy;
 mod discovery;
-mod filter;
 mod gate;
 mod hold;
 pub mod letters;
@@ -16,7 +15,6 @@ use foldhash::{HashMap, HashSet};
 use lapin::message::Delivery;
 
 pub use self::discovery::{Discovery, Profile};
-use self::filter::Filter;
 use self::hold::{Hold, MAX_HELD};
 use self::letters::Letters;
 use super::catalog::{self, Queue};
@@ -26,10 +24,11 @@ use super::publisher::{Outgoing, Publisher, REFUSED};
 use super::topology::{Surveyor, kind_of};
 use super::{OWN_PREFIX, contents, headers};
 use crate::brokers::Fault;
-use crate::brokers::repair::{Acted, DeadLetters, Limits, Scope, Visitor};
+use crate::brokers::filter::Filter;
+use crate::brokers::repair::{Acted, DeadLetters, Fate, Limits, Scope, Visitor};
 use crate::config::BrokerConfig;
 use crate::model::ids::{hash, printable};
-use crate::model::job::{self, Action, Item};
+use crate::model::job::{Action, Item};
 use crate::model::letter::{Letter, QueueState};
 use crate::model::message::Message;
 use crate::model::observation::Departure;
@@ -193,7 +192,9 @@ impl Undertaker {
             for delivery in &chunk {
                 let (letter, died_at) = letters.read(delivery).await?;
                 self.notice(name, &letter, died_at);
-                if filter.matches(delivery) && visit(delivery, letter).is_break() {
+                if filter.matches(|name| contents::value_of(&delivery.properties, name))
+                    && visit(delivery, letter).is_break()
+                {
                     break 'queue;
                 }
             }
@@ -229,10 +230,6 @@ impl DeadLetters for Undertaker {
         self.topology.discovery.learn(most).await
     }
 
-    async fn may_watch(&self, _: &str) -> bool {
-        false
-    }
-
     fn take_noticed(&self) -> Vec<Observation> {
         std::mem::take(&mut lock(&self.noticed))
     }
@@ -265,6 +262,7 @@ impl DeadLetters for Undertaker {
                 .then_some("discards a message that no consumer takes at once"),
             caveat,
             lacks_totals: true,
+            is_log: false,
             reach: Some(MAX_HELD),
         }))
     }
@@ -348,15 +346,23 @@ impl DeadLetters for Undertaker {
         action: Action,
         batch: &[Item],
     ) -> Result<Acted, Fault> {
+        // After a refusal the rest is not tried.
+        let outcome = |done: HashSet<i64>, is_refused: bool| {
+            let fates = batch.iter().filter_map(|item| match done.contains(&item.id) {
+                true => Some((item.id, Fate::Done)),
+                false => is_refused.then(|| (item.id, Fate::Left(REFUSED.into()))),
+            });
+            Acted::Each(fates.collect())
+        };
         let mut outlet = None;
         if let Some(target) = batch.first().and_then(|item| item.target.as_ref()) {
             outlet = self.publisher.outlet(target).await?;
             if outlet.is_none() {
-                return Ok(Acted::Only { done: HashSet::default(), rest: REFUSED });
+                return Ok(outcome(HashSet::default(), true));
             }
         }
         let (mut reading, mut wanted) = (self.open(&queue.name).await?, Wanted::new(batch));
-        let (mut done, mut rest) = (HashSet::default(), job::GONE);
+        let (mut done, mut is_refused) = (HashSet::default(), false);
         while let Some(mut found) = wanted.next(&mut reading.hold).await? {
             if let Some(outlet) = &outlet {
                 let copies = found.iter().map(|(id, Delivery { properties, data, .. })| Outgoing {
@@ -369,7 +375,7 @@ impl DeadLetters for Undertaker {
                     body: data,
                 });
                 let arrived = outlet.publish(copies.collect()).await?;
-                rest = if arrived.contains(&false) { REFUSED } else { rest };
+                is_refused = arrived.contains(&false);
                 found = found
                     .into_iter()
                     .zip(arrived)
@@ -383,10 +389,10 @@ impl DeadLetters for Undertaker {
                 )
                 .await?;
             done.extend(found.iter().map(|(id, _)| *id));
-            if rest == REFUSED {
+            if is_refused {
                 break;
             }
         }
-        reading.hold.release().await.map(|()| Acted::Only { done, rest })
+        reading.hold.release().await.map(|()| outcome(done, is_refused))
     }
 }

@@ -26,9 +26,7 @@ use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{Fault, Streams};
 use crate::model::Name;
 use crate::model::ids::printable;
-use crate::model::streams::{
-    self, Advertised, Layout, LayoutSource, Members, NodeNames, Policy, Role,
-};
+use crate::model::streams::{self, Advertised, Layout, LayoutSource, Members, NodeNames, Role};
 
 const CLIENTS_AGE: Duration = Duration::from_secs(3);
 /// Each refusal is a line in the broker's log.
@@ -73,7 +71,7 @@ impl Locator {
         let members = members.ok_or_else(|| {
             Fault::outage(format!("stream {shown} is not available just now; try again"))
         })?;
-        match self.policy().place(role, &members) {
+        match self.connection.cluster.policy.place(role, &members) {
             Ok(Some(wanted)) => {
                 let part = if wanted.first().copied() == members.leader.as_ref() {
                     "the leader"
@@ -145,6 +143,8 @@ impl Streams for Locator {
             .listing()
             .ok_or_else(|| Fault::outage("the queues have not been listed"))?;
         let mut layout = Layout {
+            groups: Vec::new(),
+            policy: Some(self.connection.cluster.policy),
             nodes: BTreeMap::new(),
             streams: listing.streams.clone(),
             clients: Vec::new(),
@@ -208,9 +208,5 @@ impl Streams for Locator {
         layout.clients =
             self.health.record(seen.and(clients.clone())).or(clients.clone()).unwrap_or_default();
         Ok(layout)
-    }
-
-    fn policy(&self) -> Policy {
-        self.connection.cluster.policy
     }
 }

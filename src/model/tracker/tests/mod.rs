@@ -27,7 +27,7 @@ struct Bench {
 
 fn settings(rules: Vec<RouteRule>, node_count: usize) -> Settings {
     let (broker, rules) = ("main".into(), RouteRules(rules));
-    Settings { broker, node_count, rules, sample_interval: Micros::seconds(1) }
+    Settings { broker, node_count, rules, sample_interval: Micros::seconds(1), reads_log: false }
 }
 
 fn orders() -> RouteRule {

@@ -1,9 +1,6 @@
-//! RabbitMQ has no filters for queues, so a small kind is applied here: `name = 'value' AND …`.
+//! A small filter for brokers that have none: `name = 'value' AND …`.
 
-use lapin::message::Delivery;
-
-use crate::brokers::Fault;
-use crate::brokers::rabbitmq::contents;
+use super::Fault;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Filter(Vec<(String, String)>);
@@ -12,16 +9,14 @@ impl Filter {
     pub fn parse(text: Option<&str>) -> Result<Self, Fault> {
         let unreadable = || {
             Fault::input(
-                "on RabbitMQ a filter can only compare headers and properties with values; write it as region = 'eu' AND retries = 2",
+                "on this broker a filter can only compare headers and properties with values; write it as region = 'eu' AND retries = 2",
             )
         };
         text.map_or(Ok(Self::default()), |text| terms(text).map(Self).ok_or_else(unreadable))
     }
 
-    pub fn matches(&self, delivery: &Delivery) -> bool {
-        self.0.iter().all(|(name, value)| {
-            contents::value_of(&delivery.properties, name).as_ref() == Some(value)
-        })
+    pub fn matches(&self, value_of: impl Fn(&str) -> Option<String>) -> bool {
+        self.0.iter().all(|(name, value)| value_of(name).as_ref() == Some(value))
     }
 }
 

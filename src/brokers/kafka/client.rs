@@ -1,0 +1,164 @@
+//! librdkafka clients, set up so that they create no topic and belong to no group.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::Context;
+use rdkafka::ClientConfig;
+use rdkafka::client::ClientContext;
+use rdkafka::config::FromClientConfigAndContext;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+
+use crate::brokers::Fault;
+use crate::config::KafkaConfig;
+use crate::lock;
+use crate::tls::TlsFiles;
+
+/// For each question to the cluster.
+pub const TIMEOUT: Duration = Duration::from_secs(4);
+
+/// What all the clients of one cluster share. It holds the password, so it is never printed.
+pub struct Settings(ClientConfig);
+
+impl Settings {
+    pub fn new(cluster: &KafkaConfig, tls: &TlsFiles) -> anyhow::Result<Self> {
+        let mut config = ClientConfig::new();
+        let protocol = match (cluster.sasl.is_some(), cluster.uses_tls()) {
+            (false, false) => "plaintext",
+            (false, true) => "ssl",
+            (true, false) => "sasl_plaintext",
+            (true, true) => "sasl_ssl",
+        };
+        config
+            .set("bootstrap.servers", cluster.bootstrap_servers())
+            .set("security.protocol", protocol)
+            .set("client.id", "brokerscope")
+            .set("allow.auto.create.topics", "false")
+            .set("enable.metrics.push", "false")
+            .set("socket.keepalive.enable", "true")
+            .set("reconnect.backoff.max.ms", "2000");
+        if let Some(sasl) = &cluster.sasl {
+            config
+                .set("sasl.mechanism", sasl.mechanism)
+                .set("sasl.username", &sasl.user)
+                .set("sasl.password", sasl.password.expose());
+        }
+        if *tls != TlsFiles::default() {
+            // For its clearer errors.
+            tls.client_config().context("tls")?;
+        }
+        let files = [("ca", &tls.ca_file), ("certificate", &tls.cert_file), ("key", &tls.key_file)];
+        for (key, path) in files {
+            if let Some(path) = path {
+                config.set(format!("ssl.{key}.location"), path.to_string_lossy());
+            }
+        }
+        Ok(Self(config))
+    }
+
+    pub fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
+        &self,
+        more: &[(&str, &str)],
+        context: C,
+    ) -> Result<T, Fault> {
+        let mut config = self.0.clone();
+        for (key, value) in more {
+            config.set(*key, *value);
+        }
+        config.create_with_context(context).map_err(|error| {
+            let cause = match error {
+                KafkaError::ClientCreation(cause) => cause,
+                // The others quote the value, which may be the password.
+                KafkaError::ClientConfig(_, _, key, _) => format!("{key} is not valid"),
+                _ => "a setting holds a character that it cannot".to_owned(),
+            };
+            Fault::setup(format!(
+                "cannot set up a Kafka client: {cause}; check the broker's section"
+            ))
+        })
+    }
+
+    /// A client that fetches up to `bytes` of each partition at a time, or one batch if that is larger.
+    pub fn client(&self, bytes: usize, fetch_wait: Duration) -> Result<Arc<Client>, Fault> {
+        let settings = [
+            ("enable.auto.commit", "false"),
+            ("enable.auto.offset.store", "false"),
+            ("enable.partition.eof", "true"),
+            ("auto.offset.reset", "error"),
+            ("isolation.level", "read_committed"),
+            ("max.partition.fetch.bytes", &bytes.to_string()),
+            ("queued.max.messages.kbytes", &(bytes / 1_024).to_string()),
+            ("queued.min.messages", &(bytes / 256).to_string()),
+            ("fetch.max.bytes", "2097152"),
+            ("fetch.queue.backoff.ms", "5"),
+            ("fetch.wait.max.ms", &fetch_wait.as_millis().to_string()),
+        ];
+        Ok(Arc::new(Client(Background(Some(self.create(&settings, Complaints::default())?)))))
+    }
+}
+
+/// librdkafka tells why it cannot connect only through this.
+#[derive(Default)]
+pub struct Complaints(Mutex<Option<(Code, String)>>);
+
+impl ClientContext for Complaints {
+    fn error(&self, error: KafkaError, reason: &str) {
+        let weight = |code| match code {
+            Code::Authentication | Code::SSL => 2,
+            Code::AllBrokersDown => 0,
+            _ => 1,
+        };
+        let (code, mut kept) = (error.rdkafka_error_code().unwrap_or(Code::Fail), lock(&self.0));
+        if kept.as_ref().is_none_or(|(old, _)| weight(*old) <= weight(code)) {
+            *kept = Some((code, reason.to_owned()));
+        }
+    }
+}
+
+impl ConsumerContext for Complaints {}
+
+/// Ending a client waits for its threads, which may be in a name lookup, so another thread does it.
+pub struct Background<T: Send + 'static>(pub Option<T>);
+
+impl<T: Send> std::ops::Deref for Background<T> {
+    type Target = T;
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("it is taken only when dropped")
+    }
+}
+
+impl<T: Send> Drop for Background<T> {
+    fn drop(&mut self) {
+        let client = self.0.take();
+        drop(std::thread::Builder::new().spawn(move || drop(client)));
+    }
+}
+
+pub struct Client(Background<BaseConsumer<Complaints>>);
+
+impl Client {
+    pub fn native(&self) -> *mut rdkafka::types::RDKafka {
+        self.0.client().native_ptr()
+    }
+
+    pub fn metadata(&self) -> Result<rdkafka::metadata::Metadata, Code> {
+        let fetched = self.0.fetch_metadata(None, TIMEOUT);
+        fetched.map_err(|error| error.rdkafka_error_code().unwrap_or(Code::Fail))
+    }
+
+    /// The weightiest one since the last call. They pile up until this is called.
+    pub fn take_complaint(&self) -> Option<(Code, String)> {
+        while self.0.poll(Duration::ZERO).is_some() {}
+        lock(&self.0.context().0).take()
+    }
+
+    /// Runs blocking calls off the runtime's threads.
+    pub async fn ask<T: Send + 'static>(
+        self: &Arc<Self>,
+        question: impl FnOnce(&Self) -> Result<T, Code> + Send + 'static,
+    ) -> Result<T, Code> {
+        let client = self.clone();
+        tokio::task::spawn_blocking(move || question(&client)).await.unwrap_or(Err(Code::Fail))
+    }
+}

@@ -1,0 +1,270 @@
+//! The reading of one partition: what has been fetched and handed over, and what that proves.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Duration;
+
+use crate::model::{Interval, Micros, Observation};
+
+/// Records are handed over only with this many in view behind them, so that one with a wrong
+/// timestamp cannot hold the others back.
+const LOOKAHEAD: usize = 16;
+const BUFFER: usize = 128;
+/// While catching up, no later record is taken to be this much older than all those in view.
+const DISORDER: Micros = Micros::minutes(1);
+/// A record is in the log a little before it is replicated, and so before a watermark shows it.
+const REPLICATION_TIME: Micros = Micros::millis(250);
+/// The other partitions wait this long for one that should have records and gives none.
+const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_MARKS: usize = 8;
+
+#[derive(Debug)]
+pub struct Entry {
+    pub offset: i64,
+    /// When it was written, and once it is in a lane, the earliest such time from it on.
+    pub time: Micros,
+    pub observation: Option<Observation>,
+}
+
+/// Records are gone from before the next one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hole {
+    /// They went before this partition was first read.
+    Old,
+    /// Up to this many were due to be read.
+    Lost(u64),
+}
+
+#[derive(Debug, Default)]
+pub struct Lane {
+    /// The first offset that has not been handed over.
+    pub next: Option<i64>,
+    /// Every record that was written up to this time has been.
+    pub through: Micros,
+    pub last_record: Option<i64>,
+    pub hole: Option<Hole>,
+    /// The broker says that it has no such offset.
+    pub is_out_of_range: bool,
+    /// The first offset that has not been fetched. Missing until the lane is placed.
+    fetched: Option<i64>,
+    buffer: VecDeque<Entry>,
+    /// The end of what could be read at the last look.
+    stable: i64,
+    /// High watermarks that have not been reached, each with a time before it was read.
+    marks: VecDeque<(i64, Micros)>,
+    waited: Duration,
+}
+
+impl Lane {
+    pub fn new(next: Option<i64>, through: Micros) -> Self {
+        Self { next, through, ..Self::default() }
+    }
+
+    /// Returns the offset to fetch from. `first` is for a lane that has never been read.
+    pub fn place(&mut self, held: Range<i64>, first: i64) -> i64 {
+        let start = match self.next {
+            None if first <= held.start && held.start > 0 => {
+                self.hole.get_or_insert(Hole::Old);
+                held.start
+            }
+            None => first,
+            Some(next) if next < held.start => {
+                self.hole = Some(Hole::Lost(held.start.abs_diff(next)));
+                held.start
+            }
+            // An unclean election has cut the log short.
+            Some(next) if next > held.end && self.is_out_of_range => {
+                self.hole = Some(Hole::Lost(0));
+                self.last_record = None;
+                held.end
+            }
+            Some(next) => next,
+        };
+        (self.fetched, self.is_out_of_range) = (Some(start), false);
+        start
+    }
+
+    /// Forgets what was fetched and not handed over.
+    pub fn unplace(&mut self) {
+        self.fetched = None;
+        self.buffer.clear();
+    }
+
+    pub fn add_watermarks(&mut self, stable: i64, high: i64, asked_at: Micros) {
+        self.stable = stable;
+        if self.marks.len() == MAX_MARKS || self.marks.back().is_some_and(|(last, _)| *last == high)
+        {
+            self.marks.pop_back();
+        }
+        self.marks.push_back((high, asked_at - REPLICATION_TIME));
+    }
+
+    pub fn is_running_low(&self) -> bool {
+        self.buffer.len() < LOOKAHEAD
+    }
+
+    fn wants_records(&self) -> bool {
+        self.fetched.is_some_and(|fetched| fetched < self.stable) && self.is_running_low()
+    }
+
+    /// Takes records for as long as `fetch` has any and there is room. An `Err` is the offset at
+    /// which the partition ends.
+    pub fn fill(&mut self, mut fetch: impl FnMut() -> Option<Result<Entry, i64>>) {
+        while self.buffer.len() < BUFFER
+            && let Some(fetched) = fetch()
+        {
+            let end =
+                fetched.as_ref().map_or_else(|end| *end, |entry| entry.offset.saturating_add(1));
+            if Some(end) > self.fetched {
+                (self.fetched, self.waited) = (Some(end), Duration::ZERO);
+                self.buffer.extend(fetched.ok());
+            }
+        }
+        let mut earliest = Micros::MAX;
+        for entry in self.buffer.iter_mut().rev() {
+            earliest = earliest.min(entry.time);
+            entry.time = earliest;
+        }
+    }
+
+    /// Whether the others should wait for it.
+    pub fn is_starved(&self) -> bool {
+        self.wants_records() && self.waited < PATIENCE
+    }
+
+    pub fn wait(&mut self, pause: Duration) {
+        self.waited += pause;
+    }
+
+    pub fn give_up_waiting(&mut self) {
+        self.waited = PATIENCE;
+    }
+
+    /// The time of the record that is to be handed over next. Those that came after the last look
+    /// wait for the next one, by which the other partitions will have caught up too.
+    pub fn due(&self) -> Option<Micros> {
+        self.buffer.front().filter(|entry| entry.offset < self.stable).map(|entry| entry.time)
+    }
+
+    pub fn pop(&mut self) -> Option<Observation> {
+        let entry = self.buffer.pop_front()?;
+        (self.next, self.last_record) = (Some(entry.offset.saturating_add(1)), Some(entry.offset));
+        entry.observation
+    }
+
+    /// Draws what follows from the offsets passed. Returns a hole once its end is known.
+    pub fn settle(&mut self, now: Micros) -> Option<(Hole, Interval)> {
+        let (fetched, front) = (self.fetched?, self.buffer.front());
+        if self.hole.is_some() && front.is_none() && fetched < self.stable {
+            return None;
+        }
+        let hole = self
+            .hole
+            .take()
+            .map(|hole| (hole, Interval::new(self.through, front.map_or(now, |it| it.time))));
+        // Markers, aborted records and compacted ones leave offsets with no record.
+        let next = front.map_or(fetched, |entry| entry.offset);
+        self.next = Some(next);
+        if let Some(front) = front.filter(|_| !self.wants_records()) {
+            self.through = self.through.max(front.time - DISORDER);
+        }
+        while let Some(&(high, at)) = self.marks.front()
+            && high <= next
+        {
+            self.through = self.through.max(at);
+            self.marks.pop_front();
+        }
+        hole
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::model::testing::{at, during, seeded};
+
+    fn fill(lane: &mut Lane, records: &[(i64, i64)], end: Option<i64>) {
+        let entries = records
+            .iter()
+            .map(|&(offset, time)| Ok(Entry { offset, time: at(time), observation: None }));
+        let mut fetched = entries.chain(end.map(Err));
+        lane.fill(|| fetched.next());
+    }
+
+    fn placed(next: i64, held: Range<i64>) -> Lane {
+        let mut lane = Lane::new(Some(next), at(0));
+        lane.place(held, 0);
+        lane
+    }
+
+    #[test]
+    fn an_open_transaction_holds_the_proof_back_until_its_marker_is_passed() {
+        let mut lane = placed(6, 0..8);
+        lane.add_watermarks(6, 8, at(5_000));
+        lane.settle(at(5_000));
+        assert_eq!((lane.through, lane.is_starved()), (at(0), false));
+
+        lane.add_watermarks(9, 9, at(9_000));
+        fill(&mut lane, &[], Some(9));
+        assert_eq!(lane.settle(at(9_000)), None);
+        assert_eq!((lane.next, lane.through), (Some(9), at(8_750)));
+    }
+
+    #[test]
+    fn deleted_offsets_are_a_hole_up_to_the_first_record_left() {
+        let mut lane = placed(3, 10..12);
+        lane.add_watermarks(12, 12, at(9_000));
+        assert_eq!((lane.settle(at(9_000)), lane.next), (None, Some(3)));
+        fill(&mut lane, &[(10, 4_000), (11, 5_000)], None);
+        assert_eq!(lane.settle(at(9_000)), Some((Hole::Lost(7), during(0, 4_000))));
+    }
+
+    #[test]
+    fn a_timestamp_from_the_future_proves_nothing_and_holds_nothing_back() {
+        let mut lane = placed(0, 0..2);
+        lane.add_watermarks(2, 2, at(900_000));
+        fill(&mut lane, &[(0, 800_000), (1, 1_000)], None);
+        lane.settle(at(900_000));
+        assert_eq!((lane.due(), lane.through), (Some(at(1_000)), at(0)));
+    }
+
+    proptest! {
+        #![proptest_config(seeded(512))]
+
+        #[test]
+        fn no_record_is_left_behind_a_time_that_is_vouched_for(
+            steps in prop::collection::vec((0..6u8, 0..40_000i64), 0..300),
+        ) {
+            let (mut lane, mut log, mut handed) = (placed(0, 0..0), Vec::new(), Vec::new());
+            let mut now = 0;
+            for (step, pause) in steps {
+                now += 1 + pause;
+                let high = log.len() as i64;
+                match step {
+                    0 => log.push(Some(now)),
+                    1 => log.push(None),
+                    2 => lane.add_watermarks(high, high, at(now)),
+                    3 => {
+                        let rest = (0..).zip(&log).filter_map(|(offset, time)| Some((offset, (*time)?)));
+                        fill(&mut lane, &rest.collect::<Vec<_>>(), Some(high));
+                    }
+                    4 => {
+                        lane.unplace();
+                        lane.place(0..high, 0);
+                    }
+                    _ if lane.due().is_some() => {
+                        lane.pop();
+                        handed.extend(lane.last_record);
+                    }
+                    _ => {}
+                }
+                lane.settle(at(now));
+                let records: Vec<_> = (0..).zip(&log).filter_map(|(offset, time)| Some((offset, (*time)?))).collect();
+                prop_assert!(handed.iter().eq(records.iter().map(|(offset, _)| offset).take(handed.len())));
+                prop_assert!(records[handed.len()..].iter().all(|(_, time)| at(*time) > lane.through));
+            }
+        }
+    }
+}

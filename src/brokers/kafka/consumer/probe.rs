@@ -1,0 +1,83 @@
+//! One look at where the followed partitions begin and end.
+
+use std::sync::Arc;
+
+use rdkafka::error::RDKafkaErrorCode as Code;
+
+use super::topic::Topic;
+use crate::brokers::kafka::client::Client;
+use crate::brokers::kafka::native::{Offsets, Place, Question};
+use crate::clock;
+use crate::model::{Micros, Name};
+
+/// A topic with more partitions than are left of this is not read.
+pub const MAX_LANES: usize = 5_000;
+
+#[derive(Default)]
+pub struct Probe {
+    /// Before the partitions were listed.
+    pub asked_at: Micros,
+    high: Offsets,
+    stable: Offsets,
+    low: Offsets,
+    first: Offsets,
+}
+
+impl Probe {
+    /// Also gives each topic the lanes that it lacks.
+    pub async fn take(client: &Arc<Client>, topics: &mut [Topic]) -> Result<Self, Code> {
+        let names: Vec<Name> = topics.iter().map(|topic| topic.home.topic.clone()).collect();
+        let asked_at = clock::now();
+        let mut described = client.ask(move |client| client.describe(&names)).await?;
+        let mut room = MAX_LANES.saturating_sub(topics.iter().map(|topic| topic.lanes.len()).sum());
+        let (mut led, mut unopened, mut unplaced, mut reached) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for topic in topics {
+            let found = described.remove(&topic.home.topic).unwrap_or(Err(Code::Partial));
+            let shape = found.as_ref().map(|found| (found.incarnation, found.partitions.len()));
+            topic.describe(shape.map_err(|code| *code), asked_at, &mut room);
+            let partitions = found.map(|found| found.partitions).unwrap_or_default();
+            for (number, (partition, lane)) in partitions.iter().zip(&topic.lanes).enumerate() {
+                let place = (topic.home.topic.clone(), number as i32);
+                if partition.has_leader && topic.undescribed.is_none() {
+                    unopened.extend((!topic.has_feed(number)).then(|| place.clone()));
+                    unplaced.extend(lane.next.is_none().then(|| (place.clone(), topic.since)));
+                    reached.push(lane.next);
+                    led.push(place);
+                }
+            }
+        }
+        let probe = client.ask(move |client| {
+            // In this order, so that a record with no later one before it lies past `high`.
+            let high = client.offsets(&led, Question::High)?;
+            let behind =
+                led.into_iter().zip(reached).filter(|(place, next)| *next < offset(&high, place));
+            let behind: Vec<Place> = behind.map(|(place, _)| place).collect();
+            Ok(Self {
+                asked_at,
+                high,
+                stable: client.offsets(&behind, Question::Stable)?,
+                first: client.offsets_at(&unplaced)?,
+                low: client.offsets(&unopened, Question::Low)?,
+            })
+        });
+        probe.await
+    }
+
+    /// Where what can be read ends, and the high watermark.
+    pub fn ends(&self, place: &Place) -> Option<(i64, i64)> {
+        let high = offset(&self.high, place)?;
+        let stable = self.stable.get(place).map_or(Some(high), |stable| stable.ok())?;
+        Some((stable.min(high), high))
+    }
+
+    /// The low watermark, and for a new lane the first offset of its time, if there is one.
+    pub fn starts(&self, place: &Place, is_new: bool) -> Option<(i64, Option<i64>)> {
+        let first = if is_new { self.first.get(place)?.ok()? } else { -1 };
+        Some((offset(&self.low, place)?, Some(first).filter(|first| *first >= 0)))
+    }
+}
+
+fn offset(offsets: &Offsets, place: &Place) -> Option<i64> {
+    offsets.get(place)?.ok().filter(|offset| *offset >= 0)
+}

@@ -1,0 +1,217 @@
+//! Records as people and jobs see them, and messages as records to send.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+
+use super::deaths;
+use super::headers::{self, Conventions};
+use super::publisher::Outgoing;
+use super::record::Record;
+use crate::clock;
+use crate::model::ids::{hash, show_binary};
+use crate::model::letter::{Letter, Origin};
+use crate::model::message::{BodyType, Header, Message, Transport, Typed};
+use crate::model::{Micros, Name};
+
+/// In a page. A message that is asked for by its id is whole.
+pub const LARGEST_BODY: usize = 64 * 1_024;
+const CONTENT_TYPE: &str = "content-type";
+
+fn as_text(bytes: &[u8]) -> Option<&str> {
+    let is_plain =
+        |text: &&str| !text.contains(|it: char| it.is_control() && !it.is_ascii_whitespace());
+    std::str::from_utf8(bytes).ok().filter(is_plain)
+}
+
+fn typed(name: &str, value: Option<&[u8]>) -> Typed {
+    let Some(value) = value else { return Typed::Null };
+    let text = || as_text(value).map(|text| Typed::String(text.to_owned()));
+    deaths::number(name, value).or_else(text).unwrap_or_else(|| Typed::Bytes(value.to_vec()))
+}
+
+pub fn describe(
+    record: &Record,
+    node: &str,
+    largest_body: usize,
+    conventions: &Conventions,
+) -> Message {
+    let mut message = Message {
+        id: Some(record.id().to_string()),
+        node: Some(node.to_owned()),
+        transport: Some(Transport::Kafka),
+        timestamp: record.timestamp.map(Micros::to_iso),
+        content_type: record.text(CONTENT_TYPE).map(str::to_owned),
+        body_type: Some(BodyType::Bytes),
+        ..Message::default()
+    };
+    let mut properties = vec![
+        ("partition".to_owned(), record.partition.to_string()),
+        ("offset".to_owned(), record.offset.to_string()),
+    ];
+    properties.extend(record.key.map(|key| match as_text(key) {
+        Some(text) => ("key".to_owned(), text.to_owned()),
+        None => ("key_base64".to_owned(), BASE64_STANDARD.encode(key)),
+    }));
+    properties.extend(conventions.shown_id(record).map(|id| ("correlation_id".to_owned(), id)));
+    for (index, (raw_name, value)) in record.headers.iter().enumerate() {
+        let name = String::from_utf8_lossy(raw_name);
+        if name.as_bytes() != *raw_name {
+            properties
+                .push((format!("header_{index}_name_base64"), BASE64_STANDARD.encode(raw_name)));
+        }
+        message.headers.push(Header::new(&*name, typed(&name, *value)));
+    }
+    message.properties = properties.into_iter().collect();
+    match record.value {
+        Some(value) if value.len() > largest_body => {
+            let start = &value[..largest_body];
+            let text = start.utf8_chunks().next().map(|chunk| chunk.valid().as_bytes());
+            message.set_bytes(text.filter(|text| text.len() + 4 > start.len()).unwrap_or(start));
+            message.note_truncation("ask for this message by its id to get all of it");
+        }
+        Some(value) => message.set_bytes(value),
+        None => {}
+    }
+    message
+}
+
+/// What a filter compares.
+pub fn value_of(record: &Record, name: &str, conventions: &Conventions) -> Option<String> {
+    let header = record.header(name).map(|value| match typed(name, Some(value)) {
+        Typed::Bytes(bytes) => show_binary(&bytes),
+        other => Header::new(name, other).text(),
+    });
+    header.or_else(|| match name {
+        "key" => record.key.map(show_binary),
+        "partition" => Some(record.partition.to_string()),
+        "correlation_id" => conventions.shown_id(record),
+        _ => None,
+    })
+}
+
+/// The same for its copy, and for what becomes of that.
+pub fn identity(record: &Record) -> u64 {
+    let parts = [record.key, record.value];
+    parts.into_iter().fold(0, |scope, part| part.map_or(!scope, |bytes| hash(scope, bytes)))
+}
+
+pub fn letter(record: &Record, conventions: &Conventions) -> Letter {
+    let death = deaths::read(record).unwrap_or_default();
+    let sent_at = death.sent_at.or(record.timestamp);
+    let request = |origin: &Name| {
+        let mut sent = headers::moment(record, None, clock::now());
+        sent.sender_clock = sent_at;
+        let request = conventions.sighting(
+            &conventions.home(origin),
+            death.partition.zip(death.offset)?,
+            record,
+            sent,
+        )?;
+        request.asks_for_reply().is_some().then(|| Box::new(request))
+    };
+    Letter {
+        id: record.id(),
+        identity: Some(identity(record)),
+        request: death.topic.as_ref().and_then(request),
+        origin: Origin { address: death.topic.clone(), queue: death.topic, cause: death.cause },
+        sent_at,
+        ..Letter::default()
+    }
+}
+
+/// The copy of a dead letter that goes back, or why there can be none.
+pub fn for_replay(record: &Record) -> Result<Outgoing, &'static str> {
+    let named = deaths::headers_for_replay(record)
+        .into_iter()
+        .map(|(name, value)| Some((String::from_utf8(name).ok()?, value)));
+    Ok(Outgoing {
+        partition: deaths::read(record)
+            .and_then(|death| death.partition)
+            .filter(|number| *number >= 0),
+        key: record.key.map(<[u8]>::to_vec),
+        value: record.value.map(<[u8]>::to_vec),
+        headers: named
+            .collect::<Option<_>>()
+            .ok_or("it has a header whose name is not UTF-8, which cannot be sent as it is")?,
+    })
+}
+
+pub fn outgoing(message: &Message) -> Result<Outgoing, String> {
+    let property = |name: &str| message.properties.get(name);
+    let partition = property("partition").map(|text| {
+        let number = text.trim().parse().ok().filter(|number| *number >= 0);
+        number.ok_or(format!(
+            "the partition {text:?} is not a number from 0 up; mend it, or leave it out"
+        ))
+    });
+    let binary_key = property("key_base64").map(|text| {
+        BASE64_STANDARD
+            .decode(text)
+            .map_err(|_| "key_base64 is not base64; encode it, or give `key` as text".to_owned())
+    });
+    let mut headers = Vec::new();
+    for header in &message.headers {
+        let value = match header.typed()? {
+            Typed::Null => None,
+            Typed::String(text) => Some(text.into_bytes()),
+            Typed::Bytes(bytes) | Typed::RawString(bytes) => Some(bytes),
+            Typed::Int(number) => Some(number.to_be_bytes().to_vec()),
+            Typed::Long(number) => Some(number.to_be_bytes().to_vec()),
+            _ => {
+                return Err(format!(
+                    "Kafka's headers are bytes, and {:?} is a {}; make it a STRING, BYTES, INT, LONG or NULL",
+                    header.name, header.r#type
+                ));
+            }
+        };
+        headers.push((header.name.clone(), value));
+    }
+    if headers.iter().all(|(name, _)| name != CONTENT_TYPE) {
+        headers.extend(
+            message.content_type.clone().map(|it| (CONTENT_TYPE.to_owned(), Some(it.into_bytes()))),
+        );
+    }
+    Ok(Outgoing {
+        partition: partition.transpose()?,
+        key: binary_key.transpose()?.or(property("key").map(|key| key.clone().into_bytes())),
+        value: message.body.is_some().then(|| message.body_bytes()).transpose()?,
+        headers,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::model::testing::seeded;
+
+    proptest! {
+        #![proptest_config(seeded(500))]
+
+        #[test]
+        fn an_archived_record_is_sent_again_as_it_was(
+            key: Option<Vec<u8>>,
+            value: Option<Vec<u8>>,
+            headers in prop::collection::vec(
+                (
+                    prop::sample::select(vec!["", "a", CONTENT_TYPE, "kafka_dlt-original-offset", "kafka_replyPartition"]),
+                    prop::option::of(prop::collection::vec(0..200u8, 0..9)),
+                ),
+                0..6,
+            ),
+        ) {
+            let record = Record {
+                partition: 3,
+                key: key.as_deref(),
+                value: value.as_deref(),
+                headers: headers.iter().map(|(name, value)| (name.as_bytes(), value.as_deref())).collect(),
+                ..Record::default()
+            };
+            let archived = serde_json::to_string(&describe(&record, "node", usize::MAX, &Conventions::default())).unwrap();
+            let headers = headers.iter().map(|(name, value)| (name.to_string(), value.clone())).collect();
+            let original = Outgoing { partition: Some(3), key: key.clone(), value: value.clone(), headers };
+            prop_assert_eq!(outgoing(&serde_json::from_str(&archived).unwrap()), Ok(original));
+        }
+    }
+}

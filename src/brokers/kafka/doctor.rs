@@ -1,0 +1,137 @@
+//! Tries what the agent would do: it reads a few records, and writes nothing.
+
+use std::sync::Arc;
+
+use rdkafka::error::RDKafkaErrorCode as Code;
+
+use super::connection::Link;
+use super::native::{Feed, Fetched};
+use super::walk::Extent;
+use super::{Kafka, faults, rights};
+use crate::brokers::checks::Check;
+use crate::brokers::{Fault, Streams};
+use crate::clock;
+use crate::model::streams::Inspector;
+
+/// Of the scout, which looks at some topics in each.
+const ROUNDS: usize = 10;
+const TOPICS_NAMED: usize = 10;
+
+pub async fn examine(adapter: &Kafka) -> Vec<Check> {
+    let mut checks = Vec::new();
+    if let Err(check) = run(adapter, &mut checks).await {
+        checks.push(*check);
+    }
+    checks
+}
+
+/// Ends at a failure that makes the rest pointless.
+async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>> {
+    let cluster = &adapter.connection.cluster;
+    let link =
+        adapter.connection.link().await.map_err(|fault| Check::failed("connection", &fault))?;
+    let login =
+        cluster.sasl.as_ref().map(|sasl| format!(" as {:?} by {}", sasl.user, sasl.mechanism));
+    let brokers = link.atlas().brokers.len();
+    checks.push(Check::ok(
+        "connection",
+        format!("reached a cluster of {brokers} broker(s){}", login.unwrap_or_default()),
+    ));
+
+    let census =
+        adapter.topology.census(&link).await.map_err(|fault| Check::failed("topics", &fault))?;
+    let grant = |name, message| {
+        Check::limited(name, message, "if there should be some, grant these")
+            .with_lines(rights::for_cluster(cluster))
+    };
+    checks.push(match census.watermarks.len() {
+        0 => grant("topics", "no topic is listed: there is none, or the user's ACLs allow none"),
+        count => Check::ok("topics", format!("{count} topic(s) are listed")),
+    });
+    if let Ok(layout) = adapter.topology.layout().await {
+        let findings = Inspector::default().findings(&layout, clock::now());
+        checks.extend(
+            findings
+                .into_iter()
+                .take(TOPICS_NAMED)
+                .map(|it| Check::limited("partitions", it.message, it.remedy)),
+        );
+    }
+    checks.push(match link.client.ask(|client| client.group_names()).await.as_deref() {
+        Ok([]) => grant("groups", "no consumer group is listed, so no lag is shown: there is none, or the user's ACLs allow none"),
+        Ok(groups) => Check::ok("groups", format!("{} consumer group(s) are listed", groups.len())),
+        Err(code) => Check::lacking("groups", &faults::of_request("list the groups", *code)),
+    });
+
+    let rules = &adapter.config.routes;
+    let traced = rules.0.iter().filter(|rule| rule.expect_replies > 0);
+    let globs = traced.flat_map(|rule| [&rule.request].into_iter().chain(&rule.replies));
+    let declared: Vec<&str> = globs.filter_map(|glob| glob.literal()).collect();
+    for topic in declared {
+        checks.push(match try_reading(adapter, &link, topic).await {
+            Ok(()) => Check::ok("routes", format!("topic {topic} can be read")),
+            Err(fault) => Check::failed("routes", &fault),
+        });
+    }
+    for _ in 0..ROUNDS {
+        if adapter.scout.look_around(&link, &census.watermarks).await {
+            break;
+        }
+    }
+    let finds = adapter.scout.finds();
+    checks.extend(
+        finds.refused.values().take(TOPICS_NAMED).map(|fault| Check::lacking("routes", fault)),
+    );
+    let found: Vec<&str> = finds.requests.iter().take(TOPICS_NAMED).map(|name| &**name).collect();
+    if !found.is_empty() {
+        checks.push(Check::ok(
+            "routes",
+            format!("{} topic(s) hold requests: {}", finds.requests.len(), found.join(", ")),
+        ));
+    } else if rules.discovers() {
+        let remedy = "if callers do not use Spring Kafka's headers, declare a [[broker.route]] with `reply_header` and `correlation_header`";
+        checks.push(Check::limited(
+            "routes",
+            "no topic's latest records name a reply topic",
+            remedy,
+        ));
+    }
+
+    for topic in &adapter.config.dead_letter_queues {
+        if topic.contains(['*', '?', '#']) {
+            continue;
+        }
+        checks.extend(
+            try_reading(adapter, &link, topic.trim())
+                .await
+                .err()
+                .map(|fault| Check::lacking("dead letters", &fault)),
+        );
+    }
+    let dead = census.watermarks.keys().filter(|topic| adapter.scout.is_dead_letter_topic(topic));
+    checks.push(Check::ok(
+        "dead letters",
+        format!("{} dead-letter topic(s) were found", dead.count()),
+    ));
+    Ok(())
+}
+
+/// Fetches from the end of a partition, which takes the right to read even where it is empty.
+async fn try_reading(adapter: &Kafka, link: &Arc<Link>, topic: &str) -> Result<(), Fault> {
+    let extent = Extent::existing(link, topic).await?;
+    let (client, end) =
+        (adapter.connection.browser(link)?, extent.offsets.first().map_or(0, |held| held.end));
+    let fault = |code| faults::of_topic(topic, "Read", code);
+    let mut feed = Feed::open(&client, topic, 0, end).map_err(fault)?;
+    let answer = async {
+        loop {
+            match feed.poll(|_| ()) {
+                Fetched::Record(()) | Fetched::End(_) => return Ok(()),
+                Fetched::Failed(code) => return Err(code),
+                Fetched::Nothing => tokio::time::sleep(std::time::Duration::from_millis(5)).await,
+            }
+        }
+    };
+    let answer = tokio::time::timeout(super::client::TIMEOUT * 2, answer).await;
+    answer.unwrap_or(Err(Code::OperationTimedOut)).map_err(fault)
+}

@@ -1,0 +1,135 @@
+//! Browses and sends whole records.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use rdkafka::error::RDKafkaErrorCode as Code;
+
+use super::connection::Connection;
+use super::contents::{self, LARGEST_BODY};
+use super::headers::Conventions;
+use super::record::{Record, place};
+use super::walk::{Extent, Walk};
+use super::{faults, publisher};
+use crate::brokers::Fault;
+use crate::brokers::filter::Filter;
+use crate::brokers::repair::{Browsed, MessageTransport, Page, Transports};
+use crate::model::Name;
+use crate::model::letter::{Letter, QueueState};
+use crate::model::message::{Message, Transport};
+
+#[derive(Clone)]
+pub struct Messages {
+    pub node: Name,
+    pub connection: Arc<Connection>,
+    pub conventions: Arc<Conventions>,
+}
+
+impl Messages {
+    pub fn describe(&self, record: &Record, largest_body: usize) -> Message {
+        contents::describe(record, &self.node, largest_body, &self.conventions)
+    }
+
+    pub fn matches(&self, filter: &Filter, record: &Record) -> bool {
+        filter.matches(|name| contents::value_of(record, name, &self.conventions))
+    }
+
+    /// A walk through the records whose ids lie from `first` through `last`.
+    pub async fn walk(&self, topic: &str, first: i64, last: i64) -> Result<Walk, Fault> {
+        let (link, first, last) = (self.connection.link().await?, place(first), place(last));
+        let extent = Extent::existing(&link, topic).await?.within(|partition| match partition {
+            _ if !(first.0..=last.0).contains(&partition) => 0..0,
+            _ => {
+                let start = if partition == first.0 { first.1 } else { 0 };
+                start..if partition == last.0 { last.1 + 1 } else { i64::MAX }
+            }
+        });
+        Walk::new(&self.connection, &link, extent)
+    }
+}
+
+impl Transports for Messages {
+    fn choose(&self, _: &QueueState, _: usize) -> Result<Arc<dyn MessageTransport>, Fault> {
+        Ok(Arc::new(self.clone()))
+    }
+}
+
+#[async_trait]
+impl MessageTransport for Messages {
+    fn kind(&self) -> Transport {
+        Transport::Kafka
+    }
+
+    async fn browse(&self, topic: &str, page: &Page) -> Result<Vec<Browsed>, Fault> {
+        let (filter, mut browsed) = (Filter::parse(page.filter.as_deref())?, Vec::new());
+        let mut walk =
+            self.walk(topic, i64::try_from(page.offset).unwrap_or(i64::MAX), i64::MAX).await?;
+        let read = walk.each(|record| {
+            if self.matches(&filter, record) {
+                browsed.push((
+                    self.describe(record, LARGEST_BODY),
+                    contents::letter(record, &self.conventions),
+                ));
+            }
+            if browsed.len() < page.limit {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            }
+        });
+        read.await.map(|()| browsed)
+    }
+
+    fn next_offset(&self, _: &Page, last: &Letter) -> usize {
+        usize::try_from(last.id).unwrap_or(usize::MAX).saturating_add(1)
+    }
+
+    fn check(&self, message: &Message) -> Result<(), String> {
+        contents::outgoing(message).map(drop)
+    }
+
+    async fn detail(&self, topic: &str, id: i64) -> Result<Option<Browsed>, Fault> {
+        let (mut walk, mut found) = (self.walk(topic, id, id).await?, None);
+        let read = walk.each(|record| {
+            found = Some((
+                self.describe(record, usize::MAX),
+                contents::letter(record, &self.conventions),
+            ));
+            ControlFlow::Break(())
+        });
+        read.await.map(|()| found)
+    }
+
+    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), Fault> {
+        let (link, record) =
+            (self.connection.link().await?, contents::outgoing(message).map_err(Fault::input)?);
+        let (topic, outcomes) = (
+            &queue.name,
+            publisher::publish(&self.connection, &link, &queue.name, vec![record]).await?,
+        );
+        outcomes.into_iter().collect::<Result<(), Code>>().map_err(|code| match refusal(code) {
+            Some(why) => Fault::input(format!("the message was not sent to {topic}, as {why}")),
+            None if publisher::is_refusal(code) => faults::of_topic(topic, "Write", code),
+            None => Fault::outage(format!(
+                "the broker did not confirm the message ({code}), and it may have arrived; browse {topic} before you send it again"
+            )),
+        })
+    }
+}
+
+/// For the failures that are one record's own.
+pub fn refusal(code: Code) -> Option<&'static str> {
+    match code {
+        Code::MessageSizeTooLarge => {
+            Some("it is too large for its topic; raise that topic's max.message.bytes")
+        }
+        Code::InvalidRecord => {
+            Some("its topic refuses it; a compacted one takes only records with a key")
+        }
+        Code::UnknownPartition => {
+            Some("its topic has no such partition; add partitions, or send it without one")
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,151 @@
+//! The adapter for a Kafka cluster: a facade over its parts.
+//!
+//! Any broker leads to all the others, so the rest of the agent sees one node. The adapter joins no
+//! group, commits no offset and creates no topic, so it leaves nothing to clean up.
+
+mod client;
+mod connection;
+mod consumer;
+mod contents;
+mod dead_letters;
+mod deaths;
+mod doctor;
+mod faults;
+mod groups;
+mod headers;
+mod messages;
+mod native;
+mod publisher;
+mod record;
+pub mod rights;
+mod scout;
+mod topology;
+mod walk;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio::sync::watch;
+
+use self::connection::Connection;
+use self::consumer::Reader;
+use self::dead_letters::Undertaker;
+use self::headers::Conventions;
+use self::messages::Messages;
+use self::scout::Scout;
+use self::topology::Surveyor;
+use super::checks::{Examination, Swept};
+use super::health::{HealthSlot, PartHealth};
+use super::{Broker, Node, NodeHealth};
+use crate::config::{BrokerConfig, KafkaConfig};
+use crate::model::Name;
+
+pub struct Kafka {
+    name: Name,
+    config: BrokerConfig,
+    connection: Arc<Connection>,
+    scout: Arc<Scout>,
+    topology: Arc<Surveyor>,
+    consumer: Arc<Reader>,
+    dead_letters: Arc<Undertaker>,
+    keeper: tokio::task::AbortHandle,
+}
+
+impl Kafka {
+    pub fn start(
+        config: &BrokerConfig,
+        cluster: &Arc<KafkaConfig>,
+        health_changed: watch::Sender<()>,
+    ) -> anyhow::Result<Self> {
+        let slot = || HealthSlot::new(health_changed.clone());
+        let name: Name = cluster.nodes[0].endpoint.to_string().into();
+        let connection = Arc::new(Connection::new(config, cluster.clone(), slot())?);
+        let conventions = Arc::new(Conventions::new(&config.routes, cluster));
+        let scout = Arc::new(Scout::new(
+            connection.clone(),
+            conventions.clone(),
+            &config.dead_letter_queues,
+        ));
+        let consumer = Arc::new(Reader {
+            connection: connection.clone(),
+            conventions: conventions.clone(),
+            scout: scout.clone(),
+            health: Arc::new(slot()),
+            traced: watch::Sender::default(),
+            sample_interval: config.sample_interval.as_duration(),
+        });
+        let topology = Arc::new(Surveyor::new(
+            connection.clone(),
+            scout.clone(),
+            consumer.traced.subscribe(),
+            config,
+            slot(),
+        ));
+        let messages = Messages { node: name.clone(), connection: connection.clone(), conventions };
+        let dead_letters =
+            Arc::new(Undertaker { messages, topology: topology.clone(), scout: scout.clone() });
+        let kept = connection.clone();
+        let keeper = tokio::spawn(async move { kept.run().await }).abort_handle();
+        Ok(Self {
+            name,
+            config: config.clone(),
+            connection,
+            scout,
+            topology,
+            consumer,
+            dead_letters,
+            keeper,
+        })
+    }
+}
+
+#[async_trait]
+impl Broker for Kafka {
+    fn nodes(&self) -> Vec<Node> {
+        vec![Node {
+            index: 0,
+            connection_changed: self.connection.changes(),
+            topology: self.topology.clone(),
+            browser: None,
+            notifications: None,
+            tap: None,
+            log: Some(self.consumer.clone()),
+            streams: Some(self.topology.clone()),
+            name: self.name.clone(),
+            transports: Arc::new(self.dead_letters.messages.clone()),
+            dead_letters: self.dead_letters.clone(),
+        }]
+    }
+
+    fn health(&self) -> Vec<NodeHealth> {
+        let (connection, mut parts) = (self.connection.health.get(), Vec::new());
+        if connection == PartHealth::Working {
+            parts = vec![
+                ("topology", self.topology.health.get()),
+                ("consumer", self.consumer.health.get()),
+            ];
+        }
+        // The protocol does not say which release a broker is.
+        vec![NodeHealth { name: self.name.to_string(), version: None, connection, parts }]
+    }
+
+    async fn examine(&self) -> Vec<Examination> {
+        vec![Examination {
+            node: self.name.to_string(),
+            version: None,
+            checks: doctor::examine(self).await,
+        }]
+    }
+
+    async fn clean_up(&self) -> Vec<Swept> {
+        vec![Swept {
+            node: self.name.to_string(),
+            outcome: self.connection.link().await.map(|_| Vec::new()),
+        }]
+    }
+
+    async fn close(&self) {
+        self.keeper.abort();
+        self.connection.close();
+    }
+}

@@ -1,0 +1,320 @@
+//! Questions to the cluster about topics, offsets and groups, and the deletion of records.
+//!
+//! Each call blocks. librdkafka copies a call's arguments, and owns its answer until the event is
+//! destroyed, so everything is copied out before that.
+
+use std::collections::BTreeMap;
+use std::ffi::{CString, c_char};
+use std::ptr::null;
+
+use rdkafka::error::RDKafkaErrorCode as Code;
+use rdkafka::{Offset, TopicPartitionList, bindings as sys};
+
+use super::{bytes_of, slice_of};
+use crate::brokers::kafka::client::{Client, TIMEOUT};
+use crate::model::{Micros, Name};
+
+/// A topic and one of its partitions.
+pub type Place = (Name, i32);
+pub type Offsets = BTreeMap<Place, Result<i64, Code>>;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Question {
+    Low,
+    High,
+    /// Where the oldest open transaction starts, or else the high watermark.
+    Stable,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Described {
+    pub incarnation: u64,
+    /// In the order of their numbers.
+    pub partitions: Vec<Partition>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Partition {
+    pub has_leader: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Group {
+    /// Each one's client id, host and partitions.
+    pub members: Vec<(Name, Name, Offsets)>,
+    pub commits: Offsets,
+}
+
+/// Frees what librdkafka made for us.
+struct Owned<T>(*mut T, unsafe extern "C" fn(*mut T));
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        if !self.0.is_null() {
+            // SAFETY: each is made with the function that frees its kind, and is freed once.
+            unsafe { (self.1)(self.0) }
+        }
+    }
+}
+
+type Event = Owned<sys::rd_kafka_event_t>;
+
+impl Client {
+    /// `submit` must start exactly one request, with the options and queue that it is given.
+    fn request(
+        &self,
+        submit: impl FnOnce(*mut sys::rd_kafka_AdminOptions_t, *mut sys::rd_kafka_queue_t),
+    ) -> Result<Event, Code> {
+        let (millis, mut problem) = (TIMEOUT.as_millis() as i32, [0; 128]);
+        // SAFETY: the client is alive, and the options and the queue outlive their use.
+        unsafe {
+            let any = sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY;
+            let options = sys::rd_kafka_AdminOptions_new(self.native(), any);
+            let options = Owned(options, sys::rd_kafka_AdminOptions_destroy);
+            sys::rd_kafka_AdminOptions_set_request_timeout(
+                options.0,
+                millis,
+                problem.as_mut_ptr(),
+                problem.len(),
+            );
+            let queue = Owned(sys::rd_kafka_queue_new(self.native()), sys::rd_kafka_queue_destroy);
+            submit(options.0, queue.0);
+            let event =
+                Owned(sys::rd_kafka_queue_poll(queue.0, millis * 2), sys::rd_kafka_event_destroy);
+            if event.0.is_null() {
+                return Err(Code::OperationTimedOut);
+            }
+            checked(sys::rd_kafka_event_error(event.0), event)
+        }
+    }
+
+    pub fn describe(
+        &self,
+        topics: &[Name],
+    ) -> Result<BTreeMap<Name, Result<Described, Code>>, Code> {
+        if topics.is_empty() {
+            return Ok(BTreeMap::new());
+        }
+        let names: Vec<CString> =
+            topics.iter().map(|name| c_string(name)).collect::<Result<_, _>>()?;
+        let mut names: Vec<*const c_char> = names.iter().map(|name| name.as_ptr()).collect();
+        // SAFETY: see the top of this file.
+        unsafe {
+            let asked =
+                sys::rd_kafka_TopicCollection_of_topic_names(names.as_mut_ptr(), names.len());
+            let asked = Owned(asked, sys::rd_kafka_TopicCollection_destroy);
+            let event = self.request(|options, queue| {
+                sys::rd_kafka_DescribeTopics(self.native(), asked.0, options, queue);
+            })?;
+            let result = sys::rd_kafka_event_DescribeTopics_result(event.0);
+            let topics = array(|count| sys::rd_kafka_DescribeTopics_result_topics(result, count));
+            let describe = |&topic: &*const sys::rd_kafka_TopicDescription_t| {
+                let outcome = failure(sys::rd_kafka_TopicDescription_error(topic));
+                (
+                    name(sys::rd_kafka_TopicDescription_name(topic)),
+                    outcome.map(|()| described(topic)),
+                )
+            };
+            Ok(topics.iter().map(describe).collect())
+        }
+    }
+
+    pub fn offsets(&self, places: &[Place], question: Question) -> Result<Offsets, Code> {
+        let offset = match question {
+            Question::Low => Offset::Beginning,
+            Question::High | Question::Stable => Offset::End,
+        };
+        let asked = list(places.iter().map(|place| (place, offset)))?;
+        self.list_offsets(&asked, matches!(question, Question::Stable))
+    }
+
+    /// The first offset with a timestamp from each time on, or a negative one if there is none.
+    pub fn offsets_at(&self, times: &[(Place, Micros)]) -> Result<Offsets, Code> {
+        let asked = times.iter().map(|(place, at)| (place, Offset::Offset(at.0.max(0) / 1_000)));
+        self.list_offsets(&list(asked)?, false)
+    }
+
+    fn list_offsets(
+        &self,
+        asked: &TopicPartitionList,
+        is_committed: bool,
+    ) -> Result<Offsets, Code> {
+        use sys::rd_kafka_IsolationLevel_t as Level;
+        if asked.count() == 0 {
+            return Ok(Offsets::new());
+        }
+        let level = match is_committed {
+            true => Level::RD_KAFKA_ISOLATION_LEVEL_READ_COMMITTED,
+            false => Level::RD_KAFKA_ISOLATION_LEVEL_READ_UNCOMMITTED,
+        };
+        // SAFETY: see the top of this file.
+        unsafe {
+            let event = self.request(|options, queue| {
+                drop(Owned(
+                    sys::rd_kafka_AdminOptions_set_isolation_level(options, level),
+                    sys::rd_kafka_error_destroy,
+                ));
+                sys::rd_kafka_ListOffsets(self.native(), asked.ptr(), options, queue);
+            })?;
+            let result = sys::rd_kafka_event_ListOffsets_result(event.0);
+            let infos = array(|count| sys::rd_kafka_ListOffsets_result_infos(result, count));
+            let found =
+                infos.iter().map(|info| sys::rd_kafka_ListOffsetsResultInfo_topic_partition(*info));
+            Ok(found.filter_map(|found| found.as_ref()).map(|found| entry(found)).collect())
+        }
+    }
+
+    /// Those that the user may describe.
+    pub fn group_names(&self) -> Result<Vec<Name>, Code> {
+        // SAFETY: see the top of this file.
+        unsafe {
+            let event = self.request(|options, queue| {
+                sys::rd_kafka_ListConsumerGroups(self.native(), options, queue);
+            })?;
+            let result = sys::rd_kafka_event_ListConsumerGroups_result(event.0);
+            let groups =
+                array(|count| sys::rd_kafka_ListConsumerGroups_result_valid(result, count));
+            Ok(groups
+                .iter()
+                .map(|group| name(sys::rd_kafka_ConsumerGroupListing_group_id(*group)))
+                .collect())
+        }
+    }
+
+    pub fn group(&self, id: &str) -> Result<Group, Code> {
+        let (id, mut group) = (c_string(id)?, Group::default());
+        // SAFETY: see the top of this file.
+        unsafe {
+            let event = self.request(|options, queue| {
+                sys::rd_kafka_DescribeConsumerGroups(
+                    self.native(),
+                    &mut id.as_ptr(),
+                    1,
+                    options,
+                    queue,
+                );
+            })?;
+            let result = sys::rd_kafka_event_DescribeConsumerGroups_result(event.0);
+            for &found in
+                array(|count| sys::rd_kafka_DescribeConsumerGroups_result_groups(result, count))
+            {
+                failure(sys::rd_kafka_ConsumerGroupDescription_error(found))?;
+                for index in 0..sys::rd_kafka_ConsumerGroupDescription_member_count(found) {
+                    let member = sys::rd_kafka_ConsumerGroupDescription_member(found, index);
+                    let assignment = sys::rd_kafka_MemberDescription_assignment(member);
+                    group.members.push((
+                        name(sys::rd_kafka_MemberDescription_client_id(member)),
+                        name(sys::rd_kafka_MemberDescription_host(member)),
+                        entries(sys::rd_kafka_MemberAssignment_partitions(assignment)),
+                    ));
+                }
+            }
+
+            let asked = sys::rd_kafka_ListConsumerGroupOffsets_new(id.as_ptr(), null());
+            let mut asked = Owned(asked, sys::rd_kafka_ListConsumerGroupOffsets_destroy);
+            let event = self.request(|options, queue| {
+                sys::rd_kafka_ListConsumerGroupOffsets(
+                    self.native(),
+                    &mut asked.0,
+                    1,
+                    options,
+                    queue,
+                );
+            })?;
+            let result = sys::rd_kafka_event_ListConsumerGroupOffsets_result(event.0);
+            for &found in
+                array(|count| sys::rd_kafka_ListConsumerGroupOffsets_result_groups(result, count))
+            {
+                failure(sys::rd_kafka_group_result_error(found))?;
+                group.commits = entries(sys::rd_kafka_group_result_partitions(found));
+            }
+        }
+        Ok(group)
+    }
+
+    /// Returns each partition's new low watermark.
+    pub fn delete_before(&self, ends: &[(Place, i64)]) -> Result<Offsets, Code> {
+        // A negative offset would mean all of the partition, with whatever has arrived since.
+        let ends = list(ends.iter().map(|(place, end)| (place, Offset::Offset((*end).max(0)))))?;
+        // SAFETY: see the top of this file.
+        unsafe {
+            let asked = sys::rd_kafka_DeleteRecords_new(ends.ptr());
+            let mut asked = Owned(asked, sys::rd_kafka_DeleteRecords_destroy);
+            let event = self.request(|options, queue| {
+                sys::rd_kafka_DeleteRecords(self.native(), &mut asked.0, 1, options, queue);
+            })?;
+            let result = sys::rd_kafka_event_DeleteRecords_result(event.0);
+            Ok(entries(sys::rd_kafka_DeleteRecords_result_offsets(result)))
+        }
+    }
+}
+
+fn c_string(name: &str) -> Result<CString, Code> {
+    CString::new(name).map_err(|_| Code::InvalidArgument)
+}
+
+fn list<'a>(
+    offsets: impl Iterator<Item = (&'a Place, Offset)>,
+) -> Result<TopicPartitionList, Code> {
+    let mut list = TopicPartitionList::new();
+    for ((topic, partition), offset) in offsets {
+        c_string(topic)?;
+        list.add_partition(topic, *partition)
+            .set_offset(offset)
+            .map_err(|_| Code::InvalidArgument)?;
+    }
+    Ok(list)
+}
+
+fn checked<T>(error: sys::rd_kafka_resp_err_t, value: T) -> Result<T, Code> {
+    match error.into() {
+        Code::NoError => Ok(value),
+        code => Err(code),
+    }
+}
+
+// The rest take pointers into an event that is still alive.
+
+unsafe fn name(text: *const c_char) -> Name {
+    String::from_utf8_lossy(unsafe { bytes_of(text) }).into()
+}
+
+unsafe fn failure(error: *const sys::rd_kafka_error_t) -> Result<(), Code> {
+    if error.is_null() { Ok(()) } else { checked(unsafe { sys::rd_kafka_error_code(error) }, ()) }
+}
+
+unsafe fn array<'a, T>(get: impl FnOnce(*mut usize) -> *mut *const T) -> &'a [*const T] {
+    let mut count = 0;
+    let first = get(&mut count);
+    unsafe { slice_of(first, count) }.unwrap_or_default()
+}
+
+unsafe fn entry(found: &sys::rd_kafka_topic_partition_t) -> (Place, Result<i64, Code>) {
+    ((unsafe { name(found.topic) }, found.partition), checked(found.err, found.offset))
+}
+
+unsafe fn entries(list: *const sys::rd_kafka_topic_partition_list_t) -> Offsets {
+    unsafe {
+        let found = list.as_ref().and_then(|list| slice_of(list.elems, list.cnt as usize));
+        found.unwrap_or_default().iter().map(|found| entry(found)).collect()
+    }
+}
+
+unsafe fn described(topic: *const sys::rd_kafka_TopicDescription_t) -> Described {
+    unsafe {
+        let id = sys::rd_kafka_TopicDescription_topic_id(topic);
+        let found = array(|count| sys::rd_kafka_TopicDescription_partitions(topic, count));
+        let mut partitions = vec![Partition::default(); found.len()];
+        for &partition in found {
+            let number = sys::rd_kafka_TopicPartitionInfo_partition(partition);
+            let leader = sys::rd_kafka_TopicPartitionInfo_leader(partition);
+            if let Some(slot) = partitions.get_mut(number as usize) {
+                slot.has_leader = !leader.is_null() && sys::rd_kafka_Node_id(leader) >= 0;
+            }
+        }
+        Described {
+            incarnation: sys::rd_kafka_Uuid_least_significant_bits(id).cast_unsigned(),
+            partitions,
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Reads one partition with librdkafka's simple consumer.
+//!
+//! The crate's own consumer needs a group id, whose lookup makes a new cluster create
+//! `__consumer_offsets`. It also panics on a header name that is not UTF-8, and does not say at
+//! which offset a partition ends.
+
+use std::ffi::CString;
+use std::ptr::{NonNull, null, null_mut};
+use std::sync::Arc;
+
+use rdkafka::bindings as sys;
+use rdkafka::error::RDKafkaErrorCode as Code;
+
+use super::{bytes_of, slice_of};
+use crate::brokers::kafka::client::Client;
+use crate::brokers::kafka::record::Record;
+use crate::model::Micros;
+
+/// A client may have only one at a time for each partition.
+pub struct Feed {
+    topic: NonNull<sys::rd_kafka_topic_t>,
+    partition: i32,
+    _client: Arc<Client>,
+}
+
+// SAFETY: librdkafka's topic handles may be used from any thread.
+unsafe impl Send for Feed {}
+
+pub enum Fetched<T> {
+    Record(T),
+    /// Every committed record before this offset has been handed over.
+    End(i64),
+    Failed(Code),
+    Nothing,
+}
+
+struct Message(NonNull<sys::rd_kafka_message_t>);
+
+impl Feed {
+    pub fn open(
+        client: &Arc<Client>,
+        topic: &str,
+        partition: i32,
+        offset: i64,
+    ) -> Result<Self, Code> {
+        let name = CString::new(topic).map_err(|_| Code::InvalidTopic)?;
+        // SAFETY: the client is alive, and is kept so for as long as the topic handle.
+        unsafe {
+            let topic = sys::rd_kafka_topic_new(client.native(), name.as_ptr(), null_mut());
+            let topic = NonNull::new(topic).ok_or_else(|| sys::rd_kafka_last_error())?;
+            if sys::rd_kafka_consume_start(topic.as_ptr(), partition, offset) != 0 {
+                let code = sys::rd_kafka_last_error();
+                sys::rd_kafka_topic_destroy(topic.as_ptr());
+                return Err(code.into());
+            }
+            Ok(Self { topic, partition, _client: client.clone() })
+        }
+    }
+
+    /// It does not wait.
+    pub fn poll<T>(&mut self, read: impl FnOnce(&Record) -> T) -> Fetched<T> {
+        // SAFETY: consuming has been started on this partition, and not stopped.
+        let message = unsafe { sys::rd_kafka_consume(self.topic.as_ptr(), self.partition, 0) };
+        let Some(message) = NonNull::new(message).map(Message) else { return Fetched::Nothing };
+        match message.fields().err.into() {
+            Code::NoError => Fetched::Record(read(&message.record())),
+            Code::PartitionEOF => Fetched::End(message.fields().offset),
+            code => Fetched::Failed(code),
+        }
+    }
+}
+
+impl Drop for Feed {
+    fn drop(&mut self) {
+        // SAFETY: no message outlives `poll`, and the handle is not used again.
+        unsafe {
+            sys::rd_kafka_consume_stop(self.topic.as_ptr(), self.partition);
+            sys::rd_kafka_topic_destroy(self.topic.as_ptr());
+        }
+    }
+}
+
+impl Message {
+    fn fields(&self) -> &sys::rd_kafka_message_t {
+        // SAFETY: it is ours until it is dropped.
+        unsafe { self.0.as_ref() }
+    }
+
+    fn record(&self) -> Record<'_> {
+        use sys::rd_kafka_timestamp_type_t as Clock;
+        let (message, fields) = (self.0.as_ptr(), self.fields());
+        // SAFETY: the message owns its key, value and headers, and the record borrows from it.
+        unsafe {
+            let mut clock = Clock::RD_KAFKA_TIMESTAMP_NOT_AVAILABLE;
+            let millis = sys::rd_kafka_message_timestamp(message, &mut clock);
+            let mut record = Record {
+                partition: fields.partition,
+                offset: fields.offset,
+                timestamp: (millis > 0).then(|| Micros::millis(millis)),
+                stamped_by: (clock == Clock::RD_KAFKA_TIMESTAMP_LOG_APPEND_TIME)
+                    .then(|| sys::rd_kafka_message_broker_id(message)),
+                key: slice_of(fields.key.cast(), fields.key_len),
+                value: slice_of(fields.payload.cast(), fields.len),
+                ..Record::default()
+            };
+            let mut headers = null_mut();
+            if Code::from(sys::rd_kafka_message_headers(message, &mut headers)) == Code::NoError {
+                for index in 0..sys::rd_kafka_header_cnt(headers) {
+                    let (mut name, mut value, mut size) = (null(), null(), 0);
+                    sys::rd_kafka_header_get_all(headers, index, &mut name, &mut value, &mut size);
+                    record.headers.push((bytes_of(name), slice_of(value.cast(), size)));
+                }
+            }
+            record
+        }
+    }
+}
+
+impl Drop for Message {
+    fn drop(&mut self) {
+        // SAFETY: nothing borrows from it any more.
+        unsafe { sys::rd_kafka_message_destroy(self.0.as_ptr()) }
+    }
+}

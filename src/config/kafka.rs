@@ -1,0 +1,83 @@
+//! The keys of a broker section that describe a Kafka cluster.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::endpoint::{Endpoint, Protocol};
+use super::{NodeConfig, Secret, file, nodes};
+use crate::model::Micros;
+
+const DEFAULT_LOOKBACK: Micros = Micros::minutes(5);
+const MECHANISMS: [&str; 3] = ["SCRAM-SHA-512", "SCRAM-SHA-256", "PLAIN"];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct KafkaConfig {
+    /// Ways into the cluster, of which any one is enough.
+    pub nodes: Vec<NodeConfig>,
+    pub sasl: Option<Sasl>,
+    /// How far back a topic is read when it is first followed.
+    pub lookback: Micros,
+    /// Besides Spring Kafka's.
+    pub reply_headers: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sasl {
+    pub mechanism: &'static str,
+    pub user: String,
+    pub password: Secret,
+}
+
+impl KafkaConfig {
+    pub fn uses_tls(&self) -> bool {
+        self.nodes[0].endpoint.uses_tls
+    }
+
+    pub fn bootstrap_servers(&self) -> String {
+        let endpoints = self.nodes.iter().map(|node| &node.endpoint);
+        endpoints.map(Endpoint::to_string).collect::<Vec<_>>().join(",")
+    }
+}
+
+pub fn resolve(section: &file::Broker) -> Result<KafkaConfig> {
+    let listed = nodes::listed(&section.urls.0, Protocol::Kafka, &nodes::section_login(section)?)
+        .context("urls")?;
+    ensure!(
+        listed.iter().all(|(_, path)| path.is_none()),
+        "urls: a Kafka URL has no path: name topics in [[broker.route]]"
+    );
+    let nodes: Vec<NodeConfig> = listed.into_iter().map(|(node, _)| node).collect();
+    let NodeConfig { endpoint, login, .. } = &nodes[0];
+    ensure!(
+        nodes.iter().all(|node| {
+            node.endpoint.uses_tls == endpoint.uses_tls
+                && (node.login == *login || node.login.user.is_none())
+        }),
+        "urls: these differ in their scheme or login, and one cluster has one of each: write them alike"
+    );
+    let mechanism = section.sasl_mechanism.as_deref().map(mechanism).transpose()?;
+    let sasl = match (login.user.clone(), login.password.clone()) {
+        (Some(user), Some(password)) => {
+            Some(Sasl { mechanism: mechanism.unwrap_or(MECHANISMS[0]), user, password })
+        }
+        (Some(_), None) => bail!("password: a `user` needs one: set `password` or `password_file`"),
+        (None, Some(_)) => bail!("user: a password needs one: set `user`"),
+        (None, None) if mechanism.is_some() => {
+            bail!("sasl_mechanism: there is no login for it: set `user` and `password`")
+        }
+        (None, None) => None,
+    };
+    let reply_headers = section.route.iter().filter_map(|route| route.reply_header.clone());
+    Ok(KafkaConfig {
+        nodes,
+        sasl,
+        lookback: section.lookback.map_or(DEFAULT_LOOKBACK, |lookback| lookback.0),
+        reply_headers: reply_headers.collect(),
+    })
+}
+
+fn mechanism(text: &str) -> Result<&'static str> {
+    let wanted = text.trim().to_uppercase().replace('_', "-");
+    MECHANISMS.into_iter().find(|known| *known == wanted).with_context(|| {
+        format!("sasl_mechanism: {text:?} is not supported: use one of {}", MECHANISMS.join(", "))
+    })
+}
