@@ -38,17 +38,8 @@ pub fn run() {
                     .take()
             };
             let end = || match is_killed {
-                true => assert!(
-                    std::process::Command::new("sh")
-                        .args([
-                            "-c",
-                            &format!("kill -KILL {}", rabbit.control(&format!("pid {node}")))
-                        ])
-                        .status()
-                        .unwrap()
-                        .success()
-                ),
-                false => drop(rabbit.control(&format!("down {node}"))),
+                true => rabbit.nodes.signal(node, "KILL"),
+                false => drop(rabbit.nodes.control(&format!("down {node}"))),
             };
             let seconds = std::thread::scope(|scope| {
                 scope.spawn(end);
@@ -57,7 +48,7 @@ pub fn run() {
                 until(shown, |stream| stream["leader"] == leader);
                 elected_at.elapsed().as_secs_f64()
             });
-            rabbit.control(&format!("up {node}"));
+            rabbit.nodes.control(&format!("up {node}"));
             seconds
         });
         let seconds: Vec<f64> = seconds.collect();

@@ -8,7 +8,7 @@ const ROUNDS: usize = 5;
 
 pub fn run() {
     let rabbit = Rabbit::start("firehose", "");
-    let (vhost, node) = (rabbit.vhost("firehose"), rabbit.control("pid 1").parse().unwrap());
+    let (vhost, node) = (rabbit.vhost("firehose"), rabbit.nodes.control("pid 1").parse().unwrap());
     let (agent, mut workload) = (crate::agent_with_defaults(&vhost), vhost.workload());
     workload.run("declare queue=flood");
     // Messages a second, and the broker's CPU for each.

@@ -14,7 +14,7 @@ const SECONDS: u64 = 60;
 
 pub fn run() {
     let rabbit = Rabbit::start("listing", "");
-    let (vhost, node) = (rabbit.vhost("listing"), rabbit.control("pid 1").parse().unwrap());
+    let (vhost, node) = (rabbit.vhost("listing"), rabbit.nodes.control("pid 1").parse().unwrap());
     vhost.put("policies", "all", json!({"pattern": ".*", "definition": {"dead-letter-exchange": "lost", "max-length": 100_000}}));
     (0..QUEUES).for_each(|number| vhost.queue(&format!("service-{number}.requests"), json!({})));
     let share_of_a_core =

@@ -64,7 +64,7 @@ impl StreamRefresher {
         }
         let (database, broker) = (self.database.clone(), self.broker.config.name.clone());
         for Change { stream, what, .. } in changes.iter().take(CHANGES_LOGGED) {
-            tracing::info!("broker {broker}: {}", printable(&format!("stream {stream}: {what}")));
+            tracing::info!("broker {broker}: {}", printable(&format!("{stream}: {what}")));
         }
         let recorded =
             tokio::task::spawn_blocking(move || database.record_stream_changes(&broker, &changes));

@@ -99,7 +99,11 @@ fn split_servers(url: &str) -> Vec<String> {
     if servers.contains('?') || shared.contains("password=") {
         return vec![url.to_owned()];
     }
-    servers.split(',').map(|server| format!("{shared}{}", server.trim())).collect()
+    servers
+        .trim_end_matches([',', ' '])
+        .split(',')
+        .map(|server| format!("{shared}{}", server.trim()))
+        .collect()
 }
 
 /// Splits at the commas that a scheme follows, since a password may hold others.

@@ -71,7 +71,13 @@ fn bad_input_gets_one_line_with_the_cause_and_the_remedy_and_no_secret() {
         ("password = hunter2", "line 3: "),
         ("password = 7654321", "broker[0].password: this must be text: put it in quotes"),
         ("password_file = \"C:\\users\\hunter2\"", "'single quotes'"),
-        ("kind = \"kafka\"", "broker[0].kind: \"kafka\" is not supported"),
+        ("kind = \"pulsar\"", "broker[0].kind: \"pulsar\" is not supported"),
+        ("lookback = '1h'", "only Kafka"),
+        ("[[broker]]\nurls = 'kafka://a/orders'", "a Kafka URL has no path"),
+        ("[[broker]]\nurls = ['kafka://a', 'kafka+ssl://b']", "write them alike"),
+        ("[[broker]]\nurls = 'kafka://u@a'", "a `user` needs one"),
+        ("[[broker]]\nurls = 'kafka://a'\nsasl_mechanism = 'plain'", "there is no login for it"),
+        ("[[broker]]\nurls = 'kafka://u:hunter2@a'\nsasl_mechanism = 'GSSAPI'", "use one of SCRAM"),
         ("kind = \"rabbitmq\"", "broker[0].urls: tcp:// does not fit"),
         ("stream_urls = \"rabbitmq-stream://host\"", "only RabbitMQ has streams"),
         ("[[broker]]\nurls = ['amqp://a/x', 'amqp://b/y']", "different virtual hosts"),
@@ -173,6 +179,29 @@ fn an_amqp_url_alone_describes_a_rabbitmq_cluster() {
         [("https://[::1]:15671/", Some("guest")), ("http://b:15672/", Some("guest"))]
     );
     assert_eq!((two.nodes[0].endpoint.port, two.nodes[1].endpoint.port), (5671, 5672));
+}
+
+#[test]
+fn kafka_servers_read_as_its_own_clients_list_them() {
+    let cluster = |text: &str| {
+        let BrokerKind::Kafka(cluster) = parse(text).unwrap().brokers.remove(0).kind else {
+            panic!("not Kafka")
+        };
+        let login = cluster.sasl.as_ref().map(|it| (it.mechanism, it.password.expose().to_owned()));
+        (cluster.bootstrap_servers(), cluster.uses_tls(), login)
+    };
+    for urls in ["'a:9092, b,'", "['PLAINTEXT://a:9092', 'kafka://b']", "'kafka://a,kafka://b'"] {
+        let found = cluster(&format!("[[broker]]\nkind = 'Kafka'\nurls = {urls}"));
+        assert_eq!(found, ("a:9092,b:9092".into(), false, None), "{urls}");
+    }
+    assert_eq!(
+        cluster("[[broker]]\nurls = 'SASL_SSL://u:p,@w@a:1,b:2'\nsasl_mechanism = 'scram_sha_256'"),
+        ("a:1,b:2".into(), true, Some(("SCRAM-SHA-256", "p,@w".into())))
+    );
+    assert_eq!(
+        cluster(include_str!("../../config/kafka.toml")).2,
+        Some(("SCRAM-SHA-512", "s3cret".into()))
+    );
 }
 
 #[test]

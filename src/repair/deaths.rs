@@ -55,13 +55,17 @@ impl Deaths {
             |counters: &Counters| counters.acknowledged.saturating_add(counters.dead_lettered);
         now.iter().all(|target| {
             let (before, sent) = self.targets.get(&target.name).copied().unwrap_or_default();
-            let is_through = if target.lacks_totals {
-                (target.is_log || target.counters.waiting() == 0)
-                    && self.start.is_some_and(|(at, _)| clock::now() - at > HANDLING_TIME)
+            let had_time = self.start.is_some_and(|(at, _)| clock::now() - at > HANDLING_TIME);
+            let is_unattended = target.counters.consumers == 0;
+            if target.is_log {
+                // A log may have readers that it does not list, and their commits come late.
+                is_unattended && had_time
+            } else if target.lacks_totals {
+                is_unattended || (target.counters.waiting() == 0 && had_time)
             } else {
-                dealt_with(&target.counters).saturating_sub(dealt_with(&before)) >= sent
-            };
-            target.counters.consumers == 0 || is_through
+                is_unattended
+                    || dealt_with(&target.counters).saturating_sub(dealt_with(&before)) >= sent
+            }
         })
     }
 

@@ -156,7 +156,7 @@ impl Desk {
             });
             criteria.deadlines = Some(deadlines.await?);
         }
-        if request.action == Action::Replay && !select.force {
+        if !request.action.may_destroy() && !select.force {
             let (broker, queue) = (site.config.name.clone(), request.queue.clone());
             criteria.replayed = self.store(move |store| store.replayed(&broker, &queue)).await?;
         }
@@ -361,7 +361,7 @@ async fn check_targets(
                 && target.is_some_and(|it| it.counters.consumers == 0) =>
             {
                 warnings.push(format!(
-                    "{name} has no consumer, so nothing will show whether its messages fail again"
+                    "{name} has no consumer that the broker lists, so nothing may show whether its messages fail again"
                 ));
             }
             None => {}

@@ -81,7 +81,7 @@ impl Run {
         let located = self.site.locate(&plan.queue, plan.select.node.as_deref()).await?;
         if !is_fresh || departures(&located.found) != self.job.departures {
             let is_log = located.found.iter().any(|(_, queue)| queue.is_log);
-            self.take_stock(is_log && plan.action == Action::Replay).await?;
+            self.take_stock(is_log && !plan.action.may_destroy()).await?;
         }
         for (node, queue) in located.found {
             self.queues.insert((node.name, queue.name.clone()), (started, Some(queue)));
@@ -243,7 +243,7 @@ impl Run {
             .iter_mut()
             .filter(|item| item.deadline.is_some_and(|at| at < now))
             .for_each(|item| item.skip(job::STALE));
-        let is_copy = source.is_log && action == Action::Replay;
+        let is_copy = source.is_log && !action.may_destroy();
         if is_copy && !self.job.plan.select.force {
             // Another job may have run since the preview.
             let job = self.job.clone();

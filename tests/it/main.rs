@@ -10,6 +10,8 @@ mod access;
 #[cfg(feature = "broker-tests")]
 mod api;
 #[cfg(feature = "broker-tests")]
+mod conformance;
+#[cfg(feature = "broker-tests")]
 mod core_client;
 #[cfg(feature = "broker-tests")]
 mod doctor;
@@ -17,6 +19,8 @@ mod doctor;
 mod export;
 #[cfg(feature = "broker-tests")]
 mod jaeger;
+#[cfg(feature = "broker-tests")]
+mod kafka;
 #[cfg(feature = "broker-tests")]
 mod outages;
 #[cfg(feature = "broker-tests")]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Context;
 use rdkafka::ClientConfig;
 use rdkafka::client::ClientContext;
-use rdkafka::config::FromClientConfigAndContext;
+use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 
@@ -37,7 +37,9 @@ impl Settings {
             .set("allow.auto.create.topics", "false")
             .set("enable.metrics.push", "false")
             .set("socket.keepalive.enable", "true")
-            .set("reconnect.backoff.max.ms", "2000");
+            .set("reconnect.backoff.max.ms", "2000")
+            // A log line ends a poll as an empty queue does, and would hide the complaints behind it.
+            .set_log_level(RDKafkaLogLevel::Emerg);
         if let Some(sasl) = &cluster.sasl {
             config
                 .set("sasl.mechanism", sasl.mechanism)

@@ -1,4 +1,4 @@
-//! Reads topics for jobs, and carries jobs out: a replay copies records, and a purge cuts a log's start off.
+//! Reads topics for jobs, and carries jobs out: a replay or a move copies records, and a purge cuts a log's start off.
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
@@ -56,9 +56,10 @@ impl Wanted {
 
 impl Undertaker {
     /// What has become of each record goes into `fates`, whatever the outcome.
-    async fn replay(
+    async fn copy(
         &self,
         source: &str,
+        action: Action,
         target: &Name,
         wanted: &Wanted,
         fates: &mut HashMap<i64, Fate>,
@@ -70,7 +71,9 @@ impl Undertaker {
             let (mut ids, mut copies, mut bytes) = (Vec::new(), Vec::new(), 0);
             let read = walk.each(|record| {
                 match wanted.includes(record).then(|| contents::for_replay(record)) {
-                    Some(Ok(copy)) => {
+                    Some(Ok(mut copy)) => {
+                        // Another topic has partitions of its own.
+                        copy.partition.take_if(|_| action == Action::Move);
                         bytes += copy.size();
                         ids.push(record.id());
                         copies.push(copy);
@@ -142,6 +145,10 @@ impl Undertaker {
     }
 }
 
+fn impossible(action: Action) -> Fault {
+    Fault::input(format!("Kafka cannot {action} single records; leave them, or purge the topic"))
+}
+
 #[async_trait]
 impl DeadLetters for Undertaker {
     async fn learn(&self, _: &Survey, _: usize) -> Result<bool, Fault> {
@@ -178,7 +185,7 @@ impl DeadLetters for Undertaker {
             counters,
             epoch: incarnation,
             caveat: Some(
-                "is a topic, so a replay reaches every consumer group on it, and not only the one that failed",
+                "is a topic, so what is put on it reaches every consumer group there, not only one that failed",
             ),
             lacks_totals: true,
             is_log: true,
@@ -215,14 +222,12 @@ impl DeadLetters for Undertaker {
         passed_over: u64,
     ) -> Result<Limits, Fault> {
         let warning = match action {
-            Action::Replay => format!("the records stay in {}; a later replay skips them unless it is forced", queue.name),
+            Action::Replay | Action::Move => format!("the records are copied, and stay in {}; a later replay or move skips them unless it is forced", queue.name),
             Action::Purge if passed_over == 0 => "the records go for every consumer group, also those that have not read them; those that arrive after this preview stay".to_owned(),
             Action::Purge => return Err(Fault::input(
                 "Kafka deletes only from the start of a partition, which would take records that are not selected; purge with no selection, or with a limit",
             )),
-            Action::Move | Action::Delete | Action::Expire => return Err(Fault::input(format!(
-                "Kafka cannot {action} single records; replay them, purge the topic, or send copies with `brokerscope messages send --file`"
-            ))),
+            Action::Delete | Action::Expire => return Err(impossible(action)),
         };
         Ok(Limits { warnings: vec![warning], can_archive: true })
     }
@@ -255,17 +260,15 @@ impl DeadLetters for Undertaker {
         let (wanted, mut fates) = (Wanted::of(batch), HashMap::default());
         let target = match (action, batch.first().and_then(|item| item.target.as_ref())) {
             (Action::Purge, _) => return self.purge(&queue.name, &wanted).await,
-            (Action::Replay, Some(target)) => target,
-            _ => {
-                return Err(Fault::input(format!(
-                    "Kafka cannot {action} single records; plan a replay or a purge"
-                )));
-            }
+            (Action::Replay | Action::Move, Some(target)) => target,
+            _ => return Err(impossible(action)),
         };
-        match self.replay(&queue.name, target, &wanted, &mut fates).await {
+        match self.copy(&queue.name, action, target, &wanted, &mut fates).await {
             Err(fault) if fates.is_empty() => return Err(fault),
             Err(_) => {
-                wanted.0.keys().for_each(|id| drop(fates.entry(*id).or_insert(Fate::Untried)))
+                for id in wanted.0.keys() {
+                    fates.entry(*id).or_insert(Fate::Untried);
+                }
             }
             Ok(()) => {}
         }

@@ -64,15 +64,20 @@ pub type Outlet = Background<BaseProducer<Receipts>>;
 
 /// Whether the broker has certainly not written a record that failed in this way.
 pub fn is_refusal(code: Code) -> bool {
-    matches!(
-        code,
-        Code::MessageSizeTooLarge
-            | Code::InvalidRecord
-            | Code::UnknownPartition
-            | Code::UnknownTopic
-            | Code::TopicAuthorizationFailed
-            | Code::ClusterAuthorizationFailed
-    )
+    is_of_batch(code)
+        || matches!(
+            code,
+            Code::PurgeQueue
+                | Code::UnknownPartition
+                | Code::UnknownTopic
+                | Code::TopicAuthorizationFailed
+                | Code::ClusterAuthorizationFailed
+        )
+}
+
+/// The broker refuses a whole batch for these, which may be the fault of just one of its records.
+fn is_of_batch(code: Code) -> bool {
+    matches!(code, Code::MessageSizeTooLarge | Code::InvalidRecord | Code::InvalidDifferentRecord)
 }
 
 /// Returns what became of each record. A fault means that none was sent.
@@ -87,13 +92,28 @@ pub async fn publish(
     };
     let (outlet, topic, count) =
         (link.outlet.take().map_or_else(create, Ok)?, topic.clone(), records.len());
-    let sent = tokio::task::spawn_blocking(move || (send(&outlet, &topic, &records), outlet)).await;
+    let sent =
+        tokio::task::spawn_blocking(move || (send_all(&outlet, &topic, &records), outlet)).await;
     let Ok((outcomes, outlet)) = sent else { return Ok(vec![Err(Code::Fail); count]) };
     // One that has failed may still hold records, or be beyond use.
     if outcomes.iter().all(Result::is_ok) {
         link.outlet.put(outlet);
     }
     Ok(outcomes)
+}
+
+fn send_all(outlet: &Outlet, topic: &str, records: &[Outgoing]) -> Vec<Result<(), Code>> {
+    let mut outcomes = send(outlet, topic, records);
+    let is_in_doubt = |outcome: &Result<(), Code>| outcome.is_err_and(|code| !is_refusal(code));
+    let mut has_failed = outcomes.iter().any(is_in_doubt);
+    for (outcome, record) in outcomes.iter_mut().zip(records.chunks(1)) {
+        if records.len() > 1 && outcome.is_err_and(is_of_batch) {
+            *outcome =
+                if has_failed { Err(Code::PurgeQueue) } else { send(outlet, topic, record)[0] };
+            has_failed |= is_in_doubt(outcome);
+        }
+    }
+    outcomes
 }
 
 fn send(outlet: &Outlet, topic: &str, records: &[Outgoing]) -> Vec<Result<(), Code>> {

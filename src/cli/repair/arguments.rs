@@ -149,7 +149,7 @@ pub struct Job {
     /// Also replay requests whose caller's deadline has passed
     #[arg(long)]
     pub include_stale: bool,
-    /// On Kafka, also replay records that have been replayed before
+    /// On Kafka, also send records that have been replayed or moved before
     #[arg(long)]
     pub force: bool,
     /// Only preview; `jobs start` can run it later

@@ -21,7 +21,7 @@ pub const NOT_MOVED: &str =
 pub const NOT_ARCHIVED: &str = "it could not be read whole for the archive";
 pub const ANSWER_LOST: &str =
     "it left the queue during a call whose answer was lost, most likely by that call";
-pub const REPLAYED: &str = "it has been replayed before; force replays it again";
+pub const REPLAYED: &str = "it has been replayed before; force (--force) sends it again";
 pub const UNCONFIRMED: &str =
     "the broker did not confirm its copy, which may have arrived; a new replay sends it again";
 pub const SHARED_BATCH: &str =
@@ -74,7 +74,7 @@ pub struct Select {
     pub limit: Option<usize>,
     pub node: Option<String>,
     pub include_stale: bool,
-    /// Also replay records of a log that have been replayed before.
+    /// Also send records of a log that have been replayed or moved before.
     pub force: bool,
 }
 

@@ -1,18 +1,11 @@
 //! What is missing must be named with its remedy, and must not stop the rest.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{TAP, assert_says, bury, mortal, run_once};
-use crate::support::agent::{Agent, outcome};
+use super::{TAP, bury, mortal};
+use crate::support::agent::{Agent, outcome, run_once};
 use crate::support::rabbitmq::Rabbit;
-use crate::support::until;
-
-/// Waits until a part is down, and returns why.
-#[track_caller]
-fn trouble(agent: &Agent, part: &str) -> Value {
-    let read = || agent.get("brokers")["brokers"][0]["parts"][part].clone();
-    until(read, |it| it["status"] == "DOWN" && !it.to_string().contains("starting"))
-}
+use crate::support::{assert_says, until};
 
 #[track_caller]
 fn assert_counts_queues(agent: &Agent) {
@@ -43,15 +36,15 @@ fn a_missing_tag_or_permission_is_named_and_the_rights_that_doctor_prints_are_en
     workload.run("declare queue=work\ndeclare queue=log type=stream\nresponder name=r queue=work\ncaller name=shop reply=direct");
     vhost.user("untagged", "", [".*"; 3]);
     assert_says(
-        trouble(&Agent::with_config(&vhost.config("untagged", "")), "topology"),
+        Agent::with_config(&vhost.config("untagged", "")).trouble("topology"),
         &["rabbitmqctl set_user_tags untagged monitoring"],
     );
 
     vhost.user("manager", "management", [""; 3]);
     let agent = Agent::with_config(&vhost.config("manager", TAP));
-    assert_says(trouble(&agent, "tap"), &["set_user_tags manager administrator"]);
-    assert_says(trouble(&agent, "notifications"), &["responders are not seen", "set_permissions"]);
-    assert_says(trouble(&agent, "streams"), &["set_user_tags manager monitoring"]);
+    assert_says(agent.trouble("tap"), &["set_user_tags manager administrator"]);
+    assert_says(agent.trouble("notifications"), &["responders are not seen", "set_permissions"]);
+    assert_says(agent.trouble("streams"), &["set_user_tags manager monitoring"]);
     assert_counts_queues(&agent);
     assert_eq!(agent.get("brokers/main/topology")["streams"][0]["leader"], "rabbit1@localhost");
 
@@ -66,7 +59,7 @@ fn a_missing_tag_or_permission_is_named_and_the_rights_that_doctor_prints_are_en
         printed.lines().map(str::trim).filter(|line| line.starts_with("rabbitmqctl ")).collect();
     assert_eq!(commands.len(), 3, "{printed}");
     commands.iter().for_each(|command| {
-        drop(vhost.rabbit.control(&format!("ctl 1 {}", command.replace('\'', ""))))
+        drop(vhost.rabbit.nodes.control(&format!("ctl 1 {}", command.replace('\'', ""))))
     });
     let (is_well, printed) = run_once("doctor", &config);
     assert!(is_well && printed.contains("version 4.") && !printed.contains("Remedy"), "{printed}");
@@ -84,10 +77,10 @@ fn a_missing_plugin_is_named_and_the_rest_keeps_working() {
     mortal(&vhost, "work", json!({}));
     let agent = Agent::with_config(&vhost.config("guest", ""));
     assert_says(
-        trouble(&agent, "notifications"),
+        agent.trouble("notifications"),
         &["rabbitmq-plugins enable rabbitmq_event_exchange"],
     );
-    assert_says(trouble(&agent, "streams"), &["rabbitmq-plugins enable rabbitmq_stream"]);
+    assert_says(agent.trouble("streams"), &["rabbitmq-plugins enable rabbitmq_stream"]);
     let topology = until(
         || agent.get("brokers/main/topology"),
         |it| it["streams"][0]["leader"] == "rabbit1@localhost",
@@ -103,13 +96,13 @@ fn a_missing_plugin_is_named_and_the_rest_keeps_working() {
         "DONE 2/0/0 of 2"
     );
 
-    rabbit.control("ctl 1 rabbitmq-plugins enable rabbitmq_stream");
+    rabbit.nodes.control("ctl 1 rabbitmq-plugins enable rabbitmq_stream");
     until(
-        || trouble(&agent, "streams").to_string(),
+        || agent.trouble("streams").to_string(),
         |why| why.contains("enable rabbitmq_stream_management"),
     );
-    rabbit.control("ctl 1 rabbitmq-plugins disable rabbitmq_management");
-    assert_says(trouble(&agent, "topology"), &["rabbitmq-plugins enable rabbitmq_management"]);
+    rabbit.nodes.control("ctl 1 rabbitmq-plugins disable rabbitmq_management");
+    assert_says(agent.trouble("topology"), &["rabbitmq-plugins enable rabbitmq_management"]);
     agent.wait_for_status("DEGRADED");
 }
 
@@ -125,11 +118,9 @@ fn every_protocol_works_over_tls_and_an_unknown_authority_is_named() {
         rabbit.http_port(5)
     );
     assert_says(Agent::with_config(&config).refusal(), &["TLS with localhost", "tls.ca_file"]);
-    let agent = Agent::with_config(&format!(
-        "{config}tls = {{ ca_file = {:?} }}",
-        rabbit.folder.join("ca.pem")
-    ))
-    .with_status("OBSERVING");
+    let agent =
+        Agent::with_config(&format!("{config}tls = {{ ca_file = {:?} }}", rabbit.nodes.ca()))
+            .with_status("OBSERVING");
     assert_eq!(
         agent.post("brokers/main/queues/log/messages", json!({"body": "sealed"})).1["transport"],
         "STREAM"

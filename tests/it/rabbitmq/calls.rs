@@ -1,10 +1,10 @@
 use serde_json::json;
 
-use super::{TAP, assert_says, finding, mortal};
+use super::{TAP, mortal};
 use crate::support::agent::{count_by, distinct, route};
 use crate::support::rabbitmq::{Rabbit, Vhost};
 use crate::support::truth::{is_true, wait_for_full_coverage, wait_for_truth};
-use crate::support::until;
+use crate::support::{assert_says, until};
 
 /// The caller's and the responder's options.
 const PATTERNS: [(&str, &str, &str); 5] = [
@@ -172,8 +172,8 @@ fn without_a_tap_no_queue_is_read_and_the_empty_screen_says_why() {
     );
     assert_eq!(
         [
-            finding(&agent, "NO_CONSUMER")["subject"].take(),
-            finding(&agent, "STALLED")["subject"].take()
+            agent.finding("NO_CONSUMER")["subject"].take(),
+            agent.finding("STALLED")["subject"].take()
         ],
         ["waiting", "busy"]
     );

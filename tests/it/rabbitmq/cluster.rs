@@ -3,10 +3,10 @@
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use super::{TAP, assert_says, finding, run_once};
-use crate::support::agent::Agent;
+use super::TAP;
+use crate::support::agent::{Agent, run_once};
 use crate::support::rabbitmq::{Rabbit, Vhost};
-use crate::support::until;
+use crate::support::{assert_says, until};
 
 const STICKY: u16 = 9;
 
@@ -95,18 +95,18 @@ fn clients_are_audited_and_our_own_reach_the_right_nodes() {
         rabbit.stream_port(3),
         rabbit.stream_port(2)
     ));
-    let stray = finding(&agent, "PRODUCER_OFF_LEADER");
+    let stray = agent.finding("PRODUCER_OFF_LEADER");
     assert_eq!(
         json!([stray["severity"], stray["subject"], stray["node"]]),
         json!(["WARNING", "orders", name(3)])
     );
     assert_says(stray, &["guest at 127.0.0.1", "forceLeaderForProducers"]);
-    assert_eq!(finding(&agent, "CONSUMER_ON_LEADER")["severity"], "NOTE");
+    assert_eq!(agent.finding("CONSUMER_ON_LEADER")["severity"], "NOTE");
 
     stream_on(&vhost, "lonely", 3, 1);
     let forced = vhost.agent("force_replica_for_consumers = true");
-    assert_eq!(finding(&forced, "CONSUMER_ON_LEADER")["severity"], "WARNING");
-    assert_eq!(finding(&forced, "NO_REPLICA")["subject"], "lonely");
+    assert_eq!(forced.finding("CONSUMER_ON_LEADER")["severity"], "WARNING");
+    assert_eq!(forced.finding("NO_REPLICA")["subject"], "lonely");
     for stream in ["orders", "lonely"] {
         let path = format!("brokers/main/queues/{stream}/messages");
         assert_eq!(agent.post(&path, json!({"body": "hello"})).1["transport"], "STREAM");
@@ -144,15 +144,15 @@ fn a_new_leader_is_seen_and_the_tap_follows_a_node_that_restarts() {
     let vhost = rabbit.vhost("election");
     ["a", "b", "c", "d"].iter().for_each(|stream| stream_on(&vhost, stream, 1, 3));
     let mut agent = vhost.agent(TAP);
-    assert_eq!(finding(&agent, "LEADER_SKEW")["node"], name(1));
+    assert_eq!(agent.finding("LEADER_SKEW")["node"], name(1));
 
     let elected = || rabbit.call(2, Method::GET, "queues/election/a", Value::Null)["leader"].take();
-    rabbit.control("down 1");
+    rabbit.nodes.control("down 1");
     until(
         || (elected(), shown(&agent, "a")["leader"].take()),
         |(real, shown)| real == shown && real.is_string() && *real != name(1),
     );
-    assert_eq!(finding(&agent, "MEMBER_OFFLINE")["node"], name(1));
+    assert_eq!(agent.finding("MEMBER_OFFLINE")["node"], name(1));
     let changes = || {
         agent
             .sql("SELECT * FROM stream_changes WHERE stream = 'a'")
@@ -163,7 +163,7 @@ fn a_new_leader_is_seen_and_the_tap_follows_a_node_that_restarts() {
     until(changes, |changes| changes.contains("its leader moved from rabbit1@localhost"));
     agent.wait_for_status("OBSERVING");
 
-    rabbit.control("up 1");
+    rabbit.nodes.control("up 1");
     until(|| vhost.tracing(), |tracing| *tracing == [true; 3]);
     until(
         || shown(&agent, "a"),
@@ -185,13 +185,13 @@ fn a_resource_alarm_is_named_and_stops_neither_counters_nor_the_end_of_a_tap() {
     super::bury(&mut workload, "work", 5, "");
     let job = agent.preview(json!({"action": "replay", "queue": "graves"}));
 
-    rabbit.control("ctl 2 rabbitmqctl set_vm_memory_high_watermark 0");
+    rabbit.nodes.control("ctl 2 rabbitmqctl set_vm_memory_high_watermark 0");
     until(|| agent.log(), |log| log.contains("memory or disk alarm"));
     agent.command(&["tap", "--stop"]);
     let (tracing, stopped) = (vhost.tracing(), agent.run_job(&job));
     let (listed, status) =
         (agent.get("brokers/main/dlq"), agent.get("brokers")["brokers"][0]["status"].clone());
-    rabbit.control("ctl 2 rabbitmqctl set_vm_memory_high_watermark 0.6");
+    rabbit.nodes.control("ctl 2 rabbitmqctl set_vm_memory_high_watermark 0.6");
     assert_eq!(
         json!([tracing, stopped["state"], listed["queues"][0]["count"], status]),
         json!([[false, false, false], "INTERRUPTED", 5, "OBSERVING"])

@@ -2,11 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::{TAP, assert_says, drain, run_once};
-use crate::support::agent::{brokerscope, route};
+use super::{TAP, drain};
+use crate::support::agent::{brokerscope, route, run_once};
 use crate::support::rabbitmq::Rabbit;
 use crate::support::truth::true_state;
-use crate::support::until;
+use crate::support::{assert_says, until};
 
 #[test]
 fn returns_confirms_alternate_exchanges_and_settings_are_as_without_us() {

@@ -2,11 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::{assert_says, bury, drain, mortal, run_once};
-use crate::support::agent::outcome;
+use super::{bury, drain, mortal};
+use crate::support::agent::{outcome, run_once};
 use crate::support::rabbitmq::Rabbit;
-use crate::support::until;
 use crate::support::workload::{encoded, upto};
+use crate::support::{assert_says, until};
 
 fn headers(pairs: &[(&str, &str)]) -> String {
     let pairs: Vec<_> = pairs
@@ -189,7 +189,7 @@ fn a_quorum_queue_with_a_delivery_limit_is_never_read_until_the_printed_policy_i
     assert!(
         std::process::Command::new("sh")
             .args(["-c", &script])
-            .arg(&vhost.rabbit.folder)
+            .arg(&vhost.rabbit.nodes.folder)
             .output()
             .unwrap()
             .status

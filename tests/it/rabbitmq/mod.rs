@@ -10,10 +10,8 @@ mod streams;
 
 use serde_json::{Value, json};
 
-use crate::support::agent::{Agent, brokerscope};
 use crate::support::rabbitmq::Vhost;
 use crate::support::workload::Workload;
-use crate::support::{scratch_folder, until};
 
 const TAP: &str = "capture = 'tap'\n";
 
@@ -41,32 +39,4 @@ fn drain(workload: &mut Workload, queue: &str) -> Vec<u64> {
         workload.run(&format!("drain queue={queue} bodies=false"))["numbers"].take(),
     )
     .unwrap()
-}
-
-/// Waits for a finding of this kind.
-#[track_caller]
-fn finding(agent: &Agent, kind: &str) -> Value {
-    let find = |all: &Value| {
-        all["findings"].as_array().unwrap().iter().find(|it| it["kind"] == kind).cloned()
-    };
-    find(&until(|| agent.get("findings"), |all| find(all).is_some())).unwrap()
-}
-
-/// Runs `doctor` or `cleanup`. Returns whether it succeeded, and all that it printed.
-fn run_once(command: &str, config: &str) -> (bool, String) {
-    let folder = scratch_folder();
-    std::fs::write(folder.path().join("config.toml"), config).unwrap();
-    let output = brokerscope()
-        .args(command.split(' '))
-        .args(["--config", "config.toml"])
-        .current_dir(&folder)
-        .output()
-        .unwrap();
-    (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
-}
-
-#[track_caller]
-fn assert_says(text: impl ToString, parts: &[&str]) {
-    let text = text.to_string();
-    parts.iter().for_each(|part| assert!(text.contains(part), "{part} is not in {text}"));
 }

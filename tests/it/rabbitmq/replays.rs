@@ -2,11 +2,11 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{assert_says, bury, drain, mortal};
+use super::{bury, drain, mortal};
 use crate::support::agent::{Agent, outcome};
 use crate::support::rabbitmq::{Rabbit, Vhost};
-use crate::support::until;
 use crate::support::workload::{Workload, upto};
+use crate::support::{assert_says, until};
 
 fn graveyard(name: &str, kind: &str) -> (Vhost<'static>, Workload) {
     let vhost = Rabbit::shared().vhost(name);

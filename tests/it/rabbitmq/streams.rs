@@ -1,8 +1,7 @@
 use serde_json::{Value, json};
 
-use super::assert_says;
 use crate::support::rabbitmq::Rabbit;
-use crate::support::until;
+use crate::support::{assert_says, until};
 
 #[test]
 fn a_stream_is_read_by_offset_and_written_so_that_its_own_client_agrees() {

@@ -18,6 +18,19 @@ pub fn brokerscope() -> Command {
     command
 }
 
+/// Runs `doctor` or `cleanup`. Returns whether it succeeded, and all that it printed.
+pub fn run_once(command: &str, config: &str) -> (bool, String) {
+    let folder = scratch_folder();
+    std::fs::write(folder.path().join("config.toml"), config).unwrap();
+    let output = brokerscope()
+        .args(command.split(' '))
+        .args(["--config", "config.toml"])
+        .current_dir(&folder)
+        .output()
+        .unwrap();
+    (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
 /// A broker section that samples quickly. `rest` holds more of its keys, then any sections.
 pub fn config(urls: &[String], rest: &str) -> String {
     format!("[[broker]]\nurls = {urls:?}\nsample_interval = '200ms'\n{rest}")
@@ -92,6 +105,22 @@ impl Agent {
     #[track_caller]
     pub fn wait_for_status(&self, status: &str) -> Value {
         until(|| self.get("brokers")["brokers"][0].clone(), |broker| broker["status"] == status)
+    }
+
+    /// Waits until a part is down, and returns why.
+    #[track_caller]
+    pub fn trouble(&self, part: &str) -> Value {
+        let read = || self.get("brokers")["brokers"][0]["parts"][part].clone();
+        until(read, |it| it["status"] == "DOWN" && !it.to_string().contains("starting"))
+    }
+
+    /// Waits for a finding of this kind.
+    #[track_caller]
+    pub fn finding(&self, kind: &str) -> Value {
+        let find = |all: &Value| {
+            all["findings"].as_array().unwrap().iter().find(|it| it["kind"] == kind).cloned()
+        };
+        find(&until(|| self.get("findings"), |all| find(all).is_some())).unwrap()
     }
 
     /// The one line with which it refuses to run.

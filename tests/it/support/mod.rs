@@ -4,6 +4,7 @@ pub mod agent;
 pub mod artemis;
 pub mod collector;
 pub mod kafka;
+pub mod nodes;
 pub mod rabbitmq;
 pub mod stomp;
 pub mod truth;
@@ -51,6 +52,12 @@ pub fn until<T: Debug>(mut read: impl FnMut() -> T, passes: impl Fn(&T) -> bool)
         );
         std::thread::sleep(Duration::from_millis(50));
     }
+}
+
+#[track_caller]
+pub fn assert_says(text: impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    parts.iter().for_each(|part| assert!(text.contains(part), "{part} is not in {text}"));
 }
 
 /// From below the range that outgoing connections use, so that none takes it before it is bound.

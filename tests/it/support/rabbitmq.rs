@@ -1,7 +1,4 @@
-use std::fs::File;
 use std::net::TcpListener;
-use std::path::PathBuf;
-use std::process::Stdio;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -9,18 +6,17 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::agent::Agent;
+use super::nodes::Nodes;
 use super::workload::{Workload, encoded};
-use super::{Process, testbed, until};
+use super::{testbed, until};
 
-const QUICK_STATISTICS: &str = "--stats-interval 1000";
+pub const QUICK_STATISTICS: &str = "--stats-interval 1000";
 
 /// One node, or three. Node 0 of three is their balancer.
 pub struct Rabbit {
-    pub folder: PathBuf,
+    pub nodes: Nodes,
     port: u16,
-    nodes: u16,
     options: String,
-    _process: Process,
 }
 
 impl Rabbit {
@@ -39,33 +35,13 @@ impl Rabbit {
         CLUSTER.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A static is never dropped, so its folder has a fixed name and is cleared by the next run.
     pub fn start(name: &str, options: &str) -> Self {
-        let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("rabbitmq-{name}"));
-        let _ = std::fs::remove_dir_all(&folder);
-        std::fs::create_dir_all(&folder).unwrap();
-        let (port, log) = (free_ports(), File::create(folder.join("out")).unwrap());
-        let mut command = testbed("rabbitmq");
-        command
-            .arg(&folder)
-            .args(["--port", &port.to_string(), "--until-eof"])
-            .args(options.split_whitespace());
-        let mut process = Process(
-            command
-                .stdin(Stdio::piped())
-                .stderr(log.try_clone().unwrap())
-                .stdout(log)
-                .spawn()
-                .unwrap(),
-        );
-        let printed = || std::fs::read_to_string(folder.join("out")).unwrap();
-        // The script has a deadline of its own.
-        while !printed().lines().any(|line| line == "ready") {
-            assert!(process.0.try_wait().unwrap().is_none(), "{}", printed());
-            std::thread::sleep(std::time::Duration::from_millis(100));
+        let port = free_ports();
+        Self {
+            nodes: Nodes::start("rabbitmq", name, port, options),
+            port,
+            options: options.to_owned(),
         }
-        let nodes = if options.contains("--nodes 3") { 3 } else { 1 };
-        Self { folder, port, nodes, options: options.to_owned(), _process: process }
     }
 
     pub fn amqp_port(&self, node: u16) -> u16 {
@@ -78,15 +54,6 @@ impl Rabbit {
 
     pub fn http_port(&self, node: u16) -> u16 {
         self.port + 20 + node
-    }
-
-    /// Runs one of the script's commands, and returns what it prints.
-    #[track_caller]
-    pub fn control(&self, command: &str) -> String {
-        let output =
-            testbed("rabbitmq").arg(&self.folder).args(command.split(' ')).output().unwrap();
-        assert!(output.status.success(), "{command}: {output:?}");
-        String::from_utf8(output.stdout).unwrap().trim().to_owned()
     }
 
     /// Null for what does not exist.
@@ -143,16 +110,20 @@ pub struct Vhost<'a> {
 }
 
 impl Vhost<'_> {
+    pub fn config(&self, user: &str, rest: &str) -> String {
+        format!("{}{rest}\n[safety]\nmanagement_rate = 200", self.section(user))
+    }
+
     /// A broker section for a user whose password is its name. A cluster is reached through its
     /// balancer, but for the management API.
-    pub fn config(&self, user: &str, rest: &str) -> String {
-        let (rabbit, entry) = (self.rabbit, u16::from(self.rabbit.nodes == 1));
-        let management: Vec<_> = (1..=rabbit.nodes)
+    pub fn section(&self, user: &str) -> String {
+        let (rabbit, entry) = (self.rabbit, u16::from(self.rabbit.nodes.count == 1));
+        let management: Vec<_> = (1..=rabbit.nodes.count)
             .map(|node| format!("http://127.0.0.1:{}", rabbit.http_port(node)))
             .collect();
         format!(
             "[[broker]]\nurls = ['amqp://{user}:{user}@127.0.0.1:{}/{}']\nmanagement_urls = {management:?}\n\
-             stream_urls = ['rabbitmq-stream://127.0.0.1:{}']\nsample_interval = '500ms'\n{rest}\n[safety]\nmanagement_rate = 200",
+             stream_urls = ['rabbitmq-stream://127.0.0.1:{}']\nsample_interval = '500ms'\n",
             rabbit.amqp_port(entry),
             self.path,
             rabbit.stream_port(entry),
@@ -216,7 +187,7 @@ impl Vhost<'_> {
     /// By node.
     pub fn tracing(&self) -> Vec<bool> {
         let path = format!("vhosts/{}", self.path);
-        (1..=self.rabbit.nodes)
+        (1..=self.rabbit.nodes.count)
             .map(|node| self.rabbit.call(node, Method::GET, &path, Value::Null)["tracing"] == true)
             .collect()
     }

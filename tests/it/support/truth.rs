@@ -30,12 +30,18 @@ pub fn wait_for_truth(
     let mut wrong = || {
         let mut flows = BTreeMap::<String, Vec<Value>>::new();
         for flow in agent.flows(routes) {
-            flows.entry(flow["request_message_id"].to_string()).or_default().push(flow);
+            let id = match &flow["request_message_id"] {
+                // Kafka's records have no id of their own.
+                Value::Null if flow["reply_kind"] == "TOPIC" => &flow["correlation_id"],
+                id => id,
+            };
+            flows.entry(id.to_string()).or_default().push(flow);
         }
         pairs.clear();
         let mut wrong = Vec::new();
         for fate in workload.fates() {
-            match flows.remove(&fate["messageId"].to_string()).as_deref() {
+            let id = if fate["offset"].is_null() { "messageId" } else { "correlationId" };
+            match flows.remove(&fate[id].to_string()).as_deref() {
                 Some([flow]) if fate["fate"] != "PENDING" && is_right(&fate, flow) => {
                     pairs.push((fate, flow.clone()))
                 }

@@ -1,0 +1,113 @@
+//! What every adapter must do alike, through the same commands and routes.
+
+mod outages;
+mod site;
+
+use serde_json::{Value, json};
+
+use self::site::Site;
+use crate::support::agent::{distinct, outcome, run_once};
+use crate::support::collector::Collector;
+use crate::support::truth::{is_true, wait_for_full_coverage, wait_for_truth};
+use crate::support::{assert_says, free_port, until};
+
+/// Each test has a site of its own name on each shared broker.
+macro_rules! on_each_broker {
+    ($($name:ident: $test:ident),* $(,)?) => {
+        on_each_broker!(@on artemis, Artemis, $($name: $test),*);
+        on_each_broker!(@on rabbitmq, Rabbit, $($name: $test),*);
+        on_each_broker!(@on kafka, Kafka, $($name: $test),*);
+    };
+    (@on $kind:ident, $broker:ident, $($name:ident: $test:ident),*) => {
+        mod $kind {
+            $(#[test]
+            fn $test() {
+                let broker = crate::support::$kind::$broker::shared();
+                super::$test(super::Site::$kind(broker, concat!("alike-", stringify!($name))));
+            })*
+        }
+    };
+}
+
+on_each_broker!(
+    flows: calls_get_true_verdicts_and_each_part_reports_its_health,
+    stop: a_stop_stores_and_exports_what_was_seen_and_leaves_nothing_behind,
+    jobs: a_job_is_previewed_confirmed_audited_and_takes_only_what_was_chosen,
+);
+
+fn calls_get_true_verdicts_and_each_part_reports_its_health(mut site: Site) {
+    site.attach("drop-every=10");
+    let agent = site.agent("");
+    let broker = agent.get("brokers")["brokers"][0].take();
+    let parts = broker["parts"].as_object().unwrap();
+    assert_eq!(Vec::from_iter(parts.keys()), site.parts());
+    assert!(parts.values().all(|part| *part == json!({"status": "OBSERVING", "detail": null})));
+    assert_eq!(json!([broker["kind"], broker["nodes"][0]["parts"]]), json!([site.kind(), parts]));
+
+    site.call(50);
+    wait_for_truth(&agent, "*", &mut site.workload, is_true);
+    let flows = agent.wait_for_flows("*", &[("COMPLETED", 45), ("TIMED_OUT", 5)]);
+    assert_eq!(distinct(&flows, "reason"), "NO_REPLY_SENT NULL");
+    wait_for_full_coverage(&agent, 50);
+    assert_says(agent.command(&["why", &site.name("calls")]), &["10%"]);
+}
+
+fn a_stop_stores_and_exports_what_was_seen_and_leaves_nothing_behind(mut site: Site) {
+    site.attach("");
+    let collector = Collector::start(free_port(), true);
+    let mut agent = site.agent(&format!("[otlp]\nendpoint = {:?}", collector.url));
+    site.call(1);
+    agent.wait_for_flows("*", &[("COMPLETED", 1)]);
+    site.call(200);
+    assert!(agent.process.end("TERM").success());
+    assert_eq!(distinct(&agent.flows("*"), "state"), "COMPLETED");
+    assert_eq!((agent.flows("*").len(), collector.spans().len()), (201, 402));
+    site.assert_clean();
+    assert!(run_once("cleanup", &site.config("main")).0);
+}
+
+fn a_job_is_previewed_confirmed_audited_and_takes_only_what_was_chosen(mut site: Site) {
+    let (work, graves) = (site.name("work"), site.name("work-dlt"));
+    site.bury(10);
+    let agent = site.agent("");
+    let groups = agent.get(&format!("brokers/main/dlq/{graves}/groups"))["groups"].take();
+    assert_eq!(
+        json!([groups[0]["originQueue"], groups[0]["count"], groups[1]]),
+        json!([work, 10, null])
+    );
+    let is_listed = |it: &Value| it["name"] == *graves && it["count"] == 10;
+    until(
+        || agent.get("brokers/main/dlq"),
+        |all| all["queues"].as_array().unwrap().iter().any(is_listed),
+    );
+
+    let second =
+        agent.get(&format!("brokers/main/queues/{graves}/messages"))["messages"][1]["id"].take();
+    let job =
+        agent.preview(json!({"action": "replay", "queue": graves, "select": {"ids": [second]}}));
+    let start = format!("jobs/{}/start", job["id"].as_str().unwrap());
+    assert_eq!(agent.post(&start, json!({"confirm": "another"})).0, 400);
+    assert_eq!(site.take_replayed(), [0; 0]);
+    assert_eq!(outcome(&agent.run_job(&job)), "DONE 1/0/0 of 1");
+    assert_eq!(site.take_replayed(), [1]);
+
+    let select = json!({"group": groups[0]["id"], "limit": 3});
+    let job = agent.preview(json!({"action": "replay", "queue": graves, "select": select}));
+    assert_eq!(outcome(&agent.run_job(&job)), "DONE 3/0/0 of 3");
+    assert_eq!(site.take_replayed(), [0, 2, 3]);
+
+    let job = agent.preview(json!({"action": "purge", "queue": graves}));
+    agent.command(&["messages", "send", &graves, "--body", "after the preview"]);
+    let job = agent.run_job(&job);
+    let archive = std::fs::read_to_string(agent.file(job["archive"].as_str().unwrap())).unwrap();
+    assert_eq!(
+        json!([job["state"], job["done"], archive.lines().count()]),
+        json!(["DONE", job["count"], job["count"]])
+    );
+    let left = agent.get(&format!("brokers/main/queues/{graves}/messages"))["messages"].take();
+    assert_eq!(distinct(left.as_array().unwrap(), "body"), "after the preview");
+    assert_says(
+        distinct(&agent.sql("SELECT * FROM audit"), "action"),
+        &["JOB_PLANNED", "JOB_START", "SEND"],
+    );
+}

@@ -1,0 +1,194 @@
+//! The same few steps, each in its broker's own terms.
+
+use serde_json::{Value, json};
+
+use crate::support::agent::{Agent, route};
+use crate::support::artemis::Artemis;
+use crate::support::kafka::Kafka;
+use crate::support::rabbitmq::{Rabbit, Vhost};
+use crate::support::until;
+use crate::support::workload::Workload;
+
+enum Broker<'a> {
+    Artemis,
+    RabbitMq(Vhost<'a>),
+    Kafka,
+}
+
+/// A test's own corner of a broker.
+pub struct Site<'a> {
+    pub workload: Workload,
+    broker: Broker<'a>,
+    prefix: &'static str,
+    /// The start of its broker section.
+    section: String,
+    /// The records of its work topic that have been taken, as a log keeps them.
+    taken: usize,
+}
+
+impl<'a> Site<'a> {
+    pub fn artemis(broker: &Artemis, prefix: &'static str) -> Self {
+        let section = crate::support::agent::config(&[broker.url("admin")], "");
+        Self { workload: Workload::on(broker), broker: Broker::Artemis, prefix, section, taken: 0 }
+    }
+
+    pub fn rabbitmq(rabbit: &'a Rabbit, prefix: &'static str) -> Self {
+        let vhost = rabbit.vhost(prefix);
+        let (workload, section) = (vhost.workload(), vhost.section("guest"));
+        Self { workload, broker: Broker::RabbitMq(vhost), prefix, section, taken: 0 }
+    }
+
+    pub fn kafka(kafka: &Kafka, prefix: &'static str) -> Self {
+        let (workload, section) = (kafka.workload(), kafka.config(""));
+        Self { workload, broker: Broker::Kafka, prefix, section, taken: 0 }
+    }
+
+    pub fn kind(&self) -> &'static str {
+        match self.broker {
+            Broker::Artemis => "artemis",
+            Broker::RabbitMq(_) => "rabbitmq",
+            Broker::Kafka => "kafka",
+        }
+    }
+
+    pub fn parts(&self) -> &'static [&'static str] {
+        match self.broker {
+            Broker::Artemis => &["connection", "messages", "notifications", "tap", "topology"],
+            Broker::RabbitMq(_) => &["connection", "notifications", "tap", "topology"],
+            Broker::Kafka => &["connection", "consumer", "topology"],
+        }
+    }
+
+    pub fn name(&self, of: &str) -> String {
+        format!("{}.{of}", self.prefix)
+    }
+
+    /// A broker section that sees every call.
+    pub fn config(&self, name: &str) -> String {
+        let (calls, replies) = (route(&self.name("calls"), "10s"), self.name("replies"));
+        format!("{}name = '{name}'\ncapture = 'tap'\n{calls}reply = '{replies}'\n", self.section)
+    }
+
+    #[track_caller]
+    pub fn agent(&self, rest: &str) -> Agent {
+        Agent::with_config(&(self.config("main") + rest)).with_status("OBSERVING")
+    }
+
+    fn declare(&mut self, name: &str) {
+        self.workload.run(&match self.broker {
+            Broker::Artemis => format!("queue name={name} create=true"),
+            Broker::RabbitMq(_) => format!("declare queue={name}"),
+            Broker::Kafka => format!("topic name={name}"),
+        });
+    }
+
+    /// Starts a caller, and a responder with these options.
+    pub fn attach(&mut self, options: &str) {
+        ["calls", "replies"].into_iter().for_each(|name| self.declare(&self.name(name)));
+        self.start_clients(options);
+    }
+
+    pub fn start_clients(&mut self, options: &str) {
+        let (calls, replies) = (self.name("calls"), self.name("replies"));
+        let kind = if matches!(self.broker, Broker::Kafka) { "" } else { "queue:" };
+        self.workload.run(&format!(
+            "responder name=responder queue={calls} {options}\ncaller name=caller reply={kind}{replies}"
+        ));
+    }
+
+    pub fn stop_clients(&mut self) {
+        self.workload.run("stop name=caller\nstop name=responder");
+    }
+
+    /// Returns once each call is answered, or has timed out.
+    pub fn call(&mut self, count: usize) {
+        let calls = self.name("calls");
+        self.workload.run(&format!(
+            "send caller=caller queue={calls} count={count} timeout=10000\nawait caller=caller"
+        ));
+    }
+
+    /// Has numbered messages fail on `work`, and so reach `work-dlt`.
+    pub fn bury(&mut self, count: u64) {
+        let (work, graves) = (self.name("work"), self.name("work-dlt"));
+        self.declare(&graves);
+        let workload = &mut self.workload;
+        match &self.broker {
+            Broker::Artemis => {
+                workload.set_dead_letter_queue(&work, &graves);
+                workload.run(&format!(
+                    "queue name={work} create=true\nfill queue={work} count={count}"
+                ));
+                workload.bury(&work);
+            }
+            Broker::RabbitMq(vhost) => {
+                vhost.queue(
+                    &work,
+                    json!({"x-dead-letter-exchange": "", "x-dead-letter-routing-key": graves}),
+                );
+                workload.run(&format!(
+                    "fill queue={work} count={count}\nreject queue={work} count={count}"
+                ));
+                workload.wait_for_queue(&graves, "ready", count);
+            }
+            Broker::Kafka => {
+                workload.run(&format!(
+                    "topic name={work}\nresponder name=broken queue={work} mode=fail\nproduce topic={work} count={count} value={{n}}"
+                ));
+                until(
+                    || workload.run(&format!("offsets topic={graves}")),
+                    |it| it["partitions"][0]["high"] == count,
+                );
+                workload.run("stop name=broken");
+                self.taken = count as usize;
+            }
+        }
+    }
+
+    /// The numbers of the messages that have come to `work` since the last call.
+    pub fn take_replayed(&mut self) -> Vec<u64> {
+        let (work, workload) = (self.name("work"), &mut self.workload);
+        match self.broker {
+            Broker::Artemis => {
+                let numbers = workload.numbers(&work);
+                workload.run(&format!("drain queue={work}"));
+                numbers
+            }
+            Broker::RabbitMq(_) => {
+                let numbers =
+                    workload.run(&format!("drain queue={work} bodies=false"))["numbers"].take();
+                serde_json::from_value(numbers).unwrap()
+            }
+            Broker::Kafka => {
+                let records = workload.run(&format!("read topic={work}"))["records"].take();
+                let records = records.as_array().unwrap();
+                let number = |record: &Value| record["value"].as_str().unwrap().parse().unwrap();
+                records[std::mem::replace(&mut self.taken, records.len())..]
+                    .iter()
+                    .map(number)
+                    .collect()
+            }
+        }
+    }
+
+    /// Nothing that an agent made for this site is left on the broker.
+    #[track_caller]
+    pub fn assert_clean(&mut self) {
+        let listed = match &self.broker {
+            Broker::Artemis => {
+                let bindings =
+                    ["calls", "replies"].map(|name| format!("address.{}", self.name(name)));
+                json!(bindings.map(|it| {
+                    self.workload.run(&format!("manage resource={it} attribute=bindingNames"))
+                }))
+            }
+            Broker::RabbitMq(vhost) => return vhost.wait_until_clean(),
+            Broker::Kafka => json!(["topics", "groups"].map(|kind| self.workload.run(kind))),
+        };
+        let listed = listed.to_string();
+        assert!(
+            listed.contains(&self.name("calls")) && !listed.contains("brokerscope"),
+            "{listed}"
+        );
+    }
+}

@@ -1,0 +1,156 @@
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::records;
+use crate::support::agent::{Agent, outcome, route};
+use crate::support::kafka::Kafka;
+use crate::support::workload::Workload;
+use crate::support::{assert_says, until};
+
+fn repairing() -> (Agent, Workload) {
+    let kafka = Kafka::shared();
+    (kafka.agent(&route("nothing", "1s")), kafka.workload())
+}
+
+#[track_caller]
+fn replay(agent: &Agent, topic: &str, select: Value) -> Value {
+    agent.run_job(&agent.preview(json!({"action": "replay", "queue": topic, "select": select})))
+}
+
+fn end_offsets(workload: &mut Workload, topic: &str) -> u64 {
+    let partitions = workload.run(&format!("offsets topic={topic}"))["partitions"].take();
+    partitions.as_array().unwrap().iter().map(|it| it["high"].as_u64().unwrap()).sum()
+}
+
+#[test]
+fn a_replayed_record_is_as_it_first_was_and_is_not_replayed_twice_unless_forced() {
+    let (mut agent, mut workload) = repairing();
+    workload.run(
+        "topic name=again partitions=3
+        topic name=again-dlt partitions=3
+        responder name=broken queue=again mode=fail
+        produce topic=again count=3 key=0xff00 value=0x00ff headers=a:1,b:null,a:0xff00,empty:
+        produce topic=again partition=2 key=null value=
+        produce topic=again partition=1 key= size=100000",
+    );
+    until(|| end_offsets(&mut workload, "again-dlt"), |count| *count == 5);
+    workload.run("stop name=broken");
+    let contents = |records: &[Value]| -> Vec<String> {
+        let parts =
+            |it: &Value| json!([it["partition"], it["keyHex"], it["valueHex"], it["headers"]]);
+        let mut all: Vec<_> = records.iter().map(|it| parts(it).to_string()).collect();
+        all.sort();
+        all
+    };
+    let originals = records(&mut workload, "again");
+
+    let job = agent.preview(json!({"action": "replay", "queue": "again-dlt"}));
+    assert_says(&job["warnings"], &["every consumer group"]);
+    let rival = agent.preview(json!({"action": "replay", "queue": "again-dlt"}));
+    assert_eq!(outcome(&agent.run_job(&job)), "DONE 5/0/0 of 5");
+    let mut copies = records(&mut workload, "again");
+    copies.retain(|record| !originals.contains(record));
+    assert_eq!(contents(&copies), contents(&originals));
+
+    assert_eq!(outcome(&agent.run_job(&rival)), "DONE 0/5/0 of 5");
+    agent.process.end("KILL");
+    agent.start_again();
+    let second = replay(&agent, "again-dlt", json!({}));
+    assert_eq!(outcome(&second), "DONE 0/5/0 of 5");
+    assert_says(second, &["--force"]);
+    agent.command(&[
+        "dlq",
+        "replay",
+        "again-dlt",
+        "--ids",
+        "0",
+        "--force",
+        "--confirm",
+        "again-dlt",
+    ]);
+    assert_eq!(["again", "again-dlt"].map(|topic| end_offsets(&mut workload, topic)), [11, 5]);
+}
+
+#[test]
+fn what_cannot_go_back_is_skipped_with_its_reason_and_creates_no_topic() {
+    let (agent, mut workload) = repairing();
+    let from = "headers=dlq_original_topic";
+    workload.run(&format!(
+        "topic name=picky config=max.message.bytes:2000
+        topic name=picky.dlq
+        produce topic=picky.dlq {from}:picky.gone
+        produce topic=picky.dlq {from}:picky size=5000
+        produce topic=picky.dlq {from}:picky,dlq_original_partition:7
+        produce topic=picky.dlq {from}:picky,0xff:v
+        produce topic=picky.dlq
+        produce topic=picky.dlq value=fine {from}:picky,retry_count:3,event_id:e"
+    ));
+    let job = replay(&agent, "picky.dlq", json!({}));
+    assert_eq!(outcome(&job), "DONE 1/5/0 of 6", "{job}");
+    assert_says(
+        &job["reasons"],
+        &["picky.gone", "too large", "no such partition", "not UTF-8", "move it"],
+    );
+    let arrived = records(&mut workload, "picky");
+    let headers =
+        arrived[0]["headers"].as_array().unwrap().iter().map(|it| json!([it["name"], it["value"]]));
+    assert_eq!(
+        (arrived.len(), Value::from_iter(headers)),
+        (1, json!([["event_id", "e"], ["retry_count", "0"], ["dlq_replay_count", "1"]]))
+    );
+    assert!(!super::names(&mut workload, "topics").contains(&"picky.gone".to_owned()));
+
+    // What names no origin can be sent to a topic by name, also only once.
+    let select = json!({"ids": ["4", "5"]});
+    let job = agent.preview(
+        json!({"action": "move", "queue": "picky.dlq", "target": "picky", "select": select}),
+    );
+    assert_says(&job["warnings"], &["are copied"]);
+    assert_eq!(outcome(&agent.run_job(&job)), "DONE 1/1/0 of 2");
+    assert_eq!(records(&mut workload, "picky")[1]["value"], "message 0");
+}
+
+#[test]
+fn a_replay_stops_when_its_records_die_again() {
+    let (agent, mut workload) = repairing();
+    workload.run(
+        "topic name=futile\ntopic name=futile-dlt
+        responder name=broken queue=futile mode=fail
+        produce topic=futile count=200",
+    );
+    until(|| end_offsets(&mut workload, "futile-dlt"), |count| *count == 200);
+    let job = replay(&agent, "futile-dlt", json!({}));
+    assert_says(&job["message"], &["have died again"]);
+    assert_eq!(job["done"], 20);
+}
+
+#[test]
+fn a_kill_in_mid_replay_doubles_nothing_and_what_is_in_doubt_can_be_sent() {
+    const COUNT: u64 = 3_000;
+    let (mut agent, mut workload) = repairing();
+    workload.run(&format!(
+        "topic name=cutoff\ntopic name=cutoff.dlq partitions=2
+        produce topic=cutoff.dlq count={COUNT} headers=dlq_original_topic:cutoff"
+    ));
+    let job = agent.preview(json!({"action": "replay", "queue": "cutoff.dlq", "rate": 1_000}));
+    for arrived in [300, 1_100] {
+        agent.start_job(&job);
+        until(|| end_offsets(&mut workload, "cutoff"), |count| *count > arrived);
+        agent.process.end("KILL");
+        agent.start_again();
+    }
+    let job =
+        if agent.job(&job)["state"] == "DONE" { agent.job(&job) } else { agent.run_job(&job) };
+    let values = |workload: &mut Workload| {
+        let all = records(workload, "cutoff");
+        (
+            all.len() as u64,
+            BTreeSet::from_iter(all.iter().map(|it| it["value"].to_string())).len() as u64,
+        )
+    };
+    let ((arrived, distinct), in_doubt) = (values(&mut workload), job["inDoubt"].as_u64().unwrap());
+    assert!(arrived == distinct && arrived + in_doubt >= COUNT, "{arrived} {distinct} {job}");
+    assert_eq!(replay(&agent, "cutoff.dlq", json!({}))["done"], in_doubt);
+    assert_eq!(values(&mut workload).1, COUNT);
+}
