@@ -39,6 +39,7 @@ impl Settings {
             .set("socket.keepalive.enable", "true")
             .set("reconnect.backoff.max.ms", "2000")
             // A log line ends a poll as an empty queue does, and would hide the complaints behind it.
+            .set("log_level", "0")
             .set_log_level(RDKafkaLogLevel::Emerg);
         if let Some(sasl) = &cluster.sasl {
             config

@@ -27,7 +27,7 @@ pub fn of_connection(cluster: &KafkaConfig, complaint: Option<(Code, String)>) -
         (Code::SSL, _) if reason.contains("certificate verify failed") => Fault::setup(format!(
             "the certificate of {servers} is not trusted: it is from an unknown CA, or for another host name; set tls.ca_file to its CA's certificate, and use the name that it was made for"
         )),
-        (Code::SSL, _) => Fault::outage(format!(
+        _ if code == Code::SSL || reason.starts_with("SSL") => Fault::outage(format!(
             "TLS with {servers} failed ({reason}); check that the port takes TLS, and whether it wants tls.cert_file"
         )),
         _ => Fault::outage(format!(

@@ -6,7 +6,7 @@ mod site;
 use serde_json::{Value, json};
 
 use self::site::Site;
-use crate::support::agent::{distinct, outcome, run_once};
+use crate::support::agent::{count_by, distinct, outcome, run_once};
 use crate::support::collector::Collector;
 use crate::support::truth::{is_true, wait_for_full_coverage, wait_for_truth};
 use crate::support::{assert_says, free_port, until};
@@ -60,10 +60,15 @@ fn a_stop_stores_and_exports_what_was_seen_and_leaves_nothing_behind(mut site: S
     agent.wait_for_flows("*", &[("COMPLETED", 1)]);
     site.call(200);
     assert!(agent.process.end("TERM").success());
-    assert_eq!(distinct(&agent.flows("*"), "state"), "COMPLETED");
-    assert_eq!((agent.flows("*").len(), collector.spans().len()), (201, 402));
+    assert_eq!(collector.spans().len(), 2 * count_by(&agent.flows("*"), "state")["COMPLETED"]);
     site.assert_clean();
     assert!(run_once("cleanup", &site.config("main")).0);
+
+    // A tap's last copies were drained. A log's last records may have been left for the next run.
+    agent.start_again();
+    agent.wait_for_flows("*", &[("COMPLETED", 201)]);
+    assert!(agent.process.end("TERM").success());
+    assert_eq!(collector.spans().len(), 402);
 }
 
 fn a_job_is_previewed_confirmed_audited_and_takes_only_what_was_chosen(mut site: Site) {

@@ -1,4 +1,5 @@
 mod deliveries;
+mod log;
 
 use std::collections::BTreeMap;
 
@@ -22,6 +23,8 @@ struct Bench {
     tracker: Tracker,
     rows: BTreeMap<u64, FlowChange>,
     gaps: Vec<Gap>,
+    bookmarks: BTreeMap<Name, Bookmark>,
+    kept: BTreeMap<FlowId, KeptReply>,
     next_row: u64,
 }
 
@@ -73,7 +76,8 @@ impl From<Sighting> for Observation {
 impl Bench {
     fn with(settings: Settings, saved: Saved) -> Self {
         let tracker = Tracker::new(settings, saved);
-        Self { tracker, rows: BTreeMap::new(), gaps: Vec::new(), next_row: 1 }
+        let (rows, gaps, bookmarks, kept) = Default::default();
+        Self { tracker, rows, gaps, bookmarks, kept, next_row: 1 }
     }
 
     fn declared() -> Self {
@@ -91,6 +95,9 @@ impl Bench {
                 Change::Flow(change) => drop(self.rows.insert(change.row, *change)),
                 Change::Withdrawn { row } => drop(self.rows.remove(&row)),
                 Change::Gap(gap) => self.gaps.push(gap),
+                Change::Bookmark(topic, Some(it)) => drop(self.bookmarks.insert(topic, *it)),
+                Change::Kept(id, Some(kept)) => drop(self.kept.insert(id, *kept)),
+                Change::Kept(id, None) => drop(self.kept.remove(&id)),
                 _ => {}
             }
         }
