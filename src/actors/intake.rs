@@ -85,10 +85,12 @@ impl Intake {
     }
 }
 
-/// Roughly how many messages' worth of memory an observation takes.
+/// The room that an observation takes: roughly its memory, in messages.
 fn weight(observation: &Observation) -> usize {
     match observation {
         Observation::Counters(survey) => 1 + survey.addresses.len() / 2,
+        // A log loses nothing by waiting, so a few of its batches at a time are enough.
+        Observation::Checkpoint(_) => CAPACITY as usize / 8,
         Observation::Attendance { attended, .. } => 1 + attended.len() / 8,
         _ => 1,
     }

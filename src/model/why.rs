@@ -143,8 +143,12 @@ impl Backlog {
             if names.is_empty() { String::new() } else { format!(": {}", names.join(", ")) };
         if self.is_log {
             let stalled = if self.is_stalled { " A group has stopped committing." } else { "" };
+            let lag = match waiting {
+                0 => "no record is".to_owned(),
+                _ => format!("up to {waiting} record(s) are"),
+            };
             return format!(
-                "Now up to {waiting} record(s) are uncommitted, and groups have {consumer_count} member(s) on the topic{names}.{stalled}"
+                "Now {lag} uncommitted, and groups have {consumer_count} member(s) on the topic{names}.{stalled}"
             );
         }
         let stalled = if self.is_stalled { " Nothing is being acknowledged." } else { "" };

@@ -93,7 +93,7 @@ impl Settings {
             ("max.partition.fetch.bytes", &bytes.to_string()),
             ("queued.max.messages.kbytes", &(bytes / 1_024).to_string()),
             ("queued.min.messages", &(bytes / 256).to_string()),
-            ("fetch.max.bytes", "2097152"),
+            ("fetch.max.bytes", "1048576"),
             ("fetch.queue.backoff.ms", "5"),
             ("fetch.wait.max.ms", &fetch_wait.as_millis().to_string()),
         ];

@@ -16,6 +16,8 @@ pub const MAX_STRAYS: usize = 20_000;
 /// A reply this much after the deadline still finds its request.
 pub const UNANSWERED_MEMORY: Micros = Micros::minutes(10);
 const SWEEP_PERIOD: Micros = Micros::seconds(5);
+/// Record time passes quickly while a log is caught up on.
+const LOG_SWEEP_PERIOD: Micros = Micros::seconds(30);
 
 impl Tracker {
     pub(super) fn has_room_for(&mut self, request: &Request) -> bool {
@@ -63,10 +65,11 @@ impl Tracker {
             by_age.into_iter().for_each(|(_, id)| self.forget_reply(id));
         }
         // A log's clock can go back.
-        if (self.next_sweep - SWEEP_PERIOD * 2..self.next_sweep).contains(&now) {
+        let period = if self.log.is_some() { LOG_SWEEP_PERIOD } else { SWEEP_PERIOD };
+        if (self.next_sweep - period * 2..self.next_sweep).contains(&now) {
             return;
         }
-        self.next_sweep = now + SWEEP_PERIOD;
+        self.next_sweep = now + period;
         self.may_make_room = true;
         let horizon = now - UNANSWERED_MEMORY;
         let stale = self.ledger.requests.iter().filter(|(_, held)| {

@@ -88,14 +88,22 @@ impl Following {
     pub fn add_request(
         &mut self,
         index: usize,
-        request: &Sighting,
+        request: &mut Sighting,
         now: Micros,
         conventions: &Conventions,
     ) -> bool {
-        let Some(reply_to) = request.asks_for_reply() else { return false };
+        let Some(named) = request.asks_for_reply().map(|it| it.address.clone()) else {
+            return false;
+        };
+        // Open flows then share one copy of the name.
+        if let Some((reply_to, (name, _))) =
+            request.reply_to.as_mut().zip(self.by_name.get_key_value(&named))
+        {
+            reply_to.address = name.clone();
+        }
         // Older requests may still lie on its other partitions.
         let since = self.topics[index].through().min(request.sent.estimate()) - SKEW;
-        self.want(&reply_to.address, Purpose::Replies, since, now, conventions)
+        self.want(&named, Purpose::Replies, since, now, conventions)
     }
 
     /// Takes up the topics that are declared or were found, from `since` on, and drops unused ones.

@@ -32,13 +32,14 @@ use crate::clock;
 use crate::model::log::{Bookmark, Checkpoint, Loss, Purpose};
 use crate::model::{Micros, Name, Observation};
 
-const BATCH: usize = 4_096;
+/// Each batch visits every lane, so with more lanes than this it is longer.
+const BATCH: usize = 1_024;
 const SHORTEST_PERIOD: Duration = Duration::from_millis(100);
 const PAUSE_AFTER_FAULT: Duration = Duration::from_millis(500);
 const STARVED_PAUSE: Duration = Duration::from_millis(2);
 const FETCH_WAIT: Duration = Duration::from_millis(100);
 /// What one fetch from every partition may come to, within the limits for each.
-const FETCH_BUDGET: usize = 2 << 20;
+const FETCH_BUDGET: usize = 1 << 20;
 const FETCH_BYTES: (usize, usize) = (8 << 10, 256 << 10);
 
 /// For each traced topic and partition, the offset of the last record that was read.
@@ -100,7 +101,7 @@ impl Cursor for Reading {
             let _ = self.reader.health.record::<()>(Err(fault));
             tokio::time::sleep(PAUSE_AFTER_FAULT).await;
         }
-        let (mut batch, mut room) = (Vec::new(), BATCH);
+        let (mut batch, mut room) = (Vec::new(), BATCH.max(self.lanes().count()));
         while self.merge(&mut batch, &mut room) == Halt::Starved && Instant::now() < self.next_probe
         {
             tokio::time::sleep(STARVED_PAUSE).await;
@@ -222,11 +223,11 @@ impl Reading {
         while let Some(Reverse((_, index, partition))) = heads.pop() {
             let mut names_new_topic = false;
             match self.following.topics[index].lanes[partition].pop() {
-                Some(Observation::Message(sighting)) => {
+                Some(Observation::Message(mut sighting)) => {
                     if sighting.reply_to.is_some() && conventions.rules.may_trace(&sighting.address)
                     {
                         names_new_topic =
-                            self.following.add_request(index, &sighting, now, conventions);
+                            self.following.add_request(index, &mut sighting, now, conventions);
                     }
                     if sighting.asks_for_reply().is_some()
                         || self.following.topics[index].purpose == Purpose::Replies
