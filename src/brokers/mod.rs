@@ -9,6 +9,7 @@ pub mod kafka;
 pub mod rabbitmq;
 pub mod repair;
 mod stack_trace;
+mod tether;
 
 use std::sync::Arc;
 

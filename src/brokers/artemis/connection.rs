@@ -8,10 +8,8 @@ use anyhow::Context;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
-use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
-use tokio_util::sync::CancellationToken;
 
 use super::control::{Channel, Control};
 use super::core::client::Client;
@@ -20,9 +18,9 @@ use super::core::packet::Outgoing;
 use super::core::session::Session;
 use super::core::{CoreError, code};
 use super::jolokia::Jolokia;
-use crate::backoff::Backoff;
 use crate::brokers::Fault;
 use crate::brokers::health::HealthSlot;
+use crate::brokers::tether::{Dial, Tether};
 use crate::config::{BrokerConfig, Endpoint, Login, NodeConfig};
 use crate::lock;
 use crate::model::Micros;
@@ -30,8 +28,6 @@ use crate::model::ids::printable;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
-/// Every refused login is a line in the broker's log, and may count towards locking the account.
-const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 
 /// Contacts over Jolokia are numbered from here, apart from those over Core.
 const FIRST_CONSOLE_CONTACT: u64 = 1 << 32;
@@ -60,17 +56,35 @@ pub struct Connection {
     pub login: Login,
     /// Set by the topology part, which can tell a standby from a node that is down.
     pub health: HealthSlot,
+    pub tether: Arc<Tether<Link>>,
     pub jolokia: Option<Jolokia>,
     /// The last contact with the console, unless that failed.
     console: Mutex<Option<Arc<Control>>>,
     console_contacts: AtomicU64,
     tls: Option<(TlsConnector, ServerName<'static>)>,
     limiter: Arc<DefaultDirectRateLimiter>,
-    /// Empty until the first attempt has ended.
-    state: Mutex<Option<Result<Arc<Link>, Fault>>>,
     last_node_id: Mutex<Option<String>>,
-    changed: watch::Sender<()>,
-    closing: CancellationToken,
+}
+
+impl Dial for Connection {
+    type Link = Link;
+
+    async fn connect(&self, number: u64) -> Result<Link, Fault> {
+        let client = self.open_socket(Duration::ZERO).await?;
+        let link = self.log_in(&client, number).await;
+        let link = link.inspect_err(|_| client.fail(CoreError::Closed))?;
+        *lock(&self.last_node_id) = Some(link.node_id.clone());
+        Ok(link)
+    }
+
+    async fn hold(&self, link: &Link) -> Fault {
+        let error = link.client.failed().await;
+        Fault::outage(format!("lost the connection to {}: {error}; reconnecting", self.endpoint))
+    }
+
+    fn health(&self) -> Option<&HealthSlot> {
+        None
+    }
 }
 
 impl Connection {
@@ -98,22 +112,13 @@ impl Connection {
             login: node.login.clone(),
             health,
             limiter: Arc::new(RateLimiter::direct(Quota::per_second(broker.management_rate))),
-            state: Mutex::default(),
+            tether: Tether::new(),
             last_node_id: Mutex::default(),
-            changed: watch::Sender::default(),
-            closing: CancellationToken::new(),
         })
     }
 
-    pub fn start(self: &Arc<Self>) {
-        let connection = self.clone();
-        tokio::spawn(async move {
-            connection.closing.run_until_cancelled(connection.keep_connected()).await
-        });
-    }
-
     pub fn link(&self) -> Result<Arc<Link>, Fault> {
-        lock(&self.state).clone().unwrap_or_else(|| Err(Fault::outage("connecting")))
+        self.tether.link_now()
     }
 
     /// Core while it is connected, and else the console if it answered last time.
@@ -151,62 +156,13 @@ impl Connection {
         lock(&self.last_node_id).clone()
     }
 
-    pub fn changes(&self) -> watch::Receiver<()> {
-        self.changed.subscribe()
-    }
-
-    pub async fn first_attempt(&self) {
-        let _ = self.changes().wait_for(|()| lock(&self.state).is_some()).await;
-    }
-
     /// Closes the sessions first, so that the broker logs no failed client.
     pub async fn close(&self) {
-        self.closing.cancel();
-        let Ok(link) = self.link() else { return };
+        let Some(link) = self.tether.close() else { return };
         for session in [&link.browsing, &link.with_bodies] {
             let _ = timeout(CLOSE_TIMEOUT, session.ask(Outgoing::CloseSession)).await;
         }
         link.client.fail(CoreError::Closed);
-    }
-
-    fn announce(&self, state: Result<Arc<Link>, Fault>) {
-        *lock(&self.state) = Some(state);
-        self.changed.send_replace(());
-    }
-
-    async fn keep_connected(&self) {
-        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
-        for number in 1.. {
-            let fault = match self.connect(number).await {
-                Ok(link) => {
-                    let client = link.client.clone();
-                    *lock(&self.last_node_id) = Some(link.node_id.clone());
-                    self.announce(Ok(Arc::new(link)));
-                    let error = client.failed().await;
-                    backoff.reset();
-                    Fault::outage(format!(
-                        "lost the connection to {}: {error}; reconnecting",
-                        self.endpoint
-                    ))
-                }
-                Err(fault) => fault,
-            };
-            // A node that has just restarted can refuse a login while its user store comes up.
-            let is_hopeless = fault.needs_a_person && self.link().is_err_and(|last| last == fault);
-            self.announce(Err(fault));
-            tokio::time::sleep(if is_hopeless {
-                PAUSE_AFTER_REFUSAL
-            } else {
-                backoff.next_pause()
-            })
-            .await;
-        }
-    }
-
-    async fn connect(&self, number: u64) -> Result<Link, Fault> {
-        let client = self.open_socket(Duration::ZERO).await?;
-        let link = self.log_in(&client, number).await;
-        link.inspect_err(|_| client.fail(CoreError::Closed))
     }
 
     /// See [`Client::start`] for `pause`.

@@ -69,7 +69,7 @@ impl Artemis {
         let connections = connections.collect::<anyhow::Result<Vec<_>>>()?;
         let cluster = Arc::new(Cluster::new(connections.clone()));
         let nodes = (0..).zip(connections).map(|(index, connection): (NodeIndex, _)| {
-            connection.start();
+            connection.tether.start(connection.clone());
             let settings =
                 Arc::new(AddressSettings::new(connection.clone(), &config.dead_letter_queues));
             let topology = Arc::new(Surveyor::new(
@@ -108,7 +108,7 @@ impl Broker for Artemis {
     fn nodes(&self) -> Vec<Node> {
         let nodes = (0..).zip(&self.nodes).map(|(index, parts)| Node {
             index,
-            connection_changed: parts.connection.changes(),
+            connection_changed: parts.connection.tether.changes(),
             topology: parts.topology.clone(),
             browser: Some(parts.messages.clone()),
             notifications: Some(parts.notifications.clone()),

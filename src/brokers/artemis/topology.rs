@@ -370,8 +370,7 @@ async fn list<T: DeserializeOwned>(
 #[async_trait]
 impl Topology for Surveyor {
     async fn survey(&self) -> Result<Standing, Fault> {
-        self.connection.first_attempt().await;
-        if self.connection.link().is_err() {
+        if self.connection.tether.link().await.is_err() {
             self.cluster.first_attempts().await;
         }
         if let Some(why) = self.cluster.passivity(self.node).await {

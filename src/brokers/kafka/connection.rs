@@ -5,20 +5,17 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rdkafka::metadata::Metadata;
-use tokio::sync::watch;
 
 use super::client::{Client, Settings};
 use super::publisher::Outlet;
 use super::{faults, record};
-use crate::backoff::Backoff;
 use crate::brokers::Fault;
 use crate::brokers::health::HealthSlot;
+use crate::brokers::tether::{Dial, Tether};
 use crate::config::{BrokerConfig, KafkaConfig};
 use crate::lock;
 use crate::model::Name;
 
-/// Every refused login is a line in the broker's log.
-const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 /// Metadata costs the broker time for every partition, so a large cluster is asked less often.
 pub const PAUSE_PER_PARTITION: Duration = Duration::from_millis(1);
 const SPARE_LIFE: Duration = Duration::from_secs(30);
@@ -100,10 +97,8 @@ pub struct Connection {
     pub cluster: Arc<KafkaConfig>,
     pub settings: Settings,
     pub health: HealthSlot,
+    pub tether: Arc<Tether<Link>>,
     period: Duration,
-    /// Empty until the first attempt has ended.
-    state: watch::Sender<Option<Result<Arc<Link>, Fault>>>,
-    changed: watch::Sender<()>,
 }
 
 impl Connection {
@@ -114,17 +109,11 @@ impl Connection {
     ) -> anyhow::Result<Self> {
         let (settings, period) =
             (Settings::new(&cluster, &config.tls)?, config.sample_interval.as_duration());
-        let (state, changed) = Default::default();
-        Ok(Self { cluster, settings, health, period, state, changed })
-    }
-
-    pub fn changes(&self) -> watch::Receiver<()> {
-        self.changed.subscribe()
+        Ok(Self { cluster, settings, health, tether: Tether::new(), period })
     }
 
     pub async fn link(&self) -> Result<Arc<Link>, Fault> {
-        let state = self.state.subscribe().wait_for(Option::is_some).await.map(|it| it.clone());
-        state.ok().flatten().unwrap_or_else(|| Err(stopping()))
+        self.tether.link().await
     }
 
     /// A client of its own for reading a topic. It may be put back afterwards.
@@ -132,62 +121,43 @@ impl Connection {
         link.browser.take().map_or_else(|| self.settings.client(BROWSE_BYTES, BROWSE_WAIT), Ok)
     }
 
-    pub async fn run(&self) {
-        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
-        for number in 0.. {
-            let Err(fault) = self.keep(number, &mut backoff).await;
-            let pause =
-                if fault.needs_a_person { PAUSE_AFTER_REFUSAL } else { backoff.next_pause() };
-            self.announce(Err(fault));
-            tokio::time::sleep(pause).await;
-        }
+    async fn read_atlas(&self, client: &Arc<Client>) -> Result<Arc<Atlas>, Fault> {
+        let atlas = client.ask(|client| client.metadata().map(|it| Atlas::of(&it))).await;
+        let complaint = client.take_complaint();
+        atlas.map(Arc::new).map_err(|_| faults::of_connection(&self.cluster, complaint))
     }
+}
 
-    pub fn close(&self) {
-        self.state.send_replace(Some(Err(stopping())));
-    }
+impl Dial for Connection {
+    type Link = Link;
 
     /// A new client each time, as an old one does not repeat a complaint.
-    async fn keep(
-        &self,
-        number: u64,
-        backoff: &mut Backoff,
-    ) -> Result<std::convert::Infallible, Fault> {
+    async fn connect(&self, number: u64) -> Result<Link, Fault> {
         let client = self.settings.client(BROWSE_BYTES, BROWSE_WAIT)?;
-        let read = async || {
-            let atlas = client.ask(|client| client.metadata().map(|it| Atlas::of(&it))).await;
-            let complaint = client.take_complaint();
-            atlas.map(Arc::new).map_err(|_| faults::of_connection(&self.cluster, complaint))
-        };
-        let link = Arc::new(Link {
-            atlas: Mutex::new(read().await?),
-            client: client.clone(),
-            number,
-            browser: Spare(Mutex::default()),
-            outlet: Spare(Mutex::default()),
-        });
-        backoff.reset();
-        self.announce(Ok(link.clone()));
+        let atlas = Mutex::new(self.read_atlas(&client).await?);
+        let (browser, outlet) = (Spare(Mutex::default()), Spare(Mutex::default()));
+        Ok(Link { client, number, browser, outlet, atlas })
+    }
+
+    async fn hold(&self, link: &Link) -> Fault {
         loop {
             let pause = PAUSE_PER_PARTITION * link.atlas().partition_count() as u32;
             tokio::time::sleep(pause.max(self.period)).await;
-            let atlas = match read().await {
+            let read = match self.read_atlas(&link.client).await {
                 // It may have asked the one broker that is down.
-                Err(_) if link.atlas().brokers.len() > 1 => read().await?,
-                atlas => atlas?,
+                Err(_) if link.atlas().brokers.len() > 1 => self.read_atlas(&link.client).await,
+                read => read,
             };
-            *lock(&link.atlas) = atlas;
+            match read {
+                Ok(atlas) => *lock(&link.atlas) = atlas,
+                Err(fault) => return fault,
+            }
             link.browser.expire();
             link.outlet.expire();
         }
     }
 
-    fn announce(&self, state: Result<Arc<Link>, Fault>) {
-        self.state.send_replace(Some(self.health.record(state)));
-        self.changed.send_replace(());
+    fn health(&self) -> Option<&HealthSlot> {
+        Some(&self.health)
     }
-}
-
-fn stopping() -> Fault {
-    Fault::outage("the agent is stopping")
 }

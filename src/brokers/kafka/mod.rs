@@ -48,7 +48,6 @@ pub struct Kafka {
     topology: Arc<Surveyor>,
     consumer: Arc<Reader>,
     dead_letters: Arc<Undertaker>,
-    keeper: tokio::task::AbortHandle,
 }
 
 impl Kafka {
@@ -84,8 +83,7 @@ impl Kafka {
         let messages = Messages { node: name.clone(), connection: connection.clone(), conventions };
         let dead_letters =
             Arc::new(Undertaker { messages, topology: topology.clone(), scout: scout.clone() });
-        let kept = connection.clone();
-        let keeper = tokio::spawn(async move { kept.run().await }).abort_handle();
+        connection.tether.start(connection.clone());
         Ok(Self {
             name,
             config: config.clone(),
@@ -94,7 +92,6 @@ impl Kafka {
             topology,
             consumer,
             dead_letters,
-            keeper,
         })
     }
 }
@@ -104,7 +101,7 @@ impl Broker for Kafka {
     fn nodes(&self) -> Vec<Node> {
         vec![Node {
             index: 0,
-            connection_changed: self.connection.changes(),
+            connection_changed: self.connection.tether.changes(),
             topology: self.topology.clone(),
             browser: None,
             notifications: None,
@@ -145,7 +142,6 @@ impl Broker for Kafka {
     }
 
     async fn close(&self) {
-        self.keeper.abort();
-        self.connection.close();
+        self.connection.tether.close();
     }
 }

@@ -7,19 +7,15 @@ use std::time::Duration;
 use anyhow::Context;
 use futures_util::future::join_all;
 use rustls::ClientConfig;
-use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
 
 use super::session::Session;
-use crate::backoff::Backoff;
 use crate::brokers::Fault;
 use crate::brokers::health::HealthSlot;
+use crate::brokers::tether::{Dial, Tether};
 use crate::config::RabbitConfig;
 use crate::lock;
 use crate::tls::TlsFiles;
 
-/// Every refused login is a line in the broker's log.
-const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 const LIVENESS_PERIOD: Duration = Duration::from_millis(200);
 
 /// It never publishes, so a resource alarm does not block it.
@@ -33,13 +29,29 @@ pub struct Connection {
     pub cluster: Arc<RabbitConfig>,
     pub tls: Option<Arc<ClientConfig>>,
     pub health: HealthSlot,
-    /// Empty until the first attempt has ended.
-    state: watch::Sender<Option<Result<Arc<Link>, Fault>>>,
-    changed: watch::Sender<()>,
+    pub tether: Arc<Tether<Link>>,
     /// The URL that worked last.
     preferred: AtomicUsize,
     sessions: Mutex<Vec<Weak<Session>>>,
-    closing: CancellationToken,
+}
+
+impl Dial for Connection {
+    type Link = Link;
+
+    async fn connect(&self, number: u64) -> Result<Link, Fault> {
+        Ok(Link { session: self.dial("observer", &self.cluster.vhost).await?, number })
+    }
+
+    async fn hold(&self, Link { session, .. }: &Link) -> Fault {
+        while session.is_alive() {
+            tokio::time::sleep(LIVENESS_PERIOD).await;
+        }
+        Fault::outage(format!("the connection to {} was lost; connecting again", session.endpoint))
+    }
+
+    fn health(&self) -> Option<&HealthSlot> {
+        Some(&self.health)
+    }
 }
 
 impl Connection {
@@ -51,25 +63,12 @@ impl Connection {
         let uses_tls =
             cluster.nodes.iter().chain(&cluster.streams).any(|node| node.endpoint.uses_tls);
         let tls = uses_tls.then(|| tls.client_config().map(Arc::new)).transpose().context("tls")?;
-        let (state, changed, preferred, sessions, closing) = Default::default();
-        Ok(Self { cluster, tls, health, state, changed, preferred, sessions, closing })
+        let (preferred, sessions) = Default::default();
+        Ok(Self { cluster, tls, health, tether: Tether::new(), preferred, sessions })
     }
 
-    pub fn start(self: &Arc<Self>) {
-        let connection = self.clone();
-        tokio::spawn(async move {
-            connection.closing.run_until_cancelled(connection.keep_connected()).await
-        });
-    }
-
-    /// Waits only for the first attempt.
     pub async fn link(&self) -> Result<Arc<Link>, Fault> {
-        let _ = self.state.subscribe().wait_for(Option::is_some).await;
-        self.state.borrow().clone().unwrap_or_else(|| Err(Fault::outage("connecting")))
-    }
-
-    pub fn changes(&self) -> watch::Receiver<()> {
-        self.changed.subscribe()
+        self.tether.link().await
     }
 
     /// A further connection. None is tried while the first is down.
@@ -96,43 +95,10 @@ impl Connection {
         Err(most_telling(faults))
     }
 
-    async fn keep_connected(&self) {
-        let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(3));
-        for number in 1.. {
-            let fault = match self.dial("observer", &self.cluster.vhost).await {
-                Ok(session) => {
-                    backoff.reset();
-                    self.announce(Ok(Arc::new(Link { session: session.clone(), number })));
-                    while session.is_alive() {
-                        tokio::time::sleep(LIVENESS_PERIOD).await;
-                    }
-                    Fault::outage(format!(
-                        "the connection to {} was lost; connecting again",
-                        session.endpoint
-                    ))
-                }
-                Err(fault) => fault,
-            };
-            let pause =
-                if fault.needs_a_person { PAUSE_AFTER_REFUSAL } else { backoff.next_pause() };
-            self.announce(Err(fault));
-            tokio::time::sleep(pause).await;
-        }
-    }
-
-    fn announce(&self, state: Result<Arc<Link>, Fault>) {
-        let is_up = state.is_ok();
-        let before = self.state.send_replace(Some(self.health.record(state)));
-        if is_up || before.is_none_or(|before| before.is_ok()) {
-            self.changed.send_replace(());
-        }
-    }
-
     /// Closes the further connections too, which spares the broker's log a warning for each.
     pub async fn close(&self) {
-        self.closing.cancel();
         let sessions: Vec<_> = lock(&self.sessions).iter().filter_map(Weak::upgrade).collect();
-        self.state.send_replace(Some(Err(Fault::outage("the agent is stopping"))));
+        self.tether.close();
         join_all(sessions.iter().map(|session| session.close())).await;
     }
 }

@@ -95,7 +95,7 @@ impl RabbitMq {
             publisher,
             streams: streams.clone(),
         });
-        connection.start();
+        connection.tether.start(connection.clone());
         let config = config.clone();
         Ok(Self {
             name,
@@ -117,7 +117,7 @@ impl Broker for RabbitMq {
     fn nodes(&self) -> Vec<Node> {
         vec![Node {
             index: 0,
-            connection_changed: self.connection.changes(),
+            connection_changed: self.connection.tether.changes(),
             topology: self.topology.clone(),
             // A look into a queue requeues what it sees.
             browser: None,
