@@ -33,6 +33,7 @@ lint:
 	@testbed/setup rust openssl artemis rabbitmq kafka lint
 	cargo fmt --check
 	cargo clippy --locked -- --deny warnings
+	cargo clippy --locked --no-default-features -- --deny warnings
 	cargo clippy --locked --all-targets --all-features -- --deny warnings
 	shellcheck -x .ci/run $$(find testbed -maxdepth 1 -type f -perm -u+x) testbed/lib/*
 

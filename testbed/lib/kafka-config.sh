@@ -32,7 +32,7 @@ CONF
 
 # server_properties N
 server_properties() {
-  local peer voters='' listeners
+  local peer voters='' listeners stray='' astray=''
   for peer in $(seq "$nodes"); do
     voters+=${voters:+,}$peer@127.0.0.1:$(port_of "$CONTROLLER" "$peer")
   done
@@ -42,12 +42,16 @@ server_properties() {
     listeners+=,SASL_PLAINTEXT://127.0.0.1:$(port_of "$SASL_PLAINTEXT" "$1")
     security
   fi
+  if ((nodes == 1)); then
+    stray=,ASTRAY://127.0.0.1:$(port_of "$PLAINTEXT" 2)
+    astray=,ASTRAY://127.0.0.1:$(port_of "$PLAINTEXT" 3)
+  fi
   cat "$testbed/etc/kafka.properties" - <<CONF
 node.id=$1
 log.dirs=node$1/data
 controller.quorum.voters=$voters
-listeners=$listeners,CONTROLLER://127.0.0.1:$(port_of "$CONTROLLER" "$1")
-advertised.listeners=$listeners
+listeners=$listeners$stray,CONTROLLER://127.0.0.1:$(port_of "$CONTROLLER" "$1")
+advertised.listeners=$listeners$astray
 default.replication.factor=$nodes
 offsets.topic.replication.factor=$nodes
 transaction.state.log.replication.factor=$nodes

@@ -4,20 +4,24 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use futures_util::future::select_ok;
 use rdkafka::metadata::Metadata;
+use tokio::net::TcpStream;
 
-use super::client::{Client, Settings};
+use super::client::{Client, Settings, TIMEOUT};
 use super::publisher::Outlet;
 use super::{faults, record};
 use crate::brokers::Fault;
 use crate::brokers::health::HealthSlot;
 use crate::brokers::tether::{Dial, Tether};
-use crate::config::{BrokerConfig, KafkaConfig};
+use crate::config::{BrokerConfig, Endpoint, KafkaConfig};
 use crate::lock;
 use crate::model::Name;
+use crate::model::ids::printable;
 
 /// Metadata costs the broker time for every partition, so a large cluster is asked less often.
 pub const PAUSE_PER_PARTITION: Duration = Duration::from_millis(1);
+const BROKERS_TRIED: usize = 5;
 const SPARE_LIFE: Duration = Duration::from_secs(30);
 const BROWSE_BYTES: usize = 512 * 1_024;
 const BROWSE_WAIT: Duration = Duration::from_millis(20);
@@ -32,15 +36,19 @@ pub struct Replicas {
 #[derive(Debug, Default)]
 pub struct Atlas {
     /// The live ones, each with the address that it advertises.
-    pub brokers: BTreeMap<i32, Name>,
+    pub brokers: BTreeMap<i32, Endpoint>,
     /// Those that the user may describe, each with its partitions in order.
     pub topics: BTreeMap<Name, Vec<Replicas>>,
 }
 
 impl Atlas {
     fn of(metadata: &Metadata) -> Self {
-        let brokers = metadata.brokers().iter();
-        let brokers = brokers.map(|it| (it.id(), format!("{}:{}", it.host(), it.port()).into()));
+        let brokers = metadata.brokers().iter().map(|it| {
+            (
+                it.id(),
+                Endpoint { host: printable(it.host()), port: it.port() as u16, uses_tls: false },
+            )
+        });
         let topics = metadata.topics().iter().filter_map(|topic| {
             let mut partitions = vec![Replicas::default(); topic.partitions().len()];
             for partition in topic.partitions() {
@@ -128,15 +136,35 @@ impl Connection {
     }
 }
 
+/// A bootstrap server answers even where the addresses that it gives for the brokers lead nowhere.
+pub async fn reach(id: i32, address: &Endpoint) -> Result<(), Fault> {
+    let connecting = TcpStream::connect((address.host.as_str(), address.port));
+    let connected = tokio::time::timeout(TIMEOUT, connecting).await;
+    connected.unwrap_or_else(|elapsed| Err(elapsed.into())).map(drop).map_err(|error| {
+        Fault::outage(format!(
+            "broker {id} advertises {address}, which cannot be reached from here ({error}); if it runs, mend its advertised.listeners, or give a listener that is meant for this network"
+        ))
+    })
+}
+
 impl Dial for Connection {
     type Link = Link;
 
     /// A new client each time, as an old one does not repeat a complaint.
     async fn connect(&self, number: u64) -> Result<Link, Fault> {
         let client = self.settings.client(BROWSE_BYTES, BROWSE_WAIT)?;
-        let atlas = Mutex::new(self.read_atlas(&client).await?);
+        let atlas = self.read_atlas(&client).await?;
+        let tries: Vec<_> = atlas
+            .brokers
+            .iter()
+            .take(BROKERS_TRIED)
+            .map(|(id, address)| Box::pin(reach(*id, address)))
+            .collect();
+        if !tries.is_empty() {
+            select_ok(tries).await?;
+        }
         let (browser, outlet) = (Spare(Mutex::default()), Spare(Mutex::default()));
-        Ok(Link { client, number, browser, outlet, atlas })
+        Ok(Link { client, number, browser, outlet, atlas: Mutex::new(atlas) })
     }
 
     async fn hold(&self, link: &Link) -> Fault {

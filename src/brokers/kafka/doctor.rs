@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use rdkafka::error::RDKafkaErrorCode as Code;
 
-use super::connection::Link;
+use super::connection::{Link, reach};
 use super::native::{Feed, Fetched};
 use super::walk::Extent;
 use super::{Kafka, faults, rights};
@@ -37,15 +38,24 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
         "connection",
         format!("reached a cluster of {brokers} broker(s){}", login.unwrap_or_default()),
     ));
+    let reached =
+        join_all(link.atlas().brokers.iter().map(|(id, address)| reach(*id, address))).await;
+    checks.extend(
+        reached.iter().filter_map(|it| Some(Check::failed("connection", it.as_ref().err()?))),
+    );
 
     let census =
         adapter.topology.census(&link).await.map_err(|fault| Check::failed("topics", &fault))?;
-    let grant = |name, message| {
-        Check::limited(name, message, "if there should be some, grant these")
-            .with_lines(rights::for_cluster(cluster))
+    let grant = |name, message, right| {
+        Check::limited(name, message, "if there should be some, grant this")
+            .with_lines(rights::grant(cluster, right))
     };
     checks.push(match census.watermarks.len() {
-        0 => grant("topics", "no topic is listed: there is none, or the user's ACLs allow none"),
+        0 => grant(
+            "topics",
+            "no topic is listed: there is none, or the user's ACLs allow none",
+            rights::READ_TOPICS,
+        ),
         count => Check::ok("topics", format!("{count} topic(s) are listed")),
     });
     if let Ok(layout) = adapter.topology.layout().await {
@@ -58,7 +68,7 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
         );
     }
     checks.push(match link.client.ask(|client| client.group_names()).await.as_deref() {
-        Ok([]) => grant("groups", "no consumer group is listed, so no lag is shown: there is none, or the user's ACLs allow none"),
+        Ok([]) => grant("groups", "no consumer group is listed, so no lag is shown: there is none, or the user's ACLs allow none", rights::DESCRIBE_GROUPS),
         Ok(groups) => Check::ok("groups", format!("{} consumer group(s) are listed", groups.len())),
         Err(code) => Check::lacking("groups", &faults::of_request("list the groups", *code)),
     });

@@ -2,17 +2,23 @@
 
 use crate::config::KafkaConfig;
 
-pub fn for_cluster(cluster: &KafkaConfig) -> String {
+pub const READ_TOPICS: &str = "Read --topic '*'";
+pub const DESCRIBE_GROUPS: &str = "Describe --group '*'";
+
+pub fn grant(cluster: &KafkaConfig, operation: &str) -> String {
     let user = cluster.sasl.as_ref().map_or("NAME", |sasl| &sasl.user).replace('\'', r"'\''");
-    let grant = format!("kafka-acls.sh --add --allow-principal 'User:{user}'");
+    format!("kafka-acls.sh --add --allow-principal 'User:{user}' --operation {operation}")
+}
+
+pub fn for_cluster(cluster: &KafkaConfig) -> String {
     [
         "# To trace. The request, reply and dead-letter topics may be named instead of '*'.",
-        &format!("{grant} --operation Read --topic '*'"),
+        &grant(cluster, READ_TOPICS),
         "# To show lag and stalled groups.",
-        &format!("{grant} --operation Describe --group '*'"),
+        &grant(cluster, DESCRIBE_GROUPS),
         "# To replay and send, and to purge.",
-        &format!("{grant} --operation Write --topic TARGET"),
-        &format!("{grant} --operation Delete --topic DEAD_LETTER_TOPIC"),
+        &grant(cluster, "Write --topic TARGET"),
+        &grant(cluster, "Delete --topic DEAD_LETTER_TOPIC"),
     ]
     .join("\n")
 }

@@ -224,7 +224,7 @@ impl Streams for Surveyor {
             nodes: atlas
                 .brokers
                 .iter()
-                .map(|(id, address)| (node_name(id), Some(address.clone())))
+                .map(|(id, address)| (node_name(id), Some(address.to_string().into())))
                 .collect(),
             streams: streams.collect(),
             clients: Vec::new(),

@@ -42,6 +42,7 @@ fn a_listener_of_the_wrong_kind_is_named() {
         (format!("kafka://127.0.0.1:{}", kafka.sasl_plaintext_port(1)), "login"),
         (format!("kafka+ssl://127.0.0.1:{}", kafka.port(1)), "takes TLS"),
         (format!("kafka://admin:admin@127.0.0.1:{}", kafka.port(1)), "leave `user` out"),
+        (kafka.url(2), "advertised.listeners"),
     ];
     std::thread::scope(|scope| {
         for (url, cause) in &cases {

@@ -98,7 +98,10 @@ impl Cursor for Reading {
         while Instant::now() >= self.next_probe
             && let Err(fault) = self.probe().await
         {
-            let _ = self.reader.health.record::<()>(Err(fault));
+            // The connection reports its own faults.
+            if self.reader.connection.link().await.is_ok() {
+                let _ = self.reader.health.record::<()>(Err(fault));
+            }
             tokio::time::sleep(PAUSE_AFTER_FAULT).await;
         }
         let (mut batch, mut room) = (Vec::new(), BATCH.max(self.lanes().count()));
