@@ -4,7 +4,7 @@
 //! It is a program. Its stable interfaces are the command line, the configuration, the HTTP API,
 //! the metrics, the spans and the SQLite views; this library offers only [`main`].
 
-#![cfg_attr(not(feature = "kafka"), allow(dead_code))]
+#![cfg_attr(not(feature = "kafka"), allow(dead_code, unused_imports))]
 
 mod actors;
 mod api;

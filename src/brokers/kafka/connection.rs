@@ -154,14 +154,9 @@ impl Dial for Connection {
     async fn connect(&self, number: u64) -> Result<Link, Fault> {
         let client = self.settings.client(BROWSE_BYTES, BROWSE_WAIT)?;
         let atlas = self.read_atlas(&client).await?;
-        let tries: Vec<_> = atlas
-            .brokers
-            .iter()
-            .take(BROKERS_TRIED)
-            .map(|(id, address)| Box::pin(reach(*id, address)))
-            .collect();
-        if !tries.is_empty() {
-            select_ok(tries).await?;
+        if !atlas.brokers.is_empty() {
+            let some = atlas.brokers.iter().take(BROKERS_TRIED);
+            select_ok(some.map(|(id, address)| Box::pin(reach(*id, address)))).await?;
         }
         let (browser, outlet) = (Spare(Mutex::default()), Spare(Mutex::default()));
         Ok(Link { client, number, browser, outlet, atlas: Mutex::new(atlas) })
