@@ -1,4 +1,4 @@
-//! librdkafka clients, set up so that they create no topic and belong to no group.
+//! librdkafka clients, set up so that they create no topic and join no group.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -99,6 +99,18 @@ impl Settings {
         ];
         Ok(Arc::new(Client(Background(Some(self.create(&settings, Complaints::default())?)))))
     }
+
+    /// It never subscribes or commits, so it joins nothing. `group` must exist, since looking one up
+    /// makes a new cluster create `__consumer_offsets`.
+    pub fn group_client(&self, group: &str) -> Result<GroupClient, Fault> {
+        let settings = [("group.id", group), ("enable.auto.commit", "false")];
+        Ok(GroupClient(Client(Background(Some(self.create(&settings, Complaints::default())?)))))
+    }
+
+    #[cfg(test)]
+    pub fn plain(servers: &str) -> Self {
+        Self(ClientConfig::from_iter([("bootstrap.servers".to_owned(), servers.to_owned())]))
+    }
 }
 
 /// librdkafka tells why it cannot connect only through this.
@@ -139,6 +151,16 @@ impl<T: Send> Drop for Background<T> {
 }
 
 pub struct Client(Background<BaseConsumer<Complaints>>);
+
+/// A client with a group id.
+pub struct GroupClient(Client);
+
+impl std::ops::Deref for GroupClient {
+    type Target = Client;
+    fn deref(&self) -> &Client {
+        &self.0
+    }
+}
 
 impl Client {
     pub fn native(&self) -> *mut rdkafka::types::RDKafka {

@@ -1,14 +1,14 @@
 //! Keeps in touch with the cluster, for ever, by reading its metadata.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use futures_util::future::select_ok;
 use rdkafka::metadata::Metadata;
 use tokio::net::TcpStream;
 
-use super::client::{Client, Settings, TIMEOUT};
+use super::client::{Client, GroupClient, Settings, TIMEOUT};
 use super::publisher::Outlet;
 use super::{faults, record};
 use crate::brokers::Fault;
@@ -92,6 +92,7 @@ pub struct Link {
     pub number: u64,
     pub browser: Spare<Arc<Client>>,
     pub outlet: Spare<Outlet>,
+    groups: OnceLock<GroupClient>,
     atlas: Mutex<Arc<Atlas>>,
 }
 
@@ -129,6 +130,15 @@ impl Connection {
         link.browser.take().map_or_else(|| self.settings.client(BROWSE_BYTES, BROWSE_WAIT), Ok)
     }
 
+    /// Made with the id of the first group that is asked about.
+    pub fn group_client<'a>(&self, link: &'a Link, group: &str) -> Option<&'a GroupClient> {
+        // An empty id counts as none.
+        if link.groups.get().is_none() && !group.is_empty() {
+            let _ = link.groups.set(self.settings.group_client(group).ok()?);
+        }
+        link.groups.get()
+    }
+
     async fn read_atlas(&self, client: &Arc<Client>) -> Result<Arc<Atlas>, Fault> {
         let atlas = client.ask(|client| client.metadata().map(|it| Atlas::of(&it))).await;
         let complaint = client.take_complaint();
@@ -159,7 +169,14 @@ impl Dial for Connection {
             select_ok(some.map(|(id, address)| Box::pin(reach(*id, address)))).await?;
         }
         let (browser, outlet) = (Spare(Mutex::default()), Spare(Mutex::default()));
-        Ok(Link { client, number, browser, outlet, atlas: Mutex::new(atlas) })
+        Ok(Link {
+            client,
+            number,
+            browser,
+            outlet,
+            groups: OnceLock::new(),
+            atlas: Mutex::new(atlas),
+        })
     }
 
     async fn hold(&self, link: &Link) -> Fault {
@@ -175,6 +192,7 @@ impl Dial for Connection {
                 Ok(atlas) => *lock(&link.atlas) = atlas,
                 Err(fault) => return fault,
             }
+            link.groups.get().and_then(|client| client.take_complaint());
             link.browser.expire();
             link.outlet.expire();
         }

@@ -67,10 +67,18 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
                 .map(|it| Check::limited("partitions", it.message, it.remedy)),
         );
     }
-    checks.push(match link.client.ask(|client| client.group_names()).await.as_deref() {
-        Ok([]) => grant("groups", "no consumer group is listed, so no lag is shown: there is none, or the user's ACLs allow none", rights::DESCRIBE_GROUPS),
-        Ok(groups) => Check::ok("groups", format!("{} consumer group(s) are listed", groups.len())),
-        Err(code) => Check::lacking("groups", &faults::of_request("list the groups", *code)),
+    let atlas = link.atlas();
+    let groups = link.client.ask(move |client| {
+        atlas
+            .brokers
+            .keys()
+            .map(|broker| Ok(client.group_names(*broker)?.len()))
+            .sum::<Result<usize, _>>()
+    });
+    checks.push(match groups.await {
+        Ok(0) => grant("groups", "no consumer group is listed, so no lag is shown: there is none, or the user's ACLs allow none", rights::DESCRIBE_GROUPS),
+        Ok(groups) => Check::ok("groups", format!("{groups} consumer group(s) are listed")),
+        Err(code) => Check::lacking("groups", &faults::of_request("list the groups", code)),
     });
 
     let rules = &adapter.config.routes;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rdkafka::error::RDKafkaErrorCode as Code;
 
-use super::client::Client;
+use super::connection::{Connection, Link};
 use super::consumer::LastRecords;
 use super::native::Group;
 use super::scout::Watermarks;
@@ -14,55 +14,73 @@ use crate::model::{Micros, Name};
 
 const MAX_GROUPS: usize = 5_000;
 const TRACED_PERIOD: Micros = Micros::seconds(2);
+const PAUSE_PER_BROKER: Micros = Micros::millis(200);
 const OTHER_PERIOD: Micros = Micros::seconds(15);
 /// Consumers commit every five seconds by default.
 const SHORTEST_PATIENCE: Micros = Micros::seconds(10);
 const DEFAULT_PATIENCE: Micros = Micros::seconds(30);
 
 #[derive(Clone, Debug, Default)]
+struct Known {
+    coordinator: i32,
+    read_at: Micros,
+    lags: Vec<GroupLag>,
+}
+
+#[derive(Clone, Debug, Default)]
 pub struct Groups {
     listed_at: Micros,
-    /// With when each was last read.
-    known: BTreeMap<Name, (Micros, Vec<GroupLag>)>,
+    known: BTreeMap<Name, Known>,
 }
 
 impl Groups {
     pub fn all(&self) -> impl Iterator<Item = &GroupLag> {
-        self.known.values().flat_map(|(_, lags)| lags)
+        self.known.values().flat_map(|known| &known.lags)
+    }
+
+    fn list(&mut self, link: &Link, now: Micros) {
+        let atlas = link.atlas();
+        if now - self.listed_at < TRACED_PERIOD.max(PAUSE_PER_BROKER * atlas.brokers.len() as i64) {
+            return;
+        }
+        let before = std::mem::take(&mut self.known);
+        for &coordinator in atlas.brokers.keys() {
+            let names = link.client.group_names(coordinator).unwrap_or_else(|_| {
+                let own = before.iter().filter(|(_, known)| known.coordinator == coordinator);
+                own.map(|(name, _)| name.clone()).collect()
+            });
+            for name in names.into_iter().take(MAX_GROUPS - self.known.len()) {
+                let known = before.get(&name).cloned().unwrap_or_default();
+                self.known.insert(name, Known { coordinator, ..known });
+            }
+        }
+        self.listed_at = now;
     }
 
     /// Reads up to `most` of the groups that are due. It blocks.
     pub fn read_due(
         &mut self,
-        client: &Client,
+        (connection, link): (&Connection, &Link),
         traced: &LastRecords,
         most: usize,
         now: Micros,
     ) -> Vec<(Name, Group)> {
-        if now - self.listed_at >= TRACED_PERIOD
-            && let Ok(names) = client.group_names()
-        {
-            let mut before = std::mem::take(&mut self.known);
-            let listed = names.into_iter().take(MAX_GROUPS);
-            self.known = listed
-                .map(|name| (name.clone(), before.remove(&name).unwrap_or_default()))
-                .collect();
-            self.listed_at = now;
-        }
-        let due_at = |(read_at, lags): &(Micros, Vec<GroupLag>)| {
+        self.list(link, now);
+        let due_at = |Known { read_at, lags, .. }: &Known| {
             // One that is just forming has no topic yet.
             let may_be_traced =
                 lags.is_empty() || lags.iter().any(|lag| traced.contains_key(&lag.topic));
             *read_at + if may_be_traced { TRACED_PERIOD } else { OTHER_PERIOD }
         };
         let mut due: Vec<_> =
-            self.known.iter().map(|(name, known)| (due_at(known), name.clone())).collect();
-        due.sort();
+            self.known.iter_mut().filter(|(_, known)| due_at(known) <= now).collect();
+        due.sort_by_cached_key(|(_, known)| due_at(known));
         let mut read = Vec::new();
-        for (_, name) in due.into_iter().take_while(|(due_at, _)| *due_at <= now).take(most) {
-            self.known.entry(name.clone()).or_default().0 = now;
-            match client.group(&name) {
-                Ok(group) => read.push((name, group)),
+        for (name, known) in due.into_iter().take(most) {
+            known.read_at = now;
+            let Some(client) = connection.group_client(link, name) else { continue };
+            match client.group(name, known.coordinator) {
+                Ok(group) => read.push((name.clone(), group)),
                 // Others may have the same coordinator, and each would take as long.
                 Err(Code::OperationTimedOut) => break,
                 Err(_) => {}
@@ -88,7 +106,8 @@ impl Groups {
                 (lag.group, lag.topic, lag.read_at) = (name.clone(), topic.clone(), now);
                 lag.patience = traced.contains_key(topic).then_some(patience);
             }
-            self.known.insert(name, (now, lags.into_values().collect()));
+            let known = self.known.entry(name).or_default();
+            (known.read_at, known.lags) = (now, lags.into_values().collect());
         }
     }
 }

@@ -75,7 +75,7 @@ impl Surveyor {
         }
     }
 
-    pub async fn census(&self, link: &Link) -> Result<Arc<Census>, Fault> {
+    pub async fn census(&self, link: &Arc<Link>) -> Result<Arc<Census>, Fault> {
         let mut fresh_until = self.turn.lock().await;
         let latest = self.latest.borrow().clone().filter(|latest| latest.link == link.number);
         if let Some(latest) = latest.clone().filter(|_| Instant::now() < *fresh_until) {
@@ -86,8 +86,9 @@ impl Surveyor {
         let (rules, partitions, number) =
             (self.rules.clone(), atlas.partition_count(), link.number);
         let mut groups = latest.map(|latest| latest.groups.clone()).unwrap_or_default();
+        let (connection, shared_link) = (self.connection.clone(), link.clone());
         let census = link.client.ask(move |client| {
-            let read = groups.read_due(client, &traced, most, clock::now());
+            let read = groups.read_due((&connection, &shared_link), &traced, most, clock::now());
             let (asked_at, watermarks) = (clock::now(), watermarks(client, &atlas)?);
             groups.update(read, &watermarks, &traced, &rules, asked_at);
             Ok(Arc::new(Census {
@@ -169,7 +170,7 @@ fn watermarks(client: &Client, atlas: &Atlas) -> Result<Watermarks, Code> {
 #[async_trait]
 impl Topology for Surveyor {
     async fn survey(&self) -> Result<Standing, Fault> {
-        let census = self.census(&*self.connection.link().await?).await?;
+        let census = self.census(&self.connection.link().await?).await?;
         let (mut by_topic, mut consumers) = (BTreeMap::<&Name, Vec<&GroupLag>>::new(), Vec::new());
         for group in census.groups.all() {
             by_topic.entry(&group.topic).or_default().push(group);

@@ -107,7 +107,7 @@ final class Responder implements Roster.Member {
   private RetryTopicConfiguration oneRetry() {
     return RetryTopicConfigurationBuilder.newInstance()
         .maxAttempts(2)
-        .noBackoff()
+        .fixedBackOff(100)
         .doNotAutoCreateRetryTopics()
         .autoStartDltHandler(false)
         .create(template);

@@ -17,7 +17,8 @@ fn groups(agent: &Agent, topic: &str) -> Vec<String> {
 fn each_framework_is_found_and_grouped_by_origin_and_root_cause() {
     let kafka = Kafka::shared();
     let agent = kafka.agent(&(route("kinds.*", "30s") + "[[broker.dlq]]\nqueue = 'kinds.attic'"));
-    kafka.workload().run(
+    let mut workload = kafka.workload();
+    workload.run(
         "topic name=kinds.spring\ntopic name=kinds.spring-dlt\ntopic name=kinds.retried
         responder name=a queue=kinds.spring mode=fail exception=state
         responder name=b queue=kinds.retried mode=retry-topic exception=argument

@@ -1,11 +1,10 @@
-//! Questions to the cluster about topics, offsets and groups, and the deletion of records.
+//! Questions to the cluster about topics and offsets, and the deletion of records.
 //!
 //! Each call blocks. librdkafka copies a call's arguments, and owns its answer until the event is
 //! destroyed, so everything is copied out before that.
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_char};
-use std::ptr::null;
 
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::{Offset, TopicPartitionList, bindings as sys};
@@ -38,15 +37,8 @@ pub struct Partition {
     pub has_leader: bool,
 }
 
-#[derive(Debug, Default)]
-pub struct Group {
-    /// Each one's client id, host and partitions.
-    pub members: Vec<(Name, Name, Offsets)>,
-    pub commits: Offsets,
-}
-
 /// Frees what librdkafka made for us.
-struct Owned<T>(*mut T, unsafe extern "C" fn(*mut T));
+pub(super) struct Owned<T>(pub *mut T, pub unsafe extern "C" fn(*mut T));
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
@@ -57,11 +49,11 @@ impl<T> Drop for Owned<T> {
     }
 }
 
-type Event = Owned<sys::rd_kafka_event_t>;
+pub(super) type Event = Owned<sys::rd_kafka_event_t>;
 
 impl Client {
     /// `submit` must start exactly one request, with the options and queue that it is given.
-    fn request(
+    pub(super) fn request(
         &self,
         submit: impl FnOnce(*mut sys::rd_kafka_AdminOptions_t, *mut sys::rd_kafka_queue_t),
     ) -> Result<Event, Code> {
@@ -164,74 +156,6 @@ impl Client {
         }
     }
 
-    /// Those that the user may describe.
-    pub fn group_names(&self) -> Result<Vec<Name>, Code> {
-        // SAFETY: see the top of this file.
-        unsafe {
-            let event = self.request(|options, queue| {
-                sys::rd_kafka_ListConsumerGroups(self.native(), options, queue);
-            })?;
-            let result = sys::rd_kafka_event_ListConsumerGroups_result(event.0);
-            let groups =
-                array(|count| sys::rd_kafka_ListConsumerGroups_result_valid(result, count));
-            Ok(groups
-                .iter()
-                .map(|group| name(sys::rd_kafka_ConsumerGroupListing_group_id(*group)))
-                .collect())
-        }
-    }
-
-    pub fn group(&self, id: &str) -> Result<Group, Code> {
-        let (id, mut group) = (c_string(id)?, Group::default());
-        // SAFETY: see the top of this file.
-        unsafe {
-            let event = self.request(|options, queue| {
-                sys::rd_kafka_DescribeConsumerGroups(
-                    self.native(),
-                    &mut id.as_ptr(),
-                    1,
-                    options,
-                    queue,
-                );
-            })?;
-            let result = sys::rd_kafka_event_DescribeConsumerGroups_result(event.0);
-            for &found in
-                array(|count| sys::rd_kafka_DescribeConsumerGroups_result_groups(result, count))
-            {
-                failure(sys::rd_kafka_ConsumerGroupDescription_error(found))?;
-                for index in 0..sys::rd_kafka_ConsumerGroupDescription_member_count(found) {
-                    let member = sys::rd_kafka_ConsumerGroupDescription_member(found, index);
-                    let assignment = sys::rd_kafka_MemberDescription_assignment(member);
-                    group.members.push((
-                        name(sys::rd_kafka_MemberDescription_client_id(member)),
-                        name(sys::rd_kafka_MemberDescription_host(member)),
-                        entries(sys::rd_kafka_MemberAssignment_partitions(assignment)),
-                    ));
-                }
-            }
-
-            let asked = sys::rd_kafka_ListConsumerGroupOffsets_new(id.as_ptr(), null());
-            let mut asked = Owned(asked, sys::rd_kafka_ListConsumerGroupOffsets_destroy);
-            let event = self.request(|options, queue| {
-                sys::rd_kafka_ListConsumerGroupOffsets(
-                    self.native(),
-                    &mut asked.0,
-                    1,
-                    options,
-                    queue,
-                );
-            })?;
-            let result = sys::rd_kafka_event_ListConsumerGroupOffsets_result(event.0);
-            for &found in
-                array(|count| sys::rd_kafka_ListConsumerGroupOffsets_result_groups(result, count))
-            {
-                failure(sys::rd_kafka_group_result_error(found))?;
-                group.commits = entries(sys::rd_kafka_group_result_partitions(found));
-            }
-        }
-        Ok(group)
-    }
-
     /// Returns each partition's new low watermark.
     pub fn delete_before(&self, ends: &[(Place, i64)]) -> Result<Offsets, Code> {
         // A negative offset would mean all of the partition, with whatever has arrived since.
@@ -249,7 +173,7 @@ impl Client {
     }
 }
 
-fn c_string(name: &str) -> Result<CString, Code> {
+pub(super) fn c_string(name: &str) -> Result<CString, Code> {
     CString::new(name).map_err(|_| Code::InvalidArgument)
 }
 
@@ -275,15 +199,15 @@ fn checked<T>(error: sys::rd_kafka_resp_err_t, value: T) -> Result<T, Code> {
 
 // The rest take pointers into an event that is still alive.
 
-unsafe fn name(text: *const c_char) -> Name {
+pub(super) unsafe fn name(text: *const c_char) -> Name {
     String::from_utf8_lossy(unsafe { bytes_of(text) }).into()
 }
 
-unsafe fn failure(error: *const sys::rd_kafka_error_t) -> Result<(), Code> {
+pub(super) unsafe fn failure(error: *const sys::rd_kafka_error_t) -> Result<(), Code> {
     if error.is_null() { Ok(()) } else { checked(unsafe { sys::rd_kafka_error_code(error) }, ()) }
 }
 
-unsafe fn array<'a, T>(get: impl FnOnce(*mut usize) -> *mut *const T) -> &'a [*const T] {
+pub(super) unsafe fn array<'a, T>(get: impl FnOnce(*mut usize) -> *mut *const T) -> &'a [*const T] {
     let mut count = 0;
     let first = get(&mut count);
     unsafe { slice_of(first, count) }.unwrap_or_default()
@@ -293,7 +217,7 @@ unsafe fn entry(found: &sys::rd_kafka_topic_partition_t) -> (Place, Result<i64, 
     ((unsafe { name(found.topic) }, found.partition), checked(found.err, found.offset))
 }
 
-unsafe fn entries(list: *const sys::rd_kafka_topic_partition_list_t) -> Offsets {
+pub(super) unsafe fn entries(list: *const sys::rd_kafka_topic_partition_list_t) -> Offsets {
     unsafe {
         let found = list.as_ref().and_then(|list| slice_of(list.elems, list.cnt as usize));
         found.unwrap_or_default().iter().map(|found| entry(found)).collect()

@@ -2,11 +2,13 @@
 
 mod admin;
 mod feed;
+mod groups;
 
 use std::ffi::{CStr, c_char};
 
-pub use self::admin::{Group, Offsets, Place, Question};
+pub use self::admin::{Offsets, Place, Question};
 pub use self::feed::{Feed, Fetched};
+pub use self::groups::Group;
 
 /// # Safety
 /// `text` is null, or a C string that lives for `'a`.
