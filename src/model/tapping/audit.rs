@@ -52,6 +52,8 @@ pub struct NodeReading {
 struct Book {
     /// Each node's counter at the last reading.
     added: Vec<(NodeIndex, u64)>,
+    /// The node on which it was then a temporary queue.
+    temporary_on: Option<NodeIndex>,
     /// Messages counted less messages copied, up to the last reading.
     shortfall: i64,
     account: Account,
@@ -211,13 +213,23 @@ impl Auditor {
         let listed = round.nodes.iter().filter_map(|node| {
             node.survey.addresses.get(address).map(|reading| (node.survey.node, reading))
         });
-        let is_temporary = listed.clone().any(|(_, it)| it.kind() == QueueKind::Temporary);
+        let temporary_on =
+            listed.clone().find(|(_, it)| it.kind() == QueueKind::Temporary).map(|(node, _)| node);
+        if let Some(book) = self.books.get_mut(address)
+            && round.is_unbroken
+            && temporary_on.is_none()
+            && book.temporary_on.is_some_and(|node| round.omits_temporary(node))
+        {
+            // Its counter is out of sight, and is compared once it is listed again.
+            book.shortfall = book.shortfall.saturating_sub(before).saturating_sub(after);
+            return;
+        }
         let added: Vec<_> =
             listed.map(|(node, it)| (node, it.messages(|counters| counters.added))).collect();
         let is_named = round.nodes.iter().all(|node| node.placement.covers(address));
         let is_covered = is_named || round.covers_temporary(address);
 
-        let absent_since = if is_temporary {
+        let absent_since = if temporary_on.is_some() {
             self.temporary_listed_since
         } else {
             round.is_unbroken.then_some(self.listed_since)
@@ -226,8 +238,9 @@ impl Auditor {
         let book = self.books.entry(address.clone()).or_insert_with(|| {
             let read = Interval::instant(absent_since.unwrap_or_default());
             let account = Account::new(Shortfall { at_least: 0, at_most: 0, read });
-            Book { added: Vec::new(), shortfall: 0, account, gap: None }
+            Book { added: Vec::new(), temporary_on, shortfall: 0, account, gap: None }
         });
+        book.temporary_on = temporary_on;
         let at_most = book.count(added).saturating_sub(before);
         book.shortfall = at_most.saturating_sub(after);
         let reading = Shortfall { at_least: book.shortfall, at_most, read: round.read };
@@ -295,6 +308,10 @@ impl Auditor {
 }
 
 impl Round<'_> {
+    fn omits_temporary(&self, node: NodeIndex) -> bool {
+        self.nodes.iter().any(|it| it.survey.node == node && !it.survey.has_all_temporary)
+    }
+
     fn covers_temporary(&self, address: &str) -> bool {
         self.nodes.iter().all(|node| node.placement.covers_temporary(address))
     }

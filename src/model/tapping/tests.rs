@@ -167,6 +167,23 @@ fn a_message_may_be_copied_on_one_node_and_counted_on_another_or_a_moment_later(
 }
 
 #[test]
+fn a_temporary_queue_that_one_node_leaves_out_for_a_while_is_counted_once() {
+    for (counted, gaps) in [(7, 0), (8, 1)] {
+        let mut bench = Bench::tapped();
+        let rounds = [(Some(2), 0), (None, 5), (None, 0), (None, 0), (Some(counted), 0)];
+        for (step, (count, copies)) in (0..).zip(rounds) {
+            let mut owner =
+                survey(step * 1_000, &Vec::from_iter(count.map(|it| ("replies", added(it)))));
+            owner.has_all_temporary = count.is_some();
+            owner.addresses.values_mut().for_each(|it| it.queues[0].kind = QueueKind::Temporary);
+            // A responder on the other node has had a queue of that name made there.
+            bench.round_of(vec![owner, survey(step * 1_000, &[("replies", added(0))])], copies, 0);
+        }
+        assert_eq!(bench.gaps.len(), gaps);
+    }
+}
+
+#[test]
 fn the_time_before_an_address_was_tapped_is_a_gap_only_if_it_had_traffic() {
     // In the last case two copies hide the message that was missed.
     for (counted, late_copies, gaps) in [(3, 0, 0), (4, 0, 1), (4, 2, 1)] {
