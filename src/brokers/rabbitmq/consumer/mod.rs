@@ -15,7 +15,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
 pub use self::own_reads::{OwnRead, OwnReads};
-use self::records::{Decoder, Surroundings};
+use self::records::{Decoder, RECORDING_TIME, Surroundings};
 pub use self::switch::Switch;
 use super::connection::Connection;
 use super::feed::{Entry, Feed, Source};
@@ -145,6 +145,8 @@ impl Firehose {
         // A node that stops may take records with it.
         if !was_on || state.tracing.as_ref() != Some(&names) {
             state.unbroken_since = clock::now();
+            // So that a request sent once the tap is said to be in place is known to be no older.
+            tokio::time::sleep(RECORDING_TIME.as_duration()).await;
         }
         state.tracing = Some(names);
         Ok(())

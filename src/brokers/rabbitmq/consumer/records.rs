@@ -15,7 +15,7 @@ use crate::model::route::CorrelationHeaders;
 use crate::model::{Micros, Name, Observation};
 
 /// A message may have reached the broker this much before the marker that its record follows.
-const RECORDING_TIME: Micros = Micros::millis(50);
+pub const RECORDING_TIME: Micros = Micros::millis(50);
 const GENERATION: usize = 50_000;
 
 /// What the rest of the adapter knows.
