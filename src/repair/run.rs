@@ -80,8 +80,8 @@ impl Run {
         let (plan, started) = (self.job.plan.clone(), Instant::now());
         let located = self.site.locate(&plan.queue, plan.select.node.as_deref()).await?;
         if !is_fresh || departures(&located.found) != self.job.departures {
-            let is_log = located.found.iter().any(|(_, queue)| queue.is_log);
-            self.take_stock(is_log && !plan.action.may_destroy()).await?;
+            let is_copy = located.found.iter().any(|(_, queue)| plan.action.copies_from(queue));
+            self.take_stock(is_copy).await?;
         }
         for (node, queue) in located.found {
             self.queues.insert((node.name, queue.name.clone()), (started, Some(queue)));
@@ -199,7 +199,6 @@ impl Run {
     }
 
     /// Settles what was under way when the job stopped, and skips what has left the queue since.
-    /// `is_copy` says that a message stays where it is even when it is done.
     async fn take_stock(&self, is_copy: bool) -> Outcome {
         let mut open =
             self.items(&[ItemState::Pending, ItemState::Acting], 0, job::MAX_ITEMS).await?;
@@ -243,7 +242,7 @@ impl Run {
             .iter_mut()
             .filter(|item| item.deadline.is_some_and(|at| at < now))
             .for_each(|item| item.skip(job::STALE));
-        let is_copy = source.is_log && !action.may_destroy();
+        let is_copy = action.copies_from(&source);
         if is_copy && !self.job.plan.select.force {
             // Another job may have run since the preview.
             let job = self.job.clone();

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use self::selection::{Criteria, Deadlines, Selector};
+use super::letter::QueueState;
 use super::{Micros, Name, words};
 
 /// A larger selection is cut here, and says so.
@@ -55,6 +56,11 @@ impl Action {
     /// An expiry discards the message too, unless the broker is set to keep it.
     pub fn may_destroy(self) -> bool {
         !matches!(self, Self::Replay | Self::Move)
+    }
+
+    /// Whether a message stays in `source` even when it is done.
+    pub fn copies_from(self, source: &QueueState) -> bool {
+        source.is_log && !self.may_destroy()
     }
 }
 
