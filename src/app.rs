@@ -14,6 +14,7 @@ use tokio::sync::watch;
 use crate::actors::{LiveFeed, Pipeline, WatchedBroker};
 use crate::brokers::Broker;
 use crate::brokers::health::{PartHealth, Status};
+use crate::cluster::Cluster;
 use crate::config::{BrokerConfig, Config};
 use crate::export::metrics::Metrics;
 use crate::export::otlp::OtlpClient;
@@ -27,6 +28,7 @@ pub struct Agent {
     brokers: Arc<[Arc<WatchedBroker>]>,
     pipeline: Pipeline,
     desk: Arc<Desk>,
+    cluster: Option<Arc<Cluster>>,
     health_changed: watch::Receiver<()>,
     server: tokio::task::JoinHandle<std::io::Result<()>>,
     greeting: String,
@@ -37,16 +39,18 @@ impl Agent {
         // What can be refused without leaving a file behind comes first.
         let listener = listen(config.agent.listen).await?;
         let exporter = config.otlp.as_ref().map(OtlpClient::new).transpose().context("otlp")?;
+        let metrics = Arc::new(Metrics::default());
+        let cluster = Cluster::bind(&config, &metrics).await?;
         let (health_sender, health_changed) = watch::channel(());
         let brokers = config.brokers.iter().map(|broker| {
             let adapter = brokers::start(broker, &config.agent, health_sender.clone())
                 .with_context(|| format!("broker {}", broker.name))?;
-            Ok(Arc::new(WatchedBroker::new(broker.clone(), adapter)))
+            Ok(Arc::new(WatchedBroker::new(broker.clone(), adapter, cluster.as_ref())))
         });
         let brokers: Arc<[_]> = brokers.collect::<Result<_>>()?;
         let database = Database::open(&config.agent.database)?;
 
-        let greeting = format!(
+        let mut greeting = format!(
             "brokerscope {} serves http://{}, keeps flows in {} and sends {}",
             env!("CARGO_PKG_VERSION"),
             listener.local_addr()?,
@@ -56,11 +60,17 @@ impl Agent {
                 client.destination()
             )),
         );
-        let (config, metrics) = (Arc::new(config), Arc::new(Metrics::default()));
+        greeting.extend(
+            cluster
+                .iter()
+                .map(|it| format!(". It is member {} at {}", it.own.name, it.own.address)),
+        );
+        let config = Arc::new(config);
         let sites = brokers
             .iter()
             .map(|broker| Site { config: broker.config.clone(), adapter: broker.adapter.clone() });
-        let desk = Desk::open(sites.collect(), database.clone(), config.bulk_cap).await?;
+        let desk =
+            Desk::open(sites.collect(), database.clone(), config.bulk_cap, cluster.clone()).await?;
         let pipeline = Pipeline::start(&config, &brokers, &database, exporter, &metrics).await?;
         let router = api::router(api::Agent::new(
             config,
@@ -69,12 +79,14 @@ impl Agent {
             metrics,
             pipeline.live.clone(),
             desk.clone(),
+            cluster.clone(),
         ));
         let server = tokio::spawn(
             axum::serve(listener, router.into_make_service_with_connect_info::<SocketAddr>())
                 .into_future(),
         );
-        Ok(Self { brokers, pipeline, desk, health_changed, server, greeting })
+        cluster.iter().for_each(Cluster::open);
+        Ok(Self { brokers, pipeline, desk, cluster, health_changed, server, greeting })
     }
 
     pub fn live_feed(&self) -> &LiveFeed {
@@ -88,12 +100,17 @@ impl Agent {
             error = self.report_health() => Err(error),
         };
         // While the readers still run, so that the last copies are stored. `close` finishes the job.
-        let tapped = self.brokers.iter().filter(|broker| !broker.taps_in_force().is_empty());
+        let tapped = self
+            .brokers
+            .iter()
+            .filter(|broker| broker.sharing.is_none() && !broker.taps_in_force().is_empty());
         tokio::join!(
             join_all(tapped.map(|broker| broker.change_taps(TAP_DRAIN, Vec::clear))),
+            self.pipeline.leave(),
             self.desk.close()
         );
         self.pipeline.stop().await;
+        self.cluster.iter().for_each(|cluster| cluster.close());
         join_all(self.brokers.iter().map(|broker| broker.adapter.close())).await;
         self.server.abort();
         outcome
@@ -101,7 +118,7 @@ impl Agent {
 
     /// Logs each change of health once. Returns only if every node refuses us before any was read.
     async fn report_health(&mut self) -> anyhow::Error {
-        let mut reported = HashMap::<(usize, String, &str), String>::default();
+        let mut reported = HashMap::<(usize, String, String), String>::default();
         let (mut greeting, mut has_connected) = (Some(&self.greeting), false);
         loop {
             let nodes: Vec<_> = self
@@ -126,8 +143,10 @@ impl Agent {
                 greeting.take().into_iter().for_each(|greeting| tracing::info!("{greeting}"));
             }
             for (index, node) in nodes.iter().filter(|_| greeting.is_none()) {
-                let mut is_news = |part, line: &String| {
-                    reported.insert((*index, node.name.clone(), part), line.clone()).as_ref()
+                let mut is_news = |part: &str, line: &String| {
+                    reported
+                        .insert((*index, node.name.clone(), part.to_owned()), line.clone())
+                        .as_ref()
                         != Some(line)
                 };
                 let broker = &self.brokers[*index].config.name;

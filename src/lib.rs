@@ -13,6 +13,7 @@ mod backoff;
 mod brokers;
 mod cli;
 mod clock;
+mod cluster;
 mod config;
 mod export;
 mod http;
@@ -32,6 +33,7 @@ pub mod internals {
     pub use crate::actors::{Pipeline, WatchedBroker};
     pub use crate::brokers::artemis::{core, headers};
     pub use crate::clock::now;
+    pub use crate::cluster::Cluster;
     pub use crate::config::{Config, Login, Overrides, Secret};
     pub use crate::export::metrics::Metrics;
     pub use crate::export::otlp::OtlpClient;

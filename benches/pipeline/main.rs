@@ -2,6 +2,7 @@
 //!
 //! `cargo bench --features internals --bench pipeline -- record` records the frames afresh.
 
+mod forwarding;
 mod frames;
 #[allow(dead_code)]
 #[path = "../../tests/it/support/mod.rs"]
@@ -13,7 +14,7 @@ use brokerscope::internals::core::framing::Decoder;
 use brokerscope::internals::core::packet::{Incoming, Part};
 use brokerscope::internals::headers::{CorrelationHeaders, Fields};
 use brokerscope::internals::{self, Config, Database, Metrics, Observation, OtlpClient, Overrides};
-use brokerscope::internals::{Pipeline, Presence, WatchedBroker};
+use brokerscope::internals::{Cluster, Pipeline, Presence, WatchedBroker};
 use bytes::BytesMut;
 
 use self::frames::Recording;
@@ -44,7 +45,7 @@ fn main() {
     println!("{FLOWS} flows, the median of {RUNS} runs");
     println!("{:<44}{:>12}{:>18}{:>14}", "", "µs a flow", "flows/CPU-second", "÷ decoding");
     let mut decoding = None;
-    let mut bytes_per_flow = 0;
+    let (mut bytes_per_flow, mut stored) = (0, 0.0);
     for (reach, name) in [
         (Reach::Decoded, "decoded"),
         (Reach::Stored, "and correlated and stored"),
@@ -52,12 +53,11 @@ fn main() {
         (Reach::Exported, "and exported, two spans each, none sampled"),
     ] {
         let cost = median((0..RUNS).map(|_| {
-            let runtime =
-                tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-            let (seconds, bytes) = runtime.block_on(run(reach));
+            let (seconds, bytes) = runtime().block_on(run(reach));
             bytes_per_flow = if reach == Reach::Stored { bytes / FLOWS } else { bytes_per_flow };
             seconds / FLOWS as f64
         }));
+        stored = if reach == Reach::Stored { cost } else { stored };
         println!(
             "{name:<44}{:>12.2}{:>18.0}{:>14.1}",
             cost * 1e6,
@@ -65,7 +65,8 @@ fn main() {
             cost / *decoding.get_or_insert(cost)
         );
     }
-    println!("database: {bytes_per_flow} bytes a flow");
+    println!("database: {bytes_per_flow} bytes a flow\n");
+    forwarding::report(stored);
 
     let broker = Artemis::start("");
     let agent = Agent::observing(&broker, "[otlp]\nendpoint = 'http://127.0.0.1:1'");
@@ -76,30 +77,60 @@ fn main() {
     );
 }
 
-/// Returns the CPU time that it took, and the size of the database.
-async fn run(reach: Reach) -> (f64, u64) {
-    let (folder, collector) = (scratch_folder(), Collector::start(free_port(), false));
-    let (config_file, database_file) =
-        (folder.path().join("config.toml"), folder.path().join("bench.db"));
-    let otlp = if reach >= Reach::Sampled { collector.url.as_str() } else { "" };
-    let limit = if reach == Reach::Sampled { 1_000 } else { 0 };
-    let text = format!(
-        "otlp = {{ endpoint = '{otlp}', max_successes_per_second = {limit} }}\n[[broker]]\nurls = 'tcp://unused'"
-    );
-    std::fs::write(&config_file, text).unwrap();
-    let config = Arc::new(
-        Config::load(&Overrides { config_file: Some(config_file), ..Overrides::default() })
-            .unwrap(),
-    );
-    let brokers = Arc::from([Arc::new(WatchedBroker::without_nodes(config.brokers[0].clone()))]);
-    let (database, metrics) =
-        (Database::open(&database_file).unwrap(), Arc::new(Metrics::default()));
-    let exporter = config.otlp.as_ref().map(|otlp| OtlpClient::new(otlp).unwrap());
-    let pipeline = Pipeline::start(&config, &brokers, &database, exporter, &metrics).await.unwrap();
+fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
 
+/// An agent's pipeline, with no broker before it.
+struct InProcess {
+    pipeline: Pipeline,
+    broker: Arc<WatchedBroker>,
+    cluster: Option<Arc<Cluster>>,
+    metrics: Arc<Metrics>,
+    database: Store,
+}
+
+struct Store(tempfile::TempDir);
+
+impl InProcess {
+    async fn start(sections: &str) -> Self {
+        let (folder, metrics) = (scratch_folder(), Arc::new(Metrics::default()));
+        let config_file = folder.path().join("config.toml");
+        std::fs::write(&config_file, format!("{sections}\n[[broker]]\nurls = 'tcp://unused'"))
+            .unwrap();
+        let config =
+            Config::load(&Overrides { config_file: Some(config_file), ..Overrides::default() });
+        let (config, database) =
+            (Arc::new(config.unwrap()), Database::open(&folder.path().join("bench.db")).unwrap());
+        let cluster = Cluster::bind(&config, &metrics).await.unwrap();
+        let broker =
+            Arc::new(WatchedBroker::without_nodes(config.brokers[0].clone(), cluster.as_ref()));
+        let (brokers, exporter) = (
+            Arc::from([broker.clone()]),
+            config.otlp.as_ref().map(|otlp| OtlpClient::new(otlp).unwrap()),
+        );
+        let pipeline =
+            Pipeline::start(&config, &brokers, &database, exporter, &metrics).await.unwrap();
+        cluster.iter().for_each(Cluster::open);
+        Self { pipeline, broker, cluster, metrics, database: Store(folder) }
+    }
+}
+
+impl Store {
+    fn number(&self, query: &str) -> u64 {
+        let connection = rusqlite::Connection::open(self.0.path().join("bench.db")).unwrap();
+        connection.query_row(query, [], |row| row.get::<_, i64>(0)).unwrap() as u64
+    }
+
+    fn completed(&self) -> u64 {
+        self.number("SELECT count(*) FROM flows WHERE state = 'COMPLETED'")
+    }
+}
+
+/// Decodes the recorded frames, and hands them over in batches.
+async fn feed(mut take: impl AsyncFnMut(Vec<Observation>)) {
     let (mut recording, mut decoder, mut buffer) =
         (Recording::load(), Decoder::default(), BytesMut::new());
-    let started = cpu_seconds(std::process::id());
     for batch in 0..FLOWS / FLOWS_PER_BATCH {
         let now = internals::now();
         for flow in 0..FLOWS_PER_BATCH {
@@ -119,26 +150,37 @@ async fn run(reach: Reach) -> (f64, u64) {
                 Presence::Routed,
             ))));
         }
+        take(observations).await;
+        tokio::task::yield_now().await;
+    }
+}
+
+/// Returns the CPU time that it took, and the size of the database.
+async fn run(reach: Reach) -> (f64, u64) {
+    let collector = Collector::start(free_port(), false);
+    let otlp = if reach >= Reach::Sampled { collector.url.as_str() } else { "" };
+    let limit = if reach == Reach::Sampled { 1_000 } else { 0 };
+    let section = format!("otlp = {{ endpoint = '{otlp}', max_successes_per_second = {limit} }}");
+    let InProcess { pipeline, metrics, database, .. } = InProcess::start(&section).await;
+    let started = cpu_seconds(std::process::id());
+    feed(async |observations| {
         if reach != Reach::Decoded {
             pipeline.intakes[0].send(observations).await;
-            tokio::task::yield_now().await;
         }
-    }
+    })
+    .await;
     pipeline.stop().await;
     let seconds = cpu_seconds(std::process::id()) - started;
 
     // A figure counts only if all the work was done.
-    let connection = rusqlite::Connection::open(&database_file).unwrap();
-    let number =
-        |query| connection.query_row(query, [], |row| row.get::<_, i64>(0)).unwrap() as u64;
-    assert_eq!(
-        number("SELECT count(*) FROM flows WHERE state = 'COMPLETED'"),
-        if reach == Reach::Decoded { 0 } else { FLOWS }
-    );
+    assert_eq!(database.completed(), if reach == Reach::Decoded { 0 } else { FLOWS });
     let spans = metrics.spans_exported.get();
     assert_eq!(
         (spans > 0, spans == 2 * FLOWS),
         (reach >= Reach::Sampled, reach == Reach::Exported)
     );
-    (seconds, number("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"))
+    (
+        seconds,
+        database.number("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"),
+    )
 }

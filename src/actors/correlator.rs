@@ -7,14 +7,15 @@ use std::time::Duration;
 use ractor::{Actor, ActorRef};
 use tokio::sync::oneshot;
 
+use super::handover::{self, Schedule};
 use super::intake::{Batch, Losses, Ticket};
 use super::store_writer::Write;
 use super::supervisor::Address;
 use super::{Outcome, WatchedBroker};
 use crate::clock;
 use crate::export::metrics::Metrics;
-use crate::model::tracker::Settings;
-use crate::model::{Gap, GapCause, Interval, Micros, Observation, Tracker};
+use crate::model::tracker::Estate;
+use crate::model::{FlowId, Gap, GapCause, Interval, Micros, Observation, Tracker};
 use crate::store::Resumption;
 
 const TICK: Duration = Duration::from_millis(100);
@@ -23,11 +24,25 @@ const RESTORE_TIMEOUT: Duration = Duration::from_secs(30);
 pub enum Work {
     Observe(Batch),
     Tick,
+    Inherit {
+        broker: usize,
+        estate: Estate,
+        done: oneshot::Sender<()>,
+    },
+    /// A handover has ended. What the other member did not take has come back.
+    Bequeathed {
+        broker: usize,
+        rows: Vec<(FlowId, u64)>,
+        returned: Option<Estate>,
+    },
+    /// Answered once the handovers have begun.
+    HandOver(oneshot::Sender<()>),
 }
 
 #[derive(Clone)]
 pub struct Correlator {
     pub brokers: Arc<[Arc<WatchedBroker>]>,
+    pub address: Address<Work>,
     pub writer: Address<Write>,
     pub losses: Arc<Losses>,
     pub metrics: Arc<Metrics>,
@@ -36,6 +51,7 @@ pub struct Correlator {
 
 pub struct State {
     trackers: Vec<Tracker>,
+    handovers: Vec<Schedule>,
     next_row: u64,
 }
 
@@ -45,7 +61,7 @@ impl Actor for Correlator {
     type Arguments = ();
 
     async fn pre_start(&self, _: ActorRef<Work>, (): ()) -> Outcome<State> {
-        Ok(State { trackers: Vec::new(), next_row: 0 })
+        Ok(State { trackers: Vec::new(), handovers: Vec::new(), next_row: 0 })
     }
 
     /// The supervisor waits for `pre_start`, and may have to restart the writer that this waits for.
@@ -58,19 +74,20 @@ impl Actor for Correlator {
         };
         let Resumption { trackers: saved, next_row, alive_at } =
             tokio::time::timeout(RESTORE_TIMEOUT, asked).await???;
-        let trackers = self
-            .brokers
-            .iter()
-            .zip(saved)
-            .map(|(broker, saved)| Tracker::new(Settings::from(&broker.config), saved));
-        *state = State { trackers: trackers.collect(), next_row };
+        let trackers = self.brokers.iter().zip(saved).map(|(broker, saved)| {
+            Tracker::new(broker.config.tracker_settings(broker.sharing.is_some()), saved)
+        });
+        let handovers = self.brokers.iter().map(|_| Schedule::default()).collect();
+        *state = State { trackers: trackers.collect(), handovers, next_row };
+        // In a cluster the others may have read on, so the steward decides whether there is a gap.
+        let is_alone = self.brokers.iter().all(|broker| broker.sharing.is_none());
         if self.has_run_before.swap(true, Ordering::Relaxed) {
             // The sources carry on, and may vouch for replies that died with the old state.
             state
                 .trackers
                 .iter_mut()
                 .for_each(|tracker| tracker.distrust_silence_before(clock::now()));
-        } else if let Some(since) = alive_at {
+        } else if let Some(since) = alive_at.filter(|_| is_alone) {
             state.add_gap(GapCause::AgentStopped, since);
         }
         Ok(myself.cast(Work::Tick)?)
@@ -83,7 +100,7 @@ impl Actor for Correlator {
             state.trackers.iter_mut().for_each(Tracker::report_again);
         }
         match work {
-            Work::Observe(Batch { broker, observations, ticket }) => {
+            Work::Observe(Batch { broker, observations, ticket, .. }) => {
                 observations
                     .into_iter()
                     .for_each(|observation| state.trackers[broker].handle(observation));
@@ -92,9 +109,33 @@ impl Actor for Correlator {
             Work::Tick => {
                 for broker in 0..self.brokers.len() {
                     self.report(broker, self.losses.ticket(), state).await;
+                    if self.brokers[broker]
+                        .sharing
+                        .as_ref()
+                        .is_some_and(|it| state.handovers[broker].is_due(it, clock::now()))
+                    {
+                        self.hand_over(broker, state);
+                    }
                     self.publish(broker, &mut state.trackers[broker]);
                 }
                 myself.send_after(TICK, || Work::Tick);
+            }
+            Work::Inherit { broker, estate, done } => {
+                state.trackers[broker].inherit(estate, clock::now());
+                self.report(broker, self.losses.ticket(), state).await;
+                let _ = done.send(());
+            }
+            Work::Bequeathed { broker, rows, returned } => {
+                state.trackers[broker].drop_rows(rows);
+                state.trackers[broker].inherit(returned.unwrap_or_default(), clock::now());
+                self.report(broker, self.losses.ticket(), state).await;
+            }
+            Work::HandOver(begun) => {
+                for broker in 0..self.brokers.len() {
+                    self.report(broker, self.losses.ticket(), state).await;
+                    self.hand_over(broker, state);
+                }
+                let _ = begun.send(());
             }
         }
         Ok(())
@@ -126,8 +167,21 @@ impl Correlator {
         }
     }
 
+    fn hand_over(&self, index: usize, state: &mut State) {
+        let WatchedBroker { config, sharing, .. } = &*self.brokers[index];
+        if let Some(sharing) = sharing {
+            handover::begin(
+                (index, &config.name),
+                &mut state.trackers[index],
+                sharing,
+                &self.address,
+            );
+        }
+    }
+
     fn publish(&self, broker: usize, tracker: &mut Tracker) {
-        let published = &self.brokers[broker].interest;
+        let WatchedBroker { sharing, interest, .. } = &*self.brokers[broker];
+        let published = sharing.as_ref().map_or(interest, |sharing| &sharing.own_interest);
         if let Some(interest) =
             tracker.take_interest().filter(|interest| *interest != **published.borrow())
         {

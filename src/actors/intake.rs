@@ -4,9 +4,11 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::shard_owner::Inbound;
 use super::supervisor::Address;
+use crate::cluster::Receipt;
 use crate::model::time::least;
-use crate::model::{Micros, Observation};
+use crate::model::{Micros, NodeIndex, Observation};
 use crate::{clock, lock};
 
 /// Observations between the sources and a commit. A source that finds no room waits.
@@ -23,20 +25,27 @@ impl Losses {
     }
 
     pub fn ticket(self: &Arc<Self>) -> Ticket {
-        Ticket { _room: None, issued_at: clock::now(), losses: Some(self.clone()) }
+        Ticket { _room: None, _receipt: None, issued_at: clock::now(), losses: Some(self.clone()) }
     }
 }
 
 /// Travels with a piece of work. Dropping it frees the work's room, and counts as a loss unless it
 /// was settled.
-#[derive(Debug)]
 pub struct Ticket {
     _room: Option<OwnedSemaphorePermit>,
+    _receipt: Option<Receipt>,
     issued_at: Micros,
     losses: Option<Arc<Losses>>,
 }
 
 impl Ticket {
+    /// The member that sent the work is answered when the ticket is done with.
+    pub fn for_delivery(losses: &Arc<Losses>, receipt: Receipt) -> Self {
+        let mut ticket = losses.ticket();
+        ticket._receipt = Some(receipt);
+        ticket
+    }
+
     pub fn settle(mut self) {
         self.losses = None;
     }
@@ -51,10 +60,18 @@ impl Drop for Ticket {
     }
 }
 
-#[derive(Debug)]
+/// What a batch was read from. In a cluster, only the reader of that may pass it on.
+#[derive(Clone, Copy, Debug)]
+pub enum Origin {
+    Node(NodeIndex),
+    Log,
+    Agent,
+}
+
 pub struct Batch {
     /// The broker's position in the configuration.
     pub broker: usize,
+    pub origin: Origin,
     pub observations: Vec<Observation>,
     pub ticket: Ticket,
 }
@@ -63,14 +80,37 @@ pub struct Batch {
 #[derive(Clone)]
 pub struct Intake {
     broker: usize,
+    origin: Origin,
     room: Arc<Semaphore>,
     losses: Arc<Losses>,
-    owner: Address<Batch>,
+    owner: Address<Inbound>,
 }
 
 impl Intake {
-    pub(super) fn new(broker: usize, losses: Arc<Losses>, owner: Address<Batch>) -> Self {
-        Self { broker, room: Arc::new(Semaphore::new(CAPACITY as usize)), losses, owner }
+    pub(super) fn new(broker: usize, losses: Arc<Losses>, owner: Address<Inbound>) -> Self {
+        Self {
+            broker,
+            origin: Origin::Agent,
+            room: Arc::new(Semaphore::new(CAPACITY as usize)),
+            losses,
+            owner,
+        }
+    }
+
+    pub(super) fn from(&self, origin: Origin) -> Self {
+        Self { origin, ..self.clone() }
+    }
+
+    /// For an actor that must not wait for room, and has little to say.
+    pub(super) async fn note(&self, observation: Option<Observation>) {
+        if let Some(observation) = observation {
+            self.pass_on(vec![observation], self.losses.ticket()).await;
+        }
+    }
+
+    async fn pass_on(&self, observations: Vec<Observation>, ticket: Ticket) {
+        let (broker, origin) = (self.broker, self.origin);
+        self.owner.send(Inbound::Seen(Batch { broker, origin, observations, ticket })).await;
     }
 
     pub async fn send(&self, observations: Vec<Observation>) {
@@ -81,7 +121,7 @@ impl Intake {
         let room = self.room.clone().acquire_many_owned(weight as u32).await.ok();
         let mut ticket = self.losses.ticket();
         ticket._room = room;
-        self.owner.send(Batch { broker: self.broker, observations, ticket }).await;
+        self.pass_on(observations, ticket).await;
     }
 }
 

@@ -11,8 +11,9 @@ use super::watched::{Round, Source};
 use super::{NodeView, Outcome};
 use crate::brokers::Standing;
 use crate::clock;
+use crate::model::cluster::node_key;
 use crate::model::findings::Trends;
-use crate::model::{Gap, GapCause, Interval, Micros, Observation};
+use crate::model::{Gap, GapCause, Interval, Micros, Name, Observation};
 
 /// Listing costs the broker time for every queue, so a node with thousands is asked less often.
 pub const PAUSE_PER_ADDRESS: Duration = Duration::from_millis(1);
@@ -107,10 +108,15 @@ impl State {
         if let Contact::Passive { since } = contact {
             observations.push(Observation::Passive { node, period: Interval::new(since, now) });
         }
-        let Some(Standing::Active { survey, consumers, has_unwatched_peer }) = standing else {
+        let Some(Standing::Active { survey, consumers, unlisted_peers }) = standing else {
             self.unwatched_since = None;
             return (observations, None);
         };
+        let share = source.broker.sharing.as_ref().map(|sharing| sharing.share());
+        let has_reader = |peer: &Name| {
+            share.as_ref().is_some_and(|it| it.roles.readers.contains_key(&node_key(peer)))
+        };
+        let has_unwatched_peer = !unlisted_peers.iter().all(has_reader);
         // A peer may have joined at any time since the round before.
         let joined_after = survey.asked_at - source.broker.config.sample_interval;
         self.unwatched_since =

@@ -11,25 +11,33 @@
 mod browse_sampler;
 mod correlator;
 mod dlq_admin;
+mod handover;
 mod intake;
 mod log_reader;
+mod membership;
 mod metadata_refresher;
+mod node_identifier;
 mod notification_listener;
 mod pipeline;
 mod shard_owner;
+mod sharing;
+mod sources;
 mod span_exporter;
+mod steward;
 mod store_writer;
 mod stream_refresher;
 mod supervisor;
 mod tap_keeper;
 mod tap_reader;
+mod tap_site;
 #[cfg(test)]
 mod tests;
 mod watched;
 
 pub use self::intake::Intake;
 pub use self::pipeline::{LiveFeed, Pipeline};
-pub use self::watched::{NodeView, WatchedBroker};
+pub use self::sharing::{Duty, Sharing};
+pub use self::watched::{NodeView, StreamView, WatchedBroker};
 
 type Outcome<T = ()> = Result<T, ractor::ActorProcessingErr>;
 

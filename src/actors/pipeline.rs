@@ -5,26 +5,20 @@ use std::sync::Arc;
 use ractor::{Actor, ActorRef};
 use tokio::sync::{Notify, broadcast};
 
-use super::browse_sampler::BrowseSampler;
 use super::correlator::{Correlator, Work};
-use super::dlq_admin::DlqAdmin;
-use super::intake::{Batch, Losses};
-use super::log_reader::LogReader;
-use super::metadata_refresher::MetadataRefresher;
-use super::notification_listener::NotificationListener;
-use super::shard_owner::ShardOwner;
+use super::intake::Losses;
+use super::membership::Membership;
+use super::shard_owner::{Inbound, ShardOwner};
 use super::span_exporter::SpanExporter;
+use super::steward::{Order, Steward};
 use super::store_writer::{StoreWriter, Write};
-use super::stream_refresher::StreamRefresher;
 use super::supervisor::{Address, Child, Ending, Restart, Supervisor};
-use super::tap_keeper::TapKeeper;
-use super::tap_reader::TapReader;
-use super::watched::Source;
-use super::{Intake, WatchedBroker};
+use super::tap_site::LocalTap;
+use super::{Intake, WatchedBroker, sources};
 use crate::config::Config;
 use crate::export::metrics::Metrics;
 use crate::export::otlp::OtlpClient;
-use crate::store::{Database, Transition};
+use crate::store::{Database, Reader, Transition};
 
 /// A listener that falls this many commits behind misses some, and is told so.
 const LIVE_BACKLOG: usize = 32;
@@ -34,7 +28,8 @@ pub type LiveFeed = broadcast::Sender<Arc<[Transition]>>;
 
 #[derive(Clone, Default)]
 pub(super) struct Stages {
-    pub owner: Address<Batch>,
+    pub owner: Address<Inbound>,
+    pub steward: Address<Order>,
     pub correlator: Address<Work>,
     pub writer: Address<Write>,
 }
@@ -46,6 +41,7 @@ pub struct Pipeline {
     pub intakes: Vec<Intake>,
     #[cfg(test)]
     pub(super) stages: Stages,
+    membership: Option<Arc<Membership>>,
     root: ActorRef<Restart>,
 }
 
@@ -60,6 +56,8 @@ impl Pipeline {
         let (stages, losses, spans_stored) =
             (Stages::default(), Arc::new(Losses::default()), Arc::new(Notify::new()));
         let live = LiveFeed::new(LIVE_BACKLOG);
+        let cluster =
+            brokers.iter().find_map(|broker| Some(broker.sharing.as_ref()?.cluster.clone()));
         // Children end in reverse order, so each stage drains into one that is still running.
         let mut children = Vec::new();
         if let Some(client) = exporter {
@@ -70,6 +68,7 @@ impl Pipeline {
         }
         let writer = StoreWriter {
             config: config.clone(),
+            brokers: brokers.clone(),
             database: database.clone(),
             metrics: metrics.clone(),
             live: live.clone(),
@@ -77,12 +76,20 @@ impl Pipeline {
         };
         let correlator = Correlator {
             brokers: brokers.clone(),
+            address: stages.correlator.clone(),
             writer: stages.writer.clone(),
             losses: losses.clone(),
             metrics: metrics.clone(),
             has_run_before: Arc::default(),
         };
-        let owner = ShardOwner { correlator: stages.correlator.clone() };
+        let owner = ShardOwner {
+            brokers: brokers.clone(),
+            correlator: stages.correlator.clone(),
+            database: database.clone(),
+            losses: losses.clone(),
+            metrics: metrics.clone(),
+            has_run_before: Arc::default(),
+        };
         children.push(Child::new("store_writer", Ending::Drain, writer, stages.writer.clone()));
         children.push(Child::new(
             "correlator",
@@ -95,9 +102,11 @@ impl Pipeline {
         let intakes: Vec<Intake> = (0..brokers.len())
             .map(|broker| Intake::new(broker, losses.clone(), stages.owner.clone()))
             .collect();
+        let mut all_taps = Vec::new();
         for (broker, intake) in brokers.iter().zip(&intakes) {
+            let taps = LocalTap::all_of(broker, intake);
             let subtree = Supervisor {
-                children: sources(broker, intake, database, metrics).into(),
+                children: sources::lasting(broker, intake, &taps, database, metrics).into(),
                 metrics: metrics.clone(),
             };
             children.push(Child::new(
@@ -106,7 +115,25 @@ impl Pipeline {
                 subtree,
                 Address::default(),
             ));
+            all_taps.extend(taps);
         }
+        if let Some(cluster) = &cluster {
+            let steward = Steward {
+                cluster: cluster.clone(),
+                brokers: brokers.clone(),
+                intakes: intakes.clone(),
+                owner: stages.owner.clone(),
+                database: database.clone(),
+                metrics: metrics.clone(),
+                alive_at: Reader::open(database)?.alive_at()?,
+            };
+            children.push(Child::new("steward", Ending::Kill, steward, stages.steward.clone()));
+        }
+        let membership = cluster.map(|cluster| {
+            let (brokers, stages, is_leaving) = (brokers.clone(), stages.clone(), false.into());
+            Arc::new(Membership { cluster, brokers, stages, taps: all_taps, is_leaving })
+        });
+        membership.iter().for_each(Membership::serve);
         let (root, _) = Actor::spawn(
             None,
             Supervisor { children: children.into(), metrics: metrics.clone() },
@@ -119,61 +146,19 @@ impl Pipeline {
             intakes,
             #[cfg(test)]
             stages,
+            membership,
             root,
         })
+    }
+
+    /// In a cluster, hands this agent's work to the others.
+    pub async fn leave(&self) {
+        if let Some(membership) = &self.membership {
+            membership.leave().await;
+        }
     }
 
     pub async fn stop(self) {
         let _ = self.root.stop_and_wait(None, None).await;
     }
-}
-
-fn sources(
-    broker: &Arc<WatchedBroker>,
-    intake: &Intake,
-    database: &Database,
-    metrics: &Arc<Metrics>,
-) -> Vec<Child> {
-    fn child<A: Actor<Arguments = ()> + Clone>(name: &'static str, actor: A) -> Child {
-        Child::new(name, Ending::Kill, actor, Address::default())
-    }
-    let mut children = Vec::new();
-    let mut keeper = TapKeeper {
-        broker: broker.clone(),
-        nodes: Vec::new(),
-        intake: intake.clone(),
-        counts: Arc::default(),
-        metrics: metrics.clone(),
-    };
-    for node in broker.adapter.nodes() {
-        if let Some(tap) = node.tap.clone() {
-            keeper.nodes.push((tap.clone(), node.topology.clone()));
-            children.push(child(
-                "tap_reader",
-                TapReader { tap, intake: intake.clone(), counts: keeper.counts.clone() },
-            ));
-        }
-        let source = Source { broker: broker.clone(), node: node.clone(), intake: intake.clone() };
-        children
-            .extend(node.notifications.map(|it| {
-                child("notification_listener", NotificationListener(source.clone(), it))
-            }));
-        children.extend(
-            node.browser.map(|it| child("browse_sampler", BrowseSampler(source.clone(), it))),
-        );
-        children.extend(node.streams.map(|streams| {
-            let (broker, database) = (broker.clone(), database.clone());
-            child("stream_refresher", StreamRefresher { broker, streams, database })
-        }));
-        children.extend(node.log.map(|log| {
-            child(
-                "log_reader",
-                LogReader { source: source.clone(), log, database: database.clone() },
-            )
-        }));
-        children.push(child("dlq_admin", DlqAdmin(source.clone())));
-        children.push(child("metadata_refresher", MetadataRefresher(source)));
-    }
-    children.extend((!keeper.nodes.is_empty()).then(|| child("tap_keeper", keeper)));
-    children
 }

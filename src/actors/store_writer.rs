@@ -7,13 +7,13 @@ use ractor::{Actor, ActorRef};
 use tokio::sync::{Notify, oneshot};
 
 use super::intake::Ticket;
-use super::{LiveFeed, Outcome, off_thread};
-use crate::clock;
+use super::{LiveFeed, Outcome, Sharing, WatchedBroker, off_thread};
 use crate::config::Config;
 use crate::export::metrics::Metrics;
 use crate::export::spans::SpanEncoder;
-use crate::model::{Change, Name};
-use crate::store::{self, BrokerNames, Database, Retention, SpanSink, Writer};
+use crate::model::{Change, Flow, Micros, Name};
+use crate::store::{self, BrokerNames, Database, Parcel, Retention, SpanSink, Writer};
+use crate::{clock, lock};
 
 /// A commit is made after this long, or this many changes.
 const COMMIT_DELAY: Duration = Duration::from_millis(100);
@@ -35,6 +35,7 @@ pub enum Write {
 #[derive(Clone)]
 pub struct StoreWriter {
     pub config: Arc<Config>,
+    pub brokers: Arc<[Arc<WatchedBroker>]>,
     pub database: Database,
     pub metrics: Arc<Metrics>,
     pub live: LiveFeed,
@@ -44,8 +45,32 @@ pub struct StoreWriter {
 /// The part of the state that goes to the blocking thread.
 struct Desk {
     writer: Writer,
-    spans: Option<SpanEncoder>,
+    spans: Option<Spans>,
     pending: Vec<(usize, Change)>,
+}
+
+/// Gives spans a cluster's coverage, of which this database shows only a part.
+struct Spans(SpanEncoder, Arc<[Arc<WatchedBroker>]>);
+
+impl SpanSink for Spans {
+    fn add(
+        &mut self,
+        broker: usize,
+        flow: &Flow,
+        is_amendment: bool,
+        coverage: Option<f64>,
+        now: Micros,
+    ) -> bool {
+        let of_whole = |sharing: &Arc<Sharing>| {
+            lock(&sharing.coverage).get(flow.request_address.as_ref()?).copied()
+        };
+        let coverage = self.1[broker].sharing.as_ref().map_or(coverage, of_whole);
+        self.0.add(broker, flow, is_amendment, coverage, now)
+    }
+
+    fn take(&mut self) -> Vec<Parcel> {
+        self.0.take()
+    }
 }
 
 pub struct State {
@@ -70,7 +95,9 @@ impl Actor for StoreWriter {
         });
         let retention = Retention { age: agent.retention, max_bytes: agent.max_database_size };
         let writer = Writer::open(&self.database, names.collect(), retention)?;
-        let spans = otlp.as_ref().map(|otlp| SpanEncoder::new(&self.config, otlp));
+        let spans = otlp
+            .as_ref()
+            .map(|otlp| Spans(SpanEncoder::new(&self.config, otlp), self.brokers.clone()));
         myself.send_after(TIDY_PERIOD, || Write::Tidy);
         Ok(State {
             desk: Some(Desk { writer, spans, pending: Vec::new() }),

@@ -1,24 +1,27 @@
 //! Keeps one broker's taps as they are ordered, and audits their copies against its counters.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{join_all, select_all};
+use futures_util::future::{OptionFuture, join_all, select_all};
 use ractor::{Actor, ActorRef};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::metadata_refresher::PAUSE_PER_ADDRESS;
+use super::sharing::{Duty, Share};
+use super::tap_site::{LocalTap, Reach, Step, TapSite};
 use super::watched::{Round, TapReport};
 use super::{Intake, Outcome, WatchedBroker};
-use crate::brokers::{Fault, Standing, Tap, Topology};
+use crate::brokers::Fault;
+use crate::clock;
 use crate::export::metrics::Metrics;
 use crate::model::sampling::Interest;
+use crate::model::survey::QueueKind;
 use crate::model::tapping::{
     Auditor, CopyCounts, NodeReading, Placement, Planner, TapOrder, TapPlan,
 };
-use crate::model::{Micros, Survey};
-use crate::{clock, lock};
+use crate::model::{Micros, Observation};
 
 /// A round takes five management calls on each node.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(500);
@@ -30,9 +33,8 @@ const CROSSING_TIME: Micros = Micros::millis(500);
 #[derive(Clone)]
 pub struct TapKeeper {
     pub broker: Arc<WatchedBroker>,
-    pub nodes: Vec<(Arc<dyn Tap>, Arc<dyn Topology>)>,
+    pub taps: Vec<LocalTap>,
     pub intake: Intake,
-    pub counts: Arc<Mutex<CopyCounts>>,
     pub metrics: Arc<Metrics>,
 }
 
@@ -40,6 +42,7 @@ pub struct State {
     orders: watch::Receiver<Vec<TapOrder>>,
     interest: watch::Receiver<Arc<Interest>>,
     connections: Vec<watch::Receiver<()>>,
+    share: Option<watch::Receiver<Arc<Share>>>,
     /// While a tap is ordered.
     tapping: Option<Tapping>,
 }
@@ -62,18 +65,29 @@ impl Actor for TapKeeper {
             (self.broker.tap_orders.subscribe(), self.broker.interest.subscribe());
         let connections =
             self.broker.adapter.nodes().into_iter().map(|node| node.connection_changed).collect();
-        Ok(State { orders, interest, connections, tapping: None })
+        let share = self.broker.sharing.as_ref().map(|sharing| sharing.share.subscribe());
+        Ok(State { orders, interest, connections, share, tapping: None })
     }
 
     async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
         let (began, began_at) = (Instant::now(), clock::now());
         let mut orders = state.orders.borrow_and_update().clone();
         orders.retain(|order| order.is_in_force(began_at));
+        let share = state.share.as_mut().map(|share| share.borrow_and_update().clone());
+        // The adapter reports a removal that fails, and the next round tries again.
+        join_all(self.taps.iter().filter(|it| !it.is_on_duty()).map(|it| it.tap.remove())).await;
+        let sites = self.sites(share.as_deref());
         let outcome = if orders.is_empty() {
             state.tapping = None;
-            self.remove().await
+            join_all(sites.iter().map(|site| site.take(Step::Remove)))
+                .await
+                .into_iter()
+                .try_for_each(|it| it.map(drop))
+        } else if sites.is_empty() {
+            state.tapping = None;
+            Err(Fault::outage("no node is being read from here yet"))
         } else {
-            self.tap(&orders, began_at, state).await
+            self.tap(&sites, &orders, began_at, state).await
         };
 
         let mut pause = SHORTEST_PERIOD.max(self.broker.config.sample_interval.as_duration());
@@ -88,7 +102,8 @@ impl Actor for TapKeeper {
         let left_out = state.tapping.as_ref().map_or(0, |it| it.plan.left_out);
         self.broker.tap_report.send_replace(TapReport { began_at, fault: outcome.err(), left_out });
 
-        let State { orders: news, interest, connections, tapping } = state;
+        let State { orders: news, interest, connections, share, tapping } = state;
+        let share_changed = OptionFuture::from(share.as_mut().map(watch::Receiver::changed));
         let reconnected = select_all(connections.iter_mut().map(|it| Box::pin(it.changed())));
         let plan_changed = async {
             let Some(tapping) = tapping.as_mut().filter(|_| is_working) else {
@@ -105,6 +120,7 @@ impl Actor for TapKeeper {
             () = tokio::time::sleep_until(began + pause) => {}
             _ = news.changed() => {}
             _ = reconnected => {}
+            Some(_) = share_changed => {}
             () = plan_changed => {}
         }
         Ok(myself.cast(Round)?)
@@ -112,30 +128,48 @@ impl Actor for TapKeeper {
 }
 
 impl TapKeeper {
-    async fn remove(&self) -> Result<(), Fault> {
-        let removed =
-            join_all(self.nodes.iter().map(async |(tap, topology)| match tap.remove().await {
-                Err(_) if matches!(topology.survey().await, Ok(Standing::Passive)) => Ok(()),
-                removed => removed,
-            }));
-        removed.await.into_iter().collect()
+    /// The taps that this agent directs: in a cluster, those of every node or of none.
+    fn sites(&self, share: Option<&Share>) -> Vec<TapSite<'_>> {
+        let here = |node, tap| TapSite { node, reach: Reach::Here(tap) };
+        let Some((sharing, share)) = self.broker.sharing.as_ref().zip(share) else {
+            return self.taps.iter().map(|tap| here(tap.source.node.index, tap)).collect();
+        };
+        let (cluster, mut sites) = (&*sharing.cluster, Vec::new());
+        for (node, reader) in share.readers_at_hand().filter(|_| share.lead() == Some(&cluster.own))
+        {
+            if reader.member == cluster.own {
+                let posts = self.taps.iter().zip(&share.roles.posts);
+                sites.extend(
+                    posts
+                        .filter(|(_, it)| it.duty == Duty::On && it.key == node)
+                        .map(|(tap, _)| here(node, tap)),
+                );
+            } else {
+                sites.extend(reader.indexes.iter().map(|&index| {
+                    let (member, broker) = (reader.member.clone(), self.broker.config.name.clone());
+                    TapSite { node, reach: Reach::Through { cluster, member, broker, index } }
+                }));
+            }
+        }
+        sites
     }
 
     async fn tap(
         &self,
+        sites: &[TapSite<'_>],
         orders: &[TapOrder],
         began_at: Micros,
         state: &mut State,
     ) -> Result<(), Fault> {
+        let survey_all = || join_all(sites.iter().map(TapSite::survey));
         let tapping = match &mut state.tapping {
             Some(tapping) => tapping,
             None => {
-                if let Some(cost) = self.nodes.iter().find_map(|(tap, _)| tap.cost()) {
+                if let Some(cost) = self.taps.iter().find_map(|it| it.tap.cost()) {
                     tracing::warn!("broker {}: {}", self.broker.config.name, cost.message);
                 }
                 let mut planner = Planner::new(self.broker.config.routes.clone());
-                let surveys = self.survey().await;
-                planner.add_surveys(surveys.iter().flatten().flatten(), clock::now());
+                planner.add_surveys(survey_all().await.iter().flatten().flatten(), clock::now());
                 state.tapping.insert(Tapping {
                     planner,
                     auditor: Auditor::default(),
@@ -146,71 +180,101 @@ impl TapKeeper {
         };
         let interest = state.interest.borrow_and_update().clone();
         tapping.plan = tapping.planner.plan(orders, &interest, clock::now());
-
-        let placements = join_all(self.nodes.iter().map(|(tap, _)| tap.place(&tapping.plan))).await;
-        let before = std::mem::take(&mut *lock(&self.counts));
-        if self.nodes.iter().all(|(tap, _)| tap.is_total()) {
-            return self.vouch(placements, &mut tapping.auditor, began_at).await;
+        let placements = join_all(sites.iter().map(|site| site.place(&tapping.plan))).await;
+        if self.taps.iter().all(|it| it.tap.is_total()) {
+            return self.vouch(sites, placements, &mut tapping.auditor, began_at).await;
         }
-        let surveys = self.survey().await;
+        let (before, counted_before) = take_counts(sites).await;
+        let surveys = survey_all().await;
         tapping.planner.add_surveys(surveys.iter().flatten().flatten(), clock::now());
-        let steps = self.nodes.iter().zip(placements).zip(surveys);
-        let caught_up = join_all(steps.map(async |(((tap, _), placement), survey)| {
+        let steps = sites.iter().zip(placements).zip(surveys);
+        let caught_up = join_all(steps.map(async |((site, placement), survey)| {
             let Some(survey) = survey? else { return Ok(None) };
             let placement = placement?;
-            tap.catch_up().await.map(|()| Some((tap, placement, survey)))
+            site.take(Step::CatchUp).await.map(|_| Some((site, placement, survey)))
         }));
         let caught_up = caught_up.await.into_iter().filter_map(Result::transpose);
         // The sooner this is taken, the closer the copies can be held to the counters.
-        let after = std::mem::take(&mut *lock(&self.counts));
-
+        let (after, counted_after) = take_counts(sites).await;
         let readings = join_all(caught_up.map(async |node| {
-            let (tap, placement, survey) = node?;
-            Ok(NodeReading { placement, survey, unbroken_since: tap.unbroken_since().await? })
+            let (site, placement, survey) = node?;
+            Ok((
+                site,
+                NodeReading { placement, survey, unbroken_since: site.unbroken_since().await? },
+            ))
         }));
-        let readings = readings.await.into_iter().collect::<Result<Vec<_>, Fault>>();
-        let observations = match &readings {
-            Ok(nodes) => {
+        let readings = readings.await.into_iter().collect::<Result<(Vec<_>, Vec<_>), Fault>>();
+        let readings =
+            readings.and_then(|readings| counted_before.and(counted_after).map(|()| readings));
+        let (serving, observations) = match &readings {
+            Ok((serving, nodes)) => {
                 tapping.addresses =
                     nodes.iter().map(|node| node.survey.addresses.len()).max().unwrap_or(0);
-                tapping.auditor.add_round(&tapping.plan, nodes, before, after)
+                let mut observations =
+                    tapping.auditor.add_round(&tapping.plan, nodes, before, after);
+                if serving.iter().any(|site| !matches!(site.reach, Reach::Here(_))) {
+                    observations.retain(|it| !is_about_temporary_queue(it, nodes));
+                }
+                (&serving[..], observations)
             }
-            Err(_) => vec![tapping.auditor.add_failure([before, after], began_at, clock::now())],
+            Err(_) => (
+                &[][..],
+                vec![tapping.auditor.add_failure([before, after], began_at, clock::now())],
+            ),
         };
         self.metrics.count_dropped("tap", "not_copied", tapping.auditor.take_missed());
-        self.intake.send(observations).await;
+        self.report(serving, observations).await;
         readings.map(drop)
     }
 
     /// The rest of a round, for taps that need no counters.
     async fn vouch(
         &self,
+        sites: &[TapSite<'_>],
         placements: Vec<Result<Placement, Fault>>,
         auditor: &mut Auditor,
         began_at: Micros,
     ) -> Result<(), Fault> {
-        let steps = (0..).zip(&self.nodes).zip(placements);
-        let nodes = join_all(steps.map(async |((index, (tap, _)), placement)| {
+        let nodes = join_all(sites.iter().zip(placements).map(async |(site, placement)| {
             placement?;
-            tap.catch_up().await?;
-            Ok((index, tap.unbroken_since().await?))
+            site.take(Step::CatchUp).await?;
+            Ok((site.node, site.unbroken_since().await?))
         }));
         let nodes = nodes.await.into_iter().collect::<Result<Vec<_>, Fault>>();
         let observations = match &nodes {
             Ok(nodes) => auditor.add_total_round(nodes, began_at - CROSSING_TIME),
             Err(_) => vec![auditor.add_failure(Default::default(), began_at, clock::now())],
         };
-        self.intake.send(observations).await;
+        self.report(&Vec::from_iter(sites), observations).await;
         nodes.map(drop)
     }
 
-    /// Nothing for a node that is passive.
-    async fn survey(&self) -> Vec<Result<Option<Survey>, Fault>> {
-        let surveys =
-            self.nodes.iter().map(async |(_, topology)| match topology.survey().await? {
-                Standing::Active { survey, .. } => Ok(Some(survey)),
-                Standing::Passive => Ok(None),
-            });
-        join_all(surveys).await
+    async fn report(&self, serving: &[&TapSite<'_>], mut observations: Vec<Observation>) {
+        let claims = serving.iter().map(|site| {
+            site.take(Step::Vouch(
+                observations.extract_if(.., |it| it.claimant() == Some(site.node)).collect(),
+            ))
+        });
+        let claims: Vec<_> = claims.collect();
+        self.intake.send(observations).await;
+        join_all(claims).await;
     }
+}
+
+/// The copies that have been read since the last call, and whether every node said.
+async fn take_counts(sites: &[TapSite<'_>]) -> (CopyCounts, Result<(), Fault>) {
+    let (mut all, mut outcome) = (CopyCounts::default(), Ok(()));
+    for counts in join_all(sites.iter().map(TapSite::take_counts)).await {
+        outcome = outcome.and(counts.map(|counts| all.merge(counts)));
+    }
+    (all, outcome)
+}
+
+/// One node's word is enough for such a queue, and could overtake the copies of another member's node.
+fn is_about_temporary_queue(observation: &Observation, nodes: &[NodeReading]) -> bool {
+    let Observation::Complete { address, .. } = observation else { return false };
+    nodes
+        .iter()
+        .filter_map(|node| node.survey.addresses.get(address))
+        .any(|it| it.kind() == QueueKind::Temporary)
 }

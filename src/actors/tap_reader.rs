@@ -1,22 +1,15 @@
 //! Passes one node's copies into the pipeline, and counts them for the keeper.
 
-use std::sync::{Arc, Mutex};
-
 use ractor::{Actor, ActorRef};
 
+use super::Outcome;
+use super::tap_site::LocalTap;
 use super::watched::Round;
-use super::{Intake, Outcome};
-use crate::brokers::Tap;
 use crate::lock;
 use crate::model::Observation;
-use crate::model::tapping::CopyCounts;
 
 #[derive(Clone)]
-pub struct TapReader {
-    pub tap: Arc<dyn Tap>,
-    pub intake: Intake,
-    pub counts: Arc<Mutex<CopyCounts>>,
-}
+pub struct TapReader(pub LocalTap);
 
 impl Actor for TapReader {
     type Msg = Round;
@@ -28,10 +21,11 @@ impl Actor for TapReader {
     }
 
     async fn handle(&self, myself: ActorRef<Round>, Round: Round, (): &mut ()) -> Outcome {
-        let mut copies = self.tap.copies().await;
+        let LocalTap { source, tap, counts } = &self.0;
+        let mut copies = tap.copies().await;
         while let Some(observations) = copies.next().await {
-            if !self.tap.is_total() {
-                let mut counts = lock(&self.counts);
+            if !tap.is_total() {
+                let mut counts = lock(counts);
                 for observation in &observations {
                     if let Observation::Message(sighting) = observation {
                         counts.add(&sighting.address, 1);
@@ -39,7 +33,7 @@ impl Actor for TapReader {
                 }
             }
             // While this waits, copies pile up on the broker, which sheds them at its limit.
-            self.intake.send(observations).await;
+            source.intake.send(observations).await;
         }
         Ok(myself.cast(Round)?)
     }

@@ -85,7 +85,8 @@ async fn an_open_flow_survives_a_crash_of_each_stage_and_the_crash_is_a_gap() {
     let folder = tempfile::TempDir::new().unwrap();
     let database = Database::open(&folder.path().join("test.db")).unwrap();
     let config = Arc::new(Config::from_text("[[broker]]\nurls = 'tcp://unused'"));
-    let brokers = Arc::from([Arc::new(WatchedBroker::without_nodes(config.brokers[0].clone()))]);
+    let brokers =
+        Arc::from([Arc::new(WatchedBroker::without_nodes(config.brokers[0].clone(), None))]);
     let pipeline =
         Pipeline::start(&config, &brokers, &database, None, &Arc::default()).await.unwrap();
     let reader = Reader::open(&database).unwrap();

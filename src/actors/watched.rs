@@ -3,10 +3,15 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::brokers::{Broker, Consumer, Fault};
-use crate::clock;
+use super::Intake;
+use super::intake::Origin;
+use super::sharing::Sharing;
+use crate::brokers::health::PartHealth;
+use crate::brokers::{Broker, Consumer, Fault, Node, NodeHealth};
+use crate::cluster::Cluster;
 use crate::config::BrokerConfig;
 use crate::model::findings::{Assessment, Finding};
 use crate::model::flow::Capture;
@@ -16,9 +21,10 @@ use crate::model::sampling::Interest;
 use crate::model::streams::Layout;
 use crate::model::tapping::TapOrder;
 use crate::model::{Micros, NodeIndex, Survey};
+use crate::{clock, lock};
 
 /// A node as it was last read.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct NodeView {
     pub survey: Arc<Survey>,
     pub consumers: Arc<[Consumer]>,
@@ -26,7 +32,7 @@ pub struct NodeView {
 }
 
 /// A broker's streams as they were last read.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct StreamView {
     pub layout: Layout,
     pub read_at: Micros,
@@ -54,21 +60,33 @@ pub struct WatchedBroker {
     pub interest: watch::Sender<Arc<Interest>>,
     /// Those that have run out may still be among them.
     pub tap_orders: watch::Sender<Vec<TapOrder>>,
+    taps_changed_at: Mutex<Micros>,
     pub tap_report: watch::Sender<TapReport>,
     pub responders: Mutex<ResponderLog>,
+    /// In a cluster.
+    pub sharing: Option<Arc<Sharing>>,
 }
 
 impl WatchedBroker {
-    pub fn new(config: BrokerConfig, adapter: Arc<dyn Broker>) -> Self {
+    pub fn new(
+        config: BrokerConfig,
+        adapter: Arc<dyn Broker>,
+        cluster: Option<&Arc<Cluster>>,
+    ) -> Self {
         let views = config.nodes.iter().map(|_| watch::Sender::default()).collect();
         let since = clock::now();
-        let standing =
-            TapOrder { route: None, since, until: config.tap_for.map(|length| since + length) };
-        let tap_orders = watch::Sender::new(Vec::from_iter(
-            (config.capture == Capture::Tap && !config.reads_log()).then_some(standing),
-        ));
+        let standing = TapOrder {
+            route: None,
+            since,
+            until: config.tap_for.map(|length| since + length),
+            is_configured: true,
+        };
+        let is_tapped = config.capture == Capture::Tap && !config.reads_log();
+        let tap_orders = watch::Sender::new(Vec::from_iter(is_tapped.then_some(standing)));
         let (streams, checkpoint, interest, tap_report, responders) = Default::default();
         Self {
+            sharing: cluster.map(|it| Arc::new(Sharing::new(it.clone(), config.nodes.len()))),
+            taps_changed_at: Mutex::new(if is_tapped { since } else { Micros::MIN }),
             config,
             adapter,
             views,
@@ -91,6 +109,7 @@ impl WatchedBroker {
         self.tap_orders.send_modify(|orders| {
             orders.retain(|order| order.is_in_force(changed_at));
             edit(orders);
+            *lock(&self.taps_changed_at) = changed_at;
         });
         match tokio::time::timeout(
             patience,
@@ -101,6 +120,39 @@ impl WatchedBroker {
             Ok(Ok(report)) => report.fault.clone(),
             _ => Some(Fault::outage("the broker has not been changed yet")),
         }
+    }
+
+    /// The orders, and when they were last changed.
+    pub fn shared_taps(&self) -> (Vec<TapOrder>, Micros) {
+        let orders = self.tap_orders.borrow();
+        (orders.clone(), *lock(&self.taps_changed_at))
+    }
+
+    /// Takes another member's orders if they are newer, so that they outlast it. One from its
+    /// configuration must not outlast a change of that.
+    pub fn adopt_taps(&self, mut theirs: Vec<TapOrder>, changed_at: Micros) {
+        theirs.retain(|order| !order.is_configured || self.config.capture == Capture::Tap);
+        self.tap_orders.send_if_modified(|orders| {
+            let mut known = lock(&self.taps_changed_at);
+            let is_newer = changed_at > *known;
+            if is_newer {
+                (*orders, *known) = (theirs, changed_at);
+            }
+            is_newer
+        });
+    }
+
+    /// The health of each of our `urls`. A tap that is ordered and not begun counts as starting.
+    pub fn own_health(&self) -> Vec<NodeHealth> {
+        let (mut nodes, is_ordered) = (self.adapter.health(), !self.taps_in_force().is_empty());
+        for node in
+            nodes.iter_mut().filter(|node| is_ordered && node.connection == PartHealth::Working)
+        {
+            if node.parts.iter().all(|(name, _)| **name != *"tap") {
+                node.parts.push(("tap".into(), PartHealth::Starting));
+            }
+        }
+        nodes
     }
 
     pub fn taps_in_force(&self) -> Vec<TapOrder> {
@@ -123,16 +175,16 @@ impl WatchedBroker {
 
     /// For feeding the pipeline by hand.
     #[cfg(any(test, feature = "internals"))]
-    pub fn without_nodes(config: BrokerConfig) -> Self {
+    pub fn without_nodes(config: BrokerConfig, cluster: Option<&Arc<Cluster>>) -> Self {
         struct NoNodes;
 
         #[async_trait::async_trait]
         impl Broker for NoNodes {
-            fn nodes(&self) -> Vec<crate::brokers::Node> {
+            fn nodes(&self) -> Vec<Node> {
                 Vec::new()
             }
 
-            fn health(&self) -> Vec<crate::brokers::NodeHealth> {
+            fn health(&self) -> Vec<NodeHealth> {
                 Vec::new()
             }
 
@@ -146,19 +198,11 @@ impl WatchedBroker {
 
             async fn close(&self) {}
         }
-        Self::new(config, Arc::new(NoNodes))
+        Self::new(config, Arc::new(NoNodes), cluster)
     }
 
     pub fn view(&self, node: NodeIndex) -> &watch::Sender<Option<Arc<NodeView>>> {
-        &self.views[usize::from(node)]
-    }
-
-    /// The nodes that are being read, each with its name.
-    pub fn current_views(&self) -> Vec<(String, Arc<NodeView>)> {
-        let nodes = self.config.nodes.iter().zip(&self.views);
-        nodes
-            .filter_map(|(node, view)| Some((node.endpoint.to_string(), view.borrow().clone()?)))
-            .collect()
+        &self.views[node as usize]
     }
 }
 
@@ -166,11 +210,15 @@ impl WatchedBroker {
 #[derive(Clone)]
 pub struct Source {
     pub broker: Arc<WatchedBroker>,
-    pub node: crate::brokers::Node,
-    pub intake: super::Intake,
+    pub node: Node,
+    pub intake: Intake,
 }
 
 impl Source {
+    pub fn new(broker: &Arc<WatchedBroker>, node: Node, intake: &Intake) -> Self {
+        Self { broker: broker.clone(), intake: intake.from(Origin::Node(node.index)), node }
+    }
+
     pub fn interval(&self) -> Duration {
         self.broker.config.sample_interval.as_duration()
     }

@@ -9,6 +9,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 
+use super::relay::Relayed;
 use super::{Agent, Problem, Shared};
 use crate::config::AgentConfig;
 
@@ -17,7 +18,9 @@ pub async fn require_reader(
     request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    check_reader(&agent.config.agent, request.headers())?;
+    if request.extensions().get::<Relayed>().is_none() {
+        check_reader(&agent.config.agent, request.headers())?;
+    }
     Ok(next.run(request).await)
 }
 
@@ -29,6 +32,12 @@ impl FromRequestParts<Arc<Agent>> for Admin {
 
     /// The caller has passed as a reader already.
     async fn from_request_parts(parts: &mut Parts, agent: &Arc<Agent>) -> Result<Self, Problem> {
+        if let Some(Relayed { admin }) = parts.extensions.get() {
+            return admin
+                .clone()
+                .map(Self)
+                .ok_or_else(|| Problem::new(StatusCode::FORBIDDEN, "this needs the admin token"));
+        }
         let credential = check_admin(&agent.config.agent, &parts.headers)?;
         let peer = parts.extensions.get::<ConnectInfo<SocketAddr>>();
         Ok(Self(peer.map_or(credential.to_owned(), |peer| format!("{credential}@{}", peer.ip()))))

@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use axum::Json;
 
 use super::problem::Path;
+use super::relay::IsRelayed;
+use super::sight::{Depth, Seen, SeenNode, Sight};
 use super::{Answer, Problem, Shared, taps, views};
-use crate::actors::{NodeView, WatchedBroker};
+use crate::actors::NodeView;
 use crate::brokers::health::{PartHealth, Status};
 use crate::model::findings;
 use crate::model::flow::Capture;
@@ -14,17 +16,22 @@ use crate::model::survey::QueueReading;
 
 /// Each broker, and how each part of its adapter is doing.
 #[utoipa::path(get, path = "/api/v1/brokers", operation_id = "brokers", responses((status = 200, body = views::Brokers)))]
-pub async fn list(agent: Shared) -> Json<views::Brokers> {
-    Json(views::Brokers { brokers: agent.brokers.iter().map(|broker| describe(broker)).collect() })
+pub async fn list(agent: Shared, relayed: IsRelayed) -> Json<views::Brokers> {
+    let Sight { brokers, wholeness, .. } = agent.sight(Depth::Health).await;
+    let mut brokers: Vec<_> = brokers.iter().map(describe).collect();
+    for (name, theirs) in agent.call_listers::<views::Brokers>("brokers", relayed).await {
+        brokers.extend(theirs.brokers.into_iter().filter(|it| *it.name == *name));
+    }
+    Json(views::Brokers { brokers, wholeness })
 }
 
-pub fn describe(broker: &WatchedBroker) -> views::Broker {
-    let health = broker.adapter.health();
+pub fn describe(broker: &Seen) -> views::Broker {
     let mut by_part = BTreeMap::<&str, Vec<&PartHealth>>::new();
-    for (name, part) in health.iter().flat_map(|node| node.all_parts()) {
+    for (name, part) in broker.nodes.iter().flat_map(|node| node.health.all_parts()) {
         by_part.entry(name).or_default().push(part);
     }
-    let nodes = health.iter().map(|node| views::Node {
+    let nodes = broker.nodes.iter().map(|SeenNode { health: node, reader, .. }| views::Node {
+        reader: reader.as_ref().map(|(member, _)| member.name.to_string()),
         name: node.name.clone(),
         status: node.status(),
         version: node.version.clone(),
@@ -33,7 +40,7 @@ pub fn describe(broker: &WatchedBroker) -> views::Broker {
     views::Broker {
         name: broker.config.name.to_string(),
         kind: broker.config.kind.to_string(),
-        status: Status::of_all(health.iter().map(|node| node.status())),
+        status: broker.status(),
         capture: match broker.taps_in_force()[..] {
             _ if broker.config.reads_log() => broker.config.capture,
             [] => Capture::Sample,
@@ -59,10 +66,11 @@ fn part(on_each_node: &[&PartHealth]) -> views::Part {
     responses((status = 200, body = views::Queues), (status = 404, body = Problem))
 )]
 pub async fn queues(agent: Shared, Path(name): Path<String>) -> Answer<views::Queues> {
-    let broker = agent.broker(&name)?;
+    let sight = agent.sight(Depth::Queues).await;
+    let broker = sight.broker(&name)?;
     let views = broker.current_views();
     let serving =
-        broker.adapter.health().iter().filter(|node| node.status() != Status::Standby).count();
+        broker.nodes.iter().filter(|node| node.health.status() != Status::Standby).count();
     let exact = views.len() == serving
         && views.iter().all(|(_, view)| {
             view.survey.is_exhaustive
@@ -105,7 +113,7 @@ pub async fn queues(agent: Shared, Path(name): Path<String>) -> Answer<views::Qu
         }));
     }
     queues.sort_by(|left, right| left.name.cmp(&right.name));
-    Ok(Json(views::Queues { queues, exact }))
+    Ok(Json(views::Queues { queues, exact, wholeness: sight.wholeness }))
 }
 
 /// The sum over some queues.
@@ -127,17 +135,21 @@ pub fn load<'a>(queues: impl IntoIterator<Item = (&'a NodeView, &'a QueueReading
 
 /// What is wrong now, by the brokers' counters and the places of their streams.
 #[utoipa::path(get, path = "/api/v1/findings", responses((status = 200, body = views::Findings)))]
-pub async fn findings(agent: Shared) -> Json<views::Findings> {
-    Json(views::Findings {
-        findings: agent.brokers.iter().flat_map(|broker| findings_of(broker, |_| true)).collect(),
-    })
+pub async fn findings(agent: Shared, relayed: IsRelayed) -> Json<views::Findings> {
+    let Sight { brokers, wholeness, .. } = agent.sight(Depth::Queues).await;
+    let mut findings: Vec<_> =
+        brokers.iter().flat_map(|broker| findings_of(broker, |_| true)).collect();
+    for (name, theirs) in agent.call_listers::<views::Findings>("findings", relayed).await {
+        findings.extend(theirs.findings.into_iter().filter(|it| *it.broker == *name));
+    }
+    Json(views::Findings { findings, wholeness })
 }
 
 pub fn findings_of(
-    broker: &WatchedBroker,
+    broker: &Seen,
     is_wanted: impl Fn(&findings::Finding) -> bool,
 ) -> Vec<views::Finding> {
-    let (views, streams) = (broker.current_views(), broker.streams.borrow().clone());
+    let (views, streams) = (broker.current_views(), broker.layout.clone());
     let of_queues = views.iter().map(|(node, view)| (node.as_str(), &view.assessment.findings));
     let mut all = Vec::new();
     for (node, findings) in of_queues.chain(streams.iter().map(|view| ("", &view.findings))) {
@@ -151,7 +163,7 @@ pub fn findings_of(
                 client: finding.client.as_deref().map(str::to_owned),
                 since: finding.since.to_iso(),
                 message: finding.message.clone(),
-                remedy: finding.remedy.to_owned(),
+                remedy: finding.remedy.to_string(),
             }
         }));
     }

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
 use axum::Json;
 
 use super::problem::Path;
 use super::repair_views::{DeadLetterQueue, DeadLetterQueues, Group, Groups};
+use super::sight::Depth;
 use super::{Answer, Problem, Shared};
 use crate::brokers::repair::Scope;
 use crate::brokers::{Fault, Node, Standing};
@@ -27,14 +29,20 @@ pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLette
     let (mut surveys, mut faults, mut is_known) = (Vec::new(), Vec::new(), true);
     for node in agent.desk.site(Some(&broker))?.serving() {
         match survey(&node, &mut is_known).await {
-            Ok(survey) => surveys.extend(survey.map(|survey| (node, survey))),
+            Ok(survey) => surveys.extend(survey.map(|survey| (Some(node), Arc::new(survey)))),
             Err(fault) => faults.push(fault),
         }
     }
     if let (Some(fault), []) = (faults.first(), &surveys[..]) {
         return Err(fault.clone().into());
     }
-    let (exact, mut queues) = (faults.is_empty(), BTreeMap::new());
+    let (mut exact, mut queues) = (faults.is_empty(), BTreeMap::new());
+    if agent.cluster.is_some() {
+        for far in agent.sight(Depth::Queues).await.broker(&broker)?.out_of_reach() {
+            exact &= far.view.is_some();
+            surveys.extend(far.view.iter().map(|view| (None, view.survey.clone())));
+        }
+    }
     for (node, survey) in &surveys {
         let listed = survey.queues().filter(|(_, queue)| queue.kind.holds_remains());
         for (index, (address, queue)) in listed.enumerate() {
@@ -46,9 +54,9 @@ pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLette
                 exact: exact && !survey.has_upper_bounds,
                 upper_bound: survey.has_upper_bounds,
             };
-            let (count, is_current) = match survey.lag {
-                Micros::ZERO => (queue.counters.depth, true),
-                _ if index < COUNTED_AT_ONCE => count_now(node, queue).await,
+            let (count, is_current) = match (survey.lag, node) {
+                (Micros::ZERO, _) => (queue.counters.depth, true),
+                (_, Some(node)) if index < COUNTED_AT_ONCE => count_now(node, queue).await,
                 _ => (queue.counters.depth, false),
             };
             let entry = queues.entry(&queue.name).or_insert(fresh);
@@ -115,5 +123,6 @@ pub async fn groups(
     let depth = found.iter().map(|(_, queue)| queue.counters.depth).fold(0, u64::saturating_add);
     let is_log = found.iter().all(|(_, queue)| queue.is_log);
     let saw_all = is_log || groups.iter().map(|group| group.count).sum::<u64>() >= depth;
-    Ok(Json(Groups { groups, exact: faults.is_empty() && is_whole && saw_all }))
+    let is_on_every_node = faults.is_empty() && agent.left_out(&broker, &queue).await.is_empty();
+    Ok(Json(Groups { groups, exact: is_on_every_node && is_whole && saw_all }))
 }

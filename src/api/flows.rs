@@ -11,7 +11,7 @@ use super::{Answer, Problem, Shared, views};
 use crate::clock;
 use crate::config::values::parse_instant;
 use crate::model::ids::from_hex;
-use crate::model::{Flow, Micros, State};
+use crate::model::{FlowId, Micros, State};
 use crate::store::{Cursor, FlowFilter};
 
 const DEFAULT_LIMIT: u32 = 100;
@@ -73,16 +73,17 @@ pub async fn list(agent: Shared, Query(search): Query<Search>) -> Answer<views::
         route: search.route,
         correlation_id: search.correlation_id,
     };
-    let mut found = agent.read(move |reader| reader.flows(&filter, limit + 1)).await?;
+    let (mut found, wholeness) = agent.flows(filter, limit + 1).await?;
     let has_more = found.len() > limit as usize;
     found.truncate(limit as usize);
     let next_cursor = found
         .last()
         .filter(|_| has_more)
-        .map(|last| format!("{}_{}", last.cursor.0.0, last.cursor.1));
+        .map(|last| format!("{}_{}", last.flow.started_at.0, last.flow.id));
     Ok(Json(views::Flows {
         flows: found.iter().map(|stored| views::Flow::new(&stored.broker, &stored.flow)).collect(),
         next_cursor,
+        wholeness,
     }))
 }
 
@@ -97,23 +98,20 @@ pub async fn list(agent: Shared, Query(search): Query<Search>) -> Answer<views::
 pub async fn one(agent: Shared, Path(id): Path<String>) -> Answer<views::FlowDetail> {
     let filter =
         FlowFilter { id: parameter("id", Some(id.clone()), str::parse)?, ..FlowFilter::default() };
-    let found = agent.read(move |reader| {
-        reader
-            .flows(&filter, 1)?
-            .pop()
-            .map(|stored| Ok((reader.timeline(&stored)?, stored)))
-            .transpose()
-    });
+    let (mut found, wholeness) = agent.flows(filter, 1).await?;
     let missing = || {
-        Problem::new(
-            StatusCode::NOT_FOUND,
-            format!("there is no flow {id}; retention may have removed it"),
-        )
+        let cause = match wholeness.missing_members.join(" or ") {
+            members if wholeness.partial => {
+                format!("it may be with member {members}, which is out of reach")
+            }
+            _ => "retention may have removed it".to_owned(),
+        };
+        Problem::new(StatusCode::NOT_FOUND, format!("there is no flow {id}; {cause}"))
     };
-    let (timeline, stored) = found.await?.ok_or_else(missing)?;
-    let queued = Flow { events: timeline.clone(), ..stored.flow.clone() }.queued_for();
+    let stored = found.pop().ok_or_else(missing)?;
+    let queued = stored.flow.queued_for();
     let in_responder = stored.flow.latency.zip(queued).map(|(whole, queued)| whole.value - queued);
-    let timeline = timeline.into_iter().map(|event| views::Event {
+    let timeline = stored.flow.events.iter().map(|event| views::Event {
         at: event.at.to_iso(),
         kind: event.kind,
         detail: event.detail.as_deref().map(str::to_owned),
@@ -146,6 +144,6 @@ pub fn states(list: Option<&str>) -> Result<Vec<State>, Problem> {
 }
 
 fn cursor(text: &str) -> Option<Cursor> {
-    let (started_at, seq) = text.split_once('_')?;
-    Some(Cursor(Micros(started_at.parse().ok()?), seq.parse().ok()?))
+    let (started_at, id) = text.split_once('_')?;
+    Some(Cursor(Micros(started_at.parse().ok()?), id.parse::<FlowId>().ok()?.0.cast_signed()))
 }

@@ -1,13 +1,17 @@
 //! Plans, starts, cancels and reports jobs.
 
 use axum::Json;
+use axum::http::Method;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::access::Admin;
 use super::problem::{Body, Path, Query};
+use super::relay::{Call, IsRelayed};
 use super::repair_views::{Job, JobMessage, JobMessages, Jobs, Reasons, Start};
+use super::views::Wholeness;
 use super::{Agent, Answer, Problem, Shared, audit, flows};
+use crate::model::Micros;
 use crate::model::job::{ItemState, JobState};
 use crate::repair::{Consent, Request};
 use crate::store;
@@ -46,12 +50,25 @@ async fn describe(agent: &Agent, id: &str) -> Answer<Job> {
 
 /// The latest jobs.
 #[utoipa::path(get, path = "/api/v1/jobs", operation_id = "jobs", params(audit::Page), responses((status = 200, body = Jobs)))]
-pub async fn list(agent: Shared, Query(page): Query<audit::Page>) -> Answer<Jobs> {
+pub async fn list(
+    agent: Shared,
+    relayed: IsRelayed,
+    Query(page): Query<audit::Page>,
+) -> Answer<Jobs> {
     let (limit, mut jobs) = (flows::limit(page.limit)?, Vec::new());
     for job in agent.desk.store(move |store| store.jobs(None, limit)).await? {
         jobs.push(describe(&agent, &job.id).await?.0);
     }
-    Ok(Json(Jobs { jobs }))
+    let mut wholeness = Wholeness::default();
+    if !relayed.0 {
+        let call = Call::new(Method::GET, "jobs", &[("limit", Some(&limit.to_string()))]);
+        let (others, answered) = agent.call_all::<Jobs>(call).await;
+        jobs.extend(others.into_iter().flat_map(|theirs| theirs.jobs));
+        jobs.sort_by(|left, right| right.created_at.cmp(&left.created_at));
+        jobs.truncate(limit as usize);
+        wholeness = answered.and(agent.absent_since(Micros::MIN));
+    }
+    Ok(Json(Jobs { jobs, wholeness }))
 }
 
 /// One job, and how far it has got.
@@ -92,7 +109,11 @@ pub async fn create(
         }
     };
     consent.iter().try_for_each(|consent| consent.check(&request.queue))?;
-    let id = agent.desk.plan(&request, &admin.0).await?;
+    let broker = &agent.desk.site(request.broker.as_deref())?.config.name;
+    let is_on_one_node = request.select.as_ref().is_some_and(|select| select.node.is_some());
+    let left_out =
+        if is_on_one_node { Vec::new() } else { agent.left_out(broker, &request.queue).await };
+    let id = agent.desk.plan(&request, &admin.0, left_out).await?;
     if let Some(consent) = consent {
         agent.desk.start(&id, &consent, &admin.0).await?;
     }

@@ -8,13 +8,14 @@ use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade};
 use axum::http::StatusCode;
 use axum::response::Response;
 use futures_util::SinkExt;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast::{Receiver, error::RecvError};
 use utoipa::IntoParams;
 
 use super::problem::Query;
 use super::views::{Flow, LiveEvent};
-use super::{Agent, Problem, Shared, flows};
+use super::{Agent, Problem, Shared, flows, live_afar};
+use crate::model::State;
 use crate::store::Transition;
 
 /// A client that reads nothing for this long loses its place.
@@ -57,41 +58,60 @@ pub async fn feed(
     };
     let place = agent.live_clients.clone().try_acquire_owned().map_err(full)?;
     let commits = agent.live.subscribe();
-    let is_wanted = move |Transition { flow, .. }: &Transition| {
-        (states.is_empty() || states.contains(&flow.state))
-            && (selection.route.is_none()
-                || selection.route.as_deref() == flow.request_address.as_deref())
-    };
+    let wanted = Wanted { route: selection.route, states };
     let upgrade = upgrade
         .max_message_size(MAX_INCOMING)
         .max_frame_size(MAX_INCOMING)
         .read_buffer_size(MAX_INCOMING);
     Ok(upgrade.max_write_buffer_size(1 << 20).on_upgrade(async move |socket| {
-        relay(socket, commits, &agent, is_wanted).await;
+        relay(socket, commits, &agent, wanted).await;
         drop(place);
     }))
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Wanted {
+    route: Option<String>,
+    /// Empty for any.
+    states: Vec<State>,
+}
+
+impl Wanted {
+    /// The events of one commit as JSON, or of as many as were missed.
+    pub fn events(&self, agent: &Agent, commit: Result<&[Transition], u64>) -> Vec<String> {
+        let is_wanted = |Transition { flow, .. }: &&Transition| {
+            (self.states.is_empty() || self.states.contains(&flow.state))
+                && (self.route.is_none()
+                    || self.route.as_deref() == flow.request_address.as_deref())
+        };
+        let flows = commit.unwrap_or_default().iter().filter(is_wanted).map(|it| LiveEvent::Flow {
+            flow: Box::new(Flow::new(&agent.config.brokers[it.broker].name, &it.flow)),
+        });
+        let events = flows.chain(commit.err().map(|commits| LiveEvent::Lagged { commits }));
+        events.filter_map(|event| serde_json::to_string(&event).ok()).collect()
+    }
 }
 
 async fn relay(
     mut socket: WebSocket,
     mut commits: Receiver<Arc<[Transition]>>,
     agent: &Agent,
-    is_wanted: impl Fn(&Transition) -> bool,
+    wanted: Wanted,
 ) -> Option<()> {
+    let mut from_others = live_afar::follow(agent, &wanted);
     loop {
-        let events: Vec<LiveEvent> = tokio::select! {
+        let events = tokio::select! {
             commit = commits.recv() => match commit {
-                Ok(transitions) => transitions.iter().filter(|it| is_wanted(it)).map(|it| {
-                    LiveEvent::Flow { flow: Box::new(Flow::new(&agent.config.brokers[it.broker].name, &it.flow)) }
-                }).collect(),
-                Err(RecvError::Lagged(commits)) => vec![LiveEvent::Lagged { commits }],
+                Ok(transitions) => wanted.events(agent, Ok(&transitions)),
+                Err(RecvError::Lagged(commits)) => wanted.events(agent, Err(commits)),
                 Err(RecvError::Closed) => return None,
             },
+            Some(events) = from_others.recv() => events,
             incoming = socket.recv() => incoming?.ok().map(|_| Vec::new())?,
         };
         let sent = async {
             for event in events {
-                socket.feed(Message::text(serde_json::to_string(&event).ok()?)).await.ok()?;
+                socket.feed(Message::text(event)).await.ok()?;
             }
             socket.flush().await.ok()
         };

@@ -60,6 +60,9 @@ pub async fn browse(
         agent.desk.site(Some(&broker))?.locate(&queue, listing.node.as_deref()).await?;
     let mut warnings: Vec<String> =
         faults.iter().map(|fault| format!("a node is left out: {fault}")).collect();
+    if listing.node.is_none() {
+        warnings.extend(agent.left_out(&broker, &queue).await);
+    }
     let (mut all, mut transport, mut next_offset) = (Vec::new(), Transport::Core, None);
     for (node, state) in found {
         let chosen = node.transports.choose(&state, offset)?;
@@ -137,11 +140,8 @@ async fn with_flows(
     browsed: Vec<Browsed>,
 ) -> Result<Vec<Message>, Problem> {
     let ids: Vec<_> = browsed.iter().filter_map(|(_, letter)| letter.flow_id(broker)).collect();
-    let stored = if ids.is_empty() {
-        Default::default()
-    } else {
-        agent.read(move |reader| reader.troubled_among(&ids)).await?
-    };
+    let stored =
+        if ids.is_empty() { Default::default() } else { agent.troubled_among(ids).await? };
     let linked = browsed.into_iter().map(|(message, letter)| {
         let flow_id = letter.flow_id(broker).filter(|id| stored.contains(id));
         let origin = letter.origin.address.as_deref().map(str::to_owned);

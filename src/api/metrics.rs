@@ -4,15 +4,16 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use strum::IntoEnumIterator;
 
-use super::{Problem, Shared, brokers};
-use crate::actors::WatchedBroker;
+use super::sight::{Depth, Seen};
+use super::{Agent, Problem, Shared, brokers};
 use crate::brokers::health::Status;
 use crate::clock;
+use crate::cluster::Cluster;
 use crate::export::metrics::{CONTENT_TYPE, GaugeFamily, Gauges};
 use crate::model::coverage::ratio;
 use crate::model::findings::FindingKind;
 use crate::model::survey::QueueKind;
-use crate::store::Window;
+use crate::store::{Reader, Window};
 
 /// For each broker. The deepest queues are the ones reported.
 const MAX_QUEUE_SERIES: usize = 1_000;
@@ -21,9 +22,9 @@ const MAX_QUEUE_SERIES: usize = 1_000;
 #[utoipa::path(get, path = "/metrics", operation_id = "metrics", responses((status = 200, body = String)))]
 pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
     let window = Window::recent(clock::now());
-    let (routes, spans_waiting) = agent
-        .read(move |reader| Ok((reader.route_totals(window)?, reader.spans_waiting()?)))
-        .await?;
+    let (totals, sight) = tokio::join!(agent.totals(window), agent.sight(Depth::Health));
+    let ((routes, _, wholeness), spans_waiting) =
+        (totals?, agent.read(Reader::spans_waiting).await?);
     let mut gauges = Gauges::default();
     gauges
         .family("spans_waiting", "Spans that the trace store has not accepted yet")
@@ -32,7 +33,7 @@ pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
         "coverage_ratio",
         "Requests seen over requests counted, in about the last five minutes",
     );
-    for route in &routes {
+    for route in routes.iter().filter(|_| !wholeness.partial) {
         if let Some((address, ratio)) = route.address.as_ref().zip(ratio(route.seen, route.counted))
         {
             coverage.add(&[("broker", &route.broker), ("route", address)], ratio);
@@ -44,9 +45,11 @@ pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
     let messages = gauges.family("queue_messages", "Messages in a lasting queue, over all nodes");
     let dead_letters =
         gauges.family("dead_letters", "Messages in a dead-letter or expiry queue, over all nodes");
-    for broker in agent.brokers.iter() {
+    for broker in &sight.brokers {
         let name = ("broker", &*broker.config.name);
-        up.add(&[name], f64::from(brokers::describe(broker).status != Status::Down));
+        up.add(&[name], f64::from(broker.status() != Status::Down));
+        // Each member reports the nodes that it reads, so that sums over members hold.
+        let broker = &Seen::here(broker, Depth::Queues);
         let current = brokers::findings_of(broker, |_| true);
         for kind in FindingKind::iter() {
             findings.add(
@@ -56,6 +59,7 @@ pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
         }
         add_depths(broker, &messages, &dead_letters);
     }
+    agent.cluster.iter().for_each(|cluster| add_cluster(&agent, cluster, &mut gauges));
     let text = agent
         .metrics
         .render(&gauges)
@@ -63,7 +67,24 @@ pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
     Ok(([(header::CONTENT_TYPE, CONTENT_TYPE)], text))
 }
 
-fn add_depths(broker: &WatchedBroker, messages: &GaugeFamily, dead_letters: &GaugeFamily) {
+fn add_cluster(agent: &Agent, cluster: &Cluster, gauges: &mut Gauges) {
+    let size =
+        gauges.unprefixed("memberlist_cluster_size", "Members that are alive, with this one");
+    size.add(&[], (cluster.peers().len() + 1) as f64);
+    let shards = gauges
+        .unprefixed("shard_distribution", "The shards that each member owns, as this one sees it");
+    for broker in agent.brokers.iter() {
+        let Some(share) = broker.sharing.as_ref().map(|sharing| sharing.share()) else { continue };
+        for member in &share.table.members {
+            shards.add(
+                &[("broker", &broker.config.name), ("node", &member.name)],
+                share.table.shards_of(member) as f64,
+            );
+        }
+    }
+}
+
+fn add_depths(broker: &Seen, messages: &GaugeFamily, dead_letters: &GaugeFamily) {
     let views = broker.current_views();
     let queues = views.iter().flat_map(|(_, view)| view.survey.queues()).map(|(_, queue)| queue);
     let mut lasting: Vec<_> = queues.filter(|queue| queue.kind != QueueKind::Temporary).collect();

@@ -3,14 +3,19 @@
 mod access;
 mod audit;
 mod brokers;
+mod cluster;
 mod dlq;
 mod flows;
 mod jobs;
 mod live;
+mod live_afar;
+mod members;
 mod messages;
 mod metrics;
 mod problem;
+mod relay;
 pub mod repair_views;
+mod sight;
 mod stats;
 mod taps;
 mod topology;
@@ -31,6 +36,7 @@ use utoipa_axum::routes;
 
 pub use self::problem::Problem;
 use crate::actors::{LiveFeed, WatchedBroker};
+use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::export::metrics::Metrics;
 use crate::repair::Desk;
@@ -52,6 +58,8 @@ pub struct Agent {
     queries: Arc<Semaphore>,
     live_clients: Arc<Semaphore>,
     desk: Arc<Desk>,
+    cluster: Option<Arc<Cluster>>,
+    places: live_afar::Places,
 }
 
 type Shared = axum::extract::State<Arc<Agent>>;
@@ -65,21 +73,37 @@ impl Agent {
         metrics: Arc<Metrics>,
         live: LiveFeed,
         desk: Arc<Desk>,
+        cluster: Option<Arc<Cluster>>,
     ) -> Self {
         let [queries, live_clients] =
             [MAX_QUERIES, MAX_LIVE_CLIENTS].map(|limit| Arc::new(Semaphore::new(limit)));
-        Self { config, brokers, database, metrics, live, queries, live_clients, desk }
+        Self {
+            config,
+            brokers,
+            database,
+            metrics,
+            live,
+            queries,
+            live_clients,
+            desk,
+            cluster,
+            places: Default::default(),
+        }
     }
 
     fn broker(&self, name: &str) -> Result<&WatchedBroker, Problem> {
         let found = self.brokers.iter().find(|broker| *broker.config.name == *name);
-        found.map(Arc::as_ref).ok_or_else(|| {
-            let names: Vec<&str> = self.brokers.iter().map(|broker| &*broker.config.name).collect();
-            Problem::new(
-                StatusCode::NOT_FOUND,
-                format!("no broker is called {name:?}; this agent has {}", names.join(", ")),
-            )
-        })
+        found.map(Arc::as_ref).ok_or_else(|| self.no_such_broker(name))
+    }
+
+    fn no_such_broker(&self, name: &str) -> Problem {
+        let own = self.brokers.iter().map(|broker| broker.config.name.clone());
+        let names: Vec<_> =
+            own.chain(self.foreign_brokers().into_iter().map(|(name, _)| name)).collect();
+        Problem::new(
+            StatusCode::NOT_FOUND,
+            format!("no broker is called {name:?}; this agent has {}", names.join(", ")),
+        )
     }
 
     async fn read<T: Send + 'static>(
@@ -117,6 +141,7 @@ pub fn router(agent: Agent) -> Router {
         .routes(routes!(brokers::queues))
         .routes(routes!(brokers::findings))
         .routes(routes!(topology::show))
+        .routes(routes!(cluster::show))
         .routes(routes!(stats::stats))
         .routes(routes!(stats::diagnostics))
         .routes(routes!(flows::list))
@@ -135,6 +160,7 @@ pub fn router(agent: Agent) -> Router {
         .routes(routes!(jobs::start))
         .routes(routes!(jobs::cancel))
         .layer(DefaultBodyLimit::max(MAX_REQUEST))
+        .route_layer(middleware::from_fn_with_state(agent.clone(), relay::to_owner))
         .route_layer(middleware::from_fn_with_state(agent.clone(), access::require_reader));
     let open = OpenApiRouter::with_openapi(Document::openapi())
         .routes(routes!(alive))
@@ -144,7 +170,7 @@ pub fn router(agent: Agent) -> Router {
     document.components.get_or_insert_default().add_security_scheme("token", bearer);
     // As text it takes a fraction of the memory.
     let document = axum::body::Bytes::from(document.to_json().unwrap_or_default());
-    router
+    let router = router
         .route(
             "/openapi.json",
             get(async move || ([("content-type", "application/json")], document)),
@@ -158,7 +184,17 @@ pub fn router(agent: Agent) -> Router {
                 "this route does not take that method; see /openapi.json",
             )
         })
-        .with_state(agent)
+        .with_state(agent.clone());
+    if let Some(cluster) = &agent.cluster {
+        members::serve(cluster, &agent);
+        relay::serve(cluster, &agent, &router);
+        cluster.serve(&agent, sight::describe);
+        cluster.serve(&agent, live_afar::tell);
+        if agent.config.otlp.is_some() {
+            tokio::spawn(agent.clone().keep_coverage_current());
+        }
+    }
+    router
 }
 
 /// The agent is running, whatever the state of its brokers.

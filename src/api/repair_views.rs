@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::views::json;
+use super::views::{Wholeness, json};
 use crate::model::job::{ItemState, JobState, Plan};
 use crate::model::message::{Message, Transport};
 use crate::model::survey::QueueKind;
@@ -73,6 +73,8 @@ json! {
     pub struct Jobs {
         /// Newest first.
         pub jobs: Vec<Job>,
+        #[serde(flatten)]
+        pub wholeness: Wholeness,
     }
 
     pub struct Job {

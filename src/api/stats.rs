@@ -7,8 +7,8 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::problem::Query;
-use super::{Agent, Answer, Problem, Shared, brokers, taps, views};
-use crate::actors::WatchedBroker;
+use super::sight::{Depth, Seen, Sight};
+use super::{Agent, Answer, Problem, Shared, brokers, cluster, taps, views};
 use crate::brokers::health::Status;
 use crate::clock;
 use crate::config::BrokerConfig;
@@ -36,26 +36,26 @@ pub struct Scope {
 /// Counts, latency percentiles and coverage for each route.
 #[utoipa::path(get, path = "/api/v1/rr/stats", params(Scope), responses((status = 200, body = views::Stats), (status = 400, body = Problem)))]
 pub async fn stats(agent: Shared, Query(scope): Query<Scope>) -> Answer<views::Stats> {
-    gather(&agent, &scope).await.map(Json)
+    Ok(Json(gather(&agent, &scope).await?.0))
 }
 
 /// For each route, why it fails or why little of it is seen.
 #[utoipa::path(get, path = "/api/v1/rr/diagnostics", params(Scope), responses((status = 200, body = views::Diagnostics), (status = 400, body = Problem)))]
 pub async fn diagnostics(agent: Shared, Query(scope): Query<Scope>) -> Answer<views::Diagnostics> {
-    let views::Stats { routes, notes, .. } = gather(&agent, &scope).await?;
+    let (views::Stats { routes, notes, wholeness, .. }, sight) = gather(&agent, &scope).await?;
     let routes = routes.into_iter().map(
         |views::RouteStats { broker, request_address, coverage, notes, .. }| {
             let on_route = |finding: &crate::model::findings::Finding| {
                 Some(&*finding.address) == request_address.as_deref()
             };
-            let findings = agent
+            let findings = sight
                 .broker(&broker)
                 .map(|watched| brokers::findings_of(watched, on_route))
                 .unwrap_or_default();
             views::RouteDiagnostics { broker, request_address, coverage, findings, notes }
         },
     );
-    Ok(Json(views::Diagnostics { routes: routes.collect(), notes }))
+    Ok(Json(views::Diagnostics { routes: routes.collect(), notes, wholeness }))
 }
 
 pub fn window(length: Option<&str>) -> Result<Window, Problem> {
@@ -63,16 +63,16 @@ pub fn window(length: Option<&str>) -> Result<Window, Problem> {
     Ok(Window::last(length.map_err(|error| Problem::bad_parameter("window", error))?, clock::now()))
 }
 
-async fn gather(agent: &Agent, scope: &Scope) -> Result<views::Stats, Problem> {
+async fn gather<'a>(agent: &'a Agent, scope: &Scope) -> Result<(views::Stats, Sight<'a>), Problem> {
     let window = window(scope.window.as_deref())?;
     scope.broker.as_deref().map(|name| agent.broker(name)).transpose()?;
-    let (totals, gaps) =
-        agent.read(move |reader| Ok((reader.route_totals(window)?, reader.gaps(window)?))).await?;
+    let (totals, sight) = tokio::join!(agent.totals(window), agent.sight(Depth::Queues));
+    let (totals, gaps, wholeness) = totals?;
     let is_wanted = |broker: &str| scope.broker.as_deref().is_none_or(|wanted| wanted == broker);
 
     let mut routes = Vec::new();
     for route in totals.iter().filter(|route| is_wanted(&route.broker)) {
-        let broker = agent.broker(&route.broker).ok();
+        let broker = sight.broker(&route.broker).ok();
         let is_traced = broker.zip(route.address.as_ref()).is_some_and(|(broker, address)| {
             let rules = &broker.config.routes;
             rules.may_trace(address) && (!route.is_retired || !rules.discovers())
@@ -84,7 +84,7 @@ async fn gather(agent: &Agent, scope: &Scope) -> Result<views::Stats, Problem> {
         }
     }
     let (mut untraced, mut notes) = (Vec::new(), Vec::new());
-    for broker in agent.brokers.iter().filter(|broker| is_wanted(&broker.config.name)) {
+    for broker in sight.brokers.iter().filter(|broker| is_wanted(&broker.config.name)) {
         let busy = if scope.route.is_none() { busy_untraced(broker, &totals) } else { Vec::new() };
         let has_routes = routes.iter().any(|route| *route.broker == *broker.config.name);
         if !broker.current_views().is_empty() && (!has_routes || !busy.is_empty()) {
@@ -109,14 +109,14 @@ async fn gather(agent: &Agent, scope: &Scope) -> Result<views::Stats, Problem> {
         notes.extend(blind_spots(broker, &gaps));
         untraced.extend(busy);
     }
-    Ok(views::Stats { from: window.from.to_iso(), to: window.to.to_iso(), routes, untraced, notes })
+    notes.extend(cluster::notes(agent));
+    routes.iter_mut().for_each(|route| route.coverage.exact &= !wholeness.partial);
+    let (from, to, wholeness) =
+        (window.from.to_iso(), window.to.to_iso(), wholeness.and(sight.wholeness.clone()));
+    Ok((views::Stats { from, to, routes, untraced, notes, wholeness }, sight))
 }
 
-pub fn facts(
-    route: &RouteTotals,
-    broker: Option<&WatchedBroker>,
-    gaps: &[StoredGap],
-) -> RouteFacts {
+pub fn facts(route: &RouteTotals, broker: Option<&Seen>, gaps: &[StoredGap]) -> RouteFacts {
     let located = broker.zip(route.address.as_deref());
     let is_own = |gap: &&StoredGap| {
         gap.broker == route.broker && gap.address.is_some() && gap.address == route.address
@@ -137,7 +137,7 @@ pub fn facts(
 
 fn route_stats(
     route: &RouteTotals,
-    broker: Option<&WatchedBroker>,
+    broker: Option<&Seen>,
     gaps: &[StoredGap],
 ) -> views::RouteStats {
     let of_broker = || gaps.iter().filter(|gap| gap.broker == route.broker);
@@ -177,18 +177,18 @@ fn total_lengths<'a>(gaps: impl Iterator<Item = &'a StoredGap>) -> BTreeMap<GapC
     by_cause.into_iter().map(|(cause, periods)| (cause, periods.total_length())).collect()
 }
 
-fn obstacle(broker: &WatchedBroker, address: &str) -> Option<Note> {
+fn obstacle(broker: &Seen, address: &str) -> Option<Note> {
     let nodes = broker.adapter.nodes();
     nodes.iter().find_map(|node| node.browser.as_ref()?.obstacle(address)).or(counters_only(broker))
 }
 
-fn counters_only(broker: &WatchedBroker) -> Option<Note> {
+fn counters_only(broker: &Seen) -> Option<Note> {
     let cannot_sample =
         broker.adapter.nodes().iter().all(|node| node.browser.is_none() && node.log.is_none());
     cannot_sample.then(|| diagnostics::explain_counters_only(&broker.config.name))
 }
 
-pub fn address_load(broker: &WatchedBroker, address: &str) -> Option<views::Load> {
+pub fn address_load(broker: &Seen, address: &str) -> Option<views::Load> {
     let views = broker.current_views();
     let readings =
         views.iter().filter_map(|(_, view)| Some((&**view, view.survey.addresses.get(address)?)));
@@ -199,7 +199,7 @@ pub fn address_load(broker: &WatchedBroker, address: &str) -> Option<views::Load
 }
 
 /// The addresses that have traffic and might be routes, were a request ever seen on them.
-fn busy_untraced(broker: &WatchedBroker, known: &[RouteTotals]) -> Vec<views::Untraced> {
+fn busy_untraced(broker: &Seen, known: &[RouteTotals]) -> Vec<views::Untraced> {
     let (name, interest) = (&broker.config.name, broker.interest.borrow().clone());
     let mut busy = BTreeMap::new();
     for (_, view) in broker.current_views() {
@@ -231,7 +231,7 @@ fn busy_untraced(broker: &WatchedBroker, known: &[RouteTotals]) -> Vec<views::Un
 }
 
 /// The parts of a broker's adapter that do not work now.
-pub fn troubles(broker: &WatchedBroker) -> Vec<Note> {
+pub fn troubles(broker: &Seen) -> Vec<Note> {
     let described = brokers::describe(broker);
     let name = &described.name;
     let mut notes = Vec::new();
@@ -254,7 +254,7 @@ pub fn troubles(broker: &WatchedBroker) -> Vec<Note> {
 }
 
 /// What keeps a broker as a whole from being seen, now or within the window of `gaps`.
-pub fn blind_spots(broker: &WatchedBroker, gaps: &[StoredGap]) -> Vec<Note> {
+pub fn blind_spots(broker: &Seen, gaps: &[StoredGap]) -> Vec<Note> {
     let (name, mut notes) = (&broker.config.name, troubles(broker));
     notes.extend(taps::notes(broker));
     if let Some(checkpoint) = &*broker.checkpoint.borrow() {

@@ -3,20 +3,23 @@
 use std::time::Duration;
 
 use axum::Json;
-use axum::http::StatusCode;
+use axum::http::{Method, StatusCode};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::access::Admin;
 use super::problem::{Body, Query};
+use super::relay::{Call, IsRelayed};
+use super::sight::{Depth, Seen};
 use super::{Agent, Answer, Problem, Shared, audit, views};
 use crate::actors::WatchedBroker;
 use crate::clock;
 use crate::config::values::parse_duration;
-use crate::model::Micros;
+use crate::model::cluster::Member;
 use crate::model::diagnostics::{Note, NoteKind};
 use crate::model::glob::Glob;
 use crate::model::tapping::TapOrder;
+use crate::model::{Micros, Name};
 
 const LONGEST_TAP: Micros = Micros::minutes(7 * 24 * 60);
 const MAX_ORDERS: usize = 100;
@@ -27,14 +30,61 @@ const PATIENCE: Duration = Duration::from_secs(20);
 const EVERY_ROUTE: &str = "*";
 
 /// The taps that are in force.
-#[utoipa::path(get, path = "/api/v1/taps", operation_id = "taps", responses((status = 200, body = views::Taps)))]
-pub async fn list(agent: Shared) -> Json<views::Taps> {
+#[utoipa::path(get, path = "/api/v1/taps", operation_id = "taps", params(Place), responses((status = 200, body = views::Taps)))]
+pub async fn list(
+    agent: Shared,
+    relayed: IsRelayed,
+    Query(place): Query<Place>,
+) -> Answer<views::Taps> {
+    let (own, others) = by_lead(&agent, place.broker.as_deref(), &relayed)?;
     let mut all = views::Taps::default();
-    for broker in agent.brokers.iter() {
+    for broker in own {
         all.taps.extend(broker.taps_in_force().iter().map(|order| describe(broker, order)));
-        all.notes.extend(notes(broker));
+        all.notes.extend(notes_now(&agent, broker).await);
     }
-    Json(all)
+    for (broker, lead) in others {
+        all.add(
+            agent.call(&lead, Call::new(Method::GET, "taps", &[("broker", Some(&broker))])).await?,
+        );
+    }
+    Ok(Json(all))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Place {
+    broker: Option<String>,
+}
+
+impl views::Taps {
+    fn add(&mut self, other: Self) {
+        self.taps.extend(other.taps);
+        self.notes.extend(other.notes);
+    }
+}
+
+/// The brokers whose taps are directed from here, and the others, each with the member to ask.
+type Leads<'a> = (Vec<&'a WatchedBroker>, Vec<(Name, Member)>);
+
+fn by_lead<'a>(
+    agent: &'a Agent,
+    name: Option<&str>,
+    relayed: &IsRelayed,
+) -> Result<Leads<'a>, Problem> {
+    let mut others = agent.foreign_brokers();
+    others.retain(|(foreign, _)| !relayed.0 && name.is_none_or(|name| *name == **foreign));
+    let mut own =
+        if name.is_some() && !others.is_empty() { Vec::new() } else { named(agent, name)? };
+    own.retain(|broker| {
+        let lead = broker.sharing.as_ref().filter(|_| !relayed.0).and_then(|it| it.other_lead());
+        lead.map(|lead| others.push((broker.config.name.clone(), lead))).is_none()
+    });
+    Ok((own, others))
+}
+
+async fn notes_now(agent: &Agent, broker: &WatchedBroker) -> Vec<Note> {
+    agent.sight(Depth::Queues).await.broker(&broker.config.name).map(notes).unwrap_or_default()
 }
 
 /// Starts a tap, or gives a running one a new end. It answers once the tap is in place.
@@ -45,7 +95,8 @@ pub async fn list(agent: Shared) -> Json<views::Taps> {
 pub async fn start(
     agent: Shared,
     admin: Admin,
-    Body(request): Body<views::TapRequest>,
+    relayed: IsRelayed,
+    Body(mut request): Body<views::TapRequest>,
 ) -> Answer<views::Taps> {
     let length =
         parse_duration(&request.r#for).map_err(|error| Problem::bad_parameter("for", error))?;
@@ -53,6 +104,15 @@ pub async fn start(
         return Err(Problem::bad_parameter("for", r#"give 7d at most, or set capture = "tap""#));
     }
     let route = route(&request.route)?;
+    if request.broker.is_none() {
+        request.broker = Some(broker_for(&agent, None, route.as_ref())?.config.name.to_string());
+    }
+    if let Some((_, lead)) = by_lead(&agent, request.broker.as_deref(), &relayed)?.1.pop() {
+        return agent
+            .call(&lead, Call::new(Method::POST, "taps", &[]).by(&admin, Some(&request)))
+            .await
+            .map(Json);
+    }
     let broker = broker_for(&agent, request.broker.as_deref(), route.as_ref())?;
     if broker.config.reads_log() {
         let message =
@@ -72,7 +132,7 @@ pub async fn start(
     }
     let now = clock::now();
     let since = earlier.iter().find(|order| order.route == route).map_or(now, |order| order.since);
-    let order = TapOrder { route, since, until: Some(now + length) };
+    let order = TapOrder { route, since, until: Some(now + length), is_configured: false };
     let record = |action, detail| {
         audit::record(&agent, &admin, action, &broker.config.name, name(&order), Some(detail))
     };
@@ -87,7 +147,10 @@ pub async fn start(
         record("TAP_REFUSED", fault.message.clone()).await?;
         return Err(Problem::new(StatusCode::CONFLICT, fault.message));
     }
-    Ok(Json(views::Taps { taps: vec![describe(broker, &order)], notes: notes(broker) }))
+    Ok(Json(views::Taps {
+        taps: vec![describe(broker, &order)],
+        notes: notes_now(&agent, broker).await,
+    }))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -107,12 +170,22 @@ pub struct Selection {
 pub async fn stop(
     agent: Shared,
     admin: Admin,
+    relayed: IsRelayed,
     Query(selection): Query<Selection>,
 ) -> Answer<views::Taps> {
     let only = selection.route.as_deref().map(route).transpose()?;
     let is_chosen = |order: &TapOrder| only.as_ref().is_none_or(|route| *route == order.route);
     let mut stopped = views::Taps::default();
-    for broker in named(&agent, selection.broker.as_deref())? {
+    let (own, others) = by_lead(&agent, selection.broker.as_deref(), &relayed)?;
+    for (broker, lead) in others {
+        let call = Call::new(
+            Method::DELETE,
+            "taps",
+            &[("broker", Some(&broker)), ("route", selection.route.as_deref())],
+        );
+        stopped.add(agent.call(&lead, call.by(&admin, None::<&()>)).await?);
+    }
+    for broker in own {
         let orders: Vec<_> = broker.taps_in_force().into_iter().filter(is_chosen).collect();
         if orders.is_empty() {
             continue;
@@ -206,7 +279,7 @@ pub fn cost(broker: &WatchedBroker) -> Option<Note> {
 }
 
 /// What a broker's taps leave out, and what they cost.
-pub fn notes(broker: &WatchedBroker) -> Vec<Note> {
+pub fn notes(broker: &Seen) -> Vec<Note> {
     let orders = broker.taps_in_force();
     if orders.is_empty() {
         return Vec::new();

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use axum::Json;
 
 use super::problem::Path;
+use super::sight::Depth;
 use super::{Answer, Problem, Shared, stats, views};
 use crate::model::Name;
 use crate::model::diagnostics::{Note, NoteKind};
@@ -18,17 +19,18 @@ const CHANGES_SHOWN: u32 = 50;
     responses((status = 200, body = views::Topology), (status = 404, body = Problem))
 )]
 pub async fn show(agent: Shared, Path(name): Path<String>) -> Answer<views::Topology> {
-    let broker = agent.broker(&name)?;
+    let sight = agent.sight(Depth::Queues).await;
+    let broker = sight.broker(&name)?;
     let mut topology = views::Topology::default();
     let nodes = broker.adapter.nodes();
     if nodes.iter().all(|node| node.streams.is_none()) {
-        let describe = |name: &Name| views::StreamNode {
+        let describe = |name: &String| views::StreamNode {
             name: name.to_string(),
             address: None,
             leaders: 0,
             replicas: 0,
         };
-        topology.nodes = nodes.iter().map(|node| describe(&node.name)).collect();
+        topology.nodes = broker.nodes.iter().map(|node| describe(&node.health.name)).collect();
         let message = format!("broker {name} is of a kind that has no streams");
         topology.notes.push(Note::new(
             NoteKind::NoSuchAddress,
@@ -38,7 +40,7 @@ pub async fn show(agent: Shared, Path(name): Path<String>) -> Answer<views::Topo
         return Ok(Json(topology));
     }
     topology.notes = stats::troubles(broker);
-    let view = broker.streams.borrow().clone();
+    let view = broker.layout.clone();
     if let Some(view) = view {
         (topology.nodes, topology.streams) =
             (describe_nodes(&view.layout), describe_streams(&view.layout));

@@ -26,8 +26,41 @@ macro_rules! json {
 pub(super) use json;
 
 json! {
+    #[derive(Default)]
+    #[serde(default)]
+    pub struct Wholeness {
+        /// A member of the cluster did not answer, or has gone with flows of the time asked for.
+        pub partial: bool,
+        pub missing_members: Vec<String>,
+    }
+
+    pub struct Cluster {
+        pub members: Vec<Member>,
+        pub notes: Vec<Note>,
+    }
+
+    pub struct Member {
+        pub name: String,
+        /// Null for an agent that is in no cluster.
+        pub address: Option<String>,
+        /// How many it owns. Where members list different brokers, the most that it owns of any of this agent's.
+        pub shards: usize,
+        /// It is the one that answers.
+        pub is_self: bool,
+        pub is_linked: bool,
+        pub forwarding: bool,
+        pub reads: Vec<Reading>,
+    }
+
+    pub struct Reading {
+        pub broker: String,
+        pub node: String,
+    }
+
     pub struct Brokers {
         pub brokers: Vec<Broker>,
+        #[serde(flatten)]
+        pub wholeness: Wholeness,
     }
 
     pub struct Broker {
@@ -46,6 +79,8 @@ json! {
         pub name: String,
         pub status: Status,
         pub version: Option<String>,
+        /// In a cluster, the member that reads it.
+        pub reader: Option<String>,
         pub parts: BTreeMap<String, Part>,
     }
 
@@ -58,6 +93,8 @@ json! {
         pub queues: Vec<Queue>,
         /// False if a node could not be read, or has more queues than are listed.
         pub exact: bool,
+        #[serde(flatten)]
+        pub wholeness: Wholeness,
     }
 
     pub struct Queue {
@@ -98,6 +135,8 @@ json! {
 
     pub struct Findings {
         pub findings: Vec<Finding>,
+        #[serde(flatten)]
+        pub wholeness: Wholeness,
     }
 
     pub struct Finding {
@@ -181,6 +220,8 @@ json! {
         pub untraced: Vec<Untraced>,
         /// About the agent and its brokers as a whole.
         pub notes: Vec<Note>,
+        #[serde(flatten)]
+        pub wholeness: Wholeness,
     }
 
     pub struct RouteStats {
@@ -222,6 +263,8 @@ json! {
     pub struct Diagnostics {
         pub routes: Vec<RouteDiagnostics>,
         pub notes: Vec<Note>,
+        #[serde(flatten)]
+        pub wholeness: Wholeness,
     }
 
     pub struct RouteDiagnostics {
@@ -237,6 +280,8 @@ json! {
         pub flows: Vec<Flow>,
         /// Pass it as `cursor` for the next page. Null on the last.
         pub next_cursor: Option<String>,
+        #[serde(flatten)]
+        pub wholeness: Wholeness,
     }
 
     pub struct Flow {
@@ -286,6 +331,8 @@ json! {
 
     pub struct Why {
         pub routes: Vec<RouteStory>,
+        #[serde(flatten)]
+        pub wholeness: Wholeness,
     }
 
     pub struct RouteStory {
@@ -331,6 +378,8 @@ json! {
     pub struct Audit {
         /// Newest first.
         pub entries: Vec<AuditEntry>,
+        #[serde(flatten)]
+        pub wholeness: Wholeness,
     }
 
     pub struct AuditEntry {
@@ -350,6 +399,22 @@ json! {
         Flow { flow: Box<Flow> },
         /// The client read too slowly, and missed the flows of this many commits.
         Lagged { commits: u64 },
+    }
+}
+
+impl Wholeness {
+    pub fn without(members: Vec<model::Name>) -> Self {
+        Self::default().and(Self {
+            partial: true,
+            missing_members: members.iter().map(ToString::to_string).collect(),
+        })
+    }
+
+    pub fn and(self, other: Self) -> Self {
+        let mut missing_members = [self.missing_members, other.missing_members].concat();
+        missing_members.sort();
+        missing_members.dedup();
+        Self { partial: !missing_members.is_empty(), missing_members }
     }
 }
 

@@ -7,8 +7,9 @@ use strum::IntoEnumIterator;
 use utoipa::IntoParams;
 
 use super::problem::Query;
+use super::sight::{Depth, Seen, Sight};
 use super::{Agent, Answer, Problem, Shared, brokers, stats, views};
-use crate::actors::WatchedBroker;
+use crate::clock;
 use crate::model::diagnostics::{self, NoteKind};
 use crate::model::findings::FindingKind;
 use crate::model::glob::Glob;
@@ -17,7 +18,6 @@ use crate::model::responders::consumer_name;
 use crate::model::why::{Backlog, Story, is_failed};
 use crate::model::{Micros, State};
 use crate::store::{FlowFilter, RouteTotals, StoredGap, Window};
-use crate::{clock, lock};
 
 const EXAMPLES: u32 = 3;
 /// For a pattern. Those with the most failures are told.
@@ -39,15 +39,15 @@ pub struct Question {
 pub async fn why(agent: Shared, Query(question): Query<Question>) -> Answer<views::Why> {
     let window = stats::window(question.window.as_deref())?;
     question.broker.as_deref().map(|name| agent.broker(name)).transpose()?;
-    let (mut routes, gaps) =
-        agent.read(move |reader| Ok((reader.route_totals(window)?, reader.gaps(window)?))).await?;
+    let (totals, sight) = tokio::join!(agent.totals(window), agent.sight(Depth::Responders));
+    let (mut routes, gaps, wholeness) = totals?;
     let (asked, known) = (Glob::new(question.route.trim()), routes.clone());
     routes.retain(|route| {
         question.broker.as_deref().is_none_or(|name| *name == *route.broker)
             && route.address.as_deref().is_some_and(|address| asked.matches(address))
     });
     if routes.is_empty() {
-        return Err(no_such_route(&agent, asked.pattern(), &known));
+        return Err(no_such_route(&sight, asked.pattern(), &known));
     }
     routes.sort_by_key(|route| {
         let failed = route.verdicts.iter().filter(|((state, _), _)| is_failed(*state));
@@ -55,13 +55,13 @@ pub async fn why(agent: Shared, Query(question): Query<Question>) -> Answer<view
     });
     let mut told = Vec::new();
     for route in routes.iter().take(MAX_ROUTES) {
-        told.push(tell(&agent, route, window, &gaps).await?);
+        told.push(tell(&agent, &sight, route, window, &gaps).await?);
     }
-    Ok(Json(views::Why { routes: told }))
+    Ok(Json(views::Why { routes: told, wholeness }))
 }
 
-fn no_such_route(agent: &Agent, asked: &str, known: &[RouteTotals]) -> Problem {
-    let mut views = agent.brokers.iter().flat_map(|broker| broker.current_views());
+fn no_such_route(sight: &Sight, asked: &str, known: &[RouteTotals]) -> Problem {
+    let mut views = sight.brokers.iter().flat_map(|broker| broker.current_views());
     let names = known.iter().filter_map(|route| route.address.as_deref());
     let likeness = |name: &&str| strsim::jaro_winkler(asked, name);
     let closest = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
@@ -77,12 +77,13 @@ fn no_such_route(agent: &Agent, asked: &str, known: &[RouteTotals]) -> Problem {
 
 async fn tell(
     agent: &Agent,
+    sight: &Sight<'_>,
     route: &RouteTotals,
     window: Window,
     gaps: &[StoredGap],
 ) -> Result<views::RouteStory, Problem> {
     let (broker, address) =
-        (agent.broker(&route.broker).ok(), route.address.clone().unwrap_or_default());
+        (sight.broker(&route.broker).ok(), route.address.clone().unwrap_or_default());
     let failed = FlowFilter {
         broker: Some(route.broker.to_string()),
         route: Some(address.to_string()),
@@ -91,16 +92,12 @@ async fn tell(
         ..FlowFilter::default()
     };
     let has_successes = route.verdicts.contains_key(&(State::Completed, None));
-    let found = agent.read(move |reader| {
-        let latest = reader.flows(&failed, EXAMPLES)?;
-        let first = reader.flows(&FlowFilter { oldest_first: true, ..failed.clone() }, 1)?.pop();
-        // Successes have no index of their own, so one is looked for only if it is there.
-        let limit = u32::from(has_successes && !latest.is_empty());
-        let answered =
-            reader.flows(&FlowFilter { states: vec![State::Completed], ..failed }, limit)?.pop();
-        Ok((latest, first, answered))
-    });
-    let (latest, first, answered) = found.await?;
+    let (latest, _) = agent.flows(failed.clone(), EXAMPLES).await?;
+    let first = agent.flows(FlowFilter { oldest_first: true, ..failed.clone() }, 1).await?.0.pop();
+    // Successes have no index of their own, so one is looked for only if it is there.
+    let limit = u32::from(has_successes && !latest.is_empty());
+    let answered =
+        agent.flows(FlowFilter { states: vec![State::Completed], ..failed }, limit).await?.0.pop();
     let story = Story {
         window: Micros::seconds((window.to - window.from).whole_seconds()),
         facts: stats::facts(route, broker, gaps),
@@ -109,7 +106,7 @@ async fn tell(
             .map(|(first, last)| (first.flow.started_at, last.flow.started_at)),
         last_answered: answered.map(|it| it.flow.started_at),
         backlog: broker.and_then(|broker| backlog(broker, &address)),
-        responders: broker.map(|broker| lock(&broker.responders).of(&address)).unwrap_or_default(),
+        responders: broker.map(|broker| broker.responder_events(&address)).unwrap_or_default(),
         examples: latest.iter().map(|it| (it.flow.state, to_hex(&it.flow.trace_id()))).collect(),
     };
     let mut notes = diagnostics::diagnose(&story.facts);
@@ -125,7 +122,7 @@ async fn tell(
     })
 }
 
-fn backlog(broker: &WatchedBroker, address: &str) -> Option<Backlog> {
+fn backlog(broker: &Seen, address: &str) -> Option<Backlog> {
     let load = stats::address_load(broker, address)?;
     let (mut consumers, is_log) = (Vec::new(), broker.config.reads_log());
     for (_, view) in broker.current_views() {

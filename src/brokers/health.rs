@@ -7,9 +7,10 @@ use tokio::sync::watch;
 use utoipa::ToSchema;
 
 use crate::lock;
+use crate::model::Name;
 
 /// Why something could not be done: one line with the cause and, where there is one, the remedy.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[error("{message}")]
 pub struct Fault {
     pub message: String,
@@ -33,7 +34,7 @@ impl Fault {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PartHealth {
     #[default]
     Starting,
@@ -129,19 +130,19 @@ impl PartHealth {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeHealth {
     /// Its host and port.
     pub name: String,
     pub version: Option<String>,
     pub connection: PartHealth,
     /// The parts that work over the connection; none while that is down.
-    pub parts: Vec<(&'static str, PartHealth)>,
+    pub parts: Vec<(Name, PartHealth)>,
 }
 
 impl NodeHealth {
-    pub fn all_parts(&self) -> impl Iterator<Item = (&'static str, &PartHealth)> {
-        let others = self.parts.iter().map(|(name, health)| (*name, health));
+    pub fn all_parts(&self) -> impl Iterator<Item = (&str, &PartHealth)> {
+        let others = self.parts.iter().map(|(name, health)| (&**name, health));
         std::iter::once(("connection", &self.connection)).chain(others)
     }
 

@@ -16,9 +16,12 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::sync::watch;
 
+use serde::{Deserialize, Serialize};
+
 use self::checks::{Examination, Swept};
 pub use self::health::{Fault, NodeHealth};
 use crate::config::{AgentConfig, BrokerConfig, BrokerKind};
+use crate::model::cluster::Portion;
 use crate::model::diagnostics::Note;
 use crate::model::log::{Bookmark, Checkpoint};
 use crate::model::observation::Notification;
@@ -103,20 +106,24 @@ pub struct Node {
 #[async_trait]
 pub trait Topology: Send + Sync {
     async fn survey(&self) -> Result<Standing, Fault>;
+
+    /// What the node calls itself, while it is reached and serving. This costs it nothing, and keeps
+    /// the connection's health current where it is not surveyed.
+    async fn identify(&self) -> Option<Name>;
 }
 
 pub enum Standing {
     Active {
         survey: Survey,
         consumers: Arc<[Consumer]>,
-        /// The cluster has a live node that is not listed.
-        has_unwatched_peer: bool,
+        /// What the live nodes of its cluster call themselves that are not listed.
+        unlisted_peers: Vec<Name>,
     },
     /// Another node is serving in its place.
     Passive,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Consumer {
     pub queue: Name,
     pub user: Option<String>,
@@ -136,13 +143,17 @@ pub trait Streams: Send + Sync {
 /// Keeps its messages after they are consumed, so that all of them can be read at leisure.
 pub trait Log: Send + Sync {
     /// Reading goes on from `bookmarks`, and takes up further topics as they are found.
-    fn open(&self, bookmarks: Vec<Bookmark>) -> Box<dyn Cursor>;
+    /// With a `portion` it reads only some partitions.
+    fn open(&self, bookmarks: Vec<Bookmark>, portion: Option<Portion>) -> Box<dyn Cursor>;
 }
 
 #[async_trait]
 pub trait Cursor: Send {
     /// The next records, and the place after them. It waits out faults, which show in the health.
     async fn advance(&mut self) -> (Vec<Observation>, Checkpoint);
+
+    /// Follows the topics that other readers follow.
+    fn adopt(&mut self, bookmarks: &[Bookmark]);
 }
 
 /// Looks into queues without taking, requeuing or changing anything.

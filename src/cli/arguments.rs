@@ -41,6 +41,8 @@ pub enum Command {
     Queues(Queues),
     /// Each stream's leader and replicas, and where its clients are
     Topology(repair::Place),
+    /// The agents that work together, their shards, and what each reads
+    Cluster(Agent),
     /// See every request of a route for a while; with no route, list the taps
     Tap(Tap),
     /// Read, send, move and remove a queue's messages

@@ -1,5 +1,6 @@
 //! Calls a running agent's API.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -12,7 +13,9 @@ use url::Url;
 
 use super::{arguments, text};
 use crate::api::Problem;
+use crate::api::views::Wholeness;
 use crate::http::{read_body, root_cause};
+use crate::model::ids::printable;
 use crate::tls::TlsFiles;
 
 /// A preview reads a whole queue.
@@ -27,6 +30,7 @@ pub struct Client {
     base: Url,
     token: Option<String>,
     wants_json: bool,
+    has_warned: AtomicBool,
     http: reqwest::Client,
 }
 
@@ -46,6 +50,7 @@ impl Client {
             base,
             token: options.admin_token.or(options.token).map(|token| token.trim().to_owned()),
             wants_json: options.json,
+            has_warned: false.into(),
             http,
         })
     }
@@ -107,6 +112,14 @@ impl Client {
         let response = request.send().await.map_err(failed)?;
         let is_success = response.status().is_success();
         let body = read_body(response, MAX_ANSWER).await.map_err(failed)?;
+        if let Ok(Wholeness { partial: true, missing_members }) = serde_json::from_slice(&body)
+            && !self.has_warned.swap(true, Ordering::Relaxed)
+        {
+            eprintln!(
+                "warning: this is partial, as it lacks member {}",
+                printable(&missing_members.join(", "))
+            );
+        }
         serde_json::from_slice(&body).ok().filter(|_| is_success).ok_or_else(|| self.refusal(&body))
     }
 

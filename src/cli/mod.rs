@@ -5,6 +5,7 @@ mod arguments;
 mod audit;
 mod cleanup;
 mod client;
+mod cluster;
 mod doctor;
 mod flows;
 mod queues;
@@ -64,6 +65,7 @@ async fn execute(command: Command) -> anyhow::Result<()> {
         Command::Watch(options) => flows::watch(options).await,
         Command::Queues(options) => queues::show(options).await,
         Command::Topology(options) => topology::show(options).await,
+        Command::Cluster(agent) => cluster::show(agent).await,
         Command::Doctor(options) => doctor::examine(options).await,
         Command::Cleanup(target) => cleanup::clean_up(target).await,
         Command::Why(options) => why::show(options).await,

@@ -11,18 +11,18 @@ const CONSUMERS_NAMED: usize = 2;
 
 pub async fn show(options: arguments::Queues) -> anyhow::Result<()> {
     let client = Client::new(options.agent)?;
-    let Brokers { brokers } = client.get(&["brokers"], &[]).await?;
+    let Brokers { brokers, wholeness } = client.get(&["brokers"], &[]).await?;
     let names = options.broker.map_or_else(
         || brokers.iter().map(|broker| broker.name.clone()).collect(),
         |name| vec![name],
     );
-    let mut all = Queues { queues: Vec::new(), exact: true };
+    let mut all = Queues { queues: Vec::new(), exact: true, wholeness };
     for name in &names {
-        let Queues { queues, exact } = client.get(&["brokers", name, "queues"], &[]).await?;
+        let Queues { queues, exact, .. } = client.get(&["brokers", name, "queues"], &[]).await?;
         all.queues.extend(queues);
         all.exact &= exact;
     }
-    let Findings { mut findings } = client.get(&["findings"], &[]).await?;
+    let Findings { mut findings, .. } = client.get(&["findings"], &[]).await?;
     findings.retain(|finding| names.contains(&finding.broker));
     client.print(&all, |all| {
         let mut parts = Vec::new();

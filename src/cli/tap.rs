@@ -32,7 +32,7 @@ pub async fn tap(options: arguments::Tap) -> anyhow::Result<()> {
 }
 
 async fn announce_cost(client: &Client, chosen: Option<&str>) -> anyhow::Result<()> {
-    let Brokers { brokers } = client.get(&["brokers"], &[]).await?;
+    let Brokers { brokers, .. } = client.get(&["brokers"], &[]).await?;
     for broker in brokers.iter().filter(|broker| chosen.is_none_or(|name| name == broker.name)) {
         if let Some(cost) = &broker.tap_cost {
             eprintln!("{}", printable(&format!("On {}, {cost}.", broker.name)));

@@ -11,7 +11,7 @@ const CHANGES_SHOWN: usize = 10;
 pub async fn show(place: arguments::Place) -> anyhow::Result<()> {
     let (client, broker) = connect(place).await?;
     let topology: Topology = client.get(&["brokers", &broker, "topology"], &[]).await?;
-    let Findings { mut findings } = client.get(&["findings"], &[]).await?;
+    let Findings { mut findings, .. } = client.get(&["findings"], &[]).await?;
     findings.retain(|it| {
         let is_of_queue = matches!(it.kind, FindingKind::NoConsumer | FindingKind::Stalled)
             && it.client.is_none();

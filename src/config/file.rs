@@ -14,6 +14,18 @@ pub struct File {
     pub otlp: Otlp,
     pub safety: Safety,
     pub broker: Vec<Broker>,
+    pub cluster: Option<Cluster>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cluster {
+    pub bind: Option<String>,
+    pub advertise: Option<String>,
+    pub join: List,
+    pub secret: Option<Secret>,
+    pub forwarding: Option<Flag>,
+    pub shards: Option<Count>,
 }
 
 #[derive(Debug, Default, Deserialize)]

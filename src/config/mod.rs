@@ -1,5 +1,6 @@
 //! The agent's settings: read from a file, flags and the environment, and checked once.
 
+mod cluster;
 mod endpoint;
 mod file;
 mod kafka;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
+pub use self::cluster::{ClusterConfig, DEFAULT_SHARDS};
 pub use self::endpoint::Endpoint;
 pub use self::kafka::KafkaConfig;
 pub use self::otlp::{OtlpConfig, OtlpProtocol};
@@ -40,6 +42,7 @@ pub struct Config {
     /// A job on more messages than this needs an override.
     pub bulk_cap: u64,
     pub brokers: Vec<BrokerConfig>,
+    pub cluster: Option<ClusterConfig>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -97,6 +100,17 @@ impl BrokerConfig {
         matches!(self.kind, BrokerKind::Kafka(_))
     }
 
+    pub fn tracker_settings(&self, is_member: bool) -> tracker::Settings {
+        tracker::Settings {
+            broker: self.name.clone(),
+            node_count: self.nodes.len(),
+            rules: self.routes.clone(),
+            sample_interval: self.sample_interval,
+            reads_log: self.reads_log(),
+            is_member,
+        }
+    }
+
     /// All that `urls` lists.
     pub fn endpoints(&self) -> Vec<&Endpoint> {
         let listed = match &self.kind {
@@ -105,19 +119,6 @@ impl BrokerConfig {
             BrokerKind::Kafka(cluster) => &cluster.nodes,
         };
         listed.iter().map(|node| &node.endpoint).collect()
-    }
-}
-
-impl From<&BrokerConfig> for tracker::Settings {
-    fn from(broker: &BrokerConfig) -> Self {
-        let (node_count, sample_interval) = (broker.nodes.len(), broker.sample_interval);
-        Self {
-            broker: broker.name.clone(),
-            node_count,
-            rules: broker.routes.clone(),
-            sample_interval,
-            reads_log: broker.reads_log(),
-        }
     }
 }
 

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::endpoint::Protocol;
 use super::{AgentConfig, BrokerConfig, BrokerKind, Config, Environment, NodeConfig};
-use super::{DEFAULT_LISTEN, Overrides, Secret, file, kafka, nodes, otlp, rabbitmq};
+use super::{DEFAULT_LISTEN, Overrides, Secret, cluster, file, kafka, nodes, otlp, rabbitmq};
 use crate::model::Micros;
 use crate::model::flow::Capture;
 use crate::model::glob::Glob;
@@ -59,6 +59,7 @@ pub fn resolve(
         agent: agent(file.agent, overrides, environment)?,
         otlp,
         brokers,
+        cluster: file.cluster.map(cluster::resolve).transpose()?,
         bulk_cap: file.safety.bulk_cap.map_or(1_000, |cap| cap.0.into()),
     })
 }

@@ -226,3 +226,32 @@ fn the_standard_otel_variables_work_and_the_file_wins() {
     );
     assert_eq!(otlp("", &[general, ("OTEL_SDK_DISABLED", "TRUE")]), None);
 }
+
+#[test]
+fn a_cluster_section_is_read_as_people_write_it() {
+    let cluster =
+        |keys: &str| parse(&format!("{MINIMAL}[cluster]\n{keys}")).map(|it| it.cluster.unwrap());
+    let plain =
+        cluster("secret = 'abc'\nbind = '0.0.0.0:7946'\njoin = ['a:7946', 'b:7946', '[::1]:7946']")
+            .unwrap();
+    assert_eq!((plain.forwarding, plain.shards), (true, 8_192));
+    for keys in [
+        "secret = \"abc\\n\"\njoin = 'A, b:7946 ::1'",
+        "secret = 'abc'\nbind = '7946'\nadvertise = ''\nforwarding = 'True'\njoin = [' a ', 'b', '', '[::1]']",
+    ] {
+        assert_eq!(cluster(keys).unwrap(), plain);
+    }
+    for (keys, cause) in [
+        ("", "cluster.secret: this is missing or empty"),
+        ("secret = 'x'\nbind = 'eth0:7946'", "cluster.bind: \"eth0:7946\" is not an IP address"),
+        (
+            "secret = 'x'\njoin = 'http://a:7946'",
+            "cluster.join: \"http://a:7946\" is not a host and port",
+        ),
+        ("secret = 'x'\nadvertise = '0.0.0.0'", "cluster.advertise: no member can connect"),
+        ("secret = 'x'\nshards = 0", "cluster.shards: give a number from 1"),
+    ] {
+        let error = format!("{:#}", cluster(keys).unwrap_err());
+        assert!(error.contains(cause), "{error}");
+    }
+}

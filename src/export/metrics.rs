@@ -1,8 +1,9 @@
 //! Prometheus metrics: the counters that build up, and the gauges that are read at each scrape.
 
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use prometheus_client::encoding::text::{encode_eof, encode_registry};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -10,6 +11,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
+use crate::lock;
 use crate::model::{Name, State};
 use crate::store::Transition;
 
@@ -17,6 +19,9 @@ pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; cha
 const PREFIX: &str = "brokerscope";
 const LATENCY_BUCKETS: [f64; 14] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0];
+
+/// Further members share one series, as pods may come and go under ever new names.
+const MAX_PEERS: usize = 500;
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -37,6 +42,11 @@ pub struct Metrics {
     dropped: Family<Labels, Counter>,
     restarts: Family<Labels, Counter>,
     pub spans_exported: Counter,
+    /// These have no prefix.
+    cluster_registry: Registry,
+    forwarded: Family<Labels, Counter>,
+    member_events: Family<Labels, Counter>,
+    peers: Mutex<HashSet<String>>,
 }
 
 impl Default for Metrics {
@@ -62,7 +72,29 @@ impl Default for Metrics {
             "Spans that the trace store accepted",
             Counter::default(),
         );
-        Self { registry, flows, amendments, latency, dropped, restarts, spans_exported }
+        let mut cluster_registry = Registry::default();
+        let mut counters =
+            |name, help| registered(&mut cluster_registry, name, help, Family::default());
+        let forwarded = counters(
+            "shard_forwarding",
+            "Messages for another member's shards, by what became of them",
+        );
+        let member_events =
+            counters("memberlist_events", "Members that joined, left, failed or were refused");
+        let peers = Mutex::default();
+        Self {
+            registry,
+            flows,
+            amendments,
+            latency,
+            dropped,
+            restarts,
+            spans_exported,
+            cluster_registry,
+            forwarded,
+            member_events,
+            peers,
+        }
     }
 }
 
@@ -103,6 +135,25 @@ impl Metrics {
         }
     }
 
+    pub fn count_forwarded(&self, from: &str, to: &str, result: &str, count: u64) {
+        if count == 0 {
+            return;
+        }
+        let mut peers = lock(&self.peers);
+        let has_room =
+            peers.contains(to) || (peers.len() < MAX_PEERS && peers.insert(to.to_owned()));
+        let labels = labels(&[
+            ("from_node", from),
+            ("to_node", if has_room { to } else { "" }),
+            ("result", result),
+        ]);
+        self.forwarded.get_or_create(&labels).inc_by(count);
+    }
+
+    pub fn count_member_event(&self, event: &str) {
+        self.member_events.get_or_create(&labels(&[("event", event)])).inc();
+    }
+
     pub fn count_restart(&self, actor: &str) {
         self.restarts.get_or_create(&labels(&[("actor", actor)])).inc();
     }
@@ -110,6 +161,7 @@ impl Metrics {
     pub fn render(&self, gauges: &Gauges) -> Result<String, std::fmt::Error> {
         let mut text = String::new();
         encode_registry(&mut text, &self.registry)?;
+        encode_registry(&mut text, &self.cluster_registry)?;
         encode_registry(&mut text, &gauges.0)?;
         encode_eof(&mut text)?;
         Ok(text)
@@ -117,18 +169,17 @@ impl Metrics {
 }
 
 /// Made afresh for each scrape, so a queue that has gone leaves no series behind.
+#[derive(Default)]
 pub struct Gauges(Registry);
 
 pub struct GaugeFamily(Family<Labels, Gauge<f64, AtomicU64>>);
 
-impl Default for Gauges {
-    fn default() -> Self {
-        Self(Registry::with_prefix(PREFIX))
-    }
-}
-
 impl Gauges {
     pub fn family(&mut self, name: &str, help: &str) -> GaugeFamily {
+        self.unprefixed(&format!("{PREFIX}_{name}"), help)
+    }
+
+    pub fn unprefixed(&mut self, name: &str, help: &str) -> GaugeFamily {
         GaugeFamily(registered(&mut self.0, name, help, Family::default()))
     }
 }

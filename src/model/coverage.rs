@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::survey::AddressReading;
 use super::{Micros, Name, NodeIndex, Survey};
 
@@ -13,7 +15,7 @@ const LONGEST_PAUSE: Micros = Micros::minutes(5);
 const START_TOLERANCE: Micros = Micros::seconds(3);
 
 /// A route's counter on one node, at one time.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reading {
     pub at: Micros,
     pub node_started_at: Micros,
@@ -23,7 +25,7 @@ pub struct Reading {
 }
 
 impl Reading {
-    fn of(survey: &Survey, address: &AddressReading) -> Self {
+    pub fn of(survey: &Survey, address: &AddressReading) -> Self {
         Self {
             at: survey.answered_at,
             node_started_at: survey.started_at,
@@ -69,6 +71,12 @@ pub struct RequestCounter {
 impl RequestCounter {
     pub fn restore(&mut self, address: Name, node: NodeIndex, reading: Reading) {
         self.last.insert((address, node), reading);
+    }
+
+    /// Notes how far another member has counted, so that counting here could go on from there.
+    pub fn follow(&mut self, node: NodeIndex, readings: impl Iterator<Item = (Name, Reading)>) {
+        self.surveys.remove(&node);
+        readings.for_each(|(address, reading)| self.restore(address, node, reading));
     }
 
     /// Returns false for a survey that is no newer than one seen already.

@@ -26,6 +26,7 @@ pub enum NoteKind {
     NoRoutes,
     BrokerNotObserved,
     ReadingBehind,
+    Cluster,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -259,6 +260,10 @@ fn blind_spot_remedy(reason: Reason) -> &'static str {
             "run `brokerscope doctor`, and see that the reply topic exists, has leaders and may be read"
         }
         Reason::UnwatchedNode => "list every node of the cluster in `urls`",
+        Reason::ReaderChanged | Reason::MemberLost | Reason::ShardMoved => {
+            "none is needed if members were starting or stopping; otherwise see `brokerscope cluster` and their logs"
+        }
+        Reason::NotForwarded => "set cluster.forwarding = true on every member",
         Reason::CaptureIncomplete => {
             "if this goes on, run `brokerscope doctor` and see that the agent has enough CPU; on Artemis, \
              also declare the route's `reply` addresses, and look for sends to address::queue or an exclusive divert"

@@ -1,5 +1,7 @@
 //! What is known about a broker apart from its messages: who consumed, and what we could see.
 
+use std::collections::BTreeMap;
+
 use foldhash::HashMap;
 use strum::IntoEnumIterator;
 
@@ -10,6 +12,7 @@ use super::{Gap, GapCause, Interval, Locator, Micros, Name, NodeIndex};
 
 /// Bounds each map. What does not fit is not known, which can only turn a verdict into `UNKNOWN`.
 const MAX_ENTRIES: usize = 50_000;
+const MAX_NODES: usize = 4_096;
 /// Evidence that nothing has added to for this long is dropped.
 const MEMORY: Micros = Micros::minutes(15);
 /// The same for the deletion of a queue that no request names.
@@ -35,6 +38,8 @@ struct Completeness {
 
 #[derive(Clone, Debug, Default)]
 struct NodeHistory {
+    /// When it was one of the broker's nodes.
+    listed: IntervalSet,
     /// The periods for which `attended` lists every consumer of this node.
     watched: IntervalSet,
     passive: IntervalSet,
@@ -44,12 +49,11 @@ struct NodeHistory {
 
 #[derive(Debug)]
 pub struct Evidence {
-    nodes: Vec<NodeHistory>,
+    nodes: BTreeMap<NodeIndex, NodeHistory>,
     attended: HashMap<Name, IntervalSet>,
     /// Up to this time `attended` may lack an address that did have a consumer.
     attendance_lost_through: Option<Micros>,
-    /// One entry for each node.
-    complete: HashMap<Name, Vec<Completeness>>,
+    complete: HashMap<Name, Vec<(NodeIndex, Completeness)>>,
     gaps: HashMap<(GapCause, Option<Name>), IntervalSet>,
     deleted: HashMap<Name, Micros>,
     departures: HashMap<Locator, Departure>,
@@ -58,9 +62,12 @@ pub struct Evidence {
 }
 
 impl Evidence {
+    /// The first `node_count` nodes are listed for ever. Others are by [`Self::add_listed`].
     pub fn new(node_count: usize) -> Self {
+        let mut lasting = NodeHistory::default();
+        lasting.listed.insert(Interval::new(Micros::MIN, Micros::MAX));
         Self {
-            nodes: vec![NodeHistory::default(); node_count],
+            nodes: (0..).zip(vec![lasting; node_count]).collect(),
             attended: HashMap::default(),
             attendance_lost_through: None,
             complete: HashMap::default(),
@@ -69,6 +76,31 @@ impl Evidence {
             departures: HashMap::default(),
             read_through: HashMap::default(),
         }
+    }
+
+    fn history(&mut self, node: NodeIndex) -> Option<&mut NodeHistory> {
+        (self.nodes.len() < MAX_NODES || self.nodes.contains_key(&node))
+            .then(|| self.nodes.entry(node).or_default())
+    }
+
+    pub fn add_listed(&mut self, node: NodeIndex, period: Interval) {
+        if let Some(history) = self.history(node) {
+            history.listed.insert(period);
+        }
+    }
+
+    fn listed(&self, period: Interval) -> impl Iterator<Item = (&NodeIndex, &NodeHistory)> {
+        self.nodes.iter().filter(move |(_, node)| node.listed.may_touch(period))
+    }
+
+    /// Whether the broker's nodes during `period` are known, and something holds on each.
+    fn on_every_node(
+        &self,
+        period: Interval,
+        holds: impl Fn(NodeIndex, &NodeHistory) -> bool,
+    ) -> bool {
+        self.listed(period).next().is_some()
+            && self.listed(period).all(|(index, node)| holds(*index, node))
     }
 
     pub fn add_attendance(
@@ -83,7 +115,7 @@ impl Evidence {
                 None => self.lose_attendance(attached.through),
             }
         }
-        if let Some(history) = self.nodes.get_mut(usize::from(node)) {
+        if let Some(history) = self.history(node) {
             history.watched.insert(period);
         }
     }
@@ -93,16 +125,21 @@ impl Evidence {
     }
 
     pub fn add_passive(&mut self, node: NodeIndex, period: Interval) {
-        if let Some(history) = self.nodes.get_mut(usize::from(node)) {
+        if let Some(history) = self.history(node) {
             history.watched.insert(period);
             history.passive.insert(period);
         }
     }
 
     pub fn add_complete(&mut self, node: NodeIndex, address: Name, period: Interval, basis: Basis) {
-        let fresh = || vec![Completeness::default(); self.nodes.len()];
-        let nodes = bounded_entry(&mut self.complete, address, fresh);
-        if let Some(known) = nodes.and_then(|nodes| nodes.get_mut(usize::from(node))) {
+        let Some(nodes) = bounded_entry(&mut self.complete, address, || Vec::with_capacity(1))
+        else {
+            return;
+        };
+        if nodes.len() < MAX_NODES && nodes.iter().all(|(index, _)| *index != node) {
+            nodes.push((node, Completeness::default()));
+        }
+        if let Some((_, known)) = nodes.iter_mut().find(|(index, _)| *index == node) {
             known.counted_or_absent.insert(period);
             if basis == Basis::Counted {
                 known.counted.insert(period);
@@ -111,13 +148,13 @@ impl Evidence {
     }
 
     pub fn add_temporary_complete(&mut self, node: NodeIndex, period: Interval) {
-        if let Some(history) = self.nodes.get_mut(usize::from(node)) {
+        if let Some(history) = self.history(node) {
             history.temporary_complete.insert(period);
         }
     }
 
     pub fn add_all_complete(&mut self, node: NodeIndex, period: Interval) {
-        if let Some(history) = self.nodes.get_mut(usize::from(node)) {
+        if let Some(history) = self.history(node) {
             history.temporary_complete.insert(period);
             history.all_complete.insert(period);
         }
@@ -125,7 +162,7 @@ impl Evidence {
 
     /// Whether every message and every delivery of `period` is known.
     pub fn is_all_complete(&self, period: Interval) -> bool {
-        self.nodes.iter().all(|node| node.all_complete.covers(period))
+        self.on_every_node(period, |_, node| node.all_complete.covers(period))
     }
 
     /// Whether records that were written up to `time` are yet to be read.
@@ -135,7 +172,7 @@ impl Evidence {
 
     /// Whether a tap has copied temporary queues at any time from `since` on.
     pub fn taps_temporary(&self, since: Micros) -> bool {
-        self.nodes.iter().any(|node| node.temporary_complete.end() >= Some(since))
+        self.nodes.values().any(|node| node.temporary_complete.end() >= Some(since))
     }
 
     pub fn add_gap(&mut self, gap: &Gap) {
@@ -172,7 +209,7 @@ impl Evidence {
         let around = Interval::new(at - SHUTDOWN_LEAD, at + SHUTDOWN_LEAD);
         let node_stopped = self.has_gap(GapCause::BrokerUnreachable, None, around);
         let came_back = self.complete.get(&reply_to.address).is_some_and(|nodes| {
-            nodes.iter().any(|node| node.counted.end() > Some(at + SHUTDOWN_LEAD))
+            nodes.iter().any(|(_, node)| node.counted.end() > Some(at + SHUTDOWN_LEAD))
         });
         (!node_stopped && !came_back).then_some(at)
     }
@@ -189,24 +226,26 @@ impl Evidence {
     /// Whether every message sent to an address during `period` is known, on every node.
     pub fn is_complete(&self, address: &str, kind: ReplyKind, period: Interval) -> bool {
         let Some(nodes) = self.complete.get(address) else { return false };
-        if kind == ReplyKind::Temporary && nodes.iter().any(|node| node.counted.covers(period)) {
+        if kind == ReplyKind::Temporary && nodes.iter().any(|(_, node)| node.counted.covers(period))
+        {
             // It lives on one node, and whatever is sent to it ends up there.
             return true;
         }
-        let exists = nodes.iter().any(|node| node.counted.last_touching(period).is_some());
-        let mut with_history = nodes.iter().zip(&self.nodes);
+        let exists = nodes.iter().any(|(_, node)| node.counted.last_touching(period).is_some());
         exists
             && !self.has_gap(GapCause::UnwatchedNode, None, period)
-            && with_history.all(|(node, history)| {
-                node.counted_or_absent.covers(period) || history.passive.covers(period)
+            && self.on_every_node(period, |index, history| {
+                nodes.iter().any(|(it, node)| *it == index && node.counted_or_absent.covers(period))
+                    || history.passive.covers(period)
             })
     }
 
     /// The same for every address with a generated name.
     pub fn is_temporary_complete(&self, period: Interval) -> bool {
         !self.has_gap(GapCause::UnwatchedNode, None, period)
-            && (self.nodes.iter())
-                .all(|node| node.temporary_complete.covers(period) || node.passive.covers(period))
+            && self.on_every_node(period, |_, node| {
+                node.temporary_complete.covers(period) || node.passive.covers(period)
+            })
     }
 
     /// Whether messages to this very address are known to have escaped a tap, which overrules any
@@ -217,7 +256,9 @@ impl Evidence {
     }
 
     pub fn responders(&self, address: &str, life: Interval) -> Responders {
-        if self.nodes.iter().any(|node| node.watched.end() < Some(life.through)) {
+        if !self.on_every_node(Interval::instant(life.through), |_, node| {
+            node.watched.end() >= Some(life.through)
+        }) {
             return Responders::NotYetKnown;
         }
         let attended = self.attended.get(address);
@@ -237,7 +278,7 @@ impl Evidence {
 
     fn is_watched(&self, period: Interval) -> bool {
         self.attendance_lost_through < Some(period.from)
-            && self.nodes.iter().all(|node| node.watched.covers(period))
+            && self.on_every_node(period, |_, node| node.watched.covers(period))
             && !self.has_gap(GapCause::UnwatchedNode, None, period)
             && !self.has_gap(GapCause::ObservationsShed, None, period)
     }
@@ -249,8 +290,9 @@ impl Evidence {
         if let Some(through) = lapsed.filter_map(|(_, periods)| periods.end()).max() {
             self.lose_attendance(through);
         }
-        self.complete
-            .retain(|_, nodes| nodes.iter().any(|node| node.counted_or_absent.end() >= horizon));
+        self.complete.retain(|_, nodes| {
+            nodes.iter().any(|(_, node)| node.counted_or_absent.end() >= horizon)
+        });
         self.gaps.retain(|(_, address), periods| address.is_none() || periods.end() >= horizon);
         self.deleted.retain(|address, at| {
             *at >= now - if is_awaited(address) { MEMORY } else { UNCLAIMED_MEMORY }

@@ -48,7 +48,7 @@ pub enum Severity {
     Warning,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
     pub kind: FindingKind,
     pub severity: Severity,
@@ -59,11 +59,11 @@ pub struct Finding {
     pub client: Option<Name>,
     pub since: Micros,
     pub message: String,
-    pub remedy: &'static str,
+    pub remedy: std::borrow::Cow<'static, str>,
 }
 
 /// Messages a second, in and acknowledged.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rates {
     pub incoming: f64,
     pub outgoing: Option<f64>,
@@ -83,7 +83,7 @@ struct Trend {
 pub struct Trends(HashMap<Name, Trend>);
 
 /// What one survey adds up to.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Assessment {
     /// By queue. A queue that has been read only once has none.
     pub rates: HashMap<Name, Rates>,
@@ -210,7 +210,7 @@ fn finding(
         client: None,
         since,
         message,
-        remedy,
+        remedy: remedy.into(),
     })
 }
 

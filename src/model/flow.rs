@@ -77,6 +77,10 @@ vocabulary! {
         CaptureIncomplete = 19,
         RecordsDeleted = 20,
         ReplyTopicUnread = 21,
+        ReaderChanged = 22,
+        MemberLost = 23,
+        ShardMoved = 24,
+        NotForwarded = 25,
         RequestNotCaptured = 30,
         NoSuchRequest = 31,
     }
@@ -113,6 +117,12 @@ impl Reason {
             Self::ReplyTopicUnread => {
                 "the reply topic's records of the time have not all been read"
             }
+            Self::ReaderChanged => "another member of the cluster was taking over the reading",
+            Self::MemberLost => "a member of the cluster was dead, slow or out of reach",
+            Self::ShardMoved => {
+                "the reply may have gone to another member while the cluster changed"
+            }
+            Self::NotForwarded => "another member may have seen the reply, and does not forward",
             Self::RequestNotCaptured => "its request may have passed without being seen",
             Self::NoSuchRequest => "every request of the time was seen, and it answers none",
         }
@@ -169,6 +179,8 @@ vocabulary! {
         UnwatchedNode = 3,
         CaptureIncomplete = 4,
         RecordsDeleted = 5,
+        ReaderChanged = 6,
+        MemberLost = 7,
     }
 }
 
@@ -181,6 +193,7 @@ impl GapCause {
                 | Self::AgentStopped
                 | Self::UnwatchedNode
                 | Self::RecordsDeleted
+                | Self::MemberLost
         )
     }
 
@@ -192,6 +205,8 @@ impl GapCause {
             Self::UnwatchedNode => Reason::UnwatchedNode,
             Self::CaptureIncomplete => Reason::CaptureIncomplete,
             Self::RecordsDeleted => Reason::RecordsDeleted,
+            Self::ReaderChanged => Reason::ReaderChanged,
+            Self::MemberLost => Reason::MemberLost,
         }
     }
 }
@@ -218,7 +233,7 @@ pub struct ReplyTo {
     pub address: Name,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Latency {
     pub value: Micros,
     /// The true latency is within this much of `value`.
@@ -226,20 +241,20 @@ pub struct Latency {
     pub source: LatencySource,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Deadline {
     pub at: Micros,
     pub source: DeadlineSource,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Event {
     pub kind: EventKind,
     pub at: Micros,
     pub detail: Option<Name>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Flow {
     pub id: FlowId,
     /// Missing only for a stray reply whose reply address serves several routes.

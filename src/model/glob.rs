@@ -1,14 +1,29 @@
 //! Address patterns.
 
+use serde::{Deserialize, Serialize};
+
 use wildmatch::WildMatch;
 
 /// An address, or a pattern in which `*` stands for any characters and `?` for one.
 ///
 /// A word that is just `#` means `*`, since that is how brokers spell "everything below".
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
 pub struct Glob {
     pattern: String,
     matcher: WildMatch,
+}
+
+impl From<String> for Glob {
+    fn from(text: String) -> Self {
+        Self::new(&text)
+    }
+}
+
+impl From<Glob> for String {
+    fn from(glob: Glob) -> Self {
+        glob.pattern
+    }
 }
 
 impl Glob {

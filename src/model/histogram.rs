@@ -3,18 +3,24 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::Micros;
 
 /// 64 buckets for each power of two: a value is within 0.8% of its bucket's middle.
 const PRECISION_BITS: u32 = 6;
 
 /// Counts may be negative, so that one histogram can describe a change to another.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Histogram(BTreeMap<u16, i64>);
 
 impl Histogram {
     pub fn add(&mut self, value: Micros, count: i64) {
         self.add_to_bucket(bucket_of(value.0.max(0) as u64), count);
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        other.0.iter().for_each(|(bucket, count)| self.add_to_bucket(*bucket, *count));
     }
 
     fn add_to_bucket(&mut self, bucket: u16, count: i64) {

@@ -93,6 +93,14 @@ pub fn is_uuid(text: &str) -> bool {
     text.len() == 36 && uuid::Uuid::try_parse(text).is_ok()
 }
 
+/// Whether a name is one word of a form that Artemis's clients give to temporary queues.
+pub fn is_generated_name(name: &str) -> bool {
+    let has_uuid_form = name.len() == 36
+        && name.is_ascii()
+        && [8, 13, 18, 23].iter().all(|at| name.as_bytes()[*at] == b'-');
+    (has_uuid_form || name.starts_with("ID:")) && !name.contains('.')
+}
+
 /// A binary id for people: as text if it is printable UTF-8, else as a UUID or in hex.
 pub fn show_binary(bytes: &[u8]) -> String {
     let mut text = String::new();

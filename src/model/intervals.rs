@@ -1,12 +1,27 @@
 //! Periods of time, and bounded sets of them.
 
+use serde::{Deserialize, Serialize};
+
 use super::Micros;
 
 /// A period that includes both its ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(from = "(Micros, Micros)", into = "(Micros, Micros)")]
 pub struct Interval {
     pub from: Micros,
     pub through: Micros,
+}
+
+impl From<(Micros, Micros)> for Interval {
+    fn from((from, through): (Micros, Micros)) -> Self {
+        Self::new(from, through)
+    }
+}
+
+impl From<Interval> for (Micros, Micros) {
+    fn from(period: Interval) -> Self {
+        (period.from, period.through)
+    }
 }
 
 impl Interval {

@@ -2,15 +2,19 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::cluster::Portion;
 use super::{Interval, Micros, Name};
 
-/// Why a topic is read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A responder's clock may be behind its caller's by this much.
+pub const SKEW: Micros = Micros::seconds(10);
+
+/// Why a topic is read. A later purpose overrules an earlier one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Purpose {
+    DeadLetters,
     Requests,
     /// It may hold requests as well.
     Replies,
-    DeadLetters,
 }
 
 /// The place in one topic. Stored as JSON, so a new field needs `#[serde(default)]`.
@@ -25,10 +29,13 @@ pub struct Bookmark {
     /// Every record written between these two times has been reported.
     pub since: Micros,
     pub through: Micros,
+    /// No record that has been reported is later than this.
+    #[serde(default)]
+    pub reached: Micros,
     /// When a request last named it, or it was last seen to exist.
     pub needed_at: Micros,
     /// It is refused or gone, so waiting for it is pointless.
-    #[serde(skip)]
+    #[serde(default)]
     pub is_unreadable: bool,
 }
 
@@ -43,7 +50,7 @@ impl Bookmark {
 }
 
 /// Records that were deleted before they were read.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Loss {
     pub topic: Name,
     pub period: Interval,
@@ -52,11 +59,13 @@ pub struct Loss {
 }
 
 /// Ends each batch of records, and is stored in the same transaction as their flows.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checkpoint {
     /// The record time that reading has reached. It goes back when a topic is added.
     pub clock: Micros,
     /// For every topic that is followed.
     pub bookmarks: Vec<Bookmark>,
     pub losses: Vec<Loss>,
+    /// The partitions that it speaks for, if not all.
+    pub portion: Option<Portion>,
 }

@@ -4,6 +4,7 @@
 //! [`Flow`]s. Evidence is only ever merged by union, minimum or maximum, so neither the order of
 //! observations nor their repetition changes the result.
 
+pub mod cluster;
 pub mod coverage;
 pub mod diagnostics;
 pub mod evidence;
@@ -49,8 +50,8 @@ pub use tracker::{Change, Tracker};
 /// Text that is cloned often: an address, an id.
 pub type Name = std::sync::Arc<str>;
 
-/// A node's position in its broker's list of URLs.
-pub type NodeIndex = u16;
+/// A node's position in its broker's list of URLs, or in a cluster its [`cluster::node_key`].
+pub type NodeIndex = u32;
 
 /// Declares lists of public names that are kept and shown as text.
 macro_rules! words {

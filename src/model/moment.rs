@@ -22,7 +22,7 @@ pub struct Moment {
     /// When a node routed it, by that node's clock.
     pub broker_clock: Option<(NodeIndex, Micros)>,
     /// It was read from a log, perhaps long after it was written.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default)]
     pub is_from_log: bool,
 }
 

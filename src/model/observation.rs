@@ -5,6 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use super::cluster::Custody;
+use super::coverage::Reading;
 pub use super::flow::GapCause;
 use super::flow::{MatchedBy, ReplyTo};
 use super::log::Checkpoint;
@@ -12,7 +14,7 @@ use super::moment::Moment;
 use super::trace_context::TraceContext;
 use super::{Interval, Locator, Micros, Name, NodeIndex, Survey};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Observation {
     Message(Box<Sighting>),
     /// A message left its queue without being consumed.
@@ -53,10 +55,55 @@ pub enum Observation {
     Counters(Arc<Survey>),
     Gap(Gap),
     Checkpoint(Box<Checkpoint>),
+    /// A message that both asks and may answer, where those roles fall to different members.
+    AsRequest(Box<Sighting>),
+    AsReply(Box<Sighting>),
+    Custody(Box<Custody>),
+    /// Routes that are traced by other members, with whether a pair has been seen on each.
+    Routes(Vec<(Name, bool)>),
+    /// The counters of a node's routes, up to which another member has counted their requests.
+    Readings {
+        node: NodeIndex,
+        at: Micros,
+        readings: Vec<(Name, Reading)>,
+    },
+}
+
+impl Observation {
+    pub fn is_message(&self) -> bool {
+        matches!(self, Self::Message(_) | Self::AsRequest(_) | Self::AsReply(_))
+    }
+
+    /// The node whose messages it says are complete.
+    pub fn claimant(&self) -> Option<NodeIndex> {
+        match self {
+            Self::Complete { node, .. }
+            | Self::TemporaryComplete { node, .. }
+            | Self::AllComplete { node, .. } => Some(*node),
+            _ => None,
+        }
+    }
+
+    /// Gives the node that it speaks of another number.
+    pub fn renumber(&mut self, number: NodeIndex) {
+        match self {
+            Self::Message(sighting) => {
+                sighting.sent.broker_clock.iter_mut().for_each(|(node, _)| *node = number);
+            }
+            Self::Attendance { node, .. }
+            | Self::Complete { node, .. }
+            | Self::TemporaryComplete { node, .. }
+            | Self::AllComplete { node, .. }
+            | Self::Passive { node, .. }
+            | Self::Gap(Gap { node: Some(node), .. }) => *node = number,
+            Self::Counters(survey) => Arc::make_mut(survey).node = number,
+            _ => {}
+        }
+    }
 }
 
 /// What a claim of completeness rests on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Basis {
     /// The address exists on the node, and its messages are accounted for.
     Counted,
@@ -65,7 +112,7 @@ pub enum Basis {
 }
 
 /// A period of blindness. While it lasts it is reported again, with the same start.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gap {
     pub cause: GapCause,
     /// The node and the address that it is limited to, if any.
@@ -80,7 +127,7 @@ impl Gap {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Departure {
     /// First, so that it wins when merged: expired messages are often sent on to a dead-letter queue.
     Expired { at: Micros },
@@ -100,7 +147,7 @@ pub struct JoinKey {
 }
 
 /// Where a message was when it was seen.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Presence {
     /// Passing through the broker: a copy made by a tap, or a record of a log.
     Routed,
@@ -132,7 +179,7 @@ impl Presence {
 }
 
 /// One look at one message. The model decides whether it is a request, a reply or both.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sighting {
     pub address: Name,
     pub address_is_temporary: bool,

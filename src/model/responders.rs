@@ -4,12 +4,14 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Micros, Name};
 
 const MAX_ADDRESSES: usize = 2_000;
 const MAX_EVENTS: usize = 6;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ResponderEvent {
     pub at: Micros,
     pub arrived: bool,
@@ -19,7 +21,7 @@ pub struct ResponderEvent {
     pub remaining: u64,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ResponderLog(HashMap<Name, VecDeque<ResponderEvent>>);
 
 impl ResponderLog {

@@ -60,6 +60,17 @@ impl RouteRules {
         self.0.iter().filter(move |rule| rule.replies.iter().any(|glob| glob.matches(address)))
     }
 
+    /// Equal for members that trace the same addresses in the same way.
+    pub fn digest(&self) -> u64 {
+        self.0.iter().fold(0, |digest, rule| {
+            let header = rule.correlation_header.as_deref().unwrap_or_default();
+            hash(
+                hash(digest ^ u64::from(rule.expect_replies), rule.request.pattern().as_bytes()),
+                header.as_bytes(),
+            )
+        })
+    }
+
     pub fn may_trace(&self, address: &str) -> bool {
         self.discovers() || self.rule_for(address).is_some_and(|rule| rule.expect_replies > 0)
     }

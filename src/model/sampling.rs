@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::{HashMap, HashSet};
 
+use serde::{Deserialize, Serialize};
+
 use super::flow::ReplyKind;
 use super::ids::mix;
 use super::observation::{Basis, Departure, Presence};
@@ -28,9 +30,11 @@ const VANISHED_MEMORY: Micros = Micros::minutes(15);
 const MAX_VANISHED: usize = 10_000;
 
 /// The addresses that flows need watched.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Interest {
     pub routes: BTreeSet<Name>,
+    /// Those of them on which a pair has been seen.
+    pub confirmed: BTreeSet<Name>,
     /// Shared reply addresses, and the temporary ones on which a request is waiting.
     pub replies: BTreeMap<Name, ReplyKind>,
     /// Each route with each of its shared reply addresses.
@@ -38,6 +42,30 @@ pub struct Interest {
     pub has_unanswered: bool,
     /// Temporary queues are tapped, so the deletion of any of them may end a call.
     pub all_temporary: bool,
+}
+
+impl Interest {
+    /// Temporary queues go into a filter that the broker evaluates for every notification.
+    pub const MAX_TEMPORARY: usize = 500;
+
+    /// What several members need between them. Each gets an equal part of the room for temporary queues.
+    pub fn of_all(all: &[&Self]) -> Self {
+        let mut whole = Self::default();
+        for interest in all {
+            let replies = interest.replies.iter().map(|(address, kind)| (address.clone(), *kind));
+            let is_temporary = |(_, kind): &(Name, ReplyKind)| *kind == ReplyKind::Temporary;
+            whole
+                .replies
+                .extend(replies.clone().filter(is_temporary).take(Self::MAX_TEMPORARY / all.len()));
+            whole.replies.extend(replies.filter(|it| !is_temporary(it)));
+            whole.routes.extend(interest.routes.iter().cloned());
+            whole.confirmed.extend(interest.confirmed.iter().cloned());
+            whole.reply_links.extend(interest.reply_links.iter().cloned());
+            whole.has_unanswered |= interest.has_unanswered;
+            whole.all_temporary |= interest.all_temporary;
+        }
+        whole
+    }
 }
 
 /// How far to look into a queue.

@@ -29,7 +29,7 @@ impl QueueKind {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counters {
     pub added: u64,
     pub acknowledged: u64,
@@ -48,7 +48,7 @@ impl Counters {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QueueReading {
     pub name: Name,
     /// Differs when a queue is deleted and made again under the same name.
@@ -64,7 +64,7 @@ pub struct QueueReading {
 }
 
 /// The queues of one address on one node.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AddressReading {
     pub queues: Vec<QueueReading>,
 }
@@ -100,7 +100,7 @@ impl AddressReading {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Survey {
     pub node: NodeIndex,
     /// Changes with every new connection, across which anything may have happened.

@@ -1,5 +1,7 @@
 //! The rules that give a request its state. A failure needs proof; without it the state is `UNKNOWN`.
 
+use serde::{Deserialize, Serialize};
+
 use super::evidence::{Evidence, Responders};
 use super::flow::{Capture, Latency, LatencySource};
 use super::observation::Departure;
@@ -11,7 +13,7 @@ const COPY_DELAY: Micros = Micros::millis(250);
 /// How long a verdict waits for a log to be read. Kafka lets a transaction stay open this long.
 pub const LOG_PATIENCE: Micros = Micros::minutes(15);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Verdict {
     pub state: State,
     pub reason: Option<Reason>,
@@ -35,6 +37,8 @@ pub struct Case<'a> {
     pub evidence: &'a Evidence,
     /// How long evidence may take to arrive.
     pub grace: Micros,
+    /// Why some of its shard's messages may have gone to another member.
+    pub shard_doubt: Option<Reason>,
 }
 
 impl Case<'_> {
@@ -82,6 +86,7 @@ impl Case<'_> {
     fn saw_all_deliveries(&self, period: Interval) -> bool {
         let reported = Interval::new(period.from, period.through + self.grace);
         self.evidence.is_all_complete(period)
+            && self.shard_doubt.is_none()
             && !self.evidence.has_gap(GapCause::ObservationsShed, None, reported)
     }
 
@@ -165,7 +170,12 @@ impl Case<'_> {
         // A reply is reported up to `grace` after it was sent, and may be lost or doubted then.
         let reported = Interval::new(start, life.through + self.grace);
         let reply_to = &request.reply_to;
-        if let Some(reason) = doubt(reported) {
+        if let Some(reason) = self.shard_doubt {
+            let gap = evidence
+                .first_gap(&reply_to.address, exposed)
+                .filter(|_| reason != Reason::NotForwarded);
+            Err(gap.map_or(reason, GapCause::reason))
+        } else if let Some(reason) = doubt(reported) {
             Err(reason)
         } else if evidence.has_gap(GapCause::ObservationsShed, None, reported) {
             Err(Reason::ObservationsShed)

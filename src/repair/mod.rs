@@ -3,6 +3,7 @@
 //! It knows no broker, and works through the adapters' `DeadLetters` and `MessageTransport`.
 
 mod archive;
+mod colleagues;
 mod deaths;
 mod plan;
 mod run;
@@ -18,6 +19,7 @@ use tokio::sync::{Semaphore, watch};
 pub use self::plan::Request;
 use crate::brokers::health::PartHealth;
 use crate::brokers::{Broker, Fault, Node};
+use crate::cluster::Cluster;
 use crate::config::BrokerConfig;
 use crate::model::job::{ItemState, JobState};
 use crate::model::letter::QueueState;
@@ -84,7 +86,8 @@ impl Site {
 
     pub async fn locate(&self, queue: &str, only: Option<&str>) -> Outcome<Located> {
         let (mut found, mut faults, mut nodes) = (Vec::new(), Vec::new(), self.serving());
-        nodes.retain(|node| only.is_none_or(|name| *name == *node.name));
+        // In a cluster, the name of its reader may follow a node's.
+        nodes.retain(|node| only.is_none_or(|name| name.split('@').next() == Some(&node.name)));
         if let (Some(name), []) = (only, &nodes[..]) {
             return Err(Refusal::NotFound(format!(
                 "no serving node is called {name:?}; `brokerscope queues --json` names them"
@@ -140,6 +143,7 @@ pub struct Desk {
     pub scans: Semaphore,
     database: Database,
     bulk_cap: u64,
+    cluster: Option<Arc<Cluster>>,
     /// By broker and queue, with each job's id.
     running: Mutex<HashMap<(String, String), (String, Stop)>>,
 }
@@ -159,12 +163,18 @@ impl Drop for Claim {
 
 impl Desk {
     /// Jobs that an earlier run left under way are marked as interrupted. None resumes by itself.
-    pub async fn open(sites: Vec<Site>, database: Database, bulk_cap: u64) -> Outcome<Arc<Self>> {
+    pub async fn open(
+        sites: Vec<Site>,
+        database: Database,
+        bulk_cap: u64,
+        cluster: Option<Arc<Cluster>>,
+    ) -> Outcome<Arc<Self>> {
         let desk = Self {
             sites,
             scans: Semaphore::new(MAX_SCANS),
             database,
             bulk_cap,
+            cluster,
             running: Mutex::default(),
         };
         for mut job in desk.store(|store| store.jobs(Some(JobState::Running), u32::MAX)).await? {
@@ -180,7 +190,9 @@ impl Desk {
             )
             .await?;
         }
-        Ok(Arc::new(desk))
+        let desk = Arc::new(desk);
+        desk.cluster.iter().for_each(|cluster| desk.serve(cluster));
+        Ok(desk)
     }
 
     pub fn site(&self, name: Option<&str>) -> Outcome<&Site> {
@@ -321,6 +333,8 @@ impl Desk {
             )));
         }
         let site = self.site(Some(&job.plan.broker))?.clone();
+        self.check_sole_job(&job.plan.broker, &job.plan.queue).await?;
+        self.learn_replays(&job.plan.broker, &job.plan.queue).await?;
         job.plan.rate = consent.rate.or(job.plan.rate);
         let actor = actor.to_owned();
         let (started, has_started) = tokio::sync::oneshot::channel();

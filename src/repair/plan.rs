@@ -17,7 +17,7 @@ use crate::model::job::{
     Action, Criteria, Deadlines, Item, ItemState, JobState, MAX_ITEMS, Plan, Select, Selector,
 };
 use crate::model::letter::QueueState;
-use crate::store::{Job, Reader};
+use crate::store::Job;
 
 /// Each costs two management calls.
 const MAX_TARGETS: usize = 200;
@@ -122,8 +122,13 @@ pub fn obstacle(name: &str, target: Option<&QueueState>) -> Option<String> {
 }
 
 impl Desk {
-    /// Returns the new job's id.
-    pub async fn plan(&self, request: &Request, actor: &str) -> Outcome<String> {
+    /// Returns the new job's id. `left_out` warns of the nodes that only other members reach.
+    pub async fn plan(
+        &self,
+        request: &Request,
+        actor: &str,
+        left_out: Vec<String>,
+    ) -> Outcome<String> {
         let (site, select) =
             (self.site(request.broker.as_deref())?, request.select.clone().unwrap_or_default());
         let mut criteria = request.criteria(&select)?;
@@ -147,17 +152,12 @@ impl Desk {
 
         if request.action == Action::Replay && !select.include_stale {
             let (broker, rules) = (site.config.name.clone(), site.config.routes.clone());
-            let deadlines = self.with_database(move |database| {
-                Ok(Deadlines {
-                    recorded: Reader::open(database)?.recorded_deadlines(&broker)?,
-                    broker,
-                    rules,
-                })
-            });
-            criteria.deadlines = Some(deadlines.await?);
+            let recorded = self.recorded_deadlines(&broker).await?;
+            criteria.deadlines = Some(Deadlines { recorded, broker, rules });
         }
         if !request.action.may_destroy() && !select.force {
             let (broker, queue) = (site.config.name.clone(), request.queue.clone());
+            self.learn_replays(&broker, &queue).await?;
             criteria.replayed = self.store(move |store| store.replayed(&broker, &queue)).await?;
         }
         let (mut plan, items, departures) = match self.freeze(site, request, select, criteria).await
@@ -168,6 +168,8 @@ impl Desk {
                 return Err(refusal);
             }
         };
+        plan.exact &= left_out.is_empty();
+        plan.warnings.extend(left_out.into_iter().chain(self.warning_of_absence()));
         plan.archive = plan.archive.map(|_| self.archive_path(&id).display().to_string());
         if plan.count > self.bulk_cap {
             plan.warnings.push(format!(

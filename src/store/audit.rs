@@ -2,13 +2,15 @@
 
 use rusqlite::Connection;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Database, Reader, Result};
 use crate::model::Micros;
 
 /// Older entries make room for newer ones.
 const MAX_ENTRIES: i64 = 100_000;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AuditEntry {
     pub at: Micros,
     pub actor: String,

@@ -23,7 +23,7 @@ pub use self::audit::AuditEntry;
 pub use self::jobs::{Job, JobStore, Tally};
 pub use self::open::Database;
 pub use self::outbox::{Outbox, Parcel};
-pub use self::query::{Cursor, FlowFilter, Reader};
+pub use self::query::{Cursor, FlowFilter, Reader, StoredFlow};
 pub use self::retention::Retention;
 pub use self::stats::{RouteTotals, StoredGap, Window};
 pub use self::writer::{BrokerNames, Resumption, SpanSink, Transition, Writer};

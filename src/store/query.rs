@@ -1,5 +1,7 @@
 //! Reads flows.
 
+use serde::{Deserialize, Serialize};
+
 use crate::model::flow::DeadlineSource;
 use foldhash::{HashMap, HashSet};
 use rusqlite::{Connection, ToSql};
@@ -9,11 +11,11 @@ use super::{Database, Result, flows};
 use crate::model::flow::{Event, EventKind};
 use crate::model::{Flow, FlowId, Micros, Name, State};
 
-/// A flow's place in the order of time: its start, and its row to break ties.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A flow's place in the order of time: its start, and its id to break ties.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Cursor(pub Micros, pub i64);
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct FlowFilter {
     pub id: Option<FlowId>,
     pub broker: Option<String>,
@@ -28,11 +30,17 @@ pub struct FlowFilter {
     pub oldest_first: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StoredFlow {
-    pub cursor: Cursor,
+    seq: i64,
     pub broker: Name,
     pub flow: Flow,
+}
+
+impl StoredFlow {
+    pub fn cursor(&self) -> Cursor {
+        Cursor(self.flow.started_at, self.flow.id.0.cast_signed())
+    }
 }
 
 /// A read-only connection.
@@ -72,9 +80,9 @@ impl Reader {
         );
         require("f.started_at >= ?", boxed(filter.since));
         require("f.started_at < ?", boxed(filter.until));
-        if let Some(Cursor(Micros(started_at), seq)) = filter.before {
+        if let Some(Cursor(Micros(started_at), id)) = filter.before {
             conditions.push(format!(
-                "f.started_at <= {started_at} AND (f.started_at < {started_at} OR f.seq < {seq})"
+                "f.started_at <= {started_at} AND (f.started_at < {started_at} OR f.id < {id})"
             ));
         }
         if !filter.states.is_empty() {
@@ -88,14 +96,14 @@ impl Reader {
         }
         let order = if filter.oldest_first { "ASC" } else { "DESC" };
         let query = format!(
-            "{} WHERE {} ORDER BY f.started_at {order}, f.seq {order} LIMIT {limit}",
+            "{} WHERE {} ORDER BY f.started_at {order}, f.id {order} LIMIT {limit}",
             flows::SELECT,
             conditions.join(" AND ")
         );
         let mut select = self.0.prepare(&query)?;
         let found = select.query_map(rusqlite::params_from_iter(values), |row| {
             let (row, broker, flow) = flows::read(row)?;
-            Ok(StoredFlow { cursor: Cursor(flow.started_at, row.seq), broker, flow })
+            Ok(StoredFlow { seq: row.seq, broker, flow })
         })?;
         found.collect()
     }
@@ -103,7 +111,7 @@ impl Reader {
     /// Everything that happened to a flow, in order.
     pub fn timeline(&self, stored: &StoredFlow) -> Result<Vec<Event>> {
         let flow = &stored.flow;
-        let mut events = flows::read_events(&self.0, stored.cursor.1)?;
+        let mut events = flows::read_events(&self.0, stored.seq)?;
         let ends = [
             (EventKind::Requested, flow.deadline.map(|_| flow.started_at)),
             (EventKind::Replied, flow.replied_at),

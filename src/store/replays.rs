@@ -1,6 +1,7 @@
 //! Remembers which records of a log have been replayed, since they stay in it.
 
 use foldhash::HashSet;
+use rusqlite::Connection;
 
 use super::jobs::update_items;
 use super::{Job, JobStore, Result};
@@ -32,16 +33,33 @@ impl JobStore {
     /// Writes what has become of some items, and in the same transaction remembers those that are done.
     pub fn update_replayed(&mut self, job: &Job, items: &[Item]) -> Result<()> {
         self.commit(|connection| {
-            let mut insert =
-                connection.prepare("INSERT OR IGNORE INTO rr_replayed VALUES (NULL, ?, ?, ?)")?;
-            for item in items.iter().filter(|item| item.state == ItemState::Done) {
-                insert.execute((&job.plan.broker, &job.plan.queue, item.mark().cast_signed()))?;
-            }
-            connection.execute(
-                "DELETE FROM rr_replayed WHERE seq <= (SELECT max(seq) FROM rr_replayed) - ?",
-                [MAX_REMEMBERED],
-            )?;
+            let done = items.iter().filter(|item| item.state == ItemState::Done);
+            remember(connection, &job.plan.broker, &job.plan.queue, done.map(Item::mark))?;
             update_items(connection, job.seq, items)
         })
     }
+
+    pub fn remember_replayed(
+        &mut self,
+        broker: &str,
+        queue: &str,
+        marks: HashSet<u64>,
+    ) -> Result<()> {
+        self.commit(|connection| remember(connection, broker, queue, marks.into_iter()))
+    }
+}
+
+fn remember(
+    connection: &Connection,
+    broker: &str,
+    queue: &str,
+    marks: impl Iterator<Item = u64>,
+) -> Result<()> {
+    let mut insert =
+        connection.prepare("INSERT OR IGNORE INTO rr_replayed VALUES (NULL, ?, ?, ?)")?;
+    for mark in marks {
+        insert.execute((broker, queue, mark.cast_signed()))?;
+    }
+    let forget = "DELETE FROM rr_replayed WHERE seq <= (SELECT max(seq) FROM rr_replayed) - ?";
+    connection.execute(forget, [MAX_REMEMBERED]).map(drop)
 }

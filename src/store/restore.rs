@@ -1,13 +1,13 @@
 //! Reads back what a tracker needs to carry on from an earlier run.
 
-use rusqlite::{Connection, Row};
+use rusqlite::{Connection, OptionalExtension, Row};
 
-use super::{BrokerNames, Result, log};
+use super::{BrokerNames, Reader, Result, log};
 use crate::model::coverage::Reading;
 use crate::model::flow::{ReplyKind, ReplyTo};
 use crate::model::tracker::Saved;
 use crate::model::verdict::Verdict;
-use crate::model::{Name, NodeIndex};
+use crate::model::{Micros, Name, NodeIndex};
 
 /// Shared reply addresses are learnt again from this many of the newest flows.
 const RECENT_FLOWS: i64 = 10_000;
@@ -41,6 +41,19 @@ pub fn saved(connection: &Connection, names: &BrokerNames) -> Result<Saved> {
     })
 }
 
+pub fn meta(connection: &Connection, key: &str) -> Result<Option<i64>> {
+    connection
+        .query_row("SELECT value FROM rr_meta WHERE key = ?", [key], |row| row.get(0))
+        .optional()
+}
+
+impl Reader {
+    /// When the last commit was.
+    pub fn alive_at(&self) -> Result<Option<Micros>> {
+        Ok(meta(&self.0, "alive_at")?.map(Micros))
+    }
+}
+
 fn select<T>(
     connection: &Connection,
     query: &str,
@@ -50,10 +63,9 @@ fn select<T>(
     connection.prepare(query)?.query_map([broker], read)?.filter_map(Result::transpose).collect()
 }
 
-/// Nothing for a node that is listed no longer.
 fn reading(row: &Row, names: &BrokerNames) -> Result<Option<(Name, NodeIndex, Reading)>> {
     let node: String = row.get("node")?;
-    let Some(index) = names.nodes.iter().position(|name| *name == node) else { return Ok(None) };
+    let Some(index) = names.node_named(&node) else { return Ok(None) };
     let count = |column| row.get(column).map(i64::cast_unsigned);
     let reading = Reading {
         at: row.get("read_at")?,
@@ -62,5 +74,5 @@ fn reading(row: &Row, names: &BrokerNames) -> Result<Option<(Name, NodeIndex, Re
         added: count("added")?,
         depth: count("depth")?,
     };
-    Ok(Some((row.get(0)?, index as NodeIndex, reading)))
+    Ok(Some((row.get(0)?, index, reading)))
 }

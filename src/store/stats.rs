@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use rusqlite::{Connection, Row};
 
+use serde::{Deserialize, Serialize};
+
 use super::rollups::{MINUTE, SECOND};
 use super::{Reader, Result};
 use crate::model::coverage::ratio;
@@ -15,7 +17,7 @@ pub const EXACT_WINDOW: Micros = Micros::minutes(60);
 const MAX_GAPS: u32 = 1_000;
 
 /// The time up to now that totals are asked for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Window {
     pub from: Micros,
     pub to: Micros,
@@ -44,7 +46,7 @@ impl Window {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RouteTotals {
     pub broker: Name,
     /// Missing for the stray replies that fit several routes.
@@ -56,7 +58,20 @@ pub struct RouteTotals {
     pub counted: u64,
 }
 
-#[derive(Clone, Debug)]
+impl RouteTotals {
+    /// Adds another member's totals of the same route.
+    pub fn merge(&mut self, other: &Self) {
+        self.is_retired &= other.is_retired;
+        other
+            .verdicts
+            .iter()
+            .for_each(|(verdict, count)| *self.verdicts.entry(*verdict).or_default() += count);
+        self.latencies.merge(&other.latencies);
+        (self.seen, self.counted) = (self.seen + other.seen, self.counted + other.counted);
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StoredGap {
     pub broker: Name,
     pub cause: GapCause,

@@ -55,6 +55,7 @@ fn resumed_tracker(writer: &Writer) -> (Tracker, u64) {
     let rule = RouteRule { deadline: Some(Micros::seconds(5)), ..RouteRule::new("orders") };
     let settings = Settings {
         reads_log: false,
+        is_member: false,
         broker: "main".into(),
         node_count: 1,
         rules: RouteRules(vec![rule]),
@@ -258,7 +259,7 @@ fn flows_are_found_by_any_id_in_sealed_and_open_blocks_and_pages_do_not_overlap(
     while let page @ [.., last] =
         &reader.flows(&FlowFilter { before, ..FlowFilter::default() }, 2_500).unwrap()[..]
     {
-        before = Some(last.cursor);
+        before = Some(last.cursor());
         ids.extend(page.iter().map(|stored| stored.flow.id));
     }
     assert_eq!(

@@ -10,7 +10,7 @@ use super::{Database, Parcel, Result, log, lookup, outbox, restore, stats};
 use crate::model::coverage::Counted;
 use crate::model::route::Route;
 use crate::model::tracker::{FlowChange, Saved};
-use crate::model::{Change, Flow, Gap, Micros, Name, State};
+use crate::model::{Change, Flow, Gap, Micros, Name, NodeIndex, State};
 
 /// How long a route's coverage is reused for its spans.
 const COVERAGE_MAX_AGE: Micros = Micros::seconds(1);
@@ -20,6 +20,19 @@ const COVERAGE_MAX_AGE: Micros = Micros::seconds(1);
 pub struct BrokerNames {
     pub broker: Name,
     pub nodes: Vec<String>,
+}
+
+impl BrokerNames {
+    /// In a cluster a node goes by its key, as members may have different URLs for it.
+    fn node_name(&self, node: NodeIndex) -> String {
+        self.nodes.get(node as usize).cloned().unwrap_or_else(|| format!("#{node:08x}"))
+    }
+
+    /// Nothing for a node that is listed no longer.
+    pub(super) fn node_named(&self, name: &str) -> Option<NodeIndex> {
+        let index = self.nodes.iter().position(|it| it == name).map(|index| index as NodeIndex);
+        index.or_else(|| NodeIndex::from_str_radix(name.strip_prefix('#')?, 16).ok())
+    }
 }
 
 /// Turns verdicts into spans, which are stored in the same transaction.
@@ -111,6 +124,9 @@ impl Writer {
             Change::Closed { id, row } => {
                 batch.close(batch.sighted_row(*id)?.unwrap_or(row.cast_signed()))
             }
+            Change::HandedOver { id, row } => {
+                batch.hand_over(batch.sighted_row(*id)?.unwrap_or(row.cast_signed()))
+            }
             Change::Route(route) => batch.write_route(*broker, route),
             Change::Counted(counted) => batch.write_counted(*broker, counted),
             Change::Gap(gap) => batch.write_gap(*broker, gap),
@@ -139,13 +155,7 @@ impl Writer {
             .iter()
             .map(|names| restore::saved(&self.connection, names))
             .collect::<Result<_>>()?;
-        let meta = |key| {
-            self.connection
-                .query_row("SELECT value FROM rr_meta WHERE key = ?", [key], |row| {
-                    row.get::<_, i64>(0)
-                })
-                .optional()
-        };
+        let meta = |key| restore::meta(&self.connection, key);
         let next_row = meta("next_row")?.unwrap_or(1).cast_unsigned();
         Ok(Resumption { trackers, next_row, alive_at: meta("alive_at")?.map(Micros) })
     }
@@ -239,7 +249,12 @@ impl Batch<'_> {
             self.changed_blocks.insert(lookup::block_of(seq));
         }
 
-        let old_state = old.as_ref().map(|(.., old)| old.state);
+        let stored_state = old.as_ref().map(|(.., old)| old.state);
+        let old_state = stored_state
+            .filter(|it| *it != State::AwaitingReply)
+            .or(change.inherited)
+            .or(stored_state);
+        row.is_exported |= change.inherited.is_some();
         let is_amendment = old_state.is_some_and(|state| state != State::AwaitingReply);
         let is_new_verdict = old_state != Some(flow.state) && flow.state != State::AwaitingReply;
         if let Some(spans) = spans.filter(|_| is_new_verdict) {
@@ -280,6 +295,16 @@ impl Batch<'_> {
         flows::delete(self.connection, &format!("[{seq}]")).map(drop)
     }
 
+    /// A flow that was answered, forgotten and found again is not the one that was handed over.
+    fn hand_over(&mut self, seq: i64) -> Result<()> {
+        let stored = flows::find(self.connection, seq)?;
+        if stored.is_some_and(|(.., flow)| !flow.state.is_answered()) {
+            self.withdraw(seq)
+        } else {
+            Ok(())
+        }
+    }
+
     fn close(&self, seq: i64) -> Result<()> {
         self.run("DELETE FROM rr_open WHERE flow = ?", [seq])
     }
@@ -295,18 +320,18 @@ impl Batch<'_> {
     fn write_counted(&mut self, broker: usize, counted: &Counted) -> Result<()> {
         let (route, reading) = (self.route_id(broker, &counted.address)?, counted.reading);
         self.rollups.add_counted(route, reading.at, counted.requests);
-        let node = self.brokers[broker].nodes.get(usize::from(counted.node));
+        let node = self.brokers[broker].node_name(counted.node);
         let [epoch, added, depth] =
             [reading.epoch, reading.added, reading.depth].map(u64::cast_signed);
         self.run(
-            "INSERT OR REPLACE INTO rr_counter VALUES (?, coalesce(?, ''), ?, ?, ?, ?, ?)",
+            "INSERT OR REPLACE INTO rr_counter VALUES (?, ?, ?, ?, ?, ?, ?)",
             (route, node, reading.at, reading.node_started_at, epoch, added, depth),
         )
     }
 
     fn write_gap(&self, broker: usize, gap: &Gap) -> Result<()> {
         let names = &self.brokers[broker];
-        let node = gap.node.and_then(|node| names.nodes.get(usize::from(node)));
+        let node = gap.node.map(|node| names.node_name(node));
         self.run(
             "INSERT INTO rr_gap VALUES (?, ?, ?, coalesce(?, ''), coalesce(?, ''), ?)
             ON CONFLICT DO UPDATE SET ended_at = max(ended_at, excluded.ended_at)",

@@ -1,6 +1,7 @@
 //! The agent as its users meet it: a real process and, behind a feature, real brokers.
 
 mod startup;
+mod strangers;
 // Which helpers are used depends on the features.
 #[allow(dead_code)]
 mod support;
@@ -9,6 +10,8 @@ mod support;
 mod access;
 #[cfg(feature = "broker-tests")]
 mod api;
+#[cfg(feature = "broker-tests")]
+mod cluster;
 #[cfg(feature = "broker-tests")]
 mod conformance;
 #[cfg(feature = "broker-tests")]

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 
 use super::connection::{Connection, Link};
 use crate::config::Endpoint;
-use crate::model::NodeIndex;
+use crate::model::{Name, NodeIndex};
 
 pub struct Cluster {
     nodes: Vec<Arc<Connection>>,
@@ -31,11 +31,11 @@ impl Cluster {
 
     /// Why a node has nothing to observe, if that is so. A passive backup accepts no connection.
     pub async fn passivity(&self, node: NodeIndex) -> Option<String> {
-        let connection = &self.nodes[usize::from(node)];
+        let connection = &self.nodes[node as usize];
         let (is_up, id) = (connection.link().is_ok(), connection.last_node_id());
         // A primary and its backup share an id, and so do two names for one node.
         let twin = self.live().find(|(index, _, link)| {
-            Some(&link.node_id) == id.as_ref() && (!is_up || *index < usize::from(node))
+            Some(&link.node_id) == id.as_ref() && (!is_up || *index < node as usize)
         });
         if let Some((_, other, _)) = twin {
             return Some(format!("{} is serving in its place", other.endpoint));
@@ -62,14 +62,16 @@ impl Cluster {
             .then(|| "its console says that it is passive".to_owned())
     }
 
-    pub fn has_unwatched_peer(&self, link: &Link) -> bool {
+    pub fn unlisted_peers(&self, link: &Link) -> Vec<Name> {
         let listed: Vec<String> =
             self.nodes.iter().filter_map(|connection| connection.last_node_id()).collect();
         link.client
             .cluster()
             .nodes
             .values()
-            .any(|node| node.primary.is_some() && !listed.contains(&node.id))
+            .filter(|node| node.primary.is_some() && !listed.contains(&node.id))
+            .map(|node| Name::from(&*node.id))
+            .collect()
     }
 }
 

@@ -1,11 +1,11 @@
 //! Tries on one node what the agent would do there, and says what would mend each shortfall.
 
+use super::Parts;
 use super::cluster::Cluster;
 use super::connection::Link;
 use super::core::{self, code};
 use super::rights::{self, Rights};
 use super::tap::{self, ForeignDiverts, TapName};
-use super::{Parts, selector};
 use crate::brokers::checks::{Check, Examination, Grade};
 use crate::brokers::health::PartHealth;
 use crate::brokers::{Fault, Notifications, Standing, Tap, Topology};
@@ -35,7 +35,7 @@ pub async fn examine(node: &Parts, cluster: &Cluster, config: &BrokerConfig) -> 
                 format!("logged in as {user}, and may manage: {count} queue(s) listed"),
             ));
             let visit = Visit { node, link, survey: &survey, config };
-            checks.extend(cluster.has_unwatched_peer(link).then(|| {
+            checks.extend((!cluster.unlisted_peers(link).is_empty()).then(|| {
                 Check::limited(
                     "cluster",
                     "the cluster has a node that is not listed, so silence proves nothing",
@@ -198,7 +198,7 @@ impl Visit<'_> {
         };
         let temporary = self.survey.queues().filter(is_temporary).map(|(address, _)| address);
         let odd: Vec<_> =
-            temporary.filter(|address| !selector::is_generated_name(address)).collect();
+            temporary.filter(|address| !crate::model::ids::is_generated_name(address)).collect();
         Ok(if let Some(note) = self.node.tap.obstacle() {
             Check::limited(NAME, note.message, note.remedy)
                 .with_lines("tap_temporary_queues = true")

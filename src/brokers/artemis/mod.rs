@@ -130,15 +130,15 @@ impl Broker for Artemis {
             let connection = node.connection.health.get();
             let mut parts = Vec::new();
             if connection == PartHealth::Working {
-                parts.push(("topology", node.topology.health.get()));
-                parts.push(("notifications", node.notifications.health()));
-                parts.push(("messages", node.messages.health()));
-                parts.extend(node.tap.health().map(|health| ("tap", health)));
+                parts.push(("topology".into(), node.topology.health.get()));
+                parts.push(("notifications".into(), node.notifications.health()));
+                parts.push(("messages".into(), node.messages.health()));
+                parts.extend(node.tap.health().map(|health| ("tap".into(), health)));
             } else if matches!(connection, PartHealth::Failing(_))
                 && node.connection.control().is_ok()
             {
                 // Counters come over the console.
-                parts.push(("topology", node.topology.health.get()));
+                parts.push(("topology".into(), node.topology.health.get()));
             }
             let version = node.connection.control().ok().map(|control| control.version.clone());
             NodeHealth { name: node.connection.endpoint.to_string(), version, connection, parts }

@@ -29,14 +29,6 @@ pub fn is_temporary(property: &str) -> String {
     any(TEMPORARY_NAMES.map(|pattern| format!("{property} LIKE '{pattern}'")))
 }
 
-/// Whether a name is of those forms and is one word, which is what the wildcard `*` matches.
-pub fn is_generated_name(name: &str) -> bool {
-    let has_uuid_form = name.len() == 36
-        && name.is_ascii()
-        && [8, 13, 18, 23].iter().all(|at| name.as_bytes()[*at] == b'-');
-    (has_uuid_form || name.starts_with("ID:")) && !name.contains('.')
-}
-
 pub fn any(conditions: impl IntoIterator<Item = String>) -> String {
     format!("({})", conditions.into_iter().collect::<Vec<_>>().join(" OR "))
 }

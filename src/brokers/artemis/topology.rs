@@ -174,10 +174,10 @@ impl Surveyor {
             Ok(Standing::Active {
                 survey,
                 consumers,
-                has_unwatched_peer: self
+                unlisted_peers: self
                     .connection
                     .link()
-                    .is_ok_and(|link| self.cluster.has_unwatched_peer(&link)),
+                    .map_or(Vec::new(), |link| self.cluster.unlisted_peers(&link)),
             })
         };
         listed.await.map_err(|error| self.connection.management_fault(&error, "list queues"))
@@ -367,20 +367,31 @@ async fn list<T: DeserializeOwned>(
     Ok((rows, is_exhaustive))
 }
 
-#[async_trait]
-impl Topology for Surveyor {
-    async fn survey(&self) -> Result<Standing, Fault> {
+impl Surveyor {
+    /// Nothing for a node that is passive.
+    async fn reach(&self) -> Result<Option<Arc<Control>>, Fault> {
         if self.connection.tether.link().await.is_err() {
             self.cluster.first_attempts().await;
         }
         if let Some(why) = self.cluster.passivity(self.node).await {
             self.connection.health.set(PartHealth::Standby(why));
-            return Ok(Standing::Passive);
+            return Ok(None);
         }
-        let link = match self.connection.health.record(self.connection.link()) {
-            Ok(link) => link.control.clone(),
-            Err(fault) => self.connection.reach_console().await.map_err(|_| fault)?,
-        };
+        match self.connection.health.record(self.connection.link()) {
+            Ok(link) => Ok(Some(link.control.clone())),
+            Err(fault) => self.connection.reach_console().await.map(Some).map_err(|_| fault),
+        }
+    }
+}
+
+#[async_trait]
+impl Topology for Surveyor {
+    async fn identify(&self) -> Option<Name> {
+        Some(self.reach().await.ok()??.node_id.as_str().into())
+    }
+
+    async fn survey(&self) -> Result<Standing, Fault> {
+        let Some(link) = self.reach().await? else { return Ok(Standing::Passive) };
         let mut standing = self.read(&link).await;
         if standing.is_err() && self.connection.control().is_ok_and(|now| now.number == link.number)
         {

@@ -167,6 +167,11 @@ impl Client {
         self.0.client().native_ptr()
     }
 
+    /// It came with the metadata, so nothing is asked.
+    pub fn cluster_id(&self) -> String {
+        self.0.client().fetch_cluster_id(Duration::ZERO).unwrap_or_default()
+    }
+
     pub fn metadata(&self) -> Result<rdkafka::metadata::Metadata, Code> {
         let fetched = self.0.fetch_metadata(None, TIMEOUT);
         fetched.map_err(|error| error.rdkafka_error_code().unwrap_or(Code::Fail))

@@ -90,6 +90,7 @@ pub struct Link {
     pub client: Arc<Client>,
     /// Rises with each new connection.
     pub number: u64,
+    pub cluster_id: Name,
     pub browser: Spare<Arc<Client>>,
     pub outlet: Spare<Outlet>,
     groups: OnceLock<GroupClient>,
@@ -170,6 +171,7 @@ impl Dial for Connection {
         }
         let (browser, outlet) = (Spare(Mutex::default()), Spare(Mutex::default()));
         Ok(Link {
+            cluster_id: client.cluster_id().into(),
             client,
             number,
             browser,

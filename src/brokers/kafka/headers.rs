@@ -115,7 +115,7 @@ impl Conventions {
 
 /// For a record that is read `now`, and was not yet written at `earliest`.
 pub fn moment(record: &Record, earliest: Option<Micros>, now: Micros) -> Moment {
-    let stamper = record.stamped_by.and_then(|broker| u16::try_from(broker).ok());
+    let stamper = record.stamped_by.and_then(|broker| u32::try_from(broker).ok());
     Moment {
         earliest,
         latest: now,

@@ -118,8 +118,8 @@ impl Broker for Kafka {
         let (connection, mut parts) = (self.connection.health.get(), Vec::new());
         if connection == PartHealth::Working {
             parts = vec![
-                ("topology", self.topology.health.get()),
-                ("consumer", self.consumer.health.get()),
+                ("topology".into(), self.topology.health.get()),
+                ("consumer".into(), self.consumer.health.get()),
             ];
         }
         // The protocol does not say which release a broker is.

@@ -169,6 +169,10 @@ fn watermarks(client: &Client, atlas: &Atlas) -> Result<Watermarks, Code> {
 
 #[async_trait]
 impl Topology for Surveyor {
+    async fn identify(&self) -> Option<Name> {
+        Some(self.connection.link().await.ok()?.cluster_id.clone())
+    }
+
     async fn survey(&self) -> Result<Standing, Fault> {
         let census = self.census(&self.connection.link().await?).await?;
         let (mut by_topic, mut consumers) = (BTreeMap::<&Name, Vec<&GroupLag>>::new(), Vec::new());
@@ -201,7 +205,7 @@ impl Topology for Surveyor {
             addresses: addresses.collect(),
             ..Survey::default()
         };
-        Ok(Standing::Active { survey, consumers: consumers.into(), has_unwatched_peer: false })
+        Ok(Standing::Active { survey, consumers: consumers.into(), unlisted_peers: Vec::new() })
     }
 }
 

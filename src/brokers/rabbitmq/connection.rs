@@ -1,7 +1,7 @@
 //! Keeps a connection to the cluster, for ever, and makes further ones for parts that need their own.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -14,6 +14,7 @@ use crate::brokers::health::HealthSlot;
 use crate::brokers::tether::{Dial, Tether};
 use crate::config::RabbitConfig;
 use crate::lock;
+use crate::model::Name;
 use crate::tls::TlsFiles;
 
 const LIVENESS_PERIOD: Duration = Duration::from_millis(200);
@@ -23,6 +24,8 @@ pub struct Link {
     pub session: Arc<Session>,
     /// Rises with each new connection.
     pub number: u64,
+    /// The cluster's name and the virtual host, once they have been asked for.
+    pub identity: OnceLock<Name>,
 }
 
 pub struct Connection {
@@ -39,7 +42,11 @@ impl Dial for Connection {
     type Link = Link;
 
     async fn connect(&self, number: u64) -> Result<Link, Fault> {
-        Ok(Link { session: self.dial("observer", &self.cluster.vhost).await?, number })
+        Ok(Link {
+            session: self.dial("observer", &self.cluster.vhost).await?,
+            number,
+            identity: OnceLock::new(),
+        })
     }
 
     async fn hold(&self, Link { session, .. }: &Link) -> Fault {

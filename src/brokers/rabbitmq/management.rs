@@ -37,6 +37,7 @@ pub type Query<'a> = &'a [(&'a str, &'a str)];
 #[serde(default)]
 pub struct Facts {
     pub rabbitmq_version: Option<String>,
+    pub cluster_name: String,
     /// This and `listeners` are shown only to a user who may monitor.
     pub node: Option<Name>,
     pub listeners: Vec<Listener>,
@@ -194,7 +195,7 @@ impl Console {
         {
             return Ok(facts.clone());
         }
-        let columns = [("columns", "rabbitmq_version,node,listeners")];
+        let columns = [("columns", "rabbitmq_version,cluster_name,node,listeners")];
         let mut facts: Facts = self
             .call(Method::GET, &["overview"], &columns, None)
             .await?

@@ -135,12 +135,12 @@ impl Broker for RabbitMq {
         let (connection, mut parts) = (self.connection.health.get(), Vec::new());
         let topology = self.topology.health.get();
         if connection == PartHealth::Working {
-            parts.push(("topology", topology));
-            parts.push(("notifications", self.notifications.health.get()));
-            parts.extend(self.streams.health().map(|health| ("streams", health)));
-            parts.extend(self.consumer.health().map(|health| ("tap", health)));
+            parts.push(("topology".into(), topology));
+            parts.push(("notifications".into(), self.notifications.health.get()));
+            parts.extend(self.streams.health().map(|health| ("streams".into(), health)));
+            parts.extend(self.consumer.health().map(|health| ("tap".into(), health)));
         } else if topology == PartHealth::Working {
-            parts.push(("topology", topology));
+            parts.push(("topology".into(), topology));
         }
         vec![NodeHealth {
             name: self.name.to_string(),

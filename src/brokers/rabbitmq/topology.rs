@@ -231,6 +231,16 @@ impl Surveyor {
 
 #[async_trait]
 impl Topology for Surveyor {
+    async fn identify(&self) -> Option<Name> {
+        let link = self.connection.link().await.ok()?;
+        if link.identity.get().is_none() {
+            let facts = self.management.facts().await;
+            let cluster = facts.or_else(|fault| self.health.record(Err(fault))).ok()?.cluster_name;
+            let _ = link.identity.set(format!("{cluster}/{}", self.management.vhost).into());
+        }
+        link.identity.get().cloned()
+    }
+
     async fn survey(&self) -> Result<Standing, Fault> {
         let (mut state, began) = (self.state.lock().await, Instant::now());
         let mut survey = match state.last.as_ref().filter(|(due, _)| began < *due) {
@@ -264,7 +274,7 @@ impl Topology for Surveyor {
             client_id: None,
             holds: None,
         });
-        Ok(Standing::Active { survey, consumers: consumers.collect(), has_unwatched_peer: false })
+        Ok(Standing::Active { survey, consumers: consumers.collect(), unlisted_peers: Vec::new() })
     }
 }
 

@@ -203,7 +203,7 @@ fn outcome(job: &Job) -> String {
     [counts].into_iter().chain(message).chain(details(job)).collect::<Vec<_>>().join("\n")
 }
 
-fn render_list(Jobs { jobs }: &Jobs) -> String {
+fn render_list(Jobs { jobs, .. }: &Jobs) -> String {
     if jobs.is_empty() {
         return "No job has been planned.".to_owned();
     }

@@ -17,7 +17,7 @@ pub async fn connect(place: arguments::Place) -> Result<(Client, String)> {
     if let Some(name) = place.broker {
         return Ok((client, name));
     }
-    let Brokers { brokers } = client.get(&["brokers"], &[]).await?;
+    let Brokers { brokers, .. } = client.get(&["brokers"], &[]).await?;
     let names: Vec<String> = brokers.into_iter().map(|broker| broker.name).collect();
     match &names[..] {
         [name] => Ok((client, name.clone())),

@@ -126,7 +126,7 @@ fn finding(
         client: None,
         since: Micros::ZERO,
         message,
-        remedy,
+        remedy: remedy.into(),
     }
 }
 

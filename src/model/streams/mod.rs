@@ -11,6 +11,8 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use self::audit::{Change, Inspector};
 pub use self::naming::{Advertised, NodeNames};
 pub use self::partitions::{GroupLag, PartitionLag, partition_name};
+use serde::{Deserialize, Serialize};
+
 use super::{Name, words};
 
 words! {
@@ -20,7 +22,8 @@ words! {
 }
 
 /// The nodes of one stream, known by a name or by an address.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(bound(deserialize = "Node: Ord + Deserialize<'de>"))]
 pub struct Members<Node = Name> {
     /// Missing during an election.
     pub leader: Option<Node>,
@@ -36,7 +39,7 @@ impl<Node> Members<Node> {
 }
 
 /// The producers or the consumers that one connection has on one stream.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Client {
     pub stream: Name,
     pub role: Role,
@@ -45,7 +48,7 @@ pub struct Client {
     pub count: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout {
     /// The running nodes, each with the address that it gives to clients if that is known.
     pub nodes: BTreeMap<Name, Option<Name>>,
@@ -57,7 +60,7 @@ pub struct Layout {
     pub policy: Option<Policy>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {
     pub force_leader_for_producers: bool,
     pub force_replica_for_consumers: bool,

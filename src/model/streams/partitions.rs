@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Layout, Members};
 use crate::model::findings::{Finding, FindingKind, Severity};
 use crate::model::{Micros, Name};
@@ -9,7 +11,7 @@ use crate::model::{Micros, Name};
 const PARTITIONS_NAMED: usize = 10;
 
 /// One consumer group on one topic.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GroupLag {
     pub group: Name,
     pub topic: Name,
@@ -22,7 +24,7 @@ pub struct GroupLag {
     pub patience: Option<Micros>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PartitionLag {
     pub partition: i32,
     pub committed: i64,
@@ -145,7 +147,7 @@ fn warning(kind: FindingKind, topic: &Name, message: String, remedy: &'static st
         client: None,
         since: Micros::ZERO,
         message,
-        remedy,
+        remedy: remedy.into(),
     }
 }
 

@@ -7,6 +7,8 @@ use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::account::{Account, Outcome, Shortfall};
 use super::{Placement, TapPlan, matches_any};
 use crate::model::observation::Basis;
@@ -17,7 +19,7 @@ use crate::model::{Gap, GapCause, Interval, Micros, Name, NodeIndex, Observation
 const MAX_COUNTED: usize = 100_000;
 
 /// Copies by the address that they were made on.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct CopyCounts(HashMap<Name, i64>);
 
 impl CopyCounts {
@@ -294,7 +296,7 @@ impl Auditor {
 
     /// Most temporary queues are gone before they are counted, so this rests on the tap alone.
     fn vouch_for_temporary(&mut self, round: &Round, observations: &mut Vec<Observation>) {
-        let is_copied = round.nodes.iter().all(|node| node.placement.temporary.is_some());
+        let is_copied = round.nodes.iter().all(|node| node.placement.temporary);
         let is_listed = round.nodes.iter().all(|node| node.survey.has_all_temporary);
         self.temporary_listed_since = (is_copied && is_listed).then_some(round.read.through);
         self.temporary_since =

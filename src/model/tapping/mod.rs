@@ -10,16 +10,19 @@ use std::collections::BTreeSet;
 
 pub use self::audit::{Auditor, CopyCounts, NodeReading};
 pub use self::plan::{Planner, TapOrder, TapPlan};
+use serde::{Deserialize, Serialize};
+
 use super::Name;
 use super::glob::Glob;
+use super::ids::is_generated_name;
 
 /// What one node's tap copies now.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Placement {
     pub patterns: Vec<Glob>,
     pub addresses: BTreeSet<Name>,
-    /// Tells which temporary queues are copied by their names, if any are.
-    pub temporary: Option<fn(&str) -> bool>,
+    /// Queues with generated names are copied.
+    pub temporary: bool,
     /// Addresses whose messages the broker may send elsewhere, neither copied nor counted.
     pub bypassed: Vec<Glob>,
 }
@@ -30,7 +33,7 @@ impl Placement {
     }
 
     fn covers_temporary(&self, address: &str) -> bool {
-        self.temporary.is_some_and(|is_copied| is_copied(address))
+        self.temporary && is_generated_name(address)
     }
 }
 

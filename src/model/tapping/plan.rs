@@ -5,6 +5,8 @@ use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::matches_any;
 use crate::model::flow::ReplyKind;
 use crate::model::glob::Glob;
@@ -25,12 +27,14 @@ const PROBE_VERDICT_DELAY: Micros = Micros::millis(500);
 const ABSENCE_ALLOWED: Micros = Micros::minutes(1);
 
 /// A wish for full capture.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TapOrder {
     /// Missing for every route.
     pub route: Option<Glob>,
     pub since: Micros,
     pub until: Option<Micros>,
+    /// It comes from `capture = "tap"`.
+    pub is_configured: bool,
 }
 
 impl TapOrder {
@@ -44,7 +48,7 @@ impl TapOrder {
 }
 
 /// What to copy. Temporary reply queues are implied, where the adapter can copy them.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TapPlan {
     /// Copied ahead of their addresses' existence, where the broker can do that.
     pub patterns: Vec<Glob>,

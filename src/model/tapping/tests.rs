@@ -14,7 +14,7 @@ fn added(added: u64) -> Counters {
 }
 
 fn order(route: Option<&str>) -> TapOrder {
-    TapOrder { route: route.map(Glob::new), since: at(0), until: None }
+    TapOrder { route: route.map(Glob::new), since: at(0), until: None, is_configured: false }
 }
 
 fn names(names: &BTreeSet<Name>) -> Vec<&str> {
@@ -114,7 +114,7 @@ impl Bench {
         });
         let [before, after] = [before, after].map(|copies| {
             let mut counts = CopyCounts::default();
-            counts.add(&"replies".into(), copies);
+            ["replies", "ID:replies"].into_iter().for_each(|it| counts.add(&it.into(), copies));
             counts
         });
         for observation in
@@ -202,7 +202,7 @@ fn the_time_before_an_address_was_tapped_is_a_gap_only_if_it_had_traffic() {
 #[test]
 fn a_break_or_a_bypass_is_a_gap_even_if_the_counters_agree() {
     let mut bench = Bench::tapped();
-    bench.placement.temporary = Some(|_| false);
+    bench.placement.temporary = true;
     bench.round(0, 0, 0, 0);
     bench.unbroken_since = at(500);
     bench.round(1_000, 0, 0, 0);
@@ -221,9 +221,9 @@ fn a_break_or_a_bypass_is_a_gap_even_if_the_counters_agree() {
 fn a_temporary_queue_is_held_to_its_counter_from_its_birth() {
     for (copies, gaps) in [(2, 0), (1, 1)] {
         let mut bench = Bench::default();
-        bench.placement.temporary = Some(|_| true);
+        bench.placement.temporary = true;
         bench.round_of(vec![survey(0, &[])], 0, copies);
-        let mut born = survey(1_000, &[("replies", added(2))]);
+        let mut born = survey(1_000, &[("ID:replies", added(2))]);
         born.addresses.values_mut().for_each(|it| it.queues[0].kind = QueueKind::Temporary);
         bench.round_of(vec![born], 0, 0);
         assert_eq!(bench.gaps.len(), gaps);

@@ -17,8 +17,6 @@ use crate::model::{FlowId, Interval, Micros, Name, Reason, State};
 /// With more messages than this on an address, its destination no longer singles one out.
 const MAX_PAIRED_BY_DESTINATION: usize = 256;
 const PAIRING_PERIOD: Micros = Micros::millis(100);
-/// Temporary queues go into a filter that the broker evaluates for every notification.
-const MAX_TEMPORARY_OF_INTEREST: usize = 500;
 const MAX_SHARED_OF_INTEREST: usize = 5_000;
 const SHARED_MEMORY: Micros = Micros::minutes(24 * 60);
 
@@ -183,6 +181,13 @@ impl Inboxes {
         self.by_address.values_mut().for_each(|inbox| inbox.forgot_through = through);
     }
 
+    /// Replies to `address` up to this time may have been missed.
+    pub fn doubt_through(&mut self, address: &str, through: Micros) {
+        if let Some(inbox) = self.by_address.get_mut(address) {
+            inbox.forgot_through = inbox.forgot_through.max(Some(through));
+        }
+    }
+
     /// Whether a sample may have found a reply that the tap has dealt with already.
     pub fn is_forgotten(&self, reply: &Reply) -> bool {
         let forgotten = self.by_address.get(&reply.address).and_then(|inbox| inbox.forgotten);
@@ -310,6 +315,7 @@ impl Tracker {
         let request = &self.ledger.requests[&request].request;
         let waited = Interval::new(request.sent.estimate(), reply.sent.estimate());
         self.saw_all_sent_to(&request.address, waited)
+            && self.shard_doubt(&reply.address, waited.from).is_none()
     }
 
     pub(super) fn saw_all_sent_to(&self, address: &Name, period: Interval) -> bool {
@@ -328,6 +334,8 @@ impl Tracker {
         let routes = self.routes.all().iter().map(|route| route.address.clone()).collect();
         let mut interest =
             Interest { routes, all_temporary: self.taps_temporary, ..Interest::default() };
+        let confirmed = self.routes.all().iter().filter(|route| route.is_confirmed);
+        interest.confirmed.extend(confirmed.map(|route| route.address.clone()));
         let mut temporary = Vec::new();
         for held in self.ledger.requests.values().filter(|held| !held.is_answered()) {
             let (request, reply_to) = (&held.request, &held.request.reply_to);
@@ -343,7 +351,7 @@ impl Tracker {
         }
         temporary.sort_unstable();
         for (.., address) in temporary {
-            if interest.replies.len() < MAX_TEMPORARY_OF_INTEREST {
+            if interest.replies.len() < Interest::MAX_TEMPORARY {
                 interest.replies.insert(address.clone(), ReplyKind::Temporary);
             }
         }

@@ -80,7 +80,7 @@ impl Tracker {
     }
 
     pub(super) fn handle_checkpoint(&mut self, checkpoint: Checkpoint) {
-        let Checkpoint { clock, bookmarks, losses } = checkpoint;
+        let Checkpoint { clock, bookmarks, losses, .. } = checkpoint;
         let Some(log) = &mut self.log else { return };
         log.clocks = Some((clock, log.clocks.map_or(clock, |(_, latest)| latest.max(clock))));
         for Loss { topic, period, offsets } in losses {

@@ -71,6 +71,7 @@ impl Tracker {
         }
         self.next_sweep = now + period;
         self.may_make_room = true;
+        self.closed.forget_old(self.polled_at);
         let horizon = now - UNANSWERED_MEMORY;
         let stale = self.ledger.requests.iter().filter(|(_, held)| {
             let is_decided =
@@ -132,7 +133,7 @@ impl Tracker {
         strays
     }
 
-    fn forget_request(&mut self, id: FlowId) {
+    pub(super) fn forget_request(&mut self, id: FlowId) {
         let Some((held, spent_replies)) = self.ledger.remove_request(id) else { return };
         self.inboxes.remove_request(&held.request);
         if held.request.capture == Capture::Tap {
@@ -147,7 +148,7 @@ impl Tracker {
         }
     }
 
-    fn forget_reply(&mut self, id: FlowId) {
+    pub(super) fn forget_reply(&mut self, id: FlowId) {
         if let Some(held) = self.ledger.remove_reply(id) {
             self.inboxes.remove_reply(&held);
             self.changes.extend(held.progress.kept_with.map(|_| Change::Kept(id, None)));

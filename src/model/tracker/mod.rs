@@ -3,6 +3,7 @@
 //! Give it observations with [`Tracker::handle`], then call [`Tracker::poll`] for what changed.
 //! `poll` must also be called as time passes, because that is when deadlines are noticed.
 
+mod handover;
 mod inbox;
 mod log;
 mod memory;
@@ -15,9 +16,12 @@ use std::collections::{BinaryHeap, VecDeque};
 
 use foldhash::HashMap;
 
+use self::handover::Closed;
+pub use self::handover::{Bequest, Estate};
 use self::inbox::Inboxes;
 pub use self::log::KeptReply;
 use self::log::LogState;
+use super::cluster::Doubts;
 use super::coverage::{Counted, Reading, RequestCounter};
 use super::evidence::Evidence;
 use super::flow::ReplyTo;
@@ -29,7 +33,7 @@ use super::route::{Route, RouteIndex, RouteRules, RouteTable, Untraced};
 use super::sampling::LONGEST_PAUSE;
 use super::verdict::Verdict;
 use super::{Flow, FlowId, Gap, GapCause, Interval, Micros, Name, NodeIndex};
-use super::{Observation, Sighting, Survey};
+use super::{Observation, Sighting, State, Survey};
 
 /// A tap vouches for a period only some rounds after it.
 const SHORTEST_GRACE: Micros = Micros::seconds(4);
@@ -44,6 +48,8 @@ pub struct Settings {
     pub sample_interval: Micros,
     /// Messages come from a log, in batches that each end with a checkpoint.
     pub reads_log: bool,
+    /// It follows only some shards, and learns of the nodes from their readers.
+    pub is_member: bool,
 }
 
 /// Something for the store to write.
@@ -56,6 +62,11 @@ pub enum Change {
     },
     /// An unanswered flow has left memory, so a restart need not bring it back.
     Closed {
+        id: FlowId,
+        row: u64,
+    },
+    /// Another member has taken a flow over.
+    HandedOver {
         id: FlowId,
         row: u64,
     },
@@ -78,6 +89,8 @@ pub struct FlowChange {
     pub lingering: Ids,
     /// What is needed to take the flow up again after a restart, while it is unanswered.
     pub open: Option<Box<Request>>,
+    /// The state in which another member has counted and exported it.
+    pub inherited: Option<State>,
 }
 
 /// What an earlier run left behind.
@@ -120,6 +133,10 @@ struct Progress {
     waits_for_log: bool,
     /// For a reply that the store keeps, the row that it was given with it.
     kept_with: Option<Option<u64>>,
+    /// The verdict that another member gave.
+    inherited: Option<Verdict>,
+    /// It may have been answered before it came here.
+    is_second_hand: bool,
 }
 
 #[derive(Debug)]
@@ -137,6 +154,7 @@ pub struct Tracker {
     timers: BinaryHeap<Reverse<(Micros, FlowId)>>,
     /// Oldest first, with when each was put there.
     answered: VecDeque<(Micros, FlowId)>,
+    polled_at: Micros,
     next_sweep: Micros,
     next_pairing: Micros,
     may_make_room: bool,
@@ -148,6 +166,9 @@ pub struct Tracker {
     shed: Shed,
     shedding: HashMap<RouteIndex, (Interval, bool)>,
     log: Option<LogState>,
+    /// In a cluster.
+    doubts: Option<Doubts>,
+    closed: Closed,
     changes: Vec<Change>,
 }
 
@@ -160,12 +181,17 @@ impl Tracker {
             routes: RouteTable::new(settings.rules),
             ledger: Ledger::default(),
             inboxes: Inboxes::default(),
-            evidence: Evidence::new(settings.node_count),
+            evidence: Evidence::new(if settings.is_member && !settings.reads_log {
+                0
+            } else {
+                settings.node_count
+            }),
             counter: RequestCounter::default(),
             marked: Vec::new(),
             review_all: false,
             timers: BinaryHeap::new(),
             answered: VecDeque::new(),
+            polled_at: Micros::MIN,
             next_sweep: Micros::MIN,
             next_pairing: Micros::MIN,
             may_make_room: true,
@@ -176,6 +202,8 @@ impl Tracker {
             shed: Shed::default(),
             shedding: HashMap::default(),
             log: settings.reads_log.then(LogState::default),
+            doubts: settings.is_member.then(Doubts::default),
+            closed: Closed::default(),
             changes: Vec::new(),
         };
         tracker.restore(saved);
@@ -183,13 +211,7 @@ impl Tracker {
     }
 
     fn restore(&mut self, saved: Saved) {
-        for (address, is_confirmed) in saved.routes {
-            if let Ok(route) = self.routes.admit(&address)
-                && is_confirmed
-            {
-                self.routes.confirm(route);
-            }
-        }
+        self.admit_routes(saved.routes);
         for (address, reply_to) in saved.reply_addresses {
             if let Some(route) = self.routes.find(&address) {
                 self.inboxes.link(&reply_to, route, Micros::MAX);
@@ -207,14 +229,40 @@ impl Tracker {
                 // The evidence for an old verdict is gone, so it counts as long settled.
                 let since = if verdict == Verdict::AWAITING { Micros::MAX } else { Micros::MIN };
                 held.progress.reported = Some(Reported { row, verdict, since, digest: 0 });
+                held.progress.is_second_hand = self.doubts.is_some();
             }
         }
         self.resume_log(saved.bookmarks, saved.kept_replies);
     }
 
+    fn admit_routes(&mut self, routes: Vec<(Name, bool)>) {
+        for (address, is_confirmed) in routes {
+            if let Ok(route) = self.routes.admit(&address)
+                && is_confirmed
+            {
+                self.routes.confirm(route);
+            }
+        }
+    }
+
     pub fn handle(&mut self, observation: Observation) {
         match observation {
-            Observation::Message(sighting) => self.handle_sighting(*sighting),
+            Observation::Message(sighting) => {
+                self.handle_reply(&sighting);
+                self.handle_request(*sighting);
+            }
+            Observation::AsReply(sighting) => self.handle_reply(&sighting),
+            Observation::AsRequest(sighting) => self.handle_request(*sighting),
+            Observation::Custody(custody) => {
+                self.doubts.iter_mut().for_each(|doubts| doubts.add(&custody));
+                let nodes = custody.nodes.iter().filter(|_| self.log.is_none());
+                nodes.for_each(|node| self.evidence.add_listed(*node, custody.period));
+            }
+            Observation::Routes(routes) => self.admit_routes(routes),
+            Observation::Readings { node, readings, .. } => {
+                let traced = readings.into_iter().filter(|(it, _)| self.routes.find(it).is_some());
+                self.counter.follow(node, traced);
+            }
             Observation::Departed(locator, departure) => {
                 self.review_all |= self.evidence.add_departure(locator, departure);
             }
@@ -270,7 +318,7 @@ impl Tracker {
         }
     }
 
-    fn handle_sighting(&mut self, sighting: Sighting) {
+    fn handle_reply(&mut self, sighting: &Sighting) {
         // The tap has this reply with its id, perhaps from another node and so under another locator.
         if sighting.presence == Presence::Announced
             && self.evidence.taps_temporary(sighting.sent.latest - self.grace)
@@ -278,19 +326,28 @@ impl Tracker {
         {
             return;
         }
-        let Some(reply_to) = sighting.asks_for_reply().cloned() else {
-            return self.add_reply(Reply::new(&self.broker, &sighting));
-        };
         // In a conversation one message answers and asks. Tapped requests are too many to keep
         // twice, unless they were sent to a known reply address.
-        if !sighting.presence.is_tapped() || self.inboxes.is_linked(&sighting.address) {
-            self.add_reply(Reply::new(&self.broker, &sighting));
+        if sighting.asks_for_reply().is_none()
+            || !sighting.presence.is_tapped()
+            || self.inboxes.is_linked(&sighting.address)
+        {
+            self.add_reply(Reply::new(&self.broker, sighting));
         }
+    }
+
+    fn handle_request(&mut self, sighting: Sighting) {
+        let Some(reply_to) = sighting.asks_for_reply().cloned() else { return };
         match self.routes.admit(&sighting.address) {
             Ok(route) => {
                 let id = FlowId::new(&self.broker, &sighting.address, sighting.identity);
                 let request = Request::new(id, reply_to, sighting);
-                self.log.iter_mut().for_each(|log| log.count(route, request.last_seen, 1));
+                // After a change of reader, a record may be read a second time.
+                if let Some(log) = &mut self.log
+                    && !self.ledger.requests.contains_key(&id)
+                {
+                    log.count(route, request.last_seen, 1);
+                }
                 if !self.is_forgotten(&request, route) {
                     self.add_request(request, route);
                 }
@@ -302,6 +359,9 @@ impl Tracker {
 
     fn add_request(&mut self, request: Request, route: RouteIndex) {
         let id = request.id;
+        if self.closed.has(id, request.last_seen) {
+            return;
+        }
         let Route { timeout, expect_replies, .. } = self.routes[route];
         let (known_keys, mut must_rejoin) = if let Some(held) = self.ledger.requests.get_mut(&id) {
             let known_keys = held.request.keys.len();
@@ -316,7 +376,9 @@ impl Tracker {
             let is_new_link = self.inboxes.add_request(&request, route);
             self.interest_changed |= request.lingered || is_new_link;
             let (deadline, answers) = (request.deadline(timeout).at, Default::default());
-            let progress = Progress::default();
+            let is_second_hand =
+                self.doubts.is_some() && self.may_be_answered_already(&request, route, is_new_link);
+            let progress = Progress { is_second_hand, ..Progress::default() };
             let held = HeldRequest { request, route, deadline, expect_replies, answers, progress };
             self.ledger.requests.insert(id, Box::new(held));
             (0, false)
@@ -334,6 +396,9 @@ impl Tracker {
 
     fn add_reply(&mut self, reply: Reply) {
         let id = reply.id;
+        if self.closed.has(id, reply.last_seen) {
+            return;
+        }
         let known_keys = if let Some(held) = self.ledger.replies.get_mut(&id) {
             let known_keys = held.reply.keys.len();
             held.reply.merge(reply);
@@ -407,6 +472,7 @@ impl Tracker {
 
     /// Everything that has changed. New flows take their row from `next_row`.
     pub fn poll(&mut self, now: Micros, next_row: &mut u64) -> Vec<Change> {
+        self.polled_at = now;
         let (reading_at, now) = match self.log.as_ref().map(|log| log.clocks) {
             None => (now, now),
             Some(Some(clocks)) => clocks,

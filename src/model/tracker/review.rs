@@ -61,9 +61,19 @@ impl Tracker {
             self.answer(held).is_some_and(|(reply, _)| !reply.passage.is_pending_at(Micros::MAX));
         let first_report_at = held.deadline.min(request.sent.latest + FIRST_REPORT_DELAY);
         // The place in a log is stored at once, so all before it must be too.
-        let may_hold_back = !request.lingered && !self.is_closing && self.log.is_none();
+        let may_hold_back = !request.lingered
+            && !self.is_closing
+            && self.log.is_none()
+            && !held.progress.is_second_hand;
         if !has_arrived && may_hold_back && now < first_report_at {
             return Some(first_report_at);
+        }
+        let is_unheard_of =
+            held.progress.reported.is_none() && !held.progress.is_second_hand && !self.is_closing;
+        if let Some(until) =
+            self.awaits_handover(request).filter(|until| is_unheard_of && now < *until)
+        {
+            return Some(until);
         }
         let (mut flow, end) = self.describe_request(held, now);
         let is_answered = flow.state.is_answered();
@@ -100,7 +110,8 @@ impl Tracker {
         if let Some((row, is_new)) = note_report(&mut held.progress, &flow, now, next_row) {
             let open = (!is_answered).then(|| Box::new(held.request.clone()));
             self.interest_changed |= is_new && !is_answered;
-            let change = FlowChange { row, is_new, flow, first_seen, lingering, open };
+            let inherited = held.progress.inherited.map(|verdict| verdict.state);
+            let change = FlowChange { row, is_new, flow, first_seen, lingering, open, inherited };
             self.changes.push(Change::Flow(Box::new(change)));
         }
         again_at
@@ -117,7 +128,8 @@ impl Tracker {
         let (request, route) = (&held.request, &self.routes[held.route]);
         let caller_left = self.evidence.caller_left(&request.reply_to);
         let (deadline, evidence, grace) = (held.deadline, &self.evidence, self.grace);
-        let case = Case { request, route, deadline, caller_left, evidence, grace };
+        let shard_doubt = self.custody_doubt(held);
+        let case = Case { request, route, deadline, caller_left, evidence, grace, shard_doubt };
         let answer = self.answer(held);
         let latency = answer.and_then(|(reply, _)| latency(&request.sent, &reply.sent));
         let verdict = match answer {
@@ -149,6 +161,19 @@ impl Tracker {
             events: self.events(request, caller_left.filter(|_| verdict.state != State::Completed)),
         };
         (flow, case.end())
+    }
+
+    fn custody_doubt(&self, held: &HeldRequest<Progress>) -> Option<Reason> {
+        let (request, progress) = (&held.request, &held.progress);
+        // What was proven while the shard was here stays proven.
+        if progress.reported.is_some_and(|it| {
+            it.verdict.reason.is_some() && it.verdict.state.rank() > State::Unknown.rank()
+        }) {
+            return None;
+        }
+        let since = request.sent.early_estimate();
+        self.shard_doubt(&request.reply_to.address, since)
+            .or(progress.is_second_hand.then_some(Reason::ShardMoved))
     }
 
     fn doubt(&self, held: &HeldRequest<Progress>, period: Interval) -> Option<Reason> {
@@ -207,7 +232,8 @@ impl Tracker {
         if held.reply.is_also_request || !stayed {
             return None;
         }
-        let is_final = settled_verdict(&held.progress, State::OrphanedReply, now).is_some();
+        let is_final = held.progress.reported.is_some()
+            && settled_verdict(&held.progress, State::OrphanedReply, now).is_some();
         if now >= due
             && !is_final
             && let Some(flow) = self.describe_stray(&held.reply)
@@ -215,7 +241,9 @@ impl Tracker {
             && let Some((row, is_new)) = note_report(&mut held.progress, &flow, now, next_row)
         {
             let lingering = lingered.then_some(id).into_iter().collect();
-            let change = FlowChange { row, is_new, flow, first_seen, lingering, open: None };
+            let inherited = held.progress.inherited.map(|verdict| verdict.state);
+            let change =
+                FlowChange { row, is_new, flow, first_seen, lingering, open: None, inherited };
             self.log.iter_mut().for_each(|log| log.touched.push(id));
             self.changes.push(Change::Flow(Box::new(change)));
         }
@@ -249,6 +277,7 @@ impl Tracker {
         };
         let saw_all_on = |index: &usize| {
             was_watched(index)
+                && self.shard_doubt(&reply.address, since(*index)).is_none()
                 && self.forgotten.get(index).is_none_or(|sent| sent.through < since(*index))
         };
         // Its request may lie in a part of the log that is not read, or not yet.
@@ -291,9 +320,11 @@ impl Tracker {
 
 /// The verdict that stands, if it is old enough that `proposed` is too weak to replace it.
 fn settled_verdict(progress: &Progress, proposed: State, now: Micros) -> Option<Verdict> {
-    let Reported { verdict, since, .. } = progress.reported?;
-    let is_settled = verdict != Verdict::AWAITING && now > since + SETTLING_TIME;
-    (is_settled && proposed.rank() <= verdict.state.rank()).then_some(verdict)
+    let settled = progress
+        .reported
+        .filter(|old| old.verdict != Verdict::AWAITING && now > old.since + SETTLING_TIME);
+    let standing = settled.map(|old| old.verdict).or(progress.inherited);
+    standing.filter(|verdict| proposed.rank() <= verdict.state.rank())
 }
 
 /// At `end`, and after that with pauses that grow from `due` on.

@@ -26,22 +26,37 @@ pub fn wait_for_truth(
     workload: &mut Workload,
     is_right: impl Fn(&Value, &Value) -> bool,
 ) -> Vec<(Value, Value)> {
+    wait_for_truth_in(|| agent.flows(routes), workload, is_right)
+}
+
+/// Kafka's records have no id of their own.
+pub fn id_of_flow(flow: &Value) -> String {
+    match &flow["request_message_id"] {
+        Value::Null if flow["reply_kind"] == "TOPIC" => flow["correlation_id"].to_string(),
+        id => id.to_string(),
+    }
+}
+
+pub fn id_of_call(fate: &Value) -> String {
+    fate[if fate["offset"].is_null() { "messageId" } else { "correlationId" }].to_string()
+}
+
+#[track_caller]
+pub fn wait_for_truth_in(
+    stored: impl Fn() -> Vec<Value>,
+    workload: &mut Workload,
+    is_right: impl Fn(&Value, &Value) -> bool,
+) -> Vec<(Value, Value)> {
     let mut pairs = Vec::new();
     let mut wrong = || {
         let mut flows = BTreeMap::<String, Vec<Value>>::new();
-        for flow in agent.flows(routes) {
-            let id = match &flow["request_message_id"] {
-                // Kafka's records have no id of their own.
-                Value::Null if flow["reply_kind"] == "TOPIC" => &flow["correlation_id"],
-                id => id,
-            };
-            flows.entry(id.to_string()).or_default().push(flow);
+        for flow in stored() {
+            flows.entry(id_of_flow(&flow)).or_default().push(flow);
         }
         pairs.clear();
         let mut wrong = Vec::new();
         for fate in workload.fates() {
-            let id = if fate["offset"].is_null() { "messageId" } else { "correlationId" };
-            match flows.remove(&fate[id].to_string()).as_deref() {
+            match flows.remove(&id_of_call(&fate)).as_deref() {
                 Some([flow]) if fate["fate"] != "PENDING" && is_right(&fate, flow) => {
                     pairs.push((fate, flow.clone()))
                 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::names::TapName;
 use crate::brokers::artemis::{OWN_PREFIX, selector};
 use crate::model::glob::Glob;
-use crate::model::ids::hash;
+use crate::model::ids::{hash, is_generated_name};
 use crate::model::tapping::{Placement, TapPlan, matches_any};
 
 const ADDRESS: &str = "AMQAddress";
@@ -50,11 +50,11 @@ pub fn arrange(
         // This matches single words, and all of the above match several.
         diverts
             .push(Divert { source: "*".to_owned(), filter: Some(selector::is_temporary(ADDRESS)) });
-        placement.temporary = Some(selector::is_generated_name);
+        placement.temporary = true;
     }
     for address in plan.addresses.union(&plan.probes).filter(|address| is_plain(address)) {
         let is_copied = matches_any(&placement.patterns, address)
-            || (abilities.temporary && selector::is_generated_name(address));
+            || (abilities.temporary && is_generated_name(address));
         diverts.extend((!is_copied).then(|| Divert { source: address.to_string(), filter: None }));
         placement.addresses.insert(address.clone());
     }

@@ -73,7 +73,7 @@ impl Open {
         let (wanted, mut placement) = diverts::arrange(fixtures.tap, plan, self.abilities);
         self.set_diverts(fixtures, &wanted).await?;
         placement.bypassed = self.foreign.exclusive().map(|(_, source)| source.clone()).collect();
-        placement.temporary.take_if(|_| matches_any(&placement.bypassed, TEMPORARY_NAME));
+        placement.temporary &= !matches_any(&placement.bypassed, TEMPORARY_NAME);
         Ok(placement)
     }
 

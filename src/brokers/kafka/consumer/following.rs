@@ -8,12 +8,11 @@ use crate::brokers::kafka::faults;
 use crate::brokers::kafka::headers::Conventions;
 use crate::brokers::kafka::record::topic_name;
 use crate::brokers::kafka::scout::Scout;
-use crate::model::log::{Bookmark, Purpose};
+use crate::model::cluster::Portion;
+use crate::model::log::{Bookmark, Purpose, SKEW};
 use crate::model::{Micros, Name, Sighting};
 
 pub const MAX_TOPICS: usize = 1_000;
-/// A responder's clock may be behind its caller's by this much.
-const SKEW: Micros = Micros::seconds(10);
 const UNNAMED_LIFE: Micros = Micros::minutes(24 * 60);
 const MISSING_LIFE: Micros = Micros::minutes(15);
 
@@ -21,21 +20,28 @@ pub struct Following {
     pub topics: Vec<Topic>,
     /// One was wanted for which there was no room.
     pub left_out: Option<Name>,
+    pub portion: Option<Portion>,
     by_name: HashMap<Name, usize>,
     /// Replies from before this time were read by an earlier run, and are forgotten.
     resumed_at: Micros,
 }
 
 impl Following {
-    pub fn resume(mut bookmarks: Vec<Bookmark>, conventions: &Conventions) -> Self {
+    pub fn resume(
+        mut bookmarks: Vec<Bookmark>,
+        portion: Option<Portion>,
+        conventions: &Conventions,
+    ) -> Self {
         bookmarks
             .retain(|it| it.purpose != Purpose::Requests || conventions.rules.may_trace(&it.topic));
         let replies = bookmarks.iter().filter(|bookmark| bookmark.purpose == Purpose::Replies);
         let resumed_at = replies.map(|bookmark| bookmark.through).max().unwrap_or(Micros::MIN);
-        let topics =
-            bookmarks.into_iter().map(|bookmark| Topic::resume(bookmark, conventions)).collect();
+        let topics = bookmarks
+            .into_iter()
+            .map(|bookmark| Topic::resume(bookmark, portion.clone(), conventions))
+            .collect();
         let mut following =
-            Self { topics, left_out: None, by_name: HashMap::default(), resumed_at };
+            Self { topics, left_out: None, portion, by_name: HashMap::default(), resumed_at };
         following.index();
         following
     }
@@ -54,12 +60,11 @@ impl Following {
         conventions: &Conventions,
     ) -> bool {
         if let Some(topic) = self.by_name.get(name).map(|index| &mut self.topics[*index]) {
-            let is_raised = topic.purpose != purpose
-                && (purpose == Purpose::Replies || topic.purpose == Purpose::DeadLetters);
+            let is_raised = purpose > topic.purpose;
             if is_raised {
                 // What it has passed so far was not read as what it now is.
                 topic.close_feeds();
-                let has_begun = topic.lanes.iter().any(|lane| lane.next.is_some());
+                let has_begun = topic.own_lanes().any(|lane| lane.next.is_some());
                 (topic.purpose, topic.since) = (purpose, if has_begun { now } else { topic.since });
             }
             topic.needed_at = now;
@@ -76,12 +81,43 @@ impl Following {
             offsets: Vec::new(),
             since,
             through: since,
+            reached: Micros::MIN,
             needed_at: now,
             is_unreadable: false,
         };
         self.by_name.insert(name.clone(), self.topics.len());
-        self.topics.push(Topic::resume(bookmark, conventions));
+        self.topics.push(Topic::resume(bookmark, self.portion.clone(), conventions));
         true
+    }
+
+    /// Follows what other readers follow. Returns whether any of it is new.
+    pub fn adopt(
+        &mut self,
+        bookmarks: &[Bookmark],
+        now: Micros,
+        conventions: &Conventions,
+    ) -> bool {
+        let mut has_news = false;
+        for bookmark in bookmarks
+            .iter()
+            .filter(|it| it.purpose != Purpose::Requests || conventions.rules.may_trace(&it.topic))
+        {
+            let needed_at =
+                self.by_name.get(&bookmark.topic).map(|index| self.topics[*index].needed_at);
+            // One that every reader is about to drop is not taken up again.
+            if needed_at.is_none() && now - bookmark.needed_at >= MISSING_LIFE {
+                continue;
+            }
+            has_news |=
+                self.want(&bookmark.topic, bookmark.purpose, bookmark.since, now, conventions);
+            if let Some(topic) =
+                self.by_name.get(&bookmark.topic).map(|index| &mut self.topics[*index])
+            {
+                topic.needed_at = bookmark.needed_at.max(needed_at.unwrap_or(Micros::MIN));
+                topic.empty_through = topic.empty_through.max(bookmark.through);
+            }
+        }
+        has_news
     }
 
     /// Returns whether the topic that a request on the topic at `index` names is new.

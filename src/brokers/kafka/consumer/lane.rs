@@ -37,10 +37,14 @@ pub enum Hole {
 
 #[derive(Debug, Default)]
 pub struct Lane {
+    /// Another member reads it, so it is never placed.
+    pub is_foreign: bool,
     /// The first offset that has not been handed over.
     pub next: Option<i64>,
     /// Every record that was written up to this time has been.
     pub through: Micros,
+    /// The latest time of those that have been.
+    pub reached: Micros,
     pub last_record: Option<i64>,
     pub hole: Option<Hole>,
     /// The broker says that it has no such offset.
@@ -149,6 +153,7 @@ impl Lane {
     pub fn pop(&mut self) -> Option<Observation> {
         let entry = self.buffer.pop_front()?;
         (self.next, self.last_record) = (Some(entry.offset.saturating_add(1)), Some(entry.offset));
+        self.reached = self.reached.max(entry.time);
         entry.observation
     }
 

@@ -29,6 +29,7 @@ use super::scout::Scout;
 use crate::brokers::health::HealthSlot;
 use crate::brokers::{Cursor, Fault, Log};
 use crate::clock;
+use crate::model::cluster::Portion;
 use crate::model::log::{Bookmark, Checkpoint, Loss, Purpose};
 use crate::model::{Micros, Name, Observation};
 
@@ -56,9 +57,9 @@ pub struct Reader {
 }
 
 impl Log for Reader {
-    fn open(&self, bookmarks: Vec<Bookmark>) -> Box<dyn Cursor> {
+    fn open(&self, bookmarks: Vec<Bookmark>, portion: Option<Portion>) -> Box<dyn Cursor> {
         Box::new(Reading {
-            following: Following::resume(bookmarks, &self.conventions),
+            following: Following::resume(bookmarks, portion, &self.conventions),
             reader: self.clone(),
             fetcher: None,
             next_probe: Instant::now(),
@@ -119,8 +120,15 @@ impl Cursor for Reading {
             clock: behind.fold(self.probed_at, Micros::min),
             bookmarks: self.following.topics.iter().map(Topic::bookmark).collect(),
             losses: std::mem::take(&mut self.losses),
+            portion: self.following.portion.clone(),
         };
         (batch, checkpoint)
+    }
+
+    fn adopt(&mut self, bookmarks: &[Bookmark]) {
+        if self.following.adopt(bookmarks, clock::now(), &self.reader.conventions) {
+            self.next_probe = Instant::now();
+        }
     }
 }
 
@@ -144,7 +152,7 @@ impl Reading {
         let probe =
             probe.map_err(|code| faults::of_request("read the traced topics' offsets", code))?;
 
-        let lanes: usize = topics.iter().map(|topic| topic.lanes.len()).sum();
+        let lanes: usize = topics.iter().map(|topic| topic.own_lanes().count()).sum();
         let wanted = (
             link.number,
             (FETCH_BUDGET / lanes.next_power_of_two()).clamp(FETCH_BYTES.0, FETCH_BYTES.1),

@@ -39,7 +39,7 @@ impl Probe {
             let partitions = found.map(|found| found.partitions).unwrap_or_default();
             for (number, (partition, lane)) in partitions.iter().zip(&topic.lanes).enumerate() {
                 let place = (topic.home.topic.clone(), number as i32);
-                if partition.has_leader && topic.undescribed.is_none() {
+                if partition.has_leader && !lane.is_foreign && topic.undescribed.is_none() {
                     unopened.extend((!topic.has_feed(number)).then(|| place.clone()));
                     unplaced.extend(lane.next.is_none().then(|| (place.clone(), topic.since)));
                     reached.push(lane.next);

@@ -13,6 +13,7 @@ use crate::brokers::kafka::native::{Feed, Fetched};
 use crate::brokers::kafka::record::Record;
 use crate::brokers::kafka::{deaths, faults};
 use crate::clock;
+use crate::model::cluster::Portion;
 use crate::model::log::{Bookmark, Loss, Purpose};
 use crate::model::observation::Departure;
 use crate::model::{Micros, Observation};
@@ -25,8 +26,9 @@ pub struct Topic {
     pub lanes: Vec<Lane>,
     feeds: Vec<Option<Feed>>,
     incarnation: u64,
-    /// How far it is vouched for while it has no lane.
-    empty_through: Micros,
+    portion: Option<Portion>,
+    /// How far it is vouched for while it has no lane of ours.
+    pub empty_through: Micros,
     /// Why it could not be described at the last look.
     pub undescribed: Option<Code>,
     /// The partition that last failed to be read, and why.
@@ -34,21 +36,46 @@ pub struct Topic {
 }
 
 impl Topic {
-    pub fn resume(bookmark: Bookmark, conventions: &Conventions) -> Self {
-        let Bookmark { topic, purpose, incarnation, offsets, since, through, needed_at, .. } =
-            bookmark;
-        Self {
+    pub fn resume(bookmark: Bookmark, portion: Option<Portion>, conventions: &Conventions) -> Self {
+        let Bookmark {
+            topic,
+            purpose,
+            incarnation,
+            offsets,
+            since,
+            through,
+            reached,
+            needed_at,
+            ..
+        } = bookmark;
+        let mut resumed = Self {
+            portion,
             home: conventions.home(&topic),
             purpose,
             since,
             needed_at,
-            feeds: offsets.iter().map(|_| None).collect(),
-            lanes: offsets.into_iter().map(|next| Lane::new(next, through)).collect(),
+            feeds: Vec::new(),
+            lanes: Vec::new(),
             incarnation,
             empty_through: through,
             undescribed: None,
             unread: None,
-        }
+        };
+        offsets.into_iter().for_each(|next| resumed.add_lane(Lane::new(next, through)));
+        resumed.lanes.iter_mut().for_each(|lane| lane.reached = reached);
+        resumed
+    }
+
+    fn add_lane(&mut self, mut lane: Lane) {
+        let partition = self.lanes.len();
+        lane.is_foreign =
+            self.portion.as_ref().is_some_and(|it| !it.includes(&self.home.topic, partition));
+        self.lanes.push(lane);
+        self.feeds.push(None);
+    }
+
+    pub fn own_lanes(&self) -> impl Iterator<Item = &Lane> {
+        self.lanes.iter().filter(|lane| !lane.is_foreign)
     }
 
     pub fn bookmark(&self) -> Bookmark {
@@ -60,13 +87,14 @@ impl Topic {
             offsets: self.lanes.iter().map(|lane| lane.next).collect(),
             since: self.since,
             through: self.through(),
+            reached: self.own_lanes().map(|lane| lane.reached).fold(self.through(), Micros::max),
             needed_at: self.needed_at,
             is_unreadable: is_gone || self.fault().is_some_and(|fault| fault.needs_a_person),
         }
     }
 
     pub fn through(&self) -> Micros {
-        self.lanes.iter().map(|lane| lane.through).min().unwrap_or(self.empty_through)
+        self.own_lanes().map(|lane| lane.through).min().unwrap_or(self.empty_through)
     }
 
     /// A topic that does not exist holds nothing that could be missed, so that is none.
@@ -117,8 +145,7 @@ impl Topic {
         while self.lanes.len() < partitions {
             let mut lane = Lane::new(None, through);
             lane.hole = is_replaced.then_some(Hole::Lost(0));
-            self.lanes.push(lane);
-            self.feeds.push(None);
+            self.add_lane(lane);
         }
     }
 

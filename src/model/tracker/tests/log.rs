@@ -23,6 +23,7 @@ fn checkpoint(clock: i64, through: i64) -> Checkpoint {
         offsets: vec![Some(through)],
         since: at(-60_000),
         through: at(through),
+        reached: at(through),
         needed_at: at(NOW),
         is_unreadable: false,
     };
@@ -30,7 +31,7 @@ fn checkpoint(clock: i64, through: i64) -> Checkpoint {
         bookmark("orders", Purpose::Requests, clock),
         bookmark("replies", Purpose::Replies, through),
     ];
-    Checkpoint { clock: at(clock), bookmarks, losses: Vec::new() }
+    Checkpoint { clock: at(clock), bookmarks, ..Checkpoint::default() }
 }
 
 impl From<Checkpoint> for Observation {

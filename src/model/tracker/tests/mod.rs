@@ -1,4 +1,5 @@
 mod deliveries;
+mod handover;
 mod log;
 
 use std::collections::BTreeMap;
@@ -30,7 +31,14 @@ struct Bench {
 
 fn settings(rules: Vec<RouteRule>, node_count: usize) -> Settings {
     let (broker, rules) = ("main".into(), RouteRules(rules));
-    Settings { broker, node_count, rules, sample_interval: Micros::seconds(1), reads_log: false }
+    Settings {
+        broker,
+        node_count,
+        rules,
+        sample_interval: Micros::seconds(1),
+        reads_log: false,
+        is_member: false,
+    }
 }
 
 fn orders() -> RouteRule {
@@ -93,7 +101,9 @@ impl Bench {
         for change in self.tracker.poll(at(now), &mut self.next_row) {
             match change {
                 Change::Flow(change) => drop(self.rows.insert(change.row, *change)),
-                Change::Withdrawn { row } => drop(self.rows.remove(&row)),
+                Change::Withdrawn { row } | Change::HandedOver { row, .. } => {
+                    drop(self.rows.remove(&row))
+                }
                 Change::Gap(gap) => self.gaps.push(gap),
                 Change::Bookmark(topic, Some(it)) => drop(self.bookmarks.insert(topic, *it)),
                 Change::Kept(id, Some(kept)) => drop(self.kept.insert(id, *kept)),

@@ -1,0 +1,87 @@
+//! Which actors read a broker.
+
+use std::sync::Arc;
+
+use ractor::Actor;
+
+use super::browse_sampler::BrowseSampler;
+use super::dlq_admin::DlqAdmin;
+use super::intake::Origin;
+use super::log_reader::LogReader;
+use super::metadata_refresher::MetadataRefresher;
+use super::node_identifier::NodeIdentifier;
+use super::notification_listener::NotificationListener;
+use super::stream_refresher::StreamRefresher;
+use super::supervisor::{Address, Child, Ending};
+use super::tap_keeper::TapKeeper;
+use super::tap_reader::TapReader;
+use super::tap_site::LocalTap;
+use super::watched::Source;
+use super::{Intake, WatchedBroker};
+use crate::export::metrics::Metrics;
+use crate::model::cluster::Portion;
+use crate::store::Database;
+
+fn child<A: Actor<Arguments = ()> + Clone>(name: &'static str, actor: A) -> Child {
+    Child::new(name, Ending::Kill, actor, Address::default())
+}
+
+/// Those that run for as long as the agent does. In a cluster, the steward starts the others.
+pub fn lasting(
+    broker: &Arc<WatchedBroker>,
+    intake: &Intake,
+    taps: &[LocalTap],
+    database: &Database,
+    metrics: &Arc<Metrics>,
+) -> Vec<Child> {
+    let mut children: Vec<Child> =
+        taps.iter().map(|tap| child("tap_reader", TapReader(tap.clone()))).collect();
+    for node in broker.adapter.nodes() {
+        let source = Source::new(broker, node, intake);
+        if broker.sharing.is_some() {
+            children.push(child("node_identifier", NodeIdentifier(source)));
+        } else {
+            children.extend(of_node(&source, database));
+        }
+    }
+    if broker.sharing.is_none() {
+        children.extend(of_log(broker, intake, database, None));
+    }
+    let keeper = TapKeeper {
+        broker: broker.clone(),
+        taps: taps.to_vec(),
+        intake: intake.clone(),
+        metrics: metrics.clone(),
+    };
+    children.extend((!taps.is_empty()).then(|| child("tap_keeper", keeper)));
+    children
+}
+
+pub fn of_node(source: &Source, database: &Database) -> Vec<Child> {
+    let (node, broker, database) = (source.node.clone(), source.broker.clone(), database.clone());
+    let children = [
+        node.notifications
+            .map(|it| child("notification_listener", NotificationListener(source.clone(), it))),
+        node.browser.map(|it| child("browse_sampler", BrowseSampler(source.clone(), it))),
+        node.streams.map(|streams| {
+            child("stream_refresher", StreamRefresher { broker, streams, database })
+        }),
+        Some(child("dlq_admin", DlqAdmin(source.clone()))),
+        Some(child("metadata_refresher", MetadataRefresher(source.clone()))),
+    ];
+    children.into_iter().flatten().collect()
+}
+
+pub fn of_log(
+    broker: &Arc<WatchedBroker>,
+    intake: &Intake,
+    database: &Database,
+    portion: Option<&Portion>,
+) -> Vec<Child> {
+    let readers = broker.adapter.nodes().into_iter().filter_map(|node| node.log).map(|log| {
+        let (broker, intake, database) =
+            (broker.clone(), intake.from(Origin::Log), database.clone());
+        child("log_reader", LogReader { broker, intake, log, database, portion: portion.cloned() })
+    });
+    readers.collect()
+}

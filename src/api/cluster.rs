@@ -1,0 +1,119 @@
+//! The members, their shards and what they read.
+
+use axum::Json;
+
+use super::sight::Depth;
+use super::{Agent, Shared, views};
+use crate::cluster::Cluster;
+use crate::config::DEFAULT_SHARDS;
+use crate::model::cluster::Member;
+use crate::model::diagnostics::{Note, NoteKind};
+
+/// The members as this agent sees them. An agent that is alone is the only one.
+#[utoipa::path(get, path = "/api/v1/cluster", operation_id = "cluster", responses((status = 200, body = views::Cluster)))]
+pub async fn show(agent: Shared) -> Json<views::Cluster> {
+    let sight = agent.sight(Depth::Health).await;
+    let reads = |member: Option<&Member>| {
+        let of_brokers = sight.brokers.iter().flat_map(|broker| {
+            let own = broker
+                .nodes
+                .iter()
+                .filter(move |node| node.reader.as_ref().map(|it| &it.0) == member);
+            own.map(|node| views::Reading {
+                broker: broker.config.name.to_string(),
+                node: node.health.name.clone(),
+            })
+        });
+        of_brokers.collect()
+    };
+    let alone = views::Member {
+        name: agent.config.agent.name.clone(),
+        address: None,
+        shards: DEFAULT_SHARDS as usize,
+        is_self: true,
+        is_linked: true,
+        forwarding: false,
+        reads: reads(None),
+    };
+    let Some(cluster) = &agent.cluster else {
+        return Json(views::Cluster { members: vec![alone], notes: Vec::new() });
+    };
+    let peers = cluster.peers().into_iter().map(|(peer, advert)| (peer, advert.forwards));
+    let mut members: Vec<_> =
+        peers.chain([(cluster.own.clone(), cluster.config.forwarding)]).collect();
+    members.sort();
+    let members = members.iter().map(|(member, forwarding)| {
+        let shards = agent
+            .brokers
+            .iter()
+            .filter_map(|it| Some(it.sharing.as_ref()?.share().table.shards_of(member)));
+        views::Member {
+            name: member.name.to_string(),
+            address: Some(member.address.to_string()),
+            shards: shards.max().unwrap_or(0),
+            is_self: *member == cluster.own,
+            is_linked: *member == cluster.own || cluster.link(member).is_some(),
+            forwarding: *forwarding,
+            reads: reads(Some(member)),
+        }
+    });
+    let refusals = cluster.recent_refusals().into_iter().map(|refusal| {
+        let (cause, remedy) = refusal.split_once("; ").unwrap_or((&refusal, ""));
+        Note::new(NoteKind::Cluster, cause, remedy)
+    });
+    Json(views::Cluster {
+        members: members.collect(),
+        notes: notes(&agent).into_iter().chain(refusals).collect(),
+    })
+}
+
+/// What keeps the members from working as one.
+pub fn notes(agent: &Agent) -> Vec<Note> {
+    agent.cluster.iter().flat_map(|cluster| troubles(agent, cluster)).collect()
+}
+
+fn troubles(agent: &Agent, cluster: &Cluster) -> Vec<Note> {
+    let (peers, mut notes) = (cluster.peers(), Vec::new());
+    let mut note =
+        |message: String, remedy: &str| notes.push(Note::new(NoteKind::Cluster, message, remedy));
+    for (peer, _) in peers.iter().filter(|(peer, _)| cluster.link(peer).is_none()) {
+        let message = format!(
+            "member {} gossips, but has no link with this one, and so gets no flows from it",
+            peer.name
+        );
+        note(
+            message,
+            "none is needed if it is just starting or stopping; otherwise see both logs, and check that TCP gets through",
+        );
+    }
+    let keepers = peers.iter().filter(|(_, advert)| !advert.forwards).map(|(peer, _)| &*peer.name);
+    let mut keepers: Vec<&str> =
+        keepers.chain((!cluster.config.forwarding).then_some(&*cluster.own.name)).collect();
+    keepers.sort_unstable();
+    if !keepers.is_empty() && !peers.is_empty() {
+        let message = format!(
+            "forwarding is off on {}, so a request and a reply that different members see stay apart",
+            keepers.join(", ")
+        );
+        note(message, "set cluster.forwarding = true on every member");
+    }
+    for (broker, sharing) in
+        agent.brokers.iter().filter_map(|it| Some((&it.config.name, it.sharing.as_ref()?)))
+    {
+        let share = sharing.share();
+        for member in &share.roles.dissenters {
+            let message = format!(
+                "member {} declares other routes on broker {broker}, and only those that both declare are traced in full",
+                member.name
+            );
+            note(message, "give every member the same [[broker.route]] sections");
+        }
+        for member in &share.roles.strangers {
+            note(
+                format!("member {} has another Kafka cluster under the name {broker}", member.name),
+                "give different brokers different names",
+            );
+        }
+    }
+    notes
+}

@@ -1,0 +1,77 @@
+//! The other members' part of the live feed. A member keeps a place in its feed for each client
+//! elsewhere that goes on asking.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+use tokio::sync::broadcast::Receiver;
+use tokio::sync::broadcast::error::TryRecvError;
+use tokio::sync::mpsc;
+
+use super::Agent;
+use super::live::Wanted;
+use crate::cluster::Question;
+use crate::lock;
+use crate::model::cluster::Member;
+use crate::store::Transition;
+
+const PERIOD: Duration = Duration::from_millis(200);
+const PATIENCE: Duration = Duration::from_secs(1);
+const UNASKED_LIFE: Duration = Duration::from_secs(10);
+const MAX_PLACES: usize = 256;
+
+/// By client, with when each was last asked for.
+pub type Places = Mutex<HashMap<u64, (Receiver<Arc<[Transition]>>, Instant)>>;
+
+#[derive(Serialize, Deserialize)]
+pub struct News {
+    client: u64,
+    wanted: Wanted,
+}
+
+impl Question for News {
+    const NAME: &str = "live";
+    /// Each event as JSON.
+    type Answer = Vec<String>;
+}
+
+pub async fn tell(agent: Arc<Agent>, _: Member, News { client, wanted }: News) -> Vec<String> {
+    let (mut places, mut events) = (lock(&agent.places), Vec::new());
+    places.retain(|_, (_, asked_at)| asked_at.elapsed() < UNASKED_LIFE);
+    if places.len() < MAX_PLACES || places.contains_key(&client) {
+        let (commits, asked_at) =
+            places.entry(client).or_insert_with(|| (agent.live.subscribe(), Instant::now()));
+        *asked_at = Instant::now();
+        for _ in 0..commits.len() {
+            match commits.try_recv() {
+                Ok(transitions) => events.extend(wanted.events(&agent, Ok(&transitions))),
+                Err(TryRecvError::Lagged(commits)) => {
+                    events.extend(wanted.events(&agent, Err(commits)))
+                }
+                Err(_) => break,
+            }
+        }
+    }
+    events
+}
+
+/// The other members' events, for as long as they are read.
+pub fn follow(agent: &Agent, wanted: &Wanted) -> mpsc::Receiver<Vec<String>> {
+    let (sender, events) = mpsc::channel(1);
+    let question = News { client: uuid::Uuid::new_v4().as_u64_pair().1, wanted: wanted.clone() };
+    if let Some(cluster) = agent.cluster.clone() {
+        tokio::spawn(async move {
+            loop {
+                let answers = cluster.ask_all(&question, PATIENCE).await;
+                let events = answers.given.into_iter().flat_map(|(_, events)| events);
+                if sender.send(events.collect()).await.is_err() {
+                    return;
+                }
+                tokio::time::sleep(PERIOD).await;
+            }
+        });
+    }
+    events
+}

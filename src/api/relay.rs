@@ -1,0 +1,331 @@
+//! Passes a request to the member that must handle it, and its answer back. It travels one hop at most.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::{Body, to_bytes};
+use axum::extract::{FromRequestParts, Request};
+use axum::http::request::Parts;
+use axum::http::{Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tower::ServiceExt;
+
+use super::access::Admin;
+use super::sight::Depth;
+use super::views::Wholeness;
+use super::{Agent, MAX_REQUEST, Problem, Shared, members};
+use crate::cluster::{Cluster, Question};
+use crate::model::Name;
+use crate::model::cluster::Member;
+use crate::repair;
+
+/// A preview reads a whole queue. A member that dies ends the wait sooner.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+/// Marks a request that came from a member, which has checked its token.
+#[derive(Clone)]
+pub struct Relayed {
+    /// The caller, if that may change things.
+    pub admin: Option<String>,
+}
+
+/// Whether a request came from a member, and so must be answered from here alone.
+pub struct IsRelayed(pub bool);
+
+impl<S: Sync> FromRequestParts<S> for IsRelayed {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
+        Ok(Self(parts.extensions.get::<Relayed>().is_some()))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Call {
+    method: String,
+    target: String,
+    body: Vec<u8>,
+    admin: Option<String>,
+}
+
+impl Question for Call {
+    const NAME: &str = "call";
+    /// The status, and the JSON.
+    type Answer = (u16, Vec<u8>);
+}
+
+impl Call {
+    /// `path` is under `/api/v1/`. Parameters with no value are left out.
+    pub fn new(method: Method, path: &str, parameters: &[(&str, Option<&str>)]) -> Self {
+        let mut query = url::form_urlencoded::Serializer::new(String::new());
+        query.extend_pairs(parameters.iter().filter_map(|(name, value)| Some((name, (*value)?))));
+        Self {
+            method: method.to_string(),
+            target: format!("/api/v1/{path}?{}", query.finish()),
+            body: Vec::new(),
+            admin: None,
+        }
+    }
+
+    pub fn by(self, admin: &Admin, body: Option<&impl Serialize>) -> Self {
+        let body = body.and_then(|body| serde_json::to_vec(body).ok()).unwrap_or_default();
+        Self { admin: Some(admin.0.clone()), body, ..self }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct HasJob(String);
+
+impl Question for HasJob {
+    const NAME: &str = "has job";
+    type Answer = bool;
+}
+
+pub fn serve(cluster: &Cluster, agent: &Arc<Agent>, router: &Router) {
+    cluster.serve(router, handle);
+    cluster
+        .serve(agent, async |agent: Arc<Agent>, _, HasJob(id)| agent.desk.job(&id).await.is_ok());
+}
+
+async fn handle(router: Router, from: Member, call: Call) -> (u16, Vec<u8>) {
+    let relayed = Relayed { admin: call.admin.map(|admin| format!("{admin} via {}", from.name)) };
+    let request = Request::builder().method(&*call.method).uri(call.target).extension(relayed);
+    let response = match request
+        .header(header::CONTENT_TYPE, "application/json")
+        .body(Body::from(call.body))
+    {
+        Ok(request) => router.oneshot(request).await.into_response(),
+        Err(error) => Problem::new(StatusCode::BAD_REQUEST, error.to_string()).into_response(),
+    };
+    let status = response.status().as_u16();
+    (status, to_bytes(response.into_body(), usize::MAX).await.unwrap_or_default().into())
+}
+
+fn unavailable(why: String) -> Problem {
+    let detail = format!(
+        "{why}; see `brokerscope cluster`. If this was a change, see `brokerscope audit` before you try it again"
+    );
+    Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail)
+}
+
+fn read<T: DeserializeOwned>((status, body): (u16, Vec<u8>)) -> Result<T, Problem> {
+    let malformed = |_| unavailable("a member's answer is malformed".to_owned());
+    match status {
+        200 => serde_json::from_slice(&body).map_err(malformed),
+        _ => Err(serde_json::from_slice(&body).unwrap_or_else(malformed)),
+    }
+}
+
+/// Relays the requests that are about one queue, one job, or a broker that this agent does not list.
+pub async fn to_owner(
+    agent: Shared,
+    IsRelayed(is_relayed): IsRelayed,
+    request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    let Some(cluster) = agent.cluster.as_ref().filter(|_| !is_relayed) else {
+        return Ok(next.run(request).await);
+    };
+    let (mut parts, body) = request.into_parts();
+    let (mut admin, mut bytes) = (None, Default::default());
+    if parts.method != Method::GET {
+        admin = Some(Admin::from_request_parts(&mut parts, &agent).await?.0);
+        let too_long = |_| {
+            Problem::new(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                format!("the body is cut short, or over {MAX_REQUEST} bytes"),
+            )
+        };
+        bytes = to_bytes(body, MAX_REQUEST).await.map_err(too_long)?;
+    }
+    let is_json = parts
+        .headers
+        .get(header::CONTENT_TYPE)
+        .is_some_and(|it| it.as_bytes().starts_with(b"application/json"));
+    let owner = if bytes.is_empty() || is_json {
+        owner_of(&agent, cluster, &parts, &bytes).await?
+    } else {
+        None
+    };
+    let Some(owner) = owner.filter(|owner| *owner != cluster.own) else {
+        return Ok(next.run(Request::from_parts(parts, bytes.into())).await);
+    };
+    let target = parts.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
+    let call = Call { method: parts.method.to_string(), target, body: bytes.into(), admin };
+    let answer = cluster.ask(&owner, &call, PATIENCE).await.map_err(unavailable)?;
+    match answer {
+        (200, body) => Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response()),
+        refused => read::<()>(refused).map(IntoResponse::into_response),
+    }
+}
+
+async fn owner_of(
+    agent: &Agent,
+    cluster: &Cluster,
+    parts: &Parts,
+    body: &[u8],
+) -> Result<Option<Member>, Problem> {
+    let path = parts.uri.path().split('/').skip(3);
+    let path: Vec<_> =
+        path.map(|it| percent_encoding::percent_decode_str(it).decode_utf8_lossy()).collect();
+    let query = url::form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
+    let parameter = |name| query.into_iter().find(|(key, _)| key == name).map(|(_, value)| value);
+    Ok(match path.iter().map(|it| &**it).collect::<Vec<_>>()[..] {
+        ["brokers", broker, "queues" | "dlq", queue, ..] => {
+            agent.queue_owner(broker, queue, parameter("node").as_deref()).await
+        }
+        ["brokers", broker, "dlq" | "topology"] => agent.queue_owner(broker, "", None).await,
+        ["brokers", broker, ..] => agent.lister_of(broker),
+        ["rr", "stats" | "diagnostics" | "why"] => {
+            parameter("broker").and_then(|broker| agent.lister_of(&broker))
+        }
+        ["jobs"] => match serde_json::from_slice::<repair::Request>(body) {
+            Ok(job) => {
+                let sole = agent.desk.site(None).ok().map(|site| &*site.config.name);
+                let node = job.select.as_ref().and_then(|select| select.node.as_deref());
+                agent
+                    .queue_owner(
+                        job.broker.as_deref().or(sole).unwrap_or_default(),
+                        &job.queue,
+                        node,
+                    )
+                    .await
+            }
+            Err(_) => None,
+        },
+        ["jobs", id, ..] if agent.desk.job(id).await.is_err() => {
+            let answers = cluster.ask_all(&HasJob(id.to_owned()), members::PATIENCE).await;
+            let holder =
+                answers.given.into_iter().find(|(_, has_it)| *has_it).map(|(member, _)| member);
+            let missing = Wholeness::without(answers.missing)
+                .and(agent.absent_since(crate::model::Micros::MIN));
+            if holder.is_none() && missing.partial {
+                let detail = format!(
+                    "no member that answers has a job {id:?}; it may be with {}, and can be resumed once that is back",
+                    missing.missing_members.join(" or ")
+                );
+                return Err(Problem::new(StatusCode::NOT_FOUND, detail));
+            }
+            holder
+        }
+        _ => None,
+    })
+}
+
+impl Agent {
+    /// A member that lists a broker, if this agent does not.
+    pub(super) fn lister_of(&self, broker: &str) -> Option<Member> {
+        self.foreign_brokers()
+            .into_iter()
+            .find(|(name, _)| **name == *broker)
+            .map(|(_, member)| member)
+    }
+
+    /// The brokers that only other members list, each with one of those.
+    pub(super) fn foreign_brokers(&self) -> Vec<(Name, Member)> {
+        let mut foreign: Vec<(Name, Member)> = Vec::new();
+        for (peer, advert) in self.cluster.iter().flat_map(|cluster| cluster.peers()) {
+            for listing in &advert.brokers {
+                if self.broker(&listing.broker).is_err()
+                    && foreign.iter().all(|(name, _)| *name != listing.broker)
+                {
+                    foreign.push((listing.broker.clone(), peer.clone()));
+                }
+            }
+        }
+        foreign
+    }
+
+    /// The reader of the node that holds most of a queue. Only the reader can tell its own looks
+    /// into a queue from an application's.
+    async fn queue_owner(&self, broker: &str, queue: &str, node: Option<&str>) -> Option<Member> {
+        let Some(sharing) = self.broker(broker).ok().and_then(|it| it.sharing.as_ref()) else {
+            return self.lister_of(broker);
+        };
+        let share = sharing.share();
+        let lead =
+            share.lead().or(share.roles.readers.values().next().map(|it| &it.member)).cloned();
+        if share.roles.readers.values().all(|reader| Some(&reader.member) == lead.as_ref()) {
+            return lead;
+        }
+        let sight = self.sight(Depth::Queues).await;
+        let nodes = sight
+            .broker(broker)
+            .ok()?
+            .nodes
+            .iter()
+            .filter(|it| node.is_none_or(|name| name == it.health.name));
+        nodes
+            .max_by_key(|node| (node.depth_of(queue), node.view.is_some()))?
+            .reader
+            .clone()
+            .map(|(member, _)| member)
+    }
+
+    pub(super) async fn call<T: DeserializeOwned>(
+        &self,
+        member: &Member,
+        call: Call,
+    ) -> Result<T, Problem> {
+        let cluster =
+            self.cluster.as_ref().ok_or_else(|| unavailable("this agent is alone".to_owned()))?;
+        read(cluster.ask(member, &call, PATIENCE).await.map_err(unavailable)?)
+    }
+
+    /// What every other member answers from its own state.
+    pub(super) async fn call_all<T: DeserializeOwned>(&self, call: Call) -> (Vec<T>, Wholeness) {
+        let Some(cluster) = &self.cluster else { return Default::default() };
+        let (mut answers, mut read_well) =
+            (cluster.ask_all(&call, members::PATIENCE).await, Vec::new());
+        for (member, answer) in answers.given {
+            read(answer)
+                .map_or_else(|_| answers.missing.push(member.name), |it| read_well.push(it));
+        }
+        (read_well, Wholeness::without(answers.missing))
+    }
+
+    /// What a member that lists it answers, for each broker that this agent does not list.
+    pub(super) async fn call_listers<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        relayed: IsRelayed,
+    ) -> Vec<(Name, T)> {
+        let mut answers = Vec::new();
+        for (broker, member) in self.foreign_brokers().into_iter().filter(|_| !relayed.0) {
+            answers.extend(
+                self.call(&member, Call::new(Method::GET, path, &[]))
+                    .await
+                    .ok()
+                    .map(|it| (broker, it)),
+            );
+        }
+        answers
+    }
+
+    /// What work on a queue from here leaves out, because it lies on nodes that only others reach.
+    pub(super) async fn left_out(&self, broker: &str, queue: &str) -> Vec<String> {
+        if self
+            .broker(broker)
+            .ok()
+            .and_then(|it| it.sharing.as_ref())
+            .is_none_or(|it| it.share().roles.readers.len() < 2)
+        {
+            return Vec::new();
+        }
+        let sight = self.sight(Depth::Queues).await;
+        let far = sight.broker(broker).map(|seen| seen.out_of_reach()).unwrap_or_default();
+        let warnings = far.into_iter().filter_map(|node| {
+            let name = &node.health.name;
+            match node.depth_of(queue) {
+                Some(depth @ 1..) => Some(format!("{depth} message(s) on node {name} are left out, as another member reads it; ask again with that node")),
+                _ => node.view.is_none().then(|| format!("a node is left out: {name} is not being read")),
+            }
+        });
+        warnings.collect()
+    }
+}

@@ -1,0 +1,318 @@
+//! One live connection to another member, in both directions.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use foldhash::HashMap;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::Cluster;
+use super::channel::{Break, MAX_MESSAGE, Receiver, Sender};
+use super::wire::{Dispatch, Head, Question, encode};
+use crate::export::metrics::Metrics;
+use crate::model::cluster::{CLOCK_TOLERANCE, Member};
+use crate::model::{Micros, Name};
+use crate::{clock, lock};
+
+const PING_PERIOD: Duration = Duration::from_millis(500);
+const LONGEST_SILENCE: Duration = Duration::from_millis(3_500);
+/// Observations that would take the unacknowledged bytes past this are dropped.
+const WINDOW: usize = 8 << 20;
+/// A reader that loses nothing by waiting does so from here on.
+const BUSY: usize = 256 << 10;
+/// A member that takes nothing in for this long, as with a full disk, loses its link and so its shards.
+const LONGEST_STANDSTILL: Duration = Duration::from_secs(10);
+/// With more than this unsent, of any kind, the link is given up.
+const MAX_QUEUED: usize = 2 * MAX_MESSAGE;
+const MAX_QUESTIONS: usize = 64;
+/// What has come from all members and is not stored yet. Past it, the links are not read.
+pub const INTAKE: usize = 16 << 20;
+
+#[derive(Default)]
+struct Books {
+    queued: usize,
+    /// Unacknowledged, as are `messages`.
+    bytes: usize,
+    messages: u64,
+    waiting_since: Option<Instant>,
+    contact: u64,
+    asked: u64,
+    answers: HashMap<u64, oneshot::Sender<Result<Vec<u8>, String>>>,
+    heard_at: Micros,
+    /// Its clock has been found to agree with ours.
+    is_proven: bool,
+}
+
+pub struct Link {
+    pub peer: Member,
+    pub ended: CancellationToken,
+    own_name: Name,
+    outbox: mpsc::UnboundedSender<Vec<u8>>,
+    books: Mutex<Books>,
+    metrics: Arc<Metrics>,
+}
+
+/// A dispatch from another member.
+pub struct Delivery {
+    pub from: Member,
+    pub dispatch: Dispatch,
+    pub receipt: Receipt,
+}
+
+/// Dropping it acknowledges its dispatch.
+pub struct Receipt {
+    link: Arc<Link>,
+    head: Head<'static>,
+    _room: Option<OwnedSemaphorePermit>,
+}
+
+impl Drop for Receipt {
+    fn drop(&mut self) {
+        self.link.push(encode(&self.head, &()));
+    }
+}
+
+impl Link {
+    pub(super) fn new(
+        peer: Member,
+        cluster: &Cluster,
+    ) -> (Arc<Self>, mpsc::UnboundedReceiver<Vec<u8>>) {
+        let (outbox, unsent) = mpsc::unbounded_channel();
+        let books =
+            Books { contact: uuid::Uuid::new_v4().as_u64_pair().1, ..Books::default() }.into();
+        let (own_name, metrics) = (cluster.own.name.clone(), cluster.metrics.clone());
+        (
+            Arc::new(Self {
+                peer,
+                ended: CancellationToken::new(),
+                own_name,
+                outbox,
+                books,
+                metrics,
+            }),
+            unsent,
+        )
+    }
+
+    pub fn is_usable(&self) -> bool {
+        lock(&self.books).is_proven && !self.ended.is_cancelled()
+    }
+
+    pub fn is_busy(&self) -> bool {
+        lock(&self.books).bytes > BUSY
+    }
+
+    /// Differs from link to link, and after each dispatch that was dropped.
+    pub fn contact(&self) -> u64 {
+        lock(&self.books).contact
+    }
+
+    pub fn heard_at(&self) -> Micros {
+        lock(&self.books).heard_at
+    }
+
+    fn push(&self, message: Vec<u8>) {
+        let mut books = lock(&self.books);
+        books.queued += message.len();
+        if books.queued > MAX_QUEUED || self.outbox.send(message).is_err() {
+            self.ended.cancel();
+        }
+    }
+
+    fn count(&self, result: &str, messages: u64) {
+        self.metrics.count_forwarded(&self.own_name, &self.peer.name, result, messages);
+    }
+
+    /// Sends observations, of which `messages` are sightings, unless the peer is too far behind.
+    pub fn forward(&self, dispatch: &Dispatch, messages: u64) {
+        let mut books = lock(&self.books);
+        if books.bytes < WINDOW && !self.ended.is_cancelled() {
+            drop(books);
+            return self.send(dispatch, messages);
+        }
+        books.contact = books.contact.wrapping_add(1);
+        self.count("dropped", messages);
+    }
+
+    /// Sends news that is lost only with the link.
+    pub fn tell(&self, dispatch: &Dispatch) {
+        self.send(dispatch, 0);
+    }
+
+    fn send(&self, dispatch: &Dispatch, messages: u64) {
+        let message = encode(&Head::Dispatch { messages }, dispatch);
+        {
+            let mut books = lock(&self.books);
+            (books.bytes, books.messages) =
+                (books.bytes + message.len(), books.messages + messages);
+            books.waiting_since.get_or_insert_with(Instant::now);
+        }
+        self.push(message);
+    }
+
+    /// The error says why there is no answer.
+    pub async fn ask<Q: Question>(
+        &self,
+        question: &Q,
+        patience: Duration,
+    ) -> Result<Q::Answer, String> {
+        let (sender, answer) = oneshot::channel();
+        let number = {
+            let mut books = lock(&self.books);
+            books.asked += 1;
+            let number = books.asked;
+            books.answers.retain(|_, sender| !sender.is_closed());
+            books.answers.insert(number, sender);
+            number
+        };
+        let message = encode(&Head::Question { number, name: Q::NAME }, question);
+        if message.len() > MAX_MESSAGE {
+            return Err("the question is too long".to_owned());
+        }
+        self.push(message);
+        let answer = tokio::select! {
+            biased;
+            Ok(answer) = answer => answer?,
+            () = self.ended.cancelled() => return Err("the link to it was lost".to_owned()),
+            () = tokio::time::sleep(patience) => return Err("it did not answer in time".to_owned()),
+        };
+        postcard::from_bytes(&answer).map_err(|_| "its answer is malformed".to_owned())
+    }
+
+    /// Serves the link until it breaks.
+    pub(super) async fn run(
+        self: &Arc<Self>,
+        cluster: &Arc<Cluster>,
+        channel: (Sender, Receiver),
+        unsent: mpsc::UnboundedReceiver<Vec<u8>>,
+    ) -> Break {
+        let outcome = tokio::select! {
+            outcome = self.write(channel.0, unsent) => outcome,
+            outcome = self.read(channel.1, cluster) => outcome,
+            outcome = self.watch() => outcome,
+            () = self.ended.cancelled() => Ok(()),
+        };
+        self.ended.cancel();
+        let unacknowledged = std::mem::take(&mut lock(&self.books).messages);
+        self.count("unacknowledged", unacknowledged);
+        outcome.err().unwrap_or(Break::Lost("this agent gave it up".to_owned()))
+    }
+
+    async fn write(
+        &self,
+        mut sender: Sender,
+        mut unsent: mpsc::UnboundedReceiver<Vec<u8>>,
+    ) -> Result<(), Break> {
+        while let Some(message) = unsent.recv().await {
+            sender.feed(&message).await?;
+            lock(&self.books).queued -= message.len();
+            if unsent.is_empty() {
+                sender.flush().await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn watch(&self) -> Result<(), Break> {
+        while lock(&self.books)
+            .waiting_since
+            .is_none_or(|since| since.elapsed() < LONGEST_STANDSTILL)
+        {
+            self.push(encode(&Head::Ping { sent_at: clock::now() }, &()));
+            tokio::time::sleep(PING_PERIOD).await;
+        }
+        Err(Break::Lost("it has stopped taking anything in".to_owned()))
+    }
+
+    async fn read(
+        self: &Arc<Self>,
+        mut receiver: Receiver,
+        cluster: &Arc<Cluster>,
+    ) -> Result<(), Break> {
+        let turns = Arc::new(Semaphore::new(MAX_QUESTIONS));
+        loop {
+            let message = timeout(LONGEST_SILENCE, receiver.next()).await;
+            let message = message.map_err(|_| Break::Lost("it has gone silent".to_owned()))??;
+            lock(&self.books).heard_at = clock::now();
+            let (head, body) = postcard::take_from_bytes(&message)
+                .map_err(|_| Break::malformed("of no known kind"))?;
+            match head {
+                Head::Dispatch { messages } => {
+                    let bytes = message.len();
+                    let _room = cluster
+                        .intake
+                        .clone()
+                        .acquire_many_owned(bytes.min(INTAKE) as u32)
+                        .await
+                        .ok();
+                    let dispatch = postcard::from_bytes(body)
+                        .map_err(|_| Break::malformed("its contents cannot be read"))?;
+                    let receipt = Receipt {
+                        link: self.clone(),
+                        head: Head::Receipt { messages, bytes },
+                        _room,
+                    };
+                    cluster.deliver(Delivery { from: self.peer.clone(), dispatch, receipt }).await;
+                }
+                Head::Receipt { messages, bytes } => self.take_receipt(messages, bytes),
+                Head::Question { number, name } => {
+                    let turn = turns.clone().try_acquire_owned();
+                    let (link, answer) = (self.clone(), cluster.answer(&self.peer, name, body));
+                    tokio::spawn(async move {
+                        let answer = if turn.is_ok() {
+                            answer.await
+                        } else {
+                            Err("it has too many questions open")
+                        };
+                        link.send_answer(number, answer);
+                    });
+                }
+                Head::Answer { number, failure } => {
+                    if let Some(asker) = lock(&self.books).answers.remove(&number) {
+                        let _ = asker.send(
+                            failure.map_or_else(|| Ok(body.to_vec()), |why| Err(why.to_owned())),
+                        );
+                    }
+                }
+                Head::Ping { sent_at } => {
+                    self.push(encode(&Head::Pong { sent_at, answered_at: clock::now() }, &()))
+                }
+                Head::Pong { sent_at, answered_at } => self.compare_clocks(sent_at, answered_at)?,
+            }
+        }
+    }
+
+    fn take_receipt(&self, messages: u64, bytes: usize) {
+        let mut books = lock(&self.books);
+        let messages = messages.min(books.messages);
+        (books.bytes, books.messages) =
+            (books.bytes.saturating_sub(bytes), books.messages - messages);
+        books.waiting_since = (books.bytes > 0).then(Instant::now);
+        self.count("ok", messages);
+    }
+
+    fn send_answer(&self, number: u64, answer: Result<Vec<u8>, &str>) {
+        let answer = answer.and_then(|body| {
+            if body.len() < MAX_MESSAGE - 32 { Ok(body) } else { Err("its answer is too long") }
+        });
+        let mut message =
+            encode(&Head::Answer { number, failure: answer.as_ref().err().copied() }, &());
+        message.extend(answer.unwrap_or_default());
+        self.push(message);
+    }
+
+    /// Deadlines from one member's clock are held against claims from another's.
+    fn compare_clocks(&self, sent_at: Micros, answered_at: Micros) -> Result<(), Break> {
+        let least_offset = (sent_at - answered_at).max(answered_at - clock::now());
+        if least_offset > CLOCK_TOLERANCE {
+            return Err(Break::Refused(format!(
+                "its clock and this agent's differ by over {}; keep every member's in step with NTP",
+                CLOCK_TOLERANCE.to_words()
+            )));
+        }
+        lock(&self.books).is_proven = true;
+        Ok(())
+    }
+}

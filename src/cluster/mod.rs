@@ -1,0 +1,257 @@
+//! The other members: who they are, by gossip, and a sealed link to each.
+
+mod channel;
+mod gossip;
+mod keys;
+mod link;
+mod meeting;
+mod refusals;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use foldhash::HashMap;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, join_all};
+use tokio::net::{TcpListener, UdpSocket};
+use tokio::sync::{Semaphore, watch};
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+
+use self::gossip::Gossip;
+use self::keys::Keys;
+pub use self::link::{Delivery, Link, Receipt};
+use self::refusals::Refusals;
+pub use self::wire::{Dispatch, News, Question};
+use self::wire::{Hello, VERSIONS};
+use crate::config::{ClusterConfig, Config};
+use crate::export::metrics::Metrics;
+use crate::model::cluster::{Advert, Member};
+use crate::model::ids::printable;
+use crate::model::{Micros, Name};
+use crate::{clock, lock};
+
+const SHORTEST_GOOD_SECRET: usize = 16;
+const MAX_ABSENT: usize = 100;
+
+pub type Peers = Arc<[(Member, Arc<Advert>)]>;
+type Answering = BoxFuture<'static, Result<Vec<u8>, &'static str>>;
+type Handler = Box<dyn Fn(&Member, &[u8]) -> Answering + Send + Sync>;
+type Recipient = Box<dyn Fn(Delivery) -> BoxFuture<'static, ()> + Send + Sync>;
+
+/// What the members answered, and the names of those that did not.
+pub struct Answers<T> {
+    pub given: Vec<(Member, T)>,
+    pub missing: Vec<Name>,
+}
+
+pub struct Cluster {
+    pub own: Member,
+    pub config: ClusterConfig,
+    hello: Hello,
+    keys: Keys,
+    gossip: Gossip,
+    listener: Mutex<Option<TcpListener>>,
+    peers: watch::Sender<Peers>,
+    links: Mutex<HashMap<SocketAddr, Arc<Link>>>,
+    /// Those that were members, each with when it went and whether it said so.
+    absent: Mutex<Vec<(Member, Micros, bool)>>,
+    intake: Arc<Semaphore>,
+    recipient: OnceLock<Recipient>,
+    handlers: Mutex<HashMap<&'static str, Handler>>,
+    refusals: Arc<Refusals>,
+    metrics: Arc<Metrics>,
+    closing: CancellationToken,
+}
+
+impl Cluster {
+    /// Takes the ports. Nobody is met until [`Self::open`].
+    pub async fn bind(config: &Config, metrics: &Arc<Metrics>) -> Result<Option<Arc<Self>>> {
+        let Some(section) = config.cluster.clone() else { return Ok(None) };
+        let (bind, shards) = (section.bind, section.shards);
+        let taken = |error| {
+            anyhow!(
+                "cluster.bind: cannot listen on {bind}: {error}; stop what uses it, or give another address"
+            )
+        };
+        let listener = TcpListener::bind(bind).await.map_err(taken)?;
+        let socket = UdpSocket::bind(bind).await.map_err(taken)?;
+        let own = Member {
+            name: printable(&config.agent.name).into(),
+            address: meeting::own_address(&section).await?,
+            generation: clock::now().0.cast_unsigned(),
+        };
+        let (keys, refusals) =
+            (Keys::new(&section.secret), Arc::new(Refusals::new(metrics.clone())));
+        let brokers =
+            config.brokers.iter().map(|it| (it.name.clone(), it.kind.to_string())).collect();
+        Ok(Some(Arc::new(Self {
+            hello: Hello { versions: VERSIONS, member: own.clone(), shards, brokers },
+            gossip: Gossip::start(&own, socket, &keys, shards, refusals.clone()).await?,
+            listener: Mutex::new(Some(listener)),
+            peers: watch::Sender::default(),
+            links: Mutex::default(),
+            absent: Mutex::default(),
+            intake: Arc::new(Semaphore::new(link::INTAKE)),
+            recipient: OnceLock::new(),
+            handlers: Mutex::default(),
+            metrics: metrics.clone(),
+            closing: CancellationToken::new(),
+            config: section,
+            own,
+            keys,
+            refusals,
+        })))
+    }
+
+    pub fn open(self: &Arc<Self>) {
+        if self.config.secret.expose().len() < SHORTEST_GOOD_SECRET {
+            tracing::warn!(
+                "cluster.secret is short enough to be guessed, and members trust each other fully; use the output of `openssl rand -hex 32`"
+            );
+        }
+        self.spawn(self.clone().keep_joining());
+        self.spawn(self.clone().follow_gossip());
+        if let Some(listener) = lock(&self.listener).take() {
+            self.spawn(self.clone().keep_accepting(listener));
+        }
+    }
+
+    pub fn close(&self) {
+        self.closing.cancel();
+        self.gossip.stop();
+        lock(&self.links).drain().for_each(|(_, link)| link.ended.cancel());
+    }
+
+    fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) -> JoinHandle<Option<()>> {
+        tokio::spawn(self.closing.clone().run_until_cancelled_owned(work))
+    }
+
+    pub async fn advertise(&self, advert: &Advert) {
+        self.gossip.advertise(advert).await;
+    }
+
+    /// The others that are alive, and have not said that they are leaving.
+    pub fn peers(&self) -> Vec<(Member, Arc<Advert>)> {
+        let peers = self.peers.borrow().clone();
+        let leaving = peers.iter().filter(|(_, advert)| advert.is_leaving);
+        leaving.for_each(|(peer, _)| self.note_absence(peer, true));
+        peers.iter().filter(|(peer, _)| !self.has_left(peer)).cloned().collect()
+    }
+
+    pub fn note_absence(&self, member: &Member, has_left: bool) {
+        if !self.has_left(member) {
+            let mut absent = lock(&self.absent);
+            absent.retain(|(known, ..)| known != member);
+            absent.insert(0, (member.clone(), clock::now(), has_left));
+            absent.truncate(MAX_ABSENT);
+        }
+    }
+
+    pub fn has_left(&self, member: &Member) -> bool {
+        lock(&self.absent).iter().any(|(known, _, has_left)| known == member && *has_left)
+    }
+
+    /// Those that have gone since a time and not come back, whose databases are out of reach.
+    pub fn absent_since(&self, since: Micros) -> Vec<Name> {
+        let peers = self.peers();
+        let is_back = |name: &Name| {
+            *name == self.own.name || peers.iter().any(|(peer, _)| peer.name == *name)
+        };
+        let absent = lock(&self.absent);
+        let gone = absent.iter().filter(|(member, at, _)| *at >= since && !is_back(&member.name));
+        gone.map(|(member, ..)| member.name.clone()).collect()
+    }
+
+    pub fn recent_refusals(&self) -> Vec<String> {
+        self.refusals.recent()
+    }
+
+    pub fn link(&self, peer: &Member) -> Option<Arc<Link>> {
+        lock(&self.links)
+            .get(&peer.address)
+            .filter(|link| link.peer == *peer && link.is_usable())
+            .cloned()
+    }
+
+    /// Those to members that gossip has yet to tell of are among them.
+    pub fn links(&self) -> Vec<Arc<Link>> {
+        lock(&self.links).values().cloned().collect()
+    }
+
+    pub fn on_delivery<F: Future<Output = ()> + Send + 'static>(
+        &self,
+        take: impl Fn(Delivery) -> F + Send + Sync + 'static,
+    ) {
+        let _ = self.recipient.set(Box::new(move |delivery| take(delivery).boxed()));
+    }
+
+    async fn deliver(&self, delivery: Delivery) {
+        if let Some(take) = self.recipient.get() {
+            take(delivery).await;
+        }
+    }
+
+    /// Has this member answer a kind of question, with a copy of `context` each time.
+    pub fn serve<Q: Question, C: Clone + Send + Sync + 'static, F>(
+        &self,
+        context: &C,
+        answer: impl Fn(C, Member, Q) -> F + Send + Sync + 'static,
+    ) where
+        F: Future<Output = Q::Answer> + Send + 'static,
+    {
+        let context = context.clone();
+        let handler = move |from: &Member, body: &[u8]| {
+            let answering = postcard::from_bytes(body)
+                .map(|question| answer(context.clone(), from.clone(), question));
+            let encoded = async move {
+                let answer = answering.map_err(|_| "it cannot read the question")?.await;
+                postcard::to_stdvec(&answer).map_err(|_| "it cannot write its answer")
+            };
+            encoded.boxed()
+        };
+        lock(&self.handlers).insert(Q::NAME, Box::new(handler));
+    }
+
+    fn answer(&self, from: &Member, name: &str, body: &[u8]) -> Answering {
+        let unknown = || async { Err("it runs a release that does not know the question") }.boxed();
+        lock(&self.handlers).get(name).map_or_else(unknown, |handler| handler(from, body))
+    }
+
+    /// The error names the member, and says why there is no answer.
+    pub async fn ask<Q: Question>(
+        &self,
+        peer: &Member,
+        question: &Q,
+        patience: Duration,
+    ) -> Result<Q::Answer, String> {
+        let answer = match self.link(peer) {
+            Some(link) => link.ask(question, patience).await,
+            None => Err("there is no link to it".to_owned()),
+        };
+        answer.map_err(|why| format!("member {} gave no answer: {why}", peer.name))
+    }
+
+    pub async fn ask_all<Q: Question>(
+        &self,
+        question: &Q,
+        patience: Duration,
+    ) -> Answers<Q::Answer> {
+        let peers = self.peers();
+        let asked =
+            join_all(peers.iter().map(|(peer, _)| self.ask(peer, question, patience))).await;
+        let mut answers = Answers { given: Vec::new(), missing: Vec::new() };
+        for ((peer, _), answer) in peers.into_iter().zip(asked) {
+            match answer {
+                Ok(answer) => answers.given.push((peer, answer)),
+                Err(_) => answers.missing.push(peer.name),
+            }
+        }
+        answers
+    }
+}

@@ -1,0 +1,179 @@
+use tokio::sync::mpsc;
+
+use super::channel::{self, Break};
+use super::wire::{Head, encode};
+use super::*;
+use crate::export::metrics::Gauges;
+use crate::model::Observation;
+use crate::model::cluster::{Router, ShardTable, Surroundings};
+use crate::model::ids::hash;
+use crate::model::log::{Bookmark, Checkpoint, Purpose};
+use crate::model::sampling::Interest;
+use crate::model::testing::{at, reply, request, survey};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+async fn eventually<T>(mut read: impl FnMut() -> Option<T>) -> T {
+    let found = async {
+        loop {
+            match read() {
+                Some(found) => return found,
+                None => tokio::time::sleep(Duration::from_millis(5)).await,
+            }
+        }
+    };
+    tokio::time::timeout(PATIENCE, found).await.unwrap()
+}
+
+async fn member(name: &str, join: Option<&Cluster>) -> Arc<Cluster> {
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let join = Vec::from_iter(join.map(|it| it.own.address.to_string()));
+    let config = Config::from_text(&format!(
+        "agent.name = '{name}'\ncluster = {{ bind = '127.0.0.1:{port}', join = {join:?}, secret = 's' }}\n[[broker]]\nurls = 'tcp://unused'"
+    ));
+    let cluster = Cluster::bind(&config, &Arc::default()).await.unwrap().unwrap();
+    cluster.advertise(&Advert::default()).await;
+    cluster.open();
+    cluster
+}
+
+async fn pair() -> (Arc<Link>, Arc<Cluster>, Arc<Cluster>) {
+    let first = member("first", None).await;
+    let second = member("second", Some(&first)).await;
+    (eventually(|| first.link(&second.own)).await, first, second)
+}
+
+#[derive(serde::Serialize, serde::Deserialize)]
+struct Echo(String);
+
+impl Question for Echo {
+    const NAME: &str = "echo";
+    type Answer = String;
+}
+
+#[tokio::test]
+async fn a_question_of_several_frames_is_answered_and_an_unknown_one_leaves_the_link_up() {
+    let (link, _first, second) = pair().await;
+    let long = Echo("x".repeat(channel::MAX_FRAME * 2 + 5));
+    assert!(link.ask(&long, PATIENCE).await.unwrap_err().contains("does not know the question"));
+    second.serve(&(), |(), _, Echo(text)| async { text });
+    assert_eq!(link.ask(&long, PATIENCE).await, Ok(long.0));
+}
+
+#[tokio::test]
+async fn a_member_that_acknowledges_nothing_costs_a_bounded_and_counted_loss() {
+    let (link, first, second) = pair().await;
+    let (held, mut deliveries) = mpsc::unbounded_channel();
+    second.on_delivery(move |delivery| std::future::ready(held.send(delivery).unwrap()));
+    let megabyte =
+        Dispatch { broker: "x".repeat(1 << 20).into(), news: News::Observations(Vec::new()) };
+    let contact = link.contact();
+    (0..8).for_each(|_| link.forward(&megabyte, 10));
+    assert_eq!(link.contact(), contact);
+    (0..3).for_each(|_| link.forward(&megabyte, 10));
+    assert_ne!(link.contact(), contact);
+
+    let counts = |result: &str, count: u32| {
+        let line =
+            format!("{{from_node=\"first\",to_node=\"second\",result=\"{result}\"}} {count}\n");
+        first.metrics.render(&Gauges::default()).unwrap().contains(&line).then_some(())
+    };
+    drop(deliveries.recv().await);
+    eventually(|| counts("ok", 10)).await;
+    second.close();
+    eventually(|| counts("dropped", 30).and(counts("unacknowledged", 70))).await;
+}
+
+#[tokio::test]
+async fn a_member_is_refused_for_a_malformed_message_a_wrong_clock_or_a_foreign_greeting() {
+    let cluster = member("first", None).await;
+    let stranger =
+        Member { name: "other".into(), address: ([127, 0, 0, 1], 1).into(), generation: 1 };
+    let hello = Hello { member: stranger, ..cluster.hello.clone() };
+    let late = encode(
+        &Head::Pong { sent_at: clock::now(), answered_at: clock::now() - Micros::seconds(2) },
+        &(),
+    );
+    let cases = [
+        (hello.clone(), vec![200], "of no known kind"),
+        (
+            hello.clone(),
+            encode(&Head::Dispatch { messages: 0 }, &u64::MAX),
+            "its contents cannot be read",
+        ),
+        (hello.clone(), late, "its clock and this agent's differ"),
+        (Hello { shards: 3, ..hello.clone() }, vec![0], "it has 3 shards"),
+        (Hello { versions: 8..=9, ..hello.clone() }, vec![0], "it speaks versions 8..=9"),
+        (
+            Hello { brokers: [("main".into(), "kafka".into())].into(), ..hello },
+            vec![0],
+            "its broker main is kafka",
+        ),
+    ];
+    for (hello, message, cause) in cases {
+        let stream = tokio::net::TcpStream::connect(cluster.own.address).await.unwrap();
+        let (mut sender, mut receiver) = channel::open(stream, true, &cluster.keys).await.unwrap();
+        for message in [serde_json::to_vec(&hello).unwrap(), message] {
+            sender.feed(&message).await.unwrap();
+        }
+        sender.flush().await.unwrap();
+        while !matches!(receiver.next().await, Err(Break::Lost(_))) {}
+        eventually(|| cluster.recent_refusals().into_iter().find(|it| it.contains(cause))).await;
+    }
+}
+
+#[test]
+fn a_newer_member_speaks_the_older_ones_version() {
+    let member = Member { name: "a".into(), address: ([127, 0, 0, 1], 1).into(), generation: 1 };
+    let old = Hello { versions: VERSIONS, member, shards: 1, brokers: Default::default() };
+    let mut newer = serde_json::json!(Hello { versions: 1..=2, ..old.clone() });
+    newer["addedLater"] = true.into();
+    let newer: Hello = serde_json::from_value(newer).unwrap();
+    assert_eq!([old.agree_with(&newer), newer.agree_with(&old)], [Ok(1), Ok(1)]);
+}
+
+/// If this fails, members of this release and the last cannot read each other: see `wire`.
+#[test]
+fn version_1_is_written_as_it_always_was() {
+    let own = Member { name: "a".into(), address: ([127, 0, 0, 1], 1).into(), generation: 1 };
+    let mut router = Router::new(
+        "main".into(),
+        own.clone(),
+        true,
+        Arc::new(ShardTable::new(16, &[(own, true)])),
+    );
+    let bookmark = Bookmark {
+        topic: "t".into(),
+        purpose: Purpose::Replies,
+        incarnation: 1,
+        offsets: vec![Some(2)],
+        since: at(3),
+        through: at(4),
+        reached: at(5),
+        needed_at: at(6),
+        is_unreadable: false,
+    };
+    let seen = vec![
+        request("a", 0).held(9).into(),
+        reply("a", 5).into(),
+        Observation::Counters(survey(0, &[("orders", Default::default())]).into()),
+        Observation::Checkpoint(Box::new(Checkpoint {
+            bookmarks: vec![bookmark],
+            ..Checkpoint::default()
+        })),
+    ];
+    let around = Surroundings {
+        contacts: &[0],
+        interest: &Interest::default(),
+        nodes: &[7].into(),
+        now: at(10),
+    };
+    let all =
+        [News::Observations(router.route(seen, &around).remove(0)), News::Interest(Arc::default())];
+    let bytes = all
+        .map(|news| {
+            encode(&Head::Dispatch { messages: 2 }, &Dispatch { broker: "main".into(), news })
+        })
+        .concat();
+    assert_eq!((bytes.len(), hash(0, &bytes)), (350, 5_596_525_932_745_884_003));
+}

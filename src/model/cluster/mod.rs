@@ -1,0 +1,39 @@
+//! How the members of a cluster share the work, and why that cannot give a false verdict.
+//!
+//! Members need not agree on who owns what. Each reader says, with every claim of completeness,
+//! which messages it sent elsewhere or lost, and no silence on those counts as proof.
+
+mod custody;
+mod positions;
+mod readers;
+mod router;
+mod settling;
+mod shards;
+#[cfg(test)]
+mod simulation;
+#[cfg(test)]
+mod tests;
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::custody::{Custody, Doubts};
+pub use self::positions::{Portion, Positions};
+pub use self::readers::{Advert, Listed, Listing, elect_readers, node_key};
+pub use self::router::{Router, Surroundings};
+pub use self::settling::Settling;
+pub use self::shards::{ShardKey, ShardTable, ranks};
+use super::{Micros, Name};
+
+/// Members whose clocks differ by more than this do not work together.
+pub const CLOCK_TOLERANCE: Micros = Micros::millis(500);
+
+/// One run of one agent.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Member {
+    pub name: Name,
+    pub address: SocketAddr,
+    /// Higher in each later run.
+    pub generation: u64,
+}

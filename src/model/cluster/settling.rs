@@ -1,0 +1,44 @@
+//! Holds a changing value back until it has stood still.
+
+use crate::model::Micros;
+
+const SETTLING_TIME: Micros = Micros::millis(1_500);
+/// A member that keeps coming and going must not freeze the view for ever.
+const LONGEST_WAIT: Micros = Micros::seconds(8);
+
+#[derive(Debug, Default)]
+pub struct Settling<T> {
+    pub settled: Option<T>,
+    /// The value that differs from it, since when that has stood, and since when any has differed.
+    pending: Option<(T, Micros, Micros)>,
+}
+
+impl<T: PartialEq> Settling<T> {
+    /// Returns whether `value` has just become the settled one.
+    pub fn observe(&mut self, value: T, now: Micros) -> bool {
+        let pending = self.pending.take();
+        if self.settled.as_ref() == Some(&value) {
+            return false;
+        }
+        let (stood_since, differs_since) = match pending {
+            Some((old, stood, differs)) => (if old == value { stood } else { now }, differs),
+            None => (now, now),
+        };
+        let is_due = now - stood_since >= SETTLING_TIME || now - differs_since >= LONGEST_WAIT;
+        if is_due {
+            self.settled = Some(value);
+        } else {
+            self.pending = Some((value, stood_since, differs_since));
+        }
+        is_due
+    }
+
+    pub fn is_at_rest(&self) -> bool {
+        self.settled.is_some() && self.pending.is_none()
+    }
+
+    /// For a time that passed unobserved, and so must not count as standing still.
+    pub fn restart(&mut self) {
+        self.pending = None;
+    }
+}

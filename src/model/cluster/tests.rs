@@ -1,0 +1,216 @@
+use std::sync::Arc;
+
+use super::*;
+use crate::model::log::{Bookmark, Checkpoint, Purpose};
+use crate::model::sampling::Interest;
+use crate::model::testing::{at, during, request};
+use crate::model::{Observation, Reason};
+
+/// Its port is its number.
+pub fn member(number: usize) -> Member {
+    Member {
+        name: format!("agent-{number}").into(),
+        address: ([127, 0, 0, 1], number as u16).into(),
+        generation: 1,
+    }
+}
+
+fn table(numbers: impl IntoIterator<Item = usize>) -> ShardTable {
+    ShardTable::new(
+        8_192,
+        &numbers.into_iter().map(|number| (member(number), true)).collect::<Vec<_>>(),
+    )
+}
+
+fn keys() -> impl Iterator<Item = ShardKey> {
+    (0..20_000).map(|number| ShardKey::new("main", &format!("replies.{number}")))
+}
+
+#[test]
+fn shards_are_within_15_percent_of_even_at_up_to_ten_members() {
+    for (size, first) in (2..=10).flat_map(|size| (0..5).map(move |set| (size, set * 100))) {
+        let table = table(first..first + size);
+        for member in &table.members {
+            let share = (table.shards_of(member) * size) as f64 / 8_192.0;
+            assert!((0.85..=1.15).contains(&share), "{} of {size} has {share}", member.name);
+        }
+    }
+}
+
+#[test]
+fn a_join_moves_only_the_newcomers_share() {
+    for size in [2, 3, 9, 99] {
+        let (before, after) = (table(0..size), table(0..=size));
+        let moved = before.moved_in(&after);
+        for key in keys() {
+            let is_newcomers = after.owner(key) == size;
+            assert!(is_newcomers || after.owner(key) == before.owner(key));
+            assert_eq!(moved.contains(key), is_newcomers);
+        }
+    }
+}
+
+/// Members of different releases must agree on these.
+#[test]
+fn owners_never_change_between_releases() {
+    let table = table(0..3);
+    assert_eq!([0, 1, 2].map(|number| table.shards_of(&member(number))), [2_730, 2_696, 2_766]);
+    let owners: Vec<usize> = keys().take(8).map(|key| table.owner(key)).collect();
+    assert_eq!((owners, node_key("a")), (vec![2, 2, 2, 2, 0, 0, 2, 0], 2_660_650_527));
+}
+
+#[test]
+fn namesakes_share_the_shards_and_one_that_takes_none_has_none() {
+    let twin = Member { name: member(0).name, ..member(1) };
+    let table =
+        ShardTable::new(8_192, &[(member(0), true), (twin.clone(), true), (member(2), false)]);
+    assert!((3_700..4_500).contains(&table.shards_of(&twin)));
+    assert_eq!(table.shards_of(&member(2)), 0);
+}
+
+#[test]
+fn a_view_settles_once_it_stands_still_or_has_flapped_for_long() {
+    let settles_at = |value: fn(i64) -> i64| {
+        let mut view = Settling::default();
+        (0..20_000).step_by(100).find(|now| view.observe(value(*now), at(*now)))
+    };
+    assert_eq!(settles_at(|_| 1), Some(1_500));
+    assert_eq!(settles_at(|now| now.min(1_000)), Some(2_500));
+    assert_eq!(settles_at(|now| now / 1_000), Some(8_000));
+}
+
+#[test]
+fn a_reader_keeps_its_node_for_as_long_as_it_reaches_it() {
+    let reader = |claims: [(bool, bool); 3]| {
+        let listings = claims.map(|(is_reachable, is_read)| Listing {
+            nodes: vec![Listed { index: 0, key: 7, is_reachable, is_read }],
+            ..Listing::default()
+        });
+        let members = [0, 1, 2].map(member);
+        elect_readers(&members.iter().zip(&listings).collect::<Vec<_>>())[&7].address.port()
+    };
+    for number in 0..3 {
+        let with = |own, others| {
+            std::array::from_fn(|it| if it == usize::from(number) { own } else { others })
+        };
+        assert_eq!(reader(with((true, true), (true, false))), number);
+        assert_eq!(reader(with((false, true), (false, false))), number);
+        assert_ne!(reader(with((false, true), (true, false))), number);
+    }
+}
+
+#[test]
+fn an_owner_doubts_what_went_elsewhere_or_was_lost_and_nothing_later() {
+    let (both, key) = (Arc::new(table(0..2)), ShardKey::new("main", "replies"));
+    let (owner, other) = (both.owner(key), 1 - both.owner(key));
+    let mut router = Router::new("main".into(), member(other), true, Arc::new(table([other])));
+    let mut doubts = Doubts::default();
+    let mut step = |router: &mut Router, now, contact| {
+        let claim = Observation::TemporaryComplete { node: 0, period: during(0, now) };
+        let around = Surroundings {
+            contacts: &[contact; 2],
+            interest: &Interest::default(),
+            nodes: &[0].into(),
+            now: at(now),
+        };
+        let parcels = router.route(vec![request("a", now).into(), claim], &around);
+        if let Some([Observation::Custody(custody), ..]) =
+            parcels.get(owner).filter(|_| parcels.len() == 2).map(|it| &it[..])
+        {
+            doubts.add(custody);
+        }
+        doubts.held_after(key)
+    };
+    step(&mut router, 1_000, 0);
+    router.follow(&both);
+    assert_eq!(step(&mut router, 5_000, 0), at(1_500));
+    assert_eq!(step(&mut router, 6_000, 0), at(1_500));
+    assert_eq!(step(&mut router, 9_000, 1), at(6_500));
+    assert_eq!(
+        [6_000, 6_500].map(|since| doubts.since(key, at(since))),
+        [Some(Reason::ShardMoved), None]
+    );
+}
+
+#[test]
+fn a_message_that_asks_and_answers_goes_to_the_owners_of_both_its_shards() {
+    let table = Arc::new(table(0..50));
+    let mut router = Router::new("main".into(), member(0), true, table.clone());
+    let mut roles = |interest: &Interest| {
+        let around = Surroundings { contacts: &[0; 50], interest, nodes: &[0].into(), now: at(0) };
+        let parcels = router.route(vec![request("a", 0).into()], &around);
+        ["replies", "orders"].map(|address| {
+            parcels[table.owner(ShardKey::new("main", address))].iter().any(Observation::is_message)
+        })
+    };
+    let mut interest = Interest { routes: ["orders".into()].into(), ..Interest::default() };
+    assert_eq!(roles(&interest), [true, false]);
+    interest.replies.insert("orders".into(), crate::model::flow::ReplyKind::Queue);
+    assert_eq!(roles(&interest), [true, true]);
+}
+
+/// What one of two readers says of a topic of eight partitions.
+fn part(own: u64, purpose: Purpose, through: i64) -> Checkpoint {
+    let bookmark = Bookmark {
+        topic: "replies".into(),
+        purpose,
+        incarnation: 1,
+        offsets: vec![Some(through); 8],
+        since: at(0),
+        through: at(through),
+        reached: at(through),
+        needed_at: at(0),
+        is_unreadable: false,
+    };
+    Checkpoint {
+        clock: at(through),
+        bookmarks: vec![bookmark],
+        losses: Vec::new(),
+        portion: Some(Portion { pool: vec![1, 2], own }),
+    }
+}
+
+fn add(positions: &mut Positions, mut checkpoint: Checkpoint) -> (Micros, Bookmark) {
+    positions.add(&mut checkpoint, at(0));
+    (checkpoint.clock, checkpoint.bookmarks.remove(0))
+}
+
+#[test]
+fn a_log_is_read_as_far_as_its_slowest_reader_has_got() {
+    let mut positions = Positions::default();
+    let (clock, whole) = add(&mut positions, part(1, Purpose::Replies, 9_000));
+    assert_eq!((clock, whole.through), (at(0), at(0)));
+    let (clock, whole) = add(&mut positions, part(2, Purpose::Replies, 4_000));
+    assert_eq!((clock, whole.through, whole.reached), (at(4_000), at(4_000), at(9_000)));
+    let is_first = |partition| Portion { pool: vec![1, 2], own: 1 }.includes("replies", partition);
+    assert_eq!(
+        whole.offsets,
+        (0..8).map(|it| Some(if is_first(it) { 9_000 } else { 4_000 })).collect::<Vec<_>>()
+    );
+
+    // A member that comes back with old places must not set the others back.
+    positions.learn(&part(1, Purpose::Replies, 1_000).bookmarks, at(0));
+    assert_eq!(positions.bookmarks(), [whole]);
+}
+
+#[test]
+fn a_reader_that_passes_replies_over_vouches_for_none() {
+    let mut positions = Positions::default();
+    add(&mut positions, part(1, Purpose::Replies, 9_000));
+    let (_, whole) = add(&mut positions, part(2, Purpose::Requests, 4_000));
+    assert_eq!(
+        (whole.purpose, whole.since, whole.through),
+        (Purpose::Replies, at(4_000), at(4_000))
+    );
+}
+
+#[test]
+fn a_slow_reader_does_not_bring_a_deleted_topics_offsets_back() {
+    let mut positions = Positions::default();
+    positions.learn(&part(1, Purpose::Replies, 4_000).bookmarks, at(0));
+    let mut remade = part(1, Purpose::Replies, 5_000);
+    (remade.bookmarks[0].incarnation, remade.bookmarks[0].offsets) = (2, vec![Some(3); 8]);
+    add(&mut positions, remade);
+    let (_, whole) = add(&mut positions, part(2, Purpose::Replies, 6_000));
+    assert_eq!((whole.incarnation, whole.offsets.into_iter().max()), (2, Some(Some(3))));
+}

@@ -1,0 +1,80 @@
+//! Passes TCP and UDP from one loopback port to another, and can drop both as a split network does.
+
+use std::collections::HashMap;
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
+use std::sync::{Arc, Mutex};
+use std::thread::spawn;
+
+/// All is dropped if there is no port, and otherwise the datagrams from that port.
+type Block = Option<Option<u16>>;
+
+#[derive(Clone)]
+pub struct Relay {
+    pub port: u16,
+    pub target: u16,
+    block: Arc<Mutex<Block>>,
+}
+
+impl Relay {
+    pub fn start(port: u16, target: u16) -> Self {
+        let relay = Self { port, target, block: Arc::default() };
+        let (listener, socket) = (
+            TcpListener::bind(("127.0.0.1", port)).unwrap(),
+            UdpSocket::bind(("127.0.0.1", port)).unwrap(),
+        );
+        let (for_streams, for_datagrams) = (relay.clone(), relay.clone());
+        spawn(move || {
+            listener.incoming().flatten().for_each(|client| drop(for_streams.connect(client)))
+        });
+        spawn(move || for_datagrams.pass_datagrams(&socket));
+        relay
+    }
+
+    pub fn block(&self, block: Block) {
+        *self.block.lock().unwrap() = block;
+    }
+
+    fn drops(&self, from: Option<u16>) -> bool {
+        self.block.lock().unwrap().is_some_and(|port| port.is_none() || port == from)
+    }
+
+    fn connect(&self, client: TcpStream) -> std::io::Result<()> {
+        let server = TcpStream::connect(("127.0.0.1", self.target))?;
+        for (mut from, mut to) in [(client.try_clone()?, server.try_clone()?), (server, client)] {
+            let (relay, mut buffer) = (self.clone(), vec![0; 65_536]);
+            to.set_nodelay(true)?;
+            spawn(move || {
+                let mut is_cut = false;
+                while let Ok(length @ 1..) = from.read(&mut buffer) {
+                    is_cut |= relay.drops(None);
+                    if !is_cut && to.write_all(&buffer[..length]).is_err() {
+                        break;
+                    }
+                }
+                to.shutdown(Shutdown::Both)
+            });
+        }
+        Ok(())
+    }
+
+    fn pass_datagrams(&self, front: &UdpSocket) {
+        let (mut backs, mut buffer) = (HashMap::new(), vec![0; 65_536]);
+        while let Ok((length, from)) = front.recv_from(&mut buffer) {
+            let back = backs.entry(from).or_insert_with(|| {
+                let back = UdpSocket::bind("127.0.0.1:0").unwrap();
+                let (answers, front, mut buffer) =
+                    (back.try_clone().unwrap(), front.try_clone().unwrap(), vec![0; 65_536]);
+                spawn(move || {
+                    while let Ok(length) = answers.recv(&mut buffer) {
+                        let _ = front.send_to(&buffer[..length], from);
+                    }
+                });
+                back
+            });
+            if !self.drops(Some(from.port())) {
+                let _ = back.send_to(&buffer[..length], ("127.0.0.1", self.target));
+            }
+        }
+    }
+}
