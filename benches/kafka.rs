@@ -6,14 +6,14 @@ mod support;
 
 use std::time::{Duration, Instant};
 
-use serde_json::json;
 use support::agent::{Agent, route};
 use support::kafka::Kafka;
+use support::members::Members;
 use support::usage::{cpu_seconds, median, memory_megabytes};
 
 const CALLS: u64 = 1_000_000;
 const ROUNDS: usize = 3;
-const PATIENCE: Duration = Duration::from_secs(600);
+const PATIENCE: Duration = Duration::from_secs(180);
 
 fn main() {
     let kafka = Kafka::start("bench", "--tuned");
@@ -26,30 +26,38 @@ fn main() {
             flows request={name}.request reply={name}.reply count={CALLS} size=256 {}",
             dropping.unwrap_or_default()
         ));
-        let rounds: Vec<_> = (0..ROUNDS).map(|_| catch_up(&kafka, name, unanswered)).collect();
-        let [cpu, wall] = [0, 1].map(|figure| median(rounds.iter().map(|round| round[figure])));
-        println!(
-            "{CALLS} calls, {unanswered} unanswered: {:.0} flows a CPU-second, {wall:.1} s in all, and at most {:.1} MB",
-            CALLS as f64 / cpu,
-            rounds.iter().map(|round| round[2]).fold(0.0, f64::max)
-        );
+        for size in [1, 3] {
+            let rounds: Vec<_> =
+                (0..ROUNDS).map(|_| catch_up(&kafka, name, unanswered, size)).collect();
+            let [cpu, wall] = [0, 1].map(|figure| median(rounds.iter().map(|round| round[figure])));
+            println!(
+                "{CALLS} calls, {unanswered} unanswered, {size} agent(s): {:.0} flows a CPU-second, {wall:.1} s in all, and at most {:.1} MB each",
+                CALLS as f64 / cpu,
+                rounds.iter().map(|round| round[2]).fold(0.0, f64::max)
+            );
+        }
     }
 }
 
-/// The agent's CPU seconds, the seconds in all, and its peak memory, until every verdict is stored.
-fn catch_up(kafka: &Kafka, name: &str, unanswered: u64) -> [f64; 3] {
+/// The agents' CPU seconds, the seconds in all, and the highest peak memory, until every verdict is stored.
+fn catch_up(kafka: &Kafka, name: &str, unanswered: u64, size: usize) -> [f64; 3] {
     let routes = route(&format!("{name}.request"), "5s");
     let config = format!("[[broker]]\nurls = {:?}\nlookback = '1h'\n{routes}", kafka.urls());
-    let (began, agent) = (Instant::now(), Agent::with_config(&config).with_status("OBSERVING"));
-    let all = [
-        json!({"flows": CALLS, "completed": CALLS - unanswered, "timed_out": unanswered, "coverage": 1.0}),
-    ];
+    let began = Instant::now();
+    let agents = match size {
+        1 => vec![Agent::with_config(&config).with_status("OBSERVING")],
+        _ => Members::start(&vec![config; size], "").agents,
+    };
     loop {
-        let totals = agent.sql("SELECT flows, completed, timed_out, coverage FROM route_stats");
-        if totals == all {
-            let process = agent.process.0.id();
-            let peak = memory_megabytes(process, "VmHWM");
-            return [cpu_seconds(process), began.elapsed().as_secs_f64(), peak];
+        let totals: Vec<_> =
+            agents.iter().flat_map(|it| it.sql("SELECT * FROM route_stats")).collect();
+        let sum = |column| totals.iter().filter_map(|row| row[column].as_u64()).sum::<u64>();
+        if ["flows", "completed", "timed_out", "requests_total"].map(sum)
+            == [CALLS, CALLS - unanswered, unanswered, CALLS]
+        {
+            let processes = || agents.iter().map(|agent| agent.process.0.id());
+            let peak = processes().map(|it| memory_megabytes(it, "VmHWM")).fold(0.0, f64::max);
+            return [processes().map(cpu_seconds).sum(), began.elapsed().as_secs_f64(), peak];
         }
         assert!(began.elapsed() < PATIENCE, "{totals:?}");
         std::thread::sleep(Duration::from_millis(200));

@@ -29,6 +29,8 @@ type Socket = WebSocketStream<TcpStream>;
 #[derive(Debug)]
 pub enum Break {
     Lost(String),
+    /// The other side answers, but takes nothing in.
+    Standstill,
     /// The other side is at fault, and this says how.
     Refused(String),
 }

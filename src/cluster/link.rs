@@ -22,7 +22,7 @@ const LONGEST_SILENCE: Duration = Duration::from_millis(3_500);
 const WINDOW: usize = 8 << 20;
 /// A reader that loses nothing by waiting does so from here on.
 const BUSY: usize = 256 << 10;
-/// A member that takes nothing in for this long, as with a full disk, loses its link and so its shards.
+/// A member that takes nothing in for this long, as with a full disk, loses its link.
 const LONGEST_STANDSTILL: Duration = Duration::from_secs(10);
 /// With more than this unsent, of any kind, the link is given up.
 const MAX_QUEUED: usize = 2 * MAX_MESSAGE;
@@ -223,7 +223,7 @@ impl Link {
             self.push(encode(&Head::Ping { sent_at: clock::now() }, &()));
             tokio::time::sleep(PING_PERIOD).await;
         }
-        Err(Break::Lost("it has stopped taking anything in".to_owned()))
+        Err(Break::Standstill)
     }
 
     async fn read(

@@ -24,6 +24,8 @@ const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(3);
 const MAX_HANDSHAKES: usize = 64;
 const REDIAL_PAUSE: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(5);
+/// Long enough for its shards to go to members that can take them.
+const PAUSE_AFTER_STANDSTILL: Duration = Duration::from_secs(30);
 const LOOKUP_PATIENCE: Duration = Duration::from_secs(5);
 /// How often `join` is looked up: while alone, and otherwise.
 const JOIN_PERIODS: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(5));
@@ -112,7 +114,9 @@ impl Cluster {
     async fn keep_dialing(self: Arc<Self>, address: SocketAddr) {
         while self.peers.borrow().iter().any(|(alive, _)| alive.address == address) {
             let mut pause = REDIAL_PAUSE;
-            if let Ok(Ok(stream)) = timeout(HANDSHAKE_PATIENCE, TcpStream::connect(address)).await
+            if !self.is_shunned(address)
+                && let Ok(Ok(stream)) =
+                    timeout(HANDSHAKE_PATIENCE, TcpStream::connect(address)).await
                 && let Break::Refused(why) = self.meet(stream, true, ()).await
             {
                 self.refusals.tell(address, &why);
@@ -158,7 +162,20 @@ impl Cluster {
         {
             tracing::warn!("cluster: lost the link to member {}: {why}", peer.name);
         }
+        if let Break::Standstill = broken {
+            tracing::warn!(
+                "cluster: member {} takes nothing in, and is left alone for a while; see its log and its disk",
+                peer.name
+            );
+            lock(&self.shunned).insert(peer.address, Instant::now() + PAUSE_AFTER_STANDSTILL);
+        }
         broken
+    }
+
+    fn is_shunned(&self, address: SocketAddr) -> bool {
+        let mut shunned = lock(&self.shunned);
+        shunned.retain(|_, until| Instant::now() < *until);
+        shunned.contains_key(&address)
     }
 
     async fn shake_hands(
@@ -175,6 +192,9 @@ impl Cluster {
         let theirs: Hello = serde_json::from_slice(&receiver.next().await?)
             .map_err(|_| Break::malformed("not a greeting"))?;
         self.hello.agree_with(&theirs).map_err(Break::Refused)?;
+        if self.is_shunned(theirs.member.address) {
+            return Err(Break::Standstill);
+        }
         if !is_dialer {
             greet().await?;
         }

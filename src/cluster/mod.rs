@@ -59,6 +59,8 @@ pub struct Cluster {
     listener: Mutex<Option<TcpListener>>,
     peers: watch::Sender<Peers>,
     links: Mutex<HashMap<SocketAddr, Arc<Link>>>,
+    /// Until when each gets no link.
+    shunned: Mutex<HashMap<SocketAddr, tokio::time::Instant>>,
     /// Those that were members, each with when it went and whether it said so.
     absent: Mutex<Vec<(Member, Micros, bool)>>,
     intake: Arc<Semaphore>,
@@ -96,6 +98,7 @@ impl Cluster {
             listener: Mutex::new(Some(listener)),
             peers: watch::Sender::default(),
             links: Mutex::default(),
+            shunned: Mutex::default(),
             absent: Mutex::default(),
             intake: Arc::new(Semaphore::new(link::INTAKE)),
             recipient: OnceLock::new(),

@@ -32,6 +32,13 @@ fn the_examples_load() {
         parse(include_str!("../../config/rabbitmq.toml")).unwrap().brokers[0].kind.to_string(),
         "rabbitmq"
     );
+    let variables = [("BROKER_PASSWORD", "a"), ("CLUSTER_SECRET", "b")];
+    assert!(
+        parse_with(include_bytes!("../../config/cluster.toml"), &variables)
+            .unwrap()
+            .cluster
+            .is_some()
+    );
     assert!(
         parse(include_str!("../../config/minimal.toml")).unwrap().brokers[0].routes.discovers()
     );

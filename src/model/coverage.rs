@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -66,6 +66,8 @@ pub struct RequestCounter {
     last: HashMap<(Name, NodeIndex), Reading>,
     /// Each node's latest survey and the one before, for routes that are discovered after them.
     surveys: HashMap<NodeIndex, (Arc<Survey>, Option<Arc<Survey>>)>,
+    /// The nodes that another member counted last.
+    followed: HashSet<NodeIndex>,
 }
 
 impl RequestCounter {
@@ -76,6 +78,7 @@ impl RequestCounter {
     /// Notes how far another member has counted, so that counting here could go on from there.
     pub fn follow(&mut self, node: NodeIndex, readings: impl Iterator<Item = (Name, Reading)>) {
         self.surveys.remove(&node);
+        self.followed.insert(node);
         readings.for_each(|(address, reading)| self.restore(address, node, reading));
     }
 
@@ -83,6 +86,14 @@ impl RequestCounter {
     pub fn add_survey(&mut self, survey: &Arc<Survey>) -> bool {
         let latest = self.surveys.get(&survey.node).map(|(latest, _)| latest.clone());
         let is_newer = latest.as_ref().is_none_or(|latest| latest.asked_at < survey.asked_at);
+        if self.followed.remove(&survey.node) && survey.has_own_totals {
+            // They include what another member has counted meanwhile.
+            for ((address, _), last) in
+                self.last.iter_mut().filter(|((_, node), _)| *node == survey.node)
+            {
+                *last = survey.addresses.get(address).map_or(*last, |it| Reading::of(survey, it));
+            }
+        }
         if is_newer {
             self.surveys.insert(survey.node, (survey.clone(), latest));
         }
@@ -160,6 +171,22 @@ mod tests {
             count(&mut counter, reading(1, added_before, 15));
             let restarted = Survey { started_at: at(20_000), ..reading(30, 17, 17) };
             assert_eq!(count(&mut counter, restarted), 2);
+        }
+    }
+
+    #[test]
+    fn a_new_reader_counts_on_from_the_last_one_unless_its_totals_are_its_own() {
+        for (has_own_totals, counted) in [(false, 30), (true, 0)] {
+            let (mut counter, theirs) = (RequestCounter::default(), reading(1, 500, 0));
+            counter.follow(
+                0,
+                [("q".into(), Reading::of(&theirs, &theirs.addresses["q"]))].into_iter(),
+            );
+            assert_eq!(
+                count(&mut counter, Survey { has_own_totals, ..reading(2, 530, 0) }),
+                counted
+            );
+            assert_eq!(count(&mut counter, Survey { has_own_totals, ..reading(3, 535, 0) }), 5);
         }
     }
 

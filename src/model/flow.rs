@@ -193,6 +193,7 @@ impl GapCause {
                 | Self::AgentStopped
                 | Self::UnwatchedNode
                 | Self::RecordsDeleted
+                | Self::ReaderChanged
                 | Self::MemberLost
         )
     }

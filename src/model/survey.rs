@@ -114,6 +114,8 @@ pub struct Survey {
     pub lag: Micros,
     /// The broker does not count what expires or is dead-lettered.
     pub lacks_deaths: bool,
+    /// The totals are this agent's own sums, and cannot be compared with another's.
+    pub has_own_totals: bool,
     /// Counters are offsets, some of which hold no message.
     pub has_upper_bounds: bool,
     /// A lasting address that is not listed does not exist.

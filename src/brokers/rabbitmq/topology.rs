@@ -188,6 +188,7 @@ impl Surveyor {
             node: 0,
             connection,
             started_at: self.started_at,
+            has_own_totals: true,
             asked_at,
             answered_at: clock::now(),
             lag: LAG,

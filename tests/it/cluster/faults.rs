@@ -157,7 +157,11 @@ fn rabbitmqs_firehose_has_one_reader_and_is_turned_off_after_its_death() {
     let mut load = Load::start(workload, "orders");
     let_pass(3_000);
     let killed_at = kill_reader(&mut members, &mut load);
-    assert_none_lost(&load.finish(&members, &collector), killed_at, &[]);
+    let calls = load.finish(&members, &collector);
+    assert_none_lost(&calls, killed_at, &[]);
+    assert!(
+        members.agents[0].stats("orders")["coverage"]["total"].as_u64() <= Some(calls.len() as u64)
+    );
     members.agents.iter_mut().for_each(|agent| assert!(agent.process.end("TERM").success()));
     vhost.wait_until_clean();
 }

@@ -2,6 +2,7 @@
 
 mod faults;
 mod load;
+mod sampling;
 mod shared;
 mod sidecars;
 
