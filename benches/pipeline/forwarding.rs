@@ -5,27 +5,27 @@ use std::time::Duration;
 use super::support::free_port;
 use super::support::members::{SECRET, sections};
 use super::support::usage::{cpu_seconds, median};
-use super::{FLOWS, InProcess, RUNS, feed, runtime};
+use super::{FLOWS, InProcess, feed, runtime};
 
-pub fn report(alone: f64) {
-    let mut costs = [Vec::new(), Vec::new()];
-    for reader in [0, 1].into_iter().cycle().take(2 * RUNS) {
-        let (seconds, was_forwarded) = runtime().block_on(run(reader));
-        costs[usize::from(was_forwarded)].push(seconds / FLOWS as f64);
+const ROUNDS: usize = 7;
+
+pub fn report() {
+    let rounds = (0..ROUNDS).map(|_| {
+        let mut runs = [0, 1].map(|reader| runtime().block_on(run(reader)));
+        runs.sort_by_key(|(_, was_forwarded)| *was_forwarded);
+        assert!(!runs[0].1 && runs[1].1);
+        runs.map(|(seconds, _)| seconds / FLOWS as f64)
+    });
+    let rounds: Vec<[f64; 2]> = rounds.collect();
+    println!("in a cluster of two, the median of {ROUNDS} rounds");
+    for (index, name) in
+        ["stored by the member that read it", "forwarded, both ends counted"].iter().enumerate()
+    {
+        let cost = median(rounds.iter().map(|round| round[index]));
+        println!("{name:<44}{:>12.2}{:>18.0}", cost * 1e6, 1.0 / cost);
     }
-    let [local, forwarded] = costs.map(|runs| median(runs.into_iter()));
-    println!(
-        "{:<44}{:>12}{:>18}{:>14}",
-        "decoded, correlated and stored", "µs a flow", "flows/CPU-second", "÷ alone"
-    );
-    for (name, cost) in [
-        ("by an agent that is alone", alone),
-        ("by the member that read it", local),
-        ("by another member, both ends counted", forwarded),
-    ] {
-        println!("{name:<44}{:>12.2}{:>18.0}{:>14.2}", cost * 1e6, 1.0 / cost, cost / alone);
-    }
-    println!("forwarded ÷ local: {:.2}", forwarded / local);
+    let ratios: Vec<f64> = rounds.iter().map(|[local, forwarded]| forwarded / local).collect();
+    println!("forwarded ÷ local: {:.2}, of {ratios:.2?}", median(ratios.iter().copied()));
 }
 
 /// Returns the CPU time of both members, and whether the flows were forwarded.

@@ -42,10 +42,13 @@ fn main() {
     if std::env::args().any(|argument| argument == "record") {
         return frames::record();
     }
+    if std::env::args().any(|argument| argument == "forwarding") {
+        return forwarding::report();
+    }
     println!("{FLOWS} flows, the median of {RUNS} runs");
     println!("{:<44}{:>12}{:>18}{:>14}", "", "µs a flow", "flows/CPU-second", "÷ decoding");
     let mut decoding = None;
-    let (mut bytes_per_flow, mut stored) = (0, 0.0);
+    let mut bytes_per_flow = 0;
     for (reach, name) in [
         (Reach::Decoded, "decoded"),
         (Reach::Stored, "and correlated and stored"),
@@ -57,7 +60,6 @@ fn main() {
             bytes_per_flow = if reach == Reach::Stored { bytes / FLOWS } else { bytes_per_flow };
             seconds / FLOWS as f64
         }));
-        stored = if reach == Reach::Stored { cost } else { stored };
         println!(
             "{name:<44}{:>12.2}{:>18.0}{:>14.1}",
             cost * 1e6,
@@ -66,7 +68,7 @@ fn main() {
         );
     }
     println!("database: {bytes_per_flow} bytes a flow\n");
-    forwarding::report(stored);
+    forwarding::report();
 
     let broker = Artemis::start("");
     let agent = Agent::observing(&broker, "[otlp]\nendpoint = 'http://127.0.0.1:1'");

@@ -2,6 +2,7 @@
 
 use axum::Json;
 
+use super::relay::IsRelayed;
 use super::sight::Depth;
 use super::{Agent, Shared, views};
 use crate::cluster::Cluster;
@@ -11,7 +12,7 @@ use crate::model::diagnostics::{Note, NoteKind};
 
 /// The members as this agent sees them. An agent that is alone is the only one.
 #[utoipa::path(get, path = "/api/v1/cluster", operation_id = "cluster", responses((status = 200, body = views::Cluster)))]
-pub async fn show(agent: Shared) -> Json<views::Cluster> {
+pub async fn show(agent: Shared, relayed: IsRelayed) -> Json<views::Cluster> {
     let sight = agent.sight(Depth::Health).await;
     let reads = |member: Option<&Member>| {
         let of_brokers = sight.brokers.iter().flat_map(|broker| {
@@ -57,14 +58,21 @@ pub async fn show(agent: Shared) -> Json<views::Cluster> {
             reads: reads(Some(member)),
         }
     });
+    let mut members: Vec<_> = members.collect();
+    for (broker, theirs) in agent.call_listers::<views::Cluster>("cluster", relayed).await {
+        for seen in theirs.members {
+            let Some(member) = members.iter_mut().find(|it| it.address == seen.address) else {
+                continue;
+            };
+            member.shards = member.shards.max(seen.shards);
+            member.reads.extend(seen.reads.into_iter().filter(|it| *it.broker == *broker));
+        }
+    }
     let refusals = cluster.recent_refusals().into_iter().map(|refusal| {
         let (cause, remedy) = refusal.split_once("; ").unwrap_or((&refusal, ""));
         Note::new(NoteKind::Cluster, cause, remedy)
     });
-    Json(views::Cluster {
-        members: members.collect(),
-        notes: notes(&agent).into_iter().chain(refusals).collect(),
-    })
+    Json(views::Cluster { members, notes: notes(&agent).into_iter().chain(refusals).collect() })
 }
 
 /// What keeps the members from working as one.

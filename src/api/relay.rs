@@ -231,7 +231,7 @@ impl Agent {
         let mut foreign: Vec<(Name, Member)> = Vec::new();
         for (peer, advert) in self.cluster.iter().flat_map(|cluster| cluster.peers()) {
             for listing in &advert.brokers {
-                if self.broker(&listing.broker).is_err()
+                if self.brokers.iter().all(|own| own.config.name != listing.broker)
                     && foreign.iter().all(|(name, _)| *name != listing.broker)
                 {
                     foreign.push((listing.broker.clone(), peer.clone()));

@@ -43,7 +43,7 @@ json! {
         pub name: String,
         /// Null for an agent that is in no cluster.
         pub address: Option<String>,
-        /// How many it owns. Where members list different brokers, the most that it owns of any of this agent's.
+        /// How many it owns. Where members list different brokers, the most that it owns of any one.
         pub shards: usize,
         /// It is the one that answers.
         pub is_self: bool,

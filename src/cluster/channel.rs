@@ -122,18 +122,23 @@ async fn next_frame(stream: &mut SplitStream<Socket>) -> Result<Vec<u8>, Break> 
 
 impl Sender {
     /// It may wait in a buffer until [`Self::flush`].
-    pub async fn feed(&mut self, message: &[u8]) -> Result<(), Break> {
-        let mut chunks = message.chunks(MAX_FRAME - TAG_LENGTH - 1).peekable();
+    pub async fn feed(&mut self, message: Vec<u8>) -> Result<(), Break> {
+        let longest = MAX_FRAME - TAG_LENGTH - 1;
+        if message.len() <= longest {
+            return self.feed_frame(message, false).await;
+        }
+        let mut chunks = message.chunks(longest).peekable();
         while let Some(chunk) = chunks.next() {
-            let mut frame = Vec::with_capacity(chunk.len() + TAG_LENGTH + 1);
-            frame.extend_from_slice(chunk);
-            frame.push(if chunks.peek().is_some() { GOES_ON } else { 0 });
-            self.key
-                .seal_next(&mut frame)
-                .ok_or_else(|| Break::Lost("a frame could not be sealed".to_owned()))?;
-            self.sink.feed(Message::binary(frame)).await?;
+            self.feed_frame(chunk.to_vec(), chunks.peek().is_some()).await?;
         }
         Ok(())
+    }
+
+    async fn feed_frame(&mut self, mut frame: Vec<u8>, goes_on: bool) -> Result<(), Break> {
+        frame.push(if goes_on { GOES_ON } else { 0 });
+        let sealed = self.key.seal_next(&mut frame);
+        sealed.ok_or_else(|| Break::Lost("a frame could not be sealed".to_owned()))?;
+        Ok(self.sink.feed(Message::binary(frame)).await?)
     }
 
     pub async fn flush(&mut self) -> Result<(), Break> {
@@ -155,7 +160,13 @@ impl Receiver {
             if message.len() + text.len() > MAX_MESSAGE {
                 return Err(Break::oversized("message", MAX_MESSAGE));
             }
-            message.extend_from_slice(text);
+            let length = text.len();
+            frame.truncate(length);
+            if message.is_empty() {
+                message = frame;
+            } else {
+                message.extend(frame);
+            }
             if flag != GOES_ON {
                 return Ok(message);
             }

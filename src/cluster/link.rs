@@ -21,7 +21,7 @@ const LONGEST_SILENCE: Duration = Duration::from_millis(3_500);
 /// Observations that would take the unacknowledged bytes past this are dropped.
 const WINDOW: usize = 8 << 20;
 /// A reader that loses nothing by waiting does so from here on.
-const BUSY: usize = 256 << 10;
+const BUSY: usize = 1 << 20;
 /// A member that takes nothing in for this long, as with a full disk, loses its link.
 const LONGEST_STANDSTILL: Duration = Duration::from_secs(10);
 /// With more than this unsent, of any kind, the link is given up.
@@ -206,8 +206,8 @@ impl Link {
         mut unsent: mpsc::UnboundedReceiver<Vec<u8>>,
     ) -> Result<(), Break> {
         while let Some(message) = unsent.recv().await {
-            sender.feed(&message).await?;
             lock(&self.books).queued -= message.len();
+            sender.feed(message).await?;
             if unsent.is_empty() {
                 sender.flush().await?;
             }

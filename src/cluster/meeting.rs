@@ -185,7 +185,7 @@ impl Cluster {
     ) -> Result<(Member, (Sender, Receiver)), Break> {
         let (mut sender, mut receiver) = channel::open(stream, is_dialer, &self.keys).await?;
         let own = serde_json::to_vec(&self.hello).unwrap_or_default();
-        let mut greet = async || sender.feed(&own).await.and(sender.flush().await);
+        let mut greet = async || sender.feed(own.clone()).await.and(sender.flush().await);
         if is_dialer {
             greet().await?;
         }

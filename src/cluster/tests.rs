@@ -114,7 +114,7 @@ async fn a_member_is_refused_for_a_malformed_message_a_wrong_clock_or_a_foreign_
         let stream = tokio::net::TcpStream::connect(cluster.own.address).await.unwrap();
         let (mut sender, mut receiver) = channel::open(stream, true, &cluster.keys).await.unwrap();
         for message in [serde_json::to_vec(&hello).unwrap(), message] {
-            sender.feed(&message).await.unwrap();
+            sender.feed(message).await.unwrap();
         }
         sender.flush().await.unwrap();
         while !matches!(receiver.next().await, Err(Break::Lost(_))) {}
@@ -176,4 +176,11 @@ fn version_1_is_written_as_it_always_was() {
         })
         .concat();
     assert_eq!((bytes.len(), hash(0, &bytes)), (351, 16_051_155_740_039_115_649));
+}
+
+#[tokio::test]
+async fn a_member_on_every_interface_advertises_the_one_that_leads_to_the_others() {
+    let text = "cluster = { bind = '0.0.0.0:7000', join = 'localhost', secret = 's' }\n[[broker]]\nurls = 'tcp://unused'";
+    let address = meeting::own_address(&Config::from_text(text).cluster.unwrap()).await;
+    assert_eq!(address.unwrap().to_string(), "127.0.0.1:7000");
 }

@@ -18,6 +18,8 @@ use crate::model::sampling::Interest;
 use crate::model::tapping::TapOrder;
 use crate::model::{Micros, Name, Observation};
 
+/// In bytes, with room to spare.
+const USUAL_SIGHTING: usize = 256;
 pub const VERSIONS: RangeInclusive<u32> = 1..=1;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -80,9 +82,11 @@ pub enum Head<'a> {
     },
 }
 
+/// Only a sequence of unknown length could fail, and would show as a malformed frame.
 pub fn encode(head: &Head, body: &impl Serialize) -> Vec<u8> {
-    // Only a sequence of unknown length can fail, and that would show as a malformed frame.
-    postcard::to_stdvec(&(head, body)).unwrap_or_default()
+    let messages = if let Head::Dispatch { messages } = head { *messages as usize } else { 0 };
+    postcard::to_extend(&(head, body), Vec::with_capacity((messages + 1) * USUAL_SIGHTING))
+        .unwrap_or_default()
 }
 
 /// News of one broker, which is taken in in the order of its sending.

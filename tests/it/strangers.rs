@@ -65,6 +65,38 @@ fn an_oversized_or_malformed_frame_is_refused_with_the_cause_and_gets_no_answer(
 }
 
 #[test]
+fn a_member_answers_for_a_broker_that_only_another_lists_and_tokens_still_hold() {
+    let (port, secret) = (free_port(), format!("secret = '{SECRET}'"));
+    let first = member("first", port, &[], &secret);
+    let own = sections("second", free_port(), &[port], &secret)
+        .replace("[cluster]", "admin_token = 'key'\n[cluster]");
+    let second = Agent::with_config(&format!(
+        "{own}[[broker]]\nname = 'other'\nurls = 'tcp://127.0.0.1:{}'",
+        free_port()
+    ));
+    let names = || {
+        second.get("brokers")["brokers"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(|it| it["name"].clone())
+            .collect::<Vec<_>>()
+    };
+    until(names, |names| *names == ["other", "main"]);
+    assert_eq!(second.get("brokers/main/queues")["exact"], false);
+    assert_says(second.get("brokers/neither/queues"), &["no broker is called", "other, main"]);
+
+    let purge = ["messages", "purge", "q", "--broker", "main", "--dry-run"];
+    assert_says(second.refused(&purge), &["needs the admin token"]);
+    assert_eq!(first.sql("SELECT * FROM audit").len(), 0);
+    assert_says(
+        second.refused(&[&purge[..], &["--admin-token", "key"]].concat()),
+        &["cannot reach 127.0.0.1"],
+    );
+    assert_eq!(first.sql("SELECT actor FROM audit")[0]["actor"], "admin@127.0.0.1 via second");
+}
+
+#[test]
 fn a_cluster_port_that_is_taken_is_named_and_an_agent_without_the_section_is_alone() {
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let refusal =

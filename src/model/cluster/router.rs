@@ -30,7 +30,7 @@ pub struct Surroundings<'a> {
 
 #[derive(Debug)]
 pub struct Router {
-    broker: Name,
+    scope: u64,
     own: Member,
     forwards: bool,
     table: Arc<ShardTable>,
@@ -52,7 +52,18 @@ impl Router {
     pub fn new(broker: Name, own: Member, forwards: bool, table: Arc<ShardTable>) -> Self {
         let (outlets, moves, shared, stated) = Default::default();
         let (mark, lost_through) = (Micros::MIN, Micros::MIN);
-        Self { broker, own, forwards, table, mark, lost_through, outlets, moves, shared, stated }
+        Self {
+            scope: ShardKey::scope(&broker),
+            own,
+            forwards,
+            table,
+            mark,
+            lost_through,
+            outlets,
+            moves,
+            shared,
+            stated,
+        }
     }
 
     pub fn follow(&mut self, table: &Arc<ShardTable>) {
@@ -134,7 +145,7 @@ impl Router {
     }
 
     fn owner(&self, reply_address: &str) -> usize {
-        self.table.owner(ShardKey::new(&self.broker, reply_address))
+        self.table.owner(ShardKey::within(self.scope, reply_address))
     }
 
     fn route_sighting(

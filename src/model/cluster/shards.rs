@@ -13,7 +13,15 @@ pub struct ShardKey(u64);
 
 impl ShardKey {
     pub fn new(broker: &str, reply_address: &str) -> Self {
-        Self(hash(hash(0, broker.as_bytes()), reply_address.as_bytes()))
+        Self::within(Self::scope(broker), reply_address)
+    }
+
+    pub(super) fn scope(broker: &str) -> u64 {
+        hash(0, broker.as_bytes())
+    }
+
+    pub(super) fn within(scope: u64, reply_address: &str) -> Self {
+        Self(hash(scope, reply_address.as_bytes()))
     }
 
     fn shard(self, count: usize) -> usize {

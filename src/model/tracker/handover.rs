@@ -189,8 +189,8 @@ impl Tracker {
 
     /// Until when the first report of a request must wait, as its shard has only just come here.
     pub(super) fn awaits_handover(&self, request: &Request) -> Option<Micros> {
-        let key = ShardKey::new(&self.broker, &request.reply_to.address);
-        let held_after = self.doubts.as_ref().filter(|_| request.lingered)?.held_after(key);
+        let doubts = self.doubts.as_ref().filter(|_| request.lingered)?;
+        let held_after = doubts.held_after(ShardKey::new(&self.broker, &request.reply_to.address));
         Some((held_after + self.grace).min(request.sent.latest + HANDOVER_TIME))
     }
 }

@@ -56,6 +56,12 @@ impl LogState {
 }
 
 impl Tracker {
+    /// An agent that is alone stores its place in a log at once, so all before it must be too. In a
+    /// cluster a request and its reply come from different readers, and that would write each twice.
+    pub(super) fn stores_all_at_once(&self) -> bool {
+        self.is_closing || (self.log.is_some() && self.doubts.is_none())
+    }
+
     pub(super) fn resume_log(&mut self, bookmarks: Vec<Bookmark>, kept: Vec<KeptReply>) {
         let Some(log) = &mut self.log else { return };
         let read_through = bookmarks.iter().map(|bookmark| bookmark.through).max();
@@ -127,7 +133,11 @@ impl Tracker {
 
     /// Reports the requests that were counted, and the replies that a restart would need.
     pub(super) fn report_log(&mut self) {
+        let keeps_replies = self.stores_all_at_once();
         let Some(log) = &mut self.log else { return };
+        if self.is_closing {
+            log.touched.extend(self.ledger.replies.keys());
+        }
         for ((route, second), requests) in std::mem::take(&mut log.counted) {
             let reading = Reading { at: Micros::seconds(second), ..Reading::default() };
             let address = self.routes[route].address.clone();
@@ -137,7 +147,9 @@ impl Tracker {
             let Some(held) = self.ledger.replies.get_mut(&id) else { continue };
             let is_open = |id| self.ledger.requests.get(id).is_some_and(|it| !it.is_answered());
             let is_needed = held.answered.is_empty() || held.answered.iter().any(is_open);
-            let row = is_needed.then(|| held.progress.reported.map(|reported| reported.row));
+            let may_keep = keeps_replies || held.progress.kept_with.is_some();
+            let row = (is_needed && may_keep)
+                .then(|| held.progress.reported.map(|reported| reported.row));
             if std::mem::replace(&mut held.progress.kept_with, row) != row {
                 let kept = row.map(|row| Box::new(KeptReply { reply: held.reply.clone(), row }));
                 self.changes.push(Change::Kept(id, kept));

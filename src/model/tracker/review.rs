@@ -59,12 +59,9 @@ impl Tracker {
         let request = &held.request;
         let has_arrived =
             self.answer(held).is_some_and(|(reply, _)| !reply.passage.is_pending_at(Micros::MAX));
-        let first_report_at = held.deadline.min(request.sent.latest + FIRST_REPORT_DELAY);
-        // The place in a log is stored at once, so all before it must be too.
-        let may_hold_back = !request.lingered
-            && !self.is_closing
-            && self.log.is_none()
-            && !held.progress.is_second_hand;
+        let first_report_at = held.deadline.min(request.sent.noticed() + FIRST_REPORT_DELAY);
+        let may_hold_back =
+            !request.lingered && !held.progress.is_second_hand && !self.stores_all_at_once();
         if !has_arrived && may_hold_back && now < first_report_at {
             return Some(first_report_at);
         }
@@ -128,7 +125,9 @@ impl Tracker {
         let (request, route) = (&held.request, &self.routes[held.route]);
         let caller_left = self.evidence.caller_left(&request.reply_to);
         let (deadline, evidence, grace) = (held.deadline, &self.evidence, self.grace);
-        let shard_doubt = self.custody_doubt(held);
+        let is_delivered = |(reply, _): (&Reply, _)| !reply.passage.is_pending_at(deadline);
+        let is_plain = self.answer(held).is_some_and(is_delivered);
+        let shard_doubt = if is_plain { None } else { self.custody_doubt(held) };
         let case = Case { request, route, deadline, caller_left, evidence, grace, shard_doubt };
         let answer = self.answer(held);
         let latency = answer.and_then(|(reply, _)| latency(&request.sent, &reply.sent));
