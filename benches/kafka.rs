@@ -26,7 +26,7 @@ fn main() {
             flows request={name}.request reply={name}.reply count={CALLS} size=256 {}",
             dropping.unwrap_or_default()
         ));
-        for size in [1, 3] {
+        for size in [1, 3].into_iter().filter(|size| *size == 1 || unanswered == 0) {
             let rounds: Vec<_> =
                 (0..ROUNDS).map(|_| catch_up(&kafka, name, unanswered, size)).collect();
             let [cpu, wall] = [0, 1].map(|figure| median(rounds.iter().map(|round| round[figure])));

@@ -24,7 +24,7 @@ use crate::{clock, lock};
 pub enum Inbound {
     Seen(Batch),
     Delivered(Box<Delivery>),
-    /// This agent is about to read a log on from where others have read it to.
+    /// This agent is to read a log on from where it has been read to by now.
     Resuming {
         broker: usize,
     },
@@ -101,10 +101,8 @@ impl Actor for ShardOwner {
             },
             Inbound::Delivered(delivery) => self.take_in(*delivery, desks),
             Inbound::Resuming { broker } => {
-                let Desk { router, positions } = &mut desks[broker];
-                let reached =
-                    positions.bookmarks().iter().map(|it| it.reached.max(it.through)).max();
-                reached.into_iter().for_each(|time| router.disown_through(time, clock::now()));
+                let desk = &mut desks[broker];
+                desk.disown(&desk.positions.bookmarks());
                 None
             }
             Inbound::Flush(done) => {
@@ -232,8 +230,15 @@ impl Desk {
         None
     }
 
+    /// What earlier readers took from a log may have gone to any member, or to none.
+    fn disown(&mut self, bookmarks: &[Bookmark]) {
+        let reached = bookmarks.iter().map(|it| it.reached.max(it.through)).max();
+        reached.into_iter().for_each(|time| self.router.disown_through(time, clock::now()));
+    }
+
     fn learn(&mut self, broker: &WatchedBroker, bookmarks: &[Bookmark]) {
         self.positions.learn(bookmarks, clock::now());
+        self.disown(bookmarks);
         let clock = broker.checkpoint.borrow().as_ref().map_or(Micros::MIN, |last| last.clock);
         let whole =
             Checkpoint { clock, bookmarks: self.positions.bookmarks(), ..Checkpoint::default() };

@@ -102,8 +102,10 @@ impl Charge {
         let pool =
             self.broker.config.reads_log().then(|| LogShare::pool(&listings, &readers, review));
         let is_log_contested = own_nodes.iter().any(|node| contested(node.key));
-        let has_new_pool =
-            self.log.plan(pool.flatten(), is_log_contested, &self.sharing, review).await;
+        let has_new_pool = self
+            .log
+            .plan(self.index, pool.flatten(), is_log_contested, &self.sharing, review)
+            .await;
 
         let dissenters =
             listings.iter().filter(|(_, it)| Some(it.routes) != own_listing.map(|own| own.routes));
@@ -123,7 +125,7 @@ impl Charge {
         for post in &mut self.posts {
             post.carry_out(&self.sharing, review).await?;
         }
-        self.log.carry_out(self.index, &self.broker, &self.intake, review).await?;
+        self.log.carry_out(&self.broker, &self.intake, review).await?;
         self.swap_news(has_new_pool);
         self.report_unreached(review.now).await;
         Ok(())

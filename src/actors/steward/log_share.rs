@@ -64,6 +64,7 @@ impl LogShare {
     /// Returns whether the others must be told of a new pool.
     pub async fn plan(
         &mut self,
+        broker: usize,
         wanted: Option<Pool>,
         is_contested: bool,
         sharing: &Sharing,
@@ -77,10 +78,17 @@ impl LogShare {
             }
             (self.post.duty, self.pool) = (Duty::Off, wanted.map(|pool| (pool, review.now)));
         }
-        if let Some((Pool { others, portion }, since)) = &self.pool {
-            let pools = &lock(&sharing.learnt).pools;
-            let is_agreed = others.iter().all(|member| pools.get(member) == Some(&portion.pool));
-            if is_agreed || review.now - *since > LONGEST_DISAGREEMENT {
+        if let Some((Pool { others, portion }, since)) =
+            self.pool.as_ref().filter(|_| self.post.duty == Duty::Off)
+        {
+            let is_agreed =
+                others.iter().all(|it| lock(&sharing.learnt).pools.get(it) == Some(&portion.pool));
+            let is_overdue = review.now - *since > LONGEST_DISAGREEMENT;
+            // Not once all agree: by then the quickest is reading on, and that is not to be doubted.
+            if has_changed || is_overdue {
+                review.steward.owner.send(Inbound::Resuming { broker }).await;
+            }
+            if is_agreed || is_overdue {
                 self.post.duty = Duty::On;
             }
         }
@@ -90,7 +98,6 @@ impl LogShare {
 
     pub async fn carry_out(
         &mut self,
-        index: usize,
         broker: &Arc<WatchedBroker>,
         intake: &Intake,
         review: &Review<'_>,
@@ -101,7 +108,6 @@ impl LogShare {
                 broker.config.name,
                 pool.portion.pool.len()
             );
-            review.steward.owner.send(Inbound::Resuming { broker: index }).await;
             let readers =
                 sources::of_log(broker, intake, &review.steward.database, Some(&pool.portion));
             self.reader = Some(review.start(readers).await?);

@@ -1,5 +1,6 @@
 //! Several agents as one, as real processes beside real brokers.
 
+mod backlog;
 mod faults;
 mod load;
 mod sampling;
