@@ -110,7 +110,11 @@ async fn gather<'a>(agent: &'a Agent, scope: &Scope) -> Result<(views::Stats, Si
         untraced.extend(busy);
     }
     notes.extend(cluster::notes(agent));
-    routes.iter_mut().for_each(|route| route.coverage.exact &= !wholeness.partial);
+    // The missing member may have counted what the others saw, or seen what they counted.
+    for route in routes.iter_mut().filter(|_| wholeness.partial) {
+        (route.coverage.ratio, route.coverage.exact) = (None, false);
+        route.notes.retain(|note| note.kind != NoteKind::LowCoverage);
+    }
     let (from, to, wholeness) =
         (window.from.to_iso(), window.to.to_iso(), wholeness.and(sight.wholeness.clone()));
     Ok((views::Stats { from, to, routes, untraced, notes, wholeness }, sight))

@@ -246,7 +246,7 @@ json! {
     }
 
     pub struct Coverage {
-        /// Null when the broker counted nothing.
+        /// Null when the broker counted nothing, or a member of the cluster is missing.
         pub ratio: Option<f64>,
         pub seen: u64,
         pub total: u64,

@@ -79,6 +79,7 @@ fn they_share_one_tap_and_any_of_them_answers_for_all() {
             json!([true, [format!("m{reader}")]])
         );
     }
+    assert_eq!(agent.stats("orders")["coverage"]["ratio"], Value::Null);
     agent.wait_for_status("OBSERVING");
     agent.command(&["tap", "--stop"]);
     assert_eq!(workload.tap_objects("divertNames"), [""; 0]);
