@@ -64,7 +64,10 @@ async fn a_question_of_several_frames_is_answered_and_an_unknown_one_leaves_the_
 async fn a_member_that_acknowledges_nothing_costs_a_bounded_and_counted_loss() {
     let (link, first, second) = pair().await;
     let (held, mut deliveries) = mpsc::unbounded_channel();
-    second.on_delivery(move |delivery| std::future::ready(held.send(delivery).unwrap()));
+    second.on_delivery(move |delivery| {
+        held.send(delivery).unwrap();
+        async {}
+    });
     let megabyte =
         Dispatch { broker: "x".repeat(1 << 20).into(), news: News::Observations(Vec::new()) };
     let contact = link.contact();
