@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::Cluster;
@@ -36,7 +36,7 @@ struct Books {
     /// Unacknowledged, as are `messages`.
     bytes: usize,
     messages: u64,
-    waiting_since: Option<Instant>,
+    pings_since_receipt: u32,
     contact: u64,
     asked: u64,
     answers: HashMap<u64, oneshot::Sender<Result<Vec<u8>, String>>>,
@@ -147,7 +147,6 @@ impl Link {
             let mut books = lock(&self.books);
             (books.bytes, books.messages) =
                 (books.bytes + message.len(), books.messages + messages);
-            books.waiting_since.get_or_insert_with(Instant::now);
         }
         self.push(message);
     }
@@ -215,15 +214,20 @@ impl Link {
         Ok(())
     }
 
+    /// It counts pings and not time, so that a pause of our own is not held against the peer.
     async fn watch(&self) -> Result<(), Break> {
-        while lock(&self.books)
-            .waiting_since
-            .is_none_or(|since| since.elapsed() < LONGEST_STANDSTILL)
-        {
+        loop {
+            let unanswered = {
+                let mut books = lock(&self.books);
+                books.pings_since_receipt += u32::from(books.bytes > 0);
+                books.pings_since_receipt
+            };
+            if PING_PERIOD * unanswered > LONGEST_STANDSTILL {
+                return Err(Break::Standstill);
+            }
             self.push(encode(&Head::Ping { sent_at: clock::now() }, &()));
             tokio::time::sleep(PING_PERIOD).await;
         }
-        Err(Break::Standstill)
     }
 
     async fn read(
@@ -289,7 +293,7 @@ impl Link {
         let messages = messages.min(books.messages);
         (books.bytes, books.messages) =
             (books.bytes.saturating_sub(bytes), books.messages - messages);
-        books.waiting_since = (books.bytes > 0).then(Instant::now);
+        books.pings_since_receipt = 0;
         self.count("ok", messages);
     }
 
