@@ -17,11 +17,11 @@ demo:
 	@testbed/demo $(BROKER)
 
 test:
-	@testbed/setup rust openssl artemis rabbitmq kafka
+	@testbed/setup rust openssl artemis rabbitmq kafka sqlite
 	cargo test --locked --features broker-tests -- --test-threads=$(TEST_THREADS)
 
 test-all: test
-	@testbed/setup artemis-2.57 jaeger
+	@testbed/setup artemis-2.57 jaeger browser
 	cargo test --locked --features broker-tests --test it -- --test-threads=$(TEST_THREADS) --ignored
 	$(MAKE) test-install
 
