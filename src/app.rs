@@ -7,9 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use foldhash::HashMap;
-use futures_util::future::join_all;
+use futures_util::FutureExt;
+use futures_util::future::{join_all, join3};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
 
 use crate::actors::{LiveFeed, Pipeline, WatchedBroker};
 use crate::brokers::Broker;
@@ -23,6 +25,10 @@ use crate::store::Database;
 use crate::{api, brokers};
 
 const TAP_DRAIN: Duration = Duration::from_secs(3);
+/// These three count from the signal. A container is killed after ten seconds.
+const HANDED_OVER_BY: Duration = Duration::from_secs(6);
+const TAPS_REMOVED_FROM: Duration = Duration::from_secs(7);
+const STOPPED_BY: Duration = Duration::from_secs(9);
 
 pub struct Agent {
     brokers: Arc<[Arc<WatchedBroker>]>,
@@ -99,21 +105,38 @@ impl Agent {
             () = stop => Ok(()),
             error = self.report_health() => Err(error),
         };
+        self.shut_down().await;
+        outcome
+    }
+
+    /// No broker, peer or trace store that has stopped answering can hold it past its deadline.
+    async fn shut_down(self) {
+        let began = Instant::now();
+        let removal_time = self.brokers.iter().map(|broker| broker.tap_removal_time()).max();
         // While the readers still run, so that the last copies are stored. `close` finishes the job.
         let tapped = self
             .brokers
             .iter()
             .filter(|broker| broker.sharing.is_none() && !broker.taps_in_force().is_empty());
-        tokio::join!(
-            join_all(tapped.map(|broker| broker.change_taps(TAP_DRAIN, Vec::clear))),
-            self.pipeline.leave(),
-            self.desk.close()
-        );
-        self.pipeline.stop().await;
+        let untapped = join_all(tapped.map(|broker| broker.change_taps(TAP_DRAIN, Vec::clear)));
+        let handed_over = join3(untapped, self.pipeline.leave(), self.desk.close());
+        let _ = timeout_at(began + HANDED_OVER_BY, handed_over).await;
+
+        let drained = self.pipeline.stop().shared();
+        let _ = timeout_at(began + TAPS_REMOVED_FROM, drained.clone()).await;
         self.cluster.iter().for_each(|cluster| cluster.close());
-        join_all(self.brokers.iter().map(|broker| broker.adapter.close())).await;
+        // A large tap is not left half removed for the deadline's sake.
+        let deadline = (began + STOPPED_BY).max(Instant::now() + removal_time.unwrap_or_default());
+        let closed = self.brokers.iter().map(async |broker| {
+            if timeout_at(deadline, broker.adapter.close()).await.is_err() {
+                tracing::warn!(
+                    "broker {} did not answer in time; if it was tapped, the next start or `brokerscope cleanup` removes that",
+                    broker.config.name
+                );
+            }
+        });
+        let _ = tokio::join!(join_all(closed), timeout_at(deadline, drained));
         self.server.abort();
-        outcome
     }
 
     /// Logs each change of health once. Returns only if every node refuses us before any was read.

@@ -99,8 +99,15 @@ impl Actor for TapKeeper {
         }
         let ends = orders.iter().filter_map(|order| order.until);
         pause = ends.map(|until| (until - began_at).as_duration()).fold(pause, Duration::min);
-        let left_out = state.tapping.as_ref().map_or(0, |it| it.plan.left_out);
-        self.broker.tap_report.send_replace(TapReport { began_at, fault: outcome.err(), left_out });
+        let plan = state.tapping.as_ref().map(|it| &it.plan);
+        let (left_out, named) =
+            plan.map_or((0, 0), |it| (it.left_out, it.addresses.len() + it.probes.len()));
+        self.broker.tap_report.send_replace(TapReport {
+            began_at,
+            fault: outcome.err(),
+            left_out,
+            named,
+        });
 
         let State { orders: news, interest, connections, share, tapping } = state;
         let share_changed = OptionFuture::from(share.as_mut().map(watch::Receiver::changed));

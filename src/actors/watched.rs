@@ -46,6 +46,8 @@ pub struct TapReport {
     pub fault: Option<Fault>,
     /// Addresses that are not tapped because there are too many.
     pub left_out: usize,
+    /// Addresses that have been tapped one by one.
+    pub named: usize,
 }
 
 pub struct WatchedBroker {
@@ -158,6 +160,12 @@ impl WatchedBroker {
     pub fn taps_in_force(&self) -> Vec<TapOrder> {
         let (orders, now) = (self.tap_orders.borrow(), clock::now());
         orders.iter().filter(|order| order.is_in_force(now)).cloned().collect()
+    }
+
+    /// What removing its tap may take at the permitted rate of management calls.
+    pub fn tap_removal_time(&self) -> Duration {
+        let seconds_each = 1.5 / f64::from(self.config.management_rate.get());
+        Duration::from_secs_f64(self.tap_report.borrow().named as f64 * seconds_each)
     }
 
     /// Whether a tap copies this route now, or with none given every route.

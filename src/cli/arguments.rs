@@ -55,6 +55,10 @@ pub enum Command {
     Jobs(repair::Jobs),
     /// What was done to a broker, and by whom
     Audit(Audit),
+    /// Succeed if the agent on this machine answers; for a container's health check
+    Health(Health),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Which brokers to work on.
@@ -84,7 +88,7 @@ pub struct Run {
     /// The SQLite database [default: brokerscope.db]
     #[arg(long, value_name = "FILE", env = "BROKERSCOPE_DB")]
     pub db: Option<PathBuf>,
-    /// Where the API listens [default: 127.0.0.1:7420]
+    /// Where the console and the API listen [default: 127.0.0.1:7420]
     #[arg(long, value_name = "ADDR", env = "BROKERSCOPE_LISTEN")]
     pub listen: Option<String>,
     /// Where spans go, such as http://tempo:4318
@@ -244,6 +248,19 @@ pub struct Tap {
     pub broker: Option<String>,
     #[command(flatten)]
     pub agent: Agent,
+}
+
+#[derive(Debug, Args)]
+pub struct Health {
+    /// The agent to ask [default: where `run` listens with the same settings]
+    #[arg(long, value_name = "URL")]
+    pub agent: Option<String>,
+    /// The agent's configuration file
+    #[arg(long, short, value_name = "FILE", env = "BROKERSCOPE_CONFIG")]
+    pub config: Option<PathBuf>,
+    /// Where the agent listens
+    #[arg(long, value_name = "ADDR", env = "BROKERSCOPE_LISTEN")]
+    pub listen: Option<String>,
 }
 
 #[derive(Debug, Args)]

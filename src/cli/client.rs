@@ -21,6 +21,7 @@ use crate::tls::TlsFiles;
 /// A preview reads a whole queue.
 const TIMEOUT: Duration = Duration::from_secs(600);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const HEALTH_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_ANSWER: usize = 64 << 20;
 
 /// Query parameters; those with no value are left out.
@@ -121,6 +122,14 @@ impl Client {
             );
         }
         serde_json::from_slice(&body).ok().filter(|_| is_success).ok_or_else(|| self.refusal(&body))
+    }
+
+    pub async fn check_health(&self) -> Result<()> {
+        let request = self.http.get(self.base.join("healthz")?).timeout(HEALTH_TIMEOUT);
+        let failed = |error: reqwest::Error| self.unreachable(&root_cause(&error));
+        let response = request.send().await.and_then(|it| it.error_for_status()).map_err(failed)?;
+        let body = read_body(response, MAX_ANSWER).await.map_err(failed)?;
+        if body.trim_ascii() == b"ok" { Ok(()) } else { Err(self.refusal(&body)) }
     }
 
     pub async fn socket(

@@ -8,6 +8,7 @@ mod client;
 mod cluster;
 mod doctor;
 mod flows;
+mod health;
 mod queues;
 mod repair;
 mod run;
@@ -19,7 +20,7 @@ mod why;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use self::arguments::{Arguments, Command};
 use crate::model::ids::printable;
@@ -74,5 +75,14 @@ async fn execute(command: Command) -> anyhow::Result<()> {
         Command::Messages(command) => repair::messages::execute(command).await,
         Command::Dlq(command) => repair::dlq::execute(command).await,
         Command::Jobs(options) => repair::jobs::execute(options).await,
+        Command::Health(options) => health::check(options).await,
+        Command::Completions { shell } => print_completions(shell),
     }
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    // Writing straight to a closed pipe would panic.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "brokerscope", &mut script);
+    text::print(&String::from_utf8(script)?)
 }

@@ -13,6 +13,7 @@ pub struct File {
     pub agent: Agent,
     pub otlp: Otlp,
     pub safety: Safety,
+    pub console: Console,
     pub broker: Vec<Broker>,
     pub cluster: Option<Cluster>,
 }
@@ -46,6 +47,13 @@ pub struct Otlp {
     pub endpoint: Option<String>,
     pub protocol: Option<String>,
     pub max_successes_per_second: Option<Count>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Console {
+    pub grafana_url: Option<String>,
+    pub tempo_datasource: Option<String>,
 }
 
 #[derive(Debug, Default, Deserialize)]

@@ -1,6 +1,7 @@
 //! The agent's settings: read from a file, flags and the environment, and checked once.
 
 mod cluster;
+mod console;
 mod endpoint;
 mod file;
 mod kafka;
@@ -8,23 +9,28 @@ mod nodes;
 mod otlp;
 mod rabbitmq;
 mod resolve;
+mod sources;
 #[cfg(test)]
 mod tests;
 mod text;
 pub mod values;
+mod variables;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 pub use self::cluster::{ClusterConfig, DEFAULT_SHARDS};
+pub use self::console::ConsoleConfig;
 pub use self::endpoint::Endpoint;
 pub use self::kafka::KafkaConfig;
 pub use self::otlp::{OtlpConfig, OtlpProtocol};
 pub use self::rabbitmq::RabbitConfig;
+use self::sources::Sources;
 pub use self::values::Secret;
+
 use crate::model::flow::Capture;
 use crate::model::route::RouteRules;
 use crate::model::{Micros, Name, tracker};
@@ -39,6 +45,7 @@ pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 pub struct Config {
     pub agent: AgentConfig,
     pub otlp: Option<OtlpConfig>,
+    pub console: ConsoleConfig,
     /// A job on more messages than this needs an override.
     pub bulk_cap: u64,
     pub brokers: Vec<BrokerConfig>,
@@ -148,22 +155,16 @@ pub struct Overrides {
 
 impl Config {
     pub fn load(overrides: &Overrides) -> Result<Self> {
-        let environment = |name: &str| std::env::var(name).ok();
-        let Some(path) = &overrides.config_file else {
-            return Self::parse(b"", overrides, &environment);
-        };
-        let shown = path.display();
-        let bytes = std::fs::read(path)
-            .map_err(|error| anyhow::anyhow!("cannot read {shown}: {error}; check --config"))?;
-        Self::parse(&bytes, overrides, &environment).with_context(|| shown.to_string())
+        Sources::gather(overrides)?.resolve(overrides)
+    }
+
+    /// Where an agent with these settings listens. They need not be complete.
+    pub fn listen_address(overrides: &Overrides) -> Result<SocketAddr> {
+        Sources::gather(overrides)?.read(|file, _| resolve::listen_address(&file.agent, overrides))
     }
 
     #[cfg(test)]
     pub fn from_text(text: &str) -> Self {
-        Self::parse(text.as_bytes(), &Overrides::default(), &|_| None).unwrap()
-    }
-
-    fn parse(bytes: &[u8], overrides: &Overrides, environment: Environment) -> Result<Self> {
-        resolve::resolve(text::read(bytes, environment)?, overrides, environment)
+        Sources { bytes: text.into(), ..Sources::default() }.resolve(&Overrides::default()).unwrap()
     }
 }

@@ -7,7 +7,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::endpoint::Protocol;
 use super::{AgentConfig, BrokerConfig, BrokerKind, Config, Environment, NodeConfig};
-use super::{DEFAULT_LISTEN, Overrides, Secret, cluster, file, kafka, nodes, otlp, rabbitmq};
+use super::{
+    DEFAULT_LISTEN, Overrides, Secret, cluster, console, file, kafka, nodes, otlp, rabbitmq,
+};
 use crate::model::Micros;
 use crate::model::flow::Capture;
 use crate::model::glob::Glob;
@@ -39,12 +41,14 @@ pub fn resolve(
     let mut brokers: Vec<BrokerConfig> = Vec::new();
     for (index, mut section) in file.broker.into_iter().enumerate() {
         section.capture = overrides.capture.clone().or(section.capture);
-        let is_from_flags = overrides.config_file.is_none();
         let broker = broker(section, management_rate).map_err(|error| {
-            if is_from_flags {
-                anyhow!("--{}", format!("{error:#}").replacen("urls", "broker", 1))
-            } else {
-                anyhow!("broker[{index}].{error:#}")
+            let error = format!("{error:#}");
+            match error.strip_prefix("urls") {
+                Some(rest) if !overrides.broker_urls.is_empty() => anyhow!("--broker{rest}"),
+                _ if error.starts_with("capture") && overrides.capture.is_some() => {
+                    anyhow!("--{error}")
+                }
+                _ => anyhow!("broker[{index}].{error}"),
             }
         })?;
         ensure!(
@@ -58,6 +62,7 @@ pub fn resolve(
     Ok(Config {
         agent: agent(file.agent, overrides, environment)?,
         otlp,
+        console: console::resolve(file.console)?,
         brokers,
         cluster: file.cluster.map(cluster::resolve).transpose()?,
         bulk_cap: file.safety.bulk_cap.map_or(1_000, |cap| cap.0.into()),
@@ -69,6 +74,7 @@ fn agent(
     overrides: &Overrides,
     environment: Environment,
 ) -> Result<AgentConfig> {
+    let listen = listen_address(&section, overrides)?;
     let token = |given: Option<Secret>, key: &str, variable: &str| {
         let token = given
             .or_else(|| environment(variable).filter(|text| !text.is_empty()).map(Secret::new));
@@ -84,9 +90,6 @@ fn agent(
     };
     let admin_token = token(section.admin_token, "admin_token", "BROKERSCOPE_ADMIN_TOKEN")?;
     let token = token(section.token, "token", "BROKERSCOPE_TOKEN")?;
-    let listen = listen_address(
-        overrides.listen.as_deref().or(section.listen.as_deref()).unwrap_or(DEFAULT_LISTEN),
-    )?;
     ensure!(
         listen.ip().is_loopback() || token.is_some() || admin_token.is_some(),
         "agent.listen: {listen} can be reached from other machines, so it needs a token: set \
@@ -115,8 +118,9 @@ fn agent(
     })
 }
 
-fn listen_address(text: &str) -> Result<SocketAddr> {
-    let text = text.trim();
+pub fn listen_address(section: &file::Agent, overrides: &Overrides) -> Result<SocketAddr> {
+    let text =
+        overrides.listen.as_deref().or(section.listen.as_deref()).unwrap_or(DEFAULT_LISTEN).trim();
     let whole =
         if text.parse::<u16>().is_ok() { format!("127.0.0.1:{text}") } else { text.to_owned() };
     let found = whole.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));

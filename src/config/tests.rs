@@ -4,11 +4,9 @@ const MINIMAL: &str = "[[broker]]\nurls = [\"tcp://host\"]\n";
 const FULL: &str = include_str!("../../config/full.toml");
 
 fn parse_with(text: &[u8], variables: &[(&str, &str)]) -> Result<Config> {
-    let environment = |name: &str| {
-        variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
-    };
-    let overrides = Overrides { config_file: Some("test.toml".into()), ..Overrides::default() };
-    Config::parse(text, &overrides, &environment)
+    let environment = variables.iter().map(|(name, value)| (name.to_string(), value.to_string()));
+    Sources { bytes: text.into(), name: None, environment: environment.collect() }
+        .resolve(&Overrides::default())
 }
 
 fn parse(text: &str) -> Result<Config> {
@@ -17,7 +15,7 @@ fn parse(text: &str) -> Result<Config> {
 
 fn from_flag(url: &str) -> Result<Vec<NodeConfig>> {
     let overrides = Overrides { broker_urls: vec![url.into()], ..Overrides::default() };
-    Ok(Config::parse(b"", &overrides, &|_| None)?.brokers.remove(0).nodes)
+    Ok(Sources::default().resolve(&overrides)?.brokers.remove(0).nodes)
 }
 
 #[test]
@@ -260,5 +258,62 @@ fn a_cluster_section_is_read_as_people_write_it() {
     ] {
         let error = format!("{:#}", cluster(keys).unwrap_err());
         assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn variables_give_what_a_file_gives_and_win_over_it() {
+    let file = r#"
+        agent = { name = "pod-0", retention = "2d" }
+        safety = { bulk_cap = 5 }
+        console = { grafana_url = "https://grafana.example/sub" }
+        cluster = { secret = "s", join = ["a", "b"], forwarding = false }
+        [[broker]]
+        urls = ["ssl://a:1", "ssl://b:1"]
+        management_urls = ["http://a/jolokia", "http://b/jolokia"]
+        user = "me"
+        password = "p$${x} y"
+        tls = { ca_file = "ca.pem" }
+        dlq = [{ queue = "parked" }, { queue = "dead letters" }]"#;
+    let variables = [
+        ("BROKERSCOPE_AGENT_NAME", "pod-0"),
+        ("BROKERSCOPE_AGENT_RETENTION", "2d"),
+        ("BROKERSCOPE_AGENT_MAX_DATABASE_SIZE", ""),
+        ("BROKERSCOPE_SAFETY_BULK_CAP", "5"),
+        ("BROKERSCOPE_CONSOLE_GRAFANA_URL", "https://grafana.example/sub"),
+        ("BROKERSCOPE_CLUSTER_SECRET", "s"),
+        ("BROKERSCOPE_CLUSTER_JOIN", "a,b"),
+        ("BROKERSCOPE_CLUSTER_FORWARDING", "False"),
+        ("BROKERSCOPE_BROKER_URLS", "ssl://a:1 ssl://b:1"),
+        ("BROKERSCOPE_BROKER_MANAGEMENT_URLS", "http://a/jolokia, http://b/jolokia"),
+        ("BROKERSCOPE_BROKER_USER", "me"),
+        ("BROKERSCOPE_BROKER_PASSWORD", "p${x} y"),
+        ("BROKERSCOPE_BROKER_TLS_CA_FILE", "ca.pem"),
+        ("BROKERSCOPE_BROKER_DLQ", "parked, dead letters"),
+        ("BROKERSCOPE_CLUSTER_PORT_7946_TCP", "tcp://10.0.0.1:7946"),
+        ("BROKERSCOPE_AGENT_SERVICE_HOST", "10.0.0.1"),
+    ];
+    let overridden =
+        "agent.name = 'other'\n[[broker]]\nurls = 'tcp://c'\npassword_file = 'missing'";
+    for text in ["", overridden] {
+        assert_eq!(parse_with(text.as_bytes(), &variables).unwrap(), parse(file).unwrap());
+    }
+}
+
+#[test]
+fn a_bad_variable_is_named() {
+    let two = format!("{MINIMAL}{MINIMAL}name = 'second'");
+    for (text, name, value, cause) in [
+        (MINIMAL, "BROKERSCOPE_AGENT_RETENTON", "1d", "did you mean `retention`?"),
+        (MINIMAL, "BROKERSCOPE_BROKER_SAMPLE_INTERVAL", "soon", "is not a duration"),
+        (MINIMAL, "BROKERSCOPE_BROKER_SAMPLE_INTERVAL", "1h", "from 50ms to 1m"),
+        (MINIMAL, "BROKERSCOPE_BROKER_TLS_CA", "x", "unknown key"),
+        (MINIMAL, "BROKERSCOPE_CONSOLE_GRAFANA_URL", "javascript:alert(1)", "not an http"),
+        (MINIMAL, "BROKERSCOPE_CONSOLE_GRAFANA_URL", "http://a:hunter2@b", "leave that out"),
+        (&two, "BROKERSCOPE_BROKER_PASSWORD", "hunter2", "which of the file's brokers"),
+    ] {
+        let error = format!("{:#}", parse_with(text.as_bytes(), &[(name, value)]).unwrap_err());
+        assert!(error.starts_with(name) && error.contains(cause), "{error}");
+        assert!(!error.contains("hunter2"), "{error}");
     }
 }

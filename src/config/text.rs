@@ -4,13 +4,14 @@ use anyhow::{Result, anyhow, bail};
 
 use super::Environment;
 use super::file::File;
+use super::variables::Variable;
 
-pub fn read(bytes: &[u8], environment: Environment) -> Result<File> {
+pub fn read(bytes: &[u8], variables: &[Variable], environment: Environment) -> Result<File> {
     let text = decode(bytes)?;
-    let table: toml::Table = text.parse().map_err(|error| syntax_error(&text, &error))?;
-    let mut root = toml::Value::Table(table);
-    expand_all(&mut root, "", environment)?;
-    serde_path_to_error::deserialize(root)
+    let mut root: toml::Table = text.parse().map_err(|error| syntax_error(&text, &error))?;
+    root.iter_mut().try_for_each(|(key, value)| expand_all(value, key, environment))?;
+    variables.iter().try_for_each(|variable| variable.apply(&mut root))?;
+    serde_path_to_error::deserialize(toml::Value::Table(root))
         .map_err(|error| anyhow!("{}: {}", error.path(), explain(error.inner().message())))
 }
 
@@ -81,7 +82,7 @@ fn expand_all(value: &mut toml::Value, path: &str, environment: Environment) -> 
         }
         toml::Value::Table(table) => {
             for (key, item) in table {
-                expand_all(item, format!("{path}.{key}").trim_start_matches('.'), environment)?;
+                expand_all(item, &format!("{path}.{key}"), environment)?;
             }
         }
         _ => {}

@@ -1,0 +1,36 @@
+//! The `[console]` section.
+
+use anyhow::{Context, Result, ensure};
+use url::Url;
+
+use super::file;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ConsoleConfig {
+    /// As a browser reaches it. The agent never calls it.
+    pub grafana_url: Option<Url>,
+    /// The uid of Grafana's data source for Tempo.
+    pub tempo_datasource: String,
+}
+
+pub fn resolve(section: file::Console) -> Result<ConsoleConfig> {
+    let given =
+        |text: Option<String>| text.map(|it| it.trim().to_owned()).filter(|it| !it.is_empty());
+    Ok(ConsoleConfig {
+        grafana_url: given(section.grafana_url).map(grafana_url).transpose()?,
+        tempo_datasource: given(section.tempo_datasource).unwrap_or_else(|| "tempo".to_owned()),
+    })
+}
+
+fn grafana_url(text: String) -> Result<Url> {
+    let whole = if text.contains("://") { text } else { format!("http://{text}") };
+    let url = Url::parse(&whole).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    let url = url.context(
+        "console.grafana_url: this is not an http or https URL: give one such as http://localhost:3000",
+    )?;
+    ensure!(
+        url.username().is_empty() && url.password().is_none(),
+        "console.grafana_url: every visitor would see its login: leave that out"
+    );
+    Ok(url)
+}

@@ -1,0 +1,85 @@
+//! Keys that are given as `BROKERSCOPE_SECTION_KEY`, so that a sidecar needs no file.
+
+use anyhow::{Context, Result, ensure};
+use toml::{Table, Value};
+
+const PREFIX: &str = "BROKERSCOPE_";
+const SECTIONS: [&str; 6] = ["agent", "otlp", "safety", "console", "broker", "cluster"];
+
+#[derive(Clone, Debug)]
+pub struct Variable {
+    name: String,
+    section: &'static str,
+    key: String,
+    value: super::Secret,
+}
+
+impl Variable {
+    /// Nothing for one that is empty, or is not about a key.
+    pub fn new(name: &str, value: &str) -> Option<Self> {
+        let rest = name.strip_prefix(PREFIX)?.to_lowercase();
+        let (section, key) = rest.split_once('_')?;
+        let section = SECTIONS.into_iter().find(|known| *known == section)?;
+        // Kubernetes and Docker set these for a service with a name such as brokerscope-cluster.
+        let is_of_service = key.ends_with("service_host") || key.split('_').any(|it| it == "port");
+        (!is_of_service && !value.is_empty()).then(|| Self {
+            name: name.to_owned(),
+            section,
+            key: key.to_owned(),
+            value: super::Secret::new(value),
+        })
+    }
+
+    pub fn apply(&self, root: &mut Table) -> Result<()> {
+        let text = self.value.expose();
+        let list = |separators: &[char]| {
+            text.split(separators).filter(|it| !it.is_empty()).collect::<Vec<_>>()
+        };
+        let mut table = self.table_in(root)?;
+        let (mut key, mut value) = (self.key.as_str(), Value::from(text));
+        match key {
+            // One of these can have commas in it.
+            "urls" => value = list(&[' ', '\n']).into(),
+            "management_urls" | "stream_urls" => value = list(&[',', ' ', '\n']).into(),
+            "dlq" => {
+                let section =
+                    |queue: &str| Table::from_iter([("queue".into(), queue.trim().into())]);
+                value = list(&[',']).into_iter().map(section).collect::<Vec<_>>().into();
+            }
+            "password" => drop(table.remove("password_file")),
+            "password_file" => drop(table.remove("password")),
+            _ => {}
+        }
+        if let Some(file) = key.strip_prefix("tls_") {
+            (table, key) = (subtable(table, "tls")?, file);
+        }
+        table.insert(key.to_owned(), value);
+        Ok(())
+    }
+
+    fn table_in<'a>(&self, root: &'a mut Table) -> Result<&'a mut Table> {
+        if self.section != "broker" {
+            return subtable(root, self.section);
+        }
+        let brokers = root.entry("broker").or_insert_with(|| vec![Table::new()].into());
+        let brokers =
+            brokers.as_array_mut().context("broker: write the heading in [[double brackets]]")?;
+        ensure!(
+            brokers.len() == 1,
+            "{} cannot tell which of the file's brokers it means: write ${{VARIABLE}} in the file instead",
+            self.name
+        );
+        brokers[0].as_table_mut().context("broker: this must be a [[section]] of keys")
+    }
+
+    /// Its name, if `error` is about the key that it sets.
+    pub fn blamed_by(&self, error: &str) -> Option<&str> {
+        let path = error.split(": ").next()?.replace("[0]", "").replace('.', "_");
+        (path == format!("{}_{}", self.section, self.key)).then_some(&self.name)
+    }
+}
+
+fn subtable<'a>(parent: &'a mut Table, key: &str) -> Result<&'a mut Table> {
+    let value = parent.entry(key).or_insert_with(|| Table::new().into());
+    value.as_table_mut().with_context(|| format!("{key}: this must be a [section] of keys"))
+}
