@@ -1,0 +1,32 @@
+//! The tests that `guarantees.md` cites.
+
+use super::pages::{Page, root};
+use super::{assert_faultless, check};
+
+fn has_test(source: &str, name: &str) -> bool {
+    let Some((before, _)) = source.split_once(&format!("fn {name}(")) else { return false };
+    let attributes = before.lines().rev().skip_while(|line| matches!(line.trim(), "" | "async"));
+    let is_marked = attributes
+        .take_while(|line| line.trim_start().starts_with("#["))
+        .any(|line| line.contains("test]") || line.contains("::test("));
+    // A test for each broker or version is declared by a macro that lists it.
+    is_marked || (before.contains("on_each_") && before.contains(&format!(" {name},\n")))
+}
+
+#[test]
+fn every_guarantee_cites_tests_that_exist() {
+    let page = Page::read(&root().join("docs/guarantees.md"));
+    let mut outcomes = Vec::new();
+    let is_guarantee = |line: &&str| line.starts_with("| ") && !line.starts_with("| Guarantee |");
+    for row in page.prose.lines().filter(is_guarantee) {
+        let cell = row.trim_end_matches('|').rsplit('|').next().unwrap();
+        outcomes.push(check(cell.contains("[`"), || format!("no test is cited in {row}")));
+        for link in cell.split("[`").skip(1) {
+            let (name, rest) = link.split_once("`](").unwrap();
+            let file = rest.split(')').next().unwrap();
+            let source = std::fs::read_to_string(page.follow(file)).unwrap_or_default();
+            outcomes.push(check(has_test(&source, name), || format!("{file} has no test {name}")));
+        }
+    }
+    assert_faultless(outcomes);
+}
