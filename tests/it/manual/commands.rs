@@ -51,7 +51,9 @@ impl Reader<'_> {
                 if std::mem::take(&mut self.is_discovering) {
                     wait_for_routes(self.terminal());
                 }
-                self.terminal().run(&self.script(line)?).map(drop)
+                let printed = self.terminal().run(&self.script(line)?)?;
+                // A job that selects nothing succeeds, whatever is wrong with its selection.
+                check(!printed.contains(" 0 message(s) of "), || printed)
             }
         }
     }

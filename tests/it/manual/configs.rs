@@ -1,8 +1,9 @@
-//! Every `toml` block, through `doctor --offline`.
+//! Every `toml` block, through `doctor --offline`, and the broker's plugin against the testbed's.
 
 use std::path::Path;
 
-use super::{assert_faultless, check, pages};
+use super::pages::{self, lines_of, root};
+use super::{assert_faultless, check};
 use crate::support::agent::brokerscope;
 use crate::support::rabbitmq::Rabbit;
 use crate::support::scratch_folder;
@@ -62,6 +63,19 @@ fn every_configuration_is_accepted() {
             let said = String::from_utf8_lossy(&output.stderr);
             let fault = || format!("{}: {said}{block}", page.name);
             outcomes.push(check(output.status.success(), fault));
+        }
+    }
+    assert_faultless(outcomes);
+}
+
+#[test]
+fn the_plugin_is_set_up_as_on_the_broker_that_is_tested() {
+    let testbed = std::fs::read_to_string(root().join("testbed/lib/instance.sh")).unwrap();
+    let (testbed, mut outcomes) = (lines_of(&testbed).concat(), Vec::new());
+    for page in pages::all() {
+        for block in page.blocks("xml").filter(|block| block.contains("<broker-plugin")) {
+            let fault = || format!("{}: the testbed has another plugin than\n{block}", page.name);
+            outcomes.push(check(testbed.contains(&lines_of(block).concat()), fault));
         }
     }
     assert_faultless(outcomes);
