@@ -9,7 +9,7 @@ export OPENSSL_NO_VENDOR = 1
 # What the demo runs: artemis, rabbitmq or kafka.
 BROKER ?= artemis
 
-.PHONY: demo test test-all test-install lint bench
+.PHONY: demo test test-all test-install test-deploy test-image lint bench
 
 demo:
 	@testbed/setup rust openssl $(BROKER)
@@ -23,11 +23,22 @@ test:
 test-all: test
 	@testbed/setup artemis-2.57 jaeger browser
 	cargo test --locked --features broker-tests --test it -- --test-threads=$(TEST_THREADS) --ignored
+	$(MAKE) test-deploy
 	$(MAKE) test-install
 
 test-install:
 	@testbed/setup rust openssl artemis
 	testbed/check-install
+
+test-deploy:
+	@testbed/setup rust openssl
+	cargo build --locked --features broker-tests
+	testbed/check-deploy
+
+# A release build, and so not part of test-all.
+test-image:
+	@testbed/setup rust openssl
+	testbed/check-image
 
 lint:
 	@testbed/setup rust openssl artemis rabbitmq kafka lint
@@ -35,7 +46,8 @@ lint:
 	cargo clippy --locked -- --deny warnings
 	cargo clippy --locked --no-default-features -- --deny warnings
 	cargo clippy --locked --all-targets --all-features -- --deny warnings
-	shellcheck -x .ci/run $$(find testbed -maxdepth 1 -type f -perm -u+x) testbed/lib/*
+	shellcheck -x .ci/run $$(find deploy testbed -maxdepth 1 -type f -perm -u+x) testbed/lib/*
+	testbed/check-console
 
 bench:
 	@testbed/setup rust openssl artemis rabbitmq kafka

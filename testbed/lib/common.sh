@@ -6,6 +6,8 @@ cache=${BROKERSCOPE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/brokerscope}
 [[ $cache == /* ]] || cache=$PWD/$cache
 
 readonly ARTEMIS_VERSION=2.40.0 RABBITMQ_VERSION=4.2.5 JAEGER_VERSION=1.47.0
+readonly WEB_TOOLS=(biome=2.4.10 typescript=5.9.3)
+readonly DEPLOY_TOOLS=(actionlint=1.7 docker-compose=5 etcd=3 go-yq=4 kubernetes-client=1.34 kubernetes-server=1.34)
 
 die() {
   echo "${0##*/}: $*" >&2
@@ -30,6 +32,9 @@ kafka_jars() { echo "$cache/kafka-$(fingerprint "$testbed/java/kafka-broker/pom.
 kafka_clients() { echo "$cache/kafka-clients-$(fingerprint "$testbed/java/kafka/pom.xml")"; }
 kafka_workload_classes() { echo "$cache/kafka-workload-$(fingerprint "$testbed"/java/{common,kafka}/*)"; }
 jaeger_home() { echo "$cache/jaeger-$JAEGER_VERSION"; }
+prometheus_home() { echo "$cache/prometheus"; }
+web_tools() { echo "$cache/web-tools-$(fingerprint <<<"${WEB_TOOLS[*]}")"; }
+deploy_tools() { echo "$cache/deploy-tools-$(fingerprint <<<"${DEPLOY_TOOLS[*]}")"; }
 
 # Prints the folder of RabbitMQ's own scripts, or fails. What Linux packages put on the PATH are
 # wrappers that switch to the service's user.
@@ -45,6 +50,7 @@ rabbitmq_scripts() {
 }
 
 find_haproxy() { PATH=$PATH:/usr/sbin command -v haproxy; }
+find_ip() { PATH=$PATH:/usr/sbin command -v ip; }
 
 # check_port OPTION VALUE
 check_port() {

@@ -34,6 +34,22 @@ need() {
   "${check[@]}" >/dev/null 2>&1 || die "the PATH still lacks $1; install it, or put it first"
 }
 
+# unpack_packages NAME...: Debian's, into the working directory, which needs no root and starts no
+# service. Releases split a program in different ways, so only the first name must exist.
+unpack_packages() {
+  local name apt=(-qq -o Dir::State::Lists="$PWD/lists" -o Dir::Cache="$PWD/lists" -o APT::Sandbox::User=root)
+  mkdir -p lists/partial
+  # One unreachable source should not stop the download.
+  apt-get "${apt[@]}" update || true
+  for name; do
+    if [[ $name == "$1" ]] || apt-cache "${apt[@]}" show "$name" 2>/dev/null | grep '^Filename:' >/dev/null; then
+      apt-get "${apt[@]}" download "$name" || die "could not download $name"
+      dpkg-deb --extract "$name"_*.deb .
+    fi
+  done
+  rm -r lists ./*.deb
+}
+
 # at_least MAJOR MINOR TEXT: whether the first version number in TEXT is that recent.
 at_least() {
   [[ $3 =~ ([0-9]+)(\.([0-9]+))? ]] || return 1

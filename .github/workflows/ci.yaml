@@ -1,0 +1,33 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ci-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    env:
+      RUSTUP_TOOLCHAIN: "1.95"
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          # testbed/check-install clones the checkout.
+          fetch-depth: 0
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/brokerscope
+          key: testbed-${{ hashFiles('testbed/setup', 'testbed/lib/**', 'testbed/java/**') }}
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
+      - name: Allow the user namespace of testbed/check-deploy
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: .ci/run

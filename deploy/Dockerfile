@@ -1,0 +1,30 @@
+# From the repository's root: docker build -f deploy/Dockerfile -t brokerscope .
+# testbed/check-image follows these steps outside a container, so RUN uses relative paths.
+
+# It has the make, Perl and C++ compiler that the Kafka client and its OpenSSL need.
+FROM rust:1.95-bookworm AS build
+WORKDIR /build
+COPY Cargo.toml Cargo.lock schema.sql LICENSE ./
+COPY src src
+RUN cargo build --release --locked
+COPY deploy/stage-root ./
+RUN ./stage-root target/release/brokerscope root && mkdir -p data
+
+FROM scratch
+LABEL org.opencontainers.image.title=brokerscope org.opencontainers.image.licenses=Apache-2.0
+COPY --from=build /build/root /
+COPY --from=build /build/LICENSE /usr/share/doc/brokerscope/
+COPY --from=build --chown=65532:65532 /build/data /data
+ENV PATH=/usr/local/bin
+ENV BROKERSCOPE_AGENT_LISTEN=0.0.0.0:7420
+# The volume is the only place that can be written, also for a large sort.
+ENV SQLITE_TMPDIR=/data
+# The Kafka client's own OpenSSL would look elsewhere.
+ENV SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt
+USER 65532:65532
+WORKDIR /data
+VOLUME /data
+EXPOSE 7420 7946/tcp 7946/udp
+HEALTHCHECK --interval=10s --timeout=5s --start-period=5m CMD ["brokerscope", "health"]
+ENTRYPOINT ["brokerscope"]
+CMD ["run", "--quiet"]
