@@ -6,7 +6,7 @@ PRAGMA application_id = 0x62736370; -- "bscp"
 PRAGMA user_version = 1;
 
 CREATE TABLE rr_meta (
-    key   TEXT PRIMARY KEY, -- next_row, alive_at
+    key   TEXT PRIMARY KEY, -- next_row, alive_at, hours_until
     value INTEGER NOT NULL
 ) WITHOUT ROWID;
 
@@ -58,13 +58,23 @@ CREATE TABLE rr_flow (
     linked_trace_id    BLOB              -- the caller's trace, if that was not sampled
 );
 CREATE INDEX rr_flow_by_time ON rr_flow (started_at);
-CREATE INDEX rr_flow_trouble_by_time ON rr_flow (started_at, state) WHERE state <> 0;
+CREATE INDEX rr_flow_trouble_by_time ON rr_flow (started_at, id, state, route) WHERE state <> 0;
 
--- A Bloom filter of the flow, correlation and trace ids in each run of 4,096 seq numbers.
+-- A Bloom filter of the flow, correlation, message and trace ids in each run of 4,096 seq numbers.
 CREATE TABLE rr_block (
     block  INTEGER PRIMARY KEY,
     filter BLOB -- NULL until the run is full, and again after it changes
 );
+
+-- When each route's flows in a block started. It holds only while the block has a filter.
+CREATE TABLE rr_block_route (
+    route         INTEGER NOT NULL REFERENCES rr_expectation,
+    block         INTEGER NOT NULL REFERENCES rr_block,
+    earliest      INTEGER NOT NULL,
+    latest        INTEGER NOT NULL,
+    has_successes INTEGER NOT NULL, -- some are COMPLETED, or still await their reply
+    PRIMARY KEY (route, block)
+) WITHOUT ROWID;
 
 -- What was seen between a request and its reply, and each verdict but a first-time success.
 CREATE TABLE rr_event (
@@ -90,8 +100,9 @@ CREATE TABLE rr_sighting (
 CREATE INDEX rr_sighting_by_flow ON rr_sighting (flow);
 
 -- Totals for each minute, which outlive their flows, and for each second of the last hour.
+-- The minutes before rr_meta's hours_until are also summed by the hour.
 CREATE TABLE rr_rollup (
-    span      INTEGER NOT NULL, -- in seconds: 1 or 60
+    span      INTEGER NOT NULL, -- in seconds: 1, 60 or 3600
     start     INTEGER NOT NULL, -- in seconds since the epoch
     route     INTEGER NOT NULL REFERENCES rr_expectation,
     seen      INTEGER NOT NULL, -- requests first seen in this period

@@ -38,7 +38,11 @@ pub mod internals {
     pub use crate::export::metrics::Metrics;
     pub use crate::export::otlp::OtlpClient;
     pub use crate::model::observation::{Observation, Presence};
-    pub use crate::store::Database;
+    pub use crate::store::{BrokerNames, Database, Retention, Writer};
+
+    pub mod model {
+        pub use crate::model::*;
+    }
 }
 
 const USER_AGENT: &str = concat!("brokerscope/", env!("CARGO_PKG_VERSION"));

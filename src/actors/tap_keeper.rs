@@ -172,8 +172,9 @@ impl TapKeeper {
         let tapping = match &mut state.tapping {
             Some(tapping) => tapping,
             None => {
-                if let Some(cost) = self.taps.iter().find_map(|it| it.tap.cost()) {
-                    tracing::warn!("broker {}: {}", self.broker.config.name, cost.message);
+                if let Some(total) = self.taps.iter().find(|it| it.tap.is_total()) {
+                    let cost = total.tap.cost().message;
+                    tracing::warn!("broker {}: {cost}", self.broker.config.name);
                 }
                 let mut planner = Planner::new(self.broker.config.routes.clone());
                 planner.add_surveys(survey_all().await.iter().flatten().flatten(), clock::now());

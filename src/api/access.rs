@@ -44,7 +44,7 @@ impl FromRequestParts<Arc<Agent>> for Admin {
     }
 }
 
-fn check_admin(config: &AgentConfig, headers: &HeaderMap) -> Result<&'static str, Problem> {
+pub fn check_admin(config: &AgentConfig, headers: &HeaderMap) -> Result<&'static str, Problem> {
     let detail = match (&config.admin_token, &config.token) {
         (None, None) => return Ok("local"),
         (Some(token), _) if bearer(headers).is_some_and(|offered| token.matches(offered)) => {
@@ -65,7 +65,7 @@ fn bearer(headers: &HeaderMap) -> Option<&str> {
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
-fn check_reader(config: &AgentConfig, headers: &HeaderMap) -> Result<(), Problem> {
+pub fn check_reader(config: &AgentConfig, headers: &HeaderMap) -> Result<(), Problem> {
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
     let mut tokens = config.token.iter().chain(&config.admin_token);
     if bearer(headers).is_some_and(|offered| tokens.any(|token| token.matches(offered))) {
@@ -77,8 +77,11 @@ fn check_reader(config: &AgentConfig, headers: &HeaderMap) -> Result<(), Problem
     }
     // With no token, being on this machine is the credential, and a web page must not borrow it.
     let host = text(header::HOST).unwrap_or("localhost");
-    let is_same_origin =
-        text(header::ORIGIN).is_none_or(|origin| origin.strip_prefix("http://") == Some(host));
+    // A link or an image on a page carries no `Origin`, and to read a queue may disturb it.
+    let is_same_origin = headers
+        .get("sec-fetch-site")
+        .is_none_or(|it| it == "same-origin" || it == "none")
+        && text(header::ORIGIN).is_none_or(|origin| origin.strip_prefix("http://") == Some(host));
     if is_loopback_name(host) && is_same_origin {
         Ok(())
     } else {

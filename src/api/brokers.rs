@@ -47,6 +47,8 @@ pub fn describe(broker: &Seen) -> views::Broker {
             _ => Capture::Tap,
         },
         tap_cost: taps::cost(broker).map(|cost| cost.message),
+        read_cost: (broker.adapter.nodes().iter())
+            .find_map(|node| Some(node.transports.read_cost()?.to_owned())),
         parts: by_part.into_iter().map(|(name, all)| (name.to_owned(), part(&all))).collect(),
         nodes: nodes.collect(),
     }

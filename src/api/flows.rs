@@ -10,7 +10,9 @@ use super::problem::{Path, Query};
 use super::{Answer, Problem, Shared, views};
 use crate::clock;
 use crate::config::values::parse_instant;
+use crate::model::flow::EventKind;
 use crate::model::ids::from_hex;
+use crate::model::letter::Grave;
 use crate::model::{FlowId, Micros, State};
 use crate::store::{Cursor, FlowFilter};
 
@@ -39,7 +41,10 @@ pub struct Search {
     since: Option<String>,
     until: Option<String>,
     correlation_id: Option<String>,
+    message_id: Option<String>,
     trace_id: Option<String>,
+    /// A correlation, message, trace or flow id, or a `traceparent`.
+    any_id: Option<String>,
     /// From 1 to 10,000. The default is 100.
     limit: Option<u32>,
     /// The `nextCursor` of the page before.
@@ -72,6 +77,8 @@ pub async fn list(agent: Shared, Query(search): Query<Search>) -> Answer<views::
         broker: search.broker,
         route: search.route,
         correlation_id: search.correlation_id,
+        message_id: search.message_id,
+        any_id: search.any_id.map(|id| id.trim().to_owned()),
     };
     let (mut found, wholeness) = agent.flows(filter, limit + 1).await?;
     let has_more = found.len() > limit as usize;
@@ -122,6 +129,8 @@ pub async fn one(agent: Shared, Path(id): Path<String>) -> Answer<views::FlowDet
         queued_ms: queued.map(Micros::as_millis_f64),
         responder_ms: in_responder.map(Micros::as_millis_f64),
         timeline: timeline.collect(),
+        dead_letter: (stored.flow.event(EventKind::DeadLettered))
+            .and_then(|event| Grave::from_detail(event.detail.as_deref()?)),
     }))
 }
 

@@ -16,7 +16,7 @@ use crate::model::cluster::Member;
 use crate::model::coverage::ratio;
 use crate::model::{FlowId, Micros};
 use crate::store::{
-    self, AuditEntry, FlowFilter, Reader, RouteTotals, StoredFlow, StoredGap, Window,
+    self, AuditEntry, FlowFilter, Reader, RouteSeries, RouteTotals, StoredFlow, StoredGap, Window,
 };
 use crate::{clock, lock};
 
@@ -48,6 +48,18 @@ impl Lookup for Totals {
 
     fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
         Ok((reader.route_totals(self.0)?, reader.gaps(self.0)?))
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Series(Window, Vec<String>);
+
+impl Lookup for Series {
+    const NAME: &str = "series";
+    type Found = (Vec<RouteSeries>, Vec<StoredGap>);
+
+    fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
+        Ok((reader.route_series(self.0, &self.1)?, reader.gaps(self.0)?))
     }
 }
 
@@ -100,6 +112,7 @@ pub fn serve(cluster: &Cluster, agent: &Arc<Agent>) {
         agent.read(move |reader| lookup.run(reader)).await.ok()
     }
     cluster.serve(agent, look_up::<Totals>);
+    cluster.serve(agent, look_up::<Series>);
     cluster.serve(agent, look_up::<Flows>);
     cluster.serve(agent, look_up::<Troubled>);
     cluster.serve(agent, look_up::<Audit>);
@@ -144,6 +157,27 @@ impl Agent {
         for route in routes.into_iter().flatten() {
             let key = (route.broker.clone(), route.address.clone());
             merged.entry(key).and_modify(|sum| sum.merge(&route)).or_insert(route);
+        }
+        Ok((merged.into_values().collect(), gaps.concat(), wholeness))
+    }
+
+    /// By broker and address.
+    pub(super) async fn series(
+        &self,
+        window: Window,
+        addresses: Vec<String>,
+    ) -> Result<(Vec<RouteSeries>, Vec<StoredGap>, Wholeness), Problem> {
+        let (found, wholeness) = self.look_up(Series(window, addresses), window.from).await?;
+        let (routes, gaps): (Vec<_>, Vec<_>) = found.into_iter().unzip();
+        let mut merged = BTreeMap::<_, RouteSeries>::new();
+        for route in routes.into_iter().flatten() {
+            let add = |sum: &mut RouteSeries| {
+                for (start, totals) in &route.steps {
+                    sum.steps.entry(*start).or_default().merge(totals);
+                }
+            };
+            let key = (route.broker.clone(), route.address.clone());
+            merged.entry(key).and_modify(add).or_insert(route);
         }
         Ok((merged.into_values().collect(), gaps.concat(), wholeness))
     }

@@ -11,6 +11,7 @@ use super::repair_views::{MessageBatch, Messages, Sent};
 use super::{Agent, Answer, Problem, Shared};
 use crate::brokers::repair::{Browsed, Page};
 use crate::model::message::{Message, Transport};
+use crate::model::survey::QueueKind;
 use crate::repair::Located;
 
 const DEFAULT_LIMIT: usize = 50;
@@ -72,7 +73,8 @@ pub async fn browse(
         );
         let last = browsed.last().filter(|_| browsed.len() == limit);
         next_offset = next_offset.or(last.map(|(_, last)| chosen.next_offset(&page, last)));
-        warnings.extend(chosen.side_effect().filter(|_| !browsed.is_empty()).map(str::to_owned));
+        let has_disturbed = !browsed.is_empty() && state.kind != QueueKind::Stream;
+        warnings.extend(node.transports.read_cost().filter(|_| has_disturbed).map(str::to_owned));
         all.extend(browsed);
         let hidden = state.counters.in_delivery + state.counters.scheduled;
         warnings.extend((hidden > 0).then(|| {

@@ -1,9 +1,10 @@
-//! The HTTP API. `views` holds its JSON, which the command line reads back.
+//! The HTTP API and the console. `views` holds its JSON, which the command line reads back.
 
 mod access;
 mod audit;
 mod brokers;
 mod cluster;
+mod console;
 mod dlq;
 mod flows;
 mod jobs;
@@ -15,6 +16,7 @@ mod metrics;
 mod problem;
 mod relay;
 pub mod repair_views;
+mod series;
 mod sight;
 mod stats;
 mod taps;
@@ -144,6 +146,7 @@ pub fn router(agent: Agent) -> Router {
         .routes(routes!(cluster::show))
         .routes(routes!(stats::stats))
         .routes(routes!(stats::diagnostics))
+        .routes(routes!(series::series))
         .routes(routes!(flows::list))
         .routes(routes!(flows::one))
         .routes(routes!(live::feed))
@@ -194,7 +197,7 @@ pub fn router(agent: Agent) -> Router {
             tokio::spawn(agent.clone().keep_coverage_current());
         }
     }
-    router
+    console::router(agent, router.clone()).merge(router)
 }
 
 /// The agent is running, whatever the state of its brokers.

@@ -181,7 +181,7 @@ async fn owner_of(
         }
         ["brokers", broker, "dlq" | "topology"] => agent.queue_owner(broker, "", None).await,
         ["brokers", broker, ..] => agent.lister_of(broker),
-        ["rr", "stats" | "diagnostics" | "why"] => {
+        ["rr", "stats" | "series" | "diagnostics" | "why"] => {
             parameter("broker").and_then(|broker| agent.lister_of(&broker))
         }
         ["jobs"] => match serde_json::from_slice::<repair::Request>(body) {

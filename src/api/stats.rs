@@ -15,6 +15,7 @@ use crate::config::BrokerConfig;
 use crate::config::values::parse_duration;
 use crate::model::coverage::ratio;
 use crate::model::diagnostics::{self, Note, NoteKind, RouteFacts};
+use crate::model::histogram::Histogram;
 use crate::model::intervals::IntervalSet;
 use crate::model::survey::QueueKind;
 use crate::model::{GapCause, Micros};
@@ -148,22 +149,11 @@ fn route_stats(
     let queue = broker
         .zip(route.address.as_deref())
         .and_then(|(broker, address)| address_load(broker, address));
-    let mut counts = BTreeMap::new();
-    route
-        .verdicts
-        .iter()
-        .for_each(|((state, _), count)| *counts.entry(*state).or_default() += count);
-    let percentile = |share| route.latencies.percentile(share).map(Micros::as_millis_f64);
     views::RouteStats {
         broker: route.broker.to_string(),
         request_address: route.address.as_deref().map(str::to_owned),
-        counts,
-        latency: views::Latency {
-            p50_ms: percentile(0.5),
-            p95_ms: percentile(0.95),
-            p99_ms: percentile(0.99),
-            samples: route.latencies.count(),
-        },
+        counts: route.counts(),
+        latency: latency(&route.latencies),
         coverage: views::Coverage {
             ratio: ratio(route.seen, route.counted),
             seen: route.seen,
@@ -172,6 +162,16 @@ fn route_stats(
         },
         queue,
         notes: diagnostics::diagnose(&facts(route, broker, gaps)),
+    }
+}
+
+pub fn latency(latencies: &Histogram) -> views::Latency {
+    let percentile = |share| latencies.percentile(share).map(Micros::as_millis_f64);
+    views::Latency {
+        p50_ms: percentile(0.5),
+        p95_ms: percentile(0.95),
+        p99_ms: percentile(0.99),
+        samples: latencies.count(),
     }
 }
 

@@ -275,7 +275,7 @@ fn describe(broker: &WatchedBroker, order: &TapOrder) -> views::Tap {
 }
 
 pub fn cost(broker: &WatchedBroker) -> Option<Note> {
-    broker.adapter.nodes().iter().find_map(|node| node.tap.as_ref()?.cost())
+    broker.adapter.nodes().iter().find_map(|node| Some(node.tap.as_ref()?.cost()))
 }
 
 /// What a broker's taps leave out, and what they cost.
@@ -287,7 +287,9 @@ pub fn notes(broker: &Seen) -> Vec<Note> {
     let mut notes = Vec::from_iter(
         broker.adapter.nodes().iter().find_map(|node| node.tap.as_ref()?.obstacle()),
     );
-    notes.extend(cost(broker));
+    // One that copies everything is too dear to be left running unnoticed.
+    let tap = broker.adapter.nodes().iter().find_map(|node| node.tap.clone());
+    notes.extend(tap.filter(|tap| tap.is_total()).map(|tap| tap.cost()));
     let left_out = broker.tap_report.borrow().left_out;
     notes.extend((left_out > 0).then(|| {
         let message = format!("{left_out} address(es) are not tapped, because there are too many");

@@ -10,6 +10,7 @@ use crate::model::diagnostics::Note;
 use crate::model::findings::{FindingKind, Severity};
 use crate::model::flow::{Capture, DeadlineSource, EventKind, LatencySource, MatchedBy, ReplyKind};
 use crate::model::ids::to_hex;
+use crate::model::letter::Grave;
 use crate::model::streams::{LayoutSource, Role};
 use crate::model::survey::QueueKind;
 use crate::model::{self, Micros, Reason, State};
@@ -68,8 +69,10 @@ json! {
         pub kind: String,
         pub status: Status,
         pub capture: Capture,
-        /// What a tap would cost the broker, where that should be known beforehand.
+        /// What a tap would cost the broker. Null where every request is seen without one.
         pub tap_cost: Option<String>,
+        /// What a look at the messages of a queue, other than a stream, does to them.
+        pub read_cost: Option<String>,
         /// Each part of the adapter, over all nodes.
         pub parts: BTreeMap<String, Part>,
         pub nodes: Vec<Node>,
@@ -260,6 +263,48 @@ json! {
         pub queue: Load,
     }
 
+    pub struct Series {
+        pub from: String,
+        pub to: String,
+        pub step_seconds: u64,
+        pub routes: Vec<RouteSeries>,
+        #[serde(flatten)]
+        pub wholeness: Wholeness,
+    }
+
+    pub struct RouteSeries {
+        pub broker: String,
+        pub request_address: String,
+        /// One for each step, oldest first. The first and the last hold only what lies in the window.
+        pub points: Vec<Point>,
+        /// The latencies of the whole window.
+        pub histogram: Vec<Band>,
+        /// They may overlap.
+        pub gaps: Vec<Gap>,
+    }
+
+    pub struct Point {
+        /// When its step starts.
+        pub at: String,
+        pub counts: BTreeMap<State, u64>,
+        pub latency: Latency,
+        /// The requests that were seen, of the `total` that the broker counted.
+        pub seen: u64,
+        pub total: u64,
+    }
+
+    pub struct Band {
+        pub from_ms: f64,
+        pub to_ms: f64,
+        pub count: u64,
+    }
+
+    pub struct Gap {
+        pub from: String,
+        pub to: String,
+        pub reason: Reason,
+    }
+
     pub struct Diagnostics {
         pub routes: Vec<RouteDiagnostics>,
         pub notes: Vec<Note>,
@@ -321,6 +366,8 @@ json! {
         /// From that delivery to the reply.
         pub responder_ms: Option<f64>,
         pub timeline: Vec<Event>,
+        /// Where its request was found dead. It may have been moved since.
+        pub dead_letter: Option<Grave>,
     }
 
     pub struct Event {
@@ -415,6 +462,13 @@ impl Wholeness {
         missing_members.sort();
         missing_members.dedup();
         Self { partial: !missing_members.is_empty(), missing_members }
+    }
+}
+
+impl Finding {
+    /// As against where streams, partitions and their clients are.
+    pub fn is_of_queue(&self) -> bool {
+        matches!(self.kind, FindingKind::NoConsumer | FindingKind::Stalled) && self.client.is_none()
     }
 }
 

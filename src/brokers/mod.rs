@@ -217,9 +217,7 @@ pub trait Tap: Send + Sync {
     }
 
     /// What a person should know before it starts.
-    fn cost(&self) -> Option<Note> {
-        None
-    }
+    fn cost(&self) -> Note;
 }
 
 #[async_trait]

@@ -16,6 +16,11 @@ pub trait Transports: Send + Sync {
     /// The transport for a read that starts this deep in a queue, by the connections as they are.
     fn choose(&self, queue: &QueueState, offset: usize)
     -> Result<Arc<dyn MessageTransport>, Fault>;
+
+    /// What reading a queue that is not a stream does to it, if anything.
+    fn read_cost(&self) -> Option<&'static str> {
+        None
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -37,11 +42,6 @@ pub trait MessageTransport: Send + Sync {
     /// Where the page after a full one starts.
     fn next_offset(&self, page: &Page, _last: &Letter) -> usize {
         page.offset + page.limit
-    }
-
-    /// What reading a queue does to it, if anything.
-    fn side_effect(&self) -> Option<&'static str> {
-        None
     }
 
     /// Why this broker cannot take a message as it is, if it cannot.

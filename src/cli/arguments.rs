@@ -157,6 +157,9 @@ pub struct Flows {
     /// Only flows with this correlation id
     #[arg(long, value_name = "ID")]
     pub correlation_id: Option<String>,
+    /// Only flows whose request has this message id
+    #[arg(long, value_name = "ID")]
+    pub message_id: Option<String>,
     /// Only flows in this trace
     #[arg(long, value_name = "ID")]
     pub trace_id: Option<String>,

@@ -16,6 +16,7 @@ pub async fn list(options: arguments::Flows) -> Result<()> {
         ("since", &options.since),
         ("until", &options.until),
         ("correlationId", &options.correlation_id),
+        ("messageId", &options.message_id),
         ("traceId", &options.trace_id),
         ("cursor", &options.cursor),
     ];
@@ -93,7 +94,7 @@ pub async fn show(options: arguments::Flow) -> Result<()> {
 }
 
 fn render_detail(detail: &FlowDetail) -> String {
-    let FlowDetail { flow, explanation, queued_ms, responder_ms, timeline } = detail;
+    let FlowDetail { flow, explanation, queued_ms, responder_ms, timeline, dead_letter } = detail;
     let sourced = |value: Option<String>, source: Option<String>| {
         value.zip(source).map(|(value, source)| format!("{value} ({source})"))
     };
@@ -104,6 +105,13 @@ fn render_detail(detail: &FlowDetail) -> String {
         ("Flow", Some(flow.id.clone())),
         ("State", Some(flow.state.to_string())),
         ("Because", explanation.clone()),
+        (
+            "Dead letter",
+            dead_letter.as_ref().map(|grave| match &grave.id {
+                Some(id) => format!("{id} in {}", grave.queue),
+                None => format!("in {}", grave.queue),
+            }),
+        ),
         (
             "Route",
             Some(format!("{} on {}", text::or_none(flow.request_address.as_ref()), flow.broker)),

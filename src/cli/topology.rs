@@ -3,7 +3,6 @@
 use super::repair::{arguments, connect};
 use super::text;
 use crate::api::views::{Findings, Stream, Topology};
-use crate::model::findings::FindingKind;
 use crate::model::streams::{LayoutSource, Role};
 
 const CHANGES_SHOWN: usize = 10;
@@ -12,11 +11,7 @@ pub async fn show(place: arguments::Place) -> anyhow::Result<()> {
     let (client, broker) = connect(place).await?;
     let topology: Topology = client.get(&["brokers", &broker, "topology"], &[]).await?;
     let Findings { mut findings, .. } = client.get(&["findings"], &[]).await?;
-    findings.retain(|it| {
-        let is_of_queue = matches!(it.kind, FindingKind::NoConsumer | FindingKind::Stalled)
-            && it.client.is_none();
-        it.broker == broker && !is_of_queue
-    });
+    findings.retain(|it| it.broker == broker && !it.is_of_queue());
     client.print(&topology, |topology| {
         let changes = topology.changes.iter().take(CHANGES_SHOWN);
         let changes =

@@ -2,6 +2,7 @@
 //! amended flow needs.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +44,24 @@ impl Histogram {
             remaining <= 0
         })?;
         Some(middle_of(*bucket))
+    }
+
+    /// The counts between bounds that go 1, 2, 5, 10, from the first in use to the last.
+    pub fn bands(&self) -> Vec<(Range<Micros>, u64)> {
+        let mut bounds = (0..).flat_map(|power| {
+            [100, 200, 500].map(|bound| Micros(bound) * 10i64.saturating_pow(power))
+        });
+        let (mut bands, mut band) = (Vec::new(), (Micros::ZERO..Micros::ZERO, 0));
+        for (bucket, count) in self.0.iter().filter(|(_, count)| **count > 0) {
+            while band.0.end <= middle_of(*bucket) && band.0.end < Micros::MAX {
+                let next = (band.0.end..bounds.next().unwrap_or(Micros::MAX), 0);
+                let done = std::mem::replace(&mut band, next);
+                bands.extend((done.1 > 0 || !bands.is_empty()).then_some(done));
+            }
+            band.1 += count.unsigned_abs();
+        }
+        bands.extend((band.1 > 0).then_some(band));
+        bands
     }
 
     /// Six bytes for each bucket in use: its number and its count, little-endian.
@@ -102,6 +121,17 @@ mod tests {
             let found = stored.percentile(share).unwrap().0;
             prop_assert!((found - exact).abs() <= exact / 100, "{found} for {exact}");
         }
+    }
+
+    #[test]
+    fn bands_have_round_bounds_and_no_holes() {
+        let mut histogram = Histogram::default();
+        assert_eq!(histogram.bands(), []);
+        [3, 4, 15].into_iter().for_each(|millis| histogram.add(Micros::millis(millis), 1));
+        let band = |from, to, count| (Micros::millis(from)..Micros::millis(to), count);
+        assert_eq!(histogram.bands(), [band(2, 5, 2), band(5, 10, 0), band(10, 20, 1)]);
+        [Micros::ZERO, Micros::MAX].into_iter().for_each(|value| histogram.add(value, 1));
+        assert_eq!(histogram.bands().iter().map(|(_, count)| count).sum::<u64>(), 5);
     }
 
     #[test]

@@ -2,6 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
 use super::ids::hash;
 use super::survey::{Counters, QueueKind};
 use super::{FlowId, Micros, Name, Sighting};
@@ -60,6 +63,33 @@ impl Origin {
     }
 }
 
+/// Where a request lay as a dead letter.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[schema(as = DeadLetter)]
+pub struct Grave {
+    pub queue: String,
+    /// The broker's own id of the message, where it is known.
+    pub id: Option<String>,
+}
+
+impl Grave {
+    /// The detail of a flow's event, which is all that is stored of it.
+    pub fn to_detail(&self) -> String {
+        match &self.id {
+            Some(id) => format!("message {id} in {}", self.queue),
+            None => format!("in {}", self.queue),
+        }
+    }
+
+    pub fn from_detail(detail: &str) -> Option<Self> {
+        let (id, queue) = match detail.strip_prefix("message ") {
+            Some(rest) => rest.split_once(" in ").map(|(id, queue)| (Some(id), queue))?,
+            None => (None, detail.strip_prefix("in ")?),
+        };
+        Some(Self { queue: queue.to_owned(), id: id.map(str::to_owned) })
+    }
+}
+
 /// A message's headers, as far as choosing and moving it needs them.
 #[derive(Clone, Debug, Default)]
 pub struct Letter {
@@ -109,6 +139,19 @@ impl Groups {
             group.sent = Some(
                 group.sent.map_or((at, at), |(oldest, newest)| (oldest.min(at), newest.max(at))),
             );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_grave_reads_back_whatever_its_queue_is_called() {
+        for (queue, id) in [("DLQ", Some("7")), ("a in b", Some("7")), ("message 1 in c", None)] {
+            let grave = Grave { queue: queue.to_owned(), id: id.map(str::to_owned) };
+            assert_eq!(Grave::from_detail(&grave.to_detail()), Some(grave));
         }
     }
 }

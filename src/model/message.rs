@@ -1,6 +1,7 @@
 //! A whole message, as it is shown, sent and archived.
 
 use std::collections::BTreeMap;
+use std::str::FromStr;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -180,6 +181,21 @@ impl Header {
             )
         };
         typed.ok_or_else(problem)
+    }
+}
+
+impl FromStr for Header {
+    type Err = String;
+
+    /// As people type one: `name=value` or `name:int=3`.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (key, value) = text.split_once('=').ok_or_else(|| {
+            format!("{text:?} has no value; write it as name=value or name:int=3")
+        })?;
+        let typed = key.rsplit_once(':').and_then(|(name, kind)| Some((name, kind.parse().ok()?)));
+        let (name, r#type) = typed.unwrap_or((key, HeaderType::String));
+        let value = if r#type == HeaderType::Null { Json::Null } else { value.into() };
+        Ok(Self { name: name.to_owned(), r#type, value })
     }
 }
 

@@ -85,7 +85,7 @@ impl Carriers {
     }
 }
 
-fn traceparent(value: &str) -> Option<TraceContext> {
+pub fn traceparent(value: &str) -> Option<TraceContext> {
     let mut fields = value.split('-');
     let [version] = from_hex(fields.next()?)?;
     let (trace_id, span_id) = (from_hex(fields.next()?)?, from_hex(fields.next()?)?);

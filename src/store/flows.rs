@@ -8,7 +8,7 @@ use crate::model::trace_context::TraceContext;
 use crate::model::{Flow, Micros, Name};
 
 /// What [`read`] expects, from `rr_flow f` and `rr_expectation r`.
-pub const SELECT: &str = "SELECT f.*, r.broker, r.request_address FROM rr_flow f CROSS JOIN rr_expectation r ON r.id = f.route";
+const SELECT: &str = "SELECT f.*, r.broker, r.request_address FROM rr_flow f CROSS JOIN rr_expectation r ON r.id = f.route";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FlowRow {
@@ -53,7 +53,7 @@ pub fn write(connection: &Connection, row: &FlowRow, flow: &Flow) -> Result<()> 
 }
 
 /// The row, its broker's name and its flow, without the events.
-pub fn read(row: &Row) -> Result<(FlowRow, Name, Flow)> {
+fn read(row: &Row) -> Result<(FlowRow, Name, Flow)> {
     let started_at: Micros = row.get("started_at")?;
     let after_start = |column| row.get::<_, Option<Micros>>(column);
     let (timeout, replied_after) = (after_start("timeout")?, after_start("replied_after")?);

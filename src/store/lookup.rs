@@ -1,4 +1,5 @@
-//! Finds flows by id with no index on the id: a Bloom filter says which blocks of rows to scan.
+//! Finds flows by id or route with no index on either: a summary of each block of rows says which
+//! blocks to scan.
 //!
 //! The hashing is part of the file format.
 
@@ -6,12 +7,13 @@ use rusqlite::types::{Value, ValueRef};
 use rusqlite::{Connection, OptionalExtension};
 
 use super::Result;
-use crate::model::FlowId;
-use crate::model::ids::hash;
+use crate::model::ids::{from_hex, hash};
+use crate::model::trace_context::traceparent;
+use crate::model::{Flow, FlowId, Micros, State};
 
 const BLOCK_ROWS: i64 = 4_096;
-/// About ten bits for each of a row's three ids, for under 1% of false hits.
-const FILTER_BYTES: usize = 16_000;
+/// About ten bits for each of a row's four ids, for about 1% of false hits.
+const FILTER_BYTES: usize = 20_000;
 const PROBES: u32 = 6;
 /// An id that more flows share than this is found on its newest ones only.
 const MAX_FOUND: usize = 10_000;
@@ -20,14 +22,38 @@ const MAX_FOUND: usize = 10_000;
 pub enum Key {
     Flow(FlowId),
     Correlation(String),
+    Message(String),
     Trace([u8; 16]),
+}
+
+impl Key {
+    /// All that an id may be when it is pasted from a log.
+    pub fn readings_of(text: &str) -> Vec<Self> {
+        let respelt = text.strip_prefix("ID:").map_or_else(|| format!("ID:{text}"), str::to_owned);
+        let spellings = [text.to_owned(), respelt].into_iter();
+        let trace_id = from_hex(text).or_else(|| Some(traceparent(text)?.trace_id));
+        spellings
+            .flat_map(|id| [Self::Correlation(id.clone()), Self::Message(id)])
+            .chain(trace_id.map(Self::Trace))
+            .chain(text.parse().ok().map(Self::Flow))
+            .collect()
+    }
+
+    fn condition(&self) -> (&'static str, Value) {
+        match self {
+            Self::Flow(id) => ("id = ?3", Value::Integer(id.0.cast_signed())),
+            Self::Correlation(id) => ("correlation_id = ?3", Value::Text(id.clone())),
+            Self::Message(id) => ("request_message_id = ?3", Value::Text(id.clone())),
+            Self::Trace(id) => ("?3 IN (trace_id, linked_trace_id)", Value::Blob(id.to_vec())),
+        }
+    }
 }
 
 pub fn block_of(seq: i64) -> i64 {
     seq / BLOCK_ROWS
 }
 
-fn rows_of(block: i64) -> (i64, i64) {
+pub fn rows_of(block: i64) -> (i64, i64) {
     (block * BLOCK_ROWS, (block + 1) * BLOCK_ROWS - 1)
 }
 
@@ -48,6 +74,17 @@ fn bits(value: ValueRef) -> impl Iterator<Item = (usize, u8)> + use<> {
     })
 }
 
+/// Whether the summary of a block that held `old` is wrong for `new`.
+pub fn outdates(old: &Flow, new: &Flow) -> bool {
+    let is_success = |flow: &Flow| matches!(flow.state, State::Completed | State::AwaitingReply);
+    old.correlation_id != new.correlation_id
+        || old.request_message_id != new.request_message_id
+        || old.trace_id() != new.trace_id()
+        || old.request_address != new.request_address
+        || old.started_at != new.started_at
+        || (is_success(new) && !is_success(old))
+}
+
 /// Has a block scanned in full until it is sealed again.
 pub fn unseal(connection: &Connection, block: i64) -> Result<()> {
     connection
@@ -56,7 +93,7 @@ pub fn unseal(connection: &Connection, block: i64) -> Result<()> {
         .map(drop)
 }
 
-/// Builds the filter of one block that is full and has none. Returns whether there was one.
+/// Builds the summary of one block that is full and has none. Returns whether there was one.
 pub fn seal_next(connection: &Connection) -> Result<bool> {
     let query = "SELECT block FROM rr_block WHERE filter IS NULL AND block < (SELECT max(block) FROM rr_block) LIMIT 1";
     let Some(block) =
@@ -65,53 +102,88 @@ pub fn seal_next(connection: &Connection) -> Result<bool> {
         return Ok(false);
     };
     let mut filter = vec![0u8; FILTER_BYTES];
-    let mut select = connection.prepare_cached("SELECT id, correlation_id, trace_id, linked_trace_id FROM rr_flow WHERE seq BETWEEN ? AND ?")?;
+    let mut select = connection.prepare_cached("SELECT id, correlation_id, request_message_id, trace_id, linked_trace_id FROM rr_flow WHERE seq BETWEEN ? AND ?")?;
     let mut rows = select.query(rows_of(block))?;
     while let Some(row) = rows.next()? {
-        for column in 0..4 {
+        for column in 0..5 {
             bits(row.get_ref(column)?).for_each(|(byte, mask)| filter[byte] |= mask);
         }
     }
     connection
         .prepare_cached("UPDATE rr_block SET filter = ? WHERE block = ?")?
         .execute((filter, block))?;
+    let (first, last) = rows_of(block);
+    connection
+        .prepare_cached(
+            "INSERT OR REPLACE INTO rr_block_route SELECT route, ?, min(started_at), max(started_at), max(state IN (?, ?))
+            FROM rr_flow WHERE seq BETWEEN ? AND ? GROUP BY route",
+        )?
+        .execute((block, State::Completed, State::AwaitingReply, first, last))?;
     Ok(true)
 }
 
-/// Drops the filters of blocks that have no rows left, among those from `first` to `last`.
+/// Drops the summaries of blocks that have no rows left, among those from `first` to `last`.
 pub fn drop_empty(connection: &Connection, first_seq: i64, last_seq: i64) -> Result<()> {
     let statement = "DELETE FROM rr_block WHERE block BETWEEN ?1 AND ?2
-        AND NOT EXISTS (SELECT 1 FROM rr_flow WHERE seq BETWEEN block * ?3 AND (block + 1) * ?3 - 1)";
-    connection
+        AND NOT EXISTS (SELECT 1 FROM rr_flow WHERE seq BETWEEN block * ?3 AND (block + 1) * ?3 - 1) RETURNING block";
+    let dropped: Vec<i64> = connection
         .prepare_cached(statement)?
-        .execute((block_of(first_seq), block_of(last_seq), BLOCK_ROWS))
-        .map(drop)
+        .query_map((block_of(first_seq), block_of(last_seq), BLOCK_ROWS), |row| row.get(0))?
+        .collect::<Result<_>>()?;
+    let mut delete = connection.prepare_cached(
+        "DELETE FROM rr_block_route WHERE route IN (SELECT id FROM rr_expectation) AND block = ?",
+    )?;
+    dropped.into_iter().try_for_each(|block| delete.execute([block]).map(drop))
 }
 
-/// The seq numbers of the flows that have this key.
-pub fn find(connection: &Connection, key: &Key) -> Result<Vec<i64>> {
-    let (condition, value) = match key {
-        Key::Flow(id) => ("id = ?3", Value::Integer(id.0.cast_signed())),
-        Key::Correlation(id) => ("correlation_id = ?3", Value::Text(id.clone())),
-        Key::Trace(id) => ("?3 IN (trace_id, linked_trace_id)", Value::Blob(id.to_vec())),
-    };
-    let wanted: Vec<(usize, u8)> = bits((&value).into()).collect();
-    let mut scan = connection
-        .prepare(&format!("SELECT seq FROM rr_flow WHERE seq BETWEEN ?1 AND ?2 AND {condition}"))?;
+/// The seq numbers of the flows that have any of these keys.
+pub fn find(connection: &Connection, keys: &[Key]) -> Result<Vec<i64>> {
+    let scans = keys.iter().map(Key::condition).map(|(condition, value)| {
+        let query = format!("SELECT seq FROM rr_flow WHERE seq BETWEEN ?1 AND ?2 AND {condition}");
+        Ok((connection.prepare(&query)?, bits((&value).into()).collect::<Vec<_>>(), value))
+    });
+    let mut scans = scans.collect::<Result<Vec<_>>>()?;
     let mut select =
         connection.prepare("SELECT block, filter FROM rr_block ORDER BY block DESC")?;
     let (mut blocks, mut found) = (select.query([])?, Vec::new());
     while found.len() < MAX_FOUND
         && let Some(block) = blocks.next()?
     {
+        let (first, last) = rows_of(block.get(0)?);
         let filter = block.get_ref(1)?.as_blob().unwrap_or_default();
-        if wanted.iter().all(|(byte, mask)| filter.get(*byte).is_none_or(|bits| bits & mask != 0)) {
-            let (first, last) = rows_of(block.get(0)?);
-            found.extend(
-                scan.query_map((first, last, &value), |row| row.get(0))?
-                    .collect::<Result<Vec<i64>>>()?,
-            );
+        let is_set = |(byte, mask): &(usize, u8)| filter.get(*byte).is_none_or(|it| it & mask != 0);
+        for (scan, _, value) in scans.iter_mut().filter(|(_, wanted, _)| wanted.iter().all(is_set))
+        {
+            for seq in scan.query_map((first, last, &*value), |row| row.get(0))? {
+                found.push(seq?);
+            }
         }
     }
     Ok(found)
+}
+
+/// A block, and between which times the flows that are looked for in it started.
+pub struct Candidate {
+    pub block: i64,
+    pub earliest: Micros,
+    pub latest: Micros,
+}
+
+/// The blocks that may hold flows of the routes whose ids `routes` lists.
+pub fn blocks_with(
+    connection: &Connection,
+    routes: &str,
+    only_successes: bool,
+) -> Result<Vec<Candidate>> {
+    let query = format!(
+        "WITH unsealed AS (SELECT block FROM rr_block WHERE filter IS NULL)
+        SELECT block, ?1, ?2 FROM unsealed UNION ALL
+        SELECT block, min(earliest), max(latest) FROM rr_block_route
+        WHERE route IN ({routes}) AND has_successes >= ?3 AND block NOT IN unsealed GROUP BY block"
+    );
+    let mut select = connection.prepare(&query)?;
+    let candidates = select.query_map((Micros::MIN, Micros::MAX, only_successes), |row| {
+        Ok(Candidate { block: row.get(0)?, earliest: row.get(1)?, latest: row.get(2)? })
+    });
+    candidates?.collect()
 }

@@ -25,7 +25,7 @@ pub use self::open::Database;
 pub use self::outbox::{Outbox, Parcel};
 pub use self::query::{Cursor, FlowFilter, Reader, StoredFlow};
 pub use self::retention::Retention;
-pub use self::stats::{RouteTotals, StoredGap, Window};
+pub use self::stats::{RouteSeries, RouteTotals, StoredGap, Window};
 pub use self::writer::{BrokerNames, Resumption, SpanSink, Transition, Writer};
 
 pub type Result<T> = rusqlite::Result<T>;

@@ -1,14 +1,14 @@
 //! Reads flows.
 
-use serde::{Deserialize, Serialize};
+use std::cmp::Reverse;
 
-use crate::model::flow::DeadlineSource;
 use foldhash::{HashMap, HashSet};
-use rusqlite::{Connection, ToSql};
+use rusqlite::Connection;
+use serde::{Deserialize, Serialize};
 
 use super::lookup::{self, Key};
 use super::{Database, Result, flows};
-use crate::model::flow::{Event, EventKind};
+use crate::model::flow::{DeadlineSource, Event, EventKind};
 use crate::model::{Flow, FlowId, Micros, Name, State};
 
 /// A flow's place in the order of time: its start, and its id to break ties.
@@ -25,9 +25,56 @@ pub struct FlowFilter {
     pub since: Option<Micros>,
     pub until: Option<Micros>,
     pub correlation_id: Option<String>,
+    pub message_id: Option<String>,
     pub trace_id: Option<[u8; 16]>,
+    /// Any of the ids above, or a flow's own.
+    pub any_id: Option<String>,
     pub before: Option<Cursor>,
     pub oldest_first: bool,
+}
+
+impl FlowFilter {
+    /// A flow must have one key of each list.
+    fn keys(&self) -> Vec<Vec<Key>> {
+        let exact = [
+            self.id.map(Key::Flow),
+            self.correlation_id.clone().map(Key::Correlation),
+            self.message_id.clone().map(Key::Message),
+            self.trace_id.map(Key::Trace),
+        ];
+        let lists = exact.into_iter().flatten().map(|key| vec![key]);
+        lists.chain(self.any_id.as_deref().map(Key::readings_of)).collect()
+    }
+
+    fn may_complete(&self) -> bool {
+        self.states.is_empty() || self.states.contains(&State::Completed)
+    }
+
+    /// The first and the last time at which a flow that passes may have started.
+    fn period(&self) -> (Micros, Micros) {
+        let last = [self.until.map(|until| until - Micros(1)), self.before.map(|it| it.0)];
+        (self.since.unwrap_or(Micros::MIN), last.into_iter().flatten().min().unwrap_or(Micros::MAX))
+    }
+
+    /// Those on time and state. They hold only numbers.
+    fn conditions(&self) -> Vec<String> {
+        let (Micros(first), Micros(last)) = self.period();
+        let mut conditions = vec![format!("f.started_at BETWEEN {first} AND {last}")];
+        conditions.extend(self.before.map(|Cursor(Micros(started_at), id)| {
+            format!("(f.started_at < {started_at} OR f.id < {id})")
+        }));
+        if !self.states.is_empty() {
+            conditions
+                .push(format!("f.state IN ({})", list(self.states.iter().map(|it| *it as i64))));
+        }
+        // Spelt as in the partial index, or SQLite would not use that.
+        conditions.extend((!self.may_complete()).then(|| "f.state <> 0".to_owned()));
+        conditions
+    }
+}
+
+fn list(numbers: impl IntoIterator<Item = i64>) -> String {
+    numbers.into_iter().map(|number| number.to_string()).collect::<Vec<_>>().join(",")
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -53,59 +100,86 @@ impl Reader {
 
     /// The first flows that pass the filter, without their events.
     pub fn flows(&self, filter: &FlowFilter, limit: u32) -> Result<Vec<StoredFlow>> {
-        let mut conditions = vec!["true".to_owned()];
-        let mut values: Vec<Box<dyn ToSql + '_>> = Vec::new();
-        let mut require = |condition: &str, value: Option<Box<dyn ToSql>>| {
-            if let Some(value) = value {
-                conditions.push(condition.to_owned());
-                values.push(value);
+        let _snapshot = self.0.unchecked_transaction()?;
+        let (mut conditions, keys) = (filter.conditions(), filter.keys());
+        for keys in &keys {
+            conditions.push(format!("f.seq IN ({})", list(lookup::find(&self.0, keys)?)));
+        }
+        let routes = self.route_ids(filter)?;
+        conditions.extend(routes.iter().map(|routes| format!("f.route IN ({routes})")));
+        let conditions = conditions.join(" AND ");
+        let seqs = match routes {
+            _ if !keys.is_empty() => self.first("NOT INDEXED", &conditions, filter, limit)?,
+            Some(routes) if filter.may_complete() => {
+                self.first_in_blocks(&routes, &conditions, filter, limit)?
             }
+            _ => self.first("", &conditions, filter, limit)?,
         };
-        let keys = [
-            filter.id.map(Key::Flow),
-            filter.correlation_id.clone().map(Key::Correlation),
-            filter.trace_id.map(Key::Trace),
-        ];
-        for key in keys.iter().flatten() {
-            let seqs = serde_json::json!(lookup::find(&self.0, key)?).to_string();
-            require("f.seq IN (SELECT value FROM json_each(?))", boxed(Some(seqs)));
+        let found = seqs.into_iter().filter_map(|(_, seq)| flows::find(&self.0, seq).transpose());
+        found
+            .map(|it| it.map(|(row, broker, flow)| StoredFlow { seq: row.seq, broker, flow }))
+            .collect()
+    }
+
+    /// Nothing if any route will do.
+    fn route_ids(&self, filter: &FlowFilter) -> Result<Option<String>> {
+        if filter.broker.is_none() && filter.route.is_none() {
+            return Ok(None);
         }
-        require(
-            "f.route IN (SELECT id FROM rr_expectation WHERE broker = ?)",
-            boxed(filter.broker.clone()),
-        );
-        require(
-            "f.route IN (SELECT id FROM rr_expectation WHERE request_address = ?)",
-            boxed(filter.route.clone()),
-        );
-        require("f.started_at >= ?", boxed(filter.since));
-        require("f.started_at < ?", boxed(filter.until));
-        if let Some(Cursor(Micros(started_at), id)) = filter.before {
-            conditions.push(format!(
-                "f.started_at <= {started_at} AND (f.started_at < {started_at} OR f.id < {id})"
-            ));
-        }
-        if !filter.states.is_empty() {
-            let codes: Vec<String> =
-                filter.states.iter().map(|state| (*state as u8).to_string()).collect();
-            conditions.push(format!("f.state IN ({})", codes.join(",")));
-            if !filter.states.contains(&State::Completed) {
-                // Spelt as in the partial index, or SQLite would not use that.
-                conditions.push("f.state <> 0".to_owned());
-            }
-        }
+        let mut select = self.0.prepare(
+            "SELECT id FROM rr_expectation WHERE broker = coalesce(?, broker) AND request_address = coalesce(?, request_address)",
+        )?;
+        let ids = select.query_map((&filter.broker, &filter.route), |row| row.get(0))?;
+        Ok(Some(list(ids.collect::<Result<Vec<i64>>>()?)))
+    }
+
+    /// The places and the seq numbers of the first flows that meet `conditions`.
+    fn first(
+        &self,
+        hint: &str,
+        conditions: &str,
+        filter: &FlowFilter,
+        limit: u32,
+    ) -> Result<Vec<(Cursor, i64)>> {
         let order = if filter.oldest_first { "ASC" } else { "DESC" };
-        let query = format!(
-            "{} WHERE {} ORDER BY f.started_at {order}, f.id {order} LIMIT {limit}",
-            flows::SELECT,
-            conditions.join(" AND ")
-        );
-        let mut select = self.0.prepare(&query)?;
-        let found = select.query_map(rusqlite::params_from_iter(values), |row| {
-            let (row, broker, flow) = flows::read(row)?;
-            Ok(StoredFlow { seq: row.seq, broker, flow })
-        })?;
-        found.collect()
+        let mut select = self.0.prepare(&format!(
+            "SELECT f.started_at, f.id, f.seq FROM rr_flow f {hint} WHERE {conditions}
+            ORDER BY f.started_at {order}, f.id {order} LIMIT {limit}"
+        ))?;
+        select.query_map([], |row| Ok((Cursor(row.get(0)?, row.get(1)?), row.get(2)?)))?.collect()
+    }
+
+    /// Going by time alone would read every flow of the busy routes to find those of a quiet one.
+    fn first_in_blocks(
+        &self,
+        routes: &str,
+        conditions: &str,
+        filter: &FlowFilter,
+        limit: u32,
+    ) -> Result<Vec<(Cursor, i64)>> {
+        let mut blocks = lookup::blocks_with(&self.0, routes, filter.states == [State::Completed])?;
+        let (from, through) = filter.period();
+        blocks.retain(|block| block.latest >= from && block.earliest <= through);
+        match filter.oldest_first {
+            true => blocks.sort_by_key(|block| block.earliest),
+            false => blocks.sort_by_key(|block| Reverse(block.latest)),
+        }
+        let mut found: Vec<(Cursor, i64)> = Vec::new();
+        for block in blocks {
+            let is_beyond = |(Cursor(last, _), _): &(Cursor, i64)| match filter.oldest_first {
+                true => block.earliest > *last,
+                false => block.latest < *last,
+            };
+            if found.len() == limit as usize && found.last().is_none_or(is_beyond) {
+                break;
+            }
+            let (first, last) = lookup::rows_of(block.block);
+            let in_block = format!("f.seq BETWEEN {first} AND {last} AND {conditions}");
+            found.extend(self.first("NOT INDEXED", &in_block, filter, limit)?);
+            found.sort_by(|a, b| if filter.oldest_first { a.cmp(b) } else { b.cmp(a) });
+            found.truncate(limit as usize);
+        }
+        Ok(found)
     }
 
     /// Everything that happened to a flow, in order.
@@ -147,8 +221,4 @@ impl Reader {
     pub fn spans_waiting(&self) -> Result<i64> {
         self.0.query_row("SELECT coalesce(sum(spans), 0) FROM rr_outbox", [], |row| row.get(0))
     }
-}
-
-fn boxed(value: Option<impl ToSql + 'static>) -> Option<Box<dyn ToSql>> {
-    value.map(|value| Box::new(value) as _)
 }

@@ -43,7 +43,8 @@ pub fn saved(connection: &Connection, names: &BrokerNames) -> Result<Saved> {
 
 pub fn meta(connection: &Connection, key: &str) -> Result<Option<i64>> {
     connection
-        .query_row("SELECT value FROM rr_meta WHERE key = ?", [key], |row| row.get(0))
+        .prepare_cached("SELECT value FROM rr_meta WHERE key = ?")?
+        .query_row([key], |row| row.get(0))
         .optional()
 }
 

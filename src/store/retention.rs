@@ -2,7 +2,7 @@
 
 use rusqlite::{Connection, Params};
 
-use super::rollups::{MINUTE, SECOND};
+use super::rollups::{HOUR, MINUTE, SECOND};
 use super::stats::EXACT_WINDOW;
 use super::{Result, flows, lookup};
 use crate::model::{Micros, State};
@@ -154,6 +154,9 @@ fn drop_spans(
 }
 
 fn delete_rollups(connection: &Connection, span: i64, before: i64) -> Result<usize> {
+    if span == MINUTE {
+        delete_rollups(connection, HOUR, before - HOUR + 1)?;
+    }
     connection
         .execute("DELETE FROM rr_rollup_state WHERE span = ? AND start < ?", (span, before))?;
     connection.execute("DELETE FROM rr_rollup WHERE span = ? AND start < ?", (span, before))

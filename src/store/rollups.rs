@@ -1,17 +1,18 @@
-//! Keeps the totals for each second and minute in step with the flows.
+//! Keeps the totals for each second, minute and hour in step with the flows.
 
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 use rusqlite::{Connection, OptionalExtension};
 
-use super::Result;
 use super::columns::Coded;
+use super::{Result, restore};
 use crate::model::histogram::Histogram;
 use crate::model::{Flow, Micros, Reason, State};
 
 pub const SECOND: i64 = 1;
 pub const MINUTE: i64 = 60;
+pub const HOUR: i64 = 3_600;
 
 #[derive(Debug, Default)]
 struct Delta {
@@ -46,13 +47,50 @@ impl Rollups {
     }
 
     pub fn write(self, connection: &Connection) -> Result<()> {
+        let hours_until = hours_until(connection)?;
         for ((route, second), delta) in self.0 {
-            for span in [SECOND, MINUTE] {
+            for span in [SECOND, MINUTE].into_iter().chain((second < hours_until).then_some(HOUR)) {
                 delta.write(connection, (span, second - second.rem_euclid(span), route))?;
             }
         }
         Ok(())
     }
+}
+
+/// Before this second the hours are summed. An hour is left alone while it is busy, as its
+/// histogram is large.
+pub fn hours_until(connection: &Connection) -> Result<i64> {
+    Ok(restore::meta(connection, "hours_until")?.unwrap_or(0))
+}
+
+/// Sums the minutes of one hour that is over. Returns whether there was one.
+pub fn sum_next_hour(connection: &Connection, now: Micros) -> Result<bool> {
+    let next: Option<i64> = connection
+        .prepare_cached("SELECT min(start) FROM rr_rollup WHERE span = 60 AND start >= ?")?
+        .query_row([hours_until(connection)?], |row| row.get(0))?;
+    let start = next.map(|minute| minute - minute.rem_euclid(HOUR));
+    let Some(start) = start.filter(|start| start + HOUR + MINUTE < now.whole_seconds()) else {
+        return Ok(false);
+    };
+    let minutes = format!("span = {MINUTE} AND start >= {start} AND start < {}", start + HOUR);
+    let mut sums = HashMap::<i64, Delta>::default();
+    let mut select = connection.prepare(&format!(
+        "SELECT route, seen, counted, latencies FROM rr_rollup WHERE {minutes}"
+    ))?;
+    let mut rows = select.query([])?;
+    while let Some(row) = rows.next()? {
+        let sum = sums.entry(row.get(0)?).or_default();
+        sum.seen += row.get::<_, i64>(1)?;
+        sum.counted += row.get::<_, i64>(2)?;
+        sum.latencies.merge_bytes(row.get_ref(3)?.as_blob()?);
+    }
+    sums.iter().try_for_each(|(route, sum)| sum.write(connection, (HOUR, start, *route)))?;
+    connection.execute_batch(&format!(
+        "INSERT OR REPLACE INTO rr_rollup_state SELECT {HOUR}, {start}, route, state, reason, sum(flows)
+            FROM rr_rollup_state WHERE {minutes} GROUP BY route, state, reason;
+        INSERT OR REPLACE INTO rr_meta VALUES ('hours_until', {start} + {HOUR})"
+    ))?;
+    Ok(true)
 }
 
 impl Delta {

@@ -6,7 +6,7 @@ use rusqlite::{Connection, Row};
 
 use serde::{Deserialize, Serialize};
 
-use super::rollups::{MINUTE, SECOND};
+use super::rollups::{self, HOUR, MINUTE, SECOND};
 use super::{Reader, Result};
 use crate::model::coverage::ratio;
 use crate::model::histogram::Histogram;
@@ -15,6 +15,10 @@ use crate::model::{GapCause, Interval, Micros, Name, Reason, State};
 /// A window up to this long starts on its very second; a longer one on the minute before.
 pub const EXACT_WINDOW: Micros = Micros::minutes(60);
 const MAX_GAPS: u32 = 1_000;
+const MAX_STEPS: i64 = 72;
+/// In seconds: round lengths, each of which whole rollups add up to.
+const STEPS: [i64; 15] =
+    [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1_800, HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR];
 
 /// The time up to now that totals are asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,13 +40,30 @@ impl Window {
         Self { from: Micros::seconds(from - from.rem_euclid(step)), to: now }
     }
 
-    /// Selects the seconds up to the first whole minute, and the minutes from there on.
-    fn rollups(self) -> String {
+    /// In seconds: the shortest that makes a chart of the window.
+    pub fn step(self) -> i64 {
+        let shortest = ((self.to - self.from).whole_seconds() + MAX_STEPS - 1) / MAX_STEPS;
+        let whole_days = || shortest + (-shortest).rem_euclid(24 * HOUR);
+        STEPS.into_iter().find(|step| *step >= shortest).unwrap_or_else(whole_days)
+    }
+
+    /// Selects the fewest rollups that cover the window, none of them longer than `step`.
+    fn rollups(self, step: i64, hours_until: i64) -> String {
         let from = self.from.whole_seconds();
-        let first_minute = from + (-from).rem_euclid(MINUTE);
-        format!(
-            "(span = {SECOND} AND start >= {from} AND start < {first_minute} OR span = {MINUTE} AND start >= {first_minute})"
-        )
+        let next =
+            |span: i64| if span <= step { from + (-from).rem_euclid(span) } else { i64::MAX };
+        let (first_minute, first_hour) = (next(MINUTE), next(HOUR));
+        let after_hours = hours_until.max(first_hour);
+        let ranges = [
+            (SECOND, from, first_minute),
+            (MINUTE, first_minute, first_hour),
+            (HOUR, first_hour, after_hours),
+            (MINUTE, after_hours, i64::MAX),
+        ];
+        let ranges = ranges.map(|(span, from, until)| {
+            format!("span = {span} AND start >= {from} AND start < {until}")
+        });
+        format!("({})", ranges.join(" OR "))
     }
 }
 
@@ -59,6 +80,14 @@ pub struct RouteTotals {
 }
 
 impl RouteTotals {
+    pub fn counts(&self) -> BTreeMap<State, u64> {
+        let mut counts = BTreeMap::new();
+        self.verdicts
+            .iter()
+            .for_each(|((state, _), count)| *counts.entry(*state).or_default() += count);
+        counts
+    }
+
     /// Adds another member's totals of the same route.
     pub fn merge(&mut self, other: &Self) {
         self.is_retired &= other.is_retired;
@@ -69,6 +98,14 @@ impl RouteTotals {
         self.latencies.merge(&other.latencies);
         (self.seen, self.counted) = (self.seen + other.seen, self.counted + other.counted);
     }
+}
+
+/// One route's totals by the second at which each step starts. Empty steps are left out.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RouteSeries {
+    pub broker: Name,
+    pub address: Name,
+    pub steps: BTreeMap<i64, RouteTotals>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -86,48 +123,74 @@ fn optional_name(row: &Row, column: usize) -> Result<Option<Name>> {
 impl Reader {
     /// Every route that was ever traced, by broker and address.
     pub fn route_totals(&self, window: Window) -> Result<Vec<RouteTotals>> {
-        // One snapshot for the three queries.
-        let snapshot = self.0.unchecked_transaction()?;
-        let each = |query: &str, visit: &mut dyn FnMut(&Row) -> Result<()>| {
-            snapshot.prepare(query)?.query_map([], visit)?.collect::<Result<()>>()
-        };
-        let count = |row: &Row, column| row.get(column).map(i64::unsigned_abs);
-        let (mut routes, rollups) = (BTreeMap::<i64, RouteTotals>::new(), window.rollups());
-        each("SELECT id, broker, request_address, retired FROM rr_expectation", &mut |row| {
-            let totals = RouteTotals {
+        let _snapshot = self.0.unchecked_transaction()?;
+        let mut select = self.0.prepare(
+            "SELECT id, broker, request_address, retired FROM rr_expectation ORDER BY broker, request_address",
+        )?;
+        let mut sums = self.sum_rollups(window, i64::MAX, "true")?;
+        let routes = select.query_map([], |row| {
+            Ok(RouteTotals {
                 broker: row.get(1)?,
                 address: optional_name(row, 2)?,
                 is_retired: row.get(3)?,
-                ..RouteTotals::default()
-            };
-            routes.insert(row.get(0)?, totals);
+                ..sums.remove(&(row.get(0)?, 0)).unwrap_or_default()
+            })
+        });
+        routes?.collect()
+    }
+
+    /// The routes that have one of these addresses, on any broker.
+    pub fn route_series(&self, window: Window, addresses: &[String]) -> Result<Vec<RouteSeries>> {
+        let _snapshot = self.0.unchecked_transaction()?;
+        let mut select = self.0.prepare(
+            "SELECT id, broker, request_address FROM rr_expectation WHERE request_address IN (SELECT value FROM json_each(?))",
+        )?;
+        let routes = select.query_map([serde_json::json!(addresses).to_string()], |row| {
+            let steps = BTreeMap::new();
+            Ok((row.get(0)?, RouteSeries { broker: row.get(1)?, address: row.get(2)?, steps }))
+        });
+        let mut routes = routes?.collect::<Result<BTreeMap<i64, RouteSeries>>>()?;
+        let ids: Vec<String> = routes.keys().map(i64::to_string).collect();
+        let chosen = format!("route IN ({})", ids.join(","));
+        for ((route, start), totals) in self.sum_rollups(window, window.step(), &chosen)? {
+            routes.entry(route).and_modify(|series| drop(series.steps.insert(start, totals)));
+        }
+        Ok(routes.into_values().collect())
+    }
+
+    /// By route, and by the start of each step.
+    fn sum_rollups(
+        &self,
+        window: Window,
+        step: i64,
+        condition: &str,
+    ) -> Result<BTreeMap<(i64, i64), RouteTotals>> {
+        let rollups = window.rollups(step, rollups::hours_until(&self.0)?);
+        let mut sums = BTreeMap::<(i64, i64), RouteTotals>::new();
+        let mut add = |columns: &str, add: &dyn Fn(&mut RouteTotals, &Row) -> Result<()>| {
+            let query = format!(
+                "SELECT route, start - start % {step}, {columns} AND {rollups} AND {condition}"
+            );
+            let mut select = self.0.prepare(&query)?;
+            let added = select
+                .query_map([], |row| add(sums.entry((row.get(0)?, row.get(1)?)).or_default(), row));
+            added?.collect::<Result<()>>()
+        };
+        let count = |row: &Row, column| row.get(column).map(i64::unsigned_abs);
+        add("seen, counted, latencies FROM rr_rollup WHERE true", &|sum, row| {
+            sum.seen += count(row, 2)?;
+            sum.counted += count(row, 3)?;
+            sum.latencies.merge_bytes(row.get_ref(4)?.as_blob()?);
             Ok(())
         })?;
-        each(
-            &format!("SELECT route, seen, counted, latencies FROM rr_rollup WHERE {rollups}"),
-            &mut |row| {
-                let totals = routes.entry(row.get(0)?).or_default();
-                totals.seen += count(row, 1)?;
-                totals.counted += count(row, 2)?;
-                totals.latencies.merge_bytes(row.get_ref(3)?.as_blob()?);
+        add(
+            "state, nullif(reason, 0), flows FROM rr_rollup_state WHERE flows > 0",
+            &|sum, row| {
+                *sum.verdicts.entry((row.get(2)?, row.get(3)?)).or_default() += count(row, 4)?;
                 Ok(())
             },
         )?;
-        each(
-            &format!(
-                "SELECT route, state, nullif(reason, 0), flows FROM rr_rollup_state WHERE flows > 0 AND {rollups}"
-            ),
-            &mut |row| {
-                let verdicts = &mut routes.entry(row.get(0)?).or_default().verdicts;
-                *verdicts.entry((row.get(1)?, row.get(2)?)).or_default() += count(row, 3)?;
-                Ok(())
-            },
-        )?;
-        let mut routes: Vec<RouteTotals> = routes.into_values().collect();
-        routes.sort_by(|left, right| {
-            (&left.broker, &left.address).cmp(&(&right.broker, &right.address))
-        });
-        Ok(routes)
+        Ok(sums)
     }
 
     /// The newest gaps that reach into the window, cut to it.

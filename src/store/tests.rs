@@ -249,6 +249,12 @@ fn flows_are_found_by_any_id_in_sealed_and_open_blocks_and_pages_do_not_overlap(
             find(FlowFilter { trace_id: Some(found[0].trace_id()), ..FlowFilter::default() }),
             found
         );
+        let trace = crate::model::ids::to_hex(&found[0].trace_id());
+        let ids = [format!("c1000-{n}"), format!("1000-{n}"), format!("ID:1000-{n}")];
+        let traces = [format!("00-{trace}-00f067aa0ba902b7-01"), trace.to_uppercase()];
+        for id in ids.into_iter().chain(traces).chain([found[0].id.to_string()]) {
+            assert_eq!(find(FlowFilter { any_id: Some(id), ..FlowFilter::default() }), found);
+        }
     }
     assert_eq!(
         find(FlowFilter { correlation_id: Some("' OR 1 --".into()), ..FlowFilter::default() }),
@@ -266,6 +272,69 @@ fn flows_are_found_by_any_id_in_sealed_and_open_blocks_and_pages_do_not_overlap(
         (ids.len(), ids.iter().collect::<std::collections::BTreeSet<_>>().len()),
         (9_000, 9_000)
     );
+}
+
+#[test]
+fn a_route_s_flows_come_in_the_order_of_time_whatever_blocks_they_are_in() {
+    let mut rig = Rig::new(u64::MAX);
+    rig.time_out("late", 1_000);
+    for sent in [50_000, 30_000, 40_000] {
+        rig.calls(3_000, sent, 5);
+    }
+    rig.tidy(60_000);
+    assert_eq!(rig.sql("SELECT block AS x FROM rr_block_route"), "0 1");
+    rig.see([reply("late", 2_000)], 60_000);
+    let page = |filter: FlowFilter| {
+        let found = rig.reader().flows(&filter, 3_500).unwrap();
+        found.iter().map(StoredFlow::cursor).collect::<Vec<_>>()
+    };
+    let middle = page(FlowFilter::default()).pop();
+    for filter in [
+        FlowFilter::default(),
+        FlowFilter { oldest_first: true, ..FlowFilter::default() },
+        FlowFilter { before: middle, ..FlowFilter::default() },
+        FlowFilter {
+            until: Some(at(2_000)),
+            states: vec![State::Completed],
+            ..FlowFilter::default()
+        },
+        FlowFilter { since: Some(at(40_000)), until: Some(at(50_000)), ..FlowFilter::default() },
+    ] {
+        let by_time = page(filter.clone());
+        assert!(!by_time.is_empty(), "{filter:?}");
+        assert!(
+            page(FlowFilter { route: Some("orders".into()), ..filter.clone() }) == by_time,
+            "{filter:?}"
+        );
+        assert_eq!(page(FlowFilter { route: Some("other".into()), ..filter }), []);
+    }
+}
+
+#[test]
+fn hours_add_up_to_their_minutes_and_follow_amendments() {
+    const HOUR: i64 = 3_600_000;
+    let mut rig = Rig::new(u64::MAX);
+    rig.calls(1, HOUR / 2, 10);
+    rig.time_out("m", HOUR + 1_000);
+    for hour in 1..5 {
+        rig.see([request("m", HOUR + 1_000).held(hour * HOUR + 100_000)], hour * HOUR + 100_000);
+        rig.calls(hour, hour * HOUR + 200_000, 10 * hour);
+    }
+    let now = 4 * HOUR + 300_000;
+    let summary = |rig: &Rig, hours: i64| {
+        let window = Window::last(Micros::minutes(60 * hours), at(now));
+        let totals = rig.reader().route_totals(window).unwrap().remove(0);
+        let steps = rig.reader().route_series(window, &["orders".into()]).unwrap().remove(0).steps;
+        assert_eq!(steps.values().map(|step| step.seen).sum::<u64>(), totals.seen);
+        (totals.counts(), totals.latencies, steps.len())
+    };
+    let from_minutes = [3, 4, 70].map(|hours| summary(&rig, hours));
+    assert_eq!(from_minutes[1].0, [(State::Completed, 11), (State::TimedOut, 1)].into());
+    rig.tidy(now);
+    assert_eq!(rig.sql("SELECT seen AS x FROM rr_rollup WHERE span = 3600"), "1 2 2 3");
+    assert_eq!([3, 4, 70].map(|hours| summary(&rig, hours)), from_minutes);
+    rig.see([reply("m", now)], now + 10);
+    assert_eq!(summary(&rig, 70).0, [(State::Completed, 11), (State::LateReply, 1)].into());
 }
 
 #[test]

@@ -5,7 +5,7 @@ use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
 
 use super::flows::{self, FlowRow};
 use super::retention::{Reclaimed, Retention, Sweeper};
-use super::rollups::Rollups;
+use super::rollups::{self, Rollups};
 use super::{Database, Parcel, Result, log, lookup, outbox, restore, stats};
 use crate::model::coverage::Counted;
 use crate::model::route::Route;
@@ -166,6 +166,7 @@ impl Writer {
             self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let mut reclaimed = self.sweeper.sweep(&transaction, now)?;
         reclaimed.has_more |= lookup::seal_next(&transaction)?;
+        reclaimed.has_more |= rollups::sum_next_hour(&transaction, now)?;
         transaction.commit()?;
         Ok(reclaimed)
     }
@@ -237,15 +238,12 @@ impl Batch<'_> {
         }
         let route = self.route_id(broker, &flow.request_address.clone().unwrap_or_default())?;
         let mut row = FlowRow { seq, route, first_seen: change.first_seen, is_exported: false };
-        let mut has_new_ids = true;
         if let Some((old_row, _, old)) = &old {
             self.rollups.add_flow(old_row.route, old_row.first_seen, old, -1);
             (row.first_seen, row.is_exported) = (old_row.first_seen, old_row.is_exported);
-            has_new_ids =
-                old.correlation_id != flow.correlation_id || old.trace_id() != flow.trace_id();
         }
         self.rollups.add_flow(route, row.first_seen, flow, 1);
-        if has_new_ids {
+        if old.as_ref().is_none_or(|(.., old)| lookup::outdates(old, flow)) {
             self.changed_blocks.insert(lookup::block_of(seq));
         }
 

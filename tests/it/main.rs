@@ -1,5 +1,7 @@
 //! The agent as its users meet it: a real process and, behind a feature, real brokers.
 
+mod manual;
+mod sign_in;
 mod startup;
 mod strangers;
 // Which helpers are used depends on the features.
@@ -14,6 +16,8 @@ mod api;
 mod cluster;
 #[cfg(feature = "broker-tests")]
 mod conformance;
+#[cfg(feature = "broker-tests")]
+mod console;
 #[cfg(feature = "broker-tests")]
 mod core_client;
 #[cfg(feature = "broker-tests")]
@@ -32,5 +36,7 @@ mod rabbitmq;
 mod repair;
 #[cfg(feature = "broker-tests")]
 mod sampling;
+#[cfg(feature = "broker-tests")]
+mod sidecar;
 #[cfg(feature = "broker-tests")]
 mod tap;

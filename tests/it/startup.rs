@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::net::TcpListener;
+use std::process::Stdio;
 
 use serde_json::Value;
 
@@ -170,4 +171,15 @@ fn bad_requests_are_problems_and_every_route_is_documented() {
         let name = reference.split('"').next().unwrap();
         assert!(document["components"]["schemas"][name].is_object(), "{name}");
     }
+}
+
+#[test]
+fn bash_completes_commands_with_the_script_that_is_printed() {
+    let script = brokerscope().args(["completions", "bash"]).output().unwrap().stdout;
+    let ask = "COMP_WORDS=(brokerscope dlq re) COMP_CWORD=2; _brokerscope brokerscope re dlq; echo ${COMPREPLY[*]}";
+    let mut bash = std::process::Command::new("bash");
+    let answer = bash.args(["-c", &format!("eval \"$(cat)\"; {ask}")]);
+    let mut bash = answer.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    bash.stdin.take().unwrap().write_all(&script).unwrap();
+    assert_eq!(bash.wait_with_output().unwrap().stdout, b"replay\n");
 }

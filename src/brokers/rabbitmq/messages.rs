@@ -37,6 +37,10 @@ impl Transports for Messages {
             }),
         })
     }
+
+    fn read_cost(&self) -> Option<&'static str> {
+        Some(READING_NOTE)
+    }
 }
 
 struct OverAmqp {
@@ -88,10 +92,6 @@ impl MessageTransport for OverAmqp {
             },
         );
         read.await.map(|()| browsed)
-    }
-
-    fn side_effect(&self) -> Option<&'static str> {
-        Some(READING_NOTE)
     }
 
     fn check(&self, message: &Message) -> Result<(), String> {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::{arguments, connect};
 use crate::api::repair_views::{MessageBatch, Sent};
 use crate::model::ids::printable;
-use crate::model::message::{BodyType, Header, HeaderType, Message};
+use crate::model::message::{BodyType, Message};
 
 const BATCH_MESSAGES: usize = 500;
 const BATCH_BYTES: usize = 4 << 20;
@@ -98,7 +98,8 @@ fn read_file(path: &Path) -> Result<Source> {
 }
 
 fn compose(options: &arguments::Send) -> Result<Message> {
-    let headers = options.header.iter().map(|text| header(text)).collect::<Result<_>>()?;
+    let headers = options.header.iter().map(|text| text.parse()).collect::<Result<_, String>>();
+    let headers = headers.map_err(|problem| anyhow!("--header {problem}"))?;
     let mut message = Message {
         headers,
         content_type: options.content_type.clone(),
@@ -113,14 +114,4 @@ fn compose(options: &arguments::Send) -> Result<Message> {
         );
     }
     Ok(message)
-}
-
-fn header(text: &str) -> Result<Header> {
-    let (key, value) = text.split_once('=').with_context(|| {
-        format!("--header {text:?} has no value; write it as name=value or name:int=3")
-    })?;
-    let typed = key.rsplit_once(':').and_then(|(name, kind)| Some((name, kind.parse().ok()?)));
-    let (name, r#type) = typed.unwrap_or((key, HeaderType::String));
-    let value = if r#type == HeaderType::Null { serde_json::Value::Null } else { value.into() };
-    Ok(Header { name: name.to_owned(), r#type, value })
 }

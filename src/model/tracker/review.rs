@@ -6,6 +6,7 @@ use std::hash::BuildHasher;
 use super::{Change, FlowChange, Progress, Reported, Tracker};
 use crate::model::flow::{Capture, Event, EventKind, MatchedBy, ReplyKind, ReplyTo};
 use crate::model::join::{HeldRequest, Ids};
+use crate::model::letter::Grave;
 use crate::model::moment::latency;
 use crate::model::observation::Departure;
 use crate::model::request::{Reply, Request};
@@ -204,10 +205,8 @@ impl Tracker {
         match self.evidence.departure(&request.locators) {
             Some(Departure::Expired { at }) => add(EventKind::Expired, *at, None),
             Some(Departure::DeadLettered { at, queue, message_id }) => {
-                let detail = match message_id {
-                    Some(id) => format!("message {id} in {queue}"),
-                    None => format!("in {queue}"),
-                };
+                let id = message_id.as_ref().map(ToString::to_string);
+                let detail = Grave { queue: queue.to_string(), id }.to_detail();
                 add(EventKind::DeadLettered, *at, Some(detail.into()));
             }
             None => {}

@@ -5,27 +5,13 @@ use serde_json::{Value, json};
 
 use super::TAP;
 use crate::support::agent::{Agent, run_once};
-use crate::support::rabbitmq::{Rabbit, Vhost};
+use crate::support::rabbitmq::Rabbit;
 use crate::support::{assert_says, until};
 
 const STICKY: u16 = 9;
 
 fn name(node: u16) -> String {
     format!("rabbit{node}@localhost")
-}
-
-/// A stream is led by the node that it is declared on.
-fn stream_on(vhost: &Vhost, stream: &str, node: u16, members: u16) {
-    let arguments = json!({"x-queue-type": "stream", "x-queue-leader-locator": "client-local", "x-initial-cluster-size": members});
-    let path = format!("queues/{}/{stream}", vhost.path);
-    vhost.rabbit.call(node, Method::PUT, &path, json!({"durable": true, "arguments": arguments}));
-    until(
-        || vhost.rabbit.get(&path),
-        |it| {
-            it["leader"] == name(node)
-                && it["online"].as_array().is_some_and(|all| all.len() == usize::from(members))
-        },
-    );
 }
 
 fn shown(agent: &Agent, stream: &str) -> Value {
@@ -70,7 +56,7 @@ fn verdicts_are_true_with_caller_and_responder_on_different_nodes() {
 fn clients_are_audited_and_our_own_reach_the_right_nodes() {
     let rabbit = Rabbit::cluster();
     let vhost = rabbit.vhost("placement");
-    stream_on(&vhost, "orders", 2, 3);
+    vhost.stream_on("orders", 2, 3);
     let (agent, mut workload, balancer) =
         (vhost.agent(""), vhost.workload(), rabbit.stream_port(0));
     workload.run(&format!("stream-clients name=usual stream=orders port={balancer} balancer=true producers=2 consumers=10"));
@@ -103,7 +89,7 @@ fn clients_are_audited_and_our_own_reach_the_right_nodes() {
     assert_says(stray, &["guest at 127.0.0.1", "forceLeaderForProducers"]);
     assert_eq!(agent.finding("CONSUMER_ON_LEADER")["severity"], "NOTE");
 
-    stream_on(&vhost, "lonely", 3, 1);
+    vhost.stream_on("lonely", 3, 1);
     let forced = vhost.agent("force_replica_for_consumers = true");
     assert_eq!(forced.finding("CONSUMER_ON_LEADER")["severity"], "WARNING");
     assert_eq!(forced.finding("NO_REPLICA")["subject"], "lonely");
@@ -142,7 +128,7 @@ fn clients_are_audited_and_our_own_reach_the_right_nodes() {
 fn a_new_leader_is_seen_and_the_tap_follows_a_node_that_restarts() {
     let rabbit = Rabbit::cluster();
     let vhost = rabbit.vhost("election");
-    ["a", "b", "c", "d"].iter().for_each(|stream| stream_on(&vhost, stream, 1, 3));
+    ["a", "b", "c", "d"].iter().for_each(|stream| vhost.stream_on(stream, 1, 3));
     let mut agent = vhost.agent(TAP);
     assert_eq!(agent.finding("LEADER_SKEW")["node"], name(1));
 

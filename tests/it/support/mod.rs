@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod artemis;
+pub mod browser;
 pub mod collector;
 pub mod kafka;
 pub mod members;

@@ -162,6 +162,25 @@ impl Vhost<'_> {
         self.put("queues", name, json!({"durable": true, "arguments": arguments}));
     }
 
+    /// A stream is led by the node that it is declared on. Its name is percent-encoded.
+    pub fn stream_on(&self, stream: &str, node: u16, members: usize) {
+        let arguments = json!({"x-queue-type": "stream", "x-queue-leader-locator": "client-local", "x-initial-cluster-size": members});
+        let path = format!("queues/{}/{stream}", self.path);
+        self.rabbit.call(
+            node,
+            Method::PUT,
+            &path,
+            json!({"durable": true, "arguments": arguments}),
+        );
+        until(
+            || self.rabbit.get(&path),
+            |it| {
+                it["leader"] == format!("rabbit{node}@localhost")
+                    && it["online"].as_array().is_some_and(|all| all.len() == members)
+            },
+        );
+    }
+
     /// Makes the exchange, if it is not there, and binds the queue to it.
     #[track_caller]
     pub fn bind(&self, exchange: &str, kind: &str, key: &str, queue: &str) {

@@ -295,6 +295,15 @@ impl Tap for Tapper {
         placed
     }
 
+    fn cost(&self) -> Note {
+        Note::new(
+            NoteKind::TapCost,
+            "the tap has the broker copy each request and reply of the route, which about doubles its CPU for those messages. \
+             Copies that are not read in time are dropped, so no sender is held up",
+            "do not tap a busy route on a broker that is near its limit",
+        )
+    }
+
     async fn remove(&self) -> Result<(), Fault> {
         let (link, mut state) = (self.connection.link()?, self.state.lock().await);
         if state.clean_over != Some(link.number) {

@@ -277,13 +277,13 @@ impl Tap for Firehose {
         true
     }
 
-    fn cost(&self) -> Option<Note> {
-        Some(Note::new(
+    fn cost(&self) -> Note {
+        Note::new(
             NoteKind::TapCost,
             "RabbitMQ's tap is the firehose: it copies every message of the virtual host twice, bodies included, whichever route is named. \
              The broker then spends three to four times the CPU on each message, and its peak throughput falls to about a third",
             "keep it short, and do not tap a broker that is near its limit",
-        ))
+        )
     }
 }
 

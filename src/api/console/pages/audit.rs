@@ -1,0 +1,41 @@
+//! The audit log.
+
+use maud::html;
+
+use crate::api::console::figures::{self, name};
+use crate::api::console::frame::{Outcome, Page};
+use crate::api::console::parts;
+use crate::api::console::visit::{Visit, api};
+use crate::api::views::Audit;
+
+const ENTRIES_READ: usize = 1_000;
+const ENTRIES_A_PAGE: usize = 100;
+
+pub async fn list(visit: Visit) -> Outcome {
+    let Audit { entries, wholeness } =
+        visit.read(api(&["audit"]).with("limit", ENTRIES_READ)).await?;
+    let (shown, pages) = parts::paginate(&visit, &entries, ENTRIES_A_PAGE)?;
+    let rows = html! {
+        @for entry in shown {
+            tr {
+                td { (figures::time(&entry.at)) }
+                td { (name(&entry.actor)) }
+                td { (figures::words(&entry.action)) }
+                td.text { (name(&entry.subject)) " " span.muted { "on " (name(&entry.broker)) } }
+                td.text.long.muted { (name(entry.detail.as_deref().unwrap_or_default())) }
+            }
+        }
+    };
+    let content = html! {
+        h1 { "Audit log" }
+        (parts::wholeness(&wholeness))
+        @if entries.is_empty() {
+            (parts::empty(html! { "Nothing has been done to a broker on anyone's behalf. Taps, sent messages and jobs are recorded here." }))
+        } @else {
+            (parts::table("Audit log", &["When", "Who", "What", "Where", "Detail"], rows))
+        }
+        (pages)
+        @if entries.len() == ENTRIES_READ { p.muted { "Older entries are in the database's " code { "audit" } " view." } }
+    };
+    Ok(Page::new("/audit", "Audit log", content).into())
+}

@@ -1,0 +1,163 @@
+//! One queue: its counters, its consumers and a page of its messages.
+
+use maud::{Markup, html};
+
+use super::reading::Place;
+use super::{jobs, queues};
+use crate::api::console::figures::{self, name, name_or_none};
+use crate::api::console::frame::{Outcome, Page};
+use crate::api::console::link::Link;
+use crate::api::console::parts::{self, Tone};
+use crate::api::console::visit::{Visit, Visitor, api};
+use crate::api::repair_views::Messages;
+use crate::api::views::{Findings, Load};
+use crate::model::message::Message;
+
+const MESSAGES_A_PAGE: usize = 25;
+const CONSUMERS_SHOWN: usize = 50;
+const PREVIEW_LENGTH: usize = 100;
+
+pub async fn show(visit: Visit) -> Outcome {
+    let place = Place::of(&visit).await?;
+    let Findings { mut findings, .. } = visit.read(api(&["findings"])).await?;
+    findings.retain(|it| place.readings.iter().any(|queue| queues::is_about(it, queue)));
+    let (messages, problem) = match place.gate(&visit) {
+        Some(gate) => (gate, None),
+        None => {
+            let listing = visit.pass_on(place.messages(None), &["filter", "offset", "node"]);
+            match visit.read(listing.with("limit", MESSAGES_A_PAGE)).await {
+                Ok(found) => (listed(&visit, &place, &found), None),
+                Err(problem) => (filter(&visit, parts::problem(Some(&problem))), Some(problem)),
+            }
+        }
+    };
+    let content = html! {
+        div.heading {
+            div {
+                p.crumbs { a href=(Link::to("/queues").with("broker", &place.broker.name)) { "Queues" } " / " (name(&place.broker.name)) }
+                div.row { h1 { (name(&place.queue)) } (queues::kind(place.kind())) }
+            }
+            div.row {
+                @if place.kind().holds_remains() { a.button href=(place.link("/dlq/groups")) { "By origin and cause" } }
+                a.button href=(place.link("/send")) { "Send a message" }
+            }
+        }
+        @for finding in &findings { (parts::advice(Tone::Warn, figures::sentence(&finding.message), &finding.remedy)) }
+        @if !place.readings.is_empty() { (counters(&place)) }
+        (consumers(&place))
+        section #messages { (messages) }
+    };
+    Ok(Page::new("/queues", &place.queue, content).failing(problem.as_ref()).into())
+}
+
+fn counters(place: &Place) -> Markup {
+    let loads = || place.readings.iter().map(|queue| &queue.load);
+    let count = |of: fn(&Load) -> u64| figures::count(loads().map(of).fold(0, u64::saturating_add));
+    let rate = |of: fn(&Load) -> Option<f64>| figures::rate(loads().map(of).sum());
+    parts::tiles([
+        ("Messages", count(|load| load.depth)),
+        ("In delivery", count(|load| load.in_delivery)),
+        ("Consumers", count(|load| load.consumers)),
+        ("In a second", rate(|load| load.in_per_second)),
+        ("Out a second", rate(|load| load.out_per_second)),
+    ])
+}
+
+fn consumers(place: &Place) -> Markup {
+    let all: Vec<_> = place.readings.iter().flat_map(|queue| &queue.consumed_by).collect();
+    let rows = html! {
+        @for it in all.iter().take(CONSUMERS_SHOWN) {
+            tr {
+                td { (name_or_none(it.user.as_deref())) }
+                td { (name(&it.remote_address)) }
+                td { (name(&it.protocol)) }
+                td.text { (name_or_none(it.client_id.as_deref())) }
+            }
+        }
+    };
+    html! {
+        @if !all.is_empty() {
+            details {
+                summary { "Who consumes it" @if all.len() > CONSUMERS_SHOWN { " (the first " (CONSUMERS_SHOWN) ")" } }
+                (parts::table("Consumers", &["User", "From", "Protocol", "Client id"], rows))
+            }
+        }
+    }
+}
+
+fn filter(visit: &Visitor, below: Markup) -> Markup {
+    html! {
+        form.filters {
+            (parts::hidden(visit, &["broker", "queue", "node", "read"]))
+            label.grow { "Filter on headers" input name="filter" value=[visit.get("filter")] placeholder="region = 'eu'" spellcheck="false"; }
+            (parts::field(visit, "From offset", "offset", "0"))
+            button { "Filter" }
+        }
+        (below)
+    }
+}
+
+fn listed(visit: &Visitor, place: &Place, found: &Messages) -> Markup {
+    let first = visit.here().without("offset");
+    // An id names a message only on its own node.
+    let nodes = || found.messages.iter().filter_map(|message| message.node.as_deref());
+    let node = nodes().next().filter(|first| nodes().all(|node| node == *first));
+    let may_tick = visit.may_change() && (node.is_some() || nodes().next().is_none());
+    let rows = html! { @for message in &found.messages { (row(place, message, may_tick)) } };
+    let below = html! {
+        (parts::warnings(&found.warnings))
+        @if found.messages.is_empty() {
+            (parts::empty(html! {
+                @if visit.get("filter").is_some() { "No waiting message passes this filter." }
+                @else if visit.get("offset").is_some() { "No message is waiting beyond this offset." }
+                @else { "No message is waiting in this queue." }
+            }))
+        } @else {
+            (parts::table("Messages", &["Id", "Sent", "Body", "Dead letter of"], rows))
+        }
+        nav.pages aria-label="Pages" {
+            @if visit.get("offset").is_some() { a.button href=(first) { "First" } }
+            @if let Some(offset) = found.next_offset { a.button href=(first.clone().with("offset", offset)) { "Next" } }
+        }
+        @if !found.messages.is_empty() { (jobs::planner(visit, place, node.filter(|_| place.readings.len() > 1))) }
+    };
+    html! {
+        div.row { h2 { "Waiting messages" } (parts::transport(found.transport)) }
+        (filter(visit, below))
+    }
+}
+
+fn row(place: &Place, message: &Message, may_tick: bool) -> Markup {
+    let id = message.id.as_deref().unwrap_or_default();
+    let node = message.node.as_deref().filter(|_| place.readings.len() > 1);
+    let body = message.body.as_deref().unwrap_or_default();
+    let start: String = body
+        .chars()
+        .take(PREVIEW_LENGTH)
+        .map(|it| if it.is_whitespace() { ' ' } else { it })
+        .collect();
+    html! {
+        tr {
+            td {
+                @if may_tick { input type="checkbox" form="plan" name="id" value=(id) aria-label={ "Select message " (id) }; " " }
+                a href=(place.link("/message").with("id", id).maybe("node", node)) { (id) }
+                @if let Some(node) = node { div.muted { (name(node)) } }
+            }
+            td { (figures::time_or_none(message.timestamp.as_deref())) }
+            td.text.long {
+                @if message.body_truncated { (parts::badge(Tone::Warn, "truncated")) " " }
+                @if message.is_base64() {
+                    (parts::badge(Tone::Plain, "binary"))
+                } @else if !body.is_empty() {
+                    span.id { (name(&start)) @if body.chars().nth(PREVIEW_LENGTH).is_some() { "…" } }
+                } @else if !message.body_truncated {
+                    span.muted { "empty" }
+                }
+            }
+            td.text {
+                (name_or_none(message.origin.as_deref()))
+                @if let Some(flow) = &message.flow_id { " · " a href=(Link::flow(flow)) { "its flow" } }
+            }
+        }
+    }
+}

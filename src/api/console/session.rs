@@ -1,0 +1,124 @@
+//! The cookie that stands for a token, and where a browser says that a request comes from.
+
+use aws_lc_rs::hmac;
+use axum::http::{HeaderMap, header};
+
+use crate::config::Secret;
+use crate::model::Micros;
+use crate::model::ids::{decode_hex, to_hex};
+
+const LIFETIME: Micros = Micros::minutes(12 * 60);
+
+fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
+}
+
+fn host(headers: &HeaderMap) -> &str {
+    text(headers, "host").unwrap_or_default()
+}
+
+/// Browsers share cookies between ports, and two agents may run on one machine.
+fn cookie_name(headers: &HeaderMap) -> String {
+    let port = host(headers).rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
+    format!("brokerscope_{}", port.unwrap_or_default())
+}
+
+/// The key, and the words that it signs. Nothing is stored, so a restart signs nobody out, and a new
+/// token signs out everybody.
+fn claim(token: &Secret, headers: &HeaderMap, ends: i64) -> (hmac::Key, Vec<u8>) {
+    let words = format!("console at {} until {ends}", host(headers));
+    (hmac::Key::new(hmac::HMAC_SHA256, token.expose().as_bytes()), words.into())
+}
+
+/// The value of `Set-Cookie`. With no token it signs out.
+pub fn cookie(token: Option<&Secret>, headers: &HeaderMap, now: Micros) -> String {
+    let ends = (now + LIFETIME).whole_seconds();
+    let (value, age) = token.map_or_else(Default::default, |token| {
+        let (key, words) = claim(token, headers, ends);
+        let signature = to_hex(hmac::sign(&key, &words).as_ref());
+        (format!("{ends}.{signature}"), LIFETIME.whole_seconds())
+    });
+    let is_secure = text(headers, "origin").is_some_and(|origin| origin.starts_with("https://"));
+    let secure = if is_secure { "; Secure" } else { "" };
+    let name = cookie_name(headers);
+    format!("{name}={value}; Path=/; Max-Age={age}; HttpOnly; SameSite=Lax{secure}")
+}
+
+pub fn is_signed_by(token: &Secret, headers: &HeaderMap, now: Micros) -> bool {
+    let name = cookie_name(headers);
+    let lines = headers.get_all(header::COOKIE).into_iter();
+    let mut cookies = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
+    let verify = |cookie: &[u8]| {
+        let value = std::str::from_utf8(cookie).ok()?.trim().strip_prefix(&name)?;
+        let (ends, signature) = value.strip_prefix('=')?.split_once('.')?;
+        let ends = ends.parse().ok().filter(|ends| Micros::seconds(*ends) > now)?;
+        let (key, words) = claim(token, headers, ends);
+        hmac::verify(&key, &words, &decode_hex(signature)?).ok()
+    };
+    cookies.any(|cookie| verify(cookie).is_some())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Console,
+    OtherSite,
+    /// It was typed, or the browser does not say.
+    Unknown,
+}
+
+/// Over plain HTTP to another machine, browsers send no `Sec-Fetch-Site`.
+pub fn source(headers: &HeaderMap) -> Source {
+    let is_ours = |url: &str| {
+        let authority = url.split_once("://").and_then(|(_, rest)| rest.split('/').next());
+        authority.is_some_and(|it| it.eq_ignore_ascii_case(host(headers)))
+    };
+    match (text(headers, "sec-fetch-site"), text(headers, "origin").or(text(headers, "referer"))) {
+        (Some("same-origin"), _) => Source::Console,
+        (Some("none"), _) | (None, None) => Source::Unknown,
+        (None, Some(url)) if is_ours(url) => Source::Console,
+        _ => Source::OtherSite,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::testing::at;
+
+    fn headers(pairs: &[(&str, &str)]) -> HeaderMap {
+        pairs.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect()
+    }
+
+    #[test]
+    fn a_cookie_holds_for_its_token_its_host_and_its_time() {
+        let token = Secret::new("hunter2");
+        let set = cookie(Some(&token), &headers(&[("host", "a:1")]), at(0));
+        assert!(!set.contains("hunter2"));
+        let sent = format!("other=a.b; {}", set.split(';').next().unwrap());
+        let holds = |token, host, sent: &str, now| {
+            is_signed_by(&Secret::new(token), &headers(&[("host", host), ("cookie", sent)]), now)
+        };
+        assert!(holds("hunter2", "a:1", &sent, at(1_000)));
+        assert!(!holds("hunter3", "a:1", &sent, at(1_000)));
+        assert!(!holds("hunter2", "b:1", &sent, at(1_000)));
+        assert!(!holds("hunter2", "a:1", &sent, at(0) + LIFETIME));
+        assert!(!holds("hunter2", "a:1", &sent.replace("_1=", "_1=9"), at(1_000)));
+    }
+
+    #[test]
+    fn only_this_origin_is_the_console() {
+        for (name, value, expected) in [
+            ("sec-fetch-site", "same-origin", Source::Console),
+            ("sec-fetch-site", "same-site", Source::OtherSite),
+            ("sec-fetch-site", "none", Source::Unknown),
+            ("origin", "http://a:1", Source::Console),
+            ("origin", "http://a:12", Source::OtherSite),
+            ("origin", "null", Source::OtherSite),
+            ("referer", "https://a:1/queue?x", Source::Console),
+            ("referer", "http://b/http://a:1", Source::OtherSite),
+            ("accept", "*/*", Source::Unknown),
+        ] {
+            assert_eq!(source(&headers(&[("host", "a:1"), (name, value)])), expected, "{value}");
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! The console in a real browser, beside real brokers.
+
+mod flows;
+mod letters;
+mod topology;
+
+use crate::support::agent::Agent;
+use crate::support::browser::Browser;
+
+/// Would show as an element, or run, if a page took it for markup.
+const MARKUP: &str = "<i>\"'&amp;</i><img src=x onerror=alert(1)>";
+
+impl Browser {
+    #[track_caller]
+    fn visit(&self, agent: &Agent, path: &str) {
+        self.open(&format!("{}{path}", agent.url));
+    }
+
+    /// Waits for the page that has this in its heading, and reviews it.
+    #[track_caller]
+    fn arrives(&self, heading: &str, name: &str) {
+        self.sees("h1", &[heading]);
+        self.review(name);
+    }
+}
