@@ -23,7 +23,7 @@ loose_ends() {
       | def same($what; $a; $b): select($a != $b) | "\($what) is \($a), not \($b)";
         same("the OTLP endpoint"; $services.brokerscope.environment.BROKERSCOPE_OTLP_ENDPOINT; $receiver),
         same("the URL of tempo"; $source.tempo.url; "http://tempo:\($tempo.server.http_listen_port)"),
-        same("the source of the service graph"; $source[$source.tempo.jsonData.serviceMap.datasourceUid].url; $prometheus),
+        same("the source of the service graph"; $source[$source.tempo.jsonData.serviceMap.datasourceUid // ""].url; $prometheus),
         same("the remote write"; $tempo.metrics_generator.storage.remote_write[0].url; "\($prometheus)/api/v1/write"),
         same("the dashboard"; "\($providers.providers[0].options.path)/brokerscope.json";
           $services.grafana.volumes | map(select(.source | endswith(".json")).target)[0]),
@@ -53,11 +53,12 @@ run_demo_workload() {
 
 # diverts [COMMAND]: how many the broker has, by a client of its own.
 diverts() {
-  printf '%s\n' "$@" 'manage resource=broker attribute=divertNames' | "$testbed/workload" --port 61616 |
+  printf '%s\n' "$@" 'manage resource=broker attribute=divertNames' |
+    env -u JAVA_TOOL_OPTIONS "$testbed/workload" --port 61616 |
     jq -es 'if all(.ok) then last.result | length else error(tostring) end'
 }
 
-is_tapping() { ask agent taps | jq -e '.taps | length > 0 and all(.inPlace)'; }
+is_tapping() { ask agent api/v1/taps | jq -e '.taps | length > 0 and all(.inPlace)'; }
 
 start_compose() {
   local healthcheck
@@ -81,17 +82,19 @@ start_compose() {
 }
 
 stop_compose() {
-  local left
+  local count
+  count=$(diverts)
+  ((count > 0)) || die "the broker has no divert during a tap"
   stop_container agent
-  left=$(diverts)
-  ((left == 0)) || die "the agent left $left diverts on the broker"
+  count=$(diverts)
+  ((count == 0)) || die "the agent left $count diverts on the broker"
   passed "SIGTERM ends the agent within 10 s, and removes its tap"
 }
 
-# A reply to address::queue passes the tap by, which gives the dashboard a loss to show.
-cause_a_loss() {
-  local count
-  eventually workload has_series 'brokerscope_flows_total{state="COMPLETED"}'
-  count=$(diverts 'reply queue=shop.reply.pricing::shop.reply.pricing count=50')
-  ((count > 0)) || die "the broker has no divert during a tap"
+# Replies to address::queue pass the tap by, which gives the dashboard a loss to show. They are sent
+# until the agent counts them, since it does not while its capture is in doubt.
+has_a_loss() {
+  ask agent metrics | grep '^brokerscope_dropped_total' && return
+  diverts 'reply queue=shop.reply.pricing::shop.reply.pricing count=50'
+  return 1
 }

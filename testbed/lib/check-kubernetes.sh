@@ -25,7 +25,7 @@ manifests() { jq -r "${@:2}" '(.items | INDEX("\(.kind)/\(.metadata.name)")) as 
 # The manual's own commands, so that its Secret is the one that is tried.
 apply_manifests() {
   local commands
-  commands=$(sed -n '/^kubectl create secret/,/^kubectl apply/p' "$checkout/docs/deployment.md")
+  commands=$(sed -n '/^kubectl create secret/,/^```/p' "$checkout/docs/deployment.md" | grep -v -e '```' -e port-forward)
   (cd "$checkout" && bash -ec "$commands" >/dev/null)
   kubectl get statefulsets,services,secrets -o json >manifests.json
 }
@@ -86,7 +86,7 @@ start_sidecar() {
 }
 
 is_linked() {
-  ask "$1" cluster | jq -e '.members | length == 2 and all(.isLinked and (.reads | length) == 1)'
+  ask "$1" api/v1/cluster | jq -e '.members | length == 2 and all(.isLinked and (.reads | length) == 1)'
 }
 
 check_pods() {

@@ -55,7 +55,7 @@ stop_container() {
 }
 
 is_observing() {
-  ask "$1" brokers | jq -e '[.brokers[].status] == ["OBSERVING"]'
+  ask "$1" api/v1/brokers | jq -e '[.brokers[].status] == ["OBSERVING"]'
 }
 
 variable_of() { tr '\0' '\n' <"$1/environment" | sed -n "s/^$2=//p" | tail -n 1; }
@@ -64,5 +64,5 @@ variable_of() { tr '\0' '\n' <"$1/environment" | sed -n "s/^$2=//p" | tail -n 1;
 ask() {
   local listen
   listen=$(variable_of "$1" BROKERSCOPE_AGENT_LISTEN)
-  fetch --oauth2-bearer "$(variable_of "$1" BROKERSCOPE_TOKEN)" "http://${listen/0.0.0.0/127.0.0.1}/api/v1/$2"
+  fetch --oauth2-bearer "$(variable_of "$1" BROKERSCOPE_TOKEN)" "http://${listen/0.0.0.0/127.0.0.1}/$2"
 }
