@@ -28,6 +28,7 @@ CREATE TABLE rr_expectation (
     retired         INTEGER NOT NULL DEFAULT 0, -- its queue has been gone for longer than flows are kept
     timeout         INTEGER,
     expect_replies  INTEGER NOT NULL DEFAULT 1,
+    traced_since    INTEGER NOT NULL,
     UNIQUE (broker, request_address)
 );
 

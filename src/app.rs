@@ -57,7 +57,7 @@ impl Agent {
         let database = Database::open(&config.agent.database)?;
 
         let mut greeting = format!(
-            "brokerscope {} serves http://{}, keeps flows in {} and sends {}",
+            "brokerscope {} serves its console at http://{}, keeps flows in {} and sends {}",
             env!("CARGO_PKG_VERSION"),
             listener.local_addr()?,
             config.agent.database.display(),

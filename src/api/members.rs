@@ -172,6 +172,7 @@ impl Agent {
         let mut merged = BTreeMap::<_, RouteSeries>::new();
         for route in routes.into_iter().flatten() {
             let add = |sum: &mut RouteSeries| {
+                sum.traced_since = sum.traced_since.min(route.traced_since);
                 for (start, totals) in &route.steps {
                     sum.steps.entry(*start).or_default().merge(totals);
                 }

@@ -11,6 +11,7 @@ use super::repair_views::{MessageBatch, Messages, Sent};
 use super::{Agent, Answer, Problem, Shared};
 use crate::brokers::repair::{Browsed, Page};
 use crate::model::message::{Message, Transport};
+use crate::model::plural::agreeing;
 use crate::model::survey::QueueKind;
 use crate::repair::Located;
 
@@ -79,8 +80,9 @@ pub async fn browse(
         let hidden = state.counters.in_delivery + state.counters.scheduled;
         warnings.extend((hidden > 0).then(|| {
             format!(
-                "{hidden} message(s) on {} are in delivery or scheduled, and may not show",
-                node.name
+                "{hidden} in delivery or scheduled on {}, and may not show",
+                node.name,
+                hidden = agreeing(hidden, "message is", "messages are")
             )
         }));
     }

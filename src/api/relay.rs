@@ -22,6 +22,7 @@ use super::{Agent, MAX_REQUEST, Problem, Shared, members};
 use crate::cluster::{Cluster, Question};
 use crate::model::Name;
 use crate::model::cluster::Member;
+use crate::model::plural::agreeing;
 use crate::repair;
 
 /// A preview reads a whole queue. A member that dies ends the wait sooner.
@@ -322,7 +323,7 @@ impl Agent {
         let warnings = far.into_iter().filter_map(|node| {
             let name = &node.health.name;
             match node.depth_of(queue) {
-                Some(depth @ 1..) => Some(format!("{depth} message(s) on node {name} are left out, as another member reads it; ask again with that node")),
+                Some(depth @ 1..) => Some(format!("{depth} left out, as another member reads node {name}; ask again with that node", depth = agreeing(depth, "message is", "messages are"))),
                 _ => node.view.is_none().then(|| format!("a node is left out: {name} is not being read")),
             }
         });

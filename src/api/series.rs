@@ -76,7 +76,10 @@ fn describe(route: &RouteSeries, window: Window, gaps: &[StoredGap]) -> views::R
         to: gap.period.through.to_iso(),
         reason: gap.cause.reason(),
     });
+    // A log is read from before the agent's start.
+    let first_step = route.steps.keys().next().map_or(Micros::MAX, |start| Micros::seconds(*start));
     views::RouteSeries {
+        traced_since: route.traced_since.min(first_step).to_iso(),
         broker: route.broker.to_string(),
         request_address: route.address.to_string(),
         points: points.collect(),

@@ -18,6 +18,7 @@ use crate::config::values::parse_duration;
 use crate::model::cluster::Member;
 use crate::model::diagnostics::{Note, NoteKind};
 use crate::model::glob::Glob;
+use crate::model::plural::agreeing;
 use crate::model::tapping::TapOrder;
 use crate::model::{Micros, Name};
 
@@ -292,7 +293,10 @@ pub fn notes(broker: &Seen) -> Vec<Note> {
     notes.extend(tap.filter(|tap| tap.is_total()).map(|tap| tap.cost()));
     let left_out = broker.tap_report.borrow().left_out;
     notes.extend((left_out > 0).then(|| {
-        let message = format!("{left_out} address(es) are not tapped, because there are too many");
+        let message = format!(
+            "{left_out} not tapped, because there are too many",
+            left_out = agreeing(left_out, "address is", "addresses are")
+        );
         Note::new(
             NoteKind::NotTapped,
             message,

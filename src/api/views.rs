@@ -275,6 +275,8 @@ json! {
     pub struct RouteSeries {
         pub broker: String,
         pub request_address: String,
+        /// Nothing was observed of the route before this.
+        pub traced_since: String,
         /// One for each step, oldest first. The first and the last hold only what lies in the window.
         pub points: Vec<Point>,
         /// The latencies of the whole window.

@@ -9,6 +9,7 @@ use crate::config::{BrokerConfig, Config, Overrides};
 use crate::model::Name;
 use crate::model::flow::Capture;
 use crate::model::ids::printable;
+use crate::model::plural::{agreeing, counted};
 use crate::{app, brokers};
 
 #[derive(Serialize)]
@@ -65,7 +66,11 @@ pub async fn examine(options: arguments::Doctor) -> anyhow::Result<()> {
     let checks =
         report.brokers.iter().flat_map(|broker| &broker.nodes).flat_map(|node| &node.checks);
     let failed = checks.filter(|check| check.grade == Grade::Failed).count();
-    anyhow::ensure!(failed == 0, "{failed} check(s) failed; each is shown with its remedy");
+    anyhow::ensure!(
+        failed == 0,
+        "{failed} failed; each is shown with its remedy",
+        failed = counted(failed, "check")
+    );
     Ok(())
 }
 
@@ -73,7 +78,7 @@ fn summary(broker: &BrokerConfig) -> String {
     let nodes: Vec<String> = broker.endpoints().iter().map(ToString::to_string).collect();
     let routes = match broker.routes.0.len() {
         0 => "routes are discovered".to_owned(),
-        count => format!("{count} route(s) are declared"),
+        count => format!("{count} declared", count = agreeing(count, "route is", "routes are")),
     };
     let capture = broker.capture.to_string().to_lowercase();
     printable(&format!(

@@ -4,6 +4,7 @@ use super::client::Client;
 use super::{arguments, text};
 use crate::api::views::{Broker, Brokers, Findings, Queue, Queues};
 use crate::model::ids::printable;
+use crate::model::plural::counted;
 use crate::model::responders::consumer_name;
 use crate::model::survey::QueueKind;
 
@@ -76,7 +77,7 @@ fn table<'a>(
     if hidden.is_empty() {
         table
     } else {
-        format!("{table}\nand {} temporary queue(s); --all shows them", hidden.len())
+        format!("{table}\nand {}; --all shows them", counted(hidden.len(), "temporary queue"))
     }
 }
 

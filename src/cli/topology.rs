@@ -3,6 +3,7 @@
 use super::repair::{arguments, connect};
 use super::text;
 use crate::api::views::{Findings, Stream, Topology};
+use crate::model::plural::counted;
 use crate::model::streams::{LayoutSource, Role};
 
 const CHANGES_SHOWN: usize = 10;
@@ -90,7 +91,7 @@ fn cell(stream: &Stream, node: &String, absent: &str) -> String {
         let here =
             stream.clients.iter().filter(|client| client.role == role && client.node == *node);
         let count: u64 = here.map(|client| client.count).sum();
-        (count > 0).then(|| format!(", {count} {}(s)", role.to_string().to_lowercase()))
+        (count > 0).then(|| format!(", {}", counted(count, &role.to_string().to_lowercase())))
     });
     clients.fold(part.to_owned(), |cell, clients| cell + &clients)
 }

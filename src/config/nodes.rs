@@ -119,7 +119,7 @@ pub fn artemis(section: &file::Broker) -> Result<Vec<NodeConfig>> {
     let management_urls = &section.management_urls.0;
     ensure!(
         management_urls.is_empty() || management_urls.len() == nodes.len(),
-        "management_urls: give one for each of the {} node(s) in `urls`, in the same order",
+        "management_urls: give one for each node in `urls`, in the same order: {} in all",
         nodes.len()
     );
     for (node, text) in nodes.iter_mut().zip(management_urls) {

@@ -7,6 +7,7 @@ use utoipa::ToSchema;
 use super::route::RouteRules;
 use super::survey::{Counters, QueueKind, QueueReading};
 use super::{Micros, Name, Survey};
+use crate::model::plural::counted;
 
 /// Rates are averages over one to two times this.
 const RATE_PERIOD: Micros = Micros::seconds(10);
@@ -179,15 +180,19 @@ fn finding(
         FindingKind::NoConsumer => (
             ABSENCE_ALLOWED,
             format!(
-                "{name} holds {depth} message(s) and has had no consumer for at least {lasted}"
+                "{name} holds {depth} and has had no consumer for at least {lasted}",
+                depth = counted(depth, "message")
             ),
             "start the service that reads this queue, or check that it uses this queue's name",
         ),
         _ => (
             rules.rule_for(address).and_then(|rule| rule.deadline).unwrap_or(STALL_ALLOWED),
             format!(
-                "{name} has {consumers} consumer(s) but nothing was acknowledged for {lasted}; \
-                 they hold {in_delivery} of its {depth} message(s)"
+                "{name} has {consumers} but nothing was acknowledged for {lasted}; \
+                 {in_delivery} of its {depth} {verb} in delivery",
+                consumers = counted(consumers, "consumer"),
+                depth = counted(depth, "message"),
+                verb = if in_delivery == 1 { "is" } else { "are" }
             ),
             if in_delivery > 0 {
                 "the consumer is hung or slow: take a thread dump of it, or restart it"

@@ -21,6 +21,7 @@ pub mod log;
 pub mod message;
 pub mod moment;
 pub mod observation;
+pub mod plural;
 pub mod request;
 pub mod responders;
 pub mod roster;

@@ -6,6 +6,7 @@ use super::coverage::ratio;
 use super::diagnostics::{self, RouteFacts};
 use super::responders::ResponderEvent;
 use super::{Micros, State};
+use crate::model::plural::{agreeing, counted};
 
 const CONSUMERS_NAMED: usize = 3;
 
@@ -90,13 +91,17 @@ impl Story {
         let mut text = if decided == 0 {
             format!("No request has had a verdict in the last {window}.")
         } else if failed == 0 {
-            format!("None of {decided} request(s) is known to have failed in the last {window}.")
+            format!(
+                "None of {decided} is known to have failed in the last {window}.",
+                decided = counted(decided, "request")
+            )
         } else {
             let kinds = failures.iter().map(|(state, count)| format!("{count} {state}"));
             let percent = (failed as f64 * 1e3 / decided as f64).floor().max(1.0) / 10.0;
             let kinds = kinds.collect::<Vec<_>>().join(", ");
             format!(
-                "{failed} of {decided} request(s) ({percent}%) failed in the last {window}: {kinds}."
+                "{failed} of {decided} ({percent}%) failed in the last {window}: {kinds}.",
+                decided = counted(decided, "request")
             )
         };
         for (state, words) in [(State::Unknown, "UNKNOWN"), (State::AwaitingReply, "still open")] {
@@ -128,7 +133,8 @@ impl Backlog {
         }
         if consumer_count == 0 {
             return format!(
-                "Now no responder is attached, and {waiting} request(s) wait in the queue."
+                "Now no responder is attached, and {waiting} in the queue.",
+                waiting = agreeing(waiting, "request waits", "requests wait")
             );
         }
         let mut consumers: Vec<_> = self.consumers.iter().collect();
@@ -145,15 +151,22 @@ impl Backlog {
             let stalled = if self.is_stalled { " A group has stopped committing." } else { "" };
             let lag = match waiting {
                 0 => "no record is".to_owned(),
-                _ => format!("up to {waiting} record(s) are"),
+                _ => format!(
+                    "up to {waiting}",
+                    waiting = agreeing(waiting, "record is", "records are")
+                ),
             };
             return format!(
-                "Now {lag} uncommitted, and groups have {consumer_count} member(s) on the topic{names}.{stalled}"
+                "Now {lag} uncommitted, and groups have {consumer_count} on the topic{names}.{stalled}",
+                consumer_count = counted(consumer_count, "member")
             );
         }
         let stalled = if self.is_stalled { " Nothing is being acknowledged." } else { "" };
         format!(
-            "Now {waiting} request(s) wait in the queue and {held} are held by {consumer_count} consumer(s){names}.{stalled}"
+            "Now {waiting} in the queue and {held} held by {consumer_count}{names}.{stalled}",
+            waiting = agreeing(waiting, "request waits", "requests wait"),
+            held = agreeing(held, "is", "are"),
+            consumer_count = counted(consumer_count, "consumer")
         )
     }
 }
@@ -201,10 +214,10 @@ mod tests {
         assert_eq!(
             story.tell(at(90_000)),
             [
-                "3 of 8 request(s) (37.5%) failed in the last 15 min: 3 TIMED_OUT. 1 is still open.",
+                "3 of 8 requests (37.5%) failed in the last 15 min: 3 TIMED_OUT. 1 is still open.",
                 "The first failed request was sent at 08:01:00 UTC (30 s ago), the latest at 08:01:01 UTC \
                  (29 s ago), and the last one answered in time at 08:00:59 UTC (31 s ago).",
-                "Now 0 request(s) wait in the queue and 4 are held by 2 consumer(s): app@b:2 holding 4, \
+                "Now 0 requests wait in the queue and 4 are held by 2 consumers: app@b:2 holding 4, \
                  idle@a:1. Nothing is being acknowledged.",
                 "Responder app@b:2 attached at 08:00:00 UTC (90 s ago).",
                 "Example traces: ab12 (TIMED_OUT).",

@@ -17,6 +17,7 @@ use crate::model::job::{
     Action, Criteria, Deadlines, Item, ItemState, JobState, MAX_ITEMS, Plan, Select, Selector,
 };
 use crate::model::letter::QueueState;
+use crate::model::plural::{agreeing, counted};
 use crate::store::Job;
 
 /// Each costs two management calls.
@@ -136,7 +137,12 @@ impl Desk {
         let record = |action, detail: String| {
             entry(actor, action, &site.config.name, &request.queue, format!("job {id}: {detail}"))
         };
-        let asked = serde_json::json!(Select { ids: None, ..select.clone() });
+        let mut asked = serde_json::json!(Select { ids: None, ..select.clone() });
+        if let Some(given) = asked.as_object_mut() {
+            given.retain(|_, value| !value.is_null() && *value != false);
+        }
+        let asked =
+            if asked == serde_json::json!({}) { "any".to_owned() } else { asked.to_string() };
         let ids = criteria.ids.as_ref().map(|ids| format!(", ids {}", listed(ids.iter().copied())));
         let target = request.target.as_ref().map(|target| format!(" to {target}"));
         self.audit(record(
@@ -180,9 +186,9 @@ impl Desk {
         let planned = record(
             "JOB_PLANNED",
             format!(
-                "{} {} message(s): {}",
+                "{} {}: {}",
                 plan.action,
-                plan.count,
+                counted(plan.count, "message"),
                 listed(items.iter().map(|item| item.id))
             ),
         );
@@ -253,11 +259,15 @@ impl Desk {
             exact &= hidden == 0 && reach.is_none();
             warnings.extend((hidden > 0).then(|| {
                 format!(
-                    "{hidden} message(s) are in delivery or scheduled, and out of a job's reach"
+                    "{hidden} in delivery or scheduled, and out of a job's reach",
+                    hidden = agreeing(hidden, "message is", "messages are")
                 )
             }));
             warnings.extend((consumers > 0 && !queue.is_log).then(|| {
-                format!("the queue has {consumers} consumer(s), which may take messages first")
+                format!(
+                    "the queue has {consumers}, which may take messages first",
+                    consumers = counted(consumers, "consumer")
+                )
             }));
         }
 
@@ -273,8 +283,12 @@ impl Desk {
         }));
         warnings.extend((selector.left_out > 0).then(|| {
             format!(
-                "{} message(s) are left out, as they have been replayed before",
-                selector.left_out
+                "{} been replayed before",
+                agreeing(
+                    selector.left_out,
+                    "message is left out, as it has",
+                    "messages are left out, as they have"
+                )
             )
         }));
         warnings.extend(selector.is_cut.then(|| {
@@ -294,7 +308,7 @@ impl Desk {
                 item.handle.is_none() && item.state == ItemState::Pending && goes_alone(item)
             })
             .count();
-        warnings.extend((singly > 0).then(|| format!("{singly} message(s) cannot be told apart by a filter: each takes a management call, and is skipped if it is paged to disk")));
+        warnings.extend((singly > 0).then(|| format!("{singly} cannot be told apart by a filter: each takes a management call, and is skipped if it is paged to disk", singly = counted(singly, "message"))));
         warnings.extend(items.is_empty().then(|| "no message matches".to_owned()));
         if request.action.may_destroy() && !can_archive {
             warnings.push("the messages CANNOT BE ARCHIVED, as they cannot be read whole just now, so this cannot be undone".to_owned());

@@ -24,6 +24,7 @@ use crate::model::Name;
 use crate::model::job::{self, Action, Item, ItemState, JobState};
 use crate::model::letter::{Letter, QueueState};
 use crate::model::message::Message;
+use crate::model::plural::counted;
 use crate::store::Job;
 
 /// Messages are taken in queue order, this many at a time, so that the broker passes over few.
@@ -297,7 +298,8 @@ impl Run {
         crash_point("recorded");
         match acted? {
             count if count > size || !has_progressed => Err(Refusal::Conflict(format!(
-                "the broker acted on {count} message(s) for a batch of {size}, so some that arrived since the preview have the same ids as these; plan a new job"
+                "the broker acted on {count} for a batch of {size}, so some that arrived since the preview have the same ids as these; plan a new job",
+                count = counted(count, "message")
             ))),
             _ => Ok(()),
         }
@@ -334,7 +336,8 @@ impl Run {
         crash_point("recorded");
         if in_doubt > 0 {
             return Err(Refusal::Unavailable(format!(
-                "the broker did not confirm {in_doubt} message(s); resume the job when it is well again"
+                "the broker did not confirm {in_doubt}; resume the job when it is well again",
+                in_doubt = counted(in_doubt, "message")
             )));
         }
         Ok(())
@@ -407,7 +410,10 @@ impl Run {
             .fold((0, 0), |(died, replayed), it| (died + it.died, replayed + it.replayed));
         self.deaths = deaths;
         Ok(job::is_futile(died, replayed).then(|| {
-            format!("{died} of the {replayed} replayed message(s) have died again; mend the consumer, then resume the job")
+            format!(
+                "{died} of the {replayed} have died again; mend the consumer, then resume the job",
+                replayed = counted(replayed, "replayed message")
+            )
         }))
     }
 }

@@ -8,6 +8,7 @@ use crate::brokers::Node;
 use crate::model::Name;
 use crate::model::letter::QueueState;
 use crate::model::message::{Message, Transport};
+use crate::model::plural::{agreeing, counted};
 
 const MAX_MESSAGES: usize = 1_000;
 /// The counter can trail the broker's answer a little.
@@ -37,13 +38,13 @@ impl Desk {
             .collect();
         let copies =
             if ids.is_empty() { String::new() } else { format!(", copies of {}", ids.join(", ")) };
-        record("SEND_START", format!("{} message(s){copies}", messages.len())).await?;
+        record("SEND_START", format!("{}{copies}", counted(messages.len(), "message"))).await?;
         let sent = deliver(site, queue, messages).await;
         match &sent {
             Ok((node, transport)) => {
                 record(
                     "SEND_DONE",
-                    format!("{} message(s) to {node} over {transport}", messages.len()),
+                    format!("{} to {node} over {transport}", counted(messages.len(), "message")),
                 )
                 .await
             }
@@ -75,7 +76,10 @@ async fn deliver(site: &Site, name: &str, messages: &[Message]) -> Outcome<(Name
     for (sent, message) in messages.iter().enumerate() {
         transport.send(queue, message).await.map_err(|mut fault| {
             if sent > 0 {
-                fault.message = format!("after {sent} message(s) were sent: {fault}");
+                fault.message = format!(
+                    "after {sent} sent: {fault}",
+                    sent = agreeing(sent, "message was", "messages were")
+                );
             }
             fault
         })?;
@@ -96,7 +100,7 @@ async fn deliver(site: &Site, name: &str, messages: &[Message]) -> Outcome<(Name
         tokio::time::sleep(COUNTER_PAUSE).await;
     }
     Err(Refusal::Conflict(format!(
-        "the broker took {} message(s), but only {arrived} reached {name}; check the queue's filter",
-        messages.len()
+        "the broker took {}, but only {arrived} reached {name}; check the queue's filter",
+        counted(messages.len(), "message")
     )))
 }

@@ -105,6 +105,7 @@ impl RouteTotals {
 pub struct RouteSeries {
     pub broker: Name,
     pub address: Name,
+    pub traced_since: Micros,
     pub steps: BTreeMap<i64, RouteTotals>,
 }
 
@@ -143,11 +144,14 @@ impl Reader {
     pub fn route_series(&self, window: Window, addresses: &[String]) -> Result<Vec<RouteSeries>> {
         let _snapshot = self.0.unchecked_transaction()?;
         let mut select = self.0.prepare(
-            "SELECT id, broker, request_address FROM rr_expectation WHERE request_address IN (SELECT value FROM json_each(?))",
+            "SELECT id, broker, request_address, traced_since FROM rr_expectation WHERE request_address IN (SELECT value FROM json_each(?))",
         )?;
         let routes = select.query_map([serde_json::json!(addresses).to_string()], |row| {
-            let steps = BTreeMap::new();
-            Ok((row.get(0)?, RouteSeries { broker: row.get(1)?, address: row.get(2)?, steps }))
+            let (traced_since, steps) = (row.get(3)?, BTreeMap::new());
+            Ok((
+                row.get(0)?,
+                RouteSeries { broker: row.get(1)?, address: row.get(2)?, traced_since, steps },
+            ))
         });
         let mut routes = routes?.collect::<Result<BTreeMap<i64, RouteSeries>>>()?;
         let ids: Vec<String> = routes.keys().map(i64::to_string).collect();

@@ -195,12 +195,13 @@ impl Batch<'_> {
         if let Some(id) = self.route_ids.get(&key) {
             return Ok(*id);
         }
-        let statement = "INSERT INTO rr_expectation (broker, request_address) VALUES (?, ?)
+        let statement =
+            "INSERT INTO rr_expectation (broker, request_address, traced_since) VALUES (?, ?, ?)
             ON CONFLICT DO UPDATE SET broker = broker RETURNING id";
         let id = self
             .connection
             .prepare_cached(statement)?
-            .query_row((&self.brokers[broker].broker, address), |row| row.get(0))?;
+            .query_row((&self.brokers[broker].broker, address, self.now), |row| row.get(0))?;
         self.route_ids.insert(key, id);
         Ok(id)
     }

@@ -15,6 +15,7 @@ use crate::actors::supervisor::Restart;
 use crate::actors::{Intake, Outcome, WatchedBroker, sources};
 use crate::lock;
 use crate::model::cluster::{Listing, Member, Portion, ranks};
+use crate::model::plural::counted;
 use crate::model::{Micros, NodeIndex};
 
 /// Members whose views differ for longer than this read on, and may then read some records twice.
@@ -104,9 +105,9 @@ impl LogShare {
     ) -> Outcome {
         if let (Duty::On, Some((pool, _)), None) = (self.post.duty, &self.pool, &self.reader) {
             tracing::info!(
-                "broker {}: sharing its partitions among {} member(s)",
+                "broker {}: sharing its partitions among {}",
                 broker.config.name,
-                pool.portion.pool.len()
+                counted(pool.portion.pool.len(), "member")
             );
             let readers =
                 sources::of_log(broker, intake, &review.steward.database, Some(&pool.portion));

@@ -91,7 +91,7 @@ impl Chart<'_> {
                 (self.plot(tips))
             }
             div.axis { span { (self.clock(&self.series.from)) } span { (self.clock(&self.series.to)) } }
-            (legend(&self.layers, !self.route.gaps.is_empty()))
+            (legend(&self.layers, has_gaps(self.route)))
         }
     }
 
@@ -118,12 +118,18 @@ impl Chart<'_> {
         let place =
             |iso: &str| ((instant(iso) - start).as_seconds_f64() / length).clamp(0.0, 1.0) * 100.0;
         let spans = self.route.gaps.iter().map(|gap| (place(&gap.from), place(&gap.to)));
+        let spans =
+            spans.chain(Some((0.0, place(&self.route.traced_since))).filter(|it| it.1 > 0.0));
         html! {
             @for (from, to) in merge(spans.collect()) {
                 rect.gap x=(format!("{from:.2}%")) width=(format!("{:.2}%", to - from)) height="100%" {}
             }
         }
     }
+}
+
+pub fn has_gaps(route: &RouteSeries) -> bool {
+    !route.gaps.is_empty() || route.points.first().is_some_and(|it| it.at < route.traced_since)
 }
 
 pub fn legend(layers: &[Layer], has_gaps: bool) -> Markup {
@@ -178,6 +184,7 @@ fn path(layer: &Layer, slot: f64, peak: f64) -> String {
                     write!(path, "M{:.0} {y:.0}H{x:.0}", left)
                 }
             }
+            (Shape::Line, None) if is_drawing => write!(path, "H{left:.0}"),
             _ => Ok(()),
         };
         is_drawing = height.is_some();
@@ -194,7 +201,7 @@ mod tests {
         let values = vec![Some(1_000.0), Some(0.0), None, Some(1.0)];
         let draw =
             |shape| path(&Layer { label: "", class: "", shape, values: values.clone() }, 10.0, 1e3);
-        assert_eq!(draw(Shape::Line), "M0 0H5L15 100M30 100H35");
+        assert_eq!(draw(Shape::Line), "M0 0H5L15 100H20M30 100H35");
         assert_eq!(draw(Shape::Bars), "M1 100v-100h8V100zM31 100v-3h8V100z");
     }
 

@@ -4,9 +4,9 @@ use maud::{Markup, html};
 
 use crate::api::views::Coverage;
 use crate::clock;
-use crate::model::Micros;
 use crate::model::diagnostics::LOW_COVERAGE;
 use crate::model::ids::printable;
+use crate::model::{Micros, plural};
 
 /// Stands for what is not known.
 pub const NONE: &str = "–";
@@ -45,7 +45,7 @@ pub fn count(number: u64) -> String {
 }
 
 pub fn counted(number: u64, noun: &str) -> String {
-    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+    plural::counted(count(number), noun)
 }
 
 pub fn count_or_none(number: Option<u64>) -> String {

@@ -11,6 +11,7 @@ use crate::brokers::health::PartHealth;
 use crate::brokers::{Fault, Notifications, Standing, Tap, Topology};
 use crate::config::BrokerConfig;
 use crate::model::flow::Capture;
+use crate::model::plural::counted;
 use crate::model::survey::{QueueKind, QueueReading};
 use crate::model::{Name, Survey};
 
@@ -32,7 +33,10 @@ pub async fn examine(node: &Parts, cluster: &Cluster, config: &BrokerConfig) -> 
             let count = survey.queues().count();
             checks.push(Check::ok(
                 "connection",
-                format!("logged in as {user}, and may manage: {count} queue(s) listed"),
+                format!(
+                    "logged in as {user}, and may manage: {count} listed",
+                    count = counted(count, "queue")
+                ),
             ));
             let visit = Visit { node, link, survey: &survey, config };
             checks.extend((!cluster.unlisted_peers(link).is_empty()).then(|| {
@@ -148,7 +152,10 @@ impl Visit<'_> {
         } else {
             Check::ok(
                 "browsing",
-                format!("may browse the {tried} queue(s) tried, so it sees requests that linger"),
+                format!(
+                    "may browse the {tried} tried, so it sees requests that linger",
+                    tried = counted(tried, "queue")
+                ),
             )
         }
     }

@@ -12,6 +12,7 @@ use super::{Kafka, faults, rights};
 use crate::brokers::checks::Check;
 use crate::brokers::{Fault, Streams};
 use crate::clock;
+use crate::model::plural::{agreeing, counted};
 use crate::model::streams::Inspector;
 
 /// Of the scout, which looks at some topics in each.
@@ -36,7 +37,11 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
     let brokers = link.atlas().brokers.len();
     checks.push(Check::ok(
         "connection",
-        format!("reached a cluster of {brokers} broker(s){}", login.unwrap_or_default()),
+        format!(
+            "reached a cluster of {brokers}{}",
+            login.unwrap_or_default(),
+            brokers = counted(brokers, "broker")
+        ),
     ));
     let reached =
         join_all(link.atlas().brokers.iter().map(|(id, address)| reach(*id, address))).await;
@@ -56,7 +61,10 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
             "no topic is listed: there is none, or the user's ACLs allow none",
             rights::READ_TOPICS,
         ),
-        count => Check::ok("topics", format!("{count} topic(s) are listed")),
+        count => Check::ok(
+            "topics",
+            format!("{count} listed", count = agreeing(count, "topic is", "topics are")),
+        ),
     });
     if let Ok(layout) = adapter.topology.layout().await {
         let findings = Inspector::default().findings(&layout, clock::now());
@@ -77,7 +85,7 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
     });
     checks.push(match groups.await {
         Ok(0) => grant("groups", "no consumer group is listed, so no lag is shown: there is none, or the user's ACLs allow none", rights::DESCRIBE_GROUPS),
-        Ok(groups) => Check::ok("groups", format!("{groups} consumer group(s) are listed")),
+        Ok(groups) => Check::ok("groups", format!("{groups} listed", groups = agreeing(groups, "consumer group is", "consumer groups are"))),
         Err(code) => Check::lacking("groups", &faults::of_request("list the groups", code)),
     });
 
@@ -104,7 +112,11 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
     if !found.is_empty() {
         checks.push(Check::ok(
             "routes",
-            format!("{} topic(s) hold requests: {}", finds.requests.len(), found.join(", ")),
+            format!(
+                "{} requests: {}",
+                agreeing(finds.requests.len(), "topic holds", "topics hold"),
+                found.join(", ")
+            ),
         ));
     } else if rules.discovers() {
         let remedy = "if callers do not use Spring Kafka's headers, declare a [[broker.route]] with `reply_header` and `correlation_header`";
@@ -129,7 +141,10 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
     let dead = census.watermarks.keys().filter(|topic| adapter.scout.is_dead_letter_topic(topic));
     checks.push(Check::ok(
         "dead letters",
-        format!("{} dead-letter topic(s) were found", dead.count()),
+        format!(
+            "{} found",
+            agreeing(dead.count(), "dead-letter topic was", "dead-letter topics were")
+        ),
     ));
     Ok(())
 }

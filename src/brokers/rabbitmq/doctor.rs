@@ -5,6 +5,7 @@ use crate::brokers::checks::Check;
 use crate::brokers::health::PartHealth;
 use crate::brokers::{Fault, Notifications, Standing, Streams, Topology};
 use crate::model::flow::Capture;
+use crate::model::plural::{agreeing, counted};
 
 /// Each costs a few management calls.
 const EXCHANGES_READ: usize = 100;
@@ -47,8 +48,10 @@ async fn run(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(), Box<Chec
     let standing =
         adapter.topology.survey().await.map_err(|fault| Check::failed("counters", &fault))?;
     if let Standing::Active { survey, .. } = standing {
-        checks
-            .push(Check::ok("counters", format!("{} queue(s) are listed", survey.addresses.len())));
+        checks.push(Check::ok(
+            "counters",
+            format!("{} listed", agreeing(survey.addresses.len(), "queue is", "queues are")),
+        ));
     }
     checks.push(streams(adapter).await.unwrap_or_else(|fault| Check::lacking("streams", &fault)));
     checks.push(tap(adapter).await.unwrap_or_else(|fault| match adapter.config.capture {
@@ -72,7 +75,10 @@ async fn streams(adapter: &RabbitMq) -> Result<Check, Fault> {
     let (streams, nodes) = (layout.streams.len(), layout.nodes.len());
     Ok(Check::ok(
         "streams",
-        format!("{streams} on {nodes} node(s); the right nodes of {first} can be reached"),
+        format!(
+            "{streams} on {nodes}; the right nodes of {first} can be reached",
+            nodes = counted(nodes, "node")
+        ),
     ))
 }
 
@@ -83,15 +89,15 @@ async fn tap(adapter: &RabbitMq) -> Result<Check, Fault> {
         0 => Check::ok(
             "tap",
             format!(
-                "the firehose can be turned on, on {} node(s); requests are seen only while it is",
-                nodes.len()
+                "the firehose can be turned on, on {}; requests are seen only while it is",
+                counted(nodes.len(), "node")
             ),
         ),
         count => Check::limited(
             "tap",
             format!(
-                "tracing is on now on {count} of {} node(s), which costs the broker even when nobody reads it",
-                nodes.len()
+                "tracing is on now on {count} of {}, which costs the broker even when nobody reads it",
+                counted(nodes.len(), "node")
             ),
             "if no tap is running, run `brokerscope cleanup`, or `rabbitmqctl trace_off` where it was not ours",
         ),
@@ -104,7 +110,10 @@ async fn dead_letters(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(),
     queues.sort();
     checks.push(Check::ok(
         "dead letters",
-        format!("{} dead-letter queue(s) were found", queues.len()),
+        format!(
+            "{} found",
+            agreeing(queues.len(), "dead-letter queue was", "dead-letter queues were")
+        ),
     ));
     for queue in queues.iter().take(DEAD_LETTER_QUEUES_TRIED) {
         checks.extend(

@@ -12,6 +12,7 @@ use crate::cli::client::Client;
 use crate::cli::text;
 use crate::model::ids::printable;
 use crate::model::job::{Action, JobState, Select};
+use crate::model::plural::counted;
 use crate::repair::Request;
 
 const POLL: Duration = Duration::from_millis(200);
@@ -171,9 +172,9 @@ fn headline(Job { id, plan, .. }: &Job) -> String {
         plan.target.as_ref().map(|target| format!(" to {target}")),
     );
     printable(&format!(
-        "Job {id}: {} {} message(s){at_least} of {} on {}{}.",
+        "Job {id}: {} {}{at_least} of {} on {}{}.",
         plan.action,
-        plan.count,
+        counted(plan.count, "message"),
         plan.queue,
         plan.broker,
         target.unwrap_or_default()

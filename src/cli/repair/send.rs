@@ -10,6 +10,7 @@ use super::{arguments, connect};
 use crate::api::repair_views::{MessageBatch, Sent};
 use crate::model::ids::printable;
 use crate::model::message::{BodyType, Message};
+use crate::model::plural::counted;
 
 const BATCH_MESSAGES: usize = 500;
 const BATCH_BYTES: usize = 4 << 20;
@@ -29,7 +30,10 @@ pub async fn send(options: arguments::Send) -> Result<()> {
     let (client, broker) = connect(options.place).await?;
     if options.dry_run {
         return client.print(&serde_json::json!({"count": count}), |_| {
-            printable(&format!("{count} message(s) would be sent to {queue}."))
+            printable(&format!(
+                "{count} would be sent to {queue}.",
+                count = counted(count, "message")
+            ))
         });
     }
     let mut last = None;
@@ -51,7 +55,10 @@ pub async fn send(options: arguments::Send) -> Result<()> {
             if done == 0 {
                 error
             } else {
-                error.context(format!("stopped after {done} message(s), which --skip passes over"))
+                error.context(format!(
+                    "stopped after {done}, which --skip passes over",
+                    done = counted(done, "message")
+                ))
             }
         })?);
         done += batch.messages.len();
@@ -59,8 +66,10 @@ pub async fn send(options: arguments::Send) -> Result<()> {
     let sent = Sent { sent: count, ..last.context("the file changed while it was read")? };
     client.print(&sent, |sent| {
         printable(&format!(
-            "Sent {count} message(s) to {queue} on {}, over {}.",
-            sent.node, sent.transport
+            "Sent {count} to {queue} on {}, over {}.",
+            sent.node,
+            sent.transport,
+            count = counted(count, "message")
         ))
     })
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::partitions::{self, Standstills};
 use super::{Client, Layout, Members, Policy, Role};
 use crate::model::findings::{Finding, FindingKind, Severity};
+use crate::model::plural::counted;
 use crate::model::{Micros, Name};
 
 /// Clients take a while to follow a new leader, and the broker's list of them takes a while too.
@@ -166,7 +167,8 @@ fn misplaced(client: &Client, members: &Members, policy: Policy) -> Option<Findi
             stream,
             node,
             format!(
-                "{name} has {count} producer(s) of stream {stream} on {node}, but its leader is {leader}, so each message takes an extra hop"
+                "{name} has {count} of stream {stream} on {node}, but its leader is {leader}, so each message takes an extra hop",
+                count = counted(count, "producer")
             ),
             "have the client look the leader up: keep forceLeaderForProducers on, and behind a balancer give it an address resolver",
         ),
@@ -179,7 +181,8 @@ fn misplaced(client: &Client, members: &Members, policy: Policy) -> Option<Findi
                 stream,
                 node,
                 format!(
-                    "{name} has {count} consumer(s) of stream {stream} on its leader {node}, and not on a replica"
+                    "{name} has {count} of stream {stream} on its leader {node}, and not on a replica",
+                    count = counted(count, "consumer")
                 ),
                 "if the leader is short of capacity, turn on forceReplicaForConsumers in the client, or connect it to a replica",
             )

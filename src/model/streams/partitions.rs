@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Layout, Members};
 use crate::model::findings::{Finding, FindingKind, Severity};
+use crate::model::plural::{agreeing, counted, naming};
 use crate::model::{Micros, Name};
 
 const PARTITIONS_NAMED: usize = 10;
@@ -65,10 +66,14 @@ impl Standstills {
             let Some(latest) = stuck.iter().map(|(_, since)| *since).max() else { continue };
             let lag = stuck.iter().map(|(it, _)| it.lag).fold(0, u64::saturating_add);
             let facts = format!(
-                "has committed nothing for {} on partition(s) {} of {}, where up to {lag} record(s) wait",
+                "has committed nothing for {} on {} of {}, where up to {lag}",
                 (group.read_at - latest).to_words(),
-                listed(stuck.iter().map(|(it, _)| it.partition.to_string()).collect()),
-                group.topic
+                naming(
+                    "partition",
+                    &listed(stuck.iter().map(|(it, _)| it.partition.to_string()).collect())
+                ),
+                group.topic,
+                lag = agreeing(lag, "record waits", "records wait")
             );
             let is_served =
                 groups.iter().any(|it| it.topic == group.topic && !it.members.is_empty());
@@ -94,7 +99,10 @@ fn standstill(group: &GroupLag, facts: &str, is_served: bool) -> Finding {
         members => warning(
             FindingKind::Stalled,
             &group.topic,
-            format!("group {name} has {members} member(s), but {facts}"),
+            format!(
+                "group {name} has {members}, but {facts}",
+                members = counted(members, "member")
+            ),
             "the consumer is hung, or retries one record without end: read its log, take a thread dump",
         ),
     };
@@ -122,14 +130,14 @@ pub fn replication(layout: &Layout) -> Vec<Finding> {
             warning(
                 FindingKind::PartitionOffline,
                 &topic.into(),
-                format!("partition(s) {numbers} of {topic} have no leader, and can be neither read nor written; their replicas are on broker(s) {nodes}"),
+                format!("{numbers} of {topic} can be neither read nor written, for want of a leader; the replicas are on {nodes}", numbers = naming("partition", &numbers), nodes = naming("broker", &nodes)),
                 "start those brokers",
             )
         } else {
             warning(
                 FindingKind::UnderReplicated,
                 &topic.into(),
-                format!("partition(s) {numbers} of {topic} have replicas that are not in sync, on broker(s) {nodes}"),
+                format!("replicas of {numbers} of {topic} are not in sync, on {nodes}", numbers = naming("partition", &numbers), nodes = naming("broker", &nodes)),
                 "start those brokers, or if they run, look at their disks and network",
             )
         }
@@ -190,7 +198,7 @@ mod tests {
         assert_eq!(standstills.findings(&[group(9, 1, [(6, true), (7, true)])]), []);
         let found = standstills.findings(&[group(11, 1, [(8, true), (7, true)])]);
         assert_eq!(found[0].kind, FindingKind::Stalled);
-        assert!(found[0].message.contains("11 s on partition(s) 1 of orders, where up to 3"));
+        assert!(found[0].message.contains("11 s on partition 1 of orders, where up to 3"));
         let found = standstills.findings(&[group(12, 0, [(8, true), (7, true)])]);
         assert_eq!(
             (found[0].kind, found[0].severity),

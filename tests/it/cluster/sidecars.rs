@@ -101,7 +101,7 @@ fn dead_letters_are_reached_on_either_node(members: &Members, mut nodes: [&mut W
         || agent.preview(purge.clone()),
         |job| job["warnings"].to_string().contains("on node"),
     );
-    assert_says(&first["warnings"], &["are left out, as another member reads it"]);
+    assert_says(&first["warnings"], &["left out, as another member reads node"]);
     let count = first["count"].as_u64().unwrap();
     assert_eq!(
         (outcome(&agent.run_job(&first)), &first["exact"]),

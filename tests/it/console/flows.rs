@@ -65,6 +65,7 @@ fn a_failure_is_followed_from_the_overview_to_its_flow_and_its_trace() {
     ));
     browser.visit(&agent, "/");
     browser.sees("#routes", &[&odd]);
+    browser.sees(".legend", &["not fully observed"]);
     browser.review("quiet-overview");
     browser.press("orders");
     browser.sees(".tap", &["What it costs", "CPU"]);

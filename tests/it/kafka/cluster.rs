@@ -24,7 +24,7 @@ fn verdicts_stay_true_across_the_loss_of_a_leader() {
     let discovering = kafka.agent("");
     discovering.wait_for_flows("first", &[("COMPLETED", 1)]);
     assert_says(discovering.command(&["messages", "browse", "first"]), &["message 0"]);
-    assert_says(run_once("doctor", &kafka.config("")).1, &["3 broker(s)", "hold requests: first"]);
+    assert_says(run_once("doctor", &kafka.config("")).1, &["3 brokers", "holds requests: first"]);
     assert_eq!(names(&mut workload, "topics"), ["first", "second"]);
     assert_eq!(names(&mut workload, "groups"), [""; 0]);
     drop(discovering);
@@ -39,7 +39,7 @@ fn verdicts_stay_true_across_the_loss_of_a_leader() {
 
     let after = until(|| partition(&agent, "moved.reply-0"), |it| it["offline"] == json!([leader]));
     assert!(before["replicas"].as_array().unwrap().contains(&after["leader"]));
-    assert_says(agent.finding("UNDER_REPLICATED"), &[&format!("on broker(s) {leader}")]);
+    assert_says(agent.finding("UNDER_REPLICATED"), &[&format!("on broker {leader}")]);
     assert_eq!(agent.finding("PARTITION_OFFLINE")["subject"], "first");
     assert_says(agent.refused(&["messages", "browse", "first"]), &["has no leader"]);
     assert_all_true(&agent, &mut workload, "moved");

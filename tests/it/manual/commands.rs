@@ -53,7 +53,7 @@ impl Reader<'_> {
                 }
                 let printed = self.terminal().run(&self.script(line)?)?;
                 // A job that selects nothing succeeds, whatever is wrong with its selection.
-                check(!printed.contains(" 0 message(s) of "), || printed)
+                check(!printed.contains(" 0 messages of "), || printed)
             }
         }
     }

@@ -237,6 +237,6 @@ fn the_last_responder_is_seen_to_leave_whenever_it_came_and_however_it_goes() {
     // The broker announces nothing of these, so they show only in its statistics.
     until(
         || agent.get("findings").to_string(),
-        |all| all.contains("left.late.classic.amqp10 holds 1 message(s) and has had no consumer"),
+        |all| all.contains("left.late.classic.amqp10 holds 1 message and has had no consumer"),
     );
 }

@@ -71,7 +71,7 @@ fn clients_are_audited_and_our_own_reach_the_right_nodes() {
     assert!(!agent.get("findings").to_string().contains("WARNING"));
     assert_says(
         agent.command(&["topology"]),
-        &["orders", "LEADER, 2 producer(s)", "replica", &name(3)],
+        &["orders", "LEADER, 2 producers", "replica", &name(3)],
     );
 
     workload.run(&format!(

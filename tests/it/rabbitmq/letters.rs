@@ -164,7 +164,7 @@ fn a_quorum_queue_with_a_delivery_limit_is_never_read_until_the_printed_policy_i
                 refusal,
                 &[
                     "delivery limit",
-                    if queue == "graves" { "3000 message(s)" } else { "no policy can lift" },
+                    if queue == "graves" { "3000 messages" } else { "no policy can lift" },
                 ],
             );
         }

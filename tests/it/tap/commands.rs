@@ -95,9 +95,9 @@ fn why_names_the_share_the_holder_the_responders_and_example_traces() {
     agent.wait_for_flows("woken", &[("COMPLETED", 6), ("TIMED_OUT", 2)]);
     let told = until(|| agent.command(&["why", "woken"]), |told| told.contains("holding 2"));
     for part in [
-        "2 of 8 request(s) (25%) failed in the last 15 min: 2 TIMED_OUT.",
+        "2 of 8 requests (25%) failed in the last 15 min: 2 TIMED_OUT.",
         "The first failed request was sent at",
-        "0 request(s) wait in the queue and 2 are held by 1 consumer(s): admin@127.0.0.1:",
+        "0 requests wait in the queue and 2 are held by 1 consumer: admin@127.0.0.1:",
         " attached at ",
         " left at ",
         "thread dump",

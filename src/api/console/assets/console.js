@@ -27,8 +27,9 @@ function applyTheme(chosen) {
 }
 
 function offerTheme() {
+  const prefersDark = matchMedia("(prefers-color-scheme: dark)");
   const other = () => {
-    const preferred = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+    const preferred = prefersDark.matches ? "dark" : "light";
     return (root.dataset.theme || preferred) === "dark" ? "light" : "dark";
   };
   const button = find("#theme");
@@ -37,6 +38,7 @@ function offerTheme() {
     applyTheme(other());
     label();
   });
+  prefersDark.addEventListener("change", label);
   label();
   button.hidden = false;
 }

@@ -1,9 +1,10 @@
 //! The audit log.
 
-use maud::html;
+use maud::{Markup, html};
 
 use crate::api::console::figures::{self, name};
 use crate::api::console::frame::{Outcome, Page};
+use crate::api::console::link::Link;
 use crate::api::console::parts;
 use crate::api::console::visit::{Visit, api};
 use crate::api::views::Audit;
@@ -22,7 +23,7 @@ pub async fn list(visit: Visit) -> Outcome {
                 td { (name(&entry.actor)) }
                 td { (figures::words(&entry.action)) }
                 td.text { (name(&entry.subject)) " " span.muted { "on " (name(&entry.broker)) } }
-                td.text.long.muted { (name(entry.detail.as_deref().unwrap_or_default())) }
+                td.text.long.muted { (detail(entry.detail.as_deref().unwrap_or_default())) }
             }
         }
     };
@@ -38,4 +39,14 @@ pub async fn list(visit: Visit) -> Outcome {
         @if entries.len() == ENTRIES_READ { p.muted { "Older entries are in the database's " code { "audit" } " view." } }
     };
     Ok(Page::new("/audit", "Audit log", content).into())
+}
+
+/// An entry about a job starts with its id.
+fn detail(text: &str) -> Markup {
+    html! {
+        @match text.strip_prefix("job ").and_then(|rest| rest.split_once(": ")) {
+            Some((id, rest)) => { a href=(Link::job(id)) { "job " (name(id)) } ": " (name(rest)) }
+            None => (name(text)),
+        }
+    }
 }

@@ -99,9 +99,9 @@ pub fn planner(visit: &Visitor, place: &Place, node: Option<&str>) -> Markup {
     let form = html! {
         form.stack #plan method="post" action=(place.link("/jobs").maybe("node", node)) {
             p.muted {
-                "The next page is a preview: nothing changes until you confirm there. A message must pass all that is given here, "
-                "and be ticked if any is. With nothing given, all are selected"
-                @if let Some(node) = node { " on " (name(node)) } "."
+                "This selects every message" @if let Some(node) = node { " on " (name(node)) }
+                " that passes the filters below, or if you tick some in a list, only those. "
+                "Nothing changes until you confirm the preview."
             }
             div.filters {
                 label {

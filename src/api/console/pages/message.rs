@@ -13,7 +13,7 @@ use crate::api::console::frame::{Outcome, Page, Reply};
 use crate::api::console::link::Link;
 use crate::api::console::parts::{self, Tone};
 use crate::api::console::visit::{Visit, Visitor};
-use crate::model::message::{Header, Message};
+use crate::model::message::{Header, HeaderType, Message};
 
 /// Of a longer body only the start is put on the page.
 const TEXT_SHOWN: usize = 128 << 10;
@@ -160,7 +160,7 @@ fn header_rows(path: &str, header: &Header) -> Markup {
     html! {
         tr {
             td.text.id { (name(path)) }
-            td.muted { (figures::words(header.r#type).to_lowercase()) }
+            td.muted { (figures::words(header.r#type).to_lowercase()) @if header.r#type == HeaderType::Bytes { ", in base64" } }
             td.text.id { @if inner.is_none() { (name(&header.text())) } }
         }
         @for (index, item) in inner.iter().flatten().enumerate() {

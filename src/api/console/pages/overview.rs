@@ -85,7 +85,7 @@ pub async fn show(visit: Visit) -> Outcome {
 
 fn describe(broker: &Broker) -> Markup {
     let capture = match (broker.capture, &broker.tap_cost, &broker.read_cost) {
-        (_, None, _) => "every request is read",
+        (_, None, _) => "needs no tap",
         (Capture::Tap, ..) => "tapped",
         (_, _, Some(_)) => "counters only",
         _ => "sampling",
@@ -189,7 +189,7 @@ fn row(visit: &Visitor, route: &RouteStats, series: Option<&Series>, names_broke
                         span.muted {
                             @match route.notes.first() {
                                 Some(note) if route.coverage.total == 0 => (figures::sentence(&note.message)),
-                                _ => "none of its requests was seen",
+                                _ => "no flow of it is known in this time",
                             }
                         }
                     }
@@ -206,7 +206,7 @@ fn legend(routes: &[&RouteStats], series: &Series) -> Markup {
     let trends = routes.iter().map(|route| trends::trends(route, series)).find(|it| !it.is_empty());
     let layers: Vec<_> =
         trends.into_iter().flatten().rev().flat_map(|it| it.chart.layers).collect();
-    charts::legend(&layers, series.routes.iter().any(|route| !route.gaps.is_empty()))
+    charts::legend(&layers, series.routes.iter().any(charts::has_gaps))
 }
 
 fn untraced(stats: &Stats) -> Markup {
@@ -223,7 +223,7 @@ fn untraced(stats: &Stats) -> Markup {
     html! {
         @if !stats.untraced.is_empty() {
             h2 { "Busy addresses on which no request was seen" }
-            (parts::table("Busy addresses", &["Address", ">In a second", ">Messages", ">Consumers"], rows))
+            (parts::table("Busy addresses", &["Address", ">Added a second", ">Messages", ">Consumers"], rows))
         }
     }
 }

@@ -10,7 +10,8 @@ use crate::model::findings::FindingKind;
 use crate::model::ids::printable;
 use crate::model::streams::{LayoutSource, Role};
 
-const LABELS: usize = 220;
+/// Of a label, generously.
+const LETTER: usize = 9;
 const COLUMN: usize = 230;
 const HEADER: usize = 66;
 const PILL: (usize, usize) = (110, 24);
@@ -23,6 +24,8 @@ pub struct Picture<'a> {
     findings: &'a [Finding],
     /// With those that are known only as a stream's offline member.
     nodes: Vec<&'a String>,
+    /// The width of the streams' names.
+    labels: usize,
 }
 
 /// The producers or the consumers of a stream on one node, that are or are not where they belong.
@@ -36,7 +39,9 @@ impl<'a> Picture<'a> {
     pub fn new(topology: &'a Topology, streams: &'a [&'a Stream], findings: &'a [Finding]) -> Self {
         let running = topology.nodes.iter().map(|node| &node.name);
         let nodes: BTreeSet<_> = running.chain(streams.iter().flat_map(|it| &it.offline)).collect();
-        Self { topology, streams, findings, nodes: nodes.into_iter().collect() }
+        let longest = streams.iter().map(|it| it.name.chars().count()).max().unwrap_or(0);
+        let labels = longest.clamp("✕ no leader".len(), LONGEST_LABEL) * LETTER;
+        Self { topology, streams, findings, nodes: nodes.into_iter().collect(), labels }
     }
 
     pub fn draw(&self) -> Markup {
@@ -48,7 +53,7 @@ impl<'a> Picture<'a> {
         }
         html! {
             div.scroll tabindex="0" role="region" aria-label="Nodes, leaders and replicas" {
-                svg.picture width=(LABELS + COLUMN * self.nodes.len()) height=(top + 2) {
+                svg.picture width=(self.labels + COLUMN * self.nodes.len()) height=(top + 2) {
                     @for (column, node) in self.nodes.iter().enumerate() { (self.node(column, node, top)) }
                     @for row in rows { (row) }
                 }
@@ -59,9 +64,9 @@ impl<'a> Picture<'a> {
     fn node(&self, column: usize, name: &str, height: usize) -> Markup {
         let running = self.topology.nodes.iter().find(|node| node.name == name);
         html! {
-            rect.node.away[running.is_none()] x=(middle(column) - COLUMN / 2 + 6) y="1" width=(COLUMN - 12) height=(height) rx="8" {}
-            text.name x=(middle(column)) y="26" text-anchor="middle" { (label(name)) }
-            text.muted x=(middle(column)) y="44" text-anchor="middle" {
+            rect.node.away[running.is_none()] x=(self.middle(column) - COLUMN / 2 + 6) y="1" width=(COLUMN - 12) height=(height) rx="8" {}
+            text.name x=(self.middle(column)) y="26" text-anchor="middle" { @if self.is_kafka() { "broker " } (label(name)) }
+            text.muted x=(self.middle(column)) y="44" text-anchor="middle" {
                 @match running {
                     Some(node) => { "leads " (node.leaders) ", follows " (node.replicas) }
                     None => "not running",
@@ -75,8 +80,8 @@ impl<'a> Picture<'a> {
         let places = self.nodes.iter().enumerate();
         let mut linked = places
             .filter(|(_, it)| stream.leader.as_ref() == Some(it) || stream.replicas.contains(it));
-        let first = linked.next().map(|(column, _)| middle(column));
-        let last = linked.next_back().map(|(column, _)| middle(column));
+        let first = linked.next().map(|(column, _)| self.middle(column));
+        let last = linked.next_back().map(|(column, _)| self.middle(column));
         html! {
             g {
                 text.name x="0" y=(baseline) { (label(&stream.name)) }
@@ -86,12 +91,12 @@ impl<'a> Picture<'a> {
                     @if let Some((class, words)) = self.part(stream, node) {
                         g class=(class) {
                             title { (printable(&format!("{words} on {node}"))) }
-                            rect x=(middle(column) - PILL.0 / 2) y=(top) width=(PILL.0) height=(PILL.1) rx=(PILL.1 / 2) {}
-                            text x=(middle(column)) y=(baseline) text-anchor="middle" { (words) }
+                            rect x=(self.middle(column) - PILL.0 / 2) y=(top) width=(PILL.0) height=(PILL.1) rx=(PILL.1 / 2) {}
+                            text x=(self.middle(column)) y=(baseline) text-anchor="middle" { (words) }
                         }
                     }
                     @for (line, crowd) in crowds.iter().enumerate() {
-                        text class=(if crowd.is_misplaced { "misplaced" } else { "muted" }) x=(middle(column))
+                        text class=(if crowd.is_misplaced { "misplaced" } else { "muted" }) x=(self.middle(column))
                             y=(top + PILL.1 + LINE * (line + 1)) text-anchor="middle" {
                             title { (printable(&crowd.names)) }
                             @if crowd.is_misplaced { "✕ " (crowd.words) " misplaced" } @else { (crowd.words) }
@@ -103,7 +108,6 @@ impl<'a> Picture<'a> {
     }
 
     fn part(&self, stream: &Stream, node: &String) -> Option<(&'static str, &'static str)> {
-        let is_kafka = self.topology.source == Some(LayoutSource::Kafka);
         if stream.leader.as_ref() == Some(node) {
             Some(("leader", "leader"))
         } else if stream.replicas.contains(node) {
@@ -112,7 +116,7 @@ impl<'a> Picture<'a> {
             stream
                 .offline
                 .contains(node)
-                .then_some(("offline", if is_kafka { "✕ out of sync" } else { "✕ offline" }))
+                .then_some(("offline", if self.is_kafka() { "✕ out of sync" } else { "✕ offline" }))
         }
     }
 
@@ -151,10 +155,14 @@ impl<'a> Picture<'a> {
                 && it.client.as_ref() == Some(&client.name)
         })
     }
-}
 
-fn middle(column: usize) -> usize {
-    LABELS + COLUMN * column + COLUMN / 2
+    fn middle(&self, column: usize) -> usize {
+        self.labels + COLUMN * column + COLUMN / 2
+    }
+
+    fn is_kafka(&self) -> bool {
+        self.topology.source == Some(LayoutSource::Kafka)
+    }
 }
 
 /// SVG text does not wrap. The end is kept, as that is where partitions and nodes differ.

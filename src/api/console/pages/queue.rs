@@ -58,8 +58,8 @@ fn counters(place: &Place) -> Markup {
         ("Messages", count(|load| load.depth)),
         ("In delivery", count(|load| load.in_delivery)),
         ("Consumers", count(|load| load.consumers)),
-        ("In a second", rate(|load| load.in_per_second)),
-        ("Out a second", rate(|load| load.out_per_second)),
+        ("Added a second", rate(|load| load.in_per_second)),
+        ("Taken a second", rate(|load| load.out_per_second)),
     ])
 }
 

@@ -95,8 +95,8 @@ fn table(queues: &[Queue], findings: &[Finding], names_nodes: bool) -> Markup {
         ">Messages",
         ">In delivery",
         ">Consumers",
-        ">In a second",
-        ">Out a second",
+        ">Added a second",
+        ">Taken a second",
         ">Dead-lettered",
     ];
     parts::table("Queues", &headings, rows)

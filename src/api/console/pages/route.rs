@@ -142,7 +142,7 @@ fn histogram(route: &RouteStats, bands: &[Band]) -> Markup {
             } @else {
                 div.figure {
                     @for (label, millis) in [("p50", latency.p50_ms), ("p95", latency.p95_ms), ("p99", latency.p99_ms)] {
-                        strong { (figures::duration(millis)) } span { (label) " " }
+                        span.percentile { strong { (figures::duration(millis)) } " " (label) }
                     }
                 }
                 (parts::table("Latency histogram", &["Latency", "", ">Flows"], rows))

@@ -92,7 +92,7 @@ pub fn trends<'a>(stats: &RouteStats, series: &'a Series) -> Vec<Trend<'a>> {
         trend(
             "Latency",
             figures::duration(stats.latency.p95_ms),
-            if stats.latency.samples == 0 { "no reply timed" } else { "p95" }.to_owned(),
+            if stats.latency.samples == 0 { "no latency known" } else { "p95" }.to_owned(),
             vec![
                 layer("p50", "p50", Shape::Line, &|point| point.latency.p50_ms),
                 layer("p95", "p95", Shape::Line, &|point| point.latency.p95_ms),

@@ -7,6 +7,7 @@ use crate::brokers::artemis::core;
 use crate::brokers::repair::Limits;
 use crate::model::job::Action;
 use crate::model::letter::QueueState;
+use crate::model::plural::agreeing;
 
 /// A message takes more of the heap than it does on disk.
 const MEMORY_FACTOR: u64 = 2;
@@ -39,7 +40,8 @@ impl Undertaker {
             warn(
                 passed_over > 0,
                 &format!(
-                    "the queue is paged to disk: the broker may load up to {passed_over} message(s) that stay, about {megabytes} MB, into its memory"
+                    "the queue is paged to disk: the broker may load up to {passed_over}, about {megabytes} MB, into its memory",
+                    passed_over = agreeing(passed_over, "message that stays", "messages that stay")
                 ),
             );
             warn(

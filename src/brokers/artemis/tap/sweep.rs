@@ -6,6 +6,7 @@ use crate::brokers::artemis::connection::Link;
 use crate::brokers::artemis::core;
 use crate::clock;
 use crate::model::Micros;
+use crate::model::plural::counted;
 
 /// An agent that is placing its tap, or reconnecting, does not read it for a moment.
 const BENEFIT_OF_DOUBT: Micros = Micros::seconds(3);
@@ -33,7 +34,7 @@ pub async fn sweep(link: &Link) -> core::Result<Vec<String>> {
             format!("left the tap of agent {owner}, which is running; stop it, or run `brokerscope tap --stop`")
         } else {
             let diverts = fixtures.remove().await?;
-            format!("removed the tap of agent {owner}: {diverts} divert(s), its settings and its address")
+            format!("removed the tap of agent {owner}: {diverts}, its settings and its address", diverts = counted(diverts, "divert"))
         });
     }
     Ok(lines)

@@ -7,6 +7,7 @@ use crate::brokers::rabbitmq::catalog::{self, Policy, Queue};
 use crate::brokers::rabbitmq::management::Management;
 use crate::brokers::rabbitmq::rights::quoted;
 use crate::model::ids::printable;
+use crate::model::plural::counted;
 
 const LIMIT: &str = "delivery-limit";
 
@@ -28,7 +29,8 @@ pub async fn check(management: &Management, queue: &Queue, count: u64) -> Result
     }
     if has_single_consumer(queue) {
         return Err(Fault::setup(format!(
-            "{name} holds {count} message(s), but has a single active consumer, whose place a read could take; read it with that consumer"
+            "{name} holds {count}, but has a single active consumer, whose place a read could take; read it with that consumer",
+            count = counted(count, "message")
         )));
     }
     let is_unlimited = |queue: &Queue| {
@@ -38,8 +40,9 @@ pub async fn check(management: &Management, queue: &Queue, count: u64) -> Result
     if !is_unlimited(queue) {
         let policy = catalog::policy(management, "policies", queue.policy.as_deref()).await?;
         return Err(Fault::setup(format!(
-            "{name} holds {count} message(s), but is not read: it has a delivery limit, each read would count towards that, and the broker discards a message that reaches it; {}",
-            remedy(&management.vhost, queue, policy)
+            "{name} holds {count}, but is not read: it has a delivery limit, each read would count towards that, and the broker discards a message that reaches it; {}",
+            remedy(&management.vhost, queue, policy),
+            count = counted(count, "message")
         )));
     }
     // A policy reaches the queue a little after it is set.

@@ -32,6 +32,7 @@ use crate::model::job::{Action, Item};
 use crate::model::letter::{Letter, QueueState};
 use crate::model::message::Message;
 use crate::model::observation::Departure;
+use crate::model::plural::counted;
 use crate::model::route::CorrelationHeaders;
 use crate::model::survey::{Counters, QueueKind};
 use crate::model::{Micros, Observation, Survey};
@@ -303,7 +304,7 @@ impl DeadLetters for Undertaker {
             warnings.push("keep the policy that lifts this queue's delivery limit: reads are still counted, and would count against a later limit".to_owned());
         }
         if passed_over >= MANY {
-            warnings.push(format!("each batch reads again up to {passed_over} message(s) that the job leaves, so a low rate makes much work for the broker"));
+            warnings.push(format!("each batch reads again up to {passed_over} that the job leaves, so a low rate makes much work for the broker", passed_over = counted(passed_over, "message")));
         }
         if !action.may_destroy() {
             warnings.push("a message leaves the queue only once its copy is confirmed, so a crash between the two leaves it in both".to_owned());
