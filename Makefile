@@ -32,7 +32,7 @@ test-install:
 
 test-deploy:
 	@testbed/setup rust openssl
-	cargo build --locked --features broker-tests
+	cargo test --locked --features broker-tests --test it --no-run
 	testbed/check-deploy
 
 # A release build, and so not part of test-all.

@@ -16,7 +16,7 @@ fn with_no_broker_each_page_says_why_it_is_empty_and_a_dead_agent_shows() {
         ("search", "/search?q=nothing", "The whole id is needed"),
         ("flow", "/flows/0123456789abcdef", "there is no flow"),
         ("route", "/route?route=orders", "is not a route"),
-        ("live", "/live", "Connected"),
+        ("live", "/live", "No flow has come"),
         ("queues", "/queues", "No queue has been read"),
         ("queue", "/queue?queue=orders", "cannot reach"),
         ("letters", "/dlq", "cannot reach"),

@@ -34,6 +34,7 @@ pub async fn show(visit: Visit) -> Outcome {
         div #feed data-source=(visit.pass_on(Link::to("/live/feed"), &["route", "state"])) {
             (parts::table("Live flows", &headings, html! {}))
         }
+        (parts::empty(html! { "No flow has come since this page was opened. " a href="/" { "The overview" } " says how many requests are seen, and how to see more." }))
         template #row { tr { td { a {} } td.text { bdi {} } td {} td.n {} td.text.long.id { bdi {} } } }
         @for state in State::iter() { template id=(state) { (parts::state(state)) } }
     };

@@ -109,8 +109,9 @@ fn contents(message: &Message) -> Markup {
         }
         @if message.is_base64() {
             @let bytes = message.body_bytes().unwrap_or_default();
+            @let read = if message.body_truncated { " were read" } else { "" };
             @let part = if bytes.len() > BYTES_SHOWN { format!(" The first {} are shown.", figures::count(BYTES_SHOWN as u64)) } else { String::new() };
-            (note(Tone::Info, &format!("This body is binary: {}.{part}", figures::counted(bytes.len() as u64, "byte"))))
+            (note(Tone::Info, &format!("This body is binary: {}{read}.{part}", figures::counted(bytes.len() as u64, "byte"))))
             pre.dump tabindex="0" { (body::hex_dump(&bytes[..bytes.len().min(BYTES_SHOWN)])) }
         } @else if start.len() < text.len() {
             (note(Tone::Info, &format!("Only the first {} of {} are shown.", figures::count(start.len() as u64), figures::counted(text.len() as u64, "byte"))))

@@ -12,11 +12,11 @@ use crate::api::console::link::Link;
 use crate::api::console::parts::{self, Tone};
 use crate::api::console::visit::{Visit, Visitor, api};
 use crate::api::views::{Broker, Brokers, Finding, Findings, RouteStats, Series, Stats, Taps};
-use crate::model::State;
 use crate::model::diagnostics::LOW_COVERAGE;
 use crate::model::findings::Severity;
 use crate::model::flow::Capture;
 use crate::model::why::is_failed;
+use crate::model::{State, plural};
 
 const ROUTES_A_PAGE: usize = 20;
 /// Of findings, and of failing routes. The rest are folded away.
@@ -116,7 +116,7 @@ fn trouble(visit: &Visitor, stats: &Stats, findings: &[Finding]) -> Markup {
                 @if is_blind { " Few or no requests were seen, though, so this says little of them." }
             }))
         } @else {
-            div.columns {
+            div.troubles {
                 @if !failing.is_empty() { (folded(&failing, "failing route", |route| failure(visit, route))) }
                 @if !findings.is_empty() { (folded(findings, "finding", |it| parts::finding(it, place_of(it)))) }
             }
@@ -160,12 +160,21 @@ fn title(visit: &Visitor, route: &RouteStats) -> Markup {
     }
 }
 
+/// Such as `3 timed out`.
+fn tally(state: State, count: u64) -> String {
+    let words = figures::words(state).to_lowercase();
+    match state {
+        State::LateReply | State::OrphanedReply => {
+            plural::agreeing(figures::count(count), &words, &words.replace("reply", "replies"))
+        }
+        _ => format!("{} {words}", figures::count(count)),
+    }
+}
+
 fn failure(visit: &Visitor, route: &RouteStats) -> Markup {
     let (failed, decided) = (trends::failed(&route.counts), trends::decided(&route.counts));
     let states = route.counts.iter().filter(|(state, _)| is_failed(**state));
-    let states = states.map(|(state, count)| {
-        format!("{} {}", figures::count(*count), figures::words(state).to_lowercase())
-    });
+    let states = states.map(|(state, count)| tally(*state, *count));
     parts::notice(
         Tone::Bad,
         html! {
@@ -183,7 +192,7 @@ fn row(visit: &Visitor, route: &RouteStats, series: Option<&Series>, names_broke
                 h3 { (title(visit, route)) @if names_broker { " " span.coverage { "on " (name(&route.broker)) } } }
                 div.row {
                     @for (state, count) in notable {
-                        (parts::badge(Tone::of(*state), &format!("{} {}", figures::count(*count), figures::words(state).to_lowercase())))
+                        (parts::badge(Tone::of(*state), &tally(*state, *count)))
                     }
                     @if route.counts.is_empty() {
                         span.muted {

@@ -1,6 +1,7 @@
 //! A route's rate, failures and latency: each as a figure with its coverage, and as a chart.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use maud::{Markup, html};
 
@@ -34,6 +35,12 @@ pub fn decided(counts: &BTreeMap<State, u64>) -> u64 {
     failed(counts) + count(counts, State::Completed) + count(counts, State::Unknown)
 }
 
+/// The window cuts its first and last step short, which must not look like a fall in traffic.
+fn per_second(count: u64, start: Micros, step: Micros, window: &Range<Micros>) -> f64 {
+    let within = (start + step).min(window.end) - start.max(window.start);
+    count as f64 / within.as_seconds_f64().max(1.0)
+}
+
 pub struct Trend<'a> {
     pub label: &'static str,
     pub figure: Markup,
@@ -59,7 +66,9 @@ pub fn trends<'a>(stats: &RouteStats, series: &'a Series) -> Vec<Trend<'a>> {
         figure: html! { div.figure { strong { (strong) } span { (rest) } (figures::coverage(&stats.coverage)) } },
         chart: Chart { series, route, layers, format },
     };
-    let step = Micros::seconds(series.step_seconds as i64).as_seconds_f64();
+    let window = figures::instant(&series.from)..figures::instant(&series.to);
+    let step = Micros::seconds(series.step_seconds as i64);
+    let rate = |count, point: &Point| per_second(count, figures::instant(&point.at), step, &window);
     let now = stats.queue.as_ref().and_then(|queue| queue.in_per_second);
     let failures = failed(&stats.counts);
     vec![
@@ -68,8 +77,8 @@ pub fn trends<'a>(stats: &RouteStats, series: &'a Series) -> Vec<Trend<'a>> {
             figures::rate(now),
             "a second now".to_owned(),
             vec![
-                bars("counted by the broker", "counted", &|point| point.total as f64 / step),
-                bars("seen", "seen", &|point| point.seen as f64 / step),
+                bars("counted by the broker", "counted", &|point| rate(point.total, point)),
+                bars("seen", "seen", &|point| rate(point.seen, point)),
             ],
             |rate| format!("{}/s", figures::rate(Some(rate))),
         ),
@@ -100,4 +109,18 @@ pub fn trends<'a>(stats: &RouteStats, series: &'a Series) -> Vec<Trend<'a>> {
             |millis| figures::duration(Some(millis)),
         ),
     ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::testing::at;
+
+    #[test]
+    fn steady_traffic_has_one_rate_in_whole_and_in_cut_steps() {
+        let rate = |(count, start)| {
+            per_second(count, at(start), Micros::seconds(10), &(at(6_000)..at(22_000)))
+        };
+        assert_eq!([(20, 0), (50, 10_000), (10, 20_000)].map(rate), [5.0; 3]);
+    }
 }
