@@ -1,7 +1,6 @@
 //! A sparse latency histogram. Unlike the usual ones it can take a value out again, which an
 //! amended flow needs.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -11,36 +10,48 @@ use super::Micros;
 /// 64 buckets for each power of two: a value is within 0.8% of its bucket's middle.
 const PRECISION_BITS: u32 = 6;
 
-/// Counts may be negative, so that one histogram can describe a change to another.
+/// Buckets in order, with their counts. Those may be negative, so that one histogram can describe
+/// a change to another.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Histogram(BTreeMap<u16, i64>);
+pub struct Histogram(Vec<(u16, i64)>);
 
 impl Histogram {
     pub fn add(&mut self, value: Micros, count: i64) {
-        self.add_to_bucket(bucket_of(value.0.max(0) as u64), count);
+        self.add_in_order([(bucket_of(value.0.max(0) as u64), count)]);
     }
 
     pub fn merge(&mut self, other: &Self) {
-        other.0.iter().for_each(|(bucket, count)| self.add_to_bucket(*bucket, *count));
+        self.add_in_order(other.0.iter().copied());
     }
 
-    fn add_to_bucket(&mut self, bucket: u16, count: i64) {
-        let total = self.0.entry(bucket).or_default();
-        *total = total.saturating_add(count);
-        if *total == 0 {
-            self.0.remove(&bucket);
+    /// A chart sums millions of buckets, most of which follow the one before and need no search.
+    fn add_in_order(&mut self, counts: impl IntoIterator<Item = (u16, i64)>) {
+        let mut next = 0;
+        for (bucket, count) in counts {
+            if self.0.get(next).is_none_or(|(found, _)| *found != bucket) {
+                next = self.0.partition_point(|(found, _)| *found < bucket);
+            }
+            match self.0.get_mut(next) {
+                Some((found, total)) if *found == bucket => *total = total.saturating_add(count),
+                _ => self.0.insert(next, (bucket, count)),
+            }
+            if self.0[next].1 == 0 {
+                self.0.remove(next);
+            } else {
+                next += 1;
+            }
         }
     }
 
     pub fn count(&self) -> u64 {
-        self.0.values().map(|count| (*count).max(0) as u64).sum()
+        self.0.iter().map(|(_, count)| (*count).max(0) as u64).sum()
     }
 
     /// The smallest value that at least `share` of the values do not exceed.
     pub fn percentile(&self, share: f64) -> Option<Micros> {
         let mut remaining = (self.count() as f64 * share).ceil().max(1.0) as i64;
         let (bucket, _) = self.0.iter().find(|(_, count)| {
-            remaining -= (**count).max(0);
+            remaining -= (*count).max(0);
             remaining <= 0
         })?;
         Some(middle_of(*bucket))
@@ -52,7 +63,7 @@ impl Histogram {
             [100, 200, 500].map(|bound| Micros(bound) * 10i64.saturating_pow(power))
         });
         let (mut bands, mut band) = (Vec::new(), (Micros::ZERO..Micros::ZERO, 0));
-        for (bucket, count) in self.0.iter().filter(|(_, count)| **count > 0) {
+        for (bucket, count) in self.0.iter().filter(|(_, count)| *count > 0) {
             while band.0.end <= middle_of(*bucket) && band.0.end < Micros::MAX {
                 let next = (band.0.end..bounds.next().unwrap_or(Micros::MAX), 0);
                 let done = std::mem::replace(&mut band, next);
@@ -67,7 +78,7 @@ impl Histogram {
     /// Six bytes for each bucket in use: its number and its count, little-endian.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(self.0.len() * 6);
-        for (bucket, count) in self.0.iter().filter(|(_, count)| **count > 0) {
+        for (bucket, count) in self.0.iter().filter(|(_, count)| *count > 0) {
             bytes.extend(bucket.to_le_bytes());
             bytes.extend(u32::try_from(*count).unwrap_or(u32::MAX).to_le_bytes());
         }
@@ -75,10 +86,9 @@ impl Histogram {
     }
 
     pub fn merge_bytes(&mut self, bytes: &[u8]) {
-        for &[low, high, a, b, c, d] in bytes.as_chunks::<6>().0 {
-            let count = u32::from_le_bytes([a, b, c, d]);
-            self.add_to_bucket(u16::from_le_bytes([low, high]), i64::from(count));
-        }
+        self.add_in_order(bytes.as_chunks::<6>().0.iter().map(|&[low, high, a, b, c, d]| {
+            (u16::from_le_bytes([low, high]), i64::from(u32::from_le_bytes([a, b, c, d])))
+        }));
     }
 }
 
@@ -120,6 +130,20 @@ mod tests {
             let exact = kept[(kept.len() as f64 * share).ceil() as usize - 1];
             let found = stored.percentile(share).unwrap().0;
             prop_assert!((found - exact).abs() <= exact / 100, "{found} for {exact}");
+        }
+
+        #[test]
+        fn merging_is_adding_one_by_one(parts in prop::collection::vec(prop::collection::vec((0..40i64, -2..3i64), 0..30), 0..5)) {
+            let (mut merged, mut sums) = (Histogram::default(), [0; 40]);
+            for part in parts {
+                let mut histogram = Histogram::default();
+                for (value, count) in part {
+                    histogram.add(Micros(value), count);
+                    sums[value as usize] += count;
+                }
+                merged.merge(&histogram);
+            }
+            prop_assert_eq!(merged.0, (0..).zip(sums).filter(|(_, sum)| *sum != 0).collect::<Vec<_>>());
         }
     }
 
