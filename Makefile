@@ -9,7 +9,8 @@ export OPENSSL_NO_VENDOR = 1
 # What the demo runs: artemis, rabbitmq or kafka.
 BROKER ?= artemis
 
-.PHONY: demo test test-all test-install test-deploy test-image lint bench
+.NOTPARALLEL:
+.PHONY: demo test test-all test-ignored test-install test-deploy test-image lint bench
 
 demo:
 	@testbed/setup rust openssl $(BROKER)
@@ -20,11 +21,12 @@ test:
 	@testbed/setup rust openssl artemis rabbitmq kafka sqlite
 	cargo test --locked --features broker-tests -- --test-threads=$(TEST_THREADS)
 
-test-all: test
-	@testbed/setup artemis-2.57 jaeger browser
+test-all: test test-ignored test-deploy test-install
+
+# Those that are slow to set up.
+test-ignored:
+	@testbed/setup rust openssl artemis rabbitmq kafka artemis-2.57 jaeger browser
 	cargo test --locked --features broker-tests --test it -- --test-threads=$(TEST_THREADS) --ignored
-	$(MAKE) test-deploy
-	$(MAKE) test-install
 
 test-install:
 	@testbed/setup rust openssl artemis
@@ -43,7 +45,6 @@ test-image:
 lint:
 	@testbed/setup rust openssl artemis rabbitmq kafka lint
 	cargo fmt --check
-	cargo clippy --locked -- --deny warnings
 	cargo clippy --locked --no-default-features -- --deny warnings
 	cargo clippy --locked --all-targets --all-features -- --deny warnings
 	shellcheck -x .ci/run $$(find deploy testbed -maxdepth 1 -type f -perm -u+x) testbed/lib/*

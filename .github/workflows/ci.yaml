@@ -31,3 +31,4 @@ jobs:
       - name: Allow the user namespace of testbed/check-deploy
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
+      - run: make test-install

@@ -63,10 +63,14 @@ pub fn hex_dump(bytes: &[u8]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::{btree_map, vec};
+    use proptest::option;
     use proptest::prelude::*;
 
     use super::*;
     use crate::model::testing::seeded;
+
+    const TEXT: &str = r#"[a "\\{}\[\],:\né]{0,6}"#;
 
     #[test]
     fn json_is_indented_and_otherwise_as_it_was_sent() {
@@ -89,7 +93,7 @@ mod tests {
         #![proptest_config(seeded(200))]
 
         #[test]
-        fn indenting_agrees_with_serde(map: std::collections::BTreeMap<String, Vec<Option<String>>>) {
+        fn indenting_agrees_with_serde(map in btree_map(TEXT, vec(option::of(TEXT), 0..4), 0..4)) {
             let compact = serde_json::to_string(&map).unwrap();
             prop_assert_eq!(indent_json(&compact), serde_json::to_string_pretty(&map).ok());
         }

@@ -27,13 +27,18 @@ pub fn of_connection(cluster: &KafkaConfig, complaint: Option<(Code, String)>) -
         (Code::SSL, _) if reason.contains("certificate verify failed") => Fault::setup(format!(
             "the certificate of {servers} is not trusted: it is from an unknown CA, or for another host name; set tls.ca_file to its CA's certificate, and use the name that it was made for"
         )),
-        _ if code == Code::SSL || reason.starts_with("SSL") => Fault::outage(format!(
+        _ if code == Code::SSL || is_about_tls(&reason) => Fault::outage(format!(
             "TLS with {servers} failed ({reason}); check that the port takes TLS, and whether it wants tls.cert_file"
         )),
         _ => Fault::outage(format!(
             "cannot reach {servers} ({reason}); check that Kafka runs there, and whether that listener needs kafka+ssl:// or a login"
         )),
     }
+}
+
+/// A listener without TLS may garble the handshake or hang up on it, and the client words those apart.
+fn is_about_tls(reason: &str) -> bool {
+    reason.trim_start_matches("Disconnected: ").starts_with("SSL")
 }
 
 /// `operation` is the ACL that the attempt needed.
@@ -61,4 +66,13 @@ pub fn of_request(what: &str, code: Code) -> Fault {
 
 pub fn is_missing(code: Code) -> bool {
     matches!(code, Code::UnknownTopicOrPartition | Code::UnknownTopic | Code::InvalidTopic)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_hang_up_is_blamed_on_tls_only_if_tls_was_spoken() {
+        assert!(super::is_about_tls("Disconnected: SSL connection closed by peer"));
+        assert!(!super::is_about_tls("Disconnected: connection closed by peer"));
+    }
 }

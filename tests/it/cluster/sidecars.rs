@@ -99,7 +99,7 @@ fn dead_letters_are_reached_on_either_node(members: &Members, mut nodes: [&mut W
     let total = depth(&until(|| agent.get("brokers/main/dlq"), |listed| depth(listed) == 7));
     let first = until(
         || agent.preview(purge.clone()),
-        |job| job["warnings"].to_string().contains("on node"),
+        |job| job["warnings"].to_string().contains("reads node"),
     );
     assert_says(&first["warnings"], &["left out, as another member reads node"]);
     let count = first["count"].as_u64().unwrap();
