@@ -10,11 +10,10 @@ use super::problem::Path;
 use super::repair_views::{DeadLetterQueue, DeadLetterQueues, Group, Groups};
 use super::sight::Depth;
 use super::{Answer, Problem, Shared};
-use crate::brokers::repair::Scope;
 use crate::brokers::{Fault, Node, Standing};
 use crate::model::survey::QueueReading;
 use crate::model::{Micros, Name, Survey, letter};
-use crate::repair::Located;
+use crate::repair::{Located, scan_all};
 
 /// Each costs a management call. The agent reads the rest as time passes.
 const SETTINGS_AT_ONCE: usize = 100;
@@ -98,12 +97,12 @@ pub async fn groups(
     let _turn = agent.desk.scans.acquire().await;
     let Located { found, faults } = agent.desk.site(Some(&broker))?.locate(&queue, None).await?;
     let mut groups = letter::Groups::default();
-    for (node, _) in &found {
+    for (node, queue) in &found {
         let mut visit = |letter| {
             groups.add(letter);
             ControlFlow::Continue(())
         };
-        node.dead_letters.scan(&queue, Scope::All, &mut visit).await?;
+        scan_all(node, queue, &mut visit).await?;
     }
     let text = |name: &Option<Name>| name.as_deref().map(str::to_owned);
     let groups = groups.0.iter().map(|(origin, group)| Group {

@@ -7,6 +7,7 @@ mod colleagues;
 mod deaths;
 mod plan;
 mod run;
+mod scan;
 mod send;
 
 use std::path::PathBuf;
@@ -17,6 +18,7 @@ use foldhash::HashMap;
 use tokio::sync::{Semaphore, watch};
 
 pub use self::plan::Request;
+pub use self::scan::scan_all;
 use crate::brokers::health::PartHealth;
 use crate::brokers::{Broker, Fault, Node};
 use crate::cluster::Cluster;

@@ -223,7 +223,6 @@ impl Desk {
             clock::now(),
         );
         let (mut exact, mut can_archive) = (faults.is_empty(), true);
-        let scope = select.filter.as_deref().map_or(Scope::All, Scope::Filter);
         for (node, queue) in &found {
             let (before, mut seen, mut reach) = (selector.items.len(), 0, 0);
             let mut visit = |letter| -> ControlFlow<()> {
@@ -233,7 +232,15 @@ impl Desk {
                 reach = if selector.items.len() > selected { seen } else { reach };
                 flow
             };
-            node.dead_letters.scan(&queue.name, scope, &mut visit).await?;
+            if let Some(filter) = &select.filter {
+                node.dead_letters.scan(&queue.name, Scope::Filter(filter), &mut visit).await?;
+            } else if !super::scan_all(node, queue, &mut visit).await? {
+                exact = false;
+                warnings.push(format!(
+                    "only {seen} of the {} messages that the broker counts could be read",
+                    queue.counters.waiting()
+                ));
+            }
             check_targets(node, request, &mut selector, &mut warnings).await?;
 
             let acted_on = selector.items[before..]
