@@ -9,8 +9,15 @@ export OPENSSL_NO_VENDOR = 1
 # What the demo runs: artemis, rabbitmq or kafka.
 BROKER ?= artemis
 
+# How long the soak goes on, and the seed that orders its faults. With none it picks one.
+MINUTES ?= 30
+SEED ?=
+
+# How long each parser is fuzzed.
+SECONDS_EACH ?= 600
+
 .NOTPARALLEL:
-.PHONY: demo test test-all test-ignored test-install test-deploy test-image lint bench
+.PHONY: demo test test-all test-ignored test-install test-deploy test-image test-soak soak fuzz lint audit bench
 
 demo:
 	@testbed/setup rust openssl $(BROKER)
@@ -21,12 +28,12 @@ test:
 	@testbed/setup rust openssl artemis rabbitmq kafka sqlite
 	cargo test --locked --features broker-tests -- --test-threads=$(TEST_THREADS)
 
-test-all: test test-ignored test-deploy test-install
+test-all: test test-ignored test-deploy test-install test-soak
 
 # Those that are slow to set up.
 test-ignored:
 	@testbed/setup rust openssl artemis rabbitmq kafka artemis-2.57 jaeger browser
-	cargo test --locked --features broker-tests --test it -- --test-threads=$(TEST_THREADS) --ignored
+	cargo test --locked --features broker-tests --test it -- --test-threads=$(TEST_THREADS) --ignored --skip soak::
 
 test-install:
 	@testbed/setup rust openssl artemis
@@ -42,14 +49,30 @@ test-image:
 	@testbed/setup rust openssl
 	testbed/check-image
 
+# Each fault once, always in the same order.
+test-soak:
+	@$(MAKE) --no-print-directory soak MINUTES=0 SEED=1
+
+soak:
+	@testbed/setup rust openssl artemis rabbitmq kafka
+	testbed/soak $(MINUTES) $(SEED)
+
+fuzz:
+	testbed/fuzz $(SECONDS_EACH)
+
+# Fetches the RustSec advisories, and so needs the internet.
+audit:
+	testbed/check-dependencies
+
 lint:
 	@testbed/setup rust openssl artemis rabbitmq kafka lint
 	cargo fmt --check
+	rustfmt --check --edition 2024 fuzz/parsers.rs
 	cargo clippy --locked --no-default-features -- --deny warnings
 	cargo clippy --locked --all-targets --all-features -- --deny warnings
 	shellcheck -x .ci/run $$(find deploy testbed -maxdepth 1 -type f -perm -u+x) testbed/lib/*
 	testbed/check-console
 
 bench:
-	@testbed/setup rust openssl artemis rabbitmq kafka
+	@testbed/setup rust openssl artemis rabbitmq kafka java-agent
 	cargo bench --locked --features internals

@@ -1,4 +1,6 @@
-//! Wires the agent together, reports its brokers' health, and shuts it down in order.
+//! Wires the agent together, and shuts it down in order.
+
+mod health_log;
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
@@ -6,7 +8,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use foldhash::HashMap;
 use futures_util::FutureExt;
 use futures_util::future::{join_all, join3};
 use tokio::net::TcpListener;
@@ -15,7 +16,6 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::actors::{LiveFeed, Pipeline, WatchedBroker};
 use crate::brokers::Broker;
-use crate::brokers::health::{PartHealth, Status};
 use crate::cluster::Cluster;
 use crate::config::{BrokerConfig, Config};
 use crate::export::metrics::Metrics;
@@ -87,10 +87,9 @@ impl Agent {
             desk.clone(),
             cluster.clone(),
         ));
-        let server = tokio::spawn(
-            axum::serve(listener, router.into_make_service_with_connect_info::<SocketAddr>())
-                .into_future(),
-        );
+        #[cfg(feature = "internals")]
+        let router = crate::faults::routes().fallback_service(router);
+        let server = tokio::spawn(api::serve(listener, router));
         cluster.iter().for_each(Cluster::open);
         Ok(Self { brokers, pipeline, desk, cluster, health_changed, server, greeting })
     }
@@ -101,9 +100,11 @@ impl Agent {
 
     /// Runs until `stop`, or until it is plain from the start that no node will ever be read.
     pub async fn run_until(mut self, stop: impl Future<Output = ()>) -> Result<()> {
+        let health = health_log::keep(&self.brokers, &self.greeting, &mut self.health_changed);
         let outcome = tokio::select! {
             () = stop => Ok(()),
-            error = self.report_health() => Err(error),
+            error = health => Err(error),
+            error = self.pipeline.follow_clock() => Err(error),
         };
         self.shut_down().await;
         outcome
@@ -137,74 +138,6 @@ impl Agent {
         });
         let _ = tokio::join!(join_all(closed), timeout_at(deadline, drained));
         self.server.abort();
-    }
-
-    /// Logs each change of health once. Returns only if every node refuses us before any was read.
-    async fn report_health(&mut self) -> anyhow::Error {
-        let mut reported = HashMap::<(usize, String, String), String>::default();
-        let (mut greeting, mut has_connected) = (Some(&self.greeting), false);
-        loop {
-            let nodes: Vec<_> = self
-                .brokers
-                .iter()
-                .enumerate()
-                .flat_map(|(index, broker)| {
-                    broker.adapter.health().into_iter().map(move |node| (index, node))
-                })
-                .collect();
-            has_connected |= nodes.iter().any(|(_, node)| node.connection == PartHealth::Working);
-            let refusals = nodes.iter().map(|(_, node)| match &node.connection {
-                PartHealth::Failing(fault) if fault.needs_a_person => Some(fault),
-                _ => None,
-            });
-            if let Some(refusals) = refusals.collect::<Option<Vec<_>>>().filter(|_| !has_connected)
-            {
-                return anyhow!(refusals[0].clone());
-            }
-            // Held back until the first attempts end, so that a refusal is the only line printed.
-            if nodes.iter().all(|(_, node)| node.connection != PartHealth::Starting) {
-                greeting.take().into_iter().for_each(|greeting| tracing::info!("{greeting}"));
-            }
-            for (index, node) in nodes.iter().filter(|_| greeting.is_none()) {
-                let mut is_news = |part: &str, line: &String| {
-                    reported
-                        .insert((*index, node.name.clone(), part.to_owned()), line.clone())
-                        .as_ref()
-                        != Some(line)
-                };
-                let broker = &self.brokers[*index].config.name;
-                let mut is_troubled = false;
-                for (part, health) in node.all_parts() {
-                    let PartHealth::Failing(fault) = health else {
-                        is_news(part, &String::new());
-                        continue;
-                    };
-                    is_troubled = true;
-                    if is_news(part, &fault.message) {
-                        tracing::warn!("broker {broker}: {fault}");
-                    }
-                }
-                let line = match (node.status(), &node.connection) {
-                    (Status::Observing, _) => format!(
-                        "observing {}{}",
-                        node.name,
-                        node.version
-                            .as_ref()
-                            .map(|it| format!(", version {it}"))
-                            .unwrap_or_default()
-                    ),
-                    (_, PartHealth::Standby(why)) => format!("{} is on standby: {why}", node.name),
-                    _ if is_troubled => String::new(),
-                    _ => continue,
-                };
-                if is_news("node", &line) && !line.is_empty() {
-                    tracing::info!("broker {broker}: {line}");
-                }
-            }
-            if self.health_changed.changed().await.is_err() {
-                std::future::pending().await
-            }
-        }
     }
 }
 

@@ -1,9 +1,69 @@
 //! The one place that reads the time.
+//!
+//! Evidence is a set of periods, and a period across a step of the system's clock would claim time
+//! that never passed. So this clock takes no step by itself: it runs on evenly until it is told to
+//! [`follow`], which the agent does while nothing is being observed.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use crate::model::Micros;
 
+/// A smaller change is within what a message's timestamp is allowed to be off by.
+const SMALLEST_STEP: Micros = Micros::millis(200);
+const CHECK_PERIOD: Duration = Duration::from_secs(1);
+
+struct Steady {
+    origin: Instant,
+    /// The time at `origin`.
+    offset: AtomicI64,
+}
+
+static STEADY: LazyLock<Steady> =
+    LazyLock::new(|| Steady { origin: Instant::now(), offset: system().0.into() });
+
+fn system() -> Micros {
+    let now = Micros::from(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
+    #[cfg(feature = "internals")]
+    let now = now + crate::faults::clock_error();
+    now
+}
+
+/// The even time, and how far the system's clock is ahead of it.
+fn read() -> (Micros, Micros) {
+    let steady = Micros(STEADY.offset.load(Ordering::Relaxed)) + STEADY.origin.elapsed().into();
+    (steady, system() - steady)
+}
+
+fn is_step(lead: Micros) -> bool {
+    lead.0.saturating_abs() >= SMALLEST_STEP.0
+}
+
 pub fn now() -> Micros {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().into()
+    let (steady, lead) = read();
+    if is_step(lead) { steady } else { steady + lead }
+}
+
+/// Keeps up with the system's clock while it drifts, and returns once it has stepped.
+pub async fn stepped() {
+    // One reading could be off because the process was paused between its two halves.
+    let mut was_step = false;
+    loop {
+        tokio::time::sleep(CHECK_PERIOD).await;
+        let (_, lead) = read();
+        if !is_step(lead) {
+            STEADY.offset.fetch_add(lead.0, Ordering::Relaxed);
+        } else if was_step {
+            return;
+        }
+        was_step = is_step(lead);
+    }
+}
+
+/// Takes the system's time. Returns the time before and after.
+pub fn follow() -> (Micros, Micros) {
+    let (steady, lead) = read();
+    STEADY.offset.fetch_add(lead.0, Ordering::Relaxed);
+    (steady, steady + lead)
 }

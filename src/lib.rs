@@ -16,6 +16,10 @@ mod clock;
 mod cluster;
 mod config;
 mod export;
+#[cfg(feature = "internals")]
+mod faults;
+#[cfg(feature = "internals")]
+mod fuzzing;
 mod http;
 mod model;
 mod repair;
@@ -37,6 +41,7 @@ pub mod internals {
     pub use crate::config::{Config, Login, Overrides, Secret};
     pub use crate::export::metrics::Metrics;
     pub use crate::export::otlp::OtlpClient;
+    pub use crate::fuzzing::{PARSERS, Parser};
     pub use crate::model::observation::{Observation, Presence};
     pub use crate::store::{BrokerNames, Database, Retention, Writer};
 

@@ -28,7 +28,7 @@ jobs:
           path: ~/.cache/brokerscope
           key: testbed-${{ hashFiles('testbed/setup', 'testbed/lib/**', 'testbed/java/**') }}
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
-      - name: Allow the user namespace of testbed/check-deploy
+      - name: Allow the user namespaces of testbed/check-deploy and testbed/soak
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
-      - run: make test-install
+      - run: make test-install test-soak audit

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::support::free_port;
 use super::support::members::{SECRET, sections};
 use super::support::usage::{cpu_seconds, median};
-use super::{FLOWS, InProcess, feed, runtime};
+use super::{FLOWS, Feed, InProcess, runtime};
 
 const ROUNDS: usize = 7;
 
@@ -49,19 +49,15 @@ async fn run(reader: usize) -> (f64, bool) {
     }
     let link = members[reader].cluster.as_ref().unwrap().links().remove(0);
     let (started, pipeline) = (cpu_seconds(std::process::id()), &members[reader].pipeline);
-    feed(async |observations| {
-        pipeline.intakes[0].send(observations).await;
-        while link.is_busy() {
-            tokio::time::sleep(Duration::from_millis(1)).await;
-        }
-    })
-    .await;
-    while members
-        .iter()
-        .map(|it| it.database.number("SELECT coalesce(max(seq), 0) FROM rr_flow"))
-        .sum::<u64>()
-        < FLOWS
-    {
+    Feed::over(1)
+        .next(FLOWS, async |observations| {
+            pipeline.intakes[0].send(observations).await;
+            while link.is_busy() {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+        })
+        .await;
+    while members.iter().map(|it| it.database.last_row()).sum::<u64>() < FLOWS {
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
     let seconds = cpu_seconds(std::process::id()) - started;

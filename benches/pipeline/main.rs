@@ -1,9 +1,11 @@
 //! Recorded Core frames through decoding, correlation, SQLite and span export, in one process.
 //!
 //! `cargo bench --features internals --bench pipeline -- record` records the frames afresh.
+//! `stages`, `scaling` or `forwarding` in its place runs that part alone.
 
 mod forwarding;
 mod frames;
+mod scaling;
 #[allow(dead_code)]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
@@ -13,15 +15,14 @@ use std::sync::Arc;
 use brokerscope::internals::core::framing::Decoder;
 use brokerscope::internals::core::packet::{Incoming, Part};
 use brokerscope::internals::headers::{CorrelationHeaders, Fields};
+use brokerscope::internals::model::Name;
 use brokerscope::internals::{self, Config, Database, Metrics, Observation, OtlpClient, Overrides};
 use brokerscope::internals::{Cluster, Pipeline, Presence, WatchedBroker};
 use bytes::BytesMut;
 
 use self::frames::Recording;
-use self::support::agent::Agent;
-use self::support::artemis::Artemis;
 use self::support::collector::Collector;
-use self::support::usage::{cpu_seconds, median, memory_megabytes};
+use self::support::usage::{cpu_seconds, median};
 use self::support::{free_port, scratch_folder};
 
 const FLOWS: u64 = 400_000;
@@ -39,12 +40,20 @@ enum Reach {
 }
 
 fn main() {
-    if std::env::args().any(|argument| argument == "record") {
+    let named = Vec::from_iter(std::env::args().skip(1).filter(|it| !it.starts_with('-')));
+    if named == ["record"] {
         return frames::record();
     }
-    if std::env::args().any(|argument| argument == "forwarding") {
-        return forwarding::report();
+    let parts: [(&str, fn()); 3] =
+        [("stages", report), ("scaling", scaling::report), ("forwarding", forwarding::report)];
+    for (name, report) in parts {
+        if named.is_empty() || named.iter().any(|it| it == name) {
+            report();
+        }
     }
+}
+
+fn report() {
     println!("{FLOWS} flows, the median of {RUNS} runs");
     println!("{:<44}{:>12}{:>18}{:>14}", "", "µs a flow", "flows/CPU-second", "÷ decoding");
     let mut decoding = None;
@@ -68,15 +77,6 @@ fn main() {
         );
     }
     println!("database: {bytes_per_flow} bytes a flow\n");
-    forwarding::report();
-
-    let broker = Artemis::start("");
-    let agent = Agent::observing(&broker, "[otlp]\nendpoint = 'http://127.0.0.1:1'");
-    agent.command(&["stats"]);
-    println!(
-        "idle beside a real broker: {:.1} MB resident",
-        memory_megabytes(agent.process.0.id(), "VmRSS")
-    );
 }
 
 fn runtime() -> tokio::runtime::Runtime {
@@ -124,36 +124,52 @@ impl Store {
         connection.query_row(query, [], |row| row.get::<_, i64>(0)).unwrap() as u64
     }
 
+    fn last_row(&self) -> u64 {
+        self.number("SELECT coalesce(max(seq), 0) FROM rr_flow")
+    }
+
     fn completed(&self) -> u64 {
         self.number("SELECT count(*) FROM flows WHERE state = 'COMPLETED'")
     }
 }
 
 /// Decodes the recorded frames, and hands them over in batches.
-async fn feed(mut take: impl AsyncFnMut(Vec<Observation>)) {
-    let (mut recording, mut decoder, mut buffer) =
-        (Recording::load(), Decoder::default(), BytesMut::new());
-    for batch in 0..FLOWS / FLOWS_PER_BATCH {
-        let now = internals::now();
-        for flow in 0..FLOWS_PER_BATCH {
-            recording.append_flow(batch * FLOWS_PER_BATCH + flow, now.0 / 1_000, &mut buffer);
+struct Feed {
+    recording: Recording,
+    /// Each route's request and reply address.
+    routes: Vec<[Name; 2]>,
+    fed: u64,
+}
+
+impl Feed {
+    fn over(routes: u64) -> Self {
+        let route =
+            |number| [format!("{}.{number}", frames::REQUESTS).into(), frames::REPLIES.into()];
+        Self { recording: Recording::load(), routes: (0..routes).map(route).collect(), fed: 0 }
+    }
+
+    async fn next(&mut self, flows: u64, mut take: impl AsyncFnMut(Vec<Observation>)) {
+        let (mut decoder, mut buffer) = (Decoder::default(), BytesMut::new());
+        for _ in 0..flows / FLOWS_PER_BATCH {
+            let now = internals::now();
+            for flow in self.fed..self.fed + FLOWS_PER_BATCH {
+                self.recording.append_flow(flow, now.0 / 1_000, &mut buffer);
+            }
+            let routes = self.routes.iter().cycle().skip(self.fed as usize % self.routes.len());
+            let observations = routes.flatten().map_while(|address| {
+                let frame = decoder.decode(&mut buffer).unwrap()?;
+                let Incoming::Delivery { part: Part::Whole(message), .. } = frame.packet else {
+                    unreachable!()
+                };
+                let fields =
+                    Fields::from_message(&message, &CorrelationHeaders::default()).unwrap();
+                let sighting = fields.into_sighting(address.clone(), 0, now, Presence::Routed);
+                Some(Observation::Message(Box::new(sighting)))
+            });
+            take(observations.collect()).await;
+            self.fed += FLOWS_PER_BATCH;
+            tokio::task::yield_now().await;
         }
-        let mut observations = Vec::new();
-        while let Some(frame) = decoder.decode(&mut buffer).unwrap() {
-            let Incoming::Delivery { part: Part::Whole(message), .. } = frame.packet else {
-                unreachable!()
-            };
-            let fields = Fields::from_message(&message, &CorrelationHeaders::default()).unwrap();
-            let address = [frames::REQUESTS, frames::REPLIES][observations.len() % 2].into();
-            observations.push(Observation::Message(Box::new(fields.into_sighting(
-                address,
-                0,
-                now,
-                Presence::Routed,
-            ))));
-        }
-        take(observations).await;
-        tokio::task::yield_now().await;
     }
 }
 
@@ -165,12 +181,13 @@ async fn run(reach: Reach) -> (f64, u64) {
     let section = format!("otlp = {{ endpoint = '{otlp}', max_successes_per_second = {limit} }}");
     let InProcess { pipeline, metrics, database, .. } = InProcess::start(&section).await;
     let started = cpu_seconds(std::process::id());
-    feed(async |observations| {
-        if reach != Reach::Decoded {
-            pipeline.intakes[0].send(observations).await;
-        }
-    })
-    .await;
+    Feed::over(1)
+        .next(FLOWS, async |observations| {
+            if reach != Reach::Decoded {
+                pipeline.intakes[0].send(observations).await;
+            }
+        })
+        .await;
     pipeline.stop().await;
     let seconds = cpu_seconds(std::process::id()) - started;
 

@@ -1,7 +1,6 @@
 //! Runs each broker's tracker: feeds it observations and time, and passes on what changes.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ractor::{Actor, ActorRef};
@@ -12,11 +11,11 @@ use super::intake::{Batch, Losses, Ticket};
 use super::store_writer::Write;
 use super::supervisor::Address;
 use super::{Outcome, WatchedBroker};
-use crate::clock;
 use crate::export::metrics::Metrics;
-use crate::model::tracker::Estate;
+use crate::model::tracker::{Estate, UNSTORED_TIME};
 use crate::model::{FlowId, Gap, GapCause, Interval, Micros, Observation, Tracker};
 use crate::store::Resumption;
+use crate::{clock, lock};
 
 const TICK: Duration = Duration::from_millis(100);
 const RESTORE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -46,7 +45,10 @@ pub struct Correlator {
     pub writer: Address<Write>,
     pub losses: Arc<Losses>,
     pub metrics: Arc<Metrics>,
-    pub has_run_before: Arc<AtomicBool>,
+    /// When it, or its predecessor, was last at work.
+    pub last_tick: Arc<Mutex<Option<Micros>>>,
+    /// The time that the clock has skipped since this last ran: an instant, if it went back.
+    pub clock_step: Arc<Mutex<Option<Interval>>>,
 }
 
 pub struct State {
@@ -74,21 +76,32 @@ impl Actor for Correlator {
         };
         let Resumption { trackers: saved, next_row, alive_at } =
             tokio::time::timeout(RESTORE_TIMEOUT, asked).await???;
-        let trackers = self.brokers.iter().zip(saved).map(|(broker, saved)| {
-            Tracker::new(broker.config.tracker_settings(broker.sharing.is_some()), saved)
+        let now = clock::now();
+        let went_back = alive_at.is_some_and(|at| at > now).then_some(Interval::instant(now));
+        let step = lock(&self.clock_step).take().or(went_back);
+        let trackers = self.brokers.iter().zip(saved).map(|(broker, mut saved)| {
+            step.iter().for_each(|step| saved.bring_back_to(step.through));
+            let settings = broker.config.tracker_settings(broker.sharing.is_some());
+            let mut tracker = Tracker::new(settings, saved);
+            let gap = step.map(|step| Gap::everywhere(GapCause::ClockStepped, step));
+            gap.into_iter().for_each(|gap| tracker.handle(Observation::Gap(gap)));
+            tracker
         });
         let handovers = self.brokers.iter().map(|_| Schedule::default()).collect();
         *state = State { trackers: trackers.collect(), handovers, next_row };
         // In a cluster the others may have read on, so the steward decides whether there is a gap.
         let is_alone = self.brokers.iter().all(|broker| broker.sharing.is_none());
-        if self.has_run_before.swap(true, Ordering::Relaxed) {
+        let last_tick = lock(&self.last_tick).replace(now);
+        if let Some(last_tick) = last_tick {
+            // A step leaves nothing unstored, and what it skipped is a gap already.
+            let last_tick = if step.is_some() { now } else { last_tick };
             // The sources carry on, and may vouch for replies that died with the old state.
             state
                 .trackers
                 .iter_mut()
-                .for_each(|tracker| tracker.distrust_silence_before(clock::now()));
-        } else if let Some(since) = alive_at.filter(|_| is_alone) {
-            state.add_gap(GapCause::AgentStopped, since);
+                .for_each(|tracker| tracker.distrust_silence_before(now, last_tick));
+        } else if let Some(since) = alive_at.filter(|since| is_alone && *since <= now) {
+            state.add_gap(GapCause::AgentStopped, since - UNSTORED_TIME);
         }
         Ok(myself.cast(Work::Tick)?)
     }
@@ -118,6 +131,7 @@ impl Actor for Correlator {
                     }
                     self.publish(broker, &mut state.trackers[broker]);
                 }
+                *lock(&self.last_tick) = Some(clock::now());
                 myself.send_after(TICK, || Work::Tick);
             }
             Work::Inherit { broker, estate, done } => {

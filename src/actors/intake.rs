@@ -25,7 +25,7 @@ impl Losses {
     }
 
     pub fn ticket(self: &Arc<Self>) -> Ticket {
-        Ticket { _room: None, _receipt: None, issued_at: clock::now(), losses: Some(self.clone()) }
+        Ticket { _room: None, _receipt: None, began_at: clock::now(), losses: Some(self.clone()) }
     }
 }
 
@@ -34,7 +34,7 @@ impl Losses {
 pub struct Ticket {
     _room: Option<OwnedSemaphorePermit>,
     _receipt: Option<Receipt>,
-    issued_at: Micros,
+    began_at: Micros,
     losses: Option<Arc<Losses>>,
 }
 
@@ -55,7 +55,7 @@ impl Drop for Ticket {
     fn drop(&mut self) {
         if let Some(losses) = &self.losses {
             let mut since = lock(&losses.0);
-            *since = least(*since, Some(self.issued_at));
+            *since = least(*since, Some(self.began_at));
         }
     }
 }
@@ -121,7 +121,20 @@ impl Intake {
         let room = self.room.clone().acquire_many_owned(weight as u32).await.ok();
         let mut ticket = self.losses.ticket();
         ticket._room = room;
+        ticket.began_at =
+            observations.iter().filter_map(passed_at).fold(ticket.began_at, Micros::min);
         self.pass_on(observations, ticket).await;
+    }
+}
+
+/// When a message that shows only once may have passed. If it is lost, the gap must reach back to then.
+fn passed_at(observation: &Observation) -> Option<Micros> {
+    match observation {
+        Observation::Message(it) if it.presence.is_tapped() => {
+            let sent = it.sent.estimate();
+            Some(it.sent.earliest.filter(|_| !it.sent.is_from_log).map_or(sent, |at| at.min(sent)))
+        }
+        _ => None,
     }
 }
 
@@ -133,5 +146,25 @@ fn weight(observation: &Observation) -> usize {
         Observation::Checkpoint(_) => CAPACITY as usize / 8,
         Observation::Attendance { attended, .. } => 1 + attended.len() / 8,
         _ => 1,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::model::moment::Moment;
+    use crate::model::testing::request;
+
+    #[tokio::test]
+    async fn a_lost_batch_is_a_gap_from_when_its_copies_were_made() {
+        let losses = Arc::<Losses>::default();
+        let (made_at, mut copy) = (clock::now() - Micros::seconds(9), request("m", 0));
+        copy.sent = Moment { earliest: Some(made_at), ..Moment::seen_at(clock::now()) };
+        // With no actor at the address, the batch is dropped with the wait for one.
+        let intake = Intake::new(0, losses.clone(), Address::default());
+        assert!(intake.send(vec![Observation::Message(copy.into())]).now_or_never().is_none());
+        assert_eq!(losses.take(), Some(made_at));
     }
 }

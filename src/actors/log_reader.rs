@@ -10,6 +10,7 @@ use super::sharing::Sharing;
 use super::watched::Round;
 use super::{Intake, Outcome, WatchedBroker};
 use crate::brokers::{Cursor, Log};
+use crate::clock;
 use crate::model::cluster::Portion;
 use crate::model::{Micros, Observation};
 use crate::store::{Database, Reader};
@@ -42,7 +43,7 @@ impl Actor for LogReader {
     async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<State> {
         // After a crash of this actor, what it sent last may not have been committed yet.
         let sent = self.broker.checkpoint.borrow().clone();
-        let bookmarks = match sent {
+        let mut bookmarks = match sent {
             Some(sent) => sent.bookmarks.clone(),
             None => {
                 let (database, name) = (self.database.clone(), self.broker.config.name.clone());
@@ -50,6 +51,7 @@ impl Actor for LogReader {
                     .await??
             }
         };
+        bookmarks.iter_mut().for_each(|bookmark| bookmark.bring_back_to(clock::now()));
         myself.cast(Round)?;
         Ok(State {
             cursor: self.log.open(bookmarks, self.portion.clone()),

@@ -1,6 +1,6 @@
 //! Builds the supervision tree.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use ractor::{Actor, ActorRef};
 use tokio::sync::{Notify, broadcast};
@@ -18,7 +18,10 @@ use super::{Intake, WatchedBroker, sources};
 use crate::config::Config;
 use crate::export::metrics::Metrics;
 use crate::export::otlp::OtlpClient;
+use crate::model::Interval;
+use crate::model::tracker::UNSTORED_TIME;
 use crate::store::{Database, Reader, Transition};
+use crate::{clock, lock};
 
 /// A listener that falls this many commits behind misses some, and is told so.
 const LIVE_BACKLOG: usize = 32;
@@ -42,6 +45,9 @@ pub struct Pipeline {
     #[cfg(test)]
     pub(super) stages: Stages,
     membership: Option<Arc<Membership>>,
+    brokers: Arc<[Arc<WatchedBroker>]>,
+    clock_step: Arc<Mutex<Option<Interval>>>,
+    supervisor: Supervisor,
     root: ActorRef<Restart>,
 }
 
@@ -55,6 +61,10 @@ impl Pipeline {
     ) -> anyhow::Result<Self> {
         let (stages, losses, spans_stored) =
             (Stages::default(), Arc::new(Losses::default()), Arc::new(Notify::new()));
+        let alive_at = Reader::open(database)?.alive_at()?;
+        if alive_at.is_some() {
+            brokers.iter().for_each(|broker| broker.note_interruption());
+        }
         let live = LiveFeed::new(LIVE_BACKLOG);
         let cluster =
             brokers.iter().find_map(|broker| Some(broker.sharing.as_ref()?.cluster.clone()));
@@ -74,13 +84,15 @@ impl Pipeline {
             live: live.clone(),
             spans_stored,
         };
+        let clock_step = Arc::<Mutex<_>>::default();
         let correlator = Correlator {
+            clock_step: clock_step.clone(),
             brokers: brokers.clone(),
             address: stages.correlator.clone(),
             writer: stages.writer.clone(),
             losses: losses.clone(),
             metrics: metrics.clone(),
-            has_run_before: Arc::default(),
+            last_tick: Arc::default(),
         };
         let owner = ShardOwner {
             brokers: brokers.clone(),
@@ -125,7 +137,7 @@ impl Pipeline {
                 owner: stages.owner.clone(),
                 database: database.clone(),
                 metrics: metrics.clone(),
-                alive_at: Reader::open(database)?.alive_at()?,
+                alive_at: alive_at.map(|at| at - UNSTORED_TIME),
             };
             children.push(Child::new("steward", Ending::Kill, steward, stages.steward.clone()));
         }
@@ -134,12 +146,8 @@ impl Pipeline {
             Arc::new(Membership { cluster, brokers, stages, taps: all_taps, is_leaving })
         });
         membership.iter().for_each(Membership::serve);
-        let (root, _) = Actor::spawn(
-            None,
-            Supervisor { children: children.into(), metrics: metrics.clone() },
-            (),
-        )
-        .await?;
+        let supervisor = Supervisor { children: children.into(), metrics: metrics.clone() };
+        let (root, _) = Actor::spawn(None, supervisor.clone(), ()).await?;
         Ok(Self {
             live,
             #[cfg(any(test, feature = "internals"))]
@@ -147,8 +155,33 @@ impl Pipeline {
             #[cfg(test)]
             stages,
             membership,
+            brokers: brokers.clone(),
+            clock_step,
+            supervisor,
             root,
         })
+    }
+
+    /// Starts every actor afresh after each step of the system's clock, so that none holds times
+    /// from both sides of it. Returns only if they cannot be started.
+    pub async fn follow_clock(&mut self) -> anyhow::Error {
+        loop {
+            clock::stepped().await;
+            let _ = self.root.stop_and_wait(None, None).await;
+            let (before, after) = clock::follow();
+            let (length, way) =
+                if after > before { (after - before, "forward") } else { (before - after, "back") };
+            tracing::warn!(
+                "the system's clock stepped {way} by {}; requests that were open get no failure verdict. If this goes on, have NTP slew the clock",
+                length.to_words()
+            );
+            *lock(&self.clock_step) = Some(Interval::new(before.min(after), after));
+            self.brokers.iter().for_each(|broker| broker.shift_times(after - before));
+            match Actor::spawn(None, self.supervisor.clone(), ()).await {
+                Ok((root, _)) => self.root = root,
+                Err(error) => return error.into(),
+            }
+        }
     }
 
     /// In a cluster, hands this agent's work to the others.

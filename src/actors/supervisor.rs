@@ -78,6 +78,8 @@ impl Child {
         actor: A,
         address: Address<A::Msg>,
     ) -> Self {
+        #[cfg(feature = "internals")]
+        let actor = crate::faults::Fragile(name, actor);
         let start = move |supervisor| {
             let (actor, address) = (actor.clone(), address.clone());
             let started = async move {

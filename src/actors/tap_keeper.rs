@@ -45,6 +45,8 @@ pub struct State {
     share: Option<watch::Receiver<Arc<Share>>>,
     /// While a tap is ordered.
     tapping: Option<Tapping>,
+    /// Until the first round: when a predecessor last looked after a tap.
+    interrupted_at: Option<Micros>,
 }
 
 struct Tapping {
@@ -66,7 +68,9 @@ impl Actor for TapKeeper {
         let connections =
             self.broker.adapter.nodes().into_iter().map(|node| node.connection_changed).collect();
         let share = self.broker.sharing.as_ref().map(|sharing| sharing.share.subscribe());
-        Ok(State { orders, interest, connections, share, tapping: None })
+        let last_round = self.broker.tap_report.borrow().began_at;
+        let interrupted_at = Some(last_round).filter(|at| *at > Micros::ZERO && share.is_none());
+        Ok(State { orders, interest, connections, share, tapping: None, interrupted_at })
     }
 
     async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
@@ -90,6 +94,7 @@ impl Actor for TapKeeper {
             self.tap(&sites, &orders, began_at, state).await
         };
 
+        state.interrupted_at = None;
         let mut pause = SHORTEST_PERIOD.max(self.broker.config.sample_interval.as_duration());
         pause = pause
             .max(PAUSE_PER_ADDRESS * state.tapping.as_ref().map_or(0, |it| it.addresses as u32));
@@ -109,7 +114,7 @@ impl Actor for TapKeeper {
             named,
         });
 
-        let State { orders: news, interest, connections, share, tapping } = state;
+        let State { orders: news, interest, connections, share, tapping, .. } = state;
         let share_changed = OptionFuture::from(share.as_mut().map(watch::Receiver::changed));
         let reconnected = select_all(connections.iter_mut().map(|it| Box::pin(it.changed())));
         let plan_changed = async {
@@ -180,7 +185,7 @@ impl TapKeeper {
                 planner.add_surveys(survey_all().await.iter().flatten().flatten(), clock::now());
                 state.tapping.insert(Tapping {
                     planner,
-                    auditor: Auditor::default(),
+                    auditor: Auditor::resuming(state.interrupted_at),
                     plan: TapPlan::default(),
                     addresses: 0,
                 })

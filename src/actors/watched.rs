@@ -124,6 +124,24 @@ impl WatchedBroker {
         }
     }
 
+    /// For a clock that has stepped: a timed tap keeps its length, and old readings are dropped.
+    pub(super) fn shift_times(&self, step: Micros) {
+        self.tap_orders.send_modify(|orders| {
+            for order in orders {
+                (order.since, order.until) = (order.since + step, order.until.map(|it| it + step));
+            }
+            let mut changed_at = lock(&self.taps_changed_at);
+            *changed_at = (*changed_at).min(clock::now());
+        });
+        self.views.iter().for_each(|view| drop(view.send_replace(None)));
+        self.note_interruption();
+    }
+
+    /// Has the time until its tap is in place again recorded as a gap.
+    pub(super) fn note_interruption(&self) {
+        self.tap_report.send_modify(|report| report.began_at = clock::now());
+    }
+
     /// The orders, and when they were last changed.
     pub fn shared_taps(&self) -> (Vec<TapOrder>, Micros) {
         let orders = self.tap_orders.borrow();

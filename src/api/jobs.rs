@@ -6,7 +6,8 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::access::Admin;
-use super::problem::{Body, Path, Query};
+use super::body::Body;
+use super::problem::{Path, Query};
 use super::relay::{Call, IsRelayed};
 use super::repair_views::{Job, JobMessage, JobMessages, Jobs, Reasons, Start};
 use super::views::Wholeness;

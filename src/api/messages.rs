@@ -6,7 +6,8 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::access::Admin;
-use super::problem::{Body, Path, Query};
+use super::body::Body;
+use super::problem::{Path, Query};
 use super::repair_views::{MessageBatch, Messages, Sent};
 use super::{Agent, Answer, Problem, Shared};
 use crate::brokers::repair::{Browsed, Page};

@@ -2,8 +2,10 @@
 
 mod access;
 mod audit;
+mod body;
 mod brokers;
 mod cluster;
+mod connections;
 mod console;
 mod dlq;
 mod flows;
@@ -36,6 +38,7 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+pub use self::connections::serve;
 pub use self::problem::Problem;
 use crate::actors::{LiveFeed, WatchedBroker};
 use crate::cluster::Cluster;
@@ -47,8 +50,6 @@ use crate::store::{self, Database, Reader};
 /// Queries run one beside the other up to this many, so that readers cannot starve the writer.
 const MAX_QUERIES: usize = 2;
 const MAX_LIVE_CLIENTS: usize = 32;
-/// The largest body that we would send, in base64. Only an admin's request is read at all.
-const MAX_REQUEST: usize = 48 << 20;
 
 /// What the handlers can reach.
 pub struct Agent {
@@ -162,7 +163,7 @@ pub fn router(agent: Agent) -> Router {
         .routes(routes!(jobs::messages))
         .routes(routes!(jobs::start))
         .routes(routes!(jobs::cancel))
-        .layer(DefaultBodyLimit::max(MAX_REQUEST))
+        .layer(DefaultBodyLimit::max(body::MAX_BYTES))
         .route_layer(middleware::from_fn_with_state(agent.clone(), relay::to_owner))
         .route_layer(middleware::from_fn_with_state(agent.clone(), access::require_reader));
     let open = OpenApiRouter::with_openapi(Document::openapi())

@@ -18,7 +18,7 @@ use tower::ServiceExt;
 use super::access::Admin;
 use super::sight::Depth;
 use super::views::Wholeness;
-use super::{Agent, MAX_REQUEST, Problem, Shared, members};
+use super::{Agent, Problem, Shared, members};
 use crate::cluster::{Cluster, Question};
 use crate::model::Name;
 use crate::model::cluster::Member;
@@ -136,13 +136,7 @@ pub async fn to_owner(
     let (mut admin, mut bytes) = (None, Default::default());
     if parts.method != Method::GET {
         admin = Some(Admin::from_request_parts(&mut parts, &agent).await?.0);
-        let too_long = |_| {
-            Problem::new(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                format!("the body is cut short, or over {MAX_REQUEST} bytes"),
-            )
-        };
-        bytes = to_bytes(body, MAX_REQUEST).await.map_err(too_long)?;
+        bytes = super::body::read(body).await?;
     }
     let is_json = parts
         .headers

@@ -8,7 +8,8 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::access::Admin;
-use super::problem::{Body, Query};
+use super::body::Body;
+use super::problem::Query;
 use super::relay::{Call, IsRelayed};
 use super::sight::{Depth, Seen};
 use super::{Agent, Answer, Problem, Shared, audit, views};

@@ -506,3 +506,10 @@ impl Flow {
         }
     }
 }
+
+impl Broker {
+    /// Its messages are records, which have keys and stay where they are when they are read.
+    pub fn is_log(&self) -> bool {
+        self.tap_cost.is_none()
+    }
+}

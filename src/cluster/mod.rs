@@ -1,6 +1,8 @@
 //! The other members: who they are, by gossip, and a sealed link to each.
 
 mod channel;
+#[cfg(feature = "internals")]
+pub mod fuzzing;
 mod gossip;
 mod keys;
 mod link;

@@ -259,6 +259,7 @@ fn blind_spot_remedy(reason: Reason) -> &'static str {
         Reason::ReplyTopicUnread => {
             "run `brokerscope doctor`, and see that the reply topic exists, has leaders and may be read"
         }
+        Reason::ClockStepped => "have NTP slew the agent's clock rather than step it",
         Reason::UnwatchedNode => "list every node of the cluster in `urls`",
         Reason::ReaderChanged | Reason::MemberLost | Reason::ShardMoved => {
             "none is needed if members were starting or stopping; otherwise see `brokerscope cluster` and their logs"

@@ -81,6 +81,7 @@ vocabulary! {
         MemberLost = 23,
         ShardMoved = 24,
         NotForwarded = 25,
+        ClockStepped = 26,
         RequestNotCaptured = 30,
         NoSuchRequest = 31,
     }
@@ -119,6 +120,7 @@ impl Reason {
             }
             Self::ReaderChanged => "another member of the cluster was taking over the reading",
             Self::MemberLost => "a member of the cluster was dead, slow or out of reach",
+            Self::ClockStepped => "the agent's clock stepped, so the wait cannot be timed",
             Self::ShardMoved => {
                 "the reply may have gone to another member while the cluster changed"
             }
@@ -181,6 +183,7 @@ vocabulary! {
         RecordsDeleted = 5,
         ReaderChanged = 6,
         MemberLost = 7,
+        ClockStepped = 8,
     }
 }
 
@@ -208,6 +211,7 @@ impl GapCause {
             Self::RecordsDeleted => Reason::RecordsDeleted,
             Self::ReaderChanged => Reason::ReaderChanged,
             Self::MemberLost => Reason::MemberLost,
+            Self::ClockStepped => Reason::ClockStepped,
         }
     }
 }

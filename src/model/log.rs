@@ -40,6 +40,13 @@ pub struct Bookmark {
 }
 
 impl Bookmark {
+    /// After the clock has gone back, it must not vouch for records that are yet to be written.
+    pub fn bring_back_to(&mut self, now: Micros) {
+        for time in [&mut self.since, &mut self.through, &mut self.reached, &mut self.needed_at] {
+            *time = now.min(*time);
+        }
+    }
+
     /// Whether a restart from `stored` would do worse than one from this.
     pub fn outdates(&self, stored: &Self) -> bool {
         const REFRESH: Micros = Micros::seconds(30);

@@ -47,6 +47,12 @@ impl Case<'_> {
         self.caller_left.map_or(self.deadline, |left| left.min(self.deadline))
     }
 
+    /// Whether our clock stepped between the request and `time`, so that the wait has no known length.
+    pub fn clock_stepped_by(&self, time: Micros) -> bool {
+        let wait = Interval::new(self.request.sent.estimate(), time);
+        self.evidence.has_gap(GapCause::ClockStepped, None, wait)
+    }
+
     /// The verdict on a request whose last expected reply is `reply`.
     pub fn judge_answered(&self, reply: &Reply, latency: Option<Latency>, now: Micros) -> Verdict {
         let replied_at = match latency {
@@ -57,7 +63,9 @@ impl Case<'_> {
         };
         // A caller leaves just after its reply, and a tap's copy of that may reach us later.
         let allowance = if reply.capture == Capture::Tap { COPY_DELAY } else { Micros::ZERO };
-        if replied_at > self.deadline {
+        if self.clock_stepped_by(reply.sent.estimate().min(self.deadline)) {
+            Verdict::COMPLETED
+        } else if replied_at > self.deadline {
             Verdict::because(State::LateReply, Reason::AfterDeadline)
         } else if self
             .caller_left
@@ -146,6 +154,9 @@ impl Case<'_> {
         doubt: impl Fn(Interval) -> Option<Reason>,
     ) -> Result<Reason, Reason> {
         let Self { request, evidence, .. } = self;
+        if self.clock_stepped_by(life.through) {
+            return Err(Reason::ClockStepped);
+        }
         if let Some(Departure::Expired { at }) = evidence.departure(&request.locators)
             && !self.was_delivered_by(*at - Micros(1))
         {

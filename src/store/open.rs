@@ -18,6 +18,8 @@ const SCHEMA: &str = include_str!("../../schema.sql");
 const APPLICATION_ID: i64 = 0x6273_6370;
 const VERSION: i64 = 1;
 const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
+/// A job that cannot record a batch stops, so it waits out even a commit of every open flow.
+const DURABLE_BUSY_TIMEOUT: Duration = Duration::from_secs(15);
 const ELSEWHERE: &str = "give another file with --db";
 
 /// A database that this process has checked, and holds against other agents until every clone is gone.
@@ -104,6 +106,7 @@ impl Database {
     pub(super) fn connect_durably(&self) -> Result<Connection> {
         let connection = self.connect()?;
         connection.execute_batch("PRAGMA synchronous = FULL")?;
+        connection.busy_timeout(DURABLE_BUSY_TIMEOUT)?;
         Ok(connection)
     }
 

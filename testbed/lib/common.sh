@@ -5,8 +5,9 @@ testbed=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${BROKERSCOPE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/brokerscope}
 [[ $cache == /* ]] || cache=$PWD/$cache
 
-readonly ARTEMIS_VERSION=2.40.0 RABBITMQ_VERSION=4.2.5 JAEGER_VERSION=1.47.0
+readonly ARTEMIS_VERSION=2.40.0 RABBITMQ_VERSION=4.2.5 JAEGER_VERSION=1.47.0 JAVA_AGENT_VERSION=2.34.0
 readonly WEB_TOOLS=(biome=2.4.10 typescript=5.9.3)
+readonly AUDIT_TOOLS=(cargo-deny=0.19)
 readonly DEPLOY_TOOLS=(actionlint=1.7 docker-compose=5 etcd=3 go-yq=4 kubernetes-client=1.34 kubernetes-server=1.34)
 
 die() {
@@ -32,6 +33,8 @@ kafka_jars() { echo "$cache/kafka-$(fingerprint "$testbed/java/kafka-broker/pom.
 kafka_clients() { echo "$cache/kafka-clients-$(fingerprint "$testbed/java/kafka/pom.xml")"; }
 kafka_workload_classes() { echo "$cache/kafka-workload-$(fingerprint "$testbed"/java/{common,kafka}/*)"; }
 jaeger_home() { echo "$cache/jaeger-$JAEGER_VERSION"; }
+java_agent_home() { echo "$cache/java-agent-$JAVA_AGENT_VERSION"; }
+audit_tools() { echo "$cache/audit-tools-$(fingerprint <<<"${AUDIT_TOOLS[*]}")"; }
 prometheus_home() { echo "$cache/prometheus"; }
 web_tools() { echo "$cache/web-tools-$(fingerprint <<<"${WEB_TOOLS[*]}")"; }
 deploy_tools() { echo "$cache/deploy-tools-$(fingerprint <<<"${DEPLOY_TOOLS[*]}")"; }

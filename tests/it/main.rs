@@ -1,5 +1,9 @@
 //! The agent as its users meet it: a real process and, behind a feature, real brokers.
 
+mod compatibility;
+mod imports;
+#[cfg(target_os = "linux")]
+mod limits;
 mod manual;
 mod sign_in;
 mod startup;
@@ -38,5 +42,7 @@ mod repair;
 mod sampling;
 #[cfg(feature = "broker-tests")]
 mod sidecar;
+#[cfg(feature = "broker-tests")]
+mod soak;
 #[cfg(feature = "broker-tests")]
 mod tap;

@@ -109,3 +109,34 @@ fn every_listed_node_is_watched_and_one_that_is_not_listed_is_a_blind_spot() {
         ("UNKNOWN".into(), "UNWATCHED_NODE".into())
     );
 }
+
+#[test]
+fn a_step_of_the_clock_is_a_gap_and_fails_no_request_that_was_open() {
+    let broker = Artemis::shared();
+    let routes = format!("{}reply = 'stepped-replies'", route("stepped.*", "1m"));
+    let (agent, mut workload) = (Agent::tapping(&[broker], &routes), Workload::on(broker));
+    workload.run("caller name=c reply=queue:stepped-replies");
+    for (calls, error) in [(1, 120_000), (2, -120_000)] {
+        workload.run("send caller=c queue=stepped.calls timeout=600000");
+        until(|| agent.flows("stepped.calls").len(), |flows| *flows == calls);
+        let logged = agent.log().len();
+        agent.inject(&format!("clock/{error}"));
+        until(|| agent.log().split_off(logged), |news| news.contains("clock stepped"));
+        // Once a call of its own is seen whole, the tap is in place again.
+        workload.run("responder name=probe queue=stepped.probe");
+        let probes =
+            || agent.flows("stepped.probe").iter().filter(|it| it["state"] == "COMPLETED").count();
+        let before = probes();
+        let probe = || {
+            workload.run("send caller=c queue=stepped.probe");
+            probes()
+        };
+        until(probe, |seen| *seen > before);
+        workload.run(
+            "stop name=probe\nresponder name=r queue=stepped.calls\nawait caller=c\nstop name=r",
+        );
+        let flows = agent.wait_for_flows("stepped.calls", &[("COMPLETED", calls)]);
+        assert!(flows.iter().all(|flow| flow["latency_ms"].is_null()), "{flows:?}");
+    }
+    assert_eq!(agent.sql("SELECT * FROM coverage_gaps WHERE reason = 'CLOCK_STEPPED'").len(), 2);
+}

@@ -19,14 +19,13 @@ use crate::clock;
 use crate::cluster::{Cluster, Link};
 use crate::export::metrics::Metrics;
 use crate::model::cluster::{Advert, Member, Settling};
+use crate::model::tracker::UNSTORED_TIME;
 use crate::model::{Gap, GapCause, Interval, Micros, Observation};
 use crate::store::Database;
 
 const TICK: Duration = Duration::from_millis(100);
 /// How long it takes to hear from the others, after a start or a stall.
 const LISTENING_TIME: Micros = Micros::seconds(2);
-/// A member that dies has not stored the requests of this last stretch.
-const UNSTORED_TIME: Micros = Micros::millis(1_500);
 
 pub enum Order {
     Tick,

@@ -7,6 +7,8 @@ mod control;
 pub mod core;
 mod dead_letters;
 mod doctor;
+#[cfg(feature = "internals")]
+pub mod fuzzing;
 pub mod headers;
 mod ids;
 mod jolokia;

@@ -11,6 +11,8 @@ mod dead_letters;
 mod deaths;
 mod doctor;
 mod faults;
+#[cfg(feature = "internals")]
+pub mod fuzzing;
 mod groups;
 mod headers;
 mod messages;

@@ -11,6 +11,8 @@ mod dead_letters;
 mod deaths;
 mod doctor;
 mod feed;
+#[cfg(feature = "internals")]
+pub mod fuzzing;
 mod headers;
 mod ledger;
 mod management;

@@ -14,6 +14,8 @@ use crate::model::plural::counted;
 
 const BATCH_MESSAGES: usize = 500;
 const BATCH_BYTES: usize = 4 << 20;
+/// What a header counts as, which keeps a batch within the API's limit on JSON values.
+const HEADER_BYTES: usize = 100;
 
 type Source = Box<dyn Iterator<Item = Result<Message>>>;
 
@@ -40,7 +42,10 @@ pub async fn send(options: arguments::Send) -> Result<()> {
     while messages.peek().is_some() {
         let (mut batch, mut bytes) = (MessageBatch { messages: Vec::new() }, 0);
         let size = |message: &Result<Message>| {
-            message.as_ref().map_or(0, |it| it.body.as_ref().map_or(0, String::len))
+            let size = |it: &Message| {
+                it.body.as_ref().map_or(0, String::len) + it.headers.len() * HEADER_BYTES
+            };
+            message.as_ref().map_or(0, size)
         };
         while let Some(message) = messages.next_if(|next| {
             bytes == 0

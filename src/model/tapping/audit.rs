@@ -95,6 +95,11 @@ struct Round<'a> {
 }
 
 impl Auditor {
+    /// For a tap that was in place at `since`, so that the time until it is again is a gap.
+    pub fn resuming(since: Option<Micros>) -> Self {
+        Self { broken_since: since, ..Self::default() }
+    }
+
     /// For a round in which some node's tap could not be placed or read. It began at `began_at`.
     pub fn add_failure(
         &mut self,

@@ -8,6 +8,7 @@ mod inbox;
 mod log;
 mod memory;
 mod review;
+mod stored;
 #[cfg(test)]
 mod tests;
 
@@ -21,19 +22,18 @@ pub use self::handover::{Bequest, Estate};
 use self::inbox::Inboxes;
 pub use self::log::KeptReply;
 use self::log::LogState;
+pub use self::review::UNSTORED_TIME;
+pub use self::stored::{Change, FlowChange, Saved};
 use super::cluster::Doubts;
-use super::coverage::{Counted, Reading, RequestCounter};
+use super::coverage::RequestCounter;
 use super::evidence::Evidence;
-use super::flow::ReplyTo;
 use super::join::{Group, HeldReply, HeldRequest, Ids, Ledger, Side};
-use super::log::Bookmark;
 use super::observation::Presence;
 use super::request::{Reply, Request};
 use super::route::{Route, RouteIndex, RouteRules, RouteTable, Untraced};
 use super::sampling::LONGEST_PAUSE;
 use super::verdict::Verdict;
-use super::{Flow, FlowId, Gap, GapCause, Interval, Micros, Name, NodeIndex};
-use super::{Observation, Sighting, State, Survey};
+use super::{FlowId, Gap, GapCause, Interval, Micros, Name, Observation, Sighting, Survey};
 
 /// A tap vouches for a period only some rounds after it.
 const SHORTEST_GRACE: Micros = Micros::seconds(4);
@@ -50,59 +50,6 @@ pub struct Settings {
     pub reads_log: bool,
     /// It follows only some shards, and learns of the nodes from their readers.
     pub is_member: bool,
-}
-
-/// Something for the store to write.
-#[derive(Clone, Debug)]
-pub enum Change {
-    Flow(Box<FlowChange>),
-    /// A reply that was reported as a stray has found its request.
-    Withdrawn {
-        row: u64,
-    },
-    /// An unanswered flow has left memory, so a restart need not bring it back.
-    Closed {
-        id: FlowId,
-        row: u64,
-    },
-    /// Another member has taken a flow over.
-    HandedOver {
-        id: FlowId,
-        row: u64,
-    },
-    Route(Route),
-    Counted(Counted),
-    Gap(Gap),
-    /// The place in a topic, or nothing once it is followed no longer.
-    Bookmark(Name, Option<Box<Bookmark>>),
-    Kept(FlowId, Option<Box<KeptReply>>),
-}
-
-#[derive(Clone, Debug)]
-pub struct FlowChange {
-    /// Rises with each new flow, and stays with it.
-    pub row: u64,
-    pub is_new: bool,
-    pub flow: Flow,
-    pub first_seen: Micros,
-    /// The ids of those of its messages that may be seen again after they have been forgotten.
-    pub lingering: Ids,
-    /// What is needed to take the flow up again after a restart, while it is unanswered.
-    pub open: Option<Box<Request>>,
-    /// The state in which another member has counted and exported it.
-    pub inherited: Option<State>,
-}
-
-/// What an earlier run left behind.
-#[derive(Debug, Default)]
-pub struct Saved {
-    /// With whether a pair has been seen on each.
-    pub routes: Vec<(Name, bool)>,
-    pub reply_addresses: Vec<(Name, ReplyTo)>,
-    pub readings: Vec<(Name, NodeIndex, Reading)>,
-    pub open: Vec<(u64, Verdict, Request)>,
-    pub bookmarks: Vec<Bookmark>,
-    pub kept_replies: Vec<KeptReply>,
 }
 
 /// Messages that were not followed, by cause.
@@ -208,31 +155,6 @@ impl Tracker {
         };
         tracker.restore(saved);
         tracker
-    }
-
-    fn restore(&mut self, saved: Saved) {
-        self.admit_routes(saved.routes);
-        for (address, reply_to) in saved.reply_addresses {
-            if let Some(route) = self.routes.find(&address) {
-                self.inboxes.link(&reply_to, route, Micros::MAX);
-            }
-        }
-        for (address, node, reading) in saved.readings {
-            self.counter.restore(address, node, reading);
-        }
-        for (row, verdict, request) in saved.open {
-            let id = request.id;
-            // Even if its route is no longer declared, it is owed a verdict.
-            let route = self.routes.admit_retired(&request.address);
-            self.add_request(request, route);
-            if let Some(held) = self.ledger.requests.get_mut(&id) {
-                // The evidence for an old verdict is gone, so it counts as long settled.
-                let since = if verdict == Verdict::AWAITING { Micros::MAX } else { Micros::MIN };
-                held.progress.reported = Some(Reported { row, verdict, since, digest: 0 });
-                held.progress.is_second_hand = self.doubts.is_some();
-            }
-        }
-        self.resume_log(saved.bookmarks, saved.kept_replies);
     }
 
     fn admit_routes(&mut self, routes: Vec<(Name, bool)>) {
@@ -524,11 +446,11 @@ impl Tracker {
     }
 
     /// For a tracker that replaces one that crashed, whose replies the sources still count as seen.
-    pub fn distrust_silence_before(&mut self, now: Micros) {
+    pub fn distrust_silence_before(&mut self, now: Micros, last_report: Micros) {
         self.evidence
             .add_gap(&Gap::everywhere(GapCause::ObservationsShed, Interval::new(Micros::MIN, now)));
-        self.changes
-            .push(Change::Gap(Gap::everywhere(GapCause::ObservationsShed, Interval::instant(now))));
+        let unstored = Interval::new(last_report - UNSTORED_TIME, now);
+        self.changes.push(Change::Gap(Gap::everywhere(GapCause::ObservationsShed, unstored)));
     }
 
     pub fn take_shed(&mut self) -> Shed {

@@ -15,6 +15,8 @@ use crate::model::{Flow, FlowId, Interval, Micros, Reason, State};
 
 /// Most tapped requests are answered within this, and are then written once instead of twice.
 const FIRST_REPORT_DELAY: Micros = Micros::seconds(1);
+/// A request that was sent this long before a crash may not have reached the store.
+pub const UNSTORED_TIME: Micros = Micros(FIRST_REPORT_DELAY.0 * 3 / 2);
 /// After this a verdict no longer rests on evidence in memory, and only a stronger one replaces it.
 const SETTLING_TIME: Micros = Micros::minutes(1);
 const SHORTEST_RECHECK: Micros = Micros::millis(100);
@@ -131,7 +133,8 @@ impl Tracker {
         let shard_doubt = if is_plain { None } else { self.custody_doubt(held) };
         let case = Case { request, route, deadline, caller_left, evidence, grace, shard_doubt };
         let answer = self.answer(held);
-        let latency = answer.and_then(|(reply, _)| latency(&request.sent, &reply.sent));
+        let timed = answer.filter(|(reply, _)| !case.clock_stepped_by(reply.sent.estimate()));
+        let latency = timed.and_then(|(reply, _)| latency(&request.sent, &reply.sent));
         let verdict = match answer {
             Some((reply, _)) => case.judge_answered(reply, latency, now),
             None => case.judge_unanswered(|period| self.doubt(held, period), now),

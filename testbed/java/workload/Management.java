@@ -53,11 +53,17 @@ final class Management implements AutoCloseable {
   /** Creates a durable anycast queue, unless there is one of that name. */
   void createQueue(String name) throws ActiveMQException {
     if (!exists(name)) {
-      session.createQueue(
-          QueueConfiguration.of(name)
-              .setRoutingType(RoutingType.ANYCAST)
-              .setAutoCreateAddress(true));
+      createQueue(name, false);
     }
+  }
+
+  void createQueue(String name, boolean temporary) throws ActiveMQException {
+    session.createQueue(
+        QueueConfiguration.of(name)
+            .setRoutingType(RoutingType.ANYCAST)
+            .setTemporary(temporary)
+            .setDurable(!temporary)
+            .setAutoCreateAddress(true));
   }
 
   void setPurgeOnNoConsumers(String queue, boolean purge) throws ActiveMQException {

@@ -37,6 +37,7 @@ final class Verbs {
           Queues.reply(command.allowing("queue correlation count protocol port"), endpoint);
       case "queue" ->
           Queues.queue(command.allowing("name create purge-on-no-consumers port"), endpoint);
+      case "queues" -> queues(command.allowing("prefix count temporary port"), endpoint);
       case "fill" -> Contents.fill(command.allowing(Contents.FILL_KEYS), endpoint);
       case "inspect" -> Contents.inspect(command.allowing("queue port"), endpoint);
       case "browse" -> Queues.browse(command.allowing("queue port"), endpoint);
@@ -55,6 +56,21 @@ final class Verbs {
         Failures.warn(client.name, e);
       }
     }
+  }
+
+  private Map<String, Object> queues(Command command, Endpoint endpoint) throws Exception {
+    String prefix = command.text("prefix");
+    long count = command.number("count", 1, 0);
+    boolean temporary = command.flag("temporary", false);
+    // Left open, as temporary queues last only as long as their connection.
+    Management management = new Management(endpoint);
+    for (long number = 0; number < count; number++) {
+      management.createQueue(prefix + "." + number, temporary);
+    }
+    if (!temporary) {
+      management.close();
+    }
+    return Map.of();
   }
 
   private Map<String, Object> responder(Command command, Endpoint endpoint) throws Exception {

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::load::{CALLERS, Load, gaps, let_pass, now, sent_at};
+use super::load::{CALLERS, Load, gaps, sent_at};
 use super::{exported, exporting, tapping};
 use crate::support::agent::route;
 use crate::support::artemis::Artemis;
@@ -13,6 +13,7 @@ use crate::support::rabbitmq::Rabbit;
 use crate::support::truth::true_state;
 use crate::support::workload::Workload;
 use crate::support::{assert_says, free_port, until};
+use crate::support::{let_pass, now};
 
 fn attach(workload: &mut Workload, queue: &str, reply: &str) {
     workload.run(&format!("responder name=r queue={queue} drop-every=7 delay=5"));

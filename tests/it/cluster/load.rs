@@ -11,21 +11,11 @@ use serde_json::Value;
 use crate::support::collector::{Collector, hex};
 use crate::support::members::Members;
 use crate::support::truth::{id_of_call, id_of_flow, true_state};
-use crate::support::until;
 use crate::support::workload::Workload;
+use crate::support::{let_pass, now, until};
 
 pub const DEADLINE_MS: i64 = 3_000;
 pub const CALLERS: usize = 6;
-
-pub fn now() -> i64 {
-    brokerscope::internals::now().0 / 1_000
-}
-
-/// For a fault or a stretch of traffic that is to last a given time.
-pub fn let_pass(millis: i64) {
-    let end = now() + millis;
-    until(now, |now| *now >= end);
-}
 
 pub struct Load {
     is_over: Arc<AtomicBool>,

@@ -1,13 +1,12 @@
 //! What every adapter must do alike, through the same commands and routes.
 
 mod outages;
-mod site;
 
 use serde_json::{Value, json};
 
-use self::site::Site;
 use crate::support::agent::{count_by, distinct, outcome, run_once};
 use crate::support::collector::Collector;
+use crate::support::site::Site;
 use crate::support::truth::{is_true, wait_for_full_coverage, wait_for_truth};
 use crate::support::{assert_says, free_port, until};
 
@@ -73,7 +72,7 @@ fn a_stop_stores_and_exports_what_was_seen_and_leaves_nothing_behind(mut site: S
 
 fn a_job_is_previewed_confirmed_audited_and_takes_only_what_was_chosen(mut site: Site) {
     let (work, graves) = (site.name("work"), site.name("work-dlt"));
-    site.bury(10);
+    site.bury("work", 10);
     let agent = site.agent("");
     let groups = agent.get(&format!("brokers/main/dlq/{graves}/groups"))["groups"].take();
     assert_eq!(
@@ -92,14 +91,14 @@ fn a_job_is_previewed_confirmed_audited_and_takes_only_what_was_chosen(mut site:
         agent.preview(json!({"action": "replay", "queue": graves, "select": {"ids": [second]}}));
     let start = format!("jobs/{}/start", job["id"].as_str().unwrap());
     assert_eq!(agent.post(&start, json!({"confirm": "another"})).0, 400);
-    assert_eq!(site.take_replayed(), [0; 0]);
+    assert_eq!(site.take_replayed("work"), [0; 0]);
     assert_eq!(outcome(&agent.run_job(&job)), "DONE 1/0/0 of 1");
-    assert_eq!(site.take_replayed(), [1]);
+    assert_eq!(site.take_replayed("work"), [1]);
 
     let select = json!({"group": groups[0]["id"], "limit": 3});
     let job = agent.preview(json!({"action": "replay", "queue": graves, "select": select}));
     assert_eq!(outcome(&agent.run_job(&job)), "DONE 3/0/0 of 3");
-    assert_eq!(site.take_replayed(), [0, 2, 3]);
+    assert_eq!(site.take_replayed("work"), [0, 2, 3]);
 
     let job = agent.preview(json!({"action": "purge", "queue": graves}));
     agent.command(&["messages", "send", &graves, "--body", "after the preview"]);

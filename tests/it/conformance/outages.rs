@@ -2,11 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::site::Site;
 use crate::support::agent::{Agent, count_by, distinct};
 use crate::support::artemis::Artemis;
 use crate::support::kafka::Kafka;
 use crate::support::rabbitmq::{QUICK_STATISTICS, Rabbit};
+use crate::support::site::Site;
 use crate::support::until;
 
 #[track_caller]

@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rusqlite::types::ValueRef;
@@ -168,6 +168,14 @@ impl Agent {
         (answer.status().as_u16(), answer.json().unwrap())
     }
 
+    /// Causes one of the faults that `src/faults.rs` serves.
+    pub fn inject(&self, fault: &str) {
+        let (client, request) = self.request(&format!("/faults/{fault}")).build_split();
+        let mut request = request.unwrap();
+        *request.method_mut() = reqwest::Method::POST;
+        client.execute(request).unwrap().error_for_status().unwrap();
+    }
+
     #[track_caller]
     pub fn preview(&self, job: Value) -> Value {
         let (status, job) = self.post("jobs?dryRun=true", job);
@@ -223,23 +231,7 @@ impl Agent {
 
     /// Reads the database as any other program would, while the agent runs.
     pub fn sql(&self, query: &str) -> Vec<Value> {
-        let connection = rusqlite::Connection::open(self.file("brokerscope.db")).unwrap();
-        let mut statement = connection.prepare(query).unwrap();
-        let names: Vec<String> = statement.column_names().map(str::to_owned).collect();
-        let cell = |value: ValueRef| match value {
-            ValueRef::Integer(number) => Value::from(number),
-            ValueRef::Real(number) => Value::from(number),
-            ValueRef::Text(text) => Value::from(String::from_utf8_lossy(text)),
-            _ => Value::Null,
-        };
-        let rows = statement.query_map([], |row| {
-            Ok(names
-                .iter()
-                .enumerate()
-                .map(|(n, name)| (name, cell(row.get_ref_unwrap(n))))
-                .collect())
-        });
-        rows.unwrap().map(Result::unwrap).collect()
+        rows_of(&self.file("brokerscope.db"), query)
     }
 
     /// The flows whose request address matches an SQL `GLOB`, oldest first.
@@ -288,12 +280,29 @@ fn spawn(folder: &tempfile::TempDir, arguments: &[String], crash_step: &str) -> 
         brokerscope()
             .args(arguments)
             .env("BROKERSCOPE_CRASH_AT", crash_step)
+            .env("BROKERSCOPE_FAULTS", "1")
             .current_dir(folder)
             .stdout(file("out"))
             .stderr(file("log"))
             .spawn()
             .unwrap(),
     )
+}
+
+pub fn rows_of(database: &Path, query: &str) -> Vec<Value> {
+    let connection = rusqlite::Connection::open(database).unwrap();
+    let mut statement = connection.prepare(query).unwrap();
+    let names: Vec<String> = statement.column_names().map(str::to_owned).collect();
+    let cell = |value: ValueRef| match value {
+        ValueRef::Integer(number) => Value::from(number),
+        ValueRef::Real(number) => Value::from(number),
+        ValueRef::Text(text) => Value::from(String::from_utf8_lossy(text)),
+        _ => Value::Null,
+    };
+    let rows = statement.query_map([], |row| {
+        Ok(names.iter().enumerate().map(|(n, name)| (name, cell(row.get_ref_unwrap(n)))).collect())
+    });
+    rows.unwrap().map(Result::unwrap).collect()
 }
 
 pub fn count_by(rows: &[Value], column: &str) -> BTreeMap<String, usize> {

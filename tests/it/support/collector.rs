@@ -18,6 +18,9 @@ pub struct Collector {
 struct State {
     keeps_spans: bool,
     spans: Vec<Span>,
+    span_count: usize,
+    /// Those of the requests that a fault answered with 200.
+    rejected: Vec<Span>,
     /// Statuses and bodies for the next requests, whose spans are not kept.
     faults: VecDeque<(u16, Vec<u8>)>,
 }
@@ -47,6 +50,22 @@ impl Collector {
         self.state.lock().unwrap().spans.clone()
     }
 
+    /// Of those accepted, whether or not they are kept.
+    pub fn span_count(&self) -> usize {
+        self.state.lock().unwrap().span_count
+    }
+
+    /// Forgets the faults that no request has met.
+    pub fn mend(&self) {
+        self.state.lock().unwrap().faults.clear();
+    }
+
+    /// Takes the spans that need not be sent again: those accepted, and those rejected for good.
+    pub fn take_answered(&self) -> Vec<Span> {
+        let State { spans, rejected, .. } = &mut *self.state.lock().unwrap();
+        spans.drain(..).chain(rejected.drain(..)).collect()
+    }
+
     fn serve(&self, stream: TcpStream) -> Option<()> {
         let (mut reader, mut body) = (BufReader::new(&stream), Vec::new());
         loop {
@@ -58,16 +77,20 @@ impl Collector {
                 .collect();
             assert_eq!(head.first()?, "POST /v1/traces HTTP/1.1");
             body.resize(
-                head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok())?,
+                head.iter().find_map(|line| {
+                    line.to_lowercase().strip_prefix("content-length: ")?.parse().ok()
+                })?,
                 0,
             );
             reader.read_exact(&mut body).ok()?;
             let mut state = self.state.lock().unwrap();
             let fault = state.faults.pop_front();
-            if fault.is_none() && state.keeps_spans {
+            state.span_count += if fault.is_none() { count_spans(&body, &[1, 2, 2]) } else { 0 };
+            if fault.as_ref().is_none_or(|(status, _)| *status == 200) && state.keeps_spans {
                 let resources =
                     ExportTraceServiceRequest::decode(&body[..]).unwrap().resource_spans;
-                state.spans.extend(
+                let kept = if fault.is_none() { &mut state.spans } else { &mut state.rejected };
+                kept.extend(
                     resources
                         .into_iter()
                         .flat_map(|resource| resource.scope_spans)
@@ -82,6 +105,20 @@ impl Collector {
             (&stream).write_all(&[head.as_bytes(), &answer].concat()).ok()?;
         }
     }
+}
+
+/// Follows field numbers down a message. Decoding it would take a benchmark's CPU.
+fn count_spans(mut message: &[u8], path: &[u32]) -> usize {
+    let [wanted, deeper @ ..] = path else { return 1 };
+    let mut count = 0;
+    // At these levels every field has a length.
+    while let Ok((field, _)) = prost::encoding::decode_key(&mut message) {
+        let length = prost::encoding::decode_varint(&mut message).unwrap() as usize;
+        let value;
+        (value, message) = message.split_at(length);
+        count += if field == *wanted { count_spans(value, deeper) } else { 0 };
+    }
+    count
 }
 
 pub fn hex(bytes: &[u8]) -> String {

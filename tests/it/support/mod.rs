@@ -9,6 +9,7 @@ pub mod members;
 pub mod nodes;
 pub mod rabbitmq;
 pub mod relay;
+pub mod site;
 pub mod stomp;
 pub mod truth;
 pub mod usage;
@@ -18,7 +19,7 @@ use std::fmt::Debug;
 use std::net::TcpListener;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 const PATIENCE: Duration = Duration::from_secs(90);
 
@@ -55,6 +56,17 @@ pub fn until<T: Debug>(mut read: impl FnMut() -> T, passes: impl Fn(&T) -> bool)
         );
         std::thread::sleep(Duration::from_millis(50));
     }
+}
+
+/// In milliseconds, as the workloads count it.
+pub fn now() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64
+}
+
+/// For a fault or a stretch of traffic that is to last a given time.
+pub fn let_pass(millis: i64) {
+    let end = now() + millis;
+    until(now, |now| *now >= end);
 }
 
 #[track_caller]

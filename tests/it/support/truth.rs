@@ -32,7 +32,12 @@ pub fn wait_for_truth(
 /// Kafka's records have no id of their own.
 pub fn id_of_flow(flow: &Value) -> String {
     match &flow["request_message_id"] {
-        Value::Null if flow["reply_kind"] == "TOPIC" => flow["correlation_id"].to_string(),
+        Value::Null if flow["reply_kind"] == "TOPIC" => {
+            // Now and then a random id's bytes are printable, and are shown as that text.
+            let bytes = flow["correlation_id"].as_str().unwrap_or_default().as_bytes();
+            let uuid = uuid::Uuid::from_slice(bytes).ok().filter(|it| it.get_version_num() == 4);
+            uuid.map_or_else(|| flow["correlation_id"].to_string(), |uuid| format!("\"{uuid}\""))
+        }
         id => id.to_string(),
     }
 }

@@ -18,6 +18,11 @@ pub fn memory_megabytes(process: u32, field: &str) -> f64 {
     line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() * 1_024.0 / 1e6
 }
 
+/// The entries of a folder such as `fd` or `task`.
+pub fn count_of(process: u32, folder: &str) -> usize {
+    std::fs::read_dir(format!("/proc/{process}/{folder}")).expect("this needs Linux").count()
+}
+
 pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     let mut values: Vec<f64> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);

@@ -32,15 +32,25 @@ impl Workload {
     /// Runs each line, and returns the answer to the last.
     #[track_caller]
     pub fn run(&mut self, commands: &str) -> Value {
+        match self.try_run(commands) {
+            Ok(answer) => answer,
+            Err(failure) => panic!("{failure}"),
+        }
+    }
+
+    /// Stops at the first line that fails.
+    pub fn try_run(&mut self, commands: &str) -> Result<Value, String> {
         let mut answer = Value::Null;
         for command in commands.lines().map(str::trim).filter(|line| !line.is_empty()) {
             writeln!(self.process.0.stdin.as_ref().unwrap(), "{command}").unwrap();
             let mut line = String::new();
             self.answers.read_line(&mut line).unwrap();
             answer = serde_json::from_str(&line).unwrap_or_default();
-            assert!(answer["ok"] == true, "{command}: {line}");
+            if answer["ok"] != true {
+                return Err(format!("{command}: {line}"));
+            }
         }
-        answer
+        Ok(answer)
     }
 
     /// Calls a management operation on the broker.

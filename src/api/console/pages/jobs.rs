@@ -117,7 +117,7 @@ pub fn planner(visit: &Visitor, place: &Place, node: Option<&str>) -> Markup {
                 (parts::field(visit, "At most", "limit", "all"))
             }
             label.check { input type="checkbox" name="stale"; "Also replay requests whose caller has given up" }
-            @if place.broker.tap_cost.is_none() {
+            @if place.broker.is_log() {
                 label.check { input type="checkbox" name="force"; "Also send records that were replayed before" }
             }
             p { button.primary { "Preview" } }

@@ -73,7 +73,7 @@ fn page(visit: &Visitor, place: &Place, report: Markup) -> Page {
             }
             div.filters {
                 (parts::field(visit, "Content type", "type", "optional"))
-                @if place.broker.kind == "kafka" || place.kind() == QueueKind::Topic { (parts::field(visit, "Key", "key", "optional")) }
+                @if place.broker.is_log() || place.kind() == QueueKind::Topic { (parts::field(visit, "Key", "key", "optional")) }
                 button.primary { "Send" }
             }
             p.muted { "Consumers of this queue get it at once. The audit log records that it was sent." }

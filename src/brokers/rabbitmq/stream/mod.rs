@@ -1,13 +1,13 @@
 //! Streams: where their members and clients are, and connections to the right nodes.
 
-mod amqp10;
+pub(super) mod amqp10;
 mod client;
 mod clients;
 mod dial;
 mod messages;
 #[cfg(test)]
 mod tests;
-mod wire;
+pub(super) mod wire;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

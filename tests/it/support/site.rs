@@ -1,13 +1,15 @@
 //! The same few steps, each in its broker's own terms.
 
+use std::collections::HashMap;
+
 use serde_json::{Value, json};
 
-use crate::support::agent::{Agent, route};
-use crate::support::artemis::Artemis;
-use crate::support::kafka::Kafka;
-use crate::support::rabbitmq::{Rabbit, Vhost};
-use crate::support::until;
-use crate::support::workload::Workload;
+use super::agent::{Agent, route};
+use super::artemis::Artemis;
+use super::kafka::Kafka;
+use super::rabbitmq::{Rabbit, Vhost};
+use super::until;
+use super::workload::Workload;
 
 enum Broker<'a> {
     Artemis,
@@ -22,25 +24,31 @@ pub struct Site<'a> {
     prefix: &'static str,
     /// The start of its broker section.
     section: String,
-    /// The records of its work topic that have been taken, as a log keeps them.
-    taken: usize,
+    /// The records of each work topic that have been taken, as a log keeps them.
+    taken: HashMap<String, usize>,
 }
 
 impl<'a> Site<'a> {
     pub fn artemis(broker: &Artemis, prefix: &'static str) -> Self {
-        let section = crate::support::agent::config(&[broker.url("admin")], "");
-        Self { workload: Workload::on(broker), broker: Broker::Artemis, prefix, section, taken: 0 }
+        let section = super::agent::config(&[broker.url("admin")], "");
+        Self {
+            workload: Workload::on(broker),
+            broker: Broker::Artemis,
+            prefix,
+            section,
+            taken: HashMap::new(),
+        }
     }
 
     pub fn rabbitmq(rabbit: &'a Rabbit, prefix: &'static str) -> Self {
         let vhost = rabbit.vhost(prefix);
         let (workload, section) = (vhost.workload(), vhost.section("guest"));
-        Self { workload, broker: Broker::RabbitMq(vhost), prefix, section, taken: 0 }
+        Self { workload, broker: Broker::RabbitMq(vhost), prefix, section, taken: HashMap::new() }
     }
 
     pub fn kafka(kafka: &Kafka, prefix: &'static str) -> Self {
         let (workload, section) = (kafka.workload(), kafka.config(""));
-        Self { workload, broker: Broker::Kafka, prefix, section, taken: 0 }
+        Self { workload, broker: Broker::Kafka, prefix, section, taken: HashMap::new() }
     }
 
     pub fn kind(&self) -> &'static str {
@@ -65,8 +73,18 @@ impl<'a> Site<'a> {
 
     /// A broker section that sees every call.
     pub fn config(&self, name: &str) -> String {
-        let (calls, replies) = (route(&self.name("calls"), "10s"), self.name("replies"));
-        format!("{}name = '{name}'\ncapture = 'tap'\n{calls}reply = '{replies}'\n", self.section)
+        self.config_with(name, "", "10s")
+    }
+
+    pub fn config_with(&self, name: &str, keys: &str, deadline: &str) -> String {
+        let (calls, replies) = (route(&self.name("calls"), deadline), self.name("replies"));
+        let section = &self.section;
+        format!("{section}name = '{name}'\ncapture = 'tap'\n{keys}\n{calls}reply = '{replies}'\n")
+    }
+
+    /// Has agents dial the second port in place of the first.
+    pub fn redirect(&mut self, port: u16, to: u16) {
+        self.section = self.section.replace(&format!(":{port}"), &format!(":{to}"));
     }
 
     #[track_caller]
@@ -89,11 +107,16 @@ impl<'a> Site<'a> {
     }
 
     pub fn start_clients(&mut self, options: &str) {
+        let commands = self.client_commands(options);
+        self.workload.run(&commands);
+    }
+
+    pub fn client_commands(&self, options: &str) -> String {
         let (calls, replies) = (self.name("calls"), self.name("replies"));
         let kind = if matches!(self.broker, Broker::Kafka) { "" } else { "queue:" };
-        self.workload.run(&format!(
+        format!(
             "responder name=responder queue={calls} {options}\ncaller name=caller reply={kind}{replies}"
-        ));
+        )
     }
 
     pub fn stop_clients(&mut self) {
@@ -108,9 +131,9 @@ impl<'a> Site<'a> {
         ));
     }
 
-    /// Has numbered messages fail on `work`, and so reach `work-dlt`.
-    pub fn bury(&mut self, count: u64) {
-        let (work, graves) = (self.name("work"), self.name("work-dlt"));
+    /// Has numbered messages fail on a new queue, and so reach its namesake with `-dlt`.
+    pub fn bury(&mut self, work: &str, count: u64) {
+        let (work, graves) = (self.name(work), self.name(&format!("{work}-dlt")));
         self.declare(&graves);
         let workload = &mut self.workload;
         match &self.broker {
@@ -140,14 +163,14 @@ impl<'a> Site<'a> {
                     |it| it["partitions"][0]["high"] == count,
                 );
                 workload.run("stop name=broken");
-                self.taken = count as usize;
+                self.taken.insert(work, count as usize);
             }
         }
     }
 
-    /// The numbers of the messages that have come to `work` since the last call.
-    pub fn take_replayed(&mut self) -> Vec<u64> {
-        let (work, workload) = (self.name("work"), &mut self.workload);
+    /// The numbers of the messages that have come back to such a queue since the last call.
+    pub fn take_replayed(&mut self, work: &str) -> Vec<u64> {
+        let (work, workload) = (self.name(work), &mut self.workload);
         match self.broker {
             Broker::Artemis => {
                 let numbers = workload.numbers(&work);
@@ -163,7 +186,7 @@ impl<'a> Site<'a> {
                 let records = workload.run(&format!("read topic={work}"))["records"].take();
                 let records = records.as_array().unwrap();
                 let number = |record: &Value| record["value"].as_str().unwrap().parse().unwrap();
-                records[std::mem::replace(&mut self.taken, records.len())..]
+                records[self.taken.insert(work, records.len()).unwrap_or(0)..]
                     .iter()
                     .map(number)
                     .collect()

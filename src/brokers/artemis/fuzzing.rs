@@ -1,0 +1,95 @@
+//! Core frames and dead letters' headers, from any bytes.
+
+use bytes::BytesMut;
+
+use super::core::framing::{Decoder, Frame};
+use super::core::message::Message;
+use super::core::packet::{Incoming, Part};
+use super::core::wire::Writer;
+use super::core::{Result, contents};
+use super::dead_letters::letter;
+use super::headers::{CorrelationHeaders, Fields};
+use crate::fuzzing::{NOW, headers, track_alone};
+use crate::model::Observation;
+use crate::model::observation::Presence;
+
+const NAMES: [&str; 14] = [
+    "_AMQ_ORIG_ADDRESS",
+    "_AMQ_ORIG_QUEUE",
+    "_AMQ_ORIG_MESSAGE_ID",
+    "_AMQ_ACTUAL_EXPIRY",
+    "_AMQ_SCHED_DELIVERY",
+    "_AMQ_INGRESS_TIMESTAMP",
+    "_AMQ_LARGE_COMPRESSED",
+    "dlqDeliveryFailureCause",
+    "JMSCorrelationID",
+    "JMSReplyTo",
+    "JMS_AMQP_HEADER",
+    "NATIVE_MESSAGE_ID",
+    "__HDR_MESSAGE_ID",
+    "traceparent",
+];
+
+/// The first byte says in what pieces the rest arrives, which must make no difference.
+pub fn frames(bytes: &[u8]) {
+    let [piece, stream @ ..] = bytes else { return };
+    let whole = decode(stream, stream.len().max(1));
+    assert_eq!(whole, decode(stream, usize::from(*piece) + 1));
+    let messages = whole.into_iter().flatten().filter_map(|frame| match frame.packet {
+        Incoming::Delivery { part: Part::Whole(message), .. } => Some(message),
+        _ => None,
+    });
+    track_alone(messages.zip(["calls", "replies"].iter().cycle()).filter_map(
+        |(message, address)| {
+            show(&message);
+            let fields = Fields::from_message(&message, &CorrelationHeaders::default()).ok()?;
+            let sighting = fields.into_sighting((*address).into(), 0, NOW, Presence::Routed);
+            Some(Observation::Message(sighting.into()))
+        },
+    ));
+}
+
+/// Up to the first error.
+fn decode(stream: &[u8], piece: usize) -> Vec<Result<Frame>> {
+    let (mut decoder, mut buffer, mut frames) = (Decoder::default(), BytesMut::new(), Vec::new());
+    for piece in stream.chunks(piece) {
+        buffer.extend_from_slice(piece);
+        while let Some(frame) = decoder.decode(&mut buffer).transpose() {
+            frames.push(frame);
+            if frames.last().is_some_and(Result::is_err) {
+                return frames;
+            }
+        }
+    }
+    frames
+}
+
+/// What is shown to a person can be sent again.
+fn show(message: &Message) {
+    let _ = message.text();
+    if let (Ok(mut shown), Ok(body)) = (contents::read(message), message.plain_body()) {
+        contents::set_body(&mut shown, &body);
+        let (_, resent) = contents::write(&shown, "calls", NOW).unwrap();
+        assert_eq!(resent, body);
+    }
+}
+
+pub fn dead_letter(bytes: &[u8]) {
+    let properties = headers(bytes, &NAMES);
+    let start = Writer::default().i64(1).absent(1).i8(1).raw(&[7; 16]).i8(3).bool(true);
+    let start = start.i64(0).i64(1).i8(4).optional(Some(properties.len()), Writer::length);
+    let envelope =
+        properties.into_iter().fold(start, |writer, (name, tag, value)| match tag % 12 {
+            10 => writer.text(name).i8(10).text(&String::from_utf8_lossy(value)),
+            4 => writer.text(name).i8(4).length(value.len()).raw(value),
+            tag => writer.text(name).i8(tag as i8).raw(value),
+        });
+    let message = Message { envelope: envelope.0.into(), body: None, delivery_count: 1 };
+    let Ok(fields) = Fields::from_message(&message, &CorrelationHeaders::default()) else { return };
+    let letter = letter::of(fields, 0);
+    if let Some(handle) = letter.handle.as_deref() {
+        let quotes = letter::filter([handle].into_iter()).matches('\'').count();
+        assert!(quotes.is_multiple_of(2), "{handle:?} ends a string of its filter");
+    }
+    track_alone(letter.request.map(Observation::Message));
+}

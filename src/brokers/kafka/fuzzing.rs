@@ -1,0 +1,51 @@
+//! Dead letters' headers, from any bytes.
+
+use super::deaths;
+use super::headers::{Conventions, moment};
+use super::record::{Record, topic_name};
+use crate::fuzzing::{NOW, headers, track_alone};
+use crate::model::Observation;
+
+const NAMES: [&str; 24] = [
+    "kafka_dlt-original-topic",
+    "kafka_dlt-original-partition",
+    "kafka_dlt-original-offset",
+    "kafka_dlt-original-timestamp",
+    "kafka_dlt-exception-stacktrace",
+    "kafka_dlt-key-exception-fqcn",
+    "kafka_original-topic",
+    "kafka_original-offset",
+    "kafka_exception-cause-fqcn",
+    "retry_topic-attempts",
+    "__connect.errors.topic",
+    "__connect.errors.partition",
+    "__connect.errors.offset",
+    "__connect.errors.exception.stacktrace",
+    "dlq_original_topic",
+    "dlq_original_partition",
+    "dlq_original_offset",
+    "dlq_error_type",
+    "dlq_reason",
+    "dlq_replay_count",
+    "retry_count",
+    "kafka_correlationId",
+    "kafka_replyTopic",
+    "traceparent",
+];
+
+pub fn dead_letter(bytes: &[u8]) {
+    let mut record = Record::default();
+    for (name, kind, value) in headers(bytes, &NAMES) {
+        deaths::number(name, value);
+        record.headers.push((name.as_bytes(), (kind > 0).then_some(value)));
+    }
+    deaths::headers_for_replay(&record);
+    let Some(death) = deaths::read(&record) else { return };
+    let Some(origin) = death.topic else { return };
+    assert!(topic_name(origin.as_bytes()).is_some(), "a replay could go to {origin:?}");
+    record.timestamp = death.sent_at;
+    let (conventions, place) = (Conventions::default(), death.partition.zip(death.offset));
+    let (home, sent) = (conventions.home(&origin), moment(&record, None, NOW));
+    let request = conventions.sighting(&home, place.unwrap_or_default(), &record, sent);
+    track_alone(request.map(|it| Observation::Message(it.into())));
+}

@@ -1,0 +1,97 @@
+//! Stream frames and dead letters' headers, from any bytes.
+
+use bytes::{BufMut, Bytes};
+use lapin::BasicProperties;
+use lapin::types::{AMQPValue, FieldTable};
+
+use super::deaths;
+use super::headers::Envelope;
+use super::stream::{amqp10, wire};
+use crate::fuzzing::{NOW, headers, track_alone};
+use crate::model::Observation;
+use crate::model::moment::Moment;
+use crate::model::observation::Presence;
+
+const NAMES: [&str; 19] = [
+    "x-death",
+    "reason",
+    "queue",
+    "time",
+    "count",
+    "x-first-death-queue",
+    "x-original-exchange",
+    "x-original-routingKey",
+    "x-exception-stacktrace",
+    "x-exception-message",
+    "x-dlq-error-type",
+    "x-dlq-reason",
+    "MT-Reason",
+    "MT-Fault-InputAddress",
+    "MT-Fault-ExceptionType",
+    "NServiceBus.FailedQ",
+    "NServiceBus.ExceptionInfo.ExceptionType",
+    "timestamp_in_ms",
+    "traceparent",
+];
+
+pub fn stream(bytes: &[u8]) {
+    match bytes {
+        [0, rest @ ..] => drop(wire::metadata(&mut Bytes::copy_from_slice(rest))),
+        [1, rest @ ..] => message(Bytes::copy_from_slice(rest)),
+        // A fuzzer would never guess a chunk's checksum.
+        [entries, data @ ..] => {
+            let (mut chunk, mut crc) = (vec![0; 3], flate2::Crc::new());
+            crc.update(data);
+            chunk.put_u16((*entries - 1).into());
+            chunk.put_bytes(0xff, 28);
+            [crc.sum(), data.len() as u32, 0, 0].into_iter().for_each(|it| chunk.put_u32(it));
+            chunk.put_slice(data);
+            // As a page of them is read.
+            let mut room = 500;
+            let _ = wire::chunk(chunk.into(), |_, _, bytes| {
+                bytes.into_iter().for_each(message);
+                room -= 1;
+                room > 0
+            });
+        }
+        [] => {}
+    }
+}
+
+fn message(bytes: Bytes) {
+    if let Ok((mut message, body)) = amqp10::decode(bytes) {
+        message.set_bytes(&body);
+        if let Ok(resent) = amqp10::encode(&message) {
+            assert_eq!(amqp10::decode(resent.into()).unwrap().1, body);
+        }
+    }
+}
+
+fn table(bytes: &[u8]) -> FieldTable {
+    let mut fields = FieldTable::default();
+    for (name, kind, value) in headers(bytes, &NAMES) {
+        let number = value.iter().fold(0u64, |number, byte| number << 8 | u64::from(*byte));
+        let value = match kind % 6 {
+            0 => AMQPValue::LongString(value.to_vec().into()),
+            1 => AMQPValue::ByteArray(value.into()),
+            2 => AMQPValue::LongLongInt(number.cast_signed()),
+            3 => AMQPValue::Timestamp(number),
+            4 => AMQPValue::Double(f64::from_bits(number)),
+            _ => AMQPValue::FieldArray(vec![AMQPValue::FieldTable(table(value))].into()),
+        };
+        fields.insert(name.into(), value);
+    }
+    fields
+}
+
+pub fn dead_letter(bytes: &[u8]) {
+    let fields = table(bytes);
+    for holder in ["calls_error", "calls.dlq"] {
+        assert!(deaths::read(&fields, holder).is_none_or(|death| death.cause.len() < 256));
+    }
+    let properties = BasicProperties::default().with_headers(fields).with_reply_to("back".into());
+    let (envelope, sent) = (Envelope::of_message(&properties), Moment::seen_at(NOW));
+    let (identity, custom) = (envelope.identity(bytes), Default::default());
+    let sighting = envelope.sighting("calls".into(), identity, sent, Presence::Queued, &custom);
+    track_alone([Observation::Message(sighting.into())]);
+}

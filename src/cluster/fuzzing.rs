@@ -1,0 +1,30 @@
+//! What a member may say on a link, from any bytes.
+
+use super::wire::{Dispatch, Head, Hello, News};
+use crate::fuzzing::{NOW, track};
+use crate::model::tracker::Estate;
+
+/// The first byte says whether the broker is a log, and which part of a message the rest is.
+pub fn message(bytes: &[u8]) {
+    let [mode, rest @ ..] = bytes else { return };
+    let reads_log = mode & 1 == 1;
+    match mode >> 1 & 3 {
+        0 => drop(serde_json::from_slice::<Hello>(rest).map(|hello| hello.agree_with(&hello))),
+        1 => {
+            let Ok((_, body)) = postcard::take_from_bytes::<Head>(rest) else { return };
+            let Ok(Dispatch { news: News::Observations(all), .. }) = postcard::from_bytes(body)
+            else {
+                return;
+            };
+            track(reads_log, true, |tracker| all.into_iter().for_each(|it| tracker.handle(it)));
+        }
+        _ => {
+            let Ok(estate) = postcard::from_bytes::<Estate>(rest) else { return };
+            track(reads_log, true, |tracker| {
+                tracker.inherit(estate, NOW);
+                tracker.poll(NOW, &mut 1);
+                tracker.bequeath(|_| (mode >> 1 & 1 == 1).then_some(0));
+            });
+        }
+    }
+}

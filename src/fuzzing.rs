@@ -1,0 +1,112 @@
+//! The parsers that are our own, each behind a function that takes any bytes and panics only at a bug.
+//!
+//! What a parser yields goes on into a tracker, since a number that is merely odd does its harm there.
+
+use crate::brokers::{artemis, rabbitmq};
+use crate::model::ids::to_hex;
+use crate::model::route::RouteRules;
+use crate::model::trace_context::{Carrier, Carriers, traceparent};
+use crate::model::tracker::{Saved, Settings};
+use crate::model::{Micros, Observation, Tracker};
+
+pub const NOW: Micros = Micros::seconds(1_800_000_000);
+
+pub type Parser = fn(&[u8]);
+
+pub const PARSERS: [(&str, Parser); 5] = [
+    ("core", artemis::fuzzing::frames),
+    ("stream", rabbitmq::fuzzing::stream),
+    ("peer-link", crate::cluster::fuzzing::message),
+    ("trace-context", trace_context),
+    ("dead-letters", dead_letters),
+];
+
+/// Cuts bytes into headers: a byte that picks the name, one for a type, a length and the value.
+/// Names from a list are found at once, where a fuzzer would take hours to spell them.
+pub fn headers<'a>(mut bytes: &'a [u8], names: &'a [&'a str]) -> Vec<(&'a str, u8, &'a [u8])> {
+    let mut headers = Vec::new();
+    while let [name, kind, length, rest @ ..] = bytes {
+        let value;
+        (value, bytes) = rest.split_at(rest.len().min(usize::from(*length)));
+        headers.push((names[usize::from(*name) % names.len()], *kind, value));
+    }
+    headers
+}
+
+/// Has a tracker take in something, and then lets every deadline pass.
+pub fn track(reads_log: bool, is_member: bool, feed: impl FnOnce(&mut Tracker)) {
+    let settings = Settings {
+        broker: "main".into(),
+        node_count: 1,
+        rules: RouteRules::default(),
+        sample_interval: Micros::seconds(1),
+        reads_log,
+        is_member,
+    };
+    let (mut tracker, mut next_row) = (Tracker::new(settings, Saved::default()), 1);
+    feed(&mut tracker);
+    for minutes in [0, 1, 30] {
+        tracker.poll(NOW + Micros::minutes(minutes), &mut next_row);
+        tracker.take_interest();
+    }
+}
+
+pub fn track_alone(observations: impl IntoIterator<Item = Observation>) {
+    track(false, false, |tracker| observations.into_iter().for_each(|it| tracker.handle(it)));
+}
+
+fn trace_context(bytes: &[u8]) {
+    const NAMES: [&str; 9] = [
+        "traceparent",
+        "tracestate",
+        "b3",
+        "X-B3-TraceId",
+        "x_b3_spanid",
+        "x-b3-sampled",
+        "uber__dash__trace__dash__id",
+        "Diagnostic-Id",
+        "",
+    ];
+    let mut carriers = Carriers::default();
+    for (name, _, value) in headers(bytes, &NAMES) {
+        let value = String::from_utf8_lossy(value);
+        if let Some(carrier) = Carrier::named(name).or_else(|| Carrier::named(&value)) {
+            carriers.add(carrier, value.into_owned());
+        }
+    }
+    if let Some(mut context) = carriers.context() {
+        let (trace, span) = (to_hex(&context.trace_id), to_hex(&context.span_id));
+        context.state = None;
+        let written = format!("00-{trace}-{span}-0{}", u8::from(context.sampled));
+        assert_eq!(traceparent(&written), Some(context));
+    }
+}
+
+fn dead_letters(bytes: &[u8]) {
+    match bytes {
+        [0, rest @ ..] => artemis::fuzzing::dead_letter(rest),
+        [1, rest @ ..] => rabbitmq::fuzzing::dead_letter(rest),
+        #[cfg(feature = "kafka")]
+        [2, rest @ ..] => crate::brokers::kafka::fuzzing::dead_letter(rest),
+        _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `fuzz/inputs` has the seeds, and each input that has ever shown a bug.
+    #[test]
+    fn no_kept_input_panics_its_parser() {
+        for (name, parse) in PARSERS {
+            let folder = format!("{}/fuzz/inputs/{name}", env!("CARGO_MANIFEST_DIR"));
+            let files: Vec<_> = std::fs::read_dir(folder).unwrap().map(Result::unwrap).collect();
+            assert!(!files.is_empty(), "{name} has no input");
+            for file in files {
+                let bytes = std::fs::read(file.path()).unwrap();
+                assert!(std::panic::catch_unwind(|| parse(&bytes)).is_ok(), "{file:?}");
+            }
+        }
+    }
+}

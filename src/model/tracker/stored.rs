@@ -1,0 +1,109 @@
+//! What a tracker gives the store, and how it resumes from what the store gives back.
+
+use super::{KeptReply, Reported, Tracker};
+use crate::model::coverage::{Counted, Reading};
+use crate::model::flow::ReplyTo;
+use crate::model::join::Ids;
+use crate::model::log::Bookmark;
+use crate::model::moment::Moment;
+use crate::model::request::Request;
+use crate::model::route::Route;
+use crate::model::verdict::Verdict;
+use crate::model::{Flow, FlowId, Gap, Micros, Name, NodeIndex, State};
+
+/// Something for the store to write.
+#[derive(Clone, Debug)]
+pub enum Change {
+    Flow(Box<FlowChange>),
+    /// A reply that was reported as a stray has found its request.
+    Withdrawn {
+        row: u64,
+    },
+    /// An unanswered flow has left memory, so a restart need not bring it back.
+    Closed {
+        id: FlowId,
+        row: u64,
+    },
+    /// Another member has taken a flow over.
+    HandedOver {
+        id: FlowId,
+        row: u64,
+    },
+    Route(Route),
+    Counted(Counted),
+    Gap(Gap),
+    /// The place in a topic, or nothing once it is followed no longer.
+    Bookmark(Name, Option<Box<Bookmark>>),
+    Kept(FlowId, Option<Box<KeptReply>>),
+}
+
+#[derive(Clone, Debug)]
+pub struct FlowChange {
+    /// Rises with each new flow, and stays with it.
+    pub row: u64,
+    pub is_new: bool,
+    pub flow: Flow,
+    pub first_seen: Micros,
+    /// The ids of those of its messages that may be seen again after they have been forgotten.
+    pub lingering: Ids,
+    /// What is needed to take the flow up again after a restart, while it is unanswered.
+    pub open: Option<Box<Request>>,
+    /// The state in which another member has counted and exported it.
+    pub inherited: Option<State>,
+}
+
+/// What an earlier run left behind.
+#[derive(Debug, Default)]
+pub struct Saved {
+    /// With whether a pair has been seen on each.
+    pub routes: Vec<(Name, bool)>,
+    pub reply_addresses: Vec<(Name, ReplyTo)>,
+    pub readings: Vec<(Name, NodeIndex, Reading)>,
+    pub open: Vec<(u64, Verdict, Request)>,
+    pub bookmarks: Vec<Bookmark>,
+    pub kept_replies: Vec<KeptReply>,
+}
+
+impl Saved {
+    /// For a clock that has gone back to `now`. Requests that seem yet to come count from now,
+    /// unless they have their verdict: a reply to one of those would seem to be in time.
+    pub fn bring_back_to(&mut self, now: Micros) {
+        self.open.retain_mut(|(_, verdict, request)| {
+            if request.sent.latest <= now {
+                return true;
+            }
+            request.sent = Moment { is_from_log: request.sent.is_from_log, ..Moment::seen_at(now) };
+            request.last_seen = now;
+            *verdict == Verdict::AWAITING
+        });
+        self.readings.iter_mut().for_each(|(.., reading)| reading.at = reading.at.min(now));
+        self.bookmarks.iter_mut().for_each(|bookmark| bookmark.bring_back_to(now));
+    }
+}
+
+impl Tracker {
+    pub(super) fn restore(&mut self, saved: Saved) {
+        self.admit_routes(saved.routes);
+        for (address, reply_to) in saved.reply_addresses {
+            if let Some(route) = self.routes.find(&address) {
+                self.inboxes.link(&reply_to, route, Micros::MAX);
+            }
+        }
+        for (address, node, reading) in saved.readings {
+            self.counter.restore(address, node, reading);
+        }
+        for (row, verdict, request) in saved.open {
+            let id = request.id;
+            // Even if its route is no longer declared, it is owed a verdict.
+            let route = self.routes.admit_retired(&request.address);
+            self.add_request(request, route);
+            if let Some(held) = self.ledger.requests.get_mut(&id) {
+                // The evidence for an old verdict is gone, so it counts as long settled.
+                let since = if verdict == Verdict::AWAITING { Micros::MAX } else { Micros::MIN };
+                held.progress.reported = Some(Reported { row, verdict, since, digest: 0 });
+                held.progress.is_second_hand = self.doubts.is_some();
+            }
+        }
+        self.resume_log(saved.bookmarks, saved.kept_replies);
+    }
+}

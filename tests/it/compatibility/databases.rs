@@ -1,0 +1,65 @@
+//! Databases that earlier versions wrote. Each has its own views, which say what it held.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+
+use serde_json::Value;
+
+use super::fixture;
+use crate::support::agent::{Agent, config, route, rows_of};
+use crate::support::collector::Collector;
+use crate::support::{free_port, scratch_folder, until};
+
+/// Each was left by `kill -9`, with open flows, unsent spans, a gap and a job.
+const DATABASES: [&str; 1] = ["format-1.db.gz"];
+
+#[test]
+fn a_database_of_each_format_opens_whole_and_its_work_is_carried_on() {
+    for name in DATABASES {
+        let (folder, collector) = (scratch_folder(), Collector::start(free_port(), true));
+        let path = folder.path().join("old.db");
+        let mut packed = flate2::read::GzDecoder::new(File::open(fixture(name)).unwrap());
+        std::io::copy(&mut packed, &mut File::create(&path).unwrap()).unwrap();
+        let read = |query: &str| rows_of(&path, query);
+        let views = read("SELECT name FROM sqlite_schema WHERE type = 'view'");
+        let views = views.iter().map(|view| view["name"].as_str().unwrap());
+        let held: Vec<_> =
+            views.map(|view| (view, read(&format!("SELECT * FROM {view}")))).collect();
+        let open = "SELECT id FROM flows WHERE state = 'AWAITING_REPLY'";
+        let (was_open, flows) = (read(open), read("SELECT id FROM flows"));
+        assert!(!was_open.is_empty() && flows.len() > was_open.len());
+
+        // The broker is away, so whatever the agent then knows is from the file.
+        let rest = format!(
+            "{}[agent]\ndatabase = {path:?}\nretention = '36500d'\n[otlp]\nendpoint = {:?}",
+            route("*", "1s"),
+            collector.url
+        );
+        let broker = format!("tcp://127.0.0.1:{}", free_port());
+        let agent = Agent::with_config(&config(&[broker], &rest)).with_status("DOWN");
+        until(|| read(open), Vec::is_empty);
+        let traces =
+            || BTreeSet::from_iter(collector.spans().into_iter().map(|it| it.trace_id)).len();
+        until(traces, |traces| *traces == flows.len());
+
+        for (view, rows) in held {
+            let now = read(&format!("SELECT * FROM {view}"));
+            let is_open = |row: &&Value| {
+                row["state"] == "AWAITING_REPLY" || row["awaiting_reply"].as_u64() > Some(0)
+            };
+            for row in rows.iter().filter(|row| !is_open(row)) {
+                let fields = || row.as_object().unwrap().iter();
+                let is_same = |it: &Value| fields().all(|(key, value)| it[key] == *value);
+                assert!(now.iter().any(is_same), "{name}: {view} has lost {row}");
+            }
+        }
+        for id in flows.iter().map(|flow| flow["id"].as_str().unwrap()) {
+            assert_eq!(agent.get(&format!("rr/flows/{id}"))["id"], id);
+        }
+        let jobs = read("SELECT DISTINCT job_id FROM job_messages");
+        assert!(!jobs.is_empty());
+        for id in jobs.iter().map(|job| job["job_id"].as_str().unwrap()) {
+            assert_eq!(agent.get(&format!("jobs/{id}"))["id"], id);
+        }
+    }
+}
