@@ -166,7 +166,7 @@ CREATE TABLE rr_outbox (
     id           INTEGER PRIMARY KEY AUTOINCREMENT,
     spans        INTEGER NOT NULL,
     has_failures INTEGER NOT NULL,
-    request      BLOB NOT NULL -- an encoded ExportTraceServiceRequest
+    request      BLOB NOT NULL -- an encoded ExportTraceServiceRequest, as one zstd frame
 );
 
 -- What was done to a broker on a person's behalf.

@@ -5,6 +5,7 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /build
 COPY Cargo.toml Cargo.lock schema.sql LICENSE ./
+COPY .cargo .cargo
 COPY src src
 RUN cargo build --release --locked
 COPY deploy/stage-root ./

@@ -51,18 +51,18 @@ pub struct ShardOwner {
 }
 
 /// For one broker, in a cluster.
-pub struct Desk {
+pub struct Routing {
     router: Router,
     positions: Positions,
 }
 
 impl Actor for ShardOwner {
     type Msg = Inbound;
-    type State = Vec<Desk>;
+    type State = Vec<Routing>;
     type Arguments = ();
 
-    async fn pre_start(&self, _: ActorRef<Inbound>, (): ()) -> Outcome<Vec<Desk>> {
-        let (mut desks, now) = (Vec::new(), clock::now());
+    async fn pre_start(&self, _: ActorRef<Inbound>, (): ()) -> Outcome<Vec<Routing>> {
+        let (mut routings, now) = (Vec::new(), clock::now());
         let has_crashed = self.has_run_before.swap(true, Ordering::Relaxed);
         for broker in self.brokers.iter() {
             let Some(sharing) = &broker.sharing else { continue };
@@ -73,36 +73,36 @@ impl Actor for ShardOwner {
                 cluster.config.forwarding,
                 sharing.share().table.clone(),
             );
-            let mut desk = Desk { router, positions: Positions::default() };
+            let mut routing = Routing { router, positions: Positions::default() };
             if has_crashed {
-                desk.router.disown_through(now, now);
+                routing.router.disown_through(now, now);
             }
             if broker.config.reads_log() {
                 let database = self.database.clone();
                 let stored =
                     tokio::task::spawn_blocking(move || Reader::open(&database)?.bookmarks(&name));
-                desk.learn(broker, &stored.await??);
+                routing.learn(broker, &stored.await??);
             }
-            desks.push(desk);
+            routings.push(routing);
         }
-        Ok(desks)
+        Ok(routings)
     }
 
     async fn handle(
         &self,
         _: ActorRef<Inbound>,
         inbound: Inbound,
-        desks: &mut Vec<Desk>,
+        routings: &mut Vec<Routing>,
     ) -> Outcome {
         let batch = match inbound {
             Inbound::Seen(batch) => match &self.brokers[batch.broker].sharing {
-                Some(sharing) => Some(self.route(sharing, &mut desks[batch.broker], batch)),
+                Some(sharing) => Some(self.route(sharing, &mut routings[batch.broker], batch)),
                 None => Some(batch),
             },
-            Inbound::Delivered(delivery) => self.take_in(*delivery, desks),
+            Inbound::Delivered(delivery) => self.take_in(*delivery, routings),
             Inbound::Resuming { broker } => {
-                let desk = &mut desks[broker];
-                desk.disown(&desk.positions.bookmarks());
+                let routing = &mut routings[broker];
+                routing.disown(&routing.positions.bookmarks());
                 None
             }
             Inbound::Flush(done) => {
@@ -121,7 +121,7 @@ impl Actor for ShardOwner {
 
 impl ShardOwner {
     /// Forwards what is for others, and returns the rest.
-    fn route(&self, sharing: &Sharing, desk: &mut Desk, mut batch: Batch) -> Batch {
+    fn route(&self, sharing: &Sharing, routing: &mut Routing, mut batch: Batch) -> Batch {
         let (broker, share, now) = (&self.brokers[batch.broker], sharing.share(), clock::now());
         let (cluster, mut observations) =
             (&sharing.cluster, std::mem::take(&mut batch.observations));
@@ -136,7 +136,7 @@ impl ShardOwner {
         }) {
             let messages = count_messages(&observations);
             self.metrics.count_dropped("cluster", "not_the_reader", messages);
-            desk.router.disown_through(now, now);
+            routing.router.disown_through(now, now);
             return batch;
         }
         if let (Origin::Node(_), Some(post)) = (batch.origin, post) {
@@ -146,8 +146,8 @@ impl ShardOwner {
         let contacts: Vec<u64> =
             links.iter().map(|link| link.as_ref().map_or(0, |it| it.contact())).collect();
         let (interest, nodes) = (broker.interest.borrow().clone(), share.nodes());
-        desk.router.follow(&share.table);
-        let parcels = desk.router.route(
+        routing.router.follow(&share.table);
+        let parcels = routing.router.route(
             observations,
             &Surroundings { contacts: &contacts, interest: &interest, nodes: &nodes, now },
         );
@@ -171,14 +171,14 @@ impl ShardOwner {
                 ),
             }
         }
-        desk.read_along(broker, sharing, &mut batch.observations);
+        routing.read_along(broker, sharing, &mut batch.observations);
         batch
     }
 
-    fn take_in(&self, delivery: Delivery, desks: &mut [Desk]) -> Option<Batch> {
+    fn take_in(&self, delivery: Delivery, routings: &mut [Routing]) -> Option<Batch> {
         let Delivery { from, dispatch: Dispatch { broker: name, news }, receipt } = delivery;
         let index = self.brokers.iter().position(|broker| broker.config.name == name)?;
-        let observations = desks[index].hear(&self.brokers[index], from, news)?;
+        let observations = routings[index].hear(&self.brokers[index], from, news)?;
         let ticket = Ticket::for_delivery(&self.losses, receipt);
         Some(Batch { broker: index, origin: Origin::Agent, observations, ticket })
     }
@@ -188,7 +188,7 @@ fn count_messages(observations: &[Observation]) -> u64 {
     observations.iter().filter(|observation| observation.is_message()).count() as u64
 }
 
-impl Desk {
+impl Routing {
     /// Returns what the tracker is to be told.
     fn hear(
         &mut self,

@@ -11,7 +11,7 @@ use super::{Outcome, off_thread};
 use crate::backoff::Backoff;
 use crate::export::metrics::Metrics;
 use crate::export::otlp::{self, OtlpClient};
-use crate::store::{Database, Outbox};
+use crate::store::{Consignment, Database, Outbox};
 
 const REQUEST_BYTES: usize = 1 << 20;
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -90,14 +90,14 @@ impl Drop for State {
 impl SpanExporter {
     async fn send_next(&self, state: &mut State) -> Outcome<Next> {
         let after = state.sent_through;
-        let Some((last, parcel)) =
+        let Some(Consignment { last_id: last, request, spans, damaged_spans }) =
             off_thread(&mut state.outbox, move |outbox| outbox.peek(after, REQUEST_BYTES))
                 .await??
         else {
             return Ok(Next::WhenSpansAreStored);
         };
-        let (spans, destination) = (u64::from(parcel.spans), self.client.destination());
-        match self.client.send(parcel.request.into()).await {
+        let destination = self.client.destination();
+        match self.client.send(request.into()).await {
             otlp::Outcome::TryAgain { cause, after } => {
                 state.complain(format!("cannot export spans to {destination}: {cause}. They are kept in the database until it works"));
                 return Ok(Next::After(
@@ -118,6 +118,7 @@ impl SpanExporter {
                 self.metrics.spans_exported.inc_by(spans.saturating_sub(rejected));
             }
         }
+        self.metrics.count_dropped("export", "damaged", damaged_spans);
         state.backoff.reset();
         state.sent_through = last;
         // If the database is busy, the next removal takes these too.

@@ -43,7 +43,7 @@ pub struct StoreWriter {
 }
 
 /// The part of the state that goes to the blocking thread.
-struct Desk {
+struct Books {
     writer: Writer,
     spans: Option<Spans>,
     pending: Vec<(usize, Change)>,
@@ -74,7 +74,7 @@ impl SpanSink for Spans {
 }
 
 pub struct State {
-    desk: Option<Desk>,
+    books: Option<Books>,
     broker_names: Vec<Name>,
     tickets: Vec<Ticket>,
     is_commit_planned: bool,
@@ -100,7 +100,7 @@ impl Actor for StoreWriter {
             .map(|otlp| Spans(SpanEncoder::new(&self.config, otlp), self.brokers.clone()));
         myself.send_after(TIDY_PERIOD, || Write::Tidy);
         Ok(State {
-            desk: Some(Desk { writer, spans, pending: Vec::new() }),
+            books: Some(Books { writer, spans, pending: Vec::new() }),
             broker_names: brokers.iter().map(|broker| broker.name.clone()).collect(),
             tickets: Vec::new(),
             is_commit_planned: false,
@@ -112,7 +112,7 @@ impl Actor for StoreWriter {
     async fn handle(&self, myself: ActorRef<Write>, message: Write, state: &mut State) -> Outcome {
         match message {
             Write::Changes { broker, changes, ticket } => {
-                let pending = &mut state.desk.as_mut().ok_or("the writer is gone")?.pending;
+                let pending = &mut state.books.as_mut().ok_or("the writer is gone")?.pending;
                 if pending.len() >= MAX_PENDING {
                     self.metrics.count_dropped("store", "cannot_write", changes.len() as u64);
                     return Ok(());
@@ -129,8 +129,8 @@ impl Actor for StoreWriter {
                 }
                 // With changes still unwritten, the answer would hand out their rows a second time.
                 if state.tickets.is_empty() {
-                    let _ =
-                        reply.send(off_thread(&mut state.desk, |desk| desk.writer.saved()).await?);
+                    let _ = reply
+                        .send(off_thread(&mut state.books, |books| books.writer.saved()).await?);
                 }
             }
             Write::Commit => {
@@ -165,7 +165,7 @@ impl Actor for StoreWriter {
 impl StoreWriter {
     /// A failure keeps the changes for the next try, and their tickets hold the sources back.
     async fn commit(&self, state: &mut State) -> Outcome {
-        let committed = off_thread(&mut state.desk, |Desk { writer, spans, pending }| {
+        let committed = off_thread(&mut state.books, |Books { writer, spans, pending }| {
             let spans = spans.as_mut().map(|spans| spans as &mut dyn SpanSink);
             writer.commit(pending, clock::now(), spans).inspect(|_| pending.clear())
         });
@@ -195,7 +195,7 @@ impl StoreWriter {
 
     /// Returns whether there is more to do. A fault here also fails the next commit, which reports it.
     async fn tidy(&self, state: &mut State) -> Outcome<bool> {
-        let reclaimed = off_thread(&mut state.desk, |desk| desk.writer.tidy(clock::now()))
+        let reclaimed = off_thread(&mut state.books, |books| books.writer.tidy(clock::now()))
             .await?
             .unwrap_or_default();
         self.metrics.count_dropped("store", "database_full", reclaimed.failures as u64);

@@ -8,7 +8,7 @@ use super::{Agent, Shared, views};
 use crate::cluster::Cluster;
 use crate::config::DEFAULT_SHARDS;
 use crate::model::cluster::Member;
-use crate::model::diagnostics::{Note, NoteKind};
+use crate::model::diagnostics::{Note, NoteKind, cause_and_remedy};
 
 /// The members as this agent sees them. An agent that is alone is the only one.
 #[utoipa::path(get, path = "/api/v1/cluster", operation_id = "cluster", responses((status = 200, body = views::Cluster)))]
@@ -69,7 +69,7 @@ pub async fn show(agent: Shared, relayed: IsRelayed) -> Json<views::Cluster> {
         }
     }
     let refusals = cluster.recent_refusals().into_iter().map(|refusal| {
-        let (cause, remedy) = refusal.split_once("; ").unwrap_or((&refusal, ""));
+        let (cause, remedy) = cause_and_remedy(&refusal);
         Note::new(NoteKind::Cluster, cause, remedy)
     });
     Json(views::Cluster { members, notes: notes(&agent).into_iter().chain(refusals).collect() })

@@ -14,7 +14,7 @@ use crate::clock;
 use crate::config::BrokerConfig;
 use crate::config::values::parse_duration;
 use crate::model::coverage::ratio;
-use crate::model::diagnostics::{self, Note, NoteKind, RouteFacts};
+use crate::model::diagnostics::{self, Note, NoteKind, RouteFacts, cause_and_remedy};
 use crate::model::histogram::Histogram;
 use crate::model::intervals::IntervalSet;
 use crate::model::survey::QueueKind;
@@ -246,7 +246,7 @@ pub fn troubles(broker: &Seen) -> Vec<Note> {
             .filter(|part| part.status != Status::Observing)
             .filter_map(|part| part.detail.as_deref())
         {
-            let (cause, remedy) = detail.split_once("; ").unwrap_or((detail, ""));
+            let (cause, remedy) = cause_and_remedy(detail);
             notes.push(Note::new(
                 NoteKind::BrokerNotObserved,
                 format!("broker {name} is {}: {cause}", described.status),

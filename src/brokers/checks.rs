@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::Fault;
+use crate::model::diagnostics::cause_and_remedy;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
@@ -40,9 +41,9 @@ impl Check {
     }
 
     pub fn failed(name: &'static str, fault: &Fault) -> Self {
-        let parts = fault.message.split_once("; ");
-        let check = Self::ok(name, parts.map_or(&*fault.message, |(cause, _)| cause));
-        Self { grade: Grade::Failed, remedy: parts.map(|(_, remedy)| remedy.to_owned()), ..check }
+        let (cause, remedy) = cause_and_remedy(&fault.message);
+        let remedy = (!remedy.is_empty()).then(|| remedy.to_owned());
+        Self { grade: Grade::Failed, remedy, ..Self::ok(name, cause) }
     }
 
     /// For a fault in what the agent can do without.

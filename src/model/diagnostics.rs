@@ -42,6 +42,11 @@ impl Note {
     }
 }
 
+/// A fault is worded as "cause; remedy". The remedy is empty if it gives none.
+pub fn cause_and_remedy(fault: &str) -> (&str, &str) {
+    fault.split_once("; ").unwrap_or((fault, ""))
+}
+
 /// What is known of one route over a window.
 #[derive(Debug, Default)]
 pub struct RouteFacts {

@@ -19,12 +19,12 @@ pub struct FlowRow {
 }
 
 pub fn write(connection: &Connection, row: &FlowRow, flow: &Flow) -> Result<()> {
-    let mut insert = connection.prepare_cached(
-        "INSERT OR REPLACE INTO rr_flow VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)",
-    )?;
+    // A statement that may replace first copies each page that it changes, so it comes second.
+    let insert =
+        "INSERT OR IGNORE INTO rr_flow VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)";
     let after_start = |at: Micros| at - flow.started_at;
     let parent = flow.trace.as_ref();
-    insert.execute(params![
+    let values = params![
         row.seq,
         flow.id,
         row.route,
@@ -48,7 +48,10 @@ pub fn write(connection: &Connection, row: &FlowRow, flow: &Flow) -> Result<()> 
         flow.trace_id(),
         parent.map(|parent| parent.span_id),
         parent.filter(|parent| !parent.sampled).map(|parent| parent.trace_id),
-    ])?;
+    ];
+    if connection.prepare_cached(insert)?.execute(values)? == 0 {
+        connection.prepare_cached(&insert.replace("IGNORE", "REPLACE"))?.execute(values)?;
+    }
     Ok(())
 }
 

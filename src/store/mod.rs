@@ -22,7 +22,7 @@ mod writer;
 pub use self::audit::AuditEntry;
 pub use self::jobs::{Job, JobStore, Tally};
 pub use self::open::Database;
-pub use self::outbox::{Outbox, Parcel};
+pub use self::outbox::{Consignment, Outbox, Parcel};
 pub use self::query::{Cursor, FlowFilter, Reader, StoredFlow};
 pub use self::retention::Retention;
 pub use self::stats::{RouteSeries, RouteTotals, StoredGap, Window};

@@ -14,7 +14,7 @@ use super::headers::{self, CorrelationHeaders, Fields};
 use super::topology::Surveyor;
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{Browser, Fault};
-use crate::model::diagnostics::{Note, NoteKind};
+use crate::model::diagnostics::{Note, NoteKind, cause_and_remedy};
 use crate::model::observation::{Departure, Presence};
 use crate::model::route::RouteRules;
 use crate::model::sampling::{Look, Reach};
@@ -289,9 +289,7 @@ impl Browser for Messages {
                  closing a browser can trigger the purge",
                 "none is needed to see the requests that consumers hold",
             ),
-            Obstacle::Refused(fault) => {
-                fault.message.split_once("; ").unwrap_or((&fault.message, ""))
-            }
+            Obstacle::Refused(fault) => cause_and_remedy(&fault.message),
         };
         Some(Note::new(NoteKind::NotSampled, message, remedy))
     }

@@ -16,6 +16,8 @@ fn fact(line: &str) -> Option<String> {
         return line.starts_with("# TYPE").then(|| line.to_owned());
     }
     let (name, labels) = line.rsplit_once(' ')?.0.split_once('{').unwrap_or((line, ""));
+    // Other tests leave queues on this broker whose names hold quotes.
+    let labels = labels.replace(r"\\", "").replace(r#"\""#, "");
     let labels: BTreeSet<&str> =
         labels.split('"').step_by(2).map(|it| it.trim_matches([',', '=', '}'])).collect();
     let labels = Vec::from_iter(labels.into_iter().filter(|label| !label.is_empty()));

@@ -39,8 +39,7 @@ impl Text<'_> {
 
     /// Passes the decoded text to `use_text`, with no allocation if it is short and ASCII.
     pub fn with<T>(self, use_text: impl FnOnce(&str) -> T) -> T {
-        let high_bits = self.0.iter().fold(0, |bits, unit| bits | u16::from_le_bytes(*unit));
-        if self.0.len() <= 128 && high_bits < 0x80 {
+        if self.0.len() <= 128 && self.is_ascii() {
             let mut ascii = SmallVec::<[u8; 128]>::from_elem(0, self.0.len());
             ascii.iter_mut().zip(self.0).for_each(|(byte, [low, _])| *byte = *low);
             return use_text(std::str::from_utf8(&ascii).unwrap_or_default());
@@ -48,7 +47,16 @@ impl Text<'_> {
         use_text(&self.decode())
     }
 
+    fn is_ascii(self) -> bool {
+        self.0.iter().fold(0, |bits, unit| bits | u16::from_le_bytes(*unit)) < 0x80
+    }
+
     pub fn decode(self) -> String {
+        // A listing of queues is megabytes of this.
+        if self.is_ascii() {
+            let bytes = self.0.iter().map(|unit| u16::from_le_bytes(*unit) as u8);
+            return String::from_utf8(bytes.collect()).unwrap_or_default();
+        }
         from_units(self.0.iter().map(|unit| u16::from_le_bytes(*unit)))
     }
 }

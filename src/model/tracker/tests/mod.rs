@@ -11,10 +11,11 @@ use super::memory::MAX_REQUESTS;
 use super::*;
 use crate::model::flow::{DeadlineSource, MatchedBy, ReplyKind};
 use crate::model::glob::Glob;
+use crate::model::log::Bookmark;
 use crate::model::observation::{Basis, Departure};
 use crate::model::route::RouteRule;
 use crate::model::testing::{at, during, reply, request, seeded};
-use crate::model::{Reason, State};
+use crate::model::{Flow, NodeIndex, Reason, State};
 
 const DEADLINE: i64 = 5_000;
 /// Past the deadline and the grace, for a request sent in the first seconds.
