@@ -71,7 +71,7 @@ fn trace_context(bytes: &[u8]) {
     for (name, _, value) in headers(bytes, &NAMES) {
         let value = String::from_utf8_lossy(value);
         if let Some(carrier) = Carrier::named(name).or_else(|| Carrier::named(&value)) {
-            carriers.add(carrier, value.into_owned());
+            carriers.add(carrier, value);
         }
     }
     if let Some(mut context) = carriers.context() {

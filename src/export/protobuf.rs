@@ -22,13 +22,19 @@ pub enum Any<'a> {
 pub struct Message<'a>(pub &'a mut Vec<u8>);
 
 impl Message<'_> {
+    /// Nearly all fit in one byte.
+    #[inline]
+    fn number(&mut self, value: u64) {
+        if value < 0x80 { self.0.push(value as u8) } else { encode_varint(value, self.0) }
+    }
+
     fn key(&mut self, field: u32, wire_type: u8) {
-        encode_varint(u64::from(field << 3 | u32::from(wire_type)), self.0);
+        self.number(u64::from(field << 3 | u32::from(wire_type)));
     }
 
     pub fn varint(&mut self, field: u32, value: u64) {
         self.key(field, VARINT);
-        encode_varint(value, self.0);
+        self.number(value);
     }
 
     pub fn fixed_64(&mut self, field: u32, value: u64) {
@@ -50,7 +56,7 @@ impl Message<'_> {
     /// Starts a field whose `length` bytes the caller writes next.
     pub fn header(&mut self, field: u32, length: usize) {
         self.key(field, LENGTH_DELIMITED);
-        encode_varint(length as u64, self.0);
+        self.number(length as u64);
     }
 
     pub fn nested(&mut self, field: u32, write: impl FnOnce(&mut Message)) {

@@ -73,15 +73,35 @@ pub fn to_hex(bytes: &[u8]) -> String {
 
 /// Reads hexadecimal digits, in either case.
 pub fn decode_hex(text: &str) -> Option<Vec<u8>> {
-    let digit = |character: u8| char::from(character).to_digit(16);
-    let (pairs, rest) = text.as_bytes().as_chunks::<2>();
-    let bytes = pairs.iter().map(|&[high, low]| Some((digit(high)? << 4 | digit(low)?) as u8));
-    if rest.is_empty() { bytes.collect() } else { None }
+    let mut bytes = vec![0; text.len() / 2];
+    fill_from_hex(&mut bytes, text).then_some(bytes)
 }
 
 /// Reads exactly `N` bytes.
 pub fn from_hex<const N: usize>(text: &str) -> Option<[u8; N]> {
-    (text.len() == N * 2).then(|| decode_hex(text)?.try_into().ok())?
+    let mut bytes = [0; N];
+    fill_from_hex(&mut bytes, text).then_some(bytes)
+}
+
+/// Returns whether `text` is hexadecimal, and of just that many bytes.
+fn fill_from_hex(bytes: &mut [u8], text: &str) -> bool {
+    // A table, because no branch on a random digit can be predicted.
+    const VALUES: [u8; 256] = {
+        let (mut values, mut value) = ([u8::MAX; 256], 0);
+        while value < HEX_DIGITS.len() {
+            values[HEX_DIGITS[value] as usize] = value as u8;
+            values[HEX_DIGITS[value].to_ascii_uppercase() as usize] = value as u8;
+            value += 1;
+        }
+        values
+    };
+    let mut all_bits = 0;
+    for (byte, pair) in bytes.iter_mut().zip(text.as_bytes().as_chunks::<2>().0) {
+        let [high, low] = pair.map(|digit| VALUES[usize::from(digit)]);
+        all_bits |= high | low;
+        *byte = high << 4 | low;
+    }
+    all_bits < 16 && text.len() == bytes.len() * 2
 }
 
 pub fn push_uuid(text: &mut String, bytes: &[u8; 16]) {

@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::flow::MatchedBy;
+use super::holders::Holders;
 use super::request::{Reply, Request};
 use super::route::RouteIndex;
 use super::{FlowId, Micros};
@@ -42,12 +43,6 @@ pub struct HeldReply<T> {
     pub progress: T,
 }
 
-#[derive(Debug)]
-enum Holders {
-    Few { requests: Ids, replies: Ids },
-    Crowd(usize),
-}
-
 /// The messages whose pairing may have changed.
 #[derive(Debug, Default)]
 pub struct Group {
@@ -72,51 +67,30 @@ pub enum Side {
 impl<T> Ledger<T> {
     /// Files a message under one of its keys. Returns whether any other message has that key.
     pub fn index(&mut self, key: u64, side: Side, id: FlowId) -> bool {
-        let empty = || Holders::Few { requests: Ids::new(), replies: Ids::new() };
-        let holders = self.holders.entry(key).or_insert_with(empty);
-        match holders {
-            Holders::Crowd(count) => *count += 1,
-            Holders::Few { requests, replies } => {
-                let others = requests.len() + replies.len();
-                if side == Side::Request { requests } else { replies }.push(id);
-                if others >= MAX_SHARING_AN_ID * 2 {
-                    *holders = Holders::Crowd(others + 1);
-                }
-                return others > 0;
-            }
-        }
-        true
+        let holders = self.holders.entry(key).or_default();
+        holders.add(side, id);
+        holders.count() > 1
     }
 
     fn unindex(&mut self, key: u64, side: Side, id: FlowId) {
         let std::collections::hash_map::Entry::Occupied(mut entry) = self.holders.entry(key) else {
             return;
         };
-        let remaining = match entry.get_mut() {
-            Holders::Crowd(count) => {
-                *count -= 1;
-                *count
-            }
-            Holders::Few { requests, replies } => {
-                if side == Side::Request { &mut *requests } else { &mut *replies }
-                    .retain(|held| *held != id);
-                requests.len() + replies.len()
-            }
-        };
-        if remaining == 0 {
+        entry.get_mut().remove(side, id);
+        if entry.get().count() == 0 {
             entry.remove();
         }
     }
 
     pub fn is_crowded(&self, key: u64) -> bool {
-        matches!(self.holders.get(&key), Some(Holders::Crowd(_)))
+        self.holders.get(&key).is_some_and(Holders::is_crowd)
     }
 
     /// Answered requests under a key that is filling up. Forgetting them keeps an id usable that
     /// an application reuses for one call after another.
     pub fn spent_holders(&self, key: u64) -> Ids {
-        match self.holders.get(&key) {
-            Some(Holders::Few { requests, .. }) if requests.len() >= MAX_SHARING_AN_ID / 4 => {
+        match self.holders.get(&key).map(Holders::requests) {
+            Some(requests) if requests.len() >= MAX_SHARING_AN_ID / 4 => {
                 requests.iter().copied().filter(|id| self.requests[id].is_answered()).collect()
             }
             _ => Ids::new(),
@@ -194,11 +168,11 @@ impl<T> Ledger<T> {
             };
             for key in keys {
                 if !keys_done.contains(&key)
-                    && let Some(Holders::Few { requests, replies }) = self.holders.get(&key)
+                    && let Some(holders) = self.holders.get(&key)
                 {
                     keys_done.push(key);
-                    add_missing(&mut group.requests, requests);
-                    add_missing(&mut group.replies, replies);
+                    add_missing(&mut group.requests, holders.requests());
+                    add_missing(&mut group.replies, holders.replies());
                 }
             }
         }
@@ -213,7 +187,7 @@ impl<T> Ledger<T> {
     fn requests_answered_by(&self, reply: &Reply) -> SmallVec<[(FlowId, MatchedBy); 2]> {
         let mut candidates = SmallVec::<[(&HeldRequest<T>, MatchedBy); 2]>::new();
         for key in &reply.keys {
-            let Some(Holders::Few { requests, .. }) = self.holders.get(key) else { continue };
+            let Some(requests) = self.holders.get(key).map(Holders::requests) else { continue };
             for held in requests.iter().map(|id| &*self.requests[id]) {
                 let kinds = held.request.keys.iter().filter(|own| own.hash == *key);
                 let kind = kinds.map(|own| own.kind).min().unwrap_or(MatchedBy::CorrelationId);
@@ -282,7 +256,7 @@ fn could_answer(reply: &Reply, request: &Request) -> bool {
     request.sent.is_from_log || not_before <= reply.sent.latest
 }
 
-fn add_missing(all: &mut Ids, more: &Ids) {
+fn add_missing(all: &mut Ids, more: &[FlowId]) {
     for id in more {
         if !all.contains(id) {
             all.push(*id);

@@ -12,6 +12,7 @@ pub mod findings;
 pub mod flow;
 pub mod glob;
 pub mod histogram;
+mod holders;
 pub mod ids;
 pub mod intervals;
 pub mod job;

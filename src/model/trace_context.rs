@@ -1,6 +1,7 @@
 //! The caller's trace, read from a message's headers.
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use super::Name;
 use super::ids::from_hex;
@@ -57,12 +58,12 @@ impl Carrier {
 
 /// The trace headers of one message.
 #[derive(Debug, Default)]
-pub struct Carriers(Vec<(Carrier, String)>);
+pub struct Carriers(SmallVec<[(Carrier, Name); 2]>);
 
 impl Carriers {
-    pub fn add(&mut self, carrier: Carrier, value: String) {
+    pub fn add(&mut self, carrier: Carrier, value: impl Into<Name>) {
         if self.get(carrier).is_none() {
-            self.0.push((carrier, value));
+            self.0.push((carrier, value.into()));
         }
     }
 

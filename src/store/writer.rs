@@ -14,6 +14,8 @@ use crate::model::{Change, Flow, Gap, Micros, Name, NodeIndex, State};
 
 /// How long a route's coverage is reused for its spans.
 const COVERAGE_MAX_AGE: Micros = Micros::seconds(1);
+/// So few that their spans are still in the processor's cache when they are compressed.
+const CHANGES_PER_PARCEL: usize = 128;
 
 /// What a broker and its nodes are called in the database.
 #[derive(Clone, Debug)]
@@ -118,31 +120,15 @@ impl Writer {
             highest_seq: 0,
             transitions: Vec::new(),
         };
-        let written = changes.iter().try_for_each(|(broker, change)| match change {
-            Change::Flow(change) => batch.write_flow(*broker, change, spans.as_deref_mut()),
-            Change::Withdrawn { row } => batch.withdraw(row.cast_signed()),
-            Change::Closed { id, row } => {
-                batch.close(batch.sighted_row(*id)?.unwrap_or(row.cast_signed()))
-            }
-            Change::HandedOver { id, row } => {
-                batch.hand_over(batch.sighted_row(*id)?.unwrap_or(row.cast_signed()))
-            }
-            Change::Route(route) => batch.write_route(*broker, route),
-            Change::Counted(counted) => batch.write_counted(*broker, counted),
-            Change::Gap(gap) => batch.write_gap(*broker, gap),
-            Change::Bookmark(topic, bookmark) => log::write_bookmark(
-                &transaction,
-                &self.brokers[*broker].broker,
-                topic,
-                bookmark.as_deref(),
-            ),
-            Change::Kept(id, kept) => {
-                log::write_kept(&transaction, &self.brokers[*broker].broker, *id, kept.as_deref())
-            }
-        });
-        let parcels = spans.map(SpanSink::take).unwrap_or_default();
-        written?;
-        parcels.iter().try_for_each(|parcel| outbox::insert(&transaction, parcel))?;
+        for some in changes.chunks(CHANGES_PER_PARCEL) {
+            let written = some.iter().try_for_each(|(broker, change)| {
+                batch.write(*broker, change, spans.as_deref_mut())
+            });
+            // Taken even after a failure, as the next try makes them again.
+            let parcels = spans.as_deref_mut().map(SpanSink::take).unwrap_or_default();
+            written?;
+            parcels.iter().try_for_each(|parcel| outbox::insert(&transaction, parcel))?;
+        }
         let (route_ids, transitions) = batch.finish()?;
         transaction.commit()?;
         self.route_ids = route_ids;
@@ -186,6 +172,32 @@ struct Batch<'a> {
 }
 
 impl Batch<'_> {
+    fn write(
+        &mut self,
+        broker: usize,
+        change: &Change,
+        spans: Option<&mut (dyn SpanSink + '_)>,
+    ) -> Result<()> {
+        let (connection, name) = (self.connection, &self.brokers[broker].broker);
+        match change {
+            Change::Flow(change) => self.write_flow(broker, change, spans),
+            Change::Withdrawn { row } => self.withdraw(row.cast_signed()),
+            Change::Closed { id, row } => {
+                self.close(self.sighted_row(*id)?.unwrap_or(row.cast_signed()))
+            }
+            Change::HandedOver { id, row } => {
+                self.hand_over(self.sighted_row(*id)?.unwrap_or(row.cast_signed()))
+            }
+            Change::Route(route) => self.write_route(broker, route),
+            Change::Counted(counted) => self.write_counted(broker, counted),
+            Change::Gap(gap) => self.write_gap(broker, gap),
+            Change::Bookmark(topic, bookmark) => {
+                log::write_bookmark(connection, name, topic, bookmark.as_deref())
+            }
+            Change::Kept(id, kept) => log::write_kept(connection, name, *id, kept.as_deref()),
+        }
+    }
+
     fn run(&self, statement: &str, values: impl rusqlite::Params) -> Result<()> {
         self.connection.prepare_cached(statement)?.execute(values).map(drop)
     }

@@ -25,7 +25,14 @@ const FAILURE_CAUSE: &str = "dlqDeliveryFailureCause";
 
 /// A message that was sent to `address::queue` keeps that as its address.
 fn bare_address(name: Name) -> Name {
-    name.split_once("::").map_or_else(|| name.clone(), |(address, _)| address.into())
+    let address = without_queue(&name);
+    if address.len() == name.len() { name } else { address.into() }
+}
+
+fn without_queue(name: &str) -> &str {
+    // Looking for one character is far quicker than preparing to look for two.
+    let parts = name.contains(':').then(|| name.split_once("::"));
+    parts.flatten().map_or(name, |(address, _)| address)
 }
 
 pub fn locator(node_hash: u64, broker_id: i64) -> Locator {
@@ -200,11 +207,9 @@ impl Fields {
             && let Some(carrier) = Carrier::named(key)
         {
             match value() {
-                Some(Id::Text(text) | Id::Untyped(text)) => {
-                    self.carriers.add(carrier, text.to_string())
-                }
+                Some(Id::Text(text) | Id::Untyped(text)) => self.carriers.add(carrier, text),
                 Some(Id::Binary(bytes)) => {
-                    self.carriers.add(carrier, String::from_utf8_lossy(&bytes).into())
+                    self.carriers.add(carrier, String::from_utf8_lossy(&bytes))
                 }
                 None => {}
             }
@@ -349,15 +354,16 @@ pub fn is_cut_text(text: &str) -> bool {
 }
 
 fn reply_to(text: &str) -> Option<ReplyTo> {
-    let (kind, name) = match text.split_once("://") {
+    let parts =
+        text.split_once(':').and_then(|(scheme, rest)| Some((scheme, rest.strip_prefix("//")?)));
+    let (kind, name) = match parts {
         Some(("queue", name)) => (ReplyKind::Queue, name),
         Some(("topic", name)) => (ReplyKind::Topic, name),
         Some(("temp-queue" | "temp-topic", name)) => (ReplyKind::Temporary, name),
         _ if text.starts_with("jms.temp") => (ReplyKind::Temporary, text),
         _ => (ReplyKind::Queue, text),
     };
-    // A fully qualified queue name starts with its address.
-    let address = name.split_once("::").map_or(name, |(address, _)| address);
+    let address = without_queue(name);
     (1..=LONGEST_ADDRESS)
         .contains(&address.len())
         .then(|| ReplyTo { kind, address: address.into() })

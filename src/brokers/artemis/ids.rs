@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::model::Name;
-use crate::model::ids::{decode_hex, hash, is_uuid, push_uuid, show_binary};
+use crate::model::ids::{decode_hex, hash, is_uuid, show_binary};
 
 /// Longer ids are cut where they are shown and stored, but still joined on in full.
 const LONGEST_SHOWN: usize = 256;
@@ -156,10 +156,10 @@ fn shortened(text: &str) -> Name {
 pub fn jms_message_id(mut user_id: [u8; 16]) -> Id {
     user_id[6] = user_id[6] & 0x0f | 0x10;
     user_id[8] = user_id[8] & 0x3f | 0x80;
-    let mut text = String::with_capacity(39);
-    text.push_str("ID:");
-    push_uuid(&mut text, &user_id);
-    Id::Text(text.into())
+    let mut text = [0; 39];
+    text[..3].copy_from_slice(b"ID:");
+    uuid::Uuid::from_bytes(user_id).hyphenated().encode_lower(&mut text[3..]);
+    Id::Text(std::str::from_utf8(&text).unwrap_or_default().into())
 }
 
 #[cfg(test)]

@@ -132,7 +132,7 @@ fn trace(record: &Record) -> Option<TraceContext> {
             && let Some(carrier) = std::str::from_utf8(name).ok().and_then(Carrier::named)
             && let Some(value) = value.filter(|value| value.len() <= LONGEST_TRACE_HEADER)
         {
-            carriers.add(carrier, String::from_utf8_lossy(value).into_owned());
+            carriers.add(carrier, String::from_utf8_lossy(value));
         }
     }
     carriers.context()

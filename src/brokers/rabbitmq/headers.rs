@@ -168,7 +168,7 @@ impl<'a> Envelope<'a> {
             if name.bytes().next().is_some_and(Carrier::may_start_with)
                 && let Some((carrier, text)) = Carrier::named(name).zip(text_of(value))
             {
-                carriers.add(carrier, text.to_owned());
+                carriers.add(carrier, text);
             }
         }
         sighting.trace = carriers.context();

@@ -23,7 +23,7 @@ use crate::model::{Micros, NodeIndex, Observation, Sighting};
 use crate::{clock, lock};
 
 /// Reading and acknowledging in batches this far apart is what makes a tap cheap for both sides.
-pub const BATCH_PAUSE: Duration = Duration::from_millis(4);
+pub const BATCH_PAUSE: Duration = Duration::from_millis(10);
 const MAX_BATCH: usize = 1_024;
 const WINDOWS: [usize; LANES] = [4 << 20, 1 << 20];
 /// The broker's byte limit ignores large bodies, so a ring bounds the disk that they take. Small
