@@ -28,6 +28,7 @@ use crate::model::ids::printable;
 /// Runs the `brokerscope` command with the process's arguments.
 pub fn main() -> ExitCode {
     let command = Arguments::parse().command;
+    share_one_heap();
     // Two threads let copies be read while flows are judged, which keeps a tap from falling behind
     // on a busy machine. More would only cost memory.
     let outcome = tokio::runtime::Builder::new_multi_thread()
@@ -54,6 +55,15 @@ pub fn main() -> ExitCode {
             eprintln!("error: {}", printable(&format!("{error:#}")));
             ExitCode::FAILURE
         }
+    }
+}
+
+/// Actors move between threads, and glibc's heap for each would grow to hold all that they keep.
+fn share_one_heap() {
+    // SAFETY: it takes no pointer, and only limits the heaps that are made from here on.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
     }
 }
 

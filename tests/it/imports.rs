@@ -97,15 +97,16 @@ fn only_adapters_and_the_configuration_know_the_kinds_of_broker() {
 }
 
 #[test]
-fn only_the_clock_reads_the_time_and_only_kafkas_bindings_are_unsafe() {
-    let homes = [
-        ("SystemTime::now", "clock"),
-        ("Timestamp::now", "clock"),
-        ("unsafe ", "brokers/kafka/native/"),
+fn only_the_clock_reads_the_time_and_only_calls_of_c_libraries_are_unsafe() {
+    let rules = [
+        ("SystemTime::now", &["clock"][..]),
+        ("Timestamp::now", &["clock"]),
+        ("unsafe ", &["brokers/kafka/native/", "cli/mod"]),
     ];
     for (_, path, code) in sources() {
-        for (words, home) in homes {
-            assert!(!code.contains(words) || path.starts_with(home), "{path} has {words}");
+        for (words, homes) in rules {
+            let is_at_home = homes.iter().any(|home| path.starts_with(home));
+            assert!(!code.contains(words) || is_at_home, "{path} has {words}");
         }
     }
 }

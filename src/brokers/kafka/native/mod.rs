@@ -1,4 +1,4 @@
-//! The calls of librdkafka that the rdkafka crate does not wrap. All our `unsafe` code is here.
+//! The calls of librdkafka that the rdkafka crate does not wrap. All our raw pointers are here.
 
 mod admin;
 mod feed;
