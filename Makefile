@@ -1,7 +1,7 @@
 # Each target sets up what it needs. testbed/README.md says what that is.
 
-# Broker tests mostly wait, so more of them run at once than there are cores.
-TEST_THREADS ?= 4
+# Broker tests often wait, so more run at once than there are cores. Too many miss their deadlines.
+TEST_THREADS ?= 3
 
 # Building OpenSSL for the Kafka client takes minutes, so all but releases use the system's.
 export OPENSSL_NO_VENDOR = 1

@@ -18,6 +18,9 @@ jobs:
     timeout-minutes: 120
     env:
       RUSTUP_TOOLCHAIN: "1.95"
+      # As in .ci/run, so that its build serves the later steps too.
+      CARGO_INCREMENTAL: "0"
+      CARGO_PROFILE_DEV_DEBUG: "false"
     steps:
       - uses: actions/checkout@v4
         with:
@@ -31,4 +34,4 @@ jobs:
       - name: Allow the user namespaces of testbed/check-deploy and testbed/soak
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
-      - run: make test-install test-soak audit
+      - run: make test-ignored test-deploy test-install test-soak audit

@@ -8,7 +8,7 @@ mod support;
 use std::time::Instant;
 
 use brokerscope::internals::model::Micros;
-use brokerscope::internals::model::ids::to_hex;
+use brokerscope::internals::model::hex::to_hex;
 use serde_json::json;
 
 use self::history::{FLOWS, RARE_ROUTE, ROUTES};

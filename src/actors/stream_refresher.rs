@@ -12,8 +12,8 @@ use super::watched::{Round, StreamView};
 use super::{Outcome, WatchedBroker};
 use crate::brokers::Streams;
 use crate::clock;
-use crate::model::ids::printable;
 use crate::model::streams::{Change, Inspector};
+use crate::model::text::printable;
 use crate::store::Database;
 
 const PERIOD: Duration = Duration::from_secs(1);

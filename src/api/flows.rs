@@ -11,7 +11,7 @@ use super::{Answer, Problem, Shared, views};
 use crate::clock;
 use crate::config::values::parse_instant;
 use crate::model::flow::EventKind;
-use crate::model::ids::from_hex;
+use crate::model::hex::from_hex;
 use crate::model::letter::Grave;
 use crate::model::{FlowId, Micros, State};
 use crate::store::{Cursor, FlowFilter};

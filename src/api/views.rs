@@ -9,7 +9,7 @@ use crate::brokers::health::Status;
 use crate::model::diagnostics::Note;
 use crate::model::findings::{FindingKind, Severity};
 use crate::model::flow::{Capture, DeadlineSource, EventKind, LatencySource, MatchedBy, ReplyKind};
-use crate::model::ids::to_hex;
+use crate::model::hex::to_hex;
 use crate::model::letter::Grave;
 use crate::model::streams::{LayoutSource, Role};
 use crate::model::survey::QueueKind;

@@ -13,8 +13,9 @@ use crate::clock;
 use crate::model::diagnostics::{self, NoteKind};
 use crate::model::findings::FindingKind;
 use crate::model::glob::Glob;
-use crate::model::ids::to_hex;
+use crate::model::hex::to_hex;
 use crate::model::responders::consumer_name;
+use crate::model::text::closest;
 use crate::model::why::{Backlog, Story, is_failed};
 use crate::model::{Micros, State};
 use crate::store::{FlowFilter, RouteTotals, StoredGap, Window};
@@ -63,11 +64,9 @@ pub async fn why(agent: Shared, Query(question): Query<Question>) -> Answer<view
 fn no_such_route(sight: &Sight, asked: &str, known: &[RouteTotals]) -> Problem {
     let mut views = sight.brokers.iter().flat_map(|broker| broker.current_views());
     let names = known.iter().filter_map(|route| route.address.as_deref());
-    let likeness = |name: &&str| strsim::jaro_winkler(asked, name);
-    let closest = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
     let remedy = if views.any(|(_, view)| view.survey.addresses.contains_key(asked)) {
         "the address exists, but is not declared or has shown no request; `brokerscope tap` sees healthy ones".to_owned()
-    } else if let Some(name) = closest.filter(|name| likeness(name) > 0.85) {
+    } else if let Some(name) = closest(asked, names) {
         format!("did you mean {name:?}?")
     } else {
         "`brokerscope stats` lists the routes".to_owned()

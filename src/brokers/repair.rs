@@ -65,6 +65,12 @@ pub enum Scope<'a> {
     },
 }
 
+impl<'a> Scope<'a> {
+    pub fn filter(self) -> Option<&'a str> {
+        if let Self::Filter(filter) = self { Some(filter) } else { None }
+    }
+}
+
 pub type Visitor<'a, T> = &'a mut (dyn FnMut(T) -> ControlFlow<()> + Send);
 
 /// What bears on a job, on one node.

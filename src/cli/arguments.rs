@@ -12,7 +12,7 @@ use crate::config::Overrides;
 #[command(
     name = "brokerscope",
     version,
-    after_help = "Start with: brokerscope run --broker tcp://user:password@host:61616, or amqp://user:password@host"
+    after_help = "Start with: brokerscope run --broker tcp://user:password@host:61616, amqp://user:password@host or kafka://host:9092"
 )]
 pub struct Arguments {
     #[command(subcommand)]
@@ -67,7 +67,7 @@ pub struct Target {
     /// A configuration file
     #[arg(long, short, value_name = "FILE", env = "BROKERSCOPE_CONFIG")]
     pub config: Option<PathBuf>,
-    /// A node: tcp://user:password@host:61616 for Artemis, amqp://user:password@host/vhost for RabbitMQ; repeat it for each
+    /// A node: tcp://user:password@host:61616 for Artemis, amqp://user:password@host/vhost for RabbitMQ, kafka://host:9092 for Kafka; repeat it for each
     #[arg(long, value_name = "URL", env = "BROKERSCOPE_BROKER", hide_env_values = true)]
     pub broker: Vec<String>,
 }

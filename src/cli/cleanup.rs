@@ -3,7 +3,7 @@
 use super::{arguments, text};
 use crate::app;
 use crate::config::{Config, Overrides};
-use crate::model::ids::printable;
+use crate::model::text::printable;
 
 pub async fn clean_up(target: arguments::Target) -> anyhow::Result<()> {
     let config = Config::load(&Overrides::from(target))?;

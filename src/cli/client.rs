@@ -15,7 +15,7 @@ use super::{arguments, text};
 use crate::api::Problem;
 use crate::api::views::Wholeness;
 use crate::http::{read_body, root_cause};
-use crate::model::ids::printable;
+use crate::model::text::printable;
 use crate::tls::TlsFiles;
 
 /// A preview reads a whole queue.

@@ -8,8 +8,8 @@ use crate::brokers::checks::{Check, Examination, Grade};
 use crate::config::{BrokerConfig, Config, Overrides};
 use crate::model::Name;
 use crate::model::flow::Capture;
-use crate::model::ids::printable;
 use crate::model::plural::{agreeing, counted};
+use crate::model::text::printable;
 use crate::{app, brokers};
 
 #[derive(Serialize)]

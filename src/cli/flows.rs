@@ -7,7 +7,7 @@ use tokio_tungstenite::tungstenite::Message;
 use super::client::Client;
 use super::{arguments, text};
 use crate::api::views::{Flow, FlowDetail, Flows, LiveEvent, Stats};
-use crate::model::ids::printable;
+use crate::model::text::printable;
 
 pub async fn list(options: arguments::Flows) -> Result<()> {
     let (client, selection) = (Client::new(options.agent)?, options.selection);

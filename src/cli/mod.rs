@@ -23,7 +23,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 
 use self::arguments::{Arguments, Command};
-use crate::model::ids::printable;
+use crate::model::text::printable;
 
 /// Runs the `brokerscope` command with the process's arguments.
 pub fn main() -> ExitCode {

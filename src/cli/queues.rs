@@ -3,10 +3,10 @@
 use super::client::Client;
 use super::{arguments, text};
 use crate::api::views::{Broker, Brokers, Findings, Queue, Queues};
-use crate::model::ids::printable;
 use crate::model::plural::counted;
 use crate::model::responders::consumer_name;
 use crate::model::survey::QueueKind;
+use crate::model::text::printable;
 
 const CONSUMERS_NAMED: usize = 2;
 

@@ -4,7 +4,7 @@ use super::client::Client;
 use super::{arguments, text};
 use crate::api::views::{Coverage, Load, RouteStats, Stats};
 use crate::model::State;
-use crate::model::ids::printable;
+use crate::model::text::printable;
 
 pub async fn show(options: arguments::Stats) -> anyhow::Result<()> {
     let client = Client::new(options.agent)?;

@@ -3,7 +3,7 @@
 use super::client::Client;
 use super::{arguments, text};
 use crate::api::views::{RouteStory, Why};
-use crate::model::ids::printable;
+use crate::model::text::printable;
 
 pub async fn show(options: arguments::Why) -> anyhow::Result<()> {
     let client = Client::new(options.agent)?;

@@ -18,7 +18,7 @@ use super::keys::{Key, Keys};
 use super::refusals::{Refusals, WRONG_SECRET, other_shard_count};
 use crate::lock;
 use crate::model::cluster::{Advert, Member};
-use crate::model::ids::printable;
+use crate::model::text::printable;
 
 const INTERVAL: Duration = Duration::from_millis(250);
 const ADVERT: &str = "advert";

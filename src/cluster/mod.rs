@@ -34,7 +34,7 @@ use self::wire::{Hello, VERSIONS};
 use crate::config::{ClusterConfig, Config};
 use crate::export::metrics::Metrics;
 use crate::model::cluster::{Advert, Member};
-use crate::model::ids::printable;
+use crate::model::text::printable;
 use crate::model::{Micros, Name};
 use crate::{clock, lock};
 

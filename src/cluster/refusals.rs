@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 use crate::export::metrics::Metrics;
 use crate::lock;
-use crate::model::ids::printable;
+use crate::model::text::printable;
 
 const QUIET_PERIOD: Duration = Duration::from_secs(60);
 const MOST_IN_A_PERIOD: usize = 32;

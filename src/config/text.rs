@@ -5,6 +5,7 @@ use anyhow::{Result, anyhow, bail};
 use super::Environment;
 use super::file::File;
 use super::variables::Variable;
+use crate::model::text::closest;
 
 pub fn read(bytes: &[u8], variables: &[Variable], environment: Environment) -> Result<File> {
     let text = decode(bytes)?;
@@ -51,9 +52,7 @@ fn explain(message: &str) -> String {
     if message.starts_with("unknown field") {
         let unknown = quoted.next().unwrap_or_default().to_lowercase();
         let known: Vec<&str> = quoted.collect();
-        let likeness = |key: &&str| strsim::jaro_winkler(&unknown, key);
-        let closest = known.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-        match closest.filter(|key| likeness(key) > 0.85) {
+        match closest(&unknown, known.iter().copied()) {
             Some(key) => format!("unknown key; did you mean `{key}`?"),
             None => format!("unknown key; the keys here are {}", known.join(", ")),
         }

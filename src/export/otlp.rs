@@ -17,7 +17,7 @@ use tonic_types::StatusExt;
 
 use crate::config::{OtlpConfig, OtlpProtocol};
 use crate::http::{read_body, root_cause};
-use crate::model::ids::printable;
+use crate::model::text::printable;
 
 const MAX_ANSWER: usize = 64 << 10;
 const LONGEST_QUOTE: usize = 200;

@@ -10,7 +10,7 @@ use super::protobuf::{Any, Message};
 use super::sampling::SuccessSampler;
 use crate::config::{BrokerConfig, Config, OtlpConfig};
 use crate::model::flow::{EventKind, ReplyKind};
-use crate::model::ids::push_hex;
+use crate::model::hex::push_hex;
 use crate::model::{Flow, Micros, Name, State};
 use crate::store::{Parcel, SpanSink};
 

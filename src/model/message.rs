@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 use utoipa::ToSchema;
 
+use super::text::as_plain_text;
 use super::words;
 
 words! {
@@ -214,13 +215,7 @@ fn unnest(list: &Json) -> Option<Vec<(String, Typed)>> {
 impl Message {
     /// As text if that is what the bytes are.
     pub fn set_bytes(&mut self, bytes: &[u8]) {
-        let is_text =
-            |text: &&str| !text.contains(|it: char| it.is_control() && !it.is_ascii_whitespace());
-        match std::str::from_utf8(bytes)
-            .ok()
-            .filter(is_text)
-            .filter(|_| self.body_type != Some(BodyType::Text))
-        {
+        match as_plain_text(bytes).filter(|_| self.body_type != Some(BodyType::Text)) {
             Some(text) => self.set_text(Some(text.to_owned())),
             None => {
                 (self.body, self.body_encoding) =

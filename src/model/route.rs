@@ -89,6 +89,10 @@ impl CorrelationHeaders {
         Self(names)
     }
 
+    pub fn into_names(self) -> Vec<String> {
+        self.0
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::Name;
-use super::ids::from_hex;
+use super::hex::from_hex;
 
 const MAX_TRACE_STATE: usize = 512;
 
@@ -127,7 +127,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::model::ids::to_hex;
+    use crate::model::hex::to_hex;
     use crate::model::testing::seeded;
 
     const TRACE: &str = "4bf92f3577b34da6a3ce929d0e0e4736";

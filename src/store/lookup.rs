@@ -7,7 +7,8 @@ use rusqlite::types::{Value, ValueRef};
 use rusqlite::{Connection, OptionalExtension};
 
 use super::Result;
-use crate::model::ids::{from_hex, hash};
+use crate::model::hex::from_hex;
+use crate::model::ids::hash;
 use crate::model::trace_context::traceparent;
 use crate::model::{Flow, FlowId, Micros, State};
 

@@ -210,13 +210,15 @@ fn a_backlog_that_is_answered_in_time_gives_no_failure(broker: &Artemis) {
         (Agent::observing(broker, &route("backlog.*", "20s")), Workload::on(broker));
     for (name, reply) in [("shared", "queue:backlog-replies"), ("temporary", "temp-per-request")] {
         workload.run(&format!(
-            "responder name=r.{name} queue=backlog.{name} prefetch=0 delay=10
-            caller name={name} reply={reply}
-            send caller={name} queue=backlog.{name} count=300 timeout=20000
-            await caller={name}"
+            "caller name={name} reply={reply}
+            send caller={name} queue=backlog.{name} count=100 timeout=20000"
+        ));
+        until(|| agent.flows(&format!("backlog.{name}")).len(), |seen| *seen == 100);
+        workload.run(&format!(
+            "responder name=r.{name} queue=backlog.{name} prefetch=0 delay=30\nawait caller={name}"
         ));
     }
-    assert_eq!(workload.run("fates summary=true")["ANSWERED"], 600);
+    assert_eq!(workload.run("fates summary=true")["ANSWERED"], 200);
     agent.wait_for_verdicts("backlog.*", 200);
     for flows in [agent.flows("backlog.shared"), agent.flows("backlog.temporary")] {
         let states = count_by(&flows, "state");

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::model::ids::printable;
+use crate::model::text::printable;
 
 /// Deeper nesting is indented no further, so that the result stays near the size of the input.
 const DEEPEST: usize = 12;

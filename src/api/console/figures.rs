@@ -5,7 +5,7 @@ use maud::{Markup, html};
 use crate::api::views::Coverage;
 use crate::clock;
 use crate::model::diagnostics::LOW_COVERAGE;
-use crate::model::ids::printable;
+use crate::model::text::printable;
 use crate::model::{Micros, plural};
 
 /// Stands for what is not known.

@@ -12,7 +12,8 @@ use super::visit::Visitor;
 use super::{charts, figures};
 use crate::api::Problem;
 use crate::clock;
-use crate::model::ids::{hash, printable};
+use crate::model::ids::hash;
+use crate::model::text::printable;
 
 pub const STYLE: &str = include_str!("assets/console.css");
 pub const SCRIPT: &str = include_str!("assets/console.js");

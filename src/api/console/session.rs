@@ -5,7 +5,7 @@ use axum::http::{HeaderMap, header};
 
 use crate::config::Secret;
 use crate::model::Micros;
-use crate::model::ids::{decode_hex, to_hex};
+use crate::model::hex::{decode_hex, to_hex};
 
 const LIFETIME: Micros = Micros::minutes(12 * 60);
 

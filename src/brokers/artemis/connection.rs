@@ -24,7 +24,7 @@ use crate::brokers::tether::{Dial, Tether};
 use crate::config::{BrokerConfig, Endpoint, Login, NodeConfig};
 use crate::lock;
 use crate::model::Micros;
-use crate::model::ids::printable;
+use crate::model::text::printable;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);

@@ -11,7 +11,8 @@ use super::core::{self};
 use super::jolokia::Console;
 use crate::clock;
 use crate::model::Micros;
-use crate::model::ids::{hash, printable};
+use crate::model::ids::hash;
+use crate::model::text::printable;
 
 pub enum Channel {
     Core(Management),

@@ -3,7 +3,9 @@
 use smallvec::SmallVec;
 
 use crate::model::Name;
-use crate::model::ids::{decode_hex, hash, is_uuid, show_binary};
+use crate::model::hex::decode_hex;
+use crate::model::ids::{hash, is_uuid};
+use crate::model::text::show_binary;
 
 /// Longer ids are cut where they are shown and stored, but still joined on in full.
 const LONGEST_SHOWN: usize = 256;

@@ -12,6 +12,7 @@ pub mod fuzzing;
 pub mod headers;
 mod ids;
 mod jolokia;
+mod listing;
 mod messages;
 mod notifications;
 pub mod rights;

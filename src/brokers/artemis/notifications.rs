@@ -19,6 +19,7 @@ use crate::clock;
 use crate::model::flow::ReplyKind;
 use crate::model::moment::Moment;
 use crate::model::observation::Notification;
+use crate::model::responders::consumer_name;
 use crate::model::route::RouteRules;
 use crate::model::sampling::Interest;
 use crate::model::{Micros, Name};
@@ -176,10 +177,9 @@ impl Feed {
                 queue: text("_AMQ_ClusterName")?.trim_end_matches(&self.node_id).into(),
                 count: number("_AMQ_ConsumerCount")?.try_into().unwrap_or(0),
                 arrived: kind == "CONSUMER_CREATED",
-                who: format!(
-                    "{}@{}",
-                    text("_AMQ_User").as_deref().unwrap_or("anonymous"),
-                    text("_AMQ_RemoteAddress").unwrap_or_default().trim_start_matches('/')
+                who: consumer_name(
+                    text("_AMQ_User").as_deref(),
+                    text("_AMQ_RemoteAddress").unwrap_or_default().trim_start_matches('/'),
                 )
                 .into(),
                 at,

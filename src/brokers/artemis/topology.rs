@@ -1,33 +1,28 @@
 //! Reads one node's queues, counters and consumers.
 
-use std::borrow::Cow;
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use foldhash::HashMap;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Deserializer};
-use serde_json::json;
 
 use super::address_settings::AddressSettings;
 use super::cluster::Cluster;
 use super::connection::Connection;
 use super::control::Control;
 use super::core::{self, CoreError};
+use super::listing::{self, QueueRow};
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{Consumer, Fault, Standing, Topology};
 use crate::model::ids::mix;
-use crate::model::letter::QueueState;
-use crate::model::survey::{Counters, QueueKind, QueueReading};
+use crate::model::responders::consumer_name;
+use crate::model::survey::{QueueKind, QueueReading};
 use crate::model::{Micros, Name, NodeIndex, Survey};
 use crate::{clock, lock};
 
-const PAGE_SIZE: usize = 1_000;
-const EVERYTHING: &str = r#"{"field":"","operation":"","value":""}"#;
-const LASTING: &str = r#"{"field":"temporary","operation":"EQUALS","value":"false"}"#;
-const LASTING_ONLY_FOR: Micros = Micros::seconds(3);
-const MAX_QUEUES: usize = 20_000;
-const MAX_CONSUMERS: usize = 2_000;
+/// How long temporary queues are left out: after a listing that their coming and going spoilt, and
+/// after one of too many.
+const PAUSE_AFTER_CHURN: Micros = Micros::seconds(3);
+const PAUSE_AFTER_EXCESS: Micros = Micros::minutes(1);
 /// The broker's own queues, and ours.
 const INTERNAL_PREFIXES: [&str; 5] = [
     "activemq.management",
@@ -36,92 +31,6 @@ const INTERNAL_PREFIXES: [&str; 5] = [
     "ActiveMQ.Advisory.",
     super::OWN_PREFIX,
 ];
-
-#[derive(Deserialize)]
-struct Page<T> {
-    data: Vec<T>,
-    count: usize,
-}
-
-/// A number or a flag. Listings give each as a string.
-#[derive(Default)]
-struct Cell(u64);
-
-impl<'de> Deserialize<'de> for Cell {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(untagged)]
-        enum Form<'a> {
-            Text(#[serde(borrow)] Cow<'a, str>),
-            Number(i64),
-            Flag(bool),
-        }
-        Ok(Self(match Form::deserialize(deserializer)? {
-            Form::Text(text) => text.parse().unwrap_or(u64::from(text == "true")),
-            Form::Number(number) => number.try_into().unwrap_or(0),
-            Form::Flag(flag) => flag.into(),
-        }))
-    }
-}
-
-/// The counters that proofs rest on have no default: a broker that lacks one must not read as idle.
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct QueueRow {
-    id: Cell,
-    name: Name,
-    address: Name,
-    routing_type: String,
-    temporary: Cell,
-    purge_on_no_consumers: Cell,
-    messages_added: Cell,
-    messages_acked: Cell,
-    message_count: Cell,
-    delivering_count: Cell,
-    consumer_count: Cell,
-    #[serde(default)]
-    scheduled_count: Cell,
-    #[serde(default)]
-    messages_expired: Cell,
-    #[serde(default)]
-    messages_killed: Cell,
-    #[serde(default)]
-    internal_queue: Cell,
-    enabled: Option<Cell>,
-    #[serde(default)]
-    ring_size: Cell,
-    #[serde(default)]
-    last_value: Cell,
-}
-
-impl QueueRow {
-    fn counters(&self) -> Counters {
-        Counters {
-            added: self.messages_added.0,
-            acknowledged: self.messages_acked.0,
-            expired: self.messages_expired.0,
-            dead_lettered: self.messages_killed.0,
-            depth: self.message_count.0,
-            in_delivery: self.delivering_count.0,
-            scheduled: self.scheduled_count.0,
-            consumers: self.consumer_count.0,
-        }
-    }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct ConsumerRow {
-    session: String,
-    queue: Name,
-    user: String,
-    validated_user: String,
-    remote_address: String,
-    protocol: String,
-    #[serde(rename = "clientID")]
-    client_id: String,
-    messages_in_transit: Option<Cell>,
-}
 
 #[derive(Default)]
 struct Consumers {
@@ -193,16 +102,16 @@ impl Surveyor {
         now: Micros,
     ) -> core::Result<(Vec<QueueRow>, bool, bool)> {
         if now >= *lock(&self.lasting_only_until) {
-            match list(link, "listQueues", EVERYTHING, MAX_QUEUES).await {
-                Ok((rows, true)) => return Ok((rows, true, true)),
-                Ok(_) | Err(CoreError::Management(_)) => {
-                    *lock(&self.lasting_only_until) = now + LASTING_ONLY_FOR
-                }
+            let pause = match listing::all_queues(link).await {
+                Ok(all) if all.is_exhaustive => return Ok((all.rows, true, true)),
+                Ok(all) if all.is_too_long => PAUSE_AFTER_EXCESS,
+                Ok(_) | Err(CoreError::Management(_)) => PAUSE_AFTER_CHURN,
                 Err(error) => return Err(error),
-            }
+            };
+            *lock(&self.lasting_only_until) = now + pause;
         }
-        let (rows, is_exhaustive) = list(link, "listQueues", LASTING, MAX_QUEUES).await?;
-        Ok((rows, is_exhaustive, false))
+        let lasting = listing::lasting_queues(link).await?;
+        Ok((lasting.rows, lasting.is_exhaustive, false))
     }
 
     async fn read_queues(&self, link: &Control) -> core::Result<Survey> {
@@ -277,18 +186,17 @@ impl Surveyor {
                 return Ok(known.all.clone());
             }
         }
-        let (rows, _) =
-            match list::<ConsumerRow>(link, "listConsumers", EVERYTHING, MAX_CONSUMERS).await {
-                // A consumer that closes meanwhile can fail this listing too. No verdict rests on it.
-                Err(CoreError::Management(_)) => return Ok(lock(&self.consumers).all.clone()),
-                listed => listed?,
-            };
+        let rows = match listing::consumers(link).await {
+            // A consumer that closes meanwhile can fail this listing too. No verdict rests on it.
+            Err(CoreError::Management(_)) => return Ok(lock(&self.consumers).all.clone()),
+            listed => listed?,
+        };
         let (mut all, mut by_session) = (Vec::new(), HashMap::default());
         for row in rows.into_iter().filter(|row| !row.session.starts_with("brokerscope-")) {
             let given = |text: String| (!text.is_empty()).then_some(text);
             let user = given(row.validated_user).or(given(row.user));
             let remote_address = row.remote_address.trim_start_matches('/').to_owned();
-            let owner = format!("{}@{remote_address}", user.as_deref().unwrap_or("anonymous"));
+            let owner = consumer_name(user.as_deref(), &remote_address);
             by_session.insert(row.session, owner.into());
             all.push(Consumer {
                 queue: row.queue,
@@ -304,67 +212,6 @@ impl Surveyor {
             Consumers { listed_at: Some(survey.asked_at), digest, all: all.clone(), by_session };
         Ok(all)
     }
-}
-
-/// The counters of the queues on one address, ours included.
-pub async fn queues_on(link: &Control, address: &str) -> core::Result<Vec<(Name, Counters)>> {
-    let condition = json!({"field": "address", "operation": "EQUALS", "value": address});
-    let (rows, _) = list::<QueueRow>(link, "listQueues", &condition.to_string(), PAGE_SIZE).await?;
-    Ok(rows.iter().map(|row| (row.name.clone(), row.counters())).collect())
-}
-
-/// One queue, with the hazards that its own attributes pose.
-pub async fn queue_named(link: &Control, name: &str) -> core::Result<Option<QueueState>> {
-    let condition = json!({"field": "name", "operation": "EQUALS", "value": name});
-    let (rows, _) = list::<QueueRow>(link, "listQueues", &condition.to_string(), PAGE_SIZE).await?;
-    Ok(rows.into_iter().find(|row| *row.name == *name).map(|row| {
-        let hazards = [
-            (row.enabled.as_ref().is_some_and(|it| it.0 == 0), "is disabled, and would discard it"),
-            (
-                row.purge_on_no_consumers.0 != 0 && row.consumer_count.0 == 0,
-                "has no consumer, and is set to discard messages then",
-            ),
-            (
-                row.ring_size.0 != 0,
-                "is a ring, which discards its oldest message for each new one when full",
-            ),
-            (row.last_value.0 != 0, "keeps only last values, so it could replace a newer one"),
-        ];
-        QueueState {
-            is_log: false,
-            lacks_totals: false,
-            reach: None,
-            counters: row.counters(),
-            epoch: mix(link.started_at.0.cast_unsigned(), row.id.0),
-            hazard: hazards.into_iter().find_map(|(holds, hazard)| holds.then_some(hazard)),
-            kind: if row.temporary.0 != 0 { QueueKind::Temporary } else { QueueKind::Regular },
-            caveat: None,
-            name: row.name,
-            address: row.address,
-        }
-    }))
-}
-
-/// Pages through a listing. Also returns whether it is known to have missed nothing.
-async fn list<T: DeserializeOwned>(
-    link: &Control,
-    operation: &str,
-    condition: &str,
-    most: usize,
-) -> core::Result<(Vec<T>, bool)> {
-    let (mut rows, mut counts) = (Vec::new(), Vec::new());
-    for number in 1..=most / PAGE_SIZE {
-        let page: Page<T> = link
-            .json("broker", operation, &[json!(condition), json!(number), json!(PAGE_SIZE)])
-            .await?;
-        rows.extend(page.data);
-        counts.push(page.count);
-        if number * PAGE_SIZE >= page.count {
-            break;
-        }
-    }
-    let is_exhaustive = counts.iter().all(|count| *count == rows.len());
-    Ok((rows, is_exhaustive))
 }
 
 impl Surveyor {

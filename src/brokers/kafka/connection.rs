@@ -17,7 +17,7 @@ use crate::brokers::tether::{Dial, Tether};
 use crate::config::{BrokerConfig, Endpoint, KafkaConfig};
 use crate::lock;
 use crate::model::Name;
-use crate::model::ids::printable;
+use crate::model::text::printable;
 
 /// Metadata costs the broker time for every partition, so a large cluster is asked less often.
 pub const PAUSE_PER_PARTITION: Duration = Duration::from_millis(1);

@@ -8,24 +8,19 @@ use super::headers::{self, Conventions};
 use super::publisher::Outgoing;
 use super::record::Record;
 use crate::clock;
-use crate::model::ids::{hash, show_binary};
+use crate::model::ids::hash;
 use crate::model::letter::{Letter, Origin};
 use crate::model::message::{BodyType, Header, Message, Transport, Typed};
+use crate::model::text::{as_plain_text, show_binary};
 use crate::model::{Micros, Name};
 
 /// In a page. A message that is asked for by its id is whole.
 pub const LARGEST_BODY: usize = 64 * 1_024;
 const CONTENT_TYPE: &str = "content-type";
 
-fn as_text(bytes: &[u8]) -> Option<&str> {
-    let is_plain =
-        |text: &&str| !text.contains(|it: char| it.is_control() && !it.is_ascii_whitespace());
-    std::str::from_utf8(bytes).ok().filter(is_plain)
-}
-
 fn typed(name: &str, value: Option<&[u8]>) -> Typed {
     let Some(value) = value else { return Typed::Null };
-    let text = || as_text(value).map(|text| Typed::String(text.to_owned()));
+    let text = || as_plain_text(value).map(|text| Typed::String(text.to_owned()));
     deaths::number(name, value).or_else(text).unwrap_or_else(|| Typed::Bytes(value.to_vec()))
 }
 
@@ -48,7 +43,7 @@ pub fn describe(
         ("partition".to_owned(), record.partition.to_string()),
         ("offset".to_owned(), record.offset.to_string()),
     ];
-    properties.extend(record.key.map(|key| match as_text(key) {
+    properties.extend(record.key.map(|key| match as_plain_text(key) {
         Some(text) => ("key".to_owned(), text.to_owned()),
         None => ("key_base64".to_owned(), BASE64_STANDARD.encode(key)),
     }));

@@ -200,8 +200,7 @@ impl DeadLetters for Undertaker {
         visit: Visitor<'_, Letter>,
     ) -> Result<(), Fault> {
         let Messages { connection, conventions, .. } = &self.messages;
-        let filter =
-            Filter::parse(if let Scope::Filter(filter) = scope { Some(filter) } else { None })?;
+        let filter = Filter::parse(scope.filter())?;
         let link = connection.link().await?;
         let mut extent = Extent::existing(&link, topic).await?;
         if let Scope::Replayed { since, .. } = scope {

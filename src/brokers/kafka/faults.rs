@@ -4,7 +4,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 
 use crate::brokers::Fault;
 use crate::config::KafkaConfig;
-use crate::model::ids::printable;
+use crate::model::text::printable;
 
 /// Why the cluster could not be reached, by what the client complained of.
 pub fn of_connection(cluster: &KafkaConfig, complaint: Option<(Code, String)>) -> Fault {

@@ -5,10 +5,11 @@ use smallvec::SmallVec;
 use super::record::{Record, topic_name};
 use crate::config::KafkaConfig;
 use crate::model::flow::{MatchedBy, ReplyKind, ReplyTo};
-use crate::model::ids::{hash, mix, show_binary};
+use crate::model::ids::{hash, mix};
 use crate::model::moment::Moment;
 use crate::model::observation::{JoinKey, Presence};
-use crate::model::route::RouteRules;
+use crate::model::route::{CorrelationHeaders, RouteRules};
+use crate::model::text::show_binary;
 use crate::model::trace_context::{Carrier, Carriers, TraceContext};
 use crate::model::{Locator, Micros, Name, Sighting};
 
@@ -35,11 +36,8 @@ pub struct Home {
 
 impl Conventions {
     pub fn new(rules: &RouteRules, cluster: &KafkaConfig) -> Self {
-        let named = rules.0.iter().filter_map(|rule| rule.correlation_header.clone());
-        let mut correlation_headers: Vec<String> =
-            named.filter(|name| name != CORRELATION_ID).collect();
-        correlation_headers.sort();
-        correlation_headers.dedup();
+        let mut correlation_headers = CorrelationHeaders::of(rules).into_names();
+        correlation_headers.retain(|name| name != CORRELATION_ID);
         Self {
             rules: rules.clone(),
             correlation_headers,

@@ -13,7 +13,7 @@ use super::faults;
 use super::native::{Feed, Fetched, Offsets, Place, Question};
 use super::record::{Record, topic_name};
 use crate::brokers::Fault;
-use crate::model::ids::printable;
+use crate::model::text::printable;
 use crate::model::{Micros, Name};
 
 const PATIENCE: Duration = Duration::from_secs(15);

@@ -4,10 +4,11 @@ use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 
 use crate::model::flow::{MatchedBy, ReplyKind, ReplyTo};
-use crate::model::ids::{hash, mix, show_binary};
+use crate::model::ids::{hash, mix};
 use crate::model::moment::Moment;
 use crate::model::observation::{JoinKey, Presence};
 use crate::model::route::CorrelationHeaders;
+use crate::model::text::show_binary;
 use crate::model::trace_context::{Carrier, Carriers};
 use crate::model::{Locator, Micros, Name, Sighting};
 

@@ -20,7 +20,7 @@ use crate::config::{BrokerConfig, Login, RabbitConfig, Secret};
 use crate::http::{read_body, root_cause};
 use crate::lock;
 use crate::model::Name;
-use crate::model::ids::printable;
+use crate::model::text::printable;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);

@@ -13,10 +13,10 @@ use super::stream::{Locator, OverStream};
 use crate::brokers::Fault;
 use crate::brokers::repair::{Browsed, MessageTransport, Page, Transports};
 use crate::model::Name;
-use crate::model::ids::printable;
 use crate::model::letter::QueueState;
 use crate::model::message::{Message, Transport};
 use crate::model::survey::QueueKind;
+use crate::model::text::printable;
 
 pub struct Messages {
     pub node: Name,

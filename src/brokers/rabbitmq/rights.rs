@@ -2,7 +2,7 @@
 
 use crate::config::RabbitConfig;
 use crate::model::flow::Capture;
-use crate::model::ids::printable;
+use crate::model::text::printable;
 
 pub const REMEDY: &str =
     "grant that with `rabbitmqctl set_permissions`, as `brokerscope doctor --offline` shows";

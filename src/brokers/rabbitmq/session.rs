@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use crate::brokers::Fault;
 use crate::config::{Endpoint, NodeConfig, Secret};
-use crate::model::ids::printable;
+use crate::model::text::printable;
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);

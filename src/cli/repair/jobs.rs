@@ -10,9 +10,9 @@ use super::arguments::{self, Consent, JobCommand, JobName};
 use crate::api::repair_views::{Job, JobMessages, Jobs, Start};
 use crate::cli::client::Client;
 use crate::cli::text;
-use crate::model::ids::printable;
 use crate::model::job::{Action, JobState, Select};
 use crate::model::plural::counted;
+use crate::model::text::printable;
 use crate::repair::Request;
 
 const POLL: Duration = Duration::from_millis(200);

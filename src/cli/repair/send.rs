@@ -8,9 +8,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::{arguments, connect};
 use crate::api::repair_views::{MessageBatch, Sent};
-use crate::model::ids::printable;
 use crate::model::message::{BodyType, Message};
 use crate::model::plural::counted;
+use crate::model::text::printable;
 
 const BATCH_MESSAGES: usize = 500;
 const BATCH_BYTES: usize = 4 << 20;

@@ -65,11 +65,16 @@ fn page_of(visit: &Visitor) -> Link {
     visit.pass_on(api(&["rr", "flows"]).with("limit", FLOWS_A_PAGE), &["cursor"])
 }
 
-pub fn state_choice(visit: &Visitor) -> Markup {
+/// As the value of a `state` filter.
+pub fn any_failure() -> String {
     let failed: Vec<&str> =
         State::iter().filter(|state| is_failed(*state)).map(Into::into).collect();
+    failed.join(",")
+}
+
+pub fn state_choice(visit: &Visitor) -> Markup {
     let mut choices =
-        vec![(String::new(), "Any".to_owned()), (failed.join(","), "Any failure".to_owned())];
+        vec![(String::new(), "Any".to_owned()), (any_failure(), "Any failure".to_owned())];
     choices.extend(State::iter().map(|state| (state.to_string(), figures::words(state))));
     let chosen = visit.get("state").unwrap_or_default();
     if choices.iter().all(|(value, _)| !value.eq_ignore_ascii_case(chosen)) {

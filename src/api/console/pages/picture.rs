@@ -7,8 +7,8 @@ use maud::{Markup, html};
 use crate::api::console::figures;
 use crate::api::views::{Finding, Stream, StreamClient, Topology};
 use crate::model::findings::FindingKind;
-use crate::model::ids::printable;
 use crate::model::streams::{LayoutSource, Role};
+use crate::model::text::printable;
 
 /// Of a label, generously.
 const LETTER: usize = 9;

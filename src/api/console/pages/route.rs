@@ -2,7 +2,6 @@
 
 use axum::http::StatusCode;
 use maud::{Markup, html};
-use strum::IntoEnumIterator;
 
 use super::{flows, taps, trends};
 use crate::api::Problem;
@@ -12,8 +11,6 @@ use crate::api::console::link::Link;
 use crate::api::console::parts::{self, Tone};
 use crate::api::console::visit::{Visit, api};
 use crate::api::views::{Band, Flows, RouteStats, RouteStory, Series, Stats, Taps, Why};
-use crate::model::State;
-use crate::model::why::is_failed;
 
 const FAILURES_SHOWN: u32 = 8;
 
@@ -22,10 +19,8 @@ pub async fn show(visit: Visit) -> Outcome {
     let (broker, _) = visit.broker().await?;
     let of_route = |link: Link| link.with("broker", &broker.name).with("route", address);
     let scope = |path| of_route(api(&["rr", path])).with("window", window);
-    let failed: Vec<&str> =
-        State::iter().filter(|state| is_failed(*state)).map(Into::into).collect();
     let failures =
-        of_route(api(&["rr", "flows"])).with("state", failed.join(",")).with("since", window);
+        of_route(api(&["rr", "flows"])).with("state", flows::any_failure()).with("since", window);
     let (why, mut stats, series, failures): (Why, Stats, Series, Flows) = tokio::try_join!(
         visit.read(scope("why")),
         visit.read(scope("stats")),

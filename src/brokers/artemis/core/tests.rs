@@ -8,7 +8,7 @@ use super::framing::{Decoder, Frame};
 use super::message::{MAX_BODY, Message, Value, encode_text};
 use super::packet::{Incoming, Outgoing, Part};
 use super::wire::{Reader, Writer};
-use crate::model::ids::decode_hex;
+use crate::model::hex::decode_hex;
 use crate::model::testing::seeded;
 
 const WITH_BODIES: i64 = 10;

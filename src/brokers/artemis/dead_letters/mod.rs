@@ -14,7 +14,7 @@ use super::OWN_PREFIX;
 use super::address_settings::AddressSettings;
 use super::connection::Connection;
 use super::core::CoreError;
-use super::topology;
+use super::listing;
 use super::transport::{OverCore, OverJolokia};
 use crate::brokers::Fault;
 use crate::brokers::repair::{Acted, DeadLetters, Limits, Scope, Visitor};
@@ -87,7 +87,7 @@ impl DeadLetters for Undertaker {
         if name.len() > LONGEST_NAME {
             return Ok(None);
         }
-        let found = topology::queue_named(&*self.connection.control()?, name).await;
+        let found = listing::queue_named(&*self.connection.control()?, name).await;
         let Some(mut queue) = found.map_err(|error| self.fault(&error, "list queues"))? else {
             return Ok(None);
         };

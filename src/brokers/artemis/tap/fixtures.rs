@@ -12,7 +12,7 @@ use super::diverts::Divert;
 use super::names::TapName;
 use crate::brokers::artemis::connection::Link;
 use crate::brokers::artemis::core::{self, CoreError};
-use crate::brokers::artemis::topology;
+use crate::brokers::artemis::listing;
 use crate::model::glob::Glob;
 
 /// The broker adds this to its clock as the expiration of each copy that has none, which tells us
@@ -140,7 +140,7 @@ impl Fixtures<'_> {
 
     /// Whether an agent is reading it.
     pub async fn is_in_use(&self) -> core::Result<bool> {
-        let queues = topology::queues_on(self.link, &self.tap.address()).await?;
+        let queues = listing::queues_on(self.link, &self.tap.address()).await?;
         Ok(queues.iter().any(|(_, queue)| queue.consumers > 0))
     }
 

@@ -35,8 +35,8 @@ use crate::config::BrokerConfig;
 use crate::lock;
 use crate::model::diagnostics::{Note, NoteKind};
 use crate::model::flow::Capture;
-use crate::model::ids::printable;
 use crate::model::tapping::{Placement, TapPlan};
+use crate::model::text::printable;
 use crate::model::{Micros, NodeIndex};
 
 /// The first version whose address settings can be written as JSON.

@@ -13,7 +13,7 @@ use super::{LEAK_FIXED, marks};
 use crate::brokers::artemis::connection::Link;
 use crate::brokers::artemis::core::packet::Outgoing;
 use crate::brokers::artemis::core::{self, CoreError};
-use crate::brokers::artemis::topology;
+use crate::brokers::artemis::listing;
 use crate::model::Micros;
 use crate::model::tapping::{Placement, TapPlan, matches_any};
 use crate::{clock, lock};
@@ -131,7 +131,7 @@ impl Open {
     }
 
     pub async fn losses(&mut self, fixtures: &Fixtures<'_>) -> core::Result<Losses> {
-        let queues = topology::queues_on(fixtures.link, &fixtures.tap.address()).await?;
+        let queues = listing::queues_on(fixtures.link, &fixtures.tap.address()).await?;
         let used: u32 = fixtures.link.attribute("broker", "addressMemoryUsagePercentage").await?;
         let expired = queues.iter().fold(0u64, |sum, (_, queue)| sum.saturating_add(queue.expired));
         let has_expired = std::mem::replace(&mut self.expired, expired) != expired;

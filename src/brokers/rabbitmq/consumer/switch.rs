@@ -19,7 +19,8 @@ use crate::brokers::rabbitmq::management::{Console, Management};
 use crate::brokers::rabbitmq::rights::quoted;
 use crate::lock;
 use crate::model::Name;
-use crate::model::ids::{hash, printable};
+use crate::model::ids::hash;
+use crate::model::text::printable;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]

@@ -6,8 +6,8 @@ use crate::brokers::Fault;
 use crate::brokers::rabbitmq::catalog::{self, Policy, Queue};
 use crate::brokers::rabbitmq::management::Management;
 use crate::brokers::rabbitmq::rights::quoted;
-use crate::model::ids::printable;
 use crate::model::plural::counted;
+use crate::model::text::printable;
 
 const LIMIT: &str = "delivery-limit";
 

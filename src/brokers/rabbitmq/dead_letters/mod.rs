@@ -27,7 +27,7 @@ use crate::brokers::Fault;
 use crate::brokers::filter::Filter;
 use crate::brokers::repair::{Acted, DeadLetters, Fate, Limits, Scope, Visitor};
 use crate::config::BrokerConfig;
-use crate::model::ids::{hash, printable};
+use crate::model::ids::hash;
 use crate::model::job::{Action, Item};
 use crate::model::letter::{Letter, QueueState};
 use crate::model::message::Message;
@@ -35,6 +35,7 @@ use crate::model::observation::Departure;
 use crate::model::plural::counted;
 use crate::model::route::CorrelationHeaders;
 use crate::model::survey::{Counters, QueueKind};
+use crate::model::text::printable;
 use crate::model::{Micros, Observation, Survey};
 use crate::{clock, lock};
 
@@ -274,14 +275,13 @@ impl DeadLetters for Undertaker {
         scope: Scope<'_>,
         visit: Visitor<'_, Letter>,
     ) -> Result<(), Fault> {
-        let filter = if let Scope::Filter(filter) = scope { Some(filter) } else { None };
         let is_in_scope = |delivery: &Delivery| {
             let Scope::Replayed { since, .. } = scope else { return true };
             let headers = delivery.properties.headers().as_ref();
             headers.and_then(|headers| headers::number(headers, copy::REPLAYED_AT))
                 >= Some(since.0 / 1_000)
         };
-        self.read(queue, filter, 0, |delivery, letter| {
+        self.read(queue, scope.filter(), 0, |delivery, letter| {
             if is_in_scope(delivery) { visit(letter) } else { ControlFlow::Continue(()) }
         })
         .await

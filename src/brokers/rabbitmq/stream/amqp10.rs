@@ -4,8 +4,8 @@ use bytes::{Buf, BufMut, Bytes};
 
 use super::wire::{Malformed, Result, put_bytes, take};
 use crate::model::Micros;
-use crate::model::ids::show_binary;
 use crate::model::message::{Header, Message, Typed};
+use crate::model::text::show_binary;
 
 const MAX_DEPTH: usize = 16;
 /// A value can take no bytes at all, so size alone does not bound their number.

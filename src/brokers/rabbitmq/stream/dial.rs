@@ -8,8 +8,8 @@ use crate::brokers::Fault;
 use crate::brokers::rabbitmq::connection::{Connection, most_telling};
 use crate::brokers::rabbitmq::management::Facts;
 use crate::config::{Endpoint, NodeConfig};
-use crate::model::ids::printable;
 use crate::model::streams::Advertised;
+use crate::model::text::printable;
 
 /// At this many for each node, a balancer that picks at random misses one about once in 15,000 times.
 const DIALS_PER_NODE: usize = 8;

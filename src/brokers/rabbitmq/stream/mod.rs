@@ -25,8 +25,8 @@ use super::topology::{Listing, Surveyor};
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{Fault, Streams};
 use crate::model::Name;
-use crate::model::ids::printable;
 use crate::model::streams::{self, Advertised, Layout, LayoutSource, Members, NodeNames, Role};
+use crate::model::text::printable;
 
 const CLIENTS_AGE: Duration = Duration::from_secs(3);
 /// Each refusal is a line in the broker's log.

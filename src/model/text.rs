@@ -1,0 +1,67 @@
+//! Bytes and names from outside, as people see them.
+
+use std::fmt::Write;
+
+use super::hex::to_hex;
+
+/// The bytes as text, if that is what they are.
+pub fn as_plain_text(bytes: &[u8]) -> Option<&str> {
+    let is_plain =
+        |text: &&str| !text.contains(|it: char| it.is_control() && !it.is_ascii_whitespace());
+    std::str::from_utf8(bytes).ok().filter(is_plain)
+}
+
+/// A binary id for people: as text if it is printable UTF-8, else as a UUID or in hex.
+pub fn show_binary(bytes: &[u8]) -> String {
+    match (std::str::from_utf8(bytes), uuid::Uuid::from_slice(bytes)) {
+        (Ok(text), _) if !text.contains(char::is_control) => text.to_owned(),
+        (_, Ok(uuid)) => uuid.hyphenated().encode_lower(&mut uuid::Uuid::encode_buffer()).into(),
+        _ => to_hex(bytes),
+    }
+}
+
+/// Text from a message, made safe for a terminal: control and reordering characters are escaped.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        let reorders = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if character.is_control() || reorders {
+            let _ = write!(safe, "{}", character.escape_default());
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
+}
+
+/// The one of `known` that `typed` may be a misspelling of.
+pub fn closest<'a>(typed: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let rated = known.map(|name| (strsim::jaro_winkler(typed, name), name));
+    let (likeness, name) = rated.max_by(|left, right| left.0.total_cmp(&right.0))?;
+    (likeness > 0.85).then_some(name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn binary_ids_show_as_text_then_uuid_then_hex() {
+        assert_eq!(show_binary("order-é".as_bytes()), "order-é");
+        assert_eq!(show_binary(b"sixteen letters!"), "sixteen letters!");
+        assert_eq!(show_binary(&[0xab; 16]), "abababab-abab-abab-abab-abababababab");
+        assert_eq!(show_binary(&[0, 1, 0xff]), "0001ff");
+    }
+
+    #[test]
+    fn escape_sequences_cannot_reach_a_terminal() {
+        assert_eq!(printable("a\u{1b}[2J\nб\u{202e}"), "a\\u{1b}[2J\\nб\\u{202e}");
+    }
+
+    #[test]
+    fn only_a_near_miss_is_taken_for_a_misspelling() {
+        let known = ["orders", "ordering", "payments"];
+        assert_eq!(closest("ordres", known.into_iter()), Some("orders"));
+        assert_eq!(closest("refunds", known.into_iter()), None);
+    }
+}
