@@ -1,7 +1,6 @@
 //! Reads one node's counters at every interval, and reports the times when that cannot be done.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use ractor::{Actor, ActorRef};
 use tokio::sync::watch;
@@ -14,9 +13,6 @@ use crate::clock;
 use crate::model::cluster::node_key;
 use crate::model::findings::Trends;
 use crate::model::{Gap, GapCause, Interval, Micros, Name, Observation};
-
-/// Listing costs the broker time for every queue, so a node with thousands is asked less often.
-pub const PAUSE_PER_ADDRESS: Duration = Duration::from_millis(1);
 
 #[derive(Clone)]
 pub struct MetadataRefresher(pub Source);
@@ -62,7 +58,7 @@ impl Actor for MetadataRefresher {
         let standing = source.node.topology.survey().await.ok();
         let (observations, view) = state.take_in(standing, source, clock::now());
         let pause =
-            PAUSE_PER_ADDRESS * view.as_ref().map_or(0, |view| view.survey.addresses.len() as u32);
+            view.as_ref().map(|view| view.survey.period().as_duration()).unwrap_or_default();
         // The counters go first, so that a request is counted before it is seen.
         source.intake.send(observations).await;
         source.view().send_replace(view.map(Arc::new));

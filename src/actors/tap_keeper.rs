@@ -8,7 +8,6 @@ use ractor::{Actor, ActorRef};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::metadata_refresher::PAUSE_PER_ADDRESS;
 use super::sharing::{Duty, Share};
 use super::tap_site::{LocalTap, Reach, Step, TapSite};
 use super::watched::{Round, TapReport};
@@ -53,7 +52,7 @@ struct Tapping {
     planner: Planner,
     auditor: Auditor,
     plan: TapPlan,
-    addresses: usize,
+    survey_period: Duration,
 }
 
 impl Actor for TapKeeper {
@@ -96,8 +95,7 @@ impl Actor for TapKeeper {
 
         state.interrupted_at = None;
         let mut pause = SHORTEST_PERIOD.max(self.broker.config.sample_interval.as_duration());
-        pause = pause
-            .max(PAUSE_PER_ADDRESS * state.tapping.as_ref().map_or(0, |it| it.addresses as u32));
+        pause = pause.max(state.tapping.as_ref().map_or(Duration::ZERO, |it| it.survey_period));
         let is_working = outcome.is_ok();
         if outcome.as_ref().is_err_and(|fault| fault.needs_a_person) && !orders.is_empty() {
             pause = PAUSE_AFTER_REFUSAL;
@@ -187,7 +185,7 @@ impl TapKeeper {
                     planner,
                     auditor: Auditor::resuming(state.interrupted_at),
                     plan: TapPlan::default(),
-                    addresses: 0,
+                    survey_period: Duration::ZERO,
                 })
             }
         };
@@ -221,8 +219,8 @@ impl TapKeeper {
             readings.and_then(|readings| counted_before.and(counted_after).map(|()| readings));
         let (serving, observations) = match &readings {
             Ok((serving, nodes)) => {
-                tapping.addresses =
-                    nodes.iter().map(|node| node.survey.addresses.len()).max().unwrap_or(0);
+                let periods = nodes.iter().map(|node| node.survey.period().as_duration());
+                tapping.survey_period = periods.max().unwrap_or_default();
                 let mut observations =
                     tapping.auditor.add_round(&tapping.plan, nodes, before, after);
                 if serving.iter().any(|site| !matches!(site.reach, Reach::Here(_))) {

@@ -8,6 +8,12 @@ use utoipa::ToSchema;
 use super::ids::mix;
 use super::{Micros, Name, NodeIndex};
 
+const PERIOD_PER_ADDRESS: Micros = Micros::millis(1);
+const FEW_QUEUES: i64 = 2_000;
+/// A large node spends at most one part in this many on being listed.
+const REST_FACTOR: i64 = 4;
+const LONGEST_PERIOD: Micros = Micros::minutes(1);
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub enum QueueKind {
@@ -123,12 +129,44 @@ pub struct Survey {
     /// The same for temporary ones.
     pub has_all_temporary: bool,
     pub addresses: BTreeMap<Name, AddressReading>,
+    /// About how many more queues the node has.
+    pub left_out: u32,
 }
 
 impl Survey {
+    /// The least time from the start of this one to that of the next. A listing costs the broker
+    /// time for every queue, listed or not, and must not keep it busy.
+    pub fn period(&self) -> Micros {
+        let listed = self.addresses.len() as i64;
+        let (all, least) = (listed + i64::from(self.left_out), PERIOD_PER_ADDRESS * listed);
+        // A small node that is slow is so for another reason, and is wanted again at once.
+        let most = if all > FEW_QUEUES { PERIOD_PER_ADDRESS * all * REST_FACTOR } else { least };
+        ((self.answered_at - self.asked_at) * REST_FACTOR).min(most).min(LONGEST_PERIOD).max(least)
+    }
+
     pub fn queues(&self) -> impl Iterator<Item = (&Name, &QueueReading)> {
         self.addresses
             .iter()
             .flat_map(|(address, reading)| reading.queues.iter().map(move |queue| (address, queue)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_node_rests_for_longer_than_its_listing_took() {
+        let period = |listed: u32, left_out, took| {
+            let addresses = (0..listed).map(|it| (it.to_string().into(), Default::default()));
+            let (addresses, answered_at) = (addresses.collect(), Micros::millis(took));
+            Survey { addresses, left_out, answered_at, ..Survey::default() }.period()
+        };
+        assert_eq!(period(1_000, 0, 20_000), Micros::seconds(1));
+        assert_eq!(period(10_000, 0, 500), Micros::seconds(10));
+        assert_eq!(period(10_000, 0, 6_000), Micros::seconds(24));
+        assert_eq!(period(3_000, 0, 20_000), Micros::seconds(12));
+        assert_eq!(period(10, 100_000, 1_500), Micros::seconds(6));
+        assert_eq!(period(10, 100_000, 20_000), Micros::minutes(1));
     }
 }

@@ -14,7 +14,7 @@ use crate::model::letter::QueueState;
 use crate::model::survey::{Counters, QueueKind};
 
 const PAGE_SIZE: usize = 1_000;
-const MAX_QUEUES: usize = 20_000;
+pub const MAX_QUEUES: usize = 20_000;
 const MAX_CONSUMERS: usize = 2_000;
 const EVERYTHING: &str = r#"{"field":"","operation":"","value":""}"#;
 
@@ -28,7 +28,8 @@ pub struct Listing<T> {
     pub rows: Vec<T>,
     /// It is known to have missed nothing.
     pub is_exhaustive: bool,
-    pub is_too_long: bool,
+    /// How many rows the broker has.
+    pub count: usize,
 }
 
 /// A number or a flag. Listings give each as a string.
@@ -203,7 +204,7 @@ async fn list<T: DeserializeOwned>(
     }
     Ok(Listing {
         is_exhaustive: counts.iter().all(|count| *count == rows.len()),
-        is_too_long: counts.iter().any(|count| *count > most),
+        count: counts.into_iter().max().unwrap_or(0),
         rows,
     })
 }

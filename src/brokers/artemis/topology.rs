@@ -48,6 +48,8 @@ pub struct Surveyor {
     settings: Arc<AddressSettings>,
     consumers: Mutex<Consumers>,
     lasting_only_until: Mutex<Micros>,
+    /// With the temporary ones, when they were last listed.
+    queue_count: Mutex<usize>,
     pub health: HealthSlot,
 }
 
@@ -66,6 +68,7 @@ impl Surveyor {
             settings,
             consumers: Mutex::default(),
             lasting_only_until: Mutex::default(),
+            queue_count: Mutex::default(),
             health,
         }
     }
@@ -102,9 +105,11 @@ impl Surveyor {
         now: Micros,
     ) -> core::Result<(Vec<QueueRow>, bool, bool)> {
         if now >= *lock(&self.lasting_only_until) {
-            let pause = match listing::all_queues(link).await {
+            let all = listing::all_queues(link).await;
+            all.iter().for_each(|all| *lock(&self.queue_count) = all.count);
+            let pause = match all {
                 Ok(all) if all.is_exhaustive => return Ok((all.rows, true, true)),
-                Ok(all) if all.is_too_long => PAUSE_AFTER_EXCESS,
+                Ok(all) if all.count > listing::MAX_QUEUES => PAUSE_AFTER_EXCESS,
                 Ok(_) | Err(CoreError::Management(_)) => PAUSE_AFTER_CHURN,
                 Err(error) => return Err(error),
             };
@@ -127,6 +132,7 @@ impl Surveyor {
             answered_at,
             is_exhaustive,
             has_all_temporary,
+            left_out: lock(&self.queue_count).saturating_sub(rows.len()) as u32,
             ..Survey::default()
         };
         for row in rows {

@@ -196,6 +196,7 @@ impl Surveyor {
             has_upper_bounds: false,
             is_exhaustive,
             has_all_temporary: is_exhaustive,
+            left_out: 0,
             addresses: readings
                 .into_iter()
                 .map(|queue| (queue.name.clone(), AddressReading { queues: vec![queue] }))
