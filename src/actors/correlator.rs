@@ -118,6 +118,8 @@ impl Actor for Correlator {
                     .into_iter()
                     .for_each(|observation| state.trackers[broker].handle(observation));
                 self.report(broker, ticket, state).await;
+                // Tokio would let a backlog run for over a hundred batches, with pings left waiting.
+                tokio::task::yield_now().await;
             }
             Work::Tick => {
                 for broker in 0..self.brokers.len() {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use ractor::{Actor, ActorRef};
 use tokio::sync::oneshot;
 
+use super::correlator::Work;
 use super::supervisor::{Address, Child, Ending, Supervisor};
 use super::{Outcome, Pipeline, WatchedBroker};
 use crate::clock;
@@ -79,16 +80,49 @@ async fn a_child_that_panics_is_restarted_until_it_runs_and_its_sibling_carries_
     );
 }
 
-/// A real broker cannot make an actor crash, so the pipeline is fed by hand.
-#[tokio::test]
-async fn an_open_flow_survives_a_crash_of_each_stage_and_the_crash_is_a_gap() {
-    let folder = tempfile::TempDir::new().unwrap();
+async fn pipeline_in(folder: &tempfile::TempDir) -> (Pipeline, Database) {
     let database = Database::open(&folder.path().join("test.db")).unwrap();
     let config = Arc::new(Config::from_text("[[broker]]\nurls = 'tcp://unused'"));
     let brokers =
         Arc::from([Arc::new(WatchedBroker::without_nodes(config.brokers[0].clone(), None))]);
     let pipeline =
         Pipeline::start(&config, &brokers, &database, None, &Arc::default()).await.unwrap();
+    (pipeline, database)
+}
+
+#[tokio::test]
+async fn other_tasks_get_a_turn_between_the_batches_of_a_backlog() {
+    const BATCHES: usize = 50;
+    let folder = tempfile::TempDir::new().unwrap();
+    let (pipeline, _) = pipeline_in(&folder).await;
+    let handle_all = async || {
+        let (begun, answer) = oneshot::channel();
+        pipeline.stages.owner.flush().await;
+        pipeline.stages.correlator.send(Work::HandOver(begun)).await;
+        answer.await.unwrap();
+    };
+    handle_all().await;
+
+    for number in 0..BATCHES {
+        let sighting = request(&number.to_string(), 0).held(0);
+        pipeline.intakes[0].send(vec![Observation::Message(Box::new(sighting))]).await;
+    }
+    let mut turns = 0;
+    let take_turns = async {
+        loop {
+            tokio::task::yield_now().await;
+            turns += 1;
+        }
+    };
+    tokio::select! { () = handle_all() => {}, _ = take_turns => {} }
+    assert!(turns > BATCHES / 2, "{turns}");
+}
+
+/// A real broker cannot make an actor crash, so the pipeline is fed by hand.
+#[tokio::test]
+async fn an_open_flow_survives_a_crash_of_each_stage_and_the_crash_is_a_gap() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let (pipeline, database) = pipeline_in(&folder).await;
     let reader = Reader::open(&database).unwrap();
     let states = || {
         reader

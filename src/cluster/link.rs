@@ -259,6 +259,8 @@ impl Link {
                         _room,
                     };
                     cluster.deliver(Delivery { from: self.peer.clone(), dispatch, receipt }).await;
+                    // Pings are written by this task too, and must not wait for a backlog.
+                    tokio::task::yield_now().await;
                 }
                 Head::Receipt { messages, bytes } => self.take_receipt(messages, bytes),
                 Head::Question { number, name } => {
