@@ -15,6 +15,8 @@ const PATTERNS: [(&str, &str, &str); 5] = [
     ("amqp10", "reply=exclusive protocol=amqp10", "protocol=amqp10"),
 ];
 const CALLS: usize = 1_000;
+/// The calls of each pattern that go out together. Two of them get no reply.
+const ROUND: usize = 50;
 
 pub fn every_verdict_is_true(vhost: &Vhost, [caller_node, responder_node]: [u16; 2]) {
     let mut workload = vhost.workload();
@@ -32,9 +34,13 @@ pub fn every_verdict_is_true(vhost: &Vhost, [caller_node, responder_node]: [u16;
     vhost.bind("calls", "topic", "call.#", "call.routed");
     let mut agent = vhost.agent(&(TAP.to_owned() + &route("call.*", "15s")));
     assert!(!vhost.tracing().contains(&false));
-    for (name, ..) in PATTERNS {
-        let exchange = if name == "routed" { "exchange=calls" } else { "" };
-        workload.run(&format!("send caller={name} queue=call.{name} count={CALLS} rate=200 timeout=15000 background=true {exchange}"));
+    for round in 1..=CALLS / ROUND {
+        for (name, ..) in PATTERNS {
+            let exchange = if name == "routed" { "exchange=calls" } else { "" };
+            workload.run(&format!("send caller={name} queue=call.{name} count={ROUND} timeout=15000 background=true {exchange}"));
+        }
+        // At a fixed rate a slow machine would leave the tap behind, which is rightly a gap.
+        agent.wait_for_replies(PATTERNS.len() * round * (ROUND - 2));
     }
     PATTERNS.iter().for_each(|(name, ..)| drop(workload.run(&format!("await caller={name}"))));
 

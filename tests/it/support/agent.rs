@@ -254,6 +254,13 @@ impl Agent {
         until(read, |(states, ..)| *states == wanted).2
     }
 
+    /// Waits until so many flows have their reply.
+    #[track_caller]
+    pub fn wait_for_replies(&self, count: usize) {
+        let query = "SELECT count(*) AS answered FROM flows WHERE reply_count > 0";
+        until(|| self.sql(query).remove(0), |row| row["answered"].as_u64() >= Some(count as u64));
+    }
+
     /// Waits until there are `count` flows and each has a verdict.
     #[track_caller]
     pub fn wait_for_verdicts(&self, routes: &str, count: usize) -> Vec<Value> {
