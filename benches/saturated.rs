@@ -14,7 +14,7 @@ use support::artemis::Artemis;
 use support::collector::Collector;
 use support::usage::{cpu_seconds, median, memory_megabytes};
 use support::workload::Workload;
-use support::{free_port, testbed, until};
+use support::{free_port, until};
 
 const LANES: u64 = 4;
 const FLOWS: u64 = 120_000;
@@ -50,9 +50,9 @@ struct Run {
 
 fn main() {
     let (broker, collector) = (Artemis::start("--tuned"), Collector::start(free_port(), false));
-    let mut instrumented = testbed("workload");
-    instrumented.args(["--tuned", "--traces-to", &collector.url]);
-    let mut workloads = [Workload::on(&broker), Workload::start(instrumented, broker.port)];
+    let options = ["--tuned", "--traces-to", &collector.url];
+    let instrumented = Workload::start("workload", &options, &[("port", broker.port.to_string())]);
+    let mut workloads = [Workload::on(&broker), instrumented];
     let mut run = |mode| {
         measure(mode, &broker, &mut workloads[usize::from(mode == Mode::Instrumented)], &collector)
     };
@@ -143,7 +143,7 @@ fn measure(mode: Mode, broker: &Artemis, workload: &mut Workload, collector: &Co
     let tapping = agent.as_ref().filter(|_| mode == Mode::Tapped);
     let running = agent.as_ref().filter(|_| mode != Mode::Killed);
     let agent_seconds = || running.map_or(0.0, |agent| cpu_seconds(agent.process.0.id()));
-    let clients = workload.process.0.id();
+    let clients = workload.process_id();
     let (clients_before, spans_before) = (cpu_seconds(clients), collector.span_count());
     // The Java agent writes its own trace context.
     let trace = if mode == Mode::Instrumented { "none" } else { "sampled" };

@@ -1,5 +1,6 @@
 package workload;
 
+import java.time.Duration;
 import java.util.Map;
 import java.util.concurrent.Callable;
 import java.util.concurrent.ExecutionException;
@@ -28,6 +29,12 @@ final class Cluster {
       admin = Admin.create(settings());
     }
     return admin;
+  }
+
+  void close() {
+    if (admin != null) {
+      admin.close(Duration.ZERO);
+    }
   }
 
   Map<String, Object> producer(Object... pairs) {

@@ -12,11 +12,11 @@ public final class Main {
   public static void main(String[] args) throws IOException {
     // The clients log every retry, and Spring every failure that a responder is told to have.
     System.getProperties().putIfAbsent("org.slf4j.simpleLogger.defaultLogLevel", "off");
-    Map<String, String> options = Console.options(args, USAGE);
+    Console.serve(Console.options(args, USAGE), Main::open);
+  }
+
+  private static Verbs open(Map<String, String> options) {
     int nodes = Integer.parseInt(options.getOrDefault("--nodes", "1"));
-    Verbs verbs = new Verbs(new Cluster(Integer.parseInt(options.get("--port")), nodes));
-    Console.serve(verbs::run);
-    verbs.close();
-    System.exit(0);
+    return new Verbs(new Cluster(Integer.parseInt(options.get("--port")), nodes));
   }
 }

@@ -4,7 +4,7 @@ import java.util.List;
 import java.util.Map;
 
 /** Carries out commands, and keeps the clients that they start. */
-final class Verbs {
+final class Verbs implements Console.Handler {
   private final Cluster cluster;
   private final Topics topics;
   private final Produce produce;
@@ -17,7 +17,8 @@ final class Verbs {
     produce = new Produce(cluster, topics);
   }
 
-  Map<String, Object> run(Command command) throws Exception {
+  @Override
+  public Map<String, Object> run(Command command) throws Exception {
     return switch (command.verb()) {
       case "responder" ->
           clients.start(command, new Responder(command.allowing(Responder.KEYS), cluster));
@@ -53,9 +54,11 @@ final class Verbs {
     };
   }
 
-  void close() {
+  @Override
+  public void close() {
     clients.close();
     produce.close();
+    cluster.close();
   }
 
   private Map<String, Object> send(Command command) throws Exception {

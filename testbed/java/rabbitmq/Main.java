@@ -11,16 +11,15 @@ public final class Main {
   private Main() {}
 
   public static void main(String[] args) throws IOException {
-    Map<String, String> options = Console.options(args, USAGE);
-    Verbs verbs =
-        new Verbs(
-            new Endpoint(
-                Integer.parseInt(options.get("--port")),
-                options.getOrDefault("--vhost", "/"),
-                options.getOrDefault("--user", "guest"),
-                options.getOrDefault("--password", "guest")));
-    Console.serve(verbs::run);
-    verbs.close();
-    System.exit(0);
+    Console.serve(Console.options(args, USAGE), Main::open);
+  }
+
+  private static Verbs open(Map<String, String> options) {
+    return new Verbs(
+        new Endpoint(
+            Integer.parseInt(options.get("--port")),
+            options.getOrDefault("--vhost", "/"),
+            options.getOrDefault("--user", "guest"),
+            options.getOrDefault("--password", "guest")));
   }
 }

@@ -4,7 +4,7 @@ import java.util.List;
 import java.util.Map;
 
 /** Carries out commands, and keeps the clients that they start. */
-final class Verbs {
+final class Verbs implements Console.Handler {
   private final Endpoint broker;
   private final Ledger ledger = new Ledger();
   private final Roster clients = new Roster();
@@ -13,7 +13,8 @@ final class Verbs {
     this.broker = broker;
   }
 
-  Map<String, Object> run(Command command) throws Exception {
+  @Override
+  public Map<String, Object> run(Command command) throws Exception {
     Endpoint endpoint = broker.with(command);
     return switch (command.verb()) {
       case "responder" ->
@@ -47,7 +48,8 @@ final class Verbs {
     };
   }
 
-  void close() {
+  @Override
+  public void close() {
     clients.close();
   }
 

@@ -1,5 +1,6 @@
 package workload;
 
+import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.HashSet;
 import java.util.List;
@@ -7,20 +8,21 @@ import java.util.Map;
 import java.util.Set;
 
 /** Carries out commands, and keeps the callers and responders that they start. */
-final class Verbs {
+final class Verbs implements Console.Handler {
   private final Endpoint broker;
-  private final Ledger ledger;
+  private final Ledger ledger = new Ledger();
   private final Map<String, Client> clients = new HashMap<>();
   // Fates outlive a stopped caller.
   private final Set<String> callerNames = new HashSet<>();
+  // Temporary queues last only as long as their connection.
+  private final List<Management> queueOwners = new ArrayList<>();
 
-  Verbs(Endpoint broker, Ledger ledger) {
+  Verbs(Endpoint broker) {
     this.broker = broker;
-    this.ledger = ledger;
   }
 
-  /** Returns the fields of the answer. */
-  Map<String, Object> run(Command command) throws Exception {
+  @Override
+  public Map<String, Object> run(Command command) throws Exception {
     Endpoint endpoint = broker.with(command);
     return switch (command.verb()) {
       case "responder" -> responder(command.allowing(Behaviour.KEYS), endpoint);
@@ -48,12 +50,20 @@ final class Verbs {
     };
   }
 
-  void close() {
+  @Override
+  public void close() {
     for (Client client : clients.values()) {
       try {
         client.stop(false);
       } catch (Exception e) {
         Failures.warn(client.name, e);
+      }
+    }
+    for (Management owner : queueOwners) {
+      try {
+        owner.close();
+      } catch (Exception e) {
+        Failures.warn("temporary queues", e);
       }
     }
   }
@@ -62,12 +72,13 @@ final class Verbs {
     String prefix = command.text("prefix");
     long count = command.number("count", 1, 0);
     boolean temporary = command.flag("temporary", false);
-    // Left open, as temporary queues last only as long as their connection.
     Management management = new Management(endpoint);
     for (long number = 0; number < count; number++) {
       management.createQueue(prefix + "." + number, temporary);
     }
-    if (!temporary) {
+    if (temporary) {
+      queueOwners.add(management);
+    } else {
       management.close();
     }
     return Map.of();

@@ -1,9 +1,9 @@
 use std::sync::OnceLock;
 
 use super::agent::Agent;
+use super::free_port;
 use super::nodes::Nodes;
 use super::workload::Workload;
-use super::{free_port, testbed};
 
 /// One node, or three. Their numbers are their broker ids.
 pub struct Kafka {
@@ -59,11 +59,8 @@ impl Kafka {
     }
 
     pub fn workload(&self) -> Workload {
-        let mut command = testbed("kafka-workload");
-        command
-            .args(self.tuned.then_some("--tuned"))
-            .args(["--nodes", &self.nodes.count.to_string()]);
-        Workload::start(command, self.port)
+        let place = [("port", self.port.to_string()), ("nodes", self.nodes.count.to_string())];
+        Workload::start("kafka-workload", self.tuned.then_some("--tuned").as_slice(), &place)
     }
 }
 

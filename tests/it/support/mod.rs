@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod artemis;
 pub mod browser;
+mod clients;
 pub mod collector;
 pub mod kafka;
 pub mod members;
@@ -21,7 +22,8 @@ use std::process::{Child, Command, ExitStatus};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
-const PATIENCE: Duration = Duration::from_secs(90);
+/// It only ends a test that hangs, so it is far more than the slowest machine needs.
+const PATIENCE: Duration = Duration::from_secs(180);
 
 /// Declares tests that run against each broker version.
 #[macro_export]
@@ -45,6 +47,7 @@ macro_rules! on_each_version {
 pub fn until<T: Debug>(mut read: impl FnMut() -> T, passes: impl Fn(&T) -> bool) -> T {
     let started = Instant::now();
     loop {
+        let asked = Instant::now();
         let value = read();
         if passes(&value) {
             return value;
@@ -54,7 +57,10 @@ pub fn until<T: Debug>(mut read: impl FnMut() -> T, passes: impl Fn(&T) -> bool)
             "gave up waiting; the last value was {:.6000}",
             format!("{value:?}")
         );
-        std::thread::sleep(Duration::from_millis(50));
+        // A costly read would otherwise take a core from what it waits for.
+        std::thread::sleep(
+            asked.elapsed().clamp(Duration::from_millis(50), Duration::from_secs(1)),
+        );
     }
 }
 

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::agent::Agent;
 use super::nodes::Nodes;
+use super::until;
 use super::workload::{Workload, encoded};
-use super::{testbed, until};
 
 pub const QUICK_STATISTICS: &str = "--stats-interval 1000";
 
@@ -136,11 +136,9 @@ impl Vhost<'_> {
     }
 
     pub fn workload(&self) -> Workload {
-        let mut command = testbed("rabbitmq-workload");
-        command
-            .args(self.rabbit.options.is_empty().then_some("--tuned"))
-            .args(["--vhost", &self.name]);
-        Workload::start(command, self.rabbit.amqp_port(1))
+        let options = self.rabbit.options.is_empty().then_some("--tuned");
+        let place = [("port", self.rabbit.amqp_port(1).to_string()), ("vhost", self.name.clone())];
+        Workload::start("rabbitmq-workload", options.as_slice(), &place)
     }
 
     #[track_caller]

@@ -1,32 +1,24 @@
-use std::io::{BufRead, BufReader, Write};
-use std::process::{ChildStdout, Command, Stdio};
-
 use serde_json::{Value, json};
 
 use super::artemis::Artemis;
-use super::{Process, testbed, until};
+use super::clients::Clients;
+use super::until;
 
 /// The broker's own Java clients; `testbed/README.md` lists the commands.
-pub struct Workload {
-    pub process: Process,
-    answers: BufReader<ChildStdout>,
-}
+pub struct Workload(Option<Clients>);
 
 impl Workload {
     pub fn on(broker: &Artemis) -> Self {
-        let mut command = testbed("workload");
-        command.args(broker.is_tuned().then_some("--tuned"));
-        Self::start(command, broker.port)
+        let options = broker.is_tuned().then_some("--tuned");
+        Self::start("workload", options.as_slice(), &[("port", broker.port.to_string())])
     }
 
-    pub fn start(mut command: Command, port: u16) -> Self {
-        let mut child = command
-            .args(["--port", &port.to_string()])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()
-            .unwrap();
-        Self { answers: BufReader::new(child.stdout.take().unwrap()), process: Process(child) }
+    pub fn start(script: &'static str, options: &[&str], place: &[(&str, String)]) -> Self {
+        Self(Some(Clients::get(script, options, place)))
+    }
+
+    pub fn process_id(&self) -> u32 {
+        self.0.as_ref().unwrap().process.0.id()
     }
 
     /// Runs each line, and returns the answer to the last.
@@ -42,13 +34,7 @@ impl Workload {
     pub fn try_run(&mut self, commands: &str) -> Result<Value, String> {
         let mut answer = Value::Null;
         for command in commands.lines().map(str::trim).filter(|line| !line.is_empty()) {
-            writeln!(self.process.0.stdin.as_ref().unwrap(), "{command}").unwrap();
-            let mut line = String::new();
-            self.answers.read_line(&mut line).unwrap();
-            answer = serde_json::from_str(&line).unwrap_or_default();
-            if answer["ok"] != true {
-                return Err(format!("{command}: {line}"));
-            }
+            answer = self.0.as_mut().unwrap().ask(command)?;
         }
         Ok(answer)
     }
@@ -118,6 +104,12 @@ impl Workload {
     #[track_caller]
     pub fn wait_for_queue(&mut self, queue: &str, counter: &str, value: u64) {
         until(|| self.run(&format!("queue name={queue}")), |counters| counters[counter] == value);
+    }
+}
+
+impl Drop for Workload {
+    fn drop(&mut self) {
+        self.0.take().unwrap().give_back();
     }
 }
 
