@@ -52,6 +52,8 @@ fn the_metrics_and_the_attributes_of_spans_only_grow() {
     };
     let promised = std::fs::read_to_string(fixture("series.txt")).unwrap();
     let missing = || {
+        // A span tells its route's coverage only once the broker's counters have been read.
+        workload.run("send caller=c0 queue=promised.calls correlation=unique trace=sampled");
         let facts = read();
         Vec::from_iter(promised.lines().filter(|line| !facts.contains(*line)))
     };
