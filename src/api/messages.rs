@@ -14,7 +14,7 @@ use crate::brokers::repair::{Browsed, Page};
 use crate::model::message::{Message, Transport};
 use crate::model::plural::agreeing;
 use crate::model::survey::QueueKind;
-use crate::repair::Located;
+use crate::repair::{Located, due_on_page, fill_page};
 
 const DEFAULT_LIMIT: usize = 50;
 const MAX_LIMIT: usize = 500;
@@ -69,7 +69,11 @@ pub async fn browse(
     let (mut all, mut transport, mut next_offset) = (Vec::new(), Transport::Core, None);
     for (node, state) in found {
         let chosen = node.transports.choose(&state, offset)?;
-        let browsed = chosen.browse(&queue, &page).await?;
+        let due = due_on_page(&node, &state, &page);
+        let browsed = fill_page(due, || chosen.browse(&queue, &page)).await?;
+        warnings.extend((browsed.len() < due).then(|| {
+            format!("{} counts more messages on this page than could be read", node.name)
+        }));
         transport = transport.max(
             browsed.first().and_then(|(message, _)| message.transport).unwrap_or(chosen.kind()),
         );

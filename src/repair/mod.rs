@@ -18,7 +18,7 @@ use foldhash::HashMap;
 use tokio::sync::{Semaphore, watch};
 
 pub use self::plan::Request;
-pub use self::scan::scan_all;
+pub use self::scan::{due_on_page, fill_page, scan_all};
 use crate::brokers::health::PartHealth;
 use crate::brokers::{Broker, Fault, Node};
 use crate::cluster::Cluster;

@@ -1,8 +1,8 @@
-//! Reads a whole queue, and holds the result against the broker's own count.
+//! Reads a queue or a page of it, and holds the result against the broker's own count.
 
 use std::ops::ControlFlow;
 
-use crate::brokers::repair::{Scope, Visitor};
+use crate::brokers::repair::{Page, Scope, Visitor};
 use crate::brokers::{Fault, Node};
 use crate::model::letter::{Letter, QueueState};
 
@@ -10,14 +10,13 @@ const MOST_SCANS: usize = 3;
 
 /// Returns whether `visit` got all that waits, or all that it wanted.
 ///
-/// Artemis does not announce the end of a queue, and the scan of a paged one now and then ends early.
+/// Artemis does not announce the end of a queue, and a scan now and then ends early.
 pub async fn scan_all(
     node: &Node,
     queue: &QueueState,
     visit: Visitor<'_, Letter>,
 ) -> Result<bool, Fault> {
-    // Elsewhere reading again has side effects, or a shortfall is to be expected.
-    let can_be_checked = node.browser.is_some() && queue.counters.consumers == 0;
+    let can_be_checked = can_be_checked(node, queue);
     let mut progress = Progress::default();
     for _ in 0..MOST_SCANS {
         progress.is_repeating = progress.last.is_some();
@@ -28,6 +27,34 @@ pub async fn scan_all(
         }
     }
     Ok(false)
+}
+
+/// Elsewhere reading again has side effects, or a shortfall is to be expected.
+fn can_be_checked(node: &Node, queue: &QueueState) -> bool {
+    node.browser.is_some() && queue.counters.consumers == 0
+}
+
+/// How many messages a page must have by the broker's count, or 0 if that cannot be told.
+pub fn due_on_page(node: &Node, queue: &QueueState, page: &Page) -> usize {
+    if page.filter.is_some() || !can_be_checked(node, queue) {
+        return 0;
+    }
+    let waiting = usize::try_from(queue.counters.waiting()).unwrap_or(usize::MAX);
+    waiting.saturating_sub(page.offset).min(page.limit)
+}
+
+/// Reads a page again while it has fewer than `due` messages. The last try may still be short.
+pub async fn fill_page<T, Read: Future<Output = Result<Vec<T>, Fault>>>(
+    due: usize,
+    read: impl Fn() -> Read,
+) -> Result<Vec<T>, Fault> {
+    for _ in 1..MOST_SCANS {
+        let found = read().await?;
+        if found.len() >= due {
+            return Ok(found);
+        }
+    }
+    read().await
 }
 
 #[derive(Default)]
@@ -54,6 +81,16 @@ impl Progress {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_short_page_is_read_again_but_not_for_ever() {
+        for (due, length, reads) in [(0, 0, 1), (1, 1, 2), (9, 2, 3)] {
+            let count = std::cell::Cell::new(0);
+            let read = || async { Ok(vec![(); count.replace(count.get() + 1)]) };
+            let page = fill_page(due, read).await.unwrap();
+            assert_eq!((page.len(), count.get()), (length, reads));
+        }
+    }
 
     #[test]
     fn a_further_scan_goes_on_where_the_last_one_ended() {
