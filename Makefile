@@ -3,8 +3,12 @@
 # Broker tests often wait, so more run at once than there are cores. Too many miss their deadlines.
 TEST_THREADS ?= 3
 
-# Building OpenSSL for the Kafka client takes minutes, so all but releases use the system's.
-export OPENSSL_NO_VENDOR = 1
+# What the benchmarks are built with. `quick` builds much faster, and runs a little slower.
+PROFILE ?= release
+
+# The modules of tests/it that start no broker.
+WITHOUT_BROKER = compatibility::databases compatibility::names imports:: sign_in:: startup:: strangers:: \
+	manual::configs manual::guarantees manual::links manual::mentions
 
 # What the demo runs: artemis, rabbitmq or kafka.
 BROKER ?= artemis
@@ -17,12 +21,17 @@ SEED ?=
 SECONDS_EACH ?= 600
 
 .NOTPARALLEL:
-.PHONY: demo test test-all test-ignored test-install test-deploy test-image test-soak soak fuzz lint audit bench
+.PHONY: demo check test test-all test-ignored test-install test-deploy test-image test-soak soak fuzz lint audit bench
 
 demo:
 	@testbed/setup rust openssl $(BROKER)
 	cargo build --locked
 	@testbed/demo $(BROKER)
+
+# All that needs no broker. The tests are built as for `make test`, so that one build serves both.
+check: lint
+	cargo test --locked --features broker-tests --lib
+	cargo test --locked --features broker-tests --test it -- --test-threads=$(TEST_THREADS) $(WITHOUT_BROKER)
 
 test:
 	@testbed/setup rust openssl artemis rabbitmq kafka sqlite
@@ -69,10 +78,10 @@ lint:
 	cargo fmt --check
 	rustfmt --check --edition 2024 fuzz/parsers.rs
 	cargo clippy --locked --no-default-features -- --deny warnings
-	cargo clippy --locked --all-targets --all-features -- --deny warnings
+	cargo clippy --locked --all-targets --features broker-tests -- --deny warnings
 	shellcheck -x .ci/run $$(find deploy testbed -maxdepth 1 -type f -perm -u+x) testbed/lib/*
 	testbed/check-console
 
 bench:
 	@testbed/setup rust openssl artemis rabbitmq kafka java-agent
-	cargo bench --locked --features internals
+	cargo bench --locked --profile $(PROFILE) --features internals

@@ -7,7 +7,7 @@ WORKDIR /build
 COPY Cargo.toml Cargo.lock schema.sql LICENSE ./
 COPY .cargo .cargo
 COPY src src
-RUN cargo build --release --locked
+RUN cargo build --release --locked --features vendored-openssl
 COPY deploy/stage-root ./
 RUN ./stage-root target/release/brokerscope root && mkdir -p data
 
