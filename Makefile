@@ -6,10 +6,6 @@ TEST_THREADS ?= 3
 # What the benchmarks are built with. `quick` builds much faster, and runs a little slower.
 PROFILE ?= release
 
-# The modules of tests/it that start no broker.
-WITHOUT_BROKER = compatibility::databases compatibility::names imports:: sign_in:: startup:: strangers:: \
-	manual::configs manual::guarantees manual::links manual::mentions
-
 # What the demo runs: artemis, rabbitmq or kafka.
 BROKER ?= artemis
 
@@ -28,10 +24,9 @@ demo:
 	cargo build --locked
 	@testbed/demo $(BROKER)
 
-# All that needs no broker. The tests are built as for `make test`, so that one build serves both.
+# All that needs no broker.
 check: lint
-	cargo test --locked --features broker-tests --lib
-	cargo test --locked --features broker-tests --test it -- --test-threads=$(TEST_THREADS) $(WITHOUT_BROKER)
+	cargo test --locked -- --test-threads=$(TEST_THREADS)
 
 test:
 	@testbed/setup rust openssl artemis rabbitmq kafka sqlite
