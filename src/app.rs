@@ -20,7 +20,7 @@ use crate::cluster::Cluster;
 use crate::config::{BrokerConfig, Config};
 use crate::export::metrics::Metrics;
 use crate::export::otlp::OtlpClient;
-use crate::repair::{Desk, Site};
+use crate::repair::{BrokerHandle, JobManager};
 use crate::store::Database;
 use crate::{api, brokers};
 
@@ -33,7 +33,7 @@ const STOPPED_BY: Duration = Duration::from_secs(9);
 pub struct Agent {
     brokers: Arc<[Arc<WatchedBroker>]>,
     pipeline: Pipeline,
-    desk: Arc<Desk>,
+    jobs: Arc<JobManager>,
     cluster: Option<Arc<Cluster>>,
     health_changed: watch::Receiver<()>,
     server: tokio::task::JoinHandle<std::io::Result<()>>,
@@ -72,11 +72,13 @@ impl Agent {
                 .map(|it| format!(". It is member {} at {}", it.own.name, it.own.address)),
         );
         let config = Arc::new(config);
-        let sites = brokers
-            .iter()
-            .map(|broker| Site { config: broker.config.clone(), adapter: broker.adapter.clone() });
-        let desk =
-            Desk::open(sites.collect(), database.clone(), config.bulk_cap, cluster.clone()).await?;
+        let sites = brokers.iter().map(|broker| BrokerHandle {
+            config: broker.config.clone(),
+            adapter: broker.adapter.clone(),
+        });
+        let jobs =
+            JobManager::open(sites.collect(), database.clone(), config.bulk_cap, cluster.clone())
+                .await?;
         let pipeline = Pipeline::start(&config, &brokers, &database, exporter, &metrics).await?;
         let router = api::router(api::Agent::new(
             config,
@@ -84,14 +86,14 @@ impl Agent {
             database,
             metrics,
             pipeline.live.clone(),
-            desk.clone(),
+            jobs.clone(),
             cluster.clone(),
         ));
         #[cfg(feature = "internals")]
         let router = crate::faults::routes().fallback_service(router);
         let server = tokio::spawn(api::serve(listener, router));
         cluster.iter().for_each(Cluster::open);
-        Ok(Self { brokers, pipeline, desk, cluster, health_changed, server, greeting })
+        Ok(Self { brokers, pipeline, jobs, cluster, health_changed, server, greeting })
     }
 
     pub fn live_feed(&self) -> &LiveFeed {
@@ -120,7 +122,7 @@ impl Agent {
             .iter()
             .filter(|broker| broker.sharing.is_none() && !broker.taps_in_force().is_empty());
         let untapped = join_all(tapped.map(|broker| broker.change_taps(TAP_DRAIN, Vec::clear)));
-        let handed_over = join3(untapped, self.pipeline.leave(), self.desk.close());
+        let handed_over = join3(untapped, self.pipeline.leave(), self.jobs.close());
         let _ = timeout_at(began + HANDED_OVER_BY, handed_over).await;
 
         let drained = self.pipeline.stop().shared();

@@ -10,7 +10,7 @@
 
 mod browse_sampler;
 mod correlator;
-mod dlq_admin;
+mod dlq_watcher;
 mod handover;
 mod intake;
 mod log_reader;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ractor::Actor;
 
 use super::browse_sampler::BrowseSampler;
-use super::dlq_admin::DlqAdmin;
+use super::dlq_watcher::DlqWatcher;
 use super::intake::Origin;
 use super::log_reader::LogReader;
 use super::metadata_refresher::MetadataRefresher;
@@ -66,7 +66,7 @@ pub fn of_node(source: &Source, database: &Database) -> Vec<Child> {
         node.streams.map(|streams| {
             child("stream_refresher", StreamRefresher { broker, streams, database })
         }),
-        Some(child("dlq_admin", DlqAdmin(source.clone()))),
+        Some(child("dlq_admin", DlqWatcher(source.clone()))),
         Some(child("metadata_refresher", MetadataRefresher(source.clone()))),
     ];
     children.into_iter().flatten().collect()

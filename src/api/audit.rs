@@ -39,7 +39,7 @@ pub async fn record(
     detail: Option<String>,
 ) -> Result<(), Problem> {
     Ok(agent
-        .desk
+        .jobs
         .audit(entry(&admin.0, action, broker, subject, detail.unwrap_or_default()))
         .await?)
 }

@@ -12,7 +12,7 @@ use super::sight::Depth;
 use super::{Answer, Problem, Shared};
 use crate::brokers::{Fault, Node, Standing};
 use crate::model::survey::QueueReading;
-use crate::model::{Micros, Name, Survey, letter};
+use crate::model::{Micros, Name, Survey, repair};
 use crate::repair::{Located, scan_all};
 
 /// Each costs a management call. The agent reads the rest as time passes.
@@ -26,7 +26,7 @@ const COUNTED_AT_ONCE: usize = 100;
 )]
 pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLetterQueues> {
     let (mut surveys, mut faults, mut is_known) = (Vec::new(), Vec::new(), true);
-    for node in agent.desk.site(Some(&broker))?.serving() {
+    for node in agent.jobs.site(Some(&broker))?.serving() {
         match survey(&node, &mut is_known).await {
             Ok(survey) => surveys.extend(survey.map(|survey| (Some(node), Arc::new(survey)))),
             Err(fault) => faults.push(fault),
@@ -94,9 +94,9 @@ pub async fn groups(
     agent: Shared,
     Path((broker, queue)): Path<(String, String)>,
 ) -> Answer<Groups> {
-    let _turn = agent.desk.scans.acquire().await;
-    let Located { found, faults } = agent.desk.site(Some(&broker))?.locate(&queue, None).await?;
-    let mut groups = letter::Groups::default();
+    let _turn = agent.jobs.scans.acquire().await;
+    let Located { found, faults } = agent.jobs.site(Some(&broker))?.locate(&queue, None).await?;
+    let mut groups = repair::Groups::default();
     for (node, queue) in &found {
         let mut visit = |letter| {
             groups.add(letter);

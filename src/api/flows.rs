@@ -12,7 +12,7 @@ use crate::clock;
 use crate::config::values::parse_instant;
 use crate::model::flow::EventKind;
 use crate::model::hex::from_hex;
-use crate::model::letter::Grave;
+use crate::model::repair::Grave;
 use crate::model::{FlowId, Micros, State};
 use crate::store::{Cursor, FlowFilter};
 

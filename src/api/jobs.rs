@@ -13,21 +13,21 @@ use super::repair_views::{Job, JobMessage, JobMessages, Jobs, Reasons, Start};
 use super::views::Wholeness;
 use super::{Agent, Answer, Problem, Shared, audit, flows};
 use crate::model::Micros;
-use crate::model::job::{ItemState, JobState};
-use crate::repair::{Consent, Request};
+use crate::model::repair::{ItemState, JobState};
+use crate::repair::{Confirmation, Request};
 use crate::store;
 
 async fn describe(agent: &Agent, id: &str) -> Answer<Job> {
     // Asked first: a job that has just ended has stored its state by the time that it lets go.
-    let was_running = agent.desk.is_running(id);
-    let job = agent.desk.job(id).await?;
-    let (tally, is_running) =
-        (agent.desk.tally(&job).await?, was_running || agent.desk.is_running(id));
+    let was_running = agent.jobs.is_running(id);
+    let job = agent.jobs.job(id).await?;
+    let (counts, is_running) =
+        (agent.jobs.counts(&job).await?, was_running || agent.jobs.is_running(id));
     let store::Job { id, state, message, created_at, plan, .. } = job;
     let state =
         if state == JobState::Running && !is_running { JobState::Interrupted } else { state };
-    let unanswered = if state == JobState::Running { 0 } else { tally.count(ItemState::Acting) };
-    let reasons = tally.0.iter().filter_map(|(state, reason, count)| {
+    let unanswered = if state == JobState::Running { 0 } else { counts.count(ItemState::Acting) };
+    let reasons = counts.0.iter().filter_map(|(state, reason, count)| {
         Some(Reasons { state: *state, reason: reason.clone()?, count: *count })
     });
     let unsettled = (unanswered > 0).then(|| Reasons {
@@ -42,9 +42,9 @@ async fn describe(agent: &Agent, id: &str) -> Answer<Job> {
         message,
         created_at: created_at.to_iso(),
         plan,
-        done: tally.count(ItemState::Done),
-        skipped: tally.count(ItemState::Skipped),
-        in_doubt: tally.count(ItemState::InDoubt) + unanswered,
+        done: counts.count(ItemState::Done),
+        skipped: counts.count(ItemState::Skipped),
+        in_doubt: counts.count(ItemState::InDoubt) + unanswered,
         reasons: reasons.chain(unsettled).collect(),
     }))
 }
@@ -57,7 +57,7 @@ pub async fn list(
     Query(page): Query<audit::Page>,
 ) -> Answer<Jobs> {
     let (limit, mut jobs) = (flows::limit(page.limit)?, Vec::new());
-    for job in agent.desk.store(move |store| store.jobs(None, limit)).await? {
+    for job in agent.jobs.store(move |store| store.jobs(None, limit)).await? {
         jobs.push(describe(&agent, &job.id).await?.0);
     }
     let mut wholeness = Wholeness::default();
@@ -106,17 +106,17 @@ pub async fn create(
             ));
         }
         (_, Some(confirm)) => {
-            Some(Consent { confirm, override_cap: request.override_cap, rate: request.rate })
+            Some(Confirmation { confirm, override_cap: request.override_cap, rate: request.rate })
         }
     };
     consent.iter().try_for_each(|consent| consent.check(&request.queue))?;
-    let broker = &agent.desk.site(request.broker.as_deref())?.config.name;
+    let broker = &agent.jobs.site(request.broker.as_deref())?.config.name;
     let is_on_one_node = request.select.as_ref().is_some_and(|select| select.node.is_some());
     let left_out =
         if is_on_one_node { Vec::new() } else { agent.left_out(broker, &request.queue).await };
-    let id = agent.desk.plan(&request, &admin.0, left_out).await?;
+    let id = agent.jobs.plan(&request, &admin.0, left_out).await?;
     if let Some(consent) = consent {
-        agent.desk.start(&id, &consent, &admin.0).await?;
+        agent.jobs.start(&id, &consent, &admin.0).await?;
     }
     describe(&agent, &id).await
 }
@@ -132,7 +132,7 @@ pub async fn start(
     Path(id): Path<String>,
     Body(Start { confirm, override_cap, rate }): Body<Start>,
 ) -> Answer<Job> {
-    agent.desk.start(&id, &Consent { confirm, override_cap, rate }, &admin.0).await?;
+    agent.jobs.start(&id, &Confirmation { confirm, override_cap, rate }, &admin.0).await?;
     describe(&agent, &id).await
 }
 
@@ -142,7 +142,7 @@ pub async fn start(
     responses((status = 200, body = Job), (status = 403, body = Problem), (status = 409, body = Problem))
 )]
 pub async fn cancel(agent: Shared, admin: Admin, Path(id): Path<String>) -> Answer<Job> {
-    agent.desk.cancel(&id, &admin.0).await?;
+    agent.jobs.cancel(&id, &admin.0).await?;
     describe(&agent, &id).await
 }
 
@@ -177,12 +177,12 @@ pub async fn messages(
         }
     };
     let (job, limit, from) = (
-        agent.desk.job(&id).await?,
+        agent.jobs.job(&id).await?,
         flows::limit(selection.limit)? as usize,
         selection.cursor.unwrap_or(0),
     );
     let items =
-        agent.desk.store(move |store| store.items(&job, &states, from.into(), limit + 1)).await?;
+        agent.jobs.store(move |store| store.items(&job, &states, from.into(), limit + 1)).await?;
     let messages = items.iter().take(limit).map(|item| JobMessage {
         id: item.id.to_string(),
         node: item.node.to_string(),

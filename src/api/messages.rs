@@ -58,9 +58,9 @@ pub async fn browse(
             format!("keep it under {LONGEST_FILTER} bytes"),
         ));
     }
-    let _turn = agent.desk.scans.acquire().await;
+    let _turn = agent.jobs.scans.acquire().await;
     let Located { found, faults } =
-        agent.desk.site(Some(&broker))?.locate(&queue, listing.node.as_deref()).await?;
+        agent.jobs.site(Some(&broker))?.locate(&queue, listing.node.as_deref()).await?;
     let mut warnings: Vec<String> =
         faults.iter().map(|fault| format!("a node is left out: {fault}")).collect();
     if listing.node.is_none() {
@@ -122,9 +122,9 @@ pub async fn detail(
         .trim()
         .parse()
         .map_err(|_| Problem::bad_parameter("id", "give the number that a browse shows as `id`"))?;
-    let (_turn, mut all) = (agent.desk.scans.acquire().await, Vec::new());
+    let (_turn, mut all) = (agent.jobs.scans.acquire().await, Vec::new());
     for (node, state) in
-        agent.desk.site(Some(&broker))?.locate(&queue, place.node.as_deref()).await?.found
+        agent.jobs.site(Some(&broker))?.locate(&queue, place.node.as_deref()).await?.found
     {
         all.extend(node.transports.choose(&state, 0)?.detail(&queue, id).await?);
     }
@@ -179,7 +179,7 @@ pub async fn send(
     // A caller that hangs up must not leave a send half done and unrecorded.
     let sent = tokio::spawn(async move {
         let (node, transport) =
-            agent.desk.send(agent.desk.site(Some(&broker))?, &queue, &messages, &admin.0).await?;
+            agent.jobs.send(agent.jobs.site(Some(&broker))?, &queue, &messages, &admin.0).await?;
         Ok(Json(Sent { transport, node: node.to_string(), sent: messages.len() }))
     });
     sent.await

@@ -44,7 +44,7 @@ use crate::actors::{LiveFeed, WatchedBroker};
 use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::export::metrics::Metrics;
-use crate::repair::Desk;
+use crate::repair::JobManager;
 use crate::store::{self, Database, Reader};
 
 /// Queries run one beside the other up to this many, so that readers cannot starve the writer.
@@ -60,7 +60,7 @@ pub struct Agent {
     live: LiveFeed,
     queries: Arc<Semaphore>,
     live_clients: Arc<Semaphore>,
-    desk: Arc<Desk>,
+    jobs: Arc<JobManager>,
     cluster: Option<Arc<Cluster>>,
     places: live_afar::Places,
 }
@@ -75,7 +75,7 @@ impl Agent {
         database: Database,
         metrics: Arc<Metrics>,
         live: LiveFeed,
-        desk: Arc<Desk>,
+        jobs: Arc<JobManager>,
         cluster: Option<Arc<Cluster>>,
     ) -> Self {
         let [queries, live_clients] =
@@ -88,7 +88,7 @@ impl Agent {
             live,
             queries,
             live_clients,
-            desk,
+            jobs,
             cluster,
             places: Default::default(),
         }

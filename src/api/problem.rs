@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::brokers::Fault;
-use crate::repair::Refusal;
+use crate::repair::RepairError;
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Problem {
@@ -76,14 +76,14 @@ impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T>
     }
 }
 
-impl From<Refusal> for Problem {
-    fn from(refusal: Refusal) -> Self {
+impl From<RepairError> for Problem {
+    fn from(refusal: RepairError) -> Self {
         let status = match refusal {
-            Refusal::Invalid(_) => StatusCode::BAD_REQUEST,
-            Refusal::Forbidden(_) => StatusCode::FORBIDDEN,
-            Refusal::NotFound(_) => StatusCode::NOT_FOUND,
-            Refusal::Conflict(_) => StatusCode::CONFLICT,
-            Refusal::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+            RepairError::Invalid(_) => StatusCode::BAD_REQUEST,
+            RepairError::Forbidden(_) => StatusCode::FORBIDDEN,
+            RepairError::NotFound(_) => StatusCode::NOT_FOUND,
+            RepairError::Conflict(_) => StatusCode::CONFLICT,
+            RepairError::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
         };
         Self::new(status, refusal.to_string())
     }
@@ -91,6 +91,6 @@ impl From<Refusal> for Problem {
 
 impl From<Fault> for Problem {
     fn from(fault: Fault) -> Self {
-        Refusal::from(fault).into()
+        RepairError::from(fault).into()
     }
 }

@@ -90,7 +90,7 @@ impl Question for HasJob {
 pub fn serve(cluster: &Cluster, agent: &Arc<Agent>, router: &Router) {
     cluster.serve(router, handle);
     cluster
-        .serve(agent, async |agent: Arc<Agent>, _, HasJob(id)| agent.desk.job(&id).await.is_ok());
+        .serve(agent, async |agent: Arc<Agent>, _, HasJob(id)| agent.jobs.job(&id).await.is_ok());
 }
 
 async fn handle(router: Router, from: Member, call: Call) -> (u16, Vec<u8>) {
@@ -181,7 +181,7 @@ async fn owner_of(
         }
         ["jobs"] => match serde_json::from_slice::<repair::Request>(body) {
             Ok(job) => {
-                let sole = agent.desk.site(None).ok().map(|site| &*site.config.name);
+                let sole = agent.jobs.site(None).ok().map(|site| &*site.config.name);
                 let node = job.select.as_ref().and_then(|select| select.node.as_deref());
                 agent
                     .queue_owner(
@@ -193,7 +193,7 @@ async fn owner_of(
             }
             Err(_) => None,
         },
-        ["jobs", id, ..] if agent.desk.job(id).await.is_err() => {
+        ["jobs", id, ..] if agent.jobs.job(id).await.is_err() => {
             let answers = cluster.ask_all(&HasJob(id.to_owned()), members::PATIENCE).await;
             let holder =
                 answers.given.into_iter().find(|(_, has_it)| *has_it).map(|(member, _)| member);

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::views::{Wholeness, json};
-use crate::model::job::{ItemState, JobState, Plan};
 use crate::model::message::{Message, Transport};
+use crate::model::repair::{ItemState, JobState, Plan};
 use crate::model::survey::QueueKind;
 
 json! {

@@ -10,7 +10,7 @@ use crate::model::diagnostics::Note;
 use crate::model::findings::{FindingKind, Severity};
 use crate::model::flow::{Capture, DeadlineSource, EventKind, LatencySource, MatchedBy, ReplyKind};
 use crate::model::hex::to_hex;
-use crate::model::letter::Grave;
+use crate::model::repair::Grave;
 use crate::model::streams::{LayoutSource, Role};
 use crate::model::survey::QueueKind;
 use crate::model::{self, Micros, Reason, State};

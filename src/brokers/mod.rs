@@ -8,7 +8,6 @@ pub mod health;
 pub mod kafka;
 pub mod rabbitmq;
 pub mod repair;
-mod stack_trace;
 mod tether;
 
 use std::sync::Arc;

@@ -7,9 +7,9 @@ use async_trait::async_trait;
 use foldhash::HashMap;
 
 use super::Fault;
-use crate::model::job::{Action, Item};
-use crate::model::letter::{Letter, QueueState};
 use crate::model::message::{Message, Transport};
+use crate::model::repair::{Action, Item};
+use crate::model::repair::{MessageSummary, QueueState};
 use crate::model::{Micros, Name, Observation, Survey};
 
 pub trait Transports: Send + Sync {
@@ -31,7 +31,7 @@ pub struct Page {
 }
 
 /// A message, and what a job would make of it.
-pub type Browsed = (Message, Letter);
+pub type Browsed = (Message, MessageSummary);
 
 #[async_trait]
 pub trait MessageTransport: Send + Sync {
@@ -40,7 +40,7 @@ pub trait MessageTransport: Send + Sync {
     async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, Fault>;
 
     /// Where the page after a full one starts.
-    fn next_offset(&self, page: &Page, _last: &Letter) -> usize {
+    fn next_offset(&self, page: &Page, _last: &MessageSummary) -> usize {
         page.offset + page.limit
     }
 
@@ -123,7 +123,7 @@ pub trait DeadLetters: Send + Sync {
         &self,
         queue: &str,
         scope: Scope<'_>,
-        visit: Visitor<'_, Letter>,
+        visit: Visitor<'_, MessageSummary>,
     ) -> Result<(), Fault>;
 
     /// `passed_over` messages are not acted on but may lie ahead of some that are. A job that could
@@ -137,7 +137,7 @@ pub trait DeadLetters: Send + Sync {
 
     /// What an id shares with those of its twins: messages that differ only by their places, and
     /// whose ids therefore shift as earlier ones leave.
-    fn twin_key(&self, id: i64) -> i64 {
+    fn duplicate_key(&self, id: i64) -> i64 {
         id
     }
 

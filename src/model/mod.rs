@@ -5,6 +5,7 @@
 //! observations nor their repetition changes the result.
 
 pub mod cluster;
+pub mod conventions;
 pub mod coverage;
 pub mod diagnostics;
 pub mod evidence;
@@ -16,14 +17,13 @@ pub mod histogram;
 mod holders;
 pub mod ids;
 pub mod intervals;
-pub mod job;
 pub mod join;
-pub mod letter;
 pub mod log;
 pub mod message;
 pub mod moment;
 pub mod observation;
 pub mod plural;
+pub mod repair;
 pub mod request;
 pub mod responders;
 pub mod roster;

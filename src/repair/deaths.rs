@@ -10,8 +10,8 @@ use super::Outcome;
 use crate::brokers::Node;
 use crate::brokers::repair::Scope;
 use crate::clock;
-use crate::model::job::Item;
-use crate::model::letter::{Letter, QueueState};
+use crate::model::repair::Item;
+use crate::model::repair::{MessageSummary, QueueState};
 use crate::model::survey::Counters;
 use crate::model::{Micros, Name};
 
@@ -106,7 +106,7 @@ impl Deaths {
             return Ok(());
         }
         let mut died = 0;
-        let mut visit = |letter: Letter| {
+        let mut visit = |letter: MessageSummary| {
             let is_from_target =
                 letter.origin.queue.is_some_and(|queue| self.targets.contains_key(&queue));
             died += u64::from(

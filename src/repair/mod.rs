@@ -3,8 +3,8 @@
 //! It knows no broker, and works through the adapters' `DeadLetters` and `MessageTransport`.
 
 mod archive;
-mod colleagues;
 mod deaths;
+mod peer_checks;
 mod plan;
 mod run;
 mod scan;
@@ -23,9 +23,9 @@ use crate::brokers::health::PartHealth;
 use crate::brokers::{Broker, Fault, Node};
 use crate::cluster::Cluster;
 use crate::config::BrokerConfig;
-use crate::model::job::{ItemState, JobState};
-use crate::model::letter::QueueState;
-use crate::store::{self, AuditEntry, Database, Job, JobStore, Tally};
+use crate::model::repair::QueueState;
+use crate::model::repair::{ItemState, JobState};
+use crate::store::{self, AuditEntry, Database, ItemCounts, Job, JobStore};
 use crate::{clock, lock};
 
 const MAX_RUNNING: usize = 8;
@@ -37,7 +37,7 @@ const AGENT: &str = "agent";
 
 /// Why a request was not carried out, with the remedy.
 #[derive(Clone, Debug, thiserror::Error)]
-pub enum Refusal {
+pub enum RepairError {
     #[error("{0}")]
     Invalid(String),
     #[error("{0}")]
@@ -50,7 +50,7 @@ pub enum Refusal {
     Unavailable(String),
 }
 
-impl From<Fault> for Refusal {
+impl From<Fault> for RepairError {
     fn from(Fault { message, needs_a_person, is_bad_input }: Fault) -> Self {
         match (is_bad_input, needs_a_person) {
             (true, _) => Self::Invalid(message),
@@ -60,11 +60,11 @@ impl From<Fault> for Refusal {
     }
 }
 
-pub type Outcome<T = ()> = Result<T, Refusal>;
+pub type Outcome<T = ()> = Result<T, RepairError>;
 
 /// One broker, as repairs need it.
 #[derive(Clone)]
-pub struct Site {
+pub struct BrokerHandle {
     pub config: BrokerConfig,
     pub adapter: Arc<dyn Broker>,
 }
@@ -76,7 +76,7 @@ pub struct Located {
     pub faults: Vec<Fault>,
 }
 
-impl Site {
+impl BrokerHandle {
     /// The nodes that are not on standby.
     pub fn serving(&self) -> Vec<Node> {
         let nodes = self.adapter.nodes().into_iter().zip(self.adapter.health());
@@ -91,7 +91,7 @@ impl Site {
         // In a cluster, the name of its reader may follow a node's.
         nodes.retain(|node| only.is_none_or(|name| name.split('@').next() == Some(&node.name)));
         if let (Some(name), []) = (only, &nodes[..]) {
-            return Err(Refusal::NotFound(format!(
+            return Err(RepairError::NotFound(format!(
                 "no serving node is called {name:?}; `brokerscope queues --json` names them"
             )));
         }
@@ -104,7 +104,7 @@ impl Site {
         match faults.first() {
             _ if !found.is_empty() => Ok(Located { found, faults }),
             Some(fault) => Err(fault.clone().into()),
-            None => Err(Refusal::NotFound(format!(
+            None => Err(RepairError::NotFound(format!(
                 "broker {} has no queue {queue:?}; `brokerscope queues` lists them",
                 self.config.name
             ))),
@@ -114,22 +114,22 @@ impl Site {
 
 /// What a person says to start a job.
 #[derive(Clone, Debug, Default)]
-pub struct Consent {
+pub struct Confirmation {
     pub confirm: String,
     pub override_cap: bool,
     pub rate: Option<u32>,
 }
 
-impl Consent {
+impl Confirmation {
     pub fn check(&self, queue: &str) -> Outcome {
         if self.confirm != queue {
-            return Err(Refusal::Invalid(format!(
+            return Err(RepairError::Invalid(format!(
                 "the confirmation {:?} is not the queue's name; give {queue:?} exactly",
                 self.confirm
             )));
         }
         if self.rate == Some(0) {
-            return Err(Refusal::Invalid(
+            return Err(RepairError::Invalid(
                 "a rate of 0 would never end; give 1 or more, or none".to_owned(),
             ));
         }
@@ -140,8 +140,8 @@ impl Consent {
 /// Who wants a running job to stop, and in what state.
 type Stop = watch::Sender<Option<(JobState, String)>>;
 
-pub struct Desk {
-    pub sites: Vec<Site>,
+pub struct JobManager {
+    pub sites: Vec<BrokerHandle>,
     pub scans: Semaphore,
     database: Database,
     bulk_cap: u64,
@@ -152,26 +152,26 @@ pub struct Desk {
 
 /// A job's hold on its queue.
 struct Claim {
-    desk: Arc<Desk>,
+    jobs: Arc<JobManager>,
     key: (String, String),
     stop: watch::Receiver<Option<(JobState, String)>>,
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        lock(&self.desk.running).remove(&self.key);
+        lock(&self.jobs.running).remove(&self.key);
     }
 }
 
-impl Desk {
+impl JobManager {
     /// Jobs that an earlier run left under way are marked as interrupted. None resumes by itself.
     pub async fn open(
-        sites: Vec<Site>,
+        sites: Vec<BrokerHandle>,
         database: Database,
         bulk_cap: u64,
         cluster: Option<Arc<Cluster>>,
     ) -> Outcome<Arc<Self>> {
-        let desk = Self {
+        let jobs = Self {
             sites,
             scans: Semaphore::new(MAX_SCANS),
             database,
@@ -179,12 +179,12 @@ impl Desk {
             cluster,
             running: Mutex::default(),
         };
-        for mut job in desk.store(|store| store.jobs(Some(JobState::Running), u32::MAX)).await? {
+        for mut job in jobs.store(|store| store.jobs(Some(JobState::Running), u32::MAX)).await? {
             tracing::warn!(
                 "job {0} was interrupted; `brokerscope jobs resume {0}` carries on",
                 job.id
             );
-            desk.set_state(
+            jobs.set_state(
                 &mut job,
                 JobState::Interrupted,
                 Some("the agent stopped".to_owned()),
@@ -192,23 +192,23 @@ impl Desk {
             )
             .await?;
         }
-        let desk = Arc::new(desk);
-        desk.cluster.iter().for_each(|cluster| desk.serve(cluster));
-        Ok(desk)
+        let jobs = Arc::new(jobs);
+        jobs.cluster.iter().for_each(|cluster| jobs.serve(cluster));
+        Ok(jobs)
     }
 
-    pub fn site(&self, name: Option<&str>) -> Outcome<&Site> {
+    pub fn site(&self, name: Option<&str>) -> Outcome<&BrokerHandle> {
         let names =
             || self.sites.iter().map(|site| &*site.config.name).collect::<Vec<_>>().join(", ");
         match (name, &self.sites[..]) {
             (None, [site]) => Ok(site),
-            (None, _) => Err(Refusal::Invalid(format!(
+            (None, _) => Err(RepairError::Invalid(format!(
                 "this agent has several brokers; name one of {}",
                 names()
             ))),
             (Some(name), sites) => {
                 sites.iter().find(|site| *site.config.name == *name).ok_or_else(|| {
-                    Refusal::NotFound(format!(
+                    RepairError::NotFound(format!(
                         "no broker is called {name:?}; this agent has {}",
                         names()
                     ))
@@ -230,7 +230,7 @@ impl Desk {
     ) -> Outcome<T> {
         let database = self.database.clone();
         let failed = |error: &dyn std::fmt::Display| {
-            Refusal::Unavailable(format!(
+            RepairError::Unavailable(format!(
                 "cannot use the database: {error}; check the disk's free space"
             ))
         };
@@ -252,7 +252,7 @@ impl Desk {
         let wanted = id.to_owned();
         let job = self.store(move |store| store.find(&wanted)).await?;
         job.ok_or_else(|| {
-            Refusal::NotFound(format!("there is no job {id:?}; `brokerscope jobs` lists them"))
+            RepairError::NotFound(format!("there is no job {id:?}; `brokerscope jobs` lists them"))
         })
     }
 
@@ -260,9 +260,9 @@ impl Desk {
         lock(&self.running).values().any(|(running, _)| running == id)
     }
 
-    pub async fn tally(&self, job: &Job) -> Outcome<Tally> {
+    pub async fn counts(&self, job: &Job) -> Outcome<ItemCounts> {
         let job = job.clone();
-        self.store(move |store| store.tally(&job)).await
+        self.store(move |store| store.counts(&job)).await
     }
 
     /// The state and its audit row are committed together.
@@ -273,7 +273,7 @@ impl Desk {
         message: Option<String>,
         actor: &str,
     ) -> Outcome {
-        let tally = self.tally(job).await?;
+        let counts = self.counts(job).await?;
         let [done, skipped, acting, in_doubt, pending] = [
             ItemState::Done,
             ItemState::Skipped,
@@ -281,7 +281,7 @@ impl Desk {
             ItemState::InDoubt,
             ItemState::Pending,
         ]
-        .map(|state| tally.count(state));
+        .map(|state| counts.count(state));
         let detail = format!(
             "job {}: {}; {done} done, {skipped} skipped, {} in doubt, {pending} to do{}",
             job.id,
@@ -304,22 +304,22 @@ impl Desk {
         let (key, mut running) =
             ((job.plan.broker.clone(), job.plan.queue.clone()), lock(&self.running));
         if let Some((other, _)) = running.get(&key) {
-            return Err(Refusal::Conflict(format!(
+            return Err(RepairError::Conflict(format!(
                 "job {other} is running on this queue; wait for it, or cancel it"
             )));
         }
         if running.len() >= MAX_RUNNING {
-            return Err(Refusal::Conflict(format!(
+            return Err(RepairError::Conflict(format!(
                 "{MAX_RUNNING} jobs are running; wait for one, or cancel it"
             )));
         }
         let (sender, stop) = watch::channel(None);
         running.insert(key.clone(), (job.id.clone(), sender));
-        Ok(Claim { desk: self.clone(), key, stop })
+        Ok(Claim { jobs: self.clone(), key, stop })
     }
 
     /// Starts or resumes a job.
-    pub async fn start(self: &Arc<Self>, id: &str, consent: &Consent, actor: &str) -> Outcome {
+    pub async fn start(self: &Arc<Self>, id: &str, consent: &Confirmation, actor: &str) -> Outcome {
         let claim = self.claim(&self.job(id).await?)?;
         // Read again, now that nothing else can be changing it.
         let mut job = self.job(id).await?;
@@ -327,10 +327,10 @@ impl Desk {
         let (count, cap, is_fresh) =
             (job.plan.count, self.bulk_cap, job.state == JobState::Planned);
         if job.state == JobState::Done {
-            return Err(Refusal::Conflict(format!("job {id} is done; plan a new one")));
+            return Err(RepairError::Conflict(format!("job {id} is done; plan a new one")));
         }
         if count > cap && !consent.override_cap {
-            return Err(Refusal::Conflict(format!(
+            return Err(RepairError::Conflict(format!(
                 "job {id} has {count} messages, more than safety.bulk_cap ({cap}); select fewer, or start it with overrideCap (--override-cap)"
             )));
         }
@@ -342,8 +342,8 @@ impl Desk {
         let (started, has_started) = tokio::sync::oneshot::channel();
         // From here on it must not depend on the caller staying connected.
         tokio::spawn(async move {
-            let desk = claim.desk.clone();
-            let recorded = desk.set_state(&mut job, JobState::Running, None, &actor).await;
+            let jobs = claim.jobs.clone();
+            let recorded = jobs.set_state(&mut job, JobState::Running, None, &actor).await;
             let is_recorded = recorded.is_ok();
             let _ = started.send(recorded);
             if is_recorded {
@@ -352,7 +352,7 @@ impl Desk {
         });
         has_started
             .await
-            .unwrap_or_else(|_| Err(Refusal::Unavailable("the agent is stopping".to_owned())))
+            .unwrap_or_else(|_| Err(RepairError::Unavailable("the agent is stopping".to_owned())))
     }
 
     /// Stops a job after the batch that is under way.
@@ -362,7 +362,7 @@ impl Desk {
         }
         let mut job = self.job(id).await?;
         match job.state {
-            JobState::Done => Err(Refusal::Conflict(format!("job {id} is done already"))),
+            JobState::Done => Err(RepairError::Conflict(format!("job {id} is done already"))),
             JobState::Cancelled => Ok(()),
             _ => self.set_state(&mut job, JobState::Cancelled, None, actor).await,
         }

@@ -6,18 +6,18 @@ use std::ops::ControlFlow;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Desk, Located, Outcome, Refusal, Site, entry};
+use super::{BrokerHandle, JobManager, Located, Outcome, RepairError, entry};
 use crate::brokers::Node;
 use crate::brokers::repair::Scope;
 use crate::clock;
 use crate::config::values::parse_instant;
 use crate::model::Name;
 use crate::model::ids::mix;
-use crate::model::job::{
+use crate::model::plural::{agreeing, counted};
+use crate::model::repair::QueueState;
+use crate::model::repair::{
     Action, Criteria, Deadlines, Item, ItemState, JobState, MAX_ITEMS, Plan, Select, Selector,
 };
-use crate::model::letter::QueueState;
-use crate::model::plural::{agreeing, counted};
 use crate::store::Job;
 
 /// Each costs two management calls.
@@ -47,7 +47,7 @@ pub struct Request {
 }
 
 fn invalid<T>(message: impl Into<String>) -> Outcome<T> {
-    Err(Refusal::Invalid(message.into()))
+    Err(RepairError::Invalid(message.into()))
 }
 
 fn listed(ids: impl ExactSizeIterator<Item = i64>) -> String {
@@ -90,7 +90,7 @@ impl Request {
         let ids = select.ids.iter().flatten().map(|id| {
             let number = id.as_i64().or_else(|| id.as_str()?.trim().parse().ok());
             number.ok_or_else(|| {
-                Refusal::Invalid(format!(
+                RepairError::Invalid(format!(
                     "{id} is not a message's id; give the number that a browse shows as `id`"
                 ))
             })
@@ -102,7 +102,7 @@ impl Request {
         Ok(Criteria {
             ids,
             group: select.group.clone(),
-            since: since.map_err(Refusal::Invalid)?,
+            since: since.map_err(RepairError::Invalid)?,
             limit: select.limit,
             ..Criteria::default()
         })
@@ -122,7 +122,7 @@ pub fn obstacle(name: &str, target: Option<&QueueState>) -> Option<String> {
     }
 }
 
-impl Desk {
+impl JobManager {
     /// Returns the new job's id. `left_out` warns of the nodes that only other members reach.
     pub async fn plan(
         &self,
@@ -207,7 +207,7 @@ impl Desk {
 
     async fn freeze(
         &self,
-        site: &Site,
+        site: &BrokerHandle,
         request: &Request,
         select: Select,
         criteria: Criteria,
@@ -374,9 +374,9 @@ async fn check_targets(
             Some(obstacle) if request.action == Action::Move => {
                 let message = format!("{obstacle} on {}; choose another target", node.name);
                 return Err(if target.is_none() {
-                    Refusal::NotFound(message)
+                    RepairError::NotFound(message)
                 } else {
-                    Refusal::Invalid(message)
+                    RepairError::Invalid(message)
                 });
             }
             Some(obstacle) => drop(obstacles.insert(name, obstacle)),

@@ -16,15 +16,15 @@ use tokio::time::Instant;
 use super::archive::Archive;
 use super::deaths::Deaths;
 use super::plan::{departures, obstacle};
-use super::{Claim, Outcome, Refusal, Site};
+use super::{BrokerHandle, Claim, Outcome, RepairError};
 use crate::brokers::Node;
 use crate::brokers::repair::{Acted, Fate, Scope};
 use crate::clock;
 use crate::model::Name;
-use crate::model::job::{self, Action, Item, ItemState, JobState};
-use crate::model::letter::{Letter, QueueState};
 use crate::model::message::Message;
 use crate::model::plural::counted;
+use crate::model::repair::{self, Action, Item, ItemState, JobState};
+use crate::model::repair::{MessageSummary, QueueState};
 use crate::store::Job;
 
 /// Messages are taken in queue order, this many at a time, so that the broker passes over few.
@@ -37,7 +37,7 @@ const QUEUE_STATE_AGE: Duration = Duration::from_secs(1);
 
 struct Run {
     claim: Claim,
-    site: Site,
+    site: BrokerHandle,
     job: Job,
     /// By node and name, with when each was read.
     queues: HashMap<(Name, Name), (Instant, Option<QueueState>)>,
@@ -47,17 +47,17 @@ struct Run {
 /// The state that a job ends in, and why.
 type Ending = (JobState, Option<String>);
 
-pub async fn run(claim: Claim, site: Site, job: Job, is_fresh: bool, actor: String) {
+pub async fn run(claim: Claim, site: BrokerHandle, job: Job, is_fresh: bool, actor: String) {
     let mut run = Run { claim, site, job, queues: HashMap::default(), deaths: HashMap::default() };
     let (state, message) = match run.carry_out(is_fresh).await {
         Ok(ending) => ending,
-        Err(Refusal::Unavailable(message)) => (JobState::Interrupted, Some(message)),
+        Err(RepairError::Unavailable(message)) => (JobState::Interrupted, Some(message)),
         Err(refusal) => (JobState::Failed, Some(refusal.to_string())),
     };
     crash_point("finished");
     let stopper = run.claim.stop.borrow().clone().filter(|(wanted, _)| *wanted == state);
     let actor = stopper.map_or(actor, |(_, stopper)| stopper);
-    if let Err(refusal) = run.claim.desk.set_state(&mut run.job, state, message, &actor).await {
+    if let Err(refusal) = run.claim.jobs.set_state(&mut run.job, state, message, &actor).await {
         tracing::error!("job {} ended as {state}, which was not recorded: {refusal}", run.job.id);
     }
 }
@@ -143,7 +143,7 @@ impl Run {
     fn node(&self, name: &str) -> Outcome<Node> {
         let node = self.site.adapter.nodes().into_iter().find(|node| *node.name == *name);
         node.ok_or_else(|| {
-            Refusal::NotFound(format!("the node {name} is no longer in `urls`; plan a new job"))
+            RepairError::NotFound(format!("the node {name} is no longer in `urls`; plan a new job"))
         })
     }
 
@@ -154,12 +154,12 @@ impl Run {
         limit: usize,
     ) -> Outcome<Vec<Item>> {
         let job = self.job.clone();
-        self.claim.desk.store(move |store| store.items(&job, states, from, limit)).await
+        self.claim.jobs.store(move |store| store.items(&job, states, from, limit)).await
     }
 
     async fn save(&self, items: Vec<Item>) -> Outcome<Vec<Item>> {
         let job = self.job.clone();
-        self.claim.desk.store(move |store| store.update(&job, &items).map(|()| items)).await
+        self.claim.jobs.store(move |store| store.update(&job, &items).map(|()| items)).await
     }
 
     async fn queue(
@@ -183,12 +183,13 @@ impl Run {
     async fn present(&self, node: &Node, items: &[Item]) -> Outcome<HashSet<i64>> {
         let (mut wanted, mut present) = (HashMap::<_, Vec<i64>>::default(), HashSet::default());
         for item in items {
-            wanted.entry(node.dead_letters.twin_key(item.id)).or_default().push(item.id);
+            wanted.entry(node.dead_letters.duplicate_key(item.id)).or_default().push(item.id);
         }
-        let mut visit = |letter: Letter| {
+        let mut visit = |letter: MessageSummary| {
             // Twins leave in order, so those that remain stand for the last ones.
-            present
-                .extend(wanted.get_mut(&node.dead_letters.twin_key(letter.id)).and_then(Vec::pop));
+            present.extend(
+                wanted.get_mut(&node.dead_letters.duplicate_key(letter.id)).and_then(Vec::pop),
+            );
             if present.len() < items.len() {
                 ControlFlow::Continue(())
             } else {
@@ -202,22 +203,22 @@ impl Run {
     /// Settles what was under way when the job stopped, and skips what has left the queue since.
     async fn take_stock(&self, is_copy: bool) -> Outcome {
         let mut open =
-            self.items(&[ItemState::Pending, ItemState::Acting], 0, job::MAX_ITEMS).await?;
+            self.items(&[ItemState::Pending, ItemState::Acting], 0, repair::MAX_ITEMS).await?;
         let mut changed = Vec::new();
         for items in open.chunk_by_mut(|left, right| left.node == right.node) {
             let present = self.present(&self.node(&items[0].node)?, items).await?;
             for item in items {
                 match item.state {
                     ItemState::Acting if is_copy => {
-                        item.settle(ItemState::InDoubt, Some(job::UNCONFIRMED))
+                        item.settle(ItemState::InDoubt, Some(repair::UNCONFIRMED))
                     }
                     ItemState::Acting => {
-                        job::settle_batch(std::slice::from_mut(item), None, |it| {
+                        repair::settle_batch(std::slice::from_mut(item), None, |it| {
                             present.contains(&it.id)
                         })
                     }
                     _ if present.contains(&item.id) => continue,
-                    _ => item.skip(job::GONE),
+                    _ => item.skip(repair::GONE),
                 }
                 changed.push(item.clone());
             }
@@ -229,7 +230,7 @@ impl Run {
         let (action, name) = (self.job.plan.action, Name::from(&*self.job.plan.queue));
         let source = self.queue(node, &name, Duration::MAX).await?;
         let source = source.ok_or_else(|| {
-            Refusal::NotFound(format!("the queue {name} is no longer on {}", node.name))
+            RepairError::NotFound(format!("the queue {name} is no longer on {}", node.name))
         })?;
         let mut target = None;
         if let Some(name) = items[0].target.clone() {
@@ -242,12 +243,12 @@ impl Run {
         items
             .iter_mut()
             .filter(|item| item.deadline.is_some_and(|at| at < now))
-            .for_each(|item| item.skip(job::STALE));
+            .for_each(|item| item.skip(repair::STALE));
         let is_copy = action.copies_from(&source);
         if is_copy && !self.job.plan.select.force {
             // Another job may have run since the preview.
             let job = self.job.clone();
-            items = self.claim.desk.store(move |store| store.skip_replayed(&job, items)).await?;
+            items = self.claim.jobs.store(move |store| store.skip_replayed(&job, items)).await?;
         }
         if let Some(path) = self.job.plan.archive.clone() {
             self.archive(node, path.into(), &mut items).await?;
@@ -286,7 +287,7 @@ impl Run {
             }
             // If this fails too they stay marked, and a resume settles them.
             _ => match (self.present(node, &items).await, &acted) {
-                (Ok(present), _) => job::settle_batch(&mut items, acted.clone().ok(), |item| {
+                (Ok(present), _) => repair::settle_batch(&mut items, acted.clone().ok(), |item| {
                     present.contains(&item.id)
                 }),
                 (Err(refusal), Ok(_)) => return Err(refusal),
@@ -297,7 +298,7 @@ impl Run {
         self.save(items).await?;
         crash_point("recorded");
         match acted? {
-            count if count > size || !has_progressed => Err(Refusal::Conflict(format!(
+            count if count > size || !has_progressed => Err(RepairError::Conflict(format!(
                 "the broker acted on {count} for a batch of {size}, so some that arrived since the preview have the same ids as these; plan a new job",
                 count = counted(count, "message")
             ))),
@@ -316,9 +317,11 @@ impl Run {
             match fates.get(&item.id) {
                 Some(Fate::Done) => item.settle(ItemState::Done, None),
                 Some(Fate::Left(reason)) => item.skip(reason),
-                Some(Fate::Unconfirmed) => item.settle(ItemState::InDoubt, Some(job::UNCONFIRMED)),
+                Some(Fate::Unconfirmed) => {
+                    item.settle(ItemState::InDoubt, Some(repair::UNCONFIRMED))
+                }
                 Some(Fate::Untried) => item.settle(ItemState::Pending, None),
-                None => item.skip(job::GONE),
+                None => item.skip(repair::GONE),
             }
         }
         let count = |state| items.iter().filter(|item| item.state == state).count();
@@ -329,13 +332,13 @@ impl Run {
         }
         if is_copy {
             let job = self.job.clone();
-            self.claim.desk.store(move |store| store.update_replayed(&job, &items)).await?;
+            self.claim.jobs.store(move |store| store.update_replayed(&job, &items)).await?;
         } else {
             self.save(items).await?;
         }
         crash_point("recorded");
         if in_doubt > 0 {
-            return Err(Refusal::Unavailable(format!(
+            return Err(RepairError::Unavailable(format!(
                 "the broker did not confirm {in_doubt}; resume the job when it is well again",
                 in_doubt = counted(in_doubt, "message")
             )));
@@ -350,7 +353,7 @@ impl Run {
             return Ok(());
         }
         let failed = |error| {
-            Refusal::Unavailable(format!(
+            RepairError::Unavailable(format!(
                 "cannot write {}: {error}; check the disk's free space",
                 path.display()
             ))
@@ -371,8 +374,8 @@ impl Run {
         for item in items.iter_mut().filter(|item| !item.is_archived) {
             match is_whole.get(&item.id) {
                 Some(true) => item.is_archived = true,
-                Some(false) => item.skip(job::NOT_ARCHIVED),
-                None => item.skip(job::GONE),
+                Some(false) => item.skip(repair::NOT_ARCHIVED),
+                None => item.skip(repair::GONE),
             }
         }
         Ok(())
@@ -409,7 +412,7 @@ impl Run {
             .values()
             .fold((0, 0), |(died, replayed), it| (died + it.died, replayed + it.replayed));
         self.deaths = deaths;
-        Ok(job::is_futile(died, replayed).then(|| {
+        Ok(repair::is_futile(died, replayed).then(|| {
             format!(
                 "{died} of the {replayed} have died again; mend the consumer, then resume the job",
                 replayed = counted(replayed, "replayed message")

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use crate::brokers::repair::{Page, Scope, Visitor};
 use crate::brokers::{Fault, Node};
-use crate::model::letter::{Letter, QueueState};
+use crate::model::repair::{MessageSummary, QueueState};
 
 const MOST_SCANS: usize = 3;
 
@@ -14,13 +14,13 @@ const MOST_SCANS: usize = 3;
 pub async fn scan_all(
     node: &Node,
     queue: &QueueState,
-    visit: Visitor<'_, Letter>,
+    visit: Visitor<'_, MessageSummary>,
 ) -> Result<bool, Fault> {
     let can_be_checked = can_be_checked(node, queue);
     let mut progress = Progress::default();
     for _ in 0..MOST_SCANS {
         progress.is_repeating = progress.last.is_some();
-        let mut visit_if_new = |letter: Letter| progress.take(letter.id, || visit(letter));
+        let mut visit_if_new = |letter: MessageSummary| progress.take(letter.id, || visit(letter));
         node.dead_letters.scan(&queue.name, Scope::All, &mut visit_if_new).await?;
         if !can_be_checked || progress.has_enough || progress.seen >= queue.counters.waiting() {
             return Ok(true);

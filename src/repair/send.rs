@@ -3,29 +3,29 @@
 use std::time::Duration;
 
 use super::plan::obstacle;
-use super::{Desk, Outcome, Refusal, Site, entry};
+use super::{BrokerHandle, JobManager, Outcome, RepairError, entry};
 use crate::brokers::Node;
 use crate::model::Name;
-use crate::model::letter::QueueState;
 use crate::model::message::{Message, Transport};
 use crate::model::plural::{agreeing, counted};
+use crate::model::repair::QueueState;
 
 const MAX_MESSAGES: usize = 1_000;
 /// The counter can trail the broker's answer a little.
 const COUNTER_READS: usize = 10;
 const COUNTER_PAUSE: Duration = Duration::from_millis(100);
 
-impl Desk {
+impl JobManager {
     /// Returns the node and the transport that took them.
     pub async fn send(
         &self,
-        site: &Site,
+        site: &BrokerHandle,
         queue: &str,
         messages: &[Message],
         actor: &str,
     ) -> Outcome<(Name, Transport)> {
         if !(1..=MAX_MESSAGES).contains(&messages.len()) {
-            return Err(Refusal::Invalid(format!(
+            return Err(RepairError::Invalid(format!(
                 "send from 1 to {MAX_MESSAGES} messages at a time"
             )));
         }
@@ -57,20 +57,24 @@ impl Desk {
     }
 }
 
-async fn deliver(site: &Site, name: &str, messages: &[Message]) -> Outcome<(Name, Transport)> {
+async fn deliver(
+    site: &BrokerHandle,
+    name: &str,
+    messages: &[Message],
+) -> Outcome<(Name, Transport)> {
     let found = site.locate(name, None).await?.found;
     let is_home =
         |(node, _): &&(Node, QueueState)| messages[0].node.as_deref() == Some(&*node.name);
     let (node, queue) = found.iter().find(is_home).unwrap_or(&found[0]);
     if let Some(obstacle) = obstacle(name, Some(queue)) {
-        return Err(Refusal::Invalid(format!(
+        return Err(RepairError::Invalid(format!(
             "nothing was sent, as {obstacle}; choose another queue"
         )));
     }
     let transport = node.transports.choose(queue, 0)?;
     for (number, message) in (1..).zip(messages) {
         message.check().and_then(|()| transport.check(message)).map_err(|problem| {
-            Refusal::Invalid(format!("message {number} cannot be sent: {problem}"))
+            RepairError::Invalid(format!("message {number} cannot be sent: {problem}"))
         })?;
     }
     for (sent, message) in messages.iter().enumerate() {
@@ -91,7 +95,7 @@ async fn deliver(site: &Site, name: &str, messages: &[Message]) -> Outcome<(Name
     let mut arrived = 0;
     for _ in 0..COUNTER_READS {
         let now = node.dead_letters.queue(name).await.map_err(|fault| {
-            Refusal::Unavailable(format!("the broker took the messages, but then: {fault}"))
+            RepairError::Unavailable(format!("the broker took the messages, but then: {fault}"))
         })?;
         arrived = now.map_or(0, |now| now.counters.added.saturating_sub(queue.counters.added));
         if arrived >= messages.len() as u64 {
@@ -99,7 +103,7 @@ async fn deliver(site: &Site, name: &str, messages: &[Message]) -> Outcome<(Name
         }
         tokio::time::sleep(COUNTER_PAUSE).await;
     }
-    Err(Refusal::Conflict(format!(
+    Err(RepairError::Conflict(format!(
         "the broker took {}, but only {arrived} reached {name}; check the queue's filter",
         counted(messages.len(), "message")
     )))

@@ -5,7 +5,7 @@ use rusqlite::{Connection, OptionalExtension, Row, TransactionBehavior, params};
 
 use super::{AuditEntry, Database, Result};
 use crate::model::Micros;
-use crate::model::job::{Item, ItemState, JobState, Plan};
+use crate::model::repair::{Item, ItemState, JobState, Plan};
 
 /// Past either of these the oldest jobs that are not under way are forgotten.
 const MAX_JOBS: i64 = 1_000;
@@ -25,9 +25,9 @@ pub struct Job {
 
 /// How many of a job's messages are in each state, by reason.
 #[derive(Clone, Debug, Default)]
-pub struct Tally(pub Vec<(ItemState, Option<String>, u64)>);
+pub struct ItemCounts(pub Vec<(ItemState, Option<String>, u64)>);
 
-impl Tally {
+impl ItemCounts {
     pub fn count(&self, wanted: ItemState) -> u64 {
         self.0.iter().filter(|(state, ..)| *state == wanted).map(|(.., count)| count).sum()
     }
@@ -100,14 +100,14 @@ impl JobStore {
         select.query_map((state.map(|state| state.to_string()), limit), read_job)?.collect()
     }
 
-    pub fn tally(&self, job: &Job) -> Result<Tally> {
+    pub fn counts(&self, job: &Job) -> Result<ItemCounts> {
         let mut select = self.0.prepare(
             "SELECT state, reason, count(*) FROM rr_job_item WHERE job = ? GROUP BY state, reason",
         )?;
         let counts = select.query_map([job.seq], |row| {
             Ok((parsed(row, "state", str::parse)?, row.get(1)?, row.get::<_, u32>(2)?.into()))
         })?;
-        counts.collect::<Result<_>>().map(Tally)
+        counts.collect::<Result<_>>().map(ItemCounts)
     }
 
     /// In queue order, from the position `from` on. With no states given, all of them.

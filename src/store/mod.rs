@@ -20,7 +20,7 @@ mod tests;
 mod writer;
 
 pub use self::audit::AuditEntry;
-pub use self::jobs::{Job, JobStore, Tally};
+pub use self::jobs::{ItemCounts, Job, JobStore};
 pub use self::open::Database;
 pub use self::outbox::{Consignment, Outbox, Parcel};
 pub use self::query::{Cursor, FlowFilter, Reader, StoredFlow};

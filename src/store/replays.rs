@@ -5,7 +5,7 @@ use rusqlite::Connection;
 
 use super::jobs::update_items;
 use super::{Job, JobStore, Result};
-use crate::model::job::{Item, ItemState, REPLAYED};
+use crate::model::repair::{Item, ItemState, REPLAYED};
 
 /// The oldest beyond this many are forgotten.
 const MAX_REMEMBERED: i64 = 1_000_000;

@@ -10,7 +10,7 @@ use super::control::Control;
 use super::core;
 use crate::model::Name;
 use crate::model::ids::mix;
-use crate::model::letter::QueueState;
+use crate::model::repair::QueueState;
 use crate::model::survey::{Counters, QueueKind};
 
 const PAGE_SIZE: usize = 1_000;

@@ -5,7 +5,7 @@ mod cluster;
 mod connection;
 mod control;
 pub mod core;
-mod dead_letters;
+mod dlq;
 mod doctor;
 #[cfg(feature = "internals")]
 pub mod fuzzing;
@@ -120,7 +120,7 @@ impl Broker for Artemis {
             streams: None,
             name: parts.connection.endpoint.to_string().into(),
             transports: Arc::new(parts.connection.clone()),
-            dead_letters: Arc::new(dead_letters::Undertaker::new(
+            dead_letters: Arc::new(dlq::ArtemisDlq::new(
                 parts.connection.clone(),
                 parts.settings.clone(),
             )),

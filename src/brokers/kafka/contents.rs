@@ -9,8 +9,8 @@ use super::publisher::Outgoing;
 use super::record::Record;
 use crate::clock;
 use crate::model::ids::hash;
-use crate::model::letter::{Letter, Origin};
 use crate::model::message::{BodyType, Header, Message, Transport, Typed};
+use crate::model::repair::{MessageSummary, Origin};
 use crate::model::text::{as_plain_text, show_binary};
 use crate::model::{Micros, Name};
 
@@ -90,7 +90,7 @@ pub fn identity(record: &Record) -> u64 {
     parts.into_iter().fold(0, |scope, part| part.map_or(!scope, |bytes| hash(scope, bytes)))
 }
 
-pub fn letter(record: &Record, conventions: &Conventions) -> Letter {
+pub fn letter(record: &Record, conventions: &Conventions) -> MessageSummary {
     let death = deaths::read(record).unwrap_or_default();
     let sent_at = death.sent_at.or(record.timestamp);
     let request = |origin: &Name| {
@@ -104,13 +104,13 @@ pub fn letter(record: &Record, conventions: &Conventions) -> Letter {
         )?;
         request.asks_for_reply().is_some().then(|| Box::new(request))
     };
-    Letter {
+    MessageSummary {
         id: record.id(),
         identity: Some(identity(record)),
         request: death.topic.as_ref().and_then(request),
         origin: Origin { address: death.topic.clone(), queue: death.topic, cause: death.cause },
         sent_at,
-        ..Letter::default()
+        ..MessageSummary::default()
     }
 }
 

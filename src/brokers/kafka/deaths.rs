@@ -1,7 +1,7 @@
 //! Where a dead letter came from and why, by the headers of the framework that gave up on it.
 
 use super::record::{Record, topic_name};
-use crate::brokers::stack_trace;
+use crate::model::conventions::stack_trace;
 use crate::model::message::Typed;
 use crate::model::{Micros, Name};
 

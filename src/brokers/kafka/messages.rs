@@ -16,8 +16,8 @@ use crate::brokers::Fault;
 use crate::brokers::filter::Filter;
 use crate::brokers::repair::{Browsed, MessageTransport, Page, Transports};
 use crate::model::Name;
-use crate::model::letter::{Letter, QueueState};
 use crate::model::message::{Message, Transport};
+use crate::model::repair::{MessageSummary, QueueState};
 
 #[derive(Clone)]
 pub struct Messages {
@@ -81,7 +81,7 @@ impl MessageTransport for Messages {
         read.await.map(|()| browsed)
     }
 
-    fn next_offset(&self, _: &Page, last: &Letter) -> usize {
+    fn next_offset(&self, _: &Page, last: &MessageSummary) -> usize {
         usize::try_from(last.id).unwrap_or(usize::MAX).saturating_add(1)
     }
 

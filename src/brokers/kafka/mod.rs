@@ -7,8 +7,8 @@ mod client;
 mod connection;
 mod consumer;
 mod contents;
-mod dead_letters;
 mod deaths;
+mod dlq;
 mod doctor;
 mod faults;
 #[cfg(feature = "internals")]
@@ -31,7 +31,7 @@ use tokio::sync::watch;
 
 use self::connection::Connection;
 use self::consumer::Reader;
-use self::dead_letters::Undertaker;
+use self::dlq::KafkaDlq;
 use self::headers::Conventions;
 use self::messages::Messages;
 use self::scout::Scout;
@@ -49,7 +49,7 @@ pub struct Kafka {
     scout: Arc<Scout>,
     topology: Arc<Surveyor>,
     consumer: Arc<Reader>,
-    dead_letters: Arc<Undertaker>,
+    dead_letters: Arc<KafkaDlq>,
 }
 
 impl Kafka {
@@ -84,7 +84,7 @@ impl Kafka {
         ));
         let messages = Messages { node: name.clone(), connection: connection.clone(), conventions };
         let dead_letters =
-            Arc::new(Undertaker { messages, topology: topology.clone(), scout: scout.clone() });
+            Arc::new(KafkaDlq { messages, topology: topology.clone(), scout: scout.clone() });
         connection.tether.start(connection.clone());
         Ok(Self {
             name,

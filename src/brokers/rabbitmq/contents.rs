@@ -6,7 +6,7 @@ use lapin::BasicProperties;
 use lapin::message::Delivery;
 use lapin::types::{AMQPValue, DecimalValue, FieldTable, ShortString};
 
-use super::dead_letters::letters::sent_at;
+use super::dlq::summary::sent_at;
 use crate::model::Micros;
 use crate::model::message::{BodyType, Header, Message, Transport, Typed};
 

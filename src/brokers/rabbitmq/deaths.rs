@@ -3,7 +3,7 @@
 use lapin::types::{AMQPValue, FieldTable};
 
 use super::headers::{list, number, text};
-use crate::brokers::stack_trace;
+use crate::model::conventions::stack_trace;
 use crate::model::{Micros, Name};
 
 const LONGEST_CAUSE: usize = 200;

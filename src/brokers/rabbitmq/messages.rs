@@ -7,20 +7,20 @@ use async_trait::async_trait;
 use tokio::sync::OnceCell;
 
 use super::contents::{self, LARGEST_BODY};
-use super::dead_letters::{READING_NOTE, Undertaker, copy};
+use super::dlq::{READING_NOTE, RabbitDlq, copy};
 use super::publisher::{Outgoing, Outlet, Publisher};
 use super::stream::{Locator, OverStream};
 use crate::brokers::Fault;
 use crate::brokers::repair::{Browsed, MessageTransport, Page, Transports};
 use crate::model::Name;
-use crate::model::letter::QueueState;
 use crate::model::message::{Message, Transport};
+use crate::model::repair::QueueState;
 use crate::model::survey::QueueKind;
 use crate::model::text::printable;
 
 pub struct Messages {
     pub node: Name,
-    pub queues: Arc<Undertaker>,
+    pub queues: Arc<RabbitDlq>,
     pub publisher: Arc<Publisher>,
     pub streams: Arc<Locator>,
 }
@@ -45,7 +45,7 @@ impl Transports for Messages {
 
 struct OverAmqp {
     node: Name,
-    queues: Arc<Undertaker>,
+    queues: Arc<RabbitDlq>,
     publisher: Arc<Publisher>,
     /// For all the messages of one request.
     outlet: OnceCell<Option<Outlet>>,

@@ -7,8 +7,8 @@ mod census;
 mod connection;
 mod consumer;
 mod contents;
-mod dead_letters;
 mod deaths;
+mod dlq;
 mod doctor;
 mod feed;
 #[cfg(feature = "internals")]
@@ -32,7 +32,7 @@ use tokio::sync::watch;
 
 use self::connection::Connection;
 use self::consumer::Firehose;
-use self::dead_letters::{Discovery, Undertaker};
+use self::dlq::{Discovery, RabbitDlq};
 use self::management::Management;
 use self::messages::Messages;
 use self::notifications::Listener;
@@ -58,7 +58,7 @@ pub struct RabbitMq {
     consumer: Arc<Firehose>,
     streams: Arc<Locator>,
     messages: Arc<Messages>,
-    dead_letters: Arc<Undertaker>,
+    dead_letters: Arc<RabbitDlq>,
 }
 
 impl RabbitMq {
@@ -83,7 +83,7 @@ impl RabbitMq {
             Arc::new(Firehose::new(connection.clone(), topology.clone(), config, slot()));
         let streams = Arc::new(Locator::new(connection.clone(), topology.clone(), slot()));
         let publisher = Arc::new(Publisher::new(connection.clone(), management.clone()));
-        let dead_letters = Arc::new(Undertaker::new(
+        let dead_letters = Arc::new(RabbitDlq::new(
             connection.clone(),
             topology.clone(),
             publisher.clone(),

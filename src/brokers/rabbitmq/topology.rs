@@ -13,7 +13,7 @@ use super::OWN_PREFIX;
 use super::catalog::{self, Queue, or_default};
 use super::census::{Census, LAG, Reader};
 use super::connection::Connection;
-use super::dead_letters::{Discovery, Profile};
+use super::dlq::{Discovery, Profile};
 use super::ledger::Ledger;
 use super::management::Management;
 use super::notifications::is_followed;

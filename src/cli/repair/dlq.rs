@@ -6,7 +6,7 @@ use super::arguments::Dlq;
 use super::{connect, jobs};
 use crate::api::repair_views::{DeadLetterQueues, Groups};
 use crate::cli::text;
-use crate::model::job::Action;
+use crate::model::repair::Action;
 use crate::model::survey::QueueKind;
 
 pub async fn execute(command: Dlq) -> Result<()> {

@@ -10,8 +10,8 @@ use super::arguments::{self, Consent, JobCommand, JobName};
 use crate::api::repair_views::{Job, JobMessages, Jobs, Start};
 use crate::cli::client::Client;
 use crate::cli::text;
-use crate::model::job::{Action, JobState, Select};
 use crate::model::plural::counted;
+use crate::model::repair::{Action, JobState, Select};
 use crate::model::text::printable;
 use crate::repair::Request;
 

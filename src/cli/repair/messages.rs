@@ -8,8 +8,8 @@ use super::arguments::{self, Browse, Show};
 use super::{connect, jobs, send};
 use crate::api::repair_views::Messages;
 use crate::cli::text;
-use crate::model::job::Action;
 use crate::model::message::Message;
+use crate::model::repair::Action;
 use crate::model::text::printable;
 
 const PREVIEW_CHARACTERS: usize = 50;

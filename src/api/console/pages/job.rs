@@ -10,7 +10,7 @@ use crate::api::console::link::Link;
 use crate::api::console::parts::{self, Tone};
 use crate::api::console::visit::{Visit, Visitor, api};
 use crate::api::repair_views::{Job, JobMessages, Start};
-use crate::model::job::{Action, ItemState, JobState, STALE, Select};
+use crate::model::repair::{Action, ItemState, JobState, STALE, Select};
 
 const MESSAGES_A_PAGE: usize = 20;
 

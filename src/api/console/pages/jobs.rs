@@ -14,7 +14,7 @@ use crate::api::console::link::Link;
 use crate::api::console::parts;
 use crate::api::console::visit::{Visit, Visitor, api};
 use crate::api::repair_views::{Job, Jobs};
-use crate::model::job::{Action, JobState, Select};
+use crate::model::repair::{Action, JobState, Select};
 use crate::repair::Request;
 
 const JOBS_SHOWN: usize = 50;

@@ -10,8 +10,8 @@ pub use self::over_jolokia::OverJolokia;
 use super::connection::Connection;
 use crate::brokers::Fault;
 use crate::brokers::repair::{MessageTransport, Transports};
-use crate::model::letter::QueueState;
 use crate::model::message::{HeaderType, Message};
+use crate::model::repair::QueueState;
 
 /// The broker counts pages in 32 bits.
 const MAX_OFFSET: usize = 100_000_000;

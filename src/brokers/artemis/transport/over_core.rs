@@ -10,12 +10,12 @@ use crate::brokers::Fault;
 use crate::brokers::artemis::connection::{Connection, Link};
 use crate::brokers::artemis::core::session::Session;
 use crate::brokers::artemis::core::{self, contents, message};
-use crate::brokers::artemis::dead_letters::letter;
+use crate::brokers::artemis::dlq::summary;
 use crate::brokers::artemis::headers::{CorrelationHeaders, Fields};
 use crate::brokers::repair::{Browsed, MessageTransport, Page};
 use crate::clock;
-use crate::model::letter::QueueState;
 use crate::model::message::{Message, Transport};
+use crate::model::repair::QueueState;
 
 /// In a list.
 const LARGEST_BODY: usize = 32 << 10;
@@ -75,7 +75,7 @@ impl OverCore {
             }
             _ => message.note_truncation(if is_listed { LEFT_OUT } else { TOO_LARGE }),
         }
-        Ok((message, letter::of(fields, self.link.node_hash)))
+        Ok((message, summary::of(fields, self.link.node_hash)))
     }
 }
 

@@ -12,13 +12,13 @@ use crate::brokers::Fault;
 use crate::brokers::artemis::connection::Connection;
 use crate::brokers::artemis::control::Control;
 use crate::brokers::artemis::core::contents;
-use crate::brokers::artemis::dead_letters::letter;
+use crate::brokers::artemis::dlq::summary;
 use crate::brokers::artemis::headers::{CorrelationHeaders, Fields, is_cut_text};
 use crate::brokers::repair::{Browsed, MessageTransport, Page};
 use crate::config::Secret;
 use crate::model::ids::is_uuid;
-use crate::model::letter::QueueState;
 use crate::model::message::{BodyType, Header, HeaderType, Message, Transport, Typed};
+use crate::model::repair::QueueState;
 
 const BROWSE: &str = "browse(int,int,java.lang.String)";
 const SEND: &str = "sendMessage(java.util.Map,int,java.lang.String,boolean,java.lang.String,java.lang.String,boolean)";
@@ -126,7 +126,7 @@ impl OverJolokia {
         let broker_id = listing["messageID"].as_i64().unwrap_or_default();
         let fields = fields.unwrap_or_else(|| Fields::with_id(broker_id));
         message.message_id = fields.own_id().map(|id| id.shown().to_string());
-        (message, letter::of(fields, node_hash))
+        (message, summary::of(fields, node_hash))
     }
 }
 

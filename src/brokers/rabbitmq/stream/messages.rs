@@ -9,8 +9,8 @@ use super::{Locator, amqp10};
 use crate::brokers::Fault;
 use crate::brokers::rabbitmq::contents::{LARGEST_BODY, set_body};
 use crate::brokers::repair::{Browsed, MessageTransport, Page};
-use crate::model::letter::{Letter, QueueState};
 use crate::model::message::{Message, Transport};
+use crate::model::repair::{MessageSummary, QueueState};
 use crate::model::streams::Role;
 use crate::model::{Micros, Name};
 
@@ -54,7 +54,7 @@ impl OverStream {
                 (Some(offset.to_string()), Some(self.node.to_string()), Some(Transport::Stream));
             browsed.push((
                 Message { id, node, transport, ..message },
-                Letter { id: offset as i64, ..Letter::default() },
+                MessageSummary { id: offset as i64, ..MessageSummary::default() },
             ));
             browsed.len() < limit
         });
@@ -85,7 +85,7 @@ impl MessageTransport for OverStream {
         self.read(queue, page.offset as u64, page.limit, LARGEST_BODY).await
     }
 
-    fn next_offset(&self, _: &Page, last: &Letter) -> usize {
+    fn next_offset(&self, _: &Page, last: &MessageSummary) -> usize {
         (last.id as usize).saturating_add(1)
     }
 

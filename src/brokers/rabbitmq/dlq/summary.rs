@@ -11,9 +11,9 @@ use crate::brokers::rabbitmq::management::Management;
 use crate::brokers::rabbitmq::routing::Exchange;
 use crate::clock;
 use crate::model::ids::{hash, mix};
-use crate::model::letter::{Letter, Origin};
 use crate::model::moment::Moment;
 use crate::model::observation::Presence;
+use crate::model::repair::{MessageSummary, Origin};
 use crate::model::route::CorrelationHeaders;
 use crate::model::{Micros, Name};
 
@@ -30,7 +30,7 @@ pub fn is_per_delivery(header: &str) -> bool {
     matches!(header, "x-delivery-count" | "x-acquired-count")
 }
 
-pub fn twin_key(id: i64) -> i64 {
+pub fn duplicate_key(id: i64) -> i64 {
     id >> NUMBER_BITS
 }
 
@@ -78,7 +78,7 @@ pub fn sent_at(delivery: &Delivery) -> Option<Micros> {
     Some(if stamp > LATEST_SECONDS { Micros::millis(time) } else { Micros::seconds(time) })
 }
 
-pub struct Letters<'a> {
+pub struct Summaries<'a> {
     management: &'a Management,
     custom: &'a CorrelationHeaders,
     queue: &'a str,
@@ -86,21 +86,24 @@ pub struct Letters<'a> {
     exchanges: HashMap<Name, Exchange>,
 }
 
-impl<'a> Letters<'a> {
+impl<'a> Summaries<'a> {
     pub fn new(management: &'a Management, custom: &'a CorrelationHeaders, queue: &'a str) -> Self {
         Self { management, custom, queue, twins: HashMap::default(), exchanges: HashMap::default() }
     }
 
     /// Also returns when it died, if the broker says.
-    pub async fn read(&mut self, delivery: &Delivery) -> Result<(Letter, Option<Micros>), Fault> {
+    pub async fn read(
+        &mut self,
+        delivery: &Delivery,
+    ) -> Result<(MessageSummary, Option<Micros>), Fault> {
         let ((key, identity), envelope) =
             (fingerprint(delivery), Envelope::of_message(&delivery.properties));
         let number = self.twins.entry(key).and_modify(|number| *number += 1).or_default();
-        let mut letter = Letter {
+        let mut letter = MessageSummary {
             id: key << NUMBER_BITS | *number,
             identity: Some(identity),
             sent_at: sent_at(delivery),
-            ..Letter::default()
+            ..MessageSummary::default()
         };
         let Some(death) = envelope.headers.and_then(|headers| deaths::read(headers, self.queue))
         else {

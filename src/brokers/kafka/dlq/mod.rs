@@ -7,18 +7,18 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use foldhash::HashMap;
 
-use super::messages::{self, Messages};
-use super::record::{Record, place};
-use super::scout::Scout;
-use super::topology::Surveyor;
-use super::walk::{Extent, Walk, total};
-use super::{contents, faults, publisher};
 use crate::brokers::Fault;
 use crate::brokers::filter::Filter;
+use crate::brokers::kafka::messages::{self, Messages};
+use crate::brokers::kafka::record::{Record, place};
+use crate::brokers::kafka::scout::Scout;
+use crate::brokers::kafka::topology::Surveyor;
+use crate::brokers::kafka::walk::{Extent, Walk, total};
+use crate::brokers::kafka::{contents, faults, publisher};
 use crate::brokers::repair::{Acted, DeadLetters, Fate, Limits, Scope, Visitor};
-use crate::model::job::{Action, Item};
-use crate::model::letter::{Letter, QueueState};
 use crate::model::message::Message;
+use crate::model::repair::{Action, Item};
+use crate::model::repair::{MessageSummary, QueueState};
 use crate::model::survey::Counters;
 use crate::model::{Name, Survey};
 
@@ -27,7 +27,7 @@ const BATCH: usize = 500;
 /// Copies are sent whenever they come to this many bytes.
 const CHUNK_BYTES: usize = 4 << 20;
 
-pub struct Undertaker {
+pub struct KafkaDlq {
     pub messages: Messages,
     pub topology: Arc<Surveyor>,
     pub scout: Arc<Scout>,
@@ -54,7 +54,7 @@ impl Wanted {
     }
 }
 
-impl Undertaker {
+impl KafkaDlq {
     /// What has become of each record goes into `fates`, whatever the outcome.
     async fn copy(
         &self,
@@ -150,7 +150,7 @@ fn impossible(action: Action) -> Fault {
 }
 
 #[async_trait]
-impl DeadLetters for Undertaker {
+impl DeadLetters for KafkaDlq {
     async fn learn(&self, _: &Survey, _: usize) -> Result<bool, Fault> {
         let link = self.messages.connection.link().await?;
         let Some(census) = self.topology.latest.borrow().clone() else { return Ok(false) };
@@ -197,7 +197,7 @@ impl DeadLetters for Undertaker {
         &self,
         topic: &str,
         scope: Scope<'_>,
-        visit: Visitor<'_, Letter>,
+        visit: Visitor<'_, MessageSummary>,
     ) -> Result<(), Fault> {
         let Messages { connection, conventions, .. } = &self.messages;
         let filter = Filter::parse(scope.filter())?;

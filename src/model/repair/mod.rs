@@ -1,6 +1,7 @@
 //! Changes to a queue: what is asked, the frozen selection, and what became of each message.
 
 mod selection;
+mod summary;
 #[cfg(test)]
 mod tests;
 
@@ -8,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use self::selection::{Criteria, Deadlines, Selector};
-use super::letter::QueueState;
+pub use self::summary::{Grave, Groups, MessageSummary, Origin, QueueState};
 use super::{Micros, Name, words};
 
 /// A larger selection is cut here, and says so.

@@ -1,20 +1,26 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::model::letter::{Groups, Letter, Origin};
+use crate::model::repair::{Groups, MessageSummary, Origin};
 use crate::model::route::{RouteRule, RouteRules};
 use crate::model::testing::{at, request, seeded};
 
-fn letter(id: i64, queue: Option<&str>) -> Letter {
+fn letter(id: i64, queue: Option<&str>) -> MessageSummary {
     let origin =
         Origin { address: Some("orders".into()), queue: queue.map(Name::from), cause: None };
-    Letter { id, handle: Some(id.to_string()), origin, sent_at: Some(at(id)), ..Letter::default() }
+    MessageSummary {
+        id,
+        handle: Some(id.to_string()),
+        origin,
+        sent_at: Some(at(id)),
+        ..MessageSummary::default()
+    }
 }
 
 fn select(
     action: Action,
     criteria: Criteria,
-    letters: impl IntoIterator<Item = Letter>,
+    letters: impl IntoIterator<Item = MessageSummary>,
 ) -> Vec<Item> {
     let mut selector = Selector::new(action, criteria, None, at(60_000));
     let _ = letters.into_iter().try_for_each(|letter| selector.add(&"node".into(), letter));
@@ -52,14 +58,14 @@ fn only_a_stated_deadline_makes_a_request_stale() {
     let asking = |id, address: &str| {
         let request =
             crate::model::Sighting { address: address.into(), ..request(&format!("m{id}"), 0) };
-        Letter { request: Some(Box::new(request)), ..letter(id, Some(address)) }
+        MessageSummary { request: Some(Box::new(request)), ..letter(id, Some(address)) }
     };
     let letters = vec![
         asking(1, "declared"),
         asking(2, "recorded"),
-        Letter { expired_at: Some(at(5)), ..asking(3, "expired") },
+        MessageSummary { expired_at: Some(at(5)), ..asking(3, "expired") },
         asking(4, "by-default"),
-        Letter { expired_at: Some(at(5)), ..letter(5, Some("declared")) },
+        MessageSummary { expired_at: Some(at(5)), ..letter(5, Some("declared")) },
         letter(6, None),
     ];
     let rules = RouteRules(vec![RouteRule {
@@ -84,7 +90,7 @@ fn only_a_stated_deadline_makes_a_request_stale() {
 
 #[test]
 fn a_handle_that_an_unselected_message_shares_is_not_used() {
-    let letters = [letter(1, None), letter(2, None), Letter { id: 3, ..letter(1, None) }];
+    let letters = [letter(1, None), letter(2, None), MessageSummary { id: 3, ..letter(1, None) }];
     let items = select(Action::Delete, Criteria { limit: Some(2), ..Criteria::default() }, letters);
     assert_eq!(
         items.iter().map(|item| item.handle.as_deref()).collect::<Vec<_>>(),

@@ -7,7 +7,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::{Action, Item, ItemState, MAX_ITEMS, NO_ORIGIN, REPLAYED, STALE, mark};
 use crate::model::ids::hash;
-use crate::model::letter::Letter;
+use crate::model::repair::MessageSummary;
 use crate::model::route::RouteRules;
 use crate::model::time::least;
 use crate::model::{FlowId, Micros, Name};
@@ -25,7 +25,7 @@ pub struct Deadlines {
 }
 
 impl Deadlines {
-    fn of(&self, letter: &Letter) -> Option<Micros> {
+    fn of(&self, letter: &MessageSummary) -> Option<Micros> {
         let request = letter.request.as_ref()?;
         let timeout = self.rules.rule_for(&request.address).and_then(|rule| rule.deadline);
         let declared = letter.sent_at.zip(timeout).map(|(sent_at, timeout)| sent_at + timeout);
@@ -87,7 +87,7 @@ impl Selector {
         self.is_cut || self.criteria.limit.is_some_and(|limit| self.items.len() >= limit)
     }
 
-    pub fn add(&mut self, node: &Name, mut letter: Letter) -> ControlFlow<()> {
+    pub fn add(&mut self, node: &Name, mut letter: MessageSummary) -> ControlFlow<()> {
         letter.handle.take_if(|_| self.handles.len() >= MAX_HANDLES);
         if let Some(handle) = letter.handle.as_ref().map(|handle| handle_hash(node, handle))
             && !self.handles.insert(handle)
@@ -114,11 +114,11 @@ impl Selector {
         if self.is_full() && may_stop { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 
-    fn was_replayed(&self, letter: &Letter) -> bool {
+    fn was_replayed(&self, letter: &MessageSummary) -> bool {
         self.criteria.replayed.contains(&mark(letter.id, letter.identity))
     }
 
-    fn item(&mut self, node: &Name, letter: Letter) -> Item {
+    fn item(&mut self, node: &Name, letter: MessageSummary) -> Item {
         let was_replayed = self.was_replayed(&letter);
         let is_replay = self.action == Action::Replay;
         let deadlines = self.criteria.deadlines.as_ref().filter(|_| is_replay);

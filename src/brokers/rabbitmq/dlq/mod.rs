@@ -4,7 +4,7 @@ pub mod copy;
 mod discovery;
 mod gate;
 mod hold;
-pub mod letters;
+pub mod summary;
 
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
@@ -16,7 +16,7 @@ use lapin::message::Delivery;
 
 pub use self::discovery::{Discovery, Profile};
 use self::hold::{Hold, MAX_HELD};
-use self::letters::Letters;
+use self::summary::Summaries;
 use super::catalog::{self, Queue};
 use super::connection::{Connection, OnDemand};
 use super::consumer::{OwnRead, OwnReads};
@@ -28,11 +28,11 @@ use crate::brokers::filter::Filter;
 use crate::brokers::repair::{Acted, DeadLetters, Fate, Limits, Scope, Visitor};
 use crate::config::BrokerConfig;
 use crate::model::ids::hash;
-use crate::model::job::{Action, Item};
-use crate::model::letter::{Letter, QueueState};
 use crate::model::message::Message;
 use crate::model::observation::Departure;
 use crate::model::plural::counted;
+use crate::model::repair::{Action, Item};
+use crate::model::repair::{MessageSummary, QueueState};
 use crate::model::route::CorrelationHeaders;
 use crate::model::survey::{Counters, QueueKind};
 use crate::model::text::printable;
@@ -45,7 +45,7 @@ const MAX_NOTICED: usize = 10_000;
 /// An older request is no longer followed.
 const NOTICED_AGE: Micros = Micros::minutes(15);
 
-pub struct Undertaker {
+pub struct RabbitDlq {
     connection: Arc<Connection>,
     /// Its own connection, because a message that cannot be parsed ends that.
     reader: OnDemand,
@@ -77,7 +77,9 @@ impl Wanted {
     fn new(batch: &[Item]) -> Self {
         let mut ids = HashMap::<_, VecDeque<i64>>::default();
         for item in batch {
-            ids.entry((letters::twin_key(item.id), item.identity)).or_default().push_back(item.id);
+            ids.entry((summary::duplicate_key(item.id), item.identity))
+                .or_default()
+                .push_back(item.id);
         }
         Self { ids, count: batch.len(), passed_over: 0 }
     }
@@ -88,7 +90,7 @@ impl Wanted {
             hold.next(if self.count == 0 { 0 } else { self.count.max(self.passed_over) }).await?;
         let length = chunk.len();
         let found = chunk.into_iter().filter_map(|delivery| {
-            let (key, identity) = letters::fingerprint(&delivery);
+            let (key, identity) = summary::fingerprint(&delivery);
             Some((self.ids.get_mut(&(key, Some(identity)))?.pop_front()?, delivery))
         });
         let found: Vec<_> = found.collect();
@@ -98,7 +100,7 @@ impl Wanted {
     }
 }
 
-impl Undertaker {
+impl RabbitDlq {
     pub fn new(
         connection: Arc<Connection>,
         topology: Arc<Surveyor>,
@@ -181,11 +183,11 @@ impl Undertaker {
         name: &str,
         filter: Option<&str>,
         expected: usize,
-        mut visit: impl FnMut(&Delivery, Letter) -> ControlFlow<()>,
+        mut visit: impl FnMut(&Delivery, MessageSummary) -> ControlFlow<()>,
     ) -> Result<(), Fault> {
         let (filter, mut reading) = (Filter::parse(filter)?, self.open(name).await?);
         let (mut letters, mut seen) =
-            (Letters::new(&self.topology.management, &self.custom, name), 0);
+            (Summaries::new(&self.topology.management, &self.custom, name), 0);
         'queue: loop {
             let chunk = reading
                 .hold
@@ -208,7 +210,7 @@ impl Undertaker {
         reading.hold.release().await
     }
 
-    fn notice(&self, queue: &str, letter: &Letter, died_at: Option<Micros>) {
+    fn notice(&self, queue: &str, letter: &MessageSummary, died_at: Option<Micros>) {
         let Some(request) = &letter.request else { return };
         let (now, mut noticed) = (clock::now(), lock(&self.noticed));
         let at = died_at.unwrap_or(now).min(now);
@@ -227,7 +229,7 @@ impl Undertaker {
 }
 
 #[async_trait]
-impl DeadLetters for Undertaker {
+impl DeadLetters for RabbitDlq {
     async fn learn(&self, _: &Survey, most: usize) -> Result<bool, Fault> {
         self.topology.discovery.learn(most).await
     }
@@ -273,7 +275,7 @@ impl DeadLetters for Undertaker {
         &self,
         queue: &str,
         scope: Scope<'_>,
-        visit: Visitor<'_, Letter>,
+        visit: Visitor<'_, MessageSummary>,
     ) -> Result<(), Fault> {
         let is_in_scope = |delivery: &Delivery| {
             let Scope::Replayed { since, .. } = scope else { return true };
@@ -312,8 +314,8 @@ impl DeadLetters for Undertaker {
         Ok(Limits { warnings, can_archive: true })
     }
 
-    fn twin_key(&self, id: i64) -> i64 {
-        letters::twin_key(id)
+    fn duplicate_key(&self, id: i64) -> i64 {
+        summary::duplicate_key(id)
     }
 
     fn batch_length(&self, items: &[Item]) -> usize {

@@ -6,8 +6,8 @@
 use crate::brokers::artemis::headers::Fields;
 use crate::brokers::artemis::selector;
 use crate::clock;
-use crate::model::letter::{Letter, Origin};
 use crate::model::observation::Presence;
+use crate::model::repair::{MessageSummary, Origin};
 use crate::model::{Micros, Name};
 
 pub const ORIGINAL_ID: &str = "_AMQ_ORIG_MESSAGE_ID";
@@ -17,7 +17,7 @@ const MAX_FILTER_CHARACTERS: usize = 56_000;
 /// Ids are tested in a tree of ranges with this many branches, so that each message meets only a few.
 const BRANCHES: usize = 12;
 
-pub fn of(mut fields: Fields, node_hash: u64) -> Letter {
+pub fn of(mut fields: Fields, node_hash: u64) -> MessageSummary {
     let (id, source) = (fields.broker_id, std::mem::take(&mut fields.origin));
     let handle = match (source.broker_id, &source.queue) {
         (Some(original), queue) => {
@@ -42,7 +42,7 @@ pub fn of(mut fields: Fields, node_hash: u64) -> Letter {
         Box::new(fields.into_sighting(address, node_hash, clock::now(), Presence::Queued))
     });
     let origin = Origin { address: source.address, queue: source.queue, cause };
-    Letter {
+    MessageSummary {
         id,
         handle,
         identity,

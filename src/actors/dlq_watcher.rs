@@ -13,8 +13,8 @@ use super::{NodeView, Outcome};
 use crate::brokers::Fault;
 use crate::brokers::repair::Scope;
 use crate::clock;
-use crate::model::letter::Letter;
 use crate::model::observation::Departure;
+use crate::model::repair::MessageSummary;
 use crate::model::survey::QueueReading;
 use crate::model::{Micros, Name, Observation, Survey};
 
@@ -26,7 +26,7 @@ const MAX_LINKED_AT_ONCE: usize = 10_000;
 const DEEPEST_WATCHED: u64 = 200_000;
 
 #[derive(Clone)]
-pub struct DlqAdmin(pub Source);
+pub struct DlqWatcher(pub Source);
 
 pub struct State {
     views: watch::Receiver<Option<Arc<NodeView>>>,
@@ -42,7 +42,7 @@ struct Watched {
     next_look: Instant,
 }
 
-impl Actor for DlqAdmin {
+impl Actor for DlqWatcher {
     type Msg = Round;
     type State = State;
     type Arguments = ();
@@ -67,7 +67,7 @@ impl Actor for DlqAdmin {
     }
 }
 
-impl DlqAdmin {
+impl DlqWatcher {
     async fn look(&self, survey: &Survey, state: &mut State) -> Result<(), Fault> {
         let dead_letters = &self.0.node.dead_letters;
         self.0.intake.send(dead_letters.take_noticed()).await;
@@ -109,7 +109,7 @@ impl DlqAdmin {
     ) -> Result<(), Fault> {
         let (rules, after) = (&self.0.broker.config.routes, watched.newest_id);
         let (mut observations, mut newest_id) = (Vec::new(), after);
-        let mut visit = |letter: Letter| {
+        let mut visit = |letter: MessageSummary| {
             newest_id = newest_id.max(letter.id);
             if let Some(request) = letter
                 .request

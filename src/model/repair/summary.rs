@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::ids::hash;
-use super::survey::{Counters, QueueKind};
-use super::{FlowId, Micros, Name, Sighting};
+use crate::model::ids::hash;
+use crate::model::survey::{Counters, QueueKind};
+use crate::model::{FlowId, Micros, Name, Sighting};
 
 /// Further groups are counted as one.
 const MAX_GROUPS: usize = 1_000;
@@ -37,7 +37,7 @@ impl QueueState {
     /// Changes whenever a message leaves the queue.
     pub fn departures(&self) -> u64 {
         let Counters { acknowledged, expired, dead_lettered, .. } = self.counters;
-        [acknowledged, expired, dead_lettered].into_iter().fold(self.epoch, super::ids::mix)
+        [acknowledged, expired, dead_lettered].into_iter().fold(self.epoch, crate::model::ids::mix)
     }
 }
 
@@ -92,7 +92,7 @@ impl Grave {
 
 /// A message's headers, as far as choosing and moving it needs them.
 #[derive(Clone, Debug, Default)]
-pub struct Letter {
+pub struct MessageSummary {
     pub id: i64,
     /// What the adapter can select it by together with others, if there is any such thing.
     pub handle: Option<String>,
@@ -105,7 +105,7 @@ pub struct Letter {
     pub request: Option<Box<Sighting>>,
 }
 
-impl Letter {
+impl MessageSummary {
     pub fn flow_id(&self, broker: &str) -> Option<FlowId> {
         self.request.as_ref().map(|request| FlowId::new(broker, &request.address, request.identity))
     }
@@ -124,7 +124,7 @@ pub struct Group {
 pub struct Groups(pub BTreeMap<Origin, Group>);
 
 impl Groups {
-    pub fn add(&mut self, letter: Letter) {
+    pub fn add(&mut self, letter: MessageSummary) {
         let has_room = self.0.len() < MAX_GROUPS || self.0.contains_key(&letter.origin);
         let origin = if has_room {
             letter.origin

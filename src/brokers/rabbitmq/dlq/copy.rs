@@ -3,7 +3,7 @@
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
 
-use super::letters::is_per_delivery;
+use super::summary::is_per_delivery;
 use crate::brokers::rabbitmq::deaths;
 use crate::brokers::rabbitmq::headers::{Envelope, REPLAYS};
 use crate::model::Micros;

@@ -1,18 +1,18 @@
 //! What a job on a queue runs into on Artemis.
 
-use super::Undertaker;
+use super::ArtemisDlq;
 use crate::brokers::Fault;
 use crate::brokers::artemis::control::Control;
 use crate::brokers::artemis::core;
 use crate::brokers::repair::Limits;
-use crate::model::job::Action;
-use crate::model::letter::QueueState;
 use crate::model::plural::agreeing;
+use crate::model::repair::Action;
+use crate::model::repair::QueueState;
 
 /// A message takes more of the heap than it does on disk.
 const MEMORY_FACTOR: u64 = 2;
 
-impl Undertaker {
+impl ArtemisDlq {
     pub(super) async fn find_limits(
         &self,
         queue: &QueueState,

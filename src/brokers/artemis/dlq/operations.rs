@@ -6,8 +6,8 @@ use super::limits::is_paging;
 use super::{OWN_PREFIX, batch_filter};
 use crate::brokers::artemis::control::Control;
 use crate::brokers::artemis::core;
-use crate::model::job::{Action, Item};
-use crate::model::letter::QueueState;
+use crate::model::repair::QueueState;
+use crate::model::repair::{Action, Item};
 
 const MOVE: &str = "moveMessages(int,java.lang.String,java.lang.String,boolean,int)";
 const MOVE_ONE: &str = "moveMessage(long,java.lang.String)";

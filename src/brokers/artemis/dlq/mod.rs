@@ -1,8 +1,8 @@
 //! Finds one node's dead-letter queues, reads queues for jobs, and carries jobs out.
 
-pub mod letter;
 mod limits;
 mod operations;
+pub mod summary;
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -19,9 +19,9 @@ use super::transport::{OverCore, OverJolokia};
 use crate::brokers::Fault;
 use crate::brokers::repair::{Acted, DeadLetters, Limits, Scope, Visitor};
 use crate::clock;
-use crate::model::job::{Action, Item};
-use crate::model::letter::{Letter, QueueState};
 use crate::model::message::Message;
+use crate::model::repair::{Action, Item};
+use crate::model::repair::{MessageSummary, QueueState};
 use crate::model::survey::QueueKind;
 use crate::model::{Micros, Survey};
 
@@ -32,12 +32,12 @@ const DROPS: &str = "is on an address whose full policy is DROP, and could disca
 const FAILS: &str = "is on an address whose full policy is FAIL: if it fills, the job stops, and the broker may hide \
     the message that it refused until it restarts";
 
-pub struct Undertaker {
+pub struct ArtemisDlq {
     connection: Arc<Connection>,
     settings: Arc<AddressSettings>,
 }
 
-impl Undertaker {
+impl ArtemisDlq {
     pub fn new(connection: Arc<Connection>, settings: Arc<AddressSettings>) -> Self {
         Self { connection, settings }
     }
@@ -54,11 +54,11 @@ impl Undertaker {
 /// Nothing for a message that has to go by its id.
 fn batch_filter(batch: &[Item]) -> Option<String> {
     let handles: Option<Vec<&str>> = batch.iter().map(|item| item.handle.as_deref()).collect();
-    handles.map(|handles| letter::filter(handles.into_iter()))
+    handles.map(|handles| summary::filter(handles.into_iter()))
 }
 
 #[async_trait]
-impl DeadLetters for Undertaker {
+impl DeadLetters for ArtemisDlq {
     async fn learn(&self, survey: &Survey, most: usize) -> Result<bool, Fault> {
         let horizon = Some(clock::now() - SETTINGS_MEMORY);
         let lasting =
@@ -111,20 +111,20 @@ impl DeadLetters for Undertaker {
         &self,
         queue: &str,
         scope: Scope<'_>,
-        visit: Visitor<'_, Letter>,
+        visit: Visitor<'_, MessageSummary>,
     ) -> Result<(), Fault> {
         let filter = match scope {
             Scope::All => None,
             Scope::Filter(filter) => Some(filter.to_owned()),
             Scope::Replayed { newest_id, .. } => {
-                Some(format!("{} > {newest_id}", letter::ORIGINAL_ID))
+                Some(format!("{} > {newest_id}", summary::ORIGINAL_ID))
             }
         };
         let (filter, node_hash) = (filter.as_deref(), self.connection.control()?.node_hash);
         match self.over_core() {
             Ok(core) => {
                 core.scan(queue, filter, false, |_, fields| {
-                    Ok(visit(letter::of(fields, node_hash)))
+                    Ok(visit(summary::of(fields, node_hash)))
                 })
                 .await
             }
@@ -146,7 +146,7 @@ impl DeadLetters for Undertaker {
     }
 
     fn batch_length(&self, items: &[Item]) -> usize {
-        letter::fitting(items.iter().map_while(|item| item.handle.as_deref())).max(1)
+        summary::fitting(items.iter().map_while(|item| item.handle.as_deref())).max(1)
     }
 
     async fn read_whole(

@@ -6,7 +6,7 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
-use super::{Desk, Outcome, Refusal};
+use super::{JobManager, Outcome, RepairError};
 use crate::cluster::{Cluster, Question};
 use crate::model::{FlowId, Micros, Name};
 use crate::store::Reader;
@@ -40,16 +40,16 @@ impl Question for Deadlines {
     type Answer = Option<HashMap<FlowId, Micros>>;
 }
 
-impl Desk {
+impl JobManager {
     pub(super) fn serve(self: &Arc<Self>, cluster: &Cluster) {
-        cluster.serve(self, |desk: Arc<Self>, _, Running(broker, queue)| async move {
-            lock(&desk.running).get(&(broker, queue)).map(|(id, _)| id.clone())
+        cluster.serve(self, |jobs: Arc<Self>, _, Running(broker, queue)| async move {
+            lock(&jobs.running).get(&(broker, queue)).map(|(id, _)| id.clone())
         });
-        cluster.serve(self, |desk: Arc<Self>, _, Replayed(broker, queue)| async move {
-            desk.store(move |store| store.replayed(&broker, &queue)).await.ok()
+        cluster.serve(self, |jobs: Arc<Self>, _, Replayed(broker, queue)| async move {
+            jobs.store(move |store| store.replayed(&broker, &queue)).await.ok()
         });
-        cluster.serve(self, |desk: Arc<Self>, _, Deadlines(broker)| async move {
-            desk.own_deadlines(broker).await.ok()
+        cluster.serve(self, |jobs: Arc<Self>, _, Deadlines(broker)| async move {
+            jobs.own_deadlines(broker).await.ok()
         });
     }
 
@@ -67,7 +67,7 @@ impl Desk {
     pub(super) async fn check_sole_job(&self, broker: &str, queue: &str) -> Outcome {
         let answers = self.ask_all(Running(broker.to_owned(), queue.to_owned())).await?;
         answers.into_iter().find_map(|(member, job)| Some((member, job?))).map_or(Ok(()), |(member, job)| {
-            Err(Refusal::Conflict(format!("job {job} is running on this queue, on member {member}; wait for it, or cancel it")))
+            Err(RepairError::Conflict(format!("job {job} is running on this queue, on member {member}; wait for it, or cancel it")))
         })
     }
 
@@ -106,8 +106,8 @@ impl Desk {
     }
 }
 
-fn unanswered(member: &str) -> Refusal {
-    Refusal::Unavailable(format!(
+fn unanswered(member: &str) -> RepairError {
+    RepairError::Unavailable(format!(
         "member {member} does not answer, and may be working on this queue; try again in a few seconds, or see `brokerscope cluster`"
     ))
 }

@@ -1,0 +1,3 @@
+//! What the headers of brokers and frameworks mean.
+
+pub mod stack_trace;
