@@ -6,6 +6,7 @@ cache=${BROKERSCOPE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/brokerscope}
 [[ $cache == /* ]] || cache=$PWD/$cache
 
 readonly ARTEMIS_VERSION=2.40.0 RABBITMQ_VERSION=4.2.5 JAEGER_VERSION=1.47.0 JAVA_AGENT_VERSION=2.34.0
+readonly OLDER_RABBITMQ_VERSIONS=(3.12.13 3.13.7 4.1.3)
 readonly WEB_TOOLS=(biome=2.4.10 typescript=5.9.3)
 readonly AUDIT_TOOLS=(cargo-deny=0.19)
 readonly DEPLOY_TOOLS=(actionlint=1.7 docker-compose=5 etcd=3 go-yq=4 kubernetes-client=1.34 kubernetes-server=1.34)
@@ -21,10 +22,13 @@ fingerprint() {
   cat "$@" | cksum | cut -d ' ' -f 1
 }
 
-artemis_home() { echo "$cache/artemis-$ARTEMIS_VERSION"; }
+# artemis_release VERSION
+artemis_release() { echo "$cache/artemis-$1"; }
+artemis_home() { artemis_release "$ARTEMIS_VERSION"; }
 workload_classes() { echo "$cache/workload-$(fingerprint "$testbed"/java/{common,workload}/*.java)"; }
 embedded_home() { echo "$cache/artemis-2.57-$(fingerprint "$testbed"/java/embedded/{*.java,pom.xml})"; }
-rabbitmq_home() { echo "$cache/rabbitmq-$RABBITMQ_VERSION"; }
+# rabbitmq_home VERSION
+rabbitmq_home() { echo "$cache/rabbitmq-$1"; }
 rabbitmq_clients() { echo "$cache/rabbitmq-clients-$(fingerprint "$testbed/java/rabbitmq/pom.xml")"; }
 rabbitmq_workload_classes() {
   echo "$cache/rabbitmq-workload-$(fingerprint "$testbed"/java/{common,rabbitmq}/*)"
@@ -39,12 +43,21 @@ prometheus_home() { echo "$cache/prometheus"; }
 web_tools() { echo "$cache/web-tools-$(fingerprint <<<"${WEB_TOOLS[*]}")"; }
 deploy_tools() { echo "$cache/deploy-tools-$(fingerprint <<<"${DEPLOY_TOOLS[*]}")"; }
 
-# Prints the folder of RabbitMQ's own scripts, or fails. What Linux packages put on the PATH are
-# wrappers that switch to the service's user.
+# rabbitmq_version SERIES: prints the release that stands for a series such as 4.1.
+rabbitmq_version() {
+  local version
+  for version in "$RABBITMQ_VERSION" "${OLDER_RABBITMQ_VERSIONS[@]}"; do
+    [[ ${version%.*} != "$1" ]] || { echo "$version" && return; }
+  done
+  die "RabbitMQ's version is 3.12, 3.13, 4.1 or 4.2"
+}
+
+# rabbitmq_scripts VERSION: prints the folder of RabbitMQ's own scripts, or fails. What Linux
+# packages put on the PATH are wrappers that switch to the service's user.
 rabbitmq_scripts() {
   local server
-  if [[ -f $(rabbitmq_home)/whole ]]; then
-    echo "$(rabbitmq_home)/lib/rabbitmq/sbin"
+  if [[ -f $(rabbitmq_home "$1")/whole ]]; then
+    echo "$(rabbitmq_home "$1")/lib/rabbitmq/sbin"
   elif [[ -x /usr/lib/rabbitmq/bin/rabbitmq-server ]]; then
     echo /usr/lib/rabbitmq/bin
   else

@@ -114,3 +114,10 @@ bootstrap_xml() {
 </broker>
 XML
 }
+
+# Artemis 2.17 and 2.18 have other names in two files, and refuse the settings that came later.
+rewrite_for_2_18() {
+  sed -i.new 's/activemq.apache.org/activemq.org/; s/allowlist/whitelist/' etc/{bootstrap,management}.xml
+  sed -i.new -E '/<(max-redelivery-records|max-size-messages|max-read-page-)/d' etc/broker.xml
+  rm etc/*.new
+}

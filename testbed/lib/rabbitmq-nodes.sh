@@ -4,8 +4,10 @@
 
 # Gives the nodes and the command-line tools a port mapper and a cookie of their own.
 enter_erlang() {
-  scripts=$(rabbitmq_scripts)
-  PATH=$(rabbitmq_home)/bin:$PATH
+  local version
+  version=$(<version)
+  scripts=$(rabbitmq_scripts "$version")
+  PATH=$(rabbitmq_home "$version")/bin:$PATH
   export HOME=$PWD LC_ALL=C.UTF-8 ERL_CRASH_DUMP_SECONDS=0 RABBITMQ_CONF_ENV_FILE=$PWD/none
   export ERL_EPMD_ADDRESS=127.0.0.1 ERL_EPMD_PORT=$((port + 40))
   export RABBITMQ_CTL_DIST_PORT_MIN=$((port + 41)) RABBITMQ_CTL_DIST_PORT_MAX=$((port + 49))

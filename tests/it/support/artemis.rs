@@ -31,6 +31,12 @@ impl Artemis {
         SHARED.get_or_init(|| Self::lasting("2.57"))
     }
 
+    /// The oldest supported version, 2.18. It has no tap, and takes no address settings as JSON.
+    pub fn shared_oldest() -> &'static Self {
+        static SHARED: OnceLock<Artemis> = OnceLock::new();
+        SHARED.get_or_init(|| Self::lasting("2.18"))
+    }
+
     /// A static is never dropped, so its folder has a fixed name and is cleared by the next run.
     fn lasting(version: &str) -> Self {
         let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("artemis-{version}"));
@@ -120,6 +126,10 @@ impl Artemis {
 
     pub fn is_tuned(&self) -> bool {
         self.options.contains("--tuned")
+    }
+
+    pub fn is_oldest(&self) -> bool {
+        self.options.contains("2.18")
     }
 
     pub fn is_2_57(&self) -> bool {

@@ -26,6 +26,16 @@ impl Rabbit {
         SHARED.get_or_init(|| Self::start("shared", &format!("--tls {QUICK_STATISTICS}")))
     }
 
+    pub fn shared_3_13() -> &'static Self {
+        static SHARED: OnceLock<Rabbit> = OnceLock::new();
+        SHARED.get_or_init(|| Self::start("3.13", &format!("--version 3.13 {QUICK_STATISTICS}")))
+    }
+
+    pub fn shared_4_1() -> &'static Self {
+        static SHARED: OnceLock<Rabbit> = OnceLock::new();
+        SHARED.get_or_init(|| Self::start("4.1", &format!("--version 4.1 {QUICK_STATISTICS}")))
+    }
+
     /// For one test at a time, which leaves all three running.
     pub fn cluster() -> MutexGuard<'static, Self> {
         static CLUSTER: LazyLock<Mutex<Rabbit>> = LazyLock::new(|| {

@@ -54,10 +54,16 @@ impl Workload {
     /// Has the dead letters of addresses that match go to a new queue.
     pub fn set_dead_letter_queue(&mut self, addresses: &str, queue: &str) {
         self.run(&format!("queue name={} create=true", encoded(queue)));
-        self.manage(
-            "addAddressSettings",
-            json!([addresses, json!({"deadLetterAddress": queue}).to_string()]),
-        );
+        let version = self.run("manage resource=broker attribute=version")["result"].take();
+        let arguments = if version == "2.18.0" {
+            // Before 2.32 each setting is an argument. The others are as the testbed has them.
+            let others = r#""ExpiryQueue", -1, false, 10, -1, 10485760, 5, 0, 1.0, 0, -1, false,
+                "PAGE", -1, 5, "NOTIFY", true, false, true, false"#;
+            serde_json::from_str(&format!("[{addresses:?}, {queue:?}, {others}]")).unwrap()
+        } else {
+            json!([addresses, json!({"deadLetterAddress": queue}).to_string()])
+        };
+        self.manage("addAddressSettings", arguments);
     }
 
     /// Has the broker give up on all that a queue holds.
