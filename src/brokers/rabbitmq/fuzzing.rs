@@ -4,11 +4,11 @@ use bytes::{BufMut, Bytes};
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
 
-use super::deaths;
 use super::headers::Envelope;
 use super::stream::{amqp10, wire};
 use crate::fuzzing::{NOW, headers, track_alone};
 use crate::model::Observation;
+use crate::model::conventions::rabbitmq as conventions;
 use crate::model::moment::Moment;
 use crate::model::observation::Presence;
 
@@ -87,7 +87,7 @@ fn table(bytes: &[u8]) -> FieldTable {
 pub fn dead_letter(bytes: &[u8]) {
     let fields = table(bytes);
     for holder in ["calls_error", "calls.dlq"] {
-        assert!(deaths::read(&fields, holder).is_none_or(|death| death.cause.len() < 256));
+        assert!(conventions::read(&fields, holder).is_none_or(|death| death.cause.len() < 256));
     }
     let properties = BasicProperties::default().with_headers(fields).with_reply_to("back".into());
     let (envelope, sent) = (Envelope::of_message(&properties), Moment::seen_at(NOW));

@@ -3,6 +3,7 @@
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 
+use crate::model::conventions::rabbitmq::Headers;
 use crate::model::flow::{MatchedBy, ReplyKind, ReplyTo};
 use crate::model::ids::{hash, mix};
 use crate::model::moment::Moment;
@@ -66,6 +67,20 @@ pub fn table<'a>(table: &'a FieldTable, key: &str) -> Option<&'a FieldTable> {
 
 pub fn list<'a>(table: &'a FieldTable, key: &str) -> &'a [AMQPValue] {
     table.inner().get(key).and_then(AMQPValue::as_array).map_or(&[], |array| array.as_slice())
+}
+
+impl Headers for FieldTable {
+    fn text(&self, name: &str) -> Option<&str> {
+        text(self, name)
+    }
+
+    fn number(&self, name: &str) -> Option<i64> {
+        number(self, name)
+    }
+
+    fn tables(&self, name: &str) -> Vec<&Self> {
+        list(self, name).iter().filter_map(AMQPValue::as_field_table).collect()
+    }
 }
 
 /// What a flow needs of a message.

@@ -7,7 +7,6 @@ mod census;
 mod connection;
 mod consumer;
 mod contents;
-mod deaths;
 mod dlq;
 mod doctor;
 mod feed;

@@ -4,10 +4,11 @@ use foldhash::HashMap;
 use lapin::types::FieldTable;
 use smallvec::SmallVec;
 
+use crate::brokers::rabbitmq::OWN_PREFIX;
 use crate::brokers::rabbitmq::feed::Arrival;
 use crate::brokers::rabbitmq::headers::{self, DIRECT_REPLY_PREFIX, Envelope};
 use crate::brokers::rabbitmq::topology::peer_of;
-use crate::brokers::rabbitmq::{OWN_PREFIX, deaths};
+use crate::model::conventions::rabbitmq::{self as conventions, FailureInfo};
 use crate::model::ids::{hash, mix};
 use crate::model::moment::Moment;
 use crate::model::observation::{Departure, Presence};
@@ -131,7 +132,7 @@ impl Decoder {
             if record.is_publish && !headers::is_temporary(&queue) {
                 around.count_publish(&queue, arrival.at);
             }
-            let death = envelope.headers.and_then(|headers| deaths::read(headers, &queue));
+            let death = envelope.headers.and_then(|headers| conventions::read(headers, &queue));
             match death.filter(|death| {
                 death.queue.as_ref() != Some(&queue) && around.is_dead_letter_queue(&queue)
             }) {
@@ -233,7 +234,7 @@ impl Decoder {
 }
 
 /// The broker does not trace its own dead-lettering, but a framework's shows, as does each read of the result.
-fn burial(record: &Record, death: &deaths::Death, queue: Name) -> Option<Observation> {
+fn burial(record: &Record, death: &FailureInfo, queue: Name) -> Option<Observation> {
     record.envelope.reply_to?;
     let at = death.at.unwrap_or(Micros::MAX).min(record.arrival.at);
     let departure = if death.is_expiry() {

@@ -4,9 +4,9 @@ use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
 
 use super::summary::is_per_delivery;
-use crate::brokers::rabbitmq::deaths;
 use crate::brokers::rabbitmq::headers::{Envelope, REPLAYS};
 use crate::model::Micros;
+use crate::model::conventions::rabbitmq as conventions;
 
 /// The same on the two copies that a crash can leave.
 pub const REPLAY_ID: &str = "x-brokerscope-replay-id";
@@ -22,7 +22,7 @@ pub fn for_one_queue(original: &BasicProperties, user: &str) -> BasicProperties 
 }
 
 pub fn for_replay(original: &BasicProperties, user: &str, id: i64, now: Micros) -> BasicProperties {
-    let copy = rebuilt(original, user, |name| !deaths::tells_of_failure(name));
+    let copy = rebuilt(original, user, |name| !conventions::describes_failure(name));
     let mut headers = copy.headers().clone().unwrap_or_default();
     if headers.contains_key(RETRY_COUNT) {
         headers.insert(RETRY_COUNT.into(), AMQPValue::LongInt(0));

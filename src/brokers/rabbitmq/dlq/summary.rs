@@ -5,11 +5,11 @@ use lapin::message::Delivery;
 use lapin::types::AMQPValue;
 
 use crate::brokers::Fault;
-use crate::brokers::rabbitmq::deaths::{self, Death};
 use crate::brokers::rabbitmq::headers::{Envelope, bytes_of, number_of};
 use crate::brokers::rabbitmq::management::Management;
 use crate::brokers::rabbitmq::routing::Exchange;
 use crate::clock;
+use crate::model::conventions::rabbitmq::{self as conventions, FailureInfo};
 use crate::model::ids::{hash, mix};
 use crate::model::moment::Moment;
 use crate::model::observation::Presence;
@@ -105,7 +105,8 @@ impl<'a> Summaries<'a> {
             sent_at: sent_at(delivery),
             ..MessageSummary::default()
         };
-        let Some(death) = envelope.headers.and_then(|headers| deaths::read(headers, self.queue))
+        let Some(death) =
+            envelope.headers.and_then(|headers| conventions::read(headers, self.queue))
         else {
             return Ok((letter, None));
         };
@@ -126,7 +127,7 @@ impl<'a> Summaries<'a> {
         Ok((letter, death.at))
     }
 
-    async fn failed_queue(&mut self, death: &Death) -> Result<Option<Name>, Fault> {
+    async fn failed_queue(&mut self, death: &FailureInfo) -> Result<Option<Name>, Fault> {
         let Some((exchange, key)) = &death.route else { return Ok(death.queue.clone()) };
         if !self.exchanges.contains_key(exchange)
             && self.exchanges.len() < MAX_EXCHANGES

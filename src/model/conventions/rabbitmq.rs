@@ -1,16 +1,23 @@
-//! Where a dead letter came from and why, by the broker's headers or by a framework's.
+//! Where a dead letter on RabbitMQ came from and why, by the broker's headers or by a framework's.
 
-use lapin::types::{AMQPValue, FieldTable};
-
-use super::headers::{list, number, text};
-use crate::model::conventions::stack_trace;
+use super::stack_trace;
 use crate::model::{Micros, Name};
 
 const LONGEST_CAUSE: usize = 200;
 const LONGEST_QUEUE: usize = 255;
 
+/// A message's headers, or a table inside them. A header of another type counts as missing.
+pub trait Headers {
+    fn text(&self, name: &str) -> Option<&str>;
+
+    fn number(&self, name: &str) -> Option<i64>;
+
+    /// The tables in an array.
+    fn tables(&self, name: &str) -> Vec<&Self>;
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Death {
+pub struct FailureInfo {
     /// The queue that it failed in.
     pub queue: Option<Name>,
     /// The exchange and key that it was sent with, where those are all that was recorded.
@@ -20,27 +27,27 @@ pub struct Death {
     pub at: Option<Micros>,
 }
 
-impl Death {
+impl FailureInfo {
     pub fn is_expiry(&self) -> bool {
         &*self.cause == "expired"
     }
 }
 
 /// `holder` is the queue that the message is in.
-pub fn read(headers: &FieldTable, holder: &str) -> Option<Death> {
+pub fn read(headers: &impl Headers, holder: &str) -> Option<FailureInfo> {
     let by_broker = by_broker(headers);
     let by_framework = [n_service_bus, mass_transit, eventsource, spring]
         .into_iter()
         .find_map(|read| read(headers, holder));
-    let Some(mut death) = by_framework else { return by_broker };
-    if death.queue.is_none() && death.route.is_none() {
-        death.queue = by_broker.and_then(|death| death.queue);
+    let Some(mut failure) = by_framework else { return by_broker };
+    if failure.queue.is_none() && failure.route.is_none() {
+        failure.queue = by_broker.and_then(|failure| failure.queue);
     }
-    Some(death)
+    Some(failure)
 }
 
 /// Whether a header tells of a failure, and so would mislead after a replay.
-pub fn tells_of_failure(name: &str) -> bool {
+pub fn describes_failure(name: &str) -> bool {
     const NAMES: [&str; 12] = [
         "x-death",
         "x-original-exchange",
@@ -66,96 +73,109 @@ pub fn tells_of_failure(name: &str) -> bool {
     NAMES.contains(&name) || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
-fn death(queue: Option<&str>, cause: &str) -> Death {
+fn failure(queue: Option<&str>, cause: &str) -> FailureInfo {
     let queue = queue.filter(|name| (1..=LONGEST_QUEUE).contains(&name.len())).map(Name::from);
-    Death {
+    FailureInfo {
         queue,
         cause: cause[..cause.floor_char_boundary(LONGEST_CAUSE)].into(),
-        ..Death::default()
+        ..FailureInfo::default()
     }
 }
 
 /// The newest entry may be that of a delay queue, so a consumer's refusal is looked for first.
-fn by_broker(headers: &FieldTable) -> Option<Death> {
-    let entries = || list(headers, "x-death").iter().filter_map(AMQPValue::as_field_table);
-    let refusal = entries()
-        .find(|entry| matches!(text(entry, "reason"), Some("rejected" | "delivery_limit")));
+fn by_broker(headers: &impl Headers) -> Option<FailureInfo> {
+    let deaths = headers.tables("x-death");
+    let entries = || deaths.iter();
+    let refusal =
+        entries().find(|entry| matches!(entry.text("reason"), Some("rejected" | "delivery_limit")));
     let first =
-        || entries().find(|entry| text(entry, "queue") == text(headers, "x-first-death-queue"));
+        || entries().find(|entry| entry.text("queue") == headers.text("x-first-death-queue"));
     let entry = refusal.or_else(first).or_else(|| entries().next_back())?;
-    let at = number(entry, "time").map(Micros::seconds);
-    Some(Death { at, ..death(text(entry, "queue"), text(entry, "reason").unwrap_or("unknown")) })
+    let at = entry.number("time").map(Micros::seconds);
+    Some(FailureInfo {
+        at,
+        ..failure(entry.text("queue"), entry.text("reason").unwrap_or("unknown"))
+    })
 }
 
-fn n_service_bus(headers: &FieldTable, _: &str) -> Option<Death> {
-    let cause = text(headers, "NServiceBus.ExceptionInfo.ExceptionType").unwrap_or("failed");
-    Some(death(Some(text(headers, "NServiceBus.FailedQ")?), cause))
+fn n_service_bus(headers: &impl Headers, _: &str) -> Option<FailureInfo> {
+    let cause = headers.text("NServiceBus.ExceptionInfo.ExceptionType").unwrap_or("failed");
+    Some(failure(Some(headers.text("NServiceBus.FailedQ")?), cause))
 }
 
-fn mass_transit(headers: &FieldTable, holder: &str) -> Option<Death> {
-    let reason = text(headers, "MT-Reason")?;
-    let cause = text(headers, "MT-Fault-ExceptionType").unwrap_or(if reason == "dead-letter" {
+fn mass_transit(headers: &impl Headers, holder: &str) -> Option<FailureInfo> {
+    let reason = headers.text("MT-Reason")?;
+    let cause = headers.text("MT-Fault-ExceptionType").unwrap_or(if reason == "dead-letter" {
         "skipped"
     } else {
         reason
     });
-    let addressed = text(headers, "MT-Fault-InputAddress")
+    let addressed = headers
+        .text("MT-Fault-InputAddress")
         .and_then(|address| address.split('?').next()?.rsplit('/').next());
     let addressed =
         addressed.map(|name| percent_encoding::percent_decode_str(name).decode_utf8_lossy());
     let by_name = || holder.strip_suffix("_error").or(holder.strip_suffix("_skipped"));
-    Some(death(addressed.as_deref().or_else(by_name), cause))
+    Some(failure(addressed.as_deref().or_else(by_name), cause))
 }
 
-fn eventsource(headers: &FieldTable, holder: &str) -> Option<Death> {
+fn eventsource(headers: &impl Headers, holder: &str) -> Option<FailureInfo> {
     let cause =
-        text(headers, "x-dlq-error-type").or(text(headers, "x-dlq-reason").map(|_| "failed"))?;
-    Some(death(holder.strip_suffix(".dlq"), cause))
+        headers.text("x-dlq-error-type").or(headers.text("x-dlq-reason").map(|_| "failed"))?;
+    Some(failure(holder.strip_suffix(".dlq"), cause))
 }
 
 /// The outermost exception is always the listener container's own.
-fn spring(headers: &FieldTable, _: &str) -> Option<Death> {
-    let trace = text(headers, "x-exception-stacktrace")
-        .or(text(headers, "x-exception-message").map(|_| "failed"))?;
+fn spring(headers: &impl Headers, _: &str) -> Option<FailureInfo> {
+    let trace = headers
+        .text("x-exception-stacktrace")
+        .or(headers.text("x-exception-message").map(|_| "failed"))?;
     let class = stack_trace::root_cause(trace).unwrap_or(stack_trace::class(trace));
-    Some(match (text(headers, "x-original-exchange"), text(headers, "x-original-routingKey")) {
-        (Some(""), key) => death(key, class),
-        (Some(exchange), key) => Death {
+    Some(match (headers.text("x-original-exchange"), headers.text("x-original-routingKey")) {
+        (Some(""), key) => failure(key, class),
+        (Some(exchange), key) => FailureInfo {
             route: Some((exchange.into(), key.unwrap_or_default().into())),
-            ..death(None, class)
+            ..failure(None, class)
         },
-        (None, _) => death(None, class),
+        (None, _) => failure(None, class),
     })
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::{Value as Json, json};
+
     use super::*;
 
-    fn table(pairs: &[(&str, &str)]) -> FieldTable {
-        let entries = pairs
-            .iter()
-            .map(|(key, value)| ((*key).into(), AMQPValue::LongString((*value).into())));
-        entries.collect::<std::collections::BTreeMap<_, _>>().into()
+    impl Headers for Json {
+        fn text(&self, name: &str) -> Option<&str> {
+            self[name].as_str()
+        }
+
+        fn number(&self, name: &str) -> Option<i64> {
+            self[name].as_i64()
+        }
+
+        fn tables(&self, name: &str) -> Vec<&Self> {
+            self[name].as_array().into_iter().flatten().collect()
+        }
     }
 
-    fn origin(headers: &FieldTable, holder: &str) -> String {
-        let death = read(headers, holder).unwrap();
-        format!("{} {}", death.queue.as_deref().unwrap_or("?"), death.cause)
+    fn table(pairs: &[(&str, &str)]) -> Json {
+        pairs.iter().copied().collect()
+    }
+
+    fn origin(headers: &impl Headers, holder: &str) -> String {
+        let failure = read(headers, holder).unwrap();
+        format!("{} {}", failure.queue.as_deref().unwrap_or("?"), failure.cause)
     }
 
     #[test]
     fn the_queue_that_failed_is_not_the_delay_queue_that_came_after_it() {
         let with_deaths = |deaths: &[(&str, &str)]| {
-            let entries = deaths.iter().map(|(queue, reason)| {
-                AMQPValue::FieldTable(table(&[("queue", queue), ("reason", reason)]))
-            });
-            let mut headers = FieldTable::default();
-            headers.insert(
-                "x-death".into(),
-                AMQPValue::FieldArray(entries.collect::<Vec<_>>().into()),
-            );
-            origin(&headers, "dlq")
+            let entries =
+                deaths.iter().map(|(queue, reason)| json!({"queue": queue, "reason": reason}));
+            origin(&json!({"x-death": entries.collect::<Json>()}), "dlq")
         };
         assert_eq!(with_deaths(&[("wait", "expired"), ("work", "rejected")]), "work rejected");
         assert_eq!(
