@@ -3,11 +3,11 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use super::deaths;
 use super::headers::{self, Conventions};
 use super::publisher::Outgoing;
 use super::record::Record;
 use crate::clock;
+use crate::model::conventions::kafka_failures;
 use crate::model::ids::hash;
 use crate::model::message::{BodyType, Header, Message, Transport, Typed};
 use crate::model::repair::{MessageSummary, Origin};
@@ -21,7 +21,9 @@ const CONTENT_TYPE: &str = "content-type";
 fn typed(name: &str, value: Option<&[u8]>) -> Typed {
     let Some(value) = value else { return Typed::Null };
     let text = || as_plain_text(value).map(|text| Typed::String(text.to_owned()));
-    deaths::number(name, value).or_else(text).unwrap_or_else(|| Typed::Bytes(value.to_vec()))
+    kafka_failures::number(name, value)
+        .or_else(text)
+        .unwrap_or_else(|| Typed::Bytes(value.to_vec()))
 }
 
 pub fn describe(
@@ -35,7 +37,7 @@ pub fn describe(
         node: Some(node.to_owned()),
         transport: Some(Transport::Kafka),
         timestamp: record.timestamp.map(Micros::to_iso),
-        content_type: record.text(CONTENT_TYPE).map(str::to_owned),
+        content_type: record.view().text(CONTENT_TYPE).map(str::to_owned),
         body_type: Some(BodyType::Bytes),
         ..Message::default()
     };
@@ -91,14 +93,14 @@ pub fn identity(record: &Record) -> u64 {
 }
 
 pub fn letter(record: &Record, conventions: &Conventions) -> MessageSummary {
-    let death = deaths::read(record).unwrap_or_default();
-    let sent_at = death.sent_at.or(record.timestamp);
+    let failure = kafka_failures::read(record.view()).unwrap_or_default();
+    let sent_at = failure.sent_at.or(record.timestamp);
     let request = |origin: &Name| {
         let mut sent = headers::moment(record, None, clock::now());
         sent.sender_clock = sent_at;
         let request = conventions.sighting(
             &conventions.home(origin),
-            death.partition.zip(death.offset)?,
+            failure.partition.zip(failure.offset)?,
             record,
             sent,
         )?;
@@ -107,8 +109,12 @@ pub fn letter(record: &Record, conventions: &Conventions) -> MessageSummary {
     MessageSummary {
         id: record.id(),
         identity: Some(identity(record)),
-        request: death.topic.as_ref().and_then(request),
-        origin: Origin { address: death.topic.clone(), queue: death.topic, cause: death.cause },
+        request: failure.topic.as_ref().and_then(request),
+        origin: Origin {
+            address: failure.topic.clone(),
+            queue: failure.topic,
+            cause: failure.cause,
+        },
         sent_at,
         ..MessageSummary::default()
     }
@@ -116,12 +122,12 @@ pub fn letter(record: &Record, conventions: &Conventions) -> MessageSummary {
 
 /// The copy of a dead letter that goes back, or why there can be none.
 pub fn for_replay(record: &Record) -> Result<Outgoing, &'static str> {
-    let named = deaths::headers_for_replay(record)
+    let named = kafka_failures::headers_for_replay(record.view())
         .into_iter()
         .map(|(name, value)| Some((String::from_utf8(name).ok()?, value)));
     Ok(Outgoing {
-        partition: deaths::read(record)
-            .and_then(|death| death.partition)
+        partition: kafka_failures::read(record.view())
+            .and_then(|failure| failure.partition)
             .filter(|number| *number >= 0),
         key: record.key.map(<[u8]>::to_vec),
         value: record.value.map(<[u8]>::to_vec),

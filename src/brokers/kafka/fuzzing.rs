@@ -1,10 +1,10 @@
 //! Dead letters' headers, from any bytes.
 
-use super::deaths;
 use super::headers::{Conventions, moment};
 use super::record::{Record, topic_name};
 use crate::fuzzing::{NOW, headers, track_alone};
 use crate::model::Observation;
+use crate::model::conventions::kafka_failures;
 
 const NAMES: [&str; 24] = [
     "kafka_dlt-original-topic",
@@ -36,15 +36,15 @@ const NAMES: [&str; 24] = [
 pub fn dead_letter(bytes: &[u8]) {
     let mut record = Record::default();
     for (name, kind, value) in headers(bytes, &NAMES) {
-        deaths::number(name, value);
+        kafka_failures::number(name, value);
         record.headers.push((name.as_bytes(), (kind > 0).then_some(value)));
     }
-    deaths::headers_for_replay(&record);
-    let Some(death) = deaths::read(&record) else { return };
-    let Some(origin) = death.topic else { return };
+    kafka_failures::headers_for_replay(record.view());
+    let Some(failure) = kafka_failures::read(record.view()) else { return };
+    let Some(origin) = failure.topic else { return };
     assert!(topic_name(origin.as_bytes()).is_some(), "a replay could go to {origin:?}");
-    record.timestamp = death.sent_at;
-    let (conventions, place) = (Conventions::default(), death.partition.zip(death.offset));
+    record.timestamp = failure.sent_at;
+    let (conventions, place) = (Conventions::default(), failure.partition.zip(failure.offset));
     let (home, sent) = (conventions.home(&origin), moment(&record, None, NOW));
     let request = conventions.sighting(&home, place.unwrap_or_default(), &record, sent);
     track_alone(request.map(|it| Observation::Message(it.into())));

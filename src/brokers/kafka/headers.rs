@@ -54,7 +54,7 @@ impl Conventions {
     }
 
     /// Each with the scope in which its value joins.
-    fn ids<'a>(&self, record: &Record<'a>) -> SmallVec<[(u64, &'a [u8]); 2]> {
+    fn ids<'a>(&self, record: &'a Record) -> SmallVec<[(u64, &'a [u8]); 2]> {
         let own = self.correlation_headers.iter().map(|name| (hash(0, name.as_bytes()), &**name));
         let named = own.chain([(0, CORRELATION_ID)]);
         let found = named.filter_map(|(scope, name)| Some((scope, record.header(name)?)));

@@ -7,7 +7,6 @@ mod client;
 mod connection;
 mod consumer;
 mod contents;
-mod deaths;
 mod dlq;
 mod doctor;
 mod faults;

@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::connection::{Connection, Link};
-use super::deaths;
 use super::headers::{self, Conventions};
 use super::walk::{Extent, Walk};
 use crate::brokers::Fault;
 use crate::model::Name;
+use crate::model::conventions::kafka_failures;
 use crate::model::glob::Glob;
 use crate::{clock, lock};
 
@@ -70,7 +70,7 @@ impl Scout {
 
     pub fn is_dead_letter_topic(&self, topic: &str) -> bool {
         self.is_known_otherwise(topic)
-            || (deaths::has_dead_letter_name(topic) && !self.is_declared(topic))
+            || (kafka_failures::has_dead_letter_name(topic) && !self.is_declared(topic))
     }
 
     /// Whether it takes dead letters whatever its name says, and so from any topic.
@@ -146,7 +146,9 @@ impl Scout {
         let (mut has_request, mut has_dead_letter) = (false, false);
         let visit = |record: &super::record::Record| {
             // A dead letter keeps the headers of the request that it was.
-            if deaths::read(record).is_some_and(|death| death.topic.as_ref() != Some(&home.topic)) {
+            if kafka_failures::read(record.view())
+                .is_some_and(|failure| failure.topic.as_ref() != Some(&home.topic))
+            {
                 has_dead_letter = true;
             } else {
                 let sent = headers::moment(record, None, clock::now());
@@ -158,7 +160,7 @@ impl Scout {
         Walk::new(&self.connection, link, extent)?.each(visit).await?;
         if has_request {
             lock(&self.finds).requests.insert(home.topic);
-        } else if has_dead_letter && !deaths::has_retry_name(&home.topic) {
+        } else if has_dead_letter && !kafka_failures::has_retry_name(&home.topic) {
             lock(&self.finds).dead_letters.insert(home.topic);
         }
         Ok(())

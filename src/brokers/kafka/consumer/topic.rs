@@ -8,12 +8,13 @@ use super::lane::{Entry, Hole, Lane};
 use super::probe::Probe;
 use crate::brokers::Fault;
 use crate::brokers::kafka::client::Client;
+use crate::brokers::kafka::faults;
 use crate::brokers::kafka::headers::{self, Conventions, Home};
 use crate::brokers::kafka::native::{Feed, Fetched};
 use crate::brokers::kafka::record::Record;
-use crate::brokers::kafka::{deaths, faults};
 use crate::clock;
 use crate::model::cluster::Portion;
+use crate::model::conventions::kafka_failures;
 use crate::model::log::{Bookmark, Loss, Purpose};
 use crate::model::observation::Departure;
 use crate::model::{Micros, Observation};
@@ -244,8 +245,8 @@ fn departure(
     at: Micros,
     conventions: &Conventions,
 ) -> Option<Observation> {
-    let death = deaths::read(record)?;
-    let (origin, place) = (death.topic?, death.partition.zip(death.offset)?);
+    let failure = kafka_failures::read(record.view())?;
+    let (origin, place) = (failure.topic?, failure.partition.zip(failure.offset)?);
     let sent = headers::moment(record, None, at);
     let request = conventions.sighting(&conventions.home(&origin), place, record, sent)?;
     request.asks_for_reply().filter(|_| conventions.rules.may_trace(&origin))?;

@@ -1,7 +1,7 @@
-//! Where a dead letter came from and why, by the headers of the framework that gave up on it.
+//! Where a dead letter on Kafka came from and why, by the headers of the framework that wrote it.
 
-use super::record::{Record, topic_name};
-use crate::model::conventions::stack_trace;
+use super::record_view::{RecordView, topic_name};
+use super::stack_trace;
 use crate::model::message::Typed;
 use crate::model::{Micros, Name};
 
@@ -9,7 +9,7 @@ const LONGEST_CAUSE: usize = 200;
 const SUFFIXES: [&str; 6] = ["-dlt", ".dlt", "_dlt", "-dlq", ".dlq", "_dlq"];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Death {
+pub struct FailureInfo {
     pub topic: Option<Name>,
     pub partition: Option<i32>,
     pub offset: Option<i64>,
@@ -18,7 +18,7 @@ pub struct Death {
     pub cause: Option<Name>,
 }
 
-pub fn read(record: &Record) -> Option<Death> {
+pub fn read(record: RecordView) -> Option<FailureInfo> {
     spring(record).or_else(|| connect(record)).or_else(|| eventsource(record))
 }
 
@@ -45,7 +45,7 @@ pub fn number(name: &str, value: &[u8]) -> Option<Typed> {
 }
 
 /// A record's headers for a fresh attempt: in order, without those that tell of its failure.
-pub fn headers_for_replay(record: &Record) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
+pub fn headers_for_replay(record: RecordView) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
     const PREFIXES: [&str; 6] = [
         "kafka_dlt-",
         "kafka_original-",
@@ -79,7 +79,7 @@ fn long(value: &[u8]) -> Option<i64> {
     Some(i64::from_be_bytes(value.try_into().ok()?))
 }
 
-fn parsed<T: std::str::FromStr>(record: &Record, name: &str) -> Option<T> {
+fn parsed<T: std::str::FromStr>(record: RecordView, name: &str) -> Option<T> {
     record.text(name)?.parse().ok()
 }
 
@@ -89,7 +89,7 @@ fn cause(text: Option<&str>) -> Option<Name> {
 
 /// The recoverer adds a set of headers at each failure, of which the last is this one's. Retry
 /// topics lead back to the first, which is the topic that the application knows.
-fn spring(record: &Record) -> Option<Death> {
+fn spring(record: RecordView) -> Option<FailureInfo> {
     let is_retried = record.header("kafka_original-topic").is_some();
     let prefix = if is_retried { "kafka_" } else { "kafka_dlt-" };
     let original = |field: &str| {
@@ -103,7 +103,7 @@ fn spring(record: &Record) -> Option<Death> {
         let root = text("stacktrace").and_then(stack_trace::root_cause);
         root.or_else(|| text("cause-fqcn")).or_else(|| text("fqcn"))
     });
-    Some(Death {
+    Some(FailureInfo {
         topic,
         partition: original("partition").and_then(int),
         offset: original("offset").and_then(long),
@@ -112,11 +112,11 @@ fn spring(record: &Record) -> Option<Death> {
     })
 }
 
-fn connect(record: &Record) -> Option<Death> {
+fn connect(record: RecordView) -> Option<FailureInfo> {
     let topic = topic_name(record.header("__connect.errors.topic")?).map(Name::from);
     let root =
         record.text("__connect.errors.exception.stacktrace").and_then(stack_trace::root_cause);
-    Some(Death {
+    Some(FailureInfo {
         topic,
         partition: parsed(record, "__connect.errors.partition"),
         offset: parsed(record, "__connect.errors.offset"),
@@ -125,8 +125,8 @@ fn connect(record: &Record) -> Option<Death> {
     })
 }
 
-fn eventsource(record: &Record) -> Option<Death> {
-    Some(Death {
+fn eventsource(record: RecordView) -> Option<FailureInfo> {
+    Some(FailureInfo {
         topic: topic_name(record.header("dlq_original_topic")?).map(Name::from),
         partition: parsed(record, "dlq_original_partition"),
         offset: parsed(record, "dlq_original_offset"),
@@ -138,10 +138,11 @@ fn eventsource(record: &Record) -> Option<Death> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::conventions::record_view::listed;
 
     fn told(headers: &[(&str, &[u8])]) -> String {
-        let Death { topic, partition, offset, cause, .. } =
-            read(&Record::with_headers(headers)).unwrap();
+        let FailureInfo { topic, partition, offset, cause, .. } =
+            read(RecordView::of(&listed(headers))).unwrap();
         format!("{topic:?} {partition:?} {offset:?} {cause:?}")
             .replace("Some", "")
             .replace(['(', ')', '"'], "")
@@ -184,7 +185,7 @@ mod tests {
     #[test]
     fn only_eventsource_letters_have_their_counters_touched() {
         let replayed = |headers: &[(&str, &[u8])]| {
-            let headers = headers_for_replay(&Record::with_headers(headers));
+            let headers = headers_for_replay(RecordView::of(&listed(headers)));
             let pairs = headers.into_iter().map(|(name, value)| [name, value.unwrap()].join(&b'='));
             String::from_utf8(pairs.collect::<Vec<_>>().join(&b' ')).unwrap()
         };
