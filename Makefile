@@ -36,7 +36,7 @@ test-all: test test-ignored test-deploy test-install test-soak
 
 # Those that are slow to set up.
 test-ignored:
-	@testbed/setup rust openssl artemis rabbitmq kafka artemis-2.57 jaeger browser
+	@testbed/setup rust openssl artemis rabbitmq kafka kafka-3.9 artemis-2.57 jaeger browser
 	@testbed/setup artemis-2.17 artemis-2.18 rabbitmq-3.12 rabbitmq-3.13 rabbitmq-4.1
 	cargo test --locked --features broker-tests --test it -- --test-threads=$(TEST_THREADS) --ignored --skip soak::
 

@@ -20,8 +20,6 @@ ENV PATH=/usr/local/bin
 ENV BROKERSCOPE_AGENT_LISTEN=0.0.0.0:7420
 # The volume is the only place that can be written, also for a large sort.
 ENV SQLITE_TMPDIR=/data
-# The Kafka client's own OpenSSL would look elsewhere.
-ENV SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt
 USER 65532:65532
 WORKDIR /data
 VOLUME /data

@@ -33,7 +33,8 @@ rabbitmq_clients() { echo "$cache/rabbitmq-clients-$(fingerprint "$testbed/java/
 rabbitmq_workload_classes() {
   echo "$cache/rabbitmq-workload-$(fingerprint "$testbed"/java/{common,rabbitmq}/*)"
 }
-kafka_jars() { echo "$cache/kafka-$(fingerprint "$testbed/java/kafka-broker/pom.xml")"; }
+# kafka_jars FOLDER: those that the pom in that folder of java/ lists.
+kafka_jars() { echo "$cache/kafka-$(fingerprint "$testbed/java/$1/pom.xml")"; }
 kafka_clients() { echo "$cache/kafka-clients-$(fingerprint "$testbed/java/kafka/pom.xml")"; }
 kafka_workload_classes() { echo "$cache/kafka-workload-$(fingerprint "$testbed"/java/{common,kafka}/*)"; }
 jaeger_home() { echo "$cache/jaeger-$JAEGER_VERSION"; }

@@ -57,7 +57,20 @@ impl Settings {
                 config.set(format!("ssl.{key}.location"), path.to_string_lossy());
             }
         }
+        // An OpenSSL that is built into the program does not know where the system keeps its
+        // authorities. It does heed these variables, which a probe would override.
+        let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+        if tls.ca_file.is_none() && !is_set("SSL_CERT_FILE") && !is_set("SSL_CERT_DIR") {
+            config.set("ssl.ca.location", "probe");
+        }
         Ok(Self(config))
+    }
+
+    /// The same, for a client that logs which requests each broker takes.
+    pub fn verbose(&self) -> Self {
+        let mut config = self.0.clone();
+        config.set("debug", "feature").set("log_level", "7").set_log_level(RDKafkaLogLevel::Debug);
+        Self(config)
     }
 
     pub fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(

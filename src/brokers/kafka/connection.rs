@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 
 use super::client::{Client, GroupClient, Settings, TIMEOUT};
 use super::publisher::Outlet;
-use super::{faults, record};
+use super::{faults, record, version};
 use crate::brokers::Fault;
 use crate::brokers::health::HealthSlot;
 use crate::brokers::tether::{Dial, Tether};
@@ -169,6 +169,7 @@ impl Dial for Connection {
             let some = atlas.brokers.iter().take(BROKERS_TRIED);
             select_ok(some.map(|(id, address)| Box::pin(reach(*id, address)))).await?;
         }
+        version::check(&self.settings, &self.cluster.bootstrap_servers()).await?;
         let (browser, outlet) = (Spare(Mutex::default()), Spare(Mutex::default()));
         Ok(Link {
             cluster_id: client.cluster_id().into(),

@@ -21,6 +21,7 @@ mod record;
 pub mod rights;
 mod scout;
 mod topology;
+mod version;
 mod walk;
 
 use std::sync::Arc;

@@ -16,6 +16,17 @@ macro_rules! on_each_broker {
         on_each_broker!(@on artemis, Artemis, $($name: $test),*);
         on_each_broker!(@on rabbitmq, Rabbit, $($name: $test),*);
         on_each_broker!(@on kafka, Kafka, $($name: $test),*);
+        on_each_broker!(@older kafka_3_9, kafka, Kafka::shared_3_9, $($name: $test),*);
+    };
+    (@older $module:ident, $kind:ident, $broker:ident::$shared:ident, $($name:ident: $test:ident),*) => {
+        mod $module {
+            $(#[test]
+            #[ignore = "slow to set up: make test-all"]
+            fn $test() {
+                let broker = crate::support::$kind::$broker::$shared();
+                super::$test(super::Site::$kind(broker, concat!("alike-", stringify!($name))));
+            })*
+        }
     };
     (@on $kind:ident, $broker:ident, $($name:ident: $test:ident),*) => {
         mod $kind {

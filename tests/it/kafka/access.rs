@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{answering, asking};
-use crate::support::agent::{Agent, outcome, route, run_once};
+use crate::support::agent::{Agent, brokerscope, outcome, route, run_once};
 use crate::support::kafka::Kafka;
 use crate::support::{assert_says, free_port, until};
 
@@ -30,6 +30,18 @@ fn each_mechanism_logs_in_and_a_wrong_password_or_unknown_authority_is_named() {
     assert_says(
         Agent::with_flags(&["--broker", &untrusted]).refusal(),
         &["unknown CA", "tls.ca_file"],
+    );
+}
+
+#[test]
+fn with_no_ca_file_the_authorities_that_the_environment_names_are_trusted() {
+    let kafka = Kafka::shared();
+    let url = format!("kafka+ssl://admin:admin@localhost:{}", kafka.sasl_ssl_port(1));
+    let mut doctor = brokerscope();
+    let output = doctor.args(["doctor", "--broker", &url]).env("SSL_CERT_FILE", kafka.nodes.ca());
+    assert_says(
+        String::from_utf8(output.output().unwrap().stdout).unwrap(),
+        &["reached a cluster"],
     );
 }
 

@@ -19,6 +19,12 @@ impl Kafka {
         SHARED.get_or_init(|| Self::start("shared", "--secure"))
     }
 
+    /// The oldest supported release.
+    pub fn shared_3_9() -> &'static Self {
+        static SHARED: OnceLock<Kafka> = OnceLock::new();
+        SHARED.get_or_init(|| Self::start("shared-3.9", "--version 3.9 --secure"))
+    }
+
     pub fn start(name: &str, options: &str) -> Self {
         let port = free_ports();
         let nodes = Nodes::start("kafka", name, port, options);
