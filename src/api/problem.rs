@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 use crate::brokers::Fault;
 use crate::repair::RepairError;
 
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Problem {
     pub r#type: String,
     pub title: String,

@@ -185,16 +185,35 @@ impl Header {
     }
 }
 
+/// The types that can be written on one line.
+const TYPED_BY_HAND: &str = "string, boolean, byte, short, int, long, float, double, char, bytes, null, \
+    unsigned_byte, unsigned_short, unsigned_int, timestamp, decimal, raw_string";
+
 impl FromStr for Header {
     type Err = String;
 
-    /// As people type one: `name=value` or `name:int=3`.
+    /// As people type one: `name=value` or `name:int=3`. A line that may be a slip is refused.
     fn from_str(text: &str) -> Result<Self, String> {
-        let (key, value) = text.split_once('=').ok_or_else(|| {
-            format!("{text:?} has no value; write it as name=value or name:int=3")
+        let refusal = |cause: &str| {
+            format!(
+                "the header {text:?} {cause}; write name=text or name:type=value, with one of these types: {TYPED_BY_HAND}"
+            )
+        };
+        let (key, value) = text.split_once('=').ok_or_else(|| refusal("has no value"))?;
+        let (name, kind) = key.rsplit_once(':').unwrap_or((key, "string"));
+        if name.is_empty() {
+            return Err(refusal("has no name"));
+        }
+        if name.trim() != name || kind.trim() != kind {
+            return Err(refusal("has a space around its name or type"));
+        }
+        let r#type =
+            kind.parse().ok().filter(|it| !matches!(it, HeaderType::Table | HeaderType::Array));
+        let r#type = r#type.ok_or_else(|| {
+            refusal(&format!(
+                "has the unknown type {kind:?} (if that is part of the name, add :string)"
+            ))
         })?;
-        let typed = key.rsplit_once(':').and_then(|(name, kind)| Some((name, kind.parse().ok()?)));
-        let (name, r#type) = typed.unwrap_or((key, HeaderType::String));
         let value = if r#type == HeaderType::Null { Json::Null } else { value.into() };
         Ok(Self { name: name.to_owned(), r#type, value })
     }
@@ -293,6 +312,28 @@ mod tests {
             (HeaderType::String, Json::Null),
         ] {
             assert!(header(kind, value).unwrap_err().contains("header \"h\""));
+        }
+    }
+
+    #[test]
+    fn a_mistyped_header_line_is_refused_with_the_list_of_types() {
+        for line in
+            ["ok:bool=true", "n:integer=3", "m: int=4", "retries = 3", "=x", ":int=1", "n:=1", "n"]
+        {
+            let refusal = line.parse::<Header>().unwrap_err();
+            assert!(
+                refusal.contains(line) && refusal.contains("string, boolean, byte"),
+                "{refusal}"
+            );
+        }
+        let read = |line: &str| line.parse().map(|it: Header| (it.typed().unwrap(), it.name));
+        assert_eq!(read("n:INT=3"), Ok((Typed::Int(3), "n".into())));
+        assert_eq!(
+            read("urn:id:string= a=b:c"),
+            Ok((Typed::String(" a=b:c".into()), "urn:id".into()))
+        );
+        for kind in TYPED_BY_HAND.split(", ") {
+            assert!(format!("n:{kind}=1").parse::<Header>().is_ok(), "{kind}");
         }
     }
 

@@ -9,6 +9,7 @@ mod link;
 mod pages;
 mod parts;
 mod session;
+mod submissions;
 mod visit;
 
 use std::sync::Arc;
@@ -21,8 +22,11 @@ use axum::{Router, middleware};
 
 use self::frame::{Outcome, Reply};
 use self::pages::*;
+use self::submissions::Submissions;
 use self::visit::{Visit, Visitor};
+use super::repair_views::Sent;
 use super::{Agent, Problem};
+use crate::clock;
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
@@ -34,6 +38,7 @@ const POST: MethodFilter = MethodFilter::POST;
 pub struct Console {
     agent: Arc<Agent>,
     api: Router,
+    sends: Arc<Submissions<Arc<Sent>>>,
 }
 
 pub fn router(agent: Arc<Agent>, api: Router) -> Router {
@@ -48,13 +53,13 @@ pub fn router(agent: Arc<Agent>, api: Router) -> Router {
         .route("/live", page(GET, live::show))
         .route("/live/feed", get(live::feed))
         .route("/queues", page(GET, queues::list))
-        .route("/queue", page(GET, queue::show))
+        .route("/queue", page(GET, queue::show).merge(page(POST, queue::turn_page)))
         .route("/message", page(GET, message::show))
         .route("/download", page(GET, message::download))
         .route("/send", page(GET, send::show).merge(page(POST, send::send)))
         .route("/dlq", page(GET, letters::list))
         .route("/dlq/groups", page(GET, letters::groups))
-        .route("/jobs", page(GET, jobs::list).merge(page(POST, jobs::plan)))
+        .route("/jobs", page(GET, jobs::list).merge(page(POST, planner::plan)))
         .route("/jobs/{id}", page(GET, job::show).merge(page(POST, job::act)))
         .route("/audit", page(GET, audit::list))
         .route("/topology", page(GET, topology::show))
@@ -64,7 +69,7 @@ pub fn router(agent: Arc<Agent>, api: Router) -> Router {
         .route("/console.js", asset("text/javascript", frame::SCRIPT))
         .route("/icon.svg", asset("image/svg+xml", include_str!("assets/icon.svg")))
         .layer(middleware::map_response(harden))
-        .with_state(Console { agent, api })
+        .with_state(Console { agent, api, sends: Arc::new(Submissions::since(clock::now())) })
 }
 
 /// For those who may read, or if it is a form, change. The others are asked to sign in.

@@ -27,7 +27,7 @@ const MAX_STRANGER_FORM: usize = 64 << 10;
 pub type Visit = Arc<Visitor>;
 
 pub struct Visitor {
-    console: Console,
+    pub console: Console,
     pub request: Parts,
     /// What the API is shown of the visitor: the host, and the token that the cookie stands for.
     credentials: HeaderMap,

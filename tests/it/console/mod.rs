@@ -1,6 +1,7 @@
-//! The console in a real browser, beside real brokers.
+//! The console beside real brokers: in a real browser, and in `forms` over plain HTTP.
 
 mod flows;
+mod forms;
 mod letters;
 mod topology;
 

@@ -10,7 +10,7 @@ use crate::api::console::link::Link;
 use crate::api::console::parts::{self, Tone};
 use crate::api::console::visit::{Visit, Visitor, api};
 use crate::api::repair_views::{Job, JobMessages, Start};
-use crate::model::repair::{Action, ItemState, JobState, STALE, Select};
+use crate::model::repair::{Action, ItemState, JobState, STALE};
 
 const MESSAGES_A_PAGE: usize = 20;
 
@@ -100,7 +100,7 @@ fn caveats(visit: &Visitor, job: &Job) -> Markup {
                 div.heading {
                     span { strong { (figures::count(it.count)) " " (fate) } ": " (sentence(&it.reason)) }
                     @if it.reason == STALE && job.state == JobState::Planned && visit.may_change() {
-                        (super::jobs::replay_button(same_selection(job).with("stale", 1), "Preview with those too"))
+                        (super::planner::replay_button(same_selection(job).with("stale", 1), "Preview with those too"))
                     }
                 }
             }))
@@ -110,20 +110,9 @@ fn caveats(visit: &Visitor, job: &Job) -> Markup {
     }
 }
 
-fn ids(select: &Select) -> impl Iterator<Item = String> {
-    select.ids.iter().flatten().map(|id| id.as_str().map_or_else(|| id.to_string(), str::to_owned))
-}
-
-fn same_selection(Job { plan, .. }: &Job) -> Link {
-    let select = &plan.select;
-    ids(select)
-        .fold(Link::queue("/jobs", &plan.broker, &plan.queue), |link, id| link.with("id", id))
-        .maybe("filter", select.filter.as_ref())
-        .maybe("group", select.group.as_ref())
-        .maybe("since", select.since.as_ref())
-        .maybe("limit", select.limit)
-        .maybe("node", select.node.as_ref())
-        .maybe("force", select.force.then_some(1))
+/// The new preview takes its selection from this job's stored plan.
+fn same_selection(job: &Job) -> Link {
+    Link::queue("/jobs", &job.plan.broker, &job.plan.queue).with("like", &job.id)
 }
 
 fn controls(visit: &Visitor, job: &Job, left: u64) -> Markup {

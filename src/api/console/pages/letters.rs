@@ -3,7 +3,8 @@
 use maud::{Markup, html};
 
 use super::reading::Place;
-use super::{jobs, queues};
+use super::{planner, queues};
+use crate::api::Problem;
 use crate::api::console::figures::{self, name};
 use crate::api::console::frame::{Outcome, Page};
 use crate::api::console::link::Link;
@@ -59,23 +60,12 @@ fn queue_table(broker: &str, queues: &[DeadLetterQueue]) -> Markup {
 
 pub async fn groups(visit: Visit) -> Outcome {
     let place = Place::of(&visit).await?;
-    let listing = match place.gate(&visit) {
-        Some(gate) => gate,
-        None => {
-            let target = api(&["brokers", &place.broker.name, "dlq", &place.queue, "groups"]);
-            let Groups { groups, exact } = visit.read(target).await?;
-            html! {
-                @if !exact {
-                    (parts::notice(Tone::Warn, html! { "Some messages are left out: they are in delivery, scheduled, too deep in the queue or on a node that was not read." }))
-                }
-                @if groups.is_empty() {
-                    (parts::empty(html! { "No message is waiting in this queue." }))
-                } @else {
-                    (group_table(&visit, &place, &groups))
-                    (jobs::planner(&visit, &place, None))
-                }
-            }
-        }
+    let (listing, problem) = match place.gate(&visit) {
+        Some(gate) => (gate, None),
+        None => match grouped(&visit, &place).await {
+            Ok(listing) => (listing, None),
+            Err(problem) => (place.unreadable(&visit, &problem), Some(problem)),
+        },
     };
     let content = html! {
         div.heading {
@@ -87,7 +77,23 @@ pub async fn groups(visit: Visit) -> Outcome {
         }
         (listing)
     };
-    Ok(Page::new("/dlq", &place.queue, content).into())
+    Ok(Page::new("/dlq", &place.queue, content).failing(problem.as_ref()).into())
+}
+
+async fn grouped(visit: &Visitor, place: &Place) -> Result<Markup, Problem> {
+    let target = api(&["brokers", &place.broker.name, "dlq", &place.queue, "groups"]);
+    let Groups { groups, exact } = visit.read(target).await?;
+    Ok(html! {
+        @if !exact {
+            (parts::notice(Tone::Warn, html! { "Some messages are left out: they are in delivery, scheduled, too deep in the queue or on a node that was not read." }))
+        }
+        @if groups.is_empty() {
+            (parts::empty(html! { "No message is waiting in this queue." }))
+        } @else {
+            (group_table(visit, place, &groups))
+            (planner::form(visit, place, None))
+        }
+    })
 }
 
 fn group_table(visit: &Visitor, place: &Place, groups: &[Group]) -> Markup {
@@ -110,7 +116,7 @@ fn group_table(visit: &Visitor, place: &Place, groups: &[Group]) -> Markup {
                 td { a href=(place.link("/message").with("id", &group.example_id)) { (group.example_id) } }
                 td {
                     @if visit.may_change() && group.origin_queue.is_some() {
-                        (jobs::replay_button(place.link("/jobs").with("group", &group.id), "Preview a replay"))
+                        (planner::replay_button(place.link("/jobs").with("group", &group.id), "Preview a replay"))
                     }
                 }
             }

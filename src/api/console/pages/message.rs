@@ -4,7 +4,7 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use maud::{Markup, html};
 
-use super::jobs;
+use super::planner;
 use super::reading::Place;
 use crate::api::Problem;
 use crate::api::console::body;
@@ -33,7 +33,7 @@ pub async fn show(visit: Visit) -> Outcome {
             a.button href=(file.clone().with("as", "json")) { "Download as JSON" }
         }
         @if message.origin.is_some() && visit.may_change() {
-            (jobs::replay_button(visit.pass_on(place.link("/jobs"), &["id", "node"]), "Preview a replay"))
+            (planner::replay_button(visit.pass_on(place.link("/jobs"), &["id", "node"]), "Preview a replay"))
         }
     };
     let content = html! {

@@ -10,6 +10,7 @@ pub mod live;
 pub mod login;
 pub mod message;
 pub mod overview;
+pub mod planner;
 pub mod queue;
 pub mod queues;
 pub mod route;

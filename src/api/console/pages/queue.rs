@@ -2,8 +2,9 @@
 
 use maud::{Markup, html};
 
+use super::planner::{self, Ticks};
+use super::queues;
 use super::reading::Place;
-use super::{jobs, queues};
 use crate::api::console::figures::{self, name, name_or_none};
 use crate::api::console::frame::{Outcome, Page};
 use crate::api::console::link::Link;
@@ -27,7 +28,7 @@ pub async fn show(visit: Visit) -> Outcome {
             let listing = visit.pass_on(place.messages(None), &["filter", "offset", "node"]);
             match visit.read(listing.with("limit", MESSAGES_A_PAGE)).await {
                 Ok(found) => (listed(&visit, &place, &found), None),
-                Err(problem) => (filter(&visit, parts::problem(Some(&problem))), Some(problem)),
+                Err(problem) => (filter(&visit, place.unreadable(&visit, &problem)), Some(problem)),
             }
         }
     };
@@ -48,6 +49,15 @@ pub async fn show(visit: Visit) -> Outcome {
         section #messages { (messages) }
     };
     Ok(Page::new("/queues", &place.queue, content).failing(problem.as_ref()).into())
+}
+
+/// Goes to another page of the list, and takes the ticks along in its address.
+pub async fn turn_page(visit: Visit) -> Outcome {
+    let mut page = visit.all("id").fold(visit.here(), |link, id| link.with("id", id));
+    if visit.get("id").is_some() {
+        page = visit.pass_on(page, &["on"]);
+    }
+    Ok(page.into())
 }
 
 fn counters(place: &Place) -> Markup {
@@ -88,7 +98,8 @@ fn consumers(place: &Place) -> Markup {
 fn filter(visit: &Visitor, below: Markup) -> Markup {
     html! {
         form.filters {
-            (parts::hidden(visit, &["broker", "queue", "node", "read"]))
+            (parts::hidden(visit, &["broker", "queue", "node", "read", "on"]))
+            @for id in visit.all("id") { input type="hidden" name="id" value=(id); }
             label.grow { "Filter on headers" input name="filter" value=[visit.get("filter")] placeholder="region = 'eu'" spellcheck="false"; }
             (parts::field(visit, "From offset", "offset", "0"))
             button { "Filter" }
@@ -98,12 +109,30 @@ fn filter(visit: &Visitor, below: Markup) -> Markup {
 }
 
 fn listed(visit: &Visitor, place: &Place, found: &Messages) -> Markup {
-    let first = visit.here().without("offset");
-    // An id names a message only on its own node.
+    let first = visit.here().without("offset").without("id").without("on");
+    let ticked: Vec<&str> = visit.all("id").collect();
+    // An id names a message only on its own node, so all ticks must be on one.
     let nodes = || found.messages.iter().filter_map(|message| message.node.as_deref());
-    let node = nodes().next().filter(|first| nodes().all(|node| node == *first));
-    let may_tick = visit.may_change() && (node.is_some() || nodes().next().is_none());
-    let rows = html! { @for message in &found.messages { (row(place, message, may_tick)) } };
+    let node = visit.get("on").or(nodes().next());
+    let may_tick = visit.may_change() && nodes().all(|own| Some(own) == node);
+    let is_shown =
+        |id: &str| may_tick && found.messages.iter().any(|it| it.id.as_deref() == Some(id));
+    let ticks = (may_tick || !ticked.is_empty()).then(|| Ticks {
+        elsewhere: ticked.iter().copied().filter(|id| !is_shown(id)).collect(),
+        node: node.filter(|_| place.readings.len() > 1),
+    });
+    let has_form = !found.messages.is_empty() || !ticked.is_empty();
+    let keeps_ticks = has_form && ticks.is_some() && visit.may_change();
+    let turn = |label: &str, page: Link| match keeps_ticks {
+        true => html! { button form="plan" formaction=(page) { (label) } },
+        false => html! { a.button href=(page) { (label) } },
+    };
+    let rows = html! {
+        @for message in &found.messages {
+            @let is_ticked = ticked.contains(&message.id.as_deref().unwrap_or_default());
+            (row(place, message, may_tick.then_some(is_ticked)))
+        }
+    };
     let below = html! {
         (parts::warnings(&found.warnings))
         @if found.messages.is_empty() {
@@ -115,11 +144,13 @@ fn listed(visit: &Visitor, place: &Place, found: &Messages) -> Markup {
         } @else {
             (parts::table("Messages", &["Id", "Sent", "Body", "Dead letter of"], rows))
         }
+        // Enter in a field presses the form's first button, which must not be one that turns the page.
+        @if keeps_ticks { button form="plan" hidden {} }
         nav.pages aria-label="Pages" {
-            @if visit.get("offset").is_some() { a.button href=(first) { "First" } }
-            @if let Some(offset) = found.next_offset { a.button href=(first.clone().with("offset", offset)) { "Next" } }
+            @if visit.get("offset").is_some() { (turn("First", first.clone())) }
+            @if let Some(offset) = found.next_offset { (turn("Next", first.clone().with("offset", offset))) }
         }
-        @if !found.messages.is_empty() { (jobs::planner(visit, place, node.filter(|_| place.readings.len() > 1))) }
+        @if has_form { (planner::form(visit, place, ticks.as_ref())) }
     };
     html! {
         div.row { h2 { "Waiting messages" } (parts::transport(found.transport)) }
@@ -127,7 +158,8 @@ fn listed(visit: &Visitor, place: &Place, found: &Messages) -> Markup {
     }
 }
 
-fn row(place: &Place, message: &Message, may_tick: bool) -> Markup {
+/// `tick` says whether it is ticked, if it can be.
+fn row(place: &Place, message: &Message, tick: Option<bool>) -> Markup {
     let id = message.id.as_deref().unwrap_or_default();
     let node = message.node.as_deref().filter(|_| place.readings.len() > 1);
     let body = message.body.as_deref().unwrap_or_default();
@@ -139,7 +171,7 @@ fn row(place: &Place, message: &Message, may_tick: bool) -> Markup {
     html! {
         tr {
             td {
-                @if may_tick { input type="checkbox" form="plan" name="id" value=(id) aria-label={ "Select message " (id) }; " " }
+                @if let Some(is_ticked) = tick { input type="checkbox" form="plan" name="id" value=(id) checked[is_ticked] aria-label={ "Select message " (id) }; " " }
                 a href=(place.link("/message").with("id", id).maybe("node", node)) { (id) }
                 @if let Some(node) = node { div.muted { (name(node)) } }
             }

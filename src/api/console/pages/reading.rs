@@ -1,7 +1,9 @@
 //! Keeps a mere link from making the agent read a queue, where that has a cost.
 
+use axum::http::StatusCode;
 use maud::{Markup, html};
 
+use super::planner;
 use crate::api::Problem;
 use crate::api::console::figures::sentence;
 use crate::api::console::link::Link;
@@ -57,6 +59,16 @@ impl Place {
             }
         };
         is_shut.then(|| parts::notice(Tone::Info, content))
+    }
+
+    /// What to show in place of messages that could not be read. A job may still take them, as it
+    /// does from the head of a quorum queue.
+    pub fn unreadable(&self, visit: &Visitor, problem: &Problem) -> Markup {
+        let has_ticks = visit.get("id").is_some();
+        html! {
+            (parts::problem(Some(problem)))
+            @if problem.status != StatusCode::NOT_FOUND && !has_ticks { (planner::form(visit, self, None)) }
+        }
     }
 
     /// To another page about this queue, which need not ask again.

@@ -1,5 +1,7 @@
 //! Sending one message to a queue.
 
+use std::sync::Arc;
+
 use axum::http::Method;
 use maud::{Markup, html};
 
@@ -9,10 +11,14 @@ use crate::api::console::figures::name;
 use crate::api::console::frame::{Outcome, Page};
 use crate::api::console::link::Link;
 use crate::api::console::parts::{self, Tone};
+use crate::api::console::submissions::{self, Submitted};
 use crate::api::console::visit::{Visit, Visitor};
 use crate::api::repair_views::Sent;
-use crate::model::message::{BodyEncoding, Message, Transport};
+use crate::model::message::{BodyEncoding, Message};
 use crate::model::survey::QueueKind;
+
+/// The field that names one showing of the form.
+const TOKEN: &str = "once";
 
 pub async fn show(visit: Visit) -> Outcome {
     Ok(page(&visit, &Place::of(&visit).await?, html! {}).into())
@@ -21,20 +27,33 @@ pub async fn show(visit: Visit) -> Outcome {
 /// The form comes back as it was filled in, whatever happens.
 pub async fn send(visit: Visit) -> Outcome {
     let place = Place::of(&visit).await?;
-    let sent: Result<Sent, Problem> = match compose(&visit) {
-        Ok(message) => visit.change(Method::POST, place.messages(None), message).await,
-        Err(problem) => Err(problem),
+    let Submitted { answer, is_repeat } = match compose(&visit) {
+        Ok(message) => send_once(&visit, &place, message).await,
+        Err(problem) => Submitted { answer: Err(problem), is_repeat: false },
     };
-    let report = match &sent {
-        Ok(sent) => confirmation(&place, &sent.node, sent.transport),
-        Err(problem) => parts::problem(Some(problem)),
+    let report = html! {
+        @match &answer {
+            Ok(sent) => (confirmation(&place, sent)),
+            Err(problem) => (parts::problem(Some(problem))),
+        }
+        @if is_repeat {
+            (parts::notice(Tone::Info, html! { "This form was submitted again, and nothing more was sent. Press Send to send another message." }))
+        }
     };
-    Ok(page(&visit, &place, report).failing(sent.as_ref().err()).into())
+    Ok(page(&visit, &place, report).failing(answer.as_ref().err()).into())
 }
 
-fn confirmation(place: &Place, node: &str, transport: Transport) -> Markup {
+async fn send_once(visit: &Visit, place: &Place, message: Message) -> Submitted<Arc<Sent>> {
+    let (sender, target) = (visit.clone(), place.messages(None));
+    let contents = serde_json::json!([target.to_string(), message]).to_string();
+    let token = visit.get(TOKEN).map_or_else(submissions::new_token, str::to_owned);
+    let action = async move { sender.change(Method::POST, target, message).await };
+    visit.console.sends.run(&token, contents.as_bytes(), action).await
+}
+
+fn confirmation(place: &Place, sent: &Sent) -> Markup {
     let words = html! {
-        "Sent to " a href=(place.link("/queue")) { (name(&place.queue)) } " on " (name(node)) " " (parts::transport(transport))
+        "Sent to " a href=(place.link("/queue")) { (name(&place.queue)) } " on " (name(&sent.node)) " " (parts::transport(sent.transport))
     };
     html! { div role="status" { (parts::notice(Tone::Good, words)) } }
 }
@@ -65,6 +84,7 @@ fn page(visit: &Visitor, place: &Place, report: Markup) -> Page {
     let typed = |parameter| format!("\n{}", visit.get(parameter).unwrap_or_default());
     let form = html! {
         form.card.stack method="post" action=(place.link("/send")) {
+            input type="hidden" name=(TOKEN) value=(submissions::new_token());
             label { "Body" textarea name="body" rows="10" spellcheck="false" { (typed("body")) } }
             label.check { input type="checkbox" name="base64" checked[visit.get("base64").is_some()]; "The body is binary, written in base64" }
             label {
