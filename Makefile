@@ -13,11 +13,15 @@ BROKER ?= artemis
 MINUTES ?= 30
 SEED ?=
 
+# The seeds of the conservation test, as a count or as ranges such as 7-7,20-30, and its brokers.
+SEEDS ?= 20
+BROKERS ?= artemis rabbitmq kafka
+
 # How long each parser is fuzzed.
 SECONDS_EACH ?= 600
 
 .NOTPARALLEL:
-.PHONY: demo check test test-all test-ignored test-install test-deploy test-image test-soak soak fuzz lint audit bench
+.PHONY: demo check test test-all test-ignored test-install test-deploy test-image test-soak soak conservation fuzz lint audit bench
 
 demo:
 	@testbed/setup rust openssl $(BROKER)
@@ -32,13 +36,13 @@ test:
 	@testbed/setup rust openssl artemis rabbitmq kafka sqlite
 	cargo test --locked --features broker-tests -- --test-threads=$(TEST_THREADS)
 
-test-all: test test-ignored test-deploy test-install test-soak
+test-all: test test-ignored conservation test-deploy test-install test-soak
 
 # Those that are slow to set up.
 test-ignored:
 	@testbed/setup rust openssl artemis rabbitmq kafka kafka-3.9 artemis-2.57 jaeger browser
 	@testbed/setup artemis-2.17 artemis-2.18 rabbitmq-3.12 rabbitmq-3.13 rabbitmq-4.1
-	cargo test --locked --features broker-tests --test it -- --test-threads=$(TEST_THREADS) --ignored --skip soak::
+	cargo test --locked --features broker-tests --test it -- --test-threads=$(TEST_THREADS) --ignored --skip soak:: --skip conservation::search::
 
 test-install:
 	@testbed/setup rust openssl artemis
@@ -61,6 +65,11 @@ test-soak:
 soak:
 	@testbed/setup rust openssl artemis rabbitmq kafka
 	testbed/soak $(MINUTES) $(SEED)
+
+conservation:
+	@testbed/setup rust openssl $(BROKERS)
+	CONSERVATION_SEEDS=$(SEEDS) cargo test --locked --features broker-tests --test it -- \
+		--ignored --nocapture --test-threads=1 $(addprefix conservation::search::,$(BROKERS))
 
 fuzz:
 	testbed/fuzz $(SECONDS_EACH)

@@ -20,6 +20,8 @@ mod api;
 mod cluster;
 #[cfg(feature = "broker-tests")]
 mod conformance;
+#[cfg(all(feature = "broker-tests", target_os = "linux"))]
+mod conservation;
 #[cfg(feature = "broker-tests")]
 mod console;
 #[cfg(feature = "broker-tests")]

@@ -20,6 +20,11 @@ final class Read {
 
   static Map<String, Object> all(Cluster cluster, List<TopicPartition> partitions)
       throws Exception {
+    return Json.object("records", records(cluster, partitions).stream().map(Read::row).toList());
+  }
+
+  static List<ConsumerRecord<byte[], byte[]>> records(
+      Cluster cluster, List<TopicPartition> partitions) throws Exception {
     List<ConsumerRecord<byte[], byte[]>> records = new ArrayList<>();
     try (var consumer = new KafkaConsumer<byte[], byte[]>(cluster.consumer())) {
       consumer.assign(partitions);
@@ -33,7 +38,7 @@ final class Read {
     }
     // The sort is stable, so offsets stay in order.
     records.sort(Comparator.comparingInt(ConsumerRecord::partition));
-    return Json.object("records", records.stream().map(Read::row).toList());
+    return records;
   }
 
   private static Map<String, Object> row(ConsumerRecord<byte[], byte[]> record) {

@@ -8,6 +8,7 @@ final class Verbs implements Console.Handler {
   private final Cluster cluster;
   private final Topics topics;
   private final Produce produce;
+  private final Numbered numbered;
   private final Ledger ledger = new Ledger();
   private final Roster clients = new Roster();
 
@@ -15,6 +16,7 @@ final class Verbs implements Console.Handler {
     this.cluster = cluster;
     topics = new Topics(cluster);
     produce = new Produce(cluster, topics);
+    numbered = new NumberedMessages(cluster, topics);
   }
 
   @Override
@@ -50,12 +52,13 @@ final class Verbs implements Console.Handler {
           produce.end(command.allowing("name").text("name"), command.verb().equals("commit"));
       case "read" -> Read.all(cluster, topics.partitions(command.allowing("topic").text("topic")));
       case "flows" -> new Flows(command.allowing(Flows.KEYS)).write(cluster);
-      default -> throw new IllegalArgumentException("unknown verb " + command.verb());
+      default -> numbered.run(command);
     };
   }
 
   @Override
   public void close() {
+    numbered.close();
     clients.close();
     produce.close();
     cluster.close();

@@ -6,11 +6,13 @@ import java.util.Map;
 /** Carries out commands, and keeps the clients that they start. */
 final class Verbs implements Console.Handler {
   private final Endpoint broker;
+  private final Numbered numbered;
   private final Ledger ledger = new Ledger();
   private final Roster clients = new Roster();
 
   Verbs(Endpoint broker) {
     this.broker = broker;
+    numbered = new NumberedMessages(broker);
   }
 
   @Override
@@ -44,12 +46,13 @@ final class Verbs implements Console.Handler {
           clients.start(command, new StreamClients(command.allowing(StreamClients.KEYS), endpoint));
       case "stream-fill" -> Streams.fill(command.allowing(Streams.FILL_KEYS), endpoint);
       case "stream-read" -> Streams.read(command.allowing("stream port balancer count"), endpoint);
-      default -> throw new IllegalArgumentException("unknown verb " + command.verb());
+      default -> numbered.run(command);
     };
   }
 
   @Override
   public void close() {
+    numbered.close();
     clients.close();
   }
 

@@ -10,6 +10,7 @@ import java.util.Set;
 /** Carries out commands, and keeps the callers and responders that they start. */
 final class Verbs implements Console.Handler {
   private final Endpoint broker;
+  private final Numbered numbered;
   private final Ledger ledger = new Ledger();
   private final Map<String, Client> clients = new HashMap<>();
   // Fates outlive a stopped caller.
@@ -19,6 +20,7 @@ final class Verbs implements Console.Handler {
 
   Verbs(Endpoint broker) {
     this.broker = broker;
+    numbered = new NumberedMessages(broker);
   }
 
   @Override
@@ -46,12 +48,13 @@ final class Verbs implements Console.Handler {
       case "drain" -> Queues.drain(command.allowing("queue port"), endpoint);
       case "manage" ->
           Queues.manage(command.allowing("resource operation attribute args port"), endpoint);
-      default -> throw new IllegalArgumentException("unknown verb " + command.verb());
+      default -> numbered.run(command);
     };
   }
 
   @Override
   public void close() {
+    numbered.close();
     for (Client client : clients.values()) {
       try {
         client.stop(false);

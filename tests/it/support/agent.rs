@@ -77,7 +77,7 @@ impl Agent {
             .map(str::to_owned)
             .collect();
         Self {
-            process: spawn(&folder, &arguments, ""),
+            process: spawn(brokerscope(), &folder, &arguments, ""),
             url: format!("http://{listen}"),
             arguments,
             folder,
@@ -91,7 +91,16 @@ impl Agent {
 
     /// The same, but it will end abruptly at that step of a job.
     pub fn start_again_to_crash_at(&mut self, step: &str) {
-        self.process = spawn(&self.folder, &self.arguments, step);
+        self.process = spawn(brokerscope(), &self.folder, &self.arguments, step);
+        self.wait_for_status("OBSERVING");
+    }
+
+    /// The same, but that signal will not end it.
+    pub fn start_again_ignoring_signal(&mut self, signal: &str) {
+        let mut shell = Command::new("/bin/sh");
+        shell.env_clear().arg("-c").arg(format!(r#"trap '' {signal}; exec "$0" "$@""#));
+        shell.arg(brokerscope().get_program());
+        self.process = spawn(shell, &self.folder, &self.arguments, "");
         self.wait_for_status("OBSERVING");
     }
 
@@ -280,11 +289,16 @@ impl Drop for Agent {
     }
 }
 
-fn spawn(folder: &tempfile::TempDir, arguments: &[String], crash_step: &str) -> Process {
+fn spawn(
+    mut program: Command,
+    folder: &tempfile::TempDir,
+    arguments: &[String],
+    crash_step: &str,
+) -> Process {
     let file =
         |name| File::options().create(true).append(true).open(folder.path().join(name)).unwrap();
     Process(
-        brokerscope()
+        program
             .args(arguments)
             .env("BROKERSCOPE_CRASH_AT", crash_step)
             .env("BROKERSCOPE_FAULTS", "1")
