@@ -94,9 +94,15 @@ pub struct QueueRow {
     ring_size: Cell,
     #[serde(default)]
     last_value: Cell,
+    /// A queue that has one keeps only last values, whatever `last_value` says.
+    last_value_key: Option<String>,
 }
 
 impl QueueRow {
+    fn keeps_last_values(&self) -> bool {
+        self.last_value.0 != 0 || self.last_value_key.as_ref().is_some_and(|key| !key.is_empty())
+    }
+
     pub fn counters(&self) -> Counters {
         Counters {
             added: self.messages_added.0,
@@ -166,7 +172,7 @@ pub async fn queue_named(link: &Control, name: &str) -> core::Result<Option<Queu
                 row.ring_size.0 != 0,
                 "is a ring, which discards its oldest message for each new one when full",
             ),
-            (row.last_value.0 != 0, "keeps only last values, so it could replace a newer one"),
+            (row.keeps_last_values(), "keeps only last values, so it could replace a newer one"),
         ];
         QueueState {
             is_log: false,
