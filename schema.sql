@@ -3,7 +3,7 @@
 -- the numbers that rr_name lists.
 
 PRAGMA application_id = 0x62736370; -- "bscp"
-PRAGMA user_version = 1;
+PRAGMA user_version = 2;
 
 CREATE TABLE rr_meta (
     key   TEXT PRIMARY KEY, -- next_row, alive_at, hours_until
@@ -188,8 +188,9 @@ CREATE TABLE rr_job (
     state         TEXT NOT NULL,
     message       TEXT,             -- why it stopped
     plan          TEXT NOT NULL,    -- JSON
-    departures    INTEGER NOT NULL, -- a hash of the queue's counters at the preview
-    archive_bytes INTEGER NOT NULL DEFAULT 0 -- the length of the archive that is known to be on disk
+    archive_bytes INTEGER NOT NULL DEFAULT 0, -- the length of the archive that is known to be on disk
+    died_again    INTEGER NOT NULL DEFAULT 0,
+    skips_trial   INTEGER NOT NULL DEFAULT 0
 );
 
 -- A job's frozen selection, in queue order.
@@ -200,11 +201,12 @@ CREATE TABLE rr_job_item (
     reason   TEXT,
     node     TEXT NOT NULL,
     id       INTEGER NOT NULL, -- the broker's own
-    handle   TEXT,             -- what a filter can select it by
+    handle   TEXT,             -- the adapter's note on how to select or route it
     identity INTEGER,          -- a hash of its sender's id
     target   TEXT,
     deadline INTEGER,
     archived INTEGER NOT NULL,
+    origin   TEXT,             -- JSON; where it died, if the move overwrites that
     PRIMARY KEY (job, position)
 ) WITHOUT ROWID;
 

@@ -6,6 +6,7 @@ FROM rust:1.95-bookworm AS build
 WORKDIR /build
 COPY Cargo.toml Cargo.lock schema.sql LICENSE ./
 COPY .cargo .cargo
+COPY migrations migrations
 COPY src src
 RUN cargo build --release --locked --features vendored-openssl
 COPY deploy/stage-root ./

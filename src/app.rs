@@ -14,7 +14,7 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-use crate::actors::{LiveFeed, Pipeline, WatchedBroker};
+use crate::actors::{DlqAdmin, LiveFeed, Pipeline, WatchedBroker};
 use crate::brokers::Broker;
 use crate::cluster::Cluster;
 use crate::config::{BrokerConfig, Config};
@@ -77,8 +77,9 @@ impl Agent {
             adapter: broker.adapter.clone(),
         });
         let jobs =
-            JobManager::open(sites.collect(), database.clone(), config.bulk_cap, cluster.clone())
+            JobManager::open(sites.collect(), database.clone(), config.clone(), cluster.clone())
                 .await?;
+        DlqAdmin::start(jobs.clone(), &metrics).await?;
         let pipeline = Pipeline::start(&config, &brokers, &database, exporter, &metrics).await?;
         let router = api::router(api::Agent::new(
             config,

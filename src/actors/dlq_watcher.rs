@@ -11,7 +11,6 @@ use tokio::time::Instant;
 use super::watched::{Round, Source};
 use super::{NodeView, Outcome};
 use crate::brokers::Fault;
-use crate::brokers::repair::Scope;
 use crate::clock;
 use crate::model::observation::Departure;
 use crate::model::repair::MessageSummary;
@@ -69,9 +68,9 @@ impl Actor for DlqWatcher {
 
 impl DlqWatcher {
     async fn look(&self, survey: &Survey, state: &mut State) -> Result<(), Fault> {
-        let dead_letters = &self.0.node.dead_letters;
-        self.0.intake.send(dead_letters.take_noticed()).await;
-        dead_letters.learn(survey, SETTINGS_PER_ROUND).await?;
+        let discovery = &self.0.node.dlq_discovery;
+        self.0.intake.send(discovery.take_noticed()).await;
+        discovery.learn(survey, SETTINGS_PER_ROUND).await?;
         let known = std::mem::take(&mut state.queues);
         let has_unanswered = self.0.broker.interest.borrow().has_unanswered;
         for (address, queue) in survey.queues().filter(|(_, queue)| queue.kind.holds_remains()) {
@@ -88,7 +87,7 @@ impl DlqWatcher {
             let is_due = watched.added != added
                 && watched.next_look <= began
                 && queue.counters.depth <= DEEPEST_WATCHED;
-            if is_due && !queue.is_unsafe_to_browse && dead_letters.may_watch(address).await {
+            if is_due && !queue.is_unsafe_to_browse && discovery.may_watch(address).await {
                 let pause = match self.link(queue, &mut watched, state.started_at).await {
                     Ok(()) => began.elapsed() * PAUSE_FACTOR,
                     // Each refusal is a line in the broker's log.
@@ -136,7 +135,7 @@ impl DlqWatcher {
                 ControlFlow::Break(())
             }
         };
-        self.0.node.dead_letters.scan(&queue.name, Scope::All, &mut visit).await?;
+        self.0.node.queue_reader.scan(&queue.name, None, &mut visit).await?;
         watched.newest_id = newest_id;
         if observations.len() < MAX_LINKED_AT_ONCE {
             watched.added = queue.counters.added;

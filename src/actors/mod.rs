@@ -10,6 +10,7 @@
 
 mod browse_sampler;
 mod correlator;
+mod dlq_admin;
 mod dlq_watcher;
 mod handover;
 mod intake;
@@ -34,6 +35,7 @@ mod tap_site;
 mod tests;
 mod watched;
 
+pub use self::dlq_admin::DlqAdmin;
 pub use self::intake::Intake;
 pub use self::pipeline::{LiveFeed, Pipeline};
 pub use self::sharing::{Duty, Sharing};

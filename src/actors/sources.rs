@@ -66,7 +66,7 @@ pub fn of_node(source: &Source, database: &Database) -> Vec<Child> {
         node.streams.map(|streams| {
             child("stream_refresher", StreamRefresher { broker, streams, database })
         }),
-        Some(child("dlq_admin", DlqWatcher(source.clone()))),
+        Some(child("dlq_watcher", DlqWatcher(source.clone()))),
         Some(child("metadata_refresher", MetadataRefresher(source.clone()))),
     ];
     children.into_iter().flatten().collect()

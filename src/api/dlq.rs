@@ -11,9 +11,10 @@ use super::repair_views::{DeadLetterQueue, DeadLetterQueues, Group, Groups};
 use super::sight::Depth;
 use super::{Answer, Problem, Shared};
 use crate::brokers::{Fault, Node, Standing};
+use crate::model::repair::ScanEnd;
 use crate::model::survey::QueueReading;
 use crate::model::{Micros, Name, Survey, repair};
-use crate::repair::{Located, scan_all};
+use crate::repair::Located;
 
 /// Each costs a management call. The agent reads the rest as time passes.
 const SETTINGS_AT_ONCE: usize = 100;
@@ -68,7 +69,7 @@ pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLette
 
 /// For a survey whose counters trail the broker. What consumers hold is known only from those.
 async fn count_now(node: &Node, listed: &QueueReading) -> (u64, bool) {
-    match node.dead_letters.queue(&listed.name).await {
+    match node.queue_reader.queue(&listed.name).await {
         Ok(Some(queue)) => (queue.counters.depth, queue.counters.consumers == 0),
         _ => (listed.counters.depth, false),
     }
@@ -77,7 +78,7 @@ async fn count_now(node: &Node, listed: &QueueReading) -> (u64, bool) {
 /// A survey tells a dead-letter queue only once the settings that name it have been read.
 async fn survey(node: &Node, is_known: &mut bool) -> Result<Option<Survey>, Fault> {
     if let Standing::Active { survey, .. } = node.topology.survey().await? {
-        *is_known &= node.dead_letters.learn(&survey, SETTINGS_AT_ONCE).await?;
+        *is_known &= node.dlq_discovery.learn(&survey, SETTINGS_AT_ONCE).await?;
     }
     Ok(match node.topology.survey().await? {
         Standing::Active { survey, .. } => Some(survey),
@@ -96,13 +97,17 @@ pub async fn groups(
 ) -> Answer<Groups> {
     let _turn = agent.jobs.scans.acquire().await;
     let Located { found, faults } = agent.jobs.site(Some(&broker))?.locate(&queue, None).await?;
+    let parked = agent.jobs.parked_origins(&broker, &found).await?;
     let mut groups = repair::Groups::default();
+    let mut saw_all = true;
     for (node, queue) in &found {
-        let mut visit = |letter| {
-            groups.add(letter);
+        let mut visit = |mut summary| {
+            parked.restore(&mut summary);
+            groups.add(summary);
             ControlFlow::Continue(())
         };
-        scan_all(node, queue, &mut visit).await?;
+        saw_all &=
+            node.queue_reader.scan(&queue.name, None, &mut visit).await? == ScanEnd::Complete;
     }
     let text = |name: &Option<Name>| name.as_deref().map(str::to_owned);
     let groups = groups.0.iter().map(|(origin, group)| Group {
@@ -119,9 +124,6 @@ pub async fn groups(
     let mut groups: Vec<Group> = groups.collect();
     groups.sort_by_key(|group| std::cmp::Reverse(group.count));
     let is_whole = found.iter().all(|(_, queue)| queue.counters.waiting() == queue.counters.depth);
-    let depth = found.iter().map(|(_, queue)| queue.counters.depth).fold(0, u64::saturating_add);
-    let is_log = found.iter().all(|(_, queue)| queue.is_log);
-    let saw_all = is_log || groups.iter().map(|group| group.count).sum::<u64>() >= depth;
     let is_on_every_node = faults.is_empty() && agent.left_out(&broker, &queue).await.is_empty();
     Ok(Json(Groups { groups, exact: is_on_every_node && is_whole && saw_all }))
 }

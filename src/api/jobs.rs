@@ -23,7 +23,10 @@ async fn describe(agent: &Agent, id: &str) -> Answer<Job> {
     let job = agent.jobs.job(id).await?;
     let (counts, is_running) =
         (agent.jobs.counts(&job).await?, was_running || agent.jobs.is_running(id));
-    let store::Job { id, state, message, created_at, plan, .. } = job;
+    let store::Job { id, state, message, created_at, mut plan, progress, archive_bytes, .. } = job;
+    // The archive of a replay or a move is deleted in time.
+    let is_deleted = |path: &mut String| archive_bytes > 0 && !std::path::Path::new(path).exists();
+    plan.archive.take_if(|path| !plan.action.may_destroy() && is_deleted(path));
     let state =
         if state == JobState::Running && !is_running { JobState::Interrupted } else { state };
     let unanswered = if state == JobState::Running { 0 } else { counts.count(ItemState::Acting) };
@@ -32,7 +35,7 @@ async fn describe(agent: &Agent, id: &str) -> Answer<Job> {
     });
     let unsettled = (unanswered > 0).then(|| Reasons {
         state: ItemState::Acting,
-        reason: "the broker was asked and its answer was lost; resuming the job finds out"
+        reason: "the broker was asked and its answer was lost; resuming the job settles that"
             .to_owned(),
         count: unanswered,
     });
@@ -45,6 +48,7 @@ async fn describe(agent: &Agent, id: &str) -> Answer<Job> {
         done: counts.count(ItemState::Done),
         skipped: counts.count(ItemState::Skipped),
         in_doubt: counts.count(ItemState::InDoubt) + unanswered,
+        died_again: progress.died_again,
         reasons: reasons.chain(unsettled).collect(),
     }))
 }

@@ -13,8 +13,9 @@ use super::{Agent, Answer, Problem, Shared};
 use crate::brokers::repair::{Browsed, Page};
 use crate::model::message::{Message, Transport};
 use crate::model::plural::agreeing;
+use crate::model::repair::ParkedOrigins;
 use crate::model::survey::QueueKind;
-use crate::repair::{Located, due_on_page, fill_page};
+use crate::repair::Located;
 
 const DEFAULT_LIMIT: usize = 50;
 const MAX_LIMIT: usize = 500;
@@ -66,14 +67,11 @@ pub async fn browse(
     if listing.node.is_none() {
         warnings.extend(agent.left_out(&broker, &queue).await);
     }
+    let parked = agent.jobs.parked_origins(&broker, &found).await?;
     let (mut all, mut transport, mut next_offset) = (Vec::new(), Transport::Core, None);
     for (node, state) in found {
         let chosen = node.transports.choose(&state, offset)?;
-        let due = due_on_page(&node, &state, &page);
-        let browsed = fill_page(due, || chosen.browse(&queue, &page)).await?;
-        warnings.extend((browsed.len() < due).then(|| {
-            format!("{} counts more messages on this page than could be read", node.name)
-        }));
+        let browsed = chosen.browse(&queue, &page).await?;
         transport = transport.max(
             browsed.first().and_then(|(message, _)| message.transport).unwrap_or(chosen.kind()),
         );
@@ -93,7 +91,7 @@ pub async fn browse(
     }
     Ok(Json(Messages {
         transport,
-        messages: with_flows(&agent, &broker, all).await?,
+        messages: with_flows(&agent, &broker, all, &parked).await?,
         next_offset,
         warnings,
     }))
@@ -123,9 +121,9 @@ pub async fn detail(
         .parse()
         .map_err(|_| Problem::bad_parameter("id", "give the number that a browse shows as `id`"))?;
     let (_turn, mut all) = (agent.jobs.scans.acquire().await, Vec::new());
-    for (node, state) in
-        agent.jobs.site(Some(&broker))?.locate(&queue, place.node.as_deref()).await?.found
-    {
+    let found = agent.jobs.site(Some(&broker))?.locate(&queue, place.node.as_deref()).await?.found;
+    let parked = agent.jobs.parked_origins(&broker, &found).await?;
+    for (node, state) in found {
         all.extend(node.transports.choose(&state, 0)?.detail(&queue, id).await?);
     }
     if all.len() > 1 {
@@ -140,14 +138,16 @@ pub async fn detail(
             format!("{queue} has no waiting message {id}; it may have been consumed or moved"),
         )
     };
-    with_flows(&agent, &broker, all).await?.pop().map(Json).ok_or_else(missing)
+    with_flows(&agent, &broker, all, &parked).await?.pop().map(Json).ok_or_else(missing)
 }
 
 async fn with_flows(
     agent: &Agent,
     broker: &str,
-    browsed: Vec<Browsed>,
+    mut browsed: Vec<Browsed>,
+    parked: &ParkedOrigins,
 ) -> Result<Vec<Message>, Problem> {
+    browsed.iter_mut().for_each(|(_, summary)| parked.restore(summary));
     let ids: Vec<_> = browsed.iter().filter_map(|(_, letter)| letter.flow_id(broker)).collect();
     let stored =
         if ids.is_empty() { Default::default() } else { agent.troubled_among(ids).await? };
@@ -178,9 +178,11 @@ pub async fn send(
     let messages = messages.map_err(|error| Problem::bad_parameter("the message", error))?;
     // A caller that hangs up must not leave a send half done and unrecorded.
     let sent = tokio::spawn(async move {
+        let (broker, mut sent) = (agent.jobs.site(Some(&broker))?, 0);
+        let outcome = agent.jobs.send(broker, &queue, &messages, &admin.0, &mut sent).await;
         let (node, transport) =
-            agent.jobs.send(agent.jobs.site(Some(&broker))?, &queue, &messages, &admin.0).await?;
-        Ok(Json(Sent { transport, node: node.to_string(), sent: messages.len() }))
+            outcome.map_err(|error| Problem { sent: Some(sent), ..error.into() })?;
+        Ok(Json(Sent { transport, node: node.to_string(), sent }))
     });
     sent.await
         .map_err(|error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?

@@ -11,13 +11,17 @@ use utoipa::ToSchema;
 use crate::brokers::Fault;
 use crate::repair::RepairError;
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema, thiserror::Error)]
+#[error("{detail}")]
 pub struct Problem {
     pub r#type: String,
     pub title: String,
     pub status: u16,
     /// The cause and the remedy.
     pub detail: String,
+    /// In a send that stopped: how many of its messages, from the first, the broker had taken.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sent: Option<usize>,
 }
 
 impl Problem {
@@ -28,6 +32,7 @@ impl Problem {
             title,
             status: status.as_u16(),
             detail: detail.into(),
+            sent: None,
         }
     }
 

@@ -88,6 +88,9 @@ json! {
         pub done: u64,
         pub skipped: u64,
         pub in_doubt: u64,
+        /// Of a replay's messages, those that the job saw die again. `done` counts them too.
+        #[serde(default)]
+        pub died_again: u64,
         /// Why messages are skipped or in doubt.
         pub reasons: Vec<Reasons>,
     }

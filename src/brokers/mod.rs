@@ -1,6 +1,7 @@
 //! Broker adapters, and the small capabilities through which the rest of the agent uses them.
 
 pub mod artemis;
+mod bridge;
 pub mod checks;
 mod filter;
 pub mod health;
@@ -99,7 +100,9 @@ pub struct Node {
     /// Its host and port.
     pub name: Name,
     pub transports: Arc<dyn repair::Transports>,
-    pub dead_letters: Arc<dyn repair::DeadLetters>,
+    pub dlq_discovery: Arc<dyn repair::DlqDiscovery>,
+    pub queue_reader: Arc<dyn repair::QueueReader>,
+    pub queue_mutator: Arc<dyn repair::QueueMutator>,
 }
 
 #[async_trait]

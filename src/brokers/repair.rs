@@ -4,13 +4,13 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use foldhash::HashMap;
 
 use super::Fault;
 use crate::model::message::{Message, Transport};
-use crate::model::repair::{Action, Item};
-use crate::model::repair::{MessageSummary, QueueState};
-use crate::model::{Micros, Name, Observation, Survey};
+use crate::model::repair::{
+    Action, Consumption, Item, ItemOutcome, MessageSummary, QueueState, ScanEnd, TargetCheck,
+};
+use crate::model::{Name, Observation, Survey};
 
 pub trait Transports: Send + Sync {
     /// The transport for a read that starts this deep in a queue, by the connections as they are.
@@ -53,55 +53,9 @@ pub trait MessageTransport: Send + Sync {
     async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), Fault>;
 }
 
-#[derive(Clone, Copy, Debug)]
-pub enum Scope<'a> {
-    All,
-    Filter(&'a str),
-    /// Dead letters that may come from a replay which began at `since`, and whose newest message had
-    /// the id `newest_id`.
-    Replayed {
-        since: Micros,
-        newest_id: i64,
-    },
-}
-
-impl<'a> Scope<'a> {
-    pub fn filter(self) -> Option<&'a str> {
-        if let Self::Filter(filter) = self { Some(filter) } else { None }
-    }
-}
-
-pub type Visitor<'a, T> = &'a mut (dyn FnMut(T) -> ControlFlow<()> + Send);
-
-/// What bears on a job, on one node.
-#[derive(Debug, Default)]
-pub struct Limits {
-    pub warnings: Vec<String>,
-    pub can_archive: bool,
-}
-
-/// What became of a batch.
-#[derive(Clone, Debug)]
-pub enum Acted {
-    /// The broker says only how many it acted on.
-    Count(u64),
-    /// By id. A message that is not named had left the queue.
-    Each(HashMap<i64, Fate>),
-}
-
-#[derive(Clone, Debug)]
-pub enum Fate {
-    Done,
-    /// It is where it was, for this reason.
-    Left(Name),
-    /// Its copy was sent and not confirmed.
-    Unconfirmed,
-    /// The call ended before its turn.
-    Untried,
-}
-
+/// Finds the queues that take dead letters.
 #[async_trait]
-pub trait DeadLetters: Send + Sync {
+pub trait DlqDiscovery: Send + Sync {
     /// Reads the settings of up to `most` addresses that are new or due, so that later surveys tell
     /// their dead-letter and expiry queues. Returns whether none is left.
     async fn learn(&self, survey: &Survey, most: usize) -> Result<bool, Fault>;
@@ -115,19 +69,63 @@ pub trait DeadLetters: Send + Sync {
     fn take_noticed(&self) -> Vec<Observation> {
         Vec::new()
     }
+}
 
+pub type Visitor<'a, T> = &'a mut (dyn FnMut(T) -> ControlFlow<()> + Send);
+
+/// Reads queues, and leaves their messages in them.
+#[async_trait]
+pub trait QueueReader: Send + Sync {
     async fn queue(&self, name: &str) -> Result<Option<QueueState>, Fault>;
 
-    /// Goes through a queue's waiting messages in order, leaving them in it.
+    /// Goes through the waiting messages that match `filter`, in the queue's order.
     async fn scan(
         &self,
         queue: &str,
-        scope: Scope<'_>,
+        filter: Option<&str>,
         visit: Visitor<'_, MessageSummary>,
-    ) -> Result<(), Fault>;
+    ) -> Result<ScanEnd, Fault>;
 
+    /// What an id shares with those of its duplicates: messages that differ only by their places,
+    /// and whose ids therefore shift as earlier ones leave.
+    fn duplicate_key(&self, id: i64) -> i64 {
+        id
+    }
+}
+
+/// What bears on a job, on one node.
+#[derive(Debug, Default)]
+pub struct Limits {
+    pub warnings: Vec<String>,
+    pub can_archive: bool,
+}
+
+/// Messages of one node that a replay or a move is to send to one queue.
+pub struct Transfer<'a> {
+    pub action: Action,
+    pub source: &'a QueueState,
+    pub target: &'a QueueState,
+    /// The consumers that a queue of the target's name has on the other listed nodes.
+    pub consumers_elsewhere: u64,
+    pub items: &'a [&'a Item],
+}
+
+/// Some of a job's messages: all of one node, in the queue's order, with any mix of targets.
+pub struct Batch<'a> {
+    pub action: Action,
+    pub source: &'a QueueState,
+    /// The selection's filter, which all of `items` matched at the preview.
+    pub filter: Option<&'a str>,
+    /// False only if the preview said that nothing can be archived.
+    pub is_archived: bool,
+    pub items: &'a [Item],
+}
+
+/// Changes queues.
+#[async_trait]
+pub trait QueueMutator: Send + Sync {
     /// `passed_over` messages are not acted on but may lie ahead of some that are. A job that could
-    /// harm the broker is refused.
+    /// harm the broker, or that the login may not carry out, is refused.
     async fn limits(
         &self,
         queue: &QueueState,
@@ -135,24 +133,84 @@ pub trait DeadLetters: Send + Sync {
         passed_over: u64,
     ) -> Result<Limits, Fault>;
 
-    /// What an id shares with those of its twins: messages that differ only by their places, and
-    /// whose ids therefore shift as earlier ones leave.
-    fn duplicate_key(&self, id: i64) -> i64 {
-        id
-    }
+    /// Follows each message to where it would go next, and changes no queue. It is called for the
+    /// preview, and again before each batch. A fault refuses the job, or stops it.
+    async fn check_target(&self, transfer: &Transfer<'_>) -> Result<TargetCheck, Fault>;
 
-    /// How many of these, from the first, one call can take. They have one target.
-    fn batch_length(&self, items: &[Item]) -> usize;
+    /// Acts on the messages of a batch, and on no other: one counts as an item only if both its id
+    /// and its identity match. A message leaves the queue only once its target holds it.
+    ///
+    /// The adapter splits the batch as suits its broker, and takes each part through the steps of
+    /// the [`Journal`]. What it has recorded there counts, also if it then returns a fault.
+    async fn apply(&self, batch: &Batch<'_>, journal: &mut dyn Journal) -> Result<(), Fault>;
 
-    /// Goes through those of a batch that are there, with their whole bodies.
-    async fn read_whole(
+    /// Watches a replay from `source` on this node, which need not be the node that sends.
+    fn monitor(&self, source: &QueueState) -> Box<dyn ReplayMonitor>;
+
+    /// For a `source` that has a `holding_queue`. `target` is that of a move.
+    async fn open_head(
         &self,
-        queue: &str,
-        batch: &[Item],
-        visit: Visitor<'_, (i64, Message)>,
-    ) -> Result<(), Fault>;
+        source: &QueueState,
+        _action: Action,
+        _target: Option<&str>,
+    ) -> Result<Box<dyn HeadReader>, Fault> {
+        Err(Fault::input(format!("{} cannot be read from its head; plan a new job", source.name)))
+    }
+}
 
-    /// A message leaves the queue only once its target, if it has one, holds it.
-    async fn act(&self, queue: &QueueState, action: Action, batch: &[Item])
-    -> Result<Acted, Fault>;
+/// A job's write-ahead record. Each message is archived, begun, acted on and recorded, in that order.
+///
+/// A message that is not begun stays pending. One that is begun and gets no outcome is in doubt.
+#[async_trait]
+pub trait Journal: Send {
+    /// Adds a whole message to the archive, unless it is there already or the job has none.
+    fn archive(&mut self, id: i64, message: &Message) -> Result<(), Fault>;
+
+    /// Puts on disk the archive, the outcomes so far, and that the broker is about to be asked to
+    /// act on these messages. After a fault the broker must not be asked.
+    async fn begin(&mut self, ids: &[i64]) -> Result<(), Fault>;
+
+    /// Any outcome but `Done` and `InDoubt` may also be given to a message that was not begun.
+    fn record(&mut self, id: i64, outcome: ItemOutcome);
+
+    /// Whether to return before the next part is read, because the job is being stopped.
+    fn should_stop(&self) -> bool;
+}
+
+/// Tells what becomes of one replay's messages, on one node.
+#[async_trait]
+pub trait ReplayMonitor: Send {
+    /// Called before each batch is sent, with its messages, whichever node they are on.
+    async fn expect(&mut self, items: &[Item]) -> Result<(), Fault>;
+
+    /// Whether consumers are through with the `sent` messages that the replay has put on `target`
+    /// so far. It is polled during a trial. A node that has no such queue says `Consumed`.
+    async fn consumption(&mut self, target: &str, sent: u64) -> Result<Consumption, Fault>;
+
+    /// How many of the replay's own messages have died again on this node, in all, for each target.
+    /// It costs little while no message has died.
+    async fn count_deaths(&mut self) -> Result<Vec<(Name, u64)>, Fault>;
+}
+
+/// Where a message that was taken from the head of a queue goes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Destination {
+    Target(Name),
+    /// The source's holding queue, where the message is still a dead letter of its origin.
+    Holding,
+    /// It is removed.
+    Nowhere,
+}
+
+/// Takes messages from a queue that could discard one that is given back.
+#[async_trait]
+pub trait HeadReader: Send {
+    /// Takes up to `most` whole messages, once it has checked that it can pass them on. Taking none
+    /// means that the queue is known to be empty, and that no other client holds any.
+    async fn take(&mut self, most: usize) -> Result<Vec<Browsed>, Fault>;
+
+    /// Sends each message of the last `take` to its destination, and then removes them all from the
+    /// queue. A message that its target does not accept goes to the holding queue, and has the
+    /// reason in the result. After a fault, all are in doubt.
+    async fn forward(&mut self, destinations: &[Destination]) -> Result<Vec<Option<Name>>, Fault>;
 }

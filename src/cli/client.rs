@@ -76,8 +76,7 @@ impl Client {
 
     fn refusal(&self, body: &[u8]) -> anyhow::Error {
         let not_ours = |_| self.unreachable("something else answered");
-        serde_json::from_slice(body)
-            .map_or_else(not_ours, |problem: Problem| anyhow!(problem.detail))
+        serde_json::from_slice(body).map_or_else(not_ours, |problem: Problem| problem.into())
     }
 
     pub async fn get<T: DeserializeOwned>(

@@ -60,6 +60,7 @@ pub struct Console {
 #[serde(default, deny_unknown_fields)]
 pub struct Safety {
     pub bulk_cap: Option<Count>,
+    pub max_archive_size: Option<Size>,
     pub management_rate: Option<Count>,
 }
 

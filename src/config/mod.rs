@@ -48,6 +48,8 @@ pub struct Config {
     pub console: ConsoleConfig,
     /// A job on more messages than this needs an override.
     pub bulk_cap: u64,
+    /// In bytes, for the archives of all replays and moves.
+    pub max_archive_size: u64,
     pub brokers: Vec<BrokerConfig>,
     pub cluster: Option<ClusterConfig>,
 }

@@ -66,6 +66,7 @@ pub fn resolve(
         brokers,
         cluster: file.cluster.map(cluster::resolve).transpose()?,
         bulk_cap: file.safety.bulk_cap.map_or(1_000, |cap| cap.0.into()),
+        max_archive_size: file.safety.max_archive_size.map_or(1 << 30, |size| size.0),
     })
 }
 

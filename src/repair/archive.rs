@@ -1,39 +1,166 @@
-//! The file that takes messages before they are removed: one JSON message a line.
+//! The files that take messages before a job acts on them: one JSON message a line.
 
-use std::fs::File;
+use std::fs::{DirBuilder, File};
 use std::io::{self, BufWriter, Seek, SeekFrom, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use crate::model::message::Message;
+use crate::model::repair::Action;
 
-pub struct Archive(BufWriter<File>);
+const BUFFER_BYTES: usize = 256 << 10;
+/// The archives of replays and moves, which are deleted in time, lie apart from those of removals.
+const EXPIRING_FOLDER: &str = "replays";
 
-impl Archive {
-    /// What lies past `known_length` was written by a run that died before it could note that.
+/// The folder that holds one database's archives.
+#[derive(Clone, Debug)]
+pub struct Archives(PathBuf);
+
+impl Archives {
+    pub fn beside(database: &Path) -> Self {
+        Self(database.with_added_extension("archive"))
+    }
+
+    pub fn path(&self, job: &str, action: Action) -> PathBuf {
+        let folder =
+            if action.may_destroy() { self.0.clone() } else { self.0.join(EXPIRING_FOLDER) };
+        folder.join(format!("{job}.jsonl"))
+    }
+
+    /// Closes a folder that was made with the default mode to other users.
+    pub fn restrict(&self) -> io::Result<()> {
+        #[cfg(unix)]
+        if self.0.is_dir() {
+            std::fs::set_permissions(&self.0, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+        }
+        Ok(())
+    }
+
+    /// Deletes the archives of replays and moves that are older than `max_age`, and then the oldest
+    /// until the rest fit in `max_bytes`. The newest is not deleted for its size, nor is one in use.
+    pub fn expire(
+        &self,
+        max_age: Duration,
+        max_bytes: u64,
+        is_running: impl Fn(&str) -> bool,
+    ) -> io::Result<()> {
+        let folder = self.0.join(EXPIRING_FOLDER);
+        if !folder.is_dir() {
+            return Ok(());
+        }
+        let mut files = Vec::new();
+        for entry in std::fs::read_dir(folder)? {
+            let entry = entry?;
+            if let Some(job) = entry.file_name().to_str().and_then(|it| it.strip_suffix(".jsonl")) {
+                let metadata = entry.metadata()?;
+                let age = metadata.modified()?.elapsed().unwrap_or_default();
+                files.push((age, metadata.len(), is_running(job), entry.path()));
+            }
+        }
+        files.sort();
+        let mut total = 0;
+        for (index, (age, bytes, is_in_use, path)) in files.into_iter().enumerate() {
+            total += bytes;
+            if !is_in_use && (age > max_age || (total > max_bytes && index > 0)) {
+                std::fs::remove_file(path)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Cuts off what a job wrote and did not record, which may end in half a line.
+pub fn trim(path: &Path, known_length: u64) -> io::Result<()> {
+    match path.metadata() {
+        Ok(metadata) if metadata.len() > known_length => {
+            File::options().write(true).open(path)?.set_len(known_length)
+        }
+        _ => Ok(()),
+    }
+}
+
+pub struct ArchiveWriter(BufWriter<File>);
+
+impl ArchiveWriter {
+    /// If someone has moved the file away, a new one starts.
     pub fn open(path: &Path, known_length: u64) -> io::Result<Self> {
         let folder = path.parent().unwrap_or(path);
-        std::fs::create_dir_all(folder)?;
+        let mut folders = DirBuilder::new();
         let mut options = File::options();
         #[cfg(unix)]
-        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+        {
+            std::os::unix::fs::DirBuilderExt::mode(&mut folders, 0o700);
+            std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+        }
+        folders.recursive(true).create(folder)?;
+        trim(path, known_length)?;
         let mut file = options.write(true).create(true).truncate(false).open(path)?;
-        // If someone has moved the file away, a new one starts.
-        file.set_len(known_length.min(file.metadata()?.len()))?;
         file.seek(SeekFrom::End(0))?;
+        // The new file and folders must outlast a power cut too.
         #[cfg(unix)]
-        folder.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())?;
-        Ok(Self(BufWriter::new(file)))
+        {
+            let made = if folder.ends_with(EXPIRING_FOLDER) { 2 } else { 1 };
+            folder.ancestors().take(made + 1).try_for_each(|it| File::open(it)?.sync_all())?;
+        }
+        Ok(Self(BufWriter::with_capacity(BUFFER_BYTES, file)))
     }
 
-    pub fn add(&mut self, message: &Message) -> io::Result<()> {
-        serde_json::to_writer(&mut self.0, message)?;
-        self.0.write_all(b"\n")
+    pub fn add(&mut self, line: &[u8]) -> io::Result<()> {
+        self.0.write_all(line)
     }
 
-    /// Returns its length, once all of that is on disk.
-    pub fn finish(self) -> io::Result<u64> {
-        let mut file = self.0.into_inner()?;
-        file.sync_all()?;
-        file.stream_position()
+    /// Returns the file's length, once all of that is on disk.
+    pub fn sync(&mut self) -> io::Result<u64> {
+        self.0.flush()?;
+        self.0.get_ref().sync_data()?;
+        self.0.stream_position()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DAY: Duration = Duration::from_secs(86_400);
+
+    fn write(archives: &Archives, job: &str, action: Action, days_old: u32) -> PathBuf {
+        let path = archives.path(job, action);
+        let mut writer = ArchiveWriter::open(&path, 0).unwrap();
+        writer.add(&[b'x'; 100]).unwrap();
+        assert_eq!(writer.sync().unwrap(), 100);
+        let file = writer.0.get_ref();
+        file.set_modified(file.metadata().unwrap().modified().unwrap() - DAY * days_old).unwrap();
+        path
+    }
+
+    #[test]
+    fn archives_of_replays_go_by_age_and_size_and_those_of_removals_never() {
+        let folder = tempfile::tempdir().unwrap();
+        let archives = Archives::beside(&folder.path().join("db"));
+        let paths = [
+            write(&archives, "purge", Action::Purge, 99),
+            write(&archives, "running", Action::Replay, 9),
+            write(&archives, "old", Action::Replay, 8),
+            write(&archives, "third", Action::Move, 3),
+            write(&archives, "second", Action::Replay, 2),
+            write(&archives, "newest", Action::Move, 1),
+        ];
+        let kept_within = |max_bytes| {
+            archives.expire(DAY * 7, max_bytes, |job| job == "running").unwrap();
+            paths.each_ref().map(|path| path.exists())
+        };
+        assert_eq!(kept_within(1_000), [true, true, false, true, true, true]);
+        assert_eq!(kept_within(250), [true, true, false, false, true, true]);
+        assert_eq!(kept_within(1), [true, true, false, false, false, true]);
+    }
+
+    #[cfg(unix)]
+    #[test]
+    fn an_archive_and_its_folders_are_closed_to_other_users() {
+        use std::os::unix::fs::PermissionsExt;
+        let folder = tempfile::tempdir().unwrap();
+        let path = write(&Archives::beside(&folder.path().join("db")), "job", Action::Replay, 0);
+        for made in path.ancestors().take(3) {
+            assert_eq!(made.metadata().unwrap().permissions().mode() & 0o077, 0, "{made:?}");
+        }
     }
 }

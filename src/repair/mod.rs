@@ -1,38 +1,40 @@
 //! The one way to change a queue: planned, confirmed, audited, and safe to kill at any step.
 //!
-//! It knows no broker, and works through the adapters' `DeadLetters` and `MessageTransport`.
+//! It knows no broker, and works through the traits of `brokers::repair`. What a job does next is
+//! decided in `model::repair`; `preview` and `runner` carry those decisions out.
 
 mod archive;
-mod deaths;
+mod nodes;
 mod peer_checks;
 mod plan;
-mod run;
-mod scan;
+mod preview;
+mod runner;
+mod running;
 mod send;
 
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use foldhash::HashMap;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Semaphore, mpsc, watch};
 
+use self::archive::Archives;
+pub use self::nodes::{BrokerHandle, Located};
+use self::peer_checks::Starts;
 pub use self::plan::Request;
-pub use self::scan::{due_on_page, fill_page, scan_all};
-use crate::brokers::health::PartHealth;
-use crate::brokers::{Broker, Fault, Node};
+use self::running::{AGENT_STOPPED, StartedJob, StopRequest, trim_archive};
+pub use self::running::{Claim, JobEnd};
+use crate::brokers::Fault;
 use crate::cluster::Cluster;
-use crate::config::BrokerConfig;
-use crate::model::repair::QueueState;
-use crate::model::repair::{ItemState, JobState};
+use crate::config::Config;
+use crate::model::repair::{Ending, ItemState, JobState};
 use crate::store::{self, AuditEntry, Database, ItemCounts, Job, JobStore};
 use crate::{clock, lock};
 
-const MAX_RUNNING: usize = 8;
 /// Reading a whole queue takes the broker's time, and our memory.
 const MAX_SCANS: usize = 2;
 /// How long a stop waits for the batch that is under way.
-const STOP_PATIENCE: Duration = Duration::from_secs(5);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 const AGENT: &str = "agent";
 
 /// Why a request was not carried out, with the remedy.
@@ -60,57 +62,39 @@ impl From<Fault> for RepairError {
     }
 }
 
+impl RepairError {
+    fn of_database(error: impl std::fmt::Display) -> Self {
+        Self::Unavailable(format!("cannot use the database: {error}; check the disk's free space"))
+    }
+}
+
+impl From<RepairError> for Ending {
+    fn from(error: RepairError) -> Self {
+        match error {
+            RepairError::Unavailable(message) => Self::new(JobState::Interrupted, message),
+            error => Self::new(JobState::Failed, error.to_string()),
+        }
+    }
+}
+
 pub type Outcome<T = ()> = Result<T, RepairError>;
 
-/// One broker, as repairs need it.
-#[derive(Clone)]
-pub struct BrokerHandle {
-    pub config: BrokerConfig,
-    pub adapter: Arc<dyn Broker>,
-}
-
-/// A queue on each node that has it.
-pub struct Located {
-    pub found: Vec<(Node, QueueState)>,
-    /// Of the nodes that could not be asked.
-    pub faults: Vec<Fault>,
-}
-
-impl BrokerHandle {
-    /// The nodes that are not on standby.
-    pub fn serving(&self) -> Vec<Node> {
-        let nodes = self.adapter.nodes().into_iter().zip(self.adapter.health());
-        nodes
-            .filter(|(_, health)| !matches!(health.connection, PartHealth::Standby(_)))
-            .map(|(node, _)| node)
-            .collect()
-    }
-
-    pub async fn locate(&self, queue: &str, only: Option<&str>) -> Outcome<Located> {
-        let (mut found, mut faults, mut nodes) = (Vec::new(), Vec::new(), self.serving());
-        // In a cluster, the name of its reader may follow a node's.
-        nodes.retain(|node| only.is_none_or(|name| name.split('@').next() == Some(&node.name)));
-        if let (Some(name), []) = (only, &nodes[..]) {
-            return Err(RepairError::NotFound(format!(
-                "no serving node is called {name:?}; `brokerscope queues --json` names them"
-            )));
-        }
-        for node in nodes {
-            match node.dead_letters.queue(queue).await {
-                Ok(state) => found.extend(state.map(|state| (node, state))),
-                Err(fault) => faults.push(fault),
-            }
-        }
-        match faults.first() {
-            _ if !found.is_empty() => Ok(Located { found, faults }),
-            Some(fault) => Err(fault.clone().into()),
-            None => Err(RepairError::NotFound(format!(
-                "broker {} has no queue {queue:?}; `brokerscope queues` lists them",
-                self.config.name
-            ))),
-        }
+/// Lets tests stop a job at the second time that it comes to a step: by ending the process as
+/// `kill -9` would, or by a panic if the step is given as `panic:STEP`.
+#[cfg(feature = "internals")]
+fn crash_point(step: &str) {
+    static PASSES: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
+    let Ok(wanted) = std::env::var("BROKERSCOPE_CRASH_AT") else { return };
+    if wanted.trim_start_matches("panic:") == step
+        && (PASSES.fetch_add(1, std::sync::atomic::Ordering::Relaxed) == 1 || step == "finished")
+    {
+        assert!(wanted == step, "told to panic");
+        std::process::exit(137);
     }
 }
+
+#[cfg(not(feature = "internals"))]
+fn crash_point(_: &str) {}
 
 /// What a person says to start a job.
 #[derive(Clone, Debug, Default)]
@@ -137,63 +121,60 @@ impl Confirmation {
     }
 }
 
-/// Who wants a running job to stop, and in what state.
-type Stop = watch::Sender<Option<(JobState, String)>>;
+/// A running job's id, and the way to stop it.
+type RunningJob = (String, watch::Sender<StopRequest>);
 
 pub struct JobManager {
     pub sites: Vec<BrokerHandle>,
     pub scans: Semaphore,
+    config: Arc<Config>,
     database: Database,
-    bulk_cap: u64,
+    archives: Archives,
     cluster: Option<Arc<Cluster>>,
-    /// By broker and queue, with each job's id.
-    running: Mutex<HashMap<(String, String), (String, Stop)>>,
-}
-
-/// A job's hold on its queue.
-struct Claim {
-    jobs: Arc<JobManager>,
-    key: (String, String),
-    stop: watch::Receiver<Option<(JobState, String)>>,
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        lock(&self.jobs.running).remove(&self.key);
-    }
+    /// By broker and queue.
+    running: Mutex<HashMap<(String, String), RunningJob>>,
+    starts: Mutex<Starts>,
+    /// Started jobs on their way to `DlqAdmin`. Each has a claim, which bounds their number.
+    outbox: mpsc::UnboundedSender<StartedJob>,
+    inbox: tokio::sync::Mutex<mpsc::UnboundedReceiver<StartedJob>>,
+    /// By job. No job starts while there are any.
+    unrecorded: Mutex<HashMap<String, JobEnd>>,
+    recording: tokio::sync::Mutex<()>,
 }
 
 impl JobManager {
-    /// Jobs that an earlier run left under way are marked as interrupted. None resumes by itself.
+    /// Jobs that an earlier run left under way are marked as interrupted.
     pub async fn open(
         sites: Vec<BrokerHandle>,
         database: Database,
-        bulk_cap: u64,
+        config: Arc<Config>,
         cluster: Option<Arc<Cluster>>,
     ) -> Outcome<Arc<Self>> {
-        let jobs = Self {
+        let (outbox, inbox) = mpsc::unbounded_channel();
+        let jobs = Arc::new(Self {
             sites,
             scans: Semaphore::new(MAX_SCANS),
+            config,
+            archives: Archives::beside(database.path()),
             database,
-            bulk_cap,
             cluster,
             running: Mutex::default(),
-        };
-        for mut job in jobs.store(|store| store.jobs(Some(JobState::Running), u32::MAX)).await? {
-            tracing::warn!(
-                "job {0} was interrupted; `brokerscope jobs resume {0}` carries on",
-                job.id
-            );
-            jobs.set_state(
-                &mut job,
-                JobState::Interrupted,
-                Some("the agent stopped".to_owned()),
-                AGENT,
-            )
-            .await?;
+            starts: Mutex::default(),
+            outbox,
+            inbox: inbox.into(),
+            unrecorded: Mutex::default(),
+            recording: tokio::sync::Mutex::default(),
+        });
+        if let Err(error) = jobs.archives.restrict() {
+            tracing::warn!("cannot close the archives' folder to other users: {error}");
         }
-        let jobs = Arc::new(jobs);
-        jobs.cluster.iter().for_each(|cluster| jobs.serve(cluster));
+        let interrupted =
+            jobs.store(|store| store.jobs(Some(JobState::Interrupted), u32::MAX)).await?;
+        interrupted.iter().for_each(trim_archive);
+        jobs.interrupt_abandoned(AGENT_STOPPED).await?;
+        if let Some(cluster) = &jobs.cluster {
+            jobs.serve(cluster);
+        }
         Ok(jobs)
     }
 
@@ -229,30 +210,37 @@ impl JobManager {
         work: impl FnOnce(&Database) -> store::Result<T> + Send + 'static,
     ) -> Outcome<T> {
         let database = self.database.clone();
-        let failed = |error: &dyn std::fmt::Display| {
-            RepairError::Unavailable(format!(
-                "cannot use the database: {error}; check the disk's free space"
-            ))
-        };
         tokio::task::spawn_blocking(move || work(&database))
             .await
-            .map_err(|error| failed(&error))?
-            .map_err(|error| failed(&error))
+            .map_err(RepairError::of_database)?
+            .map_err(RepairError::of_database)
     }
 
     pub async fn audit(&self, entry: AuditEntry) -> Outcome {
         self.with_database(move |database| entry.record(database)).await
     }
 
-    fn archive_path(&self, id: &str) -> PathBuf {
-        self.database.path().with_added_extension("archive").join(format!("{id}.jsonl"))
+    pub async fn expire_archives(self: &Arc<Self>) {
+        let jobs = self.clone();
+        let expired = tokio::task::spawn_blocking(move || {
+            let max_age = jobs.config.agent.retention.as_duration();
+            jobs.archives.expire(max_age, jobs.config.max_archive_size, |id| jobs.is_running(id))
+        });
+        if let Ok(Err(error)) = expired.await {
+            tracing::debug!("cannot delete old archives: {error}");
+        }
     }
 
     pub async fn job(&self, id: &str) -> Outcome<Job> {
+        // Looked up first, as an end is forgotten here only once the database has it.
+        let unrecorded = lock(&self.unrecorded).get(id).map(|end| end.report.ending.clone());
         let wanted = id.to_owned();
-        let job = self.store(move |store| store.find(&wanted)).await?;
-        job.ok_or_else(|| {
+        let job = self.store(move |store| store.find(&wanted)).await?.ok_or_else(|| {
             RepairError::NotFound(format!("there is no job {id:?}; `brokerscope jobs` lists them"))
+        })?;
+        Ok(match unrecorded {
+            Some(Ending { state, message }) => Job { state, message, ..job },
+            None => job,
         })
     }
 
@@ -282,8 +270,12 @@ impl JobManager {
             ItemState::Pending,
         ]
         .map(|state| counts.count(state));
+        let died_again = match job.progress.died_again {
+            0 => String::new(),
+            count => format!(", {count} died again"),
+        };
         let detail = format!(
-            "job {}: {}; {done} done, {skipped} skipped, {} in doubt, {pending} to do{}",
+            "job {}: {}; {done} done, {skipped} skipped, {} in doubt, {pending} to do{died_again}{}",
             job.id,
             job.plan.action,
             acting + in_doubt,
@@ -300,59 +292,38 @@ impl JobManager {
         self.store(move |store| store.set_state(&job, &entry)).await
     }
 
-    fn claim(self: &Arc<Self>, job: &Job) -> Outcome<Claim> {
-        let (key, mut running) =
-            ((job.plan.broker.clone(), job.plan.queue.clone()), lock(&self.running));
-        if let Some((other, _)) = running.get(&key) {
-            return Err(RepairError::Conflict(format!(
-                "job {other} is running on this queue; wait for it, or cancel it"
-            )));
-        }
-        if running.len() >= MAX_RUNNING {
-            return Err(RepairError::Conflict(format!(
-                "{MAX_RUNNING} jobs are running; wait for one, or cancel it"
-            )));
-        }
-        let (sender, stop) = watch::channel(None);
-        running.insert(key.clone(), (job.id.clone(), sender));
-        Ok(Claim { jobs: self.clone(), key, stop })
-    }
-
     /// Starts or resumes a job.
-    pub async fn start(self: &Arc<Self>, id: &str, consent: &Confirmation, actor: &str) -> Outcome {
-        let claim = self.claim(&self.job(id).await?)?;
+    pub async fn start(
+        self: &Arc<Self>,
+        id: &str,
+        confirmation: &Confirmation,
+        actor: &str,
+    ) -> Outcome {
+        let claim = self.claim(&self.job(id).await?, actor)?;
+        self.record_ends().await?;
         // Read again, now that nothing else can be changing it.
         let mut job = self.job(id).await?;
-        consent.check(&job.plan.queue)?;
-        let (count, cap, is_fresh) =
-            (job.plan.count, self.bulk_cap, job.state == JobState::Planned);
+        confirmation.check(&job.plan.queue)?;
         if job.state == JobState::Done {
             return Err(RepairError::Conflict(format!("job {id} is done; plan a new one")));
         }
-        if count > cap && !consent.override_cap {
+        let (count, cap) = (job.plan.count, self.config.bulk_cap);
+        if count > cap && !confirmation.override_cap {
             return Err(RepairError::Conflict(format!(
                 "job {id} has {count} messages, more than safety.bulk_cap ({cap}); select fewer, or start it with overrideCap (--override-cap)"
             )));
         }
-        let site = self.site(Some(&job.plan.broker))?.clone();
-        self.check_sole_job(&job.plan.broker, &job.plan.queue).await?;
-        self.learn_replays(&job.plan.broker, &job.plan.queue).await?;
-        job.plan.rate = consent.rate.or(job.plan.rate);
-        let actor = actor.to_owned();
-        let (started, has_started) = tokio::sync::oneshot::channel();
+        let broker = self.site(Some(&job.plan.broker))?.clone();
+        let peers = self.announce_start(&job.plan, &broker).await?;
+        job.plan.rate = confirmation.rate.or(job.plan.rate);
+        let (jobs, actor) = (self.clone(), actor.to_owned());
         // From here on it must not depend on the caller staying connected.
-        tokio::spawn(async move {
-            let jobs = claim.jobs.clone();
-            let recorded = jobs.set_state(&mut job, JobState::Running, None, &actor).await;
-            let is_recorded = recorded.is_ok();
-            let _ = started.send(recorded);
-            if is_recorded {
-                run::run(claim, site, job, is_fresh, actor).await;
-            }
+        let started = tokio::spawn(async move {
+            jobs.set_state(&mut job, JobState::Running, None, &actor).await?;
+            let _ = jobs.outbox.send(StartedJob { claim, broker, job, peers });
+            Ok(())
         });
-        has_started
-            .await
-            .unwrap_or_else(|_| Err(RepairError::Unavailable("the agent is stopping".to_owned())))
+        started.await.map_err(|_| RepairError::Unavailable("the agent is stopping".to_owned()))?
     }
 
     /// Stops a job after the batch that is under way.
@@ -360,6 +331,7 @@ impl JobManager {
         if self.stop(Some(id), JobState::Cancelled, actor).await {
             return Ok(());
         }
+        self.record_ends().await?;
         let mut job = self.job(id).await?;
         match job.state {
             JobState::Done => Err(RepairError::Conflict(format!("job {id} is done already"))),
@@ -374,14 +346,14 @@ impl JobManager {
 
     /// Returns whether any such job was running.
     async fn stop(&self, id: Option<&str>, state: JobState, actor: &str) -> bool {
-        let stops: Vec<Stop> = lock(&self.running)
+        let stops: Vec<_> = lock(&self.running)
             .values()
             .filter(|(running, _)| id.is_none_or(|id| id == running))
             .map(|(_, stop)| stop.clone())
             .collect();
         stops.iter().for_each(|stop| drop(stop.send_replace(Some((state, actor.to_owned())))));
-        let ended = futures_util::future::join_all(stops.iter().map(Stop::closed));
-        let _ = tokio::time::timeout(STOP_PATIENCE, ended).await;
+        let ended = futures_util::future::join_all(stops.iter().map(watch::Sender::closed));
+        let _ = tokio::time::timeout(STOP_TIMEOUT, ended).await;
         !stops.is_empty()
     }
 }

@@ -6,22 +6,68 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
-use super::{JobManager, Outcome, RepairError};
+use super::{BrokerHandle, JobManager, Outcome, RepairError};
+use crate::brokers::Node;
 use crate::cluster::{Cluster, Question};
+use crate::model::repair::{ParkedOrigins, Plan, QueueState};
 use crate::model::{FlowId, Micros, Name};
 use crate::store::Reader;
 use crate::{clock, lock};
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 /// A member that has gone this lately may only be cut off, and its jobs may be running still.
-const DOUBT: Micros = Micros::minutes(10);
+const RECENT_ABSENCE: Micros = Micros::minutes(10);
 
+/// Parked origins are not worth a long wait: without them a replay only leads back one queue less far.
+const PARKED_TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_QUEUES_WITH_STARTS: usize = 10_000;
+
+/// The jobs that were started on each broker's queues, since this agent started.
+#[derive(Debug, Default)]
+pub(super) struct Starts(HashMap<(String, String), QueueStarts>);
+
+#[derive(Debug, Default)]
+struct QueueStarts {
+    own: u64,
+    /// The other members that have started one, and may have replayed records that are not known here.
+    members: HashSet<Name>,
+}
+
+impl Starts {
+    fn on(&mut self, broker: &str, queue: &str) -> &mut QueueStarts {
+        if self.0.len() >= MAX_QUEUES_WITH_STARTS {
+            self.0.clear();
+        }
+        self.0.entry((broker.to_owned(), queue.to_owned())).or_default()
+    }
+}
+
+/// How many jobs each other member had started on a queue when ours started.
+pub(super) type PeerJobs = Vec<(Name, u64)>;
+
+/// Says that the asker is starting a job on a broker's queue, and asks which job runs on it.
 #[derive(Serialize, Deserialize)]
 struct Running(String, String);
 
 impl Question for Running {
     const NAME: &str = "running job";
     type Answer = Option<String>;
+}
+
+#[derive(Serialize, Deserialize)]
+struct JobsStarted(String, String);
+
+impl Question for JobsStarted {
+    const NAME: &str = "jobs started";
+    type Answer = u64;
+}
+
+#[derive(Serialize, Deserialize)]
+struct Parked(String, String);
+
+impl Question for Parked {
+    const NAME: &str = "parked origins";
+    type Answer = Option<ParkedOrigins>;
 }
 
 #[derive(Serialize, Deserialize)]
@@ -42,8 +88,15 @@ impl Question for Deadlines {
 
 impl JobManager {
     pub(super) fn serve(self: &Arc<Self>, cluster: &Cluster) {
-        cluster.serve(self, |jobs: Arc<Self>, _, Running(broker, queue)| async move {
+        cluster.serve(self, |jobs: Arc<Self>, asker, Running(broker, queue)| async move {
+            lock(&jobs.starts).on(&broker, &queue).members.insert(asker.name);
             lock(&jobs.running).get(&(broker, queue)).map(|(id, _)| id.clone())
+        });
+        cluster.serve(self, |jobs: Arc<Self>, _, JobsStarted(broker, queue)| async move {
+            lock(&jobs.starts).on(&broker, &queue).own
+        });
+        cluster.serve(self, |jobs: Arc<Self>, _, Parked(broker, queue)| async move {
+            jobs.store(move |store| store.parked_in(&broker, &queue)).await.ok()
         });
         cluster.serve(self, |jobs: Arc<Self>, _, Replayed(broker, queue)| async move {
             jobs.store(move |store| store.replayed(&broker, &queue)).await.ok()
@@ -56,19 +109,74 @@ impl JobManager {
     /// Every member that is alive must answer, as a job is not begun on a guess.
     async fn ask_all<Q: Question>(&self, question: Q) -> Outcome<Vec<(Name, Q::Answer)>> {
         let Some(cluster) = &self.cluster else { return Ok(Vec::new()) };
-        let answers = cluster.ask_all(&question, PATIENCE).await;
+        let answers = cluster.ask_all(&question, ANSWER_TIMEOUT).await;
         match answers.missing.first() {
             Some(member) => Err(unanswered(member)),
             None => Ok(answers.given.into_iter().map(|(member, it)| (member.name, it)).collect()),
         }
     }
 
-    /// It is asked with the queue claimed here, so of two members that start at once one sees the other.
-    pub(super) async fn check_sole_job(&self, broker: &str, queue: &str) -> Outcome {
-        let answers = self.ask_all(Running(broker.to_owned(), queue.to_owned())).await?;
-        answers.into_iter().find_map(|(member, job)| Some((member, job?))).map_or(Ok(()), |(member, job)| {
-            Err(RepairError::Conflict(format!("job {job} is running on this queue, on member {member}; wait for it, or cancel it")))
+    /// Refuses a job that another member's may clash with. The queue is claimed here already, so
+    /// of two members that start at once, one sees the other.
+    pub(super) async fn announce_start(
+        &self,
+        plan: &Plan,
+        broker: &BrokerHandle,
+    ) -> Outcome<PeerJobs> {
+        let Some(cluster) = &self.cluster else { return Ok(PeerJobs::new()) };
+        let running = self.ask_all(Running(plan.broker.clone(), plan.queue.clone())).await?;
+        if let Some((member, job)) =
+            running.into_iter().find_map(|(member, job)| Some((member, job?)))
+        {
+            return Err(RepairError::Conflict(format!(
+                "job {job} is running on this queue, on member {member}; wait for it, or cancel it"
+            )));
+        }
+        let mut absent = cluster.absent_since(clock::now() - RECENT_ABSENCE);
+        absent.retain(|member| {
+            lock(&self.starts).on(&plan.broker, &plan.queue).members.contains(member)
+        });
+        if let (Some(member), false) = (absent.first(), plan.select.force) {
+            let found = broker.locate(&plan.queue, None).await?.found;
+            if found.iter().any(|(_, queue)| plan.action.copies_from(queue)) {
+                return Err(RepairError::Conflict(format!(
+                    "member {member} started a job on this queue and has gone, so the records that it has sent are not known here; wait until it is back, or plan the job with force (--force) to send them again"
+                )));
+            }
+        }
+        lock(&self.starts).on(&plan.broker, &plan.queue).own += 1;
+        self.ask_all(JobsStarted(plan.broker.clone(), plan.queue.clone())).await
+    }
+
+    /// A member that was paused or cut off must not go on copying records that another has sent since.
+    pub(super) async fn check_peers_unchanged(&self, plan: &Plan, at_start: &PeerJobs) -> Outcome {
+        let now = self.ask_all(JobsStarted(plan.broker.clone(), plan.queue.clone())).await?;
+        let changed = at_start.iter().find(|before| !now.contains(before));
+        let joined = now.iter().find(|peer| peer.1 > 0 && !at_start.contains(peer));
+        changed.or(joined).map_or(Ok(()), |(member, _)| {
+            Err(RepairError::Unavailable(format!(
+                "member {member} has gone or has started a job on this queue, and may have sent the same records; resume the job, which skips those that any member has sent"
+            )))
         })
+    }
+
+    /// The origins that moves into a queue have overwritten, as far as the members know them.
+    pub async fn parked_origins(
+        &self,
+        broker: &str,
+        found: &[(Node, QueueState)],
+    ) -> Outcome<ParkedOrigins> {
+        let Some((_, queue)) = found.iter().find(|(_, queue)| queue.is_move_atomic) else {
+            return Ok(ParkedOrigins::default());
+        };
+        let (broker, queue) = (broker.to_owned(), queue.name.to_string());
+        let question = Parked(broker.clone(), queue.clone());
+        let mut parked = self.store(move |store| store.parked_in(&broker, &queue)).await?;
+        if let Some(cluster) = &self.cluster {
+            let answers = cluster.ask_all(&question, PARKED_TIMEOUT).await.given;
+            answers.into_iter().filter_map(|(_, theirs)| theirs).for_each(|it| parked.merge(it));
+        }
+        Ok(parked)
     }
 
     /// Remembers here the records that other members have replayed.
@@ -98,7 +206,7 @@ impl JobManager {
     }
 
     pub(super) fn warning_of_absence(&self) -> Option<String> {
-        let absent = self.cluster.as_ref()?.absent_since(clock::now() - DOUBT);
+        let absent = self.cluster.as_ref()?.absent_since(clock::now() - RECENT_ABSENCE);
         (!absent.is_empty()).then(|| format!(
             "member {} has gone, so its jobs, its replays and the deadlines of its flows are not known here",
             absent.join(", ")

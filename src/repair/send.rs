@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
-use super::plan::obstacle;
 use super::{BrokerHandle, JobManager, Outcome, RepairError, entry};
 use crate::brokers::Node;
 use crate::model::Name;
 use crate::model::message::{Message, Transport};
 use crate::model::plural::{agreeing, counted};
-use crate::model::repair::QueueState;
+use crate::model::repair::{QueueState, obstacle};
 
 const MAX_MESSAGES: usize = 1_000;
 /// The counter can trail the broker's answer a little.
@@ -16,13 +15,15 @@ const COUNTER_READS: usize = 10;
 const COUNTER_PAUSE: Duration = Duration::from_millis(100);
 
 impl JobManager {
-    /// Returns the node and the transport that took them.
+    /// Returns the node and the transport that took them. `sent` counts the messages that the broker
+    /// has taken, also if the rest fail.
     pub async fn send(
         &self,
         site: &BrokerHandle,
         queue: &str,
         messages: &[Message],
         actor: &str,
+        sent: &mut usize,
     ) -> Outcome<(Name, Transport)> {
         if !(1..=MAX_MESSAGES).contains(&messages.len()) {
             return Err(RepairError::Invalid(format!(
@@ -39,8 +40,8 @@ impl JobManager {
         let copies =
             if ids.is_empty() { String::new() } else { format!(", copies of {}", ids.join(", ")) };
         record("SEND_START", format!("{}{copies}", counted(messages.len(), "message"))).await?;
-        let sent = deliver(site, queue, messages).await;
-        match &sent {
+        let delivered = deliver(site, queue, messages, sent).await;
+        match &delivered {
             Ok((node, transport)) => {
                 record(
                     "SEND_DONE",
@@ -53,7 +54,7 @@ impl JobManager {
         .unwrap_or_else(|refusal| {
             tracing::error!("the outcome of a send was not recorded: {refusal}")
         });
-        sent
+        delivered
     }
 }
 
@@ -61,6 +62,7 @@ async fn deliver(
     site: &BrokerHandle,
     name: &str,
     messages: &[Message],
+    sent: &mut usize,
 ) -> Outcome<(Name, Transport)> {
     let found = site.locate(name, None).await?.found;
     let is_home =
@@ -77,16 +79,17 @@ async fn deliver(
             RepairError::Invalid(format!("message {number} cannot be sent: {problem}"))
         })?;
     }
-    for (sent, message) in messages.iter().enumerate() {
+    for message in messages {
         transport.send(queue, message).await.map_err(|mut fault| {
-            if sent > 0 {
+            if *sent > 0 {
                 fault.message = format!(
                     "after {sent} sent: {fault}",
-                    sent = agreeing(sent, "message was", "messages were")
+                    sent = agreeing(*sent, "message was", "messages were")
                 );
             }
             fault
         })?;
+        *sent += 1;
     }
     if queue.lacks_totals {
         return Ok((node.name.clone(), transport.kind()));
@@ -94,7 +97,7 @@ async fn deliver(
     // A broker can take a message and put it on no queue.
     let mut arrived = 0;
     for _ in 0..COUNTER_READS {
-        let now = node.dead_letters.queue(name).await.map_err(|fault| {
+        let now = node.queue_reader.queue(name).await.map_err(|fault| {
             RepairError::Unavailable(format!("the broker took the messages, but then: {fault}"))
         })?;
         arrived = now.map_or(0, |now| now.counters.added.saturating_sub(queue.counters.added));

@@ -3,9 +3,10 @@
 use rusqlite::types::Type;
 use rusqlite::{Connection, OptionalExtension, Row, TransactionBehavior, params};
 
+use super::replays::remember;
 use super::{AuditEntry, Database, Result};
 use crate::model::Micros;
-use crate::model::repair::{Item, ItemState, JobState, Plan};
+use crate::model::repair::{Item, ItemState, JobState, ParkedOrigins, Plan, Progress};
 
 /// Past either of these the oldest jobs that are not under way are forgotten.
 const MAX_JOBS: i64 = 1_000;
@@ -19,7 +20,7 @@ pub struct Job {
     pub state: JobState,
     pub message: Option<String>,
     pub plan: Plan,
-    pub departures: u64,
+    pub progress: Progress,
     pub archive_bytes: u64,
 }
 
@@ -50,8 +51,13 @@ impl JobStore {
     pub fn add(&mut self, job: &Job, items: &[Item], entry: &AuditEntry) -> Result<()> {
         self.commit(|connection| {
             connection.execute(
-                "INSERT INTO rr_job (id, created_at, state, plan, departures) VALUES (?, ?, ?, ?, ?)",
-                (&job.id, job.created_at, job.state.to_string(), serde_json::json!(job.plan).to_string(), job.departures.cast_signed()),
+                "INSERT INTO rr_job (id, created_at, state, plan) VALUES (?, ?, ?, ?)",
+                (
+                    &job.id,
+                    job.created_at,
+                    job.state.to_string(),
+                    serde_json::json!(job.plan).to_string(),
+                ),
             )?;
             let seq = connection.last_insert_rowid();
             insert_items(connection, seq, items)?;
@@ -77,15 +83,45 @@ impl JobStore {
         })
     }
 
-    /// Writes what has become of some items, together with the archive's length.
-    pub fn update(&mut self, job: &Job, items: &[Item]) -> Result<()> {
+    /// Writes what has become of some items, together with the job's progress and its archive's
+    /// length. With `is_copy`, the items that are done are remembered as replayed.
+    pub fn update(&mut self, job: &Job, items: &[Item], is_copy: bool) -> Result<()> {
         self.commit(|connection| {
+            let Progress { died_again, skips_trial } = job.progress;
             connection.execute(
-                "UPDATE rr_job SET archive_bytes = ? WHERE seq = ?",
-                (job.archive_bytes.cast_signed(), job.seq),
+                "UPDATE rr_job SET archive_bytes = ?, died_again = ?, skips_trial = ? WHERE seq = ?",
+                (job.archive_bytes.cast_signed(), died_again.cast_signed(), skips_trial, job.seq),
             )?;
-            update_items(connection, job.seq, items)
+            if is_copy {
+                let done = items.iter().filter(|item| item.state == ItemState::Done);
+                remember(connection, &job.plan.broker, &job.plan.queue, done.map(Item::mark))?;
+            }
+            match job.plan.holding_queue {
+                // Such an item learns its id and its target only when its message is taken.
+                Some(_) => insert_items(connection, job.seq, items),
+                None => update_items(connection, job.seq, items),
+            }
         })
+    }
+
+    /// The origins of the messages that the jobs on record have moved to a queue.
+    pub fn parked_in(&self, broker: &str, queue: &str) -> Result<ParkedOrigins> {
+        let mut select = self.0.prepare(
+            "WITH move AS MATERIALIZED (
+                SELECT seq, plan ->> 'queue' AS source FROM rr_job
+                WHERE state <> 'PLANNED' AND plan ->> 'broker' = ? AND plan ->> 'target' = ?
+            )
+            SELECT source, id, identity, origin FROM move CROSS JOIN rr_job_item ON job = seq
+            WHERE origin IS NOT NULL AND state IN ('ACTING', 'DONE', 'IN_DOUBT')",
+        )?;
+        let mut parked = ParkedOrigins::default();
+        let mut rows = select.query((broker, queue))?;
+        while let Some(row) = rows.next()? {
+            let identity = row.get::<_, Option<i64>>("identity")?.map(i64::cast_unsigned);
+            let origin = parsed(row, "origin", |text| serde_json::from_str(text))?;
+            parked.add(row.get_ref("source")?.as_str()?, row.get("id")?, identity, origin);
+        }
+        Ok(parked)
     }
 
     pub fn find(&self, id: &str) -> Result<Option<Job>> {
@@ -131,41 +167,32 @@ impl JobStore {
 }
 
 fn insert_items(connection: &Connection, job: i64, items: &[Item]) -> Result<()> {
-    let mut insert =
-        connection.prepare("INSERT INTO rr_job_item VALUES (?,?,?,?,?,?,?,?,?,?,?)")?;
-    for Item {
-        position,
-        node,
-        id,
-        handle,
-        identity,
-        target,
-        deadline,
-        is_archived,
-        state,
-        reason,
-    } in items
-    {
-        let (state, identity) = (state.to_string(), identity.map(u64::cast_signed));
+    let mut insert = connection.prepare(
+        "INSERT OR REPLACE INTO rr_job_item
+            (job, position, state, reason, node, id, handle, identity, target, deadline, archived, origin)
+         VALUES (?,?,?,?,?,?,?,?,?,?,?,?)",
+    )?;
+    for item in items {
         insert.execute(params![
             job,
-            position,
-            state,
-            reason,
-            node,
-            id,
-            handle,
-            identity,
-            target,
-            deadline,
-            is_archived
+            item.position,
+            item.state.to_string(),
+            item.reason,
+            item.node,
+            item.id,
+            item.handle,
+            item.identity.map(u64::cast_signed),
+            item.target,
+            item.deadline,
+            item.is_archived,
+            item.origin,
         ])?;
     }
     Ok(())
 }
 
 /// Neighbours mostly share their fate, so each run of them takes one statement.
-pub(super) fn update_items(connection: &Connection, job: i64, items: &[Item]) -> Result<()> {
+fn update_items(connection: &Connection, job: i64, items: &[Item]) -> Result<()> {
     let mut update = connection.prepare(
         "UPDATE rr_job_item SET state = ?, reason = ?, archived = ?
          WHERE job = ? AND position IN (SELECT value FROM json_each(?))",
@@ -215,7 +242,10 @@ fn read_job(row: &Row) -> Result<Job> {
         state: parsed(row, "state", str::parse)?,
         message: row.get("message")?,
         plan: parsed(row, "plan", |text| serde_json::from_str(text))?,
-        departures: row.get("departures").map(i64::cast_unsigned)?,
+        progress: Progress {
+            died_again: row.get("died_again").map(i64::cast_unsigned)?,
+            skips_trial: row.get("skips_trial")?,
+        },
         archive_bytes: row.get("archive_bytes").map(i64::cast_unsigned)?,
     })
 }
@@ -232,5 +262,6 @@ fn read_item(row: &Row) -> Result<Item> {
         target: row.get(8)?,
         deadline: row.get(9)?,
         is_archived: row.get(10)?,
+        origin: row.get(11)?,
     })
 }

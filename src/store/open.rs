@@ -17,7 +17,9 @@ use crate::model::{GapCause, Reason, State};
 
 const SCHEMA: &str = include_str!("../../schema.sql");
 const APPLICATION_ID: i64 = 0x6273_6370;
-const VERSION: i64 = 1;
+/// The first leads from format 1 to format 2, and so on.
+const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/2.sql")];
+const VERSION: i64 = MIGRATIONS.len() as i64 + 1;
 const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A job that cannot record a batch stops, so it waits out even a commit of every open flow.
 const DURABLE_BUSY_TIMEOUT: Duration = Duration::from_secs(15);
@@ -89,6 +91,10 @@ impl Database {
         let transaction = connection.transaction()?;
         if is_empty {
             transaction.execute_batch(SCHEMA)?;
+        } else {
+            for (_, migration) in (1..).zip(MIGRATIONS).filter(|(from, _)| *from >= version) {
+                transaction.execute_batch(migration)?;
+            }
         }
         write_names(&transaction)?;
         Ok(transaction.commit()?)

@@ -3,9 +3,7 @@
 use foldhash::HashSet;
 use rusqlite::Connection;
 
-use super::jobs::update_items;
-use super::{Job, JobStore, Result};
-use crate::model::repair::{Item, ItemState, REPLAYED};
+use super::{JobStore, Result};
 
 /// The oldest beyond this many are forgotten.
 const MAX_REMEMBERED: i64 = 1_000_000;
@@ -18,27 +16,6 @@ impl JobStore {
         select.query_map((broker, queue), |row| row.get(0).map(i64::cast_unsigned))?.collect()
     }
 
-    pub fn skip_replayed(&self, job: &Job, mut items: Vec<Item>) -> Result<Vec<Item>> {
-        let mut select = self
-            .0
-            .prepare("SELECT 1 FROM rr_replayed WHERE broker = ? AND queue = ? AND mark = ?")?;
-        for item in &mut items {
-            if select.exists((&job.plan.broker, &job.plan.queue, item.mark().cast_signed()))? {
-                item.skip(REPLAYED);
-            }
-        }
-        Ok(items)
-    }
-
-    /// Writes what has become of some items, and in the same transaction remembers those that are done.
-    pub fn update_replayed(&mut self, job: &Job, items: &[Item]) -> Result<()> {
-        self.commit(|connection| {
-            let done = items.iter().filter(|item| item.state == ItemState::Done);
-            remember(connection, &job.plan.broker, &job.plan.queue, done.map(Item::mark))?;
-            update_items(connection, job.seq, items)
-        })
-    }
-
     pub fn remember_replayed(
         &mut self,
         broker: &str,
@@ -49,7 +26,7 @@ impl JobStore {
     }
 }
 
-fn remember(
+pub(super) fn remember(
     connection: &Connection,
     broker: &str,
     queue: &str,

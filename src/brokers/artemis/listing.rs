@@ -9,7 +9,6 @@ use serde_json::json;
 use super::control::Control;
 use super::core;
 use crate::model::Name;
-use crate::model::ids::mix;
 use crate::model::repair::QueueState;
 use crate::model::survey::{Counters, QueueKind};
 
@@ -177,9 +176,9 @@ pub async fn queue_named(link: &Control, name: &str) -> core::Result<Option<Queu
         QueueState {
             is_log: false,
             lacks_totals: false,
-            reach: None,
+            is_move_atomic: true,
+            holding_queue: None,
             counters: row.counters(),
-            epoch: mix(link.started_at.0.cast_unsigned(), row.id.0),
             hazard: hazards.into_iter().find_map(|(holds, hazard)| holds.then_some(hazard)),
             kind: if row.temporary.0 != 0 { QueueKind::Temporary } else { QueueKind::Regular },
             caveat: None,

@@ -120,10 +120,18 @@ impl Broker for Artemis {
             streams: None,
             name: parts.connection.endpoint.to_string().into(),
             transports: Arc::new(parts.connection.clone()),
-            dead_letters: Arc::new(dlq::ArtemisDlq::new(
+            dlq_discovery: Arc::new(super::bridge::Bridge(Arc::new(dlq::ArtemisDlq::new(
                 parts.connection.clone(),
                 parts.settings.clone(),
-            )),
+            )))),
+            queue_reader: Arc::new(super::bridge::Bridge(Arc::new(dlq::ArtemisDlq::new(
+                parts.connection.clone(),
+                parts.settings.clone(),
+            )))),
+            queue_mutator: Arc::new(super::bridge::Bridge(Arc::new(dlq::ArtemisDlq::new(
+                parts.connection.clone(),
+                parts.settings.clone(),
+            )))),
         });
         nodes.collect()
     }

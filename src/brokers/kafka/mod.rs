@@ -112,7 +112,9 @@ impl Broker for Kafka {
             streams: Some(self.topology.clone()),
             name: self.name.clone(),
             transports: Arc::new(self.dead_letters.messages.clone()),
-            dead_letters: self.dead_letters.clone(),
+            dlq_discovery: Arc::new(super::bridge::Bridge(self.dead_letters.clone())),
+            queue_reader: Arc::new(super::bridge::Bridge(self.dead_letters.clone())),
+            queue_mutator: Arc::new(super::bridge::Bridge(self.dead_letters.clone())),
         }]
     }
 

@@ -23,7 +23,6 @@ const POLL_PAUSE: Duration = Duration::from_millis(1);
 #[derive(Clone, Debug)]
 pub struct Extent {
     pub topic: Name,
-    pub incarnation: u64,
     /// For each partition, up to its oldest open transaction.
     pub offsets: Vec<Range<i64>>,
     /// The offsets from there on.
@@ -63,7 +62,7 @@ impl Extent {
         let held_back =
             total(stable.iter().zip(high).map(|(stable, high)| high.saturating_sub(*stable)));
         let offsets = low.into_iter().zip(stable).map(|(low, stable)| low..stable).collect();
-        Ok(Self { topic, incarnation: described.incarnation, offsets, held_back })
+        Ok(Self { topic, offsets, held_back })
     }
 
     /// Leaves out what lies before the first record that is stamped `since` or later.

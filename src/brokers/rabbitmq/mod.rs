@@ -128,7 +128,9 @@ impl Broker for RabbitMq {
             streams: Some(self.streams.clone()),
             name: self.name.clone(),
             transports: self.messages.clone(),
-            dead_letters: self.dead_letters.clone(),
+            dlq_discovery: Arc::new(super::bridge::Bridge(self.dead_letters.clone())),
+            queue_reader: Arc::new(super::bridge::Bridge(self.dead_letters.clone())),
+            queue_mutator: Arc::new(super::bridge::Bridge(self.dead_letters.clone())),
         }]
     }
 

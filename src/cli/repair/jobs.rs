@@ -112,6 +112,7 @@ async fn confirm_and_run(client: &Client, job: Job, consent: Consent) -> Result<
     client.print(&job, |job| format!("\n{}", outcome(job)))?;
     match job.state {
         JobState::Done | JobState::Running => Ok(()),
+        state if left(&job) + job.in_doubt == 0 => bail!("the job is {state}"),
         state => bail!("the job is {state}; `brokerscope jobs resume {}` carries on", job.id),
     }
 }
@@ -195,11 +196,20 @@ fn preview(job: &Job) -> String {
     [headline(job)].into_iter().chain(details(job)).chain(warnings).collect::<Vec<_>>().join("\n")
 }
 
+fn left(job: &Job) -> u64 {
+    job.plan.count.saturating_sub(job.done + job.skipped + job.in_doubt)
+}
+
 fn outcome(job: &Job) -> String {
     let Job { state, done, skipped, in_doubt, .. } = job;
-    let left = job.plan.count.saturating_sub(done + skipped + in_doubt);
-    let counts =
-        format!("{state}: {done} done, {skipped} skipped, {in_doubt} in doubt, {left} left.");
+    let died_again = match job.died_again {
+        0 => String::new(),
+        count => format!(" {count} died again."),
+    };
+    let counts = format!(
+        "{state}: {done} done, {skipped} skipped, {in_doubt} in doubt, {} left.{died_again}",
+        left(job)
+    );
     let message = job.message.iter().map(|message| format!("  {}", printable(message)));
     [counts].into_iter().chain(message).chain(details(job)).collect::<Vec<_>>().join("\n")
 }

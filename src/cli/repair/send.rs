@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::{arguments, connect};
+use crate::api::Problem;
 use crate::api::repair_views::{MessageBatch, Sent};
 use crate::model::message::{BodyType, Message};
 use crate::model::plural::counted;
@@ -56,16 +57,7 @@ pub async fn send(options: arguments::Send) -> Result<()> {
         }
         let sent: Result<Sent> =
             client.post(&["brokers", &broker, "queues", &queue, "messages"], &[], &batch).await;
-        last = Some(sent.map_err(|error| {
-            if done == 0 {
-                error
-            } else {
-                error.context(format!(
-                    "stopped after {done}, which --skip passes over",
-                    done = counted(done, "message")
-                ))
-            }
-        })?);
+        last = Some(sent.map_err(|error| stopped(error, done, batch.messages.len()))?);
         done += batch.messages.len();
     }
     let sent = Sent { sent: count, ..last.context("the file changed while it was read")? };
@@ -77,6 +69,21 @@ pub async fn send(options: arguments::Send) -> Result<()> {
             count = counted(count, "message")
         ))
     })
+}
+
+/// Says where to carry on. `done` messages were sent or skipped before the batch that failed.
+fn stopped(error: anyhow::Error, done: usize, batch: usize) -> anyhow::Error {
+    let (done, in_doubt) = match error.downcast_ref::<Problem>() {
+        Some(problem) => (done + problem.sent.unwrap_or(0), "the next message".to_owned()),
+        None => (done, format!("up to {} more", counted(batch, "message"))),
+    };
+    if done == 0 {
+        return error;
+    }
+    error.context(format!(
+        "stopped after {}, and {in_doubt} may have arrived too; to carry on, add --skip {done}",
+        counted(done, "message")
+    ))
 }
 
 fn source(options: &arguments::Send) -> Result<Source> {

@@ -1,14 +1,26 @@
-//! Changes to a queue: what is asked, the frozen selection, and what became of each message.
+//! Jobs: what is asked, the frozen selection, and each decision on the way to a job's end.
+//!
+//! A [`Planner`] makes the preview and a [`Run`] carries it out. Both are state machines that
+//! `crate::repair` drives against a broker.
 
+mod outcome;
+mod parked;
+mod planner;
+mod run;
 mod selection;
 mod summary;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-pub use self::selection::{Criteria, Deadlines, Selector};
+pub use self::outcome::{Consumption, ItemOutcome, ScanEnd, TargetCheck};
+pub use self::parked::ParkedOrigins;
+pub use self::planner::{Planner, listed, obstacle};
+pub use self::run::{Ending, Progress, Run, Step};
+pub use self::selection::{Criteria, Deadlines};
 pub use self::summary::{Grave, Groups, MessageSummary, Origin, QueueState};
 use super::{Micros, Name, words};
 
@@ -18,16 +30,16 @@ pub const MAX_ITEMS: usize = 100_000;
 pub const STALE: &str = "its caller's deadline has passed; includeStale replays it anyway";
 pub const NO_ORIGIN: &str = "the broker recorded no queue that it came from; move it instead";
 pub const GONE: &str = "it had left the queue already";
-pub const NOT_MOVED: &str =
-    "the broker left it where it is: it is in delivery, or paged out of this operation's reach";
 pub const NOT_ARCHIVED: &str = "it could not be read whole for the archive";
 pub const ANSWER_LOST: &str =
     "it left the queue during a call whose answer was lost, most likely by that call";
 pub const REPLAYED: &str = "it has been replayed before; force (--force) sends it again";
 pub const UNCONFIRMED: &str =
     "the broker did not confirm its copy, which may have arrived; a new replay sends it again";
-pub const SHARED_BATCH: &str =
-    "it left the queue, but something else took part of its batch at the same time";
+pub const SENT_AGAIN: &str =
+    "it was sent again after a try whose outcome is not known, so its target may have it twice";
+pub const CAME_BACK: &str = "the queue has it, or an identical message, again: the broker may have crashed before it stored the removal";
+pub const TAKEN_UNCONFIRMED: &str = "the job stopped while it had this message, which has been passed on, is still in the queue, or both";
 
 words! {
     JobState { Planned, Running, Interrupted, Done, Failed, Cancelled }
@@ -85,6 +97,13 @@ pub struct Select {
     pub force: bool,
 }
 
+impl Select {
+    /// Whether choosing these messages needs a look at each.
+    pub fn goes_by_content(&self) -> bool {
+        self.ids.is_some() || self.filter.is_some() || self.group.is_some() || self.since.is_some()
+    }
+}
+
 /// All of a job that is fixed when it is planned.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -99,8 +118,11 @@ pub struct Plan {
     /// False if messages that match may have been left out.
     pub exact: bool,
     pub warnings: Vec<String>,
-    /// The file, on the agent's machine, that takes each message before it is removed.
+    /// The file, on the agent's machine, that takes each message before the job acts on it.
     pub archive: Option<String>,
+    /// Set if the queue cannot be read without risk. The job then takes `count` messages from its
+    /// head, and puts those that it skips in this queue.
+    pub holding_queue: Option<String>,
     /// Messages a second.
     pub rate: Option<u32>,
 }
@@ -115,6 +137,8 @@ pub struct Item {
     pub identity: Option<u64>,
     /// The queue that it goes to.
     pub target: Option<Name>,
+    /// Its [`Origin`] as JSON, if the move will overwrite that.
+    pub origin: Option<Name>,
     /// After this it is stale.
     pub deadline: Option<Micros>,
     pub is_archived: bool,
@@ -123,6 +147,28 @@ pub struct Item {
 }
 
 impl Item {
+    /// A pending item that says nothing of its message but the id.
+    pub fn new(position: usize, node: &Name, id: i64) -> Self {
+        Self {
+            position: position as i64,
+            node: node.clone(),
+            id,
+            handle: None,
+            identity: None,
+            target: None,
+            origin: None,
+            deadline: None,
+            is_archived: false,
+            state: ItemState::Pending,
+            reason: None,
+        }
+    }
+
+    /// Whether the job has still to act on it, or to find out what an earlier try did.
+    pub fn is_open(&self) -> bool {
+        matches!(self.state, ItemState::Pending | ItemState::Acting)
+    }
+
     pub fn settle(&mut self, state: ItemState, reason: Option<&str>) {
         (self.state, self.reason) = (state, reason.map(Name::from));
     }
@@ -139,25 +185,4 @@ impl Item {
 /// What a replayed record is remembered by. A topic that is made again uses the same ids for others.
 fn mark(id: i64, identity: Option<u64>) -> u64 {
     super::ids::mix(id.cast_unsigned(), identity.unwrap_or_default())
-}
-
-/// Settles a batch of which the broker acted on only `acted`, or on an unknown number. `is_present`
-/// tells which of them the queue still holds.
-pub fn settle_batch(items: &mut [Item], acted: Option<u64>, is_present: impl Fn(&Item) -> bool) {
-    let absent = items.iter().filter(|item| !is_present(item)).count() as u64;
-    for item in items {
-        match (is_present(item), acted) {
-            (true, Some(0)) => item.skip(NOT_MOVED),
-            (true, _) => item.settle(ItemState::Pending, None),
-            (false, Some(0)) => item.skip(GONE),
-            (false, Some(acted)) if acted == absent => item.settle(ItemState::Done, None),
-            (false, Some(_)) => item.settle(ItemState::InDoubt, Some(SHARED_BATCH)),
-            (false, None) => item.settle(ItemState::InDoubt, Some(ANSWER_LOST)),
-        }
-    }
-}
-
-/// Whether so many replayed messages have died again that the cause cannot have been mended.
-pub fn is_futile(died: u64, replayed: u64) -> bool {
-    died >= 100 || (died >= 5 && died * 10 >= replayed)
 }

@@ -19,8 +19,6 @@ pub struct QueueState {
     pub address: Name,
     pub kind: QueueKind,
     pub counters: Counters,
-    /// Counters compare only while this stays the same.
-    pub epoch: u64,
     /// Why a message put here now might be discarded.
     pub hazard: Option<&'static str>,
     /// Why it might be refused.
@@ -29,20 +27,16 @@ pub struct QueueState {
     pub lacks_totals: bool,
     /// Its messages stay when they are consumed or replayed, and its counters are upper bounds.
     pub is_log: bool,
-    /// A scan goes no deeper than this.
-    pub reach: Option<u64>,
-}
-
-impl QueueState {
-    /// Changes whenever a message leaves the queue.
-    pub fn departures(&self) -> u64 {
-        let Counters { acknowledged, expired, dead_lettered, .. } = self.counters;
-        [acknowledged, expired, dead_lettered].into_iter().fold(self.epoch, crate::model::ids::mix)
-    }
+    /// The broker itself moves a message, so that no crash leaves it in two queues. It overwrites
+    /// the message's origin as it does so.
+    pub is_move_atomic: bool,
+    /// Set if the queue could discard a message that is given back, so that it must not be scanned.
+    /// This is where a job puts the messages that it has taken and does not send.
+    pub holding_queue: Option<Name>,
 }
 
 /// Where the broker took a message from, and why.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Origin {
     pub address: Option<Name>,
     pub queue: Option<Name>,
@@ -94,9 +88,11 @@ impl Grave {
 #[derive(Clone, Debug, Default)]
 pub struct MessageSummary {
     pub id: i64,
-    /// What the adapter can select it by together with others, if there is any such thing.
+    /// The id that it had in the queue that the broker last moved it from.
+    pub previous_id: Option<i64>,
+    /// The adapter's own note on how to select or route it, which a job stores and hands back.
     pub handle: Option<String>,
-    /// The same after it has been moved, if its sender gave it an id.
+    /// The same after it has been moved, and has died again.
     pub identity: Option<u64>,
     pub origin: Origin,
     pub sent_at: Option<Micros>,
@@ -124,18 +120,18 @@ pub struct Group {
 pub struct Groups(pub BTreeMap<Origin, Group>);
 
 impl Groups {
-    pub fn add(&mut self, letter: MessageSummary) {
-        let has_room = self.0.len() < MAX_GROUPS || self.0.contains_key(&letter.origin);
+    pub fn add(&mut self, summary: MessageSummary) {
+        let has_room = self.0.len() < MAX_GROUPS || self.0.contains_key(&summary.origin);
         let origin = if has_room {
-            letter.origin
+            summary.origin
         } else {
             Origin { cause: Some("(other groups)".into()), ..Origin::default() }
         };
         let group =
-            self.0.entry(origin).or_insert(Group { example_id: letter.id, ..Group::default() });
+            self.0.entry(origin).or_insert(Group { example_id: summary.id, ..Group::default() });
         group.count += 1;
-        group.requests += u64::from(letter.request.is_some());
-        if let Some(at) = letter.sent_at {
+        group.requests += u64::from(summary.request.is_some());
+        if let Some(at) = summary.sent_at {
             group.sent = Some(
                 group.sent.map_or((at, at), |(oldest, newest)| (oldest.min(at), newest.max(at))),
             );

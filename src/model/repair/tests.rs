@@ -1,55 +1,67 @@
+//! The planner, and the rule for a batch of which the broker gives only a count.
+
 use proptest::prelude::*;
 
 use super::*;
-use crate::model::repair::{Groups, MessageSummary, Origin};
 use crate::model::route::{RouteRule, RouteRules};
 use crate::model::testing::{at, request, seeded};
 
-fn letter(id: i64, queue: Option<&str>) -> MessageSummary {
-    let origin =
-        Origin { address: Some("orders".into()), queue: queue.map(Name::from), cause: None };
-    MessageSummary {
-        id,
-        handle: Some(id.to_string()),
-        origin,
-        sent_at: Some(at(id)),
-        ..MessageSummary::default()
+pub(super) fn plan(action: Action) -> Plan {
+    Plan {
+        action,
+        broker: "main".into(),
+        queue: "DLQ".into(),
+        target: (action == Action::Move).then(|| "parked".into()),
+        select: Select::default(),
+        count: 0,
+        exact: true,
+        warnings: Vec::new(),
+        archive: Some("file".into()),
+        holding_queue: None,
+        rate: None,
     }
 }
 
-fn select(
+fn dead_letter(id: i64, queue: Option<&str>) -> MessageSummary {
+    let origin =
+        Origin { address: queue.map(Name::from), queue: queue.map(Name::from), cause: None };
+    MessageSummary { id, origin, sent_at: Some(at(id)), ..MessageSummary::default() }
+}
+
+fn scanned(
     action: Action,
     criteria: Criteria,
-    letters: impl IntoIterator<Item = MessageSummary>,
-) -> Vec<Item> {
-    let mut selector = Selector::new(action, criteria, None, at(60_000));
-    let _ = letters.into_iter().try_for_each(|letter| selector.add(&"node".into(), letter));
-    selector.finish()
+    summaries: impl IntoIterator<Item = MessageSummary>,
+) -> Planner {
+    let mut planner = Planner::new(plan(action), criteria, at(60_000));
+    planner
+        .start_node(&"node".into(), &QueueState { is_move_atomic: true, ..QueueState::default() });
+    let _ = summaries.into_iter().try_for_each(|summary| planner.add(summary));
+    planner
+}
+
+fn reasons(planner: Planner) -> Vec<String> {
+    let items = planner.finish().unwrap().1;
+    items.into_iter().map(|item| item.reason.unwrap_or_default().to_string()).collect()
 }
 
 #[test]
 fn every_criterion_must_hold_and_a_group_goes_by_id_or_by_origin() {
-    let letters = || (1..=9).map(|id| letter(id, Some(["even", "odd"][id as usize % 2])));
+    let all = || (1..=9).map(|id| dead_letter(id, Some(["even", "odd"][id as usize % 2])));
     let mut groups = Groups::default();
-    letters().for_each(|letter| groups.add(letter));
+    all().for_each(|summary| groups.add(summary));
     let (odd, group) = groups.0.last_key_value().unwrap();
     assert_eq!((group.count, group.sent), (5, Some((at(1), at(9)))));
     for group in [odd.group_id(), "odd".to_owned()] {
         let criteria = Criteria {
-            replayed: Default::default(),
             group: Some(group),
             since: Some(at(2)),
             limit: Some(2),
             ids: Some([1, 4, 5, 7, 9].into()),
-            deadlines: None,
+            ..Criteria::default()
         };
-        assert_eq!(
-            select(Action::Delete, criteria, letters())
-                .iter()
-                .map(|item| item.id)
-                .collect::<Vec<_>>(),
-            [5, 7]
-        );
+        let items = scanned(Action::Delete, criteria, all()).finish().unwrap().1;
+        assert_eq!(Vec::from_iter(items.iter().map(|item| item.id)), [5, 7]);
     }
 }
 
@@ -58,44 +70,81 @@ fn only_a_stated_deadline_makes_a_request_stale() {
     let asking = |id, address: &str| {
         let request =
             crate::model::Sighting { address: address.into(), ..request(&format!("m{id}"), 0) };
-        MessageSummary { request: Some(Box::new(request)), ..letter(id, Some(address)) }
+        MessageSummary { request: Some(Box::new(request)), ..dead_letter(id, Some(address)) }
     };
-    let letters = vec![
+    let all = vec![
         asking(1, "declared"),
         asking(2, "recorded"),
         MessageSummary { expired_at: Some(at(5)), ..asking(3, "expired") },
         asking(4, "by-default"),
-        MessageSummary { expired_at: Some(at(5)), ..letter(5, Some("declared")) },
-        letter(6, None),
+        MessageSummary { expired_at: Some(at(5)), ..dead_letter(5, Some("declared")) },
+        dead_letter(6, None),
     ];
     let rules = RouteRules(vec![RouteRule {
         deadline: Some(Micros::seconds(5)),
         ..RouteRule::new("declared")
     }]);
-    let recorded = [(letters[1].flow_id("main").unwrap(), at(9))].into_iter().collect();
-    let reasons = |deadlines| {
-        let items =
-            select(Action::Replay, Criteria { deadlines, ..Criteria::default() }, letters.clone());
-        items
-            .into_iter()
-            .map(|item| item.reason.unwrap_or_default().to_string())
-            .collect::<Vec<_>>()
+    let recorded = [(all[1].flow_id("main").unwrap(), at(9))].into_iter().collect();
+    let with = |deadlines| {
+        reasons(scanned(Action::Replay, Criteria { deadlines, ..Criteria::default() }, all.clone()))
     };
     assert_eq!(
-        reasons(Some(Deadlines { broker: "main".into(), rules, recorded })),
+        with(Some(Deadlines { broker: "main".into(), rules, recorded })),
         [STALE, STALE, STALE, "", "", NO_ORIGIN]
     );
-    assert_eq!(reasons(None), ["", "", "", "", "", NO_ORIGIN]);
+    assert_eq!(with(None), ["", "", "", "", "", NO_ORIGIN]);
 }
 
 #[test]
-fn a_handle_that_an_unselected_message_shares_is_not_used() {
-    let letters = [letter(1, None), letter(2, None), MessageSummary { id: 3, ..letter(1, None) }];
-    let items = select(Action::Delete, Criteria { limit: Some(2), ..Criteria::default() }, letters);
-    assert_eq!(
-        items.iter().map(|item| item.handle.as_deref()).collect::<Vec<_>>(),
-        [None, Some("2")]
-    );
+fn a_replay_skips_what_its_target_cannot_take_and_what_the_adapter_rules_out() {
+    let origins = ["gone", "ring", "DLQ", "work", "work"];
+    let all = (1..).zip(origins).map(|(id, queue)| dead_letter(id, Some(queue)));
+    let mut planner = scanned(Action::Replay, Criteria::default(), all);
+    for name in planner.targets() {
+        let hazard = (&*name == "ring").then_some("is a ring");
+        let state = QueueState { address: name.clone(), hazard, ..QueueState::default() };
+        if planner.admit_target(&name, Some(&state).filter(|_| &*name != "gone")).is_ok() {
+            assert_eq!(planner.items_for(&name).len(), 2);
+            let skipped = vec![(4, "no route".into())];
+            planner.add_check(&name, TargetCheck { skipped, ..TargetCheck::default() });
+        }
+    }
+    assert_eq!(planner.passed_over(), 4);
+    assert!(planner.plan().warnings.iter().any(|it| it.starts_with("work has no consumer")));
+    let expected = [
+        "the queue gone does not exist",
+        "the queue ring is a ring",
+        "it came from this very queue",
+        "no route",
+        "",
+    ];
+    assert_eq!(reasons(planner), expected);
+}
+
+#[test]
+fn a_scan_that_is_not_known_to_be_complete_makes_the_preview_inexact() {
+    let mut planner = scanned(Action::Purge, Criteria::default(), [dead_letter(1, None)]);
+    planner.end_scan(ScanEnd::Partial("another client holds some".into()));
+    let plan = planner.finish().unwrap().0;
+    assert_eq!((plan.exact, plan.warnings), (false, vec!["another client holds some".to_owned()]));
+}
+
+#[test]
+fn each_parked_copy_of_one_message_is_replayed_to_the_subscription_that_it_failed_in() {
+    let copy = |id, queue| MessageSummary { identity: Some(7), ..dead_letter(id, Some(queue)) };
+    let moved = scanned(Action::Move, Criteria::default(), [copy(1, "billing"), copy(2, "mail")]);
+    let mut parked = ParkedOrigins::default();
+    for item in moved.finish().unwrap().1 {
+        let origin = serde_json::from_str(&item.origin.unwrap()).unwrap();
+        parked.add("DLQ", item.id, item.identity, origin);
+    }
+    let after =
+        |id, previous_id| MessageSummary { previous_id: Some(previous_id), ..copy(id, "DLQ") };
+    let criteria = Criteria { parked, ..Criteria::default() };
+    let replay = scanned(Action::Replay, criteria, [after(11, 2), after(12, 1), after(13, 3)]);
+    let targets =
+        replay.finish().unwrap().1.into_iter().map(|item| item.target.unwrap().to_string());
+    assert_eq!(Vec::from_iter(targets), ["mail", "billing", "DLQ"]);
 }
 
 proptest! {
@@ -103,18 +152,16 @@ proptest! {
 
     /// Each message was moved by us (0), taken by someone else (1) or left (2).
     #[test]
-    fn a_settled_batch_claims_only_what_is_certain(fates in prop::collection::vec(0..3u8, 1..8), is_answered: bool) {
-        let mut items = select(Action::Delete, Criteria::default(), (0..fates.len() as i64).map(|id| letter(id, None)));
-        let acted = fates.iter().filter(|fate| **fate == 0).count() as u64;
-        settle_batch(&mut items, is_answered.then_some(acted), |item| fates[item.id as usize] == 2);
-        for (item, fate) in items.iter().zip(&fates) {
-            let allowed: &[ItemState] = match fate {
-                0 => &[ItemState::Done, ItemState::InDoubt],
-                1 => &[ItemState::Skipped, ItemState::InDoubt],
-                _ => &[ItemState::Pending, ItemState::Skipped],
+    fn an_outcome_by_count_claims_only_what_is_certain(truth in prop::collection::vec(0..3u8, 1..8)) {
+        let count = |wanted: &[u8]| truth.iter().filter(|it| wanted.contains(it)).count() as u64;
+        for what in &truth {
+            let is_right = match ItemOutcome::by_count(count(&[0]), count(&[0, 1]), *what == 2) {
+                ItemOutcome::Done => *what == 0,
+                ItemOutcome::Gone => *what == 1,
+                ItemOutcome::InDoubt(_) => *what != 2 && truth.contains(&0) && truth.contains(&1),
+                ItemOutcome::Skipped(_) | ItemOutcome::Deferred(_) => *what == 2,
             };
-            prop_assert!(allowed.contains(&item.state));
-            prop_assert!(item.state != ItemState::InDoubt || !is_answered || fates.contains(&1));
+            prop_assert!(is_right);
         }
     }
 }

@@ -16,7 +16,7 @@ use crate::support::relay::Passage;
 use crate::support::{let_pass, until};
 
 /// The actors of an agent that is alone. A supervisor is woken by the end of a child.
-const ACTORS: [&str; 13] = [
+const ACTORS: [&str; 14] = [
     "metadata_refresher",
     "notification_listener",
     "browse_sampler",
@@ -24,6 +24,7 @@ const ACTORS: [&str; 13] = [
     "tap_keeper",
     "log_reader",
     "dlq_admin",
+    "dlq_watcher",
     "stream_refresher",
     "shard_owner",
     "correlator",

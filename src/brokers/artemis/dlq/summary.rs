@@ -44,6 +44,7 @@ pub fn of(mut fields: Fields, node_hash: u64) -> MessageSummary {
     let origin = Origin { address: source.address, queue: source.queue, cause };
     MessageSummary {
         id,
+        previous_id: source.broker_id,
         handle,
         identity,
         origin,

@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use foldhash::HashMap;
 
 use crate::brokers::Fault;
+use crate::brokers::bridge::{Acted, DeadLetters, Fate, Scope};
 use crate::brokers::filter::Filter;
 use crate::brokers::kafka::messages::{self, Messages};
 use crate::brokers::kafka::record::{Record, place};
@@ -15,7 +16,7 @@ use crate::brokers::kafka::scout::Scout;
 use crate::brokers::kafka::topology::Surveyor;
 use crate::brokers::kafka::walk::{Extent, Walk, total};
 use crate::brokers::kafka::{contents, faults, publisher};
-use crate::brokers::repair::{Acted, DeadLetters, Fate, Limits, Scope, Visitor};
+use crate::brokers::repair::{Limits, Visitor};
 use crate::model::message::Message;
 use crate::model::repair::{Action, Item};
 use crate::model::repair::{MessageSummary, QueueState};
@@ -159,8 +160,7 @@ impl DeadLetters for KafkaDlq {
 
     async fn queue(&self, name: &str) -> Result<Option<QueueState>, Fault> {
         let link = self.messages.connection.link().await?;
-        let Some(Extent { topic, incarnation, offsets, held_back }) =
-            Extent::read(&link, name).await?
+        let Some(Extent { topic, offsets, held_back, .. }) = Extent::read(&link, name).await?
         else {
             return Ok(None);
         };
@@ -183,7 +183,6 @@ impl DeadLetters for KafkaDlq {
             address: topic.clone(),
             name: topic,
             counters,
-            epoch: incarnation,
             caveat: Some(
                 "is a topic, so what is put on it reaches every consumer group there, not only one that failed",
             ),

@@ -15,7 +15,7 @@ use foldhash::{HashMap, HashSet};
 use lapin::message::Delivery;
 
 pub use self::discovery::{Discovery, Profile};
-use self::hold::{Hold, MAX_HELD};
+use self::hold::Hold;
 use self::summary::Summaries;
 use super::catalog::{self, Queue};
 use super::connection::{Connection, OnDemand};
@@ -24,8 +24,9 @@ use super::publisher::{Outgoing, Publisher, REFUSED};
 use super::topology::{Surveyor, kind_of};
 use super::{OWN_PREFIX, contents, headers};
 use crate::brokers::Fault;
+use crate::brokers::bridge::{Acted, DeadLetters, Fate, Scope};
 use crate::brokers::filter::Filter;
-use crate::brokers::repair::{Acted, DeadLetters, Fate, Limits, Scope, Visitor};
+use crate::brokers::repair::{Limits, Visitor};
 use crate::config::BrokerConfig;
 use crate::model::ids::hash;
 use crate::model::message::Message;
@@ -261,13 +262,11 @@ impl DeadLetters for RabbitDlq {
             address: queue.name.clone(),
             kind: if is_dead_letter_queue { QueueKind::DeadLetter } else { kind_of(&queue) },
             counters: self.counters(&queue).await?,
-            epoch: 0,
             hazard: (time_to_live == Some(0) && !has_outlet)
                 .then_some("discards a message that no consumer takes at once"),
             caveat,
             lacks_totals: true,
-            is_log: false,
-            reach: Some(MAX_HELD),
+            ..QueueState::default()
         }))
     }
 

@@ -1,0 +1,86 @@
+//! Runs jobs, and sees that the end of each is on record, also if it panics.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use ractor::{Actor, ActorRef};
+use tokio::task::{Id, JoinError, JoinSet};
+use tokio::time::{Interval, MissedTickBehavior};
+
+use super::Outcome;
+use super::supervisor::{Address, Child, Ending, Supervisor};
+use super::watched::Round;
+use crate::export::metrics::Metrics;
+use crate::repair::{Claim, JobEnd, JobManager};
+
+/// How often ends that the database has refused are written again, and old archives are deleted.
+const UPKEEP_PERIOD: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct DlqAdmin {
+    jobs: Arc<JobManager>,
+    metrics: Arc<Metrics>,
+}
+
+pub struct State {
+    /// Dropping them, as a restart of this actor does, aborts the jobs.
+    tasks: JoinSet<JobEnd>,
+    claims: HashMap<Id, Claim>,
+    upkeep: Interval,
+}
+
+impl DlqAdmin {
+    /// It has a supervisor of its own, as a step of the clock restarts the pipeline's actors and
+    /// must not stop a job.
+    pub async fn start(jobs: Arc<JobManager>, metrics: &Arc<Metrics>) -> anyhow::Result<()> {
+        let admin = Self { jobs, metrics: metrics.clone() };
+        let children = [Child::new("dlq_admin", Ending::Kill, admin, Address::default())].into();
+        Actor::spawn(None, Supervisor { children, metrics: metrics.clone() }, ()).await?;
+        Ok(())
+    }
+
+    async fn end(&self, joined: Result<(Id, JobEnd), JoinError>, state: &mut State) {
+        let id = joined.as_ref().map_or_else(JoinError::id, |(id, _)| *id);
+        let Some(claim) = state.claims.remove(&id) else { return };
+        match joined {
+            Ok((_, end)) => self.jobs.end(end).await,
+            Err(error) => {
+                self.metrics.count_restart("job");
+                self.jobs
+                    .end_abruptly(&claim, &format!("an error in the agent stopped it: {error}"))
+                    .await;
+            }
+        }
+    }
+}
+
+impl Actor for DlqAdmin {
+    type Msg = Round;
+    type State = State;
+    type Arguments = ();
+
+    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<State> {
+        self.jobs.interrupt_abandoned("an error in the agent stopped it").await?;
+        myself.cast(Round)?;
+        let mut upkeep = tokio::time::interval(UPKEEP_PERIOD);
+        upkeep.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Ok(State { tasks: JoinSet::new(), claims: HashMap::default(), upkeep })
+    }
+
+    async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
+        tokio::select! {
+            Some(started) = self.jobs.next_started() => {
+                let (claim, task) = started.into_task();
+                state.claims.insert(state.tasks.spawn(task).id(), claim);
+            }
+            Some(joined) = state.tasks.join_next_with_id() => self.end(joined, state).await,
+            _ = state.upkeep.tick() => {
+                // The failure was logged when the job ended, and the next tick tries again.
+                let _ = self.jobs.record_ends().await;
+                self.jobs.expire_archives().await;
+            }
+        }
+        Ok(myself.cast(Round)?)
+    }
+}

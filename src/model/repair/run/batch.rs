@@ -1,0 +1,88 @@
+//! What an adapter's reports make of a batch's items.
+
+use super::Run;
+use crate::model::repair::{
+    ANSWER_LOST, GONE, ItemOutcome, ItemState, REPLAYED, SENT_AGAIN, STALE,
+};
+use crate::model::{Micros, Name};
+
+impl Run {
+    /// Skips the requests whose deadline has passed since the preview.
+    pub fn skip_stale(&mut self, positions: &[usize], now: Micros) {
+        for position in positions {
+            if self.items[*position].deadline.is_some_and(|deadline| deadline < now) {
+                self.record(*position, ItemOutcome::Skipped(STALE.into()));
+            }
+        }
+    }
+
+    /// Skips the records that another job has copied since the preview.
+    pub fn skip_replayed(&mut self, is_replayed: impl Fn(u64) -> bool) {
+        let reason = Name::from(REPLAYED);
+        for position in 0..self.items.len() {
+            let item = &self.items[position];
+            if item.is_open() && is_replayed(item.mark()) {
+                self.record(position, ItemOutcome::Skipped(reason.clone()));
+            }
+        }
+    }
+
+    pub fn set_archived(&mut self, position: usize, is_archived: bool) {
+        self.change(position).is_archived = is_archived;
+    }
+
+    /// The broker is about to be asked to act on an item.
+    pub fn begin(&mut self, position: usize) {
+        self.change(position).settle(ItemState::Acting, None);
+    }
+
+    /// Takes back a `begin` that did not reach the disk, so that the broker was not asked.
+    pub fn undo_begin(&mut self, position: usize) {
+        if !self.retried.contains(&position) {
+            self.change(position).state = ItemState::Pending;
+        }
+    }
+
+    pub fn record(&mut self, position: usize, outcome: ItemOutcome) {
+        let is_retried = self.retried.contains(&position);
+        let target = self.items[position].target.clone();
+        // Only an atomic move shows, by the message still being there, that an earlier try did nothing.
+        let may_have_been_sent = is_retried && target.is_some() && !self.source.is_move_atomic;
+        if let (ItemOutcome::Done, Some(target)) = (&outcome, &target) {
+            self.breaker.note_sent(target);
+        }
+        let (state, reason) = match outcome {
+            ItemOutcome::Done if may_have_been_sent => {
+                (ItemState::InDoubt, Some(SENT_AGAIN.into()))
+            }
+            ItemOutcome::Done => (ItemState::Done, None),
+            ItemOutcome::Gone if is_retried => (ItemState::InDoubt, Some(ANSWER_LOST.into())),
+            ItemOutcome::Gone => (ItemState::Skipped, Some(GONE.into())),
+            // The skip may have been decided with no look into the queue.
+            ItemOutcome::Skipped(reason) if is_retried => {
+                let reason = format!("an earlier try may have acted on it, and now {reason}");
+                (ItemState::InDoubt, Some(reason.into()))
+            }
+            ItemOutcome::Skipped(reason) => (ItemState::Skipped, Some(reason)),
+            ItemOutcome::InDoubt(reason) => (ItemState::InDoubt, Some(reason)),
+            ItemOutcome::Deferred(reason) => {
+                self.deferral = Some(reason);
+                (if is_retried { ItemState::Acting } else { ItemState::Pending }, None)
+            }
+        };
+        if self.items[position].state != state {
+            let item = self.change(position);
+            item.state = state;
+            item.reason = reason;
+        }
+    }
+
+    /// Notes which of these items were begun and got no outcome, so that a further try knows.
+    pub fn note_unanswered(&mut self, positions: &[usize]) {
+        for position in positions {
+            if self.items[*position].state == ItemState::Acting {
+                self.take_up(*position);
+            }
+        }
+    }
+}

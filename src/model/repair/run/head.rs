@@ -1,0 +1,91 @@
+//! A run that takes messages from the head of a queue that cannot be scanned.
+//!
+//! The preview has only counted, so a pending item stands for no message until one is taken.
+
+use super::{Run, Step};
+use crate::model::repair::trial::TRIAL_SIZE;
+use crate::model::repair::{
+    Criteria, Item, ItemOutcome, ItemState, MessageSummary, TAKEN_UNCONFIRMED,
+};
+use crate::model::{Micros, Name};
+
+/// A crash gives back at most this many, each with one more delivery counted against it.
+const MOST_IN_HAND: usize = 100;
+
+impl Run {
+    fn pending(&self) -> impl Iterator<Item = usize> {
+        let positions = self.pass.cursor..self.items.len();
+        positions.filter(|position| self.items[*position].state == ItemState::Pending)
+    }
+
+    /// Never more than are pending, as a message that has been taken cannot be left.
+    pub(super) fn next_take(&mut self) -> Option<Step> {
+        let first = self.pending().next();
+        self.pass.cursor = first.unwrap_or(self.items.len());
+        let on_trial = self.breaker.sent_on_trial();
+        let most = if on_trial > 0 || !self.breaker.has_passed_any() {
+            TRIAL_SIZE.saturating_sub(on_trial) as usize
+        } else {
+            MOST_IN_HAND
+        };
+        let count = self.pending().take(most.min(self.batch_size())).count();
+        (count > 0).then_some(Step::Take(count))
+    }
+
+    /// Gives each message that was taken its item, and returns their positions, with the reason for
+    /// each message that is not to be sent. A message that an earlier run had taken gets the same item.
+    pub fn assign(
+        &mut self,
+        taken: &[&MessageSummary],
+        criteria: &Criteria,
+        duplicate_key: impl Fn(i64) -> i64,
+        now: Micros,
+    ) -> Vec<(usize, Option<Name>)> {
+        let mut unanswered: Vec<usize> = self.retried.iter().copied().collect();
+        unanswered.retain(|position| self.items[*position].is_open());
+        unanswered.sort_unstable();
+        let fresh: Vec<usize> = self.pending().take(taken.len()).collect();
+        let mut fresh = fresh.into_iter();
+        let mut assigned = Vec::new();
+        for summary in taken {
+            let is_same = |item: &Item| {
+                item.identity == summary.identity
+                    && duplicate_key(item.id) == duplicate_key(summary.id)
+            };
+            let earlier = unanswered.iter().position(|position| is_same(&self.items[*position]));
+            let position = earlier.map(|index| unanswered.remove(index)).or_else(|| fresh.next());
+            let position = position.expect("no more messages are taken than are pending");
+            let action = self.action;
+            let item = self.change(position);
+            criteria.fill(item, action, summary, now);
+            item.state = ItemState::Acting;
+            assigned.push((position, item.reason.take()));
+        }
+        assigned
+    }
+
+    /// Records that a message went to the holding queue, and not where the job would have sent it.
+    pub fn record_held(&mut self, position: usize, reason: &str) {
+        let holding_queue = self.holding_queue.as_deref().unwrap_or_default();
+        let reason = format!("{reason}; it is now in {holding_queue}");
+        self.record(position, ItemOutcome::Skipped(reason.into()));
+    }
+
+    /// The queue is known to be empty, so something else has taken the rest.
+    pub fn note_queue_empty(&mut self) {
+        for position in 0..self.items.len() {
+            if self.items[position].is_open() {
+                self.record(position, ItemOutcome::Gone);
+            }
+        }
+    }
+
+    /// Finding out whether these are at the head would take a message that may not be the job's.
+    pub(super) fn give_up_unanswered(&mut self) {
+        for position in std::mem::take(&mut self.retried) {
+            if self.items[position].is_open() {
+                self.change(position).settle(ItemState::InDoubt, Some(TAKEN_UNCONFIRMED));
+            }
+        }
+    }
+}

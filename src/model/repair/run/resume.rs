@@ -1,0 +1,70 @@
+//! What a run makes of the work of earlier runs.
+
+use foldhash::HashMap;
+
+use super::Run;
+use crate::model::repair::{CAME_BACK, ItemState, MessageSummary, UNCONFIRMED};
+
+/// The finished items of one node, by duplicate key and identity.
+#[derive(Debug, Default)]
+pub struct Finished(HashMap<(i64, Option<u64>), Duplicates>);
+
+#[derive(Debug, Default)]
+struct Duplicates {
+    /// How many such messages the job expects to be in the queue still.
+    staying: usize,
+    done: Vec<usize>,
+}
+
+impl Finished {
+    pub fn is_empty(&self) -> bool {
+        self.0.values().all(|duplicates| duplicates.done.is_empty())
+    }
+}
+
+impl Run {
+    pub(super) fn take_up_unanswered(&mut self) {
+        let all: Vec<usize> = (0..self.items.len()).collect();
+        self.note_unanswered(&all);
+    }
+
+    /// A record stays in its log, so nothing can show whether it was copied, and it is not sent again.
+    pub(super) fn take_up(&mut self, position: usize) {
+        if self.action.copies_from(&self.source) {
+            self.change(position).settle(ItemState::InDoubt, Some(UNCONFIRMED));
+        } else {
+            self.retried.insert(position);
+        }
+    }
+
+    /// The items that should have left a node's queue. A broker that crashed may have brought some back.
+    pub fn finished_on(&self, node: &str, duplicate_key: impl Fn(i64) -> i64) -> Finished {
+        let mut finished = Finished::default();
+        if self.holding_queue.is_some() || self.action.copies_from(&self.source) {
+            return finished;
+        }
+        for (position, item) in self.items.iter().enumerate().filter(|(_, it)| *it.node == *node) {
+            let duplicates = finished.0.entry((duplicate_key(item.id), item.identity)).or_default();
+            match item.state {
+                ItemState::Done => duplicates.done.push(position),
+                _ => duplicates.staying += 1,
+            }
+        }
+        finished
+    }
+
+    /// Takes a message that a scan has found, whose id has the duplicate key `key`.
+    pub fn note_present(&mut self, finished: &mut Finished, key: i64, summary: &MessageSummary) {
+        let Some(duplicates) = finished.0.get_mut(&(key, summary.identity)) else { return };
+        if duplicates.staying > 0 {
+            duplicates.staying -= 1;
+        } else if let Some(position) = duplicates.done.pop() {
+            // Elsewhere an id is made from the message's content, and may be that of an unselected duplicate.
+            if self.source.is_move_atomic || self.source.is_log {
+                self.change(position).settle(ItemState::Pending, None);
+            } else {
+                self.change(position).settle(ItemState::InDoubt, Some(CAME_BACK));
+            }
+        }
+    }
+}

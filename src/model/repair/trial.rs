@@ -1,0 +1,226 @@
+//! Stops a replay whose messages die again.
+//!
+//! Each target first gets a few messages, the trial. The rest follow once consumers are through
+//! with those and few have come back.
+
+use std::collections::BTreeMap;
+
+use super::Consumption;
+use crate::model::plural::counted;
+use crate::model::{Micros, Name};
+
+/// For each target.
+pub const TRIAL_SIZE: u64 = 20;
+const TRIAL_TIMEOUT: Micros = Micros::seconds(60);
+/// A rejected message takes a moment to reach its dead-letter queue, or to cross to another node.
+const SETTLING_TIME: Micros = Micros::millis(500);
+const SHORTEST_POLL: Micros = Micros::millis(50);
+const LONGEST_POLL: Micros = Micros::seconds(1);
+
+/// Whether so many replayed messages have died again that the cause cannot have been fixed.
+fn is_futile(died: u64, sent: u64) -> bool {
+    died >= 100 || (died >= 5 && died * 10 >= sent)
+}
+
+/// A trial may be too small for [`is_futile`].
+fn has_failed_trial(died: u64, sent: u64) -> bool {
+    is_futile(died, sent) || died * 2 > sent
+}
+
+#[derive(Debug, Default)]
+struct Target {
+    sent: u64,
+    died: u64,
+    has_passed: bool,
+    /// Stays set if the consumers go, as one may crash on the very messages that it was sent.
+    had_consumers: bool,
+}
+
+/// The wait for consumers to get through a trial.
+#[derive(Debug)]
+struct Wait {
+    since: Micros,
+    next_poll: Micros,
+    consumed_since: Option<Micros>,
+    is_over: bool,
+    /// A target that was not seen to be consumed at the last poll.
+    unconsumed: Option<(Name, Consumption)>,
+}
+
+/// Why a replay must stop.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Abort {
+    Deaths(String),
+    /// The trial showed nothing either way.
+    Undecided(String),
+}
+
+/// What one run of a replay has sent to each target, and what has come of it.
+#[derive(Debug, Default)]
+pub struct ReplayBreaker {
+    skips_trial: bool,
+    targets: BTreeMap<Name, Target>,
+    wait: Option<Wait>,
+}
+
+impl ReplayBreaker {
+    pub fn new(skips_trial: bool) -> Self {
+        Self { skips_trial, ..Self::default() }
+    }
+
+    fn target(&mut self, name: &Name) -> &mut Target {
+        let fresh = Target { has_passed: self.skips_trial, ..Target::default() };
+        self.targets.entry(name.clone()).or_insert(fresh)
+    }
+
+    /// Puts a target on trial, unless it has been.
+    pub fn meet(&mut self, target: &Name) {
+        self.target(target);
+    }
+
+    pub fn note_consumers(&mut self, target: &Name) {
+        self.target(target).had_consumers = true;
+    }
+
+    pub fn note_sent(&mut self, target: &Name) {
+        self.target(target).sent += 1;
+    }
+
+    pub fn has_passed(&self, target: &str) -> bool {
+        self.targets.get(target).map_or(self.skips_trial, |target| target.has_passed)
+    }
+
+    fn on_trial(&self) -> impl Iterator<Item = (&Name, &Target)> {
+        self.targets.iter().filter(|(_, target)| !target.has_passed)
+    }
+
+    /// How many more messages each target on trial may be sent.
+    pub fn allowances(&self) -> BTreeMap<Name, u64> {
+        let allowed = |target: &Target| TRIAL_SIZE.saturating_sub(target.sent);
+        let open = self.on_trial().filter(|(_, target)| allowed(target) > 0);
+        open.map(|(name, target)| (name.clone(), allowed(target))).collect()
+    }
+
+    /// How many messages are in trials that have no verdict yet.
+    pub fn sent_on_trial(&self) -> u64 {
+        self.on_trial().map(|(_, target)| target.sent).sum()
+    }
+
+    pub fn has_passed_any(&self) -> bool {
+        self.skips_trial || self.targets.values().any(|target| target.has_passed)
+    }
+
+    pub fn sent(&self) -> u64 {
+        self.targets.values().map(|target| target.sent).sum()
+    }
+
+    pub fn died(&self) -> u64 {
+        self.targets.values().map(|target| target.died).sum::<u64>().min(self.sent())
+    }
+
+    pub fn start_waiting(&mut self, now: Micros) {
+        let wait = Wait {
+            since: now,
+            next_poll: now,
+            consumed_since: None,
+            is_over: false,
+            unconsumed: None,
+        };
+        self.wait = Some(wait);
+    }
+
+    /// When to look at the consumers next, while a trial is awaited.
+    pub fn next_poll(&self) -> Option<Micros> {
+        self.wait.as_ref().filter(|wait| !wait.is_over).map(|wait| wait.next_poll)
+    }
+
+    /// Whether a trial lacks only the count of deaths.
+    pub fn is_verdict_due(&self) -> bool {
+        self.wait.as_ref().is_some_and(|wait| wait.is_over)
+    }
+
+    /// The targets whose consumers are awaited, with how many messages each was sent.
+    pub fn awaited(&self) -> Vec<(Name, u64)> {
+        let awaited = self.on_trial().filter(|(_, target)| target.had_consumers && target.sent > 0);
+        awaited.map(|(name, target)| (name.clone(), target.sent)).collect()
+    }
+
+    /// Takes the state of each awaited target on each node.
+    pub fn note_consumption(&mut self, now: Micros, mut states: Vec<(Name, Consumption)>) {
+        let Some(wait) = &mut self.wait else { return };
+        states.retain(|(_, state)| *state != Consumption::Consumed);
+        let waiting = states.iter().find(|(_, state)| *state == Consumption::Waiting);
+        wait.unconsumed = waiting.or(states.first()).cloned();
+        if waiting.is_some() {
+            let waited = now - wait.since;
+            wait.consumed_since = None;
+            wait.next_poll = now + (waited / 10).clamp(SHORTEST_POLL, LONGEST_POLL);
+            wait.is_over = waited >= TRIAL_TIMEOUT;
+        } else {
+            wait.next_poll = *wait.consumed_since.get_or_insert(now) + SETTLING_TIME;
+            wait.is_over = now >= wait.next_poll;
+        }
+    }
+
+    /// Takes each node's count of deaths. `has_more` tells whether the job has further messages
+    /// for a target.
+    pub fn note_deaths(
+        &mut self,
+        deaths: &[(Name, u64)],
+        has_more: impl Fn(&str) -> bool,
+    ) -> Result<(), Abort> {
+        for (name, target) in &mut self.targets {
+            let counted = deaths.iter().filter(|(of, _)| of == name).map(|(_, died)| died).sum();
+            target.died = target.died.max(counted);
+        }
+        let Some(wait) = self.wait.take() else { return self.judge(is_futile, has_more) };
+        self.judge(has_failed_trial, has_more)?;
+        if let Some((target, state)) = wait.unconsumed {
+            return Err(Abort::Undecided(undecided(&target, &state, self.died())));
+        }
+        for target in self.targets.values_mut().filter(|target| target.sent > 0) {
+            target.has_passed = true;
+        }
+        Ok(())
+    }
+
+    /// One target's deaths count by themselves only while there is more to keep from it.
+    fn judge(
+        &self,
+        has_failed: fn(u64, u64) -> bool,
+        has_more: impl Fn(&str) -> bool,
+    ) -> Result<(), Abort> {
+        let fails = |(name, target): &(&Name, &Target)| {
+            has_failed(target.died.min(target.sent), target.sent) && has_more(name)
+        };
+        let (died, sent, place) = if has_failed(self.died(), self.sent()) {
+            (self.died(), self.sent(), String::new())
+        } else if let Some((name, target)) = self.targets.iter().find(fails) {
+            (target.died.min(target.sent), target.sent, format!(" in {name}"))
+        } else {
+            return Ok(());
+        };
+        Err(Abort::Deaths(format!(
+            "{died} of the {} have died again{place}",
+            counted(sent, "replayed message")
+        )))
+    }
+}
+
+fn undecided(target: &str, state: &Consumption, died: u64) -> String {
+    let cause = match state {
+        Consumption::Unknown(reason) => {
+            format!(
+                "the agent cannot see whether the trial messages in {target} are consumed: {reason}"
+            )
+        }
+        _ => format!(
+            "the trial messages in {target} were not consumed within {}",
+            TRIAL_TIMEOUT.to_words()
+        ),
+    };
+    let deaths = if died > 0 { format!(", and {died} died again") } else { String::new() };
+    format!(
+        "{cause}{deaths}; check the consumer, then resume the job, which sends the rest with no further trial"
+    )
+}

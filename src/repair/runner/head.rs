@@ -1,0 +1,156 @@
+//! Takes a batch from the head of a queue that could discard a message that is given back.
+//!
+//! Whatever goes wrong once the messages are in hand, they are passed on: those that cannot go to
+//! their target go to the holding queue.
+
+use std::collections::BTreeMap;
+
+use super::Runner;
+use super::targets::Verdict;
+use crate::brokers::repair::{Browsed, Destination};
+use crate::model::repair::{Action, ItemOutcome, NOT_ARCHIVED, QueueState, obstacle};
+use crate::model::{Micros, Name};
+use crate::repair::nodes::JobNode;
+use crate::repair::{Outcome, RepairError, crash_point};
+
+/// How long messages are kept in hand for a target that has just gone missing.
+const TARGET_TIMEOUT: Micros = Micros::seconds(5);
+const TARGET_POLL: Micros = Micros::millis(250);
+
+/// The items that go to the holding queue, each with the reason.
+type Held = BTreeMap<usize, Name>;
+
+fn target_is_away(reason: &str) -> RepairError {
+    RepairError::Unavailable(format!("{reason}; resume the job when that has changed"))
+}
+
+impl Runner<'_> {
+    pub(super) async fn take(&mut self, count: usize) -> Outcome {
+        let (node, source) = self.sources[&self.recorder.run.items()[0].node].clone();
+        self.check_move_target(&node, &source).await?;
+        let target = self.plan.target.as_deref();
+        let mut head = match self.head.take() {
+            Some(head) => head,
+            None => node.mutator.open_head(&source, self.plan.action, target).await?,
+        };
+        let taken = head.take(count).await?;
+        let now = self.recorder.context.now();
+        let run = &mut self.recorder.run;
+        if taken.is_empty() {
+            run.note_queue_empty();
+            return Ok(());
+        }
+        let summaries: Vec<_> = taken.iter().map(|(_, summary)| summary).collect();
+        let assigned =
+            run.assign(&summaries, &self.criteria, |id| node.reader.duplicate_key(id), now);
+        let positions: Vec<usize> = assigned.iter().map(|(position, _)| *position).collect();
+        let skipped =
+            assigned.into_iter().filter_map(|(position, reason)| Some((position, reason?)));
+        let mut held: Held = skipped.collect();
+
+        let mut stopper = match self.prepare(&node, &source, &positions, &taken, &mut held).await {
+            Ok(stopper) => stopper,
+            Err(error) => {
+                let reason =
+                    Name::from(format!("the job stopped with this message in hand ({error})"));
+                held = positions.iter().map(|position| (*position, reason.clone())).collect();
+                Some(error)
+            }
+        };
+        let run = &mut self.recorder.run;
+        let destination = |position: &usize| match &run.items()[*position].target {
+            _ if held.contains_key(position) => Destination::Holding,
+            Some(target) if Some(target) == source.holding_queue.as_ref() => Destination::Holding,
+            Some(target) => Destination::Target(target.clone()),
+            None => Destination::Nowhere,
+        };
+        let destinations: Vec<_> = positions.iter().map(destination).collect();
+        let refusals = head.forward(&destinations).await?;
+        crash_point("acted");
+        for (position, refusal) in positions.iter().zip(refusals) {
+            match held.get(position).or(refusal.as_ref()) {
+                Some(reason) => run.record_held(*position, reason),
+                None => run.record(*position, ItemOutcome::Done),
+            }
+            // A target that is full or away would send the whole queue to the holding queue.
+            stopper = stopper.or(refusal.as_deref().map(target_is_away));
+        }
+        self.head = Some(head);
+        self.end_batch(&positions).await?;
+        stopper.map_or(Ok(()), Err)
+    }
+
+    /// A move's target is known before any message is taken.
+    async fn check_move_target(&mut self, node: &JobNode, source: &QueueState) -> Outcome {
+        let target = self.plan.target.as_deref();
+        let Some(target) = target.filter(|it| Some(*it) != source.holding_queue.as_deref()) else {
+            return Ok(());
+        };
+        let state = node.reader.queue(target).await?;
+        obstacle(target, state.as_ref()).map_or(Ok(()), |reason| Err(target_is_away(&reason)))
+    }
+
+    /// Archives the messages, and adds to `held` those that must not be sent. Returns why the job
+    /// must stop after this batch, if it must.
+    async fn prepare(
+        &mut self,
+        node: &JobNode,
+        source: &QueueState,
+        positions: &[usize],
+        taken: &[Browsed],
+        held: &mut Held,
+    ) -> Outcome<Option<RepairError>> {
+        for (position, (message, _)) in positions.iter().zip(taken) {
+            if message.body_truncated {
+                held.insert(*position, NOT_ARCHIVED.into());
+            } else {
+                self.recorder.archive(*position, message)?;
+            }
+        }
+        self.recorder.save().await?;
+        crash_point("marked");
+
+        let sendable: Vec<usize> =
+            positions.iter().copied().filter(|it| !held.contains_key(it)).collect();
+        let (verdicts, missing) = self.check_patiently(node, source, &sendable).await?;
+        let mut sent = Vec::new();
+        for (position, verdict) in verdicts {
+            match verdict {
+                Verdict::Send => sent.push(self.recorder.run.items()[position].clone()),
+                Verdict::Skip(reason) | Verdict::Missing(reason) => {
+                    drop(held.insert(position, reason))
+                }
+            }
+        }
+        if self.plan.action == Action::Replay && !sent.is_empty() {
+            self.targets.expect(&sent).await?;
+        }
+        Ok(missing.as_deref().map(target_is_away))
+    }
+
+    /// Waits for a target that this run has seen before and that is now missing. Also returns the
+    /// reason if one stays away.
+    async fn check_patiently(
+        &mut self,
+        node: &JobNode,
+        source: &QueueState,
+        positions: &[usize],
+    ) -> Outcome<(BTreeMap<usize, Verdict>, Option<Name>)> {
+        let give_up_at = self.recorder.context.now() + TARGET_TIMEOUT;
+        loop {
+            let now = self.recorder.context.now();
+            let run = &mut self.recorder.run;
+            let verdicts = self.targets.check(run, node, source, positions, now).await?;
+            let missing = verdicts.iter().find_map(|(position, verdict)| {
+                let Verdict::Missing(reason) = verdict else { return None };
+                let target = run.items()[*position].target.as_ref()?;
+                self.targets.has_seen(&node.name, target).then(|| reason.clone())
+            });
+            let context = &mut self.recorder.context;
+            if missing.is_none() || now >= give_up_at || context.stop_request().is_some() {
+                return Ok((verdicts, missing));
+            }
+            context.wait_until(now + TARGET_POLL).await;
+        }
+    }
+}

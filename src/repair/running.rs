@@ -1,0 +1,272 @@
+//! A job that has been started: its place among the running ones, its records, and how it ends.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio::sync::watch;
+use tokio::task::block_in_place;
+use tokio::time::Instant;
+
+use super::archive::{self, ArchiveWriter};
+use super::nodes::BrokerHandle;
+use super::peer_checks::PeerJobs;
+use super::runner::{self, Assignment, JobContext, Report};
+use super::{AGENT, JobManager, Outcome, RepairError, crash_point};
+use crate::model::Micros;
+use crate::model::repair::{Criteria, Ending, Item, JobState, MAX_ITEMS, Progress};
+use crate::store::{Job, JobStore};
+use crate::{clock, lock};
+
+const MAX_RUNNING: usize = 8;
+pub(super) const AGENT_STOPPED: &str = "the agent stopped";
+
+/// The state that someone wants a running job to stop in, and who that is.
+pub(super) type StopRequest = Option<(JobState, String)>;
+
+/// Keeps other jobs off a queue for as long as it lives.
+pub struct Claim {
+    jobs: Arc<JobManager>,
+    key: (String, String),
+    id: String,
+    stop: watch::Receiver<StopRequest>,
+    actor: String,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        lock(&self.jobs.running).remove(&self.key);
+    }
+}
+
+/// A job whose start is on record, for `DlqAdmin` to run.
+pub struct StartedJob {
+    pub(super) claim: Claim,
+    pub(super) broker: BrokerHandle,
+    pub(super) job: Job,
+    pub(super) peers: PeerJobs,
+}
+
+/// How a job ended, until the database has taken it.
+#[derive(Clone)]
+pub struct JobEnd {
+    job: Job,
+    pub(super) report: Report,
+    actor: String,
+}
+
+impl StartedJob {
+    /// The claim must outlast the task, until its end is recorded.
+    pub fn into_task(self) -> (Claim, impl Future<Output = JobEnd> + Send + 'static) {
+        let Self { claim, broker, job, peers } = self;
+        let mut context = Context {
+            jobs: claim.jobs.clone(),
+            job,
+            stop: claim.stop.clone(),
+            peers,
+            origin: (Instant::now(), clock::now()),
+            store: None,
+            archive: None,
+            is_archive_synced: true,
+        };
+        let starter = claim.actor.clone();
+        let task = async move {
+            let report = match context.assignment(&broker).await {
+                Ok(job) => runner::run(job, broker.job_nodes(), &mut context).await,
+                Err(error) => Report::of(error.into(), context.job.progress),
+            };
+            crash_point("finished");
+            let stop = context.stop.borrow().clone();
+            let stopper = stop.filter(|(state, _)| *state == report.ending.state);
+            JobEnd { job: context.job, report, actor: stopper.map_or(starter, |(_, actor)| actor) }
+        };
+        (claim, task)
+    }
+}
+
+struct Context {
+    jobs: Arc<JobManager>,
+    /// Its `archive_bytes` are as the database has them.
+    job: Job,
+    stop: watch::Receiver<StopRequest>,
+    peers: PeerJobs,
+    /// The job's own clock starts here, so that a step of the system's does not stall or rush it.
+    origin: (Instant, Micros),
+    store: Option<tokio::sync::Mutex<JobStore>>,
+    archive: Option<ArchiveWriter>,
+    is_archive_synced: bool,
+}
+
+impl Context {
+    async fn assignment(&self, broker: &BrokerHandle) -> Outcome<Assignment> {
+        let Job { plan, progress, .. } = self.job.clone();
+        let mut criteria = Criteria::default();
+        self.jobs.add_replayed(&mut criteria, &plan).await?;
+        if plan.holding_queue.is_some() {
+            self.jobs.add_deadlines(&mut criteria, &plan, broker).await?;
+        }
+        let job = self.job.clone();
+        let items = self.jobs.store(move |store| store.items(&job, &[], 0, MAX_ITEMS)).await?;
+        Ok(Assignment { plan, items, progress, criteria })
+    }
+
+    fn archive_path(&self) -> &Path {
+        Path::new(self.job.plan.archive.as_deref().unwrap_or_default())
+    }
+
+    fn archive_error(&self, error: &std::io::Error) -> RepairError {
+        let path = self.archive_path().display();
+        RepairError::Unavailable(format!(
+            "cannot write {path}: {error}; check the disk's free space"
+        ))
+    }
+
+    fn write_archive(&mut self, line: &[u8]) -> std::io::Result<()> {
+        let archive = match self.archive.take() {
+            Some(archive) => archive,
+            None => {
+                block_in_place(|| ArchiveWriter::open(self.archive_path(), self.job.archive_bytes))?
+            }
+        };
+        self.is_archive_synced = false;
+        self.archive.insert(archive).add(line)
+    }
+
+    fn commit(&mut self, items: &[Item], progress: Progress, is_copy: bool) -> Outcome {
+        let mut job = Job { progress, ..self.job.clone() };
+        if let (Some(archive), false) = (&mut self.archive, self.is_archive_synced) {
+            job.archive_bytes = archive.sync().map_err(|error| self.archive_error(&error))?;
+            self.is_archive_synced = true;
+            crash_point("archived");
+        }
+        let store = match self.store.take() {
+            Some(store) => store,
+            None => JobStore::open(&self.jobs.database).map_err(RepairError::of_database)?.into(),
+        };
+        let saved = self.store.insert(store).get_mut().update(&job, items, is_copy);
+        saved.map_err(RepairError::of_database)?;
+        self.job = job;
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl JobContext for Context {
+    fn now(&self) -> Micros {
+        self.origin.1 + self.origin.0.elapsed().into()
+    }
+
+    async fn wait_until(&mut self, time: Micros) {
+        let deadline = self.origin.0 + (time - self.origin.1).as_duration();
+        let _ = tokio::time::timeout_at(deadline, self.stop.wait_for(Option::is_some)).await;
+    }
+
+    fn stop_request(&self) -> Option<Ending> {
+        let state = self.stop.borrow().as_ref()?.0;
+        let message = (state == JobState::Interrupted).then(|| AGENT_STOPPED.to_owned());
+        Some(Ending { state, message })
+    }
+
+    fn archive(&mut self, line: &[u8]) -> Outcome {
+        self.write_archive(line).map_err(|error| self.archive_error(&error))
+    }
+
+    async fn save(&mut self, items: Vec<Item>, progress: Progress, is_copy: bool) -> Outcome {
+        block_in_place(|| self.commit(&items, progress, is_copy))
+    }
+
+    async fn check_peers(&mut self) -> Outcome {
+        self.jobs.check_peers_unchanged(&self.job.plan, &self.peers).await
+    }
+}
+
+/// Leaves in a stopped job's archive only what the job has recorded, so that it can be restored.
+pub(super) fn trim_archive(job: &Job) {
+    let Some(path) = &job.plan.archive else { return };
+    if let Err(error) = archive::trim(Path::new(path), job.archive_bytes) {
+        tracing::warn!(
+            "the archive {path} may end in messages that job {} left alone: {error}",
+            job.id
+        );
+    }
+}
+
+impl JobManager {
+    pub(super) fn claim(self: &Arc<Self>, job: &Job, actor: &str) -> Outcome<Claim> {
+        let key = (job.plan.broker.clone(), job.plan.queue.clone());
+        let mut running = lock(&self.running);
+        if let Some((other, _)) = running.get(&key) {
+            return Err(RepairError::Conflict(format!(
+                "job {other} is running on this queue; wait for it, or cancel it"
+            )));
+        }
+        if running.len() >= MAX_RUNNING {
+            return Err(RepairError::Conflict(format!(
+                "{MAX_RUNNING} jobs are running; wait for one, or cancel it"
+            )));
+        }
+        let (sender, stop) = watch::channel(None);
+        running.insert(key.clone(), (job.id.clone(), sender));
+        Ok(Claim { jobs: self.clone(), key, id: job.id.clone(), stop, actor: actor.to_owned() })
+    }
+
+    /// Waits for the next job that someone starts.
+    pub async fn next_started(&self) -> Option<StartedJob> {
+        self.inbox.lock().await.recv().await
+    }
+
+    /// An end that the database cannot take now is kept for `record_ends`.
+    pub async fn end(&self, end: JobEnd) {
+        trim_archive(&end.job);
+        let (id, state) = (end.job.id.clone(), end.report.ending.state);
+        lock(&self.unrecorded).insert(id.clone(), end);
+        if let Err(error) = self.record_ends().await {
+            tracing::error!("job {id} ended as {state}, which is not on record yet: {error}");
+        }
+    }
+
+    /// Ends a job whose task has gone without a report.
+    pub async fn end_abruptly(&self, claim: &Claim, cause: &str) {
+        match self.job(&claim.id).await {
+            Ok(job) => self.interrupt(job, cause).await,
+            Err(error) => tracing::error!("job {} stopped ({cause}), and then: {error}", claim.id),
+        }
+    }
+
+    async fn interrupt(&self, job: Job, cause: &str) {
+        tracing::warn!(
+            "job {0} was interrupted ({cause}); `brokerscope jobs resume {0}` carries on",
+            job.id
+        );
+        let report = Report::of(Ending::new(JobState::Interrupted, cause), job.progress);
+        self.end(JobEnd { job, report, actor: AGENT.to_owned() }).await;
+    }
+
+    /// Marks as interrupted the jobs that are on record as running, and are not. None resumes by itself.
+    pub async fn interrupt_abandoned(&self, cause: &str) -> Outcome {
+        let listed = self.store(|store| store.jobs(Some(JobState::Running), u32::MAX)).await?;
+        for Job { id, .. } in listed.into_iter().filter(|job| !self.is_running(&job.id)) {
+            // Read again, as it may have ended between the listing and the look at its claim.
+            let job = self.job(&id).await?;
+            if job.state == JobState::Running && !self.is_running(&id) {
+                self.interrupt(job, cause).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes the ends that are not on record, each with its last items and its audit row.
+    pub async fn record_ends(&self) -> Outcome {
+        let _turn = self.recording.lock().await;
+        let ends: Vec<JobEnd> = lock(&self.unrecorded).values().cloned().collect();
+        for JobEnd { mut job, report, actor } in ends {
+            let Report { ending, unsaved, progress, is_copy } = report;
+            job.progress = progress;
+            let ended = job.clone();
+            self.store(move |store| store.update(&ended, &unsaved, is_copy)).await?;
+            self.set_state(&mut job, ending.state, ending.message, &actor).await?;
+            lock(&self.unrecorded).remove(&job.id);
+        }
+        Ok(())
+    }
+}
