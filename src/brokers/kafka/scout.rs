@@ -119,7 +119,6 @@ impl Scout {
                 (0..count).map(|partition| unseen.get(&partition).cloned().unwrap_or(0..0));
             let extent = Extent {
                 topic: topic.clone(),
-                incarnation: 0,
                 offsets: offsets.collect(),
                 held_back: 0,
             };
