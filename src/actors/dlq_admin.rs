@@ -14,8 +14,10 @@ use super::watched::Round;
 use crate::export::metrics::Metrics;
 use crate::repair::{Claim, JobEnd, JobManager};
 
-/// How often ends that the database has refused are written again, and old archives are deleted.
+/// How often to write the ends that the database has refused, to look for jobs that a restart of
+/// this actor has aborted, and to delete old archives.
 const UPKEEP_PERIOD: Duration = Duration::from_secs(5);
+const CRASHED: &str = "an error in the agent stopped it";
 
 #[derive(Clone)]
 pub struct DlqAdmin {
@@ -26,7 +28,7 @@ pub struct DlqAdmin {
 pub struct State {
     /// Dropping them, as a restart of this actor does, aborts the jobs.
     tasks: JoinSet<JobEnd>,
-    claims: HashMap<Id, Claim>,
+    claims: HashMap<Id, Arc<Claim>>,
     upkeep: Interval,
 }
 
@@ -47,9 +49,7 @@ impl DlqAdmin {
             Ok((_, end)) => self.jobs.end(end).await,
             Err(error) => {
                 self.metrics.count_restart("job");
-                self.jobs
-                    .end_abruptly(&claim, &format!("an error in the agent stopped it: {error}"))
-                    .await;
+                self.jobs.end_abruptly(&claim, &format!("{CRASHED}: {error}")).await;
             }
         }
     }
@@ -61,7 +61,6 @@ impl Actor for DlqAdmin {
     type Arguments = ();
 
     async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<State> {
-        self.jobs.interrupt_abandoned("an error in the agent stopped it").await?;
         myself.cast(Round)?;
         let mut upkeep = tokio::time::interval(UPKEEP_PERIOD);
         upkeep.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -76,8 +75,9 @@ impl Actor for DlqAdmin {
             }
             Some(joined) = state.tasks.join_next_with_id() => self.end(joined, state).await,
             _ = state.upkeep.tick() => {
-                // The failure was logged when the job ended, and the next tick tries again.
+                // The database's failures are logged elsewhere, and the next tick tries again.
                 let _ = self.jobs.record_ends().await;
+                let _ = self.jobs.interrupt_abandoned(CRASHED).await;
                 self.jobs.expire_archives().await;
             }
         }

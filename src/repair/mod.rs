@@ -11,6 +11,8 @@ mod preview;
 mod runner;
 mod running;
 mod send;
+#[cfg(test)]
+mod simulation;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;

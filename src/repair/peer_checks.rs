@@ -132,17 +132,18 @@ impl JobManager {
                 "job {job} is running on this queue, on member {member}; wait for it, or cancel it"
             )));
         }
-        let mut absent = cluster.absent_since(clock::now() - RECENT_ABSENCE);
-        absent.retain(|member| {
-            lock(&self.starts).on(&plan.broker, &plan.queue).members.contains(member)
-        });
-        if let (Some(member), false) = (absent.first(), plan.select.force) {
-            let found = broker.locate(&plan.queue, None).await?.found;
-            if found.iter().any(|(_, queue)| plan.action.copies_from(queue)) {
-                return Err(RepairError::Conflict(format!(
-                    "member {member} started a job on this queue and has gone, so the records that it has sent are not known here; wait until it is back, or plan the job with force (--force) to send them again"
-                )));
-            }
+        let found = broker.locate(&plan.queue, plan.select.node.as_deref()).await?.found;
+        if !found.iter().any(|(_, queue)| plan.action.copies_from(queue)) {
+            // A message that another member has taken is no longer in the queue.
+            return Ok(PeerJobs::new());
+        }
+        let starters = lock(&self.starts).on(&plan.broker, &plan.queue).members.clone();
+        let absent = cluster.absent_since(clock::now() - RECENT_ABSENCE);
+        let unknown = absent.iter().find(|member| starters.contains(*member));
+        if let (Some(member), false) = (unknown, plan.select.force) {
+            return Err(RepairError::Conflict(format!(
+                "member {member} started a job on this queue and has gone, so the records that it has sent are not known here; wait until it is back, or plan the job with force (--force) to send them again"
+            )));
         }
         lock(&self.starts).on(&plan.broker, &plan.queue).own += 1;
         self.ask_all(JobsStarted(plan.broker.clone(), plan.queue.clone())).await

@@ -56,8 +56,9 @@ pub struct JobEnd {
 }
 
 impl StartedJob {
-    /// The claim must outlast the task, until its end is recorded.
-    pub fn into_task(self) -> (Claim, impl Future<Output = JobEnd> + Send + 'static) {
+    /// The caller keeps the claim until the job's end is recorded. The task shares it, as an aborted
+    /// task runs on until its next wait.
+    pub fn into_task(self) -> (Arc<Claim>, impl Future<Output = JobEnd> + Send + 'static) {
         let Self { claim, broker, job, peers } = self;
         let mut context = Context {
             jobs: claim.jobs.clone(),
@@ -69,7 +70,8 @@ impl StartedJob {
             archive: None,
             is_archive_synced: true,
         };
-        let starter = claim.actor.clone();
+        let claim = Arc::new(claim);
+        let held = claim.clone();
         let task = async move {
             let report = match context.assignment(&broker).await {
                 Ok(job) => runner::run(job, broker.job_nodes(), &mut context).await,
@@ -78,7 +80,8 @@ impl StartedJob {
             crash_point("finished");
             let stop = context.stop.borrow().clone();
             let stopper = stop.filter(|(state, _)| *state == report.ending.state);
-            JobEnd { job: context.job, report, actor: stopper.map_or(starter, |(_, actor)| actor) }
+            let actor = stopper.map_or_else(|| held.actor.clone(), |(_, actor)| actor);
+            JobEnd { job: context.job, report, actor }
         };
         (claim, task)
     }
@@ -243,12 +246,13 @@ impl JobManager {
     }
 
     /// Marks as interrupted the jobs that are on record as running, and are not. None resumes by itself.
-    pub async fn interrupt_abandoned(&self, cause: &str) -> Outcome {
+    pub async fn interrupt_abandoned(self: &Arc<Self>, cause: &str) -> Outcome {
         let listed = self.store(|store| store.jobs(Some(JobState::Running), u32::MAX)).await?;
-        for Job { id, .. } in listed.into_iter().filter(|job| !self.is_running(&job.id)) {
-            // Read again, as it may have ended between the listing and the look at its claim.
-            let job = self.job(&id).await?;
-            if job.state == JobState::Running && !self.is_running(&id) {
+        for listed in listed {
+            let Ok(_claim) = self.claim(&listed, AGENT) else { continue };
+            // Read again, as it may have ended since it was listed.
+            let job = self.job(&listed.id).await?;
+            if job.state == JobState::Running {
                 self.interrupt(job, cause).await;
             }
         }

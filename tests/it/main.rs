@@ -33,6 +33,8 @@ mod export;
 #[cfg(feature = "broker-tests")]
 mod jaeger;
 #[cfg(feature = "broker-tests")]
+mod jobs;
+#[cfg(feature = "broker-tests")]
 mod kafka;
 #[cfg(feature = "broker-tests")]
 mod outages;

@@ -94,16 +94,10 @@ impl<S: Site> Operator<'_, S> {
         self.agent.start_again_ignoring_signal("XFSZ");
         let database = std::fs::metadata(self.agent.file("brokerscope.db-wal"));
         let used = database.map_or(0, |file| file.len());
-        self.limit_file_size(&(used + self.scenario.free_bytes).to_string());
+        self.agent.limit_file_size(&(used + self.scenario.free_bytes).to_string());
         self.try_start();
         self.let_fault_last(FAULT_LENGTH);
-        self.limit_file_size("unlimited");
-    }
-
-    fn limit_file_size(&self, bytes: &str) {
-        let process = format!("--pid={}", self.agent.process.0.id());
-        let status = Command::new("prlimit").args([process, format!("--fsize={bytes}:")]).status();
-        assert!(status.expect("prlimit, of util-linux, is needed").success());
+        self.agent.limit_file_size("unlimited");
     }
 
     fn hold_messages(&mut self) {

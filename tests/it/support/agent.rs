@@ -104,6 +104,14 @@ impl Agent {
         self.wait_for_status("OBSERVING");
     }
 
+    /// Stands for a full disk: no file may grow past `bytes`, a number or `unlimited`. The agent
+    /// must ignore the signal `XFSZ`.
+    pub fn limit_file_size(&self, bytes: &str) {
+        let process = format!("--pid={}", self.process.0.id());
+        let status = Command::new("prlimit").args([process, format!("--fsize={bytes}:")]).status();
+        assert!(status.expect("prlimit, of util-linux, is needed").success());
+    }
+
     #[track_caller]
     pub fn with_status(self, status: &str) -> Self {
         self.wait_for_status(status);
