@@ -18,6 +18,12 @@ use crate::tls::TlsFiles;
 /// For each question to the cluster.
 pub const TIMEOUT: Duration = Duration::from_secs(4);
 
+#[derive(Clone, Copy, Debug)]
+pub enum Isolation {
+    Committed,
+    Uncommitted,
+}
+
 /// What all the clients of one cluster share. It holds the password, so it is never printed.
 pub struct Settings(ClientConfig);
 
@@ -96,13 +102,22 @@ impl Settings {
     }
 
     /// A client that fetches up to `bytes` of each partition at a time, or one batch if that is larger.
-    pub fn client(&self, bytes: usize, fetch_wait: Duration) -> Result<Arc<Client>, Fault> {
+    pub fn client(
+        &self,
+        bytes: usize,
+        fetch_wait: Duration,
+        isolation: Isolation,
+    ) -> Result<Arc<Client>, Fault> {
+        let isolation = match isolation {
+            Isolation::Committed => "read_committed",
+            Isolation::Uncommitted => "read_uncommitted",
+        };
         let settings = [
             ("enable.auto.commit", "false"),
             ("enable.auto.offset.store", "false"),
             ("enable.partition.eof", "true"),
             ("auto.offset.reset", "error"),
-            ("isolation.level", "read_committed"),
+            ("isolation.level", isolation),
             ("max.partition.fetch.bytes", &bytes.to_string()),
             ("queued.max.messages.kbytes", &(bytes / 1_024).to_string()),
             ("queued.min.messages", &(bytes / 256).to_string()),

@@ -8,7 +8,7 @@ use futures_util::future::select_ok;
 use rdkafka::metadata::Metadata;
 use tokio::net::TcpStream;
 
-use super::client::{Client, GroupClient, Settings, TIMEOUT};
+use super::client::{Client, GroupClient, Isolation, Settings, TIMEOUT};
 use super::publisher::Outlet;
 use super::{faults, record, version};
 use crate::brokers::Fault;
@@ -91,7 +91,8 @@ pub struct Link {
     /// Rises with each new connection.
     pub number: u64,
     pub cluster_id: Name,
-    pub browser: Spare<Arc<Client>>,
+    /// One for each [`Isolation`].
+    browsers: [Spare<Arc<Client>>; 2],
     pub outlet: Spare<Outlet>,
     groups: OnceLock<GroupClient>,
     atlas: Mutex<Arc<Atlas>>,
@@ -100,6 +101,10 @@ pub struct Link {
 impl Link {
     pub fn atlas(&self) -> Arc<Atlas> {
         lock(&self.atlas).clone()
+    }
+
+    pub fn browser(&self, isolation: Isolation) -> &Spare<Arc<Client>> {
+        &self.browsers[isolation as usize]
     }
 }
 
@@ -127,8 +132,16 @@ impl Connection {
     }
 
     /// A client of its own for reading a topic. It may be put back afterwards.
-    pub fn browser(&self, link: &Link) -> Result<Arc<Client>, Fault> {
-        link.browser.take().map_or_else(|| self.settings.client(BROWSE_BYTES, BROWSE_WAIT), Ok)
+    pub fn browser(&self, link: &Link, isolation: Isolation) -> Result<Arc<Client>, Fault> {
+        let create = || self.settings.client(BROWSE_BYTES, BROWSE_WAIT, isolation);
+        link.browser(isolation).take().map_or_else(create, Ok)
+    }
+
+    /// Reads the metadata now, for a caller that must not miss a new topic.
+    pub async fn refresh(&self, link: &Link) -> Result<(), Fault> {
+        let atlas = self.read_atlas(&link.client).await?;
+        *lock(&link.atlas) = atlas;
+        Ok(())
     }
 
     /// Made with the id of the first group that is asked about.
@@ -163,20 +176,19 @@ impl Dial for Connection {
 
     /// A new client each time, as an old one does not repeat a complaint.
     async fn connect(&self, number: u64) -> Result<Link, Fault> {
-        let client = self.settings.client(BROWSE_BYTES, BROWSE_WAIT)?;
+        let client = self.settings.client(BROWSE_BYTES, BROWSE_WAIT, Isolation::Committed)?;
         let atlas = self.read_atlas(&client).await?;
         if !atlas.brokers.is_empty() {
             let some = atlas.brokers.iter().take(BROKERS_TRIED);
             select_ok(some.map(|(id, address)| Box::pin(reach(*id, address)))).await?;
         }
         version::check(&self.settings, &self.cluster.bootstrap_servers()).await?;
-        let (browser, outlet) = (Spare(Mutex::default()), Spare(Mutex::default()));
         Ok(Link {
             cluster_id: client.cluster_id().into(),
             client,
             number,
-            browser,
-            outlet,
+            browsers: [Spare(Mutex::default()), Spare(Mutex::default())],
+            outlet: Spare(Mutex::default()),
             groups: OnceLock::new(),
             atlas: Mutex::new(atlas),
         })
@@ -186,17 +198,16 @@ impl Dial for Connection {
         loop {
             let pause = PAUSE_PER_PARTITION * link.atlas().partition_count() as u32;
             tokio::time::sleep(pause.max(self.period)).await;
-            let read = match self.read_atlas(&link.client).await {
+            let refreshed = match self.refresh(link).await {
                 // It may have asked the one broker that is down.
-                Err(_) if link.atlas().brokers.len() > 1 => self.read_atlas(&link.client).await,
-                read => read,
+                Err(_) if link.atlas().brokers.len() > 1 => self.refresh(link).await,
+                refreshed => refreshed,
             };
-            match read {
-                Ok(atlas) => *lock(&link.atlas) = atlas,
-                Err(fault) => return fault,
+            if let Err(fault) = refreshed {
+                return fault;
             }
             link.groups.get().and_then(|client| client.take_complaint());
-            link.browser.expire();
+            link.browsers.iter().for_each(Spare::expire);
             link.outlet.expire();
         }
     }

@@ -3,6 +3,7 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
+use super::dlq::candidate::Candidate;
 use super::headers::{self, Conventions};
 use super::publisher::Outgoing;
 use super::record::Record;
@@ -92,9 +93,9 @@ pub fn identity(record: &Record) -> u64 {
     parts.into_iter().fold(0, |scope, part| part.map_or(!scope, |bytes| hash(scope, bytes)))
 }
 
-pub fn letter(record: &Record, conventions: &Conventions) -> MessageSummary {
+pub fn summary(record: &Record, conventions: &Conventions) -> MessageSummary {
     let failure = kafka_failures::read(record.view()).unwrap_or_default();
-    let sent_at = failure.sent_at.or(record.timestamp);
+    let sent_at = kafka_failures::first_timestamp(record.view(), &failure);
     let request = |origin: &Name| {
         let mut sent = headers::moment(record, None, clock::now());
         sent.sender_clock = sent_at;
@@ -106,9 +107,11 @@ pub fn letter(record: &Record, conventions: &Conventions) -> MessageSummary {
         )?;
         request.asks_for_reply().is_some().then(|| Box::new(request))
     };
+    let candidate = Candidate::with_failure(record, &failure);
     MessageSummary {
         id: record.id(),
-        identity: Some(identity(record)),
+        handle: candidate.to_handle(),
+        identity: Some(candidate.identity),
         request: failure.topic.as_ref().and_then(request),
         origin: Origin {
             address: failure.topic.clone(),
@@ -120,15 +123,17 @@ pub fn letter(record: &Record, conventions: &Conventions) -> MessageSummary {
     }
 }
 
-/// The copy of a dead letter that goes back, or why there can be none.
-pub fn for_replay(record: &Record) -> Result<Outgoing, &'static str> {
-    let named = kafka_failures::headers_for_replay(record.view())
-        .into_iter()
-        .map(|(name, value)| Some((String::from_utf8(name).ok()?, value)));
+/// A dead letter's copy, with no partition yet, or why there can be none. A copy for the topic on
+/// which it failed is a fresh attempt. Any other is still a dead letter of that topic.
+pub fn copy(record: &Record, is_for_origin: bool) -> Result<Outgoing, &'static str> {
+    let headers = match is_for_origin {
+        true => kafka_failures::headers_for_replay(record.view()),
+        false => kafka_failures::headers_for_move(record.view()),
+    };
+    let named =
+        headers.into_iter().map(|(name, value)| Some((String::from_utf8(name).ok()?, value)));
     Ok(Outgoing {
-        partition: kafka_failures::read(record.view())
-            .and_then(|failure| failure.partition)
-            .filter(|number| *number >= 0),
+        partition: None,
         key: record.key.map(<[u8]>::to_vec),
         value: record.value.map(<[u8]>::to_vec),
         headers: named

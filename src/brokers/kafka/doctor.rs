@@ -5,6 +5,7 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use rdkafka::error::RDKafkaErrorCode as Code;
 
+use super::client::Isolation;
 use super::connection::{Link, reach};
 use super::native::{Feed, Fetched};
 use super::walk::Extent;
@@ -152,8 +153,10 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
 /// Fetches from the end of a partition, which takes the right to read even where it is empty.
 async fn try_reading(adapter: &Kafka, link: &Arc<Link>, topic: &str) -> Result<(), Fault> {
     let extent = Extent::existing(link, topic).await?;
-    let (client, end) =
-        (adapter.connection.browser(link)?, extent.offsets.first().map_or(0, |held| held.end));
+    let (client, end) = (
+        adapter.connection.browser(link, Isolation::Committed)?,
+        extent.offsets.first().map_or(0, |held| held.end),
+    );
     let fault = |code| faults::of_topic(topic, "Read", code);
     let mut feed = Feed::open(&client, topic, 0, end).map_err(fault)?;
     let answer = async {

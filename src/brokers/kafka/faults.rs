@@ -45,7 +45,7 @@ fn is_about_tls(reason: &str) -> bool {
 pub fn of_topic(topic: &str, operation: &str, code: Code) -> Fault {
     let topic = printable(topic);
     match code {
-        Code::TopicAuthorizationFailed | Code::ClusterAuthorizationFailed => Fault::setup(format!(
+        code if is_unauthorized(code) => Fault::setup(format!(
             "an ACL is missing: the user is not authorized to {operation} topic {topic}; grant it with kafka-acls.sh --add --allow-principal User:NAME --operation {operation} --topic {topic}"
         )),
         Code::PolicyViolation => Fault::setup(format!(
@@ -62,6 +62,10 @@ pub fn of_request(what: &str, code: Code) -> Fault {
     Fault::outage(format!(
         "cannot {what}: {code}; check that the brokers run, and can be reached by the names that they advertise"
     ))
+}
+
+pub fn is_unauthorized(code: Code) -> bool {
+    matches!(code, Code::TopicAuthorizationFailed | Code::ClusterAuthorizationFailed)
 }
 
 pub fn is_missing(code: Code) -> bool {

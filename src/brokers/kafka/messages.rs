@@ -36,7 +36,7 @@ impl Messages {
     }
 
     /// A walk through the records whose ids lie from `first` through `last`.
-    pub async fn walk(&self, topic: &str, first: i64, last: i64) -> Result<Walk, Fault> {
+    async fn walk(&self, topic: &str, first: i64, last: i64) -> Result<Walk, Fault> {
         let (link, first, last) = (self.connection.link().await?, place(first), place(last));
         let extent = Extent::existing(&link, topic).await?.within(|partition| match partition {
             _ if !(first.0..=last.0).contains(&partition) => 0..0,
@@ -69,7 +69,7 @@ impl MessageTransport for Messages {
             if self.matches(&filter, record) {
                 browsed.push((
                     self.describe(record, LARGEST_BODY),
-                    contents::letter(record, &self.conventions),
+                    contents::summary(record, &self.conventions),
                 ));
             }
             if browsed.len() < page.limit {
@@ -94,7 +94,7 @@ impl MessageTransport for Messages {
         let read = walk.each(|record| {
             found = Some((
                 self.describe(record, usize::MAX),
-                contents::letter(record, &self.conventions),
+                contents::summary(record, &self.conventions),
             ));
             ControlFlow::Break(())
         });
@@ -108,28 +108,13 @@ impl MessageTransport for Messages {
             &queue.name,
             publisher::publish(&self.connection, &link, &queue.name, vec![record]).await?,
         );
-        outcomes.into_iter().collect::<Result<(), Code>>().map_err(|code| match refusal(code) {
+        outcomes.into_iter().try_for_each(|it| it.map(drop)).map_err(|code| match publisher::fault_of_record(code) {
             Some(why) => Fault::input(format!("the message was not sent to {topic}, as {why}")),
+            None if code == Code::UnknownPartition => Fault::input(format!("the message was not sent to {topic}, as {}", publisher::NO_PARTITION)),
             None if publisher::is_refusal(code) => faults::of_topic(topic, "Write", code),
             None => Fault::outage(format!(
                 "the broker did not confirm the message ({code}), and it may have arrived; browse {topic} before you send it again"
             )),
         })
-    }
-}
-
-/// For the failures that are one record's own.
-pub fn refusal(code: Code) -> Option<&'static str> {
-    match code {
-        Code::MessageSizeTooLarge => {
-            Some("it is too large for its topic; raise that topic's max.message.bytes")
-        }
-        Code::InvalidRecord => {
-            Some("its topic refuses it; a compacted one takes only records with a key")
-        }
-        Code::UnknownPartition => {
-            Some("its topic has no such partition; add partitions, or send it without one")
-        }
-        _ => None,
     }
 }

@@ -49,7 +49,7 @@ pub struct Kafka {
     scout: Arc<Scout>,
     topology: Arc<Surveyor>,
     consumer: Arc<Reader>,
-    dead_letters: Arc<KafkaDlq>,
+    dlq: Arc<KafkaDlq>,
 }
 
 impl Kafka {
@@ -83,18 +83,9 @@ impl Kafka {
             slot(),
         ));
         let messages = Messages { node: name.clone(), connection: connection.clone(), conventions };
-        let dead_letters =
-            Arc::new(KafkaDlq { messages, topology: topology.clone(), scout: scout.clone() });
+        let dlq = Arc::new(KafkaDlq::new(messages, topology.clone(), scout.clone()));
         connection.tether.start(connection.clone());
-        Ok(Self {
-            name,
-            config: config.clone(),
-            connection,
-            scout,
-            topology,
-            consumer,
-            dead_letters,
-        })
+        Ok(Self { name, config: config.clone(), connection, scout, topology, consumer, dlq })
     }
 }
 
@@ -111,10 +102,10 @@ impl Broker for Kafka {
             log: Some(self.consumer.clone()),
             streams: Some(self.topology.clone()),
             name: self.name.clone(),
-            transports: Arc::new(self.dead_letters.messages.clone()),
-            dlq_discovery: Arc::new(super::bridge::Bridge(self.dead_letters.clone())),
-            queue_reader: Arc::new(super::bridge::Bridge(self.dead_letters.clone())),
-            queue_mutator: Arc::new(super::bridge::Bridge(self.dead_letters.clone())),
+            transports: Arc::new(self.dlq.messages.clone()),
+            dlq_discovery: self.dlq.clone(),
+            queue_reader: self.dlq.clone(),
+            queue_mutator: self.dlq.clone(),
         }]
     }
 

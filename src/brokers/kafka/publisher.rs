@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use rdkafka::client::ClientContext;
 use rdkafka::error::RDKafkaErrorCode as Code;
-use rdkafka::message::{DeliveryResult, Header, OwnedHeaders};
+use rdkafka::message::{DeliveryResult, Header, Message, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer, ProducerContext};
 
 use super::client::Background;
@@ -14,7 +14,7 @@ use crate::brokers::Fault;
 use crate::lock;
 use crate::model::Name;
 
-const SETTINGS: [(&str, &str); 6] = [
+const SETTINGS: [(&str, &str); 8] = [
     // A retry then writes nothing twice, and keeps the order.
     ("enable.idempotence", "true"),
     ("acks", "all"),
@@ -24,9 +24,19 @@ const SETTINGS: [(&str, &str); 6] = [
     // The topic's own limit is the one that counts.
     ("message.max.bytes", "100000000"),
     ("batch.size", "65536"),
+    // A record may fit its topic only when compressed. Every client can read gzip, while some need
+    // a further library for each of the other codecs.
+    ("compression.type", "gzip"),
+    ("compression.level", "1"),
 ];
-const PATIENCE: Duration = Duration::from_secs(25);
+const DELIVERY_TIMEOUT: Duration = Duration::from_secs(25);
 const POLL_PAUSE: Duration = Duration::from_millis(2);
+
+pub const NO_PARTITION: &str =
+    "its topic has no such partition; add partitions, or send it without one";
+
+/// The partition and offset at which a record was written.
+pub type Receipt = Result<(i32, i64), Code>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Outgoing {
@@ -36,15 +46,8 @@ pub struct Outgoing {
     pub headers: Vec<(String, Option<Vec<u8>>)>,
 }
 
-impl Outgoing {
-    pub fn size(&self) -> usize {
-        let values = self.headers.iter().map(|(_, value)| value).chain([&self.key, &self.value]);
-        values.flatten().map(Vec::len).sum()
-    }
-}
-
 #[derive(Default)]
-pub struct Receipts(Mutex<Vec<(usize, Result<(), Code>)>>);
+pub struct Receipts(Mutex<Vec<(usize, Receipt)>>);
 
 impl ClientContext for Receipts {}
 
@@ -52,11 +55,11 @@ impl ProducerContext for Receipts {
     type DeliveryOpaque = usize;
 
     fn delivery(&self, result: &DeliveryResult<'_>, index: usize) {
-        let failure = result
-            .as_ref()
-            .err()
-            .map(|(error, _)| error.rdkafka_error_code().unwrap_or(Code::Fail));
-        lock(&self.0).push((index, failure.map_or(Ok(()), Err)));
+        let receipt = match result {
+            Ok(record) => Ok((record.partition(), record.offset())),
+            Err((error, _)) => Err(error.rdkafka_error_code().unwrap_or(Code::Fail)),
+        };
+        lock(&self.0).push((index, receipt));
     }
 }
 
@@ -75,6 +78,19 @@ pub fn is_refusal(code: Code) -> bool {
         )
 }
 
+/// Why a record was refused, if the cause is the record's own.
+pub fn fault_of_record(code: Code) -> Option<&'static str> {
+    match code {
+        Code::MessageSizeTooLarge => {
+            Some("it is too large for its topic; raise that topic's max.message.bytes")
+        }
+        Code::InvalidRecord => {
+            Some("its topic refuses it; a compacted one takes only records with a key")
+        }
+        _ => None,
+    }
+}
+
 /// The broker refuses a whole batch for these, which may be the fault of just one of its records.
 fn is_of_batch(code: Code) -> bool {
     matches!(code, Code::MessageSizeTooLarge | Code::InvalidRecord | Code::InvalidDifferentRecord)
@@ -86,7 +102,7 @@ pub async fn publish(
     link: &Link,
     topic: &Name,
     records: Vec<Outgoing>,
-) -> Result<Vec<Result<(), Code>>, Fault> {
+) -> Result<Vec<Receipt>, Fault> {
     let create = || {
         connection.settings.create(&SETTINGS, Receipts::default()).map(|it| Background(Some(it)))
     };
@@ -102,9 +118,9 @@ pub async fn publish(
     Ok(outcomes)
 }
 
-fn send_all(outlet: &Outlet, topic: &str, records: &[Outgoing]) -> Vec<Result<(), Code>> {
+fn send_all(outlet: &Outlet, topic: &str, records: &[Outgoing]) -> Vec<Receipt> {
     let mut outcomes = send(outlet, topic, records);
-    let is_in_doubt = |outcome: &Result<(), Code>| outcome.is_err_and(|code| !is_refusal(code));
+    let is_in_doubt = |outcome: &Receipt| outcome.is_err_and(|code| !is_refusal(code));
     let mut has_failed = outcomes.iter().any(is_in_doubt);
     for (outcome, record) in outcomes.iter_mut().zip(records.chunks(1)) {
         if records.len() > 1 && outcome.is_err_and(is_of_batch) {
@@ -116,7 +132,7 @@ fn send_all(outlet: &Outlet, topic: &str, records: &[Outgoing]) -> Vec<Result<()
     outcomes
 }
 
-fn send(outlet: &Outlet, topic: &str, records: &[Outgoing]) -> Vec<Result<(), Code>> {
+fn send(outlet: &Outlet, topic: &str, records: &[Outgoing]) -> Vec<Receipt> {
     let receipts = &outlet.context().0;
     for (index, Outgoing { partition, key, value, headers }) in records.iter().enumerate() {
         let mut record = BaseRecord::<[u8], [u8], usize>::with_opaque_to(topic, index);
@@ -132,7 +148,7 @@ fn send(outlet: &Outlet, topic: &str, records: &[Outgoing]) -> Vec<Result<(), Co
         }
     }
     let began = Instant::now();
-    while lock(receipts).len() < records.len() && began.elapsed() < PATIENCE {
+    while lock(receipts).len() < records.len() && began.elapsed() < DELIVERY_TIMEOUT {
         outlet.poll(POLL_PAUSE);
     }
     // A user who may write to no topic is refused before anything is sent.

@@ -16,8 +16,10 @@ pub fn for_cluster(cluster: &KafkaConfig) -> String {
         &grant(cluster, READ_TOPICS),
         "# To show lag and stalled groups.",
         &grant(cluster, DESCRIBE_GROUPS),
-        "# To replay and send, and to purge.",
+        "# To replay, move and send. A compacted target needs Read too.",
         &grant(cluster, "Write --topic TARGET"),
+        &grant(cluster, "DescribeConfigs --topic TARGET"),
+        "# To purge.",
         &grant(cluster, "Delete --topic DEAD_LETTER_TOPIC"),
     ]
     .join("\n")

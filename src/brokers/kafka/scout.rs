@@ -117,7 +117,7 @@ impl Scout {
             let known = fruitless.entry(topic.clone()).or_insert(fresh);
             let offsets =
                 (0..count).map(|partition| unseen.get(&partition).cloned().unwrap_or(0..0));
-            let extent = Extent { topic: topic.clone(), offsets: offsets.collect(), held_back: 0 };
+            let extent = Extent::of(topic.clone(), offsets.collect());
             let looked = self.look(link, extent).await;
             let refused = &mut lock(&self.finds).refused;
             match looked {

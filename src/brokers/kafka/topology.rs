@@ -9,7 +9,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use tokio::sync::watch;
 
 use super::client::Client;
-use super::connection::{Atlas, Connection, Link, PAUSE_PER_PARTITION, Replicas};
+use super::connection::{Connection, Link, PAUSE_PER_PARTITION, Replicas};
 use super::consumer::LastRecords;
 use super::faults;
 use super::groups::Groups;
@@ -89,7 +89,7 @@ impl Surveyor {
         let (connection, shared_link) = (self.connection.clone(), link.clone());
         let census = link.client.ask(move |client| {
             let read = groups.read_due((&connection, &shared_link), &traced, most, clock::now());
-            let (asked_at, watermarks) = (clock::now(), watermarks(client, &atlas)?);
+            let (asked_at, watermarks) = (clock::now(), watermarks(client, atlas.topics.iter())?);
             groups.update(read, &watermarks, &traced, &rules, asked_at);
             Ok(Arc::new(Census {
                 watermarks,
@@ -149,15 +149,18 @@ impl Surveyor {
     }
 }
 
-fn watermarks(client: &Client, atlas: &Atlas) -> Result<Watermarks, Code> {
-    let led = atlas.topics.iter().flat_map(|(topic, partitions)| {
+pub fn watermarks<'a>(
+    client: &Client,
+    topics: impl Iterator<Item = (&'a Name, &'a Vec<Replicas>)> + Clone,
+) -> Result<Watermarks, Code> {
+    let led = topics.clone().flat_map(|(topic, partitions)| {
         let led = (0..).zip(partitions).filter(|(_, replicas)| replicas.leader.is_some());
         led.map(|(partition, _)| (topic.clone(), partition))
     });
     let places: Vec<Place> = led.collect();
     let (low, stable) =
         (client.offsets(&places, Question::Low)?, client.offsets(&places, Question::Stable)?);
-    let topics = atlas.topics.iter().map(|(topic, partitions)| {
+    let topics = topics.map(|(topic, partitions)| {
         let held = |partition| {
             let place = (topic.clone(), partition as i32);
             Some(low.get(&place)?.ok()?..stable.get(&place)?.ok()?)

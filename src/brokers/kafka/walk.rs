@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rdkafka::error::RDKafkaErrorCode as Code;
 
-use super::client::Client;
+use super::client::{Client, Isolation};
 use super::connection::{Connection, Link};
 use super::faults;
 use super::native::{Feed, Fetched, Offsets, Place, Question};
@@ -16,20 +16,32 @@ use crate::brokers::Fault;
 use crate::model::text::printable;
 use crate::model::{Micros, Name};
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const FETCH_TIMEOUT: Duration = Duration::from_secs(15);
 const POLL_PAUSE: Duration = Duration::from_millis(1);
 
 /// What can be read of a topic just now.
 #[derive(Clone, Debug)]
 pub struct Extent {
     pub topic: Name,
+    pub incarnation: u64,
     /// For each partition, up to its oldest open transaction.
     pub offsets: Vec<Range<i64>>,
-    /// The offsets from there on.
-    pub held_back: u64,
+    /// For each partition, the offset after its last record, committed or not.
+    pub high: Vec<i64>,
 }
 
 impl Extent {
+    /// For offsets that were read elsewhere.
+    pub fn of(topic: Name, offsets: Vec<Range<i64>>) -> Self {
+        let high = offsets.iter().map(|offsets| offsets.end).collect();
+        Self { topic, incarnation: 0, offsets, high }
+    }
+
+    /// How many offsets open transactions hide.
+    pub fn held_back(&self) -> u64 {
+        total(self.offsets.iter().zip(&self.high).map(|(held, high)| high.saturating_sub(held.end)))
+    }
+
     /// Nothing if there is no such topic.
     pub async fn read(link: &Link, topic: &str) -> Result<Option<Self>, Fault> {
         let Some(topic) = topic_name(topic.as_bytes()).map(Name::from) else { return Ok(None) };
@@ -59,10 +71,8 @@ impl Extent {
         let ask = |question| in_order(client.offsets(&places, question)?, places.len());
         let (low, stable, high) =
             (ask(Question::Low)?, ask(Question::Stable)?, ask(Question::High)?);
-        let held_back =
-            total(stable.iter().zip(high).map(|(stable, high)| high.saturating_sub(*stable)));
         let offsets = low.into_iter().zip(stable).map(|(low, stable)| low..stable).collect();
-        Ok(Self { topic, offsets, held_back })
+        Ok(Self { topic, incarnation: described.incarnation, offsets, high })
     }
 
     /// Leaves out what lies before the first record that is stamped `since` or later.
@@ -100,6 +110,7 @@ fn in_order(offsets: Offsets, count: usize) -> Result<Vec<i64>, Code> {
 pub struct Walk {
     link: Arc<Link>,
     client: Arc<Client>,
+    isolation: Isolation,
     topic: Name,
     /// What is left to read. The feed is that of the first.
     rest: VecDeque<(i32, Range<i64>)>,
@@ -108,9 +119,27 @@ pub struct Walk {
 
 impl Walk {
     pub fn new(connection: &Connection, link: &Arc<Link>, extent: Extent) -> Result<Self, Fault> {
+        Self::with(Isolation::Committed, connection, link, extent)
+    }
+
+    /// It also shows the records of open and aborted transactions.
+    pub fn uncommitted(
+        connection: &Connection,
+        link: &Arc<Link>,
+        extent: Extent,
+    ) -> Result<Self, Fault> {
+        Self::with(Isolation::Uncommitted, connection, link, extent)
+    }
+
+    fn with(
+        isolation: Isolation,
+        connection: &Connection,
+        link: &Arc<Link>,
+        extent: Extent,
+    ) -> Result<Self, Fault> {
         let rest = (0..).zip(extent.offsets).filter(|(_, offsets)| !offsets.is_empty()).collect();
-        let client = connection.browser(link)?;
-        Ok(Self { link: link.clone(), client, topic: extent.topic, rest, feed: None })
+        let client = connection.browser(link, isolation)?;
+        Ok(Self { link: link.clone(), client, isolation, topic: extent.topic, rest, feed: None })
     }
 
     pub fn is_over(&self) -> bool {
@@ -155,7 +184,7 @@ impl Walk {
                 }
                 Fetched::Failed(code) => return Err(fault(code)),
                 Fetched::Nothing
-                    if silent_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE =>
+                    if silent_since.get_or_insert_with(Instant::now).elapsed() > FETCH_TIMEOUT =>
                 {
                     return Err(fault(Code::OperationTimedOut));
                 }
@@ -170,6 +199,6 @@ impl Drop for Walk {
     fn drop(&mut self) {
         self.feed = None;
         self.client.take_complaint();
-        self.link.browser.put(self.client.clone());
+        self.link.browser(self.isolation).put(self.client.clone());
     }
 }

@@ -5,6 +5,9 @@ use super::stack_trace;
 use crate::model::message::Typed;
 use crate::model::{Micros, Name};
 
+/// Our own header on a copy: the timestamp that the record first had, in milliseconds, as text.
+pub const FIRST_TIMESTAMP: &str = "brokerscope-original-timestamp";
+
 const LONGEST_CAUSE: usize = 200;
 const SUFFIXES: [&str; 6] = ["-dlt", ".dlt", "_dlt", "-dlq", ".dlq", "_dlq"];
 
@@ -18,8 +21,75 @@ pub struct FailureInfo {
     pub cause: Option<Name>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Framework {
+    SpringRecoverer,
+    SpringRetryTopics,
+    Connect,
+    Eventsource,
+}
+
+impl Framework {
+    const ALL: [Self; 4] =
+        [Self::SpringRecoverer, Self::SpringRetryTopics, Self::Connect, Self::Eventsource];
+
+    /// Each framework keeps a record's headers and appends its own, so the one whose headers come
+    /// last wrote this dead letter.
+    fn newest(record: RecordView) -> Option<Self> {
+        let has_origin = |framework: &Self| record.header(framework.markers()[0]).is_some();
+        record.headers.iter().rev().find_map(|(name, _)| {
+            let is_named =
+                |it: &Self| it.markers().iter().any(|it| name.starts_with(it.as_bytes()));
+            Self::ALL.into_iter().filter(is_named).find(has_origin)
+        })
+    }
+
+    /// The header that names the original topic, and how those that tell of the exception begin.
+    fn markers(self) -> &'static [&'static str] {
+        match self {
+            Self::SpringRecoverer => {
+                &["kafka_dlt-original-topic", "kafka_dlt-exception-", "kafka_dlt-key-exception-"]
+            }
+            Self::SpringRetryTopics => {
+                &["kafka_original-topic", "kafka_exception-", "kafka_key-exception-"]
+            }
+            Self::Connect => &["__connect.errors.topic", "__connect.errors.exception."],
+            Self::Eventsource => &["dlq_original_topic", "dlq_error_"],
+        }
+    }
+
+    /// Whether a failure adds this header.
+    fn adds(self, name: &[u8]) -> bool {
+        let prefixes: &[&str] = match self {
+            Self::SpringRecoverer | Self::SpringRetryTopics => &[
+                "kafka_dlt-",
+                "kafka_original-",
+                "kafka_exception-",
+                "kafka_key-exception-",
+                "retry_topic-",
+            ],
+            Self::Connect => &["__connect.errors."],
+            Self::Eventsource if name == b"retry_count" || name == b"retry_after" => return true,
+            Self::Eventsource => &["dlq_"],
+        };
+        prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+    }
+}
+
+/// The record's latest failure.
 pub fn read(record: RecordView) -> Option<FailureInfo> {
-    spring(record).or_else(|| connect(record)).or_else(|| eventsource(record))
+    match Framework::newest(record)? {
+        Framework::SpringRecoverer => spring(record, false),
+        Framework::SpringRetryTopics => spring(record, true),
+        Framework::Connect => connect(record),
+        Framework::Eventsource => eventsource(record),
+    }
+}
+
+/// The earliest timestamp that a record is known to have had.
+pub fn first_timestamp(record: RecordView, failure: &FailureInfo) -> Option<Micros> {
+    let noted = parsed(record, FIRST_TIMESTAMP).filter(|at| *at > 0).map(Micros::millis);
+    noted.or(failure.sent_at).or(record.timestamp)
 }
 
 pub fn has_dead_letter_name(topic: &str) -> bool {
@@ -44,29 +114,31 @@ pub fn number(name: &str, value: &[u8]) -> Option<Typed> {
     }
 }
 
-/// A record's headers for a fresh attempt: in order, without those that tell of its failure.
-pub fn headers_for_replay(record: RecordView) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
-    const PREFIXES: [&str; 6] = [
-        "kafka_dlt-",
-        "kafka_original-",
-        "kafka_exception-",
-        "kafka_key-exception-",
-        "retry_topic-",
-        "__connect.errors.",
-    ];
-    let is_eventsource = eventsource(record).is_some();
-    let tells_of_failure = |name: &[u8]| {
-        PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
-            || is_eventsource
-                && (name.starts_with(b"dlq_") || name == b"retry_count" || name == b"retry_after")
-    };
-    let kept = record.headers.iter().filter(|(name, _)| !tells_of_failure(name));
-    let mut headers: Vec<_> =
-        kept.map(|(name, value)| (name.to_vec(), value.map(<[u8]>::to_vec))).collect();
-    if is_eventsource {
+pub type OwnedHeaders = Vec<(Vec<u8>, Option<Vec<u8>>)>;
+
+/// A record's headers for a fresh attempt: in order, without those that its latest failure added.
+pub fn headers_for_replay(record: RecordView) -> OwnedHeaders {
+    let framework = Framework::newest(record);
+    let mut headers = headers_for_move(record);
+    headers.retain(|(name, _)| !framework.is_some_and(|framework| framework.adds(name)));
+    if framework == Some(Framework::Eventsource) {
         let replays = parsed::<u32>(record, "dlq_replay_count").unwrap_or(0).saturating_add(1);
         headers.push(("retry_count".into(), Some("0".into())));
         headers.push(("dlq_replay_count".into(), Some(replays.to_string().into())));
+    }
+    headers
+}
+
+/// All of a record's headers, so that its copy is still a dead letter of the same origin. A copy
+/// gets a new timestamp, or retention could delete it at once, so the first goes into a header.
+pub fn headers_for_move(record: RecordView) -> OwnedHeaders {
+    let all = record.headers.iter();
+    let mut headers: OwnedHeaders =
+        all.map(|(name, value)| (name.to_vec(), value.map(<[u8]>::to_vec))).collect();
+    if record.header(FIRST_TIMESTAMP).is_none()
+        && let Some(at) = first_timestamp(record, &read(record).unwrap_or_default())
+    {
+        headers.push((FIRST_TIMESTAMP.into(), Some((at.0 / 1_000).to_string().into())));
     }
     headers
 }
@@ -89,8 +161,7 @@ fn cause(text: Option<&str>) -> Option<Name> {
 
 /// The recoverer adds a set of headers at each failure, of which the last is this one's. Retry
 /// topics lead back to the first, which is the topic that the application knows.
-fn spring(record: RecordView) -> Option<FailureInfo> {
-    let is_retried = record.header("kafka_original-topic").is_some();
+fn spring(record: RecordView, is_retried: bool) -> Option<FailureInfo> {
     let prefix = if is_retried { "kafka_" } else { "kafka_dlt-" };
     let original = |field: &str| {
         let name = format!("{prefix}original-{field}");
@@ -182,16 +253,58 @@ mod tests {
         assert!(!has_retry_name("orders-retry-dlt") && has_dead_letter_name("orders.DLT"));
     }
 
+    fn shown(headers: OwnedHeaders) -> String {
+        let pairs = headers.into_iter().map(|(name, value)| [name, value.unwrap()].join(&b'='));
+        String::from_utf8(pairs.collect::<Vec<_>>().join(&b' ')).unwrap()
+    }
+
+    fn replayed(headers: &[(&str, &[u8])]) -> String {
+        shown(headers_for_replay(RecordView::of(&listed(headers))))
+    }
+
     #[test]
     fn only_eventsource_letters_have_their_counters_touched() {
-        let replayed = |headers: &[(&str, &[u8])]| {
-            let headers = headers_for_replay(RecordView::of(&listed(headers)));
-            let pairs = headers.into_iter().map(|(name, value)| [name, value.unwrap()].join(&b'='));
-            String::from_utf8(pairs.collect::<Vec<_>>().join(&b' ')).unwrap()
-        };
         let own: [(_, &[u8]); 2] = [("retry_count", b"3"), ("dlq_replay_count", b"1")];
         assert_eq!(replayed(&own), "retry_count=3 dlq_replay_count=1");
         let dead = [&own[..], &[("dlq_original_topic", b"t"), ("event_id", b"e")]].concat();
         assert_eq!(replayed(&dead), "event_id=e retry_count=0 dlq_replay_count=2");
+    }
+
+    #[test]
+    fn the_framework_that_failed_last_names_the_origin() {
+        let sets: [[(_, &[u8]); 2]; 4] = [
+            [("kafka_dlt-original-topic", b"0"), ("kafka_dlt-exception-fqcn", b"E0")],
+            [("kafka_original-topic", b"1"), ("kafka_exception-fqcn", b"E1")],
+            [("__connect.errors.topic", b"2"), ("__connect.errors.exception.class.name", b"E2")],
+            [("dlq_original_topic", b"3"), ("dlq_error_type", b"E3")],
+        ];
+        for older in &sets {
+            for (number, newer) in sets.iter().enumerate() {
+                assert_eq!(
+                    told(&[*older, *newer].concat()),
+                    format!("{number} None None E{number}")
+                );
+            }
+        }
+        let retried = [&sets[1][..], &[("kafka_dlt-original-consumer-group", b"g")]].concat();
+        assert_eq!(told(&[&sets[0][..], &retried].concat()), "1 None None E1");
+        assert_eq!(
+            replayed(&[sets[0], sets[2]].concat()),
+            "kafka_dlt-original-topic=0 kafka_dlt-exception-fqcn=E0"
+        );
+    }
+
+    #[test]
+    fn the_first_timestamp_outlasts_each_copy() {
+        let sent_at = 7i64.to_be_bytes();
+        let dead: [(_, &[u8]); 2] =
+            [("kafka_dlt-original-topic", b"t"), ("kafka_dlt-original-timestamp", &sent_at)];
+        assert_eq!(replayed(&dead), "brokerscope-original-timestamp=7");
+        let dead_again = [&[(FIRST_TIMESTAMP, &b"5"[..])], &dead[..]].concat();
+        assert_eq!(replayed(&dead_again), "brokerscope-original-timestamp=5");
+        let headers = listed(&[("__connect.errors.topic", b"t")]);
+        let moved =
+            headers_for_move(RecordView { headers: &headers, timestamp: Some(Micros::millis(9)) });
+        assert_eq!(shown(moved), "__connect.errors.topic=t brokerscope-original-timestamp=9");
     }
 }

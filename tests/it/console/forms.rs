@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use crate::support::agent::{Agent, route};
 use crate::support::assert_says;
 use crate::support::kafka::Kafka;
+use crate::support::rabbitmq::Rabbit;
 use crate::support::workload::Workload;
 
 /// A page, after any redirect.
@@ -33,6 +34,12 @@ impl<'a> Page<'a> {
 
     fn open(agent: &'a Agent, path: &str) -> Self {
         Self::of(agent, agent.request(path))
+    }
+
+    /// Its words, without the markup.
+    fn text(&self) -> String {
+        let texts = self.html.split('<').filter_map(|part| Some(part.split_once('>')?.1));
+        Vec::from_iter(texts.flat_map(str::split_whitespace)).join(" ")
     }
 
     /// Where the button with these words leads, and the fields of its form as they are shown.
@@ -154,4 +161,40 @@ fn a_reload_or_a_double_click_sends_once_and_a_mistyped_header_sends_nothing() {
     agent.start_again();
     let old_form = Page { agent: &agent, status, path, html };
     assert_eq!((old_form.press("Send", &[("body", "a")]).status, count()), (409, json!(2)));
+}
+
+#[test]
+fn a_jobs_page_counts_the_messages_that_died_again() {
+    let (agent, mut workload) = start(&route("nothing", "1s"));
+    workload.run(
+        "topic name=forms.failing\ntopic name=forms.failing-dlt
+        produce topic=forms.failing-dlt count=3 headers=dlq_original_topic:forms.failing
+        responder name=broken queue=forms.failing mode=fail",
+    );
+    let job =
+        agent.run_job(&agent.preview(json!({"action": "replay", "queue": "forms.failing-dlt"})));
+    let page = Page::open(&agent, &format!("/jobs/{}", job["id"].as_str().unwrap()));
+    assert_says(page.text(), &["Failed", "Done 3 Skipped 0 In doubt 0 Died again 3"]);
+}
+
+#[test]
+fn a_quorum_queue_that_cannot_be_browsed_still_offers_its_jobs() {
+    let vhost = Rabbit::shared().vhost("forms-quorum");
+    vhost.queue("dead", json!({"x-queue-type": "quorum"}));
+    vhost.queue("parked", json!({}));
+    let mut workload = vhost.workload();
+    workload.run("fill queue=dead count=3");
+    workload.wait_for_queue("dead", "ready", 3);
+    let agent = Agent::with_config(&vhost.section("guest")).with_status("OBSERVING");
+    for path in ["/queue", "/dlq/groups"] {
+        let page = Page::open(&agent, &format!("{path}?queue=dead&read=1"));
+        assert_says(
+            &page.html,
+            &["role=\"alert\"", "value=\"replay\"", "value=\"move\"", "value=\"purge\""],
+        );
+        for (action, target) in [("replay", ""), ("move", "parked"), ("purge", "")] {
+            let preview = page.press("Preview", &[("action", action), ("target", target)]);
+            assert_says(preview.text(), &["3 messages of dead", "Holding queue"]);
+        }
+    }
 }

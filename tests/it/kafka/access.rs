@@ -131,4 +131,14 @@ fn each_missing_acl_is_named_and_granting_it_is_enough() {
         ));
         assert_eq!(outcome(&agent.run_job(&job)), "DONE 1/0/0 of 1");
     }
+
+    workload
+        .run("produce topic=acl.request-dlt key=k headers=kafka_dlt-original-topic:acl.request");
+    let keyed = json!({"action": "replay", "queue": "acl.request-dlt"});
+    assert_says(
+        &agent.preview(keyed.clone())["reasons"],
+        &["compacted", "--operation DescribeConfigs --topic acl.request"],
+    );
+    workload.run(&grant("DESCRIBE_CONFIGS", "request"));
+    assert_eq!(outcome(&agent.run_job(&agent.preview(keyed))), "DONE 1/0/0 of 1");
 }

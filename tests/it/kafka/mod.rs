@@ -3,13 +3,18 @@
 mod access;
 mod calls;
 mod cluster;
+mod compaction;
+mod copies;
+mod interruptions;
 mod letters;
 mod oddities;
 mod replays;
+mod trials;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::support::agent::{Agent, count_by, distinct};
+use crate::support::agent::{Agent, count_by, distinct, route};
+use crate::support::kafka::Kafka;
 use crate::support::truth::{is_true, wait_for_full_coverage, wait_for_truth};
 use crate::support::workload::Workload;
 
@@ -48,6 +53,35 @@ fn names(workload: &mut Workload, kind: &str) -> Vec<String> {
 
 fn records(workload: &mut Workload, topic: &str) -> Vec<Value> {
     serde_json::from_value(workload.run(&format!("read topic={topic}"))["records"].take()).unwrap()
+}
+
+fn values(workload: &mut Workload, topic: &str) -> Vec<String> {
+    let value = |record: &Value| record["value"].as_str().unwrap_or("null").to_owned();
+    records(workload, topic).iter().map(value).collect()
+}
+
+fn end_offsets(workload: &mut Workload, topic: &str) -> u64 {
+    let partitions = workload.run(&format!("offsets topic={topic}"))["partitions"].take();
+    partitions.as_array().unwrap().iter().map(|it| it["high"].as_u64().unwrap()).sum()
+}
+
+/// An agent that traces nothing, on the shared broker.
+fn repairing() -> (Agent, Workload) {
+    let kafka = Kafka::shared();
+    (kafka.agent(&route("nothing", "1s")), kafka.workload())
+}
+
+#[track_caller]
+fn replay(agent: &Agent, topic: &str, select: Value) -> Value {
+    agent.run_job(&agent.preview(json!({"action": "replay", "queue": topic, "select": select})))
+}
+
+/// The `headers` option of `produce` for a dead letter of Kafka Connect.
+fn failed_at(topic: &str, partition: u32, offset: &str) -> String {
+    let prefix = "__connect.errors";
+    format!(
+        "headers={prefix}.topic:{topic},{prefix}.partition:{partition},{prefix}.offset:{offset},{prefix}.exception.class.name:Boom"
+    )
 }
 
 /// The `headers` option of `produce` for requests with the ids `<tag>-0` and so on.

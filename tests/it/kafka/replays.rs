@@ -2,26 +2,10 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::records;
-use crate::support::agent::{Agent, outcome, route};
-use crate::support::kafka::Kafka;
+use super::{end_offsets, records, repairing, replay};
+use crate::support::agent::outcome;
 use crate::support::workload::Workload;
 use crate::support::{assert_says, until};
-
-fn repairing() -> (Agent, Workload) {
-    let kafka = Kafka::shared();
-    (kafka.agent(&route("nothing", "1s")), kafka.workload())
-}
-
-#[track_caller]
-fn replay(agent: &Agent, topic: &str, select: Value) -> Value {
-    agent.run_job(&agent.preview(json!({"action": "replay", "queue": topic, "select": select})))
-}
-
-fn end_offsets(workload: &mut Workload, topic: &str) -> u64 {
-    let partitions = workload.run(&format!("offsets topic={topic}"))["partitions"].take();
-    partitions.as_array().unwrap().iter().map(|it| it["high"].as_u64().unwrap()).sum()
-}
 
 #[test]
 fn a_replayed_record_is_as_it_first_was_and_is_not_replayed_twice_unless_forced() {
@@ -46,18 +30,22 @@ fn a_replayed_record_is_as_it_first_was_and_is_not_replayed_twice_unless_forced(
     let originals = records(&mut workload, "again");
 
     let job = agent.preview(json!({"action": "replay", "queue": "again-dlt"}));
-    assert_says(&job["warnings"], &["every consumer group"]);
+    assert_says(&job["warnings"], &["every consumer group", "only if it runs on this agent"]);
     let rival = agent.preview(json!({"action": "replay", "queue": "again-dlt"}));
     assert_eq!(outcome(&agent.run_job(&job)), "DONE 5/0/0 of 5");
     let mut copies = records(&mut workload, "again");
     copies.retain(|record| !originals.contains(record));
+    for copy in &mut copies {
+        let added = copy["headers"].as_array_mut().unwrap().pop().unwrap();
+        assert_eq!(added["name"], "brokerscope-original-timestamp");
+    }
     assert_eq!(contents(&copies), contents(&originals));
 
-    assert_eq!(outcome(&agent.run_job(&rival)), "DONE 0/5/0 of 5");
+    assert_eq!(outcome(&agent.run_job(&rival)), "FAILED 0/5/0 of 5");
     agent.process.end("KILL");
     agent.start_again();
     let second = replay(&agent, "again-dlt", json!({}));
-    assert_eq!(outcome(&second), "DONE 0/5/0 of 5");
+    assert_eq!(outcome(&second), "FAILED 0/5/0 of 5");
     assert_says(second, &["--force"]);
     agent.command(&[
         "dlq",
@@ -76,15 +64,17 @@ fn a_replayed_record_is_as_it_first_was_and_is_not_replayed_twice_unless_forced(
 fn what_cannot_go_back_is_skipped_with_its_reason_and_creates_no_topic() {
     let (agent, mut workload) = repairing();
     let from = "headers=dlq_original_topic";
+    let mut random = fastrand::Rng::with_seed(1);
+    let incompressible: String = (0..5_000).map(|_| random.alphabetic()).collect();
     workload.run(&format!(
         "topic name=picky config=max.message.bytes:2000
         topic name=picky.dlq
         produce topic=picky.dlq {from}:picky.gone
-        produce topic=picky.dlq {from}:picky size=5000
+        produce topic=picky.dlq {from}:picky value={incompressible}
         produce topic=picky.dlq {from}:picky,dlq_original_partition:7
         produce topic=picky.dlq {from}:picky,0xff:v
         produce topic=picky.dlq
-        produce topic=picky.dlq value=fine {from}:picky,retry_count:3,event_id:e"
+        produce topic=picky.dlq value=fine timestamp=7 {from}:picky,retry_count:3,event_id:e"
     ));
     let job = replay(&agent, "picky.dlq", json!({}));
     assert_eq!(outcome(&job), "DONE 1/5/0 of 6", "{job}");
@@ -97,7 +87,15 @@ fn what_cannot_go_back_is_skipped_with_its_reason_and_creates_no_topic() {
         arrived[0]["headers"].as_array().unwrap().iter().map(|it| json!([it["name"], it["value"]]));
     assert_eq!(
         (arrived.len(), Value::from_iter(headers)),
-        (1, json!([["event_id", "e"], ["retry_count", "0"], ["dlq_replay_count", "1"]]))
+        (
+            1,
+            json!([
+                ["event_id", "e"],
+                ["brokerscope-original-timestamp", "7"],
+                ["retry_count", "0"],
+                ["dlq_replay_count", "1"]
+            ])
+        )
     );
     assert!(!super::names(&mut workload, "topics").contains(&"picky.gone".to_owned()));
 
@@ -109,20 +107,6 @@ fn what_cannot_go_back_is_skipped_with_its_reason_and_creates_no_topic() {
     assert_says(&job["warnings"], &["are copied"]);
     assert_eq!(outcome(&agent.run_job(&job)), "DONE 1/1/0 of 2");
     assert_eq!(records(&mut workload, "picky")[1]["value"], "message 0");
-}
-
-#[test]
-fn a_replay_stops_when_its_records_die_again() {
-    let (agent, mut workload) = repairing();
-    workload.run(
-        "topic name=futile\ntopic name=futile-dlt
-        responder name=broken queue=futile mode=fail
-        produce topic=futile count=200",
-    );
-    until(|| end_offsets(&mut workload, "futile-dlt"), |count| *count == 200);
-    let job = replay(&agent, "futile-dlt", json!({}));
-    assert_says(&job["message"], &["have died again"]);
-    assert_eq!(job["done"], 20);
 }
 
 #[test]

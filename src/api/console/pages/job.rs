@@ -59,6 +59,8 @@ async fn page(visit: &Visitor, problem: Option<&Problem>) -> Result<Page, Proble
     let messages: JobMessages = visit.read(listing.with("limit", MESSAGES_A_PAGE)).await?;
     let title =
         format!("{} {}", figures::words(plan.action), figures::counted(plan.count, "message"));
+    let is_replaying = plan.action == Action::Replay && job.state != JobState::Planned;
+    let died_again = is_replaying.then(|| ("Died again", figures::count(job.died_again)));
     let content = html! {
         div {
             p.crumbs { a href="/jobs" { "Jobs" } " / " (job.id) }
@@ -79,7 +81,7 @@ async fn page(visit: &Visitor, problem: Option<&Problem>) -> Result<Page, Proble
                 ("Done", figures::count(job.done)),
                 ("Skipped", figures::count(job.skipped)),
                 ("In doubt", figures::count(job.in_doubt)),
-            ]))
+            ].into_iter().chain(died_again)))
         }
         div.stack { (caveats(visit, &job)) }
         div.stack { (controls(visit, &job, left)) }
@@ -129,6 +131,12 @@ fn controls(visit: &Visitor, job: &Job, left: u64) -> Markup {
         _ if plan.archive.is_some() => "Each message is written to the archive, and then removed.",
         _ => "The messages are removed, and no archive is kept.",
     };
+    let extent = match plan.holding_queue {
+        Some(_) => {
+            "The messages are taken from the head of the queue, and any that are skipped go to the holding queue."
+        }
+        None => "Messages that came after the preview are not touched.",
+    };
     let consent = html! {
         form.stack #consent method="post" action=(here) {
             @if plan.count > cap {
@@ -157,7 +165,7 @@ fn controls(visit: &Visitor, job: &Job, left: u64) -> Markup {
             })),
             _ => section.card {
                 h2 { @if job.state == JobState::Planned { "Nothing has been changed yet" } @else { "It has stopped part of the way" } }
-                p { (effect) " Messages that came after the preview are not touched." }
+                p { (effect) " " (extent) }
                 (parts::for_admins(visit, consent))
             },
         }
@@ -167,6 +175,8 @@ fn controls(visit: &Visitor, job: &Job, left: u64) -> Markup {
 fn selection(job: &Job) -> Markup {
     let (plan, select) = (&job.plan, &job.plan.select);
     let text = |value: &Option<String>| value.as_deref().map(name);
+    let queue_link =
+        |queue| html! { a href=(Link::queue("/queue", &plan.broker, queue)) { (name(queue)) } };
     parts::facts([
         ("Planned", Some(figures::time(&job.created_at))),
         ("Broker", Some(name(&plan.broker))),
@@ -185,6 +195,7 @@ fn selection(job: &Job) -> Markup {
         ("Stale requests", select.include_stale.then(|| html! { "included" })),
         ("Replayed before", select.force.then(|| html! { "included" })),
         ("Messages a second", plan.rate.map(|rate| html! { (rate) })),
+        ("Holding queue", plan.holding_queue.as_deref().map(queue_link)),
         ("Archive on the agent", text(&plan.archive)),
     ])
 }

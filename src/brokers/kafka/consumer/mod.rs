@@ -22,6 +22,7 @@ use self::following::{Following, MAX_TOPICS};
 use self::probe::{MAX_LANES, Probe};
 use self::topic::Topic;
 use super::client::Client;
+use super::client::Isolation;
 use super::connection::{Connection, PAUSE_PER_PARTITION};
 use super::faults;
 use super::headers::Conventions;
@@ -161,7 +162,8 @@ impl Reading {
             Some((made_for, fetcher)) if made_for == wanted => fetcher,
             old => {
                 topics.iter_mut().for_each(Topic::close_feeds);
-                let fetcher = connection.settings.client(wanted.1, FETCH_WAIT)?;
+                let fetcher =
+                    connection.settings.client(wanted.1, FETCH_WAIT, Isolation::Committed)?;
                 if old.is_some() {
                     // This look did not ask where the lanes that had a feed begin.
                     self.fetcher = Some((wanted, fetcher));

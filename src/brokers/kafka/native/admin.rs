@@ -111,6 +111,36 @@ impl Client {
         }
     }
 
+    /// A topic's settings, with the defaults that it inherits.
+    pub fn topic_config(&self, topic: &str) -> Result<BTreeMap<Name, Name>, Code> {
+        let topic = c_string(topic)?;
+        // SAFETY: see the top of this file.
+        unsafe {
+            let kind = sys::rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC;
+            let asked = sys::rd_kafka_ConfigResource_new(kind, topic.as_ptr());
+            let mut asked = Owned(asked, sys::rd_kafka_ConfigResource_destroy);
+            if asked.0.is_null() {
+                return Err(Code::InvalidTopic);
+            }
+            let event = self.request(|options, queue| {
+                sys::rd_kafka_DescribeConfigs(self.native(), &mut asked.0, 1, options, queue);
+            })?;
+            let result = sys::rd_kafka_event_DescribeConfigs_result(event.0);
+            let found =
+                array(|count| sys::rd_kafka_DescribeConfigs_result_resources(result, count));
+            let &found = found.first().ok_or(Code::Partial)?;
+            checked(sys::rd_kafka_ConfigResource_error(found), ())?;
+            let setting = |&entry: &*const sys::rd_kafka_ConfigEntry_t| {
+                (
+                    name(sys::rd_kafka_ConfigEntry_name(entry)),
+                    name(sys::rd_kafka_ConfigEntry_value(entry)),
+                )
+            };
+            let entries = array(|count| sys::rd_kafka_ConfigResource_configs(found, count));
+            Ok(entries.iter().map(setting).collect())
+        }
+    }
+
     pub fn offsets(&self, places: &[Place], question: Question) -> Result<Offsets, Code> {
         let offset = match question {
             Question::Low => Offset::Beginning,

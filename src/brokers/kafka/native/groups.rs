@@ -6,7 +6,7 @@
 
 use std::ptr::null;
 
-use rdkafka::bindings as sys;
+use rdkafka::bindings::{self as sys, rd_kafka_consumer_group_state_t as State};
 use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::Offsets;
@@ -47,6 +47,21 @@ impl Client {
 
     /// Those that this broker coordinates and the user may describe.
     pub fn group_names(&self, broker: i32) -> Result<Vec<Name>, Code> {
+        self.list_groups(broker, |_| true)
+    }
+
+    /// Those of them that have members.
+    pub fn active_group_names(&self, broker: i32) -> Result<Vec<Name>, Code> {
+        let idle =
+            [State::RD_KAFKA_CONSUMER_GROUP_STATE_EMPTY, State::RD_KAFKA_CONSUMER_GROUP_STATE_DEAD];
+        self.list_groups(broker, |state| !idle.contains(&state))
+    }
+
+    fn list_groups(
+        &self,
+        broker: i32,
+        is_wanted: impl Fn(State) -> bool,
+    ) -> Result<Vec<Name>, Code> {
         // SAFETY: see the top of this file.
         unsafe {
             let event = self.request_of(broker, |options, queue| {
@@ -60,6 +75,7 @@ impl Client {
                 array(|count| sys::rd_kafka_ListConsumerGroups_result_valid(result, count));
             Ok(groups
                 .iter()
+                .filter(|group| is_wanted(sys::rd_kafka_ConsumerGroupListing_state(**group)))
                 .map(|group| name(sys::rd_kafka_ConsumerGroupListing_group_id(*group)))
                 .collect())
         }

@@ -1,0 +1,86 @@
+//! What a job must know of a record to decide where its copy goes, and whether it may.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD_NO_PAD as BASE64;
+use serde::{Deserialize, Serialize};
+
+use super::partitioning::KeyHashes;
+use crate::brokers::kafka::contents;
+use crate::brokers::kafka::record::Record;
+use crate::model::conventions::kafka_failures::{self, FailureInfo};
+use crate::model::ids::hash;
+use crate::model::repair::Item;
+
+/// It is stored as an item's handle, so that a target is checked without reading the source again.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Candidate {
+    #[serde(skip)]
+    pub id: i64,
+    #[serde(skip)]
+    pub identity: u64,
+    pub key: Option<KeyHashes>,
+    /// In bytes, before compression.
+    pub size: u64,
+    pub is_tombstone: bool,
+    /// In microseconds.
+    pub sent_at: Option<i64>,
+    /// A hash of the name of the topic on which it failed.
+    origin_topic: Option<u32>,
+    /// Its partition and offset there.
+    pub partition: Option<i32>,
+    pub offset: Option<i64>,
+}
+
+fn topic_hash(topic: &str) -> u32 {
+    hash(0, topic.as_bytes()) as u32
+}
+
+impl Candidate {
+    pub fn of(record: &Record) -> Self {
+        Self::with_failure(record, &kafka_failures::read(record.view()).unwrap_or_default())
+    }
+
+    pub fn with_failure(record: &Record, failure: &FailureInfo) -> Self {
+        let header_values = record.headers.iter().map(|(_, value)| *value);
+        let parts = header_values.chain([record.key, record.value]).flatten();
+        Self {
+            id: record.id(),
+            identity: contents::identity(record),
+            key: record.key.map(KeyHashes::of),
+            size: parts.map(|part| part.len() as u64).sum(),
+            is_tombstone: record.value.is_none(),
+            sent_at: kafka_failures::first_timestamp(record.view(), failure).map(|at| at.0),
+            origin_topic: failure.topic.as_deref().map(topic_hash),
+            partition: failure.partition.filter(|partition| *partition >= 0),
+            offset: failure.offset.filter(|offset| *offset >= 0),
+        }
+    }
+
+    pub fn to_handle(&self) -> Option<String> {
+        postcard::to_stdvec(self).ok().map(|bytes| BASE64.encode(bytes))
+    }
+
+    /// Nothing for an item of a job that an earlier release planned.
+    pub fn of_item(item: &Item) -> Option<Self> {
+        let stored: Self =
+            postcard::from_bytes(&BASE64.decode(item.handle.as_ref()?).ok()?).ok()?;
+        Some(Self { id: item.id, identity: item.identity?, ..stored })
+    }
+
+    /// Whether this is the record that the preview saw. A topic that is made again uses the same
+    /// offsets for other records, which may even have the same key and value.
+    pub fn is(&self, item: &Item) -> bool {
+        item.id == self.id
+            && item.identity == Some(self.identity)
+            && Self::of_item(item).is_none_or(|previewed| previewed.sent_at == self.sent_at)
+    }
+
+    pub fn is_from(&self, topic: &str) -> bool {
+        self.origin_topic == Some(topic_hash(topic))
+    }
+
+    /// Its partition and offset on another topic say nothing about `target`.
+    pub fn relative_to(self, target: &str) -> Self {
+        if self.is_from(target) { self } else { Self { partition: None, offset: None, ..self } }
+    }
+}

@@ -1,0 +1,199 @@
+//! Carries out a replay or a move: reads each record once, archives it, and writes its copy.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
+use super::KafkaDlq;
+use super::batch::{PART_RECORDS, Unread};
+use super::candidate::Candidate;
+use super::target::Target;
+use crate::brokers::Fault;
+use crate::brokers::kafka::publisher::{self, Outgoing};
+use crate::brokers::kafka::walk::{Extent, Walk};
+use crate::brokers::kafka::{contents, faults};
+use crate::brokers::repair::{Batch, Journal};
+use crate::model::Name;
+use crate::model::repair::ItemOutcome;
+
+/// A part also ends when its records come to this many bytes.
+const PART_BYTES: u64 = 4 << 20;
+
+/// Records for one target, in order. The lists have one entry for each.
+#[derive(Default)]
+struct Part {
+    candidates: Vec<Candidate>,
+    copies: Vec<Outgoing>,
+}
+
+pub async fn apply(
+    dlq: &KafkaDlq,
+    batch: &Batch<'_>,
+    journal: &mut dyn Journal,
+) -> Result<(), Fault> {
+    let link = dlq.connection().link().await?;
+    let mut unread = Unread::of(batch.items);
+    let spans = unread.spans();
+    let extent = Extent::existing(&link, &batch.source.name).await?;
+    let extent = extent.within(|partition| spans.get(&partition).cloned().unwrap_or(0..0));
+    let mut walk = Walk::new(dlq.connection(), &link, extent)?;
+    let mut copier = Copier { dlq, source: &batch.source.name, targets: BTreeMap::new() };
+    while !walk.is_over() {
+        if journal.should_stop() {
+            return Ok(());
+        }
+        let mut parts = BTreeMap::<Name, Part>::new();
+        let (mut records, mut bytes) = (0, 0);
+        let mut archived = Ok(());
+        let read = walk.each(|record| {
+            let found = unread.take(record);
+            let Some((target, candidate)) =
+                found.and_then(|(item, it)| Some((item.target.as_ref()?, it)))
+            else {
+                return ControlFlow::Continue(());
+            };
+            records += 1;
+            bytes += candidate.size;
+            match contents::copy(record, candidate.is_from(target)) {
+                Err(reason) => journal.record(candidate.id, ItemOutcome::Skipped(reason.into())),
+                Ok(copy) => {
+                    let part = parts.entry(target.clone()).or_default();
+                    part.candidates.push(candidate.relative_to(target));
+                    part.copies.push(copy);
+                    if batch.is_archived {
+                        archived = journal
+                            .archive(record.id(), &dlq.messages.describe(record, usize::MAX));
+                    }
+                }
+            }
+            let goes_on = archived.is_ok() && records < PART_RECORDS && bytes < PART_BYTES;
+            if goes_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        });
+        read.await?;
+        archived?;
+        for (topic, part) in parts {
+            copier.send(topic, part, journal).await?;
+        }
+    }
+    unread.record_as_gone(journal);
+    Ok(())
+}
+
+struct Copier<'a> {
+    dlq: &'a KafkaDlq,
+    source: &'a Name,
+    /// Each target, or why it is away. One that is away gets no later part, which keeps the order.
+    targets: BTreeMap<Name, Result<Target<'a>, Name>>,
+}
+
+impl<'a> Copier<'a> {
+    async fn send(
+        &mut self,
+        topic: Name,
+        part: Part,
+        journal: &mut dyn Journal,
+    ) -> Result<(), Fault> {
+        let target = match self.targets.remove(&topic) {
+            Some(target) => target,
+            None => self.open(&topic).await?,
+        };
+        let target = match target {
+            Ok(mut target) => match self.write(&mut target, part, journal).await? {
+                None => Ok(target),
+                Some(reason) => Err(reason),
+            },
+            Err(reason) => {
+                for candidate in part.candidates {
+                    journal.record(candidate.id, ItemOutcome::Deferred(reason.clone()));
+                }
+                Err(reason)
+            }
+        };
+        self.targets.insert(topic, target);
+        Ok(())
+    }
+
+    async fn open(&self, topic: &Name) -> Result<Result<Target<'a>, Name>, Fault> {
+        let reason = match Target::read(self.dlq, topic).await {
+            Ok(Some(target)) if !target.lacks_replicas() => return Ok(Ok(target)),
+            Ok(Some(_)) => format!(
+                "{topic} has fewer replicas in sync than its min.insync.replicas; start its brokers, which `brokerscope topology` names"
+            ),
+            Ok(None) => format!("the topic {topic} does not exist"),
+            Err(fault) if fault.needs_a_person => return Err(fault),
+            Err(fault) => fault.message,
+        };
+        Ok(Err(reason.into()))
+    }
+
+    /// Returns why the target is away, if it has turned out to be.
+    async fn write(
+        &self,
+        target: &mut Target<'_>,
+        Part { candidates, copies }: Part,
+        journal: &mut dyn Journal,
+    ) -> Result<Option<Name>, Fault> {
+        let link = self.dlq.connection().link().await?;
+        let mut routes = target.route(&candidates).await?;
+        let routed = candidates.iter().zip(&routes).filter(|(_, route)| route.is_ok());
+        let begun: Vec<i64> = routed.map(|(candidate, _)| candidate.id).collect();
+        if !begun.is_empty() {
+            journal.begin(&begun).await?;
+        }
+        // Writing the journal takes time, in which a newer value may have arrived.
+        let checked = target.protect_newer_values(&candidates, &mut routes).await;
+        checked.inspect_err(|fault| defer(&begun, fault, journal))?;
+
+        let (mut sent, mut records) = (Vec::new(), Vec::new());
+        for ((candidate, copy), route) in candidates.iter().zip(copies).zip(routes) {
+            match route {
+                Ok(partition) => {
+                    sent.push(candidate);
+                    records.push(Outgoing { partition, ..copy });
+                }
+                Err(outcome) => journal.record(candidate.id, outcome),
+            }
+        }
+        let topic = target.name();
+        let ids: Vec<i64> = sent.iter().map(|candidate| candidate.id).collect();
+        let receipts = publisher::publish(self.dlq.connection(), &link, topic, records).await;
+        let receipts = receipts.inspect_err(|fault| defer(&ids, fault, journal))?;
+
+        let (mut written, mut stopper, mut away) = (Vec::new(), None, None);
+        for (candidate, receipt) in sent.into_iter().zip(receipts) {
+            let code = match receipt {
+                Ok(place) => {
+                    journal.record(candidate.id, ItemOutcome::Done);
+                    written.push((candidate, place));
+                    continue;
+                }
+                Err(code) => code,
+            };
+            if let Some(reason) = publisher::fault_of_record(code) {
+                journal.record(candidate.id, ItemOutcome::Skipped(reason.into()));
+            } else if !publisher::is_refusal(code) {
+                // The copy may have been written, so its record gets no outcome.
+                stopper = Some(faults::of_topic(topic, "Write", code));
+            } else {
+                let fault = faults::of_topic(topic, "Write", code);
+                defer(&[candidate.id], &fault, journal);
+                match faults::is_unauthorized(code) {
+                    true => stopper = Some(fault),
+                    false => away = Some(fault.message.into()),
+                }
+            }
+        }
+        self.dlq.copies.add(self.source, topic, written.iter().map(|(_, place)| *place));
+        match stopper {
+            Some(fault) => Err(fault),
+            None => target.check_written(&written).await.map(|()| away),
+        }
+    }
+}
+
+/// For records that were begun, and certainly not sent.
+fn defer(ids: &[i64], fault: &Fault, journal: &mut dyn Journal) {
+    let reason = Name::from(&*fault.message);
+    for id in ids {
+        journal.record(*id, ItemOutcome::Deferred(reason.clone()));
+    }
+}

@@ -1,0 +1,170 @@
+//! Reads a compacted topic for the latest values of the keys that a job would write.
+
+use std::collections::BTreeMap;
+use std::ops::{ControlFlow, Range};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use foldhash::{HashMap, HashSet};
+
+use super::candidate::Candidate;
+use super::compaction::KeyIndex;
+use super::partitioning::KeyHashes;
+use crate::brokers::Fault;
+use crate::brokers::kafka::connection::{Connection, Link};
+use crate::brokers::kafka::contents;
+use crate::brokers::kafka::record::Record;
+use crate::brokers::kafka::walk::{Extent, Walk};
+use crate::lock;
+use crate::model::Name;
+
+/// Long enough to go from a preview to its job.
+const INDEX_LIFE: Duration = Duration::from_secs(15 * 60);
+const MAX_INDEXES: usize = 8;
+
+/// What earlier reads have found, so that each batch reads only what has arrived since.
+#[derive(Default)]
+pub struct KeyIndexes(Mutex<Vec<Kept>>);
+
+struct Kept {
+    topic: Name,
+    incarnation: u64,
+    since: Instant,
+    index: KeyIndex,
+}
+
+impl KeyIndexes {
+    pub fn take(&self, extent: &Extent) -> KeyIndex {
+        let mut all = lock(&self.0);
+        let kept = all.extract_if(.., |kept| kept.topic == extent.topic).last();
+        let is_same = |kept: &Kept| kept.incarnation == extent.incarnation;
+        kept.filter(is_same).map(|kept| kept.index).unwrap_or_default()
+    }
+
+    pub fn put(&self, extent: &Extent, index: KeyIndex) {
+        let (topic, incarnation) = (extent.topic.clone(), extent.incarnation);
+        let mut all = lock(&self.0);
+        all.insert(0, Kept { topic, incarnation, since: Instant::now(), index });
+        all.truncate(MAX_INDEXES);
+    }
+
+    pub fn expire(&self) {
+        lock(&self.0).retain(|kept| kept.since.elapsed() < INDEX_LIFE);
+    }
+}
+
+pub struct KeyReader<'a> {
+    pub connection: &'a Connection,
+    pub link: &'a Arc<Link>,
+    pub extent: &'a Extent,
+}
+
+impl KeyReader<'_> {
+    /// Brings `index` up to date for these records, each with the partition that its copy is for.
+    pub async fn update(
+        &self,
+        index: &mut KeyIndex,
+        copies: &[(&Candidate, i32)],
+    ) -> Result<(), Fault> {
+        index.follow(&copies.iter().map(|(candidate, _)| *candidate).collect::<Vec<_>>());
+        let mut starts = BTreeMap::new();
+        for (candidate, partition) in copies {
+            if candidate.partition == Some(*partition) {
+                let offset = candidate.offset.unwrap_or(0);
+                let start = starts.entry(*partition).or_insert(offset);
+                *start = offset.min(*start);
+            } else {
+                // The key may have been in any partition since.
+                starts = (0..).zip(&self.extent.offsets).map(|(number, _)| (number, 0)).collect();
+                break;
+            }
+        }
+        self.read(index, &starts).await?;
+        // A missing original may mean that the topic was made again, so its offset bounds nothing.
+        let missing = copies.iter().filter(|(candidate, _)| !index.has_key_of(candidate));
+        let starts = missing.map(|(_, partition)| (*partition, 0)).collect();
+        self.read(index, &starts).await
+    }
+
+    async fn read(&self, index: &mut KeyIndex, starts: &BTreeMap<i32, i64>) -> Result<(), Fault> {
+        let unread = self.extent.clone().within(|partition| match starts.get(&partition) {
+            Some(start) => index.resume_at(partition, *start)..i64::MAX,
+            None => 0..0,
+        });
+        let mut walk = Walk::new(self.connection, self.link, unread)?;
+        let add = |record: &Record| {
+            if let Some(key) = record.key {
+                let place = (record.partition, record.offset);
+                index.add(place, KeyHashes::of(key), || contents::identity(record));
+            }
+            ControlFlow::Continue(())
+        };
+        walk.each(add).await?;
+        for (partition, held) in (0..).zip(&self.extent.offsets) {
+            if let Some(start) = starts.get(&partition) {
+                index.mark_read(partition, held.end.min(*start)..held.end);
+            }
+        }
+        Ok(())
+    }
+
+    /// The keys of the records that an open transaction hides, which may be newer values.
+    pub async fn hidden_keys(&self) -> Result<HashSet<KeyHashes>, Fault> {
+        let mut keys = HashSet::default();
+        let hidden =
+            |partition: usize| self.extent.offsets[partition].end..self.extent.high[partition];
+        self.read_uncommitted(hidden, |_, key| {
+            keys.insert(key);
+        })
+        .await?;
+        Ok(keys)
+    }
+
+    /// The partition and offset of a value that got in between the last read and a copy of the same
+    /// key. `written` has each copy with its own partition and offset.
+    pub async fn overtaken(
+        &self,
+        written: &[(&Candidate, (i32, i64))],
+    ) -> Result<Option<(i32, i64)>, Fault> {
+        let mut ends = vec![0; self.extent.high.len()];
+        let mut copies = HashMap::default();
+        for (candidate, (partition, offset)) in written {
+            if let Some(end) = ends.get_mut(*partition as usize) {
+                *end = (*end).max(*offset);
+            }
+            copies.insert((candidate.key, *partition), (candidate.identity, *offset));
+        }
+        let mut found = None;
+        let between = |partition: usize| self.extent.high[partition]..ends[partition];
+        self.read_uncommitted(between, |record, key| {
+            if let Some((identity, offset)) = copies.get(&(Some(key), record.partition))
+                && record.offset < *offset
+                && contents::identity(record) != *identity
+            {
+                found = Some((record.partition, record.offset));
+            }
+        })
+        .await?;
+        Ok(found)
+    }
+
+    async fn read_uncommitted(
+        &self,
+        offsets: impl Fn(usize) -> Range<i64>,
+        mut visit: impl FnMut(&Record, KeyHashes) + Send,
+    ) -> Result<(), Fault> {
+        let offsets: Vec<_> = (0..self.extent.offsets.len()).map(offsets).collect();
+        if offsets.iter().all(Range::is_empty) {
+            return Ok(());
+        }
+        let extent = Extent { offsets, ..self.extent.clone() };
+        let mut walk = Walk::uncommitted(self.connection, self.link, extent)?;
+        let each = |record: &Record| {
+            if let Some(key) = record.key {
+                visit(record, KeyHashes::of(key));
+            }
+            ControlFlow::Continue(())
+        };
+        walk.each(each).await
+    }
+}

@@ -1,0 +1,255 @@
+//! Tells what becomes of a replay's copies: whether the groups on their topics have committed past
+//! them, and how many have reached a dead-letter topic again.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::ControlFlow;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use foldhash::{HashMap, HashSet};
+
+use super::KafkaDlq;
+use super::consumers::ActiveGroups;
+use crate::brokers::Fault;
+use crate::brokers::kafka::connection::Link;
+use crate::brokers::kafka::record::Record;
+use crate::brokers::kafka::scout::Watermarks;
+use crate::brokers::kafka::walk::{Extent, Walk};
+use crate::brokers::kafka::{contents, faults, topology};
+use crate::brokers::repair::ReplayMonitor;
+use crate::model::conventions::kafka_failures::{self, FIRST_TIMESTAMP};
+use crate::model::repair::{Consumption, Item};
+use crate::model::{Micros, Name};
+use crate::{clock, lock};
+
+/// Between two readings of the groups.
+const POLL_PAUSE: Duration = Duration::from_millis(250);
+/// Of the dead-letter topics that are named after no target, this many are watched.
+const OTHER_TOPICS: usize = 200;
+/// Between the agent's clock and those that stamp dead letters.
+const CLOCK_SKEW: Micros = Micros::minutes(5);
+
+/// Partitions and offsets, for each topic.
+type Places = BTreeMap<Name, BTreeSet<(i32, i64)>>;
+
+/// Where the copies of each monitored replay were written, by the replay's source.
+#[derive(Default)]
+pub struct WrittenCopies(Mutex<HashMap<Name, Weak<Mutex<Places>>>>);
+
+impl WrittenCopies {
+    pub fn add(&self, source: &str, target: &Name, places: impl Iterator<Item = (i32, i64)>) {
+        if let Some(copies) = lock(&self.0).get(source).and_then(Weak::upgrade) {
+            lock(&copies).entry(target.clone()).or_default().extend(places);
+        }
+    }
+
+    fn watch(&self, source: &Name) -> Arc<Mutex<Places>> {
+        let (copies, mut all) = (Arc::default(), lock(&self.0));
+        all.retain(|_, copies| copies.strong_count() > 0);
+        all.insert(source.clone(), Arc::downgrade(&copies));
+        copies
+    }
+}
+
+pub struct Monitor {
+    dlq: KafkaDlq,
+    source: Name,
+    started_at: Micros,
+    copies: Arc<Mutex<Places>>,
+    /// The target of each identity, for dead letters that name no offset.
+    expected: HashMap<u64, Name>,
+    targets: BTreeSet<Name>,
+    /// How far each partition of a dead-letter or retry topic has been read.
+    positions: BTreeMap<Name, BTreeMap<i32, i64>>,
+    /// Topics that the user may not read.
+    unreadable: BTreeSet<Name>,
+    /// For each target, where its copies lie on retry topics.
+    retries: BTreeMap<Name, Places>,
+    /// For each target, a key for each copy that has died. Two groups may fail on the same copy.
+    deaths: BTreeMap<Name, HashSet<(i32, i64)>>,
+    /// The groups that have had members on each topic. One whose members crash is still waited for.
+    groups: BTreeMap<Name, BTreeSet<Name>>,
+    last_poll: Option<(Instant, ActiveGroups)>,
+}
+
+impl Monitor {
+    pub fn new(dlq: KafkaDlq, source: Name) -> Self {
+        Self {
+            copies: dlq.copies.watch(&source),
+            dlq,
+            source,
+            started_at: clock::now(),
+            expected: HashMap::default(),
+            targets: BTreeSet::new(),
+            positions: BTreeMap::new(),
+            unreadable: BTreeSet::new(),
+            retries: BTreeMap::new(),
+            deaths: BTreeMap::new(),
+            groups: BTreeMap::new(),
+            last_poll: None,
+        }
+    }
+
+    fn is_named_after_target(&self, topic: &str) -> bool {
+        self.targets.iter().any(|target| topic.starts_with(&**target))
+    }
+
+    fn is_retry_topic(&self, topic: &str) -> bool {
+        kafka_failures::has_retry_name(topic)
+            && self.is_named_after_target(topic)
+            && !self.targets.contains(topic)
+    }
+
+    /// The offsets of the topics that a failed copy may reach. The source may be only a parking
+    /// topic, so these are all of the dead-letter topics.
+    async fn watermarks(&self, link: &Link) -> Result<Watermarks, Fault> {
+        let atlas = link.atlas();
+        let takes_failures = |topic: &&Name| {
+            **topic == self.source
+                || self.is_retry_topic(topic)
+                || (self.dlq.scout.is_dead_letter_topic(topic) && !self.targets.contains(*topic))
+        };
+        let readable = atlas.topics.keys().filter(|topic| !self.unreadable.contains(*topic));
+        let (mut topics, others): (Vec<Name>, Vec<Name>) = readable
+            .filter(takes_failures)
+            .cloned()
+            .partition(|topic| *topic == self.source || self.is_named_after_target(topic));
+        topics.extend(others.into_iter().take(OTHER_TOPICS));
+        let read = link.client.ask(move |client| {
+            topology::watermarks(client, topics.iter().map(|topic| (topic, &atlas.topics[topic])))
+        });
+        read.await.map_err(|code| faults::of_request("read the dead-letter topics' offsets", code))
+    }
+
+    /// Reads what has reached the dead-letter and retry topics since the last call.
+    async fn catch_up(&mut self) -> Result<(), Fault> {
+        let link = self.dlq.connection().link().await?;
+        for (topic, partitions) in self.watermarks(&link).await? {
+            let offsets = partitions.iter().map(|held| held.clone().unwrap_or(0..0)).collect();
+            let extent = Extent::of(topic.clone(), offsets);
+            let unread = match self.positions.get(&topic) {
+                Some(read) => extent.within(|it| read.get(&it).copied().unwrap_or(0)..i64::MAX),
+                None if partitions.contains(&None) => continue,
+                None => extent.since(&link, self.started_at - CLOCK_SKEW).await?,
+            };
+            match self.read(&link, unread).await {
+                Ok(()) => self.positions.entry(topic).or_default().extend(ends(&partitions)),
+                Err(fault) if fault.needs_a_person && topic != self.source => {
+                    self.unreadable.insert(topic);
+                }
+                Err(fault) => return Err(fault),
+            }
+        }
+        Ok(())
+    }
+
+    async fn read(&mut self, link: &Arc<Link>, extent: Extent) -> Result<(), Fault> {
+        if extent.offsets.iter().all(|offsets| offsets.is_empty()) {
+            return Ok(());
+        }
+        let (topic, is_retry) = (extent.topic.clone(), self.is_retry_topic(&extent.topic));
+        let mut walk = Walk::new(self.dlq.connection(), link, extent)?;
+        let note = |record: &Record| {
+            match self.copy_behind(record) {
+                Some((target, _)) if is_retry => {
+                    let places = self.retries.entry(target).or_default().entry(topic.clone());
+                    places.or_default().insert((record.partition, record.offset));
+                }
+                Some((target, key)) => drop(self.deaths.entry(target).or_default().insert(key)),
+                None => {}
+            }
+            ControlFlow::Continue(())
+        };
+        walk.each(note).await
+    }
+
+    /// If this record is a failed copy of ours: its target, and a key that tells it from other copies.
+    fn copy_behind(&self, record: &Record) -> Option<(Name, (i32, i64))> {
+        let failure = kafka_failures::read(record.view()).unwrap_or_default();
+        if let Some(place) = failure.partition.zip(failure.offset) {
+            let target = failure.topic?;
+            return lock(&self.copies).get(&target)?.contains(&place).then_some((target, place));
+        }
+        record.header(FIRST_TIMESTAMP)?;
+        let target = self.expected.get(&contents::identity(record))?;
+        let is_from_target = failure.topic.is_none_or(|topic| topic == *target);
+        is_from_target.then(|| (target.clone(), (-1, record.id())))
+    }
+
+    /// Whether `topic` has a group, and each has committed past all of `places`.
+    fn is_passed(
+        &mut self,
+        active: &ActiveGroups,
+        topic: &Name,
+        places: &BTreeSet<(i32, i64)>,
+    ) -> bool {
+        let groups = self.groups.entry(topic.clone()).or_default();
+        groups.extend(active.on(topic));
+        let has_passed =
+            |group: &Name| places.iter().all(|it| active.has_passed(group, topic, *it));
+        !groups.is_empty() && groups.iter().all(has_passed)
+    }
+
+    async fn is_consumed(&mut self, active: &ActiveGroups, target: &Name) -> Result<bool, Fault> {
+        let copies = lock(&self.copies).get(target).cloned().unwrap_or_default();
+        if copies.is_empty() {
+            return Ok(true);
+        }
+        if !self.is_passed(active, target, &copies) {
+            return Ok(false);
+        }
+        // A consumer passes a failed record on before it commits, so whatever these commits have
+        // passed is found by a later read. That may be on a topic which was created just now.
+        let connection = self.dlq.connection();
+        connection.refresh(&*connection.link().await?).await?;
+        self.catch_up().await?;
+        let retries = self.retries.get(target).cloned().unwrap_or_default();
+        Ok(retries.iter().all(|(topic, places)| self.is_passed(active, topic, places)))
+    }
+}
+
+fn ends(partitions: &[Option<std::ops::Range<i64>>]) -> impl Iterator<Item = (i32, i64)> {
+    (0..).zip(partitions).filter_map(|(partition, held)| Some((partition, held.as_ref()?.end)))
+}
+
+#[async_trait]
+impl ReplayMonitor for Monitor {
+    async fn expect(&mut self, items: &[Item]) -> Result<(), Fault> {
+        let (is_first, mut has_new_target) = (self.targets.is_empty(), false);
+        for item in items {
+            let Some(target) = &item.target else { continue };
+            has_new_target |= self.targets.insert(target.clone());
+            self.expected.extend(item.identity.map(|identity| (identity, target.clone())));
+        }
+        if is_first && has_new_target {
+            let link = self.dlq.connection().link().await?;
+            self.dlq.connection().refresh(&link).await?;
+            for (topic, partitions) in self.watermarks(&link).await? {
+                self.positions.insert(topic, ends(&partitions).collect());
+            }
+        }
+        Ok(())
+    }
+
+    async fn consumption(&mut self, target: &str, _sent: u64) -> Result<Consumption, Fault> {
+        let (read_at, active) = match self.last_poll.take() {
+            Some(poll) if poll.0.elapsed() < POLL_PAUSE => poll,
+            _ => {
+                let active = ActiveGroups::read(&self.dlq, |it| self.is_named_after_target(it));
+                let active = active.await?;
+                (Instant::now(), active)
+            }
+        };
+        let is_consumed = self.is_consumed(&active, &target.into()).await?;
+        self.last_poll = Some((read_at, active));
+        Ok(if is_consumed { Consumption::Consumed } else { Consumption::Waiting })
+    }
+
+    async fn count_deaths(&mut self) -> Result<Vec<(Name, u64)>, Fault> {
+        if !self.targets.is_empty() {
+            self.catch_up().await?;
+        }
+        Ok(self.deaths.iter().map(|(target, dead)| (target.clone(), dead.len() as u64)).collect())
+    }
+}

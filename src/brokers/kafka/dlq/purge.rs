@@ -1,0 +1,102 @@
+//! Carries out a purge. Kafka deletes all that lies before an offset, so each partition is read from
+//! its start, and is cut only as far as it holds nothing but the job's records.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
+use rdkafka::error::RDKafkaErrorCode as Code;
+
+use super::KafkaDlq;
+use super::batch::{PART_RECORDS, Unread};
+use crate::brokers::Fault;
+use crate::brokers::kafka::connection::Link;
+use crate::brokers::kafka::faults;
+use crate::brokers::kafka::record::place;
+use crate::brokers::kafka::walk::{Extent, Walk};
+use crate::brokers::repair::{Batch, Journal};
+use crate::model::Name;
+use crate::model::repair::ItemOutcome;
+
+pub async fn apply(
+    dlq: &KafkaDlq,
+    batch: &Batch<'_>,
+    journal: &mut dyn Journal,
+) -> Result<(), Fault> {
+    let (link, topic) = (dlq.connection().link().await?, &batch.source.name);
+    let mut unread = Unread::of(batch.items);
+    let spans = unread.spans();
+    let extent = Extent::existing(&link, topic).await?;
+    let extent = extent.within(|partition| 0..spans.get(&partition).map_or(0, |span| span.end));
+    let mut walk = Walk::new(dlq.connection(), &link, extent)?;
+    // For each partition, the id of its first record that is not in the batch.
+    let mut foreign = BTreeMap::new();
+    while !walk.is_over() {
+        if journal.should_stop() {
+            return Ok(());
+        }
+        let (mut ids, mut archived, mut blocked_by) = (Vec::new(), Ok(()), None);
+        let read = walk.each(|record| {
+            if unread.take(record).is_none() {
+                foreign.entry(record.partition).or_insert(record.id());
+                return ControlFlow::Continue(());
+            }
+            blocked_by = foreign.get(&record.partition).copied();
+            if blocked_by.is_some() {
+                return ControlFlow::Break(());
+            }
+            if batch.is_archived {
+                archived = journal.archive(record.id(), &dlq.messages.describe(record, usize::MAX));
+            }
+            ids.push(record.id());
+            let goes_on = archived.is_ok() && ids.len() < PART_RECORDS;
+            if goes_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        });
+        read.await?;
+        archived?;
+        cut(&link, topic, &ids, journal).await?;
+        if let Some(id) = blocked_by {
+            return Err(Fault::setup(format!(
+                "record {id} of {topic} lies before those that are left to purge, and would be deleted with them; if the broker has restarted, resume the job, and otherwise plan a new purge"
+            )));
+        }
+    }
+    unread.record_as_gone(journal);
+    Ok(())
+}
+
+/// Deletes each partition through the last of `ids` that lies in it.
+async fn cut(
+    link: &Link,
+    topic: &Name,
+    ids: &[i64],
+    journal: &mut dyn Journal,
+) -> Result<(), Fault> {
+    if ids.is_empty() {
+        return Ok(());
+    }
+    let places = ids.iter().map(|id| place(*id));
+    let ends: BTreeMap<_, _> =
+        places.map(|(partition, last)| ((topic.clone(), partition), last + 1)).collect();
+    journal.begin(ids).await?;
+    let answers = link.client.ask(move |client| client.delete_before(&Vec::from_iter(ends))).await;
+    let mut failure = None;
+    for id in ids {
+        let answer = match &answers {
+            Ok(answers) => {
+                answers.get(&(topic.clone(), place(*id).0)).copied().unwrap_or(Err(Code::Partial))
+            }
+            Err(code) => Err(*code),
+        };
+        let Err(code) = answer else {
+            journal.record(*id, ItemOutcome::Done);
+            continue;
+        };
+        let fault = faults::of_topic(topic, "Delete", code);
+        // After any other failure, the records may have been deleted.
+        if faults::is_unauthorized(code) || code == Code::PolicyViolation {
+            journal.record(*id, ItemOutcome::Deferred((*fault.message).into()));
+        }
+        failure = Some(fault);
+    }
+    failure.map_or(Ok(()), Err)
+}

@@ -1,0 +1,228 @@
+//! A topic that a job copies records to: which of them it may be sent, and to which partitions.
+
+use std::collections::BTreeSet;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use rdkafka::error::RDKafkaErrorCode as Code;
+
+use super::KafkaDlq;
+use super::candidate::Candidate;
+use super::compaction::{self, Conflict};
+use super::key_reader::KeyReader;
+use super::limits::TopicLimits;
+use super::partitioning::{self, KeyHashes, Partitioner, Placed};
+use crate::brokers::Fault;
+use crate::brokers::kafka::connection::Link;
+use crate::brokers::kafka::record::Record;
+use crate::brokers::kafka::walk::{Extent, Walk};
+use crate::brokers::kafka::{faults, publisher};
+use crate::model::Name;
+use crate::model::repair::ItemOutcome;
+
+const PARTITIONS_SAMPLED: i32 = 8;
+const OFFSETS_SAMPLED: i64 = 10;
+
+/// The partition for a copy, or what becomes of its record instead. With no partition, any will do.
+pub type Route = Result<Option<i32>, ItemOutcome>;
+
+pub struct Target<'a> {
+    dlq: &'a KafkaDlq,
+    link: Arc<Link>,
+    extent: Extent,
+    /// Nothing if the user may not read the topic's settings.
+    pub limits: Option<TopicLimits>,
+    /// The keys of its latest records, once they have been needed.
+    latest_keys: Option<BTreeSet<Placed>>,
+}
+
+impl<'a> Target<'a> {
+    /// Nothing if there is no such topic.
+    pub async fn read(dlq: &'a KafkaDlq, topic: &str) -> Result<Option<Self>, Fault> {
+        let link = dlq.connection().link().await?;
+        let Some(extent) = Extent::read(&link, topic).await? else { return Ok(None) };
+        let name = extent.topic.clone();
+        let limits = match link.client.ask(move |client| client.topic_config(&name)).await {
+            Ok(config) => Some(TopicLimits::of(&config)),
+            Err(Code::TopicAuthorizationFailed) => None,
+            Err(code) if faults::is_missing(code) => return Ok(None),
+            Err(code) => return Err(faults::of_topic(topic, "DescribeConfigs", code)),
+        };
+        Ok(Some(Self { dlq, link, extent, limits, latest_keys: None }))
+    }
+
+    pub fn name(&self) -> &Name {
+        &self.extent.topic
+    }
+
+    fn partition_count(&self) -> i32 {
+        self.extent.offsets.len() as i32
+    }
+
+    fn is_compacted(&self) -> bool {
+        self.limits.as_ref().is_some_and(|limits| limits.is_compacted)
+    }
+
+    /// What to do about settings that the user may not read.
+    pub fn missing_right(&self) -> Fault {
+        faults::of_topic(self.name(), "DescribeConfigs", Code::TopicAuthorizationFailed)
+    }
+
+    /// Whether the broker would refuse copies until they time out, and so leave them in doubt.
+    pub fn lacks_replicas(&self) -> bool {
+        let needed = self.limits.as_ref().map_or(1, |limits| limits.min_in_sync);
+        let atlas = self.link.atlas();
+        let mut partitions = atlas.topics.get(self.name()).into_iter().flatten();
+        partitions.any(|replicas| replicas.in_sync.len() < needed.min(replicas.all.len()))
+    }
+
+    /// One route for each of `candidates`, whose places are [relative](Candidate::relative_to) to this topic.
+    pub async fn route(&mut self, candidates: &[Candidate]) -> Result<Vec<Route>, Fault> {
+        let partitioner = self.partitioner(candidates).await?;
+        let (topic, count) = (self.name(), self.partition_count());
+        let skipped = |reason: String| Err(ItemOutcome::Skipped(reason.into()));
+        let unknown_policy = skipped(format!(
+            "it has a key, and its copy could overwrite a newer value if {topic} is compacted, which cannot be seen: {}",
+            self.missing_right()
+        ));
+        let keyless = skipped(format!(
+            "it has no key, and {topic} is compacted, so it takes only records with a key"
+        ));
+        let route = |candidate: &Candidate| match partitioning::choose(
+            candidate.key,
+            candidate.partition,
+            partitioner,
+            count,
+        ) {
+            Some(partition) if partition >= count => skipped(publisher::NO_PARTITION.into()),
+            _ if candidate.key.is_some() && self.limits.is_none() => unknown_policy.clone(),
+            _ if candidate.key.is_none() && self.is_compacted() => keyless.clone(),
+            partition => Ok(partition),
+        };
+        let mut routes: Vec<Route> = candidates.iter().map(route).collect();
+        self.protect_newer_values(candidates, &mut routes).await?;
+        Ok(routes)
+    }
+
+    async fn partitioner(
+        &mut self,
+        candidates: &[Candidate],
+    ) -> Result<Option<Partitioner>, Fault> {
+        let count = self.partition_count();
+        let originals = candidates.iter().filter_map(|it| it.key.zip(it.partition)).collect();
+        let has_new_keys = candidates.iter().any(|it| it.key.is_some() && it.partition.is_none());
+        let unchanged = partitioning::explaining(&originals, count);
+        if unchanged.is_some() && (!has_new_keys || count == 1) {
+            return Ok(unchanged);
+        }
+        let latest = match self.latest_keys.take() {
+            Some(keys) => keys,
+            None => self.sample_keys().await?,
+        };
+        Ok(partitioning::infer(self.latest_keys.insert(latest), &originals, count))
+    }
+
+    /// None if the user may only write to the topic.
+    async fn sample_keys(&self) -> Result<BTreeSet<Placed>, Fault> {
+        // Spread out, since the last partitions are the ones that were added.
+        let step = (self.partition_count() - 1) / PARTITIONS_SAMPLED + 1;
+        let tails = self.extent.clone().within(|partition| match partition % step {
+            0 => self.extent.offsets[partition as usize].end - OFFSETS_SAMPLED..i64::MAX,
+            _ => 0..0,
+        });
+        let mut keys = BTreeSet::new();
+        let add = |record: &Record| {
+            // librdkafka places an empty key at random.
+            if let Some(key) = record.key.filter(|key| !key.is_empty()) {
+                keys.insert((KeyHashes::of(key), record.partition));
+            }
+            ControlFlow::Continue(())
+        };
+        match Walk::new(self.dlq.connection(), &self.link, tails)?.each(add).await {
+            Err(fault) if !fault.needs_a_person => Err(fault),
+            _ => Ok(keys),
+        }
+    }
+
+    /// On a compacted topic, reads what is new and takes the route from each copy that would
+    /// overwrite a newer value.
+    pub async fn protect_newer_values(
+        &mut self,
+        candidates: &[Candidate],
+        routes: &mut [Route],
+    ) -> Result<(), Fault> {
+        let routed = candidates.iter().zip(&*routes);
+        let copies: Vec<(&Candidate, i32)> =
+            routed.filter_map(|(it, route)| Some((it, (*route.as_ref().ok()?)?))).collect();
+        if !self.is_compacted() || copies.is_empty() {
+            return Ok(());
+        }
+        let mut index = self.dlq.key_indexes.take(&self.extent);
+        self.key_reader().update(&mut index, &copies).await?;
+        // That read may have been long, so catch up once more.
+        let extent = Extent::existing(&self.link, self.name()).await?;
+        if (extent.incarnation, extent.offsets.len())
+            != (self.extent.incarnation, self.extent.offsets.len())
+        {
+            return Err(Fault::outage(format!(
+                "the partitions of {} have just changed; try again",
+                self.name()
+            )));
+        }
+        self.extent = extent;
+        self.key_reader().update(&mut index, &copies).await?;
+        let hidden = self.key_reader().hidden_keys().await?;
+
+        let superseded = compaction::superseded(&copies.iter().map(|it| it.0).collect::<Vec<_>>());
+        let mut reasons = HashMap::default();
+        let topic = self.name();
+        let undecided: Name =
+            format!("an open transaction on {topic} hides a record of its key").into();
+        for (candidate, route) in candidates.iter().zip(routes).filter(|(_, route)| route.is_ok()) {
+            let conflict = index.conflict(candidate, &self.extent.offsets);
+            let in_job = superseded.contains(&candidate.id).then_some(Conflict::NewerDeadLetter);
+            if let Some(conflict) = conflict.or(in_job) {
+                let reason =
+                    reasons.entry(conflict as u8).or_insert_with(|| explain(conflict, topic));
+                *route = Err(ItemOutcome::Skipped(reason.clone()));
+            } else if candidate.key.is_some_and(|key| hidden.contains(&key)) {
+                *route = Err(ItemOutcome::Deferred(undecided.clone()));
+            }
+        }
+        self.dlq.key_indexes.put(&self.extent, index);
+        Ok(())
+    }
+
+    /// Kafka has no conditional write, so a newer value can arrive between the last read and a copy.
+    /// That is a fault. `written` has each copy with its partition and offset.
+    pub async fn check_written(&self, written: &[(&Candidate, (i32, i64))]) -> Result<(), Fault> {
+        if !self.is_compacted() {
+            return Ok(());
+        }
+        match self.key_reader().overtaken(written).await? {
+            None => Ok(()),
+            Some((partition, offset)) => Err(Fault::setup(format!(
+                "a new value reached the compacted topic {} at offset {offset} of partition {partition} just as a copy of the same key was written, and the copy now follows it; send that record again, then resume",
+                self.name()
+            ))),
+        }
+    }
+
+    fn key_reader(&self) -> KeyReader<'_> {
+        KeyReader { connection: self.dlq.connection(), link: &self.link, extent: &self.extent }
+    }
+}
+
+fn explain(conflict: Conflict, topic: &str) -> Name {
+    let cause = match conflict {
+        Conflict::NewerValue => "has a newer value of its key, which the copy would overwrite",
+        Conflict::Deleted => {
+            "no longer has its key, which was deleted and which the copy would bring back"
+        }
+        Conflict::NewerDeadLetter => {
+            "keeps one value for each key, and this job has a newer dead letter of its key"
+        }
+    };
+    format!("{topic} is compacted and {cause}").into()
+}
