@@ -22,6 +22,7 @@ mod faults;
 mod fuzzing;
 mod http;
 mod model;
+mod private_file;
 mod repair;
 mod store;
 mod tls;

@@ -65,7 +65,7 @@ pub enum Command {
 #[derive(Debug, Args)]
 pub struct Target {
     /// A configuration file
-    #[arg(long, short, value_name = "FILE", env = "BROKERSCOPE_CONFIG")]
+    #[arg(long, short, value_name = "FILE", env = "BROKERSCOPE_CONFIG", hide_env_values = true)]
     pub config: Option<PathBuf>,
     /// A node: tcp://user:password@host:61616 for Artemis, amqp://user:password@host/vhost for RabbitMQ, kafka://host:9092 for Kafka; repeat it for each
     #[arg(long, value_name = "URL", env = "BROKERSCOPE_BROKER", hide_env_values = true)]
@@ -83,13 +83,13 @@ pub struct Run {
     #[command(flatten)]
     pub target: Target,
     /// How messages are seen: sample, or tap for all of them [default: sample]
-    #[arg(long, value_name = "MODE", env = "BROKERSCOPE_CAPTURE")]
+    #[arg(long, value_name = "MODE", env = "BROKERSCOPE_CAPTURE", hide_env_values = true)]
     pub capture: Option<String>,
     /// The SQLite database [default: brokerscope.db]
-    #[arg(long, value_name = "FILE", env = "BROKERSCOPE_DB")]
+    #[arg(long, value_name = "FILE", env = "BROKERSCOPE_DB", hide_env_values = true)]
     pub db: Option<PathBuf>,
     /// Where the console and the API listen [default: 127.0.0.1:7420]
-    #[arg(long, value_name = "ADDR", env = "BROKERSCOPE_LISTEN")]
+    #[arg(long, value_name = "ADDR", env = "BROKERSCOPE_LISTEN", hide_env_values = true)]
     pub listen: Option<String>,
     /// Where spans go, such as http://tempo:4318
     #[arg(long, value_name = "URL")]
@@ -206,7 +206,7 @@ pub struct Doctor {
     #[command(flatten)]
     pub target: Target,
     /// The mode to check for: sample or tap
-    #[arg(long, value_name = "MODE", env = "BROKERSCOPE_CAPTURE")]
+    #[arg(long, value_name = "MODE", env = "BROKERSCOPE_CAPTURE", hide_env_values = true)]
     pub capture: Option<String>,
     /// Only check the configuration, and print the permissions that it needs
     #[arg(long)]
@@ -259,10 +259,10 @@ pub struct Health {
     #[arg(long, value_name = "URL")]
     pub agent: Option<String>,
     /// The agent's configuration file
-    #[arg(long, short, value_name = "FILE", env = "BROKERSCOPE_CONFIG")]
+    #[arg(long, short, value_name = "FILE", env = "BROKERSCOPE_CONFIG", hide_env_values = true)]
     pub config: Option<PathBuf>,
     /// Where the agent listens
-    #[arg(long, value_name = "ADDR", env = "BROKERSCOPE_LISTEN")]
+    #[arg(long, value_name = "ADDR", env = "BROKERSCOPE_LISTEN", hide_env_values = true)]
     pub listen: Option<String>,
 }
 

@@ -14,6 +14,7 @@ use url::Url;
 use super::{arguments, text};
 use crate::api::Problem;
 use crate::api::views::Wholeness;
+use crate::config::http_url;
 use crate::http::{read_body, root_cause};
 use crate::model::text::printable;
 use crate::tls::TlsFiles;
@@ -37,10 +38,8 @@ pub struct Client {
 
 impl Client {
     pub fn new(options: arguments::Agent) -> Result<Self> {
-        let text = options.agent.trim();
-        let whole = if text.contains("://") { text.to_owned() } else { format!("http://{text}") };
-        let base = Url::parse(&whole).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let base = base.context("--agent: give the agent's URL, such as http://127.0.0.1:7420")?;
+        let base =
+            http_url(&options.agent, Some("http"), "http://127.0.0.1:7420").context("--agent")?;
         let http = TlsFiles::default()
             .http_client(base.scheme() == "https")?
             .no_proxy()

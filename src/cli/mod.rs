@@ -7,6 +7,7 @@ mod cleanup;
 mod client;
 mod cluster;
 mod doctor;
+mod errors;
 mod flows;
 mod health;
 mod queues;
@@ -23,11 +24,13 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 
 use self::arguments::{Arguments, Command};
-use crate::model::text::printable;
 
 /// Runs the `brokerscope` command with the process's arguments.
 pub fn main() -> ExitCode {
-    let command = Arguments::parse().command;
+    let command = match Arguments::try_parse() {
+        Ok(arguments) => arguments.command,
+        Err(error) => errors::exit_with_usage(&error),
+    };
     share_one_heap();
     // Two threads let copies be read while flows are judged, which keeps a tap from falling behind
     // on a busy machine. More would only cost memory.
@@ -52,7 +55,7 @@ pub fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("error: {}", printable(&format!("{error:#}")));
+            errors::print(&error);
             ExitCode::FAILURE
         }
     }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use url::Url;
 
-use super::file;
+use super::{file, http_url};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ConsoleConfig {
@@ -23,11 +23,8 @@ pub fn resolve(section: file::Console) -> Result<ConsoleConfig> {
 }
 
 fn grafana_url(text: String) -> Result<Url> {
-    let whole = if text.contains("://") { text } else { format!("http://{text}") };
-    let url = Url::parse(&whole).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    let url = url.context(
-        "console.grafana_url: this is not an http or https URL: give one such as http://localhost:3000",
-    )?;
+    let url =
+        http_url(&text, Some("http"), "http://localhost:3000").context("console.grafana_url")?;
     ensure!(
         url.username().is_empty() && url.password().is_none(),
         "console.grafana_url: every visitor would see its login: leave that out"

@@ -1,9 +1,11 @@
 //! The agent's settings: read from a file, flags and the environment, and checked once.
 
+mod broker_url;
 mod cluster;
 mod console;
 mod endpoint;
 mod file;
+mod http_url;
 mod kafka;
 mod nodes;
 mod otlp;
@@ -25,6 +27,7 @@ use anyhow::Result;
 pub use self::cluster::{ClusterConfig, DEFAULT_SHARDS};
 pub use self::console::ConsoleConfig;
 pub use self::endpoint::Endpoint;
+pub use self::http_url::http_url;
 pub use self::kafka::KafkaConfig;
 pub use self::otlp::{OtlpConfig, OtlpProtocol};
 pub use self::rabbitmq::RabbitConfig;

@@ -1,10 +1,12 @@
 //! A broker section's lists of URLs, each entry with its login.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use url::Url;
 
-use super::endpoint::{self, Protocol};
-use super::{Login, NodeConfig, Secret, file, text};
+use super::endpoint::Protocol;
+use super::{Login, NodeConfig, Secret, broker_url, file, http_url, text};
 
 const MAX_NODES: usize = 64;
 
@@ -32,7 +34,12 @@ pub fn section_login(section: &file::Broker) -> Result<Login> {
                 .map_err(anyhow::Error::from)
                 .and_then(|bytes| text::decode(&bytes));
             let text = text.map_err(|error| {
-                anyhow!("password_file: cannot read {}: {error}; check the path", path.display())
+                // What is not in an existing folder may be the password itself.
+                let shown = match path.parent().is_some_and(Path::is_dir) {
+                    true => path.display().to_string(),
+                    false => "the file".to_owned(),
+                };
+                anyhow!("password_file: cannot read {shown}: {error}; check the path")
             })?;
             Some(Secret::new(text.trim_end_matches('\n')))
         }
@@ -49,7 +56,7 @@ pub fn listed(
 ) -> Result<Vec<(NodeConfig, Option<String>)>> {
     let mut nodes: Vec<(NodeConfig, _)> = Vec::new();
     for url in urls {
-        for endpoint::Parsed { endpoint, login: own, path } in endpoint::parse(url, protocol)? {
+        for broker_url::Parsed { endpoint, login: own, path } in broker_url::parse(url, protocol)? {
             ensure!(
                 nodes.iter().all(|(node, _)| node.endpoint != endpoint),
                 "{endpoint} is listed twice: list each node once"
@@ -72,8 +79,7 @@ pub fn management(
     login: &Login,
     example: &str,
 ) -> Result<(Url, Login)> {
-    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    let url = url.with_context(|| format!("management_urls: give URLs such as {example}"))?;
+    let url = http_url(text, None, example).context("management_urls")?;
     ensure!(
         url.password().is_none(),
         "management_urls: put the login in `management_user` and `management_password`, not in the URL"

@@ -8,7 +8,8 @@ use anyhow::{Context, Result, bail};
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use super::{Environment, Secret, file};
+use super::values::check_path;
+use super::{Environment, Secret, file, http_url};
 use crate::tls::TlsFiles;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +60,9 @@ pub fn resolve(
     let named_protocol = section.protocol.or_else(|| option("PROTOCOL"));
     let named_protocol = named_protocol.map(|name| name.trim().to_lowercase());
     let is_plain = named_protocol.as_deref() != Some("grpc") || is(option("INSECURE"), "true");
-    let mut url = parse_url(endpoint.trim(), if is_plain { "http" } else { "https" })?;
+    let scheme = if is_plain { "http" } else { "https" };
+    let mut url =
+        http_url(&endpoint, Some(scheme), "http://tempo:4318").context("otlp.endpoint")?;
     let protocol = match named_protocol.as_deref() {
         Some("grpc") => OtlpProtocol::Grpc,
         Some("http/protobuf" | "http") => OtlpProtocol::HttpProtobuf,
@@ -89,6 +92,10 @@ pub fn resolve(
     let mut resource_attributes =
         pairs(variable("OTEL_RESOURCE_ATTRIBUTES"), "OTEL_RESOURCE_ATTRIBUTES")?;
     let named_in_attributes = resource_attributes.remove("service.name");
+    let file = |name: &str| {
+        let path = option(name).map(PathBuf::from);
+        check_path(&format!("OTEL_EXPORTER_OTLP_{name}"), path.as_deref()).map(|()| path)
+    };
     Ok(Some(OtlpConfig {
         url,
         protocol,
@@ -96,23 +103,14 @@ pub fn resolve(
         gzip: is(option("COMPRESSION"), "gzip"),
         timeout: Duration::from_millis(timeout.filter(|millis| *millis > 0).unwrap_or(10_000)),
         tls: TlsFiles {
-            ca_file: option("CERTIFICATE").map(PathBuf::from),
-            cert_file: option("CLIENT_CERTIFICATE").map(PathBuf::from),
-            key_file: option("CLIENT_KEY").map(PathBuf::from),
+            ca_file: file("CERTIFICATE")?,
+            cert_file: file("CLIENT_CERTIFICATE")?,
+            key_file: file("CLIENT_KEY")?,
         },
         max_successes_per_second: section.max_successes_per_second.map_or(1_000, |count| count.0),
         service_name: variable("OTEL_SERVICE_NAME").or(named_in_attributes),
         resource_attributes,
     }))
-}
-
-fn parse_url(text: &str, default_scheme: &str) -> Result<Url> {
-    let whole =
-        if text.contains("://") { text.to_owned() } else { format!("{default_scheme}://{text}") };
-    let url = Url::parse(&whole).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    url.context(
-        "otlp.endpoint: this is not an http or https URL: give one such as http://tempo:4318",
-    )
 }
 
 /// Moves a URL's user and password into the value of an `Authorization` header.

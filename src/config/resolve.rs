@@ -6,14 +6,17 @@ use std::num::NonZeroU32;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::endpoint::Protocol;
+use super::values::check_path;
 use super::{AgentConfig, BrokerConfig, BrokerKind, Config, Environment, NodeConfig};
 use super::{
-    DEFAULT_LISTEN, Overrides, Secret, cluster, console, file, kafka, nodes, otlp, rabbitmq,
+    DEFAULT_LISTEN, Overrides, Secret, broker_url, cluster, console, file, kafka, nodes, otlp,
+    rabbitmq,
 };
 use crate::model::Micros;
 use crate::model::flow::Capture;
 use crate::model::glob::Glob;
 use crate::model::route::{RouteRule, RouteRules};
+use crate::model::secrets::may_hold_secret;
 
 const SMALLEST_DATABASE: u64 = 1 << 20;
 const SHORTEST_SAMPLE_INTERVAL: Micros = Micros::millis(50);
@@ -103,6 +106,7 @@ fn agent(
     );
     let database =
         overrides.database.clone().or(section.database).unwrap_or_else(|| "brokerscope.db".into());
+    check_path("agent.database", Some(&database))?;
     ensure!(
         database.file_name().is_some(),
         "agent.database: this must be the path of a file, such as brokerscope.db"
@@ -124,7 +128,9 @@ pub fn listen_address(section: &file::Agent, overrides: &Overrides) -> Result<So
         overrides.listen.as_deref().or(section.listen.as_deref()).unwrap_or(DEFAULT_LISTEN).trim();
     let whole =
         if text.parse::<u16>().is_ok() { format!("127.0.0.1:{text}") } else { text.to_owned() };
-    let found = whole.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
+    // A URL that is given here by mistake must not reach a name server.
+    let addresses = if may_hold_secret(text) { None } else { whole.to_socket_addrs().ok() };
+    let found = addresses.and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
     found.with_context(|| {
         format!(
             "agent.listen: {text:?} is not an address and port: give one such as {DEFAULT_LISTEN}"
@@ -137,7 +143,8 @@ fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerCo
     let word = |text: &Option<String>| text.as_ref().map(|text| text.trim().to_lowercase());
     let protocol = match word(&section.kind).as_deref() {
         None => {
-            section.urls.0.first().and_then(|url| Protocol::named_by(url)).unwrap_or(Protocol::Core)
+            let named = section.urls.0.first().and_then(|url| broker_url::protocol_of(url));
+            named.unwrap_or(Protocol::Core)
         }
         Some("artemis") => Protocol::Core,
         Some("rabbitmq") => Protocol::Amqp,
@@ -181,11 +188,15 @@ fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerCo
         uses_tls || section.tls.is_none(),
         "tls: no URL uses TLS, so this would be ignored: write them as ssl://host:port, amqps://host for RabbitMQ or kafka+ssl://host:port for Kafka"
     );
+    let tls = section.tls.unwrap_or_default();
+    check_path("tls.ca_file", tls.ca_file.as_deref())?;
+    check_path("tls.cert_file", tls.cert_file.as_deref())?;
+    check_path("tls.key_file", tls.key_file.as_deref())?;
     Ok(BrokerConfig {
         name: name.into(),
         kind,
         nodes,
-        tls: section.tls.unwrap_or_default(),
+        tls,
         capture,
         tap_for,
         tap_temporary_queues: section.tap_temporary_queues.map(|flag| flag.0),

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, anyhow, bail};
 
 use super::file::File;
+use super::values::check_path;
 use super::variables::Variable;
 use super::{Config, Environment, Overrides, resolve, text};
 
@@ -28,6 +29,9 @@ impl Sources {
             (None, None) => (Vec::new(), None),
             (None, Some(text)) => (text.clone().into_bytes(), Some(WHOLE_FILE.to_owned())),
             (Some(path), None) => {
+                check_path("--config or BROKERSCOPE_CONFIG", Some(path)).map_err(|error| {
+                    anyhow!("{error}; give a URL with --broker, and a file's text in {WHOLE_FILE}")
+                })?;
                 let shown = path.display();
                 let unread = |error| anyhow!("cannot read {shown}: {error}; check --config");
                 (std::fs::read(path).map_err(unread)?, Some(shown.to_string()))

@@ -5,6 +5,7 @@ use anyhow::{Result, anyhow, bail};
 use super::Environment;
 use super::file::File;
 use super::variables::Variable;
+use crate::model::secrets::shown;
 use crate::model::text::closest;
 
 pub fn read(bytes: &[u8], variables: &[Variable], environment: Environment) -> Result<File> {
@@ -12,8 +13,9 @@ pub fn read(bytes: &[u8], variables: &[Variable], environment: Environment) -> R
     let mut root: toml::Table = text.parse().map_err(|error| syntax_error(&text, &error))?;
     root.iter_mut().try_for_each(|(key, value)| expand_all(value, key, environment))?;
     variables.iter().try_for_each(|variable| variable.apply(&mut root))?;
-    serde_path_to_error::deserialize(toml::Value::Table(root))
-        .map_err(|error| anyhow!("{}: {}", error.path(), explain(error.inner().message())))
+    serde_path_to_error::deserialize(toml::Value::Table(root)).map_err(|error| {
+        anyhow!("{}: {}", shown(&error.path().to_string()), explain(error.inner().message()))
+    })
 }
 
 /// Takes UTF-8, and the UTF-16 that Windows tools write, with any line ends.
@@ -60,7 +62,7 @@ fn explain(message: &str) -> String {
         format!("the key `{}` is missing: add it", quoted.next().unwrap_or_default())
     } else if message.starts_with("invalid type: map, expected a sequence") {
         "there can be several of these: write the heading in [[double brackets]]".to_owned()
-    } else if let Some((_, expected)) = message.split_once(", expected ") {
+    } else if let Some((_, expected)) = message.rsplit_once(", expected ") {
         // The first half quotes the value.
         let is_section = expected.starts_with("struct");
         format!("this must be {}", if is_section { "a [section] of keys" } else { expected.trim() })
@@ -72,7 +74,8 @@ fn explain(message: &str) -> String {
 fn expand_all(value: &mut toml::Value, path: &str, environment: Environment) -> Result<()> {
     match value {
         toml::Value::String(text) => {
-            *text = expand(text, environment).map_err(|problem| anyhow!("{path}: {problem}"))?;
+            *text = expand(text, environment)
+                .map_err(|problem| anyhow!("{}: {problem}", shown(path)))?;
         }
         toml::Value::Array(items) => {
             for (index, item) in items.iter_mut().enumerate() {
@@ -108,6 +111,10 @@ fn expand(text: &str, environment: Environment) -> Result<String, String> {
         }
         let value = environment(name).filter(|value| !value.is_empty() || default.is_none());
         let unset = || {
+            // Amid other text, a name that is not in capitals may be a part of a password.
+            if text != format!("${{{name}}}") && name.contains(char::is_lowercase) {
+                return "a `${…}` here names an environment variable that is not set: set it, or write `$${` for the characters themselves".to_owned();
+            }
             format!(
                 "the environment variable {name} is not set: set it, or give a default as ${{{name}:-value}}"
             )

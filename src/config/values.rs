@@ -1,11 +1,13 @@
 //! Single values as people type them: durations, sizes and secrets.
 
 use std::fmt;
+use std::path::Path;
 
 use serde::{Deserialize, Deserializer, de};
 use subtle::ConstantTimeEq;
 
 use crate::model::Micros;
+use crate::model::secrets::may_hold_secret;
 
 /// Text that never shows in a log or an error.
 #[derive(Clone, PartialEq, Eq)]
@@ -38,6 +40,21 @@ impl<'de> Deserialize<'de> for Secret {
         let wrong_type = |_| de::Error::custom("this must be text: put it in quotes");
         String::deserialize(deserializer).map(Self).map_err(wrong_type)
     }
+}
+
+/// Refuses a URL or a file's text in the place of a path, since errors and logs repeat paths.
+pub fn check_path(key: &str, path: Option<&Path>) -> anyhow::Result<()> {
+    anyhow::ensure!(
+        path.is_none_or(|path| !is_no_path(&path.to_string_lossy())),
+        "{key}: this must be the path of a file, not a URL or the file's text"
+    );
+    Ok(())
+}
+
+fn is_no_path(text: &str) -> bool {
+    // A real path can look like a login, as C:\Users\me@work does.
+    may_hold_secret(text)
+        && !Path::new(text).parent().is_some_and(|it| it.is_absolute() && it.is_dir())
 }
 
 /// Reads a positive length of time, such as `500ms`, `10 s`, `1h30m` or `7d`.

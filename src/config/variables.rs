@@ -38,7 +38,9 @@ impl Variable {
         let mut table = self.table_in(root)?;
         let (mut key, mut value) = (self.key.as_str(), Value::from(text));
         match key {
-            // One of these can have commas in it.
+            // A raw password can have spaces, so the URL parser splits a list that has logins.
+            "urls" if text.contains('@') => {}
+            // One URL can have commas in it.
             "urls" => value = list(&[' ', '\n']).into(),
             "management_urls" | "stream_urls" => value = list(&[',', ' ', '\n']).into(),
             "dlq" => {

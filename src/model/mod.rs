@@ -29,6 +29,7 @@ pub mod responders;
 pub mod roster;
 pub mod route;
 pub mod sampling;
+pub mod secrets;
 pub mod streams;
 pub mod survey;
 pub mod tally;
@@ -38,6 +39,7 @@ pub mod time;
 pub mod trace_context;
 pub mod tracker;
 pub mod verdict;
+pub mod version;
 pub mod why;
 
 #[cfg(test)]

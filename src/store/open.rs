@@ -14,6 +14,7 @@ use super::Result;
 use super::columns::Coded;
 use crate::model::flow::{Capture, DeadlineSource, EventKind, LatencySource, MatchedBy, ReplyKind};
 use crate::model::{GapCause, Reason, State};
+use crate::private_file;
 
 const SCHEMA: &str = include_str!("../../schema.sql");
 const APPLICATION_ID: i64 = 0x6273_6370;
@@ -23,6 +24,7 @@ const VERSION: i64 = MIGRATIONS.len() as i64 + 1;
 const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A job that cannot record a batch stops, so it waits out even a commit of every open flow.
 const DURABLE_BUSY_TIMEOUT: Duration = Duration::from_secs(15);
+const LOCK_SUFFIX: &str = ".lock";
 const ELSEWHERE: &str = "give another file with --db";
 
 /// A database that this process has checked, and holds against other agents until every clone is gone.
@@ -39,6 +41,10 @@ impl Database {
         // Absolute, so that SQLite takes no name for a URI or for an in-memory database.
         let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
         let database = Self { _lock: Arc::new(lock(&path)?), path };
+        if !database.path.exists() {
+            // SQLite would let every user read it. It gives the -wal and -shm files this one's mode.
+            create(&database.path, &database.path)?;
+        }
         let explain = |error: anyhow::Error| match error
             .downcast_ref()
             .and_then(rusqlite::Error::sqlite_error_code)
@@ -60,7 +66,20 @@ impl Database {
             None => anyhow!("the database {shown} {error}"),
         };
         database.check_and_prepare().map_err(explain)?;
+        database.restrict_access();
         Ok(database)
+    }
+
+    /// For the files that an earlier version made. It comes after the check that they are ours.
+    fn restrict_access(&self) {
+        for path in ["", "-wal", "-shm", LOCK_SUFFIX].map(|suffix| beside(&self.path, suffix)) {
+            if let Err(error) = private_file::restrict(&path) {
+                let shown = path.display();
+                tracing::warn!(
+                    "{shown} is open to every user, and cannot be changed: {error}; run `chmod 600` on it as its owner"
+                );
+            }
+        }
     }
 
     fn check_and_prepare(&self) -> anyhow::Result<()> {
@@ -133,23 +152,35 @@ impl Database {
     }
 }
 
+fn beside(database: &Path, suffix: &str) -> PathBuf {
+    let mut path = database.as_os_str().to_owned();
+    path.push(suffix);
+    path.into()
+}
+
+fn cannot_create(database: &Path, error: &std::io::Error) -> anyhow::Error {
+    anyhow!(
+        "cannot create the database {}: {error}; check that its directory exists and is writable, or {ELSEWHERE}",
+        database.display()
+    )
+}
+
+/// Opens one of the database's files, and makes it if it is missing.
+fn create(database: &Path, file: &Path) -> anyhow::Result<File> {
+    let opened = private_file::options().create(true).open(file);
+    opened.map_err(|error| cannot_create(database, &error))
+}
+
 /// The lock is on a file of its own: closing any handle on the database would drop SQLite's locks.
 fn lock(database: &Path) -> anyhow::Result<File> {
-    let shown = database.display();
-    let mut path = database.as_os_str().to_owned();
-    path.push(".lock");
-    let unusable = |error| {
-        anyhow!(
-            "cannot create the database {shown}: {error}; check that its directory exists and is writable, or {ELSEWHERE}"
-        )
-    };
-    let file = File::options().create(true).append(true).open(path).map_err(unusable)?;
+    let file = create(database, &beside(database, LOCK_SUFFIX))?;
     match file.try_lock() {
         Ok(()) => Ok(file),
         Err(TryLockError::WouldBlock) => bail!(
-            "the database {shown} is held by another brokerscope agent; stop that one, or {ELSEWHERE}"
+            "the database {} is held by another brokerscope agent; stop that one, or {ELSEWHERE}",
+            database.display()
         ),
-        Err(TryLockError::Error(error)) => Err(unusable(error)),
+        Err(TryLockError::Error(error)) => Err(cannot_create(database, &error)),
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod compatibility;
 mod imports;
+mod leaks;
 #[cfg(target_os = "linux")]
 mod limits;
 mod manual;

@@ -11,6 +11,7 @@ use crate::cli::text;
 use crate::model::message::Message;
 use crate::model::repair::Action;
 use crate::model::text::printable;
+use crate::private_file;
 
 const PREVIEW_CHARACTERS: usize = 50;
 
@@ -87,7 +88,10 @@ async fn show(Show { queue, id, output, node, place }: Show) -> Result<()> {
             message.body_note.unwrap_or_default()
         );
         let bytes = message.body_bytes().map_err(|problem| anyhow!(problem))?;
-        let written = std::fs::File::create_new(&path).and_then(|mut file| file.write_all(&bytes));
+        let written = private_file::options()
+            .create_new(true)
+            .open(&path)
+            .and_then(|mut file| file.write_all(&bytes));
         written.with_context(|| {
             format!("cannot write {}, which must not exist yet", path.display())
         })?;
