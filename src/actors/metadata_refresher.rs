@@ -11,11 +11,15 @@ use super::{NodeView, Outcome};
 use crate::brokers::Standing;
 use crate::clock;
 use crate::model::cluster::node_key;
-use crate::model::findings::Trends;
+use crate::model::findings::{Finding, Trends};
 use crate::model::{Gap, GapCause, Interval, Micros, Name, Observation};
 
 #[derive(Clone)]
-pub struct MetadataRefresher(pub Source);
+pub struct MetadataRefresher {
+    pub source: Source,
+    /// They are shown with the findings that the counters give.
+    pub tap_findings: watch::Receiver<Vec<Finding>>,
+}
 
 /// How the last round went.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,7 +46,7 @@ impl Actor for MetadataRefresher {
 
     async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<State> {
         myself.cast(Round)?;
-        let connection_changed = self.0.node.connection_changed.clone();
+        let connection_changed = self.source.node.connection_changed.clone();
         Ok(State {
             connection_changed,
             trends: Trends::default(),
@@ -53,10 +57,13 @@ impl Actor for MetadataRefresher {
     }
 
     async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
-        let (source, began) = (&self.0, Instant::now());
+        let (source, began) = (&self.source, Instant::now());
         state.connection_changed.mark_unchanged();
         let standing = source.node.topology.survey().await.ok();
-        let (observations, view) = state.take_in(standing, source, clock::now());
+        let (observations, mut view) = state.take_in(standing, source, clock::now());
+        if let Some(view) = &mut view {
+            view.assessment.findings.extend_from_slice(&self.tap_findings.borrow());
+        }
         let pause =
             view.as_ref().map(|view| view.survey.period().as_duration()).unwrap_or_default();
         // The counters go first, so that a request is counted before it is seen.

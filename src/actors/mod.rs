@@ -31,6 +31,7 @@ mod supervisor;
 mod tap_keeper;
 mod tap_reader;
 mod tap_site;
+mod tap_watcher;
 #[cfg(test)]
 mod tests;
 mod watched;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ractor::Actor;
+use tokio::sync::watch;
 
 use super::browse_sampler::BrowseSampler;
 use super::dlq_watcher::DlqWatcher;
@@ -16,6 +17,7 @@ use super::supervisor::{Address, Child, Ending};
 use super::tap_keeper::TapKeeper;
 use super::tap_reader::TapReader;
 use super::tap_site::LocalTap;
+use super::tap_watcher::TapWatcher;
 use super::watched::Source;
 use super::{Intake, WatchedBroker};
 use crate::export::metrics::Metrics;
@@ -52,6 +54,7 @@ pub fn lasting(
         taps: taps.to_vec(),
         intake: intake.clone(),
         metrics: metrics.clone(),
+        database: database.clone(),
     };
     children.extend((!taps.is_empty()).then(|| child("tap_keeper", keeper)));
     children
@@ -59,7 +62,9 @@ pub fn lasting(
 
 pub fn of_node(source: &Source, database: &Database) -> Vec<Child> {
     let (node, broker, database) = (source.node.clone(), source.broker.clone(), database.clone());
+    let (findings, tap_findings) = watch::channel(Vec::new());
     let children = [
+        node.tap.map(|tap| child("tap_watcher", TapWatcher { tap, findings })),
         node.notifications
             .map(|it| child("notification_listener", NotificationListener(source.clone(), it))),
         node.browser.map(|it| child("browse_sampler", BrowseSampler(source.clone(), it))),
@@ -67,7 +72,10 @@ pub fn of_node(source: &Source, database: &Database) -> Vec<Child> {
             child("stream_refresher", StreamRefresher { broker, streams, database })
         }),
         Some(child("dlq_watcher", DlqWatcher(source.clone()))),
-        Some(child("metadata_refresher", MetadataRefresher(source.clone()))),
+        Some(child(
+            "metadata_refresher",
+            MetadataRefresher { source: source.clone(), tap_findings },
+        )),
     ];
     children.into_iter().flatten().collect()
 }

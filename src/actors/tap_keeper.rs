@@ -15,15 +15,21 @@ use super::{Intake, Outcome, WatchedBroker};
 use crate::brokers::Fault;
 use crate::clock;
 use crate::export::metrics::Metrics;
+use crate::model::diagnostics::{Note, NoteKind, cause_and_remedy};
+use crate::model::glob::Glob;
 use crate::model::sampling::Interest;
 use crate::model::survey::QueueKind;
 use crate::model::tapping::{
     Auditor, CopyCounts, NodeReading, Placement, Planner, TapOrder, TapPlan,
 };
 use crate::model::{Micros, Observation};
+use crate::store::{AuditEntry, Database};
 
 /// A round takes five management calls on each node.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(500);
+/// A total tap checks the broker's alarms in each round, so a long `sample_interval` must not delay it.
+const LONGEST_TOTAL_PERIOD: Duration = Duration::from_secs(2);
+const END_SHOWN_FOR: Micros = Micros::minutes(60);
 /// Each refusal is a line in the broker's log.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 /// A copy made on another node may still be on its way to a total tap's queue for this long.
@@ -35,6 +41,7 @@ pub struct TapKeeper {
     pub taps: Vec<LocalTap>,
     pub intake: Intake,
     pub metrics: Arc<Metrics>,
+    pub database: Database,
 }
 
 pub struct State {
@@ -53,6 +60,7 @@ struct Tapping {
     auditor: Auditor,
     plan: TapPlan,
     survey_period: Duration,
+    has_warned_of_cost: bool,
 }
 
 impl Actor for TapKeeper {
@@ -97,6 +105,17 @@ impl Actor for TapKeeper {
         let mut pause = SHORTEST_PERIOD.max(self.broker.config.sample_interval.as_duration());
         pause = pause.max(state.tapping.as_ref().map_or(Duration::ZERO, |it| it.survey_period));
         let is_working = outcome.is_ok();
+        let mut self_ended = None;
+        if orders.is_empty() {
+            let last = self.broker.tap_report.borrow().self_ended.clone();
+            self_ended = last.filter(|(at, _)| began_at - *at < END_SHOWN_FOR);
+        } else if self.is_total() {
+            pause = pause.min(LONGEST_TOTAL_PERIOD);
+            if !is_working {
+                self_ended =
+                    self.cancel_if_ended(&sites, &orders).await.map(|note| (began_at, note));
+            }
+        }
         if outcome.as_ref().is_err_and(|fault| fault.needs_a_person) && !orders.is_empty() {
             pause = PAUSE_AFTER_REFUSAL;
         }
@@ -110,6 +129,7 @@ impl Actor for TapKeeper {
             fault: outcome.err(),
             left_out,
             named,
+            self_ended,
         });
 
         let State { orders: news, interest, connections, share, tapping, .. } = state;
@@ -138,6 +158,40 @@ impl Actor for TapKeeper {
 }
 
 impl TapKeeper {
+    fn is_total(&self) -> bool {
+        self.taps.iter().all(|it| it.tap.is_total())
+    }
+
+    /// Cancels the orders of a tap that has ended itself, those of the configuration too, so that
+    /// only a person starts it again. Returns what to tell that person.
+    async fn cancel_if_ended(&self, sites: &[TapSite<'_>], orders: &[TapOrder]) -> Option<Note> {
+        let reasons = join_all(sites.iter().map(TapSite::end_reason)).await;
+        let reason = reasons.into_iter().flatten().flatten().next()?;
+        let now = clock::now();
+        let broker = &self.broker.config.name;
+        self.broker.edit_taps(now, |all| all.retain(|order| !orders.contains(order)));
+        for order in orders {
+            let entry = AuditEntry {
+                at: now,
+                actor: "brokerscope".to_owned(),
+                action: "TAP_ENDED".to_owned(),
+                broker: broker.to_string(),
+                subject: order.route.as_ref().map_or("*", Glob::pattern).to_owned(),
+                detail: Some(reason.clone()),
+            };
+            let database = self.database.clone();
+            let recorded = tokio::task::spawn_blocking(move || entry.record(&database)).await;
+            if let Ok(Err(error)) = recorded {
+                tracing::warn!("cannot write the end of the tap to the audit log: {error}");
+            }
+        }
+        let (cause, remedy) = cause_and_remedy(&reason);
+        let message =
+            format!("the tap on broker {broker} ended itself at {}, as {cause}", now.to_iso());
+        tracing::warn!("{message}; {remedy}");
+        Some(Note::new(NoteKind::TapEnded, message, remedy))
+    }
+
     /// The taps that this agent directs: in a cluster, those of every node or of none.
     fn sites(&self, share: Option<&Share>) -> Vec<TapSite<'_>> {
         let here = |node, tap| TapSite { node, reach: Reach::Here(tap) };
@@ -175,10 +229,6 @@ impl TapKeeper {
         let tapping = match &mut state.tapping {
             Some(tapping) => tapping,
             None => {
-                if let Some(total) = self.taps.iter().find(|it| it.tap.is_total()) {
-                    let cost = total.tap.cost().message;
-                    tracing::warn!("broker {}: {cost}", self.broker.config.name);
-                }
                 let mut planner = Planner::new(self.broker.config.routes.clone());
                 planner.add_surveys(survey_all().await.iter().flatten().flatten(), clock::now());
                 state.tapping.insert(Tapping {
@@ -186,13 +236,19 @@ impl TapKeeper {
                     auditor: Auditor::resuming(state.interrupted_at),
                     plan: TapPlan::default(),
                     survey_period: Duration::ZERO,
+                    has_warned_of_cost: false,
                 })
             }
         };
         let interest = state.interest.borrow_and_update().clone();
         tapping.plan = tapping.planner.plan(orders, &interest, clock::now());
         let placements = join_all(sites.iter().map(|site| site.place(&tapping.plan))).await;
-        if self.taps.iter().all(|it| it.tap.is_total()) {
+        if self.is_total() {
+            if !tapping.has_warned_of_cost && placements.iter().any(Result::is_ok) {
+                tapping.has_warned_of_cost = true;
+                let cost = self.taps[0].tap.cost().message;
+                tracing::warn!("broker {}: {cost}", self.broker.config.name);
+            }
             return self.vouch(sites, placements, &mut tapping.auditor, began_at).await;
         }
         let (before, counted_before) = take_counts(sites).await;

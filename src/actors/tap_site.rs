@@ -28,6 +28,7 @@ pub enum Step {
     UnbrokenSince,
     /// Claims go by way of the node's reader, so that they cannot overtake its copies.
     Vouch(Vec<Observation>),
+    EndReason,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -38,6 +39,7 @@ pub enum Taken {
     /// Nothing for a node that is passive.
     Surveyed(Option<Survey>),
     UnbrokenSince(Micros),
+    EndReason(Option<String>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -100,6 +102,7 @@ impl LocalTap {
             }),
             Step::CatchUp => self.tap.catch_up().await.map(|()| Taken::Done)?,
             Step::UnbrokenSince => Taken::UnbrokenSince(self.tap.unbroken_since().await?),
+            Step::EndReason => Taken::EndReason(self.tap.end_reason()),
             Step::Vouch(claims) => {
                 intake.send(claims).await;
                 Taken::Done
@@ -150,6 +153,10 @@ impl TapSite<'_> {
 
     pub async fn survey(&self) -> Result<Option<Survey>, Fault> {
         take!(self, Step::Survey, Taken::Surveyed(survey) => survey.map(|it| Survey { node: self.node, ..it }))
+    }
+
+    pub async fn end_reason(&self) -> Result<Option<String>, Fault> {
+        take!(self, Step::EndReason, Taken::EndReason(reason) => reason)
     }
 
     pub async fn unbroken_since(&self) -> Result<Micros, Fault> {

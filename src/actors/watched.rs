@@ -13,6 +13,7 @@ use crate::brokers::health::PartHealth;
 use crate::brokers::{Broker, Consumer, Fault, Node, NodeHealth};
 use crate::cluster::Cluster;
 use crate::config::BrokerConfig;
+use crate::model::diagnostics::Note;
 use crate::model::findings::{Assessment, Finding};
 use crate::model::flow::Capture;
 use crate::model::log::Checkpoint;
@@ -48,6 +49,8 @@ pub struct TapReport {
     pub left_out: usize,
     /// Addresses that have been tapped one by one.
     pub named: usize,
+    /// When and why the last tap ended itself, if that was lately and no other has been started.
+    pub self_ended: Option<(Micros, Note)>,
 }
 
 pub struct WatchedBroker {
@@ -108,11 +111,7 @@ impl WatchedBroker {
         edit: impl FnOnce(&mut Vec<TapOrder>),
     ) -> Option<Fault> {
         let (changed_at, mut reports) = (clock::now(), self.tap_report.subscribe());
-        self.tap_orders.send_modify(|orders| {
-            orders.retain(|order| order.is_in_force(changed_at));
-            edit(orders);
-            *lock(&self.taps_changed_at) = changed_at;
-        });
+        self.edit_taps(changed_at, edit);
         match tokio::time::timeout(
             patience,
             reports.wait_for(|report| report.began_at >= changed_at),
@@ -122,6 +121,14 @@ impl WatchedBroker {
             Ok(Ok(report)) => report.fault.clone(),
             _ => Some(Fault::outage("the broker has not been changed yet")),
         }
+    }
+
+    pub(super) fn edit_taps(&self, now: Micros, edit: impl FnOnce(&mut Vec<TapOrder>)) {
+        self.tap_orders.send_modify(|orders| {
+            orders.retain(|order| order.is_in_force(now));
+            edit(orders);
+            *lock(&self.taps_changed_at) = now;
+        });
     }
 
     /// For a clock that has stepped: a timed tap keeps its length, and old readings are dropped.

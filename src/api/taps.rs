@@ -284,7 +284,8 @@ pub fn cost(broker: &WatchedBroker) -> Option<Note> {
 pub fn notes(broker: &Seen) -> Vec<Note> {
     let orders = broker.taps_in_force();
     if orders.is_empty() {
-        return Vec::new();
+        let ended = broker.tap_report.borrow().self_ended.clone();
+        return Vec::from_iter(ended.map(|(_, note)| note));
     }
     let mut notes = Vec::from_iter(
         broker.adapter.nodes().iter().find_map(|node| node.tap.as_ref()?.obstacle()),

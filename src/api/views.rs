@@ -472,6 +472,10 @@ impl Finding {
     pub fn is_of_queue(&self) -> bool {
         matches!(self.kind, FindingKind::NoConsumer | FindingKind::Stalled) && self.client.is_none()
     }
+
+    pub fn is_of_topology(&self) -> bool {
+        !self.is_of_queue() && self.kind != FindingKind::AbandonedTap
+    }
 }
 
 impl Flow {

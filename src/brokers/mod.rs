@@ -28,7 +28,7 @@ use crate::model::observation::Notification;
 use crate::model::sampling::{Interest, Look, Reach};
 use crate::model::streams::Layout;
 use crate::model::survey::QueueReading;
-use crate::model::tapping::{Placement, TapPlan};
+use crate::model::tapping::{Placement, TapPlan, UnreadTap};
 use crate::model::{Micros, Name, NodeIndex, Observation, Survey};
 
 #[cfg(not(feature = "kafka"))]
@@ -207,6 +207,15 @@ pub trait Tap: Send + Sync {
 
     /// The time from which no copy was lost, up to the last `catch_up`.
     async fn unbroken_since(&self) -> Result<Micros, Fault>;
+
+    /// Why the tap has ended itself to protect the broker, if it has. `place` then fails until
+    /// `remove` has been called.
+    fn end_reason(&self) -> Option<String> {
+        None
+    }
+
+    /// The taps on the node, other than this one, that nothing reads just now.
+    async fn unread_taps(&self) -> Result<Vec<UnreadTap>, Fault>;
 
     /// Why replies to temporary queues are not copied, if they are not.
     fn obstacle(&self) -> Option<Note> {

@@ -12,7 +12,7 @@ pub async fn show(place: arguments::Place) -> anyhow::Result<()> {
     let (client, broker) = connect(place).await?;
     let topology: Topology = client.get(&["brokers", &broker, "topology"], &[]).await?;
     let Findings { mut findings, .. } = client.get(&["findings"], &[]).await?;
-    findings.retain(|it| it.broker == broker && !it.is_of_queue());
+    findings.retain(|it| it.broker == broker && it.is_of_topology());
     client.print(&topology, |topology| {
         let changes = topology.changes.iter().take(CHANGES_SHOWN);
         let changes =

@@ -27,6 +27,7 @@ pub enum NoteKind {
     BrokerNotObserved,
     ReadingBehind,
     Cluster,
+    TapEnded,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

@@ -40,6 +40,7 @@ pub enum FindingKind {
     LeaderSkew,
     PartitionOffline,
     UnderReplicated,
+    AbandonedTap,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

@@ -1,5 +1,7 @@
 //! A broker's version, as far as it decides what the agent may do.
 
+use std::fmt;
+
 /// The major, minor and patch numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(pub [u32; 3]);
@@ -16,6 +18,13 @@ impl Version {
     /// `wanted` may leave out the patch number.
     pub fn is_at_least<const N: usize>(self, wanted: [u32; N]) -> bool {
         self.0[..] >= wanted[..]
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [major, minor, patch] = self.0;
+        write!(formatter, "{major}.{minor}.{patch}")
     }
 }
 

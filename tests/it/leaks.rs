@@ -93,6 +93,23 @@ fn a_secret_in_the_wrong_variable_or_key_is_not_repeated() {
     }
 }
 
+#[cfg(all(unix, feature = "broker-tests"))]
+#[test]
+fn a_body_that_is_saved_to_a_file_is_private() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let vhost = crate::support::rabbitmq::Rabbit::shared().vhost("saved");
+    vhost.queue("orders", serde_json::json!({}));
+    let agent = vhost.agent("");
+    agent.command(&["messages", "send", "orders", "--body", "a card number"]);
+    let page = agent.get("brokers/main/queues/orders/messages");
+    let id = page["messages"][0]["id"].as_str().unwrap();
+    let file = agent.file("body");
+    agent.command(&["messages", "show", "orders", id, "--output", file.to_str().unwrap()]);
+    assert_eq!(std::fs::read_to_string(&file).unwrap(), "a card number");
+    assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+}
+
 #[cfg(unix)]
 #[test]
 fn the_database_files_are_private_and_those_of_an_earlier_version_become_so() {

@@ -51,3 +51,5 @@ mod sidecar;
 mod soak;
 #[cfg(feature = "broker-tests")]
 mod tap;
+#[cfg(feature = "broker-tests")]
+mod versions;

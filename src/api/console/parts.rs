@@ -89,7 +89,13 @@ pub fn problem(problem: Option<&Problem>) -> Markup {
 }
 
 pub fn is_alarming(note: &Note) -> bool {
-    matches!(note.kind, NoteKind::BrokerNotObserved | NoteKind::Cluster | NoteKind::ReadingBehind)
+    matches!(
+        note.kind,
+        NoteKind::BrokerNotObserved
+            | NoteKind::Cluster
+            | NoteKind::ReadingBehind
+            | NoteKind::TapEnded
+    )
 }
 
 pub fn notes<'a>(notes: impl IntoIterator<Item = &'a Note>) -> Markup {

@@ -26,6 +26,7 @@ use crate::lock;
 use crate::model::Micros;
 use crate::model::text::printable;
 
+const OLDEST_VERSION: [u32; 2] = [2, 18];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -147,6 +148,11 @@ impl Connection {
             Control::open(number, channel, self.limiter.clone()).await.map(Arc::new)
         };
         let reached = reached.await;
+        // Over Core, an older broker refuses the session by itself.
+        if reached.as_ref().is_ok_and(|control| !control.is_at_least(OLDEST_VERSION)) {
+            *lock(&self.console) = None;
+            return Err(self.too_old());
+        }
         *lock(&self.console) = reached.clone().ok();
         reached.map_err(|error| self.management_fault(&error, "use the console"))
     }
@@ -224,6 +230,14 @@ impl Connection {
         described.await.map_err(|error| self.management_fault(&error, "read the broker's counters"))
     }
 
+    fn too_old(&self) -> Fault {
+        let [major, minor] = OLDEST_VERSION;
+        Fault::setup(format!(
+            "{} is too old: brokerscope needs Artemis {major}.{minor} or later; upgrade the broker",
+            self.endpoint
+        ))
+    }
+
     fn login_fault(&self, error: CoreError) -> Fault {
         let endpoint = &self.endpoint;
         let other_port = "give the port of an acceptor whose `protocols` include CORE (usually 61616), with ssl:// if it uses TLS";
@@ -234,9 +248,7 @@ impl Connection {
             (CoreError::Refused { code: code::SECURITY, .. }, None) => Fault::setup(format!(
                 "{endpoint} needs a login; give one, as in tcp://user:password@{endpoint}"
             )),
-            (CoreError::Refused { code: code::INCOMPATIBLE_VERSION, .. }, _) => Fault::setup(
-                format!("{endpoint} is too old: brokerscope needs Artemis 2.18 or later"),
-            ),
+            (CoreError::Refused { code: code::INCOMPATIBLE_VERSION, .. }, _) => self.too_old(),
             (CoreError::Malformed(_), _) => Fault::setup(format!(
                 "{endpoint} does not speak Artemis's Core protocol; {other_port}"
             )),

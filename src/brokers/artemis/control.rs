@@ -13,6 +13,7 @@ use crate::clock;
 use crate::model::Micros;
 use crate::model::ids::hash;
 use crate::model::text::printable;
+use crate::model::version::Version;
 
 pub enum Channel {
     Core(Management),
@@ -70,8 +71,7 @@ impl Control {
 
     /// Whether the broker's major and minor version are at least these.
     pub fn is_at_least(&self, version: [u32; 2]) -> bool {
-        let numbers = self.version.split(['.', '-']).map_while(|part| part.parse::<u32>().ok());
-        numbers.ge(version)
+        Version::parse(&self.version).is_some_and(|own| own.is_at_least(version))
     }
 
     /// `resource` is `broker`, or `queue.`, `address.` or `divert.` and a name. An overloaded

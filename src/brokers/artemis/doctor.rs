@@ -234,7 +234,17 @@ impl Visit<'_> {
     }
 
     async fn plugin(&self) -> core::Result<Check> {
-        let plugins: Vec<String> = self.link.attribute("broker", "brokerPluginClassNames").await?;
+        let plugins: Vec<String> =
+            match self.link.attribute("broker", "brokerPluginClassNames").await {
+                Err(core::CoreError::Management(text)) if text.contains("retrieving attribute") => {
+                    return Ok(Check::limited(
+                        "plugin",
+                        "this version does not say whether the notification plugin is loaded",
+                        format!("check that <broker-plugins> in broker.xml has {PLUGIN}"),
+                    ));
+                }
+                listed => listed?,
+            };
         if plugins.iter().any(|name| name == PLUGIN) {
             return Ok(Check::ok(
                 "plugin",

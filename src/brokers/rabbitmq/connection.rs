@@ -8,6 +8,7 @@ use anyhow::Context;
 use futures_util::future::join_all;
 use rustls::ClientConfig;
 
+use super::management::Management;
 use super::session::Session;
 use crate::brokers::Fault;
 use crate::brokers::health::HealthSlot;
@@ -33,6 +34,7 @@ pub struct Connection {
     pub tls: Option<Arc<ClientConfig>>,
     pub health: HealthSlot,
     pub tether: Arc<Tether<Link>>,
+    management: Arc<Management>,
     /// The URL that worked last.
     preferred: AtomicUsize,
     sessions: Mutex<Vec<Weak<Session>>>,
@@ -42,15 +44,23 @@ impl Dial for Connection {
     type Link = Link;
 
     async fn connect(&self, number: u64) -> Result<Link, Fault> {
-        Ok(Link {
-            session: self.dial("observer", &self.cluster.vhost).await?,
-            number,
-            identity: OnceLock::new(),
-        })
+        let session = self.dial("observer", &self.cluster.vhost).await?;
+        // Every other part waits for this link, so nothing is made on a broker that is too old.
+        self.management.refresh_versions().await;
+        if let Err(fault) = self.management.check_version() {
+            session.close().await;
+            return Err(fault);
+        }
+        Ok(Link { session, number, identity: OnceLock::new() })
     }
 
     async fn hold(&self, Link { session, .. }: &Link) -> Fault {
         while session.is_alive() {
+            // The management API may have answered only after the link was made.
+            if let Err(fault) = self.management.check_version() {
+                self.close_sessions().await;
+                return fault;
+            }
             tokio::time::sleep(LIVENESS_PERIOD).await;
         }
         Fault::outage(format!("the connection to {} was lost; connecting again", session.endpoint))
@@ -65,13 +75,14 @@ impl Connection {
     pub fn new(
         cluster: Arc<RabbitConfig>,
         tls: &TlsFiles,
+        management: Arc<Management>,
         health: HealthSlot,
     ) -> anyhow::Result<Self> {
         let uses_tls =
             cluster.nodes.iter().chain(&cluster.streams).any(|node| node.endpoint.uses_tls);
         let tls = uses_tls.then(|| tls.client_config().map(Arc::new)).transpose().context("tls")?;
         let (preferred, sessions) = Default::default();
-        Ok(Self { cluster, tls, health, tether: Tether::new(), preferred, sessions })
+        Ok(Self { cluster, tls, health, tether: Tether::new(), management, preferred, sessions })
     }
 
     pub async fn link(&self) -> Result<Arc<Link>, Fault> {
@@ -104,8 +115,13 @@ impl Connection {
 
     /// Closes the further connections too, which spares the broker's log a warning for each.
     pub async fn close(&self) {
+        // The link is held so that its session is closed, and not just dropped.
+        let _link = self.tether.close();
+        self.close_sessions().await;
+    }
+
+    async fn close_sessions(&self) {
         let sessions: Vec<_> = lock(&self.sessions).iter().filter_map(Weak::upgrade).collect();
-        self.tether.close();
         join_all(sessions.iter().map(|session| session.close())).await;
     }
 }

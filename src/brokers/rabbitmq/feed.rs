@@ -1,4 +1,4 @@
-//! A queue of ours on one of the broker's own exchanges, which can never hold a publisher up.
+//! A queue of ours on one of the broker's own exchanges, which never refuses a publisher.
 //!
 //! Markers that we send through it say how far it has been read. When it is full it sheds its
 //! oldest messages into a second queue, which holds one and so says that some were lost.
@@ -121,6 +121,11 @@ impl Feed {
 
     pub fn is_alive(&self) -> bool {
         !self.reader.is_finished()
+    }
+
+    /// Whether the broker has stopped reading our markers, as it does at a memory or disk alarm.
+    pub fn is_blocked(&self) -> bool {
+        self.session.amqp.status().blocked()
     }
 
     /// Returns the time that the marker carries.

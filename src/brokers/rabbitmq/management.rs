@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
+use futures_util::future::join_all;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use reqwest::{Method, StatusCode};
 use serde::Deserialize;
@@ -21,9 +22,14 @@ use crate::http::{read_body, root_cause};
 use crate::lock;
 use crate::model::Name;
 use crate::model::text::printable;
+use crate::model::version::Version;
 
+const OLDEST_VERSION: [u32; 2] = [3, 13];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+const VERSION_TIMEOUT: Duration = Duration::from_secs(3);
+/// A node that has been silent for this long may have left the cluster.
+const VERSION_AGE: Duration = Duration::from_secs(60);
 const MAX_ANSWER: usize = 16 << 20;
 const LONGEST_REASON: usize = 300;
 /// Every refused login is a line in the broker's log.
@@ -61,9 +67,12 @@ impl Facts {
         self.is_administrator() || self.tags.iter().any(|tag| tag == "monitoring")
     }
 
-    pub fn is_at_least(&self, wanted: [u32; 2]) -> bool {
-        let parts = self.rabbitmq_version.iter().flat_map(|version| version.split('.'));
-        parts.map(|part| part.parse().unwrap_or(0)).take(2).ge(wanted)
+    pub fn version(&self) -> Option<Version> {
+        Version::parse(self.rabbitmq_version.as_ref()?)
+    }
+
+    pub fn is_at_least<const N: usize>(&self, wanted: [u32; N]) -> bool {
+        self.version().is_some_and(|version| version.is_at_least(wanted))
     }
 }
 
@@ -154,7 +163,7 @@ impl Management {
         let mut faults = Vec::new();
         for (_, console) in self.in_order() {
             match console.facts().await {
-                Ok(facts) => return Ok(facts),
+                Ok(facts) => return self.check_version().map(|()| facts),
                 Err(fault) => faults.push(fault),
             }
         }
@@ -165,6 +174,37 @@ impl Management {
         self.in_order().find_map(|(_, console)| {
             Some(printable(lock(&console.facts).as_ref()?.1.rabbitmq_version.as_ref()?))
         })
+    }
+
+    /// Refuses a cluster of which a node was too old when it last answered.
+    pub fn check_version(&self) -> Result<(), Fault> {
+        let [major, minor] = OLDEST_VERSION;
+        for console in &self.consoles {
+            let facts = lock(&console.facts);
+            let recent = facts.as_ref().filter(|(read_at, _)| read_at.elapsed() < VERSION_AGE);
+            let version = recent.and_then(|(_, facts)| facts.version());
+            if let Some(version) = version.filter(|it| !it.is_at_least(OLDEST_VERSION)) {
+                return Err(Fault::setup(format!(
+                    "{} is RabbitMQ {version}, which is too old: brokerscope needs {major}.{minor} or later; upgrade the broker",
+                    console.place()
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Asks every node for its version, as far as each answers soon.
+    pub async fn refresh_versions(&self) {
+        let asked = join_all(self.consoles.iter().map(Console::facts));
+        let _ = tokio::time::timeout(VERSION_TIMEOUT, asked).await;
+    }
+
+    /// Whether a node has a memory or disk alarm, for which the cluster blocks its publishers.
+    pub async fn has_alarm(&self) -> Result<bool, Fault> {
+        let health: Json =
+            self.find(&["health", "checks", "alarms"], &[]).await?.unwrap_or_default();
+        let mut alarms = health["alarms"].as_array().into_iter().flatten();
+        Ok(alarms.any(|alarm| alarm["resource"] == "memory" || alarm["resource"] == "disk"))
     }
 
     /// How to give our user a tag.
@@ -250,6 +290,10 @@ impl Console {
             return serde_json::from_slice(body).map(Some).map_err(|_| self.stranger());
         }
         let problem: Json = serde_json::from_slice(&body).unwrap_or_default();
+        // A health check that fails has answered all the same.
+        if status == StatusCode::SERVICE_UNAVAILABLE && problem["status"] == "failed" {
+            return T::deserialize(problem).map(Some).map_err(|_| self.stranger());
+        }
         if status == StatusCode::NOT_FOUND || problem["error"] == "page_out_of_range" {
             return Ok(None);
         }

@@ -67,8 +67,9 @@ impl RabbitMq {
         health_changed: watch::Sender<()>,
     ) -> anyhow::Result<Self> {
         let slot = || HealthSlot::new(health_changed.clone());
-        let connection = Arc::new(Connection::new(cluster.clone(), &config.tls, slot())?);
         let management = Arc::new(Management::new(cluster, config)?);
+        let connection =
+            Arc::new(Connection::new(cluster.clone(), &config.tls, management.clone(), slot())?);
         let discovery = Arc::new(Discovery::new(management.clone(), &config.dead_letter_queues));
         let topology = Arc::new(Surveyor::new(
             connection.clone(),

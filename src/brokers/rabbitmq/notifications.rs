@@ -113,7 +113,7 @@ impl Events {
     async fn catch_up(&mut self) -> Result<Collected, Fault> {
         let (mut collected, give_up_at) = (Collected::default(), Instant::now() + MARKER_PATIENCE);
         // During a resource alarm markers would only pile up, as would new connections.
-        let marked_at = match self.feed.session.amqp.status().blocked() {
+        let marked_at = match self.feed.is_blocked() {
             true => None,
             false => Some(self.feed.mark().await?),
         };

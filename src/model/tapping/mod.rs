@@ -1,5 +1,6 @@
 //! Full capture: what a tap should copy, and how far its copies can be trusted to be complete.
 
+mod abandoned;
 mod account;
 mod audit;
 mod plan;
@@ -8,6 +9,7 @@ mod tests;
 
 use std::collections::BTreeSet;
 
+pub use self::abandoned::{AbandonedTaps, UnreadTap};
 pub use self::audit::{Auditor, CopyCounts, NodeReading};
 pub use self::plan::{Planner, TapOrder, TapPlan};
 use serde::{Deserialize, Serialize};

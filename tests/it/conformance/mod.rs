@@ -16,6 +16,8 @@ macro_rules! on_each_broker {
         on_each_broker!(@on artemis, Artemis, $($name: $test),*);
         on_each_broker!(@on rabbitmq, Rabbit, $($name: $test),*);
         on_each_broker!(@on kafka, Kafka, $($name: $test),*);
+        on_each_broker!(@older rabbitmq_3_13, rabbitmq, Rabbit::shared_3_13, $($name: $test),*);
+        on_each_broker!(@older rabbitmq_4_1, rabbitmq, Rabbit::shared_4_1, $($name: $test),*);
         on_each_broker!(@older kafka_3_9, kafka, Kafka::shared_3_9, $($name: $test),*);
     };
     (@older $module:ident, $kind:ident, $broker:ident::$shared:ident, $($name:ident: $test:ident),*) => {
@@ -43,6 +45,12 @@ on_each_broker!(
     flows: calls_get_true_verdicts_and_each_part_reports_its_health,
     stop: a_stop_stores_and_exports_what_was_seen_and_leaves_nothing_behind,
     jobs: a_job_is_previewed_confirmed_audited_and_takes_only_what_was_chosen,
+);
+
+// The others need a tap, which this version cannot have.
+on_each_broker!(
+    @older artemis_2_18, artemis, Artemis::shared_oldest,
+    jobs: a_job_is_previewed_confirmed_audited_and_takes_only_what_was_chosen
 );
 
 fn calls_get_true_verdicts_and_each_part_reports_its_health(mut site: Site) {

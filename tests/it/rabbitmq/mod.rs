@@ -7,6 +7,7 @@ mod harm;
 mod letters;
 mod replays;
 mod streams;
+mod tap_safety;
 
 use serde_json::{Value, json};
 

@@ -16,12 +16,13 @@ use crate::support::relay::Passage;
 use crate::support::{let_pass, until};
 
 /// The actors of an agent that is alone. A supervisor is woken by the end of a child.
-const ACTORS: [&str; 14] = [
+const ACTORS: [&str; 15] = [
     "metadata_refresher",
     "notification_listener",
     "browse_sampler",
     "tap_reader",
     "tap_keeper",
+    "tap_watcher",
     "log_reader",
     "dlq_admin",
     "dlq_watcher",

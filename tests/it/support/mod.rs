@@ -9,6 +9,7 @@ pub mod kafka;
 pub mod members;
 pub mod nodes;
 pub mod rabbitmq;
+pub mod rabbitmq_api;
 pub mod relay;
 pub mod site;
 pub mod stomp;

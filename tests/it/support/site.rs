@@ -24,6 +24,7 @@ pub struct Site<'a> {
     prefix: &'static str,
     /// The start of its broker section.
     section: String,
+    capture: &'static str,
     /// The records of each work topic that have been taken, as a log keeps them.
     taken: HashMap<String, usize>,
 }
@@ -36,6 +37,7 @@ impl<'a> Site<'a> {
             broker: Broker::Artemis,
             prefix,
             section,
+            capture: if broker.is_oldest() { "sample" } else { "tap" },
             taken: HashMap::new(),
         }
     }
@@ -43,12 +45,26 @@ impl<'a> Site<'a> {
     pub fn rabbitmq(rabbit: &'a Rabbit, prefix: &'static str) -> Self {
         let vhost = rabbit.vhost(prefix);
         let (workload, section) = (vhost.workload(), vhost.section("guest"));
-        Self { workload, broker: Broker::RabbitMq(vhost), prefix, section, taken: HashMap::new() }
+        Self {
+            workload,
+            broker: Broker::RabbitMq(vhost),
+            prefix,
+            section,
+            capture: "tap",
+            taken: HashMap::new(),
+        }
     }
 
     pub fn kafka(kafka: &Kafka, prefix: &'static str) -> Self {
         let (workload, section) = (kafka.workload(), kafka.config(""));
-        Self { workload, broker: Broker::Kafka, prefix, section, taken: HashMap::new() }
+        Self {
+            workload,
+            broker: Broker::Kafka,
+            prefix,
+            section,
+            capture: "tap",
+            taken: HashMap::new(),
+        }
     }
 
     pub fn kind(&self) -> &'static str {
@@ -71,15 +87,17 @@ impl<'a> Site<'a> {
         format!("{}.{of}", self.prefix)
     }
 
-    /// A broker section that sees every call.
+    /// A broker section that sees every call, where the broker's version allows a tap.
     pub fn config(&self, name: &str) -> String {
         self.config_with(name, "", "10s")
     }
 
     pub fn config_with(&self, name: &str, keys: &str, deadline: &str) -> String {
         let (calls, replies) = (route(&self.name("calls"), deadline), self.name("replies"));
-        let section = &self.section;
-        format!("{section}name = '{name}'\ncapture = 'tap'\n{keys}\n{calls}reply = '{replies}'\n")
+        let Self { section, capture, .. } = self;
+        format!(
+            "{section}name = '{name}'\ncapture = '{capture}'\n{keys}\n{calls}reply = '{replies}'\n"
+        )
     }
 
     /// Has agents dial the second port in place of the first.

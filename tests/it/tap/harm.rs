@@ -1,10 +1,10 @@
 use serde_json::json;
 
 use super::{is_clean, is_true, route_with_replies, tap_address, wait_for_truth};
-use crate::support::agent::{Agent, brokerscope, distinct};
+use crate::support::agent::{Agent, brokerscope, distinct, route};
 use crate::support::artemis::Artemis;
-use crate::support::until;
 use crate::support::workload::Workload;
+use crate::support::{assert_says, until};
 
 const AWKWARD: [&str; 4] = [
     "duplicate-id=true persistent=true",
@@ -174,6 +174,22 @@ fn settings_that_are_overridden_stop_the_tap_and_a_removed_divert_comes_back() {
         "{detail}"
     );
     assert!(is_clean(&mut workload, &address));
+}
+
+#[test]
+fn a_tap_that_a_killed_agent_left_is_a_finding_for_an_agent_that_may_not_tap() {
+    let broker = Artemis::start("");
+    let tapping = |name| {
+        Agent::tapping(&[&broker], &format!("{}[agent]\nname = '{name}'", route(name, "30s")))
+    };
+    let [mut killed, _running] = ["killed", "running"].map(tapping);
+    killed.process.end("KILL");
+    let observer = Agent::observing(&broker, "");
+    let finding = observer.finding("ABANDONED_TAP");
+    assert_says(finding, &["agent killed-", "is gone", "brokerscope cleanup"]);
+    assert_eq!(observer.get("findings")["findings"].as_array().unwrap().len(), 1);
+    cleanup(&broker);
+    until(|| observer.get("findings"), |all| all["findings"][0].is_null());
 }
 
 #[test]

@@ -145,7 +145,8 @@ fn folded<T>(items: &[T], noun: &str, show: impl Fn(&T) -> Markup) -> Markup {
 fn place_of(finding: &Finding) -> Link {
     match finding.is_of_queue() {
         true => Link::queue("/queue", &finding.broker, &finding.subject),
-        false => Link::to("/topology").with("broker", &finding.broker),
+        false if finding.is_of_topology() => Link::to("/topology").with("broker", &finding.broker),
+        false => Link::to("/queues").with("broker", &finding.broker),
     }
 }
 

@@ -35,7 +35,7 @@ use crate::config::BrokerConfig;
 use crate::lock;
 use crate::model::diagnostics::{Note, NoteKind};
 use crate::model::flow::Capture;
-use crate::model::tapping::{Placement, TapPlan};
+use crate::model::tapping::{Placement, TapPlan, UnreadTap};
 use crate::model::text::printable;
 use crate::model::{Micros, NodeIndex};
 
@@ -333,6 +333,12 @@ impl Tap for Tapper {
 
     async fn unbroken_since(&self) -> Result<Micros, Fault> {
         self.health.record(self.look_for_losses().await)
+    }
+
+    async fn unread_taps(&self) -> Result<Vec<UnreadTap>, Fault> {
+        let link = self.connection.link()?;
+        let unread = sweep::unread(&link, &self.owner).await;
+        unread.map_err(|error| self.connection.management_fault(&error, "list the taps"))
     }
 
     fn obstacle(&self) -> Option<Note> {

@@ -7,6 +7,7 @@ use crate::brokers::artemis::core;
 use crate::clock;
 use crate::model::Micros;
 use crate::model::plural::counted;
+use crate::model::tapping::UnreadTap;
 
 /// An agent that is placing its tap, or reconnecting, does not read it for a moment.
 const BENEFIT_OF_DOUBT: Micros = Micros::seconds(3);
@@ -19,6 +20,21 @@ pub async fn leftovers(link: &Link) -> core::Result<Vec<(TapName, bool)>> {
         taps.push((tap, is_in_use));
     }
     Ok(taps)
+}
+
+/// The taps of other agents that nobody reads.
+pub async fn unread(link: &Link, owner: &Owner) -> core::Result<Vec<UnreadTap>> {
+    let mut taps = leftovers(link).await?;
+    taps.retain(|(tap, is_in_use)| !is_in_use && *tap != owner.tap_on(link));
+    let describe = |(tap, _): (TapName, bool)| UnreadTap {
+        address: tap.address().into(),
+        message: format!(
+            "agent {} is gone and has left its tap, so the broker still copies each tapped message",
+            tap.owner()
+        ),
+        remedy: "run `brokerscope cleanup`".to_owned(),
+    };
+    Ok(taps.into_iter().map(describe).collect())
 }
 
 /// Removes every tap that nobody reads, and returns a line for each that it found.

@@ -5,6 +5,8 @@ mod records;
 mod switch;
 #[cfg(test)]
 mod tests;
+mod unread;
+mod vhost;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -26,7 +28,7 @@ use crate::config::BrokerConfig;
 use crate::model::diagnostics::{Note, NoteKind};
 use crate::model::flow::Capture;
 use crate::model::route::CorrelationHeaders;
-use crate::model::tapping::{Placement, TapPlan};
+use crate::model::tapping::{Placement, TapPlan, UnreadTap};
 use crate::model::{Micros, Name, Observation};
 use crate::{clock, lock};
 
@@ -34,6 +36,13 @@ const TRACE: Source = Source { purpose: "tap", exchange: "amq.rabbitmq.trace", k
 /// Records carry no time, so markers bound it.
 const MARKER_PERIOD: Duration = Duration::from_millis(100);
 const CATCH_UP_PATIENCE: Duration = Duration::from_secs(10);
+/// The broker sends records to our queue with no flow control, so markers that stay late can mean
+/// that its memory is filling. One or two late rounds are a busy machine, or an agent that paused.
+const MAX_LATE_ROUNDS: u32 = 3;
+const ALARM: &str = "the broker has a memory or disk alarm, and tracing adds to its load; \
+    see `rabbitmq-diagnostics alarms`, and tap again when the alarm has cleared";
+const FELL_BEHIND: &str = "the tap's queue stayed more than 10 s behind the firehose, which can fill the broker's memory; \
+    tap again when there is less traffic, or give the broker and the agent more CPU";
 const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 /// While tracing is left on for another agent, which may be dead.
 const SWEEP_PERIOD: Duration = Duration::from_secs(15);
@@ -53,6 +62,20 @@ struct State {
     unbroken_since: Micros,
     /// Missing once nothing of ours is left on the broker.
     next_sweep: Option<Instant>,
+    /// Our last queue, which the broker may still list after we have closed it.
+    own_queue: Option<String>,
+    /// How many rounds in a row have waited in vain for their marker.
+    late_rounds: u32,
+    /// Tracing is to be turned off even if another agent reads it.
+    is_emergency: bool,
+}
+
+impl State {
+    async fn close(&mut self, open: Open) {
+        self.own_queue = Some(open.feed.name.to_string());
+        self.late_rounds = 0;
+        open.feed.close().await;
+    }
 }
 
 pub struct Firehose {
@@ -63,6 +86,7 @@ pub struct Firehose {
     custom: CorrelationHeaders,
     health: HealthSlot,
     state: tokio::sync::Mutex<State>,
+    end_reason: Mutex<Option<&'static str>>,
     /// For the reader, which waits for it.
     unread: (Mutex<Option<Records>>, tokio::sync::Notify),
 }
@@ -90,6 +114,7 @@ impl Firehose {
             custom,
             health,
             state,
+            end_reason: Mutex::default(),
             unread: Default::default(),
         }
     }
@@ -128,9 +153,23 @@ impl Firehose {
     }
 
     async fn start(&self, state: &mut State) -> Result<(), Fault> {
+        if let Some(reason) = *lock(&self.end_reason) {
+            return Err(Fault::setup(reason));
+        }
+        if state.open.as_ref().is_some_and(|open| open.feed.is_blocked()) {
+            return Err(self.end(state, ALARM).await);
+        }
         // First, so that a tap that cannot work leaves nothing on the broker.
         let nodes = self.switch.look().await?;
         if state.open.as_ref().is_none_or(|open| !open.feed.is_alive()) {
+            if self.topology.management.has_alarm().await? {
+                let has_begun = state.open.is_some() || self.switch.may_be_on();
+                return Err(if has_begun {
+                    self.end(state, ALARM).await
+                } else {
+                    Fault::setup(ALARM)
+                });
+            }
             (state.open, state.tracing) = (None, None);
             let (feed, entries) = self.open_feed().await?;
             let (feed, (read, read_through)) = (Arc::new(feed), watch::channel(Micros::MIN));
@@ -140,6 +179,7 @@ impl Firehose {
             self.unread.1.notify_one();
         }
         state.next_sweep = Some(Instant::now());
+        state.is_emergency = false;
         let was_on = self.switch.turn_on(&nodes).await?;
         let names: Vec<Name> = nodes.into_iter().map(|node| node.name).collect();
         // A node that stops may take records with it.
@@ -153,12 +193,7 @@ impl Firehose {
     }
 
     async fn read_to_now(&self, state: &mut State) -> Result<(), Fault> {
-        let open = state.open.as_mut().ok_or_else(|| Fault::outage("the tap is not in place"))?;
-        if open.feed.session.amqp.status().blocked() {
-            return Err(Fault::outage(
-                "the tap is held up by the broker's memory or disk alarm; see `rabbitmq-diagnostics alarms`",
-            ));
-        }
+        let open = state.open.as_mut().ok_or_else(not_in_place)?;
         let marked_at = open.feed.mark().await?;
         match tokio::time::timeout(
             CATCH_UP_PATIENCE,
@@ -185,19 +220,51 @@ impl Firehose {
         Ok(())
     }
 
+    /// Reads up to now, and ends the tap if that shows it to be a danger to the broker.
+    async fn read_or_end(&self, state: &mut State) -> Result<(), Fault> {
+        let feed = state.open.as_ref().ok_or_else(not_in_place)?.feed.clone();
+        let outcome = tokio::select! {
+            biased;
+            () = until_blocked(&feed) => None,
+            outcome = self.read_to_now(state) => Some(outcome),
+        };
+        let Some(outcome) = outcome else { return Err(self.end(state, ALARM).await) };
+        if outcome.is_ok() {
+            state.late_rounds = 0;
+        } else if feed.is_alive() && feed.session.is_alive() {
+            state.late_rounds += 1;
+        }
+        if state.late_rounds >= MAX_LATE_ROUNDS {
+            return Err(self.end(state, FELL_BEHIND).await);
+        }
+        outcome
+    }
+
+    /// Turns tracing off at once. If that fails, each later `stop` tries again.
+    async fn end(&self, state: &mut State, reason: &'static str) -> Fault {
+        *lock(&self.end_reason) = Some(reason);
+        state.is_emergency = self.switch.force_off().await.is_err();
+        if let Some(open) = state.open.take() {
+            state.close(open).await;
+        }
+        Fault::setup(reason)
+    }
+
     async fn stop(&self, state: &mut State) -> Result<(), Fault> {
-        let mut own = None;
+        if state.is_emergency {
+            self.switch.force_off().await?;
+            state.is_emergency = false;
+        }
         if state.open.is_some() {
             // What has been traced so far is still wanted.
             let _ = tokio::time::timeout(Duration::from_secs(1), self.read_to_now(state)).await;
         }
         if let Some(open) = state.open.take() {
-            open.feed.close().await;
-            own = Some(open.feed.name.to_string());
+            state.close(open).await;
         }
         state.tracing = None;
         if state.next_sweep.is_some_and(|due| due <= Instant::now()) {
-            let is_clean = self.switch.put_back(own.as_deref()).await?;
+            let is_clean = self.switch.put_back(state.own_queue.as_deref()).await?;
             state.next_sweep = (!is_clean).then(|| Instant::now() + SWEEP_PERIOD);
         }
         Ok(())
@@ -217,9 +284,19 @@ impl Firehose {
     }
 }
 
+fn not_in_place() -> Fault {
+    Fault::outage("the tap is not in place")
+}
+
+async fn until_blocked(feed: &Feed) {
+    while !feed.is_blocked() {
+        tokio::time::sleep(MARKER_PERIOD).await;
+    }
+}
+
 async fn keep_marking(feed: std::sync::Weak<Feed>) {
     while let Some(feed) = feed.upgrade().filter(|feed| feed.is_alive()) {
-        if !feed.session.amqp.status().blocked() {
+        if !feed.is_blocked() {
             let _ = feed.mark().await;
         }
         drop(feed);
@@ -243,6 +320,7 @@ impl Tap for Firehose {
     }
 
     async fn remove(&self) -> Result<(), Fault> {
+        *lock(&self.end_reason) = None;
         match self.stop(&mut *self.state.lock().await).await {
             Err(fault) if self.switch.may_be_on() => self.health.record(Err(fault)),
             // The other parts say why the broker cannot be asked for what an earlier run left.
@@ -264,13 +342,25 @@ impl Tap for Firehose {
 
     async fn catch_up(&self) -> Result<(), Fault> {
         let mut state = self.state.lock().await;
-        let outcome = self.read_to_now(&mut state).await;
+        let outcome = self.read_or_end(&mut state).await;
         state.tracing.take_if(|_| outcome.is_err());
         self.health.record(outcome)
     }
 
     async fn unbroken_since(&self) -> Result<Micros, Fault> {
         Ok(self.state.lock().await.unbroken_since)
+    }
+
+    fn end_reason(&self) -> Option<String> {
+        lock(&self.end_reason).map(str::to_owned)
+    }
+
+    async fn unread_taps(&self) -> Result<Vec<UnreadTap>, Fault> {
+        // The tap's health tells of tracing that this agent turned on and cannot read or turn off.
+        if self.switch.may_be_on() {
+            return Ok(Vec::new());
+        }
+        Ok(Vec::from_iter(unread::find(&self.topology.management, &self.switch).await?))
     }
 
     fn is_total(&self) -> bool {

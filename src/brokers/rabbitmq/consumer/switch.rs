@@ -4,16 +4,20 @@
 //! them back after a crash, and none turns off what somebody else had on.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
+use super::vhost::{self, Vhost};
 use crate::brokers::Fault;
 use crate::brokers::rabbitmq::OWN_PREFIX;
-use crate::brokers::rabbitmq::catalog::{Page, or_default};
+use crate::brokers::rabbitmq::catalog::Page;
 use crate::brokers::rabbitmq::connection::most_telling;
 use crate::brokers::rabbitmq::management::{Console, Management};
 use crate::brokers::rabbitmq::rights::quoted;
@@ -21,24 +25,19 @@ use crate::lock;
 use crate::model::Name;
 use crate::model::ids::hash;
 use crate::model::text::printable;
+use crate::model::version::Version;
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-struct Vhost {
-    name: String,
-    tracing: bool,
-    description: Json,
-    tags: Json,
-    default_queue_type: Json,
-    #[serde(deserialize_with = "or_default")]
-    cluster_state: BTreeMap<Name, String>,
-}
+/// On these, tracing a direct reply crashes the responder's channel, which closes its connection.
+const CRASH_RESPONDERS: RangeInclusive<Version> = Version([3, 13, 0])..=Version([3, 13, 4]);
+/// Turning tracing off waits no longer than this for the virtual host's definitions.
+const DEFINITIONS_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A running node.
 pub struct Node {
     pub name: Name,
     /// Its place among `management_urls`.
     console: usize,
+    version: Option<Version>,
     vhost: Vhost,
 }
 
@@ -52,11 +51,13 @@ pub struct Switch {
     management: Arc<Management>,
     /// Those that this agent turned on, in case another removes the note meanwhile.
     turned_on: Mutex<BTreeSet<Name>>,
+    /// As it was last read.
+    inherits_queue_type: AtomicBool,
 }
 
 impl Switch {
     pub fn new(management: Arc<Management>) -> Self {
-        Self { management, turned_on: Mutex::default() }
+        Self { management, turned_on: Mutex::default(), inherits_queue_type: false.into() }
     }
 
     pub fn may_be_on(&self) -> bool {
@@ -64,10 +65,10 @@ impl Switch {
     }
 
     async fn ask(&self, index: usize, console: &Console) -> Result<Node, Fault> {
-        let name = console.facts().await?.node.ok_or_else(|| self.lacks_tag())?;
-        let vhosts: Option<Vec<Vhost>> =
-            console.call(Method::GET, &["vhosts"], &[("disable_stats", "true")], None).await?;
-        let vhost = vhosts.into_iter().flatten().find(|vhost| vhost.name == self.management.vhost);
+        let facts = console.facts().await?;
+        let version = facts.version();
+        let name = facts.node.ok_or_else(|| self.lacks_tag())?;
+        let vhost = Vhost::read(console, &self.management.vhost).await?;
         let missing = || {
             Fault::setup(format!(
                 "{} has no virtual host {:?}; check `management_urls`",
@@ -75,7 +76,7 @@ impl Switch {
                 self.management.vhost
             ))
         };
-        Ok(Node { vhost: vhost.ok_or_else(missing)?, name, console: index })
+        Ok(Node { vhost: vhost.ok_or_else(missing)?, name, console: index, version })
     }
 
     fn lacks_tag(&self) -> Fault {
@@ -121,9 +122,26 @@ impl Switch {
         if let Some((_, fault)) = unreached.pop_first() {
             return Err(fault);
         }
-        if !nodes.iter().all(Node::is_tracing) && !self.management.facts().await?.is_administrator()
-        {
+        self.management.check_version()?;
+        for node in &nodes {
+            if let Some(version) = node.version.filter(|it| CRASH_RESPONDERS.contains(it)) {
+                return Err(Fault::setup(format!(
+                    "{} is RabbitMQ {version}, where tracing crashes every responder that uses direct reply-to; \
+                     upgrade each node to 3.13.5 or later",
+                    printable(&node.name)
+                )));
+            }
+        }
+        if nodes.iter().all(Node::is_tracing) {
+            return Ok(nodes);
+        }
+        if !self.management.facts().await?.is_administrator() {
             return Err(self.lacks_tag());
+        }
+        if self.read_inheritance(&nodes).await?
+            && let Some(node) = nodes.iter().find(|node| !vhost::keeps_inheritance(node.version))
+        {
+            return Err(node.vhost.inheritance_fault());
         }
         Ok(nodes)
     }
@@ -145,23 +163,20 @@ impl Switch {
         Ok(false)
     }
 
-    /// The broker resets each setting that is left out.
-    async fn set(&self, Node { console, vhost, .. }: &Node, tracing: bool) -> Result<(), Fault> {
-        let settings = [
-            ("description", &vhost.description),
-            ("tags", &vhost.tags),
-            ("default_queue_type", &vhost.default_queue_type),
-        ];
-        let mut body = json!({"tracing": tracing});
-        for (key, value) in settings.into_iter().filter(|(key, value)| {
-            !value.is_null() && (*key == "description" || *value != "undefined")
-        }) {
-            body[key] = value.clone();
-        }
-        self.management.consoles[*console]
-            .call::<Json>(Method::PUT, &["vhosts", &vhost.name], &[], Some(&body))
-            .await
-            .map(drop)
+    async fn set(&self, node: &Node, tracing: bool) -> Result<(), Fault> {
+        let inherits = self.inherits_queue_type.load(Ordering::Relaxed);
+        let body = node.vhost.update(node.version, inherits, tracing);
+        let console = &self.management.consoles[node.console];
+        console.call::<Json>(Method::PUT, &["vhosts", &node.vhost.name], &[], Some(&body)).await?;
+        Ok(())
+    }
+
+    /// Learns whether the virtual host inherits its default queue type, where a switch needs that.
+    async fn read_inheritance(&self, nodes: &[Node]) -> Result<bool, Fault> {
+        let needs_it = nodes.iter().any(|node| vhost::overwrites_queue_type(node.version));
+        let inherits = needs_it && vhost::inherits_queue_type(&self.management).await?;
+        self.inherits_queue_type.store(inherits, Ordering::Relaxed);
+        Ok(inherits)
     }
 
     fn note_name(&self) -> String {
@@ -176,7 +191,7 @@ impl Switch {
         self.management.call(method, &["global-parameters", &self.note_name()], &[], body).await
     }
 
-    async fn noted(&self) -> Result<BTreeSet<Name>, Fault> {
+    pub async fn noted(&self) -> Result<BTreeSet<Name>, Fault> {
         let note = self.call_on_note(Method::GET, None).await?.unwrap_or_default();
         let mut nodes: BTreeSet<Name> =
             Deserialize::deserialize(&note["value"]["nodes"]).unwrap_or_default();
@@ -184,7 +199,7 @@ impl Switch {
         Ok(nodes)
     }
 
-    async fn has_other_reader(&self, own_queue: Option<&str>) -> Result<bool, Fault> {
+    pub async fn has_other_reader(&self, own_queue: Option<&str>) -> Result<bool, Fault> {
         let prefix = format!("{OWN_PREFIX}tap.");
         let query =
             [("page", "1"), ("name", &prefix), ("disable_stats", "true"), ("columns", "name")];
@@ -205,7 +220,23 @@ impl Switch {
         if self.has_other_reader(own_queue).await? {
             return Ok(None);
         }
-        let ((nodes, unreached), mut turned_off) = (self.reach().await?, Vec::new());
+        self.turn_off_nodes(&noted).await.map(Some)
+    }
+
+    /// Turns off what any agent turned on, even if another is reading it.
+    pub async fn force_off(&self) -> Result<(), Fault> {
+        if self.may_be_on() || self.management.facts().await?.is_administrator() {
+            self.turn_off_nodes(&self.noted().await?).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns those that were on.
+    async fn turn_off_nodes(&self, noted: &BTreeSet<Name>) -> Result<Vec<Name>, Fault> {
+        let (nodes, unreached) = self.reach().await?;
+        // Without an answer, what was read when tracing was turned on will do.
+        let _ = tokio::time::timeout(DEFINITIONS_TIMEOUT, self.read_inheritance(&nodes)).await;
+        let mut turned_off = Vec::new();
         for node in nodes.iter().filter(|node| node.is_tracing() && noted.contains(&node.name)) {
             self.set(node, false).await?;
             turned_off.push(node.name.clone());
@@ -223,7 +254,7 @@ impl Switch {
         }
         self.call_on_note(Method::DELETE, None).await?;
         lock(&self.turned_on).clear();
-        Ok(Some(turned_off))
+        Ok(turned_off)
     }
 
     /// Returns whether nothing is left to do.
