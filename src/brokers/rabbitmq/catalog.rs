@@ -4,6 +4,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value as Json};
 
 use super::management::Management;
+use super::policies::Settings;
 use crate::brokers::Fault;
 use crate::model::Name;
 
@@ -12,6 +13,9 @@ const MAX_PAGES: u32 = 100;
 const COLUMNS: &str = "name,type,state,exclusive,arguments,effective_policy_definition,consumers,messages,\
     messages_unacknowledged,message_stats.publish,message_stats.ack,message_stats.deliver_no_ack,\
     message_stats.get_no_ack,leader,members,online";
+const REPORTED_COLUMNS: &str = "delivery_limit,consumers,messages,messages_unacknowledged,\
+    messages_ready_returned,message_bytes_ready,message_stats.ack,message_stats.deliver_no_ack,\
+    message_stats.get_no_ack";
 
 pub type Definition = Map<String, Json>;
 
@@ -56,6 +60,9 @@ pub struct Queue {
     pub messages_unacknowledged: u64,
     #[serde(deserialize_with = "or_default")]
     pub message_bytes_ready: u64,
+    /// Those of a quorum queue that were given back, from RabbitMQ 4.0.
+    #[serde(deserialize_with = "or_default")]
+    pub messages_ready_returned: Option<u64>,
     #[serde(deserialize_with = "or_default")]
     pub message_stats: Totals,
     #[serde(deserialize_with = "or_default")]
@@ -69,6 +76,9 @@ pub struct Queue {
     pub policy: Option<String>,
     #[serde(deserialize_with = "or_default")]
     pub operator_policy: Option<String>,
+    /// Only `Lookup` fills these in.
+    #[serde(skip)]
+    pub settings: Settings,
 }
 
 impl Queue {
@@ -80,6 +90,10 @@ impl Queue {
         self.r#type == "classic"
     }
 
+    pub fn ready(&self) -> u64 {
+        self.messages.saturating_sub(self.messages_unacknowledged)
+    }
+
     pub fn argument(&self, key: &str) -> Option<&Json> {
         self.arguments
             .iter()
@@ -87,12 +101,12 @@ impl Queue {
             .map(|(_, value)| value)
     }
 
-    /// An argument wins over a policy.
+    /// Of a queue in a listing. An argument wins over a policy.
     pub fn text_setting(&self, key: &str) -> Option<&str> {
         self.argument(key).or(self.effective_policy_definition.get(key))?.as_str()
     }
 
-    /// The lower of an argument and a policy.
+    /// Of a queue in a listing: the lower of an argument and a policy.
     pub fn limit(&self, key: &str) -> Option<u64> {
         self.argument(key)
             .into_iter()
@@ -137,56 +151,16 @@ pub async fn visit_all(
     Ok(is_whole && listed == total_count)
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Policy {
-    pub name: String,
-    pub priority: i64,
-    #[serde(deserialize_with = "or_default")]
-    pub definition: Definition,
-}
-
-pub async fn policy(
-    management: &Management,
-    kind: &str,
-    name: Option<&str>,
-) -> Result<Option<Policy>, Fault> {
-    let Some(name) = name else { return Ok(None) };
-    Ok(management
-        .list::<Vec<Policy>>(kind, &[])
-        .await?
-        .into_iter()
-        .find(|policy| policy.name == name))
-}
-
-/// A queue with its settings as they are now. Asked for with its statistics, they would be as old as those.
+/// A queue's arguments as they are now, and a classic queue's totals too. With statistics, they
+/// would be as old as those.
 pub async fn describe(management: &Management, name: &str) -> Result<Option<Queue>, Fault> {
     let query = [("disable_stats", "true"), ("enable_queue_totals", "true")];
-    let Some(mut queue) =
-        management.find::<Queue>(&["queues", &management.vhost, name], &query).await?
-    else {
-        return Ok(None);
-    };
-    let own = policy(management, "policies", queue.policy.as_deref()).await?;
-    let operators =
-        policy(management, "operator-policies", queue.operator_policy.as_deref()).await?;
-    let mut definition = own.unwrap_or_default().definition;
-    for (key, value) in operators.unwrap_or_default().definition {
-        if definition.get(&key).and_then(Json::as_u64).is_none_or(|own| Some(own) > value.as_u64())
-        {
-            definition.insert(key, value);
-        }
-    }
-    queue.effective_policy_definition = definition;
-    Ok(Some(queue))
+    management.find(&["queues", &management.vhost, name], &query).await
 }
 
 /// What a queue last reported of itself.
 pub async fn reported(management: &Management, name: &str) -> Result<Queue, Fault> {
-    let query = [(
-        "columns",
-        "delivery_limit,message_bytes_ready,messages,messages_unacknowledged,consumers",
-    )];
+    let query = [("columns", REPORTED_COLUMNS)];
     Ok(management.find(&["queues", &management.vhost, name], &query).await?.unwrap_or_default())
 }
 

@@ -15,7 +15,7 @@ pub const LARGEST_BODY: usize = 32 << 10;
 const LEFT_OUT: &str = "a large body is left out of a list; ask for this message by its id";
 /// All of a message's properties must fit one frame, of 128 KiB by default.
 const LARGEST_HEADERS: usize = 100 << 10;
-const PERSISTENT: u8 = 2;
+pub const PERSISTENT: u8 = 2;
 
 pub fn set_body(message: &mut Message, body: &[u8], largest: usize) {
     message.body_type = Some(BodyType::Bytes);

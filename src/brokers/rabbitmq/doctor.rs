@@ -1,15 +1,19 @@
 //! Tries what the agent would do, short of turning tracing on or reading any application's queue.
 
-use super::{RabbitMq, rights};
+use super::RabbitMq;
+use super::rights::{self, RepairQueues};
 use crate::brokers::checks::Check;
 use crate::brokers::health::PartHealth;
 use crate::brokers::{Fault, Notifications, Standing, Streams, Topology};
+use crate::model::Name;
 use crate::model::flow::Capture;
 use crate::model::plural::{agreeing, counted};
 
 /// Each costs a few management calls.
 const EXCHANGES_READ: usize = 100;
 const DEAD_LETTER_QUEUES_TRIED: usize = 20;
+const TARGETS_TRIED: usize = 50;
+const MAKE_USER: &str = "make a user for the agent with these";
 
 pub async fn examine(adapter: &RabbitMq) -> Vec<Check> {
     let mut checks = Vec::new();
@@ -20,7 +24,7 @@ pub async fn examine(adapter: &RabbitMq) -> Vec<Check> {
         checks.iter_mut().filter(|check| check.remedy.as_deref() == Some(rights::REMEDY));
     if let Some(check) = refused.next() {
         let capture = if check.name == "tap" { Capture::Tap } else { adapter.config.capture };
-        check.remedy = Some("grant these".to_owned());
+        check.remedy = Some(MAKE_USER.to_owned());
         check.lines = Some(rights::for_capture(&adapter.connection.cluster, capture));
     }
     checks
@@ -125,5 +129,30 @@ async fn dead_letters(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(),
                 .map(|fault| Check::lacking("dead letters", &fault)),
         );
     }
+    checks.extend(repairs(adapter, &queues).await?);
     Ok(())
+}
+
+/// Tries the permissions for a replay from each dead-letter queue to the queues that feed it.
+async fn repairs(adapter: &RabbitMq, sources: &[Name]) -> Result<Option<Check>, Fault> {
+    let mut queues =
+        RepairQueues { sources: sources.iter().cloned().collect(), ..Default::default() };
+    let mut refusal = None;
+    for source in sources {
+        for target in adapter.topology.discovery.feeders(source) {
+            let is_new = queues.targets.insert(target.name.clone());
+            if is_new && refusal.is_none() && queues.targets.len() <= TARGETS_TRIED {
+                match adapter.dead_letters.check_rights(source, &target.name).await {
+                    Err(fault) if fault.needs_a_person => refusal = Some(fault),
+                    checked => checked?,
+                }
+            }
+        }
+    }
+    Ok(refusal.map(|fault| {
+        let lines =
+            rights::for_repairs(&adapter.connection.cluster, adapter.config.capture, &queues);
+        Check { remedy: Some(MAKE_USER.to_owned()), ..Check::lacking("repairs", &fault) }
+            .with_lines(lines)
+    }))
 }

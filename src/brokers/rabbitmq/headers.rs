@@ -78,6 +78,10 @@ impl Headers for FieldTable {
         number(self, name)
     }
 
+    fn first_text(&self, name: &str) -> Option<&str> {
+        text_of(list(self, name).first()?)
+    }
+
     fn tables(&self, name: &str) -> Vec<&Self> {
         list(self, name).iter().filter_map(AMQPValue::as_field_table).collect()
     }

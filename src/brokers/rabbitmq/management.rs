@@ -67,6 +67,11 @@ impl Facts {
         self.is_administrator() || self.tags.iter().any(|tag| tag == "monitoring")
     }
 
+    /// False also if the user may not see the nodes.
+    pub fn is_single_node(&self) -> bool {
+        self.node.is_some() && self.listeners.iter().all(|it| Some(&it.node) == self.node.as_ref())
+    }
+
     pub fn version(&self) -> Option<Version> {
         Version::parse(self.rabbitmq_version.as_ref()?)
     }
@@ -225,7 +230,7 @@ impl Console {
     fn tag_remedy(&self, tag: &str) -> String {
         let user = super::rights::quoted(self.user());
         format!(
-            "run `rabbitmqctl set_user_tags {user} {tag}`, or name a user with that tag as `management_user`"
+            "add the tag {tag} to those that `rabbitmqctl list_users` shows for {user}, or name a user with that tag as `management_user`"
         )
     }
 

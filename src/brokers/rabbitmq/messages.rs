@@ -4,11 +4,13 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use tokio::sync::OnceCell;
+use tokio::sync::Mutex;
 
 use super::contents::{self, LARGEST_BODY};
-use super::dlq::{READING_NOTE, RabbitDlq, copy};
-use super::publisher::{Outgoing, Outlet, Publisher};
+use super::dlq::copy::{self, Draft, Routing};
+use super::dlq::{READING_NOTE, RabbitDlq};
+use super::publisher::{self, Confirm, ConfirmedPublisher, Outgoing, Published, Room, Via};
+use super::session::short;
 use super::stream::{Locator, OverStream};
 use crate::brokers::Fault;
 use crate::brokers::repair::{Browsed, MessageTransport, Page, Transports};
@@ -21,7 +23,6 @@ use crate::model::text::printable;
 pub struct Messages {
     pub node: Name,
     pub queues: Arc<RabbitDlq>,
-    pub publisher: Arc<Publisher>,
     pub streams: Arc<Locator>,
 }
 
@@ -32,8 +33,7 @@ impl Transports for Messages {
             _ => Arc::new(OverAmqp {
                 node: self.node.clone(),
                 queues: self.queues.clone(),
-                publisher: self.publisher.clone(),
-                outlet: OnceCell::new(),
+                publishers: Mutex::default(),
             }),
         })
     }
@@ -46,9 +46,8 @@ impl Transports for Messages {
 struct OverAmqp {
     node: Name,
     queues: Arc<RabbitDlq>,
-    publisher: Arc<Publisher>,
     /// For all the messages of one request.
-    outlet: OnceCell<Option<Outlet>>,
+    publishers: Mutex<Vec<(Via, ConfirmedPublisher)>>,
 }
 
 impl OverAmqp {
@@ -77,11 +76,11 @@ impl MessageTransport for OverAmqp {
             queue,
             page.filter.as_deref(),
             page.offset.saturating_add(page.limit),
-            |delivery, letter| {
+            |delivery, summary| {
                 match to_skip.checked_sub(1) {
                     Some(rest) => to_skip = rest,
                     None => {
-                        browsed.push((self.describe(delivery, letter.id, LARGEST_BODY), letter))
+                        browsed.push((self.describe(delivery, summary.id, LARGEST_BODY), summary))
                     }
                 }
                 if browsed.len() < page.limit {
@@ -91,7 +90,7 @@ impl MessageTransport for OverAmqp {
                 }
             },
         );
-        read.await.map(|()| browsed)
+        read.await.map(|_| browsed)
     }
 
     fn check(&self, message: &Message) -> Result<(), String> {
@@ -100,29 +99,52 @@ impl MessageTransport for OverAmqp {
 
     async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, Fault> {
         let mut found = None;
-        let read = self.queues.read(queue, None, 0, |delivery, letter| {
-            found = (letter.id == id).then(|| (self.describe(delivery, id, usize::MAX), letter));
+        let read = self.queues.read(queue, None, 0, |delivery, summary| {
+            found = (summary.id == id).then(|| (self.describe(delivery, id, usize::MAX), summary));
             if found.is_none() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         });
-        read.await.map(|()| found)
+        read.await.map(|_| found)
     }
 
+    /// A dead letter keeps its routing key, so that it can be replayed or die again as before.
     async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), Fault> {
-        let (properties, body) = (
-            contents::properties(message).map_err(Fault::input)?,
-            message.body_bytes().map_err(Fault::input)?,
-        );
-        if let Some(outlet) =
-            self.outlet.get_or_try_init(|| self.publisher.outlet(&queue.name)).await?
-        {
-            let properties = copy::for_one_queue(&properties, outlet.user());
-            if outlet.publish(vec![Outgoing { properties, body: &body }]).await? == [true] {
-                return Ok(());
+        let properties = contents::properties(message).map_err(Fault::input)?;
+        let body = message.body_bytes().map_err(Fault::input)?;
+        let mut publishers = self.publishers.lock().await;
+        let target = match publishers.first() {
+            Some((_, publisher)) => publisher.queue.clone(),
+            None => self.queues.lookup.existing_queue(&queue.name).await?,
+        };
+        let failure = copy::failure(&properties, &queue.name).filter(|_| !target.exclusive);
+        let (via, key) = match &failure {
+            Some(failure) => {
+                let delivered = message.properties.get("routing_key").map_or(&*queue.name, |it| it);
+                let routing = Routing::of(&properties, Some(failure), delivered, &queue.name);
+                (Via::ReplayExchange, routing.keys(&queue.name).swap_remove(0))
             }
+            None => (Via::DefaultExchange, queue.name.clone()),
+        };
+        let index = publishers.iter().position(|(of, _)| *of == via).unwrap_or(publishers.len());
+        if index == publishers.len() {
+            publishers.push((via, self.queues.publisher.open(target, via).await?));
         }
-        Err(Fault::outage(format!(
-            "{} is full or gone, and did not take the message; make room in it",
-            printable(&queue.name)
-        )))
+        let publisher = &mut publishers[index].1;
+        let draft = Draft::unchanged(&properties, publisher.user());
+        let draft = if via == Via::DefaultExchange { draft.without_cc() } else { draft };
+        let outgoing = Outgoing {
+            routing_key: short(&key)?,
+            properties: draft.finish(),
+            body: &body,
+            is_lost_if_expired: false,
+        };
+        let reason = match publisher.room_to_the_limit(&outgoing).await? {
+            Room::None(reason) => reason,
+            Room::For(_) => match publisher.publish(vec![outgoing]).await {
+                Published { fault: Some(fault), .. } => return Err(fault),
+                Published { confirms, .. } if confirms == [Confirm::Stored] => return Ok(()),
+                Published { .. } => publisher::full(&queue.name),
+            },
+        };
+        Err(Fault::outage(format!("the message was not sent, as {}", printable(&reason))))
     }
 }

@@ -2,11 +2,13 @@
 //!
 //! Every node of a cluster serves every queue, so the rest of the agent sees one node.
 
+mod capacity;
 mod catalog;
 mod census;
 mod connection;
 mod consumer;
 mod contents;
+mod counter;
 mod dlq;
 mod doctor;
 mod feed;
@@ -14,9 +16,12 @@ mod feed;
 pub mod fuzzing;
 mod headers;
 mod ledger;
+mod lookup;
 mod management;
 mod messages;
+mod names;
 mod notifications;
+mod policies;
 mod publisher;
 pub mod rights;
 mod routing;
@@ -35,7 +40,6 @@ use self::dlq::{Discovery, RabbitDlq};
 use self::management::Management;
 use self::messages::Messages;
 use self::notifications::Listener;
-use self::publisher::Publisher;
 use self::stream::Locator;
 use self::topology::Surveyor;
 use super::checks::{Examination, Swept};
@@ -82,19 +86,13 @@ impl RabbitMq {
         let consumer =
             Arc::new(Firehose::new(connection.clone(), topology.clone(), config, slot()));
         let streams = Arc::new(Locator::new(connection.clone(), topology.clone(), slot()));
-        let publisher = Arc::new(Publisher::new(connection.clone(), management.clone()));
-        let dead_letters = Arc::new(RabbitDlq::new(
-            connection.clone(),
-            topology.clone(),
-            publisher.clone(),
-            consumer.own_reads.clone(),
-            config,
-        ));
+        let own_reads = consumer.own_reads.clone();
+        let dead_letters =
+            Arc::new(RabbitDlq::new(connection.clone(), &topology, own_reads, config));
         let name: Name = cluster.nodes[0].endpoint.to_string().into();
         let messages = Arc::new(Messages {
             node: name.clone(),
             queues: dead_letters.clone(),
-            publisher,
             streams: streams.clone(),
         });
         connection.tether.start(connection.clone());
@@ -129,9 +127,9 @@ impl Broker for RabbitMq {
             streams: Some(self.streams.clone()),
             name: self.name.clone(),
             transports: self.messages.clone(),
-            dlq_discovery: Arc::new(super::bridge::Bridge(self.dead_letters.clone())),
-            queue_reader: Arc::new(super::bridge::Bridge(self.dead_letters.clone())),
-            queue_mutator: Arc::new(super::bridge::Bridge(self.dead_letters.clone())),
+            dlq_discovery: self.dead_letters.clone(),
+            queue_reader: self.dead_letters.clone(),
+            queue_mutator: self.dead_letters.clone(),
         }]
     }
 

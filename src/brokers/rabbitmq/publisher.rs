@@ -1,165 +1,408 @@
-//! Puts messages on one queue, and says which of them the queue has.
+//! Puts messages on one queue, no more than it has room for, and says which of them the queue has.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use lapin::options::BasicPublishOptions;
-use lapin::types::ShortString;
-use lapin::{BasicProperties, Channel, Confirmation};
-use tokio::time::Instant;
+use foldhash::HashMap;
+use lapin::options::{
+    BasicPublishOptions, ExchangeDeclareOptions, ExchangeDeleteOptions, QueueDeclareOptions,
+};
+use lapin::types::{AMQPValue, FieldTable, ShortString};
+use lapin::{BasicProperties, Channel, Confirmation, ExchangeKind};
+use tokio::time::{Instant, sleep};
 
-use super::catalog;
+use super::capacity::{self, Capacity};
+use super::catalog::{self, Queue};
+use super::census::LAG;
 use super::connection::{Connection, OnDemand};
-use super::management::Management;
-use super::session::{Session, answer, short};
+use super::counter::Counter;
+use super::lookup::{ALARM, Lookup};
+use super::session::{Failure, NOT_FOUND, PUBLISHER, Session, answer, short};
+use super::{OWN_PREFIX, names};
 use crate::brokers::Fault;
+use crate::lock;
+use crate::model::Name;
+use crate::model::text::printable;
 
-pub const REFUSED: &str = "its target is full or gone, so it stays where it is";
 /// How long a full queue's consumers are given to make room.
-const ROOM_PATIENCE: Duration = Duration::from_secs(2);
-const ROOM_POLL: Duration = Duration::from_millis(20);
+const ROOM_TIMEOUT: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(20);
+const STATISTICS_POLL: Duration = Duration::from_millis(500);
+/// What the broker had read before it blocked the connection is still confirmed.
+const BLOCKED_CONFIRM_TIMEOUT: Duration = Duration::from_secs(1);
+/// Up to this time to live, in milliseconds, a copy counts only once a consumer has it.
+const SHORT_TTL: u64 = 60_000;
 
 /// It has its own connection, because a resource alarm blocks all of one that publishes.
 pub struct Publisher {
     connection: OnDemand,
-    management: Arc<Management>,
+    lookup: Arc<Lookup>,
+    counter: Arc<Counter>,
+    /// What each queue with a limit in bytes was sent too lately for its statistics to show.
+    recent: Mutex<HashMap<Name, Recent>>,
+}
+
+#[derive(Clone, Copy)]
+struct Recent {
+    at: Instant,
+    count: u64,
+    largest: u64,
 }
 
 pub struct Outgoing<'a> {
+    pub routing_key: ShortString,
     pub properties: BasicProperties,
     pub body: &'a [u8],
+    /// The queue's time to live would discard it.
+    pub is_lost_if_expired: bool,
 }
 
-pub struct Outlet {
+pub enum Room {
+    /// For this many, and at least one.
+    For(usize),
+    /// Why none can be sent now.
+    None(Name),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Confirm {
+    Stored,
+    /// The queue is full, and certainly does not have it.
+    Refused,
+    Unknown,
+}
+
+pub struct Published {
+    pub confirms: Vec<Confirm>,
+    /// Set if any is unknown.
+    pub fault: Option<Fault>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Via {
+    /// The routing key must be the queue's name.
+    DefaultExchange,
+    /// A fanout exchange that leads to the queue alone, so that a message keeps its routing key.
+    ReplayExchange,
+}
+
+/// Publishes to one queue.
+pub struct ConfirmedPublisher {
+    publisher: Arc<Publisher>,
     session: Arc<Session>,
     channel: Channel,
-    queue: ShortString,
-    max_length: Option<u64>,
-    /// The limit, and the mean size of a message that the queue last reported.
-    max_bytes: Option<(u64, u64)>,
+    pub queue: Arc<Queue>,
+    /// Empty for the default exchange.
+    exchange: ShortString,
+    action: String,
 }
 
 impl Publisher {
-    pub fn new(connection: Arc<Connection>, management: Arc<Management>) -> Self {
-        Self { connection: OnDemand::new(connection, "publisher"), management }
+    pub fn new(connection: Arc<Connection>, lookup: Arc<Lookup>, counter: Arc<Counter>) -> Self {
+        let connection = OnDemand::new(connection, PUBLISHER);
+        Self { connection, lookup, counter, recent: Mutex::default() }
     }
 
-    /// Nothing if there is no such queue.
-    pub async fn outlet(&self, queue: &str) -> Result<Option<Outlet>, Fault> {
-        let management = &self.management;
-        let Some(target) = catalog::describe(management, queue).await? else { return Ok(None) };
+    pub async fn session(&self) -> Result<Arc<Session>, Fault> {
         let session = self.connection.session().await?;
-        check_alarm(&session)?;
-        let channel = session.channel().await?;
-        session.ask("ask for confirms", channel.confirm_select(Default::default())).await?;
-        let limit = |key| target.limit(key).filter(|_| !target.is_stream());
-        let mut max_bytes = None;
-        if let Some(limit) = limit("max-length-bytes") {
-            let reported = catalog::reported(management, &target.name).await?;
-            let waiting = reported.messages.saturating_sub(reported.messages_unacknowledged);
-            max_bytes = Some((limit, reported.message_bytes_ready.div_ceil(waiting.max(1))));
+        if !session.amqp.status().blocked() {
+            return Ok(session);
         }
-        Ok(Some(Outlet {
+        session.abort().await;
+        self.connection.session().await
+    }
+
+    pub async fn open(
+        self: &Arc<Self>,
+        queue: Arc<Queue>,
+        via: Via,
+    ) -> Result<ConfirmedPublisher, Fault> {
+        self.lookup.check_no_alarm().await?;
+        let session = self.session().await?;
+        let exchange = match via {
+            Via::DefaultExchange => ShortString::default(),
+            Via::ReplayExchange => short(&names::replay_exchange(&queue.name))?,
+        };
+        Ok(ConfirmedPublisher {
+            publisher: self.clone(),
+            channel: confirming_channel(&session).await?,
             session,
-            channel,
-            queue: short(&target.name)?,
-            max_length: limit("max-length"),
-            max_bytes,
-        }))
+            action: format!("publish to {}", queue.name),
+            queue,
+            exchange,
+        })
+    }
+
+    pub async fn declare_classic_queue(&self, name: &str) -> Result<(), Fault> {
+        let session = self.session().await?;
+        let channel = session.channel().await?;
+        let mut arguments = FieldTable::default();
+        arguments.insert("x-queue-type".into(), AMQPValue::LongString("classic".into()));
+        let durable = QueueDeclareOptions { durable: true, ..Default::default() };
+        let declare = channel.queue_declare(short(name)?, durable, arguments);
+        session.ask(&format!("declare {name}"), declare).await.map(drop)
+    }
+
+    fn recent(&self, queue: &str) -> Option<Recent> {
+        let mut recent = lock(&self.recent);
+        recent.retain(|_, recent| recent.at.elapsed() < statistics_lag());
+        recent.get(queue).copied()
     }
 }
 
-fn check_alarm(session: &Session) -> Result<(), Fault> {
-    if session.amqp.status().blocked() {
-        return Err(Fault::outage(
-            "the broker takes no messages during its memory or disk alarm; see `rabbitmq-diagnostics alarms`",
-        ));
-    }
-    Ok(())
+pub fn statistics_lag() -> Duration {
+    Duration::from_micros(LAG.0.unsigned_abs())
 }
 
-impl Outlet {
+async fn confirming_channel(session: &Session) -> Result<Channel, Fault> {
+    let channel = session.channel().await?;
+    session.ask("ask for confirms", channel.confirm_select(Default::default())).await?;
+    Ok(channel)
+}
+
+pub fn full(queue: &str) -> Name {
+    format!("the queue {queue} has no room for more").into()
+}
+
+pub fn missing(queue: &str) -> Name {
+    format!("the queue {queue} does not exist, or its node is down").into()
+}
+
+impl ConfirmedPublisher {
     pub fn user(&self) -> &str {
         &self.session.user
     }
 
-    /// For each message, whether the queue has it.
-    pub async fn publish(&self, mut messages: Vec<Outgoing<'_>>) -> Result<Vec<bool>, Fault> {
-        let (total, mut arrived) = (messages.len(), Vec::new());
-        while !messages.is_empty() && !arrived.contains(&false) {
-            match self.room(&messages).await? {
-                0 => break,
-                room => arrived.extend(self.confirmed(messages.drain(..room).collect()).await?),
-            }
-        }
-        arrived.resize(total, false);
-        Ok(arrived)
+    /// How many of these can be sent now. It is asked just before each `publish`.
+    pub async fn room(&mut self, messages: &[Outgoing<'_>]) -> Result<Room, Fault> {
+        let is_lossy = messages.iter().any(|message| message.is_lost_if_expired);
+        let sizes: Vec<u64> = messages.iter().map(|message| self.size(message)).collect();
+        self.room_for(&sizes, is_lossy).await
     }
 
-    /// How many of these fit. A full queue would confirm each, and drop its oldest message for it.
-    async fn room(&self, messages: &[Outgoing<'_>]) -> Result<usize, Fault> {
-        if self.max_length.is_none() && self.max_bytes.is_none() {
-            return Ok(messages.len());
+    /// A person's own message may fill a queue up, as when a full dead-letter queue is restored.
+    pub async fn room_to_the_limit(&mut self, message: &Outgoing<'_>) -> Result<Room, Fault> {
+        let settings = &self.queue.settings;
+        let capacity = Capacity { messages: settings.max_length, bytes: settings.max_bytes };
+        self.room_within(capacity, &[self.size(message)], false).await
+    }
+
+    pub fn size(&self, message: &Outgoing<'_>) -> u64 {
+        capacity::size(&self.queue, &message.properties, message.body)
+    }
+
+    pub async fn room_for(&mut self, sizes: &[u64], is_lossy: bool) -> Result<Room, Fault> {
+        self.room_within(Capacity::of(&self.queue.settings, is_lossy), sizes, is_lossy).await
+    }
+
+    async fn room_within(
+        &mut self,
+        capacity: Capacity,
+        sizes: &[u64],
+        is_lossy: bool,
+    ) -> Result<Room, Fault> {
+        if self.session.amqp.status().blocked() {
+            self.session.abort().await;
+            return Err(Fault::outage(ALARM));
         }
-        // The broker does not say how many bytes are waiting just now.
-        let own_size = messages
-            .iter()
-            .map(|message| message.body.len())
-            .sum::<usize>()
-            .div_ceil(messages.len());
-        let mean_size = self.max_bytes.map_or(0, |(_, reported)| reported.max(own_size as u64));
-        let give_up_at = Instant::now() + ROOM_PATIENCE;
+        let room = match capacity.is_unlimited() {
+            true => Room::For(sizes.len()),
+            false => self.wait_for_room(capacity, sizes, is_lossy).await?,
+        };
+        if matches!(room, Room::For(_)) && !self.bind().await? {
+            return Ok(Room::None(missing(&self.queue.name)));
+        }
+        Ok(room)
+    }
+
+    async fn wait_for_room(
+        &self,
+        capacity: Capacity,
+        sizes: &[u64],
+        is_lossy: bool,
+    ) -> Result<Room, Fault> {
+        let name = &self.queue.name;
+        let started_at = Instant::now();
         loop {
-            let (waiting, consumers) =
-                self.session.count(&self.channel, self.queue.as_str()).await?;
-            let mut bytes = waiting.saturating_mul(mean_size);
-            let fitting = (waiting + 1..).zip(messages).take_while(|(length, message)| {
-                bytes = bytes.saturating_add(message.body.len() as u64);
-                self.max_length.is_none_or(|most| *length <= most)
-                    && self.max_bytes.is_none_or(|(most, _)| bytes <= most)
-            });
-            let room = fitting.count();
-            if room > 0 || consumers == 0 || Instant::now() > give_up_at {
-                return Ok(room);
+            let Some(count) = self.publisher.counter.current(&self.queue).await? else {
+                return Ok(Room::None(missing(name)));
+            };
+            if is_lossy && count.is_live && count.consumers == 0 {
+                let reason = format!("the queue {name} has no consumer, and discards what expires");
+                return Ok(Room::None(reason.into()));
             }
-            tokio::time::sleep(ROOM_POLL).await;
+            let ready_bytes = match capacity.bytes {
+                Some(_) if count.ready > 0 => self.estimate_bytes(count.ready).await?,
+                _ => Some(0),
+            };
+            let room = ready_bytes.map_or(0, |bytes| capacity.fitting(count.ready, bytes, sizes));
+            let timeout = match ready_bytes {
+                None => statistics_lag(),
+                Some(_) if count.consumers > 0 => ROOM_TIMEOUT,
+                Some(_) => Duration::ZERO,
+            };
+            if room > 0 {
+                return Ok(Room::For(room));
+            } else if started_at.elapsed() >= timeout {
+                return Ok(Room::None(full(name)));
+            }
+            sleep(if capacity.bytes.is_some() { STATISTICS_POLL } else { POLL }).await;
         }
     }
 
-    /// The default exchange reaches this queue alone. Without `mandatory` it would confirm a message for a queue that is gone.
-    async fn confirmed(&self, messages: Vec<Outgoing<'_>>) -> Result<Vec<bool>, Fault> {
-        let (action, mandatory) = (
-            format!("publish to {}", self.queue),
-            BasicPublishOptions { mandatory: true, ..Default::default() },
+    /// Only the statistics have a queue's bytes. Nothing if they show none of its messages yet.
+    async fn estimate_bytes(&self, ready: u64) -> Result<Option<u64>, Fault> {
+        let reported =
+            catalog::reported(&self.publisher.lookup.management, &self.queue.name).await?;
+        let recent = self.publisher.recent(&self.queue.name);
+        if reported.ready() == 0 && ready > recent.map_or(0, |recent| recent.count) {
+            return Ok(None);
+        }
+        let mean = reported.message_bytes_ready.div_ceil(reported.ready().max(1));
+        Ok(Some(ready.saturating_mul(mean.max(recent.map_or(0, |recent| recent.largest)))))
+    }
+
+    /// Returns whether the queue exists. The exchange goes with the queue, so it is made each time.
+    async fn bind(&mut self) -> Result<bool, Fault> {
+        if self.exchange.as_str().is_empty() {
+            return Ok(true);
+        }
+        // An alternate exchange from a policy would confirm a message for a queue that is gone.
+        let mut arguments = FieldTable::default();
+        let nowhere = AMQPValue::LongString(format!("{OWN_PREFIX}nowhere").into());
+        arguments.insert("alternate-exchange".into(), nowhere);
+        let options =
+            ExchangeDeclareOptions { durable: true, auto_delete: true, ..Default::default() };
+        let Self { session, channel, exchange, action, .. } = &*self;
+        let declare =
+            channel.exchange_declare(exchange.clone(), ExchangeKind::Fanout, options, arguments);
+        session.ask(action, declare).await?;
+        let bind = channel.queue_bind(
+            short(&self.queue.name)?,
+            exchange.clone(),
+            ShortString::default(),
+            Default::default(),
+            FieldTable::default(),
         );
-        let publishes = messages.into_iter().map(|Outgoing { properties, body }| {
-            self.channel.basic_publish(
-                ShortString::default(),
-                self.queue.clone(),
-                mandatory,
-                body,
-                properties,
-            )
-        });
+        match answer(bind).await {
+            Ok(()) => Ok(true),
+            Err(Failure::Refused { code: NOT_FOUND, .. }) => {
+                // An exchange that was never bound does not delete itself.
+                let if_unused = ExchangeDeleteOptions { if_unused: true, ..Default::default() };
+                let spare = session.channel().await?;
+                let _ = answer(spare.exchange_delete(exchange.clone(), if_unused)).await;
+                self.channel = confirming_channel(session).await?;
+                Ok(false)
+            }
+            Err(failure) => Err(session.fault(failure, action)),
+        }
+    }
+
+    pub async fn publish(&self, messages: Vec<Outgoing<'_>>) -> Published {
+        let started_at = Instant::now();
+        let is_lossy = messages.iter().any(|message| message.is_lost_if_expired);
+        self.note_sizes(&messages);
+        let mut confirms = vec![Confirm::Unknown; messages.len()];
+        let mut fault = tokio::select! {
+            sent = self.send(messages, &mut confirms) => sent.err(),
+            () = self.stay_blocked() => Some(Fault::outage(ALARM)),
+        };
+        if fault.is_some() && self.session.amqp.status().blocked() {
+            // Its copies would otherwise arrive when the alarm ends, however much later that is.
+            self.session.abort().await;
+            fault = Some(Fault::outage(ALARM));
+        }
+        if let Some(ttl) =
+            self.queue.settings.message_ttl.filter(|ttl| is_lossy && *ttl <= SHORT_TTL)
+            && let Err(late) = self.await_delivery(started_at + Duration::from_millis(ttl)).await
+        {
+            confirms.fill(Confirm::Unknown);
+            fault = fault.or(Some(late));
+        }
+        Published { confirms, fault }
+    }
+
+    fn note_sizes(&self, messages: &[Outgoing<'_>]) {
+        if self.queue.settings.max_bytes.is_none() {
+            return;
+        }
+        let before = self.publisher.recent(&self.queue.name);
+        let sizes = messages.iter().map(|message| self.size(message));
+        let recent = Recent {
+            at: Instant::now(),
+            count: messages.len() as u64 + before.map_or(0, |before| before.count),
+            largest: sizes.fold(before.map_or(0, |before| before.largest), u64::max),
+        };
+        lock(&self.publisher.recent).insert(self.queue.name.clone(), recent);
+    }
+
+    async fn stay_blocked(&self) {
+        while !self.session.amqp.status().blocked() {
+            sleep(POLL).await;
+        }
+        sleep(BLOCKED_CONFIRM_TIMEOUT).await;
+        if !self.session.amqp.status().blocked() {
+            std::future::pending().await
+        }
+    }
+
+    async fn send(
+        &self,
+        messages: Vec<Outgoing<'_>>,
+        confirms: &mut [Confirm],
+    ) -> Result<(), Fault> {
+        // Without it the broker would confirm a message for a queue that is gone.
+        let mandatory = BasicPublishOptions { mandatory: true, ..Default::default() };
         let mut pending = Vec::new();
-        for publish in publishes {
+        for Outgoing { routing_key, properties, body, .. } in messages {
+            let exchange = self.exchange.clone();
+            let publish =
+                self.channel.basic_publish(exchange, routing_key, mandatory, body, properties);
             pending.push(answer(publish).await);
             if pending.last().is_some_and(Result::is_err) {
                 break;
             }
         }
-        let mut confirmations = Vec::new();
+        let name = printable(&self.queue.name);
+        let mut outcome = Ok(());
         // The earliest failure has the broker's reason, and the later ones only say that the channel is closed.
-        for confirm in pending {
-            let confirm = confirm.map_err(|failure| self.session.fault(failure, &action))?;
-            let confirmation = self.session.ask(&action, confirm).await;
-            confirmations
-                .push(confirmation.or_else(|fault| check_alarm(&self.session).and(Err(fault)))?);
+        for (index, confirm) in pending.into_iter().enumerate() {
+            let confirm = confirm.map_err(|failure| self.session.fault(failure, &self.action))?;
+            match self.session.ask(&self.action, confirm).await? {
+                Confirmation::Ack(None) => confirms[index] = Confirm::Stored,
+                Confirmation::Nack(None) if self.queue.settings.rejects_publish => {
+                    confirms[index] = Confirm::Refused;
+                }
+                Confirmation::Nack(None) | Confirmation::NotRequested => {
+                    outcome = Err(Fault::outage(format!(
+                        "{name} did not accept a message; check that it is running and not full"
+                    )));
+                }
+                // The library cannot tell which message a return is for.
+                Confirmation::Ack(Some(_)) | Confirmation::Nack(Some(_)) => {
+                    confirms.fill(Confirm::Unknown);
+                    return Err(Fault::outage(format!(
+                        "{name} was deleted while messages were sent to it; declare it again"
+                    )));
+                }
+            }
         }
-        // The library cannot tell which message a return is for.
-        let has_return = confirmations
-            .iter()
-            .any(|it| matches!(it, Confirmation::Ack(Some(_)) | Confirmation::Nack(Some(_))));
-        Ok(confirmations.iter().map(|confirmation| confirmation.is_ack() && !has_return).collect())
+        outcome
+    }
+
+    /// A queue that is empty before any copy can have expired has delivered them all.
+    async fn await_delivery(&self, expires_at: Instant) -> Result<(), Fault> {
+        loop {
+            let count = self.publisher.counter.current(&self.queue).await?;
+            if Instant::now() >= expires_at {
+                return Err(Fault::outage(format!(
+                    "the consumers of {} did not take a copy within its message-ttl, so the original is kept; check them, or give the queue a dead-letter exchange",
+                    printable(&self.queue.name)
+                )));
+            } else if count.is_some_and(|count| count.ready == 0) {
+                return Ok(());
+            }
+            sleep(POLL).await;
+        }
     }
 }

@@ -1,10 +1,15 @@
 //! Where an exchange sends a message.
 
 use serde::Deserialize;
+use serde_json::Value as Json;
 
+use super::catalog::{Definition, or_default};
 use super::management::Management;
+use super::policies::Policies;
 use crate::brokers::Fault;
 use crate::model::Name;
+
+const BINDING_COLUMNS: &str = "destination,destination_type,routing_key,arguments";
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
@@ -12,11 +17,25 @@ pub struct Binding {
     pub destination: Name,
     destination_type: String,
     routing_key: String,
+    #[serde(deserialize_with = "or_default")]
+    arguments: Definition,
 }
 
 impl Binding {
     pub fn leads_to_queue(&self) -> bool {
         self.destination_type == "queue"
+    }
+
+    /// `has_header` tells whether the message has a header of that name and value.
+    pub fn matches_headers(&self, has_header: impl Fn(&str, &Json) -> bool) -> bool {
+        let mode = self.arguments.get("x-match").and_then(Json::as_str).unwrap_or("all");
+        let counts = |name: &str| match mode.ends_with("-with-x") {
+            true => name != "x-match",
+            false => !name.starts_with("x-"),
+        };
+        let conditions = self.arguments.iter().filter(|(name, _)| counts(name));
+        let mut results = conditions.map(|(name, value)| has_header(name, value));
+        if mode.starts_with("any") { results.any(|it| it) } else { results.all(|it| it) }
     }
 }
 
@@ -24,8 +43,14 @@ impl Binding {
 #[serde(default)]
 pub struct Exchange {
     r#type: String,
-    #[serde(skip)]
+    #[serde(deserialize_with = "or_default")]
+    arguments: Definition,
+    #[serde(deserialize_with = "or_default")]
+    policy: Option<String>,
     bindings: Vec<Binding>,
+    /// Where a message goes that matches no binding. Only `under` fills it in.
+    #[serde(skip)]
+    pub alternate: Option<Name>,
 }
 
 impl Exchange {
@@ -37,15 +62,33 @@ impl Exchange {
         else {
             return Ok(Self::default());
         };
-        let bindings = management
-            .find(&path, &[("columns", "destination,destination_type,routing_key")])
-            .await?;
+        let bindings = management.find(&path, &[("columns", BINDING_COLUMNS)]).await?;
         Ok(Self { bindings: bindings.unwrap_or_default(), ..exchange })
+    }
+
+    pub fn under(self, name: &str, policies: &Policies) -> Self {
+        let own = self.arguments.get("alternate-exchange").and_then(Json::as_str).map(Name::from);
+        let alternate = own.or_else(|| policies.alternate_exchange(name, self.policy.as_deref()));
+        Self { alternate: alternate.filter(|_| self.exists()), ..self }
+    }
+
+    pub fn exists(&self) -> bool {
+        !self.r#type.is_empty()
+    }
+
+    /// The delayed-message plugin's exchange routes as the type that it names.
+    fn kind(&self) -> &str {
+        self.arguments.get("x-delayed-type").and_then(Json::as_str).unwrap_or(&self.r#type)
+    }
+
+    pub fn routes_by_headers(&self) -> bool {
+        self.kind() == "headers"
     }
 
     /// The bindings that a message with this key may follow.
     pub fn follow<'a>(&'a self, key: Option<&'a str>) -> impl Iterator<Item = &'a Binding> {
-        self.bindings.iter().filter(move |binding| match (&*self.r#type, key) {
+        let kind = self.kind();
+        self.bindings.iter().filter(move |binding| match (kind, key) {
             ("direct", Some(key)) => binding.routing_key == key,
             ("topic", Some(key)) => topic_matches(&binding.routing_key, key),
             _ => true,

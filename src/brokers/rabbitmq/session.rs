@@ -1,6 +1,8 @@
 //! One AMQP connection: how it is made, and what its failures mean to a person.
 
-use std::sync::Arc;
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use lapin::options::QueueDeclareOptions;
@@ -13,16 +15,21 @@ use tokio::time::timeout;
 
 use crate::brokers::Fault;
 use crate::config::{Endpoint, NodeConfig, Secret};
+use crate::lock;
 use crate::model::text::printable;
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+const ABORT_POLL: Duration = Duration::from_millis(10);
 /// Short, so that the broker soon drops our queues and frees what we hold if we freeze.
 const HEARTBEAT_SECONDS: u16 = 10;
 
+/// The purpose of the connection that publishes copies.
+pub const PUBLISHER: &str = "publisher";
+
 const SUCCESS: u16 = 200;
-const ACCESS_REFUSED: u16 = 403;
+pub const ACCESS_REFUSED: u16 = 403;
 pub const NOT_FOUND: u16 = 404;
 const NOT_ALLOWED: u16 = 530;
 
@@ -72,6 +79,8 @@ pub struct Session {
     pub amqp: lapin::Connection,
     pub endpoint: Endpoint,
     pub user: String,
+    /// A second handle on the publisher's socket, for `abort`.
+    socket: Arc<Mutex<Option<TcpStream>>>,
 }
 
 impl Session {
@@ -99,11 +108,18 @@ impl Session {
             ..Default::default()
         };
         let tls = tls.filter(|_| endpoint.uses_tls).map(RustlsConnector::from);
+        let socket = Arc::new(Mutex::new(None));
+        let kept_socket = (purpose == PUBLISHER).then(|| socket.clone());
         let connecting = async {
             let addresses: Vec<_> =
                 tokio::net::lookup_host((endpoint.host.as_str(), endpoint.port)).await?.collect();
-            let connect = async move |uri: AMQPUri, runtime| {
+            let runtime = lapin::runtime::default_runtime()?;
+            let connect = async move |uri: AMQPUri, _| {
                 let stream = AsyncTcpStream::connect(&runtime, addresses.clone()).await?;
+                if let (Some(kept), AsyncTcpStream::Plain(plain)) = (&kept_socket, &stream) {
+                    plain.get_ref().set_zero_linger()?;
+                    *lock(kept) = Some(plain.get_ref().as_fd().try_clone_to_owned()?.into());
+                }
                 Ok(match &tls {
                     Some(connector) => stream.into_rustls(connector, &uri.authority.host).await?,
                     None => stream,
@@ -120,7 +136,7 @@ impl Session {
             .await
         };
         let failure = match timeout(CONNECT_TIMEOUT, connecting).await {
-            Ok(Ok(amqp)) => return Ok(Self { amqp, endpoint, user }),
+            Ok(Ok(amqp)) => return Ok(Self { amqp, endpoint, user, socket }),
             Ok(Err(error)) => error.into(),
             Err(_) => Failure::Lost("no answer".to_owned()),
         };
@@ -194,6 +210,19 @@ impl Session {
                 Fault::outage(format!("cannot {action} on {endpoint}: {cause}"))
             }
         }
+    }
+
+    /// Ends the publisher's connection and discards what it has not sent. A broker that has blocked
+    /// a connection does not read its close.
+    pub async fn abort(&self) {
+        let Some(socket) = lock(&self.socket).take() else { return };
+        let _ = socket.shutdown(Shutdown::Both);
+        let ended = async {
+            while self.is_alive() {
+                tokio::time::sleep(ABORT_POLL).await;
+            }
+        };
+        let _ = timeout(CLOSE_TIMEOUT, ended).await;
     }
 
     pub async fn close(&self) {

@@ -9,7 +9,6 @@ use foldhash::HashMap;
 use serde::Deserialize;
 use tokio::time::Instant;
 
-use super::OWN_PREFIX;
 use super::catalog::{self, Queue, or_default};
 use super::census::{Census, LAG, Reader};
 use super::connection::Connection;
@@ -17,6 +16,7 @@ use super::dlq::{Discovery, Profile};
 use super::ledger::Ledger;
 use super::management::Management;
 use super::notifications::is_followed;
+use super::{OWN_PREFIX, names};
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{Consumer, Fault, Standing, Topology};
 use crate::model::ids::hash;
@@ -137,7 +137,7 @@ impl Surveyor {
         let mut silent = HashMap::default();
         let is_whole = catalog::visit_all(&self.management, |queues| {
             let mut ledger = lock(&self.ledger);
-            for queue in queues.iter().filter(|queue| !queue.name.starts_with(OWN_PREFIX)) {
+            for queue in queues.iter().filter(|queue| !names::is_internal(&queue.name)) {
                 if queue.is_stream() {
                     streams.insert(queue.name.clone(), members(queue));
                 } else if queue.consumers.is_none() && matches!(&*queue.state, "running" | "") {

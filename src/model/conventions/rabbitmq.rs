@@ -4,13 +4,24 @@ use super::stack_trace;
 use crate::model::{Micros, Name};
 
 const LONGEST_CAUSE: usize = 200;
-const LONGEST_QUEUE: usize = 255;
+/// Of a queue's name, and of a routing key.
+const LONGEST_NAME: usize = 255;
+/// A queue with one of these in its name keeps messages for later, and does no work on them.
+const WAITING_WORDS: [&str; 6] = ["delay", "wait", "retry", "dlq", "dead", "park"];
+
+/// A move writes these where the origin was known only by the name of the queue that the message
+/// was in. The origin holds only while the message is in the queue that `PARKED_IN` names.
+pub const PARKED_IN: &str = "x-brokerscope-parked-in";
+pub const ORIGIN: &str = "x-brokerscope-origin";
 
 /// A message's headers, or a table inside them. A header of another type counts as missing.
 pub trait Headers {
     fn text(&self, name: &str) -> Option<&str>;
 
     fn number(&self, name: &str) -> Option<i64>;
+
+    /// The first text in an array.
+    fn first_text(&self, name: &str) -> Option<&str>;
 
     /// The tables in an array.
     fn tables(&self, name: &str) -> Vec<&Self>;
@@ -22,6 +33,10 @@ pub struct FailureInfo {
     pub queue: Option<Name>,
     /// The exchange and key that it was sent with, where those are all that was recorded.
     pub route: Option<(Name, Name)>,
+    /// The routing key with which it reached that queue.
+    pub routing_key: Option<Name>,
+    /// The time to live that it had there, in milliseconds, and that the broker removed.
+    pub expiration: Option<u64>,
     pub cause: Name,
     /// By the broker's clock, to the second.
     pub at: Option<Micros>,
@@ -40,16 +55,24 @@ pub fn read(headers: &impl Headers, holder: &str) -> Option<FailureInfo> {
         .into_iter()
         .find_map(|read| read(headers, holder));
     let Some(mut failure) = by_framework else { return by_broker };
-    if failure.queue.is_none() && failure.route.is_none() {
-        failure.queue = by_broker.and_then(|failure| failure.queue);
+    if headers.text(PARKED_IN) == Some(holder) {
+        failure.queue = name(headers.text(ORIGIN));
+    } else if failure.queue.is_none() && failure.route.is_none() {
+        failure.queue = by_broker.as_ref().and_then(|failure| failure.queue.clone());
     }
+    let key = headers.text("x-original-routingKey").or(headers.text("x-original-routing-key"));
+    let in_same_queue = by_broker.filter(|by_broker| by_broker.queue == failure.queue);
+    failure.routing_key = routing_key(key).or(in_same_queue.and_then(|it| it.routing_key));
     Some(failure)
 }
 
 /// Whether a header tells of a failure, and so would mislead after a replay.
 pub fn describes_failure(name: &str) -> bool {
-    const NAMES: [&str; 12] = [
+    const NAMES: [&str; 15] = [
+        PARKED_IN,
+        ORIGIN,
         "x-death",
+        "retry-count",
         "x-original-exchange",
         "x-original-routingKey",
         "x-original-routing-key",
@@ -73,29 +96,43 @@ pub fn describes_failure(name: &str) -> bool {
     NAMES.contains(&name) || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
+fn routing_key(text: Option<&str>) -> Option<Name> {
+    text.filter(|text| text.len() <= LONGEST_NAME).map(Name::from)
+}
+
+fn name(text: Option<&str>) -> Option<Name> {
+    routing_key(text).filter(|name| !name.is_empty())
+}
+
 fn failure(queue: Option<&str>, cause: &str) -> FailureInfo {
-    let queue = queue.filter(|name| (1..=LONGEST_QUEUE).contains(&name.len())).map(Name::from);
     FailureInfo {
-        queue,
+        queue: name(queue),
         cause: cause[..cause.floor_char_boundary(LONGEST_CAUSE)].into(),
         ..FailureInfo::default()
     }
 }
 
-/// The newest entry may be that of a delay queue, so a consumer's refusal is looked for first.
+/// Entries are newest first. A delay queue's may lie before or behind that of the work queue, so a
+/// consumer's refusal is looked for first. Among expiries, a message's last is where it was awaited.
 fn by_broker(headers: &impl Headers) -> Option<FailureInfo> {
     let deaths = headers.tables("x-death");
-    let entries = || deaths.iter();
-    let refusal =
-        entries().find(|entry| matches!(entry.text("reason"), Some("rejected" | "delivery_limit")));
-    let first =
-        || entries().find(|entry| entry.text("queue") == headers.text("x-first-death-queue"));
-    let entry = refusal.or_else(first).or_else(|| entries().next_back())?;
-    let at = entry.number("time").map(Micros::seconds);
+    let entry = deaths.iter().min_by_key(|entry| match entry.text("reason") {
+        Some("rejected" | "delivery_limit") => 0,
+        Some("maxlen") => 1,
+        _ if !is_named_for_waiting(entry.text("queue").unwrap_or_default()) => 2,
+        _ => 3,
+    })?;
     Some(FailureInfo {
-        at,
+        at: entry.number("time").map(Micros::seconds),
+        routing_key: routing_key(entry.first_text("routing-keys")),
+        expiration: entry.text("original-expiration").and_then(|millis| millis.parse().ok()),
         ..failure(entry.text("queue"), entry.text("reason").unwrap_or("unknown"))
     })
+}
+
+fn is_named_for_waiting(queue: &str) -> bool {
+    let queue = queue.to_ascii_lowercase();
+    WAITING_WORDS.iter().any(|word| queue.contains(word))
 }
 
 fn n_service_bus(headers: &impl Headers, _: &str) -> Option<FailureInfo> {
@@ -156,6 +193,10 @@ mod tests {
             self[name].as_i64()
         }
 
+        fn first_text(&self, name: &str) -> Option<&str> {
+            self[name][0].as_str()
+        }
+
         fn tables(&self, name: &str) -> Vec<&Self> {
             self[name].as_array().into_iter().flatten().collect()
         }
@@ -183,7 +224,29 @@ mod tests {
             "work delivery_limit"
         );
         assert_eq!(with_deaths(&[("wait", "expired"), ("work", "maxlen")]), "work maxlen");
+        assert_eq!(with_deaths(&[("mail", "expired"), ("later", "expired")]), "mail expired");
+        assert_eq!(with_deaths(&[("mail.retry", "expired"), ("mail", "expired")]), "mail expired");
         assert_eq!(read(&table(&[("x-death", "not a list")]), "dlq"), None);
+    }
+
+    #[test]
+    fn the_routing_key_is_the_one_that_the_failed_queue_saw() {
+        let key = |headers: &Json| read(headers, "dlq").unwrap().routing_key.unwrap();
+        let mut headers = json!({"x-death": [
+            {"queue": "wait", "reason": "expired", "routing-keys": ["wait"]},
+            {"queue": "work", "reason": "rejected", "routing-keys": ["order.made", "cc"]},
+        ]});
+        assert_eq!(&*key(&headers), "order.made");
+        headers["x-exception-message"] = json!("boom");
+        headers["x-original-routingKey"] = json!("by.spring");
+        assert_eq!(&*key(&headers), "by.spring");
+    }
+
+    #[test]
+    fn a_parked_message_keeps_its_origin_only_where_it_was_parked() {
+        let parked = table(&[("MT-Reason", "fault"), (PARKED_IN, "a_error"), (ORIGIN, "orders")]);
+        assert_eq!(origin(&parked, "a_error"), "orders fault");
+        assert_eq!(origin(&parked, "b_error"), "b fault");
     }
 
     #[test]

@@ -23,7 +23,7 @@ fn a_wrong_login_or_virtual_host_is_refused_in_one_line() {
     );
     assert_says(
         refusal(vhost.config("outsider", "")),
-        &["into virtual host \"door\"", "set_permissions"],
+        &["into virtual host \"door\"", "doctor --offline"],
     );
     let line = refusal(vhost.config("guest", "").replace(":guest@", ":s3cret@"));
     assert!(line.contains("refused the login") && !line.contains("s3cret"), "{line}");
@@ -37,14 +37,14 @@ fn a_missing_tag_or_permission_is_named_and_the_rights_that_doctor_prints_are_en
     vhost.user("untagged", "", [".*"; 3]);
     assert_says(
         Agent::with_config(&vhost.config("untagged", "")).trouble("topology"),
-        &["rabbitmqctl set_user_tags untagged monitoring"],
+        &["add the tag monitoring"],
     );
 
     vhost.user("manager", "management", [""; 3]);
     let agent = Agent::with_config(&vhost.config("manager", TAP));
-    assert_says(agent.trouble("tap"), &["set_user_tags manager administrator"]);
-    assert_says(agent.trouble("notifications"), &["responders are not seen", "set_permissions"]);
-    assert_says(agent.trouble("streams"), &["set_user_tags manager monitoring"]);
+    assert_says(agent.trouble("tap"), &["add the tag administrator"]);
+    assert_says(agent.trouble("notifications"), &["responders are not seen", "doctor --offline"]);
+    assert_says(agent.trouble("streams"), &["add the tag monitoring"]);
     assert_counts_queues(&agent);
     assert_eq!(agent.get("brokers/main/topology")["streams"][0]["leader"], "rabbit1@localhost");
 
@@ -55,12 +55,12 @@ fn a_missing_tag_or_permission_is_named_and_the_rights_that_doctor_prints_are_en
         !is_well && printed.contains("FAILED   tap") && vhost.tracing() == [false],
         "{printed}"
     );
-    let commands: Vec<&str> =
-        printed.lines().map(str::trim).filter(|line| line.starts_with("rabbitmqctl ")).collect();
-    assert_eq!(commands.len(), 3, "{printed}");
-    commands.iter().for_each(|command| {
-        drop(vhost.rabbit.nodes.control(&format!("ctl 1 {}", command.replace('\'', ""))))
-    });
+    assert!(
+        !printed.lines().any(|line| line.contains("set_") && line.contains("least")),
+        "{printed}"
+    );
+    super::make_user_as_printed(vhost.rabbit, &printed, "tapper");
+    let config = vhost.config("tapper", TAP);
     let (is_well, printed) = run_once("doctor", &config);
     assert!(is_well && printed.contains("version 4.") && !printed.contains("Remedy"), "{printed}");
     let agent = Agent::with_config(&config).with_status("OBSERVING");

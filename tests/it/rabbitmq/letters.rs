@@ -2,19 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::{bury, drain, mortal};
-use crate::support::agent::{outcome, run_once};
+use super::{bury, drain, headers, mortal};
+use crate::support::agent::outcome;
 use crate::support::rabbitmq::Rabbit;
-use crate::support::workload::{encoded, upto};
+use crate::support::workload::upto;
 use crate::support::{assert_says, until};
-
-fn headers(pairs: &[(&str, &str)]) -> String {
-    let pairs: Vec<_> = pairs
-        .iter()
-        .map(|(name, text)| encoded(&format!("{}:{}", encoded(name), encoded(text))))
-        .collect();
-    format!("headers={}", pairs.join(","))
-}
 
 #[test]
 fn dead_letters_are_found_and_grouped_by_the_broker_and_by_each_framework() {
@@ -71,7 +63,12 @@ fn dead_letters_are_found_and_grouped_by_the_broker_and_by_each_framework() {
         ),
         (
             "events.audit.dlq",
-            &[("x-dlq-error-type", "KeyError"), ("x-dlq-reason", "'id'"), ("x-retry-count", "3")],
+            &[
+                ("x-dlq-error-type", "KeyError"),
+                ("x-dlq-reason", "'id'"),
+                ("x-retry-count", "3"),
+                ("retry-count", "3"),
+            ],
         ),
     ] {
         workload.run(&format!("fill queue={queue} {}", headers(pairs)));
@@ -134,90 +131,6 @@ fn dead_letters_are_found_and_grouped_by_the_broker_and_by_each_framework() {
 }
 
 #[test]
-fn a_quorum_queue_with_a_delivery_limit_is_never_read_until_the_printed_policy_is_set() {
-    let vhost = Rabbit::shared().vhost("limit");
-    vhost.queue("graves", json!({"x-queue-type": "quorum"}));
-    vhost.queue("fixed.dlq", json!({"x-queue-type": "quorum", "x-delivery-limit": 1}));
-    vhost.put(
-        "policies",
-        "theirs",
-        json!({"pattern": "^graves$", "priority": 4, "definition": {"max-length": 9000}}),
-    );
-    mortal(&vhost, "work", json!({}));
-    let (agent, mut workload) = (vhost.agent(""), vhost.workload());
-    bury(&mut workload, "work", 3_000, "");
-    workload.run("fill queue=fixed.dlq count=2");
-    for queue in ["graves", "fixed.dlq"] {
-        let job =
-            |action| agent.post("jobs?dryRun=true", json!({"action": action, "queue": queue})).1;
-        let reads = [
-            format!("queues/{queue}/messages"),
-            format!("queues/{queue}/messages/1"),
-            format!("dlq/{queue}/groups"),
-        ];
-        for refusal in reads
-            .map(|path| agent.get(&format!("brokers/main/{path}")))
-            .into_iter()
-            .chain(["replay", "purge"].map(job))
-        {
-            assert_says(
-                refusal,
-                &[
-                    "delivery limit",
-                    if queue == "graves" { "3000 messages" } else { "no policy can lift" },
-                ],
-            );
-        }
-    }
-    assert_eq!(workload.run("drain queue=fixed.dlq")["messages"][0]["redelivered"], false);
-    assert_eq!(
-        until(|| agent.get("brokers/main/dlq"), |it| it["queues"][1]["count"] == 3_000)["queues"]
-            [1]["exact"],
-        true
-    );
-    assert_says(
-        run_once("doctor", &vhost.config("guest", "")).1,
-        &["LIMITED  dead letters: graves holds 3000", "set_policy"],
-    );
-
-    let refusal = agent.refused(&["dlq", "groups", "graves"]);
-    let script = format!(
-        "{}/testbed/rabbitmq \"$0\" ctl 1 {}",
-        env!("CARGO_MANIFEST_DIR"),
-        refusal.split_once("with: ").unwrap().1
-    );
-    assert!(
-        std::process::Command::new("sh")
-            .args(["-c", &script])
-            .arg(&vhost.rabbit.nodes.folder)
-            .output()
-            .unwrap()
-            .status
-            .success()
-    );
-    let browse = || agent.get("brokers/main/queues/graves/messages?limit=30");
-    let ids = |page: Value| -> Vec<Value> {
-        page["messages"].as_array().unwrap().iter().map(|it| it["id"].clone()).collect()
-    };
-    let first = ids(until(browse, |page| page["messages"].is_array()));
-    // More reads than the default limit would have allowed.
-    (0..25).for_each(|_| assert_eq!(ids(browse()), first));
-    assert_eq!(agent.get("brokers/main/dlq/graves/groups")["groups"][0]["count"], 3_000);
-    assert_eq!(
-        vhost.rabbit.get("policies/limit/keep-graves")["definition"],
-        json!({"max-length": 9000, "delivery-limit": -1})
-    );
-
-    let job =
-        agent.preview(json!({"action": "replay", "queue": "graves", "select": {"limit": 10}}));
-    vhost.delete("policies", "keep-graves");
-    let stopped = agent.run_job(&job);
-    assert_says(&stopped["message"], &["delivery limit"]);
-    assert_eq!((&stopped["done"], workload.counter("graves", "ready")), (&json!(0), 3_000));
-    assert_eq!(drain(&mut workload, "graves"), upto(3_000));
-}
-
-#[test]
 fn reading_keeps_order_and_queues_and_a_purge_can_be_sent_back_from_its_archive() {
     let vhost = Rabbit::shared().vhost("reading");
     vhost.put("queues", "fleeting", json!({"durable": true, "auto_delete": true}));
@@ -266,4 +179,41 @@ fn reading_keeps_order_and_queues_and_a_purge_can_be_sent_back_from_its_archive(
     assert_eq!(agent.post("brokers/main/queues/copy/messages", archived).0, 200);
     let both = workload.run("drain queue=copy")["messages"].take();
     assert_eq!((&both[0], workload.counter("other", "ready")), (&both[1], 0));
+}
+
+#[test]
+fn a_message_that_is_seen_to_come_from_amqp_1_0_is_left_alone() {
+    use fe2o3_amqp::sasl_profile::SaslProfile;
+    use fe2o3_amqp::types::messaging::{Message, Properties};
+    use fe2o3_amqp::{Connection, Sender, Session};
+
+    let vhost = Rabbit::shared().vhost("amqp10");
+    let (agent, mut workload) = (vhost.agent(""), super::work_and_graves(&vhost, "classic"));
+    let address = ("127.0.0.1", vhost.rabbit.amqp_port(1));
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let builder = Connection::builder().container_id("test").hostname("vhost:amqp10");
+        let stream = tokio::net::TcpStream::connect(address).await.unwrap();
+        let builder = builder.sasl_profile(SaslProfile::Plain {
+            username: "guest".into(),
+            password: "guest".into(),
+        });
+        let mut connection = builder.open_with_stream(stream).await.unwrap();
+        let mut session = Session::begin(&mut connection).await.unwrap();
+        let mut sender = Sender::attach(&mut session, "test", "/queues/work").await.unwrap();
+        let properties = Properties::builder().subject("order.made").build();
+        let message = Message::builder().properties(properties).value("text").build();
+        assert!(sender.send(message).await.unwrap().is_accepted());
+    });
+    workload.run("reject queue=work count=1");
+    workload.wait_for_queue("graves", "ready", 1);
+    bury(&mut workload, "work", 1, "");
+
+    let job = super::replay(&agent, json!({}));
+    assert_eq!(outcome(&job), "DONE 1/1/0 of 2");
+    assert_says(job, &["AMQP 1.0 shovel"]);
+    let job = agent.run_job(&agent.preview(json!({"action": "purge", "queue": "graves"})));
+    assert_eq!(
+        (outcome(&job), workload.counter("graves", "ready")),
+        ("FAILED 0/1/0 of 1".to_owned(), 1)
+    );
 }

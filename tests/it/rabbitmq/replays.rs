@@ -2,30 +2,21 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{bury, drain, mortal};
-use crate::support::agent::{Agent, outcome};
+use super::{bury, drain, mortal, on_each_rabbitmq, replay, work_and_graves};
+use crate::support::agent::{Agent, outcome, run_once};
 use crate::support::rabbitmq::{Rabbit, Vhost};
 use crate::support::workload::{Workload, upto};
 use crate::support::{assert_says, until};
 
+on_each_rabbitmq!(
+    only_what_was_chosen_is_replayed_even_among_equal_messages,
+    every_kind_of_length_limit_counts_and_a_target_that_drops_its_head_is_filled_to_half,
+);
+
 fn graveyard(name: &str, kind: &str) -> (Vhost<'static>, Workload) {
     let vhost = Rabbit::shared().vhost(name);
-    vhost.queue(
-        "graves",
-        if kind == "quorum" {
-            json!({"x-queue-type": kind, "x-delivery-limit": -1})
-        } else {
-            json!({})
-        },
-    );
-    mortal(&vhost, "work", json!({}));
-    let workload = vhost.workload();
+    let workload = work_and_graves(&vhost, kind);
     (vhost, workload)
-}
-
-#[track_caller]
-fn replay(agent: &Agent, select: Value) -> Value {
-    agent.run_job(&agent.preview(json!({"action": "replay", "queue": "graves", "select": select})))
 }
 
 #[test]
@@ -38,7 +29,7 @@ fn a_replayed_message_is_whole_reaches_only_the_queue_that_failed_and_counts_its
     vhost.user(
         "mender",
         "management",
-        [r"^brokerscope\.", r"^brokerscope\.|^amq\.default$", r"^brokerscope\.|^graves$"],
+        [r"^brokerscope\.", r"^brokerscope\.|^work$", r"^brokerscope\.|^graves$"],
     );
     let agent = Agent::with_config(&vhost.config("mender", "")).with_status("DEGRADED");
     workload.run("fill exchange=events queue=made typed=true cc=copied user-id=true ttl=600000 size=70000\ndrain queue=copied");
@@ -60,10 +51,11 @@ fn a_replayed_message_is_whole_reaches_only_the_queue_that_failed_and_counts_its
             .map(|name| format!("x-brokerscope-{name}"))
     );
     headers.retain(|name, _| !ours.contains(name));
-    expected["headers"].as_object_mut().unwrap().remove("CC").unwrap();
-    ["user_id", "expiration"].iter().for_each(|name| {
-        drop(expected["properties"].as_object_mut().unwrap().remove(*name).unwrap())
-    });
+    expected["properties"].as_object_mut().unwrap().remove("user_id").unwrap();
+    assert_eq!(
+        (&replayed["routingKey"], &replayed["properties"]["expiration"]),
+        (&json!("made"), &json!("600000"))
+    );
     assert_eq!(
         json!([replayed["body"], replayed["properties"], replayed["headers"]]),
         json!([expected["body"], expected["properties"], expected["headers"]])
@@ -82,10 +74,10 @@ fn first_in_work(vhost: &Vhost) -> Value {
         .take()
 }
 
-#[test]
-fn only_what_was_chosen_is_replayed_even_among_equal_messages() {
+fn only_what_was_chosen_is_replayed_even_among_equal_messages(rabbit: &Rabbit) {
     for kind in ["classic", "quorum"] {
-        let (vhost, mut workload) = graveyard(&format!("chosen-{kind}"), kind);
+        let vhost = rabbit.vhost(&format!("chosen-{kind}"));
+        let mut workload = work_and_graves(&vhost, kind);
         ["other", "same"].iter().for_each(|queue| mortal(&vhost, queue, json!({})));
         let agent = vhost.agent("");
         for round in 0..6 {
@@ -121,48 +113,83 @@ fn only_what_was_chosen_is_replayed_even_among_equal_messages() {
 }
 
 #[test]
-fn a_target_that_is_missing_full_or_forbidden_leaves_the_message_where_it_is() {
-    let (vhost, mut workload) = graveyard("targets", "classic");
+fn a_target_that_is_away_interrupts_the_job_and_skips_nothing() {
+    let (vhost, mut workload) = graveyard("away", "classic");
     let agent = vhost.agent("");
-    bury(&mut workload, "work", 10, "size=100");
+    bury(&mut workload, "work", 10, "");
     let job = agent.preview(json!({"action": "replay", "queue": "graves"}));
     vhost.delete("queues", "work");
-    let job = agent.run_job(&job);
-    assert_eq!(outcome(&job), "DONE 0/10/0 of 10");
-    assert_says(job, &["the queue work does not exist"]);
-
-    let mut left = 10;
-    for arguments in [
-        json!({"x-max-length": 2, "x-overflow": "reject-publish"}),
-        json!({"x-max-length": 2, "x-queue-type": "quorum"}),
-        json!({"x-max-length-bytes": 250}),
-    ] {
-        vhost.queue("work", arguments);
-        let job = replay(&agent, json!({}));
-        assert_eq!(outcome(&job), format!("DONE 2/{}/0 of {left}", left - 2));
-        assert_says(job, &["full or gone"]);
-        assert_eq!(drain(&mut workload, "work"), [10 - left, 11 - left]);
-        vhost.delete("queues", "work");
-        left -= 2;
-    }
+    let stopped = agent.run_job(&job);
+    assert_eq!(outcome(&stopped), "INTERRUPTED 0/0/0 of 10");
+    assert_says(&stopped["message"], &["the queue work does not exist"]);
 
     vhost.queue("work", json!({}));
-    vhost.user("reader", "management", ["", "", ".*"]);
-    let reader = Agent::with_config(&vhost.config("reader", "")).with_status("DEGRADED");
-    assert_says(&replay(&reader, json!({}))["message"], &["amq.default", "set_permissions"]);
-    assert_eq!(drain(&mut workload, "graves"), [6, 7, 8, 9]);
+    let note = agent.preview(json!({"action": "replay", "queue": "graves"}));
+    assert_says(&note["warnings"], &["work has no dead-letter exchange"]);
+    assert_eq!(outcome(&agent.run_job(&job)), "DONE 10/0/0 of 10");
+    assert_eq!(drain(&mut workload, "work"), upto(10));
+    vhost.delete("queues", "work");
+    vhost.wait_until_clean();
+}
+
+fn every_kind_of_length_limit_counts_and_a_target_that_drops_its_head_is_filled_to_half(
+    rabbit: &Rabbit,
+) {
+    let vhost = rabbit.vhost("lengths");
+    let (agent, mut workload) = (vhost.agent(""), vhost.workload());
+    let policy = |pattern: &str, length: u64| json!({"pattern": pattern, "apply-to": "queues", "definition": {"max-length": length}});
+    vhost.put("policies", "theirs", policy("^by-(policy|operator)", 8));
+    vhost.put("operator-policies", "cap", policy("^(?=by-)by-operator", 6));
+    let targets = [
+        ("rejects", json!({"x-max-length": 5, "x-overflow": "reject-publish"}), 5),
+        ("quorum", json!({"x-max-length": 5, "x-queue-type": "quorum"}), 2),
+        ("bytes", json!({"x-max-length-bytes": 650}), 3),
+        ("by-policy", json!({}), 4),
+        ("by-operator", json!({}), 3),
+    ];
+    let jobs = targets.map(|(target, arguments, fitting)| {
+        let source = format!("for-{target}");
+        vhost.queue(target, arguments);
+        workload.run(&format!("declare queue={source}\nfill queue={source} count=10 size=100"));
+        let job = agent.preview(json!({"action": "move", "queue": source, "target": target}));
+        agent.start_job(&job);
+        (job, source, target, fitting)
+    });
+    for (job, source, target, fitting) in jobs {
+        let job = until(|| agent.job(&job), |job| job["state"] != "RUNNING");
+        assert_eq!(outcome(&job), format!("INTERRUPTED {fitting}/0/0 of 10"), "{target}");
+        assert_says(&job["message"], &["no room"]);
+        let all = [drain(&mut workload, target), drain(&mut workload, &source)];
+        assert_eq!((all[0].len(), all.concat()), (fitting, upto(10)), "{target}");
+    }
 }
 
 #[test]
-fn a_replay_stops_when_its_messages_die_again() {
-    let (vhost, mut workload) = graveyard("futile", "classic");
-    let agent = vhost.agent("");
-    bury(&mut workload, "work", 500, "");
-    workload.run("responder name=broken queue=work mode=reject");
-    let job = replay(&agent, json!({}));
-    assert_says(&job["message"], &["have died again"]);
-    assert_eq!(job["done"], 20);
-    workload.wait_for_queue("graves", "ready", 500);
+fn without_the_rights_the_preview_refuses_and_those_that_doctor_prints_are_enough() {
+    let (vhost, mut workload) = graveyard("forbidden", "classic");
+    bury(&mut workload, "work", 3, "");
+    for rights in [
+        ["", ".*", ".*"],
+        [".*", "^work$", ".*"],
+        [".*", r"^brokerscope\.", ".*"],
+        [".*", ".*", "^graves$"],
+    ] {
+        vhost.user("limited", "monitoring", rights);
+        let agent = Agent::with_config(&vhost.config("limited", "")).with_status("DEGRADED");
+        let refusal =
+            agent.post("jobs?dryRun=true", json!({"action": "replay", "queue": "graves"})).1;
+        assert_says(
+            refusal,
+            &["may not send messages from graves to work", "|^work$'", "|^graves$'"],
+        );
+    }
+
+    let printed = run_once("doctor", &vhost.config("limited", "")).1;
+    let repairs = printed.split_once("LIMITED  repairs").expect(&printed).1;
+    super::make_user_as_printed(vhost.rabbit, repairs, "repairer");
+    let agent = Agent::with_config(&vhost.config("repairer", "")).with_status("OBSERVING");
+    assert_eq!(outcome(&replay(&agent, json!({}))), "DONE 3/0/0 of 3");
+    assert_eq!(vhost.rabbit.get("permissions/forbidden/limited")["read"], "^graves$");
 }
 
 #[test]

@@ -25,6 +25,8 @@ struct Streams {
     passage: Passage,
     /// By the client's port.
     clients: HashMap<u16, TcpStream>,
+    /// The clients that have been cut off while the server is not to hear of it.
+    unnoticed: Vec<u16>,
 }
 
 #[derive(Clone)]
@@ -57,10 +59,19 @@ impl Relay {
     pub fn set(&self, passage: Passage) {
         let mut streams = self.streams.0.lock().unwrap();
         streams.passage = passage;
+        streams.unnoticed.clear();
         if passage == Passage::Cut {
             streams.clients.drain().for_each(|(_, client)| drop(client.shutdown(Shutdown::Both)));
         }
         self.streams.1.notify_all();
+    }
+
+    /// As a firewall that loses its state: the clients' ends are closed, and the server's stay open
+    /// until the next `set`.
+    pub fn cut_unnoticed(&self) {
+        let mut streams = self.streams.0.lock().unwrap();
+        streams.unnoticed = streams.clients.keys().copied().collect();
+        streams.clients.drain().for_each(|(_, client)| drop(client.shutdown(Shutdown::Both)));
     }
 
     fn wait_while_stalled(&self) {
@@ -91,7 +102,10 @@ impl Relay {
                         break;
                     }
                 }
-                relay.streams.0.lock().unwrap().clients.remove(&port);
+                let (streams, changed) = &*relay.streams;
+                let streams =
+                    changed.wait_while(streams.lock().unwrap(), |it| it.unnoticed.contains(&port));
+                streams.unwrap().clients.remove(&port);
                 to.shutdown(Shutdown::Both)
             });
         }

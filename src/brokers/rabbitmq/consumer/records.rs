@@ -4,9 +4,9 @@ use foldhash::HashMap;
 use lapin::types::FieldTable;
 use smallvec::SmallVec;
 
-use crate::brokers::rabbitmq::OWN_PREFIX;
 use crate::brokers::rabbitmq::feed::Arrival;
 use crate::brokers::rabbitmq::headers::{self, DIRECT_REPLY_PREFIX, Envelope};
+use crate::brokers::rabbitmq::names;
 use crate::brokers::rabbitmq::topology::peer_of;
 use crate::model::conventions::rabbitmq::{self as conventions, FailureInfo};
 use crate::model::ids::{hash, mix};
@@ -103,9 +103,7 @@ impl Decoder {
         let delivered_from = topic.strip_prefix("deliver.");
         let routed = headers::list(fields, "routed_queues").iter().filter_map(headers::text_of);
         let mut queues: SmallVec<[&str; 2]> = delivered_from.into_iter().chain(routed).collect();
-        if exchange.starts_with(OWN_PREFIX)
-            || delivered_from.is_some_and(|queue| queue.starts_with(OWN_PREFIX))
-        {
+        if names::is_internal(exchange) || delivered_from.is_some_and(names::is_internal) {
             return;
         }
         if queues.is_empty() && exchange.is_empty() {

@@ -1,77 +1,195 @@
 //! What changes in a message that is moved or replayed.
 
+use std::collections::BTreeMap;
+
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
+use serde::{Deserialize, Serialize};
 
 use super::summary::is_per_delivery;
-use crate::brokers::rabbitmq::headers::{Envelope, REPLAYS};
-use crate::model::Micros;
-use crate::model::conventions::rabbitmq as conventions;
+use crate::brokers::rabbitmq::contents::PERSISTENT;
+use crate::brokers::rabbitmq::headers::{Envelope, REPLAYS, list, number_of, text_of};
+use crate::model::conventions::rabbitmq::{self as conventions, FailureInfo, ORIGIN, PARKED_IN};
+use crate::model::{Micros, Name};
 
 /// The same on the two copies that a crash can leave.
 pub const REPLAY_ID: &str = "x-brokerscope-replay-id";
 /// In milliseconds.
 pub const REPLAYED_AT: &str = "x-brokerscope-replayed-at";
 const USER_ID: &str = "x-brokerscope-user-id";
+const EXPIRATION: &str = "x-brokerscope-expiration";
 /// eventsource-py would give a message up again at its first failure.
 const RETRY_COUNT: &str = "x-retry-count";
 
-/// For a message that is to reach one queue, and be published by `user`.
-pub fn for_one_queue(original: &BasicProperties, user: &str) -> BasicProperties {
-    rebuilt(original, user, |_| true)
+pub const NOT_WHOLE: &str = "it was sent over AMQP 1.0, and may have parts such as a subject that AMQP 0-9-1 does not show; move it with an AMQP 1.0 shovel";
+
+/// Whether the broker is seen to have converted a message from AMQP 1.0, and kept none of its
+/// other parts. A body of plain bytes with no annotation leaves no sign.
+pub fn may_lack_parts(properties: &BasicProperties) -> bool {
+    let headers = || properties.headers().iter().flatten();
+    let is_sign = |name: &str, value: &AMQPValue| {
+        let is_id = matches!(name, "x-message-id" | "x-correlation-id");
+        name.starts_with("x-opt-")
+            || (is_id && text_of(value).is_none() && number_of(value).is_none())
+    };
+    let is_converted = properties.kind().as_ref().is_some_and(|kind| kind.as_str() == "amqp-1.0")
+        || headers().any(|(name, value)| is_sign(name.as_str(), value));
+    // Before RabbitMQ 4.0 the other parts travel in these.
+    is_converted && !headers().any(|(name, _)| name.as_str().starts_with("x-amqp-1.0-"))
 }
 
-pub fn for_replay(original: &BasicProperties, user: &str, id: i64, now: Micros) -> BasicProperties {
-    let copy = rebuilt(original, user, |name| !conventions::describes_failure(name));
-    let mut headers = copy.headers().clone().unwrap_or_default();
-    if headers.contains_key(RETRY_COUNT) {
-        headers.insert(RETRY_COUNT.into(), AMQPValue::LongInt(0));
-    }
-    headers.insert(
-        REPLAYS.into(),
-        AMQPValue::LongLongInt(Envelope::of_message(original).replays().saturating_add(1)),
-    );
-    headers.insert(REPLAY_ID.into(), AMQPValue::LongString(id.to_string().into()));
-    headers.insert(REPLAYED_AT.into(), AMQPValue::LongLongInt(now.0 / 1_000));
-    copy.with_headers(headers)
+/// What a preview needs in order to follow a message's copy. It is a summary's `handle`.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Routing {
+    /// Missing if all that is known is that it was sent straight to a queue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key: Option<Name>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    cc: Vec<Name>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub may_lack_parts: bool,
 }
 
-fn rebuilt(
-    original: &BasicProperties,
-    user: &str,
-    keeps: impl Fn(&str) -> bool,
-) -> BasicProperties {
-    // CC and BCC would route it to further queues.
-    let is_kept =
-        |name: &str| keeps(name) && !is_per_delivery(name) && !matches!(name, "CC" | "BCC");
-    let kept = original.headers().iter().flatten().filter(|(name, _)| is_kept(name.as_str()));
-    let mut headers = FieldTable::from(
-        kept.map(|(name, value)| (name.clone(), value.clone()))
-            .collect::<std::collections::BTreeMap<_, _>>(),
-    );
-    let mut copy = BasicProperties::default();
-    match original.user_id() {
-        Some(id) if id.as_str() == user => copy = copy.with_user_id(id.clone()),
-        // The broker would close the channel.
-        Some(id) => drop(headers.insert(USER_ID.into(), AMQPValue::LongString(id.as_str().into()))),
-        None => {}
+impl Routing {
+    /// `delivered_key` is the key with which it reached `holder`, which may be a dead-letter key.
+    pub fn of(
+        properties: &BasicProperties,
+        failure: Option<&FailureInfo>,
+        delivered_key: &str,
+        holder: &str,
+    ) -> Self {
+        let recorded = failure.and_then(|failure| failure.routing_key.clone());
+        let cc = properties.headers().iter().flat_map(|headers| list(headers, "CC"));
+        Self {
+            key: recorded.or_else(|| (delivered_key != holder).then(|| delivered_key.into())),
+            cc: cc.filter_map(text_of).map(Name::from).collect(),
+            may_lack_parts: may_lack_parts(properties),
+        }
     }
-    macro_rules! carry_over {
-        ($($read:ident $write:ident),*) => {$(
-            if let Some(value) = original.$read() {
-                copy = copy.$write(value.to_owned());
-            }
-        )*};
+
+    /// The copy's routing key, then its `CC` keys.
+    pub fn keys(&self, target: &Name) -> Vec<Name> {
+        [self.key.as_ref().unwrap_or(target)].into_iter().chain(&self.cc).cloned().collect()
     }
-    carry_over!(
-        content_type with_content_type, content_encoding with_content_encoding, delivery_mode with_delivery_mode,
-        priority with_priority, correlation_id with_correlation_id, reply_to with_reply_to,
-        expiration with_expiration, message_id with_message_id, timestamp with_timestamp, kind with_type,
-        app_id with_app_id, cluster_id with_cluster_id
-    );
-    if headers.inner().is_empty() && original.headers().is_none() {
-        copy
-    } else {
-        copy.with_headers(headers)
+}
+
+pub fn failure(properties: &BasicProperties, holder: &str) -> Option<FailureInfo> {
+    conventions::read(properties.headers().as_ref()?, holder)
+}
+
+/// A copy under construction, that `user` is to publish.
+pub struct Draft<'a> {
+    original: &'a BasicProperties,
+    user: &'a str,
+    pub headers: FieldTable,
+    pub expiration: Option<String>,
+    pub is_made_persistent: bool,
+}
+
+impl<'a> Draft<'a> {
+    pub fn unchanged(original: &'a BasicProperties, user: &'a str) -> Self {
+        Self::keeping(original, user, |_| true)
+    }
+
+    fn keeping(original: &'a BasicProperties, user: &'a str, keeps: impl Fn(&str) -> bool) -> Self {
+        // The broker closes the channel for a CC that is no array. BCC is never delivered.
+        let is_kept = |name: &str, value: &AMQPValue| match name {
+            "CC" => value.as_array().is_some(),
+            _ => keeps(name) && !is_per_delivery(name) && name != "BCC",
+        };
+        let kept = original.headers().iter().flatten();
+        let kept = kept.filter(|(name, value)| is_kept(name.as_str(), value));
+        let kept: BTreeMap<_, _> =
+            kept.map(|(name, value)| (name.clone(), value.clone())).collect();
+        Self {
+            original,
+            user,
+            headers: kept.into(),
+            expiration: original.expiration().as_ref().map(ToString::to_string),
+            is_made_persistent: false,
+        }
+    }
+
+    pub fn for_replay(original: &'a BasicProperties, user: &'a str, id: i64, now: Micros) -> Self {
+        let mut draft = Self::keeping(original, user, |name| !conventions::describes_failure(name));
+        let headers = &mut draft.headers;
+        if headers.contains_key(RETRY_COUNT) {
+            headers.insert(RETRY_COUNT.into(), AMQPValue::LongInt(0));
+        }
+        let replays = Envelope::of_message(original).replays().saturating_add(1);
+        headers.insert(REPLAYS.into(), AMQPValue::LongLongInt(replays));
+        headers.insert(REPLAYED_AT.into(), AMQPValue::LongLongInt(now.0 / 1_000));
+        draft.set_text(REPLAY_ID, &id.to_string());
+        draft
+    }
+
+    /// Notes the origin where the target's name would give another one, or none.
+    pub fn for_move(
+        original: &'a BasicProperties,
+        user: &'a str,
+        origin: Option<&Name>,
+        target: &str,
+    ) -> Self {
+        let mut draft = Self::keeping(original, user, |name| name != PARKED_IN && name != ORIGIN);
+        let in_target = conventions::read(&draft.headers, target).and_then(|failure| failure.queue);
+        if let Some(origin) = origin.filter(|origin| Some(*origin) != in_target.as_ref()) {
+            draft.set_text(PARKED_IN, target);
+            draft.set_text(ORIGIN, origin);
+        }
+        draft
+    }
+
+    fn set_text(&mut self, header: &str, text: &str) {
+        self.headers.insert(header.into(), AMQPValue::LongString(text.into()));
+    }
+
+    /// The default exchange would send a copy to each queue that `CC` names.
+    pub fn without_cc(self) -> Self {
+        let mut headers = self.headers.inner().clone();
+        headers.remove("CC");
+        Self { headers: headers.into(), ..self }
+    }
+
+    /// Keeps the time to live in a header, where the broker does not act on it.
+    pub fn suspend_expiration(&mut self) {
+        if let Some(expiration) = self.expiration.take() {
+            self.set_text(EXPIRATION, &expiration);
+        }
+    }
+
+    pub fn finish(mut self) -> BasicProperties {
+        let original = self.original;
+        let mut copy = BasicProperties::default();
+        match original.user_id() {
+            Some(id) if id.as_str() == self.user => copy = copy.with_user_id(id.clone()),
+            // The broker would close the channel.
+            Some(id) => self.set_text(USER_ID, id.as_str()),
+            None => {}
+        }
+        macro_rules! carry_over {
+            ($($read:ident $write:ident),*) => {$(
+                if let Some(value) = original.$read() {
+                    copy = copy.$write(value.to_owned());
+                }
+            )*};
+        }
+        carry_over!(
+            content_type with_content_type, content_encoding with_content_encoding, delivery_mode with_delivery_mode,
+            priority with_priority, correlation_id with_correlation_id, reply_to with_reply_to,
+            message_id with_message_id, timestamp with_timestamp, kind with_type, app_id with_app_id,
+            cluster_id with_cluster_id
+        );
+        if let Some(expiration) = self.expiration {
+            copy = copy.with_expiration(expiration.into());
+        }
+        if self.is_made_persistent {
+            copy = copy.with_delivery_mode(PERSISTENT);
+        }
+        if self.headers.inner().is_empty() && original.headers().is_none() {
+            copy
+        } else {
+            copy.with_headers(self.headers)
+        }
     }
 }

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use crate::brokers::Fault;
 use crate::brokers::rabbitmq::catalog::Queue;
 use crate::brokers::rabbitmq::management::Management;
+use crate::brokers::rabbitmq::names::HOLDING_PREFIX;
 use crate::brokers::rabbitmq::routing::Exchange;
 use crate::lock;
 use crate::model::Name;
@@ -19,13 +20,13 @@ const BINDINGS_AGE: Duration = Duration::from_secs(5);
 const TELLING_WORDS: [&str; 8] = ["dlq", "dlx", "dead", "error", "fail", "park", "poison", "expir"];
 
 /// What discovery needs of a queue.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Profile {
-    name: Name,
+    pub name: Name,
     /// Its dead-letter exchange and routing key.
     outlet: Option<(Name, Option<Name>)>,
     has_time_to_live: bool,
-    has_consumers: bool,
+    pub has_consumers: bool,
     is_stream: bool,
 }
 
@@ -69,6 +70,20 @@ impl Discovery {
 
     pub fn queues(&self) -> Arc<HashSet<Name>> {
         lock(&self.queues).clone()
+    }
+
+    /// The queues whose dead letters may reach this one, by the last listing.
+    pub fn feeders(&self, queue: &str) -> Vec<Profile> {
+        let known = lock(&self.known);
+        let mut outlets = known.outlets();
+        outlets.retain(|outlet, _| {
+            let mut is_reached = false;
+            known.walk(outlet, |name, is_queue| is_reached |= is_queue && **name == *queue);
+            is_reached
+        });
+        let feeds =
+            |profile: &&Profile| profile.outlet.as_ref().is_some_and(|it| outlets.contains_key(it));
+        known.profiles.iter().filter(feeds).cloned().collect()
     }
 
     pub fn add_listing(&self, profiles: Vec<Profile>) {
@@ -176,6 +191,7 @@ impl Known {
             let is_worked_on = || (queue.has_consumers || queue.outlet.is_some()) && !is_named();
             targets.get(&queue.name).is_some_and(|is_delayed| !(*is_delayed && is_worked_on()))
                 || declared.iter().any(|declared| declared == name)
+                || name.starts_with(HOLDING_PREFIX)
                 || name == "error"
                 || [".dlq", "-dlq", "_dlq"].iter().any(|suffix| name.ends_with(suffix))
                 || ["_error", "_skipped"].iter().any(|suffix| {

@@ -1,15 +1,20 @@
-//! Makes letters of the messages of one pass through a queue.
+//! Summarises the messages of one pass through a queue.
+
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use lapin::message::Delivery;
 use lapin::types::AMQPValue;
 
+use super::RabbitDlq;
+use super::copy::{self, Routing};
 use crate::brokers::Fault;
 use crate::brokers::rabbitmq::headers::{Envelope, bytes_of, number_of};
 use crate::brokers::rabbitmq::management::Management;
+use crate::brokers::rabbitmq::names::REPLAY_PREFIX;
 use crate::brokers::rabbitmq::routing::Exchange;
 use crate::clock;
-use crate::model::conventions::rabbitmq::{self as conventions, FailureInfo};
+use crate::model::conventions::rabbitmq::FailureInfo;
 use crate::model::ids::{hash, mix};
 use crate::model::moment::Moment;
 use crate::model::observation::Presence;
@@ -34,7 +39,7 @@ pub fn duplicate_key(id: i64) -> i64 {
     id >> NUMBER_BITS
 }
 
-/// A message's twin key, and its identity.
+/// A message's duplicate key, and its identity.
 pub fn fingerprint(delivery: &Delivery) -> (i64, u64) {
     let envelope = Envelope::of_message(&delivery.properties);
     let identity = envelope.content(&delivery.data);
@@ -78,17 +83,24 @@ pub fn sent_at(delivery: &Delivery) -> Option<Micros> {
     Some(if stamp > LATEST_SECONDS { Micros::millis(time) } else { Micros::seconds(time) })
 }
 
-pub struct Summaries<'a> {
-    management: &'a Management,
-    custom: &'a CorrelationHeaders,
-    queue: &'a str,
-    twins: HashMap<i64, i64>,
+pub struct Summaries {
+    management: Arc<Management>,
+    custom: Arc<CorrelationHeaders>,
+    queue: Name,
+    /// The number of the last message with each duplicate key.
+    duplicates: HashMap<i64, i64>,
     exchanges: HashMap<Name, Exchange>,
 }
 
-impl<'a> Summaries<'a> {
-    pub fn new(management: &'a Management, custom: &'a CorrelationHeaders, queue: &'a str) -> Self {
-        Self { management, custom, queue, twins: HashMap::default(), exchanges: HashMap::default() }
+impl Summaries {
+    pub fn new(dlq: &RabbitDlq, queue: &Name) -> Self {
+        Self {
+            management: dlq.lookup.management.clone(),
+            custom: dlq.custom.clone(),
+            queue: queue.clone(),
+            duplicates: HashMap::default(),
+            exchanges: HashMap::default(),
+        }
     }
 
     /// Also returns when it died, if the broker says.
@@ -96,46 +108,62 @@ impl<'a> Summaries<'a> {
         &mut self,
         delivery: &Delivery,
     ) -> Result<(MessageSummary, Option<Micros>), Fault> {
-        let ((key, identity), envelope) =
-            (fingerprint(delivery), Envelope::of_message(&delivery.properties));
-        let number = self.twins.entry(key).and_modify(|number| *number += 1).or_default();
-        let mut letter = MessageSummary {
+        let failure = copy::failure(&delivery.properties, &self.queue);
+        let origin = self.failed_queue(failure.as_ref()).await?;
+        let died_at = failure.as_ref().and_then(|failure| failure.at);
+        Ok((self.summarize(delivery, failure, origin), died_at))
+    }
+
+    /// The origin is missing where it could not be looked up.
+    pub async fn read_or_bare(&mut self, delivery: &Delivery) -> MessageSummary {
+        let failure = copy::failure(&delivery.properties, &self.queue);
+        let origin = self.failed_queue(failure.as_ref()).await.unwrap_or_default();
+        self.summarize(delivery, failure, origin)
+    }
+
+    fn summarize(
+        &mut self,
+        delivery: &Delivery,
+        failure: Option<FailureInfo>,
+        origin: Option<Name>,
+    ) -> MessageSummary {
+        let Delivery { properties, routing_key, .. } = delivery;
+        let (key, identity) = fingerprint(delivery);
+        let number = self.duplicates.entry(key).and_modify(|number| *number += 1).or_default();
+        let routing = Routing::of(properties, failure.as_ref(), routing_key.as_str(), &self.queue);
+        let mut summary = MessageSummary {
             id: key << NUMBER_BITS | *number,
+            handle: serde_json::to_string(&routing).ok(),
             identity: Some(identity),
             sent_at: sent_at(delivery),
             ..MessageSummary::default()
         };
-        let Some(death) =
-            envelope.headers.and_then(|headers| conventions::read(headers, self.queue))
-        else {
-            return Ok((letter, None));
-        };
-        let queue = self.failed_queue(&death).await?;
-        letter.sent_at = letter.sent_at.or(death.at);
-        letter.expired_at = death.at.filter(|_| death.is_expiry());
-        letter.request = queue.clone().filter(|_| envelope.reply_to.is_some()).map(|queue| {
+        let Some(failure) = failure else { return summary };
+        let envelope = Envelope::of_message(properties);
+        summary.sent_at = summary.sent_at.or(failure.at);
+        summary.expired_at = failure.at.filter(|_| failure.is_expiry());
+        summary.request = origin.clone().filter(|_| envelope.reply_to.is_some()).map(|queue| {
             let identity = mix(identity, envelope.replays() as u64);
-            Box::new(envelope.sighting(
-                queue,
-                identity,
-                Moment::seen_at(clock::now()),
-                Presence::Queued,
-                self.custom,
-            ))
+            let seen = Moment::seen_at(clock::now());
+            Box::new(envelope.sighting(queue, identity, seen, Presence::Queued, &self.custom))
         });
-        letter.origin = Origin { address: queue.clone(), queue, cause: Some(death.cause) };
-        Ok((letter, death.at))
+        summary.origin =
+            Origin { address: origin.clone(), queue: origin, cause: Some(failure.cause) };
+        summary
     }
 
-    async fn failed_queue(&mut self, death: &FailureInfo) -> Result<Option<Name>, Fault> {
-        let Some((exchange, key)) = &death.route else { return Ok(death.queue.clone()) };
+    async fn failed_queue(&mut self, failure: Option<&FailureInfo>) -> Result<Option<Name>, Fault> {
+        let Some(failure) = failure else { return Ok(None) };
+        let Some((exchange, key)) = &failure.route else { return Ok(failure.queue.clone()) };
         if !self.exchanges.contains_key(exchange)
             && self.exchanges.len() < MAX_EXCHANGES
             && exchange.len() <= u8::MAX.into()
         {
-            self.exchanges
-                .insert(exchange.clone(), Exchange::read(self.management, exchange).await?);
+            let read = Exchange::read(&self.management, exchange).await?;
+            self.exchanges.insert(exchange.clone(), read);
         }
-        Ok(self.exchanges.get(exchange).and_then(|exchange| exchange.sole_queue(key)))
+        let bound = self.exchanges.get(exchange).and_then(|exchange| exchange.sole_queue(key));
+        // An earlier replay's exchange has gone if its queue was declared anew.
+        Ok(bound.or_else(|| exchange.strip_prefix(REPLAY_PREFIX).map(Name::from)))
     }
 }

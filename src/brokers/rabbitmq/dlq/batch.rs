@@ -1,0 +1,222 @@
+//! Carries out one batch of a job in one pass through the queue.
+//!
+//! Each part is archived, begun, published, confirmed, acknowledged and recorded, in that order.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use foldhash::HashMap;
+use lapin::message::Delivery;
+
+use super::copy::{self, NOT_WHOLE};
+use super::taker::CHUNK_BYTES;
+use super::target::Target;
+use super::unacked_read::{LARGEST_CHUNK, UnackedRead};
+use super::{RabbitDlq, summary};
+use crate::brokers::Fault;
+use crate::brokers::filter::Filter;
+use crate::brokers::rabbitmq::contents;
+use crate::brokers::rabbitmq::publisher::{self, Confirm, Room};
+use crate::brokers::repair::{Batch, Journal};
+use crate::model::Name;
+use crate::model::repair::{Item, ItemOutcome, ScanEnd};
+
+/// A message of the batch that is in hand.
+struct Found<'a> {
+    item: &'a Item,
+    delivery: Delivery,
+}
+
+/// The messages of a batch that have not been come upon yet. Duplicates are taken in order.
+struct Wanted<'a> {
+    items: HashMap<(i64, Option<u64>), VecDeque<&'a Item>>,
+    filter: Filter,
+    count: usize,
+    /// How many others have been come upon.
+    passed_over: usize,
+}
+
+impl<'a> Wanted<'a> {
+    fn new(batch: &Batch<'a>) -> Result<Self, Fault> {
+        let mut items = HashMap::<_, VecDeque<_>>::default();
+        for item in batch.items {
+            let key = (summary::duplicate_key(item.id), item.identity);
+            items.entry(key).or_default().push_back(item);
+        }
+        let filter = Filter::parse(batch.filter)?;
+        Ok(Self { items, filter, count: batch.items.len(), passed_over: 0 })
+    }
+
+    fn claim(&mut self, delivery: &Delivery) -> Option<&'a Item> {
+        let (key, identity) = summary::fingerprint(delivery);
+        let duplicates = self.items.get_mut(&(key, Some(identity)))?;
+        // An id does not cover every property that a filter can name.
+        let matches = self.filter.matches(|name| contents::value_of(&delivery.properties, name));
+        duplicates.pop_front_if(|_| matches)
+    }
+
+    /// As many as fit in memory. None at the end of the batch or of the queue.
+    async fn next(&mut self, read: &mut UnackedRead) -> Result<Vec<Found<'a>>, Fault> {
+        let mut found = Vec::new();
+        let mut bytes = 0;
+        while self.count > 0 && found.len() < LARGEST_CHUNK / 2 && bytes < CHUNK_BYTES / 2 {
+            let most = self.count.max(self.passed_over).min(LARGEST_CHUNK - found.len());
+            let chunk = read.next(most).await?;
+            if chunk.is_empty() {
+                break;
+            }
+            for delivery in chunk {
+                let Some(item) = self.claim(&delivery) else {
+                    self.passed_over += 1;
+                    continue;
+                };
+                self.count -= 1;
+                bytes += delivery.data.len();
+                found.push(Found { item, delivery });
+            }
+        }
+        Ok(found)
+    }
+
+    /// Stops looking for the items that `is_meant` picks, and returns them.
+    fn give_up(&mut self, is_meant: impl Fn(&Item) -> bool) -> Vec<&'a Item> {
+        let mut meant = Vec::new();
+        for duplicates in self.items.values_mut() {
+            meant.extend(duplicates.iter().filter(|item| is_meant(item)));
+            duplicates.retain(|item| !is_meant(item));
+        }
+        self.count -= meant.len();
+        meant
+    }
+}
+
+struct Pass<'a> {
+    dlq: &'a RabbitDlq,
+    batch: &'a Batch<'a>,
+    journal: &'a mut dyn Journal,
+    read: UnackedRead,
+    targets: HashMap<Name, Target>,
+}
+
+pub async fn apply(
+    dlq: &RabbitDlq,
+    batch: &Batch<'_>,
+    journal: &mut dyn Journal,
+) -> Result<(), Fault> {
+    let read = UnackedRead::open(dlq, &batch.source.name).await?;
+    let mut pass = Pass { dlq, batch, journal, read, targets: HashMap::default() };
+    let outcome = pass.run().await;
+    outcome.and(pass.read.release().await)
+}
+
+impl Pass<'_> {
+    async fn run(&mut self) -> Result<(), Fault> {
+        let mut wanted = Wanted::new(self.batch)?;
+        while !self.journal.should_stop() {
+            let found = wanted.next(&mut self.read).await?;
+            self.dlq.lookup.allow_reuse();
+            if found.is_empty() {
+                let outcome = match self.read.end() {
+                    Some(ScanEnd::Partial(reason)) => ItemOutcome::Deferred(reason.as_str().into()),
+                    _ => ItemOutcome::Gone,
+                };
+                self.record(wanted.give_up(|_| true), &outcome);
+                break;
+            }
+            let mut by_target = BTreeMap::<Option<&Name>, Vec<&Found<'_>>>::new();
+            for message in &found {
+                if copy::may_lack_parts(&message.delivery.properties) {
+                    self.journal.record(message.item.id, ItemOutcome::Skipped(NOT_WHOLE.into()));
+                } else {
+                    by_target.entry(message.item.target.as_ref()).or_default().push(message);
+                }
+            }
+            for (target, messages) in by_target {
+                let Some(target) = target else {
+                    self.begin(&messages).await?;
+                    self.finish(&messages).await?;
+                    continue;
+                };
+                if let Some(reason) = self.send(target, messages).await? {
+                    let rest = wanted.give_up(|item| item.target.as_ref() == Some(target));
+                    self.record(rest, &ItemOutcome::Deferred(reason));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn record<'i>(&mut self, items: impl IntoIterator<Item = &'i Item>, outcome: &ItemOutcome) {
+        for item in items {
+            self.journal.record(item.id, outcome.clone());
+        }
+    }
+
+    fn defer(&mut self, messages: &[&Found<'_>], reason: Name) -> Option<Name> {
+        self.record(messages.iter().map(|it| it.item), &ItemOutcome::Deferred(reason.clone()));
+        Some(reason)
+    }
+
+    async fn begin(&mut self, messages: &[&Found<'_>]) -> Result<(), Fault> {
+        for Found { item, delivery } in messages {
+            self.journal.archive(item.id, &contents::describe(delivery, item.id, usize::MAX))?;
+        }
+        let ids: Vec<i64> = messages.iter().map(|message| message.item.id).collect();
+        self.journal.begin(&ids).await
+    }
+
+    async fn finish(&mut self, messages: &[&Found<'_>]) -> Result<(), Fault> {
+        let tags: Vec<u64> = messages.iter().map(|it| it.delivery.delivery_tag).collect();
+        self.read.acknowledge(&tags).await?;
+        self.record(messages.iter().map(|message| message.item), &ItemOutcome::Done);
+        Ok(())
+    }
+
+    /// Returns why the target takes no more for now, if it does not.
+    async fn send(
+        &mut self,
+        name: &Name,
+        messages: Vec<&Found<'_>>,
+    ) -> Result<Option<Name>, Fault> {
+        let target = match self.targets.remove(name) {
+            Some(target) => Some(target),
+            None => Target::open(self.dlq, self.batch.action, self.read.queue(), name).await?,
+        };
+        let Some(mut target) = target else {
+            return Ok(self.defer(&messages, publisher::missing(name)));
+        };
+        let mut due = Vec::new();
+        let mut copies = Vec::new();
+        for message in messages {
+            match target.copy(message.item.id, &message.delivery).await? {
+                Ok(copy) => {
+                    due.push(message);
+                    copies.push(copy);
+                }
+                Err(reason) => self.journal.record(message.item.id, ItemOutcome::Skipped(reason)),
+            }
+        }
+        while !due.is_empty() && !self.journal.should_stop() {
+            let room = match target.publisher.room(&copies).await? {
+                Room::For(room) => room,
+                Room::None(reason) => return Ok(self.defer(&due, reason)),
+            };
+            let part: Vec<_> = due.drain(..room).collect();
+            self.begin(&part).await?;
+            let published = target.publisher.publish(copies.drain(..room).collect()).await;
+            let with = |wanted: Confirm| -> Vec<_> {
+                let pairs = part.iter().zip(&published.confirms);
+                pairs.filter(|(_, confirm)| **confirm == wanted).map(|(it, _)| *it).collect()
+            };
+            let refused = with(Confirm::Refused);
+            let full = self.defer(&refused, publisher::full(name));
+            let finished = self.finish(&with(Confirm::Stored)).await;
+            published.fault.map_or(finished, Err)?;
+            if !refused.is_empty() {
+                self.defer(&due, publisher::full(name));
+                return Ok(full);
+            }
+        }
+        self.targets.insert(name.clone(), target);
+        Ok(None)
+    }
+}

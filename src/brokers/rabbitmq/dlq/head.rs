@@ -1,0 +1,241 @@
+//! Takes messages from the head of a quorum queue that has a delivery limit, and gives none back.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use lapin::message::Delivery;
+
+use super::copy::{self, NOT_WHOLE};
+use super::summary::Summaries;
+use super::taker::Taker;
+use super::target::Target;
+use super::{RabbitDlq, read_safety};
+use crate::brokers::Fault;
+use crate::brokers::rabbitmq::consumer::OwnRead;
+use crate::brokers::rabbitmq::publisher::{self, Confirm, Room};
+use crate::brokers::rabbitmq::{contents, names};
+use crate::brokers::repair::{Browsed, Destination, HeadReader};
+use crate::model::Name;
+use crate::model::repair::Action;
+use crate::model::text::printable;
+
+const LARGEST_CHUNK: usize = 100;
+const ACK_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long another client is given to finish with the last messages.
+const OTHERS_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct QuorumHead {
+    dlq: RabbitDlq,
+    taker: Taker,
+    action: Action,
+    holding_queue: Name,
+    summaries: Summaries,
+    /// It starts at one, as nothing is known of the messages' sizes and targets.
+    chunk: usize,
+    largest_chunk: usize,
+    /// With their ids.
+    in_hand: Vec<(i64, Delivery)>,
+    /// The targets that the next messages are likely to have, each with the size of its last copy
+    /// and whether it discards what expires.
+    expected: BTreeMap<Name, (u64, bool)>,
+    _own: OwnRead,
+}
+
+impl QuorumHead {
+    pub async fn open(
+        dlq: &RabbitDlq,
+        source: &str,
+        action: Action,
+        target: Option<&str>,
+    ) -> Result<Self, Fault> {
+        let queue = dlq.lookup.existing_queue(source).await?;
+        read_safety::check_takeable(&queue)?;
+        dlq.check_head_job(&queue, action).await?;
+        let holding_queue = names::holding_queue(source);
+        let target = target.filter(|target| **target != *holding_queue);
+        // From 4.3 a dead letter brings its delivery count along, so one return can discard it.
+        let is_one_at_a_time = dlq.lookup.management.facts().await?.is_at_least([4, 3]);
+        let session = dlq.reader.session().await?;
+        Ok(Self {
+            dlq: dlq.clone(),
+            action,
+            summaries: Summaries::new(dlq, &queue.name),
+            chunk: 1,
+            largest_chunk: if is_one_at_a_time { 1 } else { LARGEST_CHUNK },
+            in_hand: Vec::new(),
+            expected: target.map(|target| (target.into(), (1, false))).into_iter().collect(),
+            holding_queue,
+            _own: dlq.own_reads.begin(&queue.name, &session.user),
+            taker: Taker::open(session, dlq.counter.clone(), queue).await?,
+        })
+    }
+
+    async fn target(&self, name: &Name) -> Result<Option<Target>, Fault> {
+        Target::open(&self.dlq, self.action, &self.taker.queue, name).await
+    }
+
+    /// How many of `most` the expected targets have room for. One that is full or away stops the
+    /// job, as the whole queue would otherwise go to the holding queue.
+    async fn room(&self, mut most: usize) -> Result<usize, Fault> {
+        if !self.action.may_destroy() {
+            self.dlq.lookup.check_no_alarm().await?;
+            self.dlq.check_holding_queue(&self.holding_queue).await?;
+            self.dlq.publisher.session().await?;
+        }
+        for (name, (size, is_lossy)) in &self.expected {
+            let room = match self.target(name).await? {
+                Some(mut target) => {
+                    target.publisher.room_for(&vec![*size; most], *is_lossy).await?
+                }
+                None => Room::None(publisher::missing(name)),
+            };
+            match room {
+                Room::For(room) => most = room,
+                Room::None(reason) => {
+                    let reason = printable(&reason);
+                    return Err(Fault::outage(format!(
+                        "{reason}; resume the job when that has changed"
+                    )));
+                }
+            }
+        }
+        Ok(most)
+    }
+
+    /// Sends these messages of `in_hand`, and notes the reason for each that the target did not take.
+    async fn send(
+        &mut self,
+        name: &Name,
+        indexes: Vec<usize>,
+        reasons: &mut [Option<Name>],
+    ) -> Result<(), Fault> {
+        let Some(mut target) = self.target(name).await? else {
+            indexes.into_iter().for_each(|index| reasons[index] = Some(publisher::missing(name)));
+            return Ok(());
+        };
+        let mut due = Vec::new();
+        let mut copies = Vec::new();
+        for index in indexes {
+            let (id, delivery) = &self.in_hand[index];
+            match target.copy(*id, delivery).await? {
+                Ok(copy) => {
+                    due.push(index);
+                    copies.push(copy);
+                }
+                Err(reason) => reasons[index] = Some(reason),
+            }
+        }
+        if let Some(last) = copies.last().filter(|_| *name != self.holding_queue) {
+            self.expected
+                .insert(name.clone(), (target.publisher.size(last), last.is_lost_if_expired));
+        }
+        while !due.is_empty() {
+            let room = match target.publisher.room(&copies).await? {
+                Room::For(room) => room,
+                Room::None(reason) => {
+                    due.into_iter().for_each(|index| reasons[index] = Some(reason.clone()));
+                    break;
+                }
+            };
+            let published = target.publisher.publish(copies.drain(..room).collect()).await;
+            published.fault.map_or(Ok(()), Err)?;
+            for (index, confirm) in due.drain(..room).zip(published.confirms) {
+                if confirm != Confirm::Stored {
+                    reasons[index] = Some(publisher::full(name));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The queue forgets each of our consumers when it has committed that one's last acknowledgement.
+    async fn acknowledge_all(&mut self) -> Result<(), Fault> {
+        let tags: Vec<u64> = self.in_hand.drain(..).map(|(_, it)| it.delivery_tag).collect();
+        let others = self.taker.count().await?.consumers.saturating_sub(self.taker.own_consumers());
+        self.taker.send_acks(&tags).await?;
+        if self.taker.await_count(ACK_TIMEOUT, |count| count.consumers <= others).await? {
+            return Ok(());
+        }
+        Err(Fault::outage(format!(
+            "{} has not shown that it took the acknowledgements; check that it has a leader",
+            printable(&self.taker.queue.name)
+        )))
+    }
+}
+
+#[async_trait]
+impl HeadReader for QuorumHead {
+    async fn take(&mut self, most: usize) -> Result<Vec<Browsed>, Fault> {
+        let name = printable(&self.taker.queue.name);
+        self.dlq.lookup.allow_reuse();
+        let most = self.room(most.min(self.chunk).min(self.taker.fitting()).max(1)).await?;
+        let count = self.taker.count().await?;
+        // Asking a consumer for more than is certain to come could return a message unseen.
+        let certain = most.min(usize::try_from(count.ready).unwrap_or(most));
+        let mut taken = match count.consumers == 0 && certain > 1 {
+            true => self.taker.consume(certain, certain).await?,
+            false => Vec::new(),
+        };
+        if taken.is_empty() {
+            taken = self.taker.get(most).await?;
+        }
+        if taken.is_empty() {
+            let is_settled = self.taker.await_count(OTHERS_TIMEOUT, |it| it.consumers == 0).await?;
+            taken = self.taker.get(most).await?;
+            if taken.is_empty() && !is_settled {
+                return Err(Fault::outage(format!(
+                    "messages may be held by another client of {name}, or by a lost connection that the broker has not closed yet; resume the job when they are back"
+                )));
+            }
+        }
+        self.dlq.note_removed(&self.taker.queue.name, taken.len());
+        self.chunk = (self.chunk * 4).min(self.largest_chunk);
+        let mut browsed = Vec::new();
+        for delivery in taken {
+            // A fault here would give all back, and a message with no origin goes to the holding queue.
+            let summary = self.summaries.read_or_bare(&delivery).await;
+            let message = contents::describe(&delivery, summary.id, usize::MAX);
+            self.in_hand.push((summary.id, delivery));
+            browsed.push((message, summary));
+        }
+        Ok(browsed)
+    }
+
+    async fn forward(&mut self, destinations: &[Destination]) -> Result<Vec<Option<Name>>, Fault> {
+        assert_eq!(destinations.len(), self.in_hand.len(), "each message has one destination");
+        self.dlq.lookup.allow_reuse();
+        let mut reasons = vec![None; destinations.len()];
+        let mut by_target = BTreeMap::<&Name, Vec<usize>>::new();
+        for (index, destination) in destinations.iter().enumerate() {
+            if copy::may_lack_parts(&self.in_hand[index].1.properties) {
+                reasons[index] = Some(NOT_WHOLE.into());
+            } else if let Destination::Target(name) = destination {
+                by_target.entry(name).or_default().push(index);
+            }
+        }
+        self.expected.retain(|name, _| by_target.contains_key(name));
+        for (name, indexes) in by_target {
+            match self.send(name, indexes.clone(), &mut reasons).await {
+                // A permission is missing, which shows before anything is published.
+                Err(fault) if fault.needs_a_person => {
+                    let reason = Name::from(fault.message);
+                    indexes.into_iter().for_each(|index| reasons[index] = Some(reason.clone()));
+                }
+                sent => sent?,
+            }
+        }
+        let is_held = |index: &usize| {
+            reasons[*index].is_some() || destinations[*index] == Destination::Holding
+        };
+        let held: Vec<usize> = (0..destinations.len()).filter(is_held).collect();
+        if !held.is_empty() {
+            let mut refusals = vec![None; destinations.len()];
+            self.send(&self.holding_queue.clone(), held, &mut refusals).await?;
+            if let Some(refusal) = refusals.into_iter().flatten().next() {
+                return Err(Fault::outage(printable(&refusal)));
+            }
+        }
+        self.acknowledge_all().await.map(|()| reasons)
+    }
+}

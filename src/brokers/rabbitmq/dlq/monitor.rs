@@ -1,0 +1,255 @@
+//! Tells whether a replay's messages are consumed, and how many of them die again.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use foldhash::{HashMap, HashSet};
+use tokio::time::Instant;
+
+use super::consumption::TrialWatch;
+use super::copy::{REPLAY_ID, REPLAYED_AT};
+use super::target::Follower;
+use super::unacked_read::{MAX_HELD, UnackedRead};
+use super::{RabbitDlq, read_safety};
+use crate::brokers::Fault;
+use crate::brokers::rabbitmq::catalog::Queue;
+use crate::brokers::rabbitmq::{headers, names};
+use crate::brokers::repair::ReplayMonitor;
+use crate::clock;
+use crate::model::repair::{Action, Consumption, Item, ScanEnd};
+use crate::model::{Micros, Name};
+
+/// Of dead-letter queues, and of one target's delay queues.
+const MOST_WATCHED: usize = 32;
+
+/// A queue where the replay's messages may land when they die.
+struct DeadLetterQueue {
+    queue: Arc<Queue>,
+    /// Its ready messages and those that jobs had removed, before the replay and at the last read.
+    first_total: u64,
+    read_total: u64,
+    /// How many it has gained, if it cannot be read.
+    unread_gain: u64,
+}
+
+#[derive(Default)]
+struct Target {
+    sent: u64,
+    /// The handles whose routes have been followed.
+    followed: HashSet<Option<String>>,
+    /// Each with its depth before the trial, or 0 once it has risen above that.
+    delay_queues: BTreeMap<Name, (Arc<Queue>, u64)>,
+    watch: Option<TrialWatch>,
+    /// At the last poll, a delay queue may have had some of the trial.
+    was_delayed: bool,
+}
+
+pub struct Monitor {
+    dlq: RabbitDlq,
+    source: Name,
+    started_at: Micros,
+    /// The target of each message, by its id.
+    sent: HashMap<i64, Name>,
+    died: HashSet<i64>,
+    targets: BTreeMap<Name, Target>,
+    latest_target: Option<Name>,
+    dead_letter_queues: BTreeMap<Name, DeadLetterQueue>,
+}
+
+impl Monitor {
+    pub fn new(dlq: &RabbitDlq, source: &Name) -> Self {
+        Self {
+            dlq: dlq.clone(),
+            source: source.clone(),
+            started_at: clock::now(),
+            sent: HashMap::default(),
+            died: HashSet::default(),
+            targets: BTreeMap::new(),
+            latest_target: None,
+            dead_letter_queues: BTreeMap::new(),
+        }
+    }
+
+    /// It rises by one for each message that arrives, whatever jobs take meanwhile.
+    async fn total(&self, queue: &Queue) -> Result<u64, Fault> {
+        let count = self.dlq.counter.observe(queue).await?.unwrap_or_default();
+        Ok(count.ready + self.dlq.removed(&queue.name))
+    }
+
+    async fn watch_deaths(&mut self, name: &Name) -> Result<(), Fault> {
+        if self.dead_letter_queues.len() >= MOST_WATCHED
+            || self.dead_letter_queues.contains_key(name)
+        {
+            return Ok(());
+        }
+        if let Some(queue) = self.dlq.lookup.queue(name).await? {
+            let total = self.total(&queue).await?;
+            let watched =
+                DeadLetterQueue { queue, first_total: total, read_total: total, unread_gain: 0 };
+            self.dead_letter_queues.insert(name.clone(), watched);
+        }
+        Ok(())
+    }
+
+    async fn watch_delays(&mut self, target: &Name, name: &Name) -> Result<(), Fault> {
+        let delay_queues = &mut self.targets.entry(target.clone()).or_default().delay_queues;
+        if delay_queues.len() >= MOST_WATCHED
+            || delay_queues.contains_key(name)
+            || self.dead_letter_queues.contains_key(name)
+        {
+            return Ok(());
+        }
+        if let Some(queue) = self.dlq.lookup.queue(name).await? {
+            let depth = self.dlq.counter.observe(&queue).await?.unwrap_or_default().ready;
+            delay_queues.insert(name.clone(), (queue, depth));
+        }
+        Ok(())
+    }
+
+    /// Starts to watch the queues that copies with these handles may pass or land in.
+    async fn follow(&mut self, target: &Name, handles: Vec<Option<String>>) -> Result<(), Fault> {
+        let follower = Follower::open(&self.dlq, Action::Replay, &self.source, target).await?;
+        let Some(mut follower) = follower else { return Ok(()) };
+        for handle in handles {
+            let Some(outlook) = follower.outlook_by_handle(handle.as_deref()).await? else {
+                continue;
+            };
+            for name in &outlook.dead_letter_queues {
+                self.watch_deaths(name).await?;
+            }
+            for name in &outlook.delay_queues {
+                self.watch_delays(target, name).await?;
+            }
+        }
+        // A framework sends its failures and its retries on by itself.
+        let known = self.dlq.discovery.queues();
+        let by_name = ["_error", "_skipped", ".dlq"].map(|suffix| format!("{target}{suffix}"));
+        let parked_from = self.source.strip_prefix(names::HOLDING_PREFIX).map(str::to_owned);
+        for name in by_name.into_iter().chain(parked_from).chain(["error".to_owned()]) {
+            if let Some(name) = known.get(&*name) {
+                self.watch_deaths(name).await?;
+            }
+        }
+        for feeder in self.dlq.discovery.feeders(target) {
+            if !feeder.has_consumers && feeder.name != *target {
+                self.watch_delays(target, &feeder.name).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Notes the replay's own messages in a queue. Returns whether it saw all of the queue.
+    async fn read_deaths(&mut self, name: &str) -> Result<bool, Fault> {
+        let mut read = UnackedRead::open(&self.dlq, name).await?;
+        let since = self.started_at.0 / 1_000;
+        while read.end().is_none() {
+            for delivery in read.next(usize::MAX).await? {
+                let headers = delivery.properties.headers().as_ref();
+                let id = headers
+                    .filter(|headers| headers::number(headers, REPLAYED_AT) >= Some(since))
+                    .and_then(|headers| headers::text(headers, REPLAY_ID)?.parse::<i64>().ok());
+                self.died.extend(id.filter(|id| self.sent.contains_key(id)));
+            }
+        }
+        let is_complete = read.end() == Some(&ScanEnd::Complete);
+        read.release().await.map(|()| is_complete)
+    }
+}
+
+#[async_trait]
+impl ReplayMonitor for Monitor {
+    async fn expect(&mut self, items: &[Item]) -> Result<(), Fault> {
+        self.watch_deaths(&self.source.clone()).await?;
+        let mut unfollowed = BTreeMap::<&Name, Vec<Option<String>>>::new();
+        for item in items {
+            let Some(name) = &item.target else { continue };
+            let target = self.targets.entry(name.clone()).or_default();
+            target.watch = None;
+            target.sent += u64::from(self.sent.insert(item.id, name.clone()).is_none());
+            if !target.followed.contains(&item.handle) {
+                target.followed.insert(item.handle.clone());
+                unfollowed.entry(name).or_default().push(item.handle.clone());
+            }
+        }
+        self.latest_target = items.last().and_then(|item| item.target.clone());
+        for (target, handles) in unfollowed {
+            self.follow(target, handles).await?;
+        }
+        Ok(())
+    }
+
+    async fn consumption(&mut self, name: &str, sent: u64) -> Result<Consumption, Fault> {
+        let dlq = &self.dlq;
+        let target = self.targets.entry(name.into()).or_default();
+        if target.watch.is_none() {
+            let Some(queue) = dlq.lookup.queue(name).await? else {
+                return Ok(Consumption::Consumed);
+            };
+            if queue.is_stream() {
+                return Ok(Consumption::Unknown(
+                    "a stream keeps what has been consumed".to_owned(),
+                ));
+            }
+            target.watch = Some(TrialWatch::new(queue, Instant::now()));
+        }
+        let Some(watch) = &mut target.watch else { return Ok(Consumption::Waiting) };
+        let is_consumed = watch.poll(dlq, sent).await?;
+        // These come second, as a message that has left the target is in one of them by now.
+        let mut is_delayed = false;
+        for (queue, others) in target.delay_queues.values_mut() {
+            let depth = dlq.counter.observe(queue).await?.unwrap_or_default().ready;
+            *others = if depth > *others { 0 } else { depth };
+            is_delayed |= depth > *others;
+        }
+        if std::mem::replace(&mut target.was_delayed, is_delayed) || is_delayed {
+            // They come back to the target, which must then be seen to be through with them anew.
+            *watch = TrialWatch::new(watch.queue.clone(), Instant::now());
+            return Ok(Consumption::Waiting);
+        }
+        // A message may have been on its way between the two, so the next poll looks again.
+        watch.is_consumed &= target.delay_queues.is_empty();
+        Ok(if is_consumed { Consumption::Consumed } else { Consumption::Waiting })
+    }
+
+    async fn count_deaths(&mut self) -> Result<Vec<(Name, u64)>, Fault> {
+        for name in Vec::from_iter(self.dead_letter_queues.keys().cloned()) {
+            let queue = self.dead_letter_queues[&name].queue.clone();
+            let count = self.dlq.counter.observe(&queue).await?.unwrap_or_default();
+            let total = count.ready + self.dlq.removed(&name);
+            if total == self.dead_letter_queues[&name].read_total {
+                continue;
+            }
+            // A queue with consumers of its own is a live one, which a read would disturb.
+            let is_readable = read_safety::holding_queue(&queue).is_none()
+                && count.ready <= MAX_HELD
+                && (name == self.source || count.consumers == 0);
+            let read = match is_readable {
+                true => self.read_deaths(&name).await.ok(),
+                false => None,
+            };
+            let Some(watched) = self.dead_letter_queues.get_mut(&name) else { continue };
+            watched.unread_gain = 0;
+            match read {
+                Some(true) => watched.read_total = total,
+                // Another reader held a part of it, so it is read again at the next count.
+                Some(false) => {}
+                None => watched.unread_gain = total.saturating_sub(watched.first_total),
+            }
+        }
+        let mut deaths = BTreeMap::<&Name, u64>::new();
+        for id in &self.died {
+            *deaths.entry(&self.sent[id]).or_default() += 1;
+        }
+        // One death may reach several queues. A depth does not tell whose it was, so the latest target is first.
+        let gain = self.dead_letter_queues.values().map(|watched| watched.unread_gain).max();
+        let mut unexplained = gain.unwrap_or(0).saturating_sub(self.died.len() as u64);
+        for name in self.latest_target.iter().chain(self.targets.keys()) {
+            let died = deaths.entry(name).or_default();
+            let share = unexplained.min(self.targets[name].sent.saturating_sub(*died));
+            *died += share;
+            unexplained -= share;
+        }
+        Ok(deaths.into_iter().map(|(name, died)| (name.clone(), died)).collect())
+    }
+}

@@ -1,0 +1,161 @@
+//! What a job asks before it acts, and the way to each part that acts.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use super::head::QuorumHead;
+use super::monitor::Monitor;
+use super::target::Follower;
+use super::{READING_NOTE, RabbitDlq, batch, read_safety};
+use crate::brokers::Fault;
+use crate::brokers::rabbitmq::catalog::Queue;
+use crate::brokers::rabbitmq::{names, rights};
+use crate::brokers::repair::{
+    Batch, HeadReader, Journal, Limits, QueueMutator, ReplayMonitor, Transfer,
+};
+use crate::model::plural::counted;
+use crate::model::repair::{Action, QueueState, TargetCheck};
+
+const MANY: u64 = 1_000;
+/// Of the queues that dead-letter into one that cannot be scanned.
+const MOST_ORIGINS_CHECKED: usize = 20;
+
+impl RabbitDlq {
+    pub async fn check_rights(&self, source: &str, target: &str) -> Result<(), Fault> {
+        let session = self.connection.link().await?.session.clone();
+        rights::check_repair(&session, source, target).await
+    }
+
+    /// Finds beforehand what would stop a job while it has messages in hand.
+    pub(super) async fn check_head_job(&self, queue: &Queue, action: Action) -> Result<(), Fault> {
+        if action.may_destroy() {
+            return Ok(());
+        }
+        let holding_queue = names::holding_queue(&queue.name);
+        self.check_holding_queue(&holding_queue).await?;
+        if action == Action::Replay {
+            let origins = self.discovery.feeders(&queue.name);
+            for origin in origins.iter().take(MOST_ORIGINS_CHECKED) {
+                self.check_rights(&queue.name, &origin.name).await?;
+            }
+        }
+        self.check_rights(&queue.name, &holding_queue).await
+    }
+}
+
+#[async_trait]
+impl QueueMutator for RabbitDlq {
+    async fn limits(
+        &self,
+        queue: &QueueState,
+        action: Action,
+        passed_over: u64,
+    ) -> Result<Limits, Fault> {
+        if action == Action::Expire {
+            return Err(Fault::input(
+                "RabbitMQ cannot be told to expire a message; move or delete it instead",
+            ));
+        }
+        self.lookup.forget();
+        let described = self.lookup.existing_queue(&queue.name).await?;
+        read_safety::check_takeable(&described)?;
+        let mut warnings = Vec::new();
+        if queue.holding_queue.is_some() {
+            self.check_head_job(&described, action).await?;
+        } else {
+            warnings.push(READING_NOTE.to_owned());
+            if !described.is_classic() && described.argument("delivery-limit").is_none() {
+                warnings.push("this quorum queue has no delivery limit, and must not be given one while it holds these messages: reads are still counted, and would count against it".to_owned());
+            }
+            if passed_over >= MANY {
+                let passed_over = counted(passed_over, "message");
+                warnings.push(format!("each batch reads again up to {passed_over} that the job leaves, so a low rate makes much work for the broker"));
+            }
+        }
+        if !action.may_destroy() {
+            warnings.push("a message leaves the queue only once its copy is confirmed, so a crash between the two leaves it in both".to_owned());
+        }
+        Ok(Limits { warnings, can_archive: true })
+    }
+
+    async fn check_target(&self, transfer: &Transfer<'_>) -> Result<TargetCheck, Fault> {
+        let Transfer { action, source, target, items, .. } = transfer;
+        if target.name == names::holding_queue(&source.name) {
+            return self.check_holding_queue(&target.name).await.map(|_| TargetCheck::default());
+        }
+        if !self.lookup.is_job_running() {
+            self.check_rights(&source.name, &target.name).await?;
+        }
+        // The batch defers what has no target.
+        let Some(mut follower) = Follower::open(self, *action, &source.name, &target.name).await?
+        else {
+            return Ok(TargetCheck::default());
+        };
+        let mut check =
+            TargetCheck { has_consumers: follower.sending.has_consumers, ..TargetCheck::default() };
+        let mut depends_on_headers = false;
+        for item in *items {
+            let Some(outlook) = follower.outlook_by_handle(item.handle.as_deref()).await? else {
+                continue;
+            };
+            depends_on_headers |= outlook.depends_on_headers;
+            if let Some(reason) = &outlook.refusal {
+                check.skipped.push((item.id, reason.clone()));
+            }
+        }
+        check.warnings = notes(&follower.sending.target, *action, depends_on_headers);
+        Ok(check)
+    }
+
+    async fn apply(&self, batch: &Batch<'_>, journal: &mut dyn Journal) -> Result<(), Fault> {
+        self.lookup.allow_reuse();
+        let outcome = batch::apply(self, batch, journal).await;
+        let is_going_on = outcome.is_ok() && !journal.should_stop();
+        if is_going_on {
+            self.lookup.allow_reuse()
+        } else {
+            self.lookup.forget()
+        }
+        outcome
+    }
+
+    fn monitor(&self, source: &QueueState) -> Box<dyn ReplayMonitor> {
+        self.lookup.forget();
+        Box::new(Monitor::new(self, &source.name))
+    }
+
+    async fn open_head(
+        &self,
+        source: &QueueState,
+        action: Action,
+        target: Option<&str>,
+    ) -> Result<Box<dyn HeadReader>, Fault> {
+        self.lookup.forget();
+        Ok(Box::new(QuorumHead::open(self, &source.name, action, target).await?))
+    }
+}
+
+fn notes(target: &Arc<Queue>, action: Action, depends_on_headers: bool) -> Vec<String> {
+    let (name, settings) = (&target.name, &target.settings);
+    let mut notes = Vec::new();
+    if action == Action::Replay && settings.dead_letter.is_none() {
+        notes.push(format!("{name} has no dead-letter exchange, so the broker discards a copy that its consumer rejects, and only the archive then has the message"));
+    }
+    if settings.has_length_limit() && settings.rejects_publish {
+        notes.push(format!("{name} has a length limit, and is sent only what it has room for"));
+    } else if settings.has_length_limit() {
+        notes.push(format!("{name} drops its oldest messages at its length limit, so it is filled to half of that at most"));
+    }
+    if settings.message_ttl.is_some() && settings.dead_letter.is_none() {
+        notes.push(format!("{name} has a message-ttl and no dead-letter exchange, so it is sent only a few messages ahead of its consumers"));
+    } else if settings.message_ttl.is_some() {
+        notes.push(format!(
+            "{name} has a message-ttl, so a copy that is not consumed in time is dead-lettered"
+        ));
+    }
+    if depends_on_headers {
+        notes.push(format!("the dead letters of {name} are routed by their headers, so a message that no queue would take is skipped only when the job comes to it"));
+    }
+    notes
+}

@@ -1,0 +1,110 @@
+//! Decides whether a queue may be read at all. To read a message is to take it and give it back.
+
+use serde_json::Value as Json;
+
+use crate::brokers::Fault;
+use crate::brokers::rabbitmq::catalog::{self, Queue};
+use crate::brokers::rabbitmq::lookup::Lookup;
+use crate::brokers::rabbitmq::names;
+use crate::brokers::rabbitmq::policies::Policies;
+use crate::brokers::rabbitmq::rights::quoted;
+use crate::model::Name;
+use crate::model::plural::counted;
+use crate::model::text::printable;
+
+/// Set for a queue to which no message may be given back.
+pub fn holding_queue(queue: &Queue) -> Option<Name> {
+    let is_unsafe = queue.settings.delivery_limit.is_some() || queue.settings.delays_returns;
+    is_unsafe.then(|| names::holding_queue(&queue.name))
+}
+
+pub fn has_single_consumer(queue: &Queue) -> bool {
+    queue.argument("single-active-consumer").is_some_and(|flag| *flag == true)
+}
+
+/// Whether any message can be taken from a queue.
+pub fn check_takeable(queue: &Queue) -> Result<(), Fault> {
+    let name = printable(&queue.name);
+    if queue.is_stream() {
+        Err(Fault::input(format!(
+            "{name} is a stream, from which nothing can be taken; `brokerscope messages browse` reads it"
+        )))
+    } else if queue.exclusive {
+        Err(Fault::input(format!(
+            "{name} is exclusive, so only the connection that made it can read it"
+        )))
+    } else if !queue.is_classic() && has_single_consumer(queue) {
+        Err(Fault::setup(format!(
+            "{name} has a single active consumer, whose place a read could take; read it with that consumer"
+        )))
+    } else {
+        Ok(())
+    }
+}
+
+/// Why a queue that has `count` messages and a holding queue is not read.
+pub fn refusal(queue: &Queue, holding_queue: &str, count: u64) -> Fault {
+    let cause = match queue.settings.delivery_limit {
+        Some(_) => {
+            "it has a delivery limit, each read would count towards that, and the broker discards a message that reaches it"
+        }
+        None => "its delayed retry would hide each message that is read",
+    };
+    Fault::setup(format!(
+        "{} holds {}, but is not read: {cause}; a replay, move or purge of all of it works as it is, and to browse, group or select, first run: brokerscope messages move {queue} --to {} --confirm {queue}",
+        printable(&queue.name),
+        counted(count, "message"),
+        quoted(holding_queue),
+        queue = quoted(&queue.name),
+    ))
+}
+
+/// A policy that lifts the default delivery limit reaches the queue a little after it is set.
+pub async fn check_limit_is_lifted(lookup: &Lookup, queue: &Queue) -> Result<(), Fault> {
+    if queue.is_classic()
+        || queue.argument("delivery-limit").is_some()
+        || !lookup.policies().await?.has_default_delivery_limit
+    {
+        return Ok(());
+    }
+    let limit = catalog::reported(&lookup.management, &queue.name).await?.delivery_limit;
+    if limit == "unlimited" || Json::as_i64(&limit).is_some_and(|limit| limit < 0) {
+        return Ok(());
+    }
+    Err(Fault::outage(format!(
+        "{} has not yet reported that its delivery limit is lifted; try again in a few seconds",
+        printable(&queue.name)
+    )))
+}
+
+/// A holding queue must keep all that it is given. `existing` is missing before it is first needed.
+pub fn check_holding_queue(
+    name: &Name,
+    existing: Option<&Queue>,
+    policies: &Policies,
+    vhost: &str,
+) -> Result<(), Fault> {
+    let planned = Queue { name: name.clone(), r#type: "classic".to_owned(), ..Queue::default() };
+    let queue = existing.unwrap_or(&planned);
+    if !policies.settings(queue).can_discard() {
+        return Ok(());
+    }
+    let name = printable(name);
+    let kinds = [("set_policy", &policies.users), ("set_operator_policy", &policies.operators)];
+    let commands = kinds.into_iter().filter_map(|(command, of_kind)| {
+        let alone = Policies { users: of_kind.clone(), ..Policies::default() };
+        let highest = of_kind.iter().map(|policy| policy.priority).max()?;
+        alone.settings(&planned).can_discard().then(|| format!(
+            r#"rabbitmqctl {command} -p {} --apply-to classic_queues --priority {} brokerscope.holding '^brokerscope\.holding\.' '{{"queue-version":2}}'"#,
+            quoted(vhost),
+            highest.saturating_add(1),
+        ))
+    });
+    let remedy = match commands.collect::<Vec<_>>().join(" && ") {
+        commands if commands.is_empty() => "empty it and delete it".to_owned(),
+        commands => format!("exempt it with: {commands}"),
+    };
+    Err(Fault::setup(format!(
+        "the holding queue {name} would have a time to live, a length limit or an expiry, and so could lose messages; {remedy}"
+    )))
+}

@@ -1,0 +1,217 @@
+//! Takes messages from a queue on one channel, and keeps account of those that are not acknowledged.
+//!
+//! They come a chunk at a time, each to a consumer of its own that is cancelled before any
+//! acknowledgement, so that the broker sends no more than was asked for.
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use lapin::Channel;
+use lapin::message::Delivery;
+use lapin::options::BasicAckOptions;
+use lapin::types::{FieldTable, ShortString};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::brokers::Fault;
+use crate::brokers::rabbitmq::OWN_PREFIX;
+use crate::brokers::rabbitmq::catalog::Queue;
+use crate::brokers::rabbitmq::counter::{Count, Counter};
+use crate::brokers::rabbitmq::session::{Session, close_channel, short};
+use crate::model::text::printable;
+
+pub const CHUNK_BYTES: usize = 8 << 20;
+/// After this much silence we ask whether somebody else has taken the rest.
+const SILENCE: Duration = Duration::from_millis(250);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(20);
+const SHORTEST_POLL: Duration = Duration::from_millis(1);
+const LONGEST_POLL: Duration = Duration::from_millis(50);
+
+pub struct Taker {
+    session: Arc<Session>,
+    channel: Channel,
+    counter: Arc<Counter>,
+    pub queue: Arc<Queue>,
+    action: String,
+    consumers_made: u32,
+    /// The delivery tags of the messages in hand.
+    held: BTreeSet<u64>,
+    /// The tags that each consumer was given, while it has any in hand.
+    consumers: Vec<RangeInclusive<u64>>,
+    largest_body: usize,
+}
+
+impl Taker {
+    pub async fn open(
+        session: Arc<Session>,
+        counter: Arc<Counter>,
+        queue: Arc<Queue>,
+    ) -> Result<Self, Fault> {
+        Ok(Self {
+            channel: session.channel().await?,
+            session,
+            counter,
+            action: format!("read {}", queue.name),
+            queue,
+            consumers_made: 0,
+            held: BTreeSet::new(),
+            consumers: Vec::new(),
+            largest_body: 1,
+        })
+    }
+
+    pub fn held(&self) -> u64 {
+        self.held.len() as u64
+    }
+
+    /// How many of a quorum queue's consumers are ours.
+    pub fn own_consumers(&self) -> u64 {
+        self.consumers.len() as u64
+    }
+
+    /// How many messages like the largest so far fit in memory.
+    pub fn fitting(&self) -> usize {
+        (CHUNK_BYTES / self.largest_body).max(1)
+    }
+
+    pub async fn count(&self) -> Result<Count, Fault> {
+        self.counter.current(&self.queue).await?.ok_or_else(|| {
+            let name = printable(&self.queue.name);
+            Fault::outage(format!("the queue {name} is gone, or its node is down; check it"))
+        })
+    }
+
+    /// Polls the count until it passes, and says whether it did in time.
+    pub async fn await_count(
+        &self,
+        within: Duration,
+        passes: impl Fn(Count) -> bool,
+    ) -> Result<bool, Fault> {
+        let started_at = Instant::now();
+        while !passes(self.count().await?) {
+            if started_at.elapsed() > within {
+                return Ok(false);
+            }
+            sleep((started_at.elapsed() / 4).clamp(SHORTEST_POLL, LONGEST_POLL)).await;
+        }
+        Ok(true)
+    }
+
+    fn hold(&mut self, deliveries: &[Delivery]) {
+        let (Some(first), Some(last)) = (deliveries.first(), deliveries.last()) else { return };
+        self.consumers.push(first.delivery_tag..=last.delivery_tag);
+        for delivery in deliveries {
+            self.held.insert(delivery.delivery_tag);
+            self.largest_body = self.largest_body.max(delivery.data.len());
+        }
+    }
+
+    /// Slower than `consume`, but it attaches no consumer, and no message can be under way unseen.
+    pub async fn get(&mut self, count: usize) -> Result<Vec<Delivery>, Fault> {
+        let mut chunk = Vec::new();
+        let mut bytes = 0;
+        while chunk.len() < count && bytes < CHUNK_BYTES {
+            let get = self.channel.basic_get(short(&self.queue.name)?, Default::default());
+            let Some(got) = self.session.ask(&self.action, get).await? else { break };
+            bytes += got.data.len();
+            self.hold(std::slice::from_ref(&got.delivery));
+            chunk.push(got.delivery);
+        }
+        Ok(chunk)
+    }
+
+    /// Takes up to `count`, and waits for `awaited` of them while the queue has any.
+    pub async fn consume(&mut self, count: usize, awaited: usize) -> Result<Vec<Delivery>, Fault> {
+        // A quorum queue takes messages back in the order of their consumers' tags.
+        self.consumers_made += 1;
+        let tag = ShortString::from(format!("{OWN_PREFIX}reader.{:08}", self.consumers_made));
+        let Self { session, channel, action, queue, .. } = &*self;
+        session.ask(action, channel.basic_qos(count as u16, Default::default())).await?;
+        let consume = channel.basic_consume(
+            short(&queue.name)?,
+            tag.clone(),
+            Default::default(),
+            FieldTable::default(),
+        );
+        let mut consumer = session.ask(action, consume).await?;
+        let mut chunk = Vec::new();
+        let mut bytes = 0;
+        let mut heard_at = Instant::now();
+        // A quorum queue takes back what is under way at a cancel, and counts that as a delivery.
+        let may_stop_early = queue.is_classic();
+        while chunk.len() < awaited && (bytes < CHUNK_BYTES || !may_stop_early) {
+            match timeout(SILENCE, consumer.next()).await {
+                Ok(Some(delivery)) => {
+                    let delivery = delivery.map_err(|error| session.fault(error.into(), action))?;
+                    bytes += delivery.data.len();
+                    chunk.push(delivery);
+                    heard_at = Instant::now();
+                }
+                Ok(None) => {
+                    return Err(Fault::outage(format!(
+                        "cannot {action}: the broker ended the read; try again"
+                    )));
+                }
+                Err(_) if heard_at.elapsed() > SILENCE_TIMEOUT => {
+                    if self.count().await?.ready == 0 {
+                        break;
+                    }
+                    return Err(Fault::outage(format!(
+                        "cannot {action}: the broker hands out no message; try again"
+                    )));
+                }
+                // With no other consumer, what has left a quorum queue is on its way to us, or has expired.
+                Err(_) => {
+                    let count = self.count().await?;
+                    let is_alone = count.consumers <= self.own_consumers() + 1;
+                    let is_due = !may_stop_early && is_alone && heard_at.elapsed() < SILENCE * 8;
+                    if count.ready == 0 && !is_due {
+                        break;
+                    }
+                }
+            }
+        }
+        session.ask(action, channel.basic_cancel(tag, Default::default())).await?;
+        while let Some(delivery) =
+            session.ask(action, async { consumer.next().await.transpose() }).await?
+        {
+            chunk.push(delivery);
+        }
+        self.hold(&chunk);
+        Ok(chunk)
+    }
+
+    /// Sends the acknowledgements, of which the broker confirms none. The tags must rise.
+    pub async fn send_acks(&mut self, tags: &[u64]) -> Result<(), Fault> {
+        let oldest = tags.iter().zip(&self.held).take_while(|(tag, held)| tag == held).count();
+        let at_once = tags[..oldest].last().map(|tag| (*tag, true));
+        let singly = tags[oldest..].iter().map(|tag| (*tag, false));
+        for (tag, multiple) in at_once.into_iter().chain(singly) {
+            let ack = self.channel.basic_ack(tag, BasicAckOptions { multiple });
+            self.session.ask(&self.action, ack).await?;
+        }
+        for tag in tags {
+            self.held.remove(tag);
+        }
+        self.consumers.retain(|tags| self.held.range(tags.clone()).next().is_some());
+        Ok(())
+    }
+
+    /// A classic queue answers this channel only after what the channel has sent it before.
+    pub async fn await_classic_acks(&self, may_declare: bool) -> Result<(), Fault> {
+        if may_declare {
+            return self.session.count(&self.channel, &self.queue.name).await.map(drop);
+        }
+        self.session.ask(&self.action, self.channel.basic_qos(1, Default::default())).await?;
+        self.count().await.map(drop)
+    }
+
+    /// Gives back all that is in hand.
+    pub async fn close(&self) -> Result<(), Fault> {
+        close_channel(&self.channel)
+            .await
+            .map_err(|failure| self.session.fault(failure, &self.action))
+    }
+}

@@ -1,0 +1,233 @@
+//! One queue that a job sends to: which messages may go there, and as what copies.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use lapin::message::Delivery;
+use lapin::types::FieldTable;
+
+use super::copy::{self, Draft, NOT_WHOLE, Routing};
+use super::next_hop::{Outlook, Routed, Routes, Sending, Unread};
+use super::{RabbitDlq, read_safety};
+use crate::brokers::Fault;
+use crate::brokers::rabbitmq::capacity::Capacity;
+use crate::brokers::rabbitmq::catalog::Queue;
+use crate::brokers::rabbitmq::lookup::Lookup;
+use crate::brokers::rabbitmq::names;
+use crate::brokers::rabbitmq::policies::Policies;
+use crate::brokers::rabbitmq::publisher::{ConfirmedPublisher, Outgoing, Via};
+use crate::brokers::rabbitmq::session::short;
+use crate::clock;
+use crate::model::Name;
+use crate::model::conventions::rabbitmq::Headers;
+use crate::model::repair::Action;
+
+/// Each costs a management call or two.
+const MOST_READ: usize = 200;
+const MOST_REMEMBERED: usize = 10_000;
+
+/// Follows copies from one target, and reads what that needs from the broker.
+pub struct Follower {
+    lookup: Arc<Lookup>,
+    policies: Arc<Policies>,
+    pub sending: Sending,
+    routes: Routes,
+    /// For the copies whose keys alone decide.
+    by_keys: HashMap<Vec<Name>, Arc<Outlook>>,
+}
+
+impl Follower {
+    /// Nothing if there is no such target.
+    pub async fn open(
+        dlq: &RabbitDlq,
+        action: Action,
+        source: &Name,
+        target: &str,
+    ) -> Result<Option<Self>, Fault> {
+        let policies = dlq.lookup.policies().await?;
+        let Some(target) = dlq.lookup.queue_under(target, Some(&policies)).await? else {
+            return Ok(None);
+        };
+        let Some(count) = dlq.counter.observe(&target).await? else { return Ok(None) };
+        let mut routes = Routes::default();
+        routes.queues.insert(target.name.clone(), Some(target.clone()));
+        let has_consumers = count.consumers > 0;
+        Ok(Some(Self {
+            lookup: dlq.lookup.clone(),
+            policies,
+            sending: Sending { action, source: source.clone(), target, has_consumers },
+            routes,
+            by_keys: HashMap::default(),
+        }))
+    }
+
+    pub async fn outlook(&mut self, copy: &Routed<'_>) -> Result<Arc<Outlook>, Fault> {
+        let is_by_keys = |outlook: &Outlook| {
+            copy.expired_in.is_empty() && (copy.headers.is_none() || !outlook.depends_on_headers)
+        };
+        if let Some(outlook) = self.by_keys.get(copy.keys).filter(|outlook| is_by_keys(outlook)) {
+            return Ok(outlook.clone());
+        }
+        let outlook = loop {
+            let unread = match self.routes.outlook(&self.sending, copy) {
+                Ok(outlook) => break Arc::new(outlook),
+                Err(unread) => unread,
+            };
+            let Routes { exchanges, queues } = &mut self.routes;
+            if exchanges.len() + queues.len() >= MOST_READ {
+                let reason = "its dead-letter route passes too many queues and exchanges to check; select fewer messages";
+                return Ok(Arc::new(Outlook {
+                    refusal: Some(reason.into()),
+                    ..Outlook::default()
+                }));
+            }
+            match unread {
+                Unread::Exchange(name) => {
+                    let exchange = self.lookup.exchange(&name, &self.policies).await?;
+                    exchanges.insert(name, exchange);
+                }
+                Unread::Queue(name) => {
+                    let queue = self.lookup.queue_under(&name, Some(&self.policies)).await?;
+                    queues.insert(name, queue);
+                }
+            }
+        };
+        if is_by_keys(&outlook) && self.by_keys.len() < MOST_REMEMBERED {
+            self.by_keys.insert(copy.keys.to_vec(), outlook.clone());
+        }
+        Ok(outlook)
+    }
+
+    /// By a summary's `handle`, as in a preview. Nothing for a job that an older version planned.
+    pub async fn outlook_by_handle(
+        &mut self,
+        handle: Option<&str>,
+    ) -> Result<Option<Arc<Outlook>>, Fault> {
+        let Some(routing) = handle.and_then(|it| serde_json::from_str::<Routing>(it).ok()) else {
+            return Ok(None);
+        };
+        if routing.may_lack_parts {
+            return Ok(Some(Arc::new(Outlook {
+                refusal: Some(NOT_WHOLE.into()),
+                ..Outlook::default()
+            })));
+        }
+        let keys = routing.keys(&self.sending.target.name);
+        self.outlook(&Routed { keys: &keys, headers: None, expired_in: &[] }).await.map(Some)
+    }
+}
+
+pub struct Target {
+    follower: Follower,
+    pub publisher: ConfirmedPublisher,
+    source: Arc<Queue>,
+    is_holding_queue: bool,
+}
+
+impl Target {
+    /// Nothing if there is no such queue. The source's holding queue is made if need be.
+    pub async fn open(
+        dlq: &RabbitDlq,
+        action: Action,
+        source: &Arc<Queue>,
+        name: &Name,
+    ) -> Result<Option<Self>, Fault> {
+        let is_holding_queue = *name == names::holding_queue(&source.name);
+        if is_holding_queue && dlq.check_holding_queue(name).await?.is_none() {
+            dlq.publisher.declare_classic_queue(name).await?;
+        }
+        let action = if is_holding_queue { Action::Move } else { action };
+        let Some(follower) = Follower::open(dlq, action, &source.name, name).await? else {
+            return Ok(None);
+        };
+        let queue = follower.sending.target.clone();
+        let publisher = dlq.publisher.open(queue, Via::ReplayExchange).await?;
+        Ok(Some(Self { follower, publisher, source: source.clone(), is_holding_queue }))
+    }
+
+    /// The copy to send, or why none may be.
+    pub async fn copy<'a>(
+        &mut self,
+        id: i64,
+        delivery: &'a Delivery,
+    ) -> Result<Result<Outgoing<'a>, Name>, Fault> {
+        let target = self.follower.sending.target.clone();
+        let is_replay = self.follower.sending.action == Action::Replay;
+        let original = &delivery.properties;
+        let failure = copy::failure(original, &self.source.name);
+        let keys = Routing::of(
+            original,
+            failure.as_ref(),
+            delivery.routing_key.as_str(),
+            &self.source.name,
+        )
+        .keys(&target.name);
+        let user = self.publisher.user();
+        let mut draft = if is_replay {
+            Draft::for_replay(original, user, id, clock::now())
+        } else {
+            let origin = failure.as_ref().and_then(|failure| failure.queue.as_ref());
+            Draft::for_move(original, user, origin, &target.name)
+        };
+        // A quorum queue keeps a transient message through a restart, and a classic one does not.
+        draft.is_made_persistent = !is_replay && !self.source.is_classic() && target.is_classic();
+
+        let mut is_lost_if_expired = true;
+        if !self.is_holding_queue {
+            let expired_in = match self.follower.policies.has_default_delivery_limit {
+                true => Vec::new(),
+                false => expired_in(&draft.headers),
+            };
+            let routed =
+                Routed { keys: &keys, headers: Some(&draft.headers), expired_in: &expired_in };
+            let outlook = self.follower.outlook(&routed).await?;
+            if let Some(refusal) = &outlook.refusal {
+                return Ok(Err(refusal.clone()));
+            }
+            is_lost_if_expired = outlook.is_lost_if_expired;
+        }
+        if self.is_holding_queue
+            || (is_lost_if_expired && self.source.settings.dead_letter.is_some())
+        {
+            draft.suspend_expiration();
+        } else if let Some(failure) =
+            failure.filter(|it| is_replay && !it.is_expiry() && !is_lost_if_expired)
+        {
+            let restored = failure.expiration.filter(|millis| *millis > 0);
+            draft.expiration = draft.expiration.or(restored.map(|millis| millis.to_string()));
+        }
+
+        let outgoing = Outgoing {
+            routing_key: short(&keys[0])?,
+            properties: draft.finish(),
+            body: &delivery.data,
+            is_lost_if_expired: is_lost_if_expired && target.settings.message_ttl.is_some(),
+        };
+        let most = Capacity::of(&target.settings, false).bytes;
+        if most.is_some_and(|most| self.publisher.size(&outgoing) > most) {
+            let reason = format!("it is too large for the max-length-bytes of {}", target.name);
+            return Ok(Err(reason.into()));
+        }
+        Ok(Ok(outgoing))
+    }
+}
+
+/// Before RabbitMQ 4.0 the broker takes a published `x-death` for the message's own history.
+fn expired_in(headers: &FieldTable) -> Vec<Name> {
+    let deaths = headers.tables("x-death");
+    let unrejected = deaths.iter().filter(|death| death.text("reason") != Some("rejected"));
+    unrejected.filter_map(|death| death.text("queue")).map(Name::from).collect()
+}
+
+impl RabbitDlq {
+    /// Returns the holding queue, if it has been made.
+    pub(super) async fn check_holding_queue(
+        &self,
+        name: &Name,
+    ) -> Result<Option<Arc<Queue>>, Fault> {
+        let policies = self.lookup.policies().await?;
+        let queue = self.lookup.queue_under(name, Some(&policies)).await?;
+        let vhost = &self.lookup.management.vhost;
+        read_safety::check_holding_queue(name, queue.as_deref(), &policies, vhost).map(|()| queue)
+    }
+}
