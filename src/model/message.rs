@@ -196,7 +196,7 @@ impl FromStr for Header {
     fn from_str(text: &str) -> Result<Self, String> {
         let refusal = |cause: &str| {
             format!(
-                "the header {text:?} {cause}; write name=text or name:type=value, with one of these types: {TYPED_BY_HAND}"
+                "{text:?} {cause}; write name=text or name:type=value, with one of these types: {TYPED_BY_HAND}"
             )
         };
         let (key, value) = text.split_once('=').ok_or_else(|| refusal("has no value"))?;

@@ -73,6 +73,14 @@ fn an_admin_replays_dead_letters_from_preview_to_done_and_nobody_else_can() {
     browser.click("#messages [name=id]");
     browser.press("Preview");
     browser.sees("h1", &["Replay 1 message of"]);
+    browser.visit(&agent, "/queue?queue=console.orders");
+    browser.click("#messages [name=id]");
+    browser.press("Next");
+    browser.sees("#elsewhere", &["Ticked on other pages"]);
+    browser.review("ticks");
+    browser.click("tbody [name=id]");
+    browser.fill("[name=target]", &format!("console-graves{ENTER}"));
+    browser.sees("h1", &["Move 2 messages of"]);
     browser.press("Jobs");
     browser.sees("tbody", &["Preview Replay", "Done Replay console-graves"]);
     browser.review("jobs");
