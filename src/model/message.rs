@@ -72,6 +72,10 @@ pub struct Message {
     /// The protocol's own fields that have no place above, such as `reply_to`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub properties: BTreeMap<String, String>,
+    /// On Artemis, an AMQP 1.0 message's encoded sections in base64, less a body that `body` holds
+    /// exactly. With it, the message is sent over AMQP, and what was not edited keeps its bytes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub amqp: Option<String>,
 }
 
 /// A header's value, checked against its type.

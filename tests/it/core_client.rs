@@ -1,6 +1,8 @@
 //! The Core client against messages from the broker's own clients.
 
+use brokerscope::internals::core::browser::Browser;
 use brokerscope::internals::core::client::Client;
+use brokerscope::internals::core::consumer::Arrival;
 use brokerscope::internals::core::packet::Outgoing;
 use brokerscope::internals::core::session::Session;
 use brokerscope::internals::{Login, Secret};
@@ -10,8 +12,7 @@ use crate::support::workload::Workload;
 
 crate::on_each_version!(
     large_and_compressed_bodies_arrive_whole,
-    a_browse_finds_the_exact_end_of_a_paged_queue,
-    scans_that_share_a_connection_each_read_the_whole_queue
+    a_browse_finds_the_exact_end_of_a_paged_queue
 );
 
 pub fn with_session(
@@ -32,6 +33,20 @@ pub fn with_session(
     });
 }
 
+/// Up to `limit` messages, and whether those were all.
+async fn browse(session: &Session, queue: &str, limit: usize) -> (Vec<Arrival>, bool) {
+    let mut browser = Browser::open(session, queue, "TRUE").await.unwrap();
+    let mut messages = Vec::new();
+    while messages.len() < limit
+        && let Some(arrival) = browser.next().await.unwrap()
+    {
+        messages.push(arrival);
+    }
+    let has_reached_end = browser.has_reached_end();
+    browser.close().await.unwrap();
+    (messages, has_reached_end)
+}
+
 fn large_and_compressed_bodies_arrive_whole(broker: &Artemis) {
     const SIZE: usize = 600_000;
     let mut workload = Workload::on(broker);
@@ -46,21 +61,15 @@ fn large_and_compressed_bodies_arrive_whole(broker: &Artemis) {
     workload.wait_for_queue("bodies", "messageCount", 3);
     let expected: Vec<u8> = (0..SIZE).map(|index| (index % 251) as u8).collect();
     with_session(broker, "observer", true, async |session| {
-        let browsed = session.browse("bodies", 200).await.unwrap();
-        assert_eq!(browsed.messages.len(), 3);
-        assert!(
-            browsed
-                .messages
-                .iter()
-                .all(|arrival| arrival.message.plain_body().unwrap() == expected)
-        );
-        assert!(browsed.messages[1].message.body.as_ref().unwrap().len() < SIZE / 10);
+        let (messages, _) = browse(&session, "bodies", 200).await;
+        assert_eq!(messages.len(), 3);
+        assert!(messages.iter().all(|arrival| arrival.message.plain_body().unwrap() == expected));
+        assert!(messages[1].message.body.as_ref().unwrap().len() < SIZE / 10);
     });
     with_session(broker, "observer", false, async |session| {
-        let browsed = session.browse("bodies", 200).await.unwrap();
-        let held: Vec<bool> =
-            browsed.messages.iter().map(|arrival| arrival.message.body.is_some()).collect();
-        assert_eq!((held, browsed.reached_end), (vec![false, true, false], true));
+        let (messages, has_reached_end) = browse(&session, "bodies", 200).await;
+        let held: Vec<_> = messages.iter().map(|arrival| arrival.message.body.is_some()).collect();
+        assert_eq!((held, has_reached_end), (vec![false, true, false], true));
     });
 }
 
@@ -71,32 +80,11 @@ fn a_browse_finds_the_exact_end_of_a_paged_queue(broker: &Artemis) {
     );
     workload.wait_for_queue("paged.deep", "messageCount", 1_500);
     with_session(broker, "observer", false, async |session| {
-        let (all, page) = (
-            session.browse("paged.deep", 5_000).await.unwrap(),
-            session.browse("paged.deep", 200).await.unwrap(),
-        );
-        assert_eq!(
-            [(all.messages.len(), all.reached_end), (page.messages.len(), page.reached_end)],
-            [(1_500, true), (200, false)]
-        );
-        assert!(session.browse("no such queue", 1).await.unwrap_err().has_code(100));
-    });
-}
-
-/// While one fills the socket, the broker gives the others a pass with nothing in it.
-fn scans_that_share_a_connection_each_read_the_whole_queue(broker: &Artemis) {
-    const COUNT: usize = 300;
-    Workload::on(broker).run(&format!("fill queue=crowded count={COUNT} size=20000"));
-    with_session(broker, "observer", false, async |session| {
-        let scan = async || {
-            let mut seen = 0;
-            let visit = |_| {
-                seen += 1;
-                std::ops::ControlFlow::Continue(())
-            };
-            session.scan("crowded", None, visit).await.unwrap();
-            seen
-        };
-        assert_eq!(futures_util::future::join_all([(); 16].map(|()| scan())).await, [COUNT; 16]);
+        for (limit, expected) in [(5_000, (1_500, true)), (200, (200, false))] {
+            let (messages, has_reached_end) = browse(&session, "paged.deep", limit).await;
+            assert_eq!((messages.len(), has_reached_end), expected);
+        }
+        let missing = Browser::open(&session, "no such queue", "TRUE").await;
+        assert!(missing.is_err_and(|error| error.has_code(100)));
     });
 }

@@ -18,6 +18,8 @@ mod access;
 #[cfg(feature = "broker-tests")]
 mod api;
 #[cfg(feature = "broker-tests")]
+mod artemis_reading;
+#[cfg(feature = "broker-tests")]
 mod cluster;
 #[cfg(feature = "broker-tests")]
 mod conformance;

@@ -23,6 +23,7 @@ pub struct Settings {
     dead_letter_address: Option<String>,
     pub expiry_address: Option<String>,
     max_size_messages: Option<i64>,
+    pub management_browse_page_size: Option<i64>,
     pub address_full_message_policy: Option<String>,
     pub page_full_message_policy: Option<String>,
 }

@@ -5,19 +5,23 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Context;
+use foldhash::HashMap;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
 use super::control::{Channel, Control};
+use super::conversion::Conversion;
 use super::core::client::Client;
 use super::core::management::{self, Management};
 use super::core::packet::Outgoing;
 use super::core::session::Session;
 use super::core::{CoreError, code};
 use super::jolokia::Jolokia;
+use super::scan::pool::Pool;
 use crate::brokers::Fault;
 use crate::brokers::health::HealthSlot;
 use crate::brokers::tether::{Dial, Tether};
@@ -34,6 +38,13 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 const FIRST_CONSOLE_CONTACT: u64 = 1 << 32;
 /// A start time is computed from the uptime, so it wavers a little.
 const START_TOLERANCE: Micros = Micros::seconds(3);
+/// How often a further connection is tried, if a load balancer leads it to another node.
+pub const NODE_ATTEMPTS: usize = 8;
+const MAX_FAILED_CONVERSIONS: usize = 10_000;
+
+pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+pub type Stream = Box<dyn Socket>;
 
 /// One live Core connection.
 pub struct Link {
@@ -42,6 +53,18 @@ pub struct Link {
     /// For reading headers. Its consumers never hold a large body.
     pub browsing: Session,
     pub with_bodies: Session,
+    /// When the acceptor was last found not to take our AMQP, and why.
+    pub amqp_refusal: Mutex<Option<(Micros, Fault)>>,
+}
+
+impl Link {
+    /// Closes the sessions first, so that the broker logs no failed client.
+    pub async fn close(&self) {
+        for session in [&self.browsing, &self.with_bodies] {
+            let _ = timeout(CLOSE_TIMEOUT, session.ask(Outgoing::CloseSession)).await;
+        }
+        self.client.fail(CoreError::Closed);
+    }
 }
 
 impl std::ops::Deref for Link {
@@ -52,6 +75,14 @@ impl std::ops::Deref for Link {
     }
 }
 
+struct FailOnDrop<'a>(Option<&'a Client>);
+
+impl Drop for FailOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.inspect(|client| client.fail(CoreError::Closed));
+    }
+}
+
 pub struct Connection {
     pub endpoint: Endpoint,
     pub login: Login,
@@ -59,6 +90,9 @@ pub struct Connection {
     pub health: HealthSlot,
     pub tether: Arc<Tether<Link>>,
     pub jolokia: Option<Jolokia>,
+    pub scan_pool: Pool,
+    /// The queues in which the broker has failed to convert a message, with what is left to try.
+    conversion_limits: Mutex<HashMap<String, Conversion>>,
     /// The last contact with the console, unless that failed.
     console: Mutex<Option<Arc<Control>>>,
     console_contacts: AtomicU64,
@@ -71,9 +105,8 @@ impl Dial for Connection {
     type Link = Link;
 
     async fn connect(&self, number: u64) -> Result<Link, Fault> {
-        let client = self.open_socket(Duration::ZERO).await?;
-        let link = self.log_in(&client, number).await;
-        let link = link.inspect_err(|_| client.fail(CoreError::Closed))?;
+        let link = self.open_link(number).await?;
+        link.client.follow_cluster().await;
         *lock(&self.last_node_id) = Some(link.node_id.clone());
         Ok(link)
     }
@@ -107,6 +140,8 @@ impl Connection {
                 .as_ref()
                 .map(|(url, login)| Jolokia::new(url, login, &broker.tls))
                 .transpose()?,
+            scan_pool: Pool::default(),
+            conversion_limits: Mutex::default(),
             console: Mutex::default(),
             console_contacts: AtomicU64::new(FIRST_CONSOLE_CONTACT),
             endpoint,
@@ -162,17 +197,49 @@ impl Connection {
         lock(&self.last_node_id).clone()
     }
 
-    /// Closes the sessions first, so that the broker logs no failed client.
-    pub async fn close(&self) {
-        let Some(link) = self.tether.close() else { return };
-        for session in [&link.browsing, &link.with_bodies] {
-            let _ = timeout(CLOSE_TIMEOUT, session.ask(Outgoing::CloseSession)).await;
+    /// The most that the broker may be asked to convert in a queue.
+    pub fn conversion_limit(&self, queue: &str) -> Conversion {
+        lock(&self.conversion_limits).get(queue).copied().unwrap_or(Conversion::AllSmall)
+    }
+
+    pub fn note_failed_conversion(&self, queue: &str, tried: Conversion) {
+        let mut limits = lock(&self.conversion_limits);
+        if limits.len() >= MAX_FAILED_CONVERSIONS {
+            limits.clear();
         }
-        link.client.fail(CoreError::Closed);
+        let limit = limits.entry(queue.to_owned()).or_insert(tried);
+        *limit = tried.stricter().min(*limit);
+    }
+
+    /// What the acceptor strips from the start of an address's or a queue's name.
+    pub async fn stripped_prefix(&self, name: &str) -> Result<String, Fault> {
+        let prefix = self.link()?.browsing.stripped_prefix(name).await;
+        prefix.map_err(|error| self.fault(&error, &format!("look up {name:?}"), "a role"))
+    }
+
+    pub async fn close(&self) {
+        let link = self.tether.close();
+        self.scan_pool.close().await;
+        if let Some(link) = link {
+            link.close().await;
+        }
+    }
+
+    pub async fn open_link(&self, number: u64) -> Result<Link, Fault> {
+        let client = self.open_socket(Duration::ZERO).await?;
+        // The socket's task would outlive a caller that fails or stops waiting.
+        let mut unfinished = FailOnDrop(Some(&client));
+        let link = self.log_in(&client, number).await?;
+        unfinished.0 = None;
+        Ok(link)
     }
 
     /// See [`Client::start`] for `pause`.
     pub async fn open_socket(&self, pause: Duration) -> Result<Client, Fault> {
+        Ok(Client::start(self.open_stream().await?, pause))
+    }
+
+    pub async fn open_stream(&self) -> Result<Stream, Fault> {
         let endpoint = &self.endpoint;
         let unreachable = |cause: &dyn std::fmt::Display| {
             Fault::outage(format!(
@@ -187,10 +254,10 @@ impl Connection {
             .map_err(|error| unreachable(&error))?;
         stream.set_nodelay(true).map_err(|error| unreachable(&error))?;
         let Some((connector, name)) = &self.tls else {
-            return Ok(Client::start(stream, pause));
+            return Ok(Box::new(stream));
         };
         match timeout(CONNECT_TIMEOUT, connector.connect(name.clone(), stream)).await {
-            Ok(Ok(stream)) => Ok(Client::start(stream, pause)),
+            Ok(Ok(stream)) => Ok(Box::new(stream)),
             Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
                 Err(Fault::setup(format!(
                     "TLS with {endpoint} failed: {error}; check that this port uses TLS, that `tls.ca_file` holds \
@@ -219,12 +286,12 @@ impl Connection {
             let browsing = Session::open(client, &self.login, false).await?;
             let control =
                 Control::open(number, Channel::Core(management), self.limiter.clone()).await?;
-            client.follow_cluster().await;
             Ok(Link {
                 control: Arc::new(control),
                 client: client.clone(),
                 browsing,
                 with_bodies: session,
+                amqp_refusal: Mutex::default(),
             })
         };
         described.await.map_err(|error| self.management_fault(&error, "read the broker's counters"))
@@ -261,6 +328,21 @@ impl Connection {
             )),
             _ => self.fault(&error, "log in", "a role"),
         }
+    }
+
+    pub fn other_node_fault(&self) -> Fault {
+        Fault::outage(format!(
+            "further connections to {} reach another node; if that is a load balancer, list each node in `urls`",
+            self.endpoint
+        ))
+    }
+
+    pub fn browse_fault(&self, error: &CoreError, queue: &str) -> Fault {
+        self.fault(error, &format!("browse {queue:?}"), "browse on its address")
+    }
+
+    pub fn send_fault(&self, error: &CoreError, queue: &str) -> Fault {
+        self.fault(error, &format!("send to {queue:?}"), "send on its address")
     }
 
     pub fn management_fault(&self, error: &CoreError, action: &str) -> Fault {

@@ -1,9 +1,14 @@
 //! Tries on one node what the agent would do there, and says what would mend each shortfall.
 
+use std::time::Duration;
+
 use super::Parts;
 use super::cluster::Cluster;
 use super::connection::Link;
+use super::conversion::Conversion;
+use super::core::browser::Browser;
 use super::core::{self, code};
+use super::mirror;
 use super::rights::{self, Rights};
 use super::tap::{self, ForeignDiverts, TapName};
 use crate::brokers::checks::{Check, Examination, Grade};
@@ -47,6 +52,7 @@ pub async fn examine(node: &Parts, cluster: &Cluster, config: &BrokerConfig) -> 
                 )
             }));
             checks.extend([visit.notifications().await, visit.browsing().await, visit.tap().await]);
+            checks.push(visit.amqp().await);
             match visit.settings().await {
                 Ok(more) => checks.extend(more),
                 Err(error) => checks.push(Check::failed(
@@ -128,9 +134,10 @@ impl Visit<'_> {
 
     async fn browsing(&self) -> Check {
         let (mut tried, mut refused) = (0, Vec::new());
-        for (_, queue) in self.queues().filter(|(_, queue)| !queue.is_unsafe_to_browse) {
+        for (address, queue) in self.queues().filter(|(_, queue)| !queue.is_unsafe_to_browse) {
             // With no credit, no message is looked at.
-            match self.link.browsing.browse(&queue.name, 0).await {
+            let name = format!("{address}::{}", queue.name);
+            match Browser::open(&self.link.browsing, &name, &Conversion::None.over_core()).await {
                 Err(error) if error.has_code(code::SECURITY) => refused.push(&queue.name),
                 outcome => tried += usize::from(outcome.is_ok()),
             }
@@ -160,6 +167,27 @@ impl Visit<'_> {
         }
     }
 
+    async fn amqp(&self) -> Check {
+        match self.node.connection.open_amqp(Duration::ZERO).await {
+            Ok(_) => Check::ok("amqp", "reads, archives and taps AMQP messages as they were sent"),
+            Err(fault) => Check { grade: Grade::Limited, ..Check::failed("amqp", &fault) },
+        }
+    }
+
+    async fn mirrors(&self) -> core::Result<Option<Check>> {
+        let names: Vec<_> = mirror::list(self.link).await?.into_iter().map(|it| it.0).collect();
+        if names.is_empty() {
+            return Ok(None);
+        }
+        let message = format!(
+            "the mirror {} also carries the notifications that the agent reads and a tap's copies, \
+             unless its address filter leaves them out",
+            listed(&names)
+        );
+        let remedy = "upgrade to 2.54, or add this to its <mirror> in broker.xml";
+        Ok(Some(Check::limited("mirror", message, remedy).with_lines(mirror::ADDRESS_FILTER)))
+    }
+
     async fn tap(&self) -> Check {
         match (self.node.tap.rehearse(self.link).await, self.config.capture) {
             (Ok(()), Capture::Tap) => Check::ok("tap", "may tap, so it sees every request"),
@@ -180,6 +208,7 @@ impl Visit<'_> {
         let mut checks = vec![self.temporary_queues().await?, self.plugin().await?];
         checks.extend(self.unsampled().await);
         checks.extend(self.exclusive_diverts().await?);
+        checks.extend(self.mirrors().await?);
         checks.push(Check::limited(
             "global limit",
             "global-max-messages cannot be read, and each AMQP message that is sampled counts towards it until the broker restarts",

@@ -1,4 +1,6 @@
-//! Reads what a flow needs from a message's headers, whether they come over Core or in a listing.
+//! Reads what a flow needs from a message's headers, whether they come over Core or AMQP, or in a listing.
+
+mod from_amqp;
 
 use serde_json::{Map, Value as Json};
 use smallvec::SmallVec;
@@ -100,6 +102,14 @@ impl Fields {
                 (b'J', Value::Text(text)) if key.is("JMSReplyTo") => {
                     fields.reply_to = text.with(reply_to)
                 }
+                // An AMQP dead letter that was restored from an archive has only its annotations.
+                (b'J', _) if key.is("JMS_AMQP_MA_x-opt-ORIG-ADDRESS") => {
+                    fields.origin.address =
+                        fields.origin.address.take().or(as_name().map(bare_address))
+                }
+                (b'J', _) if key.is("JMS_AMQP_MA_x-opt-ORIG-QUEUE") => {
+                    fields.origin.queue = fields.origin.queue.take().or(as_name())
+                }
                 (b'J', _) if key.starts_with("JMS_AMQP_") => fields.is_amqp = true,
                 (b'N', _) if key.is("NATIVE_MESSAGE_ID") => {
                     (fields.is_amqp, fields.native_id) = (true, id_of(value))
@@ -154,11 +164,15 @@ impl Fields {
             return None;
         }
         let correlation = element.get(correlation_key);
+        let (origin_address, origin_queue) = match text("_AMQ_ORIG_ADDRESS") {
+            None => (text("x-opt-ORIG-ADDRESS"), text("x-opt-ORIG-QUEUE")),
+            address => (address, text("_AMQ_ORIG_QUEUE")),
+        };
         let mut fields = Self {
             broker_id: number("messageID")?,
             origin: Origin {
-                address: text("_AMQ_ORIG_ADDRESS").map(Name::from).map(bare_address),
-                queue: text("_AMQ_ORIG_QUEUE").map(Name::from),
+                address: origin_address.map(Name::from).map(bare_address),
+                queue: origin_queue.map(Name::from),
                 failure: text(FAILURE_CAUSE).map(Name::from),
                 broker_id: number("_AMQ_ORIG_MESSAGE_ID"),
                 expired_at: number("_AMQ_ACTUAL_EXPIRY"),
@@ -180,18 +194,21 @@ impl Fields {
             reply_to: text(reply_key).and_then(reply_to),
             ..Self::default()
         };
-        if let Some(reply_to) = &mut fields.reply_to {
-            match number("x-opt-jms-reply-to") {
-                Some(1) => reply_to.kind = ReplyKind::Topic,
-                Some(2 | 3) => reply_to.kind = ReplyKind::Temporary,
-                _ => {}
-            }
-        }
+        fields.set_reply_kind(number("x-opt-jms-reply-to"));
         for (key, value) in element {
             fields.has_cut_id |= is_cut(value) && custom.scope_of(key).is_some();
             fields.add_application_property(key, custom, || listed_id_of(value, false));
         }
         Some(fields)
+    }
+
+    /// `code` is the annotation by which an AMQP client tells the kind of its reply address.
+    fn set_reply_kind(&mut self, code: Option<i64>) {
+        match (&mut self.reply_to, code) {
+            (Some(reply_to), Some(1)) => reply_to.kind = ReplyKind::Topic,
+            (Some(reply_to), Some(2 | 3)) => reply_to.kind = ReplyKind::Temporary,
+            _ => {}
+        }
     }
 
     fn add_application_property(
@@ -228,6 +245,10 @@ impl Fields {
         let shown = id.identity().map(|_| id.shown())?;
         let bare = shown.trim_start_matches("ID:AMQP_UUID:");
         Some(if bare.starts_with("ID:") { bare.into() } else { format!("ID:{bare}").into() })
+    }
+
+    pub fn is_amqp(&self) -> bool {
+        self.is_amqp
     }
 
     pub fn is_request(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::amqp::value::Value;
 use crate::model::Name;
 use crate::model::hex::decode_hex;
 use crate::model::ids::{hash, is_uuid};
@@ -39,6 +40,35 @@ impl Id {
     pub fn from_text(text: &str) -> Self {
         let binary = text.strip_prefix("ID:AMQP_BINARY:").and_then(decode_hex);
         binary.map_or_else(|| Self::Text(text.into()), Self::Binary)
+    }
+
+    /// Reads an AMQP correlation id, in the form that the broker gives it for a Core consumer.
+    pub fn from_amqp(id: Value) -> Option<Self> {
+        if let Some(bytes) = id.binary() {
+            return (!bytes.is_empty()).then(|| Self::Binary(bytes.to_vec()));
+        }
+        let is_marked = |text: &str| {
+            let kinds = ["UUID:", "ULONG:", "BINARY:", "STRING:", "NO_PREFIX:"];
+            let rest = text.strip_prefix("ID:AMQP_");
+            rest.is_some_and(|rest| kinds.iter().any(|kind| rest.starts_with(kind)))
+        };
+        Some(Self::Text(match (id.text(), id.uuid()) {
+            (Some(""), _) => return None,
+            (Some(text), _) if is_marked(text) => format!("ID:AMQP_STRING:{text}").into(),
+            (Some(text), _) => text.into(),
+            (_, Some(uuid)) => format!("ID:AMQP_UUID:{uuid}").into(),
+            _ => format!("ID:AMQP_ULONG:{}", id.unsigned()?).into(),
+        }))
+    }
+
+    /// The same for a message id, which always starts with `ID:` there.
+    pub fn from_amqp_message_id(id: Value) -> Option<Self> {
+        Some(match Self::from_amqp(id)? {
+            Self::Text(text) if !text.starts_with("ID:") => {
+                Self::Text(format!("ID:AMQP_NO_PREFIX:{text}").into())
+            }
+            id => id,
+        })
     }
 
     /// Reads an AMQP id as Java prints it, which writes a binary's unprintable bytes as `\xNN`.

@@ -157,10 +157,18 @@ pub async fn queues_on(link: &Control, address: &str) -> core::Result<Vec<(Name,
     Ok(rows.iter().map(|row| (row.name.clone(), row.counters())).collect())
 }
 
+pub async fn queues_containing(link: &Control, text: &str) -> core::Result<Vec<QueueRow>> {
+    let condition = json!({"field": "name", "operation": "CONTAINS", "value": text}).to_string();
+    Ok(list(link, "listQueues", &condition, PAGE_SIZE, PAGE_SIZE).await?.rows)
+}
+
+pub async fn row_named(link: &Control, name: &str) -> core::Result<Option<QueueRow>> {
+    Ok(queues_where(link, "name", name).await?.into_iter().find(|row| *row.name == *name))
+}
+
 /// One queue, with the hazards that its own attributes pose.
 pub async fn queue_named(link: &Control, name: &str) -> core::Result<Option<QueueState>> {
-    let rows = queues_where(link, "name", name).await?;
-    Ok(rows.into_iter().find(|row| *row.name == *name).map(|row| {
+    Ok(row_named(link, name).await?.map(|row| {
         let hazards = [
             (row.enabled.as_ref().is_some_and(|it| it.0 == 0), "is disabled, and would discard it"),
             (

@@ -11,6 +11,7 @@ use super::address_settings::AddressSettings;
 use super::connection::{Connection, Link};
 use super::core::{CoreError, code};
 use super::headers::{self, CorrelationHeaders, Fields};
+use super::queue_head::{QueueHeads, Request};
 use super::topology::Surveyor;
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{Browser, Fault};
@@ -25,6 +26,8 @@ use crate::{clock, lock};
 /// Each refusal is a line in the broker's log, so the next try waits this long.
 const OBSTACLE_MEMORY: Micros = Micros::minutes(1);
 const MAX_OBSTACLES: usize = 10_000;
+/// Of the address setting `management-browse-page-size`.
+const DEFAULT_PAGE_SIZE: u64 = 200;
 
 #[derive(Clone)]
 enum Obstacle {
@@ -48,6 +51,7 @@ pub struct Messages {
     settings: Arc<AddressSettings>,
     topology: Arc<Surveyor>,
     correlation_headers: CorrelationHeaders,
+    heads: QueueHeads,
     obstacles: Mutex<HashMap<Name, (Micros, Obstacle)>>,
     health: HealthSlot,
 }
@@ -62,6 +66,7 @@ impl Messages {
     ) -> Self {
         let correlation_headers = CorrelationHeaders::of(rules);
         Self {
+            heads: QueueHeads::new(connection.clone(), correlation_headers.clone()),
             connection,
             settings,
             topology,
@@ -112,14 +117,17 @@ impl Messages {
         {
             return Ok(false);
         }
-        let began_at = clock::now();
-        let browsed = match link.browsing.browse(&queue.name, limit).await {
-            Ok(browsed) => browsed,
-            Err(error)
-                if error.has_code(code::NO_SUCH_QUEUE) || error == CoreError::ConsumerClosed =>
-            {
-                return Ok(false);
-            }
+        let page_size = self.settings.of(address).await?.management_browse_page_size;
+        let page_size = page_size.map_or(DEFAULT_PAGE_SIZE, |size| size.max(0).cast_unsigned());
+        let lease = self.connection.scan_pool.take(&self.connection, link).await?;
+        let read = self.heads.read(&lease, &Request { address, queue, limit, page_size }).await;
+        // After an error, too, its browser is closed or was never made.
+        self.connection.scan_pool.give_back(lease);
+        let head = match read {
+            Ok(head) => head,
+            // The queue may have been deleted since it was counted.
+            Err(CoreError::ConsumerClosed | CoreError::Management(_)) => return Ok(false),
+            Err(error) if error.has_code(code::NO_SUCH_QUEUE) => return Ok(false),
             Err(error) => {
                 let fault = self.connection.fault(
                     &error,
@@ -134,20 +142,8 @@ impl Messages {
             }
         };
         self.set_obstacle(address, None);
-        let mut is_whole = browsed.reached_end;
-        for arrival in browsed.messages {
-            let Ok(fields) = Fields::from_message(&arrival.message, &self.correlation_headers)
-            else {
-                is_whole = false;
-                continue;
-            };
-            let presence = match arrival.message.delivery_count {
-                0 => Presence::Undelivered { at: began_at, has_consumer: true },
-                _ => Presence::Delivered { consumer: None },
-            };
-            found.insert(fields.broker_id, (fields, arrival.at, presence));
-        }
-        Ok(is_whole)
+        found.extend(head.messages.into_iter().map(|message| (message.0.broker_id, message)));
+        Ok(head.is_whole)
     }
 
     /// Returns whether every message in delivery could be read.

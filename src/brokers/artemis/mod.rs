@@ -1,9 +1,11 @@
 //! The adapter for ActiveMQ Artemis: a facade over one set of parts for each listed node.
 
 mod address_settings;
+mod amqp;
 mod cluster;
 mod connection;
 mod control;
+mod conversion;
 pub mod core;
 mod dlq;
 mod doctor;
@@ -14,8 +16,12 @@ mod ids;
 mod jolokia;
 mod listing;
 mod messages;
+mod mirror;
 mod notifications;
+mod queue_head;
 pub mod rights;
+mod rows;
+mod scan;
 mod selector;
 mod tap;
 mod topology;

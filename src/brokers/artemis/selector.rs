@@ -7,6 +7,30 @@ use crate::model::glob::Glob;
 
 /// Temporary queues are named by a UUID, or by an OpenWire connection id.
 const TEMPORARY_NAMES: [&str; 2] = ["________-____-____-____-____________", "ID:%"];
+/// These switch the broker's parser, and count only at the start of a filter.
+const PARSER_PREFIXES: [&str; 4] = [
+    "convert_string_expressions:",
+    "no_convert_string_expressions:",
+    "hyphenated_props:",
+    "no_hyphenated_props:",
+];
+
+/// Whether no parenthesis, outside quotes, closes one that it has not opened.
+pub fn is_balanced(filter: &str) -> bool {
+    let mut depth = 0usize;
+    let mut quote = None;
+    for character in filter.chars() {
+        match (quote, character) {
+            (Some(open), _) if open == character => quote = None,
+            (None, '\'' | '"') => quote = Some(character),
+            (None, '(') => depth += 1,
+            (None, ')') if depth == 0 => return false,
+            (None, ')') => depth -= 1,
+            _ => {}
+        }
+    }
+    true
+}
 
 pub fn literal(text: &str) -> String {
     format!("'{}'", text.replace('\'', "''"))
@@ -33,9 +57,30 @@ pub fn any(conditions: impl IntoIterator<Item = String>) -> String {
     format!("({})", conditions.into_iter().collect::<Vec<_>>().join(" OR "))
 }
 
+/// Matches what both a person's `filter` and our own `condition` match. `condition` has no `OR`
+/// outside parentheses.
+pub fn narrowed(filter: Option<&str>, condition: Option<String>) -> Option<String> {
+    let (Some(filter), Some(condition)) = (filter, &condition) else {
+        return condition.or(filter.map(str::to_owned));
+    };
+    let mut rest = filter;
+    while let Some(after) = PARSER_PREFIXES.iter().find_map(|prefix| rest.strip_prefix(prefix)) {
+        rest = after;
+    }
+    let prefixes = &filter[..filter.len() - rest.len()];
+    // The line break ends a `--` comment.
+    Some(format!("{prefixes}{condition} AND ({rest}\n)"))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_filter_that_closes_our_parenthesis_is_unbalanced() {
+        assert!(is_balanced("(a = ')' OR \"b)\" = 'it''s)')"));
+        assert!(!is_balanced("a = 1) OR (b = 2"));
+    }
 
     #[test]
     fn a_name_cannot_end_its_quotes_or_add_a_wildcard() {
@@ -43,6 +88,14 @@ mod tests {
         assert_eq!(
             matches("a", &Glob::new("it's_100%!.*.?")),
             "(a LIKE 'it''s!_100!%!!.%._' ESCAPE '!')"
+        );
+    }
+
+    #[test]
+    fn a_narrowed_filter_keeps_its_parser_prefix_at_the_start() {
+        assert_eq!(
+            narrowed(Some("hyphenated_props:x-a = 1 OR b = 2"), Some("c = 3".into())).unwrap(),
+            "hyphenated_props:c = 3 AND (x-a = 1 OR b = 2\n)"
         );
     }
 }

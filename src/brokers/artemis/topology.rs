@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use foldhash::HashMap;
 
 use super::address_settings::AddressSettings;
+use super::amqp::client::CLIENT_ID_PREFIX;
 use super::cluster::Cluster;
 use super::connection::Connection;
 use super::control::Control;
@@ -198,7 +199,10 @@ impl Surveyor {
             listed => listed?,
         };
         let (mut all, mut by_session) = (Vec::new(), HashMap::default());
-        for row in rows.into_iter().filter(|row| !row.session.starts_with("brokerscope-")) {
+        let is_ours = |row: &listing::ConsumerRow| {
+            row.session.starts_with("brokerscope-") || row.client_id.starts_with(CLIENT_ID_PREFIX)
+        };
+        for row in rows.into_iter().filter(|row| !is_ours(row)) {
             let given = |text: String| (!text.is_empty()).then_some(text);
             let user = given(row.validated_user).or(given(row.user));
             let remote_address = row.remote_address.trim_start_matches('/').to_owned();

@@ -37,13 +37,16 @@ impl Artemis {
         SHARED.get_or_init(|| Self::lasting("2.18"))
     }
 
-    /// A static is never dropped, so its folder has a fixed name and is cleared by the next run.
     fn lasting(version: &str) -> Self {
-        let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("artemis-{version}"));
+        Self::lasting_with(version, &format!("--plugin --version {version}"))
+    }
+
+    /// A static is never dropped, so its folder has a fixed name and is cleared by the next run.
+    pub fn lasting_with(name: &str, options: &str) -> Self {
+        let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("artemis-{name}"));
         let _ = std::fs::remove_dir_all(&folder);
         std::fs::create_dir_all(&folder).unwrap();
-        Self::launch_in(folder, None, free_port(), &format!("--plugin --version {version}"))
-            .ready(LIVE)
+        Self::launch_in(folder, None, free_port(), options).ready(LIVE)
     }
 
     pub fn start(options: &str) -> Self {

@@ -1,6 +1,7 @@
 //! Processes for tests and benchmarks. Each ends with its owner, or with the process that started it.
 
 pub mod agent;
+pub mod amqp;
 pub mod artemis;
 pub mod browser;
 mod clients;

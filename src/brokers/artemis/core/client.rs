@@ -63,7 +63,7 @@ impl Delivery {
 #[derive(Debug, Default)]
 struct Waiters {
     /// By channel, in the order of their requests.
-    answers: HashMap<i64, VecDeque<oneshot::Sender<Result<()>>>>,
+    answers: HashMap<i64, VecDeque<oneshot::Sender<Result<Bytes>>>>,
     consumers: HashMap<i64, (mpsc::UnboundedSender<Delivery>, Arc<AtomicUsize>)>,
     next_id: i64,
     received: u64,
@@ -206,6 +206,16 @@ impl Client {
 
     /// Sends a request at once. Its answer is matched to it even if the future is dropped.
     pub fn ask(&self, channel: i64, packet: Outgoing) -> impl Future<Output = Result<()>> + use<> {
+        let answer = self.query(channel, packet);
+        async move { answer.await.map(drop) }
+    }
+
+    /// The same, for a request whose answer says something.
+    pub fn query(
+        &self,
+        channel: i64,
+        packet: Outgoing,
+    ) -> impl Future<Output = Result<Bytes>> + use<> {
         let (waiter, answer) = oneshot::channel();
         let mut waiters = lock(&self.0.waiters);
         if self.failure().is_none() {

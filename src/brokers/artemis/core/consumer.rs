@@ -98,6 +98,10 @@ impl Consumer {
         }
     }
 
+    pub fn revoke_credit(&self) {
+        self.session.tell(Outgoing::Credit { consumer: self.id, bytes: 0 });
+    }
+
     pub fn take_spent(&mut self) -> usize {
         std::mem::take(&mut self.spent)
     }

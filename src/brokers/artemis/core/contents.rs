@@ -34,6 +34,18 @@ pub fn time(millis: i64) -> Option<String> {
     (millis > 0).then(|| Micros::millis(millis).to_iso())
 }
 
+/// The reverse of [`time`].
+pub fn millis(time: &Option<String>) -> std::result::Result<Option<i64>, String> {
+    let parsed = time.as_deref().map(str::parse::<jiff::Timestamp>).transpose();
+    parsed
+        .map(|time| time.map(jiff::Timestamp::as_millisecond))
+        .map_err(|_| "a time is malformed; write it as 2026-01-31T08:00:00Z".to_owned())
+}
+
+pub fn is_resent(header: &str) -> bool {
+    !NOT_RESENT.iter().any(|name| header.starts_with(name))
+}
+
 fn stated_content_type(message: &Message) -> Option<String> {
     let names = [CONTENT_TYPE, "JMS_AMQP_ContentType", "content-type", "contentType"];
     let is_stated =
@@ -99,10 +111,7 @@ pub fn set_body(message: &mut Message, body: &[u8]) {
 
 /// The headers to send, with the content type among them if it says anything.
 pub fn headers_to_send(message: &Message) -> std::result::Result<Vec<(&str, Typed)>, String> {
-    let kept = message
-        .headers
-        .iter()
-        .filter(|header| !NOT_RESENT.iter().any(|name| header.name.starts_with(name)));
+    let kept = message.headers.iter().filter(|header| is_resent(&header.name));
     let mut headers = kept
         .map(|header| Ok((&*header.name, header.typed()?)))
         .collect::<std::result::Result<Vec<_>, String>>()?;
@@ -123,12 +132,6 @@ pub fn write(
     address: &str,
     now: Micros,
 ) -> std::result::Result<(Vec<u8>, Vec<u8>), String> {
-    let millis = |time: &Option<String>| {
-        let parsed = time.as_deref().map(str::parse::<jiff::Timestamp>).transpose();
-        parsed
-            .map(|time| time.map(jiff::Timestamp::as_millisecond))
-            .map_err(|_| "a time is malformed; write it as 2026-01-31T08:00:00Z".to_owned())
-    };
     let own_id = message
         .message_id
         .as_deref()

@@ -1,12 +1,14 @@
 //! A client for Artemis's own Core protocol, at version 131 (brokers from 2.18 on).
 //!
 //! `wire`, `message`, `packet` and `framing` are the codec, and do no I/O. `client` runs one socket,
-//! and `session`, `consumer` and `management` are what can be done over it.
+//! and `session`, `consumer`, `browser` and `management` are what can be done over it.
 
+pub mod browser;
 pub mod client;
 pub mod consumer;
 pub mod contents;
 pub mod framing;
+pub mod java;
 pub mod management;
 pub mod message;
 pub mod packet;

@@ -47,6 +47,9 @@ pub enum Outgoing<'a> {
     DeleteQueue {
         name: &'a str,
     },
+    QueryQueue {
+        name: &'a str,
+    },
     CreateConsumer {
         id: i64,
         queue: &'a str,
@@ -102,6 +105,7 @@ impl Outgoing<'_> {
             Self::CloseSession => (69, writer),
             Self::CreateQueue(queue) => (-12, queue.encode(writer)),
             Self::DeleteQueue { name } => (35, writer.text(name)),
+            Self::QueryQueue { name } => (45, writer.text(name)),
             Self::CreateConsumer { id, queue, filter, browse_only } => (
                 40,
                 writer
@@ -162,8 +166,8 @@ impl TemporaryQueue<'_> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Incoming {
     Disconnect,
-    /// The answer to the oldest request on its channel.
-    Answer(Result<()>),
+    /// The answer to the oldest request on its channel, with what it says of a queue.
+    Answer(Result<Bytes>),
     NodeUp {
         node: ClusterNode,
         is_last: bool,
@@ -210,7 +214,8 @@ impl Incoming {
                     (reader.i32()?, reader.optional(Reader::string)?.unwrap_or_default());
                 Self::Answer(Err(CoreError::Refused { code, text }))
             }
-            21 | 31 | -14 => Self::Answer(Ok(())),
+            21 | 31 => Self::Answer(Ok(Bytes::new())),
+            -14 => Self::Answer(Ok(payload)),
             114 | 122 | -17 => topology_change(&mut reader)?,
             RECEIVE => {
                 let length = body_length(&mut reader)?;
@@ -245,6 +250,15 @@ impl Incoming {
             part: Part::Whole(Message { envelope, body, delivery_count }),
         })
     }
+}
+
+/// The name that the broker looked up, from its answer to [`Outgoing::QueryQueue`].
+pub fn queried_name(answer: &[u8]) -> Result<Option<String>> {
+    let mut reader = Reader(answer);
+    let _flags_and_counts = reader.take(3 + 4 + 8)?;
+    let _filter = reader.optional(Reader::text)?;
+    let _address = reader.optional(Reader::text)?;
+    Ok(reader.optional(Reader::text)?.map(|name| name.decode()))
 }
 
 pub fn body_length(reader: &mut Reader) -> Result<usize> {

@@ -1,26 +1,19 @@
-//! A logged-in session: temporary queues, consumers, browsing and sending.
+//! A logged-in session: temporary queues, consumers and sending.
 
-use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::Result;
 use super::client::Client;
-use super::consumer::{Arrival, Consumer, Received};
+use super::consumer::Consumer;
 use super::message::BODY_OFFSET;
-use super::packet::{Outgoing, TemporaryQueue};
+use super::packet::{self, Outgoing, TemporaryQueue};
 use super::wire::Writer;
 use crate::config::{Login, Secret};
 
 /// Our consumers' ids start here, so that a filter can tell our deliveries from an application's.
 pub const FIRST_CONSUMER_ID: i64 = 0x6273 << 48;
-/// A browse holds up the queue's real deliveries, so each pass is kept this short.
-const BROWSE_PASS_BYTES: usize = 128 << 10;
-/// About the size of a small message, for sizing a pass that needs only a few.
-const TYPICAL_MESSAGE_BYTES: usize = 1 << 10;
 /// Newer brokers refuse a frame of over 128 KiB.
 const SEND_CHUNK: usize = 100 << 10;
-/// A browse ends after this many bytes, however few messages they were.
-const BROWSE_BYTES: usize = 2 << 20;
 
 #[derive(Debug)]
 struct Channel {
@@ -38,13 +31,6 @@ impl Drop for Channel {
 /// Closed when its last clone and its last consumer are dropped.
 #[derive(Clone, Debug)]
 pub struct Session(Arc<Channel>);
-
-/// The head of a queue.
-#[derive(Debug, Default)]
-pub struct Browsed {
-    pub messages: Vec<Arrival>,
-    pub reached_end: bool,
-}
 
 impl Session {
     /// Without `with_bodies`, its consumers get only the headers of large messages.
@@ -80,71 +66,14 @@ impl Session {
         Ok(consumer)
     }
 
-    /// Reads up to `limit` messages from the head of a queue, leaving them as they are.
-    pub async fn browse(&self, queue: &str, limit: usize) -> Result<Browsed> {
-        let mut messages = Vec::new();
-        let pass = BROWSE_PASS_BYTES.min(limit.saturating_mul(TYPICAL_MESSAGE_BYTES));
-        let visit = |arrival| {
-            messages.push(arrival);
-            if messages.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        };
-        let reached_end = self.walk(queue, None, pass, BROWSE_BYTES, visit).await?;
-        Ok(Browsed { messages, reached_end })
-    }
-
-    /// Goes through a whole queue in the same way, until `visit` has seen enough.
-    pub async fn scan(
-        &self,
-        queue: &str,
-        filter: Option<&str>,
-        visit: impl FnMut(Arrival) -> ControlFlow<()>,
-    ) -> Result<()> {
-        self.walk(queue, filter, BROWSE_PASS_BYTES, usize::MAX, visit).await.map(drop)
-    }
-
-    /// Returns whether it reached the end.
-    async fn walk(
-        &self,
-        queue: &str,
-        filter: Option<&str>,
-        pass: usize,
-        most_bytes: usize,
-        mut visit: impl FnMut(Arrival) -> ControlFlow<()>,
-    ) -> Result<bool> {
-        let mut browser = Consumer::new(self, None);
-        browser.attach(queue, filter, true).await?;
-        let (mut credit, mut spent, mut was_empty, mut has_enough) = (pass, 0, false, false);
-        // No packet announces the end. A marker also comes when a pass stops for another reason,
-        // so the end is a pass that had credit and room on the socket, and delivered nothing. It takes
-        // two in a row, as the broker can learn late that the socket has room again.
-        while pass > 0
-            && (spent < most_bytes || (self.wants_bodies() && browser.is_within_large_message()))
-        {
-            browser.grant(credit);
-            browser.request_marker();
-            let was_crowded = loop {
-                match browser.next_in_time().await? {
-                    Received::Message(arrival) => {
-                        has_enough = has_enough || visit(arrival).is_break();
-                        // Closing during a pass logs an error on the broker. A filtered pass is
-                        // not waited for, because it can go through the rest of the queue.
-                        if has_enough && filter.is_some() {
-                            return Ok(false);
-                        }
-                    }
-                    Received::Marker { was_crowded } => break was_crowded,
-                }
-            };
-            credit = browser.take_spent();
-            let is_empty = credit == 0 && !was_crowded && !browser.is_within_large_message();
-            if has_enough || (is_empty && was_empty) {
-                return Ok(!has_enough);
-            }
-            was_empty = is_empty;
-            // An empty pass counts as a full one, so that a crowded browse ends.
-            spent = spent.saturating_add(if credit == 0 { BROWSE_PASS_BYTES } else { credit });
-        }
-        Ok(false)
+    /// What the acceptor strips from the start of `name`, by its `anycastPrefix` or `multicastPrefix`.
+    /// Asked about a queue that does not exist, the broker answers with the name that it looked up.
+    pub async fn stripped_prefix(&self, name: &str) -> Result<String> {
+        let absent = format!("{name}{}", uuid::Uuid::new_v4());
+        let answer = self.client().query(self.0.id, Outgoing::QueryQueue { name: &absent }).await?;
+        let looked_up = packet::queried_name(&answer)?;
+        let prefix = looked_up.and_then(|looked_up| absent.strip_suffix(&looked_up));
+        Ok(prefix.filter(|prefix| name.starts_with(prefix)).unwrap_or_default().to_owned())
     }
 
     /// Returns once the broker has stored the message. Nothing else may be sending on this session.

@@ -67,6 +67,21 @@ fn from_units(units: impl Iterator<Item = u16>) -> String {
     text
 }
 
+/// Java encodes each UTF-16 unit, surrogates too, as if it were a character.
+pub fn from_modified_utf8(bytes: &[u8]) -> String {
+    if let Ok(text) = std::str::from_utf8(bytes) {
+        return text.to_owned();
+    }
+    let mut bytes = bytes.iter().map(|byte| u16::from(*byte));
+    from_units(std::iter::from_fn(|| {
+        Some(match bytes.next()? {
+            first @ ..0x80 => first,
+            first @ ..0xe0 => (first & 0x1f) << 6 | bytes.next()? & 0x3f,
+            first => first << 12 | (bytes.next()? & 0x3f) << 6 | bytes.next()? & 0x3f,
+        })
+    }))
+}
+
 #[derive(Clone, Debug)]
 pub struct Reader<'a>(pub &'a [u8]);
 
@@ -123,15 +138,7 @@ impl<'a> Reader<'a> {
             }
             ..LONG_STRING => {
                 let length = self.array().map(u16::from_be_bytes)?;
-                let mut bytes = self.take(length.into())?.iter().map(|byte| u16::from(*byte));
-                // Each UTF-16 unit, surrogates too, is encoded as if it were a character.
-                Ok(from_units(std::iter::from_fn(|| {
-                    Some(match bytes.next()? {
-                        first @ ..0x80 => first,
-                        first @ ..0xe0 => (first & 0x1f) << 6 | bytes.next()? & 0x3f,
-                        first => first << 12 | (bytes.next()? & 0x3f) << 6 | bytes.next()? & 0x3f,
-                    })
-                })))
+                self.take(length.into()).map(from_modified_utf8)
             }
             _ => Ok(self.text()?.decode()),
         }

@@ -15,7 +15,7 @@ use super::address_settings::AddressSettings;
 use super::connection::Connection;
 use super::core::CoreError;
 use super::listing;
-use super::transport::{OverCore, OverJolokia};
+use super::scan::Scanner;
 use crate::brokers::Fault;
 use crate::brokers::bridge::{Acted, DeadLetters, Scope};
 use crate::brokers::repair::{Limits, Visitor};
@@ -45,10 +45,6 @@ impl ArtemisDlq {
 
     fn fault(&self, error: &CoreError, action: &str) -> Fault {
         self.connection.management_fault(error, action)
-    }
-
-    fn over_core(&self) -> Result<OverCore, Fault> {
-        Ok(OverCore::new(self.connection.clone(), self.connection.link()?))
     }
 }
 
@@ -121,20 +117,10 @@ impl DeadLetters for ArtemisDlq {
                 Some(format!("{} > {newest_id}", summary::ORIGINAL_ID))
             }
         };
-        let (filter, node_hash) = (filter.as_deref(), self.connection.control()?.node_hash);
-        match self.over_core() {
-            Ok(core) => {
-                core.scan(queue, filter, false, |_, fields| {
-                    Ok(visit(summary::of(fields, node_hash)))
-                })
-                .await
-            }
-            Err(_) => {
-                OverJolokia::new(self.connection.clone(), None)
-                    .scan(queue, filter, |(_, letter)| visit(letter))
-                    .await
-            }
-        }
+        Scanner::new(self.connection.clone())
+            .summaries(queue, filter.as_deref(), visit)
+            .await
+            .map(drop)
     }
 
     async fn limits(
@@ -156,20 +142,17 @@ impl DeadLetters for ArtemisDlq {
         batch: &[Item],
         visit: Visitor<'_, (i64, Message)>,
     ) -> Result<(), Fault> {
-        let (core, mut wanted) =
-            (self.over_core()?, batch.iter().map(|item| item.id).collect::<HashSet<_>>());
-        let filter = batch_filter(batch);
-        let scanned = core.scan(queue, filter.as_deref(), true, |source, fields| {
-            let id = fields.broker_id;
-            let is_stopped = wanted.remove(&id)
-                && visit((id, core.describe(source, fields, false)?.0)).is_break();
-            Ok(if is_stopped || wanted.is_empty() {
+        let mut wanted: HashSet<_> = batch.iter().map(|item| item.id).collect();
+        let mut visit = |(summary, message): (MessageSummary, Message)| {
+            let is_stopped = wanted.remove(&summary.id) && visit((summary.id, message)).is_break();
+            if is_stopped || wanted.is_empty() {
                 ControlFlow::Break(())
             } else {
                 ControlFlow::Continue(())
-            })
-        });
-        scanned.await
+            }
+        };
+        let scanner = Scanner::new(self.connection.clone());
+        scanner.messages(queue, batch_filter(batch).as_deref(), &mut visit).await.map(drop)
     }
 
     async fn act(

@@ -11,8 +11,8 @@ const SHORTEST_PAUSE: Micros = Micros::millis(50);
 /// After this a mark counts as discarded, and another is sent.
 pub const PATIENCE: Micros = Micros::seconds(5);
 
-/// Small copies and large ones wait in separate queues.
-pub const LANES: usize = 2;
+/// Small copies and large ones wait in separate queues, both for Core and for AMQP.
+pub const LANES: usize = 4;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Volume {
@@ -128,7 +128,7 @@ mod tests {
         assert_eq!(marks.next_due(at(990), at(1_000)), Some(1));
         marks.add_arrival(0, 1);
         assert_eq!(marks.progress().caught_up_to, at(0));
-        marks.add_arrival(1, 1);
+        (1..LANES).for_each(|lane| marks.add_arrival(lane, 1));
         assert_eq!(marks.progress(), Progress { caught_up_to: at(1_000), unbroken_since: at(0) });
 
         let sent = [2_000, 3_000, 8_000].map(|now| marks.next_due(at(2_000), at(now)));
@@ -153,7 +153,7 @@ mod tests {
             let capacity = if drops_oldest { 2 * LIMIT } else { LIMIT };
             for (now, (made, read)) in (1..).map(|step| at(step * 1_000)).zip(steps) {
                 let mark = marks.next_due(now, now);
-                mark.inspect(|number| marks.add_arrival(1, *number));
+                mark.inspect(|number| (1..LANES).for_each(|lane| marks.add_arrival(lane, *number)));
                 for message in mark.map(Some).into_iter().chain(vec![None; made]) {
                     queue.push_back(message);
                     if queue.len() > capacity {

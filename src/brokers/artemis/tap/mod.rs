@@ -8,7 +8,7 @@ mod names;
 mod open;
 mod sweep;
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -25,24 +25,29 @@ use self::open::{Losses, Open};
 pub use self::sweep::{leftovers, sweep};
 use super::address_settings::AddressSettings;
 use super::connection::{Connection, Link};
+use super::conversion::Conversion;
 use super::core::session::Session;
 use super::core::{self, CoreError};
 use super::headers::CorrelationHeaders;
-use super::rights;
+use super::{mirror, rights};
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{Copies, Fault, Tap};
 use crate::config::BrokerConfig;
-use crate::lock;
 use crate::model::diagnostics::{Note, NoteKind};
 use crate::model::flow::Capture;
 use crate::model::tapping::{Placement, TapPlan, UnreadTap};
 use crate::model::text::printable;
 use crate::model::{Micros, NodeIndex};
+use crate::{clock, lock};
 
 /// The first version whose address settings can be written as JSON.
 const OLDEST: [u32; 2] = [2, 32];
 /// Before this, a wildcard divert keeps about 1.3 kB of heap for each deleted address that it matched.
 const LEAK_FIXED: [u32; 2] = [2, 43];
+/// Before this, the broker's clock stamp reaches an AMQP copy only through the conversion to Core.
+const STAMPS_AMQP: [u32; 2] = [2, 40];
+/// Finding a mirror sends messages into it.
+const MIRROR_MEMORY: Micros = Micros::minutes(10);
 
 #[derive(Default)]
 struct State {
@@ -67,6 +72,10 @@ pub struct Tapper {
     health: HealthSlot,
     /// The connection that `health` is about.
     checked_over: AtomicU64,
+    has_failed_conversion: AtomicBool,
+    has_unread_copies: AtomicBool,
+    /// With the connection that it was found over, and when.
+    mirror_fault: Mutex<Option<(u64, Micros, Fault)>>,
 }
 
 impl Tapper {
@@ -91,6 +100,9 @@ impl Tapper {
             state: Default::default(),
             new_feed: Default::default(),
             checked_over: AtomicU64::new(0),
+            has_failed_conversion: AtomicBool::new(false),
+            has_unread_copies: AtomicBool::new(false),
+            mirror_fault: Mutex::default(),
             health,
         }
     }
@@ -135,6 +147,12 @@ impl Tapper {
                 connection.endpoint, link.version
             )));
         }
+        if let Some((number, at, fault)) = &*lock(&self.mirror_fault)
+            && *number == link.number
+            && clock::now() - *at < MIRROR_MEMORY
+        {
+            return Err(fault.clone());
+        }
         let written = async {
             let byte_limit = fixtures::byte_limit(link.attribute("broker", "globalMaxSize").await?);
             fixtures.write_settings(byte_limit).await?;
@@ -143,7 +161,19 @@ impl Tapper {
         let (byte_limit, wildcards) = written.await.map_err(|error| self.fault(&error))?;
         self.verify_settings(fixtures, byte_limit).await?;
         fixtures.add_address().await.map_err(|error| self.fault(&error))?;
+        self.refuse_mirrors(fixtures).await?;
 
+        let open_amqp = || connection.open_amqp(consumer::BATCH_PAUSE);
+        let amqp = match open_amqp().await {
+            Err(fault) if fault.needs_a_person => None,
+            first => Some([first?, open_amqp().await?]),
+        };
+        let conversion = match &amqp {
+            _ if self.has_failed_conversion.load(Ordering::Relaxed) => Conversion::None,
+            Some(_) if link.is_at_least(STAMPS_AMQP) => Conversion::None,
+            Some(_) => Conversion::Jms,
+            None => Conversion::AllSmall,
+        };
         let client = connection.open_socket(consumer::BATCH_PAUSE).await?;
         let (node, node_hash) = (self.node, link.node_hash);
         let decoding = Decoding {
@@ -154,7 +184,8 @@ impl Tapper {
         };
         let subscribed = async {
             let session = Session::open(&client, &connection.login, false).await?;
-            Feed::open(session, fixtures.tap.address(), byte_limit as usize, decoding).await
+            let address = fixtures.tap.address();
+            Feed::open(session, amqp, conversion, address, byte_limit as usize, decoding).await
         };
         let feed = subscribed.await.map_err(|error| {
             client.fail(CoreError::Closed);
@@ -163,6 +194,24 @@ impl Tapper {
         let abilities =
             Abilities { wildcards, temporary: wildcards && self.copies_temporary(link) };
         Ok((Open::new(link, &feed, byte_limit, abilities), feed))
+    }
+
+    /// A mirror would hold every copy with its body in a queue that our limits do not cover.
+    async fn refuse_mirrors(&self, fixtures: &Fixtures<'_>) -> Result<(), Fault> {
+        let mirrors = mirror::taking(fixtures.link, &fixtures.tap.address()).await;
+        let mirrors = mirrors.map_err(|error| {
+            self.connection.fault(&error, "read its tap", &rights::TAP.in_words())
+        })?;
+        let Some(name) = mirrors.first() else { return Ok(()) };
+        let fault = Fault::setup(format!(
+            "{} is not tapped, as its mirror {} would carry every copy to the other broker; add {} to its \
+             <mirror> in broker.xml, or upgrade to 2.54",
+            self.connection.endpoint,
+            printable(name),
+            mirror::ADDRESS_FILTER
+        ));
+        *lock(&self.mirror_fault) = Some((fixtures.link.number, clock::now(), fault.clone()));
+        Err(fault)
     }
 
     async fn verify_settings(&self, fixtures: &Fixtures<'_>, byte_limit: i64) -> Result<(), Fault> {
@@ -185,6 +234,7 @@ impl Tapper {
         state: &mut State,
     ) -> Result<Placement, Fault> {
         if let Some(dead) = state.open.take_if(|open| !open.is_alive_on(fixtures.link)) {
+            self.has_failed_conversion.fetch_or(dead.was_closed(), Ordering::Relaxed);
             dead.close().await;
         }
         let open = match &mut state.open {
@@ -252,7 +302,9 @@ impl Tapper {
     async fn look_for_losses(&self) -> Result<Micros, Fault> {
         let (link, mut state) = (self.connection.link()?, self.state.lock().await);
         let fixtures = Fixtures { link: &link, tap: &self.owner.tap_on(&link) };
-        let losses = state.open.as_mut().ok_or_else(not_placed)?.losses(&fixtures).await;
+        let open = state.open.as_mut().ok_or_else(not_placed)?;
+        let losses = open.losses(&fixtures).await;
+        self.has_unread_copies.store(open.has_unread(), Ordering::Relaxed);
         self.checked_over.store(link.number, Ordering::Relaxed);
         let endpoint = &self.connection.endpoint;
         match losses.map_err(|error| self.fault(&error))? {
@@ -342,6 +394,14 @@ impl Tap for Tapper {
     }
 
     fn obstacle(&self) -> Option<Note> {
+        if self.has_unread_copies.load(Ordering::Relaxed) {
+            return Some(Note::new(
+                NoteKind::NotTapped,
+                "some AMQP messages are not tapped, because the acceptor takes no AMQP from the agent, \
+                 and the broker cannot safely convert them to Core",
+                "add AMQP to the acceptor's `protocols`; `brokerscope doctor` checks that",
+            ));
+        }
         let link = self.connection.link().ok().filter(|link| !self.copies_temporary(link))?;
         let (cause, remedy) = match self.wants_temporary {
             Some(_) => {

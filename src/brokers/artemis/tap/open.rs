@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::consumer::{self, Feed, HALF_RING, LARGE_SUFFIX};
+use super::consumer::{self, Feed, HALF_RING, LARGE_SUFFIX, UNREAD_SUFFIX};
 use super::diverts::{self, Abilities, Divert};
 use super::fixtures::{Fixtures, ForeignDiverts};
 use super::{LEAK_FIXED, marks};
@@ -42,6 +43,8 @@ pub struct Open {
     renewed_at: Micros,
     /// Copies that have expired while they waited for us.
     expired: u64,
+    /// AMQP copies that could not be read.
+    unread: u64,
     /// The last time that copies may have been lost in a way that the feed cannot notice.
     broken_at: Micros,
 }
@@ -57,12 +60,22 @@ impl Open {
             foreign: ForeignDiverts::default(),
             renewed_at: clock::now(),
             expired: 0,
+            unread: 0,
             broken_at: Micros::MIN,
         }
     }
 
     pub fn is_alive_on(&self, link: &Link) -> bool {
         self.link_number == link.number && self.feed.session.client().failure().is_none()
+    }
+
+    /// Whether the broker closed its Core consumer, as it does when a conversion fails.
+    pub fn was_closed(&self) -> bool {
+        self.feed.was_closed.load(Ordering::Relaxed)
+    }
+
+    pub fn has_unread(&self) -> bool {
+        self.unread > 0
     }
 
     pub async fn carry_out(
@@ -138,7 +151,10 @@ impl Open {
         let is_ring_filling = queues
             .iter()
             .any(|(name, queue)| name.ends_with(LARGE_SUFFIX) && queue.depth >= HALF_RING as u64);
-        if has_expired || is_ring_filling {
+        let unread = queues.iter().find(|(name, _)| name.ends_with(UNREAD_SUFFIX));
+        let unread = unread.map_or(0, |(_, queue)| queue.added);
+        let has_unread = std::mem::replace(&mut self.unread, unread) != unread;
+        if has_expired || is_ring_filling || has_unread {
             self.broken_at = clock::now();
         }
         let since = self.feed.progress.borrow().unbroken_since.max(self.broken_at);

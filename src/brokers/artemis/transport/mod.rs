@@ -5,12 +5,12 @@ mod over_jolokia;
 
 use std::sync::Arc;
 
-pub use self::over_core::OverCore;
-pub use self::over_jolokia::OverJolokia;
+use self::over_core::OverCore;
+use self::over_jolokia::OverJolokia;
 use super::connection::Connection;
 use crate::brokers::Fault;
 use crate::brokers::repair::{MessageTransport, Transports};
-use crate::model::message::{HeaderType, Message};
+use crate::model::message::{BodyType, HeaderType, Message, Transport};
 use crate::model::repair::QueueState;
 
 /// The broker counts pages in 32 bits.
@@ -40,6 +40,10 @@ impl Transports for Arc<Connection> {
 fn check(message: &Message) -> Result<(), String> {
     if message.priority > Some(9) {
         return Err("its priority is above 9; give one from 0 to 9".to_owned());
+    }
+    let is_structured = matches!(message.kind(), BodyType::Map | BodyType::Stream);
+    if is_structured && message.transport == Some(Transport::Amqp) {
+        return Err("its body only shows an AMQP map or list; send it with its `amqp` field, or without `bodyType`".to_owned());
     }
     if let Some(name) = message.properties.keys().next() {
         return Err(format!("Artemis has no property {name:?}; leave it out, or make it a header"));

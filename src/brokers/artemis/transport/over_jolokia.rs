@@ -1,6 +1,5 @@
 //! Messages over the web console, which cuts long values and knows fewer types.
 
-use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -13,32 +12,15 @@ use crate::brokers::artemis::connection::Connection;
 use crate::brokers::artemis::control::Control;
 use crate::brokers::artemis::core::contents;
 use crate::brokers::artemis::dlq::summary;
-use crate::brokers::artemis::headers::{CorrelationHeaders, Fields, is_cut_text};
+use crate::brokers::artemis::headers::CorrelationHeaders;
+use crate::brokers::artemis::rows::{self, Row};
 use crate::brokers::repair::{Browsed, MessageTransport, Page};
 use crate::config::Secret;
-use crate::model::ids::is_uuid;
-use crate::model::message::{BodyType, Header, HeaderType, Message, Transport, Typed};
+use crate::model::message::{BodyType, Message, Transport, Typed};
 use crate::model::repair::QueueState;
 
-const BROWSE: &str = "browse(int,int,java.lang.String)";
 const SEND: &str = "sendMessage(java.util.Map,int,java.lang.String,boolean,java.lang.String,java.lang.String,boolean)";
-const SCAN_PAGE: usize = 500;
-const CUT: &str = "Jolokia cuts values at the address setting management-message-attribute-size-limit; set that to -1, or read the message by its id over Core";
-const NOT_SHOWN: &str = "Jolokia shows no large, compressed or AMQP binary body, whatever management-message-attribute-size-limit is; \
-    raise the acceptor's or client's minLargeMessageSize, or read the message by its id over Core";
-const PROPERTY_TABLES: [(&str, HeaderType); 8] = [
-    ("StringProperties", HeaderType::String),
-    ("BooleanProperties", HeaderType::Boolean),
-    ("ByteProperties", HeaderType::Byte),
-    ("ShortProperties", HeaderType::Short),
-    ("IntProperties", HeaderType::Int),
-    ("LongProperties", HeaderType::Long),
-    ("FloatProperties", HeaderType::Float),
-    ("DoubleProperties", HeaderType::Double),
-];
-/// The console puts one of these before the name of each of an AMQP message's properties.
-const AMQP_SECTIONS: [&str; 4] =
-    ["extraProperties.", "applicationProperties.", "properties.", "messageAnnotations."];
+const SEARCH_PAGE: usize = 500;
 
 pub struct OverJolokia {
     connection: Arc<Connection>,
@@ -61,10 +43,8 @@ impl OverJolokia {
         size: usize,
     ) -> Result<Vec<Browsed>, Fault> {
         let read = async {
-            let arguments = [json!(number + 1), json!(size), json!(filter.unwrap_or_default())];
-            let rows: Vec<Json> =
-                console.operation(&format!("queue.{queue}"), BROWSE, &arguments).await?;
-            let address = rows.first().and_then(|row| row["address"].as_str()).unwrap_or(queue);
+            let rows = rows::page(console, queue, filter, number, size).await?;
+            let address = rows.first().map_or(queue, |row| row.text("address"));
             let settings: Json =
                 console.json("broker", "getAddressSettingsAsJSON", &[address.into()]).await?;
             let limit = settings["managementMessageAttributeSizeLimit"].as_i64().unwrap_or(256);
@@ -74,112 +54,17 @@ impl OverJolokia {
             .map_err(|error| self.connection.management_fault(&error, &format!("browse {queue:?}")))
     }
 
-    pub async fn scan(
-        &self,
-        queue: &str,
-        filter: Option<&str>,
-        mut visit: impl FnMut(Browsed) -> ControlFlow<()>,
-    ) -> Result<(), Fault> {
-        let console = self.connection.reach_console().await?;
-        // An arrival of higher priority pushes messages from one page on to the next.
-        let mut previous = Vec::new();
-        for number in 0.. {
-            let page = self.page(&console, queue, filter, number, SCAN_PAGE).await?;
-            let ids: Vec<i64> = page.iter().map(|(_, letter)| letter.id).collect();
-            let mut new = page.into_iter().filter(|(_, letter)| !previous.contains(&letter.id));
-            if new.try_for_each(&mut visit).is_break() || ids.len() < SCAN_PAGE || ids == previous {
-                break;
-            }
-            previous = ids;
-        }
-        Ok(())
-    }
-
-    fn describe(&self, row: &Json, value_limit: i64, node_hash: u64) -> Browsed {
-        let tables = PROPERTY_TABLES
-            .iter()
-            .filter_map(|(table, kind)| Some((row[table].as_object()?, *kind)));
-        let headers = tables.flat_map(|(table, r#type)| {
-            table.iter().map(move |(name, value)| Header {
-                name: name.clone(),
-                r#type,
-                value: value.clone(),
-            })
-        });
-        let number = |key: &str| row[key].as_i64().unwrap_or(0);
-        let mut message = Message {
-            id: row["messageID"].as_str().map(str::to_owned),
+    fn describe(&self, row: &Row, value_limit: i64, node_hash: u64) -> Browsed {
+        let fields = row.fields(&CorrelationHeaders::default());
+        let message = Message {
+            id: Some(row.id().to_string()),
             node: Some(self.connection.endpoint.to_string()),
             transport: Some(Transport::Jolokia),
-            timestamp: contents::time(number("timestamp")),
-            expires_at: contents::time(number("expiration")),
-            durable: row["durable"].as_bool(),
-            priority: u8::try_from(number("priority")).ok(),
-            body_type: Some(contents::body_type(number("type"))),
-            headers: headers.collect(),
-            ..Message::default()
+            message_id: fields.own_id().map(|id| id.shown().to_string()),
+            ..row.describe(value_limit)
         };
-        set_body(&mut message, row, value_limit);
-        contents::complete(&mut message);
-        let listing = as_listing(row, &message.headers);
-        let fields = Fields::from_listing(&listing, &CorrelationHeaders::default());
-        let broker_id = listing["messageID"].as_i64().unwrap_or_default();
-        let fields = fields.unwrap_or_else(|| Fields::with_id(broker_id));
-        message.message_id = fields.own_id().map(|id| id.shown().to_string());
         (message, summary::of(fields, node_hash))
     }
-}
-
-fn set_body(message: &mut Message, row: &Json, value_limit: i64) {
-    let is_compressed = message.headers.iter().any(|header| header.name == "_AMQ_LARGE_COMPRESSED");
-    let is_foreign_binary = row["protocol"] == "AMQP" && message.body_type != Some(BodyType::Text);
-    match (&row["text"], &row["BodyPreview"]) {
-        _ if row["largeMessage"] == true || is_compressed || is_foreign_binary => {
-            message.note_truncation(NOT_SHOWN)
-        }
-        (Json::String(text), _) if value_limit >= 0 && is_cut_text(text) => {
-            message.set_text(text.rsplit_once(", + ").map(|(kept, _)| kept.to_owned()));
-            message.note_truncation(CUT);
-        }
-        (Json::String(text), _) => message.set_text(Some(text.clone())),
-        (_, Json::Array(bytes)) => {
-            message.set_bytes(
-                &bytes.iter().map(|byte| byte.as_i64().unwrap_or(0) as u8).collect::<Vec<_>>(),
-            );
-            // It does not say whether it has cut a body of just this length.
-            if bytes.len() as i64 == value_limit {
-                message.note_truncation(CUT);
-            }
-        }
-        _ => message.set_text(None),
-    }
-}
-
-/// A row in the form that the broker lists messages in delivery in.
-fn as_listing(row: &Json, headers: &[Header]) -> Map<String, Json> {
-    let is_amqp = row["protocol"] == "AMQP";
-    let bare = |name: &str| {
-        let stripped = AMQP_SECTIONS.iter().find_map(|section| name.strip_prefix(section));
-        stripped.filter(|_| is_amqp).unwrap_or(name).to_owned()
-    };
-    let mut listing: Map<String, Json> =
-        headers.iter().map(|header| (bare(&header.name), header.value.clone())).collect();
-    listing.extend(
-        ["timestamp", "expiration", "userID", "type"].map(|key| (key.to_owned(), row[key].clone())),
-    );
-    listing.insert(
-        "messageID".to_owned(),
-        row["messageID"].as_str().and_then(|id| id.parse::<i64>().ok()).into(),
-    );
-    if is_amqp {
-        listing.remove("type");
-        if let Some(id) =
-            row["userID"].as_str().filter(|id| id.len() >= 23 && !id.get(3..).is_some_and(is_uuid))
-        {
-            listing.insert("userID".to_owned(), format!("ID:{id}").into());
-        }
-    }
-    listing
 }
 
 #[async_trait]
@@ -201,16 +86,24 @@ impl MessageTransport for OverJolokia {
     }
 
     fn check(&self, message: &Message) -> Result<(), String> {
+        if message.amqp.is_some() {
+            return Err("Core is not connected, and Jolokia cannot send an AMQP message; send it when Core is back".to_owned());
+        }
         super::check(message)
     }
 
     async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, Fault> {
-        let mut found = None;
-        let scanned = self.scan(queue, None, |browsed| {
-            found = Some(browsed).filter(|(_, letter)| letter.id == id);
-            if found.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-        });
-        scanned.await.map(|()| found)
+        let console = self.connection.reach_console().await?;
+        let mut number = 0;
+        loop {
+            let page = self.page(&console, queue, None, number, SEARCH_PAGE).await?;
+            let is_last = page.len() < SEARCH_PAGE;
+            let found = page.into_iter().find(|(_, summary)| summary.id == id);
+            if found.is_some() || is_last {
+                return Ok(found);
+            }
+            number += 1;
+        }
     }
 
     async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), Fault> {

@@ -1,0 +1,92 @@
+//! Opens AMQP links to a node, on the port and with the login of its Core connection.
+//!
+//! A fault that needs a person means that AMQP cannot be had, and that the caller should do without.
+
+use std::time::Duration;
+
+use super::client::{Client, Receiver, Sender};
+use crate::brokers::Fault;
+use crate::brokers::artemis::connection::{Connection, NODE_ATTEMPTS};
+use crate::brokers::artemis::core::{CoreError, code};
+use crate::model::Micros;
+use crate::model::ids::is_uuid;
+use crate::model::text::printable;
+use crate::{clock, lock};
+
+/// Each refused attempt is a line in the broker's log.
+const REFUSAL_MEMORY: Micros = Micros::minutes(10);
+
+impl Connection {
+    /// See [`Client::open`] for `pause`.
+    pub async fn open_amqp(&self, pause: Duration) -> Result<Client, Fault> {
+        let (link, endpoint) = (self.link()?, &self.endpoint);
+        if let Some((at, fault)) = &*lock(&link.amqp_refusal)
+            && clock::now() - *at < REFUSAL_MEMORY
+        {
+            return Err(fault.clone());
+        }
+        for _ in 0..NODE_ATTEMPTS {
+            let fault = match Client::open(self.open_stream().await?, &self.login, pause).await {
+                Ok(Some(client))
+                    if is_uuid(&client.container_id) && client.container_id != link.node_id =>
+                {
+                    continue;
+                }
+                Ok(Some(client)) => return Ok(client),
+                Ok(None) => {
+                    // A broker that is stopping does not answer either.
+                    let is_up = link.read_start().await;
+                    is_up.map_err(|error| self.management_fault(&error, "connect over AMQP"))?;
+                    Fault::setup(format!(
+                        "{endpoint} does not speak AMQP, the only exact way to read or send an AMQP message; \
+                         add AMQP to that acceptor's `protocols`"
+                    ))
+                }
+                Err(CoreError::Refused { text, .. }) => Fault::setup(format!(
+                    "{endpoint} takes no AMQP login, as {}; let that acceptor take the agent's login over AMQP",
+                    printable(&text)
+                )),
+                Err(error) => return Err(self.fault(&error, "connect over AMQP", "a role")),
+            };
+            *lock(&link.amqp_refusal) = Some((clock::now(), fault.clone()));
+            return Err(fault);
+        }
+        Err(self.other_node_fault())
+    }
+
+    /// The browser holds only the start of a message that is larger than `largest`.
+    pub async fn browse_over_amqp(
+        &self,
+        address: &str,
+        queue: &str,
+        filter: &str,
+        largest: usize,
+    ) -> Result<Receiver, Fault> {
+        let prefixes = (self.stripped_prefix(address).await?, self.stripped_prefix(queue).await?);
+        // The broker takes what follows a `?` for options, and looks a queue up again by its bare name.
+        let source = match (&*prefixes.0, &*prefixes.1) {
+            _ if address.contains('?') || queue.contains('?') => None,
+            ("", "") => Some(format!("{address}::{queue}")),
+            (prefix, _) => (address == queue).then(|| format!("{prefix}{queue}")),
+        };
+        let source = source.ok_or_else(|| {
+            Fault::setup(format!(
+                "over AMQP the broker would take the name {queue:?} for another queue's; move the message to a queue with a plain name"
+            ))
+        })?;
+        let browser = self.open_amqp(Duration::ZERO).await?.browse(&source, filter, largest).await;
+        browser.map_err(|error| match &error {
+            CoreError::Refused { code, text } if *code != code::SECURITY => Fault::setup(format!(
+                "{} refused to browse {queue:?} over AMQP ({}); use a client of the broker",
+                self.endpoint,
+                printable(text)
+            )),
+            _ => self.browse_fault(&error, queue),
+        })
+    }
+
+    pub async fn send_over_amqp(&self, target: &str, queue: &str) -> Result<Sender, Fault> {
+        let sender = self.open_amqp(Duration::ZERO).await?.sender(target).await;
+        sender.map_err(|error| self.send_fault(&error, queue))
+    }
+}

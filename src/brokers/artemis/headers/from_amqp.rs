@@ -1,0 +1,57 @@
+//! Reads [`Fields`] from an AMQP message, as the broker's conversion to Core would show them.
+
+use super::{CorrelationHeaders, FAILURE_CAUSE, Fields, bare_address, reply_to};
+use crate::brokers::artemis::amqp::message::{ANNOTATIONS, APPLICATION_PROPERTIES, Field, Message};
+use crate::brokers::artemis::amqp::value::Value;
+use crate::brokers::artemis::ids::Id;
+use crate::model::{Micros, Name};
+
+impl Fields {
+    /// AMQP does not carry the broker's own id, so that is left 0. A time to live or a delay counts
+    /// from `seen_at`.
+    pub fn from_amqp(message: &Message, custom: &CorrelationHeaders, seen_at: Micros) -> Self {
+        let number = |field| message.field(field).and_then(Value::integer);
+        let from_now = |millis: i64| (seen_at.0 / 1_000).saturating_add(millis);
+        let time_to_live = number(Field::TIME_TO_LIVE).filter(|millis| *millis > 0);
+        let mut fields = Self {
+            is_amqp: true,
+            timestamp: number(Field::CREATION_TIME).unwrap_or(0),
+            expiration: number(Field::EXPIRY_TIME).or(time_to_live.map(from_now)).unwrap_or(0),
+            native_id: message.field(Field::MESSAGE_ID).and_then(Id::from_amqp_message_id),
+            correlation_id: message.field(Field::CORRELATION_ID).and_then(Id::from_amqp),
+            reply_to: message.field(Field::REPLY_TO).and_then(Value::text).and_then(reply_to),
+            ..Self::default()
+        };
+        for (key, value) in message.entries(ANNOTATIONS) {
+            let name = || value.text().map(Name::from);
+            match (key, value.integer()) {
+                ("x-opt-ORIG-ADDRESS", _) => fields.origin.address = name().map(bare_address),
+                ("x-opt-ORIG-QUEUE", _) => fields.origin.queue = name(),
+                ("x-opt-ORIG-MESSAGE-ID", id) => fields.origin.broker_id = id,
+                ("x-opt-ACTUAL-EXPIRY", at) => fields.origin.expired_at = at,
+                ("x-opt-ingress-time", at) => fields.ingress_at = at,
+                ("x-opt-delivery-time", Some(at)) => fields.scheduled_for = at,
+                ("x-opt-jms-reply-to", kind) => fields.set_reply_kind(kind),
+                _ => {}
+            }
+        }
+        for (key, value) in message.entries(APPLICATION_PROPERTIES) {
+            if key == FAILURE_CAUSE {
+                fields.origin.failure = value.text().map(Name::from);
+            }
+            fields.add_application_property(key, custom, || id_of(value));
+        }
+        fields
+    }
+}
+
+fn id_of(value: Value) -> Option<Id> {
+    if let Some(text) = value.text() {
+        return (!text.is_empty()).then(|| Id::from_text(text));
+    }
+    if let Some(bytes) = value.binary() {
+        return (!bytes.is_empty()).then(|| Id::Binary(bytes.to_vec()));
+    }
+    let text = value.uuid().map(|id| id.to_string()).or(value.integer().map(|id| id.to_string()));
+    text.as_deref().map(Id::from_text)
+}

@@ -1,0 +1,301 @@
+//! Reads a queue's waiting messages, whatever their protocol or size, and leaves them in it.
+
+mod amqp_bodies;
+mod cursor;
+mod listed;
+pub mod pool;
+
+use std::sync::Arc;
+
+use self::cursor::{Bodies, Cursor};
+use super::connection::Connection;
+use super::control::Control;
+use super::core::{self, CoreError};
+use super::listing::{self, QueueRow};
+use super::selector;
+use crate::brokers::Fault;
+use crate::brokers::repair::{Browsed, Page, Visitor};
+use crate::model::message::Message;
+use crate::model::plural::{agreeing, counted};
+use crate::model::repair::{MessageSummary, ScanEnd};
+use crate::model::survey::Counters;
+
+/// A scan that has to start again remembers this many ids, so as to visit no message twice.
+const MAX_REMEMBERED: usize = 250_000;
+
+#[derive(Clone)]
+pub struct Scanner {
+    connection: Arc<Connection>,
+}
+
+impl Scanner {
+    pub fn new(connection: Arc<Connection>) -> Self {
+        Self { connection }
+    }
+
+    pub async fn summaries(
+        &self,
+        queue: &str,
+        filter: Option<&str>,
+        visit: Visitor<'_, MessageSummary>,
+    ) -> Result<ScanEnd, Fault> {
+        let mut visited = Vec::new();
+        let mut is_first = true;
+        loop {
+            let mut cursor =
+                Cursor::open(&self.connection, queue, filter, Bodies::None, usize::MAX).await?;
+            let mut earlier = std::mem::take(&mut visited);
+            earlier.sort_unstable();
+            while let Some(entry) = cursor.next().await? {
+                if earlier.binary_search(&entry.id()).is_ok() {
+                    continue;
+                }
+                if visited.len() < MAX_REMEMBERED {
+                    visited.push(entry.id());
+                }
+                if visit(cursor.summary(entry)).is_break() {
+                    cursor.close().await;
+                    return Ok(ScanEnd::Complete);
+                }
+            }
+            match cursor.finish().await? {
+                // The next scan of this queue converts nothing.
+                End::FailedConversion if is_first && visited.len() < MAX_REMEMBERED => {
+                    is_first = false;
+                }
+                end => return Ok(end.into()),
+            }
+        }
+    }
+
+    /// A message that cannot be read whole is visited too, with `body_truncated` set.
+    pub async fn messages(
+        &self,
+        queue: &str,
+        filter: Option<&str>,
+        visit: Visitor<'_, (MessageSummary, Message)>,
+    ) -> Result<ScanEnd, Fault> {
+        let mut cursor =
+            Cursor::open(&self.connection, queue, filter, Bodies::Whole, usize::MAX).await?;
+        while let Some(entry) = cursor.next().await? {
+            let (message, summary) = cursor.read(entry).await?;
+            if visit((summary, message)).is_break() {
+                cursor.close().await;
+                return Ok(ScanEnd::Complete);
+            }
+        }
+        cursor.finish().await.map(ScanEnd::from)
+    }
+
+    /// Large bodies are left out.
+    pub async fn page(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, Fault> {
+        let end = page.offset + page.limit;
+        let mut cursor =
+            Cursor::open(&self.connection, queue, page.filter.as_deref(), Bodies::Small, end)
+                .await?;
+        let mut found = Vec::new();
+        for index in 0..end {
+            match cursor.next().await? {
+                Some(entry) if index >= page.offset => found.push(cursor.read(entry).await?),
+                Some(_) => {}
+                None => return cursor.finish().await?.unless_short(queue, found),
+            }
+        }
+        cursor.close().await;
+        Ok(found)
+    }
+
+    pub async fn message(&self, queue: &str, id: i64) -> Result<Option<Browsed>, Fault> {
+        let mut cursor =
+            Cursor::open(&self.connection, queue, None, Bodies::Whole, usize::MAX).await?;
+        while let Some(entry) = cursor.next().await? {
+            if entry.id() == id {
+                let found = cursor.read(entry).await?;
+                cursor.close().await;
+                return Ok(Some(found));
+            }
+        }
+        cursor.finish().await?.unless_short(queue, None)
+    }
+}
+
+/// What one scan reads, and over what.
+struct Subject<'a> {
+    connection: &'a Connection,
+    control: Arc<Control>,
+    /// As it was when the scan began.
+    queue: QueueRow,
+    filter: Option<&'a str>,
+}
+
+impl<'a> Subject<'a> {
+    async fn find(
+        connection: &'a Connection,
+        control: Arc<Control>,
+        name: &str,
+        filter: Option<&'a str>,
+    ) -> Result<Self, Fault> {
+        let action = format!("browse {name:?}");
+        // Such a filter would end the parentheses that keep our own conditions in force.
+        if filter.is_some_and(|filter| !selector::is_balanced(filter)) {
+            let error = CoreError::Refused { code: core::code::BAD_FILTER, text: String::new() };
+            return Err(connection.management_fault(&error, &action));
+        }
+        let queue = find_queue(&control, name).await;
+        let queue = queue.map_err(|error| connection.management_fault(&error, &action))?;
+        Ok(Self { connection, control, queue, filter })
+    }
+
+    fn narrowed(&self, condition: String) -> String {
+        selector::narrowed(self.filter, Some(condition)).unwrap_or_default()
+    }
+
+    fn fault(&self, error: &CoreError) -> Fault {
+        self.connection.browse_fault(error, &self.queue.name)
+    }
+
+    async fn counters_now(&self) -> core::Result<Counters> {
+        let queue = find_queue(&self.control, &self.queue.name).await?;
+        if queue.id.0 != self.queue.id.0 {
+            return Err(CoreError::Management("the queue was deleted and made again".into()));
+        }
+        Ok(queue.counters())
+    }
+
+    /// The most messages that the scan could have met so far.
+    async fn waiting_with_arrivals(&self) -> core::Result<u64> {
+        let before = self.queue.counters();
+        Ok(before.depth + self.counters_now().await?.added.saturating_sub(before.added))
+    }
+
+    /// Whether every message that waited at the start still does, with none of them ahead of it.
+    async fn is_unchanged(&self) -> Result<bool, Fault> {
+        let before = self.queue.counters();
+        let now = self.counters_now().await.map_err(|error| self.fault(&error))?;
+        Ok(departures(&before, &now) == 0
+            && (before.in_delivery, before.scheduled) == (now.in_delivery, now.scheduled))
+    }
+}
+
+async fn find_queue(control: &Control, name: &str) -> core::Result<QueueRow> {
+    let queue = listing::row_named(control, name).await?;
+    queue.ok_or_else(|| CoreError::Management("there is no such queue".into()))
+}
+
+/// How many messages have left a queue, for any cause.
+fn departures(before: &Counters, after: &Counters) -> u64 {
+    let by_depth =
+        (before.depth + after.added.saturating_sub(before.added)).saturating_sub(after.depth);
+    let total = |it: &Counters| it.acknowledged + it.expired + it.dead_lettered;
+    by_depth.max(total(after).saturating_sub(total(before)))
+}
+
+/// What a scan that ran out of messages may have missed.
+#[derive(Debug, PartialEq, Eq)]
+enum End {
+    Complete,
+    /// This many are in delivery or scheduled.
+    Hidden(u64),
+    /// A consumer may have held a message just while the scan passed its place.
+    Consumed,
+    /// Messages left between two pages of a listing, which shifts the rest.
+    Shifted,
+    Short {
+        missing: u64,
+    },
+    FailedConversion,
+}
+
+impl End {
+    fn of(before: &Counters, after: &Counters, seen: u64, has_filter: bool, pages: usize) -> Self {
+        let left = departures(before, after);
+        let hidden = |it: &Counters| it.in_delivery + it.scheduled;
+        let hidden = hidden(before).max(hidden(after));
+        let has_consumers = before.consumers + after.consumers > 0;
+        let has_seen_all = after.depth == 0 || (left == 0 && seen >= after.depth);
+        let missing = before.waiting().saturating_sub(left + seen);
+        if has_seen_all && after.in_delivery + after.scheduled == 0 {
+            Self::Complete
+        } else if hidden > 0 {
+            Self::Hidden(hidden)
+        } else if has_consumers {
+            Self::Consumed
+        } else if left > 0 && pages > 1 {
+            Self::Shifted
+        } else if missing > 0 && !has_filter {
+            Self::Short { missing }
+        } else {
+            Self::Complete
+        }
+    }
+
+    /// For a reader that expects messages in delivery not to show, and has no way to warn of more.
+    fn unless_short<T>(self, queue: &str, found: T) -> Result<T, Fault> {
+        match self {
+            Self::Short { missing } => Err(Fault::outage(format!(
+                "{queue} could not be read to its end: {}; try again",
+                shortfall(missing)
+            ))),
+            _ => Ok(found),
+        }
+    }
+}
+
+fn shortfall(missing: u64) -> String {
+    format!("the broker counts {} more than it showed", counted(missing, "message"))
+}
+
+impl From<End> for ScanEnd {
+    fn from(end: End) -> Self {
+        Self::Partial(match end {
+            End::Complete => return Self::Complete,
+            End::Hidden(count) => format!(
+                "{} in delivery or scheduled",
+                agreeing(count, "message is", "messages are")
+            ),
+            End::Consumed => "the queue has a consumer, which may have held messages".to_owned(),
+            End::Shifted => "messages left the queue while it was read".to_owned(),
+            End::Short { missing } => shortfall(missing),
+            End::FailedConversion => {
+                "the broker failed to convert an AMQP message, which the next scan avoids"
+                    .to_owned()
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn queue(added: u64, depth: u64) -> Counters {
+        Counters { added, depth, acknowledged: added - depth, ..Counters::default() }
+    }
+
+    #[test]
+    fn a_scan_is_complete_only_if_no_match_can_be_elsewhere() {
+        let still = queue(10, 10);
+        let held = Counters { in_delivery: 2, consumers: 1, ..still };
+        let attended = Counters { consumers: 1, ..still };
+        let scheduled = Counters { scheduled: 1, ..still };
+        for (before, after, seen, has_filter, pages, end) in [
+            (&still, &still, 10, false, 1, End::Complete),
+            (&still, &still, 3, true, 1, End::Complete),
+            (&still, &still, 7, false, 1, End::Short { missing: 3 }),
+            (&still, &queue(15, 15), 10, false, 1, End::Complete),
+            (&still, &queue(10, 7), 7, false, 1, End::Complete),
+            (&still, &queue(10, 7), 7, false, 2, End::Shifted),
+            (&held, &still, 8, false, 1, End::Hidden(2)),
+            (&still, &scheduled, 0, true, 1, End::Hidden(1)),
+            (&attended, &attended, 3, true, 1, End::Consumed),
+            (&attended, &attended, 10, false, 1, End::Complete),
+            (&held, &queue(10, 0), 0, true, 1, End::Complete),
+        ] {
+            assert_eq!(
+                End::of(before, after, seen, has_filter, pages),
+                end,
+                "{before:?} {after:?}"
+            );
+        }
+    }
+}
