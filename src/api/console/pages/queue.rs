@@ -145,7 +145,7 @@ fn listed(visit: &Visitor, place: &Place, found: &Messages) -> Markup {
             (parts::table("Messages", &["Id", "Sent", "Body", "Dead letter of"], rows))
         }
         // Enter in a field presses the form's first button, which must not be one that turns the page.
-        @if keeps_ticks { button form="plan" hidden {} }
+        @if keeps_ticks { button form="plan" hidden { "Preview the selection" } }
         nav.pages aria-label="Pages" {
             @if visit.get("offset").is_some() { (turn("First", first.clone())) }
             @if let Some(offset) = found.next_offset { (turn("Next", first.clone().with("offset", offset))) }
