@@ -1,4 +1,4 @@
-//! The address settings that bear on sampling, cached, and the dead-letter addresses that they name.
+//! The address settings that bear on sampling and jobs, cached, and the dead-letter addresses that they name.
 
 use std::sync::{Arc, Mutex};
 
@@ -22,13 +22,45 @@ pub struct Settings {
     #[serde(alias = "DLA")]
     dead_letter_address: Option<String>,
     pub expiry_address: Option<String>,
+    pub auto_create_dead_letter_resources: Option<bool>,
+    pub auto_create_expiry_resources: Option<bool>,
+    expiry_delay: Option<i64>,
+    min_expiry_delay: Option<i64>,
+    max_expiry_delay: Option<i64>,
+    no_expiry: Option<bool>,
     max_size_messages: Option<i64>,
     pub management_browse_page_size: Option<i64>,
     pub address_full_message_policy: Option<String>,
     pub page_full_message_policy: Option<String>,
+    disk_full_message_policy: Option<String>,
 }
 
 impl Settings {
+    pub fn dead_letters_to(&self) -> Option<&str> {
+        self.dead_letter_address.as_deref().filter(|name| !name.is_empty())
+    }
+
+    pub fn expires_to(&self) -> Option<&str> {
+        self.expiry_address.as_deref().filter(|name| !name.is_empty())
+    }
+
+    /// Whether the policy for a full address, a full page store or a full disk is this one.
+    pub fn has_full_policy(&self, wanted: &str) -> bool {
+        let policies = [
+            &self.address_full_message_policy,
+            &self.page_full_message_policy,
+            &self.disk_full_message_policy,
+        ];
+        policies.into_iter().any(|policy| policy.as_deref() == Some(wanted))
+    }
+
+    /// The time to live that the broker gives a message that has none, as every moved one.
+    pub fn imposed_expiry(&self) -> Option<Micros> {
+        let delays = [self.expiry_delay, self.max_expiry_delay, self.min_expiry_delay];
+        let delay = delays.into_iter().flatten().find(|millis| *millis >= 0)?;
+        (self.no_expiry != Some(true)).then(|| Micros::millis(delay))
+    }
+
     /// Looking at a queued AMQP message adds one to its address's count for good, so an address
     /// with this limit would in time page or refuse messages while it is empty.
     pub fn limits_message_count(&self) -> bool {
@@ -67,6 +99,12 @@ impl AddressSettings {
         {
             return Ok(settings.clone());
         }
+        self.read(address).await
+    }
+
+    /// Asks the broker, whatever is cached.
+    pub async fn read(&self, address: &str) -> Result<Settings, Fault> {
+        let link = self.connection.control()?;
         let read = link.json("broker", "getAddressSettingsAsJSON", &[address.into()]).await;
         let settings: Settings = read
             .map_err(|error| self.connection.management_fault(&error, "read address settings"))?;
@@ -92,6 +130,11 @@ impl AddressSettings {
         Ok(settings)
     }
 
+    /// An address's settings as they were last read, however long ago.
+    pub fn cached(&self, address: &str) -> Option<Settings> {
+        lock(&self.cache).settings.get(address).map(|(.., settings)| settings.clone())
+    }
+
     /// When an address's settings were last read.
     pub fn read_at(&self, address: &str) -> Option<Micros> {
         lock(&self.cache).settings.get(address).map(|(_, read_at, _)| *read_at)
@@ -100,5 +143,37 @@ impl AddressSettings {
     /// Whether some address sends its dead letters or expired messages to `name`.
     pub fn graveyard(&self, name: &str) -> Option<QueueKind> {
         lock(&self.cache).graveyards.get(name).copied()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn settings(json: serde_json::Value) -> Settings {
+        serde_json::from_value(json).unwrap()
+    }
+
+    #[test]
+    fn each_of_the_three_full_policies_counts() {
+        for key in ["addressFullMessagePolicy", "pageFullMessagePolicy", "diskFullMessagePolicy"] {
+            assert!(settings(json!({key: "DROP"})).has_full_policy("DROP"), "{key}");
+            assert!(!settings(json!({key: "FAIL"})).has_full_policy("DROP"), "{key}");
+        }
+    }
+
+    #[test]
+    fn the_imposed_expiry_is_the_delay_then_the_maximum_then_the_minimum() {
+        let millis = |json| settings(json).imposed_expiry().map(|delay| delay.0 / 1_000);
+        assert_eq!(millis(json!({"expiryDelay": 5, "maxExpiryDelay": 7})), Some(5));
+        assert_eq!(
+            millis(json!({"expiryDelay": -1, "minExpiryDelay": 3, "maxExpiryDelay": 7})),
+            Some(7)
+        );
+        assert_eq!(millis(json!({"minExpiryDelay": 3, "maxExpiryDelay": -1})), Some(3));
+        assert_eq!(millis(json!({"expiryDelay": 5, "noExpiry": true})), None);
+        assert_eq!(millis(json!({"expiryDelay": -1})), None);
     }
 }

@@ -69,6 +69,14 @@ impl Control {
         Ok(clock::now() - Micros::millis(uptime))
     }
 
+    /// Each message that the node takes after the last call has a higher id than this.
+    pub fn newest_message_id(&self) -> i64 {
+        match &self.channel {
+            Channel::Core(management) => management.last_reply_id(),
+            Channel::Jolokia(_) => 0,
+        }
+    }
+
     /// Whether the broker's major and minor version are at least these.
     pub fn is_at_least(&self, version: [u32; 2]) -> bool {
         Version::parse(&self.version).is_some_and(|own| own.is_at_least(version))

@@ -7,7 +7,7 @@ use super::core::message::Message;
 use super::core::packet::{Incoming, Part};
 use super::core::wire::Writer;
 use super::core::{Result, contents};
-use super::dlq::summary;
+use super::dlq::{filters, summary};
 use super::headers::{CorrelationHeaders, Fields};
 use crate::fuzzing::{NOW, headers, track_alone};
 use crate::model::Observation;
@@ -88,7 +88,7 @@ pub fn dead_letter(bytes: &[u8]) {
     let Ok(fields) = Fields::from_message(&message, &CorrelationHeaders::default()) else { return };
     let letter = summary::of(fields, 0);
     if let Some(handle) = letter.handle.as_deref() {
-        let quotes = summary::filter([handle].into_iter()).matches('\'').count();
+        let quotes = filters::exact([handle]).matches('\'').count();
         assert!(quotes.is_multiple_of(2), "{handle:?} ends a string of its filter");
     }
     track_alone(letter.request.map(Observation::Message));

@@ -63,6 +63,8 @@ pub struct Fields {
     pub is_replay: bool,
     /// The broker's clock when it took the message, if the address is set to note that.
     pub ingress_at: Option<i64>,
+    /// Stands in for a message id. Only scans set it, as it costs a pass over the message.
+    pub content_hash: Option<u64>,
     scheduled_for: i64,
     is_amqp: bool,
     /// The id in the sender's own protocol, where that is not Core.

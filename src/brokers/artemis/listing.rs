@@ -73,6 +73,8 @@ pub struct QueueRow {
     pub name: Name,
     pub address: Name,
     pub routing_type: String,
+    #[serde(default)]
+    pub filter: String,
     pub temporary: Cell,
     pub purge_on_no_consumers: Cell,
     messages_added: Cell,
@@ -114,6 +116,37 @@ impl QueueRow {
             consumers: self.consumer_count.0,
         }
     }
+
+    /// The queue, with the hazards that its own attributes pose.
+    pub fn state(&self) -> QueueState {
+        let hazards = [
+            (
+                self.enabled.as_ref().is_some_and(|it| it.0 == 0),
+                "is disabled, and would discard it",
+            ),
+            (
+                self.purge_on_no_consumers.0 != 0 && self.consumer_count.0 == 0,
+                "has no consumer, and is set to discard messages then",
+            ),
+            (
+                self.ring_size.0 != 0,
+                "is a ring, which discards its oldest message for each new one when full",
+            ),
+            (self.keeps_last_values(), "keeps only last values, so it could replace a newer one"),
+        ];
+        QueueState {
+            is_log: false,
+            lacks_totals: false,
+            is_move_atomic: true,
+            holding_queue: None,
+            counters: self.counters(),
+            hazard: hazards.into_iter().find_map(|(holds, hazard)| holds.then_some(hazard)),
+            kind: if self.temporary.0 != 0 { QueueKind::Temporary } else { QueueKind::Regular },
+            caveat: None,
+            name: self.name.clone(),
+            address: self.address.clone(),
+        }
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -143,7 +176,7 @@ pub async fn consumers(link: &Control) -> core::Result<Vec<ConsumerRow>> {
     Ok(list(link, "listConsumers", EVERYTHING, MAX_CONSUMERS, MAX_CONSUMERS).await?.rows)
 }
 
-async fn queues_where(link: &Control, field: &str, value: &str) -> core::Result<Vec<QueueRow>> {
+pub async fn queues_where(link: &Control, field: &str, value: &str) -> core::Result<Vec<QueueRow>> {
     Ok(list(link, "listQueues", &equals(field, value), PAGE_SIZE, PAGE_SIZE).await?.rows)
 }
 
@@ -166,34 +199,11 @@ pub async fn row_named(link: &Control, name: &str) -> core::Result<Option<QueueR
     Ok(queues_where(link, "name", name).await?.into_iter().find(|row| *row.name == *name))
 }
 
-/// One queue, with the hazards that its own attributes pose.
-pub async fn queue_named(link: &Control, name: &str) -> core::Result<Option<QueueState>> {
-    Ok(row_named(link, name).await?.map(|row| {
-        let hazards = [
-            (row.enabled.as_ref().is_some_and(|it| it.0 == 0), "is disabled, and would discard it"),
-            (
-                row.purge_on_no_consumers.0 != 0 && row.consumer_count.0 == 0,
-                "has no consumer, and is set to discard messages then",
-            ),
-            (
-                row.ring_size.0 != 0,
-                "is a ring, which discards its oldest message for each new one when full",
-            ),
-            (row.keeps_last_values(), "keeps only last values, so it could replace a newer one"),
-        ];
-        QueueState {
-            is_log: false,
-            lacks_totals: false,
-            is_move_atomic: true,
-            holding_queue: None,
-            counters: row.counters(),
-            hazard: hazards.into_iter().find_map(|(holds, hazard)| holds.then_some(hazard)),
-            kind: if row.temporary.0 != 0 { QueueKind::Temporary } else { QueueKind::Regular },
-            caveat: None,
-            name: row.name,
-            address: row.address,
-        }
-    }))
+/// All of a node's queues, unless it has more than `most`.
+pub async fn few_queues(link: &Control, most: usize) -> core::Result<Option<Vec<QueueRow>>> {
+    let arguments = [json!(EVERYTHING), json!(1), json!(most)];
+    let page: Page<QueueRow> = link.json("broker", "listQueues", &arguments).await?;
+    Ok((page.count == page.data.len()).then_some(page.data))
 }
 
 /// Reads all rows if there are at most `most`, and else the first `part` of them.

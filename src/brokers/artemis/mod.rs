@@ -35,6 +35,7 @@ use tokio::sync::watch;
 use self::address_settings::AddressSettings;
 use self::cluster::Cluster;
 use self::connection::Connection;
+use self::dlq::{ArtemisDlq, NodeClient};
 use self::messages::Messages;
 use self::notifications::Listener;
 use self::tap::{Owner, Tapper};
@@ -53,6 +54,8 @@ const OWN_PREFIX: &str = "brokerscope.";
 
 pub struct Artemis {
     nodes: Vec<Parts>,
+    /// For each node.
+    dlqs: Vec<ArtemisDlq>,
     cluster: Arc<Cluster>,
     config: BrokerConfig,
 }
@@ -108,14 +111,17 @@ impl Artemis {
                 notifications: Arc::new(notifications),
             }
         });
-        Ok(Self { nodes: nodes.collect(), cluster, config: config.clone() })
+        let nodes: Vec<Parts> = nodes.collect();
+        let clients =
+            nodes.iter().map(|it| NodeClient::new(it.connection.clone(), it.settings.clone()));
+        Ok(Self { dlqs: ArtemisDlq::for_nodes(clients), nodes, cluster, config: config.clone() })
     }
 }
 
 #[async_trait]
 impl Broker for Artemis {
     fn nodes(&self) -> Vec<Node> {
-        let nodes = (0..).zip(&self.nodes).map(|(index, parts)| Node {
+        let nodes = (0..).zip(&self.nodes).zip(&self.dlqs).map(|((index, parts), dlq)| Node {
             index,
             connection_changed: parts.connection.tether.changes(),
             topology: parts.topology.clone(),
@@ -126,18 +132,9 @@ impl Broker for Artemis {
             streams: None,
             name: parts.connection.endpoint.to_string().into(),
             transports: Arc::new(parts.connection.clone()),
-            dlq_discovery: Arc::new(super::bridge::Bridge(Arc::new(dlq::ArtemisDlq::new(
-                parts.connection.clone(),
-                parts.settings.clone(),
-            )))),
-            queue_reader: Arc::new(super::bridge::Bridge(Arc::new(dlq::ArtemisDlq::new(
-                parts.connection.clone(),
-                parts.settings.clone(),
-            )))),
-            queue_mutator: Arc::new(super::bridge::Bridge(Arc::new(dlq::ArtemisDlq::new(
-                parts.connection.clone(),
-                parts.settings.clone(),
-            )))),
+            dlq_discovery: Arc::new(dlq.clone()),
+            queue_reader: Arc::new(dlq.clone()),
+            queue_mutator: Arc::new(dlq.clone()),
         });
         nodes.collect()
     }

@@ -96,7 +96,7 @@ impl Row {
         self.annotation(JMS_TYPE)
     }
 
-    fn properties(&self) -> impl Iterator<Item = (&String, HeaderType, &Json)> {
+    pub fn properties(&self) -> impl Iterator<Item = (&String, HeaderType, &Json)> {
         PROPERTY_TABLES.iter().flat_map(|(table, kind)| {
             let entries = self.0[table].as_object().into_iter().flatten();
             entries.map(|(name, value)| (name, *kind, value))

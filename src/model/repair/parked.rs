@@ -30,7 +30,9 @@ impl ParkedOrigins {
         let (Some(moved_from), Some(id)) = (&summary.origin.queue, summary.previous_id) else {
             return;
         };
-        let Some(origin) = self.0.get(&key(moved_from, id, summary.identity)) else { return };
+        // One that had no origin before goes back to the queue that it was moved from.
+        let known = self.0.get(&key(moved_from, id, summary.identity));
+        let Some(origin) = known.filter(|origin| origin.address.is_some()) else { return };
         if let (Some(request), Some(address)) = (&mut summary.request, &origin.address) {
             request.address = address.clone();
         }

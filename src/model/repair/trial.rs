@@ -22,8 +22,8 @@ fn is_futile(died: u64, sent: u64) -> bool {
     died >= 100 || (died >= 5 && died * 10 >= sent)
 }
 
-/// A trial may be too small for [`is_futile`].
-fn has_failed_trial(died: u64, sent: u64) -> bool {
+/// A trial may be too small for `is_futile`.
+pub fn has_failed_trial(died: u64, sent: u64) -> bool {
     is_futile(died, sent) || died * 2 > sent
 }
 

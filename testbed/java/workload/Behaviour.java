@@ -3,6 +3,7 @@ package workload;
 /** What a {@code responder} command asks for. An "every" of zero means never. */
 record Behaviour(
     String queue,
+    String selector,
     Command.Choice mode,
     Command.Choice correlate,
     boolean prefetch,
@@ -16,7 +17,7 @@ record Behaviour(
 
   static final String KEYS =
       "name protocol port queue mode correlate prefetch ack threads replies delay drop-every"
-          + " late-every late";
+          + " late-every late selector";
 
   static Behaviour of(Command command) {
     var mode = command.choice("mode", "answer", "hang", "ignore", "rollback", "forward:QUEUE");
@@ -26,6 +27,7 @@ record Behaviour(
         command.has("late-every") == command.has("late"), "late-every and late go together");
     return new Behaviour(
         command.text("queue"),
+        command.text("selector", null),
         mode,
         command.choice("correlate", "message-id", "correlation-id", "none", "header:NAME"),
         prefetch,

@@ -15,7 +15,7 @@ import javax.jms.TextMessage;
 
 /** The verbs that write and read one-way messages for what is in them. */
 final class Contents {
-  static final String FILL_KEYS = "queue count from size typed topic protocol port";
+  static final String FILL_KEYS = "queue count from size typed topic group ids protocol port";
   private static final int PER_COMMIT = 1000;
 
   private Contents() {}
@@ -29,12 +29,16 @@ final class Contents {
       MessageProducer producer =
           session.createProducer(
               command.flag("topic", false) ? session.createTopic(name) : session.createQueue(name));
+      producer.setDisableMessageID(!command.flag("ids", true));
       for (int n = from; n < from + count; n++) {
         Message message =
             command.has("size")
                 ? bytes(session, command.integer("size", 0, 0))
                 : session.createTextMessage("letter " + n);
         message.setIntProperty("n", n);
+        if (command.has("group")) {
+          message.setStringProperty("JMSXGroupID", command.text("group"));
+        }
         if (command.flag("typed", false)) {
           addEachType(message);
         }

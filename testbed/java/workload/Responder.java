@@ -71,7 +71,7 @@ final class Responder extends Client {
   }
 
   private MessageConsumer subscribe(Session session) throws JMSException {
-    return session.createConsumer(session.createQueue(behaviour.queue()));
+    return session.createConsumer(session.createQueue(behaviour.queue()), behaviour.selector());
   }
 
   private void serve(Session session, MessageConsumer first, MessageProducer producer) {

@@ -1,6 +1,7 @@
 use serde_json::{Value, json};
 
-use super::{outcome, repairing, upto};
+use super::{archived, dead_letters, declare, outcome, repairing, upto};
+use crate::support::agent::Agent;
 use crate::support::artemis::Artemis;
 use crate::support::until;
 use crate::support::workload::Workload;
@@ -11,6 +12,7 @@ const COUNT: u64 = 60;
 fn a_crash_at_each_step_loses_nothing_doubles_nothing_and_lists_what_is_in_doubt() {
     let (mut agent, mut workload) = repairing(Artemis::shared(), "");
     for (action, step) in [
+        ("replay", "archived"),
         ("replay", "marked"),
         ("replay", "acted"),
         ("replay", "recorded"),
@@ -47,18 +49,10 @@ fn a_crash_at_each_step_loses_nothing_doubles_nothing_and_lists_what_is_in_doubt
         assert_eq!(workload.counter(&graves, "messageCount"), 0);
         if action == "replay" {
             assert_eq!(workload.numbers(&origin), upto(COUNT), "{step}");
-        } else {
-            let archive = std::fs::read_to_string(job["archive"].as_str().unwrap()).unwrap();
-            let bodies: Vec<Value> = archive
-                .lines()
-                .map(|line| serde_json::from_str::<Value>(line).unwrap()["body"].take())
-                .collect();
-            assert_eq!(
-                bodies,
-                (0..COUNT).map(|n| json!(format!("letter {n}"))).collect::<Vec<_>>(),
-                "{step}"
-            );
         }
+        let bodies: Vec<Value> = archived(&job).iter().map(|it| it["body"].clone()).collect();
+        let sent: Vec<Value> = (0..COUNT).map(|n| json!(format!("letter {n}"))).collect();
+        assert_eq!(bodies, sent, "{action} {step}");
     }
 }
 
@@ -92,4 +86,37 @@ fn a_job_outlives_a_kill_of_the_agent_and_then_of_the_broker() {
             .len(),
         1_500
     );
+}
+
+#[test]
+fn a_job_takes_no_message_that_has_its_ids_on_a_broker_that_lost_its_data() {
+    let fill = |broker: &Artemis, from: u64| {
+        let mut workload = Workload::on(broker);
+        declare(&mut workload, "orders", json!({}));
+        dead_letters(&mut workload, "orders", &format!("from={from} count=100"));
+        dead_letters(&mut workload, "orders", &format!("from={} count=100 ids=false", from + 100));
+        workload
+    };
+    let ids = |agent: &Agent| -> Vec<Value> {
+        let page = agent.get("brokers/main/queues/orders.dead/messages?limit=200");
+        page["messages"].as_array().unwrap().iter().map(|it| it["id"].clone()).collect()
+    };
+    let mut broker = Artemis::start("");
+    fill(&broker, 1_000);
+    let (mut agent, _) = repairing(&broker, "");
+    let jobs = ["purge", "replay"]
+        .map(|action| agent.preview(json!({"action": action, "queue": "orders.dead"})));
+    let old_ids = ids(&agent);
+    agent.process.end("TERM");
+    broker.process.end("KILL");
+    std::fs::remove_dir_all(broker.file("data")).unwrap();
+    broker.start_again();
+    let mut workload = fill(&broker, 0);
+    agent.start_again();
+    assert!(ids(&agent).iter().filter(|id| old_ids.contains(id)).count() > 150);
+
+    for job in jobs {
+        assert_eq!(outcome(&agent.run_job(&job)), "FAILED 0/200/0 of 200");
+    }
+    assert_eq!(workload.numbers("orders.dead"), upto(200));
 }

@@ -158,7 +158,6 @@ fn messages_with_no_id_go_one_at_a_time() {
     let job = agent.preview(
         json!({"action": "delete", "queue": "sorted.stomp", "select": {"filter": "number <> '1'"}}),
     );
-    assert!(job["warnings"].to_string().contains("each takes a management call"), "{job}");
     assert_eq!(outcome(&agent.run_job(&job)), "DONE 2/0/0 of 2");
     assert_eq!(workload.inspect("sorted.stomp")[0]["properties"]["number"], "String 1");
 }

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use super::{outcome, repairing, upto};
+use super::{archived, outcome, repairing, upto};
 use crate::support::agent::route;
 use crate::support::artemis::Artemis;
 use crate::support::until;
@@ -65,7 +65,7 @@ fn five_thousand_paged_dead_letters_each_go_home_or_stay_with_a_reason(broker: &
     workload.run("fill queue=lot.orders from=9000 count=7");
     workload.bury("lot.orders");
     assert_eq!(outcome(&agent.run_job(&all)), "DONE 4500/500/0 of 5000");
-    assert_eq!(outcome(&agent.run_job(&one_group)), "DONE 0/1000/0 of 1000");
+    assert_eq!(outcome(&agent.run_job(&one_group)), "FAILED 0/1000/0 of 1000");
     for (queue, count) in [
         ("lot.orders", 3_000),
         ("lot.amqp", 500),
@@ -75,6 +75,7 @@ fn five_thousand_paged_dead_letters_each_go_home_or_stay_with_a_reason(broker: &
         assert!(workload.numbers(queue) == upto(count), "{queue}");
     }
     assert_eq!(workload.counter(DLQ, "messageCount"), 507);
+    assert_eq!(archived(&all).len(), 4_500);
     let shown = agent.command(&["jobs", "show", all["id"].as_str().unwrap()]);
     assert!(
         shown.contains("400 SKIPPED: the queue lot.deleted does not exist")
@@ -88,16 +89,13 @@ fn five_thousand_paged_dead_letters_each_go_home_or_stay_with_a_reason(broker: &
     let purge = agent.preview(json!({"action": "purge", "queue": DLQ, "select": {"limit": 2_507}}));
     let purge = agent.run_job(&purge);
     assert_eq!(outcome(&purge), "DONE 2507/0/0 of 2507");
-    assert_eq!(
-        std::fs::read_to_string(purge["archive"].as_str().unwrap()).unwrap().lines().count(),
-        2_507
-    );
+    assert_eq!(archived(&purge).len(), 2_507);
     assert!(workload.numbers(DLQ) == (2_000..4_000).collect::<Vec<_>>());
     assert!(
         !workload
             .run("manage resource=broker attribute=addressNames")
             .to_string()
-            .contains("brokerscope.discard")
+            .contains("\"brokerscope.discard")
     );
 }
 
@@ -188,7 +186,7 @@ fn a_slow_job_holds_its_queue_and_can_be_cancelled_and_resumed() {
             .command(&["jobs", "resume", id, "--confirm", "slowly", "--rate", "100000"])
             .contains("DONE: 200 done")
     );
-    assert_eq!(outcome(&agent.run_job(&rival)), "DONE 0/200/0 of 200");
+    assert_eq!(outcome(&agent.run_job(&rival)), "FAILED 0/200/0 of 200");
     assert_eq!(workload.numbers("slowly.target"), upto(200));
 }
 
@@ -202,7 +200,7 @@ fn two_agents_that_replay_the_same_letters_at_once_move_each_once() {
     let jobs = [&first, &second]
         .map(|agent| (agent, agent.preview(json!({"action": "replay", "queue": "raced.graves"}))));
     jobs.iter().for_each(|(agent, job)| agent.start_job(job));
-    let ended = jobs.map(|(agent, job)| until(|| agent.job(&job), |job| job["state"] == "DONE"));
+    let ended = jobs.map(|(agent, job)| until(|| agent.job(&job), |job| job["state"] != "RUNNING"));
     assert!(
         ended.iter().map(|job| job["done"].as_u64().unwrap()).sum::<u64>() <= 3_000,
         "{ended:?}"

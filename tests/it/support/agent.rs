@@ -10,9 +10,15 @@ use super::artemis::Artemis;
 use super::{Process, free_port, scratch_folder, until};
 
 /// The program under test. `BROKERSCOPE_UNDER_TEST` names one that was installed some other way.
+pub fn program() -> String {
+    std::env::var("BROKERSCOPE_UNDER_TEST").unwrap_or(env!("CARGO_BIN_EXE_brokerscope").to_owned())
+}
+
 pub fn brokerscope() -> Command {
-    let program = std::env::var("BROKERSCOPE_UNDER_TEST")
-        .unwrap_or(env!("CARGO_BIN_EXE_brokerscope").to_owned());
+    command_for(&program())
+}
+
+fn command_for(program: &str) -> Command {
     let mut command = Command::new(program);
     command.env_clear();
     command
@@ -61,14 +67,18 @@ impl Agent {
     }
 
     pub fn with_config(config: &str) -> Self {
-        Self::launch(&["--config", "config.toml"], config)
+        Self::launch(brokerscope(), &["--config", "config.toml"], config)
     }
 
     pub fn with_flags(flags: &[&str]) -> Self {
-        Self::launch(flags, "")
+        Self::launch(brokerscope(), flags, "")
     }
 
-    fn launch(flags: &[&str], config: &str) -> Self {
+    pub fn of_program(program: &str, flags: &[&str]) -> Self {
+        Self::launch(command_for(program), flags, "")
+    }
+
+    fn launch(program: Command, flags: &[&str], config: &str) -> Self {
         let (folder, listen) = (scratch_folder(), format!("127.0.0.1:{}", free_port()));
         std::fs::write(folder.path().join("config.toml"), config).unwrap();
         let arguments: Vec<String> = [&["run", "--listen", &listen], flags]
@@ -77,7 +87,7 @@ impl Agent {
             .map(str::to_owned)
             .collect();
         Self {
-            process: spawn(brokerscope(), &folder, &arguments, ""),
+            process: spawn(program, &folder, &arguments, ""),
             url: format!("http://{listen}"),
             arguments,
             folder,

@@ -1,5 +1,7 @@
 //! The broker's management operations, called by message.
 
+use std::sync::atomic::{AtomicI64, Ordering};
+
 use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 use tokio::sync::Mutex;
@@ -23,6 +25,7 @@ pub struct Management {
     session: Session,
     reply_address: String,
     replies: Mutex<Consumer>,
+    last_reply_id: AtomicI64,
 }
 
 impl Management {
@@ -32,7 +35,12 @@ impl Management {
         let queue =
             TemporaryQueue { address, name, filter: None, is_multicast: false, ring_size: 16 };
         let replies = Mutex::new(session.subscribe(queue, WINDOW).await?);
-        Ok(Self { session, reply_address, replies })
+        Ok(Self { session, reply_address, replies, last_reply_id: AtomicI64::new(0) })
+    }
+
+    /// The broker's own id of the last reply.
+    pub fn last_reply_id(&self) -> i64 {
+        self.last_reply_id.load(Ordering::Relaxed)
     }
 
     /// `resource` is `broker`, or `queue.`, `address.` or `divert.` and a name.
@@ -80,6 +88,7 @@ impl Management {
                     .and_then(Value::text)
                     .is_none_or(|echo| echo == id)
             {
+                self.last_reply_id.store(reply.message.headers()?.message_id, Ordering::Relaxed);
                 return outcome(&reply.message);
             }
         }

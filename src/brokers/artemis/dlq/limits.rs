@@ -1,104 +1,73 @@
 //! What a job on a queue runs into on Artemis.
 
-use super::ArtemisDlq;
+use super::node::NodeClient;
 use crate::brokers::Fault;
-use crate::brokers::artemis::control::Control;
-use crate::brokers::artemis::core;
 use crate::brokers::repair::Limits;
 use crate::model::plural::agreeing;
-use crate::model::repair::Action;
-use crate::model::repair::QueueState;
+use crate::model::repair::{Action, QueueState};
 
 /// A message takes more of the heap than it does on disk.
 const MEMORY_FACTOR: u64 = 2;
 
-impl ArtemisDlq {
-    pub(super) async fn find_limits(
-        &self,
-        queue: &QueueState,
-        action: Action,
-        passed_over: u64,
-    ) -> Result<Limits, Fault> {
-        let (control, settings) =
-            (self.connection.control()?, self.settings.of(&queue.address).await?);
-        let mut limits =
-            Limits { warnings: Vec::new(), can_archive: self.connection.link().is_ok() };
-        let mut warn =
-            |holds: bool, warning: &str| limits.warnings.extend(holds.then(|| warning.to_owned()));
-        let paging = paging_load(&control, queue, passed_over).await;
-        if let Some((needed, room)) =
-            paging.map_err(|error| self.fault(&error, "read the queue's size"))?
-        {
-            let megabytes = needed.div_ceil(1_000_000);
-            if needed > room {
-                return Err(Fault::input(format!(
-                    "{} is paged to disk, and to get past the messages that stay the broker would load about {megabytes} MB \
-                     of them, more than half its free global-max-size; select from the head of the queue, with a limit and no filter or group, or raise that",
-                    queue.name
-                )));
-            }
-            warn(
-                passed_over > 0,
-                &format!(
-                    "the queue is paged to disk: the broker may load up to {passed_over}, about {megabytes} MB, into its memory",
-                    passed_over = agreeing(passed_over, "message that stays", "messages that stay")
-                ),
-            );
-            warn(
-                action == Action::Expire,
-                "the broker expires only messages that are in its memory, so paged ones may be skipped",
+pub async fn find(
+    node: &NodeClient,
+    queue: &QueueState,
+    action: Action,
+    passed_over: u64,
+) -> Result<Limits, Fault> {
+    let settings = node.settings_of(&queue.address).await?;
+    let mut warnings = Vec::new();
+    if node.is_paging(&queue.address).await? {
+        warnings.extend(check_paging_load(node, queue, passed_over).await?);
+        if action == Action::Expire {
+            warnings.push(
+                "the broker expires only messages that are in its memory, so paged ones may be skipped".to_owned(),
             );
         }
-        let has_expiry_address = settings
-            .expiry_address
-            .as_deref()
-            .is_some_and(|name| !name.is_empty() && *name != *queue.address);
-        warn(
-            action == Action::Expire && !has_expiry_address,
-            "the queue has no expiry address but its own, so the broker discards these messages or leaves them",
-        );
-        warn(
-            !action.may_destroy(),
-            "a moved message gets a new broker id, loses its expiration, and bypasses its new queue's filter and diverts",
-        );
-        warn(
-            action == Action::Move,
-            "the broker overwrites a moved message's origin, so a replay from there would bring it back here",
-        );
-        warn(
-            action.may_destroy() && self.connection.link().is_ok(),
-            "an AMQP message is archived as Core shows it, and would be restored as a Core message",
-        );
-        warn(
-            settings.limits_message_count(),
-            "the address has max-size-messages, and each AMQP message that was previewed counts towards that until the broker restarts",
-        );
-        Ok(limits)
     }
+    if action == Action::Expire && settings.expires_to().is_none_or(|it| *it == *queue.address) {
+        warnings.push(
+            "the queue has no expiry address but its own, so the broker discards these messages or leaves them".to_owned(),
+        );
+    }
+    if !action.may_destroy() {
+        warnings.push(
+            "a moved message gets a new broker id, loses its expiration, and bypasses its new queue's filter and diverts".to_owned(),
+        );
+    }
+    if settings.limits_message_count() {
+        warnings.push(
+            "the address has max-size-messages, and each AMQP message that was previewed counts towards that until the broker restarts".to_owned(),
+        );
+    }
+    Ok(Limits { warnings, can_archive: node.connection.link().is_ok() })
 }
 
-/// If the queue is paged: the memory that passing over so many messages takes, and that it may take.
-async fn paging_load(
-    control: &Control,
+/// The broker loads each paged message that it passes over. Refuses a job for which that would take
+/// more than half of the broker's free memory, and returns a warning for any other that loads some.
+async fn check_paging_load(
+    node: &NodeClient,
     queue: &QueueState,
     passed_over: u64,
-) -> core::Result<Option<(u64, u64)>> {
-    if !is_paging(control, queue).await? {
+) -> Result<Option<String>, Fault> {
+    if passed_over == 0 {
         return Ok(None);
     }
-    let bytes: u64 = control.attribute(&format!("queue.{}", queue.name), "persistentSize").await?;
-    let most: i64 = control.attribute("broker", "globalMaxSize").await?;
-    let used: i64 = control.attribute("broker", "addressMemoryUsage").await?;
-    let room =
-        if most > 0 { most.saturating_sub(used).max(0).cast_unsigned() / 2 } else { u64::MAX };
-    Ok(Some((
-        (bytes / queue.counters.depth.max(1))
-            .saturating_mul(passed_over)
-            .saturating_mul(MEMORY_FACTOR),
-        room,
+    let bytes: u64 = node.attribute(&format!("queue.{}", queue.name), "persistentSize").await?;
+    let most: i64 = node.attribute("broker", "globalMaxSize").await?;
+    let used: i64 = node.attribute("broker", "addressMemoryUsage").await?;
+    let each = bytes / queue.counters.depth.max(1);
+    let needed = each.saturating_mul(passed_over).saturating_mul(MEMORY_FACTOR);
+    let megabytes = needed.div_ceil(1_000_000);
+    if most > 0 && needed > most.saturating_sub(used).max(0).cast_unsigned() / 2 {
+        return Err(Fault::input(format!(
+            "{} is paged to disk, and to get past the messages that stay the broker would load about {megabytes} MB \
+             of them, more than half its free global-max-size; select from the head of the queue, with a limit and no filter or group, or raise that",
+            queue.name
+        )));
+    }
+    let staying = agreeing(passed_over, "message that stays", "messages that stay");
+    Ok(Some(format!(
+        "the queue is paged to disk: the broker may load up to {staying}, about {megabytes} MB, into its memory"
     )))
-}
-
-pub(super) async fn is_paging(control: &Control, queue: &QueueState) -> core::Result<bool> {
-    control.attribute(&format!("address.{}", queue.address), "paging").await
 }

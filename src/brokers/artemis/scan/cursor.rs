@@ -16,7 +16,7 @@ use crate::brokers::artemis::conversion::Conversion;
 use crate::brokers::artemis::core::browser::Browser;
 use crate::brokers::artemis::core::message::{self, MAX_BODY};
 use crate::brokers::artemis::core::{self, contents};
-use crate::brokers::artemis::dlq::summary;
+use crate::brokers::artemis::dlq::{identity, summary};
 use crate::brokers::artemis::headers::{CorrelationHeaders, Fields};
 use crate::brokers::artemis::rows::{self, Row};
 use crate::brokers::repair::Browsed;
@@ -200,6 +200,7 @@ impl<'a> Cursor<'a> {
             && let Some(arrival) = browser.next().await?
         {
             let fields = Fields::from_message(&arrival.message, &CorrelationHeaders::default())?;
+            let fields = identity::with_contents(fields, &arrival.message);
             self.next_over_core = Some((arrival.message, Box::new(fields)));
         }
         let Some((message, fields)) = &self.next_over_core else { return Ok(None) };
@@ -209,7 +210,7 @@ impl<'a> Cursor<'a> {
     pub fn summary(&self, entry: Entry) -> MessageSummary {
         let fields = match entry {
             Entry::Core(_, fields) => *fields,
-            Entry::Listed(row, _) => row.fields(&CorrelationHeaders::default()),
+            Entry::Listed(row, _) => identity::fields_of(&row),
         };
         summary::of(fields, self.subject.control.node_hash)
     }
@@ -220,7 +221,7 @@ impl<'a> Cursor<'a> {
                 (self.read_core(&source).map_err(|error| self.subject.fault(&error))?, *fields)
             }
             Entry::Listed(row, place) => {
-                (self.read_listed(&row, place).await?, row.fields(&CorrelationHeaders::default()))
+                (self.read_listed(&row, place).await?, identity::fields_of(&row))
             }
         };
         message.id = Some(fields.broker_id.to_string());

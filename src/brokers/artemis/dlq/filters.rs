@@ -1,0 +1,142 @@
+//! Filters that select messages by their handles.
+//!
+//! No filter can name the broker's own id. A message that the broker has copied carries the id and
+//! the queue that it had before, and these are its handle. Any other goes by its sender's id.
+//! Neither is unique: two messages with one handle are twins.
+
+use std::collections::BTreeMap;
+
+use crate::brokers::artemis::headers::Fields;
+use crate::brokers::artemis::selector;
+
+pub const ORIGINAL_ID: &str = "_AMQ_ORIG_MESSAGE_ID";
+const ORIGINAL_QUEUE: &str = "_AMQ_ORIG_QUEUE";
+/// A filter's characters take two bytes each, and newer brokers refuse a frame of over 128 KiB.
+pub const MAX_CHARACTERS: usize = 56_000;
+/// Ids are tested in a tree of ranges with this many branches, so that each message meets only a few.
+const BRANCHES: usize = 12;
+/// A scan's filter with more terms than this would cost the broker more than it saves.
+const MAX_SCAN_TERMS: usize = 100;
+
+/// Stored jobs hold handles, so their form must not change.
+pub fn handle_of(fields: &Fields) -> Option<String> {
+    match fields.origin.broker_id {
+        Some(id) => Some(format!("{id} {}", fields.origin.queue.as_deref().unwrap_or_default())),
+        None => fields.filter_id().map(|id| id.to_string()),
+    }
+}
+
+/// Some handles, by their kind.
+#[derive(Default)]
+struct Handles<'a> {
+    /// The original ids, sorted, for each original queue. No route is the empty name.
+    copied: BTreeMap<&'a str, Vec<i64>>,
+    sender_ids: Vec<&'a str>,
+}
+
+impl<'a> FromIterator<&'a str> for Handles<'a> {
+    fn from_iter<T: IntoIterator<Item = &'a str>>(handles: T) -> Self {
+        let mut sorted = Self::default();
+        for handle in handles {
+            let original =
+                handle.split_once(' ').and_then(|(id, queue)| Some((id.parse().ok()?, queue)));
+            match original {
+                Some((id, queue)) => sorted.copied.entry(queue).or_default().push(id),
+                None => sorted.sender_ids.push(handle),
+            }
+        }
+        sorted.copied.values_mut().for_each(|ids| ids.sort_unstable());
+        sorted
+    }
+}
+
+/// Matches the messages that have one of these handles, and no other.
+pub fn exact<'a>(handles: impl IntoIterator<Item = &'a str>) -> String {
+    let handles: Handles = handles.into_iter().collect();
+    let mut terms: Vec<String> =
+        handles.copied.iter().map(|(queue, ids)| copies_of(queue, ids)).collect();
+    if let Some(ids) = selector::is_one_of("AMQUserID", handles.sender_ids) {
+        terms.push(format!("{ORIGINAL_ID} IS NULL AND {ids}"));
+    }
+    selector::any(terms)
+}
+
+/// A short filter that matches at least what [`exact`] does, if there is one.
+pub fn covering<'a>(handles: impl IntoIterator<Item = &'a str>) -> Option<String> {
+    let handles: Handles = handles.into_iter().collect();
+    let range = |(queue, ids): (&&str, &Vec<i64>)| {
+        format!("{} AND {}", is_in_range(ids[0], ids[ids.len() - 1]), came_from(queue))
+    };
+    let mut terms: Vec<String> = handles.copied.iter().map(range).collect();
+    if handles.sender_ids.len() > MAX_SCAN_TERMS {
+        terms.push(format!("{ORIGINAL_ID} IS NULL"));
+    } else if let Some(ids) = selector::is_one_of("AMQUserID", handles.sender_ids) {
+        terms.push(ids);
+    }
+    let is_useful = (1..=MAX_SCAN_TERMS).contains(&terms.len());
+    Some(selector::any(terms)).filter(|filter| is_useful && filter.len() <= MAX_CHARACTERS / 2)
+}
+
+/// Matches the copies that the broker has made of these messages of `queue`. `ids` are sorted.
+pub fn copies_of(queue: &str, ids: &[i64]) -> String {
+    let runs = ids.chunk_by(|id, next| next.abs_diff(*id) <= 1);
+    let runs: Vec<(i64, i64)> = runs.map(|run| (run[0], run[run.len() - 1])).collect();
+    format!("{} AND {}", came_from(queue), is_in_any_range(&runs))
+}
+
+fn came_from(queue: &str) -> String {
+    if queue.is_empty() {
+        format!("{ORIGINAL_QUEUE} IS NULL")
+    } else {
+        format!("{ORIGINAL_QUEUE} = {}", selector::literal(queue))
+    }
+}
+
+fn is_in_range(first: i64, last: i64) -> String {
+    if first == last {
+        format!("{ORIGINAL_ID}={first}")
+    } else {
+        format!("({ORIGINAL_ID} BETWEEN {first} AND {last})")
+    }
+}
+
+/// `ranges` are sorted. The broker's `IN` takes only text.
+fn is_in_any_range(ranges: &[(i64, i64)]) -> String {
+    if ranges.len() <= BRANCHES {
+        return selector::any(ranges.iter().map(|(first, last)| is_in_range(*first, *last)));
+    }
+    let width = BRANCHES.pow((ranges.len() - 1).ilog(BRANCHES));
+    selector::any(ranges.chunks(width).map(|part| {
+        format!("{ORIGINAL_ID}<={} AND {}", part[part.len() - 1].1, is_in_any_range(part))
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HANDLES: [&str; 6] = ["7 it's", "3 it's", "5 it's", "6 it's", "9 ", "ID:a'b"];
+
+    #[test]
+    fn an_exact_filter_names_each_message_and_keeps_names_as_text() {
+        assert_eq!(
+            exact(HANDLES),
+            "(_AMQ_ORIG_QUEUE IS NULL AND (_AMQ_ORIG_MESSAGE_ID=9) \
+             OR _AMQ_ORIG_QUEUE = 'it''s' AND (_AMQ_ORIG_MESSAGE_ID=3 OR (_AMQ_ORIG_MESSAGE_ID BETWEEN 5 AND 7)) \
+             OR _AMQ_ORIG_MESSAGE_ID IS NULL AND (AMQUserID IN ('ID:a''b')))"
+        );
+    }
+
+    #[test]
+    fn a_covering_filter_has_one_range_for_each_queue_or_is_left_out() {
+        assert_eq!(
+            covering(HANDLES).unwrap(),
+            "(_AMQ_ORIG_MESSAGE_ID=9 AND _AMQ_ORIG_QUEUE IS NULL \
+             OR (_AMQ_ORIG_MESSAGE_ID BETWEEN 3 AND 7) AND _AMQ_ORIG_QUEUE = 'it''s' \
+             OR (AMQUserID IN ('ID:a''b')))"
+        );
+        let of_many_queues: Vec<String> = (0..101).map(|n| format!("{n} q{n}")).collect();
+        assert_eq!(covering(of_many_queues.iter().map(String::as_str)), None);
+        assert_eq!(covering([]), None);
+    }
+}

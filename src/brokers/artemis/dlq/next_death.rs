@@ -1,0 +1,108 @@
+//! Decides whether a message may be put on a queue, by what the broker would do with it if it
+//! expired or died there.
+
+use crate::model::Micros;
+use crate::model::repair::Action;
+
+/// Consumers are trusted to reach a message that has at least this long to live.
+const SAFE_TIME_TO_LIVE: Micros = Micros::minutes(60);
+
+/// What the broker does with a message that it gives up on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Disposal {
+    Kept,
+    /// The address names no other to send it to.
+    NoAddress,
+    /// It names this one, where no queue would take the message.
+    NoQueue(String),
+}
+
+/// One queue on one node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Outlook {
+    pub when_dead: Disposal,
+    /// The time to live that the address imposes, and what follows when it ends.
+    pub when_expired: Option<(Micros, Disposal)>,
+}
+
+/// The notes for the preview, or why the messages must stay. `queue` names the queue in a sentence.
+/// `first_death` is the disposal on the node where the messages died, if this is another one.
+pub fn judge(
+    queue: &str,
+    outlook: &Outlook,
+    action: Action,
+    has_consumers: bool,
+    first_death: Option<&Disposal>,
+) -> Result<Vec<String>, String> {
+    let mut notes = Vec::new();
+    if let Some((time_to_live, disposal)) = &outlook.when_expired {
+        let expires =
+            format!("the queue {queue} expires messages after {}", time_to_live.to_words());
+        let discards = match disposal {
+            Disposal::Kept => None,
+            Disposal::NoAddress => Some("it has no expiry address".to_owned()),
+            Disposal::NoQueue(address) => {
+                Some(format!("its expiry address {address} has no queue"))
+            }
+        };
+        match discards {
+            None => notes.push(format!("{expires}, to its expiry address")),
+            Some(why) if has_consumers && *time_to_live >= SAFE_TIME_TO_LIVE => {
+                notes.push(format!("{expires} and then discards them, as {why}"))
+            }
+            Some(why) => return Err(format!("{expires} and would then discard it, as {why}")),
+        }
+    }
+    let why = match &outlook.when_dead {
+        Disposal::Kept => return Ok(notes),
+        Disposal::NoAddress => "it has no dead-letter address".to_owned(),
+        Disposal::NoQueue(address) => {
+            format!("its dead-letter address {address} has no queue for it")
+        }
+    };
+    // Having no dead-letter address at all is a choice. The other two are mistakes.
+    let is_mistake =
+        outlook.when_dead != Disposal::NoAddress || first_death == Some(&Disposal::Kept);
+    if action == Action::Replay && is_mistake {
+        return Err(format!("the queue {queue} would discard it if it failed again, as {why}"));
+    }
+    if action == Action::Replay || has_consumers {
+        notes.push(format!(
+            "the queue {queue} discards a message that fails again, as {why}; only the job's archive then has the message"
+        ));
+    }
+    Ok(notes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn replay(outlook: &Outlook, has_consumers: bool) -> Result<usize, String> {
+        judge("q", outlook, Action::Replay, has_consumers, None).map(|notes| notes.len())
+    }
+
+    #[test]
+    fn an_expiry_that_discards_stops_a_replay_unless_consumers_have_an_hour() {
+        let expiring = |minutes, disposal| Outlook {
+            when_dead: Disposal::Kept,
+            when_expired: Some((Micros::minutes(minutes), disposal)),
+        };
+        assert_eq!(replay(&expiring(1, Disposal::Kept), false), Ok(1));
+        assert_eq!(replay(&expiring(60, Disposal::NoAddress), true), Ok(1));
+        assert!(replay(&expiring(60, Disposal::NoAddress), false).is_err());
+        assert!(replay(&expiring(59, Disposal::NoQueue("e".into())), true).is_err());
+    }
+
+    #[test]
+    fn no_dead_letter_address_is_a_note_unless_the_first_death_had_one() {
+        let dying = |when_dead| Outlook { when_dead, when_expired: None };
+        assert_eq!(replay(&dying(Disposal::Kept), true), Ok(0));
+        assert_eq!(replay(&dying(Disposal::NoAddress), true), Ok(1));
+        assert!(replay(&dying(Disposal::NoQueue("d".into())), true).is_err());
+        let elsewhere = Some(&Disposal::Kept);
+        assert!(judge("q", &dying(Disposal::NoAddress), Action::Replay, true, elsewhere).is_err());
+        let parked = judge("q", &dying(Disposal::NoQueue("d".into())), Action::Move, false, None);
+        assert_eq!(parked, Ok(Vec::new()));
+    }
+}

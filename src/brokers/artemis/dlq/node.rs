@@ -1,0 +1,197 @@
+//! The questions that jobs ask of one node about its queues and addresses.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use foldhash::HashMap;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value as Json};
+use tokio::time::Instant;
+
+use super::routes::bridged_node;
+use crate::brokers::Fault;
+use crate::brokers::artemis::address_settings::{AddressSettings, Settings};
+use crate::brokers::artemis::connection::Connection;
+use crate::brokers::artemis::core::CoreError;
+use crate::brokers::artemis::headers::{CorrelationHeaders, Fields};
+use crate::brokers::artemis::listing::{self, QueueRow};
+use crate::brokers::artemis::scan::Scanner;
+use crate::lock;
+use crate::model::Name;
+use crate::model::repair::QueueState;
+
+/// A far longer one would make a frame for which newer brokers drop the connection.
+const LONGEST_NAME: usize = 4_096;
+/// The broker lists all of a queue's scheduled messages in one answer, and all those in delivery.
+pub const MAX_LISTED: u64 = 5_000;
+const DROPS: &str = "is on an address whose full policy is DROP, and could discard it";
+const FAILS: &str = "is on an address whose full policy is FAIL: if it fills, the job stops, and the broker may hide \
+    the message that it refused until it restarts";
+
+/// Answers that a job needs for each batch. Management calls are rationed, so each is used for a while.
+pub struct Recent<T>(Mutex<HashMap<Name, (Instant, T)>>);
+
+impl<T> Default for Recent<T> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<T: Clone> Recent<T> {
+    const MAX_AGE: Duration = Duration::from_secs(2);
+
+    pub async fn get_or(
+        &self,
+        key: &str,
+        read: impl Future<Output = Result<T, Fault>>,
+    ) -> Result<T, Fault> {
+        if let Some((read_at, known)) = lock(&self.0).get(key)
+            && read_at.elapsed() < Self::MAX_AGE
+        {
+            return Ok(known.clone());
+        }
+        let value = read.await?;
+        let mut all = lock(&self.0);
+        all.retain(|_, (read_at, _)| read_at.elapsed() < Self::MAX_AGE);
+        all.insert(key.into(), (Instant::now(), value.clone()));
+        Ok(value)
+    }
+
+    pub fn clear(&self) {
+        lock(&self.0).clear();
+    }
+}
+
+pub struct NodeClient {
+    pub connection: Arc<Connection>,
+    pub settings: Arc<AddressSettings>,
+    pub scanner: Scanner,
+    recent_settings: Recent<Settings>,
+    recent_rows: Recent<Arc<[QueueRow]>>,
+}
+
+impl NodeClient {
+    pub fn new(connection: Arc<Connection>, settings: Arc<AddressSettings>) -> Self {
+        let scanner = Scanner::new(connection.clone());
+        let (recent_settings, recent_rows) = Default::default();
+        Self { connection, settings, scanner, recent_settings, recent_rows }
+    }
+
+    pub fn forget_recent(&self) {
+        self.recent_settings.clear();
+        self.recent_rows.clear();
+    }
+
+    pub fn fault(&self, error: &CoreError, action: &str) -> Fault {
+        self.connection.management_fault(error, action)
+    }
+
+    pub async fn attribute<T: DeserializeOwned>(
+        &self,
+        resource: &str,
+        name: &str,
+    ) -> Result<T, Fault> {
+        let read = self.connection.control()?.attribute(resource, name).await;
+        read.map_err(|error| self.fault(&error, &format!("read {name} of {resource:?}")))
+    }
+
+    pub async fn is_paging(&self, address: &str) -> Result<bool, Fault> {
+        self.attribute(&format!("address.{address}"), "paging").await
+    }
+
+    /// False for a node that is known to have no cluster connection.
+    pub fn may_be_clustered(&self) -> bool {
+        self.connection.link().ok().is_none_or(|link| {
+            link.client.cluster().nodes.values().any(|node| node.primary.is_some())
+        })
+    }
+
+    pub async fn settings_of(&self, address: &str) -> Result<Settings, Fault> {
+        self.recent_settings.get_or(address, self.settings.read(address)).await
+    }
+
+    pub async fn row(&self, name: &str) -> Result<Option<QueueRow>, Fault> {
+        if name.len() > LONGEST_NAME {
+            return Ok(None);
+        }
+        let row = listing::row_named(&*self.connection.control()?, name).await;
+        row.map_err(|error| self.fault(&error, "list queues"))
+    }
+
+    /// The queues in which messages wait for the cluster's bridges.
+    pub async fn bridges(&self) -> Result<Vec<QueueRow>, Fault> {
+        let rows = listing::queues_containing(&*self.connection.control()?, ".sf.").await;
+        let rows = rows.map_err(|error| self.fault(&error, "list queues"))?;
+        Ok(rows.into_iter().filter(|row| bridged_node(&row.name).is_some()).collect())
+    }
+
+    pub async fn rows_on(&self, address: &str) -> Result<Vec<QueueRow>, Fault> {
+        let rows = listing::queues_where(&*self.connection.control()?, "address", address).await;
+        rows.map_err(|error| self.fault(&error, "list queues"))
+    }
+
+    /// The queues of an address. Their counters may be two seconds old.
+    pub async fn recent_rows_on(&self, address: &str) -> Result<Arc<[QueueRow]>, Fault> {
+        let read = async { Ok(self.rows_on(address).await?.into()) };
+        self.recent_rows.get_or(address, read).await
+    }
+
+    /// Whether reading a queue again and again does it no harm.
+    pub async fn may_read_often(&self, queue: &QueueRow) -> Result<bool, Fault> {
+        Ok(queue.purge_on_no_consumers.0 == 0
+            && !self.settings_of(&queue.address).await?.limits_message_count())
+    }
+
+    /// The queue, with the hazards that its address's settings add to its own.
+    pub async fn state_of(&self, row: &QueueRow) -> Result<QueueState, Fault> {
+        let mut queue = row.state();
+        let settings = self.settings_of(&queue.address).await?;
+        queue.hazard = queue.hazard.or(settings.has_full_policy("DROP").then_some(DROPS));
+        queue.caveat = settings.has_full_policy("FAIL").then_some(FAILS);
+        let kind = self.settings.graveyard(&queue.address).or(self.settings.graveyard(&queue.name));
+        queue.kind = kind.unwrap_or(queue.kind);
+        Ok(queue)
+    }
+
+    pub async fn queue(&self, name: &str) -> Result<Option<QueueState>, Fault> {
+        match self.row(name).await? {
+            Some(row) => self.state_of(&row).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// An element is missing if the listing has cut it.
+    pub async fn scheduled(&self, queue: &str) -> Result<Vec<Option<Fields>>, Fault> {
+        let elements: Vec<Element> = self.list(queue, "listScheduledMessagesAsJSON").await?;
+        Ok(elements.iter().map(read_element).collect())
+    }
+
+    /// The same for the messages that consumers hold.
+    pub async fn in_delivery(&self, queue: &str) -> Result<Vec<Option<Fields>>, Fault> {
+        #[derive(serde::Deserialize)]
+        struct Consumer {
+            elements: Vec<Element>,
+        }
+        let consumers: Vec<Consumer> = self.list(queue, "listDeliveringMessagesAsJSON").await?;
+        Ok(consumers.iter().flat_map(|consumer| &consumer.elements).map(read_element).collect())
+    }
+
+    async fn list<T: DeserializeOwned>(&self, queue: &str, operation: &str) -> Result<T, Fault> {
+        let listed =
+            self.connection.control()?.json(&format!("queue.{queue}"), operation, &[]).await;
+        listed.map_err(|error| self.fault(&error, &format!("list the messages of {queue:?}")))
+    }
+}
+
+/// False for a dead-letter or expiry queue that the broker has made for another origin address.
+pub fn takes(queue: &QueueRow, origin: &str) -> bool {
+    let quoted =
+        queue.filter.strip_prefix("_AMQ_ORIG_ADDRESS = '").and_then(|it| it.strip_suffix('\''));
+    quoted.is_none_or(|address| address == origin || address.contains('\''))
+}
+
+type Element = Map<String, Json>;
+
+fn read_element(element: &Element) -> Option<Fields> {
+    Fields::from_listing(element, &CorrelationHeaders::default())
+}

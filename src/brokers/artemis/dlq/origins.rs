@@ -1,0 +1,147 @@
+//! Scans a queue, and corrects each message's origin where its headers mislead.
+//!
+//! The broker never clears the time of an expiry, so a message that expired once still has it after
+//! a later death of another kind. And a message that expires on its way to another node names the
+//! cluster's store-and-forward queue as its origin.
+
+use std::collections::BTreeSet;
+use std::ops::ControlFlow;
+
+use foldhash::HashMap;
+
+use super::node::NodeClient;
+use super::routes::bridged_node;
+use crate::brokers::Fault;
+use crate::brokers::artemis::OWN_PREFIX;
+use crate::brokers::artemis::address_settings::Settings;
+use crate::brokers::artemis::listing::QueueRow;
+use crate::brokers::repair::Visitor;
+use crate::model::Name;
+use crate::model::repair::{MessageSummary, ScanEnd};
+use crate::model::survey::QueueKind;
+
+/// The origin addresses that one scan asks the broker about.
+const MAX_LOOKUPS: usize = 200;
+/// How many messages are searched for further addresses to ask about, once one has been met.
+const LOOK_AHEAD: usize = 20_000;
+
+/// What the broker has said of one origin address.
+struct Lookup {
+    /// Whether its messages come to the scanned queue by expiry too.
+    may_have_expired: bool,
+    /// The queue that its messages were on their way to, if that can be told.
+    queue: Option<Name>,
+}
+
+struct Origins<'a> {
+    node: &'a NodeClient,
+    /// Of the scanned queue.
+    address: Name,
+    lookups: HashMap<Name, Lookup>,
+}
+
+/// A visitor cannot wait for the broker. So a scan that meets an address to ask about stops, and
+/// starts again once the answer is there.
+pub async fn scan(
+    node: &NodeClient,
+    queue: &str,
+    filter: Option<&str>,
+    visit: Visitor<'_, MessageSummary>,
+) -> Result<ScanEnd, Fault> {
+    let address = node.row(queue).await?.map_or_else(|| queue.into(), |row| row.address);
+    let mut origins = Origins { node, address, lookups: HashMap::default() };
+    let mut visited: Vec<i64> = Vec::new();
+    loop {
+        visited.sort_unstable();
+        let earlier = visited.len();
+        let mut unknown = BTreeSet::new();
+        let mut looked_ahead = 0;
+        let mut each = |mut summary: MessageSummary| {
+            if visited[..earlier].binary_search(&summary.id).is_ok() {
+                return ControlFlow::Continue(());
+            }
+            unknown.extend(origins.address_to_look_up(&summary));
+            if unknown.is_empty() {
+                visited.push(summary.id);
+                origins.correct(&mut summary);
+                return visit(summary);
+            }
+            looked_ahead += 1;
+            if looked_ahead < LOOK_AHEAD && origins.lookups.len() + unknown.len() < MAX_LOOKUPS {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            }
+        };
+        let end = node.scanner.summaries(queue, filter, &mut each).await?;
+        if unknown.is_empty() {
+            return Ok(end);
+        }
+        for address in unknown {
+            origins.look_up(address).await?;
+        }
+    }
+}
+
+fn was_bridged(summary: &MessageSummary) -> bool {
+    summary.origin.queue.as_deref().and_then(bridged_node).is_some()
+}
+
+impl Origins<'_> {
+    fn address_to_look_up(&self, summary: &MessageSummary) -> Option<Name> {
+        let address = summary.origin.address.as_ref()?;
+        let is_doubtful = was_bridged(summary)
+            || (summary.expired_at.is_some()
+                && self.node.settings.graveyard(&self.address) == Some(QueueKind::DeadLetter));
+        let may_ask = self.lookups.len() < MAX_LOOKUPS;
+        (is_doubtful && may_ask && !self.lookups.contains_key(address)).then(|| address.clone())
+    }
+
+    async fn look_up(&mut self, address: Name) -> Result<(), Fault> {
+        let settings = self.node.settings.of(&address).await?;
+        let queue = if self.node.may_be_clustered() {
+            intended_queue(&address, &self.node.recent_rows_on(&address).await?)
+        } else {
+            Some(address.clone())
+        };
+        let may_have_expired = may_expire_to(&settings, &self.address);
+        self.lookups.insert(address, Lookup { may_have_expired, queue });
+        Ok(())
+    }
+
+    fn correct(&self, summary: &mut MessageSummary) {
+        let Some(address) = summary.origin.address.clone() else { return };
+        let lookup = self.lookups.get(&address);
+        if was_bridged(summary) {
+            summary.origin.queue = lookup.and_then(|lookup| lookup.queue.clone());
+        }
+        if summary.expired_at.is_none() {
+            return;
+        }
+        let by_cache = || {
+            let settings = self.node.settings.cached(&address);
+            settings.is_none_or(|settings| may_expire_to(&settings, &self.address))
+        };
+        if lookup.map_or_else(by_cache, |lookup| lookup.may_have_expired) {
+            summary.origin.cause = Some("EXPIRED".into());
+        } else {
+            summary.expired_at = None;
+        }
+    }
+}
+
+/// False if an origin with these settings sends only its dead letters to `address`.
+fn may_expire_to(origin: &Settings, address: &str) -> bool {
+    origin.expires_to() == Some(address) || origin.dead_letters_to() != Some(address)
+}
+
+/// Any anycast queue of an address may get its messages. Which subscriptions a multicast message
+/// had yet to reach is not recorded.
+fn intended_queue(address: &Name, rows: &[QueueRow]) -> Option<Name> {
+    let rows: Vec<_> = rows.iter().filter(|row| !row.name.starts_with(OWN_PREFIX)).collect();
+    if rows.iter().any(|row| row.routing_type != "ANYCAST") {
+        return None;
+    }
+    let row = rows.iter().find(|row| row.name == *address).or(rows.first());
+    Some(row.map_or(address, |row| &row.name).clone())
+}

@@ -1,0 +1,203 @@
+//! Follows messages to the queue that a replay or a move would put them on.
+
+use std::ops::ControlFlow;
+
+use foldhash::HashSet;
+use serde_json::json;
+
+use super::ArtemisDlq;
+use super::next_death::{self, Disposal, Outlook};
+use super::node::{NodeClient, takes};
+use super::routes::{self, Remote, Route};
+use crate::brokers::Fault;
+use crate::brokers::repair::Transfer;
+use crate::lock;
+use crate::model::Name;
+use crate::model::repair::{Action, MessageSummary, TargetCheck};
+use crate::model::survey::QueueKind;
+
+/// More than any job has.
+const MAX_CHECKED: usize = 10_000;
+const DUPLICATE: &str = "it has a duplicate-detection id, for which the consumer's node could discard it; \
+    turn on use-duplicate-detection in the cluster connection, or attach a consumer to this node";
+
+/// The notes for the preview, or why no message may be sent.
+pub type Verdict = Result<Vec<String>, String>;
+
+/// What sending to a target, and watching it, need from its check.
+#[derive(Clone)]
+pub struct CheckedTarget {
+    pub address: Name,
+    pub route: Route,
+    /// A move to it fails part of the way through if it fills.
+    pub may_refuse: bool,
+}
+
+impl ArtemisDlq {
+    pub(super) async fn check(&self, transfer: &Transfer<'_>) -> Result<TargetCheck, Fault> {
+        let target = transfer.target;
+        let key = format!("{} {} {}", transfer.action, target.counters.consumers > 0, target.name);
+        let (mut route, verdict) = self.0.verdicts.get_or(&key, self.judge(transfer)).await?;
+        let mut check = TargetCheck {
+            has_consumers: !matches!(route, Route::Local { has_consumers: false }),
+            ..TargetCheck::default()
+        };
+        match verdict {
+            Ok(notes) => check.warnings = notes,
+            Err(reason) if transfer.action == Action::Move => {
+                return Err(Fault::input(format!("{reason}; choose another target")));
+            }
+            Err(reason) => {
+                let reason = Name::from(reason);
+                check.skipped = transfer.items.iter().map(|it| (it.id, reason.clone())).collect();
+                route = Route::Blocked(reason);
+            }
+        }
+        if matches!(&route, Route::Remote(remote) if remote.rejects_duplicate_ids) {
+            check.skipped = self.with_duplicate_ids(transfer).await?;
+        }
+        let may_refuse = target.caveat.is_some() && matches!(route, Route::Local { .. });
+        let mut checked = lock(&self.0.checked);
+        if checked.len() >= MAX_CHECKED {
+            checked.clear();
+        }
+        let address = target.address.clone();
+        let key = format!("{} {}", transfer.action, target.name);
+        checked.insert(key, CheckedTarget { address, route, may_refuse });
+        Ok(check)
+    }
+
+    /// What the last check of a target found.
+    pub(super) fn checked(&self, action: Action, target: &str) -> Option<CheckedTarget> {
+        lock(&self.0.checked).get(&format!("{action} {target}")).cloned()
+    }
+
+    async fn judge(&self, transfer: &Transfer<'_>) -> Result<(Route, Verdict), Fault> {
+        let Transfer { action, target, consumers_elsewhere, .. } = *transfer;
+        let has_consumers = target.counters.consumers > 0;
+        let route = match action {
+            Action::Replay => {
+                routes::find(self.node(), &self.0.listed, target, consumers_elsewhere).await?
+            }
+            _ => Route::Local { has_consumers },
+        };
+        let here = outlook(self.node(), &target.address).await?;
+        let mut verdict = match &route {
+            Route::Local { .. } => {
+                next_death::judge(&target.name, &here, action, has_consumers, None)
+            }
+            Route::Remote(remote) => self.judge_remote(&target.name, remote, &here).await?,
+            Route::Blocked(reason) => Err(reason.to_string()),
+        };
+        if let Ok(notes) = &mut verdict {
+            if target.kind == QueueKind::Temporary {
+                notes.push(format!(
+                    "the queue {} is temporary, and goes with its messages when its client disconnects",
+                    target.name
+                ));
+            }
+            if action == Action::Move && !has_consumers && consumers_elsewhere > 0 {
+                notes.push(format!(
+                    "the queue {} has consumers only on other nodes; a move leaves the messages on this node, unless the broker redistributes them",
+                    target.name
+                ));
+            }
+        }
+        Ok((route, verdict))
+    }
+
+    async fn judge_remote(
+        &self,
+        name: &str,
+        remote: &Remote,
+        here: &Outlook,
+    ) -> Result<Verdict, Fault> {
+        if let Some(hazard) = remote.bridge.hazard {
+            return Ok(Err(format!("the cluster's queue {} {hazard}", remote.bridge.name)));
+        }
+        // This node's settings apply while a message waits for the bridge.
+        let mut notes = match next_death::judge(name, here, Action::Replay, true, None) {
+            Ok(notes) => notes,
+            refusal => return Ok(refusal),
+        };
+        let Some(node) = &remote.node else {
+            notes.push(format!(
+                "the consumer of {name} is on the node {}, which this agent does not list or reach: the messages go there, \
+                 but the agent sees neither that node's settings nor whether they fail again; add the node to `urls`",
+                remote.node_id
+            ));
+            return Ok(Ok(notes));
+        };
+        let place = format!("{name} on {}", node.connection.endpoint);
+        let (Some(own), Some(other)) = (self.node().row(name).await?, node.row(name).await?) else {
+            return Err(Fault::outage(format!("the queue {place} has just been deleted")));
+        };
+        if own.routing_type != other.routing_type {
+            return Ok(Err(format!(
+                "the queue {place} has another routing type, and would discard it"
+            )));
+        }
+        let queue = node.state_of(&other).await?;
+        if let Some(hazard) = queue.hazard {
+            return Ok(Err(format!("the queue {place} {hazard}")));
+        }
+        notes.push(format!(
+            "the consumer of {name} is on {}, so the messages go there",
+            node.connection.endpoint
+        ));
+        let there = outlook(node, &queue.address).await?;
+        let verdict =
+            next_death::judge(&place, &there, Action::Replay, true, Some(&here.when_dead));
+        Ok(verdict.map(|more| [notes, more].concat()))
+    }
+
+    async fn with_duplicate_ids(&self, transfer: &Transfer<'_>) -> Result<Vec<(i64, Name)>, Fault> {
+        let wanted: HashSet<i64> = transfer.items.iter().map(|item| item.id).collect();
+        let reason = Name::from(DUPLICATE);
+        let mut skipped = Vec::new();
+        let mut visit = |summary: MessageSummary| {
+            if wanted.contains(&summary.id) {
+                skipped.push((summary.id, reason.clone()));
+            }
+            ControlFlow::Continue(())
+        };
+        let filter = Some("_AMQ_DUPL_ID IS NOT NULL");
+        self.node().scanner.summaries(&transfer.source.name, filter, &mut visit).await?;
+        Ok(skipped)
+    }
+}
+
+async fn outlook(node: &NodeClient, address: &str) -> Result<Outlook, Fault> {
+    let settings = node.settings_of(address).await?;
+    let creates = settings.auto_create_dead_letter_resources;
+    let when_dead = disposal(node, address, settings.dead_letters_to(), creates).await?;
+    // The broker expires nothing from the expiry address itself.
+    let when_expired = match settings.imposed_expiry() {
+        Some(time_to_live) if settings.expires_to() != Some(address) => {
+            let creates = settings.auto_create_expiry_resources;
+            Some((time_to_live, disposal(node, address, settings.expires_to(), creates).await?))
+        }
+        _ => None,
+    };
+    Ok(Outlook { when_dead, when_expired })
+}
+
+async fn disposal(
+    node: &NodeClient,
+    origin: &str,
+    address: Option<&str>,
+    creates_queue: Option<bool>,
+) -> Result<Disposal, Fault> {
+    let Some(address) = address else { return Ok(Disposal::NoAddress) };
+    if creates_queue == Some(true)
+        || node.recent_rows_on(address).await?.iter().any(|queue| takes(queue, origin))
+    {
+        return Ok(Disposal::Kept);
+    }
+    let control = node.connection.control()?;
+    let bindings = control.operation("broker", "listBindingsForAddress", &[json!(address)]).await;
+    let bindings: String = bindings.map_err(|error| node.fault(&error, "list bindings"))?;
+    let leads_elsewhere =
+        bindings.contains("DivertBinding") || bindings.contains("RemoteQueueBinding");
+    Ok(if leads_elsewhere { Disposal::Kept } else { Disposal::NoQueue(address.to_owned()) })
+}
