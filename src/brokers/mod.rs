@@ -1,7 +1,6 @@
 //! Broker adapters, and the small capabilities through which the rest of the agent uses them.
 
 pub mod artemis;
-mod bridge;
 pub mod checks;
 mod filter;
 pub mod health;
