@@ -155,7 +155,11 @@ pub async fn visit_all(
 /// would be as old as those.
 pub async fn describe(management: &Management, name: &str) -> Result<Option<Queue>, Fault> {
     let query = [("disable_stats", "true"), ("enable_queue_totals", "true")];
-    management.find(&["queues", &management.vhost, name], &query).await
+    // RabbitMQ 4.1 repeats some of a quorum queue's fields, which a struct would refuse.
+    let found: Option<Json> = management.find(&["queues", &management.vhost, name], &query).await?;
+    found.map(serde_json::from_value).transpose().map_err(|error| {
+        Fault::setup(format!("the management API's description of a queue cannot be read: {error}"))
+    })
 }
 
 /// What a queue last reported of itself.

@@ -3,8 +3,9 @@
 use serde_json::{Value, json};
 
 use super::{bury, drain, mortal, on_each_rabbitmq, paste, replay, work_and_graves};
-use crate::support::agent::{outcome, run_once};
+use crate::support::agent::{Agent, outcome, run_once};
 use crate::support::rabbitmq::{Rabbit, Vhost};
+use crate::support::rabbitmq_api::DisguisedApi;
 use crate::support::workload::{Workload, upto};
 use crate::support::{assert_says, until};
 
@@ -58,6 +59,9 @@ fn a_queue_with_a_delivery_limit_is_replayed_moved_and_purged_and_no_message_is_
         (upto(300), vec![9000])
     );
 
+    vhost.queue("brief", json!({"x-message-ttl": 100}));
+    let unsafe_move = json!({"action": "move", "queue": "graves", "target": "brief"});
+    assert_says(agent.post("jobs?dryRun=true", unsafe_move).1, &["message-ttl and no consumer"]);
     let job = run(json!({"action": "move", "queue": "graves", "target": "small"}));
     assert_eq!(outcome(&job), "INTERRUPTED 10/0/0 of 100");
     assert_eq!(drain(&mut workload, "small"), Vec::from_iter(300..310));
@@ -111,6 +115,21 @@ fn a_queue_with_no_delivery_limit_is_read_in_order_however_often(rabbit: &Rabbit
         assert_eq!(page["messages"][0]["body"], "message 0", "{page}");
     }
     assert_eq!(drain(&mut workload, "graves"), upto(300));
+}
+
+#[test]
+fn from_rabbitmq_4_3_a_job_has_one_message_in_hand_at_a_time() {
+    let rabbit = Rabbit::shared();
+    let vhost = rabbit.vhost("one-by-one");
+    let config = DisguisedApi::start(rabbit, "4.3.0").redirect(rabbit, &vhost.config("guest", ""));
+    let (agent, mut workload) = (Agent::with_config(&config), with_limit(&vhost));
+    bury(&mut workload, "work", 12, "");
+    let purge = || agent.post("jobs?dryRun=true", json!({"action": "purge", "queue": "graves"}));
+    let job = until(purge, |(status, _)| *status == 200).1;
+    assert_eq!(outcome(&agent.run_job(&job)), "DONE 12/0/0 of 12");
+    // Larger chunks go to a consumer, and are counted as deliveries.
+    let counted = || rabbit.get("queues/one-by-one/graves")["message_stats"].take();
+    assert_eq!(until(counted, |counted| counted["deliver_get"] == 12)["get"], 12);
 }
 
 #[test]

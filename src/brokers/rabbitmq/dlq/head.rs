@@ -164,6 +164,12 @@ impl QuorumHead {
     }
 }
 
+/// A message that cannot be converted or parsed fails every try, and would be discarded in the end.
+fn warn_of_count(mut fault: Fault) -> Fault {
+    fault.message += "; each such try counts against the delivery limit, so if it fails the same way again, move the messages with an AMQP 1.0 shovel";
+    fault
+}
+
 #[async_trait]
 impl HeadReader for QuorumHead {
     async fn take(&mut self, most: usize) -> Result<Vec<Browsed>, Fault> {
@@ -174,15 +180,15 @@ impl HeadReader for QuorumHead {
         // Asking a consumer for more than is certain to come could return a message unseen.
         let certain = most.min(usize::try_from(count.ready).unwrap_or(most));
         let mut taken = match count.consumers == 0 && certain > 1 {
-            true => self.taker.consume(certain, certain).await?,
+            true => self.taker.consume(certain, certain).await.map_err(warn_of_count)?,
             false => Vec::new(),
         };
         if taken.is_empty() {
-            taken = self.taker.get(most).await?;
+            taken = self.taker.get(most).await.map_err(warn_of_count)?;
         }
         if taken.is_empty() {
             let is_settled = self.taker.await_count(OTHERS_TIMEOUT, |it| it.consumers == 0).await?;
-            taken = self.taker.get(most).await?;
+            taken = self.taker.get(most).await.map_err(warn_of_count)?;
             if taken.is_empty() && !is_settled {
                 return Err(Fault::outage(format!(
                     "messages may be held by another client of {name}, or by a lost connection that the broker has not closed yet; resume the job when they are back"

@@ -1,7 +1,5 @@
 //! What a job asks before it acts, and the way to each part that acts.
 
-use std::sync::Arc;
-
 use async_trait::async_trait;
 
 use super::head::QuorumHead;
@@ -16,6 +14,7 @@ use crate::brokers::repair::{
 };
 use crate::model::plural::counted;
 use crate::model::repair::{Action, QueueState, TargetCheck};
+use crate::model::text::printable;
 
 const MANY: u64 = 1_000;
 /// Of the queues that dead-letter into one that cannot be scanned.
@@ -92,6 +91,13 @@ impl QueueMutator for RabbitDlq {
         else {
             return Ok(TargetCheck::default());
         };
+        // A preview that has only counted has no items, and the whole queue would go to the holding queue.
+        if source.holding_queue.is_some()
+            && items.is_empty()
+            && let Some(reason) = follower.refusal_of_all().await?
+        {
+            return Err(Fault::input(format!("no message can be moved: {}", printable(&reason))));
+        }
         let mut check =
             TargetCheck { has_consumers: follower.sending.has_consumers, ..TargetCheck::default() };
         let mut depends_on_headers = false;
@@ -136,7 +142,7 @@ impl QueueMutator for RabbitDlq {
     }
 }
 
-fn notes(target: &Arc<Queue>, action: Action, depends_on_headers: bool) -> Vec<String> {
+fn notes(target: &Queue, action: Action, depends_on_headers: bool) -> Vec<String> {
     let (name, settings) = (&target.name, &target.settings);
     let mut notes = Vec::new();
     if action == Action::Replay && settings.dead_letter.is_none() {

@@ -87,7 +87,7 @@ impl Routes {
                 "the queue {name} has no consumer, and is deleted with its messages when it is unused; start its consumer"
             )),
             (Some(cause), _) if may_be_rejected && settings.dead_letter.is_some() => Some(format!(
-                "the broker would drop it if it failed in {name}, as {cause}; bind a queue that takes it"
+                "the broker would drop it if it failed in {name}, as {cause}; give it a dead-letter queue that takes it"
             )),
             (_, Some(cause)) if settings.message_ttl.is_some() && !has_consumers => Some(format!(
                 "{name} has a message-ttl and no consumer, and the broker would drop the copy when it expires, as {cause}; start the consumer"
@@ -175,6 +175,11 @@ impl<'a> Walk<'a> {
         if [settings.message_ttl, settings.max_length].contains(&Some(0)) {
             return Ok(Some(format!("its dead-letter queue {name} keeps no message")));
         }
+        // The source has room for each message that the job takes from it.
+        let is_full = settings.max_length.is_some_and(|most| queue.ready() >= most);
+        if is_full && *name != self.sending.source {
+            return Ok(Some(format!("its dead-letter queue {name} is full")));
+        }
         self.outlook.dead_letter_queues.insert(name.clone());
         Ok(None)
     }
@@ -261,6 +266,9 @@ mod tests {
     use super::*;
     use crate::brokers::rabbitmq::policies::Policies;
 
+    /// Of every queue.
+    const DEPTH: u64 = 3;
+
     /// `exchanges` and `queues` are by name. The target is `work`, and the source `dlq`.
     struct Topology {
         exchanges: Json,
@@ -271,8 +279,7 @@ mod tests {
         fn outlook(&self, action: Action, has_consumers: bool, copy: &Routed<'_>) -> Outlook {
             let policies = Policies::default();
             let queue = |name: &str| {
-                let described =
-                    json!({"name": name, "type": "classic", "arguments": self.queues.get(name)?});
+                let described = json!({"name": name, "type": "classic", "messages": DEPTH, "arguments": self.queues.get(name)?});
                 let mut queue: Queue = serde_json::from_value(described).unwrap();
                 queue.settings = policies.settings(&queue);
                 Some(Arc::new(queue))
@@ -377,6 +384,16 @@ mod tests {
         assert_eq!(retrying.refusal(true, &["k"]), "none");
         let broken = with(to_queue("wait", None), to_queue("gone", Some(5)));
         assert!(broken.refusal(true, &["k"]).contains("\"gone\" to no queue"));
+    }
+
+    #[test]
+    fn a_full_dead_letter_queue_refuses_a_copy_unless_it_is_the_source() {
+        let refusal = |queue: &str, limit: u64| {
+            let queues = json!({"work": to_queue(queue, None), queue: {"x-max-length": limit}});
+            Topology { exchanges: json!({}), queues }.refusal(true, &["k"])
+        };
+        assert!(refusal("other", DEPTH).contains("other is full"));
+        assert_eq!([refusal("other", DEPTH + 1), refusal("dlq", DEPTH)], ["none", "none"]);
     }
 
     #[test]

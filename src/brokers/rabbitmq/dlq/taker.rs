@@ -15,6 +15,7 @@ use lapin::options::BasicAckOptions;
 use lapin::types::{FieldTable, ShortString};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::read_safety;
 use crate::brokers::Fault;
 use crate::brokers::rabbitmq::OWN_PREFIX;
 use crate::brokers::rabbitmq::catalog::Queue;
@@ -140,7 +141,7 @@ impl Taker {
         let mut bytes = 0;
         let mut heard_at = Instant::now();
         // A quorum queue takes back what is under way at a cancel, and counts that as a delivery.
-        let may_stop_early = queue.is_classic();
+        let may_stop_early = read_safety::holding_queue(queue).is_none();
         while chunk.len() < awaited && (bytes < CHUNK_BYTES || !may_stop_early) {
             match timeout(SILENCE, consumer.next()).await {
                 Ok(Some(delivery)) => {

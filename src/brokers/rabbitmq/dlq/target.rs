@@ -98,6 +98,17 @@ impl Follower {
         Ok(outlook)
     }
 
+    /// Why no message at all may be sent, where a message's own keys play no part in that.
+    pub async fn refusal_of_all(&mut self) -> Result<Option<Name>, Fault> {
+        let target = self.sending.target.clone();
+        if target.settings.dead_letter.as_ref().is_some_and(|route| route.routing_key.is_none()) {
+            return Ok(None);
+        }
+        let keys = std::slice::from_ref(&target.name);
+        let outlook = self.outlook(&Routed { keys, headers: None, expired_in: &[] }).await?;
+        Ok(outlook.refusal.clone())
+    }
+
     /// By a summary's `handle`, as in a preview. Nothing for a job that an older version planned.
     pub async fn outlook_by_handle(
         &mut self,
