@@ -235,13 +235,15 @@ impl JobManager {
 
     pub async fn job(&self, id: &str) -> Outcome<Job> {
         // Looked up first, as an end is forgotten here only once the database has it.
-        let unrecorded = lock(&self.unrecorded).get(id).map(|end| end.report.ending.clone());
+        let unrecorded = lock(&self.unrecorded)
+            .get(id)
+            .map(|end| (end.report.ending.clone(), end.report.progress));
         let wanted = id.to_owned();
         let job = self.store(move |store| store.find(&wanted)).await?.ok_or_else(|| {
             RepairError::NotFound(format!("there is no job {id:?}; `brokerscope jobs` lists them"))
         })?;
         Ok(match unrecorded {
-            Some(Ending { state, message }) => Job { state, message, ..job },
+            Some((Ending { state, message }, progress)) => Job { state, message, progress, ..job },
             None => job,
         })
     }
