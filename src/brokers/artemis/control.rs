@@ -82,6 +82,16 @@ impl Control {
         Version::parse(&self.version).is_some_and(|own| own.is_at_least(version))
     }
 
+    /// Before 2.20, the operation `browse` converts each AMQP message to Core, and `listMessages`
+    /// shows neither the reply address nor the origin of one.
+    pub fn lists_amqp(&self) -> bool {
+        self.is_at_least([2, 20])
+    }
+
+    pub fn is_over_core(&self) -> bool {
+        matches!(self.channel, Channel::Core(_))
+    }
+
     /// `resource` is `broker`, or `queue.`, `address.` or `divert.` and a name. An overloaded
     /// `operation` needs its Java signature.
     pub async fn operation<T: DeserializeOwned>(

@@ -105,11 +105,13 @@ impl QueueHeads {
         known: &mut Known,
     ) -> core::Result<Head> {
         let name = &request.queue.name;
-        let trusted =
-            if known.all_converted == Some(true) { Conversion::AllSmall } else { Conversion::Jms };
+        // An older broker lists too little of an AMQP message, so there the conversion is always tried.
+        let is_trusted = known.all_converted == Some(true) || !link.lists_amqp();
+        let trusted = if is_trusted { Conversion::AllSmall } else { Conversion::Jms };
         let conversion = trusted.min(self.connection.conversion_limit(name));
-        let is_over_core =
-            |(fields, kind): &(Fields, Option<i64>)| !fields.is_amqp() || conversion.covers(*kind);
+        let is_over_core = |(fields, kind): &(Fields, Option<i64>)| {
+            !fields.is_amqp() || conversion.covers(*kind) || !link.lists_amqp()
+        };
         let waiting = usize::try_from(request.queue.counters.waiting()).unwrap_or(usize::MAX);
         let has_consumers = request.queue.counters.consumers > 0;
         let is_due = clock::now() >= known.next_listing;
@@ -154,6 +156,10 @@ impl QueueHeads {
         if has_unconverted && known.all_converted.is_none() && listing.at >= known.next_trial {
             known.next_trial = listing.at + TRIAL_PAUSE;
             known.all_converted = self.all_convert(request, listing.messages.len()).await;
+        }
+        if !link.lists_amqp() {
+            head.is_whole &= listing.messages.is_empty();
+            return Ok(head);
         }
         head.is_whole &= listing.is_whole || listing.messages.is_empty();
         let listed = listing.messages.into_iter();

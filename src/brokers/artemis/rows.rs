@@ -6,9 +6,10 @@ use base64::prelude::BASE64_STANDARD;
 use serde_json::{Map, Value as Json, json};
 
 use super::control::Control;
-use super::conversion::JMS_TYPE;
+use super::conversion::{Conversion, JMS_TYPE};
 use super::core::{self, CoreError, contents, java};
 use super::headers::{CorrelationHeaders, Fields, is_cut_text};
+use super::selector;
 use crate::model::ids::is_uuid;
 use crate::model::message::{BodyType, Header, HeaderType, Message};
 
@@ -43,6 +44,12 @@ pub async fn page(
     number: usize,
     size: usize,
 ) -> core::Result<Vec<Row>> {
+    if !control.lists_amqp() && control.is_over_core() {
+        let rows = head_rows(control, queue, filter).await?;
+        return Ok(rows.into_iter().skip(number.saturating_mul(size)).take(size).collect());
+    }
+    let not_large = (!control.lists_amqp()).then(|| Conversion::AllSmall.over_core());
+    let filter = selector::narrowed(filter, not_large);
     let arguments = [json!(number + 1), json!(size), json!(filter.unwrap_or_default())];
     let answer: Json = control.operation(&format!("queue.{queue}"), BROWSE, &arguments).await?;
     let unknown = || CoreError::Malformed("a list of messages of an unknown form");
@@ -61,6 +68,35 @@ pub async fn page(
     rows.into_iter().map(Row).map(checked).collect()
 }
 
+/// The matches among a queue's first 200 messages, for a broker whose `browse` would convert them.
+async fn head_rows(control: &Control, queue: &str, filter: Option<&str>) -> core::Result<Vec<Row>> {
+    let arguments = [filter.unwrap_or_default().into()];
+    let elements: Vec<Map<String, Json>> =
+        control.json(&format!("queue.{queue}"), "listMessagesAsJSON", &arguments).await?;
+    let row = |mut element: Map<String, Json>| {
+        let is_core = element.get("type").is_some_and(Json::is_number);
+        let mut row = json!({"protocol": if is_core { "CORE" } else { "AMQP" }});
+        row["messageID"] = element.remove("messageID").map(|id| id.to_string()).into();
+        for key in ["address", "durable", "expiration", "priority", "timestamp", "type"] {
+            row[key] = element.remove(key).unwrap_or_default();
+        }
+        let sender_id = element.remove("userID").unwrap_or_default();
+        row["userID"] = sender_id.as_str().map(|id| id.replacen("ID:ID:", "ID:", 1)).into();
+        for (name, value) in element {
+            let table = match &value {
+                Json::String(_) => "StringProperties",
+                Json::Bool(_) => "BooleanProperties",
+                Json::Number(number) if number.is_i64() => "LongProperties",
+                Json::Number(_) => "DoubleProperties",
+                _ => continue,
+            };
+            row[table][if is_core { name } else { format!("{}{name}", AMQP_SECTIONS[1]) }] = value;
+        }
+        Row(row)
+    };
+    Ok(elements.into_iter().map(row).collect())
+}
+
 impl Row {
     pub fn id(&self) -> i64 {
         self.0["messageID"].as_str().and_then(|id| id.parse().ok()).unwrap_or(0)
@@ -75,11 +111,7 @@ impl Row {
     }
 
     pub fn is_amqp(&self) -> bool {
-        // Older brokers do not name the protocol.
-        match self.0["protocol"].as_str() {
-            Some(protocol) => protocol == "AMQP",
-            None => self.properties().any(|(name, ..)| name.starts_with(AMQP_SECTIONS[0])),
-        }
+        self.0["protocol"] == "AMQP"
     }
 
     pub fn is_large(&self) -> bool {

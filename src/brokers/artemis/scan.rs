@@ -89,34 +89,58 @@ impl Scanner {
 
     /// Large bodies are left out.
     pub async fn page(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, Fault> {
-        let end = page.offset + page.limit;
-        let mut cursor =
-            Cursor::open(&self.connection, queue, page.filter.as_deref(), Bodies::Small, end)
-                .await?;
-        let mut found = Vec::new();
-        for index in 0..end {
-            match cursor.next().await? {
-                Some(entry) if index >= page.offset => found.push(cursor.read(entry).await?),
-                Some(_) => {}
-                None => return cursor.finish().await?.unless_short(queue, found),
-            }
-        }
-        cursor.close().await;
-        Ok(found)
+        let is_wanted = |index, _| index >= page.offset;
+        let search =
+            Search { bodies: Bodies::Small, expected: page.offset + page.limit, most: page.limit };
+        self.search(queue, page.filter.as_deref(), search, is_wanted).await
     }
 
     pub async fn message(&self, queue: &str, id: i64) -> Result<Option<Browsed>, Fault> {
-        let mut cursor =
-            Cursor::open(&self.connection, queue, None, Bodies::Whole, usize::MAX).await?;
-        while let Some(entry) = cursor.next().await? {
-            if entry.id() == id {
-                let found = cursor.read(entry).await?;
-                cursor.close().await;
-                return Ok(Some(found));
+        let search = Search { bodies: Bodies::Whole, expected: usize::MAX, most: 1 };
+        Ok(self.search(queue, None, search, |_, found| found == id).await?.pop())
+    }
+
+    /// `is_wanted` is given each message's index among the matches, and its id.
+    async fn search(
+        &self,
+        queue: &str,
+        filter: Option<&str>,
+        Search { bodies, expected, most }: Search,
+        is_wanted: impl Fn(usize, i64) -> bool,
+    ) -> Result<Vec<Browsed>, Fault> {
+        loop {
+            let mut cursor =
+                Cursor::open(&self.connection, queue, filter, bodies, expected).await?;
+            let mut found = Vec::new();
+            for index in 0.. {
+                let Some(entry) = cursor.next().await? else { break };
+                if is_wanted(index, entry.id()) {
+                    found.push(cursor.read(entry).await?);
+                }
+                if found.len() >= most {
+                    cursor.close().await;
+                    return Ok(found);
+                }
+            }
+            // Messages in delivery are not expected to show, and there is no way to warn of others.
+            match cursor.finish().await? {
+                // Each failure leaves less to convert, so this ends.
+                End::FailedConversion => {}
+                End::Short { missing } if filter.is_none() => {
+                    let cause = shortfall(missing);
+                    return Err(Fault::outage(format!("{queue} was not read to its end: {cause}")));
+                }
+                _ => return Ok(found),
             }
         }
-        cursor.finish().await?.unless_short(queue, None)
     }
+}
+
+struct Search {
+    bodies: Bodies,
+    /// How many messages are likely to be gone through.
+    expected: usize,
+    most: usize,
 }
 
 /// What one scan reads, and over what.
@@ -226,17 +250,6 @@ impl End {
             Self::Short { missing }
         } else {
             Self::Complete
-        }
-    }
-
-    /// For a reader that expects messages in delivery not to show, and has no way to warn of more.
-    fn unless_short<T>(self, queue: &str, found: T) -> Result<T, Fault> {
-        match self {
-            Self::Short { missing } => Err(Fault::outage(format!(
-                "{queue} could not be read to its end: {}; try again",
-                shortfall(missing)
-            ))),
-            _ => Ok(found),
         }
     }
 }

@@ -111,7 +111,8 @@ fn without_amqp_on_the_acceptor_messages_are_listed_and_none_is_removed_unarchiv
     assert_eq!([&listed["body"], &listed["bodyTruncated"]], [&json!("{a={b=1}}"), &json!(true)]);
     assert_says(&listed["bodyNote"], &["does not speak AMQP", "`protocols`"]);
     let purge = json!({"action": "purge", "queue": "coreonly.parked"});
-    assert!(outcome(&agent.run_job(&agent.preview(purge))).ends_with("0/1/0 of 1"));
+    let purge = agent.run_job(&agent.preview(purge));
+    assert!(outcome(&purge).ends_with("0/1/0 of 1"), "{purge}");
     assert_eq!(Workload::on(broker).counter("coreonly.parked", "messageCount"), 1);
     assert_says(run_once("doctor", &section).1, &["does not speak AMQP"]);
 }

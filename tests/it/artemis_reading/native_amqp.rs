@@ -7,8 +7,8 @@ use super::{page, path, value, with_property};
 use crate::support::agent::{Agent, distinct, outcome, route};
 use crate::support::amqp::{Amqp, AmqpMessage};
 use crate::support::artemis::Artemis;
-use crate::support::until;
 use crate::support::workload::Workload;
+use crate::support::{assert_says, until};
 
 crate::on_each_version!(
     every_amqp_message_is_listed_grouped_archived_and_restored_as_it_was,
@@ -153,6 +153,22 @@ fn a_message_that_only_looks_convertible_hides_no_other_and_is_tried_only_briefl
     workload.run("send caller=c queue=disguised.sampled");
     agent.wait_for_verdicts("disguised.sampled", 4);
     assert_eq!(failed_conversions(broker, "disguised."), failures);
+}
+
+#[test]
+#[ignore = "slow to set up: make test-all"]
+fn the_oldest_broker_shows_every_message_and_converts_no_large_one() {
+    let (broker, queue) = (Artemis::shared_oldest(), "old.native");
+    let (agent, mut workload) = (as_admin(broker, &route("nothing", "1s")), Workload::on(broker));
+    let large = data([vec![7; 300_000]]);
+    Amqp::connect(broker).send(queue, [nested(1), large]);
+    workload.run(&format!("fill queue={queue}\nfill queue={queue} from=1 protocol=amqp"));
+    let listed = page(&agent, queue, "");
+    assert_eq!(bodies(&listed), ["(none)", "(none)", "letter 0", "letter 1"]);
+    assert_says(&listed[1]["bodyNote"], &["before 2.20"]);
+    let purge = agent.run_job(&agent.preview(json!({"action": "purge", "queue": queue})));
+    assert!(outcome(&purge).ends_with("2/2/0 of 4"), "{purge}");
+    assert_eq!(workload.counter(queue, "messageCount"), 2);
 }
 
 /// Auto-created dead-letter queues are of this kind.

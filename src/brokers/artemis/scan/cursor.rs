@@ -12,7 +12,7 @@ use crate::brokers::Fault;
 use crate::brokers::artemis::amqp;
 use crate::brokers::artemis::connection::Connection;
 use crate::brokers::artemis::control::Control;
-use crate::brokers::artemis::conversion::Conversion;
+use crate::brokers::artemis::conversion::{Conversion, JMS_TYPE};
 use crate::brokers::artemis::core::browser::Browser;
 use crate::brokers::artemis::core::message::{self, MAX_BODY};
 use crate::brokers::artemis::core::{self, contents};
@@ -26,6 +26,7 @@ use crate::model::repair::MessageSummary;
 /// To find that a source has nothing, the broker goes through the whole queue. In a deeper queue than
 /// this, a source is therefore asked at the start only if the head has messages of its kind.
 const DEEPEST_ALWAYS_MERGED: u64 = 2_000;
+const LISTED_BY_OLD_BROKER: u64 = 200;
 const HEAD_ROWS: usize = 20;
 const LARGEST_LISTED_BODY: usize = 32 << 10;
 const LEFT_OUT: &str = "a large body is left out of a list; ask for this message by its id";
@@ -35,6 +36,8 @@ const WOULD_PURGE: &str = "the queue has purge-on-no-consumers set and no consum
     unset that, or attach a consumer";
 const NO_CORE: &str =
     "Core is not connected, and Jolokia shows no message whole; try again when Core is back";
+const OLD_BROKER: &str = "before 2.20 the broker lists too little of this AMQP message to read it whole; \
+    upgrade it, or use a client of the broker";
 const LOOKS_LIKE_AMQP: &str = "its property JMSXGroupSeq makes the broker's filters take it for an AMQP message, \
     so brokerscope cannot read it whole; use a client of the broker";
 
@@ -105,10 +108,13 @@ impl<'a> Cursor<'a> {
         // A Core message that was once an AMQP one looks converted, so only a listing tells which
         // bodies to read over AMQP. The parser for hyphens cannot name an annotation.
         let is_hyphenated = filter.is_some_and(|filter| filter.contains("hyphenated_props:"));
-        let conversion = if bodies != Bodies::None || is_hyphenated {
+        let limit = connection.conversion_limit(queue);
+        let conversion = if !subject.control.lists_amqp() {
+            if is_hyphenated && limit == Conversion::Jms { Conversion::None } else { limit }
+        } else if bodies != Bodies::None || is_hyphenated {
             Conversion::None
         } else {
-            connection.conversion_limit(queue).min(Conversion::Jms)
+            limit.min(Conversion::Jms)
         };
         let mut cursor = Self {
             listed: Listed::new(filter.map(str::to_owned), expected),
@@ -133,7 +139,7 @@ impl<'a> Cursor<'a> {
         // Closing any browser, even one that has read nothing, would purge such a queue.
         let would_purge = queue.purge_on_no_consumers.0 != 0 && counters.consumers == 0;
         let Some(lease) = self.lease.as_ref().filter(|_| !would_purge) else { return Ok(()) };
-        if counters.depth > DEEPEST_ALWAYS_MERGED {
+        if counters.depth > DEEPEST_ALWAYS_MERGED && control.lists_amqp() {
             let head = rows::page(control, &queue.name, None, 0, HEAD_ROWS).await?;
             let is_over_core = |row: &Row| {
                 !row.is_amqp() || (!row.is_large() && self.conversion.covers(row.jms_type()))
@@ -249,6 +255,9 @@ impl<'a> Cursor<'a> {
             Ok(body) if body.len() <= largest => contents::set_body(&mut message, &body),
             _ => message.note_truncation(note),
         }
+        if self.conversion != Conversion::None && may_have_lost_body(source) {
+            message.note_truncation(OLD_BROKER);
+        }
         Ok(message)
     }
 
@@ -258,6 +267,7 @@ impl<'a> Cursor<'a> {
         let delivery = match (&self.lease, &self.browser) {
             (None, _) => Err(NO_CORE.to_owned()),
             (_, None) => Err(WOULD_PURGE.to_owned()),
+            _ if !self.subject.control.lists_amqp() => Err(OLD_BROKER.to_owned()),
             _ if !row.is_amqp() => Err(LOOKS_LIKE_AMQP.to_owned()),
             _ if is_too_large => Err(too_large.to_owned()),
             _ => self.amqp_bodies.read(&self.subject, place, &self.listed.places).await?,
@@ -299,8 +309,12 @@ impl<'a> Cursor<'a> {
         let Subject { connection, control, queue, filter } = &self.subject;
         let before = queue.counters();
         let after = self.subject.counters_now().await?;
-        let has_filter = filter.is_some();
-        let end = End::of(&before, &after, self.seen, has_filter, self.listed.pages_read);
+        // An older broker lists only the head, so what a filtered scan has not seen may still match.
+        let can_judge_filter = filter.is_some()
+            && (control.lists_amqp()
+                || before.depth <= LISTED_BY_OLD_BROKER
+                || (self.browser.is_some() && self.conversion == Conversion::AllSmall));
+        let end = End::of(&before, &after, self.seen, can_judge_filter, self.listed.pages_read);
         if self.browser.is_none()
             || self.conversion == Conversion::None
             || self.seen >= after.waiting()
@@ -311,11 +325,25 @@ impl<'a> Cursor<'a> {
         let arrivals = after.added.saturating_sub(before.added);
         let beyond = (self.seen_converted + arrivals) as usize;
         let converted = self.subject.narrowed(self.conversion.converted());
-        let has_failed = matches!(end, End::Short { .. })
+        // On an older broker, a shortfall may also be a message that lies too deep to be listed.
+        let is_suspect = control.lists_amqp() || self.conversion == Conversion::AllSmall;
+        let has_failed = (is_suspect && matches!(end, End::Short { .. }))
             || !rows::page(control, &queue.name, Some(&converted), beyond, 1).await?.is_empty();
         if has_failed {
             connection.note_failed_conversion(&queue.name, self.conversion);
         }
         Ok(if has_failed { End::FailedConversion } else { end })
     }
+}
+
+/// The conversion keeps only the first Data or Sequence section, and garbles a lone number. A JMS
+/// client sends neither several sections nor such a number.
+fn may_have_lost_body(source: &message::Message) -> bool {
+    const DATA_OR_SEQUENCE: [i64; 2] = [2, 3];
+    let has = |name: &str| source.property(name).is_some();
+    let is_lossy = match source.property("JMS_AMQP_ORIGINAL_ENCODING") {
+        Some(encoding) => encoding.integer().is_some_and(|it| DATA_OR_SEQUENCE.contains(&it)),
+        None => has("JMS_AMQP_HEADER") || has("NATIVE_MESSAGE_ID"),
+    };
+    is_lossy && !has(&format!("JMS_AMQP_MA_{JMS_TYPE}"))
 }
