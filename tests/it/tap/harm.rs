@@ -124,7 +124,7 @@ fn a_frozen_reader_costs_a_bounded_disk_and_a_gap_and_no_false_verdict() {
         ));
         most = most.max(large_files(&broker));
     }
-    // The ring, the few that are on their way to us, and the last originals.
+    // The two rings, the few that are on their way to us, and the last originals.
     assert!((64..=80).contains(&most), "{most}");
     agent.process.signal("CONT");
 

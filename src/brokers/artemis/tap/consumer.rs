@@ -39,7 +39,7 @@ const CORE_WINDOWS: [usize; 2] = [4 << 20, 1 << 20];
 const AMQP_WINDOWS: [u32; 2] = [2_000, 4];
 /// The broker's byte limit ignores large bodies, so a ring bounds the disk that they take. Small
 /// copies need none, as the address's own limits hold them.
-const RING_SIZES: [i64; 2] = [-1, 64];
+const RING_SIZES: [i64; 2] = [-1, 32];
 /// A ring drops its oldest, so of a full one half may have been received and half still wait.
 pub const HALF_RING: usize = RING_SIZES[1] as usize / 2;
 pub const LARGE_SUFFIX: &str = "-large";
