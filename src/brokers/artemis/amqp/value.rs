@@ -22,7 +22,7 @@ const TIMESTAMP: u8 = 0x83;
 /// Set in the code of a string, list and so on whose size takes four bytes, and not one.
 const WIDE: u8 = 0x10;
 const MAX_DEPTH: usize = 32;
-const LONGEST_JSON: usize = 4 << 20;
+const LONGEST_JSON: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Value<'a> {
