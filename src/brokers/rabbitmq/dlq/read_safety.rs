@@ -14,8 +14,8 @@ use crate::model::text::printable;
 
 /// Set for a queue to which no message may be given back.
 pub fn holding_queue(queue: &Queue) -> Option<Name> {
-    let is_unsafe = queue.settings.delivery_limit.is_some() || queue.settings.delays_returns;
-    is_unsafe.then(|| names::holding_queue(&queue.name))
+    let is_harmful = queue.settings.delivery_limit.is_some() || queue.settings.delays_returns;
+    is_harmful.then(|| names::holding_queue(&queue.name))
 }
 
 pub fn has_single_consumer(queue: &Queue) -> bool {
