@@ -23,11 +23,13 @@ listeners.tcp.1 = 127.0.0.1:$((first + AMQP))
 stream.listeners.tcp.1 = 127.0.0.1:$((first + STREAM))
 stream.advertised_host = $host
 stream.advertised_port = $((first + STREAM))
-stream.replication.port_range.min = $((port + 50))
-stream.replication.port_range.max = $((port + 99))
 management.tcp.ip = 127.0.0.1
 management.tcp.port = $((first + HTTP))
 distribution.listener.interface = 127.0.0.1
+CONF
+  [[ $series == 3.12 ]] || cat <<CONF
+stream.replication.port_range.min = $((port + 50))
+stream.replication.port_range.max = $((port + 99))
 CONF
   [[ -z $stats_interval ]] || echo "collect_statistics_interval = $stats_interval"
   [[ $tls == false ]] || cat <<CONF

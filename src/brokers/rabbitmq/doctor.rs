@@ -87,8 +87,8 @@ async fn streams(adapter: &RabbitMq) -> Result<Check, Fault> {
 }
 
 async fn tap(adapter: &RabbitMq) -> Result<Check, Fault> {
-    let nodes = adapter.consumer.switch.look().await?;
-    adapter.consumer.open_feed().await?.0.close().await;
+    let nodes = adapter.tap.switch.look().await?;
+    adapter.tap.open_feed().await?.0.close().await;
     Ok(match nodes.iter().filter(|node| node.is_tracing()).count() {
         0 => Check::ok(
             "tap",

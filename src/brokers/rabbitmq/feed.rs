@@ -154,6 +154,10 @@ impl Feed {
 
     /// Returns once the queue is gone, unless the broker is not listening.
     pub async fn close(&self) {
+        if self.is_blocked() {
+            // The broker would read no request until its alarm clears, and keep the queue that long.
+            return self.session.abort().await;
+        }
         let delete = self.channel.queue_delete(self.name.clone(), Default::default());
         let _ = tokio::time::timeout(std::time::Duration::from_secs(1), delete).await;
         self.session.close().await;

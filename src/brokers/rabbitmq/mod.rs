@@ -6,7 +6,6 @@ mod capacity;
 mod catalog;
 mod census;
 mod connection;
-mod consumer;
 mod contents;
 mod counter;
 mod dlq;
@@ -27,6 +26,7 @@ pub mod rights;
 mod routing;
 mod session;
 mod stream;
+mod tap;
 mod topology;
 
 use std::sync::Arc;
@@ -35,12 +35,12 @@ use async_trait::async_trait;
 use tokio::sync::watch;
 
 use self::connection::Connection;
-use self::consumer::Firehose;
 use self::dlq::{Discovery, RabbitDlq};
 use self::management::Management;
 use self::messages::Messages;
 use self::notifications::Listener;
 use self::stream::Locator;
+use self::tap::Firehose;
 use self::topology::Surveyor;
 use super::checks::{Examination, Swept};
 use super::health::{HealthSlot, PartHealth};
@@ -58,7 +58,7 @@ pub struct RabbitMq {
     management: Arc<Management>,
     topology: Arc<Surveyor>,
     notifications: Arc<Listener>,
-    consumer: Arc<Firehose>,
+    tap: Arc<Firehose>,
     streams: Arc<Locator>,
     messages: Arc<Messages>,
     dead_letters: Arc<RabbitDlq>,
@@ -83,10 +83,9 @@ impl RabbitMq {
         ));
         let notifications =
             Arc::new(Listener::new(connection.clone(), topology.census.clone(), slot()));
-        let consumer =
-            Arc::new(Firehose::new(connection.clone(), topology.clone(), config, slot()));
+        let tap = Arc::new(Firehose::new(connection.clone(), topology.clone(), config, slot()));
         let streams = Arc::new(Locator::new(connection.clone(), topology.clone(), slot()));
-        let own_reads = consumer.own_reads.clone();
+        let own_reads = tap.own_reads.clone();
         let dead_letters =
             Arc::new(RabbitDlq::new(connection.clone(), &topology, own_reads, config));
         let name: Name = cluster.nodes[0].endpoint.to_string().into();
@@ -104,7 +103,7 @@ impl RabbitMq {
             management,
             topology,
             notifications,
-            consumer,
+            tap,
             streams,
             messages,
             dead_letters,
@@ -122,7 +121,7 @@ impl Broker for RabbitMq {
             // A look into a queue requeues what it sees.
             browser: None,
             notifications: Some(self.notifications.clone()),
-            tap: Some(self.consumer.clone()),
+            tap: Some(self.tap.clone()),
             log: None,
             streams: Some(self.streams.clone()),
             name: self.name.clone(),
@@ -140,7 +139,7 @@ impl Broker for RabbitMq {
             parts.push(("topology".into(), topology));
             parts.push(("notifications".into(), self.notifications.health.get()));
             parts.extend(self.streams.health().map(|health| ("streams".into(), health)));
-            parts.extend(self.consumer.health().map(|health| ("tap".into(), health)));
+            parts.extend(self.tap.health().map(|health| ("tap".into(), health)));
         } else if topology == PartHealth::Working {
             parts.push(("topology".into(), topology));
         }
@@ -162,11 +161,11 @@ impl Broker for RabbitMq {
     }
 
     async fn clean_up(&self) -> Vec<Swept> {
-        vec![Swept { node: self.name.to_string(), outcome: self.consumer.switch.sweep().await }]
+        vec![Swept { node: self.name.to_string(), outcome: self.tap.switch.sweep().await }]
     }
 
     async fn close(&self) {
-        self.consumer.close().await;
+        self.tap.close().await;
         tokio::join!(self.streams.close(), self.connection.close());
     }
 }

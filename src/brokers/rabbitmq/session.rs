@@ -27,6 +27,8 @@ const HEARTBEAT_SECONDS: u16 = 10;
 
 /// The purpose of the connection that publishes copies.
 pub const PUBLISHER: &str = "publisher";
+/// The purpose of the connection that reads the firehose, and publishes markers.
+pub const TAP: &str = "tap";
 
 const SUCCESS: u16 = 200;
 pub const ACCESS_REFUSED: u16 = 403;
@@ -79,7 +81,7 @@ pub struct Session {
     pub amqp: lapin::Connection,
     pub endpoint: Endpoint,
     pub user: String,
-    /// A second handle on the publisher's socket, for `abort`.
+    /// A second handle on the socket of the publisher or the tap, for `abort`.
     socket: Arc<Mutex<Option<TcpStream>>>,
 }
 
@@ -109,7 +111,7 @@ impl Session {
         };
         let tls = tls.filter(|_| endpoint.uses_tls).map(RustlsConnector::from);
         let socket = Arc::new(Mutex::new(None));
-        let kept_socket = (purpose == PUBLISHER).then(|| socket.clone());
+        let kept_socket = [PUBLISHER, TAP].contains(&purpose).then(|| socket.clone());
         let connecting = async {
             let addresses: Vec<_> =
                 tokio::net::lookup_host((endpoint.host.as_str(), endpoint.port)).await?.collect();
@@ -212,7 +214,7 @@ impl Session {
         }
     }
 
-    /// Ends the publisher's connection and discards what it has not sent. A broker that has blocked
+    /// Ends the connection and discards what it has not sent. A broker that has blocked
     /// a connection does not read its close.
     pub async fn abort(&self) {
         let Some(socket) = lock(&self.socket).take() else { return };

@@ -60,6 +60,8 @@ fn an_alarm_ends_a_tap_for_good_and_refuses_a_new_one() {
     }
     let agent = &agents[0];
     assert_says(agent.refused(&["tap", "*"]), &["memory or disk alarm"]);
+    let queues = || rabbit.get("queues/alarm?columns=name&disable_stats=true");
+    until(queues, |queues| *queues == json!([]));
 
     set("set_vm_memory_high_watermark 0.6");
     for agent in &agents {

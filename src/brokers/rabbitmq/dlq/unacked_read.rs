@@ -12,8 +12,8 @@ use super::taker::Taker;
 use super::{RabbitDlq, read_safety};
 use crate::brokers::Fault;
 use crate::brokers::rabbitmq::catalog::{self, Queue};
-use crate::brokers::rabbitmq::consumer::OwnRead;
 use crate::brokers::rabbitmq::counter::Count;
+use crate::brokers::rabbitmq::tap::OwnRead;
 use crate::model::plural::agreeing;
 use crate::model::repair::ScanEnd;
 

@@ -1,5 +1,6 @@
 //! The tap: reads the firehose, which records every publish and every delivery of a virtual host.
 
+mod copies;
 mod own_reads;
 mod records;
 mod switch;
@@ -16,11 +17,13 @@ use lapin::message::Delivery;
 use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
+use self::copies::{Adapter, Records};
 pub use self::own_reads::{OwnRead, OwnReads};
-use self::records::{Decoder, RECORDING_TIME, Surroundings};
+use self::records::{Decoder, RECORDING_TIME};
 pub use self::switch::Switch;
 use super::connection::Connection;
 use super::feed::{Entry, Feed, Source};
+use super::session::TAP;
 use super::topology::Surveyor;
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{Copies, Fault, Tap};
@@ -32,10 +35,10 @@ use crate::model::tapping::{Placement, TapPlan, UnreadTap};
 use crate::model::{Micros, Name, Observation};
 use crate::{clock, lock};
 
-const TRACE: Source = Source { purpose: "tap", exchange: "amq.rabbitmq.trace", keys: &["#"] };
+const TRACE: Source = Source { purpose: TAP, exchange: "amq.rabbitmq.trace", keys: &["#"] };
 /// Records carry no time, so markers bound it.
 const MARKER_PERIOD: Duration = Duration::from_millis(100);
-const CATCH_UP_PATIENCE: Duration = Duration::from_secs(10);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
 /// The broker sends records to our queue with no flow control, so markers that stay late can mean
 /// that its memory is filling. One or two late rounds are a busy machine, or an agent that paused.
 const MAX_LATE_ROUNDS: u32 = 3;
@@ -43,10 +46,9 @@ const ALARM: &str = "the broker has a memory or disk alarm, and tracing adds to 
     see `rabbitmq-diagnostics alarms`, and tap again when the alarm has cleared";
 const FELL_BEHIND: &str = "the tap's queue stayed more than 10 s behind the firehose, which can fill the broker's memory; \
     tap again when there is less traffic, or give the broker and the agent more CPU";
-const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 /// While tracing is left on for another agent, which may be dead.
 const SWEEP_PERIOD: Duration = Duration::from_secs(15);
-const BATCH: usize = 1_000;
 
 struct Open {
     feed: Arc<Feed>,
@@ -175,7 +177,7 @@ impl Firehose {
             let (feed, (read, read_through)) = (Arc::new(feed), watch::channel(Micros::MIN));
             tokio::spawn(keep_marking(Arc::downgrade(&feed)));
             state.open = Some(Open { feed, read_through });
-            *lock(&self.unread.0) = Some(Records { entries, read, last_marker: Micros::MIN });
+            *lock(&self.unread.0) = Some(Records::new(entries, read));
             self.unread.1.notify_one();
         }
         state.next_sweep = Some(Instant::now());
@@ -196,7 +198,7 @@ impl Firehose {
         let open = state.open.as_mut().ok_or_else(not_in_place)?;
         let marked_at = open.feed.mark().await?;
         match tokio::time::timeout(
-            CATCH_UP_PATIENCE,
+            CATCH_UP_TIMEOUT,
             open.read_through.wait_for(|through| *through >= marked_at),
         )
         .await
@@ -275,7 +277,7 @@ impl Firehose {
         if !self.switch.may_be_on() {
             return;
         }
-        let removed = tokio::time::timeout(CLOSE_PATIENCE, self.remove()).await;
+        let removed = tokio::time::timeout(CLOSE_TIMEOUT, self.remove()).await;
         if !matches!(removed, Ok(Ok(()))) && self.switch.may_be_on() {
             tracing::warn!(
                 "tracing may still be on; run `brokerscope cleanup`, or `rabbitmqctl trace_off` on each node"
@@ -374,54 +376,5 @@ impl Tap for Firehose {
              The broker then spends three to four times the CPU on each message, and its peak throughput falls to about a third",
             "keep it short, and do not tap a broker that is near its limit",
         )
-    }
-}
-
-struct Records {
-    entries: mpsc::Receiver<Entry<Observation>>,
-    read: watch::Sender<Micros>,
-    last_marker: Micros,
-}
-
-#[async_trait]
-impl Copies for Records {
-    async fn next(&mut self) -> Option<Vec<Observation>> {
-        let (mut entries, mut observations) = (Vec::new(), Vec::new());
-        while observations.is_empty() {
-            self.read.send_replace(self.last_marker);
-            if self.entries.recv_many(&mut entries, BATCH).await == 0 {
-                return None;
-            }
-            for entry in entries.drain(..) {
-                match entry {
-                    Entry::Item(observation) => observations.push(observation),
-                    Entry::Marker(at) => self.last_marker = at,
-                }
-            }
-        }
-        Some(observations)
-    }
-}
-
-struct Adapter {
-    topology: Arc<Surveyor>,
-    own_reads: Arc<OwnReads>,
-}
-
-impl Surroundings for Adapter {
-    fn count_publish(&mut self, queue: &Name, at: Micros) {
-        lock(&self.topology.ledger).add_traced(queue, at);
-    }
-
-    fn is_dead_letter_queue(&self, queue: &str) -> bool {
-        self.topology.discovery.queues().contains(queue)
-    }
-
-    fn is_stream(&self, queue: &str) -> bool {
-        self.topology.listing().is_some_and(|listing| listing.streams.contains_key(queue))
-    }
-
-    fn may_be_own_read(&mut self, queue: &str, user: &str, after: Micros) -> bool {
-        self.own_reads.may_explain(queue, user, after)
     }
 }
