@@ -33,8 +33,12 @@ fn rabbitmq_3_12_is_refused_and_nothing_is_made_on_it() {
     let vhost = rabbit.vhost("old");
     assert_refused(&vhost.config("guest", "capture = 'tap'"), &["is RabbitMQ 3.12.", "too old"]);
     assert_eq!(vhost.tracing(), [false]);
-    let churn = rabbit.get("overview")["churn_rates"].take();
-    assert!(churn["channel_created"] == 0 && churn["queue_declared"] == 0, "{churn}");
+    // The broker writes out its log as it stops. Queues are made only over further connections.
+    rabbit.nodes.control("down 1");
+    let log = rabbit.nodes.folder.join("node1/log/rabbit1@localhost.log");
+    let log = std::fs::read_to_string(log).unwrap();
+    let names = Vec::from_iter(log.lines().filter(|line| line.contains("client-provided name")));
+    assert!(!names.is_empty() && names.iter().all(|it| it.ends_with("observer")), "{names:?}");
 }
 
 #[test]
