@@ -129,11 +129,11 @@ impl Cluster {
         self.here.manage_on(&bridge, "pause", json!([]));
         let send = || {
             self.here.manage_on("queue.late.v1", "removeAllMessages", json!([]));
-            self.here.run("fill queue=late count=1");
+            self.here.run("fill queue=late count=1 protocol=amqp");
             self.here.manage_on(&bridge, "expireMessages", json!([""]))
         };
         until(send, |expired| *expired == 1);
-        self.here.run("fill queue=late from=1 count=29");
+        self.here.run("fill queue=late from=1 count=29 protocol=amqp");
         assert_eq!(self.here.manage_on(&bridge, "expireMessages", json!([""])), 29);
         self.here.manage_on(&bridge, "resume", json!([]));
         assert_eq!(self.here.numbers("late.dead"), upto(30));

@@ -17,7 +17,7 @@ crate::on_each_version!(
 fn the_trial_waits_for_a_slow_consumer_and_for_redeliveries_at_any_rate(broker: &Artemis) {
     let (agent, mut workload) = repairing(broker, "");
     for (name, redelivery_delay, consumer) in
-        [("slow", 0, "delay=100 protocol=amqp"), ("redelivered", 2_000, "")]
+        [("slow", 0, "delay=100 protocol=amqp"), ("redelivered", 2_000, "prefetch=0")]
     {
         declare(
             &mut workload,

@@ -21,6 +21,7 @@ use crate::model::message::Message;
 use crate::model::plural::counted;
 use crate::model::repair::{Action, Item, ItemOutcome, MessageSummary, ScanEnd};
 
+const MAX_REMEMBERED_IDS: usize = 500_000;
 const NO_SUCH_QUEUE: &str = "AMQ229049";
 const ADDRESS_FULL: &str = "AMQ229102";
 const HELD: &str = "a consumer holds it, or it is scheduled for a later delivery";
@@ -70,9 +71,17 @@ pub async fn apply(
 
 impl<'a> Run<'a> {
     async fn all_parts(&mut self) -> Result<(), Fault> {
+        let scanned_ids = self.dlq.0.scanned_ids.get(&self.scan_key());
+        let (gone, rest): (Vec<&Item>, Vec<&Item>) = self.batch.items.iter().partition(|item| {
+            scanned_ids.as_ref().is_some_and(|ids| ids.binary_search(&item.id).is_err())
+        });
+        self.record_all(gone.iter().map(|item| item.id), &ItemOutcome::Gone);
+        if rest.is_empty() {
+            return Ok(());
+        }
         let held_ids = self.list_held().await?;
         let (held, mut rest): (Vec<&Item>, Vec<&Item>) =
-            self.batch.items.iter().partition(|item| held_ids.contains(&item.id));
+            rest.into_iter().partition(|item| held_ids.contains(&item.id));
         self.record_all(held.iter().map(|item| item.id), &ItemOutcome::Deferred(HELD.into()));
 
         while !rest.is_empty() && !self.journal.should_stop() {
@@ -103,6 +112,10 @@ impl<'a> Run<'a> {
             }
         }
         Ok(())
+    }
+
+    fn scan_key(&self) -> String {
+        format!("{:?} {:?}", self.batch.source.name, self.batch.filter)
     }
 
     fn record_all(&mut self, ids: impl IntoIterator<Item = i64>, outcome: &ItemOutcome) {
@@ -180,7 +193,11 @@ impl<'a> Run<'a> {
     async fn find_present(&mut self, items: &[&Item]) -> Result<(HashSet<i64>, ScanEnd), Fault> {
         let mut unseen: HashMap<i64, &Item> = items.iter().map(|item| (item.id, *item)).collect();
         let mut present = HashSet::default();
+        let mut met = Vec::new();
         let mut visit = |summary: MessageSummary| {
+            if met.len() < MAX_REMEMBERED_IDS {
+                met.push(summary.id);
+            }
             if unseen.remove(&summary.id).is_some_and(|item| part::is_item(item, &summary)) {
                 present.insert(summary.id);
             }
@@ -188,6 +205,10 @@ impl<'a> Run<'a> {
         };
         let Batch { source, filter, .. } = *self.batch;
         let end = self.node.scanner.summaries(&source.name, filter, &mut visit).await?;
+        if !unseen.is_empty() && end == ScanEnd::Complete && met.len() < MAX_REMEMBERED_IDS {
+            met.sort_unstable();
+            self.dlq.0.scanned_ids.put(&self.scan_key(), met.into());
+        }
         Ok((present, end))
     }
 

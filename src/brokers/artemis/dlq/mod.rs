@@ -51,6 +51,9 @@ struct Shared {
     /// By action and target.
     checked: Mutex<HashMap<String, CheckedTarget>>,
     discard_queues: DiscardQueues,
+    /// The sorted ids that a complete scan has met, by queue and filter. Without them, each small
+    /// batch of a job whose messages have left would read the whole queue again.
+    scanned_ids: Recent<Arc<[i64]>>,
 }
 
 impl ArtemisDlq {
@@ -63,6 +66,7 @@ impl ArtemisDlq {
             verdicts: Recent::default(),
             checked: Mutex::default(),
             discard_queues: DiscardQueues::default(),
+            scanned_ids: Recent::default(),
         };
         listed.iter().map(|node| Self(Arc::new(shared(node)))).collect()
     }
@@ -124,6 +128,7 @@ impl QueueMutator for ArtemisDlq {
         let limits = limits::find(self.node(), queue, action, passed_over).await;
         // This ends a preview. The job, and the next preview, must see what has changed since.
         self.0.verdicts.clear();
+        self.0.scanned_ids.clear();
         self.0.listed.iter().for_each(|node| node.forget_recent());
         limits
     }

@@ -40,21 +40,26 @@ impl<T> Default for Recent<T> {
 impl<T: Clone> Recent<T> {
     const MAX_AGE: Duration = Duration::from_secs(2);
 
+    pub fn get(&self, key: &str) -> Option<T> {
+        let all = lock(&self.0);
+        all.get(key).filter(|(read_at, _)| read_at.elapsed() < Self::MAX_AGE).map(|it| it.1.clone())
+    }
+
+    pub fn put(&self, key: &str, value: T) {
+        let mut all = lock(&self.0);
+        all.retain(|_, (read_at, _)| read_at.elapsed() < Self::MAX_AGE);
+        all.insert(key.into(), (Instant::now(), value));
+    }
+
     pub async fn get_or(
         &self,
         key: &str,
         read: impl Future<Output = Result<T, Fault>>,
     ) -> Result<T, Fault> {
-        if let Some((read_at, known)) = lock(&self.0).get(key)
-            && read_at.elapsed() < Self::MAX_AGE
-        {
-            return Ok(known.clone());
+        if let Some(known) = self.get(key) {
+            return Ok(known);
         }
-        let value = read.await?;
-        let mut all = lock(&self.0);
-        all.retain(|_, (read_at, _)| read_at.elapsed() < Self::MAX_AGE);
-        all.insert(key.into(), (Instant::now(), value.clone()));
-        Ok(value)
+        read.await.inspect(|value| self.put(key, value.clone()))
     }
 
     pub fn clear(&self) {
