@@ -1,5 +1,6 @@
 //! A request and its reply as a real broker delivered them, and any number of flows made from those.
 
+use brokerscope::internals::core::browser::Browser;
 use brokerscope::internals::core::client::Client;
 use brokerscope::internals::core::framing::Decoder;
 use brokerscope::internals::core::message::{BODY_OFFSET, Value};
@@ -41,15 +42,9 @@ pub fn record() {
                     );
                     let login =
                         Login { user: Some("admin".into()), password: Some(Secret::new("admin")) };
-                    Session::open(&client, &login, true)
-                        .await
-                        .unwrap()
-                        .browse(queue, 1)
-                        .await
-                        .unwrap()
-                        .messages
-                        .remove(0)
-                        .message
+                    let session = Session::open(&client, &login, true).await.unwrap();
+                    let mut browser = Browser::open(&session, queue, "TRUE").await.unwrap();
+                    browser.next().await.unwrap().unwrap().message
                 },
             );
         let body = message.body.unwrap();
