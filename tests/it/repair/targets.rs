@@ -75,8 +75,13 @@ fn a_target_that_fills_interrupts_the_job_and_its_counts_are_true(broker: &Artem
 
     let job = agent.run_job(&preview_replay(&agent, "narrow"));
     let arrived = workload.counter("narrow", "messageCount");
-    assert!((21..200).contains(&arrived), "{arrived}");
+    assert!((20..200).contains(&arrived), "{arrived}");
     assert_eq!(outcome(&job), format!("INTERRUPTED {arrived}/0/0 of 200"));
+    if broker.is_2_57() {
+        // It rolls the refused call back, and keeps those messages in delivery until it restarts.
+        assert!(workload.counter("narrow.dead", "messageCount") >= 200 - arrived);
+        return;
+    }
 
     configure(&mut workload, "narrow", json!({}));
     assert_eq!(outcome(&agent.run_job(&job)), "DONE 200/0/0 of 200");

@@ -26,7 +26,7 @@ const LONGEST_NAME: usize = 4_096;
 pub const MAX_LISTED: u64 = 5_000;
 const DROPS: &str = "is on an address whose full policy is DROP, and could discard it";
 const FAILS: &str = "is on an address whose full policy is FAIL: if it fills, the job stops, and the broker may hide \
-    the message that it refused until it restarts";
+    the messages of the refused call until it restarts";
 
 /// Answers that a job needs for each batch. Management calls are rationed, so each is used for a while.
 pub struct Recent<T>(Mutex<HashMap<Name, (Instant, T)>>);
