@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::broker::Site;
 use super::operator::Operator;
-use super::scenario::{Fault, STRANGERS};
+use super::scenario::{Action, Fault, STRANGERS};
 use crate::support::relay::Passage;
 use crate::support::{Process, let_pass};
 
@@ -119,7 +119,14 @@ impl<S: Site> Operator<'_, S> {
     }
 
     fn remake_source(&mut self) {
-        self.freeze_in_mid_batch();
+        // Kafka deletes records by offset and takes no condition, so nothing can save a topic that is
+        // replaced between a purge's last read and its request.
+        let is_resumed = self.rules.is_log && self.scenario.action == Action::Purge;
+        if is_resumed {
+            self.kill_agent();
+        } else {
+            self.freeze_in_mid_batch();
+        }
         let source = self.names.source();
         self.site.delete_queue(&source);
         self.evidence.before.retain(|sighting| sighting.queue != source);

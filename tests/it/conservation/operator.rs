@@ -38,7 +38,7 @@ pub struct Operator<'a, S> {
     pub site: S,
     pub agent: Agent,
     pub evidence: Evidence,
-    rules: Rules,
+    pub rules: Rules,
     /// The number of the message that has each of the agent's ids.
     numbers: HashMap<String, u64>,
 }
