@@ -238,6 +238,8 @@ impl JobManager {
         let unrecorded = lock(&self.unrecorded)
             .get(id)
             .map(|end| (end.report.ending.clone(), end.report.progress));
+        // While the job has its claim, its last outcomes are still on their way to the database.
+        let unrecorded = unrecorded.filter(|_| !self.is_running(id));
         let wanted = id.to_owned();
         let job = self.store(move |store| store.find(&wanted)).await?.ok_or_else(|| {
             RepairError::NotFound(format!("there is no job {id:?}; `brokerscope jobs` lists them"))
