@@ -23,6 +23,8 @@ use crate::model::repair::ItemOutcome;
 
 const PARTITIONS_SAMPLED: i32 = 8;
 const OFFSETS_SAMPLED: i64 = 10;
+/// One of the hashes may put fewer keys than this where they were, although partitions were added.
+const KEYS_BEYOND_CHANCE: usize = 32;
 
 /// The partition for a copy, or what becomes of its record instead. With no partition, any will do.
 pub type Route = Result<Option<i32>, ItemOutcome>;
@@ -113,7 +115,9 @@ impl<'a> Target<'a> {
         let originals = candidates.iter().filter_map(|it| it.key.zip(it.partition)).collect();
         let has_new_keys = candidates.iter().any(|it| it.key.is_some() && it.partition.is_none());
         let unchanged = partitioning::explaining(&originals, count);
-        if unchanged.is_some() && (!has_new_keys || count == 1) {
+        let is_certain =
+            !has_new_keys && (originals.is_empty() || originals.len() >= KEYS_BEYOND_CHANCE);
+        if unchanged.is_some() && (is_certain || count == 1) {
             return Ok(unchanged);
         }
         let latest = match self.latest_keys.take() {
