@@ -66,9 +66,16 @@ impl Topology for KafkaTopology {
         }
         let topics = std::array::from_fn(|index| {
             let can_change = index < PARKED && scenario.fault != Some(Fault::TargetAway);
+            let own = scenario.groups.iter().filter(|group| group.origin == index);
+            // A few keys do not show by which hash their producer placed them.
+            let shows_hash = own.map(Group::count).sum::<u64>() >= 25;
             Topic {
                 partitions: if index == LATE { 1 } else { rng.u32(1..=3) },
-                added_partitions: if can_change { pick(rng, &[0, 0, 1, 2]) } else { 0 },
+                added_partitions: if can_change {
+                    pick(rng, &[0, 0, 1, 2]) * u32::from(shows_hash)
+                } else {
+                    0
+                },
                 is_compacted: can_change && rng.u8(..3) == 0,
                 framework: pick(rng, &["spring", "connect", "eventsource"]),
                 has_stale_headers: index < PARKED && rng.u8(..4) == 0,

@@ -15,6 +15,8 @@ use crate::support::agent::{Agent, route};
 use crate::support::{let_pass, until};
 
 const MOST_RESUMES: usize = 4;
+/// After a resume that got nowhere, since a broker that has just started may not serve every queue yet.
+const RESUME_PAUSE_MS: i64 = 2_000;
 /// How long messages that are on their way between two queues get to arrive.
 const SETTLING_TIME: Duration = Duration::from_secs(8);
 /// How long a start is tried again while the agent refuses it.
@@ -178,6 +180,7 @@ impl<S: Site> Operator<'_, S> {
             if state == "DONE" || (state == "FAILED" && open == 0) {
                 return;
             }
+            self.agent.wait_for_status("OBSERVING");
             self.start();
             self.wait_for_stop();
             let is_stuck = self.evidence.stops.last().unwrap().open_count() == open;
@@ -185,6 +188,9 @@ impl<S: Site> Operator<'_, S> {
                 self.scenario.targets().iter().any(|it| self.rules.targets[*it].is_limited);
             if is_stuck && is_full {
                 return;
+            }
+            if is_stuck {
+                let_pass(RESUME_PAUSE_MS);
             }
         }
     }

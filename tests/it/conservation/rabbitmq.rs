@@ -89,6 +89,11 @@ impl Queue {
         has_expiring_messages: false,
     };
 
+    fn dead_letters_by_own_key(&self) -> bool {
+        matches!(self.dead_letter_exchange, Exchange::Direct | Exchange::Topic)
+            && !self.has_dead_letter_key
+    }
+
     fn generate(rng: &mut Rng, index: usize, scenario: &Scenario) -> Self {
         use Exchange::{Default, Direct, Fanout, Headers, Topic};
         let kind = generate_queue_type(rng);
@@ -126,6 +131,21 @@ fn generate_queue_type(rng: &mut Rng) -> QueueType {
     pick(rng, &[Classic, Classic, Quorum, UnlimitedQuorum])
 }
 
+impl RabbitTopology {
+    /// A job from the head would take new dead letters in place of those that another reader has.
+    fn prevent_new_dead_letters(&mut self, scenario: &mut Scenario) {
+        scenario.has_latecomers = false;
+        for (queue, consumer) in self.queues.iter_mut().zip(&mut scenario.consumers) {
+            if matches!(queue.restriction, Restriction::Ttl(_)) {
+                queue.restriction = Restriction::None;
+            }
+            if *consumer != Consumer::Absent {
+                *consumer = Consumer::Succeeds;
+            }
+        }
+    }
+}
+
 impl Topology for RabbitTopology {
     const BROKER: &str = "rabbitmq";
     const FAULTS: &[Fault] = &[
@@ -149,8 +169,6 @@ impl Topology for RabbitTopology {
         }
         if source == QueueType::Quorum {
             scenario.select_from_head();
-            scenario.has_latecomers &=
-                !matches!(scenario.fault, Some(Fault::ReaderTakes | Fault::ReaderHolds));
         }
         // See `bury`.
         scenario.has_latecomers |= scenario.fault == Some(Fault::BrokerKilled);
@@ -158,12 +176,20 @@ impl Topology for RabbitTopology {
             LATE => Queue::PLAIN,
             _ => Queue::generate(rng, index, scenario),
         });
-        Self { source, queues }
+        let mut topology = Self { source, queues };
+        let has_reader = matches!(scenario.fault, Some(Fault::ReaderTakes | Fault::ReaderHolds));
+        if source == QueueType::Quorum && has_reader {
+            topology.prevent_new_dead_letters(scenario);
+        }
+        topology
     }
 
-    fn rules(&self, _: &Scenario) -> Rules {
+    fn rules(&self, scenario: &Scenario) -> Rules {
+        // A moved message keeps its key, which its new queue's dead-letter exchange may not route.
+        let is_move = scenario.action == Action::Move;
         let targets = self.queues.map(|queue| TargetRules {
-            is_unsafe: queue.restriction == Restriction::Unbound,
+            is_unsafe: queue.restriction == Restriction::Unbound
+                || (is_move && queue.dead_letters_by_own_key()),
             is_limited: matches!(queue.restriction, Restriction::Length { .. }),
             expires: matches!(queue.restriction, Restriction::Ttl(_)),
         });
@@ -352,8 +378,7 @@ impl RabbitSite<'_> {
         let namesake = self.key(index);
         self.vhost.queue(&namesake, json!({}));
         self.bind(queue.exchange, &format!("events{index}"), &namesake, &namesake);
-        let goes_by_key = matches!(queue.dead_letter_exchange, Exchange::Direct | Exchange::Topic);
-        if goes_by_key && !queue.has_dead_letter_key {
+        if queue.dead_letters_by_own_key() {
             let by_name = self.names.queue(index);
             self.bind(queue.dead_letter_exchange, &format!("dlx{index}"), &by_name, &namesake);
         }

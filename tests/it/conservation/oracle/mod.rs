@@ -279,7 +279,13 @@ impl Oracle<'_> {
             self.breach(format!("the job lists {} of {expected} messages", last.rows.len()), None);
         }
         let unseen_skips = last.rows_in(&["SKIPPED"]).filter(|row| row.number.is_none()).count();
-        if unseen_skips > self.evidence.taken.len() {
+        // A full disk sends messages to the holding queue before the archive can show their ids.
+        let is_held_unseen = |it: &&Sighting| {
+            self.evidence.preview["holdingQueue"] == *it.queue
+                && it.number.is_some_and(|number| !self.evidence.archived.contains(&number))
+        };
+        let held_unseen = self.evidence.after.iter().filter(is_held_unseen).count();
+        if unseen_skips > self.evidence.taken.len() + held_unseen {
             self.breach(format!("{unseen_skips} are skipped as gone, and nobody took them"), None);
         }
         for row in &last.rows {
@@ -318,7 +324,7 @@ impl Oracle<'_> {
         let did_nothing = stop.count("skipped") == stop.count("count");
         match stop.job["state"].as_str().unwrap() {
             "DONE" => true,
-            "FAILED" => did_nothing || self.deaths() > 0,
+            "FAILED" => did_nothing || (self.deaths() > 0 && stop.job["diedAgain"] != 0),
             "INTERRUPTED" => may_be_full,
             _ => false,
         }
