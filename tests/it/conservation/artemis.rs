@@ -106,6 +106,7 @@ impl Topology for ArtemisTopology {
         let targets = self.queues.map(|Queue { restriction, .. }| TargetRules {
             is_unsafe: matches!(restriction, Ring(_) | LastValue | Full { policy: "DROP", .. }),
             is_limited: matches!(restriction, Full { policy: "FAIL" | "BLOCK", .. }),
+            fails_midway: matches!(restriction, Full { policy: "FAIL", .. }),
             expires: restriction == Expiry,
         });
         Rules { targets, ..Rules::default() }
@@ -343,16 +344,18 @@ impl Site for ArtemisSite<'_> {
             let restriction = self.topology.queues[index].restriction;
             if matches!(restriction, Restriction::Ring(_) | Restriction::LastValue) {
                 self.delete_queue(&self.names.queue(index));
-            }
-            if restriction != Restriction::None {
                 self.declare_queue(index);
             }
+
             if self.scenario.consumers[index] == Consumer::Absent
                 && restriction != Restriction::Expiry
             {
                 let count = if restriction == Restriction::LastValue { 1 } else { RESIDENTS };
                 let first = FIRST_RESIDENT + index as u64 * RESIDENTS;
                 self.put(index, &put_keys(&(first..first + count), true, 0));
+            }
+            if matches!(restriction, Restriction::Full { .. } | Restriction::Expiry) {
+                self.declare_queue(index);
             }
         }
     }

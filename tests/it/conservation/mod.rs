@@ -20,24 +20,21 @@ use crate::support::kafka::Kafka;
 use crate::support::rabbitmq::Rabbit;
 
 // None of these has a fault that would reach the other tests on a shared broker.
-const ARTEMIS_SEEDS: &[u64] = &[1];
-const RABBITMQ_SEEDS: &[u64] = &[1];
-const KAFKA_SEEDS: &[u64] = &[1];
+const ARTEMIS_SEEDS: &[u64] = &[26, 39, 45, 46, 51];
+const RABBITMQ_SEEDS: &[u64] = &[7, 18, 33, 37, 39];
+const KAFKA_SEEDS: &[u64] = &[1, 10, 13, 14];
 
 #[test]
-#[ignore = "replays are not archived yet"]
 fn jobs_on_artemis_account_for_every_message() {
     run_seeds(&ArtemisBroker::shared(Artemis::shared()), ARTEMIS_SEEDS);
 }
 
 #[test]
-#[ignore = "replays are not archived yet"]
 fn jobs_on_rabbitmq_account_for_every_message() {
     run_seeds(&RabbitBroker(Rabbit::shared()), RABBITMQ_SEEDS);
 }
 
 #[test]
-#[ignore = "replays are not archived yet"]
 fn jobs_on_kafka_account_for_every_message() {
     run_seeds(&KafkaBroker::shared(Kafka::shared()), KAFKA_SEEDS);
 }

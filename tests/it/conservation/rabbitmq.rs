@@ -191,6 +191,7 @@ impl Topology for RabbitTopology {
             is_unsafe: queue.restriction == Restriction::Unbound
                 || (is_move && queue.dead_letters_by_own_key()),
             is_limited: matches!(queue.restriction, Restriction::Length { .. }),
+            fails_midway: false,
             expires: matches!(queue.restriction, Restriction::Ttl(_)),
         });
         Rules { takes_from_head: self.source == QueueType::Quorum, targets, ..Rules::default() }
@@ -517,4 +518,18 @@ impl Site for RabbitSite<'_> {
         let path = format!("vhosts/{}", self.vhost.path);
         self.vhost.rabbit.call(1, Method::DELETE, &path, Value::Null);
     }
+}
+
+/// A change to the generator gives the fixed seeds other scenarios.
+#[test]
+fn a_fixed_seed_has_messages_die_again_with_no_dead_letter_key() {
+    let has_second_deaths = |seed: &u64| {
+        let Case { scenario, topology, .. } = Case::<RabbitTopology>::generate(*seed);
+        let queue = topology.queues[0];
+        scenario.consumers[0].fails_all()
+            && queue.dead_letters_by_own_key()
+            && queue.exchange != Exchange::Default
+            && queue.restriction != Restriction::Unbound
+    };
+    assert!(super::RABBITMQ_SEEDS.iter().any(has_second_deaths));
 }

@@ -7,7 +7,7 @@ use std::fmt;
 
 use serde_json::Value;
 
-use super::broker::{Rules, Sighting};
+use super::broker::{Rules, Sighting, TargetRules};
 use super::scenario::{Action, Consumer, Fault, Names, Scenario};
 
 /// The most messages that a replay sends to a target before it knows what becomes of them.
@@ -239,12 +239,14 @@ impl Oracle<'_> {
             || self.source_was_lost()
             || self.rules.superseded.contains(&number)
             || target.is_some_and(|target| self.rules.targets[target].is_unsafe);
+        let may_doubt = self.scenario.fault.is_some()
+            || target.is_some_and(|target| self.rules.targets[target].fails_midway);
         let should_arrive = target.is_some() && self.scenario.fault != Some(Fault::NewVolume);
         // A crash can undo acknowledgements, which only a resume can find out.
         let may_be_back =
             self.scenario.fault == Some(Fault::BrokerKilled) && self.evidence.stops.len() == 1;
         match state {
-            "IN_DOUBT" if self.scenario.fault.is_none() => Some("nothing went wrong"),
+            "IN_DOUBT" if !may_doubt => Some("nothing went wrong"),
             "IN_DOUBT" if arrived > 0 && !is_archived => Some("it is not in the archive"),
             "IN_DOUBT" => None,
             "DONE" if should_arrive && arrived == 0 => Some("it never reached its target"),
@@ -349,8 +351,11 @@ impl Oracle<'_> {
                 breaches.push(format!("{first}, although a consumer failed the whole trial"));
             }
             let can_die = !matches!(consumer, Consumer::Absent | Consumer::Succeeds);
-            is_only_trial &= !self.rules.targets[target].expires;
-            is_only_trial &= !can_die || sent_to(last, target) <= TRIAL;
+            let TargetRules { expires, fails_midway, .. } = self.rules.targets[target];
+            is_only_trial &= !expires && !fails_midway;
+            // Each run that sends to a consumer that fails them all ends at its trial.
+            let ends_at_trial = consumer.fails_all() && has_own_trial;
+            is_only_trial &= !can_die || ends_at_trial || sent_to(last, target) <= TRIAL;
         }
         let deaths = self.deaths();
         if is_only_trial && last.job.get("diedAgain").is_some_and(|count| *count != deaths) {
