@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use support::agent::{Agent, program};
 use support::artemis::Artemis;
-use support::usage::{median, memory_megabytes};
+use support::usage::{TRIAL_WAIT_SECONDS, median, memory_megabytes};
 use support::workload::Workload;
 
 const ORIGINS: [&str; 4] = ["orders", "invoices", "refunds", "shipments"];
@@ -20,8 +20,6 @@ const ALL: u64 = EACH * ORIGINS.len() as u64;
 /// These die after the preview, and must stay.
 const LATECOMERS: u64 = 100;
 const ROUNDS: usize = 5;
-/// With no consumer attached, a replay still pauses this long after its trial.
-const TRIAL_WAIT_SECONDS: f64 = 0.5;
 
 /// One round of one program.
 struct Timing {
@@ -85,8 +83,8 @@ fn retry_all(workload: &mut Workload) -> f64 {
 
 /// Each agent runs alone, so that no other reads the dead-letter queue meanwhile.
 fn time(program: &str, broker: &Artemis, workload: &mut Workload) -> Timing {
-    let agent =
-        Agent::of_program(program, &["--broker", &broker.url("observer")]).with_status("OBSERVING");
+    let agent = Agent::of_program(program, &["--broker", &broker.url("observer")], "")
+        .with_status("OBSERVING");
     let (preview, all) = replay(&agent, workload, json!({}), ALL);
     let (_, group) = replay(&agent, workload, json!({"group": ORIGINS[2]}), EACH);
     Timing { preview, all, group, peak_megabytes: memory_megabytes(agent.process.0.id(), "VmHWM") }

@@ -8,7 +8,7 @@ mod replay;
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
 
-use support::agent::Agent;
+use support::agent::{Agent, program};
 use support::rabbitmq::Vhost;
 
 fn main() {
@@ -27,11 +27,16 @@ fn main() {
     }
 }
 
-/// Without the quick polling that tests have.
 fn agent_with_defaults(vhost: &Vhost) -> Agent {
+    program_with_defaults(&program(), vhost)
+}
+
+/// Without the quick polling that tests have.
+fn program_with_defaults(program: &str, vhost: &Vhost) -> Agent {
     let config = vhost.config("guest", "");
     let lines = config.lines().filter(|line| {
         !line.starts_with("sample_interval") && !line.starts_with("management_rate")
     });
-    Agent::with_config(&lines.collect::<Vec<_>>().join("\n")).with_status("OBSERVING")
+    let config = lines.collect::<Vec<_>>().join("\n");
+    Agent::of_program(program, &["--config", "config.toml"], &config).with_status("OBSERVING")
 }

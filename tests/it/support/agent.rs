@@ -74,8 +74,8 @@ impl Agent {
         Self::launch(brokerscope(), flags, "")
     }
 
-    pub fn of_program(program: &str, flags: &[&str]) -> Self {
-        Self::launch(command_for(program), flags, "")
+    pub fn of_program(program: &str, flags: &[&str], config: &str) -> Self {
+        Self::launch(command_for(program), flags, config)
     }
 
     fn launch(program: Command, flags: &[&str], config: &str) -> Self {

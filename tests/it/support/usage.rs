@@ -1,5 +1,8 @@
 //! What a process has used, from Linux's `/proc`.
 
+/// With no consumer attached, a replay still pauses this long after its trial.
+pub const TRIAL_WAIT_SECONDS: f64 = 0.5;
+
 /// User and system time, over all its threads.
 pub fn cpu_seconds(process: u32) -> f64 {
     const TICKS_PER_SECOND: f64 = 100.0;
