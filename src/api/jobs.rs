@@ -27,8 +27,12 @@ async fn describe(agent: &Agent, id: &str) -> Answer<Job> {
     // The archive of a replay or a move is deleted in time.
     let is_deleted = |path: &mut String| archive_bytes > 0 && !std::path::Path::new(path).exists();
     plan.archive.take_if(|path| !plan.action.may_destroy() && is_deleted(path));
-    let state =
-        if state == JobState::Running && !is_running { JobState::Interrupted } else { state };
+    let (state, message) = match state {
+        JobState::Running if !is_running => (JobState::Interrupted, message),
+        // A job that showed its end before it let go of its queue would have the next one refused.
+        _ if was_running && state != JobState::Planned => (JobState::Running, None),
+        _ => (state, message),
+    };
     let unanswered = if state == JobState::Running { 0 } else { counts.count(ItemState::Acting) };
     let reasons = counts.0.iter().filter_map(|(state, reason, count)| {
         Some(Reasons { state: *state, reason: reason.clone()?, count: *count })

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::model::repair::Action;
+use crate::private_file;
 
 const BUFFER_BYTES: usize = 256 << 10;
 /// The archives of replays and moves, which are deleted in time, lie apart from those of removals.
@@ -85,15 +86,11 @@ impl ArchiveWriter {
     pub fn open(path: &Path, known_length: u64) -> io::Result<Self> {
         let folder = path.parent().unwrap_or(path);
         let mut folders = DirBuilder::new();
-        let mut options = File::options();
         #[cfg(unix)]
-        {
-            std::os::unix::fs::DirBuilderExt::mode(&mut folders, 0o700);
-            std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-        }
+        std::os::unix::fs::DirBuilderExt::mode(&mut folders, 0o700);
         folders.recursive(true).create(folder)?;
         trim(path, known_length)?;
-        let mut file = options.write(true).create(true).truncate(false).open(path)?;
+        let mut file = private_file::options().create(true).truncate(false).open(path)?;
         file.seek(SeekFrom::End(0))?;
         // The new file and folders must outlast a power cut too.
         #[cfg(unix)]
