@@ -120,7 +120,7 @@ fn assert_outcome(scenario: &mut Scenario, start: &str) {
 #[test]
 fn the_trial_stops_a_replay_whose_consumer_fails_slowly_at_any_rate() {
     for kind in KINDS {
-        for rate in [None, Some(200), Some(10_000)] {
+        for rate in [None, Some(1), Some(60), Some(200), Some(10_000)] {
             let mut scenario = replay(kind, 300, rate, &[consumed(2_000, 1)]);
             assert_outcome(
                 &mut scenario,

@@ -20,7 +20,7 @@ use crate::support::kafka::Kafka;
 use crate::support::rabbitmq::Rabbit;
 
 // None of these has a fault that would reach the other tests on a shared broker.
-const ARTEMIS_SEEDS: &[u64] = &[15, 26, 39, 46, 51];
+const ARTEMIS_SEEDS: &[u64] = &[26, 39, 45, 46, 51];
 const RABBITMQ_SEEDS: &[u64] = &[7, 18, 33, 37, 39];
 const KAFKA_SEEDS: &[u64] = &[1, 10, 13, 14];
 

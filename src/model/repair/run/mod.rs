@@ -175,7 +175,7 @@ impl Run {
         let due = self.paced_until.max(self.pass.not_before);
         match work {
             Some(_) if now < due => Step::WaitUntil(due),
-            Some(_) if self.has_uncounted && now >= self.next_death_count => Step::CountDeaths,
+            Some(_) if self.is_death_count_due(now) => Step::CountDeaths,
             Some(step) => {
                 // A wait for a trial or for the broker earns no burst afterwards.
                 let slack = Micros::seconds(1) / BATCHES_PER_SECOND as i64;
@@ -189,6 +189,11 @@ impl Run {
             None if self.has_uncounted => Step::CountDeaths,
             None => self.end_pass(now),
         }
+    }
+
+    /// A trial's deaths are counted at its end, as an earlier stop would leave some uncounted.
+    fn is_death_count_due(&self, now: Micros) -> bool {
+        self.has_uncounted && now >= self.next_death_count && self.breaker.sent_on_trial() == 0
     }
 
     fn batch_size(&self) -> usize {
