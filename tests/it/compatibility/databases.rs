@@ -11,7 +11,7 @@ use crate::support::collector::Collector;
 use crate::support::{free_port, scratch_folder, until};
 
 /// Each was left by `kill -9`, with open flows, unsent spans, a gap and a job.
-const DATABASES: [&str; 1] = ["format-1.db.gz"];
+const DATABASES: [&str; 2] = ["format-1.db.gz", "format-2.db.gz"];
 
 #[test]
 fn a_database_of_each_format_opens_whole_and_its_work_is_carried_on() {

@@ -10,7 +10,9 @@ fn has_test(source: &str, name: &str) -> bool {
         .take_while(|line| line.trim_start().starts_with("#["))
         .any(|line| line.contains("test]") || line.contains("::test("));
     // A test for each broker or version is declared by a macro that lists it.
-    is_marked || (before.contains("on_each_") && before.contains(&format!(" {name},\n")))
+    let is_listed =
+        [format!(" {name},\n"), format!("!({name});")].iter().any(|it| before.contains(it));
+    is_marked || (before.contains("on_each_") && is_listed)
 }
 
 #[test]
