@@ -18,6 +18,8 @@ import org.apache.activemq.artemis.api.core.management.ManagementHelper;
 import org.apache.activemq.artemis.core.client.impl.ClientMessageImpl;
 
 /** Management over Core. It lasts for one command, so it outlives no broker and leaves no queue. */
+// The factories that replace the deprecated constructors are missing from the clients of Artemis 2.18.
+@SuppressWarnings({"deprecation", "removal"})
 final class Management implements AutoCloseable {
   private static final String ADDRESS = "activemq.management";
   private static final List<String> COUNTERS =
@@ -25,7 +27,7 @@ final class Management implements AutoCloseable {
           "messageCount", "messagesAdded", "messagesAcknowledged", "deliveringCount",
           "consumerCount");
 
-  private final SimpleString replyTo = SimpleString.of(ADDRESS + ".workload." + UUID.randomUUID());
+  private final SimpleString replyTo = new SimpleString(ADDRESS + ".workload." + UUID.randomUUID());
   private final ServerLocator locator;
   private final ClientSession session;
   private ClientProducer producer;
@@ -47,7 +49,7 @@ final class Management implements AutoCloseable {
   }
 
   boolean exists(String queue) throws ActiveMQException {
-    return session.queueQuery(SimpleString.of(queue)).isExists();
+    return session.queueQuery(new SimpleString(queue)).isExists();
   }
 
   /** Creates a durable anycast queue, unless there is one of that name. */
@@ -59,7 +61,7 @@ final class Management implements AutoCloseable {
 
   void createQueue(String name, boolean temporary) throws ActiveMQException {
     session.createQueue(
-        QueueConfiguration.of(name)
+        new QueueConfiguration(name)
             .setRoutingType(RoutingType.ANYCAST)
             .setTemporary(temporary)
             .setDurable(!temporary)
@@ -72,7 +74,7 @@ final class Management implements AutoCloseable {
   }
 
   Map<String, Object> describe(String queue) throws ActiveMQException {
-    var found = session.queueQuery(SimpleString.of(queue));
+    var found = session.queueQuery(new SimpleString(queue));
     Map<String, Object> state = Json.object("exists", found.isExists());
     for (String counter : COUNTERS) {
       state.put(counter, found.isExists() ? attribute("queue." + queue, counter) : 0);
@@ -94,7 +96,7 @@ final class Management implements AutoCloseable {
     request.putStringProperty(ManagementHelper.HDR_RESOURCE_NAME, resource);
     request.putStringProperty(ManagementHelper.HDR_OPERATION_NAME, operation);
     String checked = JsonUtil.readJsonArray(arguments).toString();
-    request.getBodyBuffer().writeNullableSimpleString(SimpleString.of(checked));
+    request.getBodyBuffer().writeNullableSimpleString(new SimpleString(checked));
     return call(request);
   }
 
@@ -108,7 +110,7 @@ final class Management implements AutoCloseable {
   /** Returns the result as the broker's JSON, or null. */
   private Object call(ClientMessage request) throws ActiveMQException {
     if (consumer == null) {
-      session.createQueue(QueueConfiguration.of(replyTo).setDurable(false).setTemporary(true));
+      session.createQueue(new QueueConfiguration(replyTo).setDurable(false).setTemporary(true));
       producer = session.createProducer(ADDRESS);
       consumer = session.createConsumer(replyTo);
       session.start();

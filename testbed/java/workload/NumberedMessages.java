@@ -19,6 +19,8 @@ import org.apache.activemq.artemis.jms.client.ActiveMQMessage;
 import org.apache.activemq.artemis.utils.UUID;
 
 /** Numbered messages, sent in any protocol and read over Core, which shows the broker's own ids. */
+// The factories that replace the deprecated constructors are missing from the clients of Artemis 2.18.
+@SuppressWarnings({"deprecation", "removal"})
 final class NumberedMessages extends Numbered {
   private static final int SHARED_IDS = 5;
 
@@ -127,7 +129,7 @@ final class NumberedMessages extends Numbered {
   }
 
   private static long count(ClientSession session, String queue) throws ActiveMQException {
-    return session.queueQuery(SimpleString.of(queue)).getMessageCount();
+    return session.queueQuery(new SimpleString(queue)).getMessageCount();
   }
 
   private static Map<String, Object> describe(String queue, ClientMessage message) {

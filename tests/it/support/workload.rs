@@ -9,8 +9,9 @@ pub struct Workload(Option<Clients>);
 
 impl Workload {
     pub fn on(broker: &Artemis) -> Self {
-        let options = broker.is_tuned().then_some("--tuned");
-        Self::start("workload", options.as_slice(), &[("port", broker.port.to_string())])
+        let options = [(broker.is_tuned(), "--tuned"), (broker.is_oldest(), "--clients-2.18")];
+        let options = Vec::from_iter(options.into_iter().filter(|it| it.0).map(|it| it.1));
+        Self::start("workload", &options, &[("port", broker.port.to_string())])
     }
 
     pub fn start(script: &'static str, options: &[&str], place: &[(&str, String)]) -> Self {

@@ -201,7 +201,8 @@ fn agents_keep_apart_and_a_namesake_sweeps_up_after_one_that_was_killed() {
     assert_eq!(workload.tap_objects("addressNames").len(), 3);
     leaver.process.end("TERM");
     victim.process.end("KILL");
-    until(|| workload.tap_objects("queueNames").len(), |count| *count == 2);
+    // A tap has two queues for Core and two for AMQP.
+    until(|| workload.tap_objects("queueNames").len(), |count| *count == 4);
     let _sampler = Agent::observing(&broker, "");
     until(|| workload.tap_objects("addressNames").len(), |count| *count == 1);
     start_clients(&broker, &mut workload);
