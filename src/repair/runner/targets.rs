@@ -11,7 +11,7 @@ use crate::repair::Outcome;
 use crate::repair::nodes::{JobNode, consumers_elsewhere};
 
 /// A target's state is read again after this long.
-const STATE_MAX_AGE: Micros = Micros::seconds(1);
+const STATE_MAX_AGE: Micros = Micros::seconds(2);
 
 #[derive(Clone, Debug)]
 pub enum Verdict {

@@ -16,8 +16,9 @@ use super::{Action, Consumption, Item, ItemState, JobState, Plan, QueueState};
 use crate::model::plural::{agreeing, counted};
 use crate::model::{Micros, Name};
 
-/// Messages are taken in queue order, this many at a time, so that the broker passes over few.
-const WINDOW: usize = 6_000;
+/// Messages are taken in queue order, this many at a time. With more the broker passes over more, and
+/// with fewer the job takes more of the rationed management calls.
+const WINDOW: usize = 10_000;
 /// With a rate, each second's messages go in this many batches.
 const BATCHES_PER_SECOND: usize = 4;
 /// Deferred messages are tried again until the job has made no progress for this long.
