@@ -2,10 +2,10 @@
 
 use crate::support::agent::{Agent, config, route, run_once};
 use crate::support::artemis::Artemis;
-use crate::support::assert_says;
 use crate::support::rabbitmq::Rabbit;
 use crate::support::rabbitmq_api::DisguisedApi;
 use crate::support::workload::Workload;
+use crate::support::{assert_says, until};
 
 #[track_caller]
 fn assert_refused(config: &str, words: &[&str]) {
@@ -57,7 +57,8 @@ fn artemis_2_18_is_sampled_and_its_tap_is_refused() {
     let agent = Agent::observing(broker, &route("oldest", "2s"));
     workload.run("send caller=shop queue=oldest count=5 timeout=2000");
     agent.wait_for_flows("oldest", &[("ORPHANED", 5)]);
-    assert_says(agent.finding("NO_CONSUMER"), &["oldest holds 5 messages"]);
+    // Other tests leave queues with no consumer on this broker.
+    until(|| agent.get("findings").to_string(), |all| all.contains("oldest holds 5 messages"));
     assert_says(agent.refused(&["tap", "oldest"]), &["a tap needs 2.32 or later"]);
     assert_eq!(workload.tap_objects("addressNames"), [""; 0]);
     assert_eq!(workload.counter("oldest", "messageCount"), 5);

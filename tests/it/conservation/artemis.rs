@@ -130,17 +130,18 @@ impl Topology for ArtemisTopology {
 
 pub struct ArtemisBroker {
     port: u16,
+    is_oldest: bool,
     /// Present if it may be killed.
     own: Option<Mutex<Artemis>>,
 }
 
 impl ArtemisBroker {
     pub fn shared(artemis: &Artemis) -> Self {
-        Self { port: artemis.port, own: None }
+        Self { port: artemis.port, is_oldest: artemis.is_oldest(), own: None }
     }
 
     pub fn own(artemis: Artemis) -> Self {
-        Self { port: artemis.port, own: Some(Mutex::new(artemis)) }
+        Self { port: artemis.port, is_oldest: artemis.is_oldest(), own: Some(Mutex::new(artemis)) }
     }
 }
 
@@ -149,14 +150,15 @@ impl Broker for ArtemisBroker {
 
     fn site<'a>(&'a self, case: &'a Case<ArtemisTopology>, names: &'a Names) -> impl Site + 'a {
         let is_cut = case.scenario.fault == Some(Fault::ConnectionCut);
-        let mut workload = Workload::start("workload", &[], &[("port", self.port.to_string())]);
-        let version = workload.run("manage resource=broker attribute=version")["result"].take();
+        let options = self.is_oldest.then_some("--clients-2.18");
+        let workload =
+            Workload::start("workload", options.as_slice(), &[("port", self.port.to_string())]);
         ArtemisSite {
             scenario: &case.scenario,
             topology: &case.topology,
             names,
             port: self.port,
-            is_oldest: version.as_str().unwrap().starts_with("2.18."),
+            is_oldest: self.is_oldest,
             workload,
             relay: is_cut.then(|| Relay::start(free_port(), self.port)),
             is_finished: false,

@@ -86,7 +86,10 @@ impl<'a> Run<'a> {
 
         while !rest.is_empty() && !self.journal.should_stop() {
             let part = self.read(&rest).await?;
-            let selection = selector::narrowed(self.batch.filter, part.protocol_condition());
+            // An older broker shows AMQP messages as Core ones, in the queue's order.
+            let is_protocol_known = self.node.connection.control()?.lists_amqp();
+            let protocol = part.protocol_condition().filter(|_| is_protocol_known);
+            let selection = selector::narrowed(self.batch.filter, protocol);
             self.act(calls::plan(&part.found, &part.twins, selection.as_deref())).await?;
             rest.retain(|item| !part.has_seen(item));
             if rest.is_empty() || part.is_full() {
