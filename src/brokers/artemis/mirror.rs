@@ -1,5 +1,7 @@
 //! Notices an AMQP mirror that would carry our own traffic to another broker.
 
+use std::time::Duration;
+
 use super::connection::Link;
 use super::control::Control;
 use super::core::packet::{Outgoing, TemporaryQueue};
@@ -12,6 +14,8 @@ const QUEUE_PREFIX: &str = "$ACTIVEMQ_ARTEMIS_MIRROR_";
 const SKIPS_TEMPORARY: [u32; 2] = [2, 54];
 /// The busier a mirror, the larger the burst that stands out from its traffic.
 const BURSTS: [u64; 4] = [3, 30, 300, 3_000];
+/// A mirror's counter can trail the broker's answer to a send. Its other traffic is measured for as long.
+const COUNTER_LAG: Duration = Duration::from_millis(300);
 pub const ADDRESS_FILTER: &str = r#"address-filter="!brokerscope.,!activemq.notifications""#;
 
 /// The mirrors that take our messages unless they are told not to, by their broker connection's
@@ -42,9 +46,11 @@ pub async fn taking(link: &Link, address: &str) -> core::Result<Vec<String>> {
     let message = message::encode_text(address, "", &[]);
     for burst in BURSTS {
         let earlier = list(link).await?;
+        tokio::time::sleep(COUNTER_LAG).await;
         let before = list(link).await?;
         let sends = (0..burst).map(|_| link.browsing.ask(Outgoing::Send { message: &message }));
         futures_util::future::try_join_all(sends.collect::<Vec<_>>()).await?;
+        tokio::time::sleep(COUNTER_LAG).await;
         let after = list(link).await?;
         suspects.retain(|name| growth(name, &before, &after) >= burst);
         let stands_out = |name: &String| {

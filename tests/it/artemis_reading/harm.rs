@@ -148,7 +148,12 @@ fn mirrored_broker(address_filter: Option<&str>) -> Artemis {
         properties.push(format!("connectionElements.mirror.addressFilter={filter}"));
     }
     let options = properties.iter().map(|it| format!("--property AMQPConnections.standby.{it}"));
-    Artemis::start(&options.collect::<Vec<_>>().join(" "))
+    let broker = Artemis::start(&options.collect::<Vec<_>>().join(" "));
+    let mut workload = Workload::on(&broker);
+    let queues = || workload.run("manage resource=broker attribute=queueNames").to_string();
+    until(queues, |names| names.contains("MIRROR_standby"));
+    drop(workload);
+    broker
 }
 
 #[test]
