@@ -95,9 +95,12 @@ fn check_messages(
                     "message {number} is done, and was not sent"
                 );
                 let needs_no_archive = world.kind == Kind::Atomic && !action.may_destroy();
+                // With the head in other hands, a message that has died again can be taken again.
+                let taken = scenario.records.items.iter().filter(|it| it.identity == Some(number));
+                let takings = if has_head_changed { taken.count() } else { 1 };
                 let copies = scenario.records.archive.iter().filter(|it| **it == number).count();
                 require!(
-                    copies == 1 || (copies == 0 && needs_no_archive),
+                    copies == takings || (copies == 0 && needs_no_archive),
                     "message {number} is archived {copies} times"
                 );
             }
