@@ -50,7 +50,13 @@ impl Load {
         println!("{fault}: verdicts are held to be true from {} ms after its end", from - ended);
         assert!(from - ended < 15_000, "{fault}");
         self.calm.push(from..from + 1_500);
-        let_pass(3_500 + DEADLINE_MS + 2_500);
+        let_pass(3_500 + DEADLINE_MS);
+        // The next fault would move the shards of the flows that still wait for their proof.
+        let open = format!(
+            "SELECT id FROM flows WHERE state = 'AWAITING_REPLY' AND unixepoch(requested_at, 'subsec') * 1000 < {}",
+            from + 2_500
+        );
+        until(|| members.sql(&open), Vec::is_empty);
     }
 
     /// Checks that no verdict was ever false, and that those of the calm times are true. Returns each
