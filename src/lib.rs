@@ -23,6 +23,7 @@ mod fuzzing;
 mod http;
 mod model;
 mod private_file;
+mod protocols;
 mod repair;
 mod store;
 mod tls;

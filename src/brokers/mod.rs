@@ -1,5 +1,6 @@
 //! Broker adapters, and the small capabilities through which the rest of the agent uses them.
 
+mod amqp10;
 pub mod artemis;
 pub mod checks;
 mod filter;
@@ -8,6 +9,7 @@ pub mod health;
 pub mod kafka;
 pub mod rabbitmq;
 pub mod repair;
+mod socket;
 mod tether;
 
 use std::sync::Arc;

@@ -133,6 +133,16 @@ pub trait QueueMutator: Send + Sync {
         passed_over: u64,
     ) -> Result<Limits, Fault>;
 
+    /// Those of a preview's items that can be neither copied nor archived whole, each with the
+    /// reason. It follows the scan that found them.
+    async fn check_source(
+        &self,
+        _source: &QueueState,
+        _items: &[&Item],
+    ) -> Result<Vec<(i64, Name)>, Fault> {
+        Ok(Vec::new())
+    }
+
     /// Follows each message to where it would go next, and changes no queue. It is called for the
     /// preview, and again before each batch. A fault refuses the job, or stops it.
     async fn check_target(&self, transfer: &Transfer<'_>) -> Result<TargetCheck, Fault>;
@@ -202,15 +212,28 @@ pub enum Destination {
     Nowhere,
 }
 
+/// What became of a message that was taken from the head of a queue.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Forwarded {
+    /// It has reached its destination.
+    Sent,
+    /// Its target did not accept it, for this reason, and it is in the holding queue.
+    Held(Name),
+    /// It cannot be copied whole, and goes back to its queue when the reader is dropped.
+    Left(Name),
+}
+
 /// Takes messages from a queue that could discard one that is given back.
 #[async_trait]
 pub trait HeadReader: Send {
+    /// The queues that are known to dead-letter into this one.
+    fn origins(&self) -> Vec<Name>;
+
     /// Takes up to `most` whole messages, once it has checked that it can pass them on. Taking none
     /// means that the queue is known to be empty, and that no other client holds any.
     async fn take(&mut self, most: usize) -> Result<Vec<Browsed>, Fault>;
 
-    /// Sends each message of the last `take` to its destination, and then removes them all from the
-    /// queue. A message that its target does not accept goes to the holding queue, and has the
-    /// reason in the result. After a fault, all are in doubt.
-    async fn forward(&mut self, destinations: &[Destination]) -> Result<Vec<Option<Name>>, Fault>;
+    /// Sends each message of the last `take` to its destination, and then removes them from the
+    /// queue. After a fault, all are in doubt.
+    async fn forward(&mut self, destinations: &[Destination]) -> Result<Vec<Forwarded>, Fault>;
 }

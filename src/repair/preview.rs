@@ -25,6 +25,8 @@ pub async fn preview(
                 let end =
                     node.reader.scan(&source.name, select.filter.as_deref(), &mut visit).await?;
                 planner.end_scan(end);
+                let staying = node.mutator.check_source(source, &planner.pending()).await?;
+                planner.skip_by_id(staying);
             }
         }
         for target in planner.targets() {

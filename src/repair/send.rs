@@ -68,7 +68,7 @@ async fn deliver(
     let is_home =
         |(node, _): &&(Node, QueueState)| messages[0].node.as_deref() == Some(&*node.name);
     let (node, queue) = found.iter().find(is_home).unwrap_or(&found[0]);
-    if let Some(obstacle) = obstacle(name, Some(queue)) {
+    if let Some(obstacle) = obstacle(None, name, Some(queue)) {
         return Err(RepairError::Invalid(format!(
             "nothing was sent, as {obstacle}; choose another queue"
         )));

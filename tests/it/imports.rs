@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 /// Each may use those before it, less what [`FORBIDDEN`] takes away.
 const LAYERS: [&[&str]; 9] = [
     &["model"],
-    &["backoff", "clock", "http", "private_file", "tls"],
+    &["backoff", "clock", "http", "private_file", "protocols", "tls"],
     &["config", "store"],
     &["export"],
     &["brokers", "cluster"],
@@ -17,8 +17,9 @@ const LAYERS: [&[&str]; 9] = [
 ];
 
 /// A module, and words that its code may not have.
-const FORBIDDEN: [(&str, &[&str]); 4] = [
+const FORBIDDEN: [(&str, &[&str]); 5] = [
     ("model", &["async", "tokio", "std::fs", "std::io", "std::thread", "Instant::", "SystemTime"]),
+    ("protocols", &["async", "tokio", "std::fs"]),
     ("brokers", &["crate::store", "crate::export", "rusqlite"]),
     ("cluster", &["crate::store", "rusqlite"]),
     ("cli", &["crate::actors", "rusqlite"]),

@@ -8,7 +8,6 @@ use anyhow::Context;
 use foldhash::HashMap;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
@@ -24,6 +23,7 @@ use super::jolokia::Jolokia;
 use super::scan::pool::Pool;
 use crate::brokers::Fault;
 use crate::brokers::health::HealthSlot;
+use crate::brokers::socket::Stream;
 use crate::brokers::tether::{Dial, Tether};
 use crate::config::{BrokerConfig, Endpoint, Login, NodeConfig};
 use crate::lock;
@@ -41,10 +41,6 @@ const START_TOLERANCE: Micros = Micros::seconds(3);
 /// How often a further connection is tried, if a load balancer leads it to another node.
 pub const NODE_ATTEMPTS: usize = 8;
 const MAX_FAILED_CONVERSIONS: usize = 10_000;
-
-pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
-pub type Stream = Box<dyn Socket>;
 
 /// One live Core connection.
 pub struct Link {

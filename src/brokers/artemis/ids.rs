@@ -2,11 +2,11 @@
 
 use smallvec::SmallVec;
 
-use super::amqp::value::Value;
 use crate::model::Name;
 use crate::model::hex::decode_hex;
 use crate::model::ids::{hash, is_uuid};
 use crate::model::text::show_binary;
+use crate::protocols::amqp10::value::Value;
 
 /// Longer ids are cut where they are shown and stored, but still joined on in full.
 const LONGEST_SHOWN: usize = 256;

@@ -10,7 +10,6 @@ use foldhash::{HashMap, HashSet};
 use serde_json::{Map, Value as Json};
 use tokio::time::timeout;
 
-use super::amqp;
 use super::connection::{Connection, Link};
 use super::conversion::{Conversion, JMS_TYPE};
 use super::core;
@@ -20,6 +19,7 @@ use super::rows;
 use crate::model::observation::Presence;
 use crate::model::survey::QueueReading;
 use crate::model::{Micros, Name};
+use crate::protocols::amqp10;
 use crate::{clock, lock};
 
 /// A browse ends after this many bytes, however few messages they were.
@@ -256,7 +256,7 @@ impl QueueHeads {
         while received < count {
             let Ok(frame) = timeout(SILENCE, receiver.next_frame()).await else { break };
             if let Some(delivery) = frame.ok()? {
-                if !amqp::message::Message::read(&delivery.bytes).converts_to_core() {
+                if !amqp10::message::Message::read(&delivery.bytes).converts_to_core() {
                     return Some(false);
                 }
                 received += 1;

@@ -6,12 +6,12 @@ use async_trait::async_trait;
 use foldhash::HashMap;
 
 use super::address_settings::AddressSettings;
-use super::amqp::client::CLIENT_ID_PREFIX;
 use super::cluster::Cluster;
 use super::connection::Connection;
 use super::control::Control;
 use super::core::{self, CoreError};
 use super::listing::{self, QueueRow};
+use crate::brokers::amqp10::CLIENT_ID_PREFIX;
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{Consumer, Fault, Standing, Topology};
 use crate::model::ids::mix;

@@ -11,9 +11,11 @@ use lapin::types::{FieldTable, ShortString};
 use lapin::uri::{AMQPAuthority, AMQPQueryString, AMQPUri, AMQPUserInfo};
 use lapin::{Channel, ConnectionProperties, ErrorKind};
 use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
 use tokio::time::timeout;
 
 use crate::brokers::Fault;
+use crate::brokers::socket::Stream;
 use crate::config::{Endpoint, NodeConfig, Secret};
 use crate::lock;
 use crate::model::text::printable;
@@ -230,6 +232,18 @@ impl Session {
     pub async fn close(&self) {
         let _ = timeout(CLOSE_TIMEOUT, self.amqp.close(SUCCESS, ShortString::default())).await;
     }
+}
+
+/// For the protocols that are not AMQP 0-9-1.
+pub async fn open_socket(
+    endpoint: &Endpoint,
+    tls: Option<Arc<ClientConfig>>,
+) -> std::io::Result<Stream> {
+    let socket = tokio::net::TcpStream::connect((endpoint.host.as_str(), endpoint.port)).await?;
+    socket.set_nodelay(true)?;
+    let Some(tls) = tls.filter(|_| endpoint.uses_tls) else { return Ok(Box::new(socket)) };
+    let name = ServerName::try_from(endpoint.host.clone()).map_err(std::io::Error::other)?;
+    Ok(Box::new(tokio_rustls::TlsConnector::from(tls).connect(name, socket).await?))
 }
 
 pub async fn close_channel(channel: &Channel) -> Result<(), Failure> {

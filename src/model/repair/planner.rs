@@ -24,9 +24,10 @@ pub fn listed(ids: impl ExactSizeIterator<Item = i64>) -> String {
     named.join(", ") + &if rest > 0 { format!(" and {rest} more") } else { String::new() }
 }
 
-/// Why nothing may be put on a queue, if that is so.
-pub fn obstacle(name: &str, target: Option<&QueueState>) -> Option<String> {
+/// Why no message from the queue `source` may be put on the queue `name`, if that is so.
+pub fn obstacle(source: Option<&str>, name: &str, target: Option<&QueueState>) -> Option<String> {
     match target {
+        Some(_) if Some(name) == source => Some("it came from this very queue".to_owned()),
         None => Some(format!("the queue {name} does not exist")),
         Some(queue) => queue.hazard.map(|hazard| format!("the queue {name} {hazard}")),
     }
@@ -184,6 +185,25 @@ impl Planner {
         }
     }
 
+    /// The messages of this node that the job is to act on, as it stands.
+    pub fn pending(&self) -> Vec<&Item> {
+        let items = self.items[self.source.first_position..].iter();
+        items.filter(|item| item.state == ItemState::Pending).collect()
+    }
+
+    /// Skips messages of this node, each for its reason.
+    pub fn skip_by_id(&mut self, skipped: Vec<(i64, Name)>) {
+        let mut skipped: HashMap<i64, Name> = skipped.into_iter().collect();
+        for position in self.source.first_position..self.items.len() {
+            if let Some(reason) = skipped.remove(&self.items[position].id) {
+                self.skip(position, reason);
+            }
+        }
+        for target in self.source.targets.values_mut() {
+            target.positions.retain(|position| self.items[*position].state == ItemState::Pending);
+        }
+    }
+
     /// Selects by number alone, from a queue that cannot be scanned. Until the job takes an item's
     /// message, the item's id is its place in the queue.
     pub fn take_from_head(&mut self, holding_queue: &str) {
@@ -233,12 +253,10 @@ impl Planner {
     /// Skips the messages for a target that can take none of them, and returns the reason.
     pub fn admit_target(&mut self, name: &str, target: Option<&QueueState>) -> Result<(), String> {
         let address = self.source.targets.get(name).and_then(|target| target.address.as_ref());
-        let found = obstacle(name, target).or_else(|| match (target, address) {
-            _ if *name == *self.plan.queue => Some("it came from this very queue".to_owned()),
-            (Some(target), Some(address)) if target.address != *address => {
-                Some(format!("the queue {name} is no longer on the address {address}"))
-            }
-            _ => None,
+        let found = obstacle(Some(&self.plan.queue), name, target).or_else(|| {
+            let address =
+                address.filter(|address| target.is_some_and(|it| it.address != **address))?;
+            Some(format!("the queue {name} is no longer on the address {address}"))
         });
         if let Some(caveat) = target.and_then(|target| target.caveat) {
             self.warn(format!("the queue {name} {caveat}"));
@@ -272,8 +290,7 @@ impl Planner {
 
     /// How many messages of this node stay, and may lie ahead of some that the job takes.
     pub fn passed_over(&self) -> u64 {
-        let items = &self.items[self.source.first_position..];
-        let acted_on = items.iter().filter(|item| item.state == ItemState::Pending).count() as u64;
+        let acted_on = self.pending().len() as u64;
         // What a filter passes over is not seen, and may be all the rest.
         let reach = match self.plan.select.filter {
             Some(_) => self.source.queue.counters.depth,

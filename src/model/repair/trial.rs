@@ -94,6 +94,12 @@ impl ReplayBreaker {
         self.targets.iter().filter(|(_, target)| !target.has_passed)
     }
 
+    /// How many more messages a target may be sent now.
+    pub fn allowance(&self, target: &str) -> u64 {
+        let sent = self.targets.get(target).map_or(0, |target| target.sent);
+        if self.has_passed(target) { u64::MAX } else { TRIAL_SIZE.saturating_sub(sent) }
+    }
+
     /// How many more messages each target on trial may be sent.
     pub fn allowances(&self) -> BTreeMap<Name, u64> {
         let allowed = |target: &Target| TRIAL_SIZE.saturating_sub(target.sent);
@@ -106,8 +112,9 @@ impl ReplayBreaker {
         self.on_trial().map(|(_, target)| target.sent).sum()
     }
 
-    pub fn has_passed_any(&self) -> bool {
-        self.skips_trial || self.targets.values().any(|target| target.has_passed)
+    /// False for no targets at all, unless there is no trial.
+    pub fn have_all_passed(&self, targets: &[Name]) -> bool {
+        self.skips_trial || (!targets.is_empty() && targets.iter().all(|it| self.has_passed(it)))
     }
 
     pub fn sent(&self) -> u64 {

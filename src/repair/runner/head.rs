@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use super::Runner;
 use super::targets::Verdict;
-use crate::brokers::repair::{Browsed, Destination};
+use crate::brokers::repair::{Browsed, Destination, Forwarded};
 use crate::model::repair::{Action, ItemOutcome, NOT_ARCHIVED, QueueState, obstacle};
 use crate::model::{Micros, Name};
 use crate::repair::nodes::JobNode;
@@ -36,6 +36,7 @@ impl Runner<'_> {
         let taken = head.take(count).await?;
         let now = self.recorder.context.now();
         let run = &mut self.recorder.run;
+        run.note_origins(head.origins());
         if taken.is_empty() {
             run.note_queue_empty();
             return Ok(());
@@ -65,15 +66,19 @@ impl Runner<'_> {
             None => Destination::Nowhere,
         };
         let destinations: Vec<_> = positions.iter().map(destination).collect();
-        let refusals = head.forward(&destinations).await?;
+        let forwarded = head.forward(&destinations).await?;
         crash_point("acted");
-        for (position, refusal) in positions.iter().zip(refusals) {
-            match held.get(position).or(refusal.as_ref()) {
-                Some(reason) => run.record_held(*position, reason),
-                None => run.record(*position, ItemOutcome::Done),
+        for (position, forwarded) in positions.iter().zip(forwarded) {
+            match (forwarded, held.get(position)) {
+                (Forwarded::Left(reason), _) => run.record(*position, ItemOutcome::Skipped(reason)),
+                (Forwarded::Held(refusal), reason) => {
+                    run.record_held(*position, reason.unwrap_or(&refusal));
+                    // A target that is full or away would send the whole queue to the holding queue.
+                    stopper.get_or_insert_with(|| target_is_away(&refusal));
+                }
+                (Forwarded::Sent, Some(reason)) => run.record_held(*position, reason),
+                (Forwarded::Sent, None) => run.record(*position, ItemOutcome::Done),
             }
-            // A target that is full or away would send the whole queue to the holding queue.
-            stopper = stopper.or(refusal.as_deref().map(target_is_away));
         }
         self.head = Some(head);
         self.end_batch(&positions).await?;
@@ -87,7 +92,8 @@ impl Runner<'_> {
             return Ok(());
         };
         let state = node.reader.queue(target).await?;
-        obstacle(target, state.as_ref()).map_or(Ok(()), |reason| Err(target_is_away(&reason)))
+        obstacle(Some(&source.name), target, state.as_ref())
+            .map_or(Ok(()), |reason| Err(target_is_away(&reason)))
     }
 
     /// Archives the messages, and adds to `held` those that must not be sent. Returns why the job

@@ -35,7 +35,7 @@ pub struct Targets {
     known: HashMap<(Name, Name), Known>,
     /// For each node that could be reached when the first message was sent.
     monitors: Option<Vec<Box<dyn ReplayMonitor>>>,
-    /// The first node that has no monitor, and why.
+    /// Why the first node that has no monitor has none.
     unwatched: Option<String>,
 }
 
@@ -81,10 +81,8 @@ impl Targets {
         let action = self.action;
         for (name, positions) in by_target {
             let known = self.read(node, &name, now).await?;
-            let refusal = match obstacle(&name, known.map(|known| &known.state)) {
-                None if name == source.name => Some("it came from this very queue".into()),
-                obstacle => obstacle.map(Name::from),
-            };
+            let state = known.map(|known| &known.state);
+            let refusal = obstacle(Some(&source.name), &name, state).map(Name::from);
             let (None, Some(known)) = (&refusal, known) else {
                 let verdict = if known.is_some() { Verdict::Skip } else { Verdict::Missing };
                 let verdict = verdict(refusal.unwrap_or_default());
@@ -130,7 +128,7 @@ impl Targets {
                 Err(fault) if items.iter().any(|item| item.node == node.name) => {
                     return Err(fault.into());
                 }
-                Err(fault) => self.unwatched = Some(fault.message),
+                Err(fault) => drop(self.unwatched.get_or_insert(fault.message)),
             }
         }
         self.monitors = Some(monitors);

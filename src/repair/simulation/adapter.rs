@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use super::world::{Call, HOLDING, Incident, Kind, SOURCE, Stored, World};
 use crate::brokers::Fault;
 use crate::brokers::repair::{
-    Batch, Browsed, Destination, HeadReader, Journal, Limits, QueueMutator, QueueReader,
+    Batch, Browsed, Destination, Forwarded, HeadReader, Journal, Limits, QueueMutator, QueueReader,
     ReplayMonitor, Transfer, Visitor,
 };
 use crate::lock;
@@ -321,6 +321,11 @@ struct Head {
 
 #[async_trait]
 impl HeadReader for Head {
+    /// As with a framework that republishes its failures, the other origins are not known.
+    fn origins(&self) -> Vec<Name> {
+        self.adapter.world().sent_to.keys().take(1).cloned().collect()
+    }
+
     async fn take(&mut self, most: usize) -> Result<Vec<Browsed>, Fault> {
         self.adapter.call().await?;
         let mut world = self.adapter.world();
@@ -340,10 +345,10 @@ impl HeadReader for Head {
         Ok(browsed)
     }
 
-    async fn forward(&mut self, destinations: &[Destination]) -> Result<Vec<Option<Name>>, Fault> {
+    async fn forward(&mut self, destinations: &[Destination]) -> Result<Vec<Forwarded>, Fault> {
         let (held, taken) = self.in_hand.take().expect("messages are taken first");
         self.adapter.call_holding(&held.1).await?;
-        let mut refusals = Vec::new();
+        let mut forwarded = Vec::new();
         for (stored, destination) in taken.iter().zip(destinations) {
             let mut world = self.adapter.world();
             let is_refused = matches!(destination, Destination::Target(it) if world.refuses(it));
@@ -354,11 +359,14 @@ impl HeadReader for Head {
                 }
                 _ => world.send_copy(&HOLDING.into(), stored.clone()),
             }
-            refusals.push(is_refused.then(|| "its target is full or away".into()));
+            forwarded.push(match is_refused {
+                true => Forwarded::Held("its target is full or away".into()),
+                false => Forwarded::Sent,
+            });
         }
         self.adapter.call_holding(&held.1).await?;
         held.acknowledge();
         self.adapter.call().await?;
-        Ok(refusals)
+        Ok(forwarded)
     }
 }

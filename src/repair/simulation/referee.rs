@@ -154,9 +154,7 @@ fn check_ending(
     let fails_all =
         |target: &str| world.queues[target].consumer.is_some_and(|it| it.fails_every == 1);
     for (target, sent) in world.sent_to.iter().filter(|(target, _)| fails_all(target)) {
-        // From the head, a target may first show in a batch that is larger than a trial.
-        let most = if world.kind == Kind::HeadOnly { 120 } else { 20 };
-        require!(*sent <= most, "{sent} were sent to {target}, whose consumer fails them all");
+        require!(*sent <= 20, "{sent} were sent to {target}, whose consumer fails them all");
     }
     let have_all_failed =
         !world.sent_to.is_empty() && world.sent_to.keys().all(|target| fails_all(target));

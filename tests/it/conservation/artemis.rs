@@ -106,7 +106,6 @@ impl Topology for ArtemisTopology {
         let targets = self.queues.map(|Queue { restriction, .. }| TargetRules {
             is_unsafe: matches!(restriction, Ring(_) | LastValue | Full { policy: "DROP", .. }),
             is_limited: matches!(restriction, Full { policy: "FAIL" | "BLOCK", .. }),
-            fails_midway: matches!(restriction, Full { policy: "FAIL", .. }),
             expires: restriction == Expiry,
         });
         Rules { targets, ..Rules::default() }

@@ -30,8 +30,6 @@ pub struct TargetRules {
     pub is_unsafe: bool,
     /// It can be full, so a job may stop with messages pending.
     pub is_limited: bool,
-    /// When it fills, the broker breaks off a move and does not say how far it got.
-    pub fails_midway: bool,
     /// Messages die in it without a consumer.
     pub expires: bool,
 }

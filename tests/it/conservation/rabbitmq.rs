@@ -191,7 +191,6 @@ impl Topology for RabbitTopology {
             is_unsafe: queue.restriction == Restriction::Unbound
                 || (is_move && queue.dead_letters_by_own_key()),
             is_limited: matches!(queue.restriction, Restriction::Length { .. }),
-            fails_midway: false,
             expires: matches!(queue.restriction, Restriction::Ttl(_)),
         });
         Rules { takes_from_head: self.source == QueueType::Quorum, targets, ..Rules::default() }

@@ -1,6 +1,7 @@
 //! RabbitMQ, with its own Java clients on the other side.
 
 mod access;
+mod amqp10;
 mod calls;
 mod cluster;
 mod harm;

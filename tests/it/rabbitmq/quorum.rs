@@ -165,3 +165,19 @@ fn a_page_of_letters_that_were_redelivered_where_they_died_reads_only_that_page(
     let returned = || vhost.rabbit.get("queues/poison/graves")["messages_ready_returned"].as_u64();
     assert!(until(returned, |returned| *returned > Some(0)) < Some(20));
 }
+
+#[test]
+fn an_origin_that_first_shows_deep_in_the_queue_gets_a_trial_of_its_own() {
+    let vhost = Rabbit::shared().vhost("second-origin");
+    let mut workload = with_limit(&vhost);
+    mortal(&vhost, "other", json!({}));
+    bury(&mut workload, "work", 130, "");
+    bury(&mut workload, "other", 100, "from=130");
+    workload.run("responder name=broken queue=other mode=reject");
+    let agent = vhost.agent("");
+    let job = replay(&agent, json!({}));
+    assert_eq!(
+        (outcome(&job), &job["diedAgain"]),
+        ("FAILED 150/0/0 of 230".to_owned(), &json!(20))
+    );
+}

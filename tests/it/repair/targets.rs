@@ -77,15 +77,14 @@ fn a_target_that_fills_interrupts_the_job_and_its_counts_are_true(broker: &Artem
     let arrived = workload.counter("narrow", "messageCount");
     assert!((20..200).contains(&arrived), "{arrived}");
     assert_eq!(outcome(&job), format!("INTERRUPTED {arrived}/0/0 of 200"));
-    if broker.is_2_57() {
-        // It rolls the refused call back, and keeps those messages in delivery until it restarts.
-        assert!(workload.counter("narrow.dead", "messageCount") >= 200 - arrived);
-        return;
-    }
+    assert_says(&job["message"], &["narrow has no room"]);
+    assert_eq!(workload.counter("narrow.dead", "deliveringCount"), 0);
+    // Live traffic still finds room.
+    workload.run("fill queue=narrow from=200 count=1");
 
     configure(&mut workload, "narrow", json!({}));
     assert_eq!(outcome(&agent.run_job(&job)), "DONE 200/0/0 of 200");
-    assert_eq!(workload.numbers("narrow"), upto(200));
+    assert_eq!(workload.numbers("narrow"), upto(201));
 }
 
 fn a_parked_message_is_replayed_to_its_origin(broker: &Artemis) {

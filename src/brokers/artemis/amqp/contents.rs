@@ -8,13 +8,15 @@ use std::borrow::Cow;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use super::message::{self, ANNOTATIONS, APPLICATION_PROPERTIES, DATA, HEADER, PROPERTIES};
-use super::message::{Field, SEQUENCE, Section};
-use super::value::{self, LIST, MAP, NULL, STRING, SYMBOL, Value};
 use crate::brokers::artemis::core::contents::{is_resent, millis, time};
 use crate::brokers::artemis::ids::Id;
 use crate::model::Micros;
 use crate::model::message::{BodyType, Header, Message, Transport, Typed};
+use crate::protocols::amqp10::message::{
+    self, ANNOTATIONS, APPLICATION_PROPERTIES, DATA, HEADER, PROPERTIES,
+};
+use crate::protocols::amqp10::message::{Field, SEQUENCE, Section};
+use crate::protocols::amqp10::value::{self, LIST, MAP, NULL, STRING, SYMBOL, Value};
 
 /// The fields that are shown among `properties`, with the type that an edited one gets.
 const NAMED_FIELDS: [(&str, Field, Option<u8>); 9] = [

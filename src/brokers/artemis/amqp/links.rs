@@ -4,8 +4,8 @@
 
 use std::time::Duration;
 
-use super::client::{Client, Receiver, Sender};
 use crate::brokers::Fault;
+use crate::brokers::amqp10::{Client, Error, Receiver, Sender};
 use crate::brokers::artemis::connection::{Connection, NODE_ATTEMPTS};
 use crate::brokers::artemis::core::{CoreError, code};
 use crate::model::Micros;
@@ -15,6 +15,19 @@ use crate::{clock, lock};
 
 /// Each refused attempt is a line in the broker's log.
 const REFUSAL_MEMORY: Micros = Micros::minutes(10);
+
+impl From<Error> for CoreError {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Broken(_) => Self::Io(error.to_string()),
+            Error::Closed => Self::Closed,
+            Error::Timeout => Self::Timeout,
+            Error::Refused { is_unauthorized, text } => {
+                Self::Refused { code: if is_unauthorized { code::SECURITY } else { 0 }, text }
+            }
+        }
+    }
+}
 
 impl Connection {
     /// See [`Client::open`] for `pause`.
@@ -26,7 +39,9 @@ impl Connection {
             return Err(fault.clone());
         }
         for _ in 0..NODE_ATTEMPTS {
-            let fault = match Client::open(self.open_stream().await?, &self.login, pause).await {
+            let fault = match Client::open(self.open_stream().await?, &self.login, None, pause)
+                .await
+            {
                 Ok(Some(client))
                     if is_uuid(&client.container_id) && client.container_id != link.node_id =>
                 {
@@ -42,11 +57,11 @@ impl Connection {
                          add AMQP to that acceptor's `protocols`"
                     ))
                 }
-                Err(CoreError::Refused { text, .. }) => Fault::setup(format!(
+                Err(Error::Refused { text, .. }) => Fault::setup(format!(
                     "{endpoint} takes no AMQP login, as {}; let that acceptor take the agent's login over AMQP",
                     printable(&text)
                 )),
-                Err(error) => return Err(self.fault(&error, "connect over AMQP", "a role")),
+                Err(error) => return Err(self.fault(&error.into(), "connect over AMQP", "a role")),
             };
             *lock(&link.amqp_refusal) = Some((clock::now(), fault.clone()));
             return Err(fault);
@@ -75,18 +90,18 @@ impl Connection {
             ))
         })?;
         let browser = self.open_amqp(Duration::ZERO).await?.browse(&source, filter, largest).await;
-        browser.map_err(|error| match &error {
-            CoreError::Refused { code, text } if *code != code::SECURITY => Fault::setup(format!(
+        browser.map_err(|error| match error {
+            Error::Refused { is_unauthorized: false, text } => Fault::setup(format!(
                 "{} refused to browse {queue:?} over AMQP ({}); use a client of the broker",
                 self.endpoint,
-                printable(text)
+                printable(&text)
             )),
-            _ => self.browse_fault(&error, queue),
+            error => self.browse_fault(&error.into(), queue),
         })
     }
 
     pub async fn send_over_amqp(&self, target: &str, queue: &str) -> Result<Sender, Fault> {
         let sender = self.open_amqp(Duration::ZERO).await?.sender(target).await;
-        sender.map_err(|error| self.send_fault(&error, queue))
+        sender.map_err(|error| self.send_fault(&error.into(), queue))
     }
 }

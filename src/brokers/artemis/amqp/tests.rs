@@ -5,11 +5,11 @@ use proptest::prelude::*;
 use serde_json::json;
 
 use super::contents;
-use super::message::{self, Field};
 use crate::brokers::artemis::headers::{CorrelationHeaders, Fields};
 use crate::model::Micros;
 use crate::model::message::{BodyType, Header, Message, Typed};
 use crate::model::testing::seeded;
+use crate::protocols::amqp10::message::{self, Field};
 
 const NOW: Micros = Micros::seconds(1_000);
 const TWO_DATA_SECTIONS: &[u8] = b"\x00\x53\x75\xa0\x03one\x00\x53\x75\xb0\x00\x00\x00\x03two";
@@ -97,8 +97,9 @@ fn only_flat_messages_are_said_to_convert() {
 
 #[test]
 fn a_body_too_deep_or_too_long_to_show_is_still_kept() {
-    let deep =
-        (0..5_000).fold(vec![0x40], |inner, _| super::value::encode_compound(0xd0, &[inner]));
+    let deep = (0..5_000).fold(vec![0x40], |inner, _| {
+        crate::protocols::amqp10::value::encode_compound(0xd0, &[inner])
+    });
     let nulls = b"\xf0\x00\x00\x00\x05\xff\xff\xff\xff\x40".to_vec();
     for body in [deep, nulls] {
         let bytes = [b"\x00\x53\x77", &body[..]].concat();

@@ -9,6 +9,7 @@ use super::discard::DiscardQueue;
 use super::node::{MAX_LISTED, NodeClient};
 use super::operations::{self, Operation};
 use super::part::{self, MAX_CALLS_BY_ID, Part, Seen};
+use super::room::Room;
 use super::routes::Route;
 use super::targets::CheckedTarget;
 use super::{ArtemisDlq, filters};
@@ -85,7 +86,11 @@ impl<'a> Run<'a> {
         self.record_all(held.iter().map(|item| item.id), &ItemOutcome::Deferred(HELD.into()));
 
         while !rest.is_empty() && !self.journal.should_stop() {
-            let part = self.read(&rest).await?;
+            let rooms = self.read_rooms(&mut rest).await?;
+            if rest.is_empty() {
+                break;
+            }
+            let part = self.read(&rest, rooms).await?;
             // An older broker shows AMQP messages as Core ones, in the queue's order.
             let is_protocol_known = self.node.connection.control()?.lists_amqp();
             let protocol = part.protocol_condition().filter(|_| is_protocol_known);
@@ -151,10 +156,38 @@ impl<'a> Run<'a> {
         Ok(held.iter().flatten().map(|fields| fields.broker_id).collect())
     }
 
+    /// The room of each target that refuses messages when it is full. The items of one that has none
+    /// are deferred.
+    async fn read_rooms(
+        &mut self,
+        items: &mut Vec<&'a Item>,
+    ) -> Result<HashMap<Name, Room>, Fault> {
+        let targets: HashSet<&Name> = items.iter().filter_map(|it| it.target.as_ref()).collect();
+        let mut rooms = HashMap::default();
+        for name in targets {
+            let checked = self.dlq.checked(self.batch.action, name);
+            let Some(target) = checked.filter(|target| target.may_refuse) else { continue };
+            let room = Room::read(self.node, &target.address).await?;
+            if room.is_left() {
+                rooms.insert(name.clone(), room);
+                continue;
+            }
+            let waiting = items.extract_if(.., |item| item.target.as_ref() == Some(name));
+            let reason = format!("the queue {name} has no room for more");
+            self.record_all(waiting.map(|item| item.id), &ItemOutcome::Deferred(reason.into()));
+        }
+        Ok(rooms)
+    }
+
     /// Finds and archives the first of these messages, or all of them.
-    async fn read(&mut self, items: &[&'a Item]) -> Result<Part<'a>, Fault> {
+    async fn read(
+        &mut self,
+        items: &[&'a Item],
+        rooms: HashMap<Name, Room>,
+    ) -> Result<Part<'a>, Fault> {
         let Batch { action, source, filter, is_archived, .. } = *self.batch;
         let mut part = Part::new(action, items, self.uses_handles);
+        part.rooms = rooms;
         self.held_handles.iter().for_each(|handle| part.add_other(Some(handle)));
         let handles: Option<Vec<&str>> = items.iter().map(|item| item.handle.as_deref()).collect();
         let covering = handles.filter(|_| self.uses_handles).and_then(filters::covering);

@@ -12,6 +12,7 @@ mod node;
 mod operations;
 mod origins;
 mod part;
+mod room;
 mod routes;
 pub mod summary;
 mod targets;

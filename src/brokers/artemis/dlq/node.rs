@@ -25,8 +25,8 @@ const LONGEST_NAME: usize = 4_096;
 /// The broker lists all of a queue's scheduled messages in one answer, and all those in delivery.
 pub const MAX_LISTED: u64 = 5_000;
 const DROPS: &str = "is on an address whose full policy is DROP, and could discard it";
-const FAILS: &str = "is on an address whose full policy is FAIL: if it fills, the job stops, and the broker may hide \
-    the messages of the refused call until it restarts";
+const FAILS: &str =
+    "is on an address whose full policy is FAIL, so it is sent only what it has room for";
 
 /// Answers that a job needs for each batch. Management calls are rationed, so each is used for a while.
 pub struct Recent<T>(Mutex<HashMap<Name, (Instant, T)>>);

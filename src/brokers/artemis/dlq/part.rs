@@ -4,14 +4,15 @@ use foldhash::{HashMap, HashSet};
 
 use super::calls::Found;
 use super::identity;
+use super::room::Room;
 use crate::brokers::artemis::conversion::IS_AMQP;
+use crate::model::Name;
 use crate::model::message::Message;
-use crate::model::repair::{Action, Item, ItemOutcome, MessageSummary};
+use crate::model::repair::{Action, Item, ItemOutcome, MessageSummary, NOT_ARCHIVED};
 
 /// A part is acted on whole, so these bound how long a job takes to stop.
 pub const MAX_CALLS_BY_ID: usize = 40;
 const MAX_BODY_BYTES: usize = 128 << 20;
-const NOT_ARCHIVED: &str = "it could not be read whole for the archive";
 const NO_IDENTITY: &str = "an older version planned this job, and kept too little to tell the message from another with its id; plan a new job";
 
 /// What one scan finds of a batch.
@@ -25,6 +26,8 @@ pub struct Part<'a> {
     pub twins: HashSet<&'a str>,
     /// Whether filters can be trusted to select these messages.
     uses_handles: bool,
+    /// Of the targets that refuse messages when they are full.
+    pub rooms: HashMap<Name, Room>,
     calls_by_id: usize,
     body_bytes: usize,
     /// Whether a message that goes by its handle may be an AMQP one, and may be any other.
@@ -56,6 +59,7 @@ impl<'a> Part<'a> {
             found: Vec::new(),
             twins: HashSet::default(),
             uses_handles,
+            rooms: HashMap::default(),
             calls_by_id: 0,
             body_bytes: 0,
             has_amqp: false,
@@ -64,7 +68,9 @@ impl<'a> Part<'a> {
     }
 
     pub fn is_full(&self) -> bool {
-        self.calls_by_id >= MAX_CALLS_BY_ID || self.body_bytes >= MAX_BODY_BYTES
+        self.calls_by_id >= MAX_CALLS_BY_ID
+            || self.body_bytes >= MAX_BODY_BYTES
+            || !self.rooms.values().all(|room| room.is_left())
     }
 
     pub fn wants_more(&self) -> bool {
@@ -126,6 +132,9 @@ impl<'a> Part<'a> {
             self.has_core |= is_cut || message.amqp.is_none();
         }
         self.body_bytes += message.and_then(|it| it.body.as_ref()).map_or(0, String::len);
+        if let Some(room) = item.target.as_ref().and_then(|target| self.rooms.get_mut(target)) {
+            room.take(message);
+        }
         let priority = message.and_then(|message| message.priority);
         self.found.push(Found { id: item.id, handle, target: item.target.as_ref(), priority });
         seen

@@ -1,10 +1,10 @@
 //! Reads [`Fields`] from an AMQP message, as the broker's conversion to Core would show them.
 
 use super::{CorrelationHeaders, FAILURE_CAUSE, Fields, bare_address, reply_to};
-use crate::brokers::artemis::amqp::message::{ANNOTATIONS, APPLICATION_PROPERTIES, Field, Message};
-use crate::brokers::artemis::amqp::value::Value;
 use crate::brokers::artemis::ids::Id;
 use crate::model::{Micros, Name};
+use crate::protocols::amqp10::message::{ANNOTATIONS, APPLICATION_PROPERTIES, Field, Message};
+use crate::protocols::amqp10::value::Value;
 
 impl Fields {
     /// AMQP does not carry the broker's own id, so that is left 0. A time to live or a delay counts

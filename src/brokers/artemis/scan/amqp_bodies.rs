@@ -11,15 +11,15 @@ use tokio::time::timeout;
 
 use super::Subject;
 use crate::brokers::Fault;
-use crate::brokers::artemis::amqp::client::{Delivery, Receiver};
-use crate::brokers::artemis::amqp::message::{ANNOTATIONS, Field, Message};
-use crate::brokers::artemis::amqp::value::Value;
+use crate::brokers::amqp10::{Delivery, Receiver};
 use crate::brokers::artemis::conversion::{Conversion, IS_LARGE_AMQP};
 use crate::brokers::artemis::core::CoreError;
 use crate::brokers::artemis::core::message::MAX_BODY;
 use crate::brokers::artemis::ids::Id;
 use crate::brokers::artemis::rows::Row;
 use crate::model::ids::{hash, mix};
+use crate::protocols::amqp10::message::{ANNOTATIONS, Field, Message};
+use crate::protocols::amqp10::value::Value;
 
 const ORIGINAL_ID: &str = "x-opt-ORIG-MESSAGE-ID";
 /// How far past its place a message is looked for, in a queue that has changed.
@@ -234,7 +234,7 @@ impl Browser {
             if let Ok(frame) = timeout(patience, self.receiver.next_frame()).await {
                 silences = 0;
                 frame
-                    .map_err(|error| subject.fault(&error))?
+                    .map_err(|error| subject.fault(&error.into()))?
                     .into_iter()
                     .for_each(|it| self.hold(it));
                 continue;

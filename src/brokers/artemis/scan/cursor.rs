@@ -22,6 +22,7 @@ use crate::brokers::artemis::rows::{self, Row};
 use crate::brokers::repair::Browsed;
 use crate::model::message::{Message, Transport};
 use crate::model::repair::MessageSummary;
+use crate::protocols::amqp10;
 
 /// To find that a source has nothing, the broker goes through the whole queue. In a deeper queue than
 /// this, a source is therefore asked at the start only if the head has messages of its kind.
@@ -275,7 +276,7 @@ impl<'a> Cursor<'a> {
         let (mut message, note) = match &delivery {
             Err(reason) => (row.describe(-1), reason.as_str()),
             Ok(delivery) => {
-                let source = amqp::message::Message::read(&delivery.bytes);
+                let source = amqp10::message::Message::read(&delivery.bytes);
                 let is_held = delivery.is_whole() && delivery.size <= largest;
                 if is_held && source.is_well_formed {
                     return Ok(amqp::contents::read(&source));

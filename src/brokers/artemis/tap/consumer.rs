@@ -13,9 +13,8 @@ use tokio::sync::watch;
 use super::fixtures::{CLOCK_OFFSET, MAX_MESSAGES};
 use super::marks::{LANES, Marks, Progress, Volume};
 use crate::brokers::Copies;
+use crate::brokers::amqp10::{Client as AmqpClient, Delivery, Receiver};
 use crate::brokers::artemis::address_settings::AddressSettings;
-use crate::brokers::artemis::amqp::client::{Client as AmqpClient, Delivery, Receiver};
-use crate::brokers::artemis::amqp::message::{APPLICATION_PROPERTIES, Message as AmqpMessage};
 use crate::brokers::artemis::conversion::{Conversion, IS_LARGE_AMQP};
 use crate::brokers::artemis::core::consumer::{Arrival, Consumer, Received};
 use crate::brokers::artemis::core::message::{self, Value};
@@ -26,6 +25,7 @@ use crate::brokers::artemis::headers::{CorrelationHeaders, Fields};
 use crate::model::ids::{hash, is_generated_name};
 use crate::model::observation::Presence;
 use crate::model::{Micros, NodeIndex, Observation, Sighting};
+use crate::protocols::amqp10::message::{APPLICATION_PROPERTIES, Message as AmqpMessage};
 use crate::{clock, lock};
 
 /// Reading and acknowledging in batches this far apart is what makes a tap cheap for both sides.

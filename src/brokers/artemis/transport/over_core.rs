@@ -30,7 +30,7 @@ pub struct OverCore {
 struct AmqpTarget {
     address: String,
     is_multicast: bool,
-    sender: amqp::client::Sender,
+    sender: crate::brokers::amqp10::Sender,
 }
 
 impl OverCore {
@@ -74,7 +74,7 @@ impl OverCore {
         };
         let message = amqp::contents::routable(message, target.is_multicast);
         let bytes = amqp::contents::write(&message, clock::now()).map_err(Fault::input)?;
-        target.sender.send(bytes.into()).await.map_err(fault)?;
+        target.sender.send(bytes.into()).await.map_err(|error| fault(error.into()))?;
         *slot = Some(target);
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use foldhash::HashMap;
 use lapin::message::Delivery;
 
-use super::copy::{self, NOT_WHOLE};
+use super::conversion::{self, NOT_WHOLE};
 use super::taker::CHUNK_BYTES;
 use super::target::Target;
 use super::unacked_read::{LARGEST_CHUNK, UnackedRead};
@@ -105,7 +105,7 @@ pub async fn apply(
     let read = UnackedRead::open(dlq, &batch.source.name).await?;
     let mut pass = Pass { dlq, batch, journal, read, targets: HashMap::default() };
     let outcome = pass.run().await;
-    outcome.and(pass.read.release().await)
+    outcome.and(pass.read.release().await.map(drop))
 }
 
 impl Pass<'_> {
@@ -124,7 +124,7 @@ impl Pass<'_> {
             }
             let mut by_target = BTreeMap::<Option<&Name>, Vec<&Found<'_>>>::new();
             for message in &found {
-                if copy::may_lack_parts(&message.delivery.properties) {
+                if conversion::is_converted(&message.delivery.properties) {
                     self.journal.record(message.item.id, ItemOutcome::Skipped(NOT_WHOLE.into()));
                 } else {
                     by_target.entry(message.item.target.as_ref()).or_default().push(message);

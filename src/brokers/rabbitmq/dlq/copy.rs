@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::summary::is_per_delivery;
 use crate::brokers::rabbitmq::contents::PERSISTENT;
-use crate::brokers::rabbitmq::headers::{Envelope, REPLAYS, list, number_of, text_of};
+use crate::brokers::rabbitmq::headers::{Envelope, REPLAYS, list, text_of};
 use crate::model::conventions::rabbitmq::{self as conventions, FailureInfo, ORIGIN, PARKED_IN};
 use crate::model::{Micros, Name};
 
@@ -21,23 +21,6 @@ const EXPIRATION: &str = "x-brokerscope-expiration";
 /// eventsource-py would give a message up again at its first failure.
 const RETRY_COUNT: &str = "x-retry-count";
 
-pub const NOT_WHOLE: &str = "it was sent over AMQP 1.0, and may have parts such as a subject that AMQP 0-9-1 does not show; move it with an AMQP 1.0 shovel";
-
-/// Whether the broker is seen to have converted a message from AMQP 1.0, and kept none of its
-/// other parts. A body of plain bytes with no annotation leaves no sign.
-pub fn may_lack_parts(properties: &BasicProperties) -> bool {
-    let headers = || properties.headers().iter().flatten();
-    let is_sign = |name: &str, value: &AMQPValue| {
-        let is_id = matches!(name, "x-message-id" | "x-correlation-id");
-        name.starts_with("x-opt-")
-            || (is_id && text_of(value).is_none() && number_of(value).is_none())
-    };
-    let is_converted = properties.kind().as_ref().is_some_and(|kind| kind.as_str() == "amqp-1.0")
-        || headers().any(|(name, value)| is_sign(name.as_str(), value));
-    // Before RabbitMQ 4.0 the other parts travel in these.
-    is_converted && !headers().any(|(name, _)| name.as_str().starts_with("x-amqp-1.0-"))
-}
-
 /// What a preview needs in order to follow a message's copy. It is a summary's `handle`.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -47,8 +30,6 @@ pub struct Routing {
     key: Option<Name>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     cc: Vec<Name>,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub may_lack_parts: bool,
 }
 
 impl Routing {
@@ -64,7 +45,6 @@ impl Routing {
         Self {
             key: recorded.or_else(|| (delivered_key != holder).then(|| delivered_key.into())),
             cc: cc.filter_map(text_of).map(Name::from).collect(),
-            may_lack_parts: may_lack_parts(properties),
         }
     }
 

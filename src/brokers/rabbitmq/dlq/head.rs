@@ -1,4 +1,5 @@
-//! Takes messages from the head of a quorum queue that has a delivery limit, and gives none back.
+//! Takes messages from the head of a quorum queue that has a delivery limit, and gives none back
+//! that it can pass on whole.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use lapin::message::Delivery;
 
-use super::copy::{self, NOT_WHOLE};
+use super::conversion::{self, NOT_WHOLE};
 use super::summary::Summaries;
 use super::taker::Taker;
 use super::target::Target;
@@ -14,13 +15,15 @@ use super::{RabbitDlq, read_safety};
 use crate::brokers::Fault;
 use crate::brokers::rabbitmq::publisher::{self, Confirm, Room};
 use crate::brokers::rabbitmq::tap::OwnRead;
-use crate::brokers::rabbitmq::{contents, names};
-use crate::brokers::repair::{Browsed, Destination, HeadReader};
+use crate::brokers::rabbitmq::{catalog, contents, headers, names};
+use crate::brokers::repair::{Browsed, Destination, Forwarded, HeadReader};
 use crate::model::Name;
 use crate::model::repair::Action;
 use crate::model::text::printable;
 
 const LARGEST_CHUNK: usize = 100;
+/// Of the AMQP 1.0 messages that a run comes upon. Each has a delivery counted against it.
+const MOST_LEFT: u64 = 100;
 const ACK_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long another client is given to finish with the last messages.
 const OTHERS_TIMEOUT: Duration = Duration::from_secs(2);
@@ -149,12 +152,32 @@ impl QuorumHead {
         Ok(())
     }
 
+    /// Whether a message is one from AMQP 1.0 that can be given back without being discarded, even
+    /// if a crash follows.
+    fn should_leave(&self, delivery: &Delivery) -> bool {
+        let returns = delivery.properties.headers().as_ref();
+        let returns = returns.and_then(|it| headers::number(it, "x-delivery-count")).unwrap_or(0);
+        let limit = self.taker.queue.settings.delivery_limit;
+        conversion::is_converted(&delivery.properties)
+            && limit.is_none_or(|limit| returns.unsigned_abs() + 1 < limit)
+    }
+
     /// The queue forgets each of our consumers when it has committed that one's last acknowledgement.
-    async fn acknowledge_all(&mut self) -> Result<(), Fault> {
-        let tags: Vec<u64> = self.in_hand.drain(..).map(|(_, it)| it.delivery_tag).collect();
-        let others = self.taker.count().await?.consumers.saturating_sub(self.taker.own_consumers());
-        self.taker.send_acks(&tags).await?;
-        if self.taker.await_count(ACK_TIMEOUT, |count| count.consumers <= others).await? {
+    async fn acknowledge(&mut self, tags: &[u64]) -> Result<(), Fault> {
+        let own = self.taker.own_consumers();
+        let others = self.taker.count().await?.consumers.saturating_sub(own);
+        self.taker.send_acks(tags).await?;
+        let staying = others + self.taker.own_consumers();
+        let is_committed = if tags.is_empty() || self.taker.own_consumers() < own {
+            self.taker.await_count(ACK_TIMEOUT, |count| count.consumers <= staying).await?
+        } else {
+            // Their consumer holds a message that is left, so only the statistics can tell.
+            tokio::time::sleep(publisher::statistics_lag()).await;
+            let management = &self.dlq.lookup.management;
+            let reported = catalog::reported(management, &self.taker.queue.name).await?;
+            others > 0 || reported.messages_unacknowledged <= self.taker.held()
+        };
+        if is_committed {
             return Ok(());
         }
         Err(Fault::outage(format!(
@@ -172,14 +195,23 @@ fn warn_of_count(mut fault: Fault) -> Fault {
 
 #[async_trait]
 impl HeadReader for QuorumHead {
+    fn origins(&self) -> Vec<Name> {
+        let feeders = self.dlq.discovery.feeders(&self.taker.queue.name);
+        feeders.into_iter().map(|queue| queue.name).collect()
+    }
+
     async fn take(&mut self, most: usize) -> Result<Vec<Browsed>, Fault> {
         let name = printable(&self.taker.queue.name);
+        if self.taker.held() >= MOST_LEFT {
+            return Err(read_safety::amqp10_refusal(&self.taker.queue));
+        }
         self.dlq.lookup.allow_reuse();
+        let own = self.taker.own_consumers();
         let most = self.room(most.min(self.chunk).min(self.taker.fitting()).max(1)).await?;
         let count = self.taker.count().await?;
         // Asking a consumer for more than is certain to come could return a message unseen.
         let certain = most.min(usize::try_from(count.ready).unwrap_or(most));
-        let mut taken = match count.consumers == 0 && certain > 1 {
+        let mut taken = match count.consumers <= own && certain > 1 {
             true => self.taker.consume(certain, certain).await.map_err(warn_of_count)?,
             false => Vec::new(),
         };
@@ -187,7 +219,8 @@ impl HeadReader for QuorumHead {
             taken = self.taker.get(most).await.map_err(warn_of_count)?;
         }
         if taken.is_empty() {
-            let is_settled = self.taker.await_count(OTHERS_TIMEOUT, |it| it.consumers == 0).await?;
+            let is_settled =
+                self.taker.await_count(OTHERS_TIMEOUT, |it| it.consumers <= own).await?;
             taken = self.taker.get(most).await.map_err(warn_of_count)?;
             if taken.is_empty() && !is_settled {
                 return Err(Fault::outage(format!(
@@ -208,13 +241,18 @@ impl HeadReader for QuorumHead {
         Ok(browsed)
     }
 
-    async fn forward(&mut self, destinations: &[Destination]) -> Result<Vec<Option<Name>>, Fault> {
+    async fn forward(&mut self, destinations: &[Destination]) -> Result<Vec<Forwarded>, Fault> {
         assert_eq!(destinations.len(), self.in_hand.len(), "each message has one destination");
         self.dlq.lookup.allow_reuse();
         let mut reasons = vec![None; destinations.len()];
+        let is_left: Vec<bool> = self.in_hand.iter().map(|(_, it)| self.should_leave(it)).collect();
+        if is_left.contains(&true) {
+            // So that each further message that is left has a consumer to itself.
+            (self.chunk, self.largest_chunk) = (1, 1);
+        }
         let mut by_target = BTreeMap::<&Name, Vec<usize>>::new();
         for (index, destination) in destinations.iter().enumerate() {
-            if copy::may_lack_parts(&self.in_hand[index].1.properties) {
+            if conversion::is_converted(&self.in_hand[index].1.properties) {
                 reasons[index] = Some(NOT_WHOLE.into());
             } else if let Destination::Target(name) = destination {
                 by_target.entry(name).or_default().push(index);
@@ -232,7 +270,8 @@ impl HeadReader for QuorumHead {
             }
         }
         let is_held = |index: &usize| {
-            reasons[*index].is_some() || destinations[*index] == Destination::Holding
+            !is_left[*index]
+                && (reasons[*index].is_some() || destinations[*index] == Destination::Holding)
         };
         let held: Vec<usize> = (0..destinations.len()).filter(is_held).collect();
         if !held.is_empty() {
@@ -242,6 +281,14 @@ impl HeadReader for QuorumHead {
                 return Err(Fault::outage(printable(&refusal)));
             }
         }
-        self.acknowledge_all().await.map(|()| reasons)
+        let passed_on = self.in_hand.drain(..).zip(&is_left).filter(|(_, is_left)| !**is_left);
+        let tags: Vec<u64> = passed_on.map(|((_, it), _)| it.delivery_tag).collect();
+        self.acknowledge(&tags).await?;
+        let forwarded = reasons.into_iter().zip(is_left).map(|outcome| match outcome {
+            (Some(reason), true) => Forwarded::Left(reason),
+            (Some(reason), false) => Forwarded::Held(reason),
+            (None, _) => Forwarded::Sent,
+        });
+        Ok(forwarded.collect())
     }
 }

@@ -1,7 +1,9 @@
 //! Reads queues for people and for jobs, and carries jobs out.
 
+mod amqp10_check;
 mod batch;
 mod consumption;
+mod conversion;
 pub mod copy;
 mod discovery;
 mod head;
@@ -16,6 +18,7 @@ mod unacked_read;
 
 use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use foldhash::HashMap;
@@ -25,7 +28,7 @@ use tokio::time::Instant;
 
 pub use self::discovery::{Discovery, Profile};
 use self::summary::Summaries;
-use self::unacked_read::UnackedRead;
+use self::unacked_read::{Extent, UnackedRead};
 use super::catalog::{self, Queue};
 use super::connection::{Connection, OnDemand};
 use super::contents;
@@ -48,6 +51,8 @@ use crate::model::{Micros, Name, Observation, Survey};
 use crate::{clock, lock};
 
 pub const READING_NOTE: &str = "on RabbitMQ, to read a message is to take it and give it back: it is hidden from consumers meanwhile, and marked as redelivered afterwards";
+/// A preview uses the extent of its scan at once.
+const EXTENT_AGE: Duration = Duration::from_secs(60);
 const MAX_NOTICED: usize = 10_000;
 /// An older request is no longer followed.
 const NOTICED_AGE: Micros = Micros::minutes(15);
@@ -77,6 +82,8 @@ struct History {
     removed: HashMap<Name, u64>,
     /// How many the last read gave back to a quorum queue, until its statistics show that.
     returned: HashMap<Name, (Instant, u64)>,
+    /// What the last scan of each queue went through.
+    scanned: HashMap<Name, (Instant, Extent)>,
 }
 
 impl RabbitDlq {
@@ -129,6 +136,10 @@ impl RabbitDlq {
         returned.filter(|(at, _)| at.elapsed() < statistics_lag() * 2).map_or(0, |(_, count)| count)
     }
 
+    fn last_scan(&self, queue: &str) -> Option<Extent> {
+        lock(&self.history).scanned.get(queue).map(|(_, extent)| *extent)
+    }
+
     /// Nothing if the queue has gone.
     async fn counters(&self, queue: &Queue) -> Result<Option<Counters>, Fault> {
         let Some(count) = self.counter.observe(queue).await? else { return Ok(None) };
@@ -168,7 +179,7 @@ impl RabbitDlq {
         filter: Option<&str>,
         expected: usize,
         mut visit: impl FnMut(&Delivery, MessageSummary) -> ControlFlow<()>,
-    ) -> Result<ScanEnd, Fault> {
+    ) -> Result<(ScanEnd, Extent), Fault> {
         let filter = Filter::parse(filter)?;
         self.lookup.forget();
         let mut read = UnackedRead::open(self, name).await?;
@@ -189,7 +200,7 @@ impl RabbitDlq {
             }
         }
         let end = read.end().cloned().unwrap_or(ScanEnd::Complete);
-        read.release().await.map(|()| end)
+        read.release().await.map(|extent| (end, extent))
     }
 
     fn notice(&self, queue: &str, summary: &MessageSummary, died_at: Option<Micros>) {
@@ -252,7 +263,11 @@ impl QueueReader for RabbitDlq {
         filter: Option<&str>,
         visit: Visitor<'_, MessageSummary>,
     ) -> Result<ScanEnd, Fault> {
-        self.read(queue, filter, 0, |_, summary| visit(summary)).await
+        let (end, extent) = self.read(queue, filter, 0, |_, summary| visit(summary)).await?;
+        let scanned = &mut lock(&self.history).scanned;
+        scanned.retain(|_, (at, _)| at.elapsed() < EXTENT_AGE);
+        scanned.insert(queue.into(), (Instant::now(), extent));
+        Ok(end)
     }
 
     fn duplicate_key(&self, id: i64) -> i64 {

@@ -153,7 +153,7 @@ impl Monitor {
             }
         }
         let is_complete = read.end() == Some(&ScanEnd::Complete);
-        read.release().await.map(|()| is_complete)
+        read.release().await.map(|_| is_complete)
     }
 }
 

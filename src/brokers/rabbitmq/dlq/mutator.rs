@@ -12,8 +12,9 @@ use crate::brokers::rabbitmq::{names, rights};
 use crate::brokers::repair::{
     Batch, HeadReader, Journal, Limits, QueueMutator, ReplayMonitor, Transfer,
 };
+use crate::model::Name;
 use crate::model::plural::counted;
-use crate::model::repair::{Action, QueueState, TargetCheck};
+use crate::model::repair::{Action, Item, QueueState, TargetCheck};
 use crate::model::text::printable;
 
 const MANY: u64 = 1_000;
@@ -28,7 +29,9 @@ impl RabbitDlq {
 
     /// Finds beforehand what would stop a job while it has messages in hand.
     pub(super) async fn check_head_job(&self, queue: &Queue, action: Action) -> Result<(), Fault> {
-        if action.may_destroy() {
+        if self.expects_amqp10(queue).await? {
+            return Err(read_safety::amqp10_refusal(queue));
+        } else if action.may_destroy() {
             return Ok(());
         }
         let holding_queue = names::holding_queue(&queue.name);
@@ -76,6 +79,14 @@ impl QueueMutator for RabbitDlq {
             warnings.push("a message leaves the queue only once its copy is confirmed, so a crash between the two leaves it in both".to_owned());
         }
         Ok(Limits { warnings, can_archive: true })
+    }
+
+    async fn check_source(
+        &self,
+        source: &QueueState,
+        items: &[&Item],
+    ) -> Result<Vec<(i64, Name)>, Fault> {
+        self.find_lacking(&source.name, items).await
     }
 
     async fn check_target(&self, transfer: &Transfer<'_>) -> Result<TargetCheck, Fault> {

@@ -59,6 +59,14 @@ pub fn refusal(queue: &Queue, holding_queue: &str, count: u64) -> Fault {
     ))
 }
 
+/// Why no job takes the head of a queue that may hold AMQP 1.0 messages.
+pub fn amqp10_refusal(queue: &Queue) -> Fault {
+    Fault::input(format!(
+        "{} may hold AMQP 1.0 messages, as an application here speaks that protocol, and its delivery limit forbids the read that finds those that a copy would change; set `delivery-limit` to -1 in its policy, or move the messages with an AMQP 1.0 shovel",
+        printable(&queue.name)
+    ))
+}
+
 /// A policy that lifts the default delivery limit reaches the queue a little after it is set.
 pub async fn check_limit_is_lifted(lookup: &Lookup, queue: &Queue) -> Result<(), Fault> {
     if queue.is_classic()

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use lapin::message::Delivery;
 use lapin::types::FieldTable;
 
-use super::copy::{self, Draft, NOT_WHOLE, Routing};
+use super::copy::{self, Draft, Routing};
 use super::next_hop::{Outlook, Routed, Routes, Sending, Unread};
 use super::{RabbitDlq, read_safety};
 use crate::brokers::Fault;
@@ -117,12 +117,6 @@ impl Follower {
         let Some(routing) = handle.and_then(|it| serde_json::from_str::<Routing>(it).ok()) else {
             return Ok(None);
         };
-        if routing.may_lack_parts {
-            return Ok(Some(Arc::new(Outlook {
-                refusal: Some(NOT_WHOLE.into()),
-                ..Outlook::default()
-            })));
-        }
         let keys = routing.keys(&self.sending.target.name);
         self.outlook(&Routed { keys: &keys, headers: None, expired_in: &[] }).await.map(Some)
     }

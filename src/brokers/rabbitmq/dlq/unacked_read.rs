@@ -9,7 +9,7 @@ use lapin::message::Delivery;
 use tokio::sync::OwnedMutexGuard;
 
 use super::taker::Taker;
-use super::{RabbitDlq, read_safety};
+use super::{RabbitDlq, conversion, read_safety};
 use crate::brokers::Fault;
 use crate::brokers::rabbitmq::catalog::{self, Queue};
 use crate::brokers::rabbitmq::counter::Count;
@@ -25,6 +25,13 @@ pub const LARGEST_CHUNK: usize = 2_000;
 const MOST_EXTENSIONS: u32 = 5;
 const COUNT_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The messages that a read took.
+#[derive(Clone, Copy)]
+pub struct Extent {
+    pub count: u64,
+    pub has_decimal: bool,
+}
+
 pub struct UnackedRead {
     dlq: RabbitDlq,
     taker: Taker,
@@ -38,6 +45,7 @@ pub struct UnackedRead {
     /// Taken, and not yet handed on.
     ahead: Vec<Delivery>,
     taken: u64,
+    has_decimal: bool,
     /// The last message taken had been given back before, as the next may have.
     is_among_returned: bool,
     extensions: u32,
@@ -66,6 +74,7 @@ impl UnackedRead {
             chunk: FIRST_CHUNK,
             ahead: Vec::new(),
             taken: 0,
+            has_decimal: false,
             is_among_returned: false,
             extensions: 0,
             has_met_returned_in_extension: false,
@@ -115,6 +124,7 @@ impl UnackedRead {
             self.is_among_returned = last.redelivered;
         }
         self.has_met_returned_in_extension |= chunk.iter().any(|delivery| delivery.redelivered);
+        self.has_decimal |= chunk.iter().any(|it| conversion::has_decimal(&it.properties));
         self.ahead.extend(chunk);
         length
     }
@@ -184,7 +194,7 @@ impl UnackedRead {
     }
 
     /// Gives back all that is not acknowledged, and waits until the queue has it.
-    pub async fn release(mut self) -> Result<(), Fault> {
+    pub async fn release(mut self) -> Result<Extent, Fault> {
         let is_classic = self.queue().is_classic();
         if !is_classic && self.taker.held() > 0 {
             self.take_returned().await?;
@@ -201,7 +211,7 @@ impl UnackedRead {
             };
             self.taker.await_count(COUNT_TIMEOUT, is_back).await?;
         }
-        Ok(())
+        Ok(Extent { count: self.taken, has_decimal: self.has_decimal })
     }
 
     /// A quorum queue puts messages that are given back behind all that were given back before, so

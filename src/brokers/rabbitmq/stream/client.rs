@@ -6,15 +6,14 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 use rustls::ClientConfig;
-use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
 use super::wire::{self, MAX_FRAME, Malformed, OK, put_bytes, put_text};
 use crate::brokers::Fault;
 use crate::brokers::rabbitmq::rights;
-use crate::brokers::rabbitmq::session::tls_fault;
+use crate::brokers::rabbitmq::session::{open_socket, tls_fault};
+use crate::brokers::socket::Stream;
 use crate::config::{Endpoint, NodeConfig, Secret};
 use crate::model::Name;
 use crate::model::streams::{Advertised, Members};
@@ -50,9 +49,6 @@ mod key {
     pub const STATISTICS: u16 = 28;
 }
 
-trait Socket: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Socket for T {}
-
 #[derive(Debug)]
 enum Trouble {
     Malformed,
@@ -82,7 +78,7 @@ impl From<std::io::Error> for Trouble {
 pub struct Client {
     /// The node that was reached, by its own word.
     pub node: Option<Advertised>,
-    socket: Box<dyn Socket>,
+    socket: Stream,
     endpoint: Endpoint,
     user: String,
     largest_frame: usize,
@@ -103,19 +99,7 @@ impl Client {
         tls: Option<Arc<ClientConfig>>,
     ) -> Result<Self, Fault> {
         let (endpoint, user) = (node.endpoint.clone(), node.login.user.clone().unwrap_or_default());
-        let connecting = async {
-            let socket = TcpStream::connect((endpoint.host.as_str(), endpoint.port)).await?;
-            socket.set_nodelay(true)?;
-            let Some(tls) = tls.filter(|_| endpoint.uses_tls) else {
-                return Ok(Box::new(socket) as Box<dyn Socket>);
-            };
-            let name =
-                ServerName::try_from(endpoint.host.clone()).map_err(std::io::Error::other)?;
-            std::io::Result::Ok(Box::new(
-                tokio_rustls::TlsConnector::from(tls).connect(name, socket).await?,
-            ))
-        };
-        let socket = match timeout(QUICK, connecting)
+        let socket = match timeout(QUICK, open_socket(&endpoint, tls))
             .await
             .unwrap_or(Err(std::io::ErrorKind::TimedOut.into()))
         {

@@ -2,6 +2,8 @@
 //!
 //! The preview has only counted, so a pending item stands for no message until one is taken.
 
+use std::collections::BTreeMap;
+
 use super::{Run, Step};
 use crate::model::repair::trial::TRIAL_SIZE;
 use crate::model::repair::{
@@ -11,6 +13,7 @@ use crate::model::{Micros, Name};
 
 /// A crash gives back at most this many, each with one more delivery counted against it.
 const MOST_IN_HAND: usize = 100;
+const PAST_TRIAL: &str = "its queue had a full trial already, and had not yet passed it";
 
 impl Run {
     fn pending(&self) -> impl Iterator<Item = usize> {
@@ -18,15 +21,21 @@ impl Run {
         positions.filter(|position| self.items[*position].state == ItemState::Pending)
     }
 
+    /// Any of these queues may be the next message's target, so batches stay as small as a trial
+    /// until each has passed its own.
+    pub fn note_origins(&mut self, origins: Vec<Name>) {
+        self.origins = origins;
+    }
+
     /// Never more than are pending, as a message that has been taken cannot be left.
     pub(super) fn next_take(&mut self) -> Option<Step> {
         let first = self.pending().next();
         self.pass.cursor = first.unwrap_or(self.items.len());
         let on_trial = self.breaker.sent_on_trial();
-        let most = if on_trial > 0 || !self.breaker.has_passed_any() {
-            TRIAL_SIZE.saturating_sub(on_trial) as usize
-        } else {
+        let most = if on_trial == 0 && self.breaker.have_all_passed(&self.origins) {
             MOST_IN_HAND
+        } else {
+            TRIAL_SIZE.saturating_sub(on_trial) as usize
         };
         let count = self.pending().take(most.min(self.batch_size())).count();
         (count > 0).then_some(Step::Take(count))
@@ -47,6 +56,7 @@ impl Run {
         let fresh: Vec<usize> = self.pending().take(taken.len()).collect();
         let mut fresh = fresh.into_iter();
         let mut assigned = Vec::new();
+        let mut allowances = BTreeMap::<Name, u64>::new();
         for summary in taken {
             let is_same = |item: &Item| {
                 item.identity == summary.identity
@@ -59,7 +69,15 @@ impl Run {
             let item = self.change(position);
             criteria.fill(item, action, summary, now);
             item.state = ItemState::Acting;
-            assigned.push((position, item.reason.take()));
+            let mut reason = item.reason.take();
+            if let (Some(target), None) = (item.target.clone(), &reason) {
+                let allowed = self.breaker.allowance(&target);
+                match allowances.entry(target).or_insert(allowed) {
+                    0 => reason = Some(PAST_TRIAL.into()),
+                    left => *left -= 1,
+                }
+            }
+            assigned.push((position, reason));
         }
         assigned
     }

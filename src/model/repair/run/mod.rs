@@ -79,6 +79,8 @@ pub struct Run {
     action: Action,
     rate: Option<u32>,
     holding_queue: Option<Name>,
+    /// For a run from the head: the queues that are known to dead-letter into the source.
+    origins: Vec<Name>,
     source: QueueState,
     /// All of the job's, by position.
     items: Vec<Item>,
@@ -112,6 +114,7 @@ impl Run {
             action: plan.action,
             rate: plan.rate,
             holding_queue: plan.holding_queue.as_deref().map(Name::from),
+            origins: Vec::new(),
             source: source.clone(),
             items,
             unsaved: BTreeSet::new(),

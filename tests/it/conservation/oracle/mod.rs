@@ -7,7 +7,7 @@ use std::fmt;
 
 use serde_json::Value;
 
-use super::broker::{Rules, Sighting, TargetRules};
+use super::broker::{Rules, Sighting};
 use super::scenario::{Action, Consumer, Fault, Names, Scenario};
 
 /// The most messages that a replay sends to a target before it knows what becomes of them.
@@ -239,8 +239,7 @@ impl Oracle<'_> {
             || self.source_was_lost()
             || self.rules.superseded.contains(&number)
             || target.is_some_and(|target| self.rules.targets[target].is_unsafe);
-        let may_doubt = self.scenario.fault.is_some()
-            || target.is_some_and(|target| self.rules.targets[target].fails_midway);
+        let may_doubt = self.scenario.fault.is_some();
         let should_arrive = target.is_some() && self.scenario.fault != Some(Fault::NewVolume);
         // A crash can undo acknowledgements, which only a resume can find out.
         let may_be_back =
@@ -345,16 +344,13 @@ impl Oracle<'_> {
         let mut is_only_trial = true;
         for target in self.scenario.targets() {
             let consumer = self.scenario.consumers[target];
-            // A job from the head learns a message's target only once it has taken it.
-            let has_own_trial = !self.rules.takes_from_head || target == 0;
-            if consumer.fails_all() && has_own_trial && sent_to(first, target) > TRIAL {
+            if consumer.fails_all() && sent_to(first, target) > TRIAL {
                 breaches.push(format!("{first}, although a consumer failed the whole trial"));
             }
             let can_die = !matches!(consumer, Consumer::Absent | Consumer::Succeeds);
-            let TargetRules { expires, fails_midway, .. } = self.rules.targets[target];
-            is_only_trial &= !expires && !fails_midway;
+            is_only_trial &= !self.rules.targets[target].expires;
             // Each run that sends to a consumer that fails them all ends at its trial.
-            let ends_at_trial = consumer.fails_all() && has_own_trial;
+            let ends_at_trial = consumer.fails_all();
             is_only_trial &= !can_die || ends_at_trial || sent_to(last, target) <= TRIAL;
         }
         let deaths = self.deaths();

@@ -1,4 +1,4 @@
-//! One AMQP connection with one link, which browses, consumes or sends.
+//! One AMQP 1.0 connection with one link, which browses, consumes or sends.
 //!
 //! It uses the library's frames and not its `Receiver`, which holds each message whole however large
 //! it is, and hands over only decoded values, from which the sender's bytes cannot be recovered.
@@ -23,9 +23,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_util::codec::{FramedRead, FramedWrite};
 
-use crate::brokers::artemis::connection::Stream;
-use crate::brokers::artemis::core::client::ANSWER_TIMEOUT;
-use crate::brokers::artemis::core::{CoreError, Result, code};
+use super::socket::Stream;
 use crate::clock;
 use crate::config::{Login, Secret};
 use crate::model::Micros;
@@ -37,6 +35,7 @@ const MAX_FRAME: u32 = 128 << 10;
 const MAX_UNREAD_FRAMES: usize = 64;
 const HEARTBEAT_PERIOD: Duration = Duration::from_secs(2);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The link's credit is the only flow control.
@@ -44,6 +43,20 @@ const SESSION_WINDOW: u32 = i32::MAX as u32;
 const SELECTOR_FILTER: u64 = 0x0000_468c_0000_0004;
 /// Of a message that is too large to hold, this much is kept for its headers.
 const KEPT_START: usize = 128 << 10;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("AMQP: {0}")]
+    Broken(String),
+    #[error("the peer closed the connection")]
+    Closed,
+    #[error("the peer did not answer in time")]
+    Timeout,
+    #[error("{text}")]
+    Refused { is_unauthorized: bool, text: String },
+}
+
+type Result<T> = std::result::Result<T, Error>;
 
 /// A connection whose session has begun. Dropping it closes it.
 pub struct Client {
@@ -54,39 +67,40 @@ pub struct Client {
     next_incoming_id: u32,
 }
 
-fn broken(error: impl std::fmt::Display) -> CoreError {
-    CoreError::Io(format!("AMQP: {error}"))
+fn broken(error: impl std::fmt::Display) -> Error {
+    Error::Broken(error.to_string())
 }
 
-fn refusal(error: Option<definitions::Error>) -> CoreError {
-    let Some(error) = error else { return CoreError::Closed };
-    let code = match error.condition {
-        definitions::ErrorCondition::AmqpError(definitions::AmqpError::UnauthorizedAccess) => {
-            code::SECURITY
-        }
-        _ => 0,
-    };
+fn refusal(error: Option<definitions::Error>) -> Error {
+    let Some(error) = error else { return Error::Closed };
+    let is_unauthorized = error.condition == definitions::AmqpError::UnauthorizedAccess.into();
     let text = error.description.unwrap_or_else(|| format!("{:?}", error.condition));
-    CoreError::Refused { code, text }
+    Error::Refused { is_unauthorized, text }
 }
 
 impl Client {
     /// Nothing if the peer does not speak AMQP. After a short read the connection waits for `pause`,
     /// so that a busy stream is read in few large pieces.
-    pub async fn open(stream: Stream, login: &Login, pause: Duration) -> Result<Option<Self>> {
+    pub async fn open(
+        stream: Stream,
+        login: &Login,
+        hostname: Option<String>,
+        pause: Duration,
+    ) -> Result<Option<Self>> {
         let (reader, writer) = tokio::io::split(stream);
         let greeting = Transport::negotiate_sasl_header(
             FramedWrite::new(writer, ProtocolHeaderCodec::new()),
             FramedRead::new(reader, ProtocolHeaderCodec::new()),
         );
         let Ok(Ok(transport)) = timeout(GREETING_TIMEOUT, greeting).await else { return Ok(None) };
-        let opened = timeout(ANSWER_TIMEOUT, Self::begin(transport, login, pause)).await;
-        opened.map_err(|_| CoreError::Timeout)?.map(Some)
+        let opened = timeout(ANSWER_TIMEOUT, Self::begin(transport, login, hostname, pause)).await;
+        opened.map_err(|_| Error::Timeout)?.map(Some)
     }
 
     async fn begin(
         mut transport: Transport<Stream, sasl::Frame>,
         login: &Login,
+        hostname: Option<String>,
         pause: Duration,
     ) -> Result<Self> {
         log_in(&mut transport, login).await?;
@@ -102,7 +116,7 @@ impl Client {
         transport.set_decoder_max_frame_size(MAX_FRAME as usize);
         let open = Open {
             container_id: format!("{CLIENT_ID_PREFIX}{}", uuid::Uuid::new_v4()),
-            hostname: None,
+            hostname,
             max_frame_size: MAX_FRAME.into(),
             channel_max: Default::default(),
             idle_time_out: Some(IDLE_TIMEOUT.as_millis() as u32),
@@ -114,9 +128,9 @@ impl Client {
         };
         transport.send(Frame::new(0u16, FrameBody::Open(open))).await.map_err(broken)?;
         let FrameBody::Open(peer) =
-            transport.next().await.ok_or(CoreError::Closed)?.map_err(broken)?.body
+            transport.next().await.ok_or(Error::Closed)?.map_err(broken)?.body
         else {
-            return Err(CoreError::Malformed("a frame before its AMQP open"));
+            return Err(broken("the peer sent a frame before its open"));
         };
         transport.set_encoder_max_frame_size(peer.max_frame_size.0.min(MAX_FRAME) as usize);
 
@@ -149,7 +163,7 @@ impl Client {
 
     /// The end of the link, the session or the connection is an error.
     async fn next_frame(&mut self) -> Result<(FrameBody, Micros)> {
-        match self.incoming.recv().await.ok_or(CoreError::Closed)? {
+        match self.incoming.recv().await.ok_or(Error::Closed)? {
             (FrameBody::Detach(detach), _) => Err(refusal(detach.error)),
             (FrameBody::End(end), _) => Err(refusal(end.error)),
             (FrameBody::Close(close), _) => Err(refusal(close.error)),
@@ -159,7 +173,7 @@ impl Client {
 
     async fn next_frame_in_time(&mut self) -> Result<FrameBody> {
         let frame = timeout(ANSWER_TIMEOUT, self.next_frame()).await;
-        Ok(frame.map_err(|_| CoreError::Timeout)??.0)
+        Ok(frame.map_err(|_| Error::Timeout)??.0)
     }
 
     /// Returns the broker's initial delivery count.
@@ -218,6 +232,11 @@ impl Client {
         self.receive(queue_source(source), SenderSettleMode::Settled, largest).await
     }
 
+    /// Takes messages and acknowledges none, so that the broker has them back when the client is dropped.
+    pub async fn receive_unsettled(self, address: &str) -> Result<Receiver> {
+        self.receive(Source::from(address), SenderSettleMode::Unsettled, usize::MAX).await
+    }
+
     async fn receive(
         mut self,
         source: Source,
@@ -248,12 +267,12 @@ fn queue_source(address: &str) -> Source {
 
 async fn log_in(transport: &mut Transport<Stream, sasl::Frame>, login: &Login) -> Result<()> {
     let Some(Ok(sasl::Frame::Mechanisms(offered))) = transport.next().await else {
-        return Err(CoreError::Closed);
+        return Err(Error::Closed);
     };
     let usable: &[&str] =
         if login.user.is_some() { &["PLAIN"] } else { &["EXTERNAL", "ANONYMOUS"] };
     let is_offered = |name: &&&str| offered.sasl_server_mechanisms.iter().any(|it| it.0 == **name);
-    let refused = |text: String| CoreError::Refused { code: code::SECURITY, text };
+    let refused = |text: String| Error::Refused { is_unauthorized: true, text };
     let mechanism = usable.iter().find(is_offered).ok_or_else(|| {
         refused(format!("its `saslMechanisms` do not include {}", usable.join(" or ")))
     })?;
@@ -268,7 +287,7 @@ async fn log_in(transport: &mut Transport<Stream, sasl::Frame>, login: &Login) -
     match transport.next().await {
         Some(Ok(sasl::Frame::Outcome(outcome))) if outcome.code == SaslCode::Ok => Ok(()),
         Some(Ok(_)) => Err(refused("it refused the login".to_owned())),
-        _ => Err(CoreError::Closed),
+        _ => Err(Error::Closed),
     }
 }
 

@@ -1,0 +1,112 @@
+//! What the broker loses when it converts a message between AMQP 1.0 and AMQP 0-9-1.
+//!
+//! From RabbitMQ 4.0 a message is stored as it was sent, and converted for each reader. Jobs read
+//! and copy over AMQP 0-9-1, so they must leave alone a message that this does not show whole.
+
+use lapin::BasicProperties;
+use lapin::types::AMQPValue;
+use percent_encoding::percent_decode_str;
+
+use crate::brokers::rabbitmq::headers::{Envelope, number_of, text_of};
+use crate::protocols::amqp10::message::{
+    ANNOTATIONS, APPLICATION_PROPERTIES, DATA, FOOTER, Field, Message, PROPERTIES,
+};
+use crate::protocols::amqp10::value::Value;
+
+pub const NOT_WHOLE: &str = "it was sent over AMQP 1.0, and has parts that a copy over AMQP 0-9-1 could lose, such as a subject; move it with an AMQP 1.0 shovel";
+
+/// `to`, `subject`, `absolute-expiry-time`, `group-sequence` and `reply-to-group-id`.
+const DROPPED_FIELDS: [usize; 5] = [2, 3, 8, 11, 12];
+const BROKERS_OWN_ANNOTATIONS: [&str; 2] = ["x-opt-deaths", "x-opt-rabbitmq-received-time"];
+const QUEUE_PREFIX: &str = "/queues/";
+const SHORT_STRING: usize = 255;
+/// A later time is one that an AMQP 0-9-1 client gave in the wrong unit, and that has overflowed.
+const LATEST_MILLIS: i64 = 100_000_000_000_000;
+
+/// Whether a message that was read over AMQP 0-9-1 shows that it was sent over AMQP 1.0. A body of
+/// plain bytes with no annotation leaves no sign.
+pub fn is_converted(properties: &BasicProperties) -> bool {
+    let headers = || properties.headers().iter().flatten();
+    let is_sign = |name: &str, value: &AMQPValue| {
+        let is_id = matches!(name, "x-message-id" | "x-correlation-id");
+        name.starts_with("x-opt-")
+            || (is_id && text_of(value).is_none() && number_of(value).is_none())
+    };
+    let is_converted = properties.kind().as_ref().is_some_and(|kind| kind.as_str() == "amqp-1.0")
+        || headers().any(|(name, value)| is_sign(name.as_str(), value));
+    // Before RabbitMQ 4.0 the other parts travel in these.
+    is_converted && !headers().any(|(name, _)| name.as_str().starts_with("x-amqp-1.0-"))
+}
+
+/// The broker fails, and logs a crash, when it converts a decimal header for an AMQP 1.0 reader.
+pub fn has_decimal(properties: &BasicProperties) -> bool {
+    fn contains_decimal(value: &AMQPValue) -> bool {
+        match value {
+            AMQPValue::FieldArray(items) => items.into_iter().any(contains_decimal),
+            AMQPValue::FieldTable(entries) => entries.inner().values().any(contains_decimal),
+            _ => matches!(value, AMQPValue::DecimalValue(_)),
+        }
+    }
+    properties.headers().iter().flatten().any(|(_, value)| contains_decimal(value))
+}
+
+/// Whether a copy over AMQP 0-9-1 gives an AMQP 1.0 consumer the same message. That holds for every
+/// message that was sent over AMQP 0-9-1.
+pub fn survives_round_trip(message: &Message) -> bool {
+    let is_short = |text: &str| text.len() <= SHORT_STRING;
+    let is_kept_id = |id: Value| id.uuid().is_some() || id.text().is_some_and(is_short);
+    let is_kept_annotation = |(name, value): (&str, Value)| {
+        BROKERS_OWN_ANNOTATIONS.contains(&name)
+            || (name.starts_with("x-") && !name.starts_with("x-opt-") && keeps_type(value))
+    };
+    // An `x-` header comes back as an annotation.
+    let is_kept_property = |(name, value): (&str, Value)| {
+        is_short(name) && !name.starts_with("x-") && keeps_type(value)
+    };
+    let is_queue = |address: Value| address.text().is_some_and(|it| it.starts_with(QUEUE_PREFIX));
+    message.is_well_formed
+        && message.body().map(|section| section.kind).eq([DATA])
+        && message.section(FOOTER).is_none()
+        && DROPPED_FIELDS.iter().all(|place| message.field(Field(PROPERTIES, *place)).is_none())
+        && message.field(Field::MESSAGE_ID).is_none_or(is_kept_id)
+        && message.field(Field::CORRELATION_ID).is_none_or(is_kept_id)
+        && message.field(Field::REPLY_TO).is_none_or(is_queue)
+        && message.field(Field::CREATION_TIME).is_none_or(keeps_type)
+        && message.entries(ANNOTATIONS).all(is_kept_annotation)
+        && message.entries(APPLICATION_PROPERTIES).all(is_kept_property)
+}
+
+fn keeps_type(value: Value) -> bool {
+    match value.code {
+        // A timestamp is cut to seconds.
+        0x83 => {
+            value.integer().is_some_and(|it| it % 1_000 == 0 || !(0..LATEST_MILLIS).contains(&it))
+        }
+        // Described values, ulong, char, decimals, uuid, symbols and arrays.
+        0x00 | 0x44 | 0x53 | 0x80 | 0x73 | 0x74 | 0x84 | 0x94 | 0x98 | 0xa3 | 0xb3 | 0xe0
+        | 0xf0 => false,
+        _ => true,
+    }
+}
+
+/// The identity that the message has when it is read over AMQP 0-9-1, if its body is plain bytes.
+pub fn identity(message: &Message) -> u64 {
+    let id = |field| {
+        let value: Value = message.field(field)?;
+        let text = value.uuid().map(|uuid| uuid.urn().to_string());
+        let text = text.or_else(|| Some(value.unsigned()?.to_string()));
+        Some(text.map_or_else(|| value.data.to_vec(), String::into_bytes))
+    };
+    let (message_id, correlation_id) = (id(Field::MESSAGE_ID), id(Field::CORRELATION_ID));
+    let reply_to = message.field(Field::REPLY_TO).and_then(Value::text).map(|address| {
+        let queue = address.strip_prefix(QUEUE_PREFIX);
+        queue.map_or(address.into(), |queue| percent_decode_str(queue).decode_utf8_lossy())
+    });
+    let envelope = Envelope {
+        message_id: message_id.as_deref(),
+        correlation_id: correlation_id.as_deref(),
+        reply_to: reply_to.as_deref(),
+        ..Envelope::default()
+    };
+    envelope.content(&message.body().map(|it| it.value.data).collect::<Vec<_>>().concat())
+}

@@ -1,0 +1,4 @@
+//! The AMQP 1.0 type system and message format.
+
+pub mod message;
+pub mod value;

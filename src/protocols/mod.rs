@@ -1,0 +1,3 @@
+//! Codecs, which do no I/O.
+
+pub mod amqp10;
