@@ -6,7 +6,7 @@ PRAGMA application_id = 0x62736370; -- "bscp"
 PRAGMA user_version = 2;
 
 CREATE TABLE rr_meta (
-    key   TEXT PRIMARY KEY, -- next_row, alive_at, hours_until
+    key   TEXT PRIMARY KEY, -- next_row, alive_at, hours_until, and how far the size limit has had flows deleted
     value INTEGER NOT NULL
 ) WITHOUT ROWID;
 
@@ -25,12 +25,13 @@ CREATE TABLE rr_expectation (
     request_address TEXT NOT NULL,              -- '' holds stray replies that fit several routes
     declared        INTEGER NOT NULL DEFAULT 0, -- 0: discovered
     confirmed       INTEGER NOT NULL DEFAULT 0, -- a request and its reply have been seen
-    retired         INTEGER NOT NULL DEFAULT 0, -- its queue has been gone for longer than flows are kept
+    retired         INTEGER NOT NULL DEFAULT 0, -- when it ceased to be traced; 0 while it is
     timeout         INTEGER,
     expect_replies  INTEGER NOT NULL DEFAULT 1,
     traced_since    INTEGER NOT NULL,
     UNIQUE (broker, request_address)
 );
+CREATE INDEX rr_expectation_by_retired ON rr_expectation (retired);
 
 -- No id is indexed: a random key would cost more than all other work on a flow. See rr_block.
 CREATE TABLE rr_flow (
@@ -66,6 +67,7 @@ CREATE TABLE rr_block (
     block  INTEGER PRIMARY KEY,
     filter BLOB -- NULL until the run is full, and again after it changes
 );
+CREATE INDEX rr_block_unsealed ON rr_block (block) WHERE filter IS NULL;
 
 -- When each route's flows in a block started. It holds only while the block has a filter.
 CREATE TABLE rr_block_route (
@@ -76,6 +78,7 @@ CREATE TABLE rr_block_route (
     has_successes INTEGER NOT NULL, -- some are COMPLETED, or still await their reply
     PRIMARY KEY (route, block)
 ) WITHOUT ROWID;
+CREATE INDEX rr_block_route_by_block ON rr_block_route (block);
 
 -- What was seen between a request and its reply, and each verdict but a first-time success.
 CREATE TABLE rr_event (
@@ -166,8 +169,18 @@ CREATE TABLE rr_outbox (
     id           INTEGER PRIMARY KEY AUTOINCREMENT,
     spans        INTEGER NOT NULL,
     has_failures INTEGER NOT NULL,
-    request      BLOB NOT NULL -- an encoded ExportTraceServiceRequest, as one zstd frame
+    request      BLOB NOT NULL, -- an encoded ExportTraceServiceRequest, as one zstd frame
+    traces       INTEGER NOT NULL DEFAULT 0, -- at most this many
+    stored_at    INTEGER NOT NULL DEFAULT 0
 );
+CREATE INDEX rr_outbox_in_order ON rr_outbox (has_failures, id, spans);
+
+-- The taps that people have ordered, so that they outlive a restart.
+CREATE TABLE rr_tap (
+    broker     TEXT PRIMARY KEY,
+    orders     TEXT NOT NULL, -- JSON
+    changed_at INTEGER NOT NULL
+) WITHOUT ROWID;
 
 -- What was done to a broker on a person's behalf.
 CREATE TABLE rr_audit (

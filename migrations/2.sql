@@ -1,8 +1,29 @@
--- From format 1: a job keeps its deaths and its trial's result, and a move keeps each message's origin.
+-- From format 1 to format 2.
 
+-- A job keeps its deaths and its trial's result, and a move keeps each message's origin.
 ALTER TABLE rr_job DROP COLUMN departures;
 ALTER TABLE rr_job ADD COLUMN died_again INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE rr_job ADD COLUMN skips_trial INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE rr_job_item ADD COLUMN origin TEXT;
+
+-- A retired route has the time at which it was retired, so that its row can go with its last totals.
+UPDATE rr_expectation SET retired = coalesce((SELECT value FROM rr_meta WHERE key = 'alive_at'), 1) WHERE retired;
+CREATE INDEX rr_expectation_by_retired ON rr_expectation (retired);
+
+-- A block's summary is built again when its successes have been deleted.
+CREATE INDEX rr_block_unsealed ON rr_block (block) WHERE filter IS NULL;
+CREATE INDEX rr_block_route_by_block ON rr_block_route (block);
+
+-- Spans are sent at a pace, failures first. Format 1 put no more than 128 flows in a row.
+ALTER TABLE rr_outbox ADD COLUMN traces INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE rr_outbox ADD COLUMN stored_at INTEGER NOT NULL DEFAULT 0;
+UPDATE rr_outbox SET traces = min(spans, 128), stored_at = coalesce((SELECT value FROM rr_meta WHERE key = 'alive_at'), 0);
+CREATE INDEX rr_outbox_in_order ON rr_outbox (has_failures, id, spans);
+
+CREATE TABLE rr_tap (
+    broker     TEXT PRIMARY KEY,
+    orders     TEXT NOT NULL, -- JSON
+    changed_at INTEGER NOT NULL
+) WITHOUT ROWID;
 
 PRAGMA user_version = 2;

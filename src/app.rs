@@ -14,12 +14,12 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-use crate::actors::{DlqAdmin, LiveFeed, Pipeline, WatchedBroker};
+use crate::actors::{DlqAdmin, LiveFeed, Pipeline, WatchedBroker, resume_taps};
 use crate::brokers::Broker;
 use crate::cluster::Cluster;
 use crate::config::{BrokerConfig, Config};
 use crate::export::metrics::Metrics;
-use crate::export::otlp::OtlpClient;
+use crate::export::otlp::{OtlpClient, TraceStore};
 use crate::repair::{BrokerHandle, JobManager};
 use crate::store::Database;
 use crate::{api, brokers};
@@ -45,6 +45,7 @@ impl Agent {
         // What can be refused without leaving a file behind comes first.
         let listener = listen(config.agent.listen).await?;
         let exporter = config.otlp.as_ref().map(OtlpClient::new).transpose().context("otlp")?;
+        let exporter = exporter.map(|client| Arc::new(client) as Arc<dyn TraceStore>);
         let metrics = Arc::new(Metrics::default());
         let cluster = Cluster::bind(&config, &metrics).await?;
         let (health_sender, health_changed) = watch::channel(());
@@ -55,6 +56,9 @@ impl Agent {
         });
         let brokers: Arc<[_]> = brokers.collect::<Result<_>>()?;
         let database = Database::open(&config.agent.database)?;
+        for broker in brokers.iter().filter(|broker| !broker.config.reads_log()) {
+            resume_taps(broker, &database).context("cannot read the stored taps")?;
+        }
 
         let mut greeting = format!(
             "brokerscope {} serves its console at http://{}, keeps flows in {} and sends {}",
@@ -122,7 +126,7 @@ impl Agent {
             .brokers
             .iter()
             .filter(|broker| broker.sharing.is_none() && !broker.taps_in_force().is_empty());
-        let untapped = join_all(tapped.map(|broker| broker.change_taps(TAP_DRAIN, Vec::clear)));
+        let untapped = join_all(tapped.map(|broker| broker.suspend_taps(TAP_DRAIN)));
         let handed_over = join3(untapped, self.pipeline.leave(), self.jobs.close());
         let _ = timeout_at(began + HANDED_OVER_BY, handed_over).await;
 

@@ -3,6 +3,9 @@
 //! Evidence is a set of periods, and a period across a step of the system's clock would claim time
 //! that never passed. So this clock takes no step by itself: it runs on evenly until it is told to
 //! [`follow`], which the agent does while nothing is being observed.
+//!
+//! The even time is tokio's. A test that pauses tokio's clock and moves it on, away from the system's,
+//! so decides what every actor on its runtime reads.
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -32,7 +35,9 @@ fn system() -> Micros {
 
 /// The even time, and how far the system's clock is ahead of it.
 fn read() -> (Micros, Micros) {
-    let steady = Micros(STEADY.offset.load(Ordering::Relaxed)) + STEADY.origin.elapsed().into();
+    let offset = Micros(STEADY.offset.load(Ordering::Relaxed));
+    let steady =
+        offset + tokio::time::Instant::now().into_std().duration_since(STEADY.origin).into();
     (steady, system() - steady)
 }
 

@@ -36,6 +36,7 @@ pub fn headers<'a>(mut bytes: &'a [u8], names: &'a [&'a str]) -> Vec<(&'a str, u
 /// Has a tracker take in something, and then lets every deadline pass.
 pub fn track(reads_log: bool, is_member: bool, feed: impl FnOnce(&mut Tracker)) {
     let settings = Settings {
+        limits: crate::model::bounds::Limits::DEFAULT,
         broker: "main".into(),
         node_count: 1,
         rules: RouteRules::default(),

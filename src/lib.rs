@@ -15,6 +15,7 @@ mod cli;
 mod clock;
 mod cluster;
 mod config;
+mod crash_point;
 mod export;
 #[cfg(feature = "internals")]
 mod faults;
@@ -41,11 +42,11 @@ pub mod internals {
     pub use crate::clock::now;
     pub use crate::cluster::Cluster;
     pub use crate::config::{Config, Login, Overrides, Secret};
-    pub use crate::export::metrics::Metrics;
-    pub use crate::export::otlp::OtlpClient;
+    pub use crate::export::metrics::{Gauges, Metrics};
+    pub use crate::export::otlp::{OtlpClient, Outcome, TraceStore};
     pub use crate::fuzzing::{PARSERS, Parser};
     pub use crate::model::observation::{Observation, Presence};
-    pub use crate::store::{BrokerNames, Database, Retention, Writer};
+    pub use crate::store::{BrokerNames, Database, Reader, Retention, Writer};
 
     pub mod model {
         pub use crate::model::*;

@@ -1,13 +1,20 @@
 //! Client-side TLS from PEM files, for brokers and trace stores alike.
 
+mod renewed;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use rustls::client::{Resumption, WebPkiServerVerifier};
+use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, RootCertStore};
 use serde::Deserialize;
+
+use self::renewed::Renewed;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -19,25 +26,34 @@ pub struct TlsFiles {
 }
 
 impl TlsFiles {
+    /// The files are read again for each connection, so that renewed ones need no restart.
     pub fn client_config(&self) -> Result<ClientConfig> {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(match &self.ca_file {
-            Some(path) => certificates(path)?,
-            None => rustls_native_certs::load_native_certs().certs,
-        });
-        let builder = builder()?.with_root_certificates(roots);
-        match (&self.cert_file, &self.key_file) {
-            (None, None) => Ok(builder.with_no_client_auth()),
+        let builder = match &self.ca_file {
+            Some(path) => {
+                let path = path.clone();
+                let verifier = Renewed::new(move || verifier(&path))?;
+                builder()?.dangerous().with_custom_certificate_verifier(Arc::new(verifier))
+            }
+            None => {
+                let mut roots = RootCertStore::empty();
+                roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+                builder()?.with_root_certificates(roots)
+            }
+        };
+        let mut config = match (self.cert_file.clone(), self.key_file.clone()) {
+            (None, None) => builder.with_no_client_auth(),
             (Some(cert_file), Some(key_file)) => {
-                let key = PrivateKeyDer::from_pem_file(key_file).map_err(|error| {
-                    anyhow!("{}: {error}; give an unencrypted PEM private key", key_file.display())
-                })?;
-                builder.with_client_auth_cert(certificates(cert_file)?, key).with_context(|| {
-                    format!("{} is not the key of {}", key_file.display(), cert_file.display())
-                })
+                builder.with_client_cert_resolver(Arc::new(Renewed::new(move || {
+                    identity(&cert_file, &key_file)
+                })?))
             }
             _ => bail!("a client certificate needs both `cert_file` and `key_file`"),
+        };
+        if *self != Self::default() {
+            // A resumed session would go on with the old certificates.
+            config.resumption = Resumption::disabled();
         }
+        Ok(config)
     }
 
     /// An HTTP client that follows no redirect, since that would carry credentials elsewhere.
@@ -57,8 +73,29 @@ impl TlsFiles {
 }
 
 fn builder() -> Result<rustls::ConfigBuilder<ClientConfig, rustls::WantsVerifier>> {
-    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    Ok(ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?)
+    Ok(ClientConfig::builder_with_provider(default_provider().into())
+        .with_safe_default_protocol_versions()?)
+}
+
+fn verifier(ca_file: &Path) -> Result<Arc<WebPkiServerVerifier>> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates(ca_file)?);
+    let verifier =
+        WebPkiServerVerifier::builder_with_provider(roots.into(), default_provider().into())
+            .build();
+    verifier.with_context(|| format!("{} holds no certificate that can be read", ca_file.display()))
+}
+
+fn identity(cert_file: &Path, key_file: &Path) -> Result<Arc<CertifiedKey>> {
+    let key = PrivateKeyDer::from_pem_file(key_file).map_err(|error| {
+        anyhow!("{}: {error}; give an unencrypted PEM private key", key_file.display())
+    })?;
+    let identity = CertifiedKey::from_der(certificates(cert_file)?, key, &default_provider());
+    Ok(identity
+        .with_context(|| {
+            format!("{} is not the key of {}", key_file.display(), cert_file.display())
+        })?
+        .into())
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {

@@ -48,7 +48,7 @@ pub fn write(path: &Path, length: Micros) {
         }
         let now = time_of(first + FLOWS_A_COMMIT);
         writer.commit(&changes, now, None).unwrap();
-        while writer.tidy(now).unwrap().has_more {}
+        while writer.tidy(now, 0).unwrap().has_more {}
     }
 }
 

@@ -40,8 +40,7 @@ pub fn record() {
                         tokio::net::TcpStream::connect(("127.0.0.1", broker.port)).await.unwrap(),
                         std::time::Duration::ZERO,
                     );
-                    let login =
-                        Login { user: Some("admin".into()), password: Some(Secret::new("admin")) };
+                    let login = Login::new(Some("admin".into()), Some(Secret::new("admin")));
                     let session = Session::open(&client, &login, true).await.unwrap();
                     let mut browser = Browser::open(&session, queue, "TRUE").await.unwrap();
                     browser.next().await.unwrap().unwrap().message

@@ -61,7 +61,7 @@ fn report() {
     for (reach, name) in [
         (Reach::Decoded, "decoded"),
         (Reach::Stored, "and correlated and stored"),
-        (Reach::Sampled, "and exported, 1,000 successes a second"),
+        (Reach::Sampled, "and exported, 400 successes a second"),
         (Reach::Exported, "and exported, two spans each, none sampled"),
     ] {
         let cost = median((0..RUNS).map(|_| {
@@ -109,7 +109,7 @@ impl InProcess {
             Arc::new(WatchedBroker::without_nodes(config.brokers[0].clone(), cluster.as_ref()));
         let (brokers, exporter) = (
             Arc::from([broker.clone()]),
-            config.otlp.as_ref().map(|otlp| OtlpClient::new(otlp).unwrap()),
+            config.otlp.as_ref().map(|otlp| Arc::new(OtlpClient::new(otlp).unwrap()) as _),
         );
         let pipeline =
             Pipeline::start(&config, &brokers, &database, exporter, &metrics).await.unwrap();
@@ -130,6 +130,11 @@ impl Store {
 
     fn completed(&self) -> u64 {
         self.number("SELECT count(*) FROM flows WHERE state = 'COMPLETED'")
+    }
+
+    /// Also those that have been deleted.
+    fn total(&self, state: &str) -> u64 {
+        self.number(&format!("SELECT sum({state}) FROM route_stats"))
     }
 }
 
@@ -177,7 +182,7 @@ impl Feed {
 async fn run(reach: Reach) -> (f64, u64) {
     let collector = Collector::start(free_port(), false);
     let otlp = if reach >= Reach::Sampled { collector.url.as_str() } else { "" };
-    let limit = if reach == Reach::Sampled { 1_000 } else { 0 };
+    let limit = if reach == Reach::Sampled { 400 } else { 0 };
     let section = format!("otlp = {{ endpoint = '{otlp}', max_successes_per_second = {limit} }}");
     let InProcess { pipeline, metrics, database, .. } = InProcess::start(&section).await;
     let started = cpu_seconds(std::process::id());

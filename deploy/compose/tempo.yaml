@@ -1,4 +1,4 @@
-# For Tempo 2.8, in one process.
+# For Tempo 2.8, in one process. Tempo 3 has no `compactor`, `local_blocks` or `traces_storage`.
 server:
   http_listen_port: 3200
 
@@ -27,6 +27,8 @@ metrics_generator:
   processor:
     service_graphs:
       span_multiplier_key: brokerscope.sampling.ratio
+    span_metrics:
+      span_multiplier_key: brokerscope.sampling.ratio
     local_blocks:
       # TraceQL's metrics would otherwise leave out a request that has a parent.
       filter_server_spans: false
@@ -40,6 +42,10 @@ metrics_generator:
 
 overrides:
   defaults:
+    ingestion:
+      # Past this Tempo discards traces, and still answers 200. brokerscope takes up to 20 times its
+      # `max_successes_per_second`, so 8,000 by default. The rest is for the other senders.
+      max_traces_per_user: 50000
     metrics_generator:
       processors: [service-graphs, span-metrics, local-blocks]
 

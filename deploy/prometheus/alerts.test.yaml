@@ -121,6 +121,33 @@ tests:
           - exp_labels: { severity: warning, instance: stuck }
             exp_annotations: { summary: "stuck holds 40 spans that the trace store does not take. See its log." }
 
+  - name: a part alerts if it worked and then stopped, and not if it never worked
+    interval: 1m
+    input_series:
+      - { series: 'brokerscope_part_up{broker="main",node="a:5672",part="topology"}', values: 1x10 0x20 }
+      - { series: 'brokerscope_part_up{broker="main",node="a:5672",part="notifications"}', values: 0x30 }
+    alert_rule_test:
+      - { eval_time: 14m, alertname: BrokerscopePartStopped }
+      - eval_time: 20m
+        alertname: BrokerscopePartStopped
+        exp_alerts:
+          - exp_labels: { severity: warning, broker: main, node: "a:5672", part: topology }
+            exp_annotations: { summary: "The topology of a:5672 on main worked, and has stopped. Run `brokerscope doctor`." }
+
+  - name: spans are late only while they are being sent
+    interval: 1m
+    input_series:
+      - { series: 'brokerscope_spans_waiting_age_seconds{instance="slow"}', values: 1200x30 }
+      - { series: 'brokerscope_spans_exported_total{instance="slow"}', values: 0+400x30 }
+      - { series: 'brokerscope_spans_waiting_age_seconds{instance="stuck"}', values: 1200x30 }
+      - { series: 'brokerscope_spans_exported_total{instance="stuck"}', values: 7x30 }
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: BrokerscopeSpansLate
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: slow }
+            exp_annotations: { summary: "slow sends spans 20m 0s late. Raise `max_successes_per_second`, and Tempo's limit with it." }
+
   - name: a counter's first event alerts as later ones do
     interval: 1m
     input_series:

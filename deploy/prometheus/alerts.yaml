@@ -56,6 +56,14 @@ groups:
         annotations:
           summary: No agent can read {{ $labels.broker }}. Run `brokerscope doctor`.
 
+      # A part that has never worked is a matter of set-up, which `brokerscope doctor` reports.
+      - alert: BrokerscopePartStopped
+        expr: brokerscope_part_up == 0 and max_over_time(brokerscope_part_up[7d]) == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The {{ $labels.part }} of {{ $labels.node }} on {{ $labels.broker }} worked, and has stopped. Run `brokerscope doctor`.
+
       - alert: BrokerscopeClusterSplit
         expr: memberlist_cluster_size{job="brokerscope"} < on (job) group_left count by (job) (memberlist_cluster_size{job="brokerscope"})
         for: 5m
@@ -69,6 +77,13 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: '{{ $labels.instance }} holds {{ $value }} spans that the trace store does not take. See its log.'
+
+      - alert: BrokerscopeSpansLate
+        expr: brokerscope_spans_waiting_age_seconds > 900 and rate(brokerscope_spans_exported_total[5m]) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: '{{ $labels.instance }} sends spans {{ $value | humanizeDuration }} late. Raise `max_successes_per_second`, and Tempo''s limit with it.'
 
       # These counters appear with their first event, which increase() misses. So a new series counts too.
       - alert: BrokerscopeDropping

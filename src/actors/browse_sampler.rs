@@ -9,6 +9,7 @@ use super::watched::{Round, Source};
 use super::{NodeView, Outcome};
 use crate::brokers::{Browser, Fault};
 use crate::clock;
+use crate::model::route::RouteRules;
 use crate::model::sampling::{Interest, Look, Sampler};
 use crate::model::{Name, Survey};
 
@@ -20,6 +21,7 @@ pub struct BrowseSampler(pub Source, pub Arc<dyn Browser>);
 
 pub struct State {
     views: watch::Receiver<Option<Arc<NodeView>>>,
+    rules: watch::Receiver<Arc<RouteRules>>,
     sampler: Sampler,
 }
 
@@ -32,12 +34,17 @@ impl Actor for BrowseSampler {
         myself.cast(Round)?;
         let mut views = self.0.view().subscribe();
         views.mark_changed();
-        Ok(State { views, sampler: Sampler::new(self.0.broker.config.routes.clone()) })
+        let mut rules = self.0.broker.config.routes.subscribe();
+        let sampler = Sampler::new(RouteRules::clone(&rules.borrow_and_update()));
+        Ok(State { views, rules, sampler })
     }
 
     async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
         state.views.changed().await?;
         let view = state.views.borrow_and_update().clone();
+        if state.rules.has_changed()? {
+            state.sampler.rules = RouteRules::clone(&state.rules.borrow_and_update());
+        }
         if let Some(view) = view {
             // The adapter reports its own faults, and the next round starts afresh.
             let _ = self.sample(&view.survey, state).await;

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ractor::{Actor, ActorRef};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use super::handover::{self, Schedule};
 use super::intake::{Batch, Losses, Ticket};
@@ -12,6 +12,7 @@ use super::store_writer::Write;
 use super::supervisor::Address;
 use super::{Outcome, WatchedBroker};
 use crate::export::metrics::Metrics;
+use crate::model::route::RouteRules;
 use crate::model::tracker::{Estate, UNSTORED_TIME};
 use crate::model::{FlowId, Gap, GapCause, Interval, Micros, Observation, Tracker};
 use crate::store::Resumption;
@@ -53,6 +54,7 @@ pub struct Correlator {
 
 pub struct State {
     trackers: Vec<Tracker>,
+    rules: Vec<watch::Receiver<Arc<RouteRules>>>,
     handovers: Vec<Schedule>,
     next_row: u64,
 }
@@ -63,7 +65,8 @@ impl Actor for Correlator {
     type Arguments = ();
 
     async fn pre_start(&self, _: ActorRef<Work>, (): ()) -> Outcome<State> {
-        Ok(State { trackers: Vec::new(), handovers: Vec::new(), next_row: 0 })
+        let rules = self.brokers.iter().map(|broker| broker.config.routes.subscribe()).collect();
+        Ok(State { trackers: Vec::new(), rules, handovers: Vec::new(), next_row: 0 })
     }
 
     /// The supervisor waits for `pre_start`, and may have to restart the writer that this waits for.
@@ -87,8 +90,8 @@ impl Actor for Correlator {
             gap.into_iter().for_each(|gap| tracker.handle(Observation::Gap(gap)));
             tracker
         });
-        let handovers = self.brokers.iter().map(|_| Schedule::default()).collect();
-        *state = State { trackers: trackers.collect(), handovers, next_row };
+        (state.trackers, state.next_row) = (trackers.collect(), next_row);
+        state.handovers = self.brokers.iter().map(|_| Schedule::default()).collect();
         // In a cluster the others may have read on, so the steward decides whether there is a gap.
         let is_alone = self.brokers.iter().all(|broker| broker.sharing.is_none());
         let last_tick = lock(&self.last_tick).replace(now);
@@ -111,6 +114,11 @@ impl Actor for Correlator {
             self.metrics.count_dropped("pipeline", "lost_batches", 1);
             state.add_gap(GapCause::ObservationsShed, since);
             state.trackers.iter_mut().for_each(Tracker::report_again);
+        }
+        for (tracker, rules) in state.trackers.iter_mut().zip(&mut state.rules) {
+            if rules.has_changed()? {
+                tracker.set_rules(RouteRules::clone(&rules.borrow_and_update()), clock::now());
+            }
         }
         match work {
             Work::Observe(Batch { broker, observations, ticket, .. }) => {
@@ -203,9 +211,8 @@ impl Correlator {
         {
             published.send_replace(Arc::new(interest));
         }
-        let shed = tracker.take_shed();
-        self.metrics.count_dropped("correlator", "too_many_routes", shed.too_many_routes);
-        self.metrics.count_dropped("correlator", "too_many_open_flows", shed.too_many_open);
-        self.metrics.count_dropped("correlator", "too_many_stray_replies", shed.too_many_strays);
+        for (bound, count) in tracker.take_overflows() {
+            self.metrics.count_overflow(bound, count);
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
 use ractor::{Actor, ActorRef};
@@ -15,12 +16,18 @@ use crate::clock;
 use crate::model::observation::Departure;
 use crate::model::repair::MessageSummary;
 use crate::model::survey::QueueReading;
+use crate::model::unread_deaths::UnreadDeaths;
 use crate::model::{Micros, Name, Observation, Survey};
 
 const SETTINGS_PER_ROUND: usize = 2;
 /// New letters are at the end of a queue, so the pause is this many times what reading it all took.
 const PAUSE_FACTOR: u32 = 20;
-const MAX_LINKED_AT_ONCE: usize = 10_000;
+/// The same when that read had to leave letters for the next.
+const BACKLOG_PAUSE_FACTOR: u32 = 2;
+/// Two for each letter.
+const MAX_OBSERVATIONS_AT_ONCE: usize = 40_000;
+/// Reading a queue of this length takes less than a round, so no verdict needs to wait for it.
+const QUICKLY_READ: u64 = 1_000;
 /// A longer queue is read only when a person asks.
 const DEEPEST_WATCHED: u64 = 200_000;
 
@@ -32,6 +39,7 @@ pub struct State {
     /// Requests that were sent earlier are linked only if they have a flow already.
     started_at: Micros,
     queues: HashMap<Name, Watched>,
+    unread: UnreadDeaths,
 }
 
 #[derive(Clone, Copy)]
@@ -39,6 +47,8 @@ struct Watched {
     added: u64,
     newest_id: i64,
     next_look: Instant,
+    /// The time of the last survey whose letters have all been read.
+    read_through: Micros,
 }
 
 impl Actor for DlqWatcher {
@@ -52,6 +62,7 @@ impl Actor for DlqWatcher {
             views: self.0.view().subscribe(),
             started_at: clock::now(),
             queues: HashMap::default(),
+            unread: UnreadDeaths::default(),
         })
     }
 
@@ -72,41 +83,59 @@ impl DlqWatcher {
         self.0.intake.send(discovery.take_noticed()).await;
         discovery.learn(survey, SETTINGS_PER_ROUND).await?;
         let known = std::mem::take(&mut state.queues);
-        let has_unanswered = self.0.broker.interest.borrow().has_unanswered;
+        let interest = self.0.broker.interest.borrow().clone();
+        let last_survey = state.unread.add_survey(survey, &interest.routes);
         for (address, queue) in survey.queues().filter(|(_, queue)| queue.kind.holds_remains()) {
             let (added, began) = (queue.counters.added, Instant::now());
             // What a queue holds when the agent starts matters only to flows that are open.
             let is_old =
                 clock::now() - state.started_at < self.0.interval().saturating_mul(2).into();
             let fresh = Watched {
-                added: if is_old && !has_unanswered { added } else { 0 },
+                added: if is_old && !interest.has_unanswered { added } else { 0 },
                 newest_id: 0,
                 next_look: began,
+                read_through: last_survey,
             };
             let mut watched = known.get(&queue.name).copied().unwrap_or(fresh);
-            let is_due = watched.added != added
-                && watched.next_look <= began
-                && queue.counters.depth <= DEEPEST_WATCHED;
-            if is_due && !queue.is_unsafe_to_browse && discovery.may_watch(address).await {
-                let pause = match self.link(queue, &mut watched, state.started_at).await {
-                    Ok(()) => began.elapsed() * PAUSE_FACTOR,
+            let mut is_behind = watched.added != added
+                && !queue.is_unsafe_to_browse
+                && discovery.may_watch(address).await;
+            if is_behind && queue.counters.depth > DEEPEST_WATCHED {
+                self.0.intake.send(Vec::from_iter(state.unread.give_up(survey))).await;
+                (watched.added, is_behind) = (added, false);
+            } else if is_behind && watched.next_look <= began {
+                if queue.counters.depth > QUICKLY_READ {
+                    self.0.intake.send(Vec::from_iter(state.unread.take_news(survey.node))).await;
+                }
+                let linked = self.link(queue, &mut watched, state.started_at).await;
+                is_behind = watched.added != added;
+                let pause = match linked {
+                    Ok(took) => took * if is_behind { BACKLOG_PAUSE_FACTOR } else { PAUSE_FACTOR },
                     // Each refusal is a line in the broker's log.
                     Err(_) => Micros::minutes(1).as_duration(),
                 };
                 watched.next_look = Instant::now() + pause;
             }
+            if !is_behind {
+                watched.read_through = survey.answered_at;
+            }
             state.queues.insert(queue.name.clone(), watched);
         }
+        let read_through = state.queues.values().map(|watched| watched.read_through).min();
+        state.unread.note_read(read_through.unwrap_or(survey.answered_at));
+        self.0.intake.send(Vec::from_iter(state.unread.take_news(survey.node))).await;
         Ok(())
     }
 
+    /// Returns how long the broker was being read.
     async fn link(
         &self,
         queue: &QueueReading,
         watched: &mut Watched,
         started_at: Micros,
-    ) -> Result<(), Fault> {
-        let (rules, after) = (&self.0.broker.config.routes, watched.newest_id);
+    ) -> Result<Duration, Fault> {
+        let began = Instant::now();
+        let (rules, after) = (self.0.broker.config.routes.get(), watched.newest_id);
         let (mut observations, mut newest_id) = (Vec::new(), after);
         let mut visit = |letter: MessageSummary| {
             newest_id = newest_id.max(letter.id);
@@ -129,7 +158,7 @@ impl DlqWatcher {
                     observations.push(Observation::Message(request));
                 }
             }
-            if observations.len() < MAX_LINKED_AT_ONCE {
+            if observations.len() < MAX_OBSERVATIONS_AT_ONCE {
                 ControlFlow::Continue(())
             } else {
                 ControlFlow::Break(())
@@ -137,10 +166,11 @@ impl DlqWatcher {
         };
         self.0.node.queue_reader.scan(&queue.name, None, &mut visit).await?;
         watched.newest_id = newest_id;
-        if observations.len() < MAX_LINKED_AT_ONCE {
+        if observations.len() < MAX_OBSERVATIONS_AT_ONCE {
             watched.added = queue.counters.added;
         }
+        let took = began.elapsed();
         self.0.intake.send(observations).await;
-        Ok(())
+        Ok(took)
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ractor::{Actor, ActorRef};
+use tokio::sync::watch;
 
 use super::sharing::Sharing;
 use super::watched::Round;
@@ -12,6 +13,7 @@ use super::{Intake, Outcome, WatchedBroker};
 use crate::brokers::{Cursor, Log};
 use crate::clock;
 use crate::model::cluster::Portion;
+use crate::model::route::RouteRules;
 use crate::model::{Micros, Observation};
 use crate::store::{Database, Reader};
 
@@ -31,6 +33,7 @@ pub struct LogReader {
 
 pub struct State {
     cursor: Box<dyn Cursor>,
+    rules: watch::Receiver<Arc<RouteRules>>,
     /// Those of its last batches.
     clocks: VecDeque<Micros>,
 }
@@ -54,6 +57,7 @@ impl Actor for LogReader {
         bookmarks.iter_mut().for_each(|bookmark| bookmark.bring_back_to(clock::now()));
         myself.cast(Round)?;
         Ok(State {
+            rules: self.broker.config.routes.subscribe(),
             cursor: self.log.open(bookmarks, self.portion.clone()),
             clocks: VecDeque::new(),
         })
@@ -62,6 +66,10 @@ impl Actor for LogReader {
     async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
         let (mut observations, checkpoint) = state.cursor.advance().await;
         observations.push(Observation::Checkpoint(Box::new(checkpoint.clone())));
+        if state.rules.has_changed()? {
+            state.rules.mark_unchanged();
+            state.cursor = self.log.open(checkpoint.bookmarks.clone(), self.portion.clone());
+        }
         if let Some(sharing) = &self.broker.sharing {
             wait_for_owners(sharing).await;
             self.intake.send(observations).await;

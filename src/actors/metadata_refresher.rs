@@ -125,7 +125,7 @@ impl State {
         self.unwatched_since =
             has_unwatched_peer.then(|| self.unwatched_since.unwrap_or(joined_after));
         observations.extend(self.unwatched_since.map(|since| gap(GapCause::UnwatchedNode, since)));
-        let assessment = self.trends.assess(&survey, &source.broker.config.routes);
+        let assessment = self.trends.assess(&survey, &source.broker.config.routes.get());
         let survey = Arc::new(survey);
         observations.push(Observation::Counters(survey.clone()));
         (observations, Some(NodeView { survey, consumers, assessment }))

@@ -31,6 +31,7 @@ mod supervisor;
 mod tap_keeper;
 mod tap_reader;
 mod tap_site;
+mod tap_store;
 mod tap_watcher;
 #[cfg(test)]
 mod tests;
@@ -40,6 +41,7 @@ pub use self::dlq_admin::DlqAdmin;
 pub use self::intake::Intake;
 pub use self::pipeline::{LiveFeed, Pipeline};
 pub use self::sharing::{Duty, Sharing};
+pub use self::tap_store::resume_taps;
 pub use self::watched::{NodeView, StreamView, WatchedBroker};
 
 type Outcome<T = ()> = Result<T, ractor::ActorProcessingErr>;

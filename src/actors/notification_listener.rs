@@ -12,6 +12,7 @@ use crate::brokers::{Fault, Notifications, Subscription};
 use crate::model::observation::{Departure, Notification, Presence};
 use crate::model::responders::ResponderEvent;
 use crate::model::roster::Roster;
+use crate::model::route::RouteRules;
 use crate::model::sampling::Interest;
 use crate::model::{Micros, Observation, Sighting};
 use crate::{clock, lock};
@@ -35,6 +36,8 @@ pub struct State {
 
 struct Listening {
     subscription: Box<dyn Subscription>,
+    /// Those that the subscription was made for.
+    rules: Arc<RouteRules>,
     roster: Roster,
     caught_up_to: Micros,
 }
@@ -79,12 +82,16 @@ impl Actor for NotificationListener {
 
 impl NotificationListener {
     async fn listen(&self, state: &mut State) -> Result<(), Fault> {
+        let rules = self.0.broker.config.routes.get();
+        // The old subscription goes on until the new one is in place, so that nothing falls between them.
+        let mut outdated = state.listening.take_if(|it| it.rules.digest() != rules.digest());
         let listening = match &mut state.listening {
             Some(listening) => listening,
             None => {
-                let (subscription, now) = (self.1.subscribe().await?, clock::now());
+                let (subscription, now) = (self.1.subscribe(&rules).await?, clock::now());
                 state.listening.insert(Listening {
                     subscription,
+                    rules: rules.clone(),
                     roster: Roster::new(now),
                     caught_up_to: now,
                 })
@@ -95,6 +102,10 @@ impl NotificationListener {
         listening.subscription.follow(&interest).await?;
         let collected = listening.subscription.collect().await?;
         let mut observations = Vec::new();
+        if let Some(Listening { subscription, roster, .. }) = &mut outdated {
+            let last = subscription.collect().await.unwrap_or_default().notifications.into_iter();
+            observations.extend(last.filter_map(|it| observation(it, roster, &self.0.broker)));
+        }
         for notification in collected.notifications {
             observations.extend(observation(notification, &mut listening.roster, &self.0.broker));
         }
@@ -105,7 +116,7 @@ impl NotificationListener {
             Some(through) => {
                 listening.caught_up_to = through;
                 observations.extend(view.and_then(|view| {
-                    listening.roster.report(&view.survey, &config.routes, &interest.routes, through)
+                    listening.roster.report(&view.survey, &rules, &interest.routes, through)
                 }));
             }
             None => {

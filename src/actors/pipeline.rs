@@ -17,7 +17,8 @@ use super::tap_site::LocalTap;
 use super::{Intake, WatchedBroker, sources};
 use crate::config::Config;
 use crate::export::metrics::Metrics;
-use crate::export::otlp::OtlpClient;
+use crate::export::otlp::TraceStore;
+use crate::export::pace::Pace;
 use crate::model::Interval;
 use crate::model::tracker::UNSTORED_TIME;
 use crate::store::{Database, Reader, Transition};
@@ -56,7 +57,7 @@ impl Pipeline {
         config: &Arc<Config>,
         brokers: &Arc<[Arc<WatchedBroker>]>,
         database: &Database,
-        exporter: Option<OtlpClient>,
+        exporter: Option<Arc<dyn TraceStore>>,
         metrics: &Arc<Metrics>,
     ) -> anyhow::Result<Self> {
         let (stages, losses, spans_stored) =
@@ -68,12 +69,18 @@ impl Pipeline {
         let live = LiveFeed::new(LIVE_BACKLOG);
         let cluster =
             brokers.iter().find_map(|broker| Some(broker.sharing.as_ref()?.cluster.clone()));
+        let (per_second, peers) =
+            (config.otlp.as_ref().map_or(0, |it| it.max_successes_per_second), cluster.clone());
+        let pace = Arc::new(Pace::new(per_second, move || {
+            1 + peers.as_ref().map_or(0, |it| it.peers().len())
+        }));
         // Children end in reverse order, so each stage drains into one that is still running.
         let mut children = Vec::new();
         if let Some(client) = exporter {
             let (database, metrics, spans_stored) =
                 (database.clone(), metrics.clone(), spans_stored.clone());
-            let exporter = SpanExporter { client, database, metrics, spans_stored };
+            let exporter =
+                SpanExporter { client, pace: pace.clone(), database, metrics, spans_stored };
             children.push(Child::new("span_exporter", Ending::Drain, exporter, Address::default()));
         }
         let writer = StoreWriter {
@@ -83,6 +90,7 @@ impl Pipeline {
             metrics: metrics.clone(),
             live: live.clone(),
             spans_stored,
+            pace,
         };
         let clock_step = Arc::<Mutex<_>>::default();
         let correlator = Correlator {

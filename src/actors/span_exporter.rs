@@ -1,4 +1,4 @@
-//! Sends the outbox to the trace store, oldest first, and removes only what that has answered for.
+//! Sends the outbox to the trace store, failures first and at its pace, and removes only what that has answered for.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,18 +9,26 @@ use tokio::sync::Notify;
 use super::watched::Round;
 use super::{Outcome, off_thread};
 use crate::backoff::Backoff;
+use crate::clock;
 use crate::export::metrics::Metrics;
-use crate::export::otlp::{self, OtlpClient};
-use crate::store::{Consignment, Database, Outbox};
+use crate::export::otlp::{self, TraceStore};
+use crate::export::pace::{Bucket, Pace};
+use crate::model::Micros;
+use crate::store::{Consignment, Database, Outbox, SentThrough};
 
 const REQUEST_BYTES: usize = 1 << 20;
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// What is not sent by then waits in the database for the next start.
 const LAST_CALL: Duration = Duration::from_secs(3);
+/// Lets small parcels gather into one request while the pace holds them back.
+const SHORTEST_WAIT: Duration = Duration::from_millis(100);
+/// Spans that have waited this long are a backlog, for which new successes make room.
+const BACKLOG_AGE: Micros = Micros::seconds(30);
 
 #[derive(Clone)]
 pub struct SpanExporter {
-    pub client: OtlpClient,
+    pub client: Arc<dyn TraceStore>,
+    pub pace: Arc<Pace>,
     pub database: Database,
     pub metrics: Arc<Metrics>,
     pub spans_stored: Arc<Notify>,
@@ -28,8 +36,9 @@ pub struct SpanExporter {
 
 pub struct State {
     outbox: Option<Outbox>,
-    /// The last parcel that was dealt with, in case removing it failed.
-    sent_through: i64,
+    /// In case removing them failed.
+    sent_through: SentThrough,
+    bucket: Bucket,
     backoff: Backoff,
     waiting: Option<tokio::task::JoinHandle<()>>,
     last_complaint: Option<String>,
@@ -38,7 +47,8 @@ pub struct State {
 /// When to look at the outbox again.
 enum Next {
     Now,
-    After(Duration),
+    AtPace(Duration),
+    AfterFailure(Duration),
     WhenSpansAreStored,
 }
 
@@ -52,7 +62,8 @@ impl Actor for SpanExporter {
         let backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(5));
         Ok(State {
             outbox: Some(Outbox::open(&self.database)?),
-            sent_through: 0,
+            sent_through: SentThrough::default(),
+            bucket: Bucket::empty(),
             backoff,
             waiting: None,
             last_complaint: None,
@@ -65,7 +76,7 @@ impl Actor for SpanExporter {
         state.waiting = Some(tokio::spawn(async move {
             match next {
                 Next::Now => {}
-                Next::After(pause) => tokio::time::sleep(pause).await,
+                Next::AtPace(pause) | Next::AfterFailure(pause) => tokio::time::sleep(pause).await,
                 Next::WhenSpansAreStored => spans_stored.notified().await,
             }
             let _ = myself.cast(Round);
@@ -74,7 +85,15 @@ impl Actor for SpanExporter {
     }
 
     async fn post_stop(&self, _: ActorRef<Round>, state: &mut State) -> Outcome {
-        let send_all = async { while let Ok(Next::Now) = self.send_next(state).await {} };
+        let send_all = async {
+            loop {
+                match self.send_next(state).await {
+                    Ok(Next::Now) => {}
+                    Ok(Next::AtPace(pause)) => tokio::time::sleep(pause).await,
+                    _ => return,
+                }
+            }
+        };
         let _ = tokio::time::timeout(LAST_CALL, send_all).await;
         Ok(())
     }
@@ -89,24 +108,39 @@ impl Drop for State {
 
 impl SpanExporter {
     async fn send_next(&self, state: &mut State) -> Outcome<Next> {
-        let after = state.sent_through;
-        let Some(Consignment { last_id: last, request, spans, damaged_spans }) =
-            off_thread(&mut state.outbox, move |outbox| outbox.peek(after, REQUEST_BYTES))
-                .await??
+        let (after, rate) = (state.sent_through, self.pace.rate());
+        let most = rate.map_or(u32::MAX, |rate| state.bucket.available(rate));
+        let next =
+            off_thread(&mut state.outbox, move |outbox| outbox.peek(after, REQUEST_BYTES, most));
+        let Some(Consignment { through, stored_at, traces, request, spans, damaged_spans }) =
+            next.await??
         else {
+            self.pace.set_backlog(false);
             return Ok(Next::WhenSpansAreStored);
         };
-        let destination = self.client.destination();
-        match self.client.send(request.into()).await {
+        if let Some(wait) = rate.and_then(|rate| state.bucket.wait_for(traces, rate)) {
+            if clock::now() - stored_at > BACKLOG_AGE {
+                self.pace.set_backlog(true);
+            }
+            return Ok(Next::AtPace(wait.max(SHORTEST_WAIT)));
+        }
+        let (destination, outcome) =
+            (self.client.destination(), self.client.send(request.into()).await);
+        // A request that seemed to fail may have been taken in.
+        rate.into_iter().for_each(|rate| state.bucket.take(traces, rate));
+        let mut next = Next::Now;
+        match outcome {
             otlp::Outcome::TryAgain { cause, after } => {
                 state.complain(format!("cannot export spans to {destination}: {cause}. They are kept in the database until it works"));
-                return Ok(Next::After(
+                return Ok(Next::AfterFailure(
                     state.backoff.next_pause().max(after.unwrap_or_default()).min(LONGEST_PAUSE),
                 ));
             }
             otlp::Outcome::Refused { cause } => {
                 state.complain(format!("{destination} refused spans for good: {cause}; see its log. The flows stay in the database"));
                 self.metrics.count_dropped("export", "refused", spans);
+                // Whatever is wrong may pass, and must not cost the whole outbox meanwhile.
+                next = Next::AfterFailure(state.backoff.next_pause());
             }
             otlp::Outcome::Accepted { rejected, message } => {
                 if rejected > 0 {
@@ -114,16 +148,16 @@ impl SpanExporter {
                 } else if state.last_complaint.take().is_some() {
                     tracing::info!("exporting spans to {destination} again");
                 }
+                state.backoff.reset();
                 self.metrics.count_dropped("export", "rejected", rejected.min(spans));
                 self.metrics.spans_exported.inc_by(spans.saturating_sub(rejected));
             }
         }
         self.metrics.count_dropped("export", "damaged", damaged_spans);
-        state.backoff.reset();
-        state.sent_through = last;
+        state.sent_through = through;
         // If the database is busy, the next removal takes these too.
-        let _ = off_thread(&mut state.outbox, move |outbox| outbox.remove_through(last)).await?;
-        Ok(Next::Now)
+        let _ = off_thread(&mut state.outbox, move |outbox| outbox.remove_through(through)).await?;
+        Ok(next)
     }
 }
 

@@ -1,18 +1,21 @@
 //! Gathers changes into transactions, and announces them once they are committed.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ractor::{Actor, ActorRef};
 use tokio::sync::{Notify, oneshot};
+use tokio::time::Instant;
 
 use super::intake::Ticket;
 use super::{LiveFeed, Outcome, Sharing, WatchedBroker, off_thread};
 use crate::config::Config;
 use crate::export::metrics::Metrics;
+use crate::export::pace::Pace;
 use crate::export::spans::SpanEncoder;
+use crate::model::bounds::Bound;
 use crate::model::{Change, Flow, Micros, Name};
-use crate::store::{self, BrokerNames, Database, Parcel, Retention, SpanSink, Writer};
+use crate::store::{self, BrokerNames, Database, Parcel, Reclaimed, Retention, SpanSink, Writer};
 use crate::{clock, lock};
 
 /// A commit is made after this long, or this many changes.
@@ -22,6 +25,7 @@ const COMMIT_SIZE: usize = 1_000;
 const MAX_PENDING: usize = 200_000;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const TIDY_PERIOD: Duration = Duration::from_secs(1);
+const MOST_WRITTEN_UNTIDIED: usize = 4_000;
 /// An idle agent commits this often, so that after a crash the gap starts at about the right time.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 
@@ -40,6 +44,7 @@ pub struct StoreWriter {
     pub metrics: Arc<Metrics>,
     pub live: LiveFeed,
     pub spans_stored: Arc<Notify>,
+    pub pace: Arc<Pace>,
 }
 
 /// The part of the state that goes to the blocking thread.
@@ -80,6 +85,7 @@ pub struct State {
     is_commit_planned: bool,
     last_attempt: Instant,
     is_failing: bool,
+    written_since_tidied: usize,
 }
 
 impl Actor for StoreWriter {
@@ -95,9 +101,9 @@ impl Actor for StoreWriter {
         });
         let retention = Retention { age: agent.retention, max_bytes: agent.max_database_size };
         let writer = Writer::open(&self.database, names.collect(), retention)?;
-        let spans = otlp
-            .as_ref()
-            .map(|otlp| Spans(SpanEncoder::new(&self.config, otlp), self.brokers.clone()));
+        let spans = otlp.as_ref().map(|otlp| {
+            Spans(SpanEncoder::new(&self.config, otlp, self.pace.clone()), self.brokers.clone())
+        });
         myself.send_after(TIDY_PERIOD, || Write::Tidy);
         Ok(State {
             books: Some(Books { writer, spans, pending: Vec::new() }),
@@ -106,6 +112,7 @@ impl Actor for StoreWriter {
             is_commit_planned: false,
             last_attempt: Instant::now(),
             is_failing: false,
+            written_since_tidied: 0,
         })
     }
 
@@ -114,13 +121,18 @@ impl Actor for StoreWriter {
             Write::Changes { broker, changes, ticket } => {
                 let pending = &mut state.books.as_mut().ok_or("the writer is gone")?.pending;
                 if pending.len() >= MAX_PENDING {
-                    self.metrics.count_dropped("store", "cannot_write", changes.len() as u64);
+                    // Dropping the ticket records the gap.
+                    self.metrics.count_overflow(Bound::PendingChanges, changes.len() as u64);
                     return Ok(());
                 }
                 pending.extend(changes.into_iter().map(|change| (broker, change)));
                 state.tickets.push(ticket);
                 if pending.len() >= COMMIT_SIZE && !state.is_failing {
                     self.commit(state).await?;
+                }
+                // Deleting must keep up with a backlog of changes, behind which `Tidy` waits.
+                if state.written_since_tidied >= MOST_WRITTEN_UNTIDIED {
+                    self.tidy(state).await?;
                 }
             }
             Write::Restore(reply) => {
@@ -166,14 +178,24 @@ impl StoreWriter {
     /// A failure keeps the changes for the next try, and their tickets hold the sources back.
     async fn commit(&self, state: &mut State) -> Outcome {
         let committed = off_thread(&mut state.books, |Books { writer, spans, pending }| {
+            if pending.iter().any(|(_, change)| matches!(change, Change::Route(_))) {
+                spans.iter_mut().for_each(|spans| spans.0.forget_routes());
+            }
             let spans = spans.as_mut().map(|spans| spans as &mut dyn SpanSink);
-            writer.commit(pending, clock::now(), spans).inspect(|_| pending.clear())
+            let transitions = writer.commit(pending, clock::now(), spans)?;
+            let written = pending.len();
+            let forgotten = pending.drain(..).filter_map(|(broker, change)| match change {
+                Change::RouteForgotten(route) => Some((broker, route)),
+                _ => None,
+            });
+            store::Result::Ok((transitions, written, forgotten.collect::<Vec<_>>()))
         });
         let committed = committed.await?;
         state.last_attempt = Instant::now();
         let was_failing = std::mem::replace(&mut state.is_failing, committed.is_err());
         match committed {
-            Ok(transitions) => {
+            Ok((transitions, written, forgotten)) => {
+                state.written_since_tidied += written;
                 if was_failing {
                     tracing::info!("the database can be written again");
                 }
@@ -182,6 +204,9 @@ impl StoreWriter {
                     self.metrics.count_transitions(&transitions, &state.broker_names);
                     self.spans_stored.notify_one();
                     let _ = self.live.send(transitions.into());
+                }
+                for (broker, route) in forgotten {
+                    self.metrics.forget_route(&state.broker_names[broker], &route);
                 }
             }
             Err(_) if was_failing => {}
@@ -195,11 +220,14 @@ impl StoreWriter {
 
     /// Returns whether there is more to do. A fault here also fails the next commit, which reports it.
     async fn tidy(&self, state: &mut State) -> Outcome<bool> {
-        let reclaimed = off_thread(&mut state.books, |books| books.writer.tidy(clock::now()))
-            .await?
-            .unwrap_or_default();
-        self.metrics.count_dropped("store", "database_full", reclaimed.failures as u64);
-        self.metrics.count_dropped("export", "database_full", reclaimed.spans);
-        Ok(reclaimed.has_more)
+        let written = std::mem::take(&mut state.written_since_tidied);
+        let tidied =
+            off_thread(&mut state.books, move |books| books.writer.tidy(clock::now(), written));
+        let Reclaimed { has_more, successes, failures, spans, .. } =
+            tidied.await?.unwrap_or_default();
+        self.metrics.count_overflow(Bound::StoredSuccesses, successes);
+        self.metrics.count_overflow(Bound::StoredFailures, failures);
+        self.metrics.count_overflow(Bound::StoredSpans, spans);
+        Ok(has_more)
     }
 }

@@ -1,12 +1,13 @@
 //! Restarts each child that ends, by itself and with backoff, for ever.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use ractor::{Actor, ActorCell, ActorRef, SpawnErr, SupervisionEvent};
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use super::Outcome;
 use crate::backoff::Backoff;

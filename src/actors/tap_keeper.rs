@@ -10,13 +10,16 @@ use tokio::time::Instant;
 
 use super::sharing::{Duty, Share};
 use super::tap_site::{LocalTap, Reach, Step, TapSite};
+use super::tap_store::TapStore;
 use super::watched::{Round, TapReport};
 use super::{Intake, Outcome, WatchedBroker};
 use crate::brokers::Fault;
 use crate::clock;
 use crate::export::metrics::Metrics;
+use crate::model::bounds::Bound;
 use crate::model::diagnostics::{Note, NoteKind, cause_and_remedy};
 use crate::model::glob::Glob;
+use crate::model::route::RouteRules;
 use crate::model::sampling::Interest;
 use crate::model::survey::QueueKind;
 use crate::model::tapping::{
@@ -49,6 +52,7 @@ pub struct State {
     interest: watch::Receiver<Arc<Interest>>,
     connections: Vec<watch::Receiver<()>>,
     share: Option<watch::Receiver<Arc<Share>>>,
+    store: TapStore,
     /// While a tap is ordered.
     tapping: Option<Tapping>,
     /// Until the first round: when a predecessor last looked after a tap.
@@ -77,13 +81,22 @@ impl Actor for TapKeeper {
         let share = self.broker.sharing.as_ref().map(|sharing| sharing.share.subscribe());
         let last_round = self.broker.tap_report.borrow().began_at;
         let interrupted_at = Some(last_round).filter(|at| *at > Micros::ZERO && share.is_none());
-        Ok(State { orders, interest, connections, share, tapping: None, interrupted_at })
+        Ok(State {
+            orders,
+            interest,
+            connections,
+            share,
+            store: TapStore::default(),
+            tapping: None,
+            interrupted_at,
+        })
     }
 
     async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
         let (began, began_at) = (Instant::now(), clock::now());
         let mut orders = state.orders.borrow_and_update().clone();
         orders.retain(|order| order.is_in_force(began_at));
+        state.store.keep_current(&self.broker, &self.database).await;
         let share = state.share.as_mut().map(|share| share.borrow_and_update().clone());
         // The adapter reports a removal that fails, and the next round tries again.
         join_all(self.taps.iter().filter(|it| !it.is_on_duty()).map(|it| it.tap.remove())).await;
@@ -124,6 +137,8 @@ impl Actor for TapKeeper {
         let plan = state.tapping.as_ref().map(|it| &it.plan);
         let (left_out, named) =
             plan.map_or((0, 0), |it| (it.left_out, it.addresses.len() + it.probes.len()));
+        let newly_left_out = left_out.saturating_sub(self.broker.tap_report.borrow().left_out);
+        self.metrics.count_overflow(Bound::TappedAddresses, newly_left_out as u64);
         self.broker.tap_report.send_replace(TapReport {
             began_at,
             fault: outcome.err(),
@@ -225,11 +240,12 @@ impl TapKeeper {
         began_at: Micros,
         state: &mut State,
     ) -> Result<(), Fault> {
+        let rules = RouteRules::clone(&self.broker.config.routes.get());
         let survey_all = || join_all(sites.iter().map(TapSite::survey));
         let tapping = match &mut state.tapping {
             Some(tapping) => tapping,
             None => {
-                let mut planner = Planner::new(self.broker.config.routes.clone());
+                let mut planner = Planner::new(rules.clone());
                 planner.add_surveys(survey_all().await.iter().flatten().flatten(), clock::now());
                 state.tapping.insert(Tapping {
                     planner,
@@ -241,6 +257,7 @@ impl TapKeeper {
             }
         };
         let interest = state.interest.borrow_and_update().clone();
+        tapping.planner.rules = rules;
         tapping.plan = tapping.planner.plan(orders, &interest, clock::now());
         let placements = join_all(sites.iter().map(|site| site.place(&tapping.plan))).await;
         if self.is_total() {

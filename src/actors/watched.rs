@@ -1,5 +1,6 @@
 //! What the actors of one broker share with each other and with the API.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -66,6 +67,7 @@ pub struct WatchedBroker {
     /// Those that have run out may still be among them.
     pub tap_orders: watch::Sender<Vec<TapOrder>>,
     taps_changed_at: Mutex<Micros>,
+    is_stopping: AtomicBool,
     pub tap_report: watch::Sender<TapReport>,
     pub responders: Mutex<ResponderLog>,
     /// In a cluster.
@@ -99,6 +101,7 @@ impl WatchedBroker {
             checkpoint,
             interest,
             tap_orders,
+            is_stopping: false.into(),
             tap_report,
             responders,
         }
@@ -121,6 +124,25 @@ impl WatchedBroker {
             Ok(Ok(report)) => report.fault.clone(),
             _ => Some(Fault::outage("the broker has not been changed yet")),
         }
+    }
+
+    /// Removes the taps from the broker, and leaves their orders stored for the next start.
+    pub async fn suspend_taps(&self, patience: Duration) {
+        self.is_stopping.store(true, Ordering::Relaxed);
+        self.change_taps(patience, Vec::clear).await;
+    }
+
+    pub(super) fn is_stopping(&self) -> bool {
+        self.is_stopping.load(Ordering::Relaxed)
+    }
+
+    /// They keep their old time, so that what other members have decided since then wins.
+    pub(super) fn add_stored_taps(&self, stored: Vec<TapOrder>, changed_at: Micros) {
+        self.tap_orders.send_modify(|orders| {
+            orders.extend(stored);
+            let mut known = lock(&self.taps_changed_at);
+            *known = changed_at.max(*known);
+        });
     }
 
     pub(super) fn edit_taps(&self, now: Micros, edit: impl FnOnce(&mut Vec<TapOrder>)) {

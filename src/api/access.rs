@@ -45,7 +45,8 @@ impl FromRequestParts<Arc<Agent>> for Admin {
 }
 
 pub fn check_admin(config: &AgentConfig, headers: &HeaderMap) -> Result<&'static str, Problem> {
-    let detail = match (&config.admin_token, &config.token) {
+    let tokens = config.tokens.get();
+    let detail = match (&tokens.admin, &tokens.reader) {
         (None, None) => return Ok("local"),
         (Some(token), _) if bearer(headers).is_some_and(|offered| token.matches(offered)) => {
             return Ok("admin");
@@ -67,11 +68,11 @@ fn bearer(headers: &HeaderMap) -> Option<&str> {
 
 pub fn check_reader(config: &AgentConfig, headers: &HeaderMap) -> Result<(), Problem> {
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
-    let mut tokens = config.token.iter().chain(&config.admin_token);
-    if bearer(headers).is_some_and(|offered| tokens.any(|token| token.matches(offered))) {
+    let tokens = config.tokens.get();
+    if bearer(headers).is_some_and(|offered| tokens.all().any(|token| token.matches(offered))) {
         return Ok(());
     }
-    if config.token.is_some() || !config.listen.ip().is_loopback() {
+    if tokens.reader.is_some() || !config.listen.ip().is_loopback() {
         let detail = "the token is missing or wrong; send it as `Authorization: Bearer TOKEN`, or set BROKERSCOPE_TOKEN for the command line";
         return Err(Problem::new(StatusCode::UNAUTHORIZED, detail));
     }

@@ -80,7 +80,8 @@ pub async fn list(agent: Shared, Query(search): Query<Search>) -> Answer<views::
         message_id: search.message_id,
         any_id: search.any_id.map(|id| id.trim().to_owned()),
     };
-    let (mut found, wholeness) = agent.flows(filter, limit + 1).await?;
+    let ((mut found, wholeness), history) =
+        tokio::try_join!(agent.flows(filter, limit + 1), agent.history())?;
     let has_more = found.len() > limit as usize;
     found.truncate(limit as usize);
     let next_cursor = found
@@ -90,6 +91,7 @@ pub async fn list(agent: Shared, Query(search): Query<Search>) -> Answer<views::
     Ok(Json(views::Flows {
         flows: found.iter().map(|stored| views::Flow::new(&stored.broker, &stored.flow)).collect(),
         next_cursor,
+        history,
         wholeness,
     }))
 }

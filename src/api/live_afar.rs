@@ -2,13 +2,14 @@
 //! elsewhere that goes on asking.
 
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::TryRecvError;
 use tokio::sync::mpsc;
+use tokio::time::Instant;
 
 use super::Agent;
 use super::live::Wanted;

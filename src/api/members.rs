@@ -9,14 +9,15 @@ use foldhash::HashSet;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::views::Wholeness;
+use super::views::{self, Wholeness};
 use super::{Agent, Problem};
 use crate::cluster::{Cluster, Question};
 use crate::model::cluster::Member;
 use crate::model::coverage::ratio;
 use crate::model::{FlowId, Micros};
 use crate::store::{
-    self, AuditEntry, FlowFilter, Reader, RouteSeries, RouteTotals, StoredFlow, StoredGap, Window,
+    self, AuditEntry, FlowFilter, History, Reader, RouteSeries, RouteTotals, StoredFlow, StoredGap,
+    Window,
 };
 use crate::{clock, lock};
 
@@ -92,6 +93,18 @@ impl Lookup for Troubled {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
+struct StoredHistory;
+
+impl Lookup for StoredHistory {
+    const NAME: &str = "history";
+    type Found = History;
+
+    fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
+        reader.history()
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
 struct Audit(u32);
 
 impl Lookup for Audit {
@@ -115,6 +128,7 @@ pub fn serve(cluster: &Cluster, agent: &Arc<Agent>) {
     cluster.serve(agent, look_up::<Series>);
     cluster.serve(agent, look_up::<Flows>);
     cluster.serve(agent, look_up::<Troubled>);
+    cluster.serve(agent, look_up::<StoredHistory>);
     cluster.serve(agent, look_up::<Audit>);
 }
 
@@ -209,6 +223,17 @@ impl Agent {
         ids: Vec<FlowId>,
     ) -> Result<HashSet<FlowId>, Problem> {
         Ok(self.look_up(Troubled(ids), Micros::MAX).await?.0.into_iter().flatten().collect())
+    }
+
+    pub(super) async fn history(&self) -> Result<views::History, Problem> {
+        let found = self.look_up(StoredHistory, Micros::MAX).await?.0;
+        let history = found.into_iter().fold(History::default(), History::merge);
+        let cut_at = history.successes_cut_at.max(history.failures_cut_at);
+        Ok(views::History {
+            successes_since: history.successes_since().map(Micros::to_iso),
+            failures_since: history.failures_since().map(Micros::to_iso),
+            limited_by_size: cut_at > Some(clock::now() - self.config.agent.retention),
+        })
     }
 
     /// Newest first.

@@ -4,16 +4,17 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use strum::IntoEnumIterator;
 
-use super::sight::{Depth, Seen};
+use super::sight::{Depth, Seen, SeenNode};
 use super::{Agent, Problem, Shared, brokers};
-use crate::brokers::health::Status;
+use crate::brokers::health::{PartHealth, Status};
 use crate::clock;
 use crate::cluster::Cluster;
 use crate::export::metrics::{CONTENT_TYPE, GaugeFamily, Gauges};
+use crate::model::Micros;
 use crate::model::coverage::ratio;
 use crate::model::findings::FindingKind;
 use crate::model::survey::QueueKind;
-use crate::store::{Reader, Window};
+use crate::store::{Backlog, History, Window};
 
 /// For each broker. The deepest queues are the ones reported.
 const MAX_QUEUE_SERIES: usize = 1_000;
@@ -23,12 +24,11 @@ const MAX_QUEUE_SERIES: usize = 1_000;
 pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
     let window = Window::recent(clock::now());
     let (totals, sight) = tokio::join!(agent.totals(window), agent.sight(Depth::Health));
-    let ((routes, _, wholeness), spans_waiting) =
-        (totals?, agent.read(Reader::spans_waiting).await?);
+    let (routes, _, wholeness) = totals?;
+    let (backlog, history) =
+        agent.read(|reader| Ok((reader.backlog()?, reader.history()?))).await?;
     let mut gauges = Gauges::default();
-    gauges
-        .family("spans_waiting", "Spans that the trace store has not accepted yet")
-        .add(&[], spans_waiting as f64);
+    add_stored(backlog, history, &mut gauges);
     let coverage = gauges.family(
         "coverage_ratio",
         "Requests seen over requests counted, in about the last five minutes",
@@ -39,24 +39,24 @@ pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
             coverage.add(&[("broker", &route.broker), ("route", address)], ratio);
         }
     }
-    let up =
-        gauges.family("broker_up", "1 unless no node of the broker can be read or is on standby");
+    let up = gauges.family(
+        "broker_up",
+        "1 while the queues of a node of the broker can be read, or a node is on standby",
+    );
+    let parts = gauges
+        .family("part_up", "1 while a part of the reading of a node works, and 0 while it fails");
     let findings = gauges.family("findings", "Findings that hold now");
     let messages = gauges.family("queue_messages", "Messages in a lasting queue, over all nodes");
     let dead_letters =
         gauges.family("dead_letters", "Messages in a dead-letter or expiry queue, over all nodes");
     for broker in &sight.brokers {
         let name = ("broker", &*broker.config.name);
-        up.add(&[name], f64::from(broker.status() != Status::Down));
         // Each member reports the nodes that it reads, so that sums over members hold.
-        let broker = &Seen::here(broker, Depth::Queues);
-        let current = brokers::findings_of(broker, |_| true);
-        for kind in FindingKind::iter() {
-            findings.add(
-                &[name, ("kind", &kind.to_string())],
-                current.iter().filter(|finding| finding.kind == kind).count() as f64,
-            );
-        }
+        let (whole, broker) = (broker, &Seen::here(broker, Depth::Queues));
+        let is_up = whole.nodes.iter().chain(&broker.nodes).any(SeenNode::is_known);
+        up.add(&[name], f64::from(is_up));
+        add_parts(broker, &parts);
+        add_findings(broker, &findings);
         add_depths(broker, &messages, &dead_letters);
     }
     agent.cluster.iter().for_each(|cluster| add_cluster(&agent, cluster, &mut gauges));
@@ -65,6 +65,50 @@ pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
         .render(&gauges)
         .map_err(|error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
     Ok(([(header::CONTENT_TYPE, CONTENT_TYPE)], text))
+}
+
+fn add_stored(backlog: Backlog, history: History, gauges: &mut Gauges) {
+    let now = clock::now();
+    let age = |since: Micros| (now - since).as_seconds_f64().max(0.0);
+    gauges
+        .family("spans_waiting", "Spans that the trace store has not accepted yet")
+        .add(&[], backlog.spans as f64);
+    gauges
+        .family("spans_waiting_age_seconds", "How long the oldest of those spans has waited")
+        .add(&[], backlog.since.map_or(0.0, age));
+    let reach = gauges.family("history_seconds", "How far back single flows can be looked up");
+    for (kind, since) in
+        [("successes", history.successes_since()), ("failures", history.failures_since())]
+    {
+        since.into_iter().for_each(|since| reach.add(&[("kind", kind)], age(since)));
+    }
+}
+
+fn add_parts(broker: &Seen, parts: &GaugeFamily) {
+    for SeenNode { health: node, .. } in &broker.nodes {
+        for (part, health) in
+            node.all_parts().filter(|(_, health)| **health != PartHealth::Starting)
+        {
+            let labels = [("broker", &*broker.config.name), ("node", &node.name), ("part", part)];
+            parts.add(&labels, f64::from(health.status() != Status::Down));
+        }
+    }
+}
+
+/// A kind has the count 0 only if all that could show it has been read.
+fn add_findings(broker: &Seen, findings: &GaugeFamily) {
+    let is_read = |node: &SeenNode| node.view.is_some() || node.health.status() == Status::Standby;
+    let knows_queues = broker.nodes.iter().all(is_read);
+    let has_streams = broker.adapter.nodes().iter().any(|node| node.streams.is_some());
+    let knows_streams = broker.layout.is_some() || !has_streams || broker.nodes.is_empty();
+    let current = brokers::findings_of(broker, |_| true);
+    for kind in FindingKind::iter() {
+        let count = current.iter().filter(|finding| finding.kind == kind).count();
+        if count > 0 || (knows_queues && knows_streams) {
+            findings
+                .add(&[("broker", &broker.config.name), ("kind", &kind.to_string())], count as f64);
+        }
+    }
 }
 
 fn add_cluster(agent: &Agent, cluster: &Cluster, gauges: &mut Gauges) {

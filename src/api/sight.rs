@@ -225,6 +225,13 @@ impl<'a> Seen<'a> {
 }
 
 impl SeenNode {
+    /// Whether its queues are being read, or it has none because it is on standby.
+    pub fn is_known(&self) -> bool {
+        let is_listed =
+            self.health.all_parts().any(|part| part == ("topology", &PartHealth::Working));
+        self.view.is_some() || is_listed || self.health.status() == Status::Standby
+    }
+
     /// Nothing if it has no such queue, or is not being read.
     pub fn depth_of(&self, queue: &str) -> Option<u64> {
         let (_, found) = self.view.as_ref()?.survey.queues().find(|(_, it)| *it.name == *queue)?;

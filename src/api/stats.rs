@@ -11,7 +11,6 @@ use super::sight::{Depth, Seen, Sight};
 use super::{Agent, Answer, Problem, Shared, brokers, cluster, taps, views};
 use crate::brokers::health::Status;
 use crate::clock;
-use crate::config::BrokerConfig;
 use crate::config::values::parse_duration;
 use crate::model::coverage::ratio;
 use crate::model::diagnostics::{self, Note, NoteKind, RouteFacts, cause_and_remedy};
@@ -67,7 +66,8 @@ pub fn window(length: Option<&str>) -> Result<Window, Problem> {
 async fn gather<'a>(agent: &'a Agent, scope: &Scope) -> Result<(views::Stats, Sight<'a>), Problem> {
     let window = window(scope.window.as_deref())?;
     scope.broker.as_deref().map(|name| agent.broker(name)).transpose()?;
-    let (totals, sight) = tokio::join!(agent.totals(window), agent.sight(Depth::Queues));
+    let (totals, history, sight) =
+        tokio::join!(agent.totals(window), agent.history(), agent.sight(Depth::Queues));
     let (totals, gaps, wholeness) = totals?;
     let is_wanted = |broker: &str| scope.broker.as_deref().is_none_or(|wanted| wanted == broker);
 
@@ -75,8 +75,7 @@ async fn gather<'a>(agent: &'a Agent, scope: &Scope) -> Result<(views::Stats, Si
     for route in totals.iter().filter(|route| is_wanted(&route.broker)) {
         let broker = sight.broker(&route.broker).ok();
         let is_traced = broker.zip(route.address.as_ref()).is_some_and(|(broker, address)| {
-            let rules = &broker.config.routes;
-            rules.may_trace(address) && (!route.is_retired || !rules.discovers())
+            broker.config.routes.get().may_trace(address) && !route.is_retired
         });
         let is_asked_for =
             scope.route.is_none() || scope.route.as_deref() == route.address.as_deref();
@@ -90,7 +89,7 @@ async fn gather<'a>(agent: &'a Agent, scope: &Scope) -> Result<(views::Stats, Si
         let has_routes = routes.iter().any(|route| *route.broker == *broker.config.name);
         if !broker.current_views().is_empty() && (!has_routes || !busy.is_empty()) {
             let is_tapped = broker.is_tapped(None);
-            let BrokerConfig { name, routes: rules, .. } = &broker.config;
+            let (name, rules) = (&broker.config.name, broker.config.routes.get());
             let reads_all = broker.config.reads_log() && scope.route.is_none() && rules.discovers();
             let in_log = reads_all.then(|| diagnostics::explain_no_requests_in_log(name));
             let is_blind = scope.route.is_none() && broker.taps_in_force().is_empty();
@@ -118,7 +117,7 @@ async fn gather<'a>(agent: &'a Agent, scope: &Scope) -> Result<(views::Stats, Si
     }
     let (from, to, wholeness) =
         (window.from.to_iso(), window.to.to_iso(), wholeness.and(sight.wholeness.clone()));
-    Ok((views::Stats { from, to, routes, untraced, notes, wholeness }, sight))
+    Ok((views::Stats { from, to, routes, untraced, notes, history: history?, wholeness }, sight))
 }
 
 pub fn facts(route: &RouteTotals, broker: Option<&Seen>, gaps: &[StoredGap]) -> RouteFacts {
@@ -211,7 +210,7 @@ fn busy_untraced(broker: &Seen, known: &[RouteTotals]) -> Vec<views::Untraced> {
             let has_traffic =
                 view.assessment.rates.get(&queue.name).is_some_and(|rates| rates.incoming > 0.0);
             let is_candidate = matches!(queue.kind, QueueKind::Regular | QueueKind::Topic)
-                && broker.config.routes.discovers()
+                && broker.config.routes.get().discovers()
                 && !interest.replies.contains_key(address);
             if has_traffic
                 && is_candidate

@@ -246,7 +246,7 @@ fn broker_for<'a>(
 ) -> Result<&'a WatchedBroker, Problem> {
     let mut brokers = named(agent, name)?;
     brokers.retain(|broker| {
-        let rules = &broker.config.routes;
+        let rules = &broker.config.routes.get();
         let is_declared =
             |route: &Glob| rules.0.iter().any(|rule| route.matches(rule.request.pattern()));
         route.is_none_or(|route| {

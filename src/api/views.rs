@@ -223,8 +223,21 @@ json! {
         pub untraced: Vec<Untraced>,
         /// About the agent and its brokers as a whole.
         pub notes: Vec<Note>,
+        /// The counts above come from totals, which go further back than this.
+        #[serde(default)]
+        pub history: History,
         #[serde(flatten)]
         pub wholeness: Wholeness,
+    }
+
+    /// How far back single flows can be looked up.
+    #[derive(Default)]
+    pub struct History {
+        /// Also for `UNKNOWN` flows. Null while no flow has been stored.
+        pub successes_since: Option<String>,
+        pub failures_since: Option<String>,
+        /// `max_database_size` has had flows deleted that `retention` would have kept.
+        pub limited_by_size: bool,
     }
 
     pub struct RouteStats {
@@ -327,6 +340,8 @@ json! {
         pub flows: Vec<Flow>,
         /// Pass it as `cursor` for the next page. Null on the last.
         pub next_cursor: Option<String>,
+        #[serde(default)]
+        pub history: History,
         #[serde(flatten)]
         pub wholeness: Wholeness,
     }
@@ -515,5 +530,21 @@ impl Broker {
     /// Its messages are records, which have keys and stay where they are when they are read.
     pub fn is_log(&self) -> bool {
         self.tap_cost.is_none()
+    }
+}
+
+impl History {
+    /// A sentence, unless no flow has been stored. `time` words an ISO time.
+    pub fn describe(&self, time: impl Fn(&str) -> String) -> Option<String> {
+        let successes = time(self.successes_since.as_ref()?);
+        let reach = match self.failures_since.as_deref().map(time).filter(|it| *it != successes) {
+            Some(failures) => {
+                format!("Stored successes go back to {successes}, and failures to {failures}.")
+            }
+            None => format!("Stored flows go back to {successes}."),
+        };
+        let cause =
+            " Older ones were deleted to keep within max_database_size; raise that to keep more.";
+        Some(reach + if self.limited_by_size { cause } else { "" })
     }
 }

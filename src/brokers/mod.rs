@@ -26,6 +26,7 @@ use crate::model::cluster::Portion;
 use crate::model::diagnostics::Note;
 use crate::model::log::{Bookmark, Checkpoint};
 use crate::model::observation::Notification;
+use crate::model::route::RouteRules;
 use crate::model::sampling::{Interest, Look, Reach};
 use crate::model::streams::Layout;
 use crate::model::survey::QueueReading;
@@ -172,7 +173,7 @@ pub trait Browser: Send + Sync {
 #[async_trait]
 pub trait Notifications: Send + Sync {
     /// Subscribes to consumers coming and going on every address that may be traced.
-    async fn subscribe(&self) -> Result<Box<dyn Subscription>, Fault>;
+    async fn subscribe(&self, rules: &RouteRules) -> Result<Box<dyn Subscription>, Fault>;
 }
 
 /// After a fault it is useless, and notifications may have been missed.

@@ -55,6 +55,8 @@ pub enum Command {
     Jobs(repair::Jobs),
     /// What was done to a broker, and by whom
     Audit(Audit),
+    /// Copy the database, also while its agent runs
+    Backup(Backup),
     /// Succeed if the agent on this machine answers; for a container's health check
     Health(Health),
     /// Print a shell's completion script
@@ -97,6 +99,18 @@ pub struct Run {
     /// Do not print the flows that linger or fail
     #[arg(long, short)]
     pub quiet: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Backup {
+    /// The new file to write
+    pub file: PathBuf,
+    /// The agent's configuration file
+    #[arg(long, short, value_name = "FILE", env = "BROKERSCOPE_CONFIG", hide_env_values = true)]
+    pub config: Option<PathBuf>,
+    /// The agent's database [default: brokerscope.db]
+    #[arg(long, value_name = "FILE", env = "BROKERSCOPE_DB", hide_env_values = true)]
+    pub db: Option<PathBuf>,
 }
 
 /// How to reach a running agent.

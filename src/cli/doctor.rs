@@ -76,7 +76,7 @@ pub async fn examine(options: arguments::Doctor) -> anyhow::Result<()> {
 
 fn summary(broker: &BrokerConfig) -> String {
     let nodes: Vec<String> = broker.endpoints().iter().map(ToString::to_string).collect();
-    let routes = match broker.routes.0.len() {
+    let routes = match broker.routes.get().0.len() {
         0 => "routes are discovered".to_owned(),
         count => format!("{count} declared", count = agreeing(count, "route is", "routes are")),
     };

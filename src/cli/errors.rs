@@ -6,9 +6,11 @@ use crate::model::secrets::{HIDDEN, hide_secrets, may_hold_secret};
 use crate::model::text::printable;
 
 pub fn print(error: &anyhow::Error) {
-    let typed = typed_values();
-    let message = hide_secrets(&format!("{error:#}"), typed.iter().map(String::as_str));
-    eprintln!("error: {}", printable(&message));
+    eprintln!("error: {}", describe(error));
+}
+
+pub fn describe(error: &anyhow::Error) -> String {
+    printable(&hide_secrets(&format!("{error:#}"), typed_values().iter().map(String::as_str)))
 }
 
 /// For all that clap reports, which includes the help and the version.

@@ -63,6 +63,7 @@ fn render_nothing(stats: &Stats, is_narrowed: bool) -> String {
         if is_narrowed { "No flows match. Leave a filter out to see more." } else { "No flows." }
             .to_owned(),
     ];
+    parts.extend(stats.history.describe(text::time));
     for route in
         stats.routes.iter().filter(|route| route.counts.is_empty() && !route.notes.is_empty())
     {

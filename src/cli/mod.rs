@@ -1,8 +1,9 @@
-//! The command line: `run` starts an agent, `doctor` and `cleanup` visit a broker, and the other
-//! commands are clients of an agent.
+//! The command line: `run` starts an agent, `doctor` and `cleanup` visit a broker, `backup` reads
+//! the database, and the other commands are clients of an agent.
 
 mod arguments;
 mod audit;
+mod backup;
 mod cleanup;
 mod client;
 mod cluster;
@@ -13,6 +14,7 @@ mod health;
 mod queues;
 mod repair;
 mod run;
+mod signals;
 mod stats;
 mod tap;
 mod text;
@@ -88,6 +90,7 @@ async fn execute(command: Command) -> anyhow::Result<()> {
         Command::Messages(command) => repair::messages::execute(command).await,
         Command::Dlq(command) => repair::dlq::execute(command).await,
         Command::Jobs(options) => repair::jobs::execute(options).await,
+        Command::Backup(options) => backup::back_up(options),
         Command::Health(options) => health::check(options).await,
         Command::Completions { shell } => print_completions(shell),
     }

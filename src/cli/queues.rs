@@ -1,8 +1,11 @@
 //! `brokerscope queues`
 
+use anyhow::bail;
+
 use super::client::Client;
 use super::{arguments, text};
 use crate::api::views::{Broker, Brokers, Findings, Queue, Queues};
+use crate::brokers::health::Status;
 use crate::model::plural::counted;
 use crate::model::responders::consumer_name;
 use crate::model::survey::QueueKind;
@@ -37,7 +40,20 @@ pub async fn show(options: arguments::Queues) -> anyhow::Result<()> {
         }
         parts.push(text::findings(&findings));
         text::paragraphs(parts)
-    })
+    })?;
+    let is_listed = |broker: &Broker| {
+        all.queues.iter().any(|queue| queue.broker == broker.name)
+            || broker.status == Status::Standby
+            || broker.parts.get("topology").is_some_and(|part| part.status != Status::Down)
+    };
+    match brokers.iter().find(|broker| names.contains(&broker.name) && !is_listed(broker)) {
+        Some(Broker { name, .. }) => {
+            bail!(
+                "the queues of broker {name} are unknown, as it cannot be read; run `brokerscope doctor`"
+            )
+        }
+        None => Ok(()),
+    }
 }
 
 fn heading(broker: &Broker) -> String {

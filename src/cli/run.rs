@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use tokio::sync::broadcast::{Receiver, error::RecvError};
 
-use super::{arguments, flows, text};
+use super::signals::{Hangups, stop_signal};
+use super::{arguments, errors, flows, text};
 use crate::api::views;
 use crate::app::Agent;
 use crate::clock;
-use crate::config::{Config, Overrides};
+use crate::config::{Config, Overrides, Reloaded};
 use crate::model::flow::Capture;
 use crate::model::{Name, State};
 use crate::store::Transition;
@@ -17,16 +18,18 @@ use crate::store::Transition;
 const MAX_LINES_PER_SECOND: u32 = 50;
 
 pub async fn run(options: arguments::Run) -> anyhow::Result<()> {
-    let config = Config::load(&Overrides {
+    let overrides = Overrides {
         capture: options.capture,
         database: options.db,
         listen: options.listen,
         otlp: options.otlp,
         ..options.target.into()
-    })?;
+    };
+    let config = Config::load(&overrides)?;
     start_logging();
     let names: Vec<Name> = config.brokers.iter().map(|broker| broker.name.clone()).collect();
     let stop_signal = stop_signal()?;
+    tokio::spawn(reload_at_each_hangup(Hangups::listen()?, config.clone(), overrides));
     let agent = Agent::start(config).await?;
     if !options.quiet {
         let commits = agent.live_feed().subscribe();
@@ -49,19 +52,32 @@ fn start_logging() {
     tracing_subscriber::registry().with(lines).with(ours).init();
 }
 
-#[cfg(unix)]
-fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
-    })
-}
-
-#[cfg(not(unix))]
-fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    Ok(async { drop(tokio::signal::ctrl_c().await) })
+async fn reload_at_each_hangup(mut hangups: Hangups, running: Config, overrides: Overrides) {
+    while hangups.next().await.is_some() {
+        let (running, overrides) = (running.clone(), overrides.clone());
+        let reload =
+            tokio::task::spawn_blocking(move || running.reload(&Config::load(&overrides)?));
+        match reload.await.unwrap_or_else(|crash| Err(crash.into())) {
+            Ok(Reloaded { applied, deferred }) => {
+                let applied = if applied.is_empty() {
+                    "no route or credential has changed".to_owned()
+                } else {
+                    applied.join(", ")
+                };
+                tracing::info!("reloaded the settings: {applied}");
+                if !deferred.is_empty() {
+                    tracing::warn!(
+                        "other settings have changed in {}, and a reload takes only routes and credentials; restart the agent for those",
+                        deferred.join(", ")
+                    );
+                }
+            }
+            Err(error) => tracing::error!(
+                "the settings were not reloaded, and the old ones stand: {}",
+                errors::describe(&error)
+            ),
+        }
+    }
 }
 
 /// Prints each flow that lingers or goes wrong, until the agent stops or nobody reads.

@@ -59,6 +59,7 @@ fn render(stats: &Stats) -> String {
         parts.push(format!("{name}\n{}", text::notes("  ", &route.notes)));
     }
     parts.push(text::notes("", &stats.notes));
+    parts.extend(stats.history.describe(text::time));
     text::paragraphs(parts)
 }
 

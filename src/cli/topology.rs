@@ -3,6 +3,7 @@
 use super::repair::{arguments, connect};
 use super::text;
 use crate::api::views::{Findings, Stream, Topology};
+use crate::model::diagnostics::NoteKind;
 use crate::model::plural::counted;
 use crate::model::streams::{LayoutSource, Role};
 
@@ -24,7 +25,13 @@ pub async fn show(place: arguments::Place) -> anyhow::Result<()> {
             text::table(&[], changes),
             text::notes("", &topology.notes),
         ])
-    })
+    })?;
+    let is_unread = topology.notes.iter().any(|note| note.kind == NoteKind::BrokerNotObserved);
+    anyhow::ensure!(
+        topology.source.is_some() || !is_unread,
+        "the topology of broker {broker} is unknown, as it cannot be read; run `brokerscope doctor`"
+    );
+    Ok(())
 }
 
 /// A row for each stream, and a column for each node.

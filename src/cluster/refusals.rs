@@ -2,9 +2,10 @@
 
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use foldhash::HashMap;
+use tokio::time::Instant;
 
 use crate::export::metrics::Metrics;
 use crate::lock;

@@ -125,6 +125,18 @@ async fn a_member_is_refused_for_a_malformed_message_a_wrong_clock_or_a_foreign_
     }
 }
 
+#[tokio::test]
+async fn a_death_is_noticed_within_5_seconds_and_a_pause_of_3_is_not_taken_for_one() {
+    let (_, first, second) = pair().await;
+    tokio::time::pause();
+    // Both have heard from each other on the paused clock.
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    second.gossip.stop();
+    let died_at = tokio::time::Instant::now();
+    eventually(|| first.peers().is_empty().then_some(())).await;
+    assert!((3_000..=5_000).contains(&died_at.elapsed().as_millis()), "{:?}", died_at.elapsed());
+}
+
 #[test]
 fn a_newer_member_speaks_the_older_ones_version() {
     let member = Member { name: "a".into(), address: ([127, 0, 0, 1], 1).into(), generation: 1 };

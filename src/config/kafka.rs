@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::endpoint::{Endpoint, Protocol};
-use super::{NodeConfig, Secret, file, nodes};
+use super::{Live, Login, NodeConfig, file, nodes};
 use crate::model::Micros;
 
 const DEFAULT_LOOKBACK: Micros = Micros::minutes(5);
@@ -16,15 +16,18 @@ pub struct KafkaConfig {
     pub sasl: Option<Sasl>,
     /// How far back a topic is read when it is first followed.
     pub lookback: Micros,
-    /// Besides Spring Kafka's.
-    pub reply_headers: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sasl {
     pub mechanism: &'static str,
-    pub user: String,
-    pub password: Secret,
+    pub login: Live<Login>,
+}
+
+impl Sasl {
+    pub fn user(&self) -> String {
+        self.login.user().unwrap_or_default()
+    }
 }
 
 impl KafkaConfig {
@@ -39,7 +42,7 @@ impl KafkaConfig {
 }
 
 pub fn resolve(section: &file::Broker) -> Result<KafkaConfig> {
-    let listed = nodes::listed(&section.urls.0, Protocol::Kafka, &nodes::section_login(section)?)
+    let listed = nodes::listed(&section.urls.0, Protocol::Kafka, &Login::of_section(section)?)
         .context("urls")?;
     ensure!(
         listed.iter().all(|(_, path)| path.is_none()),
@@ -50,14 +53,14 @@ pub fn resolve(section: &file::Broker) -> Result<KafkaConfig> {
     ensure!(
         nodes.iter().all(|node| {
             node.endpoint.uses_tls == endpoint.uses_tls
-                && (node.login == *login || node.login.user.is_none())
+                && (node.login == *login || node.login.user().is_none())
         }),
         "urls: these differ in their scheme or login, and one cluster has one of each: write them alike"
     );
     let mechanism = section.sasl_mechanism.as_deref().map(mechanism).transpose()?;
-    let sasl = match (login.user.clone(), login.password.clone()) {
-        (Some(user), Some(password)) => {
-            Some(Sasl { mechanism: mechanism.unwrap_or(MECHANISMS[0]), user, password })
+    let sasl = match (login.user(), login.get().password.clone()) {
+        (Some(_), Some(_)) => {
+            Some(Sasl { mechanism: mechanism.unwrap_or(MECHANISMS[0]), login: login.clone() })
         }
         (Some(_), None) => bail!("password: a `user` needs one: set `password` or `password_file`"),
         (None, Some(_)) => bail!("user: a password needs one: set `user`"),
@@ -66,12 +69,10 @@ pub fn resolve(section: &file::Broker) -> Result<KafkaConfig> {
         }
         (None, None) => None,
     };
-    let reply_headers = section.route.iter().filter_map(|route| route.reply_header.clone());
     Ok(KafkaConfig {
         nodes,
         sasl,
         lookback: section.lookback.map_or(DEFAULT_LOOKBACK, |lookback| lookback.0),
-        reply_headers: reply_headers.collect(),
     })
 }
 

@@ -7,9 +7,12 @@ mod endpoint;
 mod file;
 mod http_url;
 mod kafka;
+mod live;
+mod login;
 mod nodes;
 mod otlp;
 mod rabbitmq;
+mod reload;
 mod resolve;
 mod sources;
 #[cfg(test)]
@@ -29,13 +32,17 @@ pub use self::console::ConsoleConfig;
 pub use self::endpoint::Endpoint;
 pub use self::http_url::http_url;
 pub use self::kafka::KafkaConfig;
+pub use self::live::Live;
+pub use self::login::Login;
 pub use self::otlp::{OtlpConfig, OtlpProtocol};
 pub use self::rabbitmq::RabbitConfig;
+pub use self::reload::Reloaded;
 use self::sources::Sources;
 pub use self::values::Secret;
 
+use crate::model::bounds::Limits;
 use crate::model::flow::Capture;
-use crate::model::route::RouteRules;
+use crate::model::route::{CorrelationHeaders, RouteRules};
 use crate::model::{Micros, Name, tracker};
 use crate::tls::TlsFiles;
 
@@ -64,8 +71,24 @@ pub struct AgentConfig {
     pub database: PathBuf,
     pub retention: Micros,
     pub max_database_size: u64,
-    pub token: Option<Secret>,
-    pub admin_token: Option<Secret>,
+    pub tokens: Live<Tokens>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tokens {
+    pub reader: Option<Secret>,
+    pub admin: Option<Secret>,
+}
+
+impl Tokens {
+    /// The admin token first.
+    pub fn all(&self) -> impl Iterator<Item = &Secret> {
+        self.admin.iter().chain(&self.reader)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all().next().is_none()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, strum::Display)]
@@ -102,12 +125,13 @@ pub struct BrokerConfig {
     pub sample_interval: Micros,
     /// Management calls a second, for each node.
     pub management_rate: std::num::NonZeroU32,
-    pub routes: RouteRules,
+    pub routes: Live<RouteRules>,
+    /// Those of `routes`.
+    pub correlation_headers: CorrelationHeaders,
     pub dead_letter_queues: Vec<String>,
 }
 
 impl BrokerConfig {
-    /// Whether every message is read from a log, with no tap.
     pub fn reads_log(&self) -> bool {
         matches!(self.kind, BrokerKind::Kafka(_))
     }
@@ -116,10 +140,11 @@ impl BrokerConfig {
         tracker::Settings {
             broker: self.name.clone(),
             node_count: self.nodes.len(),
-            rules: self.routes.clone(),
+            rules: RouteRules::clone(&self.routes.get()),
             sample_interval: self.sample_interval,
             reads_log: self.reads_log(),
             is_member,
+            limits: Limits::DEFAULT,
         }
     }
 
@@ -137,14 +162,8 @@ impl BrokerConfig {
 #[derive(Clone, Debug, PartialEq)]
 pub struct NodeConfig {
     pub endpoint: Endpoint,
-    pub login: Login,
-    pub management: Option<(url::Url, Login)>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Login {
-    pub user: Option<String>,
-    pub password: Option<Secret>,
+    pub login: Live<Login>,
+    pub management: Option<(url::Url, Live<Login>)>,
 }
 
 /// Flags, which win over the file.
@@ -166,6 +185,11 @@ impl Config {
     /// Where an agent with these settings listens. They need not be complete.
     pub fn listen_address(overrides: &Overrides) -> Result<SocketAddr> {
         Sources::gather(overrides)?.read(|file, _| resolve::listen_address(&file.agent, overrides))
+    }
+
+    /// Where an agent with these settings keeps its flows. They need not be complete.
+    pub fn database_path(overrides: &Overrides) -> Result<PathBuf> {
+        Sources::gather(overrides)?.read(|file, _| resolve::database_path(&file.agent, overrides))
     }
 
     #[cfg(test)]

@@ -1,12 +1,10 @@
 //! A broker section's lists of URLs, each entry with its login.
 
-use std::path::Path;
-
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use url::Url;
 
 use super::endpoint::Protocol;
-use super::{Login, NodeConfig, Secret, broker_url, file, http_url, text};
+use super::{Live, Login, NodeConfig, broker_url, file, http_url};
 
 const MAX_NODES: usize = 64;
 
@@ -15,37 +13,6 @@ impl NodeConfig {
         self.endpoint.uses_tls
             || self.management.as_ref().is_some_and(|(url, _)| url.scheme() == "https")
     }
-}
-
-impl Login {
-    pub(super) fn or(self, other: &Self) -> Self {
-        Self {
-            user: self.user.or(other.user.clone()),
-            password: self.password.or(other.password.clone()),
-        }
-    }
-}
-
-pub fn section_login(section: &file::Broker) -> Result<Login> {
-    let password = match (&section.password, &section.password_file) {
-        (Some(_), Some(_)) => bail!("password_file: `password` is set too: keep one of them"),
-        (None, Some(path)) => {
-            let text = std::fs::read(path)
-                .map_err(anyhow::Error::from)
-                .and_then(|bytes| text::decode(&bytes));
-            let text = text.map_err(|error| {
-                // What is not in an existing folder may be the password itself.
-                let shown = match path.parent().is_some_and(Path::is_dir) {
-                    true => path.display().to_string(),
-                    false => "the file".to_owned(),
-                };
-                anyhow!("password_file: cannot read {shown}: {error}; check the path")
-            })?;
-            Some(Secret::new(text.trim_end_matches('\n')))
-        }
-        (password, None) => password.clone(),
-    };
-    Ok(Login { user: section.user.clone(), password })
 }
 
 /// Each node, with the path of its URL.
@@ -61,7 +28,10 @@ pub fn listed(
                 nodes.iter().all(|(node, _)| node.endpoint != endpoint),
                 "{endpoint} is listed twice: list each node once"
             );
-            nodes.push((NodeConfig { endpoint, login: own.or(login), management: None }, path));
+            nodes.push((
+                NodeConfig { endpoint, login: own.or(login).into(), management: None },
+                path,
+            ));
         }
     }
     ensure!(
@@ -78,17 +48,14 @@ pub fn management(
     text: &str,
     login: &Login,
     example: &str,
-) -> Result<(Url, Login)> {
+) -> Result<(Url, Live<Login>)> {
     let url = http_url(text, None, example).context("management_urls")?;
     ensure!(
         url.password().is_none(),
         "management_urls: put the login in `management_user` and `management_password`, not in the URL"
     );
-    let own = Login {
-        user: section.management_user.clone(),
-        password: section.management_password.clone(),
-    };
-    Ok((url, own.or(login)))
+    let own = Login::new(section.management_user.clone(), section.management_password.clone());
+    Ok((url, own.or(login).into()))
 }
 
 /// A key that another kind of broker takes would be ignored in silence.
@@ -120,7 +87,7 @@ pub fn refuse_foreign_keys(section: &file::Broker, protocol: Protocol) -> Result
 
 pub fn artemis(section: &file::Broker) -> Result<Vec<NodeConfig>> {
     let nodes =
-        listed(&section.urls.0, Protocol::Core, &section_login(section)?).context("urls")?;
+        listed(&section.urls.0, Protocol::Core, &Login::of_section(section)?).context("urls")?;
     let mut nodes: Vec<NodeConfig> = nodes.into_iter().map(|(node, _)| node).collect();
     let management_urls = &section.management_urls.0;
     ensure!(
@@ -130,7 +97,7 @@ pub fn artemis(section: &file::Broker) -> Result<Vec<NodeConfig>> {
     );
     for (node, text) in nodes.iter_mut().zip(management_urls) {
         node.management =
-            Some(management(section, text, &node.login, "http://host:8161/console/jolokia")?);
+            Some(management(section, text, &node.login.get(), "http://host:8161/console/jolokia")?);
     }
     Ok(nodes)
 }

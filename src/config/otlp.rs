@@ -27,7 +27,7 @@ pub struct OtlpConfig {
     pub gzip: bool,
     pub timeout: Duration,
     pub tls: TlsFiles,
-    /// 0 is no limit.
+    /// Also the pace of all traces, failures included. 0 is no limit.
     pub max_successes_per_second: u32,
     /// The requester's name on routes that give none.
     pub service_name: Option<String>,
@@ -107,7 +107,7 @@ pub fn resolve(
             cert_file: file("CLIENT_CERTIFICATE")?,
             key_file: file("CLIENT_KEY")?,
         },
-        max_successes_per_second: section.max_successes_per_second.map_or(1_000, |count| count.0),
+        max_successes_per_second: section.max_successes_per_second.map_or(400, |count| count.0),
         service_name: variable("OTEL_SERVICE_NAME").or(named_in_attributes),
         resource_attributes,
     }))

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use url::Url;
 
 use super::endpoint::{Endpoint, Protocol};
-use super::{Login, NodeConfig, Secret, file, nodes};
+use super::{Live, Login, NodeConfig, Secret, file, nodes};
 use crate::model::Micros;
 use crate::model::streams::Policy;
 
@@ -16,7 +16,9 @@ pub struct RabbitConfig {
     pub vhost: String,
     /// Ways into the cluster, of which any one is enough.
     pub nodes: Vec<NodeConfig>,
-    pub management: Vec<(Url, Login)>,
+    pub management: Vec<(Url, Live<Login>)>,
+    /// `management_user` or `management_password` is set.
+    pub has_management_login: bool,
     /// Empty to use the hosts of `nodes`, with the ports that the cluster names.
     pub streams: Vec<NodeConfig>,
     pub policy: Policy,
@@ -35,12 +37,12 @@ pub fn resolve(section: &file::Broker) -> Result<RabbitConfig> {
         "tap_temporary_queues: RabbitMQ's tap always covers them: remove this"
     );
     // What every RabbitMQ client logs in with when it is given nothing.
-    let guest = Login { user: Some("guest".to_owned()), password: Some(Secret::new("guest")) };
-    let listed = nodes::listed(&section.urls.0, Protocol::Amqp, &nodes::section_login(section)?)
+    let guest = Login::new(Some("guest".to_owned()), Some(Secret::new("guest")));
+    let listed = nodes::listed(&section.urls.0, Protocol::Amqp, &Login::of_section(section)?)
         .context("urls")?;
     let (mut nodes, vhosts): (Vec<_>, Vec<_>) = listed.into_iter().unzip();
-    for node in nodes.iter_mut().filter(|node| node.login.user.is_none()) {
-        node.login = node.login.clone().or(&guest);
+    for node in nodes.iter_mut().filter(|node| node.login.user().is_none()) {
+        node.login = Login::clone(&node.login.get()).or(&guest).into();
     }
     ensure!(
         vhosts
@@ -48,7 +50,7 @@ pub fn resolve(section: &file::Broker) -> Result<RabbitConfig> {
             .all(|other| other.as_deref().unwrap_or("/") == vhosts[0].as_deref().unwrap_or("/")),
         "urls: these name different virtual hosts: give each its own [[broker]] section"
     );
-    let (vhost, login) = (vhosts[0].clone().unwrap_or("/".to_owned()), &nodes[0].login);
+    let (vhost, login) = (vhosts[0].clone().unwrap_or("/".to_owned()), &nodes[0].login.get());
     ensure!(
         vhost.len() <= LONGEST_VHOST,
         "urls: a virtual host's name has at most {LONGEST_VHOST} bytes: check it"
@@ -85,7 +87,9 @@ pub fn resolve(section: &file::Broker) -> Result<RabbitConfig> {
             .is_some_and(|flag| flag.0),
     };
     let management = management.collect::<Result<_>>()?;
-    Ok(RabbitConfig { vhost, nodes, management, streams, policy })
+    let has_management_login =
+        section.management_user.is_some() || section.management_password.is_some();
+    Ok(RabbitConfig { vhost, nodes, management, has_management_login, streams, policy })
 }
 
 fn default_management(node: &Endpoint) -> String {

@@ -2,6 +2,7 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::NonZeroU32;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
@@ -9,13 +10,13 @@ use super::endpoint::Protocol;
 use super::values::check_path;
 use super::{AgentConfig, BrokerConfig, BrokerKind, Config, Environment, NodeConfig};
 use super::{
-    DEFAULT_LISTEN, Overrides, Secret, broker_url, cluster, console, file, kafka, nodes, otlp,
-    rabbitmq,
+    DEFAULT_LISTEN, Overrides, Secret, Tokens, broker_url, cluster, console, file, kafka, nodes,
+    otlp, rabbitmq,
 };
 use crate::model::Micros;
 use crate::model::flow::Capture;
 use crate::model::glob::Glob;
-use crate::model::route::{RouteRule, RouteRules};
+use crate::model::route::{CorrelationHeaders, RouteRule, RouteRules};
 use crate::model::secrets::may_hold_secret;
 
 const SMALLEST_DATABASE: u64 = 1 << 20;
@@ -79,6 +80,7 @@ fn agent(
     environment: Environment,
 ) -> Result<AgentConfig> {
     let listen = listen_address(&section, overrides)?;
+    let database = database_path(&section, overrides)?;
     let token = |given: Option<Secret>, key: &str, variable: &str| {
         let token = given
             .or_else(|| environment(variable).filter(|text| !text.is_empty()).map(Secret::new));
@@ -104,13 +106,6 @@ fn agent(
         max_database_size >= SMALLEST_DATABASE,
         "agent.max_database_size: {max_database_size} bytes is too small: give \"1MiB\" or more"
     );
-    let database =
-        overrides.database.clone().or(section.database).unwrap_or_else(|| "brokerscope.db".into());
-    check_path("agent.database", Some(&database))?;
-    ensure!(
-        database.file_name().is_some(),
-        "agent.database: this must be the path of a file, such as brokerscope.db"
-    );
     let name = section.name.map(|name| name.trim().to_owned()).filter(|name| !name.is_empty());
     Ok(AgentConfig {
         name: name.unwrap_or_else(|| gethostname::gethostname().to_string_lossy().into_owned()),
@@ -118,9 +113,22 @@ fn agent(
         database,
         retention: section.retention.map_or(Micros::minutes(7 * 24 * 60), |retention| retention.0),
         max_database_size,
-        token,
-        admin_token,
+        tokens: Tokens { reader: token, admin: admin_token }.into(),
     })
+}
+
+pub fn database_path(section: &file::Agent, overrides: &Overrides) -> Result<PathBuf> {
+    let database = overrides
+        .database
+        .clone()
+        .or(section.database.clone())
+        .unwrap_or_else(|| "brokerscope.db".into());
+    check_path("agent.database", Some(&database))?;
+    ensure!(
+        database.file_name().is_some(),
+        "agent.database: this must be the path of a file, such as brokerscope.db"
+    );
+    Ok(database)
 }
 
 pub fn listen_address(section: &file::Agent, overrides: &Overrides) -> Result<SocketAddr> {
@@ -192,6 +200,7 @@ fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerCo
     check_path("tls.ca_file", tls.ca_file.as_deref())?;
     check_path("tls.cert_file", tls.cert_file.as_deref())?;
     check_path("tls.key_file", tls.key_file.as_deref())?;
+    let routes = routes(section.route)?;
     Ok(BrokerConfig {
         name: name.into(),
         kind,
@@ -202,7 +211,8 @@ fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerCo
         tap_temporary_queues: section.tap_temporary_queues.map(|flag| flag.0),
         sample_interval,
         management_rate,
-        routes: routes(section.route)?,
+        correlation_headers: CorrelationHeaders::of(&routes),
+        routes: routes.into(),
         dead_letter_queues: section.dlq.into_iter().map(|dlq| dlq.queue).collect(),
     })
 }
@@ -226,6 +236,7 @@ fn routes(sections: Vec<file::Route>) -> Result<RouteRules> {
             deadline: route.deadline.map(|deadline| deadline.0),
             expect_replies: route.expect_replies.map_or(1, |count| count.0),
             correlation_header: route.correlation_header,
+            reply_header: route.reply_header,
             requester: route.requester,
             responder: route.responder,
         });

@@ -24,8 +24,8 @@ fn the_examples_load() {
     assert_eq!(full.agent.retention, Micros::seconds(7 * 86_400));
     assert_eq!(full.agent.max_database_size, 1 << 30);
     assert_eq!(full.otlp.unwrap().url.as_str(), "http://localhost:4318/v1/traces");
-    assert_eq!(full.brokers[0].nodes[0].login.password, Some(Secret::new("s3cret")));
-    assert_eq!(full.brokers[0].routes.0[0].deadline, Some(Micros::seconds(30)));
+    assert_eq!(full.brokers[0].nodes[0].login.get().password, Some(Secret::new("s3cret")));
+    assert_eq!(full.brokers[0].routes.get().0[0].deadline, Some(Micros::seconds(30)));
     assert_eq!(
         parse(include_str!("../../config/rabbitmq.toml")).unwrap().brokers[0].kind.to_string(),
         "rabbitmq"
@@ -38,7 +38,10 @@ fn the_examples_load() {
             .is_some()
     );
     assert!(
-        parse(include_str!("../../config/minimal.toml")).unwrap().brokers[0].routes.discovers()
+        parse(include_str!("../../config/minimal.toml")).unwrap().brokers[0]
+            .routes
+            .get()
+            .discovers()
     );
 }
 
@@ -132,7 +135,7 @@ fn durations_read_as_people_type_them() {
 fn variables_have_defaults_and_an_escape() {
     let config =
         parse(&format!("{MINIMAL}user = \"${{WHO:-guest}}\"\npassword = \"a$b$${{c}}\"")).unwrap();
-    let expected = Login { user: Some("guest".into()), password: Some(Secret::new("a$b${c}")) };
+    let expected = Login::new(Some("guest".into()), Some(Secret::new("a$b${c}"))).into();
     assert_eq!(config.brokers[0].nodes[0].login, expected);
 }
 
@@ -143,7 +146,7 @@ fn a_password_may_be_raw_or_percent_encoded() {
     {
         let node = from_flag(url).unwrap().remove(0);
         assert_eq!(node.endpoint.to_string(), "host:5445");
-        assert_eq!(node.login.password, Some(Secret::new("p@ss:w/r,d?%$x")));
+        assert_eq!(node.login.get().password, Some(Secret::new("p@ss:w/r,d?%$x")));
     }
 }
 
@@ -154,7 +157,7 @@ fn a_jms_failover_list_is_one_node_each() {
     let found: Vec<_> =
         nodes.iter().map(|node| (node.endpoint.to_string(), node.endpoint.uses_tls)).collect();
     assert_eq!(found, [("a:1".to_owned(), true), ("[::1]:61616".to_owned(), true)]);
-    assert_eq!(nodes[1].login.password, Some(Secret::new("p@q")));
+    assert_eq!(nodes[1].login.get().password, Some(Secret::new("p@q")));
     assert!(
         from_flag("mqtt://host")
             .unwrap_err()
@@ -178,7 +181,8 @@ fn an_amqp_url_alone_describes_a_rabbitmq_cluster() {
     }
     let two = cluster("['amqps://[::1]', 'amqp://b']");
     let consoles: Vec<_> =
-        two.management.iter().map(|(url, login)| (url.as_str(), login.user.as_deref())).collect();
+        two.management.iter().map(|(url, login)| (url.as_str(), login.user())).collect();
+    let consoles: Vec<_> = consoles.iter().map(|(url, user)| (*url, user.as_deref())).collect();
     assert_eq!(
         consoles,
         [("https://[::1]:15671/", Some("guest")), ("http://b:15672/", Some("guest"))]
@@ -192,7 +196,9 @@ fn kafka_servers_read_as_its_own_clients_list_them() {
         let BrokerKind::Kafka(cluster) = parse(text).unwrap().brokers.remove(0).kind else {
             panic!("not Kafka")
         };
-        let login = cluster.sasl.as_ref().map(|it| (it.mechanism, it.password.expose().to_owned()));
+        let login = cluster.sasl.as_ref().map(|it| {
+            (it.mechanism, it.login.get().password.as_ref().unwrap().expose().to_owned())
+        });
         (cluster.bootstrap_servers(), cluster.uses_tls(), login)
     };
     for urls in ["'a:9092, b,'", "['PLAINTEXT://a:9092', 'kafka://b']", "'kafka://a,kafka://b'"] {

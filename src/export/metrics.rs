@@ -10,10 +10,12 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
+use strum::IntoEnumIterator;
 
-use crate::lock;
-use crate::model::{Name, State};
+use crate::model::bounds::Bound;
+use crate::model::{Micros, Name, State};
 use crate::store::Transition;
+use crate::{clock, lock};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const PREFIX: &str = "brokerscope";
@@ -22,6 +24,8 @@ const LATENCY_BUCKETS: [f64; 14] =
 
 /// Further members share one series, as pods may come and go under ever new names.
 const MAX_PEERS: usize = 500;
+/// A limit that is reached again after this long is logged again.
+const OVERFLOW_EPISODE: Micros = Micros::minutes(24 * 60);
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -40,6 +44,8 @@ pub struct Metrics {
     amendments: Family<Labels, Counter>,
     latency: Family<Labels, Histogram, fn() -> Histogram>,
     dropped: Family<Labels, Counter>,
+    /// When each limit was last reached.
+    overflowed_at: Mutex<HashMap<Bound, Micros>>,
     restarts: Family<Labels, Counter>,
     pub spans_exported: Counter,
     /// These have no prefix.
@@ -88,6 +94,7 @@ impl Default for Metrics {
             amendments,
             latency,
             dropped,
+            overflowed_at: Mutex::default(),
             restarts,
             spans_exported,
             cluster_registry,
@@ -127,6 +134,35 @@ impl Metrics {
         }
     }
 
+    /// Drops the series of a route that is traced no longer.
+    pub fn forget_route(&self, broker: &str, route: &str) {
+        self.latency.remove(&labels(&[("broker", broker), ("route", route)]));
+        for state in State::iter() {
+            let labels = labels(&[("broker", broker), ("route", route), ("state", state.into())]);
+            self.flows.remove(&labels);
+            self.amendments.remove(&labels);
+        }
+    }
+
+    /// Counts what did not fit within a limit, and logs the start of each run of that.
+    pub fn count_overflow(&self, bound: Bound, count: u64) {
+        if count == 0 {
+            return;
+        }
+        bound
+            .labels()
+            .into_iter()
+            .for_each(|(stage, reason)| self.count_dropped(stage, reason, count));
+        let now = clock::now();
+        if lock(&self.overflowed_at)
+            .insert(bound, now)
+            .is_none_or(|last| now - last > OVERFLOW_EPISODE)
+        {
+            tracing::warn!("{}", bound.explain());
+        }
+    }
+
+    /// For a loss that no limit of ours has caused.
     pub fn count_dropped(&self, stage: &str, reason: &str, count: u64) {
         if count > 0 {
             self.dropped

@@ -2,6 +2,7 @@
 
 pub mod metrics;
 pub mod otlp;
+pub mod pace;
 mod protobuf;
 mod sampling;
 pub mod spans;

@@ -1,6 +1,7 @@
 //! Sends encoded spans to a trace store, over HTTP or gRPC, and says what to do about a failure.
 
 use std::io::Write;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
@@ -17,7 +18,9 @@ use tonic_types::StatusExt;
 
 use crate::config::{OtlpConfig, OtlpProtocol};
 use crate::http::{read_body, root_cause};
+use crate::lock;
 use crate::model::text::printable;
+use crate::tls::TlsFiles;
 
 const MAX_ANSWER: usize = 64 << 10;
 const LONGEST_QUOTE: usize = 200;
@@ -39,11 +42,64 @@ enum Transport {
     Grpc(Channel),
 }
 
-#[derive(Clone)]
+/// Where spans go.
+#[async_trait::async_trait]
+pub trait TraceStore: Send + Sync {
+    /// Its name in the log, with nothing secret in it.
+    fn destination(&self) -> String;
+
+    /// Sends an encoded `ExportTraceServiceRequest`.
+    async fn send(&self, request: Bytes) -> Outcome;
+}
+
 pub struct OtlpClient {
     config: OtlpConfig,
     headers: HeaderMap,
-    transport: Transport,
+    transport: Mutex<Transport>,
+}
+
+impl Transport {
+    fn new(config: &OtlpConfig) -> anyhow::Result<Self> {
+        let uses_tls = config.url.scheme() == "https";
+        Ok(match config.protocol {
+            OtlpProtocol::HttpProtobuf => Self::Http(config.tls.http_client(uses_tls)?.build()?),
+            OtlpProtocol::Grpc => {
+                let endpoint = Channel::from_shared(config.url.origin().ascii_serialization())?
+                    .user_agent(crate::USER_AGENT)?;
+                let endpoint =
+                    if uses_tls { endpoint.tls_config(grpc_tls(config)?)? } else { endpoint };
+                Self::Grpc(endpoint.connect_timeout(config.timeout).connect_lazy())
+            }
+        })
+    }
+}
+
+#[async_trait::async_trait]
+impl TraceStore for OtlpClient {
+    fn destination(&self) -> String {
+        self.config.url.origin().ascii_serialization()
+    }
+
+    async fn send(&self, request: Bytes) -> Outcome {
+        let transport = lock(&self.transport).clone();
+        let sent = async {
+            match transport {
+                Transport::Http(client) => self.post(&client, request).await,
+                Transport::Grpc(channel) => self.call(channel, request).await,
+            }
+        };
+        let outcome = tokio::time::timeout(self.config.timeout, sent).await;
+        let outcome = outcome.unwrap_or_else(|_| try_again("it did not answer in time"));
+        // A gRPC channel keeps the certificates that it was made with, and they may have been renewed.
+        if matches!(outcome, Outcome::TryAgain { .. })
+            && self.config.protocol == OtlpProtocol::Grpc
+            && self.config.tls != TlsFiles::default()
+            && let Ok(renewed) = Transport::new(&self.config)
+        {
+            *lock(&self.transport) = renewed;
+        }
+        outcome
+    }
 }
 
 impl OtlpClient {
@@ -59,37 +115,7 @@ impl OtlpClient {
             value.set_sensitive(true);
             headers.insert(HeaderName::try_from(name).map_err(|_| invalid())?, value);
         }
-        let uses_tls = config.url.scheme() == "https";
-        let transport = match config.protocol {
-            OtlpProtocol::HttpProtobuf => {
-                Transport::Http(config.tls.http_client(uses_tls)?.build()?)
-            }
-            OtlpProtocol::Grpc => {
-                let endpoint = Channel::from_shared(config.url.origin().ascii_serialization())?
-                    .user_agent(crate::USER_AGENT)?;
-                let endpoint =
-                    if uses_tls { endpoint.tls_config(grpc_tls(config)?)? } else { endpoint };
-                Transport::Grpc(endpoint.connect_timeout(config.timeout).connect_lazy())
-            }
-        };
-        Ok(Self { config: config.clone(), headers, transport })
-    }
-
-    /// Where spans go, with nothing secret in it.
-    pub fn destination(&self) -> String {
-        self.config.url.origin().ascii_serialization()
-    }
-
-    pub async fn send(&self, request: Bytes) -> Outcome {
-        let sent = async {
-            match &self.transport {
-                Transport::Http(client) => self.post(client, request).await,
-                Transport::Grpc(channel) => self.call(channel.clone(), request).await,
-            }
-        };
-        tokio::time::timeout(self.config.timeout, sent)
-            .await
-            .unwrap_or_else(|_| try_again("it did not answer in time"))
+        Ok(Self { config: config.clone(), headers, transport: Transport::new(config)?.into() })
     }
 
     async fn post(&self, client: &reqwest::Client, request: Bytes) -> Outcome {
@@ -175,7 +201,10 @@ pub(super) fn grpc_failure(status: &Status) -> Outcome {
         | Code::OutOfRange
         | Code::Unavailable
         | Code::DataLoss => Outcome::TryAgain { cause, after },
-        Code::ResourceExhausted if after.is_some() => Outcome::TryAgain { cause, after },
+        // Tempo 2 marks its passing rate limit by this word alone.
+        Code::ResourceExhausted if after.is_some() || status.message().contains("RATE_LIMITED") => {
+            Outcome::TryAgain { cause, after }
+        }
         Code::Unauthenticated | Code::PermissionDenied | Code::Unimplemented => {
             misconfigured(&format!("{cause}; check the endpoint, the protocol and the credentials"))
         }

@@ -1,36 +1,59 @@
 //! Thins out the spans of successes when there are more than the trace store should get.
 
+use super::pace::Rate;
 use crate::model::Micros;
 use crate::model::ids::hash;
 
+/// Successes get this part of the rate even when failures take it all, and then wait their turn.
+const SMALLEST_PART: f64 = 0.1;
+/// The rest lets a backlog drain.
+const PART_BESIDE_BACKLOG: f64 = 0.75;
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Counts {
+    successes: u32,
+    /// Failures and amendments.
+    unsampled: u32,
+}
+
 #[derive(Debug, Default)]
 pub struct SuccessSampler {
-    /// 0 is no limit.
-    per_second: u32,
     second: i64,
-    in_this_second: u32,
-    in_last_second: u32,
+    in_this_second: Counts,
+    in_last_second: Counts,
 }
 
 impl SuccessSampler {
-    pub fn new(per_second: u32) -> Self {
-        Self { per_second, ..Self::default() }
+    fn counts_at(&mut self, now: Micros) -> &mut Counts {
+        let second = now.whole_seconds();
+        if second != self.second {
+            let ended = std::mem::take(&mut self.in_this_second);
+            self.in_last_second = if second == self.second + 1 { ended } else { Counts::default() };
+            self.second = second;
+        }
+        &mut self.in_this_second
+    }
+
+    pub fn note_unsampled(&mut self, now: Micros) {
+        self.counts_at(now).unsampled += 1;
     }
 
     /// The share that is being kept, if this trace is in it. At one share, every flow of a trace
     /// fares the same.
-    pub fn keeps(&mut self, trace_id: &[u8; 16], now: Micros) -> Option<f64> {
-        let second = now.whole_seconds();
-        if second != self.second {
-            self.in_last_second = if second == self.second + 1 { self.in_this_second } else { 0 };
-            (self.second, self.in_this_second) = (second, 0);
-        }
-        self.in_this_second = self.in_this_second.saturating_add(1);
-        let rate = self.in_this_second.max(self.in_last_second);
-        if self.per_second == 0 || rate <= self.per_second {
-            return Some(1.0);
-        }
-        let share = f64::from(self.per_second) / f64::from(rate);
-        ((hash(0, trace_id) as f64) < share * u64::MAX as f64).then_some(share)
+    pub fn keeps(
+        &mut self,
+        trace_id: &[u8; 16],
+        Rate(rate): Rate,
+        has_backlog: bool,
+        now: Micros,
+    ) -> Option<f64> {
+        self.counts_at(now).successes += 1;
+        let (this, last) = (self.in_this_second, self.in_last_second);
+        let usable = if has_backlog { rate * PART_BESIDE_BACKLOG } else { rate };
+        let room =
+            (usable - f64::from(this.unsampled.max(last.unsampled))).max(rate * SMALLEST_PART);
+        let share = room / f64::from(this.successes.max(last.successes));
+        (share >= 1.0 || (hash(0, trace_id) as f64) < share * u64::MAX as f64)
+            .then_some(share.min(1.0))
     }
 }

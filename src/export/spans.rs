@@ -1,11 +1,13 @@
 //! A flow as OTLP spans.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
 use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
 
+use super::pace::{Pace, Rate};
 use super::protobuf::{Any, Message};
 use super::sampling::SuccessSampler;
 use crate::config::{BrokerConfig, Config, OtlpConfig};
@@ -56,6 +58,7 @@ struct RouteInfo {
 struct Pending {
     by_service: BTreeMap<Name, Vec<u8>>,
     spans: u32,
+    flows: u32,
     bytes: usize,
 }
 
@@ -63,15 +66,18 @@ pub struct SpanEncoder {
     brokers: Vec<BrokerConfig>,
     default_requester: Name,
     resource_attributes: BTreeMap<String, String>,
+    pace: Arc<Pace>,
+    /// As it was when the last parcels were taken.
+    rate: Option<Rate>,
     sampler: SuccessSampler,
     routes: HashMap<(usize, Name), RouteInfo>,
-    /// The others, then the failures: they are kept apart so that a full outbox can drop the first.
+    /// The others, then the failures: they are kept apart so that failures are sent first and dropped last.
     pending: [Pending; 2],
     parcels: Vec<Parcel>,
 }
 
 impl SpanEncoder {
-    pub fn new(config: &Config, otlp: &OtlpConfig) -> Self {
+    pub fn new(config: &Config, otlp: &OtlpConfig, pace: Arc<Pace>) -> Self {
         let mut resource_attributes = otlp.resource_attributes.clone();
         resource_attributes.insert("telemetry.sdk.name".into(), "brokerscope".into());
         resource_attributes
@@ -81,11 +87,18 @@ impl SpanEncoder {
             brokers: config.brokers.clone(),
             default_requester: otlp.service_name.as_deref().unwrap_or("brokerscope").into(),
             resource_attributes,
-            sampler: SuccessSampler::new(otlp.max_successes_per_second),
+            rate: pace.rate(),
+            pace,
+            sampler: SuccessSampler::default(),
             routes: HashMap::default(),
             pending: Default::default(),
             parcels: Vec::new(),
         }
+    }
+
+    /// For rules that have changed.
+    pub fn forget_routes(&mut self) {
+        self.routes.clear();
     }
 
     fn seal(&mut self, has_failures: bool) {
@@ -108,14 +121,20 @@ impl SpanEncoder {
             Message(&mut request).bytes(1, &[&resource, &scope, spans]);
         }
         if pending.spans > 0 {
-            self.parcels.push(Parcel { spans: pending.spans, has_failures, request });
+            self.parcels.push(Parcel {
+                spans: pending.spans,
+                traces: pending.flows,
+                has_failures,
+                request,
+            });
         }
     }
 }
 
 impl RouteInfo {
     fn new(broker: &BrokerConfig, address: &Name, default_requester: &Name) -> Self {
-        let rule = broker.routes.rule_for(address);
+        let rules = broker.routes.get();
+        let rule = rules.rule_for(address);
         let named = |name: Option<&String>, default: &Name| {
             name.map_or_else(|| default.clone(), |name| name.as_str().into())
         };
@@ -146,8 +165,15 @@ impl SpanSink for SpanEncoder {
         now: Micros,
     ) -> bool {
         let (trace_id, is_failure) = (flow.trace_id(), flow.is_failure());
-        let kept_share =
-            if is_failure || is_amendment { Some(1.0) } else { self.sampler.keeps(&trace_id, now) };
+        let kept_share = match self.rate {
+            Some(rate) if !is_failure && !is_amendment => {
+                self.sampler.keeps(&trace_id, rate, self.pace.has_backlog(), now)
+            }
+            _ => {
+                self.sampler.note_unsampled(now);
+                Some(1.0)
+            }
+        };
         let Some(kept_share) = kept_share else { return false };
         if self.routes.len() >= MAX_CACHED_ROUTES {
             self.routes.clear();
@@ -167,7 +193,8 @@ impl SpanSink for SpanEncoder {
                 pending.add(&route.responder, |span| spans.write_process(span));
             }
         }
-        if pending.bytes >= PARCEL_BYTES {
+        pending.flows += 1;
+        if pending.bytes >= PARCEL_BYTES || pending.flows >= Rate::traces_a_parcel(self.rate) {
             self.seal(is_failure);
         }
         true
@@ -176,6 +203,7 @@ impl SpanSink for SpanEncoder {
     fn take(&mut self) -> Vec<Parcel> {
         self.seal(true);
         self.seal(false);
+        self.rate = self.pace.rate();
         std::mem::take(&mut self.parcels)
     }
 }

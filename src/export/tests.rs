@@ -9,6 +9,7 @@ use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
 use super::otlp::{Outcome, grpc_failure};
+use super::pace::Pace;
 use super::spans::SpanEncoder;
 use crate::config::Config;
 use crate::model::flow::{
@@ -26,7 +27,7 @@ fn encoder(max_successes: u32) -> SpanEncoder {
         urls = 'tcp://host'
         route = [{{ request = 'orders', requester = 'shop', responder = 'billing' }}]"
     ));
-    SpanEncoder::new(&config, config.otlp.as_ref().unwrap())
+    SpanEncoder::new(&config, config.otlp.as_ref().unwrap(), Pace::new(max_successes, || 1).into())
 }
 
 fn flow(id: u64, state: State) -> Flow {
@@ -165,8 +166,8 @@ fn an_amendment_is_a_child_of_the_first_span() {
 }
 
 #[test]
-fn successes_over_the_limit_are_sampled_and_say_so_but_failures_never_are() {
-    let mut encoder = encoder(100);
+fn successes_get_what_failures_leave_of_the_rate_and_say_so_but_failures_are_never_sampled() {
+    let mut encoder = encoder(1_120);
     let mut last_second = Vec::new();
     for second in 0..3 {
         for n in 0..2_000 {
@@ -187,15 +188,18 @@ fn successes_over_the_limit_are_sampled_and_say_so_but_failures_never_are() {
         .filter(|span| span.kind() == SpanKind::Client);
     let (failures, successes): (Vec<_>, Vec<_>) = requests.partition(|span| span.status.is_some());
     assert_eq!(failures.len(), 1_000);
-    assert!((75..125).contains(&successes.len()), "{}", successes.len());
+    assert!((95..145).contains(&successes.len()), "{}", successes.len());
     assert_eq!(
         attribute(&successes[0].attributes, "brokerscope.sampling.ratio").as_deref(),
-        Some("0.1")
+        Some("0.12")
     );
 }
 
 #[test]
-fn grpc_exhaustion_is_retried_only_when_the_server_says_when() {
+fn grpc_exhaustion_is_retried_only_when_it_is_a_rate_limit() {
+    let limited =
+        "RATE_LIMITED: ingestion rate limit (local: 100000 bytes, global: 0 bytes) exceeded";
+    assert!(matches!(grpc_failure(&Status::resource_exhausted(limited)), Outcome::TryAgain { .. }));
     let delay = Some(Duration::from_secs(7));
     let told = Status::with_error_details(
         Code::ResourceExhausted,

@@ -75,6 +75,10 @@ impl RequestCounter {
         self.last.insert((address, node), reading);
     }
 
+    pub fn retain(&mut self, is_route: impl Fn(&Name) -> bool) {
+        self.last.retain(|(address, _), _| is_route(address));
+    }
+
     /// Notes how far another member has counted, so that counting here could go on from there.
     pub fn follow(&mut self, node: NodeIndex, readings: impl Iterator<Item = (Name, Reading)>) {
         self.surveys.remove(&node);

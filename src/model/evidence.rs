@@ -5,16 +5,14 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 use strum::IntoEnumIterator;
 
+use super::bounds::{Bound, Limits, Overflows};
 use super::flow::{ReplyKind, ReplyTo};
 use super::intervals::IntervalSet;
-use super::observation::{Basis, Departure};
-use super::{Gap, GapCause, Interval, Locator, Micros, Name, NodeIndex};
+use super::observation::Basis;
+use super::{Gap, GapCause, Interval, Micros, Name, NodeIndex};
 
-/// Bounds each map. What does not fit is not known, which can only turn a verdict into `UNKNOWN`.
-const MAX_ENTRIES: usize = 50_000;
-const MAX_NODES: usize = 4_096;
 /// Evidence that nothing has added to for this long is dropped.
-const MEMORY: Micros = Micros::minutes(15);
+pub const MEMORY: Micros = Micros::minutes(15);
 /// The same for the deletion of a queue that no request names.
 const UNCLAIMED_MEMORY: Micros = Micros::seconds(20);
 /// A node that stops deletes its temporary queues, and clients that fail over make them again.
@@ -49,43 +47,57 @@ struct NodeHistory {
 
 #[derive(Debug)]
 pub struct Evidence {
+    limits: Limits,
+    pub overflows: Overflows,
     nodes: BTreeMap<NodeIndex, NodeHistory>,
+    /// Up to this time `nodes` may lack one that was listed.
+    nodes_lost_through: Option<Micros>,
     attended: HashMap<Name, IntervalSet>,
     /// Up to this time `attended` may lack an address that did have a consumer.
     attendance_lost_through: Option<Micros>,
     complete: HashMap<Name, Vec<(NodeIndex, Completeness)>>,
     gaps: HashMap<(GapCause, Option<Name>), IntervalSet>,
     deleted: HashMap<Name, Micros>,
-    departures: HashMap<Locator, Departure>,
+    /// By node and address, when there were dead letters that are yet to be read.
+    unread_deaths: BTreeMap<NodeIndex, HashMap<Name, Interval>>,
+    /// The same for those that will never be.
+    lost_deaths: HashMap<Name, IntervalSet>,
     /// How far each topic of a log has been read, for those on which reading goes on.
     pub read_through: HashMap<Name, Micros>,
 }
 
 impl Evidence {
     /// The first `node_count` nodes are listed for ever. Others are by [`Self::add_listed`].
-    pub fn new(node_count: usize) -> Self {
+    pub fn new(node_count: usize, limits: Limits) -> Self {
         let mut lasting = NodeHistory::default();
         lasting.listed.insert(Interval::new(Micros::MIN, Micros::MAX));
         Self {
+            limits,
+            overflows: Overflows::default(),
             nodes: (0..).zip(vec![lasting; node_count]).collect(),
+            nodes_lost_through: None,
             attended: HashMap::default(),
             attendance_lost_through: None,
             complete: HashMap::default(),
             gaps: HashMap::default(),
             deleted: HashMap::default(),
-            departures: HashMap::default(),
+            unread_deaths: BTreeMap::new(),
+            lost_deaths: HashMap::default(),
             read_through: HashMap::default(),
         }
     }
 
     fn history(&mut self, node: NodeIndex) -> Option<&mut NodeHistory> {
-        (self.nodes.len() < MAX_NODES || self.nodes.contains_key(&node))
+        (self.nodes.len() < self.limits.nodes || self.nodes.contains_key(&node))
             .then(|| self.nodes.entry(node).or_default())
     }
 
     pub fn add_listed(&mut self, node: NodeIndex, period: Interval) {
         if let Some(history) = self.history(node) {
             history.listed.insert(period);
+        } else {
+            self.nodes_lost_through = self.nodes_lost_through.max(Some(period.through));
+            self.overflows.record(Bound::Nodes, None, period);
         }
     }
 
@@ -99,7 +111,8 @@ impl Evidence {
         period: Interval,
         holds: impl Fn(NodeIndex, &NodeHistory) -> bool,
     ) -> bool {
-        self.listed(period).next().is_some()
+        self.nodes_lost_through < Some(period.from)
+            && self.listed(period).next().is_some()
             && self.listed(period).all(|(index, node)| holds(*index, node))
     }
 
@@ -110,9 +123,11 @@ impl Evidence {
         attended: Vec<(Name, Interval)>,
     ) {
         for (address, attached) in attended {
-            match bounded_entry(&mut self.attended, address, IntervalSet::default) {
-                Some(periods) => periods.insert(attached),
-                None => self.lose_attendance(attached.through),
+            if has_room(&self.attended, &address, self.limits.addresses) {
+                self.attended.entry(address).or_default().insert(attached);
+            } else {
+                self.lose_attendance(attached.through);
+                self.overflows.record(Bound::Addresses, Some(&address), attached);
             }
         }
         if let Some(history) = self.history(node) {
@@ -120,7 +135,7 @@ impl Evidence {
         }
     }
 
-    fn lose_attendance(&mut self, through: Micros) {
+    pub fn lose_attendance(&mut self, through: Micros) {
         self.attendance_lost_through = self.attendance_lost_through.max(Some(through));
     }
 
@@ -132,11 +147,11 @@ impl Evidence {
     }
 
     pub fn add_complete(&mut self, node: NodeIndex, address: Name, period: Interval, basis: Basis) {
-        let Some(nodes) = bounded_entry(&mut self.complete, address, || Vec::with_capacity(1))
-        else {
-            return;
-        };
-        if nodes.len() < MAX_NODES && nodes.iter().all(|(index, _)| *index != node) {
+        if !has_room(&self.complete, &address, self.limits.addresses) {
+            return self.overflows.record(Bound::Addresses, Some(&address), period);
+        }
+        let nodes = self.complete.entry(address).or_insert_with(|| Vec::with_capacity(1));
+        if nodes.len() < self.limits.nodes && nodes.iter().all(|(index, _)| *index != node) {
             nodes.push((node, Completeness::default()));
         }
         if let Some((_, known)) = nodes.iter_mut().find(|(index, _)| *index == node) {
@@ -176,31 +191,53 @@ impl Evidence {
     }
 
     pub fn add_gap(&mut self, gap: &Gap) {
-        let address = gap.address.clone().filter(|_| self.gaps.len() < MAX_ENTRIES);
-        self.gaps.entry((gap.cause, address)).or_default().insert(gap.period);
+        let mut key = (gap.cause, gap.address.clone());
+        if key.1.is_some() && !has_room(&self.gaps, &key, self.limits.addresses) {
+            // Only this cause overrules a claim that any address is complete.
+            key = (GapCause::ObservationsShed, None);
+            self.overflows.record(Bound::Addresses, None, gap.period);
+        }
+        self.gaps.entry(key).or_default().insert(gap.period);
     }
 
-    pub fn add_deletion(&mut self, address: Name, at: Micros) {
-        if let Some(deleted) = bounded_entry(&mut self.deleted, address, || at) {
+    /// For a message that was dropped at a limit, so that `address` was not seen in full then.
+    pub fn add_overflow(&mut self, bound: Bound, address: Option<&Name>, at: Micros) {
+        self.overflows.record(bound, address, Interval::instant(at));
+        // Whole seconds join up, where instants would fill the set.
+        let second = Micros::seconds(at.whole_seconds());
+        let period = Interval::new(second, second + Micros::seconds(1));
+        let gap = Gap::everywhere(GapCause::ObservationsShed, period);
+        self.add_gap(&Gap { address: address.cloned(), ..gap });
+    }
+
+    /// Addresses that requests name need no limit here, as the requests have one.
+    pub fn add_deletion(&mut self, address: Name, at: Micros, is_awaited: bool) {
+        if is_awaited || has_room(&self.deleted, &address, self.limits.addresses) {
+            let deleted = self.deleted.entry(address).or_insert(at);
             *deleted = at.min(*deleted);
+        } else {
+            self.overflows.record(Bound::Addresses, Some(&address), Interval::instant(at));
         }
     }
 
-    /// Returns whether this is news.
-    pub fn add_departure(&mut self, locator: Locator, departure: Departure) -> bool {
-        let is_new = !self.departures.contains_key(&locator);
-        let Some(kept) = bounded_entry(&mut self.departures, locator, || departure.clone()) else {
-            return false;
-        };
-        let is_stronger = departure < *kept;
-        if is_stronger {
-            *kept = departure;
-        }
-        is_new || is_stronger
+    /// The addresses must be routes, which have a limit.
+    pub fn set_unread_deaths(&mut self, node: NodeIndex, periods: HashMap<Name, Interval>) {
+        self.unread_deaths.insert(node, periods);
     }
 
-    pub fn departure(&self, locators: &[Locator]) -> Option<&Departure> {
-        locators.iter().filter_map(|locator| self.departures.get(locator)).min()
+    pub fn add_lost_deaths(&mut self, address: Name, period: Interval) {
+        self.overflows.record(Bound::DeadLetters, Some(&address), period);
+        self.lost_deaths.entry(address).or_default().insert(period);
+    }
+
+    /// Whether a message to `address` may have become a dead letter that is yet to be read.
+    pub fn has_unread_deaths(&self, address: &str, life: Interval) -> bool {
+        let mut periods = self.unread_deaths.values().filter_map(|it| it.get(address));
+        periods.any(|period| period.from <= life.through && life.from <= period.through)
+    }
+
+    pub fn has_lost_deaths(&self, address: &str, life: Interval) -> bool {
+        self.lost_deaths.get(address).is_some_and(|periods| periods.may_touch(life))
     }
 
     /// When the caller's temporary reply queue went for good.
@@ -297,18 +334,24 @@ impl Evidence {
         self.deleted.retain(|address, at| {
             *at >= now - if is_awaited(address) { MEMORY } else { UNCLAIMED_MEMORY }
         });
-        self.departures.retain(|_, departure| {
-            let (Departure::Expired { at } | Departure::DeadLettered { at, .. }) = departure;
-            Some(*at) >= horizon
-        });
+        self.unread_deaths
+            .retain(|_, periods| periods.values().any(|it| Some(it.through) >= horizon));
+        self.lost_deaths.retain(|_, periods| periods.end() >= horizon);
+        let departed = self.nodes.extract_if(.., |_, node| node.last_known() < horizon);
+        let last_listed = departed.filter_map(|(_, node)| node.listed.end()).max();
+        self.nodes_lost_through = self.nodes_lost_through.max(last_listed);
     }
 }
 
-fn bounded_entry<K: Eq + std::hash::Hash, V>(
-    map: &mut HashMap<K, V>,
-    key: K,
-    fresh: impl FnOnce() -> V,
-) -> Option<&mut V> {
-    (map.len() < MAX_ENTRIES || map.contains_key(&key))
-        .then(|| map.entry(key).or_insert_with(fresh))
+impl NodeHistory {
+    fn last_known(&self) -> Option<Micros> {
+        [&self.listed, &self.watched, &self.temporary_complete]
+            .map(IntervalSet::end)
+            .into_iter()
+            .max()?
+    }
+}
+
+fn has_room<K: Eq + std::hash::Hash, V>(map: &HashMap<K, V>, key: &K, limit: usize) -> bool {
+    map.len() < limit || map.contains_key(key)
 }

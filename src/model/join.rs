@@ -3,14 +3,16 @@
 //! Messages that share an id form a small group. Whenever one of them changes, the whole group is
 //! paired again in the order in which it was sent, so the order in which it was seen cannot matter.
 
+use std::collections::hash_map::Entry;
+
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::flow::MatchedBy;
 use super::holders::Holders;
 use super::request::{Reply, Request};
-use super::route::RouteIndex;
-use super::{FlowId, Micros};
+use super::route_table::RouteIndex;
+use super::{FlowId, Locator, Micros};
 
 /// An id that more messages share than this tells them apart no longer.
 pub const MAX_SHARING_AN_ID: usize = 64;
@@ -56,6 +58,8 @@ pub struct Ledger<T> {
     pub requests: HashMap<FlowId, Box<HeldRequest<T>>>,
     pub replies: HashMap<FlowId, Box<HeldReply<T>>>,
     holders: HashMap<u64, Holders>,
+    /// The requests by the broker's own id, which is all that a dead letter or an expiry may give.
+    located: HashMap<Locator, Ids>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -73,13 +77,21 @@ impl<T> Ledger<T> {
     }
 
     fn unindex(&mut self, key: u64, side: Side, id: FlowId) {
-        let std::collections::hash_map::Entry::Occupied(mut entry) = self.holders.entry(key) else {
+        let Entry::Occupied(mut entry) = self.holders.entry(key) else {
             return;
         };
         entry.get_mut().remove(side, id);
         if entry.get().count() == 0 {
             entry.remove();
         }
+    }
+
+    pub fn locate(&mut self, locator: Locator, id: FlowId) {
+        self.located.entry(locator).or_default().push(id);
+    }
+
+    pub fn requests_at(&self, locator: Locator) -> Ids {
+        self.located.get(&locator).cloned().unwrap_or_default()
     }
 
     pub fn is_crowded(&self, key: u64) -> bool {
@@ -102,6 +114,14 @@ impl<T> Ledger<T> {
         let held = self.requests.remove(&id)?;
         for key in &held.request.keys {
             self.unindex(key.hash, Side::Request, id);
+        }
+        for locator in &held.request.locators {
+            if let Entry::Occupied(mut ids) = self.located.entry(*locator) {
+                ids.get_mut().retain(|other| *other != id);
+                if ids.get().is_empty() {
+                    ids.remove();
+                }
+            }
         }
         let mut spent = Ids::new();
         for (reply_id, _) in &held.answers {

@@ -4,9 +4,11 @@
 //! [`Flow`]s. Evidence is only ever merged by union, minimum or maximum, so neither the order of
 //! observations nor their repetition changes the result.
 
+pub mod bounds;
 pub mod cluster;
 pub mod conventions;
 pub mod coverage;
+mod departures;
 pub mod diagnostics;
 pub mod evidence;
 pub mod findings;
@@ -28,6 +30,7 @@ pub mod request;
 pub mod responders;
 pub mod roster;
 pub mod route;
+pub mod route_table;
 pub mod sampling;
 pub mod secrets;
 pub mod streams;
@@ -38,6 +41,7 @@ pub mod text;
 pub mod time;
 pub mod trace_context;
 pub mod tracker;
+pub mod unread_deaths;
 pub mod verdict;
 pub mod version;
 pub mod why;

@@ -67,6 +67,13 @@ pub enum Observation {
         at: Micros,
         readings: Vec<(Name, Reading)>,
     },
+    /// During these periods `node` counted dead letters from these addresses that have not been
+    /// read. It replaces the node's last such statement, unless they will never be read.
+    DeadLettersUnread {
+        node: NodeIndex,
+        periods: Vec<(Name, Interval)>,
+        is_final: bool,
+    },
 }
 
 impl Observation {
@@ -95,6 +102,7 @@ impl Observation {
             | Self::TemporaryComplete { node, .. }
             | Self::AllComplete { node, .. }
             | Self::Passive { node, .. }
+            | Self::DeadLettersUnread { node, .. }
             | Self::Gap(Gap { node: Some(node), .. }) => *node = number,
             Self::Counters(survey) => Arc::make_mut(survey).node = number,
             _ => {}
@@ -137,6 +145,13 @@ pub enum Departure {
         /// Its id there, if that is known.
         message_id: Option<Name>,
     },
+}
+
+impl Departure {
+    pub fn at(&self) -> Micros {
+        let (Self::Expired { at } | Self::DeadLettered { at, .. }) = self;
+        *at
+    }
 }
 
 /// A hashed, normalised id under which a request can be answered.

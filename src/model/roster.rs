@@ -108,7 +108,7 @@ mod tests {
 
     impl Watch {
         fn new() -> Self {
-            Self(Roster::new(at(0)), Evidence::new(1))
+            Self(Roster::new(at(0)), Evidence::new(1, crate::model::bounds::Limits::DEFAULT))
         }
 
         fn event(&mut self, time: i64, count: u64, arrived: bool) {

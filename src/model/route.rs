@@ -1,13 +1,11 @@
 //! Which request addresses are traced, and under what rules.
 
-use foldhash::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, PoisonError, RwLock};
 
+use super::Micros;
 use super::glob::Glob;
 use super::ids::hash;
-use super::{Micros, Name};
-
-/// More request addresses than this on one broker are not traced, and their requests are counted as shed.
-pub const MAX_ROUTES: usize = 2_000;
 
 /// A route as the configuration declares it.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,6 +15,8 @@ pub struct RouteRule {
     pub deadline: Option<Micros>,
     pub expect_replies: u32,
     pub correlation_header: Option<String>,
+    /// The header of a Kafka record that names its reply topic, besides Spring Kafka's.
+    pub reply_header: Option<String>,
     pub requester: Option<String>,
     pub responder: Option<String>,
 }
@@ -30,6 +30,7 @@ impl RouteRule {
             deadline: None,
             expect_replies: 1,
             correlation_header: None,
+            reply_header: None,
             requester: None,
             responder: None,
         }
@@ -71,133 +72,62 @@ impl RouteRules {
         })
     }
 
+    pub fn correlation_headers(&self) -> Vec<String> {
+        let mut names: Vec<_> =
+            self.0.iter().filter_map(|rule| rule.correlation_header.clone()).collect();
+        names.sort();
+        names.dedup();
+        names
+    }
+
     pub fn may_trace(&self, address: &str) -> bool {
         self.discovers() || self.rule_for(address).is_some_and(|rule| rule.expect_replies > 0)
     }
 }
 
-/// The properties, besides the usual one, that routes correlate by.
+/// The properties, besides the usual one, that routes correlate by. Its clones share one list, so
+/// that a reload reaches every decoder.
 #[derive(Clone, Debug, Default)]
-pub struct CorrelationHeaders(Vec<String>);
+pub struct CorrelationHeaders(Arc<SharedNames>);
+
+#[derive(Debug, Default)]
+struct SharedNames {
+    names: RwLock<Vec<String>>,
+    /// Spares each property of each message the lock, in the usual case.
+    has_any: AtomicBool,
+}
 
 impl CorrelationHeaders {
     pub fn of(rules: &RouteRules) -> Self {
-        let mut names: Vec<String> =
-            rules.0.iter().filter_map(|rule| rule.correlation_header.clone()).collect();
-        names.sort();
-        names.dedup();
-        Self(names)
+        let headers = Self::default();
+        headers.replace(rules);
+        headers
     }
 
-    pub fn into_names(self) -> Vec<String> {
-        self.0
+    pub fn replace(&self, rules: &RouteRules) {
+        let mut names = self.0.names.write().unwrap_or_else(PoisonError::into_inner);
+        *names = rules.correlation_headers();
+        self.0.has_any.store(!names.is_empty(), Ordering::Relaxed);
+    }
+
+    fn names(&self) -> impl std::ops::Deref<Target = Vec<String>> {
+        self.0.names.read().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        !self.0.has_any.load(Ordering::Relaxed)
     }
 
     pub fn scope_of(&self, key: &str) -> Option<u64> {
-        self.0.iter().any(|name| name == key).then(|| hash(0, key.as_bytes()))
+        (!self.is_empty() && self.names().iter().any(|name| name == key))
+            .then(|| hash(0, key.as_bytes()))
     }
 }
 
-/// One traced request address.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Route {
-    pub address: Name,
-    pub is_declared: bool,
-    /// A request and its reply have been seen on it.
-    pub is_confirmed: bool,
-    pub timeout: Option<Micros>,
-    pub expect_replies: u32,
-}
-
-pub type RouteIndex = usize;
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum Untraced {
-    NotDeclared,
-    TooManyRoutes,
-}
-
-#[derive(Debug)]
-pub struct RouteTable {
-    pub rules: RouteRules,
-    routes: Vec<Route>,
-    by_address: HashMap<Name, RouteIndex>,
-    changed: Vec<RouteIndex>,
-}
-
-impl RouteTable {
-    pub fn new(rules: RouteRules) -> Self {
-        let literals: Vec<Name> =
-            rules.0.iter().filter_map(|rule| rule.request.literal()).map(Name::from).collect();
-        let mut table =
-            Self { rules, routes: Vec::new(), by_address: HashMap::default(), changed: Vec::new() };
-        for address in &literals {
-            let _ = table.admit(address);
-        }
-        table
-    }
-
-    pub fn find(&self, address: &str) -> Option<RouteIndex> {
-        self.by_address.get(address).copied()
-    }
-
-    /// The route of an address on which a request was seen, made now if the rules allow it.
-    pub fn admit(&mut self, address: &Name) -> Result<RouteIndex, Untraced> {
-        if let Some(index) = self.find(address) {
-            return Ok(index);
-        }
-        if !self.rules.may_trace(address) {
-            return Err(Untraced::NotDeclared);
-        }
-        if self.routes.len() >= MAX_ROUTES {
-            return Err(Untraced::TooManyRoutes);
-        }
-        Ok(self.admit_retired(address))
-    }
-
-    /// Makes a route whatever the rules say, for the open flows of one that is declared no longer.
-    pub fn admit_retired(&mut self, address: &Name) -> RouteIndex {
-        if let Some(index) = self.find(address) {
-            return index;
-        }
-        let rule = self.rules.rule_for(address);
-        let index = self.routes.len();
-        self.routes.push(Route {
-            address: address.clone(),
-            is_declared: rule.is_some(),
-            is_confirmed: false,
-            timeout: rule.and_then(|rule| rule.deadline),
-            expect_replies: rule.map_or(1, |rule| rule.expect_replies.max(1)),
-        });
-        self.by_address.insert(address.clone(), index);
-        self.changed.push(index);
-        index
-    }
-
-    pub fn confirm(&mut self, index: RouteIndex) {
-        if !std::mem::replace(&mut self.routes[index].is_confirmed, true) {
-            self.changed.push(index);
-        }
-    }
-
-    pub fn all(&self) -> &[Route] {
-        &self.routes
-    }
-
-    /// The routes that are new or changed since the last call.
-    pub fn take_changed(&mut self) -> Vec<Route> {
-        self.changed.drain(..).map(|index| self.routes[index].clone()).collect()
-    }
-}
-
-impl std::ops::Index<RouteIndex> for RouteTable {
-    type Output = Route;
-    fn index(&self, index: RouteIndex) -> &Route {
-        &self.routes[index]
+impl PartialEq for CorrelationHeaders {
+    fn eq(&self, other: &Self) -> bool {
+        let own = self.names().clone();
+        own == *other.names()
     }
 }
 
@@ -218,14 +148,5 @@ mod tests {
     fn a_pattern_does_not_make_a_route_of_its_own_reply_address() {
         let rule = RouteRule { replies: vec![Glob::new("a.reply.*")], ..RouteRule::new("a.*") };
         assert!(!RouteRules(vec![rule]).may_trace("a.reply.7"));
-    }
-
-    #[test]
-    fn discovery_is_bounded() {
-        let mut table = RouteTable::new(RouteRules::default());
-        for n in 0..MAX_ROUTES {
-            assert_eq!(table.admit(&n.to_string().into()), Ok(n));
-        }
-        assert_eq!(table.admit(&"more".into()), Err(Untraced::TooManyRoutes));
     }
 }

@@ -6,6 +6,7 @@ use foldhash::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::bounds::Limits;
 use super::flow::ReplyKind;
 use super::ids::mix;
 use super::observation::{Basis, Departure, Presence};
@@ -45,18 +46,18 @@ pub struct Interest {
 }
 
 impl Interest {
-    /// Temporary queues go into a filter that the broker evaluates for every notification.
-    pub const MAX_TEMPORARY: usize = 500;
-
     /// What several members need between them. Each gets an equal part of the room for temporary queues.
     pub fn of_all(all: &[&Self]) -> Self {
         let mut whole = Self::default();
         for interest in all {
             let replies = interest.replies.iter().map(|(address, kind)| (address.clone(), *kind));
             let is_temporary = |(_, kind): &(Name, ReplyKind)| *kind == ReplyKind::Temporary;
-            whole
-                .replies
-                .extend(replies.clone().filter(is_temporary).take(Self::MAX_TEMPORARY / all.len()));
+            whole.replies.extend(
+                replies
+                    .clone()
+                    .filter(is_temporary)
+                    .take(Limits::DEFAULT.temporary_reply_addresses / all.len()),
+            );
             whole.replies.extend(replies.filter(|it| !is_temporary(it)));
             whole.routes.extend(interest.routes.iter().cloned());
             whole.confirmed.extend(interest.confirmed.iter().cloned());
@@ -105,7 +106,7 @@ fn totals(reading: &AddressReading) -> [u64; 4] {
 
 #[derive(Debug)]
 pub struct Sampler {
-    rules: RouteRules,
+    pub rules: RouteRules,
     watched: HashMap<Name, Watched>,
     /// The connection that the last survey came over, and when that was asked for.
     last_survey: Option<(u64, Micros)>,

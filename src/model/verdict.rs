@@ -6,12 +6,14 @@ use super::evidence::{Evidence, Responders};
 use super::flow::{Capture, Latency, LatencySource};
 use super::observation::Departure;
 use super::request::{Reply, Request};
-use super::route::Route;
+use super::route_table::Route;
 use super::{GapCause, Interval, Micros, Reason, State};
 
 const COPY_DELAY: Micros = Micros::millis(250);
 /// How long a verdict waits for a log to be read. Kafka lets a transaction stay open this long.
 pub const LOG_PATIENCE: Micros = Micros::minutes(15);
+/// The same for a dead-letter queue.
+const DEAD_LETTER_PATIENCE: Micros = Micros::minutes(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Verdict {
@@ -34,6 +36,7 @@ pub struct Case<'a> {
     pub route: &'a Route,
     pub deadline: Micros,
     pub caller_left: Option<Micros>,
+    pub departure: Option<&'a Departure>,
     pub evidence: &'a Evidence,
     /// How long evidence may take to arrive.
     pub grace: Micros,
@@ -105,9 +108,7 @@ impl Case<'_> {
         doubt: impl Fn(Interval) -> Option<Reason>,
         now: Micros,
     ) -> Verdict {
-        if let Some(Departure::DeadLettered { .. }) =
-            self.evidence.departure(&self.request.locators)
-        {
+        if let Some(Departure::DeadLettered { .. }) = self.departure {
             return Verdict { state: State::DeadLettered, reason: None };
         }
         let end = self.end();
@@ -125,6 +126,14 @@ impl Case<'_> {
             Ok(proof) => proof,
             Err(blind_spot) => return undecided(blind_spot),
         };
+        if proof == Reason::NoReplySent {
+            let is_unread = self.evidence.has_unread_deaths(&self.request.address, life);
+            if is_unread && now < end + DEAD_LETTER_PATIENCE {
+                return Verdict::AWAITING;
+            } else if is_unread || self.evidence.has_lost_deaths(&self.request.address, life) {
+                return undecided(Reason::ObservationsShed);
+            }
+        }
         let state = match responders {
             // A log does not say who reads it.
             Responders::NotYetKnown if may_yet_learn && !self.request.sent.is_from_log => {
@@ -157,7 +166,7 @@ impl Case<'_> {
         if self.clock_stepped_by(life.through) {
             return Err(Reason::ClockStepped);
         }
-        if let Some(Departure::Expired { at }) = evidence.departure(&request.locators)
+        if let Some(Departure::Expired { at }) = self.departure
             && !self.was_delivered_by(*at - Micros(1))
         {
             return Ok(Reason::Expired);

@@ -81,22 +81,10 @@ impl From<RepairError> for Ending {
 
 pub type Outcome<T = ()> = Result<T, RepairError>;
 
-/// Lets tests stop a job at the second time that it comes to a step: by ending the process as
-/// `kill -9` would, or by a panic if the step is given as `panic:STEP`.
-#[cfg(feature = "internals")]
+/// Tests stop a job at the second time that it comes to a step, so that one batch is done.
 fn crash_point(step: &str) {
-    static PASSES: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
-    let Ok(wanted) = std::env::var("BROKERSCOPE_CRASH_AT") else { return };
-    if wanted.trim_start_matches("panic:") == step
-        && (PASSES.fetch_add(1, std::sync::atomic::Ordering::Relaxed) == 1 || step == "finished")
-    {
-        assert!(wanted == step, "told to panic");
-        std::process::exit(137);
-    }
+    crate::crash_point::crash_point(step, u64::from(step != "finished"));
 }
-
-#[cfg(not(feature = "internals"))]
-fn crash_point(_: &str) {}
 
 /// What a person says to start a job.
 #[derive(Clone, Debug, Default)]

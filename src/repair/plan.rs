@@ -172,7 +172,8 @@ impl JobManager {
             progress: Progress::default(),
             archive_bytes: 0,
         };
-        self.store(move |store| store.add(&job, &items, &planned)).await.map(|()| id)
+        let preview_bytes = self.config.agent.max_database_size / 10;
+        self.store(move |store| store.add(&job, &items, &planned, preview_bytes)).await.map(|()| id)
     }
 
     async fn freeze(
@@ -203,7 +204,8 @@ impl JobManager {
         broker: &BrokerHandle,
     ) -> Outcome {
         if plan.action == Action::Replay && !plan.select.include_stale {
-            let (broker, rules) = (broker.config.name.clone(), broker.config.routes.clone());
+            let (broker, rules) =
+                (broker.config.name.clone(), (*broker.config.routes.get()).clone());
             let recorded = self.recorded_deadlines(&broker).await?;
             criteria.deadlines = Some(Deadlines { recorded, broker, rules });
         }

@@ -1,7 +1,7 @@
 //! Jobs and their frozen selections. Every commit is on disk when it returns.
 
 use rusqlite::types::Type;
-use rusqlite::{Connection, OptionalExtension, Row, TransactionBehavior, params};
+use rusqlite::{Connection, OptionalExtension, Params, Row, TransactionBehavior, params};
 
 use super::replays::remember;
 use super::{AuditEntry, Database, Result};
@@ -11,6 +11,8 @@ use crate::model::repair::{Item, ItemState, JobState, ParkedOrigins, Plan, Progr
 /// Past either of these the oldest jobs that are not under way are forgotten.
 const MAX_JOBS: i64 = 1_000;
 const MAX_KEPT_ITEMS: i64 = 500_000;
+/// The usual size of one message's row.
+const ITEM_BYTES: u64 = 80;
 
 #[derive(Clone, Debug)]
 pub struct Job {
@@ -48,7 +50,14 @@ impl JobStore {
         transaction.commit().map(|()| outcome)
     }
 
-    pub fn add(&mut self, job: &Job, items: &[Item], entry: &AuditEntry) -> Result<()> {
+    /// Earlier previews are forgotten once all take more than about `preview_bytes`.
+    pub fn add(
+        &mut self,
+        job: &Job,
+        items: &[Item],
+        entry: &AuditEntry,
+        preview_bytes: u64,
+    ) -> Result<()> {
         self.commit(|connection| {
             connection.execute(
                 "INSERT INTO rr_job (id, created_at, state, plan) VALUES (?, ?, ?, ?)",
@@ -60,8 +69,10 @@ impl JobStore {
                 ),
             )?;
             let seq = connection.last_insert_rowid();
-            insert_items(connection, seq, items)?;
+            // Before its items are written, so that they can have the pages that this frees.
             forget_old(connection, seq)?;
+            forget_previews(connection, seq, (preview_bytes / ITEM_BYTES).cast_signed())?;
+            insert_items(connection, seq, items)?;
             entry.insert(connection)
         })
     }
@@ -216,11 +227,27 @@ fn forget_old(connection: &Connection, newest: i64) -> Result<()> {
             SELECT seq, state, count(*) OVER kept AS jobs, sum(plan ->> 'count') OVER kept AS items FROM rr_job
             WINDOW kept AS (ORDER BY seq <> ?1, state NOT IN ('RUNNING', 'INTERRUPTED', 'FAILED'), state = 'PLANNED' AND seq < ?1 - 10, seq DESC)
         ) WHERE state <> 'RUNNING' AND (jobs > ?2 OR items > ?3)";
+    delete_jobs(connection, excess, (newest, MAX_JOBS, MAX_KEPT_ITEMS))
+}
+
+fn forget_previews(connection: &Connection, newest: i64, most_items: i64) -> Result<()> {
+    let excess = "SELECT seq FROM (
+            SELECT seq, sum(plan ->> 'count') OVER (ORDER BY seq DESC) AS items FROM rr_job WHERE state = 'PLANNED'
+        ) WHERE seq <> ?1 AND items > ?2";
+    delete_jobs(connection, excess, (newest, most_items))
+}
+
+pub(super) fn delete_previews_before(connection: &Connection, time: Micros) -> Result<()> {
+    delete_jobs(
+        connection,
+        "SELECT seq FROM rr_job WHERE state = 'PLANNED' AND created_at < ?",
+        [time],
+    )
+}
+
+fn delete_jobs(connection: &Connection, query: &str, values: impl Params + Copy) -> Result<()> {
     for table in ["rr_job_item WHERE job", "rr_job WHERE seq"] {
-        connection.execute(
-            &format!("DELETE FROM {table} IN ({excess})"),
-            (newest, MAX_JOBS, MAX_KEPT_ITEMS),
-        )?;
+        connection.prepare_cached(&format!("DELETE FROM {table} IN ({query})"))?.execute(values)?;
     }
     Ok(())
 }

@@ -14,7 +14,8 @@ use crate::model::{Flow, FlowId, Micros, State};
 
 const BLOCK_ROWS: i64 = 4_096;
 /// About ten bits for each of a row's four ids, for about 1% of false hits.
-const FILTER_BYTES: usize = 20_000;
+const FILTER_BYTES_A_ROW: usize = 5;
+const SMALLEST_FILTER: usize = 64;
 const PROBES: u32 = 6;
 /// An id that more flows share than this is found on its newest ones only.
 const MAX_FOUND: usize = 10_000;
@@ -58,21 +59,26 @@ pub fn rows_of(block: i64) -> (i64, i64) {
     (block * BLOCK_ROWS, (block + 1) * BLOCK_ROWS - 1)
 }
 
-/// The bytes and the bit masks that stand for a value.
-fn bits(value: ValueRef) -> impl Iterator<Item = (usize, u8)> + use<> {
-    let hashed = match value {
+fn hash_of(value: ValueRef) -> Option<u64> {
+    match value {
         ValueRef::Integer(number) => Some(hash(0, &number.to_le_bytes())),
         ValueRef::Text(bytes) | ValueRef::Blob(bytes) => Some(hash(0, bytes)),
         _ => None,
-    };
-    hashed.into_iter().flat_map(|hashed| {
-        (0..PROBES).map(move |probe| {
-            let bit = (hashed as u32).wrapping_add(probe.wrapping_mul((hashed >> 32) as u32))
-                as usize
-                % (FILTER_BYTES * 8);
-            (bit / 8, 1 << (bit % 8))
-        })
+    }
+}
+
+/// The bytes and the bit masks that stand for a hash in a filter of `length` bytes.
+fn bits(hashed: u64, length: usize) -> impl Iterator<Item = (usize, u8)> {
+    (0..PROBES).map(move |probe| {
+        let spread = (hashed as u32).wrapping_add(probe.wrapping_mul((hashed >> 32) as u32));
+        let bit = spread as usize % (length * 8);
+        (bit / 8, 1 << (bit % 8))
     })
+}
+
+/// A block with no filter may hold anything.
+fn may_hold(filter: &[u8], hashed: u64) -> bool {
+    filter.is_empty() || bits(hashed, filter.len()).all(|(byte, mask)| filter[byte] & mask != 0)
 }
 
 /// Whether the summary of a block that held `old` is wrong for `new`.
@@ -94,6 +100,12 @@ pub fn unseal(connection: &Connection, block: i64) -> Result<()> {
         .map(drop)
 }
 
+/// Has the summaries of blocks that have lost most of their rows built again, and so smaller.
+pub fn outdate(connection: &Connection, blocks: std::ops::Range<i64>) -> Result<()> {
+    let statement = "UPDATE rr_block SET filter = NULL WHERE block >= ? AND block < ?";
+    connection.prepare_cached(statement)?.execute((blocks.start, blocks.end)).map(drop)
+}
+
 /// Builds the summary of one block that is full and has none. Returns whether there was one.
 pub fn seal_next(connection: &Connection) -> Result<bool> {
     let query = "SELECT block FROM rr_block WHERE filter IS NULL AND block < (SELECT max(block) FROM rr_block) LIMIT 1";
@@ -102,14 +114,22 @@ pub fn seal_next(connection: &Connection) -> Result<bool> {
     else {
         return Ok(false);
     };
-    let mut filter = vec![0u8; FILTER_BYTES];
+    let (mut hashes, mut row_count) = (Vec::new(), 0);
     let mut select = connection.prepare_cached("SELECT id, correlation_id, request_message_id, trace_id, linked_trace_id FROM rr_flow WHERE seq BETWEEN ? AND ?")?;
     let mut rows = select.query(rows_of(block))?;
     while let Some(row) = rows.next()? {
+        row_count += 1;
         for column in 0..5 {
-            bits(row.get_ref(column)?).for_each(|(byte, mask)| filter[byte] |= mask);
+            hashes.extend(hash_of(row.get_ref(column)?));
         }
     }
+    let length = SMALLEST_FILTER.max(row_count * FILTER_BYTES_A_ROW);
+    let mut filter = vec![0u8; length];
+    hashes
+        .into_iter()
+        .flat_map(|it| bits(it, length))
+        .for_each(|(byte, mask)| filter[byte] |= mask);
+    delete_routes_of(connection, block)?;
     connection
         .prepare_cached("UPDATE rr_block SET filter = ? WHERE block = ?")?
         .execute((filter, block))?;
@@ -131,17 +151,21 @@ pub fn drop_empty(connection: &Connection, first_seq: i64, last_seq: i64) -> Res
         .prepare_cached(statement)?
         .query_map((block_of(first_seq), block_of(last_seq), BLOCK_ROWS), |row| row.get(0))?
         .collect::<Result<_>>()?;
-    let mut delete = connection.prepare_cached(
-        "DELETE FROM rr_block_route WHERE route IN (SELECT id FROM rr_expectation) AND block = ?",
-    )?;
-    dropped.into_iter().try_for_each(|block| delete.execute([block]).map(drop))
+    dropped.into_iter().try_for_each(|block| delete_routes_of(connection, block))
+}
+
+fn delete_routes_of(connection: &Connection, block: i64) -> Result<()> {
+    connection
+        .prepare_cached("DELETE FROM rr_block_route WHERE block = ?")?
+        .execute([block])
+        .map(drop)
 }
 
 /// The seq numbers of the flows that have any of these keys.
 pub fn find(connection: &Connection, keys: &[Key]) -> Result<Vec<i64>> {
     let scans = keys.iter().map(Key::condition).map(|(condition, value)| {
         let query = format!("SELECT seq FROM rr_flow WHERE seq BETWEEN ?1 AND ?2 AND {condition}");
-        Ok((connection.prepare(&query)?, bits((&value).into()).collect::<Vec<_>>(), value))
+        Ok((connection.prepare(&query)?, hash_of((&value).into()).unwrap_or_default(), value))
     });
     let mut scans = scans.collect::<Result<Vec<_>>>()?;
     let mut select =
@@ -152,8 +176,7 @@ pub fn find(connection: &Connection, keys: &[Key]) -> Result<Vec<i64>> {
     {
         let (first, last) = rows_of(block.get(0)?);
         let filter = block.get_ref(1)?.as_blob().unwrap_or_default();
-        let is_set = |(byte, mask): &(usize, u8)| filter.get(*byte).is_none_or(|it| it & mask != 0);
-        for (scan, _, value) in scans.iter_mut().filter(|(_, wanted, _)| wanted.iter().all(is_set))
+        for (scan, _, value) in scans.iter_mut().filter(|(_, hashed, _)| may_hold(filter, *hashed))
         {
             for seq in scan.query_map((first, last, &*value), |row| row.get(0))? {
                 found.push(seq?);

@@ -1,6 +1,7 @@
 //! SQLite: one writer, any number of readers, and the outbox of spans. Every call here blocks.
 
 mod audit;
+mod backup;
 mod columns;
 mod flows;
 mod jobs;
@@ -13,19 +14,23 @@ mod replays;
 mod restore;
 mod retention;
 mod rollups;
+mod size_limit;
 mod stats;
 mod streams;
+mod taps;
 #[cfg(test)]
 mod tests;
 mod writer;
 
 pub use self::audit::AuditEntry;
+pub use self::backup::back_up;
 pub use self::jobs::{ItemCounts, Job, JobStore};
 pub use self::open::Database;
-pub use self::outbox::{Consignment, Outbox, Parcel};
+pub use self::outbox::{Backlog, Consignment, Outbox, Parcel, SentThrough};
 pub use self::query::{Cursor, FlowFilter, Reader, StoredFlow};
-pub use self::retention::Retention;
+pub use self::retention::{History, Reclaimed, Retention};
 pub use self::stats::{RouteSeries, RouteTotals, StoredGap, Window};
+pub use self::taps::StoredTaps;
 pub use self::writer::{BrokerNames, Resumption, SpanSink, Transition, Writer};
 
 pub type Result<T> = rusqlite::Result<T>;

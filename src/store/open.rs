@@ -12,16 +12,17 @@ use strum::IntoEnumIterator;
 
 use super::Result;
 use super::columns::Coded;
+use crate::crash_point::crash_point;
 use crate::model::flow::{Capture, DeadlineSource, EventKind, LatencySource, MatchedBy, ReplyKind};
 use crate::model::{GapCause, Reason, State};
 use crate::private_file;
 
 const SCHEMA: &str = include_str!("../../schema.sql");
-const APPLICATION_ID: i64 = 0x6273_6370;
+pub(super) const APPLICATION_ID: i64 = 0x6273_6370;
 /// The first leads from format 1 to format 2, and so on.
 const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/2.sql")];
 const VERSION: i64 = MIGRATIONS.len() as i64 + 1;
-const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
+pub(super) const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A job that cannot record a batch stops, so it waits out even a commit of every open flow.
 const DURABLE_BUSY_TIMEOUT: Duration = Duration::from_secs(15);
 const LOCK_SUFFIX: &str = ".lock";
@@ -113,6 +114,7 @@ impl Database {
         } else {
             for (_, migration) in (1..).zip(MIGRATIONS).filter(|(from, _)| *from >= version) {
                 transaction.execute_batch(migration)?;
+                crash_point("migration", 0);
             }
         }
         write_names(&transaction)?;
@@ -122,7 +124,7 @@ impl Database {
     pub(super) fn connect(&self) -> Result<Connection> {
         let connection = Connection::open(&self.path)?;
         connection.busy_timeout(BUSY_TIMEOUT)?;
-        connection.set_prepared_statement_cache_capacity(64);
+        connection.set_prepared_statement_cache_capacity(96);
         // Otherwise the partial index on flows has a statement parsed again for each new value.
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
         // With WAL this survives a crash of the process; a power cut may undo the last commits.
@@ -152,7 +154,7 @@ impl Database {
     }
 }
 
-fn beside(database: &Path, suffix: &str) -> PathBuf {
+pub(super) fn beside(database: &Path, suffix: &str) -> PathBuf {
     let mut path = database.as_os_str().to_owned();
     path.push(suffix);
     path.into()

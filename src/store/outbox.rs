@@ -1,8 +1,9 @@
 //! The spans that wait for the trace store.
 
-use rusqlite::Connection;
+use rusqlite::{Connection, OptionalExtension};
 
-use super::{Database, Result};
+use super::{Database, Reader, Result};
+use crate::model::Micros;
 
 /// Spans repeat their keys, so even a quick level saves SQLite more work than it costs.
 const COMPRESSION_LEVEL: i32 = -1;
@@ -13,15 +14,35 @@ const MAX_PARCEL: usize = 16 << 20;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Parcel {
     pub spans: u32,
+    /// At most this many.
+    pub traces: u32,
     pub has_failures: bool,
     pub request: Vec<u8>,
 }
 
-pub(super) fn insert(connection: &Connection, parcel: &Parcel) -> Result<()> {
-    let mut insert = connection.prepare_cached("INSERT INTO rr_outbox VALUES (NULL, ?, ?, ?)")?;
+pub(super) fn insert(connection: &Connection, parcel: &Parcel, now: Micros) -> Result<()> {
+    let mut insert =
+        connection.prepare_cached("INSERT INTO rr_outbox VALUES (NULL, ?, ?, ?, ?, ?)")?;
     let packed = zstd::bulk::compress(&parcel.request, COMPRESSION_LEVEL)
         .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?;
-    insert.execute((parcel.spans, parcel.has_failures, packed)).map(drop)
+    insert.execute((parcel.spans, parcel.has_failures, packed, parcel.traces, now)).map(drop)
+}
+
+/// Deletes about `bytes` of the oldest parcels, those with no failure first. Returns their spans.
+pub(super) fn drop_least_wanted(connection: &Connection, bytes: i64) -> Result<u64> {
+    let mut delete = connection.prepare_cached(
+        "DELETE FROM rr_outbox WHERE id = (SELECT id FROM rr_outbox ORDER BY has_failures, id LIMIT 1)
+        RETURNING spans, length(request)",
+    )?;
+    let (mut spans, mut freed) = (0, 0);
+    while freed < bytes
+        && let Some((count, length)) = delete
+            .query_row([], |row| Ok((row.get::<_, u32>(0)?, row.get::<_, i64>(1)?)))
+            .optional()?
+    {
+        (spans, freed) = (spans + u64::from(count), freed + length);
+    }
+    Ok(spans)
 }
 
 fn unpacked_size(packed: &[u8]) -> Option<usize> {
@@ -38,10 +59,16 @@ fn unpack_onto(joined: &mut Vec<u8>, packed: &[u8]) -> bool {
     zstd::zstd_safe::decompress(&mut end, packed).is_ok()
 }
 
-/// The oldest parcels, as one.
+/// The ids of the last parcels that were dealt with: the one with no failure, and the one with.
+pub type SentThrough = [i64; 2];
+
+/// The parcels that are next in turn, as one.
 #[derive(Debug, Default)]
 pub struct Consignment {
-    pub last_id: i64,
+    pub through: SentThrough,
+    /// When the oldest of them was stored.
+    pub stored_at: Micros,
+    pub traces: u32,
     pub request: Vec<u8>,
     pub spans: u64,
     /// Those of parcels that could not be read, and so are not in the request.
@@ -58,30 +85,60 @@ impl Outbox {
         Ok(Self(connection))
     }
 
-    /// The parcels after `after`, joined while they fit in `max_bytes`.
-    pub fn peek(&self, after: i64, max_bytes: usize) -> Result<Option<Consignment>> {
-        let query = "SELECT id, spans, request FROM rr_outbox WHERE id > ? ORDER BY id";
-        let mut select = self.0.prepare_cached(query)?;
-        let (mut rows, mut joined) = (select.query([after])?, Consignment::default());
-        while let Some(row) = rows.next()? {
-            let packed = row.get_ref(2)?.as_blob().unwrap_or_default();
-            let size = joined.request.len() + unpacked_size(packed).unwrap_or(0);
-            if joined.spans > 0 && size > max_bytes {
-                break;
+    /// The parcels after `after`, failures first: one, and further ones while all fit the limits.
+    pub fn peek(
+        &self,
+        after: SentThrough,
+        max_bytes: usize,
+        max_traces: u32,
+    ) -> Result<Option<Consignment>> {
+        let mut select = self.0.prepare_cached(
+            "SELECT id, spans, request, traces, stored_at FROM rr_outbox WHERE has_failures = ? AND id > ? ORDER BY id",
+        )?;
+        let mut joined =
+            Consignment { through: after, stored_at: Micros::MAX, ..Consignment::default() };
+        for has_failures in [true, false] {
+            let mut rows = select.query((has_failures, after[usize::from(has_failures)]))?;
+            while let Some(row) = rows.next()? {
+                let (packed, traces) =
+                    (row.get_ref(2)?.as_blob().unwrap_or_default(), row.get::<_, u32>(3)?);
+                let size = joined.request.len() + unpacked_size(packed).unwrap_or(0);
+                if joined.spans > 0
+                    && (size > max_bytes || joined.traces.saturating_add(traces) > max_traces)
+                {
+                    return Ok(Some(joined));
+                }
+                let spans = u64::from(row.get::<_, u32>(1)?);
+                if unpack_onto(&mut joined.request, packed) {
+                    joined.spans += spans;
+                    joined.traces += traces;
+                } else {
+                    joined.damaged_spans += spans;
+                }
+                joined.stored_at = joined.stored_at.min(row.get(4)?);
+                joined.through[usize::from(has_failures)] = row.get(0)?;
             }
-            let spans = u64::from(row.get::<_, u32>(1)?);
-            if unpack_onto(&mut joined.request, packed) {
-                joined.spans += spans;
-            } else {
-                joined.damaged_spans += spans;
-            }
-            joined.last_id = row.get(0)?;
         }
-        Ok((joined.last_id > after).then_some(joined))
+        Ok((joined.through != after).then_some(joined))
     }
 
-    pub fn remove_through(&self, id: i64) -> Result<()> {
-        self.0.prepare_cached("DELETE FROM rr_outbox WHERE id <= ?")?.execute([id]).map(drop)
+    pub fn remove_through(&self, [others, failures]: SentThrough) -> Result<()> {
+        let statement = "DELETE FROM rr_outbox WHERE (has_failures = 0 AND id <= ?) OR (has_failures = 1 AND id <= ?)";
+        self.0.prepare_cached(statement)?.execute([others, failures]).map(drop)
+    }
+}
+
+/// What waits for the trace store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Backlog {
+    pub spans: i64,
+    pub since: Option<Micros>,
+}
+
+impl Reader {
+    pub fn backlog(&self) -> Result<Backlog> {
+        let query = "SELECT coalesce(sum(spans), 0), (SELECT stored_at FROM rr_outbox ORDER BY id LIMIT 1) FROM rr_outbox";
+        self.0.query_row(query, [], |row| Ok(Backlog { spans: row.get(0)?, since: row.get(1)? }))
     }
 }
 
@@ -89,21 +146,43 @@ impl Outbox {
 mod tests {
     use super::*;
 
+    /// Each letter makes a parcel of two spans and one trace. Capitals are failures.
+    fn outbox_of(folder: &tempfile::TempDir, letters: &[u8]) -> Outbox {
+        let outbox = Outbox::open(&Database::open(&folder.path().join("db")).unwrap()).unwrap();
+        for letter in letters {
+            let (has_failures, request) = (letter.is_ascii_uppercase(), vec![*letter; 1_000]);
+            insert(&outbox.0, &Parcel { spans: 2, traces: 1, has_failures, request }, Micros(1))
+                .unwrap();
+        }
+        outbox
+    }
+
+    fn letters(consignment: &Consignment) -> Vec<u8> {
+        consignment.request.iter().copied().step_by(1_000).collect()
+    }
+
     #[test]
     fn parcels_come_back_joined_up_to_a_size_and_a_damaged_one_spoils_no_other() {
         let folder = tempfile::tempdir().unwrap();
-        let outbox = Outbox::open(&Database::open(&folder.path().join("db")).unwrap()).unwrap();
-        for letter in *b"abcde" {
-            let parcel = Parcel { spans: 2, has_failures: false, request: vec![letter; 1_000] };
-            insert(&outbox.0, &parcel).unwrap();
-        }
+        let outbox = outbox_of(&folder, b"abcde");
         let damage = "UPDATE rr_outbox SET request = iif(id = 2, 'text', substr(request, 1, 12)) WHERE id IN (2, 3)";
         outbox.0.execute(damage, []).unwrap();
 
-        let first = outbox.peek(0, 2_500).unwrap().unwrap();
-        assert_eq!((first.last_id, first.spans, first.damaged_spans), (4, 4, 4));
-        assert_eq!(first.request, [[b'a'; 1_000], [b'd'; 1_000]].concat());
-        assert_eq!(outbox.peek(4, 1).unwrap().unwrap().request, [b'e'; 1_000]);
-        assert!(outbox.peek(5, 1).unwrap().is_none());
+        let first = outbox.peek([0, 0], 2_500, 9).unwrap().unwrap();
+        assert_eq!((first.through, first.spans, first.damaged_spans), ([4, 0], 4, 4));
+        assert_eq!(letters(&first), b"ad");
+        assert_eq!(letters(&outbox.peek([4, 0], 1, 9).unwrap().unwrap()), b"e");
+        assert!(outbox.peek([5, 0], 1, 9).unwrap().is_none());
+    }
+
+    #[test]
+    fn failures_are_sent_first_and_dropped_last() {
+        let folder = tempfile::tempdir().unwrap();
+        let outbox = outbox_of(&folder, b"aBcDeF");
+        let first = outbox.peek([0, 0], usize::MAX, 2).unwrap().unwrap();
+        assert_eq!(letters(&first), b"BD");
+        outbox.remove_through(first.through).unwrap();
+        assert_eq!(drop_least_wanted(&outbox.0, 1).unwrap(), 2);
+        assert_eq!(letters(&outbox.peek([0, 0], usize::MAX, 9).unwrap().unwrap()), b"Fce");
     }
 }

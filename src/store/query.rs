@@ -217,8 +217,4 @@ impl Reader {
         let query = "SELECT id FROM rr_flow INDEXED BY rr_flow_trouble_by_time WHERE state <> 0 AND id IN (SELECT value FROM json_each(?))";
         self.0.prepare(query)?.query_map([ids], |row| row.get(0))?.collect()
     }
-
-    pub fn spans_waiting(&self) -> Result<i64> {
-        self.0.query_row("SELECT coalesce(sum(spans), 0) FROM rr_outbox", [], |row| row.get(0))
-    }
 }

@@ -14,7 +14,7 @@ const RECENT_FLOWS: i64 = 10_000;
 
 pub fn saved(connection: &Connection, names: &BrokerNames) -> Result<Saved> {
     let broker = &*names.broker;
-    let routes = "SELECT request_address, confirmed FROM rr_expectation WHERE broker = ? AND request_address <> '' AND NOT retired";
+    let routes = "SELECT request_address, confirmed FROM rr_expectation WHERE broker = ? AND request_address <> '' AND retired = 0 ORDER BY id DESC";
     let reply_addresses = format!(
         "SELECT DISTINCT r.request_address, f.reply_kind, f.reply_address
         FROM (SELECT * FROM rr_flow ORDER BY seq DESC LIMIT {RECENT_FLOWS}) f JOIN rr_expectation r ON r.id = f.route
@@ -46,6 +46,12 @@ pub fn meta(connection: &Connection, key: &str) -> Result<Option<i64>> {
         .prepare_cached("SELECT value FROM rr_meta WHERE key = ?")?
         .query_row([key], |row| row.get(0))
         .optional()
+}
+
+/// Sets a value, unless it is higher already.
+pub fn raise_meta(connection: &Connection, key: &str, value: i64) -> Result<()> {
+    let raise = "INSERT INTO rr_meta VALUES (?, ?) ON CONFLICT DO UPDATE SET value = max(value, excluded.value)";
+    connection.prepare_cached(raise)?.execute((key, value)).map(drop)
 }
 
 impl Reader {

@@ -122,14 +122,16 @@ fn optional_name(row: &Row, column: usize) -> Result<Option<Name>> {
 }
 
 impl Reader {
-    /// Every route that was ever traced, by broker and address.
+    /// The routes that are traced or have totals in the window, by broker and address.
     pub fn route_totals(&self, window: Window) -> Result<Vec<RouteTotals>> {
         let _snapshot = self.0.unchecked_transaction()?;
         let mut select = self.0.prepare(
-            "SELECT id, broker, request_address, retired FROM rr_expectation ORDER BY broker, request_address",
+            "SELECT id, broker, request_address, retired <> 0 FROM rr_expectation
+            WHERE retired = 0 OR id IN (SELECT value FROM json_each(?)) ORDER BY +broker, request_address",
         )?;
         let mut sums = self.sum_rollups(window, i64::MAX, "true")?;
-        let routes = select.query_map([], |row| {
+        let with_totals = serde_json::Value::from_iter(sums.keys().map(|(route, _)| *route));
+        let routes = select.query_map([with_totals.to_string()], |row| {
             Ok(RouteTotals {
                 broker: row.get(1)?,
                 address: optional_name(row, 2)?,

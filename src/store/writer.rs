@@ -4,11 +4,12 @@ use foldhash::{HashMap, HashSet};
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
 
 use super::flows::{self, FlowRow};
-use super::retention::{Reclaimed, Retention, Sweeper};
+use super::retention::{AgeLimit, Reclaimed, Retention};
 use super::rollups::{self, Rollups};
+use super::size_limit::SizeLimit;
 use super::{Database, Parcel, Result, log, lookup, outbox, restore, stats};
 use crate::model::coverage::Counted;
-use crate::model::route::Route;
+use crate::model::route_table::Route;
 use crate::model::tracker::{FlowChange, Saved};
 use crate::model::{Change, Flow, Gap, Micros, Name, NodeIndex, State};
 
@@ -77,7 +78,8 @@ pub struct Writer {
     brokers: Vec<BrokerNames>,
     route_ids: RouteIds,
     coverage: (Micros, HashMap<i64, Option<f64>>),
-    sweeper: Sweeper,
+    age_limit: AgeLimit,
+    size_limit: SizeLimit,
 }
 
 impl Writer {
@@ -86,13 +88,13 @@ impl Writer {
         brokers: Vec<BrokerNames>,
         retention: Retention,
     ) -> Result<Self> {
-        let (connection, sweeper) = (database.connect()?, Sweeper::new(retention));
         Ok(Self {
-            connection,
+            connection: database.connect()?,
             brokers,
             route_ids: HashMap::default(),
             coverage: Default::default(),
-            sweeper,
+            age_limit: AgeLimit::new(retention.age),
+            size_limit: SizeLimit::new(retention.max_bytes),
         })
     }
 
@@ -127,7 +129,7 @@ impl Writer {
             // Taken even after a failure, as the next try makes them again.
             let parcels = spans.as_deref_mut().map(SpanSink::take).unwrap_or_default();
             written?;
-            parcels.iter().try_for_each(|parcel| outbox::insert(&transaction, parcel))?;
+            parcels.iter().try_for_each(|parcel| outbox::insert(&transaction, parcel, now))?;
         }
         let (route_ids, transitions) = batch.finish()?;
         transaction.commit()?;
@@ -146,11 +148,16 @@ impl Writer {
         Ok(Resumption { trackers, next_row, alive_at: meta("alive_at")?.map(Micros) })
     }
 
-    /// Does a bounded amount of housekeeping.
-    pub fn tidy(&mut self, now: Micros) -> Result<Reclaimed> {
+    /// Does a bounded amount of housekeeping, and more in step with the changes that were `written`.
+    pub fn tidy(&mut self, now: Micros, written: usize) -> Result<Reclaimed> {
         let transaction =
             self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        let mut reclaimed = self.sweeper.sweep(&transaction, now)?;
+        let mut reclaimed = Reclaimed::default();
+        self.age_limit.enforce(&transaction, now, &mut reclaimed)?;
+        if reclaimed.has_deleted_routes {
+            self.route_ids.clear();
+        }
+        self.size_limit.enforce(&transaction, written, &mut reclaimed)?;
         reclaimed.has_more |= lookup::seal_next(&transaction)?;
         reclaimed.has_more |= rollups::sum_next_hour(&transaction, now)?;
         transaction.commit()?;
@@ -189,6 +196,7 @@ impl Batch<'_> {
                 self.hand_over(self.sighted_row(*id)?.unwrap_or(row.cast_signed()))
             }
             Change::Route(route) => self.write_route(broker, route),
+            Change::RouteForgotten(address) => self.forget_route(broker, address),
             Change::Counted(counted) => self.write_counted(broker, counted),
             Change::Gap(gap) => self.write_gap(broker, gap),
             Change::Bookmark(topic, bookmark) => {
@@ -322,10 +330,18 @@ impl Batch<'_> {
 
     fn write_route(&mut self, broker: usize, route: &Route) -> Result<()> {
         let id = self.route_id(broker, &route.address)?;
+        let retired_at = if route.is_retired { self.now } else { Micros::ZERO };
         self.run(
-            "UPDATE rr_expectation SET retired = 0, declared = ?, confirmed = ?, timeout = ?, expect_replies = ? WHERE id = ?",
-            (route.is_declared, route.is_confirmed, route.timeout, route.expect_replies, id),
+            "UPDATE rr_expectation SET retired = ?, declared = ?, confirmed = ?, timeout = ?, expect_replies = ? WHERE id = ?",
+            (retired_at, route.is_declared, route.is_confirmed, route.timeout, route.expect_replies, id),
         )
+    }
+
+    fn forget_route(&mut self, broker: usize, address: &Name) -> Result<()> {
+        let id = self.route_id(broker, address)?;
+        self.route_ids.remove(&(broker, address.clone()));
+        self.run("DELETE FROM rr_counter WHERE route = ?", [id])?;
+        self.run("UPDATE rr_expectation SET retired = ? WHERE id = ?", (self.now, id))
     }
 
     fn write_counted(&mut self, broker: usize, counted: &Counted) -> Result<()> {
@@ -352,8 +368,7 @@ impl Batch<'_> {
 
     fn finish(self) -> Result<(RouteIds, Vec<Transition>)> {
         self.changed_blocks.iter().try_for_each(|block| lookup::unseal(self.connection, *block))?;
-        let raise = "INSERT INTO rr_meta VALUES (?, ?) ON CONFLICT DO UPDATE SET value = max(value, excluded.value)";
-        self.run(raise, ("next_row", self.highest_seq + 1))?;
+        restore::raise_meta(self.connection, "next_row", self.highest_seq + 1)?;
         self.run("INSERT OR REPLACE INTO rr_meta VALUES ('alive_at', ?)", [self.now])?;
         self.rollups.write(self.connection)?;
         Ok((self.route_ids, self.transitions))

@@ -77,3 +77,33 @@ fn tls_works_with_and_without_a_client_certificate_and_its_faults_are_explained(
         until(|| agent.log(), |log| log.contains(remedy));
     }
 }
+
+#[test]
+fn each_connection_reads_the_password_and_the_authority_from_their_files() {
+    use crate::support::relay::{Passage, Relay};
+
+    let (port, folder) = (free_port(), crate::support::scratch_folder());
+    let broker = Artemis::start(&format!("--tls-port {port}"));
+    for (replaced, fault) in [("password", "password"), ("ca.pem", "tls.ca_file")] {
+        let [password, authority] = ["password", "ca.pem"].map(|name| folder.path().join(name));
+        std::fs::write(&password, "admin").unwrap();
+        std::fs::copy(broker.file("ca.pem"), &authority).unwrap();
+        let relayed = free_port();
+        let relay = Relay::start(relayed, port);
+        let keys =
+            format!("user = 'admin'\npassword_file = {password:?}\ntls.ca_file = {authority:?}");
+        let agent = Agent::with_config(&config(&[format!("ssl://localhost:{relayed}")], &keys))
+            .with_status("OBSERVING");
+
+        // Another broker's authority is neither this one's nor its password.
+        std::fs::copy(
+            crate::support::kafka::Kafka::shared().nodes.ca(),
+            folder.path().join(replaced),
+        )
+        .unwrap();
+        relay.set(Passage::Cut);
+        agent.wait_for_status("DOWN");
+        relay.set(Passage::Open);
+        until(|| agent.trouble("connection").to_string(), |trouble| trouble.contains(fault));
+    }
+}

@@ -26,7 +26,7 @@ pub fn with_session(
             tokio::net::TcpStream::connect(("127.0.0.1", broker.port)).await.unwrap(),
             std::time::Duration::ZERO,
         );
-        let login = Login { user: Some(user.into()), password: Some(Secret::new(user)) };
+        let login = Login::new(Some(user.into()), Some(Secret::new(user)));
         let session = Session::open(&client, &login, with_bodies).await.unwrap();
         test(session.clone()).await;
         session.ask(Outgoing::CloseSession).await.unwrap();

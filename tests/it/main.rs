@@ -1,5 +1,6 @@
 //! The agent as its users meet it: a real process and, behind a feature, real brokers.
 
+mod backup;
 mod compatibility;
 mod imports;
 mod leaks;
@@ -49,6 +50,8 @@ mod repair;
 mod sampling;
 #[cfg(feature = "broker-tests")]
 mod sidecar;
+#[cfg(all(feature = "internals", target_os = "linux"))]
+mod simulated;
 #[cfg(feature = "broker-tests")]
 mod soak;
 #[cfg(feature = "broker-tests")]

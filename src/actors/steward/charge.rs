@@ -76,7 +76,7 @@ impl Charge {
         let config = &self.broker.config;
         Listing {
             broker: config.name.clone(),
-            routes: config.routes.digest(),
+            routes: config.routes.get().digest(),
             nodes: nodes.collect(),
         }
     }

@@ -131,6 +131,11 @@ pub fn wholeness(wholeness: &views::Wholeness) -> Markup {
     }
 }
 
+pub fn history(history: &views::History) -> Markup {
+    let in_utc = |iso: &str| format!("{} UTC", iso.get(..19).unwrap_or(iso).replace('T', " "));
+    html! { @if let Some(reach) = history.describe(in_utc) { p.muted { (reach) } } }
+}
+
 /// Says why there is nothing to show.
 pub fn empty(content: Markup) -> Markup {
     html! { p.empty { (content) } }
@@ -210,7 +215,7 @@ pub fn for_admins(visit: &Visitor, form: Markup) -> Markup {
     html! {
         @if visit.may_change() {
             (form)
-        } @else if visit.config().agent.admin_token.is_some() {
+        } @else if visit.config().agent.tokens.get().admin.is_some() {
             p.muted { a href=(Link::to("/login").with("next", visit.here())) { "Sign in with the admin token" } " to do this." }
         } @else {
             p.muted { "This agent allows no changes, as it has no " code { "agent.admin_token" } "." }

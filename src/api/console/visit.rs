@@ -52,8 +52,8 @@ impl Visitor {
             .into_iter()
             .filter_map(|name| Some((name.clone(), headers.get(name)?.clone())))
             .collect();
-        let mut tokens = config.admin_token.iter().chain(&config.token);
-        let signer = tokens.find(|token| session::is_signed_by(token, headers, clock::now()));
+        let tokens = config.tokens.get();
+        let signer = tokens.all().find(|token| session::is_signed_by(token, headers, clock::now()));
         let bearer = signer.and_then(|token| format!("Bearer {}", token.expose()).parse().ok());
         let is_signed_in = bearer.is_some();
         credentials.extend(bearer.map(|bearer| (header::AUTHORIZATION, bearer)));

@@ -25,7 +25,7 @@ use crate::brokers::Fault;
 use crate::brokers::health::HealthSlot;
 use crate::brokers::socket::Stream;
 use crate::brokers::tether::{Dial, Tether};
-use crate::config::{BrokerConfig, Endpoint, Login, NodeConfig};
+use crate::config::{BrokerConfig, Endpoint, Live, Login, NodeConfig};
 use crate::lock;
 use crate::model::Micros;
 use crate::model::text::printable;
@@ -81,7 +81,7 @@ impl Drop for FailOnDrop<'_> {
 
 pub struct Connection {
     pub endpoint: Endpoint,
-    pub login: Login,
+    pub login: Live<Login>,
     /// Set by the topology part, which can tell a standby from a node that is down.
     pub health: HealthSlot,
     pub tether: Arc<Tether<Link>>,
@@ -267,7 +267,7 @@ impl Connection {
     }
 
     async fn log_in(&self, client: &Client, number: u64) -> Result<Link, Fault> {
-        let session = Session::open(client, &self.login, true)
+        let session = Session::open(client, &self.login.current(), true)
             .await
             .map_err(|error| self.login_fault(error))?;
         let management = Management::open(session.clone()).await.map_err(|error| {
@@ -279,7 +279,7 @@ impl Connection {
             )
         })?;
         let described = async {
-            let browsing = Session::open(client, &self.login, false).await?;
+            let browsing = Session::open(client, &self.login.current(), false).await?;
             let control =
                 Control::open(number, Channel::Core(management), self.limiter.clone()).await?;
             Ok(Link {
@@ -304,7 +304,7 @@ impl Connection {
     fn login_fault(&self, error: CoreError) -> Fault {
         let endpoint = &self.endpoint;
         let other_port = "give the port of an acceptor whose `protocols` include CORE (usually 61616), with ssl:// if it uses TLS";
-        match (&error, &self.login.user) {
+        match (&error, &self.login.user()) {
             (CoreError::Refused { code: code::SECURITY, .. }, Some(user)) => Fault::setup(format!(
                 "{endpoint} refused the login of user {user:?}; check the user and password"
             )),
@@ -347,7 +347,7 @@ impl Connection {
 
     /// Describes a failure to do `action`, which needs the permissions `rights`.
     pub fn fault(&self, error: &CoreError, action: &str, rights: &str) -> Fault {
-        let (endpoint, user) = (&self.endpoint, self.login.user.as_deref().unwrap_or("anonymous"));
+        let (endpoint, user) = (&self.endpoint, self.login.user().unwrap_or("anonymous".into()));
         let says = |words| matches!(error, CoreError::Management(text) if text.contains(words));
         if let CoreError::ConsoleRefused(what) = error {
             Fault::setup(format!(

@@ -34,7 +34,7 @@ pub async fn examine(node: &Parts, cluster: &Cluster, config: &BrokerConfig) -> 
     let link = node.connection.link().ok();
     match (standing, &link) {
         (Ok(Standing::Active { survey, .. }), Some(link)) => {
-            let user = node.connection.login.user.as_deref().unwrap_or("anonymous");
+            let user = node.connection.login.user().unwrap_or("anonymous".into());
             let count = survey.queues().count();
             checks.push(Check::ok(
                 "connection",
@@ -115,9 +115,10 @@ struct Visit<'a> {
 impl Visit<'_> {
     /// The lasting queues that the agent may look into.
     fn queues(&self) -> impl Iterator<Item = (&Name, &QueueReading)> {
-        let rules = &self.config.routes;
-        let is_traced =
-            |address: &str| rules.may_trace(address) || rules.replying_to(address).next().is_some();
+        let rules = self.config.routes.get();
+        let is_traced = move |address: &str| {
+            rules.may_trace(address) || rules.replying_to(address).next().is_some()
+        };
         let queues = self.survey.queues().filter(move |(address, queue)| match queue.kind {
             QueueKind::Regular => is_traced(address),
             kind => kind.holds_remains(),
@@ -126,7 +127,7 @@ impl Visit<'_> {
     }
 
     async fn notifications(&self) -> Check {
-        match self.node.notifications.subscribe().await {
+        match self.node.notifications.subscribe(&self.config.routes.get()).await {
             Ok(_) => Check::ok("notifications", "sees responders come and go"),
             Err(fault) => lacking("notifications", &fault, &[rights::NOTIFICATIONS]),
         }

@@ -8,7 +8,7 @@ use serde_json::{Value as Json, json};
 use url::Url;
 
 use super::core::{self, CoreError};
-use crate::config::{Login, Secret};
+use crate::config::{Live, Login, Secret};
 use crate::http::{read_body, root_cause};
 use crate::tls::TlsFiles;
 
@@ -22,11 +22,11 @@ const ANY_BROKER: &str = "org.apache.activemq.artemis:broker=*";
 pub struct Jolokia {
     http: reqwest::Client,
     url: Url,
-    login: Login,
+    login: Live<Login>,
 }
 
 impl Jolokia {
-    pub fn new(url: &Url, login: &Login, tls: &TlsFiles) -> anyhow::Result<Self> {
+    pub fn new(url: &Url, login: &Live<Login>, tls: &TlsFiles) -> anyhow::Result<Self> {
         let http =
             tls.http_client(url.scheme() == "https")?.no_proxy().connect_timeout(QUICK).build()?;
         Ok(Self { http, url: url.clone(), login: login.clone() })
@@ -68,8 +68,9 @@ impl Jolokia {
             .timeout(timeout)
             .header("origin", origin)
             .json(&question);
-        if let Some(user) = &self.login.user {
-            request = request.basic_auth(user, self.login.password.as_ref().map(Secret::expose));
+        let login = self.login.current();
+        if let Some(user) = &login.user {
+            request = request.basic_auth(user, login.password.as_ref().map(Secret::expose));
         }
         let failed =
             |error: reqwest::Error| CoreError::Io(format!("its console: {}", root_cause(&error)));

@@ -17,7 +17,6 @@ use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{Browser, Fault};
 use crate::model::diagnostics::{Note, NoteKind, cause_and_remedy};
 use crate::model::observation::{Departure, Presence};
-use crate::model::route::RouteRules;
 use crate::model::sampling::{Look, Reach};
 use crate::model::survey::{QueueKind, QueueReading};
 use crate::model::{Micros, Name};
@@ -61,10 +60,9 @@ impl Messages {
         connection: Arc<Connection>,
         settings: Arc<AddressSettings>,
         topology: Arc<Surveyor>,
-        rules: &RouteRules,
+        correlation_headers: CorrelationHeaders,
         health: HealthSlot,
     ) -> Self {
-        let correlation_headers = CorrelationHeaders::of(rules);
         Self {
             heads: QueueHeads::new(connection.clone(), correlation_headers.clone()),
             connection,

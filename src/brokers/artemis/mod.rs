@@ -95,10 +95,10 @@ impl Artemis {
                 connection.clone(),
                 settings.clone(),
                 topology.clone(),
-                &config.routes,
+                config.correlation_headers.clone(),
                 slot(),
             );
-            let notifications = Listener::new(connection.clone(), &config.routes, slot());
+            let notifications = Listener::new(connection.clone(), slot());
             let owner = Owner::of(agent, &config.name);
             let tap =
                 Tapper::new(index, connection.clone(), settings.clone(), owner, config, slot());

@@ -44,28 +44,27 @@ struct Shared {
 
 pub struct Listener {
     shared: Arc<Shared>,
-    consumer_filter: String,
+}
+
+fn consumer_filter(rules: &RouteRules) -> String {
+    let declared =
+        selector::any(rules.0.iter().map(|rule| selector::matches(ADDRESS, &rule.request)));
+    // Any lasting address may turn out to be a route, and its history is needed by then.
+    let scope = if rules.discovers() || declared.len() > MAX_FILTER_CHARACTERS {
+        format!("NOT {} AND {ADDRESS} NOT LIKE 'activemq.%'", selector::is_temporary(ADDRESS))
+    } else {
+        declared
+    };
+    // Callers that select their own reply make a consumer for every request.
+    format!(
+        "_AMQ_NotifType IN ('CONSUMER_CREATED','CONSUMER_CLOSED') AND _AMQ_Distance = 0 AND {scope} \
+             AND (_AMQ_FilterString IS NULL OR _AMQ_FilterString NOT LIKE 'JMSCorrelationID%=%')"
+    )
 }
 
 impl Listener {
-    pub fn new(connection: Arc<Connection>, rules: &RouteRules, health: HealthSlot) -> Self {
-        let declared =
-            selector::any(rules.0.iter().map(|rule| selector::matches(ADDRESS, &rule.request)));
-        // Any lasting address may turn out to be a route, and its history is needed by then.
-        let scope = if rules.discovers() || declared.len() > MAX_FILTER_CHARACTERS {
-            format!("NOT {} AND {ADDRESS} NOT LIKE 'activemq.%'", selector::is_temporary(ADDRESS))
-        } else {
-            declared
-        };
-        // Callers that select their own reply make a consumer for every request.
-        let consumer_filter = format!(
-            "_AMQ_NotifType IN ('CONSUMER_CREATED','CONSUMER_CLOSED') AND _AMQ_Distance = 0 AND {scope} \
-             AND (_AMQ_FilterString IS NULL OR _AMQ_FilterString NOT LIKE 'JMSCorrelationID%=%')"
-        );
-        Self {
-            shared: Arc::new(Shared { connection, health, subscribed_over: AtomicU64::new(0) }),
-            consumer_filter,
-        }
+    pub fn new(connection: Arc<Connection>, health: HealthSlot) -> Self {
+        Self { shared: Arc::new(Shared { connection, health, subscribed_over: AtomicU64::new(0) }) }
     }
 
     pub fn health(&self) -> PartHealth {
@@ -119,8 +118,8 @@ impl Shared {
 
 #[async_trait]
 impl Notifications for Listener {
-    async fn subscribe(&self) -> Result<Box<dyn Subscription>, Fault> {
-        let consumers = self.shared.open(&self.consumer_filter).await?;
+    async fn subscribe(&self, rules: &RouteRules) -> Result<Box<dyn Subscription>, Fault> {
+        let consumers = self.shared.open(&consumer_filter(rules)).await?;
         Ok(Box::new(Feeds {
             shared: self.shared.clone(),
             consumers,

@@ -11,7 +11,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 
 use crate::brokers::Fault;
-use crate::config::KafkaConfig;
+use crate::config::{KafkaConfig, Live, Login, Secret};
 use crate::lock;
 use crate::tls::TlsFiles;
 
@@ -24,8 +24,12 @@ pub enum Isolation {
     Uncommitted,
 }
 
-/// What all the clients of one cluster share. It holds the password, so it is never printed.
-pub struct Settings(ClientConfig);
+/// What all the clients of one cluster share.
+#[derive(Clone)]
+pub struct Settings {
+    config: ClientConfig,
+    login: Option<Live<Login>>,
+}
 
 impl Settings {
     pub fn new(cluster: &KafkaConfig, tls: &TlsFiles) -> anyhow::Result<Self> {
@@ -48,10 +52,7 @@ impl Settings {
             .set("log_level", "0")
             .set_log_level(RDKafkaLogLevel::Emerg);
         if let Some(sasl) = &cluster.sasl {
-            config
-                .set("sasl.mechanism", sasl.mechanism)
-                .set("sasl.username", &sasl.user)
-                .set("sasl.password", sasl.password.expose());
+            config.set("sasl.mechanism", sasl.mechanism);
         }
         if *tls != TlsFiles::default() {
             // For its clearer errors.
@@ -69,14 +70,19 @@ impl Settings {
         if tls.ca_file.is_none() && !is_set("SSL_CERT_FILE") && !is_set("SSL_CERT_DIR") {
             config.set("ssl.ca.location", "probe");
         }
-        Ok(Self(config))
+        Ok(Self { config, login: cluster.sasl.as_ref().map(|sasl| sasl.login.clone()) })
+    }
+
+    /// What a new client logs in with. One that exists keeps what it was made with.
+    pub fn login(&self) -> Option<Arc<Login>> {
+        self.login.as_ref().map(Live::current)
     }
 
     /// The same, for a client that logs which requests each broker takes.
     pub fn verbose(&self) -> Self {
-        let mut config = self.0.clone();
+        let mut config = self.config.clone();
         config.set("debug", "feature").set("log_level", "7").set_log_level(RDKafkaLogLevel::Debug);
-        Self(config)
+        Self { config, login: self.login.clone() }
     }
 
     pub fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
@@ -84,7 +90,12 @@ impl Settings {
         more: &[(&str, &str)],
         context: C,
     ) -> Result<T, Fault> {
-        let mut config = self.0.clone();
+        let mut config = self.config.clone();
+        if let Some(login) = self.login() {
+            config
+                .set("sasl.username", login.user.as_deref().unwrap_or_default())
+                .set("sasl.password", login.password.as_ref().map_or("", Secret::expose));
+        }
         for (key, value) in more {
             config.set(*key, *value);
         }
@@ -137,7 +148,10 @@ impl Settings {
 
     #[cfg(test)]
     pub fn plain(servers: &str) -> Self {
-        Self(ClientConfig::from_iter([("bootstrap.servers".to_owned(), servers.to_owned())]))
+        Self {
+            config: ClientConfig::from_iter([("bootstrap.servers".to_owned(), servers.to_owned())]),
+            login: None,
+        }
     }
 }
 

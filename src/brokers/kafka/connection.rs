@@ -14,7 +14,7 @@ use super::{faults, record, version};
 use crate::brokers::Fault;
 use crate::brokers::health::HealthSlot;
 use crate::brokers::tether::{Dial, Tether};
-use crate::config::{BrokerConfig, Endpoint, KafkaConfig};
+use crate::config::{BrokerConfig, Endpoint, KafkaConfig, Login};
 use crate::lock;
 use crate::model::Name;
 use crate::model::text::printable;
@@ -23,8 +23,11 @@ use crate::model::text::printable;
 pub const PAUSE_PER_PARTITION: Duration = Duration::from_millis(1);
 const BROKERS_TRIED: usize = 5;
 const SPARE_LIFE: Duration = Duration::from_secs(30);
-const BROWSE_BYTES: usize = 512 * 1_024;
-const BROWSE_WAIT: Duration = Duration::from_millis(20);
+/// Each refused login is a line in the broker's log.
+const NEW_LOGIN_PAUSE: Duration = Duration::from_secs(30);
+/// What a read begins with, until it has seen how well the records are compressed.
+pub const BROWSE_BYTES: usize = 16 << 10;
+pub const BROWSE_WAIT: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Debug, Default)]
 pub struct Replicas {
@@ -91,6 +94,7 @@ pub struct Link {
     /// Rises with each new connection.
     pub number: u64,
     pub cluster_id: Name,
+    login: Option<Arc<Login>>,
     /// One for each [`Isolation`].
     browsers: [Spare<Arc<Client>>; 2],
     pub outlet: Spare<Outlet>,
@@ -176,6 +180,7 @@ impl Dial for Connection {
 
     /// A new client each time, as an old one does not repeat a complaint.
     async fn connect(&self, number: u64) -> Result<Link, Fault> {
+        let login = self.settings.login();
         let client = self.settings.client(BROWSE_BYTES, BROWSE_WAIT, Isolation::Committed)?;
         let atlas = self.read_atlas(&client).await?;
         if !atlas.brokers.is_empty() {
@@ -185,6 +190,7 @@ impl Dial for Connection {
         version::check(&self.settings, &self.cluster.bootstrap_servers()).await?;
         Ok(Link {
             cluster_id: client.cluster_id().into(),
+            login,
             client,
             number,
             browsers: [Spare(Mutex::default()), Spare(Mutex::default())],
@@ -195,6 +201,7 @@ impl Dial for Connection {
     }
 
     async fn hold(&self, link: &Link) -> Fault {
+        let mut next_try = Instant::now();
         loop {
             let pause = PAUSE_PER_PARTITION * link.atlas().partition_count() as u32;
             tokio::time::sleep(pause.max(self.period)).await;
@@ -205,6 +212,14 @@ impl Dial for Connection {
             };
             if let Err(fault) = refreshed {
                 return fault;
+            }
+            // The link's clients would be refused the next time that they connect to a broker. They
+            // are kept until the new login works, as the file may be changed before the cluster is.
+            if self.settings.login() != link.login && Instant::now() >= next_try {
+                if self.connect(link.number).await.is_ok() {
+                    return Fault::outage("the login has changed; connecting again");
+                }
+                next_try = Instant::now() + NEW_LOGIN_PAUSE;
             }
             link.groups.get().and_then(|client| client.take_complaint());
             link.browsers.iter().for_each(Spare::expire);

@@ -34,7 +34,7 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
     let link =
         adapter.connection.link().await.map_err(|fault| Check::failed("connection", &fault))?;
     let login =
-        cluster.sasl.as_ref().map(|sasl| format!(" as {:?} by {}", sasl.user, sasl.mechanism));
+        cluster.sasl.as_ref().map(|sasl| format!(" as {:?} by {}", sasl.user(), sasl.mechanism));
     let brokers = link.atlas().brokers.len();
     checks.push(Check::ok(
         "connection",
@@ -90,7 +90,7 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
         Err(code) => Check::lacking("groups", &faults::of_request("list the groups", code)),
     });
 
-    let rules = &adapter.config.routes;
+    let rules = &adapter.config.routes.get();
     let traced = rules.0.iter().filter(|rule| rule.expect_replies > 0);
     let globs = traced.flat_map(|rule| [&rule.request].into_iter().chain(&rule.replies));
     let declared: Vec<&str> = globs.filter_map(|glob| glob.literal()).collect();

@@ -22,7 +22,8 @@ pub fn of_connection(cluster: &KafkaConfig, complaint: Option<(Code, String)>) -
         }
         (Code::Authentication, Some(sasl)) => Fault::setup(format!(
             "{servers} refused the login of {:?} by {}: wrong user name or password; check `user`, `password` and `sasl_mechanism`",
-            sasl.user, sasl.mechanism
+            sasl.user(),
+            sasl.mechanism
         )),
         (Code::SSL, _) if reason.contains("certificate verify failed") => Fault::setup(format!(
             "the certificate of {servers} is not trusted: it is from an unknown CA, or for another host name; set tls.ca_file to its CA's certificate, and use the name that it was made for"

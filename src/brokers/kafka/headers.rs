@@ -1,14 +1,18 @@
 //! Requests and replies, by Spring Kafka's headers or by those that the routes name.
 
+use std::sync::{Arc, Mutex};
+
 use smallvec::SmallVec;
+use tokio::sync::watch;
 
 use super::record::{Record, topic_name};
-use crate::config::KafkaConfig;
+use crate::config::Live;
+use crate::lock;
 use crate::model::flow::{MatchedBy, ReplyKind, ReplyTo};
 use crate::model::ids::{hash, mix};
 use crate::model::moment::Moment;
 use crate::model::observation::{JoinKey, Presence};
-use crate::model::route::{CorrelationHeaders, RouteRules};
+use crate::model::route::RouteRules;
 use crate::model::text::show_binary;
 use crate::model::trace_context::{Carrier, Carriers, TraceContext};
 use crate::model::{Locator, Micros, Name, Sighting};
@@ -26,6 +30,26 @@ pub struct Conventions {
     reply_headers: Vec<String>,
 }
 
+/// The conventions of the routes as they are now.
+pub struct LiveConventions(Mutex<(watch::Receiver<Arc<RouteRules>>, Arc<Conventions>)>);
+
+impl LiveConventions {
+    pub fn new(routes: &Live<RouteRules>) -> Self {
+        let mut changes = routes.subscribe();
+        changes.mark_changed();
+        Self(Mutex::new((changes, Arc::default())))
+    }
+
+    pub fn get(&self) -> Arc<Conventions> {
+        let (changes, conventions) = &mut *lock(&self.0);
+        let rules = changes.borrow_and_update();
+        if rules.has_changed() {
+            *conventions = Conventions::new(&rules).into();
+        }
+        conventions.clone()
+    }
+}
+
 /// The topic that a record is read as being on.
 #[derive(Clone, Debug)]
 pub struct Home {
@@ -35,14 +59,11 @@ pub struct Home {
 }
 
 impl Conventions {
-    pub fn new(rules: &RouteRules, cluster: &KafkaConfig) -> Self {
-        let mut correlation_headers = CorrelationHeaders::of(rules).into_names();
+    pub fn new(rules: &RouteRules) -> Self {
+        let mut correlation_headers = rules.correlation_headers();
         correlation_headers.retain(|name| name != CORRELATION_ID);
-        Self {
-            rules: rules.clone(),
-            correlation_headers,
-            reply_headers: cluster.reply_headers.clone(),
-        }
+        let reply_headers = rules.0.iter().filter_map(|rule| rule.reply_header.clone()).collect();
+        Self { rules: rules.clone(), correlation_headers, reply_headers }
     }
 
     pub fn home(&self, topic: &Name) -> Home {

@@ -8,7 +8,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::connection::Connection;
 use super::contents::{self, LARGEST_BODY};
-use super::headers::Conventions;
+use super::headers::LiveConventions;
 use super::record::{Record, place};
 use super::walk::{Extent, Walk};
 use super::{faults, publisher};
@@ -23,16 +23,16 @@ use crate::model::repair::{MessageSummary, QueueState};
 pub struct Messages {
     pub node: Name,
     pub connection: Arc<Connection>,
-    pub conventions: Arc<Conventions>,
+    pub conventions: Arc<LiveConventions>,
 }
 
 impl Messages {
     pub fn describe(&self, record: &Record, largest_body: usize) -> Message {
-        contents::describe(record, &self.node, largest_body, &self.conventions)
+        contents::describe(record, &self.node, largest_body, &self.conventions.get())
     }
 
     pub fn matches(&self, filter: &Filter, record: &Record) -> bool {
-        filter.matches(|name| contents::value_of(record, name, &self.conventions))
+        filter.matches(|name| contents::value_of(record, name, &self.conventions.get()))
     }
 
     /// A walk through the records whose ids lie from `first` through `last`.
@@ -69,7 +69,7 @@ impl MessageTransport for Messages {
             if self.matches(&filter, record) {
                 browsed.push((
                     self.describe(record, LARGEST_BODY),
-                    contents::summary(record, &self.conventions),
+                    contents::summary(record, &self.conventions.get()),
                 ));
             }
             if browsed.len() < page.limit {
@@ -94,7 +94,7 @@ impl MessageTransport for Messages {
         let read = walk.each(|record| {
             found = Some((
                 self.describe(record, usize::MAX),
-                contents::summary(record, &self.conventions),
+                contents::summary(record, &self.conventions.get()),
             ));
             ControlFlow::Break(())
         });

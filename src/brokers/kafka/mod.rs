@@ -10,6 +10,7 @@ mod contents;
 mod dlq;
 mod doctor;
 mod faults;
+mod fetch_size;
 #[cfg(feature = "internals")]
 pub mod fuzzing;
 mod groups;
@@ -32,7 +33,7 @@ use tokio::sync::watch;
 use self::connection::Connection;
 use self::consumer::Reader;
 use self::dlq::KafkaDlq;
-use self::headers::Conventions;
+use self::headers::LiveConventions;
 use self::messages::Messages;
 use self::scout::Scout;
 use self::topology::Surveyor;
@@ -61,7 +62,7 @@ impl Kafka {
         let slot = || HealthSlot::new(health_changed.clone());
         let name: Name = cluster.nodes[0].endpoint.to_string().into();
         let connection = Arc::new(Connection::new(config, cluster.clone(), slot())?);
-        let conventions = Arc::new(Conventions::new(&config.routes, cluster));
+        let conventions = Arc::new(LiveConventions::new(&config.routes));
         let scout = Arc::new(Scout::new(
             connection.clone(),
             conventions.clone(),

@@ -6,7 +6,8 @@ pub const READ_TOPICS: &str = "Read --topic '*'";
 pub const DESCRIBE_GROUPS: &str = "Describe --group '*'";
 
 pub fn grant(cluster: &KafkaConfig, operation: &str) -> String {
-    let user = cluster.sasl.as_ref().map_or("NAME", |sasl| &sasl.user).replace('\'', r"'\''");
+    let user =
+        cluster.sasl.as_ref().map_or("NAME".into(), |sasl| sasl.user()).replace('\'', r"'\''");
     format!("kafka-acls.sh --add --allow-principal 'User:{user}' --operation {operation}")
 }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::connection::{Connection, Link};
-use super::headers::{self, Conventions};
+use super::headers::{self, LiveConventions};
 use super::walk::{Extent, Walk};
 use crate::brokers::Fault;
 use crate::model::Name;
@@ -42,7 +42,7 @@ struct Fruitless {
 
 pub struct Scout {
     connection: Arc<Connection>,
-    conventions: Arc<Conventions>,
+    conventions: Arc<LiveConventions>,
     configured: Vec<Glob>,
     finds: Mutex<Finds>,
     fruitless: tokio::sync::Mutex<BTreeMap<Name, Fruitless>>,
@@ -51,7 +51,7 @@ pub struct Scout {
 impl Scout {
     pub fn new(
         connection: Arc<Connection>,
-        conventions: Arc<Conventions>,
+        conventions: Arc<LiveConventions>,
         configured: &[String],
     ) -> Self {
         let configured = configured.iter().map(|name| Glob::new(name.trim())).collect();
@@ -80,11 +80,11 @@ impl Scout {
     }
 
     fn is_declared(&self, topic: &str) -> bool {
-        self.conventions.rules.0.iter().any(|rule| rule.request.literal() == Some(topic))
+        self.conventions.get().rules.0.iter().any(|rule| rule.request.literal() == Some(topic))
     }
 
     fn is_candidate(&self, topic: &str) -> bool {
-        self.conventions.rules.may_trace(topic)
+        self.conventions.get().rules.may_trace(topic)
             && !self.is_declared(topic)
             && !self.is_dead_letter_topic(topic)
             && !lock(&self.finds).requests.contains(topic)
@@ -137,7 +137,7 @@ impl Scout {
     }
 
     async fn look(&self, link: &Arc<Link>, extent: Extent) -> Result<(), Fault> {
-        let home = self.conventions.home(&extent.topic);
+        let home = self.conventions.get().home(&extent.topic);
         let (mut has_request, mut has_dead_letter) = (false, false);
         let visit = |record: &super::record::Record| {
             // A dead letter keeps the headers of the request that it was.
@@ -147,7 +147,7 @@ impl Scout {
                 has_dead_letter = true;
             } else {
                 let sent = headers::moment(record, None, clock::now());
-                let sighting = self.conventions.sighting(&home, (0, 0), record, sent);
+                let sighting = self.conventions.get().sighting(&home, (0, 0), record, sent);
                 has_request = sighting.is_some_and(|sighting| sighting.asks_for_reply().is_some());
             }
             if has_request { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }

@@ -19,7 +19,7 @@ use super::walk::total;
 use crate::brokers::health::HealthSlot;
 use crate::brokers::{Consumer, Fault, Standing, Streams, Topology};
 use crate::clock;
-use crate::config::BrokerConfig;
+use crate::config::{BrokerConfig, Live};
 use crate::model::route::RouteRules;
 use crate::model::streams::{GroupLag, Layout, LayoutSource, Members, partition_name};
 use crate::model::survey::{AddressReading, Counters, QueueKind, QueueReading};
@@ -46,7 +46,7 @@ pub struct Surveyor {
     connection: Arc<Connection>,
     scout: Arc<Scout>,
     traced: watch::Receiver<Arc<LastRecords>>,
-    rules: RouteRules,
+    rules: Live<RouteRules>,
     /// Each group takes two calls.
     groups_per_round: usize,
     /// Held while a census is taken, and says until when it is fresh.
@@ -83,8 +83,7 @@ impl Surveyor {
         }
         let (atlas, traced, most) =
             (link.atlas(), self.traced.borrow().clone(), self.groups_per_round);
-        let (rules, partitions, number) =
-            (self.rules.clone(), atlas.partition_count(), link.number);
+        let (rules, partitions, number) = (self.rules.get(), atlas.partition_count(), link.number);
         let mut groups = latest.map(|latest| latest.groups.clone()).unwrap_or_default();
         let (connection, shared_link) = (self.connection.clone(), link.clone());
         let census = link.client.ask(move |client| {

@@ -7,16 +7,19 @@ use std::time::{Duration, Instant};
 
 use rdkafka::error::RDKafkaErrorCode as Code;
 
-use super::client::{Client, Isolation};
-use super::connection::{Connection, Link};
-use super::faults;
+use super::client::{Client, Isolation, Settings};
+use super::connection::{BROWSE_BYTES, BROWSE_WAIT, Connection, Link};
 use super::native::{Feed, Fetched, Offsets, Place, Question};
 use super::record::{Record, topic_name};
+use super::{faults, fetch_size};
 use crate::brokers::Fault;
 use crate::model::text::printable;
 use crate::model::{Micros, Name};
 
 const FETCH_TIMEOUT: Duration = Duration::from_secs(15);
+const LARGEST_FETCH: usize = 512 << 10;
+/// With more offsets than this left, larger fetches are worth a new client.
+const LONG_READ: i64 = 500;
 const POLL_PAUSE: Duration = Duration::from_millis(1);
 
 /// What can be read of a topic just now.
@@ -109,7 +112,11 @@ fn in_order(offsets: Offsets, count: usize) -> Result<Vec<i64>, Code> {
 
 pub struct Walk {
     link: Arc<Link>,
+    settings: Settings,
+    /// The link's spare, which fetches little at a time.
+    first_client: Arc<Client>,
     client: Arc<Client>,
+    fetch_bytes: usize,
     isolation: Isolation,
     topic: Name,
     /// What is left to read. The feed is that of the first.
@@ -139,7 +146,17 @@ impl Walk {
     ) -> Result<Self, Fault> {
         let rest = (0..).zip(extent.offsets).filter(|(_, offsets)| !offsets.is_empty()).collect();
         let client = connection.browser(link, isolation)?;
-        Ok(Self { link: link.clone(), client, isolation, topic: extent.topic, rest, feed: None })
+        Ok(Self {
+            link: link.clone(),
+            settings: connection.settings.clone(),
+            first_client: client.clone(),
+            client,
+            fetch_bytes: BROWSE_BYTES,
+            isolation,
+            topic: extent.topic,
+            rest,
+            feed: None,
+        })
     }
 
     pub fn is_over(&self) -> bool {
@@ -188,7 +205,16 @@ impl Walk {
                 {
                     return Err(fault(Code::OperationTimedOut));
                 }
-                Fetched::Nothing => tokio::time::sleep(POLL_PAUSE).await,
+                Fetched::Nothing => {
+                    let is_long = offsets.end - offsets.start > LONG_READ;
+                    let largest = if is_long { LARGEST_FETCH } else { self.fetch_bytes };
+                    let size = fetch_size::adjusted(self.fetch_bytes, feed.most_held(), 1, largest);
+                    if std::mem::replace(&mut self.fetch_bytes, size) != size {
+                        self.feed = None;
+                        self.client = self.settings.client(size, BROWSE_WAIT, self.isolation)?;
+                    }
+                    tokio::time::sleep(POLL_PAUSE).await;
+                }
             }
         }
         Ok(())
@@ -198,7 +224,7 @@ impl Walk {
 impl Drop for Walk {
     fn drop(&mut self) {
         self.feed = None;
-        self.client.take_complaint();
-        self.link.browser(self.isolation).put(self.client.clone());
+        self.first_client.take_complaint();
+        self.link.browser(self.isolation).put(self.first_client.clone());
     }
 }

@@ -43,7 +43,8 @@ async fn run(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(), Box<Chec
         ),
     ));
 
-    let events = async { adapter.notifications.subscribe().await?.collect().await };
+    let events =
+        async { adapter.notifications.subscribe(&Default::default()).await?.collect().await };
     checks.push(events.await.map_or_else(
         |fault| Check::lacking("notifications", &fault),
         |_| Check::ok("notifications", "responders are seen to come and go"),

@@ -1,7 +1,7 @@
 //! The management plugin's HTTP API, on whichever listed node answers.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -17,7 +17,7 @@ use url::Url;
 use super::connection::most_telling;
 use super::session::tls_fault;
 use crate::brokers::Fault;
-use crate::config::{BrokerConfig, Login, RabbitConfig, Secret};
+use crate::config::{BrokerConfig, Live, Login, RabbitConfig, Secret};
 use crate::http::{read_body, root_cause};
 use crate::lock;
 use crate::model::Name;
@@ -85,9 +85,11 @@ impl Facts {
 pub struct Console {
     http: reqwest::Client,
     url: Url,
-    login: Login,
+    login: Live<Login>,
+    has_own_login: bool,
     limiter: DefaultDirectRateLimiter,
-    refusal: Mutex<Option<(Instant, Fault)>>,
+    /// With the login that was refused.
+    refusal: Mutex<Option<(Instant, Arc<Login>, Fault)>>,
     facts: Mutex<Option<(Instant, Facts)>>,
 }
 
@@ -107,6 +109,7 @@ impl Management {
             http: http.clone(),
             url: url.clone(),
             login: login.clone(),
+            has_own_login: cluster.has_management_login,
             limiter: RateLimiter::direct(Quota::per_second(broker.management_rate)),
             refusal: Mutex::default(),
             facts: Mutex::default(),
@@ -223,12 +226,12 @@ impl Console {
         self.url.origin().ascii_serialization()
     }
 
-    fn user(&self) -> &str {
-        self.login.user.as_deref().unwrap_or_default()
+    fn user(&self) -> String {
+        self.login.user().unwrap_or_default()
     }
 
     fn tag_remedy(&self, tag: &str) -> String {
-        let user = super::rights::quoted(self.user());
+        let user = super::rights::quoted(&self.user());
         format!(
             "add the tag {tag} to those that `rabbitmqctl list_users` shows for {user}, or name a user with that tag as `management_user`"
         )
@@ -265,8 +268,10 @@ impl Console {
         query: Query<'_>,
         body: Option<&Json>,
     ) -> Result<Option<T>, Fault> {
-        if let Some((_, fault)) =
-            lock(&self.refusal).as_ref().filter(|(at, _)| at.elapsed() < PAUSE_AFTER_REFUSAL)
+        let login = self.login.current();
+        if let Some((at, refused, fault)) = &*lock(&self.refusal)
+            && *refused == login
+            && at.elapsed() < PAUSE_AFTER_REFUSAL
         {
             return Err(fault.clone());
         }
@@ -279,7 +284,7 @@ impl Console {
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.pop_if_empty().extend((!has_api).then_some("api")).extend(path);
         }
-        let password = self.login.password.as_ref().map(Secret::expose);
+        let password = login.password.as_ref().map(Secret::expose);
         let mut request =
             self.http.request(method, url).query(query).basic_auth(self.user(), password);
         if let Some(body) = body {
@@ -304,7 +309,7 @@ impl Console {
         }
         let reason: String =
             problem["reason"].as_str().unwrap_or_default().chars().take(LONGEST_REASON).collect();
-        Err(self.refused(status, &printable(&reason)))
+        Err(self.refused(login, status, &printable(&reason)))
     }
 
     fn unreachable(&self, error: &reqwest::Error) -> Fault {
@@ -317,7 +322,7 @@ impl Console {
         ))
     }
 
-    fn refused(&self, status: StatusCode, reason: &str) -> Fault {
+    fn refused(&self, login: Arc<Login>, status: StatusCode, reason: &str) -> Fault {
         let (place, user) = (self.place(), self.user());
         if !matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
             return Fault::outage(format!(
@@ -339,10 +344,16 @@ impl Console {
                 super::rights::REMEDY
             )),
             _ => Fault::setup(format!(
-                "the management API at {place} refused the login of user {user:?}; check `management_user` and `management_password`"
+                "the management API at {place} refused the login of user {user:?}; check {}",
+                match (self.has_own_login, &login.password_file) {
+                    (true, _) => "`management_user` and `management_password`",
+                    (_, Some(_)) => "`user` and what `password_file` holds",
+                    _ =>
+                        "the user and password, or set `management_user` and `management_password`",
+                }
             )),
         };
-        *lock(&self.refusal) = Some((Instant::now(), fault.clone()));
+        *lock(&self.refusal) = Some((Instant::now(), login, fault.clone()));
         fault
     }
 }

@@ -19,6 +19,7 @@ use crate::brokers::{Collected, Fault, Notifications, Subscription};
 use crate::lock;
 use crate::model::ids::hash;
 use crate::model::observation::Notification;
+use crate::model::route::RouteRules;
 use crate::model::sampling::Interest;
 use crate::model::{Micros, Name};
 
@@ -97,7 +98,7 @@ impl Listener {
 
 #[async_trait]
 impl Notifications for Listener {
-    async fn subscribe(&self) -> Result<Box<dyn Subscription>, Fault> {
+    async fn subscribe(&self, _: &RouteRules) -> Result<Box<dyn Subscription>, Fault> {
         Ok(Box::new(self.health.record(self.listen().await)?))
     }
 }

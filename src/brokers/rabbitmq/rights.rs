@@ -48,7 +48,7 @@ pub fn for_capture(cluster: &RabbitConfig, capture: Capture) -> String {
 
 pub fn for_repairs(cluster: &RabbitConfig, capture: Capture, queues: &RepairQueues) -> String {
     let logins = [&cluster.nodes[0].login, &cluster.management[0].1];
-    let is_taken = |name: &str| logins.iter().any(|login| login.user.as_deref() == Some(name));
+    let is_taken = |name: &str| logins.iter().any(|login| login.user().as_deref() == Some(name));
     let user = ["brokerscope", "brokerscope2"].into_iter().find(|name| !is_taken(name));
     let user = user.unwrap_or("brokerscope3");
     let (tag, exchanges) = match capture {

@@ -94,9 +94,9 @@ impl Session {
         tls: Option<Arc<ClientConfig>>,
         purpose: &str,
     ) -> Result<Self, Fault> {
-        let (endpoint, user) = (node.endpoint.clone(), node.login.user.clone().unwrap_or_default());
-        let password =
-            node.login.password.as_ref().map(Secret::expose).unwrap_or_default().to_owned();
+        let login = node.login.current();
+        let (endpoint, user) = (node.endpoint.clone(), login.user.clone().unwrap_or_default());
+        let password = login.password.as_ref().map(Secret::expose).unwrap_or_default().to_owned();
         let uri = AMQPUri {
             authority: AMQPAuthority {
                 userinfo: AMQPUserInfo { username: user.clone(), password },

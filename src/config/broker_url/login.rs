@@ -26,7 +26,7 @@ pub fn split(text: &str, protocol: Protocol) -> Result<(Login, &str)> {
         None => (&text[..end], None),
     };
     let user = Some(decode(user)).filter(|user| !user.is_empty());
-    Ok((Login { user, password }, &text[end + 1..]))
+    Ok((Login::new(user, password), &text[end + 1..]))
 }
 
 /// Whether the text ends within the value of a `user` or `password` option.

@@ -129,7 +129,12 @@ impl Router {
                 // A node is known by its key, which its backup shares.
                 Observation::Passive { .. } => {}
                 fact => {
-                    has_claims |= !matches!(fact, Observation::Departed(..) | Observation::Gap(_));
+                    has_claims |= !matches!(
+                        fact,
+                        Observation::Departed(..)
+                            | Observation::DeadLettersUnread { .. }
+                            | Observation::Gap(_)
+                    );
                     parcels.iter_mut().for_each(|parcel| parcel.push(fact.clone()));
                 }
             }

@@ -85,6 +85,7 @@ struct World {
 fn agent(member: Member, lag: usize) -> Agent {
     let rule = RouteRule { deadline: Some(Micros::millis(DEADLINE)), ..RouteRule::new("orders") };
     let settings = Settings {
+        limits: crate::model::bounds::Limits::DEFAULT,
         broker: "main".into(),
         node_count: 2,
         rules: RouteRules(vec![rule]),

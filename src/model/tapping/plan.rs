@@ -72,7 +72,7 @@ struct Known {
 
 #[derive(Debug, Default)]
 pub struct Planner {
-    rules: RouteRules,
+    pub rules: RouteRules,
     /// The lasting addresses of the latest surveys.
     known: HashMap<Name, Known>,
     /// Since when each learnt address has been missing from them.

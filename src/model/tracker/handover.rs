@@ -4,13 +4,13 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Change, Progress, Tracker};
+use crate::model::bounds::Bound;
 use crate::model::cluster::ShardKey;
 use crate::model::request::{Reply, Request};
-use crate::model::route::RouteIndex;
+use crate::model::route_table::RouteIndex;
 use crate::model::verdict::Verdict;
 use crate::model::{FlowId, Micros, Reason};
 
-const MAX_CLOSED: usize = 50_000;
 const CLOSED_MEMORY: Micros = Micros::minutes(1);
 /// How long a message that is found again waits for its flow to be handed over.
 const HANDOVER_TIME: Micros = Micros::seconds(3);
@@ -99,7 +99,8 @@ impl Tracker {
                 continue;
             };
             self.inboxes.remove_request(&held.request);
-            self.interest_changed = true;
+            self.routes.note_request_forgotten(held.route);
+            self.interest.note_change(&held.request);
             if is_finished(&held.progress) {
                 bequest.estate.closed.push((id, key));
             } else {
@@ -129,14 +130,16 @@ impl Tracker {
 
     pub fn inherit(&mut self, estate: Estate, now: Micros) {
         for (id, key) in estate.closed {
-            if self.closed.0.len() < MAX_CLOSED {
+            if self.closed.0.len() < self.limits.finished_elsewhere {
                 self.closed.0.insert(id, (key, now));
+            } else {
+                self.evidence.add_overflow(Bound::FinishedElsewhere, None, now);
             }
             self.drop_second_sighting(id);
         }
         for (request, verdict) in estate.requests {
             let (id, is_new) = (request.id, !self.ledger.requests.contains_key(&request.id));
-            let route = self.routes.admit_retired(&request.address);
+            let route = self.routes.admit_for_open_flow(&request.address);
             self.add_request(request, route);
             if let Some(progress) = self.progress(id) {
                 progress.is_second_hand |= is_new;

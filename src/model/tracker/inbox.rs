@@ -10,14 +10,12 @@ use crate::model::flow::{Capture, MatchedBy, ReplyKind, ReplyTo};
 use crate::model::ids::hash;
 use crate::model::join::{Group, HeldReply};
 use crate::model::request::{Reply, Request};
-use crate::model::route::RouteIndex;
-use crate::model::sampling::Interest;
-use crate::model::{FlowId, Interval, Micros, Name, Reason, State};
+use crate::model::route_table::RouteIndex;
+use crate::model::{FlowId, Interval, Micros, Name, Reason};
 
 /// With more messages than this on an address, its destination no longer singles one out.
 const MAX_PAIRED_BY_DESTINATION: usize = 256;
 const PAIRING_PERIOD: Micros = Micros::millis(100);
-const MAX_SHARED_OF_INTEREST: usize = 5_000;
 const SHARED_MEMORY: Micros = Micros::minutes(24 * 60);
 
 /// The hash of the address, whether the reply has an id, when it was sent, and which it is.
@@ -247,11 +245,28 @@ impl Inboxes {
         }
     }
 
+    /// Each shared reply address, with its kind, its routes and whether its name is a generated one.
+    pub fn shared(&self) -> impl Iterator<Item = (&Name, ReplyKind, &[RouteIndex], bool)> {
+        self.by_address.iter().filter(|(_, inbox)| inbox.is_shared()).filter_map(
+            |(address, inbox)| {
+                Some((address, inbox.kind?, &inbox.routes[..], inbox.has_generated_name))
+            },
+        )
+    }
+
+    pub fn unlink(&mut self, forgotten: &HashSet<RouteIndex>) {
+        for inbox in self.by_address.values_mut() {
+            inbox.routes.retain(|route| !forgotten.contains(route));
+        }
+    }
+
     /// Returns whether a shared reply address was dropped.
-    pub fn forget_unused(&mut self, now: Micros) -> bool {
+    pub fn forget_unused(&mut self, now: Micros, limit: usize) -> bool {
         let idle = self.by_address.values().filter(|inbox| inbox.is_empty()).count();
-        let memory = if idle > MAX_SHARED_OF_INTEREST { Micros::minutes(1) } else { SHARED_MEMORY };
+        let memory = if idle > limit { Micros::minutes(1) } else { SHARED_MEMORY };
         let unused = self.by_address.extract_if(|_, inbox| {
+            // One that an earlier run left counts from now.
+            inbox.last_used = inbox.last_used.min(now);
             inbox.is_empty() && (!inbox.is_shared() || inbox.last_used < now - memory)
         });
         unused.filter(|(_, inbox)| inbox.is_shared()).count() > 0
@@ -324,50 +339,6 @@ impl Tracker {
             || self.evidence.is_complete(address, ReplyKind::Queue, period))
             && !self.evidence.has_gap(shed, Some(address), period)
             && !self.evidence.has_leak(address, period)
-    }
-
-    /// The addresses that sources should watch, if they may have changed since the last call.
-    pub fn take_interest(&mut self) -> Option<Interest> {
-        if !std::mem::take(&mut self.interest_changed) {
-            return None;
-        }
-        let routes = self.routes.all().iter().map(|route| route.address.clone()).collect();
-        let mut interest =
-            Interest { routes, all_temporary: self.taps_temporary, ..Interest::default() };
-        let confirmed = self.routes.all().iter().filter(|route| route.is_confirmed);
-        interest.confirmed.extend(confirmed.map(|route| route.address.clone()));
-        let mut temporary = Vec::new();
-        for held in self.ledger.requests.values().filter(|held| !held.is_answered()) {
-            let (request, reply_to) = (&held.request, &held.request.reply_to);
-            interest.has_unanswered = true;
-            if reply_to.kind == ReplyKind::Temporary
-                && request.lingered
-                && self.evidence.caller_left(reply_to).is_none()
-            {
-                let state = held.progress.reported.map(|reported| reported.verdict.state);
-                let is_decided = state.is_some_and(|state| state != State::AwaitingReply);
-                temporary.push((is_decided, held.deadline, &reply_to.address));
-            }
-        }
-        temporary.sort_unstable();
-        for (.., address) in temporary {
-            if interest.replies.len() < Interest::MAX_TEMPORARY {
-                interest.replies.insert(address.clone(), ReplyKind::Temporary);
-            }
-        }
-        let shared = self.inboxes.by_address.iter().filter(|(_, inbox)| inbox.is_shared());
-        for (address, inbox) in shared.take(MAX_SHARED_OF_INTEREST) {
-            let routes =
-                inbox.routes.iter().filter(|_| !inbox.has_generated_name || !self.taps_temporary);
-            interest
-                .reply_links
-                .extend(routes.map(|route| (self.routes[*route].address.clone(), address.clone())));
-            interest
-                .replies
-                .entry(address.clone())
-                .or_insert(inbox.kind.unwrap_or(ReplyKind::Queue));
-        }
-        Some(interest)
     }
 }
 

@@ -6,13 +6,13 @@ use std::collections::{BTreeMap, BinaryHeap};
 
 use foldhash::HashMap;
 
-use super::memory::{MAX_STRAYS, UNANSWERED_MEMORY};
+use super::memory::UNANSWERED_MEMORY;
 use super::{Change, Reported, Tracker};
 use crate::model::coverage::{Counted, Reading};
 use crate::model::log::{Bookmark, Checkpoint, Loss};
 use crate::model::observation::Basis;
 use crate::model::request::Reply;
-use crate::model::route::RouteIndex;
+use crate::model::route_table::RouteIndex;
 use crate::model::verdict::Verdict;
 use crate::model::{FlowId, Gap, GapCause, Interval, Micros, Name, State};
 
@@ -69,9 +69,9 @@ impl Tracker {
         let Some(read_through) = read_through else { return };
         // Answered requests are not brought back, so a second reply to one looks like a stray.
         let before = Interval::new(Micros::MIN, read_through);
-        self.forgotten.extend((0..self.routes.all().len()).map(|route| (route, before)));
+        self.forgotten.extend(self.routes.all().map(|(route, _)| (route, before)));
         let oldest = kept.iter().map(|kept| kept.reply.last_seen).min();
-        let crowded_out = oldest.filter(|_| kept.len() >= MAX_STRAYS * 3 / 4);
+        let crowded_out = oldest.filter(|_| kept.len() >= self.limits.stray_replies * 3 / 4);
         self.inboxes.forget_through(crowded_out.max(Some(read_through - UNANSWERED_MEMORY)));
 
         for KeptReply { reply, row } in kept {
@@ -131,17 +131,22 @@ impl Tracker {
         }
     }
 
-    /// Reports the requests that were counted, and the replies that a restart would need.
-    pub(super) fn report_log(&mut self) {
-        let keeps_replies = self.stores_all_at_once();
+    /// Reports the requests that were counted.
+    pub(super) fn report_counts(&mut self) {
         let Some(log) = &mut self.log else { return };
-        if self.is_closing {
-            log.touched.extend(self.ledger.replies.keys());
-        }
         for ((route, second), requests) in std::mem::take(&mut log.counted) {
             let reading = Reading { at: Micros::seconds(second), ..Reading::default() };
             let address = self.routes[route].address.clone();
             self.changes.push(Change::Counted(Counted { address, node: 0, requests, reading }));
+        }
+    }
+
+    /// Reports the replies that a restart would need.
+    pub(super) fn report_kept_replies(&mut self) {
+        let keeps_replies = self.stores_all_at_once();
+        let Some(log) = &mut self.log else { return };
+        if self.is_closing {
+            log.touched.extend(self.ledger.replies.keys());
         }
         for id in log.touched.drain(..) {
             let Some(held) = self.ledger.replies.get_mut(&id) else { continue };

@@ -1,18 +1,15 @@
 //! Keeps the tracker's memory bounded: what is forgotten, and when.
 
 use super::{Change, Tracker};
+use crate::model::bounds::Bound;
+use crate::model::evidence;
 use crate::model::flow::Capture;
 use crate::model::request::Request;
-use crate::model::route::RouteIndex;
+use crate::model::route_table::RouteIndex;
 use crate::model::verdict::Verdict;
 use crate::model::{FlowId, Interval, Micros};
 
-/// Requests in memory. Past this, those with a verdict make room, and then new ones are shed.
-pub const MAX_REQUESTS: usize = 100_000;
-/// Answered requests are kept only to count a second reply, and to know a second sighting.
-const MAX_ANSWERED: usize = 8_192;
 const ANSWERED_MEMORY: Micros = Micros::seconds(30);
-pub const MAX_STRAYS: usize = 20_000;
 /// A reply this much after the deadline still finds its request.
 pub const UNANSWERED_MEMORY: Micros = Micros::minutes(10);
 const SWEEP_PERIOD: Micros = Micros::seconds(5);
@@ -30,7 +27,9 @@ impl Tracker {
                 }
             }
         }
-        if self.ledger.requests.len() >= MAX_REQUESTS && std::mem::take(&mut self.may_make_room) {
+        if self.ledger.requests.len() >= self.limits.requests
+            && std::mem::take(&mut self.may_make_room)
+        {
             let decided = self.ledger.requests.iter().filter(|(_, held)| {
                 let reported = held.progress.reported;
                 !held.progress.is_marked
@@ -39,11 +38,12 @@ impl Tracker {
             let mut by_age: Vec<_> =
                 decided.map(|(id, held)| (held.request.last_seen, *id)).collect();
             by_age.sort_unstable();
-            by_age.truncate(MAX_REQUESTS / 4);
-            self.may_make_room = by_age.len() == MAX_REQUESTS / 4;
+            let wanted = self.limits.requests.div_ceil(4);
+            by_age.truncate(wanted);
+            self.may_make_room = by_age.len() == wanted;
             by_age.into_iter().for_each(|(_, id)| self.forget_request(id));
         }
-        self.ledger.requests.len() < MAX_REQUESTS
+        self.ledger.requests.len() < self.limits.requests
     }
 
     /// Whether a sample may have found a request that the tap has dealt with already.
@@ -55,14 +55,24 @@ impl Tracker {
 
     pub(super) fn forget_old(&mut self, now: Micros) {
         self.forget_answered(now);
-        if self.inboxes.stray_count() > MAX_STRAYS {
+        // Listings go by the wall clock, even while a log is caught up on.
+        if !(self.next_route_sweep - SWEEP_PERIOD..self.next_route_sweep).contains(&self.polled_at)
+        {
+            self.next_route_sweep = self.polled_at + SWEEP_PERIOD;
+            self.forget_routes();
+        }
+        if self.inboxes.stray_count() > self.limits.stray_replies {
             let mut by_age = self.strays_by_last_sighting();
-            by_age.truncate(by_age.len() - MAX_STRAYS * 3 / 4);
-            // A tap also copies replies that belong to no route.
-            let is_traced = |id| self.inboxes.is_linked(&self.ledger.replies[id].reply.address);
-            self.shed.too_many_strays +=
-                by_age.iter().filter(|(_, id)| is_traced(id)).count() as u64;
-            by_age.into_iter().for_each(|(_, id)| self.forget_reply(id));
+            by_age.truncate(by_age.len() - self.limits.stray_replies * 3 / 4);
+            for (seen_at, id) in by_age {
+                let address = &self.ledger.replies[&id].reply.address;
+                // A tap also copies replies that belong to no route.
+                if self.inboxes.is_linked(address) {
+                    let seen_at = Interval::instant(seen_at);
+                    self.evidence.overflows.record(Bound::StrayReplies, Some(address), seen_at);
+                }
+                self.forget_reply(id);
+            }
         }
         // A log's clock can go back.
         let period = if self.log.is_some() { LOG_SWEEP_PERIOD } else { SWEEP_PERIOD };
@@ -88,10 +98,12 @@ impl Tracker {
         if let Some(log) = &mut self.log {
             log.retain_waiting(|id| self.ledger.requests.contains_key(id));
         }
-        self.interest_changed |= self.inboxes.forget_unused(now);
+        self.interest.is_outdated |=
+            self.inboxes.forget_unused(now, self.limits.shared_reply_addresses);
+        self.departures.forget_before(now - evidence::MEMORY);
         self.evidence.forget_old(now, |address| self.inboxes.is_linked(address));
         let taps_temporary = self.evidence.taps_temporary(now - ANSWERED_MEMORY);
-        self.interest_changed |=
+        self.interest.is_outdated |=
             std::mem::replace(&mut self.taps_temporary, taps_temporary) != taps_temporary;
         // Timers of messages that are gone would otherwise wait for their far-off deadlines.
         if self.timers.len() > 2 * (self.ledger.requests.len() + self.ledger.replies.len()) {
@@ -102,10 +114,23 @@ impl Tracker {
         }
     }
 
+    fn forget_routes(&mut self) {
+        let forgotten = self.routes.sweep(self.polled_at, self.grace);
+        if forgotten.is_empty() {
+            return;
+        }
+        self.inboxes.unlink(&forgotten.iter().map(|(route, _)| *route).collect());
+        self.counter.retain(|address| self.routes.find(address).is_some());
+        for (route, address) in forgotten {
+            self.forgotten.remove(&route);
+            self.changes.push(Change::RouteForgotten(address));
+        }
+    }
+
     fn forget_answered(&mut self, now: Micros) {
         let horizon = now - ANSWERED_MEMORY;
         while let Some(&(since, id)) = self.answered.front() {
-            let is_over_limit = self.answered.len() > MAX_ANSWERED;
+            let is_over_limit = self.answered.len() > self.limits.answered;
             if !is_over_limit && since >= horizon {
                 break;
             }
@@ -136,13 +161,14 @@ impl Tracker {
     pub(super) fn forget_request(&mut self, id: FlowId) {
         let Some((held, spent_replies)) = self.ledger.remove_request(id) else { return };
         self.inboxes.remove_request(&held.request);
+        self.routes.note_request_forgotten(held.route);
         if held.request.capture == Capture::Tap {
             let sent = held.request.sent.estimate();
             self.forgotten.entry(held.route).or_insert(Interval::instant(sent)).widen(sent);
         }
         spent_replies.into_iter().for_each(|id| self.forget_reply(id));
         if !held.is_answered() {
-            self.interest_changed = true;
+            self.interest.note_change(&held.request);
             self.changes
                 .extend(held.progress.reported.map(|old| Change::Closed { id, row: old.row }));
         }

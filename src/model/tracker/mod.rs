@@ -3,8 +3,10 @@
 //! Give it observations with [`Tracker::handle`], then call [`Tracker::poll`] for what changed.
 //! `poll` must also be called as time passes, because that is when deadlines are noticed.
 
+mod departures;
 mod handover;
 mod inbox;
+mod interest;
 mod log;
 mod memory;
 mod review;
@@ -13,32 +15,34 @@ mod stored;
 mod tests;
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use self::handover::Closed;
 pub use self::handover::{Bequest, Estate};
 use self::inbox::Inboxes;
+use self::interest::InterestState;
 pub use self::log::KeptReply;
 use self::log::LogState;
 pub use self::review::UNSTORED_TIME;
 pub use self::stored::{Change, FlowChange, Saved};
+use super::bounds::{Bound, Limits};
 use super::cluster::Doubts;
 use super::coverage::RequestCounter;
+use super::departures::UnmatchedDepartures;
 use super::evidence::Evidence;
 use super::join::{Group, HeldReply, HeldRequest, Ids, Ledger, Side};
-use super::observation::Presence;
+use super::observation::{Departure, Presence};
 use super::request::{Reply, Request};
-use super::route::{Route, RouteIndex, RouteRules, RouteTable, Untraced};
+use super::route::RouteRules;
+use super::route_table::{Route, RouteIndex, RouteTable, Untraced};
 use super::sampling::LONGEST_PAUSE;
 use super::verdict::Verdict;
 use super::{FlowId, Gap, GapCause, Interval, Micros, Name, Observation, Sighting, Survey};
 
 /// A tap vouches for a period only some rounds after it.
 const SHORTEST_GRACE: Micros = Micros::seconds(4);
-/// Requests shed less than this apart are one gap.
-const SHED_GAP_JOIN: Micros = Micros::seconds(5);
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -50,14 +54,7 @@ pub struct Settings {
     pub reads_log: bool,
     /// It follows only some shards, and learns of the nodes from their readers.
     pub is_member: bool,
-}
-
-/// Messages that were not followed, by cause.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Shed {
-    pub too_many_routes: u64,
-    pub too_many_open: u64,
-    pub too_many_strays: u64,
+    pub limits: Limits,
 }
 
 /// What the store was last told about a message.
@@ -84,6 +81,11 @@ struct Progress {
     inherited: Option<Verdict>,
     /// It may have been answered before it came here.
     is_second_hand: bool,
+    /// Its route's, when it was first seen.
+    timeout: Option<Micros>,
+    departure: Option<Box<Departure>>,
+    /// Its departure may have come first, and have been forgotten.
+    may_have_departed: bool,
 }
 
 #[derive(Debug)]
@@ -91,10 +93,12 @@ pub struct Tracker {
     broker: Name,
     /// How long evidence may take to arrive.
     grace: Micros,
+    limits: Limits,
     routes: RouteTable,
     ledger: Ledger<Progress>,
     inboxes: Inboxes,
     evidence: Evidence,
+    departures: UnmatchedDepartures,
     counter: RequestCounter,
     marked: Vec<FlowId>,
     review_all: bool,
@@ -103,15 +107,17 @@ pub struct Tracker {
     answered: VecDeque<(Micros, FlowId)>,
     polled_at: Micros,
     next_sweep: Micros,
+    next_route_sweep: Micros,
+    routes_changed_at: Micros,
     next_pairing: Micros,
     may_make_room: bool,
-    interest_changed: bool,
+    interest: InterestState,
     taps_temporary: bool,
     /// When each route's tapped requests were sent that have left memory.
     forgotten: HashMap<RouteIndex, Interval>,
     is_closing: bool,
-    shed: Shed,
-    shedding: HashMap<RouteIndex, (Interval, bool)>,
+    /// The most queues that a listing has left out.
+    most_unlisted: u32,
     log: Option<LogState>,
     /// In a cluster.
     doubts: Option<Doubts>,
@@ -125,14 +131,15 @@ impl Tracker {
             broker: settings.broker,
             grace: SHORTEST_GRACE
                 .max(settings.sample_interval * (LONGEST_PAUSE + 2) + Micros::seconds(1)),
-            routes: RouteTable::new(settings.rules),
+            limits: settings.limits,
+            routes: RouteTable::new(settings.rules, settings.limits.routes),
             ledger: Ledger::default(),
             inboxes: Inboxes::default(),
-            evidence: Evidence::new(if settings.is_member && !settings.reads_log {
-                0
-            } else {
-                settings.node_count
-            }),
+            evidence: Evidence::new(
+                if settings.is_member && !settings.reads_log { 0 } else { settings.node_count },
+                settings.limits,
+            ),
+            departures: UnmatchedDepartures::default(),
             counter: RequestCounter::default(),
             marked: Vec::new(),
             review_all: false,
@@ -140,14 +147,15 @@ impl Tracker {
             answered: VecDeque::new(),
             polled_at: Micros::MIN,
             next_sweep: Micros::MIN,
+            next_route_sweep: Micros::MIN,
+            routes_changed_at: Micros::MIN,
             next_pairing: Micros::MIN,
             may_make_room: true,
-            interest_changed: true,
+            interest: InterestState::default(),
             taps_temporary: false,
             forgotten: HashMap::default(),
             is_closing: false,
-            shed: Shed::default(),
-            shedding: HashMap::default(),
+            most_unlisted: 0,
             log: settings.reads_log.then(LogState::default),
             doubts: settings.is_member.then(Doubts::default),
             closed: Closed::default(),
@@ -157,9 +165,26 @@ impl Tracker {
         tracker
     }
 
+    /// Flows that are open keep the timeout that they began with.
+    pub fn set_rules(&mut self, rules: RouteRules, now: Micros) {
+        if rules.digest() != self.routes.rules.digest() {
+            // Until the sources follow, a new route's consumers and requests go unreported.
+            self.routes_changed_at = now + self.grace;
+            self.evidence.lose_attendance(self.routes_changed_at);
+        }
+        if rules.correlation_headers() != self.routes.rules.correlation_headers() {
+            // An open request and its reply may now be read for different ids.
+            self.handle(Observation::Gap(Gap::everywhere(
+                GapCause::ObservationsShed,
+                Interval::instant(now),
+            )));
+        }
+        self.routes.set_rules(rules, now);
+    }
+
     fn admit_routes(&mut self, routes: Vec<(Name, bool)>) {
         for (address, is_confirmed) in routes {
-            if let Ok(route) = self.routes.admit(&address)
+            if let Some(route) = self.routes.admit_known(&address)
                 && is_confirmed
             {
                 self.routes.confirm(route);
@@ -168,6 +193,9 @@ impl Tracker {
     }
 
     pub fn handle(&mut self, observation: Observation) {
+        if let Observation::Counters(survey) = &observation {
+            self.note_listing(survey);
+        }
         match observation {
             Observation::Message(sighting) => {
                 self.handle_reply(&sighting);
@@ -181,17 +209,23 @@ impl Tracker {
                 nodes.for_each(|node| self.evidence.add_listed(*node, custody.period));
             }
             Observation::Routes(routes) => self.admit_routes(routes),
-            Observation::Readings { node, readings, .. } => {
+            Observation::Readings { node, at, readings } => {
+                let listed: HashSet<&Name> = readings.iter().map(|(address, _)| address).collect();
+                self.routes.note_listing(node, at, |address| listed.contains(address));
                 let traced = readings.into_iter().filter(|(it, _)| self.routes.find(it).is_some());
                 self.counter.follow(node, traced);
             }
-            Observation::Departed(locator, departure) => {
-                self.review_all |= self.evidence.add_departure(locator, departure);
+            Observation::Departed(locator, departure) => self.add_departure(locator, departure),
+            Observation::DeadLettersUnread { node, periods, is_final } => {
+                self.note_unread_dead_letters(node, periods, is_final);
             }
             Observation::ReplyQueueDeleted { address, at } => {
-                self.inboxes.requests(&address).into_iter().for_each(|id| self.mark(id));
-                self.evidence.add_deletion(address, at);
-                self.interest_changed = true;
+                let waiting = self.inboxes.requests(&address);
+                for id in &waiting {
+                    self.interest.note_change(&self.ledger.requests[id].request);
+                    self.mark(*id);
+                }
+                self.evidence.add_deletion(address, at, !waiting.is_empty());
             }
             Observation::Attendance { node, period, attended } => {
                 self.evidence.add_attendance(node, period, attended);
@@ -201,7 +235,7 @@ impl Tracker {
             }
             Observation::TemporaryComplete { node, period } => {
                 self.evidence.add_temporary_complete(node, period);
-                self.interest_changed |= !std::mem::replace(&mut self.taps_temporary, true);
+                self.interest.is_outdated |= !std::mem::replace(&mut self.taps_temporary, true);
             }
             Observation::AllComplete { node, period } => {
                 self.evidence.add_all_complete(node, period)
@@ -222,6 +256,19 @@ impl Tracker {
         }
     }
 
+    fn note_listing(&mut self, survey: &Survey) {
+        if survey.is_exhaustive {
+            let lists = |address: &Name| survey.addresses.contains_key(address);
+            self.routes.note_listing(survey.node, survey.asked_at, lists);
+        }
+        // The size of a listing and the node's own count of its queues are read at different times.
+        if !survey.is_exhaustive || !survey.has_all_temporary {
+            let more = survey.left_out.saturating_sub(self.most_unlisted);
+            self.evidence.overflows.count(Bound::ListedQueues, more.into());
+            self.most_unlisted += more;
+        }
+    }
+
     fn handle_survey(&mut self, survey: &std::sync::Arc<Survey>) {
         if !self.counter.add_survey(survey) {
             return;
@@ -230,11 +277,11 @@ impl Tracker {
             // A pattern's routes are shown from the start, even if no request is ever seen on them.
             for (address, reading) in &survey.addresses {
                 if reading.kind() == super::survey::QueueKind::Regular {
-                    let _ = self.routes.admit(address);
+                    self.routes.admit_listed(address);
                 }
             }
         }
-        for route in self.routes.all() {
+        for route in self.routes.active() {
             self.counter
                 .count(&route.address, |counted| self.changes.push(Change::Counted(counted)));
         }
@@ -260,9 +307,10 @@ impl Tracker {
 
     fn handle_request(&mut self, sighting: Sighting) {
         let Some(reply_to) = sighting.asks_for_reply().cloned() else { return };
-        match self.routes.admit(&sighting.address) {
+        let id = FlowId::new(&self.broker, &sighting.address, sighting.identity);
+        let followed = || self.ledger.requests.get(&id).map(|held| held.route);
+        match self.routes.admit(&sighting.address).or_else(|refusal| followed().ok_or(refusal)) {
             Ok(route) => {
-                let id = FlowId::new(&self.broker, &sighting.address, sighting.identity);
                 let request = Request::new(id, reply_to, sighting);
                 // After a change of reader, a record may be read a second time.
                 if let Some(log) = &mut self.log
@@ -274,7 +322,10 @@ impl Tracker {
                     self.add_request(request, route);
                 }
             }
-            Err(Untraced::TooManyRoutes) => self.shed.too_many_routes += 1,
+            Err(Untraced::TooManyRoutes) => {
+                let at = Interval::instant(sighting.sent.noticed());
+                self.evidence.overflows.record(Bound::Routes, Some(&sighting.address), at);
+            }
             Err(Untraced::NotDeclared) => {}
         }
     }
@@ -285,26 +336,39 @@ impl Tracker {
             return;
         }
         let Route { timeout, expect_replies, .. } = self.routes[route];
-        let (known_keys, mut must_rejoin) = if let Some(held) = self.ledger.requests.get_mut(&id) {
-            let known_keys = held.request.keys.len();
-            self.interest_changed |= request.lingered && !held.request.lingered;
+        let (seen_at, known) = (request.last_seen, self.ledger.requests.get_mut(&id));
+        let mut must_rejoin = known.is_some();
+        let (known_keys, known_locators) = if let Some(held) = known {
+            let known = (held.request.keys.len(), held.request.locators.len());
+            if request.lingered && !held.request.lingered {
+                self.interest.note_change(&request);
+            }
             held.request.merge(request);
-            held.deadline = held.request.deadline(timeout).at;
-            (known_keys, true)
+            held.deadline = held.request.deadline(held.progress.timeout).at;
+            known
         } else {
             if !self.has_room_for(&request) {
-                return self.shed_request(route, request.last_seen);
+                return self.evidence.add_overflow(
+                    Bound::OpenFlows,
+                    Some(&request.address),
+                    seen_at,
+                );
             }
             let is_new_link = self.inboxes.add_request(&request, route);
-            self.interest_changed |= request.lingered || is_new_link;
+            self.interest.is_outdated |= is_new_link;
+            if request.lingered {
+                self.interest.note_change(&request);
+            }
             let (deadline, answers) = (request.deadline(timeout).at, Default::default());
             let is_second_hand =
                 self.doubts.is_some() && self.may_be_answered_already(&request, route, is_new_link);
-            let progress = Progress { is_second_hand, ..Progress::default() };
+            let progress = Progress { is_second_hand, timeout, ..Progress::default() };
             let held = HeldRequest { request, route, deadline, expect_replies, answers, progress };
             self.ledger.requests.insert(id, Box::new(held));
-            (0, false)
+            (0, 0)
         };
+        self.routes.note_request(route, seen_at, !must_rejoin);
+        self.locate(id, known_locators);
         let keys = self.ledger.requests[&id].request.keys.clone();
         for key in &keys[known_keys..] {
             must_rejoin |= self.ledger.index(key.hash, Side::Request, id);
@@ -368,14 +432,6 @@ impl Tracker {
         }
     }
 
-    fn shed_request(&mut self, route: RouteIndex, at: Micros) {
-        self.shed.too_many_open += 1;
-        let last = self.shedding.get(&route).map(|(period, _)| *period);
-        let ongoing = last.filter(|period| at - period.through < SHED_GAP_JOIN);
-        let period = ongoing.map_or(Interval::instant(at), |old| Interval::new(old.from, at));
-        self.shedding.insert(route, (period, true));
-    }
-
     fn progress(&mut self, id: FlowId) -> Option<&mut Progress> {
         match self.ledger.requests.get_mut(&id) {
             Some(held) => Some(&mut held.progress),
@@ -400,28 +456,24 @@ impl Tracker {
             Some(Some(clocks)) => clocks,
             Some(None) => return self.take_changes(),
         };
-        for (route, (period, is_news)) in &mut self.shedding {
-            if std::mem::take(is_news) {
-                let address = Some(self.routes[*route].address.clone());
-                let gap = Gap { address, ..Gap::everywhere(GapCause::ObservationsShed, *period) };
-                self.evidence.add_gap(&gap);
-                self.changes.push(Change::Gap(gap));
-            }
-        }
         self.pair_by_destination(now);
         self.review_marked_and_due(now, next_row);
+        self.report_counts();
         self.forget_old(reading_at);
-        self.report_log();
+        self.report_kept_replies();
+        self.changes.extend(self.evidence.overflows.take_gaps(now).into_iter().map(Change::Gap));
         self.take_changes()
     }
 
     fn take_changes(&mut self) -> Vec<Change> {
         let routes = self.routes.take_changed();
-        self.interest_changed |= !routes.is_empty();
+        self.interest.is_outdated |= !routes.is_empty();
         for route in routes {
-            let address = route.address.clone();
+            let (address, is_retired) = (route.address.clone(), route.is_retired);
             self.changes.push(Change::Route(route));
-            self.counter.count(&address, |counted| self.changes.push(Change::Counted(counted)));
+            if !is_retired {
+                self.counter.count(&address, |counted| self.changes.push(Change::Counted(counted)));
+            }
         }
         std::mem::take(&mut self.changes)
     }
@@ -442,7 +494,7 @@ impl Tracker {
                 self.marked.push(id);
             }
         }
-        self.changes.extend(self.routes.all().iter().cloned().map(Change::Route));
+        self.changes.extend(self.routes.all().map(|(_, route)| Change::Route(route.clone())));
     }
 
     /// For a tracker that replaces one that crashed, whose replies the sources still count as seen.
@@ -453,7 +505,8 @@ impl Tracker {
         self.changes.push(Change::Gap(Gap::everywhere(GapCause::ObservationsShed, unstored)));
     }
 
-    pub fn take_shed(&mut self) -> Shed {
-        std::mem::take(&mut self.shed)
+    /// How much did not fit since the last call.
+    pub fn take_overflows(&mut self) -> BTreeMap<Bound, u64> {
+        self.evidence.overflows.take_counts()
     }
 }

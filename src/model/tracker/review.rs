@@ -105,11 +105,15 @@ impl Tracker {
         }
         if is_answered && !std::mem::replace(&mut held.progress.is_in_answered_list, true) {
             self.answered.push_back((now, id));
-            self.interest_changed |= held.request.lingered;
+            if held.request.lingered || held.progress.reported.is_some() {
+                self.interest.note_change(&held.request);
+            }
         }
         if let Some((row, is_new)) = note_report(&mut held.progress, &flow, now, next_row) {
             let open = (!is_answered).then(|| Box::new(held.request.clone()));
-            self.interest_changed |= is_new && !is_answered;
+            if is_new && !is_answered {
+                self.interest.note_change(&held.request);
+            }
             let inherited = held.progress.inherited.map(|verdict| verdict.state);
             let change = FlowChange { row, is_new, flow, first_seen, lingering, open, inherited };
             self.changes.push(Change::Flow(Box::new(change)));
@@ -131,7 +135,9 @@ impl Tracker {
         let is_delivered = |(reply, _): (&Reply, _)| !reply.passage.is_pending_at(deadline);
         let is_plain = self.answer(held).is_some_and(is_delivered);
         let shard_doubt = if is_plain { None } else { self.custody_doubt(held) };
-        let case = Case { request, route, deadline, caller_left, evidence, grace, shard_doubt };
+        let departure = held.progress.departure.as_deref();
+        let case =
+            Case { request, route, deadline, caller_left, departure, evidence, grace, shard_doubt };
         let answer = self.answer(held);
         let timed = answer.filter(|(reply, _)| !case.clock_stepped_by(reply.sent.estimate()));
         let latency = timed.and_then(|(reply, _)| latency(&request.sent, &reply.sent));
@@ -154,14 +160,18 @@ impl Tracker {
             correlation_id: request.correlation_id.clone(),
             request_message_id: request.message_id.clone(),
             started_at,
-            deadline: Some(request.deadline(route.timeout)),
+            deadline: Some(request.deadline(held.progress.timeout)),
             replied_at,
             latency,
             matched_by: answer.map(|(_, kind)| kind),
             reply_count: held.answers.len() as u32,
             capture: request.capture,
             trace: request.trace.clone(),
-            events: self.events(request, caller_left.filter(|_| verdict.state != State::Completed)),
+            events: events(
+                request,
+                departure,
+                caller_left.filter(|_| verdict.state != State::Completed),
+            ),
         };
         (flow, case.end())
     }
@@ -181,6 +191,9 @@ impl Tracker {
 
     fn doubt(&self, held: &HeldRequest<Progress>, period: Interval) -> Option<Reason> {
         let request = &held.request;
+        if held.progress.may_have_departed {
+            return Some(Reason::ObservationsShed);
+        }
         let lacks_id = request.sent.is_from_log && request.keys.is_empty();
         if lacks_id || request.keys.iter().any(|key| self.ledger.is_crowded(key.hash)) {
             return Some(Reason::UnjoinableIds);
@@ -188,33 +201,6 @@ impl Tracker {
         // Until a pair is seen, the route may correlate in a way that we do not know.
         let ids_are_unreliable = request.has_hidden_id || !self.routes[held.route].is_confirmed;
         self.inboxes.doubt(&request.reply_to.address, period, ids_are_unreliable)
-    }
-
-    fn events(&self, request: &Request, caller_left: Option<Micros>) -> Vec<Event> {
-        let mut events = Vec::new();
-        let mut add = |kind, at, detail| events.push(Event { kind, at, detail });
-        if let Some(at) = request.first_undelivered {
-            add(EventKind::SeenWaiting, at, None);
-        }
-        if let Some(delivery) = &request.delivery {
-            let is_timed =
-                request.passage.was_published && request.passage.handed_over_after.is_some();
-            let kind = if is_timed { EventKind::Delivered } else { EventKind::SeenDelivered };
-            add(kind, delivery.seen_at, delivery.consumer.clone());
-        }
-        if let Some(at) = caller_left {
-            add(EventKind::CallerLeft, at, None);
-        }
-        match self.evidence.departure(&request.locators) {
-            Some(Departure::Expired { at }) => add(EventKind::Expired, *at, None),
-            Some(Departure::DeadLettered { at, queue, message_id }) => {
-                let id = message_id.as_ref().map(ToString::to_string);
-                let detail = Grave { queue: queue.to_string(), id }.to_detail();
-                add(EventKind::DeadLettered, *at, Some(detail.into()));
-            }
-            None => {}
-        }
-        events
     }
 
     fn review_reply(&mut self, id: FlowId, now: Micros, next_row: &mut u64) -> Option<Micros> {
@@ -258,7 +244,7 @@ impl Tracker {
         let mut is_declared = false;
         for rule in self.routes.rules.replying_to(&reply.address) {
             is_declared = true;
-            let all = self.routes.all().iter().enumerate();
+            let all = self.routes.all();
             routes.extend(
                 all.filter(|(_, route)| rule.request.matches(&route.address)).map(|(n, _)| n),
             );
@@ -278,6 +264,7 @@ impl Tracker {
         };
         let saw_all_on = |index: &usize| {
             was_watched(index)
+                && self.routes_changed_at < since(*index)
                 && self.shard_doubt(&reply.address, since(*index)).is_none()
                 && self.forgotten.get(index).is_none_or(|sent| sent.through < since(*index))
         };
@@ -317,6 +304,36 @@ impl Tracker {
             events: Vec::new(),
         })
     }
+}
+
+fn events(
+    request: &Request,
+    departure: Option<&Departure>,
+    caller_left: Option<Micros>,
+) -> Vec<Event> {
+    let mut events = Vec::new();
+    let mut add = |kind, at, detail| events.push(Event { kind, at, detail });
+    if let Some(at) = request.first_undelivered {
+        add(EventKind::SeenWaiting, at, None);
+    }
+    if let Some(delivery) = &request.delivery {
+        let is_timed = request.passage.was_published && request.passage.handed_over_after.is_some();
+        let kind = if is_timed { EventKind::Delivered } else { EventKind::SeenDelivered };
+        add(kind, delivery.seen_at, delivery.consumer.clone());
+    }
+    if let Some(at) = caller_left {
+        add(EventKind::CallerLeft, at, None);
+    }
+    match departure {
+        Some(Departure::Expired { at }) => add(EventKind::Expired, *at, None),
+        Some(Departure::DeadLettered { at, queue, message_id }) => {
+            let id = message_id.as_ref().map(ToString::to_string);
+            let detail = Grave { queue: queue.to_string(), id }.to_detail();
+            add(EventKind::DeadLettered, *at, Some(detail.into()));
+        }
+        None => {}
+    }
+    events
 }
 
 /// The verdict that stands, if it is old enough that `proposed` is too weak to replace it.

@@ -7,7 +7,7 @@ use crate::model::join::Ids;
 use crate::model::log::Bookmark;
 use crate::model::moment::Moment;
 use crate::model::request::Request;
-use crate::model::route::Route;
+use crate::model::route_table::Route;
 use crate::model::verdict::Verdict;
 use crate::model::{Flow, FlowId, Gap, Micros, Name, NodeIndex, State};
 
@@ -30,6 +30,8 @@ pub enum Change {
         row: u64,
     },
     Route(Route),
+    /// A route is traced no longer, and none of its flows is in memory.
+    RouteForgotten(Name),
     Counted(Counted),
     Gap(Gap),
     /// The place in a topic, or nothing once it is followed no longer.
@@ -83,19 +85,22 @@ impl Saved {
 
 impl Tracker {
     pub(super) fn restore(&mut self, saved: Saved) {
-        self.admit_routes(saved.routes);
+        self.admit_routes(saved.routes.clone());
+        let untraced = saved.routes.into_iter().filter(|(it, _)| self.routes.find(it).is_none());
+        self.changes.extend(untraced.map(|(address, _)| Change::RouteForgotten(address)));
         for (address, reply_to) in saved.reply_addresses {
             if let Some(route) = self.routes.find(&address) {
                 self.inboxes.link(&reply_to, route, Micros::MAX);
             }
         }
         for (address, node, reading) in saved.readings {
-            self.counter.restore(address, node, reading);
+            if self.routes.find(&address).is_some() {
+                self.counter.restore(address, node, reading);
+            }
         }
         for (row, verdict, request) in saved.open {
             let id = request.id;
-            // Even if its route is no longer declared, it is owed a verdict.
-            let route = self.routes.admit_retired(&request.address);
+            let route = self.routes.admit_for_open_flow(&request.address);
             self.add_request(request, route);
             if let Some(held) = self.ledger.requests.get_mut(&id) {
                 // The evidence for an old verdict is gone, so it counts as long settled.

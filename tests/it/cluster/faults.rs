@@ -12,8 +12,7 @@ use crate::support::members::Members;
 use crate::support::rabbitmq::Rabbit;
 use crate::support::truth::true_state;
 use crate::support::workload::Workload;
-use crate::support::{assert_says, free_port, until};
-use crate::support::{let_pass, now};
+use crate::support::{assert_says, free_port, now, until};
 
 fn attach(workload: &mut Workload, queue: &str, reply: &str) {
     workload.run(&format!("responder name=r queue={queue} drop-every=7 delay=5"));
@@ -32,12 +31,12 @@ fn on_artemis() -> (Artemis, Members, Load, Collector) {
 
 fn restart_each(members: &mut Members, load: &mut Load) {
     for number in 0..members.agents.len() {
-        let_pass(1_000);
+        load.wait_for_calls(50);
         assert!(members.agents[number].process.end("TERM").success());
         members.agents[number].start_again();
         members.wait_until_whole();
     }
-    load.recover(members, "a rolling restart");
+    load.recover(members);
 }
 
 /// Returns when it was killed.
@@ -46,8 +45,7 @@ fn kill_reader(members: &mut Members, load: &mut Load) -> i64 {
     let mut dead = members.agents.remove(reader);
     dead.process.end("KILL");
     until(|| members.agents[0].log(), |log| log.contains(&format!("member m{reader} is dead")));
-    println!("the death was noticed after {} ms", now() - killed_at);
-    load.recover(members, "a death");
+    load.recover(members);
     dead.start_again();
     members.agents.insert(reader, dead);
     members.wait_until_whole();
@@ -90,14 +88,18 @@ fn a_rolling_restart_loses_only_a_counted_gap_and_a_death_gives_no_false_verdict
 }
 
 #[test]
-fn a_reader_that_is_frozen_for_20_seconds_gives_no_false_verdict() {
+fn a_reader_that_is_frozen_until_another_has_taken_over_gives_no_false_verdict() {
     let (_broker, members, mut load, collector) = on_artemis();
-    let frozen = &members.agents[members.reader()];
-    let_pass(1_000);
+    let reader = members.reader();
+    let frozen = &members.agents[reader];
+    load.wait_for_calls(50);
     frozen.process.signal("STOP");
-    let_pass(20_000);
+    let other = &members.agents[(reader + 1) % 3];
+    until(|| other.log(), |log| log.contains(&format!("member m{reader} is dead")));
+    // Another member reads meanwhile, and the deadlines of the frozen one's flows pass.
+    load.wait_for_calls(400);
     frozen.process.signal("CONT");
-    load.recover(&members, "a pause");
+    load.recover(&members);
     assert_says(frozen.log(), &["stood still"]);
     assert!(load.finish(&members, &collector).iter().all(|(_, flows)| flows.len() < 2));
 }
@@ -105,7 +107,7 @@ fn a_reader_that_is_frozen_for_20_seconds_gives_no_false_verdict() {
 #[test]
 fn a_split_network_gives_no_false_verdict() {
     let (broker, members, mut load, collector) = on_artemis();
-    let_pass(1_000);
+    load.wait_for_calls(50);
     members.split(true);
     let mut taps = Workload::on(&broker);
     until(|| taps.tap_objects("addressNames").len(), |count| *count == 2);
@@ -113,9 +115,9 @@ fn a_split_network_gives_no_false_verdict() {
         members.agents[2].get("rr/stats")["missingMembers"],
         serde_json::json!(["m0", "m1"])
     );
-    let_pass(4_000);
+    load.wait_for_calls(200);
     members.split(false);
-    load.recover(&members, "a split");
+    load.recover(&members);
     load.finish(&members, &collector);
     assert_eq!(taps.tap_objects("addressNames").len(), 1);
 }
@@ -156,7 +158,7 @@ fn rabbitmqs_firehose_has_one_reader_and_is_turned_off_after_its_death() {
     );
     let mut members = Members::start(&vec![config; 3], "");
     let mut load = Load::start(workload, "orders");
-    let_pass(3_000);
+    load.wait_for_calls(150);
     let killed_at = kill_reader(&mut members, &mut load);
     let calls = load.finish(&members, &collector);
     assert_none_lost(&calls, killed_at, &[]);

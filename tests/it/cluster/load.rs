@@ -3,22 +3,24 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread::JoinHandle;
 
 use serde_json::Value;
 
+use crate::support::agent::count_by;
 use crate::support::collector::{Collector, hex};
 use crate::support::members::Members;
 use crate::support::truth::{id_of_call, id_of_flow, true_state};
 use crate::support::workload::Workload;
-use crate::support::{let_pass, now, until};
+use crate::support::{now, until};
 
 pub const DEADLINE_MS: i64 = 3_000;
 pub const CALLERS: usize = 6;
 
 pub struct Load {
     is_over: Arc<AtomicBool>,
+    sent: Arc<AtomicUsize>,
     caller: JoinHandle<Workload>,
     /// The times in which every call must get its true verdict.
     calm: Vec<Range<i64>>,
@@ -28,35 +30,53 @@ impl Load {
     /// The workload has the callers `c0` and so on.
     pub fn start(mut workload: Workload, queue: &'static str) -> Self {
         let is_over = Arc::new(AtomicBool::new(false));
-        let flag = is_over.clone();
+        let sent = Arc::new(AtomicUsize::new(0));
+        let (flag, count) = (is_over.clone(), sent.clone());
         let caller = std::thread::spawn(move || {
             for caller in (0..CALLERS).cycle().take_while(|_| !flag.load(Ordering::Relaxed)) {
                 workload.run(&format!(
                     "send caller=c{caller} queue={queue} count=6 rate=50 timeout={DEADLINE_MS}"
                 ));
+                count.fetch_add(6, Ordering::Relaxed);
             }
             workload
         });
-        Self { is_over, caller, calm: Vec::new() }
+        Self { is_over, sent, caller, calm: Vec::new() }
+    }
+
+    /// Returns once so many more calls have been made. Fifty take about a second.
+    pub fn wait_for_calls(&self, count: usize) {
+        let goal = self.sent.load(Ordering::Relaxed) + count;
+        until(|| self.sent.load(Ordering::Relaxed), |sent| *sent >= goal);
     }
 
     /// After a fault has ended: waits for the members to mend, and then for some calls to be judged.
     #[track_caller]
-    pub fn recover(&mut self, members: &Members, fault: &str) {
-        let ended = now();
+    pub fn recover(&mut self, members: &Members) {
+        const SENT_AT: &str = "unixepoch(requested_at, 'subsec') * 1000";
         members.wait_until_whole();
-        // Whatever was sent within half a second of a change of owner may stay unknown.
-        let from = now() + 2_000;
-        println!("{fault}: verdicts are held to be true from {} ms after its end", from - ended);
-        assert!(from - ended < 15_000, "{fault}");
-        self.calm.push(from..from + 1_500);
-        let_pass(3_500 + DEADLINE_MS);
+        // Only a shard that is in place can prove a timeout, and each caller's replies are one shard.
+        let proven = format!(
+            "SELECT reply_address FROM flows WHERE state = 'TIMED_OUT' AND {SENT_AT} > {}",
+            now()
+        );
+        until(
+            || count_by(&members.sql(&proven), "reply_address"),
+            |shards| shards.len() == CALLERS,
+        );
+        let from = now();
+        self.wait_for_calls(75);
+        let calm = from..now();
         // The next fault would move the shards of the flows that still wait for their proof.
+        let later =
+            format!("SELECT id FROM flows WHERE state = 'TIMED_OUT' AND {SENT_AT} > {}", calm.end);
+        until(|| members.sql(&later), |flows| !flows.is_empty());
         let open = format!(
-            "SELECT id FROM flows WHERE state = 'AWAITING_REPLY' AND unixepoch(requested_at, 'subsec') * 1000 < {}",
-            from + 2_500
+            "SELECT id FROM flows WHERE state = 'AWAITING_REPLY' AND {SENT_AT} <= {}",
+            calm.end
         );
         until(|| members.sql(&open), Vec::is_empty);
+        self.calm.push(calm);
     }
 
     /// Checks that no verdict was ever false, and that those of the calm times are true. Returns each

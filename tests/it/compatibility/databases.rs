@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
@@ -13,13 +14,71 @@ use crate::support::{free_port, scratch_folder, until};
 /// Each was left by `kill -9`, with open flows, unsent spans, a gap and a job.
 const DATABASES: [&str; 2] = ["format-1.db.gz", "format-2.db.gz"];
 
+fn unpack(name: &str, folder: &Path) -> PathBuf {
+    let path = folder.join("old.db");
+    let mut packed = flate2::read::GzDecoder::new(File::open(fixture(name)).unwrap());
+    std::io::copy(&mut packed, &mut File::create(&path).unwrap()).unwrap();
+    path
+}
+
+/// Every table, index and view, without its comments and spacing.
+fn schema_of(path: &Path) -> BTreeSet<String> {
+    let objects = rows_of(path, "SELECT sql FROM sqlite_schema WHERE sql IS NOT NULL");
+    let bare = |sql: &str| {
+        let code = sql.lines().map(|line| line.split("--").next().unwrap());
+        code.flat_map(str::split_whitespace).collect::<String>()
+    };
+    let version = rows_of(path, "PRAGMA user_version").remove(0).to_string();
+    objects.iter().map(|object| bare(object["sql"].as_str().unwrap())).chain([version]).collect()
+}
+
+fn settings_for(path: &Path) -> String {
+    let rest = format!("[agent]\ndatabase = {path:?}\nretention = '36500d'");
+    config(&[format!("tcp://127.0.0.1:{}", free_port())], &rest)
+}
+
+#[test]
+fn the_migrations_lead_to_the_schema_of_a_new_database() {
+    for name in DATABASES {
+        let folder = scratch_folder();
+        let paths = [unpack(name, folder.path()), folder.path().join("new.db")];
+        let [migrated, new] = paths.map(|path| {
+            Agent::with_config(&settings_for(&path)).with_status("DOWN");
+            schema_of(&path)
+        });
+        assert_eq!(Vec::from_iter(migrated.symmetric_difference(&new)), [""; 0], "{name}");
+    }
+}
+
+#[cfg(feature = "internals")]
+#[test]
+fn a_kill_in_mid_migration_leaves_the_old_format_whole_and_the_next_start_migrates_it() {
+    let folder = scratch_folder();
+    let path = unpack(DATABASES[0], folder.path());
+    let tables = ["rr_flow", "rr_open", "rr_outbox", "rr_job", "rr_job_item"];
+    let contents =
+        || (schema_of(&path), tables.map(|it| rows_of(&path, &format!("SELECT * FROM {it}"))));
+    let (before, settings) = (contents(), settings_for(&path));
+    let mut command = crate::support::agent::brokerscope();
+    command.args(["run", "--listen", &free_port().to_string()]);
+    command.env("BROKERSCOPE_CONFIG_TOML", &settings).env("BROKERSCOPE_CRASH_AT", "migration");
+    assert_eq!(command.output().unwrap().status.code(), Some(137));
+    assert!(contents() == before);
+
+    Agent::with_config(&settings).with_status("DOWN");
+    let (schema, [flows, _, spans, jobs, messages]) = contents();
+    assert_ne!(schema, before.0);
+    assert_eq!(
+        [flows, spans, jobs, messages].map(|it| it.len()),
+        [0, 2, 3, 4].map(|it| before.1[it].len())
+    );
+}
+
 #[test]
 fn a_database_of_each_format_opens_whole_and_its_work_is_carried_on() {
     for name in DATABASES {
         let (folder, collector) = (scratch_folder(), Collector::start(free_port(), true));
-        let path = folder.path().join("old.db");
-        let mut packed = flate2::read::GzDecoder::new(File::open(fixture(name)).unwrap());
-        std::io::copy(&mut packed, &mut File::create(&path).unwrap()).unwrap();
+        let path = unpack(name, folder.path());
         let read = |query: &str| rows_of(&path, query);
         let views = read("SELECT name FROM sqlite_schema WHERE type = 'view'");
         let views = views.iter().map(|view| view["name"].as_str().unwrap());

@@ -89,6 +89,9 @@ pub trait Broker: Sync {
 
     fn site<'a>(&'a self, case: &'a Case<Self::Topology>, names: &'a Names) -> impl Site + 'a;
 
+    /// Called once the cases' queues are filled, before their jobs start.
+    fn prepare_for(&self, _fault: Fault) {}
+
     /// Begins one of the broker-wide faults.
     fn strike(&self, fault: Fault);
 

@@ -87,7 +87,7 @@ fn run_together<B: Broker>(
             scope.spawn(move || run_and_report(broker, case, Some(other_end), tally));
         }
         // All are ready; all are in mid-job; all have felt the fault.
-        Rendezvous::gather(&ours, || ());
+        Rendezvous::gather(&ours, || broker.prepare_for(fault));
         Rendezvous::gather(&ours, || broker.strike(fault));
         Rendezvous::gather(&ours, || broker.heal(fault));
     });

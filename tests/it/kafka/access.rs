@@ -142,3 +142,21 @@ fn each_missing_acl_is_named_and_granting_it_is_enough() {
     workload.run(&grant("DESCRIBE_CONFIGS", "request"));
     assert_eq!(outcome(&agent.run_job(&agent.preview(keyed))), "DONE 1/0/0 of 1");
 }
+
+#[test]
+fn a_reloaded_login_replaces_the_old_one() {
+    let kafka = Kafka::shared();
+    let agent = Agent::with_config(&over_tls(kafka, "admin:admin", "")).with_status("OBSERVING");
+    let reload = |agent: &Agent, login| {
+        std::fs::write(agent.file("config.toml"), over_tls(kafka, login, "")).unwrap();
+        agent.process.signal("HUP");
+        until(
+            || agent.log(),
+            |log| log.contains("reloaded the settings: the login of broker main"),
+        );
+    };
+    reload(&agent, "odd:p@ss:w/rd%$x");
+    until(|| agent.log(), |log| log.contains("the login has changed"));
+    agent.wait_for_status("OBSERVING");
+    assert!(!agent.log().contains("w/rd"));
+}

@@ -116,3 +116,19 @@ fn records_that_were_deleted_unread_are_a_gap_and_prove_no_failure() {
     ));
     agent.wait_for_flows("*", &[("COMPLETED", 9), ("UNKNOWN", 3)]);
 }
+
+/// Held whole, the fetches of these records would take 1 GB, and `deploy/` allows 256 MiB.
+#[cfg(target_os = "linux")]
+#[test]
+fn records_that_compress_a_thousandfold_are_read_in_little_memory() {
+    let (kafka, headers) = (Kafka::shared(), asking("packed.reply", "packed"));
+    let mut workload = kafka.workload();
+    workload.run(&format!(
+        "topic name=packed.reply\ntopic name=packed.request partitions=12
+        produce topic=packed.request count=5000 size=200000 compression=zstd {headers}"
+    ));
+    let agent = kafka.agent(&route("packed.request", "10m"));
+    agent.wait_for_flows("packed.request", &[("AWAITING_REPLY", 5_000)]);
+    let peak = crate::support::usage::memory_megabytes(agent.process.0.id(), "VmHWM");
+    assert!(peak < 256.0, "{peak} MB");
+}

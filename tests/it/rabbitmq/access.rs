@@ -130,3 +130,49 @@ fn every_protocol_works_over_tls_and_an_unknown_authority_is_named() {
         |page| page["messages"][0]["body"] == "sealed",
     );
 }
+
+#[test]
+fn a_rotated_password_shows_as_down_until_its_file_has_it_and_then_needs_no_restart() {
+    let (rabbit, folder) = (Rabbit::shared(), crate::support::scratch_folder());
+    let (vhost, file) = (rabbit.vhost("rotated"), folder.path().join("password"));
+    vhost.user("rotated", "monitoring", [".*"; 3]);
+    rabbit.put(
+        "permissions/%2F/rotated",
+        serde_json::json!({"configure": ".*", "write": ".*", "read": ".*"}),
+    );
+    vhost.workload().run("declare queue=orders.dlq\nfill queue=orders.dlq count=3");
+    std::fs::write(&file, "rotated\n").unwrap();
+    let section = vhost.section("rotated").replace("rotated:rotated@", "");
+    let agent = Agent::with_config(&format!("{section}user = 'rotated'\npassword_file = {file:?}"))
+        .with_status("OBSERVING");
+    let has = |metrics: &str, name: &str, end: &str| {
+        metrics.lines().any(|it| it.starts_with(name) && it.ends_with(end))
+    };
+    let is_seeing = |metrics: &String| {
+        let series = [
+            ("dead_letters", "} 3.0"),
+            ("broker_up", "} 1.0"),
+            ("findings", "} 0.0"),
+            ("part_up", "\"topology\"} 1.0"),
+        ];
+        series.iter().all(|(name, end)| has(metrics, &format!("brokerscope_{name}"), end))
+    };
+    until(|| agent.metrics(), is_seeing);
+
+    rabbit.put("users/rotated", serde_json::json!({"password": "second", "tags": "monitoring"}));
+    let is_blind = |metrics: &String| has(metrics, "brokerscope_broker_up", "} 0.0");
+    let metrics = until(|| agent.metrics(), is_blind);
+    assert!(
+        has(&metrics, "brokerscope_part_up", "\"topology\"} 0.0")
+            && !metrics.contains("brokerscope_findings{"),
+        "{metrics}"
+    );
+    assert_says(agent.refused(&["queues"]), &["the queues of broker main are unknown"]);
+    assert_says(agent.trouble("topology"), &["what `password_file` holds"]);
+    assert!(
+        ["/healthz", "/readyz"].iter().all(|it| agent.request(it).send().unwrap().status() == 200)
+    );
+
+    std::fs::write(&file, "second\n").unwrap();
+    until(|| agent.metrics(), is_seeing);
+}

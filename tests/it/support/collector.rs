@@ -7,7 +7,10 @@ use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 use opentelemetry_proto::tonic::trace::v1::Span;
 use prost::Message;
 
-/// An OTLP/HTTP receiver that can fail on demand, which a real one cannot.
+use super::now;
+use super::tempo::LiveTraces;
+
+/// An OTLP/HTTP receiver that can fail on demand, which a real one cannot. It keeps only what Tempo would.
 #[derive(Clone)]
 pub struct Collector {
     pub url: String,
@@ -18,6 +21,7 @@ pub struct Collector {
 struct State {
     keeps_spans: bool,
     spans: Vec<Span>,
+    live: LiveTraces,
     span_count: usize,
     /// Those of the requests that a fault answered with 200.
     rejected: Vec<Span>,
@@ -89,12 +93,14 @@ impl Collector {
             if fault.as_ref().is_none_or(|(status, _)| *status == 200) && state.keeps_spans {
                 let resources =
                     ExportTraceServiceRequest::decode(&body[..]).unwrap().resource_spans;
-                let kept = if fault.is_none() { &mut state.spans } else { &mut state.rejected };
+                let State { spans, rejected, live, .. } = &mut *state;
+                let kept = if fault.is_none() { spans } else { rejected };
                 kept.extend(
                     resources
                         .into_iter()
                         .flat_map(|resource| resource.scope_spans)
-                        .flat_map(|scope| scope.spans),
+                        .flat_map(|scope| scope.spans)
+                        .filter(|span| live.admit(&span.trace_id, now())),
                 );
             }
             let (status, answer) = fault.unwrap_or((200, Vec::new()));

@@ -14,6 +14,7 @@ pub mod rabbitmq_api;
 pub mod relay;
 pub mod site;
 pub mod stomp;
+pub mod tempo;
 pub mod truth;
 pub mod usage;
 pub mod workload;

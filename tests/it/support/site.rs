@@ -110,7 +110,7 @@ impl<'a> Site<'a> {
         Agent::with_config(&(self.config("main") + rest)).with_status("OBSERVING")
     }
 
-    fn declare(&mut self, name: &str) {
+    pub fn declare(&mut self, name: &str) {
         self.workload.run(&match self.broker {
             Broker::Artemis => format!("queue name={name} create=true"),
             Broker::RabbitMq(_) => format!("declare queue={name}"),
@@ -182,6 +182,53 @@ impl<'a> Site<'a> {
                 );
                 workload.run("stop name=broken");
                 self.taken.insert(work, count as usize);
+            }
+        }
+    }
+
+    /// Makes the queues of the calls, with no responder, and with a dead-letter queue.
+    pub fn prepare_storm(&mut self) {
+        let [calls, replies, graves] = ["calls", "replies", "calls-dlt"].map(|it| self.name(it));
+        [&replies, &graves].into_iter().for_each(|name| self.declare(name));
+        match &self.broker {
+            Broker::Artemis => self.workload.set_dead_letter_queue(&calls, &graves),
+            Broker::RabbitMq(vhost) => {
+                return vhost.queue(
+                    &calls,
+                    json!({"x-dead-letter-exchange": "", "x-dead-letter-routing-key": graves}),
+                );
+            }
+            Broker::Kafka => {}
+        }
+        self.declare(&calls);
+    }
+
+    /// Makes calls, numbered from `first`, and has the broker dead-letter each at once.
+    pub fn bury_calls(&mut self, first: usize, count: usize) {
+        let [calls, replies, graves] = ["calls", "replies", "calls-dlt"].map(|it| self.name(it));
+        let send = format!(
+            "caller name=c{first} reply=queue:{replies}\nsend caller=c{first} queue={calls} count={count} timeout=10000"
+        );
+        match self.broker {
+            Broker::Artemis => {
+                self.workload.run(&send);
+                self.workload.wait_for_queue(&calls, "messageCount", count as u64);
+                self.workload.bury(&calls);
+            }
+            Broker::RabbitMq(_) => {
+                // The firehose shows a dead letter only when somebody takes it from its queue.
+                self.workload.run(&format!("{send}\nreject queue={calls} count={count}\nreject queue={graves} count={count}"));
+            }
+            Broker::Kafka => {
+                let request = format!(
+                    "from={first} count={count} headers=kafka_correlationId:c{{n}},kafka_replyTopic:{replies}"
+                );
+                let place = format!(
+                    "__connect.errors.topic:{calls},__connect.errors.partition:0,__connect.errors.offset:{{n}}"
+                );
+                self.workload.run(&format!(
+                    "produce topic={calls} {request}\nproduce topic={graves} {request},{place}"
+                ));
             }
         }
     }

@@ -95,6 +95,7 @@ fn results(visit: &Visitor, found: &Flows, if_none: Markup) -> Markup {
     html! {
         (parts::wholeness(&found.wholeness))
         @if found.flows.is_empty() { (parts::empty(if_none)) } @else { (table(&found.flows)) }
+        @if found.next_cursor.is_none() { (parts::history(&found.history)) }
         nav.pages aria-label="Pages" {
             @if visit.get("cursor").is_some() { a.button href=(newest) { "Newest" } }
             @if let Some(cursor) = &found.next_cursor { a.button href=(newest.clone().with("cursor", cursor)) { "Older" } }

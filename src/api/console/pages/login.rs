@@ -14,7 +14,7 @@ use crate::config::Secret;
 
 pub async fn show(visit: Visit) -> Outcome {
     let agent = &visit.config().agent;
-    if agent.token.is_none() && agent.admin_token.is_none() {
+    if agent.tokens.get().is_empty() {
         return Ok(Link::to("/").into());
     }
     Ok(form(next(&visit), None).into())
@@ -35,7 +35,7 @@ pub fn demand(visit: &Visitor, problem: Problem) -> Outcome {
 
 pub async fn sign_in(visit: Visit) -> Outcome {
     let (agent, offered) = (&visit.config().agent, visit.get("token").unwrap_or_default().trim());
-    match agent.admin_token.iter().chain(&agent.token).find(|token| token.matches(offered)) {
+    match agent.tokens.get().all().find(|token| token.matches(offered)) {
         Some(token) => Ok(set_cookie(&visit, Some(token), next(&visit))),
         None => {
             let wrong =

@@ -76,6 +76,7 @@ pub async fn show(visit: Visit) -> Outcome {
             }
             (pages)
             (parts::notes(stats.notes.iter().filter(|note| !parts::is_alarming(note))))
+            (parts::history(&stats.history))
         }
         div.stack { (untraced(&stats)) }
         @for broker in &brokers { (taps::card(&visit, broker, None, &tapped)) }

@@ -39,8 +39,13 @@ impl Connection {
             return Err(fault.clone());
         }
         for _ in 0..NODE_ATTEMPTS {
-            let fault = match Client::open(self.open_stream().await?, &self.login, None, pause)
-                .await
+            let fault = match Client::open(
+                self.open_stream().await?,
+                &self.login.current(),
+                None,
+                pause,
+            )
+            .await
             {
                 Ok(Some(client))
                     if is_uuid(&client.container_id) && client.container_id != link.node_id =>

@@ -95,7 +95,7 @@ impl Tapper {
             connection,
             settings,
             owner,
-            headers: CorrelationHeaders::of(&config.routes),
+            headers: config.correlation_headers.clone(),
             wants_temporary: config.tap_temporary_queues,
             state: Default::default(),
             new_feed: Default::default(),
@@ -183,7 +183,7 @@ impl Tapper {
             settings: self.settings.clone(),
         };
         let subscribed = async {
-            let session = Session::open(&client, &connection.login, false).await?;
+            let session = Session::open(&client, &connection.login.current(), false).await?;
             let address = fixtures.tap.address();
             Feed::open(session, amqp, conversion, address, byte_limit as usize, decoding).await
         };

@@ -45,8 +45,8 @@ impl OverCore {
             return Err(Fault::input("the headers take over 100 KiB; put long values in the body"));
         }
         let sent = async {
-            let session = self.sending.get_or_try_init(|| {
-                Session::open(&self.link.client, &self.connection.login, false)
+            let session = self.sending.get_or_try_init(async || {
+                Session::open(&self.link.client, &self.connection.login.current(), false).await
             });
             session.await?.send(&envelope, &body).await
         };

@@ -132,7 +132,7 @@ impl MessageTransport for OverJolokia {
         } else {
             Some(base64::prelude::BASE64_STANDARD.encode(bytes))
         };
-        let (login, with_id) = (&self.connection.login, true);
+        let (login, with_id) = (self.connection.login.current(), true);
         let (kind, password) =
             (contents::type_code(message.kind()), login.password.as_ref().map(Secret::expose));
         let arguments = [

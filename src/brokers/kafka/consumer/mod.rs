@@ -24,9 +24,9 @@ use self::topic::Topic;
 use super::client::Client;
 use super::client::Isolation;
 use super::connection::{Connection, PAUSE_PER_PARTITION};
-use super::faults;
-use super::headers::Conventions;
+use super::headers::{Conventions, LiveConventions};
 use super::scout::Scout;
+use super::{faults, fetch_size};
 use crate::brokers::health::HealthSlot;
 use crate::brokers::{Cursor, Fault, Log};
 use crate::clock;
@@ -40,7 +40,9 @@ const SHORTEST_PERIOD: Duration = Duration::from_millis(100);
 const PAUSE_AFTER_FAULT: Duration = Duration::from_millis(500);
 const STARVED_PAUSE: Duration = Duration::from_millis(2);
 const FETCH_WAIT: Duration = Duration::from_millis(100);
-/// What one fetch from every partition may come to, within the limits for each.
+/// Fetches grow only if reading has waited this long for them between two probes.
+const NOTABLE_WAIT: Duration = Duration::from_millis(20);
+/// What one fetch from every partition may come to as stored, within the limits for each.
 const FETCH_BUDGET: usize = 1 << 20;
 const FETCH_BYTES: (usize, usize) = (8 << 10, 256 << 10);
 
@@ -50,7 +52,7 @@ pub type LastRecords = BTreeMap<Name, Vec<Option<i64>>>;
 #[derive(Clone)]
 pub struct Reader {
     pub connection: Arc<Connection>,
-    pub conventions: Arc<Conventions>,
+    pub conventions: Arc<LiveConventions>,
     pub scout: Arc<Scout>,
     pub health: Arc<HealthSlot>,
     pub traced: watch::Sender<Arc<LastRecords>>,
@@ -59,8 +61,13 @@ pub struct Reader {
 
 impl Log for Reader {
     fn open(&self, bookmarks: Vec<Bookmark>, portion: Option<Portion>) -> Box<dyn Cursor> {
+        let conventions = self.conventions.get();
         Box::new(Reading {
-            following: Following::resume(bookmarks, portion, &self.conventions),
+            following: Following::resume(bookmarks, portion, &conventions),
+            conventions,
+            fetch_bytes: fetch_size::SMALLEST,
+            measured_topics: 0,
+            waited: Duration::ZERO,
             reader: self.clone(),
             fetcher: None,
             next_probe: Instant::now(),
@@ -73,7 +80,14 @@ impl Log for Reader {
 
 struct Reading {
     reader: Reader,
+    /// Other routes take another cursor.
+    conventions: Arc<Conventions>,
     following: Following,
+    fetch_bytes: usize,
+    /// How many topics were read when that was chosen.
+    measured_topics: usize,
+    /// For records, since the last probe.
+    waited: Duration,
     /// With the link's number and the fetch size that it was made for.
     fetcher: Option<((u64, usize), Arc<Client>)>,
     next_probe: Instant,
@@ -110,6 +124,7 @@ impl Cursor for Reading {
         while self.merge(&mut batch, &mut room) == Halt::Starved && Instant::now() < self.next_probe
         {
             tokio::time::sleep(STARVED_PAUSE).await;
+            self.waited += STARVED_PAUSE;
             let lanes = self.following.topics.iter_mut().flat_map(|topic| &mut topic.lanes);
             lanes.filter(|lane| lane.is_starved()).for_each(|lane| lane.wait(STARVED_PAUSE));
         }
@@ -127,7 +142,7 @@ impl Cursor for Reading {
     }
 
     fn adopt(&mut self, bookmarks: &[Bookmark]) {
-        if self.following.adopt(bookmarks, clock::now(), &self.reader.conventions) {
+        if self.following.adopt(bookmarks, clock::now(), &self.conventions) {
             self.next_probe = Instant::now();
         }
     }
@@ -139,25 +154,23 @@ impl Reading {
     }
 
     async fn probe(&mut self) -> Result<(), Fault> {
-        let Reader { connection, conventions, scout, traced, sample_interval, .. } = &self.reader;
+        let Reader { connection, scout, traced, sample_interval, .. } = &self.reader.clone();
         let (link, now) = (connection.link().await?, clock::now());
         self.following.review(
             scout,
             &link.atlas(),
             now - connection.cluster.lookback,
             now,
-            conventions,
+            &self.conventions,
         );
+        self.adjust_fetch_size();
         let topics = &mut self.following.topics;
         let probe = Probe::take(&link.client, topics).await;
         let probe =
             probe.map_err(|code| faults::of_request("read the traced topics' offsets", code))?;
 
         let lanes: usize = topics.iter().map(|topic| topic.own_lanes().count()).sum();
-        let wanted = (
-            link.number,
-            (FETCH_BUDGET / lanes.next_power_of_two()).clamp(FETCH_BYTES.0, FETCH_BYTES.1),
-        );
+        let wanted = (link.number, self.fetch_bytes);
         let fetcher = match self.fetcher.take() {
             Some((made_for, fetcher)) if made_for == wanted => fetcher,
             old => {
@@ -190,6 +203,25 @@ impl Reading {
         Ok(())
     }
 
+    fn adjust_fetch_size(&mut self) {
+        let topics = &self.following.topics;
+        // A new topic's records may be compressed far better than any so far.
+        if std::mem::replace(&mut self.measured_topics, topics.len()) < topics.len() {
+            self.fetch_bytes = fetch_size::SMALLEST;
+            return;
+        }
+        let loads: Vec<_> = topics.iter().flat_map(Topic::feed_loads).collect();
+        let is_measured = loads.iter().all(|(held, is_awaited)| *held > 0 || !is_awaited);
+        let largest = match std::mem::take(&mut self.waited) >= NOTABLE_WAIT && is_measured {
+            true => {
+                (FETCH_BUDGET / loads.len().next_power_of_two()).clamp(FETCH_BYTES.0, FETCH_BYTES.1)
+            }
+            false => self.fetch_bytes,
+        };
+        let held = loads.iter().map(|(held, _)| *held).max().unwrap_or(0);
+        self.fetch_bytes = fetch_size::adjusted(self.fetch_bytes, held, loads.len(), largest);
+    }
+
     fn tell_of_missing_topics(&mut self) {
         let missing = self
             .following
@@ -220,7 +252,7 @@ impl Reading {
 
     /// Moves up to `room` records that are due into `batch`, oldest first.
     fn merge(&mut self, batch: &mut Vec<Observation>, room: &mut usize) -> Halt {
-        let (conventions, now) = (&*self.reader.conventions, clock::now());
+        let (conventions, now) = (&*self.conventions, clock::now());
         let mut heads = BinaryHeap::new();
         for (index, topic) in self.following.topics.iter_mut().enumerate() {
             for partition in 0..topic.lanes.len() {

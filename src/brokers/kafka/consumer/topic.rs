@@ -114,6 +114,12 @@ impl Topic {
         self.feeds[partition].is_some()
     }
 
+    /// For each feed, the most memory that it has taken, and whether its lane is waiting for it.
+    pub fn feed_loads(&self) -> impl Iterator<Item = (usize, bool)> {
+        let feeds = self.feeds.iter().zip(&self.lanes);
+        feeds.filter_map(|(feed, lane)| Some((feed.as_ref()?.most_held(), lane.is_starved())))
+    }
+
     /// Takes in what the cluster says of it. `room` is how many more lanes there may be.
     pub fn describe(
         &mut self,

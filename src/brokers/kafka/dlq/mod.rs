@@ -129,7 +129,7 @@ impl QueueReader for KafkaDlq {
             if !self.messages.matches(&filter, record) {
                 return ControlFlow::Continue(());
             }
-            let flow = visit(contents::summary(record, &self.messages.conventions));
+            let flow = visit(contents::summary(record, &self.messages.conventions.get()));
             is_complete |= flow.is_break();
             flow
         });

@@ -16,14 +16,24 @@ use crate::brokers::kafka::client::Client;
 use crate::brokers::kafka::record::Record;
 use crate::model::Micros;
 
+/// What librdkafka keeps beside each record.
+const RECORD_OVERHEAD: usize = 400;
+const RECORDS_A_MEASUREMENT: usize = 16;
+
 /// A client may have only one at a time for each partition.
 pub struct Feed {
     topic: NonNull<sys::rd_kafka_topic_t>,
     partition: i32,
+    /// Where the fetched records wait.
+    queue: Option<NonNull<sys::rd_kafka_queue_t>>,
+    /// Records since the queue was last measured, and their bytes.
+    unmeasured: (usize, usize),
+    /// The most bytes that have waited in it, roughly. 0 until a record has come.
+    most_held: usize,
     _client: Arc<Client>,
 }
 
-// SAFETY: librdkafka's topic handles may be used from any thread.
+// SAFETY: librdkafka's topic and queue handles may be used from any thread.
 unsafe impl Send for Feed {}
 
 pub enum Fetched<T> {
@@ -53,7 +63,19 @@ impl Feed {
                 sys::rd_kafka_topic_destroy(topic.as_ptr());
                 return Err(code.into());
             }
-            Ok(Self { topic, partition, _client: client.clone() })
+            let queue = NonNull::new(sys::rd_kafka_queue_get_partition(
+                client.native(),
+                name.as_ptr(),
+                partition,
+            ));
+            Ok(Self {
+                topic,
+                partition,
+                queue,
+                unmeasured: (0, 0),
+                most_held: 0,
+                _client: client.clone(),
+            })
         }
     }
 
@@ -63,10 +85,35 @@ impl Feed {
         let message = unsafe { sys::rd_kafka_consume(self.topic.as_ptr(), self.partition, 0) };
         let Some(message) = NonNull::new(message).map(Message) else { return Fetched::Nothing };
         match message.fields().err.into() {
-            Code::NoError => Fetched::Record(read(&message.record())),
+            Code::NoError => {
+                let record = message.record();
+                self.measure(&record);
+                Fetched::Record(read(&record))
+            }
             Code::PartitionEOF => Fetched::End(message.fields().offset),
             code => Fetched::Failed(code),
         }
+    }
+
+    /// Takes the records that wait to be like the last few.
+    fn measure(&mut self, record: &Record) {
+        let headers =
+            record.headers.iter().map(|(name, value)| name.len() + value.map_or(0, <[u8]>::len));
+        let payload = [record.key, record.value].into_iter().flatten().map(<[u8]>::len);
+        let (count, bytes) = &mut self.unmeasured;
+        (*count, *bytes) =
+            (*count + 1, *bytes + RECORD_OVERHEAD + headers.chain(payload).sum::<usize>());
+        if self.most_held == 0 || *count == RECORDS_A_MEASUREMENT {
+            // SAFETY: the handle is ours until the feed is dropped.
+            let waiting =
+                self.queue.map_or(0, |queue| unsafe { sys::rd_kafka_queue_length(queue.as_ptr()) });
+            self.most_held = self.most_held.max((waiting + 1) * (*bytes / *count));
+            self.unmeasured = (0, 0);
+        }
+    }
+
+    pub fn most_held(&self) -> usize {
+        self.most_held
     }
 }
 
@@ -74,6 +121,7 @@ impl Drop for Feed {
     fn drop(&mut self) {
         // SAFETY: no message outlives `poll`, and the handle is not used again.
         unsafe {
+            self.queue.iter().for_each(|queue| sys::rd_kafka_queue_destroy(queue.as_ptr()));
             sys::rd_kafka_consume_stop(self.topic.as_ptr(), self.partition);
             sys::rd_kafka_topic_destroy(self.topic.as_ptr());
         }

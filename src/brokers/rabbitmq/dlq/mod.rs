@@ -107,7 +107,7 @@ impl RabbitDlq {
             counter,
             discovery: topology.discovery.clone(),
             own_reads,
-            custom: Arc::new(CorrelationHeaders::of(&config.routes)),
+            custom: Arc::new(config.correlation_headers.clone()),
             turns: Arc::default(),
             history: Arc::default(),
         }

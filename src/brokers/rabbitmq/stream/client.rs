@@ -98,7 +98,8 @@ impl Client {
         vhost: &str,
         tls: Option<Arc<ClientConfig>>,
     ) -> Result<Self, Fault> {
-        let (endpoint, user) = (node.endpoint.clone(), node.login.user.clone().unwrap_or_default());
+        let login = node.login.current();
+        let (endpoint, user) = (node.endpoint.clone(), login.user.clone().unwrap_or_default());
         let socket = match timeout(QUICK, open_socket(&endpoint, tls))
             .await
             .unwrap_or(Err(std::io::ErrorKind::TimedOut.into()))
@@ -114,7 +115,7 @@ impl Client {
             }
         };
         let mut client = Self { node: None, socket, endpoint, user, largest_frame: 0, sequence: 0 };
-        let password = node.login.password.as_ref().map(Secret::expose).unwrap_or_default();
+        let password = login.password.as_ref().map(Secret::expose).unwrap_or_default();
         let opened = within(QUICK * 2, client.log_in(password, vhost)).await;
         client.explain(opened, "log in").map(|()| client)
     }

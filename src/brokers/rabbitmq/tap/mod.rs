@@ -107,7 +107,7 @@ impl Firehose {
         }
         let state = State { next_sweep: Some(Instant::now()), ..State::default() }.into();
         let (switch, custom) =
-            (Switch::new(topology.management.clone()), CorrelationHeaders::of(&config.routes));
+            (Switch::new(topology.management.clone()), config.correlation_headers.clone());
         Self {
             switch,
             own_reads: Arc::default(),

@@ -1,3 +1,4 @@
+mod bounds;
 mod clock;
 mod deliveries;
 mod handover;
@@ -7,7 +8,6 @@ use std::collections::BTreeMap;
 
 use proptest::prelude::*;
 
-use super::memory::MAX_REQUESTS;
 use super::*;
 use crate::model::flow::{DeadlineSource, MatchedBy, ReplyKind};
 use crate::model::glob::Glob;
@@ -40,6 +40,7 @@ fn settings(rules: Vec<RouteRule>, node_count: usize) -> Settings {
         sample_interval: Micros::seconds(1),
         reads_log: false,
         is_member: false,
+        limits: Limits::DEFAULT,
     }
 }
 
@@ -414,11 +415,11 @@ fn a_restored_failure_stands_until_a_reply_comes() {
 #[test]
 fn requests_past_the_limit_are_shed_counted_and_a_gap_and_all_is_forgotten_in_time() {
     let mut bench = Bench::declared();
-    for n in 0..MAX_REQUESTS + 7 {
+    for n in 0..Limits::DEFAULT.requests + 7 {
         bench.see(request(&n.to_string(), 1_000));
     }
     bench.flows(1_100);
-    assert_eq!(bench.tracker.take_shed().too_many_open, 7);
+    assert_eq!(bench.tracker.take_overflows(), [(Bound::OpenFlows, 7)].into());
     assert_eq!(bench.gaps[0].address.as_deref(), Some("orders"));
 
     bench.see(reply("1", 1_200)).see(reply("stray", 1_200));

@@ -1,3 +1,5 @@
+mod retention;
+
 use std::path::Path;
 
 use rusqlite::Connection;
@@ -30,6 +32,7 @@ impl SpanSink for Recorder {
         self.exported.push((flow.state, is_amendment));
         self.parcels.push(Parcel {
             spans: 1,
+            traces: 1,
             has_failures: flow.is_failure(),
             request: vec![0; 100],
         });
@@ -56,6 +59,7 @@ fn resumed_tracker(writer: &Writer) -> (Tracker, u64) {
     let settings = Settings {
         reads_log: false,
         is_member: false,
+        limits: crate::model::bounds::Limits::DEFAULT,
         broker: "main".into(),
         node_count: 1,
         rules: RouteRules(vec![rule]),
@@ -118,7 +122,7 @@ impl Rig {
     }
 
     fn tidy(&mut self, now: i64) {
-        while self.writer.tidy(at(now)).unwrap().has_more {}
+        while self.writer.tidy(at(now), 0).unwrap().has_more {}
     }
 
     fn sql(&self, query: &str) -> String {
@@ -335,48 +339,6 @@ fn hours_add_up_to_their_minutes_and_follow_amendments() {
     assert_eq!([3, 4, 70].map(|hours| summary(&rig, hours)), from_minutes);
     rig.see([reply("m", now)], now + 10);
     assert_eq!(summary(&rig, 70).0, [(State::Completed, 11), (State::LateReply, 1)].into());
-}
-
-#[test]
-fn a_full_database_gives_up_successes_and_keeps_failures_and_totals() {
-    const LIMIT: u64 = 1 << 20;
-    let mut rig = Rig::new(LIMIT);
-    rig.time_out("old failure", 0);
-    rig.see([], 1_000_000);
-    for round in 0..4 {
-        rig.calls(5_000, 1_000_000 + round * 1_000, 5);
-        rig.tidy(1_010_000);
-    }
-    let size: u64 = rig
-        .sql("SELECT page_count * page_size AS x FROM pragma_page_count, pragma_page_size")
-        .parse()
-        .unwrap();
-    assert!((LIMIT / 2..=LIMIT).contains(&size), "{size}");
-    assert_eq!(
-        rig.sql("SELECT DISTINCT state AS x FROM flows ORDER BY requested_at"),
-        "TIMED_OUT COMPLETED"
-    );
-    assert_eq!(
-        rig.sql("SELECT count(*) AS x FROM flows WHERE request_message_id LIKE '1000000-%'"),
-        "0"
-    );
-    assert_eq!(rig.sql("SELECT completed AS x FROM route_stats"), "20000");
-}
-
-#[test]
-fn age_takes_old_flows_but_not_open_ones_or_the_totals() {
-    let mut rig = Rig::new(u64::MAX);
-    rig.calls(3, 0, 5);
-    rig.time_out("still in the queue", 0);
-    let eleven_hours = 11 * 3_600_000;
-    rig.see([request("still in the queue", 0).held(eleven_hours)], eleven_hours);
-    rig.calls(1, eleven_hours, 5);
-    rig.tidy(eleven_hours);
-    assert_eq!(
-        rig.sql("SELECT state AS x FROM flows ORDER BY requested_at"),
-        "TIMED_OUT COMPLETED"
-    );
-    assert_eq!(rig.sql("SELECT flows AS x FROM route_stats"), "5");
 }
 
 #[test]

@@ -1,0 +1,66 @@
+//! Keeps the taps that people have ordered in the database, and takes them up again at the start.
+
+use super::WatchedBroker;
+use crate::clock;
+use crate::model::Micros;
+use crate::model::glob::Glob;
+use crate::store::{self, AuditEntry, Database, Reader, StoredTaps};
+
+#[derive(Default)]
+pub(super) struct TapStore {
+    written: StoredTaps,
+    has_warned: bool,
+}
+
+impl TapStore {
+    /// A write that fails is tried again at the next call.
+    pub async fn keep_current(&mut self, broker: &WatchedBroker, database: &Database) {
+        let (mut orders, changed_at) = broker.shared_taps();
+        orders.retain(|order| !order.is_configured);
+        let taps = StoredTaps { orders, changed_at };
+        if taps == self.written || changed_at == Micros::MIN || broker.is_stopping() {
+            return;
+        }
+        let (name, database, copy) = (broker.config.name.clone(), database.clone(), taps.clone());
+        match tokio::task::spawn_blocking(move || copy.record(&database, &name)).await {
+            Ok(Ok(())) => *self = Self { written: taps, has_warned: false },
+            Ok(Err(error)) if !std::mem::replace(&mut self.has_warned, true) => tracing::warn!(
+                "cannot store the taps of broker {}: {error}; after a restart, check them with `brokerscope tap`",
+                broker.config.name
+            ),
+            _ => {}
+        }
+    }
+}
+
+/// Orders the stored taps again that have not run out.
+pub fn resume_taps(broker: &WatchedBroker, database: &Database) -> store::Result<()> {
+    let (name, now) = (&broker.config.name, clock::now());
+    let Some(StoredTaps { mut orders, changed_at }) = Reader::open(database)?.taps(name)? else {
+        return Ok(());
+    };
+    let configured = broker.taps_in_force();
+    // An order replaces an earlier one for the same routes, and the configuration's is the later.
+    orders.retain(|order| {
+        order.is_in_force(now) && configured.iter().all(|it| it.route != order.route)
+    });
+    for order in &orders {
+        let subject = order.route.as_ref().map_or("*", Glob::pattern).to_owned();
+        let until = format!("until {}", order.until.unwrap_or(now).to_iso());
+        tracing::info!(
+            "broker {name}: the tap on {subject} goes on {until}; `brokerscope tap --stop` ends it"
+        );
+        let (actor, action) = ("brokerscope".to_owned(), "TAP_RESUMED".to_owned());
+        AuditEntry {
+            at: now,
+            actor,
+            action,
+            broker: name.to_string(),
+            subject,
+            detail: Some(until),
+        }
+        .record(database)?;
+    }
+    broker.add_stored_taps(orders, changed_at.min(now));
+    Ok(())
+}

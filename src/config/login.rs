@@ -1,0 +1,90 @@
+//! A user and a password, which may be in a file that changes.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow, bail};
+
+use super::{Live, Secret, file, text};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Login {
+    pub user: Option<String>,
+    pub password: Option<Secret>,
+    /// Where `password` was read from.
+    pub password_file: Option<PathBuf>,
+}
+
+impl Login {
+    pub fn new(user: Option<String>, password: Option<Secret>) -> Self {
+        Self { user, password, password_file: None }
+    }
+
+    pub(super) fn of_section(section: &file::Broker) -> Result<Self> {
+        let password = match (&section.password, &section.password_file) {
+            (Some(_), Some(_)) => bail!("password_file: `password` is set too: keep one of them"),
+            (None, Some(path)) => Some(read_password(path).map_err(|error| {
+                // What is not in an existing folder may be the password itself.
+                let shown = match path.parent().is_some_and(Path::is_dir) {
+                    true => path.display().to_string(),
+                    false => "the file".to_owned(),
+                };
+                anyhow!("password_file: cannot read {shown}: {error}; check the path")
+            })?),
+            (password, None) => password.clone(),
+        };
+        Ok(Self {
+            user: section.user.clone(),
+            password,
+            password_file: section.password_file.clone(),
+        })
+    }
+
+    pub(super) fn or(self, other: &Self) -> Self {
+        let user = self.user.clone().or(other.user.clone());
+        Self { user, ..if self.password.is_some() { self } else { other.clone() } }
+    }
+}
+
+fn read_password(path: &Path) -> Result<Secret> {
+    Ok(Secret::new(text::decode(&std::fs::read(path)?)?.trim_end_matches('\n')))
+}
+
+impl Live<Login> {
+    /// What to log in with now. While the password file is being replaced, and so is missing or
+    /// empty, that is the password that it last held.
+    pub fn current(&self) -> Arc<Login> {
+        let known = self.get();
+        // A pipe can be read only once.
+        let file = known.password_file.as_deref().filter(|path| path.is_file());
+        let password =
+            file.and_then(|path| read_password(path).ok()).filter(|it| !it.expose().is_empty());
+        if password.is_some() && password != known.password {
+            self.set(Login { password, ..(*known).clone() }.into());
+        }
+        self.get()
+    }
+
+    pub fn user(&self) -> Option<String> {
+        self.get().user.clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_password_file_is_read_again_and_its_last_password_stands_while_it_is_being_replaced() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("password");
+        let login = Live::from(Login { password_file: Some(path.clone()), ..Login::default() });
+        let after = |text: Option<&str>| {
+            text.map_or_else(|| std::fs::remove_file(&path), |text| std::fs::write(&path, text))
+                .unwrap();
+            login.current().password.as_ref().unwrap().expose().to_owned()
+        };
+        let seen = [Some("first\n"), Some(""), None, Some("\u{feff}second\r\n")].map(after);
+        assert_eq!(seen, ["first", "first", "first", "second"]);
+    }
+}

@@ -1,0 +1,272 @@
+//! Keeps the database within its size, by deleting what is least missed.
+//!
+//! The newest flows, the unsent spans and the totals each keep a quarter of the size. Old successes
+//! give way to everything else, and old failures have what is left. Jobs take room from none of them.
+
+use rusqlite::Connection;
+
+use super::retention::{
+    DeletedFlow, FAILURES_CUT_AT, Reclaimed, SUCCESSES_CUT_AT, delete_flows, delete_rollups,
+    rollup_range,
+};
+use super::rollups::{HOUR, MINUTE, SECOND};
+use super::{Result, lookup, outbox, restore};
+use crate::model::State;
+
+/// The usual size of a flow with its indexes, which turns the newest flows' share into rows.
+const FLOW_BYTES: i64 = 250;
+const MOST_ROWS_A_STEP: i64 = 1_024;
+/// So that no commit waits long behind a sweep.
+const STEPS_A_SWEEP: i64 = 4;
+/// The key in `rr_meta` of the row before which the successes have been deleted.
+const SUCCESSES_FROM: &str = "successes_from";
+
+const JOB_TABLES: &[&str] =
+    &["rr_job", "rr_job_item", "rr_replayed", "sqlite_autoindex_rr_replayed_1", "rr_audit"];
+const SPAN_TABLES: &[&str] = &["rr_outbox", "rr_outbox_in_order"];
+const TOTAL_TABLES: &[&str] = &["rr_rollup", "rr_rollup_state", "rr_gap", "rr_gap_by_end"];
+
+#[derive(Debug)]
+pub struct SizeLimit {
+    max_bytes: i64,
+    /// The bytes that jobs took, and what their tables looked like then.
+    jobs: Option<([i64; 3], i64)>,
+    /// Measuring a table reads all of it, so that is done again only after this many failures have gone.
+    failures_until_measured: i64,
+    /// The bytes by which these were over their shares, less what has been deleted since.
+    excess_spans: i64,
+    excess_totals: i64,
+    /// Only open flows lie before this row.
+    first_closed: i64,
+}
+
+struct Pages {
+    file_bytes: i64,
+    used_bytes: i64,
+}
+
+impl Pages {
+    fn of(connection: &Connection) -> Result<Self> {
+        let pragma = |statement| {
+            connection.prepare_cached(statement)?.query_row([], |row| row.get::<_, i64>(0))
+        };
+        let (size, all) = (pragma("PRAGMA page_size")?, pragma("PRAGMA page_count")?);
+        Ok(Self {
+            file_bytes: all * size,
+            used_bytes: (all - pragma("PRAGMA freelist_count")?) * size,
+        })
+    }
+}
+
+impl SizeLimit {
+    pub fn new(max_bytes: u64) -> Self {
+        Self {
+            max_bytes: i64::try_from(max_bytes).unwrap_or(i64::MAX),
+            jobs: None,
+            failures_until_measured: 0,
+            excess_spans: 0,
+            excess_totals: 0,
+            first_closed: 0,
+        }
+    }
+
+    fn share_bytes(&self) -> i64 {
+        self.max_bytes / 4
+    }
+
+    fn share_rows(&self) -> i64 {
+        self.share_bytes() / FLOW_BYTES
+    }
+
+    fn step_rows(&self) -> i64 {
+        (self.share_rows() / 8).clamp(1, MOST_ROWS_A_STEP)
+    }
+
+    /// Does enough to keep up with a commit of `written` changes, and a little more.
+    pub fn enforce(
+        &mut self,
+        connection: &Connection,
+        written: usize,
+        reclaimed: &mut Reclaimed,
+    ) -> Result<()> {
+        for _ in 0..STEPS_A_SWEEP + 4 * written as i64 / self.step_rows() {
+            let pages = Pages::of(connection)?;
+            // The last tenth is room for what arrives between two sweeps, and for jobs.
+            let excess = pages.used_bytes - self.max_bytes / 10 * 9;
+            let is_over = excess > 0 && excess > self.job_bytes(connection)?;
+            let has_deleted = self.trim_to_shares(connection, &pages, reclaimed)?
+                || (is_over && self.make_room(connection, reclaimed)?);
+            if !has_deleted {
+                return self.shrink_file(connection, &pages, reclaimed);
+            }
+        }
+        reclaimed.has_more = true;
+        Ok(())
+    }
+
+    fn shrink_file(
+        &self,
+        connection: &Connection,
+        pages: &Pages,
+        reclaimed: &mut Reclaimed,
+    ) -> Result<()> {
+        if pages.file_bytes
+            > self.max_bytes.max(pages.used_bytes.saturating_add(self.max_bytes / 20))
+        {
+            let mut vacuum = connection.prepare("PRAGMA incremental_vacuum(1000)")?;
+            vacuum.query_map([], |_| Ok(()))?.collect::<Result<()>>()?;
+            reclaimed.has_more |= Pages::of(connection)?.file_bytes < pages.file_bytes;
+        }
+        Ok(())
+    }
+
+    fn job_bytes(&mut self, connection: &Connection) -> Result<i64> {
+        // Each step of a job is in the audit log.
+        let query =
+            "SELECT coalesce((SELECT max(id) FROM rr_audit), 0), (SELECT count(*) FROM rr_job),
+            coalesce((SELECT max(seq) FROM rr_replayed), 0) / 10000";
+        let state = connection
+            .prepare_cached(query)?
+            .query_row([], |row| Ok([row.get(0)?, row.get(1)?, row.get(2)?]))?;
+        let bytes = match self.jobs {
+            Some((measured, bytes)) if measured == state => bytes,
+            _ => bytes_of(connection, JOB_TABLES)?,
+        };
+        self.jobs = Some((state, bytes));
+        Ok(bytes)
+    }
+
+    /// Returns whether there was anything to do.
+    fn trim_to_shares(
+        &mut self,
+        connection: &Connection,
+        before: &Pages,
+        reclaimed: &mut Reclaimed,
+    ) -> Result<bool> {
+        let (excess, has_deleted) = if self.excess_spans > 0 {
+            (&mut self.excess_spans, drop_spans(connection, self.max_bytes / 1_000, reclaimed)?)
+        } else if self.excess_totals > 0 {
+            (&mut self.excess_totals, delete_oldest_totals(connection)?)
+        } else {
+            return Ok(false);
+        };
+        let freed = before.used_bytes - Pages::of(connection)?.used_bytes;
+        *excess = if has_deleted { *excess - freed } else { 0 };
+        Ok(true)
+    }
+
+    /// Takes one step. Returns whether there was one to take.
+    fn make_room(&mut self, connection: &Connection, reclaimed: &mut Reclaimed) -> Result<bool> {
+        Ok(self.delete_successes(connection, self.share_rows(), reclaimed)?
+            || self.measure_if_due(connection)?
+            || self.delete_failures(connection, reclaimed)?
+            // Open flows, or very long ids, have taken the room that the shares count on.
+            || self.delete_successes(connection, self.share_rows() / 8, reclaimed)?)
+    }
+
+    fn measure_if_due(&mut self, connection: &Connection) -> Result<bool> {
+        if self.failures_until_measured > 0 {
+            return Ok(false);
+        }
+        let share = self.share_bytes();
+        let excess = |bytes| if bytes > share { bytes - share / 8 * 7 } else { 0 };
+        self.excess_spans = excess(bytes_of(connection, SPAN_TABLES)?);
+        self.excess_totals = excess(bytes_of(connection, TOTAL_TABLES)?);
+        (self.failures_until_measured, self.first_closed) = (self.share_rows() / 16 + 1, 0);
+        Ok(true)
+    }
+
+    /// Passes over the next rows that are not among the newest `spared`.
+    fn delete_successes(
+        &mut self,
+        connection: &Connection,
+        spared: i64,
+        reclaimed: &mut Reclaimed,
+    ) -> Result<bool> {
+        let done = restore::meta(connection, SUCCESSES_FROM)?.unwrap_or(0);
+        let query =
+            "SELECT (SELECT min(seq) FROM rr_flow WHERE seq >= ?), (SELECT max(seq) FROM rr_flow)";
+        let rows = connection.prepare_cached(query)?.query_row([done], |row| {
+            Ok(Option::<i64>::zip(row.get(0)?, row.get::<_, Option<i64>>(1)?))
+        })?;
+        let step = self.step_rows();
+        let Some((first, _)) = rows.filter(|(first, last)| first + step <= last - spared) else {
+            return Ok(false);
+        };
+        let condition = format!(
+            "seq >= ?2 AND seq < ?2 + ?1 AND state IN ({}, {})",
+            State::Completed as u8,
+            State::Unknown as u8
+        );
+        count_deleted(
+            connection,
+            &delete_flows(connection, &condition, (step, first))?,
+            reclaimed,
+        )?;
+        restore::raise_meta(connection, SUCCESSES_FROM, first + step)?;
+        lookup::outdate(connection, lookup::block_of(done)..lookup::block_of(first + step))?;
+        // With no failure to delete, spans or totals could otherwise take the newest flows' share unnoticed.
+        self.failures_until_measured -= if spared < self.share_rows() { step } else { 0 };
+        Ok(true)
+    }
+
+    /// Deletes the oldest of what [`Self::delete_successes`] has left behind.
+    fn delete_failures(
+        &mut self,
+        connection: &Connection,
+        reclaimed: &mut Reclaimed,
+    ) -> Result<bool> {
+        let end = restore::meta(connection, SUCCESSES_FROM)?.unwrap_or(0);
+        let deleted = delete_flows(
+            connection,
+            "seq >= ?2 AND seq < ?3",
+            (self.step_rows(), self.first_closed, end),
+        )?;
+        self.first_closed = deleted.last().map_or(end, |flow| flow.seq);
+        self.failures_until_measured -= (deleted.len() as i64).max(1);
+        count_deleted(connection, &deleted, reclaimed)?;
+        Ok(!deleted.is_empty())
+    }
+}
+
+fn bytes_of(connection: &Connection, tables: &[&str]) -> Result<i64> {
+    let mut select = connection.prepare_cached(
+        "SELECT coalesce(sum(pgsize), 0) FROM dbstat WHERE name = ? AND aggregate = TRUE",
+    )?;
+    tables.iter().map(|table| select.query_row([table], |row| row.get::<_, i64>(0))).sum()
+}
+
+fn count_deleted(
+    connection: &Connection,
+    deleted: &[DeletedFlow],
+    reclaimed: &mut Reclaimed,
+) -> Result<()> {
+    let (successes, failures): (Vec<_>, Vec<_>) =
+        deleted.iter().partition(|flow| matches!(flow.state, State::Completed | State::Unknown));
+    reclaimed.successes += successes.len() as u64;
+    reclaimed.failures += failures.len() as u64;
+    for (key, flows) in [(SUCCESSES_CUT_AT, successes), (FAILURES_CUT_AT, failures)] {
+        if let Some(newest) = flows.iter().map(|flow| flow.started_at).max() {
+            restore::raise_meta(connection, key, newest.0)?;
+        }
+    }
+    Ok(())
+}
+
+fn drop_spans(connection: &Connection, bytes: i64, reclaimed: &mut Reclaimed) -> Result<bool> {
+    let dropped = outbox::drop_least_wanted(connection, bytes)?;
+    reclaimed.spans += dropped;
+    Ok(dropped > 0)
+}
+
+/// The last two hours' minutes go only after their seconds, and the newest minute of neither goes.
+fn delete_oldest_totals(connection: &Connection) -> Result<bool> {
+    for (span, spared) in [(MINUTE, 2 * HOUR), (SECOND, MINUTE), (MINUTE, MINUTE)] {
+        if let Some((first, last)) = rollup_range(connection, span)?
+            && delete_rollups(connection, span, (first + 10 * span).min(last - spared))? > 0
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}

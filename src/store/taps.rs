@@ -1,0 +1,35 @@
+//! The taps that people have ordered.
+
+use rusqlite::OptionalExtension;
+
+use super::{Database, Reader, Result};
+use crate::model::Micros;
+use crate::model::tapping::TapOrder;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct StoredTaps {
+    pub orders: Vec<TapOrder>,
+    pub changed_at: Micros,
+}
+
+impl StoredTaps {
+    /// Returns only once they are on disk.
+    pub fn record(&self, database: &Database, broker: &str) -> Result<()> {
+        let values = (broker, serde_json::json!(self.orders).to_string(), self.changed_at);
+        database
+            .connect_durably()?
+            .execute("INSERT OR REPLACE INTO rr_tap VALUES (?, ?, ?)", values)
+            .map(drop)
+    }
+}
+
+impl Reader {
+    pub fn taps(&self, broker: &str) -> Result<Option<StoredTaps>> {
+        let query = "SELECT orders, changed_at FROM rr_tap WHERE broker = ?";
+        let found = self.0.query_row(query, [broker], |row| {
+            let orders = serde_json::from_str(row.get_ref(0)?.as_str()?).unwrap_or_default();
+            Ok(StoredTaps { orders, changed_at: row.get(1)? })
+        });
+        found.optional()
+    }
+}
