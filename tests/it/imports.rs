@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 /// Each may use those before it, less what [`FORBIDDEN`] takes away.
 const LAYERS: [&[&str]; 9] = [
     &["model"],
-    &["backoff", "clock", "http", "private_file", "protocols", "tls"],
+    &["backoff", "clock", "crash_point", "http", "private_file", "protocols", "tls"],
     &["config", "store"],
     &["export"],
     &["brokers", "cluster"],

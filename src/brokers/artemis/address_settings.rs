@@ -115,7 +115,10 @@ impl AddressSettings {
 
         let mut cache = lock(&self.cache);
         if cache.settings.len() >= MAX_CACHED {
-            cache.settings.clear();
+            let all = std::mem::take(&mut cache.settings).into_values();
+            let named = all.flat_map(|(.., it)| [it.dead_letter_address, it.expiry_address]);
+            let named: foldhash::HashSet<String> = named.flatten().collect();
+            cache.graveyards.retain(|name, _| named.contains(name));
         }
         cache.settings.insert(address.to_owned(), (link.number, clock::now(), settings.clone()));
         // An address that takes both kinds counts as one for expired messages, which say what they are.
