@@ -25,7 +25,7 @@ fn main() {
         storm_calls: 10_000,
         // The rest is one run, so that a leak has time to show.
         days_with_a_restart: 2..12,
-        max_database_size: 32 << 20,
+        max_database_size: 24 << 20,
     };
     println!(
         "{:>4}{:>10}{:>10}{:>12}{:>10}{:>12}",

@@ -1,14 +1,22 @@
 //! Keeps the taps that people have ordered in the database, and takes them up again at the start.
 
+use std::time::Duration;
+
+use tokio::task::{JoinHandle, spawn_blocking};
+
 use super::WatchedBroker;
 use crate::clock;
 use crate::model::Micros;
 use crate::model::glob::Glob;
 use crate::store::{self, AuditEntry, Database, Reader, StoredTaps};
 
+/// A database that is locked must not keep a tap from being checked or removed.
+const LONGEST_WAIT: Duration = Duration::from_secs(1);
+
 #[derive(Default)]
 pub(super) struct TapStore {
     written: StoredTaps,
+    writing: Option<JoinHandle<store::Result<StoredTaps>>>,
     has_warned: bool,
 }
 
@@ -17,16 +25,20 @@ impl TapStore {
     pub async fn keep_current(&mut self, broker: &WatchedBroker, database: &Database) {
         let (mut orders, changed_at) = broker.shared_taps();
         orders.retain(|order| !order.is_configured);
-        let taps = StoredTaps { orders, changed_at };
-        if taps == self.written || changed_at == Micros::MIN || broker.is_stopping() {
-            return;
+        let (taps, name) = (StoredTaps { orders, changed_at }, &broker.config.name);
+        let is_news = taps != self.written && changed_at != Micros::MIN && !broker.is_stopping();
+        if is_news && self.writing.is_none() {
+            let (name, database) = (name.clone(), database.clone());
+            self.writing =
+                Some(spawn_blocking(move || taps.record(&database, &name).map(|()| taps)));
         }
-        let (name, database, copy) = (broker.config.name.clone(), database.clone(), taps.clone());
-        match tokio::task::spawn_blocking(move || copy.record(&database, &name)).await {
-            Ok(Ok(())) => *self = Self { written: taps, has_warned: false },
+        let Some(writing) = &mut self.writing else { return };
+        let Ok(outcome) = tokio::time::timeout(LONGEST_WAIT, writing).await else { return };
+        self.writing = None;
+        match outcome {
+            Ok(Ok(taps)) => (self.written, self.has_warned) = (taps, false),
             Ok(Err(error)) if !std::mem::replace(&mut self.has_warned, true) => tracing::warn!(
-                "cannot store the taps of broker {}: {error}; after a restart, check them with `brokerscope tap`",
-                broker.config.name
+                "cannot store the taps of broker {name}: {error}; after a restart, check them with `brokerscope tap`"
             ),
             _ => {}
         }

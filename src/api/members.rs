@@ -93,14 +93,14 @@ impl Lookup for Troubled {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct StoredHistory;
+struct StoredHistory(Micros);
 
 impl Lookup for StoredHistory {
     const NAME: &str = "history";
     type Found = History;
 
     fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
-        reader.history()
+        reader.history(self.0)
     }
 }
 
@@ -226,13 +226,14 @@ impl Agent {
     }
 
     pub(super) async fn history(&self) -> Result<views::History, Problem> {
-        let found = self.look_up(StoredHistory, Micros::MAX).await?.0;
+        let retained_since = clock::now() - self.config.agent.retention;
+        let found = self.look_up(StoredHistory(retained_since), Micros::MAX).await?.0;
         let history = found.into_iter().fold(History::default(), History::merge);
         let cut_at = history.successes_cut_at.max(history.failures_cut_at);
         Ok(views::History {
             successes_since: history.successes_since().map(Micros::to_iso),
             failures_since: history.failures_since().map(Micros::to_iso),
-            limited_by_size: cut_at > Some(clock::now() - self.config.agent.retention),
+            limited_by_size: cut_at > Some(retained_since),
         })
     }
 

@@ -25,8 +25,9 @@ pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
     let window = Window::recent(clock::now());
     let (totals, sight) = tokio::join!(agent.totals(window), agent.sight(Depth::Health));
     let (routes, _, wholeness) = totals?;
+    let retained_since = clock::now() - agent.config.agent.retention;
     let (backlog, history) =
-        agent.read(|reader| Ok((reader.backlog()?, reader.history()?))).await?;
+        agent.read(move |reader| Ok((reader.backlog()?, reader.history(retained_since)?))).await?;
     let mut gauges = Gauges::default();
     add_stored(backlog, history, &mut gauges);
     let coverage = gauges.family(

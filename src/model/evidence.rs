@@ -15,6 +15,8 @@ use super::{Gap, GapCause, Interval, Micros, Name, NodeIndex};
 pub const MEMORY: Micros = Micros::minutes(15);
 /// The same for the deletion of a queue that no request names.
 const UNCLAIMED_MEMORY: Micros = Micros::seconds(20);
+/// How long verdicts wait for a dead-letter queue to be read.
+const DEAD_LETTER_PATIENCE: Micros = Micros::minutes(5);
 /// A node that stops deletes its temporary queues, and clients that fail over make them again.
 const SHUTDOWN_LEAD: Micros = Micros::seconds(5);
 
@@ -230,6 +232,20 @@ impl Evidence {
         self.lost_deaths.entry(address).or_default().insert(period);
     }
 
+    fn give_up_on_deaths_before(&mut self, time: Micros) {
+        let mut lost = Vec::new();
+        self.unread_deaths.retain(|_, periods| {
+            periods.retain(|address, period| {
+                let overdue = Interval::between(period.from, period.through.min(time));
+                lost.extend(overdue.map(|overdue| (address.clone(), overdue)));
+                period.from = period.from.max(time);
+                period.through > time
+            });
+            !periods.is_empty()
+        });
+        lost.into_iter().for_each(|(address, period)| self.add_lost_deaths(address, period));
+    }
+
     /// Whether a message to `address` may have become a dead letter that is yet to be read.
     pub fn has_unread_deaths(&self, address: &str, life: Interval) -> bool {
         let mut periods = self.unread_deaths.values().filter_map(|it| it.get(address));
@@ -334,8 +350,7 @@ impl Evidence {
         self.deleted.retain(|address, at| {
             *at >= now - if is_awaited(address) { MEMORY } else { UNCLAIMED_MEMORY }
         });
-        self.unread_deaths
-            .retain(|_, periods| periods.values().any(|it| Some(it.through) >= horizon));
+        self.give_up_on_deaths_before(now - DEAD_LETTER_PATIENCE);
         self.lost_deaths.retain(|_, periods| periods.end() >= horizon);
         let departed = self.nodes.extract_if(.., |_, node| node.last_known() < horizon);
         let last_listed = departed.filter_map(|(_, node)| node.listed.end()).max();

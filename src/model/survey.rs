@@ -8,6 +8,8 @@ use utoipa::ToSchema;
 use super::ids::mix;
 use super::{Micros, Name, NodeIndex};
 
+/// A node with more queues than this is listed only in part.
+pub const MAX_QUEUES: usize = 20_000;
 const PERIOD_PER_ADDRESS: Micros = Micros::millis(1);
 const FEW_QUEUES: i64 = 2_000;
 /// A large node spends at most one part in this many on being listed.

@@ -12,8 +12,6 @@ use super::{GapCause, Interval, Micros, Reason, State};
 const COPY_DELAY: Micros = Micros::millis(250);
 /// How long a verdict waits for a log to be read. Kafka lets a transaction stay open this long.
 pub const LOG_PATIENCE: Micros = Micros::minutes(15);
-/// The same for a dead-letter queue.
-const DEAD_LETTER_PATIENCE: Micros = Micros::minutes(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Verdict {
@@ -37,6 +35,8 @@ pub struct Case<'a> {
     pub deadline: Micros,
     pub caller_left: Option<Micros>,
     pub departure: Option<&'a Departure>,
+    /// One has been reported. A dead letter can amend it, but it does not go back to waiting for one.
+    pub has_verdict: bool,
     pub evidence: &'a Evidence,
     /// How long evidence may take to arrive.
     pub grace: Micros,
@@ -127,10 +127,10 @@ impl Case<'_> {
             Err(blind_spot) => return undecided(blind_spot),
         };
         if proof == Reason::NoReplySent {
-            let is_unread = self.evidence.has_unread_deaths(&self.request.address, life);
-            if is_unread && now < end + DEAD_LETTER_PATIENCE {
+            let address = &self.request.address;
+            if !self.has_verdict && self.evidence.has_unread_deaths(address, life) {
                 return Verdict::AWAITING;
-            } else if is_unread || self.evidence.has_lost_deaths(&self.request.address, life) {
+            } else if self.evidence.has_lost_deaths(address, life) {
                 return undecided(Reason::ObservationsShed);
             }
         }

@@ -1,6 +1,6 @@
 //! Deletes what is older than `retention`, a little at a time, and says how far back flows go.
 
-use rusqlite::{Connection, Params};
+use rusqlite::{Connection, OptionalExtension, Params};
 use serde::{Deserialize, Serialize};
 
 use super::rollups::{HOUR, MINUTE, SECOND};
@@ -38,6 +38,7 @@ pub struct Reclaimed {
 /// How far back the stored flows go.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct History {
+    /// When the first of them was seen. A request that lay in its queue may have been sent long before.
     pub oldest: Option<Micros>,
     /// Up to these times, flows have been deleted for want of room.
     pub successes_cut_at: Option<Micros>,
@@ -64,10 +65,13 @@ impl History {
 }
 
 impl Reader {
-    pub fn history(&self) -> Result<History> {
+    /// Only flows that are still open are from before `retained_since`.
+    pub fn history(&self, retained_since: Micros) -> Result<History> {
+        let query = "SELECT started_at + seen_after FROM rr_flow ORDER BY seq LIMIT 1";
+        let first: Option<Micros> = self.0.query_row(query, [], |row| row.get(0)).optional()?;
         let cut_at = |key| Ok::<_, rusqlite::Error>(restore::meta(&self.0, key)?.map(Micros));
         Ok(History {
-            oldest: oldest_flow(&self.0)?,
+            oldest: first.map(|first| first.max(retained_since)),
             successes_cut_at: cut_at(SUCCESSES_CUT_AT)?,
             failures_cut_at: cut_at(FAILURES_CUT_AT)?,
         })

@@ -21,8 +21,10 @@ fn a_broker_that_is_not_up_is_waited_for_and_every_empty_screen_says_so() {
     for probe in ["/healthz", "/readyz"] {
         assert_eq!(agent.request(probe).send().unwrap().status(), 200);
     }
-    for command in ["stats", "flows", "queues"] {
-        let printed = agent.command(&[command]);
+    for (command, code) in [("stats", 0), ("flows", 0), ("queues", 1)] {
+        let output = brokerscope().args([command, "--agent", &agent.url]).output().unwrap();
+        let printed = String::from_utf8(output.stdout).unwrap();
+        assert_eq!(output.status.code(), Some(code), "{command}");
         assert!(
             printed.contains("cannot reach 127.0.0.1") && !printed.contains("hunter2"),
             "{printed}"

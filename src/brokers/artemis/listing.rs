@@ -10,10 +10,10 @@ use super::control::Control;
 use super::core;
 use crate::model::Name;
 use crate::model::repair::QueueState;
+use crate::model::survey::MAX_QUEUES;
 use crate::model::survey::{Counters, QueueKind};
 
 const PAGE_SIZE: usize = 1_000;
-pub const MAX_QUEUES: usize = 20_000;
 const MAX_CONSUMERS: usize = 2_000;
 const EVERYTHING: &str = r#"{"field":"","operation":"","value":""}"#;
 

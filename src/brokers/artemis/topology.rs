@@ -16,7 +16,7 @@ use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{Consumer, Fault, Standing, Topology};
 use crate::model::ids::mix;
 use crate::model::responders::consumer_name;
-use crate::model::survey::{QueueKind, QueueReading};
+use crate::model::survey::{MAX_QUEUES, QueueKind, QueueReading};
 use crate::model::{Micros, Name, NodeIndex, Survey};
 use crate::{clock, lock};
 
@@ -110,7 +110,7 @@ impl Surveyor {
             all.iter().for_each(|all| *lock(&self.queue_count) = all.count);
             let pause = match all {
                 Ok(all) if all.is_exhaustive => return Ok((all.rows, true, true)),
-                Ok(all) if all.count > listing::MAX_QUEUES => PAUSE_AFTER_EXCESS,
+                Ok(all) if all.count > MAX_QUEUES => PAUSE_AFTER_EXCESS,
                 Ok(_) | Err(CoreError::Management(_)) => PAUSE_AFTER_CHURN,
                 Err(error) => return Err(error),
             };

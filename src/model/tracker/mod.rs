@@ -261,8 +261,8 @@ impl Tracker {
             let lists = |address: &Name| survey.addresses.contains_key(address);
             self.routes.note_listing(survey.node, survey.asked_at, lists);
         }
-        // The size of a listing and the node's own count of its queues are read at different times.
-        if !survey.is_exhaustive || !survey.has_all_temporary {
+        // Below the limit, queues are left out only for a moment, while they come and go.
+        if survey.addresses.len() + survey.left_out as usize > super::survey::MAX_QUEUES {
             let more = survey.left_out.saturating_sub(self.most_unlisted);
             self.evidence.overflows.count(Bound::ListedQueues, more.into());
             self.most_unlisted += more;

@@ -136,8 +136,18 @@ impl Tracker {
         let is_plain = self.answer(held).is_some_and(is_delivered);
         let shard_doubt = if is_plain { None } else { self.custody_doubt(held) };
         let departure = held.progress.departure.as_deref();
-        let case =
-            Case { request, route, deadline, caller_left, departure, evidence, grace, shard_doubt };
+        let has_verdict = held.progress.reported.is_some_and(|it| it.verdict != Verdict::AWAITING);
+        let case = Case {
+            request,
+            route,
+            deadline,
+            caller_left,
+            departure,
+            has_verdict,
+            evidence,
+            grace,
+            shard_doubt,
+        };
         let answer = self.answer(held);
         let timed = answer.filter(|(reply, _)| !case.clock_stepped_by(reply.sent.estimate()));
         let latency = timed.and_then(|(reply, _)| latency(&request.sent, &reply.sent));

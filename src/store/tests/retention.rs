@@ -75,7 +75,7 @@ fn a_database_full_of_failures_keeps_the_latest_successes_and_says_how_far_back_
     let (successes, failures) = (rig.count("COMPLETED"), rig.count("LATE_REPLY"));
     assert!(successes >= 200 && failures > 2_000, "{successes} and {failures}");
 
-    let (reader, history) = (rig.reader(), rig.reader().history().unwrap());
+    let (reader, history) = (rig.reader(), rig.reader().history(Micros::MIN).unwrap());
     assert!(
         history.failures_cut_at.is_some() && history.failures_since() < history.successes_since()
     );

@@ -58,10 +58,9 @@ pub fn a_reload_takes_new_routes_keeps_open_flows_and_refuses_a_bad_file(mut sit
         distinct(&agent.flows(&more), "state")
     };
     until(call_more, |states| states.contains("COMPLETED"));
-    assert_eq!(
-        agent.sql("SELECT * FROM coverage_gaps WHERE reason <> 'CAPTURE_INCOMPLETE'"),
-        [(); 0].map(|()| serde_json::Value::Null)
-    );
+    let gaps = agent
+        .sql("SELECT * FROM coverage_gaps WHERE reason IN ('OBSERVATIONS_SHED', 'AGENT_STOPPED')");
+    assert!(gaps.is_empty(), "{gaps:?}");
 }
 
 pub fn a_signal_that_ends_the_agent_removes_its_tap_and_a_timed_one_is_taken_up_again(

@@ -26,7 +26,9 @@ fn every_guarantee_cites_tests_that_exist() {
         for link in cell.split("[`").skip(1) {
             let (name, rest) = link.split_once("`](").unwrap();
             let file = rest.split(')').next().unwrap();
-            let source = std::fs::read_to_string(page.follow(file)).unwrap_or_default();
+            // A folder's `mod.rs` may hold the macro that lists a test of another of its files.
+            let files = [page.follow(file).with_file_name("mod.rs"), page.follow(file)];
+            let source = files.map(|it| std::fs::read_to_string(it).unwrap_or_default()).concat();
             outcomes.push(check(has_test(&source, name), || format!("{file} has no test {name}")));
         }
     }

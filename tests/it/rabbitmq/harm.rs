@@ -89,6 +89,9 @@ fn tracing_is_put_back_as_it_was_found_whatever_ends_the_tap() {
     killed.process.end("KILL");
     assert_eq!(vhost.tracing(), [true]);
     killed.start_again();
+    // It takes its tap up again, and still knows that tracing was off before the first.
+    until(|| killed.get("taps"), |taps| taps["taps"][0]["inPlace"] == true);
+    killed.command(&["tap", "--stop"]);
     vhost.wait_until_clean();
 
     let [mut first, mut second] = ["10m"; 2].map(tapping);

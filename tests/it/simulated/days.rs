@@ -205,7 +205,7 @@ pub async fn simulate(plan: &Plan, mut report: impl FnMut(&Day)) -> Vec<Day> {
 fn check_day(agent: &SimulatedAgent, plan: &Plan, day: &Day, failures: u64) {
     assert!(day.unknown * 20 < day.flows, "{day:?}");
     assert!(day.file_bytes <= plan.max_database_size + plan.max_database_size / 20, "{day:?}");
-    let history = Reader::open(&agent.database).unwrap().history().unwrap();
+    let history = Reader::open(&agent.database).unwrap().history(Micros::MIN).unwrap();
     let cut_at = history.successes_cut_at.expect("the first day fills the database");
     assert!(internals::now() - cut_at > Micros::minutes(30), "{history:?}");
 

@@ -68,9 +68,13 @@ fn a_timeout_waits_for_the_dead_letters_of_its_route_to_be_read() {
     assert_eq!(read.states(SETTLED), [State::AwaitingReply, State::AwaitingReply, State::TimedOut]);
     read.see(dead(&request("dead", 1_000), 2_000)).see(unread(&[], false));
     assert_eq!(read.states(60_000), [State::DeadLettered, State::TimedOut, State::TimedOut]);
+    read.see(unread(&[during(1_500, 9_000)], false));
+    assert_eq!(read.states(80_000), [State::DeadLettered, State::TimedOut, State::TimedOut]);
 
     let undecided = [State::Unknown, State::Unknown, State::TimedOut];
-    assert_eq!(storm(false).states(400_000), undecided);
+    let mut never_read = storm(false);
+    never_read.flows(310_000);
+    assert_eq!((never_read.states(350_000), never_read.gaps.len()), (undecided.to_vec(), 1));
     let mut too_deep = storm(true);
     assert_eq!((too_deep.states(SETTLED), too_deep.gaps.len()), (undecided.to_vec(), 1));
 }
