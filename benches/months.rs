@@ -17,6 +17,7 @@ fn figures(day: &Day) -> [f64; 3] {
 }
 
 fn main() {
+    brokerscope::internals::share_one_heap();
     let plan = Plan {
         seed: 2027,
         days: 30,
@@ -24,7 +25,7 @@ fn main() {
         calls_a_step: 40,
         storm_calls: 10_000,
         // The rest is one run, so that a leak has time to show.
-        days_with_a_restart: 2..12,
+        days_with_a_restart: 0..12,
         max_database_size: 24 << 20,
     };
     println!(

@@ -39,6 +39,7 @@ pub use cli::main;
 pub mod internals {
     pub use crate::actors::{Pipeline, WatchedBroker};
     pub use crate::brokers::artemis::{core, headers};
+    pub use crate::cli::share_one_heap;
     pub use crate::clock::now;
     pub use crate::cluster::Cluster;
     pub use crate::config::{Config, Login, Overrides, Secret};

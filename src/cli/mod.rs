@@ -64,7 +64,7 @@ pub fn main() -> ExitCode {
 }
 
 /// Actors move between threads, and glibc's heap for each would grow to hold all that they keep.
-fn share_one_heap() {
+pub fn share_one_heap() {
     // SAFETY: it takes no pointer, and only limits the heaps that are made from here on.
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     unsafe {

@@ -60,14 +60,16 @@ struct Traffic<'a> {
 impl Traffic<'_> {
     fn schedule(&mut self, day: u64) -> Schedule {
         let steps = DAY / self.plan.step_seconds;
-        let mut lasting = |length| {
-            let first = self.random.u64(1..steps * 3 / 4);
+        let mut within = |hours: Range<u64>, length| {
+            let first = self.random.u64(steps * hours.start / 24..steps * hours.end / 24);
             first..first + length
         };
+        // The storms are apart, so that every day has as many open flows at its peak.
+        let storms = [(1..9, State::DeadLettered), (10..18, State::TimedOut)];
         Schedule {
-            storms: [State::DeadLettered, State::TimedOut].map(|fate| (lasting(STORM_STEPS), fate)),
-            outage: lasting(steps / 24),
-            restart: self.plan.days_with_a_restart.contains(&day).then(|| lasting(1).start),
+            storms: storms.map(|(hours, fate)| (within(hours, STORM_STEPS), fate)),
+            outage: within(1..18, steps / 24),
+            restart: self.plan.days_with_a_restart.contains(&day).then(|| within(1..18, 1).start),
         }
     }
 
