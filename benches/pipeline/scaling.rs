@@ -43,7 +43,7 @@ pub fn report() {
         ("10 times the dead letters", Setting { dead: BASE.dead * 10, ..BASE }),
         ("10 times the stored flows", Setting { stored: BASE.stored * 10, ..BASE }),
     ];
-    for is_full in [false, true] {
+    for is_full in [true, false] {
         let round = |_| settings.map(|(_, setting)| runtime().block_on(run(setting, is_full)));
         let rounds = Vec::from_iter((0..ROUNDS).map(round));
         let heading = format!(

@@ -70,6 +70,11 @@ impl SizeLimit {
         }
     }
 
+    /// For a flow that is open no longer, and so may be deleted.
+    pub fn note_closed(&mut self, seq: i64) {
+        self.first_closed = self.first_closed.min(seq);
+    }
+
     fn share_bytes(&self) -> i64 {
         self.max_bytes / 4
     }
@@ -172,7 +177,7 @@ impl SizeLimit {
         let excess = |bytes| if bytes > share { bytes - share / 8 * 7 } else { 0 };
         self.excess_spans = excess(bytes_of(connection, SPAN_TABLES)?);
         self.excess_totals = excess(bytes_of(connection, TOTAL_TABLES)?);
-        (self.failures_until_measured, self.first_closed) = (self.share_rows() / 16 + 1, 0);
+        self.failures_until_measured = self.share_rows() / 16 + 1;
         Ok(true)
     }
 

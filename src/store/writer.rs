@@ -116,6 +116,7 @@ impl Writer {
             // Taken, so that ids from a transaction that fails are not kept.
             route_ids: std::mem::take(&mut self.route_ids),
             coverage: &mut self.coverage.1,
+            size_limit: &mut self.size_limit,
             now,
             rollups: Rollups::default(),
             changed_blocks: HashSet::default(),
@@ -171,6 +172,7 @@ struct Batch<'a> {
     brokers: &'a [BrokerNames],
     route_ids: RouteIds,
     coverage: &'a mut HashMap<i64, Option<f64>>,
+    size_limit: &'a mut SizeLimit,
     now: Micros,
     rollups: Rollups,
     changed_blocks: HashSet<i64>,
@@ -324,7 +326,8 @@ impl Batch<'_> {
         }
     }
 
-    fn close(&self, seq: i64) -> Result<()> {
+    fn close(&mut self, seq: i64) -> Result<()> {
+        self.size_limit.note_closed(seq);
         self.run("DELETE FROM rr_open WHERE flow = ?", [seq])
     }
 

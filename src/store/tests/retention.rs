@@ -217,3 +217,17 @@ fn a_retired_route_is_listed_only_with_its_totals_and_its_row_goes_after_them() 
     });
     assert_eq!(rows, ["1", "0"]);
 }
+
+#[test]
+fn an_open_flow_outlasts_newer_failures_and_is_the_next_to_go_once_it_is_closed() {
+    let mut rig = Rig::new(LIMIT);
+    rig.time_out("open", 0);
+    let mut is_kept_through = |first: i64| {
+        for round in 0..15 {
+            rig.late_calls(500, first + round * 10_000);
+            rig.tidy(first + round * 10_000 + 7_000);
+        }
+        rig.count("TIMED_OUT") == 1
+    };
+    assert_eq!([30_000, 1_000_000].map(&mut is_kept_through), [true, false]);
+}
