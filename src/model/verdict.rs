@@ -126,7 +126,8 @@ impl Case<'_> {
             Ok(proof) => proof,
             Err(blind_spot) => return undecided(blind_spot),
         };
-        if proof == Reason::NoReplySent {
+        let may_be_dead_letter = proof != Reason::Expired && self.undelivered_through() < Some(end);
+        if may_be_dead_letter {
             let address = &self.request.address;
             if !self.has_verdict && self.evidence.has_unread_deaths(address, life) {
                 return Verdict::AWAITING;

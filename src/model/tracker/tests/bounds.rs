@@ -80,6 +80,19 @@ fn a_timeout_waits_for_the_dead_letters_of_its_route_to_be_read() {
 }
 
 #[test]
+fn a_request_with_no_consumer_waits_for_dead_letters_unless_it_is_seen_past_its_deadline() {
+    let mut bench = Bench::declared();
+    bench.see(request("gone", 1_000).waiting(1_200)).see(request("stays", 1_001).waiting(7_000));
+    let periods = vec![("orders".into(), during(1_500, 2_500))];
+    bench.see(attendance(0, &[])).see(Observation::DeadLettersUnread {
+        node: 0,
+        periods,
+        is_final: false,
+    });
+    assert_eq!(bench.states(SETTLED), [State::AwaitingReply, State::Orphaned]);
+}
+
+#[test]
 fn a_leak_still_counts_when_there_is_no_room_for_its_address() {
     let mut bench = bench_with(Limits { addresses: 1, ..Limits::DEFAULT });
     bench.see(request("m", 1_000)).see(complete("replies", 0, SETTLED));
