@@ -248,7 +248,7 @@ impl Broker for RabbitBroker<'_> {
     /// A quorum queue stores how far it has applied its log only every few seconds. After a crash it
     /// would dead-letter the set-up's rejections a second time, and the job would get the blame.
     fn prepare_for(&self, fault: Fault) {
-        const STORE_APPLIED_INDEXES: &str = "[ok=ra_log_meta:store_sync(maps:get(log_meta,ra_system:derive_names(quorum_queues)),\
+        const STORE_APPLIED_INDEXES: &str = "[ok=ra_log_meta:store_sync(maps:get(log_meta,maps:get(names,ra_system:fetch(quorum_queues))),\
             Id,last_applied,maps:get(last_applied,ra:key_metrics({Queue,node()})))\
             ||{Queue,Id}<-ra_directory:list_registered(quorum_queues)].";
         if fault == Fault::BrokerKilled {

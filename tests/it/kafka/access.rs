@@ -146,17 +146,14 @@ fn each_missing_acl_is_named_and_granting_it_is_enough() {
 #[test]
 fn a_reloaded_login_replaces_the_old_one() {
     let kafka = Kafka::shared();
-    let agent = Agent::with_config(&over_tls(kafka, "admin:admin", "")).with_status("OBSERVING");
-    let reload = |agent: &Agent, login| {
-        std::fs::write(agent.file("config.toml"), over_tls(kafka, login, "")).unwrap();
-        agent.process.signal("HUP");
-        until(
-            || agent.log(),
-            |log| log.contains("reloaded the settings: the login of broker main"),
-        );
-    };
-    reload(&agent, "odd:p@ss:w/rd%$x");
-    until(|| agent.log(), |log| log.contains("the login has changed"));
+    kafka.workload().run("topic name=relogin.request");
+    let settings = |login| over_tls(kafka, login, &route("relogin.request", "30s"));
+    let agent = Agent::with_config(&settings("odd:p@ss:w/rd%$x"));
+    assert_says(agent.trouble("consumer"), &["an ACL is missing"]);
+
+    std::fs::write(agent.file("config.toml"), settings("admin:admin")).unwrap();
+    agent.process.signal("HUP");
     agent.wait_for_status("OBSERVING");
+    assert_says(agent.log(), &["reloaded the settings: the login of broker main"]);
     assert!(!agent.log().contains("w/rd"));
 }

@@ -2,7 +2,7 @@
 //! them, and how many have reached a dead-letter topic again.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
@@ -129,19 +129,38 @@ impl Monitor {
             let offsets = partitions.iter().map(|held| held.clone().unwrap_or(0..0)).collect();
             let extent = Extent::of(topic.clone(), offsets);
             let unread = match self.positions.get(&topic) {
-                Some(read) => extent.within(|it| read.get(&it).copied().unwrap_or(0)..i64::MAX),
+                Some(read) => Ok(extent.within(|it| read.get(&it).copied().unwrap_or(0)..i64::MAX)),
                 None if partitions.contains(&None) => continue,
-                None => extent.since(&link, self.started_at - CLOCK_SKEW).await?,
+                None => extent.since(&link, self.started_at - CLOCK_SKEW).await,
             };
-            match self.read(&link, unread).await {
+            let read = async { self.read(&link, unread?).await }.await;
+            match read {
                 Ok(()) => self.positions.entry(topic).or_default().extend(ends(&partitions)),
                 Err(fault) if fault.needs_a_person && topic != self.source => {
                     self.unreadable.insert(topic);
+                }
+                Err(_) if self.is_deleted_bystander(&link, &topic, &partitions).await? => {
+                    self.positions.remove(&topic);
                 }
                 Err(fault) => return Err(fault),
             }
         }
         Ok(())
+    }
+
+    /// Whether a topic that is watched only in case is gone, or has been made anew, since it had
+    /// these offsets. Another application's upkeep must not stop the job.
+    async fn is_deleted_bystander(
+        &self,
+        link: &Link,
+        topic: &Name,
+        partitions: &[Option<Range<i64>>],
+    ) -> Result<bool, Fault> {
+        if *topic == self.source || self.is_named_after_target(topic) {
+            return Ok(false);
+        }
+        let Some(now) = Extent::read(link, topic).await? else { return Ok(true) };
+        Ok(ends(partitions).any(|(partition, end)| now.high.get(partition as usize) < Some(&end)))
     }
 
     async fn read(&mut self, link: &Arc<Link>, extent: Extent) -> Result<(), Fault> {
@@ -209,7 +228,7 @@ impl Monitor {
     }
 }
 
-fn ends(partitions: &[Option<std::ops::Range<i64>>]) -> impl Iterator<Item = (i32, i64)> {
+fn ends(partitions: &[Option<Range<i64>>]) -> impl Iterator<Item = (i32, i64)> {
     (0..).zip(partitions).filter_map(|(partition, held)| Some((partition, held.as_ref()?.end)))
 }
 
