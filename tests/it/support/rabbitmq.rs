@@ -219,21 +219,26 @@ impl Vhost<'_> {
             .collect()
     }
 
-    /// Waits until tracing is off, and no queue, exchange or parameter of an agent is left.
+    /// Waits until tracing is off, and no queue, exchange or parameter of an agent is left. A replay
+    /// exchange stays for as long as its target, since a copy that dies again names it.
     #[track_caller]
     pub fn wait_until_clean(&self) {
         let leftovers = || {
-            let objects = ["queues", "exchanges"]
-                .map(|kind| self.rabbit.get(&format!("{kind}/{}?columns=name", self.path)));
-            let objects = objects.into_iter().flat_map(|all| all.as_array().unwrap().clone());
-            let parameters = self.rabbit.get("global-parameters").as_array().unwrap().clone();
-            let all = objects
-                .chain(parameters.into_iter().filter(|it| it["value"]["vhost"] == *self.name));
-            (
-                self.tracing(),
-                all.filter(|it| it["name"].as_str().unwrap().starts_with("brokerscope."))
-                    .collect::<Vec<_>>(),
-            )
+            let names = |objects: Vec<Value>| {
+                Vec::from_iter(objects.iter().map(|it| it["name"].as_str().unwrap().to_owned()))
+            };
+            let list = |path: &str| self.rabbit.get(path).as_array().unwrap().clone();
+            let [queues, mut exchanges] = ["queues", "exchanges"]
+                .map(|kind| names(list(&format!("{kind}/{}?columns=name", self.path))));
+            exchanges.retain(|name| {
+                let target = name.strip_prefix("brokerscope.replay.");
+                !target.is_some_and(|target| queues.iter().any(|queue| queue == target))
+            });
+            let mut parameters = list("global-parameters");
+            parameters.retain(|it| it["value"]["vhost"] == *self.name);
+            let mut objects = [queues, exchanges, names(parameters)].concat();
+            objects.retain(|name| name.starts_with("brokerscope."));
+            (self.tracing(), objects)
         };
         until(leftovers, |(tracing, objects)| !tracing.contains(&true) && objects.is_empty());
     }
