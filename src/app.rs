@@ -15,14 +15,14 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 use crate::actors::{DlqAdmin, LiveFeed, Pipeline, WatchedBroker, resume_taps};
-use crate::brokers::Broker;
+use crate::brokers::{self, Broker};
 use crate::cluster::Cluster;
 use crate::config::{BrokerConfig, Config};
 use crate::export::metrics::Metrics;
 use crate::export::otlp::{OtlpClient, TraceStore};
 use crate::repair::{BrokerHandle, JobManager};
 use crate::store::Database;
-use crate::{api, brokers};
+use crate::{api, console};
 
 const TAP_DRAIN: Duration = Duration::from_secs(3);
 /// These three count from the signal. A container is killed after ten seconds.
@@ -85,7 +85,7 @@ impl Agent {
                 .await?;
         DlqAdmin::start(jobs.clone(), &metrics).await?;
         let pipeline = Pipeline::start(&config, &brokers, &database, exporter, &metrics).await?;
-        let router = api::router(api::Agent::new(
+        let api_state = Arc::new(api::Agent::new(
             config,
             brokers.clone(),
             database,
@@ -94,6 +94,8 @@ impl Agent {
             jobs.clone(),
             cluster.clone(),
         ));
+        let api_router = api::router(api_state.clone());
+        let router = console::router(api_state, api_router.clone()).merge(api_router);
         #[cfg(feature = "internals")]
         let router = crate::faults::routes().fallback_service(router);
         let server = tokio::spawn(api::serve(listener, router));

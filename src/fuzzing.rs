@@ -3,10 +3,10 @@
 //! What a parser yields goes on into a tracker, since a number that is merely odd does its harm there.
 
 use crate::brokers::{artemis, rabbitmq};
+use crate::model::correlate::tracker::{Saved, Settings};
 use crate::model::hex::to_hex;
 use crate::model::route::RouteRules;
 use crate::model::trace_context::{Carrier, Carriers, traceparent};
-use crate::model::tracker::{Saved, Settings};
 use crate::model::{Micros, Observation, Tracker};
 
 pub const NOW: Micros = Micros::seconds(1_800_000_000);

@@ -15,6 +15,7 @@ mod cli;
 mod clock;
 mod cluster;
 mod config;
+mod console;
 mod crash_point;
 mod export;
 #[cfg(feature = "internals")]
@@ -25,6 +26,7 @@ mod http;
 mod model;
 mod private_file;
 mod protocols;
+mod query;
 mod repair;
 mod store;
 mod tls;
@@ -38,7 +40,7 @@ pub use cli::main;
 #[doc(hidden)]
 pub mod internals {
     pub use crate::actors::{Pipeline, WatchedBroker};
-    pub use crate::brokers::artemis::{core, headers};
+    pub use crate::brokers::artemis::{core, view};
     pub use crate::cli::share_one_heap;
     pub use crate::clock::now;
     pub use crate::cluster::Cluster;
@@ -47,6 +49,7 @@ pub mod internals {
     pub use crate::export::otlp::{OtlpClient, Outcome, TraceStore};
     pub use crate::fuzzing::{PARSERS, Parser};
     pub use crate::model::observation::{Observation, Presence};
+    pub use crate::protocols::core as core_codec;
     pub use crate::store::{BrokerNames, Database, Reader, Retention, Writer};
 
     pub mod model {

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use brokerscope::internals::model::coverage::{Counted, Reading};
+use brokerscope::internals::model::correlate::tracker::FlowChange;
 use brokerscope::internals::model::flow::*;
 use brokerscope::internals::model::ids::hash;
+use brokerscope::internals::model::stats::coverage::{Counted, Reading};
 use brokerscope::internals::model::trace_context::TraceContext;
-use brokerscope::internals::model::tracker::FlowChange;
 use brokerscope::internals::model::{Change, FlowId, Micros, Name};
 use brokerscope::internals::{self, BrokerNames, Database, Retention, Writer};
 

@@ -2,11 +2,11 @@
 
 use brokerscope::internals::core::browser::Browser;
 use brokerscope::internals::core::client::Client;
-use brokerscope::internals::core::framing::Decoder;
-use brokerscope::internals::core::message::{BODY_OFFSET, Value};
-use brokerscope::internals::core::packet::{Incoming, Part, RECEIVE};
 use brokerscope::internals::core::session::Session;
-use brokerscope::internals::core::wire::Writer;
+use brokerscope::internals::core_codec::framing::Decoder;
+use brokerscope::internals::core_codec::message::{BODY_OFFSET, Value};
+use brokerscope::internals::core_codec::packet::{Incoming, Part, RECEIVE};
+use brokerscope::internals::core_codec::wire::Writer;
 use brokerscope::internals::{Login, Secret};
 use bytes::BytesMut;
 

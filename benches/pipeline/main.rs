@@ -12,10 +12,10 @@ mod support;
 
 use std::sync::Arc;
 
-use brokerscope::internals::core::framing::Decoder;
-use brokerscope::internals::core::packet::{Incoming, Part};
-use brokerscope::internals::headers::{CorrelationHeaders, Fields};
+use brokerscope::internals::core_codec::framing::Decoder;
+use brokerscope::internals::core_codec::packet::{Incoming, Part};
 use brokerscope::internals::model::Name;
+use brokerscope::internals::view::{CorrelationHeaders, Fields};
 use brokerscope::internals::{self, Config, Database, Metrics, Observation, OtlpClient, Overrides};
 use brokerscope::internals::{Cluster, Pipeline, Presence, WatchedBroker};
 use bytes::BytesMut;

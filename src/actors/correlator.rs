@@ -6,14 +6,14 @@ use std::time::Duration;
 use ractor::{Actor, ActorRef};
 use tokio::sync::{oneshot, watch};
 
-use super::handover::{self, Schedule};
-use super::intake::{Batch, Losses, Ticket};
+use super::cluster::handoff::{self, Schedule};
+use super::observation_sender::{Batch, Losses, Ticket};
 use super::store_writer::Write;
 use super::supervisor::Address;
 use super::{Outcome, WatchedBroker};
 use crate::export::metrics::Metrics;
+use crate::model::correlate::tracker::{Estate, UNSTORED_TIME};
 use crate::model::route::RouteRules;
-use crate::model::tracker::{Estate, UNSTORED_TIME};
 use crate::model::{FlowId, Gap, GapCause, Interval, Micros, Observation, Tracker};
 use crate::store::Resumption;
 use crate::{clock, lock};
@@ -194,7 +194,7 @@ impl Correlator {
     fn hand_over(&self, index: usize, state: &mut State) {
         let WatchedBroker { config, sharing, .. } = &*self.brokers[index];
         if let Some(sharing) = sharing {
-            handover::begin(
+            handoff::begin(
                 (index, &config.name),
                 &mut state.trackers[index],
                 sharing,

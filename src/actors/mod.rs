@@ -8,40 +8,25 @@
 //! LogReader ────────────┘
 //! ```
 
-mod browse_sampler;
+pub mod cluster;
 mod correlator;
 mod dlq_admin;
-mod dlq_watcher;
-mod handover;
-mod intake;
-mod log_reader;
-mod membership;
-mod metadata_refresher;
-mod node_identifier;
-mod notification_listener;
+mod observation_sender;
 mod pipeline;
 mod shard_owner;
-mod sharing;
 mod sources;
 mod span_exporter;
-mod steward;
 mod store_writer;
-mod stream_refresher;
 mod supervisor;
-mod tap_keeper;
-mod tap_reader;
-mod tap_site;
-mod tap_store;
-mod tap_watcher;
 #[cfg(test)]
 mod tests;
 mod watched;
 
+pub use self::cluster::state::{Duty, Sharing};
 pub use self::dlq_admin::DlqAdmin;
-pub use self::intake::Intake;
+pub use self::observation_sender::Intake;
 pub use self::pipeline::{LiveFeed, Pipeline};
-pub use self::sharing::{Duty, Sharing};
-pub use self::tap_store::resume_taps;
+pub use self::sources::tap_store::resume_taps;
 pub use self::watched::{NodeView, StreamView, WatchedBroker};
 
 type Outcome<T = ()> = Result<T, ractor::ActorProcessingErr>;

@@ -5,22 +5,22 @@ use std::sync::{Arc, Mutex};
 use ractor::{Actor, ActorRef};
 use tokio::sync::{Notify, broadcast};
 
+use super::cluster::coordinator::{Order, Steward};
+use super::cluster::membership::Membership;
 use super::correlator::{Correlator, Work};
-use super::intake::Losses;
-use super::membership::Membership;
+use super::observation_sender::Losses;
 use super::shard_owner::{Inbound, ShardOwner};
+use super::sources::tap_handle::LocalTap;
 use super::span_exporter::SpanExporter;
-use super::steward::{Order, Steward};
 use super::store_writer::{StoreWriter, Write};
 use super::supervisor::{Address, Child, Ending, Restart, Supervisor};
-use super::tap_site::LocalTap;
 use super::{Intake, WatchedBroker, sources};
 use crate::config::Config;
 use crate::export::metrics::Metrics;
 use crate::export::otlp::TraceStore;
 use crate::export::pace::Pace;
 use crate::model::Interval;
-use crate::model::tracker::UNSTORED_TIME;
+use crate::model::correlate::tracker::UNSTORED_TIME;
 use crate::store::{Database, Reader, Transition};
 use crate::{clock, lock};
 
@@ -31,7 +31,7 @@ const LIVE_BACKLOG: usize = 32;
 pub type LiveFeed = broadcast::Sender<Arc<[Transition]>>;
 
 #[derive(Clone, Default)]
-pub(super) struct Stages {
+pub struct Stages {
     pub owner: Address<Inbound>,
     pub steward: Address<Order>,
     pub correlator: Address<Work>,

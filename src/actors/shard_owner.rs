@@ -8,15 +8,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use ractor::{Actor, ActorRef};
 use tokio::sync::oneshot;
 
+use super::cluster::state::{Duty, Sharing};
 use super::correlator::Work;
-use super::intake::{Batch, Losses, Origin, Ticket};
-use super::sharing::{Duty, Sharing};
+use super::observation_sender::{Batch, Losses, Origin, Ticket};
 use super::supervisor::Address;
 use super::{Outcome, WatchedBroker};
 use crate::cluster::{Delivery, Dispatch, News};
 use crate::export::metrics::Metrics;
+use crate::model::capture::offsets::{Bookmark, Checkpoint};
 use crate::model::cluster::{Member, Positions, Router, Surroundings};
-use crate::model::log::{Bookmark, Checkpoint};
 use crate::model::{Micros, Observation};
 use crate::store::{Database, Reader};
 use crate::{clock, lock};

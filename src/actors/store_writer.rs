@@ -7,7 +7,7 @@ use ractor::{Actor, ActorRef};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
-use super::intake::Ticket;
+use super::observation_sender::Ticket;
 use super::{LiveFeed, Outcome, Sharing, WatchedBroker, off_thread};
 use crate::config::Config;
 use crate::export::metrics::Metrics;

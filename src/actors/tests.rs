@@ -11,8 +11,8 @@ use super::{Outcome, Pipeline, WatchedBroker};
 use crate::clock;
 use crate::config::Config;
 use crate::export::metrics::{Gauges, Metrics};
-use crate::model::moment::Moment;
 use crate::model::testing::{reply, request};
+use crate::model::time_bounds::Moment;
 use crate::model::{GapCause, Micros, Observation, Sighting, State};
 use crate::store::{Database, FlowFilter, Reader, Window};
 

@@ -6,18 +6,18 @@ use axum::Json;
 
 use super::problem::Path;
 use super::relay::IsRelayed;
-use super::sight::{Depth, Seen, SeenNode, Sight};
 use super::{Answer, Problem, Shared, taps, views};
 use crate::actors::NodeView;
 use crate::brokers::health::{PartHealth, Status};
-use crate::model::findings;
 use crate::model::flow::Capture;
-use crate::model::survey::QueueReading;
+use crate::model::stats::findings;
+use crate::model::stats::queue_snapshot::QueueReading;
+use crate::query::snapshot::{Depth, Seen, SeenNode, Sight};
 
 /// Each broker, and how each part of its adapter is doing.
 #[utoipa::path(get, path = "/api/v1/brokers", operation_id = "brokers", responses((status = 200, body = views::Brokers)))]
 pub async fn list(agent: Shared, relayed: IsRelayed) -> Json<views::Brokers> {
-    let Sight { brokers, wholeness, .. } = agent.sight(Depth::Health).await;
+    let Sight { brokers, wholeness, .. } = agent.queries.sight(Depth::Health).await;
     let mut brokers: Vec<_> = brokers.iter().map(describe).collect();
     for (name, theirs) in agent.call_listers::<views::Brokers>("brokers", relayed).await {
         brokers.extend(theirs.brokers.into_iter().filter(|it| *it.name == *name));
@@ -68,8 +68,8 @@ fn part(on_each_node: &[&PartHealth]) -> views::Part {
     responses((status = 200, body = views::Queues), (status = 404, body = Problem))
 )]
 pub async fn queues(agent: Shared, Path(name): Path<String>) -> Answer<views::Queues> {
-    let sight = agent.sight(Depth::Queues).await;
-    let broker = sight.broker(&name)?;
+    let sight = agent.queries.sight(Depth::Queues).await;
+    let broker = sight.broker(&name).ok_or_else(|| agent.no_such_broker(&name))?;
     let views = broker.current_views();
     let serving =
         broker.nodes.iter().filter(|node| node.health.status() != Status::Standby).count();
@@ -138,7 +138,7 @@ pub fn load<'a>(queues: impl IntoIterator<Item = (&'a NodeView, &'a QueueReading
 /// What is wrong now, by the brokers' counters and the places of their streams.
 #[utoipa::path(get, path = "/api/v1/findings", responses((status = 200, body = views::Findings)))]
 pub async fn findings(agent: Shared, relayed: IsRelayed) -> Json<views::Findings> {
-    let Sight { brokers, wholeness, .. } = agent.sight(Depth::Queues).await;
+    let Sight { brokers, wholeness, .. } = agent.queries.sight(Depth::Queues).await;
     let mut findings: Vec<_> =
         brokers.iter().flat_map(|broker| findings_of(broker, |_| true)).collect();
     for (name, theirs) in agent.call_listers::<views::Findings>("findings", relayed).await {

@@ -3,17 +3,17 @@
 use axum::Json;
 
 use super::relay::IsRelayed;
-use super::sight::Depth;
 use super::{Agent, Shared, views};
 use crate::cluster::Cluster;
 use crate::config::DEFAULT_SHARDS;
 use crate::model::cluster::Member;
-use crate::model::diagnostics::{Note, NoteKind, cause_and_remedy};
+use crate::model::explain::diagnostics::{Note, NoteKind, cause_and_remedy};
+use crate::query::snapshot::Depth;
 
 /// The members as this agent sees them. An agent that is alone is the only one.
 #[utoipa::path(get, path = "/api/v1/cluster", operation_id = "cluster", responses((status = 200, body = views::Cluster)))]
 pub async fn show(agent: Shared, relayed: IsRelayed) -> Json<views::Cluster> {
-    let sight = agent.sight(Depth::Health).await;
+    let sight = agent.queries.sight(Depth::Health).await;
     let reads = |member: Option<&Member>| {
         let of_brokers = sight.brokers.iter().flat_map(|broker| {
             let own = broker

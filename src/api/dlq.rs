@@ -8,12 +8,12 @@ use axum::Json;
 
 use super::problem::Path;
 use super::repair_views::{DeadLetterQueue, DeadLetterQueues, Group, Groups};
-use super::sight::Depth;
 use super::{Answer, Problem, Shared};
 use crate::brokers::{Fault, Node, Standing};
-use crate::model::repair::ScanEnd;
-use crate::model::survey::QueueReading;
-use crate::model::{Micros, Name, Survey, repair};
+use crate::model::repair::{self, ScanEnd};
+use crate::model::stats::queue_snapshot::QueueReading;
+use crate::model::{Micros, Name, Survey};
+use crate::query::snapshot::Depth;
 use crate::repair::Located;
 
 /// Each costs a management call. The agent reads the rest as time passes.
@@ -38,7 +38,10 @@ pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLette
     }
     let (mut exact, mut queues) = (faults.is_empty(), BTreeMap::new());
     if agent.cluster.is_some() {
-        for far in agent.sight(Depth::Queues).await.broker(&broker)?.out_of_reach() {
+        let sight = agent.queries.sight(Depth::Queues).await;
+        for far in
+            sight.broker(&broker).ok_or_else(|| agent.no_such_broker(&broker))?.out_of_reach()
+        {
             exact &= far.view.is_some();
             surveys.extend(far.view.iter().map(|view| (None, view.survey.clone())));
         }

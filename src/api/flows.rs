@@ -2,6 +2,7 @@
 
 use axum::Json;
 use axum::http::StatusCode;
+use futures_util::TryFutureExt;
 use serde::Deserialize;
 use strum::IntoEnumIterator;
 use utoipa::IntoParams;
@@ -81,7 +82,7 @@ pub async fn list(agent: Shared, Query(search): Query<Search>) -> Answer<views::
         any_id: search.any_id.map(|id| id.trim().to_owned()),
     };
     let ((mut found, wholeness), history) =
-        tokio::try_join!(agent.flows(filter, limit + 1), agent.history())?;
+        tokio::try_join!(agent.queries.flows(filter, limit + 1).err_into(), agent.history())?;
     let has_more = found.len() > limit as usize;
     found.truncate(limit as usize);
     let next_cursor = found
@@ -107,7 +108,7 @@ pub async fn list(agent: Shared, Query(search): Query<Search>) -> Answer<views::
 pub async fn one(agent: Shared, Path(id): Path<String>) -> Answer<views::FlowDetail> {
     let filter =
         FlowFilter { id: parameter("id", Some(id.clone()), str::parse)?, ..FlowFilter::default() };
-    let (mut found, wholeness) = agent.flows(filter, 1).await?;
+    let (mut found, wholeness) = agent.queries.flows(filter, 1).await?;
     let missing = || {
         let cause = match wholeness.missing_members.join(" or ") {
             members if wholeness.partial => {

@@ -75,7 +75,7 @@ pub async fn list(
         jobs.extend(others.into_iter().flat_map(|theirs| theirs.jobs));
         jobs.sort_by(|left, right| right.created_at.cmp(&left.created_at));
         jobs.truncate(limit as usize);
-        wholeness = answered.and(agent.absent_since(Micros::MIN));
+        wholeness = answered.and(agent.queries.absent_since(Micros::MIN));
     }
     Ok(Json(Jobs { jobs, wholeness }))
 }

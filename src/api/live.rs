@@ -14,7 +14,7 @@ use utoipa::IntoParams;
 
 use super::problem::Query;
 use super::views::{Flow, LiveEvent};
-use super::{Agent, Problem, Shared, flows, live_afar};
+use super::{Agent, Problem, Shared, flows, live_remote};
 use crate::model::State;
 use crate::store::Transition;
 
@@ -98,7 +98,7 @@ async fn relay(
     agent: &Agent,
     wanted: Wanted,
 ) -> Option<()> {
-    let mut from_others = live_afar::follow(agent, &wanted);
+    let mut from_others = live_remote::follow(agent, &wanted);
     loop {
         let events = tokio::select! {
             commit = commits.recv() => match commit {

@@ -11,10 +11,10 @@ use super::problem::{Path, Query};
 use super::repair_views::{MessageBatch, Messages, Sent};
 use super::{Agent, Answer, Problem, Shared};
 use crate::brokers::repair::{Browsed, Page};
+use crate::model::explain::plural::agreeing;
 use crate::model::message::{Message, Transport};
-use crate::model::plural::agreeing;
 use crate::model::repair::ParkedOrigins;
-use crate::model::survey::QueueKind;
+use crate::model::stats::queue_snapshot::QueueKind;
 use crate::repair::Located;
 
 const DEFAULT_LIMIT: usize = 50;
@@ -150,7 +150,7 @@ async fn with_flows(
     browsed.iter_mut().for_each(|(_, summary)| parked.restore(summary));
     let ids: Vec<_> = browsed.iter().filter_map(|(_, letter)| letter.flow_id(broker)).collect();
     let stored =
-        if ids.is_empty() { Default::default() } else { agent.troubled_among(ids).await? };
+        if ids.is_empty() { Default::default() } else { agent.queries.troubled_among(ids).await? };
     let linked = browsed.into_iter().map(|(message, letter)| {
         let flow_id = letter.flow_id(broker).filter(|id| stored.contains(id));
         let origin = letter.origin.address.as_deref().map(str::to_owned);

@@ -4,16 +4,16 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use strum::IntoEnumIterator;
 
-use super::sight::{Depth, Seen, SeenNode};
 use super::{Agent, Problem, Shared, brokers};
 use crate::brokers::health::{PartHealth, Status};
 use crate::clock;
 use crate::cluster::Cluster;
 use crate::export::metrics::{CONTENT_TYPE, GaugeFamily, Gauges};
 use crate::model::Micros;
-use crate::model::coverage::ratio;
-use crate::model::findings::FindingKind;
-use crate::model::survey::QueueKind;
+use crate::model::stats::coverage::ratio;
+use crate::model::stats::findings::FindingKind;
+use crate::model::stats::queue_snapshot::QueueKind;
+use crate::query::snapshot::{Depth, Seen, SeenNode};
 use crate::store::{Backlog, History, Window};
 
 /// For each broker. The deepest queues are the ones reported.
@@ -23,11 +23,14 @@ const MAX_QUEUE_SERIES: usize = 1_000;
 #[utoipa::path(get, path = "/metrics", operation_id = "metrics", responses((status = 200, body = String)))]
 pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
     let window = Window::recent(clock::now());
-    let (totals, sight) = tokio::join!(agent.totals(window), agent.sight(Depth::Health));
+    let (totals, sight) =
+        tokio::join!(agent.queries.totals(window), agent.queries.sight(Depth::Health));
     let (routes, _, wholeness) = totals?;
     let retained_since = clock::now() - agent.config.agent.retention;
-    let (backlog, history) =
-        agent.read(move |reader| Ok((reader.backlog()?, reader.history(retained_since)?))).await?;
+    let (backlog, history) = agent
+        .queries
+        .read(move |reader| Ok((reader.backlog()?, reader.history(retained_since)?)))
+        .await?;
     let mut gauges = Gauges::default();
     add_stored(backlog, history, &mut gauges);
     let coverage = gauges.family(

@@ -1,25 +1,22 @@
-//! The HTTP API and the console. `views` holds its JSON, which the command line reads back.
+//! The HTTP API. `views` holds its JSON, which the command line reads back.
 
-mod access;
+pub mod access;
 mod audit;
 mod body;
 mod brokers;
 mod cluster;
 mod connections;
-mod console;
 mod dlq;
-mod flows;
+pub mod flows;
 mod jobs;
-mod live;
-mod live_afar;
-mod members;
+pub mod live;
+mod live_remote;
 mod messages;
 mod metrics;
-mod problem;
+pub mod problem;
 mod relay;
 pub mod repair_views;
 mod series;
-mod sight;
 mod stats;
 mod taps;
 mod topology;
@@ -41,28 +38,27 @@ use utoipa_axum::routes;
 pub use self::connections::serve;
 pub use self::problem::Problem;
 use crate::actors::{LiveFeed, WatchedBroker};
+use crate::clock;
 use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::export::metrics::Metrics;
+use crate::query::Queries;
 use crate::repair::JobManager;
-use crate::store::{self, Database, Reader};
+use crate::store::Database;
 
-/// Queries run one beside the other up to this many, so that readers cannot starve the writer.
-const MAX_QUERIES: usize = 2;
 const MAX_LIVE_CLIENTS: usize = 32;
 
 /// What the handlers can reach.
 pub struct Agent {
-    config: Arc<Config>,
+    pub config: Arc<Config>,
     brokers: Arc<[Arc<WatchedBroker>]>,
-    database: Database,
     metrics: Arc<Metrics>,
     live: LiveFeed,
-    queries: Arc<Semaphore>,
+    queries: Arc<Queries>,
     live_clients: Arc<Semaphore>,
     jobs: Arc<JobManager>,
     cluster: Option<Arc<Cluster>>,
-    places: live_afar::Places,
+    places: live_remote::Places,
 }
 
 type Shared = axum::extract::State<Arc<Agent>>;
@@ -78,12 +74,11 @@ impl Agent {
         jobs: Arc<JobManager>,
         cluster: Option<Arc<Cluster>>,
     ) -> Self {
-        let [queries, live_clients] =
-            [MAX_QUERIES, MAX_LIVE_CLIENTS].map(|limit| Arc::new(Semaphore::new(limit)));
+        let queries = Queries::start(config.clone(), brokers.clone(), database, cluster.clone());
+        let live_clients = Arc::new(Semaphore::new(MAX_LIVE_CLIENTS));
         Self {
             config,
             brokers,
-            database,
             metrics,
             live,
             queries,
@@ -99,7 +94,7 @@ impl Agent {
         found.map(Arc::as_ref).ok_or_else(|| self.no_such_broker(name))
     }
 
-    fn no_such_broker(&self, name: &str) -> Problem {
+    pub fn no_such_broker(&self, name: &str) -> Problem {
         let own = self.brokers.iter().map(|broker| broker.config.name.clone());
         let names: Vec<_> =
             own.chain(self.foreign_brokers().into_iter().map(|(name, _)| name)).collect();
@@ -109,22 +104,9 @@ impl Agent {
         )
     }
 
-    async fn read<T: Send + 'static>(
-        &self,
-        query: impl FnOnce(&Reader) -> store::Result<T> + Send + 'static,
-    ) -> Result<T, Problem> {
-        let (turn, database) = (self.queries.clone().acquire_owned().await, self.database.clone());
-        let read = tokio::task::spawn_blocking(move || {
-            let _held_even_if_the_client_leaves = turn;
-            query(&Reader::open(&database)?)
-        });
-        let failed = |error: &dyn std::fmt::Display| {
-            Problem::new(
-                StatusCode::INTERNAL_SERVER_ERROR,
-                format!("cannot read the database: {error}"),
-            )
-        };
-        read.await.map_err(|error| failed(&error))?.map_err(|error| failed(&error))
+    async fn history(&self) -> Result<views::History, Problem> {
+        let retained_since = clock::now() - self.config.agent.retention;
+        Ok(views::History::new(&self.queries.history(retained_since).await?, retained_since))
     }
 }
 
@@ -136,8 +118,7 @@ impl Agent {
 )]
 struct Document;
 
-pub fn router(agent: Agent) -> Router {
-    let agent = Arc::new(agent);
+pub fn router(agent: Arc<Agent>) -> Router {
     let guarded = OpenApiRouter::new()
         .routes(routes!(metrics::scrape))
         .routes(routes!(brokers::list))
@@ -190,15 +171,10 @@ pub fn router(agent: Agent) -> Router {
         })
         .with_state(agent.clone());
     if let Some(cluster) = &agent.cluster {
-        members::serve(cluster, &agent);
         relay::serve(cluster, &agent, &router);
-        cluster.serve(&agent, sight::describe);
-        cluster.serve(&agent, live_afar::tell);
-        if agent.config.otlp.is_some() {
-            tokio::spawn(agent.clone().keep_coverage_current());
-        }
+        cluster.serve(&agent, live_remote::tell);
     }
-    console::router(agent, router.clone()).merge(router)
+    router
 }
 
 /// The agent is running, whatever the state of its brokers.

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::brokers::Fault;
+use crate::query::QueryError;
 use crate::repair::RepairError;
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema, thiserror::Error)]
@@ -38,6 +39,12 @@ impl Problem {
 
     pub fn bad_parameter(name: &str, problem: impl std::fmt::Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, format!("{name}: {problem}"))
+    }
+}
+
+impl From<QueryError> for Problem {
+    fn from(error: QueryError) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
     }
 }
 

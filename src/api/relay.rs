@@ -16,13 +16,13 @@ use serde::{Deserialize, Serialize};
 use tower::ServiceExt;
 
 use super::access::Admin;
-use super::sight::Depth;
 use super::views::Wholeness;
-use super::{Agent, Problem, Shared, members};
+use super::{Agent, Problem, Shared};
 use crate::cluster::{Cluster, Question};
 use crate::model::Name;
 use crate::model::cluster::Member;
-use crate::model::plural::agreeing;
+use crate::model::explain::plural::agreeing;
+use crate::query::snapshot::Depth;
 use crate::repair;
 
 /// A preview reads a whole queue. A member that dies ends the wait sooner.
@@ -194,11 +194,11 @@ async fn owner_of(
             Err(_) => None,
         },
         ["jobs", id, ..] if agent.jobs.job(id).await.is_err() => {
-            let answers = cluster.ask_all(&HasJob(id.to_owned()), members::PATIENCE).await;
+            let answers = cluster.ask_all(&HasJob(id.to_owned()), crate::query::PATIENCE).await;
             let holder =
                 answers.given.into_iter().find(|(_, has_it)| *has_it).map(|(member, _)| member);
             let missing = Wholeness::without(answers.missing)
-                .and(agent.absent_since(crate::model::Micros::MIN));
+                .and(agent.queries.absent_since(crate::model::Micros::MIN));
             if holder.is_none() && missing.partial {
                 let detail = format!(
                     "no member that answers has a job {id:?}; it may be with {}, and can be resumed once that is back",
@@ -248,10 +248,9 @@ impl Agent {
         if share.roles.readers.values().all(|reader| Some(&reader.member) == lead.as_ref()) {
             return lead;
         }
-        let sight = self.sight(Depth::Queues).await;
+        let sight = self.queries.sight(Depth::Queues).await;
         let nodes = sight
-            .broker(broker)
-            .ok()?
+            .broker(broker)?
             .nodes
             .iter()
             .filter(|it| node.is_none_or(|name| name == it.health.name));
@@ -276,7 +275,7 @@ impl Agent {
     pub(super) async fn call_all<T: DeserializeOwned>(&self, call: Call) -> (Vec<T>, Wholeness) {
         let Some(cluster) = &self.cluster else { return Default::default() };
         let (mut answers, mut read_well) =
-            (cluster.ask_all(&call, members::PATIENCE).await, Vec::new());
+            (cluster.ask_all(&call, crate::query::PATIENCE).await, Vec::new());
         for (member, answer) in answers.given {
             read(answer)
                 .map_or_else(|_| answers.missing.push(member.name), |it| read_well.push(it));
@@ -312,7 +311,7 @@ impl Agent {
         {
             return Vec::new();
         }
-        let sight = self.sight(Depth::Queues).await;
+        let sight = self.queries.sight(Depth::Queues).await;
         let far = sight.broker(broker).map(|seen| seen.out_of_reach()).unwrap_or_default();
         let warnings = far.into_iter().filter_map(|node| {
             let name = &node.health.name;

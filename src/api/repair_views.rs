@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 use super::views::{Wholeness, json};
 use crate::model::message::{Message, Transport};
 use crate::model::repair::{ItemState, JobState, Plan};
-use crate::model::survey::QueueKind;
+use crate::model::stats::queue_snapshot::QueueKind;
 
 json! {
     pub struct Messages {

@@ -37,7 +37,7 @@ pub async fn series(
     }
     broker.as_deref().map(|name| agent.broker(name)).transpose()?;
     let window = stats::window(length.as_deref())?;
-    let (mut routes, gaps, wholeness) = agent.series(window, addresses).await?;
+    let (mut routes, gaps, wholeness) = agent.queries.series(window, addresses).await?;
     routes.retain(|route| broker.as_deref().is_none_or(|name| *name == *route.broker));
     Ok(Json(views::Series {
         from: window.from.to_iso(),

@@ -7,17 +7,17 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::problem::Query;
-use super::sight::{Depth, Seen, Sight};
 use super::{Agent, Answer, Problem, Shared, brokers, cluster, taps, views};
 use crate::brokers::health::Status;
 use crate::clock;
 use crate::config::values::parse_duration;
-use crate::model::coverage::ratio;
-use crate::model::diagnostics::{self, Note, NoteKind, RouteFacts, cause_and_remedy};
-use crate::model::histogram::Histogram;
+use crate::model::explain::diagnostics::{self, Note, NoteKind, RouteFacts, cause_and_remedy};
 use crate::model::intervals::IntervalSet;
-use crate::model::survey::QueueKind;
+use crate::model::stats::coverage::ratio;
+use crate::model::stats::histogram::Histogram;
+use crate::model::stats::queue_snapshot::QueueKind;
 use crate::model::{GapCause, Micros};
+use crate::query::snapshot::{Depth, Seen, Sight};
 use crate::store::{RouteTotals, StoredGap, Window};
 
 const MAX_UNTRACED: usize = 10;
@@ -45,7 +45,7 @@ pub async fn diagnostics(agent: Shared, Query(scope): Query<Scope>) -> Answer<vi
     let (views::Stats { routes, notes, wholeness, .. }, sight) = gather(&agent, &scope).await?;
     let routes = routes.into_iter().map(
         |views::RouteStats { broker, request_address, coverage, notes, .. }| {
-            let on_route = |finding: &crate::model::findings::Finding| {
+            let on_route = |finding: &crate::model::stats::findings::Finding| {
                 Some(&*finding.address) == request_address.as_deref()
             };
             let findings = sight
@@ -66,14 +66,17 @@ pub fn window(length: Option<&str>) -> Result<Window, Problem> {
 async fn gather<'a>(agent: &'a Agent, scope: &Scope) -> Result<(views::Stats, Sight<'a>), Problem> {
     let window = window(scope.window.as_deref())?;
     scope.broker.as_deref().map(|name| agent.broker(name)).transpose()?;
-    let (totals, history, sight) =
-        tokio::join!(agent.totals(window), agent.history(), agent.sight(Depth::Queues));
+    let (totals, history, sight) = tokio::join!(
+        agent.queries.totals(window),
+        agent.history(),
+        agent.queries.sight(Depth::Queues)
+    );
     let (totals, gaps, wholeness) = totals?;
     let is_wanted = |broker: &str| scope.broker.as_deref().is_none_or(|wanted| wanted == broker);
 
     let mut routes = Vec::new();
     for route in totals.iter().filter(|route| is_wanted(&route.broker)) {
-        let broker = sight.broker(&route.broker).ok();
+        let broker = sight.broker(&route.broker);
         let is_traced = broker.zip(route.address.as_ref()).is_some_and(|(broker, address)| {
             broker.config.routes.get().may_trace(address) && !route.is_retired
         });

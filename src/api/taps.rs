@@ -11,17 +11,17 @@ use super::access::Admin;
 use super::body::Body;
 use super::problem::Query;
 use super::relay::{Call, IsRelayed};
-use super::sight::{Depth, Seen};
 use super::{Agent, Answer, Problem, Shared, audit, views};
 use crate::actors::WatchedBroker;
 use crate::clock;
 use crate::config::values::parse_duration;
+use crate::model::capture::tap::TapOrder;
 use crate::model::cluster::Member;
-use crate::model::diagnostics::{Note, NoteKind};
+use crate::model::explain::diagnostics::{Note, NoteKind};
+use crate::model::explain::plural::agreeing;
 use crate::model::glob::Glob;
-use crate::model::plural::agreeing;
-use crate::model::tapping::TapOrder;
 use crate::model::{Micros, Name};
+use crate::query::snapshot::{Depth, Seen};
 
 const LONGEST_TAP: Micros = Micros::minutes(7 * 24 * 60);
 const MAX_ORDERS: usize = 100;
@@ -86,7 +86,13 @@ fn by_lead<'a>(
 }
 
 async fn notes_now(agent: &Agent, broker: &WatchedBroker) -> Vec<Note> {
-    agent.sight(Depth::Queues).await.broker(&broker.config.name).map(notes).unwrap_or_default()
+    agent
+        .queries
+        .sight(Depth::Queues)
+        .await
+        .broker(&broker.config.name)
+        .map(notes)
+        .unwrap_or_default()
 }
 
 /// Starts a tap, or gives a running one a new end. It answers once the tap is in place.

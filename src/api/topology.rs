@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use axum::Json;
 
 use super::problem::Path;
-use super::sight::Depth;
 use super::{Answer, Problem, Shared, stats, views};
 use crate::model::Name;
-use crate::model::diagnostics::{Note, NoteKind};
-use crate::model::streams::{Change, Layout};
+use crate::model::explain::diagnostics::{Note, NoteKind};
+use crate::model::topology::{Change, Layout};
+use crate::query::snapshot::Depth;
 
 const CHANGES_SHOWN: u32 = 50;
 
@@ -19,8 +19,8 @@ const CHANGES_SHOWN: u32 = 50;
     responses((status = 200, body = views::Topology), (status = 404, body = Problem))
 )]
 pub async fn show(agent: Shared, Path(name): Path<String>) -> Answer<views::Topology> {
-    let sight = agent.sight(Depth::Queues).await;
-    let broker = sight.broker(&name)?;
+    let sight = agent.queries.sight(Depth::Queues).await;
+    let broker = sight.broker(&name).ok_or_else(|| agent.no_such_broker(&name))?;
     let mut topology = views::Topology::default();
     let nodes = broker.adapter.nodes();
     if nodes.iter().all(|node| node.streams.is_none()) {
@@ -55,7 +55,8 @@ pub async fn show(agent: Shared, Path(name): Path<String>) -> Answer<views::Topo
         (topology.source, topology.read_at) =
             (Some(view.layout.source), Some(view.read_at.to_iso()));
     }
-    let changes = agent.read(move |reader| reader.stream_changes(&name, CHANGES_SHOWN)).await?;
+    let changes =
+        agent.queries.read(move |reader| reader.stream_changes(&name, CHANGES_SHOWN)).await?;
     topology.changes = changes
         .into_iter()
         .map(|Change { at, stream, what }| views::StreamChange {

@@ -6,14 +6,16 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::brokers::health::Status;
-use crate::model::diagnostics::Note;
-use crate::model::findings::{FindingKind, Severity};
+use crate::model::explain::diagnostics::Note;
 use crate::model::flow::{Capture, DeadlineSource, EventKind, LatencySource, MatchedBy, ReplyKind};
 use crate::model::hex::to_hex;
 use crate::model::repair::Grave;
-use crate::model::streams::{LayoutSource, Role};
-use crate::model::survey::QueueKind;
+use crate::model::stats::findings::{FindingKind, Severity};
+use crate::model::stats::queue_snapshot::QueueKind;
+use crate::model::topology::{LayoutSource, Role};
 use crate::model::{self, Micros, Reason, State};
+pub use crate::query::Wholeness;
+use crate::store;
 
 /// Gives each struct the same derives, in camel case.
 macro_rules! json {
@@ -27,14 +29,6 @@ macro_rules! json {
 pub(super) use json;
 
 json! {
-    #[derive(Default)]
-    #[serde(default)]
-    pub struct Wholeness {
-        /// A member of the cluster did not answer, or has gone with flows of the time asked for.
-        pub partial: bool,
-        pub missing_members: Vec<String>,
-    }
-
     pub struct Cluster {
         pub members: Vec<Member>,
         pub notes: Vec<Note>,
@@ -466,19 +460,14 @@ json! {
     }
 }
 
-impl Wholeness {
-    pub fn without(members: Vec<model::Name>) -> Self {
-        Self::default().and(Self {
-            partial: true,
-            missing_members: members.iter().map(ToString::to_string).collect(),
-        })
-    }
-
-    pub fn and(self, other: Self) -> Self {
-        let mut missing_members = [self.missing_members, other.missing_members].concat();
-        missing_members.sort();
-        missing_members.dedup();
-        Self { partial: !missing_members.is_empty(), missing_members }
+impl History {
+    pub fn new(stored: &store::History, retained_since: Micros) -> Self {
+        let cut_at = stored.successes_cut_at.max(stored.failures_cut_at);
+        Self {
+            successes_since: stored.successes_since().map(Micros::to_iso),
+            failures_since: stored.failures_since().map(Micros::to_iso),
+            limited_by_size: cut_at > Some(retained_since),
+        }
     }
 }
 

@@ -7,17 +7,17 @@ use strum::IntoEnumIterator;
 use utoipa::IntoParams;
 
 use super::problem::Query;
-use super::sight::{Depth, Seen, Sight};
 use super::{Agent, Answer, Problem, Shared, brokers, stats, views};
 use crate::clock;
-use crate::model::diagnostics::{self, NoteKind};
-use crate::model::findings::FindingKind;
+use crate::model::capture::responders::consumer_name;
+use crate::model::explain::diagnostics::{self, NoteKind};
+use crate::model::explain::why::{Backlog, Story, is_failed};
 use crate::model::glob::Glob;
 use crate::model::hex::to_hex;
-use crate::model::responders::consumer_name;
+use crate::model::stats::findings::FindingKind;
 use crate::model::text::closest;
-use crate::model::why::{Backlog, Story, is_failed};
 use crate::model::{Micros, State};
+use crate::query::snapshot::{Depth, Seen, Sight};
 use crate::store::{FlowFilter, RouteTotals, StoredGap, Window};
 
 const EXAMPLES: u32 = 3;
@@ -40,7 +40,8 @@ pub struct Question {
 pub async fn why(agent: Shared, Query(question): Query<Question>) -> Answer<views::Why> {
     let window = stats::window(question.window.as_deref())?;
     question.broker.as_deref().map(|name| agent.broker(name)).transpose()?;
-    let (totals, sight) = tokio::join!(agent.totals(window), agent.sight(Depth::Responders));
+    let (totals, sight) =
+        tokio::join!(agent.queries.totals(window), agent.queries.sight(Depth::Responders));
     let (mut routes, gaps, wholeness) = totals?;
     let (asked, known) = (Glob::new(question.route.trim()), routes.clone());
     routes.retain(|route| {
@@ -82,7 +83,7 @@ async fn tell(
     gaps: &[StoredGap],
 ) -> Result<views::RouteStory, Problem> {
     let (broker, address) =
-        (sight.broker(&route.broker).ok(), route.address.clone().unwrap_or_default());
+        (sight.broker(&route.broker), route.address.clone().unwrap_or_default());
     let failed = FlowFilter {
         broker: Some(route.broker.to_string()),
         route: Some(address.to_string()),
@@ -91,12 +92,17 @@ async fn tell(
         ..FlowFilter::default()
     };
     let has_successes = route.verdicts.contains_key(&(State::Completed, None));
-    let (latest, _) = agent.flows(failed.clone(), EXAMPLES).await?;
-    let first = agent.flows(FlowFilter { oldest_first: true, ..failed.clone() }, 1).await?.0.pop();
+    let (latest, _) = agent.queries.flows(failed.clone(), EXAMPLES).await?;
+    let first =
+        agent.queries.flows(FlowFilter { oldest_first: true, ..failed.clone() }, 1).await?.0.pop();
     // Successes have no index of their own, so one is looked for only if it is there.
     let limit = u32::from(has_successes && !latest.is_empty());
-    let answered =
-        agent.flows(FlowFilter { states: vec![State::Completed], ..failed }, limit).await?.0.pop();
+    let answered = agent
+        .queries
+        .flows(FlowFilter { states: vec![State::Completed], ..failed }, limit)
+        .await?
+        .0
+        .pop();
     let story = Story {
         window: Micros::seconds((window.to - window.from).whole_seconds()),
         facts: stats::facts(route, broker, gaps),

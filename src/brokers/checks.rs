@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::Fault;
-use crate::model::diagnostics::cause_and_remedy;
+use crate::model::explain::diagnostics::cause_and_remedy;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]

@@ -6,33 +6,9 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use utoipa::ToSchema;
 
+use super::Fault;
 use crate::lock;
 use crate::model::Name;
-
-/// Why something could not be done: one line with the cause and, where there is one, the remedy.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
-#[error("{message}")]
-pub struct Fault {
-    pub message: String,
-    /// Waiting will not help: a setting, a password or a permission is wrong.
-    pub needs_a_person: bool,
-    /// What is wrong is in the request that a person made.
-    pub is_bad_input: bool,
-}
-
-impl Fault {
-    pub fn outage(message: impl Into<String>) -> Self {
-        Self { message: message.into(), needs_a_person: false, is_bad_input: false }
-    }
-
-    pub fn setup(message: impl Into<String>) -> Self {
-        Self { needs_a_person: true, ..Self::outage(message) }
-    }
-
-    pub fn input(message: impl Into<String>) -> Self {
-        Self { is_bad_input: true, ..Self::setup(message) }
-    }
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PartHealth {

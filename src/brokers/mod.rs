@@ -3,14 +3,15 @@
 mod amqp10;
 pub mod artemis;
 pub mod checks;
+mod error;
 mod filter;
 pub mod health;
 #[cfg(feature = "kafka")]
 pub mod kafka;
 pub mod rabbitmq;
+mod reconnect;
 pub mod repair;
 mod socket;
-mod tether;
 
 use std::sync::Arc;
 
@@ -20,17 +21,18 @@ use tokio::sync::watch;
 use serde::{Deserialize, Serialize};
 
 use self::checks::{Examination, Swept};
-pub use self::health::{Fault, NodeHealth};
+pub use self::error::Fault;
+pub use self::health::NodeHealth;
 use crate::config::{AgentConfig, BrokerConfig, BrokerKind};
+use crate::model::capture::offsets::{Bookmark, Checkpoint};
+use crate::model::capture::sampler::{Interest, Look, Reach};
+use crate::model::capture::tap::{Placement, TapPlan, UnreadTap};
 use crate::model::cluster::Portion;
-use crate::model::diagnostics::Note;
-use crate::model::log::{Bookmark, Checkpoint};
+use crate::model::explain::diagnostics::Note;
 use crate::model::observation::Notification;
 use crate::model::route::RouteRules;
-use crate::model::sampling::{Interest, Look, Reach};
-use crate::model::streams::Layout;
-use crate::model::survey::QueueReading;
-use crate::model::tapping::{Placement, TapPlan, UnreadTap};
+use crate::model::stats::queue_snapshot::QueueReading;
+use crate::model::topology::Layout;
 use crate::model::{Micros, Name, NodeIndex, Observation, Survey};
 
 #[cfg(not(feature = "kafka"))]
@@ -63,10 +65,12 @@ pub fn start(
 /// The permissions that a configuration needs, written as the broker's own configuration.
 pub fn permissions(config: &BrokerConfig) -> String {
     match &config.kind {
-        BrokerKind::Artemis => artemis::rights::for_capture(config.capture),
-        BrokerKind::RabbitMq(cluster) => rabbitmq::rights::for_capture(cluster, config.capture),
+        BrokerKind::Artemis => artemis::permissions::for_capture(config.capture),
+        BrokerKind::RabbitMq(cluster) => {
+            rabbitmq::permissions::for_capture(cluster, config.capture)
+        }
         #[cfg(feature = "kafka")]
-        BrokerKind::Kafka(cluster) => kafka::rights::for_cluster(cluster),
+        BrokerKind::Kafka(cluster) => kafka::permissions::for_cluster(cluster),
         #[cfg(not(feature = "kafka"))]
         BrokerKind::Kafka(_) => WITHOUT_KAFKA.to_owned(),
     }

@@ -7,8 +7,8 @@ use super::{arguments, text};
 use crate::brokers::checks::{Check, Examination, Grade};
 use crate::config::{BrokerConfig, Config, Overrides};
 use crate::model::Name;
+use crate::model::explain::plural::{agreeing, counted};
 use crate::model::flow::Capture;
-use crate::model::plural::{agreeing, counted};
 use crate::model::text::printable;
 use crate::{app, brokers};
 

@@ -6,9 +6,9 @@ use super::client::Client;
 use super::{arguments, text};
 use crate::api::views::{Broker, Brokers, Findings, Queue, Queues};
 use crate::brokers::health::Status;
-use crate::model::plural::counted;
-use crate::model::responders::consumer_name;
-use crate::model::survey::QueueKind;
+use crate::model::capture::responders::consumer_name;
+use crate::model::explain::plural::counted;
+use crate::model::stats::queue_snapshot::QueueKind;
 use crate::model::text::printable;
 
 const CONSUMERS_NAMED: usize = 2;

@@ -3,7 +3,7 @@
 use super::client::Client;
 use super::{arguments, text};
 use crate::api::views::{Brokers, Tap, TapRequest, Taps};
-use crate::model::diagnostics::NoteKind;
+use crate::model::explain::diagnostics::NoteKind;
 use crate::model::text::printable;
 
 pub async fn tap(options: arguments::Tap) -> anyhow::Result<()> {

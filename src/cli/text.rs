@@ -6,7 +6,7 @@ use comfy_table::{CellAlignment, Table, presets};
 
 use crate::api::views::Finding;
 use crate::model::Micros;
-use crate::model::diagnostics::Note;
+use crate::model::explain::diagnostics::Note;
 use crate::model::text::printable;
 
 /// Stands for a figure that is not known.

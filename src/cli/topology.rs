@@ -3,9 +3,9 @@
 use super::repair::{arguments, connect};
 use super::text;
 use crate::api::views::{Findings, Stream, Topology};
-use crate::model::diagnostics::NoteKind;
-use crate::model::plural::counted;
-use crate::model::streams::{LayoutSource, Role};
+use crate::model::explain::diagnostics::NoteKind;
+use crate::model::explain::plural::counted;
+use crate::model::topology::{LayoutSource, Role};
 
 const CHANGES_SHOWN: usize = 10;
 

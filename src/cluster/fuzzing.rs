@@ -1,8 +1,8 @@
 //! What a member may say on a link, from any bytes.
 
-use super::wire::{Dispatch, Head, Hello, News};
+use super::protocol::{Dispatch, Head, Hello, News};
 use crate::fuzzing::{NOW, track};
-use crate::model::tracker::Estate;
+use crate::model::correlate::tracker::Estate;
 
 /// The first byte says whether the broker is a log, and which part of a message the rest is.
 pub fn message(bytes: &[u8]) {

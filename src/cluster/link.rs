@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Cluster;
 use super::channel::{Break, MAX_MESSAGE, Receiver, Sender};
-use super::wire::{Dispatch, Head, Question, encode};
+use super::protocol::{Dispatch, Head, Question, encode};
 use crate::export::metrics::Metrics;
 use crate::model::cluster::{CLOCK_TOLERANCE, Member};
 use crate::model::{Micros, Name};

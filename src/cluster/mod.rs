@@ -6,11 +6,11 @@ pub mod fuzzing;
 mod gossip;
 mod keys;
 mod link;
-mod meeting;
+mod peers;
+mod protocol;
 mod refusals;
 #[cfg(test)]
 mod tests;
-mod wire;
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -28,9 +28,9 @@ use tokio_util::sync::CancellationToken;
 use self::gossip::Gossip;
 use self::keys::Keys;
 pub use self::link::{Delivery, Link, Receipt};
+pub use self::protocol::{Dispatch, News, Question};
+use self::protocol::{Hello, VERSIONS};
 use self::refusals::Refusals;
-pub use self::wire::{Dispatch, News, Question};
-use self::wire::{Hello, VERSIONS};
 use crate::config::{ClusterConfig, Config};
 use crate::export::metrics::Metrics;
 use crate::model::cluster::{Advert, Member};
@@ -87,7 +87,7 @@ impl Cluster {
         let socket = UdpSocket::bind(bind).await.map_err(taken)?;
         let own = Member {
             name: printable(&config.agent.name).into(),
-            address: meeting::own_address(&section).await?,
+            address: peers::own_address(&section).await?,
             generation: clock::now().0.cast_unsigned(),
         };
         let (keys, refusals) =

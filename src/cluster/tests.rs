@@ -1,14 +1,14 @@
 use tokio::sync::mpsc;
 
 use super::channel::{self, Break};
-use super::wire::{Head, encode};
+use super::protocol::{Head, encode};
 use super::*;
 use crate::export::metrics::Gauges;
 use crate::model::Observation;
+use crate::model::capture::offsets::{Bookmark, Checkpoint, Purpose};
+use crate::model::capture::sampler::Interest;
 use crate::model::cluster::{Router, ShardTable, Surroundings};
 use crate::model::ids::hash;
-use crate::model::log::{Bookmark, Checkpoint, Purpose};
-use crate::model::sampling::Interest;
 use crate::model::testing::{at, reply, request, survey};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -196,6 +196,6 @@ fn version_1_is_written_as_it_always_was() {
 #[tokio::test]
 async fn a_member_on_every_interface_advertises_the_one_that_leads_to_the_others() {
     let text = "cluster = { bind = '0.0.0.0:7000', join = 'localhost', secret = 's' }\n[[broker]]\nurls = 'tcp://unused'";
-    let address = meeting::own_address(&Config::from_text(text).cluster.unwrap()).await;
+    let address = peers::own_address(&Config::from_text(text).cluster.unwrap()).await;
     assert_eq!(address.unwrap().to_string(), "127.0.0.1:7000");
 }

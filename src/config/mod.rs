@@ -41,9 +41,10 @@ use self::sources::Sources;
 pub use self::values::Secret;
 
 use crate::model::bounds::Limits;
+use crate::model::correlate::tracker;
 use crate::model::flow::Capture;
 use crate::model::route::{CorrelationHeaders, RouteRules};
-use crate::model::{Micros, Name, tracker};
+use crate::model::{Micros, Name};
 use crate::tls::TlsFiles;
 
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:7420";

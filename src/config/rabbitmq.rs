@@ -6,7 +6,7 @@ use url::Url;
 use super::endpoint::{Endpoint, Protocol};
 use super::{Live, Login, NodeConfig, Secret, file, nodes};
 use crate::model::Micros;
-use crate::model::streams::Policy;
+use crate::model::topology::Policy;
 
 pub const DEFAULT_TAP: Micros = Micros::minutes(10);
 const LONGEST_VHOST: usize = 255;

@@ -8,10 +8,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::endpoint::Protocol;
 use super::values::check_path;
-use super::{AgentConfig, BrokerConfig, BrokerKind, Config, Environment, NodeConfig};
 use super::{
-    DEFAULT_LISTEN, Overrides, Secret, Tokens, broker_url, cluster, console, file, kafka, nodes,
-    otlp, rabbitmq,
+    AgentConfig, BrokerConfig, BrokerKind, Config, DEFAULT_LISTEN, Environment, NodeConfig,
+    Overrides, Secret, Tokens, broker_url, cluster, console, file, kafka, nodes, otlp, rabbitmq,
 };
 use crate::model::Micros;
 use crate::model::flow::Capture;

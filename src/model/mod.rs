@@ -5,57 +5,39 @@
 //! observations nor their repetition changes the result.
 
 pub mod bounds;
+pub mod capture;
 pub mod cluster;
 pub mod conventions;
-pub mod coverage;
-mod departures;
-pub mod diagnostics;
-pub mod evidence;
-pub mod findings;
+pub mod correlate;
+pub mod explain;
 pub mod flow;
 pub mod glob;
 pub mod hex;
-pub mod histogram;
-mod holders;
 pub mod ids;
 pub mod intervals;
-pub mod join;
-pub mod log;
 pub mod message;
-pub mod moment;
 pub mod observation;
-pub mod plural;
 pub mod repair;
-pub mod request;
-pub mod responders;
-pub mod roster;
 pub mod route;
-pub mod route_table;
-pub mod sampling;
 pub mod secrets;
-pub mod streams;
-pub mod survey;
-pub mod tally;
-pub mod tapping;
+pub mod stats;
 pub mod text;
 pub mod time;
+pub mod time_bounds;
+pub mod topology;
 pub mod trace_context;
-pub mod tracker;
-pub mod unread_deaths;
-pub mod verdict;
 pub mod version;
-pub mod why;
 
 #[cfg(test)]
 pub mod testing;
 
+pub use correlate::tracker::{Change, Tracker};
 pub use flow::{Flow, Reason, State};
 pub use ids::{FlowId, Locator};
 pub use intervals::Interval;
 pub use observation::{Gap, GapCause, Observation, Sighting};
-pub use survey::Survey;
+pub use stats::queue_snapshot::Survey;
 pub use time::Micros;
-pub use tracker::{Change, Tracker};
 
 /// Text that is cloned often: an address, an id.
 pub type Name = std::sync::Arc<str>;

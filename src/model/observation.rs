@@ -5,12 +5,12 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use super::capture::offsets::Checkpoint;
 use super::cluster::Custody;
-use super::coverage::Reading;
 pub use super::flow::GapCause;
 use super::flow::{MatchedBy, ReplyTo};
-use super::log::Checkpoint;
-use super::moment::Moment;
+use super::stats::coverage::Reading;
+use super::time_bounds::Moment;
 use super::trace_context::TraceContext;
 use super::{Interval, Locator, Micros, Name, NodeIndex, Survey};
 

@@ -4,9 +4,9 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::flow::{MatchedBy, ReplyKind, ReplyTo};
 use super::ids::hash;
-use super::moment::Moment;
 use super::observation::{JoinKey, Presence};
-use super::survey::{Counters, QueueReading};
+use super::stats::queue_snapshot::{Counters, QueueReading};
+use super::time_bounds::Moment;
 use super::{Interval, Locator, Micros, Sighting, Survey};
 
 /// Property tests run the same cases every time.

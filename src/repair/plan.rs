@@ -10,7 +10,7 @@ use super::preview::preview;
 use super::{BrokerHandle, JobManager, Located, Outcome, RepairError, entry};
 use crate::clock;
 use crate::config::values::parse_instant;
-use crate::model::plural::counted;
+use crate::model::explain::plural::counted;
 use crate::model::repair::{
     Action, Criteria, Deadlines, Item, JobState, Plan, Planner, Progress, Select, listed,
 };

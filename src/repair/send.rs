@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::{BrokerHandle, JobManager, Outcome, RepairError, entry};
 use crate::brokers::Node;
 use crate::model::Name;
+use crate::model::explain::plural::{agreeing, counted};
 use crate::model::message::{Message, Transport};
-use crate::model::plural::{agreeing, counted};
 use crate::model::repair::{QueueState, obstacle};
 
 const MAX_MESSAGES: usize = 1_000;

@@ -2,11 +2,11 @@
 
 use rusqlite::{Connection, OptionalExtension, Row};
 
-use super::{BrokerNames, Reader, Result, log};
-use crate::model::coverage::Reading;
+use super::{BrokerNames, Reader, Result, offsets};
+use crate::model::correlate::tracker::Saved;
+use crate::model::correlate::verdict::Verdict;
 use crate::model::flow::{ReplyKind, ReplyTo};
-use crate::model::tracker::Saved;
-use crate::model::verdict::Verdict;
+use crate::model::stats::coverage::Reading;
 use crate::model::{Micros, Name, NodeIndex};
 
 /// Shared reply addresses are learnt again from this many of the newest flows.
@@ -25,8 +25,8 @@ pub fn saved(connection: &Connection, names: &BrokerNames) -> Result<Saved> {
     let open = "SELECT f.seq, f.state, f.reason, o.request
         FROM rr_open o CROSS JOIN rr_flow f ON f.seq = o.flow JOIN rr_expectation r ON r.id = f.route WHERE r.broker = ?";
     Ok(Saved {
-        bookmarks: log::bookmarks(connection, broker)?,
-        kept_replies: log::kept_replies(connection, broker)?,
+        bookmarks: offsets::bookmarks(connection, broker)?,
+        kept_replies: offsets::kept_replies(connection, broker)?,
         routes: select(connection, routes, broker, |row| Ok(Some((row.get(0)?, row.get(1)?))))?,
         reply_addresses: select(connection, &reply_addresses, broker, |row| {
             Ok(Some((row.get(0)?, ReplyTo { kind: row.get(1)?, address: row.get(2)? })))

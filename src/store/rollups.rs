@@ -7,7 +7,7 @@ use rusqlite::{Connection, OptionalExtension};
 
 use super::columns::Coded;
 use super::{Result, restore};
-use crate::model::histogram::Histogram;
+use crate::model::stats::histogram::Histogram;
 use crate::model::{Flow, Micros, Reason, State};
 
 pub const SECOND: i64 = 1;

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::rollups::{self, HOUR, MINUTE, SECOND};
 use super::{Reader, Result};
-use crate::model::coverage::ratio;
-use crate::model::histogram::Histogram;
+use crate::model::stats::coverage::ratio;
+use crate::model::stats::histogram::Histogram;
 use crate::model::{GapCause, Interval, Micros, Name, Reason, State};
 
 /// A window up to this long starts on its very second; a longer one on the minute before.

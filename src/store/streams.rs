@@ -1,7 +1,7 @@
 //! The record of changes to streams' leaders and members.
 
 use super::{Database, Reader, Result};
-use crate::model::streams::Change;
+use crate::model::topology::Change;
 
 /// Older changes make room for newer ones.
 const MAX_CHANGES: i64 = 20_000;

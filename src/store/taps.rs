@@ -4,7 +4,7 @@ use rusqlite::OptionalExtension;
 
 use super::{Database, Reader, Result};
 use crate::model::Micros;
-use crate::model::tapping::TapOrder;
+use crate::model::capture::tap::TapOrder;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct StoredTaps {

@@ -7,10 +7,10 @@ use super::flows::{self, FlowRow};
 use super::retention::{AgeLimit, Reclaimed, Retention};
 use super::rollups::{self, Rollups};
 use super::size_limit::SizeLimit;
-use super::{Database, Parcel, Result, log, lookup, outbox, restore, stats};
-use crate::model::coverage::Counted;
-use crate::model::route_table::Route;
-use crate::model::tracker::{FlowChange, Saved};
+use super::{Database, Parcel, Result, lookup, offsets, outbox, restore, stats};
+use crate::model::correlate::route_table::Route;
+use crate::model::correlate::tracker::{FlowChange, Saved};
+use crate::model::stats::coverage::Counted;
 use crate::model::{Change, Flow, Gap, Micros, Name, NodeIndex, State};
 
 /// How long a route's coverage is reused for its spans.
@@ -202,9 +202,9 @@ impl Batch<'_> {
             Change::Counted(counted) => self.write_counted(broker, counted),
             Change::Gap(gap) => self.write_gap(broker, gap),
             Change::Bookmark(topic, bookmark) => {
-                log::write_bookmark(connection, name, topic, bookmark.as_deref())
+                offsets::write_bookmark(connection, name, topic, bookmark.as_deref())
             }
-            Change::Kept(id, kept) => log::write_kept(connection, name, *id, kept.as_deref()),
+            Change::Kept(id, kept) => offsets::write_kept(connection, name, *id, kept.as_deref()),
         }
     }
 

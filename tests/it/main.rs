@@ -1,6 +1,7 @@
 //! The agent as its users meet it: a real process and, behind a feature, real brokers.
 
 mod backup;
+mod cluster_admission;
 mod compatibility;
 mod imports;
 mod leaks;
@@ -9,17 +10,14 @@ mod limits;
 mod manual;
 mod sign_in;
 mod startup;
-mod strangers;
 // Which helpers are used depends on the features.
 #[allow(dead_code)]
 mod support;
 
 #[cfg(feature = "broker-tests")]
-mod access;
-#[cfg(feature = "broker-tests")]
 mod api;
 #[cfg(feature = "broker-tests")]
-mod artemis_reading;
+mod artemis;
 #[cfg(feature = "broker-tests")]
 mod cluster;
 #[cfg(feature = "broker-tests")]
@@ -29,10 +27,6 @@ mod conservation;
 #[cfg(feature = "broker-tests")]
 mod console;
 #[cfg(feature = "broker-tests")]
-mod core_client;
-#[cfg(feature = "broker-tests")]
-mod doctor;
-#[cfg(feature = "broker-tests")]
 mod export;
 #[cfg(feature = "broker-tests")]
 mod jaeger;
@@ -41,20 +35,10 @@ mod jobs;
 #[cfg(feature = "broker-tests")]
 mod kafka;
 #[cfg(feature = "broker-tests")]
-mod outages;
-#[cfg(feature = "broker-tests")]
 mod rabbitmq;
-#[cfg(feature = "broker-tests")]
-mod repair;
-#[cfg(feature = "broker-tests")]
-mod sampling;
 #[cfg(feature = "broker-tests")]
 mod sidecar;
 #[cfg(all(feature = "internals", target_os = "linux"))]
 mod simulated;
 #[cfg(feature = "broker-tests")]
 mod soak;
-#[cfg(feature = "broker-tests")]
-mod tap;
-#[cfg(feature = "broker-tests")]
-mod versions;

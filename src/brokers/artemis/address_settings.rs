@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::connection::Connection;
 use crate::brokers::Fault;
 use crate::model::Micros;
-use crate::model::survey::QueueKind;
+use crate::model::stats::queue_snapshot::QueueKind;
 use crate::{clock, lock};
 
 const FRESH_FOR: Micros = Micros::minutes(1);

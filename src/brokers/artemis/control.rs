@@ -7,13 +7,13 @@ use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 
 use super::core::management::{self, Management};
-use super::core::{self};
 use super::jolokia::Console;
 use crate::clock;
 use crate::model::Micros;
 use crate::model::ids::hash;
 use crate::model::text::printable;
 use crate::model::version::Version;
+use crate::protocols::core;
 
 pub enum Channel {
     Core(Management),

@@ -2,23 +2,23 @@
 
 use std::time::Duration;
 
-use super::Parts;
+use super::capture::tap::{self, ForeignDiverts, TapName};
 use super::cluster::Cluster;
 use super::connection::Link;
 use super::conversion::Conversion;
 use super::core::browser::Browser;
-use super::core::{self, code};
-use super::mirror;
-use super::rights::{self, Rights};
-use super::tap::{self, ForeignDiverts, TapName};
+use super::core::code;
+use super::permissions::{self, Rights};
+use super::{Parts, mirror};
 use crate::brokers::checks::{Check, Examination, Grade};
 use crate::brokers::health::PartHealth;
 use crate::brokers::{Fault, Notifications, Standing, Tap, Topology};
 use crate::config::BrokerConfig;
+use crate::model::explain::plural::counted;
 use crate::model::flow::Capture;
-use crate::model::plural::counted;
-use crate::model::survey::{QueueKind, QueueReading};
+use crate::model::stats::queue_snapshot::{QueueKind, QueueReading};
 use crate::model::{Name, Survey};
+use crate::protocols::core;
 
 /// Each costs a management call.
 const MAX_ADDRESSES_TRIED: usize = 100;
@@ -63,13 +63,17 @@ pub async fn examine(node: &Parts, cluster: &Cluster, config: &BrokerConfig) -> 
         }
         (Ok(Standing::Active { .. }), None) => {
             checks.extend(node.connection.link().err().map(|fault| {
-                lacking("connection", &fault, &[rights::MANAGE, rights::MANAGEMENT_REPLIES])
+                lacking(
+                    "connection",
+                    &fault,
+                    &[permissions::MANAGE, permissions::MANAGEMENT_REPLIES],
+                )
             }));
         }
         (Err(fault), _) => checks.push(lacking(
             "connection",
             &fault,
-            &[rights::MANAGE, rights::MANAGEMENT_REPLIES],
+            &[permissions::MANAGE, permissions::MANAGEMENT_REPLIES],
         )),
         _ => {
             let why = node.connection.health.get().detail().unwrap_or_default().to_owned();
@@ -92,7 +96,8 @@ pub async fn examine(node: &Parts, cluster: &Cluster, config: &BrokerConfig) -> 
 fn lacking(name: &'static str, fault: &Fault, rights: &[Rights]) -> Check {
     let check = Check::failed(name, fault);
     if fault.message.contains("<security-settings>") {
-        Check { remedy: Some(ADD_RIGHTS.to_owned()), ..check }.with_lines(rights::as_xml(rights))
+        Check { remedy: Some(ADD_RIGHTS.to_owned()), ..check }
+            .with_lines(permissions::as_xml(rights))
     } else {
         check
     }
@@ -129,7 +134,7 @@ impl Visit<'_> {
     async fn notifications(&self) -> Check {
         match self.node.notifications.subscribe(&self.config.routes.get()).await {
             Ok(_) => Check::ok("notifications", "sees responders come and go"),
-            Err(fault) => lacking("notifications", &fault, &[rights::NOTIFICATIONS]),
+            Err(fault) => lacking("notifications", &fault, &[permissions::NOTIFICATIONS]),
         }
     }
 
@@ -149,7 +154,7 @@ impl Visit<'_> {
                 listed(&refused)
             );
             let check = Check::limited("browsing", message, ADD_RIGHTS)
-                .with_lines(rights::as_xml(&[rights::BROWSE]));
+                .with_lines(permissions::as_xml(&[permissions::BROWSE]));
             Check { grade: Grade::Failed, ..check }
         } else if tried == 0 {
             Check::limited(
@@ -198,9 +203,9 @@ impl Visit<'_> {
                 "run `brokerscope tap ROUTE --for 10m` when needed, or add to [[broker]]",
             )
             .with_lines(r#"capture = "tap""#),
-            (Err(fault), Capture::Tap) => lacking("tap", &fault, &[rights::TAP]),
+            (Err(fault), Capture::Tap) => lacking("tap", &fault, &[permissions::TAP]),
             (Err(fault), Capture::Sample) => {
-                Check { grade: Grade::Limited, ..lacking("tap", &fault, &[rights::TAP]) }
+                Check { grade: Grade::Limited, ..lacking("tap", &fault, &[permissions::TAP]) }
             }
         }
     }

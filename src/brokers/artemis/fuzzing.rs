@@ -2,16 +2,17 @@
 
 use bytes::BytesMut;
 
-use super::core::framing::{Decoder, Frame};
-use super::core::message::Message;
-use super::core::packet::{Incoming, Part};
-use super::core::wire::Writer;
-use super::core::{Result, contents};
+use super::core::contents;
 use super::dlq::{filters, summary};
-use super::headers::{CorrelationHeaders, Fields};
+use super::view::{CorrelationHeaders, Fields};
 use crate::fuzzing::{NOW, headers, track_alone};
 use crate::model::Observation;
 use crate::model::observation::Presence;
+use crate::protocols::core::Result;
+use crate::protocols::core::framing::{Decoder, Frame};
+use crate::protocols::core::message::Message;
+use crate::protocols::core::packet::{Incoming, Part};
+use crate::protocols::core::wire::Writer;
 
 const NAMES: [&str; 14] = [
     "_AMQ_ORIG_ADDRESS",

@@ -7,9 +7,9 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value as Json, json};
 use url::Url;
 
-use super::core::{self, CoreError};
 use crate::config::{Live, Login, Secret};
 use crate::http::{read_body, root_cause};
+use crate::protocols::core::{self, CoreError};
 use crate::tls::TlsFiles;
 
 const QUICK: Duration = Duration::from_secs(3);

@@ -7,11 +7,10 @@ use serde::{Deserialize, Deserializer};
 use serde_json::json;
 
 use super::control::Control;
-use super::core;
 use crate::model::Name;
 use crate::model::repair::QueueState;
-use crate::model::survey::MAX_QUEUES;
-use crate::model::survey::{Counters, QueueKind};
+use crate::model::stats::queue_snapshot::{Counters, MAX_QUEUES, QueueKind};
+use crate::protocols::core;
 
 const PAGE_SIZE: usize = 1_000;
 const MAX_CONSUMERS: usize = 2_000;

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::connection::Link;
 use super::control::Control;
-use super::core::packet::{Outgoing, TemporaryQueue};
-use super::core::{self, message};
 use super::listing;
+use crate::protocols::core::packet::{Outgoing, TemporaryQueue};
+use crate::protocols::core::{self, message};
 
 /// The start of the name of each mirror's store-and-forward queue.
 const QUEUE_PREFIX: &str = "$ACTIVEMQ_ARTEMIS_MIRROR_";

@@ -2,6 +2,7 @@
 
 mod address_settings;
 mod amqp;
+pub mod capture;
 mod cluster;
 mod connection;
 mod control;
@@ -11,21 +12,17 @@ mod dlq;
 mod doctor;
 #[cfg(feature = "internals")]
 pub mod fuzzing;
-pub mod headers;
 mod ids;
 mod jolokia;
 mod listing;
-mod messages;
 mod mirror;
-mod notifications;
-mod queue_head;
-pub mod rights;
+pub mod permissions;
 mod rows;
 mod scan;
 mod selector;
-mod tap;
-mod topology;
+mod stats;
 mod transport;
+pub mod view;
 
 use std::sync::Arc;
 
@@ -33,13 +30,13 @@ use async_trait::async_trait;
 use tokio::sync::watch;
 
 use self::address_settings::AddressSettings;
+use self::capture::browse::Messages;
+use self::capture::notifications::Listener;
+use self::capture::tap::{Owner, Tapper};
 use self::cluster::Cluster;
 use self::connection::Connection;
 use self::dlq::{ArtemisDlq, NodeClient};
-use self::messages::Messages;
-use self::notifications::Listener;
-use self::tap::{Owner, Tapper};
-use self::topology::Surveyor;
+use self::stats::Surveyor;
 use super::checks::{Examination, Swept};
 use super::health::{HealthSlot, PartHealth};
 use super::{Broker, Node, NodeHealth};
@@ -173,7 +170,7 @@ impl Broker for Artemis {
                 if let Standing::Passive = topology.survey().await? {
                     return Ok(vec!["on standby".to_owned()]);
                 }
-                let swept = tap::sweep(&*connection.link()?).await;
+                let swept = capture::tap::sweep(&*connection.link()?).await;
                 swept.map_err(|error| connection.management_fault(&error, "remove taps"))
             };
             Swept { node: connection.endpoint.to_string(), outcome: outcome.await }

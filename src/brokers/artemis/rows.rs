@@ -7,11 +7,12 @@ use serde_json::{Map, Value as Json, json};
 
 use super::control::Control;
 use super::conversion::{Conversion, JMS_TYPE};
-use super::core::{self, CoreError, contents, java};
-use super::headers::{CorrelationHeaders, Fields, is_cut_text};
+use super::core::contents;
 use super::selector;
+use super::view::{CorrelationHeaders, Fields, is_cut_text};
 use crate::model::ids::is_uuid;
 use crate::model::message::{BodyType, Header, HeaderType, Message};
+use crate::protocols::core::{self, CoreError, java};
 
 const BROWSE: &str = "browse(int,int,java.lang.String)";
 /// Over Core, the rows come under this key, each serialized by Java.

@@ -10,15 +10,15 @@ use std::sync::Arc;
 use self::cursor::{Bodies, Cursor};
 use super::connection::Connection;
 use super::control::Control;
-use super::core::{self, CoreError};
 use super::listing::{self, QueueRow};
 use super::selector;
 use crate::brokers::Fault;
 use crate::brokers::repair::{Browsed, Page, Visitor};
+use crate::model::explain::plural::{agreeing, counted};
 use crate::model::message::Message;
-use crate::model::plural::{agreeing, counted};
 use crate::model::repair::{MessageSummary, ScanEnd};
-use crate::model::survey::Counters;
+use crate::model::stats::queue_snapshot::Counters;
+use crate::protocols::core::{self, CoreError};
 
 /// A scan that has to start again remembers this many ids, so as to visit no message twice.
 const MAX_REMEMBERED: usize = 250_000;
@@ -162,7 +162,8 @@ impl<'a> Subject<'a> {
         let action = format!("browse {name:?}");
         // Such a filter would end the parentheses that keep our own conditions in force.
         if filter.is_some_and(|filter| !selector::is_balanced(filter)) {
-            let error = CoreError::Refused { code: core::code::BAD_FILTER, text: String::new() };
+            let error =
+                CoreError::Refused { code: super::core::code::BAD_FILTER, text: String::new() };
             return Err(connection.management_fault(&error, &action));
         }
         let queue = find_queue(&control, name).await;

@@ -10,10 +10,10 @@ use tokio::net::TcpStream;
 
 use super::client::{Client, GroupClient, Isolation, Settings, TIMEOUT};
 use super::publisher::Outlet;
-use super::{faults, record, version};
+use super::{errors, record, version};
 use crate::brokers::Fault;
 use crate::brokers::health::HealthSlot;
-use crate::brokers::tether::{Dial, Tether};
+use crate::brokers::reconnect::{Dial, Tether};
 use crate::config::{BrokerConfig, Endpoint, KafkaConfig, Login};
 use crate::lock;
 use crate::model::Name;
@@ -160,7 +160,7 @@ impl Connection {
     async fn read_atlas(&self, client: &Arc<Client>) -> Result<Arc<Atlas>, Fault> {
         let atlas = client.ask(|client| client.metadata().map(|it| Atlas::of(&it))).await;
         let complaint = client.take_complaint();
-        atlas.map(Arc::new).map_err(|_| faults::of_connection(&self.cluster, complaint))
+        atlas.map(Arc::new).map_err(|_| errors::of_connection(&self.cluster, complaint))
     }
 }
 

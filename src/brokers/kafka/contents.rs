@@ -4,9 +4,9 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
 use super::dlq::candidate::Candidate;
-use super::headers::{self, Conventions};
 use super::publisher::Outgoing;
 use super::record::Record;
+use super::view::{self, Conventions};
 use crate::clock;
 use crate::model::conventions::kafka_failures;
 use crate::model::ids::hash;
@@ -97,7 +97,7 @@ pub fn summary(record: &Record, conventions: &Conventions) -> MessageSummary {
     let failure = kafka_failures::read(record.view()).unwrap_or_default();
     let sent_at = kafka_failures::first_timestamp(record.view(), &failure);
     let request = |origin: &Name| {
-        let mut sent = headers::moment(record, None, clock::now());
+        let mut sent = view::moment(record, None, clock::now());
         sent.sender_clock = sent_at;
         let request = conventions.sighting(
             &conventions.home(origin),

@@ -8,13 +8,13 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use super::client::Isolation;
 use super::connection::{Link, reach};
 use super::native::{Feed, Fetched};
-use super::walk::Extent;
-use super::{Kafka, faults, rights};
+use super::range_scan::Extent;
+use super::{Kafka, errors, permissions};
 use crate::brokers::checks::Check;
 use crate::brokers::{Fault, Streams};
 use crate::clock;
-use crate::model::plural::{agreeing, counted};
-use crate::model::streams::Inspector;
+use crate::model::explain::plural::{agreeing, counted};
+use crate::model::topology::Inspector;
 
 /// Of the scout, which looks at some topics in each.
 const ROUNDS: usize = 10;
@@ -54,13 +54,13 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
         adapter.topology.census(&link).await.map_err(|fault| Check::failed("topics", &fault))?;
     let grant = |name, message, right| {
         Check::limited(name, message, "if there should be some, grant this")
-            .with_lines(rights::grant(cluster, right))
+            .with_lines(permissions::grant(cluster, right))
     };
     checks.push(match census.watermarks.len() {
         0 => grant(
             "topics",
             "no topic is listed: there is none, or the user's ACLs allow none",
-            rights::READ_TOPICS,
+            permissions::READ_TOPICS,
         ),
         count => Check::ok(
             "topics",
@@ -85,9 +85,9 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
             .sum::<Result<usize, _>>()
     });
     checks.push(match groups.await {
-        Ok(0) => grant("groups", "no consumer group is listed, so no lag is shown: there is none, or the user's ACLs allow none", rights::DESCRIBE_GROUPS),
+        Ok(0) => grant("groups", "no consumer group is listed, so no lag is shown: there is none, or the user's ACLs allow none", permissions::DESCRIBE_GROUPS),
         Ok(groups) => Check::ok("groups", format!("{groups} listed", groups = agreeing(groups, "consumer group is", "consumer groups are"))),
-        Err(code) => Check::lacking("groups", &faults::of_request("list the groups", code)),
+        Err(code) => Check::lacking("groups", &errors::of_request("list the groups", code)),
     });
 
     let rules = &adapter.config.routes.get();
@@ -157,7 +157,7 @@ async fn try_reading(adapter: &Kafka, link: &Arc<Link>, topic: &str) -> Result<(
         adapter.connection.browser(link, Isolation::Committed)?,
         extent.offsets.first().map_or(0, |held| held.end),
     );
-    let fault = |code| faults::of_topic(topic, "Read", code);
+    let fault = |code| errors::of_topic(topic, "Read", code);
     let mut feed = Feed::open(&client, topic, 0, end).map_err(fault)?;
     let answer = async {
         loop {

@@ -1,7 +1,7 @@
 //! Dead letters' headers, from any bytes.
 
-use super::headers::{Conventions, moment};
 use super::record::{Record, topic_name};
+use super::view::{Conventions, moment};
 use crate::fuzzing::{NOW, headers, track_alone};
 use crate::model::Observation;
 use crate::model::conventions::kafka_failures;

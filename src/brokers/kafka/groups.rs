@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use rdkafka::error::RDKafkaErrorCode as Code;
 
+use super::capture::LastRecords;
 use super::connection::{Connection, Link};
-use super::consumer::LastRecords;
 use super::native::Group;
-use super::scout::Watermarks;
+use super::topic_discovery::Watermarks;
 use crate::model::route::RouteRules;
-use crate::model::streams::{GroupLag, PartitionLag};
+use crate::model::topology::{GroupLag, PartitionLag};
 use crate::model::{Micros, Name};
 
 const MAX_GROUPS: usize = 5_000;

@@ -3,40 +3,40 @@
 //! Any broker leads to all the others, so the rest of the agent sees one node. The adapter joins no
 //! group, commits no offset and creates no topic, so it leaves nothing to clean up.
 
+mod capture;
 mod client;
 mod connection;
-mod consumer;
 mod contents;
 mod dlq;
 mod doctor;
-mod faults;
+mod errors;
 mod fetch_size;
 #[cfg(feature = "internals")]
 pub mod fuzzing;
 mod groups;
-mod headers;
-mod messages;
 mod native;
+pub mod permissions;
 mod publisher;
+mod range_scan;
 mod record;
-pub mod rights;
-mod scout;
-mod topology;
+mod stats;
+mod topic_discovery;
+mod transport;
 mod version;
-mod walk;
+mod view;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use tokio::sync::watch;
 
+use self::capture::Reader;
 use self::connection::Connection;
-use self::consumer::Reader;
 use self::dlq::KafkaDlq;
-use self::headers::LiveConventions;
-use self::messages::Messages;
-use self::scout::Scout;
-use self::topology::Surveyor;
+use self::stats::Surveyor;
+use self::topic_discovery::Scout;
+use self::transport::Messages;
+use self::view::LiveConventions;
 use super::checks::{Examination, Swept};
 use super::health::{HealthSlot, PartHealth};
 use super::{Broker, Node, NodeHealth};

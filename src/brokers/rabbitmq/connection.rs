@@ -12,7 +12,7 @@ use super::management::Management;
 use super::session::Session;
 use crate::brokers::Fault;
 use crate::brokers::health::HealthSlot;
-use crate::brokers::tether::{Dial, Tether};
+use crate::brokers::reconnect::{Dial, Tether};
 use crate::config::RabbitConfig;
 use crate::lock;
 use crate::model::Name;

@@ -1,13 +1,13 @@
 //! Tries what the agent would do, short of turning tracing on or reading any application's queue.
 
 use super::RabbitMq;
-use super::rights::{self, RepairQueues};
+use super::permissions::{self, RepairQueues};
 use crate::brokers::checks::Check;
 use crate::brokers::health::PartHealth;
 use crate::brokers::{Fault, Notifications, Standing, Streams, Topology};
 use crate::model::Name;
+use crate::model::explain::plural::{agreeing, counted};
 use crate::model::flow::Capture;
-use crate::model::plural::{agreeing, counted};
 
 /// Each costs a few management calls.
 const EXCHANGES_READ: usize = 100;
@@ -21,11 +21,11 @@ pub async fn examine(adapter: &RabbitMq) -> Vec<Check> {
         checks.push(*check);
     }
     let mut refused =
-        checks.iter_mut().filter(|check| check.remedy.as_deref() == Some(rights::REMEDY));
+        checks.iter_mut().filter(|check| check.remedy.as_deref() == Some(permissions::REMEDY));
     if let Some(check) = refused.next() {
         let capture = if check.name == "tap" { Capture::Tap } else { adapter.config.capture };
         check.remedy = Some(MAKE_USER.to_owned());
-        check.lines = Some(rights::for_capture(&adapter.connection.cluster, capture));
+        check.lines = Some(permissions::for_capture(&adapter.connection.cluster, capture));
     }
     checks
 }
@@ -152,7 +152,7 @@ async fn repairs(adapter: &RabbitMq, sources: &[Name]) -> Result<Option<Check>, 
     }
     Ok(refusal.map(|fault| {
         let lines =
-            rights::for_repairs(&adapter.connection.cluster, adapter.config.capture, &queues);
+            permissions::for_repairs(&adapter.connection.cluster, adapter.config.capture, &queues);
         Check { remedy: Some(MAKE_USER.to_owned()), ..Check::lacking("repairs", &fault) }
             .with_lines(lines)
     }))

@@ -4,13 +4,13 @@ use bytes::{BufMut, Bytes};
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
 
-use super::headers::Envelope;
-use super::stream::{amqp10, wire};
+use super::view::Envelope;
 use crate::fuzzing::{NOW, headers, track_alone};
 use crate::model::Observation;
 use crate::model::conventions::rabbitmq as conventions;
-use crate::model::moment::Moment;
 use crate::model::observation::Presence;
+use crate::model::time_bounds::Moment;
+use crate::protocols::rabbit_stream::{message, wire};
 
 const NAMES: [&str; 19] = [
     "x-death",
@@ -59,10 +59,10 @@ pub fn stream(bytes: &[u8]) {
 }
 
 fn message(bytes: Bytes) {
-    if let Ok((mut message, body)) = amqp10::decode(bytes) {
+    if let Ok((mut message, body)) = message::decode(bytes) {
         message.set_bytes(&body);
-        if let Ok(resent) = amqp10::encode(&message) {
-            assert_eq!(amqp10::decode(resent.into()).unwrap().1, body);
+        if let Ok(resent) = message::encode(&message) {
+            assert_eq!(message::decode(resent.into()).unwrap().1, body);
         }
     }
 }

@@ -231,7 +231,7 @@ impl Console {
     }
 
     fn tag_remedy(&self, tag: &str) -> String {
-        let user = super::rights::quoted(&self.user());
+        let user = super::permissions::quoted(&self.user());
         format!(
             "add the tag {tag} to those that `rabbitmqctl list_users` shows for {user}, or name a user with that tag as `management_user`"
         )
@@ -341,7 +341,7 @@ impl Console {
             "Not management user" => lacks("monitoring"),
             _ if reason.contains("not authorised to access") => Fault::setup(format!(
                 "the management API at {place} does not show the virtual host to user {user:?}; {}",
-                super::rights::REMEDY
+                super::permissions::REMEDY
             )),
             _ => Fault::setup(format!(
                 "the management API at {place} refused the login of user {user:?}; check {}",

@@ -3,45 +3,43 @@
 //! Every node of a cluster serves every queue, so the rest of the agent sees one node.
 
 mod capacity;
+pub mod capture;
 mod catalog;
-mod census;
 mod connection;
+mod consumer_counts;
 mod contents;
 mod counter;
 mod dlq;
 mod doctor;
-mod feed;
 #[cfg(feature = "internals")]
 pub mod fuzzing;
-mod headers;
-mod ledger;
 mod lookup;
 mod management;
-mod messages;
 mod names;
-mod notifications;
+pub mod permissions;
 mod policies;
 mod publisher;
-pub mod rights;
 mod routing;
 mod session;
+mod stats;
 mod stream;
-mod tap;
-mod topology;
+mod totals;
+mod transport;
+mod view;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use tokio::sync::watch;
 
+use self::capture::notifications::Listener;
+use self::capture::tap::Firehose;
 use self::connection::Connection;
 use self::dlq::{Discovery, RabbitDlq};
 use self::management::Management;
-use self::messages::Messages;
-use self::notifications::Listener;
+use self::stats::Surveyor;
 use self::stream::Locator;
-use self::tap::Firehose;
-use self::topology::Surveyor;
+use self::transport::Messages;
 use super::checks::{Examination, Swept};
 use super::health::{HealthSlot, PartHealth};
 use super::{Broker, Node, NodeHealth};

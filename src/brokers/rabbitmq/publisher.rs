@@ -13,8 +13,8 @@ use tokio::time::{Instant, sleep};
 
 use super::capacity::{self, Capacity};
 use super::catalog::{self, Queue};
-use super::census::LAG;
 use super::connection::{Connection, OnDemand};
+use super::consumer_counts::LAG;
 use super::counter::Counter;
 use super::lookup::{ALARM, Lookup};
 use super::session::{Failure, NOT_FOUND, PUBLISHER, Session, answer, short};

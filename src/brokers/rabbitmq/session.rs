@@ -157,7 +157,7 @@ impl Session {
             Failure::Refused { code: NOT_ALLOWED, text } if text.contains("refused for user") => {
                 Fault::setup(format!(
                     "{endpoint} does not let user {user:?} into virtual host {vhost:?}; {}",
-                    super::rights::REMEDY
+                    super::permissions::REMEDY
                 ))
             }
             Failure::Refused { text, .. } => {
@@ -204,7 +204,7 @@ impl Session {
             Failure::Refused { code: ACCESS_REFUSED, text } if text.contains("for user") => {
                 Fault::setup(format!(
                     "{endpoint} does not let user {user:?} {action}: {text}; {}",
-                    super::rights::REMEDY
+                    super::permissions::REMEDY
                 ))
             }
             Failure::Unreadable => Fault::setup(format!(

@@ -7,7 +7,7 @@ use super::{connect, jobs};
 use crate::api::repair_views::{DeadLetterQueues, Groups};
 use crate::cli::text;
 use crate::model::repair::Action;
-use crate::model::survey::QueueKind;
+use crate::model::stats::queue_snapshot::QueueKind;
 
 pub async fn execute(command: Dlq) -> Result<()> {
     match command {

@@ -10,7 +10,7 @@ use super::arguments::{self, Consent, JobCommand, JobName};
 use crate::api::repair_views::{Job, JobMessages, Jobs, Start};
 use crate::cli::client::Client;
 use crate::cli::text;
-use crate::model::plural::counted;
+use crate::model::explain::plural::counted;
 use crate::model::repair::{Action, JobState, Select};
 use crate::model::text::printable;
 use crate::repair::Request;

@@ -9,8 +9,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::{arguments, connect};
 use crate::api::Problem;
 use crate::api::repair_views::{MessageBatch, Sent};
+use crate::model::explain::plural::counted;
 use crate::model::message::{BodyType, Message};
-use crate::model::plural::counted;
 use crate::model::text::printable;
 
 const BATCH_MESSAGES: usize = 500;

@@ -3,11 +3,11 @@
 //! Members need not agree on who owns what. Each reader says, with every claim of completeness,
 //! which messages it sent elsewhere or lost, and no silence on those counts as proof.
 
-mod custody;
-mod positions;
-mod readers;
+mod debounce;
+mod election;
+mod offsets;
 mod router;
-mod settling;
+mod routing_report;
 mod shards;
 #[cfg(test)]
 mod simulation;
@@ -18,11 +18,11 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::custody::{Custody, Doubts};
-pub use self::positions::{Portion, Positions};
-pub use self::readers::{Advert, Listed, Listing, elect_readers, node_key};
+pub use self::debounce::Settling;
+pub use self::election::{Advert, Listed, Listing, elect_readers, node_key};
+pub use self::offsets::{Portion, Positions};
 pub use self::router::{Router, Surroundings};
-pub use self::settling::Settling;
+pub use self::routing_report::{Custody, Doubts};
 pub use self::shards::{ShardKey, ShardTable, ranks};
 use super::{Micros, Name};
 

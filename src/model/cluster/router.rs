@@ -7,10 +7,10 @@ use foldhash::{HashMap, HashSet};
 
 use super::shards::{ShardKey, ShardSet, ShardTable};
 use super::{CLOCK_TOLERANCE, Custody, Member};
-use crate::model::coverage::Reading;
+use crate::model::capture::offsets::SKEW;
+use crate::model::capture::sampler::Interest;
 use crate::model::flow::ReplyKind;
-use crate::model::log::SKEW;
-use crate::model::sampling::Interest;
+use crate::model::stats::coverage::Reading;
 use crate::model::{Interval, Micros, Name, NodeIndex, Observation, Sighting};
 
 const MAX_MOVES: usize = 4;

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use super::tests::member;
 use super::*;
+use crate::model::capture::sampler::Interest;
+use crate::model::correlate::tracker::{Bequest, Estate, Saved, Settings};
 use crate::model::flow::{ReplyKind, ReplyTo};
 use crate::model::ids::mix;
 use crate::model::observation::Basis;
 use crate::model::route::{RouteRule, RouteRules};
-use crate::model::sampling::Interest;
 use crate::model::testing::{at, during, reply, request};
-use crate::model::tracker::{Bequest, Estate, Saved, Settings};
 use crate::model::{Change, Flow, NodeIndex, Observation, Sighting, State, Tracker};
 
 /// In milliseconds, as are all times here.

@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
 use super::*;
-use crate::model::log::{Bookmark, Checkpoint, Purpose};
-use crate::model::sampling::Interest;
+use crate::model::capture::offsets::{Bookmark, Checkpoint, Purpose};
+use crate::model::capture::sampler::Interest;
 use crate::model::testing::{at, during, request};
 use crate::model::{Observation, Reason};
 

@@ -10,7 +10,7 @@ use super::{
     Action, Criteria, Item, ItemState, MAX_ITEMS, MessageSummary, Origin, Plan, QueueState,
     ScanEnd, TargetCheck,
 };
-use crate::model::plural::{agreeing, counted};
+use crate::model::explain::plural::{agreeing, counted};
 use crate::model::{Micros, Name};
 
 /// Each costs several management calls.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::model::ids::hash;
-use crate::model::survey::{Counters, QueueKind};
+use crate::model::stats::queue_snapshot::{Counters, QueueKind};
 use crate::model::{FlowId, Micros, Name, Sighting};
 
 /// Further groups are counted as one.

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::Consumption;
-use crate::model::plural::counted;
+use crate::model::explain::plural::counted;
 use crate::model::{Micros, Name};
 
 /// For each target.

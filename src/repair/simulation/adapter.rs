@@ -17,7 +17,7 @@ use crate::model::repair::{
     Action, Consumption, Item, ItemOutcome, MessageSummary, NOT_ARCHIVED, Origin, QueueState,
     ScanEnd, TargetCheck,
 };
-use crate::model::survey::Counters;
+use crate::model::stats::queue_snapshot::Counters;
 use crate::model::{Micros, Name};
 
 const PART: usize = 16;

@@ -6,11 +6,11 @@ use rusqlite::Connection;
 use tempfile::TempDir;
 
 use super::*;
+use crate::model::correlate::tracker::Settings;
 use crate::model::flow::EventKind;
 use crate::model::observation::Basis;
 use crate::model::route::{RouteRule, RouteRules};
 use crate::model::testing::{at, during, reply, request};
-use crate::model::tracker::Settings;
 use crate::model::{Flow, Micros, Observation, Sighting, State, Tracker};
 
 /// Records what would be exported, and stores a parcel of 100 bytes for each.

@@ -1,8 +1,8 @@
 //! The console beside real brokers: in a real browser, and in `forms` over plain HTTP.
 
+mod dead_letters;
 mod flows;
 mod forms;
-mod letters;
 mod topology;
 
 use crate::support::agent::Agent;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use brokerscope::internals::model::flow::{MatchedBy, ReplyKind, ReplyTo};
 use brokerscope::internals::model::ids::hash;
-use brokerscope::internals::model::moment::Moment;
 use brokerscope::internals::model::observation::{Departure, JoinKey};
+use brokerscope::internals::model::time_bounds::Moment;
 use brokerscope::internals::model::{Locator, Micros, Name, Sighting, State};
 use brokerscope::internals::{
     self, Config, Database, Gauges, Metrics, Observation, Outcome, Overrides,

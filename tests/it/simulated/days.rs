@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use brokerscope::internals::model::observation::Basis;
-use brokerscope::internals::model::survey::QueueReading;
+use brokerscope::internals::model::stats::queue_snapshot::QueueReading;
 use brokerscope::internals::model::{Interval, Micros, Name, State, Survey};
 use brokerscope::internals::{self, Observation, Reader};
 use tokio::sync::broadcast::error::TryRecvError;

@@ -1,7 +1,7 @@
 //! Known traffic and jobs on all three brokers, through one fault after another. `make soak` runs it.
 
+mod dead_letters;
 mod faults;
-mod letters;
 mod plants;
 mod record;
 mod referee;
@@ -13,8 +13,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use self::dead_letters::Job;
 use self::faults::{Dealer, Fault};
-use self::letters::Job;
 use self::record::{Books, DEADLINE_MS, Record, Round};
 use self::referee::{FIGURES, RESUME_WITHIN_MS, early_and_late, resumed_after};
 use self::world::{BROKERS, World};

@@ -13,9 +13,8 @@ use crate::brokers::artemis::ids::Id;
 use crate::model::Micros;
 use crate::model::message::{BodyType, Header, Message, Transport, Typed};
 use crate::protocols::amqp10::message::{
-    self, ANNOTATIONS, APPLICATION_PROPERTIES, DATA, HEADER, PROPERTIES,
+    self, ANNOTATIONS, APPLICATION_PROPERTIES, DATA, Field, HEADER, PROPERTIES, SEQUENCE, Section,
 };
-use crate::protocols::amqp10::message::{Field, SEQUENCE, Section};
 use crate::protocols::amqp10::value::{self, LIST, MAP, NULL, STRING, SYMBOL, Value};
 
 /// The fields that are shown among `properties`, with the type that an edited one gets.

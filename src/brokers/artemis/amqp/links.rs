@@ -7,10 +7,11 @@ use std::time::Duration;
 use crate::brokers::Fault;
 use crate::brokers::amqp10::{Client, Error, Receiver, Sender};
 use crate::brokers::artemis::connection::{Connection, NODE_ATTEMPTS};
-use crate::brokers::artemis::core::{CoreError, code};
+use crate::brokers::artemis::core::code;
 use crate::model::Micros;
 use crate::model::ids::is_uuid;
 use crate::model::text::printable;
+use crate::protocols::core::CoreError;
 use crate::{clock, lock};
 
 /// Each refused attempt is a line in the broker's log.

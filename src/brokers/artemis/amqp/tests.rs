@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use serde_json::json;
 
 use super::contents;
-use crate::brokers::artemis::headers::{CorrelationHeaders, Fields};
+use crate::brokers::artemis::view::{CorrelationHeaders, Fields};
 use crate::model::Micros;
 use crate::model::message::{BodyType, Header, Message, Typed};
 use crate::model::testing::seeded;

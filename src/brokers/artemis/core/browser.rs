@@ -4,9 +4,9 @@
 //! when the socket is full. So a browser needs a connection on which the broker writes nothing else
 //! meanwhile: then only its own frames can fill the socket, and they all precede the marker.
 
-use super::Result;
 use super::consumer::{Arrival, Consumer, Received};
 use super::session::Session;
+use crate::protocols::core::Result;
 
 /// A browse holds up the queue's real deliveries, so each pass is kept this short.
 const PASS_BYTES: usize = 128 << 10;

@@ -11,13 +11,13 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
-use super::framing::{Decoder, Frame, wants_bodies};
-use super::packet::{
-    CONNECTION_CHANNEL, ClusterNode, FIRST_SESSION_CHANNEL, HANDSHAKE, LOGIN_CHANNEL,
-};
-use super::packet::{Incoming, Outgoing, Part};
-use super::{CoreError, Result};
 use crate::model::Micros;
+use crate::protocols::core::framing::{Decoder, Frame, wants_bodies};
+use crate::protocols::core::packet::{
+    CONNECTION_CHANNEL, ClusterNode, FIRST_SESSION_CHANNEL, HANDSHAKE, Incoming, LOGIN_CHANNEL,
+    Outgoing, Part,
+};
+use crate::protocols::core::{CoreError, Result};
 use crate::{clock, lock};
 
 /// Short, so that the broker soon drops our queues if we freeze.

@@ -3,11 +3,11 @@
 use bytes::BytesMut;
 
 use super::client::{Delivery, Inbox};
-use super::message::{MAX_BODY, Message};
-use super::packet::{Outgoing, Part};
 use super::session::{FIRST_CONSUMER_ID, Session};
-use super::{CoreError, Result};
 use crate::model::Micros;
+use crate::protocols::core::message::{MAX_BODY, Message};
+use crate::protocols::core::packet::{Outgoing, Part};
+use crate::protocols::core::{CoreError, Result};
 
 /// The broker delivers nothing while its socket is full, which lasts until under 32 KiB wait. Its
 /// own overhead for small frames can be half of that.

@@ -1,10 +1,10 @@
 //! Core messages as people see and write them, with every type kept.
 
-use super::Result;
-use super::message::{self, Value};
-use super::wire::{Reader, Writer};
 use crate::model::Micros;
 use crate::model::message::{BodyType, Header, Message, Typed};
+use crate::protocols::core::Result;
+use crate::protocols::core::message::{self, Value};
+use crate::protocols::core::wire::{Reader, Writer};
 
 const BODY_TYPES: [(i8, BodyType); 6] = [
     (0, BodyType::Plain),

@@ -7,10 +7,10 @@ use serde_json::Value as Json;
 use tokio::sync::Mutex;
 
 use super::consumer::{Consumer, Received};
-use super::message::{self, Message, Value};
-use super::packet::{Outgoing, TemporaryQueue};
 use super::session::Session;
-use super::{CoreError, Result};
+use crate::protocols::core::message::{self, Message, Value};
+use crate::protocols::core::packet::{Outgoing, TemporaryQueue};
+use crate::protocols::core::{CoreError, Result};
 
 pub const ADDRESS: &str = "activemq.management";
 /// Addresses under the management address are exempt from paging and from being full.

@@ -1,21 +1,16 @@
 //! A client for Artemis's own Core protocol, at version 131 (brokers from 2.18 on).
 //!
-//! `wire`, `message`, `packet` and `framing` are the codec, and do no I/O. `client` runs one socket,
-//! and `session`, `consumer`, `browser` and `management` are what can be done over it.
+//! The codec is in `protocols::core`. `client` runs one socket, and `session`, `consumer`, `browser`
+//! and `management` are what can be done over it.
 
 pub mod browser;
 pub mod client;
 pub mod consumer;
 pub mod contents;
-pub mod framing;
-pub mod java;
 pub mod management;
-pub mod message;
-pub mod packet;
 pub mod session;
 #[cfg(test)]
 mod tests;
-pub mod wire;
 
 /// The broker's exception codes that we act on.
 pub mod code {
@@ -24,44 +19,3 @@ pub mod code {
     pub const SECURITY: i32 = 105;
     pub const INCOMPATIBLE_VERSION: i32 = 108;
 }
-
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum CoreError {
-    #[error("{0}")]
-    Io(String),
-    #[error("the peer closed the connection")]
-    Closed,
-    #[error("the broker is shutting down")]
-    ShuttingDown,
-    #[error("the peer did not answer in time")]
-    Timeout,
-    #[error("the peer sent {0}")]
-    Malformed(&'static str),
-    #[error("{text}")]
-    Refused { code: i32, text: String },
-    #[error("the broker closed our consumer")]
-    ConsumerClosed,
-    #[error("{0}")]
-    Management(String),
-    /// The web console does not take our login or our origin.
-    #[error("{0}")]
-    ConsoleRefused(String),
-}
-
-impl CoreError {
-    pub fn has_code(&self, wanted: i32) -> bool {
-        matches!(self, Self::Refused { code, .. } if *code == wanted)
-    }
-}
-
-impl From<std::io::Error> for CoreError {
-    fn from(error: std::io::Error) -> Self {
-        use std::io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-        match error.kind() {
-            BrokenPipe | ConnectionReset | UnexpectedEof => Self::Closed,
-            _ => Self::Io(error.to_string()),
-        }
-    }
-}
-
-pub type Result<T> = std::result::Result<T, CoreError>;

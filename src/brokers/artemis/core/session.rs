@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::Result;
 use super::client::Client;
 use super::consumer::Consumer;
-use super::message::BODY_OFFSET;
-use super::packet::{self, Outgoing, TemporaryQueue};
-use super::wire::Writer;
 use crate::config::{Login, Secret};
+use crate::protocols::core::Result;
+use crate::protocols::core::message::BODY_OFFSET;
+use crate::protocols::core::packet::{self, Outgoing, TemporaryQueue};
+use crate::protocols::core::wire::Writer;
 
 /// Our consumers' ids start here, so that a filter can tell our deliveries from an application's.
 pub const FIRST_CONSUMER_ID: i64 = 0x6273 << 48;

@@ -3,13 +3,13 @@ use std::io::Write;
 use bytes::BytesMut;
 use proptest::prelude::*;
 
-use super::CoreError;
-use super::framing::{Decoder, Frame};
-use super::message::{MAX_BODY, Message, Value, encode_text};
-use super::packet::{Incoming, Outgoing, Part};
-use super::wire::{Reader, Writer};
 use crate::model::hex::decode_hex;
 use crate::model::testing::seeded;
+use crate::protocols::core::CoreError;
+use crate::protocols::core::framing::{Decoder, Frame};
+use crate::protocols::core::message::{MAX_BODY, Message, Value, encode_text};
+use crate::protocols::core::packet::{Incoming, Outgoing, Part};
+use crate::protocols::core::wire::{Reader, Writer};
 
 const WITH_BODIES: i64 = 10;
 const HEADERS_ONLY: i64 = 11;

@@ -14,13 +14,13 @@ use super::routes::Route;
 use super::targets::CheckedTarget;
 use super::{ArtemisDlq, filters};
 use crate::brokers::Fault;
-use crate::brokers::artemis::core::CoreError;
 use crate::brokers::artemis::selector;
 use crate::brokers::repair::{Batch, Journal};
 use crate::model::Name;
+use crate::model::explain::plural::counted;
 use crate::model::message::Message;
-use crate::model::plural::counted;
 use crate::model::repair::{Action, Item, ItemOutcome, MessageSummary, ScanEnd};
+use crate::protocols::core::CoreError;
 
 const MAX_REMEMBERED_IDS: usize = 500_000;
 const NO_SUCH_QUEUE: &str = "AMQ229049";

@@ -8,9 +8,9 @@ use crate::brokers::Fault;
 use crate::brokers::artemis::OWN_PREFIX;
 use crate::brokers::artemis::connection::Connection;
 use crate::brokers::artemis::core::management::REPLY_PREFIX;
-use crate::brokers::artemis::core::packet::{Outgoing, TemporaryQueue};
 use crate::lock;
 use crate::model::Name;
+use crate::protocols::core::packet::{Outgoing, TemporaryQueue};
 
 pub struct DiscardQueue {
     pub name: Name,

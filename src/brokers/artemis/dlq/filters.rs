@@ -6,8 +6,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::brokers::artemis::headers::Fields;
 use crate::brokers::artemis::selector;
+use crate::brokers::artemis::view::Fields;
 
 pub const ORIGINAL_ID: &str = "_AMQ_ORIG_MESSAGE_ID";
 const ORIGINAL_QUEUE: &str = "_AMQ_ORIG_QUEUE";

@@ -8,10 +8,10 @@
 //! clients, which scans read both ways.
 
 use crate::brokers::artemis::conversion::Conversion;
-use crate::brokers::artemis::core::message::{Message, Value};
-use crate::brokers::artemis::headers::{CorrelationHeaders, Fields};
 use crate::brokers::artemis::rows::Row;
+use crate::brokers::artemis::view::{CorrelationHeaders, Fields};
 use crate::model::ids::{hash, mix};
+use crate::protocols::core::message::{Message, Value};
 
 const CONTENTS: u64 = 0xffff_ffff;
 /// A scan for headers does not get a longer body.
@@ -93,7 +93,7 @@ fn content_hash(message: &Message) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::brokers::artemis::core::message::{BODY_OFFSET, encode_text};
+    use crate::protocols::core::message::{BODY_OFFSET, encode_text};
 
     /// Of a message that has no id and no timestamp.
     fn identity(body: &str, properties: &[(&str, &str)]) -> u64 {

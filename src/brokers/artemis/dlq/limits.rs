@@ -3,7 +3,7 @@
 use super::node::NodeClient;
 use crate::brokers::Fault;
 use crate::brokers::repair::Limits;
-use crate::model::plural::agreeing;
+use crate::model::explain::plural::agreeing;
 use crate::model::repair::{Action, QueueState};
 
 /// A message takes more of the heap than it does on disk.

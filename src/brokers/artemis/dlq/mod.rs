@@ -7,7 +7,7 @@ pub mod filters;
 pub mod identity;
 mod limits;
 mod monitor;
-mod next_death;
+mod next_hop;
 mod node;
 mod operations;
 mod origins;
@@ -35,7 +35,7 @@ use crate::brokers::repair::{
 };
 use crate::clock;
 use crate::model::repair::{Action, MessageSummary, QueueState, ScanEnd, TargetCheck};
-use crate::model::survey::QueueKind;
+use crate::model::stats::queue_snapshot::QueueKind;
 use crate::model::{Micros, Survey};
 
 /// How often discovery reads an address's settings again.

@@ -12,13 +12,13 @@ use super::routes::bridged_node;
 use crate::brokers::Fault;
 use crate::brokers::artemis::address_settings::{AddressSettings, Settings};
 use crate::brokers::artemis::connection::Connection;
-use crate::brokers::artemis::core::CoreError;
-use crate::brokers::artemis::headers::{CorrelationHeaders, Fields};
 use crate::brokers::artemis::listing::{self, QueueRow};
 use crate::brokers::artemis::scan::Scanner;
+use crate::brokers::artemis::view::{CorrelationHeaders, Fields};
 use crate::lock;
 use crate::model::Name;
 use crate::model::repair::QueueState;
+use crate::protocols::core::CoreError;
 
 /// A far longer one would make a frame for which newer brokers drop the connection.
 const LONGEST_NAME: usize = 4_096;

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::calls::Call;
 use crate::brokers::artemis::control::Control;
-use crate::brokers::artemis::core;
+use crate::protocols::core;
 
 const MOVE: &str = "moveMessages(int,java.lang.String,java.lang.String,boolean,int)";
 const MOVE_ONE: &str = "moveMessage(long,java.lang.String)";

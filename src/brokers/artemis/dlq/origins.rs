@@ -18,7 +18,7 @@ use crate::brokers::artemis::listing::QueueRow;
 use crate::brokers::repair::Visitor;
 use crate::model::Name;
 use crate::model::repair::{MessageSummary, ScanEnd};
-use crate::model::survey::QueueKind;
+use crate::model::stats::queue_snapshot::QueueKind;
 
 /// The origin addresses that one scan asks the broker about.
 const MAX_LOOKUPS: usize = 200;

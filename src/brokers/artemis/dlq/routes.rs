@@ -13,12 +13,13 @@ use super::node::NodeClient;
 use crate::brokers::Fault;
 use crate::brokers::artemis::connection::Link;
 use crate::brokers::artemis::core::consumer::Received;
-use crate::brokers::artemis::core::message::Value;
-use crate::brokers::artemis::core::packet::TemporaryQueue;
-use crate::brokers::artemis::{OWN_PREFIX, core, selector};
+use crate::brokers::artemis::{OWN_PREFIX, selector};
 use crate::model::Name;
 use crate::model::ids::is_uuid;
 use crate::model::repair::QueueState;
+use crate::protocols::core;
+use crate::protocols::core::message::Value;
+use crate::protocols::core::packet::TemporaryQueue;
 
 /// The consumers of one queue on other nodes, each a small message.
 const CONSUMER_WINDOW: usize = 1 << 20;

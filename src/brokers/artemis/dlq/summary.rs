@@ -1,7 +1,7 @@
 //! A message's headers, as far as jobs need them.
 
 use super::{filters, identity};
-use crate::brokers::artemis::headers::Fields;
+use crate::brokers::artemis::view::Fields;
 use crate::clock;
 use crate::model::observation::Presence;
 use crate::model::repair::{MessageSummary, Origin};

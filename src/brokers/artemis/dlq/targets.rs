@@ -6,7 +6,7 @@ use foldhash::HashSet;
 use serde_json::json;
 
 use super::ArtemisDlq;
-use super::next_death::{self, Disposal, Outlook};
+use super::next_hop::{self, Disposal, Outlook};
 use super::node::{NodeClient, takes};
 use super::routes::{self, Remote, Route};
 use crate::brokers::Fault;
@@ -14,7 +14,7 @@ use crate::brokers::repair::Transfer;
 use crate::lock;
 use crate::model::Name;
 use crate::model::repair::{Action, MessageSummary, TargetCheck};
-use crate::model::survey::QueueKind;
+use crate::model::stats::queue_snapshot::QueueKind;
 
 /// More than any job has.
 const MAX_CHECKED: usize = 10_000;
@@ -84,7 +84,7 @@ impl ArtemisDlq {
         let here = outlook(self.node(), &target.address).await?;
         let mut verdict = match &route {
             Route::Local { .. } => {
-                next_death::judge(&target.name, &here, action, has_consumers, None)
+                next_hop::judge(&target.name, &here, action, has_consumers, None)
             }
             Route::Remote(remote) => self.judge_remote(&target.name, remote, &here).await?,
             Route::Blocked(reason) => Err(reason.to_string()),
@@ -116,7 +116,7 @@ impl ArtemisDlq {
             return Ok(Err(format!("the cluster's queue {} {hazard}", remote.bridge.name)));
         }
         // This node's settings apply while a message waits for the bridge.
-        let mut notes = match next_death::judge(name, here, Action::Replay, true, None) {
+        let mut notes = match next_hop::judge(name, here, Action::Replay, true, None) {
             Ok(notes) => notes,
             refusal => return Ok(refusal),
         };
@@ -146,8 +146,7 @@ impl ArtemisDlq {
             node.connection.endpoint
         ));
         let there = outlook(node, &queue.address).await?;
-        let verdict =
-            next_death::judge(&place, &there, Action::Replay, true, Some(&here.when_dead));
+        let verdict = next_hop::judge(&place, &there, Action::Replay, true, Some(&here.when_dead));
         Ok(verdict.map(|more| [notes, more].concat()))
     }
 

@@ -13,13 +13,13 @@ use super::Subject;
 use crate::brokers::Fault;
 use crate::brokers::amqp10::{Delivery, Receiver};
 use crate::brokers::artemis::conversion::{Conversion, IS_LARGE_AMQP};
-use crate::brokers::artemis::core::CoreError;
-use crate::brokers::artemis::core::message::MAX_BODY;
 use crate::brokers::artemis::ids::Id;
 use crate::brokers::artemis::rows::Row;
 use crate::model::ids::{hash, mix};
 use crate::protocols::amqp10::message::{ANNOTATIONS, Field, Message};
 use crate::protocols::amqp10::value::Value;
+use crate::protocols::core::CoreError;
+use crate::protocols::core::message::MAX_BODY;
 
 const ORIGINAL_ID: &str = "x-opt-ORIG-MESSAGE-ID";
 /// How far past its place a message is looked for, in a queue that has changed.

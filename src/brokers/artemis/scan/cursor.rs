@@ -14,15 +14,16 @@ use crate::brokers::artemis::connection::Connection;
 use crate::brokers::artemis::control::Control;
 use crate::brokers::artemis::conversion::{Conversion, JMS_TYPE};
 use crate::brokers::artemis::core::browser::Browser;
-use crate::brokers::artemis::core::message::{self, MAX_BODY};
-use crate::brokers::artemis::core::{self, contents};
+use crate::brokers::artemis::core::contents;
 use crate::brokers::artemis::dlq::{identity, summary};
-use crate::brokers::artemis::headers::{CorrelationHeaders, Fields};
 use crate::brokers::artemis::rows::{self, Row};
+use crate::brokers::artemis::view::{CorrelationHeaders, Fields};
 use crate::brokers::repair::Browsed;
 use crate::model::message::{Message, Transport};
 use crate::model::repair::MessageSummary;
 use crate::protocols::amqp10;
+use crate::protocols::core::message::{self, MAX_BODY};
+use crate::protocols::core::{self};
 
 /// To find that a source has nothing, the broker goes through the whole queue. In a deeper queue than
 /// this, a source is therefore asked at the start only if the head has messages of its kind.

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use super::amqp_bodies::{Place, Places};
 use crate::brokers::artemis::control::Control;
-use crate::brokers::artemis::core;
 use crate::brokers::artemis::rows::{self, Row};
+use crate::protocols::core;
 
 /// Over Core a row takes some 16 kB, so this keeps an answer small for the broker's heap.
 const MAX_PAGE: usize = 200;

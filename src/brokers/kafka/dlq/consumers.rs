@@ -9,7 +9,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::KafkaDlq;
 use crate::brokers::Fault;
-use crate::brokers::kafka::faults;
+use crate::brokers::kafka::errors;
 use crate::brokers::kafka::native::{Group, Offsets};
 use crate::lock;
 use crate::model::Name;
@@ -53,7 +53,7 @@ impl ActiveGroups {
             }
             Ok(Self(groups))
         });
-        groups.await.map_err(|code| faults::of_request("read the consumer groups", code))
+        groups.await.map_err(|code| errors::of_request("read the consumer groups", code))
     }
 
     /// The names of those that have members on `topic`.

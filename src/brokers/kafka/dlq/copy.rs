@@ -9,8 +9,8 @@ use super::candidate::Candidate;
 use super::target::Target;
 use crate::brokers::Fault;
 use crate::brokers::kafka::publisher::{self, Outgoing};
-use crate::brokers::kafka::walk::{Extent, Walk};
-use crate::brokers::kafka::{contents, faults};
+use crate::brokers::kafka::range_scan::{Extent, Walk};
+use crate::brokers::kafka::{contents, errors};
 use crate::brokers::repair::{Batch, Journal};
 use crate::model::Name;
 use crate::model::repair::ItemOutcome;
@@ -172,11 +172,11 @@ impl<'a> Copier<'a> {
                 journal.record(candidate.id, ItemOutcome::Skipped(reason.into()));
             } else if !publisher::is_refusal(code) {
                 // The copy may have been written, so its record gets no outcome.
-                stopper = Some(faults::of_topic(topic, "Write", code));
+                stopper = Some(errors::of_topic(topic, "Write", code));
             } else {
-                let fault = faults::of_topic(topic, "Write", code);
+                let fault = errors::of_topic(topic, "Write", code);
                 defer(&[candidate.id], &fault, journal);
-                match faults::is_unauthorized(code) {
+                match errors::is_unauthorized(code) {
                     true => stopper = Some(fault),
                     false => away = Some(fault.message.into()),
                 }

@@ -13,8 +13,8 @@ use super::partitioning::KeyHashes;
 use crate::brokers::Fault;
 use crate::brokers::kafka::connection::{Connection, Link};
 use crate::brokers::kafka::contents;
+use crate::brokers::kafka::range_scan::{Extent, Walk};
 use crate::brokers::kafka::record::Record;
-use crate::brokers::kafka::walk::{Extent, Walk};
 use crate::lock;
 use crate::model::Name;
 

@@ -25,10 +25,10 @@ use self::monitor::{Monitor, WrittenCopies};
 use self::target::Target;
 use super::connection::Connection;
 use super::contents;
-use super::messages::Messages;
-use super::scout::Scout;
-use super::topology::Surveyor;
-use super::walk::{Extent, Walk, total};
+use super::range_scan::{Extent, Walk, total};
+use super::stats::Surveyor;
+use super::topic_discovery::Scout;
+use super::transport::Messages;
 use crate::brokers::Fault;
 use crate::brokers::filter::Filter;
 use crate::brokers::repair::{
@@ -37,7 +37,7 @@ use crate::brokers::repair::{
 };
 use crate::model::Survey;
 use crate::model::repair::{Action, ItemOutcome, MessageSummary, QueueState, ScanEnd, TargetCheck};
-use crate::model::survey::Counters;
+use crate::model::stats::queue_snapshot::Counters;
 
 #[derive(Clone)]
 pub struct KafkaDlq {

@@ -13,10 +13,10 @@ use super::KafkaDlq;
 use super::consumers::ActiveGroups;
 use crate::brokers::Fault;
 use crate::brokers::kafka::connection::Link;
+use crate::brokers::kafka::range_scan::{Extent, Walk};
 use crate::brokers::kafka::record::Record;
-use crate::brokers::kafka::scout::Watermarks;
-use crate::brokers::kafka::walk::{Extent, Walk};
-use crate::brokers::kafka::{contents, faults, topology};
+use crate::brokers::kafka::topic_discovery::Watermarks;
+use crate::brokers::kafka::{contents, errors, stats};
 use crate::brokers::repair::ReplayMonitor;
 use crate::model::conventions::kafka_failures::{self, FIRST_TIMESTAMP};
 use crate::model::repair::{Consumption, Item};
@@ -117,9 +117,9 @@ impl Monitor {
             .partition(|topic| *topic == self.source || self.is_named_after_target(topic));
         topics.extend(others.into_iter().take(OTHER_TOPICS));
         let read = link.client.ask(move |client| {
-            topology::watermarks(client, topics.iter().map(|topic| (topic, &atlas.topics[topic])))
+            stats::watermarks(client, topics.iter().map(|topic| (topic, &atlas.topics[topic])))
         });
-        read.await.map_err(|code| faults::of_request("read the dead-letter topics' offsets", code))
+        read.await.map_err(|code| errors::of_request("read the dead-letter topics' offsets", code))
     }
 
     /// Reads what has reached the dead-letter and retry topics since the last call.

@@ -10,9 +10,9 @@ use super::KafkaDlq;
 use super::batch::{PART_RECORDS, Unread};
 use crate::brokers::Fault;
 use crate::brokers::kafka::connection::Link;
-use crate::brokers::kafka::faults;
+use crate::brokers::kafka::errors;
+use crate::brokers::kafka::range_scan::{Extent, Walk};
 use crate::brokers::kafka::record::place;
-use crate::brokers::kafka::walk::{Extent, Walk};
 use crate::brokers::repair::{Batch, Journal};
 use crate::model::Name;
 use crate::model::repair::ItemOutcome;
@@ -91,9 +91,9 @@ async fn cut(
             journal.record(*id, ItemOutcome::Done);
             continue;
         };
-        let fault = faults::of_topic(topic, "Delete", code);
+        let fault = errors::of_topic(topic, "Delete", code);
         // After any other failure, the records may have been deleted.
-        if faults::is_unauthorized(code) || code == Code::PolicyViolation {
+        if errors::is_unauthorized(code) || code == Code::PolicyViolation {
             journal.record(*id, ItemOutcome::Deferred((*fault.message).into()));
         }
         failure = Some(fault);

@@ -15,9 +15,9 @@ use super::limits::TopicLimits;
 use super::partitioning::{self, KeyHashes, Partitioner, Placed};
 use crate::brokers::Fault;
 use crate::brokers::kafka::connection::Link;
+use crate::brokers::kafka::range_scan::{Extent, Walk};
 use crate::brokers::kafka::record::Record;
-use crate::brokers::kafka::walk::{Extent, Walk};
-use crate::brokers::kafka::{faults, publisher};
+use crate::brokers::kafka::{errors, publisher};
 use crate::model::Name;
 use crate::model::repair::ItemOutcome;
 
@@ -48,8 +48,8 @@ impl<'a> Target<'a> {
         let limits = match link.client.ask(move |client| client.topic_config(&name)).await {
             Ok(config) => Some(TopicLimits::of(&config)),
             Err(Code::TopicAuthorizationFailed) => None,
-            Err(code) if faults::is_missing(code) => return Ok(None),
-            Err(code) => return Err(faults::of_topic(topic, "DescribeConfigs", code)),
+            Err(code) if errors::is_missing(code) => return Ok(None),
+            Err(code) => return Err(errors::of_topic(topic, "DescribeConfigs", code)),
         };
         Ok(Some(Self { dlq, link, extent, limits, latest_keys: None }))
     }
@@ -68,7 +68,7 @@ impl<'a> Target<'a> {
 
     /// What to do about settings that the user may not read.
     pub fn missing_right(&self) -> Fault {
-        faults::of_topic(self.name(), "DescribeConfigs", Code::TopicAuthorizationFailed)
+        errors::of_topic(self.name(), "DescribeConfigs", Code::TopicAuthorizationFailed)
     }
 
     /// Whether the broker would refuse copies until they time out, and so leave them in doubt.

@@ -17,7 +17,7 @@ use crate::brokers::Fault;
 use crate::brokers::amqp10::{CLIENT_ID_PREFIX, Client, Error, Receiver};
 use crate::brokers::rabbitmq::catalog::Queue;
 use crate::brokers::rabbitmq::session::{CONNECT_TIMEOUT, Session, open_socket};
-use crate::brokers::rabbitmq::topology::Attached;
+use crate::brokers::rabbitmq::stats::Attached;
 use crate::model::Name;
 use crate::model::repair::Item;
 use crate::model::text::printable;

@@ -7,7 +7,7 @@ use lapin::BasicProperties;
 use lapin::types::AMQPValue;
 use percent_encoding::percent_decode_str;
 
-use crate::brokers::rabbitmq::headers::{Envelope, number_of, text_of};
+use crate::brokers::rabbitmq::view::{Envelope, number_of, text_of};
 use crate::protocols::amqp10::message::{
     ANNOTATIONS, APPLICATION_PROPERTIES, DATA, FOOTER, Field, Message, PROPERTIES,
 };

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::summary::is_per_delivery;
 use crate::brokers::rabbitmq::contents::PERSISTENT;
-use crate::brokers::rabbitmq::headers::{Envelope, REPLAYS, list, text_of};
+use crate::brokers::rabbitmq::view::{Envelope, REPLAYS, list, text_of};
 use crate::model::conventions::rabbitmq::{self as conventions, FailureInfo, ORIGIN, PARKED_IN};
 use crate::model::{Micros, Name};
 

@@ -13,9 +13,9 @@ use super::taker::Taker;
 use super::target::Target;
 use super::{RabbitDlq, read_safety};
 use crate::brokers::Fault;
+use crate::brokers::rabbitmq::capture::tap::OwnRead;
 use crate::brokers::rabbitmq::publisher::{self, Confirm, Room};
-use crate::brokers::rabbitmq::tap::OwnRead;
-use crate::brokers::rabbitmq::{catalog, contents, headers, names};
+use crate::brokers::rabbitmq::{catalog, contents, names, view};
 use crate::brokers::repair::{Browsed, Destination, Forwarded, HeadReader};
 use crate::model::Name;
 use crate::model::repair::Action;
@@ -156,7 +156,7 @@ impl QuorumHead {
     /// if a crash follows.
     fn should_leave(&self, delivery: &Delivery) -> bool {
         let returns = delivery.properties.headers().as_ref();
-        let returns = returns.and_then(|it| headers::number(it, "x-delivery-count")).unwrap_or(0);
+        let returns = returns.and_then(|it| view::number(it, "x-delivery-count")).unwrap_or(0);
         let limit = self.taker.queue.settings.delivery_limit;
         conversion::is_converted(&delivery.properties)
             && limit.is_none_or(|limit| returns.unsigned_abs() + 1 < limit)

@@ -14,7 +14,7 @@ use super::unacked_read::{MAX_HELD, UnackedRead};
 use super::{RabbitDlq, read_safety};
 use crate::brokers::Fault;
 use crate::brokers::rabbitmq::catalog::Queue;
-use crate::brokers::rabbitmq::{headers, names};
+use crate::brokers::rabbitmq::{names, view};
 use crate::brokers::repair::ReplayMonitor;
 use crate::clock;
 use crate::model::repair::{Action, Consumption, Item, ScanEnd};
@@ -147,8 +147,8 @@ impl Monitor {
             for delivery in read.next(usize::MAX).await? {
                 let headers = delivery.properties.headers().as_ref();
                 let id = headers
-                    .filter(|headers| headers::number(headers, REPLAYED_AT) >= Some(since))
-                    .and_then(|headers| headers::text(headers, REPLAY_ID)?.parse::<i64>().ok());
+                    .filter(|headers| view::number(headers, REPLAYED_AT) >= Some(since))
+                    .and_then(|headers| view::text(headers, REPLAY_ID)?.parse::<i64>().ok());
                 self.died.extend(id.filter(|id| self.sent.contains_key(id)));
             }
         }

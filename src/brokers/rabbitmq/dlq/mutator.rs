@@ -8,12 +8,12 @@ use super::target::Follower;
 use super::{READING_NOTE, RabbitDlq, batch, read_safety};
 use crate::brokers::Fault;
 use crate::brokers::rabbitmq::catalog::Queue;
-use crate::brokers::rabbitmq::{names, rights};
+use crate::brokers::rabbitmq::{names, permissions};
 use crate::brokers::repair::{
     Batch, HeadReader, Journal, Limits, QueueMutator, ReplayMonitor, Transfer,
 };
 use crate::model::Name;
-use crate::model::plural::counted;
+use crate::model::explain::plural::counted;
 use crate::model::repair::{Action, Item, QueueState, TargetCheck};
 use crate::model::text::printable;
 
@@ -24,7 +24,7 @@ const MOST_ORIGINS_CHECKED: usize = 20;
 impl RabbitDlq {
     pub async fn check_rights(&self, source: &str, target: &str) -> Result<(), Fault> {
         let session = self.connection.link().await?.session.clone();
-        rights::check_repair(&session, source, target).await
+        permissions::check_repair(&session, source, target).await
     }
 
     /// Finds beforehand what would stop a job while it has messages in hand.

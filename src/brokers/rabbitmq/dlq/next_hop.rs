@@ -9,8 +9,8 @@ use serde_json::Value as Json;
 
 use crate::brokers::rabbitmq::capacity::Capacity;
 use crate::brokers::rabbitmq::catalog::Queue;
-use crate::brokers::rabbitmq::headers::{number_of, text_of};
 use crate::brokers::rabbitmq::routing::{Binding, Exchange};
+use crate::brokers::rabbitmq::view::{number_of, text_of};
 use crate::model::Name;
 use crate::model::repair::Action;
 

@@ -6,10 +6,10 @@ use crate::brokers::Fault;
 use crate::brokers::rabbitmq::catalog::{self, Queue};
 use crate::brokers::rabbitmq::lookup::Lookup;
 use crate::brokers::rabbitmq::names;
+use crate::brokers::rabbitmq::permissions::quoted;
 use crate::brokers::rabbitmq::policies::Policies;
-use crate::brokers::rabbitmq::rights::quoted;
 use crate::model::Name;
-use crate::model::plural::counted;
+use crate::model::explain::plural::counted;
 use crate::model::text::printable;
 
 /// Set for a queue to which no message may be given back.

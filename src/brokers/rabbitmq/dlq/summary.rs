@@ -9,17 +9,17 @@ use lapin::types::AMQPValue;
 use super::RabbitDlq;
 use super::copy::{self, Routing};
 use crate::brokers::Fault;
-use crate::brokers::rabbitmq::headers::{Envelope, bytes_of, number_of};
 use crate::brokers::rabbitmq::management::Management;
 use crate::brokers::rabbitmq::names::REPLAY_PREFIX;
 use crate::brokers::rabbitmq::routing::Exchange;
+use crate::brokers::rabbitmq::view::{Envelope, bytes_of, number_of};
 use crate::clock;
 use crate::model::conventions::rabbitmq::FailureInfo;
 use crate::model::ids::{hash, mix};
-use crate::model::moment::Moment;
 use crate::model::observation::Presence;
 use crate::model::repair::{MessageSummary, Origin};
 use crate::model::route::CorrelationHeaders;
+use crate::model::time_bounds::Moment;
 use crate::model::{Micros, Name};
 
 /// An id is a hash of the message, then its number among equal ones. It fits a JSON number.

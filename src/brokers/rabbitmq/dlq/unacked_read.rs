@@ -11,10 +11,10 @@ use tokio::sync::OwnedMutexGuard;
 use super::taker::Taker;
 use super::{RabbitDlq, conversion, read_safety};
 use crate::brokers::Fault;
+use crate::brokers::rabbitmq::capture::tap::OwnRead;
 use crate::brokers::rabbitmq::catalog::{self, Queue};
 use crate::brokers::rabbitmq::counter::Count;
-use crate::brokers::rabbitmq::tap::OwnRead;
-use crate::model::plural::agreeing;
+use crate::model::explain::plural::agreeing;
 use crate::model::repair::ScanEnd;
 
 /// The broker keeps track of each held message in memory.

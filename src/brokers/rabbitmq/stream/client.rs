@@ -9,14 +9,14 @@ use rustls::ClientConfig;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
-use super::wire::{self, MAX_FRAME, Malformed, OK, put_bytes, put_text};
 use crate::brokers::Fault;
-use crate::brokers::rabbitmq::rights;
+use crate::brokers::rabbitmq::permissions;
 use crate::brokers::rabbitmq::session::{open_socket, tls_fault};
 use crate::brokers::socket::Stream;
 use crate::config::{Endpoint, NodeConfig, Secret};
 use crate::model::Name;
-use crate::model::streams::{Advertised, Members};
+use crate::model::topology::{Advertised, Members};
+use crate::protocols::rabbit_stream::wire::{self, MAX_FRAME, Malformed, OK, put_bytes, put_text};
 
 pub const CONNECTION_NAME: &str = "brokerscope streams";
 /// Short, so that a frozen node does not hide an election.
@@ -151,7 +151,7 @@ impl Client {
         outcome.map_err(|trouble| match trouble {
             Trouble::Malformed => Fault::setup(format!("{endpoint} does not speak the Stream protocol; check `stream_urls`, whose port is usually 5552, or 5551 with TLS")),
             Trouble::Refused(7..=11) => Fault::setup(format!("the stream port {endpoint} refused the login of user {user:?}; check the user and password")),
-            Trouble::Refused(12 | 16) => Fault::setup(format!("the stream port {endpoint} does not let user {user:?} {action}; {}", rights::REMEDY)),
+            Trouble::Refused(12 | 16) => Fault::setup(format!("the stream port {endpoint} does not let user {user:?} {action}; {}", permissions::REMEDY)),
             Trouble::Refused(2 | 6) => Fault::outage(format!("cannot {action} on {endpoint}: the stream is not running there just now; try again")),
             Trouble::Refused(code) => Fault::outage(format!("cannot {action} on {endpoint}: the Stream protocol answered with code {code}")),
             Trouble::Lost(cause) => Fault::outage(format!("cannot {action} on the stream port {endpoint}: {cause}; if this lasts, check `stream_urls`")),

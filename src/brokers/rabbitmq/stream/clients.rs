@@ -8,9 +8,9 @@ use super::client::CONNECTION_NAME;
 use crate::brokers::Fault;
 use crate::brokers::rabbitmq::catalog::or_default;
 use crate::brokers::rabbitmq::management::Management;
-use crate::brokers::rabbitmq::topology::{Listing, Named, peer_of};
+use crate::brokers::rabbitmq::stats::{Listing, Named, peer_of};
 use crate::model::Name;
-use crate::model::streams::{Client, Role};
+use crate::model::topology::{Client, Role};
 
 const PLACES: &str =
     "queue.name,connection_details.name,connection_details.node,connection_details.user";

@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
+use super::Locator;
 use super::client::Client;
-use super::{Locator, amqp10};
 use crate::brokers::Fault;
 use crate::brokers::rabbitmq::contents::{LARGEST_BODY, set_body};
 use crate::brokers::repair::{Browsed, MessageTransport, Page};
 use crate::model::message::{Message, Transport};
 use crate::model::repair::{MessageSummary, QueueState};
-use crate::model::streams::Role;
+use crate::model::topology::Role;
 use crate::model::{Micros, Name};
+use crate::protocols::rabbit_stream::message;
 
 const NOT_INFLATED: &str = "its batch is compressed otherwise than with gzip, or is over 32 MiB; read it with a stream client";
 
@@ -44,7 +45,7 @@ impl OverStream {
                     // A client may put any bytes in a stream.
                     let body;
                     (message, body) =
-                        amqp10::decode(bytes.clone()).unwrap_or((message, bytes.to_vec()));
+                        message::decode(bytes.clone()).unwrap_or((message, bytes.to_vec()));
                     set_body(&mut message, &body, largest_body);
                 }
                 None => message.note_truncation(NOT_INFLATED),
@@ -90,7 +91,7 @@ impl MessageTransport for OverStream {
     }
 
     fn check(&self, message: &Message) -> Result<(), String> {
-        amqp10::encode(message).map(drop)
+        message::encode(message).map(drop)
     }
 
     async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, Fault> {
@@ -104,7 +105,7 @@ impl MessageTransport for OverStream {
 
     async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), Fault> {
         let (bytes, mut kept) =
-            (amqp10::encode(message).map_err(Fault::input)?, self.producer.lock().await);
+            (message::encode(message).map_err(Fault::input)?, self.producer.lock().await);
         let mut client = match kept.take() {
             Some(client) => client,
             None => {

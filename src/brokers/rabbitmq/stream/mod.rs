@@ -1,13 +1,11 @@
 //! Streams: where their members and clients are, and connections to the right nodes.
 
-pub(super) mod amqp10;
 mod client;
 mod clients;
-mod dial;
+mod connector;
 mod messages;
 #[cfg(test)]
 mod tests;
-pub(super) mod wire;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,16 +15,16 @@ use async_trait::async_trait;
 use tokio::time::Instant;
 
 use self::client::Client;
-use self::dial::Dialer;
+use self::connector::Dialer;
 pub use self::messages::OverStream;
 use super::connection::Connection;
 use super::management::Facts;
-use super::topology::{Listing, Surveyor};
+use super::stats::{Listing, Surveyor};
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{Fault, Streams};
 use crate::model::Name;
-use crate::model::streams::{self, Advertised, Layout, LayoutSource, Members, NodeNames, Role};
 use crate::model::text::printable;
+use crate::model::topology::{self, Advertised, Layout, LayoutSource, Members, NodeNames, Role};
 
 const CLIENTS_AGE: Duration = Duration::from_secs(3);
 /// Each refusal is a line in the broker's log.
@@ -37,7 +35,7 @@ struct State {
     client: Option<Client>,
     refusal: Option<(Instant, Fault)>,
     names: NodeNames,
-    clients: Option<(Instant, Result<Vec<streams::Client>, Fault>)>,
+    clients: Option<(Instant, Result<Vec<topology::Client>, Fault>)>,
 }
 
 pub struct Locator {

@@ -13,7 +13,7 @@ use foldhash::HashSet;
 
 use super::trial::{Abort, ReplayBreaker};
 use super::{Action, Consumption, Item, ItemState, JobState, Plan, QueueState};
-use crate::model::plural::{agreeing, counted};
+use crate::model::explain::plural::{agreeing, counted};
 use crate::model::{Micros, Name};
 
 /// Messages are taken in queue order, this many at a time. With more the broker passes over more, and

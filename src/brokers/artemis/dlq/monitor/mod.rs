@@ -3,7 +3,7 @@
 //! The monitor of the node that sends a message follows it to whichever listed node it reaches.
 //! Monitors that each read one node could all miss a message that moves between their reads.
 
-mod deaths;
+mod failures;
 mod waiting;
 
 use std::time::Duration;
@@ -12,7 +12,7 @@ use async_trait::async_trait;
 use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 
-use self::deaths::NodeDeaths;
+use self::failures::NodeDeaths;
 use self::waiting::Copies;
 use super::ArtemisDlq;
 use super::routes::Route;
@@ -173,6 +173,6 @@ impl ReplayMonitor for Monitor {
                 return Err(fault);
             }
         }
-        deaths::total(&self.nodes, &self.targets)
+        failures::total(&self.nodes, &self.targets)
     }
 }

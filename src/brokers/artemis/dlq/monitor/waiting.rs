@@ -7,8 +7,8 @@ use serde_json::json;
 use crate::brokers::Fault;
 use crate::brokers::artemis::dlq::filters;
 use crate::brokers::artemis::dlq::node::{MAX_LISTED, NodeClient};
-use crate::brokers::artemis::headers::Fields;
 use crate::brokers::artemis::listing::QueueRow;
+use crate::brokers::artemis::view::Fields;
 
 /// A message that a consumer gives back can change its state between two reads, so it takes this
 /// many rounds in a row that find nothing.

@@ -1,0 +1,112 @@
+//! Takes up and gives up the reading of one node.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ractor::ActorRef;
+
+use super::Review;
+use crate::actors::cluster::state::{Duty, Post, Sharing};
+use crate::actors::supervisor::Restart;
+use crate::actors::watched::Source;
+use crate::actors::{Intake, Outcome, WatchedBroker, sources};
+use crate::brokers::Node;
+use crate::brokers::health::Status;
+use crate::lock;
+use crate::model::{Gap, GapCause, Interval, Micros, NodeIndex, Observation};
+
+/// How long the removal of a tap is waited for.
+const REMOVAL_TIME: Micros = Micros::seconds(3);
+/// If capture is not in place by then, the sources report why themselves.
+const LONGEST_TAKEOVER: Micros = Micros::seconds(30);
+/// What a reader saw this shortly before its last counters may not have left it.
+const IN_FLIGHT: Micros = Micros::millis(250);
+/// A broker takes up to a minute to find that a machine is gone, and until then its tap looks used.
+const SWEEP_PAUSES: [Duration; 2] = [Duration::ZERO, Duration::from_secs(90)];
+
+pub struct NodePost {
+    pub post: Post,
+    source: Source,
+    sources: Option<ActorRef<Restart>>,
+    /// When reading was last given up, until its tap is gone.
+    released_at: Option<Micros>,
+    /// The gap that ends when capture is in place: its cause, its start, and when reading began.
+    takeover: Option<(GapCause, Micros, Micros)>,
+}
+
+impl NodePost {
+    pub fn new(broker: &Arc<WatchedBroker>, node: Node, intake: &Intake) -> Self {
+        let source = Source::new(broker, node, intake);
+        Self { post: Post::default(), source, sources: None, released_at: None, takeover: None }
+    }
+
+    /// `wanted` is the key of the node, if it falls to us.
+    pub async fn plan(
+        &mut self,
+        wanted: Option<NodeIndex>,
+        is_contested: bool,
+        review: &Review<'_>,
+    ) {
+        let Source { broker, node, .. } = &self.source;
+        let is_fenced = review.has_stalled && self.post.is_contested;
+        if self.post.duty == Duty::On && (wanted != Some(self.post.key) || is_fenced) {
+            if let Some(sources) = self.sources.take() {
+                let _ = sources.stop_and_wait(None, None).await;
+            }
+            self.source.view().send_replace(None);
+            broker.streams.send_replace(None);
+            (self.post.duty, self.released_at, self.takeover) =
+                (Duty::Ending, Some(review.now), None);
+            tracing::info!("broker {}: no longer reading {}", broker.config.name, node.name);
+        } else if let Some(at) = self.released_at {
+            let is_removed = node.tap.is_none() || broker.tap_report.borrow().began_at >= at;
+            if is_removed || review.now - at > REMOVAL_TIME {
+                (self.post.duty, self.released_at) = (Duty::Off, None);
+            }
+        } else if let Some(key) =
+            wanted.filter(|_| self.post.duty == Duty::Off && review.may_take_up)
+        {
+            (self.post.duty, self.post.key) = (Duty::On, key);
+        }
+        if is_fenced {
+            self.post.duty = Duty::Off;
+        }
+        self.post.is_contested = is_contested;
+    }
+
+    pub async fn carry_out(&mut self, sharing: &Sharing, review: &Review<'_>) -> Outcome {
+        let (Source { broker, node, intake }, now) = (&self.source, review.now);
+        if self.post.duty == Duty::On && self.sources.is_none() {
+            tracing::info!("broker {}: reading {} for the cluster", broker.config.name, node.name);
+            let surveyed = lock(&sharing.learnt).surveyed.get(&self.post.key).copied();
+            let changed = surveyed.map(|at| (GapCause::ReaderChanged, at - IN_FLIGHT, now));
+            let stopped = review.steward.alive_at.map(|at| (GapCause::AgentStopped, at, now));
+            self.takeover = changed.or(stopped).filter(|_| node.log.is_none());
+            if changed.is_some() && node.tap.is_some() {
+                tokio::spawn(sweep(broker.clone()));
+            }
+            self.sources =
+                Some(review.start(sources::of_node(&self.source, &review.steward.database)).await?);
+        }
+        if let Some((cause, from, began_at)) = self.takeover {
+            intake
+                .note(Some(Observation::Gap(Gap::everywhere(cause, Interval::new(from, now)))))
+                .await;
+            let status = broker.own_health().get(node.index as usize).map(|health| health.status());
+            let is_in_place =
+                status == Some(Status::Observing) && self.source.view().borrow().is_some();
+            if is_in_place || status == Some(Status::Standby) || now - began_at > LONGEST_TAKEOVER {
+                self.takeover = None;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Removes the tap of the reader before us, if that died.
+async fn sweep(broker: Arc<WatchedBroker>) {
+    for pause in SWEEP_PAUSES {
+        tokio::time::sleep(pause).await;
+        broker.adapter.clean_up().await;
+    }
+}

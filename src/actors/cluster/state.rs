@@ -1,0 +1,142 @@
+//! One broker's place in a cluster, as its actors and the API see it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+
+use foldhash::HashMap;
+use tokio::sync::{RwLock, watch};
+
+use crate::cluster::Cluster;
+use crate::model::capture::sampler::Interest;
+use crate::model::cluster::{Member, ShardTable};
+use crate::model::{Micros, Name, NodeIndex};
+use crate::{clock, lock};
+
+/// After standing still this long, a member may have been taken for dead, and replaced as a reader.
+const LONGEST_STALL: Micros = Micros::seconds(4);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Duty {
+    #[default]
+    Off,
+    On,
+    /// Reading has stopped, and what was read is still passed on.
+    Ending,
+}
+
+/// This member's duty towards one node, or towards its part of a log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Post {
+    pub duty: Duty,
+    pub key: NodeIndex,
+    /// Another member could take it over.
+    pub is_contested: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reader {
+    pub member: Member,
+    /// The places in its `urls` at which it has begun to read the node.
+    pub indexes: Vec<NodeIndex>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Roles {
+    /// One for each of our `urls`.
+    pub posts: Vec<Post>,
+    pub log: Post,
+    /// By key, for every node that any member has reached.
+    pub readers: BTreeMap<NodeIndex, Reader>,
+    /// Those that declare other routes than we do.
+    pub dissenters: Vec<Member>,
+    /// Those that have another log under the same name.
+    pub strangers: Vec<Member>,
+}
+
+#[derive(Debug)]
+pub struct Share {
+    pub table: Arc<ShardTable>,
+    pub roles: Roles,
+}
+
+impl Share {
+    /// The readers that we are linked with, or are.
+    pub fn readers_at_hand(&self) -> impl Iterator<Item = (NodeIndex, &Reader)> {
+        let readers = self.roles.readers.iter().map(|(key, reader)| (*key, reader));
+        readers.filter(|(_, reader)| self.table.members.contains(&reader.member))
+    }
+
+    /// The one member that directs the taps of all nodes, since their copies are audited together.
+    pub fn lead(&self) -> Option<&Member> {
+        self.readers_at_hand().next().map(|(_, reader)| &reader.member)
+    }
+
+    pub fn nodes(&self) -> BTreeSet<NodeIndex> {
+        self.roles.readers.keys().copied().collect()
+    }
+}
+
+/// What a listed node has said of itself.
+#[derive(Clone, Copy, Debug)]
+pub struct Identity {
+    pub key: NodeIndex,
+    pub lost_at: Option<Micros>,
+}
+
+/// What has been learnt from the broker and from the other members.
+#[derive(Debug, Default)]
+pub struct Learnt {
+    /// By place in our `urls`.
+    pub identities: BTreeMap<NodeIndex, Identity>,
+    /// By key, when any member last read a node's counters.
+    pub surveyed: HashMap<NodeIndex, Micros>,
+    pub interests: HashMap<Member, Arc<Interest>>,
+    pub has_new_interest: bool,
+    /// The readers with which each member is ready to share the log.
+    pub pools: HashMap<Member, Vec<u64>>,
+}
+
+pub struct Sharing {
+    pub cluster: Arc<Cluster>,
+    pub share: watch::Sender<Arc<Share>>,
+    /// What this member's own flows need watched.
+    pub own_interest: watch::Sender<Arc<Interest>>,
+    pub learnt: Mutex<Learnt>,
+    /// Each route's coverage over the whole cluster, where it is known.
+    pub coverage: Mutex<HashMap<Name, f64>>,
+    /// Each handover that is under way holds it for reading.
+    pub handovers: Arc<RwLock<()>>,
+    /// When the share was last found to hold.
+    pub reviewed_at: Mutex<Micros>,
+}
+
+impl Sharing {
+    pub fn new(cluster: Arc<Cluster>, node_count: usize) -> Self {
+        let table = ShardTable::new(cluster.config.shards as usize, &[(cluster.own.clone(), true)]);
+        let roles = Roles { posts: vec![Post::default(); node_count], ..Roles::default() };
+        let share = watch::Sender::new(Arc::new(Share { table: Arc::new(table), roles }));
+        let (own_interest, learnt, coverage, handovers) = Default::default();
+        Self {
+            cluster,
+            share,
+            own_interest,
+            learnt,
+            coverage,
+            handovers,
+            reviewed_at: clock::now().into(),
+        }
+    }
+
+    pub fn share(&self) -> Arc<Share> {
+        self.share.borrow().clone()
+    }
+
+    pub fn has_stalled(&self, now: Micros) -> bool {
+        now - *lock(&self.reviewed_at) > LONGEST_STALL
+    }
+
+    /// The member that directs the taps, if that is another.
+    pub fn other_lead(&self) -> Option<Member> {
+        self.share().lead().filter(|lead| **lead != self.cluster.own).cloned()
+    }
+}

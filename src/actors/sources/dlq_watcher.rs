@@ -1,0 +1,176 @@
+//! Finds one node's dead-letter queues, and links what arrives in them with its flow.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use ractor::{Actor, ActorRef};
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use crate::actors::watched::{Round, Source};
+use crate::actors::{NodeView, Outcome};
+use crate::brokers::Fault;
+use crate::clock;
+use crate::model::capture::unread_dead_letters::UnreadDeaths;
+use crate::model::observation::Departure;
+use crate::model::repair::MessageSummary;
+use crate::model::stats::queue_snapshot::QueueReading;
+use crate::model::{Micros, Name, Observation, Survey};
+
+const SETTINGS_PER_ROUND: usize = 2;
+/// New letters are at the end of a queue, so the pause is this many times what reading it all took.
+const PAUSE_FACTOR: u32 = 20;
+/// The same when that read had to leave letters for the next.
+const BACKLOG_PAUSE_FACTOR: u32 = 2;
+/// Two for each letter.
+const MAX_OBSERVATIONS_AT_ONCE: usize = 40_000;
+/// Reading a queue of this length takes less than a round, so no verdict needs to wait for it.
+const QUICKLY_READ: u64 = 1_000;
+/// A longer queue is read only when a person asks.
+const DEEPEST_WATCHED: u64 = 200_000;
+
+#[derive(Clone)]
+pub struct DlqWatcher(pub Source);
+
+pub struct State {
+    views: watch::Receiver<Option<Arc<NodeView>>>,
+    /// Requests that were sent earlier are linked only if they have a flow already.
+    started_at: Micros,
+    queues: HashMap<Name, Watched>,
+    unread: UnreadDeaths,
+}
+
+#[derive(Clone, Copy)]
+struct Watched {
+    added: u64,
+    newest_id: i64,
+    next_look: Instant,
+    /// The time of the last survey whose letters have all been read.
+    read_through: Micros,
+}
+
+impl Actor for DlqWatcher {
+    type Msg = Round;
+    type State = State;
+    type Arguments = ();
+
+    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<State> {
+        myself.cast(Round)?;
+        Ok(State {
+            views: self.0.view().subscribe(),
+            started_at: clock::now(),
+            queues: HashMap::default(),
+            unread: UnreadDeaths::default(),
+        })
+    }
+
+    async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
+        state.views.changed().await?;
+        let view = state.views.borrow_and_update().clone();
+        if let Some(view) = view {
+            // The other sources report the same faults, and the next round starts afresh.
+            let _ = self.look(&view.survey, state).await;
+        }
+        Ok(myself.cast(Round)?)
+    }
+}
+
+impl DlqWatcher {
+    async fn look(&self, survey: &Survey, state: &mut State) -> Result<(), Fault> {
+        let discovery = &self.0.node.dlq_discovery;
+        self.0.intake.send(discovery.take_noticed()).await;
+        discovery.learn(survey, SETTINGS_PER_ROUND).await?;
+        let known = std::mem::take(&mut state.queues);
+        let interest = self.0.broker.interest.borrow().clone();
+        let last_survey = state.unread.add_survey(survey, &interest.routes);
+        for (address, queue) in survey.queues().filter(|(_, queue)| queue.kind.holds_remains()) {
+            let (added, began) = (queue.counters.added, Instant::now());
+            // What a queue holds when the agent starts matters only to flows that are open.
+            let is_old =
+                clock::now() - state.started_at < self.0.interval().saturating_mul(2).into();
+            let fresh = Watched {
+                added: if is_old && !interest.has_unanswered { added } else { 0 },
+                newest_id: 0,
+                next_look: began,
+                read_through: last_survey,
+            };
+            let mut watched = known.get(&queue.name).copied().unwrap_or(fresh);
+            let mut is_behind = watched.added != added
+                && !queue.is_unsafe_to_browse
+                && discovery.may_watch(address).await;
+            if is_behind && queue.counters.depth > DEEPEST_WATCHED {
+                self.0.intake.send(Vec::from_iter(state.unread.give_up(survey))).await;
+                (watched.added, is_behind) = (added, false);
+            } else if is_behind && watched.next_look <= began {
+                if queue.counters.depth > QUICKLY_READ {
+                    self.0.intake.send(Vec::from_iter(state.unread.take_news(survey.node))).await;
+                }
+                let linked = self.link(queue, &mut watched, state.started_at).await;
+                is_behind = watched.added != added;
+                let pause = match linked {
+                    Ok(took) => took * if is_behind { BACKLOG_PAUSE_FACTOR } else { PAUSE_FACTOR },
+                    // Each refusal is a line in the broker's log.
+                    Err(_) => Micros::minutes(1).as_duration(),
+                };
+                watched.next_look = Instant::now() + pause;
+            }
+            if !is_behind {
+                watched.read_through = survey.answered_at;
+            }
+            state.queues.insert(queue.name.clone(), watched);
+        }
+        let read_through = state.queues.values().map(|watched| watched.read_through).min();
+        state.unread.note_read(read_through.unwrap_or(survey.answered_at));
+        self.0.intake.send(Vec::from_iter(state.unread.take_news(survey.node))).await;
+        Ok(())
+    }
+
+    /// Returns how long the broker was being read.
+    async fn link(
+        &self,
+        queue: &QueueReading,
+        watched: &mut Watched,
+        started_at: Micros,
+    ) -> Result<Duration, Fault> {
+        let began = Instant::now();
+        let (rules, after) = (self.0.broker.config.routes.get(), watched.newest_id);
+        let (mut observations, mut newest_id) = (Vec::new(), after);
+        let mut visit = |letter: MessageSummary| {
+            newest_id = newest_id.max(letter.id);
+            if let Some(request) = letter
+                .request
+                .filter(|request| letter.id > after && rules.may_trace(&request.address))
+            {
+                let at = request.sent.latest;
+                let departure = match letter.expired_at {
+                    Some(expired_at) => Departure::Expired { at: expired_at.min(at) },
+                    None => Departure::DeadLettered {
+                        at,
+                        queue: queue.name.clone(),
+                        message_id: Some(letter.id.to_string().into()),
+                    },
+                };
+                observations.push(Observation::Departed(request.locator, departure));
+                // It may have failed too fast to be sampled. An expired one no longer shows its deadline.
+                if letter.sent_at >= Some(started_at) && letter.expired_at.is_none() {
+                    observations.push(Observation::Message(request));
+                }
+            }
+            if observations.len() < MAX_OBSERVATIONS_AT_ONCE {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            }
+        };
+        self.0.node.queue_reader.scan(&queue.name, None, &mut visit).await?;
+        watched.newest_id = newest_id;
+        if observations.len() < MAX_OBSERVATIONS_AT_ONCE {
+            watched.added = queue.counters.added;
+        }
+        let took = began.elapsed();
+        self.0.intake.send(observations).await;
+        Ok(took)
+    }
+}

@@ -1,0 +1,110 @@
+//! Passes a broker's log into the pipeline, from where the last run or the other readers left off.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ractor::{Actor, ActorRef};
+use tokio::sync::watch;
+
+use crate::actors::cluster::state::Sharing;
+use crate::actors::watched::Round;
+use crate::actors::{Intake, Outcome, WatchedBroker};
+use crate::brokers::{Cursor, Log};
+use crate::clock;
+use crate::model::cluster::Portion;
+use crate::model::route::RouteRules;
+use crate::model::{Micros, Observation};
+use crate::store::{Database, Reader};
+
+/// A reader keeps within this many batches of the slowest, so that requests stay close to their replies.
+const LEAD: usize = 4;
+const LONGEST_WAIT_FOR_OTHERS: Duration = Duration::from_secs(1);
+const BUSY_PAUSE: Duration = Duration::from_millis(5);
+
+#[derive(Clone)]
+pub struct LogReader {
+    pub broker: Arc<WatchedBroker>,
+    pub intake: Intake,
+    pub log: Arc<dyn Log>,
+    pub database: Database,
+    pub portion: Option<Portion>,
+}
+
+pub struct State {
+    cursor: Box<dyn Cursor>,
+    rules: watch::Receiver<Arc<RouteRules>>,
+    /// Those of its last batches.
+    clocks: VecDeque<Micros>,
+}
+
+impl Actor for LogReader {
+    type Msg = Round;
+    type State = State;
+    type Arguments = ();
+
+    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<State> {
+        // After a crash of this actor, what it sent last may not have been committed yet.
+        let sent = self.broker.checkpoint.borrow().clone();
+        let mut bookmarks = match sent {
+            Some(sent) => sent.bookmarks.clone(),
+            None => {
+                let (database, name) = (self.database.clone(), self.broker.config.name.clone());
+                tokio::task::spawn_blocking(move || Reader::open(&database)?.bookmarks(&name))
+                    .await??
+            }
+        };
+        bookmarks.iter_mut().for_each(|bookmark| bookmark.bring_back_to(clock::now()));
+        myself.cast(Round)?;
+        Ok(State {
+            rules: self.broker.config.routes.subscribe(),
+            cursor: self.log.open(bookmarks, self.portion.clone()),
+            clocks: VecDeque::new(),
+        })
+    }
+
+    async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
+        let (mut observations, checkpoint) = state.cursor.advance().await;
+        observations.push(Observation::Checkpoint(Box::new(checkpoint.clone())));
+        if state.rules.has_changed()? {
+            state.rules.mark_unchanged();
+            state.cursor = self.log.open(checkpoint.bookmarks.clone(), self.portion.clone());
+        }
+        if let Some(sharing) = &self.broker.sharing {
+            wait_for_owners(sharing).await;
+            self.intake.send(observations).await;
+            self.keep_in_step(checkpoint.clock, state).await;
+        } else {
+            self.intake.send(observations).await;
+            self.broker.checkpoint.send_replace(Some(Arc::new(checkpoint)));
+        }
+        Ok(myself.cast(Round)?)
+    }
+}
+
+impl LogReader {
+    async fn keep_in_step(&self, clock: Micros, state: &mut State) {
+        state.clocks.push_front(clock);
+        state.clocks.truncate(LEAD);
+        let (behind, mut wholes) =
+            (state.clocks.iter().copied().min(), self.broker.checkpoint.subscribe());
+        let caught_up = wholes.wait_for(|whole| whole.as_ref().map(|it| it.clock) >= behind);
+        let _ =
+            tokio::time::timeout(LONGEST_WAIT_FOR_OTHERS, async { caught_up.await.is_ok() }).await;
+        let whole = wholes.borrow().clone();
+        whole.into_iter().for_each(|whole| state.cursor.adopt(&whole.bookmarks));
+    }
+}
+
+/// A log loses nothing by waiting. An owner that stays busy or unlinked soon loses its shards.
+async fn wait_for_owners(sharing: &Sharing) {
+    let cluster = &sharing.cluster;
+    loop {
+        let table = sharing.share().table.clone();
+        let mut others = table.members.iter().filter(|member| **member != cluster.own);
+        if others.all(|member| cluster.link(member).is_some_and(|link| !link.is_busy())) {
+            return;
+        }
+        tokio::time::sleep(BUSY_PAUSE).await;
+    }
+}

@@ -1,0 +1,133 @@
+//! Reads one node's counters at every interval, and reports the times when that cannot be done.
+
+use std::sync::Arc;
+
+use ractor::{Actor, ActorRef};
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use crate::actors::watched::{Round, Source};
+use crate::actors::{NodeView, Outcome};
+use crate::brokers::Standing;
+use crate::clock;
+use crate::model::cluster::node_key;
+use crate::model::stats::findings::{Finding, Trends};
+use crate::model::{Gap, GapCause, Interval, Micros, Name, Observation};
+
+#[derive(Clone)]
+pub struct MetadataRefresher {
+    pub source: Source,
+    /// They are shown with the findings that the counters give.
+    pub tap_findings: watch::Receiver<Vec<Finding>>,
+}
+
+/// How the last round went.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Contact {
+    Starting,
+    Active { connection: u64 },
+    Passive { since: Micros },
+    Lost,
+}
+
+pub struct State {
+    connection_changed: watch::Receiver<()>,
+    trends: Trends,
+    contact: Contact,
+    /// When the node's condition was last known.
+    known_at: Micros,
+    unwatched_since: Option<Micros>,
+}
+
+impl Actor for MetadataRefresher {
+    type Msg = Round;
+    type State = State;
+    type Arguments = ();
+
+    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<State> {
+        myself.cast(Round)?;
+        let connection_changed = self.source.node.connection_changed.clone();
+        Ok(State {
+            connection_changed,
+            trends: Trends::default(),
+            contact: Contact::Starting,
+            known_at: clock::now(),
+            unwatched_since: None,
+        })
+    }
+
+    async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
+        let (source, began) = (&self.source, Instant::now());
+        state.connection_changed.mark_unchanged();
+        let standing = source.node.topology.survey().await.ok();
+        let (observations, mut view) = state.take_in(standing, source, clock::now());
+        if let Some(view) = &mut view {
+            view.assessment.findings.extend_from_slice(&self.tap_findings.borrow());
+        }
+        let pause =
+            view.as_ref().map(|view| view.survey.period().as_duration()).unwrap_or_default();
+        // The counters go first, so that a request is counted before it is seen.
+        source.intake.send(observations).await;
+        source.view().send_replace(view.map(Arc::new));
+        let _ = tokio::time::timeout_at(
+            began + pause.max(source.interval()),
+            state.connection_changed.changed(),
+        )
+        .await;
+        Ok(myself.cast(Round)?)
+    }
+}
+
+impl State {
+    fn take_in(
+        &mut self,
+        standing: Option<Standing>,
+        source: &Source,
+        now: Micros,
+    ) -> (Vec<Observation>, Option<NodeView>) {
+        let node = source.node.index;
+        let gap = |cause, from| {
+            Observation::Gap(Gap {
+                node: Some(node),
+                ..Gap::everywhere(cause, Interval::new(from, now))
+            })
+        };
+        let contact = match (&standing, self.contact) {
+            (Some(Standing::Active { survey, .. }), _) => {
+                Contact::Active { connection: survey.connection }
+            }
+            (Some(Standing::Passive), passive @ Contact::Passive { .. }) => passive,
+            (Some(Standing::Passive), _) => Contact::Passive { since: now },
+            (None, _) => Contact::Lost,
+        };
+        let mut observations = Vec::new();
+        let previous = std::mem::replace(&mut self.contact, contact);
+        if contact == Contact::Lost || (contact != previous && previous != Contact::Starting) {
+            observations.push(gap(GapCause::BrokerUnreachable, self.known_at));
+        }
+        if contact != Contact::Lost {
+            self.known_at = now;
+        }
+        if let Contact::Passive { since } = contact {
+            observations.push(Observation::Passive { node, period: Interval::new(since, now) });
+        }
+        let Some(Standing::Active { survey, consumers, unlisted_peers }) = standing else {
+            self.unwatched_since = None;
+            return (observations, None);
+        };
+        let share = source.broker.sharing.as_ref().map(|sharing| sharing.share());
+        let has_reader = |peer: &Name| {
+            share.as_ref().is_some_and(|it| it.roles.readers.contains_key(&node_key(peer)))
+        };
+        let has_unwatched_peer = !unlisted_peers.iter().all(has_reader);
+        // A peer may have joined at any time since the round before.
+        let joined_after = survey.asked_at - source.broker.config.sample_interval;
+        self.unwatched_since =
+            has_unwatched_peer.then(|| self.unwatched_since.unwrap_or(joined_after));
+        observations.extend(self.unwatched_since.map(|since| gap(GapCause::UnwatchedNode, since)));
+        let assessment = self.trends.assess(&survey, &source.broker.config.routes.get());
+        let survey = Arc::new(survey);
+        observations.push(Observation::Counters(survey.clone()));
+        (observations, Some(NodeView { survey, consumers, assessment }))
+    }
+}

@@ -1,0 +1,78 @@
+//! Keeps the taps that people have ordered in the database, and takes them up again at the start.
+
+use std::time::Duration;
+
+use tokio::task::{JoinHandle, spawn_blocking};
+
+use crate::actors::WatchedBroker;
+use crate::clock;
+use crate::model::Micros;
+use crate::model::glob::Glob;
+use crate::store::{self, AuditEntry, Database, Reader, StoredTaps};
+
+/// A database that is locked must not keep a tap from being checked or removed.
+const LONGEST_WAIT: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct TapStore {
+    written: StoredTaps,
+    writing: Option<JoinHandle<store::Result<StoredTaps>>>,
+    has_warned: bool,
+}
+
+impl TapStore {
+    /// A write that fails is tried again at the next call.
+    pub async fn keep_current(&mut self, broker: &WatchedBroker, database: &Database) {
+        let (mut orders, changed_at) = broker.shared_taps();
+        orders.retain(|order| !order.is_configured);
+        let (taps, name) = (StoredTaps { orders, changed_at }, &broker.config.name);
+        let is_news = taps != self.written && changed_at != Micros::MIN && !broker.is_stopping();
+        if is_news && self.writing.is_none() {
+            let (name, database) = (name.clone(), database.clone());
+            self.writing =
+                Some(spawn_blocking(move || taps.record(&database, &name).map(|()| taps)));
+        }
+        let Some(writing) = &mut self.writing else { return };
+        let Ok(outcome) = tokio::time::timeout(LONGEST_WAIT, writing).await else { return };
+        self.writing = None;
+        match outcome {
+            Ok(Ok(taps)) => (self.written, self.has_warned) = (taps, false),
+            Ok(Err(error)) if !std::mem::replace(&mut self.has_warned, true) => tracing::warn!(
+                "cannot store the taps of broker {name}: {error}; after a restart, check them with `brokerscope tap`"
+            ),
+            _ => {}
+        }
+    }
+}
+
+/// Orders the stored taps again that have not run out.
+pub fn resume_taps(broker: &WatchedBroker, database: &Database) -> store::Result<()> {
+    let (name, now) = (&broker.config.name, clock::now());
+    let Some(StoredTaps { mut orders, changed_at }) = Reader::open(database)?.taps(name)? else {
+        return Ok(());
+    };
+    let configured = broker.taps_in_force();
+    // An order replaces an earlier one for the same routes, and the configuration's is the later.
+    orders.retain(|order| {
+        order.is_in_force(now) && configured.iter().all(|it| it.route != order.route)
+    });
+    for order in &orders {
+        let subject = order.route.as_ref().map_or("*", Glob::pattern).to_owned();
+        let until = format!("until {}", order.until.unwrap_or(now).to_iso());
+        tracing::info!(
+            "broker {name}: the tap on {subject} goes on {until}; `brokerscope tap --stop` ends it"
+        );
+        let (actor, action) = ("brokerscope".to_owned(), "TAP_RESUMED".to_owned());
+        AuditEntry {
+            at: now,
+            actor,
+            action,
+            broker: name.to_string(),
+            subject,
+            detail: Some(until),
+        }
+        .record(database)?;
+    }
+    broker.add_stored_taps(orders, changed_at.min(now));
+    Ok(())
+}

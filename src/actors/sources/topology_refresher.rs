@@ -1,0 +1,75 @@
+//! Reads where a broker's streams are, records what has changed, and audits their clients.
+//!
+//! It is apart from the `MetadataRefresher`, so that a slow listing of queues cannot delay the news
+//! of an election.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ractor::{Actor, ActorRef};
+
+use crate::actors::watched::{Round, StreamView};
+use crate::actors::{Outcome, WatchedBroker};
+use crate::brokers::Streams;
+use crate::clock;
+use crate::model::text::printable;
+use crate::model::topology::{Change, Inspector};
+use crate::store::Database;
+
+const PERIOD: Duration = Duration::from_secs(1);
+/// When a node stops, every stream changes at once.
+const CHANGES_LOGGED: usize = 10;
+
+#[derive(Clone)]
+pub struct StreamRefresher {
+    pub broker: Arc<WatchedBroker>,
+    pub streams: Arc<dyn Streams>,
+    pub database: Database,
+}
+
+impl Actor for StreamRefresher {
+    type Msg = Round;
+    type State = Inspector;
+    type Arguments = ();
+
+    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<Inspector> {
+        myself.cast(Round)?;
+        Ok(Inspector::default())
+    }
+
+    async fn handle(
+        &self,
+        myself: ActorRef<Round>,
+        Round: Round,
+        inspector: &mut Inspector,
+    ) -> Outcome {
+        let mut view = None;
+        // The adapter reports its own faults.
+        if let Ok(layout) = self.streams.layout().await {
+            let read_at = clock::now();
+            self.record(inspector.changes(&layout, read_at)).await;
+            let findings = inspector.findings(&layout, read_at);
+            view = Some(Arc::new(StreamView { layout, read_at, findings }));
+        }
+        self.broker.streams.send_replace(view);
+        tokio::time::sleep(PERIOD).await;
+        Ok(myself.cast(Round)?)
+    }
+}
+
+impl StreamRefresher {
+    async fn record(&self, changes: Vec<Change>) {
+        if changes.is_empty() {
+            return;
+        }
+        let (database, broker) = (self.database.clone(), self.broker.config.name.clone());
+        for Change { stream, what, .. } in changes.iter().take(CHANGES_LOGGED) {
+            tracing::info!("broker {broker}: {}", printable(&format!("{stream}: {what}")));
+        }
+        let recorded =
+            tokio::task::spawn_blocking(move || database.record_stream_changes(&broker, &changes));
+        if let Ok(Err(error)) = recorded.await {
+            tracing::warn!("changes to streams were not recorded: {error}");
+        }
+    }
+}

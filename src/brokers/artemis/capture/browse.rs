@@ -1,0 +1,291 @@
+//! Looks into one node's queues: browses what waits, and lists what consumers hold.
+
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use foldhash::HashMap;
+use serde::Deserialize;
+use serde_json::{Map, Value as Json};
+
+use super::queue_head::{QueueHeads, Request};
+use crate::brokers::artemis::address_settings::AddressSettings;
+use crate::brokers::artemis::connection::{Connection, Link};
+use crate::brokers::artemis::core::code;
+use crate::brokers::artemis::stats::Surveyor;
+use crate::brokers::artemis::view::{self, CorrelationHeaders, Fields};
+use crate::brokers::health::{HealthSlot, PartHealth};
+use crate::brokers::{Browser, Fault};
+use crate::model::capture::sampler::{Look, Reach};
+use crate::model::explain::diagnostics::{Note, NoteKind, cause_and_remedy};
+use crate::model::observation::{Departure, Presence};
+use crate::model::stats::queue_snapshot::{QueueKind, QueueReading};
+use crate::model::{Micros, Name};
+use crate::protocols::core::CoreError;
+use crate::{clock, lock};
+
+/// Each refusal is a line in the broker's log, so the next try waits this long.
+const OBSTACLE_MEMORY: Micros = Micros::minutes(1);
+const MAX_OBSTACLES: usize = 10_000;
+/// Of the address setting `management-browse-page-size`.
+const DEFAULT_PAGE_SIZE: u64 = 200;
+
+#[derive(Clone)]
+enum Obstacle {
+    MessageLimit,
+    PurgedByBrowsing,
+    Refused(Fault),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Holder {
+    consumer_name: String,
+    elements: Vec<Map<String, Json>>,
+}
+
+/// The messages found so far, by the broker's id, with when and where each was seen.
+type Found = HashMap<i64, (Fields, Micros, Presence)>;
+
+pub struct Messages {
+    connection: Arc<Connection>,
+    settings: Arc<AddressSettings>,
+    topology: Arc<Surveyor>,
+    correlation_headers: CorrelationHeaders,
+    heads: QueueHeads,
+    obstacles: Mutex<HashMap<Name, (Micros, Obstacle)>>,
+    health: HealthSlot,
+}
+
+impl Messages {
+    pub fn new(
+        connection: Arc<Connection>,
+        settings: Arc<AddressSettings>,
+        topology: Arc<Surveyor>,
+        correlation_headers: CorrelationHeaders,
+        health: HealthSlot,
+    ) -> Self {
+        Self {
+            heads: QueueHeads::new(connection.clone(), correlation_headers.clone()),
+            connection,
+            settings,
+            topology,
+            correlation_headers,
+            obstacles: Mutex::default(),
+            health,
+        }
+    }
+
+    pub fn health(&self) -> PartHealth {
+        let mut obstacles = lock(&self.obstacles);
+        // Twice as long as the pause before the next try, so that a lasting refusal does not flicker.
+        obstacles.retain(|_, (since, _)| clock::now() - *since < OBSTACLE_MEMORY * 2);
+        let refusals = obstacles.iter().filter_map(|(address, (_, obstacle))| match obstacle {
+            Obstacle::Refused(fault) => Some((address, fault)),
+            _ => None,
+        });
+        refusals
+            .min_by_key(|(address, _)| *address)
+            .map_or(PartHealth::Working, |(_, fault)| PartHealth::Failing(fault.clone()))
+    }
+
+    fn set_obstacle(&self, address: &Name, obstacle: Option<Obstacle>) {
+        let mut obstacles = lock(&self.obstacles);
+        let before = obstacles.remove(address);
+        let bears_on_health = matches!(obstacle, Some(Obstacle::Refused(_)))
+            || matches!(before, Some((_, Obstacle::Refused(_))));
+        if let Some(obstacle) = obstacle.filter(|_| obstacles.len() < MAX_OBSTACLES) {
+            obstacles.insert(address.clone(), (clock::now(), obstacle));
+        }
+        drop(obstacles);
+        if bears_on_health {
+            self.health.set(self.health());
+        }
+    }
+
+    /// Returns whether it reached the end of the queue.
+    async fn browse(
+        &self,
+        link: &Link,
+        address: &Name,
+        queue: &QueueReading,
+        limit: usize,
+        found: &mut Found,
+    ) -> Result<bool, Fault> {
+        let obstacle = lock(&self.obstacles).get(address).cloned();
+        if matches!(obstacle, Some((since, Obstacle::Refused(_))) if clock::now() - since < OBSTACLE_MEMORY)
+        {
+            return Ok(false);
+        }
+        let page_size = self.settings.of(address).await?.management_browse_page_size;
+        let page_size = page_size.map_or(DEFAULT_PAGE_SIZE, |size| size.max(0).cast_unsigned());
+        let lease = self.connection.scan_pool.take(&self.connection, link).await?;
+        let read = self.heads.read(&lease, &Request { address, queue, limit, page_size }).await;
+        // After an error, too, its browser is closed or was never made.
+        self.connection.scan_pool.give_back(lease);
+        let head = match read {
+            Ok(head) => head,
+            // The queue may have been deleted since it was counted.
+            Err(CoreError::ConsumerClosed | CoreError::Management(_)) => return Ok(false),
+            Err(error) if error.has_code(code::NO_SUCH_QUEUE) => return Ok(false),
+            Err(error) => {
+                let fault = self.connection.fault(
+                    &error,
+                    &format!("browse {:?}", queue.name),
+                    "browse on that address",
+                );
+                if !fault.needs_a_person {
+                    return Err(fault);
+                }
+                self.set_obstacle(address, Some(Obstacle::Refused(fault)));
+                return Ok(false);
+            }
+        };
+        self.set_obstacle(address, None);
+        found.extend(head.messages.into_iter().map(|message| (message.0.broker_id, message)));
+        Ok(head.is_whole)
+    }
+
+    /// Returns whether every message in delivery could be read.
+    async fn list_in_delivery(&self, link: &Link, queue: &QueueReading, found: &mut Found) -> bool {
+        let listed = link
+            .json::<Vec<Holder>>(
+                &format!("queue.{}", queue.name),
+                "listDeliveringMessagesAsJSON",
+                &[],
+            )
+            .await;
+        // The queue may have been deleted since it was counted.
+        let (Ok(holders), seen_at) = (listed, clock::now()) else { return false };
+        let mut is_whole = true;
+        for holder in holders {
+            let consumer = session_of(&holder.consumer_name)
+                .and_then(|session| self.topology.session_owner(session));
+            for element in &holder.elements {
+                let presence = Presence::Delivered { consumer: consumer.clone() };
+                match Fields::from_listing(element, &self.correlation_headers) {
+                    Some(fields) => {
+                        found
+                            .entry(fields.broker_id)
+                            .or_insert((fields, seen_at, Presence::Queued))
+                            .2 = presence
+                    }
+                    None => is_whole = false,
+                }
+            }
+        }
+        is_whole
+    }
+
+    /// Sorts what was found into messages that were sent here, and those that ended up here.
+    async fn describe(
+        &self,
+        link: &Link,
+        address: &Name,
+        queue: &QueueReading,
+        found: Found,
+        look: &mut Look,
+    ) -> Result<(), Fault> {
+        for (mut fields, seen_at, presence) in found.into_values() {
+            if let Some(origin) = &fields.origin.address {
+                // Only the origin's settings can reveal that this address takes its dead letters.
+                if !queue.kind.holds_remains() {
+                    self.settings.of(origin).await?;
+                }
+                if self.settings.graveyard(origin).is_some() {
+                    // A replay keeps the timestamp of its first attempt.
+                    (fields.timestamp, fields.is_replay) = (0, true);
+                }
+            }
+            let Some(kind) = self
+                .settings
+                .graveyard(address)
+                .or(queue.kind.holds_remains().then_some(queue.kind))
+            else {
+                look.messages.push(fields.into_sighting(
+                    address.clone(),
+                    link.node_hash,
+                    seen_at,
+                    presence,
+                ));
+                continue;
+            };
+            look.is_exhaustive = false;
+            let departure = match fields.origin.expired_at {
+                Some(_) if kind == QueueKind::Expiry => Departure::Expired { at: seen_at },
+                _ => Departure::DeadLettered {
+                    at: seen_at,
+                    queue: queue.name.clone(),
+                    message_id: Some(fields.broker_id.to_string().into()),
+                },
+            };
+            look.remains.extend(
+                fields.origin.broker_id.map(|id| (view::locator(link.node_hash, id), departure)),
+            );
+        }
+        Ok(())
+    }
+}
+
+/// Picks the session out of `ServerConsumer [id=connection:session:consumer, …`.
+fn session_of(consumer_name: &str) -> Option<&str> {
+    let ids = consumer_name.split_once("id=")?.1.split_once(", ")?.0;
+    Some(ids.split_once(':')?.1.rsplit_once(':')?.0)
+}
+
+#[async_trait]
+impl Browser for Messages {
+    async fn look(
+        &self,
+        address: &Name,
+        queue: &QueueReading,
+        reach: Reach,
+    ) -> Result<Look, Fault> {
+        let link = self.connection.link()?;
+        let counters = &queue.counters;
+        if self.settings.of(address).await?.limits_message_count() {
+            self.set_obstacle(address, Some(Obstacle::MessageLimit));
+            return Ok(Look::default());
+        }
+        let mut found = Found::default();
+        let mut saw_all_waiting = counters.waiting() == 0;
+        if queue.is_unsafe_to_browse {
+            self.set_obstacle(address, Some(Obstacle::PurgedByBrowsing));
+        } else if reach.waiting > 0 {
+            saw_all_waiting = self.browse(&link, address, queue, reach.waiting, &mut found).await?;
+        }
+        // After the browse, so that a message that is delivered meanwhile is still found.
+        let was_listed = reach.in_delivery && self.list_in_delivery(&link, queue, &mut found).await;
+        if !was_listed && counters.consumers > 0 && !found.is_empty() {
+            // A paged message looks undelivered to a browser even while a consumer has it.
+            if link.attribute(&format!("address.{address}"), "paging").await != Ok(false) {
+                let waiting = found
+                    .values_mut()
+                    .filter(|(.., presence)| matches!(presence, Presence::Undelivered { .. }));
+                waiting.for_each(|(.., presence)| *presence = Presence::Queued);
+            }
+        }
+        let is_exhaustive =
+            saw_all_waiting && (was_listed || counters.in_delivery == 0) && counters.scheduled == 0;
+        let mut look = Look { is_exhaustive, ..Look::default() };
+        self.describe(&link, address, queue, found, &mut look).await?;
+        Ok(look)
+    }
+
+    fn obstacle(&self, address: &str) -> Option<Note> {
+        let (_, obstacle) = lock(&self.obstacles).get(address).cloned()?;
+        let (message, remedy) = match &obstacle {
+            Obstacle::MessageLimit => (
+                "this address is not sampled, because it has max-size-messages set and the broker counts \
+                 an AMQP message twice towards that limit once it has been looked at",
+                "limit the address with max-size-bytes instead",
+            ),
+            Obstacle::PurgedByBrowsing => (
+                "waiting requests are not sampled, because the queue has purge-on-no-consumers set and \
+                 closing a browser can trigger the purge",
+                "none is needed to see the requests that consumers hold",
+            ),
+            Obstacle::Refused(fault) => cause_and_remedy(&fault.message),
+        };
+        Some(Note::new(NoteKind::NotSampled, message, remedy))
+    }
+}

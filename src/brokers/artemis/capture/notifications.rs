@@ -1,0 +1,287 @@
+//! Subscribes to one node's notifications. The broker filters them, so unrelated traffic costs us nothing.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use async_trait::async_trait;
+
+use crate::brokers::artemis::connection::Connection;
+use crate::brokers::artemis::core::consumer::{Arrival, Consumer, Received};
+use crate::brokers::artemis::core::session::FIRST_CONSUMER_ID;
+use crate::brokers::artemis::{OWN_PREFIX, selector, view};
+use crate::brokers::health::{HealthSlot, PartHealth};
+use crate::brokers::{Collected, Fault, Notifications, Subscription};
+use crate::clock;
+use crate::model::capture::responders::consumer_name;
+use crate::model::capture::sampler::Interest;
+use crate::model::flow::ReplyKind;
+use crate::model::observation::Notification;
+use crate::model::route::RouteRules;
+use crate::model::time_bounds::Moment;
+use crate::model::{Micros, Name};
+use crate::protocols::core::message::Value;
+use crate::protocols::core::packet::TemporaryQueue;
+use crate::protocols::core::{self, CoreError};
+
+const WINDOW: usize = 1 << 20;
+/// The most that waits for us on the broker. Past it the oldest are discarded, silently.
+const RING_SIZE: usize = 10_000;
+/// A delivery pass that brings fewer than this was not cut short by credit or by the socket.
+const QUIET_PASS: usize = 200;
+/// After this many passes that other traffic may have cut short, the rest waits for the next round.
+const MAX_CROWDED_PASSES: usize = 16;
+/// Keeps a filter well within the 128 KiB that newer brokers allow a frame.
+const MAX_FILTER_CHARACTERS: usize = 24_000;
+const ADDRESS: &str = "_AMQ_Address";
+
+struct Shared {
+    connection: Arc<Connection>,
+    health: HealthSlot,
+    /// The connection that `health` is about.
+    subscribed_over: AtomicU64,
+}
+
+pub struct Listener {
+    shared: Arc<Shared>,
+}
+
+fn consumer_filter(rules: &RouteRules) -> String {
+    let declared =
+        selector::any(rules.0.iter().map(|rule| selector::matches(ADDRESS, &rule.request)));
+    // Any lasting address may turn out to be a route, and its history is needed by then.
+    let scope = if rules.discovers() || declared.len() > MAX_FILTER_CHARACTERS {
+        format!("NOT {} AND {ADDRESS} NOT LIKE 'activemq.%'", selector::is_temporary(ADDRESS))
+    } else {
+        declared
+    };
+    // Callers that select their own reply make a consumer for every request.
+    format!(
+        "_AMQ_NotifType IN ('CONSUMER_CREATED','CONSUMER_CLOSED') AND _AMQ_Distance = 0 AND {scope} \
+             AND (_AMQ_FilterString IS NULL OR _AMQ_FilterString NOT LIKE 'JMSCorrelationID%=%')"
+    )
+}
+
+impl Listener {
+    pub fn new(connection: Arc<Connection>, health: HealthSlot) -> Self {
+        Self { shared: Arc::new(Shared { connection, health, subscribed_over: AtomicU64::new(0) }) }
+    }
+
+    pub fn health(&self) -> PartHealth {
+        let Shared { connection, health, subscribed_over } = &*self.shared;
+        let is_current = connection
+            .link()
+            .is_ok_and(|link| link.number == subscribed_over.load(Ordering::Relaxed));
+        if is_current { health.get() } else { PartHealth::Starting }
+    }
+}
+
+impl Shared {
+    async fn open(&self, filter: &str) -> Result<Feed, Fault> {
+        let link = self.connection.link()?;
+        let (address, name) = (
+            &link.notification_address,
+            &format!("{OWN_PREFIX}notifications.{}", uuid::Uuid::new_v4()),
+        );
+        let queue = TemporaryQueue {
+            address,
+            name,
+            filter: Some(filter),
+            is_multicast: true,
+            ring_size: RING_SIZE as i64,
+        };
+        let asked_at = clock::now();
+        let subscribed =
+            link.browsing.subscribe(queue, WINDOW).await.map_err(|error| self.fault(&error));
+        if self.subscribed_over.swap(link.number, Ordering::Relaxed) != link.number {
+            self.health.set(PartHealth::Starting);
+        }
+        let consumer = self.health.record(subscribed)?;
+        Ok(Feed {
+            consumer,
+            node_hash: link.node_hash,
+            node_id: link.node_id.clone(),
+            caught_up_to: asked_at,
+        })
+    }
+
+    fn fault(&self, error: &CoreError) -> Fault {
+        let address = self
+            .connection
+            .link()
+            .map_or("activemq.notifications".into(), |link| link.notification_address.clone());
+        let rights =
+            format!("createNonDurableQueue, deleteNonDurableQueue and consume on {address}");
+        self.connection.fault(error, "read notifications", &rights)
+    }
+}
+
+#[async_trait]
+impl Notifications for Listener {
+    async fn subscribe(&self, rules: &RouteRules) -> Result<Box<dyn Subscription>, Fault> {
+        let consumers = self.shared.open(&consumer_filter(rules)).await?;
+        Ok(Box::new(Feeds {
+            shared: self.shared.clone(),
+            consumers,
+            messages: None,
+            followed: BTreeSet::new(),
+            follows_all_temporary: false,
+            early: Vec::new(),
+        }))
+    }
+}
+
+/// One filtered queue of notifications.
+struct Feed {
+    consumer: Consumer,
+    node_hash: u64,
+    node_id: String,
+    caught_up_to: Micros,
+}
+
+impl Feed {
+    /// Reads until nothing more waits on the broker. Returns false if some may have been discarded.
+    async fn catch_up(&mut self, notifications: &mut Vec<Notification>) -> core::Result<bool> {
+        let (mut total, mut crowded_passes) = (0, 0);
+        while total < RING_SIZE && crowded_passes < MAX_CROWDED_PASSES {
+            let (asked_at, mut in_pass) = (clock::now(), 0);
+            self.consumer.request_marker();
+            let was_crowded = loop {
+                match self.consumer.next_in_time().await? {
+                    Received::Message(arrival) => notifications.extend(self.decode(&arrival)),
+                    Received::Marker { was_crowded } => break was_crowded,
+                }
+                in_pass += 1;
+            };
+            self.consumer.settle();
+            if in_pass < QUIET_PASS && !was_crowded {
+                self.caught_up_to = asked_at;
+                return Ok(true);
+            }
+            total += in_pass;
+            crowded_passes += usize::from(was_crowded);
+        }
+        Ok(total < RING_SIZE)
+    }
+
+    fn decode(&self, arrival: &Arrival) -> Option<Notification> {
+        let (message, at) = (&arrival.message, arrival.at);
+        let text = |name| message.property(name).and_then(Value::text);
+        let number = |name| message.property(name).and_then(Value::integer);
+        let address: Name = text(ADDRESS)?.into();
+        let locator = || number("_AMQ_Message_ID").map(|id| view::locator(self.node_hash, id));
+        Some(match text("_AMQ_NotifType")?.as_str() {
+            kind @ ("CONSUMER_CREATED" | "CONSUMER_CLOSED") => Notification::Consumers {
+                address,
+                queue: text("_AMQ_ClusterName")?.trim_end_matches(&self.node_id).into(),
+                count: number("_AMQ_ConsumerCount")?.try_into().unwrap_or(0),
+                arrived: kind == "CONSUMER_CREATED",
+                who: consumer_name(
+                    text("_AMQ_User").as_deref(),
+                    text("_AMQ_RemoteAddress").unwrap_or_default().trim_start_matches('/'),
+                )
+                .into(),
+                at,
+            },
+            "BINDING_REMOVED" => Notification::QueueDeleted { address, at },
+            "MESSAGE_DELIVERED" => {
+                let sender_clock = number("_AMQ_NotifTimestamp").map(Micros::millis);
+                let at = Moment {
+                    earliest: Some(self.caught_up_to.min(at)),
+                    sender_clock,
+                    ..Moment::seen_at(at)
+                };
+                Notification::Delivered { address, locator: locator()?, at }
+            }
+            "MESSAGE_EXPIRED" => Notification::Expired { locator: locator()?, at },
+            _ => return None,
+        })
+    }
+}
+
+struct Feeds {
+    shared: Arc<Shared>,
+    consumers: Feed,
+    /// Replaced whenever an address is wanted that its filter lacks.
+    messages: Option<Feed>,
+    followed: BTreeSet<Name>,
+    follows_all_temporary: bool,
+    /// What a replaced feed still held.
+    early: Vec<Notification>,
+}
+
+/// As many of `names` as fit in half a filter.
+fn fitting<'a>(names: impl Iterator<Item = &'a Name>) -> Vec<&'a Name> {
+    let mut room = MAX_FILTER_CHARACTERS;
+    names
+        .take_while(|name| room.checked_sub(name.len() + 3).inspect(|left| room = *left).is_some())
+        .collect()
+}
+
+#[async_trait]
+impl Subscription for Feeds {
+    async fn follow(&mut self, interest: &Interest) -> Result<(), Fault> {
+        let temporary = fitting(
+            interest
+                .replies
+                .iter()
+                .filter(|(_, kind)| **kind == ReplyKind::Temporary)
+                .map(|(name, _)| name),
+        );
+        let routes = fitting(interest.routes.iter());
+        let wanted: BTreeSet<Name> =
+            temporary.iter().chain(&routes).map(|name| (*name).clone()).collect();
+        // A filter with a few names too many is cheaper to keep than to replace.
+        if interest.all_temporary == self.follows_all_temporary
+            && wanted.is_subset(&self.followed)
+            && (!temporary.is_empty() || wanted == self.followed)
+        {
+            return Ok(());
+        }
+        let on_temporary = selector::is_one_of(ADDRESS, temporary.iter().map(|name| &***name)).map(|names| {
+            format!(
+                "({names} AND (_AMQ_NotifType = 'BINDING_REMOVED' AND _AMQ_Distance = 0 \
+                 OR _AMQ_NotifType = 'MESSAGE_DELIVERED' AND _AMQ_ConsumerName < {FIRST_CONSUMER_ID}))"
+            )
+        });
+        let on_routes = selector::is_one_of(ADDRESS, routes.iter().map(|name| &***name))
+            .map(|names| format!("(_AMQ_NotifType = 'MESSAGE_EXPIRED' AND {names})"));
+        let on_all_temporary = interest.all_temporary.then(|| {
+            format!(
+                "(_AMQ_NotifType = 'BINDING_REMOVED' AND _AMQ_Distance = 0 AND {})",
+                selector::is_temporary(ADDRESS)
+            )
+        });
+        let conditions: Vec<String> =
+            [on_temporary, on_routes, on_all_temporary].into_iter().flatten().collect();
+        // The new feed starts before the old one ends, so nothing falls between them.
+        let new = if conditions.is_empty() {
+            None
+        } else {
+            Some(self.shared.open(&selector::any(conditions)).await?)
+        };
+        if let Some(mut old) = std::mem::replace(&mut self.messages, new) {
+            old.catch_up(&mut self.early).await.map_err(|error| self.shared.fault(&error))?;
+        }
+        (self.followed, self.follows_all_temporary) = (wanted, interest.all_temporary);
+        Ok(())
+    }
+
+    async fn collect(&mut self) -> Result<Collected, Fault> {
+        let mut notifications = std::mem::take(&mut self.early);
+        let caught_up = async {
+            if let Some(feed) = &mut self.messages {
+                feed.catch_up(&mut notifications).await?;
+            }
+            self.consumers.catch_up(&mut notifications).await
+        };
+        let is_unbroken = self
+            .shared
+            .health
+            .record(caught_up.await.map_err(|error| self.shared.fault(&error)))?;
+        Ok(Collected {
+            notifications,
+            caught_up_to: is_unbroken.then_some(self.consumers.caught_up_to),
+        })
+    }
+}

@@ -1,0 +1,267 @@
+//! Samples the messages that wait at the head of a queue.
+//!
+//! Only a Core browser shows whether a message has been delivered before, so it gets all that the
+//! broker is known to convert. Management lists the other AMQP messages.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use foldhash::{HashMap, HashSet};
+use serde_json::{Map, Value as Json};
+use tokio::time::timeout;
+
+use crate::brokers::artemis::connection::{Connection, Link};
+use crate::brokers::artemis::conversion::{Conversion, JMS_TYPE};
+use crate::brokers::artemis::core::browser::Browser;
+use crate::brokers::artemis::rows;
+use crate::brokers::artemis::view::{CorrelationHeaders, Fields};
+use crate::model::observation::Presence;
+use crate::model::stats::queue_snapshot::QueueReading;
+use crate::model::{Micros, Name};
+use crate::protocols::{amqp10, core};
+use crate::{clock, lock};
+
+/// A browse ends after this many bytes, however few messages they were.
+const BROWSE_BYTES: usize = 2 << 20;
+/// Management calls are rationed, so a queue in which Core missed nothing is not listed for this long.
+const LISTING_PAUSE: Micros = Micros::seconds(5);
+/// `listMessages` takes no limit but the address's `management-browse-page-size`.
+const LONGEST_LISTING: u64 = 1_000;
+/// Between two attempts to learn whether a queue's AMQP messages convert.
+const TRIAL_PAUSE: Micros = Micros::seconds(30);
+const MAX_REMEMBERED_QUEUES: usize = 10_000;
+/// An AMQP browser is not told of the end of a queue.
+const SILENCE: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub struct Head {
+    /// With when and where each was seen.
+    pub messages: Vec<(Fields, Micros, Presence)>,
+    /// These are all that wait.
+    pub is_whole: bool,
+}
+
+/// What earlier looks have shown of a queue.
+#[derive(Clone, Default)]
+struct Known {
+    next_listing: Micros,
+    next_trial: Micros,
+    /// Whether its AMQP messages converted, once they have been tried.
+    all_converted: Option<bool>,
+    /// Those that were listed, and that the browser passed without delivering them.
+    passed_over: HashSet<i64>,
+}
+
+/// The first messages of a queue, by management.
+struct Listing {
+    at: Micros,
+    /// Each with its [`JMS_TYPE`].
+    messages: Vec<(Fields, Option<i64>)>,
+    is_whole: bool,
+}
+
+pub struct QueueHeads {
+    connection: Arc<Connection>,
+    headers: CorrelationHeaders,
+    known: Mutex<HashMap<Name, Known>>,
+}
+
+/// One look into one queue.
+pub struct Request<'a> {
+    pub address: &'a str,
+    pub queue: &'a QueueReading,
+    pub limit: usize,
+    /// The address's `management-browse-page-size`.
+    pub page_size: u64,
+}
+
+impl QueueHeads {
+    pub fn new(connection: Arc<Connection>, headers: CorrelationHeaders) -> Self {
+        Self { connection, headers, known: Mutex::default() }
+    }
+
+    /// Nothing else may use `link` meanwhile.
+    pub async fn read(&self, link: &Link, request: &Request<'_>) -> core::Result<Head> {
+        let name = &request.queue.name;
+        let mut known = lock(&self.known).get(name).cloned().unwrap_or_default();
+        let had_chosen = known.all_converted;
+        let mut head = self.read_once(link, request, &mut known).await?;
+        if had_chosen.is_none() && known.all_converted == Some(true) {
+            head = self.read_once(link, request, &mut known).await?;
+        }
+        let mut all = lock(&self.known);
+        if all.len() >= MAX_REMEMBERED_QUEUES {
+            all.clear();
+        }
+        all.insert(name.clone(), known);
+        Ok(head)
+    }
+
+    async fn read_once(
+        &self,
+        link: &Link,
+        request: &Request<'_>,
+        known: &mut Known,
+    ) -> core::Result<Head> {
+        let name = &request.queue.name;
+        // An older broker lists too little of an AMQP message, so there the conversion is always tried.
+        let is_trusted = known.all_converted == Some(true) || !link.lists_amqp();
+        let trusted = if is_trusted { Conversion::AllSmall } else { Conversion::Jms };
+        let conversion = trusted.min(self.connection.conversion_limit(name));
+        let is_over_core = |(fields, kind): &(Fields, Option<i64>)| {
+            !fields.is_amqp() || conversion.covers(*kind) || !link.lists_amqp()
+        };
+        let waiting = usize::try_from(request.queue.counters.waiting()).unwrap_or(usize::MAX);
+        let has_consumers = request.queue.counters.consumers > 0;
+        let is_due = clock::now() >= known.next_listing;
+
+        // A browser that is short of messages goes through all that its filter rejects, so in a deep
+        // queue it is asked for no more than the head has for it.
+        let mut listing = None;
+        let mut limit = request.limit;
+        if is_due && waiting > limit {
+            let listed = listing.insert(self.list(link, request, None).await?);
+            if !listed.messages.iter().all(is_over_core) {
+                limit = listed.messages.iter().filter(|message| is_over_core(message)).count();
+            }
+        }
+        let mut head = self.browse(link, request, conversion, limit).await?;
+        let is_short = head.messages.len() < waiting.min(limit);
+        // With a consumer, a shortfall is most often a message that has been taken since the count.
+        let is_alarming = is_short && (!has_consumers || conversion == Conversion::AllSmall);
+        let is_in_doubt = head.messages.len() != waiting || !known.passed_over.is_empty();
+        if listing.is_none() && (is_alarming || (is_due && is_in_doubt)) {
+            listing = Some(self.list(link, request, None).await?);
+        }
+        let Some(mut listing) = listing else {
+            head.is_whole &= !is_short || known.passed_over.is_empty();
+            return Ok(head);
+        };
+
+        let delivered: HashSet<i64> = head.messages.iter().map(|it| it.0.broker_id).collect();
+        listing.messages.retain(|(it, _)| it.is_amqp() && !delivered.contains(&it.broker_id));
+        let reached = if head.is_whole { Some(&i64::MAX) } else { delivered.iter().max() };
+        let passed_over = listing.messages.iter().filter(|message| is_over_core(message));
+        let passed_over = passed_over.map(|(fields, _)| fields.broker_id);
+        let passed_over = passed_over.filter(|id| Some(id) < reached).collect();
+        let before = std::mem::replace(&mut known.passed_over, passed_over);
+        // Once is no proof, as the message may have come or gone between the browse and the listing.
+        let passed_twice: HashSet<i64> = before.intersection(&known.passed_over).copied().collect();
+        self.check_conversions(link, request, conversion, &passed_twice).await?;
+
+        let has_unconverted = !listing.messages.iter().all(is_over_core);
+        let needs_listings = has_unconverted || !passed_twice.is_empty();
+        known.next_listing = if needs_listings { listing.at } else { listing.at + LISTING_PAUSE };
+        if has_unconverted && known.all_converted.is_none() && listing.at >= known.next_trial {
+            known.next_trial = listing.at + TRIAL_PAUSE;
+            known.all_converted = self.all_convert(request, listing.messages.len()).await;
+        }
+        if !link.lists_amqp() {
+            head.is_whole &= listing.messages.is_empty();
+            return Ok(head);
+        }
+        head.is_whole &= listing.is_whole || listing.messages.is_empty();
+        let listed = listing.messages.into_iter();
+        head.messages.extend(listed.map(|(fields, _)| (fields, listing.at, Presence::Queued)));
+        Ok(head)
+    }
+
+    async fn browse(
+        &self,
+        link: &Link,
+        request: &Request<'_>,
+        conversion: Conversion,
+        limit: usize,
+    ) -> core::Result<Head> {
+        let began_at = clock::now();
+        let queue = format!("{}::{}", request.address, request.queue.name);
+        let browser = Browser::open(&link.browsing, &queue, &conversion.over_core()).await?;
+        let mut browser = browser.limited(limit, BROWSE_BYTES);
+        let mut messages = Vec::new();
+        let mut are_all_readable = true;
+        for _ in 0..limit {
+            let Some(arrival) = browser.next().await? else { break };
+            let presence = match arrival.message.delivery_count {
+                0 => Presence::Undelivered { at: began_at, has_consumer: true },
+                _ => Presence::Delivered { consumer: None },
+            };
+            match Fields::from_message(&arrival.message, &self.headers) {
+                Ok(fields) => messages.push((fields, arrival.at, presence)),
+                Err(_) => are_all_readable = false,
+            }
+        }
+        let is_whole = are_all_readable && browser.has_reached_end();
+        browser.close().await?;
+        Ok(Head { messages, is_whole })
+    }
+
+    /// With a `filter`, the broker may go through the whole queue.
+    async fn list(
+        &self,
+        link: &Link,
+        request: &Request<'_>,
+        filter: Option<&str>,
+    ) -> core::Result<Listing> {
+        let Request { queue, limit, page_size, .. } = *request;
+        if page_size.min(queue.counters.depth) > LONGEST_LISTING {
+            let rows = rows::page(link, &queue.name, filter, 0, limit).await?;
+            let messages = rows.iter().map(|row| (row.fields(&self.headers), row.jms_type()));
+            let (messages, is_whole) = (messages.collect(), rows.len() < limit);
+            return Ok(Listing { at: clock::now(), messages, is_whole });
+        }
+        let resource = format!("queue.{}", queue.name);
+        let elements: Vec<Map<String, Json>> = link
+            .json(&resource, "listMessagesAsJSON", &[filter.unwrap_or_default().into()])
+            .await?;
+        let messages = elements.iter().take(limit).filter_map(|element| {
+            let jms_type = element.get(JMS_TYPE).and_then(Json::as_i64);
+            Some((Fields::from_listing(element, &self.headers)?, jms_type))
+        });
+        let messages: Vec<_> = messages.collect();
+        let is_whole = messages.len() == elements.len() && (elements.len() as u64) < page_size;
+        Ok(Listing { at: clock::now(), messages, is_whole })
+    }
+
+    /// A message that the browser keeps passing over is large, or fails its conversion.
+    async fn check_conversions(
+        &self,
+        link: &Link,
+        request: &Request<'_>,
+        conversion: Conversion,
+        passed_over: &HashSet<i64>,
+    ) -> core::Result<()> {
+        if passed_over.is_empty() {
+            return Ok(());
+        }
+        let converted = self.list(link, request, Some(&conversion.converted())).await?.messages;
+        if converted.iter().any(|(fields, _)| passed_over.contains(&fields.broker_id)) {
+            self.connection.note_failed_conversion(&request.queue.name, conversion);
+        }
+        Ok(())
+    }
+
+    /// Whether the first small AMQP messages of a queue would all convert, if that can be told now.
+    /// Where the acceptor speaks no AMQP, only converting them tells.
+    async fn all_convert(&self, request: &Request<'_>, count: usize) -> Option<bool> {
+        let filter = Conversion::Jms.not_over_core() + " AND AMQSize > 0";
+        let name = &request.queue.name;
+        let mut receiver =
+            match self.connection.browse_over_amqp(request.address, name, &filter, 0).await {
+                Ok(receiver) => receiver,
+                Err(fault) => return fault.needs_a_person.then_some(true),
+            };
+        receiver.set_credit(count as u32);
+        let mut received = 0;
+        while received < count {
+            let Ok(frame) = timeout(SILENCE, receiver.next_frame()).await else { break };
+            if let Some(delivery) = frame.ok()? {
+                if !amqp10::message::Message::read(&delivery.bytes).converts_to_core() {
+                    return Some(false);
+                }
+                received += 1;
+            }
+        }
+        // With none, they are all large or have just been consumed.
+        (received > 0).then_some(true)
+    }
+}

@@ -1,0 +1,324 @@
+//! Reads a tap's copies, over connections of their own. Its queues die with the Core one.
+//!
+//! AMQP copies are read over AMQP, so that the broker need not convert them.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use foldhash::HashSet;
+use tokio::sync::watch;
+
+use super::broker_objects::{CLOCK_OFFSET, MAX_MESSAGES};
+use super::markers::{LANES, Marks, Progress, Volume};
+use crate::brokers::Copies;
+use crate::brokers::amqp10::{Client as AmqpClient, Delivery, Receiver};
+use crate::brokers::artemis::address_settings::AddressSettings;
+use crate::brokers::artemis::conversion::{Conversion, IS_LARGE_AMQP};
+use crate::brokers::artemis::core::consumer::{Arrival, Consumer, Received};
+use crate::brokers::artemis::core::session::Session;
+use crate::brokers::artemis::view::{CorrelationHeaders, Fields};
+use crate::model::ids::{hash, is_generated_name};
+use crate::model::observation::Presence;
+use crate::model::{Micros, NodeIndex, Observation, Sighting};
+use crate::protocols::amqp10::message::{APPLICATION_PROPERTIES, Message as AmqpMessage};
+use crate::protocols::core::message::{self, Value};
+use crate::protocols::core::packet::{Outgoing, TemporaryQueue};
+use crate::protocols::core::{self, CoreError};
+use crate::{clock, lock};
+
+/// Reading and acknowledging in batches this far apart is what makes a tap cheap for both sides.
+pub const BATCH_PAUSE: Duration = Duration::from_millis(10);
+const MAX_BATCH: usize = 1_024;
+/// The lanes are Core's small and large copies, and then AMQP's.
+const FIRST_AMQP_LANE: usize = 2;
+/// For small and for large copies, in bytes.
+const CORE_WINDOWS: [usize; 2] = [4 << 20, 1 << 20];
+/// The same, in messages.
+const AMQP_WINDOWS: [u32; 2] = [2_000, 4];
+/// The broker's byte limit ignores large bodies, so a ring bounds the disk that they take. Small
+/// copies need none, as the address's own limits hold them.
+const RING_SIZES: [i64; 2] = [-1, 32];
+/// A ring drops its oldest, so of a full one half may have been received and half still wait.
+pub const HALF_RING: usize = RING_SIZES[1] as usize / 2;
+pub const LARGE_SUFFIX: &str = "-large";
+/// Of the queue that only counts AMQP copies, where the acceptor speaks no AMQP.
+pub const UNREAD_SUFFIX: &str = "-unread";
+const MARK: &str = "brokerscope_mark";
+/// How many addresses a wildcard may have matched before it is renewed, where that leaks memory.
+pub const MAX_MATCHED: usize = 5_000;
+
+/// What a feed shares with the tap that opened it.
+pub struct Shared {
+    pub session: Session,
+    pub progress: watch::Sender<Progress>,
+    /// The time up to which someone waits for copies.
+    pub wanted: watch::Sender<Micros>,
+    /// Hashes of the addresses that copies came from.
+    pub matched: Mutex<HashSet<u64>>,
+    /// The broker closed a Core consumer, as it does when a conversion fails.
+    pub was_closed: AtomicBool,
+}
+
+/// What is needed to turn a copy into a sighting of its original.
+#[derive(Clone)]
+pub struct Decoding {
+    pub node: NodeIndex,
+    pub node_hash: u64,
+    pub headers: CorrelationHeaders,
+    pub settings: Arc<AddressSettings>,
+}
+
+enum AmqpLanes {
+    Read(Box<[Receiver; 2]>),
+    /// A queue takes nothing without a consumer, so this one has one with no credit.
+    Counted {
+        _consumer: Box<Consumer>,
+    },
+}
+
+pub struct Feed {
+    pub shared: Arc<Shared>,
+    address: String,
+    core_lanes: [Consumer; 2],
+    amqp_lanes: AmqpLanes,
+    marks: Marks,
+    wanted: watch::Receiver<Micros>,
+    decoding: Decoding,
+}
+
+impl Feed {
+    /// `amqp` is a connection for each AMQP lane, if the acceptor speaks AMQP.
+    pub async fn open(
+        session: Session,
+        amqp: Option<[AmqpClient; 2]>,
+        conversion: Conversion,
+        address: String,
+        byte_limit: usize,
+        decoding: Decoding,
+    ) -> core::Result<Self> {
+        let name = |suffix: &str| format!("{address}.{}{suffix}", uuid::Uuid::new_v4());
+        let names = || [name(""), name(LARGE_SUFFIX)];
+        // Testing a property first also keeps the broker from miscounting AMQP copies.
+        let or_mark = |condition: String| format!("{MARK} IS NOT NULL OR {condition}");
+        let filters = ["IS NULL", "IS NOT NULL"]
+            .map(|test| or_mark(format!("_AMQ_LARGE_SIZE {test} AND {}", conversion.over_core())));
+        let core_names = names();
+        let subscribe = |size: usize| {
+            let queue = queue(&address, &core_names[size], &filters[size], RING_SIZES[size]);
+            session.subscribe(queue, CORE_WINDOWS[size])
+        };
+        let core_lanes = [subscribe(0).await?, subscribe(1).await?];
+
+        let rest = conversion.not_over_core();
+        let amqp_lanes = if let Some([small, large]) = amqp {
+            let amqp_names = names();
+            let filters =
+                [format!("{rest} AND AMQSize > 0"), IS_LARGE_AMQP.to_owned()].map(or_mark);
+            let consume = async |client: AmqpClient, size: usize| {
+                let queue = queue(&address, &amqp_names[size], &filters[size], RING_SIZES[size]);
+                session.ask(Outgoing::CreateQueue(queue)).await?;
+                let mut receiver = client.consume(&format!("{address}::{}", queue.name), 0).await?;
+                receiver.set_credit(AMQP_WINDOWS[size]);
+                core::Result::Ok(receiver)
+            };
+            AmqpLanes::Read(Box::new([consume(small, 0).await?, consume(large, 1).await?]))
+        } else {
+            let (name, filter) = (name(UNREAD_SUFFIX), format!("{MARK} IS NULL AND {rest}"));
+            let consumer = session.subscribe(queue(&address, &name, &filter, 1), 0).await?;
+            AmqpLanes::Counted { _consumer: Box::new(consumer) }
+        };
+        // A send that is waited for, so that a missing permission shows now.
+        session.ask(Outgoing::Send { message: &mark(&address, 0) }).await?;
+        let small = (MAX_MESSAGES - 4 * HALF_RING) / 2;
+        let limits = Volume { messages: [small, HALF_RING, small, HALF_RING], bytes: byte_limit };
+        let marks = Marks::new(limits, clock::now());
+        let (progress, (wanted_sender, wanted)) =
+            (watch::Sender::new(marks.progress()), watch::channel(Micros::MIN));
+        let shared = Arc::new(Shared {
+            session,
+            progress,
+            wanted: wanted_sender,
+            matched: Mutex::default(),
+            was_closed: AtomicBool::new(false),
+        });
+        Ok(Self { shared, address, core_lanes, amqp_lanes, marks, wanted, decoding })
+    }
+
+    async fn read(&mut self) -> core::Result<Vec<Sighting>> {
+        // Only now has the last batch been dealt with.
+        self.shared
+            .progress
+            .send_if_modified(|known| std::mem::replace(known, self.marks.progress()) != *known);
+        if let Some(number) = self.marks.next_due(*self.wanted.borrow_and_update(), clock::now()) {
+            drop(self.shared.session.ask(Outgoing::Send { message: &mark(&self.address, number) }));
+        }
+        let [small, large] = &mut self.core_lanes;
+        let first = tokio::select! {
+            received = small.next_frame() => received?.map(|it| Copied::Core(0, it)),
+            received = large.next_frame() => received?.map(|it| Copied::Core(1, it)),
+            copy = self.amqp_lanes.next_frame() => copy?,
+            _ = self.wanted.changed() => None,
+        };
+        let mut copies = Vec::from_iter(first);
+        for size in [1, 0] {
+            let lane = &mut self.core_lanes[size];
+            for received in std::iter::from_fn(|| lane.try_next().transpose()).take(MAX_BATCH) {
+                copies.push(Copied::Core(size, received?));
+            }
+            lane.settle();
+        }
+        self.amqp_lanes.take_batch(&mut copies)?;
+        let sightings: Vec<_> = copies.into_iter().filter_map(|copy| self.accept(copy)).collect();
+        // A loss is told at once, as its backlog no longer shows on the broker.
+        let unbroken_since = self.marks.progress().unbroken_since;
+        self.shared.progress.send_if_modified(|known| {
+            std::mem::replace(&mut known.unbroken_since, unbroken_since) != unbroken_since
+        });
+        let mut matched = lock(&self.shared.matched);
+        let room = MAX_MATCHED.saturating_sub(matched.len());
+        matched.extend(sightings.iter().take(room).map(|it| hash(0, it.address.as_bytes())));
+        Ok(sightings)
+    }
+
+    fn accept(&mut self, copy: Copied) -> Option<Sighting> {
+        match copy {
+            Copied::Core(_, Received::Marker { .. }) => None,
+            Copied::Core(lane, Received::Message(Arrival { message, at, size })) => {
+                let Ok(fields) = Fields::from_message(&message, &self.decoding.headers) else {
+                    self.marks.note_loss(clock::now());
+                    return None;
+                };
+                if fields.origin.address.is_none() {
+                    self.accept_mark(lane, &message.property(MARK).and_then(Value::text)?);
+                    return None;
+                }
+                self.accept_copy(
+                    lane,
+                    fields,
+                    if lane == 0 { size } else { message.envelope.len() },
+                    at,
+                )
+            }
+            Copied::Amqp(size, delivery) => {
+                let message = AmqpMessage::read(&delivery.bytes);
+                let fields = Fields::from_amqp(&message, &self.decoding.headers, delivery.at);
+                let lane = FIRST_AMQP_LANE + size;
+                if fields.origin.address.is_none() {
+                    match message.entry(APPLICATION_PROPERTIES, MARK).and_then(|it| it.text()) {
+                        Some(number) => self.accept_mark(lane, number),
+                        None => self.marks.note_loss(clock::now()),
+                    }
+                    return None;
+                }
+                // The broker keeps the body of a large one on disk.
+                let headers = message.sections.iter().filter(|section| !section.is_body());
+                let header_bytes = headers.map(|section| section.value.data.len()).sum();
+                let bytes = if size == 0 { delivery.size } else { header_bytes };
+                self.accept_copy(lane, fields, bytes, delivery.at)
+            }
+        }
+    }
+
+    fn accept_mark(&mut self, lane: usize, number: &str) {
+        let Ok(number) = number.parse() else { return };
+        self.marks.add_arrival(lane, number);
+        if matches!(self.amqp_lanes, AmqpLanes::Counted { .. }) {
+            (FIRST_AMQP_LANE..LANES).for_each(|lane| self.marks.add_arrival(lane, number));
+        }
+    }
+
+    fn accept_copy(
+        &mut self,
+        lane: usize,
+        mut fields: Fields,
+        bytes: usize,
+        at: Micros,
+    ) -> Option<Sighting> {
+        let address = fields.origin.address.take()?;
+        self.marks.add_copy(lane, broker_memory(bytes), at);
+        // What the broker moves to a dead-letter queue asks for no reply any more.
+        if self.decoding.settings.graveyard(&address).is_some() {
+            return None;
+        }
+
+        fields.broker_id = fields.origin.broker_id.unwrap_or(fields.broker_id);
+        let stamped = (fields.expiration > CLOCK_OFFSET)
+            .then(|| std::mem::take(&mut fields.expiration) - CLOCK_OFFSET);
+        let routed_at = stamped
+            .or(fields.ingress_at)
+            .map(|millis| (self.decoding.node, Micros::millis(millis)));
+        let mut sighting =
+            fields.into_sighting(address, self.decoding.node_hash, at, Presence::Routed);
+        sighting.address_is_temporary = is_generated_name(&sighting.address);
+        sighting.sent.broker_clock = routed_at;
+        sighting.sent.earliest = Some(self.marks.progress().caught_up_to.min(at));
+        Some(sighting)
+    }
+}
+
+/// Each with 0 if it is from a lane of small copies, and 1 if of large ones.
+enum Copied {
+    Core(usize, Received),
+    Amqp(usize, Delivery),
+}
+
+impl AmqpLanes {
+    async fn next_frame(&mut self) -> core::Result<Option<Copied>> {
+        let Self::Read(lanes) = self else { return std::future::pending().await };
+        let [small, large] = &mut **lanes;
+        Ok(tokio::select! {
+            delivery = small.next_frame() => delivery?.map(|it| Copied::Amqp(0, it)),
+            delivery = large.next_frame() => delivery?.map(|it| Copied::Amqp(1, it)),
+        })
+    }
+
+    /// Adds the copies that are here already, and renews the credit that they used.
+    fn take_batch(&mut self, copies: &mut Vec<Copied>) -> core::Result<()> {
+        let Self::Read(lanes) = self else { return Ok(()) };
+        for (size, lane) in lanes.iter_mut().enumerate() {
+            for delivery in std::iter::from_fn(|| lane.try_next().transpose()).take(MAX_BATCH) {
+                copies.push(Copied::Amqp(size, delivery?));
+            }
+            lane.top_up_credit(AMQP_WINDOWS[size]);
+        }
+        Ok(())
+    }
+}
+
+fn queue<'a>(
+    address: &'a str,
+    name: &'a str,
+    filter: &'a str,
+    ring_size: i64,
+) -> TemporaryQueue<'a> {
+    TemporaryQueue { address, name, filter: Some(filter), is_multicast: true, ring_size }
+}
+
+fn mark(address: &str, number: u64) -> Vec<u8> {
+    message::encode_text(address, "", &[(MARK, &number.to_string())])
+}
+
+/// No less than the broker charges for a copy: a buffer that may have doubled, its decoded
+/// properties, and a fixed part.
+fn broker_memory(size: usize) -> usize {
+    size * 3 + 1_024
+}
+
+#[async_trait]
+impl Copies for Feed {
+    async fn next(&mut self) -> Option<Vec<Observation>> {
+        let read = self.read().await.inspect_err(|error| {
+            self.shared.was_closed.store(*error == CoreError::ConsumerClosed, Ordering::Relaxed);
+            self.shared.session.client().fail(error.clone());
+        });
+        Some(read.ok()?.into_iter().map(|it| Observation::Message(Box::new(it))).collect())
+    }
+}
+
+impl Drop for Feed {
+    fn drop(&mut self) {
+        self.shared.session.client().fail(CoreError::Closed);
+    }
+}

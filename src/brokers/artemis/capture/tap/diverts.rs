@@ -1,0 +1,158 @@
+//! The diverts that carry out a plan, such that no message is copied twice.
+
+use std::collections::BTreeMap;
+
+use super::names::TapName;
+use crate::brokers::artemis::{OWN_PREFIX, selector};
+use crate::model::capture::tap::{Placement, TapPlan, matches_any};
+use crate::model::glob::Glob;
+use crate::model::ids::{hash, is_generated_name};
+
+const ADDRESS: &str = "AMQAddress";
+/// Diverting these would copy our own copies, or the broker's management traffic.
+const RESERVED: [&str; 3] = [OWN_PREFIX, "activemq.", "$"];
+/// A pattern's filter may name all those before it.
+const MAX_PATTERNS: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Divert {
+    pub source: String,
+    pub filter: Option<String>,
+}
+
+impl Divert {
+    pub fn is_wildcard(&self) -> bool {
+        self.filter.is_some()
+    }
+}
+
+/// The diverts by name, and what they copy. A name follows from what its divert does, because the
+/// broker silently keeps the old one when a name is used again.
+pub fn arrange(
+    tap: &TapName,
+    plan: &TapPlan,
+    abilities: Abilities,
+) -> (BTreeMap<String, Divert>, Placement) {
+    let (mut diverts, mut placement) = (Vec::new(), Placement::default());
+    for pattern in plan.patterns.iter().take(MAX_PATTERNS).filter(|_| abilities.wildcards) {
+        let Some(source) = wildcard_source(pattern) else { continue };
+        // The broker tests each of these on every message, so only those that can apply are named.
+        let reserved = RESERVED.map(|prefix| Glob::new(&format!("{prefix}*")));
+        let taken =
+            reserved.iter().chain(&placement.patterns).filter(|other| may_overlap(pattern, other));
+        let exclusions =
+            taken.map(|other| format!(" AND NOT {}", selector::matches(ADDRESS, other)));
+        let filter = selector::matches(ADDRESS, pattern) + &exclusions.collect::<String>();
+        diverts.push(Divert { source, filter: Some(filter) });
+        placement.patterns.push(pattern.clone());
+    }
+    if abilities.temporary {
+        // This matches single words, and all of the above match several.
+        diverts
+            .push(Divert { source: "*".to_owned(), filter: Some(selector::is_temporary(ADDRESS)) });
+        placement.temporary = true;
+    }
+    for address in plan.addresses.union(&plan.probes).filter(|address| is_plain(address)) {
+        let is_copied = matches_any(&placement.patterns, address)
+            || (abilities.temporary && is_generated_name(address));
+        diverts.extend((!is_copied).then(|| Divert { source: address.to_string(), filter: None }));
+        placement.addresses.insert(address.clone());
+    }
+    let named = diverts.into_iter().map(|divert| {
+        let filter = divert.filter.as_deref().unwrap_or_default();
+        let digest = hash(hash(0, divert.source.as_bytes()), filter.as_bytes());
+        (tap.object(&format!("{digest:016x}")), divert)
+    });
+    (named.collect(), placement)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Abilities {
+    pub wildcards: bool,
+    pub temporary: bool,
+}
+
+/// A reply-to is the sender's own text, and could name a wildcard or our own address.
+fn is_plain(address: &str) -> bool {
+    !address.contains(['*', '#'])
+        && !address.contains("::")
+        && !RESERVED.iter().any(|prefix| address.starts_with(prefix))
+}
+
+fn may_overlap(left: &Glob, right: &Glob) -> bool {
+    let [left, right] =
+        [left, right].map(|it| it.pattern().split(['*', '?']).next().unwrap_or_default());
+    left.starts_with(right) || right.starts_with(left)
+}
+
+/// The broker's wildcard for all that a pattern may match, if it starts or ends with whole words.
+/// Any other would need `#`, which puts a filter in the way of every message on the broker.
+fn wildcard_source(pattern: &Glob) -> Option<String> {
+    let is_fixed = |word: &&str| !word.is_empty() && !word.contains(['*', '?', '#']);
+    let leading: Vec<&str> = pattern.pattern().split('.').take_while(is_fixed).collect();
+    let last = pattern.pattern().rsplit('.').next().filter(is_fixed);
+    let source = if leading.is_empty() {
+        format!("#.{}", last?)
+    } else {
+        format!("{}.#", leading.join("."))
+    };
+    (!RESERVED.iter().any(|prefix| source.starts_with(prefix))).then_some(source)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sources(patterns: &[&str], addresses: &[&str], abilities: Abilities) -> Vec<String> {
+        let plan = TapPlan {
+            patterns: patterns.iter().map(|it| Glob::new(it)).collect(),
+            addresses: addresses.iter().map(|it| (*it).into()).collect(),
+            ..TapPlan::default()
+        };
+        let (diverts, _) =
+            arrange(&TapName::of("brokerscope.tap.a.n.copies").unwrap(), &plan, abilities);
+        let mut sources: Vec<String> = diverts.into_values().map(|divert| divert.source).collect();
+        sources.sort();
+        sources
+    }
+
+    #[test]
+    fn an_address_is_diverted_by_itself_only_if_no_wildcard_copies_it() {
+        let patterns = ["orders.eu.*-x", "*.request", "st?ck"];
+        let addresses = ["orders.eu.1-x", "a.request", "stock", "ID:host-1:1:1"];
+        let all = Abilities { wildcards: true, temporary: true };
+        assert_eq!(sources(&patterns, &addresses, all), ["#.request", "*", "orders.eu.#", "stock"]);
+        let none = Abilities { wildcards: false, temporary: false };
+        assert_eq!(sources(&patterns, &addresses, none).len(), addresses.len());
+    }
+
+    #[test]
+    fn a_wildcard_leaves_out_our_own_copies_and_what_another_copies_where_it_could_match_them() {
+        let patterns = ["a.*", "a.b.*", "c.*", "*.copies"].map(Glob::new).into();
+        let (tap, plan) = (
+            TapName::of("brokerscope.tap.a.n.copies").unwrap(),
+            TapPlan { patterns, ..TapPlan::default() },
+        );
+        let (diverts, _) = arrange(&tap, &plan, Abilities { wildcards: true, temporary: false });
+        let exclusions = diverts
+            .values()
+            .map(|it| (&*it.source, it.filter.as_ref().unwrap().matches("NOT").count()));
+        assert_eq!(
+            BTreeMap::from_iter(exclusions),
+            [("#.copies", 6), ("a.#", 0), ("a.b.#", 1), ("c.#", 0)].into()
+        );
+    }
+
+    #[test]
+    fn a_reply_to_cannot_make_us_divert_a_wildcard_or_a_reserved_address() {
+        let hostile = [
+            "#",
+            "a.*",
+            "activemq.notifications",
+            "brokerscope.tap.a.n.copies",
+            "$.artemis.internal.sf",
+        ];
+        let abilities = Abilities { wildcards: true, temporary: false };
+        assert_eq!(sources(&["brokerscope.*", "*"], &hostile, abilities), [""; 0]);
+    }
+}

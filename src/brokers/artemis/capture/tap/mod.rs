@@ -1,0 +1,423 @@
+//! One node's tap: lasting diverts that copy messages to an address which drops them unless we read.
+
+mod broker_objects;
+mod cleanup;
+mod consumer;
+mod diverts;
+mod markers;
+mod names;
+mod open;
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::sync::Notify;
+use tokio::time::timeout;
+
+use self::broker_objects::Fixtures;
+pub use self::broker_objects::ForeignDiverts;
+pub use self::cleanup::{leftovers, sweep};
+use self::consumer::{Decoding, Feed};
+use self::diverts::Abilities;
+pub use self::names::{Owner, TapName};
+use self::open::{Losses, Open};
+use crate::brokers::artemis::address_settings::AddressSettings;
+use crate::brokers::artemis::connection::{Connection, Link};
+use crate::brokers::artemis::conversion::Conversion;
+use crate::brokers::artemis::core::session::Session;
+use crate::brokers::artemis::view::CorrelationHeaders;
+use crate::brokers::artemis::{mirror, permissions};
+use crate::brokers::health::{HealthSlot, PartHealth};
+use crate::brokers::{Copies, Fault, Tap};
+use crate::config::BrokerConfig;
+use crate::model::capture::tap::{Placement, TapPlan, UnreadTap};
+use crate::model::explain::diagnostics::{Note, NoteKind};
+use crate::model::flow::Capture;
+use crate::model::text::printable;
+use crate::model::{Micros, NodeIndex};
+use crate::protocols::core::{self, CoreError};
+use crate::{clock, lock};
+
+/// The first version whose address settings can be written as JSON.
+const OLDEST: [u32; 2] = [2, 32];
+/// Before this, a wildcard divert keeps about 1.3 kB of heap for each deleted address that it matched.
+const LEAK_FIXED: [u32; 2] = [2, 43];
+/// Before this, the broker's clock stamp reaches an AMQP copy only through the conversion to Core.
+const STAMPS_AMQP: [u32; 2] = [2, 40];
+/// Finding a mirror sends messages into it.
+const MIRROR_MEMORY: Micros = Micros::minutes(10);
+
+#[derive(Default)]
+struct State {
+    open: Option<Open>,
+    /// The connection over which the node was found to have nothing of ours.
+    clean_over: Option<u64>,
+    /// Something of ours may be on the node.
+    has_placed: bool,
+    namesakes: cleanup::Namesakes,
+}
+
+pub struct Tapper {
+    node: NodeIndex,
+    connection: Arc<Connection>,
+    settings: Arc<AddressSettings>,
+    owner: Owner,
+    headers: CorrelationHeaders,
+    wants_temporary: Option<bool>,
+    state: tokio::sync::Mutex<State>,
+    new_feed: (Mutex<Option<Feed>>, Notify),
+    /// Standby while no tap is wanted.
+    health: HealthSlot,
+    /// The connection that `health` is about.
+    checked_over: AtomicU64,
+    has_failed_conversion: AtomicBool,
+    has_unread_copies: AtomicBool,
+    /// With the connection that it was found over, and when.
+    mirror_fault: Mutex<Option<(u64, Micros, Fault)>>,
+}
+
+impl Tapper {
+    pub fn new(
+        node: NodeIndex,
+        connection: Arc<Connection>,
+        settings: Arc<AddressSettings>,
+        owner: Owner,
+        config: &BrokerConfig,
+        health: HealthSlot,
+    ) -> Self {
+        if config.capture == Capture::Sample {
+            health.set(PartHealth::Standby(String::new()));
+        }
+        Self {
+            node,
+            connection,
+            settings,
+            owner,
+            headers: config.correlation_headers.clone(),
+            wants_temporary: config.tap_temporary_queues,
+            state: Default::default(),
+            new_feed: Default::default(),
+            checked_over: AtomicU64::new(0),
+            has_failed_conversion: AtomicBool::new(false),
+            has_unread_copies: AtomicBool::new(false),
+            mirror_fault: Mutex::default(),
+            health,
+        }
+    }
+
+    pub fn health(&self) -> Option<PartHealth> {
+        let is_current = |link: Arc<Link>| link.number == self.checked_over.load(Ordering::Relaxed);
+        match self.health.get() {
+            PartHealth::Standby(_) => None,
+            PartHealth::Working if !self.connection.link().is_ok_and(is_current) => {
+                Some(PartHealth::Starting)
+            }
+            health => Some(health),
+        }
+    }
+
+    fn copies_temporary(&self, link: &Link) -> bool {
+        self.wants_temporary.unwrap_or(link.is_at_least(LEAK_FIXED))
+    }
+
+    fn fault(&self, error: &CoreError) -> Fault {
+        self.connection.management_fault(error, "manage the tap")
+    }
+
+    /// Places and removes a tap with no divert, which no application can notice.
+    pub async fn rehearse(&self, link: &Link) -> Result<(), Fault> {
+        let tap = &Owner::new("doctor", uuid::Uuid::new_v4().as_u64_pair().1).tap_on(link);
+        let fixtures = Fixtures { link, tap };
+        let opened = self.open(&fixtures).await;
+        if let Ok((open, _feed)) = &opened {
+            open.close().await;
+        }
+        let removed = fixtures.remove().await.map_err(|error| self.fault(&error));
+        opened.and(removed).map(drop)
+    }
+
+    /// Everything but the diverts.
+    async fn open(&self, fixtures: &Fixtures<'_>) -> Result<(Open, Feed), Fault> {
+        let (link, connection) = (fixtures.link, &self.connection);
+        if !link.is_at_least(OLDEST) {
+            return Err(Fault::setup(format!(
+                "{} is Artemis {}, and a tap needs 2.32 or later; upgrade it, or keep to sampling",
+                connection.endpoint, link.version
+            )));
+        }
+        if let Some((number, at, fault)) = &*lock(&self.mirror_fault)
+            && *number == link.number
+            && clock::now() - *at < MIRROR_MEMORY
+        {
+            return Err(fault.clone());
+        }
+        let written = async {
+            let byte_limit =
+                broker_objects::byte_limit(link.attribute("broker", "globalMaxSize").await?);
+            fixtures.write_settings(byte_limit).await?;
+            Ok((byte_limit, link.attribute("broker", "wildcardRoutingEnabled").await?))
+        };
+        let (byte_limit, wildcards) = written.await.map_err(|error| self.fault(&error))?;
+        self.verify_settings(fixtures, byte_limit).await?;
+        fixtures.add_address().await.map_err(|error| self.fault(&error))?;
+        self.refuse_mirrors(fixtures).await?;
+
+        let open_amqp = || connection.open_amqp(consumer::BATCH_PAUSE);
+        let amqp = match open_amqp().await {
+            Err(fault) if fault.needs_a_person => None,
+            first => Some([first?, open_amqp().await?]),
+        };
+        let conversion = match &amqp {
+            _ if self.has_failed_conversion.load(Ordering::Relaxed) => Conversion::None,
+            Some(_) if link.is_at_least(STAMPS_AMQP) => Conversion::None,
+            Some(_) => Conversion::Jms,
+            None => Conversion::AllSmall,
+        };
+        let client = connection.open_socket(consumer::BATCH_PAUSE).await?;
+        let (node, node_hash) = (self.node, link.node_hash);
+        let decoding = Decoding {
+            node,
+            node_hash,
+            headers: self.headers.clone(),
+            settings: self.settings.clone(),
+        };
+        let subscribed = async {
+            let session = Session::open(&client, &connection.login.current(), false).await?;
+            let address = fixtures.tap.address();
+            Feed::open(session, amqp, conversion, address, byte_limit as usize, decoding).await
+        };
+        let feed = subscribed.await.map_err(|error| {
+            client.fail(CoreError::Closed);
+            connection.fault(&error, "read its tap", &permissions::TAP.in_words())
+        })?;
+        let abilities =
+            Abilities { wildcards, temporary: wildcards && self.copies_temporary(link) };
+        Ok((Open::new(link, &feed, byte_limit, abilities), feed))
+    }
+
+    /// A mirror would hold every copy with its body in a queue that our limits do not cover.
+    async fn refuse_mirrors(&self, fixtures: &Fixtures<'_>) -> Result<(), Fault> {
+        let mirrors = mirror::taking(fixtures.link, &fixtures.tap.address()).await;
+        let mirrors = mirrors.map_err(|error| {
+            self.connection.fault(&error, "read its tap", &permissions::TAP.in_words())
+        })?;
+        let Some(name) = mirrors.first() else { return Ok(()) };
+        let fault = Fault::setup(format!(
+            "{} is not tapped, as its mirror {} would carry every copy to the other broker; add {} to its \
+             <mirror> in broker.xml, or upgrade to 2.54",
+            self.connection.endpoint,
+            printable(name),
+            mirror::ADDRESS_FILTER
+        ));
+        *lock(&self.mirror_fault) = Some((fixtures.link.number, clock::now(), fault.clone()));
+        Err(fault)
+    }
+
+    async fn verify_settings(&self, fixtures: &Fixtures<'_>, byte_limit: i64) -> Result<(), Fault> {
+        let differing = fixtures.differing_setting(byte_limit).await;
+        differing.map_err(|error| self.fault(&error))?.map_or(Ok(()), |setting| {
+            Err(Fault::setup(format!(
+                "{} is not tapped, as that could harm producers: on {}, {}; remove the address setting \
+                 that overrides ours, and keep the broker's default wildcard characters",
+                self.connection.endpoint,
+                fixtures.tap.address(),
+                printable(&setting)
+            )))
+        })
+    }
+
+    async fn reconcile(
+        &self,
+        fixtures: &Fixtures<'_>,
+        plan: &TapPlan,
+        state: &mut State,
+    ) -> Result<Placement, Fault> {
+        if let Some(dead) = state.open.take_if(|open| !open.is_alive_on(fixtures.link)) {
+            self.has_failed_conversion.fetch_or(dead.was_closed(), Ordering::Relaxed);
+            dead.close().await;
+        }
+        let open = match &mut state.open {
+            Some(open) => {
+                self.verify_settings(fixtures, open.byte_limit).await?;
+                open
+            }
+            None => {
+                (state.clean_over, state.has_placed) = (None, true);
+                let (open, feed) = self.open(fixtures).await?;
+                *lock(&self.new_feed.0) = Some(feed);
+                self.new_feed.1.notify_one();
+                state.open.insert(open)
+            }
+        };
+        open.carry_out(fixtures, plan).await.map_err(|error| self.fault(&error))
+    }
+
+    async fn clear(&self, fixtures: &Fixtures<'_>, state: &mut State) -> core::Result<()> {
+        if state.has_placed
+            || broker_objects::all_taps(fixtures.link).await?.contains(fixtures.tap)
+            || fixtures.has_settings().await?
+        {
+            state.has_placed = true;
+            fixtures.remove_diverts().await?;
+            if let Some(open) = state.open.take() {
+                open.close().await;
+            }
+            fixtures.remove().await?;
+        }
+        (state.clean_over, state.has_placed) = (Some(fixtures.link.number), false);
+        Ok(())
+    }
+
+    /// Removes the tap if this run has placed one, and says so if it cannot.
+    pub async fn close(&self) {
+        const PATIENCE: Duration = Duration::from_secs(60);
+        if !self.state.lock().await.has_placed {
+            return;
+        }
+        let removed = timeout(PATIENCE, self.remove()).await;
+        if let Err(fault) = removed.unwrap_or(Err(Fault::outage("it took too long"))) {
+            tracing::warn!(
+                "the tap on {} was not removed ({fault}). It is harmless; the next start or `brokerscope cleanup` removes it",
+                self.connection.endpoint
+            );
+        }
+    }
+
+    async fn wait_for_copies(&self) -> Result<(), Fault> {
+        let state = self.state.lock().await;
+        match state.open.as_ref().ok_or_else(not_placed)?.catch_up().await {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(Fault::outage(format!(
+                "the tap on {} has fallen behind, and the broker sheds copies; give brokerscope \
+                 more CPU or a faster disk, or tap fewer routes",
+                self.connection.endpoint
+            ))),
+            Err(error) => {
+                Err(self.connection.fault(&error, "read its tap", &permissions::TAP.in_words()))
+            }
+        }
+    }
+
+    async fn look_for_losses(&self) -> Result<Micros, Fault> {
+        let (link, mut state) = (self.connection.link()?, self.state.lock().await);
+        let fixtures = Fixtures { link: &link, tap: &self.owner.tap_on(&link) };
+        let open = state.open.as_mut().ok_or_else(not_placed)?;
+        let losses = open.losses(&fixtures).await;
+        self.has_unread_copies.store(open.has_unread(), Ordering::Relaxed);
+        self.checked_over.store(link.number, Ordering::Relaxed);
+        let endpoint = &self.connection.endpoint;
+        match losses.map_err(|error| self.fault(&error))? {
+            Losses::NoneSince(since) => Ok(since),
+            Losses::MemoryFull => Err(Fault::outage(format!(
+                "{endpoint} is near its global-max-size, where it drops a tap's copies; drain its queues, or raise that"
+            ))),
+            Losses::OnAnotherNode => Err(Fault::outage(format!(
+                "the tap's queues are not on {endpoint}; if that is a load balancer, list each node in `urls`"
+            ))),
+        }
+    }
+}
+
+fn not_placed() -> Fault {
+    Fault::outage("the tap is not in place")
+}
+
+#[async_trait]
+impl Tap for Tapper {
+    async fn place(&self, plan: &TapPlan) -> Result<Placement, Fault> {
+        if self.health().is_none_or(|health| health == PartHealth::Starting) {
+            self.health.set(PartHealth::Starting);
+        }
+        // It may be another name for a node that is tapped already.
+        if let PartHealth::Standby(why) = self.connection.health.get() {
+            return Err(Fault::outage(why));
+        }
+        let (link, mut state) = (self.connection.link()?, self.state.lock().await);
+        let fixtures = Fixtures { link: &link, tap: &self.owner.tap_on(&link) };
+        state.namesakes.sweep(&link, &self.owner).await;
+        let placed = self.reconcile(&fixtures, plan, &mut state).await;
+        if let Err(fault) = &placed {
+            if fault.needs_a_person {
+                // What this fails to remove is tried again by the next call, or at the end.
+                let _ = self.clear(&fixtures, &mut state).await;
+            }
+            self.health.set(PartHealth::Failing(fault.clone()));
+        }
+        placed
+    }
+
+    fn cost(&self) -> Note {
+        Note::new(
+            NoteKind::TapCost,
+            "the tap has the broker copy each request and reply of the route, which about doubles its CPU for those messages. \
+             Copies that are not read in time are dropped, so no sender is held up",
+            "do not tap a busy route on a broker that is near its limit",
+        )
+    }
+
+    async fn remove(&self) -> Result<(), Fault> {
+        let (link, mut state) = (self.connection.link()?, self.state.lock().await);
+        if state.clean_over != Some(link.number) {
+            let fixtures = Fixtures { link: &link, tap: &self.owner.tap_on(&link) };
+            if let Err(error) = self.clear(&fixtures, &mut state).await {
+                let fault = self.connection.management_fault(&error, "remove the tap");
+                return if state.has_placed { self.health.record(Err(fault)) } else { Err(fault) };
+            }
+        }
+        self.health.set(PartHealth::Standby(String::new()));
+        state.namesakes.sweep(&link, &self.owner).await;
+        Ok(())
+    }
+
+    async fn copies(&self) -> Box<dyn Copies> {
+        loop {
+            if let Some(feed) = lock(&self.new_feed.0).take() {
+                return Box::new(feed);
+            }
+            self.new_feed.1.notified().await;
+        }
+    }
+
+    async fn catch_up(&self) -> Result<(), Fault> {
+        self.wait_for_copies().await.or_else(|fault| self.health.record(Err(fault)))
+    }
+
+    async fn unbroken_since(&self) -> Result<Micros, Fault> {
+        self.health.record(self.look_for_losses().await)
+    }
+
+    async fn unread_taps(&self) -> Result<Vec<UnreadTap>, Fault> {
+        let link = self.connection.link()?;
+        let unread = cleanup::unread(&link, &self.owner).await;
+        unread.map_err(|error| self.connection.management_fault(&error, "list the taps"))
+    }
+
+    fn obstacle(&self) -> Option<Note> {
+        if self.has_unread_copies.load(Ordering::Relaxed) {
+            return Some(Note::new(
+                NoteKind::NotTapped,
+                "some AMQP messages are not tapped, because the acceptor takes no AMQP from the agent, \
+                 and the broker cannot safely convert them to Core",
+                "add AMQP to the acceptor's `protocols`; `brokerscope doctor` checks that",
+            ));
+        }
+        let link = self.connection.link().ok().filter(|link| !self.copies_temporary(link))?;
+        let (cause, remedy) = match self.wants_temporary {
+            Some(_) => {
+                ("`tap_temporary_queues` is false".to_owned(), "set tap_temporary_queues = true")
+            }
+            None => (
+                format!(
+                    "on Artemis {} the divert for them leaks about 1.3 kB of heap a queue",
+                    link.version
+                ),
+                "upgrade to 2.43, or set tap_temporary_queues = true: brokerscope then frees that memory as \
+                 it goes, but after a kill the leak goes on until it starts again or `brokerscope cleanup` runs",
+            ),
+        };
+        let message = format!("replies to temporary queues are not tapped, because {cause}");
+        Some(Note::new(NoteKind::NotTapped, message, remedy))
+    }
+}

@@ -1,0 +1,260 @@
+//! Reads one node's queues, counters and consumers.
+
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use foldhash::HashMap;
+
+use super::address_settings::AddressSettings;
+use super::cluster::Cluster;
+use super::connection::Connection;
+use super::control::Control;
+use super::listing::{self, QueueRow};
+use crate::brokers::amqp10::CLIENT_ID_PREFIX;
+use crate::brokers::health::{HealthSlot, PartHealth};
+use crate::brokers::{Consumer, Fault, Standing, Topology};
+use crate::model::capture::responders::consumer_name;
+use crate::model::ids::mix;
+use crate::model::stats::queue_snapshot::{MAX_QUEUES, QueueKind, QueueReading};
+use crate::model::{Micros, Name, NodeIndex, Survey};
+use crate::protocols::core::{self, CoreError};
+use crate::{clock, lock};
+
+/// How long temporary queues are left out: after a listing that their coming and going spoilt, and
+/// after one of too many.
+const PAUSE_AFTER_CHURN: Micros = Micros::seconds(3);
+const PAUSE_AFTER_EXCESS: Micros = Micros::minutes(1);
+/// The broker's own queues, and ours.
+const INTERNAL_PREFIXES: [&str; 5] = [
+    "activemq.management",
+    "$.artemis.internal.",
+    "$sys.",
+    "ActiveMQ.Advisory.",
+    super::OWN_PREFIX,
+];
+
+#[derive(Default)]
+struct Consumers {
+    listed_at: Option<Micros>,
+    /// Of the consumer counts at the time.
+    digest: u64,
+    all: Arc<[Consumer]>,
+    by_session: HashMap<String, Name>,
+}
+
+pub struct Surveyor {
+    node: NodeIndex,
+    connection: Arc<Connection>,
+    cluster: Arc<Cluster>,
+    settings: Arc<AddressSettings>,
+    consumers: Mutex<Consumers>,
+    lasting_only_until: Mutex<Micros>,
+    /// With the temporary ones, when they were last listed.
+    queue_count: Mutex<usize>,
+    pub health: HealthSlot,
+}
+
+impl Surveyor {
+    pub fn new(
+        node: NodeIndex,
+        connection: Arc<Connection>,
+        cluster: Arc<Cluster>,
+        settings: Arc<AddressSettings>,
+        health: HealthSlot,
+    ) -> Self {
+        Self {
+            node,
+            connection,
+            cluster,
+            settings,
+            consumers: Mutex::default(),
+            lasting_only_until: Mutex::default(),
+            queue_count: Mutex::default(),
+            health,
+        }
+    }
+
+    /// The user and host behind a session that consumes.
+    pub fn session_owner(&self, session: &str) -> Option<Name> {
+        lock(&self.consumers).by_session.get(session).cloned()
+    }
+
+    async fn read(&self, link: &Control) -> Result<Standing, Fault> {
+        self.settings.read_defaults().await?;
+        let listed = async {
+            let survey = self.read_queues(link).await?;
+            let consumers = self.read_consumers(link, &survey).await?;
+            Ok(Standing::Active {
+                survey,
+                consumers,
+                unlisted_peers: self
+                    .connection
+                    .link()
+                    .map_or(Vec::new(), |link| self.cluster.unlisted_peers(&link)),
+            })
+        };
+        listed.await.map_err(|error| self.connection.management_fault(&error, "list queues"))
+    }
+
+    /// Also returns whether all lasting queues are listed, and whether all temporary ones are.
+    ///
+    /// The broker fails a whole listing if a queue is deleted while it is written. Where temporary
+    /// queues come and go that fast, they are left out for a while so that the others still show.
+    async fn list_queues(
+        &self,
+        link: &Control,
+        now: Micros,
+    ) -> core::Result<(Vec<QueueRow>, bool, bool)> {
+        if now >= *lock(&self.lasting_only_until) {
+            let all = listing::all_queues(link).await;
+            all.iter().for_each(|all| *lock(&self.queue_count) = all.count);
+            let pause = match all {
+                Ok(all) if all.is_exhaustive => return Ok((all.rows, true, true)),
+                Ok(all) if all.count > MAX_QUEUES => PAUSE_AFTER_EXCESS,
+                Ok(_) | Err(CoreError::Management(_)) => PAUSE_AFTER_CHURN,
+                Err(error) => return Err(error),
+            };
+            *lock(&self.lasting_only_until) = now + pause;
+        }
+        let lasting = listing::lasting_queues(link).await?;
+        Ok((lasting.rows, lasting.is_exhaustive, false))
+    }
+
+    async fn read_queues(&self, link: &Control) -> core::Result<Survey> {
+        let asked_at = clock::now();
+        let (rows, is_exhaustive, has_all_temporary) = self.list_queues(link, asked_at).await?;
+        let (node, connection, started_at, answered_at) =
+            (self.node, link.number, link.started_at, clock::now());
+        let mut survey = Survey {
+            node,
+            connection,
+            started_at,
+            asked_at,
+            answered_at,
+            is_exhaustive,
+            has_all_temporary,
+            left_out: lock(&self.queue_count).saturating_sub(rows.len()) as u32,
+            ..Survey::default()
+        };
+        for row in rows {
+            let is_internal = row.internal_queue.0 != 0
+                || *row.address == link.notification_address
+                || INTERNAL_PREFIXES.iter().any(|prefix| row.address.starts_with(prefix));
+            if is_internal {
+                continue;
+            }
+            let queues = &mut survey.addresses.entry(row.address.clone()).or_default().queues;
+            // A queue can move from one page to the next between two calls.
+            if queues.iter().all(|queue| queue.name != row.name) {
+                queues.reserve_exact(1);
+                queues.push(self.reading(row));
+            }
+        }
+        Ok(survey)
+    }
+
+    fn reading(&self, row: QueueRow) -> QueueReading {
+        let graveyard =
+            self.settings.graveyard(&row.address).or_else(|| self.settings.graveyard(&row.name));
+        let counters = row.counters();
+        QueueReading {
+            name: row.name,
+            incarnation: row.id.0,
+            kind: if row.temporary.0 != 0 {
+                QueueKind::Temporary
+            } else {
+                graveyard.unwrap_or_default()
+            },
+            is_subscription: row.routing_type.eq_ignore_ascii_case("multicast"),
+            is_unsafe_to_browse: row.purge_on_no_consumers.0 != 0,
+            hides_progress: false,
+            counters,
+        }
+    }
+
+    /// A list is reused for longer while no consumer comes or goes, and longer still while none holds anything.
+    async fn read_consumers(
+        &self,
+        link: &Control,
+        survey: &Survey,
+    ) -> core::Result<Arc<[Consumer]>> {
+        let lasting = survey.queues().filter(|(_, queue)| queue.kind != QueueKind::Temporary);
+        let digest =
+            lasting.fold(link.number, |digest, (_, queue)| mix(digest, queue.counters.consumers));
+        {
+            let known = lock(&self.consumers);
+            let is_holding = survey.queues().any(|(_, queue)| queue.counters.in_delivery > 0);
+            let most = match (digest == known.digest, is_holding) {
+                (false, _) => Micros::seconds(2),
+                (true, true) => Micros::seconds(10),
+                (true, false) => Micros::minutes(1),
+            };
+            if known.listed_at.is_some_and(|at| survey.asked_at - at < most) {
+                return Ok(known.all.clone());
+            }
+        }
+        let rows = match listing::consumers(link).await {
+            // A consumer that closes meanwhile can fail this listing too. No verdict rests on it.
+            Err(CoreError::Management(_)) => return Ok(lock(&self.consumers).all.clone()),
+            listed => listed?,
+        };
+        let (mut all, mut by_session) = (Vec::new(), HashMap::default());
+        let is_ours = |row: &listing::ConsumerRow| {
+            row.session.starts_with("brokerscope-") || row.client_id.starts_with(CLIENT_ID_PREFIX)
+        };
+        for row in rows.into_iter().filter(|row| !is_ours(row)) {
+            let given = |text: String| (!text.is_empty()).then_some(text);
+            let user = given(row.validated_user).or(given(row.user));
+            let remote_address = row.remote_address.trim_start_matches('/').to_owned();
+            let owner = consumer_name(user.as_deref(), &remote_address);
+            by_session.insert(row.session, owner.into());
+            all.push(Consumer {
+                queue: row.queue,
+                user,
+                remote_address,
+                protocol: row.protocol,
+                client_id: given(row.client_id),
+                holds: row.messages_in_transit.map(|count| count.0),
+            });
+        }
+        let all: Arc<[Consumer]> = all.into();
+        *lock(&self.consumers) =
+            Consumers { listed_at: Some(survey.asked_at), digest, all: all.clone(), by_session };
+        Ok(all)
+    }
+}
+
+impl Surveyor {
+    /// Nothing for a node that is passive.
+    async fn reach(&self) -> Result<Option<Arc<Control>>, Fault> {
+        if self.connection.tether.link().await.is_err() {
+            self.cluster.first_attempts().await;
+        }
+        if let Some(why) = self.cluster.passivity(self.node).await {
+            self.connection.health.set(PartHealth::Standby(why));
+            return Ok(None);
+        }
+        match self.connection.health.record(self.connection.link()) {
+            Ok(link) => Ok(Some(link.control.clone())),
+            Err(fault) => self.connection.reach_console().await.map(Some).map_err(|_| fault),
+        }
+    }
+}
+
+#[async_trait]
+impl Topology for Surveyor {
+    async fn identify(&self) -> Option<Name> {
+        Some(self.reach().await.ok()??.node_id.as_str().into())
+    }
+
+    async fn survey(&self) -> Result<Standing, Fault> {
+        let Some(link) = self.reach().await? else { return Ok(Standing::Passive) };
+        let mut standing = self.read(&link).await;
+        if standing.is_err() && self.connection.control().is_ok_and(|now| now.number == link.number)
+        {
+            // A lasting queue may have been deleted in the middle of the listing.
+            standing = self.read(&link).await;
+        }
+        self.health.record(standing)
+    }
+}

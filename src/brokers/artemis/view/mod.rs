@@ -1,0 +1,449 @@
+//! Reads what a flow needs from a message's headers, whether they come over Core or AMQP, or in a listing.
+
+mod from_amqp;
+
+use serde_json::{Map, Value as Json};
+use smallvec::SmallVec;
+
+use super::ids::{self, Id};
+use crate::model::flow::{MatchedBy, ReplyKind, ReplyTo};
+use crate::model::ids::{is_generated_name, mix};
+use crate::model::observation::{JoinKey, Presence};
+pub use crate::model::route::CorrelationHeaders;
+use crate::model::time_bounds::Moment;
+use crate::model::trace_context::{Carrier, Carriers};
+use crate::model::{Locator, Micros, Name, Sighting};
+use crate::protocols::core;
+use crate::protocols::core::message::{Message, Value};
+
+/// Longer than any address that a broker would route to.
+const LONGEST_ADDRESS: usize = 1_024;
+/// Listings cut binary values to this length, and do not say so.
+const LISTED_BYTES: usize = 256;
+
+/// Set by OpenWire clients.
+const FAILURE_CAUSE: &str = "dlqDeliveryFailureCause";
+
+/// A message that was sent to `address::queue` keeps that as its address.
+fn bare_address(name: Name) -> Name {
+    let address = without_queue(&name);
+    if address.len() == name.len() { name } else { address.into() }
+}
+
+fn without_queue(name: &str) -> &str {
+    // Looking for one character is far quicker than preparing to look for two.
+    let parts = name.contains(':').then(|| name.split_once("::"));
+    parts.flatten().map_or(name, |(address, _)| address)
+}
+
+pub fn locator(node_hash: u64, broker_id: i64) -> Locator {
+    Locator(mix(node_hash, broker_id as u64))
+}
+
+/// Where the broker copied a message from.
+#[derive(Clone, Debug, Default)]
+pub struct Origin {
+    pub address: Option<Name>,
+    pub broker_id: Option<i64>,
+    pub expired_at: Option<i64>,
+    pub queue: Option<Name>,
+    /// What a client said when it gave the message up.
+    pub failure: Option<Name>,
+}
+
+/// The headers that matter, in one form for every protocol.
+#[derive(Debug, Default)]
+pub struct Fields {
+    pub broker_id: i64,
+    pub origin: Origin,
+    pub timestamp: i64,
+    pub expiration: i64,
+    /// It came back from a dead-letter or expiry queue, and so is a new attempt.
+    pub is_replay: bool,
+    /// The broker's clock when it took the message, if the address is set to note that.
+    pub ingress_at: Option<i64>,
+    /// Stands in for a message id. Only scans set it, as it costs a pass over the message.
+    pub content_hash: Option<u64>,
+    scheduled_for: i64,
+    is_amqp: bool,
+    /// The id in the sender's own protocol, where that is not Core.
+    native_id: Option<Id>,
+    user_id: Option<[u8; 16]>,
+    correlation_id: Option<Id>,
+    /// An id was cut short by the listing that showed it.
+    has_cut_id: bool,
+    custom_ids: SmallVec<[(u64, Id); 1]>,
+    reply_to: Option<ReplyTo>,
+    carriers: Carriers,
+}
+
+impl Fields {
+    pub fn with_id(broker_id: i64) -> Self {
+        Self { broker_id, ..Self::default() }
+    }
+
+    /// This is the hot path: keys are compared undecoded, and the body is not touched.
+    pub fn from_message(message: &Message, custom: &CorrelationHeaders) -> core::Result<Self> {
+        let headers = message.headers()?;
+        let mut fields = Self {
+            broker_id: headers.message_id,
+            user_id: headers.user_id,
+            timestamp: headers.timestamp,
+            expiration: headers.expiration,
+            ..Self::default()
+        };
+        for property in headers.properties {
+            let (key, value) = property?;
+            let as_name = || match value {
+                Value::Text(text) => Some(text.with(|text| Name::from(text))),
+                _ => None,
+            };
+            match (key.first_byte(), value) {
+                (b'J', _) if key.is("JMSCorrelationID") => fields.correlation_id = id_of(value),
+                (b'J', Value::Text(text)) if key.is("JMSReplyTo") => {
+                    fields.reply_to = text.with(reply_to)
+                }
+                // An AMQP dead letter that was restored from an archive has only its annotations.
+                (b'J', _) if key.is("JMS_AMQP_MA_x-opt-ORIG-ADDRESS") => {
+                    fields.origin.address =
+                        fields.origin.address.take().or(as_name().map(bare_address))
+                }
+                (b'J', _) if key.is("JMS_AMQP_MA_x-opt-ORIG-QUEUE") => {
+                    fields.origin.queue = fields.origin.queue.take().or(as_name())
+                }
+                (b'J', _) if key.starts_with("JMS_AMQP_") => fields.is_amqp = true,
+                (b'N', _) if key.is("NATIVE_MESSAGE_ID") => {
+                    (fields.is_amqp, fields.native_id) = (true, id_of(value))
+                }
+                (b'_', Value::Text(_)) if key.is("__HDR_MESSAGE_ID") => {
+                    fields.native_id = id_of(value)
+                }
+                (b'_', _) if key.is("_AMQ_ORIG_ADDRESS") => {
+                    fields.origin.address = as_name().map(bare_address)
+                }
+                (b'_', _) if key.is("_AMQ_ORIG_QUEUE") => fields.origin.queue = as_name(),
+                (b'd', _) if key.is(FAILURE_CAUSE) => fields.origin.failure = as_name(),
+                (b'_', _) if key.is("_AMQ_ORIG_MESSAGE_ID") => {
+                    fields.origin.broker_id = value.integer()
+                }
+                (b'_', _) if key.is("_AMQ_ACTUAL_EXPIRY") => {
+                    fields.origin.expired_at = value.integer()
+                }
+                (b'_', Value::Integer(at)) if key.is("_AMQ_INGRESS_TIMESTAMP") => {
+                    fields.ingress_at = Some(at)
+                }
+                (b'_', Value::Integer(at)) if key.is("_AMQ_SCHED_DELIVERY") => {
+                    fields.scheduled_for = at
+                }
+                (first, _)
+                    if key.len() <= 256
+                        && (Carrier::may_start_with(first) || !custom.is_empty()) =>
+                {
+                    key.with(|key| fields.add_application_property(key, custom, || id_of(value)));
+                }
+                _ => {}
+            }
+        }
+        Ok(fields)
+    }
+
+    /// Reads one element of `listDeliveringMessagesAsJSON`, unless the listing cut its reply-to.
+    pub fn from_listing(element: &Map<String, Json>, custom: &CorrelationHeaders) -> Option<Self> {
+        let text =
+            |key: &str| element.get(key).and_then(Json::as_str).filter(|text| !text.is_empty());
+        let number = |key: &str| element.get(key).and_then(Json::as_i64);
+        let listed_id = text("userID").and_then(|id| id.strip_prefix("ID:"));
+        let user_id = listed_id.and_then(|id| Id::from_listing(id).uuid());
+        // Properties and headers share one object, so an application's `type` must not mislead.
+        let is_core = number("type").is_some()
+            && listed_id.is_some() == user_id.is_some()
+            && number("creationTime").is_none();
+        let is_amqp = !is_core && text("JMSReplyTo").is_none();
+        let (correlation_key, reply_key) =
+            if is_amqp { ("correlationId", "replyTo") } else { ("JMSCorrelationID", "JMSReplyTo") };
+        if text(reply_key).is_some_and(is_cut_text) {
+            return None;
+        }
+        let correlation = element.get(correlation_key);
+        let (origin_address, origin_queue) = match text("_AMQ_ORIG_ADDRESS") {
+            None => (text("x-opt-ORIG-ADDRESS"), text("x-opt-ORIG-QUEUE")),
+            address => (address, text("_AMQ_ORIG_QUEUE")),
+        };
+        let mut fields = Self {
+            broker_id: number("messageID")?,
+            origin: Origin {
+                address: origin_address.map(Name::from).map(bare_address),
+                queue: origin_queue.map(Name::from),
+                failure: text(FAILURE_CAUSE).map(Name::from),
+                broker_id: number("_AMQ_ORIG_MESSAGE_ID"),
+                expired_at: number("_AMQ_ACTUAL_EXPIRY"),
+            },
+            timestamp: number("timestamp").unwrap_or(0),
+            expiration: number("expiration").unwrap_or(0),
+            scheduled_for: number("_AMQ_SCHED_DELIVERY")
+                .or(number("x-opt-delivery-time"))
+                .unwrap_or(0),
+            is_amqp,
+            native_id: if is_amqp {
+                listed_id.map(Id::from_listing)
+            } else {
+                text("__HDR_MESSAGE_ID").map(Id::from_text)
+            },
+            user_id,
+            correlation_id: correlation.and_then(|value| listed_id_of(value, is_amqp)),
+            has_cut_id: correlation.is_some_and(is_cut),
+            reply_to: text(reply_key).and_then(reply_to),
+            ..Self::default()
+        };
+        fields.set_reply_kind(number("x-opt-jms-reply-to"));
+        for (key, value) in element {
+            fields.has_cut_id |= is_cut(value) && custom.scope_of(key).is_some();
+            fields.add_application_property(key, custom, || listed_id_of(value, false));
+        }
+        Some(fields)
+    }
+
+    /// `code` is the annotation by which an AMQP client tells the kind of its reply address.
+    fn set_reply_kind(&mut self, code: Option<i64>) {
+        match (&mut self.reply_to, code) {
+            (Some(reply_to), Some(1)) => reply_to.kind = ReplyKind::Topic,
+            (Some(reply_to), Some(2 | 3)) => reply_to.kind = ReplyKind::Temporary,
+            _ => {}
+        }
+    }
+
+    fn add_application_property(
+        &mut self,
+        key: &str,
+        custom: &CorrelationHeaders,
+        value: impl Fn() -> Option<Id>,
+    ) {
+        if let Some(scope) = custom.scope_of(key) {
+            self.custom_ids.extend(value().map(|id| (scope, id)));
+        }
+        if key.bytes().next().is_some_and(Carrier::may_start_with)
+            && let Some(carrier) = Carrier::named(key)
+        {
+            match value() {
+                Some(Id::Text(text) | Id::Untyped(text)) => self.carriers.add(carrier, text),
+                Some(Id::Binary(bytes)) => {
+                    self.carriers.add(carrier, String::from_utf8_lossy(&bytes))
+                }
+                None => {}
+            }
+        }
+    }
+
+    /// The id that its sender knows it by.
+    pub fn own_id(&self) -> Option<Id> {
+        self.native_id.clone().or(self.user_id.filter(|_| !self.is_amqp).map(ids::jms_message_id))
+    }
+
+    /// Its value for `AMQUserID` in a filter, if no other message can have that.
+    pub fn filter_id(&self) -> Option<Name> {
+        let id =
+            if self.is_amqp { self.native_id.clone()? } else { ids::jms_message_id(self.user_id?) };
+        let shown = id.identity().map(|_| id.shown())?;
+        let bare = shown.trim_start_matches("ID:AMQP_UUID:");
+        Some(if bare.starts_with("ID:") { bare.into() } else { format!("ID:{bare}").into() })
+    }
+
+    pub fn is_amqp(&self) -> bool {
+        self.is_amqp
+    }
+
+    pub fn is_request(&self) -> bool {
+        self.reply_to.is_some()
+    }
+
+    /// The sighting of this message on `address`, on the node whose hash is `node_hash`.
+    pub fn into_sighting(
+        self,
+        address: Name,
+        node_hash: u64,
+        seen_at: Micros,
+        presence: Presence,
+    ) -> Sighting {
+        let locator = locator(node_hash, self.broker_id);
+        let given = |millis: i64| (millis > 0).then(|| Micros::millis(millis));
+        // A scheduled request's life starts when it becomes deliverable.
+        let sender_clock = given(self.timestamp.max(self.scheduled_for));
+        let sent = Moment { sender_clock, ..Moment::seen_at(seen_at) };
+        let mut sighting = Sighting::bare(address, locator, sent, presence);
+
+        let mut correlation_keys = SmallVec::<[JoinKey; 2]>::new();
+        if let Some(id) = &self.correlation_id {
+            correlation_keys.extend(keys(id.hashes(), MatchedBy::CorrelationId));
+            sighting.echoes.extend(id.broker_id_hash());
+        }
+        for (scope, id) in &self.custom_ids {
+            correlation_keys.extend(keys(
+                id.hashes().into_iter().map(|hash| mix(*scope, hash)),
+                MatchedBy::Header,
+            ));
+        }
+        sighting.echoes.extend(correlation_keys.iter().map(|key| key.hash));
+        sighting.correlation_id = self
+            .correlation_id
+            .as_ref()
+            .or(self.custom_ids.first().map(|(_, id)| id))
+            .map(Id::shown);
+        sighting.trace = self.carriers.context();
+        // The broker invents a new user id for an AMQP message each time it converts one.
+        let user_id =
+            if self.is_amqp { self.native_id.as_ref().and_then(Id::uuid) } else { self.user_id };
+        let jms_id = user_id.map(ids::jms_message_id);
+        let own_id = self.native_id.as_ref().or(jms_id.as_ref());
+        // A generated name may or may not be known to be temporary, and must give one identity either way.
+        if let Some(identity) = own_id.and_then(Id::identity)
+            && !is_generated_name(&sighting.address)
+        {
+            sighting.identity = mix(if self.is_replay { locator.0 } else { 0 }, identity);
+        }
+        let Some(reply_to) = self.reply_to else { return sighting };
+
+        let mut hashes: SmallVec<[u64; 4]> =
+            self.native_id.iter().chain(&jms_id).flat_map(Id::hashes).collect();
+        hashes.push(ids::broker_id_hash(self.broker_id));
+        if own_id.is_none() && correlation_keys.is_empty() {
+            // Before 2.33 a STOMP consumer is shown the bare number, which any other id could equal.
+            hashes.extend(Id::from_text(&self.broker_id.to_string()).hashes());
+        }
+        for key in keys(hashes, MatchedBy::MessageId).chain(correlation_keys) {
+            if sighting.answers_to.iter().all(|known| known.hash != key.hash) {
+                sighting.answers_to.push(key);
+            }
+        }
+        sighting.reply_has_generated_name = is_generated_name(&reply_to.address);
+        let is_surely_uuid = matches!(self.native_id, Some(Id::Text(_))) && user_id.is_some();
+        sighting.has_hidden_id = self.has_cut_id || (self.is_amqp && !is_surely_uuid);
+        sighting.message_id = own_id.map(Id::shown);
+        sighting.reply_to = Some(reply_to);
+        let time_to_live =
+            given(self.expiration).map(|expires| expires - sender_clock.unwrap_or(seen_at));
+        sighting.time_to_live = time_to_live.filter(|length| *length > Micros::ZERO);
+        sighting
+    }
+}
+
+fn keys(hashes: impl IntoIterator<Item = u64>, kind: MatchedBy) -> impl Iterator<Item = JoinKey> {
+    hashes.into_iter().map(move |hash| JoinKey { hash, kind })
+}
+
+fn id_of(value: Value) -> Option<Id> {
+    match value {
+        Value::Text(text) if !text.is_empty() => Some(text.with(Id::from_text)),
+        Value::Bytes(bytes) if !bytes.is_empty() => Some(Id::Binary(bytes.to_vec())),
+        Value::Integer(number) => Some(Id::from_text(&number.to_string())),
+        _ => None,
+    }
+}
+
+fn listed_id_of(value: &Json, is_amqp: bool) -> Option<Id> {
+    match value {
+        _ if is_cut(value) => None,
+        Json::String(text) if text.is_empty() => None,
+        Json::String(text) => {
+            Some(if is_amqp { Id::from_listing(text) } else { Id::from_text(text) })
+        }
+        Json::Array(bytes) => bytes
+            .iter()
+            .map(|byte| Some(byte.as_i64()? as u8))
+            .collect::<Option<_>>()
+            .map(Id::Binary),
+        // An AMQP ulong is listed as a float.
+        Json::Number(number) if is_amqp => {
+            Some(Id::from_listing(&format!("{:.0}", number.as_f64()?)))
+        }
+        Json::Number(number) => Some(Id::from_text(&number.to_string())),
+        _ => None,
+    }
+}
+
+fn is_cut(value: &Json) -> bool {
+    match value {
+        Json::String(text) => is_cut_text(text),
+        Json::Array(bytes) => bytes.len() == LISTED_BYTES,
+        Json::Number(number) => number.is_f64() && number.as_f64() > Some(2f64.powi(53)),
+        _ => false,
+    }
+}
+
+/// A listing ends the text that it cuts with `, + 12 more`.
+pub fn is_cut_text(text: &str) -> bool {
+    let count = text.strip_suffix(" more").and_then(|rest| rest.rsplit_once(", + "));
+    count.is_some_and(|(_, count)| count.parse::<u64>().is_ok())
+}
+
+fn reply_to(text: &str) -> Option<ReplyTo> {
+    let parts =
+        text.split_once(':').and_then(|(scheme, rest)| Some((scheme, rest.strip_prefix("//")?)));
+    let (kind, name) = match parts {
+        Some(("queue", name)) => (ReplyKind::Queue, name),
+        Some(("topic", name)) => (ReplyKind::Topic, name),
+        Some(("temp-queue" | "temp-topic", name)) => (ReplyKind::Temporary, name),
+        _ if text.starts_with("jms.temp") => (ReplyKind::Temporary, text),
+        _ => (ReplyKind::Queue, text),
+    };
+    let address = without_queue(name);
+    (1..=LONGEST_ADDRESS)
+        .contains(&address.len())
+        .then(|| ReplyTo { kind, address: address.into() })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn listed(element: Json) -> Option<Sighting> {
+        let fields =
+            Fields::from_listing(element.as_object().unwrap(), &CorrelationHeaders::default())?;
+        Some(fields.into_sighting("orders".into(), 1, Micros::seconds(9), Presence::Queued))
+    }
+
+    #[test]
+    fn reply_addresses_lose_their_scheme_and_queue() {
+        let read = |text| reply_to(text).map(|to| (to.kind, to.address.to_string()));
+        assert_eq!(
+            read("temp-queue://ID:host-1:1:1"),
+            Some((ReplyKind::Temporary, "ID:host-1:1:1".into()))
+        );
+        assert_eq!(read("queue://replies::mine"), Some((ReplyKind::Queue, "replies".into())));
+        assert_eq!(read("jms.queue.replies"), Some((ReplyKind::Queue, "jms.queue.replies".into())));
+        assert_eq!(read("queue://"), None);
+    }
+
+    #[test]
+    fn an_id_that_a_listing_cut_is_not_joined_on() {
+        let cut = format!("{}, + 44 more", "x".repeat(256));
+        let request = listed(
+            json!({"messageID": 5, "type": 3, "JMSReplyTo": "queue://r", "JMSCorrelationID": cut}),
+        )
+        .unwrap();
+        assert!(
+            request.has_hidden_id && request.echoes.is_empty() && request.correlation_id.is_none()
+        );
+        assert_eq!(listed(json!({"messageID": 5, "type": 3, "JMSReplyTo": cut})), None);
+    }
+
+    #[test]
+    fn requests_that_share_a_message_id_stay_apart_and_so_does_a_replay() {
+        let numbered = |broker_id| {
+            listed(json!({"messageID": broker_id, "userID": "ID:1", "replyTo": "r"})).unwrap()
+        };
+        assert_ne!(numbered(5).identity, numbered(6).identity);
+
+        let id = "ID:5f0c9d2e-7b1a-1c3d-9e8f-0a1b2c3d4e5f";
+        let first = json!({"messageID": 5, "type": 3, "userID": id, "JMSReplyTo": "r"});
+        let moved = json!({"messageID": 6, "type": 3, "userID": id, "JMSReplyTo": "r"});
+        let mut replay =
+            Fields::from_listing(moved.as_object().unwrap(), &CorrelationHeaders::default())
+                .unwrap();
+        replay.is_replay = true;
+        let replay = replay.into_sighting("q".into(), 0, Micros::ZERO, Presence::Queued).identity;
+        let [first, moved] = [first, moved].map(|element| listed(element).unwrap().identity);
+        assert!(first == moved && first != replay);
+    }
+}

@@ -1,0 +1,192 @@
+//! Which topics are read: those of the routes, those that their requests name, and their dead letters.
+
+use foldhash::HashMap;
+
+use super::topic::Topic;
+use crate::brokers::kafka::connection::Atlas;
+use crate::brokers::kafka::errors;
+use crate::brokers::kafka::record::topic_name;
+use crate::brokers::kafka::topic_discovery::Scout;
+use crate::brokers::kafka::view::Conventions;
+use crate::model::capture::offsets::{Bookmark, Purpose, SKEW};
+use crate::model::cluster::Portion;
+use crate::model::{Micros, Name, Sighting};
+
+pub const MAX_TOPICS: usize = 1_000;
+const UNNAMED_LIFE: Micros = Micros::minutes(24 * 60);
+const MISSING_LIFE: Micros = Micros::minutes(15);
+
+pub struct Following {
+    pub topics: Vec<Topic>,
+    /// One was wanted for which there was no room.
+    pub left_out: Option<Name>,
+    pub portion: Option<Portion>,
+    by_name: HashMap<Name, usize>,
+    /// Replies from before this time were read by an earlier run, and are forgotten.
+    resumed_at: Micros,
+}
+
+impl Following {
+    pub fn resume(
+        mut bookmarks: Vec<Bookmark>,
+        portion: Option<Portion>,
+        conventions: &Conventions,
+    ) -> Self {
+        bookmarks
+            .retain(|it| it.purpose != Purpose::Requests || conventions.rules.may_trace(&it.topic));
+        let replies = bookmarks.iter().filter(|bookmark| bookmark.purpose == Purpose::Replies);
+        let resumed_at = replies.map(|bookmark| bookmark.through).max().unwrap_or(Micros::MIN);
+        let topics = bookmarks
+            .into_iter()
+            .map(|bookmark| Topic::resume(bookmark, portion.clone(), conventions))
+            .collect();
+        let mut following =
+            Self { topics, left_out: None, portion, by_name: HashMap::default(), resumed_at };
+        following.index();
+        following
+    }
+
+    fn index(&mut self) {
+        self.by_name = self.topics.iter().map(|topic| topic.home.topic.clone()).zip(0..).collect();
+    }
+
+    /// Returns whether it was added.
+    fn want(
+        &mut self,
+        name: &Name,
+        purpose: Purpose,
+        since: Micros,
+        now: Micros,
+        conventions: &Conventions,
+    ) -> bool {
+        if let Some(topic) = self.by_name.get(name).map(|index| &mut self.topics[*index]) {
+            let is_raised = purpose > topic.purpose;
+            if is_raised {
+                // What it has passed so far was not read as what it now is.
+                topic.close_feeds();
+                let has_begun = topic.own_lanes().any(|lane| lane.next.is_some());
+                (topic.purpose, topic.since) = (purpose, if has_begun { now } else { topic.since });
+            }
+            topic.needed_at = now;
+            return is_raised;
+        }
+        if self.topics.len() >= MAX_TOPICS {
+            self.left_out = Some(name.clone());
+            return false;
+        }
+        let bookmark = Bookmark {
+            topic: name.clone(),
+            purpose,
+            incarnation: 0,
+            offsets: Vec::new(),
+            since,
+            through: since,
+            reached: Micros::MIN,
+            needed_at: now,
+            is_unreadable: false,
+        };
+        self.by_name.insert(name.clone(), self.topics.len());
+        self.topics.push(Topic::resume(bookmark, self.portion.clone(), conventions));
+        true
+    }
+
+    /// Follows what other readers follow. Returns whether any of it is new.
+    pub fn adopt(
+        &mut self,
+        bookmarks: &[Bookmark],
+        now: Micros,
+        conventions: &Conventions,
+    ) -> bool {
+        let mut has_news = false;
+        for bookmark in bookmarks
+            .iter()
+            .filter(|it| it.purpose != Purpose::Requests || conventions.rules.may_trace(&it.topic))
+        {
+            let needed_at =
+                self.by_name.get(&bookmark.topic).map(|index| self.topics[*index].needed_at);
+            // One that every reader is about to drop is not taken up again.
+            if needed_at.is_none() && now - bookmark.needed_at >= MISSING_LIFE {
+                continue;
+            }
+            has_news |=
+                self.want(&bookmark.topic, bookmark.purpose, bookmark.since, now, conventions);
+            if let Some(topic) =
+                self.by_name.get(&bookmark.topic).map(|index| &mut self.topics[*index])
+            {
+                topic.needed_at = bookmark.needed_at.max(needed_at.unwrap_or(Micros::MIN));
+                topic.empty_through = topic.empty_through.max(bookmark.through);
+            }
+        }
+        has_news
+    }
+
+    /// Returns whether the topic that a request on the topic at `index` names is new.
+    pub fn add_request(
+        &mut self,
+        index: usize,
+        request: &mut Sighting,
+        now: Micros,
+        conventions: &Conventions,
+    ) -> bool {
+        let Some(named) = request.asks_for_reply().map(|it| it.address.clone()) else {
+            return false;
+        };
+        // Open flows then share one copy of the name.
+        if let Some((reply_to, (name, _))) =
+            request.reply_to.as_mut().zip(self.by_name.get_key_value(&named))
+        {
+            reply_to.address = name.clone();
+        }
+        // Older requests may still lie on its other partitions.
+        let since = self.topics[index].through().min(request.sent.estimate()) - SKEW;
+        self.want(&named, Purpose::Replies, since, now, conventions)
+    }
+
+    /// Takes up the topics that are declared or were found, from `since` on, and drops unused ones.
+    pub fn review(
+        &mut self,
+        scout: &Scout,
+        atlas: &Atlas,
+        since: Micros,
+        now: Micros,
+        conventions: &Conventions,
+    ) {
+        let (rules, since) = (&conventions.rules, since.max(self.resumed_at));
+        let legal = |name: &str| topic_name(name.as_bytes()).map(Name::from);
+        let traced = || rules.0.iter().filter(|rule| rule.expect_replies > 0);
+        for name in
+            traced().flat_map(|rule| &rule.replies).filter_map(|glob| legal(glob.literal()?))
+        {
+            self.want(&name, Purpose::Replies, since - SKEW, now, conventions);
+        }
+        let declared = traced().filter_map(|rule| legal(rule.request.literal()?));
+        for name in declared.chain(scout.finds().requests) {
+            self.want(&name, Purpose::Requests, since, now, conventions);
+        }
+        for name in atlas.topics.keys().filter(|name| scout.is_dead_letter_topic(name)) {
+            let is_of_route = |suffix: usize| {
+                self.by_name.contains_key(&name[..name.len().saturating_sub(suffix)])
+            };
+            if !self.topics.is_empty()
+                && (scout.is_known_otherwise(name) || is_of_route("-dlt".len()))
+            {
+                self.want(name, Purpose::DeadLetters, since, now, conventions);
+            }
+        }
+
+        let count = self.topics.len();
+        self.topics.retain_mut(|topic| {
+            let is_missing = topic.undescribed.is_some_and(errors::is_missing);
+            if topic.purpose == Purpose::Requests && !is_missing {
+                topic.needed_at = now;
+            }
+            // Until it has been read up to the present, a request may yet name it.
+            let read_at = if is_missing { now } else { topic.through() };
+            read_at - topic.needed_at < if is_missing { MISSING_LIFE } else { UNNAMED_LIFE }
+        });
+        if self.topics.len() < count {
+            self.left_out = None;
+            self.index();
+        }
+    }
+}

@@ -1,0 +1,301 @@
+//! Reads the traced topics whole, and merges their partitions by record time.
+//!
+//! The merge keeps each request close to its reply however far behind reading is, so that few
+//! flows are open at once.
+
+mod following;
+mod partition;
+mod probe;
+mod topic;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use rdkafka::error::RDKafkaErrorCode as Code;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use self::following::{Following, MAX_TOPICS};
+use self::probe::{MAX_LANES, Probe};
+use self::topic::Topic;
+use super::client::{Client, Isolation};
+use super::connection::{Connection, PAUSE_PER_PARTITION};
+use super::topic_discovery::Scout;
+use super::view::{Conventions, LiveConventions};
+use super::{errors, fetch_size};
+use crate::brokers::health::HealthSlot;
+use crate::brokers::{Cursor, Fault, Log};
+use crate::clock;
+use crate::model::capture::offsets::{Bookmark, Checkpoint, Loss, Purpose};
+use crate::model::cluster::Portion;
+use crate::model::{Micros, Name, Observation};
+
+/// Each batch visits every lane, so with more lanes than this it is longer.
+const BATCH: usize = 1_024;
+const SHORTEST_PERIOD: Duration = Duration::from_millis(100);
+const PAUSE_AFTER_FAULT: Duration = Duration::from_millis(500);
+const STARVED_PAUSE: Duration = Duration::from_millis(2);
+const FETCH_WAIT: Duration = Duration::from_millis(100);
+/// Fetches grow only if reading has waited this long for them between two probes.
+const NOTABLE_WAIT: Duration = Duration::from_millis(20);
+/// What one fetch from every partition may come to as stored, within the limits for each.
+const FETCH_BUDGET: usize = 1 << 20;
+const FETCH_BYTES: (usize, usize) = (8 << 10, 256 << 10);
+
+/// For each traced topic and partition, the offset of the last record that was read.
+pub type LastRecords = BTreeMap<Name, Vec<Option<i64>>>;
+
+#[derive(Clone)]
+pub struct Reader {
+    pub connection: Arc<Connection>,
+    pub conventions: Arc<LiveConventions>,
+    pub scout: Arc<Scout>,
+    pub health: Arc<HealthSlot>,
+    pub traced: watch::Sender<Arc<LastRecords>>,
+    pub sample_interval: Duration,
+}
+
+impl Log for Reader {
+    fn open(&self, bookmarks: Vec<Bookmark>, portion: Option<Portion>) -> Box<dyn Cursor> {
+        let conventions = self.conventions.get();
+        Box::new(Reading {
+            following: Following::resume(bookmarks, portion, &conventions),
+            conventions,
+            fetch_bytes: fetch_size::SMALLEST,
+            measured_topics: 0,
+            waited: Duration::ZERO,
+            reader: self.clone(),
+            fetcher: None,
+            next_probe: Instant::now(),
+            probed_at: Micros::MIN,
+            losses: Vec::new(),
+            told_missing: BTreeSet::new(),
+        })
+    }
+}
+
+struct Reading {
+    reader: Reader,
+    /// Other routes take another cursor.
+    conventions: Arc<Conventions>,
+    following: Following,
+    fetch_bytes: usize,
+    /// How many topics were read when that was chosen.
+    measured_topics: usize,
+    /// For records, since the last probe.
+    waited: Duration,
+    /// With the link's number and the fetch size that it was made for.
+    fetcher: Option<((u64, usize), Arc<Client>)>,
+    next_probe: Instant,
+    probed_at: Micros,
+    losses: Vec<Loss>,
+    told_missing: BTreeSet<Name>,
+}
+
+/// Why a merge ended.
+#[derive(PartialEq, Eq)]
+enum Halt {
+    /// The batch is full, or a topic must be opened before it goes on.
+    Interrupted,
+    Starved,
+    CaughtUp,
+}
+
+#[async_trait]
+impl Cursor for Reading {
+    async fn advance(&mut self) -> (Vec<Observation>, Checkpoint) {
+        if self.lanes().all(|lane| lane.due().is_none() && !lane.is_starved()) {
+            tokio::time::sleep_until(self.next_probe).await;
+        }
+        while Instant::now() >= self.next_probe
+            && let Err(fault) = self.probe().await
+        {
+            // The connection reports its own faults.
+            if self.reader.connection.link().await.is_ok() {
+                let _ = self.reader.health.record::<()>(Err(fault));
+            }
+            tokio::time::sleep(PAUSE_AFTER_FAULT).await;
+        }
+        let (mut batch, mut room) = (Vec::new(), BATCH.max(self.lanes().count()));
+        while self.merge(&mut batch, &mut room) == Halt::Starved && Instant::now() < self.next_probe
+        {
+            tokio::time::sleep(STARVED_PAUSE).await;
+            self.waited += STARVED_PAUSE;
+            let lanes = self.following.topics.iter_mut().flat_map(|topic| &mut topic.lanes);
+            lanes.filter(|lane| lane.is_starved()).for_each(|lane| lane.wait(STARVED_PAUSE));
+        }
+        let _ = self.reader.health.record(self.trouble());
+        let behind = self
+            .lanes()
+            .filter_map(|lane| lane.due().or(lane.is_starved().then_some(lane.through)));
+        let checkpoint = Checkpoint {
+            clock: behind.fold(self.probed_at, Micros::min),
+            bookmarks: self.following.topics.iter().map(Topic::bookmark).collect(),
+            losses: std::mem::take(&mut self.losses),
+            portion: self.following.portion.clone(),
+        };
+        (batch, checkpoint)
+    }
+
+    fn adopt(&mut self, bookmarks: &[Bookmark]) {
+        if self.following.adopt(bookmarks, clock::now(), &self.conventions) {
+            self.next_probe = Instant::now();
+        }
+    }
+}
+
+impl Reading {
+    fn lanes(&self) -> impl Iterator<Item = &partition::Lane> {
+        self.following.topics.iter().flat_map(|topic| &topic.lanes)
+    }
+
+    async fn probe(&mut self) -> Result<(), Fault> {
+        let Reader { connection, scout, traced, sample_interval, .. } = &self.reader.clone();
+        let (link, now) = (connection.link().await?, clock::now());
+        self.following.review(
+            scout,
+            &link.atlas(),
+            now - connection.cluster.lookback,
+            now,
+            &self.conventions,
+        );
+        self.adjust_fetch_size();
+        let topics = &mut self.following.topics;
+        let probe = Probe::take(&link.client, topics).await;
+        let probe =
+            probe.map_err(|code| errors::of_request("read the traced topics' offsets", code))?;
+
+        let lanes: usize = topics.iter().map(|topic| topic.own_lanes().count()).sum();
+        let wanted = (link.number, self.fetch_bytes);
+        let fetcher = match self.fetcher.take() {
+            Some((made_for, fetcher)) if made_for == wanted => fetcher,
+            old => {
+                topics.iter_mut().for_each(Topic::close_feeds);
+                let fetcher =
+                    connection.settings.client(wanted.1, FETCH_WAIT, Isolation::Committed)?;
+                if old.is_some() {
+                    // This look did not ask where the lanes that had a feed begin.
+                    self.fetcher = Some((wanted, fetcher));
+                    return Box::pin(self.probe()).await;
+                }
+                fetcher
+            }
+        };
+        fetcher.take_complaint();
+        topics.iter_mut().for_each(|topic| topic.add_probe(&probe, &fetcher));
+        self.fetcher = Some((wanted, fetcher));
+        self.probed_at = probe.asked_at;
+        let period =
+            SHORTEST_PERIOD.max(*sample_interval / 4).max(PAUSE_PER_PARTITION * lanes as u32);
+        self.next_probe = Instant::now() + period;
+
+        let calls = topics.iter().filter(|topic| topic.purpose != Purpose::DeadLetters);
+        let last_records =
+            |topic: &Topic| topic.lanes.iter().map(|lane| lane.last_record).collect();
+        traced.send_replace(Arc::new(
+            calls.map(|it| (it.home.topic.clone(), last_records(it))).collect(),
+        ));
+        self.tell_of_missing_topics();
+        Ok(())
+    }
+
+    fn adjust_fetch_size(&mut self) {
+        let topics = &self.following.topics;
+        // A new topic's records may be compressed far better than any so far.
+        if std::mem::replace(&mut self.measured_topics, topics.len()) < topics.len() {
+            self.fetch_bytes = fetch_size::SMALLEST;
+            return;
+        }
+        let loads: Vec<_> = topics.iter().flat_map(Topic::feed_loads).collect();
+        let is_measured = loads.iter().all(|(held, is_awaited)| *held > 0 || !is_awaited);
+        let largest = match std::mem::take(&mut self.waited) >= NOTABLE_WAIT && is_measured {
+            true => {
+                (FETCH_BUDGET / loads.len().next_power_of_two()).clamp(FETCH_BYTES.0, FETCH_BYTES.1)
+            }
+            false => self.fetch_bytes,
+        };
+        let held = loads.iter().map(|(held, _)| *held).max().unwrap_or(0);
+        self.fetch_bytes = fetch_size::adjusted(self.fetch_bytes, held, loads.len(), largest);
+    }
+
+    fn tell_of_missing_topics(&mut self) {
+        let missing = self
+            .following
+            .topics
+            .iter()
+            .filter(|it| it.undescribed.is_some_and(errors::is_missing));
+        let missing: BTreeSet<Name> = missing.map(|topic| topic.home.topic.clone()).collect();
+        for topic in missing.difference(&self.told_missing) {
+            tracing::warn!(
+                "topic {topic} does not exist, and is read once it does; check its spelling"
+            );
+        }
+        self.told_missing = missing;
+    }
+
+    fn trouble(&self) -> Result<(), Fault> {
+        let topics = &self.following.topics;
+        let too_wide = topics.iter().find(|topic| topic.undescribed == Some(Code::QueueFull));
+        if let Some(name) =
+            self.following.left_out.as_ref().or(too_wide.map(|topic| &topic.home.topic))
+        {
+            return Err(Fault::setup(format!(
+                "topic {name} is not read, as an agent reads at most {MAX_TOPICS} topics with {MAX_LANES} partitions; declare fewer routes"
+            )));
+        }
+        topics.iter().find_map(Topic::fault).map_or(Ok(()), Err)
+    }
+
+    /// Moves up to `room` records that are due into `batch`, oldest first.
+    fn merge(&mut self, batch: &mut Vec<Observation>, room: &mut usize) -> Halt {
+        let (conventions, now) = (&*self.conventions, clock::now());
+        let mut heads = BinaryHeap::new();
+        for (index, topic) in self.following.topics.iter_mut().enumerate() {
+            for partition in 0..topic.lanes.len() {
+                topic.fill(partition, conventions, &mut self.losses, now);
+                heads.extend(
+                    topic.lanes[partition].due().map(|time| Reverse((time, index, partition))),
+                );
+            }
+        }
+        if self.lanes().any(partition::Lane::is_starved) {
+            return Halt::Starved;
+        }
+        while let Some(Reverse((_, index, partition))) = heads.pop() {
+            let mut names_new_topic = false;
+            match self.following.topics[index].lanes[partition].pop() {
+                Some(Observation::Message(mut sighting)) => {
+                    if sighting.reply_to.is_some() && conventions.rules.may_trace(&sighting.address)
+                    {
+                        names_new_topic =
+                            self.following.add_request(index, &mut sighting, now, conventions);
+                    }
+                    if sighting.asks_for_reply().is_some()
+                        || self.following.topics[index].purpose == Purpose::Replies
+                    {
+                        batch.push(Observation::Message(sighting));
+                    }
+                }
+                other => batch.extend(other),
+            }
+            let topic = &mut self.following.topics[index];
+            topic.fill(partition, conventions, &mut self.losses, now);
+            *room -= 1;
+            if names_new_topic {
+                self.next_probe = Instant::now();
+            }
+            if names_new_topic || *room == 0 {
+                return Halt::Interrupted;
+            }
+            if topic.lanes[partition].is_starved() {
+                return Halt::Starved;
+            }
+            heads
+                .extend(topic.lanes[partition].due().map(|time| Reverse((time, index, partition))));
+        }
+        Halt::CaughtUp
+    }
+}

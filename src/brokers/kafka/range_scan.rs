@@ -1,0 +1,230 @@
+//! Goes through given stretches of one topic, a partition at a time.
+
+use std::collections::VecDeque;
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rdkafka::error::RDKafkaErrorCode as Code;
+
+use super::client::{Client, Isolation, Settings};
+use super::connection::{BROWSE_BYTES, BROWSE_WAIT, Connection, Link};
+use super::native::{Feed, Fetched, Offsets, Place, Question};
+use super::record::{Record, topic_name};
+use super::{errors, fetch_size};
+use crate::brokers::Fault;
+use crate::model::text::printable;
+use crate::model::{Micros, Name};
+
+const FETCH_TIMEOUT: Duration = Duration::from_secs(15);
+const LARGEST_FETCH: usize = 512 << 10;
+/// With more offsets than this left, larger fetches are worth a new client.
+const LONG_READ: i64 = 500;
+const POLL_PAUSE: Duration = Duration::from_millis(1);
+
+/// What can be read of a topic just now.
+#[derive(Clone, Debug)]
+pub struct Extent {
+    pub topic: Name,
+    pub incarnation: u64,
+    /// For each partition, up to its oldest open transaction.
+    pub offsets: Vec<Range<i64>>,
+    /// For each partition, the offset after its last record, committed or not.
+    pub high: Vec<i64>,
+}
+
+impl Extent {
+    /// For offsets that were read elsewhere.
+    pub fn of(topic: Name, offsets: Vec<Range<i64>>) -> Self {
+        let high = offsets.iter().map(|offsets| offsets.end).collect();
+        Self { topic, incarnation: 0, offsets, high }
+    }
+
+    /// How many offsets open transactions hide.
+    pub fn held_back(&self) -> u64 {
+        total(self.offsets.iter().zip(&self.high).map(|(held, high)| high.saturating_sub(held.end)))
+    }
+
+    /// Nothing if there is no such topic.
+    pub async fn read(link: &Link, topic: &str) -> Result<Option<Self>, Fault> {
+        let Some(topic) = topic_name(topic.as_bytes()).map(Name::from) else { return Ok(None) };
+        let name = topic.clone();
+        match link.client.ask(move |client| Self::ask(client, name)).await {
+            Err(code) if errors::is_missing(code) => Ok(None),
+            Err(Code::LeaderNotAvailable) => Err(Fault::outage(format!(
+                "a partition of {topic} has no leader; start its brokers, which `brokerscope topology` names"
+            ))),
+            read => read.map(Some).map_err(|code| errors::of_topic(&topic, "Describe", code)),
+        }
+    }
+
+    pub async fn existing(link: &Link, topic: &str) -> Result<Self, Fault> {
+        let missing = || errors::of_topic(topic, "Describe", Code::UnknownTopic);
+        Self::read(link, topic).await?.ok_or_else(missing)
+    }
+
+    fn ask(client: &Client, topic: Name) -> Result<Self, Code> {
+        let described = client.describe(std::slice::from_ref(&topic))?.remove(&topic);
+        let described = described.unwrap_or(Err(Code::UnknownTopic))?;
+        if described.partitions.iter().any(|partition| !partition.has_leader) {
+            return Err(Code::LeaderNotAvailable);
+        }
+        let places: Vec<Place> =
+            (0..described.partitions.len()).map(|n| (topic.clone(), n as i32)).collect();
+        let ask = |question| in_order(client.offsets(&places, question)?, places.len());
+        let (low, stable, high) =
+            (ask(Question::Low)?, ask(Question::Stable)?, ask(Question::High)?);
+        let offsets = low.into_iter().zip(stable).map(|(low, stable)| low..stable).collect();
+        Ok(Self { topic, incarnation: described.incarnation, offsets, high })
+    }
+
+    /// Leaves out what lies before the first record that is stamped `since` or later.
+    pub async fn since(mut self, link: &Link, since: Micros) -> Result<Self, Fault> {
+        let times: Vec<_> =
+            (0..self.offsets.len()).map(|n| ((self.topic.clone(), n as i32), since)).collect();
+        let found =
+            link.client.ask(move |client| in_order(client.offsets_at(&times)?, times.len()));
+        let found = found.await.map_err(|code| errors::of_topic(&self.topic, "Describe", code))?;
+        for (offsets, first) in self.offsets.iter_mut().zip(found) {
+            offsets.start = if first < 0 { offsets.end } else { first };
+        }
+        Ok(self)
+    }
+
+    /// Keeps of each partition what lies within `wanted`.
+    pub fn within(mut self, wanted: impl Fn(i32) -> Range<i64>) -> Self {
+        for (partition, offsets) in (0..).zip(&mut self.offsets) {
+            let wanted = wanted(partition);
+            *offsets = offsets.start.max(wanted.start)..offsets.end.min(wanted.end);
+        }
+        self
+    }
+}
+
+/// A sum of offsets, or of differences between them, in which negative ones count as none.
+pub fn total(counts: impl IntoIterator<Item = i64>) -> u64 {
+    counts.into_iter().map(|count| count.max(0).cast_unsigned()).fold(0, u64::saturating_add)
+}
+
+fn in_order(offsets: Offsets, count: usize) -> Result<Vec<i64>, Code> {
+    if offsets.len() == count { offsets.into_values().collect() } else { Err(Code::Partial) }
+}
+
+pub struct Walk {
+    link: Arc<Link>,
+    settings: Settings,
+    /// The link's spare, which fetches little at a time.
+    first_client: Arc<Client>,
+    client: Arc<Client>,
+    fetch_bytes: usize,
+    isolation: Isolation,
+    topic: Name,
+    /// What is left to read. The feed is that of the first.
+    rest: VecDeque<(i32, Range<i64>)>,
+    feed: Option<Feed>,
+}
+
+impl Walk {
+    pub fn new(connection: &Connection, link: &Arc<Link>, extent: Extent) -> Result<Self, Fault> {
+        Self::with(Isolation::Committed, connection, link, extent)
+    }
+
+    /// It also shows the records of open and aborted transactions.
+    pub fn uncommitted(
+        connection: &Connection,
+        link: &Arc<Link>,
+        extent: Extent,
+    ) -> Result<Self, Fault> {
+        Self::with(Isolation::Uncommitted, connection, link, extent)
+    }
+
+    fn with(
+        isolation: Isolation,
+        connection: &Connection,
+        link: &Arc<Link>,
+        extent: Extent,
+    ) -> Result<Self, Fault> {
+        let rest = (0..).zip(extent.offsets).filter(|(_, offsets)| !offsets.is_empty()).collect();
+        let client = connection.browser(link, isolation)?;
+        Ok(Self {
+            link: link.clone(),
+            settings: connection.settings.clone(),
+            first_client: client.clone(),
+            client,
+            fetch_bytes: BROWSE_BYTES,
+            isolation,
+            topic: extent.topic,
+            rest,
+            feed: None,
+        })
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.rest.is_empty()
+    }
+
+    /// After a break, the next call goes on with the next record.
+    pub async fn each(
+        &mut self,
+        mut visit: impl FnMut(&Record) -> ControlFlow<()> + Send,
+    ) -> Result<(), Fault> {
+        let (fault, mut silent_since) = (|code| errors::of_topic(&self.topic, "Read", code), None);
+        while let Some((partition, offsets)) = self.rest.front_mut() {
+            if offsets.is_empty() {
+                self.feed = None;
+                self.rest.pop_front();
+                continue;
+            }
+            let feed = match &mut self.feed {
+                Some(feed) => feed,
+                None => self.feed.insert(
+                    Feed::open(&self.client, &self.topic, *partition, offsets.start)
+                        .map_err(fault)?,
+                ),
+            };
+            let fetched = feed.poll(|record| {
+                offsets.start = record.offset.saturating_add(1);
+                if record.offset < offsets.end { visit(record) } else { ControlFlow::Continue(()) }
+            });
+            match fetched {
+                Fetched::Record(ControlFlow::Break(())) => break,
+                Fetched::Record(_) => {
+                    silent_since = None;
+                    tokio::task::consume_budget().await;
+                }
+                Fetched::End(end) => offsets.start = offsets.start.max(end),
+                Fetched::Failed(Code::AutoOffsetReset) => {
+                    let topic = printable(&self.topic);
+                    return Err(Fault::outage(format!(
+                        "records of {topic} were deleted during the read; try again"
+                    )));
+                }
+                Fetched::Failed(code) => return Err(fault(code)),
+                Fetched::Nothing
+                    if silent_since.get_or_insert_with(Instant::now).elapsed() > FETCH_TIMEOUT =>
+                {
+                    return Err(fault(Code::OperationTimedOut));
+                }
+                Fetched::Nothing => {
+                    let is_long = offsets.end - offsets.start > LONG_READ;
+                    let largest = if is_long { LARGEST_FETCH } else { self.fetch_bytes };
+                    let size = fetch_size::adjusted(self.fetch_bytes, feed.most_held(), 1, largest);
+                    if std::mem::replace(&mut self.fetch_bytes, size) != size {
+                        self.feed = None;
+                        self.client = self.settings.client(size, BROWSE_WAIT, self.isolation)?;
+                    }
+                    tokio::time::sleep(POLL_PAUSE).await;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Walk {
+    fn drop(&mut self) {
+        self.feed = None;
+        self.first_client.take_complaint();
+        self.link.browser(self.isolation).put(self.first_client.clone());
+    }
+}

@@ -1,0 +1,185 @@
+//! Finds the topics that hold requests or dead letters, by a bounded look at their latest records.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{ControlFlow, Range};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use super::connection::{Connection, Link};
+use super::range_scan::{Extent, Walk};
+use super::view::{self, LiveConventions};
+use crate::brokers::Fault;
+use crate::model::Name;
+use crate::model::conventions::kafka_failures;
+use crate::model::glob::Glob;
+use crate::{clock, lock};
+
+const TOPICS_PER_ROUND: usize = 20;
+const PARTITIONS_PER_LOOK: usize = 3;
+/// Some of them may be transaction markers, or records of another kind.
+const OFFSETS_PER_LOOK: i64 = 20;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+/// For each topic and partition, the offsets that it holds, if its leader said.
+pub type Watermarks = BTreeMap<Name, Vec<Option<Range<i64>>>>;
+
+#[derive(Clone, Debug, Default)]
+pub struct Finds {
+    pub requests: BTreeSet<Name>,
+    pub dead_letters: BTreeSet<Name>,
+    /// Why a topic could not be looked at.
+    pub refused: BTreeMap<Name, Fault>,
+}
+
+/// A topic in which nothing has been found so far.
+struct Fruitless {
+    /// Each partition's end when it was last looked at.
+    ends: BTreeMap<usize, i64>,
+    pause: Duration,
+    due_at: Instant,
+}
+
+pub struct Scout {
+    connection: Arc<Connection>,
+    conventions: Arc<LiveConventions>,
+    configured: Vec<Glob>,
+    finds: Mutex<Finds>,
+    fruitless: tokio::sync::Mutex<BTreeMap<Name, Fruitless>>,
+}
+
+impl Scout {
+    pub fn new(
+        connection: Arc<Connection>,
+        conventions: Arc<LiveConventions>,
+        configured: &[String],
+    ) -> Self {
+        let configured = configured.iter().map(|name| Glob::new(name.trim())).collect();
+        Self {
+            connection,
+            conventions,
+            configured,
+            finds: Mutex::default(),
+            fruitless: Default::default(),
+        }
+    }
+
+    pub fn finds(&self) -> Finds {
+        lock(&self.finds).clone()
+    }
+
+    pub fn is_dead_letter_topic(&self, topic: &str) -> bool {
+        self.is_known_otherwise(topic)
+            || (kafka_failures::has_dead_letter_name(topic) && !self.is_declared(topic))
+    }
+
+    /// Whether it takes dead letters whatever its name says, and so from any topic.
+    pub fn is_known_otherwise(&self, topic: &str) -> bool {
+        self.configured.iter().any(|glob| glob.matches(topic))
+            || lock(&self.finds).dead_letters.contains(topic)
+    }
+
+    fn is_declared(&self, topic: &str) -> bool {
+        self.conventions.get().rules.0.iter().any(|rule| rule.request.literal() == Some(topic))
+    }
+
+    fn is_candidate(&self, topic: &str) -> bool {
+        self.conventions.get().rules.may_trace(topic)
+            && !self.is_declared(topic)
+            && !self.is_dead_letter_topic(topic)
+            && !lock(&self.finds).requests.contains(topic)
+    }
+
+    /// Looks at some of the topics that have new records. Returns whether none is left that has
+    /// never been looked at.
+    pub async fn look_around(&self, link: &Arc<Link>, watermarks: &Watermarks) -> bool {
+        let (mut fruitless, now) = (self.fruitless.lock().await, Instant::now());
+        fruitless.retain(|topic, _| watermarks.contains_key(topic));
+        {
+            let Finds { requests, dead_letters, refused } = &mut *lock(&self.finds);
+            refused.retain(|topic, _| watermarks.contains_key(topic));
+            for found in [requests, dead_letters] {
+                found.retain(|topic| watermarks.contains_key(topic));
+            }
+        }
+        let mut due = Vec::new();
+        for (topic, partitions) in watermarks.iter().filter(|(topic, _)| self.is_candidate(topic)) {
+            let known = fruitless.get(topic);
+            let unseen = unseen(partitions, known.map(|known| &known.ends));
+            if !unseen.is_empty() && known.is_none_or(|known| known.due_at <= now) {
+                due.push((known.map(|known| known.due_at), topic, unseen, partitions.len()));
+            }
+        }
+        due.sort_by_key(|(due_at, ..)| *due_at);
+        let is_through = due.get(TOPICS_PER_ROUND).is_none_or(|(due_at, ..)| due_at.is_some());
+        for (_, topic, unseen, count) in due.into_iter().take(TOPICS_PER_ROUND) {
+            let fresh = Fruitless { ends: BTreeMap::new(), pause: SHORTEST_PAUSE, due_at: now };
+            let known = fruitless.entry(topic.clone()).or_insert(fresh);
+            let offsets =
+                (0..count).map(|partition| unseen.get(&partition).cloned().unwrap_or(0..0));
+            let extent = Extent::of(topic.clone(), offsets.collect());
+            let looked = self.look(link, extent).await;
+            let refused = &mut lock(&self.finds).refused;
+            match looked {
+                Ok(()) => {
+                    refused.remove(topic);
+                    known.ends.extend(
+                        unseen.into_iter().map(|(partition, offsets)| (partition, offsets.end)),
+                    );
+                }
+                Err(fault) if fault.needs_a_person => drop(refused.insert(topic.clone(), fault)),
+                Err(_) => {}
+            }
+            known.due_at = Instant::now() + known.pause;
+            known.pause = LONGEST_PAUSE.min(known.pause * 2);
+        }
+        is_through
+    }
+
+    async fn look(&self, link: &Arc<Link>, extent: Extent) -> Result<(), Fault> {
+        let home = self.conventions.get().home(&extent.topic);
+        let (mut has_request, mut has_dead_letter) = (false, false);
+        let visit = |record: &super::record::Record| {
+            // A dead letter keeps the headers of the request that it was.
+            if kafka_failures::read(record.view())
+                .is_some_and(|failure| failure.topic.as_ref() != Some(&home.topic))
+            {
+                has_dead_letter = true;
+            } else {
+                let sent = view::moment(record, None, clock::now());
+                let sighting = self.conventions.get().sighting(&home, (0, 0), record, sent);
+                has_request = sighting.is_some_and(|sighting| sighting.asks_for_reply().is_some());
+            }
+            if has_request { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        };
+        Walk::new(&self.connection, link, extent)?.each(visit).await?;
+        if has_request {
+            lock(&self.finds).requests.insert(home.topic);
+        } else if has_dead_letter && !kafka_failures::has_retry_name(&home.topic) {
+            lock(&self.finds).dead_letters.insert(home.topic);
+        }
+        Ok(())
+    }
+}
+
+/// The ends of the partitions that have grown most since they were last looked at.
+fn unseen(
+    partitions: &[Option<Range<i64>>],
+    ends: Option<&BTreeMap<usize, i64>>,
+) -> BTreeMap<usize, Range<i64>> {
+    let grown = partitions.iter().enumerate().filter_map(|(partition, held)| {
+        let (held, end) = (held.clone()?, ends.and_then(|ends| ends.get(&partition)));
+        // A topic that was made again is shorter than it was.
+        let first =
+            end.copied().filter(|end| held.contains(end) || *end == held.end).unwrap_or(held.start);
+        (first < held.end).then_some((partition, first..held.end))
+    });
+    let mut grown: Vec<_> = grown.collect();
+    grown.sort_by_key(|(_, new)| new.start.saturating_sub(new.end));
+    let tails = grown.into_iter().take(PARTITIONS_PER_LOOK);
+    tails
+        .map(|(partition, new)| {
+            (partition, new.start.max(new.end.saturating_sub(OFFSETS_PER_LOOK))..new.end)
+        })
+        .collect()
+}

@@ -1,0 +1,120 @@
+//! Browses and sends whole records.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use rdkafka::error::RDKafkaErrorCode as Code;
+
+use super::connection::Connection;
+use super::contents::{self, LARGEST_BODY};
+use super::range_scan::{Extent, Walk};
+use super::record::{Record, place};
+use super::view::LiveConventions;
+use super::{errors, publisher};
+use crate::brokers::Fault;
+use crate::brokers::filter::Filter;
+use crate::brokers::repair::{Browsed, MessageTransport, Page, Transports};
+use crate::model::Name;
+use crate::model::message::{Message, Transport};
+use crate::model::repair::{MessageSummary, QueueState};
+
+#[derive(Clone)]
+pub struct Messages {
+    pub node: Name,
+    pub connection: Arc<Connection>,
+    pub conventions: Arc<LiveConventions>,
+}
+
+impl Messages {
+    pub fn describe(&self, record: &Record, largest_body: usize) -> Message {
+        contents::describe(record, &self.node, largest_body, &self.conventions.get())
+    }
+
+    pub fn matches(&self, filter: &Filter, record: &Record) -> bool {
+        filter.matches(|name| contents::value_of(record, name, &self.conventions.get()))
+    }
+
+    /// A walk through the records whose ids lie from `first` through `last`.
+    async fn walk(&self, topic: &str, first: i64, last: i64) -> Result<Walk, Fault> {
+        let (link, first, last) = (self.connection.link().await?, place(first), place(last));
+        let extent = Extent::existing(&link, topic).await?.within(|partition| match partition {
+            _ if !(first.0..=last.0).contains(&partition) => 0..0,
+            _ => {
+                let start = if partition == first.0 { first.1 } else { 0 };
+                start..if partition == last.0 { last.1 + 1 } else { i64::MAX }
+            }
+        });
+        Walk::new(&self.connection, &link, extent)
+    }
+}
+
+impl Transports for Messages {
+    fn choose(&self, _: &QueueState, _: usize) -> Result<Arc<dyn MessageTransport>, Fault> {
+        Ok(Arc::new(self.clone()))
+    }
+}
+
+#[async_trait]
+impl MessageTransport for Messages {
+    fn kind(&self) -> Transport {
+        Transport::Kafka
+    }
+
+    async fn browse(&self, topic: &str, page: &Page) -> Result<Vec<Browsed>, Fault> {
+        let (filter, mut browsed) = (Filter::parse(page.filter.as_deref())?, Vec::new());
+        let mut walk =
+            self.walk(topic, i64::try_from(page.offset).unwrap_or(i64::MAX), i64::MAX).await?;
+        let read = walk.each(|record| {
+            if self.matches(&filter, record) {
+                browsed.push((
+                    self.describe(record, LARGEST_BODY),
+                    contents::summary(record, &self.conventions.get()),
+                ));
+            }
+            if browsed.len() < page.limit {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            }
+        });
+        read.await.map(|()| browsed)
+    }
+
+    fn next_offset(&self, _: &Page, last: &MessageSummary) -> usize {
+        usize::try_from(last.id).unwrap_or(usize::MAX).saturating_add(1)
+    }
+
+    fn check(&self, message: &Message) -> Result<(), String> {
+        contents::outgoing(message).map(drop)
+    }
+
+    async fn detail(&self, topic: &str, id: i64) -> Result<Option<Browsed>, Fault> {
+        let (mut walk, mut found) = (self.walk(topic, id, id).await?, None);
+        let read = walk.each(|record| {
+            found = Some((
+                self.describe(record, usize::MAX),
+                contents::summary(record, &self.conventions.get()),
+            ));
+            ControlFlow::Break(())
+        });
+        read.await.map(|()| found)
+    }
+
+    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), Fault> {
+        let (link, record) =
+            (self.connection.link().await?, contents::outgoing(message).map_err(Fault::input)?);
+        let (topic, outcomes) = (
+            &queue.name,
+            publisher::publish(&self.connection, &link, &queue.name, vec![record]).await?,
+        );
+        outcomes.into_iter().try_for_each(|it| it.map(drop)).map_err(|code| match publisher::fault_of_record(code) {
+            Some(why) => Fault::input(format!("the message was not sent to {topic}, as {why}")),
+            None if code == Code::UnknownPartition => Fault::input(format!("the message was not sent to {topic}, as {}", publisher::NO_PARTITION)),
+            None if publisher::is_refusal(code) => errors::of_topic(topic, "Write", code),
+            None => Fault::outage(format!(
+                "the broker did not confirm the message ({code}), and it may have arrived; browse {topic} before you send it again"
+            )),
+        })
+    }
+}

@@ -1,0 +1,228 @@
+//! A queue of ours on one of the broker's own exchanges, which never refuses a publisher.
+//!
+//! Markers that we send through it say how far it has been read. When it is full it sheds its
+//! oldest messages into a second queue, which holds one and so says that some were lost.
+
+use std::sync::Arc;
+
+use futures_util::{FutureExt, StreamExt};
+use lapin::message::Delivery;
+use lapin::options::{
+    BasicAckOptions, BasicConsumeOptions, BasicGetOptions, ExchangeDeclareOptions,
+    QueueDeclareOptions,
+};
+use lapin::types::{AMQPValue, FieldTable, ShortString};
+use lapin::{Acker, Channel, Consumer, ExchangeKind};
+use tokio::sync::mpsc;
+
+use crate::brokers::Fault;
+use crate::brokers::rabbitmq::OWN_PREFIX;
+use crate::brokers::rabbitmq::session::{Failure, Session, answer};
+use crate::clock;
+use crate::model::Micros;
+
+const MAX_MESSAGES: i64 = 100_000;
+const MAX_BYTES: i64 = 64 << 20;
+/// The broker's limits do not count these, and they come with their bodies.
+const PREFETCH: u16 = 500;
+const MAX_DECODED: usize = 8_192;
+const MARKER_KEY: &str = "marker";
+const SHED_KEY: &str = "shed";
+
+pub enum Entry<T> {
+    Item(T),
+    /// All that reached the queue before this time has come.
+    Marker(Micros),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    /// It reached the queue after this time.
+    pub after: Micros,
+    pub at: Micros,
+}
+
+pub struct Source<'a> {
+    pub purpose: &'a str,
+    pub exchange: &'a str,
+    pub keys: &'a [&'a str],
+}
+
+/// Its queues go with its connection.
+pub struct Feed {
+    pub session: Arc<Session>,
+    /// Of its queue, and of the exchange that markers go through.
+    pub name: ShortString,
+    shed_queue: ShortString,
+    channel: Channel,
+    reader: tokio::task::JoinHandle<()>,
+}
+
+impl Feed {
+    pub async fn open<T: Send + 'static>(
+        session: Arc<Session>,
+        source: &Source<'_>,
+        decode: impl FnMut(&Delivery, Arrival, &mut Vec<T>) + Send + 'static,
+    ) -> Result<(Self, mpsc::Receiver<Entry<T>>), Failure> {
+        let name = format!("{OWN_PREFIX}{}.{}", source.purpose, uuid::Uuid::new_v4().simple());
+        let (shed_queue, name): (ShortString, ShortString) =
+            (format!("{name}.{SHED_KEY}").into(), name.into());
+        let channel = answer(session.amqp.create_channel()).await?;
+        let bind = async |queue: &ShortString, exchange: ShortString, key: &str| {
+            answer(channel.queue_bind(
+                queue.clone(),
+                exchange,
+                key.into(),
+                Default::default(),
+                FieldTable::default(),
+            ))
+            .await
+        };
+        let exclusive =
+            QueueDeclareOptions { exclusive: true, auto_delete: true, ..Default::default() };
+        answer(channel.queue_declare(
+            name.clone(),
+            exclusive,
+            arguments(MAX_MESSAGES, name.as_str()),
+        ))
+        .await?;
+        answer(channel.queue_declare(
+            shed_queue.clone(),
+            exclusive,
+            arguments(1, &format!("{OWN_PREFIX}nowhere")),
+        ))
+        .await?;
+        let passing = ExchangeDeclareOptions { auto_delete: true, ..Default::default() };
+        answer(channel.exchange_declare(
+            name.clone(),
+            ExchangeKind::Direct,
+            passing,
+            FieldTable::default(),
+        ))
+        .await?;
+        bind(&name, name.clone(), MARKER_KEY).await?;
+        bind(&shed_queue, name.clone(), SHED_KEY).await?;
+        let opened_at = clock::now();
+        for key in source.keys {
+            bind(&name, source.exchange.into(), key).await?;
+        }
+        answer(channel.basic_qos(PREFETCH, Default::default())).await?;
+        let consume = channel.basic_consume(
+            name.clone(),
+            name.clone(),
+            BasicConsumeOptions::default(),
+            FieldTable::default(),
+        );
+        let (consumer, (sender, entries)) = (answer(consume).await?, mpsc::channel(MAX_DECODED));
+        let reader =
+            tokio::spawn(read(consumer, name.clone(), opened_at, decode, sender).map(drop));
+        Ok((Self { session, name, shed_queue, channel, reader }, entries))
+    }
+
+    pub fn is_alive(&self) -> bool {
+        !self.reader.is_finished()
+    }
+
+    /// Whether the broker has stopped reading our markers, as it does at a memory or disk alarm.
+    pub fn is_blocked(&self) -> bool {
+        self.session.amqp.status().blocked()
+    }
+
+    /// Returns the time that the marker carries.
+    pub async fn mark(&self) -> Result<Micros, Fault> {
+        let now = clock::now();
+        let body = now.0.to_be_bytes();
+        let publish = self.channel.basic_publish(
+            self.name.clone(),
+            MARKER_KEY.into(),
+            Default::default(),
+            &body,
+            Default::default(),
+        );
+        // An unread confirmation would be kept, though none is asked for.
+        self.session
+            .ask("write to its own queue", async { publish.await?.await })
+            .await
+            .map(|_| now)
+    }
+
+    /// Whether messages were lost between the last call and the last marker that has come.
+    pub async fn has_shed(&self) -> Result<bool, Fault> {
+        let get = self.channel.basic_get(self.shed_queue.clone(), BasicGetOptions { no_ack: true });
+        Ok(self.session.ask("read its own queue", get).await?.is_some())
+    }
+
+    /// Returns once the queue is gone, unless the broker is not listening.
+    pub async fn close(&self) {
+        if self.is_blocked() {
+            // The broker would read no request until its alarm clears, and keep the queue that long.
+            return self.session.abort().await;
+        }
+        let delete = self.channel.queue_delete(self.name.clone(), Default::default());
+        let _ = tokio::time::timeout(std::time::Duration::from_secs(1), delete).await;
+        self.session.close().await;
+    }
+}
+
+impl Drop for Feed {
+    fn drop(&mut self) {
+        self.reader.abort();
+    }
+}
+
+/// All is stated, or a policy could make the queue refuse publishers, or shed into an application's exchange.
+fn arguments(most: i64, dead_letter_exchange: &str) -> FieldTable {
+    let mut table = FieldTable::default();
+    let texts = [
+        ("x-queue-type", "classic"),
+        ("x-overflow", "drop-head"),
+        ("x-dead-letter-exchange", dead_letter_exchange),
+        ("x-dead-letter-routing-key", SHED_KEY),
+    ];
+    for (key, text) in texts {
+        table.insert(key.into(), AMQPValue::LongString(text.into()));
+    }
+    table.insert("x-max-length".into(), AMQPValue::LongLongInt(most));
+    if most > 1 {
+        table.insert("x-max-length-bytes".into(), AMQPValue::LongLongInt(MAX_BYTES));
+    }
+    table
+}
+
+/// Ends when the connection does, or when nobody listens.
+async fn read<T>(
+    mut deliveries: Consumer,
+    own_exchange: ShortString,
+    mut after: Micros,
+    mut decode: impl FnMut(&Delivery, Arrival, &mut Vec<T>),
+    entries: mpsc::Sender<Entry<T>>,
+) -> Option<()> {
+    let (mut items, mut unacknowledged, mut due) = (Vec::new(), 0, None::<Acker>);
+    loop {
+        // The broker is held back by late acknowledgements alone, so that bodies never wait here.
+        let delivery = tokio::select! {
+            biased;
+            room = entries.reserve_many(MAX_DECODED / 4), if due.is_some() => {
+                room.ok()?;
+                due.take()?.ack(BasicAckOptions { multiple: true }).await.ok()?;
+                continue;
+            }
+            delivery = deliveries.next() => delivery?.ok()?,
+        };
+        let is_marker = delivery.exchange == own_exchange;
+        if is_marker {
+            after =
+                after.max(Micros(i64::from_be_bytes(delivery.data.as_slice().try_into().ok()?)));
+            entries.send(Entry::Marker(after)).await.ok()?;
+        } else {
+            decode(&delivery, Arrival { after, at: clock::now() }, &mut items);
+        }
+        for item in items.drain(..) {
+            entries.send(Entry::Item(item)).await.ok()?;
+        }
+        unacknowledged += 1;
+        if is_marker || unacknowledged >= PREFETCH / 5 {
+            (due, unacknowledged) = (Some(delivery.acker), 0);
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! The sources of observations on RabbitMQ: the event exchange and the firehose.
+
+pub mod feed;
+pub mod notifications;
+pub mod tap;

@@ -1,0 +1,199 @@
+//! The event exchange: consumers that come and go, and reply queues that are deleted.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use lapin::message::Delivery;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout_at};
+
+use super::feed::{Arrival, Entry, Feed, Source};
+use crate::brokers::health::HealthSlot;
+use crate::brokers::rabbitmq::OWN_PREFIX;
+use crate::brokers::rabbitmq::connection::Connection;
+use crate::brokers::rabbitmq::consumer_counts::{Census, Reader};
+use crate::brokers::rabbitmq::session::{Failure, NOT_FOUND};
+use crate::brokers::rabbitmq::view::{self, GENERATED_PREFIX};
+use crate::brokers::{Collected, Fault, Notifications, Subscription};
+use crate::lock;
+use crate::model::capture::sampler::Interest;
+use crate::model::ids::hash;
+use crate::model::observation::Notification;
+use crate::model::route::RouteRules;
+use crate::model::{Micros, Name};
+
+const EVENTS: Source = Source {
+    purpose: "events",
+    exchange: "amq.rabbitmq.event",
+    keys: &[
+        "consumer.created",
+        "consumer.deleted",
+        "channel.closed",
+        "connection.closed",
+        "queue.deleted",
+    ],
+};
+/// Where the plugin puts its exchange, unless `event_exchange.vhost` says otherwise.
+const USUAL_VHOST: &str = "/";
+const MARKER_PATIENCE: Duration = Duration::from_secs(3);
+
+pub struct Listener {
+    pub health: Arc<HealthSlot>,
+    connection: Arc<Connection>,
+    census: Arc<Mutex<Census>>,
+}
+
+impl Listener {
+    pub fn new(
+        connection: Arc<Connection>,
+        census: Arc<Mutex<Census>>,
+        health: HealthSlot,
+    ) -> Self {
+        Self { health: Arc::new(health), connection, census }
+    }
+
+    /// Nothing if the exchange is not in that virtual host.
+    async fn listen_in(&self, place: &str) -> Result<Option<Events>, Fault> {
+        let session = self.connection.open(EVENTS.purpose, place).await?;
+        let (vhost, census) = (self.connection.cluster.vhost.clone(), self.census.clone());
+        let decode = move |event: &Delivery, arrival: Arrival, found: &mut Vec<_>| {
+            found.extend(notifications(event, arrival.at, &vhost, &census).into_iter().flatten())
+        };
+        lock(&self.census).forget_events();
+        match Feed::open(session.clone(), &EVENTS, decode).await {
+            Ok((feed, entries)) => Ok(Some(Events {
+                feed,
+                entries,
+                census: self.census.clone(),
+                health: self.health.clone(),
+            })),
+            Err(Failure::Refused { code: NOT_FOUND, .. }) => Ok(None),
+            Err(failure) => Err(session.fault(failure, "follow the broker's events")),
+        }
+    }
+
+    async fn listen(&self) -> Result<Events, Fault> {
+        let (vhost, mut found) =
+            (&self.connection.cluster.vhost, self.listen_in(USUAL_VHOST).await);
+        if vhost != USUAL_VHOST
+            && found.as_ref().map_or_else(|fault| fault.needs_a_person, Option::is_none)
+            && let Ok(Some(events)) = self.listen_in(vhost).await
+        {
+            found = Ok(Some(events));
+        }
+        let missing = || {
+            Fault::setup(
+                "the broker has no event exchange; run `rabbitmq-plugins enable rabbitmq_event_exchange`",
+            )
+        };
+        found.and_then(|events| events.ok_or_else(missing)).map_err(|fault| {
+            match fault.needs_a_person {
+                true => Fault::setup(format!("responders are not seen to come and go, as {fault}")),
+                false => fault,
+            }
+        })
+    }
+}
+
+#[async_trait]
+impl Notifications for Listener {
+    async fn subscribe(&self, _: &RouteRules) -> Result<Box<dyn Subscription>, Fault> {
+        Ok(Box::new(self.health.record(self.listen().await)?))
+    }
+}
+
+struct Events {
+    feed: Feed,
+    entries: mpsc::Receiver<Entry<Notification>>,
+    census: Arc<Mutex<Census>>,
+    health: Arc<HealthSlot>,
+}
+
+impl Events {
+    async fn catch_up(&mut self) -> Result<Collected, Fault> {
+        let (mut collected, give_up_at) = (Collected::default(), Instant::now() + MARKER_PATIENCE);
+        // During a resource alarm markers would only pile up, as would new connections.
+        let marked_at = match self.feed.is_blocked() {
+            true => None,
+            false => Some(self.feed.mark().await?),
+        };
+        while let Ok(entry) = timeout_at(give_up_at, self.entries.recv()).await {
+            match entry.ok_or_else(|| {
+                Fault::outage("the broker's events were cut off; subscribing again")
+            })? {
+                Entry::Item(notification) => collected.notifications.push(notification),
+                Entry::Marker(at) if Some(at) == marked_at => {
+                    collected.caught_up_to = (!self.feed.has_shed().await?).then_some(at);
+                    break;
+                }
+                Entry::Marker(_) => {}
+            }
+        }
+        if collected.caught_up_to.is_none() {
+            lock(&self.census).forget_events();
+        }
+        Ok(collected)
+    }
+}
+
+#[async_trait]
+impl Subscription for Events {
+    /// The exchange cannot filter by queue, so all is followed already.
+    async fn follow(&mut self, _: &Interest) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    async fn collect(&mut self) -> Result<Collected, Fault> {
+        let collected = self.catch_up().await;
+        self.health.record(collected)
+    }
+}
+
+fn notifications(
+    event: &Delivery,
+    at: Micros,
+    vhost: &str,
+    census: &Mutex<Census>,
+) -> Option<Vec<Notification>> {
+    let table = event.properties.headers().as_ref()?;
+    let text = |key| view::text(table, key);
+    let id = |key| text(key).map(|name| hash(0, name.as_bytes()));
+    let reader = || {
+        let (queue, tag) = (text("queue")?, text("consumer_tag").unwrap_or_default());
+        let user = text("user_who_performed_action")
+            .filter(|user| *user != "rmq-internal")
+            .map(Name::from);
+        is_followed(queue, tag).then(|| Reader { queue: queue.into(), tag: tag.into(), user })
+    };
+    let key = event.routing_key.as_str();
+    let moves = match key {
+        "channel.closed" => lock(census).end_channel(id("pid")?, at),
+        "connection.closed" => lock(census).end_connection(id("name")?, at),
+        _ if text("vhost")? != vhost => return None,
+        "consumer.created" => vec![lock(census).arrive(reader()?, id("channel")?, at)],
+        "consumer.deleted" => vec![lock(census).leave(reader()?, id("channel")?, at)?],
+        _ => {
+            // A name that a client chose may come back, so its deletion does not end a wait.
+            let address = text("name").filter(|name| name.starts_with(GENERATED_PREFIX))?.into();
+            return Some(vec![Notification::QueueDeleted { address, at }]);
+        }
+    };
+    let notifications = moves.into_iter().map(|(Reader { queue, tag, user }, count)| {
+        let who = user.map_or(tag.clone(), |user| format!("{user} ({tag})").into());
+        Notification::Consumers {
+            address: queue.clone(),
+            queue,
+            count,
+            arrived: key == "consumer.created",
+            who,
+            at,
+        }
+    });
+    Some(notifications.collect())
+}
+
+/// Whether a consumer could be a responder.
+pub fn is_followed(queue: &str, tag: &str) -> bool {
+    !tag.starts_with(OWN_PREFIX) && !view::is_temporary(queue)
+}

@@ -1,0 +1,73 @@
+//! Connects the firehose's decoder to the adapter, and hands what it decodes to the pipeline.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio::sync::{mpsc, watch};
+
+use super::OwnReads;
+use super::records::Surroundings;
+use crate::brokers::Copies;
+use crate::brokers::rabbitmq::capture::feed::Entry;
+use crate::brokers::rabbitmq::stats::Surveyor;
+use crate::lock;
+use crate::model::{Micros, Name, Observation};
+
+const BATCH: usize = 1_000;
+
+pub struct Records {
+    entries: mpsc::Receiver<Entry<Observation>>,
+    read: watch::Sender<Micros>,
+    last_marker: Micros,
+}
+
+impl Records {
+    /// `read` is told the last marker that the pipeline has come to.
+    pub fn new(entries: mpsc::Receiver<Entry<Observation>>, read: watch::Sender<Micros>) -> Self {
+        Self { entries, read, last_marker: Micros::MIN }
+    }
+}
+
+#[async_trait]
+impl Copies for Records {
+    async fn next(&mut self) -> Option<Vec<Observation>> {
+        let (mut entries, mut observations) = (Vec::new(), Vec::new());
+        while observations.is_empty() {
+            self.read.send_replace(self.last_marker);
+            if self.entries.recv_many(&mut entries, BATCH).await == 0 {
+                return None;
+            }
+            for entry in entries.drain(..) {
+                match entry {
+                    Entry::Item(observation) => observations.push(observation),
+                    Entry::Marker(at) => self.last_marker = at,
+                }
+            }
+        }
+        Some(observations)
+    }
+}
+
+/// What the decoder needs to know of the rest of the adapter.
+pub struct Adapter {
+    pub topology: Arc<Surveyor>,
+    pub own_reads: Arc<OwnReads>,
+}
+
+impl Surroundings for Adapter {
+    fn count_publish(&mut self, queue: &Name, at: Micros) {
+        lock(&self.topology.ledger).add_traced(queue, at);
+    }
+
+    fn is_dead_letter_queue(&self, queue: &str) -> bool {
+        self.topology.discovery.queues().contains(queue)
+    }
+
+    fn is_stream(&self, queue: &str) -> bool {
+        self.topology.listing().is_some_and(|listing| listing.streams.contains_key(queue))
+    }
+
+    fn may_be_own_read(&mut self, queue: &str, user: &str, after: Micros) -> bool {
+        self.own_reads.may_explain(queue, user, after)
+    }
+}

@@ -1,0 +1,380 @@
+//! The tap: reads the firehose, which records every publish and every delivery of a virtual host.
+
+mod copies;
+mod own_reads;
+mod records;
+mod switch;
+#[cfg(test)]
+mod tests;
+mod unread;
+mod vhost;
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use lapin::message::Delivery;
+use tokio::sync::{mpsc, watch};
+use tokio::time::Instant;
+
+use self::copies::{Adapter, Records};
+pub use self::own_reads::{OwnRead, OwnReads};
+use self::records::{Decoder, RECORDING_TIME};
+pub use self::switch::Switch;
+use super::feed::{Entry, Feed, Source};
+use crate::brokers::health::{HealthSlot, PartHealth};
+use crate::brokers::rabbitmq::connection::Connection;
+use crate::brokers::rabbitmq::session::TAP;
+use crate::brokers::rabbitmq::stats::Surveyor;
+use crate::brokers::{Copies, Fault, Tap};
+use crate::config::BrokerConfig;
+use crate::model::capture::tap::{Placement, TapPlan, UnreadTap};
+use crate::model::explain::diagnostics::{Note, NoteKind};
+use crate::model::flow::Capture;
+use crate::model::route::CorrelationHeaders;
+use crate::model::{Micros, Name, Observation};
+use crate::{clock, lock};
+
+const TRACE: Source = Source { purpose: TAP, exchange: "amq.rabbitmq.trace", keys: &["#"] };
+/// Records carry no time, so markers bound it.
+const MARKER_PERIOD: Duration = Duration::from_millis(100);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
+/// The broker sends records to our queue with no flow control, so markers that stay late can mean
+/// that its memory is filling. One or two late rounds are a busy machine, or an agent that paused.
+const MAX_LATE_ROUNDS: u32 = 3;
+const ALARM: &str = "the broker has a memory or disk alarm, and tracing adds to its load; \
+    see `rabbitmq-diagnostics alarms`, and tap again when the alarm has cleared";
+const FELL_BEHIND: &str = "the tap's queue stayed more than 10 s behind the firehose, which can fill the broker's memory; \
+    tap again when there is less traffic, or give the broker and the agent more CPU";
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+/// While tracing is left on for another agent, which may be dead.
+const SWEEP_PERIOD: Duration = Duration::from_secs(15);
+
+struct Open {
+    feed: Arc<Feed>,
+    /// The last marker that the pipeline has come to.
+    read_through: watch::Receiver<Micros>,
+}
+
+#[derive(Default)]
+struct State {
+    open: Option<Open>,
+    /// The nodes that were tracing in the last round, unless anything has failed since.
+    tracing: Option<Vec<Name>>,
+    unbroken_since: Micros,
+    /// Missing once nothing of ours is left on the broker.
+    next_sweep: Option<Instant>,
+    /// Our last queue, which the broker may still list after we have closed it.
+    own_queue: Option<String>,
+    /// How many rounds in a row have waited in vain for their marker.
+    late_rounds: u32,
+    /// Tracing is to be turned off even if another agent reads it.
+    is_emergency: bool,
+}
+
+impl State {
+    async fn close(&mut self, open: Open) {
+        self.own_queue = Some(open.feed.name.to_string());
+        self.late_rounds = 0;
+        open.feed.close().await;
+    }
+}
+
+pub struct Firehose {
+    pub switch: Switch,
+    pub own_reads: Arc<OwnReads>,
+    connection: Arc<Connection>,
+    topology: Arc<Surveyor>,
+    custom: CorrelationHeaders,
+    health: HealthSlot,
+    state: tokio::sync::Mutex<State>,
+    end_reason: Mutex<Option<&'static str>>,
+    /// For the reader, which waits for it.
+    unread: (Mutex<Option<Records>>, tokio::sync::Notify),
+}
+
+const IDLE: PartHealth = PartHealth::Standby(String::new());
+
+impl Firehose {
+    pub fn new(
+        connection: Arc<Connection>,
+        topology: Arc<Surveyor>,
+        config: &BrokerConfig,
+        health: HealthSlot,
+    ) -> Self {
+        if config.capture != Capture::Tap {
+            health.set(IDLE);
+        }
+        let state = State { next_sweep: Some(Instant::now()), ..State::default() }.into();
+        let (switch, custom) =
+            (Switch::new(topology.management.clone()), config.correlation_headers.clone());
+        Self {
+            switch,
+            own_reads: Arc::default(),
+            connection,
+            topology,
+            custom,
+            health,
+            state,
+            end_reason: Mutex::default(),
+            unread: Default::default(),
+        }
+    }
+
+    /// Nothing while no tap is wanted.
+    pub fn health(&self) -> Option<PartHealth> {
+        Some(self.health.get()).filter(|health| *health != IDLE)
+    }
+
+    /// Reads the firehose, whether or not anything is traced into it.
+    pub async fn open_feed(&self) -> Result<(Feed, mpsc::Receiver<Entry<Observation>>), Fault> {
+        let traces_direct_replies = self.topology.management.facts().await?.is_at_least([4, 2]);
+        let session = self.connection.open(TRACE.purpose, &self.connection.cluster.vhost).await?;
+        let (topology, own_reads) = (self.topology.clone(), self.own_reads.clone());
+        let mut decoder = Decoder::new(
+            self.custom.clone(),
+            traces_direct_replies,
+            uuid::Uuid::new_v4().as_u64_pair().0,
+        );
+        let mut around = Adapter { topology, own_reads };
+        let decode = move |record: &Delivery, arrival, found: &mut Vec<_>| {
+            if let Some(headers) = record.properties.headers() {
+                decoder.read(
+                    record.routing_key.as_str(),
+                    headers,
+                    &record.data,
+                    arrival,
+                    &mut around,
+                    found,
+                );
+            }
+        };
+        Feed::open(session.clone(), &TRACE, decode)
+            .await
+            .map_err(|failure| session.fault(failure, "read the firehose"))
+    }
+
+    async fn start(&self, state: &mut State) -> Result<(), Fault> {
+        if let Some(reason) = *lock(&self.end_reason) {
+            return Err(Fault::setup(reason));
+        }
+        if state.open.as_ref().is_some_and(|open| open.feed.is_blocked()) {
+            return Err(self.end(state, ALARM).await);
+        }
+        // First, so that a tap that cannot work leaves nothing on the broker.
+        let nodes = self.switch.look().await?;
+        if state.open.as_ref().is_none_or(|open| !open.feed.is_alive()) {
+            if self.topology.management.has_alarm().await? {
+                let has_begun = state.open.is_some() || self.switch.may_be_on();
+                return Err(if has_begun {
+                    self.end(state, ALARM).await
+                } else {
+                    Fault::setup(ALARM)
+                });
+            }
+            (state.open, state.tracing) = (None, None);
+            let (feed, entries) = self.open_feed().await?;
+            let (feed, (read, read_through)) = (Arc::new(feed), watch::channel(Micros::MIN));
+            tokio::spawn(keep_marking(Arc::downgrade(&feed)));
+            state.open = Some(Open { feed, read_through });
+            *lock(&self.unread.0) = Some(Records::new(entries, read));
+            self.unread.1.notify_one();
+        }
+        state.next_sweep = Some(Instant::now());
+        state.is_emergency = false;
+        let was_on = self.switch.turn_on(&nodes).await?;
+        let names: Vec<Name> = nodes.into_iter().map(|node| node.name).collect();
+        // A node that stops may take records with it.
+        if !was_on || state.tracing.as_ref() != Some(&names) {
+            state.unbroken_since = clock::now();
+            // So that a request sent once the tap is said to be in place is known to be no older.
+            tokio::time::sleep(RECORDING_TIME.as_duration()).await;
+        }
+        state.tracing = Some(names);
+        Ok(())
+    }
+
+    async fn read_to_now(&self, state: &mut State) -> Result<(), Fault> {
+        let open = state.open.as_mut().ok_or_else(not_in_place)?;
+        let marked_at = open.feed.mark().await?;
+        match tokio::time::timeout(
+            CATCH_UP_TIMEOUT,
+            open.read_through.wait_for(|through| *through >= marked_at),
+        )
+        .await
+        .map(|read| read.is_ok())
+        {
+            Ok(true) => {}
+            Ok(false) => {
+                return Err(Fault::outage(
+                    "the firehose was cut off, as it is by a node that stops, or by a name that is over 247 bytes or not UTF-8; opening it again",
+                ));
+            }
+            Err(_) => {
+                return Err(Fault::outage(
+                    "the tap has fallen behind the firehose; give the agent more CPU, or stop the tap",
+                ));
+            }
+        }
+        if open.feed.has_shed().await? || self.own_reads.take_blindness() {
+            state.unbroken_since = clock::now();
+        }
+        Ok(())
+    }
+
+    /// Reads up to now, and ends the tap if that shows it to be a danger to the broker.
+    async fn read_or_end(&self, state: &mut State) -> Result<(), Fault> {
+        let feed = state.open.as_ref().ok_or_else(not_in_place)?.feed.clone();
+        let outcome = tokio::select! {
+            biased;
+            () = until_blocked(&feed) => None,
+            outcome = self.read_to_now(state) => Some(outcome),
+        };
+        let Some(outcome) = outcome else { return Err(self.end(state, ALARM).await) };
+        if outcome.is_ok() {
+            state.late_rounds = 0;
+        } else if feed.is_alive() && feed.session.is_alive() {
+            state.late_rounds += 1;
+        }
+        if state.late_rounds >= MAX_LATE_ROUNDS {
+            return Err(self.end(state, FELL_BEHIND).await);
+        }
+        outcome
+    }
+
+    /// Turns tracing off at once. If that fails, each later `stop` tries again.
+    async fn end(&self, state: &mut State, reason: &'static str) -> Fault {
+        *lock(&self.end_reason) = Some(reason);
+        state.is_emergency = self.switch.force_off().await.is_err();
+        if let Some(open) = state.open.take() {
+            state.close(open).await;
+        }
+        Fault::setup(reason)
+    }
+
+    async fn stop(&self, state: &mut State) -> Result<(), Fault> {
+        if state.is_emergency {
+            self.switch.force_off().await?;
+            state.is_emergency = false;
+        }
+        if state.open.is_some() {
+            // What has been traced so far is still wanted.
+            let _ = tokio::time::timeout(Duration::from_secs(1), self.read_to_now(state)).await;
+        }
+        if let Some(open) = state.open.take() {
+            state.close(open).await;
+        }
+        state.tracing = None;
+        if state.next_sweep.is_some_and(|due| due <= Instant::now()) {
+            let is_clean = self.switch.put_back(state.own_queue.as_deref()).await?;
+            state.next_sweep = (!is_clean).then(|| Instant::now() + SWEEP_PERIOD);
+        }
+        Ok(())
+    }
+
+    pub async fn close(&self) {
+        // Our queues go with their connection.
+        if !self.switch.may_be_on() {
+            return;
+        }
+        let removed = tokio::time::timeout(CLOSE_TIMEOUT, self.remove()).await;
+        if !matches!(removed, Ok(Ok(()))) && self.switch.may_be_on() {
+            tracing::warn!(
+                "tracing may still be on; run `brokerscope cleanup`, or `rabbitmqctl trace_off` on each node"
+            );
+        }
+    }
+}
+
+fn not_in_place() -> Fault {
+    Fault::outage("the tap is not in place")
+}
+
+async fn until_blocked(feed: &Feed) {
+    while !feed.is_blocked() {
+        tokio::time::sleep(MARKER_PERIOD).await;
+    }
+}
+
+async fn keep_marking(feed: std::sync::Weak<Feed>) {
+    while let Some(feed) = feed.upgrade().filter(|feed| feed.is_alive()) {
+        if !feed.is_blocked() {
+            let _ = feed.mark().await;
+        }
+        drop(feed);
+        tokio::time::sleep(MARKER_PERIOD).await;
+    }
+}
+
+#[async_trait]
+impl Tap for Firehose {
+    async fn place(&self, _: &TapPlan) -> Result<Placement, Fault> {
+        let mut state = self.state.lock().await;
+        if let Err(fault) = self.start(&mut state).await {
+            state.tracing = None;
+            // Tracing must not go on costing the broker while nothing comes of it.
+            if fault.needs_a_person {
+                let _ = self.stop(&mut state).await;
+            }
+            return self.health.record(Err(fault));
+        }
+        Ok(Placement::default())
+    }
+
+    async fn remove(&self) -> Result<(), Fault> {
+        *lock(&self.end_reason) = None;
+        match self.stop(&mut *self.state.lock().await).await {
+            Err(fault) if self.switch.may_be_on() => self.health.record(Err(fault)),
+            // The other parts say why the broker cannot be asked for what an earlier run left.
+            _ => {
+                self.health.set(IDLE);
+                Ok(())
+            }
+        }
+    }
+
+    async fn copies(&self) -> Box<dyn Copies> {
+        loop {
+            if let Some(records) = lock(&self.unread.0).take() {
+                return Box::new(records);
+            }
+            self.unread.1.notified().await;
+        }
+    }
+
+    async fn catch_up(&self) -> Result<(), Fault> {
+        let mut state = self.state.lock().await;
+        let outcome = self.read_or_end(&mut state).await;
+        state.tracing.take_if(|_| outcome.is_err());
+        self.health.record(outcome)
+    }
+
+    async fn unbroken_since(&self) -> Result<Micros, Fault> {
+        Ok(self.state.lock().await.unbroken_since)
+    }
+
+    fn end_reason(&self) -> Option<String> {
+        lock(&self.end_reason).map(str::to_owned)
+    }
+
+    async fn unread_taps(&self) -> Result<Vec<UnreadTap>, Fault> {
+        // The tap's health tells of tracing that this agent turned on and cannot read or turn off.
+        if self.switch.may_be_on() {
+            return Ok(Vec::new());
+        }
+        Ok(Vec::from_iter(unread::find(&self.topology.management, &self.switch).await?))
+    }
+
+    fn is_total(&self) -> bool {
+        true
+    }
+
+    fn cost(&self) -> Note {
+        Note::new(
+            NoteKind::TapCost,
+            "RabbitMQ's tap is the firehose: it copies every message of the virtual host twice, bodies included, whichever route is named. \
+             The broker then spends three to four times the CPU on each message, and its peak throughput falls to about a third",
+            "keep it short, and do not tap a broker that is near its limit",
+        )
+    }
+}

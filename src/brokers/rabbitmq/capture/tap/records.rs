@@ -1,0 +1,242 @@
+//! Turns the firehose's records into observations.
+
+use foldhash::HashMap;
+use lapin::types::FieldTable;
+use smallvec::SmallVec;
+
+use crate::brokers::rabbitmq::capture::feed::Arrival;
+use crate::brokers::rabbitmq::names;
+use crate::brokers::rabbitmq::stats::peer_of;
+use crate::brokers::rabbitmq::view::{self, DIRECT_REPLY_PREFIX, Envelope};
+use crate::model::conventions::rabbitmq::{self as conventions, FailureInfo};
+use crate::model::ids::{hash, mix};
+use crate::model::observation::{Departure, Presence};
+use crate::model::route::CorrelationHeaders;
+use crate::model::time_bounds::Moment;
+use crate::model::{Micros, Name, Observation};
+
+/// A message may have reached the broker this much before the marker that its record follows.
+pub const RECORDING_TIME: Micros = Micros::millis(50);
+const GENERATION: usize = 50_000;
+
+/// What the rest of the adapter knows.
+pub trait Surroundings {
+    fn count_publish(&mut self, queue: &Name, at: Micros);
+    fn is_dead_letter_queue(&self, queue: &str) -> bool;
+    fn is_stream(&self, queue: &str) -> bool;
+    fn may_be_own_read(&mut self, queue: &str, user: &str, after: Micros) -> bool;
+}
+
+/// A map that forgets what has not been used for a generation or two.
+#[derive(Default)]
+struct Recent<T> {
+    newer: HashMap<u64, T>,
+    older: HashMap<u64, T>,
+}
+
+impl<T: Default> Recent<T> {
+    fn entry(&mut self, key: u64) -> &mut T {
+        if self.newer.len() >= GENERATION {
+            self.older = std::mem::take(&mut self.newer);
+        }
+        self.newer.entry(key).or_insert_with(|| self.older.remove(&key).unwrap_or_default())
+    }
+
+    fn contains(&self, key: u64) -> bool {
+        self.newer.contains_key(&key) || self.older.contains_key(&key)
+    }
+}
+
+/// Of messages that differ in nothing. A queue hands them out in the order that they came.
+#[derive(Default)]
+struct Repeats {
+    published: u32,
+    delivered: u32,
+}
+
+pub struct Decoder {
+    custom: CorrelationHeaders,
+    traces_direct_replies: bool,
+    /// Keeps the messages of this tap that have no id apart from those of another.
+    salt: u64,
+    repeats: Recent<Repeats>,
+    reply_addresses: Recent<()>,
+}
+
+struct Record<'a> {
+    fields: &'a FieldTable,
+    envelope: Envelope<'a>,
+    identity: u64,
+    exchange: &'a str,
+    key: &'a str,
+    arrival: Arrival,
+    is_publish: bool,
+}
+
+impl Decoder {
+    pub fn new(custom: CorrelationHeaders, traces_direct_replies: bool, salt: u64) -> Self {
+        Self {
+            custom,
+            traces_direct_replies,
+            salt,
+            repeats: Recent::default(),
+            reply_addresses: Recent::default(),
+        }
+    }
+
+    pub fn read(
+        &mut self,
+        topic: &str,
+        fields: &FieldTable,
+        body: &[u8],
+        arrival: Arrival,
+        around: &mut impl Surroundings,
+        found: &mut Vec<Observation>,
+    ) {
+        let envelope =
+            view::table(fields, "properties").map(Envelope::of_record).unwrap_or_default();
+        let exchange = view::text(fields, "exchange_name").unwrap_or_default();
+        let key =
+            view::list(fields, "routing_keys").first().and_then(view::text_of).unwrap_or_default();
+        let delivered_from = topic.strip_prefix("deliver.");
+        let routed = view::list(fields, "routed_queues").iter().filter_map(view::text_of);
+        let mut queues: SmallVec<[&str; 2]> = delivered_from.into_iter().chain(routed).collect();
+        if names::is_internal(exchange) || delivered_from.is_some_and(names::is_internal) {
+            return;
+        }
+        if queues.is_empty() && exchange.is_empty() {
+            queues.push(key);
+        }
+        let salt = if envelope.has_id() { None } else { Some(self.salt) };
+        let identity = salt.into_iter().fold(envelope.identity(body), mix);
+        let record = Record {
+            fields,
+            envelope,
+            identity,
+            exchange,
+            key,
+            arrival,
+            is_publish: delivered_from.is_none(),
+        };
+        if let Some(address) = envelope.reply_to {
+            self.reply_addresses.entry(hash(0, address.as_bytes()));
+        }
+
+        let mut places = SmallVec::<[Name; 2]>::new();
+        for queue in queues {
+            let queue = Name::from(queue);
+            if record.is_publish && !view::is_temporary(&queue) {
+                around.count_publish(&queue, arrival.at);
+            }
+            let death = envelope.headers.and_then(|headers| conventions::read(headers, &queue));
+            match death.filter(|death| {
+                death.queue.as_ref() != Some(&queue) && around.is_dead_letter_queue(&queue)
+            }) {
+                Some(death) => found.extend(burial(&record, &death, queue)),
+                None if !record.is_publish
+                    && around.may_be_own_read(
+                        &queue,
+                        view::text(fields, "user").unwrap_or_default(),
+                        arrival.after,
+                    ) =>
+                {
+                    return;
+                }
+                None => places.push(queue),
+            }
+        }
+        // Its deliveries are not traced.
+        let is_unwatched = |queue: &Name| match queue.starts_with(DIRECT_REPLY_PREFIX) {
+            true => !self.traces_direct_replies,
+            false => around.is_stream(queue),
+        };
+        let is_followed = !places.iter().any(is_unwatched);
+        for address in self.addresses(&record, places) {
+            let (identity, presence) = self.place(&record, &address, is_followed);
+            let earliest = record.is_publish.then(|| arrival.after - RECORDING_TIME);
+            let sent = Moment { earliest, ..Moment::seen_at(arrival.at) };
+            let mut sighting = envelope.sighting(address, identity, sent, presence, &self.custom);
+            // The Stream protocol is not traced, so a reply may reach a stream unseen.
+            sighting.reply_has_generated_name &=
+                !envelope.reply_to.is_some_and(|address| around.is_stream(address));
+            found.push(Observation::Message(Box::new(sighting)));
+        }
+    }
+
+    /// A request is on the queues that it reached. A reply is on what its request gave as reply-to,
+    /// which is up to the two applications: a queue, a routing key, an exchange, or "exchange/key".
+    fn addresses(&self, record: &Record, mut queues: SmallVec<[Name; 2]>) -> SmallVec<[Name; 2]> {
+        let Record { exchange, key, envelope, .. } = *record;
+        if exchange.is_empty() {
+            return queues;
+        }
+        let is_named = |address: &str| match envelope.reply_to {
+            Some(own) => own == address,
+            None => self.reply_addresses.contains(hash(0, address.as_bytes())),
+        };
+        let both = format!("{exchange}/{key}");
+        let others = [&*both, key, exchange].into_iter().filter(|other| !other.is_empty());
+        let named: SmallVec<[&str; 3]> = others.clone().filter(|other| is_named(other)).collect();
+        let is_settled = !named.is_empty() || queues.iter().any(|queue| is_named(queue));
+        if !named.is_empty() {
+            queues.retain(|queue| is_named(queue));
+        }
+        // From another node, a reply's record can come before that of its request.
+        let may_be_early =
+            !is_settled && envelope.reply_to.is_none() && envelope.correlation_id.is_some();
+        for other in others.filter(|other| may_be_early || named.contains(other)) {
+            if queues.iter().all(|queue| **queue != *other) {
+                queues.push(other.into());
+            }
+        }
+        queues
+    }
+
+    /// Which of several equal messages this is, and what the record says of it.
+    fn place(&mut self, record: &Record, address: &str, is_followed: bool) -> (u64, Presence) {
+        let repeats = self.repeats.entry(hash(record.identity, address.as_bytes()));
+        let (number, presence) = if record.is_publish {
+            let number = repeats.published;
+            repeats.published = number.saturating_add(1);
+            // Which repeat a delivery is of is only likely, so none counts as never delivered.
+            (
+                number,
+                if is_followed && number == 0 { Presence::Published } else { Presence::Routed },
+            )
+        } else {
+            let is_again = view::number(record.fields, "redelivered") == Some(1);
+            repeats.delivered =
+                repeats.delivered.saturating_add((!is_again).into()).min(repeats.published.max(1));
+            let [user, connection] = ["user", "connection"]
+                .map(|key| view::text(record.fields, key).unwrap_or_default());
+            let consumer = format!("{user} at {}", peer_of(connection)).into();
+            (
+                repeats.delivered.saturating_sub(1),
+                Presence::HandedOver {
+                    consumer,
+                    not_before: record.arrival.after - RECORDING_TIME,
+                },
+            )
+        };
+        (
+            if number == 0 {
+                record.identity
+            } else {
+                mix(record.identity ^ self.salt, number.into())
+            },
+            presence,
+        )
+    }
+}
+
+/// The broker does not trace its own dead-lettering, but a framework's shows, as does each read of the result.
+fn burial(record: &Record, death: &FailureInfo, queue: Name) -> Option<Observation> {
+    record.envelope.reply_to?;
+    let at = death.at.unwrap_or(Micros::MAX).min(record.arrival.at);
+    let departure = if death.is_expiry() {
+        Departure::Expired { at }
+    } else {
+        Departure::DeadLettered { at, queue, message_id: None }
+    };
+    Some(Observation::Departed(view::locator(death.queue.as_ref()?, record.identity), departure))
+}

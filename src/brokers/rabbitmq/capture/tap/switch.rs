@@ -1,0 +1,281 @@
+//! Turns tracing on and off, which each node does for itself.
+//!
+//! The nodes that we turn on are first noted in a parameter on the broker. So any agent can put
+//! them back after a crash, and none turns off what somebody else had on.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::{Value as Json, json};
+
+use super::vhost::{self, Vhost};
+use crate::brokers::Fault;
+use crate::brokers::rabbitmq::OWN_PREFIX;
+use crate::brokers::rabbitmq::catalog::Page;
+use crate::brokers::rabbitmq::connection::most_telling;
+use crate::brokers::rabbitmq::management::{Console, Management};
+use crate::brokers::rabbitmq::permissions::quoted;
+use crate::lock;
+use crate::model::Name;
+use crate::model::ids::hash;
+use crate::model::text::printable;
+use crate::model::version::Version;
+
+/// On these, tracing a direct reply crashes the responder's channel, which closes its connection.
+const CRASH_RESPONDERS: RangeInclusive<Version> = Version([3, 13, 0])..=Version([3, 13, 4]);
+/// Turning tracing off waits no longer than this for the virtual host's definitions.
+const DEFINITIONS_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A running node.
+pub struct Node {
+    pub name: Name,
+    /// Its place among `management_urls`.
+    console: usize,
+    version: Option<Version>,
+    vhost: Vhost,
+}
+
+impl Node {
+    pub fn is_tracing(&self) -> bool {
+        self.vhost.tracing
+    }
+}
+
+pub struct Switch {
+    management: Arc<Management>,
+    /// Those that this agent turned on, in case another removes the note meanwhile.
+    turned_on: Mutex<BTreeSet<Name>>,
+    /// As it was last read.
+    inherits_queue_type: AtomicBool,
+}
+
+impl Switch {
+    pub fn new(management: Arc<Management>) -> Self {
+        Self { management, turned_on: Mutex::default(), inherits_queue_type: false.into() }
+    }
+
+    pub fn may_be_on(&self) -> bool {
+        !lock(&self.turned_on).is_empty()
+    }
+
+    async fn ask(&self, index: usize, console: &Console) -> Result<Node, Fault> {
+        let facts = console.facts().await?;
+        let version = facts.version();
+        let name = facts.node.ok_or_else(|| self.lacks_tag())?;
+        let vhost = Vhost::read(console, &self.management.vhost).await?;
+        let missing = || {
+            Fault::setup(format!(
+                "{} has no virtual host {:?}; check `management_urls`",
+                printable(&name),
+                self.management.vhost
+            ))
+        };
+        Ok(Node { vhost: vhost.ok_or_else(missing)?, name, console: index, version })
+    }
+
+    fn lacks_tag(&self) -> Fault {
+        Fault::setup(format!(
+            "only a user with the tag administrator may turn the firehose on and off; {}",
+            self.management.tag_remedy("administrator")
+        ))
+    }
+
+    /// The running nodes that `management_urls` lead to, and a fault if there are others.
+    async fn reach(&self) -> Result<(Vec<Node>, BTreeMap<Name, Fault>), Fault> {
+        let asked = self
+            .management
+            .consoles
+            .iter()
+            .enumerate()
+            .map(|(index, console)| self.ask(index, console));
+        let (mut nodes, mut faults) = (BTreeMap::new(), Vec::new());
+        for answer in join_all(asked).await {
+            match answer {
+                Ok(node) => drop(nodes.entry(node.name.clone()).or_insert(node)),
+                Err(fault) => faults.push(fault),
+            }
+        }
+        if nodes.is_empty() {
+            return Err(most_telling(faults));
+        }
+        let states = nodes.values().flat_map(|node| &node.vhost.cluster_state);
+        let unreached = states.filter(|(name, state)| *state == "running" && !nodes.contains_key(*name)).map(|(name, _)| {
+            let unlisted = || Fault::setup(format!(
+                "tracing is switched on each node by itself, and none of `management_urls` leads to {}; list each node's own there, and no balancer",
+                printable(name)
+            ));
+            (name.clone(), faults.first().cloned().unwrap_or_else(unlisted))
+        });
+        let unreached = unreached.collect();
+        Ok((nodes.into_values().collect(), unreached))
+    }
+
+    /// Every running node, if each is tracing or can be made to.
+    pub async fn look(&self) -> Result<Vec<Node>, Fault> {
+        let (nodes, mut unreached) = self.reach().await?;
+        if let Some((_, fault)) = unreached.pop_first() {
+            return Err(fault);
+        }
+        self.management.check_version()?;
+        for node in &nodes {
+            if let Some(version) = node.version.filter(|it| CRASH_RESPONDERS.contains(it)) {
+                return Err(Fault::setup(format!(
+                    "{} is RabbitMQ {version}, where tracing crashes every responder that uses direct reply-to; \
+                     upgrade each node to 3.13.5 or later",
+                    printable(&node.name)
+                )));
+            }
+        }
+        if nodes.iter().all(Node::is_tracing) {
+            return Ok(nodes);
+        }
+        if !self.management.facts().await?.is_administrator() {
+            return Err(self.lacks_tag());
+        }
+        if self.read_inheritance(&nodes).await?
+            && let Some(node) = nodes.iter().find(|node| !vhost::keeps_inheritance(node.version))
+        {
+            return Err(node.vhost.inheritance_fault());
+        }
+        Ok(nodes)
+    }
+
+    /// Returns whether all were on already.
+    pub async fn turn_on(&self, nodes: &[Node]) -> Result<bool, Fault> {
+        let off: Vec<&Node> = nodes.iter().filter(|node| !node.is_tracing()).collect();
+        if off.is_empty() {
+            return Ok(true);
+        }
+        let mut noted = self.noted().await?;
+        noted.extend(off.iter().map(|node| node.name.clone()));
+        let note = json!({"name": self.note_name(), "value": {"vhost": self.management.vhost, "nodes": noted}});
+        self.call_on_note(Method::PUT, Some(&note)).await?;
+        for node in off {
+            lock(&self.turned_on).insert(node.name.clone());
+            self.set(node, true).await?;
+        }
+        Ok(false)
+    }
+
+    async fn set(&self, node: &Node, tracing: bool) -> Result<(), Fault> {
+        let inherits = self.inherits_queue_type.load(Ordering::Relaxed);
+        let body = node.vhost.update(node.version, inherits, tracing);
+        let console = &self.management.consoles[node.console];
+        console.call::<Json>(Method::PUT, &["vhosts", &node.vhost.name], &[], Some(&body)).await?;
+        Ok(())
+    }
+
+    /// Learns whether the virtual host inherits its default queue type, where a switch needs that.
+    async fn read_inheritance(&self, nodes: &[Node]) -> Result<bool, Fault> {
+        let needs_it = nodes.iter().any(|node| vhost::overwrites_queue_type(node.version));
+        let inherits = needs_it && vhost::inherits_queue_type(&self.management).await?;
+        self.inherits_queue_type.store(inherits, Ordering::Relaxed);
+        Ok(inherits)
+    }
+
+    fn note_name(&self) -> String {
+        format!("{OWN_PREFIX}tracing.{:016x}", hash(0, self.management.vhost.as_bytes()))
+    }
+
+    async fn call_on_note(
+        &self,
+        method: Method,
+        body: Option<&Json>,
+    ) -> Result<Option<Json>, Fault> {
+        self.management.call(method, &["global-parameters", &self.note_name()], &[], body).await
+    }
+
+    pub async fn noted(&self) -> Result<BTreeSet<Name>, Fault> {
+        let note = self.call_on_note(Method::GET, None).await?.unwrap_or_default();
+        let mut nodes: BTreeSet<Name> =
+            Deserialize::deserialize(&note["value"]["nodes"]).unwrap_or_default();
+        nodes.extend(lock(&self.turned_on).iter().cloned());
+        Ok(nodes)
+    }
+
+    pub async fn has_other_reader(&self, own_queue: Option<&str>) -> Result<bool, Fault> {
+        let prefix = format!("{OWN_PREFIX}tap.");
+        let query =
+            [("page", "1"), ("name", &prefix), ("disable_stats", "true"), ("columns", "name")];
+        let page: Option<Page> =
+            self.management.find(&["queues", &self.management.vhost], &query).await?;
+        let mut names = page.iter().flat_map(|page| &page.items).map(|queue| &*queue.name);
+        Ok(names.any(|name| {
+            name.starts_with(&prefix) && !name.ends_with(".shed") && Some(name) != own_queue
+        }))
+    }
+
+    /// The nodes that it turned off, or nothing if a running agent still needs them.
+    async fn turn_off(&self, own_queue: Option<&str>) -> Result<Option<Vec<Name>>, Fault> {
+        let noted = self.noted().await?;
+        if noted.is_empty() {
+            return Ok(Some(Vec::new()));
+        }
+        if self.has_other_reader(own_queue).await? {
+            return Ok(None);
+        }
+        self.turn_off_nodes(&noted).await.map(Some)
+    }
+
+    /// Turns off what any agent turned on, even if another is reading it.
+    pub async fn force_off(&self) -> Result<(), Fault> {
+        if self.may_be_on() || self.management.facts().await?.is_administrator() {
+            self.turn_off_nodes(&self.noted().await?).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns those that were on.
+    async fn turn_off_nodes(&self, noted: &BTreeSet<Name>) -> Result<Vec<Name>, Fault> {
+        let (nodes, unreached) = self.reach().await?;
+        // Without an answer, what was read when tracing was turned on will do.
+        let _ = tokio::time::timeout(DEFINITIONS_TIMEOUT, self.read_inheritance(&nodes)).await;
+        let mut turned_off = Vec::new();
+        for node in nodes.iter().filter(|node| node.is_tracing() && noted.contains(&node.name)) {
+            self.set(node, false).await?;
+            turned_off.push(node.name.clone());
+        }
+        if let Some((name, fault)) = unreached.into_iter().find(|(name, _)| noted.contains(name)) {
+            let command = format!(
+                "rabbitmqctl -n {} trace_off -p {}",
+                quoted(&name),
+                quoted(&self.management.vhost)
+            );
+            return Err(Fault {
+                message: format!("tracing may still be on, as {fault}, or run `{command}`"),
+                ..fault
+            });
+        }
+        self.call_on_note(Method::DELETE, None).await?;
+        lock(&self.turned_on).clear();
+        Ok(turned_off)
+    }
+
+    /// Returns whether nothing is left to do.
+    pub async fn put_back(&self, own_queue: Option<&str>) -> Result<bool, Fault> {
+        if !self.may_be_on() && !self.management.facts().await?.is_administrator() {
+            return Ok(true);
+        }
+        Ok(self.turn_off(own_queue).await?.is_some())
+    }
+
+    /// A line for each thing that was found. Our queues go with their connections.
+    pub async fn sweep(&self) -> Result<Vec<String>, Fault> {
+        if !self.management.facts().await?.is_administrator() {
+            let is_off = self.reach().await?.0.iter().all(|node| !node.is_tracing());
+            return if is_off { Ok(Vec::new()) } else { Err(self.lacks_tag()) };
+        }
+        Ok(match self.turn_off(None).await? {
+            Some(nodes) => {
+                nodes.iter().map(|node| format!("turned tracing off on {node}")).collect()
+            }
+            None => vec!["left tracing on, as a running agent is reading it".to_owned()],
+        })
+    }
+}

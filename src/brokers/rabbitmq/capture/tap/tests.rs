@@ -1,0 +1,113 @@
+use std::collections::BTreeMap;
+
+use lapin::types::{AMQPValue, FieldTable};
+
+use super::records::{Decoder, Surroundings};
+use crate::brokers::rabbitmq::capture::feed::Arrival;
+use crate::model::observation::Presence;
+use crate::model::{Micros, Name, Observation, Sighting};
+
+struct Plain;
+
+impl Surroundings for Plain {
+    fn count_publish(&mut self, _: &Name, _: Micros) {}
+
+    fn is_dead_letter_queue(&self, _: &str) -> bool {
+        false
+    }
+
+    fn is_stream(&self, queue: &str) -> bool {
+        queue == "log"
+    }
+
+    fn may_be_own_read(&mut self, _: &str, _: &str, _: Micros) -> bool {
+        false
+    }
+}
+
+/// `route` is the exchange, the key and the queue.
+fn read(
+    decoder: &mut Decoder,
+    is_publish: bool,
+    route: [&str; 3],
+    properties: &[(&str, &str)],
+) -> Vec<Sighting> {
+    let text = |text: &str| AMQPValue::LongString(text.into());
+    let list = |item| AMQPValue::FieldArray(vec![text(item)].into());
+    let properties: BTreeMap<_, _> =
+        properties.iter().map(|(key, value)| ((*key).into(), text(value))).collect();
+    let mut fields = FieldTable::default();
+    fields.insert("properties".into(), AMQPValue::FieldTable(properties.into()));
+    fields
+        .insert("exchange_name".into(), text(route[0]))
+        .insert("routing_keys".into(), list(route[1]));
+    if is_publish {
+        fields.insert("routed_queues".into(), list(route[2]));
+    }
+    let topic =
+        if is_publish { format!("publish.{}", route[0]) } else { format!("deliver.{}", route[2]) };
+    let (arrival, mut found) = (Arrival { after: Micros(1), at: Micros(2) }, Vec::new());
+    decoder.read(&topic, &fields, b"body", arrival, &mut Plain, &mut found);
+    found
+        .into_iter()
+        .map(
+            |it| if let Observation::Message(sighting) = it { *sighting } else { panic!("{it:?}") },
+        )
+        .collect()
+}
+
+fn decoder() -> Decoder {
+    Decoder::new(Default::default(), true, 7)
+}
+
+fn addresses(sightings: &[Sighting]) -> Vec<&str> {
+    sightings.iter().map(|it| &*it.address).collect()
+}
+
+#[test]
+fn a_reply_is_found_on_whatever_its_request_gave_as_reply_to() {
+    let (reply, route) = ([("correlation_id", "1")], ["replies", "shop", "inbox"]);
+    for reply_to in ["inbox", "shop", "replies/shop", "replies"] {
+        let mut decoder = decoder();
+        assert!(
+            addresses(&read(&mut decoder, true, route, &reply)).contains(&reply_to),
+            "before its request"
+        );
+        read(
+            &mut decoder,
+            true,
+            ["", "work", "work"],
+            &[("reply_to", reply_to), ("correlation_id", "2")],
+        );
+        assert_eq!(
+            addresses(&read(&mut decoder, true, route, &[("correlation_id", "2")])),
+            [reply_to]
+        );
+    }
+}
+
+#[test]
+fn equal_requests_are_told_apart_and_each_gets_its_own_delivery() {
+    let (mut decoder, request) = (decoder(), [("reply_to", "inbox")]);
+    let mut next =
+        |is_publish| read(&mut decoder, is_publish, ["", "work", "work"], &request).remove(0);
+    let [first, second, first_delivery, second_delivery] =
+        [true, true, false, false].map(&mut next);
+    assert_ne!(first.identity, second.identity);
+    assert_eq!(
+        [first.identity, second.identity],
+        [first_delivery.identity, second_delivery.identity]
+    );
+    assert_eq!([first.presence, second.presence], [Presence::Published, Presence::Routed]);
+}
+
+#[test]
+fn nothing_is_claimed_of_deliveries_that_are_not_traced() {
+    let direct = "amq.rabbitmq.reply-to.g1";
+    let presence = |decoder: &mut Decoder, queue| {
+        read(decoder, true, ["", queue, queue], &[]).remove(0).presence
+    };
+    assert_eq!(presence(&mut decoder(), direct), Presence::Published);
+    assert_eq!(presence(&mut Decoder::new(Default::default(), false, 7), direct), Presence::Routed);
+    assert_eq!(presence(&mut decoder(), "log"), Presence::Routed);
+}

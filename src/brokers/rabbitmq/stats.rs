@@ -1,0 +1,320 @@
+//! Reads the counters of a virtual host's queues.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use foldhash::HashMap;
+use serde::Deserialize;
+use tokio::time::Instant;
+
+use super::capture::notifications::is_followed;
+use super::catalog::{self, Queue, or_default};
+use super::connection::Connection;
+use super::consumer_counts::{Census, LAG, Reader};
+use super::dlq::{Discovery, Profile};
+use super::management::Management;
+use super::totals::Ledger;
+use super::{OWN_PREFIX, names};
+use crate::brokers::health::{HealthSlot, PartHealth};
+use crate::brokers::{Consumer, Fault, Standing, Topology};
+use crate::model::ids::hash;
+use crate::model::stats::queue_snapshot::{AddressReading, Counters, QueueKind, QueueReading};
+use crate::model::topology::Members;
+use crate::model::{Micros, Name, Survey};
+use crate::{clock, lock};
+
+/// A long listing is not repeated until this many times what it took has passed.
+const PAUSE_FACTOR: u32 = 10;
+const LONGEST_PAUSE_PER_QUEUE: Duration = Duration::from_millis(10);
+/// A new queue reports its counters within this.
+const FIRST_REPORT: Micros = Micros::seconds(10);
+const CONSUMERS_AGE: Duration = Duration::from_secs(5);
+/// Their listing has no pages.
+const MAX_LISTED_CONSUMERS: u64 = 5_000;
+const CONSUMER_COLUMNS: &str = "queue.name,consumer_tag,channel_details.user,channel_details.node,channel_details.connection_name";
+
+/// A consumer, other than one of the Stream protocol.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Attached {
+    pub queue: Named,
+    consumer_tag: String,
+    #[serde(deserialize_with = "or_default")]
+    pub channel_details: ChannelDetails,
+}
+
+impl Attached {
+    /// With its connection.
+    fn reader(&self) -> Option<(u64, Reader)> {
+        let ChannelDetails { user, connection_name, .. } = &self.channel_details;
+        let reader = Reader {
+            queue: self.queue.name.clone(),
+            tag: (*self.consumer_tag).into(),
+            user: user.as_deref().map(Name::from),
+        };
+        Some((hash(0, connection_name.as_ref()?.as_bytes()), reader))
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Named {
+    pub name: Name,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ChannelDetails {
+    pub user: Option<String>,
+    pub node: Option<Name>,
+    pub connection_name: Option<String>,
+}
+
+/// What the last listing showed besides counters.
+#[derive(Default)]
+pub struct Listing {
+    pub streams: BTreeMap<Name, Members>,
+    pub consumers: Arc<[Attached]>,
+}
+
+#[derive(Default)]
+struct State {
+    /// With when it may be replaced.
+    last: Option<(Instant, Survey)>,
+    consumers: Option<(Instant, Arc<[Attached]>)>,
+    /// Since when each has been listed with no counters.
+    silent: HashMap<Name, Micros>,
+}
+
+pub struct Surveyor {
+    pub management: Arc<Management>,
+    pub discovery: Arc<Discovery>,
+    pub census: Arc<Mutex<Census>>,
+    pub ledger: Mutex<Ledger>,
+    pub health: HealthSlot,
+    connection: Arc<Connection>,
+    listing: Mutex<Option<Arc<Listing>>>,
+    state: tokio::sync::Mutex<State>,
+    /// The ledger's totals start here.
+    started_at: Micros,
+}
+
+impl Surveyor {
+    pub fn new(
+        connection: Arc<Connection>,
+        management: Arc<Management>,
+        discovery: Arc<Discovery>,
+        health: HealthSlot,
+    ) -> Self {
+        let (census, ledger, listing, state) = Default::default();
+        Self {
+            management,
+            discovery,
+            census,
+            ledger,
+            health,
+            connection,
+            listing,
+            state,
+            started_at: clock::now(),
+        }
+    }
+
+    pub fn listing(&self) -> Option<Arc<Listing>> {
+        lock(&self.listing).clone()
+    }
+
+    async fn read(&self, state: &mut State) -> Result<Survey, Fault> {
+        let connection = self.connection.link().await.map_or(0, |link| link.number);
+        if state.last.as_ref().is_none_or(|(_, last)| last.connection != connection) {
+            // For the version.
+            self.management.facts().await?;
+        }
+        let asked_at = clock::now();
+        let (mut readings, mut profiles, mut streams) = (Vec::new(), Vec::new(), BTreeMap::new());
+        let mut silent = HashMap::default();
+        let is_whole = catalog::visit_all(&self.management, |queues| {
+            let mut ledger = lock(&self.ledger);
+            for queue in queues.iter().filter(|queue| !names::is_internal(&queue.name)) {
+                if queue.is_stream() {
+                    streams.insert(queue.name.clone(), members(queue));
+                } else if queue.consumers.is_none() && matches!(&*queue.state, "running" | "") {
+                    silent.insert(
+                        queue.name.clone(),
+                        state.silent.get(&queue.name).copied().unwrap_or(asked_at),
+                    );
+                }
+                readings.push(reading(queue, ledger.read(queue, asked_at)));
+                profiles.push(Profile::of(queue));
+            }
+        });
+        let is_whole = is_whole.await?;
+        lock(&self.ledger).end_listing(asked_at);
+        lock(&self.census).correct(
+            readings.iter_mut().map(|it| (&it.name, &mut it.counters.consumers)),
+            asked_at,
+        );
+        self.discovery.add_listing(profiles);
+
+        let mute = silent.values().filter(|since| asked_at - **since > FIRST_REPORT).count();
+        state.silent = silent;
+        if mute > 0 && mute + streams.len() == readings.len() {
+            return Err(Fault::setup(
+                "the management API has no counters for the queues; set management_agent.disable_metrics_collector and management.disable_stats to false",
+            ));
+        }
+        let consumers = self
+            .consumers(
+                state,
+                readings.iter().map(|it| it.counters.consumers).fold(0, u64::saturating_add),
+                !streams.is_empty(),
+            )
+            .await;
+        // The statistics leave AMQP 1.0 out, and the listing shows no channel for such a consumer.
+        let mut counted = HashMap::<&Name, bool>::default();
+        for consumer in consumers.iter() {
+            *counted.entry(&consumer.queue.name).or_insert(true) &=
+                consumer.channel_details.connection_name.is_some();
+        }
+        for QueueReading { name, counters, hides_progress, .. } in &mut readings {
+            *hides_progress = counters.consumers > 0
+                && !counted.get(name).copied().unwrap_or(counters.acknowledged > 0);
+        }
+        *lock(&self.listing) = Some(Arc::new(Listing { streams, consumers }));
+        let is_exhaustive = is_whole && mute == 0;
+        Ok(Survey {
+            node: 0,
+            connection,
+            started_at: self.started_at,
+            has_own_totals: true,
+            asked_at,
+            answered_at: clock::now(),
+            lag: LAG,
+            lacks_deaths: true,
+            has_upper_bounds: false,
+            is_exhaustive,
+            has_all_temporary: is_exhaustive,
+            left_out: 0,
+            addresses: readings
+                .into_iter()
+                .map(|queue| (queue.name.clone(), AddressReading { queues: vec![queue] }))
+                .collect(),
+        })
+    }
+
+    /// The count of a stream leaves its consumers out.
+    async fn consumers(&self, state: &mut State, count: u64, has_streams: bool) -> Arc<[Attached]> {
+        if (count == 0 && !has_streams) || count > MAX_LISTED_CONSUMERS {
+            lock(&self.census).add_listed(Vec::new());
+            state.consumers = None;
+        } else if state
+            .consumers
+            .as_ref()
+            .is_none_or(|(read_at, _)| read_at.elapsed() > CONSUMERS_AGE)
+        {
+            let mut listed: Vec<Attached> = self
+                .management
+                .list("consumers", &[("columns", CONSUMER_COLUMNS)])
+                .await
+                .unwrap_or_default();
+            listed.retain(|it| {
+                !it.consumer_tag.starts_with(OWN_PREFIX)
+                    && !it.consumer_tag.starts_with("stream.subid-")
+            });
+            let followed = listed.iter().filter(|it| is_followed(&it.queue.name, &it.consumer_tag));
+            lock(&self.census).add_listed(followed.filter_map(Attached::reader).collect());
+            state.consumers = Some((Instant::now(), listed.into()));
+        }
+        state.consumers.as_ref().map(|(_, listed)| listed.clone()).unwrap_or_default()
+    }
+}
+
+#[async_trait]
+impl Topology for Surveyor {
+    async fn identify(&self) -> Option<Name> {
+        let link = self.connection.link().await.ok()?;
+        if link.identity.get().is_none() {
+            let facts = self.management.facts().await;
+            let cluster = facts.or_else(|fault| self.health.record(Err(fault))).ok()?.cluster_name;
+            let _ = link.identity.set(format!("{cluster}/{}", self.management.vhost).into());
+        }
+        link.identity.get().cloned()
+    }
+
+    async fn survey(&self) -> Result<Standing, Fault> {
+        let (mut state, began) = (self.state.lock().await, Instant::now());
+        let mut survey = match state.last.as_ref().filter(|(due, _)| began < *due) {
+            Some((_, survey)) => survey.clone(),
+            None => match self.read(&mut state).await {
+                Ok(survey) => {
+                    let pause = (began.elapsed() * PAUSE_FACTOR)
+                        .min(LONGEST_PAUSE_PER_QUEUE * survey.addresses.len() as u32);
+                    state.last.insert((began + pause, survey)).1.clone()
+                }
+                Err(fault) => {
+                    *lock(&self.listing) = None;
+                    return self.health.record(Err(fault));
+                }
+            },
+        };
+        self.health.set(PartHealth::Working);
+        let dead_letter_queues = self.discovery.queues();
+        for queue in survey.addresses.values_mut().flat_map(|address| &mut address.queues) {
+            if dead_letter_queues.contains(&queue.name) {
+                queue.kind = QueueKind::DeadLetter;
+            }
+        }
+        let attached = self.listing().map(|listing| listing.consumers.clone()).unwrap_or_default();
+        let consumers = attached.iter().map(|Attached { queue, channel_details, .. }| Consumer {
+            queue: queue.name.clone(),
+            user: channel_details.user.clone(),
+            remote_address: peer_of(channel_details.connection_name.as_deref().unwrap_or_default())
+                .to_owned(),
+            protocol: "AMQP".to_owned(),
+            client_id: None,
+            holds: None,
+        });
+        Ok(Standing::Active { survey, consumers: consumers.collect(), unlisted_peers: Vec::new() })
+    }
+}
+
+/// The broker names a connection "client -> node".
+pub fn peer_of(connection: &str) -> &str {
+    connection.split_once(" -> ").map_or(connection, |(peer, _)| peer)
+}
+
+pub fn kind_of(queue: &Queue) -> QueueKind {
+    if queue.is_stream() {
+        QueueKind::Stream
+    } else if queue.exclusive || super::view::is_temporary(&queue.name) {
+        QueueKind::Temporary
+    } else {
+        QueueKind::Regular
+    }
+}
+
+fn reading(queue: &Queue, (added, acknowledged): (u64, u64)) -> QueueReading {
+    QueueReading {
+        name: queue.name.clone(),
+        kind: kind_of(queue),
+        is_unsafe_to_browse: true,
+        counters: Counters {
+            added,
+            acknowledged,
+            depth: queue.messages,
+            in_delivery: queue.messages_unacknowledged,
+            consumers: queue.consumers.unwrap_or(0),
+            ..Counters::default()
+        },
+        ..QueueReading::default()
+    }
+}
+
+pub fn members(stream: &Queue) -> Members {
+    let leader = stream.leader.clone().filter(|leader| stream.online.contains(leader));
+    let others = stream.members.iter().filter(|node| Some(*node) != leader.as_ref()).cloned();
+    let (replicas, offline) = others.partition(|node| stream.online.contains(node));
+    Members { leader, replicas, offline }
+}

@@ -1,0 +1,106 @@
+//! Reaches a node's stream port by the configured addresses alone. Those that nodes advertise may
+//! lead nowhere, or somewhere that nobody asked us to go.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use super::client::Client;
+use crate::brokers::Fault;
+use crate::brokers::rabbitmq::connection::{Connection, most_telling};
+use crate::brokers::rabbitmq::management::Facts;
+use crate::config::{Endpoint, NodeConfig};
+use crate::model::text::printable;
+use crate::model::topology::Advertised;
+
+/// At this many for each node, a balancer that picks at random misses one about once in 15,000 times.
+const DIALS_PER_NODE: usize = 8;
+const MAX_DIALS: usize = 64;
+const PORT: u16 = 5552;
+
+pub struct Dialer<'a> {
+    connection: &'a Connection,
+    addresses: VecDeque<NodeConfig>,
+    most_dials: usize,
+}
+
+impl<'a> Dialer<'a> {
+    pub fn new(connection: &'a Connection, facts: &Facts) -> Result<Self, Fault> {
+        if !facts.listeners.is_empty()
+            && facts.listeners.iter().all(|it| !it.protocol.starts_with("stream"))
+        {
+            return Err(Fault::setup(
+                "the broker does not serve the Stream protocol; run `rabbitmq-plugins enable rabbitmq_stream rabbitmq_stream_management`",
+            ));
+        }
+        let mut addresses = VecDeque::from(connection.cluster.streams.clone());
+        for node in
+            connection.cluster.nodes.iter().filter(|_| connection.cluster.streams.is_empty())
+        {
+            let protocol = if node.endpoint.uses_tls { "stream/ssl" } else { "stream" };
+            let mut ports: BTreeSet<u16> = facts
+                .listeners
+                .iter()
+                .filter(|it| it.protocol == protocol)
+                .map(|it| it.port)
+                .collect();
+            ports.extend(ports.is_empty().then_some(PORT - u16::from(node.endpoint.uses_tls)));
+            for port in ports {
+                let endpoint = Endpoint { port, ..node.endpoint.clone() };
+                if addresses.iter().all(|known| known.endpoint != endpoint) {
+                    addresses.push_back(NodeConfig { endpoint, ..node.clone() });
+                }
+            }
+        }
+        let nodes = facts.listeners.iter().map(|it| &it.node).collect::<BTreeSet<_>>().len().max(3);
+        Ok(Self { connection, addresses, most_dials: (nodes * DIALS_PER_NODE).min(MAX_DIALS) })
+    }
+
+    /// Takes the addresses in turn, and gives up on those that fail.
+    pub async fn any(&mut self) -> Result<Client, Fault> {
+        let mut faults = Vec::new();
+        while let Some(address) = self.addresses.pop_front() {
+            match Client::open(
+                &address,
+                &self.connection.cluster.vhost,
+                self.connection.tls.clone(),
+            )
+            .await
+            {
+                Ok(client) => {
+                    self.addresses.push_back(address);
+                    return Ok(client);
+                }
+                Err(fault) => faults.push(fault),
+            }
+        }
+        Err(most_telling(faults))
+    }
+
+    /// Dials again until one of `wanted` answers, if `client` is not on one already.
+    pub async fn reach(
+        &mut self,
+        mut client: Client,
+        wanted: &[&Advertised],
+        what: &str,
+    ) -> Result<Client, Fault> {
+        let mut reached = BTreeSet::new();
+        for dials in 1.. {
+            if client.node.as_ref().is_some_and(|node| wanted.contains(&node)) {
+                return Ok(client);
+            }
+            reached.extend(client.node.clone());
+            client.close().await;
+            if dials == self.most_dials {
+                break;
+            }
+            client = self.any().await?;
+        }
+        let listed = |all: Vec<String>| printable(&all.join(", "));
+        Err(Fault::setup(format!(
+            "{} connections to {} led only to {}, and never to {what} ({}); make the balancer round-robin, not sticky, or list each node in `stream_urls`",
+            self.most_dials,
+            listed(self.addresses.iter().map(|it| it.endpoint.to_string()).collect()),
+            listed(reached.iter().map(ToString::to_string).collect()),
+            listed(wanted.iter().map(ToString::to_string).collect()),
+        )))
+    }
+}

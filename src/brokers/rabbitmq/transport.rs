@@ -1,0 +1,150 @@
+//! Browses and sends whole messages: over AMQP for a queue, and over the Stream protocol for a stream.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio::sync::Mutex;
+
+use super::contents::{self, LARGEST_BODY};
+use super::dlq::copy::{self, Draft, Routing};
+use super::dlq::{READING_NOTE, RabbitDlq};
+use super::publisher::{self, Confirm, ConfirmedPublisher, Outgoing, Published, Room, Via};
+use super::session::short;
+use super::stream::{Locator, OverStream};
+use crate::brokers::Fault;
+use crate::brokers::repair::{Browsed, MessageTransport, Page, Transports};
+use crate::model::Name;
+use crate::model::message::{Message, Transport};
+use crate::model::repair::QueueState;
+use crate::model::stats::queue_snapshot::QueueKind;
+use crate::model::text::printable;
+
+pub struct Messages {
+    pub node: Name,
+    pub queues: Arc<RabbitDlq>,
+    pub streams: Arc<Locator>,
+}
+
+impl Transports for Messages {
+    fn choose(&self, queue: &QueueState, _: usize) -> Result<Arc<dyn MessageTransport>, Fault> {
+        Ok(match queue.kind {
+            QueueKind::Stream => Arc::new(OverStream::new(self.node.clone(), self.streams.clone())),
+            _ => Arc::new(OverAmqp {
+                node: self.node.clone(),
+                queues: self.queues.clone(),
+                publishers: Mutex::default(),
+            }),
+        })
+    }
+
+    fn read_cost(&self) -> Option<&'static str> {
+        Some(READING_NOTE)
+    }
+}
+
+struct OverAmqp {
+    node: Name,
+    queues: Arc<RabbitDlq>,
+    /// For all the messages of one request.
+    publishers: Mutex<Vec<(Via, ConfirmedPublisher)>>,
+}
+
+impl OverAmqp {
+    fn describe(
+        &self,
+        delivery: &lapin::message::Delivery,
+        id: i64,
+        largest_body: usize,
+    ) -> Message {
+        Message {
+            node: Some(self.node.to_string()),
+            ..contents::describe(delivery, id, largest_body)
+        }
+    }
+}
+
+#[async_trait]
+impl MessageTransport for OverAmqp {
+    fn kind(&self) -> Transport {
+        Transport::Amqp
+    }
+
+    async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, Fault> {
+        let (mut browsed, mut to_skip) = (Vec::new(), page.offset);
+        let read = self.queues.read(
+            queue,
+            page.filter.as_deref(),
+            page.offset.saturating_add(page.limit),
+            |delivery, summary| {
+                match to_skip.checked_sub(1) {
+                    Some(rest) => to_skip = rest,
+                    None => {
+                        browsed.push((self.describe(delivery, summary.id, LARGEST_BODY), summary))
+                    }
+                }
+                if browsed.len() < page.limit {
+                    ControlFlow::Continue(())
+                } else {
+                    ControlFlow::Break(())
+                }
+            },
+        );
+        read.await.map(|_| browsed)
+    }
+
+    fn check(&self, message: &Message) -> Result<(), String> {
+        contents::properties(message).map(drop)
+    }
+
+    async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, Fault> {
+        let mut found = None;
+        let read = self.queues.read(queue, None, 0, |delivery, summary| {
+            found = (summary.id == id).then(|| (self.describe(delivery, id, usize::MAX), summary));
+            if found.is_none() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        });
+        read.await.map(|_| found)
+    }
+
+    /// A dead letter keeps its routing key, so that it can be replayed or die again as before.
+    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), Fault> {
+        let properties = contents::properties(message).map_err(Fault::input)?;
+        let body = message.body_bytes().map_err(Fault::input)?;
+        let mut publishers = self.publishers.lock().await;
+        let target = match publishers.first() {
+            Some((_, publisher)) => publisher.queue.clone(),
+            None => self.queues.lookup.existing_queue(&queue.name).await?,
+        };
+        let failure = copy::failure(&properties, &queue.name).filter(|_| !target.exclusive);
+        let (via, key) = match &failure {
+            Some(failure) => {
+                let delivered = message.properties.get("routing_key").map_or(&*queue.name, |it| it);
+                let routing = Routing::of(&properties, Some(failure), delivered, &queue.name);
+                (Via::ReplayExchange, routing.keys(&queue.name).swap_remove(0))
+            }
+            None => (Via::DefaultExchange, queue.name.clone()),
+        };
+        let index = publishers.iter().position(|(of, _)| *of == via).unwrap_or(publishers.len());
+        if index == publishers.len() {
+            publishers.push((via, self.queues.publisher.open(target, via).await?));
+        }
+        let publisher = &mut publishers[index].1;
+        let draft = Draft::unchanged(&properties, publisher.user());
+        let draft = if via == Via::DefaultExchange { draft.without_cc() } else { draft };
+        let outgoing = Outgoing {
+            routing_key: short(&key)?,
+            properties: draft.finish(),
+            body: &body,
+            is_lost_if_expired: false,
+        };
+        let reason = match publisher.room_to_the_limit(&outgoing).await? {
+            Room::None(reason) => reason,
+            Room::For(_) => match publisher.publish(vec![outgoing]).await {
+                Published { fault: Some(fault), .. } => return Err(fault),
+                Published { confirms, .. } if confirms == [Confirm::Stored] => return Ok(()),
+                Published { .. } => publisher::full(&queue.name),
+            },
+        };
+        Err(Fault::outage(format!("the message was not sent, as {}", printable(&reason))))
+    }
+}

@@ -1,0 +1,131 @@
+//! The web console. Its pages are rendered here from the API's own answers, so they can show and do
+//! nothing that the visitor's token could not.
+
+mod body;
+mod charts;
+mod figures;
+mod frame;
+mod link;
+mod pages;
+mod parts;
+mod request;
+mod session;
+mod submissions;
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodFilter, MethodRouter, get, on};
+use axum::{Router, middleware};
+
+use self::frame::{Outcome, Reply};
+use self::pages::*;
+use self::request::{Visit, Visitor};
+use self::submissions::Submissions;
+use crate::api::repair_views::Sent;
+use crate::api::{Agent, Problem};
+use crate::clock;
+
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+    connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
+
+const GET: MethodFilter = MethodFilter::GET;
+const POST: MethodFilter = MethodFilter::POST;
+
+#[derive(Clone)]
+pub struct Console {
+    agent: Arc<Agent>,
+    api: Router,
+    sends: Arc<Submissions<Arc<Sent>>>,
+}
+
+pub fn router(agent: Arc<Agent>, api: Router) -> Router {
+    Router::new()
+        .route("/", page(GET, overview::show))
+        .route("/route", page(GET, route::show))
+        .route("/taps/start", page(POST, taps::start))
+        .route("/taps/stop", page(POST, taps::stop))
+        .route("/flows", page(GET, flows::list))
+        .route("/flows/{id}", page(GET, flow::show))
+        .route("/search", page(GET, flows::search))
+        .route("/live", page(GET, live::show))
+        .route("/live/feed", get(live::feed))
+        .route("/queues", page(GET, queues::list))
+        .route("/queue", page(GET, queue::show).merge(page(POST, queue::turn_page)))
+        .route("/message", page(GET, message::show))
+        .route("/download", page(GET, message::download))
+        .route("/send", page(GET, send::show).merge(page(POST, send::send)))
+        .route("/dlq", page(GET, dead_letters::list))
+        .route("/dlq/groups", page(GET, dead_letters::groups))
+        .route("/jobs", page(GET, jobs::list).merge(page(POST, planner::plan)))
+        .route("/jobs/{id}", page(GET, job::show).merge(page(POST, job::act)))
+        .route("/audit", page(GET, audit::list))
+        .route("/topology", page(GET, topology::show))
+        .route("/login", open_page(GET, login::show).merge(open_page(POST, login::sign_in)))
+        .route("/logout", open_page(POST, login::sign_out))
+        .route("/console.css", asset("text/css", frame::STYLE))
+        .route("/console.js", asset("text/javascript", frame::SCRIPT))
+        .route("/icon.svg", asset("image/svg+xml", include_str!("assets/icon.svg")))
+        .layer(middleware::map_response(harden))
+        .with_state(Console { agent, api, sends: Arc::new(Submissions::since(clock::now())) })
+}
+
+/// For those who may read, or if it is a form, change. The others are asked to sign in.
+fn page<Rendered>(method: MethodFilter, render: fn(Visit) -> Rendered) -> MethodRouter<Console>
+where
+    Rendered: Future<Output = Outcome> + Send + 'static,
+{
+    open_page(method, move |visit: Visit| async move {
+        match visit.check_reader() {
+            Ok(()) if visit.is_form() && !visit.may_change() => {
+                let detail = "nothing was changed: this needs the admin token; sign in with that";
+                Err(Problem::new(StatusCode::FORBIDDEN, detail))
+            }
+            Ok(()) => render(visit).await,
+            Err(problem) => login::demand(&visit, problem),
+        }
+    })
+}
+
+fn open_page<Rendered>(
+    method: MethodFilter,
+    render: impl FnOnce(Visit) -> Rendered + Clone + Send + Sync + 'static,
+) -> MethodRouter<Console>
+where
+    Rendered: Future<Output = Outcome> + Send + 'static,
+{
+    on(method, move |State(console): State<Console>, request: Request| async move {
+        let (parts, body) = request.into_parts();
+        let mut visitor = Visitor::new(console, parts);
+        let read = visitor.read_form(body).await;
+        let visit = Arc::new(visitor);
+        let outcome = match read {
+            Ok(()) => render(visit.clone()).await,
+            Err(problem) => Err(problem),
+        };
+        match outcome.unwrap_or_else(|problem| frame::failure(&problem).into()) {
+            Reply::Page(page) => frame::dress(page, &visit),
+            Reply::Other(response) => response,
+        }
+    })
+}
+
+fn asset(kind: &'static str, text: &'static str) -> MethodRouter<Console> {
+    let headers = [(header::CONTENT_TYPE, kind), (header::CACHE_CONTROL, "max-age=86400")];
+    get(async move || (headers, text).into_response())
+}
+
+async fn harden(mut response: Response) -> Response {
+    for (name, value) in [
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        // With no referrer at all, browsers would send forms with `Origin: null`.
+        (header::REFERRER_POLICY, "same-origin"),
+        (header::CACHE_CONTROL, "no-store"),
+    ] {
+        response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
+    }
+    response
+}

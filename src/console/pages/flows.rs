@@ -1,0 +1,133 @@
+//! Lists of flows: filtered, or found by an id.
+
+use maud::{Markup, html};
+use strum::IntoEnumIterator;
+
+use crate::api::views::{Flow, Flows};
+use crate::console::figures::{self, name, name_or_none};
+use crate::console::frame::{Outcome, Page};
+use crate::console::link::Link;
+use crate::console::parts;
+use crate::console::request::{Visit, Visitor, api};
+use crate::model::State;
+use crate::model::explain::why::is_failed;
+
+const FLOWS_A_PAGE: u32 = 50;
+const FILTERS: [&str; 5] = ["broker", "route", "state", "since", "until"];
+
+pub async fn list(visit: Visit) -> Outcome {
+    let found = visit.read::<Flows>(visit.pass_on(page_of(&visit), &FILTERS)).await;
+    let is_filtered = FILTERS.iter().any(|filter| visit.get(filter).is_some());
+    let if_none = html! {
+        @if is_filtered {
+            "No stored flow passes these filters. " a href="/flows" { "Clear them" } "."
+        } @else {
+            "No flow is stored yet. " a href="/" { "The overview" } " says what can be seen, and how to see more."
+        }
+    };
+    let content = html! {
+        h1 { "Flows" }
+        form.filters {
+            @if visit.config().brokers.len() > 1 { (parts::field(&visit, "Broker", "broker", "any")) } @else { (parts::hidden(&visit, &["broker"])) }
+            (parts::field(&visit, "Route", "route", "any"))
+            (state_choice(&visit))
+            (parts::field(&visit, "Since", "since", "10m, or a time"))
+            (parts::field(&visit, "Until", "until", "now"))
+            button { "Filter" }
+        }
+        @match &found {
+            Ok(found) => (results(&visit, found, if_none)),
+            Err(problem) => (parts::problem(Some(problem))),
+        }
+    };
+    Ok(Page::new("/flows", "Flows", content).failing(found.as_ref().err()).into())
+}
+
+pub async fn search(visit: Visit) -> Outcome {
+    let id = visit.require("q")?.trim().trim_matches(['"', '\'']);
+    let found: Flows = visit.read(page_of(&visit).with("anyId", id)).await?;
+    if let ([flow], None, false) = (&found.flows[..], visit.get("cursor"), found.wholeness.partial)
+    {
+        return Ok(Link::flow(&flow.id).into());
+    }
+    let if_none = html! {
+        "No stored flow has this as its correlation, message, trace or flow id. The whole id is needed. "
+        "A request that was not seen has no flow, and retention removes old ones."
+    };
+    let content = html! {
+        h1 { "Flows with the id " (name(id)) }
+        (results(&visit, &found, if_none))
+    };
+    Ok(Page::new("/flows", "Search", content).into())
+}
+
+fn page_of(visit: &Visitor) -> Link {
+    visit.pass_on(api(&["rr", "flows"]).with("limit", FLOWS_A_PAGE), &["cursor"])
+}
+
+/// As the value of a `state` filter.
+pub fn any_failure() -> String {
+    let failed: Vec<&str> =
+        State::iter().filter(|state| is_failed(*state)).map(Into::into).collect();
+    failed.join(",")
+}
+
+pub fn state_choice(visit: &Visitor) -> Markup {
+    let mut choices =
+        vec![(String::new(), "Any".to_owned()), (any_failure(), "Any failure".to_owned())];
+    choices.extend(State::iter().map(|state| (state.to_string(), figures::words(state))));
+    let chosen = visit.get("state").unwrap_or_default();
+    if choices.iter().all(|(value, _)| !value.eq_ignore_ascii_case(chosen)) {
+        choices.push((chosen.to_owned(), chosen.to_owned()));
+    }
+    html! {
+        label {
+            "State"
+            select name="state" {
+                @for (value, words) in choices { option value=(value) selected[value.eq_ignore_ascii_case(chosen)] { (words) } }
+            }
+        }
+    }
+}
+
+fn results(visit: &Visitor, found: &Flows, if_none: Markup) -> Markup {
+    let newest = visit.here().without("cursor");
+    html! {
+        (parts::wholeness(&found.wholeness))
+        @if found.flows.is_empty() { (parts::empty(if_none)) } @else { (table(&found.flows)) }
+        @if found.next_cursor.is_none() { (parts::history(&found.history)) }
+        nav.pages aria-label="Pages" {
+            @if visit.get("cursor").is_some() { a.button href=(newest) { "Newest" } }
+            @if let Some(cursor) = &found.next_cursor { a.button href=(newest.clone().with("cursor", cursor)) { "Older" } }
+        }
+    }
+}
+
+pub fn table(flows: &[Flow]) -> Markup {
+    let rows = html! {
+        @for flow in flows {
+            tr {
+                td {
+                    a href=(Link::flow(&flow.id)) {
+                        (figures::exact_time(flow.requested_at.as_ref().or(flow.replied_at.as_ref()).map_or(figures::NONE, String::as_str)))
+                    }
+                }
+                td { (parts::state(flow.state)) }
+                td.text {
+                    @match &flow.request_address {
+                        Some(address) => a href=(Link::route(&flow.broker, address)) { (name(address)) },
+                        None => (figures::NONE),
+                    }
+                }
+                td.muted { (flow.reason.map(figures::words).unwrap_or_default()) }
+                td.n { (figures::duration(flow.latency_ms)) }
+                td.text.long.id { (name_or_none(flow.correlation_id.as_deref().or(flow.request_message_id.as_deref()))) }
+            }
+        }
+    };
+    parts::table(
+        "Flows",
+        &["Sent", "State", "Route", "Reason", ">Latency", "Correlation or message id"],
+        rows,
+    )
+}

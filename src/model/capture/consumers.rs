@@ -1,0 +1,166 @@
+//! Follows one node's consumers through an unbroken run of notifications.
+
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
+
+use crate::model::route::RouteRules;
+use crate::model::stats::queue_snapshot::QueueKind;
+use crate::model::{Interval, Micros, Name, Observation, Survey};
+
+/// Consumers of more queues than this cannot be followed.
+const MAX_QUEUES: usize = 50_000;
+
+#[derive(Debug)]
+struct Queue {
+    address: Name,
+    /// Since when it has had a consumer, as far as that has not been reported yet.
+    attended_since: Option<Micros>,
+    last_event: Micros,
+}
+
+#[derive(Debug)]
+pub struct Roster {
+    since: Micros,
+    reported_through: Micros,
+    queues: HashMap<Name, Queue>,
+    ended: Vec<(Name, Interval)>,
+    has_overflowed: bool,
+}
+
+impl Roster {
+    /// Every notification from `since` on must reach [`Self::add_event`].
+    pub fn new(since: Micros) -> Self {
+        let queues = HashMap::default();
+        Self { since, reported_through: since, queues, ended: Vec::new(), has_overflowed: false }
+    }
+
+    /// A consumer came or went, leaving `count` on the queue.
+    pub fn add_event(&mut self, address: Name, queue: Name, count: u64, arrived: bool, at: Micros) {
+        if self.queues.len().max(self.ended.len()) >= MAX_QUEUES {
+            self.has_overflowed = true;
+            return;
+        }
+        let fresh = Queue { address, attended_since: None, last_event: at };
+        let queue = self.queues.entry(queue).or_insert(fresh);
+        let had_one_before = !arrived || count > 1;
+        let start = if had_one_before { self.reported_through.min(at) } else { at };
+        let since = queue.attended_since.take().unwrap_or(start);
+        queue.last_event = at;
+        if count > 0 {
+            queue.attended_since = Some(since);
+        } else {
+            self.ended.push((queue.address.clone(), Interval::new(since, at)));
+        }
+    }
+
+    /// The attendance up to `through`, by which time all notifications must have been added.
+    /// `survey` was taken before then, and gives the queues on which nothing was announced.
+    pub fn report(
+        &mut self,
+        survey: &Survey,
+        rules: &RouteRules,
+        routes: &BTreeSet<Name>,
+        through: Micros,
+    ) -> Option<Observation> {
+        let counted_after = survey.asked_at - survey.lag;
+        if !survey.is_exhaustive || counted_after < self.since || through < self.reported_through {
+            return None;
+        }
+        let from = std::mem::replace(&mut self.reported_through, through);
+        let mut attended = std::mem::take(&mut self.ended);
+        let still_there = |queue: &Queue| {
+            Some((queue.address.clone(), Interval::new(queue.attended_since?, through)))
+        };
+        // An event since the survey is the newer word; for every other queue the survey is.
+        let superseded = self.queues.extract_if(|_, queue| queue.last_event < counted_after);
+        let mut superseded: HashMap<Name, Queue> = superseded.collect();
+        for (address, reading) in survey.queues() {
+            let is_traceable = reading.kind == QueueKind::Regular && rules.may_trace(address);
+            if reading.counters.consumers > 0 && (is_traceable || routes.contains(address)) {
+                let known = superseded.remove(&reading.name);
+                let since = known.and_then(|queue| queue.attended_since).unwrap_or(from);
+                self.queues.entry(reading.name.clone()).or_insert(Queue {
+                    address: address.clone(),
+                    attended_since: Some(since),
+                    last_event: Micros::MIN,
+                });
+            }
+        }
+        attended.extend(self.queues.values().chain(superseded.values()).filter_map(still_there));
+        for since in self.queues.values_mut().filter_map(|queue| queue.attended_since.as_mut()) {
+            *since = through.max(*since);
+        }
+        let is_whole = !std::mem::take(&mut self.has_overflowed);
+        let period = Interval::new(from, through);
+        is_whole.then_some(Observation::Attendance { node: survey.node, period, attended })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::correlate::evidence::{Evidence, Responders};
+    use crate::model::stats::queue_snapshot::Counters;
+    use crate::model::testing::{at, survey};
+
+    struct Watch(Roster, Evidence);
+
+    impl Watch {
+        fn new() -> Self {
+            Self(Roster::new(at(0)), Evidence::new(1, crate::model::bounds::Limits::DEFAULT))
+        }
+
+        fn event(&mut self, time: i64, count: u64, arrived: bool) {
+            self.0.add_event("q".into(), "q".into(), count, arrived, at(time));
+        }
+
+        fn report(&mut self, time: i64, consumers: u64) {
+            let survey = survey(time, &[("q", Counters { consumers, ..Counters::default() })]);
+            let report =
+                self.0.report(&survey, &RouteRules::default(), &BTreeSet::new(), at(time + 20));
+            let Some(Observation::Attendance { node, period, attended }) = report else {
+                panic!("no report");
+            };
+            self.1.add_attendance(node, period, attended);
+        }
+
+        fn during(&self, from: i64, through: i64) -> Responders {
+            self.1.responders("q", Interval::new(at(from), at(through)))
+        }
+    }
+
+    #[test]
+    fn a_consumer_that_came_and_went_between_two_surveys_is_not_missed() {
+        let mut watch = Watch::new();
+        watch.report(1_000, 0);
+        watch.event(1_200, 1, true);
+        watch.event(1_300, 0, false);
+        watch.report(2_000, 0);
+        assert_eq!(watch.during(100, 1_100), Responders::NeverAttached);
+        assert_eq!(watch.during(100, 1_900), Responders::LastOneLeft);
+        assert_eq!(watch.during(1_400, 1_900), Responders::NeverAttached);
+        assert_eq!(watch.during(1_400, 2_500), Responders::NotYetKnown);
+        assert_eq!(watch.during(-50, 900), Responders::AttachedOrUnknown);
+    }
+
+    #[test]
+    fn a_consumer_that_left_before_the_first_survey_was_there_from_the_start() {
+        let mut watch = Watch::new();
+        watch.event(500, 0, false);
+        watch.report(1_000, 0);
+        assert_eq!(watch.during(10, 400), Responders::AttachedOrUnknown);
+        assert_eq!(watch.during(10, 900), Responders::LastOneLeft);
+    }
+
+    #[test]
+    fn an_event_outranks_the_survey_before_it() {
+        let mut watch = Watch::new();
+        watch.report(1_000, 1);
+        watch.event(2_010, 0, false);
+        watch.report(2_000, 1);
+        watch.report(3_000, 0);
+        assert_eq!(watch.during(500, 2_000), Responders::AttachedOrUnknown);
+        assert_eq!(watch.during(2_015, 3_000), Responders::NeverAttached);
+    }
+}

@@ -1,0 +1,78 @@
+//! How far a broker's log has been read. A log keeps its records, so a pause in reading loses none.
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::cluster::Portion;
+use crate::model::{Interval, Micros, Name};
+
+/// A responder's clock may be behind its caller's by this much.
+pub const SKEW: Micros = Micros::seconds(10);
+
+/// Why a topic is read. A later purpose overrules an earlier one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Purpose {
+    DeadLetters,
+    Requests,
+    /// It may hold requests as well.
+    Replies,
+}
+
+/// The place in one topic. Stored as JSON, so a new field needs `#[serde(default)]`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bookmark {
+    pub topic: Name,
+    pub purpose: Purpose,
+    /// Differs when a topic is deleted and made again under the same name.
+    pub incarnation: u64,
+    /// For each partition, the first offset that has not been reported.
+    pub offsets: Vec<Option<i64>>,
+    /// Every record written between these two times has been reported.
+    pub since: Micros,
+    pub through: Micros,
+    /// No record that has been reported is later than this.
+    #[serde(default)]
+    pub reached: Micros,
+    /// When a request last named it, or it was last seen to exist.
+    pub needed_at: Micros,
+    /// It is refused or gone, so waiting for it is pointless.
+    #[serde(default)]
+    pub is_unreadable: bool,
+}
+
+impl Bookmark {
+    /// After the clock has gone back, it must not vouch for records that are yet to be written.
+    pub fn bring_back_to(&mut self, now: Micros) {
+        for time in [&mut self.since, &mut self.through, &mut self.reached, &mut self.needed_at] {
+            *time = now.min(*time);
+        }
+    }
+
+    /// Whether a restart from `stored` would do worse than one from this.
+    pub fn outdates(&self, stored: &Self) -> bool {
+        const REFRESH: Micros = Micros::seconds(30);
+        (self.purpose, self.incarnation, &self.offsets, self.since)
+            != (stored.purpose, stored.incarnation, &stored.offsets, stored.since)
+            || self.through - stored.through > REFRESH
+    }
+}
+
+/// Records that were deleted before they were read.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Loss {
+    pub topic: Name,
+    pub period: Interval,
+    /// An upper bound, or 0 if there is none.
+    pub offsets: u64,
+}
+
+/// Ends each batch of records, and is stored in the same transaction as their flows.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    /// The record time that reading has reached. It goes back when a topic is added.
+    pub clock: Micros,
+    /// For every topic that is followed.
+    pub bookmarks: Vec<Bookmark>,
+    pub losses: Vec<Loss>,
+    /// The partitions that it speaks for, if not all.
+    pub portion: Option<Portion>,
+}

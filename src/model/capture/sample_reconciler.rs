@@ -1,0 +1,199 @@
+//! Compares the messages seen on an address with the broker's counter, to prove that none was missed.
+//!
+//! The counter and our looks are never read at one instant, so this keeps two bounds on how many
+//! messages went unseen. When the upper bound of now is no higher than the lower bound of some
+//! earlier time, nothing went unseen in between.
+
+use foldhash::HashSet;
+
+use crate::model::{Interval, Locator, Micros};
+
+/// More remembered messages than this mean that the queue is too deep to account for.
+const MAX_REMEMBERED: usize = 8_192;
+
+/// An address's counters, read between two times.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Count {
+    pub read: Interval,
+    pub added: u64,
+    pub depth: u64,
+}
+
+#[derive(Debug)]
+pub struct Tally {
+    count: Count,
+    /// When the counter first showed its present value.
+    steady_since: Micros,
+    /// The messages seen that may still be there, so that none is counted twice.
+    remembered: HashSet<Locator>,
+    seen: u64,
+    last_new_sighting: Micros,
+    /// At least this many of the messages sent before this time will never be seen.
+    floor: Option<(i128, Micros)>,
+    /// Every message that was there at this time has been seen, or has gone.
+    known_at: Option<Micros>,
+}
+
+impl Tally {
+    /// `created_after` is a time when the address is known not to have existed yet.
+    pub fn new(count: Count, created_after: Option<Micros>) -> Self {
+        let mut tally = Self {
+            count,
+            steady_since: count.read.through,
+            remembered: HashSet::default(),
+            seen: 0,
+            last_new_sighting: Micros::MIN,
+            floor: created_after.map(|time| (0, time)),
+            known_at: created_after.filter(|time| *time > Micros::MIN),
+        };
+        tally.add_count(count);
+        tally
+    }
+
+    pub fn added(&self) -> u64 {
+        self.count.added
+    }
+
+    fn unseen(&self) -> i128 {
+        i128::from(self.count.added) - i128::from(self.seen)
+    }
+
+    pub fn add_count(&mut self, count: Count) {
+        if count.added != self.count.added {
+            self.steady_since = count.read.through;
+        }
+        self.count = count;
+        if count.depth == 0 && self.last_new_sighting <= count.read.from {
+            self.remembered = HashSet::default();
+            self.account_for_everything();
+        }
+    }
+
+    /// The period, ending at the latest count, in which no message went unseen.
+    pub fn complete(&self) -> Option<Interval> {
+        // A message first seen after the counter was read could be hiding one that was missed.
+        let is_comparable = self.last_new_sighting <= self.count.read.from;
+        let accounted = self.floor.filter(|(floor, _)| is_comparable && self.unseen() <= *floor);
+        let from = accounted.map_or(self.steady_since, |(_, since)| since.min(self.steady_since));
+        Interval::between(from, self.count.read.from)
+    }
+
+    /// A time before the arrival of a message that a look has just found, if one is known.
+    pub fn arrived_after(&self, locator: Locator) -> Option<Micros> {
+        self.known_at.filter(|_| !self.remembered.contains(&locator))
+    }
+
+    /// Takes in a look that began after the latest count and ended at `ended_at`.
+    pub fn add_look(&mut self, found: &HashSet<Locator>, is_exhaustive: bool, ended_at: Micros) {
+        let new = found.difference(&self.remembered).count() as u64;
+        if new > 0 {
+            self.seen += new;
+            self.last_new_sighting = ended_at;
+        }
+        // Fewer than counted means that some were consumed meanwhile, or are out of our sight.
+        if is_exhaustive && found.len() as u64 >= self.count.depth {
+            self.remembered.clone_from(found);
+            self.account_for_everything();
+        } else if self.remembered.len() + found.len() <= MAX_REMEMBERED {
+            self.remembered.extend(found);
+        } else {
+            self.remembered.clone_from(found);
+            (self.floor, self.known_at) = (None, None);
+        }
+    }
+
+    /// Nothing that the latest count included can still turn up.
+    fn account_for_everything(&mut self) {
+        self.known_at = Some(self.count.read.from);
+        if self.floor.is_none_or(|(floor, _)| self.unseen() > floor) {
+            self.floor = Some((self.unseen(), self.count.read.through));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::model::testing::seeded;
+
+    fn count(time: i64, added: u64, depth: u64) -> Count {
+        Count { read: Interval::instant(Micros(time)), added, depth }
+    }
+
+    fn period(from: i64, through: i64) -> Option<Interval> {
+        Interval::between(Micros(from), Micros(through))
+    }
+
+    #[test]
+    fn a_steady_counter_is_proof_even_for_a_deep_queue() {
+        let mut tally = Tally::new(count(10, 900, 900), None);
+        tally.add_count(count(20, 900, 900));
+        assert_eq!(tally.complete(), period(10, 20));
+    }
+
+    #[test]
+    fn a_message_that_was_seen_keeps_the_proof_and_one_that_was_not_ends_it() {
+        let mut tally = Tally::new(count(10, 5, 0), None);
+        tally.add_count(count(20, 6, 1));
+        tally.add_look(&[Locator(1)].into_iter().collect(), true, Micros(21));
+        tally.add_count(count(30, 6, 1));
+        assert_eq!(tally.complete(), period(10, 30));
+
+        tally.add_count(count(40, 7, 0));
+        tally.add_count(count(50, 7, 0));
+        assert_eq!(tally.complete(), period(40, 50));
+    }
+
+    #[derive(Clone, Debug)]
+    enum Step {
+        Send,
+        Consume,
+        Count,
+        Look,
+    }
+
+    proptest! {
+        #![proptest_config(seeded(2048))]
+
+        #[test]
+        fn a_period_called_complete_holds_no_unseen_message(
+            steps in prop::collection::vec(
+                prop::sample::select(vec![Step::Send, Step::Consume, Step::Count, Step::Look]),
+                0..60,
+            ),
+            page in 1..4usize,
+        ) {
+            let mut tally = Tally::new(count(0, 0, 0), Some(Micros(0)));
+            let (mut queue, mut sent, mut seen) = (VecDeque::new(), Vec::new(), HashSet::default());
+            for (time, step) in (1..).zip(steps) {
+                match step {
+                    Step::Send => {
+                        queue.push_back(Locator(time as u64));
+                        sent.push(time);
+                    }
+                    Step::Consume => drop(queue.pop_front()),
+                    Step::Count => {
+                        tally.add_count(count(time, sent.len() as u64, queue.len() as u64));
+                        let Some(complete) = tally.complete() else { continue };
+                        for time in &sent {
+                            let is_claimed = (complete.from.0..=complete.through.0).contains(time);
+                            prop_assert!(!is_claimed || seen.contains(&Locator(*time as u64)));
+                        }
+                    }
+                    Step::Look => {
+                        let found: HashSet<_> = queue.iter().take(page).copied().collect();
+                        for locator in &found {
+                            prop_assert!(tally.arrived_after(*locator) < Some(Micros(locator.0 as i64)));
+                        }
+                        tally.add_look(&found, queue.len() <= page, Micros(time));
+                        seen.extend(found);
+                    }
+                }
+            }
+        }
+    }
+}

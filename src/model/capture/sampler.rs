@@ -1,0 +1,413 @@
+//! Decides which queues of one node to look into, and turns the looks into observations.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use foldhash::{HashMap, HashSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::sample_reconciler::{Count, Tally};
+use crate::model::bounds::Limits;
+use crate::model::flow::ReplyKind;
+use crate::model::ids::mix;
+use crate::model::observation::{Basis, Departure, Presence};
+use crate::model::route::RouteRules;
+use crate::model::stats::queue_snapshot::{AddressReading, Counters, QueueKind, QueueReading};
+use crate::model::{Interval, Locator, Micros, Name, Observation, Sighting, Survey};
+
+/// The head of a traced queue that is read in one look.
+pub const PAGE: usize = 200;
+/// Enough to tell whether a queue that is not traced yet holds requests.
+const GLANCE: usize = 20;
+/// The broker lists messages in delivery all at once, so it is asked only while they are few.
+const FEW_IN_DELIVERY: u64 = 500;
+/// A hung consumer holds a whole prefetch buffer, and is worth the longer list.
+const STUCK_IN_DELIVERY: u64 = 3_000;
+/// In sample intervals: the longest pause between looks at a traced queue that is not changing.
+pub const LONGEST_PAUSE: i64 = 4;
+/// The same for a queue in which no request has been found.
+const LONGEST_SEARCH_PAUSE: i64 = 30;
+const VANISHED_MEMORY: Micros = Micros::minutes(15);
+const MAX_VANISHED: usize = 10_000;
+
+/// The addresses that flows need watched.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Interest {
+    pub routes: BTreeSet<Name>,
+    /// Those of them on which a pair has been seen.
+    pub confirmed: BTreeSet<Name>,
+    /// Shared reply addresses, and the temporary ones on which a request is waiting.
+    pub replies: BTreeMap<Name, ReplyKind>,
+    /// Each route with each of its shared reply addresses.
+    pub reply_links: BTreeSet<(Name, Name)>,
+    pub has_unanswered: bool,
+    /// Temporary queues are tapped, so the deletion of any of them may end a call.
+    pub all_temporary: bool,
+}
+
+impl Interest {
+    /// What several members need between them. Each gets an equal part of the room for temporary queues.
+    pub fn of_all(all: &[&Self]) -> Self {
+        let mut whole = Self::default();
+        for interest in all {
+            let replies = interest.replies.iter().map(|(address, kind)| (address.clone(), *kind));
+            let is_temporary = |(_, kind): &(Name, ReplyKind)| *kind == ReplyKind::Temporary;
+            whole.replies.extend(
+                replies
+                    .clone()
+                    .filter(is_temporary)
+                    .take(Limits::DEFAULT.temporary_reply_addresses / all.len()),
+            );
+            whole.replies.extend(replies.filter(|it| !is_temporary(it)));
+            whole.routes.extend(interest.routes.iter().cloned());
+            whole.confirmed.extend(interest.confirmed.iter().cloned());
+            whole.reply_links.extend(interest.reply_links.iter().cloned());
+            whole.has_unanswered |= interest.has_unanswered;
+            whole.all_temporary |= interest.all_temporary;
+        }
+        whole
+    }
+}
+
+/// How far to look into a queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reach {
+    pub waiting: usize,
+    pub in_delivery: bool,
+}
+
+/// What one look into one queue found.
+#[derive(Debug, Default)]
+pub struct Look {
+    pub messages: Vec<Sighting>,
+    /// Messages that the broker moved here from the queues that they were sent to.
+    pub remains: Vec<(Locator, Departure)>,
+    /// It reached the end of the queue, and listed whatever was in delivery.
+    pub is_exhaustive: bool,
+}
+
+#[derive(Debug)]
+struct Watched {
+    epoch: u64,
+    kind: QueueKind,
+    tally: Tally,
+    /// What `totals` gave at the last look.
+    looked_at_totals: Option<[u64; 4]>,
+    /// In surveys.
+    pause: i64,
+    waited: i64,
+}
+
+fn totals(reading: &AddressReading) -> [u64; 4] {
+    let counters: [fn(&Counters) -> u64; 4] =
+        [|c| c.added, |c| c.depth, |c| c.in_delivery, |c| c.acknowledged];
+    counters.map(|counter| reading.copies(counter))
+}
+
+#[derive(Debug)]
+pub struct Sampler {
+    pub rules: RouteRules,
+    watched: HashMap<Name, Watched>,
+    /// The connection that the last survey came over, and when that was asked for.
+    last_survey: Option<(u64, Micros)>,
+    /// Since when every survey has listed every address.
+    exhaustive_since: Option<Micros>,
+    /// When the last survey with every temporary address was asked for.
+    temporary_listed_at: Micros,
+    /// When shared addresses were first found to be gone.
+    vanished: HashMap<Name, Micros>,
+}
+
+impl Sampler {
+    pub fn new(rules: RouteRules) -> Self {
+        let (watched, vanished) = Default::default();
+        Self {
+            rules,
+            watched,
+            last_survey: None,
+            exhaustive_since: None,
+            temporary_listed_at: Micros::MIN,
+            vanished,
+        }
+    }
+
+    /// Takes in new counters, and returns what they prove.
+    pub fn add_survey(&mut self, survey: &Survey, interest: &Interest) -> Vec<Observation> {
+        let previous = self.last_survey.replace((survey.connection, survey.asked_at));
+        if previous.is_none_or(|(connection, _)| connection != survey.connection) {
+            self.watched.clear();
+            self.exhaustive_since = None;
+            self.temporary_listed_at = Micros::MIN;
+        }
+        let last_exhaustive = self.exhaustive_since.and(previous).map(|(_, asked_at)| asked_at);
+        let read = Interval::new(survey.asked_at, survey.answered_at);
+        for (address, reading) in &survey.addresses {
+            self.add_reading(address, reading, read, last_exhaustive);
+        }
+        if survey.has_all_temporary {
+            self.temporary_listed_at = survey.asked_at;
+        }
+        let mut observations = self.drop_vanished(survey, interest);
+        self.exhaustive_since =
+            survey.is_exhaustive.then(|| self.exhaustive_since.unwrap_or(survey.answered_at));
+
+        let shared_replies = interest.replies.iter().map(|(address, kind)| (address, *kind));
+        let routes = interest.routes.iter().map(|address| (address, ReplyKind::Queue));
+        for (address, kind) in shared_replies.chain(routes) {
+            let (period, basis) = match self.watched.get(address) {
+                Some(watched) => (watched.tally.complete(), Basis::Counted),
+                None if kind == ReplyKind::Temporary => continue,
+                None => (self.absence(address, survey.asked_at), Basis::Absent),
+            };
+            observations.extend(period.map(|period| Observation::Complete {
+                node: survey.node,
+                address: address.clone(),
+                period,
+                basis,
+            }));
+        }
+        observations
+    }
+
+    fn add_reading(
+        &mut self,
+        address: &Name,
+        reading: &AddressReading,
+        read: Interval,
+        last_exhaustive: Option<Micros>,
+    ) {
+        let [added, depth, ..] = totals(reading);
+        let (count, epoch, kind) = (Count { read, added, depth }, reading.epoch(), reading.kind());
+        let created_after = match self.watched.get_mut(address) {
+            Some(watched) if watched.epoch == epoch && watched.tally.added() <= added => {
+                watched.kind = kind;
+                watched.waited += 1;
+                return watched.tally.add_count(count);
+            }
+            Some(_) => None,
+            // Its counter covers its whole life, and no other queue has had its name.
+            None if kind == QueueKind::Temporary && !reading.queues[0].is_subscription => {
+                Some(self.temporary_listed_at)
+            }
+            None => last_exhaustive,
+        };
+        let tally = Tally::new(count, created_after);
+        let watched = Watched { epoch, kind, tally, looked_at_totals: None, pause: 0, waited: 0 };
+        self.watched.insert(address.clone(), watched);
+    }
+
+    fn drop_vanished(&mut self, survey: &Survey, interest: &Interest) -> Vec<Observation> {
+        let at = survey.answered_at;
+        let mut deletions = Vec::new();
+        let gone = self.watched.extract_if(|address, watched| {
+            let would_be_listed = survey.has_all_temporary || watched.kind != QueueKind::Temporary;
+            would_be_listed && !survey.addresses.contains_key(address)
+        });
+        for (address, watched) in gone {
+            if watched.kind != QueueKind::Temporary {
+                self.vanished.insert(address, at);
+            } else if interest.replies.contains_key(&address) {
+                deletions.push(Observation::ReplyQueueDeleted { address, at });
+            }
+        }
+        let is_full = self.vanished.len() > MAX_VANISHED;
+        let lapsed = self.vanished.extract_if(|_, time| is_full || *time < at - VANISHED_MEMORY);
+        if let Some(newest) = lapsed.map(|(_, time)| time).max() {
+            self.exhaustive_since = self.exhaustive_since.map(|since| since.max(newest));
+        }
+        deletions
+    }
+
+    fn absence(&self, address: &Name, through: Micros) -> Option<Interval> {
+        let since = self.exhaustive_since?;
+        Interval::between(self.vanished.get(address).map_or(since, |at| since.max(*at)), through)
+    }
+
+    fn is_reply_address(&self, address: &Name, interest: &Interest) -> bool {
+        interest.replies.contains_key(address) || self.rules.replying_to(address).next().is_some()
+    }
+
+    fn is_traced(&self, address: &Name, interest: &Interest) -> bool {
+        interest.routes.contains(address) || self.is_reply_address(address, interest)
+    }
+
+    /// The addresses that are due for a look, the most overdue first.
+    pub fn due(&self, survey: &Survey, interest: &Interest) -> Vec<Name> {
+        let mut due = Vec::new();
+        for (address, reading) in &survey.addresses {
+            let Some(watched) = self.watched.get(address) else { continue };
+            let has_changed = watched.looked_at_totals != Some(totals(reading));
+            let is_rested = watched.waited >= watched.pause;
+            let is_traced = || self.is_traced(address, interest);
+            let is_due = reading.copies(|counters| counters.depth) > 0
+                && match watched.kind {
+                    kind if kind.holds_remains() => interest.has_unanswered && has_changed,
+                    _ if is_traced() => has_changed || is_rested,
+                    QueueKind::Regular => is_rested && self.rules.may_trace(address),
+                    _ => false,
+                };
+            if is_due {
+                let priority = watched.waited * if is_traced() { LONGEST_SEARCH_PAUSE } else { 1 };
+                due.push((std::cmp::Reverse(priority), address.clone()));
+            }
+        }
+        due.sort();
+        due.into_iter().map(|(_, address)| address).collect()
+    }
+
+    pub fn reach(&self, address: &Name, queue: &QueueReading, interest: &Interest) -> Reach {
+        let counters = &queue.counters;
+        let is_traced = self.is_traced(address, interest) || queue.kind.holds_remains();
+        let last_look = self.watched.get(address).and_then(|watched| watched.looked_at_totals);
+        let is_stuck = last_look.is_some_and(|[.., taken]| taken == counters.acknowledged);
+        let most = if is_stuck { STUCK_IN_DELIVERY } else { FEW_IN_DELIVERY };
+        let page = if is_traced { PAGE } else { GLANCE };
+        Reach {
+            waiting: if queue.is_unsafe_to_browse || counters.waiting() == 0 { 0 } else { page },
+            in_delivery: (1..=most).contains(&counters.in_delivery),
+        }
+    }
+
+    /// Takes in the looks at an address's queues, which ended at `ended_at`.
+    pub fn add_looks(
+        &mut self,
+        survey: &Survey,
+        address: &Name,
+        looks: Vec<(u64, Look)>,
+        interest: &Interest,
+        ended_at: Micros,
+    ) -> Vec<Observation> {
+        let takes_replies = self.is_reply_address(address, interest);
+        let was_traced = self.is_traced(address, interest);
+        let (Some(watched), Some(reading)) =
+            (self.watched.get_mut(address), survey.addresses.get(address))
+        else {
+            return Vec::new();
+        };
+        let mut observations = Vec::new();
+        let mut found = HashSet::default();
+        let mut is_exhaustive = true;
+        for (incarnation, look) in looks {
+            is_exhaustive &= look.is_exhaustive;
+            let remains = look.remains.into_iter();
+            observations.extend(remains.map(|(locator, how)| Observation::Departed(locator, how)));
+            for mut sighting in look.messages {
+                sighting.address_is_temporary = watched.kind == QueueKind::Temporary;
+                if watched.kind.holds_remains() || !(takes_replies || sighting.reply_to.is_some()) {
+                    is_exhaustive = false;
+                    continue;
+                }
+                let copy = Locator(mix(incarnation, sighting.locator.0));
+                sighting.sent.earliest = watched.tally.arrived_after(copy);
+                found.insert(copy);
+                complete_from_survey(&mut sighting, survey, reading);
+                observations.push(Observation::Message(Box::new(sighting)));
+            }
+        }
+        watched.tally.add_look(&found, is_exhaustive, ended_at);
+
+        let has_changed =
+            watched.looked_at_totals.replace(totals(reading)) != Some(totals(reading));
+        watched.waited = 0;
+        watched.pause = if !was_traced && found.is_empty() {
+            (watched.pause * 2).clamp(1, LONGEST_SEARCH_PAUSE)
+        } else if has_changed {
+            1
+        } else {
+            (watched.pause + 1).min(LONGEST_PAUSE)
+        };
+        observations
+    }
+}
+
+/// Adds what a message does not say of itself.
+fn complete_from_survey(sighting: &mut Sighting, survey: &Survey, own_address: &AddressReading) {
+    if let Presence::Undelivered { has_consumer, .. } = &mut sighting.presence {
+        *has_consumer = own_address.copies(|counters| counters.consumers) > 0;
+    }
+    if let Some(reply_to) = &mut sighting.reply_to
+        && let Some(reading) = survey.addresses.get(&reply_to.address)
+        && reading.kind() == QueueKind::Temporary
+        && reply_to.kind == ReplyKind::Queue
+    {
+        reply_to.kind = ReplyKind::Temporary;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::testing::{at, survey};
+
+    fn holding(depth: u64) -> Counters {
+        Counters { added: depth, depth, ..Counters::default() }
+    }
+
+    /// The surveys, out of `rounds`, after which an unchanging queue is looked at.
+    fn looks_at_idle_queue(interest: &Interest, rounds: i64) -> Vec<i64> {
+        let mut sampler = Sampler::new(RouteRules::default());
+        let mut looked = Vec::new();
+        for round in 0..rounds {
+            let survey = survey(round * 1_000, &[("q", holding(5)), ("empty", holding(0))]);
+            sampler.add_survey(&survey, interest);
+            for address in sampler.due(&survey, interest) {
+                assert_eq!(&*address, "q");
+                sampler.add_looks(&survey, &address, Vec::new(), interest, survey.answered_at);
+                looked.push(round);
+            }
+        }
+        looked
+    }
+
+    #[test]
+    fn an_unchanging_queue_is_looked_at_less_and_less() {
+        let traced = Interest { routes: ["q".into()].into(), ..Interest::default() };
+        assert_eq!(looks_at_idle_queue(&traced, 19), [0, 1, 3, 6, 10, 14, 18]);
+        assert_eq!(looks_at_idle_queue(&Interest::default(), 70), [0, 1, 3, 7, 15, 31, 61]);
+    }
+
+    #[test]
+    fn a_reconnect_breaks_the_proof_even_if_the_counter_looks_the_same() {
+        let replies = [("r".into(), ReplyKind::Queue)].into();
+        let interest = Interest { replies, ..Interest::default() };
+        let mut sampler = Sampler::new(RouteRules::default());
+        let mut complete_from = |time, connection| {
+            let survey = Survey { connection, ..survey(time, &[("r", holding(0))]) };
+            match sampler.add_survey(&survey, &interest).pop() {
+                Some(Observation::Complete { period, .. }) => Some(period.from),
+                _ => None,
+            }
+        };
+        assert_eq!(complete_from(0, 1), None);
+        assert_eq!(complete_from(1_000, 1), Some(at(5)));
+        assert_eq!(complete_from(9_000, 2), None);
+        assert_eq!(complete_from(10_000, 2), Some(at(9_005)));
+    }
+
+    #[test]
+    fn a_temporary_queue_that_a_survey_left_out_is_not_called_deleted() {
+        let interest = Interest {
+            replies: [("t".into(), ReplyKind::Temporary)].into(),
+            ..Interest::default()
+        };
+        let mut sampler = Sampler::new(RouteRules::default());
+        let mut first = survey(0, &[("t", holding(0))]);
+        first.addresses.get_mut("t").unwrap().queues[0].kind = QueueKind::Temporary;
+        let mut is_deleted = |survey| {
+            let observations = sampler.add_survey(&survey, &interest);
+            observations.iter().any(|it| matches!(it, Observation::ReplyQueueDeleted { .. }))
+        };
+        assert!(!is_deleted(first));
+        assert!(!is_deleted(Survey { has_all_temporary: false, ..survey(1_000, &[]) }));
+        assert!(is_deleted(survey(2_000, &[])));
+    }
+
+    #[test]
+    fn a_queue_that_a_browser_could_purge_is_never_browsed() {
+        let queue =
+            QueueReading { is_unsafe_to_browse: true, counters: holding(3), ..Default::default() };
+        let reach =
+            Sampler::new(RouteRules::default()).reach(&"q".into(), &queue, &Interest::default());
+        assert_eq!(reach.waiting, 0);
+    }
+}

@@ -1,0 +1,44 @@
+//! Full capture: what a tap should copy, and how far its copies can be trusted to be complete.
+
+mod abandoned;
+mod plan;
+mod reconciler;
+mod shortfall;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+
+pub use self::abandoned::{AbandonedTaps, UnreadTap};
+pub use self::plan::{Planner, TapOrder, TapPlan};
+pub use self::reconciler::{Auditor, CopyCounts, NodeReading};
+use serde::{Deserialize, Serialize};
+
+use crate::model::Name;
+use crate::model::glob::Glob;
+use crate::model::ids::is_generated_name;
+
+/// What one node's tap copies now.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Placement {
+    pub patterns: Vec<Glob>,
+    pub addresses: BTreeSet<Name>,
+    /// Queues with generated names are copied.
+    pub temporary: bool,
+    /// Addresses whose messages the broker may send elsewhere, neither copied nor counted.
+    pub bypassed: Vec<Glob>,
+}
+
+impl Placement {
+    fn covers(&self, address: &str) -> bool {
+        self.addresses.contains(address) || matches_any(&self.patterns, address)
+    }
+
+    fn covers_temporary(&self, address: &str) -> bool {
+        self.temporary && is_generated_name(address)
+    }
+}
+
+pub fn matches_any(patterns: &[Glob], address: &str) -> bool {
+    patterns.iter().any(|pattern| pattern.matches(address))
+}

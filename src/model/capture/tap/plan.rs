@@ -1,0 +1,192 @@
+//! Decides which addresses a tap copies.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::matches_any;
+use crate::model::capture::sampler::Interest;
+use crate::model::flow::ReplyKind;
+use crate::model::glob::Glob;
+use crate::model::route::RouteRules;
+use crate::model::stats::queue_snapshot::QueueKind;
+use crate::model::{Micros, Name, Survey};
+
+/// Each takes a lasting object on the broker.
+pub const MAX_ADDRESSES: usize = 1_000;
+pub const MAX_PROBES: usize = 64;
+/// An address that has had this many messages and no request is left alone for a while.
+const PROBE_MESSAGES: u64 = 100;
+const PROBE_REST: Micros = Micros::minutes(10);
+/// Long enough for the tracker to have named the routes among what a probe copied.
+const PROBE_VERDICT_DELAY: Micros = Micros::millis(500);
+/// A tap keeps an address from being auto-deleted, so one whose queues have gone is let go.
+const ABSENCE_ALLOWED: Micros = Micros::minutes(1);
+
+/// A wish for full capture.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TapOrder {
+    /// Missing for every route.
+    pub route: Option<Glob>,
+    pub since: Micros,
+    pub until: Option<Micros>,
+    /// It comes from `capture = "tap"`.
+    pub is_configured: bool,
+}
+
+impl TapOrder {
+    pub fn is_in_force(&self, now: Micros) -> bool {
+        self.until.is_none_or(|until| now < until)
+    }
+
+    pub fn includes(&self, address: &str) -> bool {
+        self.route.as_ref().is_none_or(|route| route.matches(address))
+    }
+}
+
+/// What to copy. Temporary reply queues are implied, where the adapter can copy them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TapPlan {
+    /// Copied ahead of their addresses' existence, where the broker can do that.
+    pub patterns: Vec<Glob>,
+    /// Routes and reply addresses, those that are known to match a pattern included.
+    pub addresses: BTreeSet<Name>,
+    /// Copied to find out whether they are routes.
+    pub probes: BTreeSet<Name>,
+    /// Addresses that did not fit.
+    pub left_out: usize,
+}
+
+#[derive(Debug)]
+struct Known {
+    added: u64,
+    moved_at: Micros,
+    /// `added` when its probe began.
+    probed_from: Option<u64>,
+    /// When its probe had seen enough.
+    cleared_at: Option<Micros>,
+}
+
+#[derive(Debug, Default)]
+pub struct Planner {
+    pub rules: RouteRules,
+    /// The lasting addresses of the latest surveys.
+    known: HashMap<Name, Known>,
+    /// Since when each learnt address has been missing from them.
+    absent: HashMap<Name, Micros>,
+}
+
+impl Planner {
+    pub fn new(rules: RouteRules) -> Self {
+        Self { rules, ..Self::default() }
+    }
+
+    /// Takes in one survey of each node.
+    pub fn add_surveys<'a>(&mut self, surveys: impl Iterator<Item = &'a Survey>, now: Micros) {
+        let mut totals = HashMap::<&Name, u64>::default();
+        for (address, reading) in surveys.flat_map(|survey| &survey.addresses) {
+            if reading.kind() == QueueKind::Regular {
+                let total = totals.entry(address).or_default();
+                *total = total.saturating_add(reading.messages(|counters| counters.added));
+            }
+        }
+        self.known.retain(|address, _| totals.contains_key(address));
+        for (address, added) in totals {
+            let moved_at = Micros::MIN;
+            let fresh = Known { added: 0, moved_at, probed_from: None, cleared_at: None };
+            let known = self.known.entry(address.clone()).or_insert(fresh);
+            if std::mem::replace(&mut known.added, added) != added {
+                known.moved_at = now;
+            }
+            if known.probed_from.is_some_and(|from| added.abs_diff(from) >= PROBE_MESSAGES) {
+                known.cleared_at.get_or_insert(now);
+            }
+        }
+    }
+
+    pub fn plan(&mut self, orders: &[TapOrder], interest: &Interest, now: Micros) -> TapPlan {
+        let is_ordered = |route: &str| orders.iter().any(|order| order.includes(route));
+        let mut plan = TapPlan::default();
+        let mut wanted: Vec<Name> = Vec::new();
+        for glob in self.named(orders, interest) {
+            match glob.literal() {
+                Some(address) => wanted.push(address.into()),
+                None if !plan.patterns.contains(&glob) => plan.patterns.push(glob),
+                None => {}
+            }
+        }
+
+        let routes = interest.routes.iter().filter(|route| is_ordered(route));
+        let links = interest.reply_links.iter().filter(|(route, _)| is_ordered(route));
+        let learnt: Vec<&Name> = routes.chain(links.map(|(_, reply)| reply)).collect();
+        let missing = learnt.iter().filter(|address| !self.known.contains_key(**address));
+        self.absent = missing
+            .map(|address| ((*address).clone(), *self.absent.get(*address).unwrap_or(&now)))
+            .collect();
+        let is_gone = |address: &Name| {
+            self.absent.get(address).is_some_and(|since| now - *since > ABSENCE_ALLOWED)
+        };
+        wanted.extend(learnt.into_iter().filter(|address| !is_gone(address)).cloned());
+        let matching = self.known.keys().filter(|address| matches_any(&plan.patterns, address));
+        wanted.extend(matching.cloned().collect::<BTreeSet<_>>());
+
+        let mut left_out = BTreeSet::new();
+        for address in wanted {
+            if plan.addresses.len() < MAX_ADDRESSES {
+                plan.addresses.insert(address);
+            } else if !plan.addresses.contains(&address) {
+                left_out.insert(address);
+            }
+        }
+        plan.left_out = left_out.len();
+        if self.rules.discovers() && orders.iter().any(|order| order.route.is_none()) {
+            plan.probes = self.probes(interest, now);
+        }
+        plan
+    }
+
+    /// The addresses and patterns that the orders name, themselves or through the declared routes.
+    fn named(&self, orders: &[TapOrder], interest: &Interest) -> Vec<Glob> {
+        let mut named: Vec<Glob> = orders.iter().filter_map(|order| order.route.clone()).collect();
+        for rule in self.rules.0.iter().filter(|rule| rule.expect_replies > 0) {
+            let is_whole = orders.iter().any(|order| order.includes(rule.request.pattern()));
+            let mut routes = interest.routes.iter().filter(|route| rule.request.matches(route));
+            let is_partly = orders.iter().any(|order| {
+                order.route.as_ref().is_some_and(|route| rule.request.matches(route.pattern()))
+            }) || routes
+                .any(|route| orders.iter().any(|order| order.includes(route)));
+            named.extend(is_whole.then(|| rule.request.clone()));
+            if is_whole || is_partly {
+                named.extend(rule.replies.iter().cloned());
+            }
+        }
+        named
+    }
+
+    /// The addresses that may be routes, those that had traffic last first.
+    fn probes(&mut self, interest: &Interest, now: Micros) -> BTreeSet<Name> {
+        let mut candidates = Vec::new();
+        for (address, known) in &mut self.known {
+            if known.cleared_at.take_if(|at| now - *at > PROBE_REST).is_some() {
+                known.probed_from = None;
+            }
+            let is_traced = interest.routes.contains(address)
+                || interest.replies.get(address).is_some_and(|kind| *kind != ReplyKind::Temporary);
+            if !is_traced && known.cleared_at.is_none_or(|at| now - at < PROBE_VERDICT_DELAY) {
+                // Whole minutes, so that equally busy addresses do not keep changing places.
+                let minute = known.moved_at.whole_seconds() / 60;
+                candidates.push(((Reverse(minute), known.probed_from.is_none(), address), known));
+            }
+        }
+        candidates.sort_unstable_by_key(|(rank, _)| *rank);
+        let mut probes = BTreeSet::new();
+        for ((.., address), known) in candidates {
+            let is_chosen = probes.len() < MAX_PROBES && probes.insert(address.clone());
+            known.probed_from = known.probed_from.or(Some(known.added)).filter(|_| is_chosen);
+        }
+        probes
+    }
+}

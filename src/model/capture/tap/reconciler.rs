@@ -1,0 +1,354 @@
+//! Turns rounds of counters and copies into claims of completeness, and gaps.
+//!
+//! All nodes are taken together, because a message is copied on the node that it enters and counted
+//! on the one that queues it.
+
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::shortfall::{Account, Outcome, Shortfall};
+use super::{Placement, TapPlan, matches_any};
+use crate::model::observation::Basis;
+use crate::model::stats::queue_snapshot::QueueKind;
+use crate::model::{Gap, GapCause, Interval, Micros, Name, NodeIndex, Observation, Survey};
+
+/// Copies for further addresses are not counted, which can only show as a gap.
+const MAX_COUNTED: usize = 100_000;
+
+/// Copies by the address that they were made on.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct CopyCounts(HashMap<Name, i64>);
+
+impl CopyCounts {
+    pub fn add(&mut self, address: &Name, copies: i64) {
+        if let Some(count) = self.0.get_mut(address) {
+            *count += copies;
+        } else if self.0.len() < MAX_COUNTED {
+            self.0.insert(address.clone(), copies);
+        }
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        other.0.iter().for_each(|(address, copies)| self.add(address, *copies));
+    }
+
+    fn get(&self, address: &str) -> i64 {
+        self.0.get(address).copied().unwrap_or(0)
+    }
+}
+
+/// One serving node, in a round: its tap was placed, then it was surveyed, and then every copy made
+/// until then was read.
+#[derive(Debug)]
+pub struct NodeReading {
+    pub placement: Placement,
+    pub survey: Survey,
+    /// The tap has lost no copy that it made from this time on.
+    pub unbroken_since: Micros,
+}
+
+#[derive(Debug)]
+struct Book {
+    /// Each node's counter at the last reading.
+    added: Vec<(NodeIndex, u64)>,
+    /// The node on which it was then a temporary queue.
+    temporary_on: Option<NodeIndex>,
+    /// Messages counted less messages copied, up to the last reading.
+    shortfall: i64,
+    account: Account,
+    gap: Option<Interval>,
+}
+
+#[derive(Debug, Default)]
+pub struct Auditor {
+    books: HashMap<Name, Book>,
+    /// Copies that came in before the next reading, and so are not in a book yet.
+    carried: CopyCounts,
+    /// The nodes and connections of the last round, and when it was read.
+    last: Option<(Vec<(NodeIndex, u64)>, Interval)>,
+    /// Those of the last round.
+    placements: Vec<Placement>,
+    /// An address with no book has not existed since this time.
+    listed_since: Micros,
+    /// The same for a temporary one, which has also been copied since.
+    temporary_listed_since: Option<Micros>,
+    /// The start of the rounds in which temporary queues were copied without a break.
+    temporary_since: Option<Micros>,
+    /// The start of the time in which the tap as a whole has not worked.
+    broken_since: Option<Micros>,
+    /// The last gap of the tap as a whole.
+    gap: Option<Interval>,
+    /// Messages that are known to have gone uncopied.
+    missed: u64,
+}
+
+/// What the books of one round have in common.
+struct Round<'a> {
+    nodes: &'a [NodeReading],
+    plan: &'a TapPlan,
+    read: Interval,
+    previous: Option<Interval>,
+    is_unbroken: bool,
+}
+
+impl Auditor {
+    /// For a tap that was in place at `since`, so that the time until it is again is a gap.
+    pub fn resuming(since: Option<Micros>) -> Self {
+        Self { broken_since: since, ..Self::default() }
+    }
+
+    /// For a round in which some node's tap could not be placed or read. It began at `began_at`.
+    pub fn add_failure(
+        &mut self,
+        copies: [CopyCounts; 2],
+        began_at: Micros,
+        now: Micros,
+    ) -> Observation {
+        copies.into_iter().for_each(|counts| self.carried.merge(counts));
+        let last_good = self.last.as_ref().map_or(began_at, |(_, read)| read.from);
+        let since = *self.broken_since.get_or_insert(last_good);
+        incomplete(None, &mut self.gap, Interval::new(since, now))
+    }
+
+    /// For a round in which each node's tap was total, was in place at `through`, and had then lost
+    /// nothing since the time given.
+    pub fn add_total_round(
+        &mut self,
+        nodes: &[(NodeIndex, Micros)],
+        through: Micros,
+    ) -> Vec<Observation> {
+        let since = nodes.iter().map(|(_, since)| *since).max().unwrap_or(through);
+        let vouched = self.last.replace((Vec::new(), Interval::instant(through.max(since))));
+        let broken_since = self.broken_since.take().or(vouched.map(|(_, read)| read.through));
+        let gap = broken_since.filter(|from| *from < since).map(|from| Interval::new(from, since));
+        let mut observations = Vec::from_iter(gap.map(|gap| incomplete(None, &mut self.gap, gap)));
+        if let Some(period) = Interval::between(since, through) {
+            observations
+                .extend(nodes.iter().map(|&(node, _)| Observation::AllComplete { node, period }));
+        }
+        observations
+    }
+
+    pub fn take_missed(&mut self) -> u64 {
+        std::mem::take(&mut self.missed)
+    }
+
+    /// `before` has the copies that were read since the last round and before the surveys were
+    /// asked for, and `after` those read from then on.
+    pub fn add_round(
+        &mut self,
+        plan: &TapPlan,
+        nodes: &[NodeReading],
+        mut before: CopyCounts,
+        after: CopyCounts,
+    ) -> Vec<Observation> {
+        before.merge(std::mem::take(&mut self.carried));
+        let surveys = || nodes.iter().map(|node| &node.survey);
+        let times =
+            (surveys().map(|it| it.asked_at).min(), surveys().map(|it| it.answered_at).max());
+        let (Some(from), Some(through), true) =
+            (times.0, times.1, surveys().all(|it| it.is_exhaustive))
+        else {
+            // A later round can make up for this one only by comparing with an earlier one.
+            if let (None, (Some(from), Some(through))) = (&self.last, times) {
+                return vec![self.add_failure([before, after], from, through)];
+            }
+            before.merge(after);
+            self.carried = before;
+            return Vec::new();
+        };
+        let read = Interval::new(from, through);
+        let connections: Vec<_> = surveys().map(|it| (it.node, it.connection)).collect();
+        let last = self.last.replace((connections.clone(), read));
+        let last_read = last.as_ref().map(|(_, read)| *read);
+        // Counters cannot be compared across connections.
+        let previous = last.filter(|(old, _)| *old == connections).map(|(_, read)| read);
+        let is_unbroken = self.broken_since.is_none()
+            && previous.is_some_and(|previous| {
+                nodes.iter().all(|node| node.unbroken_since <= previous.through)
+            });
+        if previous.is_none() {
+            self.books.clear();
+        }
+        if !is_unbroken {
+            (self.listed_since, self.temporary_listed_since) = (read.through, None);
+            self.temporary_since = None;
+        }
+
+        let mut observations = Vec::new();
+        let broken_since = self.broken_since.take().or(last_read.map(|read| read.from));
+        if let Some(since) = broken_since.filter(|_| !is_unbroken) {
+            observations.push(incomplete(None, &mut self.gap, Interval::new(since, read.through)));
+        }
+        let round = Round { nodes, plan, read, previous, is_unbroken };
+        let listed = surveys().flat_map(|survey| survey.addresses.keys());
+        let addresses: BTreeSet<&Name> = listed.chain(&plan.addresses).collect();
+        self.close_books(&round, &addresses);
+        for address in addresses {
+            self.review(
+                &round,
+                address,
+                (before.get(address), after.get(address)),
+                &mut observations,
+            );
+        }
+        // These may be for a queue that was made after its node was surveyed.
+        let unlisted = after.0.iter().filter(|(address, _)| !self.books.contains_key(*address));
+        unlisted.for_each(|(address, copies)| self.carried.add(address, *copies));
+        self.vouch_for_temporary(&round, &mut observations);
+        self.placements = nodes.iter().map(|node| node.placement.clone()).collect();
+        observations
+    }
+
+    fn close_books(&mut self, round: &Round, kept: &BTreeSet<&Name>) {
+        let closed = self.books.extract_if(|address, _| !kept.contains(address));
+        if closed.filter(|(address, _)| !round.covers_temporary(address)).count() > 0 {
+            self.listed_since = round.read.through;
+        }
+    }
+
+    fn review(
+        &mut self,
+        round: &Round,
+        address: &Name,
+        (before, after): (i64, i64),
+        observations: &mut Vec<Observation>,
+    ) {
+        let listed = round.nodes.iter().filter_map(|node| {
+            node.survey.addresses.get(address).map(|reading| (node.survey.node, reading))
+        });
+        let temporary_on =
+            listed.clone().find(|(_, it)| it.kind() == QueueKind::Temporary).map(|(node, _)| node);
+        if let Some(book) = self.books.get_mut(address)
+            && round.is_unbroken
+            && temporary_on.is_none()
+            && book.temporary_on.is_some_and(|node| round.omits_temporary(node))
+        {
+            // Its counter is out of sight, and is compared once it is listed again.
+            book.shortfall = book.shortfall.saturating_sub(before).saturating_sub(after);
+            return;
+        }
+        let added: Vec<_> =
+            listed.map(|(node, it)| (node, it.messages(|counters| counters.added))).collect();
+        let is_named = round.nodes.iter().all(|node| node.placement.covers(address));
+        let is_covered = is_named || round.covers_temporary(address);
+
+        let absent_since = if temporary_on.is_some() {
+            self.temporary_listed_since
+        } else {
+            round.is_unbroken.then_some(self.listed_since)
+        };
+        let is_comparable = absent_since.is_some() || self.books.contains_key(address);
+        let book = self.books.entry(address.clone()).or_insert_with(|| {
+            let read = Interval::instant(absent_since.unwrap_or_default());
+            let account = Account::new(Shortfall { at_least: 0, at_most: 0, read });
+            Book { added: Vec::new(), temporary_on, shortfall: 0, account, gap: None }
+        });
+        book.temporary_on = temporary_on;
+        let at_most = book.count(added).saturating_sub(before);
+        book.shortfall = at_most.saturating_sub(after);
+        let reading = Shortfall { at_least: book.shortfall, at_most, read: round.read };
+        let was_covered =
+            self.placements.iter().all(|it| it.covers(address) || it.covers_temporary(address));
+        if !is_comparable || !is_covered {
+            return book.account.restart(reading);
+        }
+
+        let is_traced = !round.plan.probes.contains(address);
+        let since_last =
+            Interval::new(round.previous.unwrap_or(round.read).from, round.read.through);
+        let mut outcome = book.account.add(reading);
+        // For a time in which the address was not yet tapped, agreement is not enough.
+        let began_late = !was_covered && !book.account.is_proven_through(round.read.from);
+        if began_late
+            || round.nodes.iter().any(|node| matches_any(&node.placement.bypassed, address))
+        {
+            book.account.restart(reading);
+            outcome = Outcome::Missed { count: 0, period: since_last };
+        }
+        match outcome {
+            Outcome::Missed { count, period } => {
+                self.missed += if was_covered { count } else { 0 };
+                if !round.is_unbroken {
+                    return;
+                }
+                if was_covered {
+                    book.account.distrust(round.read.through);
+                }
+                let period = if was_covered { period } else { since_last };
+                observations
+                    .extend(is_traced.then(|| incomplete(Some(address), &mut book.gap, period)));
+            }
+            Outcome::Complete(_) if !round.is_unbroken => book.account.restart(reading),
+            Outcome::Complete(periods) if is_named && is_traced => {
+                for period in periods {
+                    observations.extend(round.nodes.iter().map(
+                        |NodeReading { survey, .. }| {
+                            let is_there = survey.addresses.contains_key(address);
+                            let basis = if is_there { Basis::Counted } else { Basis::Absent };
+                            let address = address.clone();
+                            Observation::Complete { node: survey.node, address, period, basis }
+                        },
+                    ));
+                }
+            }
+            Outcome::Complete(_) => {}
+        }
+    }
+
+    /// Most temporary queues are gone before they are counted, so this rests on the tap alone.
+    fn vouch_for_temporary(&mut self, round: &Round, observations: &mut Vec<Observation>) {
+        let is_copied = round.nodes.iter().all(|node| node.placement.temporary);
+        let is_listed = round.nodes.iter().all(|node| node.survey.has_all_temporary);
+        self.temporary_listed_since = (is_copied && is_listed).then_some(round.read.through);
+        self.temporary_since =
+            is_copied.then(|| self.temporary_since.unwrap_or(round.read.through));
+        if let Some(since) = self.temporary_since {
+            let period = Interval::new(since, round.read.from);
+            let nodes = round.nodes.iter().map(|node| node.survey.node);
+            observations.extend(nodes.map(|node| Observation::TemporaryComplete { node, period }));
+        }
+    }
+}
+
+impl Round<'_> {
+    fn omits_temporary(&self, node: NodeIndex) -> bool {
+        self.nodes.iter().any(|it| it.survey.node == node && !it.survey.has_all_temporary)
+    }
+
+    fn covers_temporary(&self, address: &str) -> bool {
+        self.nodes.iter().all(|node| node.placement.covers_temporary(address))
+    }
+}
+
+impl Book {
+    /// Takes in the counters, and returns the shortfall before this round's copies.
+    fn count(&mut self, added: Vec<(NodeIndex, u64)>) -> i64 {
+        let arrivals = added.iter().map(|(node, now)| {
+            let earlier = self.added.iter().find(|(other, _)| other == node);
+            now.saturating_sub(earlier.map_or(0, |(_, count)| *count))
+        });
+        let shortfall = arrivals.fold(self.shortfall, i64::saturating_add_unsigned);
+        self.added = added;
+        shortfall
+    }
+}
+
+/// A gap that touches the `last` one continues it, so that a lasting fault is stored once.
+fn incomplete(
+    address: Option<&Name>,
+    last: &mut Option<Interval>,
+    period: Interval,
+) -> Observation {
+    let from = last
+        .filter(|last| last.through >= period.from)
+        .map_or(period.from, |last| last.from.min(period.from));
+    let period = *last.insert(Interval::new(from, period.through));
+    Observation::Gap(Gap {
+        address: address.cloned(),
+        ..Gap::everywhere(GapCause::CaptureIncomplete, period)
+    })
+}

@@ -1,0 +1,286 @@
+use proptest::prelude::*;
+
+use super::plan::{MAX_ADDRESSES, MAX_PROBES};
+use super::*;
+use crate::model::capture::sampler::Interest;
+use crate::model::intervals::IntervalSet;
+use crate::model::route::{RouteRule, RouteRules};
+use crate::model::stats::queue_snapshot::{Counters, QueueKind};
+use crate::model::testing::{at, during, seeded, survey};
+use crate::model::{Interval, Micros, Observation, Survey};
+
+fn added(added: u64) -> Counters {
+    Counters { added, ..Counters::default() }
+}
+
+fn order(route: Option<&str>) -> TapOrder {
+    TapOrder { route: route.map(Glob::new), since: at(0), until: None, is_configured: false }
+}
+
+fn names(names: &BTreeSet<Name>) -> Vec<&str> {
+    names.iter().map(|name| &**name).collect()
+}
+
+fn planner(rules: Vec<RouteRule>, queues: &[(&str, Counters)]) -> Planner {
+    let mut planner = Planner::new(RouteRules(rules));
+    planner.add_surveys([&survey(0, queues)].into_iter(), at(0));
+    planner
+}
+
+#[test]
+fn declared_routes_are_planned_before_they_exist_and_a_timed_tap_takes_only_its_own() {
+    let rule =
+        |request, reply| RouteRule { replies: vec![Glob::new(reply)], ..RouteRule::new(request) };
+    let silent = RouteRule { expect_replies: 0, ..RouteRule::new("events") };
+    let rules = vec![rule("orders.*", "orders-reply"), rule("stock", "stock.reply.*"), silent];
+    let mut planner = planner(rules, &[("orders.eu", added(0)), ("other", added(0))]);
+    let reply_links = [("orders.eu".into(), "learnt".into())].into();
+    let interest = Interest { reply_links, ..Interest::default() };
+
+    let all = planner.plan(&[order(None)], &interest, at(0));
+    assert_eq!(all.patterns, [Glob::new("orders.*"), Glob::new("stock.reply.*")]);
+    assert_eq!(names(&all.addresses), ["learnt", "orders-reply", "orders.eu", "stock"]);
+    assert!(all.probes.is_empty());
+
+    let one = planner.plan(&[order(Some("orders.eu"))], &interest, at(0));
+    assert_eq!(
+        (names(&one.addresses), one.patterns.len()),
+        (vec!["learnt", "orders-reply", "orders.eu"], 0)
+    );
+    // The learnt address never turned up.
+    let later = planner.plan(&[order(Some("orders.eu"))], &interest, at(61_000));
+    assert_eq!(names(&later.addresses), ["orders-reply", "orders.eu"]);
+}
+
+#[test]
+fn a_probe_that_finds_no_request_rests_and_is_tried_again() {
+    let mut planner = planner(Vec::new(), &[("events", added(7)), ("orders", added(0))]);
+    let mut interest = Interest::default();
+    assert_eq!(names(&planner.plan(&[order(None)], &interest, at(0)).probes), ["events", "orders"]);
+
+    let busy = survey(1_000, &[("events", added(107)), ("orders", added(500))]);
+    planner.add_surveys([&busy].into_iter(), at(1_000));
+    interest.routes.insert("orders".into());
+    let plan = planner.plan(&[order(None)], &interest, at(2_000));
+    assert_eq!((names(&plan.addresses), plan.probes.len()), (vec!["orders"], 0));
+    assert_eq!(names(&planner.plan(&[order(None)], &interest, at(700_000)).probes), ["events"]);
+}
+
+#[test]
+fn plans_are_bounded_and_probe_what_has_traffic_first() {
+    let idle: Vec<String> = (0..MAX_ADDRESSES + 5).map(|n| format!("idle.{n}")).collect();
+    let mut queues: Vec<_> = idle.iter().map(|name| (name.as_str(), added(0))).collect();
+    queues.push(("zealous", added(1)));
+    let mut planner = planner(Vec::new(), &queues);
+    let probes = planner.plan(&[order(None)], &Interest::default(), at(0)).probes;
+    assert!(probes.len() == MAX_PROBES && probes.contains("zealous"));
+    let plan = planner.plan(&[order(Some("idle.*"))], &Interest::default(), at(0));
+    assert_eq!((plan.addresses.len(), plan.left_out), (MAX_ADDRESSES, 5));
+}
+
+/// An auditor of the address `replies`, and what it has said.
+#[derive(Default)]
+struct Bench {
+    auditor: Auditor,
+    plan: TapPlan,
+    placement: Placement,
+    unbroken_since: Micros,
+    complete: IntervalSet,
+    temporary: IntervalSet,
+    gaps: Vec<(Option<Name>, Interval)>,
+}
+
+impl Bench {
+    fn tapped() -> Self {
+        let mut bench = Self::default();
+        bench.cover();
+        bench
+    }
+
+    fn cover(&mut self) {
+        self.plan.addresses.insert("replies".into());
+        self.placement.addresses.insert("replies".into());
+    }
+
+    fn round(&mut self, time: i64, counted: u64, before: i64, after: i64) {
+        self.round_of(vec![survey(time, &[("replies", added(counted))])], before, after);
+    }
+
+    fn round_of(&mut self, surveys: Vec<Survey>, before: i64, after: i64) {
+        let nodes = (0..).zip(surveys).map(|(node, survey)| NodeReading {
+            placement: self.placement.clone(),
+            survey: Survey { node, ..survey },
+            unbroken_since: self.unbroken_since,
+        });
+        let [before, after] = [before, after].map(|copies| {
+            let mut counts = CopyCounts::default();
+            ["replies", "ID:replies"].into_iter().for_each(|it| counts.add(&it.into(), copies));
+            counts
+        });
+        for observation in
+            self.auditor.add_round(&self.plan, &nodes.collect::<Vec<_>>(), before, after)
+        {
+            match observation {
+                Observation::Complete { period, .. } => self.complete.insert(period),
+                Observation::TemporaryComplete { period, .. } => self.temporary.insert(period),
+                Observation::Gap(gap) => self.gaps.push((gap.address, gap.period)),
+                other => panic!("{other:?}"),
+            }
+        }
+    }
+}
+
+#[test]
+fn copies_that_match_the_counter_are_complete_and_one_too_few_is_a_gap() {
+    let mut bench = Bench::tapped();
+    bench.round(0, 40, 0, 0);
+    bench.round(1_000, 50, 10, 0);
+    assert!(bench.complete.covers(during(5, 1_000)) && bench.gaps.is_empty());
+    bench.round(2_000, 60, 9, 0);
+    bench.round(3_000, 62, 0, 0);
+    bench.round(4_000, 63, 1, 0);
+    assert_eq!(bench.gaps.last(), Some(&(Some("replies".into()), during(1_000, 3_005))));
+    assert_eq!(bench.complete.last_touching(during(1_001, 4_000)), Some(during(3_005, 4_000)));
+    assert_eq!(bench.auditor.take_missed(), 3);
+}
+
+#[test]
+fn a_busy_address_is_complete_by_agreement_unless_it_has_leaked() {
+    let mut bench = Bench::tapped();
+    (0..4).for_each(|n| bench.round(n * 1_000, n as u64 * 100, 96, 4));
+    assert_eq!(bench.complete.end(), Some(at(1_000)));
+    (4..12).for_each(|n| bench.round(n * 1_000, n as u64 * 100 + 50, 96, 4));
+    assert_eq!((bench.complete.end(), bench.gaps.len()), (Some(at(1_000)), 1));
+}
+
+#[test]
+fn a_message_may_be_copied_on_one_node_and_counted_on_another_or_a_moment_later() {
+    let mut bench = Bench::tapped();
+    let mut round = |time, second, copies| {
+        let nodes = [0, second].map(|count| survey(time, &[("replies", added(count))]));
+        bench.round_of(nodes.into(), copies, 0);
+    };
+    [(0, 0, 0), (1_000, 4, 5), (2_000, 5, 0), (3_000, 5, 0), (4_000, 5, 0), (5_000, 5, 0)]
+        .into_iter()
+        .for_each(|(time, counted, copies)| round(time, counted, copies));
+    assert!(bench.complete.covers(during(5, 4_000)) && bench.gaps.is_empty());
+}
+
+#[test]
+fn a_temporary_queue_that_one_node_leaves_out_for_a_while_is_counted_once() {
+    for (counted, gaps) in [(7, 0), (8, 1)] {
+        let mut bench = Bench::tapped();
+        let rounds = [(Some(2), 0), (None, 5), (None, 0), (None, 0), (Some(counted), 0)];
+        for (step, (count, copies)) in (0..).zip(rounds) {
+            let mut owner =
+                survey(step * 1_000, &Vec::from_iter(count.map(|it| ("replies", added(it)))));
+            owner.has_all_temporary = count.is_some();
+            owner.addresses.values_mut().for_each(|it| it.queues[0].kind = QueueKind::Temporary);
+            // A responder on the other node has had a queue of that name made there.
+            bench.round_of(vec![owner, survey(step * 1_000, &[("replies", added(0))])], copies, 0);
+        }
+        assert_eq!(bench.gaps.len(), gaps);
+    }
+}
+
+#[test]
+fn the_time_before_an_address_was_tapped_is_a_gap_only_if_it_had_traffic() {
+    // In the last case two copies hide the message that was missed.
+    for (counted, late_copies, gaps) in [(3, 0, 0), (4, 0, 1), (4, 2, 1)] {
+        let mut bench = Bench::default();
+        bench.round(0, 0, 0, 0);
+        bench.round(1_000, 3, 0, 0);
+        bench.cover();
+        bench.round(2_000, counted, 0, late_copies);
+        assert_eq!(
+            (bench.gaps.len(), bench.complete.covers(during(1_005, 2_000))),
+            (gaps, gaps == 0)
+        );
+    }
+}
+
+#[test]
+fn a_break_or_a_bypass_is_a_gap_even_if_the_counters_agree() {
+    let mut bench = Bench::tapped();
+    bench.placement.temporary = true;
+    bench.round(0, 0, 0, 0);
+    bench.unbroken_since = at(500);
+    bench.round(1_000, 0, 0, 0);
+    bench.round(2_000, 0, 0, 0);
+    assert_eq!(bench.gaps, [(None, during(0, 1_005))]);
+    for periods in [&bench.complete, &bench.temporary] {
+        assert!(!periods.may_touch(during(6, 1_000)) && periods.covers(during(1_005, 2_000)));
+    }
+    bench.placement.bypassed.push(Glob::new("#"));
+    bench.round(3_000, 0, 0, 0);
+    assert_eq!(bench.gaps[1], (Some("replies".into()), during(2_000, 3_005)));
+    assert_eq!(bench.complete.end(), Some(at(2_000)));
+}
+
+#[test]
+fn a_temporary_queue_is_held_to_its_counter_from_its_birth() {
+    for (copies, gaps) in [(2, 0), (1, 1)] {
+        let mut bench = Bench::default();
+        bench.placement.temporary = true;
+        bench.round_of(vec![survey(0, &[])], 0, copies);
+        let mut born = survey(1_000, &[("ID:replies", added(2))]);
+        born.addresses.values_mut().for_each(|it| it.queues[0].kind = QueueKind::Temporary);
+        bench.round_of(vec![born], 0, 0);
+        assert_eq!(bench.gaps.len(), gaps);
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(300))]
+
+    /// Each round has messages that are copied, some read only after the survey, and some missed.
+    #[test]
+    fn a_gap_needs_a_miss_and_once_traffic_stops_every_miss_is_in_one(
+        rounds in prop::collection::vec((0..20i64, 0..3i64, prop::bool::weighted(0.15)), 1..30),
+    ) {
+        let (mut bench, mut counted, mut misses) = (Bench::tapped(), 0, Vec::new());
+        bench.round(0, 0, 0, 0);
+        for (n, (early, late, is_missed)) in (1..).zip(rounds.into_iter().chain([(0, 0, false)])) {
+            counted += (early + late) as u64 + u64::from(is_missed) * 3;
+            misses.extend(is_missed.then(|| Interval::instant(at(n * 1_000 - 500))));
+            bench.round(n * 1_000, counted, early, late);
+        }
+        let mut gaps = IntervalSet::default();
+        bench.gaps.iter().for_each(|(_, period)| gaps.insert(*period));
+        prop_assert_eq!(bench.gaps.is_empty(), misses.is_empty());
+        prop_assert!(misses.iter().all(|miss| gaps.covers(*miss) || !bench.complete.covers(*miss)));
+    }
+}
+
+#[test]
+fn a_partial_listing_is_a_gap_only_while_there_is_no_earlier_one_to_compare_with() {
+    let partial = |time| vec![Survey { is_exhaustive: false, ..survey(time, &[]) }];
+    let mut bench = Bench::tapped();
+    bench.round_of(partial(0), 0, 0);
+    bench.round(1_000, 5, 0, 0);
+    let (address, gap) = bench.gaps.pop().unwrap();
+    assert!(address.is_none() && gap.contains(at(0)) && gap.contains(at(1_000)), "{gap:?}");
+
+    bench.gaps.clear();
+    bench.round_of(partial(2_000), 2, 0);
+    bench.round(3_000, 7, 0, 0);
+    assert_eq!(bench.gaps, []);
+}
+
+#[test]
+fn a_total_tap_vouches_only_from_its_last_break_and_the_time_before_is_a_gap() {
+    let mut auditor = Auditor::default();
+    let mut round = |unbroken_since, through| {
+        let observations = auditor.add_total_round(&[(0, at(unbroken_since))], at(through));
+        let periods = observations.into_iter().map(|observation| match observation {
+            Observation::AllComplete { period, .. } => ("complete", period),
+            Observation::Gap(gap) => ("gap", gap.period),
+            other => panic!("{other:?}"),
+        });
+        periods.collect::<Vec<_>>()
+    };
+    assert_eq!(round(100, 0), []);
+    assert_eq!(round(100, 1_000), [("complete", during(100, 1_000))]);
+    assert_eq!(round(2_600, 2_000), [("gap", during(1_000, 2_600))]);
+    assert_eq!(round(2_600, 3_000), [("complete", during(2_600, 3_000))]);
+}

@@ -1,0 +1,100 @@
+//! Which routes a node has counted dead letters from that have not been read yet. A request that is
+//! among them must not be called a timeout meanwhile.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use foldhash::HashMap;
+
+use crate::model::{Interval, Micros, Name, NodeIndex, Observation, Survey};
+
+/// A counter may have been read this long before its survey was answered.
+const SURVEY_TIME: Micros = Micros::seconds(1);
+
+#[derive(Debug, Default)]
+pub struct UnreadDeaths {
+    /// Each address's count in the last survey, where it is not 0.
+    counts: HashMap<Name, u64>,
+    /// When that survey was asked for, and answered.
+    surveyed: Option<Interval>,
+    unread: BTreeMap<Name, Interval>,
+    reported: BTreeMap<Name, Interval>,
+}
+
+impl UnreadDeaths {
+    /// Returns when the survey before was answered.
+    pub fn add_survey(&mut self, survey: &Survey, routes: &BTreeSet<Name>) -> Micros {
+        let this = Interval::new(survey.asked_at, survey.answered_at);
+        let last = self.surveyed.replace(this);
+        let counts = survey
+            .addresses
+            .iter()
+            .map(|(address, it)| (address, it.copies(|it| it.dead_lettered)));
+        let counts =
+            counts.filter(|(_, count)| *count > 0).map(|(address, count)| (address.clone(), count));
+        let earlier = std::mem::replace(&mut self.counts, counts.collect());
+        let Some(last) = last else { return survey.asked_at };
+        for (address, count) in &self.counts {
+            if earlier.get(address) != Some(count) && routes.contains(address) {
+                self.unread.entry(address.clone()).or_insert(last).widen(this.through);
+            }
+        }
+        last.through
+    }
+
+    /// Every dead letter that the survey answered at `through` counted has been read.
+    pub fn note_read(&mut self, through: Micros) {
+        self.unread.retain(|_, period| {
+            period.from = period.from.max(through - SURVEY_TIME);
+            period.through > through
+        });
+    }
+
+    /// For dead letters of this survey that will never be read.
+    pub fn give_up(&self, survey: &Survey) -> Option<Observation> {
+        let latest = self.unread.iter().filter(|(_, period)| period.through == survey.answered_at);
+        let periods: Vec<_> = latest.map(|(address, period)| (address.clone(), *period)).collect();
+        (!periods.is_empty()).then_some(Observation::DeadLettersUnread {
+            node: survey.node,
+            periods,
+            is_final: true,
+        })
+    }
+
+    pub fn take_news(&mut self, node: NodeIndex) -> Option<Observation> {
+        (self.reported != self.unread).then(|| {
+            self.reported = self.unread.clone();
+            let periods = self.unread.clone().into_iter().collect();
+            Observation::DeadLettersUnread { node, periods, is_final: false }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::stats::queue_snapshot::Counters;
+    use crate::model::testing::{at, during, survey};
+
+    #[test]
+    fn a_route_is_in_doubt_from_the_last_read_until_its_count_stopped_rising() {
+        let (mut deaths, routes) = (UnreadDeaths::default(), BTreeSet::from(["orders".into()]));
+        let mut round = |time, dead_lettered, read_through: i64| {
+            let counters = Counters { dead_lettered, ..Counters::default() };
+            deaths.add_survey(&survey(time, &[("orders", counters), ("other", counters)]), &routes);
+            deaths.note_read(at(read_through + 5));
+            deaths.take_news(0).map(|news| match news {
+                Observation::DeadLettersUnread { periods, .. } => periods,
+                other => panic!("{other:?}"),
+            })
+        };
+        assert_eq!(round(0, 7, 0), None);
+        assert_eq!(round(10_000, 8, 10_000), None);
+        assert_eq!(round(20_000, 9, 10_000), Some(vec![("orders".into(), during(10_000, 20_005))]));
+        assert_eq!(round(30_000, 9, 10_000), None);
+        assert_eq!(
+            round(40_000, 12, 30_000),
+            Some(vec![("orders".into(), during(29_005, 40_005))])
+        );
+        assert_eq!(round(50_000, 12, 50_000), Some(vec![]));
+    }
+}

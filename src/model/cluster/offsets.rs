@@ -1,0 +1,159 @@
+//! Shares a log's partitions among readers, and puts their places back together.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+
+use super::shards::score;
+use crate::model::capture::offsets::{Bookmark, Checkpoint, Purpose};
+use crate::model::ids::{hash, mix};
+use crate::model::{Micros, Name};
+
+/// A topic that no reader has named for this long is followed no longer.
+const UNNAMED_LIFE: Micros = Micros::minutes(1);
+const MAX_TOPICS: usize = 2_000;
+
+/// The partitions that fall to one of several readers, which are given by their ranks.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Portion {
+    pub pool: Vec<u64>,
+    pub own: u64,
+}
+
+impl Portion {
+    pub fn includes(&self, topic: &str, partition: usize) -> bool {
+        let subject = mix(hash(0, topic.as_bytes()), partition as u64);
+        let own = score(self.own, subject);
+        self.pool.iter().all(|rank| score(*rank, subject) <= own)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Place {
+    through: Micros,
+    purpose: Purpose,
+    is_unreadable: bool,
+}
+
+#[derive(Debug)]
+struct Topic {
+    whole: Bookmark,
+    /// One for each offset of `whole`.
+    places: Vec<Place>,
+    /// The incarnation before this one, which a slow reader may still speak of.
+    replaced: u64,
+    named_at: Micros,
+}
+
+impl Topic {
+    fn new(whole: Bookmark, replaced: u64, named_at: Micros) -> Self {
+        let place = Place { through: whole.through, purpose: whole.purpose, is_unreadable: false };
+        Self { places: vec![place; whole.offsets.len()], whole, replaced, named_at }
+    }
+
+    /// Takes in a bookmark, which vouches only for the partitions that `covers` accepts.
+    fn add(&mut self, part: &Bookmark, covers: impl Fn(usize) -> bool, now: Micros) {
+        if ![0, self.whole.incarnation].contains(&part.incarnation) {
+            if self.whole.incarnation == 0 {
+                self.whole.incarnation = part.incarnation;
+            } else if part.incarnation == self.replaced || part.reached < self.whole.through {
+                return;
+            } else {
+                let (incarnation, offsets, since) =
+                    (part.incarnation, Vec::new(), self.whole.through);
+                let whole = Bookmark { incarnation, offsets, since, ..self.whole.clone() };
+                *self = Self::new(whole, self.whole.incarnation, now);
+            }
+        }
+        let Self { whole, places, .. } = self;
+        let count = places.len().max(part.offsets.len());
+        places.resize(
+            count,
+            Place { through: whole.through, purpose: whole.purpose, is_unreadable: false },
+        );
+        whole.offsets.resize(count, None);
+        whole.purpose = whole.purpose.max(part.purpose);
+        whole.needed_at = whole.needed_at.max(part.needed_at);
+        whole.reached = whole.reached.max(part.reached);
+        for (partition, offset) in part.offsets.iter().enumerate().filter(|it| covers(it.0)) {
+            let through = places[partition].through.max(part.through);
+            places[partition] =
+                Place { through, purpose: part.purpose, is_unreadable: part.is_unreadable };
+            whole.offsets[partition] = whole.offsets[partition].max(*offset);
+            whole.since = whole.since.max(part.since);
+        }
+        match places.iter().map(|place| place.through).min() {
+            Some(through) => {
+                whole.through = through;
+                whole.is_unreadable = places.iter().any(|place| place.is_unreadable);
+            }
+            None => {
+                (whole.through, whole.is_unreadable) =
+                    (whole.through.max(part.through), part.is_unreadable)
+            }
+        }
+        // A reader that does not know yet that the topic takes replies is passing them over.
+        let unaware = places.iter().filter(|place| place.purpose < whole.purpose);
+        whole.since = unaware.fold(whole.since, |since, place| since.max(place.through));
+        self.named_at = now;
+    }
+}
+
+/// How far a broker's log has been read by all its readers together.
+#[derive(Debug, Default)]
+pub struct Positions {
+    topics: BTreeMap<Name, Topic>,
+    /// By rank.
+    clocks: HashMap<u64, Micros>,
+}
+
+impl Positions {
+    /// Takes in the places that were stored, or that another member knows of.
+    pub fn learn(&mut self, bookmarks: &[Bookmark], now: Micros) {
+        bookmarks.iter().for_each(|bookmark| self.add_bookmark(bookmark, |_| true, now));
+    }
+
+    fn add_bookmark(&mut self, part: &Bookmark, covers: impl Fn(usize) -> bool, now: Micros) {
+        if self.topics.len() < MAX_TOPICS && !self.topics.contains_key(&part.topic) {
+            let unread = Bookmark {
+                offsets: Vec::new(),
+                through: part.since.min(part.through),
+                ..part.clone()
+            };
+            self.topics.insert(part.topic.clone(), Topic::new(unread, 0, now));
+        }
+        if let Some(topic) = self.topics.get_mut(&part.topic) {
+            topic.add(part, covers, now);
+        }
+    }
+
+    /// Turns one reader's checkpoint into that of the whole, which goes by the slowest.
+    pub fn add(&mut self, checkpoint: &mut Checkpoint, now: Micros) {
+        let Some(portion) = checkpoint.portion.take() else { return };
+        for bookmark in &checkpoint.bookmarks {
+            self.add_bookmark(
+                bookmark,
+                |partition| portion.includes(&bookmark.topic, partition),
+                now,
+            );
+        }
+        self.clocks.insert(portion.own, checkpoint.clock);
+        self.clocks.retain(|rank, _| portion.pool.contains(rank));
+        if self.clocks.len() == portion.pool.len() {
+            self.topics.retain(|_, topic| now - topic.named_at < UNNAMED_LIFE);
+        }
+        checkpoint.bookmarks = self.bookmarks();
+        let unheard = checkpoint
+            .bookmarks
+            .iter()
+            .map(|it| it.through)
+            .filter(|_| self.clocks.len() < portion.pool.len());
+        checkpoint.clock =
+            self.clocks.values().copied().chain(unheard).fold(checkpoint.clock, Micros::min);
+    }
+
+    pub fn bookmarks(&self) -> Vec<Bookmark> {
+        self.topics.values().map(|topic| topic.whole.clone()).collect()
+    }
+}

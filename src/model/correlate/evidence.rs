@@ -1,0 +1,372 @@
+//! What is known about a broker apart from its messages: who consumed, and what we could see.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use strum::IntoEnumIterator;
+
+use crate::model::bounds::{Bound, Limits, Overflows};
+use crate::model::flow::{ReplyKind, ReplyTo};
+use crate::model::intervals::IntervalSet;
+use crate::model::observation::Basis;
+use crate::model::{Gap, GapCause, Interval, Micros, Name, NodeIndex};
+
+/// Evidence that nothing has added to for this long is dropped.
+pub const MEMORY: Micros = Micros::minutes(15);
+/// The same for the deletion of a queue that no request names.
+const UNCLAIMED_MEMORY: Micros = Micros::seconds(20);
+/// How long verdicts wait for a dead-letter queue to be read.
+const DEAD_LETTER_PATIENCE: Micros = Micros::minutes(5);
+/// A node that stops deletes its temporary queues, and clients that fail over make them again.
+const SHUTDOWN_LEAD: Micros = Micros::seconds(5);
+
+/// What is known of the consumers of a request's address during its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Responders {
+    NeverAttached,
+    LastOneLeft,
+    AttachedOrUnknown,
+    /// Their history has not caught up with the end of that life.
+    NotYetKnown,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Completeness {
+    counted: IntervalSet,
+    counted_or_absent: IntervalSet,
+}
+
+#[derive(Clone, Debug, Default)]
+struct NodeHistory {
+    /// When it was one of the broker's nodes.
+    listed: IntervalSet,
+    /// The periods for which `attended` lists every consumer of this node.
+    watched: IntervalSet,
+    passive: IntervalSet,
+    temporary_complete: IntervalSet,
+    all_complete: IntervalSet,
+}
+
+#[derive(Debug)]
+pub struct Evidence {
+    limits: Limits,
+    pub overflows: Overflows,
+    nodes: BTreeMap<NodeIndex, NodeHistory>,
+    /// Up to this time `nodes` may lack one that was listed.
+    nodes_lost_through: Option<Micros>,
+    attended: HashMap<Name, IntervalSet>,
+    /// Up to this time `attended` may lack an address that did have a consumer.
+    attendance_lost_through: Option<Micros>,
+    complete: HashMap<Name, Vec<(NodeIndex, Completeness)>>,
+    gaps: HashMap<(GapCause, Option<Name>), IntervalSet>,
+    deleted: HashMap<Name, Micros>,
+    /// By node and address, when there were dead letters that are yet to be read.
+    unread_deaths: BTreeMap<NodeIndex, HashMap<Name, Interval>>,
+    /// The same for those that will never be.
+    lost_deaths: HashMap<Name, IntervalSet>,
+    /// How far each topic of a log has been read, for those on which reading goes on.
+    pub read_through: HashMap<Name, Micros>,
+}
+
+impl Evidence {
+    /// The first `node_count` nodes are listed for ever. Others are by [`Self::add_listed`].
+    pub fn new(node_count: usize, limits: Limits) -> Self {
+        let mut lasting = NodeHistory::default();
+        lasting.listed.insert(Interval::new(Micros::MIN, Micros::MAX));
+        Self {
+            limits,
+            overflows: Overflows::default(),
+            nodes: (0..).zip(vec![lasting; node_count]).collect(),
+            nodes_lost_through: None,
+            attended: HashMap::default(),
+            attendance_lost_through: None,
+            complete: HashMap::default(),
+            gaps: HashMap::default(),
+            deleted: HashMap::default(),
+            unread_deaths: BTreeMap::new(),
+            lost_deaths: HashMap::default(),
+            read_through: HashMap::default(),
+        }
+    }
+
+    fn history(&mut self, node: NodeIndex) -> Option<&mut NodeHistory> {
+        (self.nodes.len() < self.limits.nodes || self.nodes.contains_key(&node))
+            .then(|| self.nodes.entry(node).or_default())
+    }
+
+    pub fn add_listed(&mut self, node: NodeIndex, period: Interval) {
+        if let Some(history) = self.history(node) {
+            history.listed.insert(period);
+        } else {
+            self.nodes_lost_through = self.nodes_lost_through.max(Some(period.through));
+            self.overflows.record(Bound::Nodes, None, period);
+        }
+    }
+
+    fn listed(&self, period: Interval) -> impl Iterator<Item = (&NodeIndex, &NodeHistory)> {
+        self.nodes.iter().filter(move |(_, node)| node.listed.may_touch(period))
+    }
+
+    /// Whether the broker's nodes during `period` are known, and something holds on each.
+    fn on_every_node(
+        &self,
+        period: Interval,
+        holds: impl Fn(NodeIndex, &NodeHistory) -> bool,
+    ) -> bool {
+        self.nodes_lost_through < Some(period.from)
+            && self.listed(period).next().is_some()
+            && self.listed(period).all(|(index, node)| holds(*index, node))
+    }
+
+    pub fn add_attendance(
+        &mut self,
+        node: NodeIndex,
+        period: Interval,
+        attended: Vec<(Name, Interval)>,
+    ) {
+        for (address, attached) in attended {
+            if has_room(&self.attended, &address, self.limits.addresses) {
+                self.attended.entry(address).or_default().insert(attached);
+            } else {
+                self.lose_attendance(attached.through);
+                self.overflows.record(Bound::Addresses, Some(&address), attached);
+            }
+        }
+        if let Some(history) = self.history(node) {
+            history.watched.insert(period);
+        }
+    }
+
+    pub fn lose_attendance(&mut self, through: Micros) {
+        self.attendance_lost_through = self.attendance_lost_through.max(Some(through));
+    }
+
+    pub fn add_passive(&mut self, node: NodeIndex, period: Interval) {
+        if let Some(history) = self.history(node) {
+            history.watched.insert(period);
+            history.passive.insert(period);
+        }
+    }
+
+    pub fn add_complete(&mut self, node: NodeIndex, address: Name, period: Interval, basis: Basis) {
+        if !has_room(&self.complete, &address, self.limits.addresses) {
+            return self.overflows.record(Bound::Addresses, Some(&address), period);
+        }
+        let nodes = self.complete.entry(address).or_insert_with(|| Vec::with_capacity(1));
+        if nodes.len() < self.limits.nodes && nodes.iter().all(|(index, _)| *index != node) {
+            nodes.push((node, Completeness::default()));
+        }
+        if let Some((_, known)) = nodes.iter_mut().find(|(index, _)| *index == node) {
+            known.counted_or_absent.insert(period);
+            if basis == Basis::Counted {
+                known.counted.insert(period);
+            }
+        }
+    }
+
+    pub fn add_temporary_complete(&mut self, node: NodeIndex, period: Interval) {
+        if let Some(history) = self.history(node) {
+            history.temporary_complete.insert(period);
+        }
+    }
+
+    pub fn add_all_complete(&mut self, node: NodeIndex, period: Interval) {
+        if let Some(history) = self.history(node) {
+            history.temporary_complete.insert(period);
+            history.all_complete.insert(period);
+        }
+    }
+
+    /// Whether every message and every delivery of `period` is known.
+    pub fn is_all_complete(&self, period: Interval) -> bool {
+        self.on_every_node(period, |_, node| node.all_complete.covers(period))
+    }
+
+    /// Whether records that were written up to `time` are yet to be read.
+    pub fn is_unread(&self, topic: &str, time: Micros) -> bool {
+        self.read_through.get(topic).is_some_and(|through| *through < time)
+    }
+
+    /// Whether a tap has copied temporary queues at any time from `since` on.
+    pub fn taps_temporary(&self, since: Micros) -> bool {
+        self.nodes.values().any(|node| node.temporary_complete.end() >= Some(since))
+    }
+
+    pub fn add_gap(&mut self, gap: &Gap) {
+        let mut key = (gap.cause, gap.address.clone());
+        if key.1.is_some() && !has_room(&self.gaps, &key, self.limits.addresses) {
+            // Only this cause overrules a claim that any address is complete.
+            key = (GapCause::ObservationsShed, None);
+            self.overflows.record(Bound::Addresses, None, gap.period);
+        }
+        self.gaps.entry(key).or_default().insert(gap.period);
+    }
+
+    /// For a message that was dropped at a limit, so that `address` was not seen in full then.
+    pub fn add_overflow(&mut self, bound: Bound, address: Option<&Name>, at: Micros) {
+        self.overflows.record(bound, address, Interval::instant(at));
+        // Whole seconds join up, where instants would fill the set.
+        let second = Micros::seconds(at.whole_seconds());
+        let period = Interval::new(second, second + Micros::seconds(1));
+        let gap = Gap::everywhere(GapCause::ObservationsShed, period);
+        self.add_gap(&Gap { address: address.cloned(), ..gap });
+    }
+
+    /// Addresses that requests name need no limit here, as the requests have one.
+    pub fn add_deletion(&mut self, address: Name, at: Micros, is_awaited: bool) {
+        if is_awaited || has_room(&self.deleted, &address, self.limits.addresses) {
+            let deleted = self.deleted.entry(address).or_insert(at);
+            *deleted = at.min(*deleted);
+        } else {
+            self.overflows.record(Bound::Addresses, Some(&address), Interval::instant(at));
+        }
+    }
+
+    /// The addresses must be routes, which have a limit.
+    pub fn set_unread_deaths(&mut self, node: NodeIndex, periods: HashMap<Name, Interval>) {
+        self.unread_deaths.insert(node, periods);
+    }
+
+    pub fn add_lost_deaths(&mut self, address: Name, period: Interval) {
+        self.overflows.record(Bound::DeadLetters, Some(&address), period);
+        self.lost_deaths.entry(address).or_default().insert(period);
+    }
+
+    fn give_up_on_deaths_before(&mut self, time: Micros) {
+        let mut lost = Vec::new();
+        self.unread_deaths.retain(|_, periods| {
+            periods.retain(|address, period| {
+                let overdue = Interval::between(period.from, period.through.min(time));
+                lost.extend(overdue.map(|overdue| (address.clone(), overdue)));
+                period.from = period.from.max(time);
+                period.through > time
+            });
+            !periods.is_empty()
+        });
+        lost.into_iter().for_each(|(address, period)| self.add_lost_deaths(address, period));
+    }
+
+    /// Whether a message to `address` may have become a dead letter that is yet to be read.
+    pub fn has_unread_deaths(&self, address: &str, life: Interval) -> bool {
+        let mut periods = self.unread_deaths.values().filter_map(|it| it.get(address));
+        periods.any(|period| period.from <= life.through && life.from <= period.through)
+    }
+
+    pub fn has_lost_deaths(&self, address: &str, life: Interval) -> bool {
+        self.lost_deaths.get(address).is_some_and(|periods| periods.may_touch(life))
+    }
+
+    /// When the caller's temporary reply queue went for good.
+    pub fn caller_left(&self, reply_to: &ReplyTo) -> Option<Micros> {
+        let at = *self.deleted.get(&reply_to.address)?;
+        let around = Interval::new(at - SHUTDOWN_LEAD, at + SHUTDOWN_LEAD);
+        let node_stopped = self.has_gap(GapCause::BrokerUnreachable, None, around);
+        let came_back = self.complete.get(&reply_to.address).is_some_and(|nodes| {
+            nodes.iter().any(|(_, node)| node.counted.end() > Some(at + SHUTDOWN_LEAD))
+        });
+        (!node_stopped && !came_back).then_some(at)
+    }
+
+    pub fn has_gap(&self, cause: GapCause, address: Option<&Name>, period: Interval) -> bool {
+        let touches = |key| self.gaps.get(&key).is_some_and(|gaps| gaps.may_touch(period));
+        touches((cause, None)) || (address.is_some() && touches((cause, address.cloned())))
+    }
+
+    pub fn first_gap(&self, address: &Name, period: Interval) -> Option<GapCause> {
+        GapCause::iter().find(|cause| self.has_gap(*cause, Some(address), period))
+    }
+
+    /// Whether every message sent to an address during `period` is known, on every node.
+    pub fn is_complete(&self, address: &str, kind: ReplyKind, period: Interval) -> bool {
+        let Some(nodes) = self.complete.get(address) else { return false };
+        if kind == ReplyKind::Temporary && nodes.iter().any(|(_, node)| node.counted.covers(period))
+        {
+            // It lives on one node, and whatever is sent to it ends up there.
+            return true;
+        }
+        let exists = nodes.iter().any(|(_, node)| node.counted.last_touching(period).is_some());
+        exists
+            && !self.has_gap(GapCause::UnwatchedNode, None, period)
+            && self.on_every_node(period, |index, history| {
+                nodes.iter().any(|(it, node)| *it == index && node.counted_or_absent.covers(period))
+                    || history.passive.covers(period)
+            })
+    }
+
+    /// The same for every address with a generated name.
+    pub fn is_temporary_complete(&self, period: Interval) -> bool {
+        !self.has_gap(GapCause::UnwatchedNode, None, period)
+            && self.on_every_node(period, |_, node| {
+                node.temporary_complete.covers(period) || node.passive.covers(period)
+            })
+    }
+
+    /// Whether messages to this very address are known to have escaped a tap, which overrules any
+    /// claim that it is complete.
+    pub fn has_leak(&self, address: &Name, period: Interval) -> bool {
+        let gaps = self.gaps.get(&(GapCause::CaptureIncomplete, Some(address.clone())));
+        gaps.is_some_and(|gaps| gaps.may_touch(period))
+    }
+
+    pub fn responders(&self, address: &str, life: Interval) -> Responders {
+        if !self.on_every_node(Interval::instant(life.through), |_, node| {
+            node.watched.end() >= Some(life.through)
+        }) {
+            return Responders::NotYetKnown;
+        }
+        let attended = self.attended.get(address);
+        match attended.and_then(|periods| periods.last_touching(life)) {
+            None if self.is_watched(life) && !attended.is_some_and(|all| all.may_touch(life)) => {
+                Responders::NeverAttached
+            }
+            Some(last)
+                if last.through < life.through
+                    && self.is_watched(Interval::new(last.through, life.through)) =>
+            {
+                Responders::LastOneLeft
+            }
+            _ => Responders::AttachedOrUnknown,
+        }
+    }
+
+    fn is_watched(&self, period: Interval) -> bool {
+        self.attendance_lost_through < Some(period.from)
+            && self.on_every_node(period, |_, node| node.watched.covers(period))
+            && !self.has_gap(GapCause::UnwatchedNode, None, period)
+            && !self.has_gap(GapCause::ObservationsShed, None, period)
+    }
+
+    /// `is_awaited` tells the reply addresses that requests in memory name.
+    pub fn forget_old(&mut self, now: Micros, is_awaited: impl Fn(&str) -> bool) {
+        let horizon = Some(now - MEMORY);
+        let lapsed = self.attended.extract_if(|_, periods| periods.end() < horizon);
+        if let Some(through) = lapsed.filter_map(|(_, periods)| periods.end()).max() {
+            self.lose_attendance(through);
+        }
+        self.complete.retain(|_, nodes| {
+            nodes.iter().any(|(_, node)| node.counted_or_absent.end() >= horizon)
+        });
+        self.gaps.retain(|(_, address), periods| address.is_none() || periods.end() >= horizon);
+        self.deleted.retain(|address, at| {
+            *at >= now - if is_awaited(address) { MEMORY } else { UNCLAIMED_MEMORY }
+        });
+        self.give_up_on_deaths_before(now - DEAD_LETTER_PATIENCE);
+        self.lost_deaths.retain(|_, periods| periods.end() >= horizon);
+        let departed = self.nodes.extract_if(.., |_, node| node.last_known() < horizon);
+        let last_listed = departed.filter_map(|(_, node)| node.listed.end()).max();
+        self.nodes_lost_through = self.nodes_lost_through.max(last_listed);
+    }
+}
+
+impl NodeHistory {
+    fn last_known(&self) -> Option<Micros> {
+        [&self.listed, &self.watched, &self.temporary_complete]
+            .map(IntervalSet::end)
+            .into_iter()
+            .max()?
+    }
+}
+
+fn has_room<K: Eq + std::hash::Hash, V>(map: &HashMap<K, V>, key: &K, limit: usize) -> bool {
+    map.len() < limit || map.contains_key(key)
+}

@@ -1,0 +1,285 @@
+//! Pairs replies with requests.
+//!
+//! Messages that share an id form a small group. Whenever one of them changes, the whole group is
+//! paired again in the order in which it was sent, so the order in which it was seen cannot matter.
+
+use std::collections::hash_map::Entry;
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use super::key_bucket::Holders;
+use super::request::{Reply, Request};
+use super::route_table::RouteIndex;
+use crate::model::flow::MatchedBy;
+use crate::model::{FlowId, Locator, Micros};
+
+/// An id that more messages share than this tells them apart no longer.
+pub const MAX_SHARING_AN_ID: usize = 64;
+/// The next request can follow a reply this closely, and its clock cannot say which came first.
+const NEAR_SIMULTANEOUS: Micros = Micros::millis(50);
+
+pub type Ids = SmallVec<[FlowId; 2]>;
+
+#[derive(Debug)]
+pub struct HeldRequest<T> {
+    pub request: Request,
+    pub route: RouteIndex,
+    pub deadline: Micros,
+    pub expect_replies: u32,
+    /// In the order in which they were sent.
+    pub answers: SmallVec<[(FlowId, MatchedBy); 1]>,
+    pub progress: T,
+}
+
+impl<T> HeldRequest<T> {
+    pub fn is_answered(&self) -> bool {
+        self.answers.len() >= self.expect_replies as usize
+    }
+}
+
+#[derive(Debug)]
+pub struct HeldReply<T> {
+    pub reply: Reply,
+    pub answered: Ids,
+    pub progress: T,
+}
+
+/// The messages whose pairing may have changed.
+#[derive(Debug, Default)]
+pub struct Group {
+    pub requests: Ids,
+    pub replies: Ids,
+}
+
+/// The requests and replies in memory. `T` is whatever the owner keeps beside each.
+#[derive(Debug, Default)]
+pub struct Ledger<T> {
+    pub requests: HashMap<FlowId, Box<HeldRequest<T>>>,
+    pub replies: HashMap<FlowId, Box<HeldReply<T>>>,
+    holders: HashMap<u64, Holders>,
+    /// The requests by the broker's own id, which is all that a dead letter or an expiry may give.
+    located: HashMap<Locator, Ids>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Request,
+    Reply,
+}
+
+impl<T> Ledger<T> {
+    /// Files a message under one of its keys. Returns whether any other message has that key.
+    pub fn index(&mut self, key: u64, side: Side, id: FlowId) -> bool {
+        let holders = self.holders.entry(key).or_default();
+        holders.add(side, id);
+        holders.count() > 1
+    }
+
+    fn unindex(&mut self, key: u64, side: Side, id: FlowId) {
+        let Entry::Occupied(mut entry) = self.holders.entry(key) else {
+            return;
+        };
+        entry.get_mut().remove(side, id);
+        if entry.get().count() == 0 {
+            entry.remove();
+        }
+    }
+
+    pub fn locate(&mut self, locator: Locator, id: FlowId) {
+        self.located.entry(locator).or_default().push(id);
+    }
+
+    pub fn requests_at(&self, locator: Locator) -> Ids {
+        self.located.get(&locator).cloned().unwrap_or_default()
+    }
+
+    pub fn is_crowded(&self, key: u64) -> bool {
+        self.holders.get(&key).is_some_and(Holders::is_crowd)
+    }
+
+    /// Answered requests under a key that is filling up. Forgetting them keeps an id usable that
+    /// an application reuses for one call after another.
+    pub fn spent_holders(&self, key: u64) -> Ids {
+        match self.holders.get(&key).map(Holders::requests) {
+            Some(requests) if requests.len() >= MAX_SHARING_AN_ID / 4 => {
+                requests.iter().copied().filter(|id| self.requests[id].is_answered()).collect()
+            }
+            _ => Ids::new(),
+        }
+    }
+
+    /// Removes a request, and gives it back with the replies that now answer nothing.
+    pub fn remove_request(&mut self, id: FlowId) -> Option<(Box<HeldRequest<T>>, Ids)> {
+        let held = self.requests.remove(&id)?;
+        for key in &held.request.keys {
+            self.unindex(key.hash, Side::Request, id);
+        }
+        for locator in &held.request.locators {
+            if let Entry::Occupied(mut ids) = self.located.entry(*locator) {
+                ids.get_mut().retain(|other| *other != id);
+                if ids.get().is_empty() {
+                    ids.remove();
+                }
+            }
+        }
+        let mut spent = Ids::new();
+        for (reply_id, _) in &held.answers {
+            if let Some(reply) = self.replies.get_mut(reply_id) {
+                reply.answered.retain(|answered| *answered != id);
+                spent.extend(reply.answered.is_empty().then_some(*reply_id));
+            }
+        }
+        Some((held, spent))
+    }
+
+    pub fn remove_reply(&mut self, id: FlowId) -> Option<Box<HeldReply<T>>> {
+        self.unpair(id);
+        let held = self.replies.remove(&id)?;
+        for key in &held.reply.keys {
+            self.unindex(*key, Side::Reply, id);
+        }
+        Some(held)
+    }
+
+    /// Pairs again every message that shares an id, directly or through others, with this one.
+    pub fn rejoin(&mut self, side: Side, id: FlowId) -> Group {
+        let mut group = self.group_of(side, id);
+        group.replies.retain(|id| {
+            let keys = &self.replies[id].reply.keys;
+            // With no usable id, whatever it was paired with stands.
+            keys.iter().any(|key| !self.is_crowded(*key))
+        });
+        group.replies.sort_unstable_by_key(|id| self.sending_order(*id));
+        for reply_id in &group.replies {
+            group.requests.extend(self.unpair(*reply_id));
+        }
+        // Pairs by destination take only what ids leave over, so they are undone too.
+        let answers = group.requests.iter().flat_map(|id| &self.requests[id].answers);
+        let by_destination = answers.filter(|(_, kind)| *kind == MatchedBy::Destination);
+        let undone: Ids = by_destination.map(|(id, _)| *id).collect();
+        for reply_id in &undone {
+            self.unpair(*reply_id);
+        }
+        for reply_id in &group.replies {
+            for (request_id, kind) in self.requests_answered_by(&self.replies[reply_id].reply) {
+                self.pair(request_id, *reply_id, kind);
+            }
+        }
+        group.replies.extend(undone);
+        group
+    }
+
+    fn group_of(&self, side: Side, id: FlowId) -> Group {
+        let mut group = Group::default();
+        if side == Side::Request { &mut group.requests } else { &mut group.replies }.push(id);
+        let (mut requests_done, mut replies_done) = (0, 0);
+        let mut keys_done = SmallVec::<[u64; 8]>::new();
+        // Ids can chain messages without end, as when each request echoes the last reply's id.
+        while requests_done + replies_done < MAX_SHARING_AN_ID * 4 {
+            let keys: SmallVec<[u64; 4]> = if let Some(id) = group.requests.get(requests_done) {
+                requests_done += 1;
+                self.requests[id].request.keys.iter().map(|key| key.hash).collect()
+            } else if let Some(id) = group.replies.get(replies_done) {
+                replies_done += 1;
+                self.replies[id].reply.keys.iter().copied().collect()
+            } else {
+                break;
+            };
+            for key in keys {
+                if !keys_done.contains(&key)
+                    && let Some(holders) = self.holders.get(&key)
+                {
+                    keys_done.push(key);
+                    add_missing(&mut group.requests, holders.requests());
+                    add_missing(&mut group.replies, holders.replies());
+                }
+            }
+        }
+        group
+    }
+
+    pub fn sending_order(&self, reply_id: FlowId) -> (Micros, FlowId) {
+        (self.replies[&reply_id].reply.sent.estimate(), reply_id)
+    }
+
+    /// At most one request on each address: a request passed on to another queue is two flows.
+    fn requests_answered_by(&self, reply: &Reply) -> SmallVec<[(FlowId, MatchedBy); 2]> {
+        let mut candidates = SmallVec::<[(&HeldRequest<T>, MatchedBy); 2]>::new();
+        for key in &reply.keys {
+            let Some(requests) = self.holders.get(key).map(Holders::requests) else { continue };
+            for held in requests.iter().map(|id| &*self.requests[id]) {
+                let kinds = held.request.keys.iter().filter(|own| own.hash == *key);
+                let kind = kinds.map(|own| own.kind).min().unwrap_or(MatchedBy::CorrelationId);
+                // Correlation ids get reused, so an old reply must not answer a new request.
+                if kind == MatchedBy::MessageId || could_answer(reply, &held.request) {
+                    candidates.push((held, kind));
+                }
+            }
+        }
+        let replied_at = reply.sent.estimate();
+        candidates.sort_unstable_by_key(|(held, kind)| {
+            let sent = held.request.sent.estimate();
+            let is_in_flight = !held.is_answered() && replied_at <= held.deadline;
+            let age_order = if is_in_flight { sent } else { Micros::ZERO - sent };
+            let sent_afterwards = sent > replied_at;
+            let preference = (*kind, sent_afterwards, !is_in_flight, held.is_answered(), age_order);
+            (held.route, preference, held.request.id)
+        });
+        candidates.dedup_by_key(|(held, _)| held.route);
+        candidates.iter().map(|(held, kind)| (held.request.id, *kind)).collect()
+    }
+
+    /// The request that a reply with no usable id must answer, if only one of `requests` can be
+    /// waiting for it.
+    pub fn sole_waiting(&self, requests: &[FlowId], reply: &Reply) -> Option<FlowId> {
+        let replied_at = reply.sent.estimate();
+        let mut waiting = requests.iter().map(|id| &self.requests[id]).filter(|held| {
+            let request = &held.request;
+            let is_next_call = request.sent.estimate() + NEAR_SIMULTANEOUS > replied_at
+                && request.last_seen > reply.sent.latest + NEAR_SIMULTANEOUS;
+            !held.is_answered() && could_answer(reply, request) && !is_next_call
+        });
+        let first = waiting.next()?;
+        waiting.next().is_none().then_some(first.request.id)
+    }
+
+    pub fn pair(&mut self, request_id: FlowId, reply_id: FlowId, kind: MatchedBy) {
+        let Some(held) = self.requests.get(&request_id) else { return };
+        let order = self.sending_order(reply_id);
+        let position = held.answers.partition_point(|(id, _)| self.sending_order(*id) < order);
+        if let (Some(held), Some(reply)) =
+            (self.requests.get_mut(&request_id), self.replies.get_mut(&reply_id))
+        {
+            held.answers.insert(position, (reply_id, kind));
+            reply.answered.push(request_id);
+        }
+    }
+
+    /// Undoes a reply's pairing, and returns the requests that it answered.
+    pub fn unpair(&mut self, reply_id: FlowId) -> Ids {
+        let reply = self.replies.get_mut(&reply_id);
+        let answered = reply.map(|reply| std::mem::take(&mut reply.answered)).unwrap_or_default();
+        for request_id in &answered {
+            if let Some(held) = self.requests.get_mut(request_id) {
+                held.answers.retain(|(id, _)| *id != reply_id);
+            }
+        }
+        answered
+    }
+}
+
+fn could_answer(reply: &Reply, request: &Request) -> bool {
+    let not_before =
+        request.sent.early_estimate().max(request.last_undelivered.unwrap_or_default());
+    // A log's partitions are read in no common order, and its times are those of two senders.
+    request.sent.is_from_log || not_before <= reply.sent.latest
+}
+
+fn add_missing(all: &mut Ids, more: &[FlowId]) {
+    for id in more {
+        if !all.contains(id) {
+            all.push(*id);
+        }
+    }
+}

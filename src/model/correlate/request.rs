@@ -1,0 +1,221 @@
+//! Everything seen of one request or one reply, merged over all its sightings.
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::model::flow::{Capture, Deadline, DeadlineSource, ReplyTo};
+use crate::model::ids::{hash, mix};
+use crate::model::observation::{JoinKey, Presence};
+use crate::model::time::least;
+use crate::model::time_bounds::Moment;
+use crate::model::trace_context::TraceContext;
+use crate::model::{FlowId, Locator, Micros, Name, Sighting};
+
+const DEFAULT_TIMEOUT: Micros = Micros::seconds(30);
+/// Bounds what repeated sightings with ever new ids can add to one message.
+const MAX_MERGED: usize = 16;
+
+/// Stored as JSON while its flow is open, so a new field needs `#[serde(default)]`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Request {
+    pub id: FlowId,
+    pub address: Name,
+    pub reply_to: ReplyTo,
+    pub message_id: Option<Name>,
+    pub correlation_id: Option<Name>,
+    /// Scoped to the reply address.
+    pub keys: SmallVec<[JoinKey; 4]>,
+    pub locators: SmallVec<[Locator; 2]>,
+    pub has_hidden_id: bool,
+    pub reply_has_generated_name: bool,
+    pub sent: Moment,
+    pub time_to_live: Option<Micros>,
+    pub trace: Option<TraceContext>,
+    pub capture: Capture,
+    /// It was found lying in a queue, and so may be found again after we have forgotten it.
+    pub lingered: bool,
+    pub last_seen: Micros,
+    pub first_undelivered: Option<Micros>,
+    pub last_undelivered: Option<Micros>,
+    /// The last time that it lay in a queue with no consumer.
+    pub last_unattended: Option<Micros>,
+    pub delivery: Option<Delivery>,
+    #[serde(default)]
+    pub passage: Passage,
+}
+
+/// What a tap that reports deliveries has shown of a message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Passage {
+    pub was_published: bool,
+    /// Its first delivery was no earlier than this.
+    pub handed_over_after: Option<Micros>,
+}
+
+impl Passage {
+    fn of(presence: &Presence) -> Self {
+        Self {
+            was_published: *presence == Presence::Published,
+            handed_over_after: presence.handed_over_after(),
+        }
+    }
+
+    fn merge(&mut self, other: Self) {
+        self.was_published |= other.was_published;
+        self.handed_over_after = least(self.handed_over_after, other.handed_over_after);
+    }
+
+    /// Whether it was seen to enter the broker, and no delivery has been seen that can be by `time`.
+    pub fn is_pending_at(self, time: Micros) -> bool {
+        self.was_published && self.handed_over_after.is_none_or(|after| after > time)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Delivery {
+    pub seen_at: Micros,
+    pub consumer: Option<Name>,
+}
+
+impl Request {
+    pub fn new(id: FlowId, reply_to: ReplyTo, sighting: Sighting) -> Self {
+        let scope = hash(0, reply_to.address.as_bytes());
+        let mut keys = sighting.answers_to;
+        keys.iter_mut().for_each(|key| key.hash = mix(scope, key.hash));
+        let seen_at = sighting.sent.noticed();
+        let (undelivered, unattended) = match sighting.presence {
+            Presence::Undelivered { at, has_consumer } => (Some(at), (!has_consumer).then_some(at)),
+            _ => (None, None),
+        };
+        Self {
+            id,
+            address: sighting.address,
+            reply_to,
+            message_id: sighting.message_id,
+            correlation_id: sighting.correlation_id,
+            keys,
+            locators: smallvec::smallvec![sighting.locator],
+            has_hidden_id: sighting.has_hidden_id,
+            reply_has_generated_name: sighting.reply_has_generated_name,
+            sent: sighting.sent,
+            time_to_live: sighting.time_to_live,
+            trace: sighting.trace,
+            capture: capture_of(&sighting.presence),
+            lingered: !sighting.presence.is_tapped(),
+            passage: Passage::of(&sighting.presence),
+            last_seen: seen_at,
+            first_undelivered: undelivered,
+            last_undelivered: undelivered,
+            last_unattended: unattended,
+            delivery: match sighting.presence {
+                Presence::Delivered { consumer } => Some(Delivery { seen_at, consumer }),
+                Presence::HandedOver { consumer, .. } => {
+                    Some(Delivery { seen_at, consumer: Some(consumer) })
+                }
+                _ => None,
+            },
+        }
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.reply_to.kind = self.reply_to.kind.max(other.reply_to.kind);
+        keep_fuller(&mut self.message_id, other.message_id);
+        keep_fuller(&mut self.correlation_id, other.correlation_id);
+        unite(&mut self.keys, other.keys);
+        unite(&mut self.locators, other.locators);
+        self.has_hidden_id |= other.has_hidden_id;
+        self.sent.merge(&other.sent);
+        self.time_to_live = self.time_to_live.max(other.time_to_live);
+        self.trace = self.trace.take().max(other.trace);
+        self.capture = self.capture.max(other.capture);
+        self.lingered |= other.lingered;
+        self.last_seen = self.last_seen.max(other.last_seen);
+        self.first_undelivered = least(self.first_undelivered, other.first_undelivered);
+        self.last_undelivered = self.last_undelivered.max(other.last_undelivered);
+        self.last_unattended = self.last_unattended.max(other.last_unattended);
+        self.delivery = least(self.delivery.take(), other.delivery);
+        self.passage.merge(other.passage);
+    }
+
+    pub fn deadline(&self, route_timeout: Option<Micros>) -> Deadline {
+        let (timeout, source) = match (route_timeout, self.time_to_live) {
+            (Some(timeout), _) => (timeout, DeadlineSource::Route),
+            (None, Some(timeout)) => (timeout, DeadlineSource::Expiration),
+            (None, None) => (DEFAULT_TIMEOUT, DeadlineSource::Default),
+        };
+        Deadline { at: self.sent.estimate() + timeout, source }
+    }
+}
+
+/// Stored as JSON too, if it comes from a log.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reply {
+    /// Also the id of its flow, should it turn out to answer nothing.
+    pub id: FlowId,
+    pub address: Name,
+    pub correlation_id: Option<Name>,
+    /// Scoped to the address. Empty if the reply has no usable id.
+    pub keys: SmallVec<[u64; 2]>,
+    pub sent: Moment,
+    pub trace: Option<TraceContext>,
+    pub capture: Capture,
+    pub lingered: bool,
+    pub last_seen: Micros,
+    /// It asks for a reply of its own, so it need not answer anything.
+    pub is_also_request: bool,
+    pub passage: Passage,
+}
+
+impl Reply {
+    pub fn new(broker: &str, sighting: &Sighting) -> Self {
+        let scope = hash(0, sighting.address.as_bytes());
+        // On a temporary queue a notification may give only the locator, so that has to serve there.
+        let identity =
+            if sighting.address_is_temporary { sighting.locator.0 } else { sighting.identity };
+        Self {
+            id: FlowId::new(broker, &sighting.address, !identity),
+            address: sighting.address.clone(),
+            correlation_id: sighting.correlation_id.clone(),
+            keys: sighting.echoes.iter().map(|echo| mix(scope, *echo)).collect(),
+            sent: sighting.sent,
+            trace: sighting.trace.clone(),
+            capture: capture_of(&sighting.presence),
+            lingered: !sighting.presence.is_tapped() && sighting.presence != Presence::Announced,
+            passage: Passage::of(&sighting.presence),
+            last_seen: sighting.sent.noticed(),
+            is_also_request: sighting.asks_for_reply().is_some(),
+        }
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        keep_fuller(&mut self.correlation_id, other.correlation_id);
+        unite(&mut self.keys, other.keys);
+        self.sent.merge(&other.sent);
+        self.trace = self.trace.take().max(other.trace);
+        self.capture = self.capture.max(other.capture);
+        self.lingered |= other.lingered;
+        self.last_seen = self.last_seen.max(other.last_seen);
+        self.is_also_request |= other.is_also_request;
+        self.passage.merge(other.passage);
+    }
+}
+
+fn capture_of(presence: &Presence) -> Capture {
+    if presence.is_tapped() { Capture::Tap } else { Capture::Sample }
+}
+
+/// Management listings shorten ids and drop their type prefixes, so the longer form is the true one.
+fn keep_fuller(kept: &mut Option<Name>, other: Option<Name>) {
+    let fullness = |name: &Option<Name>| name.clone().map(|name| (name.len(), name));
+    if fullness(&other) > fullness(kept) {
+        *kept = other;
+    }
+}
+
+fn unite<A: smallvec::Array<Item: PartialEq>>(kept: &mut SmallVec<A>, other: SmallVec<A>) {
+    for item in other {
+        if !kept.contains(&item) && kept.len() < MAX_MERGED {
+            kept.push(item);
+        }
+    }
+}

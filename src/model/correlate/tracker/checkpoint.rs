@@ -1,0 +1,164 @@
+//! What a tracker does besides when its messages come from a log: it goes by record time, and at
+//! each checkpoint it hands the store all that a restart from there needs.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+
+use foldhash::HashMap;
+
+use super::eviction::UNANSWERED_MEMORY;
+use super::{Change, Reported, Tracker};
+use crate::model::capture::offsets::{Bookmark, Checkpoint, Loss};
+use crate::model::correlate::request::Reply;
+use crate::model::correlate::route_table::RouteIndex;
+use crate::model::correlate::verdict::Verdict;
+use crate::model::observation::Basis;
+use crate::model::stats::coverage::{Counted, Reading};
+use crate::model::{FlowId, Gap, GapCause, Interval, Micros, Name, State};
+
+/// A reply whose flow is not complete. It will not be read again, so it must outlast a restart.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct KeptReply {
+    pub reply: Reply,
+    /// If it has been reported as a stray.
+    pub row: Option<u64>,
+}
+
+#[derive(Debug, Default)]
+pub struct LogState {
+    /// The record time that reading is at, and the latest that it has reached.
+    pub clocks: Option<(Micros, Micros)>,
+    stored: HashMap<Name, Bookmark>,
+    /// Replies that may need to be kept, or no longer.
+    pub touched: Vec<FlowId>,
+    /// Requests by route and second.
+    counted: BTreeMap<(RouteIndex, i64), u64>,
+    /// By reply topic, the requests whose deadline its reading has not passed.
+    waiting: HashMap<Name, BinaryHeap<Reverse<(Micros, FlowId)>>>,
+}
+
+impl LogState {
+    pub fn count(&mut self, route: RouteIndex, at: Micros, requests: u64) {
+        let count = self.counted.entry((route, at.whole_seconds())).or_default();
+        *count = count.saturating_add(requests);
+    }
+
+    pub fn wait(&mut self, topic: &Name, deadline: Micros, id: FlowId) {
+        self.waiting.entry(topic.clone()).or_default().push(Reverse((deadline, id)));
+    }
+
+    pub fn retain_waiting(&mut self, is_open: impl Fn(&FlowId) -> bool) {
+        self.waiting.retain(|_, waiting| {
+            waiting.retain(|Reverse((_, id))| is_open(id));
+            !waiting.is_empty()
+        });
+    }
+}
+
+impl Tracker {
+    /// An agent that is alone stores its place in a log at once, so all before it must be too. In a
+    /// cluster a request and its reply come from different readers, and that would write each twice.
+    pub(super) fn stores_all_at_once(&self) -> bool {
+        self.is_closing || (self.log.is_some() && self.doubts.is_none())
+    }
+
+    pub(super) fn resume_log(&mut self, bookmarks: Vec<Bookmark>, kept: Vec<KeptReply>) {
+        let Some(log) = &mut self.log else { return };
+        let read_through = bookmarks.iter().map(|bookmark| bookmark.through).max();
+        log.stored = bookmarks.into_iter().map(|it| (it.topic.clone(), it)).collect();
+        let Some(read_through) = read_through else { return };
+        // Answered requests are not brought back, so a second reply to one looks like a stray.
+        let before = Interval::new(Micros::MIN, read_through);
+        self.forgotten.extend(self.routes.all().map(|(route, _)| (route, before)));
+        let oldest = kept.iter().map(|kept| kept.reply.last_seen).min();
+        let crowded_out = oldest.filter(|_| kept.len() >= self.limits.stray_replies * 3 / 4);
+        self.inboxes.forget_through(crowded_out.max(Some(read_through - UNANSWERED_MEMORY)));
+
+        for KeptReply { reply, row } in kept {
+            let id = reply.id;
+            self.add_reply(reply);
+            let Some(held) = self.ledger.replies.get_mut(&id) else { continue };
+            let verdict = Verdict { state: State::OrphanedReply, reason: None };
+            held.progress.kept_with = Some(row);
+            held.progress.reported =
+                row.map(|row| Reported { row, verdict, since: Micros::MIN, digest: 0 });
+        }
+    }
+
+    pub(super) fn handle_checkpoint(&mut self, checkpoint: Checkpoint) {
+        let Checkpoint { clock, bookmarks, losses, .. } = checkpoint;
+        let Some(log) = &mut self.log else { return };
+        log.clocks = Some((clock, log.clocks.map_or(clock, |(_, latest)| latest.max(clock))));
+        for Loss { topic, period, offsets } in losses {
+            if let Some(route) = self.routes.find(&topic) {
+                log.count(route, period.through, offsets);
+            }
+            let gap =
+                Gap { address: Some(topic), ..Gap::everywhere(GapCause::RecordsDeleted, period) };
+            self.evidence.add_gap(&gap);
+            self.changes.push(Change::Gap(gap));
+        }
+
+        let mut dropped = std::mem::take(&mut log.stored);
+        self.evidence.read_through.clear();
+        for bookmark in bookmarks {
+            let topic = bookmark.topic.clone();
+            if let Some(period) = Interval::between(bookmark.since, bookmark.through) {
+                self.evidence.add_complete(0, topic.clone(), period, Basis::Counted);
+            }
+            if !bookmark.is_unreadable {
+                self.evidence.read_through.insert(topic.clone(), bookmark.through);
+            }
+            let stored = dropped.remove(&topic).filter(|stored| !bookmark.outdates(stored));
+            if stored.is_none() {
+                self.changes
+                    .push(Change::Bookmark(topic.clone(), Some(Box::new(bookmark.clone()))));
+            }
+            log.stored.insert(topic, stored.unwrap_or(bookmark));
+        }
+        self.changes.extend(dropped.into_keys().map(|topic| Change::Bookmark(topic, None)));
+
+        for (topic, waiting) in &mut log.waiting {
+            while let Some(&Reverse((deadline, id))) = waiting.peek()
+                && !self.evidence.is_unread(topic, deadline)
+            {
+                waiting.pop();
+                if let Some(held) = self.ledger.requests.get_mut(&id) {
+                    held.progress.waits_for_log = false;
+                    self.marked.push(id);
+                }
+            }
+        }
+    }
+
+    /// Reports the requests that were counted.
+    pub(super) fn report_counts(&mut self) {
+        let Some(log) = &mut self.log else { return };
+        for ((route, second), requests) in std::mem::take(&mut log.counted) {
+            let reading = Reading { at: Micros::seconds(second), ..Reading::default() };
+            let address = self.routes[route].address.clone();
+            self.changes.push(Change::Counted(Counted { address, node: 0, requests, reading }));
+        }
+    }
+
+    /// Reports the replies that a restart would need.
+    pub(super) fn report_kept_replies(&mut self) {
+        let keeps_replies = self.stores_all_at_once();
+        let Some(log) = &mut self.log else { return };
+        if self.is_closing {
+            log.touched.extend(self.ledger.replies.keys());
+        }
+        for id in log.touched.drain(..) {
+            let Some(held) = self.ledger.replies.get_mut(&id) else { continue };
+            let is_open = |id| self.ledger.requests.get(id).is_some_and(|it| !it.is_answered());
+            let is_needed = held.answered.is_empty() || held.answered.iter().any(is_open);
+            let may_keep = keeps_replies || held.progress.kept_with.is_some();
+            let row = (is_needed && may_keep)
+                .then(|| held.progress.reported.map(|reported| reported.row));
+            if std::mem::replace(&mut held.progress.kept_with, row) != row {
+                let kept = row.map(|row| Box::new(KeptReply { reply: held.reply.clone(), row }));
+                self.changes.push(Change::Kept(id, kept));
+            }
+        }
+    }
+}

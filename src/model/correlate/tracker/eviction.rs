@@ -1,0 +1,183 @@
+//! Keeps the tracker's memory bounded: what is forgotten, and when.
+
+use super::{Change, Tracker};
+use crate::model::bounds::Bound;
+use crate::model::correlate::evidence;
+use crate::model::correlate::request::Request;
+use crate::model::correlate::route_table::RouteIndex;
+use crate::model::correlate::verdict::Verdict;
+use crate::model::flow::Capture;
+use crate::model::{FlowId, Interval, Micros};
+
+const ANSWERED_MEMORY: Micros = Micros::seconds(30);
+/// A reply this much after the deadline still finds its request.
+pub const UNANSWERED_MEMORY: Micros = Micros::minutes(10);
+const SWEEP_PERIOD: Micros = Micros::seconds(5);
+/// Record time passes quickly while a log is caught up on.
+const LOG_SWEEP_PERIOD: Micros = Micros::seconds(30);
+
+impl Tracker {
+    pub(super) fn has_room_for(&mut self, request: &Request) -> bool {
+        for key in &request.keys {
+            for id in self.ledger.spent_holders(key.hash) {
+                if self.ledger.requests.get(&id).is_some_and(|held| {
+                    held.progress.is_in_answered_list && !held.progress.is_marked
+                }) {
+                    self.forget_request(id);
+                }
+            }
+        }
+        if self.ledger.requests.len() >= self.limits.requests
+            && std::mem::take(&mut self.may_make_room)
+        {
+            let decided = self.ledger.requests.iter().filter(|(_, held)| {
+                let reported = held.progress.reported;
+                !held.progress.is_marked
+                    && reported.is_some_and(|old| old.verdict != Verdict::AWAITING)
+            });
+            let mut by_age: Vec<_> =
+                decided.map(|(id, held)| (held.request.last_seen, *id)).collect();
+            by_age.sort_unstable();
+            let wanted = self.limits.requests.div_ceil(4);
+            by_age.truncate(wanted);
+            self.may_make_room = by_age.len() == wanted;
+            by_age.into_iter().for_each(|(_, id)| self.forget_request(id));
+        }
+        self.ledger.requests.len() < self.limits.requests
+    }
+
+    /// Whether a sample may have found a request that the tap has dealt with already.
+    pub(super) fn is_forgotten(&self, request: &Request, route: RouteIndex) -> bool {
+        request.capture == Capture::Sample
+            && self.forgotten.get(&route).is_some_and(|sent| sent.contains(request.sent.estimate()))
+            && !self.ledger.requests.contains_key(&request.id)
+    }
+
+    pub(super) fn forget_old(&mut self, now: Micros) {
+        self.forget_answered(now);
+        // Listings go by the wall clock, even while a log is caught up on.
+        if !(self.next_route_sweep - SWEEP_PERIOD..self.next_route_sweep).contains(&self.polled_at)
+        {
+            self.next_route_sweep = self.polled_at + SWEEP_PERIOD;
+            self.forget_routes();
+        }
+        if self.inboxes.stray_count() > self.limits.stray_replies {
+            let mut by_age = self.strays_by_last_sighting();
+            by_age.truncate(by_age.len() - self.limits.stray_replies * 3 / 4);
+            for (seen_at, id) in by_age {
+                let address = &self.ledger.replies[&id].reply.address;
+                // A tap also copies replies that belong to no route.
+                if self.inboxes.is_linked(address) {
+                    let seen_at = Interval::instant(seen_at);
+                    self.evidence.overflows.record(Bound::StrayReplies, Some(address), seen_at);
+                }
+                self.forget_reply(id);
+            }
+        }
+        // A log's clock can go back.
+        let period = if self.log.is_some() { LOG_SWEEP_PERIOD } else { SWEEP_PERIOD };
+        if (self.next_sweep - period * 2..self.next_sweep).contains(&now) {
+            return;
+        }
+        self.next_sweep = now + period;
+        self.may_make_room = true;
+        self.closed.forget_old(self.polled_at);
+        let horizon = now - UNANSWERED_MEMORY;
+        let stale = self.ledger.requests.iter().filter(|(_, held)| {
+            let is_decided =
+                held.progress.reported.is_some_and(|old| old.verdict != Verdict::AWAITING);
+            is_decided && held.request.last_seen.max(held.deadline) < horizon
+        });
+        stale
+            .map(|(id, _)| *id)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|id| self.forget_request(id));
+        let strays = self.strays_by_last_sighting().into_iter();
+        strays.take_while(|(seen, _)| *seen < horizon).for_each(|(_, id)| self.forget_reply(id));
+        if let Some(log) = &mut self.log {
+            log.retain_waiting(|id| self.ledger.requests.contains_key(id));
+        }
+        self.interest.is_outdated |=
+            self.inboxes.forget_unused(now, self.limits.shared_reply_addresses);
+        self.departures.forget_before(now - evidence::MEMORY);
+        self.evidence.forget_old(now, |address| self.inboxes.is_linked(address));
+        let taps_temporary = self.evidence.taps_temporary(now - ANSWERED_MEMORY);
+        self.interest.is_outdated |=
+            std::mem::replace(&mut self.taps_temporary, taps_temporary) != taps_temporary;
+        // Timers of messages that are gone would otherwise wait for their far-off deadlines.
+        if self.timers.len() > 2 * (self.ledger.requests.len() + self.ledger.replies.len()) {
+            let ledger = &self.ledger;
+            self.timers.retain(|timer| {
+                ledger.requests.contains_key(&timer.0.1) || ledger.replies.contains_key(&timer.0.1)
+            });
+        }
+    }
+
+    fn forget_routes(&mut self) {
+        let forgotten = self.routes.sweep(self.polled_at, self.grace);
+        if forgotten.is_empty() {
+            return;
+        }
+        self.inboxes.unlink(&forgotten.iter().map(|(route, _)| *route).collect());
+        self.counter.retain(|address| self.routes.find(address).is_some());
+        for (route, address) in forgotten {
+            self.forgotten.remove(&route);
+            self.changes.push(Change::RouteForgotten(address));
+        }
+    }
+
+    fn forget_answered(&mut self, now: Micros) {
+        let horizon = now - ANSWERED_MEMORY;
+        while let Some(&(since, id)) = self.answered.front() {
+            let is_over_limit = self.answered.len() > self.limits.answered;
+            if !is_over_limit && since >= horizon {
+                break;
+            }
+            self.answered.pop_front();
+            let Some(held) = self.ledger.requests.get_mut(&id) else { continue };
+            let is_in_sight = || {
+                let replies =
+                    held.answers.iter().map(|(id, _)| self.ledger.replies[id].reply.last_seen);
+                replies.chain([held.request.last_seen]).any(|seen| seen >= horizon)
+            };
+            if !held.is_answered() {
+                held.progress.is_in_answered_list = false;
+            } else if !is_over_limit && is_in_sight() {
+                self.answered.push_back((now, id));
+            } else {
+                self.forget_request(id);
+            }
+        }
+    }
+
+    fn strays_by_last_sighting(&self) -> Vec<(Micros, FlowId)> {
+        let strays = self.inboxes.strays().map(|id| (self.ledger.replies[&id].reply.last_seen, id));
+        let mut strays: Vec<_> = strays.collect();
+        strays.sort_unstable();
+        strays
+    }
+
+    pub(super) fn forget_request(&mut self, id: FlowId) {
+        let Some((held, spent_replies)) = self.ledger.remove_request(id) else { return };
+        self.inboxes.remove_request(&held.request);
+        self.routes.note_request_forgotten(held.route);
+        if held.request.capture == Capture::Tap {
+            let sent = held.request.sent.estimate();
+            self.forgotten.entry(held.route).or_insert(Interval::instant(sent)).widen(sent);
+        }
+        spent_replies.into_iter().for_each(|id| self.forget_reply(id));
+        if !held.is_answered() {
+            self.interest.note_change(&held.request);
+            self.changes
+                .extend(held.progress.reported.map(|old| Change::Closed { id, row: old.row }));
+        }
+    }
+
+    pub(super) fn forget_reply(&mut self, id: FlowId) {
+        if let Some(held) = self.ledger.remove_reply(id) {
+            self.inboxes.remove_reply(&held);
+            self.changes.extend(held.progress.kept_with.map(|_| Change::Kept(id, None)));
+        }
+    }
+}

@@ -1,0 +1,514 @@
+//! Follows one broker's flows.
+//!
+//! Give it observations with [`Tracker::handle`], then call [`Tracker::poll`] for what changed.
+//! `poll` must also be called as time passes, because that is when deadlines are noticed.
+
+mod checkpoint;
+mod eviction;
+mod handoff;
+mod removals;
+mod reply_addresses;
+mod review;
+mod stored;
+#[cfg(test)]
+mod tests;
+mod watch_list;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap, VecDeque};
+
+use foldhash::{HashMap, HashSet};
+
+pub use self::checkpoint::KeptReply;
+use self::checkpoint::LogState;
+use self::handoff::Closed;
+pub use self::handoff::{Bequest, Estate};
+use self::reply_addresses::Inboxes;
+pub use self::review::UNSTORED_TIME;
+pub use self::stored::{Change, FlowChange, Saved};
+use self::watch_list::InterestState;
+use super::evidence::Evidence;
+use super::join::{Group, HeldReply, HeldRequest, Ids, Ledger, Side};
+use super::request::{Reply, Request};
+use super::route_table::{Route, RouteIndex, RouteTable, Untraced};
+use super::unmatched::UnmatchedDepartures;
+use super::verdict::Verdict;
+use crate::model::bounds::{Bound, Limits};
+use crate::model::capture::sampler::LONGEST_PAUSE;
+use crate::model::cluster::Doubts;
+use crate::model::observation::{Departure, Presence};
+use crate::model::route::RouteRules;
+use crate::model::stats::coverage::RequestCounter;
+use crate::model::{FlowId, Gap, GapCause, Interval, Micros, Name, Observation, Sighting, Survey};
+
+/// A tap vouches for a period only some rounds after it.
+const SHORTEST_GRACE: Micros = Micros::seconds(4);
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub broker: Name,
+    pub node_count: usize,
+    pub rules: RouteRules,
+    pub sample_interval: Micros,
+    /// Messages come from a log, in batches that each end with a checkpoint.
+    pub reads_log: bool,
+    /// It follows only some shards, and learns of the nodes from their readers.
+    pub is_member: bool,
+    pub limits: Limits,
+}
+
+/// What the store was last told about a message.
+#[derive(Clone, Copy, Debug)]
+struct Reported {
+    row: u64,
+    verdict: Verdict,
+    since: Micros,
+    digest: u64,
+}
+
+#[derive(Debug, Default)]
+struct Progress {
+    reported: Option<Reported>,
+    review_at: Option<Micros>,
+    is_marked: bool,
+    is_in_answered_list: bool,
+    /// Where a reply is filed among the strays.
+    stray_at: Option<reply_addresses::StrayKey>,
+    waits_for_log: bool,
+    /// For a reply that the store keeps, the row that it was given with it.
+    kept_with: Option<Option<u64>>,
+    /// The verdict that another member gave.
+    inherited: Option<Verdict>,
+    /// It may have been answered before it came here.
+    is_second_hand: bool,
+    /// Its route's, when it was first seen.
+    timeout: Option<Micros>,
+    departure: Option<Box<Departure>>,
+    /// Its departure may have come first, and have been forgotten.
+    may_have_departed: bool,
+}
+
+#[derive(Debug)]
+pub struct Tracker {
+    broker: Name,
+    /// How long evidence may take to arrive.
+    grace: Micros,
+    limits: Limits,
+    routes: RouteTable,
+    ledger: Ledger<Progress>,
+    inboxes: Inboxes,
+    evidence: Evidence,
+    departures: UnmatchedDepartures,
+    counter: RequestCounter,
+    marked: Vec<FlowId>,
+    review_all: bool,
+    timers: BinaryHeap<Reverse<(Micros, FlowId)>>,
+    /// Oldest first, with when each was put there.
+    answered: VecDeque<(Micros, FlowId)>,
+    polled_at: Micros,
+    next_sweep: Micros,
+    next_route_sweep: Micros,
+    routes_changed_at: Micros,
+    next_pairing: Micros,
+    may_make_room: bool,
+    interest: InterestState,
+    taps_temporary: bool,
+    /// When each route's tapped requests were sent that have left memory.
+    forgotten: HashMap<RouteIndex, Interval>,
+    is_closing: bool,
+    /// The most queues that a listing has left out.
+    most_unlisted: u32,
+    log: Option<LogState>,
+    /// In a cluster.
+    doubts: Option<Doubts>,
+    closed: Closed,
+    changes: Vec<Change>,
+}
+
+impl Tracker {
+    pub fn new(settings: Settings, saved: Saved) -> Self {
+        let mut tracker = Self {
+            broker: settings.broker,
+            grace: SHORTEST_GRACE
+                .max(settings.sample_interval * (LONGEST_PAUSE + 2) + Micros::seconds(1)),
+            limits: settings.limits,
+            routes: RouteTable::new(settings.rules, settings.limits.routes),
+            ledger: Ledger::default(),
+            inboxes: Inboxes::default(),
+            evidence: Evidence::new(
+                if settings.is_member && !settings.reads_log { 0 } else { settings.node_count },
+                settings.limits,
+            ),
+            departures: UnmatchedDepartures::default(),
+            counter: RequestCounter::default(),
+            marked: Vec::new(),
+            review_all: false,
+            timers: BinaryHeap::new(),
+            answered: VecDeque::new(),
+            polled_at: Micros::MIN,
+            next_sweep: Micros::MIN,
+            next_route_sweep: Micros::MIN,
+            routes_changed_at: Micros::MIN,
+            next_pairing: Micros::MIN,
+            may_make_room: true,
+            interest: InterestState::default(),
+            taps_temporary: false,
+            forgotten: HashMap::default(),
+            is_closing: false,
+            most_unlisted: 0,
+            log: settings.reads_log.then(LogState::default),
+            doubts: settings.is_member.then(Doubts::default),
+            closed: Closed::default(),
+            changes: Vec::new(),
+        };
+        tracker.restore(saved);
+        tracker
+    }
+
+    /// Flows that are open keep the timeout that they began with.
+    pub fn set_rules(&mut self, rules: RouteRules, now: Micros) {
+        if rules.digest() != self.routes.rules.digest() {
+            // Until the sources follow, a new route's consumers and requests go unreported.
+            self.routes_changed_at = now + self.grace;
+            self.evidence.lose_attendance(self.routes_changed_at);
+        }
+        if rules.correlation_headers() != self.routes.rules.correlation_headers() {
+            // An open request and its reply may now be read for different ids.
+            self.handle(Observation::Gap(Gap::everywhere(
+                GapCause::ObservationsShed,
+                Interval::instant(now),
+            )));
+        }
+        self.routes.set_rules(rules, now);
+    }
+
+    fn admit_routes(&mut self, routes: Vec<(Name, bool)>) {
+        for (address, is_confirmed) in routes {
+            if let Some(route) = self.routes.admit_known(&address)
+                && is_confirmed
+            {
+                self.routes.confirm(route);
+            }
+        }
+    }
+
+    pub fn handle(&mut self, observation: Observation) {
+        if let Observation::Counters(survey) = &observation {
+            self.note_listing(survey);
+        }
+        match observation {
+            Observation::Message(sighting) => {
+                self.handle_reply(&sighting);
+                self.handle_request(*sighting);
+            }
+            Observation::AsReply(sighting) => self.handle_reply(&sighting),
+            Observation::AsRequest(sighting) => self.handle_request(*sighting),
+            Observation::Custody(custody) => {
+                self.doubts.iter_mut().for_each(|doubts| doubts.add(&custody));
+                let nodes = custody.nodes.iter().filter(|_| self.log.is_none());
+                nodes.for_each(|node| self.evidence.add_listed(*node, custody.period));
+            }
+            Observation::Routes(routes) => self.admit_routes(routes),
+            Observation::Readings { node, at, readings } => {
+                let listed: HashSet<&Name> = readings.iter().map(|(address, _)| address).collect();
+                self.routes.note_listing(node, at, |address| listed.contains(address));
+                let traced = readings.into_iter().filter(|(it, _)| self.routes.find(it).is_some());
+                self.counter.follow(node, traced);
+            }
+            Observation::Departed(locator, departure) => self.add_departure(locator, departure),
+            Observation::DeadLettersUnread { node, periods, is_final } => {
+                self.note_unread_dead_letters(node, periods, is_final);
+            }
+            Observation::ReplyQueueDeleted { address, at } => {
+                let waiting = self.inboxes.requests(&address);
+                for id in &waiting {
+                    self.interest.note_change(&self.ledger.requests[id].request);
+                    self.mark(*id);
+                }
+                self.evidence.add_deletion(address, at, !waiting.is_empty());
+            }
+            Observation::Attendance { node, period, attended } => {
+                self.evidence.add_attendance(node, period, attended);
+            }
+            Observation::Complete { node, address, period, basis } => {
+                self.evidence.add_complete(node, address, period, basis);
+            }
+            Observation::TemporaryComplete { node, period } => {
+                self.evidence.add_temporary_complete(node, period);
+                self.interest.is_outdated |= !std::mem::replace(&mut self.taps_temporary, true);
+            }
+            Observation::AllComplete { node, period } => {
+                self.evidence.add_all_complete(node, period)
+            }
+            Observation::Passive { node, period } => self.evidence.add_passive(node, period),
+            Observation::Checkpoint(checkpoint) => self.handle_checkpoint(*checkpoint),
+            // A log's requests are counted as they are read, and an absence hides none of them.
+            Observation::Counters(_)
+            | Observation::Gap(Gap {
+                cause: GapCause::BrokerUnreachable | GapCause::AgentStopped,
+                ..
+            }) if self.log.is_some() => {}
+            Observation::Counters(survey) => self.handle_survey(&survey),
+            Observation::Gap(gap) => {
+                self.evidence.add_gap(&gap);
+                self.changes.push(Change::Gap(gap));
+            }
+        }
+    }
+
+    fn note_listing(&mut self, survey: &Survey) {
+        if survey.is_exhaustive {
+            let lists = |address: &Name| survey.addresses.contains_key(address);
+            self.routes.note_listing(survey.node, survey.asked_at, lists);
+        }
+        // Below the limit, queues are left out only for a moment, while they come and go.
+        if survey.addresses.len() + survey.left_out as usize
+            > crate::model::stats::queue_snapshot::MAX_QUEUES
+        {
+            let more = survey.left_out.saturating_sub(self.most_unlisted);
+            self.evidence.overflows.count(Bound::ListedQueues, more.into());
+            self.most_unlisted += more;
+        }
+    }
+
+    fn handle_survey(&mut self, survey: &std::sync::Arc<Survey>) {
+        if !self.counter.add_survey(survey) {
+            return;
+        }
+        if !self.routes.rules.discovers() {
+            // A pattern's routes are shown from the start, even if no request is ever seen on them.
+            for (address, reading) in &survey.addresses {
+                if reading.kind() == crate::model::stats::queue_snapshot::QueueKind::Regular {
+                    self.routes.admit_listed(address);
+                }
+            }
+        }
+        for route in self.routes.active() {
+            self.counter
+                .count(&route.address, |counted| self.changes.push(Change::Counted(counted)));
+        }
+    }
+
+    fn handle_reply(&mut self, sighting: &Sighting) {
+        // The tap has this reply with its id, perhaps from another node and so under another locator.
+        if sighting.presence == Presence::Announced
+            && self.evidence.taps_temporary(sighting.sent.latest - self.grace)
+            && self.inboxes.has_generated_name(&sighting.address)
+        {
+            return;
+        }
+        // In a conversation one message answers and asks. Tapped requests are too many to keep
+        // twice, unless they were sent to a known reply address.
+        if sighting.asks_for_reply().is_none()
+            || !sighting.presence.is_tapped()
+            || self.inboxes.is_linked(&sighting.address)
+        {
+            self.add_reply(Reply::new(&self.broker, sighting));
+        }
+    }
+
+    fn handle_request(&mut self, sighting: Sighting) {
+        let Some(reply_to) = sighting.asks_for_reply().cloned() else { return };
+        let id = FlowId::new(&self.broker, &sighting.address, sighting.identity);
+        let followed = || self.ledger.requests.get(&id).map(|held| held.route);
+        match self.routes.admit(&sighting.address).or_else(|refusal| followed().ok_or(refusal)) {
+            Ok(route) => {
+                let request = Request::new(id, reply_to, sighting);
+                // After a change of reader, a record may be read a second time.
+                if let Some(log) = &mut self.log
+                    && !self.ledger.requests.contains_key(&id)
+                {
+                    log.count(route, request.last_seen, 1);
+                }
+                if !self.is_forgotten(&request, route) {
+                    self.add_request(request, route);
+                }
+            }
+            Err(Untraced::TooManyRoutes) => {
+                let at = Interval::instant(sighting.sent.noticed());
+                self.evidence.overflows.record(Bound::Routes, Some(&sighting.address), at);
+            }
+            Err(Untraced::NotDeclared) => {}
+        }
+    }
+
+    fn add_request(&mut self, request: Request, route: RouteIndex) {
+        let id = request.id;
+        if self.closed.has(id, request.last_seen) {
+            return;
+        }
+        let Route { timeout, expect_replies, .. } = self.routes[route];
+        let (seen_at, known) = (request.last_seen, self.ledger.requests.get_mut(&id));
+        let mut must_rejoin = known.is_some();
+        let (known_keys, known_locators) = if let Some(held) = known {
+            let known = (held.request.keys.len(), held.request.locators.len());
+            if request.lingered && !held.request.lingered {
+                self.interest.note_change(&request);
+            }
+            held.request.merge(request);
+            held.deadline = held.request.deadline(held.progress.timeout).at;
+            known
+        } else {
+            if !self.has_room_for(&request) {
+                return self.evidence.add_overflow(
+                    Bound::OpenFlows,
+                    Some(&request.address),
+                    seen_at,
+                );
+            }
+            let is_new_link = self.inboxes.add_request(&request, route);
+            self.interest.is_outdated |= is_new_link;
+            if request.lingered {
+                self.interest.note_change(&request);
+            }
+            let (deadline, answers) = (request.deadline(timeout).at, Default::default());
+            let is_second_hand =
+                self.doubts.is_some() && self.may_be_answered_already(&request, route, is_new_link);
+            let progress = Progress { is_second_hand, timeout, ..Progress::default() };
+            let held = HeldRequest { request, route, deadline, expect_replies, answers, progress };
+            self.ledger.requests.insert(id, Box::new(held));
+            (0, 0)
+        };
+        self.routes.note_request(route, seen_at, !must_rejoin);
+        self.locate(id, known_locators);
+        let keys = self.ledger.requests[&id].request.keys.clone();
+        for key in &keys[known_keys..] {
+            must_rejoin |= self.ledger.index(key.hash, Side::Request, id);
+        }
+        self.mark(id);
+        if must_rejoin {
+            let group = self.ledger.rejoin(Side::Request, id);
+            self.note_pairing(group);
+        }
+    }
+
+    fn add_reply(&mut self, reply: Reply) {
+        let id = reply.id;
+        if self.closed.has(id, reply.last_seen) {
+            return;
+        }
+        let known_keys = if let Some(held) = self.ledger.replies.get_mut(&id) {
+            let known_keys = held.reply.keys.len();
+            held.reply.merge(reply);
+            known_keys
+        } else {
+            let held = HeldReply { reply, answered: Ids::new(), progress: Progress::default() };
+            self.ledger.replies.insert(id, Box::new(held));
+            0
+        };
+        let reply = &self.ledger.replies[&id].reply;
+        let keys = reply.keys.clone();
+        if keys.is_empty() {
+            self.inboxes.add_anonymous(&reply.address, id, reply.last_seen);
+        }
+        for key in &keys[known_keys..] {
+            self.ledger.index(*key, Side::Reply, id);
+        }
+        let mut group = self.ledger.rejoin(Side::Reply, id);
+        if !group.replies.contains(&id) {
+            group.replies.push(id);
+            group.requests.extend(self.ledger.replies[&id].answered.iter().copied());
+        }
+        self.note_pairing(group);
+    }
+
+    fn note_pairing(&mut self, group: Group) {
+        for id in group.requests {
+            if let Some(held) = self.ledger.requests.get(&id)
+                && !held.answers.is_empty()
+            {
+                self.routes.confirm(held.route);
+            }
+            self.mark(id);
+        }
+        for id in group.replies {
+            let Some(held) = self.ledger.replies.get_mut(&id) else { continue };
+            self.inboxes.file(held);
+            self.log.iter_mut().for_each(|log| log.touched.push(id));
+            if held.reply.keys.is_empty() && held.answered.is_empty() {
+                self.inboxes.pair_soon(&held.reply.address);
+            }
+            if held.answered.is_empty() || held.progress.reported.is_some() {
+                self.mark(id);
+            }
+        }
+    }
+
+    fn progress(&mut self, id: FlowId) -> Option<&mut Progress> {
+        match self.ledger.requests.get_mut(&id) {
+            Some(held) => Some(&mut held.progress),
+            None => self.ledger.replies.get_mut(&id).map(|held| &mut held.progress),
+        }
+    }
+
+    /// Has a message reviewed at the next poll.
+    fn mark(&mut self, id: FlowId) {
+        if let Some(progress) = self.progress(id)
+            && !std::mem::replace(&mut progress.is_marked, true)
+        {
+            self.marked.push(id);
+        }
+    }
+
+    /// Everything that has changed. New flows take their row from `next_row`.
+    pub fn poll(&mut self, now: Micros, next_row: &mut u64) -> Vec<Change> {
+        self.polled_at = now;
+        let (reading_at, now) = match self.log.as_ref().map(|log| log.clocks) {
+            None => (now, now),
+            Some(Some(clocks)) => clocks,
+            Some(None) => return self.take_changes(),
+        };
+        self.pair_by_destination(now);
+        self.review_marked_and_due(now, next_row);
+        self.report_counts();
+        self.forget_old(reading_at);
+        self.report_kept_replies();
+        self.changes.extend(self.evidence.overflows.take_gaps(now).into_iter().map(Change::Gap));
+        self.take_changes()
+    }
+
+    fn take_changes(&mut self) -> Vec<Change> {
+        let routes = self.routes.take_changed();
+        self.interest.is_outdated |= !routes.is_empty();
+        for route in routes {
+            let (address, is_retired) = (route.address.clone(), route.is_retired);
+            self.changes.push(Change::Route(route));
+            if !is_retired {
+                self.counter.count(&address, |counted| self.changes.push(Change::Counted(counted)));
+            }
+        }
+        std::mem::take(&mut self.changes)
+    }
+
+    /// Has the next poll report the requests that were being held back, as there may be no other.
+    pub fn close(&mut self) {
+        self.is_closing = true;
+        self.review_all = true;
+    }
+
+    /// Reports every flow in memory again at the next poll, because earlier reports were lost.
+    pub fn report_again(&mut self) {
+        let requests = self.ledger.requests.iter_mut().map(|(id, held)| (*id, &mut held.progress));
+        let replies = self.ledger.replies.iter_mut().map(|(id, held)| (*id, &mut held.progress));
+        for (id, progress) in requests.chain(replies) {
+            if let Some(reported) = &mut progress.reported {
+                reported.digest = 0;
+                self.marked.push(id);
+            }
+        }
+        self.changes.extend(self.routes.all().map(|(_, route)| Change::Route(route.clone())));
+    }
+
+    /// For a tracker that replaces one that crashed, whose replies the sources still count as seen.
+    pub fn distrust_silence_before(&mut self, now: Micros, last_report: Micros) {
+        self.evidence
+            .add_gap(&Gap::everywhere(GapCause::ObservationsShed, Interval::new(Micros::MIN, now)));
+        let unstored = Interval::new(last_report - UNSTORED_TIME, now);
+        self.changes.push(Change::Gap(Gap::everywhere(GapCause::ObservationsShed, unstored)));
+    }
+
+    /// How much did not fit since the last call.
+    pub fn take_overflows(&mut self) -> BTreeMap<Bound, u64> {
+        self.evidence.overflows.take_counts()
+    }
+}

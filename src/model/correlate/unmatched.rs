@@ -1,0 +1,48 @@
+//! Dead letters and expiries that came before their request, or that have none.
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+
+use crate::model::observation::Departure;
+use crate::model::{Locator, Micros};
+
+#[derive(Debug, Default)]
+pub struct UnmatchedDepartures {
+    by_locator: HashMap<Locator, Departure>,
+    /// In the order of arrival. It may still list those that were taken.
+    order: VecDeque<Locator>,
+    /// A message that departed up to this time may have been forgotten.
+    pub forgot_through: Option<Micros>,
+}
+
+impl UnmatchedDepartures {
+    pub fn add(&mut self, locator: Locator, departure: Departure, limit: usize) {
+        if let Some(known) = self.by_locator.get_mut(&locator) {
+            *known = departure.min(known.clone());
+            return;
+        }
+        self.by_locator.insert(locator, departure);
+        self.order.push_back(locator);
+        if self.order.len() > limit {
+            self.forget_first();
+        }
+    }
+
+    pub fn take(&mut self, locator: Locator) -> Option<Departure> {
+        if self.by_locator.is_empty() { None } else { self.by_locator.remove(&locator) }
+    }
+
+    pub fn forget_before(&mut self, horizon: Micros) {
+        while let Some(first) = self.order.front()
+            && self.by_locator.get(first).is_none_or(|departure| departure.at() < horizon)
+        {
+            self.forget_first();
+        }
+    }
+
+    fn forget_first(&mut self) {
+        let forgotten = self.order.pop_front().and_then(|first| self.by_locator.remove(&first));
+        self.forgot_through = self.forgot_through.max(forgotten.map(|departure| departure.at()));
+    }
+}

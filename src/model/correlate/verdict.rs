@@ -1,0 +1,234 @@
+//! The rules that give a request its state. A failure needs proof; without it the state is `UNKNOWN`.
+
+use serde::{Deserialize, Serialize};
+
+use super::evidence::{Evidence, Responders};
+use super::request::{Reply, Request};
+use super::route_table::Route;
+use crate::model::flow::{Capture, Latency, LatencySource};
+use crate::model::observation::Departure;
+use crate::model::{GapCause, Interval, Micros, Reason, State};
+
+const COPY_DELAY: Micros = Micros::millis(250);
+/// How long a verdict waits for a log to be read. Kafka lets a transaction stay open this long.
+pub const LOG_PATIENCE: Micros = Micros::minutes(15);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub state: State,
+    pub reason: Option<Reason>,
+}
+
+impl Verdict {
+    pub const AWAITING: Self = Self { state: State::AwaitingReply, reason: None };
+    const COMPLETED: Self = Self { state: State::Completed, reason: None };
+
+    fn because(state: State, reason: Reason) -> Self {
+        Self { state, reason: Some(reason) }
+    }
+}
+
+/// One request and all that bears on it.
+pub struct Case<'a> {
+    pub request: &'a Request,
+    pub route: &'a Route,
+    pub deadline: Micros,
+    pub caller_left: Option<Micros>,
+    pub departure: Option<&'a Departure>,
+    /// One has been reported. A dead letter can amend it, but it does not go back to waiting for one.
+    pub has_verdict: bool,
+    pub evidence: &'a Evidence,
+    /// How long evidence may take to arrive.
+    pub grace: Micros,
+    /// Why some of its shard's messages may have gone to another member.
+    pub shard_doubt: Option<Reason>,
+}
+
+impl Case<'_> {
+    /// When the caller stopped waiting.
+    pub fn end(&self) -> Micros {
+        self.caller_left.map_or(self.deadline, |left| left.min(self.deadline))
+    }
+
+    /// Whether our clock stepped between the request and `time`, so that the wait has no known length.
+    pub fn clock_stepped_by(&self, time: Micros) -> bool {
+        let wait = Interval::new(self.request.sent.estimate(), time);
+        self.evidence.has_gap(GapCause::ClockStepped, None, wait)
+    }
+
+    /// The verdict on a request whose last expected reply is `reply`.
+    pub fn judge_answered(&self, reply: &Reply, latency: Option<Latency>, now: Micros) -> Verdict {
+        let replied_at = match latency {
+            Some(Latency { value, source: LatencySource::Broker, .. }) => {
+                self.request.sent.estimate() + value
+            }
+            _ => reply.sent.early_estimate(),
+        };
+        // A caller leaves just after its reply, and a tap's copy of that may reach us later.
+        let allowance = if reply.capture == Capture::Tap { COPY_DELAY } else { Micros::ZERO };
+        if self.clock_stepped_by(reply.sent.estimate().min(self.deadline)) {
+            Verdict::COMPLETED
+        } else if replied_at > self.deadline {
+            Verdict::because(State::LateReply, Reason::AfterDeadline)
+        } else if self
+            .caller_left
+            .is_some_and(|left| reply.sent.early_estimate() > left + allowance)
+        {
+            Verdict::because(State::LateReply, Reason::AfterCallerLeft)
+        } else if reply.passage.is_pending_at(self.deadline) {
+            self.judge_unreceived(reply, now)
+        } else {
+            Verdict::COMPLETED
+        }
+    }
+
+    /// For a reply that was sent in time, and has not been seen to reach anyone in time.
+    fn judge_unreceived(&self, reply: &Reply, now: Micros) -> Verdict {
+        let waited = Interval::new(reply.sent.latest, self.end());
+        if reply.passage.handed_over_after.is_some() || self.saw_all_deliveries(waited) {
+            Verdict::because(State::LateReply, Reason::ReplyNotReceived)
+        } else if now < waited.through + self.grace {
+            Verdict::AWAITING
+        } else {
+            Verdict::COMPLETED
+        }
+    }
+
+    fn saw_all_deliveries(&self, period: Interval) -> bool {
+        let reported = Interval::new(period.from, period.through + self.grace);
+        self.evidence.is_all_complete(period)
+            && self.shard_doubt.is_none()
+            && !self.evidence.has_gap(GapCause::ObservationsShed, None, reported)
+    }
+
+    /// The verdict on a request with no reply. `doubt` says whether a reply that was seen during a
+    /// period, and joined to nothing, could be this one's.
+    pub fn judge_unanswered(
+        &self,
+        doubt: impl Fn(Interval) -> Option<Reason>,
+        now: Micros,
+    ) -> Verdict {
+        if let Some(Departure::DeadLettered { .. }) = self.departure {
+            return Verdict { state: State::DeadLettered, reason: None };
+        }
+        let end = self.end();
+        let is_unread = self.evidence.is_unread(&self.request.reply_to.address, end);
+        if now < end || (is_unread && now < end + LOG_PATIENCE) {
+            return Verdict::AWAITING;
+        }
+        let may_yet_learn = now < self.deadline.max(self.request.sent.noticed()) + self.grace;
+        let undecided = |reason| {
+            if may_yet_learn { Verdict::AWAITING } else { Verdict::because(State::Unknown, reason) }
+        };
+        let life = Interval::new(self.request.sent.estimate().min(end), end);
+        let responders = self.evidence.responders(&self.request.address, life);
+        let proof = match self.proof(life, responders, doubt) {
+            Ok(proof) => proof,
+            Err(blind_spot) => return undecided(blind_spot),
+        };
+        let may_be_dead_letter = proof != Reason::Expired && self.undelivered_through() < Some(end);
+        if may_be_dead_letter {
+            let address = &self.request.address;
+            if !self.has_verdict && self.evidence.has_unread_deaths(address, life) {
+                return Verdict::AWAITING;
+            } else if self.evidence.has_lost_deaths(address, life) {
+                return undecided(Reason::ObservationsShed);
+            }
+        }
+        let state = match responders {
+            // A log does not say who reads it.
+            Responders::NotYetKnown if may_yet_learn && !self.request.sent.is_from_log => {
+                return Verdict::AWAITING;
+            }
+            Responders::NeverAttached if !self.was_delivered_by(end) => State::Orphaned,
+            Responders::LastOneLeft => State::ResponderDropped,
+            _ => State::TimedOut,
+        };
+        let has_no_consumer = state != State::TimedOut || self.request.last_unattended >= Some(end);
+        if self.route.is_declared || self.route.is_confirmed || has_no_consumer {
+            Verdict::because(state, proof)
+        } else {
+            undecided(Reason::RouteUnconfirmed)
+        }
+    }
+
+    fn was_delivered_by(&self, time: Micros) -> bool {
+        self.request.delivery.as_ref().is_some_and(|delivery| delivery.seen_at <= time)
+    }
+
+    /// The proof that no reply came during `life`, or else the blind spot.
+    fn proof(
+        &self,
+        life: Interval,
+        responders: Responders,
+        doubt: impl Fn(Interval) -> Option<Reason>,
+    ) -> Result<Reason, Reason> {
+        let Self { request, evidence, .. } = self;
+        if self.clock_stepped_by(life.through) {
+            return Err(Reason::ClockStepped);
+        }
+        if let Some(Departure::Expired { at }) = self.departure
+            && !self.was_delivered_by(*at - Micros(1))
+        {
+            return Ok(Reason::Expired);
+        }
+        let undelivered_through = self.undelivered_through();
+        // Nobody was there to take it, between our last look and the end.
+        let lay_untouched = undelivered_through.is_some_and(|seen| {
+            let rest = Interval::new(seen, life.through);
+            responders == Responders::NeverAttached
+                || evidence.responders(&request.address, rest) == Responders::NeverAttached
+        });
+        let was_never_handed_over =
+            request.passage.is_pending_at(life.through) && self.saw_all_deliveries(life);
+        if undelivered_through >= Some(life.through) || lay_untouched || was_never_handed_over {
+            return Ok(Reason::NeverDelivered);
+        }
+
+        let could_be_answered = undelivered_through.unwrap_or(Micros::MIN);
+        let start = request.sent.early_estimate().max(could_be_answered).min(life.through);
+        let exposed = Interval::new(start, life.through);
+        // A reply is reported up to `grace` after it was sent, and may be lost or doubted then.
+        let reported = Interval::new(start, life.through + self.grace);
+        let reply_to = &request.reply_to;
+        if let Some(reason) = self.shard_doubt {
+            let gap = evidence
+                .first_gap(&reply_to.address, exposed)
+                .filter(|_| reason != Reason::NotForwarded);
+            Err(gap.map_or(reason, GapCause::reason))
+        } else if let Some(reason) = doubt(reported) {
+            Err(reason)
+        } else if evidence.has_gap(GapCause::ObservationsShed, None, reported) {
+            Err(Reason::ObservationsShed)
+        } else if evidence.has_leak(&reply_to.address, exposed) {
+            Err(Reason::CaptureIncomplete)
+        } else if evidence.is_complete(&reply_to.address, reply_to.kind, exposed)
+            || (request.reply_has_generated_name && evidence.is_temporary_complete(exposed))
+        {
+            Ok(Reason::NoReplySent)
+        } else if let Some(cause) = evidence.first_gap(&reply_to.address, exposed) {
+            Err(cause.reason())
+        } else if request.sent.is_from_log {
+            Err(Reason::ReplyTopicUnread)
+        } else if self.caller_left.is_some() {
+            Err(Reason::ReplyQueueDeleted)
+        } else {
+            Err(Reason::ReplyNotVisible)
+        }
+    }
+
+    /// The last time at which the request is known not to have been processed.
+    fn undelivered_through(&self) -> Option<Micros> {
+        let request = self.request;
+        let (first, last) = (request.first_undelivered?, request.last_undelivered?);
+        let had_outage = |through| {
+            let period = Interval::new(request.sent.estimate(), through);
+            self.evidence.has_gap(GapCause::BrokerUnreachable, None, period)
+        };
+        // A broker that restarts forgets its deliveries: what was answered but not yet
+        // acknowledged comes back looking new.
+        let may_only_look_new =
+            had_outage(last) && (request.delivery.is_some() || had_outage(first));
+        (!may_only_look_new).then_some(last)
+    }
+}

@@ -1,0 +1,235 @@
+//! A route's story in a few sentences, for someone who has just been woken.
+
+use std::collections::BTreeMap;
+
+use super::diagnostics::{self, RouteFacts};
+use super::plural::{agreeing, counted};
+use crate::model::capture::responders::ResponderEvent;
+use crate::model::stats::coverage::ratio;
+use crate::model::{Micros, State};
+
+const CONSUMERS_NAMED: usize = 3;
+
+/// The route's queues as they are now.
+#[derive(Debug, Default)]
+pub struct Backlog {
+    pub waiting: u64,
+    pub held: u64,
+    pub consumer_count: u64,
+    /// Users and hosts, with how many requests each holds where that is known.
+    pub consumers: Vec<(String, Option<u64>)>,
+    pub is_stalled: bool,
+    /// Then `waiting` is an upper bound, and consumers outside groups are not seen.
+    pub is_log: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Story {
+    pub window: Micros,
+    pub facts: RouteFacts,
+    /// When the first and the last failed request of the window were sent.
+    pub failing: Option<(Micros, Micros)>,
+    pub last_answered: Option<Micros>,
+    /// Missing while no node with the address is being read.
+    pub backlog: Option<Backlog>,
+    pub responders: Vec<ResponderEvent>,
+    pub examples: Vec<(State, String)>,
+}
+
+impl Story {
+    pub fn tell(&self, now: Micros) -> Vec<String> {
+        let when = |at: Micros| {
+            let time = at.to_iso();
+            let clock = time.get(11..19).unwrap_or(&time);
+            format!("{clock} UTC ({} ago)", (now - at).max(Micros::ZERO).to_words())
+        };
+        let mut sentences = vec![self.share()];
+        if let Some((first, last)) = self.failing {
+            let answered =
+                self.last_answered.map_or("none was seen answered in time".to_owned(), |at| {
+                    format!("the last one answered in time at {}", when(at))
+                });
+            let (first, last) = (when(first), when(last));
+            let latest =
+                if first == last { String::new() } else { format!(", the latest at {last}") };
+            sentences.push(format!(
+                "The first failed request was sent at {first}{latest}, and {answered}."
+            ));
+        }
+        sentences.extend(self.backlog.as_ref().map(Backlog::describe));
+        for event in &self.responders {
+            let verb = if event.arrived { "attached" } else { "left" };
+            let rest = if event.remaining == 0 { ", leaving none" } else { "" };
+            sentences.push(format!("Responder {} {verb} at {}{rest}.", event.who, when(event.at)));
+        }
+        if !self.examples.is_empty() {
+            let examples = self.examples.iter().map(|(state, trace)| format!("{trace} ({state})"));
+            sentences.push(format!("Example traces: {}.", examples.collect::<Vec<_>>().join(", ")));
+        }
+        sentences
+    }
+
+    /// What to do about the commonest failure.
+    pub fn remedy(&self) -> Option<&'static str> {
+        let verdicts = self.facts.verdicts.iter();
+        let troubles = verdicts.filter_map(|(&(state, reason), count)| {
+            Some((count, diagnostics::advice(state, reason).filter(|_| is_failed(state))?.1))
+        });
+        troubles.max_by_key(|(weight, _)| *weight).map(|(_, remedy)| remedy)
+    }
+
+    fn share(&self) -> String {
+        let mut counts = BTreeMap::<State, u64>::new();
+        for ((state, _), count) in &self.facts.verdicts {
+            *counts.entry(*state).or_default() += count;
+        }
+        let count = |state| counts.get(&state).copied().unwrap_or(0);
+        let failures: Vec<_> = counts.iter().filter(|(state, _)| is_failed(**state)).collect();
+        let failed: u64 = failures.iter().map(|(_, count)| *count).sum();
+        let decided = failed + count(State::Completed) + count(State::Unknown);
+        let window = self.window.to_words();
+        let mut text = if decided == 0 {
+            format!("No request has had a verdict in the last {window}.")
+        } else if failed == 0 {
+            format!(
+                "None of {decided} is known to have failed in the last {window}.",
+                decided = counted(decided, "request")
+            )
+        } else {
+            let kinds = failures.iter().map(|(state, count)| format!("{count} {state}"));
+            let percent = (failed as f64 * 1e3 / decided as f64).floor().max(1.0) / 10.0;
+            let kinds = kinds.collect::<Vec<_>>().join(", ");
+            format!(
+                "{failed} of {decided} ({percent}%) failed in the last {window}: {kinds}.",
+                decided = counted(decided, "request")
+            )
+        };
+        for (state, words) in [(State::Unknown, "UNKNOWN"), (State::AwaitingReply, "still open")] {
+            if count(state) > 0 {
+                let verb = if count(state) == 1 { "is" } else { "are" };
+                text += &format!(" {} {verb} {words}.", count(state));
+            }
+        }
+        let RouteFacts { seen, total, .. } = self.facts;
+        if ratio(seen, total).is_some_and(|ratio| ratio < diagnostics::LOW_COVERAGE) {
+            text += &format!(
+                " Only {seen} of the {total} that the broker counted were seen, so this says little of the rest."
+            );
+        }
+        text
+    }
+}
+
+/// Whether the caller got no reply in time.
+pub fn is_failed(state: State) -> bool {
+    state.is_unanswered() || matches!(state, State::LateReply | State::DeadLettered)
+}
+
+impl Backlog {
+    fn describe(&self) -> String {
+        let Self { waiting, held, consumer_count, .. } = *self;
+        if self.is_log && consumer_count == 0 {
+            return "Now no member of a consumer group is seen on the topic.".to_owned();
+        }
+        if consumer_count == 0 {
+            return format!(
+                "Now no responder is attached, and {waiting} in the queue.",
+                waiting = agreeing(waiting, "request waits", "requests wait")
+            );
+        }
+        let mut consumers: Vec<_> = self.consumers.iter().collect();
+        consumers.sort_by_key(|(_, holds)| std::cmp::Reverse(*holds));
+        let named = consumers.iter().take(CONSUMERS_NAMED).map(|(who, holds)| match holds {
+            Some(holds @ 1..) if *holds <= held => format!("{who} holding {holds}"),
+            _ => who.clone(),
+        });
+        let mut names: Vec<String> = named.collect();
+        names.extend((consumers.len() > CONSUMERS_NAMED).then(|| "others".to_owned()));
+        let names =
+            if names.is_empty() { String::new() } else { format!(": {}", names.join(", ")) };
+        if self.is_log {
+            let stalled = if self.is_stalled { " A group has stopped committing." } else { "" };
+            let lag = match waiting {
+                0 => "no record is".to_owned(),
+                _ => format!(
+                    "up to {waiting}",
+                    waiting = agreeing(waiting, "record is", "records are")
+                ),
+            };
+            return format!(
+                "Now {lag} uncommitted, and groups have {consumer_count} on the topic{names}.{stalled}",
+                consumer_count = counted(consumer_count, "member")
+            );
+        }
+        let stalled = if self.is_stalled { " Nothing is being acknowledged." } else { "" };
+        format!(
+            "Now {waiting} in the queue and {held} held by {consumer_count}{names}.{stalled}",
+            waiting = agreeing(waiting, "request waits", "requests wait"),
+            held = agreeing(held, "is", "are"),
+            consumer_count = counted(consumer_count, "consumer")
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Reason;
+    use crate::model::testing::at;
+
+    #[test]
+    fn a_hung_responder_is_named_with_the_share_the_start_and_a_trace() {
+        let verdicts = [
+            ((State::Completed, None), 5),
+            ((State::TimedOut, Some(Reason::NoReplySent)), 3),
+            ((State::AwaitingReply, None), 1),
+        ];
+        let consumers = vec![("idle@a:1".into(), Some(0)), ("app@b:2".into(), Some(4))];
+        let story = Story {
+            window: Micros::minutes(15),
+            facts: RouteFacts {
+                verdicts: verdicts.into(),
+                seen: 9,
+                total: 9,
+                ..Default::default()
+            },
+            failing: Some((at(60_000), at(61_000))),
+            last_answered: Some(at(59_000)),
+            backlog: Some(Backlog {
+                is_log: false,
+                waiting: 0,
+                held: 4,
+                consumer_count: 2,
+                consumers,
+                is_stalled: true,
+            }),
+            responders: vec![ResponderEvent {
+                at: at(0),
+                arrived: true,
+                who: "app@b:2".into(),
+                remaining: 2,
+            }],
+            examples: vec![(State::TimedOut, "ab12".into())],
+        };
+        assert_eq!(
+            story.tell(at(90_000)),
+            [
+                "3 of 8 requests (37.5%) failed in the last 15 min: 3 TIMED_OUT. 1 is still open.",
+                "The first failed request was sent at 08:01:00 UTC (30 s ago), the latest at 08:01:01 UTC \
+                 (29 s ago), and the last one answered in time at 08:00:59 UTC (31 s ago).",
+                "Now 0 requests wait in the queue and 4 are held by 2 consumers: app@b:2 holding 4, \
+                 idle@a:1. Nothing is being acknowledged.",
+                "Responder app@b:2 attached at 08:00:00 UTC (90 s ago).",
+                "Example traces: ab12 (TIMED_OUT).",
+            ]
+        );
+        assert!(story.remedy().unwrap().contains("thread dump"));
+    }
+
+    #[test]
+    fn a_share_of_a_sample_says_that_it_is_one() {
+        let verdicts = [((State::Orphaned, None), 2)].into();
+        let facts = RouteFacts { verdicts, seen: 2, total: 900, ..Default::default() };
+        assert!(Story { facts, ..Story::default() }.tell(at(0))[0].contains("Only 2 of the 900"));
+    }
+}

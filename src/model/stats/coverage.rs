@@ -1,0 +1,217 @@
+//! Turns a node's counters into the number of requests that each route received.
+
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::queue_snapshot::AddressReading;
+use crate::model::{Micros, Name, NodeIndex, Survey};
+
+/// After a longer pause there is no telling when the counted requests came.
+const LONGEST_PAUSE: Micros = Micros::minutes(5);
+/// A node's start time is computed from its uptime, so it wavers a little.
+const START_TOLERANCE: Micros = Micros::seconds(3);
+
+/// A route's counter on one node, at one time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reading {
+    pub at: Micros,
+    pub node_started_at: Micros,
+    pub epoch: u64,
+    pub added: u64,
+    pub depth: u64,
+}
+
+impl Reading {
+    pub fn of(survey: &Survey, address: &AddressReading) -> Self {
+        Self {
+            at: survey.answered_at,
+            node_started_at: survey.started_at,
+            epoch: address.epoch(),
+            added: address.messages(|counters| counters.added),
+            depth: address.messages(|counters| counters.depth),
+        }
+    }
+
+    /// The requests that arrived after `earlier` was read.
+    fn arrivals_since(&self, earlier: &Self) -> u64 {
+        let restarted =
+            (self.node_started_at - earlier.node_started_at).0.abs() > START_TOLERANCE.0;
+        let arrivals = if self.epoch != earlier.epoch && !restarted {
+            // Other queues, whose totals include an unknown part of what was counted already.
+            self.added.checked_sub(earlier.added).unwrap_or(self.added)
+        } else if restarted || self.added < earlier.added {
+            // A restart counts the surviving messages again.
+            self.added.saturating_sub(earlier.depth)
+        } else {
+            self.added - earlier.added
+        };
+        if self.at - earlier.at > LONGEST_PAUSE { arrivals.min(self.depth) } else { arrivals }
+    }
+}
+
+/// Requests that the broker counted on a route, and the reading that showed them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Counted {
+    pub address: Name,
+    pub node: NodeIndex,
+    pub requests: u64,
+    pub reading: Reading,
+}
+
+#[derive(Debug, Default)]
+pub struct RequestCounter {
+    last: HashMap<(Name, NodeIndex), Reading>,
+    /// Each node's latest survey and the one before, for routes that are discovered after them.
+    surveys: HashMap<NodeIndex, (Arc<Survey>, Option<Arc<Survey>>)>,
+    /// The nodes that another member counted last.
+    followed: HashSet<NodeIndex>,
+}
+
+impl RequestCounter {
+    pub fn restore(&mut self, address: Name, node: NodeIndex, reading: Reading) {
+        self.last.insert((address, node), reading);
+    }
+
+    pub fn retain(&mut self, is_route: impl Fn(&Name) -> bool) {
+        self.last.retain(|(address, _), _| is_route(address));
+    }
+
+    /// Notes how far another member has counted, so that counting here could go on from there.
+    pub fn follow(&mut self, node: NodeIndex, readings: impl Iterator<Item = (Name, Reading)>) {
+        self.surveys.remove(&node);
+        self.followed.insert(node);
+        readings.for_each(|(address, reading)| self.restore(address, node, reading));
+    }
+
+    /// Returns false for a survey that is no newer than one seen already.
+    pub fn add_survey(&mut self, survey: &Arc<Survey>) -> bool {
+        let latest = self.surveys.get(&survey.node).map(|(latest, _)| latest.clone());
+        let is_newer = latest.as_ref().is_none_or(|latest| latest.asked_at < survey.asked_at);
+        if self.followed.remove(&survey.node) && survey.has_own_totals {
+            // They include what another member has counted meanwhile.
+            for ((address, _), last) in
+                self.last.iter_mut().filter(|((_, node), _)| *node == survey.node)
+            {
+                *last = survey.addresses.get(address).map_or(*last, |it| Reading::of(survey, it));
+            }
+        }
+        if is_newer {
+            self.surveys.insert(survey.node, (survey.clone(), latest));
+        }
+        is_newer
+    }
+
+    /// Counts what the latest surveys show of a route and earlier calls have not counted.
+    pub fn count(&mut self, address: &Name, mut report: impl FnMut(Counted)) {
+        for (&node, (survey, previous)) in &self.surveys {
+            let Some(queues) = survey.addresses.get(address) else { continue };
+            let reading = Reading::of(survey, queues);
+            let last = self.last.insert((address.clone(), node), reading);
+            let requests = match last {
+                Some(last) => reading.arrivals_since(&last),
+                // What lies in the queue can still be seen, so it counts as having just arrived.
+                None => previous
+                    .as_deref()
+                    .map_or(0, |previous| match previous.addresses.get(address) {
+                        Some(before) => reading.arrivals_since(&Reading::of(previous, before)),
+                        None if previous.is_exhaustive => reading.added,
+                        None => 0,
+                    })
+                    .max(reading.depth),
+            };
+            let is_unchanged =
+                last.is_some_and(|last| Reading { at: reading.at, ..last } == reading);
+            let is_new_minute = last.is_some_and(|last| minute(last.at) != minute(reading.at));
+            // An idle route is reported once a minute, to show that its reading is still fresh.
+            if !is_unchanged || is_new_minute {
+                report(Counted { address: address.clone(), node, requests, reading });
+            }
+        }
+    }
+}
+
+fn minute(at: Micros) -> i64 {
+    at.whole_seconds() / 60
+}
+
+/// Requests seen over requests counted; unknown when the broker counted none.
+pub fn ratio(seen: u64, total: u64) -> Option<f64> {
+    // The two are read a moment apart, so a request at a window's edge can be in one only.
+    (total > 0).then(|| (seen as f64 / total as f64).min(1.0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::stats::queue_snapshot::Counters;
+    use crate::model::testing::{at, survey};
+
+    fn count(counter: &mut RequestCounter, survey: Survey) -> u64 {
+        counter.add_survey(&Arc::new(survey));
+        let mut total = 0;
+        counter.count(&"q".into(), |counted| total += counted.requests);
+        total
+    }
+
+    fn reading(second: i64, added: u64, depth: u64) -> Survey {
+        survey(second * 1_000, &[("q", Counters { added, depth, ..Counters::default() })])
+    }
+
+    #[test]
+    fn history_before_the_first_reading_is_not_counted_but_the_backlog_is() {
+        let mut counter = RequestCounter::default();
+        assert_eq!(count(&mut counter, reading(1, 9_000, 15)), 15);
+        assert_eq!(count(&mut counter, reading(2, 9_040, 15)), 40);
+        assert_eq!(count(&mut counter, reading(2, 9_040, 15)), 0);
+    }
+
+    #[test]
+    fn a_restart_does_not_count_surviving_requests_twice() {
+        for added_before in [15, 9_000] {
+            let mut counter = RequestCounter::default();
+            count(&mut counter, reading(1, added_before, 15));
+            let restarted = Survey { started_at: at(20_000), ..reading(30, 17, 17) };
+            assert_eq!(count(&mut counter, restarted), 2);
+        }
+    }
+
+    #[test]
+    fn a_new_reader_counts_on_from_the_last_one_unless_its_totals_are_its_own() {
+        for (has_own_totals, counted) in [(false, 30), (true, 0)] {
+            let (mut counter, theirs) = (RequestCounter::default(), reading(1, 500, 0));
+            counter.follow(
+                0,
+                [("q".into(), Reading::of(&theirs, &theirs.addresses["q"]))].into_iter(),
+            );
+            assert_eq!(
+                count(&mut counter, Survey { has_own_totals, ..reading(2, 530, 0) }),
+                counted
+            );
+            assert_eq!(count(&mut counter, Survey { has_own_totals, ..reading(3, 535, 0) }), 5);
+        }
+    }
+
+    #[test]
+    fn nodes_are_counted_apart_and_summed() {
+        let mut counter = RequestCounter::default();
+        count(&mut counter, reading(1, 500, 0));
+        assert_eq!(count(&mut counter, Survey { node: 1, ..reading(1, 20, 0) }), 0);
+        assert_eq!(count(&mut counter, reading(2, 510, 0)), 10);
+        assert_eq!(count(&mut counter, Survey { node: 1, ..reading(2, 23, 0) }), 3);
+    }
+
+    #[test]
+    fn a_long_absence_is_not_lumped_into_the_present() {
+        let mut counter = RequestCounter::default();
+        count(&mut counter, reading(1, 0, 0));
+        assert_eq!(count(&mut counter, reading(3_600, 1_000_000, 4)), 4);
+    }
+
+    #[test]
+    fn coverage_of_nothing_is_unknown() {
+        assert_eq!((ratio(0, 0), ratio(3, 0), ratio(1, 4)), (None, None, Some(0.25)));
+    }
+}

@@ -1,0 +1,6 @@
+//! Queue counters, and the coverage, rates and findings that follow from them.
+
+pub mod coverage;
+pub mod findings;
+pub mod histogram;
+pub mod queue_snapshot;

@@ -1,0 +1,174 @@
+//! One reading of a node's queue counters.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::model::ids::mix;
+use crate::model::{Micros, Name, NodeIndex};
+
+/// A node with more queues than this is listed only in part.
+pub const MAX_QUEUES: usize = 20_000;
+const PERIOD_PER_ADDRESS: Micros = Micros::millis(1);
+const FEW_QUEUES: i64 = 2_000;
+/// A large node spends at most one part in this many on being listed.
+const REST_FACTOR: i64 = 4;
+const LONGEST_PERIOD: Micros = Micros::minutes(1);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum QueueKind {
+    #[default]
+    Regular,
+    Temporary,
+    DeadLetter,
+    Expiry,
+    /// A log: reading it takes nothing out.
+    Stream,
+    /// A partitioned log. Its depth is the lag of its slowest group, or with none, all that it holds.
+    Topic,
+}
+
+impl QueueKind {
+    /// The broker puts messages here that nobody consumed, so their reply-to asks nothing any more.
+    pub fn holds_remains(self) -> bool {
+        matches!(self, Self::DeadLetter | Self::Expiry)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counters {
+    pub added: u64,
+    pub acknowledged: u64,
+    pub expired: u64,
+    pub dead_lettered: u64,
+    /// Includes those in delivery and those scheduled.
+    pub depth: u64,
+    pub in_delivery: u64,
+    pub scheduled: u64,
+    pub consumers: u64,
+}
+
+impl Counters {
+    pub fn waiting(&self) -> u64 {
+        self.depth.saturating_sub(self.in_delivery).saturating_sub(self.scheduled)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QueueReading {
+    pub name: Name,
+    /// Differs when a queue is deleted and made again under the same name.
+    pub incarnation: u64,
+    pub kind: QueueKind,
+    /// It gets its own copy of each message, rather than a share of them.
+    pub is_subscription: bool,
+    /// Closing a browser on it can make the broker discard its messages.
+    pub is_unsafe_to_browse: bool,
+    /// It has consumers whose acknowledgements the broker does not count.
+    pub hides_progress: bool,
+    pub counters: Counters,
+}
+
+/// The queues of one address on one node.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AddressReading {
+    pub queues: Vec<QueueReading>,
+}
+
+impl AddressReading {
+    pub fn kind(&self) -> QueueKind {
+        let first = self.queues.first().map(|queue| queue.kind).unwrap_or_default();
+        // A topic with one temporary subscriber among others is not a temporary address.
+        if self.queues.iter().all(|queue| queue.kind == first) { first } else { QueueKind::Regular }
+    }
+
+    /// Counters can be compared only between readings with the same epoch.
+    pub fn epoch(&self) -> u64 {
+        self.queues.iter().fold(0, |epoch, queue| epoch ^ mix(0, queue.incarnation))
+    }
+
+    /// A counter summed over the queues, each copy of a message counting once.
+    pub fn copies(&self, counter: impl Fn(&Counters) -> u64) -> u64 {
+        self.queues.iter().fold(0, |sum, queue| sum.saturating_add(counter(&queue.counters)))
+    }
+
+    /// A counter in messages: subscriptions hold copies of the same ones.
+    pub fn messages(&self, counter: impl Fn(&Counters) -> u64) -> u64 {
+        let (mut shared, mut copied) = (0u64, 0);
+        for queue in &self.queues {
+            if queue.is_subscription {
+                copied = counter(&queue.counters).max(copied);
+            } else {
+                shared = shared.saturating_add(counter(&queue.counters));
+            }
+        }
+        shared.saturating_add(copied)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Survey {
+    pub node: NodeIndex,
+    /// Changes with every new connection, across which anything may have happened.
+    pub connection: u64,
+    /// When the node started, by our clock, within a second or so.
+    pub started_at: Micros,
+    /// The counters were read between these two times.
+    pub asked_at: Micros,
+    pub answered_at: Micros,
+    /// They may be this much older than that, where the broker gathers them only now and then.
+    pub lag: Micros,
+    /// The broker does not count what expires or is dead-lettered.
+    pub lacks_deaths: bool,
+    /// The totals are this agent's own sums, and cannot be compared with another's.
+    pub has_own_totals: bool,
+    /// Counters are offsets, some of which hold no message.
+    pub has_upper_bounds: bool,
+    /// A lasting address that is not listed does not exist.
+    pub is_exhaustive: bool,
+    /// The same for temporary ones.
+    pub has_all_temporary: bool,
+    pub addresses: BTreeMap<Name, AddressReading>,
+    /// About how many more queues the node has.
+    pub left_out: u32,
+}
+
+impl Survey {
+    /// The least time from the start of this one to that of the next. A listing costs the broker
+    /// time for every queue, listed or not, and must not keep it busy.
+    pub fn period(&self) -> Micros {
+        let listed = self.addresses.len() as i64;
+        let (all, least) = (listed + i64::from(self.left_out), PERIOD_PER_ADDRESS * listed);
+        // A small node that is slow is so for another reason, and is wanted again at once.
+        let most = if all > FEW_QUEUES { PERIOD_PER_ADDRESS * all * REST_FACTOR } else { least };
+        ((self.answered_at - self.asked_at) * REST_FACTOR).min(most).min(LONGEST_PERIOD).max(least)
+    }
+
+    pub fn queues(&self) -> impl Iterator<Item = (&Name, &QueueReading)> {
+        self.addresses
+            .iter()
+            .flat_map(|(address, reading)| reading.queues.iter().map(move |queue| (address, queue)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_node_rests_for_longer_than_its_listing_took() {
+        let period = |listed: u32, left_out, took| {
+            let addresses = (0..listed).map(|it| (it.to_string().into(), Default::default()));
+            let (addresses, answered_at) = (addresses.collect(), Micros::millis(took));
+            Survey { addresses, left_out, answered_at, ..Survey::default() }.period()
+        };
+        assert_eq!(period(1_000, 0, 20_000), Micros::seconds(1));
+        assert_eq!(period(10_000, 0, 500), Micros::seconds(10));
+        assert_eq!(period(10_000, 0, 6_000), Micros::seconds(24));
+        assert_eq!(period(3_000, 0, 20_000), Micros::seconds(12));
+        assert_eq!(period(10, 100_000, 1_500), Micros::seconds(6));
+        assert_eq!(period(10, 100_000, 20_000), Micros::minutes(1));
+    }
+}

@@ -1,0 +1,98 @@
+//! Where streams and their clients are, and where they belong.
+
+mod node_names;
+mod partitions;
+mod placement;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use self::node_names::{Advertised, NodeNames};
+pub use self::partitions::{GroupLag, PartitionLag, partition_name};
+pub use self::placement::{Change, Inspector};
+use serde::{Deserialize, Serialize};
+
+use super::{Name, words};
+
+words! {
+    Role { Producer, Consumer }
+    /// What told us of leaders and replicas. The management API is asked only if the other fails.
+    LayoutSource { StreamProtocol, Management, Kafka }
+}
+
+/// The nodes of one stream, known by a name or by an address.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(bound(deserialize = "Node: Ord + Deserialize<'de>"))]
+pub struct Members<Node = Name> {
+    /// Missing during an election.
+    pub leader: Option<Node>,
+    /// Those that are running and in sync, without the leader.
+    pub replicas: BTreeSet<Node>,
+    pub offline: BTreeSet<Node>,
+}
+
+impl<Node> Members<Node> {
+    pub fn running(&self) -> impl Iterator<Item = &Node> {
+        self.leader.iter().chain(&self.replicas)
+    }
+}
+
+/// The producers or the consumers that one connection has on one stream.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Client {
+    pub stream: Name,
+    pub role: Role,
+    pub name: Name,
+    pub node: Name,
+    pub count: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layout {
+    /// The running nodes, each with the address that it gives to clients if that is known.
+    pub nodes: BTreeMap<Name, Option<Name>>,
+    pub streams: BTreeMap<Name, Members>,
+    pub clients: Vec<Client>,
+    pub groups: Vec<GroupLag>,
+    pub source: LayoutSource,
+    /// Where clients belong. Without one, the streams are partitions, whose clients find their own way.
+    pub policy: Option<Policy>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Policy {
+    pub force_leader_for_producers: bool,
+    pub force_replica_for_consumers: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unplaceable {
+    #[error("has no leader just now; try again when its election has ended")]
+    NoLeader,
+    #[error(
+        "has no running replica, and force_replica_for_consumers is set; add or start a replica, or unset that"
+    )]
+    NoReplica,
+}
+
+impl Policy {
+    /// The nodes on which a client belongs. Nothing means that any will do.
+    pub fn place<Node>(
+        self,
+        role: Role,
+        members: &Members<Node>,
+    ) -> Result<Option<Vec<&Node>>, Unplaceable> {
+        let leader = || members.leader.as_ref().ok_or(Unplaceable::NoLeader);
+        match role {
+            Role::Producer => {
+                leader().map(|leader| self.force_leader_for_producers.then(|| vec![leader]))
+            }
+            Role::Consumer if !members.replicas.is_empty() => {
+                Ok(Some(members.replicas.iter().collect()))
+            }
+            Role::Consumer if self.force_replica_for_consumers => Err(Unplaceable::NoReplica),
+            Role::Consumer => leader().map(|leader| Some(vec![leader])),
+        }
+    }
+}

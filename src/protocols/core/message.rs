@@ -1,0 +1,170 @@
+//! Core messages, read in place: nothing is copied or decoded until it is asked for.
+
+use std::io::Read;
+
+use bytes::Bytes;
+
+use super::wire::{Reader, Text, Writer};
+use super::{CoreError, Result};
+
+/// The most that a body may take in memory, after it is joined and inflated.
+pub const MAX_BODY: usize = 32 << 20;
+/// A message's first field is its body's length plus this.
+pub const BODY_OFFSET: usize = 13;
+
+const TEXT_MESSAGE: i8 = 3;
+const STRING_TAG: i8 = 10;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    /// The headers and properties, still encoded.
+    pub envelope: Bytes,
+    /// As it travelled, so perhaps compressed. Missing if it was passed over.
+    pub body: Option<Bytes>,
+    /// 1 at its first delivery; 0 when a browser sees it before that.
+    pub delivery_count: i32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Headers<'a> {
+    /// The broker's own id, which changes with every copy.
+    pub message_id: i64,
+    pub user_id: Option<[u8; 16]>,
+    pub kind: i8,
+    pub is_durable: bool,
+    pub priority: i8,
+    pub expiration: i64,
+    pub timestamp: i64,
+    pub properties: Properties<'a>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Value<'a> {
+    Null,
+    Boolean(bool),
+    /// Any of the whole-number types.
+    Integer(i64),
+    Float(f64),
+    Bytes(&'a [u8]),
+    Text(Text<'a>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Properties<'a> {
+    reader: Reader<'a>,
+    remaining: usize,
+    /// The type of the value that was read last.
+    pub tag: i8,
+}
+
+impl Message {
+    pub fn headers(&self) -> Result<Headers<'_>> {
+        let mut reader = Reader(&self.envelope);
+        let message_id = reader.i64()?;
+        let _address = reader.optional(Reader::text)?;
+        let user_id = reader.optional(Reader::array)?;
+        let (kind, is_durable) = (reader.i8()?, reader.bool()?);
+        let (expiration, timestamp, priority) = (reader.i64()?, reader.i64()?, reader.i8()?);
+        let remaining = reader.optional(Reader::length)?.unwrap_or(0);
+        let properties = Properties { reader, remaining, tag: 0 };
+        Ok(Headers {
+            message_id,
+            user_id,
+            kind,
+            is_durable,
+            priority,
+            expiration,
+            timestamp,
+            properties,
+        })
+    }
+
+    pub fn property(&self, name: &str) -> Option<Value<'_>> {
+        let mut properties = self.headers().ok()?.properties.map_while(Result::ok);
+        properties.find(|(key, _)| key.is(name)).map(|(_, value)| value)
+    }
+
+    /// The body as its sender wrote it.
+    pub fn plain_body(&self) -> Result<Bytes> {
+        const TOO_LARGE: CoreError = CoreError::Malformed("a body of over 32 MiB");
+        let body = self.body.as_ref().ok_or(TOO_LARGE)?;
+        if self.property("_AMQ_LARGE_COMPRESSED") != Some(Value::Boolean(true)) {
+            return Ok(body.clone());
+        }
+        let mut inflated = Vec::new();
+        let mut stream = flate2::read::ZlibDecoder::new(&body[..]).take(MAX_BODY as u64 + 1);
+        match stream.read_to_end(&mut inflated) {
+            Ok(..=MAX_BODY) => Ok(inflated.into()),
+            Ok(_) => Err(TOO_LARGE),
+            Err(_) => Err(CoreError::Malformed("a compressed body that is not a zlib stream")),
+        }
+    }
+
+    /// The body of a text message, which may be null.
+    pub fn text(&self) -> Result<Option<String>> {
+        let body = self.plain_body()?;
+        let text = if body.is_empty() { None } else { Reader(&body).optional(Reader::text)? };
+        Ok(text.map(Text::decode))
+    }
+}
+
+impl<'a> Properties<'a> {
+    fn read(&mut self) -> Result<(Text<'a>, Value<'a>)> {
+        let reader = &mut self.reader;
+        let key = reader.text()?;
+        self.tag = reader.i8()?;
+        let value = match self.tag {
+            0 => Value::Null,
+            2 => Value::Boolean(reader.bool()?),
+            3 => Value::Integer(reader.i8()?.into()),
+            4 => Value::Bytes(reader.bytes()?),
+            5 => Value::Integer(i16::from_be_bytes(reader.array()?).into()),
+            6 => Value::Integer(reader.i32()?.into()),
+            7 => Value::Integer(reader.i64()?),
+            8 => Value::Float(f32::from_be_bytes(reader.array()?).into()),
+            9 => Value::Float(f64::from_be_bytes(reader.array()?)),
+            STRING_TAG => Value::Text(reader.text()?),
+            11 => Value::Integer(u16::from_be_bytes(reader.array()?).into()),
+            _ => return Err(CoreError::Malformed("a property of an unknown type")),
+        };
+        Ok((key, value))
+    }
+}
+
+impl<'a> Iterator for Properties<'a> {
+    type Item = Result<(Text<'a>, Value<'a>)>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.remaining = self.remaining.checked_sub(1)?;
+        Some(self.read().inspect_err(|_| self.remaining = 0))
+    }
+}
+
+impl Value<'_> {
+    pub fn text(self) -> Option<String> {
+        match self {
+            Self::Text(text) => Some(text.decode()),
+            _ => None,
+        }
+    }
+
+    pub fn integer(self) -> Option<i64> {
+        match self {
+            Self::Integer(number) => Some(number),
+            _ => None,
+        }
+    }
+}
+
+/// Encodes a non-durable text message with text properties, at the lowest priority.
+pub fn encode_text(address: &str, body: &str, properties: &[(&str, &str)]) -> Vec<u8> {
+    let body = Writer::default().optional(Some(body), Writer::text).0;
+    let mut writer = Writer::default().length(body.len() + BODY_OFFSET).raw(&body);
+    writer = writer.i64(0).optional(Some(address), Writer::text).absent(1);
+    writer = writer.i8(TEXT_MESSAGE).bool(false).i64(0).i64(0).i8(0);
+    writer = writer.optional(Some(properties.len()), Writer::length);
+    properties
+        .iter()
+        .fold(writer, |writer, (key, value)| writer.text(key).i8(STRING_TAG).text(value))
+        .0
+}

@@ -1,0 +1,253 @@
+//! Reads every member's database, and merges what they hold.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashSet;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{PATIENCE, Queries, QueryError, Wholeness};
+use crate::cluster::{Cluster, Question};
+use crate::model::cluster::Member;
+use crate::model::stats::coverage::ratio;
+use crate::model::{FlowId, Micros};
+use crate::store::{
+    self, AuditEntry, FlowFilter, History, Reader, RouteSeries, RouteTotals, StoredFlow, StoredGap,
+    Window,
+};
+use crate::{clock, lock};
+
+const COVERAGE_PERIOD: Duration = Duration::from_secs(5);
+
+/// A query that each member runs on its own database.
+trait Lookup: Clone + Serialize + DeserializeOwned + Send + Sync + 'static {
+    const NAME: &str;
+    type Found: Serialize + DeserializeOwned + Send + 'static;
+
+    fn run(&self, reader: &Reader) -> store::Result<Self::Found>;
+}
+
+#[derive(Serialize, Deserialize)]
+struct Asked<L>(L);
+
+impl<L: Lookup> Question for Asked<L> {
+    const NAME: &str = L::NAME;
+    type Answer = Option<L::Found>;
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Totals(Window);
+
+impl Lookup for Totals {
+    const NAME: &str = "totals";
+    type Found = (Vec<RouteTotals>, Vec<StoredGap>);
+
+    fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
+        Ok((reader.route_totals(self.0)?, reader.gaps(self.0)?))
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Series(Window, Vec<String>);
+
+impl Lookup for Series {
+    const NAME: &str = "series";
+    type Found = (Vec<RouteSeries>, Vec<StoredGap>);
+
+    fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
+        Ok((reader.route_series(self.0, &self.1)?, reader.gaps(self.0)?))
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Flows(FlowFilter, u32);
+
+impl Lookup for Flows {
+    const NAME: &str = "flows";
+    type Found = Vec<StoredFlow>;
+
+    fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
+        let mut found = reader.flows(&self.0, self.1)?;
+        for stored in found.iter_mut().filter(|_| self.0.id.is_some()) {
+            stored.flow.events = reader.timeline(stored)?;
+        }
+        Ok(found)
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Troubled(Vec<FlowId>);
+
+impl Lookup for Troubled {
+    const NAME: &str = "troubled";
+    type Found = HashSet<FlowId>;
+
+    fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
+        reader.troubled_among(&self.0)
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct StoredHistory(Micros);
+
+impl Lookup for StoredHistory {
+    const NAME: &str = "history";
+    type Found = History;
+
+    fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
+        reader.history(self.0)
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Audit(u32);
+
+impl Lookup for Audit {
+    const NAME: &str = "audit";
+    type Found = Vec<AuditEntry>;
+
+    fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
+        reader.audit(self.0)
+    }
+}
+
+pub fn serve(cluster: &Cluster, queries: &Arc<Queries>) {
+    async fn look_up<L: Lookup>(
+        queries: Arc<Queries>,
+        _: Member,
+        Asked(lookup): Asked<L>,
+    ) -> Option<L::Found> {
+        queries.read(move |reader| lookup.run(reader)).await.ok()
+    }
+    cluster.serve(queries, look_up::<Totals>);
+    cluster.serve(queries, look_up::<Series>);
+    cluster.serve(queries, look_up::<Flows>);
+    cluster.serve(queries, look_up::<Troubled>);
+    cluster.serve(queries, look_up::<StoredHistory>);
+    cluster.serve(queries, look_up::<Audit>);
+}
+
+impl Queries {
+    /// A member that has gone since `since` may hold some of what is looked for, and so is missing.
+    async fn look_up<L: Lookup>(
+        &self,
+        lookup: L,
+        since: Micros,
+    ) -> Result<(Vec<L::Found>, Wholeness), QueryError> {
+        let (own, asked) = (lookup.clone(), Asked(lookup));
+        let own = self.read(move |reader| own.run(reader));
+        let Some(cluster) = &self.cluster else {
+            return Ok((vec![own.await?], Wholeness::default()));
+        };
+        let (own, mut answers) = tokio::join!(own, cluster.ask_all(&asked, PATIENCE));
+        let mut found = vec![own?];
+        for (member, answer) in answers.given {
+            answers.missing.extend(answer.is_none().then_some(member.name));
+            found.extend(answer);
+        }
+        Ok((found, Wholeness::without(answers.missing).and(self.absent_since(since))))
+    }
+
+    pub fn absent_since(&self, since: Micros) -> Wholeness {
+        let since = since.max(clock::now() - self.config.agent.retention);
+        Wholeness::without(
+            self.cluster.iter().flat_map(|cluster| cluster.absent_since(since)).collect(),
+        )
+    }
+
+    /// By broker and address.
+    pub async fn totals(
+        &self,
+        window: Window,
+    ) -> Result<(Vec<RouteTotals>, Vec<StoredGap>, Wholeness), QueryError> {
+        let (found, wholeness) = self.look_up(Totals(window), window.from).await?;
+        let (routes, gaps): (Vec<_>, Vec<_>) = found.into_iter().unzip();
+        let mut merged = BTreeMap::<_, RouteTotals>::new();
+        for route in routes.into_iter().flatten() {
+            let key = (route.broker.clone(), route.address.clone());
+            merged.entry(key).and_modify(|sum| sum.merge(&route)).or_insert(route);
+        }
+        Ok((merged.into_values().collect(), gaps.concat(), wholeness))
+    }
+
+    /// By broker and address.
+    pub async fn series(
+        &self,
+        window: Window,
+        addresses: Vec<String>,
+    ) -> Result<(Vec<RouteSeries>, Vec<StoredGap>, Wholeness), QueryError> {
+        let (found, wholeness) = self.look_up(Series(window, addresses), window.from).await?;
+        let (routes, gaps): (Vec<_>, Vec<_>) = found.into_iter().unzip();
+        let mut merged = BTreeMap::<_, RouteSeries>::new();
+        for route in routes.into_iter().flatten() {
+            let add = |sum: &mut RouteSeries| {
+                sum.traced_since = sum.traced_since.min(route.traced_since);
+                for (start, totals) in &route.steps {
+                    sum.steps.entry(*start).or_default().merge(totals);
+                }
+            };
+            let key = (route.broker.clone(), route.address.clone());
+            merged.entry(key).and_modify(add).or_insert(route);
+        }
+        Ok((merged.into_values().collect(), gaps.concat(), wholeness))
+    }
+
+    /// The first flows that pass the filter. One that is asked for by id comes with its timeline.
+    pub async fn flows(
+        &self,
+        filter: FlowFilter,
+        limit: u32,
+    ) -> Result<(Vec<StoredFlow>, Wholeness), QueryError> {
+        let (since, oldest_first, is_by_id) =
+            (filter.since.unwrap_or(Micros::MIN), filter.oldest_first, filter.id.is_some());
+        let (found, wholeness) = self.look_up(Flows(filter, limit), since).await?;
+        let mut flows = found.concat();
+        // Two members can have one flow, as after a split. The one that knows more is shown.
+        flows.sort_by_key(|stored| (stored.flow.id, Reverse(stored.flow.state.rank())));
+        flows.dedup_by(|later, kept| later.cursor() == kept.cursor() || is_by_id);
+        flows.sort_by_key(StoredFlow::cursor);
+        if !oldest_first {
+            flows.reverse();
+        }
+        flows.truncate(limit as usize);
+        Ok((flows, wholeness))
+    }
+
+    pub async fn troubled_among(&self, ids: Vec<FlowId>) -> Result<HashSet<FlowId>, QueryError> {
+        Ok(self.look_up(Troubled(ids), Micros::MAX).await?.0.into_iter().flatten().collect())
+    }
+
+    pub async fn history(&self, retained_since: Micros) -> Result<History, QueryError> {
+        let found = self.look_up(StoredHistory(retained_since), Micros::MAX).await?.0;
+        Ok(found.into_iter().fold(History::default(), History::merge))
+    }
+
+    /// Newest first.
+    pub async fn audit(&self, limit: u32) -> Result<(Vec<AuditEntry>, Wholeness), QueryError> {
+        let (found, wholeness) = self.look_up(Audit(limit), Micros::MIN).await?;
+        let mut entries = found.concat();
+        entries.sort_by_key(|entry| Reverse(entry.at));
+        entries.truncate(limit as usize);
+        Ok((entries, wholeness))
+    }
+
+    /// No member's own database shows a route's coverage, so spans are given that of the whole.
+    pub async fn keep_coverage_current(self: Arc<Self>) {
+        loop {
+            let totals = self.totals(Window::recent(clock::now())).await.ok();
+            let routes = totals.filter(|(.., it)| !it.partial).map(|it| it.0).unwrap_or_default();
+            for (broker, sharing) in
+                self.brokers.iter().filter_map(|it| Some((&it.config.name, it.sharing.as_ref()?)))
+            {
+                let own = routes.iter().filter(|route| route.broker == *broker);
+                *lock(&sharing.coverage) = own
+                    .filter_map(|it| it.address.clone().zip(ratio(it.seen, it.counted)))
+                    .collect();
+            }
+            tokio::time::sleep(COVERAGE_PERIOD).await;
+        }
+    }
+}
