@@ -13,7 +13,7 @@ use support::usage::{cpu_seconds, median, memory_megabytes};
 
 const CALLS: u64 = 1_000_000;
 const ROUNDS: usize = 3;
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 
 fn main() {
     let kafka = Kafka::start("bench", "--tuned");
@@ -59,7 +59,7 @@ fn catch_up(kafka: &Kafka, name: &str, unanswered: u64, size: usize) -> [f64; 3]
             let peak = processes().map(|it| memory_megabytes(it, "VmHWM")).fold(0.0, f64::max);
             return [processes().map(cpu_seconds).sum(), began.elapsed().as_secs_f64(), peak];
         }
-        assert!(began.elapsed() < PATIENCE, "{totals:?}");
+        assert!(began.elapsed() < TIMEOUT, "{totals:?}");
         std::thread::sleep(Duration::from_millis(200));
     }
 }

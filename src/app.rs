@@ -127,7 +127,7 @@ impl Agent {
         let tapped = self
             .brokers
             .iter()
-            .filter(|broker| broker.sharing.is_none() && !broker.taps_in_force().is_empty());
+            .filter(|broker| broker.cluster_state.is_none() && !broker.taps_in_force().is_empty());
         let untapped = join_all(tapped.map(|broker| broker.suspend_taps(TAP_DRAIN)));
         let handed_over = join3(untapped, self.pipeline.leave(), self.jobs.close());
         let _ = timeout_at(began + HANDED_OVER_BY, handed_over).await;

@@ -48,7 +48,7 @@ pub fn track(reads_log: bool, is_member: bool, feed: impl FnOnce(&mut Tracker)) 
     feed(&mut tracker);
     for minutes in [0, 1, 30] {
         tracker.poll(NOW + Micros::minutes(minutes), &mut next_row);
-        tracker.take_interest();
+        tracker.take_watch_list();
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use brokerscope::internals::model::correlate::tracker::FlowChange;
 use brokerscope::internals::model::flow::*;
 use brokerscope::internals::model::ids::hash;
-use brokerscope::internals::model::stats::coverage::{Counted, Reading};
+use brokerscope::internals::model::stats::coverage::{Counted, CounterSample};
 use brokerscope::internals::model::trace_context::TraceContext;
 use brokerscope::internals::model::{Change, FlowId, Micros, Name};
 use brokerscope::internals::{self, BrokerNames, Database, Retention, Writer};
@@ -32,23 +32,24 @@ pub fn write(path: &Path, length: Micros) {
         let mut changes = Vec::new();
         for row in first..first + FLOWS_A_COMMIT {
             let flow = flow(row, time_of(row));
-            let reading = Reading { at: flow.started_at, added: row, ..Reading::default() };
+            let reading =
+                CounterSample { at: flow.started_at, added: row, ..CounterSample::default() };
             let address = flow.request_address.clone().unwrap();
             let change = FlowChange {
                 row,
                 is_new: true,
                 first_seen: flow.started_at,
                 flow,
-                lingering: Default::default(),
+                may_reappear: Default::default(),
                 open: None,
-                inherited: None,
+                imported: None,
             };
             changes.push((0, Change::Flow(change.into())));
             changes.push((0, Change::Counted(Counted { address, node: 0, requests: 1, reading })));
         }
         let now = time_of(first + FLOWS_A_COMMIT);
         writer.commit(&changes, now, None).unwrap();
-        while writer.tidy(now, 0).unwrap().has_more {}
+        while writer.do_housekeeping(now, 0).unwrap().has_more {}
     }
 }
 

@@ -43,7 +43,7 @@ async fn run(reader: usize) -> (f64, bool) {
     let members = [start(0).await, start(1).await];
     while members
         .iter()
-        .any(|it| it.broker.sharing.as_ref().unwrap().share().table.members.len() < 2)
+        .any(|it| it.broker.cluster_state.as_ref().unwrap().assignment().table.members.len() < 2)
     {
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
@@ -51,7 +51,7 @@ async fn run(reader: usize) -> (f64, bool) {
     let (started, pipeline) = (cpu_seconds(std::process::id()), &members[reader].pipeline);
     Feed::over(1)
         .next(FLOWS, async |observations| {
-            pipeline.intakes[0].send(observations).await;
+            pipeline.senders[0].send(observations).await;
             while link.is_busy() {
                 tokio::time::sleep(Duration::from_millis(1)).await;
             }

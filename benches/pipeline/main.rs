@@ -168,8 +168,8 @@ impl Feed {
                 };
                 let fields =
                     Fields::from_message(&message, &CorrelationHeaders::default()).unwrap();
-                let sighting = fields.into_sighting(address.clone(), 0, now, Presence::Routed);
-                Some(Observation::Message(Box::new(sighting)))
+                let event = fields.into_event(address.clone(), 0, now, Presence::Routed);
+                Some(Observation::Message(Box::new(event)))
             });
             take(observations.collect()).await;
             self.fed += FLOWS_PER_BATCH;
@@ -189,7 +189,7 @@ async fn run(reach: Reach) -> (f64, u64) {
     Feed::over(1)
         .next(FLOWS, async |observations| {
             if reach != Reach::Decoded {
-                pipeline.intakes[0].send(observations).await;
+                pipeline.senders[0].send(observations).await;
             }
         })
         .await;

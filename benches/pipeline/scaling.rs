@@ -97,7 +97,7 @@ async fn run(Setting { routes, open, dead, stored }: Setting, is_full: bool) -> 
     for (count, fate) in phases {
         let started = cpu_seconds(std::process::id());
         feed.next(count, async |observations| {
-            pipeline.intakes[0].send(decide(observations, fate)).await
+            pipeline.senders[0].send(decide(observations, fate)).await
         })
         .await;
         total += count;

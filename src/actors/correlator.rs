@@ -7,12 +7,12 @@ use ractor::{Actor, ActorRef};
 use tokio::sync::{oneshot, watch};
 
 use super::cluster::handoff::{self, Schedule};
-use super::observation_sender::{Batch, Losses, Ticket};
-use super::store_writer::Write;
+use super::observation_sender::{Batch, BatchGuard, LossTracker};
+use super::store_writer::WriterMessage;
 use super::supervisor::Address;
 use super::{Outcome, WatchedBroker};
 use crate::export::metrics::Metrics;
-use crate::model::correlate::tracker::{Estate, UNSTORED_TIME};
+use crate::model::correlate::tracker::{ShardState, UNSTORED_TIME};
 use crate::model::route::RouteRules;
 use crate::model::{FlowId, Gap, GapCause, Interval, Micros, Observation, Tracker};
 use crate::store::Resumption;
@@ -21,30 +21,30 @@ use crate::{clock, lock};
 const TICK: Duration = Duration::from_millis(100);
 const RESTORE_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub enum Work {
+pub enum CorrelatorMessage {
     Observe(Batch),
     Tick,
-    Inherit {
+    ImportShards {
         broker: usize,
-        estate: Estate,
+        shard_state: ShardState,
         done: oneshot::Sender<()>,
     },
     /// A handover has ended. What the other member did not take has come back.
-    Bequeathed {
+    HandoffEnded {
         broker: usize,
         rows: Vec<(FlowId, u64)>,
-        returned: Option<Estate>,
+        returned: Option<ShardState>,
     },
     /// Answered once the handovers have begun.
-    HandOver(oneshot::Sender<()>),
+    HandOff(oneshot::Sender<()>),
 }
 
 #[derive(Clone)]
 pub struct Correlator {
     pub brokers: Arc<[Arc<WatchedBroker>]>,
-    pub address: Address<Work>,
-    pub writer: Address<Write>,
-    pub losses: Arc<Losses>,
+    pub address: Address<CorrelatorMessage>,
+    pub writer: Address<WriterMessage>,
+    pub losses: Arc<LossTracker>,
     pub metrics: Arc<Metrics>,
     /// When it, or its predecessor, was last at work.
     pub last_tick: Arc<Mutex<Option<Micros>>>,
@@ -55,26 +55,26 @@ pub struct Correlator {
 pub struct State {
     trackers: Vec<Tracker>,
     rules: Vec<watch::Receiver<Arc<RouteRules>>>,
-    handovers: Vec<Schedule>,
+    handoffs: Vec<Schedule>,
     next_row: u64,
 }
 
 impl Actor for Correlator {
-    type Msg = Work;
+    type Msg = CorrelatorMessage;
     type State = State;
     type Arguments = ();
 
-    async fn pre_start(&self, _: ActorRef<Work>, (): ()) -> Outcome<State> {
+    async fn pre_start(&self, _: ActorRef<CorrelatorMessage>, (): ()) -> Outcome<State> {
         let rules = self.brokers.iter().map(|broker| broker.config.routes.subscribe()).collect();
-        Ok(State { trackers: Vec::new(), rules, handovers: Vec::new(), next_row: 0 })
+        Ok(State { trackers: Vec::new(), rules, handoffs: Vec::new(), next_row: 0 })
     }
 
     /// The supervisor waits for `pre_start`, and may have to restart the writer that this waits for.
-    async fn post_start(&self, myself: ActorRef<Work>, state: &mut State) -> Outcome {
+    async fn post_start(&self, myself: ActorRef<CorrelatorMessage>, state: &mut State) -> Outcome {
         // Asked of the writer, so that the answer includes what our predecessor sent it.
         let (reply, answer) = oneshot::channel();
         let asked = async {
-            self.writer.send(Write::Restore(reply)).await;
+            self.writer.send(WriterMessage::Restore(reply)).await;
             answer.await
         };
         let Resumption { trackers: saved, next_row, alive_at } =
@@ -84,16 +84,16 @@ impl Actor for Correlator {
         let step = lock(&self.clock_step).take().or(went_back);
         let trackers = self.brokers.iter().zip(saved).map(|(broker, mut saved)| {
             step.iter().for_each(|step| saved.bring_back_to(step.through));
-            let settings = broker.config.tracker_settings(broker.sharing.is_some());
+            let settings = broker.config.tracker_settings(broker.cluster_state.is_some());
             let mut tracker = Tracker::new(settings, saved);
             let gap = step.map(|step| Gap::everywhere(GapCause::ClockStepped, step));
             gap.into_iter().for_each(|gap| tracker.handle(Observation::Gap(gap)));
             tracker
         });
         (state.trackers, state.next_row) = (trackers.collect(), next_row);
-        state.handovers = self.brokers.iter().map(|_| Schedule::default()).collect();
+        state.handoffs = self.brokers.iter().map(|_| Schedule::default()).collect();
         // In a cluster the others may have read on, so the steward decides whether there is a gap.
-        let is_alone = self.brokers.iter().all(|broker| broker.sharing.is_none());
+        let is_alone = self.brokers.iter().all(|broker| broker.cluster_state.is_none());
         let last_tick = lock(&self.last_tick).replace(now);
         if let Some(last_tick) = last_tick {
             // A step leaves nothing unstored, and what it skipped is a gap already.
@@ -102,14 +102,19 @@ impl Actor for Correlator {
             state
                 .trackers
                 .iter_mut()
-                .for_each(|tracker| tracker.distrust_silence_before(now, last_tick));
+                .for_each(|tracker| tracker.mark_unobserved_before(now, last_tick));
         } else if let Some(since) = alive_at.filter(|since| is_alone && *since <= now) {
             state.add_gap(GapCause::AgentStopped, since - UNSTORED_TIME);
         }
-        Ok(myself.cast(Work::Tick)?)
+        Ok(myself.cast(CorrelatorMessage::Tick)?)
     }
 
-    async fn handle(&self, myself: ActorRef<Work>, work: Work, state: &mut State) -> Outcome {
+    async fn handle(
+        &self,
+        myself: ActorRef<CorrelatorMessage>,
+        work: CorrelatorMessage,
+        state: &mut State,
+    ) -> Outcome {
         if let Some(since) = self.losses.take() {
             self.metrics.count_dropped("pipeline", "lost_batches", 1);
             state.add_gap(GapCause::ObservationsShed, since);
@@ -121,43 +126,43 @@ impl Actor for Correlator {
             }
         }
         match work {
-            Work::Observe(Batch { broker, observations, ticket, .. }) => {
+            CorrelatorMessage::Observe(Batch { broker, observations, guard, .. }) => {
                 observations
                     .into_iter()
                     .for_each(|observation| state.trackers[broker].handle(observation));
-                self.report(broker, ticket, state).await;
+                self.report(broker, guard, state).await;
                 // Tokio would let a backlog run for over a hundred batches, with pings left waiting.
                 tokio::task::yield_now().await;
             }
-            Work::Tick => {
+            CorrelatorMessage::Tick => {
                 for broker in 0..self.brokers.len() {
-                    self.report(broker, self.losses.ticket(), state).await;
+                    self.report(broker, self.losses.guard(), state).await;
                     if self.brokers[broker]
-                        .sharing
+                        .cluster_state
                         .as_ref()
-                        .is_some_and(|it| state.handovers[broker].is_due(it, clock::now()))
+                        .is_some_and(|it| state.handoffs[broker].is_due(it, clock::now()))
                     {
-                        self.hand_over(broker, state);
+                        self.hand_off(broker, state);
                     }
                     self.publish(broker, &mut state.trackers[broker]);
                 }
                 *lock(&self.last_tick) = Some(clock::now());
-                myself.send_after(TICK, || Work::Tick);
+                myself.send_after(TICK, || CorrelatorMessage::Tick);
             }
-            Work::Inherit { broker, estate, done } => {
-                state.trackers[broker].inherit(estate, clock::now());
-                self.report(broker, self.losses.ticket(), state).await;
+            CorrelatorMessage::ImportShards { broker, shard_state, done } => {
+                state.trackers[broker].import_shards(shard_state, clock::now());
+                self.report(broker, self.losses.guard(), state).await;
                 let _ = done.send(());
             }
-            Work::Bequeathed { broker, rows, returned } => {
+            CorrelatorMessage::HandoffEnded { broker, rows, returned } => {
                 state.trackers[broker].drop_rows(rows);
-                state.trackers[broker].inherit(returned.unwrap_or_default(), clock::now());
-                self.report(broker, self.losses.ticket(), state).await;
+                state.trackers[broker].import_shards(returned.unwrap_or_default(), clock::now());
+                self.report(broker, self.losses.guard(), state).await;
             }
-            Work::HandOver(begun) => {
+            CorrelatorMessage::HandOff(begun) => {
                 for broker in 0..self.brokers.len() {
-                    self.report(broker, self.losses.ticket(), state).await;
-                    self.hand_over(broker, state);
+                    self.report(broker, self.losses.guard(), state).await;
+                    self.hand_off(broker, state);
                 }
                 let _ = begun.send(());
             }
@@ -165,10 +170,10 @@ impl Actor for Correlator {
         Ok(())
     }
 
-    async fn post_stop(&self, _: ActorRef<Work>, state: &mut State) -> Outcome {
+    async fn post_stop(&self, _: ActorRef<CorrelatorMessage>, state: &mut State) -> Outcome {
         for broker in 0..self.brokers.len() {
             state.trackers[broker].close();
-            self.report(broker, self.losses.ticket(), state).await;
+            self.report(broker, self.losses.guard(), state).await;
         }
         Ok(())
     }
@@ -182,34 +187,36 @@ impl State {
 }
 
 impl Correlator {
-    async fn report(&self, broker: usize, ticket: Ticket, state: &mut State) {
+    async fn report(&self, broker: usize, guard: BatchGuard, state: &mut State) {
         let changes = state.trackers[broker].poll(clock::now(), &mut state.next_row);
         if changes.is_empty() {
-            ticket.settle();
+            guard.settle();
         } else {
-            self.writer.send(Write::Changes { broker, changes, ticket }).await;
+            self.writer.send(WriterMessage::Changes { broker, changes, guard }).await;
         }
     }
 
-    fn hand_over(&self, index: usize, state: &mut State) {
-        let WatchedBroker { config, sharing, .. } = &*self.brokers[index];
-        if let Some(sharing) = sharing {
+    fn hand_off(&self, index: usize, state: &mut State) {
+        let WatchedBroker { config, cluster_state, .. } = &*self.brokers[index];
+        if let Some(cluster_state) = cluster_state {
             handoff::begin(
                 (index, &config.name),
                 &mut state.trackers[index],
-                sharing,
+                cluster_state,
                 &self.address,
             );
         }
     }
 
     fn publish(&self, broker: usize, tracker: &mut Tracker) {
-        let WatchedBroker { sharing, interest, .. } = &*self.brokers[broker];
-        let published = sharing.as_ref().map_or(interest, |sharing| &sharing.own_interest);
-        if let Some(interest) =
-            tracker.take_interest().filter(|interest| *interest != **published.borrow())
+        let WatchedBroker { cluster_state, watch_list, .. } = &*self.brokers[broker];
+        let published = cluster_state
+            .as_ref()
+            .map_or(watch_list, |cluster_state| &cluster_state.own_watch_list);
+        if let Some(watch_list) =
+            tracker.take_watch_list().filter(|watch_list| *watch_list != **published.borrow())
         {
-            published.send_replace(Arc::new(interest));
+            published.send_replace(Arc::new(watch_list));
         }
         for (bound, count) in tracker.take_overflows() {
             self.metrics.count_overflow(bound, count);

@@ -22,9 +22,9 @@ mod supervisor;
 mod tests;
 mod watched;
 
-pub use self::cluster::state::{Duty, Sharing};
+pub use self::cluster::state::{ClusterState, RoleState};
 pub use self::dlq_admin::DlqAdmin;
-pub use self::observation_sender::Intake;
+pub use self::observation_sender::ObservationSender;
 pub use self::pipeline::{LiveFeed, Pipeline};
 pub use self::sources::tap_store::resume_taps;
 pub use self::watched::{NodeView, StreamView, WatchedBroker};

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::shard_owner::Inbound;
+use super::shard_owner::OwnerMessage;
 use super::supervisor::Address;
 use crate::cluster::Receipt;
 use crate::model::time::least;
@@ -16,34 +16,39 @@ const CAPACITY: u32 = 16_384;
 
 /// Notes work that was dropped on its way through the pipeline, as when an actor crashes.
 #[derive(Debug, Default)]
-pub struct Losses(Mutex<Option<Micros>>);
+pub struct LossTracker(Mutex<Option<Micros>>);
 
-impl Losses {
+impl LossTracker {
     /// When the oldest piece of work that was lost since the last call began.
     pub fn take(&self) -> Option<Micros> {
         lock(&self.0).take()
     }
 
-    pub fn ticket(self: &Arc<Self>) -> Ticket {
-        Ticket { _room: None, _receipt: None, began_at: clock::now(), losses: Some(self.clone()) }
+    pub fn guard(self: &Arc<Self>) -> BatchGuard {
+        BatchGuard {
+            _room: None,
+            _receipt: None,
+            began_at: clock::now(),
+            losses: Some(self.clone()),
+        }
     }
 }
 
 /// Travels with a piece of work. Dropping it frees the work's room, and counts as a loss unless it
 /// was settled.
-pub struct Ticket {
+pub struct BatchGuard {
     _room: Option<OwnedSemaphorePermit>,
     _receipt: Option<Receipt>,
     began_at: Micros,
-    losses: Option<Arc<Losses>>,
+    losses: Option<Arc<LossTracker>>,
 }
 
-impl Ticket {
+impl BatchGuard {
     /// The member that sent the work is answered when the ticket is done with.
-    pub fn for_delivery(losses: &Arc<Losses>, receipt: Receipt) -> Self {
-        let mut ticket = losses.ticket();
-        ticket._receipt = Some(receipt);
-        ticket
+    pub fn for_delivery(losses: &Arc<LossTracker>, receipt: Receipt) -> Self {
+        let mut guard = losses.guard();
+        guard._receipt = Some(receipt);
+        guard
     }
 
     pub fn settle(mut self) {
@@ -51,7 +56,7 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for BatchGuard {
     fn drop(&mut self) {
         if let Some(losses) = &self.losses {
             let mut since = lock(&losses.0);
@@ -73,21 +78,25 @@ pub struct Batch {
     pub broker: usize,
     pub origin: Origin,
     pub observations: Vec<Observation>,
-    pub ticket: Ticket,
+    pub guard: BatchGuard,
 }
 
 /// Where the sources of one broker put what they see.
 #[derive(Clone)]
-pub struct Intake {
+pub struct ObservationSender {
     broker: usize,
     origin: Origin,
     room: Arc<Semaphore>,
-    losses: Arc<Losses>,
-    owner: Address<Inbound>,
+    losses: Arc<LossTracker>,
+    owner: Address<OwnerMessage>,
 }
 
-impl Intake {
-    pub(super) fn new(broker: usize, losses: Arc<Losses>, owner: Address<Inbound>) -> Self {
+impl ObservationSender {
+    pub(super) fn new(
+        broker: usize,
+        losses: Arc<LossTracker>,
+        owner: Address<OwnerMessage>,
+    ) -> Self {
         Self {
             broker,
             origin: Origin::Agent,
@@ -104,13 +113,13 @@ impl Intake {
     /// For an actor that must not wait for room, and has little to say.
     pub(super) async fn note(&self, observation: Option<Observation>) {
         if let Some(observation) = observation {
-            self.pass_on(vec![observation], self.losses.ticket()).await;
+            self.pass_on(vec![observation], self.losses.guard()).await;
         }
     }
 
-    async fn pass_on(&self, observations: Vec<Observation>, ticket: Ticket) {
+    async fn pass_on(&self, observations: Vec<Observation>, guard: BatchGuard) {
         let (broker, origin) = (self.broker, self.origin);
-        self.owner.send(Inbound::Seen(Batch { broker, origin, observations, ticket })).await;
+        self.owner.send(OwnerMessage::Seen(Batch { broker, origin, observations, guard })).await;
     }
 
     pub async fn send(&self, observations: Vec<Observation>) {
@@ -119,11 +128,11 @@ impl Intake {
         }
         let weight = observations.iter().map(weight).sum::<usize>().min(CAPACITY as usize);
         let room = self.room.clone().acquire_many_owned(weight as u32).await.ok();
-        let mut ticket = self.losses.ticket();
-        ticket._room = room;
-        ticket.began_at =
-            observations.iter().filter_map(passed_at).fold(ticket.began_at, Micros::min);
-        self.pass_on(observations, ticket).await;
+        let mut guard = self.losses.guard();
+        guard._room = room;
+        guard.began_at =
+            observations.iter().filter_map(passed_at).fold(guard.began_at, Micros::min);
+        self.pass_on(observations, guard).await;
     }
 }
 
@@ -141,10 +150,10 @@ fn passed_at(observation: &Observation) -> Option<Micros> {
 /// The room that an observation takes: roughly its memory, in messages.
 fn weight(observation: &Observation) -> usize {
     match observation {
-        Observation::Counters(survey) => 1 + survey.addresses.len() / 2,
+        Observation::Counters(snapshot) => 1 + snapshot.addresses.len() / 2,
         // A log loses nothing by waiting, so a few of its batches at a time are enough.
         Observation::Checkpoint(_) => CAPACITY as usize / 8,
-        Observation::Attendance { attended, .. } => 1 + attended.len() / 8,
+        Observation::ConsumerPresence { attended, .. } => 1 + attended.len() / 8,
         _ => 1,
     }
 }
@@ -155,16 +164,16 @@ mod tests {
 
     use super::*;
     use crate::model::testing::request;
-    use crate::model::time_bounds::Moment;
+    use crate::model::time_bounds::TimeBounds;
 
     #[tokio::test]
     async fn a_lost_batch_is_a_gap_from_when_its_copies_were_made() {
-        let losses = Arc::<Losses>::default();
+        let losses = Arc::<LossTracker>::default();
         let (made_at, mut copy) = (clock::now() - Micros::seconds(9), request("m", 0));
-        copy.sent = Moment { earliest: Some(made_at), ..Moment::seen_at(clock::now()) };
+        copy.sent = TimeBounds { earliest: Some(made_at), ..TimeBounds::seen_at(clock::now()) };
         // With no actor at the address, the batch is dropped with the wait for one.
-        let intake = Intake::new(0, losses.clone(), Address::default());
-        assert!(intake.send(vec![Observation::Message(copy.into())]).now_or_never().is_none());
+        let sender = ObservationSender::new(0, losses.clone(), Address::default());
+        assert!(sender.send(vec![Observation::Message(copy.into())]).now_or_never().is_none());
         assert_eq!(losses.take(), Some(made_at));
     }
 }

@@ -5,16 +5,16 @@ use std::sync::{Arc, Mutex};
 use ractor::{Actor, ActorRef};
 use tokio::sync::{Notify, broadcast};
 
-use super::cluster::coordinator::{Order, Steward};
+use super::cluster::coordinator::{ClusterCoordinator, CoordinatorMessage};
 use super::cluster::membership::Membership;
-use super::correlator::{Correlator, Work};
-use super::observation_sender::Losses;
-use super::shard_owner::{Inbound, ShardOwner};
+use super::correlator::{Correlator, CorrelatorMessage};
+use super::observation_sender::LossTracker;
+use super::shard_owner::{OwnerMessage, ShardOwner};
 use super::sources::tap_handle::LocalTap;
 use super::span_exporter::SpanExporter;
-use super::store_writer::{StoreWriter, Write};
+use super::store_writer::{StoreWriter, WriterMessage};
 use super::supervisor::{Address, Child, Ending, Restart, Supervisor};
-use super::{Intake, WatchedBroker, sources};
+use super::{ObservationSender, WatchedBroker, sources};
 use crate::config::Config;
 use crate::export::metrics::Metrics;
 use crate::export::otlp::TraceStore;
@@ -32,17 +32,17 @@ pub type LiveFeed = broadcast::Sender<Arc<[Transition]>>;
 
 #[derive(Clone, Default)]
 pub struct Stages {
-    pub owner: Address<Inbound>,
-    pub steward: Address<Order>,
-    pub correlator: Address<Work>,
-    pub writer: Address<Write>,
+    pub owner: Address<OwnerMessage>,
+    pub coordinator: Address<CoordinatorMessage>,
+    pub correlator: Address<CorrelatorMessage>,
+    pub writer: Address<WriterMessage>,
 }
 
 pub struct Pipeline {
     pub live: LiveFeed,
     /// One for each broker.
     #[cfg(any(test, feature = "internals"))]
-    pub intakes: Vec<Intake>,
+    pub senders: Vec<ObservationSender>,
     #[cfg(test)]
     pub(super) stages: Stages,
     membership: Option<Arc<Membership>>,
@@ -61,14 +61,14 @@ impl Pipeline {
         metrics: &Arc<Metrics>,
     ) -> anyhow::Result<Self> {
         let (stages, losses, spans_stored) =
-            (Stages::default(), Arc::new(Losses::default()), Arc::new(Notify::new()));
+            (Stages::default(), Arc::new(LossTracker::default()), Arc::new(Notify::new()));
         let alive_at = Reader::open(database)?.alive_at()?;
         if alive_at.is_some() {
             brokers.iter().for_each(|broker| broker.note_interruption());
         }
         let live = LiveFeed::new(LIVE_BACKLOG);
         let cluster =
-            brokers.iter().find_map(|broker| Some(broker.sharing.as_ref()?.cluster.clone()));
+            brokers.iter().find_map(|broker| Some(broker.cluster_state.as_ref()?.cluster.clone()));
         let (per_second, peers) =
             (config.otlp.as_ref().map_or(0, |it| it.max_successes_per_second), cluster.clone());
         let pace = Arc::new(Pace::new(per_second, move || {
@@ -119,14 +119,14 @@ impl Pipeline {
         ));
         children.push(Child::new("shard_owner", Ending::Drain, owner, stages.owner.clone()));
 
-        let intakes: Vec<Intake> = (0..brokers.len())
-            .map(|broker| Intake::new(broker, losses.clone(), stages.owner.clone()))
+        let senders: Vec<ObservationSender> = (0..brokers.len())
+            .map(|broker| ObservationSender::new(broker, losses.clone(), stages.owner.clone()))
             .collect();
         let mut all_taps = Vec::new();
-        for (broker, intake) in brokers.iter().zip(&intakes) {
-            let taps = LocalTap::all_of(broker, intake);
+        for (broker, sender) in brokers.iter().zip(&senders) {
+            let taps = LocalTap::all_of(broker, sender);
             let subtree = Supervisor {
-                children: sources::lasting(broker, intake, &taps, database, metrics).into(),
+                children: sources::lasting(broker, sender, &taps, database, metrics).into(),
                 metrics: metrics.clone(),
             };
             children.push(Child::new(
@@ -138,16 +138,21 @@ impl Pipeline {
             all_taps.extend(taps);
         }
         if let Some(cluster) = &cluster {
-            let steward = Steward {
+            let coordinator = ClusterCoordinator {
                 cluster: cluster.clone(),
                 brokers: brokers.clone(),
-                intakes: intakes.clone(),
+                senders: senders.clone(),
                 owner: stages.owner.clone(),
                 database: database.clone(),
                 metrics: metrics.clone(),
                 alive_at: alive_at.map(|at| at - UNSTORED_TIME),
             };
-            children.push(Child::new("steward", Ending::Kill, steward, stages.steward.clone()));
+            children.push(Child::new(
+                "cluster_coordinator",
+                Ending::Kill,
+                coordinator,
+                stages.coordinator.clone(),
+            ));
         }
         let membership = cluster.map(|cluster| {
             let (brokers, stages, is_leaving) = (brokers.clone(), stages.clone(), false.into());
@@ -159,7 +164,7 @@ impl Pipeline {
         Ok(Self {
             live,
             #[cfg(any(test, feature = "internals"))]
-            intakes,
+            senders,
             #[cfg(test)]
             stages,
             membership,

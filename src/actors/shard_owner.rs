@@ -8,20 +8,20 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use ractor::{Actor, ActorRef};
 use tokio::sync::oneshot;
 
-use super::cluster::state::{Duty, Sharing};
-use super::correlator::Work;
-use super::observation_sender::{Batch, Losses, Origin, Ticket};
+use super::cluster::state::{ClusterState, RoleState};
+use super::correlator::CorrelatorMessage;
+use super::observation_sender::{Batch, BatchGuard, LossTracker, Origin};
 use super::supervisor::Address;
 use super::{Outcome, WatchedBroker};
-use crate::cluster::{Delivery, Dispatch, News};
+use crate::cluster::{Delivery, Dispatch, PeerMessage};
 use crate::export::metrics::Metrics;
-use crate::model::capture::offsets::{Bookmark, Checkpoint};
-use crate::model::cluster::{Member, Positions, Router, Surroundings};
+use crate::model::capture::offsets::{Checkpoint, TopicOffsets};
+use crate::model::cluster::{Member, MergedOffsets, Router, RoutingContext};
 use crate::model::{Micros, Observation};
 use crate::store::{Database, Reader};
 use crate::{clock, lock};
 
-pub enum Inbound {
+pub enum OwnerMessage {
     Seen(Batch),
     Delivered(Box<Delivery>),
     /// This agent is to read a log on from where it has been read to by now.
@@ -32,10 +32,10 @@ pub enum Inbound {
     Flush(oneshot::Sender<()>),
 }
 
-impl Address<Inbound> {
+impl Address<OwnerMessage> {
     pub async fn flush(&self) {
         let (done, flushed) = oneshot::channel();
-        self.send(Inbound::Flush(done)).await;
+        self.send(OwnerMessage::Flush(done)).await;
         let _ = flushed.await;
     }
 }
@@ -43,9 +43,9 @@ impl Address<Inbound> {
 #[derive(Clone)]
 pub struct ShardOwner {
     pub brokers: Arc<[Arc<WatchedBroker>]>,
-    pub correlator: Address<Work>,
+    pub correlator: Address<CorrelatorMessage>,
     pub database: Database,
-    pub losses: Arc<Losses>,
+    pub losses: Arc<LossTracker>,
     pub metrics: Arc<Metrics>,
     pub has_run_before: Arc<AtomicBool>,
 }
@@ -53,34 +53,34 @@ pub struct ShardOwner {
 /// For one broker, in a cluster.
 pub struct Routing {
     router: Router,
-    positions: Positions,
+    merged_offsets: MergedOffsets,
 }
 
 impl Actor for ShardOwner {
-    type Msg = Inbound;
+    type Msg = OwnerMessage;
     type State = Vec<Routing>;
     type Arguments = ();
 
-    async fn pre_start(&self, _: ActorRef<Inbound>, (): ()) -> Outcome<Vec<Routing>> {
+    async fn pre_start(&self, _: ActorRef<OwnerMessage>, (): ()) -> Outcome<Vec<Routing>> {
         let (mut routings, now) = (Vec::new(), clock::now());
         let has_crashed = self.has_run_before.swap(true, Ordering::Relaxed);
         for broker in self.brokers.iter() {
-            let Some(sharing) = &broker.sharing else { continue };
-            let (name, cluster) = (broker.config.name.clone(), &sharing.cluster);
+            let Some(cluster_state) = &broker.cluster_state else { continue };
+            let (name, cluster) = (broker.config.name.clone(), &cluster_state.cluster);
             let router = Router::new(
                 name.clone(),
                 cluster.own.clone(),
                 cluster.config.forwarding,
-                sharing.share().table.clone(),
+                cluster_state.assignment().table.clone(),
             );
-            let mut routing = Routing { router, positions: Positions::default() };
+            let mut routing = Routing { router, merged_offsets: MergedOffsets::default() };
             if has_crashed {
-                routing.router.disown_through(now, now);
+                routing.router.mark_misrouted_through(now, now);
             }
             if broker.config.reads_log() {
                 let database = self.database.clone();
                 let stored =
-                    tokio::task::spawn_blocking(move || Reader::open(&database)?.bookmarks(&name));
+                    tokio::task::spawn_blocking(move || Reader::open(&database)?.positions(&name));
                 routing.learn(broker, &stored.await??);
             }
             routings.push(routing);
@@ -90,29 +90,31 @@ impl Actor for ShardOwner {
 
     async fn handle(
         &self,
-        _: ActorRef<Inbound>,
-        inbound: Inbound,
+        _: ActorRef<OwnerMessage>,
+        inbound: OwnerMessage,
         routings: &mut Vec<Routing>,
     ) -> Outcome {
         let batch = match inbound {
-            Inbound::Seen(batch) => match &self.brokers[batch.broker].sharing {
-                Some(sharing) => Some(self.route(sharing, &mut routings[batch.broker], batch)),
+            OwnerMessage::Seen(batch) => match &self.brokers[batch.broker].cluster_state {
+                Some(cluster_state) => {
+                    Some(self.route(cluster_state, &mut routings[batch.broker], batch))
+                }
                 None => Some(batch),
             },
-            Inbound::Delivered(delivery) => self.take_in(*delivery, routings),
-            Inbound::Resuming { broker } => {
+            OwnerMessage::Delivered(delivery) => self.receive(*delivery, routings),
+            OwnerMessage::Resuming { broker } => {
                 let routing = &mut routings[broker];
-                routing.disown(&routing.positions.bookmarks());
+                routing.mark_misrouted(&routing.merged_offsets.positions());
                 None
             }
-            Inbound::Flush(done) => {
+            OwnerMessage::Flush(done) => {
                 let _ = done.send(());
                 None
             }
         };
         match batch {
-            Some(batch) if batch.observations.is_empty() => batch.ticket.settle(),
-            Some(batch) => self.correlator.send(Work::Observe(batch)).await,
+            Some(batch) if batch.observations.is_empty() => batch.guard.settle(),
+            Some(batch) => self.correlator.send(CorrelatorMessage::Observe(batch)).await,
             None => {}
         }
         Ok(())
@@ -121,45 +123,52 @@ impl Actor for ShardOwner {
 
 impl ShardOwner {
     /// Forwards what is for others, and returns the rest.
-    fn route(&self, sharing: &Sharing, routing: &mut Routing, mut batch: Batch) -> Batch {
-        let (broker, share, now) = (&self.brokers[batch.broker], sharing.share(), clock::now());
+    fn route(
+        &self,
+        cluster_state: &ClusterState,
+        routing: &mut Routing,
+        mut batch: Batch,
+    ) -> Batch {
+        let (broker, assignment, now) =
+            (&self.brokers[batch.broker], cluster_state.assignment(), clock::now());
         let (cluster, mut observations) =
-            (&sharing.cluster, std::mem::take(&mut batch.observations));
-        let post = match batch.origin {
-            Origin::Node(index) => share.roles.posts.get(index as usize),
-            Origin::Log => Some(&share.roles.log),
+            (&cluster_state.cluster, std::mem::take(&mut batch.observations));
+        let role = match batch.origin {
+            Origin::Node(index) => assignment.roles.node_roles.get(index as usize),
+            Origin::Log => Some(&assignment.roles.log),
             Origin::Agent => None,
         };
         // Another reader has these, or will have, and the two copies could be far apart in time.
-        if post.is_some_and(|post| {
-            post.duty == Duty::Off || (post.is_contested && sharing.has_stalled(now))
+        if role.is_some_and(|role| {
+            role.state == RoleState::Off || (role.is_contested && cluster_state.has_stalled(now))
         }) {
             let messages = count_messages(&observations);
             self.metrics.count_dropped("cluster", "not_the_reader", messages);
-            routing.router.disown_through(now, now);
+            routing.router.mark_misrouted_through(now, now);
             return batch;
         }
-        if let (Origin::Node(_), Some(post)) = (batch.origin, post) {
-            observations.iter_mut().for_each(|observation| observation.renumber(post.key));
+        if let (Origin::Node(_), Some(role)) = (batch.origin, role) {
+            observations.iter_mut().for_each(|observation| observation.renumber(role.key));
         }
-        let links: Vec<_> = share.table.members.iter().map(|member| cluster.link(member)).collect();
+        let links: Vec<_> =
+            assignment.table.members.iter().map(|member| cluster.link(member)).collect();
         let contacts: Vec<u64> =
             links.iter().map(|link| link.as_ref().map_or(0, |it| it.contact())).collect();
-        let (interest, nodes) = (broker.interest.borrow().clone(), share.nodes());
-        routing.router.follow(&share.table);
-        let parcels = routing.router.route(
+        let (watch_list, nodes) = (broker.watch_list.borrow().clone(), assignment.nodes());
+        routing.router.follow(&assignment.table);
+        let parts = routing.router.route(
             observations,
-            &Surroundings { contacts: &contacts, interest: &interest, nodes: &nodes, now },
+            &RoutingContext { contacts: &contacts, watch_list: &watch_list, nodes: &nodes, now },
         );
-        for ((member, link), parcel) in share.table.members.iter().zip(links).zip(parcels) {
-            let messages = count_messages(&parcel);
+        for ((member, link), part) in assignment.table.members.iter().zip(links).zip(parts) {
+            let messages = count_messages(&part);
             match link {
-                _ if parcel.is_empty() => {}
-                _ if *member == cluster.own => batch.observations = parcel,
+                _ if part.is_empty() => {}
+                _ if *member == cluster.own => batch.observations = part,
                 Some(link) => link.forward(
                     &Dispatch {
                         broker: broker.config.name.clone(),
-                        news: News::Observations(parcel),
+                        message: PeerMessage::Observations(part),
                     },
                     messages,
                 ),
@@ -171,16 +180,17 @@ impl ShardOwner {
                 ),
             }
         }
-        routing.read_along(broker, sharing, &mut batch.observations);
+        routing.track_positions(broker, cluster_state, &mut batch.observations);
         batch
     }
 
-    fn take_in(&self, delivery: Delivery, routings: &mut [Routing]) -> Option<Batch> {
-        let Delivery { from, dispatch: Dispatch { broker: name, news }, receipt } = delivery;
+    fn receive(&self, delivery: Delivery, routings: &mut [Routing]) -> Option<Batch> {
+        let Delivery { from, dispatch: Dispatch { broker: name, message }, receipt } = delivery;
         let index = self.brokers.iter().position(|broker| broker.config.name == name)?;
-        let observations = routings[index].hear(&self.brokers[index], from, news)?;
-        let ticket = Ticket::for_delivery(&self.losses, receipt);
-        Some(Batch { broker: index, origin: Origin::Agent, observations, ticket })
+        let observations =
+            routings[index].handle_peer_message(&self.brokers[index], from, message)?;
+        let guard = BatchGuard::for_delivery(&self.losses, receipt);
+        Some(Batch { broker: index, origin: Origin::Agent, observations, guard })
     }
 }
 
@@ -190,18 +200,18 @@ fn count_messages(observations: &[Observation]) -> u64 {
 
 impl Routing {
     /// Returns what the tracker is to be told.
-    fn hear(
+    fn handle_peer_message(
         &mut self,
         broker: &WatchedBroker,
         from: Member,
-        news: News,
+        message: PeerMessage,
     ) -> Option<Vec<Observation>> {
-        let sharing = broker.sharing.as_ref()?;
-        match news {
-            News::Observations(mut observations) => {
+        let cluster_state = broker.cluster_state.as_ref()?;
+        match message {
+            PeerMessage::Observations(mut observations) => {
                 // It does not report the consumers of routes that it does not trace.
-                if sharing.share().roles.dissenters.contains(&from) {
-                    observations.retain(|it| !matches!(it, Observation::Attendance { .. }));
+                if cluster_state.assignment().roles.route_mismatch.contains(&from) {
+                    observations.retain(|it| !matches!(it, Observation::ConsumerPresence { .. }));
                 }
                 for observation in &mut observations {
                     if let Observation::Checkpoint(checkpoint) = observation {
@@ -209,60 +219,67 @@ impl Routing {
                         checkpoint.losses.iter_mut().for_each(|loss| loss.offsets = 0);
                     }
                 }
-                self.read_along(broker, sharing, &mut observations);
+                self.track_positions(broker, cluster_state, &mut observations);
                 return Some(observations);
             }
-            News::Interest(interest) => {
-                let routes =
-                    interest.routes.iter().map(|it| (it.clone(), interest.confirmed.contains(it)));
+            PeerMessage::WatchList(watch_list) => {
+                let routes = watch_list
+                    .routes
+                    .iter()
+                    .map(|it| (it.clone(), watch_list.confirmed.contains(it)));
                 let routes = Observation::Routes(routes.collect());
-                let mut learnt = lock(&sharing.learnt);
-                learnt.interests.insert(from, interest);
-                learnt.has_new_interest = true;
+                let mut peer_state = lock(&cluster_state.peer_state);
+                peer_state.watch_lists.insert(from, watch_list);
+                peer_state.has_new_watch_list = true;
                 return Some(vec![routes]);
             }
-            News::Taps { orders, changed_at } => broker.adopt_taps(orders, changed_at),
-            News::Positions { bookmarks, pool } => {
-                self.learn(broker, &bookmarks);
-                lock(&sharing.learnt).pools.insert(from, pool);
+            PeerMessage::Taps { specs, changed_at } => broker.adopt_taps(specs, changed_at),
+            PeerMessage::Offsets { positions, group } => {
+                self.learn(broker, &positions);
+                lock(&cluster_state.peer_state).groups.insert(from, group);
             }
         }
         None
     }
 
     /// What earlier readers took from a log may have gone to any member, or to none.
-    fn disown(&mut self, bookmarks: &[Bookmark]) {
-        let reached = bookmarks.iter().map(|it| it.reached.max(it.through)).max();
-        reached.into_iter().for_each(|time| self.router.disown_through(time, clock::now()));
+    fn mark_misrouted(&mut self, positions: &[TopicOffsets]) {
+        let reached = positions.iter().map(|it| it.reached.max(it.through)).max();
+        reached.into_iter().for_each(|time| self.router.mark_misrouted_through(time, clock::now()));
     }
 
-    fn learn(&mut self, broker: &WatchedBroker, bookmarks: &[Bookmark]) {
-        self.positions.learn(bookmarks, clock::now());
-        self.disown(bookmarks);
+    fn learn(&mut self, broker: &WatchedBroker, positions: &[TopicOffsets]) {
+        self.merged_offsets.learn(positions, clock::now());
+        self.mark_misrouted(positions);
         let clock = broker.checkpoint.borrow().as_ref().map_or(Micros::MIN, |last| last.clock);
-        let whole =
-            Checkpoint { clock, bookmarks: self.positions.bookmarks(), ..Checkpoint::default() };
+        let whole = Checkpoint {
+            clock,
+            positions: self.merged_offsets.positions(),
+            ..Checkpoint::default()
+        };
         broker.checkpoint.send_replace(Some(Arc::new(whole)));
     }
 
     /// Notes how far each reader has got, and gives the tracker one checkpoint for all of them.
-    fn read_along(
+    fn track_positions(
         &mut self,
         broker: &WatchedBroker,
-        sharing: &Sharing,
+        cluster_state: &ClusterState,
         observations: &mut [Observation],
     ) {
         for observation in observations {
             match observation {
                 Observation::Checkpoint(checkpoint) => {
-                    self.positions.add(checkpoint, clock::now());
+                    self.merged_offsets.add(checkpoint, clock::now());
                     broker.checkpoint.send_replace(Some(Arc::new((**checkpoint).clone())));
                 }
-                Observation::Counters(survey) => {
-                    lock(&sharing.learnt).surveyed.insert(survey.node, survey.asked_at);
+                Observation::Counters(snapshot) => {
+                    lock(&cluster_state.peer_state)
+                        .snapshot_times
+                        .insert(snapshot.node, snapshot.asked_at);
                 }
                 Observation::Readings { node, at, .. } => {
-                    lock(&sharing.learnt).surveyed.insert(*node, *at);
+                    lock(&cluster_state.peer_state).snapshot_times.insert(*node, *at);
                 }
                 _ => {}
             }

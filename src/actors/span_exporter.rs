@@ -14,7 +14,7 @@ use crate::export::metrics::Metrics;
 use crate::export::otlp::{self, TraceStore};
 use crate::export::pace::{Bucket, Pace};
 use crate::model::Micros;
-use crate::store::{Consignment, Database, Outbox, SentThrough};
+use crate::store::{Database, ExportRequest, Outbox, SentThrough};
 
 const REQUEST_BYTES: usize = 1 << 20;
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -41,7 +41,7 @@ pub struct State {
     bucket: Bucket,
     backoff: Backoff,
     waiting: Option<tokio::task::JoinHandle<()>>,
-    last_complaint: Option<String>,
+    last_warning: Option<String>,
 }
 
 /// When to look at the outbox again.
@@ -66,7 +66,7 @@ impl Actor for SpanExporter {
             bucket: Bucket::empty(),
             backoff,
             waiting: None,
-            last_complaint: None,
+            last_warning: None,
         })
     }
 
@@ -112,7 +112,7 @@ impl SpanExporter {
         let most = rate.map_or(u32::MAX, |rate| state.bucket.available(rate));
         let next =
             off_thread(&mut state.outbox, move |outbox| outbox.peek(after, REQUEST_BYTES, most));
-        let Some(Consignment { through, stored_at, traces, request, spans, damaged_spans }) =
+        let Some(ExportRequest { through, stored_at, traces, request, spans, damaged_spans }) =
             next.await??
         else {
             self.pace.set_backlog(false);
@@ -131,21 +131,21 @@ impl SpanExporter {
         let mut next = Next::Now;
         match outcome {
             otlp::Outcome::TryAgain { cause, after } => {
-                state.complain(format!("cannot export spans to {destination}: {cause}. They are kept in the database until it works"));
+                state.warn_once(format!("cannot export spans to {destination}: {cause}. They are kept in the database until it works"));
                 return Ok(Next::AfterFailure(
                     state.backoff.next_pause().max(after.unwrap_or_default()).min(LONGEST_PAUSE),
                 ));
             }
             otlp::Outcome::Refused { cause } => {
-                state.complain(format!("{destination} refused spans for good: {cause}; see its log. The flows stay in the database"));
+                state.warn_once(format!("{destination} refused spans for good: {cause}; see its log. The flows stay in the database"));
                 self.metrics.count_dropped("export", "refused", spans);
                 // Whatever is wrong may pass, and must not cost the whole outbox meanwhile.
                 next = Next::AfterFailure(state.backoff.next_pause());
             }
             otlp::Outcome::Accepted { rejected, message } => {
                 if rejected > 0 {
-                    state.complain(format!("{destination} rejected some spans: {message}"));
-                } else if state.last_complaint.take().is_some() {
+                    state.warn_once(format!("{destination} rejected some spans: {message}"));
+                } else if state.last_warning.take().is_some() {
                     tracing::info!("exporting spans to {destination} again");
                 }
                 state.backoff.reset();
@@ -162,10 +162,10 @@ impl SpanExporter {
 }
 
 impl State {
-    fn complain(&mut self, complaint: String) {
-        if self.last_complaint.as_ref() != Some(&complaint) {
-            tracing::warn!("{complaint}");
-            self.last_complaint = Some(complaint);
+    fn warn_once(&mut self, warning: String) {
+        if self.last_warning.as_ref() != Some(&warning) {
+            tracing::warn!("{warning}");
+            self.last_warning = Some(warning);
         }
     }
 }

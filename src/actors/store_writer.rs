@@ -7,15 +7,17 @@ use ractor::{Actor, ActorRef};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
-use super::observation_sender::Ticket;
-use super::{LiveFeed, Outcome, Sharing, WatchedBroker, off_thread};
+use super::observation_sender::BatchGuard;
+use super::{ClusterState, LiveFeed, Outcome, WatchedBroker, off_thread};
 use crate::config::Config;
 use crate::export::metrics::Metrics;
 use crate::export::pace::Pace;
 use crate::export::spans::SpanEncoder;
 use crate::model::bounds::Bound;
 use crate::model::{Change, Flow, Micros, Name};
-use crate::store::{self, BrokerNames, Database, Parcel, Reclaimed, Retention, SpanSink, Writer};
+use crate::store::{
+    self, BrokerNames, Database, Reclaimed, Retention, SpanBatch, SpanSink, Writer,
+};
 use crate::{clock, lock};
 
 /// A commit is made after this long, or this many changes.
@@ -24,16 +26,16 @@ const COMMIT_SIZE: usize = 1_000;
 /// While the database cannot be written, changes beyond this many are dropped, and counted.
 const MAX_PENDING: usize = 200_000;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
-const TIDY_PERIOD: Duration = Duration::from_secs(1);
+const HOUSEKEEPING_PERIOD: Duration = Duration::from_secs(1);
 const MOST_WRITTEN_UNTIDIED: usize = 4_000;
 /// An idle agent commits this often, so that after a crash the gap starts at about the right time.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 
-pub enum Write {
-    Changes { broker: usize, changes: Vec<Change>, ticket: Ticket },
+pub enum WriterMessage {
+    Changes { broker: usize, changes: Vec<Change>, guard: BatchGuard },
     Restore(oneshot::Sender<store::Result<store::Resumption>>),
     Commit,
-    Tidy,
+    Housekeeping,
 }
 
 #[derive(Clone)]
@@ -48,7 +50,7 @@ pub struct StoreWriter {
 }
 
 /// The part of the state that goes to the blocking thread.
-struct Books {
+struct StoreState {
     writer: Writer,
     spans: Option<Spans>,
     pending: Vec<(usize, Change)>,
@@ -66,22 +68,22 @@ impl SpanSink for Spans {
         coverage: Option<f64>,
         now: Micros,
     ) -> bool {
-        let of_whole = |sharing: &Arc<Sharing>| {
-            lock(&sharing.coverage).get(flow.request_address.as_ref()?).copied()
+        let of_whole = |cluster_state: &Arc<ClusterState>| {
+            lock(&cluster_state.coverage).get(flow.request_address.as_ref()?).copied()
         };
-        let coverage = self.1[broker].sharing.as_ref().map_or(coverage, of_whole);
+        let coverage = self.1[broker].cluster_state.as_ref().map_or(coverage, of_whole);
         self.0.add(broker, flow, is_amendment, coverage, now)
     }
 
-    fn take(&mut self) -> Vec<Parcel> {
+    fn take(&mut self) -> Vec<SpanBatch> {
         self.0.take()
     }
 }
 
 pub struct State {
-    books: Option<Books>,
+    store: Option<StoreState>,
     broker_names: Vec<Name>,
-    tickets: Vec<Ticket>,
+    guards: Vec<BatchGuard>,
     is_commit_planned: bool,
     last_attempt: Instant,
     is_failing: bool,
@@ -89,11 +91,11 @@ pub struct State {
 }
 
 impl Actor for StoreWriter {
-    type Msg = Write;
+    type Msg = WriterMessage;
     type State = State;
     type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<Write>, (): ()) -> Outcome<State> {
+    async fn pre_start(&self, myself: ActorRef<WriterMessage>, (): ()) -> Outcome<State> {
         let Config { agent, otlp, brokers, .. } = &*self.config;
         let names = brokers.iter().map(|broker| BrokerNames {
             broker: broker.name.clone(),
@@ -104,11 +106,11 @@ impl Actor for StoreWriter {
         let spans = otlp.as_ref().map(|otlp| {
             Spans(SpanEncoder::new(&self.config, otlp, self.pace.clone()), self.brokers.clone())
         });
-        myself.send_after(TIDY_PERIOD, || Write::Tidy);
+        myself.send_after(HOUSEKEEPING_PERIOD, || WriterMessage::Housekeeping);
         Ok(State {
-            books: Some(Books { writer, spans, pending: Vec::new() }),
+            store: Some(StoreState { writer, spans, pending: Vec::new() }),
             broker_names: brokers.iter().map(|broker| broker.name.clone()).collect(),
-            tickets: Vec::new(),
+            guards: Vec::new(),
             is_commit_planned: false,
             last_attempt: Instant::now(),
             is_failing: false,
@@ -116,60 +118,66 @@ impl Actor for StoreWriter {
         })
     }
 
-    async fn handle(&self, myself: ActorRef<Write>, message: Write, state: &mut State) -> Outcome {
+    async fn handle(
+        &self,
+        myself: ActorRef<WriterMessage>,
+        message: WriterMessage,
+        state: &mut State,
+    ) -> Outcome {
         match message {
-            Write::Changes { broker, changes, ticket } => {
-                let pending = &mut state.books.as_mut().ok_or("the writer is gone")?.pending;
+            WriterMessage::Changes { broker, changes, guard } => {
+                let pending = &mut state.store.as_mut().ok_or("the writer is gone")?.pending;
                 if pending.len() >= MAX_PENDING {
                     // Dropping the ticket records the gap.
                     self.metrics.count_overflow(Bound::PendingChanges, changes.len() as u64);
                     return Ok(());
                 }
                 pending.extend(changes.into_iter().map(|change| (broker, change)));
-                state.tickets.push(ticket);
+                state.guards.push(guard);
                 if pending.len() >= COMMIT_SIZE && !state.is_failing {
                     self.commit(state).await?;
                 }
-                // Deleting must keep up with a backlog of changes, behind which `Tidy` waits.
+                // Deleting must keep up with a backlog of changes, behind which `Housekeeping` waits.
                 if state.written_since_tidied >= MOST_WRITTEN_UNTIDIED {
-                    self.tidy(state).await?;
+                    self.do_housekeeping(state).await?;
                 }
             }
-            Write::Restore(reply) => {
-                if !state.tickets.is_empty() {
+            WriterMessage::Restore(reply) => {
+                if !state.guards.is_empty() {
                     self.commit(state).await?;
                 }
                 // With changes still unwritten, the answer would hand out their rows a second time.
-                if state.tickets.is_empty() {
+                if state.guards.is_empty() {
                     let _ = reply
-                        .send(off_thread(&mut state.books, |books| books.writer.saved()).await?);
+                        .send(off_thread(&mut state.store, |store| store.writer.saved()).await?);
                 }
             }
-            Write::Commit => {
+            WriterMessage::Commit => {
                 state.is_commit_planned = false;
-                if !state.tickets.is_empty() {
+                if !state.guards.is_empty() {
                     self.commit(state).await?;
                 }
             }
-            Write::Tidy => {
+            WriterMessage::Housekeeping => {
                 if state.last_attempt.elapsed() >= HEARTBEAT {
                     self.commit(state).await?;
                 }
-                let has_more = self.tidy(state).await?;
-                myself.send_after(if has_more { Duration::ZERO } else { TIDY_PERIOD }, || {
-                    Write::Tidy
-                });
+                let has_more = self.do_housekeeping(state).await?;
+                myself.send_after(
+                    if has_more { Duration::ZERO } else { HOUSEKEEPING_PERIOD },
+                    || WriterMessage::Housekeeping,
+                );
             }
         }
-        if !state.tickets.is_empty() && !std::mem::replace(&mut state.is_commit_planned, true) {
+        if !state.guards.is_empty() && !std::mem::replace(&mut state.is_commit_planned, true) {
             myself.send_after(if state.is_failing { RETRY_PAUSE } else { COMMIT_DELAY }, || {
-                Write::Commit
+                WriterMessage::Commit
             });
         }
         Ok(())
     }
 
-    async fn post_stop(&self, _: ActorRef<Write>, state: &mut State) -> Outcome {
+    async fn post_stop(&self, _: ActorRef<WriterMessage>, state: &mut State) -> Outcome {
         self.commit(state).await
     }
 }
@@ -177,7 +185,7 @@ impl Actor for StoreWriter {
 impl StoreWriter {
     /// A failure keeps the changes for the next try, and their tickets hold the sources back.
     async fn commit(&self, state: &mut State) -> Outcome {
-        let committed = off_thread(&mut state.books, |Books { writer, spans, pending }| {
+        let committed = off_thread(&mut state.store, |StoreState { writer, spans, pending }| {
             if pending.iter().any(|(_, change)| matches!(change, Change::Route(_))) {
                 spans.iter_mut().for_each(|spans| spans.0.forget_routes());
             }
@@ -199,7 +207,7 @@ impl StoreWriter {
                 if was_failing {
                     tracing::info!("the database can be written again");
                 }
-                state.tickets.drain(..).for_each(Ticket::settle);
+                state.guards.drain(..).for_each(BatchGuard::settle);
                 if !transitions.is_empty() {
                     self.metrics.count_transitions(&transitions, &state.broker_names);
                     self.spans_stored.notify_one();
@@ -219,10 +227,11 @@ impl StoreWriter {
     }
 
     /// Returns whether there is more to do. A fault here also fails the next commit, which reports it.
-    async fn tidy(&self, state: &mut State) -> Outcome<bool> {
+    async fn do_housekeeping(&self, state: &mut State) -> Outcome<bool> {
         let written = std::mem::take(&mut state.written_since_tidied);
-        let tidied =
-            off_thread(&mut state.books, move |books| books.writer.tidy(clock::now(), written));
+        let tidied = off_thread(&mut state.store, move |store| {
+            store.writer.do_housekeeping(clock::now(), written)
+        });
         let Reclaimed { has_more, successes, failures, spans, .. } =
             tidied.await?.unwrap_or_default();
         self.metrics.count_overflow(Bound::StoredSuccesses, successes);

@@ -5,15 +5,15 @@ use std::time::Duration;
 use ractor::{Actor, ActorRef};
 use tokio::sync::oneshot;
 
-use super::correlator::Work;
+use super::correlator::CorrelatorMessage;
 use super::supervisor::{Address, Child, Ending, Supervisor};
 use super::{Outcome, Pipeline, WatchedBroker};
 use crate::clock;
 use crate::config::Config;
 use crate::export::metrics::{Gauges, Metrics};
 use crate::model::testing::{reply, request};
-use crate::model::time_bounds::Moment;
-use crate::model::{GapCause, Micros, Observation, Sighting, State};
+use crate::model::time_bounds::TimeBounds;
+use crate::model::{GapCause, MessageEvent, Micros, Observation, State};
 use crate::store::{Database, FlowFilter, Reader, Window};
 
 async fn eventually(mut condition: impl AsyncFnMut() -> bool) {
@@ -98,14 +98,14 @@ async fn other_tasks_get_a_turn_between_the_batches_of_a_backlog() {
     let handle_all = async || {
         let (begun, answer) = oneshot::channel();
         pipeline.stages.owner.flush().await;
-        pipeline.stages.correlator.send(Work::HandOver(begun)).await;
+        pipeline.stages.correlator.send(CorrelatorMessage::HandOff(begun)).await;
         answer.await.unwrap();
     };
     handle_all().await;
 
     for number in 0..BATCHES {
-        let sighting = request(&number.to_string(), 0).held(0);
-        pipeline.intakes[0].send(vec![Observation::Message(Box::new(sighting))]).await;
+        let event = request(&number.to_string(), 0).held(0);
+        pipeline.senders[0].send(vec![Observation::Message(Box::new(event))]).await;
     }
     let mut turns = 0;
     let take_turns = async {
@@ -132,9 +132,9 @@ async fn an_open_flow_survives_a_crash_of_each_stage_and_the_crash_is_a_gap() {
             .map(|stored| stored.flow.state)
             .collect::<Vec<_>>()
     };
-    let see = async |sighting: Sighting| {
-        let now = Sighting { sent: Moment::seen_at(clock::now()), ..sighting };
-        pipeline.intakes[0].send(vec![Observation::Message(Box::new(now))]).await;
+    let see = async |event: MessageEvent| {
+        let now = MessageEvent { sent: TimeBounds::seen_at(clock::now()), ..event };
+        pipeline.senders[0].send(vec![Observation::Message(Box::new(now))]).await;
     };
     see(request("m", 0).held(0)).await;
     eventually(async || states() == [State::AwaitingReply]).await;

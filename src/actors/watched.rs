@@ -7,28 +7,28 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::Intake;
-use super::cluster::state::Sharing;
+use super::ObservationSender;
+use super::cluster::state::ClusterState;
 use super::observation_sender::Origin;
 use crate::brokers::health::PartHealth;
-use crate::brokers::{Broker, Consumer, Fault, Node, NodeHealth};
+use crate::brokers::{Broker, BrokerError, Consumer, Node, NodeHealth};
 use crate::cluster::Cluster;
 use crate::config::BrokerConfig;
 use crate::model::capture::offsets::Checkpoint;
 use crate::model::capture::responders::ResponderLog;
-use crate::model::capture::sampler::Interest;
-use crate::model::capture::tap::TapOrder;
+use crate::model::capture::sampler::WatchList;
+use crate::model::capture::tap::TapSpec;
 use crate::model::explain::diagnostics::Note;
 use crate::model::flow::Capture;
 use crate::model::stats::findings::{Assessment, Finding};
 use crate::model::topology::Layout;
-use crate::model::{Micros, NodeIndex, Survey};
+use crate::model::{Micros, NodeIndex, QueueSnapshot};
 use crate::{clock, lock};
 
 /// A node as it was last read.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct NodeView {
-    pub survey: Arc<Survey>,
+    pub snapshot: Arc<QueueSnapshot>,
     pub consumers: Arc<[Consumer]>,
     pub assessment: Assessment,
 }
@@ -45,7 +45,7 @@ pub struct StreamView {
 #[derive(Clone, Debug, Default)]
 pub struct TapReport {
     pub began_at: Micros,
-    pub fault: Option<Fault>,
+    pub error: Option<BrokerError>,
     /// Addresses that are not tapped because there are too many.
     pub left_out: usize,
     /// Addresses that have been tapped one by one.
@@ -63,15 +63,15 @@ pub struct WatchedBroker {
     pub streams: watch::Sender<Option<Arc<StreamView>>>,
     /// The last one that was sent, if a log is read.
     pub checkpoint: watch::Sender<Option<Arc<Checkpoint>>>,
-    pub interest: watch::Sender<Arc<Interest>>,
+    pub watch_list: watch::Sender<Arc<WatchList>>,
     /// Those that have run out may still be among them.
-    pub tap_orders: watch::Sender<Vec<TapOrder>>,
+    pub tap_specs: watch::Sender<Vec<TapSpec>>,
     taps_changed_at: Mutex<Micros>,
     is_stopping: AtomicBool,
     pub tap_report: watch::Sender<TapReport>,
     pub responders: Mutex<ResponderLog>,
     /// In a cluster.
-    pub sharing: Option<Arc<Sharing>>,
+    pub cluster_state: Option<Arc<ClusterState>>,
 }
 
 impl WatchedBroker {
@@ -82,25 +82,26 @@ impl WatchedBroker {
     ) -> Self {
         let views = config.nodes.iter().map(|_| watch::Sender::default()).collect();
         let since = clock::now();
-        let standing = TapOrder {
+        let node_status = TapSpec {
             route: None,
             since,
             until: config.tap_for.map(|length| since + length),
             is_configured: true,
         };
         let is_tapped = config.capture == Capture::Tap && !config.reads_log();
-        let tap_orders = watch::Sender::new(Vec::from_iter(is_tapped.then_some(standing)));
-        let (streams, checkpoint, interest, tap_report, responders) = Default::default();
+        let tap_specs = watch::Sender::new(Vec::from_iter(is_tapped.then_some(node_status)));
+        let (streams, checkpoint, watch_list, tap_report, responders) = Default::default();
         Self {
-            sharing: cluster.map(|it| Arc::new(Sharing::new(it.clone(), config.nodes.len()))),
+            cluster_state: cluster
+                .map(|it| Arc::new(ClusterState::new(it.clone(), config.nodes.len()))),
             taps_changed_at: Mutex::new(if is_tapped { since } else { Micros::MIN }),
             config,
             adapter,
             views,
             streams,
             checkpoint,
-            interest,
-            tap_orders,
+            watch_list,
+            tap_specs,
             is_stopping: false.into(),
             tap_report,
             responders,
@@ -110,26 +111,26 @@ impl WatchedBroker {
     /// Changes the tap orders, and waits for the first attempt to carry them out.
     pub async fn change_taps(
         &self,
-        patience: Duration,
-        edit: impl FnOnce(&mut Vec<TapOrder>),
-    ) -> Option<Fault> {
+        max_wait: Duration,
+        edit: impl FnOnce(&mut Vec<TapSpec>),
+    ) -> Option<BrokerError> {
         let (changed_at, mut reports) = (clock::now(), self.tap_report.subscribe());
         self.edit_taps(changed_at, edit);
         match tokio::time::timeout(
-            patience,
+            max_wait,
             reports.wait_for(|report| report.began_at >= changed_at),
         )
         .await
         {
-            Ok(Ok(report)) => report.fault.clone(),
-            _ => Some(Fault::outage("the broker has not been changed yet")),
+            Ok(Ok(report)) => report.error.clone(),
+            _ => Some(BrokerError::outage("the broker has not been changed yet")),
         }
     }
 
     /// Removes the taps from the broker, and leaves their orders stored for the next start.
-    pub async fn suspend_taps(&self, patience: Duration) {
+    pub async fn suspend_taps(&self, max_wait: Duration) {
         self.is_stopping.store(true, Ordering::Relaxed);
-        self.change_taps(patience, Vec::clear).await;
+        self.change_taps(max_wait, Vec::clear).await;
     }
 
     pub(super) fn is_stopping(&self) -> bool {
@@ -137,27 +138,27 @@ impl WatchedBroker {
     }
 
     /// They keep their old time, so that what other members have decided since then wins.
-    pub(super) fn add_stored_taps(&self, stored: Vec<TapOrder>, changed_at: Micros) {
-        self.tap_orders.send_modify(|orders| {
-            orders.extend(stored);
+    pub(super) fn add_stored_taps(&self, stored: Vec<TapSpec>, changed_at: Micros) {
+        self.tap_specs.send_modify(|specs| {
+            specs.extend(stored);
             let mut known = lock(&self.taps_changed_at);
             *known = changed_at.max(*known);
         });
     }
 
-    pub(super) fn edit_taps(&self, now: Micros, edit: impl FnOnce(&mut Vec<TapOrder>)) {
-        self.tap_orders.send_modify(|orders| {
-            orders.retain(|order| order.is_in_force(now));
-            edit(orders);
+    pub(super) fn edit_taps(&self, now: Micros, edit: impl FnOnce(&mut Vec<TapSpec>)) {
+        self.tap_specs.send_modify(|specs| {
+            specs.retain(|spec| spec.is_in_force(now));
+            edit(specs);
             *lock(&self.taps_changed_at) = now;
         });
     }
 
     /// For a clock that has stepped: a timed tap keeps its length, and old readings are dropped.
     pub(super) fn shift_times(&self, step: Micros) {
-        self.tap_orders.send_modify(|orders| {
-            for order in orders {
-                (order.since, order.until) = (order.since + step, order.until.map(|it| it + step));
+        self.tap_specs.send_modify(|specs| {
+            for spec in specs {
+                (spec.since, spec.until) = (spec.since + step, spec.until.map(|it| it + step));
             }
             let mut changed_at = lock(&self.taps_changed_at);
             *changed_at = (*changed_at).min(clock::now());
@@ -172,20 +173,20 @@ impl WatchedBroker {
     }
 
     /// The orders, and when they were last changed.
-    pub fn shared_taps(&self) -> (Vec<TapOrder>, Micros) {
-        let orders = self.tap_orders.borrow();
-        (orders.clone(), *lock(&self.taps_changed_at))
+    pub fn shared_taps(&self) -> (Vec<TapSpec>, Micros) {
+        let specs = self.tap_specs.borrow();
+        (specs.clone(), *lock(&self.taps_changed_at))
     }
 
     /// Takes another member's orders if they are newer, so that they outlast it. One from its
     /// configuration must not outlast a change of that.
-    pub fn adopt_taps(&self, mut theirs: Vec<TapOrder>, changed_at: Micros) {
-        theirs.retain(|order| !order.is_configured || self.config.capture == Capture::Tap);
-        self.tap_orders.send_if_modified(|orders| {
+    pub fn adopt_taps(&self, mut theirs: Vec<TapSpec>, changed_at: Micros) {
+        theirs.retain(|spec| !spec.is_configured || self.config.capture == Capture::Tap);
+        self.tap_specs.send_if_modified(|specs| {
             let mut known = lock(&self.taps_changed_at);
             let is_newer = changed_at > *known;
             if is_newer {
-                (*orders, *known) = (theirs, changed_at);
+                (*specs, *known) = (theirs, changed_at);
             }
             is_newer
         });
@@ -204,9 +205,9 @@ impl WatchedBroker {
         nodes
     }
 
-    pub fn taps_in_force(&self) -> Vec<TapOrder> {
-        let (orders, now) = (self.tap_orders.borrow(), clock::now());
-        orders.iter().filter(|order| order.is_in_force(now)).cloned().collect()
+    pub fn taps_in_force(&self) -> Vec<TapSpec> {
+        let (specs, now) = (self.tap_specs.borrow(), clock::now());
+        specs.iter().filter(|spec| spec.is_in_force(now)).cloned().collect()
     }
 
     /// What removing its tap may take at the permitted rate of management calls.
@@ -223,8 +224,8 @@ impl WatchedBroker {
             .iter()
             .any(|node| node.tap.as_ref().is_some_and(|tap| tap.is_total()));
         self.config.reads_log()
-            || self.taps_in_force().iter().any(|order| {
-                is_total || route.map_or(order.route.is_none(), |route| order.includes(route))
+            || self.taps_in_force().iter().any(|spec| {
+                is_total || route.map_or(spec.route.is_none(), |route| spec.includes(route))
             })
     }
 
@@ -243,11 +244,11 @@ impl WatchedBroker {
                 Vec::new()
             }
 
-            async fn examine(&self) -> Vec<crate::brokers::checks::Examination> {
+            async fn run_checks(&self) -> Vec<crate::brokers::checks::DoctorReport> {
                 Vec::new()
             }
 
-            async fn clean_up(&self) -> Vec<crate::brokers::checks::Swept> {
+            async fn clean_up(&self) -> Vec<crate::brokers::checks::CleanupReport> {
                 Vec::new()
             }
 
@@ -266,12 +267,12 @@ impl WatchedBroker {
 pub struct Source {
     pub broker: Arc<WatchedBroker>,
     pub node: Node,
-    pub intake: Intake,
+    pub sender: ObservationSender,
 }
 
 impl Source {
-    pub fn new(broker: &Arc<WatchedBroker>, node: Node, intake: &Intake) -> Self {
-        Self { broker: broker.clone(), intake: intake.from(Origin::Node(node.index)), node }
+    pub fn new(broker: &Arc<WatchedBroker>, node: Node, sender: &ObservationSender) -> Self {
+        Self { broker: broker.clone(), sender: sender.from(Origin::Node(node.index)), node }
     }
 
     pub fn interval(&self) -> Duration {

@@ -22,12 +22,12 @@ pub struct Page {
 #[utoipa::path(get, path = "/api/v1/audit", operation_id = "audit", params(Page), responses((status = 200, body = views::Audit)))]
 pub async fn list(agent: Shared, Query(page): Query<Page>) -> Answer<views::Audit> {
     let limit = flows::limit(page.limit)?;
-    let (entries, wholeness) = agent.queries.audit(limit).await?;
+    let (entries, partial_result) = agent.queries.audit(limit).await?;
     let entries =
         entries.into_iter().map(|AuditEntry { at, actor, action, broker, subject, detail }| {
             views::AuditEntry { at: at.to_iso(), actor, action, broker, subject, detail }
         });
-    Ok(Json(views::Audit { entries: entries.collect(), wholeness }))
+    Ok(Json(views::Audit { entries: entries.collect(), partial_result }))
 }
 
 pub async fn record(

@@ -11,26 +11,27 @@ use crate::actors::NodeView;
 use crate::brokers::health::{PartHealth, Status};
 use crate::model::flow::Capture;
 use crate::model::stats::findings;
-use crate::model::stats::queue_snapshot::QueueReading;
-use crate::query::snapshot::{Depth, Seen, SeenNode, Sight};
+use crate::model::stats::queue_snapshot::QueueStats;
+use crate::query::snapshot::{BrokerSnapshot, ClusterSnapshot, Depth, NodeSnapshot};
 
 /// Each broker, and how each part of its adapter is doing.
 #[utoipa::path(get, path = "/api/v1/brokers", operation_id = "brokers", responses((status = 200, body = views::Brokers)))]
 pub async fn list(agent: Shared, relayed: IsRelayed) -> Json<views::Brokers> {
-    let Sight { brokers, wholeness, .. } = agent.queries.sight(Depth::Health).await;
+    let ClusterSnapshot { brokers, partial_result, .. } =
+        agent.queries.cluster_snapshot(Depth::Health).await;
     let mut brokers: Vec<_> = brokers.iter().map(describe).collect();
     for (name, theirs) in agent.call_listers::<views::Brokers>("brokers", relayed).await {
         brokers.extend(theirs.brokers.into_iter().filter(|it| *it.name == *name));
     }
-    Json(views::Brokers { brokers, wholeness })
+    Json(views::Brokers { brokers, partial_result })
 }
 
-pub fn describe(broker: &Seen) -> views::Broker {
+pub fn describe(broker: &BrokerSnapshot) -> views::Broker {
     let mut by_part = BTreeMap::<&str, Vec<&PartHealth>>::new();
     for (name, part) in broker.nodes.iter().flat_map(|node| node.health.all_parts()) {
         by_part.entry(name).or_default().push(part);
     }
-    let nodes = broker.nodes.iter().map(|SeenNode { health: node, reader, .. }| views::Node {
+    let nodes = broker.nodes.iter().map(|NodeSnapshot { health: node, reader, .. }| views::Node {
         reader: reader.as_ref().map(|(member, _)| member.name.to_string()),
         name: node.name.clone(),
         status: node.status(),
@@ -68,16 +69,16 @@ fn part(on_each_node: &[&PartHealth]) -> views::Part {
     responses((status = 200, body = views::Queues), (status = 404, body = Problem))
 )]
 pub async fn queues(agent: Shared, Path(name): Path<String>) -> Answer<views::Queues> {
-    let sight = agent.queries.sight(Depth::Queues).await;
-    let broker = sight.broker(&name).ok_or_else(|| agent.no_such_broker(&name))?;
+    let cluster_snapshot = agent.queries.cluster_snapshot(Depth::Queues).await;
+    let broker = cluster_snapshot.broker(&name).ok_or_else(|| agent.no_such_broker(&name))?;
     let views = broker.current_views();
     let serving =
         broker.nodes.iter().filter(|node| node.health.status() != Status::Standby).count();
     let exact = views.len() == serving
         && views.iter().all(|(_, view)| {
-            view.survey.is_exhaustive
-                && view.survey.has_all_temporary
-                && !view.survey.has_upper_bounds
+            view.snapshot.is_exhaustive
+                && view.snapshot.has_all_temporary
+                && !view.snapshot.has_upper_bounds
         });
     let mut queues = Vec::new();
     for (node, view) in &views {
@@ -92,7 +93,7 @@ pub async fn queues(agent: Shared, Path(name): Path<String>) -> Answer<views::Qu
                 client_id,
             });
         }
-        queues.extend(view.survey.queues().map(|(address, queue)| {
+        queues.extend(view.snapshot.queues().map(|(address, queue)| {
             views::Queue {
                 name: queue.name.to_string(),
                 address: address.to_string(),
@@ -103,23 +104,25 @@ pub async fn queues(agent: Shared, Path(name): Path<String>) -> Answer<views::Qu
                 scheduled: queue.counters.scheduled,
                 added: queue.counters.added,
                 acknowledged: queue.counters.acknowledged,
-                expired: (!view.survey.lacks_deaths).then_some(queue.counters.expired),
-                dead_lettered: (!view.survey.lacks_deaths).then_some(queue.counters.dead_lettered),
+                expired: (!view.snapshot.lacks_dead_letter_counts)
+                    .then_some(queue.counters.expired),
+                dead_lettered: (!view.snapshot.lacks_dead_letter_counts)
+                    .then_some(queue.counters.dead_lettered),
                 // The list of consumers is refreshed less often than their count.
                 consumed_by: consumers
                     .remove(&*queue.name)
                     .filter(|_| queue.counters.consumers > 0)
                     .unwrap_or_default(),
-                read_at: view.survey.answered_at.to_iso(),
+                read_at: view.snapshot.answered_at.to_iso(),
             }
         }));
     }
     queues.sort_by(|left, right| left.name.cmp(&right.name));
-    Ok(Json(views::Queues { queues, exact, wholeness: sight.wholeness }))
+    Ok(Json(views::Queues { queues, exact, partial_result: cluster_snapshot.partial_result }))
 }
 
 /// The sum over some queues.
-pub fn load<'a>(queues: impl IntoIterator<Item = (&'a NodeView, &'a QueueReading)>) -> views::Load {
+pub fn load<'a>(queues: impl IntoIterator<Item = (&'a NodeView, &'a QueueStats)>) -> views::Load {
     let mut load = views::Load::default();
     for (view, queue) in queues {
         if let Some(rates) = view.assessment.rates.get(&queue.name) {
@@ -138,17 +141,18 @@ pub fn load<'a>(queues: impl IntoIterator<Item = (&'a NodeView, &'a QueueReading
 /// What is wrong now, by the brokers' counters and the places of their streams.
 #[utoipa::path(get, path = "/api/v1/findings", responses((status = 200, body = views::Findings)))]
 pub async fn findings(agent: Shared, relayed: IsRelayed) -> Json<views::Findings> {
-    let Sight { brokers, wholeness, .. } = agent.queries.sight(Depth::Queues).await;
+    let ClusterSnapshot { brokers, partial_result, .. } =
+        agent.queries.cluster_snapshot(Depth::Queues).await;
     let mut findings: Vec<_> =
         brokers.iter().flat_map(|broker| findings_of(broker, |_| true)).collect();
     for (name, theirs) in agent.call_listers::<views::Findings>("findings", relayed).await {
         findings.extend(theirs.findings.into_iter().filter(|it| *it.broker == *name));
     }
-    Json(views::Findings { findings, wholeness })
+    Json(views::Findings { findings, partial_result })
 }
 
 pub fn findings_of(
-    broker: &Seen,
+    broker: &BrokerSnapshot,
     is_wanted: impl Fn(&findings::Finding) -> bool,
 ) -> Vec<views::Finding> {
     let (views, streams) = (broker.current_views(), broker.layout.clone());

@@ -13,9 +13,9 @@ use crate::query::snapshot::Depth;
 /// The members as this agent sees them. An agent that is alone is the only one.
 #[utoipa::path(get, path = "/api/v1/cluster", operation_id = "cluster", responses((status = 200, body = views::Cluster)))]
 pub async fn show(agent: Shared, relayed: IsRelayed) -> Json<views::Cluster> {
-    let sight = agent.queries.sight(Depth::Health).await;
+    let cluster_snapshot = agent.queries.cluster_snapshot(Depth::Health).await;
     let reads = |member: Option<&Member>| {
-        let of_brokers = sight.brokers.iter().flat_map(|broker| {
+        let of_brokers = cluster_snapshot.brokers.iter().flat_map(|broker| {
             let own = broker
                 .nodes
                 .iter()
@@ -39,7 +39,7 @@ pub async fn show(agent: Shared, relayed: IsRelayed) -> Json<views::Cluster> {
     let Some(cluster) = &agent.cluster else {
         return Json(views::Cluster { members: vec![alone], notes: Vec::new() });
     };
-    let peers = cluster.peers().into_iter().map(|(peer, advert)| (peer, advert.forwards));
+    let peers = cluster.peers().into_iter().map(|(peer, metadata)| (peer, metadata.forwards));
     let mut members: Vec<_> =
         peers.chain([(cluster.own.clone(), cluster.config.forwarding)]).collect();
     members.sort();
@@ -47,7 +47,7 @@ pub async fn show(agent: Shared, relayed: IsRelayed) -> Json<views::Cluster> {
         let shards = agent
             .brokers
             .iter()
-            .filter_map(|it| Some(it.sharing.as_ref()?.share().table.shards_of(member)));
+            .filter_map(|it| Some(it.cluster_state.as_ref()?.assignment().table.shards_of(member)));
         views::Member {
             name: member.name.to_string(),
             address: Some(member.address.to_string()),
@@ -77,10 +77,10 @@ pub async fn show(agent: Shared, relayed: IsRelayed) -> Json<views::Cluster> {
 
 /// What keeps the members from working as one.
 pub fn notes(agent: &Agent) -> Vec<Note> {
-    agent.cluster.iter().flat_map(|cluster| troubles(agent, cluster)).collect()
+    agent.cluster.iter().flat_map(|cluster| problem_notes(agent, cluster)).collect()
 }
 
-fn troubles(agent: &Agent, cluster: &Cluster) -> Vec<Note> {
+fn problem_notes(agent: &Agent, cluster: &Cluster) -> Vec<Note> {
     let (peers, mut notes) = (cluster.peers(), Vec::new());
     let mut note =
         |message: String, remedy: &str| notes.push(Note::new(NoteKind::Cluster, message, remedy));
@@ -94,7 +94,8 @@ fn troubles(agent: &Agent, cluster: &Cluster) -> Vec<Note> {
             "none is needed if it is just starting or stopping; otherwise see both logs, and check that TCP gets through",
         );
     }
-    let keepers = peers.iter().filter(|(_, advert)| !advert.forwards).map(|(peer, _)| &*peer.name);
+    let keepers =
+        peers.iter().filter(|(_, metadata)| !metadata.forwards).map(|(peer, _)| &*peer.name);
     let mut keepers: Vec<&str> =
         keepers.chain((!cluster.config.forwarding).then_some(&*cluster.own.name)).collect();
     keepers.sort_unstable();
@@ -105,18 +106,18 @@ fn troubles(agent: &Agent, cluster: &Cluster) -> Vec<Note> {
         );
         note(message, "set cluster.forwarding = true on every member");
     }
-    for (broker, sharing) in
-        agent.brokers.iter().filter_map(|it| Some((&it.config.name, it.sharing.as_ref()?)))
+    for (broker, cluster_state) in
+        agent.brokers.iter().filter_map(|it| Some((&it.config.name, it.cluster_state.as_ref()?)))
     {
-        let share = sharing.share();
-        for member in &share.roles.dissenters {
+        let assignment = cluster_state.assignment();
+        for member in &assignment.roles.route_mismatch {
             let message = format!(
                 "member {} declares other routes on broker {broker}, and only those that both declare are traced in full",
                 member.name
             );
             note(message, "give every member the same [[broker.route]] sections");
         }
-        for member in &share.roles.strangers {
+        for member in &assignment.roles.cluster_id_mismatch {
             note(
                 format!("member {} has another Kafka cluster under the name {broker}", member.name),
                 "give different brokers different names",

@@ -9,10 +9,10 @@ use axum::Json;
 use super::problem::Path;
 use super::repair_views::{DeadLetterQueue, DeadLetterQueues, Group, Groups};
 use super::{Answer, Problem, Shared};
-use crate::brokers::{Fault, Node, Standing};
+use crate::brokers::{BrokerError, Node, NodeStatus};
 use crate::model::repair::{self, ScanEnd};
-use crate::model::stats::queue_snapshot::QueueReading;
-use crate::model::{Micros, Name, Survey};
+use crate::model::stats::queue_snapshot::QueueStats;
+use crate::model::{Micros, Name, QueueSnapshot};
 use crate::query::snapshot::Depth;
 use crate::repair::Located;
 
@@ -26,38 +26,42 @@ const COUNTED_AT_ONCE: usize = 100;
     responses((status = 200, body = DeadLetterQueues), (status = 404, body = Problem))
 )]
 pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLetterQueues> {
-    let (mut surveys, mut faults, mut is_known) = (Vec::new(), Vec::new(), true);
+    let (mut snapshots, mut errors, mut is_known) = (Vec::new(), Vec::new(), true);
     for node in agent.jobs.site(Some(&broker))?.serving() {
-        match survey(&node, &mut is_known).await {
-            Ok(survey) => surveys.extend(survey.map(|survey| (Some(node), Arc::new(survey)))),
-            Err(fault) => faults.push(fault),
+        match snapshot(&node, &mut is_known).await {
+            Ok(snapshot) => {
+                snapshots.extend(snapshot.map(|snapshot| (Some(node), Arc::new(snapshot))))
+            }
+            Err(error) => errors.push(error),
         }
     }
-    if let (Some(fault), []) = (faults.first(), &surveys[..]) {
-        return Err(fault.clone().into());
+    if let (Some(error), []) = (errors.first(), &snapshots[..]) {
+        return Err(error.clone().into());
     }
-    let (mut exact, mut queues) = (faults.is_empty(), BTreeMap::new());
+    let (mut exact, mut queues) = (errors.is_empty(), BTreeMap::new());
     if agent.cluster.is_some() {
-        let sight = agent.queries.sight(Depth::Queues).await;
-        for far in
-            sight.broker(&broker).ok_or_else(|| agent.no_such_broker(&broker))?.out_of_reach()
+        let cluster_snapshot = agent.queries.cluster_snapshot(Depth::Queues).await;
+        for far in cluster_snapshot
+            .broker(&broker)
+            .ok_or_else(|| agent.no_such_broker(&broker))?
+            .out_of_reach()
         {
             exact &= far.view.is_some();
-            surveys.extend(far.view.iter().map(|view| (None, view.survey.clone())));
+            snapshots.extend(far.view.iter().map(|view| (None, view.snapshot.clone())));
         }
     }
-    for (node, survey) in &surveys {
-        let listed = survey.queues().filter(|(_, queue)| queue.kind.holds_remains());
+    for (node, snapshot) in &snapshots {
+        let listed = snapshot.queues().filter(|(_, queue)| queue.kind.is_dlq());
         for (index, (address, queue)) in listed.enumerate() {
             let fresh = DeadLetterQueue {
                 name: queue.name.to_string(),
                 address: address.to_string(),
                 kind: queue.kind,
                 count: 0,
-                exact: exact && !survey.has_upper_bounds,
-                upper_bound: survey.has_upper_bounds,
+                exact: exact && !snapshot.has_upper_bounds,
+                upper_bound: snapshot.has_upper_bounds,
             };
-            let (count, is_current) = match (survey.lag, node) {
+            let (count, is_current) = match (snapshot.lag, node) {
                 (Micros::ZERO, _) => (queue.counters.depth, true),
                 (_, Some(node)) if index < COUNTED_AT_ONCE => count_now(node, queue).await,
                 _ => (queue.counters.depth, false),
@@ -71,7 +75,7 @@ pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLette
 }
 
 /// For a survey whose counters trail the broker. What consumers hold is known only from those.
-async fn count_now(node: &Node, listed: &QueueReading) -> (u64, bool) {
+async fn count_now(node: &Node, listed: &QueueStats) -> (u64, bool) {
     match node.queue_reader.queue(&listed.name).await {
         Ok(Some(queue)) => (queue.counters.depth, queue.counters.consumers == 0),
         _ => (listed.counters.depth, false),
@@ -79,13 +83,13 @@ async fn count_now(node: &Node, listed: &QueueReading) -> (u64, bool) {
 }
 
 /// A survey tells a dead-letter queue only once the settings that name it have been read.
-async fn survey(node: &Node, is_known: &mut bool) -> Result<Option<Survey>, Fault> {
-    if let Standing::Active { survey, .. } = node.topology.survey().await? {
-        *is_known &= node.dlq_discovery.learn(&survey, SETTINGS_AT_ONCE).await?;
+async fn snapshot(node: &Node, is_known: &mut bool) -> Result<Option<QueueSnapshot>, BrokerError> {
+    if let NodeStatus::Active { snapshot, .. } = node.topology.snapshot().await? {
+        *is_known &= node.dlq_discovery.learn(&snapshot, SETTINGS_AT_ONCE).await?;
     }
-    Ok(match node.topology.survey().await? {
-        Standing::Active { survey, .. } => Some(survey),
-        Standing::Passive => None,
+    Ok(match node.topology.snapshot().await? {
+        NodeStatus::Active { snapshot, .. } => Some(snapshot),
+        NodeStatus::Passive => None,
     })
 }
 
@@ -99,7 +103,7 @@ pub async fn groups(
     Path((broker, queue)): Path<(String, String)>,
 ) -> Answer<Groups> {
     let _turn = agent.jobs.scans.acquire().await;
-    let Located { found, faults } = agent.jobs.site(Some(&broker))?.locate(&queue, None).await?;
+    let Located { found, errors } = agent.jobs.site(Some(&broker))?.locate(&queue, None).await?;
     let parked = agent.jobs.parked_origins(&broker, &found).await?;
     let mut groups = repair::Groups::default();
     let mut saw_all = true;
@@ -127,6 +131,6 @@ pub async fn groups(
     let mut groups: Vec<Group> = groups.collect();
     groups.sort_by_key(|group| std::cmp::Reverse(group.count));
     let is_whole = found.iter().all(|(_, queue)| queue.counters.waiting() == queue.counters.depth);
-    let is_on_every_node = faults.is_empty() && agent.left_out(&broker, &queue).await.is_empty();
+    let is_on_every_node = errors.is_empty() && agent.left_out(&broker, &queue).await.is_empty();
     Ok(Json(Groups { groups, exact: is_on_every_node && is_whole && saw_all }))
 }

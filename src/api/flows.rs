@@ -13,7 +13,7 @@ use crate::clock;
 use crate::config::values::parse_instant;
 use crate::model::flow::EventKind;
 use crate::model::hex::from_hex;
-use crate::model::repair::Grave;
+use crate::model::repair::DlqLocation;
 use crate::model::{FlowId, Micros, State};
 use crate::store::{Cursor, FlowFilter};
 
@@ -81,7 +81,7 @@ pub async fn list(agent: Shared, Query(search): Query<Search>) -> Answer<views::
         message_id: search.message_id,
         any_id: search.any_id.map(|id| id.trim().to_owned()),
     };
-    let ((mut found, wholeness), history) =
+    let ((mut found, partial_result), history) =
         tokio::try_join!(agent.queries.flows(filter, limit + 1).err_into(), agent.history())?;
     let has_more = found.len() > limit as usize;
     found.truncate(limit as usize);
@@ -93,7 +93,7 @@ pub async fn list(agent: Shared, Query(search): Query<Search>) -> Answer<views::
         flows: found.iter().map(|stored| views::Flow::new(&stored.broker, &stored.flow)).collect(),
         next_cursor,
         history,
-        wholeness,
+        partial_result,
     }))
 }
 
@@ -108,10 +108,10 @@ pub async fn list(agent: Shared, Query(search): Query<Search>) -> Answer<views::
 pub async fn one(agent: Shared, Path(id): Path<String>) -> Answer<views::FlowDetail> {
     let filter =
         FlowFilter { id: parameter("id", Some(id.clone()), str::parse)?, ..FlowFilter::default() };
-    let (mut found, wholeness) = agent.queries.flows(filter, 1).await?;
+    let (mut found, partial_result) = agent.queries.flows(filter, 1).await?;
     let missing = || {
-        let cause = match wholeness.missing_members.join(" or ") {
-            members if wholeness.partial => {
+        let cause = match partial_result.missing_members.join(" or ") {
+            members if partial_result.partial => {
                 format!("it may be with member {members}, which is out of reach")
             }
             _ => "retention may have removed it".to_owned(),
@@ -133,7 +133,7 @@ pub async fn one(agent: Shared, Path(id): Path<String>) -> Answer<views::FlowDet
         responder_ms: in_responder.map(Micros::as_millis_f64),
         timeline: timeline.collect(),
         dead_letter: (stored.flow.event(EventKind::DeadLettered))
-            .and_then(|event| Grave::from_detail(event.detail.as_deref()?)),
+            .and_then(|event| DlqLocation::from_detail(event.detail.as_deref()?)),
     }))
 }
 

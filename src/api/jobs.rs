@@ -10,7 +10,7 @@ use super::body::Body;
 use super::problem::{Path, Query};
 use super::relay::{Call, IsRelayed};
 use super::repair_views::{Job, JobMessage, JobMessages, Jobs, Reasons, Start};
-use super::views::Wholeness;
+use super::views::PartialResult;
 use super::{Agent, Answer, Problem, Shared, audit, flows};
 use crate::model::Micros;
 use crate::model::repair::{ItemState, JobState};
@@ -68,16 +68,16 @@ pub async fn list(
     for job in agent.jobs.store(move |store| store.jobs(None, limit)).await? {
         jobs.push(describe(&agent, &job.id).await?.0);
     }
-    let mut wholeness = Wholeness::default();
+    let mut partial_result = PartialResult::default();
     if !relayed.0 {
         let call = Call::new(Method::GET, "jobs", &[("limit", Some(&limit.to_string()))]);
         let (others, answered) = agent.call_all::<Jobs>(call).await;
         jobs.extend(others.into_iter().flat_map(|theirs| theirs.jobs));
         jobs.sort_by(|left, right| right.created_at.cmp(&left.created_at));
         jobs.truncate(limit as usize);
-        wholeness = answered.and(agent.queries.absent_since(Micros::MIN));
+        partial_result = answered.and(agent.queries.absent_since(Micros::MIN));
     }
-    Ok(Json(Jobs { jobs, wholeness }))
+    Ok(Json(Jobs { jobs, partial_result }))
 }
 
 /// One job, and how far it has got.

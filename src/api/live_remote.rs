@@ -13,13 +13,13 @@ use tokio::time::Instant;
 
 use super::Agent;
 use super::live::Wanted;
-use crate::cluster::Question;
+use crate::cluster::Rpc;
 use crate::lock;
 use crate::model::cluster::Member;
 use crate::store::Transition;
 
 const PERIOD: Duration = Duration::from_millis(200);
-const PATIENCE: Duration = Duration::from_secs(1);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(1);
 const UNASKED_LIFE: Duration = Duration::from_secs(10);
 const MAX_PLACES: usize = 256;
 
@@ -27,18 +27,22 @@ const MAX_PLACES: usize = 256;
 pub type Places = Mutex<HashMap<u64, (Receiver<Arc<[Transition]>>, Instant)>>;
 
 #[derive(Serialize, Deserialize)]
-pub struct News {
+pub struct FeedUpdate {
     client: u64,
     wanted: Wanted,
 }
 
-impl Question for News {
+impl Rpc for FeedUpdate {
     const NAME: &str = "live";
     /// Each event as JSON.
     type Answer = Vec<String>;
 }
 
-pub async fn tell(agent: Arc<Agent>, _: Member, News { client, wanted }: News) -> Vec<String> {
+pub async fn tell(
+    agent: Arc<Agent>,
+    _: Member,
+    FeedUpdate { client, wanted }: FeedUpdate,
+) -> Vec<String> {
     let (mut places, mut events) = (lock(&agent.places), Vec::new());
     places.retain(|_, (_, asked_at)| asked_at.elapsed() < UNASKED_LIFE);
     if places.len() < MAX_PLACES || places.contains_key(&client) {
@@ -61,11 +65,11 @@ pub async fn tell(agent: Arc<Agent>, _: Member, News { client, wanted }: News) -
 /// The other members' events, for as long as they are read.
 pub fn follow(agent: &Agent, wanted: &Wanted) -> mpsc::Receiver<Vec<String>> {
     let (sender, events) = mpsc::channel(1);
-    let question = News { client: uuid::Uuid::new_v4().as_u64_pair().1, wanted: wanted.clone() };
+    let rpc = FeedUpdate { client: uuid::Uuid::new_v4().as_u64_pair().1, wanted: wanted.clone() };
     if let Some(cluster) = agent.cluster.clone() {
         tokio::spawn(async move {
             loop {
-                let answers = cluster.ask_all(&question, PATIENCE).await;
+                let answers = cluster.ask_all(&rpc, QUERY_TIMEOUT).await;
                 let events = answers.given.into_iter().flat_map(|(_, events)| events);
                 if sender.send(events.collect()).await.is_err() {
                     return;

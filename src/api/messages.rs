@@ -60,10 +60,10 @@ pub async fn browse(
         ));
     }
     let _turn = agent.jobs.scans.acquire().await;
-    let Located { found, faults } =
+    let Located { found, errors } =
         agent.jobs.site(Some(&broker))?.locate(&queue, listing.node.as_deref()).await?;
     let mut warnings: Vec<String> =
-        faults.iter().map(|fault| format!("a node is left out: {fault}")).collect();
+        errors.iter().map(|error| format!("a node is left out: {error}")).collect();
     if listing.node.is_none() {
         warnings.extend(agent.left_out(&broker, &queue).await);
     }
@@ -149,8 +149,11 @@ async fn with_flows(
 ) -> Result<Vec<Message>, Problem> {
     browsed.iter_mut().for_each(|(_, summary)| parked.restore(summary));
     let ids: Vec<_> = browsed.iter().filter_map(|(_, letter)| letter.flow_id(broker)).collect();
-    let stored =
-        if ids.is_empty() { Default::default() } else { agent.queries.troubled_among(ids).await? };
+    let stored = if ids.is_empty() {
+        Default::default()
+    } else {
+        agent.queries.not_completed_among(ids).await?
+    };
     let linked = browsed.into_iter().map(|(message, letter)| {
         let flow_id = letter.flow_id(broker).filter(|id| stored.contains(id));
         let origin = letter.origin.address.as_deref().map(str::to_owned);

@@ -13,7 +13,7 @@ use crate::model::Micros;
 use crate::model::stats::coverage::ratio;
 use crate::model::stats::findings::FindingKind;
 use crate::model::stats::queue_snapshot::QueueKind;
-use crate::query::snapshot::{Depth, Seen, SeenNode};
+use crate::query::snapshot::{BrokerSnapshot, Depth, NodeSnapshot};
 use crate::store::{Backlog, History, Window};
 
 /// For each broker. The deepest queues are the ones reported.
@@ -23,9 +23,9 @@ const MAX_QUEUE_SERIES: usize = 1_000;
 #[utoipa::path(get, path = "/metrics", operation_id = "metrics", responses((status = 200, body = String)))]
 pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
     let window = Window::recent(clock::now());
-    let (totals, sight) =
-        tokio::join!(agent.queries.totals(window), agent.queries.sight(Depth::Health));
-    let (routes, _, wholeness) = totals?;
+    let (totals, cluster_snapshot) =
+        tokio::join!(agent.queries.totals(window), agent.queries.cluster_snapshot(Depth::Health));
+    let (routes, _, partial_result) = totals?;
     let retained_since = clock::now() - agent.config.agent.retention;
     let (backlog, history) = agent
         .queries
@@ -37,7 +37,7 @@ pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
         "coverage_ratio",
         "Requests seen over requests counted, in about the last five minutes",
     );
-    for route in routes.iter().filter(|_| !wholeness.partial) {
+    for route in routes.iter().filter(|_| !partial_result.partial) {
         if let Some((address, ratio)) = route.address.as_ref().zip(ratio(route.seen, route.counted))
         {
             coverage.add(&[("broker", &route.broker), ("route", address)], ratio);
@@ -53,11 +53,11 @@ pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
     let messages = gauges.family("queue_messages", "Messages in a lasting queue, over all nodes");
     let dead_letters =
         gauges.family("dead_letters", "Messages in a dead-letter or expiry queue, over all nodes");
-    for broker in &sight.brokers {
+    for broker in &cluster_snapshot.brokers {
         let name = ("broker", &*broker.config.name);
         // Each member reports the nodes that it reads, so that sums over members hold.
-        let (whole, broker) = (broker, &Seen::here(broker, Depth::Queues));
-        let is_up = whole.nodes.iter().chain(&broker.nodes).any(SeenNode::is_known);
+        let (whole, broker) = (broker, &BrokerSnapshot::here(broker, Depth::Queues));
+        let is_up = whole.nodes.iter().chain(&broker.nodes).any(NodeSnapshot::is_known);
         up.add(&[name], f64::from(is_up));
         add_parts(broker, &parts);
         add_findings(broker, &findings);
@@ -88,8 +88,8 @@ fn add_stored(backlog: Backlog, history: History, gauges: &mut Gauges) {
     }
 }
 
-fn add_parts(broker: &Seen, parts: &GaugeFamily) {
-    for SeenNode { health: node, .. } in &broker.nodes {
+fn add_parts(broker: &BrokerSnapshot, parts: &GaugeFamily) {
+    for NodeSnapshot { health: node, .. } in &broker.nodes {
         for (part, health) in
             node.all_parts().filter(|(_, health)| **health != PartHealth::Starting)
         {
@@ -100,8 +100,9 @@ fn add_parts(broker: &Seen, parts: &GaugeFamily) {
 }
 
 /// A kind has the count 0 only if all that could show it has been read.
-fn add_findings(broker: &Seen, findings: &GaugeFamily) {
-    let is_read = |node: &SeenNode| node.view.is_some() || node.health.status() == Status::Standby;
+fn add_findings(broker: &BrokerSnapshot, findings: &GaugeFamily) {
+    let is_read =
+        |node: &NodeSnapshot| node.view.is_some() || node.health.status() == Status::Standby;
     let knows_queues = broker.nodes.iter().all(is_read);
     let has_streams = broker.adapter.nodes().iter().any(|node| node.streams.is_some());
     let knows_streams = broker.layout.is_some() || !has_streams || broker.nodes.is_empty();
@@ -122,25 +123,29 @@ fn add_cluster(agent: &Agent, cluster: &Cluster, gauges: &mut Gauges) {
     let shards = gauges
         .unprefixed("shard_distribution", "The shards that each member owns, as this one sees it");
     for broker in agent.brokers.iter() {
-        let Some(share) = broker.sharing.as_ref().map(|sharing| sharing.share()) else { continue };
-        for member in &share.table.members {
+        let Some(assignment) =
+            broker.cluster_state.as_ref().map(|cluster_state| cluster_state.assignment())
+        else {
+            continue;
+        };
+        for member in &assignment.table.members {
             shards.add(
                 &[("broker", &broker.config.name), ("node", &member.name)],
-                share.table.shards_of(member) as f64,
+                assignment.table.shards_of(member) as f64,
             );
         }
     }
 }
 
-fn add_depths(broker: &Seen, messages: &GaugeFamily, dead_letters: &GaugeFamily) {
+fn add_depths(broker: &BrokerSnapshot, messages: &GaugeFamily, dead_letters: &GaugeFamily) {
     let views = broker.current_views();
-    let queues = views.iter().flat_map(|(_, view)| view.survey.queues()).map(|(_, queue)| queue);
+    let queues = views.iter().flat_map(|(_, view)| view.snapshot.queues()).map(|(_, queue)| queue);
     let mut lasting: Vec<_> = queues.filter(|queue| queue.kind != QueueKind::Temporary).collect();
     lasting.sort_by_key(|queue| std::cmp::Reverse(queue.counters.depth));
     for queue in lasting.into_iter().take(MAX_QUEUE_SERIES) {
         let labels = [("broker", &*broker.config.name), ("queue", &*queue.name)];
         messages.add(&labels, queue.counters.depth as f64);
-        if queue.kind.holds_remains() {
+        if queue.kind.is_dlq() {
             dead_letters.add(&labels, queue.counters.depth as f64);
         }
     }

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::query::QueryError;
 use crate::repair::RepairError;
 
@@ -101,8 +101,8 @@ impl From<RepairError> for Problem {
     }
 }
 
-impl From<Fault> for Problem {
-    fn from(fault: Fault) -> Self {
-        RepairError::from(fault).into()
+impl From<BrokerError> for Problem {
+    fn from(error: BrokerError) -> Self {
+        RepairError::from(error).into()
     }
 }

@@ -16,9 +16,9 @@ use serde::{Deserialize, Serialize};
 use tower::ServiceExt;
 
 use super::access::Admin;
-use super::views::Wholeness;
+use super::views::PartialResult;
 use super::{Agent, Problem, Shared};
-use crate::cluster::{Cluster, Question};
+use crate::cluster::{Cluster, Rpc};
 use crate::model::Name;
 use crate::model::cluster::Member;
 use crate::model::explain::plural::agreeing;
@@ -26,7 +26,7 @@ use crate::query::snapshot::Depth;
 use crate::repair;
 
 /// A preview reads a whole queue. A member that dies ends the wait sooner.
-const PATIENCE: Duration = Duration::from_secs(600);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Marks a request that came from a member, which has checked its token.
 #[derive(Clone)]
@@ -54,7 +54,7 @@ pub struct Call {
     admin: Option<String>,
 }
 
-impl Question for Call {
+impl Rpc for Call {
     const NAME: &str = "call";
     /// The status, and the JSON.
     type Answer = (u16, Vec<u8>);
@@ -82,7 +82,7 @@ impl Call {
 #[derive(Serialize, Deserialize)]
 struct HasJob(String);
 
-impl Question for HasJob {
+impl Rpc for HasJob {
     const NAME: &str = "has job";
     type Answer = bool;
 }
@@ -152,7 +152,7 @@ pub async fn to_owner(
     };
     let target = parts.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
     let call = Call { method: parts.method.to_string(), target, body: bytes.into(), admin };
-    let answer = cluster.ask(&owner, &call, PATIENCE).await.map_err(unavailable)?;
+    let answer = cluster.ask(&owner, &call, QUERY_TIMEOUT).await.map_err(unavailable)?;
     match answer {
         (200, body) => Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response()),
         refused => read::<()>(refused).map(IntoResponse::into_response),
@@ -194,10 +194,11 @@ async fn owner_of(
             Err(_) => None,
         },
         ["jobs", id, ..] if agent.jobs.job(id).await.is_err() => {
-            let answers = cluster.ask_all(&HasJob(id.to_owned()), crate::query::PATIENCE).await;
+            let answers =
+                cluster.ask_all(&HasJob(id.to_owned()), crate::query::QUERY_TIMEOUT).await;
             let holder =
                 answers.given.into_iter().find(|(_, has_it)| *has_it).map(|(member, _)| member);
-            let missing = Wholeness::without(answers.missing)
+            let missing = PartialResult::without(answers.missing)
                 .and(agent.queries.absent_since(crate::model::Micros::MIN));
             if holder.is_none() && missing.partial {
                 let detail = format!(
@@ -224,8 +225,8 @@ impl Agent {
     /// The brokers that only other members list, each with one of those.
     pub(super) fn foreign_brokers(&self) -> Vec<(Name, Member)> {
         let mut foreign: Vec<(Name, Member)> = Vec::new();
-        for (peer, advert) in self.cluster.iter().flat_map(|cluster| cluster.peers()) {
-            for listing in &advert.brokers {
+        for (peer, metadata) in self.cluster.iter().flat_map(|cluster| cluster.peers()) {
+            for listing in &metadata.brokers {
                 if self.brokers.iter().all(|own| own.config.name != listing.broker)
                     && foreign.iter().all(|(name, _)| *name != listing.broker)
                 {
@@ -239,17 +240,25 @@ impl Agent {
     /// The reader of the node that holds most of a queue. Only the reader can tell its own looks
     /// into a queue from an application's.
     async fn queue_owner(&self, broker: &str, queue: &str, node: Option<&str>) -> Option<Member> {
-        let Some(sharing) = self.broker(broker).ok().and_then(|it| it.sharing.as_ref()) else {
+        let Some(cluster_state) = self.broker(broker).ok().and_then(|it| it.cluster_state.as_ref())
+        else {
             return self.lister_of(broker);
         };
-        let share = sharing.share();
-        let lead =
-            share.lead().or(share.roles.readers.values().next().map(|it| &it.member)).cloned();
-        if share.roles.readers.values().all(|reader| Some(&reader.member) == lead.as_ref()) {
-            return lead;
+        let assignment = cluster_state.assignment();
+        let tap_leader = assignment
+            .tap_leader()
+            .or(assignment.roles.readers.values().next().map(|it| &it.member))
+            .cloned();
+        if assignment
+            .roles
+            .readers
+            .values()
+            .all(|reader| Some(&reader.member) == tap_leader.as_ref())
+        {
+            return tap_leader;
         }
-        let sight = self.queries.sight(Depth::Queues).await;
-        let nodes = sight
+        let cluster_snapshot = self.queries.cluster_snapshot(Depth::Queues).await;
+        let nodes = cluster_snapshot
             .broker(broker)?
             .nodes
             .iter()
@@ -268,19 +277,22 @@ impl Agent {
     ) -> Result<T, Problem> {
         let cluster =
             self.cluster.as_ref().ok_or_else(|| unavailable("this agent is alone".to_owned()))?;
-        read(cluster.ask(member, &call, PATIENCE).await.map_err(unavailable)?)
+        read(cluster.ask(member, &call, QUERY_TIMEOUT).await.map_err(unavailable)?)
     }
 
     /// What every other member answers from its own state.
-    pub(super) async fn call_all<T: DeserializeOwned>(&self, call: Call) -> (Vec<T>, Wholeness) {
+    pub(super) async fn call_all<T: DeserializeOwned>(
+        &self,
+        call: Call,
+    ) -> (Vec<T>, PartialResult) {
         let Some(cluster) = &self.cluster else { return Default::default() };
         let (mut answers, mut read_well) =
-            (cluster.ask_all(&call, crate::query::PATIENCE).await, Vec::new());
+            (cluster.ask_all(&call, crate::query::QUERY_TIMEOUT).await, Vec::new());
         for (member, answer) in answers.given {
             read(answer)
                 .map_or_else(|_| answers.missing.push(member.name), |it| read_well.push(it));
         }
-        (read_well, Wholeness::without(answers.missing))
+        (read_well, PartialResult::without(answers.missing))
     }
 
     /// What a member that lists it answers, for each broker that this agent does not list.
@@ -306,13 +318,14 @@ impl Agent {
         if self
             .broker(broker)
             .ok()
-            .and_then(|it| it.sharing.as_ref())
-            .is_none_or(|it| it.share().roles.readers.len() < 2)
+            .and_then(|it| it.cluster_state.as_ref())
+            .is_none_or(|it| it.assignment().roles.readers.len() < 2)
         {
             return Vec::new();
         }
-        let sight = self.queries.sight(Depth::Queues).await;
-        let far = sight.broker(broker).map(|seen| seen.out_of_reach()).unwrap_or_default();
+        let cluster_snapshot = self.queries.cluster_snapshot(Depth::Queues).await;
+        let far =
+            cluster_snapshot.broker(broker).map(|seen| seen.out_of_reach()).unwrap_or_default();
         let warnings = far.into_iter().filter_map(|node| {
             let name = &node.health.name;
             match node.depth_of(queue) {

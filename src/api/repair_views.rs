@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::views::{Wholeness, json};
+use super::views::{PartialResult, json};
 use crate::model::message::{Message, Transport};
 use crate::model::repair::{ItemState, JobState, Plan};
 use crate::model::stats::queue_snapshot::QueueKind;
@@ -74,7 +74,7 @@ json! {
         /// Newest first.
         pub jobs: Vec<Job>,
         #[serde(flatten)]
-        pub wholeness: Wholeness,
+        pub partial_result: PartialResult,
     }
 
     pub struct Job {

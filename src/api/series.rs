@@ -37,14 +37,14 @@ pub async fn series(
     }
     broker.as_deref().map(|name| agent.broker(name)).transpose()?;
     let window = stats::window(length.as_deref())?;
-    let (mut routes, gaps, wholeness) = agent.queries.series(window, addresses).await?;
+    let (mut routes, gaps, partial_result) = agent.queries.series(window, addresses).await?;
     routes.retain(|route| broker.as_deref().is_none_or(|name| *name == *route.broker));
     Ok(Json(views::Series {
         from: window.from.to_iso(),
         to: window.to.to_iso(),
         step_seconds: window.step().unsigned_abs(),
         routes: routes.iter().map(|route| describe(route, window, &gaps)).collect(),
-        wholeness,
+        partial_result,
     }))
 }
 

@@ -17,7 +17,7 @@ use crate::model::stats::coverage::ratio;
 use crate::model::stats::histogram::Histogram;
 use crate::model::stats::queue_snapshot::QueueKind;
 use crate::model::{GapCause, Micros};
-use crate::query::snapshot::{Depth, Seen, Sight};
+use crate::query::snapshot::{BrokerSnapshot, ClusterSnapshot, Depth};
 use crate::store::{RouteTotals, StoredGap, Window};
 
 const MAX_UNTRACED: usize = 10;
@@ -42,20 +42,21 @@ pub async fn stats(agent: Shared, Query(scope): Query<Scope>) -> Answer<views::S
 /// For each route, why it fails or why little of it is seen.
 #[utoipa::path(get, path = "/api/v1/rr/diagnostics", params(Scope), responses((status = 200, body = views::Diagnostics), (status = 400, body = Problem)))]
 pub async fn diagnostics(agent: Shared, Query(scope): Query<Scope>) -> Answer<views::Diagnostics> {
-    let (views::Stats { routes, notes, wholeness, .. }, sight) = gather(&agent, &scope).await?;
+    let (views::Stats { routes, notes, partial_result, .. }, cluster_snapshot) =
+        gather(&agent, &scope).await?;
     let routes = routes.into_iter().map(
         |views::RouteStats { broker, request_address, coverage, notes, .. }| {
             let on_route = |finding: &crate::model::stats::findings::Finding| {
                 Some(&*finding.address) == request_address.as_deref()
             };
-            let findings = sight
+            let findings = cluster_snapshot
                 .broker(&broker)
                 .map(|watched| brokers::findings_of(watched, on_route))
                 .unwrap_or_default();
             views::RouteDiagnostics { broker, request_address, coverage, findings, notes }
         },
     );
-    Ok(Json(views::Diagnostics { routes: routes.collect(), notes, wholeness }))
+    Ok(Json(views::Diagnostics { routes: routes.collect(), notes, partial_result }))
 }
 
 pub fn window(length: Option<&str>) -> Result<Window, Problem> {
@@ -63,20 +64,23 @@ pub fn window(length: Option<&str>) -> Result<Window, Problem> {
     Ok(Window::last(length.map_err(|error| Problem::bad_parameter("window", error))?, clock::now()))
 }
 
-async fn gather<'a>(agent: &'a Agent, scope: &Scope) -> Result<(views::Stats, Sight<'a>), Problem> {
+async fn gather<'a>(
+    agent: &'a Agent,
+    scope: &Scope,
+) -> Result<(views::Stats, ClusterSnapshot<'a>), Problem> {
     let window = window(scope.window.as_deref())?;
     scope.broker.as_deref().map(|name| agent.broker(name)).transpose()?;
-    let (totals, history, sight) = tokio::join!(
+    let (totals, history, cluster_snapshot) = tokio::join!(
         agent.queries.totals(window),
         agent.history(),
-        agent.queries.sight(Depth::Queues)
+        agent.queries.cluster_snapshot(Depth::Queues)
     );
-    let (totals, gaps, wholeness) = totals?;
+    let (totals, gaps, partial_result) = totals?;
     let is_wanted = |broker: &str| scope.broker.as_deref().is_none_or(|wanted| wanted == broker);
 
     let mut routes = Vec::new();
     for route in totals.iter().filter(|route| is_wanted(&route.broker)) {
-        let broker = sight.broker(&route.broker);
+        let broker = cluster_snapshot.broker(&route.broker);
         let is_traced = broker.zip(route.address.as_ref()).is_some_and(|(broker, address)| {
             broker.config.routes.get().may_trace(address) && !route.is_retired
         });
@@ -87,7 +91,7 @@ async fn gather<'a>(agent: &'a Agent, scope: &Scope) -> Result<(views::Stats, Si
         }
     }
     let (mut untraced, mut notes) = (Vec::new(), Vec::new());
-    for broker in sight.brokers.iter().filter(|broker| is_wanted(&broker.config.name)) {
+    for broker in cluster_snapshot.brokers.iter().filter(|broker| is_wanted(&broker.config.name)) {
         let busy = if scope.route.is_none() { busy_untraced(broker, &totals) } else { Vec::new() };
         let has_routes = routes.iter().any(|route| *route.broker == *broker.config.name);
         if !broker.current_views().is_empty() && (!has_routes || !busy.is_empty()) {
@@ -114,16 +118,26 @@ async fn gather<'a>(agent: &'a Agent, scope: &Scope) -> Result<(views::Stats, Si
     }
     notes.extend(cluster::notes(agent));
     // The missing member may have counted what the others saw, or seen what they counted.
-    for route in routes.iter_mut().filter(|_| wholeness.partial) {
+    for route in routes.iter_mut().filter(|_| partial_result.partial) {
         (route.coverage.ratio, route.coverage.exact) = (None, false);
         route.notes.retain(|note| note.kind != NoteKind::LowCoverage);
     }
-    let (from, to, wholeness) =
-        (window.from.to_iso(), window.to.to_iso(), wholeness.and(sight.wholeness.clone()));
-    Ok((views::Stats { from, to, routes, untraced, notes, history: history?, wholeness }, sight))
+    let (from, to, partial_result) = (
+        window.from.to_iso(),
+        window.to.to_iso(),
+        partial_result.and(cluster_snapshot.partial_result.clone()),
+    );
+    Ok((
+        views::Stats { from, to, routes, untraced, notes, history: history?, partial_result },
+        cluster_snapshot,
+    ))
 }
 
-pub fn facts(route: &RouteTotals, broker: Option<&Seen>, gaps: &[StoredGap]) -> RouteFacts {
+pub fn facts(
+    route: &RouteTotals,
+    broker: Option<&BrokerSnapshot>,
+    gaps: &[StoredGap],
+) -> RouteFacts {
     let located = broker.zip(route.address.as_deref());
     let is_own = |gap: &&StoredGap| {
         gap.broker == route.broker && gap.address.is_some() && gap.address == route.address
@@ -144,7 +158,7 @@ pub fn facts(route: &RouteTotals, broker: Option<&Seen>, gaps: &[StoredGap]) -> 
 
 fn route_stats(
     route: &RouteTotals,
-    broker: Option<&Seen>,
+    broker: Option<&BrokerSnapshot>,
     gaps: &[StoredGap],
 ) -> views::RouteStats {
     let of_broker = || gaps.iter().filter(|gap| gap.broker == route.broker);
@@ -168,7 +182,7 @@ fn route_stats(
 }
 
 pub fn latency(latencies: &Histogram) -> views::Latency {
-    let percentile = |share| latencies.percentile(share).map(Micros::as_millis_f64);
+    let percentile = |assignment| latencies.percentile(assignment).map(Micros::as_millis_f64);
     views::Latency {
         p50_ms: percentile(0.5),
         p95_ms: percentile(0.95),
@@ -183,21 +197,21 @@ fn total_lengths<'a>(gaps: impl Iterator<Item = &'a StoredGap>) -> BTreeMap<GapC
     by_cause.into_iter().map(|(cause, periods)| (cause, periods.total_length())).collect()
 }
 
-fn obstacle(broker: &Seen, address: &str) -> Option<Note> {
+fn obstacle(broker: &BrokerSnapshot, address: &str) -> Option<Note> {
     let nodes = broker.adapter.nodes();
     nodes.iter().find_map(|node| node.browser.as_ref()?.obstacle(address)).or(counters_only(broker))
 }
 
-fn counters_only(broker: &Seen) -> Option<Note> {
+fn counters_only(broker: &BrokerSnapshot) -> Option<Note> {
     let cannot_sample =
         broker.adapter.nodes().iter().all(|node| node.browser.is_none() && node.log.is_none());
     cannot_sample.then(|| diagnostics::explain_counters_only(&broker.config.name))
 }
 
-pub fn address_load(broker: &Seen, address: &str) -> Option<views::Load> {
+pub fn address_load(broker: &BrokerSnapshot, address: &str) -> Option<views::Load> {
     let views = broker.current_views();
     let readings =
-        views.iter().filter_map(|(_, view)| Some((&**view, view.survey.addresses.get(address)?)));
+        views.iter().filter_map(|(_, view)| Some((&**view, view.snapshot.addresses.get(address)?)));
     let queues: Vec<_> = readings
         .flat_map(|(view, reading)| reading.queues.iter().map(move |queue| (view, queue)))
         .collect();
@@ -205,16 +219,16 @@ pub fn address_load(broker: &Seen, address: &str) -> Option<views::Load> {
 }
 
 /// The addresses that have traffic and might be routes, were a request ever seen on them.
-fn busy_untraced(broker: &Seen, known: &[RouteTotals]) -> Vec<views::Untraced> {
-    let (name, interest) = (&broker.config.name, broker.interest.borrow().clone());
+fn busy_untraced(broker: &BrokerSnapshot, known: &[RouteTotals]) -> Vec<views::Untraced> {
+    let (name, watch_list) = (&broker.config.name, broker.watch_list.borrow().clone());
     let mut busy = BTreeMap::new();
     for (_, view) in broker.current_views() {
-        for (address, queue) in view.survey.queues() {
+        for (address, queue) in view.snapshot.queues() {
             let has_traffic =
                 view.assessment.rates.get(&queue.name).is_some_and(|rates| rates.incoming > 0.0);
             let is_candidate = matches!(queue.kind, QueueKind::Regular | QueueKind::Topic)
                 && broker.config.routes.get().discovers()
-                && !interest.replies.contains_key(address);
+                && !watch_list.replies.contains_key(address);
             if has_traffic
                 && is_candidate
                 && !known
@@ -237,7 +251,7 @@ fn busy_untraced(broker: &Seen, known: &[RouteTotals]) -> Vec<views::Untraced> {
 }
 
 /// The parts of a broker's adapter that do not work now.
-pub fn troubles(broker: &Seen) -> Vec<Note> {
+pub fn problem_notes(broker: &BrokerSnapshot) -> Vec<Note> {
     let described = brokers::describe(broker);
     let name = &described.name;
     let mut notes = Vec::new();
@@ -260,12 +274,12 @@ pub fn troubles(broker: &Seen) -> Vec<Note> {
 }
 
 /// What keeps a broker as a whole from being seen, now or within the window of `gaps`.
-pub fn blind_spots(broker: &Seen, gaps: &[StoredGap]) -> Vec<Note> {
-    let (name, mut notes) = (&broker.config.name, troubles(broker));
+pub fn blind_spots(broker: &BrokerSnapshot, gaps: &[StoredGap]) -> Vec<Note> {
+    let (name, mut notes) = (&broker.config.name, problem_notes(broker));
     notes.extend(taps::notes(broker));
     if let Some(checkpoint) = &*broker.checkpoint.borrow() {
-        let read = checkpoint.bookmarks.iter().filter(|bookmark| !bookmark.is_unreadable);
-        let slowest = read.min_by_key(|bookmark| bookmark.through);
+        let read = checkpoint.positions.iter().filter(|position| !position.is_unreadable);
+        let slowest = read.min_by_key(|position| position.through);
         let now = clock::now() - broker.config.sample_interval;
         notes.extend(slowest.and_then(|it| diagnostics::explain_delay(&it.topic, it.through, now)));
     }

@@ -15,19 +15,19 @@ use super::{Agent, Answer, Problem, Shared, audit, views};
 use crate::actors::WatchedBroker;
 use crate::clock;
 use crate::config::values::parse_duration;
-use crate::model::capture::tap::TapOrder;
+use crate::model::capture::tap::TapSpec;
 use crate::model::cluster::Member;
 use crate::model::explain::diagnostics::{Note, NoteKind};
 use crate::model::explain::plural::agreeing;
 use crate::model::glob::Glob;
 use crate::model::{Micros, Name};
-use crate::query::snapshot::{Depth, Seen};
+use crate::query::snapshot::{BrokerSnapshot, Depth};
 
 const LONGEST_TAP: Micros = Micros::minutes(7 * 24 * 60);
-const MAX_ORDERS: usize = 100;
+const MAX_TAPS: usize = 100;
 const LONGEST_ROUTE: usize = 1_024;
 /// How long an answer waits for the broker to be changed.
-const PATIENCE: Duration = Duration::from_secs(20);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(20);
 /// The name of the tap on every route.
 const EVERY_ROUTE: &str = "*";
 
@@ -41,12 +41,14 @@ pub async fn list(
     let (own, others) = by_lead(&agent, place.broker.as_deref(), &relayed)?;
     let mut all = views::Taps::default();
     for broker in own {
-        all.taps.extend(broker.taps_in_force().iter().map(|order| describe(broker, order)));
+        all.taps.extend(broker.taps_in_force().iter().map(|spec| describe(broker, spec)));
         all.notes.extend(notes_now(&agent, broker).await);
     }
-    for (broker, lead) in others {
+    for (broker, tap_leader) in others {
         all.add(
-            agent.call(&lead, Call::new(Method::GET, "taps", &[("broker", Some(&broker))])).await?,
+            agent
+                .call(&tap_leader, Call::new(Method::GET, "taps", &[("broker", Some(&broker))]))
+                .await?,
         );
     }
     Ok(Json(all))
@@ -79,8 +81,12 @@ fn by_lead<'a>(
     let mut own =
         if name.is_some() && !others.is_empty() { Vec::new() } else { named(agent, name)? };
     own.retain(|broker| {
-        let lead = broker.sharing.as_ref().filter(|_| !relayed.0).and_then(|it| it.other_lead());
-        lead.map(|lead| others.push((broker.config.name.clone(), lead))).is_none()
+        let tap_leader = broker
+            .cluster_state
+            .as_ref()
+            .filter(|_| !relayed.0)
+            .and_then(|it| it.remote_tap_leader());
+        tap_leader.map(|tap_leader| others.push((broker.config.name.clone(), tap_leader))).is_none()
     });
     Ok((own, others))
 }
@@ -88,7 +94,7 @@ fn by_lead<'a>(
 async fn notes_now(agent: &Agent, broker: &WatchedBroker) -> Vec<Note> {
     agent
         .queries
-        .sight(Depth::Queues)
+        .cluster_snapshot(Depth::Queues)
         .await
         .broker(&broker.config.name)
         .map(notes)
@@ -115,9 +121,9 @@ pub async fn start(
     if request.broker.is_none() {
         request.broker = Some(broker_for(&agent, None, route.as_ref())?.config.name.to_string());
     }
-    if let Some((_, lead)) = by_lead(&agent, request.broker.as_deref(), &relayed)?.1.pop() {
+    if let Some((_, tap_leader)) = by_lead(&agent, request.broker.as_deref(), &relayed)?.1.pop() {
         return agent
-            .call(&lead, Call::new(Method::POST, "taps", &[]).by(&admin, Some(&request)))
+            .call(&tap_leader, Call::new(Method::POST, "taps", &[]).by(&admin, Some(&request)))
             .await
             .map(Json);
     }
@@ -129,34 +135,34 @@ pub async fn start(
         return Ok(Json(views::Taps { taps: Vec::new(), notes }));
     }
     let earlier = broker.taps_in_force();
-    if earlier.iter().any(|order| order.route == route && order.until.is_none()) {
+    if earlier.iter().any(|spec| spec.route == route && spec.until.is_none()) {
         let detail =
             "every route is tapped already, with no end; `brokerscope tap --stop` ends that";
         return Err(Problem::new(StatusCode::CONFLICT, detail));
     }
-    if earlier.len() >= MAX_ORDERS {
-        let detail = format!("{MAX_ORDERS} taps are running; stop some, or tap a pattern");
+    if earlier.len() >= MAX_TAPS {
+        let detail = format!("{MAX_TAPS} taps are running; stop some, or tap a pattern");
         return Err(Problem::new(StatusCode::CONFLICT, detail));
     }
     let now = clock::now();
-    let since = earlier.iter().find(|order| order.route == route).map_or(now, |order| order.since);
-    let order = TapOrder { route, since, until: Some(now + length), is_configured: false };
+    let since = earlier.iter().find(|spec| spec.route == route).map_or(now, |spec| spec.since);
+    let spec = TapSpec { route, since, until: Some(now + length), is_configured: false };
     let record = |action, detail| {
-        audit::record(&agent, &admin, action, &broker.config.name, name(&order), Some(detail))
+        audit::record(&agent, &admin, action, &broker.config.name, name(&spec), Some(detail))
     };
     record("TAP_START", format!("until {}", (now + length).to_iso())).await?;
 
-    let fault = broker.change_taps(PATIENCE, |orders| {
-        orders.retain(|other| other.route != order.route);
-        orders.push(order.clone());
+    let failure = broker.change_taps(QUERY_TIMEOUT, |specs| {
+        specs.retain(|other| other.route != spec.route);
+        specs.push(spec.clone());
     });
-    if let Some(fault) = fault.await.filter(|fault| fault.needs_a_person) {
-        broker.change_taps(PATIENCE, |orders| orders.retain(|other| *other != order)).await;
-        record("TAP_REFUSED", fault.message.clone()).await?;
-        return Err(Problem::new(StatusCode::CONFLICT, fault.message));
+    if let Some(failure) = failure.await.filter(|failure| failure.needs_a_person) {
+        broker.change_taps(QUERY_TIMEOUT, |specs| specs.retain(|other| *other != spec)).await;
+        record("TAP_REFUSED", failure.message.clone()).await?;
+        return Err(Problem::new(StatusCode::CONFLICT, failure.message));
     }
     Ok(Json(views::Taps {
-        taps: vec![describe(broker, &order)],
+        taps: vec![describe(broker, &spec)],
         notes: notes_now(&agent, broker).await,
     }))
 }
@@ -182,40 +188,40 @@ pub async fn stop(
     Query(selection): Query<Selection>,
 ) -> Answer<views::Taps> {
     let only = selection.route.as_deref().map(route).transpose()?;
-    let is_chosen = |order: &TapOrder| only.as_ref().is_none_or(|route| *route == order.route);
+    let is_chosen = |spec: &TapSpec| only.as_ref().is_none_or(|route| *route == spec.route);
     let mut stopped = views::Taps::default();
     let (own, others) = by_lead(&agent, selection.broker.as_deref(), &relayed)?;
-    for (broker, lead) in others {
+    for (broker, tap_leader) in others {
         let call = Call::new(
             Method::DELETE,
             "taps",
             &[("broker", Some(&broker)), ("route", selection.route.as_deref())],
         );
-        stopped.add(agent.call(&lead, call.by(&admin, None::<&()>)).await?);
+        stopped.add(agent.call(&tap_leader, call.by(&admin, None::<&()>)).await?);
     }
     for broker in own {
-        let orders: Vec<_> = broker.taps_in_force().into_iter().filter(is_chosen).collect();
-        if orders.is_empty() {
+        let specs: Vec<_> = broker.taps_in_force().into_iter().filter(is_chosen).collect();
+        if specs.is_empty() {
             continue;
         }
-        for order in &orders {
+        for spec in &specs {
             // A tap must be stoppable even when the disk is full.
             let recorded =
-                audit::record(&agent, &admin, "TAP_STOP", &broker.config.name, name(order), None)
+                audit::record(&agent, &admin, "TAP_STOP", &broker.config.name, name(spec), None)
                     .await;
             recorded.unwrap_or_else(|problem| tracing::warn!("{}", problem.detail));
         }
-        let fault =
-            broker.change_taps(PATIENCE, |orders| orders.retain(|order| !is_chosen(order))).await;
+        let failure =
+            broker.change_taps(QUERY_TIMEOUT, |specs| specs.retain(|spec| !is_chosen(spec))).await;
         stopped.taps.extend(
-            orders
+            specs
                 .iter()
-                .map(|order| views::Tap { in_place: fault.is_some(), ..describe(broker, order) }),
+                .map(|spec| views::Tap { in_place: failure.is_some(), ..describe(broker, spec) }),
         );
-        stopped.notes.extend(fault.map(|fault| {
+        stopped.notes.extend(failure.map(|failure| {
             Note::new(
                 NoteKind::BrokerNotObserved,
-                fault.message,
+                failure.message,
                 "none is needed: the agent keeps trying",
             )
         }));
@@ -234,8 +240,8 @@ fn route(text: &str) -> Result<Option<Glob>, Problem> {
     Ok(Some(route).filter(|route| route.pattern() != EVERY_ROUTE))
 }
 
-fn name(order: &TapOrder) -> &str {
-    order.route.as_ref().map_or(EVERY_ROUTE, Glob::pattern)
+fn name(spec: &TapSpec) -> &str {
+    spec.route.as_ref().map_or(EVERY_ROUTE, Glob::pattern)
 }
 
 fn named<'a>(agent: &'a Agent, name: Option<&str>) -> Result<Vec<&'a WatchedBroker>, Problem> {
@@ -271,14 +277,14 @@ fn broker_for<'a>(
     }
 }
 
-fn describe(broker: &WatchedBroker, order: &TapOrder) -> views::Tap {
+fn describe(broker: &WatchedBroker, spec: &TapSpec) -> views::Tap {
     let report = broker.tap_report.borrow();
     views::Tap {
         broker: broker.config.name.to_string(),
-        route: name(order).to_owned(),
-        since: order.since.to_iso(),
-        until: order.until.map(Micros::to_iso),
-        in_place: report.began_at >= order.since && report.fault.is_none(),
+        route: name(spec).to_owned(),
+        since: spec.since.to_iso(),
+        until: spec.until.map(Micros::to_iso),
+        in_place: report.began_at >= spec.since && report.error.is_none(),
     }
 }
 
@@ -287,9 +293,9 @@ pub fn cost(broker: &WatchedBroker) -> Option<Note> {
 }
 
 /// What a broker's taps leave out, and what they cost.
-pub fn notes(broker: &Seen) -> Vec<Note> {
-    let orders = broker.taps_in_force();
-    if orders.is_empty() {
+pub fn notes(broker: &BrokerSnapshot) -> Vec<Note> {
+    let specs = broker.taps_in_force();
+    if specs.is_empty() {
         let ended = broker.tap_report.borrow().self_ended.clone();
         return Vec::from_iter(ended.map(|(_, note)| note));
     }
@@ -313,9 +319,9 @@ pub fn notes(broker: &Seen) -> Vec<Note> {
     }));
     let views = broker.current_views();
     let is_missing = |address: &&str| {
-        views.iter().all(|(_, view)| !view.survey.addresses.contains_key(*address))
+        views.iter().all(|(_, view)| !view.snapshot.addresses.contains_key(*address))
     };
-    let named = orders.iter().filter_map(|order| order.route.as_ref()?.literal());
+    let named = specs.iter().filter_map(|spec| spec.route.as_ref()?.literal());
     notes.extend(named.filter(is_missing).filter(|_| !views.is_empty()).map(|address| {
         let message = format!("{address} has no queue yet, and is tapped ahead of that");
         Note::new(

@@ -19,8 +19,8 @@ const CHANGES_SHOWN: u32 = 50;
     responses((status = 200, body = views::Topology), (status = 404, body = Problem))
 )]
 pub async fn show(agent: Shared, Path(name): Path<String>) -> Answer<views::Topology> {
-    let sight = agent.queries.sight(Depth::Queues).await;
-    let broker = sight.broker(&name).ok_or_else(|| agent.no_such_broker(&name))?;
+    let cluster_snapshot = agent.queries.cluster_snapshot(Depth::Queues).await;
+    let broker = cluster_snapshot.broker(&name).ok_or_else(|| agent.no_such_broker(&name))?;
     let mut topology = views::Topology::default();
     let nodes = broker.adapter.nodes();
     if nodes.iter().all(|node| node.streams.is_none()) {
@@ -39,7 +39,7 @@ pub async fn show(agent: Shared, Path(name): Path<String>) -> Answer<views::Topo
         ));
         return Ok(Json(topology));
     }
-    topology.notes = stats::troubles(broker);
+    topology.notes = stats::problem_notes(broker);
     let view = broker.layout.clone();
     if let Some(view) = view {
         (topology.nodes, topology.streams) =

@@ -9,12 +9,12 @@ use crate::brokers::health::Status;
 use crate::model::explain::diagnostics::Note;
 use crate::model::flow::{Capture, DeadlineSource, EventKind, LatencySource, MatchedBy, ReplyKind};
 use crate::model::hex::to_hex;
-use crate::model::repair::Grave;
+use crate::model::repair::DlqLocation;
 use crate::model::stats::findings::{FindingKind, Severity};
 use crate::model::stats::queue_snapshot::QueueKind;
 use crate::model::topology::{LayoutSource, Role};
 use crate::model::{self, Micros, Reason, State};
-pub use crate::query::Wholeness;
+pub use crate::query::PartialResult;
 use crate::store;
 
 /// Gives each struct the same derives, in camel case.
@@ -55,7 +55,7 @@ json! {
     pub struct Brokers {
         pub brokers: Vec<Broker>,
         #[serde(flatten)]
-        pub wholeness: Wholeness,
+        pub partial_result: PartialResult,
     }
 
     pub struct Broker {
@@ -91,7 +91,7 @@ json! {
         /// False if a node could not be read, or has more queues than are listed.
         pub exact: bool,
         #[serde(flatten)]
-        pub wholeness: Wholeness,
+        pub partial_result: PartialResult,
     }
 
     pub struct Queue {
@@ -133,7 +133,7 @@ json! {
     pub struct Findings {
         pub findings: Vec<Finding>,
         #[serde(flatten)]
-        pub wholeness: Wholeness,
+        pub partial_result: PartialResult,
     }
 
     pub struct Finding {
@@ -221,7 +221,7 @@ json! {
         #[serde(default)]
         pub history: History,
         #[serde(flatten)]
-        pub wholeness: Wholeness,
+        pub partial_result: PartialResult,
     }
 
     /// How far back single flows can be looked up.
@@ -276,7 +276,7 @@ json! {
         pub step_seconds: u64,
         pub routes: Vec<RouteSeries>,
         #[serde(flatten)]
-        pub wholeness: Wholeness,
+        pub partial_result: PartialResult,
     }
 
     pub struct RouteSeries {
@@ -318,7 +318,7 @@ json! {
         pub routes: Vec<RouteDiagnostics>,
         pub notes: Vec<Note>,
         #[serde(flatten)]
-        pub wholeness: Wholeness,
+        pub partial_result: PartialResult,
     }
 
     pub struct RouteDiagnostics {
@@ -337,7 +337,7 @@ json! {
         #[serde(default)]
         pub history: History,
         #[serde(flatten)]
-        pub wholeness: Wholeness,
+        pub partial_result: PartialResult,
     }
 
     pub struct Flow {
@@ -378,7 +378,7 @@ json! {
         pub responder_ms: Option<f64>,
         pub timeline: Vec<Event>,
         /// Where its request was found dead. It may have been moved since.
-        pub dead_letter: Option<Grave>,
+        pub dead_letter: Option<DlqLocation>,
     }
 
     pub struct Event {
@@ -388,12 +388,12 @@ json! {
     }
 
     pub struct Why {
-        pub routes: Vec<RouteStory>,
+        pub routes: Vec<RouteExplanation>,
         #[serde(flatten)]
-        pub wholeness: Wholeness,
+        pub partial_result: PartialResult,
     }
 
-    pub struct RouteStory {
+    pub struct RouteExplanation {
         pub broker: String,
         pub request_address: String,
         /// For people: the wording may change.
@@ -437,7 +437,7 @@ json! {
         /// Newest first.
         pub entries: Vec<AuditEntry>,
         #[serde(flatten)]
-        pub wholeness: Wholeness,
+        pub partial_result: PartialResult,
     }
 
     pub struct AuditEntry {

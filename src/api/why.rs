@@ -11,13 +11,13 @@ use super::{Agent, Answer, Problem, Shared, brokers, stats, views};
 use crate::clock;
 use crate::model::capture::responders::consumer_name;
 use crate::model::explain::diagnostics::{self, NoteKind};
-use crate::model::explain::why::{Backlog, Story, is_failed};
+use crate::model::explain::why::{Backlog, RouteSummary, is_failed};
 use crate::model::glob::Glob;
 use crate::model::hex::to_hex;
 use crate::model::stats::findings::FindingKind;
 use crate::model::text::closest;
 use crate::model::{Micros, State};
-use crate::query::snapshot::{Depth, Seen, Sight};
+use crate::query::snapshot::{BrokerSnapshot, ClusterSnapshot, Depth};
 use crate::store::{FlowFilter, RouteTotals, StoredGap, Window};
 
 const EXAMPLES: u32 = 3;
@@ -27,7 +27,7 @@ const MAX_ROUTES: usize = 10;
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub struct Question {
+pub struct Rpc {
     /// A request address, or a pattern.
     route: String,
     broker: Option<String>,
@@ -36,20 +36,22 @@ pub struct Question {
 }
 
 /// What is happening on a route, in plain sentences.
-#[utoipa::path(get, path = "/api/v1/rr/why", params(Question), responses((status = 200, body = views::Why), (status = 404, body = Problem)))]
-pub async fn why(agent: Shared, Query(question): Query<Question>) -> Answer<views::Why> {
-    let window = stats::window(question.window.as_deref())?;
-    question.broker.as_deref().map(|name| agent.broker(name)).transpose()?;
-    let (totals, sight) =
-        tokio::join!(agent.queries.totals(window), agent.queries.sight(Depth::Responders));
-    let (mut routes, gaps, wholeness) = totals?;
-    let (asked, known) = (Glob::new(question.route.trim()), routes.clone());
+#[utoipa::path(get, path = "/api/v1/rr/why", params(Rpc), responses((status = 200, body = views::Why), (status = 404, body = Problem)))]
+pub async fn why(agent: Shared, Query(rpc): Query<Rpc>) -> Answer<views::Why> {
+    let window = stats::window(rpc.window.as_deref())?;
+    rpc.broker.as_deref().map(|name| agent.broker(name)).transpose()?;
+    let (totals, cluster_snapshot) = tokio::join!(
+        agent.queries.totals(window),
+        agent.queries.cluster_snapshot(Depth::Responders)
+    );
+    let (mut routes, gaps, partial_result) = totals?;
+    let (asked, known) = (Glob::new(rpc.route.trim()), routes.clone());
     routes.retain(|route| {
-        question.broker.as_deref().is_none_or(|name| *name == *route.broker)
+        rpc.broker.as_deref().is_none_or(|name| *name == *route.broker)
             && route.address.as_deref().is_some_and(|address| asked.matches(address))
     });
     if routes.is_empty() {
-        return Err(no_such_route(&sight, asked.pattern(), &known));
+        return Err(no_such_route(&cluster_snapshot, asked.pattern(), &known));
     }
     routes.sort_by_key(|route| {
         let failed = route.verdicts.iter().filter(|((state, _), _)| is_failed(*state));
@@ -57,15 +59,19 @@ pub async fn why(agent: Shared, Query(question): Query<Question>) -> Answer<view
     });
     let mut told = Vec::new();
     for route in routes.iter().take(MAX_ROUTES) {
-        told.push(tell(&agent, &sight, route, window, &gaps).await?);
+        told.push(tell(&agent, &cluster_snapshot, route, window, &gaps).await?);
     }
-    Ok(Json(views::Why { routes: told, wholeness }))
+    Ok(Json(views::Why { routes: told, partial_result }))
 }
 
-fn no_such_route(sight: &Sight, asked: &str, known: &[RouteTotals]) -> Problem {
-    let mut views = sight.brokers.iter().flat_map(|broker| broker.current_views());
+fn no_such_route(
+    cluster_snapshot: &ClusterSnapshot,
+    asked: &str,
+    known: &[RouteTotals],
+) -> Problem {
+    let mut views = cluster_snapshot.brokers.iter().flat_map(|broker| broker.current_views());
     let names = known.iter().filter_map(|route| route.address.as_deref());
-    let remedy = if views.any(|(_, view)| view.survey.addresses.contains_key(asked)) {
+    let remedy = if views.any(|(_, view)| view.snapshot.addresses.contains_key(asked)) {
         "the address exists, but is not declared or has shown no request; `brokerscope tap` sees healthy ones".to_owned()
     } else if let Some(name) = closest(asked, names) {
         format!("did you mean {name:?}?")
@@ -77,13 +83,13 @@ fn no_such_route(sight: &Sight, asked: &str, known: &[RouteTotals]) -> Problem {
 
 async fn tell(
     agent: &Agent,
-    sight: &Sight<'_>,
+    cluster_snapshot: &ClusterSnapshot<'_>,
     route: &RouteTotals,
     window: Window,
     gaps: &[StoredGap],
-) -> Result<views::RouteStory, Problem> {
+) -> Result<views::RouteExplanation, Problem> {
     let (broker, address) =
-        (sight.broker(&route.broker), route.address.clone().unwrap_or_default());
+        (cluster_snapshot.broker(&route.broker), route.address.clone().unwrap_or_default());
     let failed = FlowFilter {
         broker: Some(route.broker.to_string()),
         route: Some(address.to_string()),
@@ -103,7 +109,7 @@ async fn tell(
         .await?
         .0
         .pop();
-    let story = Story {
+    let summary = RouteSummary {
         window: Micros::seconds((window.to - window.from).whole_seconds()),
         facts: stats::facts(route, broker, gaps),
         failing: first
@@ -114,24 +120,25 @@ async fn tell(
         responders: broker.map(|broker| broker.responder_events(&address)).unwrap_or_default(),
         examples: latest.iter().map(|it| (it.flow.state, to_hex(&it.flow.trace_id()))).collect(),
     };
-    let mut notes = diagnostics::diagnose(&story.facts);
+    let mut notes = diagnostics::diagnose(&summary.facts);
     notes.retain(|note| note.kind != NoteKind::Failures);
     notes.extend(broker.into_iter().flat_map(|broker| stats::blind_spots(broker, gaps)));
-    Ok(views::RouteStory {
+    Ok(views::RouteExplanation {
         broker: route.broker.to_string(),
         request_address: address.to_string(),
-        sentences: story.tell(clock::now()),
-        remedy: story.remedy().map(str::to_owned),
-        trace_ids: story.examples.into_iter().map(|(_, trace_id)| trace_id).collect(),
+        sentences: summary.tell(clock::now()),
+        remedy: summary.remedy().map(str::to_owned),
+        trace_ids: summary.examples.into_iter().map(|(_, trace_id)| trace_id).collect(),
         notes,
     })
 }
 
-fn backlog(broker: &Seen, address: &str) -> Option<Backlog> {
+fn backlog(broker: &BrokerSnapshot, address: &str) -> Option<Backlog> {
     let load = stats::address_load(broker, address)?;
     let (mut consumers, is_log) = (Vec::new(), broker.config.reads_log());
     for (_, view) in broker.current_views() {
-        let queues = view.survey.addresses.get(address).map_or(&[][..], |reading| &reading.queues);
+        let queues =
+            view.snapshot.addresses.get(address).map_or(&[][..], |reading| &reading.queues);
         let own =
             view.consumers.iter().filter(|it| queues.iter().any(|queue| queue.name == it.queue));
         consumers.extend(

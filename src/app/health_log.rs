@@ -27,7 +27,7 @@ pub async fn keep(
             .collect();
         has_connected |= nodes.iter().any(|(_, node)| node.connection == PartHealth::Working);
         let refusals = nodes.iter().map(|(_, node)| match &node.connection {
-            PartHealth::Failing(fault) if fault.needs_a_person => Some(fault),
+            PartHealth::Failing(error) if error.needs_a_person => Some(error),
             _ => None,
         });
         if let Some(refusals) = refusals.collect::<Option<Vec<_>>>().filter(|_| !has_connected) {
@@ -45,13 +45,13 @@ pub async fn keep(
             let broker = &brokers[*index].config.name;
             let mut is_troubled = false;
             for (part, health) in node.all_parts() {
-                let PartHealth::Failing(fault) = health else {
+                let PartHealth::Failing(error) = health else {
                     is_news(part, &String::new());
                     continue;
                 };
                 is_troubled = true;
-                if is_news(part, &fault.message) {
-                    tracing::warn!("broker {broker}: {fault}");
+                if is_news(part, &error.message) {
+                    tracing::warn!("broker {broker}: {error}");
                 }
             }
             let line = match (node.status(), &node.connection) {

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::Fault;
+use super::BrokerError;
 use crate::model::explain::diagnostics::cause_and_remedy;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
@@ -40,15 +40,15 @@ impl Check {
         Self { grade: Grade::Limited, remedy: Some(remedy.into()), ..Self::ok(name, message) }
     }
 
-    pub fn failed(name: &'static str, fault: &Fault) -> Self {
-        let (cause, remedy) = cause_and_remedy(&fault.message);
+    pub fn failed(name: &'static str, error: &BrokerError) -> Self {
+        let (cause, remedy) = cause_and_remedy(&error.message);
         let remedy = (!remedy.is_empty()).then(|| remedy.to_owned());
         Self { grade: Grade::Failed, remedy, ..Self::ok(name, cause) }
     }
 
     /// For a fault in what the agent can do without.
-    pub fn lacking(name: &'static str, fault: &Fault) -> Self {
-        Self { grade: Grade::Limited, ..Self::failed(name, fault) }
+    pub fn lacking(name: &'static str, error: &BrokerError) -> Self {
+        Self { grade: Grade::Limited, ..Self::failed(name, error) }
     }
 
     pub fn with_lines(self, lines: impl Into<String>) -> Self {
@@ -57,15 +57,15 @@ impl Check {
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Examination {
+pub struct DoctorReport {
     pub node: String,
     pub version: Option<String>,
     pub checks: Vec<Check>,
 }
 
 #[derive(Debug)]
-pub struct Swept {
+pub struct CleanupReport {
     pub node: String,
     /// A line for each thing that was found.
-    pub outcome: Result<Vec<String>, Fault>,
+    pub outcome: Result<Vec<String>, BrokerError>,
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 /// Why something could not be done: one line with the cause and, where there is one, the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[error("{message}")]
-pub struct Fault {
+pub struct BrokerError {
     pub message: String,
     /// Waiting will not help: a setting, a password or a permission is wrong.
     pub needs_a_person: bool,
@@ -13,7 +13,7 @@ pub struct Fault {
     pub is_bad_input: bool,
 }
 
-impl Fault {
+impl BrokerError {
     pub fn outage(message: impl Into<String>) -> Self {
         Self { message: message.into(), needs_a_person: false, is_bad_input: false }
     }

@@ -1,14 +1,14 @@
 //! A small filter for brokers that have none: `name = 'value' AND …`.
 
-use super::Fault;
+use super::BrokerError;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Filter(Vec<(String, String)>);
 
 impl Filter {
-    pub fn parse(text: Option<&str>) -> Result<Self, Fault> {
+    pub fn parse(text: Option<&str>) -> Result<Self, BrokerError> {
         let unreadable = || {
-            Fault::input(
+            BrokerError::input(
                 "on this broker a filter can only compare headers and properties with values; write it as region = 'eu' AND retries = 2",
             )
         };

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use utoipa::ToSchema;
 
-use super::Fault;
+use super::BrokerError;
 use crate::lock;
 use crate::model::Name;
 
@@ -16,7 +16,7 @@ pub enum PartHealth {
     Starting,
     Working,
     Standby(String),
-    Failing(Fault),
+    Failing(BrokerError),
 }
 
 /// Where a part keeps its health.
@@ -42,11 +42,11 @@ impl HealthSlot {
     }
 
     /// Sets the health from the outcome of the part's work, and passes the outcome on.
-    pub fn record<T>(&self, outcome: Result<T, Fault>) -> Result<T, Fault> {
+    pub fn record<T>(&self, outcome: Result<T, BrokerError>) -> Result<T, BrokerError> {
         self.set(
             outcome
                 .as_ref()
-                .map_or_else(|fault| PartHealth::Failing(fault.clone()), |_| PartHealth::Working),
+                .map_or_else(|error| PartHealth::Failing(error.clone()), |_| PartHealth::Working),
         );
         outcome
     }
@@ -101,7 +101,7 @@ impl PartHealth {
             Self::Working => None,
             Self::Starting => Some("starting"),
             Self::Standby(detail) => Some(detail),
-            Self::Failing(fault) => Some(&fault.message),
+            Self::Failing(error) => Some(&error.message),
         }
     }
 }

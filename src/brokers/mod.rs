@@ -20,20 +20,20 @@ use tokio::sync::watch;
 
 use serde::{Deserialize, Serialize};
 
-use self::checks::{Examination, Swept};
-pub use self::error::Fault;
+use self::checks::{CleanupReport, DoctorReport};
+pub use self::error::BrokerError;
 pub use self::health::NodeHealth;
 use crate::config::{AgentConfig, BrokerConfig, BrokerKind};
-use crate::model::capture::offsets::{Bookmark, Checkpoint};
-use crate::model::capture::sampler::{Interest, Look, Reach};
-use crate::model::capture::tap::{Placement, TapPlan, UnreadTap};
-use crate::model::cluster::Portion;
+use crate::model::capture::offsets::{Checkpoint, TopicOffsets};
+use crate::model::capture::sampler::{BrowseLimits, BrowseResult, WatchList};
+use crate::model::capture::tap::{InstalledTap, TapPlan, UnreadTap};
+use crate::model::cluster::PartitionAssignment;
 use crate::model::explain::diagnostics::Note;
 use crate::model::observation::Notification;
 use crate::model::route::RouteRules;
-use crate::model::stats::queue_snapshot::QueueReading;
+use crate::model::stats::queue_snapshot::QueueStats;
 use crate::model::topology::Layout;
-use crate::model::{Micros, Name, NodeIndex, Observation, Survey};
+use crate::model::{Micros, Name, NodeIndex, Observation, QueueSnapshot};
 
 #[cfg(not(feature = "kafka"))]
 const WITHOUT_KAFKA: &str =
@@ -81,10 +81,10 @@ pub trait Broker: Send + Sync {
     fn nodes(&self) -> Vec<Node>;
     fn health(&self) -> Vec<NodeHealth>;
     /// Tries on each node what the agent would do there, without touching any application's address.
-    async fn examine(&self) -> Vec<Examination>;
+    async fn run_checks(&self) -> Vec<DoctorReport>;
 
     /// Removes from each node what agents that are gone have left there.
-    async fn clean_up(&self) -> Vec<Swept>;
+    async fn clean_up(&self) -> Vec<CleanupReport>;
 
     /// Also removes this agent's tap.
     async fn close(&self);
@@ -97,12 +97,12 @@ pub struct Node {
     pub index: NodeIndex,
     /// Marked each time the node is connected or lost.
     pub connection_changed: watch::Receiver<()>,
-    pub topology: Arc<dyn Topology>,
+    pub topology: Arc<dyn StatsSource>,
     pub browser: Option<Arc<dyn Browser>>,
     pub notifications: Option<Arc<dyn Notifications>>,
     pub tap: Option<Arc<dyn Tap>>,
     pub log: Option<Arc<dyn Log>>,
-    pub streams: Option<Arc<dyn Streams>>,
+    pub streams: Option<Arc<dyn Topology>>,
     /// Its host and port.
     pub name: Name,
     pub transports: Arc<dyn repair::Transports>,
@@ -112,17 +112,17 @@ pub struct Node {
 }
 
 #[async_trait]
-pub trait Topology: Send + Sync {
-    async fn survey(&self) -> Result<Standing, Fault>;
+pub trait StatsSource: Send + Sync {
+    async fn snapshot(&self) -> Result<NodeStatus, BrokerError>;
 
     /// What the node calls itself, while it is reached and serving. This costs it nothing, and keeps
     /// the connection's health current where it is not surveyed.
     async fn identify(&self) -> Option<Name>;
 }
 
-pub enum Standing {
+pub enum NodeStatus {
     Active {
-        survey: Survey,
+        snapshot: QueueSnapshot,
         consumers: Arc<[Consumer]>,
         /// What the live nodes of its cluster call themselves that are not listed.
         unlisted_peers: Vec<Name>,
@@ -143,16 +143,20 @@ pub struct Consumer {
 }
 
 #[async_trait]
-pub trait Streams: Send + Sync {
+pub trait Topology: Send + Sync {
     /// Where each stream's members and clients are now.
-    async fn layout(&self) -> Result<Layout, Fault>;
+    async fn layout(&self) -> Result<Layout, BrokerError>;
 }
 
 /// Keeps its messages after they are consumed, so that all of them can be read at leisure.
 pub trait Log: Send + Sync {
-    /// Reading goes on from `bookmarks`, and takes up further topics as they are found.
-    /// With a `portion` it reads only some partitions.
-    fn open(&self, bookmarks: Vec<Bookmark>, portion: Option<Portion>) -> Box<dyn Cursor>;
+    /// Reading goes on from `positions`, and takes up further topics as they are found.
+    /// With a `assignment` it reads only some partitions.
+    fn open(
+        &self,
+        positions: Vec<TopicOffsets>,
+        assignment: Option<PartitionAssignment>,
+    ) -> Box<dyn Cursor>;
 }
 
 #[async_trait]
@@ -161,14 +165,18 @@ pub trait Cursor: Send {
     async fn advance(&mut self) -> (Vec<Observation>, Checkpoint);
 
     /// Follows the topics that other readers follow.
-    fn adopt(&mut self, bookmarks: &[Bookmark]);
+    fn adopt(&mut self, positions: &[TopicOffsets]);
 }
 
 /// Looks into queues without taking, requeuing or changing anything.
 #[async_trait]
 pub trait Browser: Send + Sync {
-    async fn look(&self, address: &Name, queue: &QueueReading, reach: Reach)
-    -> Result<Look, Fault>;
+    async fn browse(
+        &self,
+        address: &Name,
+        queue: &QueueStats,
+        limits: BrowseLimits,
+    ) -> Result<BrowseResult, BrokerError>;
 
     /// Why an address is not being looked into, if it is not.
     fn obstacle(&self, address: &str) -> Option<Note>;
@@ -177,16 +185,16 @@ pub trait Browser: Send + Sync {
 #[async_trait]
 pub trait Notifications: Send + Sync {
     /// Subscribes to consumers coming and going on every address that may be traced.
-    async fn subscribe(&self, rules: &RouteRules) -> Result<Box<dyn Subscription>, Fault>;
+    async fn subscribe(&self, rules: &RouteRules) -> Result<Box<dyn Subscription>, BrokerError>;
 }
 
 /// After a fault it is useless, and notifications may have been missed.
 #[async_trait]
 pub trait Subscription: Send {
-    /// Widens the subscription to the temporary queues and routes of `interest`.
-    async fn follow(&mut self, interest: &Interest) -> Result<(), Fault>;
+    /// Widens the subscription to the temporary queues and routes of `watch_list`.
+    async fn follow(&mut self, watch_list: &WatchList) -> Result<(), BrokerError>;
 
-    async fn collect(&mut self) -> Result<Collected, Fault>;
+    async fn collect(&mut self) -> Result<Collected, BrokerError>;
 }
 
 #[derive(Debug, Default)]
@@ -200,19 +208,19 @@ pub struct Collected {
 #[async_trait]
 pub trait Tap: Send + Sync {
     /// Makes the node copy what `plan` names and nothing else. It may be called again and again.
-    async fn place(&self, plan: &TapPlan) -> Result<Placement, Fault>;
+    async fn place(&self, plan: &TapPlan) -> Result<InstalledTap, BrokerError>;
 
     /// Leaves nothing of ours on the node. It may be called again and again.
-    async fn remove(&self) -> Result<(), Fault>;
+    async fn remove(&self) -> Result<(), BrokerError>;
 
     /// Waits for the next stream of copies. Dropping a stream ends it, and `place` starts another.
     async fn copies(&self) -> Box<dyn Copies>;
 
     /// Waits until the stream has handed over every copy made so far, and been asked for more.
-    async fn catch_up(&self) -> Result<(), Fault>;
+    async fn catch_up(&self) -> Result<(), BrokerError>;
 
     /// The time from which no copy was lost, up to the last `catch_up`.
-    async fn unbroken_since(&self) -> Result<Micros, Fault>;
+    async fn unbroken_since(&self) -> Result<Micros, BrokerError>;
 
     /// Why the tap has ended itself to protect the broker, if it has. `place` then fails until
     /// `remove` has been called.
@@ -221,7 +229,7 @@ pub trait Tap: Send + Sync {
     }
 
     /// The taps on the node, other than this one, that nothing reads just now.
-    async fn unread_taps(&self) -> Result<Vec<UnreadTap>, Fault>;
+    async fn unread_taps(&self) -> Result<Vec<UnreadTap>, BrokerError>;
 
     /// Why replies to temporary queues are not copied, if they are not.
     fn obstacle(&self) -> Option<Note> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::Fault;
+use super::BrokerError;
 use super::health::HealthSlot;
 use crate::backoff::Backoff;
 
@@ -14,43 +14,45 @@ use crate::backoff::Backoff;
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 
 /// How one kind of broker is reached.
-pub trait Dial: Send + Sync + 'static {
+pub trait Connect: Send + Sync + 'static {
     type Link: Send + Sync;
 
     /// `number` rises with each attempt.
-    fn connect(&self, number: u64) -> impl Future<Output = Result<Self::Link, Fault>> + Send;
+    fn connect(&self, number: u64) -> impl Future<Output = Result<Self::Link, BrokerError>> + Send;
 
     /// Returns once the link is lost.
-    fn hold(&self, link: &Self::Link) -> impl Future<Output = Fault> + Send;
+    fn hold(&self, link: &Self::Link) -> impl Future<Output = BrokerError> + Send;
 
     /// Where the outcome of each attempt is to be shown, if another part does not see to that.
     fn health(&self) -> Option<&HealthSlot>;
 }
 
-pub struct Tether<Link> {
+pub struct Reconnector<Link> {
     /// Empty until the first attempt has ended.
-    state: watch::Sender<Option<Result<Arc<Link>, Fault>>>,
+    state: watch::Sender<Option<Result<Arc<Link>, BrokerError>>>,
     changed: watch::Sender<()>,
     closing: CancellationToken,
 }
 
-impl<Link: Send + Sync + 'static> Tether<Link> {
+impl<Link: Send + Sync + 'static> Reconnector<Link> {
     pub fn new() -> Arc<Self> {
         let (state, changed, closing) = Default::default();
         Arc::new(Self { state, changed, closing })
     }
 
-    pub fn start(self: &Arc<Self>, dial: Arc<impl Dial<Link = Link>>) {
-        let tether = self.clone();
-        tokio::spawn(async move { tether.closing.run_until_cancelled(tether.keep(&*dial)).await });
+    pub fn start(self: &Arc<Self>, dial: Arc<impl Connect<Link = Link>>) {
+        let reconnector = self.clone();
+        tokio::spawn(async move {
+            reconnector.closing.run_until_cancelled(reconnector.keep(&*dial)).await
+        });
     }
 
-    pub fn link_now(&self) -> Result<Arc<Link>, Fault> {
-        self.state.borrow().clone().unwrap_or_else(|| Err(Fault::outage("connecting")))
+    pub fn link_now(&self) -> Result<Arc<Link>, BrokerError> {
+        self.state.borrow().clone().unwrap_or_else(|| Err(BrokerError::outage("connecting")))
     }
 
     /// Waits only for the first attempt.
-    pub async fn link(&self) -> Result<Arc<Link>, Fault> {
+    pub async fn link(&self) -> Result<Arc<Link>, BrokerError> {
         let _ = self.state.subscribe().wait_for(Option::is_some).await;
         self.link_now()
     }
@@ -63,11 +65,11 @@ impl<Link: Send + Sync + 'static> Tether<Link> {
     /// Returns the link, if there is one, for the adapter to end in its own way.
     pub fn close(&self) -> Option<Arc<Link>> {
         self.closing.cancel();
-        self.state.send_replace(Some(Err(Fault::outage("the agent is stopping"))))?.ok()
+        self.state.send_replace(Some(Err(BrokerError::outage("the agent is stopping"))))?.ok()
     }
 
-    async fn keep(&self, dial: &impl Dial<Link = Link>) {
-        let announce = |state: Result<Arc<Link>, Fault>| {
+    async fn keep(&self, dial: &impl Connect<Link = Link>) {
+        let announce = |state: Result<Arc<Link>, BrokerError>| {
             self.state.send_replace(Some(state.clone()));
             if let Some(health) = dial.health() {
                 let _ = health.record(state);
@@ -76,21 +78,21 @@ impl<Link: Send + Sync + 'static> Tether<Link> {
         };
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
         for number in 1.. {
-            let fault = match dial.connect(number).await.map(Arc::new) {
+            let error = match dial.connect(number).await.map(Arc::new) {
                 Ok(link) => {
                     announce(Ok(link.clone()));
                     backoff.reset();
                     dial.hold(&link).await
                 }
-                Err(fault) => fault,
+                Err(error) => error,
             };
-            let is_repeated = self.link_now().is_err_and(|last| last == fault);
+            let is_repeated = self.link_now().is_err_and(|last| last == error);
             // A node that has just restarted can refuse a login while its user store comes up.
-            let is_hopeless = is_repeated && fault.needs_a_person;
+            let is_permanent = is_repeated && error.needs_a_person;
             if !is_repeated {
-                announce(Err(fault));
+                announce(Err(error));
             }
-            let pause = if is_hopeless { PAUSE_AFTER_REFUSAL } else { backoff.next_pause() };
+            let pause = if is_permanent { PAUSE_AFTER_REFUSAL } else { backoff.next_pause() };
             tokio::time::sleep(pause).await;
         }
     }

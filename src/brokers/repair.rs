@@ -5,17 +5,20 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::Fault;
+use super::BrokerError;
 use crate::model::message::{Message, Transport};
 use crate::model::repair::{
     Action, Consumption, Item, ItemOutcome, MessageSummary, QueueState, ScanEnd, TargetCheck,
 };
-use crate::model::{Name, Observation, Survey};
+use crate::model::{Name, Observation, QueueSnapshot};
 
 pub trait Transports: Send + Sync {
     /// The transport for a read that starts this deep in a queue, by the connections as they are.
-    fn choose(&self, queue: &QueueState, offset: usize)
-    -> Result<Arc<dyn MessageTransport>, Fault>;
+    fn choose(
+        &self,
+        queue: &QueueState,
+        offset: usize,
+    ) -> Result<Arc<dyn MessageTransport>, BrokerError>;
 
     /// What reading a queue that is not a stream does to it, if anything.
     fn read_cost(&self) -> Option<&'static str> {
@@ -37,7 +40,7 @@ pub type Browsed = (Message, MessageSummary);
 pub trait MessageTransport: Send + Sync {
     fn kind(&self) -> Transport;
 
-    async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, Fault>;
+    async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError>;
 
     /// Where the page after a full one starts.
     fn next_offset(&self, page: &Page, _last: &MessageSummary) -> usize {
@@ -47,10 +50,10 @@ pub trait MessageTransport: Send + Sync {
     /// Why this broker cannot take a message as it is, if it cannot.
     fn check(&self, message: &Message) -> Result<(), String>;
 
-    async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, Fault>;
+    async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, BrokerError>;
 
     /// Puts a message on this queue alone.
-    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), Fault>;
+    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError>;
 }
 
 /// Finds the queues that take dead letters.
@@ -58,7 +61,7 @@ pub trait MessageTransport: Send + Sync {
 pub trait DlqDiscovery: Send + Sync {
     /// Reads the settings of up to `most` addresses that are new or due, so that later surveys tell
     /// their dead-letter and expiry queues. Returns whether none is left.
-    async fn learn(&self, survey: &Survey, most: usize) -> Result<bool, Fault>;
+    async fn learn(&self, snapshot: &QueueSnapshot, most: usize) -> Result<bool, BrokerError>;
 
     /// Whether new dead letters should be looked for by reading a queue again and again.
     async fn may_watch(&self, _address: &str) -> bool {
@@ -76,7 +79,7 @@ pub type Visitor<'a, T> = &'a mut (dyn FnMut(T) -> ControlFlow<()> + Send);
 /// Reads queues, and leaves their messages in them.
 #[async_trait]
 pub trait QueueReader: Send + Sync {
-    async fn queue(&self, name: &str) -> Result<Option<QueueState>, Fault>;
+    async fn queue(&self, name: &str) -> Result<Option<QueueState>, BrokerError>;
 
     /// Goes through the waiting messages that match `filter`, in the queue's order.
     async fn scan(
@@ -84,7 +87,7 @@ pub trait QueueReader: Send + Sync {
         queue: &str,
         filter: Option<&str>,
         visit: Visitor<'_, MessageSummary>,
-    ) -> Result<ScanEnd, Fault>;
+    ) -> Result<ScanEnd, BrokerError>;
 
     /// What an id shares with those of its duplicates: messages that differ only by their places,
     /// and whose ids therefore shift as earlier ones leave.
@@ -131,7 +134,7 @@ pub trait QueueMutator: Send + Sync {
         queue: &QueueState,
         action: Action,
         passed_over: u64,
-    ) -> Result<Limits, Fault>;
+    ) -> Result<Limits, BrokerError>;
 
     /// Those of a preview's items that can be neither copied nor archived whole, each with the
     /// reason. It follows the scan that found them.
@@ -139,20 +142,20 @@ pub trait QueueMutator: Send + Sync {
         &self,
         _source: &QueueState,
         _items: &[&Item],
-    ) -> Result<Vec<(i64, Name)>, Fault> {
+    ) -> Result<Vec<(i64, Name)>, BrokerError> {
         Ok(Vec::new())
     }
 
     /// Follows each message to where it would go next, and changes no queue. It is called for the
     /// preview, and again before each batch. A fault refuses the job, or stops it.
-    async fn check_target(&self, transfer: &Transfer<'_>) -> Result<TargetCheck, Fault>;
+    async fn check_target(&self, transfer: &Transfer<'_>) -> Result<TargetCheck, BrokerError>;
 
     /// Acts on the messages of a batch, and on no other: one counts as an item only if both its id
     /// and its identity match. A message leaves the queue only once its target holds it.
     ///
     /// The adapter splits the batch as suits its broker, and takes each part through the steps of
     /// the [`Journal`]. What it has recorded there counts, also if it then returns a fault.
-    async fn apply(&self, batch: &Batch<'_>, journal: &mut dyn Journal) -> Result<(), Fault>;
+    async fn apply(&self, batch: &Batch<'_>, journal: &mut dyn Journal) -> Result<(), BrokerError>;
 
     /// Watches a replay from `source` on this node, which need not be the node that sends.
     fn monitor(&self, source: &QueueState) -> Box<dyn ReplayMonitor>;
@@ -163,8 +166,11 @@ pub trait QueueMutator: Send + Sync {
         source: &QueueState,
         _action: Action,
         _target: Option<&str>,
-    ) -> Result<Box<dyn HeadReader>, Fault> {
-        Err(Fault::input(format!("{} cannot be read from its head; plan a new job", source.name)))
+    ) -> Result<Box<dyn HeadReader>, BrokerError> {
+        Err(BrokerError::input(format!(
+            "{} cannot be read from its head; plan a new job",
+            source.name
+        )))
     }
 }
 
@@ -174,11 +180,11 @@ pub trait QueueMutator: Send + Sync {
 #[async_trait]
 pub trait Journal: Send {
     /// Adds a whole message to the archive, unless it is there already or the job has none.
-    fn archive(&mut self, id: i64, message: &Message) -> Result<(), Fault>;
+    fn archive(&mut self, id: i64, message: &Message) -> Result<(), BrokerError>;
 
     /// Puts on disk the archive, the outcomes so far, and that the broker is about to be asked to
     /// act on these messages. After a fault the broker must not be asked.
-    async fn begin(&mut self, ids: &[i64]) -> Result<(), Fault>;
+    async fn begin(&mut self, ids: &[i64]) -> Result<(), BrokerError>;
 
     /// Any outcome but `Done` and `InDoubt` may also be given to a message that was not begun.
     fn record(&mut self, id: i64, outcome: ItemOutcome);
@@ -191,15 +197,15 @@ pub trait Journal: Send {
 #[async_trait]
 pub trait ReplayMonitor: Send {
     /// Called before each batch is sent, with its messages, whichever node they are on.
-    async fn expect(&mut self, items: &[Item]) -> Result<(), Fault>;
+    async fn expect(&mut self, items: &[Item]) -> Result<(), BrokerError>;
 
     /// Whether consumers are through with the `sent` messages that the replay has put on `target`
     /// so far. It is polled during a trial. A node that has no such queue says `Consumed`.
-    async fn consumption(&mut self, target: &str, sent: u64) -> Result<Consumption, Fault>;
+    async fn consumption(&mut self, target: &str, sent: u64) -> Result<Consumption, BrokerError>;
 
     /// How many of the replay's own messages have died again on this node, in all, for each target.
     /// It costs little while no message has died.
-    async fn count_deaths(&mut self) -> Result<Vec<(Name, u64)>, Fault>;
+    async fn count_deaths(&mut self) -> Result<Vec<(Name, u64)>, BrokerError>;
 }
 
 /// Where a message that was taken from the head of a queue goes.
@@ -231,9 +237,12 @@ pub trait HeadReader: Send {
 
     /// Takes up to `most` whole messages, once it has checked that it can pass them on. Taking none
     /// means that the queue is known to be empty, and that no other client holds any.
-    async fn take(&mut self, most: usize) -> Result<Vec<Browsed>, Fault>;
+    async fn take(&mut self, most: usize) -> Result<Vec<Browsed>, BrokerError>;
 
     /// Sends each message of the last `take` to its destination, and then removes them from the
     /// queue. After a fault, all are in doubt.
-    async fn forward(&mut self, destinations: &[Destination]) -> Result<Vec<Forwarded>, Fault>;
+    async fn forward(
+        &mut self,
+        destinations: &[Destination],
+    ) -> Result<Vec<Forwarded>, BrokerError>;
 }

@@ -7,14 +7,14 @@ use crate::model::text::printable;
 
 pub async fn clean_up(target: arguments::Target) -> anyhow::Result<()> {
     let config = Config::load(&Overrides::from(target))?;
-    let mut faults = Vec::new();
+    let mut errors = Vec::new();
     for broker in &config.brokers {
         for swept in app::visit(&config, broker, async |adapter| adapter.clean_up().await).await? {
             let lines = match swept.outcome {
                 Ok(lines) if lines.is_empty() => vec!["nothing of ours is there".to_owned()],
                 Ok(lines) => lines,
-                Err(fault) => {
-                    faults.push(fault.message);
+                Err(error) => {
+                    errors.push(error.message);
                     continue;
                 }
             };
@@ -23,6 +23,6 @@ pub async fn clean_up(target: arguments::Target) -> anyhow::Result<()> {
             }
         }
     }
-    anyhow::ensure!(faults.is_empty(), "not everything was cleaned: {}", faults.join(". "));
+    anyhow::ensure!(errors.is_empty(), "not everything was cleaned: {}", errors.join(". "));
     Ok(())
 }

@@ -13,7 +13,7 @@ use url::Url;
 
 use super::{arguments, text};
 use crate::api::Problem;
-use crate::api::views::Wholeness;
+use crate::api::views::PartialResult;
 use crate::config::http_url;
 use crate::http::{read_body, root_cause};
 use crate::model::text::printable;
@@ -111,7 +111,7 @@ impl Client {
         let response = request.send().await.map_err(failed)?;
         let is_success = response.status().is_success();
         let body = read_body(response, MAX_ANSWER).await.map_err(failed)?;
-        if let Ok(Wholeness { partial: true, missing_members }) = serde_json::from_slice(&body)
+        if let Ok(PartialResult { partial: true, missing_members }) = serde_json::from_slice(&body)
             && !self.has_warned.swap(true, Ordering::Relaxed)
         {
             eprintln!(

@@ -4,7 +4,7 @@ use anyhow::Context;
 use serde::Serialize;
 
 use super::{arguments, text};
-use crate::brokers::checks::{Check, Examination, Grade};
+use crate::brokers::checks::{Check, DoctorReport, Grade};
 use crate::config::{BrokerConfig, Config, Overrides};
 use crate::model::Name;
 use crate::model::explain::plural::{agreeing, counted};
@@ -25,10 +25,10 @@ struct BrokerReport {
     /// What the mode needs, in the broker's own syntax.
     permissions: String,
     /// Empty when offline.
-    nodes: Vec<Examination>,
+    nodes: Vec<DoctorReport>,
 }
 
-pub async fn examine(options: arguments::Doctor) -> anyhow::Result<()> {
+pub async fn run_checks(options: arguments::Doctor) -> anyhow::Result<()> {
     let config = Config::load(&Overrides { capture: options.capture, ..options.target.into() })?;
     let (mut report, mut paragraphs) = (Report { brokers: Vec::new() }, Vec::new());
     for broker in &config.brokers {
@@ -45,7 +45,7 @@ pub async fn examine(options: arguments::Doctor) -> anyhow::Result<()> {
                 indented(2, &permissions)
             ));
         } else {
-            nodes = app::visit(&config, broker, async |adapter| adapter.examine().await).await?;
+            nodes = app::visit(&config, broker, async |adapter| adapter.run_checks().await).await?;
             paragraphs.push(summary(broker));
             paragraphs.extend(nodes.iter().map(render));
         }
@@ -89,7 +89,7 @@ fn summary(broker: &BrokerConfig) -> String {
     ))
 }
 
-fn render(node: &Examination) -> String {
+fn render(node: &DoctorReport) -> String {
     let version = node.version.as_ref().map(|version| format!(", version {version}"));
     let mut lines = vec![format!("{}{}", node.node, version.unwrap_or_default())];
     for Check { name, grade, message, remedy, lines: configuration } in &node.checks {

@@ -82,7 +82,7 @@ async fn execute(command: Command) -> anyhow::Result<()> {
         Command::Queues(options) => queues::show(options).await,
         Command::Topology(options) => topology::show(options).await,
         Command::Cluster(agent) => cluster::show(agent).await,
-        Command::Doctor(options) => doctor::examine(options).await,
+        Command::Doctor(options) => doctor::run_checks(options).await,
         Command::Cleanup(target) => cleanup::clean_up(target).await,
         Command::Why(options) => why::show(options).await,
         Command::Tap(options) => tap::tap(options).await,

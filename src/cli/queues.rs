@@ -15,12 +15,12 @@ const CONSUMERS_NAMED: usize = 2;
 
 pub async fn show(options: arguments::Queues) -> anyhow::Result<()> {
     let client = Client::new(options.agent)?;
-    let Brokers { brokers, wholeness } = client.get(&["brokers"], &[]).await?;
+    let Brokers { brokers, partial_result } = client.get(&["brokers"], &[]).await?;
     let names = options.broker.map_or_else(
         || brokers.iter().map(|broker| broker.name.clone()).collect(),
         |name| vec![name],
     );
-    let mut all = Queues { queues: Vec::new(), exact: true, wholeness };
+    let mut all = Queues { queues: Vec::new(), exact: true, partial_result };
     for name in &names {
         let Queues { queues, exact, .. } = client.get(&["brokers", name, "queues"], &[]).await?;
         all.queues.extend(queues);

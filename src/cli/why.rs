@@ -2,7 +2,7 @@
 
 use super::client::Client;
 use super::{arguments, text};
-use crate::api::views::{RouteStory, Why};
+use crate::api::views::{RouteExplanation, Why};
 use crate::model::text::printable;
 
 pub async fn show(options: arguments::Why) -> anyhow::Result<()> {
@@ -13,11 +13,16 @@ pub async fn show(options: arguments::Why) -> anyhow::Result<()> {
     client.print(&why, |why| text::paragraphs(why.routes.iter().map(render)))
 }
 
-fn render(story: &RouteStory) -> String {
-    let mut lines = vec![printable(&format!("{} on {}", story.request_address, story.broker))];
-    let remedy = story.remedy.iter().map(|remedy| format!("Remedy: {remedy}."));
+fn render(summary: &RouteExplanation) -> String {
+    let mut lines = vec![printable(&format!("{} on {}", summary.request_address, summary.broker))];
+    let remedy = summary.remedy.iter().map(|remedy| format!("Remedy: {remedy}."));
     lines.extend(
-        story.sentences.iter().cloned().chain(remedy).map(|line| format!("  {}", printable(&line))),
+        summary
+            .sentences
+            .iter()
+            .cloned()
+            .chain(remedy)
+            .map(|line| format!("  {}", printable(&line))),
     );
-    text::paragraphs([lines.join("\n"), text::notes("  ", &story.notes)])
+    text::paragraphs([lines.join("\n"), text::notes("  ", &summary.notes)])
 }

@@ -30,7 +30,7 @@ type Socket = WebSocketStream<TcpStream>;
 pub enum Break {
     Lost(String),
     /// The other side answers, but takes nothing in.
-    Standstill,
+    Stall,
     /// The other side is at fault, and this says how.
     Refused(String),
 }

@@ -1,8 +1,8 @@
 //! What a member may say on a link, from any bytes.
 
-use super::protocol::{Dispatch, Head, Hello, News};
+use super::protocol::{Dispatch, Head, Hello, PeerMessage};
 use crate::fuzzing::{NOW, track};
-use crate::model::correlate::tracker::Estate;
+use crate::model::correlate::tracker::ShardState;
 
 /// The first byte says whether the broker is a log, and which part of a message the rest is.
 pub fn message(bytes: &[u8]) {
@@ -12,18 +12,19 @@ pub fn message(bytes: &[u8]) {
         0 => drop(serde_json::from_slice::<Hello>(rest).map(|hello| hello.agree_with(&hello))),
         1 => {
             let Ok((_, body)) = postcard::take_from_bytes::<Head>(rest) else { return };
-            let Ok(Dispatch { news: News::Observations(all), .. }) = postcard::from_bytes(body)
+            let Ok(Dispatch { message: PeerMessage::Observations(all), .. }) =
+                postcard::from_bytes(body)
             else {
                 return;
             };
             track(reads_log, true, |tracker| all.into_iter().for_each(|it| tracker.handle(it)));
         }
         _ => {
-            let Ok(estate) = postcard::from_bytes::<Estate>(rest) else { return };
+            let Ok(shard_state) = postcard::from_bytes::<ShardState>(rest) else { return };
             track(reads_log, true, |tracker| {
-                tracker.inherit(estate, NOW);
+                tracker.import_shards(shard_state, NOW);
                 tracker.poll(NOW, &mut 1);
-                tracker.bequeath(|_| (mode >> 1 & 1 == 1).then_some(0));
+                tracker.export_shards(|_| (mode >> 1 & 1 == 1).then_some(0));
             });
         }
     }

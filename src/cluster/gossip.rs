@@ -17,11 +17,11 @@ use tokio::sync::watch;
 use super::keys::{Key, Keys};
 use super::refusals::{Refusals, WRONG_SECRET, other_shard_count};
 use crate::lock;
-use crate::model::cluster::{Advert, Member};
+use crate::model::cluster::{Member, MemberMetadata};
 use crate::model::text::printable;
 
 const INTERVAL: Duration = Duration::from_millis(250);
-const ADVERT: &str = "advert";
+const METADATA_KEY: &str = "advert";
 const LARGEST_DATAGRAM: usize = 65_536;
 /// Dead members are still tried for half of this. After that it takes a `join` address to meet again.
 const DEAD_MEMORY: Duration = Duration::from_secs(600);
@@ -67,9 +67,11 @@ impl Gossip {
         Ok(Self { handle, live })
     }
 
-    pub async fn advertise(&self, advert: &Advert) {
-        let text = serde_json::to_string(advert).unwrap_or_default();
-        self.handle.with_chitchat(|chitchat| chitchat.self_node_state().set(ADVERT, &text)).await;
+    pub async fn advertise(&self, metadata: &MemberMetadata) {
+        let text = serde_json::to_string(metadata).unwrap_or_default();
+        self.handle
+            .with_chitchat(|chitchat| chitchat.self_node_state().set(METADATA_KEY, &text))
+            .await;
     }
 
     pub fn greet(&self, address: SocketAddr) {
@@ -82,7 +84,7 @@ impl Gossip {
 }
 
 /// The others that are alive. An address is listed twice for a moment after a restart.
-pub fn peers(live: &Live, own: &Member) -> Vec<(Member, Arc<Advert>)> {
+pub fn peers(live: &Live, own: &Member) -> Vec<(Member, Arc<MemberMetadata>)> {
     let is_latest = |id: &ChitchatId| {
         live.keys().all(|other| {
             other.gossip_advertise_addr != id.gossip_advertise_addr
@@ -97,7 +99,7 @@ pub fn peers(live: &Live, own: &Member) -> Vec<(Member, Arc<Advert>)> {
             address: id.gossip_advertise_addr,
             generation: id.generation_id,
         };
-        Some((member, serde_json::from_str(state.get(ADVERT)?).ok()?))
+        Some((member, serde_json::from_str(state.get(METADATA_KEY)?).ok()?))
     });
     peers.collect()
 }

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Cluster;
 use super::channel::{Break, MAX_MESSAGE, Receiver, Sender};
-use super::protocol::{Dispatch, Head, Question, encode};
+use super::protocol::{Dispatch, Head, Rpc, encode};
 use crate::export::metrics::Metrics;
 use crate::model::cluster::{CLOCK_TOLERANCE, Member};
 use crate::model::{Micros, Name};
@@ -23,15 +23,15 @@ const WINDOW: usize = 8 << 20;
 /// A reader that loses nothing by waiting does so from here on.
 const BUSY: usize = 1 << 20;
 /// A member that takes nothing in for this long, as with a full disk, loses its link.
-const LONGEST_STANDSTILL: Duration = Duration::from_secs(10);
+const LONGEST_STALL: Duration = Duration::from_secs(10);
 /// With more than this unsent, of any kind, the link is given up.
 const MAX_QUEUED: usize = 2 * MAX_MESSAGE;
-const MAX_QUESTIONS: usize = 64;
+const MAX_RPCS: usize = 64;
 /// What has come from all members and is not stored yet. Past it, the links are not read.
-pub const INTAKE: usize = 16 << 20;
+pub const RECEIVE_BUFFER: usize = 16 << 20;
 
 #[derive(Default)]
-struct Books {
+struct LinkState {
     queued: usize,
     /// Unacknowledged, as are `messages`.
     bytes: usize,
@@ -50,7 +50,7 @@ pub struct Link {
     pub ended: CancellationToken,
     own_name: Name,
     outbox: mpsc::UnboundedSender<Vec<u8>>,
-    books: Mutex<Books>,
+    state: Mutex<LinkState>,
     metrics: Arc<Metrics>,
 }
 
@@ -80,8 +80,9 @@ impl Link {
         cluster: &Cluster,
     ) -> (Arc<Self>, mpsc::UnboundedReceiver<Vec<u8>>) {
         let (outbox, unsent) = mpsc::unbounded_channel();
-        let books =
-            Books { contact: uuid::Uuid::new_v4().as_u64_pair().1, ..Books::default() }.into();
+        let state =
+            LinkState { contact: uuid::Uuid::new_v4().as_u64_pair().1, ..LinkState::default() }
+                .into();
         let (own_name, metrics) = (cluster.own.name.clone(), cluster.metrics.clone());
         (
             Arc::new(Self {
@@ -89,7 +90,7 @@ impl Link {
                 ended: CancellationToken::new(),
                 own_name,
                 outbox,
-                books,
+                state,
                 metrics,
             }),
             unsent,
@@ -97,26 +98,26 @@ impl Link {
     }
 
     pub fn is_usable(&self) -> bool {
-        lock(&self.books).is_proven && !self.ended.is_cancelled()
+        lock(&self.state).is_proven && !self.ended.is_cancelled()
     }
 
     pub fn is_busy(&self) -> bool {
-        lock(&self.books).bytes > BUSY
+        lock(&self.state).bytes > BUSY
     }
 
     /// Differs from link to link, and after each dispatch that was dropped.
     pub fn contact(&self) -> u64 {
-        lock(&self.books).contact
+        lock(&self.state).contact
     }
 
     pub fn heard_at(&self) -> Micros {
-        lock(&self.books).heard_at
+        lock(&self.state).heard_at
     }
 
     fn push(&self, message: Vec<u8>) {
-        let mut books = lock(&self.books);
-        books.queued += message.len();
-        if books.queued > MAX_QUEUED || self.outbox.send(message).is_err() {
+        let mut state = lock(&self.state);
+        state.queued += message.len();
+        if state.queued > MAX_QUEUED || self.outbox.send(message).is_err() {
             self.ended.cancel();
         }
     }
@@ -127,12 +128,12 @@ impl Link {
 
     /// Sends observations, of which `messages` are sightings, unless the peer is too far behind.
     pub fn forward(&self, dispatch: &Dispatch, messages: u64) {
-        let mut books = lock(&self.books);
-        if books.bytes < WINDOW && !self.ended.is_cancelled() {
-            drop(books);
+        let mut state = lock(&self.state);
+        if state.bytes < WINDOW && !self.ended.is_cancelled() {
+            drop(state);
             return self.send(dispatch, messages);
         }
-        books.contact = books.contact.wrapping_add(1);
+        state.contact = state.contact.wrapping_add(1);
         self.count("dropped", messages);
     }
 
@@ -144,29 +145,25 @@ impl Link {
     fn send(&self, dispatch: &Dispatch, messages: u64) {
         let message = encode(&Head::Dispatch { messages }, dispatch);
         {
-            let mut books = lock(&self.books);
-            (books.bytes, books.messages) =
-                (books.bytes + message.len(), books.messages + messages);
+            let mut state = lock(&self.state);
+            (state.bytes, state.messages) =
+                (state.bytes + message.len(), state.messages + messages);
         }
         self.push(message);
     }
 
     /// The error says why there is no answer.
-    pub async fn ask<Q: Question>(
-        &self,
-        question: &Q,
-        patience: Duration,
-    ) -> Result<Q::Answer, String> {
+    pub async fn ask<Q: Rpc>(&self, rpc: &Q, max_wait: Duration) -> Result<Q::Answer, String> {
         let (sender, answer) = oneshot::channel();
         let number = {
-            let mut books = lock(&self.books);
-            books.asked += 1;
-            let number = books.asked;
-            books.answers.retain(|_, sender| !sender.is_closed());
-            books.answers.insert(number, sender);
+            let mut state = lock(&self.state);
+            state.asked += 1;
+            let number = state.asked;
+            state.answers.retain(|_, sender| !sender.is_closed());
+            state.answers.insert(number, sender);
             number
         };
-        let message = encode(&Head::Question { number, name: Q::NAME }, question);
+        let message = encode(&Head::Rpc { number, name: Q::NAME }, rpc);
         if message.len() > MAX_MESSAGE {
             return Err("the question is too long".to_owned());
         }
@@ -175,7 +172,7 @@ impl Link {
             biased;
             Ok(answer) = answer => answer?,
             () = self.ended.cancelled() => return Err("the link to it was lost".to_owned()),
-            () = tokio::time::sleep(patience) => return Err("it did not answer in time".to_owned()),
+            () = tokio::time::sleep(max_wait) => return Err("it did not answer in time".to_owned()),
         };
         postcard::from_bytes(&answer).map_err(|_| "its answer is malformed".to_owned())
     }
@@ -194,7 +191,7 @@ impl Link {
             () = self.ended.cancelled() => Ok(()),
         };
         self.ended.cancel();
-        let unacknowledged = std::mem::take(&mut lock(&self.books).messages);
+        let unacknowledged = std::mem::take(&mut lock(&self.state).messages);
         self.count("unacknowledged", unacknowledged);
         outcome.err().unwrap_or(Break::Lost("this agent gave it up".to_owned()))
     }
@@ -205,7 +202,7 @@ impl Link {
         mut unsent: mpsc::UnboundedReceiver<Vec<u8>>,
     ) -> Result<(), Break> {
         while let Some(message) = unsent.recv().await {
-            lock(&self.books).queued -= message.len();
+            lock(&self.state).queued -= message.len();
             sender.feed(message).await?;
             if unsent.is_empty() {
                 sender.flush().await?;
@@ -218,12 +215,12 @@ impl Link {
     async fn watch(&self) -> Result<(), Break> {
         loop {
             let unanswered = {
-                let mut books = lock(&self.books);
-                books.pings_since_receipt += u32::from(books.bytes > 0);
-                books.pings_since_receipt
+                let mut state = lock(&self.state);
+                state.pings_since_receipt += u32::from(state.bytes > 0);
+                state.pings_since_receipt
             };
-            if PING_PERIOD * unanswered > LONGEST_STANDSTILL {
-                return Err(Break::Standstill);
+            if PING_PERIOD * unanswered > LONGEST_STALL {
+                return Err(Break::Stall);
             }
             self.push(encode(&Head::Ping { sent_at: clock::now() }, &()));
             tokio::time::sleep(PING_PERIOD).await;
@@ -235,20 +232,20 @@ impl Link {
         mut receiver: Receiver,
         cluster: &Arc<Cluster>,
     ) -> Result<(), Break> {
-        let turns = Arc::new(Semaphore::new(MAX_QUESTIONS));
+        let turns = Arc::new(Semaphore::new(MAX_RPCS));
         loop {
             let message = timeout(LONGEST_SILENCE, receiver.next()).await;
             let message = message.map_err(|_| Break::Lost("it has gone silent".to_owned()))??;
-            lock(&self.books).heard_at = clock::now();
+            lock(&self.state).heard_at = clock::now();
             let (head, body) = postcard::take_from_bytes(&message)
                 .map_err(|_| Break::malformed("of no known kind"))?;
             match head {
                 Head::Dispatch { messages } => {
                     let bytes = message.len();
                     let _room = cluster
-                        .intake
+                        .receive_buffer
                         .clone()
-                        .acquire_many_owned(bytes.min(INTAKE) as u32)
+                        .acquire_many_owned(bytes.min(RECEIVE_BUFFER) as u32)
                         .await
                         .ok();
                     let dispatch = postcard::from_bytes(body)
@@ -263,7 +260,7 @@ impl Link {
                     tokio::task::yield_now().await;
                 }
                 Head::Receipt { messages, bytes } => self.take_receipt(messages, bytes),
-                Head::Question { number, name } => {
+                Head::Rpc { number, name } => {
                     let turn = turns.clone().try_acquire_owned();
                     let (link, answer) = (self.clone(), cluster.answer(&self.peer, name, body));
                     tokio::spawn(async move {
@@ -276,7 +273,7 @@ impl Link {
                     });
                 }
                 Head::Answer { number, failure } => {
-                    if let Some(asker) = lock(&self.books).answers.remove(&number) {
+                    if let Some(asker) = lock(&self.state).answers.remove(&number) {
                         let _ = asker.send(
                             failure.map_or_else(|| Ok(body.to_vec()), |why| Err(why.to_owned())),
                         );
@@ -291,11 +288,11 @@ impl Link {
     }
 
     fn take_receipt(&self, messages: u64, bytes: usize) {
-        let mut books = lock(&self.books);
-        let messages = messages.min(books.messages);
-        (books.bytes, books.messages) =
-            (books.bytes.saturating_sub(bytes), books.messages - messages);
-        books.pings_since_receipt = 0;
+        let mut state = lock(&self.state);
+        let messages = messages.min(state.messages);
+        (state.bytes, state.messages) =
+            (state.bytes.saturating_sub(bytes), state.messages - messages);
+        state.pings_since_receipt = 0;
         self.count("ok", messages);
     }
 
@@ -318,7 +315,7 @@ impl Link {
                 CLOCK_TOLERANCE.to_words()
             )));
         }
-        lock(&self.books).is_proven = true;
+        lock(&self.state).is_proven = true;
         Ok(())
     }
 }

@@ -28,12 +28,12 @@ use tokio_util::sync::CancellationToken;
 use self::gossip::Gossip;
 use self::keys::Keys;
 pub use self::link::{Delivery, Link, Receipt};
-pub use self::protocol::{Dispatch, News, Question};
+pub use self::protocol::{Dispatch, PeerMessage, Rpc};
 use self::protocol::{Hello, VERSIONS};
 use self::refusals::Refusals;
 use crate::config::{ClusterConfig, Config};
 use crate::export::metrics::Metrics;
-use crate::model::cluster::{Advert, Member};
+use crate::model::cluster::{Member, MemberMetadata};
 use crate::model::text::printable;
 use crate::model::{Micros, Name};
 use crate::{clock, lock};
@@ -41,13 +41,13 @@ use crate::{clock, lock};
 const SHORTEST_GOOD_SECRET: usize = 16;
 const MAX_ABSENT: usize = 100;
 
-pub type Peers = Arc<[(Member, Arc<Advert>)]>;
+pub type Peers = Arc<[(Member, Arc<MemberMetadata>)]>;
 type Answering = BoxFuture<'static, Result<Vec<u8>, &'static str>>;
 type Handler = Box<dyn Fn(&Member, &[u8]) -> Answering + Send + Sync>;
 type Recipient = Box<dyn Fn(Delivery) -> BoxFuture<'static, ()> + Send + Sync>;
 
 /// What the members answered, and the names of those that did not.
-pub struct Answers<T> {
+pub struct RpcAnswers<T> {
     pub given: Vec<(Member, T)>,
     pub missing: Vec<Name>,
 }
@@ -62,10 +62,10 @@ pub struct Cluster {
     peers: watch::Sender<Peers>,
     links: Mutex<HashMap<SocketAddr, Arc<Link>>>,
     /// Until when each gets no link.
-    shunned: Mutex<HashMap<SocketAddr, tokio::time::Instant>>,
+    refused_until: Mutex<HashMap<SocketAddr, tokio::time::Instant>>,
     /// Those that were members, each with when it went and whether it said so.
     absent: Mutex<Vec<(Member, Micros, bool)>>,
-    intake: Arc<Semaphore>,
+    receive_buffer: Arc<Semaphore>,
     recipient: OnceLock<Recipient>,
     handlers: Mutex<HashMap<&'static str, Handler>>,
     refusals: Arc<Refusals>,
@@ -100,9 +100,9 @@ impl Cluster {
             listener: Mutex::new(Some(listener)),
             peers: watch::Sender::default(),
             links: Mutex::default(),
-            shunned: Mutex::default(),
+            refused_until: Mutex::default(),
             absent: Mutex::default(),
-            intake: Arc::new(Semaphore::new(link::INTAKE)),
+            receive_buffer: Arc::new(Semaphore::new(link::RECEIVE_BUFFER)),
             recipient: OnceLock::new(),
             handlers: Mutex::default(),
             metrics: metrics.clone(),
@@ -137,14 +137,14 @@ impl Cluster {
         tokio::spawn(self.closing.clone().run_until_cancelled_owned(work))
     }
 
-    pub async fn advertise(&self, advert: &Advert) {
-        self.gossip.advertise(advert).await;
+    pub async fn advertise(&self, metadata: &MemberMetadata) {
+        self.gossip.advertise(metadata).await;
     }
 
     /// The others that are alive, and have not said that they are leaving.
-    pub fn peers(&self) -> Vec<(Member, Arc<Advert>)> {
+    pub fn peers(&self) -> Vec<(Member, Arc<MemberMetadata>)> {
         let peers = self.peers.borrow().clone();
-        let leaving = peers.iter().filter(|(_, advert)| advert.is_leaving);
+        let leaving = peers.iter().filter(|(_, metadata)| metadata.is_leaving);
         leaving.for_each(|(peer, _)| self.note_absence(peer, true));
         peers.iter().filter(|(peer, _)| !self.has_left(peer)).cloned().collect()
     }
@@ -203,7 +203,7 @@ impl Cluster {
     }
 
     /// Has this member answer a kind of question, with a copy of `context` each time.
-    pub fn serve<Q: Question, C: Clone + Send + Sync + 'static, F>(
+    pub fn serve<Q: Rpc, C: Clone + Send + Sync + 'static, F>(
         &self,
         context: &C,
         answer: impl Fn(C, Member, Q) -> F + Send + Sync + 'static,
@@ -212,8 +212,8 @@ impl Cluster {
     {
         let context = context.clone();
         let handler = move |from: &Member, body: &[u8]| {
-            let answering = postcard::from_bytes(body)
-                .map(|question| answer(context.clone(), from.clone(), question));
+            let answering =
+                postcard::from_bytes(body).map(|rpc| answer(context.clone(), from.clone(), rpc));
             let encoded = async move {
                 let answer = answering.map_err(|_| "it cannot read the question")?.await;
                 postcard::to_stdvec(&answer).map_err(|_| "it cannot write its answer")
@@ -229,28 +229,23 @@ impl Cluster {
     }
 
     /// The error names the member, and says why there is no answer.
-    pub async fn ask<Q: Question>(
+    pub async fn ask<Q: Rpc>(
         &self,
         peer: &Member,
-        question: &Q,
-        patience: Duration,
+        rpc: &Q,
+        max_wait: Duration,
     ) -> Result<Q::Answer, String> {
         let answer = match self.link(peer) {
-            Some(link) => link.ask(question, patience).await,
+            Some(link) => link.ask(rpc, max_wait).await,
             None => Err("there is no link to it".to_owned()),
         };
         answer.map_err(|why| format!("member {} gave no answer: {why}", peer.name))
     }
 
-    pub async fn ask_all<Q: Question>(
-        &self,
-        question: &Q,
-        patience: Duration,
-    ) -> Answers<Q::Answer> {
+    pub async fn ask_all<Q: Rpc>(&self, rpc: &Q, max_wait: Duration) -> RpcAnswers<Q::Answer> {
         let peers = self.peers();
-        let asked =
-            join_all(peers.iter().map(|(peer, _)| self.ask(peer, question, patience))).await;
-        let mut answers = Answers { given: Vec::new(), missing: Vec::new() };
+        let asked = join_all(peers.iter().map(|(peer, _)| self.ask(peer, rpc, max_wait))).await;
+        let mut answers = RpcAnswers { given: Vec::new(), missing: Vec::new() };
         for ((peer, _), answer) in peers.into_iter().zip(asked) {
             match answer {
                 Ok(answer) => answers.given.push((peer, answer)),

@@ -20,19 +20,19 @@ use crate::config::ClusterConfig;
 use crate::lock;
 use crate::model::cluster::Member;
 
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(3);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_HANDSHAKES: usize = 64;
 const REDIAL_PAUSE: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(5);
 /// Long enough for its shards to go to members that can take them.
-const PAUSE_AFTER_STANDSTILL: Duration = Duration::from_secs(30);
-const LOOKUP_PATIENCE: Duration = Duration::from_secs(5);
+const PAUSE_AFTER_STALL: Duration = Duration::from_secs(30);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often `join` is looked up: while alone, and otherwise.
 const JOIN_PERIODS: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(5));
-const LONELY_AFTER: Duration = Duration::from_secs(10);
+const NO_PEERS_WARNING_AFTER: Duration = Duration::from_secs(10);
 
 async fn look_up(place: &str, like: SocketAddr) -> Vec<SocketAddr> {
-    let found = timeout(LOOKUP_PATIENCE, lookup_host(place)).await;
+    let found = timeout(LOOKUP_TIMEOUT, lookup_host(place)).await;
     // A socket of one family cannot send to the other, unless it is bound to all of IPv6.
     let is_usable = |address: &SocketAddr| {
         address.is_ipv4() == like.is_ipv4() || like.ip() == IpAddr::from([0u16; 8])
@@ -79,9 +79,9 @@ impl Cluster {
                     && peers.iter().all(|(peer, _)| peer.address != **address)
             });
             let has_greeted = strangers.map(|address| self.gossip.greet(*address)).count() > 0;
-            let is_in_vain = peers.is_empty() && (has_greeted || found.iter().any(Vec::is_empty));
-            if is_in_vain
-                && started.elapsed() > LONELY_AFTER
+            let is_pointless = peers.is_empty() && (has_greeted || found.iter().any(Vec::is_empty));
+            if is_pointless
+                && started.elapsed() > NO_PEERS_WARNING_AFTER
                 && !std::mem::replace(&mut has_complained, true)
             {
                 tracing::warn!(
@@ -114,9 +114,9 @@ impl Cluster {
     async fn keep_dialing(self: Arc<Self>, address: SocketAddr) {
         while self.peers.borrow().iter().any(|(alive, _)| alive.address == address) {
             let mut pause = REDIAL_PAUSE;
-            if !self.is_shunned(address)
+            if !self.is_refused(address)
                 && let Ok(Ok(stream)) =
-                    timeout(HANDSHAKE_PATIENCE, TcpStream::connect(address)).await
+                    timeout(HANDSHAKE_TIMEOUT, TcpStream::connect(address)).await
                 && let Break::Refused(why) = self.meet(stream, true, ()).await
             {
                 self.refusals.tell(address, &why);
@@ -144,7 +144,7 @@ impl Cluster {
 
     /// Serves a connection until it ends. `turn` is held until the other side is known.
     async fn meet(self: &Arc<Self>, stream: TcpStream, is_dialer: bool, turn: impl Send) -> Break {
-        let greeted = timeout(HANDSHAKE_PATIENCE, self.shake_hands(stream, is_dialer)).await;
+        let greeted = timeout(HANDSHAKE_TIMEOUT, self.shake_hands(stream, is_dialer)).await;
         drop(turn);
         let (peer, channel) = match greeted {
             Ok(Ok(greeted)) => greeted,
@@ -162,20 +162,20 @@ impl Cluster {
         {
             tracing::warn!("cluster: lost the link to member {}: {why}", peer.name);
         }
-        if let Break::Standstill = broken {
+        if let Break::Stall = broken {
             tracing::warn!(
                 "cluster: member {} takes nothing in, and is left alone for a while; see its log and its disk",
                 peer.name
             );
-            lock(&self.shunned).insert(peer.address, Instant::now() + PAUSE_AFTER_STANDSTILL);
+            lock(&self.refused_until).insert(peer.address, Instant::now() + PAUSE_AFTER_STALL);
         }
         broken
     }
 
-    fn is_shunned(&self, address: SocketAddr) -> bool {
-        let mut shunned = lock(&self.shunned);
-        shunned.retain(|_, until| Instant::now() < *until);
-        shunned.contains_key(&address)
+    fn is_refused(&self, address: SocketAddr) -> bool {
+        let mut refused_until = lock(&self.refused_until);
+        refused_until.retain(|_, until| Instant::now() < *until);
+        refused_until.contains_key(&address)
     }
 
     async fn shake_hands(
@@ -192,8 +192,8 @@ impl Cluster {
         let theirs: Hello = serde_json::from_slice(&receiver.next().await?)
             .map_err(|_| Break::malformed("not a greeting"))?;
         self.hello.agree_with(&theirs).map_err(Break::Refused)?;
-        if self.is_shunned(theirs.member.address) {
-            return Err(Break::Standstill);
+        if self.is_refused(theirs.member.address) {
+            return Err(Break::Stall);
         }
         if !is_dialer {
             greet().await?;

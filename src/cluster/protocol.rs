@@ -1,7 +1,7 @@
 //! What members say to each other.
 //!
 //! After a `Hello` in JSON, each message is a `Head` and its body in postcard, which has no field
-//! names. So any change to a type in here, or to a `Question`, takes a new version, and the old form
+//! names. So any change to a type in here, or to a `Rpc`, takes a new version, and the old form
 //! must still be spoken to a member that has only that.
 
 use std::collections::BTreeMap;
@@ -12,14 +12,14 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::refusals::other_shard_count;
-use crate::model::capture::offsets::Bookmark;
-use crate::model::capture::sampler::Interest;
-use crate::model::capture::tap::TapOrder;
+use crate::model::capture::offsets::TopicOffsets;
+use crate::model::capture::sampler::WatchList;
+use crate::model::capture::tap::TapSpec;
 use crate::model::cluster::Member;
 use crate::model::{Micros, Name, Observation};
 
 /// In bytes, with room to spare.
-const USUAL_SIGHTING: usize = 256;
+const USUAL_EVENT: usize = 256;
 pub const VERSIONS: RangeInclusive<u32> = 1..=1;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -65,7 +65,7 @@ pub enum Head<'a> {
         messages: u64,
         bytes: usize,
     },
-    Question {
+    Rpc {
         number: u64,
         name: &'a str,
     },
@@ -85,7 +85,7 @@ pub enum Head<'a> {
 /// Only a sequence of unknown length could fail, and would show as a malformed frame.
 pub fn encode(head: &Head, body: &impl Serialize) -> Vec<u8> {
     let messages = if let Head::Dispatch { messages } = head { *messages as usize } else { 0 };
-    postcard::to_extend(&(head, body), Vec::with_capacity((messages + 1) * USUAL_SIGHTING))
+    postcard::to_extend(&(head, body), Vec::with_capacity((messages + 1) * USUAL_EVENT))
         .unwrap_or_default()
 }
 
@@ -93,27 +93,27 @@ pub fn encode(head: &Head, body: &impl Serialize) -> Vec<u8> {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Dispatch {
     pub broker: Name,
-    pub news: News,
+    pub message: PeerMessage,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum News {
+pub enum PeerMessage {
     Observations(Vec<Observation>),
     /// What the sender's flows need watched.
-    Interest(Arc<Interest>),
+    WatchList(Arc<WatchList>),
     Taps {
-        orders: Vec<TapOrder>,
+        specs: Vec<TapSpec>,
         changed_at: Micros,
     },
     /// Where the sender stands in a log, and the readers with which it is ready to share that.
-    Positions {
-        bookmarks: Vec<Bookmark>,
-        pool: Vec<u64>,
+    Offsets {
+        positions: Vec<TopicOffsets>,
+        group: Vec<u64>,
     },
 }
 
 /// Something that one member asks another. One that does not know the name says so, and the link holds.
-pub trait Question: Serialize + DeserializeOwned + Send + Sync + 'static {
+pub trait Rpc: Serialize + DeserializeOwned + Send + Sync + 'static {
     const NAME: &'static str;
     type Answer: Serialize + DeserializeOwned + Send + 'static;
 }

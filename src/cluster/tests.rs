@@ -5,13 +5,13 @@ use super::protocol::{Head, encode};
 use super::*;
 use crate::export::metrics::Gauges;
 use crate::model::Observation;
-use crate::model::capture::offsets::{Bookmark, Checkpoint, Purpose};
-use crate::model::capture::sampler::Interest;
-use crate::model::cluster::{Router, ShardTable, Surroundings};
+use crate::model::capture::offsets::{Checkpoint, Purpose, TopicOffsets};
+use crate::model::capture::sampler::WatchList;
+use crate::model::cluster::{Router, RoutingContext, ShardTable};
 use crate::model::ids::hash;
-use crate::model::testing::{at, reply, request, survey};
+use crate::model::testing::{at, reply, request, snapshot};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const RPC_TIMEOUT: Duration = Duration::from_secs(60);
 
 async fn eventually<T>(mut read: impl FnMut() -> Option<T>) -> T {
     let found = async {
@@ -22,7 +22,7 @@ async fn eventually<T>(mut read: impl FnMut() -> Option<T>) -> T {
             }
         }
     };
-    tokio::time::timeout(PATIENCE, found).await.unwrap()
+    tokio::time::timeout(RPC_TIMEOUT, found).await.unwrap()
 }
 
 async fn member(name: &str, join: Option<&Cluster>) -> Arc<Cluster> {
@@ -32,7 +32,7 @@ async fn member(name: &str, join: Option<&Cluster>) -> Arc<Cluster> {
         "agent.name = '{name}'\ncluster = {{ bind = '127.0.0.1:{port}', join = {join:?}, secret = 's' }}\n[[broker]]\nurls = 'tcp://unused'"
     ));
     let cluster = Cluster::bind(&config, &Arc::default()).await.unwrap().unwrap();
-    cluster.advertise(&Advert::default()).await;
+    cluster.advertise(&MemberMetadata::default()).await;
     cluster.open();
     cluster
 }
@@ -46,7 +46,7 @@ async fn pair() -> (Arc<Link>, Arc<Cluster>, Arc<Cluster>) {
 #[derive(serde::Serialize, serde::Deserialize)]
 struct Echo(String);
 
-impl Question for Echo {
+impl Rpc for Echo {
     const NAME: &str = "echo";
     type Answer = String;
 }
@@ -55,9 +55,9 @@ impl Question for Echo {
 async fn a_question_of_several_frames_is_answered_and_an_unknown_one_leaves_the_link_up() {
     let (link, _first, second) = pair().await;
     let long = Echo("x".repeat(channel::MAX_FRAME * 2 + 5));
-    assert!(link.ask(&long, PATIENCE).await.unwrap_err().contains("does not know the question"));
+    assert!(link.ask(&long, RPC_TIMEOUT).await.unwrap_err().contains("does not know the question"));
     second.serve(&(), |(), _, Echo(text)| async { text });
-    assert_eq!(link.ask(&long, PATIENCE).await, Ok(long.0));
+    assert_eq!(link.ask(&long, RPC_TIMEOUT).await, Ok(long.0));
 }
 
 #[tokio::test]
@@ -68,8 +68,10 @@ async fn a_member_that_acknowledges_nothing_costs_a_bounded_and_counted_loss() {
         held.send(delivery).unwrap();
         async {}
     });
-    let megabyte =
-        Dispatch { broker: "x".repeat(1 << 20).into(), news: News::Observations(Vec::new()) };
+    let megabyte = Dispatch {
+        broker: "x".repeat(1 << 20).into(),
+        message: PeerMessage::Observations(Vec::new()),
+    };
     let contact = link.contact();
     (0..8).for_each(|_| link.forward(&megabyte, 10));
     assert_eq!(link.contact(), contact);
@@ -157,7 +159,7 @@ fn version_1_is_written_as_it_always_was() {
         true,
         Arc::new(ShardTable::new(16, &[(own, true)])),
     );
-    let bookmark = Bookmark {
+    let position = TopicOffsets {
         topic: "t".into(),
         purpose: Purpose::Replies,
         incarnation: 1,
@@ -171,23 +173,25 @@ fn version_1_is_written_as_it_always_was() {
     let seen = vec![
         request("a", 0).held(9).into(),
         reply("a", 5).into(),
-        Observation::Counters(survey(0, &[("orders", Default::default())]).into()),
+        Observation::Counters(snapshot(0, &[("orders", Default::default())]).into()),
         Observation::Checkpoint(Box::new(Checkpoint {
-            bookmarks: vec![bookmark],
+            positions: vec![position],
             ..Checkpoint::default()
         })),
     ];
-    let around = Surroundings {
+    let context = RoutingContext {
         contacts: &[0],
-        interest: &Interest::default(),
+        watch_list: &WatchList::default(),
         nodes: &[7].into(),
         now: at(10),
     };
-    let all =
-        [News::Observations(router.route(seen, &around).remove(0)), News::Interest(Arc::default())];
+    let all = [
+        PeerMessage::Observations(router.route(seen, &context).remove(0)),
+        PeerMessage::WatchList(Arc::default()),
+    ];
     let bytes = all
-        .map(|news| {
-            encode(&Head::Dispatch { messages: 2 }, &Dispatch { broker: "main".into(), news })
+        .map(|message| {
+            encode(&Head::Dispatch { messages: 2 }, &Dispatch { broker: "main".into(), message })
         })
         .concat();
     assert_eq!((bytes.len(), hash(0, &bytes)), (352, 4_472_026_413_381_866_233));

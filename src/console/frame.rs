@@ -88,7 +88,7 @@ pub fn failure(problem: &Problem) -> Page {
     Page::new("", &problem.title, content).failing(Some(problem))
 }
 
-pub fn dress(page: Page, visit: &Visitor) -> Response {
+pub fn wrap_page(page: Page, visit: &Visitor) -> Response {
     let may_read = visit.check_reader().is_ok();
     let refresh = page.refresh_seconds.filter(|_| !visit.is_form());
     let document = html! {

@@ -106,7 +106,7 @@ where
             Err(problem) => Err(problem),
         };
         match outcome.unwrap_or_else(|problem| frame::failure(&problem).into()) {
-            Reply::Page(page) => frame::dress(page, &visit),
+            Reply::Page(page) => frame::wrap_page(page, &visit),
             Reply::Other(response) => response,
         }
     })

@@ -120,12 +120,12 @@ pub fn finding(finding: &views::Finding, link: Link) -> Markup {
     advice(tone, message, &finding.remedy)
 }
 
-pub fn wholeness(wholeness: &views::Wholeness) -> Markup {
+pub fn partial_result(partial_result: &views::PartialResult) -> Markup {
     html! {
-        @if wholeness.partial {
+        @if partial_result.partial {
             (notice(Tone::Warn, html! {
                 "This is not the whole picture. Members that are missing: "
-                (name(&wholeness.missing_members.join(", "))) "."
+                (name(&partial_result.missing_members.join(", "))) "."
             }))
         }
     }

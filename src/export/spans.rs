@@ -14,10 +14,10 @@ use crate::config::{BrokerConfig, Config, OtlpConfig};
 use crate::model::flow::{EventKind, ReplyKind};
 use crate::model::hex::push_hex;
 use crate::model::{Flow, Micros, Name, State};
-use crate::store::{Parcel, SpanSink};
+use crate::store::{SpanBatch, SpanSink};
 
 /// Well below the 4 MiB that a gRPC receiver takes by default.
-const PARCEL_BYTES: usize = 512 << 10;
+const SPAN_BATCH_BYTES: usize = 512 << 10;
 const MAX_CACHED_ROUTES: usize = 10_000;
 
 /// The field numbers of `Span`, from OTLP's `trace.proto`.
@@ -73,7 +73,7 @@ pub struct SpanEncoder {
     routes: HashMap<(usize, Name), RouteInfo>,
     /// The others, then the failures: they are kept apart so that failures are sent first and dropped last.
     pending: [Pending; 2],
-    parcels: Vec<Parcel>,
+    span_batchs: Vec<SpanBatch>,
 }
 
 impl SpanEncoder {
@@ -92,7 +92,7 @@ impl SpanEncoder {
             sampler: SuccessSampler::default(),
             routes: HashMap::default(),
             pending: Default::default(),
-            parcels: Vec::new(),
+            span_batchs: Vec::new(),
         }
     }
 
@@ -121,7 +121,7 @@ impl SpanEncoder {
             Message(&mut request).bytes(1, &[&resource, &scope, spans]);
         }
         if pending.spans > 0 {
-            self.parcels.push(Parcel {
+            self.span_batchs.push(SpanBatch {
                 spans: pending.spans,
                 traces: pending.flows,
                 has_failures,
@@ -184,7 +184,7 @@ impl SpanSink for SpanEncoder {
         let spans = FlowSpans { flow, trace_id, address: &address, route, coverage, kept_share };
         let pending = &mut self.pending[usize::from(is_failure)];
         if flow.state == State::OrphanedReply {
-            pending.add(&route.responder, |span| spans.write_stray(span));
+            pending.add(&route.responder, |span| spans.write_orphan(span));
         } else if is_amendment {
             pending.add(&route.requester, |span| spans.write_amendment(span));
         } else {
@@ -194,17 +194,19 @@ impl SpanSink for SpanEncoder {
             }
         }
         pending.flows += 1;
-        if pending.bytes >= PARCEL_BYTES || pending.flows >= Rate::traces_a_parcel(self.rate) {
+        if pending.bytes >= SPAN_BATCH_BYTES
+            || pending.flows >= Rate::traces_a_span_batch(self.rate)
+        {
             self.seal(is_failure);
         }
         true
     }
 
-    fn take(&mut self) -> Vec<Parcel> {
+    fn take(&mut self) -> Vec<SpanBatch> {
         self.seal(true);
         self.seal(false);
         self.rate = self.pace.rate();
-        std::mem::take(&mut self.parcels)
+        std::mem::take(&mut self.span_batchs)
     }
 }
 
@@ -292,7 +294,7 @@ impl FlowSpans<'_> {
         self.write_details(span);
     }
 
-    fn write_stray(&self, span: &mut Message) {
+    fn write_orphan(&self, span: &mut Message) {
         self.write_common(span, REQUEST_SPAN, "reply", SpanKind::Producer, self.flow.started_at);
         self.write_caller_context(span);
         text(span, "messaging.operation.type", "send");
@@ -344,11 +346,11 @@ impl FlowSpans<'_> {
         span.fixed_64(field::END, nanoseconds(self.end()));
         span.0.extend_from_slice(&self.route.common);
         text(span, "messaging.operation.name", operation);
-        let is_stray = flow.state == State::OrphanedReply;
+        let is_orphan = flow.state == State::OrphanedReply;
         text(
             span,
             "messaging.destination.name",
-            if is_stray { &flow.reply_to.address } else { self.address },
+            if is_orphan { &flow.reply_to.address } else { self.address },
         );
         let mut id = String::with_capacity(16);
         push_hex(&mut id, &flow.id.0.to_be_bytes());

@@ -20,7 +20,7 @@ pub struct Limits {
     pub requests: usize,
     /// Answered requests are kept only to count a second reply, and to know a second sighting.
     pub answered: usize,
-    pub stray_replies: usize,
+    pub orphan_replies: usize,
     /// Dead letters and expiries whose request has not been seen.
     pub departures: usize,
     /// Each of the tables of what is known about an address.
@@ -38,7 +38,7 @@ impl Limits {
         routes: 2_000,
         requests: 100_000,
         answered: 8_192,
-        stray_replies: 20_000,
+        orphan_replies: 20_000,
         departures: 50_000,
         addresses: 50_000,
         nodes: 4_096,
@@ -52,7 +52,7 @@ impl Limits {
 pub enum Bound {
     Routes,
     OpenFlows,
-    StrayReplies,
+    OrphanReplies,
     DeadLetters,
     Addresses,
     Nodes,
@@ -73,7 +73,7 @@ impl Bound {
         Some(match self {
             Self::Routes => ("correlator", "too_many_routes"),
             Self::OpenFlows => ("correlator", "too_many_open_flows"),
-            Self::StrayReplies => ("correlator", "too_many_stray_replies"),
+            Self::OrphanReplies => ("correlator", "too_many_stray_replies"),
             Self::DeadLetters => ("correlator", "too_many_dead_letters"),
             Self::Addresses => ("correlator", "too_many_addresses"),
             Self::Nodes => ("correlator", "too_many_nodes"),
@@ -97,7 +97,7 @@ impl Bound {
             Self::OpenFlows => {
                 "too many requests await a reply, so further ones are not followed; give routes a shorter `deadline`, or add cluster members"
             }
-            Self::StrayReplies => {
+            Self::OrphanReplies => {
                 "too many replies match no request, so the oldest are forgotten and their requests may be UNKNOWN; check the routes' `correlation_header`"
             }
             Self::DeadLetters => {

@@ -22,7 +22,7 @@ pub fn mix(scope: u64, value: u64) -> u64 {
 pub struct FlowId(pub u64);
 
 impl FlowId {
-    /// `identity` stands for the message's id and attempt: see [`super::Sighting::identity`].
+    /// `identity` stands for the message's id and attempt: see [`super::MessageEvent::identity`].
     pub fn new(broker: &str, address: &str, identity: u64) -> Self {
         Self(mix(hash(hash(0, broker.as_bytes()), address.as_bytes()), identity))
     }
@@ -56,7 +56,7 @@ impl FromStr for FlowId {
 
 /// One stored copy of a message, as the broker itself names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Locator(pub u64);
+pub struct BrokerMessageKey(pub u64);
 
 pub fn is_uuid(text: &str) -> bool {
     text.len() == 36 && uuid::Uuid::try_parse(text).is_ok()

@@ -33,10 +33,10 @@ pub mod testing;
 
 pub use correlate::tracker::{Change, Tracker};
 pub use flow::{Flow, Reason, State};
-pub use ids::{FlowId, Locator};
+pub use ids::{BrokerMessageKey, FlowId};
 pub use intervals::Interval;
-pub use observation::{Gap, GapCause, Observation, Sighting};
-pub use stats::queue_snapshot::Survey;
+pub use observation::{Gap, GapCause, MessageEvent, Observation};
+pub use stats::queue_snapshot::QueueSnapshot;
 pub use time::Micros;
 
 /// Text that is cloned often: an address, an id.

@@ -6,26 +6,26 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::capture::offsets::Checkpoint;
-use super::cluster::Custody;
+use super::cluster::RoutingReport;
 pub use super::flow::GapCause;
 use super::flow::{MatchedBy, ReplyTo};
-use super::stats::coverage::Reading;
-use super::time_bounds::Moment;
+use super::stats::coverage::CounterSample;
+use super::time_bounds::TimeBounds;
 use super::trace_context::TraceContext;
-use super::{Interval, Locator, Micros, Name, NodeIndex, Survey};
+use super::{BrokerMessageKey, Interval, Micros, Name, NodeIndex, QueueSnapshot};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Observation {
-    Message(Box<Sighting>),
+    Message(Box<MessageEvent>),
     /// A message left its queue without being consumed.
-    Departed(Locator, Departure),
+    Departed(BrokerMessageKey, Departure),
     /// A temporary reply queue was deleted, at this time or shortly before.
     ReplyQueueDeleted {
         address: Name,
         at: Micros,
     },
     /// Throughout `period` on `node`, consumers were attached at the listed times and no others.
-    Attendance {
+    ConsumerPresence {
         node: NodeIndex,
         period: Interval,
         attended: Vec<(Name, Interval)>,
@@ -52,20 +52,20 @@ pub enum Observation {
         node: NodeIndex,
         period: Interval,
     },
-    Counters(Arc<Survey>),
+    Counters(Arc<QueueSnapshot>),
     Gap(Gap),
     Checkpoint(Box<Checkpoint>),
     /// A message that both asks and may answer, where those roles fall to different members.
-    AsRequest(Box<Sighting>),
-    AsReply(Box<Sighting>),
-    Custody(Box<Custody>),
+    AsRequest(Box<MessageEvent>),
+    AsReply(Box<MessageEvent>),
+    RoutingReport(Box<RoutingReport>),
     /// Routes that are traced by other members, with whether a pair has been seen on each.
     Routes(Vec<(Name, bool)>),
     /// The counters of a node's routes, up to which another member has counted their requests.
     Readings {
         node: NodeIndex,
         at: Micros,
-        readings: Vec<(Name, Reading)>,
+        readings: Vec<(Name, CounterSample)>,
     },
     /// During these periods `node` counted dead letters from these addresses that have not been
     /// read. It replaces the node's last such statement, unless they will never be read.
@@ -94,17 +94,17 @@ impl Observation {
     /// Gives the node that it speaks of another number.
     pub fn renumber(&mut self, number: NodeIndex) {
         match self {
-            Self::Message(sighting) => {
-                sighting.sent.broker_clock.iter_mut().for_each(|(node, _)| *node = number);
+            Self::Message(event) => {
+                event.sent.broker_clock.iter_mut().for_each(|(node, _)| *node = number);
             }
-            Self::Attendance { node, .. }
+            Self::ConsumerPresence { node, .. }
             | Self::Complete { node, .. }
             | Self::TemporaryComplete { node, .. }
             | Self::AllComplete { node, .. }
             | Self::Passive { node, .. }
             | Self::DeadLettersUnread { node, .. }
             | Self::Gap(Gap { node: Some(node), .. }) => *node = number,
-            Self::Counters(survey) => Arc::make_mut(survey).node = number,
+            Self::Counters(snapshot) => Arc::make_mut(snapshot).node = number,
             _ => {}
         }
     }
@@ -195,10 +195,10 @@ impl Presence {
 
 /// One look at one message. The model decides whether it is a request, a reply or both.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sighting {
+pub struct MessageEvent {
     pub address: Name,
     pub address_is_temporary: bool,
-    pub locator: Locator,
+    pub locator: BrokerMessageKey,
     /// A hash of the message's id and attempt, the same in every sighting on every node.
     pub identity: u64,
     pub message_id: Option<Name>,
@@ -212,15 +212,20 @@ pub struct Sighting {
     pub has_hidden_id: bool,
     /// A tap that copies temporary queues copies its reply address too, without being told to.
     pub reply_has_generated_name: bool,
-    pub sent: Moment,
+    pub sent: TimeBounds,
     pub time_to_live: Option<Micros>,
     pub trace: Option<TraceContext>,
     pub presence: Presence,
 }
 
-impl Sighting {
+impl MessageEvent {
     /// A message of which nothing is known but where and when it was.
-    pub fn bare(address: Name, locator: Locator, sent: Moment, presence: Presence) -> Self {
+    pub fn bare(
+        address: Name,
+        locator: BrokerMessageKey,
+        sent: TimeBounds,
+        presence: Presence,
+    ) -> Self {
         Self {
             address,
             address_is_temporary: false,
@@ -267,11 +272,11 @@ pub enum Notification {
     /// A message on a temporary queue was handed to a consumer.
     Delivered {
         address: Name,
-        locator: Locator,
-        at: Moment,
+        locator: BrokerMessageKey,
+        at: TimeBounds,
     },
     Expired {
-        locator: Locator,
+        locator: BrokerMessageKey,
         at: Micros,
     },
 }

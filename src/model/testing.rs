@@ -5,9 +5,9 @@ use proptest::test_runner::{Config, RngSeed};
 use super::flow::{MatchedBy, ReplyKind, ReplyTo};
 use super::ids::hash;
 use super::observation::{JoinKey, Presence};
-use super::stats::queue_snapshot::{Counters, QueueReading};
-use super::time_bounds::Moment;
-use super::{Interval, Locator, Micros, Sighting, Survey};
+use super::stats::queue_snapshot::{Counters, QueueStats};
+use super::time_bounds::TimeBounds;
+use super::{BrokerMessageKey, Interval, MessageEvent, Micros, QueueSnapshot};
 
 /// Property tests run the same cases every time.
 pub fn seeded(cases: u32) -> Config {
@@ -24,33 +24,33 @@ pub fn during(from: i64, through: i64) -> Interval {
 }
 
 /// A survey that took 5 ms, of addresses with one queue each.
-pub fn survey(asked: i64, queues: &[(&str, Counters)]) -> Survey {
-    let mut survey = Survey {
+pub fn snapshot(asked: i64, queues: &[(&str, Counters)]) -> QueueSnapshot {
+    let mut snapshot = QueueSnapshot {
         asked_at: at(asked),
         answered_at: at(asked + 5),
         is_exhaustive: true,
         has_all_temporary: true,
-        ..Survey::default()
+        ..QueueSnapshot::default()
     };
     for &(name, counters) in queues {
-        let queue = QueueReading { name: name.into(), counters, ..QueueReading::default() };
-        survey.addresses.entry(name.into()).or_default().queues.push(queue);
+        let queue = QueueStats { name: name.into(), counters, ..QueueStats::default() };
+        snapshot.addresses.entry(name.into()).or_default().queues.push(queue);
     }
-    survey
+    snapshot
 }
 
-fn message(address: &str, id: &str, sent: i64) -> Sighting {
-    let moment = Moment {
+fn message(address: &str, id: &str, sent: i64) -> MessageEvent {
+    let moment = TimeBounds {
         earliest: Some(at(sent - 100)),
         sender_clock: Some(at(sent)),
-        ..Moment::seen_at(at(sent + 10))
+        ..TimeBounds::seen_at(at(sent + 10))
     };
-    let locator = Locator(hash(hash(0, address.as_bytes()), id.as_bytes()));
-    Sighting::bare(address.into(), locator, moment, Presence::Routed)
+    let locator = BrokerMessageKey(hash(hash(0, address.as_bytes()), id.as_bytes()));
+    MessageEvent::bare(address.into(), locator, moment, Presence::Routed)
 }
 
 /// A tap's copy of a request to `orders` that wants its reply at `replies`.
-pub fn request(id: &str, sent: i64) -> Sighting {
+pub fn request(id: &str, sent: i64) -> MessageEvent {
     let mut request = message("orders", id, sent);
     request.message_id = Some(id.into());
     request.reply_to = Some(ReplyTo { kind: ReplyKind::Queue, address: "replies".into() });
@@ -59,14 +59,14 @@ pub fn request(id: &str, sent: i64) -> Sighting {
 }
 
 /// A tap's copy of a reply.
-pub fn reply(echoed: &str, sent: i64) -> Sighting {
+pub fn reply(echoed: &str, sent: i64) -> MessageEvent {
     let mut reply = message("replies", &format!("{echoed} {sent}"), sent);
     reply.correlation_id = Some(echoed.into());
     reply.echoes.push(hash(0, echoed.as_bytes()));
     reply
 }
 
-impl Sighting {
+impl MessageEvent {
     pub fn correlated(mut self, id: &str) -> Self {
         self.correlation_id = Some(id.into());
         let key = JoinKey { hash: hash(0, id.as_bytes()), kind: MatchedBy::CorrelationId };

@@ -12,7 +12,7 @@ const TRANSIT_ALLOWANCE: Micros = Micros::millis(250);
 const CLOCK_RESOLUTION: Micros = Micros::millis(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Moment {
+pub struct TimeBounds {
     /// Our clock: the message had not yet reached the broker.
     pub earliest: Option<Micros>,
     /// Our clock: the message had reached the broker.
@@ -26,7 +26,7 @@ pub struct Moment {
     pub is_from_log: bool,
 }
 
-impl Moment {
+impl TimeBounds {
     pub fn seen_at(latest: Micros) -> Self {
         Self { earliest: None, latest, sender_clock: None, broker_clock: None, is_from_log: false }
     }
@@ -72,7 +72,7 @@ impl Moment {
 }
 
 /// The time from a request to its reply, unless no clock gives a figure that can be true.
-pub fn latency(request: &Moment, reply: &Moment) -> Option<Latency> {
+pub fn latency(request: &TimeBounds, reply: &TimeBounds) -> Option<Latency> {
     if let (Some((node, sent)), Some((reply_node, replied))) =
         (request.broker_clock, reply.broker_clock)
         && node == reply_node
@@ -100,11 +100,11 @@ mod tests {
     use super::*;
     use crate::model::testing::seeded;
 
-    fn moment(earliest: i64, latest: i64, sender: i64) -> Moment {
-        Moment {
+    fn moment(earliest: i64, latest: i64, sender: i64) -> TimeBounds {
+        TimeBounds {
             earliest: Some(Micros::millis(earliest)),
             sender_clock: Some(Micros::millis(sender)),
-            ..Moment::seen_at(Micros::millis(latest))
+            ..TimeBounds::seen_at(Micros::millis(latest))
         }
     }
 
@@ -117,7 +117,7 @@ mod tests {
 
     #[test]
     fn the_broker_clock_wins_only_on_one_node() {
-        let stamped = |node, at| Moment {
+        let stamped = |node, at| TimeBounds {
             broker_clock: Some((node, Micros::millis(at))),
             ..moment(9_000, 10_000, 9_400)
         };

@@ -17,7 +17,7 @@ use crate::model::Name;
 use crate::store::{self, Database, Reader};
 
 /// How long another member may take to answer.
-pub const PATIENCE: Duration = Duration::from_secs(5);
+pub const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 /// Queries run one beside the other up to this many, so that readers cannot starve the writer.
 const MAX_QUERIES: usize = 2;
 
@@ -71,13 +71,13 @@ impl Queries {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Wholeness {
+pub struct PartialResult {
     /// A member of the cluster did not answer, or has gone with flows of the time asked for.
     pub partial: bool,
     pub missing_members: Vec<String>,
 }
 
-impl Wholeness {
+impl PartialResult {
     pub fn without(members: Vec<Name>) -> Self {
         Self::default().and(Self {
             partial: true,

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{PATIENCE, Queries, Wholeness};
-use crate::actors::{Duty, NodeView, StreamView, WatchedBroker};
+use super::{PartialResult, QUERY_TIMEOUT, Queries};
+use crate::actors::{NodeView, RoleState, StreamView, WatchedBroker};
 use crate::brokers::health::{PartHealth, Status};
-use crate::brokers::{Fault, NodeHealth};
-use crate::cluster::Question;
+use crate::brokers::{BrokerError, NodeHealth};
+use crate::cluster::Rpc;
 use crate::lock;
 use crate::model::capture::responders::{ResponderEvent, ResponderLog};
 use crate::model::cluster::Member;
@@ -27,16 +27,16 @@ pub enum Depth {
 #[derive(Serialize, Deserialize)]
 pub struct Describe(Depth);
 
-impl Question for Describe {
+impl Rpc for Describe {
     const NAME: &str = "describe";
-    type Answer = Vec<Brief>;
+    type Answer = Vec<MemberReport>;
 }
 
 /// What one member reads of one broker.
 #[derive(Serialize, Deserialize)]
-pub struct Brief {
+pub struct MemberReport {
     broker: Name,
-    nodes: Vec<SeenNode>,
+    nodes: Vec<NodeSnapshot>,
     /// How the reading of its part of a log goes.
     log: Option<PartHealth>,
     streams: Option<Arc<StreamView>>,
@@ -44,32 +44,47 @@ pub struct Brief {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct SeenNode {
+pub struct NodeSnapshot {
     pub health: NodeHealth,
     pub view: Option<Arc<NodeView>>,
     /// In a cluster, with the node's key.
     pub reader: Option<(Member, NodeIndex)>,
 }
 
-pub async fn describe(queries: Arc<Queries>, _: Member, Describe(depth): Describe) -> Vec<Brief> {
-    queries.brokers.iter().map(|broker| brief(broker, depth)).collect()
+pub async fn describe(
+    queries: Arc<Queries>,
+    _: Member,
+    Describe(depth): Describe,
+) -> Vec<MemberReport> {
+    queries.brokers.iter().map(|broker| report(broker, depth)).collect()
 }
 
-fn brief(broker: &WatchedBroker, depth: Depth) -> Brief {
+fn report(broker: &WatchedBroker, depth: Depth) -> MemberReport {
     let (health, has_queues) = (broker.own_health(), depth >= Depth::Queues);
-    let share = broker.sharing.as_ref().map(|it| (it.cluster.own.clone(), it.share()));
-    let log = share.as_ref().filter(|_| broker.config.reads_log()).and_then(|(_, share)| {
-        let (_, part) = health.first()?.all_parts().find(|(name, _)| *name == LOG_PART)?;
-        Some(if share.roles.log.duty == Duty::On { part.clone() } else { PartHealth::Starting })
-    });
+    let assignment =
+        broker.cluster_state.as_ref().map(|it| (it.cluster.own.clone(), it.assignment()));
+    let log =
+        assignment.as_ref().filter(|_| broker.config.reads_log()).and_then(|(_, assignment)| {
+            let (_, part) = health.first()?.all_parts().find(|(name, _)| *name == LOG_PART)?;
+            Some(if assignment.roles.log.state == RoleState::On {
+                part.clone()
+            } else {
+                PartHealth::Starting
+            })
+        });
     let nodes = (0..).zip(health).filter_map(|(index, health): (NodeIndex, _)| {
-        let post =
-            share.as_ref().map(|(own, share)| (own.clone(), share.roles.posts[index as usize]));
+        let role = assignment
+            .as_ref()
+            .map(|(own, assignment)| (own.clone(), assignment.roles.node_roles[index as usize]));
         let view = broker.view(index).borrow().clone().filter(|_| has_queues);
-        let is_read = post.as_ref().is_none_or(|(_, post)| post.duty == Duty::On);
-        is_read.then(|| SeenNode { health, view, reader: post.map(|(own, post)| (own, post.key)) })
+        let is_read = role.as_ref().is_none_or(|(_, role)| role.state == RoleState::On);
+        is_read.then(|| NodeSnapshot {
+            health,
+            view,
+            reader: role.map(|(own, role)| (own, role.key)),
+        })
     });
-    Brief {
+    MemberReport {
         broker: broker.config.name.clone(),
         nodes: nodes.collect(),
         log,
@@ -82,14 +97,14 @@ fn brief(broker: &WatchedBroker, depth: Depth) -> Brief {
     }
 }
 
-pub struct Seen<'a> {
+pub struct BrokerSnapshot<'a> {
     watched: &'a WatchedBroker,
-    pub nodes: Vec<SeenNode>,
+    pub nodes: Vec<NodeSnapshot>,
     pub layout: Option<Arc<StreamView>>,
     histories: Vec<ResponderLog>,
 }
 
-impl Deref for Seen<'_> {
+impl Deref for BrokerSnapshot<'_> {
     type Target = WatchedBroker;
 
     fn deref(&self) -> &WatchedBroker {
@@ -97,18 +112,18 @@ impl Deref for Seen<'_> {
     }
 }
 
-impl<'a> Seen<'a> {
+impl<'a> BrokerSnapshot<'a> {
     /// Only the nodes that this agent reads itself.
     pub fn here(watched: &'a WatchedBroker, depth: Depth) -> Self {
-        let Brief { nodes, streams, responders, .. } = brief(watched, depth);
+        let MemberReport { nodes, streams, responders, .. } = report(watched, depth);
         Self { watched, nodes, layout: streams, histories: vec![responders] }
     }
 
-    fn whole(watched: &'a WatchedBroker, briefs: Vec<Brief>) -> Self {
+    fn whole(watched: &'a WatchedBroker, reports: Vec<MemberReport>) -> Self {
         let mut seen = Self { watched, nodes: Vec::new(), layout: None, histories: Vec::new() };
         let worst_log =
-            briefs.iter().filter_map(|brief| brief.log.clone()).max_by_key(PartHealth::status);
-        for Brief { nodes, streams, responders, .. } in briefs {
+            reports.iter().filter_map(|report| report.log.clone()).max_by_key(PartHealth::status);
+        for MemberReport { nodes, streams, responders, .. } in reports {
             seen.nodes.extend(nodes);
             seen.layout = seen.layout.or(streams);
             seen.histories.push(responders);
@@ -119,7 +134,7 @@ impl<'a> Seen<'a> {
         }
         seen.keep_one_reader_each();
         seen.add_unread();
-        seen.tell_namesakes_apart();
+        seen.disambiguate_names();
         seen
     }
 
@@ -138,10 +153,10 @@ impl<'a> Seen<'a> {
 
     /// Adds the nodes that nobody has described: those whose reader is silent, and ours that were never reached.
     fn add_unread(&mut self) {
-        let Some(sharing) = &self.watched.sharing else { return };
+        let Some(cluster_state) = &self.watched.cluster_state else { return };
         let (own, identities) =
-            (self.watched.own_health(), lock(&sharing.learnt).identities.clone());
-        for (key, reader) in &sharing.share().roles.readers {
+            (self.watched.own_health(), lock(&cluster_state.peer_state).identities.clone());
+        for (key, reader) in &cluster_state.assignment().roles.readers {
             if self
                 .nodes
                 .iter()
@@ -156,14 +171,15 @@ impl<'a> Seen<'a> {
                     "member {}, which reads {name}, does not answer; see `brokerscope cluster`",
                     reader.member.name
                 );
-                let is_starting = reader.indexes.is_empty() || reader.member == sharing.cluster.own;
+                let is_starting =
+                    reader.indexes.is_empty() || reader.member == cluster_state.cluster.own;
                 let connection = if is_starting {
                     PartHealth::Starting
                 } else {
-                    PartHealth::Failing(Fault::outage(silent))
+                    PartHealth::Failing(BrokerError::outage(silent))
                 };
                 let health = NodeHealth { name, version: None, connection, parts: Vec::new() };
-                self.nodes.push(SeenNode {
+                self.nodes.push(NodeSnapshot {
                     health,
                     view: None,
                     reader: Some((reader.member.clone(), *key)),
@@ -176,15 +192,15 @@ impl<'a> Seen<'a> {
                 (health.connection, health.parts) = (PartHealth::Starting, Vec::new());
             }
             if is_blind || !identities.contains_key(&index) {
-                self.nodes.push(SeenNode { health, view: None, reader: None });
+                self.nodes.push(NodeSnapshot { health, view: None, reader: None });
             }
         }
     }
 
     /// Every sidecar may call its own node `localhost`.
-    fn tell_namesakes_apart(&mut self) {
+    fn disambiguate_names(&mut self) {
         let names: Vec<String> = self.nodes.iter().map(|node| node.health.name.clone()).collect();
-        for SeenNode { health, reader, .. } in &mut self.nodes {
+        for NodeSnapshot { health, reader, .. } in &mut self.nodes {
             if let Some((member, _)) = reader
                 .as_ref()
                 .filter(|_| names.iter().filter(|it| **it == health.name).count() > 1)
@@ -214,16 +230,16 @@ impl<'a> Seen<'a> {
     }
 
     /// The nodes that another member reads and none of our `urls` leads to.
-    pub fn out_of_reach(&self) -> Vec<&SeenNode> {
-        let Some(sharing) = &self.sharing else { return Vec::new() };
-        let identities = lock(&sharing.learnt).identities.clone();
+    pub fn out_of_reach(&self) -> Vec<&NodeSnapshot> {
+        let Some(cluster_state) = &self.cluster_state else { return Vec::new() };
+        let identities = lock(&cluster_state.peer_state).identities.clone();
         let is_foreign =
             |(_, key): &(Member, NodeIndex)| identities.values().all(|it| it.key != *key);
         self.nodes.iter().filter(|node| node.reader.as_ref().is_some_and(is_foreign)).collect()
     }
 }
 
-impl SeenNode {
+impl NodeSnapshot {
     /// Whether its queues are being read, or it has none because it is on standby.
     pub fn is_known(&self) -> bool {
         let is_listed =
@@ -233,35 +249,40 @@ impl SeenNode {
 
     /// Nothing if it has no such queue, or is not being read.
     pub fn depth_of(&self, queue: &str) -> Option<u64> {
-        let (_, found) = self.view.as_ref()?.survey.queues().find(|(_, it)| *it.name == *queue)?;
+        let (_, found) =
+            self.view.as_ref()?.snapshot.queues().find(|(_, it)| *it.name == *queue)?;
         Some(found.counters.depth)
     }
 }
 
-pub struct Sight<'a> {
-    pub brokers: Vec<Seen<'a>>,
-    pub wholeness: Wholeness,
+pub struct ClusterSnapshot<'a> {
+    pub brokers: Vec<BrokerSnapshot<'a>>,
+    pub partial_result: PartialResult,
 }
 
-impl<'a> Sight<'a> {
-    pub fn broker(&self, name: &str) -> Option<&Seen<'a>> {
+impl<'a> ClusterSnapshot<'a> {
+    pub fn broker(&self, name: &str) -> Option<&BrokerSnapshot<'a>> {
         self.brokers.iter().find(|broker| *broker.config.name == *name)
     }
 }
 
 impl Queries {
-    pub async fn sight(&self, depth: Depth) -> Sight<'_> {
+    pub async fn cluster_snapshot(&self, depth: Depth) -> ClusterSnapshot<'_> {
         let Some(cluster) = &self.cluster else {
-            let brokers = self.brokers.iter().map(|broker| Seen::here(broker, depth)).collect();
-            return Sight { brokers, wholeness: Wholeness::default() };
+            let brokers =
+                self.brokers.iter().map(|broker| BrokerSnapshot::here(broker, depth)).collect();
+            return ClusterSnapshot { brokers, partial_result: PartialResult::default() };
         };
-        let answers = cluster.ask_all(&Describe(depth), PATIENCE).await;
-        let mut briefs: Vec<Brief> =
-            answers.given.into_iter().flat_map(|(_, briefs)| briefs).collect();
+        let answers = cluster.ask_all(&Describe(depth), QUERY_TIMEOUT).await;
+        let mut reports: Vec<MemberReport> =
+            answers.given.into_iter().flat_map(|(_, reports)| reports).collect();
         let brokers = self.brokers.iter().map(|broker| {
-            let theirs = briefs.extract_if(.., |brief| brief.broker == broker.config.name);
-            Seen::whole(broker, theirs.chain([brief(broker, depth)]).collect())
+            let theirs = reports.extract_if(.., |report| report.broker == broker.config.name);
+            BrokerSnapshot::whole(broker, theirs.chain([report(broker, depth)]).collect())
         });
-        Sight { brokers: brokers.collect(), wholeness: Wholeness::without(answers.missing) }
+        ClusterSnapshot {
+            brokers: brokers.collect(),
+            partial_result: PartialResult::without(answers.missing),
+        }
     }
 }

@@ -9,8 +9,8 @@ use foldhash::HashSet;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{PATIENCE, Queries, QueryError, Wholeness};
-use crate::cluster::{Cluster, Question};
+use super::{PartialResult, QUERY_TIMEOUT, Queries, QueryError};
+use crate::cluster::{Cluster, Rpc};
 use crate::model::cluster::Member;
 use crate::model::stats::coverage::ratio;
 use crate::model::{FlowId, Micros};
@@ -33,7 +33,7 @@ trait Lookup: Clone + Serialize + DeserializeOwned + Send + Sync + 'static {
 #[derive(Serialize, Deserialize)]
 struct Asked<L>(L);
 
-impl<L: Lookup> Question for Asked<L> {
+impl<L: Lookup> Rpc for Asked<L> {
     const NAME: &str = L::NAME;
     type Answer = Option<L::Found>;
 }
@@ -79,14 +79,14 @@ impl Lookup for Flows {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Troubled(Vec<FlowId>);
+struct NotCompleted(Vec<FlowId>);
 
-impl Lookup for Troubled {
+impl Lookup for NotCompleted {
     const NAME: &str = "troubled";
     type Found = HashSet<FlowId>;
 
     fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
-        reader.troubled_among(&self.0)
+        reader.not_completed_among(&self.0)
     }
 }
 
@@ -125,7 +125,7 @@ pub fn serve(cluster: &Cluster, queries: &Arc<Queries>) {
     cluster.serve(queries, look_up::<Totals>);
     cluster.serve(queries, look_up::<Series>);
     cluster.serve(queries, look_up::<Flows>);
-    cluster.serve(queries, look_up::<Troubled>);
+    cluster.serve(queries, look_up::<NotCompleted>);
     cluster.serve(queries, look_up::<StoredHistory>);
     cluster.serve(queries, look_up::<Audit>);
 }
@@ -136,24 +136,24 @@ impl Queries {
         &self,
         lookup: L,
         since: Micros,
-    ) -> Result<(Vec<L::Found>, Wholeness), QueryError> {
+    ) -> Result<(Vec<L::Found>, PartialResult), QueryError> {
         let (own, asked) = (lookup.clone(), Asked(lookup));
         let own = self.read(move |reader| own.run(reader));
         let Some(cluster) = &self.cluster else {
-            return Ok((vec![own.await?], Wholeness::default()));
+            return Ok((vec![own.await?], PartialResult::default()));
         };
-        let (own, mut answers) = tokio::join!(own, cluster.ask_all(&asked, PATIENCE));
+        let (own, mut answers) = tokio::join!(own, cluster.ask_all(&asked, QUERY_TIMEOUT));
         let mut found = vec![own?];
         for (member, answer) in answers.given {
             answers.missing.extend(answer.is_none().then_some(member.name));
             found.extend(answer);
         }
-        Ok((found, Wholeness::without(answers.missing).and(self.absent_since(since))))
+        Ok((found, PartialResult::without(answers.missing).and(self.absent_since(since))))
     }
 
-    pub fn absent_since(&self, since: Micros) -> Wholeness {
+    pub fn absent_since(&self, since: Micros) -> PartialResult {
         let since = since.max(clock::now() - self.config.agent.retention);
-        Wholeness::without(
+        PartialResult::without(
             self.cluster.iter().flat_map(|cluster| cluster.absent_since(since)).collect(),
         )
     }
@@ -162,15 +162,15 @@ impl Queries {
     pub async fn totals(
         &self,
         window: Window,
-    ) -> Result<(Vec<RouteTotals>, Vec<StoredGap>, Wholeness), QueryError> {
-        let (found, wholeness) = self.look_up(Totals(window), window.from).await?;
+    ) -> Result<(Vec<RouteTotals>, Vec<StoredGap>, PartialResult), QueryError> {
+        let (found, partial_result) = self.look_up(Totals(window), window.from).await?;
         let (routes, gaps): (Vec<_>, Vec<_>) = found.into_iter().unzip();
         let mut merged = BTreeMap::<_, RouteTotals>::new();
         for route in routes.into_iter().flatten() {
             let key = (route.broker.clone(), route.address.clone());
             merged.entry(key).and_modify(|sum| sum.merge(&route)).or_insert(route);
         }
-        Ok((merged.into_values().collect(), gaps.concat(), wholeness))
+        Ok((merged.into_values().collect(), gaps.concat(), partial_result))
     }
 
     /// By broker and address.
@@ -178,8 +178,8 @@ impl Queries {
         &self,
         window: Window,
         addresses: Vec<String>,
-    ) -> Result<(Vec<RouteSeries>, Vec<StoredGap>, Wholeness), QueryError> {
-        let (found, wholeness) = self.look_up(Series(window, addresses), window.from).await?;
+    ) -> Result<(Vec<RouteSeries>, Vec<StoredGap>, PartialResult), QueryError> {
+        let (found, partial_result) = self.look_up(Series(window, addresses), window.from).await?;
         let (routes, gaps): (Vec<_>, Vec<_>) = found.into_iter().unzip();
         let mut merged = BTreeMap::<_, RouteSeries>::new();
         for route in routes.into_iter().flatten() {
@@ -192,7 +192,7 @@ impl Queries {
             let key = (route.broker.clone(), route.address.clone());
             merged.entry(key).and_modify(add).or_insert(route);
         }
-        Ok((merged.into_values().collect(), gaps.concat(), wholeness))
+        Ok((merged.into_values().collect(), gaps.concat(), partial_result))
     }
 
     /// The first flows that pass the filter. One that is asked for by id comes with its timeline.
@@ -200,10 +200,10 @@ impl Queries {
         &self,
         filter: FlowFilter,
         limit: u32,
-    ) -> Result<(Vec<StoredFlow>, Wholeness), QueryError> {
+    ) -> Result<(Vec<StoredFlow>, PartialResult), QueryError> {
         let (since, oldest_first, is_by_id) =
             (filter.since.unwrap_or(Micros::MIN), filter.oldest_first, filter.id.is_some());
-        let (found, wholeness) = self.look_up(Flows(filter, limit), since).await?;
+        let (found, partial_result) = self.look_up(Flows(filter, limit), since).await?;
         let mut flows = found.concat();
         // Two members can have one flow, as after a split. The one that knows more is shown.
         flows.sort_by_key(|stored| (stored.flow.id, Reverse(stored.flow.state.rank())));
@@ -213,11 +213,14 @@ impl Queries {
             flows.reverse();
         }
         flows.truncate(limit as usize);
-        Ok((flows, wholeness))
+        Ok((flows, partial_result))
     }
 
-    pub async fn troubled_among(&self, ids: Vec<FlowId>) -> Result<HashSet<FlowId>, QueryError> {
-        Ok(self.look_up(Troubled(ids), Micros::MAX).await?.0.into_iter().flatten().collect())
+    pub async fn not_completed_among(
+        &self,
+        ids: Vec<FlowId>,
+    ) -> Result<HashSet<FlowId>, QueryError> {
+        Ok(self.look_up(NotCompleted(ids), Micros::MAX).await?.0.into_iter().flatten().collect())
     }
 
     pub async fn history(&self, retained_since: Micros) -> Result<History, QueryError> {
@@ -226,12 +229,12 @@ impl Queries {
     }
 
     /// Newest first.
-    pub async fn audit(&self, limit: u32) -> Result<(Vec<AuditEntry>, Wholeness), QueryError> {
-        let (found, wholeness) = self.look_up(Audit(limit), Micros::MIN).await?;
+    pub async fn audit(&self, limit: u32) -> Result<(Vec<AuditEntry>, PartialResult), QueryError> {
+        let (found, partial_result) = self.look_up(Audit(limit), Micros::MIN).await?;
         let mut entries = found.concat();
         entries.sort_by_key(|entry| Reverse(entry.at));
         entries.truncate(limit as usize);
-        Ok((entries, wholeness))
+        Ok((entries, partial_result))
     }
 
     /// No member's own database shows a route's coverage, so spans are given that of the whole.
@@ -239,11 +242,13 @@ impl Queries {
         loop {
             let totals = self.totals(Window::recent(clock::now())).await.ok();
             let routes = totals.filter(|(.., it)| !it.partial).map(|it| it.0).unwrap_or_default();
-            for (broker, sharing) in
-                self.brokers.iter().filter_map(|it| Some((&it.config.name, it.sharing.as_ref()?)))
+            for (broker, cluster_state) in self
+                .brokers
+                .iter()
+                .filter_map(|it| Some((&it.config.name, it.cluster_state.as_ref()?)))
             {
                 let own = routes.iter().filter(|route| route.broker == *broker);
-                *lock(&sharing.coverage) = own
+                *lock(&cluster_state.coverage) = own
                     .filter_map(|it| it.address.clone().zip(ratio(it.seen, it.counted)))
                     .collect();
             }

@@ -26,7 +26,7 @@ use self::peer_checks::Starts;
 pub use self::plan::Request;
 use self::running::{AGENT_STOPPED, StartedJob, StopRequest, trim_archive};
 pub use self::running::{Claim, JobEnd};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::model::repair::{Ending, ItemState, JobState};
@@ -54,8 +54,8 @@ pub enum RepairError {
     Unavailable(String),
 }
 
-impl From<Fault> for RepairError {
-    fn from(Fault { message, needs_a_person, is_bad_input }: Fault) -> Self {
+impl From<BrokerError> for RepairError {
+    fn from(BrokerError { message, needs_a_person, is_bad_input }: BrokerError) -> Self {
         match (is_bad_input, needs_a_person) {
             (true, _) => Self::Invalid(message),
             (_, true) => Self::Forbidden(message),

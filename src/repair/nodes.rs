@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Outcome, RepairError};
 use crate::brokers::health::PartHealth;
 use crate::brokers::repair::{QueueMutator, QueueReader};
-use crate::brokers::{Broker, Fault, Node};
+use crate::brokers::{Broker, BrokerError, Node};
 use crate::config::BrokerConfig;
 use crate::model::Name;
 use crate::model::repair::QueueState;
@@ -20,7 +20,7 @@ pub struct BrokerHandle {
 pub struct Located {
     pub found: Vec<(Node, QueueState)>,
     /// Of the nodes that could not be asked.
-    pub faults: Vec<Fault>,
+    pub errors: Vec<BrokerError>,
 }
 
 /// All that planning and running a job need of a node.
@@ -63,7 +63,7 @@ impl BrokerHandle {
     }
 
     pub async fn locate(&self, queue: &str, only: Option<&str>) -> Outcome<Located> {
-        let (mut found, mut faults, mut nodes) = (Vec::new(), Vec::new(), self.serving());
+        let (mut found, mut errors, mut nodes) = (Vec::new(), Vec::new(), self.serving());
         // In a cluster, the name of its reader may follow a node's.
         nodes.retain(|node| only.is_none_or(|name| name.split('@').next() == Some(&node.name)));
         if let (Some(name), []) = (only, &nodes[..]) {
@@ -74,12 +74,12 @@ impl BrokerHandle {
         for node in nodes {
             match node.queue_reader.queue(queue).await {
                 Ok(state) => found.extend(state.map(|state| (node, state))),
-                Err(fault) => faults.push(fault),
+                Err(error) => errors.push(error),
             }
         }
-        match faults.first() {
-            _ if !found.is_empty() => Ok(Located { found, faults }),
-            Some(fault) => Err(fault.clone().into()),
+        match errors.first() {
+            _ if !found.is_empty() => Ok(Located { found, errors }),
+            Some(error) => Err(error.clone().into()),
             None => Err(RepairError::NotFound(format!(
                 "broker {} has no queue {queue:?}; `brokerscope queues` lists them",
                 self.config.name

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{BrokerHandle, JobManager, Outcome, RepairError};
 use crate::brokers::Node;
-use crate::cluster::{Cluster, Question};
+use crate::cluster::{Cluster, Rpc};
 use crate::model::repair::{ParkedOrigins, Plan, QueueState};
 use crate::model::{FlowId, Micros, Name};
 use crate::store::Reader;
@@ -49,7 +49,7 @@ pub(super) type PeerJobs = Vec<(Name, u64)>;
 #[derive(Serialize, Deserialize)]
 struct Running(String, String);
 
-impl Question for Running {
+impl Rpc for Running {
     const NAME: &str = "running job";
     type Answer = Option<String>;
 }
@@ -57,7 +57,7 @@ impl Question for Running {
 #[derive(Serialize, Deserialize)]
 struct JobsStarted(String, String);
 
-impl Question for JobsStarted {
+impl Rpc for JobsStarted {
     const NAME: &str = "jobs started";
     type Answer = u64;
 }
@@ -65,7 +65,7 @@ impl Question for JobsStarted {
 #[derive(Serialize, Deserialize)]
 struct Parked(String, String);
 
-impl Question for Parked {
+impl Rpc for Parked {
     const NAME: &str = "parked origins";
     type Answer = Option<ParkedOrigins>;
 }
@@ -73,7 +73,7 @@ impl Question for Parked {
 #[derive(Serialize, Deserialize)]
 struct Replayed(String, String);
 
-impl Question for Replayed {
+impl Rpc for Replayed {
     const NAME: &str = "replayed";
     type Answer = Option<HashSet<u64>>;
 }
@@ -81,7 +81,7 @@ impl Question for Replayed {
 #[derive(Serialize, Deserialize)]
 struct Deadlines(Name);
 
-impl Question for Deadlines {
+impl Rpc for Deadlines {
     const NAME: &str = "deadlines";
     type Answer = Option<HashMap<FlowId, Micros>>;
 }
@@ -107,9 +107,9 @@ impl JobManager {
     }
 
     /// Every member that is alive must answer, as a job is not begun on a guess.
-    async fn ask_all<Q: Question>(&self, question: Q) -> Outcome<Vec<(Name, Q::Answer)>> {
+    async fn ask_all<Q: Rpc>(&self, rpc: Q) -> Outcome<Vec<(Name, Q::Answer)>> {
         let Some(cluster) = &self.cluster else { return Ok(Vec::new()) };
-        let answers = cluster.ask_all(&question, ANSWER_TIMEOUT).await;
+        let answers = cluster.ask_all(&rpc, ANSWER_TIMEOUT).await;
         match answers.missing.first() {
             Some(member) => Err(unanswered(member)),
             None => Ok(answers.given.into_iter().map(|(member, it)| (member.name, it)).collect()),
@@ -171,10 +171,10 @@ impl JobManager {
             return Ok(ParkedOrigins::default());
         };
         let (broker, queue) = (broker.to_owned(), queue.name.to_string());
-        let question = Parked(broker.clone(), queue.clone());
+        let rpc = Parked(broker.clone(), queue.clone());
         let mut parked = self.store(move |store| store.parked_in(&broker, &queue)).await?;
         if let Some(cluster) = &self.cluster {
-            let answers = cluster.ask_all(&question, PARKED_TIMEOUT).await.given;
+            let answers = cluster.ask_all(&rpc, PARKED_TIMEOUT).await.given;
             answers.into_iter().filter_map(|(_, theirs)| theirs).for_each(|it| parked.merge(it));
         }
         Ok(parked)

@@ -186,11 +186,11 @@ impl JobManager {
         self.add_deadlines(&mut criteria, &asked, broker).await?;
         self.add_replayed(&mut criteria, &asked).await?;
         let _turn = self.scans.acquire().await;
-        let Located { found, faults } =
+        let Located { found, errors } =
             broker.locate(&asked.queue, asked.select.node.as_deref()).await?;
         criteria.parked = self.parked_origins(&asked.broker, &found).await?;
         let mut planner = Planner::new(asked, criteria, clock::now());
-        let unreached = faults.iter().map(|fault| format!("a node is left out: {fault}"));
+        let unreached = errors.iter().map(|error| format!("a node is left out: {error}"));
         unreached.chain(left_out).for_each(|warning| planner.warn_of_omission(warning));
         let sources: Vec<_> =
             found.into_iter().map(|(node, queue)| (JobNode::from(node), queue)).collect();

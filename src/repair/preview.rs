@@ -35,7 +35,7 @@ pub async fn preview(
         let limits = node.mutator.limits(source, action, planner.passed_over()).await?;
         limits.warnings.into_iter().for_each(|warning| planner.warn(warning));
         if !limits.can_archive {
-            planner.forgo_archive();
+            planner.skip_archive();
         }
     }
     planner.finish().map_err(RepairError::Invalid)

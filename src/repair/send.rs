@@ -80,14 +80,14 @@ async fn deliver(
         })?;
     }
     for message in messages {
-        transport.send(queue, message).await.map_err(|mut fault| {
+        transport.send(queue, message).await.map_err(|mut error| {
             if *sent > 0 {
-                fault.message = format!(
-                    "after {sent} sent: {fault}",
+                error.message = format!(
+                    "after {sent} sent: {error}",
                     sent = agreeing(*sent, "message was", "messages were")
                 );
             }
-            fault
+            error
         })?;
         *sent += 1;
     }
@@ -97,8 +97,8 @@ async fn deliver(
     // A broker can take a message and put it on no queue.
     let mut arrived = 0;
     for _ in 0..COUNTER_READS {
-        let now = node.queue_reader.queue(name).await.map_err(|fault| {
-            RepairError::Unavailable(format!("the broker took the messages, but then: {fault}"))
+        let now = node.queue_reader.queue(name).await.map_err(|error| {
+            RepairError::Unavailable(format!("the broker took the messages, but then: {error}"))
         })?;
         arrived = now.map_or(0, |now| now.counters.added.saturating_sub(queue.counters.added));
         if arrived >= messages.len() as u64 {

@@ -208,11 +208,11 @@ fn update_items(connection: &Connection, job: i64, items: &[Item]) -> Result<()>
         "UPDATE rr_job_item SET state = ?, reason = ?, archived = ?
          WHERE job = ? AND position IN (SELECT value FROM json_each(?))",
     )?;
-    let share_a_fate = |left: &Item, right: &Item| {
+    let have_same_outcome = |left: &Item, right: &Item| {
         (left.state, &left.reason, left.is_archived)
             == (right.state, &right.reason, right.is_archived)
     };
-    for run in items.chunk_by(share_a_fate) {
+    for run in items.chunk_by(have_same_outcome) {
         let positions =
             serde_json::Value::from_iter(run.iter().map(|item| item.position)).to_string();
         let Item { state, reason, is_archived, .. } = &run[0];

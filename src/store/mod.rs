@@ -26,7 +26,7 @@ pub use self::audit::AuditEntry;
 pub use self::backup::back_up;
 pub use self::jobs::{ItemCounts, Job, JobStore};
 pub use self::open::Database;
-pub use self::outbox::{Backlog, Consignment, Outbox, Parcel, SentThrough};
+pub use self::outbox::{Backlog, ExportRequest, Outbox, SentThrough, SpanBatch};
 pub use self::query::{Cursor, FlowFilter, Reader, StoredFlow};
 pub use self::retention::{History, Reclaimed, Retention};
 pub use self::stats::{RouteSeries, RouteTotals, StoredGap, Window};

@@ -5,16 +5,16 @@ use serde::de::DeserializeOwned;
 
 use super::{Reader, Result};
 use crate::model::FlowId;
-use crate::model::capture::offsets::Bookmark;
+use crate::model::capture::offsets::TopicOffsets;
 use crate::model::correlate::tracker::KeptReply;
 
-pub fn write_bookmark(
+pub fn write_position(
     connection: &Connection,
     broker: &str,
     topic: &str,
-    bookmark: Option<&Bookmark>,
+    position: Option<&TopicOffsets>,
 ) -> Result<()> {
-    let written = match bookmark.and_then(|it| serde_json::to_string(it).ok()) {
+    let written = match position.and_then(|it| serde_json::to_string(it).ok()) {
         Some(json) => connection
             .prepare_cached("INSERT OR REPLACE INTO rr_bookmark VALUES (?, ?, ?)")?
             .execute((broker, topic, json)),
@@ -39,7 +39,7 @@ pub fn write_kept(
     written.map(drop)
 }
 
-pub fn bookmarks(connection: &Connection, broker: &str) -> Result<Vec<Bookmark>> {
+pub fn positions(connection: &Connection, broker: &str) -> Result<Vec<TopicOffsets>> {
     read(connection, "SELECT bookmark FROM rr_bookmark WHERE broker = ?", broker)
 }
 
@@ -55,7 +55,7 @@ fn read<T: DeserializeOwned>(connection: &Connection, query: &str, broker: &str)
 }
 
 impl Reader {
-    pub fn bookmarks(&self, broker: &str) -> Result<Vec<Bookmark>> {
-        bookmarks(&self.0, broker)
+    pub fn positions(&self, broker: &str) -> Result<Vec<TopicOffsets>> {
+        positions(&self.0, broker)
     }
 }

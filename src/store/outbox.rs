@@ -8,11 +8,11 @@ use crate::model::Micros;
 /// Spans repeat their keys, so even a quick level saves SQLite more work than it costs.
 const COMPRESSION_LEVEL: i32 = -1;
 /// Far above any parcel, so that a damaged one cannot ask for all the memory there is.
-const MAX_PARCEL: usize = 16 << 20;
+const MAX_SPAN_BATCH: usize = 16 << 20;
 
 /// Encoded spans. Parcels joined end to end are a valid request too.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Parcel {
+pub struct SpanBatch {
     pub spans: u32,
     /// At most this many.
     pub traces: u32,
@@ -20,12 +20,14 @@ pub struct Parcel {
     pub request: Vec<u8>,
 }
 
-pub(super) fn insert(connection: &Connection, parcel: &Parcel, now: Micros) -> Result<()> {
+pub(super) fn insert(connection: &Connection, span_batch: &SpanBatch, now: Micros) -> Result<()> {
     let mut insert =
         connection.prepare_cached("INSERT INTO rr_outbox VALUES (NULL, ?, ?, ?, ?, ?)")?;
-    let packed = zstd::bulk::compress(&parcel.request, COMPRESSION_LEVEL)
+    let packed = zstd::bulk::compress(&span_batch.request, COMPRESSION_LEVEL)
         .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?;
-    insert.execute((parcel.spans, parcel.has_failures, packed, parcel.traces, now)).map(drop)
+    insert
+        .execute((span_batch.spans, span_batch.has_failures, packed, span_batch.traces, now))
+        .map(drop)
 }
 
 /// Deletes about `bytes` of the oldest parcels, those with no failure first. Returns their spans.
@@ -47,7 +49,7 @@ pub(super) fn drop_least_wanted(connection: &Connection, bytes: i64) -> Result<u
 
 fn unpacked_size(packed: &[u8]) -> Option<usize> {
     let size = zstd::zstd_safe::get_frame_content_size(packed).ok()??;
-    usize::try_from(size).ok().filter(|size| *size <= MAX_PARCEL)
+    usize::try_from(size).ok().filter(|size| *size <= MAX_SPAN_BATCH)
 }
 
 /// Returns whether it could be unpacked. If not, `joined` is as it was.
@@ -64,7 +66,7 @@ pub type SentThrough = [i64; 2];
 
 /// The parcels that are next in turn, as one.
 #[derive(Debug, Default)]
-pub struct Consignment {
+pub struct ExportRequest {
     pub through: SentThrough,
     /// When the oldest of them was stored.
     pub stored_at: Micros,
@@ -91,12 +93,12 @@ impl Outbox {
         after: SentThrough,
         max_bytes: usize,
         max_traces: u32,
-    ) -> Result<Option<Consignment>> {
+    ) -> Result<Option<ExportRequest>> {
         let mut select = self.0.prepare_cached(
             "SELECT id, spans, request, traces, stored_at FROM rr_outbox WHERE has_failures = ? AND id > ? ORDER BY id",
         )?;
         let mut joined =
-            Consignment { through: after, stored_at: Micros::MAX, ..Consignment::default() };
+            ExportRequest { through: after, stored_at: Micros::MAX, ..ExportRequest::default() };
         for has_failures in [true, false] {
             let mut rows = select.query((has_failures, after[usize::from(has_failures)]))?;
             while let Some(row) = rows.next()? {
@@ -151,13 +153,13 @@ mod tests {
         let outbox = Outbox::open(&Database::open(&folder.path().join("db")).unwrap()).unwrap();
         for letter in letters {
             let (has_failures, request) = (letter.is_ascii_uppercase(), vec![*letter; 1_000]);
-            insert(&outbox.0, &Parcel { spans: 2, traces: 1, has_failures, request }, Micros(1))
+            insert(&outbox.0, &SpanBatch { spans: 2, traces: 1, has_failures, request }, Micros(1))
                 .unwrap();
         }
         outbox
     }
 
-    fn letters(consignment: &Consignment) -> Vec<u8> {
+    fn letters(consignment: &ExportRequest) -> Vec<u8> {
         consignment.request.iter().copied().step_by(1_000).collect()
     }
 

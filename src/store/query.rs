@@ -211,7 +211,7 @@ impl Reader {
     }
 
     /// Those of `ids` that belong to a stored flow that did not complete.
-    pub fn troubled_among(&self, ids: &[FlowId]) -> Result<HashSet<FlowId>> {
+    pub fn not_completed_among(&self, ids: &[FlowId]) -> Result<HashSet<FlowId>> {
         let ids = serde_json::json!(ids.iter().map(|id| id.0.cast_signed()).collect::<Vec<_>>())
             .to_string();
         let query = "SELECT id FROM rr_flow INDEXED BY rr_flow_trouble_by_time WHERE state <> 0 AND id IN (SELECT value FROM json_each(?))";

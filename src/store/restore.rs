@@ -6,7 +6,7 @@ use super::{BrokerNames, Reader, Result, offsets};
 use crate::model::correlate::tracker::Saved;
 use crate::model::correlate::verdict::Verdict;
 use crate::model::flow::{ReplyKind, ReplyTo};
-use crate::model::stats::coverage::Reading;
+use crate::model::stats::coverage::CounterSample;
 use crate::model::{Micros, Name, NodeIndex};
 
 /// Shared reply addresses are learnt again from this many of the newest flows.
@@ -25,7 +25,7 @@ pub fn saved(connection: &Connection, names: &BrokerNames) -> Result<Saved> {
     let open = "SELECT f.seq, f.state, f.reason, o.request
         FROM rr_open o CROSS JOIN rr_flow f ON f.seq = o.flow JOIN rr_expectation r ON r.id = f.route WHERE r.broker = ?";
     Ok(Saved {
-        bookmarks: offsets::bookmarks(connection, broker)?,
+        positions: offsets::positions(connection, broker)?,
         kept_replies: offsets::kept_replies(connection, broker)?,
         routes: select(connection, routes, broker, |row| Ok(Some((row.get(0)?, row.get(1)?))))?,
         reply_addresses: select(connection, &reply_addresses, broker, |row| {
@@ -70,11 +70,11 @@ fn select<T>(
     connection.prepare(query)?.query_map([broker], read)?.filter_map(Result::transpose).collect()
 }
 
-fn reading(row: &Row, names: &BrokerNames) -> Result<Option<(Name, NodeIndex, Reading)>> {
+fn reading(row: &Row, names: &BrokerNames) -> Result<Option<(Name, NodeIndex, CounterSample)>> {
     let node: String = row.get("node")?;
     let Some(index) = names.node_named(&node) else { return Ok(None) };
     let count = |column| row.get(column).map(i64::cast_unsigned);
-    let reading = Reading {
+    let reading = CounterSample {
         at: row.get("read_at")?,
         node_started_at: row.get("node_started_at")?,
         epoch: count("epoch")?,

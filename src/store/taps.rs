@@ -4,18 +4,18 @@ use rusqlite::OptionalExtension;
 
 use super::{Database, Reader, Result};
 use crate::model::Micros;
-use crate::model::capture::tap::TapOrder;
+use crate::model::capture::tap::TapSpec;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct StoredTaps {
-    pub orders: Vec<TapOrder>,
+    pub specs: Vec<TapSpec>,
     pub changed_at: Micros,
 }
 
 impl StoredTaps {
     /// Returns only once they are on disk.
     pub fn record(&self, database: &Database, broker: &str) -> Result<()> {
-        let values = (broker, serde_json::json!(self.orders).to_string(), self.changed_at);
+        let values = (broker, serde_json::json!(self.specs).to_string(), self.changed_at);
         database
             .connect_durably()?
             .execute("INSERT OR REPLACE INTO rr_tap VALUES (?, ?, ?)", values)
@@ -27,8 +27,8 @@ impl Reader {
     pub fn taps(&self, broker: &str) -> Result<Option<StoredTaps>> {
         let query = "SELECT orders, changed_at FROM rr_tap WHERE broker = ?";
         let found = self.0.query_row(query, [broker], |row| {
-            let orders = serde_json::from_str(row.get_ref(0)?.as_str()?).unwrap_or_default();
-            Ok(StoredTaps { orders, changed_at: row.get(1)? })
+            let specs = serde_json::from_str(row.get_ref(0)?.as_str()?).unwrap_or_default();
+            Ok(StoredTaps { specs, changed_at: row.get(1)? })
         });
         found.optional()
     }

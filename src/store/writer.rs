@@ -7,7 +7,7 @@ use super::flows::{self, FlowRow};
 use super::retention::{AgeLimit, Reclaimed, Retention};
 use super::rollups::{self, Rollups};
 use super::size_limit::SizeLimit;
-use super::{Database, Parcel, Result, lookup, offsets, outbox, restore, stats};
+use super::{Database, Result, SpanBatch, lookup, offsets, outbox, restore, stats};
 use crate::model::correlate::route_table::Route;
 use crate::model::correlate::tracker::{FlowChange, Saved};
 use crate::model::stats::coverage::Counted;
@@ -16,7 +16,7 @@ use crate::model::{Change, Flow, Gap, Micros, Name, NodeIndex, State};
 /// How long a route's coverage is reused for its spans.
 const COVERAGE_MAX_AGE: Micros = Micros::seconds(1);
 /// So few that their spans are still in the processor's cache when they are compressed.
-const CHANGES_PER_PARCEL: usize = 128;
+const CHANGES_PER_SPAN_BATCH: usize = 128;
 
 /// What a broker and its nodes are called in the database.
 #[derive(Clone, Debug)]
@@ -50,7 +50,7 @@ pub trait SpanSink {
         now: Micros,
     ) -> bool;
 
-    fn take(&mut self) -> Vec<Parcel>;
+    fn take(&mut self) -> Vec<SpanBatch>;
 }
 
 /// A flow that is new or in a new state.
@@ -123,14 +123,16 @@ impl Writer {
             highest_seq: 0,
             transitions: Vec::new(),
         };
-        for some in changes.chunks(CHANGES_PER_PARCEL) {
+        for some in changes.chunks(CHANGES_PER_SPAN_BATCH) {
             let written = some.iter().try_for_each(|(broker, change)| {
                 batch.write(*broker, change, spans.as_deref_mut())
             });
             // Taken even after a failure, as the next try makes them again.
-            let parcels = spans.as_deref_mut().map(SpanSink::take).unwrap_or_default();
+            let span_batchs = spans.as_deref_mut().map(SpanSink::take).unwrap_or_default();
             written?;
-            parcels.iter().try_for_each(|parcel| outbox::insert(&transaction, parcel, now))?;
+            span_batchs
+                .iter()
+                .try_for_each(|span_batch| outbox::insert(&transaction, span_batch, now))?;
         }
         let (route_ids, transitions) = batch.finish()?;
         transaction.commit()?;
@@ -150,7 +152,7 @@ impl Writer {
     }
 
     /// Does a bounded amount of housekeeping, and more in step with the changes that were `written`.
-    pub fn tidy(&mut self, now: Micros, written: usize) -> Result<Reclaimed> {
+    pub fn do_housekeeping(&mut self, now: Micros, written: usize) -> Result<Reclaimed> {
         let transaction =
             self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let mut reclaimed = Reclaimed::default();
@@ -192,17 +194,17 @@ impl Batch<'_> {
             Change::Flow(change) => self.write_flow(broker, change, spans),
             Change::Withdrawn { row } => self.withdraw(row.cast_signed()),
             Change::Closed { id, row } => {
-                self.close(self.sighted_row(*id)?.unwrap_or(row.cast_signed()))
+                self.close(self.row_of_message(*id)?.unwrap_or(row.cast_signed()))
             }
-            Change::HandedOver { id, row } => {
-                self.hand_over(self.sighted_row(*id)?.unwrap_or(row.cast_signed()))
+            Change::HandedOff { id, row } => {
+                self.hand_off(self.row_of_message(*id)?.unwrap_or(row.cast_signed()))
             }
             Change::Route(route) => self.write_route(broker, route),
             Change::RouteForgotten(address) => self.forget_route(broker, address),
             Change::Counted(counted) => self.write_counted(broker, counted),
             Change::Gap(gap) => self.write_gap(broker, gap),
-            Change::Bookmark(topic, bookmark) => {
-                offsets::write_bookmark(connection, name, topic, bookmark.as_deref())
+            Change::TopicOffsets(topic, position) => {
+                offsets::write_position(connection, name, topic, position.as_deref())
             }
             Change::Kept(id, kept) => offsets::write_kept(connection, name, *id, kept.as_deref()),
         }
@@ -229,7 +231,7 @@ impl Batch<'_> {
     }
 
     /// The flow that a lingering message was first stored with.
-    fn sighted_row(&self, id: crate::model::FlowId) -> Result<Option<i64>> {
+    fn row_of_message(&self, id: crate::model::FlowId) -> Result<Option<i64>> {
         self.connection
             .prepare_cached("SELECT flow FROM rr_sighting WHERE id = ?")?
             .query_row([id], |row| row.get(0))
@@ -244,10 +246,13 @@ impl Batch<'_> {
     ) -> Result<()> {
         let (flow, own_seq) = (&change.flow, change.row.cast_signed());
         self.highest_seq = self.highest_seq.max(own_seq);
-        let sighted =
-            if change.lingering.contains(&flow.id) { self.sighted_row(flow.id)? } else { None };
-        let seq = sighted.unwrap_or(own_seq);
-        let old = if change.is_new && sighted.is_none() {
+        let known_row = if change.may_reappear.contains(&flow.id) {
+            self.row_of_message(flow.id)?
+        } else {
+            None
+        };
+        let seq = known_row.unwrap_or(own_seq);
+        let old = if change.is_new && known_row.is_none() {
             None
         } else {
             flows::find(self.connection, seq)?
@@ -273,9 +278,9 @@ impl Batch<'_> {
         let stored_state = old.as_ref().map(|(.., old)| old.state);
         let old_state = stored_state
             .filter(|it| *it != State::AwaitingReply)
-            .or(change.inherited)
+            .or(change.imported)
             .or(stored_state);
-        row.is_exported |= change.inherited.is_some();
+        row.is_exported |= change.imported.is_some();
         let is_amendment = old_state.is_some_and(|state| state != State::AwaitingReply);
         let is_new_verdict = old_state != Some(flow.state) && flow.state != State::AwaitingReply;
         if let Some(spans) = spans.filter(|_| is_new_verdict) {
@@ -285,7 +290,7 @@ impl Batch<'_> {
         flows::write(self.connection, &row, flow)?;
         let is_notable = is_new_verdict && (is_amendment || flow.state != State::Completed);
         flows::write_events(self.connection, seq, flow, is_notable.then_some(self.now))?;
-        for id in &change.lingering {
+        for id in &change.may_reappear {
             self.run("INSERT OR REPLACE INTO rr_sighting VALUES (?, ?)", (id, seq))?;
         }
         match change.open.as_ref().and_then(|request| serde_json::to_string(request).ok()) {
@@ -317,7 +322,7 @@ impl Batch<'_> {
     }
 
     /// A flow that was answered, forgotten and found again is not the one that was handed over.
-    fn hand_over(&mut self, seq: i64) -> Result<()> {
+    fn hand_off(&mut self, seq: i64) -> Result<()> {
         let stored = flows::find(self.connection, seq)?;
         if stored.is_some_and(|(.., flow)| !flow.state.is_answered()) {
             self.withdraw(seq)

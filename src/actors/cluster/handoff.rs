@@ -5,27 +5,27 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::state::Sharing;
-use crate::actors::correlator::Work;
+use super::state::ClusterState;
+use crate::actors::correlator::CorrelatorMessage;
 use crate::actors::supervisor::Address;
-use crate::cluster::Question;
+use crate::cluster::Rpc;
 use crate::model::cluster::ShardTable;
-use crate::model::correlate::tracker::{Bequest, Estate};
+use crate::model::correlate::tracker::{PendingHandoff, ShardState};
 use crate::model::{Micros, Name, Tracker};
 
-const PATIENCE: Duration = Duration::from_secs(4);
+const HANDOFF_TIMEOUT: Duration = Duration::from_secs(4);
 /// Readers follow a change one after the other, and until all have, messages come to the old owner.
-const UNREST: Micros = Micros::seconds(10);
+const CONVERGENCE_TIME: Micros = Micros::seconds(10);
 /// Between searches for flows that are not ours: after a change, and otherwise.
 const PERIODS: (Micros, Micros) = (Micros::millis(200), Micros::seconds(2));
 
 #[derive(Serialize, Deserialize)]
-pub struct Inherit {
+pub struct ImportShards {
     pub broker: Name,
-    pub estate: Estate,
+    pub shard_state: ShardState,
 }
 
-impl Question for Inherit {
+impl Rpc for ImportShards {
     const NAME: &str = "inherit";
     /// Whether it was taken.
     type Answer = bool;
@@ -40,39 +40,49 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub fn is_due(&mut self, sharing: &Sharing, now: Micros) -> bool {
-        let table = sharing.share().table.clone();
+    pub fn is_due(&mut self, cluster_state: &ClusterState, now: Micros) -> bool {
+        let table = cluster_state.assignment().table.clone();
         if self.table.replace(table.clone()).is_none_or(|last| !Arc::ptr_eq(&last, &table)) {
             (self.changed_at, self.due_at) = (now, now);
         }
         let is_due = now >= self.due_at && table.members.len() > 1;
         if is_due {
-            self.due_at = now + if now - self.changed_at < UNREST { PERIODS.0 } else { PERIODS.1 };
+            self.due_at =
+                now + if now - self.changed_at < CONVERGENCE_TIME { PERIODS.0 } else { PERIODS.1 };
         }
         is_due
     }
 }
 
-/// Each outcome comes back as [`Work::Bequeathed`].
+/// Each outcome comes back as [`CorrelatorMessage::HandoffEnded`].
 pub fn begin(
     (index, name): (usize, &Name),
     tracker: &mut Tracker,
-    sharing: &Sharing,
-    correlator: &Address<Work>,
+    cluster_state: &ClusterState,
+    correlator: &Address<CorrelatorMessage>,
 ) {
-    let Ok(underway) = sharing.handovers.clone().try_read_owned().map(Arc::new) else { return };
-    let table = sharing.share().table.clone();
-    let links: Vec<_> = table.members.iter().map(|member| sharing.cluster.link(member)).collect();
-    let bequests =
-        tracker.bequeath(|key| Some(table.owner(key)).filter(|heir| links[*heir].is_some()));
-    for (heir, Bequest { estate, rows }) in bequests {
-        let Some(link) = links[heir].clone() else { continue };
-        let (question, correlator, underway) =
-            (Inherit { broker: name.clone(), estate }, correlator.clone(), underway.clone());
+    let Ok(underway) = cluster_state.handoffs.clone().try_read_owned().map(Arc::new) else {
+        return;
+    };
+    let table = cluster_state.assignment().table.clone();
+    let links: Vec<_> =
+        table.members.iter().map(|member| cluster_state.cluster.link(member)).collect();
+    let handoffs = tracker.export_shards(|key| {
+        Some(table.owner(key)).filter(|new_owner| links[*new_owner].is_some())
+    });
+    for (new_owner, PendingHandoff { shard_state, rows }) in handoffs {
+        let Some(link) = links[new_owner].clone() else { continue };
+        let (rpc, correlator, underway) = (
+            ImportShards { broker: name.clone(), shard_state },
+            correlator.clone(),
+            underway.clone(),
+        );
         tokio::spawn(async move {
-            let is_taken = link.ask(&question, PATIENCE).await == Ok(true);
-            let returned = (!is_taken).then_some(question.estate);
-            correlator.send(Work::Bequeathed { broker: index, rows, returned }).await;
+            let is_taken = link.ask(&rpc, HANDOFF_TIMEOUT).await == Ok(true);
+            let returned = (!is_taken).then_some(rpc.shard_state);
+            correlator
+                .send(CorrelatorMessage::HandoffEnded { broker: index, rows, returned })
+                .await;
             drop(underway);
         });
     }

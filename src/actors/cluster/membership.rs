@@ -8,25 +8,25 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::coordinator::Order;
-use super::handoff::Inherit;
+use super::coordinator::CoordinatorMessage;
+use super::handoff::ImportShards;
 use crate::actors::WatchedBroker;
-use crate::actors::correlator::Work;
+use crate::actors::correlator::CorrelatorMessage;
 use crate::actors::pipeline::Stages;
-use crate::actors::shard_owner::Inbound;
-use crate::actors::sources::tap_handle::{LocalTap, Taken, TapStep};
-use crate::brokers::Fault;
-use crate::cluster::{Cluster, Question};
+use crate::actors::shard_owner::OwnerMessage;
+use crate::actors::sources::tap_handle::{LocalTap, TapReply, TapRpc};
+use crate::brokers::BrokerError;
+use crate::cluster::{Cluster, Rpc};
 use crate::model::cluster::Member;
 
-const RESIGNING_TIME: Duration = Duration::from_secs(4);
-const FAREWELL_PATIENCE: Duration = Duration::from_millis(1_500);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(4);
+const LEAVE_RPC_TIMEOUT: Duration = Duration::from_millis(1_500);
 
 /// The answer comes behind the last thing that the member routes to the one that leaves.
 #[derive(Serialize, Deserialize)]
-struct Farewell;
+struct Leave;
 
-impl Question for Farewell {
+impl Rpc for Leave {
     const NAME: &str = "farewell";
     type Answer = ();
 }
@@ -44,58 +44,70 @@ impl Membership {
         let owner = self.stages.owner.clone();
         self.cluster.on_delivery(move |delivery| {
             let owner = owner.clone();
-            async move { owner.send(Inbound::Delivered(Box::new(delivery))).await }
+            async move { owner.send(OwnerMessage::Delivered(Box::new(delivery))).await }
         });
         self.cluster.serve(self, Self::release);
-        self.cluster.serve(self, Self::inherit);
-        self.cluster.serve(self, Self::take_tap_step);
+        self.cluster.serve(self, Self::import_shards);
+        self.cluster.serve(self, Self::run_tap_command);
     }
 
-    async fn order(&self, order: fn(oneshot::Sender<()>) -> Order) {
+    async fn request(&self, request: fn(oneshot::Sender<()>) -> CoordinatorMessage) {
         let (done, carried_out) = oneshot::channel();
-        self.stages.steward.send(order(done)).await;
+        self.stages.coordinator.send(request(done)).await;
         let _ = carried_out.await;
         self.stages.owner.flush().await;
     }
 
-    async fn release(self: Arc<Self>, member: Member, _: Farewell) {
+    async fn release(self: Arc<Self>, member: Member, _: Leave) {
         self.cluster.note_absence(&member, true);
-        self.order(Order::Review).await;
+        self.request(CoordinatorMessage::Review).await;
     }
 
-    async fn inherit(self: Arc<Self>, _: Member, Inherit { broker, estate }: Inherit) -> bool {
+    async fn import_shards(
+        self: Arc<Self>,
+        _: Member,
+        ImportShards { broker, shard_state }: ImportShards,
+    ) -> bool {
         let broker = self.brokers.iter().position(|it| it.config.name == broker);
         let Some(broker) = broker.filter(|_| !self.is_leaving.load(Ordering::Relaxed)) else {
             return false;
         };
         let (done, taken) = oneshot::channel();
-        self.stages.correlator.send(Work::Inherit { broker, estate, done }).await;
+        self.stages
+            .correlator
+            .send(CorrelatorMessage::ImportShards { broker, shard_state, done })
+            .await;
         taken.await.is_ok()
     }
 
-    async fn take_tap_step(self: Arc<Self>, _: Member, asked: TapStep) -> Result<Taken, Fault> {
+    async fn run_tap_command(
+        self: Arc<Self>,
+        _: Member,
+        asked: TapRpc,
+    ) -> Result<TapReply, BrokerError> {
         let is_meant = |tap: &&LocalTap| {
             tap.source.broker.config.name == asked.broker && tap.source.node.index == asked.index
         };
         self.taps
             .iter()
             .find(is_meant)
-            .ok_or_else(|| Fault::outage("that member has no such node"))?
-            .take(asked.step)
+            .ok_or_else(|| BrokerError::outage("that member has no such node"))?
+            .take(asked.command)
             .await
     }
 
     /// Gives up reading, has the others stop sending, and hands them the open flows.
     pub async fn leave(&self) {
-        let _ = timeout(RESIGNING_TIME, self.order(Order::Resign)).await;
-        self.cluster.ask_all(&Farewell, FAREWELL_PATIENCE).await;
+        let _ = timeout(LEAVE_TIMEOUT, self.request(CoordinatorMessage::Leave)).await;
+        self.cluster.ask_all(&Leave, LEAVE_RPC_TIMEOUT).await;
         self.is_leaving.store(true, Ordering::Relaxed);
         self.stages.owner.flush().await;
         let (begun, has_begun) = oneshot::channel();
-        self.stages.correlator.send(Work::HandOver(begun)).await;
-        let _ = timeout(FAREWELL_PATIENCE, has_begun).await;
-        for sharing in self.brokers.iter().filter_map(|broker| broker.sharing.as_ref()) {
-            drop(sharing.handovers.write().await);
+        self.stages.correlator.send(CorrelatorMessage::HandOff(begun)).await;
+        let _ = timeout(LEAVE_RPC_TIMEOUT, has_begun).await;
+        for cluster_state in self.brokers.iter().filter_map(|broker| broker.cluster_state.as_ref())
+        {
+            drop(cluster_state.handoffs.write().await);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use ractor::{Actor, ActorRef};
 use tokio::sync::watch;
 
-use super::state::Identity;
+use super::state::NodeIdentity;
 use crate::actors::Outcome;
 use crate::actors::watched::{Round, Source};
 use crate::model::cluster::node_key;
@@ -35,10 +35,11 @@ impl Actor for NodeIdentifier {
         let Source { broker, node, .. } = &self.0;
         connection.mark_unchanged();
         let identity = node.topology.identify().await;
-        if let Some(sharing) = &broker.sharing {
-            let identities = &mut lock(&sharing.learnt).identities;
+        if let Some(cluster_state) = &broker.cluster_state {
+            let identities = &mut lock(&cluster_state.peer_state).identities;
             if let Some(identity) = identity {
-                identities.insert(node.index, Identity { key: node_key(&identity), lost_at: None });
+                identities
+                    .insert(node.index, NodeIdentity { key: node_key(&identity), lost_at: None });
             } else if let Some(known) = identities.get_mut(&node.index) {
                 known.lost_at.get_or_insert_with(clock::now);
             }

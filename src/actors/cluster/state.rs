@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use tokio::sync::{RwLock, watch};
 
 use crate::cluster::Cluster;
-use crate::model::capture::sampler::Interest;
+use crate::model::capture::sampler::WatchList;
 use crate::model::cluster::{Member, ShardTable};
 use crate::model::{Micros, Name, NodeIndex};
 use crate::{clock, lock};
@@ -16,7 +16,7 @@ use crate::{clock, lock};
 const LONGEST_STALL: Micros = Micros::seconds(4);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Duty {
+pub enum RoleState {
     #[default]
     Off,
     On,
@@ -26,8 +26,8 @@ pub enum Duty {
 
 /// This member's duty towards one node, or towards its part of a log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Post {
-    pub duty: Duty,
+pub struct ReaderRole {
+    pub state: RoleState,
     pub key: NodeIndex,
     /// Another member could take it over.
     pub is_contested: bool,
@@ -43,32 +43,32 @@ pub struct Reader {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Roles {
     /// One for each of our `urls`.
-    pub posts: Vec<Post>,
-    pub log: Post,
+    pub node_roles: Vec<ReaderRole>,
+    pub log: ReaderRole,
     /// By key, for every node that any member has reached.
     pub readers: BTreeMap<NodeIndex, Reader>,
     /// Those that declare other routes than we do.
-    pub dissenters: Vec<Member>,
+    pub route_mismatch: Vec<Member>,
     /// Those that have another log under the same name.
-    pub strangers: Vec<Member>,
+    pub cluster_id_mismatch: Vec<Member>,
 }
 
 #[derive(Debug)]
-pub struct Share {
+pub struct Assignment {
     pub table: Arc<ShardTable>,
     pub roles: Roles,
 }
 
-impl Share {
+impl Assignment {
     /// The readers that we are linked with, or are.
-    pub fn readers_at_hand(&self) -> impl Iterator<Item = (NodeIndex, &Reader)> {
+    pub fn connected_readers(&self) -> impl Iterator<Item = (NodeIndex, &Reader)> {
         let readers = self.roles.readers.iter().map(|(key, reader)| (*key, reader));
         readers.filter(|(_, reader)| self.table.members.contains(&reader.member))
     }
 
     /// The one member that directs the taps of all nodes, since their copies are audited together.
-    pub fn lead(&self) -> Option<&Member> {
-        self.readers_at_hand().next().map(|(_, reader)| &reader.member)
+    pub fn tap_leader(&self) -> Option<&Member> {
+        self.connected_readers().next().map(|(_, reader)| &reader.member)
     }
 
     pub fn nodes(&self) -> BTreeSet<NodeIndex> {
@@ -78,57 +78,58 @@ impl Share {
 
 /// What a listed node has said of itself.
 #[derive(Clone, Copy, Debug)]
-pub struct Identity {
+pub struct NodeIdentity {
     pub key: NodeIndex,
     pub lost_at: Option<Micros>,
 }
 
 /// What has been learnt from the broker and from the other members.
 #[derive(Debug, Default)]
-pub struct Learnt {
+pub struct PeerState {
     /// By place in our `urls`.
-    pub identities: BTreeMap<NodeIndex, Identity>,
+    pub identities: BTreeMap<NodeIndex, NodeIdentity>,
     /// By key, when any member last read a node's counters.
-    pub surveyed: HashMap<NodeIndex, Micros>,
-    pub interests: HashMap<Member, Arc<Interest>>,
-    pub has_new_interest: bool,
+    pub snapshot_times: HashMap<NodeIndex, Micros>,
+    pub watch_lists: HashMap<Member, Arc<WatchList>>,
+    pub has_new_watch_list: bool,
     /// The readers with which each member is ready to share the log.
-    pub pools: HashMap<Member, Vec<u64>>,
+    pub groups: HashMap<Member, Vec<u64>>,
 }
 
-pub struct Sharing {
+pub struct ClusterState {
     pub cluster: Arc<Cluster>,
-    pub share: watch::Sender<Arc<Share>>,
+    pub assignment: watch::Sender<Arc<Assignment>>,
     /// What this member's own flows need watched.
-    pub own_interest: watch::Sender<Arc<Interest>>,
-    pub learnt: Mutex<Learnt>,
+    pub own_watch_list: watch::Sender<Arc<WatchList>>,
+    pub peer_state: Mutex<PeerState>,
     /// Each route's coverage over the whole cluster, where it is known.
     pub coverage: Mutex<HashMap<Name, f64>>,
     /// Each handover that is under way holds it for reading.
-    pub handovers: Arc<RwLock<()>>,
+    pub handoffs: Arc<RwLock<()>>,
     /// When the share was last found to hold.
     pub reviewed_at: Mutex<Micros>,
 }
 
-impl Sharing {
+impl ClusterState {
     pub fn new(cluster: Arc<Cluster>, node_count: usize) -> Self {
         let table = ShardTable::new(cluster.config.shards as usize, &[(cluster.own.clone(), true)]);
-        let roles = Roles { posts: vec![Post::default(); node_count], ..Roles::default() };
-        let share = watch::Sender::new(Arc::new(Share { table: Arc::new(table), roles }));
-        let (own_interest, learnt, coverage, handovers) = Default::default();
+        let roles =
+            Roles { node_roles: vec![ReaderRole::default(); node_count], ..Roles::default() };
+        let assignment = watch::Sender::new(Arc::new(Assignment { table: Arc::new(table), roles }));
+        let (own_watch_list, peer_state, coverage, handoffs) = Default::default();
         Self {
             cluster,
-            share,
-            own_interest,
-            learnt,
+            assignment,
+            own_watch_list,
+            peer_state,
             coverage,
-            handovers,
+            handoffs,
             reviewed_at: clock::now().into(),
         }
     }
 
-    pub fn share(&self) -> Arc<Share> {
-        self.share.borrow().clone()
+    pub fn assignment(&self) -> Arc<Assignment> {
+        self.assignment.borrow().clone()
     }
 
     pub fn has_stalled(&self, now: Micros) -> bool {
@@ -136,7 +137,10 @@ impl Sharing {
     }
 
     /// The member that directs the taps, if that is another.
-    pub fn other_lead(&self) -> Option<Member> {
-        self.share().lead().filter(|lead| **lead != self.cluster.own).cloned()
+    pub fn remote_tap_leader(&self) -> Option<Member> {
+        self.assignment()
+            .tap_leader()
+            .filter(|tap_leader| **tap_leader != self.cluster.own)
+            .cloned()
     }
 }

@@ -7,11 +7,11 @@ use tokio::sync::watch;
 
 use crate::actors::watched::{Round, Source};
 use crate::actors::{NodeView, Outcome};
-use crate::brokers::{Browser, Fault};
+use crate::brokers::{BrokerError, Browser};
 use crate::clock;
-use crate::model::capture::sampler::{Interest, Look, Sampler};
+use crate::model::capture::sampler::{BrowseResult, Sampler, WatchList};
 use crate::model::route::RouteRules;
-use crate::model::{Name, Survey};
+use crate::model::{Name, QueueSnapshot};
 
 /// An address with more queues holding messages than this is a topic with many subscribers.
 const MAX_QUEUES_PER_ADDRESS: usize = 8;
@@ -47,21 +47,28 @@ impl Actor for BrowseSampler {
         }
         if let Some(view) = view {
             // The adapter reports its own faults, and the next round starts afresh.
-            let _ = self.sample(&view.survey, state).await;
+            let _ = self.sample(&view.snapshot, state).await;
         }
         Ok(myself.cast(Round)?)
     }
 }
 
 impl BrowseSampler {
-    async fn sample(&self, survey: &Survey, state: &mut State) -> Result<(), Fault> {
-        let Source { broker, intake, .. } = &self.0;
-        let interest = broker.interest.borrow().clone();
-        intake.send(state.sampler.add_survey(survey, &interest)).await;
-        for address in state.sampler.due(survey, &interest) {
-            let looks = self.look_into(&address, survey, &state.sampler, &interest).await?;
-            intake
-                .send(state.sampler.add_looks(survey, &address, looks, &interest, clock::now()))
+    async fn sample(&self, snapshot: &QueueSnapshot, state: &mut State) -> Result<(), BrokerError> {
+        let Source { broker, sender, .. } = &self.0;
+        let watch_list = broker.watch_list.borrow().clone();
+        sender.send(state.sampler.add_snapshot(snapshot, &watch_list)).await;
+        for address in state.sampler.due(snapshot, &watch_list) {
+            let results =
+                self.browse_address(&address, snapshot, &state.sampler, &watch_list).await?;
+            sender
+                .send(state.sampler.add_results(
+                    snapshot,
+                    &address,
+                    results,
+                    &watch_list,
+                    clock::now(),
+                ))
                 .await;
             // What is left will be the most overdue in the next round.
             if state.views.has_changed().unwrap_or(true) {
@@ -71,28 +78,28 @@ impl BrowseSampler {
         Ok(())
     }
 
-    async fn look_into(
+    async fn browse_address(
         &self,
         address: &Name,
-        survey: &Survey,
+        snapshot: &QueueSnapshot,
         sampler: &Sampler,
-        interest: &Interest,
-    ) -> Result<Vec<(u64, Look)>, Fault> {
-        let queues = survey
+        watch_list: &WatchList,
+    ) -> Result<Vec<(u64, BrowseResult)>, BrokerError> {
+        let queues = snapshot
             .addresses
             .get(address)
             .iter()
             .flat_map(|reading| &reading.queues)
             .collect::<Vec<_>>();
-        let mut looks = Vec::new();
+        let mut results = Vec::new();
         for queue in queues.into_iter().filter(|queue| queue.counters.depth > 0) {
-            let look = if looks.len() < MAX_QUEUES_PER_ADDRESS {
-                self.1.look(address, queue, sampler.reach(address, queue, interest)).await?
+            let browse = if results.len() < MAX_QUEUES_PER_ADDRESS {
+                self.1.browse(address, queue, sampler.limits(address, queue, watch_list)).await?
             } else {
-                Look::default()
+                BrowseResult::default()
             };
-            looks.push((queue.incarnation, look));
+            results.push((queue.incarnation, browse));
         }
-        Ok(looks)
+        Ok(results)
     }
 }

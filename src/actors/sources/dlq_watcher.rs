@@ -11,13 +11,13 @@ use tokio::time::Instant;
 
 use crate::actors::watched::{Round, Source};
 use crate::actors::{NodeView, Outcome};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::clock;
-use crate::model::capture::unread_dead_letters::UnreadDeaths;
+use crate::model::capture::unread_dead_letters::UnreadDeadLetters;
 use crate::model::observation::Departure;
 use crate::model::repair::MessageSummary;
-use crate::model::stats::queue_snapshot::QueueReading;
-use crate::model::{Micros, Name, Observation, Survey};
+use crate::model::stats::queue_snapshot::QueueStats;
+use crate::model::{Micros, Name, Observation, QueueSnapshot};
 
 const SETTINGS_PER_ROUND: usize = 2;
 /// New letters are at the end of a queue, so the pause is this many times what reading it all took.
@@ -38,15 +38,15 @@ pub struct State {
     views: watch::Receiver<Option<Arc<NodeView>>>,
     /// Requests that were sent earlier are linked only if they have a flow already.
     started_at: Micros,
-    queues: HashMap<Name, Watched>,
-    unread: UnreadDeaths,
+    queues: HashMap<Name, WatchedQueue>,
+    unread: UnreadDeadLetters,
 }
 
 #[derive(Clone, Copy)]
-struct Watched {
+struct WatchedQueue {
     added: u64,
     newest_id: i64,
-    next_look: Instant,
+    next_read: Instant,
     /// The time of the last survey whose letters have all been read.
     read_through: Micros,
 }
@@ -62,7 +62,7 @@ impl Actor for DlqWatcher {
             views: self.0.view().subscribe(),
             started_at: clock::now(),
             queues: HashMap::default(),
-            unread: UnreadDeaths::default(),
+            unread: UnreadDeadLetters::default(),
         })
     }
 
@@ -71,41 +71,41 @@ impl Actor for DlqWatcher {
         let view = state.views.borrow_and_update().clone();
         if let Some(view) = view {
             // The other sources report the same faults, and the next round starts afresh.
-            let _ = self.look(&view.survey, state).await;
+            let _ = self.browse(&view.snapshot, state).await;
         }
         Ok(myself.cast(Round)?)
     }
 }
 
 impl DlqWatcher {
-    async fn look(&self, survey: &Survey, state: &mut State) -> Result<(), Fault> {
+    async fn browse(&self, snapshot: &QueueSnapshot, state: &mut State) -> Result<(), BrokerError> {
         let discovery = &self.0.node.dlq_discovery;
-        self.0.intake.send(discovery.take_noticed()).await;
-        discovery.learn(survey, SETTINGS_PER_ROUND).await?;
+        self.0.sender.send(discovery.take_noticed()).await;
+        discovery.learn(snapshot, SETTINGS_PER_ROUND).await?;
         let known = std::mem::take(&mut state.queues);
-        let interest = self.0.broker.interest.borrow().clone();
-        let last_survey = state.unread.add_survey(survey, &interest.routes);
-        for (address, queue) in survey.queues().filter(|(_, queue)| queue.kind.holds_remains()) {
+        let watch_list = self.0.broker.watch_list.borrow().clone();
+        let last_snapshot = state.unread.add_snapshot(snapshot, &watch_list.routes);
+        for (address, queue) in snapshot.queues().filter(|(_, queue)| queue.kind.is_dlq()) {
             let (added, began) = (queue.counters.added, Instant::now());
             // What a queue holds when the agent starts matters only to flows that are open.
             let is_old =
                 clock::now() - state.started_at < self.0.interval().saturating_mul(2).into();
-            let fresh = Watched {
-                added: if is_old && !interest.has_unanswered { added } else { 0 },
+            let fresh = WatchedQueue {
+                added: if is_old && !watch_list.has_unanswered { added } else { 0 },
                 newest_id: 0,
-                next_look: began,
-                read_through: last_survey,
+                next_read: began,
+                read_through: last_snapshot,
             };
             let mut watched = known.get(&queue.name).copied().unwrap_or(fresh);
             let mut is_behind = watched.added != added
                 && !queue.is_unsafe_to_browse
                 && discovery.may_watch(address).await;
             if is_behind && queue.counters.depth > DEEPEST_WATCHED {
-                self.0.intake.send(Vec::from_iter(state.unread.give_up(survey))).await;
+                self.0.sender.send(Vec::from_iter(state.unread.give_up(snapshot))).await;
                 (watched.added, is_behind) = (added, false);
-            } else if is_behind && watched.next_look <= began {
+            } else if is_behind && watched.next_read <= began {
                 if queue.counters.depth > QUICKLY_READ {
-                    self.0.intake.send(Vec::from_iter(state.unread.take_news(survey.node))).await;
+                    self.0.sender.send(Vec::from_iter(state.unread.take_news(snapshot.node))).await;
                 }
                 let linked = self.link(queue, &mut watched, state.started_at).await;
                 is_behind = watched.added != added;
@@ -114,26 +114,26 @@ impl DlqWatcher {
                     // Each refusal is a line in the broker's log.
                     Err(_) => Micros::minutes(1).as_duration(),
                 };
-                watched.next_look = Instant::now() + pause;
+                watched.next_read = Instant::now() + pause;
             }
             if !is_behind {
-                watched.read_through = survey.answered_at;
+                watched.read_through = snapshot.answered_at;
             }
             state.queues.insert(queue.name.clone(), watched);
         }
         let read_through = state.queues.values().map(|watched| watched.read_through).min();
-        state.unread.note_read(read_through.unwrap_or(survey.answered_at));
-        self.0.intake.send(Vec::from_iter(state.unread.take_news(survey.node))).await;
+        state.unread.note_read(read_through.unwrap_or(snapshot.answered_at));
+        self.0.sender.send(Vec::from_iter(state.unread.take_news(snapshot.node))).await;
         Ok(())
     }
 
     /// Returns how long the broker was being read.
     async fn link(
         &self,
-        queue: &QueueReading,
-        watched: &mut Watched,
+        queue: &QueueStats,
+        watched: &mut WatchedQueue,
         started_at: Micros,
-    ) -> Result<Duration, Fault> {
+    ) -> Result<Duration, BrokerError> {
         let began = Instant::now();
         let (rules, after) = (self.0.broker.config.routes.get(), watched.newest_id);
         let (mut observations, mut newest_id) = (Vec::new(), after);
@@ -170,7 +170,7 @@ impl DlqWatcher {
             watched.added = queue.counters.added;
         }
         let took = began.elapsed();
-        self.0.intake.send(observations).await;
+        self.0.sender.send(observations).await;
         Ok(took)
     }
 }

@@ -7,12 +7,12 @@ use std::time::Duration;
 use ractor::{Actor, ActorRef};
 use tokio::sync::watch;
 
-use crate::actors::cluster::state::Sharing;
+use crate::actors::cluster::state::ClusterState;
 use crate::actors::watched::Round;
-use crate::actors::{Intake, Outcome, WatchedBroker};
+use crate::actors::{ObservationSender, Outcome, WatchedBroker};
 use crate::brokers::{Cursor, Log};
 use crate::clock;
-use crate::model::cluster::Portion;
+use crate::model::cluster::PartitionAssignment;
 use crate::model::route::RouteRules;
 use crate::model::{Micros, Observation};
 use crate::store::{Database, Reader};
@@ -25,10 +25,10 @@ const BUSY_PAUSE: Duration = Duration::from_millis(5);
 #[derive(Clone)]
 pub struct LogReader {
     pub broker: Arc<WatchedBroker>,
-    pub intake: Intake,
+    pub sender: ObservationSender,
     pub log: Arc<dyn Log>,
     pub database: Database,
-    pub portion: Option<Portion>,
+    pub assignment: Option<PartitionAssignment>,
 }
 
 pub struct State {
@@ -46,19 +46,19 @@ impl Actor for LogReader {
     async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<State> {
         // After a crash of this actor, what it sent last may not have been committed yet.
         let sent = self.broker.checkpoint.borrow().clone();
-        let mut bookmarks = match sent {
-            Some(sent) => sent.bookmarks.clone(),
+        let mut positions = match sent {
+            Some(sent) => sent.positions.clone(),
             None => {
                 let (database, name) = (self.database.clone(), self.broker.config.name.clone());
-                tokio::task::spawn_blocking(move || Reader::open(&database)?.bookmarks(&name))
+                tokio::task::spawn_blocking(move || Reader::open(&database)?.positions(&name))
                     .await??
             }
         };
-        bookmarks.iter_mut().for_each(|bookmark| bookmark.bring_back_to(clock::now()));
+        positions.iter_mut().for_each(|position| position.bring_back_to(clock::now()));
         myself.cast(Round)?;
         Ok(State {
             rules: self.broker.config.routes.subscribe(),
-            cursor: self.log.open(bookmarks, self.portion.clone()),
+            cursor: self.log.open(positions, self.assignment.clone()),
             clocks: VecDeque::new(),
         })
     }
@@ -68,14 +68,14 @@ impl Actor for LogReader {
         observations.push(Observation::Checkpoint(Box::new(checkpoint.clone())));
         if state.rules.has_changed()? {
             state.rules.mark_unchanged();
-            state.cursor = self.log.open(checkpoint.bookmarks.clone(), self.portion.clone());
+            state.cursor = self.log.open(checkpoint.positions.clone(), self.assignment.clone());
         }
-        if let Some(sharing) = &self.broker.sharing {
-            wait_for_owners(sharing).await;
-            self.intake.send(observations).await;
+        if let Some(cluster_state) = &self.broker.cluster_state {
+            wait_for_owners(cluster_state).await;
+            self.sender.send(observations).await;
             self.keep_in_step(checkpoint.clock, state).await;
         } else {
-            self.intake.send(observations).await;
+            self.sender.send(observations).await;
             self.broker.checkpoint.send_replace(Some(Arc::new(checkpoint)));
         }
         Ok(myself.cast(Round)?)
@@ -92,15 +92,15 @@ impl LogReader {
         let _ =
             tokio::time::timeout(LONGEST_WAIT_FOR_OTHERS, async { caught_up.await.is_ok() }).await;
         let whole = wholes.borrow().clone();
-        whole.into_iter().for_each(|whole| state.cursor.adopt(&whole.bookmarks));
+        whole.into_iter().for_each(|whole| state.cursor.adopt(&whole.positions));
     }
 }
 
 /// A log loses nothing by waiting. An owner that stays busy or unlinked soon loses its shards.
-async fn wait_for_owners(sharing: &Sharing) {
-    let cluster = &sharing.cluster;
+async fn wait_for_owners(cluster_state: &ClusterState) {
+    let cluster = &cluster_state.cluster;
     loop {
-        let table = sharing.share().table.clone();
+        let table = cluster_state.assignment().table.clone();
         let mut others = table.members.iter().filter(|member| **member != cluster.own);
         if others.all(|member| cluster.link(member).is_some_and(|link| !link.is_busy())) {
             return;

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use crate::actors::watched::{Round, Source};
 use crate::actors::{NodeView, Outcome};
-use crate::brokers::Standing;
+use crate::brokers::NodeStatus;
 use crate::clock;
 use crate::model::cluster::node_key;
 use crate::model::stats::findings::{Finding, Trends};
@@ -23,7 +23,7 @@ pub struct MetadataRefresher {
 
 /// How the last round went.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Contact {
+enum NodeContact {
     Starting,
     Active { connection: u64 },
     Passive { since: Micros },
@@ -33,7 +33,7 @@ enum Contact {
 pub struct State {
     connection_changed: watch::Receiver<()>,
     trends: Trends,
-    contact: Contact,
+    contact: NodeContact,
     /// When the node's condition was last known.
     known_at: Micros,
     unwatched_since: Option<Micros>,
@@ -50,7 +50,7 @@ impl Actor for MetadataRefresher {
         Ok(State {
             connection_changed,
             trends: Trends::default(),
-            contact: Contact::Starting,
+            contact: NodeContact::Starting,
             known_at: clock::now(),
             unwatched_since: None,
         })
@@ -59,15 +59,15 @@ impl Actor for MetadataRefresher {
     async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
         let (source, began) = (&self.source, Instant::now());
         state.connection_changed.mark_unchanged();
-        let standing = source.node.topology.survey().await.ok();
-        let (observations, mut view) = state.take_in(standing, source, clock::now());
+        let node_status = source.node.topology.snapshot().await.ok();
+        let (observations, mut view) = state.receive(node_status, source, clock::now());
         if let Some(view) = &mut view {
             view.assessment.findings.extend_from_slice(&self.tap_findings.borrow());
         }
         let pause =
-            view.as_ref().map(|view| view.survey.period().as_duration()).unwrap_or_default();
+            view.as_ref().map(|view| view.snapshot.period().as_duration()).unwrap_or_default();
         // The counters go first, so that a request is counted before it is seen.
-        source.intake.send(observations).await;
+        source.sender.send(observations).await;
         source.view().send_replace(view.map(Arc::new));
         let _ = tokio::time::timeout_at(
             began + pause.max(source.interval()),
@@ -79,9 +79,9 @@ impl Actor for MetadataRefresher {
 }
 
 impl State {
-    fn take_in(
+    fn receive(
         &mut self,
-        standing: Option<Standing>,
+        node_status: Option<NodeStatus>,
         source: &Source,
         now: Micros,
     ) -> (Vec<Observation>, Option<NodeView>) {
@@ -92,42 +92,45 @@ impl State {
                 ..Gap::everywhere(cause, Interval::new(from, now))
             })
         };
-        let contact = match (&standing, self.contact) {
-            (Some(Standing::Active { survey, .. }), _) => {
-                Contact::Active { connection: survey.connection }
+        let contact = match (&node_status, self.contact) {
+            (Some(NodeStatus::Active { snapshot, .. }), _) => {
+                NodeContact::Active { connection: snapshot.connection }
             }
-            (Some(Standing::Passive), passive @ Contact::Passive { .. }) => passive,
-            (Some(Standing::Passive), _) => Contact::Passive { since: now },
-            (None, _) => Contact::Lost,
+            (Some(NodeStatus::Passive), passive @ NodeContact::Passive { .. }) => passive,
+            (Some(NodeStatus::Passive), _) => NodeContact::Passive { since: now },
+            (None, _) => NodeContact::Lost,
         };
         let mut observations = Vec::new();
         let previous = std::mem::replace(&mut self.contact, contact);
-        if contact == Contact::Lost || (contact != previous && previous != Contact::Starting) {
+        if contact == NodeContact::Lost
+            || (contact != previous && previous != NodeContact::Starting)
+        {
             observations.push(gap(GapCause::BrokerUnreachable, self.known_at));
         }
-        if contact != Contact::Lost {
+        if contact != NodeContact::Lost {
             self.known_at = now;
         }
-        if let Contact::Passive { since } = contact {
+        if let NodeContact::Passive { since } = contact {
             observations.push(Observation::Passive { node, period: Interval::new(since, now) });
         }
-        let Some(Standing::Active { survey, consumers, unlisted_peers }) = standing else {
+        let Some(NodeStatus::Active { snapshot, consumers, unlisted_peers }) = node_status else {
             self.unwatched_since = None;
             return (observations, None);
         };
-        let share = source.broker.sharing.as_ref().map(|sharing| sharing.share());
+        let assignment =
+            source.broker.cluster_state.as_ref().map(|cluster_state| cluster_state.assignment());
         let has_reader = |peer: &Name| {
-            share.as_ref().is_some_and(|it| it.roles.readers.contains_key(&node_key(peer)))
+            assignment.as_ref().is_some_and(|it| it.roles.readers.contains_key(&node_key(peer)))
         };
         let has_unwatched_peer = !unlisted_peers.iter().all(has_reader);
         // A peer may have joined at any time since the round before.
-        let joined_after = survey.asked_at - source.broker.config.sample_interval;
+        let joined_after = snapshot.asked_at - source.broker.config.sample_interval;
         self.unwatched_since =
             has_unwatched_peer.then(|| self.unwatched_since.unwrap_or(joined_after));
         observations.extend(self.unwatched_since.map(|since| gap(GapCause::UnwatchedNode, since)));
-        let assessment = self.trends.assess(&survey, &source.broker.config.routes.get());
-        let survey = Arc::new(survey);
-        observations.push(Observation::Counters(survey.clone()));
-        (observations, Some(NodeView { survey, consumers, assessment }))
+        let assessment = self.trends.assess(&snapshot, &source.broker.config.routes.get());
+        let snapshot = Arc::new(snapshot);
+        observations.push(Observation::Counters(snapshot.clone()));
+        (observations, Some(NodeView { snapshot, consumers, assessment }))
     }
 }

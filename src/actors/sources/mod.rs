@@ -22,18 +22,18 @@ use self::dlq_watcher::DlqWatcher;
 use self::log_reader::LogReader;
 use self::metadata_refresher::MetadataRefresher;
 use self::notification_listener::NotificationListener;
-use self::tap_controller::TapKeeper;
+use self::tap_controller::TapController;
 use self::tap_handle::LocalTap;
 use self::tap_reader::TapReader;
 use self::tap_watcher::TapWatcher;
-use self::topology_refresher::StreamRefresher;
+use self::topology_refresher::TopologyRefresher;
 use super::cluster::node_identifier::NodeIdentifier;
 use super::observation_sender::Origin;
 use super::supervisor::{Address, Child, Ending};
 use super::watched::Source;
-use super::{Intake, WatchedBroker};
+use super::{ObservationSender, WatchedBroker};
 use crate::export::metrics::Metrics;
-use crate::model::cluster::Portion;
+use crate::model::cluster::PartitionAssignment;
 use crate::store::Database;
 
 fn child<A: Actor<Arguments = ()> + Clone>(name: &'static str, actor: A) -> Child {
@@ -43,7 +43,7 @@ fn child<A: Actor<Arguments = ()> + Clone>(name: &'static str, actor: A) -> Chil
 /// Those that run for as long as the agent does. In a cluster, the steward starts the others.
 pub fn lasting(
     broker: &Arc<WatchedBroker>,
-    intake: &Intake,
+    sender: &ObservationSender,
     taps: &[LocalTap],
     database: &Database,
     metrics: &Arc<Metrics>,
@@ -51,24 +51,24 @@ pub fn lasting(
     let mut children: Vec<Child> =
         taps.iter().map(|tap| child("tap_reader", TapReader(tap.clone()))).collect();
     for node in broker.adapter.nodes() {
-        let source = Source::new(broker, node, intake);
-        if broker.sharing.is_some() {
+        let source = Source::new(broker, node, sender);
+        if broker.cluster_state.is_some() {
             children.push(child("node_identifier", NodeIdentifier(source)));
         } else {
             children.extend(of_node(&source, database));
         }
     }
-    if broker.sharing.is_none() {
-        children.extend(of_log(broker, intake, database, None));
+    if broker.cluster_state.is_none() {
+        children.extend(of_log(broker, sender, database, None));
     }
-    let keeper = TapKeeper {
+    let controller = TapController {
         broker: broker.clone(),
         taps: taps.to_vec(),
-        intake: intake.clone(),
+        sender: sender.clone(),
         metrics: metrics.clone(),
         database: database.clone(),
     };
-    children.extend((!taps.is_empty()).then(|| child("tap_keeper", keeper)));
+    children.extend((!taps.is_empty()).then(|| child("tap_controller", controller)));
     children
 }
 
@@ -81,7 +81,7 @@ pub fn of_node(source: &Source, database: &Database) -> Vec<Child> {
             .map(|it| child("notification_listener", NotificationListener(source.clone(), it))),
         node.browser.map(|it| child("browse_sampler", BrowseSampler(source.clone(), it))),
         node.streams.map(|streams| {
-            child("stream_refresher", StreamRefresher { broker, streams, database })
+            child("topology_refresher", TopologyRefresher { broker, streams, database })
         }),
         Some(child("dlq_watcher", DlqWatcher(source.clone()))),
         Some(child(
@@ -94,14 +94,17 @@ pub fn of_node(source: &Source, database: &Database) -> Vec<Child> {
 
 pub fn of_log(
     broker: &Arc<WatchedBroker>,
-    intake: &Intake,
+    sender: &ObservationSender,
     database: &Database,
-    portion: Option<&Portion>,
+    assignment: Option<&PartitionAssignment>,
 ) -> Vec<Child> {
     let readers = broker.adapter.nodes().into_iter().filter_map(|node| node.log).map(|log| {
-        let (broker, intake, database) =
-            (broker.clone(), intake.from(Origin::Log), database.clone());
-        child("log_reader", LogReader { broker, intake, log, database, portion: portion.cloned() })
+        let (broker, sender, database) =
+            (broker.clone(), sender.from(Origin::Log), database.clone());
+        child(
+            "log_reader",
+            LogReader { broker, sender, log, database, assignment: assignment.cloned() },
+        )
     });
     readers.collect()
 }

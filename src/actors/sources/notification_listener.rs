@@ -8,13 +8,13 @@ use tokio::sync::watch;
 
 use crate::actors::watched::{Round, Source};
 use crate::actors::{NodeView, Outcome, WatchedBroker};
-use crate::brokers::{Fault, Notifications, Subscription};
-use crate::model::capture::consumers::Roster;
+use crate::brokers::{BrokerError, Notifications, Subscription};
+use crate::model::capture::consumers::ConsumerTracker;
 use crate::model::capture::responders::ResponderEvent;
-use crate::model::capture::sampler::Interest;
+use crate::model::capture::sampler::WatchList;
 use crate::model::observation::{Departure, Notification, Presence};
 use crate::model::route::RouteRules;
-use crate::model::{Micros, Observation, Sighting};
+use crate::model::{MessageEvent, Micros, Observation};
 use crate::{clock, lock};
 
 /// Each change of filter makes a queue on the broker.
@@ -30,7 +30,7 @@ pub struct NotificationListener(pub Source, pub Arc<dyn Notifications>);
 pub struct State {
     connection_changed: watch::Receiver<()>,
     views: watch::Receiver<Option<Arc<NodeView>>>,
-    interest: watch::Receiver<Arc<Interest>>,
+    watch_list: watch::Receiver<Arc<WatchList>>,
     listening: Option<Listening>,
 }
 
@@ -38,7 +38,7 @@ struct Listening {
     subscription: Box<dyn Subscription>,
     /// Those that the subscription was made for.
     rules: Arc<RouteRules>,
-    roster: Roster,
+    consumer_tracker: ConsumerTracker,
     caught_up_to: Micros,
 }
 
@@ -54,7 +54,7 @@ impl Actor for NotificationListener {
         Ok(State {
             connection_changed,
             views: self.0.view().subscribe(),
-            interest: broker.interest.subscribe(),
+            watch_list: broker.watch_list.subscribe(),
             listening: None,
         })
     }
@@ -65,14 +65,14 @@ impl Actor for NotificationListener {
             Ok(()) => {
                 tokio::time::sleep(SHORTEST_ROUND).await;
                 let news = async {
-                    tokio::select! { _ = state.views.changed() => {}, _ = state.interest.changed() => {} }
+                    tokio::select! { _ = state.views.changed() => {}, _ = state.watch_list.changed() => {} }
                 };
                 let _ = tokio::time::timeout(self.0.interval(), news).await;
             }
-            Err(fault) => {
+            Err(error) => {
                 state.listening = None;
                 let pause =
-                    if fault.needs_a_person { PAUSE_AFTER_REFUSAL } else { self.0.interval() };
+                    if error.needs_a_person { PAUSE_AFTER_REFUSAL } else { self.0.interval() };
                 let _ = tokio::time::timeout(pause, state.connection_changed.changed()).await;
             }
         }
@@ -81,7 +81,7 @@ impl Actor for NotificationListener {
 }
 
 impl NotificationListener {
-    async fn listen(&self, state: &mut State) -> Result<(), Fault> {
+    async fn listen(&self, state: &mut State) -> Result<(), BrokerError> {
         let rules = self.0.broker.config.routes.get();
         // The old subscription goes on until the new one is in place, so that nothing falls between them.
         let mut outdated = state.listening.take_if(|it| it.rules.digest() != rules.digest());
@@ -92,22 +92,27 @@ impl NotificationListener {
                 state.listening.insert(Listening {
                     subscription,
                     rules: rules.clone(),
-                    roster: Roster::new(now),
+                    consumer_tracker: ConsumerTracker::new(now),
                     caught_up_to: now,
                 })
             }
         };
-        let (interest, view) =
-            (state.interest.borrow_and_update().clone(), state.views.borrow_and_update().clone());
-        listening.subscription.follow(&interest).await?;
+        let (watch_list, view) =
+            (state.watch_list.borrow_and_update().clone(), state.views.borrow_and_update().clone());
+        listening.subscription.follow(&watch_list).await?;
         let collected = listening.subscription.collect().await?;
         let mut observations = Vec::new();
-        if let Some(Listening { subscription, roster, .. }) = &mut outdated {
+        if let Some(Listening { subscription, consumer_tracker, .. }) = &mut outdated {
             let last = subscription.collect().await.unwrap_or_default().notifications.into_iter();
-            observations.extend(last.filter_map(|it| observation(it, roster, &self.0.broker)));
+            observations
+                .extend(last.filter_map(|it| observation(it, consumer_tracker, &self.0.broker)));
         }
         for notification in collected.notifications {
-            observations.extend(observation(notification, &mut listening.roster, &self.0.broker));
+            observations.extend(observation(
+                notification,
+                &mut listening.consumer_tracker,
+                &self.0.broker,
+            ));
         }
 
         let config = &self.0.broker.config;
@@ -116,36 +121,41 @@ impl NotificationListener {
             Some(through) => {
                 listening.caught_up_to = through;
                 observations.extend(view.and_then(|view| {
-                    listening.roster.report(&view.survey, &rules, &interest.routes, through)
+                    listening.consumer_tracker.report(
+                        &view.snapshot,
+                        &rules,
+                        &watch_list.routes,
+                        through,
+                    )
                 }));
             }
             None => {
                 listening.caught_up_to = clock::now();
-                listening.roster = Roster::new(listening.caught_up_to);
+                listening.consumer_tracker = ConsumerTracker::new(listening.caught_up_to);
             }
         }
-        self.0.intake.send(observations).await;
+        self.0.sender.send(observations).await;
         Ok(())
     }
 }
 
 fn observation(
     notification: Notification,
-    roster: &mut Roster,
+    consumer_tracker: &mut ConsumerTracker,
     broker: &WatchedBroker,
 ) -> Option<Observation> {
     Some(match notification {
         Notification::Consumers { address, queue, count, arrived, who, at } => {
             lock(&broker.responders)
                 .add(address.clone(), ResponderEvent { at, arrived, who, remaining: count });
-            roster.add_event(address, queue, count, arrived, at);
+            consumer_tracker.add_event(address, queue, count, arrived, at);
             return None;
         }
         Notification::QueueDeleted { address, at } => {
             Observation::ReplyQueueDeleted { address, at }
         }
         Notification::Delivered { address, locator, at } => Observation::Message(Box::new(
-            Sighting::bare(address, locator, at, Presence::Announced),
+            MessageEvent::bare(address, locator, at, Presence::Announced),
         )),
         Notification::Expired { locator, at } => {
             Observation::Departed(locator, Departure::Expired { at })

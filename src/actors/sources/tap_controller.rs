@@ -8,18 +8,18 @@ use ractor::{Actor, ActorRef};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::tap_handle::{LocalTap, Reach, Step, TapSite};
+use super::tap_handle::{LocalTap, TapCommand, TapHandle, TapLocation};
 use super::tap_store::TapStore;
-use crate::actors::cluster::state::{Duty, Share};
+use crate::actors::cluster::state::{Assignment, RoleState};
 use crate::actors::watched::{Round, TapReport};
-use crate::actors::{Intake, Outcome, WatchedBroker};
-use crate::brokers::Fault;
+use crate::actors::{ObservationSender, Outcome, WatchedBroker};
+use crate::brokers::BrokerError;
 use crate::clock;
 use crate::export::metrics::Metrics;
 use crate::model::bounds::Bound;
-use crate::model::capture::sampler::Interest;
+use crate::model::capture::sampler::WatchList;
 use crate::model::capture::tap::{
-    Auditor, CopyCounts, NodeReading, Placement, Planner, TapOrder, TapPlan,
+    CopyCounts, InstalledTap, NodeRound, TapPlan, TapPlanner, TapReconciler, TapSpec,
 };
 use crate::model::explain::diagnostics::{Note, NoteKind, cause_and_remedy};
 use crate::model::glob::Glob;
@@ -39,19 +39,19 @@ const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 const CROSSING_TIME: Micros = Micros::millis(500);
 
 #[derive(Clone)]
-pub struct TapKeeper {
+pub struct TapController {
     pub broker: Arc<WatchedBroker>,
     pub taps: Vec<LocalTap>,
-    pub intake: Intake,
+    pub sender: ObservationSender,
     pub metrics: Arc<Metrics>,
     pub database: Database,
 }
 
 pub struct State {
-    orders: watch::Receiver<Vec<TapOrder>>,
-    interest: watch::Receiver<Arc<Interest>>,
+    specs: watch::Receiver<Vec<TapSpec>>,
+    watch_list: watch::Receiver<Arc<WatchList>>,
     connections: Vec<watch::Receiver<()>>,
-    share: Option<watch::Receiver<Arc<Share>>>,
+    assignment: Option<watch::Receiver<Arc<Assignment>>>,
     store: TapStore,
     /// While a tap is ordered.
     tapping: Option<Tapping>,
@@ -60,32 +60,37 @@ pub struct State {
 }
 
 struct Tapping {
-    planner: Planner,
-    auditor: Auditor,
+    planner: TapPlanner,
+    reconciler: TapReconciler,
     plan: TapPlan,
-    survey_period: Duration,
+    snapshot_period: Duration,
     has_warned_of_cost: bool,
 }
 
-impl Actor for TapKeeper {
+impl Actor for TapController {
     type Msg = Round;
     type State = State;
     type Arguments = ();
 
     async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<State> {
         myself.cast(Round)?;
-        let (orders, interest) =
-            (self.broker.tap_orders.subscribe(), self.broker.interest.subscribe());
+        let (specs, watch_list) =
+            (self.broker.tap_specs.subscribe(), self.broker.watch_list.subscribe());
         let connections =
             self.broker.adapter.nodes().into_iter().map(|node| node.connection_changed).collect();
-        let share = self.broker.sharing.as_ref().map(|sharing| sharing.share.subscribe());
+        let assignment = self
+            .broker
+            .cluster_state
+            .as_ref()
+            .map(|cluster_state| cluster_state.assignment.subscribe());
         let last_round = self.broker.tap_report.borrow().began_at;
-        let interrupted_at = Some(last_round).filter(|at| *at > Micros::ZERO && share.is_none());
+        let interrupted_at =
+            Some(last_round).filter(|at| *at > Micros::ZERO && assignment.is_none());
         Ok(State {
-            orders,
-            interest,
+            specs,
+            watch_list,
             connections,
-            share,
+            assignment,
             store: TapStore::default(),
             tapping: None,
             interrupted_at,
@@ -94,45 +99,46 @@ impl Actor for TapKeeper {
 
     async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
         let (began, began_at) = (Instant::now(), clock::now());
-        let mut orders = state.orders.borrow_and_update().clone();
-        orders.retain(|order| order.is_in_force(began_at));
+        let mut specs = state.specs.borrow_and_update().clone();
+        specs.retain(|spec| spec.is_in_force(began_at));
         state.store.keep_current(&self.broker, &self.database).await;
-        let share = state.share.as_mut().map(|share| share.borrow_and_update().clone());
+        let assignment =
+            state.assignment.as_mut().map(|assignment| assignment.borrow_and_update().clone());
         // The adapter reports a removal that fails, and the next round tries again.
-        join_all(self.taps.iter().filter(|it| !it.is_on_duty()).map(|it| it.tap.remove())).await;
-        let sites = self.sites(share.as_deref());
-        let outcome = if orders.is_empty() {
+        join_all(self.taps.iter().filter(|it| !it.is_assigned()).map(|it| it.tap.remove())).await;
+        let handles = self.handles(assignment.as_deref());
+        let outcome = if specs.is_empty() {
             state.tapping = None;
-            join_all(sites.iter().map(|site| site.take(Step::Remove)))
+            join_all(handles.iter().map(|handle| handle.take(TapCommand::Remove)))
                 .await
                 .into_iter()
                 .try_for_each(|it| it.map(drop))
-        } else if sites.is_empty() {
+        } else if handles.is_empty() {
             state.tapping = None;
-            Err(Fault::outage("no node is being read from here yet"))
+            Err(BrokerError::outage("no node is being read from here yet"))
         } else {
-            self.tap(&sites, &orders, began_at, state).await
+            self.tap(&handles, &specs, began_at, state).await
         };
 
         state.interrupted_at = None;
         let mut pause = SHORTEST_PERIOD.max(self.broker.config.sample_interval.as_duration());
-        pause = pause.max(state.tapping.as_ref().map_or(Duration::ZERO, |it| it.survey_period));
+        pause = pause.max(state.tapping.as_ref().map_or(Duration::ZERO, |it| it.snapshot_period));
         let is_working = outcome.is_ok();
         let mut self_ended = None;
-        if orders.is_empty() {
+        if specs.is_empty() {
             let last = self.broker.tap_report.borrow().self_ended.clone();
             self_ended = last.filter(|(at, _)| began_at - *at < END_SHOWN_FOR);
         } else if self.is_total() {
             pause = pause.min(LONGEST_TOTAL_PERIOD);
             if !is_working {
                 self_ended =
-                    self.cancel_if_ended(&sites, &orders).await.map(|note| (began_at, note));
+                    self.cancel_if_ended(&handles, &specs).await.map(|note| (began_at, note));
             }
         }
-        if outcome.as_ref().is_err_and(|fault| fault.needs_a_person) && !orders.is_empty() {
+        if outcome.as_ref().is_err_and(|error| error.needs_a_person) && !specs.is_empty() {
             pause = PAUSE_AFTER_REFUSAL;
         }
-        let ends = orders.iter().filter_map(|order| order.until);
+        let ends = specs.iter().filter_map(|spec| spec.until);
         pause = ends.map(|until| (until - began_at).as_duration()).fold(pause, Duration::min);
         let plan = state.tapping.as_ref().map(|it| &it.plan);
         let (left_out, named) =
@@ -141,57 +147,61 @@ impl Actor for TapKeeper {
         self.metrics.count_overflow(Bound::TappedAddresses, newly_left_out as u64);
         self.broker.tap_report.send_replace(TapReport {
             began_at,
-            fault: outcome.err(),
+            error: outcome.err(),
             left_out,
             named,
             self_ended,
         });
 
-        let State { orders: news, interest, connections, share, tapping, .. } = state;
-        let share_changed = OptionFuture::from(share.as_mut().map(watch::Receiver::changed));
+        let State { specs: news, watch_list, connections, assignment, tapping, .. } = state;
+        let assignment_changed =
+            OptionFuture::from(assignment.as_mut().map(watch::Receiver::changed));
         let reconnected = select_all(connections.iter_mut().map(|it| Box::pin(it.changed())));
         let plan_changed = async {
             let Some(tapping) = tapping.as_mut().filter(|_| is_working) else {
                 return std::future::pending().await;
             };
             // Until a new reply address is tapped its replies are missed, so that cannot wait.
-            while tapping.planner.plan(&orders, &interest.borrow_and_update().clone(), clock::now())
-                == tapping.plan
+            while tapping.planner.plan(
+                &specs,
+                &watch_list.borrow_and_update().clone(),
+                clock::now(),
+            ) == tapping.plan
             {
-                let _ = interest.changed().await;
+                let _ = watch_list.changed().await;
             }
         };
         tokio::select! {
             () = tokio::time::sleep_until(began + pause) => {}
             _ = news.changed() => {}
             _ = reconnected => {}
-            Some(_) = share_changed => {}
+            Some(_) = assignment_changed => {}
             () = plan_changed => {}
         }
         Ok(myself.cast(Round)?)
     }
 }
 
-impl TapKeeper {
+impl TapController {
     fn is_total(&self) -> bool {
         self.taps.iter().all(|it| it.tap.is_total())
     }
 
     /// Cancels the orders of a tap that has ended itself, those of the configuration too, so that
     /// only a person starts it again. Returns what to tell that person.
-    async fn cancel_if_ended(&self, sites: &[TapSite<'_>], orders: &[TapOrder]) -> Option<Note> {
-        let reasons = join_all(sites.iter().map(TapSite::end_reason)).await;
+    async fn cancel_if_ended(&self, handles: &[TapHandle<'_>], specs: &[TapSpec]) -> Option<Note> {
+        let reasons = join_all(handles.iter().map(TapHandle::end_reason)).await;
         let reason = reasons.into_iter().flatten().flatten().next()?;
         let now = clock::now();
         let broker = &self.broker.config.name;
-        self.broker.edit_taps(now, |all| all.retain(|order| !orders.contains(order)));
-        for order in orders {
+        self.broker.edit_taps(now, |all| all.retain(|spec| !specs.contains(spec)));
+        for spec in specs {
             let entry = AuditEntry {
                 at: now,
                 actor: "brokerscope".to_owned(),
                 action: "TAP_ENDED".to_owned(),
                 broker: broker.to_string(),
-                subject: order.route.as_ref().map_or("*", Glob::pattern).to_owned(),
+                subject: spec.route.as_ref().map_or("*", Glob::pattern).to_owned(),
                 detail: Some(reason.clone()),
             };
             let database = self.database.clone();
@@ -208,157 +218,166 @@ impl TapKeeper {
     }
 
     /// The taps that this agent directs: in a cluster, those of every node or of none.
-    fn sites(&self, share: Option<&Share>) -> Vec<TapSite<'_>> {
-        let here = |node, tap| TapSite { node, reach: Reach::Here(tap) };
-        let Some((sharing, share)) = self.broker.sharing.as_ref().zip(share) else {
+    fn handles(&self, assignment: Option<&Assignment>) -> Vec<TapHandle<'_>> {
+        let here = |node, tap| TapHandle { node, location: TapLocation::Local(tap) };
+        let Some((cluster_state, assignment)) = self.broker.cluster_state.as_ref().zip(assignment)
+        else {
             return self.taps.iter().map(|tap| here(tap.source.node.index, tap)).collect();
         };
-        let (cluster, mut sites) = (&*sharing.cluster, Vec::new());
-        for (node, reader) in share.readers_at_hand().filter(|_| share.lead() == Some(&cluster.own))
+        let (cluster, mut handles) = (&*cluster_state.cluster, Vec::new());
+        for (node, reader) in
+            assignment.connected_readers().filter(|_| assignment.tap_leader() == Some(&cluster.own))
         {
             if reader.member == cluster.own {
-                let posts = self.taps.iter().zip(&share.roles.posts);
-                sites.extend(
-                    posts
-                        .filter(|(_, it)| it.duty == Duty::On && it.key == node)
+                let node_roles = self.taps.iter().zip(&assignment.roles.node_roles);
+                handles.extend(
+                    node_roles
+                        .filter(|(_, it)| it.state == RoleState::On && it.key == node)
                         .map(|(tap, _)| here(node, tap)),
                 );
             } else {
-                sites.extend(reader.indexes.iter().map(|&index| {
+                handles.extend(reader.indexes.iter().map(|&index| {
                     let (member, broker) = (reader.member.clone(), self.broker.config.name.clone());
-                    TapSite { node, reach: Reach::Through { cluster, member, broker, index } }
+                    TapHandle {
+                        node,
+                        location: TapLocation::Remote { cluster, member, broker, index },
+                    }
                 }));
             }
         }
-        sites
+        handles
     }
 
     async fn tap(
         &self,
-        sites: &[TapSite<'_>],
-        orders: &[TapOrder],
+        handles: &[TapHandle<'_>],
+        specs: &[TapSpec],
         began_at: Micros,
         state: &mut State,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), BrokerError> {
         let rules = RouteRules::clone(&self.broker.config.routes.get());
-        let survey_all = || join_all(sites.iter().map(TapSite::survey));
+        let snapshot_all = || join_all(handles.iter().map(TapHandle::snapshot));
         let tapping = match &mut state.tapping {
             Some(tapping) => tapping,
             None => {
-                let mut planner = Planner::new(rules.clone());
-                planner.add_surveys(survey_all().await.iter().flatten().flatten(), clock::now());
+                let mut planner = TapPlanner::new(rules.clone());
+                planner
+                    .add_snapshots(snapshot_all().await.iter().flatten().flatten(), clock::now());
                 state.tapping.insert(Tapping {
                     planner,
-                    auditor: Auditor::resuming(state.interrupted_at),
+                    reconciler: TapReconciler::resuming(state.interrupted_at),
                     plan: TapPlan::default(),
-                    survey_period: Duration::ZERO,
+                    snapshot_period: Duration::ZERO,
                     has_warned_of_cost: false,
                 })
             }
         };
-        let interest = state.interest.borrow_and_update().clone();
+        let watch_list = state.watch_list.borrow_and_update().clone();
         tapping.planner.rules = rules;
-        tapping.plan = tapping.planner.plan(orders, &interest, clock::now());
-        let placements = join_all(sites.iter().map(|site| site.place(&tapping.plan))).await;
+        tapping.plan = tapping.planner.plan(specs, &watch_list, clock::now());
+        let placements = join_all(handles.iter().map(|handle| handle.place(&tapping.plan))).await;
         if self.is_total() {
             if !tapping.has_warned_of_cost && placements.iter().any(Result::is_ok) {
                 tapping.has_warned_of_cost = true;
                 let cost = self.taps[0].tap.cost().message;
                 tracing::warn!("broker {}: {cost}", self.broker.config.name);
             }
-            return self.vouch(sites, placements, &mut tapping.auditor, began_at).await;
+            return self
+                .claim_complete(handles, placements, &mut tapping.reconciler, began_at)
+                .await;
         }
-        let (before, counted_before) = take_counts(sites).await;
-        let surveys = survey_all().await;
-        tapping.planner.add_surveys(surveys.iter().flatten().flatten(), clock::now());
-        let steps = sites.iter().zip(placements).zip(surveys);
-        let caught_up = join_all(steps.map(async |((site, placement), survey)| {
-            let Some(survey) = survey? else { return Ok(None) };
+        let (before, counted_before) = take_counts(handles).await;
+        let snapshots = snapshot_all().await;
+        tapping.planner.add_snapshots(snapshots.iter().flatten().flatten(), clock::now());
+        let steps = handles.iter().zip(placements).zip(snapshots);
+        let caught_up = join_all(steps.map(async |((handle, placement), snapshot)| {
+            let Some(snapshot) = snapshot? else { return Ok(None) };
             let placement = placement?;
-            site.take(Step::CatchUp).await.map(|_| Some((site, placement, survey)))
+            handle.take(TapCommand::CatchUp).await.map(|_| Some((handle, placement, snapshot)))
         }));
         let caught_up = caught_up.await.into_iter().filter_map(Result::transpose);
         // The sooner this is taken, the closer the copies can be held to the counters.
-        let (after, counted_after) = take_counts(sites).await;
+        let (after, counted_after) = take_counts(handles).await;
         let readings = join_all(caught_up.map(async |node| {
-            let (site, placement, survey) = node?;
+            let (handle, placement, snapshot) = node?;
             Ok((
-                site,
-                NodeReading { placement, survey, unbroken_since: site.unbroken_since().await? },
+                handle,
+                NodeRound { placement, snapshot, unbroken_since: handle.unbroken_since().await? },
             ))
         }));
-        let readings = readings.await.into_iter().collect::<Result<(Vec<_>, Vec<_>), Fault>>();
+        let readings =
+            readings.await.into_iter().collect::<Result<(Vec<_>, Vec<_>), BrokerError>>();
         let readings =
             readings.and_then(|readings| counted_before.and(counted_after).map(|()| readings));
         let (serving, observations) = match &readings {
             Ok((serving, nodes)) => {
-                let periods = nodes.iter().map(|node| node.survey.period().as_duration());
-                tapping.survey_period = periods.max().unwrap_or_default();
+                let periods = nodes.iter().map(|node| node.snapshot.period().as_duration());
+                tapping.snapshot_period = periods.max().unwrap_or_default();
                 let mut observations =
-                    tapping.auditor.add_round(&tapping.plan, nodes, before, after);
-                if serving.iter().any(|site| !matches!(site.reach, Reach::Here(_))) {
+                    tapping.reconciler.add_round(&tapping.plan, nodes, before, after);
+                if serving.iter().any(|handle| !matches!(handle.location, TapLocation::Local(_))) {
                     observations.retain(|it| !is_about_temporary_queue(it, nodes));
                 }
                 (&serving[..], observations)
             }
             Err(_) => (
                 &[][..],
-                vec![tapping.auditor.add_failure([before, after], began_at, clock::now())],
+                vec![tapping.reconciler.add_failure([before, after], began_at, clock::now())],
             ),
         };
-        self.metrics.count_dropped("tap", "not_copied", tapping.auditor.take_missed());
+        self.metrics.count_dropped("tap", "not_copied", tapping.reconciler.take_missed());
         self.report(serving, observations).await;
         readings.map(drop)
     }
 
     /// The rest of a round, for taps that need no counters.
-    async fn vouch(
+    async fn claim_complete(
         &self,
-        sites: &[TapSite<'_>],
-        placements: Vec<Result<Placement, Fault>>,
-        auditor: &mut Auditor,
+        handles: &[TapHandle<'_>],
+        placements: Vec<Result<InstalledTap, BrokerError>>,
+        reconciler: &mut TapReconciler,
         began_at: Micros,
-    ) -> Result<(), Fault> {
-        let nodes = join_all(sites.iter().zip(placements).map(async |(site, placement)| {
+    ) -> Result<(), BrokerError> {
+        let nodes = join_all(handles.iter().zip(placements).map(async |(handle, placement)| {
             placement?;
-            site.take(Step::CatchUp).await?;
-            Ok((site.node, site.unbroken_since().await?))
+            handle.take(TapCommand::CatchUp).await?;
+            Ok((handle.node, handle.unbroken_since().await?))
         }));
-        let nodes = nodes.await.into_iter().collect::<Result<Vec<_>, Fault>>();
+        let nodes = nodes.await.into_iter().collect::<Result<Vec<_>, BrokerError>>();
         let observations = match &nodes {
-            Ok(nodes) => auditor.add_total_round(nodes, began_at - CROSSING_TIME),
-            Err(_) => vec![auditor.add_failure(Default::default(), began_at, clock::now())],
+            Ok(nodes) => reconciler.add_total_round(nodes, began_at - CROSSING_TIME),
+            Err(_) => vec![reconciler.add_failure(Default::default(), began_at, clock::now())],
         };
-        self.report(&Vec::from_iter(sites), observations).await;
+        self.report(&Vec::from_iter(handles), observations).await;
         nodes.map(drop)
     }
 
-    async fn report(&self, serving: &[&TapSite<'_>], mut observations: Vec<Observation>) {
-        let claims = serving.iter().map(|site| {
-            site.take(Step::Vouch(
-                observations.extract_if(.., |it| it.claimant() == Some(site.node)).collect(),
+    async fn report(&self, serving: &[&TapHandle<'_>], mut observations: Vec<Observation>) {
+        let claims = serving.iter().map(|handle| {
+            handle.take(TapCommand::ClaimComplete(
+                observations.extract_if(.., |it| it.claimant() == Some(handle.node)).collect(),
             ))
         });
         let claims: Vec<_> = claims.collect();
-        self.intake.send(observations).await;
+        self.sender.send(observations).await;
         join_all(claims).await;
     }
 }
 
 /// The copies that have been read since the last call, and whether every node said.
-async fn take_counts(sites: &[TapSite<'_>]) -> (CopyCounts, Result<(), Fault>) {
+async fn take_counts(handles: &[TapHandle<'_>]) -> (CopyCounts, Result<(), BrokerError>) {
     let (mut all, mut outcome) = (CopyCounts::default(), Ok(()));
-    for counts in join_all(sites.iter().map(TapSite::take_counts)).await {
+    for counts in join_all(handles.iter().map(TapHandle::take_counts)).await {
         outcome = outcome.and(counts.map(|counts| all.merge(counts)));
     }
     (all, outcome)
 }
 
 /// One node's word is enough for such a queue, and could overtake the copies of another member's node.
-fn is_about_temporary_queue(observation: &Observation, nodes: &[NodeReading]) -> bool {
+fn is_about_temporary_queue(observation: &Observation, nodes: &[NodeRound]) -> bool {
     let Observation::Complete { address, .. } = observation else { return false };
     nodes
         .iter()
-        .filter_map(|node| node.survey.addresses.get(address))
+        .filter_map(|node| node.snapshot.addresses.get(address))
         .any(|it| it.kind() == QueueKind::Temporary)
 }

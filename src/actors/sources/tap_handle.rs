@@ -5,54 +5,54 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::actors::cluster::state::Duty;
+use crate::actors::cluster::state::RoleState;
 use crate::actors::watched::Source;
-use crate::actors::{Intake, WatchedBroker};
-use crate::brokers::{Fault, Standing, Tap};
-use crate::cluster::{Cluster, Question};
+use crate::actors::{ObservationSender, WatchedBroker};
+use crate::brokers::{BrokerError, NodeStatus, Tap};
+use crate::cluster::{Cluster, Rpc};
 use crate::lock;
-use crate::model::capture::tap::{CopyCounts, Placement, TapPlan};
+use crate::model::capture::tap::{CopyCounts, InstalledTap, TapPlan};
 use crate::model::cluster::Member;
-use crate::model::{Micros, Name, NodeIndex, Observation, Survey};
+use crate::model::{Micros, Name, NodeIndex, Observation, QueueSnapshot};
 
 /// A large plan takes many management calls.
-const PATIENCE: Duration = Duration::from_secs(180);
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(180);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Step {
+pub enum TapCommand {
     Place(TapPlan),
     Remove,
     TakeCounts,
-    Survey,
+    QueueSnapshot,
     CatchUp,
     UnbrokenSince,
     /// Claims go by way of the node's reader, so that they cannot overtake its copies.
-    Vouch(Vec<Observation>),
+    ClaimComplete(Vec<Observation>),
     EndReason,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Taken {
+pub enum TapReply {
     Done,
-    Placed(Placement),
+    Placed(InstalledTap),
     Counts(CopyCounts),
     /// Nothing for a node that is passive.
-    Surveyed(Option<Survey>),
+    Surveyed(Option<QueueSnapshot>),
     UnbrokenSince(Micros),
     EndReason(Option<String>),
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct TapStep {
+pub struct TapRpc {
     pub broker: Name,
     /// In the `urls` of the member that is asked.
     pub index: NodeIndex,
-    pub step: Step,
+    pub command: TapCommand,
 }
 
-impl Question for TapStep {
+impl Rpc for TapRpc {
     const NAME: &str = "tap step";
-    type Answer = Result<Taken, Fault>;
+    type Answer = Result<TapReply, BrokerError>;
 }
 
 #[derive(Clone)]
@@ -63,103 +63,104 @@ pub struct LocalTap {
 }
 
 impl LocalTap {
-    pub fn all_of(broker: &Arc<WatchedBroker>, intake: &Intake) -> Vec<Self> {
+    pub fn all_of(broker: &Arc<WatchedBroker>, sender: &ObservationSender) -> Vec<Self> {
         let taps = broker.adapter.nodes().into_iter().filter_map(|node| {
             Some(Self {
                 tap: node.tap.clone()?,
-                source: Source::new(broker, node, intake),
+                source: Source::new(broker, node, sender),
                 counts: Arc::default(),
             })
         });
         taps.collect()
     }
 
-    pub fn is_on_duty(&self) -> bool {
+    pub fn is_assigned(&self) -> bool {
         let Source { broker, node, .. } = &self.source;
-        broker
-            .sharing
-            .as_ref()
-            .is_none_or(|it| it.share().roles.posts[node.index as usize].duty == Duty::On)
+        broker.cluster_state.as_ref().is_none_or(|it| {
+            it.assignment().roles.node_roles[node.index as usize].state == RoleState::On
+        })
     }
 
-    pub async fn take(&self, step: Step) -> Result<Taken, Fault> {
-        let Source { node, intake, .. } = &self.source;
-        Ok(match step {
-            Step::Remove => match self.tap.remove().await {
-                Err(_) if matches!(node.topology.survey().await, Ok(Standing::Passive)) => {
-                    Taken::Done
+    pub async fn take(&self, command: TapCommand) -> Result<TapReply, BrokerError> {
+        let Source { node, sender, .. } = &self.source;
+        Ok(match command {
+            TapCommand::Remove => match self.tap.remove().await {
+                Err(_) if matches!(node.topology.snapshot().await, Ok(NodeStatus::Passive)) => {
+                    TapReply::Done
                 }
-                removed => removed.map(|()| Taken::Done)?,
+                removed => removed.map(|()| TapReply::Done)?,
             },
-            _ if !self.is_on_duty() => {
-                return Err(Fault::outage(format!("{} is changing its reader", node.name)));
+            _ if !self.is_assigned() => {
+                return Err(BrokerError::outage(format!("{} is changing its reader", node.name)));
             }
-            Step::Place(plan) => Taken::Placed(self.tap.place(&plan).await?),
-            Step::TakeCounts => Taken::Counts(std::mem::take(&mut *lock(&self.counts))),
-            Step::Survey => Taken::Surveyed(match node.topology.survey().await? {
-                Standing::Active { survey, .. } => Some(survey),
-                Standing::Passive => None,
-            }),
-            Step::CatchUp => self.tap.catch_up().await.map(|()| Taken::Done)?,
-            Step::UnbrokenSince => Taken::UnbrokenSince(self.tap.unbroken_since().await?),
-            Step::EndReason => Taken::EndReason(self.tap.end_reason()),
-            Step::Vouch(claims) => {
-                intake.send(claims).await;
-                Taken::Done
+            TapCommand::Place(plan) => TapReply::Placed(self.tap.place(&plan).await?),
+            TapCommand::TakeCounts => TapReply::Counts(std::mem::take(&mut *lock(&self.counts))),
+            TapCommand::QueueSnapshot => {
+                TapReply::Surveyed(match node.topology.snapshot().await? {
+                    NodeStatus::Active { snapshot, .. } => Some(snapshot),
+                    NodeStatus::Passive => None,
+                })
+            }
+            TapCommand::CatchUp => self.tap.catch_up().await.map(|()| TapReply::Done)?,
+            TapCommand::UnbrokenSince => TapReply::UnbrokenSince(self.tap.unbroken_since().await?),
+            TapCommand::EndReason => TapReply::EndReason(self.tap.end_reason()),
+            TapCommand::ClaimComplete(claims) => {
+                sender.send(claims).await;
+                TapReply::Done
             }
         })
     }
 }
 
-pub struct TapSite<'a> {
+pub struct TapHandle<'a> {
     /// The number that the tracker knows the node by.
     pub node: NodeIndex,
-    pub reach: Reach<'a>,
+    pub location: TapLocation<'a>,
 }
 
-pub enum Reach<'a> {
-    Here(&'a LocalTap),
-    Through { cluster: &'a Cluster, member: Member, broker: Name, index: NodeIndex },
+pub enum TapLocation<'a> {
+    Local(&'a LocalTap),
+    Remote { cluster: &'a Cluster, member: Member, broker: Name, index: NodeIndex },
 }
 
 /// Takes a step, and unwraps the one answer that fits it.
 macro_rules! take {
-    ($site:expr, $step:expr, $answer:pat => $value:expr) => {
-        match $site.take($step).await? {
+    ($handle:expr, $command:expr, $answer:pat => $value:expr) => {
+        match $handle.take($command).await? {
             $answer => Ok($value),
-            _ => Err(Fault::outage("a member answered another question than it was asked")),
+            _ => Err(BrokerError::outage("a member answered another question than it was asked")),
         }
     };
 }
 
-impl TapSite<'_> {
-    pub async fn take(&self, step: Step) -> Result<Taken, Fault> {
-        match &self.reach {
-            Reach::Here(tap) => tap.take(step).await,
-            Reach::Through { cluster, member, broker, index } => {
-                let question = TapStep { broker: broker.clone(), index: *index, step };
-                cluster.ask(member, &question, PATIENCE).await.map_err(Fault::outage)?
+impl TapHandle<'_> {
+    pub async fn take(&self, command: TapCommand) -> Result<TapReply, BrokerError> {
+        match &self.location {
+            TapLocation::Local(tap) => tap.take(command).await,
+            TapLocation::Remote { cluster, member, broker, index } => {
+                let rpc = TapRpc { broker: broker.clone(), index: *index, command };
+                cluster.ask(member, &rpc, COMMAND_TIMEOUT).await.map_err(BrokerError::outage)?
             }
         }
     }
 
-    pub async fn place(&self, plan: &TapPlan) -> Result<Placement, Fault> {
-        take!(self, Step::Place(plan.clone()), Taken::Placed(placement) => placement)
+    pub async fn place(&self, plan: &TapPlan) -> Result<InstalledTap, BrokerError> {
+        take!(self, TapCommand::Place(plan.clone()), TapReply::Placed(placement) => placement)
     }
 
-    pub async fn take_counts(&self) -> Result<CopyCounts, Fault> {
-        take!(self, Step::TakeCounts, Taken::Counts(counts) => counts)
+    pub async fn take_counts(&self) -> Result<CopyCounts, BrokerError> {
+        take!(self, TapCommand::TakeCounts, TapReply::Counts(counts) => counts)
     }
 
-    pub async fn survey(&self) -> Result<Option<Survey>, Fault> {
-        take!(self, Step::Survey, Taken::Surveyed(survey) => survey.map(|it| Survey { node: self.node, ..it }))
+    pub async fn snapshot(&self) -> Result<Option<QueueSnapshot>, BrokerError> {
+        take!(self, TapCommand::QueueSnapshot, TapReply::Surveyed(snapshot) => snapshot.map(|it| QueueSnapshot { node: self.node, ..it }))
     }
 
-    pub async fn end_reason(&self) -> Result<Option<String>, Fault> {
-        take!(self, Step::EndReason, Taken::EndReason(reason) => reason)
+    pub async fn end_reason(&self) -> Result<Option<String>, BrokerError> {
+        take!(self, TapCommand::EndReason, TapReply::EndReason(reason) => reason)
     }
 
-    pub async fn unbroken_since(&self) -> Result<Micros, Fault> {
-        take!(self, Step::UnbrokenSince, Taken::UnbrokenSince(since) => since)
+    pub async fn unbroken_since(&self) -> Result<Micros, BrokerError> {
+        take!(self, TapCommand::UnbrokenSince, TapReply::UnbrokenSince(since) => since)
     }
 }

@@ -27,13 +27,13 @@ impl Actor for TapReader {
             if !tap.is_total() {
                 let mut counts = lock(counts);
                 for observation in &observations {
-                    if let Observation::Message(sighting) = observation {
-                        counts.add(&sighting.address, 1);
+                    if let Observation::Message(event) = observation {
+                        counts.add(&event.address, 1);
                     }
                 }
             }
             // While this waits, copies pile up on the broker, which sheds them at its limit.
-            source.intake.send(observations).await;
+            source.sender.send(observations).await;
         }
         Ok(myself.cast(Round)?)
     }

@@ -23,9 +23,9 @@ pub(super) struct TapStore {
 impl TapStore {
     /// A write that fails is tried again at the next call.
     pub async fn keep_current(&mut self, broker: &WatchedBroker, database: &Database) {
-        let (mut orders, changed_at) = broker.shared_taps();
-        orders.retain(|order| !order.is_configured);
-        let (taps, name) = (StoredTaps { orders, changed_at }, &broker.config.name);
+        let (mut specs, changed_at) = broker.shared_taps();
+        specs.retain(|spec| !spec.is_configured);
+        let (taps, name) = (StoredTaps { specs, changed_at }, &broker.config.name);
         let is_news = taps != self.written && changed_at != Micros::MIN && !broker.is_stopping();
         if is_news && self.writing.is_none() {
             let (name, database) = (name.clone(), database.clone());
@@ -48,17 +48,16 @@ impl TapStore {
 /// Orders the stored taps again that have not run out.
 pub fn resume_taps(broker: &WatchedBroker, database: &Database) -> store::Result<()> {
     let (name, now) = (&broker.config.name, clock::now());
-    let Some(StoredTaps { mut orders, changed_at }) = Reader::open(database)?.taps(name)? else {
+    let Some(StoredTaps { mut specs, changed_at }) = Reader::open(database)?.taps(name)? else {
         return Ok(());
     };
     let configured = broker.taps_in_force();
     // An order replaces an earlier one for the same routes, and the configuration's is the later.
-    orders.retain(|order| {
-        order.is_in_force(now) && configured.iter().all(|it| it.route != order.route)
-    });
-    for order in &orders {
-        let subject = order.route.as_ref().map_or("*", Glob::pattern).to_owned();
-        let until = format!("until {}", order.until.unwrap_or(now).to_iso());
+    specs
+        .retain(|spec| spec.is_in_force(now) && configured.iter().all(|it| it.route != spec.route));
+    for spec in &specs {
+        let subject = spec.route.as_ref().map_or("*", Glob::pattern).to_owned();
+        let until = format!("until {}", spec.until.unwrap_or(now).to_iso());
         tracing::info!(
             "broker {name}: the tap on {subject} goes on {until}; `brokerscope tap --stop` ends it"
         );
@@ -73,6 +72,6 @@ pub fn resume_taps(broker: &WatchedBroker, database: &Database) -> store::Result
         }
         .record(database)?;
     }
-    broker.add_stored_taps(orders, changed_at.min(now));
+    broker.add_stored_taps(specs, changed_at.min(now));
     Ok(())
 }

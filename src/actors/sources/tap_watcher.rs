@@ -45,7 +45,7 @@ impl Actor for TapWatcher {
         // The other parts report why a node cannot be asked, and what was not seen is not stated.
         self.findings.send_replace(taps.update(listed.clone().unwrap_or_default(), clock::now()));
         let pause = match listed {
-            Err(fault) if fault.needs_a_person => PAUSE_AFTER_REFUSAL,
+            Err(error) if error.needs_a_person => PAUSE_AFTER_REFUSAL,
             Ok(unread) if unread.is_empty() => PERIOD,
             _ => SHORT_PERIOD,
         };

@@ -10,10 +10,10 @@ use ractor::{Actor, ActorRef};
 
 use crate::actors::watched::{Round, StreamView};
 use crate::actors::{Outcome, WatchedBroker};
-use crate::brokers::Streams;
+use crate::brokers::Topology;
 use crate::clock;
 use crate::model::text::printable;
-use crate::model::topology::{Change, Inspector};
+use crate::model::topology::{Change, PlacementChecker};
 use crate::store::Database;
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -21,34 +21,34 @@ const PERIOD: Duration = Duration::from_secs(1);
 const CHANGES_LOGGED: usize = 10;
 
 #[derive(Clone)]
-pub struct StreamRefresher {
+pub struct TopologyRefresher {
     pub broker: Arc<WatchedBroker>,
-    pub streams: Arc<dyn Streams>,
+    pub streams: Arc<dyn Topology>,
     pub database: Database,
 }
 
-impl Actor for StreamRefresher {
+impl Actor for TopologyRefresher {
     type Msg = Round;
-    type State = Inspector;
+    type State = PlacementChecker;
     type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<Inspector> {
+    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<PlacementChecker> {
         myself.cast(Round)?;
-        Ok(Inspector::default())
+        Ok(PlacementChecker::default())
     }
 
     async fn handle(
         &self,
         myself: ActorRef<Round>,
         Round: Round,
-        inspector: &mut Inspector,
+        checker: &mut PlacementChecker,
     ) -> Outcome {
         let mut view = None;
         // The adapter reports its own faults.
         if let Ok(layout) = self.streams.layout().await {
             let read_at = clock::now();
-            self.record(inspector.changes(&layout, read_at)).await;
-            let findings = inspector.findings(&layout, read_at);
+            self.record(checker.changes(&layout, read_at)).await;
+            let findings = checker.findings(&layout, read_at);
             view = Some(Arc::new(StreamView { layout, read_at, findings }));
         }
         self.broker.streams.send_replace(view);
@@ -57,7 +57,7 @@ impl Actor for StreamRefresher {
     }
 }
 
-impl StreamRefresher {
+impl TopologyRefresher {
     async fn record(&self, changes: Vec<Change>) {
         if changes.is_empty() {
             return;

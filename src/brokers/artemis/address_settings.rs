@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use serde::Deserialize;
 
 use super::connection::Connection;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::model::Micros;
 use crate::model::stats::queue_snapshot::QueueKind;
 use crate::{clock, lock};
@@ -76,7 +76,7 @@ impl Settings {
 struct Cache {
     /// With the connection that each was read over, and when.
     settings: HashMap<String, (u64, Micros, Settings)>,
-    graveyards: HashMap<String, QueueKind>,
+    dlq_addresses: HashMap<String, QueueKind>,
 }
 
 pub struct AddressSettings {
@@ -86,16 +86,16 @@ pub struct AddressSettings {
 
 impl AddressSettings {
     pub fn new(connection: Arc<Connection>, dead_letter_queues: &[String]) -> Self {
-        let graveyards =
+        let dlq_addresses =
             dead_letter_queues.iter().map(|name| (name.clone(), QueueKind::DeadLetter)).collect();
-        Self { connection, cache: Mutex::new(Cache { graveyards, ..Cache::default() }) }
+        Self { connection, cache: Mutex::new(Cache { dlq_addresses, ..Cache::default() }) }
     }
 
-    pub async fn read_defaults(&self) -> Result<(), Fault> {
+    pub async fn read_defaults(&self) -> Result<(), BrokerError> {
         self.of(PLAIN_ADDRESS).await.map(drop)
     }
 
-    pub async fn of(&self, address: &str) -> Result<Settings, Fault> {
+    pub async fn of(&self, address: &str) -> Result<Settings, BrokerError> {
         let link = self.connection.control()?;
         if let Some((number, read_at, settings)) = lock(&self.cache).settings.get(address)
             && *number == link.number
@@ -107,7 +107,7 @@ impl AddressSettings {
     }
 
     /// Asks the broker, whatever is cached.
-    pub async fn read(&self, address: &str) -> Result<Settings, Fault> {
+    pub async fn read(&self, address: &str) -> Result<Settings, BrokerError> {
         let link = self.connection.control()?;
         let read = link.json("broker", "getAddressSettingsAsJSON", &[address.into()]).await;
         let settings: Settings = read
@@ -118,7 +118,7 @@ impl AddressSettings {
             let all = std::mem::take(&mut cache.settings).into_values();
             let named = all.flat_map(|(.., it)| [it.dead_letter_address, it.expiry_address]);
             let named: foldhash::HashSet<String> = named.flatten().collect();
-            cache.graveyards.retain(|name, _| named.contains(name));
+            cache.dlq_addresses.retain(|name, _| named.contains(name));
         }
         cache.settings.insert(address.to_owned(), (link.number, clock::now(), settings.clone()));
         // An address that takes both kinds counts as one for expired messages, which say what they are.
@@ -127,10 +127,11 @@ impl AddressSettings {
             (&settings.expiry_address, QueueKind::Expiry),
         ];
         for (name, kind) in named {
-            if let Some(name) =
-                name.clone().filter(|name| !name.is_empty() && cache.graveyards.len() < MAX_CACHED)
+            if let Some(name) = name
+                .clone()
+                .filter(|name| !name.is_empty() && cache.dlq_addresses.len() < MAX_CACHED)
             {
-                let known = cache.graveyards.entry(name).or_insert(kind);
+                let known = cache.dlq_addresses.entry(name).or_insert(kind);
                 *known = if kind == QueueKind::Expiry { kind } else { *known };
             }
         }
@@ -148,8 +149,8 @@ impl AddressSettings {
     }
 
     /// Whether some address sends its dead letters or expired messages to `name`.
-    pub fn graveyard(&self, name: &str) -> Option<QueueKind> {
-        lock(&self.cache).graveyards.get(name).copied()
+    pub fn dlq_kind(&self, name: &str) -> Option<QueueKind> {
+        lock(&self.cache).dlq_addresses.get(name).copied()
     }
 }
 

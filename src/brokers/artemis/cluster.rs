@@ -20,7 +20,7 @@ impl Cluster {
 
     /// Until every node has been tried, a backup cannot be told from a node that is down.
     pub async fn first_attempts(&self) {
-        join_all(self.nodes.iter().map(|connection| connection.tether.link())).await;
+        join_all(self.nodes.iter().map(|connection| connection.reconnector.link())).await;
     }
 
     fn live(&self) -> impl Iterator<Item = (usize, &Connection, Arc<Link>)> {

@@ -20,9 +20,9 @@ use super::core::management::{self, Management};
 use super::core::session::Session;
 use super::jolokia::Jolokia;
 use super::scan::pool::Pool;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::health::HealthSlot;
-use crate::brokers::reconnect::{Dial, Tether};
+use crate::brokers::reconnect::{Connect, Reconnector};
 use crate::brokers::socket::Stream;
 use crate::config::{BrokerConfig, Endpoint, Live, Login, NodeConfig};
 use crate::lock;
@@ -36,7 +36,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Contacts over Jolokia are numbered from here, apart from those over Core.
-const FIRST_CONSOLE_CONTACT: u64 = 1 << 32;
+const FIRST_JOLOKIA_CONTACT: u64 = 1 << 32;
 /// A start time is computed from the uptime, so it wavers a little.
 const START_TOLERANCE: Micros = Micros::seconds(3);
 /// How often a further connection is tried, if a load balancer leads it to another node.
@@ -51,7 +51,7 @@ pub struct Link {
     pub browsing: Session,
     pub with_bodies: Session,
     /// When the acceptor was last found not to take our AMQP, and why.
-    pub amqp_refusal: Mutex<Option<(Micros, Fault)>>,
+    pub amqp_refusal: Mutex<Option<(Micros, BrokerError)>>,
 }
 
 impl Link {
@@ -85,32 +85,35 @@ pub struct Connection {
     pub login: Live<Login>,
     /// Set by the topology part, which can tell a standby from a node that is down.
     pub health: HealthSlot,
-    pub tether: Arc<Tether<Link>>,
+    pub reconnector: Arc<Reconnector<Link>>,
     pub jolokia: Option<Jolokia>,
     pub scan_pool: Pool,
     /// The queues in which the broker has failed to convert a message, with what is left to try.
     conversion_limits: Mutex<HashMap<String, Conversion>>,
     /// The last contact with the console, unless that failed.
-    console: Mutex<Option<Arc<Control>>>,
-    console_contacts: AtomicU64,
+    jolokia_endpoint: Mutex<Option<Arc<Control>>>,
+    jolokia_contacts: AtomicU64,
     tls: Option<(TlsConnector, ServerName<'static>)>,
     limiter: Arc<DefaultDirectRateLimiter>,
     last_node_id: Mutex<Option<String>>,
 }
 
-impl Dial for Connection {
+impl Connect for Connection {
     type Link = Link;
 
-    async fn connect(&self, number: u64) -> Result<Link, Fault> {
+    async fn connect(&self, number: u64) -> Result<Link, BrokerError> {
         let link = self.open_link(number).await?;
         link.client.follow_cluster().await;
         *lock(&self.last_node_id) = Some(link.node_id.clone());
         Ok(link)
     }
 
-    async fn hold(&self, link: &Link) -> Fault {
+    async fn hold(&self, link: &Link) -> BrokerError {
         let error = link.client.failed().await;
-        Fault::outage(format!("lost the connection to {}: {error}; reconnecting", self.endpoint))
+        BrokerError::outage(format!(
+            "lost the connection to {}: {error}; reconnecting",
+            self.endpoint
+        ))
     }
 
     fn health(&self) -> Option<&HealthSlot> {
@@ -139,34 +142,34 @@ impl Connection {
                 .transpose()?,
             scan_pool: Pool::default(),
             conversion_limits: Mutex::default(),
-            console: Mutex::default(),
-            console_contacts: AtomicU64::new(FIRST_CONSOLE_CONTACT),
+            jolokia_endpoint: Mutex::default(),
+            jolokia_contacts: AtomicU64::new(FIRST_JOLOKIA_CONTACT),
             endpoint,
             login: node.login.clone(),
             health,
             limiter: Arc::new(RateLimiter::direct(Quota::per_second(broker.management_rate))),
-            tether: Tether::new(),
+            reconnector: Reconnector::new(),
             last_node_id: Mutex::default(),
         })
     }
 
-    pub fn link(&self) -> Result<Arc<Link>, Fault> {
-        self.tether.link_now()
+    pub fn link(&self) -> Result<Arc<Link>, BrokerError> {
+        self.reconnector.link_now()
     }
 
     /// Core while it is connected, and else the console if it answered last time.
-    pub fn control(&self) -> Result<Arc<Control>, Fault> {
+    pub fn control(&self) -> Result<Arc<Control>, BrokerError> {
         self.link()
             .map(|link| link.control.clone())
-            .or_else(|fault| lock(&self.console).clone().ok_or(fault))
+            .or_else(|error| lock(&self.jolokia_endpoint).clone().ok_or(error))
     }
 
     /// Makes sure of the console, and makes a new contact if the node has restarted.
-    pub async fn reach_console(&self) -> Result<Arc<Control>, Fault> {
+    pub async fn reach_jolokia(&self) -> Result<Arc<Control>, BrokerError> {
         let Some(jolokia) = &self.jolokia else {
-            return Err(Fault::setup("no `management_urls` are set"));
+            return Err(BrokerError::setup("no `management_urls` are set"));
         };
-        let known = lock(&self.console).clone();
+        let known = lock(&self.jolokia_endpoint).clone();
         let reached = async {
             if let Some(known) = known
                 && (known.read_start().await? - known.started_at).0.abs() < START_TOLERANCE.0
@@ -174,18 +177,18 @@ impl Connection {
                 return Ok(known);
             }
             let (number, channel) = (
-                self.console_contacts.fetch_add(1, Ordering::Relaxed),
-                Channel::Jolokia(jolokia.console().await?),
+                self.jolokia_contacts.fetch_add(1, Ordering::Relaxed),
+                Channel::Jolokia(jolokia.jolokia_endpoint().await?),
             );
             Control::open(number, channel, self.limiter.clone()).await.map(Arc::new)
         };
         let reached = reached.await;
         // Over Core, an older broker refuses the session by itself.
         if reached.as_ref().is_ok_and(|control| !control.is_at_least(OLDEST_VERSION)) {
-            *lock(&self.console) = None;
+            *lock(&self.jolokia_endpoint) = None;
             return Err(self.too_old());
         }
-        *lock(&self.console) = reached.clone().ok();
+        *lock(&self.jolokia_endpoint) = reached.clone().ok();
         reached.map_err(|error| self.management_fault(&error, "use the console"))
     }
 
@@ -209,20 +212,20 @@ impl Connection {
     }
 
     /// What the acceptor strips from the start of an address's or a queue's name.
-    pub async fn stripped_prefix(&self, name: &str) -> Result<String, Fault> {
+    pub async fn stripped_prefix(&self, name: &str) -> Result<String, BrokerError> {
         let prefix = self.link()?.browsing.stripped_prefix(name).await;
-        prefix.map_err(|error| self.fault(&error, &format!("look up {name:?}"), "a role"))
+        prefix.map_err(|error| self.error(&error, &format!("look up {name:?}"), "a role"))
     }
 
     pub async fn close(&self) {
-        let link = self.tether.close();
+        let link = self.reconnector.close();
         self.scan_pool.close().await;
         if let Some(link) = link {
             link.close().await;
         }
     }
 
-    pub async fn open_link(&self, number: u64) -> Result<Link, Fault> {
+    pub async fn open_link(&self, number: u64) -> Result<Link, BrokerError> {
         let client = self.open_socket(Duration::ZERO).await?;
         // The socket's task would outlive a caller that fails or stops waiting.
         let mut unfinished = FailOnDrop(Some(&client));
@@ -232,14 +235,14 @@ impl Connection {
     }
 
     /// See [`Client::start`] for `pause`.
-    pub async fn open_socket(&self, pause: Duration) -> Result<Client, Fault> {
+    pub async fn open_socket(&self, pause: Duration) -> Result<Client, BrokerError> {
         Ok(Client::start(self.open_stream().await?, pause))
     }
 
-    pub async fn open_stream(&self) -> Result<Stream, Fault> {
+    pub async fn open_stream(&self) -> Result<Stream, BrokerError> {
         let endpoint = &self.endpoint;
         let unreachable = |cause: &dyn std::fmt::Display| {
-            Fault::outage(format!(
+            BrokerError::outage(format!(
                 "cannot reach {endpoint}: {cause}; waiting for the broker to come up"
             ))
         };
@@ -256,27 +259,27 @@ impl Connection {
         match timeout(CONNECT_TIMEOUT, connector.connect(name.clone(), stream)).await {
             Ok(Ok(stream)) => Ok(Box::new(stream)),
             Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
-                Err(Fault::setup(format!(
+                Err(BrokerError::setup(format!(
                     "TLS with {endpoint} failed: {error}; check that this port uses TLS, that `tls.ca_file` holds \
                  the broker's authority, and that the URL has the host name in its certificate"
                 )))
             }
-            _ => Err(Fault::outage(format!(
+            _ => Err(BrokerError::outage(format!(
                 "{endpoint} did not complete a TLS handshake; if this port has no TLS, use tcp://"
             ))),
         }
     }
 
-    async fn log_in(&self, client: &Client, number: u64) -> Result<Link, Fault> {
+    async fn log_in(&self, client: &Client, number: u64) -> Result<Link, BrokerError> {
         let session = Session::open(client, &self.login.current(), true)
             .await
             .map_err(|error| self.login_fault(error))?;
         let management = Management::open(session.clone()).await.map_err(|error| {
-            let rights = "createAddress, createNonDurableQueue, consume and send";
-            self.fault(
+            let permissions = "createAddress, createNonDurableQueue, consume and send";
+            self.error(
                 &error,
                 "make its management reply queue",
-                &format!("{rights} on {}#", management::REPLY_PREFIX),
+                &format!("{permissions} on {}#", management::REPLY_PREFIX),
             )
         })?;
         let described = async {
@@ -294,82 +297,84 @@ impl Connection {
         described.await.map_err(|error| self.management_fault(&error, "read the broker's counters"))
     }
 
-    fn too_old(&self) -> Fault {
+    fn too_old(&self) -> BrokerError {
         let [major, minor] = OLDEST_VERSION;
-        Fault::setup(format!(
+        BrokerError::setup(format!(
             "{} is too old: brokerscope needs Artemis {major}.{minor} or later; upgrade the broker",
             self.endpoint
         ))
     }
 
-    fn login_fault(&self, error: CoreError) -> Fault {
+    fn login_fault(&self, error: CoreError) -> BrokerError {
         let endpoint = &self.endpoint;
         let other_port = "give the port of an acceptor whose `protocols` include CORE (usually 61616), with ssl:// if it uses TLS";
         match (&error, &self.login.user()) {
-            (CoreError::Refused { code: code::SECURITY, .. }, Some(user)) => Fault::setup(format!(
-                "{endpoint} refused the login of user {user:?}; check the user and password"
-            )),
-            (CoreError::Refused { code: code::SECURITY, .. }, None) => Fault::setup(format!(
+            (CoreError::Refused { code: code::SECURITY, .. }, Some(user)) => {
+                BrokerError::setup(format!(
+                    "{endpoint} refused the login of user {user:?}; check the user and password"
+                ))
+            }
+            (CoreError::Refused { code: code::SECURITY, .. }, None) => BrokerError::setup(format!(
                 "{endpoint} needs a login; give one, as in tcp://user:password@{endpoint}"
             )),
             (CoreError::Refused { code: code::INCOMPATIBLE_VERSION, .. }, _) => self.too_old(),
-            (CoreError::Malformed(_), _) => Fault::setup(format!(
+            (CoreError::Malformed(_), _) => BrokerError::setup(format!(
                 "{endpoint} does not speak Artemis's Core protocol; {other_port}"
             )),
-            (CoreError::Io(cause), _) if cause.contains("alert") => Fault::setup(format!(
+            (CoreError::Io(cause), _) if cause.contains("alert") => BrokerError::setup(format!(
                 "TLS with {endpoint} failed: {cause}; give a client certificate that it trusts in `tls.cert_file` and `tls.key_file`"
             )),
             // A proxy in front of a broker that is still starting does the same.
-            (CoreError::Closed | CoreError::Timeout, _) => Fault::outage(format!(
+            (CoreError::Closed | CoreError::Timeout, _) => BrokerError::outage(format!(
                 "{endpoint} took the connection but did not answer a Core login; if the broker is up, {other_port}"
             )),
-            _ => self.fault(&error, "log in", "a role"),
+            _ => self.error(&error, "log in", "a role"),
         }
     }
 
-    pub fn other_node_fault(&self) -> Fault {
-        Fault::outage(format!(
+    pub fn other_node_fault(&self) -> BrokerError {
+        BrokerError::outage(format!(
             "further connections to {} reach another node; if that is a load balancer, list each node in `urls`",
             self.endpoint
         ))
     }
 
-    pub fn browse_fault(&self, error: &CoreError, queue: &str) -> Fault {
-        self.fault(error, &format!("browse {queue:?}"), "browse on its address")
+    pub fn browse_fault(&self, error: &CoreError, queue: &str) -> BrokerError {
+        self.error(error, &format!("browse {queue:?}"), "browse on its address")
     }
 
-    pub fn send_fault(&self, error: &CoreError, queue: &str) -> Fault {
-        self.fault(error, &format!("send to {queue:?}"), "send on its address")
+    pub fn send_fault(&self, error: &CoreError, queue: &str) -> BrokerError {
+        self.error(error, &format!("send to {queue:?}"), "send on its address")
     }
 
-    pub fn management_fault(&self, error: &CoreError, action: &str) -> Fault {
-        self.fault(error, action, &format!("manage on {}", management::ADDRESS))
+    pub fn management_fault(&self, error: &CoreError, action: &str) -> BrokerError {
+        self.error(error, action, &format!("manage on {}", management::ADDRESS))
     }
 
-    /// Describes a failure to do `action`, which needs the permissions `rights`.
-    pub fn fault(&self, error: &CoreError, action: &str, rights: &str) -> Fault {
+    /// Describes a failure to do `action`, which needs the permissions `permissions`.
+    pub fn error(&self, error: &CoreError, action: &str, permissions: &str) -> BrokerError {
         let (endpoint, user) = (&self.endpoint, self.login.user().unwrap_or("anonymous".into()));
         let says = |words| matches!(error, CoreError::Management(text) if text.contains(words));
-        if let CoreError::ConsoleRefused(what) = error {
-            Fault::setup(format!(
+        if let CoreError::JolokiaRefused(what) = error {
+            BrokerError::setup(format!(
                 "the console of {endpoint} refused {}; check `management_user` and its password, its role in management.xml, and that jolokia-access.xml allows the URL's host",
                 printable(what)
             ))
         } else if error.has_code(code::BAD_FILTER) || says("AMQ229020") {
-            Fault::input(
+            BrokerError::input(
                 "the broker cannot parse the filter; write it as a JMS selector, such as region = 'eu' AND retries > 2",
             )
         } else if says("does not have permission") {
-            Fault::setup(format!(
+            BrokerError::setup(format!(
                 "{endpoint} does not let user {user:?} {action}: {}; grant that in broker.xml's <security-settings>",
                 printable(&error.to_string())
             ))
         } else if error.has_code(code::SECURITY) {
             let remedy =
-                format!("give one of its roles {rights} in broker.xml's <security-settings>");
-            Fault::setup(format!("{endpoint} does not let user {user:?} {action}; {remedy}"))
+                format!("give one of its roles {permissions} in broker.xml's <security-settings>");
+            BrokerError::setup(format!("{endpoint} does not let user {user:?} {action}; {remedy}"))
         } else {
-            Fault::outage(format!(
+            BrokerError::outage(format!(
                 "cannot {action} on {endpoint}: {}",
                 printable(&error.to_string())
             ))

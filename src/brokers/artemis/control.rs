@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 
 use super::core::management::{self, Management};
-use super::jolokia::Console;
+use super::jolokia::JolokiaEndpoint;
 use crate::clock;
 use crate::model::Micros;
 use crate::model::ids::hash;
@@ -17,7 +17,7 @@ use crate::protocols::core;
 
 pub enum Channel {
     Core(Management),
-    Jolokia(Console),
+    Jolokia(JolokiaEndpoint),
 }
 
 /// One unbroken contact with a node, and what was learnt of the node when it was made.
@@ -106,7 +106,9 @@ impl Control {
                 let name = operation.split('(').next().unwrap_or(operation);
                 management.operation(resource, name, arguments).await
             }
-            Channel::Jolokia(console) => console.operation(resource, operation, arguments).await,
+            Channel::Jolokia(jolokia_endpoint) => {
+                jolokia_endpoint.operation(resource, operation, arguments).await
+            }
         }
     }
 
@@ -128,7 +130,7 @@ impl Control {
         self.limiter.until_ready().await;
         match &self.channel {
             Channel::Core(management) => management.attribute(resource, name).await,
-            Channel::Jolokia(console) => console.attribute(resource, name).await,
+            Channel::Jolokia(jolokia_endpoint) => jolokia_endpoint.attribute(resource, name).await,
         }
     }
 }

@@ -8,16 +8,16 @@ use super::connection::Link;
 use super::conversion::Conversion;
 use super::core::browser::Browser;
 use super::core::code;
-use super::permissions::{self, Rights};
+use super::permissions::{self, Permissions};
 use super::{Parts, mirror};
-use crate::brokers::checks::{Check, Examination, Grade};
+use crate::brokers::checks::{Check, DoctorReport, Grade};
 use crate::brokers::health::PartHealth;
-use crate::brokers::{Fault, Notifications, Standing, Tap, Topology};
+use crate::brokers::{BrokerError, NodeStatus, Notifications, StatsSource, Tap};
 use crate::config::BrokerConfig;
 use crate::model::explain::plural::counted;
 use crate::model::flow::Capture;
-use crate::model::stats::queue_snapshot::{QueueKind, QueueReading};
-use crate::model::{Name, Survey};
+use crate::model::stats::queue_snapshot::{QueueKind, QueueStats};
+use crate::model::{Name, QueueSnapshot};
 use crate::protocols::core;
 
 /// Each costs a management call.
@@ -25,17 +25,17 @@ const MAX_ADDRESSES_TRIED: usize = 100;
 const NAMES_SHOWN: usize = 5;
 const PLUGIN: &str =
     "org.apache.activemq.artemis.core.server.plugin.impl.NotificationActiveMQServerPlugin";
-const ADD_RIGHTS: &str = "give the user the role brokerscope, and merge this into <security-settings> in \
+const ADD_PERMISSIONS: &str = "give the user the role brokerscope, and merge this into <security-settings> in \
     broker.xml. Only the closest match applies, so repeat in a new one what other roles need there";
 
-pub async fn examine(node: &Parts, cluster: &Cluster, config: &BrokerConfig) -> Examination {
+pub async fn run_checks(node: &Parts, cluster: &Cluster, config: &BrokerConfig) -> DoctorReport {
     let mut checks = Vec::new();
-    let standing = node.topology.survey().await;
+    let node_status = node.topology.snapshot().await;
     let link = node.connection.link().ok();
-    match (standing, &link) {
-        (Ok(Standing::Active { survey, .. }), Some(link)) => {
+    match (node_status, &link) {
+        (Ok(NodeStatus::Active { snapshot, .. }), Some(link)) => {
             let user = node.connection.login.user().unwrap_or("anonymous".into());
-            let count = survey.queues().count();
+            let count = snapshot.queues().count();
             checks.push(Check::ok(
                 "connection",
                 format!(
@@ -43,7 +43,7 @@ pub async fn examine(node: &Parts, cluster: &Cluster, config: &BrokerConfig) -> 
                     count = counted(count, "queue")
                 ),
             ));
-            let visit = Visit { node, link, survey: &survey, config };
+            let visit = NodeCheck { node, link, snapshot: &snapshot, config };
             checks.extend((!cluster.unlisted_peers(link).is_empty()).then(|| {
                 Check::limited(
                     "cluster",
@@ -61,18 +61,18 @@ pub async fn examine(node: &Parts, cluster: &Cluster, config: &BrokerConfig) -> 
                 )),
             }
         }
-        (Ok(Standing::Active { .. }), None) => {
-            checks.extend(node.connection.link().err().map(|fault| {
+        (Ok(NodeStatus::Active { .. }), None) => {
+            checks.extend(node.connection.link().err().map(|failure| {
                 lacking(
                     "connection",
-                    &fault,
+                    &failure,
                     &[permissions::MANAGE, permissions::MANAGEMENT_REPLIES],
                 )
             }));
         }
-        (Err(fault), _) => checks.push(lacking(
+        (Err(failure), _) => checks.push(lacking(
             "connection",
-            &fault,
+            &failure,
             &[permissions::MANAGE, permissions::MANAGEMENT_REPLIES],
         )),
         _ => {
@@ -83,21 +83,21 @@ pub async fn examine(node: &Parts, cluster: &Cluster, config: &BrokerConfig) -> 
     if node.connection.jolokia.is_some()
         && !matches!(node.connection.health.get(), PartHealth::Standby(_))
     {
-        checks.push(match node.connection.reach_console().await {
+        checks.push(match node.connection.reach_jolokia().await {
             Ok(_) => Check::ok("console", "serves counters, messages and jobs when Core is down"),
-            Err(fault) => Check { grade: Grade::Limited, ..Check::failed("console", &fault) },
+            Err(failure) => Check { grade: Grade::Limited, ..Check::failed("console", &failure) },
         });
     }
     let version = link.map(|link| link.version.clone());
-    Examination { node: node.connection.endpoint.to_string(), version, checks }
+    DoctorReport { node: node.connection.endpoint.to_string(), version, checks }
 }
 
-/// A failure, with the lines that grant `rights` if a permission is what it lacks.
-fn lacking(name: &'static str, fault: &Fault, rights: &[Rights]) -> Check {
-    let check = Check::failed(name, fault);
-    if fault.message.contains("<security-settings>") {
-        Check { remedy: Some(ADD_RIGHTS.to_owned()), ..check }
-            .with_lines(permissions::as_xml(rights))
+/// A failure, with the lines that grant `permissions` if a permission is what it lacks.
+fn lacking(name: &'static str, failure: &BrokerError, permissions: &[Permissions]) -> Check {
+    let check = Check::failed(name, failure);
+    if failure.message.contains("<security-settings>") {
+        Check { remedy: Some(ADD_PERMISSIONS.to_owned()), ..check }
+            .with_lines(permissions::as_xml(permissions))
     } else {
         check
     }
@@ -110,23 +110,23 @@ fn listed<T: std::fmt::Display>(names: &[T]) -> String {
     shown.join(", ")
 }
 
-struct Visit<'a> {
+struct NodeCheck<'a> {
     node: &'a Parts,
     link: &'a Link,
-    survey: &'a Survey,
+    snapshot: &'a QueueSnapshot,
     config: &'a BrokerConfig,
 }
 
-impl Visit<'_> {
+impl NodeCheck<'_> {
     /// The lasting queues that the agent may look into.
-    fn queues(&self) -> impl Iterator<Item = (&Name, &QueueReading)> {
+    fn queues(&self) -> impl Iterator<Item = (&Name, &QueueStats)> {
         let rules = self.config.routes.get();
         let is_traced = move |address: &str| {
             rules.may_trace(address) || rules.replying_to(address).next().is_some()
         };
-        let queues = self.survey.queues().filter(move |(address, queue)| match queue.kind {
+        let queues = self.snapshot.queues().filter(move |(address, queue)| match queue.kind {
             QueueKind::Regular => is_traced(address),
-            kind => kind.holds_remains(),
+            kind => kind.is_dlq(),
         });
         queues.take(MAX_ADDRESSES_TRIED)
     }
@@ -134,7 +134,7 @@ impl Visit<'_> {
     async fn notifications(&self) -> Check {
         match self.node.notifications.subscribe(&self.config.routes.get()).await {
             Ok(_) => Check::ok("notifications", "sees responders come and go"),
-            Err(fault) => lacking("notifications", &fault, &[permissions::NOTIFICATIONS]),
+            Err(failure) => lacking("notifications", &failure, &[permissions::NOTIFICATIONS]),
         }
     }
 
@@ -153,7 +153,7 @@ impl Visit<'_> {
                 "may not browse {}, so it cannot see the requests that wait there",
                 listed(&refused)
             );
-            let check = Check::limited("browsing", message, ADD_RIGHTS)
+            let check = Check::limited("browsing", message, ADD_PERMISSIONS)
                 .with_lines(permissions::as_xml(&[permissions::BROWSE]));
             Check { grade: Grade::Failed, ..check }
         } else if tried == 0 {
@@ -176,7 +176,7 @@ impl Visit<'_> {
     async fn amqp(&self) -> Check {
         match self.node.connection.open_amqp(Duration::ZERO).await {
             Ok(_) => Check::ok("amqp", "reads, archives and taps AMQP messages as they were sent"),
-            Err(fault) => Check { grade: Grade::Limited, ..Check::failed("amqp", &fault) },
+            Err(failure) => Check { grade: Grade::Limited, ..Check::failed("amqp", &failure) },
         }
     }
 
@@ -195,7 +195,7 @@ impl Visit<'_> {
     }
 
     async fn tap(&self) -> Check {
-        match (self.node.tap.rehearse(self.link).await, self.config.capture) {
+        match (self.node.tap.try_install(self.link).await, self.config.capture) {
             (Ok(()), Capture::Tap) => Check::ok("tap", "may tap, so it sees every request"),
             (Ok(()), Capture::Sample) => Check::limited(
                 "tap",
@@ -203,9 +203,9 @@ impl Visit<'_> {
                 "run `brokerscope tap ROUTE --for 10m` when needed, or add to [[broker]]",
             )
             .with_lines(r#"capture = "tap""#),
-            (Err(fault), Capture::Tap) => lacking("tap", &fault, &[permissions::TAP]),
-            (Err(fault), Capture::Sample) => {
-                Check { grade: Grade::Limited, ..lacking("tap", &fault, &[permissions::TAP]) }
+            (Err(failure), Capture::Tap) => lacking("tap", &failure, &[permissions::TAP]),
+            (Err(failure), Capture::Sample) => {
+                Check { grade: Grade::Limited, ..lacking("tap", &failure, &[permissions::TAP]) }
             }
         }
     }
@@ -235,10 +235,10 @@ impl Visit<'_> {
 
     async fn temporary_queues(&self) -> core::Result<Check> {
         const NAME: &str = "temporary queues";
-        let is_temporary = |(_, queue): &(&Name, &QueueReading)| {
+        let is_temporary = |(_, queue): &(&Name, &QueueStats)| {
             queue.kind == QueueKind::Temporary && !queue.is_subscription
         };
-        let temporary = self.survey.queues().filter(is_temporary).map(|(address, _)| address);
+        let temporary = self.snapshot.queues().filter(is_temporary).map(|(address, _)| address);
         let odd: Vec<_> =
             temporary.filter(|address| !crate::model::ids::is_generated_name(address)).collect();
         Ok(if let Some(note) = self.node.tap.obstacle() {

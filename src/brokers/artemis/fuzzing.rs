@@ -44,8 +44,8 @@ pub fn frames(bytes: &[u8]) {
         |(message, address)| {
             show(&message);
             let fields = Fields::from_message(&message, &CorrelationHeaders::default()).ok()?;
-            let sighting = fields.into_sighting((*address).into(), 0, NOW, Presence::Routed);
-            Some(Observation::Message(sighting.into()))
+            let event = fields.into_event((*address).into(), 0, NOW, Presence::Routed);
+            Some(Observation::Message(event.into()))
         },
     ));
 }

@@ -41,8 +41,8 @@ impl Jolokia {
         })
     }
 
-    pub async fn console(&self) -> core::Result<Console> {
-        Ok(Console { broker: self.find(ANY_BROKER).await?, jolokia: self.clone() })
+    pub async fn jolokia_endpoint(&self) -> core::Result<JolokiaEndpoint> {
+        Ok(JolokiaEndpoint { broker: self.find(ANY_BROKER).await?, jolokia: self.clone() })
     }
 
     async fn find(&self, pattern: &str) -> core::Result<String> {
@@ -76,7 +76,7 @@ impl Jolokia {
             |error: reqwest::Error| CoreError::Io(format!("its console: {}", root_cause(&error)));
         let response = request.send().await.map_err(failed)?;
         if matches!(response.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
-            return Err(CoreError::ConsoleRefused("the login".to_owned()));
+            return Err(CoreError::JolokiaRefused("the login".to_owned()));
         }
         let body = read_body(response, MAX_ANSWER).await.map_err(failed)?;
         let unreadable =
@@ -93,19 +93,19 @@ impl Jolokia {
         match answer.get("status").and_then(Json::as_u64) {
             Some(200) => serde_json::from_value(answer.remove("value").unwrap_or_default())
                 .map_err(unreadable),
-            Some(403) => Err(CoreError::ConsoleRefused(format!("the call ({error})"))),
+            Some(403) => Err(CoreError::JolokiaRefused(format!("the call ({error})"))),
             _ => Err(CoreError::Management(error)),
         }
     }
 }
 
 /// A console, with the name that its broker has there.
-pub struct Console {
+pub struct JolokiaEndpoint {
     jolokia: Jolokia,
     broker: String,
 }
 
-impl Console {
+impl JolokiaEndpoint {
     pub async fn operation<T: DeserializeOwned>(
         &self,
         resource: &str,

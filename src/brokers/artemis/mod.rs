@@ -36,11 +36,11 @@ use self::capture::tap::{Owner, Tapper};
 use self::cluster::Cluster;
 use self::connection::Connection;
 use self::dlq::{ArtemisDlq, NodeClient};
-use self::stats::Surveyor;
-use super::checks::{Examination, Swept};
+use self::stats::StatsReader;
+use super::checks::{CleanupReport, DoctorReport};
 use super::health::{HealthSlot, PartHealth};
 use super::{Broker, Node, NodeHealth};
-use super::{Standing, Topology};
+use super::{NodeStatus, StatsSource};
 use crate::config::AgentConfig;
 use crate::config::BrokerConfig;
 use crate::model::NodeIndex;
@@ -59,7 +59,7 @@ pub struct Artemis {
 
 struct Parts {
     connection: Arc<Connection>,
-    topology: Arc<Surveyor>,
+    topology: Arc<StatsReader>,
     messages: Arc<Messages>,
     notifications: Arc<Listener>,
     settings: Arc<AddressSettings>,
@@ -78,10 +78,10 @@ impl Artemis {
         let connections = connections.collect::<anyhow::Result<Vec<_>>>()?;
         let cluster = Arc::new(Cluster::new(connections.clone()));
         let nodes = (0..).zip(connections).map(|(index, connection): (NodeIndex, _)| {
-            connection.tether.start(connection.clone());
+            connection.reconnector.start(connection.clone());
             let settings =
                 Arc::new(AddressSettings::new(connection.clone(), &config.dead_letter_queues));
-            let topology = Arc::new(Surveyor::new(
+            let topology = Arc::new(StatsReader::new(
                 index,
                 connection.clone(),
                 cluster.clone(),
@@ -120,7 +120,7 @@ impl Broker for Artemis {
     fn nodes(&self) -> Vec<Node> {
         let nodes = (0..).zip(&self.nodes).zip(&self.dlqs).map(|((index, parts), dlq)| Node {
             index,
-            connection_changed: parts.connection.tether.changes(),
+            connection_changed: parts.connection.reconnector.changes(),
             topology: parts.topology.clone(),
             browser: Some(parts.messages.clone()),
             notifications: Some(parts.notifications.clone()),
@@ -157,23 +157,25 @@ impl Broker for Artemis {
         nodes.collect()
     }
 
-    async fn examine(&self) -> Vec<Examination> {
+    async fn run_checks(&self) -> Vec<DoctorReport> {
         self.cluster.first_attempts().await;
-        join_all(self.nodes.iter().map(|node| doctor::examine(node, &self.cluster, &self.config)))
-            .await
+        join_all(
+            self.nodes.iter().map(|node| doctor::run_checks(node, &self.cluster, &self.config)),
+        )
+        .await
     }
 
-    async fn clean_up(&self) -> Vec<Swept> {
+    async fn clean_up(&self) -> Vec<CleanupReport> {
         self.cluster.first_attempts().await;
         let swept = self.nodes.iter().map(async |Parts { connection, topology, .. }| {
             let outcome = async {
-                if let Standing::Passive = topology.survey().await? {
+                if let NodeStatus::Passive = topology.snapshot().await? {
                     return Ok(vec!["on standby".to_owned()]);
                 }
                 let swept = capture::tap::sweep(&*connection.link()?).await;
                 swept.map_err(|error| connection.management_fault(&error, "remove taps"))
             };
-            Swept { node: connection.endpoint.to_string(), outcome: outcome.await }
+            CleanupReport { node: connection.endpoint.to_string(), outcome: outcome.await }
         });
         join_all(swept).await
     }

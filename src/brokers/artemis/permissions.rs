@@ -4,35 +4,36 @@ use crate::model::flow::Capture;
 
 const ROLE: &str = "brokerscope";
 
-pub struct Rights {
+pub struct Permissions {
     addresses: &'static str,
     permissions: &'static [&'static str],
 }
 
-pub const MANAGE: Rights = Rights { addresses: "activemq.management", permissions: &["manage"] };
-pub const MANAGEMENT_REPLIES: Rights = Rights {
+pub const MANAGE: Permissions =
+    Permissions { addresses: "activemq.management", permissions: &["manage"] };
+pub const MANAGEMENT_REPLIES: Permissions = Permissions {
     addresses: "activemq.management.brokerscope.#",
     permissions: &["createAddress", "createNonDurableQueue", "consume", "send"],
 };
-pub const NOTIFICATIONS: Rights = Rights {
+pub const NOTIFICATIONS: Permissions = Permissions {
     addresses: "activemq.notifications",
     permissions: &["createNonDurableQueue", "deleteNonDurableQueue", "consume"],
 };
-pub const BROWSE: Rights = Rights { addresses: "#", permissions: &["browse"] };
-pub const TAP: Rights = Rights {
+pub const BROWSE: Permissions = Permissions { addresses: "#", permissions: &["browse"] };
+pub const TAP: Permissions = Permissions {
     addresses: "brokerscope.tap.#",
     permissions: &["createNonDurableQueue", "consume", "send"],
 };
 
-impl Rights {
+impl Permissions {
     pub fn in_words(&self) -> String {
         format!("{} on {}", self.permissions.join(", "), self.addresses)
     }
 }
 
-pub fn as_xml(all: &[Rights]) -> String {
+pub fn as_xml(all: &[Permissions]) -> String {
     let mut lines = Vec::new();
-    for Rights { addresses, permissions } in all {
+    for Permissions { addresses, permissions } in all {
         lines.push(format!(r#"<security-setting match="{addresses}">"#));
         lines.extend(
             permissions.iter().map(|it| format!(r#"  <permission type="{it}" roles="{ROLE}"/>"#)),

@@ -12,7 +12,7 @@ use super::connection::Connection;
 use super::control::Control;
 use super::listing::{self, QueueRow};
 use super::selector;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::repair::{Browsed, Page, Visitor};
 use crate::model::explain::plural::{agreeing, counted};
 use crate::model::message::Message;
@@ -38,7 +38,7 @@ impl Scanner {
         queue: &str,
         filter: Option<&str>,
         visit: Visitor<'_, MessageSummary>,
-    ) -> Result<ScanEnd, Fault> {
+    ) -> Result<ScanEnd, BrokerError> {
         let mut visited = Vec::new();
         let mut is_first = true;
         loop {
@@ -74,7 +74,7 @@ impl Scanner {
         queue: &str,
         filter: Option<&str>,
         visit: Visitor<'_, (MessageSummary, Message)>,
-    ) -> Result<ScanEnd, Fault> {
+    ) -> Result<ScanEnd, BrokerError> {
         let mut cursor =
             Cursor::open(&self.connection, queue, filter, Bodies::Whole, usize::MAX).await?;
         while let Some(entry) = cursor.next().await? {
@@ -88,14 +88,14 @@ impl Scanner {
     }
 
     /// Large bodies are left out.
-    pub async fn page(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, Fault> {
+    pub async fn page(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError> {
         let is_wanted = |index, _| index >= page.offset;
         let search =
             Search { bodies: Bodies::Small, expected: page.offset + page.limit, most: page.limit };
         self.search(queue, page.filter.as_deref(), search, is_wanted).await
     }
 
-    pub async fn message(&self, queue: &str, id: i64) -> Result<Option<Browsed>, Fault> {
+    pub async fn message(&self, queue: &str, id: i64) -> Result<Option<Browsed>, BrokerError> {
         let search = Search { bodies: Bodies::Whole, expected: usize::MAX, most: 1 };
         Ok(self.search(queue, None, search, |_, found| found == id).await?.pop())
     }
@@ -107,7 +107,7 @@ impl Scanner {
         filter: Option<&str>,
         Search { bodies, expected, most }: Search,
         is_wanted: impl Fn(usize, i64) -> bool,
-    ) -> Result<Vec<Browsed>, Fault> {
+    ) -> Result<Vec<Browsed>, BrokerError> {
         loop {
             let mut cursor =
                 Cursor::open(&self.connection, queue, filter, bodies, expected).await?;
@@ -128,7 +128,9 @@ impl Scanner {
                 End::FailedConversion => {}
                 End::Short { missing } if filter.is_none() => {
                     let cause = shortfall(missing);
-                    return Err(Fault::outage(format!("{queue} was not read to its end: {cause}")));
+                    return Err(BrokerError::outage(format!(
+                        "{queue} was not read to its end: {cause}"
+                    )));
                 }
                 _ => return Ok(found),
             }
@@ -158,7 +160,7 @@ impl<'a> Subject<'a> {
         control: Arc<Control>,
         name: &str,
         filter: Option<&'a str>,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, BrokerError> {
         let action = format!("browse {name:?}");
         // Such a filter would end the parentheses that keep our own conditions in force.
         if filter.is_some_and(|filter| !selector::is_balanced(filter)) {
@@ -175,7 +177,7 @@ impl<'a> Subject<'a> {
         selector::narrowed(self.filter, Some(condition)).unwrap_or_default()
     }
 
-    fn fault(&self, error: &CoreError) -> Fault {
+    fn error(&self, error: &CoreError) -> BrokerError {
         self.connection.browse_fault(error, &self.queue.name)
     }
 
@@ -194,9 +196,9 @@ impl<'a> Subject<'a> {
     }
 
     /// Whether every message that waited at the start still does, with none of them ahead of it.
-    async fn is_unchanged(&self) -> Result<bool, Fault> {
+    async fn is_unchanged(&self) -> Result<bool, BrokerError> {
         let before = self.queue.counters();
-        let now = self.counters_now().await.map_err(|error| self.fault(&error))?;
+        let now = self.counters_now().await.map_err(|error| self.error(&error))?;
         Ok(departures(&before, &now) == 0
             && (before.in_delivery, before.scheduled) == (now.in_delivery, now.scheduled))
     }

@@ -12,11 +12,11 @@ use super::control::Control;
 use super::listing::{self, QueueRow};
 use crate::brokers::amqp10::CLIENT_ID_PREFIX;
 use crate::brokers::health::{HealthSlot, PartHealth};
-use crate::brokers::{Consumer, Fault, Standing, Topology};
+use crate::brokers::{BrokerError, Consumer, NodeStatus, StatsSource};
 use crate::model::capture::responders::consumer_name;
 use crate::model::ids::mix;
-use crate::model::stats::queue_snapshot::{MAX_QUEUES, QueueKind, QueueReading};
-use crate::model::{Micros, Name, NodeIndex, Survey};
+use crate::model::stats::queue_snapshot::{MAX_QUEUES, QueueKind, QueueStats};
+use crate::model::{Micros, Name, NodeIndex, QueueSnapshot};
 use crate::protocols::core::{self, CoreError};
 use crate::{clock, lock};
 
@@ -42,7 +42,7 @@ struct Consumers {
     by_session: HashMap<String, Name>,
 }
 
-pub struct Surveyor {
+pub struct StatsReader {
     node: NodeIndex,
     connection: Arc<Connection>,
     cluster: Arc<Cluster>,
@@ -54,7 +54,7 @@ pub struct Surveyor {
     pub health: HealthSlot,
 }
 
-impl Surveyor {
+impl StatsReader {
     pub fn new(
         node: NodeIndex,
         connection: Arc<Connection>,
@@ -79,13 +79,13 @@ impl Surveyor {
         lock(&self.consumers).by_session.get(session).cloned()
     }
 
-    async fn read(&self, link: &Control) -> Result<Standing, Fault> {
+    async fn read(&self, link: &Control) -> Result<NodeStatus, BrokerError> {
         self.settings.read_defaults().await?;
         let listed = async {
-            let survey = self.read_queues(link).await?;
-            let consumers = self.read_consumers(link, &survey).await?;
-            Ok(Standing::Active {
-                survey,
+            let snapshot = self.read_queues(link).await?;
+            let consumers = self.read_consumers(link, &snapshot).await?;
+            Ok(NodeStatus::Active {
+                snapshot,
                 consumers,
                 unlisted_peers: self
                     .connection
@@ -120,12 +120,12 @@ impl Surveyor {
         Ok((lasting.rows, lasting.is_exhaustive, false))
     }
 
-    async fn read_queues(&self, link: &Control) -> core::Result<Survey> {
+    async fn read_queues(&self, link: &Control) -> core::Result<QueueSnapshot> {
         let asked_at = clock::now();
         let (rows, is_exhaustive, has_all_temporary) = self.list_queues(link, asked_at).await?;
         let (node, connection, started_at, answered_at) =
             (self.node, link.number, link.started_at, clock::now());
-        let mut survey = Survey {
+        let mut snapshot = QueueSnapshot {
             node,
             connection,
             started_at,
@@ -134,7 +134,7 @@ impl Surveyor {
             is_exhaustive,
             has_all_temporary,
             left_out: lock(&self.queue_count).saturating_sub(rows.len()) as u32,
-            ..Survey::default()
+            ..QueueSnapshot::default()
         };
         for row in rows {
             let is_internal = row.internal_queue.0 != 0
@@ -143,27 +143,27 @@ impl Surveyor {
             if is_internal {
                 continue;
             }
-            let queues = &mut survey.addresses.entry(row.address.clone()).or_default().queues;
+            let queues = &mut snapshot.addresses.entry(row.address.clone()).or_default().queues;
             // A queue can move from one page to the next between two calls.
             if queues.iter().all(|queue| queue.name != row.name) {
                 queues.reserve_exact(1);
                 queues.push(self.reading(row));
             }
         }
-        Ok(survey)
+        Ok(snapshot)
     }
 
-    fn reading(&self, row: QueueRow) -> QueueReading {
-        let graveyard =
-            self.settings.graveyard(&row.address).or_else(|| self.settings.graveyard(&row.name));
+    fn reading(&self, row: QueueRow) -> QueueStats {
+        let dlq_kind =
+            self.settings.dlq_kind(&row.address).or_else(|| self.settings.dlq_kind(&row.name));
         let counters = row.counters();
-        QueueReading {
+        QueueStats {
             name: row.name,
             incarnation: row.id.0,
             kind: if row.temporary.0 != 0 {
                 QueueKind::Temporary
             } else {
-                graveyard.unwrap_or_default()
+                dlq_kind.unwrap_or_default()
             },
             is_subscription: row.routing_type.eq_ignore_ascii_case("multicast"),
             is_unsafe_to_browse: row.purge_on_no_consumers.0 != 0,
@@ -176,20 +176,20 @@ impl Surveyor {
     async fn read_consumers(
         &self,
         link: &Control,
-        survey: &Survey,
+        snapshot: &QueueSnapshot,
     ) -> core::Result<Arc<[Consumer]>> {
-        let lasting = survey.queues().filter(|(_, queue)| queue.kind != QueueKind::Temporary);
+        let lasting = snapshot.queues().filter(|(_, queue)| queue.kind != QueueKind::Temporary);
         let digest =
             lasting.fold(link.number, |digest, (_, queue)| mix(digest, queue.counters.consumers));
         {
             let known = lock(&self.consumers);
-            let is_holding = survey.queues().any(|(_, queue)| queue.counters.in_delivery > 0);
+            let is_holding = snapshot.queues().any(|(_, queue)| queue.counters.in_delivery > 0);
             let most = match (digest == known.digest, is_holding) {
                 (false, _) => Micros::seconds(2),
                 (true, true) => Micros::seconds(10),
                 (true, false) => Micros::minutes(1),
             };
-            if known.listed_at.is_some_and(|at| survey.asked_at - at < most) {
+            if known.listed_at.is_some_and(|at| snapshot.asked_at - at < most) {
                 return Ok(known.all.clone());
             }
         }
@@ -219,15 +219,15 @@ impl Surveyor {
         }
         let all: Arc<[Consumer]> = all.into();
         *lock(&self.consumers) =
-            Consumers { listed_at: Some(survey.asked_at), digest, all: all.clone(), by_session };
+            Consumers { listed_at: Some(snapshot.asked_at), digest, all: all.clone(), by_session };
         Ok(all)
     }
 }
 
-impl Surveyor {
+impl StatsReader {
     /// Nothing for a node that is passive.
-    async fn reach(&self) -> Result<Option<Arc<Control>>, Fault> {
-        if self.connection.tether.link().await.is_err() {
+    async fn reach(&self) -> Result<Option<Arc<Control>>, BrokerError> {
+        if self.connection.reconnector.link().await.is_err() {
             self.cluster.first_attempts().await;
         }
         if let Some(why) = self.cluster.passivity(self.node).await {
@@ -236,25 +236,26 @@ impl Surveyor {
         }
         match self.connection.health.record(self.connection.link()) {
             Ok(link) => Ok(Some(link.control.clone())),
-            Err(fault) => self.connection.reach_console().await.map(Some).map_err(|_| fault),
+            Err(error) => self.connection.reach_jolokia().await.map(Some).map_err(|_| error),
         }
     }
 }
 
 #[async_trait]
-impl Topology for Surveyor {
+impl StatsSource for StatsReader {
     async fn identify(&self) -> Option<Name> {
         Some(self.reach().await.ok()??.node_id.as_str().into())
     }
 
-    async fn survey(&self) -> Result<Standing, Fault> {
-        let Some(link) = self.reach().await? else { return Ok(Standing::Passive) };
-        let mut standing = self.read(&link).await;
-        if standing.is_err() && self.connection.control().is_ok_and(|now| now.number == link.number)
+    async fn snapshot(&self) -> Result<NodeStatus, BrokerError> {
+        let Some(link) = self.reach().await? else { return Ok(NodeStatus::Passive) };
+        let mut node_status = self.read(&link).await;
+        if node_status.is_err()
+            && self.connection.control().is_ok_and(|now| now.number == link.number)
         {
             // A lasting queue may have been deleted in the middle of the listing.
-            standing = self.read(&link).await;
+            node_status = self.read(&link).await;
         }
-        self.health.record(standing)
+        self.health.record(node_status)
     }
 }

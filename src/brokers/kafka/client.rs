@@ -10,7 +10,7 @@ use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::config::{KafkaConfig, Live, Login, Secret};
 use crate::lock;
 use crate::tls::TlsFiles;
@@ -89,7 +89,7 @@ impl Settings {
         &self,
         more: &[(&str, &str)],
         context: C,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, BrokerError> {
         let mut config = self.config.clone();
         if let Some(login) = self.login() {
             config
@@ -106,7 +106,7 @@ impl Settings {
                 KafkaError::ClientConfig(_, _, key, _) => format!("{key} is not valid"),
                 _ => "a setting holds a character that it cannot".to_owned(),
             };
-            Fault::setup(format!(
+            BrokerError::setup(format!(
                 "cannot set up a Kafka client: {cause}; check the broker's section"
             ))
         })
@@ -118,7 +118,7 @@ impl Settings {
         bytes: usize,
         fetch_wait: Duration,
         isolation: Isolation,
-    ) -> Result<Arc<Client>, Fault> {
+    ) -> Result<Arc<Client>, BrokerError> {
         let isolation = match isolation {
             Isolation::Committed => "read_committed",
             Isolation::Uncommitted => "read_uncommitted",
@@ -136,14 +136,14 @@ impl Settings {
             ("fetch.queue.backoff.ms", "5"),
             ("fetch.wait.max.ms", &fetch_wait.as_millis().to_string()),
         ];
-        Ok(Arc::new(Client(Background(Some(self.create(&settings, Complaints::default())?)))))
+        Ok(Arc::new(Client(Background(Some(self.create(&settings, ClientErrors::default())?)))))
     }
 
     /// It never subscribes or commits, so it joins nothing. `group` must exist, since looking one up
     /// makes a new cluster create `__consumer_offsets`.
-    pub fn group_client(&self, group: &str) -> Result<GroupClient, Fault> {
+    pub fn group_client(&self, group: &str) -> Result<GroupClient, BrokerError> {
         let settings = [("group.id", group), ("enable.auto.commit", "false")];
-        Ok(GroupClient(Client(Background(Some(self.create(&settings, Complaints::default())?)))))
+        Ok(GroupClient(Client(Background(Some(self.create(&settings, ClientErrors::default())?)))))
     }
 
     #[cfg(test)]
@@ -157,9 +157,9 @@ impl Settings {
 
 /// librdkafka tells why it cannot connect only through this.
 #[derive(Default)]
-pub struct Complaints(Mutex<Option<(Code, String)>>);
+pub struct ClientErrors(Mutex<Option<(Code, String)>>);
 
-impl ClientContext for Complaints {
+impl ClientContext for ClientErrors {
     fn error(&self, error: KafkaError, reason: &str) {
         let weight = |code| match code {
             Code::Authentication | Code::SSL => 2,
@@ -173,7 +173,7 @@ impl ClientContext for Complaints {
     }
 }
 
-impl ConsumerContext for Complaints {}
+impl ConsumerContext for ClientErrors {}
 
 /// Ending a client waits for its threads, which may be in a name lookup, so another thread does it.
 pub struct Background<T: Send + 'static>(pub Option<T>);
@@ -192,7 +192,7 @@ impl<T: Send> Drop for Background<T> {
     }
 }
 
-pub struct Client(Background<BaseConsumer<Complaints>>);
+pub struct Client(Background<BaseConsumer<ClientErrors>>);
 
 /// A client with a group id.
 pub struct GroupClient(Client);
@@ -220,7 +220,7 @@ impl Client {
     }
 
     /// The weightiest one since the last call. They pile up until this is called.
-    pub fn take_complaint(&self) -> Option<(Code, String)> {
+    pub fn take_client_error(&self) -> Option<(Code, String)> {
         while self.0.poll(Duration::ZERO).is_some() {}
         lock(&self.0.context().0).take()
     }

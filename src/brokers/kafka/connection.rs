@@ -9,11 +9,11 @@ use rdkafka::metadata::Metadata;
 use tokio::net::TcpStream;
 
 use super::client::{Client, GroupClient, Isolation, Settings, TIMEOUT};
-use super::publisher::Outlet;
+use super::publisher::ProducerClient;
 use super::{errors, record, version};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::health::HealthSlot;
-use crate::brokers::reconnect::{Dial, Tether};
+use crate::brokers::reconnect::{Connect, Reconnector};
 use crate::config::{BrokerConfig, Endpoint, KafkaConfig, Login};
 use crate::lock;
 use crate::model::Name;
@@ -37,14 +37,14 @@ pub struct Replicas {
 }
 
 #[derive(Debug, Default)]
-pub struct Atlas {
+pub struct ClusterMetadata {
     /// The live ones, each with the address that it advertises.
     pub brokers: BTreeMap<i32, Endpoint>,
     /// Those that the user may describe, each with its partitions in order.
     pub topics: BTreeMap<Name, Vec<Replicas>>,
 }
 
-impl Atlas {
+impl ClusterMetadata {
     fn of(metadata: &Metadata) -> Self {
         let brokers = metadata.brokers().iter().map(|it| {
             (
@@ -97,14 +97,14 @@ pub struct Link {
     login: Option<Arc<Login>>,
     /// One for each [`Isolation`].
     browsers: [Spare<Arc<Client>>; 2],
-    pub outlet: Spare<Outlet>,
+    pub producer_client: Spare<ProducerClient>,
     groups: OnceLock<GroupClient>,
-    atlas: Mutex<Arc<Atlas>>,
+    metadata: Mutex<Arc<ClusterMetadata>>,
 }
 
 impl Link {
-    pub fn atlas(&self) -> Arc<Atlas> {
-        lock(&self.atlas).clone()
+    pub fn metadata(&self) -> Arc<ClusterMetadata> {
+        lock(&self.metadata).clone()
     }
 
     pub fn browser(&self, isolation: Isolation) -> &Spare<Arc<Client>> {
@@ -116,7 +116,7 @@ pub struct Connection {
     pub cluster: Arc<KafkaConfig>,
     pub settings: Settings,
     pub health: HealthSlot,
-    pub tether: Arc<Tether<Link>>,
+    pub reconnector: Arc<Reconnector<Link>>,
     period: Duration,
 }
 
@@ -128,23 +128,23 @@ impl Connection {
     ) -> anyhow::Result<Self> {
         let (settings, period) =
             (Settings::new(&cluster, &config.tls)?, config.sample_interval.as_duration());
-        Ok(Self { cluster, settings, health, tether: Tether::new(), period })
+        Ok(Self { cluster, settings, health, reconnector: Reconnector::new(), period })
     }
 
-    pub async fn link(&self) -> Result<Arc<Link>, Fault> {
-        self.tether.link().await
+    pub async fn link(&self) -> Result<Arc<Link>, BrokerError> {
+        self.reconnector.link().await
     }
 
     /// A client of its own for reading a topic. It may be put back afterwards.
-    pub fn browser(&self, link: &Link, isolation: Isolation) -> Result<Arc<Client>, Fault> {
+    pub fn browser(&self, link: &Link, isolation: Isolation) -> Result<Arc<Client>, BrokerError> {
         let create = || self.settings.client(BROWSE_BYTES, BROWSE_WAIT, isolation);
         link.browser(isolation).take().map_or_else(create, Ok)
     }
 
     /// Reads the metadata now, for a caller that must not miss a new topic.
-    pub async fn refresh(&self, link: &Link) -> Result<(), Fault> {
-        let atlas = self.read_atlas(&link.client).await?;
-        *lock(&link.atlas) = atlas;
+    pub async fn refresh(&self, link: &Link) -> Result<(), BrokerError> {
+        let metadata = self.read_metadata(&link.client).await?;
+        *lock(&link.metadata) = metadata;
         Ok(())
     }
 
@@ -157,34 +157,38 @@ impl Connection {
         link.groups.get()
     }
 
-    async fn read_atlas(&self, client: &Arc<Client>) -> Result<Arc<Atlas>, Fault> {
-        let atlas = client.ask(|client| client.metadata().map(|it| Atlas::of(&it))).await;
-        let complaint = client.take_complaint();
-        atlas.map(Arc::new).map_err(|_| errors::of_connection(&self.cluster, complaint))
+    async fn read_metadata(
+        &self,
+        client: &Arc<Client>,
+    ) -> Result<Arc<ClusterMetadata>, BrokerError> {
+        let metadata =
+            client.ask(|client| client.metadata().map(|it| ClusterMetadata::of(&it))).await;
+        let client_error = client.take_client_error();
+        metadata.map(Arc::new).map_err(|_| errors::of_connection(&self.cluster, client_error))
     }
 }
 
 /// A bootstrap server answers even where the addresses that it gives for the brokers lead nowhere.
-pub async fn reach(id: i32, address: &Endpoint) -> Result<(), Fault> {
+pub async fn reach(id: i32, address: &Endpoint) -> Result<(), BrokerError> {
     let connecting = TcpStream::connect((address.host.as_str(), address.port));
     let connected = tokio::time::timeout(TIMEOUT, connecting).await;
     connected.unwrap_or_else(|elapsed| Err(elapsed.into())).map(drop).map_err(|error| {
-        Fault::outage(format!(
+        BrokerError::outage(format!(
             "broker {id} advertises {address}, which cannot be reached from here ({error}); if it runs, mend its advertised.listeners, or give a listener that is meant for this network"
         ))
     })
 }
 
-impl Dial for Connection {
+impl Connect for Connection {
     type Link = Link;
 
     /// A new client each time, as an old one does not repeat a complaint.
-    async fn connect(&self, number: u64) -> Result<Link, Fault> {
+    async fn connect(&self, number: u64) -> Result<Link, BrokerError> {
         let login = self.settings.login();
         let client = self.settings.client(BROWSE_BYTES, BROWSE_WAIT, Isolation::Committed)?;
-        let atlas = self.read_atlas(&client).await?;
-        if !atlas.brokers.is_empty() {
-            let some = atlas.brokers.iter().take(BROKERS_TRIED);
+        let metadata = self.read_metadata(&client).await?;
+        if !metadata.brokers.is_empty() {
+            let some = metadata.brokers.iter().take(BROKERS_TRIED);
             select_ok(some.map(|(id, address)| Box::pin(reach(*id, address)))).await?;
         }
         version::check(&self.settings, &self.cluster.bootstrap_servers()).await?;
@@ -194,36 +198,36 @@ impl Dial for Connection {
             client,
             number,
             browsers: [Spare(Mutex::default()), Spare(Mutex::default())],
-            outlet: Spare(Mutex::default()),
+            producer_client: Spare(Mutex::default()),
             groups: OnceLock::new(),
-            atlas: Mutex::new(atlas),
+            metadata: Mutex::new(metadata),
         })
     }
 
-    async fn hold(&self, link: &Link) -> Fault {
+    async fn hold(&self, link: &Link) -> BrokerError {
         let mut next_try = Instant::now();
         loop {
-            let pause = PAUSE_PER_PARTITION * link.atlas().partition_count() as u32;
+            let pause = PAUSE_PER_PARTITION * link.metadata().partition_count() as u32;
             tokio::time::sleep(pause.max(self.period)).await;
             let refreshed = match self.refresh(link).await {
                 // It may have asked the one broker that is down.
-                Err(_) if link.atlas().brokers.len() > 1 => self.refresh(link).await,
+                Err(_) if link.metadata().brokers.len() > 1 => self.refresh(link).await,
                 refreshed => refreshed,
             };
-            if let Err(fault) = refreshed {
-                return fault;
+            if let Err(error) = refreshed {
+                return error;
             }
             // The link's clients would be refused the next time that they connect to a broker. They
             // are kept until the new login works, as the file may be changed before the cluster is.
             if self.settings.login() != link.login && Instant::now() >= next_try {
                 if self.connect(link.number).await.is_ok() {
-                    return Fault::outage("the login has changed; connecting again");
+                    return BrokerError::outage("the login has changed; connecting again");
                 }
                 next_try = Instant::now() + NEW_LOGIN_PAUSE;
             }
-            link.groups.get().and_then(|client| client.take_complaint());
+            link.groups.get().and_then(|client| client.take_client_error());
             link.browsers.iter().for_each(Spare::expire);
-            link.outlet.expire();
+            link.producer_client.expire();
         }
     }
 

@@ -99,8 +99,8 @@ pub fn summary(record: &Record, conventions: &Conventions) -> MessageSummary {
     let request = |origin: &Name| {
         let mut sent = view::moment(record, None, clock::now());
         sent.sender_clock = sent_at;
-        let request = conventions.sighting(
-            &conventions.home(origin),
+        let request = conventions.event(
+            &conventions.topic_context(origin),
             failure.partition.zip(failure.offset)?,
             record,
             sent,

@@ -8,19 +8,19 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use super::client::Isolation;
 use super::connection::{Link, reach};
 use super::native::{Feed, Fetched};
-use super::range_scan::Extent;
+use super::range_scan::OffsetRanges;
 use super::{Kafka, errors, permissions};
 use crate::brokers::checks::Check;
-use crate::brokers::{Fault, Streams};
+use crate::brokers::{BrokerError, Topology};
 use crate::clock;
 use crate::model::explain::plural::{agreeing, counted};
-use crate::model::topology::Inspector;
+use crate::model::topology::PlacementChecker;
 
 /// Of the scout, which looks at some topics in each.
 const ROUNDS: usize = 10;
 const TOPICS_NAMED: usize = 10;
 
-pub async fn examine(adapter: &Kafka) -> Vec<Check> {
+pub async fn run_checks(adapter: &Kafka) -> Vec<Check> {
     let mut checks = Vec::new();
     if let Err(check) = run(adapter, &mut checks).await {
         checks.push(*check);
@@ -32,10 +32,10 @@ pub async fn examine(adapter: &Kafka) -> Vec<Check> {
 async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>> {
     let cluster = &adapter.connection.cluster;
     let link =
-        adapter.connection.link().await.map_err(|fault| Check::failed("connection", &fault))?;
+        adapter.connection.link().await.map_err(|error| Check::failed("connection", &error))?;
     let login =
         cluster.sasl.as_ref().map(|sasl| format!(" as {:?} by {}", sasl.user(), sasl.mechanism));
-    let brokers = link.atlas().brokers.len();
+    let brokers = link.metadata().brokers.len();
     checks.push(Check::ok(
         "connection",
         format!(
@@ -45,18 +45,21 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
         ),
     ));
     let reached =
-        join_all(link.atlas().brokers.iter().map(|(id, address)| reach(*id, address))).await;
+        join_all(link.metadata().brokers.iter().map(|(id, address)| reach(*id, address))).await;
     checks.extend(
         reached.iter().filter_map(|it| Some(Check::failed("connection", it.as_ref().err()?))),
     );
 
-    let census =
-        adapter.topology.census(&link).await.map_err(|fault| Check::failed("topics", &fault))?;
+    let offset_snapshot = adapter
+        .topology
+        .offset_snapshot(&link)
+        .await
+        .map_err(|error| Check::failed("topics", &error))?;
     let grant = |name, message, right| {
         Check::limited(name, message, "if there should be some, grant this")
             .with_lines(permissions::grant(cluster, right))
     };
-    checks.push(match census.watermarks.len() {
+    checks.push(match offset_snapshot.watermarks.len() {
         0 => grant(
             "topics",
             "no topic is listed: there is none, or the user's ACLs allow none",
@@ -68,7 +71,7 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
         ),
     });
     if let Ok(layout) = adapter.topology.layout().await {
-        let findings = Inspector::default().findings(&layout, clock::now());
+        let findings = PlacementChecker::default().findings(&layout, clock::now());
         checks.extend(
             findings
                 .into_iter()
@@ -76,9 +79,9 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
                 .map(|it| Check::limited("partitions", it.message, it.remedy)),
         );
     }
-    let atlas = link.atlas();
+    let metadata = link.metadata();
     let groups = link.client.ask(move |client| {
-        atlas
+        metadata
             .brokers
             .keys()
             .map(|broker| Ok(client.group_names(*broker)?.len()))
@@ -97,25 +100,26 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
     for topic in declared {
         checks.push(match try_reading(adapter, &link, topic).await {
             Ok(()) => Check::ok("routes", format!("topic {topic} can be read")),
-            Err(fault) => Check::failed("routes", &fault),
+            Err(error) => Check::failed("routes", &error),
         });
     }
     for _ in 0..ROUNDS {
-        if adapter.scout.look_around(&link, &census.watermarks).await {
+        if adapter.discovery.discover(&link, &offset_snapshot.watermarks).await {
             break;
         }
     }
-    let finds = adapter.scout.finds();
+    let discovered = adapter.discovery.discovered();
     checks.extend(
-        finds.refused.values().take(TOPICS_NAMED).map(|fault| Check::lacking("routes", fault)),
+        discovered.refused.values().take(TOPICS_NAMED).map(|error| Check::lacking("routes", error)),
     );
-    let found: Vec<&str> = finds.requests.iter().take(TOPICS_NAMED).map(|name| &**name).collect();
+    let found: Vec<&str> =
+        discovered.requests.iter().take(TOPICS_NAMED).map(|name| &**name).collect();
     if !found.is_empty() {
         checks.push(Check::ok(
             "routes",
             format!(
                 "{} requests: {}",
-                agreeing(finds.requests.len(), "topic holds", "topics hold"),
+                agreeing(discovered.requests.len(), "topic holds", "topics hold"),
                 found.join(", ")
             ),
         ));
@@ -136,10 +140,13 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
             try_reading(adapter, &link, topic.trim())
                 .await
                 .err()
-                .map(|fault| Check::lacking("dead letters", &fault)),
+                .map(|error| Check::lacking("dead letters", &error)),
         );
     }
-    let dead = census.watermarks.keys().filter(|topic| adapter.scout.is_dead_letter_topic(topic));
+    let dead = offset_snapshot
+        .watermarks
+        .keys()
+        .filter(|topic| adapter.discovery.is_dead_letter_topic(topic));
     checks.push(Check::ok(
         "dead letters",
         format!(
@@ -151,14 +158,14 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
 }
 
 /// Fetches from the end of a partition, which takes the right to read even where it is empty.
-async fn try_reading(adapter: &Kafka, link: &Arc<Link>, topic: &str) -> Result<(), Fault> {
-    let extent = Extent::existing(link, topic).await?;
+async fn try_reading(adapter: &Kafka, link: &Arc<Link>, topic: &str) -> Result<(), BrokerError> {
+    let ranges = OffsetRanges::existing(link, topic).await?;
     let (client, end) = (
         adapter.connection.browser(link, Isolation::Committed)?,
-        extent.offsets.first().map_or(0, |held| held.end),
+        ranges.offsets.first().map_or(0, |held| held.end),
     );
-    let fault = |code| errors::of_topic(topic, "Read", code);
-    let mut feed = Feed::open(&client, topic, 0, end).map_err(fault)?;
+    let error = |code| errors::of_topic(topic, "Read", code);
+    let mut feed = Feed::open(&client, topic, 0, end).map_err(error)?;
     let answer = async {
         loop {
             match feed.poll(|_| ()) {
@@ -169,5 +176,5 @@ async fn try_reading(adapter: &Kafka, link: &Arc<Link>, topic: &str) -> Result<(
         }
     };
     let answer = tokio::time::timeout(super::client::TIMEOUT * 2, answer).await;
-    answer.unwrap_or(Err(Code::OperationTimedOut)).map_err(fault)
+    answer.unwrap_or(Err(Code::OperationTimedOut)).map_err(error)
 }

@@ -2,36 +2,38 @@
 
 use rdkafka::error::RDKafkaErrorCode as Code;
 
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::config::KafkaConfig;
 use crate::model::text::printable;
 
 /// Why the cluster could not be reached, by what the client complained of.
-pub fn of_connection(cluster: &KafkaConfig, complaint: Option<(Code, String)>) -> Fault {
+pub fn of_connection(cluster: &KafkaConfig, client_error: Option<(Code, String)>) -> BrokerError {
     let servers = cluster.bootstrap_servers();
-    let (code, reason) = complaint.unwrap_or((Code::OperationTimedOut, "no answer".to_owned()));
+    let (code, reason) = client_error.unwrap_or((Code::OperationTimedOut, "no answer".to_owned()));
     // It starts with the URL again, and ends with the time that the attempt took.
     let reason = reason.split_once("/bootstrap: ").map_or(&*reason, |(_, rest)| rest);
     let reason = printable(reason.split(" (after ").next().unwrap_or(reason)).replace("; ", ", ");
     match (code, &cluster.sasl) {
         (Code::Authentication, Some(sasl)) if reason.contains("handshake failed") => {
-            Fault::setup(format!(
+            BrokerError::setup(format!(
                 "{servers} does not take a login by {} ({reason}); set `sasl_mechanism` to one that it lists, or leave `user` out",
                 sasl.mechanism
             ))
         }
-        (Code::Authentication, Some(sasl)) => Fault::setup(format!(
+        (Code::Authentication, Some(sasl)) => BrokerError::setup(format!(
             "{servers} refused the login of {:?} by {}: wrong user name or password; check `user`, `password` and `sasl_mechanism`",
             sasl.user(),
             sasl.mechanism
         )),
-        (Code::SSL, _) if reason.contains("certificate verify failed") => Fault::setup(format!(
-            "the certificate of {servers} is not trusted: it is from an unknown CA, or for another host name; set tls.ca_file to its CA's certificate, and use the name that it was made for"
-        )),
-        _ if code == Code::SSL || is_about_tls(&reason) => Fault::outage(format!(
+        (Code::SSL, _) if reason.contains("certificate verify failed") => {
+            BrokerError::setup(format!(
+                "the certificate of {servers} is not trusted: it is from an unknown CA, or for another host name; set tls.ca_file to its CA's certificate, and use the name that it was made for"
+            ))
+        }
+        _ if code == Code::SSL || is_about_tls(&reason) => BrokerError::outage(format!(
             "TLS with {servers} failed ({reason}); check that the port takes TLS, and whether it wants tls.cert_file"
         )),
-        _ => Fault::outage(format!(
+        _ => BrokerError::outage(format!(
             "cannot reach {servers} ({reason}); check that Kafka runs there, and whether that listener needs kafka+ssl:// or a login"
         )),
     }
@@ -43,24 +45,24 @@ fn is_about_tls(reason: &str) -> bool {
 }
 
 /// `operation` is the ACL that the attempt needed.
-pub fn of_topic(topic: &str, operation: &str, code: Code) -> Fault {
+pub fn of_topic(topic: &str, operation: &str, code: Code) -> BrokerError {
     let topic = printable(topic);
     match code {
-        code if is_unauthorized(code) => Fault::setup(format!(
+        code if is_unauthorized(code) => BrokerError::setup(format!(
             "an ACL is missing: the user is not authorized to {operation} topic {topic}; grant it with kafka-acls.sh --add --allow-principal User:NAME --operation {operation} --topic {topic}"
         )),
-        Code::PolicyViolation => Fault::setup(format!(
+        Code::PolicyViolation => BrokerError::setup(format!(
             "Kafka does not delete records of {topic}, as it is compacted; add `delete` to its cleanup.policy"
         )),
-        code if is_missing(code) => Fault::setup(format!(
+        code if is_missing(code) => BrokerError::setup(format!(
             "topic {topic} does not exist; check its spelling against `brokerscope queues`"
         )),
         code => of_request(&format!("{} topic {topic}", operation.to_lowercase()), code),
     }
 }
 
-pub fn of_request(what: &str, code: Code) -> Fault {
-    Fault::outage(format!(
+pub fn of_request(what: &str, code: Code) -> BrokerError {
+    BrokerError::outage(format!(
         "cannot {what}: {code}; check that the brokers run, and can be reached by the names that they advertise"
     ))
 }

@@ -45,7 +45,7 @@ pub fn dead_letter(bytes: &[u8]) {
     assert!(topic_name(origin.as_bytes()).is_some(), "a replay could go to {origin:?}");
     record.timestamp = failure.sent_at;
     let (conventions, place) = (Conventions::default(), failure.partition.zip(failure.offset));
-    let (home, sent) = (conventions.home(&origin), moment(&record, None, NOW));
-    let request = conventions.sighting(&home, place.unwrap_or_default(), &record, sent);
+    let (topic_context, sent) = (conventions.topic_context(&origin), moment(&record, None, NOW));
+    let request = conventions.event(&topic_context, place.unwrap_or_default(), &record, sent);
     track_alone(request.map(|it| Observation::Message(it.into())));
 }

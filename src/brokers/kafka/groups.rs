@@ -17,8 +17,8 @@ const TRACED_PERIOD: Micros = Micros::seconds(2);
 const PAUSE_PER_BROKER: Micros = Micros::millis(200);
 const OTHER_PERIOD: Micros = Micros::seconds(15);
 /// Consumers commit every five seconds by default.
-const SHORTEST_PATIENCE: Micros = Micros::seconds(10);
-const DEFAULT_PATIENCE: Micros = Micros::seconds(30);
+const SHORTEST_TIMEOUT: Micros = Micros::seconds(10);
+const DEFAULT_TIMEOUT: Micros = Micros::seconds(30);
 
 #[derive(Clone, Debug, Default)]
 struct Known {
@@ -39,12 +39,14 @@ impl Groups {
     }
 
     fn list(&mut self, link: &Link, now: Micros) {
-        let atlas = link.atlas();
-        if now - self.listed_at < TRACED_PERIOD.max(PAUSE_PER_BROKER * atlas.brokers.len() as i64) {
+        let metadata = link.metadata();
+        if now - self.listed_at
+            < TRACED_PERIOD.max(PAUSE_PER_BROKER * metadata.brokers.len() as i64)
+        {
             return;
         }
         let before = std::mem::take(&mut self.known);
-        for &coordinator in atlas.brokers.keys() {
+        for &coordinator in metadata.brokers.keys() {
             let names = link.client.group_names(coordinator).unwrap_or_else(|_| {
                 let own = before.iter().filter(|(_, known)| known.coordinator == coordinator);
                 own.map(|(name, _)| name.clone()).collect()
@@ -102,9 +104,9 @@ impl Groups {
             let mut lags = lags(&group, watermarks, traced);
             for (topic, lag) in &mut lags {
                 let deadline = rules.rule_for(topic).and_then(|rule| rule.deadline);
-                let patience = deadline.unwrap_or(DEFAULT_PATIENCE).max(SHORTEST_PATIENCE);
+                let max_wait = deadline.unwrap_or(DEFAULT_TIMEOUT).max(SHORTEST_TIMEOUT);
                 (lag.group, lag.topic, lag.read_at) = (name.clone(), topic.clone(), now);
-                lag.patience = traced.contains_key(topic).then_some(patience);
+                lag.max_wait = traced.contains_key(topic).then_some(max_wait);
             }
             let known = self.known.entry(name).or_default();
             (known.read_at, known.lags) = (now, lags.into_values().collect());
@@ -128,7 +130,8 @@ fn lags(group: &Group, watermarks: &Watermarks, traced: &LastRecords) -> BTreeMa
         let (Some(held), Ok(committed @ 0..)) = (held, *committed) else { continue };
         let first = committed.max(held.start);
         let lag = held.end.saturating_sub(first).max(0).cast_unsigned();
-        let last_record = traced.get(topic).and_then(|lanes| *lanes.get(index)?);
+        let last_record =
+            traced.get(topic).and_then(|partition_readers| *partition_readers.get(index)?);
         // One offset may be just the marker that ends a transaction.
         let has_work = last_record.map_or(lag > 1, |offset| lag > 0 && offset >= first);
         let partition = PartitionLag { partition: *partition, committed, lag, has_work };

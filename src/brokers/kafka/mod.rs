@@ -33,11 +33,11 @@ use tokio::sync::watch;
 use self::capture::Reader;
 use self::connection::Connection;
 use self::dlq::KafkaDlq;
-use self::stats::Surveyor;
-use self::topic_discovery::Scout;
+use self::stats::StatsReader;
+use self::topic_discovery::TopicDiscovery;
 use self::transport::Messages;
 use self::view::LiveConventions;
-use super::checks::{Examination, Swept};
+use super::checks::{CleanupReport, DoctorReport};
 use super::health::{HealthSlot, PartHealth};
 use super::{Broker, Node, NodeHealth};
 use crate::config::{BrokerConfig, KafkaConfig};
@@ -47,8 +47,8 @@ pub struct Kafka {
     name: Name,
     config: BrokerConfig,
     connection: Arc<Connection>,
-    scout: Arc<Scout>,
-    topology: Arc<Surveyor>,
+    discovery: Arc<TopicDiscovery>,
+    topology: Arc<StatsReader>,
     consumer: Arc<Reader>,
     dlq: Arc<KafkaDlq>,
 }
@@ -63,7 +63,7 @@ impl Kafka {
         let name: Name = cluster.nodes[0].endpoint.to_string().into();
         let connection = Arc::new(Connection::new(config, cluster.clone(), slot())?);
         let conventions = Arc::new(LiveConventions::new(&config.routes));
-        let scout = Arc::new(Scout::new(
+        let discovery = Arc::new(TopicDiscovery::new(
             connection.clone(),
             conventions.clone(),
             &config.dead_letter_queues,
@@ -71,22 +71,22 @@ impl Kafka {
         let consumer = Arc::new(Reader {
             connection: connection.clone(),
             conventions: conventions.clone(),
-            scout: scout.clone(),
+            discovery: discovery.clone(),
             health: Arc::new(slot()),
             traced: watch::Sender::default(),
             sample_interval: config.sample_interval.as_duration(),
         });
-        let topology = Arc::new(Surveyor::new(
+        let topology = Arc::new(StatsReader::new(
             connection.clone(),
-            scout.clone(),
+            discovery.clone(),
             consumer.traced.subscribe(),
             config,
             slot(),
         ));
         let messages = Messages { node: name.clone(), connection: connection.clone(), conventions };
-        let dlq = Arc::new(KafkaDlq::new(messages, topology.clone(), scout.clone()));
-        connection.tether.start(connection.clone());
-        Ok(Self { name, config: config.clone(), connection, scout, topology, consumer, dlq })
+        let dlq = Arc::new(KafkaDlq::new(messages, topology.clone(), discovery.clone()));
+        connection.reconnector.start(connection.clone());
+        Ok(Self { name, config: config.clone(), connection, discovery, topology, consumer, dlq })
     }
 }
 
@@ -95,7 +95,7 @@ impl Broker for Kafka {
     fn nodes(&self) -> Vec<Node> {
         vec![Node {
             index: 0,
-            connection_changed: self.connection.tether.changes(),
+            connection_changed: self.connection.reconnector.changes(),
             topology: self.topology.clone(),
             browser: None,
             notifications: None,
@@ -122,22 +122,22 @@ impl Broker for Kafka {
         vec![NodeHealth { name: self.name.to_string(), version: None, connection, parts }]
     }
 
-    async fn examine(&self) -> Vec<Examination> {
-        vec![Examination {
+    async fn run_checks(&self) -> Vec<DoctorReport> {
+        vec![DoctorReport {
             node: self.name.to_string(),
             version: None,
-            checks: doctor::examine(self).await,
+            checks: doctor::run_checks(self).await,
         }]
     }
 
-    async fn clean_up(&self) -> Vec<Swept> {
-        vec![Swept {
+    async fn clean_up(&self) -> Vec<CleanupReport> {
+        vec![CleanupReport {
             node: self.name.to_string(),
             outcome: self.connection.link().await.map(|_| Vec::new()),
         }]
     }
 
     async fn close(&self) {
-        self.connection.tether.close();
+        self.connection.reconnector.close();
     }
 }

@@ -10,7 +10,7 @@ use rdkafka::producer::{BaseProducer, BaseRecord, Producer, ProducerContext};
 
 use super::client::Background;
 use super::connection::{Connection, Link};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::lock;
 use crate::model::Name;
 
@@ -63,7 +63,7 @@ impl ProducerContext for Receipts {
     }
 }
 
-pub type Outlet = Background<BaseProducer<Receipts>>;
+pub type ProducerClient = Background<BaseProducer<Receipts>>;
 
 /// Whether the broker has certainly not written a record that failed in this way.
 pub fn is_refusal(code: Code) -> bool {
@@ -102,38 +102,43 @@ pub async fn publish(
     link: &Link,
     topic: &Name,
     records: Vec<Outgoing>,
-) -> Result<Vec<Receipt>, Fault> {
+) -> Result<Vec<Receipt>, BrokerError> {
     let create = || {
         connection.settings.create(&SETTINGS, Receipts::default()).map(|it| Background(Some(it)))
     };
-    let (outlet, topic, count) =
-        (link.outlet.take().map_or_else(create, Ok)?, topic.clone(), records.len());
-    let sent =
-        tokio::task::spawn_blocking(move || (send_all(&outlet, &topic, &records), outlet)).await;
-    let Ok((outcomes, outlet)) = sent else { return Ok(vec![Err(Code::Fail); count]) };
+    let (producer_client, topic, count) =
+        (link.producer_client.take().map_or_else(create, Ok)?, topic.clone(), records.len());
+    let sent = tokio::task::spawn_blocking(move || {
+        (send_all(&producer_client, &topic, &records), producer_client)
+    })
+    .await;
+    let Ok((outcomes, producer_client)) = sent else { return Ok(vec![Err(Code::Fail); count]) };
     // One that has failed may still hold records, or be beyond use.
     if outcomes.iter().all(Result::is_ok) {
-        link.outlet.put(outlet);
+        link.producer_client.put(producer_client);
     }
     Ok(outcomes)
 }
 
-fn send_all(outlet: &Outlet, topic: &str, records: &[Outgoing]) -> Vec<Receipt> {
-    let mut outcomes = send(outlet, topic, records);
+fn send_all(producer_client: &ProducerClient, topic: &str, records: &[Outgoing]) -> Vec<Receipt> {
+    let mut outcomes = send(producer_client, topic, records);
     let is_in_doubt = |outcome: &Receipt| outcome.is_err_and(|code| !is_refusal(code));
     let mut has_failed = outcomes.iter().any(is_in_doubt);
     for (outcome, record) in outcomes.iter_mut().zip(records.chunks(1)) {
         if records.len() > 1 && outcome.is_err_and(is_of_batch) {
-            *outcome =
-                if has_failed { Err(Code::PurgeQueue) } else { send(outlet, topic, record)[0] };
+            *outcome = if has_failed {
+                Err(Code::PurgeQueue)
+            } else {
+                send(producer_client, topic, record)[0]
+            };
             has_failed |= is_in_doubt(outcome);
         }
     }
     outcomes
 }
 
-fn send(outlet: &Outlet, topic: &str, records: &[Outgoing]) -> Vec<Receipt> {
-    let receipts = &outlet.context().0;
+fn send(producer_client: &ProducerClient, topic: &str, records: &[Outgoing]) -> Vec<Receipt> {
+    let receipts = &producer_client.context().0;
     for (index, Outgoing { partition, key, value, headers }) in records.iter().enumerate() {
         let mut record = BaseRecord::<[u8], [u8], usize>::with_opaque_to(topic, index);
         (record.partition, record.key, record.payload) =
@@ -142,17 +147,17 @@ fn send(outlet: &Outlet, topic: &str, records: &[Outgoing]) -> Vec<Receipt> {
             all.insert(Header { key: name, value: value.as_deref() })
         };
         if let Err((error, _)) =
-            outlet.send(record.headers(headers.iter().fold(OwnedHeaders::new(), add)))
+            producer_client.send(record.headers(headers.iter().fold(OwnedHeaders::new(), add)))
         {
             lock(receipts).push((index, Err(error.rdkafka_error_code().unwrap_or(Code::Fail))));
         }
     }
     let began = Instant::now();
     while lock(receipts).len() < records.len() && began.elapsed() < DELIVERY_TIMEOUT {
-        outlet.poll(POLL_PAUSE);
+        producer_client.poll(POLL_PAUSE);
     }
     // A user who may write to no topic is refused before anything is sent.
-    let is_barred = outlet
+    let is_barred = producer_client
         .client()
         .fatal_error()
         .is_some_and(|(code, _)| code == Code::ClusterAuthorizationFailed);

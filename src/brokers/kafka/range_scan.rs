@@ -9,10 +9,10 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::client::{Client, Isolation, Settings};
 use super::connection::{BROWSE_BYTES, BROWSE_WAIT, Connection, Link};
-use super::native::{Feed, Fetched, Offsets, Place, Question};
+use super::native::{AdminRequest, Feed, Fetched, Offsets, Place};
 use super::record::{Record, topic_name};
 use super::{errors, fetch_size};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::model::text::printable;
 use crate::model::{Micros, Name};
 
@@ -24,7 +24,7 @@ const POLL_PAUSE: Duration = Duration::from_millis(1);
 
 /// What can be read of a topic just now.
 #[derive(Clone, Debug)]
-pub struct Extent {
+pub struct OffsetRanges {
     pub topic: Name,
     pub incarnation: u64,
     /// For each partition, up to its oldest open transaction.
@@ -33,7 +33,7 @@ pub struct Extent {
     pub high: Vec<i64>,
 }
 
-impl Extent {
+impl OffsetRanges {
     /// For offsets that were read elsewhere.
     pub fn of(topic: Name, offsets: Vec<Range<i64>>) -> Self {
         let high = offsets.iter().map(|offsets| offsets.end).collect();
@@ -46,19 +46,19 @@ impl Extent {
     }
 
     /// Nothing if there is no such topic.
-    pub async fn read(link: &Link, topic: &str) -> Result<Option<Self>, Fault> {
+    pub async fn read(link: &Link, topic: &str) -> Result<Option<Self>, BrokerError> {
         let Some(topic) = topic_name(topic.as_bytes()).map(Name::from) else { return Ok(None) };
         let name = topic.clone();
         match link.client.ask(move |client| Self::ask(client, name)).await {
             Err(code) if errors::is_missing(code) => Ok(None),
-            Err(Code::LeaderNotAvailable) => Err(Fault::outage(format!(
+            Err(Code::LeaderNotAvailable) => Err(BrokerError::outage(format!(
                 "a partition of {topic} has no leader; start its brokers, which `brokerscope topology` names"
             ))),
             read => read.map(Some).map_err(|code| errors::of_topic(&topic, "Describe", code)),
         }
     }
 
-    pub async fn existing(link: &Link, topic: &str) -> Result<Self, Fault> {
+    pub async fn existing(link: &Link, topic: &str) -> Result<Self, BrokerError> {
         let missing = || errors::of_topic(topic, "Describe", Code::UnknownTopic);
         Self::read(link, topic).await?.ok_or_else(missing)
     }
@@ -73,13 +73,13 @@ impl Extent {
             (0..described.partitions.len()).map(|n| (topic.clone(), n as i32)).collect();
         let ask = |question| in_order(client.offsets(&places, question)?, places.len());
         let (low, stable, high) =
-            (ask(Question::Low)?, ask(Question::Stable)?, ask(Question::High)?);
+            (ask(AdminRequest::Low)?, ask(AdminRequest::Stable)?, ask(AdminRequest::High)?);
         let offsets = low.into_iter().zip(stable).map(|(low, stable)| low..stable).collect();
         Ok(Self { topic, incarnation: described.incarnation, offsets, high })
     }
 
     /// Leaves out what lies before the first record that is stamped `since` or later.
-    pub async fn since(mut self, link: &Link, since: Micros) -> Result<Self, Fault> {
+    pub async fn since(mut self, link: &Link, since: Micros) -> Result<Self, BrokerError> {
         let times: Vec<_> =
             (0..self.offsets.len()).map(|n| ((self.topic.clone(), n as i32), since)).collect();
         let found =
@@ -110,7 +110,7 @@ fn in_order(offsets: Offsets, count: usize) -> Result<Vec<i64>, Code> {
     if offsets.len() == count { offsets.into_values().collect() } else { Err(Code::Partial) }
 }
 
-pub struct Walk {
+pub struct RangeScan {
     link: Arc<Link>,
     settings: Settings,
     /// The link's spare, which fetches little at a time.
@@ -124,27 +124,31 @@ pub struct Walk {
     feed: Option<Feed>,
 }
 
-impl Walk {
-    pub fn new(connection: &Connection, link: &Arc<Link>, extent: Extent) -> Result<Self, Fault> {
-        Self::with(Isolation::Committed, connection, link, extent)
+impl RangeScan {
+    pub fn new(
+        connection: &Connection,
+        link: &Arc<Link>,
+        ranges: OffsetRanges,
+    ) -> Result<Self, BrokerError> {
+        Self::with(Isolation::Committed, connection, link, ranges)
     }
 
     /// It also shows the records of open and aborted transactions.
     pub fn uncommitted(
         connection: &Connection,
         link: &Arc<Link>,
-        extent: Extent,
-    ) -> Result<Self, Fault> {
-        Self::with(Isolation::Uncommitted, connection, link, extent)
+        ranges: OffsetRanges,
+    ) -> Result<Self, BrokerError> {
+        Self::with(Isolation::Uncommitted, connection, link, ranges)
     }
 
     fn with(
         isolation: Isolation,
         connection: &Connection,
         link: &Arc<Link>,
-        extent: Extent,
-    ) -> Result<Self, Fault> {
-        let rest = (0..).zip(extent.offsets).filter(|(_, offsets)| !offsets.is_empty()).collect();
+        ranges: OffsetRanges,
+    ) -> Result<Self, BrokerError> {
+        let rest = (0..).zip(ranges.offsets).filter(|(_, offsets)| !offsets.is_empty()).collect();
         let client = connection.browser(link, isolation)?;
         Ok(Self {
             link: link.clone(),
@@ -153,7 +157,7 @@ impl Walk {
             client,
             fetch_bytes: BROWSE_BYTES,
             isolation,
-            topic: extent.topic,
+            topic: ranges.topic,
             rest,
             feed: None,
         })
@@ -167,8 +171,8 @@ impl Walk {
     pub async fn each(
         &mut self,
         mut visit: impl FnMut(&Record) -> ControlFlow<()> + Send,
-    ) -> Result<(), Fault> {
-        let (fault, mut silent_since) = (|code| errors::of_topic(&self.topic, "Read", code), None);
+    ) -> Result<(), BrokerError> {
+        let (error, mut silent_since) = (|code| errors::of_topic(&self.topic, "Read", code), None);
         while let Some((partition, offsets)) = self.rest.front_mut() {
             if offsets.is_empty() {
                 self.feed = None;
@@ -179,7 +183,7 @@ impl Walk {
                 Some(feed) => feed,
                 None => self.feed.insert(
                     Feed::open(&self.client, &self.topic, *partition, offsets.start)
-                        .map_err(fault)?,
+                        .map_err(error)?,
                 ),
             };
             let fetched = feed.poll(|record| {
@@ -195,15 +199,15 @@ impl Walk {
                 Fetched::End(end) => offsets.start = offsets.start.max(end),
                 Fetched::Failed(Code::AutoOffsetReset) => {
                     let topic = printable(&self.topic);
-                    return Err(Fault::outage(format!(
+                    return Err(BrokerError::outage(format!(
                         "records of {topic} were deleted during the read; try again"
                     )));
                 }
-                Fetched::Failed(code) => return Err(fault(code)),
+                Fetched::Failed(code) => return Err(error(code)),
                 Fetched::Nothing
                     if silent_since.get_or_insert_with(Instant::now).elapsed() > FETCH_TIMEOUT =>
                 {
-                    return Err(fault(Code::OperationTimedOut));
+                    return Err(error(Code::OperationTimedOut));
                 }
                 Fetched::Nothing => {
                     let is_long = offsets.end - offsets.start > LONG_READ;
@@ -221,10 +225,10 @@ impl Walk {
     }
 }
 
-impl Drop for Walk {
+impl Drop for RangeScan {
     fn drop(&mut self) {
         self.feed = None;
-        self.first_client.take_complaint();
+        self.first_client.take_client_error();
         self.link.browser(self.isolation).put(self.first_client.clone());
     }
 }

@@ -13,17 +13,17 @@ use super::client::Client;
 use super::connection::{Connection, Link, PAUSE_PER_PARTITION, Replicas};
 use super::errors;
 use super::groups::Groups;
-use super::native::{Place, Question};
+use super::native::{AdminRequest, Place};
 use super::range_scan::total;
-use super::topic_discovery::{Scout, Watermarks};
+use super::topic_discovery::{TopicDiscovery, Watermarks};
 use crate::brokers::health::HealthSlot;
-use crate::brokers::{Consumer, Fault, Standing, Streams, Topology};
+use crate::brokers::{BrokerError, Consumer, NodeStatus, StatsSource, Topology};
 use crate::clock;
 use crate::config::{BrokerConfig, Live};
 use crate::model::route::RouteRules;
-use crate::model::stats::queue_snapshot::{AddressReading, Counters, QueueKind, QueueReading};
+use crate::model::stats::queue_snapshot::{AddressStats, Counters, QueueKind, QueueStats};
 use crate::model::topology::{GroupLag, Layout, LayoutSource, Members, partition_name};
-use crate::model::{Interval, Name, Survey};
+use crate::model::{Interval, Name, QueueSnapshot};
 
 /// In a larger cluster only the traced topics are laid out.
 const MAX_LAID_OUT: usize = 5_000;
@@ -32,7 +32,7 @@ const FEW_PARTITIONS: usize = 500;
 
 /// One reading of all topics and groups.
 #[derive(Debug)]
-pub struct Census {
+pub struct OffsetSnapshot {
     /// Up to each partition's oldest open transaction.
     pub watermarks: Watermarks,
     pub groups: Groups,
@@ -40,11 +40,11 @@ pub struct Census {
     link: u64,
 }
 
-pub struct Surveyor {
+pub struct StatsReader {
     pub health: HealthSlot,
-    pub latest: watch::Sender<Option<Arc<Census>>>,
+    pub latest: watch::Sender<Option<Arc<OffsetSnapshot>>>,
     connection: Arc<Connection>,
-    scout: Arc<Scout>,
+    discovery: Arc<TopicDiscovery>,
     traced: watch::Receiver<Arc<LastRecords>>,
     rules: Live<RouteRules>,
     /// Each group takes two calls.
@@ -53,10 +53,10 @@ pub struct Surveyor {
     turn: tokio::sync::Mutex<Instant>,
 }
 
-impl Surveyor {
+impl StatsReader {
     pub fn new(
         connection: Arc<Connection>,
-        scout: Arc<Scout>,
+        discovery: Arc<TopicDiscovery>,
         traced: watch::Receiver<Arc<LastRecords>>,
         config: &BrokerConfig,
         health: HealthSlot,
@@ -67,7 +67,7 @@ impl Surveyor {
             health,
             latest: watch::Sender::default(),
             connection,
-            scout,
+            discovery,
             traced,
             rules: config.routes.clone(),
             groups_per_round: (calls as usize / 2).max(1),
@@ -75,39 +75,45 @@ impl Surveyor {
         }
     }
 
-    pub async fn census(&self, link: &Arc<Link>) -> Result<Arc<Census>, Fault> {
+    pub async fn offset_snapshot(
+        &self,
+        link: &Arc<Link>,
+    ) -> Result<Arc<OffsetSnapshot>, BrokerError> {
         let mut fresh_until = self.turn.lock().await;
         let latest = self.latest.borrow().clone().filter(|latest| latest.link == link.number);
         if let Some(latest) = latest.clone().filter(|_| Instant::now() < *fresh_until) {
             return Ok(latest);
         }
-        let (atlas, traced, most) =
-            (link.atlas(), self.traced.borrow().clone(), self.groups_per_round);
-        let (rules, partitions, number) = (self.rules.get(), atlas.partition_count(), link.number);
+        let (metadata, traced, most) =
+            (link.metadata(), self.traced.borrow().clone(), self.groups_per_round);
+        let (rules, partitions, number) =
+            (self.rules.get(), metadata.partition_count(), link.number);
         let mut groups = latest.map(|latest| latest.groups.clone()).unwrap_or_default();
         let (connection, shared_link) = (self.connection.clone(), link.clone());
-        let census = link.client.ask(move |client| {
+        let offset_snapshot = link.client.ask(move |client| {
             let read = groups.read_due((&connection, &shared_link), &traced, most, clock::now());
-            let (asked_at, watermarks) = (clock::now(), watermarks(client, atlas.topics.iter())?);
+            let (asked_at, watermarks) =
+                (clock::now(), watermarks(client, metadata.topics.iter())?);
             groups.update(read, &watermarks, &traced, &rules, asked_at);
-            Ok(Arc::new(Census {
+            Ok(Arc::new(OffsetSnapshot {
                 watermarks,
                 groups,
                 read: Interval::new(asked_at, clock::now()),
                 link: number,
             }))
         });
-        let census =
-            census.await.map_err(|code| errors::of_request("read the topics' offsets", code));
-        let census = self.health.record(census)?;
+        let offset_snapshot = offset_snapshot
+            .await
+            .map_err(|code| errors::of_request("read the topics' offsets", code));
+        let offset_snapshot = self.health.record(offset_snapshot)?;
         *fresh_until =
             Instant::now() + PAUSE_PER_PARTITION * partitions.saturating_sub(FEW_PARTITIONS) as u32;
-        self.latest.send_replace(Some(census.clone()));
-        Ok(census)
+        self.latest.send_replace(Some(offset_snapshot.clone()));
+        Ok(offset_snapshot)
     }
 
     pub fn kind_of(&self, topic: &str) -> QueueKind {
-        if self.scout.is_dead_letter_topic(topic) {
+        if self.discovery.is_dead_letter_topic(topic) {
             QueueKind::DeadLetter
         } else {
             QueueKind::Topic
@@ -119,7 +125,7 @@ impl Surveyor {
         topic: &Name,
         partitions: &[Option<std::ops::Range<i64>>],
         groups: &[&GroupLag],
-    ) -> QueueReading {
+    ) -> QueueStats {
         let (kind, known) = (self.kind_of(topic), || partitions.iter().flatten());
         let (added, held) = (
             total(known().map(|it| it.end)),
@@ -137,13 +143,13 @@ impl Surveyor {
         };
         // Sums compare only while they are over the same partitions and groups.
         let incarnation = (known().count() as u64) << 32 | groups.len() as u64;
-        QueueReading {
+        QueueStats {
             name: topic.clone(),
             incarnation,
             kind,
             hides_progress: lag.is_none(),
             counters,
-            ..QueueReading::default()
+            ..QueueStats::default()
         }
     }
 }
@@ -157,8 +163,10 @@ pub fn watermarks<'a>(
         led.map(|(partition, _)| (topic.clone(), partition))
     });
     let places: Vec<Place> = led.collect();
-    let (low, stable) =
-        (client.offsets(&places, Question::Low)?, client.offsets(&places, Question::Stable)?);
+    let (low, stable) = (
+        client.offsets(&places, AdminRequest::Low)?,
+        client.offsets(&places, AdminRequest::Stable)?,
+    );
     let topics = topics.map(|(topic, partitions)| {
         let held = |partition| {
             let place = (topic.clone(), partition as i32);
@@ -170,15 +178,15 @@ pub fn watermarks<'a>(
 }
 
 #[async_trait]
-impl Topology for Surveyor {
+impl StatsSource for StatsReader {
     async fn identify(&self) -> Option<Name> {
         Some(self.connection.link().await.ok()?.cluster_id.clone())
     }
 
-    async fn survey(&self) -> Result<Standing, Fault> {
-        let census = self.census(&self.connection.link().await?).await?;
+    async fn snapshot(&self) -> Result<NodeStatus, BrokerError> {
+        let offset_snapshot = self.offset_snapshot(&self.connection.link().await?).await?;
         let (mut by_topic, mut consumers) = (BTreeMap::<&Name, Vec<&GroupLag>>::new(), Vec::new());
-        for group in census.groups.all() {
+        for group in offset_snapshot.groups.all() {
             by_topic.entry(&group.topic).or_default().push(group);
             consumers.extend(group.members.iter().map(|(client_id, host)| Consumer {
                 queue: group.topic.clone(),
@@ -189,35 +197,33 @@ impl Topology for Surveyor {
                 holds: None,
             }));
         }
-        let addresses = census.watermarks.iter().map(|(topic, partitions)| {
+        let addresses = offset_snapshot.watermarks.iter().map(|(topic, partitions)| {
             let groups = by_topic.remove(topic).unwrap_or_default();
-            (
-                topic.clone(),
-                AddressReading { queues: vec![self.reading(topic, partitions, &groups)] },
-            )
+            (topic.clone(), AddressStats { queues: vec![self.reading(topic, partitions, &groups)] })
         });
-        let survey = Survey {
-            connection: census.link,
-            asked_at: census.read.from,
-            answered_at: census.read.through,
-            lacks_deaths: true,
+        let snapshot = QueueSnapshot {
+            connection: offset_snapshot.link,
+            asked_at: offset_snapshot.read.from,
+            answered_at: offset_snapshot.read.through,
+            lacks_dead_letter_counts: true,
             has_upper_bounds: true,
             is_exhaustive: true,
             has_all_temporary: true,
             addresses: addresses.collect(),
-            ..Survey::default()
+            ..QueueSnapshot::default()
         };
-        Ok(Standing::Active { survey, consumers: consumers.into(), unlisted_peers: Vec::new() })
+        Ok(NodeStatus::Active { snapshot, consumers: consumers.into(), unlisted_peers: Vec::new() })
     }
 }
 
 #[async_trait]
-impl Streams for Surveyor {
-    async fn layout(&self) -> Result<Layout, Fault> {
-        let (atlas, traced) = (self.connection.link().await?.atlas(), self.traced.borrow().clone());
-        let is_small = atlas.partition_count() <= MAX_LAID_OUT;
+impl Topology for StatsReader {
+    async fn layout(&self) -> Result<Layout, BrokerError> {
+        let (metadata, traced) =
+            (self.connection.link().await?.metadata(), self.traced.borrow().clone());
+        let is_small = metadata.partition_count() <= MAX_LAID_OUT;
         let is_shown = |topic: &Name| is_small || traced.contains_key(topic);
-        let streams = atlas.topics.iter().filter(|(topic, _)| is_shown(topic)).flat_map(
+        let streams = metadata.topics.iter().filter(|(topic, _)| is_shown(topic)).flat_map(
             |(topic, partitions)| {
                 partitions
                     .iter()
@@ -225,10 +231,11 @@ impl Streams for Surveyor {
                     .map(|(number, replicas)| (partition_name(topic, number), members(replicas)))
             },
         );
-        let census = self.latest.borrow().clone();
-        let groups = census.iter().flat_map(|census| census.groups.all());
+        let offset_snapshot = self.latest.borrow().clone();
+        let groups =
+            offset_snapshot.iter().flat_map(|offset_snapshot| offset_snapshot.groups.all());
         Ok(Layout {
-            nodes: atlas
+            nodes: metadata
                 .brokers
                 .iter()
                 .map(|(id, address)| (node_name(id), Some(address.to_string().into())))

@@ -6,18 +6,18 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::connection::{Connection, Link};
-use super::range_scan::{Extent, Walk};
+use super::range_scan::{OffsetRanges, RangeScan};
 use super::view::{self, LiveConventions};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::model::Name;
 use crate::model::conventions::kafka_failures;
 use crate::model::glob::Glob;
 use crate::{clock, lock};
 
 const TOPICS_PER_ROUND: usize = 20;
-const PARTITIONS_PER_LOOK: usize = 3;
+const PARTITIONS_PER_PROBE: usize = 3;
 /// Some of them may be transaction markers, or records of another kind.
-const OFFSETS_PER_LOOK: i64 = 20;
+const OFFSETS_PER_PROBE: i64 = 20;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
@@ -25,30 +25,30 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 pub type Watermarks = BTreeMap<Name, Vec<Option<Range<i64>>>>;
 
 #[derive(Clone, Debug, Default)]
-pub struct Finds {
+pub struct DiscoveredTopics {
     pub requests: BTreeSet<Name>,
     pub dead_letters: BTreeSet<Name>,
     /// Why a topic could not be looked at.
-    pub refused: BTreeMap<Name, Fault>,
+    pub refused: BTreeMap<Name, BrokerError>,
 }
 
 /// A topic in which nothing has been found so far.
-struct Fruitless {
+struct ProbeBackoff {
     /// Each partition's end when it was last looked at.
     ends: BTreeMap<usize, i64>,
     pause: Duration,
     due_at: Instant,
 }
 
-pub struct Scout {
+pub struct TopicDiscovery {
     connection: Arc<Connection>,
     conventions: Arc<LiveConventions>,
     configured: Vec<Glob>,
-    finds: Mutex<Finds>,
-    fruitless: tokio::sync::Mutex<BTreeMap<Name, Fruitless>>,
+    discovered: Mutex<DiscoveredTopics>,
+    backoffs: tokio::sync::Mutex<BTreeMap<Name, ProbeBackoff>>,
 }
 
-impl Scout {
+impl TopicDiscovery {
     pub fn new(
         connection: Arc<Connection>,
         conventions: Arc<LiveConventions>,
@@ -59,13 +59,13 @@ impl Scout {
             connection,
             conventions,
             configured,
-            finds: Mutex::default(),
-            fruitless: Default::default(),
+            discovered: Mutex::default(),
+            backoffs: Default::default(),
         }
     }
 
-    pub fn finds(&self) -> Finds {
-        lock(&self.finds).clone()
+    pub fn discovered(&self) -> DiscoveredTopics {
+        lock(&self.discovered).clone()
     }
 
     pub fn is_dead_letter_topic(&self, topic: &str) -> bool {
@@ -76,7 +76,7 @@ impl Scout {
     /// Whether it takes dead letters whatever its name says, and so from any topic.
     pub fn is_known_otherwise(&self, topic: &str) -> bool {
         self.configured.iter().any(|glob| glob.matches(topic))
-            || lock(&self.finds).dead_letters.contains(topic)
+            || lock(&self.discovered).dead_letters.contains(topic)
     }
 
     fn is_declared(&self, topic: &str) -> bool {
@@ -87,16 +87,16 @@ impl Scout {
         self.conventions.get().rules.may_trace(topic)
             && !self.is_declared(topic)
             && !self.is_dead_letter_topic(topic)
-            && !lock(&self.finds).requests.contains(topic)
+            && !lock(&self.discovered).requests.contains(topic)
     }
 
     /// Looks at some of the topics that have new records. Returns whether none is left that has
     /// never been looked at.
-    pub async fn look_around(&self, link: &Arc<Link>, watermarks: &Watermarks) -> bool {
-        let (mut fruitless, now) = (self.fruitless.lock().await, Instant::now());
-        fruitless.retain(|topic, _| watermarks.contains_key(topic));
+    pub async fn discover(&self, link: &Arc<Link>, watermarks: &Watermarks) -> bool {
+        let (mut backoffs, now) = (self.backoffs.lock().await, Instant::now());
+        backoffs.retain(|topic, _| watermarks.contains_key(topic));
         {
-            let Finds { requests, dead_letters, refused } = &mut *lock(&self.finds);
+            let DiscoveredTopics { requests, dead_letters, refused } = &mut *lock(&self.discovered);
             refused.retain(|topic, _| watermarks.contains_key(topic));
             for found in [requests, dead_letters] {
                 found.retain(|topic| watermarks.contains_key(topic));
@@ -104,7 +104,7 @@ impl Scout {
         }
         let mut due = Vec::new();
         for (topic, partitions) in watermarks.iter().filter(|(topic, _)| self.is_candidate(topic)) {
-            let known = fruitless.get(topic);
+            let known = backoffs.get(topic);
             let unseen = unseen(partitions, known.map(|known| &known.ends));
             if !unseen.is_empty() && known.is_none_or(|known| known.due_at <= now) {
                 due.push((known.map(|known| known.due_at), topic, unseen, partitions.len()));
@@ -113,13 +113,13 @@ impl Scout {
         due.sort_by_key(|(due_at, ..)| *due_at);
         let is_through = due.get(TOPICS_PER_ROUND).is_none_or(|(due_at, ..)| due_at.is_some());
         for (_, topic, unseen, count) in due.into_iter().take(TOPICS_PER_ROUND) {
-            let fresh = Fruitless { ends: BTreeMap::new(), pause: SHORTEST_PAUSE, due_at: now };
-            let known = fruitless.entry(topic.clone()).or_insert(fresh);
+            let fresh = ProbeBackoff { ends: BTreeMap::new(), pause: SHORTEST_PAUSE, due_at: now };
+            let known = backoffs.entry(topic.clone()).or_insert(fresh);
             let offsets =
                 (0..count).map(|partition| unseen.get(&partition).cloned().unwrap_or(0..0));
-            let extent = Extent::of(topic.clone(), offsets.collect());
-            let looked = self.look(link, extent).await;
-            let refused = &mut lock(&self.finds).refused;
+            let ranges = OffsetRanges::of(topic.clone(), offsets.collect());
+            let looked = self.look(link, ranges).await;
+            let refused = &mut lock(&self.discovered).refused;
             match looked {
                 Ok(()) => {
                     refused.remove(topic);
@@ -127,7 +127,7 @@ impl Scout {
                         unseen.into_iter().map(|(partition, offsets)| (partition, offsets.end)),
                     );
                 }
-                Err(fault) if fault.needs_a_person => drop(refused.insert(topic.clone(), fault)),
+                Err(error) if error.needs_a_person => drop(refused.insert(topic.clone(), error)),
                 Err(_) => {}
             }
             known.due_at = Instant::now() + known.pause;
@@ -136,27 +136,27 @@ impl Scout {
         is_through
     }
 
-    async fn look(&self, link: &Arc<Link>, extent: Extent) -> Result<(), Fault> {
-        let home = self.conventions.get().home(&extent.topic);
+    async fn look(&self, link: &Arc<Link>, ranges: OffsetRanges) -> Result<(), BrokerError> {
+        let topic_context = self.conventions.get().topic_context(&ranges.topic);
         let (mut has_request, mut has_dead_letter) = (false, false);
         let visit = |record: &super::record::Record| {
             // A dead letter keeps the headers of the request that it was.
             if kafka_failures::read(record.view())
-                .is_some_and(|failure| failure.topic.as_ref() != Some(&home.topic))
+                .is_some_and(|failure| failure.topic.as_ref() != Some(&topic_context.topic))
             {
                 has_dead_letter = true;
             } else {
                 let sent = view::moment(record, None, clock::now());
-                let sighting = self.conventions.get().sighting(&home, (0, 0), record, sent);
-                has_request = sighting.is_some_and(|sighting| sighting.asks_for_reply().is_some());
+                let event = self.conventions.get().event(&topic_context, (0, 0), record, sent);
+                has_request = event.is_some_and(|event| event.asks_for_reply().is_some());
             }
             if has_request { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         };
-        Walk::new(&self.connection, link, extent)?.each(visit).await?;
+        RangeScan::new(&self.connection, link, ranges)?.each(visit).await?;
         if has_request {
-            lock(&self.finds).requests.insert(home.topic);
-        } else if has_dead_letter && !kafka_failures::has_retry_name(&home.topic) {
-            lock(&self.finds).dead_letters.insert(home.topic);
+            lock(&self.discovered).requests.insert(topic_context.topic);
+        } else if has_dead_letter && !kafka_failures::has_retry_name(&topic_context.topic) {
+            lock(&self.discovered).dead_letters.insert(topic_context.topic);
         }
         Ok(())
     }
@@ -176,10 +176,10 @@ fn unseen(
     });
     let mut grown: Vec<_> = grown.collect();
     grown.sort_by_key(|(_, new)| new.start.saturating_sub(new.end));
-    let tails = grown.into_iter().take(PARTITIONS_PER_LOOK);
+    let tails = grown.into_iter().take(PARTITIONS_PER_PROBE);
     tails
         .map(|(partition, new)| {
-            (partition, new.start.max(new.end.saturating_sub(OFFSETS_PER_LOOK))..new.end)
+            (partition, new.start.max(new.end.saturating_sub(OFFSETS_PER_PROBE))..new.end)
         })
         .collect()
 }

@@ -8,11 +8,11 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::connection::Connection;
 use super::contents::{self, LARGEST_BODY};
-use super::range_scan::{Extent, Walk};
+use super::range_scan::{OffsetRanges, RangeScan};
 use super::record::{Record, place};
 use super::view::LiveConventions;
 use super::{errors, publisher};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::filter::Filter;
 use crate::brokers::repair::{Browsed, MessageTransport, Page, Transports};
 use crate::model::Name;
@@ -36,21 +36,27 @@ impl Messages {
     }
 
     /// A walk through the records whose ids lie from `first` through `last`.
-    async fn walk(&self, topic: &str, first: i64, last: i64) -> Result<Walk, Fault> {
+    async fn range_scan(
+        &self,
+        topic: &str,
+        first: i64,
+        last: i64,
+    ) -> Result<RangeScan, BrokerError> {
         let (link, first, last) = (self.connection.link().await?, place(first), place(last));
-        let extent = Extent::existing(&link, topic).await?.within(|partition| match partition {
-            _ if !(first.0..=last.0).contains(&partition) => 0..0,
-            _ => {
-                let start = if partition == first.0 { first.1 } else { 0 };
-                start..if partition == last.0 { last.1 + 1 } else { i64::MAX }
-            }
-        });
-        Walk::new(&self.connection, &link, extent)
+        let ranges =
+            OffsetRanges::existing(&link, topic).await?.within(|partition| match partition {
+                _ if !(first.0..=last.0).contains(&partition) => 0..0,
+                _ => {
+                    let start = if partition == first.0 { first.1 } else { 0 };
+                    start..if partition == last.0 { last.1 + 1 } else { i64::MAX }
+                }
+            });
+        RangeScan::new(&self.connection, &link, ranges)
     }
 }
 
 impl Transports for Messages {
-    fn choose(&self, _: &QueueState, _: usize) -> Result<Arc<dyn MessageTransport>, Fault> {
+    fn choose(&self, _: &QueueState, _: usize) -> Result<Arc<dyn MessageTransport>, BrokerError> {
         Ok(Arc::new(self.clone()))
     }
 }
@@ -61,11 +67,12 @@ impl MessageTransport for Messages {
         Transport::Kafka
     }
 
-    async fn browse(&self, topic: &str, page: &Page) -> Result<Vec<Browsed>, Fault> {
+    async fn browse(&self, topic: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError> {
         let (filter, mut browsed) = (Filter::parse(page.filter.as_deref())?, Vec::new());
-        let mut walk =
-            self.walk(topic, i64::try_from(page.offset).unwrap_or(i64::MAX), i64::MAX).await?;
-        let read = walk.each(|record| {
+        let mut range_scan = self
+            .range_scan(topic, i64::try_from(page.offset).unwrap_or(i64::MAX), i64::MAX)
+            .await?;
+        let read = range_scan.each(|record| {
             if self.matches(&filter, record) {
                 browsed.push((
                     self.describe(record, LARGEST_BODY),
@@ -89,9 +96,9 @@ impl MessageTransport for Messages {
         contents::outgoing(message).map(drop)
     }
 
-    async fn detail(&self, topic: &str, id: i64) -> Result<Option<Browsed>, Fault> {
-        let (mut walk, mut found) = (self.walk(topic, id, id).await?, None);
-        let read = walk.each(|record| {
+    async fn detail(&self, topic: &str, id: i64) -> Result<Option<Browsed>, BrokerError> {
+        let (mut range_scan, mut found) = (self.range_scan(topic, id, id).await?, None);
+        let read = range_scan.each(|record| {
             found = Some((
                 self.describe(record, usize::MAX),
                 contents::summary(record, &self.conventions.get()),
@@ -101,18 +108,20 @@ impl MessageTransport for Messages {
         read.await.map(|()| found)
     }
 
-    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), Fault> {
-        let (link, record) =
-            (self.connection.link().await?, contents::outgoing(message).map_err(Fault::input)?);
+    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
+        let (link, record) = (
+            self.connection.link().await?,
+            contents::outgoing(message).map_err(BrokerError::input)?,
+        );
         let (topic, outcomes) = (
             &queue.name,
             publisher::publish(&self.connection, &link, &queue.name, vec![record]).await?,
         );
         outcomes.into_iter().try_for_each(|it| it.map(drop)).map_err(|code| match publisher::fault_of_record(code) {
-            Some(why) => Fault::input(format!("the message was not sent to {topic}, as {why}")),
-            None if code == Code::UnknownPartition => Fault::input(format!("the message was not sent to {topic}, as {}", publisher::NO_PARTITION)),
+            Some(why) => BrokerError::input(format!("the message was not sent to {topic}, as {why}")),
+            None if code == Code::UnknownPartition => BrokerError::input(format!("the message was not sent to {topic}, as {}", publisher::NO_PARTITION)),
             None if publisher::is_refusal(code) => errors::of_topic(topic, "Write", code),
-            None => Fault::outage(format!(
+            None => BrokerError::outage(format!(
                 "the broker did not confirm the message ({code}), and it may have arrived; browse {topic} before you send it again"
             )),
         })

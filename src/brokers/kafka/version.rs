@@ -11,7 +11,7 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 
 use super::client::{Background, Settings, TIMEOUT};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 
 const OLDEST_RELEASE: &str = "3.9";
 /// The version of the Fetch request that came with that release.
@@ -34,7 +34,7 @@ impl ClientContext for NewestFetch {
 impl ConsumerContext for NewestFetch {}
 
 /// Asks one bootstrap server, on a connection of its own.
-pub async fn check(settings: &Settings, servers: &str) -> Result<(), Fault> {
+pub async fn check(settings: &Settings, servers: &str) -> Result<(), BrokerError> {
     let client: BaseConsumer<NewestFetch> =
         settings.verbose().create(&[], NewestFetch::default())?;
     let client = Background(Some(client));
@@ -49,7 +49,7 @@ pub async fn check(settings: &Settings, servers: &str) -> Result<(), Fault> {
     match asked.await.ok().flatten() {
         // A slow answer is no reason to refuse a cluster that has just been reached.
         None | Some(OLDEST_FETCH..) => Ok(()),
-        Some(version) => Err(Fault::setup(format!(
+        Some(version) => Err(BrokerError::setup(format!(
             "{servers} is older than Kafka {OLDEST_RELEASE}, the oldest supported release: its newest Fetch request is version {version}, and {OLDEST_RELEASE} has {OLDEST_FETCH}; upgrade the cluster"
         ))),
     }
@@ -67,10 +67,10 @@ mod tests {
         let cluster = MockCluster::new(1).unwrap();
         cluster.apiversion(RDKafkaApiKey::Fetch, Some(0), Some(16)).unwrap();
         let settings = Settings::plain(&cluster.bootstrap_servers());
-        let fault = check(&settings, "old:9092").await.unwrap_err();
+        let error = check(&settings, "old:9092").await.unwrap_err();
         assert!(
-            fault.needs_a_person && fault.message.starts_with("old:9092 is older than Kafka 3.9"),
-            "{fault}"
+            error.needs_a_person && error.message.starts_with("old:9092 is older than Kafka 3.9"),
+            "{error}"
         );
     }
 }

@@ -13,9 +13,9 @@ use crate::model::ids::{hash, mix};
 use crate::model::observation::{JoinKey, Presence};
 use crate::model::route::RouteRules;
 use crate::model::text::show_binary;
-use crate::model::time_bounds::Moment;
+use crate::model::time_bounds::TimeBounds;
 use crate::model::trace_context::{Carrier, Carriers, TraceContext};
-use crate::model::{Locator, Micros, Name, Sighting};
+use crate::model::{BrokerMessageKey, MessageEvent, Micros, Name};
 
 const CORRELATION_ID: &str = "kafka_correlationId";
 const REPLY_TOPIC: &str = "kafka_replyTopic";
@@ -52,7 +52,7 @@ impl LiveConventions {
 
 /// The topic that a record is read as being on.
 #[derive(Clone, Debug)]
-pub struct Home {
+pub struct TopicContext {
     pub topic: Name,
     /// Where its requests are answered if they do not say: the one reply topic of its route.
     reply_topic: Option<Name>,
@@ -66,12 +66,12 @@ impl Conventions {
         Self { rules: rules.clone(), correlation_headers, reply_headers }
     }
 
-    pub fn home(&self, topic: &Name) -> Home {
+    pub fn topic_context(&self, topic: &Name) -> TopicContext {
         let reply_topic = self.rules.rule_for(topic).and_then(|rule| match &rule.replies[..] {
             [only] => topic_name(only.literal()?.as_bytes()).map(Name::from),
             _ => None,
         });
-        Home { topic: topic.clone(), reply_topic }
+        TopicContext { topic: topic.clone(), reply_topic }
     }
 
     /// Each with the scope in which its value joins.
@@ -93,49 +93,51 @@ impl Conventions {
         topic: &str,
         (partition, offset): (i32, i64),
         record: &Record,
-    ) -> Locator {
+    ) -> BrokerMessageKey {
         let id = self.ids(record).first().map_or(0, |(_, id)| hash(0, id));
-        Locator(mix(hash(mix(partition as u64, offset as u64), topic.as_bytes()), id))
+        BrokerMessageKey(mix(hash(mix(partition as u64, offset as u64), topic.as_bytes()), id))
     }
 
     /// Nothing for a record that can be neither a request nor a reply.
-    pub fn sighting(
+    pub fn event(
         &self,
-        home: &Home,
+        topic_context: &TopicContext,
         place: (i32, i64),
         record: &Record,
-        sent: Moment,
-    ) -> Option<Sighting> {
+        sent: TimeBounds,
+    ) -> Option<MessageEvent> {
         let ids = self.ids(record);
         let mut names = self.reply_headers.iter().map(String::as_str).chain([REPLY_TOPIC]);
         let named = names.find_map(|name| topic_name(record.header(name)?)).map(Name::from);
-        let reply_topic = named.or_else(|| home.reply_topic.clone().filter(|_| !ids.is_empty()));
+        let reply_topic =
+            named.or_else(|| topic_context.reply_topic.clone().filter(|_| !ids.is_empty()));
         // Spring Kafka discards a reply that has no id. Other callers may not.
         let may_be_bare_reply = record.value.is_some() && !self.correlation_headers.is_empty();
         if reply_topic.is_none() && ids.is_empty() && !may_be_bare_reply {
             return None;
         }
-        let locator = self.locator(&home.topic, place, record);
-        let mut sighting = Sighting::bare(home.topic.clone(), locator, sent, Presence::Routed);
-        sighting.correlation_id = self.shown_id(record).map(Name::from);
-        sighting.echoes = ids.iter().map(|(scope, id)| hash(*scope, id)).collect();
-        sighting.trace = trace(record);
+        let locator = self.locator(&topic_context.topic, place, record);
+        let mut event =
+            MessageEvent::bare(topic_context.topic.clone(), locator, sent, Presence::Routed);
+        event.correlation_id = self.shown_id(record).map(Name::from);
+        event.echoes = ids.iter().map(|(scope, id)| hash(*scope, id)).collect();
+        event.trace = trace(record);
         if let Some(address) = reply_topic {
-            sighting.reply_to = Some(ReplyTo { kind: ReplyKind::Topic, address });
+            event.reply_to = Some(ReplyTo { kind: ReplyKind::Topic, address });
             let key = |(scope, id): &(u64, &[u8])| JoinKey {
                 hash: hash(*scope, id),
                 kind: if *scope == 0 { MatchedBy::CorrelationId } else { MatchedBy::Header },
             };
-            sighting.answers_to = ids.iter().map(key).collect();
+            event.answers_to = ids.iter().map(key).collect();
         }
-        Some(sighting)
+        Some(event)
     }
 }
 
 /// For a record that is read `now`, and was not yet written at `earliest`.
-pub fn moment(record: &Record, earliest: Option<Micros>, now: Micros) -> Moment {
+pub fn moment(record: &Record, earliest: Option<Micros>, now: Micros) -> TimeBounds {
     let stamper = record.stamped_by.and_then(|broker| u32::try_from(broker).ok());
-    Moment {
+    TimeBounds {
         earliest,
         latest: now,
         sender_clock: record.timestamp,
@@ -163,13 +165,17 @@ mod tests {
     use crate::model::glob::Glob;
     use crate::model::route::RouteRule;
 
-    fn see(conventions: &Conventions, topic: &str, headers: &[(&str, &[u8])]) -> Option<Sighting> {
+    fn see(
+        conventions: &Conventions,
+        topic: &str,
+        headers: &[(&str, &[u8])],
+    ) -> Option<MessageEvent> {
         let record = Record::with_headers(headers);
-        conventions.sighting(
-            &conventions.home(&topic.into()),
+        conventions.event(
+            &conventions.topic_context(&topic.into()),
             (0, 0),
             &record,
-            Moment::seen_at(Micros(1)),
+            TimeBounds::seen_at(Micros(1)),
         )
     }
 

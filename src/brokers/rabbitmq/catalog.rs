@@ -5,7 +5,7 @@ use serde_json::{Map, Value as Json};
 
 use super::management::Management;
 use super::policies::Settings;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::model::Name;
 
 const PAGE_SIZE: &str = "500";
@@ -132,7 +132,7 @@ fn page_query(number: &str) -> [(&str, &str); 3] {
 pub async fn visit_all(
     management: &Management,
     mut visit: impl FnMut(Vec<Queue>),
-) -> Result<bool, Fault> {
+) -> Result<bool, BrokerError> {
     let Page { items, page_count, total_count } =
         management.list("queues", &page_query("1")).await?;
     let (mut is_whole, mut listed) = (true, items.len());
@@ -153,17 +153,19 @@ pub async fn visit_all(
 
 /// A queue's arguments as they are now, and a classic queue's totals too. With statistics, they
 /// would be as old as those.
-pub async fn describe(management: &Management, name: &str) -> Result<Option<Queue>, Fault> {
+pub async fn describe(management: &Management, name: &str) -> Result<Option<Queue>, BrokerError> {
     let query = [("disable_stats", "true"), ("enable_queue_totals", "true")];
     // RabbitMQ 4.1 repeats some of a quorum queue's fields, which a struct would refuse.
     let found: Option<Json> = management.find(&["queues", &management.vhost, name], &query).await?;
     found.map(serde_json::from_value).transpose().map_err(|error| {
-        Fault::setup(format!("the management API's description of a queue cannot be read: {error}"))
+        BrokerError::setup(format!(
+            "the management API's description of a queue cannot be read: {error}"
+        ))
     })
 }
 
 /// What a queue last reported of itself.
-pub async fn reported(management: &Management, name: &str) -> Result<Queue, Fault> {
+pub async fn reported(management: &Management, name: &str) -> Result<Queue, BrokerError> {
     let query = [("columns", REPORTED_COLUMNS)];
     Ok(management.find(&["queues", &management.vhost, name], &query).await?.unwrap_or_default())
 }

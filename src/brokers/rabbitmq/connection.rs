@@ -10,9 +10,9 @@ use rustls::ClientConfig;
 
 use super::management::Management;
 use super::session::Session;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::health::HealthSlot;
-use crate::brokers::reconnect::{Dial, Tether};
+use crate::brokers::reconnect::{Connect, Reconnector};
 use crate::config::RabbitConfig;
 use crate::lock;
 use crate::model::Name;
@@ -33,37 +33,40 @@ pub struct Connection {
     pub cluster: Arc<RabbitConfig>,
     pub tls: Option<Arc<ClientConfig>>,
     pub health: HealthSlot,
-    pub tether: Arc<Tether<Link>>,
+    pub reconnector: Arc<Reconnector<Link>>,
     management: Arc<Management>,
     /// The URL that worked last.
     preferred: AtomicUsize,
     sessions: Mutex<Vec<Weak<Session>>>,
 }
 
-impl Dial for Connection {
+impl Connect for Connection {
     type Link = Link;
 
-    async fn connect(&self, number: u64) -> Result<Link, Fault> {
+    async fn connect(&self, number: u64) -> Result<Link, BrokerError> {
         let session = self.dial("observer", &self.cluster.vhost).await?;
         // Every other part waits for this link, so nothing is made on a broker that is too old.
         self.management.refresh_versions().await;
-        if let Err(fault) = self.management.check_version() {
+        if let Err(error) = self.management.check_version() {
             session.close().await;
-            return Err(fault);
+            return Err(error);
         }
         Ok(Link { session, number, identity: OnceLock::new() })
     }
 
-    async fn hold(&self, Link { session, .. }: &Link) -> Fault {
+    async fn hold(&self, Link { session, .. }: &Link) -> BrokerError {
         while session.is_alive() {
             // The management API may have answered only after the link was made.
-            if let Err(fault) = self.management.check_version() {
+            if let Err(error) = self.management.check_version() {
                 self.close_sessions().await;
-                return fault;
+                return error;
             }
             tokio::time::sleep(LIVENESS_PERIOD).await;
         }
-        Fault::outage(format!("the connection to {} was lost; connecting again", session.endpoint))
+        BrokerError::outage(format!(
+            "the connection to {} was lost; connecting again",
+            session.endpoint
+        ))
     }
 
     fn health(&self) -> Option<&HealthSlot> {
@@ -82,22 +85,30 @@ impl Connection {
             cluster.nodes.iter().chain(&cluster.streams).any(|node| node.endpoint.uses_tls);
         let tls = uses_tls.then(|| tls.client_config().map(Arc::new)).transpose().context("tls")?;
         let (preferred, sessions) = Default::default();
-        Ok(Self { cluster, tls, health, tether: Tether::new(), management, preferred, sessions })
+        Ok(Self {
+            cluster,
+            tls,
+            health,
+            reconnector: Reconnector::new(),
+            management,
+            preferred,
+            sessions,
+        })
     }
 
-    pub async fn link(&self) -> Result<Arc<Link>, Fault> {
-        self.tether.link().await
+    pub async fn link(&self) -> Result<Arc<Link>, BrokerError> {
+        self.reconnector.link().await
     }
 
     /// A further connection. None is tried while the first is down.
-    pub async fn open(&self, purpose: &str, vhost: &str) -> Result<Arc<Session>, Fault> {
+    pub async fn open(&self, purpose: &str, vhost: &str) -> Result<Arc<Session>, BrokerError> {
         self.link().await?;
         self.dial(purpose, vhost).await
     }
 
-    async fn dial(&self, purpose: &str, vhost: &str) -> Result<Arc<Session>, Fault> {
+    async fn dial(&self, purpose: &str, vhost: &str) -> Result<Arc<Session>, BrokerError> {
         let (nodes, first) = (&self.cluster.nodes, self.preferred.load(Ordering::Relaxed));
-        let mut faults = Vec::new();
+        let mut errors = Vec::new();
         for index in (first..nodes.len()).chain(0..first) {
             match Session::open(&nodes[index], vhost, self.tls.clone(), purpose).await {
                 Ok(session) => {
@@ -107,16 +118,16 @@ impl Connection {
                     sessions.push(Arc::downgrade(&session));
                     return Ok(session);
                 }
-                Err(fault) => faults.push(fault),
+                Err(error) => errors.push(error),
             }
         }
-        Err(most_telling(faults))
+        Err(most_telling(errors))
     }
 
     /// Closes the further connections too, which spares the broker's log a warning for each.
     pub async fn close(&self) {
         // The link is held so that its session is closed, and not just dropped.
-        let _link = self.tether.close();
+        let _link = self.reconnector.close();
         self.close_sessions().await;
     }
 
@@ -127,9 +138,9 @@ impl Connection {
 }
 
 /// Of the faults of several ways into one cluster, one that a person can mend, else the first.
-pub fn most_telling(faults: Vec<Fault>) -> Fault {
-    let best = faults.into_iter().min_by_key(|fault| !fault.needs_a_person);
-    best.unwrap_or_else(|| Fault::outage("no address is known"))
+pub fn most_telling(errors: Vec<BrokerError>) -> BrokerError {
+    let best = errors.into_iter().min_by_key(|error| !error.needs_a_person);
+    best.unwrap_or_else(|| BrokerError::outage("no address is known"))
 }
 
 /// A further connection that is made when it is first needed, and again after it is lost.
@@ -144,7 +155,7 @@ impl OnDemand {
         Self { connection, purpose, session: Default::default() }
     }
 
-    pub async fn session(&self) -> Result<Arc<Session>, Fault> {
+    pub async fn session(&self) -> Result<Arc<Session>, BrokerError> {
         let mut kept = self.session.lock().await;
         if let Some(session) = kept.as_ref().filter(|session| session.is_alive()) {
             return Ok(session.clone());

@@ -48,7 +48,7 @@ impl Recent {
 }
 
 #[derive(Debug, Default)]
-pub struct Census {
+pub struct ConsumerCounts {
     recent: HashMap<Name, Recent>,
     /// The queues that had consumers in the last listing, once there has been one.
     counts: Option<HashMap<Name, u64>>,
@@ -57,7 +57,7 @@ pub struct Census {
     by_connection: Vec<(u64, Reader)>,
 }
 
-impl Census {
+impl ConsumerCounts {
     fn recent(&mut self, queue: &Name, now: Micros) -> Option<&mut Recent> {
         if self.recent.len() >= MAX_QUEUES && !self.recent.contains_key(queue) {
             return None;
@@ -180,8 +180,8 @@ mod tests {
     use super::*;
     use crate::model::testing::seeded;
 
-    fn corrected(census: &mut Census, second: i64, mut count: u64) -> u64 {
-        census.correct([(&"q".into(), &mut count)].into_iter(), Micros::seconds(second));
+    fn corrected(consumer_counts: &mut ConsumerCounts, second: i64, mut count: u64) -> u64 {
+        consumer_counts.correct([(&"q".into(), &mut count)].into_iter(), Micros::seconds(second));
         count
     }
 
@@ -191,17 +191,20 @@ mod tests {
 
     #[test]
     fn events_outrank_statistics_until_those_have_caught_up() {
-        let mut census = Census::default();
-        assert_eq!(corrected(&mut census, 0, 2), 2);
-        assert_eq!(census.arrive(reader(7), 7, Micros::seconds(1)).1, 3);
-        assert_eq!(corrected(&mut census, 3, 2), 3);
-        assert_eq!(corrected(&mut census, 4, 3), 3);
-        assert_eq!(corrected(&mut census, 20, 0), 0);
+        let mut consumer_counts = ConsumerCounts::default();
+        assert_eq!(corrected(&mut consumer_counts, 0, 2), 2);
+        assert_eq!(consumer_counts.arrive(reader(7), 7, Micros::seconds(1)).1, 3);
+        assert_eq!(corrected(&mut consumer_counts, 3, 2), 3);
+        assert_eq!(corrected(&mut consumer_counts, 4, 3), 3);
+        assert_eq!(corrected(&mut consumer_counts, 20, 0), 0);
     }
 
     #[test]
     fn before_any_listing_nobody_is_taken_for_the_last_to_leave() {
-        assert_eq!(Census::default().leave(reader(1), 1, Micros::ZERO), Some((reader(1), 1)));
+        assert_eq!(
+            ConsumerCounts::default().leave(reader(1), 1, Micros::ZERO),
+            Some((reader(1), 1))
+        );
     }
 
     proptest! {
@@ -213,19 +216,19 @@ mod tests {
             tags in prop::sample::select(vec![1, 2, 100]),
             news in prop::collection::vec((1..=6u64, 0..3u8), 0..20),
         ) {
-            let (mut census, now, reader) = (Census::default(), Micros::ZERO, |number| reader(number % tags));
-            corrected(&mut census, 0, older);
-            (older + 1..=6).for_each(|number| drop(census.arrive(reader(number), number, now)));
-            census.add_listed((1..=6).map(|number| (number, reader(number))).collect());
+            let (mut consumer_counts, now, reader) = (ConsumerCounts::default(), Micros::ZERO, |number| reader(number % tags));
+            corrected(&mut consumer_counts, 0, older);
+            (older + 1..=6).for_each(|number| drop(consumer_counts.arrive(reader(number), number, now)));
+            consumer_counts.add_listed((1..=6).map(|number| (number, reader(number))).collect());
             let mut gone = HashSet::default();
             for (number, way) in news {
                 match way {
-                    0 => drop(census.leave(reader(number), number, now)),
-                    1 if number > older => drop(census.end_channel(number, now)),
-                    _ => drop(census.end_connection(number, now)),
+                    0 => drop(consumer_counts.leave(reader(number), number, now)),
+                    1 if number > older => drop(consumer_counts.end_channel(number, now)),
+                    _ => drop(consumer_counts.end_connection(number, now)),
                 }
                 gone.insert(number);
-                let (counted, real) = (corrected(&mut census, 1, 6), 6 - gone.len() as u64);
+                let (counted, real) = (corrected(&mut consumer_counts, 1, 6), 6 - gone.len() as u64);
                 prop_assert!(counted == real || (tags < 100 && counted > real), "{counted} for {real}");
             }
         }

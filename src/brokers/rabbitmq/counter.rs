@@ -13,7 +13,7 @@ use super::catalog::{self, Queue};
 use super::connection::Connection;
 use super::management::Management;
 use super::session::{ACCESS_REFUSED, Failure, NOT_FOUND, answer, short};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::lock;
 use crate::model::Name;
 use crate::model::text::printable;
@@ -48,7 +48,7 @@ impl Counter {
     }
 
     /// Leaves the queue untouched, at the cost of an older figure. Nothing if it is gone.
-    pub async fn observe(&self, queue: &Queue) -> Result<Option<Count>, Fault> {
+    pub async fn observe(&self, queue: &Queue) -> Result<Option<Count>, BrokerError> {
         // To count an exclusive queue is refused, and to count one that expires would keep it alive.
         if queue.exclusive || queue.is_stream() || queue.settings.expires.is_some() {
             return self.by_management(queue).await;
@@ -57,11 +57,11 @@ impl Counter {
     }
 
     /// For a queue that is being read or filled, whose `ready` must be current. Nothing if it is gone.
-    pub async fn current(&self, queue: &Queue) -> Result<Option<Count>, Fault> {
+    pub async fn current(&self, queue: &Queue) -> Result<Option<Count>, BrokerError> {
         let count = self.count(queue).await?;
         if count.is_some_and(|count| !count.is_live) && !queue.is_classic() {
             lock(&self.refused_at).remove(&queue.name);
-            return Err(Fault::setup(format!(
+            return Err(BrokerError::setup(format!(
                 "the broker does not let this user count the quorum queue {}; RabbitMQ 4.2.6 and 4.3.0 ask for `configure` on the queue, and later versions for any permission on it",
                 printable(&queue.name)
             )));
@@ -69,7 +69,7 @@ impl Counter {
         Ok(count)
     }
 
-    async fn count(&self, queue: &Queue) -> Result<Option<Count>, Fault> {
+    async fn count(&self, queue: &Queue) -> Result<Option<Count>, BrokerError> {
         let was_refused = {
             let mut refused_at = lock(&self.refused_at);
             refused_at.retain(|_, at| at.elapsed() < PAUSE_AFTER_REFUSAL);
@@ -97,7 +97,7 @@ impl Counter {
                     lock(&self.refused_at).insert(queue.name.clone(), Instant::now());
                     return self.by_management(queue).await;
                 }
-                Err(failure) => return Err(session.fault(failure, &action)),
+                Err(failure) => return Err(session.error(failure, &action)),
             };
             let count = Count {
                 ready: found.message_count().into(),
@@ -114,7 +114,7 @@ impl Counter {
         Ok(Some(Count { is_live: true, ..Count::default() }))
     }
 
-    async fn by_management(&self, queue: &Queue) -> Result<Option<Count>, Fault> {
+    async fn by_management(&self, queue: &Queue) -> Result<Option<Count>, BrokerError> {
         let reported = catalog::reported(&self.management, &queue.name).await?;
         let consumers = reported.consumers.unwrap_or(0);
         let totals = match queue.is_classic() {

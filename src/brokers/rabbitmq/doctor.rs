@@ -4,7 +4,7 @@ use super::RabbitMq;
 use super::permissions::{self, RepairQueues};
 use crate::brokers::checks::Check;
 use crate::brokers::health::PartHealth;
-use crate::brokers::{Fault, Notifications, Standing, Streams, Topology};
+use crate::brokers::{BrokerError, NodeStatus, Notifications, StatsSource, Topology};
 use crate::model::Name;
 use crate::model::explain::plural::{agreeing, counted};
 use crate::model::flow::Capture;
@@ -15,7 +15,7 @@ const DEAD_LETTER_QUEUES_TRIED: usize = 20;
 const TARGETS_TRIED: usize = 50;
 const MAKE_USER: &str = "make a user for the agent with these";
 
-pub async fn examine(adapter: &RabbitMq) -> Vec<Check> {
+pub async fn run_checks(adapter: &RabbitMq) -> Vec<Check> {
     let mut checks = Vec::new();
     if let Err(check) = run(adapter, &mut checks).await {
         checks.push(*check);
@@ -33,7 +33,7 @@ pub async fn examine(adapter: &RabbitMq) -> Vec<Check> {
 /// Ends at a failure that makes the rest pointless.
 async fn run(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(), Box<Check>> {
     let link =
-        adapter.connection.link().await.map_err(|fault| Check::failed("connection", &fault))?;
+        adapter.connection.link().await.map_err(|error| Check::failed("connection", &error))?;
     let (session, vhost) = (&link.session, &adapter.management.vhost);
     checks.push(Check::ok(
         "connection",
@@ -46,35 +46,35 @@ async fn run(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(), Box<Chec
     let events =
         async { adapter.notifications.subscribe(&Default::default()).await?.collect().await };
     checks.push(events.await.map_or_else(
-        |fault| Check::lacking("notifications", &fault),
+        |error| Check::lacking("notifications", &error),
         |_| Check::ok("notifications", "responders are seen to come and go"),
     ));
 
-    let standing =
-        adapter.topology.survey().await.map_err(|fault| Check::failed("counters", &fault))?;
-    if let Standing::Active { survey, .. } = standing {
+    let node_status =
+        adapter.topology.snapshot().await.map_err(|error| Check::failed("counters", &error))?;
+    if let NodeStatus::Active { snapshot, .. } = node_status {
         checks.push(Check::ok(
             "counters",
-            format!("{} listed", agreeing(survey.addresses.len(), "queue is", "queues are")),
+            format!("{} listed", agreeing(snapshot.addresses.len(), "queue is", "queues are")),
         ));
     }
-    checks.push(streams(adapter).await.unwrap_or_else(|fault| Check::lacking("streams", &fault)));
-    checks.push(tap(adapter).await.unwrap_or_else(|fault| match adapter.config.capture {
-        Capture::Tap => Check::failed("tap", &fault),
-        Capture::Sample => Check::lacking("tap", &fault),
+    checks.push(streams(adapter).await.unwrap_or_else(|error| Check::lacking("streams", &error)));
+    checks.push(tap(adapter).await.unwrap_or_else(|error| match adapter.config.capture {
+        Capture::Tap => Check::failed("tap", &error),
+        Capture::Sample => Check::lacking("tap", &error),
     }));
     dead_letters(adapter, checks)
         .await
-        .map_err(|fault| Check::lacking("dead letters", &fault).into())
+        .map_err(|error| Check::lacking("dead letters", &error).into())
 }
 
-async fn streams(adapter: &RabbitMq) -> Result<Check, Fault> {
+async fn streams(adapter: &RabbitMq) -> Result<Check, BrokerError> {
     let layout = adapter.streams.layout().await?;
     let Some(first) = layout.streams.keys().next() else {
         return Ok(Check::ok("streams", "this virtual host has none"));
     };
-    if let Some(PartHealth::Failing(fault)) = adapter.streams.health() {
-        return Err(fault);
+    if let Some(PartHealth::Failing(error)) = adapter.streams.health() {
+        return Err(error);
     }
     adapter.streams.try_placement(first).await?;
     let (streams, nodes) = (layout.streams.len(), layout.nodes.len());
@@ -87,7 +87,7 @@ async fn streams(adapter: &RabbitMq) -> Result<Check, Fault> {
     ))
 }
 
-async fn tap(adapter: &RabbitMq) -> Result<Check, Fault> {
+async fn tap(adapter: &RabbitMq) -> Result<Check, BrokerError> {
     let nodes = adapter.tap.switch.look().await?;
     adapter.tap.open_feed().await?.0.close().await;
     Ok(match nodes.iter().filter(|node| node.is_tracing()).count() {
@@ -109,7 +109,7 @@ async fn tap(adapter: &RabbitMq) -> Result<Check, Fault> {
     })
 }
 
-async fn dead_letters(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(), Fault> {
+async fn dead_letters(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(), BrokerError> {
     adapter.topology.discovery.learn(EXCHANGES_READ).await?;
     let mut queues = Vec::from_iter(adapter.topology.discovery.queues().iter().cloned());
     queues.sort();
@@ -127,7 +127,7 @@ async fn dead_letters(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(),
                 .admit(queue)
                 .await
                 .err()
-                .map(|fault| Check::lacking("dead letters", &fault)),
+                .map(|error| Check::lacking("dead letters", &error)),
         );
     }
     checks.extend(repairs(adapter, &queues).await?);
@@ -135,7 +135,7 @@ async fn dead_letters(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(),
 }
 
 /// Tries the permissions for a replay from each dead-letter queue to the queues that feed it.
-async fn repairs(adapter: &RabbitMq, sources: &[Name]) -> Result<Option<Check>, Fault> {
+async fn repairs(adapter: &RabbitMq, sources: &[Name]) -> Result<Option<Check>, BrokerError> {
     let mut queues =
         RepairQueues { sources: sources.iter().cloned().collect(), ..Default::default() };
     let mut refusal = None;
@@ -143,17 +143,17 @@ async fn repairs(adapter: &RabbitMq, sources: &[Name]) -> Result<Option<Check>, 
         for target in adapter.topology.discovery.feeders(source) {
             let is_new = queues.targets.insert(target.name.clone());
             if is_new && refusal.is_none() && queues.targets.len() <= TARGETS_TRIED {
-                match adapter.dead_letters.check_rights(source, &target.name).await {
-                    Err(fault) if fault.needs_a_person => refusal = Some(fault),
+                match adapter.dead_letters.check_permissions(source, &target.name).await {
+                    Err(error) if error.needs_a_person => refusal = Some(error),
                     checked => checked?,
                 }
             }
         }
     }
-    Ok(refusal.map(|fault| {
+    Ok(refusal.map(|error| {
         let lines =
             permissions::for_repairs(&adapter.connection.cluster, adapter.config.capture, &queues);
-        Check { remedy: Some(MAKE_USER.to_owned()), ..Check::lacking("repairs", &fault) }
+        Check { remedy: Some(MAKE_USER.to_owned()), ..Check::lacking("repairs", &error) }
             .with_lines(lines)
     }))
 }

@@ -9,7 +9,7 @@ use crate::fuzzing::{NOW, headers, track_alone};
 use crate::model::Observation;
 use crate::model::conventions::rabbitmq as conventions;
 use crate::model::observation::Presence;
-use crate::model::time_bounds::Moment;
+use crate::model::time_bounds::TimeBounds;
 use crate::protocols::rabbit_stream::{message, wire};
 
 const NAMES: [&str; 19] = [
@@ -90,8 +90,8 @@ pub fn dead_letter(bytes: &[u8]) {
         assert!(conventions::read(&fields, holder).is_none_or(|death| death.cause.len() < 256));
     }
     let properties = BasicProperties::default().with_headers(fields).with_reply_to("back".into());
-    let (envelope, sent) = (Envelope::of_message(&properties), Moment::seen_at(NOW));
+    let (envelope, sent) = (Envelope::of_message(&properties), TimeBounds::seen_at(NOW));
     let (identity, custom) = (envelope.identity(bytes), Default::default());
-    let sighting = envelope.sighting("calls".into(), identity, sent, Presence::Queued, &custom);
-    track_alone([Observation::Message(sighting.into())]);
+    let event = envelope.event("calls".into(), identity, sent, Presence::Queued, &custom);
+    track_alone([Observation::Message(event.into())]);
 }

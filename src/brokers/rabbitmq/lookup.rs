@@ -14,7 +14,7 @@ use super::management::Management;
 use super::names;
 use super::policies::Policies;
 use super::routing::Exchange;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::lock;
 use crate::model::Name;
 use crate::model::text::printable;
@@ -74,7 +74,7 @@ impl Lookup {
         add(&mut answers);
     }
 
-    pub async fn policies(&self) -> Result<Arc<Policies>, Fault> {
+    pub async fn policies(&self) -> Result<Arc<Policies>, BrokerError> {
         if let Some(policies) = self.reuse(|answers| answers.policies.clone()) {
             return Ok(policies);
         }
@@ -91,7 +91,7 @@ impl Lookup {
     }
 
     /// A queue with its effective settings.
-    pub async fn queue(&self, name: &str) -> Result<Option<Arc<Queue>>, Fault> {
+    pub async fn queue(&self, name: &str) -> Result<Option<Arc<Queue>>, BrokerError> {
         self.queue_under(name, None).await
     }
 
@@ -100,7 +100,7 @@ impl Lookup {
         &self,
         name: &str,
         policies: Option<&Policies>,
-    ) -> Result<Option<Arc<Queue>>, Fault> {
+    ) -> Result<Option<Arc<Queue>>, BrokerError> {
         if names::is_internal(name) || name.len() > u8::MAX.into() {
             return Ok(None);
         }
@@ -119,14 +119,18 @@ impl Lookup {
         Ok(Some(queue))
     }
 
-    pub async fn existing_queue(&self, name: &str) -> Result<Arc<Queue>, Fault> {
-        self.queue(name)
-            .await?
-            .ok_or_else(|| Fault::input(format!("the queue {} no longer exists", printable(name))))
+    pub async fn existing_queue(&self, name: &str) -> Result<Arc<Queue>, BrokerError> {
+        self.queue(name).await?.ok_or_else(|| {
+            BrokerError::input(format!("the queue {} no longer exists", printable(name)))
+        })
     }
 
     /// An exchange with its bindings and its effective alternate exchange.
-    pub async fn exchange(&self, name: &str, policies: &Policies) -> Result<Arc<Exchange>, Fault> {
+    pub async fn exchange(
+        &self,
+        name: &str,
+        policies: &Policies,
+    ) -> Result<Arc<Exchange>, BrokerError> {
         if let Some(exchange) = self.reuse(|answers| answers.exchanges.get(name).cloned()) {
             return Ok(exchange);
         }
@@ -137,12 +141,12 @@ impl Lookup {
     }
 
     /// A connection hears of an alarm only once it has published, when its copies are in doubt.
-    pub async fn check_no_alarm(&self) -> Result<(), Fault> {
+    pub async fn check_no_alarm(&self) -> Result<(), BrokerError> {
         if self.reuse(|answers| answers.has_no_alarm.then_some(())).is_some() {
             return Ok(());
         }
         if self.management.has_alarm().await? {
-            return Err(Fault::outage(ALARM));
+            return Err(BrokerError::outage(ALARM));
         }
         self.keep(|answers| answers.has_no_alarm = true);
         Ok(())

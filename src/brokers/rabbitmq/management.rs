@@ -16,7 +16,7 @@ use url::Url;
 
 use super::connection::most_telling;
 use super::session::tls_fault;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::config::{BrokerConfig, Live, Login, RabbitConfig, Secret};
 use crate::http::{read_body, root_cause};
 use crate::lock;
@@ -82,20 +82,20 @@ impl Facts {
 }
 
 /// One of `management_urls`.
-pub struct Console {
+pub struct ManagementApi {
     http: reqwest::Client,
     url: Url,
     login: Live<Login>,
     has_own_login: bool,
     limiter: DefaultDirectRateLimiter,
     /// With the login that was refused.
-    refusal: Mutex<Option<(Instant, Arc<Login>, Fault)>>,
+    refusal: Mutex<Option<(Instant, Arc<Login>, BrokerError)>>,
     facts: Mutex<Option<(Instant, Facts)>>,
 }
 
 pub struct Management {
     pub vhost: String,
-    pub consoles: Vec<Console>,
+    pub management_apis: Vec<ManagementApi>,
     /// The one that answered last.
     preferred: AtomicUsize,
 }
@@ -105,7 +105,7 @@ impl Management {
         let uses_tls = cluster.management.iter().any(|(url, _)| url.scheme() == "https");
         let http = broker.tls.http_client(uses_tls).context("tls")?.no_proxy();
         let http = http.connect_timeout(CONNECT_TIMEOUT).timeout(ANSWER_TIMEOUT).build()?;
-        let consoles = cluster.management.iter().map(|(url, login)| Console {
+        let management_apis = cluster.management.iter().map(|(url, login)| ManagementApi {
             http: http.clone(),
             url: url.clone(),
             login: login.clone(),
@@ -116,14 +116,14 @@ impl Management {
         });
         Ok(Self {
             vhost: cluster.vhost.clone(),
-            consoles: consoles.collect(),
+            management_apis: management_apis.collect(),
             preferred: AtomicUsize::new(0),
         })
     }
 
-    fn in_order(&self) -> impl Iterator<Item = (usize, &Console)> {
+    fn in_order(&self) -> impl Iterator<Item = (usize, &ManagementApi)> {
         let first = self.preferred.load(Ordering::Relaxed);
-        self.consoles.iter().enumerate().cycle().skip(first).take(self.consoles.len())
+        self.management_apis.iter().enumerate().cycle().skip(first).take(self.management_apis.len())
     }
 
     /// Nothing if there is no such thing.
@@ -131,7 +131,7 @@ impl Management {
         &self,
         path: &[&str],
         query: Query<'_>,
-    ) -> Result<Option<T>, Fault> {
+    ) -> Result<Option<T>, BrokerError> {
         self.call(Method::GET, path, query, None).await
     }
 
@@ -140,10 +140,10 @@ impl Management {
         &self,
         what: &str,
         query: Query<'_>,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, BrokerError> {
         let vhost = &self.vhost;
         self.find(&[what, vhost], query).await?.ok_or_else(|| {
-            Fault::setup(format!("the management API shows no {what} of a virtual host {vhost:?}; check `management_urls`, and the end of the URL in `urls`"))
+            BrokerError::setup(format!("the management API shows no {what} of a virtual host {vhost:?}; check `management_urls`, and the end of the URL in `urls`"))
         })
     }
 
@@ -153,48 +153,48 @@ impl Management {
         path: &[&str],
         query: Query<'_>,
         body: Option<&Json>,
-    ) -> Result<Option<T>, Fault> {
-        let mut faults = Vec::new();
-        for (index, console) in self.in_order() {
-            match console.call(method.clone(), path, query, body).await {
+    ) -> Result<Option<T>, BrokerError> {
+        let mut errors = Vec::new();
+        for (index, management_api) in self.in_order() {
+            match management_api.call(method.clone(), path, query, body).await {
                 Ok(answer) => {
                     self.preferred.store(index, Ordering::Relaxed);
                     return Ok(answer);
                 }
-                Err(fault) => faults.push(fault),
+                Err(failure) => errors.push(failure),
             }
         }
-        Err(most_telling(faults))
+        Err(most_telling(errors))
     }
 
-    pub async fn facts(&self) -> Result<Facts, Fault> {
-        let mut faults = Vec::new();
-        for (_, console) in self.in_order() {
-            match console.facts().await {
+    pub async fn facts(&self) -> Result<Facts, BrokerError> {
+        let mut errors = Vec::new();
+        for (_, management_api) in self.in_order() {
+            match management_api.facts().await {
                 Ok(facts) => return self.check_version().map(|()| facts),
-                Err(fault) => faults.push(fault),
+                Err(failure) => errors.push(failure),
             }
         }
-        Err(most_telling(faults))
+        Err(most_telling(errors))
     }
 
     pub fn version(&self) -> Option<String> {
-        self.in_order().find_map(|(_, console)| {
-            Some(printable(lock(&console.facts).as_ref()?.1.rabbitmq_version.as_ref()?))
+        self.in_order().find_map(|(_, management_api)| {
+            Some(printable(lock(&management_api.facts).as_ref()?.1.rabbitmq_version.as_ref()?))
         })
     }
 
     /// Refuses a cluster of which a node was too old when it last answered.
-    pub fn check_version(&self) -> Result<(), Fault> {
+    pub fn check_version(&self) -> Result<(), BrokerError> {
         let [major, minor] = OLDEST_VERSION;
-        for console in &self.consoles {
-            let facts = lock(&console.facts);
+        for management_api in &self.management_apis {
+            let facts = lock(&management_api.facts);
             let recent = facts.as_ref().filter(|(read_at, _)| read_at.elapsed() < VERSION_AGE);
             let version = recent.and_then(|(_, facts)| facts.version());
             if let Some(version) = version.filter(|it| !it.is_at_least(OLDEST_VERSION)) {
-                return Err(Fault::setup(format!(
+                return Err(BrokerError::setup(format!(
                     "{} is RabbitMQ {version}, which is too old: brokerscope needs {major}.{minor} or later; upgrade the broker",
-                    console.place()
+                    management_api.place()
                 )));
             }
         }
@@ -203,12 +203,12 @@ impl Management {
 
     /// Asks every node for its version, as far as each answers soon.
     pub async fn refresh_versions(&self) {
-        let asked = join_all(self.consoles.iter().map(Console::facts));
+        let asked = join_all(self.management_apis.iter().map(ManagementApi::facts));
         let _ = tokio::time::timeout(VERSION_TIMEOUT, asked).await;
     }
 
     /// Whether a node has a memory or disk alarm, for which the cluster blocks its publishers.
-    pub async fn has_alarm(&self) -> Result<bool, Fault> {
+    pub async fn has_alarm(&self) -> Result<bool, BrokerError> {
         let health: Json =
             self.find(&["health", "checks", "alarms"], &[]).await?.unwrap_or_default();
         let mut alarms = health["alarms"].as_array().into_iter().flatten();
@@ -217,11 +217,11 @@ impl Management {
 
     /// How to give our user a tag.
     pub fn tag_remedy(&self, tag: &str) -> String {
-        self.consoles[0].tag_remedy(tag)
+        self.management_apis[0].tag_remedy(tag)
     }
 }
 
-impl Console {
+impl ManagementApi {
     fn place(&self) -> String {
         self.url.origin().ascii_serialization()
     }
@@ -237,7 +237,7 @@ impl Console {
         )
     }
 
-    pub async fn facts(&self) -> Result<Facts, Fault> {
+    pub async fn facts(&self) -> Result<Facts, BrokerError> {
         if let Some((_, facts)) =
             lock(&self.facts).as_ref().filter(|(read_at, _)| read_at.elapsed() < FACTS_AGE)
         {
@@ -254,8 +254,8 @@ impl Console {
         Ok(facts)
     }
 
-    fn stranger(&self) -> Fault {
-        Fault::setup(format!(
+    fn stranger(&self) -> BrokerError {
+        BrokerError::setup(format!(
             "{} did not answer as RabbitMQ's management API does, or sent over 16 MiB; check `management_urls`, which are usually http://host:15672",
             self.place()
         ))
@@ -267,13 +267,13 @@ impl Console {
         path: &[&str],
         query: Query<'_>,
         body: Option<&Json>,
-    ) -> Result<Option<T>, Fault> {
+    ) -> Result<Option<T>, BrokerError> {
         let login = self.login.current();
-        if let Some((at, refused, fault)) = &*lock(&self.refusal)
+        if let Some((at, refused, failure)) = &*lock(&self.refusal)
             && *refused == login
             && at.elapsed() < PAUSE_AFTER_REFUSAL
         {
-            return Err(fault.clone());
+            return Err(failure.clone());
         }
         // In a URL these would name something else.
         if path.iter().any(|segment| matches!(*segment, "" | "." | "..")) {
@@ -312,38 +312,38 @@ impl Console {
         Err(self.refused(login, status, &printable(&reason)))
     }
 
-    fn unreachable(&self, error: &reqwest::Error) -> Fault {
+    fn unreachable(&self, error: &reqwest::Error) -> BrokerError {
         let (place, cause) = (self.place(), root_cause(error));
         if ["certificate", "corrupt message", "alert"].iter().any(|sign| cause.contains(sign)) {
             return tls_fault(&place, &cause);
         }
-        Fault::outage(format!(
+        BrokerError::outage(format!(
             "cannot reach the management API at {place}: {cause}; if the broker is up, run `rabbitmq-plugins enable rabbitmq_management`, or check `management_urls`"
         ))
     }
 
-    fn refused(&self, login: Arc<Login>, status: StatusCode, reason: &str) -> Fault {
+    fn refused(&self, login: Arc<Login>, status: StatusCode, reason: &str) -> BrokerError {
         let (place, user) = (self.place(), self.user());
         if !matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
-            return Fault::outage(format!(
+            return BrokerError::outage(format!(
                 "the management API at {place} answered {status}: {reason}"
             ));
         }
         let lacks = |tag| {
-            Fault::setup(format!(
+            BrokerError::setup(format!(
                 "user {user:?} lacks the tag {tag} for the management API at {place}; {}",
                 self.tag_remedy(tag)
             ))
         };
-        let fault = match reason {
+        let failure = match reason {
             "Not administrator user" => return lacks("administrator"),
             "Not monitor user" => return lacks("monitoring"),
             "Not management user" => lacks("monitoring"),
-            _ if reason.contains("not authorised to access") => Fault::setup(format!(
+            _ if reason.contains("not authorised to access") => BrokerError::setup(format!(
                 "the management API at {place} does not show the virtual host to user {user:?}; {}",
                 super::permissions::REMEDY
             )),
-            _ => Fault::setup(format!(
+            _ => BrokerError::setup(format!(
                 "the management API at {place} refused the login of user {user:?}; check {}",
                 match (self.has_own_login, &login.password_file) {
                     (true, _) => "`management_user` and `management_password`",
@@ -353,7 +353,7 @@ impl Console {
                 }
             )),
         };
-        *lock(&self.refusal) = Some((Instant::now(), login, fault.clone()));
-        fault
+        *lock(&self.refusal) = Some((Instant::now(), login, failure.clone()));
+        failure
     }
 }

@@ -37,10 +37,10 @@ use self::capture::tap::Firehose;
 use self::connection::Connection;
 use self::dlq::{Discovery, RabbitDlq};
 use self::management::Management;
-use self::stats::Surveyor;
-use self::stream::Locator;
+use self::stats::StatsReader;
+use self::stream::StreamLocator;
 use self::transport::Messages;
-use super::checks::{Examination, Swept};
+use super::checks::{CleanupReport, DoctorReport};
 use super::health::{HealthSlot, PartHealth};
 use super::{Broker, Node, NodeHealth};
 use crate::config::{BrokerConfig, RabbitConfig};
@@ -54,10 +54,10 @@ pub struct RabbitMq {
     config: BrokerConfig,
     connection: Arc<Connection>,
     management: Arc<Management>,
-    topology: Arc<Surveyor>,
+    topology: Arc<StatsReader>,
     notifications: Arc<Listener>,
     tap: Arc<Firehose>,
-    streams: Arc<Locator>,
+    streams: Arc<StreamLocator>,
     messages: Arc<Messages>,
     dead_letters: Arc<RabbitDlq>,
 }
@@ -73,16 +73,16 @@ impl RabbitMq {
         let connection =
             Arc::new(Connection::new(cluster.clone(), &config.tls, management.clone(), slot())?);
         let discovery = Arc::new(Discovery::new(management.clone(), &config.dead_letter_queues));
-        let topology = Arc::new(Surveyor::new(
+        let topology = Arc::new(StatsReader::new(
             connection.clone(),
             management.clone(),
             discovery.clone(),
             slot(),
         ));
         let notifications =
-            Arc::new(Listener::new(connection.clone(), topology.census.clone(), slot()));
+            Arc::new(Listener::new(connection.clone(), topology.consumer_counts.clone(), slot()));
         let tap = Arc::new(Firehose::new(connection.clone(), topology.clone(), config, slot()));
-        let streams = Arc::new(Locator::new(connection.clone(), topology.clone(), slot()));
+        let streams = Arc::new(StreamLocator::new(connection.clone(), topology.clone(), slot()));
         let own_reads = tap.own_reads.clone();
         let dead_letters =
             Arc::new(RabbitDlq::new(connection.clone(), &topology, own_reads, config));
@@ -92,7 +92,7 @@ impl RabbitMq {
             queues: dead_letters.clone(),
             streams: streams.clone(),
         });
-        connection.tether.start(connection.clone());
+        connection.reconnector.start(connection.clone());
         let config = config.clone();
         Ok(Self {
             name,
@@ -114,7 +114,7 @@ impl Broker for RabbitMq {
     fn nodes(&self) -> Vec<Node> {
         vec![Node {
             index: 0,
-            connection_changed: self.connection.tether.changes(),
+            connection_changed: self.connection.reconnector.changes(),
             topology: self.topology.clone(),
             // A look into a queue requeues what it sees.
             browser: None,
@@ -149,17 +149,17 @@ impl Broker for RabbitMq {
         }]
     }
 
-    async fn examine(&self) -> Vec<Examination> {
-        let checks = doctor::examine(self).await;
-        vec![Examination {
+    async fn run_checks(&self) -> Vec<DoctorReport> {
+        let checks = doctor::run_checks(self).await;
+        vec![DoctorReport {
             node: self.name.to_string(),
             version: self.management.version(),
             checks,
         }]
     }
 
-    async fn clean_up(&self) -> Vec<Swept> {
-        vec![Swept { node: self.name.to_string(), outcome: self.tap.switch.sweep().await }]
+    async fn clean_up(&self) -> Vec<CleanupReport> {
+        vec![CleanupReport { node: self.name.to_string(), outcome: self.tap.switch.sweep().await }]
     }
 
     async fn close(&self) {

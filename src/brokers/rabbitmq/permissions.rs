@@ -10,7 +10,7 @@ use lapin::types::{FieldTable, ShortString};
 
 use super::names::replay_exchange;
 use super::session::{ACCESS_REFUSED, Failure, Session, answer, short};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::config::RabbitConfig;
 use crate::model::Name;
 use crate::model::flow::Capture;
@@ -85,7 +85,11 @@ pub fn for_repairs(cluster: &RabbitConfig, capture: Capture, queues: &RepairQueu
 
 /// Whether the user may make the exchange that leads to `target`, bind it and publish to it. The
 /// broker checks permissions first, so removing a binding and an exchange that do not exist tells.
-pub async fn check_repair(session: &Session, source: &str, target: &str) -> Result<(), Fault> {
+pub async fn check_repair(
+    session: &Session,
+    source: &str,
+    target: &str,
+) -> Result<(), BrokerError> {
     let channel = session.channel().await?;
     let exchange = short(&replay_exchange(target))?;
     let queue = short(target)?;
@@ -106,12 +110,12 @@ pub async fn check_repair(session: &Session, source: &str, target: &str) -> Resu
         }
         // An exclusive queue, say, which is refused with its own reason.
         Ok(()) | Err(Failure::Refused { .. }) => Ok(()),
-        Err(failure) => Err(session.fault(failure, "check its permissions")),
+        Err(failure) => Err(session.error(failure, "check its permissions")),
     }
 }
 
-fn lacks_repair(user: &str, source: &str, target: &str) -> Fault {
-    Fault::setup(format!(
+fn lacks_repair(user: &str, source: &str, target: &str) -> BrokerError {
+    BrokerError::setup(format!(
         "user {user:?} may not send messages from {} to {}, which needs configure on {}, write on {} and read on {}; \
          add these to the patterns that `rabbitmqctl list_user_permissions {}` shows, or make a user for the agent as `brokerscope doctor` shows",
         printable(source),

@@ -19,7 +19,7 @@ use super::counter::Counter;
 use super::lookup::{ALARM, Lookup};
 use super::session::{Failure, NOT_FOUND, PUBLISHER, Session, answer, short};
 use super::{OWN_PREFIX, names};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::lock;
 use crate::model::Name;
 use crate::model::text::printable;
@@ -75,7 +75,7 @@ pub enum Confirm {
 pub struct Published {
     pub confirms: Vec<Confirm>,
     /// Set if any is unknown.
-    pub fault: Option<Fault>,
+    pub error: Option<BrokerError>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -103,7 +103,7 @@ impl Publisher {
         Self { connection, lookup, counter, recent: Mutex::default() }
     }
 
-    pub async fn session(&self) -> Result<Arc<Session>, Fault> {
+    pub async fn session(&self) -> Result<Arc<Session>, BrokerError> {
         let session = self.connection.session().await?;
         if !session.amqp.status().blocked() {
             return Ok(session);
@@ -116,7 +116,7 @@ impl Publisher {
         self: &Arc<Self>,
         queue: Arc<Queue>,
         via: Via,
-    ) -> Result<ConfirmedPublisher, Fault> {
+    ) -> Result<ConfirmedPublisher, BrokerError> {
         self.lookup.check_no_alarm().await?;
         let session = self.session().await?;
         let exchange = match via {
@@ -133,7 +133,7 @@ impl Publisher {
         })
     }
 
-    pub async fn declare_classic_queue(&self, name: &str) -> Result<(), Fault> {
+    pub async fn declare_classic_queue(&self, name: &str) -> Result<(), BrokerError> {
         let session = self.session().await?;
         let channel = session.channel().await?;
         let mut arguments = FieldTable::default();
@@ -154,7 +154,7 @@ pub fn statistics_lag() -> Duration {
     Duration::from_micros(LAG.0.unsigned_abs())
 }
 
-async fn confirming_channel(session: &Session) -> Result<Channel, Fault> {
+async fn confirming_channel(session: &Session) -> Result<Channel, BrokerError> {
     let channel = session.channel().await?;
     session.ask("ask for confirms", channel.confirm_select(Default::default())).await?;
     Ok(channel)
@@ -174,14 +174,14 @@ impl ConfirmedPublisher {
     }
 
     /// How many of these can be sent now. It is asked just before each `publish`.
-    pub async fn room(&mut self, messages: &[Outgoing<'_>]) -> Result<Room, Fault> {
+    pub async fn room(&mut self, messages: &[Outgoing<'_>]) -> Result<Room, BrokerError> {
         let is_lossy = messages.iter().any(|message| message.is_lost_if_expired);
         let sizes: Vec<u64> = messages.iter().map(|message| self.size(message)).collect();
         self.room_for(&sizes, is_lossy).await
     }
 
     /// A person's own message may fill a queue up, as when a full dead-letter queue is restored.
-    pub async fn room_to_the_limit(&mut self, message: &Outgoing<'_>) -> Result<Room, Fault> {
+    pub async fn room_to_the_limit(&mut self, message: &Outgoing<'_>) -> Result<Room, BrokerError> {
         let settings = &self.queue.settings;
         let capacity = Capacity { messages: settings.max_length, bytes: settings.max_bytes };
         self.room_within(capacity, &[self.size(message)], false).await
@@ -191,7 +191,7 @@ impl ConfirmedPublisher {
         capacity::size(&self.queue, &message.properties, message.body)
     }
 
-    pub async fn room_for(&mut self, sizes: &[u64], is_lossy: bool) -> Result<Room, Fault> {
+    pub async fn room_for(&mut self, sizes: &[u64], is_lossy: bool) -> Result<Room, BrokerError> {
         self.room_within(Capacity::of(&self.queue.settings, is_lossy), sizes, is_lossy).await
     }
 
@@ -200,10 +200,10 @@ impl ConfirmedPublisher {
         capacity: Capacity,
         sizes: &[u64],
         is_lossy: bool,
-    ) -> Result<Room, Fault> {
+    ) -> Result<Room, BrokerError> {
         if self.session.amqp.status().blocked() {
             self.session.abort().await;
-            return Err(Fault::outage(ALARM));
+            return Err(BrokerError::outage(ALARM));
         }
         let room = match capacity.is_unlimited() {
             true => Room::For(sizes.len()),
@@ -220,7 +220,7 @@ impl ConfirmedPublisher {
         capacity: Capacity,
         sizes: &[u64],
         is_lossy: bool,
-    ) -> Result<Room, Fault> {
+    ) -> Result<Room, BrokerError> {
         let name = &self.queue.name;
         let started_at = Instant::now();
         loop {
@@ -251,7 +251,7 @@ impl ConfirmedPublisher {
     }
 
     /// Only the statistics have a queue's bytes. Nothing if they show none of its messages yet.
-    async fn estimate_bytes(&self, ready: u64) -> Result<Option<u64>, Fault> {
+    async fn estimate_bytes(&self, ready: u64) -> Result<Option<u64>, BrokerError> {
         let reported =
             catalog::reported(&self.publisher.lookup.management, &self.queue.name).await?;
         let recent = self.publisher.recent(&self.queue.name);
@@ -263,7 +263,7 @@ impl ConfirmedPublisher {
     }
 
     /// Returns whether the queue exists. The exchange goes with the queue, so it is made each time.
-    async fn bind(&mut self) -> Result<bool, Fault> {
+    async fn bind(&mut self) -> Result<bool, BrokerError> {
         if self.exchange.as_str().is_empty() {
             return Ok(true);
         }
@@ -294,7 +294,7 @@ impl ConfirmedPublisher {
                 self.channel = confirming_channel(session).await?;
                 Ok(false)
             }
-            Err(failure) => Err(session.fault(failure, action)),
+            Err(failure) => Err(session.error(failure, action)),
         }
     }
 
@@ -303,23 +303,23 @@ impl ConfirmedPublisher {
         let is_lossy = messages.iter().any(|message| message.is_lost_if_expired);
         self.note_sizes(&messages);
         let mut confirms = vec![Confirm::Unknown; messages.len()];
-        let mut fault = tokio::select! {
+        let mut error = tokio::select! {
             sent = self.send(messages, &mut confirms) => sent.err(),
-            () = self.stay_blocked() => Some(Fault::outage(ALARM)),
+            () = self.stay_blocked() => Some(BrokerError::outage(ALARM)),
         };
-        if fault.is_some() && self.session.amqp.status().blocked() {
+        if error.is_some() && self.session.amqp.status().blocked() {
             // Its copies would otherwise arrive when the alarm ends, however much later that is.
             self.session.abort().await;
-            fault = Some(Fault::outage(ALARM));
+            error = Some(BrokerError::outage(ALARM));
         }
         if let Some(ttl) =
             self.queue.settings.message_ttl.filter(|ttl| is_lossy && *ttl <= SHORT_TTL)
             && let Err(late) = self.await_delivery(started_at + Duration::from_millis(ttl)).await
         {
             confirms.fill(Confirm::Unknown);
-            fault = fault.or(Some(late));
+            error = error.or(Some(late));
         }
-        Published { confirms, fault }
+        Published { confirms, error }
     }
 
     fn note_sizes(&self, messages: &[Outgoing<'_>]) {
@@ -350,7 +350,7 @@ impl ConfirmedPublisher {
         &self,
         messages: Vec<Outgoing<'_>>,
         confirms: &mut [Confirm],
-    ) -> Result<(), Fault> {
+    ) -> Result<(), BrokerError> {
         // Without it the broker would confirm a message for a queue that is gone.
         let mandatory = BasicPublishOptions { mandatory: true, ..Default::default() };
         let mut pending = Vec::new();
@@ -367,21 +367,21 @@ impl ConfirmedPublisher {
         let mut outcome = Ok(());
         // The earliest failure has the broker's reason, and the later ones only say that the channel is closed.
         for (index, confirm) in pending.into_iter().enumerate() {
-            let confirm = confirm.map_err(|failure| self.session.fault(failure, &self.action))?;
+            let confirm = confirm.map_err(|failure| self.session.error(failure, &self.action))?;
             match self.session.ask(&self.action, confirm).await? {
                 Confirmation::Ack(None) => confirms[index] = Confirm::Stored,
                 Confirmation::Nack(None) if self.queue.settings.rejects_publish => {
                     confirms[index] = Confirm::Refused;
                 }
                 Confirmation::Nack(None) | Confirmation::NotRequested => {
-                    outcome = Err(Fault::outage(format!(
+                    outcome = Err(BrokerError::outage(format!(
                         "{name} did not accept a message; check that it is running and not full"
                     )));
                 }
                 // The library cannot tell which message a return is for.
                 Confirmation::Ack(Some(_)) | Confirmation::Nack(Some(_)) => {
                     confirms.fill(Confirm::Unknown);
-                    return Err(Fault::outage(format!(
+                    return Err(BrokerError::outage(format!(
                         "{name} was deleted while messages were sent to it; declare it again"
                     )));
                 }
@@ -391,11 +391,11 @@ impl ConfirmedPublisher {
     }
 
     /// A queue that is empty before any copy can have expired has delivered them all.
-    async fn await_delivery(&self, expires_at: Instant) -> Result<(), Fault> {
+    async fn await_delivery(&self, expires_at: Instant) -> Result<(), BrokerError> {
         loop {
             let count = self.publisher.counter.current(&self.queue).await?;
             if Instant::now() >= expires_at {
-                return Err(Fault::outage(format!(
+                return Err(BrokerError::outage(format!(
                     "the consumers of {} did not take a copy within its message-ttl, so the original is kept; check them, or give the queue a dead-letter exchange",
                     printable(&self.queue.name)
                 )));

@@ -6,7 +6,7 @@ use serde_json::Value as Json;
 use super::catalog::{Definition, or_default};
 use super::management::Management;
 use super::policies::Policies;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::model::Name;
 
 const BINDING_COLUMNS: &str = "destination,destination_type,routing_key,arguments";
@@ -55,7 +55,7 @@ pub struct Exchange {
 
 impl Exchange {
     /// One that does not exist has no bindings.
-    pub async fn read(management: &Management, name: &str) -> Result<Self, Fault> {
+    pub async fn read(management: &Management, name: &str) -> Result<Self, BrokerError> {
         let path = ["exchanges", &management.vhost, name, "bindings", "source"];
         let Some(exchange) =
             management.find::<Self>(&path[..3], &[("disable_stats", "true")]).await?

@@ -14,7 +14,7 @@ use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::time::timeout;
 
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::socket::Stream;
 use crate::config::{Endpoint, NodeConfig, Secret};
 use crate::lock;
@@ -73,9 +73,9 @@ pub async fn answer<T>(call: impl Future<Output = lapin::Result<T>>) -> Result<T
     Ok(timeout(ANSWER_TIMEOUT, call).await.map_err(|_| Failure::Lost("no answer".to_owned()))??)
 }
 
-pub fn short(name: &str) -> Result<ShortString, Fault> {
+pub fn short(name: &str) -> Result<ShortString, BrokerError> {
     ShortString::try_new(name)
-        .map_err(|_| Fault::input("a name in AMQP has at most 255 bytes; check it"))
+        .map_err(|_| BrokerError::input("a name in AMQP has at most 255 bytes; check it"))
 }
 
 /// Dropping it closes the connection, once its channels are dropped too.
@@ -93,7 +93,7 @@ impl Session {
         vhost: &str,
         tls: Option<Arc<ClientConfig>>,
         purpose: &str,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, BrokerError> {
         let login = node.login.current();
         let (endpoint, user) = (node.endpoint.clone(), login.user.clone().unwrap_or_default());
         let password = login.password.as_ref().map(Secret::expose).unwrap_or_default().to_owned();
@@ -146,28 +146,28 @@ impl Session {
         };
         let other_port = "give the AMQP port, usually 5672 with amqp:// or 5671 with amqps://";
         Err(match failure {
-            Failure::Refused { code: ACCESS_REFUSED, .. } => Fault::setup(format!(
+            Failure::Refused { code: ACCESS_REFUSED, .. } => BrokerError::setup(format!(
                 "{endpoint} refused the login of user {user:?}; check the user and password, and note that \"guest\" may connect only from the broker's own host"
             )),
             Failure::Refused { code: NOT_ALLOWED, text } if text.contains("not found") => {
-                Fault::setup(format!(
+                BrokerError::setup(format!(
                     "{endpoint} has no virtual host {vhost:?}; end the URL with one that `rabbitmqctl list_vhosts` shows, writing \"/\" as %2f"
                 ))
             }
             Failure::Refused { code: NOT_ALLOWED, text } if text.contains("refused for user") => {
-                Fault::setup(format!(
+                BrokerError::setup(format!(
                     "{endpoint} does not let user {user:?} into virtual host {vhost:?}; {}",
                     super::permissions::REMEDY
                 ))
             }
             Failure::Refused { text, .. } => {
-                Fault::outage(format!("{endpoint} turned the connection away: {text}"))
+                BrokerError::outage(format!("{endpoint} turned the connection away: {text}"))
             }
             Failure::Tls(cause) => tls_fault(&endpoint, &cause),
-            Failure::Unreadable => Fault::setup(format!(
+            Failure::Unreadable => BrokerError::setup(format!(
                 "{endpoint} does not speak AMQP 0-9-1; {other_port}, or tcp:// for Artemis"
             )),
-            Failure::Lost(cause) => Fault::outage(format!(
+            Failure::Lost(cause) => BrokerError::outage(format!(
                 "cannot reach {endpoint}: {cause}; if the broker is up, {other_port}"
             )),
         })
@@ -182,36 +182,36 @@ impl Session {
         &self,
         action: &str,
         call: impl Future<Output = lapin::Result<T>>,
-    ) -> Result<T, Fault> {
-        answer(call).await.map_err(|failure| self.fault(failure, action))
+    ) -> Result<T, BrokerError> {
+        answer(call).await.map_err(|failure| self.error(failure, action))
     }
 
-    pub async fn channel(&self) -> Result<Channel, Fault> {
+    pub async fn channel(&self) -> Result<Channel, BrokerError> {
         self.ask("open a channel", self.amqp.create_channel()).await
     }
 
     /// A queue's waiting messages and its consumers, just now.
-    pub async fn count(&self, channel: &Channel, queue: &str) -> Result<(u64, u64), Fault> {
+    pub async fn count(&self, channel: &Channel, queue: &str) -> Result<(u64, u64), BrokerError> {
         let passively = QueueDeclareOptions { passive: true, ..Default::default() };
         let declare = channel.queue_declare(short(queue)?, passively, FieldTable::default());
         let found = self.ask(&format!("count the messages of {queue}"), declare).await?;
         Ok((found.message_count().into(), found.consumer_count().into()))
     }
 
-    pub fn fault(&self, failure: Failure, action: &str) -> Fault {
+    pub fn error(&self, failure: Failure, action: &str) -> BrokerError {
         let (endpoint, user, action) = (&self.endpoint, &self.user, printable(action));
         match failure {
             Failure::Refused { code: ACCESS_REFUSED, text } if text.contains("for user") => {
-                Fault::setup(format!(
+                BrokerError::setup(format!(
                     "{endpoint} does not let user {user:?} {action}: {text}; {}",
                     super::permissions::REMEDY
                 ))
             }
-            Failure::Unreadable => Fault::setup(format!(
+            Failure::Unreadable => BrokerError::setup(format!(
                 "cannot {action}: a message has a property or a header name that is not UTF-8, and stays where it is; move it with a shovel"
             )),
             Failure::Refused { text: cause, .. } | Failure::Tls(cause) | Failure::Lost(cause) => {
-                Fault::outage(format!("cannot {action} on {endpoint}: {cause}"))
+                BrokerError::outage(format!("cannot {action} on {endpoint}: {cause}"))
             }
         }
     }
@@ -250,8 +250,8 @@ pub async fn close_channel(channel: &Channel) -> Result<(), Failure> {
     answer(channel.close(SUCCESS, ShortString::default())).await
 }
 
-pub fn tls_fault(place: &dyn std::fmt::Display, cause: &str) -> Fault {
-    Fault::setup(format!(
+pub fn tls_fault(place: &dyn std::fmt::Display, cause: &str) -> BrokerError {
+    BrokerError::setup(format!(
         "TLS with {place} failed: {cause}; check that this port uses TLS, that `tls.ca_file` holds the broker's authority, \
          that the URL has the host name in its certificate, and whether it wants `tls.cert_file`"
     ))

@@ -12,17 +12,17 @@ use tokio::time::Instant;
 use super::capture::notifications::is_followed;
 use super::catalog::{self, Queue, or_default};
 use super::connection::Connection;
-use super::consumer_counts::{Census, LAG, Reader};
+use super::consumer_counts::{ConsumerCounts, LAG, Reader};
 use super::dlq::{Discovery, Profile};
 use super::management::Management;
-use super::totals::Ledger;
+use super::totals::MonotonicTotals;
 use super::{OWN_PREFIX, names};
 use crate::brokers::health::{HealthSlot, PartHealth};
-use crate::brokers::{Consumer, Fault, Standing, Topology};
+use crate::brokers::{BrokerError, Consumer, NodeStatus, StatsSource};
 use crate::model::ids::hash;
-use crate::model::stats::queue_snapshot::{AddressReading, Counters, QueueKind, QueueReading};
+use crate::model::stats::queue_snapshot::{AddressStats, Counters, QueueKind, QueueStats};
 use crate::model::topology::Members;
-use crate::model::{Micros, Name, Survey};
+use crate::model::{Micros, Name, QueueSnapshot};
 use crate::{clock, lock};
 
 /// A long listing is not repeated until this many times what it took has passed.
@@ -82,17 +82,17 @@ pub struct Listing {
 #[derive(Default)]
 struct State {
     /// With when it may be replaced.
-    last: Option<(Instant, Survey)>,
+    last: Option<(Instant, QueueSnapshot)>,
     consumers: Option<(Instant, Arc<[Attached]>)>,
     /// Since when each has been listed with no counters.
     silent: HashMap<Name, Micros>,
 }
 
-pub struct Surveyor {
+pub struct StatsReader {
     pub management: Arc<Management>,
     pub discovery: Arc<Discovery>,
-    pub census: Arc<Mutex<Census>>,
-    pub ledger: Mutex<Ledger>,
+    pub consumer_counts: Arc<Mutex<ConsumerCounts>>,
+    pub monotonic_totals: Mutex<MonotonicTotals>,
     pub health: HealthSlot,
     connection: Arc<Connection>,
     listing: Mutex<Option<Arc<Listing>>>,
@@ -101,19 +101,19 @@ pub struct Surveyor {
     started_at: Micros,
 }
 
-impl Surveyor {
+impl StatsReader {
     pub fn new(
         connection: Arc<Connection>,
         management: Arc<Management>,
         discovery: Arc<Discovery>,
         health: HealthSlot,
     ) -> Self {
-        let (census, ledger, listing, state) = Default::default();
+        let (consumer_counts, monotonic_totals, listing, state) = Default::default();
         Self {
             management,
             discovery,
-            census,
-            ledger,
+            consumer_counts,
+            monotonic_totals,
             health,
             connection,
             listing,
@@ -126,7 +126,7 @@ impl Surveyor {
         lock(&self.listing).clone()
     }
 
-    async fn read(&self, state: &mut State) -> Result<Survey, Fault> {
+    async fn read(&self, state: &mut State) -> Result<QueueSnapshot, BrokerError> {
         let connection = self.connection.link().await.map_or(0, |link| link.number);
         if state.last.as_ref().is_none_or(|(_, last)| last.connection != connection) {
             // For the version.
@@ -136,7 +136,7 @@ impl Surveyor {
         let (mut readings, mut profiles, mut streams) = (Vec::new(), Vec::new(), BTreeMap::new());
         let mut silent = HashMap::default();
         let is_whole = catalog::visit_all(&self.management, |queues| {
-            let mut ledger = lock(&self.ledger);
+            let mut monotonic_totals = lock(&self.monotonic_totals);
             for queue in queues.iter().filter(|queue| !names::is_internal(&queue.name)) {
                 if queue.is_stream() {
                     streams.insert(queue.name.clone(), members(queue));
@@ -146,13 +146,13 @@ impl Surveyor {
                         state.silent.get(&queue.name).copied().unwrap_or(asked_at),
                     );
                 }
-                readings.push(reading(queue, ledger.read(queue, asked_at)));
+                readings.push(reading(queue, monotonic_totals.read(queue, asked_at)));
                 profiles.push(Profile::of(queue));
             }
         });
         let is_whole = is_whole.await?;
-        lock(&self.ledger).end_listing(asked_at);
-        lock(&self.census).correct(
+        lock(&self.monotonic_totals).end_listing(asked_at);
+        lock(&self.consumer_counts).correct(
             readings.iter_mut().map(|it| (&it.name, &mut it.counters.consumers)),
             asked_at,
         );
@@ -161,7 +161,7 @@ impl Surveyor {
         let mute = silent.values().filter(|since| asked_at - **since > FIRST_REPORT).count();
         state.silent = silent;
         if mute > 0 && mute + streams.len() == readings.len() {
-            return Err(Fault::setup(
+            return Err(BrokerError::setup(
                 "the management API has no counters for the queues; set management_agent.disable_metrics_collector and management.disable_stats to false",
             ));
         }
@@ -178,13 +178,13 @@ impl Surveyor {
             *counted.entry(&consumer.queue.name).or_insert(true) &=
                 consumer.channel_details.connection_name.is_some();
         }
-        for QueueReading { name, counters, hides_progress, .. } in &mut readings {
+        for QueueStats { name, counters, hides_progress, .. } in &mut readings {
             *hides_progress = counters.consumers > 0
                 && !counted.get(name).copied().unwrap_or(counters.acknowledged > 0);
         }
         *lock(&self.listing) = Some(Arc::new(Listing { streams, consumers }));
         let is_exhaustive = is_whole && mute == 0;
-        Ok(Survey {
+        Ok(QueueSnapshot {
             node: 0,
             connection,
             started_at: self.started_at,
@@ -192,14 +192,14 @@ impl Surveyor {
             asked_at,
             answered_at: clock::now(),
             lag: LAG,
-            lacks_deaths: true,
+            lacks_dead_letter_counts: true,
             has_upper_bounds: false,
             is_exhaustive,
             has_all_temporary: is_exhaustive,
             left_out: 0,
             addresses: readings
                 .into_iter()
-                .map(|queue| (queue.name.clone(), AddressReading { queues: vec![queue] }))
+                .map(|queue| (queue.name.clone(), AddressStats { queues: vec![queue] }))
                 .collect(),
         })
     }
@@ -207,7 +207,7 @@ impl Surveyor {
     /// The count of a stream leaves its consumers out.
     async fn consumers(&self, state: &mut State, count: u64, has_streams: bool) -> Arc<[Attached]> {
         if (count == 0 && !has_streams) || count > MAX_LISTED_CONSUMERS {
-            lock(&self.census).add_listed(Vec::new());
+            lock(&self.consumer_counts).add_listed(Vec::new());
             state.consumers = None;
         } else if state
             .consumers
@@ -224,7 +224,7 @@ impl Surveyor {
                     && !it.consumer_tag.starts_with("stream.subid-")
             });
             let followed = listed.iter().filter(|it| is_followed(&it.queue.name, &it.consumer_tag));
-            lock(&self.census).add_listed(followed.filter_map(Attached::reader).collect());
+            lock(&self.consumer_counts).add_listed(followed.filter_map(Attached::reader).collect());
             state.consumers = Some((Instant::now(), listed.into()));
         }
         state.consumers.as_ref().map(|(_, listed)| listed.clone()).unwrap_or_default()
@@ -232,36 +232,36 @@ impl Surveyor {
 }
 
 #[async_trait]
-impl Topology for Surveyor {
+impl StatsSource for StatsReader {
     async fn identify(&self) -> Option<Name> {
         let link = self.connection.link().await.ok()?;
         if link.identity.get().is_none() {
             let facts = self.management.facts().await;
-            let cluster = facts.or_else(|fault| self.health.record(Err(fault))).ok()?.cluster_name;
+            let cluster = facts.or_else(|error| self.health.record(Err(error))).ok()?.cluster_name;
             let _ = link.identity.set(format!("{cluster}/{}", self.management.vhost).into());
         }
         link.identity.get().cloned()
     }
 
-    async fn survey(&self) -> Result<Standing, Fault> {
+    async fn snapshot(&self) -> Result<NodeStatus, BrokerError> {
         let (mut state, began) = (self.state.lock().await, Instant::now());
-        let mut survey = match state.last.as_ref().filter(|(due, _)| began < *due) {
-            Some((_, survey)) => survey.clone(),
+        let mut snapshot = match state.last.as_ref().filter(|(due, _)| began < *due) {
+            Some((_, snapshot)) => snapshot.clone(),
             None => match self.read(&mut state).await {
-                Ok(survey) => {
+                Ok(snapshot) => {
                     let pause = (began.elapsed() * PAUSE_FACTOR)
-                        .min(LONGEST_PAUSE_PER_QUEUE * survey.addresses.len() as u32);
-                    state.last.insert((began + pause, survey)).1.clone()
+                        .min(LONGEST_PAUSE_PER_QUEUE * snapshot.addresses.len() as u32);
+                    state.last.insert((began + pause, snapshot)).1.clone()
                 }
-                Err(fault) => {
+                Err(error) => {
                     *lock(&self.listing) = None;
-                    return self.health.record(Err(fault));
+                    return self.health.record(Err(error));
                 }
             },
         };
         self.health.set(PartHealth::Working);
         let dead_letter_queues = self.discovery.queues();
-        for queue in survey.addresses.values_mut().flat_map(|address| &mut address.queues) {
+        for queue in snapshot.addresses.values_mut().flat_map(|address| &mut address.queues) {
             if dead_letter_queues.contains(&queue.name) {
                 queue.kind = QueueKind::DeadLetter;
             }
@@ -276,7 +276,11 @@ impl Topology for Surveyor {
             client_id: None,
             holds: None,
         });
-        Ok(Standing::Active { survey, consumers: consumers.collect(), unlisted_peers: Vec::new() })
+        Ok(NodeStatus::Active {
+            snapshot,
+            consumers: consumers.collect(),
+            unlisted_peers: Vec::new(),
+        })
     }
 }
 
@@ -295,8 +299,8 @@ pub fn kind_of(queue: &Queue) -> QueueKind {
     }
 }
 
-fn reading(queue: &Queue, (added, acknowledged): (u64, u64)) -> QueueReading {
-    QueueReading {
+fn reading(queue: &Queue, (added, acknowledged): (u64, u64)) -> QueueStats {
+    QueueStats {
         name: queue.name.clone(),
         kind: kind_of(queue),
         is_unsafe_to_browse: true,
@@ -308,7 +312,7 @@ fn reading(queue: &Queue, (added, acknowledged): (u64, u64)) -> QueueReading {
             consumers: queue.consumers.unwrap_or(0),
             ..Counters::default()
         },
-        ..QueueReading::default()
+        ..QueueStats::default()
     }
 }
 

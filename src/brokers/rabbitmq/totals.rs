@@ -13,7 +13,7 @@ const MAX_QUEUES: usize = 100_000;
 const CATCHING_UP: Micros = Micros::minutes(2);
 
 #[derive(Debug, Default)]
-struct Book {
+struct QueueTotals {
     /// The last reading of what was published and taken.
     last: Option<[u64; 2]>,
     added: u64,
@@ -26,44 +26,44 @@ struct Book {
 }
 
 #[derive(Debug, Default)]
-pub struct Ledger {
-    books: HashMap<Name, Book>,
+pub struct MonotonicTotals {
+    by_queue: HashMap<Name, QueueTotals>,
     /// A queue that appears after the first listing is new, and so are its totals.
     has_listed: bool,
 }
 
-impl Ledger {
+impl MonotonicTotals {
     pub fn add_traced(&mut self, queue: &Name, now: Micros) {
-        if !self.books.contains_key(queue) && self.books.len() < MAX_QUEUES {
-            self.books.insert(queue.clone(), Book::default());
+        if !self.by_queue.contains_key(queue) && self.by_queue.len() < MAX_QUEUES {
+            self.by_queue.insert(queue.clone(), QueueTotals::default());
         }
-        if let Some(book) = self.books.get_mut(queue) {
-            (book.traced, book.traced_at, book.touched_at) = (book.traced + 1, Some(now), now);
+        if let Some(entry) = self.by_queue.get_mut(queue) {
+            (entry.traced, entry.traced_at, entry.touched_at) = (entry.traced + 1, Some(now), now);
         }
     }
 
     /// Returns the messages that were put on the queue and taken from it.
     pub fn read(&mut self, queue: &Queue, now: Micros) -> (u64, u64) {
-        let (book, totals) =
-            (self.books.entry(queue.name.clone()).or_default(), &queue.message_stats);
+        let (entry, totals) =
+            (self.by_queue.entry(queue.name.clone()).or_default(), &queue.message_stats);
         let taken =
             totals.ack.saturating_add(totals.deliver_no_ack).saturating_add(totals.get_no_ack);
         let reading = [totals.publish, taken];
         let before =
-            book.last.replace(reading).unwrap_or(if self.has_listed { [0; 2] } else { reading });
-        book.touched_at = now;
-        book.taken = book.taken.saturating_add(taken.saturating_sub(before[1]));
-        book.counted = book.counted.saturating_add(totals.publish.saturating_sub(before[0]));
-        let added = book.added.saturating_add(book.counted.max(book.traced));
-        if book.traced_at.is_none_or(|at| now - at > CATCHING_UP) {
-            (book.added, book.counted, book.traced, book.traced_at) = (added, 0, 0, None);
+            entry.last.replace(reading).unwrap_or(if self.has_listed { [0; 2] } else { reading });
+        entry.touched_at = now;
+        entry.taken = entry.taken.saturating_add(taken.saturating_sub(before[1]));
+        entry.counted = entry.counted.saturating_add(totals.publish.saturating_sub(before[0]));
+        let added = entry.added.saturating_add(entry.counted.max(entry.traced));
+        if entry.traced_at.is_none_or(|at| now - at > CATCHING_UP) {
+            (entry.added, entry.counted, entry.traced, entry.traced_at) = (added, 0, 0, None);
         }
-        (added, book.taken)
+        (added, entry.taken)
     }
 
     pub fn end_listing(&mut self, now: Micros) {
         self.has_listed = true;
-        self.books.retain(|_, book| now - book.touched_at < CATCHING_UP);
+        self.by_queue.retain(|_, entry| now - entry.touched_at < CATCHING_UP);
     }
 }
 
@@ -72,34 +72,39 @@ mod tests {
     use super::super::catalog::Totals;
     use super::*;
 
-    fn read(ledger: &mut Ledger, second: i64, publish: u64, ack: u64) -> (u64, u64) {
+    fn read(
+        monotonic_totals: &mut MonotonicTotals,
+        second: i64,
+        publish: u64,
+        ack: u64,
+    ) -> (u64, u64) {
         let queue = Queue {
             name: "q".into(),
             message_stats: Totals { publish, ack, ..Default::default() },
             ..Default::default()
         };
-        let totals = ledger.read(&queue, Micros::seconds(second));
-        ledger.end_listing(Micros::seconds(second));
+        let totals = monotonic_totals.read(&queue, Micros::seconds(second));
+        monotonic_totals.end_listing(Micros::seconds(second));
         totals
     }
 
     #[test]
     fn a_message_that_is_both_traced_and_counted_is_added_once() {
-        let mut ledger = Ledger::default();
-        assert_eq!(read(&mut ledger, 0, 900, 0).0, 0);
-        assert_eq!(read(&mut ledger, 1, 905, 0).0, 5);
-        (0..10).for_each(|_| ledger.add_traced(&"q".into(), Micros::seconds(2)));
-        assert_eq!(read(&mut ledger, 3, 905, 0).0, 15);
-        assert_eq!(read(&mut ledger, 8, 915, 0).0, 15);
-        assert_eq!(read(&mut ledger, 9, 918, 0).0, 18);
+        let mut monotonic_totals = MonotonicTotals::default();
+        assert_eq!(read(&mut monotonic_totals, 0, 900, 0).0, 0);
+        assert_eq!(read(&mut monotonic_totals, 1, 905, 0).0, 5);
+        (0..10).for_each(|_| monotonic_totals.add_traced(&"q".into(), Micros::seconds(2)));
+        assert_eq!(read(&mut monotonic_totals, 3, 905, 0).0, 15);
+        assert_eq!(read(&mut monotonic_totals, 8, 915, 0).0, 15);
+        assert_eq!(read(&mut monotonic_totals, 9, 918, 0).0, 18);
     }
 
     #[test]
     fn totals_do_not_fall_when_the_statistics_start_again() {
-        let mut ledger = Ledger::default();
-        read(&mut ledger, 0, 0, 0);
-        assert_eq!(read(&mut ledger, 1, 50, 30), (50, 30));
-        assert_eq!(read(&mut ledger, 2, 0, 0), (50, 30));
-        assert_eq!(read(&mut ledger, 3, 4, 1), (54, 31));
+        let mut monotonic_totals = MonotonicTotals::default();
+        read(&mut monotonic_totals, 0, 0, 0);
+        assert_eq!(read(&mut monotonic_totals, 1, 50, 30), (50, 30));
+        assert_eq!(read(&mut monotonic_totals, 2, 0, 0), (50, 30));
+        assert_eq!(read(&mut monotonic_totals, 3, 4, 1), (54, 31));
     }
 }

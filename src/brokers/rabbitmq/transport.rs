@@ -11,8 +11,8 @@ use super::dlq::copy::{self, Draft, Routing};
 use super::dlq::{READING_NOTE, RabbitDlq};
 use super::publisher::{self, Confirm, ConfirmedPublisher, Outgoing, Published, Room, Via};
 use super::session::short;
-use super::stream::{Locator, OverStream};
-use crate::brokers::Fault;
+use super::stream::{OverStream, StreamLocator};
+use crate::brokers::BrokerError;
 use crate::brokers::repair::{Browsed, MessageTransport, Page, Transports};
 use crate::model::Name;
 use crate::model::message::{Message, Transport};
@@ -23,11 +23,15 @@ use crate::model::text::printable;
 pub struct Messages {
     pub node: Name,
     pub queues: Arc<RabbitDlq>,
-    pub streams: Arc<Locator>,
+    pub streams: Arc<StreamLocator>,
 }
 
 impl Transports for Messages {
-    fn choose(&self, queue: &QueueState, _: usize) -> Result<Arc<dyn MessageTransport>, Fault> {
+    fn choose(
+        &self,
+        queue: &QueueState,
+        _: usize,
+    ) -> Result<Arc<dyn MessageTransport>, BrokerError> {
         Ok(match queue.kind {
             QueueKind::Stream => Arc::new(OverStream::new(self.node.clone(), self.streams.clone())),
             _ => Arc::new(OverAmqp {
@@ -70,7 +74,7 @@ impl MessageTransport for OverAmqp {
         Transport::Amqp
     }
 
-    async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, Fault> {
+    async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError> {
         let (mut browsed, mut to_skip) = (Vec::new(), page.offset);
         let read = self.queues.read(
             queue,
@@ -97,7 +101,7 @@ impl MessageTransport for OverAmqp {
         contents::properties(message).map(drop)
     }
 
-    async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, Fault> {
+    async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, BrokerError> {
         let mut found = None;
         let read = self.queues.read(queue, None, 0, |delivery, summary| {
             found = (summary.id == id).then(|| (self.describe(delivery, id, usize::MAX), summary));
@@ -107,9 +111,9 @@ impl MessageTransport for OverAmqp {
     }
 
     /// A dead letter keeps its routing key, so that it can be replayed or die again as before.
-    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), Fault> {
-        let properties = contents::properties(message).map_err(Fault::input)?;
-        let body = message.body_bytes().map_err(Fault::input)?;
+    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
+        let properties = contents::properties(message).map_err(BrokerError::input)?;
+        let body = message.body_bytes().map_err(BrokerError::input)?;
         let mut publishers = self.publishers.lock().await;
         let target = match publishers.first() {
             Some((_, publisher)) => publisher.queue.clone(),
@@ -140,11 +144,11 @@ impl MessageTransport for OverAmqp {
         let reason = match publisher.room_to_the_limit(&outgoing).await? {
             Room::None(reason) => reason,
             Room::For(_) => match publisher.publish(vec![outgoing]).await {
-                Published { fault: Some(fault), .. } => return Err(fault),
+                Published { error: Some(error), .. } => return Err(error),
                 Published { confirms, .. } if confirms == [Confirm::Stored] => return Ok(()),
                 Published { .. } => publisher::full(&queue.name),
             },
         };
-        Err(Fault::outage(format!("the message was not sent, as {}", printable(&reason))))
+        Err(BrokerError::outage(format!("the message was not sent, as {}", printable(&reason))))
     }
 }

@@ -9,9 +9,9 @@ use crate::model::ids::{hash, mix};
 use crate::model::observation::{JoinKey, Presence};
 use crate::model::route::CorrelationHeaders;
 use crate::model::text::show_binary;
-use crate::model::time_bounds::Moment;
+use crate::model::time_bounds::TimeBounds;
 use crate::model::trace_context::{Carrier, Carriers};
-use crate::model::{Locator, Micros, Name, Sighting};
+use crate::model::{BrokerMessageKey, MessageEvent, Micros, Name};
 
 pub const GENERATED_PREFIX: &str = "amq.gen-";
 pub const DIRECT_REPLY_PREFIX: &str = "amq.rabbitmq.reply-to.";
@@ -155,25 +155,25 @@ impl<'a> Envelope<'a> {
         mix(self.content(body), self.replays() as u64)
     }
 
-    pub fn sighting(
+    pub fn event(
         &self,
         address: Name,
         identity: u64,
-        sent: Moment,
+        sent: TimeBounds,
         presence: Presence,
         custom: &CorrelationHeaders,
-    ) -> Sighting {
+    ) -> MessageEvent {
         let (locator, address_is_temporary) = (locator(&address, identity), is_temporary(&address));
-        let mut sighting = Sighting {
+        let mut event = MessageEvent {
             identity,
             address_is_temporary,
-            ..Sighting::bare(address, locator, sent, presence)
+            ..MessageEvent::bare(address, locator, sent, presence)
         };
         let key = |id, kind| JoinKey { hash: hash(0, id), kind };
         let mut keys = smallvec::SmallVec::from_iter(
             self.correlation_id.map(|id| key(id, MatchedBy::CorrelationId)),
         );
-        sighting.correlation_id = self.correlation_id.map(shown);
+        event.correlation_id = self.correlation_id.map(shown);
         let mut carriers = Carriers::default();
         for (name, value) in self.headers.into_iter().flatten() {
             let name = name.as_str();
@@ -183,7 +183,7 @@ impl<'a> Envelope<'a> {
                     .or(number_of(value).map(|id| id.to_string().into_bytes()))
             {
                 keys.push(JoinKey { hash: hash(scope, &id), kind: MatchedBy::Header });
-                sighting.correlation_id.get_or_insert_with(|| shown(&id));
+                event.correlation_id.get_or_insert_with(|| shown(&id));
             }
             if name.bytes().next().is_some_and(Carrier::may_start_with)
                 && let Some((carrier, text)) = Carrier::named(name).zip(text_of(value))
@@ -191,15 +191,15 @@ impl<'a> Envelope<'a> {
                 carriers.add(carrier, text);
             }
         }
-        sighting.trace = carriers.context();
-        sighting.echoes = keys.iter().map(|key: &JoinKey| key.hash).collect();
-        let Some(address) = self.reply_to else { return sighting };
+        event.trace = carriers.context();
+        event.echoes = keys.iter().map(|key: &JoinKey| key.hash).collect();
+        let Some(address) = self.reply_to else { return event };
 
         if let Some(id) = self.message_id.filter(|id| Some(*id) != self.correlation_id) {
             keys.insert(0, key(id, MatchedBy::MessageId));
         }
         let kind = if is_temporary(address) { ReplyKind::Temporary } else { ReplyKind::Queue };
-        Sighting {
+        MessageEvent {
             answers_to: keys,
             message_id: self.message_id.map(shown),
             reply_to: Some(ReplyTo { kind, address: address.into() }),
@@ -210,13 +210,13 @@ impl<'a> Envelope<'a> {
                 .and_then(|millis| millis.parse().ok())
                 .filter(|millis| *millis > 0)
                 .map(Micros::millis),
-            ..sighting
+            ..event
         }
     }
 }
 
-pub fn locator(queue: &str, identity: u64) -> Locator {
-    Locator(hash(identity, queue.as_bytes()))
+pub fn locator(queue: &str, identity: u64) -> BrokerMessageKey {
+    BrokerMessageKey(hash(identity, queue.as_bytes()))
 }
 
 fn shown(id: &[u8]) -> Name {

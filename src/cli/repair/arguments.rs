@@ -156,13 +156,13 @@ pub struct Job {
     #[arg(long)]
     pub dry_run: bool,
     #[command(flatten)]
-    pub consent: Consent,
+    pub confirmation: Confirmation,
     #[command(flatten)]
     pub place: Place,
 }
 
 #[derive(Debug, Args)]
-pub struct Consent {
+pub struct Confirmation {
     /// The queue's name again; on a terminal it is asked for
     #[arg(long, value_name = "QUEUE")]
     pub confirm: Option<String>,
@@ -196,7 +196,7 @@ pub enum JobCommand {
         #[command(flatten)]
         job: JobName,
         #[command(flatten)]
-        consent: Consent,
+        confirmation: Confirmation,
     },
     /// Stop a job after the batch that is under way
     Cancel(JobName),

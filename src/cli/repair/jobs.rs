@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::arguments::{self, Consent, JobCommand, JobName};
+use super::arguments::{self, Confirmation, JobCommand, JobName};
 use crate::api::repair_views::{Job, JobMessages, Jobs, Start};
 use crate::cli::client::Client;
 use crate::cli::text;
@@ -32,9 +32,9 @@ pub async fn execute(options: arguments::Jobs) -> Result<()> {
             let client = Client::new(agent)?;
             client.print(&client.post(&["jobs", &id, "cancel"], &[], &()).await?, outcome)
         }
-        Some(JobCommand::Start { job: JobName { id, agent }, consent }) => {
+        Some(JobCommand::Start { job: JobName { id, agent }, confirmation }) => {
             let client = Client::new(agent)?;
-            confirm_and_run(&client, client.get(&["jobs", &id], &[]).await?, consent).await
+            confirm_and_run(&client, client.get(&["jobs", &id], &[]).await?, confirmation).await
         }
     }
 }
@@ -55,7 +55,7 @@ pub async fn plan_and_run(
         include_stale,
         force,
         dry_run,
-        consent,
+        confirmation,
         place,
     } = options;
     let ids = ids.map(|ids| ids.into_iter().map(Into::into).collect());
@@ -68,7 +68,7 @@ pub async fn plan_and_run(
         select,
         confirm: None,
         override_cap: false,
-        rate: consent.rate,
+        rate: confirmation.rate,
     };
     let client = Client::new(place.agent)?;
     let job: Job =
@@ -85,14 +85,14 @@ pub async fn plan_and_run(
         return client
             .print(&job, |job| text::paragraphs([preview(job)].into_iter().chain(next(job))));
     }
-    confirm_and_run(&client, job, consent).await
+    confirm_and_run(&client, job, confirmation).await
 }
 
-async fn confirm_and_run(client: &Client, job: Job, consent: Consent) -> Result<()> {
+async fn confirm_and_run(client: &Client, job: Job, confirmation: Confirmation) -> Result<()> {
     if !client.wants_json() {
         text::print(&preview(&job))?;
     }
-    let confirm = match consent.confirm {
+    let confirm = match confirmation.confirm {
         Some(name) => name,
         None if std::io::stdin().is_terminal() => {
             eprint!("\nType the queue's name to go ahead: ");
@@ -104,9 +104,9 @@ async fn confirm_and_run(client: &Client, job: Job, consent: Consent) -> Result<
             "nothing was changed; add --confirm with the queue's name to act, or --dry-run for a preview"
         ),
     };
-    let start = Start { confirm, override_cap: consent.override_cap, rate: consent.rate };
+    let start = Start { confirm, override_cap: confirmation.override_cap, rate: confirmation.rate };
     let mut job: Job = client.post(&["jobs", &job.id, "start"], &[], &start).await?;
-    if !consent.detach {
+    if !confirmation.detach {
         job = follow(client, job).await?;
     }
     client.print(&job, |job| format!("\n{}", outcome(job)))?;
@@ -159,12 +159,12 @@ async fn show(client: &Client, id: &str) -> Result<()> {
     });
     let table =
         (!rows.is_empty()).then(|| text::table(&["MESSAGE", "NODE", "STATE", "REASON"], rows));
-    let story = if job.state == JobState::Planned {
+    let summary = if job.state == JobState::Planned {
         preview(&job)
     } else {
         format!("{}\n{}", headline(&job), outcome(&job))
     };
-    client.print(&job, |_| text::paragraphs([story].into_iter().chain(table).chain(more)))
+    client.print(&job, |_| text::paragraphs([summary].into_iter().chain(table).chain(more)))
 }
 
 fn headline(Job { id, plan, .. }: &Job) -> String {

@@ -13,7 +13,7 @@ const ENTRIES_READ: usize = 1_000;
 const ENTRIES_A_PAGE: usize = 100;
 
 pub async fn list(visit: Visit) -> Outcome {
-    let Audit { entries, wholeness } =
+    let Audit { entries, partial_result } =
         visit.read(api(&["audit"]).with("limit", ENTRIES_READ)).await?;
     let (shown, pages) = parts::paginate(&visit, &entries, ENTRIES_A_PAGE)?;
     let rows = html! {
@@ -29,7 +29,7 @@ pub async fn list(visit: Visit) -> Outcome {
     };
     let content = html! {
         h1 { "Audit log" }
-        (parts::wholeness(&wholeness))
+        (parts::partial_result(&partial_result))
         @if entries.is_empty() {
             (parts::empty(html! { "Nothing has been done to a broker on anyone's behalf. Taps, sent messages and jobs are recorded here." }))
         } @else {

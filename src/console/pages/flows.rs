@@ -46,7 +46,8 @@ pub async fn list(visit: Visit) -> Outcome {
 pub async fn search(visit: Visit) -> Outcome {
     let id = visit.require("q")?.trim().trim_matches(['"', '\'']);
     let found: Flows = visit.read(page_of(&visit).with("anyId", id)).await?;
-    if let ([flow], None, false) = (&found.flows[..], visit.get("cursor"), found.wholeness.partial)
+    if let ([flow], None, false) =
+        (&found.flows[..], visit.get("cursor"), found.partial_result.partial)
     {
         return Ok(Link::flow(&flow.id).into());
     }
@@ -93,7 +94,7 @@ pub fn state_choice(visit: &Visitor) -> Markup {
 fn results(visit: &Visitor, found: &Flows, if_none: Markup) -> Markup {
     let newest = visit.here().without("cursor");
     html! {
-        (parts::wholeness(&found.wholeness))
+        (parts::partial_result(&found.partial_result))
         @if found.flows.is_empty() { (parts::empty(if_none)) } @else { (table(&found.flows)) }
         @if found.next_cursor.is_none() { (parts::history(&found.history)) }
         nav.pages aria-label="Pages" {

@@ -137,8 +137,8 @@ fn controls(visit: &Visitor, job: &Job, left: u64) -> Markup {
         }
         None => "Messages that came after the preview are not touched.",
     };
-    let consent = html! {
-        form.stack #consent method="post" action=(here) {
+    let confirmation = html! {
+        form.stack #confirmation method="post" action=(here) {
             @if plan.count > cap {
                 label.check { input type="checkbox" name="override" required; "Act on more than the usual limit of " (figures::counted(cap, "message")) }
             }
@@ -166,7 +166,7 @@ fn controls(visit: &Visitor, job: &Job, left: u64) -> Markup {
             _ => section.card {
                 h2 { @if job.state == JobState::Planned { "Nothing has been changed yet" } @else { "It has stopped part of the way" } }
                 p { (effect) " " (extent) }
-                (parts::for_admins(visit, consent))
+                (parts::for_admins(visit, confirmation))
             },
         }
     }

@@ -14,7 +14,8 @@ use crate::model::repair::JobState;
 const JOBS_SHOWN: usize = 50;
 
 pub async fn list(visit: Visit) -> Outcome {
-    let Jobs { jobs, wholeness } = visit.read(api(&["jobs"]).with("limit", JOBS_SHOWN)).await?;
+    let Jobs { jobs, partial_result } =
+        visit.read(api(&["jobs"]).with("limit", JOBS_SHOWN)).await?;
     let rows = html! {
         @for it in &jobs {
             tr {
@@ -28,7 +29,7 @@ pub async fn list(visit: Visit) -> Outcome {
     };
     let content = html! {
         h1 { "Jobs" }
-        (parts::wholeness(&wholeness))
+        (parts::partial_result(&partial_result))
         @if jobs.is_empty() {
             (parts::empty(html! { "No job has been planned. One starts with a preview, under " a href="/dlq" { "Dead letters" } " or on a queue's page." }))
         } @else {

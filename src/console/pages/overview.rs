@@ -21,8 +21,8 @@ use crate::model::stats::findings::Severity;
 
 const ROUTES_A_PAGE: usize = 20;
 /// Of findings, and of failing routes. The rest are folded away.
-const TROUBLES_SHOWN: usize = 5;
-const MOST_TROUBLES: usize = 100;
+const PROBLEM_NOTES_SHOWN: usize = 5;
+const MOST_PROBLEM_NOTES: usize = 100;
 
 pub async fn show(visit: Visit) -> Outcome {
     let scope = |path| api(&["rr", path]).with("window", trends::window(&visit));
@@ -57,9 +57,9 @@ pub async fn show(visit: Visit) -> Outcome {
         div.heading { h1 { "Overview" } (trends::window_switch(&visit)) }
         div.stack {
             @for broker in &brokers { (describe(broker)) }
-            (parts::wholeness(&stats.wholeness))
+            (parts::partial_result(&stats.partial_result))
         }
-        section #trouble { (trouble(&visit, &stats, &findings)) }
+        section #problem_note { (problem_note(&visit, &stats, &findings)) }
         section #routes {
             div.heading {
                 h2 { "Routes" }
@@ -101,7 +101,7 @@ fn describe(broker: &Broker) -> Markup {
     }
 }
 
-fn trouble(visit: &Visitor, stats: &Stats, findings: &[Finding]) -> Markup {
+fn problem_note(visit: &Visitor, stats: &Stats, findings: &[Finding]) -> Markup {
     let alarms: Vec<_> = stats.notes.iter().filter(|note| parts::is_alarming(note)).collect();
     let failing: Vec<_> = stats.routes.iter().filter(|it| trends::failed(&it.counts) > 0).collect();
     let is_blind = stats.routes.iter().all(|route| route.coverage.seen == 0)
@@ -118,7 +118,7 @@ fn trouble(visit: &Visitor, stats: &Stats, findings: &[Finding]) -> Markup {
                 @if is_blind { " Few or no requests were seen, though, so this says little of them." }
             }))
         } @else {
-            div.troubles {
+            div.problem_notes {
                 @if !failing.is_empty() { (folded(&failing, "failing route", |route| failure(visit, route))) }
                 @if !findings.is_empty() { (folded(findings, "finding", |it| parts::finding(it, place_of(it)))) }
             }
@@ -127,7 +127,7 @@ fn trouble(visit: &Visitor, stats: &Stats, findings: &[Finding]) -> Markup {
 }
 
 fn folded<T>(items: &[T], noun: &str, show: impl Fn(&T) -> Markup) -> Markup {
-    let (first, rest) = items.split_at(items.len().min(TROUBLES_SHOWN));
+    let (first, rest) = items.split_at(items.len().min(PROBLEM_NOTES_SHOWN));
     html! {
         div.stack {
             @for item in first { (show(item)) }
@@ -135,8 +135,8 @@ fn folded<T>(items: &[T], noun: &str, show: impl Fn(&T) -> Markup) -> Markup {
                 details {
                     summary { (figures::counted(rest.len() as u64, &format!("more {noun}"))) }
                     div.stack {
-                        @for item in rest.iter().take(MOST_TROUBLES) { (show(item)) }
-                        @if rest.len() > MOST_TROUBLES { p.muted { "The API lists the rest." } }
+                        @for item in rest.iter().take(MOST_PROBLEM_NOTES) { (show(item)) }
+                        @if rest.len() > MOST_PROBLEM_NOTES { p.muted { "The API lists the rest." } }
                     }
                 }
             }

@@ -81,7 +81,7 @@ pub fn replay_button(selection: Link, label: &str) -> Markup {
 
 /// Beside a list that can be ticked, it takes every message only if that is chosen.
 pub fn form(visit: &Visitor, place: &Place, ticks: Option<&Ticks>) -> Markup {
-    let usual = if place.kind().holds_remains() { Action::Replay } else { Action::Move };
+    let usual = if place.kind().is_dlq() { Action::Replay } else { Action::Move };
     let form = html! {
         form.stack #plan method="post" action=(place.link("/jobs")) {
             @match ticks {

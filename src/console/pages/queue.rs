@@ -39,7 +39,7 @@ pub async fn show(visit: Visit) -> Outcome {
                 div.row { h1 { (name(&place.queue)) } (queues::kind(place.kind())) }
             }
             div.row {
-                @if place.kind().holds_remains() { a.button href=(place.link("/dlq/groups")) { "By origin and cause" } }
+                @if place.kind().is_dlq() { a.button href=(place.link("/dlq/groups")) { "By origin and cause" } }
                 a.button href=(place.link("/send")) { "Send a message" }
             }
         }

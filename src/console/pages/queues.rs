@@ -16,7 +16,7 @@ const QUEUES_A_PAGE: usize = 100;
 
 pub async fn list(visit: Visit) -> Outcome {
     let (broker, brokers) = visit.broker().await?;
-    let (Queues { mut queues, exact, wholeness }, Findings { findings, .. }) = tokio::try_join!(
+    let (Queues { mut queues, exact, partial_result }, Findings { findings, .. }) = tokio::try_join!(
         visit.read(api(&["brokers", &broker.name, "queues"])),
         visit.read(api(&["findings"])),
     )?;
@@ -35,7 +35,7 @@ pub async fn list(visit: Visit) -> Outcome {
             div.row { span.muted { "Order by" } (parts::switch(&visit, "order", order, ["name", "messages"])) }
         }
         section {
-            (parts::wholeness(&wholeness))
+            (parts::partial_result(&partial_result))
             @if !shown.is_empty() {
                 (table(shown, &findings, broker.nodes.len() > 1))
                 @if !exact { p.muted { "Some queues may be missing, or their counts are upper bounds." } }

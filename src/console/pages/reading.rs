@@ -13,7 +13,7 @@ use crate::console::request::{Visitor, api};
 use crate::console::session::Source;
 use crate::model::stats::queue_snapshot::QueueKind;
 
-const CONSENT: &str = "read";
+const CONFIRMATION: &str = "read";
 
 /// The queue that a page is about.
 pub struct Place {
@@ -21,7 +21,7 @@ pub struct Place {
     pub queue: String,
     /// Its counters on each node. A queue that is very new has none.
     pub readings: Vec<Queue>,
-    has_consent: bool,
+    has_confirmation: bool,
     is_from_elsewhere: bool,
 }
 
@@ -35,7 +35,8 @@ impl Place {
             broker,
             queue,
             readings: queues,
-            has_consent: visit.get(CONSENT).is_some() && visit.source() == Source::Console,
+            has_confirmation: visit.get(CONFIRMATION).is_some()
+                && visit.source() == Source::Console,
             is_from_elsewhere: visit.source() == Source::OtherSite,
         })
     }
@@ -47,7 +48,7 @@ impl Place {
     /// What to show in place of the messages, until the visitor asks for them.
     pub fn gate(&self, visit: &Visitor) -> Option<Markup> {
         let cost = self.broker.read_cost.as_ref().filter(|_| self.kind() != QueueKind::Stream);
-        let is_shut = !self.has_consent && (cost.is_some() || self.is_from_elsewhere);
+        let is_shut = !self.has_confirmation && (cost.is_some() || self.is_from_elsewhere);
         let cost = cost.map_or(
             "this link came from another site, and reading a queue is work for the broker",
             String::as_str,
@@ -55,7 +56,7 @@ impl Place {
         let content = html! {
             div.stack #gate {
                 p { "Nothing has been read yet: " (sentence(cost)) "." }
-                p { a.button.primary href=(visit.here().without(CONSENT).with(CONSENT, 1)) { "Read the messages" } }
+                p { a.button.primary href=(visit.here().without(CONFIRMATION).with(CONFIRMATION, 1)) { "Read the messages" } }
             }
         };
         is_shut.then(|| parts::notice(Tone::Info, content))
@@ -74,7 +75,7 @@ impl Place {
     /// To another page about this queue, which need not ask again.
     pub fn link(&self, page: &str) -> Link {
         Link::queue(page, &self.broker.name, &self.queue)
-            .maybe(CONSENT, self.has_consent.then_some(1))
+            .maybe(CONFIRMATION, self.has_confirmation.then_some(1))
     }
 
     /// In the API.

@@ -5,7 +5,7 @@ use maud::{Markup, html};
 
 use super::{flows, taps, trends};
 use crate::api::Problem;
-use crate::api::views::{Band, Flows, RouteStats, RouteStory, Series, Stats, Taps, Why};
+use crate::api::views::{Band, Flows, RouteExplanation, RouteStats, Series, Stats, Taps, Why};
 use crate::console::figures::{self, name, sentence};
 use crate::console::frame::{Outcome, Page};
 use crate::console::link::Link;
@@ -29,8 +29,8 @@ pub async fn show(visit: Visit) -> Outcome {
     )?;
     let tapped =
         visit.read::<Taps>(api(&["taps"]).with("broker", &broker.name)).await.unwrap_or_default();
-    let story = why.routes.iter().find(|story| story.request_address == address);
-    let (story, route) = story.zip(stats.routes.pop()).ok_or_else(|| {
+    let summary = why.routes.iter().find(|summary| summary.request_address == address);
+    let (summary, route) = summary.zip(stats.routes.pop()).ok_or_else(|| {
         let detail = format!("{address:?} is not traced now, and has no flow in the last {window}; the overview lists the routes");
         Problem::new(StatusCode::NOT_FOUND, detail)
     })?;
@@ -44,9 +44,9 @@ pub async fn show(visit: Visit) -> Outcome {
             (trends::window_switch(&visit))
         }
         div.stack {
-            (tell(story))
-            (parts::wholeness(&stats.wholeness))
-            (parts::notes(&story.notes))
+            (tell(summary))
+            (parts::partial_result(&stats.partial_result))
+            (parts::notes(&summary.notes))
         }
         div.columns {
             @for trend in trends::trends(&route, &series) {
@@ -77,15 +77,15 @@ pub async fn show(visit: Visit) -> Outcome {
     Ok(Page::new("/", address, content).refreshed_every(5).into())
 }
 
-fn tell(story: &RouteStory) -> Markup {
+fn tell(summary: &RouteExplanation) -> Markup {
     // The table of failures shows these traces better than a sentence does.
-    let lists_traces = |text: &&String| story.trace_ids.iter().any(|id| text.contains(id));
+    let lists_traces = |text: &&String| summary.trace_ids.iter().any(|id| text.contains(id));
     html! {
         section.card #why {
-            @for (index, text) in story.sentences.iter().filter(|it| !lists_traces(it)).enumerate() {
+            @for (index, text) in summary.sentences.iter().filter(|it| !lists_traces(it)).enumerate() {
                 p.lead[index == 0] { (sentence(text)) }
             }
-            @if let Some(remedy) = &story.remedy { p { strong { "Remedy: " } (sentence(remedy)) "." } }
+            @if let Some(remedy) = &summary.remedy { p { strong { "Remedy: " } (sentence(remedy)) "." } }
         }
     }
 }

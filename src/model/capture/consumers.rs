@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use crate::model::route::RouteRules;
 use crate::model::stats::queue_snapshot::QueueKind;
-use crate::model::{Interval, Micros, Name, Observation, Survey};
+use crate::model::{Interval, Micros, Name, Observation, QueueSnapshot};
 
 /// Consumers of more queues than this cannot be followed.
 const MAX_QUEUES: usize = 50_000;
@@ -20,7 +20,7 @@ struct Queue {
 }
 
 #[derive(Debug)]
-pub struct Roster {
+pub struct ConsumerTracker {
     since: Micros,
     reported_through: Micros,
     queues: HashMap<Name, Queue>,
@@ -28,7 +28,7 @@ pub struct Roster {
     has_overflowed: bool,
 }
 
-impl Roster {
+impl ConsumerTracker {
     /// Every notification from `since` on must reach [`Self::add_event`].
     pub fn new(since: Micros) -> Self {
         let queues = HashMap::default();
@@ -55,16 +55,17 @@ impl Roster {
     }
 
     /// The attendance up to `through`, by which time all notifications must have been added.
-    /// `survey` was taken before then, and gives the queues on which nothing was announced.
+    /// `snapshot` was taken before then, and gives the queues on which nothing was announced.
     pub fn report(
         &mut self,
-        survey: &Survey,
+        snapshot: &QueueSnapshot,
         rules: &RouteRules,
         routes: &BTreeSet<Name>,
         through: Micros,
     ) -> Option<Observation> {
-        let counted_after = survey.asked_at - survey.lag;
-        if !survey.is_exhaustive || counted_after < self.since || through < self.reported_through {
+        let counted_after = snapshot.asked_at - snapshot.lag;
+        if !snapshot.is_exhaustive || counted_after < self.since || through < self.reported_through
+        {
             return None;
         }
         let from = std::mem::replace(&mut self.reported_through, through);
@@ -75,7 +76,7 @@ impl Roster {
         // An event since the survey is the newer word; for every other queue the survey is.
         let superseded = self.queues.extract_if(|_, queue| queue.last_event < counted_after);
         let mut superseded: HashMap<Name, Queue> = superseded.collect();
-        for (address, reading) in survey.queues() {
+        for (address, reading) in snapshot.queues() {
             let is_traceable = reading.kind == QueueKind::Regular && rules.may_trace(address);
             if reading.counters.consumers > 0 && (is_traceable || routes.contains(address)) {
                 let known = superseded.remove(&reading.name);
@@ -93,7 +94,7 @@ impl Roster {
         }
         let is_whole = !std::mem::take(&mut self.has_overflowed);
         let period = Interval::new(from, through);
-        is_whole.then_some(Observation::Attendance { node: survey.node, period, attended })
+        is_whole.then_some(Observation::ConsumerPresence { node: snapshot.node, period, attended })
     }
 }
 
@@ -102,13 +103,16 @@ mod tests {
     use super::*;
     use crate::model::correlate::evidence::{Evidence, Responders};
     use crate::model::stats::queue_snapshot::Counters;
-    use crate::model::testing::{at, survey};
+    use crate::model::testing::{at, snapshot};
 
-    struct Watch(Roster, Evidence);
+    struct Watch(ConsumerTracker, Evidence);
 
     impl Watch {
         fn new() -> Self {
-            Self(Roster::new(at(0)), Evidence::new(1, crate::model::bounds::Limits::DEFAULT))
+            Self(
+                ConsumerTracker::new(at(0)),
+                Evidence::new(1, crate::model::bounds::Limits::DEFAULT),
+            )
         }
 
         fn event(&mut self, time: i64, count: u64, arrived: bool) {
@@ -116,13 +120,13 @@ mod tests {
         }
 
         fn report(&mut self, time: i64, consumers: u64) {
-            let survey = survey(time, &[("q", Counters { consumers, ..Counters::default() })]);
+            let snapshot = snapshot(time, &[("q", Counters { consumers, ..Counters::default() })]);
             let report =
-                self.0.report(&survey, &RouteRules::default(), &BTreeSet::new(), at(time + 20));
-            let Some(Observation::Attendance { node, period, attended }) = report else {
+                self.0.report(&snapshot, &RouteRules::default(), &BTreeSet::new(), at(time + 20));
+            let Some(Observation::ConsumerPresence { node, period, attended }) = report else {
                 panic!("no report");
             };
-            self.1.add_attendance(node, period, attended);
+            self.1.add_consumer_presence(node, period, attended);
         }
 
         fn during(&self, from: i64, through: i64) -> Responders {

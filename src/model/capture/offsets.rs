@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::cluster::Portion;
+use crate::model::cluster::PartitionAssignment;
 use crate::model::{Interval, Micros, Name};
 
 /// A responder's clock may be behind its caller's by this much.
@@ -19,7 +19,7 @@ pub enum Purpose {
 
 /// The place in one topic. Stored as JSON, so a new field needs `#[serde(default)]`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Bookmark {
+pub struct TopicOffsets {
     pub topic: Name,
     pub purpose: Purpose,
     /// Differs when a topic is deleted and made again under the same name.
@@ -39,7 +39,7 @@ pub struct Bookmark {
     pub is_unreadable: bool,
 }
 
-impl Bookmark {
+impl TopicOffsets {
     /// After the clock has gone back, it must not vouch for records that are yet to be written.
     pub fn bring_back_to(&mut self, now: Micros) {
         for time in [&mut self.since, &mut self.through, &mut self.reached, &mut self.needed_at] {
@@ -71,8 +71,8 @@ pub struct Checkpoint {
     /// The record time that reading has reached. It goes back when a topic is added.
     pub clock: Micros,
     /// For every topic that is followed.
-    pub bookmarks: Vec<Bookmark>,
+    pub positions: Vec<TopicOffsets>,
     pub losses: Vec<Loss>,
     /// The partitions that it speaks for, if not all.
-    pub portion: Option<Portion>,
+    pub assignment: Option<PartitionAssignment>,
 }

@@ -6,7 +6,7 @@
 
 use foldhash::HashSet;
 
-use crate::model::{Interval, Locator, Micros};
+use crate::model::{BrokerMessageKey, Interval, Micros};
 
 /// More remembered messages than this mean that the queue is too deep to account for.
 const MAX_REMEMBERED: usize = 8_192;
@@ -20,34 +20,34 @@ pub struct Count {
 }
 
 #[derive(Debug)]
-pub struct Tally {
+pub struct SampleReconciler {
     count: Count,
     /// When the counter first showed its present value.
     steady_since: Micros,
     /// The messages seen that may still be there, so that none is counted twice.
-    remembered: HashSet<Locator>,
+    remembered: HashSet<BrokerMessageKey>,
     seen: u64,
-    last_new_sighting: Micros,
+    last_new_event: Micros,
     /// At least this many of the messages sent before this time will never be seen.
     floor: Option<(i128, Micros)>,
     /// Every message that was there at this time has been seen, or has gone.
     known_at: Option<Micros>,
 }
 
-impl Tally {
+impl SampleReconciler {
     /// `created_after` is a time when the address is known not to have existed yet.
     pub fn new(count: Count, created_after: Option<Micros>) -> Self {
-        let mut tally = Self {
+        let mut reconciler = Self {
             count,
             steady_since: count.read.through,
             remembered: HashSet::default(),
             seen: 0,
-            last_new_sighting: Micros::MIN,
+            last_new_event: Micros::MIN,
             floor: created_after.map(|time| (0, time)),
             known_at: created_after.filter(|time| *time > Micros::MIN),
         };
-        tally.add_count(count);
-        tally
+        reconciler.add_count(count);
+        reconciler
     }
 
     pub fn added(&self) -> u64 {
@@ -63,7 +63,7 @@ impl Tally {
             self.steady_since = count.read.through;
         }
         self.count = count;
-        if count.depth == 0 && self.last_new_sighting <= count.read.from {
+        if count.depth == 0 && self.last_new_event <= count.read.from {
             self.remembered = HashSet::default();
             self.account_for_everything();
         }
@@ -72,23 +72,28 @@ impl Tally {
     /// The period, ending at the latest count, in which no message went unseen.
     pub fn complete(&self) -> Option<Interval> {
         // A message first seen after the counter was read could be hiding one that was missed.
-        let is_comparable = self.last_new_sighting <= self.count.read.from;
+        let is_comparable = self.last_new_event <= self.count.read.from;
         let accounted = self.floor.filter(|(floor, _)| is_comparable && self.unseen() <= *floor);
         let from = accounted.map_or(self.steady_since, |(_, since)| since.min(self.steady_since));
         Interval::between(from, self.count.read.from)
     }
 
     /// A time before the arrival of a message that a look has just found, if one is known.
-    pub fn arrived_after(&self, locator: Locator) -> Option<Micros> {
+    pub fn arrived_after(&self, locator: BrokerMessageKey) -> Option<Micros> {
         self.known_at.filter(|_| !self.remembered.contains(&locator))
     }
 
     /// Takes in a look that began after the latest count and ended at `ended_at`.
-    pub fn add_look(&mut self, found: &HashSet<Locator>, is_exhaustive: bool, ended_at: Micros) {
+    pub fn add_result(
+        &mut self,
+        found: &HashSet<BrokerMessageKey>,
+        is_exhaustive: bool,
+        ended_at: Micros,
+    ) {
         let new = found.difference(&self.remembered).count() as u64;
         if new > 0 {
             self.seen += new;
-            self.last_new_sighting = ended_at;
+            self.last_new_event = ended_at;
         }
         // Fewer than counted means that some were consumed meanwhile, or are out of our sight.
         if is_exhaustive && found.len() as u64 >= self.count.depth {
@@ -130,22 +135,22 @@ mod tests {
 
     #[test]
     fn a_steady_counter_is_proof_even_for_a_deep_queue() {
-        let mut tally = Tally::new(count(10, 900, 900), None);
-        tally.add_count(count(20, 900, 900));
-        assert_eq!(tally.complete(), period(10, 20));
+        let mut reconciler = SampleReconciler::new(count(10, 900, 900), None);
+        reconciler.add_count(count(20, 900, 900));
+        assert_eq!(reconciler.complete(), period(10, 20));
     }
 
     #[test]
     fn a_message_that_was_seen_keeps_the_proof_and_one_that_was_not_ends_it() {
-        let mut tally = Tally::new(count(10, 5, 0), None);
-        tally.add_count(count(20, 6, 1));
-        tally.add_look(&[Locator(1)].into_iter().collect(), true, Micros(21));
-        tally.add_count(count(30, 6, 1));
-        assert_eq!(tally.complete(), period(10, 30));
+        let mut reconciler = SampleReconciler::new(count(10, 5, 0), None);
+        reconciler.add_count(count(20, 6, 1));
+        reconciler.add_result(&[BrokerMessageKey(1)].into_iter().collect(), true, Micros(21));
+        reconciler.add_count(count(30, 6, 1));
+        assert_eq!(reconciler.complete(), period(10, 30));
 
-        tally.add_count(count(40, 7, 0));
-        tally.add_count(count(50, 7, 0));
-        assert_eq!(tally.complete(), period(40, 50));
+        reconciler.add_count(count(40, 7, 0));
+        reconciler.add_count(count(50, 7, 0));
+        assert_eq!(reconciler.complete(), period(40, 50));
     }
 
     #[derive(Clone, Debug)]
@@ -153,7 +158,7 @@ mod tests {
         Send,
         Consume,
         Count,
-        Look,
+        BrowseResult,
     }
 
     proptest! {
@@ -162,34 +167,34 @@ mod tests {
         #[test]
         fn a_period_called_complete_holds_no_unseen_message(
             steps in prop::collection::vec(
-                prop::sample::select(vec![Step::Send, Step::Consume, Step::Count, Step::Look]),
+                prop::sample::select(vec![Step::Send, Step::Consume, Step::Count, Step::BrowseResult]),
                 0..60,
             ),
             page in 1..4usize,
         ) {
-            let mut tally = Tally::new(count(0, 0, 0), Some(Micros(0)));
+            let mut reconciler = SampleReconciler::new(count(0, 0, 0), Some(Micros(0)));
             let (mut queue, mut sent, mut seen) = (VecDeque::new(), Vec::new(), HashSet::default());
             for (time, step) in (1..).zip(steps) {
                 match step {
                     Step::Send => {
-                        queue.push_back(Locator(time as u64));
+                        queue.push_back(BrokerMessageKey(time as u64));
                         sent.push(time);
                     }
                     Step::Consume => drop(queue.pop_front()),
                     Step::Count => {
-                        tally.add_count(count(time, sent.len() as u64, queue.len() as u64));
-                        let Some(complete) = tally.complete() else { continue };
+                        reconciler.add_count(count(time, sent.len() as u64, queue.len() as u64));
+                        let Some(complete) = reconciler.complete() else { continue };
                         for time in &sent {
                             let is_claimed = (complete.from.0..=complete.through.0).contains(time);
-                            prop_assert!(!is_claimed || seen.contains(&Locator(*time as u64)));
+                            prop_assert!(!is_claimed || seen.contains(&BrokerMessageKey(*time as u64)));
                         }
                     }
-                    Step::Look => {
+                    Step::BrowseResult => {
                         let found: HashSet<_> = queue.iter().take(page).copied().collect();
                         for locator in &found {
-                            prop_assert!(tally.arrived_after(*locator) < Some(Micros(locator.0 as i64)));
+                            prop_assert!(reconciler.arrived_after(*locator) < Some(Micros(locator.0 as i64)));
                         }
-                        tally.add_look(&found, queue.len() <= page, Micros(time));
+                        reconciler.add_result(&found, queue.len() <= page, Micros(time));
                         seen.extend(found);
                     }
                 }

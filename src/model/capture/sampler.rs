@@ -6,19 +6,21 @@ use foldhash::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::sample_reconciler::{Count, Tally};
+use super::sample_reconciler::{Count, SampleReconciler};
 use crate::model::bounds::Limits;
 use crate::model::flow::ReplyKind;
 use crate::model::ids::mix;
 use crate::model::observation::{Basis, Departure, Presence};
 use crate::model::route::RouteRules;
-use crate::model::stats::queue_snapshot::{AddressReading, Counters, QueueKind, QueueReading};
-use crate::model::{Interval, Locator, Micros, Name, Observation, Sighting, Survey};
+use crate::model::stats::queue_snapshot::{AddressStats, Counters, QueueKind, QueueStats};
+use crate::model::{
+    BrokerMessageKey, Interval, MessageEvent, Micros, Name, Observation, QueueSnapshot,
+};
 
 /// The head of a traced queue that is read in one look.
 pub const PAGE: usize = 200;
 /// Enough to tell whether a queue that is not traced yet holds requests.
-const GLANCE: usize = 20;
+const DISCOVERY_PAGE: usize = 20;
 /// The broker lists messages in delivery all at once, so it is asked only while they are few.
 const FEW_IN_DELIVERY: u64 = 500;
 /// A hung consumer holds a whole prefetch buffer, and is worth the longer list.
@@ -32,7 +34,7 @@ const MAX_VANISHED: usize = 10_000;
 
 /// The addresses that flows need watched.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Interest {
+pub struct WatchList {
     pub routes: BTreeSet<Name>,
     /// Those of them on which a pair has been seen.
     pub confirmed: BTreeSet<Name>,
@@ -45,12 +47,12 @@ pub struct Interest {
     pub all_temporary: bool,
 }
 
-impl Interest {
+impl WatchList {
     /// What several members need between them. Each gets an equal part of the room for temporary queues.
     pub fn of_all(all: &[&Self]) -> Self {
         let mut whole = Self::default();
-        for interest in all {
-            let replies = interest.replies.iter().map(|(address, kind)| (address.clone(), *kind));
+        for watch_list in all {
+            let replies = watch_list.replies.iter().map(|(address, kind)| (address.clone(), *kind));
             let is_temporary = |(_, kind): &(Name, ReplyKind)| *kind == ReplyKind::Temporary;
             whole.replies.extend(
                 replies
@@ -59,11 +61,11 @@ impl Interest {
                     .take(Limits::DEFAULT.temporary_reply_addresses / all.len()),
             );
             whole.replies.extend(replies.filter(|it| !is_temporary(it)));
-            whole.routes.extend(interest.routes.iter().cloned());
-            whole.confirmed.extend(interest.confirmed.iter().cloned());
-            whole.reply_links.extend(interest.reply_links.iter().cloned());
-            whole.has_unanswered |= interest.has_unanswered;
-            whole.all_temporary |= interest.all_temporary;
+            whole.routes.extend(watch_list.routes.iter().cloned());
+            whole.confirmed.extend(watch_list.confirmed.iter().cloned());
+            whole.reply_links.extend(watch_list.reply_links.iter().cloned());
+            whole.has_unanswered |= watch_list.has_unanswered;
+            whole.all_temporary |= watch_list.all_temporary;
         }
         whole
     }
@@ -71,17 +73,17 @@ impl Interest {
 
 /// How far to look into a queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Reach {
+pub struct BrowseLimits {
     pub waiting: usize,
     pub in_delivery: bool,
 }
 
 /// What one look into one queue found.
 #[derive(Debug, Default)]
-pub struct Look {
-    pub messages: Vec<Sighting>,
+pub struct BrowseResult {
+    pub messages: Vec<MessageEvent>,
     /// Messages that the broker moved here from the queues that they were sent to.
-    pub remains: Vec<(Locator, Departure)>,
+    pub is_dlq: Vec<(BrokerMessageKey, Departure)>,
     /// It reached the end of the queue, and listed whatever was in delivery.
     pub is_exhaustive: bool,
 }
@@ -90,7 +92,7 @@ pub struct Look {
 struct Watched {
     epoch: u64,
     kind: QueueKind,
-    tally: Tally,
+    reconciler: SampleReconciler,
     /// What `totals` gave at the last look.
     looked_at_totals: Option<[u64; 4]>,
     /// In surveys.
@@ -98,7 +100,7 @@ struct Watched {
     waited: i64,
 }
 
-fn totals(reading: &AddressReading) -> [u64; 4] {
+fn totals(reading: &AddressStats) -> [u64; 4] {
     let counters: [fn(&Counters) -> u64; 4] =
         [|c| c.added, |c| c.depth, |c| c.in_delivery, |c| c.acknowledged];
     counters.map(|counter| reading.copies(counter))
@@ -109,7 +111,7 @@ pub struct Sampler {
     pub rules: RouteRules,
     watched: HashMap<Name, Watched>,
     /// The connection that the last survey came over, and when that was asked for.
-    last_survey: Option<(u64, Micros)>,
+    last_snapshot: Option<(u64, Micros)>,
     /// Since when every survey has listed every address.
     exhaustive_since: Option<Micros>,
     /// When the last survey with every temporary address was asked for.
@@ -124,7 +126,7 @@ impl Sampler {
         Self {
             rules,
             watched,
-            last_survey: None,
+            last_snapshot: None,
             exhaustive_since: None,
             temporary_listed_at: Micros::MIN,
             vanished,
@@ -132,35 +134,39 @@ impl Sampler {
     }
 
     /// Takes in new counters, and returns what they prove.
-    pub fn add_survey(&mut self, survey: &Survey, interest: &Interest) -> Vec<Observation> {
-        let previous = self.last_survey.replace((survey.connection, survey.asked_at));
-        if previous.is_none_or(|(connection, _)| connection != survey.connection) {
+    pub fn add_snapshot(
+        &mut self,
+        snapshot: &QueueSnapshot,
+        watch_list: &WatchList,
+    ) -> Vec<Observation> {
+        let previous = self.last_snapshot.replace((snapshot.connection, snapshot.asked_at));
+        if previous.is_none_or(|(connection, _)| connection != snapshot.connection) {
             self.watched.clear();
             self.exhaustive_since = None;
             self.temporary_listed_at = Micros::MIN;
         }
         let last_exhaustive = self.exhaustive_since.and(previous).map(|(_, asked_at)| asked_at);
-        let read = Interval::new(survey.asked_at, survey.answered_at);
-        for (address, reading) in &survey.addresses {
+        let read = Interval::new(snapshot.asked_at, snapshot.answered_at);
+        for (address, reading) in &snapshot.addresses {
             self.add_reading(address, reading, read, last_exhaustive);
         }
-        if survey.has_all_temporary {
-            self.temporary_listed_at = survey.asked_at;
+        if snapshot.has_all_temporary {
+            self.temporary_listed_at = snapshot.asked_at;
         }
-        let mut observations = self.drop_vanished(survey, interest);
+        let mut observations = self.drop_vanished(snapshot, watch_list);
         self.exhaustive_since =
-            survey.is_exhaustive.then(|| self.exhaustive_since.unwrap_or(survey.answered_at));
+            snapshot.is_exhaustive.then(|| self.exhaustive_since.unwrap_or(snapshot.answered_at));
 
-        let shared_replies = interest.replies.iter().map(|(address, kind)| (address, *kind));
-        let routes = interest.routes.iter().map(|address| (address, ReplyKind::Queue));
+        let shared_replies = watch_list.replies.iter().map(|(address, kind)| (address, *kind));
+        let routes = watch_list.routes.iter().map(|address| (address, ReplyKind::Queue));
         for (address, kind) in shared_replies.chain(routes) {
             let (period, basis) = match self.watched.get(address) {
-                Some(watched) => (watched.tally.complete(), Basis::Counted),
+                Some(watched) => (watched.reconciler.complete(), Basis::Counted),
                 None if kind == ReplyKind::Temporary => continue,
-                None => (self.absence(address, survey.asked_at), Basis::Absent),
+                None => (self.absence(address, snapshot.asked_at), Basis::Absent),
             };
             observations.extend(period.map(|period| Observation::Complete {
-                node: survey.node,
+                node: snapshot.node,
                 address: address.clone(),
                 period,
                 basis,
@@ -172,17 +178,17 @@ impl Sampler {
     fn add_reading(
         &mut self,
         address: &Name,
-        reading: &AddressReading,
+        reading: &AddressStats,
         read: Interval,
         last_exhaustive: Option<Micros>,
     ) {
         let [added, depth, ..] = totals(reading);
         let (count, epoch, kind) = (Count { read, added, depth }, reading.epoch(), reading.kind());
         let created_after = match self.watched.get_mut(address) {
-            Some(watched) if watched.epoch == epoch && watched.tally.added() <= added => {
+            Some(watched) if watched.epoch == epoch && watched.reconciler.added() <= added => {
                 watched.kind = kind;
                 watched.waited += 1;
-                return watched.tally.add_count(count);
+                return watched.reconciler.add_count(count);
             }
             Some(_) => None,
             // Its counter covers its whole life, and no other queue has had its name.
@@ -191,22 +197,28 @@ impl Sampler {
             }
             None => last_exhaustive,
         };
-        let tally = Tally::new(count, created_after);
-        let watched = Watched { epoch, kind, tally, looked_at_totals: None, pause: 0, waited: 0 };
+        let reconciler = SampleReconciler::new(count, created_after);
+        let watched =
+            Watched { epoch, kind, reconciler, looked_at_totals: None, pause: 0, waited: 0 };
         self.watched.insert(address.clone(), watched);
     }
 
-    fn drop_vanished(&mut self, survey: &Survey, interest: &Interest) -> Vec<Observation> {
-        let at = survey.answered_at;
+    fn drop_vanished(
+        &mut self,
+        snapshot: &QueueSnapshot,
+        watch_list: &WatchList,
+    ) -> Vec<Observation> {
+        let at = snapshot.answered_at;
         let mut deletions = Vec::new();
         let gone = self.watched.extract_if(|address, watched| {
-            let would_be_listed = survey.has_all_temporary || watched.kind != QueueKind::Temporary;
-            would_be_listed && !survey.addresses.contains_key(address)
+            let would_be_listed =
+                snapshot.has_all_temporary || watched.kind != QueueKind::Temporary;
+            would_be_listed && !snapshot.addresses.contains_key(address)
         });
         for (address, watched) in gone {
             if watched.kind != QueueKind::Temporary {
                 self.vanished.insert(address, at);
-            } else if interest.replies.contains_key(&address) {
+            } else if watch_list.replies.contains_key(&address) {
                 deletions.push(Observation::ReplyQueueDeleted { address, at });
             }
         }
@@ -223,25 +235,25 @@ impl Sampler {
         Interval::between(self.vanished.get(address).map_or(since, |at| since.max(*at)), through)
     }
 
-    fn is_reply_address(&self, address: &Name, interest: &Interest) -> bool {
-        interest.replies.contains_key(address) || self.rules.replying_to(address).next().is_some()
+    fn is_reply_address(&self, address: &Name, watch_list: &WatchList) -> bool {
+        watch_list.replies.contains_key(address) || self.rules.replying_to(address).next().is_some()
     }
 
-    fn is_traced(&self, address: &Name, interest: &Interest) -> bool {
-        interest.routes.contains(address) || self.is_reply_address(address, interest)
+    fn is_traced(&self, address: &Name, watch_list: &WatchList) -> bool {
+        watch_list.routes.contains(address) || self.is_reply_address(address, watch_list)
     }
 
     /// The addresses that are due for a look, the most overdue first.
-    pub fn due(&self, survey: &Survey, interest: &Interest) -> Vec<Name> {
+    pub fn due(&self, snapshot: &QueueSnapshot, watch_list: &WatchList) -> Vec<Name> {
         let mut due = Vec::new();
-        for (address, reading) in &survey.addresses {
+        for (address, reading) in &snapshot.addresses {
             let Some(watched) = self.watched.get(address) else { continue };
             let has_changed = watched.looked_at_totals != Some(totals(reading));
             let is_rested = watched.waited >= watched.pause;
-            let is_traced = || self.is_traced(address, interest);
+            let is_traced = || self.is_traced(address, watch_list);
             let is_due = reading.copies(|counters| counters.depth) > 0
                 && match watched.kind {
-                    kind if kind.holds_remains() => interest.has_unanswered && has_changed,
+                    kind if kind.is_dlq() => watch_list.has_unanswered && has_changed,
                     _ if is_traced() => has_changed || is_rested,
                     QueueKind::Regular => is_rested && self.rules.may_trace(address),
                     _ => false,
@@ -255,56 +267,61 @@ impl Sampler {
         due.into_iter().map(|(_, address)| address).collect()
     }
 
-    pub fn reach(&self, address: &Name, queue: &QueueReading, interest: &Interest) -> Reach {
+    pub fn limits(
+        &self,
+        address: &Name,
+        queue: &QueueStats,
+        watch_list: &WatchList,
+    ) -> BrowseLimits {
         let counters = &queue.counters;
-        let is_traced = self.is_traced(address, interest) || queue.kind.holds_remains();
-        let last_look = self.watched.get(address).and_then(|watched| watched.looked_at_totals);
-        let is_stuck = last_look.is_some_and(|[.., taken]| taken == counters.acknowledged);
+        let is_traced = self.is_traced(address, watch_list) || queue.kind.is_dlq();
+        let last_browse = self.watched.get(address).and_then(|watched| watched.looked_at_totals);
+        let is_stuck = last_browse.is_some_and(|[.., taken]| taken == counters.acknowledged);
         let most = if is_stuck { STUCK_IN_DELIVERY } else { FEW_IN_DELIVERY };
-        let page = if is_traced { PAGE } else { GLANCE };
-        Reach {
+        let page = if is_traced { PAGE } else { DISCOVERY_PAGE };
+        BrowseLimits {
             waiting: if queue.is_unsafe_to_browse || counters.waiting() == 0 { 0 } else { page },
             in_delivery: (1..=most).contains(&counters.in_delivery),
         }
     }
 
     /// Takes in the looks at an address's queues, which ended at `ended_at`.
-    pub fn add_looks(
+    pub fn add_results(
         &mut self,
-        survey: &Survey,
+        snapshot: &QueueSnapshot,
         address: &Name,
-        looks: Vec<(u64, Look)>,
-        interest: &Interest,
+        results: Vec<(u64, BrowseResult)>,
+        watch_list: &WatchList,
         ended_at: Micros,
     ) -> Vec<Observation> {
-        let takes_replies = self.is_reply_address(address, interest);
-        let was_traced = self.is_traced(address, interest);
+        let takes_replies = self.is_reply_address(address, watch_list);
+        let was_traced = self.is_traced(address, watch_list);
         let (Some(watched), Some(reading)) =
-            (self.watched.get_mut(address), survey.addresses.get(address))
+            (self.watched.get_mut(address), snapshot.addresses.get(address))
         else {
             return Vec::new();
         };
         let mut observations = Vec::new();
         let mut found = HashSet::default();
         let mut is_exhaustive = true;
-        for (incarnation, look) in looks {
-            is_exhaustive &= look.is_exhaustive;
-            let remains = look.remains.into_iter();
-            observations.extend(remains.map(|(locator, how)| Observation::Departed(locator, how)));
-            for mut sighting in look.messages {
-                sighting.address_is_temporary = watched.kind == QueueKind::Temporary;
-                if watched.kind.holds_remains() || !(takes_replies || sighting.reply_to.is_some()) {
+        for (incarnation, browse) in results {
+            is_exhaustive &= browse.is_exhaustive;
+            let is_dlq = browse.is_dlq.into_iter();
+            observations.extend(is_dlq.map(|(locator, how)| Observation::Departed(locator, how)));
+            for mut event in browse.messages {
+                event.address_is_temporary = watched.kind == QueueKind::Temporary;
+                if watched.kind.is_dlq() || !(takes_replies || event.reply_to.is_some()) {
                     is_exhaustive = false;
                     continue;
                 }
-                let copy = Locator(mix(incarnation, sighting.locator.0));
-                sighting.sent.earliest = watched.tally.arrived_after(copy);
+                let copy = BrokerMessageKey(mix(incarnation, event.locator.0));
+                event.sent.earliest = watched.reconciler.arrived_after(copy);
                 found.insert(copy);
-                complete_from_survey(&mut sighting, survey, reading);
-                observations.push(Observation::Message(Box::new(sighting)));
+                complete_from_snapshot(&mut event, snapshot, reading);
+                observations.push(Observation::Message(Box::new(event)));
             }
         }
-        watched.tally.add_look(&found, is_exhaustive, ended_at);
+        watched.reconciler.add_result(&found, is_exhaustive, ended_at);
 
         let has_changed =
             watched.looked_at_totals.replace(totals(reading)) != Some(totals(reading));
@@ -321,12 +338,16 @@ impl Sampler {
 }
 
 /// Adds what a message does not say of itself.
-fn complete_from_survey(sighting: &mut Sighting, survey: &Survey, own_address: &AddressReading) {
-    if let Presence::Undelivered { has_consumer, .. } = &mut sighting.presence {
+fn complete_from_snapshot(
+    event: &mut MessageEvent,
+    snapshot: &QueueSnapshot,
+    own_address: &AddressStats,
+) {
+    if let Presence::Undelivered { has_consumer, .. } = &mut event.presence {
         *has_consumer = own_address.copies(|counters| counters.consumers) > 0;
     }
-    if let Some(reply_to) = &mut sighting.reply_to
-        && let Some(reading) = survey.addresses.get(&reply_to.address)
+    if let Some(reply_to) = &mut event.reply_to
+        && let Some(reading) = snapshot.addresses.get(&reply_to.address)
         && reading.kind() == QueueKind::Temporary
         && reply_to.kind == ReplyKind::Queue
     {
@@ -337,22 +358,28 @@ fn complete_from_survey(sighting: &mut Sighting, survey: &Survey, own_address: &
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::testing::{at, survey};
+    use crate::model::testing::{at, snapshot};
 
     fn holding(depth: u64) -> Counters {
         Counters { added: depth, depth, ..Counters::default() }
     }
 
     /// The surveys, out of `rounds`, after which an unchanging queue is looked at.
-    fn looks_at_idle_queue(interest: &Interest, rounds: i64) -> Vec<i64> {
+    fn looks_at_idle_queue(watch_list: &WatchList, rounds: i64) -> Vec<i64> {
         let mut sampler = Sampler::new(RouteRules::default());
         let mut looked = Vec::new();
         for round in 0..rounds {
-            let survey = survey(round * 1_000, &[("q", holding(5)), ("empty", holding(0))]);
-            sampler.add_survey(&survey, interest);
-            for address in sampler.due(&survey, interest) {
+            let snapshot = snapshot(round * 1_000, &[("q", holding(5)), ("empty", holding(0))]);
+            sampler.add_snapshot(&snapshot, watch_list);
+            for address in sampler.due(&snapshot, watch_list) {
                 assert_eq!(&*address, "q");
-                sampler.add_looks(&survey, &address, Vec::new(), interest, survey.answered_at);
+                sampler.add_results(
+                    &snapshot,
+                    &address,
+                    Vec::new(),
+                    watch_list,
+                    snapshot.answered_at,
+                );
                 looked.push(round);
             }
         }
@@ -361,19 +388,19 @@ mod tests {
 
     #[test]
     fn an_unchanging_queue_is_looked_at_less_and_less() {
-        let traced = Interest { routes: ["q".into()].into(), ..Interest::default() };
+        let traced = WatchList { routes: ["q".into()].into(), ..WatchList::default() };
         assert_eq!(looks_at_idle_queue(&traced, 19), [0, 1, 3, 6, 10, 14, 18]);
-        assert_eq!(looks_at_idle_queue(&Interest::default(), 70), [0, 1, 3, 7, 15, 31, 61]);
+        assert_eq!(looks_at_idle_queue(&WatchList::default(), 70), [0, 1, 3, 7, 15, 31, 61]);
     }
 
     #[test]
     fn a_reconnect_breaks_the_proof_even_if_the_counter_looks_the_same() {
         let replies = [("r".into(), ReplyKind::Queue)].into();
-        let interest = Interest { replies, ..Interest::default() };
+        let watch_list = WatchList { replies, ..WatchList::default() };
         let mut sampler = Sampler::new(RouteRules::default());
         let mut complete_from = |time, connection| {
-            let survey = Survey { connection, ..survey(time, &[("r", holding(0))]) };
-            match sampler.add_survey(&survey, &interest).pop() {
+            let snapshot = QueueSnapshot { connection, ..snapshot(time, &[("r", holding(0))]) };
+            match sampler.add_snapshot(&snapshot, &watch_list).pop() {
                 Some(Observation::Complete { period, .. }) => Some(period.from),
                 _ => None,
             }
@@ -386,28 +413,28 @@ mod tests {
 
     #[test]
     fn a_temporary_queue_that_a_survey_left_out_is_not_called_deleted() {
-        let interest = Interest {
+        let watch_list = WatchList {
             replies: [("t".into(), ReplyKind::Temporary)].into(),
-            ..Interest::default()
+            ..WatchList::default()
         };
         let mut sampler = Sampler::new(RouteRules::default());
-        let mut first = survey(0, &[("t", holding(0))]);
+        let mut first = snapshot(0, &[("t", holding(0))]);
         first.addresses.get_mut("t").unwrap().queues[0].kind = QueueKind::Temporary;
-        let mut is_deleted = |survey| {
-            let observations = sampler.add_survey(&survey, &interest);
+        let mut is_deleted = |snapshot| {
+            let observations = sampler.add_snapshot(&snapshot, &watch_list);
             observations.iter().any(|it| matches!(it, Observation::ReplyQueueDeleted { .. }))
         };
         assert!(!is_deleted(first));
-        assert!(!is_deleted(Survey { has_all_temporary: false, ..survey(1_000, &[]) }));
-        assert!(is_deleted(survey(2_000, &[])));
+        assert!(!is_deleted(QueueSnapshot { has_all_temporary: false, ..snapshot(1_000, &[]) }));
+        assert!(is_deleted(snapshot(2_000, &[])));
     }
 
     #[test]
     fn a_queue_that_a_browser_could_purge_is_never_browsed() {
         let queue =
-            QueueReading { is_unsafe_to_browse: true, counters: holding(3), ..Default::default() };
-        let reach =
-            Sampler::new(RouteRules::default()).reach(&"q".into(), &queue, &Interest::default());
-        assert_eq!(reach.waiting, 0);
+            QueueStats { is_unsafe_to_browse: true, counters: holding(3), ..Default::default() };
+        let limits =
+            Sampler::new(RouteRules::default()).limits(&"q".into(), &queue, &WatchList::default());
+        assert_eq!(limits.waiting, 0);
     }
 }

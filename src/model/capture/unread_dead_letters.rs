@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
 
-use crate::model::{Interval, Micros, Name, NodeIndex, Observation, Survey};
+use crate::model::{Interval, Micros, Name, NodeIndex, Observation, QueueSnapshot};
 
 /// A counter may have been read this long before its survey was answered.
-const SURVEY_TIME: Micros = Micros::seconds(1);
+const SNAPSHOT_TIME: Micros = Micros::seconds(1);
 
 #[derive(Debug, Default)]
-pub struct UnreadDeaths {
+pub struct UnreadDeadLetters {
     /// Each address's count in the last survey, where it is not 0.
     counts: HashMap<Name, u64>,
     /// When that survey was asked for, and answered.
@@ -20,19 +20,19 @@ pub struct UnreadDeaths {
     reported: BTreeMap<Name, Interval>,
 }
 
-impl UnreadDeaths {
+impl UnreadDeadLetters {
     /// Returns when the survey before was answered.
-    pub fn add_survey(&mut self, survey: &Survey, routes: &BTreeSet<Name>) -> Micros {
-        let this = Interval::new(survey.asked_at, survey.answered_at);
+    pub fn add_snapshot(&mut self, snapshot: &QueueSnapshot, routes: &BTreeSet<Name>) -> Micros {
+        let this = Interval::new(snapshot.asked_at, snapshot.answered_at);
         let last = self.surveyed.replace(this);
-        let counts = survey
+        let counts = snapshot
             .addresses
             .iter()
             .map(|(address, it)| (address, it.copies(|it| it.dead_lettered)));
         let counts =
             counts.filter(|(_, count)| *count > 0).map(|(address, count)| (address.clone(), count));
         let earlier = std::mem::replace(&mut self.counts, counts.collect());
-        let Some(last) = last else { return survey.asked_at };
+        let Some(last) = last else { return snapshot.asked_at };
         for (address, count) in &self.counts {
             if earlier.get(address) != Some(count) && routes.contains(address) {
                 self.unread.entry(address.clone()).or_insert(last).widen(this.through);
@@ -44,17 +44,18 @@ impl UnreadDeaths {
     /// Every dead letter that the survey answered at `through` counted has been read.
     pub fn note_read(&mut self, through: Micros) {
         self.unread.retain(|_, period| {
-            period.from = period.from.max(through - SURVEY_TIME);
+            period.from = period.from.max(through - SNAPSHOT_TIME);
             period.through > through
         });
     }
 
     /// For dead letters of this survey that will never be read.
-    pub fn give_up(&self, survey: &Survey) -> Option<Observation> {
-        let latest = self.unread.iter().filter(|(_, period)| period.through == survey.answered_at);
+    pub fn give_up(&self, snapshot: &QueueSnapshot) -> Option<Observation> {
+        let latest =
+            self.unread.iter().filter(|(_, period)| period.through == snapshot.answered_at);
         let periods: Vec<_> = latest.map(|(address, period)| (address.clone(), *period)).collect();
         (!periods.is_empty()).then_some(Observation::DeadLettersUnread {
-            node: survey.node,
+            node: snapshot.node,
             periods,
             is_final: true,
         })
@@ -73,14 +74,18 @@ impl UnreadDeaths {
 mod tests {
     use super::*;
     use crate::model::stats::queue_snapshot::Counters;
-    use crate::model::testing::{at, during, survey};
+    use crate::model::testing::{at, during, snapshot};
 
     #[test]
     fn a_route_is_in_doubt_from_the_last_read_until_its_count_stopped_rising() {
-        let (mut deaths, routes) = (UnreadDeaths::default(), BTreeSet::from(["orders".into()]));
+        let (mut deaths, routes) =
+            (UnreadDeadLetters::default(), BTreeSet::from(["orders".into()]));
         let mut round = |time, dead_lettered, read_through: i64| {
             let counters = Counters { dead_lettered, ..Counters::default() };
-            deaths.add_survey(&survey(time, &[("orders", counters), ("other", counters)]), &routes);
+            deaths.add_snapshot(
+                &snapshot(time, &[("orders", counters), ("other", counters)]),
+                &routes,
+            );
             deaths.note_read(at(read_through + 5));
             deaths.take_news(0).map(|news| match news {
                 Observation::DeadLettersUnread { periods, .. } => periods,

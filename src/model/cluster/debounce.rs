@@ -7,13 +7,13 @@ const SETTLING_TIME: Micros = Micros::millis(1_500);
 const LONGEST_WAIT: Micros = Micros::seconds(8);
 
 #[derive(Debug, Default)]
-pub struct Settling<T> {
+pub struct Debounce<T> {
     pub settled: Option<T>,
     /// The value that differs from it, since when that has stood, and since when any has differed.
     pending: Option<(T, Micros, Micros)>,
 }
 
-impl<T: PartialEq> Settling<T> {
+impl<T: PartialEq> Debounce<T> {
     /// Returns whether `value` has just become the settled one.
     pub fn observe(&mut self, value: T, now: Micros) -> bool {
         let pending = self.pending.take();

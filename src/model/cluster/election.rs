@@ -11,29 +11,29 @@ use crate::model::{Name, NodeIndex};
 
 /// Gossiped as JSON, so a new field needs a default.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Advert {
+pub struct MemberMetadata {
     pub forwards: bool,
     pub is_leaving: bool,
-    pub brokers: Vec<Listing>,
+    pub brokers: Vec<BrokerMetadata>,
 }
 
-impl Advert {
-    pub fn listing(&self, broker: &str) -> Option<&Listing> {
+impl MemberMetadata {
+    pub fn broker(&self, broker: &str) -> Option<&BrokerMetadata> {
         self.brokers.iter().find(|listing| *listing.broker == *broker)
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Listing {
+pub struct BrokerMetadata {
     pub broker: Name,
     /// A digest of its declared routes.
     pub routes: u64,
     /// Those that it has reached at some time.
-    pub nodes: Vec<Listed>,
+    pub nodes: Vec<NodeMetadata>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Listed {
+pub struct NodeMetadata {
     /// Its place in that member's `urls`.
     pub index: NodeIndex,
     pub key: NodeIndex,
@@ -47,15 +47,15 @@ pub fn node_key(identity: &str) -> NodeIndex {
 }
 
 /// Each node's reader, by key. A change of reader is a gap, so one that reaches its node keeps it.
-pub fn elect_readers(members: &[(&Member, &Listing)]) -> BTreeMap<NodeIndex, Member> {
+pub fn elect_readers(members: &[(&Member, &BrokerMetadata)]) -> BTreeMap<NodeIndex, Member> {
     let mut best = BTreeMap::<NodeIndex, (_, &Member)>::new();
     for ((member, listing), rank) in members.iter().zip(ranks(members.iter().map(|it| it.0))) {
-        for &Listed { key, is_reachable, .. } in &listing.nodes {
+        for &NodeMetadata { key, is_reachable, .. } in &listing.nodes {
             // A primary and its backup share a key.
             let is_read = listing.nodes.iter().any(|node| node.key == key && node.is_read);
             let claim = ((is_reachable, is_read, score(rank, key.into())), *member);
-            let standing = best.entry(key).or_insert(claim);
-            *standing = claim.max(*standing);
+            let node_status = best.entry(key).or_insert(claim);
+            *node_status = claim.max(*node_status);
         }
     }
     best.into_iter().map(|(key, (_, member))| (key, member.clone())).collect()

@@ -18,11 +18,11 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::debounce::Settling;
-pub use self::election::{Advert, Listed, Listing, elect_readers, node_key};
-pub use self::offsets::{Portion, Positions};
-pub use self::router::{Router, Surroundings};
-pub use self::routing_report::{Custody, Doubts};
+pub use self::debounce::Debounce;
+pub use self::election::{BrokerMetadata, MemberMetadata, NodeMetadata, elect_readers, node_key};
+pub use self::offsets::{MergedOffsets, PartitionAssignment};
+pub use self::router::{Router, RoutingContext};
+pub use self::routing_report::{RoutingGaps, RoutingReport};
 pub use self::shards::{ShardKey, ShardTable, ranks};
 use super::{Micros, Name};
 

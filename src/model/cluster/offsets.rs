@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::shards::score;
-use crate::model::capture::offsets::{Bookmark, Checkpoint, Purpose};
+use crate::model::capture::offsets::{Checkpoint, Purpose, TopicOffsets};
 use crate::model::ids::{hash, mix};
 use crate::model::{Micros, Name};
 
@@ -16,16 +16,16 @@ const MAX_TOPICS: usize = 2_000;
 
 /// The partitions that fall to one of several readers, which are given by their ranks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Portion {
-    pub pool: Vec<u64>,
+pub struct PartitionAssignment {
+    pub group: Vec<u64>,
     pub own: u64,
 }
 
-impl Portion {
+impl PartitionAssignment {
     pub fn includes(&self, topic: &str, partition: usize) -> bool {
         let subject = mix(hash(0, topic.as_bytes()), partition as u64);
         let own = score(self.own, subject);
-        self.pool.iter().all(|rank| score(*rank, subject) <= own)
+        self.group.iter().all(|rank| score(*rank, subject) <= own)
     }
 }
 
@@ -38,7 +38,7 @@ struct Place {
 
 #[derive(Debug)]
 struct Topic {
-    whole: Bookmark,
+    whole: TopicOffsets,
     /// One for each offset of `whole`.
     places: Vec<Place>,
     /// The incarnation before this one, which a slow reader may still speak of.
@@ -47,13 +47,13 @@ struct Topic {
 }
 
 impl Topic {
-    fn new(whole: Bookmark, replaced: u64, named_at: Micros) -> Self {
+    fn new(whole: TopicOffsets, replaced: u64, named_at: Micros) -> Self {
         let place = Place { through: whole.through, purpose: whole.purpose, is_unreadable: false };
         Self { places: vec![place; whole.offsets.len()], whole, replaced, named_at }
     }
 
     /// Takes in a bookmark, which vouches only for the partitions that `covers` accepts.
-    fn add(&mut self, part: &Bookmark, covers: impl Fn(usize) -> bool, now: Micros) {
+    fn add(&mut self, part: &TopicOffsets, covers: impl Fn(usize) -> bool, now: Micros) {
         if ![0, self.whole.incarnation].contains(&part.incarnation) {
             if self.whole.incarnation == 0 {
                 self.whole.incarnation = part.incarnation;
@@ -62,7 +62,7 @@ impl Topic {
             } else {
                 let (incarnation, offsets, since) =
                     (part.incarnation, Vec::new(), self.whole.through);
-                let whole = Bookmark { incarnation, offsets, since, ..self.whole.clone() };
+                let whole = TopicOffsets { incarnation, offsets, since, ..self.whole.clone() };
                 *self = Self::new(whole, self.whole.incarnation, now);
             }
         }
@@ -102,21 +102,21 @@ impl Topic {
 
 /// How far a broker's log has been read by all its readers together.
 #[derive(Debug, Default)]
-pub struct Positions {
+pub struct MergedOffsets {
     topics: BTreeMap<Name, Topic>,
     /// By rank.
     clocks: HashMap<u64, Micros>,
 }
 
-impl Positions {
+impl MergedOffsets {
     /// Takes in the places that were stored, or that another member knows of.
-    pub fn learn(&mut self, bookmarks: &[Bookmark], now: Micros) {
-        bookmarks.iter().for_each(|bookmark| self.add_bookmark(bookmark, |_| true, now));
+    pub fn learn(&mut self, positions: &[TopicOffsets], now: Micros) {
+        positions.iter().for_each(|position| self.add_position(position, |_| true, now));
     }
 
-    fn add_bookmark(&mut self, part: &Bookmark, covers: impl Fn(usize) -> bool, now: Micros) {
+    fn add_position(&mut self, part: &TopicOffsets, covers: impl Fn(usize) -> bool, now: Micros) {
         if self.topics.len() < MAX_TOPICS && !self.topics.contains_key(&part.topic) {
-            let unread = Bookmark {
+            let unread = TopicOffsets {
                 offsets: Vec::new(),
                 through: part.since.min(part.through),
                 ..part.clone()
@@ -130,30 +130,30 @@ impl Positions {
 
     /// Turns one reader's checkpoint into that of the whole, which goes by the slowest.
     pub fn add(&mut self, checkpoint: &mut Checkpoint, now: Micros) {
-        let Some(portion) = checkpoint.portion.take() else { return };
-        for bookmark in &checkpoint.bookmarks {
-            self.add_bookmark(
-                bookmark,
-                |partition| portion.includes(&bookmark.topic, partition),
+        let Some(assignment) = checkpoint.assignment.take() else { return };
+        for position in &checkpoint.positions {
+            self.add_position(
+                position,
+                |partition| assignment.includes(&position.topic, partition),
                 now,
             );
         }
-        self.clocks.insert(portion.own, checkpoint.clock);
-        self.clocks.retain(|rank, _| portion.pool.contains(rank));
-        if self.clocks.len() == portion.pool.len() {
+        self.clocks.insert(assignment.own, checkpoint.clock);
+        self.clocks.retain(|rank, _| assignment.group.contains(rank));
+        if self.clocks.len() == assignment.group.len() {
             self.topics.retain(|_, topic| now - topic.named_at < UNNAMED_LIFE);
         }
-        checkpoint.bookmarks = self.bookmarks();
+        checkpoint.positions = self.positions();
         let unheard = checkpoint
-            .bookmarks
+            .positions
             .iter()
             .map(|it| it.through)
-            .filter(|_| self.clocks.len() < portion.pool.len());
+            .filter(|_| self.clocks.len() < assignment.group.len());
         checkpoint.clock =
             self.clocks.values().copied().chain(unheard).fold(checkpoint.clock, Micros::min);
     }
 
-    pub fn bookmarks(&self) -> Vec<Bookmark> {
+    pub fn positions(&self) -> Vec<TopicOffsets> {
         self.topics.values().map(|topic| topic.whole.clone()).collect()
     }
 }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::shards::{ShardKey, ShardSet, ShardTable};
-use super::{CLOCK_TOLERANCE, Custody, Member};
+use super::{CLOCK_TOLERANCE, Member, RoutingReport};
 use crate::model::capture::offsets::SKEW;
-use crate::model::capture::sampler::Interest;
+use crate::model::capture::sampler::WatchList;
 use crate::model::flow::ReplyKind;
-use crate::model::stats::coverage::Reading;
-use crate::model::{Interval, Micros, Name, NodeIndex, Observation, Sighting};
+use crate::model::stats::coverage::CounterSample;
+use crate::model::{Interval, MessageEvent, Micros, Name, NodeIndex, Observation};
 
 const MAX_MOVES: usize = 4;
 /// An older move casts doubt on every shard, which spares repeating its list.
@@ -20,10 +20,10 @@ const MAX_SHARED: usize = 10_000;
 /// A reader's first claims reach back no further than this.
 const FIRST_PERIOD: Micros = Micros::seconds(5);
 
-pub struct Surroundings<'a> {
+pub struct RoutingContext<'a> {
     /// For each member of the table, a number that changes whenever something for it was lost.
     pub contacts: &'a [u64],
-    pub interest: &'a Interest,
+    pub watch_list: &'a WatchList,
     pub nodes: &'a BTreeSet<NodeIndex>,
     pub now: Micros,
 }
@@ -35,11 +35,11 @@ pub struct Router {
     forwards: bool,
     table: Arc<ShardTable>,
     /// No message that has been routed was sent later than this.
-    mark: Micros,
+    watermark: Micros,
     /// The mark when something was last lost to every member.
     lost_through: Micros,
     /// For each member, its contact and the mark when that last changed.
-    outlets: HashMap<Member, (u64, Micros)>,
+    link_epochs: HashMap<Member, (u64, Micros)>,
     moves: VecDeque<(Arc<ShardSet>, Micros)>,
     /// The lasting reply addresses that routed requests have named.
     shared: HashSet<Name>,
@@ -50,16 +50,16 @@ pub struct Router {
 impl Router {
     /// `own` must be in every table.
     pub fn new(broker: Name, own: Member, forwards: bool, table: Arc<ShardTable>) -> Self {
-        let (outlets, moves, shared, stated) = Default::default();
-        let (mark, lost_through) = (Micros::MIN, Micros::MIN);
+        let (link_epochs, moves, shared, stated) = Default::default();
+        let (watermark, lost_through) = (Micros::MIN, Micros::MIN);
         Self {
             scope: ShardKey::scope(&broker),
             own,
             forwards,
             table,
-            mark,
+            watermark,
             lost_through,
-            outlets,
+            link_epochs,
             moves,
             shared,
             stated,
@@ -70,61 +70,64 @@ impl Router {
         if Arc::ptr_eq(table, &self.table) {
             return;
         }
-        self.moves.push_back((Arc::new(self.table.moved_in(table)), self.mark));
+        self.moves.push_back((Arc::new(self.table.moved_in(table)), self.watermark));
         if self.moves.len() > MAX_MOVES
             && let Some((oldest, _)) = self.moves.pop_front()
         {
             self.moves[0].0 = Arc::new(self.moves[0].0.union(&oldest));
         }
         self.table = table.clone();
-        self.outlets.retain(|member, _| table.members.contains(member));
+        self.link_epochs.retain(|member, _| table.members.contains(member));
     }
 
     /// For messages sent up to `time` that were dropped, or that an earlier reader routed.
-    pub fn disown_through(&mut self, time: Micros, now: Micros) {
-        self.raise_mark(time, now);
-        self.lost_through = self.mark;
+    pub fn mark_misrouted_through(&mut self, time: Micros, now: Micros) {
+        self.raise_watermark(time, now);
+        self.lost_through = self.watermark;
     }
 
     /// A reply from a log may bear an earlier time than its request.
-    fn raise_mark(&mut self, time: Micros, now: Micros) {
-        self.mark = self.mark.max((time + SKEW).min(now + CLOCK_TOLERANCE));
+    fn raise_watermark(&mut self, time: Micros, now: Micros) {
+        self.watermark = self.watermark.max((time + SKEW).min(now + CLOCK_TOLERANCE));
     }
 
     /// What goes to each member of the table.
     pub fn route(
         &mut self,
         observations: Vec<Observation>,
-        around: &Surroundings,
+        context: &RoutingContext,
     ) -> Vec<Vec<Observation>> {
         let table = self.table.clone();
         let own = table.place_of(&self.own).unwrap_or(0);
-        for (member, contact) in table.members.iter().zip(around.contacts) {
-            if self.outlets.get(member).is_none_or(|(known, _)| known != contact) {
-                self.outlets.insert(member.clone(), (*contact, self.mark));
+        for (member, contact) in table.members.iter().zip(context.contacts) {
+            if self.link_epochs.get(member).is_none_or(|(known, _)| known != contact) {
+                self.link_epochs.insert(member.clone(), (*contact, self.watermark));
             }
         }
-        let mut parcels = vec![Vec::new(); table.members.len()];
+        let mut batchs = vec![Vec::new(); table.members.len()];
         let (mut has_claims, mut new_routes) = (false, BTreeSet::new());
         for observation in observations {
             match observation {
-                Observation::Message(sighting) => {
-                    self.raise_mark(sighting.sent.noticed(), around.now);
-                    self.route_sighting(sighting, around.interest, &mut parcels, &mut new_routes);
+                Observation::Message(event) => {
+                    self.raise_watermark(event.sent.noticed(), context.now);
+                    self.route_event(event, context.watch_list, &mut batchs, &mut new_routes);
                 }
                 Observation::ReplyQueueDeleted { ref address, .. } => {
-                    parcels[self.owner(address)].push(observation);
+                    batchs[self.owner(address)].push(observation);
                 }
                 // The reader alone counts the requests. The others note where its count stands.
-                Observation::Counters(survey) => {
-                    let readings = around.interest.routes.iter().filter_map(|route| {
-                        Some((route.clone(), Reading::of(&survey, survey.addresses.get(route)?)))
+                Observation::Counters(snapshot) => {
+                    let readings = context.watch_list.routes.iter().filter_map(|route| {
+                        Some((
+                            route.clone(),
+                            CounterSample::of(&snapshot, snapshot.addresses.get(route)?),
+                        ))
                     });
-                    let (node, at) = (survey.node, survey.asked_at);
+                    let (node, at) = (snapshot.node, snapshot.asked_at);
                     let readings = Observation::Readings { node, at, readings: readings.collect() };
-                    let others = parcels.iter_mut().enumerate().filter(|(place, _)| *place != own);
-                    others.for_each(|(_, parcel)| parcel.push(readings.clone()));
-                    parcels[own].push(Observation::Counters(survey));
+                    let others = batchs.iter_mut().enumerate().filter(|(place, _)| *place != own);
+                    others.for_each(|(_, batch)| batch.push(readings.clone()));
+                    batchs[own].push(Observation::Counters(snapshot));
                 }
                 // A node is known by its key, which its backup shares.
                 Observation::Passive { .. } => {}
@@ -135,73 +138,75 @@ impl Router {
                             | Observation::DeadLettersUnread { .. }
                             | Observation::Gap(_)
                     );
-                    parcels.iter_mut().for_each(|parcel| parcel.push(fact.clone()));
+                    batchs.iter_mut().for_each(|batch| batch.push(fact.clone()));
                 }
             }
         }
         if !new_routes.is_empty() {
-            parcels[own]
+            batchs[own]
                 .push(Observation::Routes(new_routes.into_iter().map(|it| (it, false)).collect()));
         }
         if has_claims {
-            self.state_custody(&mut parcels, around);
+            self.add_routing_reports(&mut batchs, context);
         }
-        parcels
+        batchs
     }
 
     fn owner(&self, reply_address: &str) -> usize {
         self.table.owner(ShardKey::within(self.scope, reply_address))
     }
 
-    fn route_sighting(
+    fn route_event(
         &mut self,
-        sighting: Box<Sighting>,
-        interest: &Interest,
-        parcels: &mut [Vec<Observation>],
+        event: Box<MessageEvent>,
+        watch_list: &WatchList,
+        batchs: &mut [Vec<Observation>],
         new_routes: &mut BTreeSet<Name>,
     ) {
-        let as_reply = self.owner(&sighting.address);
-        let Some(reply_to) = sighting.asks_for_reply() else {
-            return parcels[as_reply].push(Observation::Message(sighting));
+        let as_reply = self.owner(&event.address);
+        let Some(reply_to) = event.asks_for_reply() else {
+            return batchs[as_reply].push(Observation::Message(event));
         };
-        let (as_request, address) = (self.owner(&reply_to.address), &sighting.address);
+        let (as_request, address) = (self.owner(&reply_to.address), &event.address);
         if reply_to.kind != ReplyKind::Temporary && !self.shared.contains(&reply_to.address) {
             if self.shared.len() >= MAX_SHARED {
                 self.shared.clear();
             }
             self.shared.insert(reply_to.address.clone());
         }
-        let is_route = interest.routes.contains(address);
+        let is_route = watch_list.routes.contains(address);
         new_routes.extend((!is_route).then(|| address.clone()));
         if as_request == as_reply {
-            return parcels[as_request].push(Observation::Message(sighting));
+            return batchs[as_request].push(Observation::Message(event));
         }
         // In a conversation one message answers and asks, and so belongs to two shards.
-        let takes_replies = self.shared.contains(address) || interest.replies.contains_key(address);
-        if takes_replies || !is_route || !sighting.presence.is_tapped() {
-            parcels[as_reply].push(Observation::AsReply(sighting.clone()));
+        let takes_replies =
+            self.shared.contains(address) || watch_list.replies.contains_key(address);
+        if takes_replies || !is_route || !event.presence.is_tapped() {
+            batchs[as_reply].push(Observation::AsReply(event.clone()));
         }
-        parcels[as_request].push(Observation::AsRequest(sighting));
+        batchs[as_request].push(Observation::AsRequest(event));
     }
 
-    fn state_custody(&mut self, parcels: &mut [Vec<Observation>], around: &Surroundings) {
-        let horizon = self.mark - MOVE_MEMORY;
+    fn add_routing_reports(&mut self, batchs: &mut [Vec<Observation>], context: &RoutingContext) {
+        let horizon = self.watermark - MOVE_MEMORY;
         while let Some((_, through)) = self.moves.pop_front_if(|(_, through)| *through <= horizon) {
             self.lost_through = self.lost_through.max(through);
         }
-        let last = self.stated.replace((around.nodes.clone(), around.now));
-        let (last_nodes, since) = last.unwrap_or((BTreeSet::new(), around.now - FIRST_PERIOD));
-        for (place, (member, parcel)) in self.table.members.iter().zip(parcels).enumerate() {
-            let foreign = (self.table.foreign_to(place), self.mark);
-            let broken_through = self.outlets.get(member).map_or(self.mark, |(_, mark)| *mark);
-            let custody = Custody {
+        let last = self.stated.replace((context.nodes.clone(), context.now));
+        let (last_nodes, since) = last.unwrap_or((BTreeSet::new(), context.now - FIRST_PERIOD));
+        for (place, (member, batch)) in self.table.members.iter().zip(batchs).enumerate() {
+            let foreign = (self.table.foreign_to(place), self.watermark);
+            let broken_through =
+                self.link_epochs.get(member).map_or(self.watermark, |(_, watermark)| *watermark);
+            let routing_report = RoutingReport {
                 elsewhere: self.moves.iter().cloned().chain([foreign]).collect(),
                 lost_through: self.lost_through.max(broken_through),
                 keeps_all: !self.forwards && *member != self.own,
-                nodes: last_nodes.union(around.nodes).copied().collect(),
-                period: Interval::new(since, around.now),
+                nodes: last_nodes.union(context.nodes).copied().collect(),
+                period: Interval::new(since, context.now),
             };
-            parcel.insert(0, Observation::Custody(Box::new(custody)));
+            batch.insert(0, Observation::RoutingReport(Box::new(routing_report)));
         }
     }
 }

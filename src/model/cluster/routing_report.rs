@@ -12,7 +12,7 @@ const MAX_REMEMBERED: usize = 32;
 /// Goes ahead of a reader's claims of completeness. It repeats all that still matters, so an owner
 /// needs no earlier one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Custody {
+pub struct RoutingReport {
     /// Messages of these shards that were sent up to these times may have gone to another member.
     pub elsewhere: Vec<(Arc<ShardSet>, Micros)>,
     /// The same for every shard.
@@ -26,23 +26,23 @@ pub struct Custody {
 
 /// The sum of what the readers have said.
 #[derive(Debug)]
-pub struct Doubts {
+pub struct RoutingGaps {
     elsewhere: Vec<(Arc<ShardSet>, Micros)>,
     lost_through: Micros,
     kept_through: Micros,
 }
 
-impl Default for Doubts {
+impl Default for RoutingGaps {
     fn default() -> Self {
         Self { elsewhere: Vec::new(), lost_through: Micros::MIN, kept_through: Micros::MIN }
     }
 }
 
-impl Doubts {
-    pub fn add(&mut self, custody: &Custody) {
-        self.lost_through = self.lost_through.max(custody.lost_through);
-        for (shards, through) in &custody.elsewhere {
-            if custody.keeps_all {
+impl RoutingGaps {
+    pub fn add(&mut self, routing_report: &RoutingReport) {
+        self.lost_through = self.lost_through.max(routing_report.lost_through);
+        for (shards, through) in &routing_report.elsewhere {
+            if routing_report.keeps_all {
                 self.kept_through = self.kept_through.max(*through);
             }
             match self.elsewhere.iter_mut().find(|(known, _)| known == shards) {

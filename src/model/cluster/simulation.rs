@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use super::tests::member;
 use super::*;
-use crate::model::capture::sampler::Interest;
-use crate::model::correlate::tracker::{Bequest, Estate, Saved, Settings};
+use crate::model::capture::sampler::WatchList;
+use crate::model::correlate::tracker::{PendingHandoff, Saved, Settings, ShardState};
 use crate::model::flow::{ReplyKind, ReplyTo};
 use crate::model::ids::mix;
 use crate::model::observation::Basis;
 use crate::model::route::{RouteRule, RouteRules};
 use crate::model::testing::{at, during, reply, request};
-use crate::model::{Change, Flow, NodeIndex, Observation, Sighting, State, Tracker};
+use crate::model::{Change, Flow, MessageEvent, NodeIndex, Observation, State, Tracker};
 
 /// In milliseconds, as are all times here.
 const STEP: i64 = 100;
@@ -39,9 +39,9 @@ impl Dice {
 }
 
 #[derive(Clone)]
-enum Parcel {
+enum SpanBatch {
     Observations(Vec<Observation>),
-    Estate(Estate),
+    ShardState(ShardState),
 }
 
 struct Agent {
@@ -50,7 +50,7 @@ struct Agent {
     side: bool,
     /// How many steps its gossip lags.
     lag: usize,
-    view: Settling<Vec<Member>>,
+    view: Debounce<Vec<Member>>,
     table: Arc<ShardTable>,
     router: Router,
     tracker: Tracker,
@@ -62,7 +62,7 @@ struct Agent {
 #[derive(Default)]
 struct Link {
     contact: u64,
-    in_flight: VecDeque<(i64, Parcel)>,
+    in_flight: VecDeque<(i64, SpanBatch)>,
 }
 
 struct World {
@@ -73,13 +73,13 @@ struct World {
     links: BTreeMap<(usize, usize), Link>,
     tables: BTreeMap<Vec<Member>, Arc<ShardTable>>,
     /// By when they enter the broker, with their node.
-    traffic: BTreeMap<i64, Vec<(usize, Sighting)>>,
+    traffic: BTreeMap<i64, Vec<(usize, MessageEvent)>>,
     /// By message id: when each call was made, and whether it is answered.
     calls: BTreeMap<String, (i64, bool)>,
     rows: BTreeMap<(Member, u64), Flow>,
     false_verdicts: usize,
     /// A planted fault: readers do not say what they sent elsewhere.
-    hides_custody: bool,
+    hides_reports: bool,
 }
 
 fn agent(member: Member, lag: usize) -> Agent {
@@ -101,7 +101,7 @@ fn agent(member: Member, lag: usize) -> Agent {
         is_alive: true,
         side: false,
         lag,
-        view: Settling::default(),
+        view: Debounce::default(),
         table,
         router,
         tracker,
@@ -111,7 +111,7 @@ fn agent(member: Member, lag: usize) -> Agent {
 }
 
 impl World {
-    fn run(size: usize, seed: u64, hides_custody: bool) -> Self {
+    fn run(size: usize, seed: u64, hides_reports: bool) -> Self {
         let mut dice = Dice(seed << 32);
         let agents = (0..size).map(|number| agent(member(number), dice.below(12))).collect();
         let (history, links, tables, traffic, calls, rows) = Default::default();
@@ -125,7 +125,7 @@ impl World {
             calls,
             rows,
             false_verdicts: 0,
-            hides_custody,
+            hides_reports,
         };
         for now in (0..END).step_by(STEP as usize) {
             world.disturb(now);
@@ -223,8 +223,9 @@ impl World {
             .entry(members.clone())
             .or_insert_with(|| Arc::new(ShardTable::new(8_192, &seats)))
             .clone();
-        let nodes = NODES.map(|key| Listed { index: 0, key, is_reachable: true, is_read: false });
-        let listing = Listing { nodes: nodes.into(), ..Listing::default() };
+        let nodes =
+            NODES.map(|key| NodeMetadata { index: 0, key, is_reachable: true, is_read: false });
+        let listing = BrokerMetadata { nodes: nodes.into(), ..BrokerMetadata::default() };
         let readers =
             elect_readers(&members.iter().map(|member| (member, &listing)).collect::<Vec<_>>());
         for (since, key) in agent.reading.iter_mut().zip(NODES) {
@@ -240,7 +241,7 @@ impl World {
             .then_some(to)
     }
 
-    fn read(&mut self, index: usize, entering: &[(usize, Sighting)], now: i64) {
+    fn read(&mut self, index: usize, entering: &[(usize, MessageEvent)], now: i64) {
         for (node, since) in self.agents[index].reading.into_iter().enumerate() {
             let Some(since) = since else { continue };
             let seen = entering.iter().filter(|(on, _)| *on == node);
@@ -261,24 +262,23 @@ impl World {
                 self.links.get(&(index, member.address.port().into())).map_or(0, |it| it.contact)
             };
             let contacts: Vec<u64> = table.members.iter().map(contact).collect();
-            let interest = Interest { routes: ["orders".into()].into(), ..Interest::default() };
-            let around = Surroundings {
+            let watch_list = WatchList { routes: ["orders".into()].into(), ..WatchList::default() };
+            let context = RoutingContext {
                 contacts: &contacts,
-                interest: &interest,
+                watch_list: &watch_list,
                 nodes: &NODES.into(),
                 now: at(now),
             };
             self.agents[index].router.follow(&table);
-            let parcels = self.agents[index].router.route(observations, &around);
-            for (member, parcel) in table.members.iter().zip(parcels).filter(|it| !it.1.is_empty())
-            {
-                self.send(index, member, Parcel::Observations(parcel), now);
+            let batchs = self.agents[index].router.route(observations, &context);
+            for (member, batch) in table.members.iter().zip(batchs).filter(|it| !it.1.is_empty()) {
+                self.send(index, member, SpanBatch::Observations(batch), now);
             }
         }
     }
 
     /// Returns whether it went out. A link that breaks loses all that is on it.
-    fn send(&mut self, from: usize, member: &Member, parcel: Parcel, now: i64) -> bool {
+    fn send(&mut self, from: usize, member: &Member, batch: SpanBatch, now: i64) -> bool {
         let (to, is_troubled) = (usize::from(member.address.port()), FAULTS.contains(&now));
         let is_broken = self.reach(from, member).is_none()
             || (from != to && is_troubled && self.dice.one_in(150));
@@ -293,22 +293,24 @@ impl World {
             200
         });
         let copies = 1 + usize::from(self.dice.one_in(10));
-        link.in_flight.extend(vec![(now + delay as i64, parcel); copies]);
+        link.in_flight.extend(vec![(now + delay as i64, batch); copies]);
         true
     }
 
     fn deliver(&mut self, now: i64) {
         for ((_, to), link) in &mut self.links {
-            while let Some((_, parcel)) = link.in_flight.pop_front_if(|(due, _)| *due <= now) {
+            while let Some((_, batch)) = link.in_flight.pop_front_if(|(due, _)| *due <= now) {
                 let tracker = &mut self.agents[*to].tracker;
-                match parcel {
-                    Parcel::Estate(estate) => tracker.inherit(estate, at(now)),
-                    Parcel::Observations(observations) => {
+                match batch {
+                    SpanBatch::ShardState(shard_state) => {
+                        tracker.import_shards(shard_state, at(now))
+                    }
+                    SpanBatch::Observations(observations) => {
                         for mut observation in observations {
-                            if let (Observation::Custody(custody), true) =
-                                (&mut observation, self.hides_custody)
+                            if let (Observation::RoutingReport(routing_report), true) =
+                                (&mut observation, self.hides_reports)
                             {
-                                (custody.elsewhere, custody.lost_through) =
+                                (routing_report.elsewhere, routing_report.lost_through) =
                                     (Vec::new(), Micros::MIN);
                             }
                             tracker.handle(observation);
@@ -332,21 +334,29 @@ impl World {
                     self.false_verdicts += usize::from(is_false);
                     self.rows.insert((member.clone(), change.row), flow);
                 }
-                Change::Withdrawn { row } | Change::HandedOver { row, .. } => {
+                Change::Withdrawn { row } | Change::HandedOff { row, .. } => {
                     drop(self.rows.remove(&(member.clone(), row)))
                 }
                 _ => {}
             }
         }
         let (table, own) = (table.clone(), table.place_of(member));
-        let bequests =
-            tracker.bequeath(|key| Some(table.owner(key)).filter(|heir| Some(*heir) != own));
-        for (heir, Bequest { estate, rows }) in bequests.into_iter().collect::<BTreeMap<_, _>>() {
-            let is_taken =
-                self.send(index, &table.members[heir], Parcel::Estate(estate.clone()), now);
+        let handoffs = tracker.export_shards(|key| {
+            Some(table.owner(key)).filter(|new_owner| Some(*new_owner) != own)
+        });
+        for (new_owner, PendingHandoff { shard_state, rows }) in
+            handoffs.into_iter().collect::<BTreeMap<_, _>>()
+        {
+            let is_taken = self.send(
+                index,
+                &table.members[new_owner],
+                SpanBatch::ShardState(shard_state.clone()),
+                now,
+            );
             let tracker = &mut self.agents[index].tracker;
             tracker.drop_rows(rows);
-            tracker.inherit(if is_taken { Estate::default() } else { estate }, at(now));
+            tracker
+                .import_shards(if is_taken { ShardState::default() } else { shard_state }, at(now));
         }
     }
 

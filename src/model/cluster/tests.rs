@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
 use super::*;
-use crate::model::capture::offsets::{Bookmark, Checkpoint, Purpose};
-use crate::model::capture::sampler::Interest;
+use crate::model::capture::offsets::{Checkpoint, Purpose, TopicOffsets};
+use crate::model::capture::sampler::WatchList;
 use crate::model::testing::{at, during, request};
 use crate::model::{Observation, Reason};
 
@@ -71,7 +71,7 @@ fn namesakes_share_the_shards_and_one_that_takes_none_has_none() {
 #[test]
 fn a_view_settles_once_it_stands_still_or_has_flapped_for_long() {
     let settles_at = |value: fn(i64) -> i64| {
-        let mut view = Settling::default();
+        let mut view = Debounce::default();
         (0..20_000).step_by(100).find(|now| view.observe(value(*now), at(*now)))
     };
     assert_eq!(settles_at(|_| 1), Some(1_500));
@@ -82,9 +82,9 @@ fn a_view_settles_once_it_stands_still_or_has_flapped_for_long() {
 #[test]
 fn a_reader_keeps_its_node_for_as_long_as_it_reaches_it() {
     let reader = |claims: [(bool, bool); 3]| {
-        let listings = claims.map(|(is_reachable, is_read)| Listing {
-            nodes: vec![Listed { index: 0, key: 7, is_reachable, is_read }],
-            ..Listing::default()
+        let listings = claims.map(|(is_reachable, is_read)| BrokerMetadata {
+            nodes: vec![NodeMetadata { index: 0, key: 7, is_reachable, is_read }],
+            ..BrokerMetadata::default()
         });
         let members = [0, 1, 2].map(member);
         elect_readers(&members.iter().zip(&listings).collect::<Vec<_>>())[&7].address.port()
@@ -104,22 +104,22 @@ fn an_owner_doubts_what_went_elsewhere_or_was_lost_and_nothing_later() {
     let (both, key) = (Arc::new(table(0..2)), ShardKey::new("main", "replies"));
     let (owner, other) = (both.owner(key), 1 - both.owner(key));
     let mut router = Router::new("main".into(), member(other), true, Arc::new(table([other])));
-    let mut doubts = Doubts::default();
+    let mut routing_gaps = RoutingGaps::default();
     let mut step = |router: &mut Router, now, contact| {
         let claim = Observation::TemporaryComplete { node: 0, period: during(0, now) };
-        let around = Surroundings {
+        let context = RoutingContext {
             contacts: &[contact; 2],
-            interest: &Interest::default(),
+            watch_list: &WatchList::default(),
             nodes: &[0].into(),
             now: at(now),
         };
-        let parcels = router.route(vec![request("a", now).into(), claim], &around);
-        if let Some([Observation::Custody(custody), ..]) =
-            parcels.get(owner).filter(|_| parcels.len() == 2).map(|it| &it[..])
+        let batchs = router.route(vec![request("a", now).into(), claim], &context);
+        if let Some([Observation::RoutingReport(routing_report), ..]) =
+            batchs.get(owner).filter(|_| batchs.len() == 2).map(|it| &it[..])
         {
-            doubts.add(custody);
+            routing_gaps.add(routing_report);
         }
-        doubts.held_after(key)
+        routing_gaps.held_after(key)
     };
     step(&mut router, 1_000, 0);
     router.follow(&both);
@@ -127,7 +127,7 @@ fn an_owner_doubts_what_went_elsewhere_or_was_lost_and_nothing_later() {
     assert_eq!(step(&mut router, 6_000, 0), at(1_500));
     assert_eq!(step(&mut router, 9_000, 1), at(6_500));
     assert_eq!(
-        [6_000, 6_500].map(|since| doubts.since(key, at(since))),
+        [6_000, 6_500].map(|since| routing_gaps.since(key, at(since))),
         [Some(Reason::ShardMoved), None]
     );
 }
@@ -136,22 +136,23 @@ fn an_owner_doubts_what_went_elsewhere_or_was_lost_and_nothing_later() {
 fn a_message_that_asks_and_answers_goes_to_the_owners_of_both_its_shards() {
     let table = Arc::new(table(0..50));
     let mut router = Router::new("main".into(), member(0), true, table.clone());
-    let mut roles = |interest: &Interest| {
-        let around = Surroundings { contacts: &[0; 50], interest, nodes: &[0].into(), now: at(0) };
-        let parcels = router.route(vec![request("a", 0).into()], &around);
+    let mut roles = |watch_list: &WatchList| {
+        let context =
+            RoutingContext { contacts: &[0; 50], watch_list, nodes: &[0].into(), now: at(0) };
+        let batchs = router.route(vec![request("a", 0).into()], &context);
         ["replies", "orders"].map(|address| {
-            parcels[table.owner(ShardKey::new("main", address))].iter().any(Observation::is_message)
+            batchs[table.owner(ShardKey::new("main", address))].iter().any(Observation::is_message)
         })
     };
-    let mut interest = Interest { routes: ["orders".into()].into(), ..Interest::default() };
-    assert_eq!(roles(&interest), [true, false]);
-    interest.replies.insert("orders".into(), crate::model::flow::ReplyKind::Queue);
-    assert_eq!(roles(&interest), [true, true]);
+    let mut watch_list = WatchList { routes: ["orders".into()].into(), ..WatchList::default() };
+    assert_eq!(roles(&watch_list), [true, false]);
+    watch_list.replies.insert("orders".into(), crate::model::flow::ReplyKind::Queue);
+    assert_eq!(roles(&watch_list), [true, true]);
 }
 
 /// What one of two readers says of a topic of eight partitions.
 fn part(own: u64, purpose: Purpose, through: i64) -> Checkpoint {
-    let bookmark = Bookmark {
+    let position = TopicOffsets {
         topic: "replies".into(),
         purpose,
         incarnation: 1,
@@ -164,40 +165,42 @@ fn part(own: u64, purpose: Purpose, through: i64) -> Checkpoint {
     };
     Checkpoint {
         clock: at(through),
-        bookmarks: vec![bookmark],
+        positions: vec![position],
         losses: Vec::new(),
-        portion: Some(Portion { pool: vec![1, 2], own }),
+        assignment: Some(PartitionAssignment { group: vec![1, 2], own }),
     }
 }
 
-fn add(positions: &mut Positions, mut checkpoint: Checkpoint) -> (Micros, Bookmark) {
-    positions.add(&mut checkpoint, at(0));
-    (checkpoint.clock, checkpoint.bookmarks.remove(0))
+fn add(merged_offsets: &mut MergedOffsets, mut checkpoint: Checkpoint) -> (Micros, TopicOffsets) {
+    merged_offsets.add(&mut checkpoint, at(0));
+    (checkpoint.clock, checkpoint.positions.remove(0))
 }
 
 #[test]
 fn a_log_is_read_as_far_as_its_slowest_reader_has_got() {
-    let mut positions = Positions::default();
-    let (clock, whole) = add(&mut positions, part(1, Purpose::Replies, 9_000));
+    let mut merged_offsets = MergedOffsets::default();
+    let (clock, whole) = add(&mut merged_offsets, part(1, Purpose::Replies, 9_000));
     assert_eq!((clock, whole.through), (at(0), at(0)));
-    let (clock, whole) = add(&mut positions, part(2, Purpose::Replies, 4_000));
+    let (clock, whole) = add(&mut merged_offsets, part(2, Purpose::Replies, 4_000));
     assert_eq!((clock, whole.through, whole.reached), (at(4_000), at(4_000), at(9_000)));
-    let is_first = |partition| Portion { pool: vec![1, 2], own: 1 }.includes("replies", partition);
+    let is_first = |partition| {
+        PartitionAssignment { group: vec![1, 2], own: 1 }.includes("replies", partition)
+    };
     assert_eq!(
         whole.offsets,
         (0..8).map(|it| Some(if is_first(it) { 9_000 } else { 4_000 })).collect::<Vec<_>>()
     );
 
     // A member that comes back with old places must not set the others back.
-    positions.learn(&part(1, Purpose::Replies, 1_000).bookmarks, at(0));
-    assert_eq!(positions.bookmarks(), [whole]);
+    merged_offsets.learn(&part(1, Purpose::Replies, 1_000).positions, at(0));
+    assert_eq!(merged_offsets.positions(), [whole]);
 }
 
 #[test]
 fn a_reader_that_passes_replies_over_vouches_for_none() {
-    let mut positions = Positions::default();
-    add(&mut positions, part(1, Purpose::Replies, 9_000));
-    let (_, whole) = add(&mut positions, part(2, Purpose::Requests, 4_000));
+    let mut merged_offsets = MergedOffsets::default();
+    add(&mut merged_offsets, part(1, Purpose::Replies, 9_000));
+    let (_, whole) = add(&mut merged_offsets, part(2, Purpose::Requests, 4_000));
     assert_eq!(
         (whole.purpose, whole.since, whole.through),
         (Purpose::Replies, at(4_000), at(4_000))
@@ -206,11 +209,11 @@ fn a_reader_that_passes_replies_over_vouches_for_none() {
 
 #[test]
 fn a_slow_reader_does_not_bring_a_deleted_topics_offsets_back() {
-    let mut positions = Positions::default();
-    positions.learn(&part(1, Purpose::Replies, 4_000).bookmarks, at(0));
+    let mut merged_offsets = MergedOffsets::default();
+    merged_offsets.learn(&part(1, Purpose::Replies, 4_000).positions, at(0));
     let mut remade = part(1, Purpose::Replies, 5_000);
-    (remade.bookmarks[0].incarnation, remade.bookmarks[0].offsets) = (2, vec![Some(3); 8]);
-    add(&mut positions, remade);
-    let (_, whole) = add(&mut positions, part(2, Purpose::Replies, 6_000));
+    (remade.positions[0].incarnation, remade.positions[0].offsets) = (2, vec![Some(3); 8]);
+    add(&mut merged_offsets, remade);
+    let (_, whole) = add(&mut merged_offsets, part(2, Purpose::Replies, 6_000));
     assert_eq!((whole.incarnation, whole.offsets.into_iter().max()), (2, Some(Some(3))));
 }

@@ -16,7 +16,7 @@ pub const MEMORY: Micros = Micros::minutes(15);
 /// The same for the deletion of a queue that no request names.
 const UNCLAIMED_MEMORY: Micros = Micros::seconds(20);
 /// How long verdicts wait for a dead-letter queue to be read.
-const DEAD_LETTER_PATIENCE: Micros = Micros::minutes(5);
+const DEAD_LETTER_TIMEOUT: Micros = Micros::minutes(5);
 /// A node that stops deletes its temporary queues, and clients that fail over make them again.
 const SHUTDOWN_LEAD: Micros = Micros::seconds(5);
 
@@ -56,14 +56,14 @@ pub struct Evidence {
     nodes_lost_through: Option<Micros>,
     attended: HashMap<Name, IntervalSet>,
     /// Up to this time `attended` may lack an address that did have a consumer.
-    attendance_lost_through: Option<Micros>,
+    consumer_presence_lost_through: Option<Micros>,
     complete: HashMap<Name, Vec<(NodeIndex, Completeness)>>,
     gaps: HashMap<(GapCause, Option<Name>), IntervalSet>,
     deleted: HashMap<Name, Micros>,
     /// By node and address, when there were dead letters that are yet to be read.
-    unread_deaths: BTreeMap<NodeIndex, HashMap<Name, Interval>>,
+    unread_dead_letters: BTreeMap<NodeIndex, HashMap<Name, Interval>>,
     /// The same for those that will never be.
-    lost_deaths: HashMap<Name, IntervalSet>,
+    lost_dead_letters: HashMap<Name, IntervalSet>,
     /// How far each topic of a log has been read, for those on which reading goes on.
     pub read_through: HashMap<Name, Micros>,
 }
@@ -79,12 +79,12 @@ impl Evidence {
             nodes: (0..).zip(vec![lasting; node_count]).collect(),
             nodes_lost_through: None,
             attended: HashMap::default(),
-            attendance_lost_through: None,
+            consumer_presence_lost_through: None,
             complete: HashMap::default(),
             gaps: HashMap::default(),
             deleted: HashMap::default(),
-            unread_deaths: BTreeMap::new(),
-            lost_deaths: HashMap::default(),
+            unread_dead_letters: BTreeMap::new(),
+            lost_dead_letters: HashMap::default(),
             read_through: HashMap::default(),
         }
     }
@@ -118,7 +118,7 @@ impl Evidence {
             && self.listed(period).all(|(index, node)| holds(*index, node))
     }
 
-    pub fn add_attendance(
+    pub fn add_consumer_presence(
         &mut self,
         node: NodeIndex,
         period: Interval,
@@ -128,7 +128,7 @@ impl Evidence {
             if has_room(&self.attended, &address, self.limits.addresses) {
                 self.attended.entry(address).or_default().insert(attached);
             } else {
-                self.lose_attendance(attached.through);
+                self.lose_consumer_presence(attached.through);
                 self.overflows.record(Bound::Addresses, Some(&address), attached);
             }
         }
@@ -137,8 +137,9 @@ impl Evidence {
         }
     }
 
-    pub fn lose_attendance(&mut self, through: Micros) {
-        self.attendance_lost_through = self.attendance_lost_through.max(Some(through));
+    pub fn lose_consumer_presence(&mut self, through: Micros) {
+        self.consumer_presence_lost_through =
+            self.consumer_presence_lost_through.max(Some(through));
     }
 
     pub fn add_passive(&mut self, node: NodeIndex, period: Interval) {
@@ -223,18 +224,18 @@ impl Evidence {
     }
 
     /// The addresses must be routes, which have a limit.
-    pub fn set_unread_deaths(&mut self, node: NodeIndex, periods: HashMap<Name, Interval>) {
-        self.unread_deaths.insert(node, periods);
+    pub fn set_unread_dead_letters(&mut self, node: NodeIndex, periods: HashMap<Name, Interval>) {
+        self.unread_dead_letters.insert(node, periods);
     }
 
-    pub fn add_lost_deaths(&mut self, address: Name, period: Interval) {
+    pub fn add_lost_dead_letters(&mut self, address: Name, period: Interval) {
         self.overflows.record(Bound::DeadLetters, Some(&address), period);
-        self.lost_deaths.entry(address).or_default().insert(period);
+        self.lost_dead_letters.entry(address).or_default().insert(period);
     }
 
-    fn give_up_on_deaths_before(&mut self, time: Micros) {
+    fn give_up_on_dead_letters_before(&mut self, time: Micros) {
         let mut lost = Vec::new();
-        self.unread_deaths.retain(|_, periods| {
+        self.unread_dead_letters.retain(|_, periods| {
             periods.retain(|address, period| {
                 let overdue = Interval::between(period.from, period.through.min(time));
                 lost.extend(overdue.map(|overdue| (address.clone(), overdue)));
@@ -243,17 +244,17 @@ impl Evidence {
             });
             !periods.is_empty()
         });
-        lost.into_iter().for_each(|(address, period)| self.add_lost_deaths(address, period));
+        lost.into_iter().for_each(|(address, period)| self.add_lost_dead_letters(address, period));
     }
 
     /// Whether a message to `address` may have become a dead letter that is yet to be read.
-    pub fn has_unread_deaths(&self, address: &str, life: Interval) -> bool {
-        let mut periods = self.unread_deaths.values().filter_map(|it| it.get(address));
+    pub fn has_unread_dead_letters(&self, address: &str, life: Interval) -> bool {
+        let mut periods = self.unread_dead_letters.values().filter_map(|it| it.get(address));
         periods.any(|period| period.from <= life.through && life.from <= period.through)
     }
 
-    pub fn has_lost_deaths(&self, address: &str, life: Interval) -> bool {
-        self.lost_deaths.get(address).is_some_and(|periods| periods.may_touch(life))
+    pub fn has_lost_dead_letters(&self, address: &str, life: Interval) -> bool {
+        self.lost_dead_letters.get(address).is_some_and(|periods| periods.may_touch(life))
     }
 
     /// When the caller's temporary reply queue went for good.
@@ -330,7 +331,7 @@ impl Evidence {
     }
 
     fn is_watched(&self, period: Interval) -> bool {
-        self.attendance_lost_through < Some(period.from)
+        self.consumer_presence_lost_through < Some(period.from)
             && self.on_every_node(period, |_, node| node.watched.covers(period))
             && !self.has_gap(GapCause::UnwatchedNode, None, period)
             && !self.has_gap(GapCause::ObservationsShed, None, period)
@@ -341,7 +342,7 @@ impl Evidence {
         let horizon = Some(now - MEMORY);
         let lapsed = self.attended.extract_if(|_, periods| periods.end() < horizon);
         if let Some(through) = lapsed.filter_map(|(_, periods)| periods.end()).max() {
-            self.lose_attendance(through);
+            self.lose_consumer_presence(through);
         }
         self.complete.retain(|_, nodes| {
             nodes.iter().any(|(_, node)| node.counted_or_absent.end() >= horizon)
@@ -350,8 +351,8 @@ impl Evidence {
         self.deleted.retain(|address, at| {
             *at >= now - if is_awaited(address) { MEMORY } else { UNCLAIMED_MEMORY }
         });
-        self.give_up_on_deaths_before(now - DEAD_LETTER_PATIENCE);
-        self.lost_deaths.retain(|_, periods| periods.end() >= horizon);
+        self.give_up_on_dead_letters_before(now - DEAD_LETTER_TIMEOUT);
+        self.lost_dead_letters.retain(|_, periods| periods.end() >= horizon);
         let departed = self.nodes.extract_if(.., |_, node| node.last_known() < horizon);
         let last_listed = departed.filter_map(|(_, node)| node.listed.end()).max();
         self.nodes_lost_through = self.nodes_lost_through.max(last_listed);

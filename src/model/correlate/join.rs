@@ -8,11 +8,11 @@ use std::collections::hash_map::Entry;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::key_bucket::Holders;
+use super::key_bucket::KeyBucket;
 use super::request::{Reply, Request};
 use super::route_table::RouteIndex;
 use crate::model::flow::MatchedBy;
-use crate::model::{FlowId, Locator, Micros};
+use crate::model::{BrokerMessageKey, FlowId, Micros};
 
 /// An id that more messages share than this tells them apart no longer.
 pub const MAX_SHARING_AN_ID: usize = 64;
@@ -54,12 +54,12 @@ pub struct Group {
 
 /// The requests and replies in memory. `T` is whatever the owner keeps beside each.
 #[derive(Debug, Default)]
-pub struct Ledger<T> {
+pub struct JoinIndex<T> {
     pub requests: HashMap<FlowId, Box<HeldRequest<T>>>,
     pub replies: HashMap<FlowId, Box<HeldReply<T>>>,
-    holders: HashMap<u64, Holders>,
+    buckets: HashMap<u64, KeyBucket>,
     /// The requests by the broker's own id, which is all that a dead letter or an expiry may give.
-    located: HashMap<Locator, Ids>,
+    located: HashMap<BrokerMessageKey, Ids>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -68,16 +68,16 @@ pub enum Side {
     Reply,
 }
 
-impl<T> Ledger<T> {
+impl<T> JoinIndex<T> {
     /// Files a message under one of its keys. Returns whether any other message has that key.
-    pub fn index(&mut self, key: u64, side: Side, id: FlowId) -> bool {
-        let holders = self.holders.entry(key).or_default();
-        holders.add(side, id);
-        holders.count() > 1
+    pub fn add_key(&mut self, key: u64, side: Side, id: FlowId) -> bool {
+        let buckets = self.buckets.entry(key).or_default();
+        buckets.add(side, id);
+        buckets.count() > 1
     }
 
     fn unindex(&mut self, key: u64, side: Side, id: FlowId) {
-        let Entry::Occupied(mut entry) = self.holders.entry(key) else {
+        let Entry::Occupied(mut entry) = self.buckets.entry(key) else {
             return;
         };
         entry.get_mut().remove(side, id);
@@ -86,22 +86,22 @@ impl<T> Ledger<T> {
         }
     }
 
-    pub fn locate(&mut self, locator: Locator, id: FlowId) {
+    pub fn locate(&mut self, locator: BrokerMessageKey, id: FlowId) {
         self.located.entry(locator).or_default().push(id);
     }
 
-    pub fn requests_at(&self, locator: Locator) -> Ids {
+    pub fn requests_at(&self, locator: BrokerMessageKey) -> Ids {
         self.located.get(&locator).cloned().unwrap_or_default()
     }
 
-    pub fn is_crowded(&self, key: u64) -> bool {
-        self.holders.get(&key).is_some_and(Holders::is_crowd)
+    pub fn is_overflowed(&self, key: u64) -> bool {
+        self.buckets.get(&key).is_some_and(KeyBucket::is_overflowed)
     }
 
     /// Answered requests under a key that is filling up. Forgetting them keeps an id usable that
     /// an application reuses for one call after another.
-    pub fn spent_holders(&self, key: u64) -> Ids {
-        match self.holders.get(&key).map(Holders::requests) {
+    pub fn spent_buckets(&self, key: u64) -> Ids {
+        match self.buckets.get(&key).map(KeyBucket::requests) {
             Some(requests) if requests.len() >= MAX_SHARING_AN_ID / 4 => {
                 requests.iter().copied().filter(|id| self.requests[id].is_answered()).collect()
             }
@@ -148,7 +148,7 @@ impl<T> Ledger<T> {
         group.replies.retain(|id| {
             let keys = &self.replies[id].reply.keys;
             // With no usable id, whatever it was paired with stands.
-            keys.iter().any(|key| !self.is_crowded(*key))
+            keys.iter().any(|key| !self.is_overflowed(*key))
         });
         group.replies.sort_unstable_by_key(|id| self.sending_order(*id));
         for reply_id in &group.replies {
@@ -188,11 +188,11 @@ impl<T> Ledger<T> {
             };
             for key in keys {
                 if !keys_done.contains(&key)
-                    && let Some(holders) = self.holders.get(&key)
+                    && let Some(buckets) = self.buckets.get(&key)
                 {
                     keys_done.push(key);
-                    add_missing(&mut group.requests, holders.requests());
-                    add_missing(&mut group.replies, holders.replies());
+                    add_missing(&mut group.requests, buckets.requests());
+                    add_missing(&mut group.replies, buckets.replies());
                 }
             }
         }
@@ -207,7 +207,7 @@ impl<T> Ledger<T> {
     fn requests_answered_by(&self, reply: &Reply) -> SmallVec<[(FlowId, MatchedBy); 2]> {
         let mut candidates = SmallVec::<[(&HeldRequest<T>, MatchedBy); 2]>::new();
         for key in &reply.keys {
-            let Some(requests) = self.holders.get(key).map(Holders::requests) else { continue };
+            let Some(requests) = self.buckets.get(key).map(KeyBucket::requests) else { continue };
             for held in requests.iter().map(|id| &*self.requests[id]) {
                 let kinds = held.request.keys.iter().filter(|own| own.hash == *key);
                 let kind = kinds.map(|own| own.kind).min().unwrap_or(MatchedBy::CorrelationId);

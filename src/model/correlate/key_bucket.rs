@@ -6,19 +6,19 @@ use super::join::{MAX_SHARING_AN_ID, Side};
 use crate::model::FlowId;
 
 #[derive(Debug, Default)]
-pub struct Holders {
+pub struct KeyBucket {
     /// The requests, then the replies. Empty for a crowd, which is only counted.
     ids: SmallVec<[FlowId; 2]>,
     requests: u32,
     count: u32,
 }
 
-impl Holders {
+impl KeyBucket {
     pub fn count(&self) -> usize {
         self.count as usize
     }
 
-    pub fn is_crowd(&self) -> bool {
+    pub fn is_overflowed(&self) -> bool {
         self.ids.len() < self.count()
     }
 
@@ -31,7 +31,7 @@ impl Holders {
     }
 
     pub fn add(&mut self, side: Side, id: FlowId) {
-        if self.is_crowd() || self.count() >= MAX_SHARING_AN_ID * 2 {
+        if self.is_overflowed() || self.count() >= MAX_SHARING_AN_ID * 2 {
             (self.ids, self.requests) = Default::default();
         } else if side == Side::Request {
             self.ids.insert(self.requests as usize, id);
@@ -47,7 +47,7 @@ impl Holders {
             Side::Request => (0, self.requests()),
             Side::Reply => (self.requests as usize, self.replies()),
         };
-        if self.is_crowd() {
+        if self.is_overflowed() {
             self.count -= 1;
         } else if let Some(place) = held.iter().position(|held| *held == id) {
             self.ids.remove(start + place);
@@ -63,17 +63,17 @@ mod tests {
 
     #[test]
     fn the_sides_stay_apart_and_a_crowd_stays_one_until_its_last_has_gone() {
-        let (mut holders, [first, second, third]) = (Holders::default(), [1, 2, 3].map(FlowId));
-        holders.add(Side::Reply, first);
-        holders.add(Side::Request, second);
-        holders.add(Side::Request, third);
-        holders.remove(Side::Reply, second);
-        holders.remove(Side::Request, third);
-        assert_eq!((holders.requests(), holders.replies()), (&[second][..], &[first][..]));
+        let (mut buckets, [first, second, third]) = (KeyBucket::default(), [1, 2, 3].map(FlowId));
+        buckets.add(Side::Reply, first);
+        buckets.add(Side::Request, second);
+        buckets.add(Side::Request, third);
+        buckets.remove(Side::Reply, second);
+        buckets.remove(Side::Request, third);
+        assert_eq!((buckets.requests(), buckets.replies()), (&[second][..], &[first][..]));
 
         let more = (10..).map(FlowId).take(MAX_SHARING_AN_ID * 2);
-        more.clone().for_each(|id| holders.add(Side::Request, id));
-        more.for_each(|id| holders.remove(Side::Request, id));
-        assert!(holders.is_crowd() && holders.requests().is_empty() && holders.count() == 2);
+        more.clone().for_each(|id| buckets.add(Side::Request, id));
+        more.for_each(|id| buckets.remove(Side::Request, id));
+        assert!(buckets.is_overflowed() && buckets.requests().is_empty() && buckets.count() == 2);
     }
 }

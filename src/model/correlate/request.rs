@@ -7,9 +7,9 @@ use crate::model::flow::{Capture, Deadline, DeadlineSource, ReplyTo};
 use crate::model::ids::{hash, mix};
 use crate::model::observation::{JoinKey, Presence};
 use crate::model::time::least;
-use crate::model::time_bounds::Moment;
+use crate::model::time_bounds::TimeBounds;
 use crate::model::trace_context::TraceContext;
-use crate::model::{FlowId, Locator, Micros, Name, Sighting};
+use crate::model::{BrokerMessageKey, FlowId, MessageEvent, Micros, Name};
 
 const DEFAULT_TIMEOUT: Micros = Micros::seconds(30);
 /// Bounds what repeated sightings with ever new ids can add to one message.
@@ -25,10 +25,10 @@ pub struct Request {
     pub correlation_id: Option<Name>,
     /// Scoped to the reply address.
     pub keys: SmallVec<[JoinKey; 4]>,
-    pub locators: SmallVec<[Locator; 2]>,
+    pub locators: SmallVec<[BrokerMessageKey; 2]>,
     pub has_hidden_id: bool,
     pub reply_has_generated_name: bool,
-    pub sent: Moment,
+    pub sent: TimeBounds,
     pub time_to_live: Option<Micros>,
     pub trace: Option<TraceContext>,
     pub capture: Capture,
@@ -78,36 +78,36 @@ pub struct Delivery {
 }
 
 impl Request {
-    pub fn new(id: FlowId, reply_to: ReplyTo, sighting: Sighting) -> Self {
+    pub fn new(id: FlowId, reply_to: ReplyTo, event: MessageEvent) -> Self {
         let scope = hash(0, reply_to.address.as_bytes());
-        let mut keys = sighting.answers_to;
+        let mut keys = event.answers_to;
         keys.iter_mut().for_each(|key| key.hash = mix(scope, key.hash));
-        let seen_at = sighting.sent.noticed();
-        let (undelivered, unattended) = match sighting.presence {
+        let seen_at = event.sent.noticed();
+        let (undelivered, unattended) = match event.presence {
             Presence::Undelivered { at, has_consumer } => (Some(at), (!has_consumer).then_some(at)),
             _ => (None, None),
         };
         Self {
             id,
-            address: sighting.address,
+            address: event.address,
             reply_to,
-            message_id: sighting.message_id,
-            correlation_id: sighting.correlation_id,
+            message_id: event.message_id,
+            correlation_id: event.correlation_id,
             keys,
-            locators: smallvec::smallvec![sighting.locator],
-            has_hidden_id: sighting.has_hidden_id,
-            reply_has_generated_name: sighting.reply_has_generated_name,
-            sent: sighting.sent,
-            time_to_live: sighting.time_to_live,
-            trace: sighting.trace,
-            capture: capture_of(&sighting.presence),
-            lingered: !sighting.presence.is_tapped(),
-            passage: Passage::of(&sighting.presence),
+            locators: smallvec::smallvec![event.locator],
+            has_hidden_id: event.has_hidden_id,
+            reply_has_generated_name: event.reply_has_generated_name,
+            sent: event.sent,
+            time_to_live: event.time_to_live,
+            trace: event.trace,
+            capture: capture_of(&event.presence),
+            lingered: !event.presence.is_tapped(),
+            passage: Passage::of(&event.presence),
             last_seen: seen_at,
             first_undelivered: undelivered,
             last_undelivered: undelivered,
             last_unattended: unattended,
-            delivery: match sighting.presence {
+            delivery: match event.presence {
                 Presence::Delivered { consumer } => Some(Delivery { seen_at, consumer }),
                 Presence::HandedOver { consumer, .. } => {
                     Some(Delivery { seen_at, consumer: Some(consumer) })
@@ -156,7 +156,7 @@ pub struct Reply {
     pub correlation_id: Option<Name>,
     /// Scoped to the address. Empty if the reply has no usable id.
     pub keys: SmallVec<[u64; 2]>,
-    pub sent: Moment,
+    pub sent: TimeBounds,
     pub trace: Option<TraceContext>,
     pub capture: Capture,
     pub lingered: bool,
@@ -167,23 +167,22 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub fn new(broker: &str, sighting: &Sighting) -> Self {
-        let scope = hash(0, sighting.address.as_bytes());
+    pub fn new(broker: &str, event: &MessageEvent) -> Self {
+        let scope = hash(0, event.address.as_bytes());
         // On a temporary queue a notification may give only the locator, so that has to serve there.
-        let identity =
-            if sighting.address_is_temporary { sighting.locator.0 } else { sighting.identity };
+        let identity = if event.address_is_temporary { event.locator.0 } else { event.identity };
         Self {
-            id: FlowId::new(broker, &sighting.address, !identity),
-            address: sighting.address.clone(),
-            correlation_id: sighting.correlation_id.clone(),
-            keys: sighting.echoes.iter().map(|echo| mix(scope, *echo)).collect(),
-            sent: sighting.sent,
-            trace: sighting.trace.clone(),
-            capture: capture_of(&sighting.presence),
-            lingered: !sighting.presence.is_tapped() && sighting.presence != Presence::Announced,
-            passage: Passage::of(&sighting.presence),
-            last_seen: sighting.sent.noticed(),
-            is_also_request: sighting.asks_for_reply().is_some(),
+            id: FlowId::new(broker, &event.address, !identity),
+            address: event.address.clone(),
+            correlation_id: event.correlation_id.clone(),
+            keys: event.echoes.iter().map(|echo| mix(scope, *echo)).collect(),
+            sent: event.sent,
+            trace: event.trace.clone(),
+            capture: capture_of(&event.presence),
+            lingered: !event.presence.is_tapped() && event.presence != Presence::Announced,
+            passage: Passage::of(&event.presence),
+            last_seen: event.sent.noticed(),
+            is_also_request: event.asks_for_reply().is_some(),
         }
     }
 

@@ -227,7 +227,7 @@ impl RouteTable {
     pub fn sweep(&mut self, now: Micros, listing_delay: Micros) -> Vec<(RouteIndex, Name)> {
         let listed_at = self.listings.values().min().copied().unwrap_or(Micros::MIN);
         let absence = if self.active * 2 >= self.limit { listing_delay } else { ABSENCE };
-        let is_crowded = self.entries.len() - self.vacant.len() > 2 * self.limit;
+        let is_overflowed = self.entries.len() - self.vacant.len() > 2 * self.limit;
         let (mut absent, mut idle, mut forgotten) = (Vec::new(), Vec::new(), Vec::new());
         for (index, entry) in self.entries.iter_mut().enumerate() {
             let Some(entry) = entry else { continue };
@@ -236,7 +236,7 @@ impl RouteTable {
             let is_named =
                 || self.rules.rule_for(address).is_some_and(|it| it.request.literal().is_some());
             if entry.route.is_retired {
-                let is_due = is_crowded || now > entry.retired_at + RETIRED_MEMORY;
+                let is_due = is_overflowed || now > entry.retired_at + RETIRED_MEMORY;
                 if entry.requests_in_memory == 0 && is_due && self.changed.is_empty() {
                     forgotten.push((index, address.clone()));
                 }

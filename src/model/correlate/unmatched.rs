@@ -5,19 +5,19 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 
 use crate::model::observation::Departure;
-use crate::model::{Locator, Micros};
+use crate::model::{BrokerMessageKey, Micros};
 
 #[derive(Debug, Default)]
 pub struct UnmatchedDepartures {
-    by_locator: HashMap<Locator, Departure>,
+    by_locator: HashMap<BrokerMessageKey, Departure>,
     /// In the order of arrival. It may still list those that were taken.
-    order: VecDeque<Locator>,
+    order: VecDeque<BrokerMessageKey>,
     /// A message that departed up to this time may have been forgotten.
     pub forgot_through: Option<Micros>,
 }
 
 impl UnmatchedDepartures {
-    pub fn add(&mut self, locator: Locator, departure: Departure, limit: usize) {
+    pub fn add(&mut self, locator: BrokerMessageKey, departure: Departure, limit: usize) {
         if let Some(known) = self.by_locator.get_mut(&locator) {
             *known = departure.min(known.clone());
             return;
@@ -29,7 +29,7 @@ impl UnmatchedDepartures {
         }
     }
 
-    pub fn take(&mut self, locator: Locator) -> Option<Departure> {
+    pub fn take(&mut self, locator: BrokerMessageKey) -> Option<Departure> {
         if self.by_locator.is_empty() { None } else { self.by_locator.remove(&locator) }
     }
 

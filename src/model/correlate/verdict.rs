@@ -11,7 +11,7 @@ use crate::model::{GapCause, Interval, Micros, Reason, State};
 
 const COPY_DELAY: Micros = Micros::millis(250);
 /// How long a verdict waits for a log to be read. Kafka lets a transaction stay open this long.
-pub const LOG_PATIENCE: Micros = Micros::minutes(15);
+pub const LOG_READ_TIMEOUT: Micros = Micros::minutes(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Verdict {
@@ -29,7 +29,7 @@ impl Verdict {
 }
 
 /// One request and all that bears on it.
-pub struct Case<'a> {
+pub struct VerdictInput<'a> {
     pub request: &'a Request,
     pub route: &'a Route,
     pub deadline: Micros,
@@ -44,7 +44,7 @@ pub struct Case<'a> {
     pub shard_doubt: Option<Reason>,
 }
 
-impl Case<'_> {
+impl VerdictInput<'_> {
     /// When the caller stopped waiting.
     pub fn end(&self) -> Micros {
         self.caller_left.map_or(self.deadline, |left| left.min(self.deadline))
@@ -113,7 +113,7 @@ impl Case<'_> {
         }
         let end = self.end();
         let is_unread = self.evidence.is_unread(&self.request.reply_to.address, end);
-        if now < end || (is_unread && now < end + LOG_PATIENCE) {
+        if now < end || (is_unread && now < end + LOG_READ_TIMEOUT) {
             return Verdict::AWAITING;
         }
         let may_yet_learn = now < self.deadline.max(self.request.sent.noticed()) + self.grace;
@@ -129,9 +129,9 @@ impl Case<'_> {
         let may_be_dead_letter = proof != Reason::Expired && self.undelivered_through() < Some(end);
         if may_be_dead_letter {
             let address = &self.request.address;
-            if !self.has_verdict && self.evidence.has_unread_deaths(address, life) {
+            if !self.has_verdict && self.evidence.has_unread_dead_letters(address, life) {
                 return Verdict::AWAITING;
-            } else if self.evidence.has_lost_deaths(address, life) {
+            } else if self.evidence.has_lost_dead_letters(address, life) {
                 return undecided(Reason::ObservationsShed);
             }
         }

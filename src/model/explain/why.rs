@@ -24,7 +24,7 @@ pub struct Backlog {
 }
 
 #[derive(Debug, Default)]
-pub struct Story {
+pub struct RouteSummary {
     pub window: Micros,
     pub facts: RouteFacts,
     /// When the first and the last failed request of the window were sent.
@@ -36,7 +36,7 @@ pub struct Story {
     pub examples: Vec<(State, String)>,
 }
 
-impl Story {
+impl RouteSummary {
     pub fn tell(&self, now: Micros) -> Vec<String> {
         let when = |at: Micros| {
             let time = at.to_iso();
@@ -72,10 +72,10 @@ impl Story {
     /// What to do about the commonest failure.
     pub fn remedy(&self) -> Option<&'static str> {
         let verdicts = self.facts.verdicts.iter();
-        let troubles = verdicts.filter_map(|(&(state, reason), count)| {
+        let problem_notes = verdicts.filter_map(|(&(state, reason), count)| {
             Some((count, diagnostics::advice(state, reason).filter(|_| is_failed(state))?.1))
         });
-        troubles.max_by_key(|(weight, _)| *weight).map(|(_, remedy)| remedy)
+        problem_notes.max_by_key(|(weight, _)| *weight).map(|(_, remedy)| remedy)
     }
 
     fn share(&self) -> String {
@@ -185,7 +185,7 @@ mod tests {
             ((State::AwaitingReply, None), 1),
         ];
         let consumers = vec![("idle@a:1".into(), Some(0)), ("app@b:2".into(), Some(4))];
-        let story = Story {
+        let summary = RouteSummary {
             window: Micros::minutes(15),
             facts: RouteFacts {
                 verdicts: verdicts.into(),
@@ -212,7 +212,7 @@ mod tests {
             examples: vec![(State::TimedOut, "ab12".into())],
         };
         assert_eq!(
-            story.tell(at(90_000)),
+            summary.tell(at(90_000)),
             [
                 "3 of 8 requests (37.5%) failed in the last 15 min: 3 TIMED_OUT. 1 is still open.",
                 "The first failed request was sent at 08:01:00 UTC (30 s ago), the latest at 08:01:01 UTC \
@@ -223,13 +223,16 @@ mod tests {
                 "Example traces: ab12 (TIMED_OUT).",
             ]
         );
-        assert!(story.remedy().unwrap().contains("thread dump"));
+        assert!(summary.remedy().unwrap().contains("thread dump"));
     }
 
     #[test]
     fn a_share_of_a_sample_says_that_it_is_one() {
         let verdicts = [((State::Orphaned, None), 2)].into();
         let facts = RouteFacts { verdicts, seen: 2, total: 900, ..Default::default() };
-        assert!(Story { facts, ..Story::default() }.tell(at(0))[0].contains("Only 2 of the 900"));
+        assert!(
+            RouteSummary { facts, ..RouteSummary::default() }.tell(at(0))[0]
+                .contains("Only 2 of the 900")
+        );
     }
 }

@@ -21,7 +21,7 @@ pub use self::parked::ParkedOrigins;
 pub use self::planner::{Planner, listed, obstacle};
 pub use self::run::{Ending, Progress, Run, Step};
 pub use self::selection::{Criteria, Deadlines};
-pub use self::summary::{Grave, Groups, MessageSummary, Origin, QueueState};
+pub use self::summary::{DlqLocation, Groups, MessageSummary, Origin, QueueState};
 pub use self::trial::has_failed_trial;
 use super::{Micros, Name, words};
 

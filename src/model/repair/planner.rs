@@ -299,7 +299,7 @@ impl Planner {
         if acted_on == 0 { 0 } else { reach.saturating_sub(acted_on) }
     }
 
-    pub fn forgo_archive(&mut self) {
+    pub fn skip_archive(&mut self) {
         self.plan.archive = None;
         let consequence =
             if self.plan.action.may_destroy() { ", so this cannot be undone" } else { "" };

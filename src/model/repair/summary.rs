@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use crate::model::ids::hash;
 use crate::model::stats::queue_snapshot::{Counters, QueueKind};
-use crate::model::{FlowId, Micros, Name, Sighting};
+use crate::model::{FlowId, MessageEvent, Micros, Name};
 
 /// Further groups are counted as one.
 const MAX_GROUPS: usize = 1_000;
@@ -60,13 +60,13 @@ impl Origin {
 /// Where a request lay as a dead letter.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[schema(as = DeadLetter)]
-pub struct Grave {
+pub struct DlqLocation {
     pub queue: String,
     /// The broker's own id of the message, where it is known.
     pub id: Option<String>,
 }
 
-impl Grave {
+impl DlqLocation {
     /// The detail of a flow's event, which is all that is stored of it.
     pub fn to_detail(&self) -> String {
         match &self.id {
@@ -98,7 +98,7 @@ pub struct MessageSummary {
     pub sent_at: Option<Micros>,
     pub expired_at: Option<Micros>,
     /// The request that it was at its origin, if it was one.
-    pub request: Option<Box<Sighting>>,
+    pub request: Option<Box<MessageEvent>>,
 }
 
 impl MessageSummary {
@@ -146,8 +146,8 @@ mod tests {
     #[test]
     fn a_grave_reads_back_whatever_its_queue_is_called() {
         for (queue, id) in [("DLQ", Some("7")), ("a in b", Some("7")), ("message 1 in c", None)] {
-            let grave = Grave { queue: queue.to_owned(), id: id.map(str::to_owned) };
-            assert_eq!(Grave::from_detail(&grave.to_detail()), Some(grave));
+            let grave = DlqLocation { queue: queue.to_owned(), id: id.map(str::to_owned) };
+            assert_eq!(DlqLocation::from_detail(&grave.to_detail()), Some(grave));
         }
     }
 }

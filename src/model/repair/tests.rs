@@ -69,7 +69,7 @@ fn every_criterion_must_hold_and_a_group_goes_by_id_or_by_origin() {
 fn only_a_stated_deadline_makes_a_request_stale() {
     let asking = |id, address: &str| {
         let request =
-            crate::model::Sighting { address: address.into(), ..request(&format!("m{id}"), 0) };
+            crate::model::MessageEvent { address: address.into(), ..request(&format!("m{id}"), 0) };
         MessageSummary { request: Some(Box::new(request)), ..dead_letter(id, Some(address)) }
     };
     let all = vec![

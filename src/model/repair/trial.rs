@@ -18,13 +18,13 @@ const SHORTEST_POLL: Micros = Micros::millis(50);
 const LONGEST_POLL: Micros = Micros::seconds(1);
 
 /// Whether so many replayed messages have died again that the cause cannot have been fixed.
-fn is_futile(died: u64, sent: u64) -> bool {
+fn should_abort(died: u64, sent: u64) -> bool {
     died >= 100 || (died >= 5 && died * 10 >= sent)
 }
 
-/// A trial may be too small for `is_futile`.
+/// A trial may be too small for `should_abort`.
 pub fn has_failed_trial(died: u64, sent: u64) -> bool {
-    is_futile(died, sent) || died * 2 > sent
+    should_abort(died, sent) || died * 2 > sent
 }
 
 #[derive(Debug, Default)]
@@ -180,7 +180,7 @@ impl ReplayBreaker {
             let counted = deaths.iter().filter(|(of, _)| of == name).map(|(_, died)| died).sum();
             target.died = target.died.max(counted);
         }
-        let Some(wait) = self.wait.take() else { return self.judge(is_futile, has_more) };
+        let Some(wait) = self.wait.take() else { return self.judge(should_abort, has_more) };
         self.judge(has_failed_trial, has_more)?;
         if let Some((target, state)) = wait.unconsumed {
             return Err(Abort::Undecided(undecided(&target, &state, self.died())));

@@ -6,8 +6,8 @@ use foldhash::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::queue_snapshot::AddressReading;
-use crate::model::{Micros, Name, NodeIndex, Survey};
+use super::queue_snapshot::AddressStats;
+use crate::model::{Micros, Name, NodeIndex, QueueSnapshot};
 
 /// After a longer pause there is no telling when the counted requests came.
 const LONGEST_PAUSE: Micros = Micros::minutes(5);
@@ -16,7 +16,7 @@ const START_TOLERANCE: Micros = Micros::seconds(3);
 
 /// A route's counter on one node, at one time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Reading {
+pub struct CounterSample {
     pub at: Micros,
     pub node_started_at: Micros,
     pub epoch: u64,
@@ -24,11 +24,11 @@ pub struct Reading {
     pub depth: u64,
 }
 
-impl Reading {
-    pub fn of(survey: &Survey, address: &AddressReading) -> Self {
+impl CounterSample {
+    pub fn of(snapshot: &QueueSnapshot, address: &AddressStats) -> Self {
         Self {
-            at: survey.answered_at,
-            node_started_at: survey.started_at,
+            at: snapshot.answered_at,
+            node_started_at: snapshot.started_at,
             epoch: address.epoch(),
             added: address.messages(|counters| counters.added),
             depth: address.messages(|counters| counters.depth),
@@ -58,20 +58,20 @@ pub struct Counted {
     pub address: Name,
     pub node: NodeIndex,
     pub requests: u64,
-    pub reading: Reading,
+    pub reading: CounterSample,
 }
 
 #[derive(Debug, Default)]
 pub struct RequestCounter {
-    last: HashMap<(Name, NodeIndex), Reading>,
+    last: HashMap<(Name, NodeIndex), CounterSample>,
     /// Each node's latest survey and the one before, for routes that are discovered after them.
-    surveys: HashMap<NodeIndex, (Arc<Survey>, Option<Arc<Survey>>)>,
+    snapshots: HashMap<NodeIndex, (Arc<QueueSnapshot>, Option<Arc<QueueSnapshot>>)>,
     /// The nodes that another member counted last.
     followed: HashSet<NodeIndex>,
 }
 
 impl RequestCounter {
-    pub fn restore(&mut self, address: Name, node: NodeIndex, reading: Reading) {
+    pub fn restore(&mut self, address: Name, node: NodeIndex, reading: CounterSample) {
         self.last.insert((address, node), reading);
     }
 
@@ -80,35 +80,42 @@ impl RequestCounter {
     }
 
     /// Notes how far another member has counted, so that counting here could go on from there.
-    pub fn follow(&mut self, node: NodeIndex, readings: impl Iterator<Item = (Name, Reading)>) {
-        self.surveys.remove(&node);
+    pub fn follow(
+        &mut self,
+        node: NodeIndex,
+        readings: impl Iterator<Item = (Name, CounterSample)>,
+    ) {
+        self.snapshots.remove(&node);
         self.followed.insert(node);
         readings.for_each(|(address, reading)| self.restore(address, node, reading));
     }
 
     /// Returns false for a survey that is no newer than one seen already.
-    pub fn add_survey(&mut self, survey: &Arc<Survey>) -> bool {
-        let latest = self.surveys.get(&survey.node).map(|(latest, _)| latest.clone());
-        let is_newer = latest.as_ref().is_none_or(|latest| latest.asked_at < survey.asked_at);
-        if self.followed.remove(&survey.node) && survey.has_own_totals {
+    pub fn add_snapshot(&mut self, snapshot: &Arc<QueueSnapshot>) -> bool {
+        let latest = self.snapshots.get(&snapshot.node).map(|(latest, _)| latest.clone());
+        let is_newer = latest.as_ref().is_none_or(|latest| latest.asked_at < snapshot.asked_at);
+        if self.followed.remove(&snapshot.node) && snapshot.has_own_totals {
             // They include what another member has counted meanwhile.
             for ((address, _), last) in
-                self.last.iter_mut().filter(|((_, node), _)| *node == survey.node)
+                self.last.iter_mut().filter(|((_, node), _)| *node == snapshot.node)
             {
-                *last = survey.addresses.get(address).map_or(*last, |it| Reading::of(survey, it));
+                *last = snapshot
+                    .addresses
+                    .get(address)
+                    .map_or(*last, |it| CounterSample::of(snapshot, it));
             }
         }
         if is_newer {
-            self.surveys.insert(survey.node, (survey.clone(), latest));
+            self.snapshots.insert(snapshot.node, (snapshot.clone(), latest));
         }
         is_newer
     }
 
     /// Counts what the latest surveys show of a route and earlier calls have not counted.
     pub fn count(&mut self, address: &Name, mut report: impl FnMut(Counted)) {
-        for (&node, (survey, previous)) in &self.surveys {
-            let Some(queues) = survey.addresses.get(address) else { continue };
-            let reading = Reading::of(survey, queues);
+        for (&node, (snapshot, previous)) in &self.snapshots {
+            let Some(queues) = snapshot.addresses.get(address) else { continue };
+            let reading = CounterSample::of(snapshot, queues);
             let last = self.last.insert((address.clone(), node), reading);
             let requests = match last {
                 Some(last) => reading.arrivals_since(&last),
@@ -116,14 +123,16 @@ impl RequestCounter {
                 None => previous
                     .as_deref()
                     .map_or(0, |previous| match previous.addresses.get(address) {
-                        Some(before) => reading.arrivals_since(&Reading::of(previous, before)),
+                        Some(before) => {
+                            reading.arrivals_since(&CounterSample::of(previous, before))
+                        }
                         None if previous.is_exhaustive => reading.added,
                         None => 0,
                     })
                     .max(reading.depth),
             };
             let is_unchanged =
-                last.is_some_and(|last| Reading { at: reading.at, ..last } == reading);
+                last.is_some_and(|last| CounterSample { at: reading.at, ..last } == reading);
             let is_new_minute = last.is_some_and(|last| minute(last.at) != minute(reading.at));
             // An idle route is reported once a minute, to show that its reading is still fresh.
             if !is_unchanged || is_new_minute {
@@ -147,17 +156,17 @@ pub fn ratio(seen: u64, total: u64) -> Option<f64> {
 mod tests {
     use super::*;
     use crate::model::stats::queue_snapshot::Counters;
-    use crate::model::testing::{at, survey};
+    use crate::model::testing::{at, snapshot};
 
-    fn count(counter: &mut RequestCounter, survey: Survey) -> u64 {
-        counter.add_survey(&Arc::new(survey));
+    fn count(counter: &mut RequestCounter, snapshot: QueueSnapshot) -> u64 {
+        counter.add_snapshot(&Arc::new(snapshot));
         let mut total = 0;
         counter.count(&"q".into(), |counted| total += counted.requests);
         total
     }
 
-    fn reading(second: i64, added: u64, depth: u64) -> Survey {
-        survey(second * 1_000, &[("q", Counters { added, depth, ..Counters::default() })])
+    fn reading(second: i64, added: u64, depth: u64) -> QueueSnapshot {
+        snapshot(second * 1_000, &[("q", Counters { added, depth, ..Counters::default() })])
     }
 
     #[test]
@@ -173,7 +182,7 @@ mod tests {
         for added_before in [15, 9_000] {
             let mut counter = RequestCounter::default();
             count(&mut counter, reading(1, added_before, 15));
-            let restarted = Survey { started_at: at(20_000), ..reading(30, 17, 17) };
+            let restarted = QueueSnapshot { started_at: at(20_000), ..reading(30, 17, 17) };
             assert_eq!(count(&mut counter, restarted), 2);
         }
     }
@@ -184,13 +193,16 @@ mod tests {
             let (mut counter, theirs) = (RequestCounter::default(), reading(1, 500, 0));
             counter.follow(
                 0,
-                [("q".into(), Reading::of(&theirs, &theirs.addresses["q"]))].into_iter(),
+                [("q".into(), CounterSample::of(&theirs, &theirs.addresses["q"]))].into_iter(),
             );
             assert_eq!(
-                count(&mut counter, Survey { has_own_totals, ..reading(2, 530, 0) }),
+                count(&mut counter, QueueSnapshot { has_own_totals, ..reading(2, 530, 0) }),
                 counted
             );
-            assert_eq!(count(&mut counter, Survey { has_own_totals, ..reading(3, 535, 0) }), 5);
+            assert_eq!(
+                count(&mut counter, QueueSnapshot { has_own_totals, ..reading(3, 535, 0) }),
+                5
+            );
         }
     }
 
@@ -198,9 +210,9 @@ mod tests {
     fn nodes_are_counted_apart_and_summed() {
         let mut counter = RequestCounter::default();
         count(&mut counter, reading(1, 500, 0));
-        assert_eq!(count(&mut counter, Survey { node: 1, ..reading(1, 20, 0) }), 0);
+        assert_eq!(count(&mut counter, QueueSnapshot { node: 1, ..reading(1, 20, 0) }), 0);
         assert_eq!(count(&mut counter, reading(2, 510, 0)), 10);
-        assert_eq!(count(&mut counter, Survey { node: 1, ..reading(2, 23, 0) }), 3);
+        assert_eq!(count(&mut counter, QueueSnapshot { node: 1, ..reading(2, 23, 0) }), 3);
     }
 
     #[test]

@@ -4,10 +4,10 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::queue_snapshot::{Counters, QueueKind, QueueReading};
+use super::queue_snapshot::{Counters, QueueKind, QueueStats};
 use crate::model::explain::plural::counted;
 use crate::model::route::RouteRules;
-use crate::model::{Micros, Name, Survey};
+use crate::model::{Micros, Name, QueueSnapshot};
 
 /// Rates are averages over one to two times this.
 const RATE_PERIOD: Micros = Micros::seconds(10);
@@ -93,12 +93,12 @@ pub struct Assessment {
 }
 
 impl Trends {
-    pub fn assess(&mut self, survey: &Survey, rules: &RouteRules) -> Assessment {
-        let now = survey.answered_at;
+    pub fn assess(&mut self, snapshot: &QueueSnapshot, rules: &RouteRules) -> Assessment {
+        let now = snapshot.answered_at;
         let mut previous = std::mem::take(&mut self.0);
         let mut assessment = Assessment::default();
-        for (address, queue) in survey.queues() {
-            let (epoch, counters) = ((survey.connection, queue.incarnation), queue.counters);
+        for (address, queue) in snapshot.queues() {
+            let (epoch, counters) = ((snapshot.connection, queue.incarnation), queue.counters);
             let point = (now, counters);
             let mut trend = previous
                 .remove(&queue.name)
@@ -116,7 +116,7 @@ impl Trends {
             }
             if let Some((kind, since)) = trend.trouble {
                 // Counters that trail the broker may only seem to stand still.
-                let proven_through = now - survey.lag;
+                let proven_through = now - snapshot.lag;
                 assessment.findings.extend(finding(
                     kind,
                     since,
@@ -133,13 +133,13 @@ impl Trends {
 }
 
 impl Trend {
-    fn advance(&mut self, now: Micros, queue: &QueueReading) {
+    fn advance(&mut self, now: Micros, queue: &QueueStats) {
         let counters = queue.counters;
         if now - self.newer.0 >= RATE_PERIOD {
             self.older = std::mem::replace(&mut self.newer, (now, counters));
         }
         let progressed = counters.acknowledged != self.latest.acknowledged;
-        let kind = if queue.kind.holds_remains()
+        let kind = if queue.kind.is_dlq()
             || matches!(queue.kind, QueueKind::Stream | QueueKind::Topic)
             || counters.depth <= counters.scheduled
         {
@@ -154,7 +154,7 @@ impl Trend {
         self.latest = counters;
     }
 
-    fn rates(&self, now: Micros, queue: &QueueReading) -> Option<Rates> {
+    fn rates(&self, now: Micros, queue: &QueueStats) -> Option<Rates> {
         let (then, old) = self.older;
         let seconds = (now - then).as_seconds_f64();
         // Of a stream, only AMQP traffic is counted.
@@ -172,7 +172,7 @@ fn finding(
     since: Micros,
     now: Micros,
     address: &Name,
-    queue: &QueueReading,
+    queue: &QueueStats,
     rules: &RouteRules,
 ) -> Option<Finding> {
     let Counters { depth, in_delivery, consumers, .. } = queue.counters;
@@ -223,10 +223,10 @@ fn finding(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::testing::survey;
+    use crate::model::testing::snapshot;
 
     fn assess(trends: &mut Trends, second: i64, counters: Counters) -> Assessment {
-        trends.assess(&survey(second * 1_000, &[("q", counters)]), &RouteRules::default())
+        trends.assess(&snapshot(second * 1_000, &[("q", counters)]), &RouteRules::default())
     }
 
     fn kinds(assessment: Assessment) -> Vec<FindingKind> {

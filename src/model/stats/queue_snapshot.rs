@@ -32,7 +32,7 @@ pub enum QueueKind {
 
 impl QueueKind {
     /// The broker puts messages here that nobody consumed, so their reply-to asks nothing any more.
-    pub fn holds_remains(self) -> bool {
+    pub fn is_dlq(self) -> bool {
         matches!(self, Self::DeadLetter | Self::Expiry)
     }
 }
@@ -57,7 +57,7 @@ impl Counters {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct QueueReading {
+pub struct QueueStats {
     pub name: Name,
     /// Differs when a queue is deleted and made again under the same name.
     pub incarnation: u64,
@@ -73,11 +73,11 @@ pub struct QueueReading {
 
 /// The queues of one address on one node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct AddressReading {
-    pub queues: Vec<QueueReading>,
+pub struct AddressStats {
+    pub queues: Vec<QueueStats>,
 }
 
-impl AddressReading {
+impl AddressStats {
     pub fn kind(&self) -> QueueKind {
         let first = self.queues.first().map(|queue| queue.kind).unwrap_or_default();
         // A topic with one temporary subscriber among others is not a temporary address.
@@ -109,7 +109,7 @@ impl AddressReading {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Survey {
+pub struct QueueSnapshot {
     pub node: NodeIndex,
     /// Changes with every new connection, across which anything may have happened.
     pub connection: u64,
@@ -121,7 +121,7 @@ pub struct Survey {
     /// They may be this much older than that, where the broker gathers them only now and then.
     pub lag: Micros,
     /// The broker does not count what expires or is dead-lettered.
-    pub lacks_deaths: bool,
+    pub lacks_dead_letter_counts: bool,
     /// The totals are this agent's own sums, and cannot be compared with another's.
     pub has_own_totals: bool,
     /// Counters are offsets, some of which hold no message.
@@ -130,12 +130,12 @@ pub struct Survey {
     pub is_exhaustive: bool,
     /// The same for temporary ones.
     pub has_all_temporary: bool,
-    pub addresses: BTreeMap<Name, AddressReading>,
+    pub addresses: BTreeMap<Name, AddressStats>,
     /// About how many more queues the node has.
     pub left_out: u32,
 }
 
-impl Survey {
+impl QueueSnapshot {
     /// The least time from the start of this one to that of the next. A listing costs the broker
     /// time for every queue, listed or not, and must not keep it busy.
     pub fn period(&self) -> Micros {
@@ -146,7 +146,7 @@ impl Survey {
         ((self.answered_at - self.asked_at) * REST_FACTOR).min(most).min(LONGEST_PERIOD).max(least)
     }
 
-    pub fn queues(&self) -> impl Iterator<Item = (&Name, &QueueReading)> {
+    pub fn queues(&self) -> impl Iterator<Item = (&Name, &QueueStats)> {
         self.addresses
             .iter()
             .flat_map(|(address, reading)| reading.queues.iter().map(move |queue| (address, queue)))
@@ -162,7 +162,7 @@ mod tests {
         let period = |listed: u32, left_out, took| {
             let addresses = (0..listed).map(|it| (it.to_string().into(), Default::default()));
             let (addresses, answered_at) = (addresses.collect(), Micros::millis(took));
-            Survey { addresses, left_out, answered_at, ..Survey::default() }.period()
+            QueueSnapshot { addresses, left_out, answered_at, ..QueueSnapshot::default() }.period()
         };
         assert_eq!(period(1_000, 0, 20_000), Micros::seconds(1));
         assert_eq!(period(10_000, 0, 500), Micros::seconds(10));

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::node_names::{Advertised, NodeNames};
 pub use self::partitions::{GroupLag, PartitionLag, partition_name};
-pub use self::placement::{Change, Inspector};
+pub use self::placement::{Change, PlacementChecker};
 use serde::{Deserialize, Serialize};
 
 use super::{Name, words};

@@ -22,7 +22,7 @@ pub struct GroupLag {
     pub partitions: Vec<PartitionLag>,
     pub read_at: Micros,
     /// How long it may stand still, if the topic is traced.
-    pub patience: Option<Micros>,
+    pub max_wait: Option<Micros>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,20 +48,20 @@ pub fn partition_name(topic: &str, partition: usize) -> Name {
 
 /// For each group, topic and partition with work: its commit, and since when that has stood.
 #[derive(Debug, Default)]
-pub struct Standstills(BTreeMap<(Name, Name, i32), (i64, Micros)>);
+pub struct StalledGroups(BTreeMap<(Name, Name, i32), (i64, Micros)>);
 
-impl Standstills {
+impl StalledGroups {
     pub fn findings(&mut self, groups: &[GroupLag]) -> Vec<Finding> {
         let (before, mut findings) = (std::mem::take(&mut self.0), Vec::new());
         for group in groups {
-            let Some(patience) = group.patience else { continue };
+            let Some(max_wait) = group.max_wait else { continue };
             let mut stuck = Vec::new();
             for partition in group.partitions.iter().filter(|it| it.has_work) {
                 let key = (group.group.clone(), group.topic.clone(), partition.partition);
                 let unmoved = before.get(&key).filter(|(commit, _)| *commit == partition.committed);
                 let since = unmoved.map_or(group.read_at, |(_, since)| *since);
                 self.0.insert(key, (partition.committed, since));
-                stuck.extend((group.read_at - since >= patience).then_some((partition, since)));
+                stuck.extend((group.read_at - since >= max_wait).then_some((partition, since)));
             }
             let Some(latest) = stuck.iter().map(|(_, since)| *since).max() else { continue };
             let lag = stuck.iter().map(|(it, _)| it.lag).fold(0, u64::saturating_add);
@@ -187,19 +187,19 @@ mod tests {
                 })
                 .collect(),
             read_at: at(second * 1_000),
-            patience: Some(Micros::seconds(10)),
+            max_wait: Some(Micros::seconds(10)),
         }
     }
 
     #[test]
     fn one_stuck_partition_is_found_while_another_moves() {
-        let mut standstills = Standstills::default();
-        assert_eq!(standstills.findings(&[group(0, 1, [(5, true), (7, true)])]), []);
-        assert_eq!(standstills.findings(&[group(9, 1, [(6, true), (7, true)])]), []);
-        let found = standstills.findings(&[group(11, 1, [(8, true), (7, true)])]);
+        let mut stalled_groups = StalledGroups::default();
+        assert_eq!(stalled_groups.findings(&[group(0, 1, [(5, true), (7, true)])]), []);
+        assert_eq!(stalled_groups.findings(&[group(9, 1, [(6, true), (7, true)])]), []);
+        let found = stalled_groups.findings(&[group(11, 1, [(8, true), (7, true)])]);
         assert_eq!(found[0].kind, FindingKind::Stalled);
         assert!(found[0].message.contains("11 s on partition 1 of orders, where up to 3"));
-        let found = standstills.findings(&[group(12, 0, [(8, true), (7, true)])]);
+        let found = stalled_groups.findings(&[group(12, 0, [(8, true), (7, true)])]);
         assert_eq!(
             (found[0].kind, found[0].severity),
             (FindingKind::NoConsumer, Severity::Warning)
@@ -208,9 +208,9 @@ mod tests {
 
     #[test]
     fn the_time_without_work_is_no_standstill() {
-        let mut standstills = Standstills::default();
+        let mut stalled_groups = StalledGroups::default();
         for (second, has_work) in [(0, false), (60, false), (61, true), (70, true)] {
-            assert_eq!(standstills.findings(&[group(second, 1, [(5, has_work); 2])]), []);
+            assert_eq!(stalled_groups.findings(&[group(second, 1, [(5, has_work); 2])]), []);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::partitions::{self, Standstills};
+use super::partitions::{self, StalledGroups};
 use super::{Client, Layout, Members, Policy, Role};
 use crate::model::explain::plural::counted;
 use crate::model::stats::findings::{Finding, FindingKind, Severity};
@@ -21,14 +21,14 @@ pub struct Change {
 type FindingKey = (String, Name, Option<Name>, Option<Name>);
 
 #[derive(Debug, Default)]
-pub struct Inspector {
+pub struct PlacementChecker {
     /// Each stream as it last was with a leader, and when that leader replaced another.
     streams: Option<BTreeMap<Name, (Members, Micros)>>,
     since: BTreeMap<FindingKey, Micros>,
-    standstills: Standstills,
+    stalled_groups: StalledGroups,
 }
 
-impl Inspector {
+impl PlacementChecker {
     /// What has changed since the last layout. The first one changes nothing.
     pub fn changes(&mut self, layout: &Layout, now: Micros) -> Vec<Change> {
         let (is_first, mut changes) = (self.streams.is_none(), Vec::new());
@@ -76,7 +76,7 @@ impl Inspector {
             Some(policy) => self.placement(layout, policy, now),
             None => partitions::replication(layout),
         };
-        findings.extend(self.standstills.findings(&layout.groups));
+        findings.extend(self.stalled_groups.findings(&layout.groups));
         let before = std::mem::take(&mut self.since);
         for finding in &mut findings {
             let key = (

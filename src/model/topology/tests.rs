@@ -40,13 +40,13 @@ fn layout(streams: &[Members], clients: &[(Role, &str)]) -> Layout {
 }
 
 fn inspect(
-    inspector: &mut Inspector,
+    checker: &mut PlacementChecker,
     layout: &Layout,
     policy: Policy,
     second: i64,
 ) -> Vec<(FindingKind, Severity)> {
-    inspector.changes(layout, at(second * 1_000));
-    inspector
+    checker.changes(layout, at(second * 1_000));
+    checker
         .findings(&Layout { policy: Some(policy), ..layout.clone() }, at(second * 1_000))
         .iter()
         .map(|it| (it.kind, it.severity))
@@ -74,7 +74,7 @@ fn misplaced_clients_are_graded_by_the_policy() {
     use {FindingKind::*, Role::*, Severity::*};
     let clients = [(Producer, "a"), (Producer, "b"), (Consumer, "a"), (Consumer, "c")];
     let found = |members, policy| {
-        inspect(&mut Inspector::default(), &layout(&[members], &clients), policy, 0)
+        inspect(&mut PlacementChecker::default(), &layout(&[members], &clients), policy, 0)
     };
     assert_eq!(
         found(members("a", &["b", "c"]), DEFAULT),
@@ -89,16 +89,16 @@ fn misplaced_clients_are_graded_by_the_policy() {
 
 #[test]
 fn an_election_is_one_change_and_clients_get_time_to_follow() {
-    let (mut inspector, clients) = (Inspector::default(), [(Role::Producer, "a")]);
-    assert_eq!(inspector.changes(&layout(&[members("a", &["b", "c"])], &clients), at(0)), []);
-    assert_eq!(inspector.changes(&layout(&[members("", &["b"])], &clients), at(500)), []);
+    let (mut checker, clients) = (PlacementChecker::default(), [(Role::Producer, "a")]);
+    assert_eq!(checker.changes(&layout(&[members("a", &["b", "c"])], &clients), at(0)), []);
+    assert_eq!(checker.changes(&layout(&[members("", &["b"])], &clients), at(500)), []);
     let after = layout(&[members("b", &["a", "c"])], &clients);
     let changes: Vec<String> =
-        inspector.changes(&after, at(1_000)).into_iter().map(|it| it.what).collect();
+        checker.changes(&after, at(1_000)).into_iter().map(|it| it.what).collect();
     assert_eq!(changes, ["its leader moved from a to b"]);
-    assert_eq!(inspect(&mut inspector, &after, DEFAULT, 5), []);
+    assert_eq!(inspect(&mut checker, &after, DEFAULT, 5), []);
     assert_eq!(
-        inspect(&mut inspector, &after, DEFAULT, 16),
+        inspect(&mut checker, &after, DEFAULT, 16),
         [(FindingKind::ProducerOffLeader, Severity::Warning)]
     );
 }
@@ -107,7 +107,7 @@ fn an_election_is_one_change_and_clients_get_time_to_follow() {
 fn skew_takes_three_streams_on_one_of_three_nodes() {
     let skew = |count| {
         inspect(
-            &mut Inspector::default(),
+            &mut PlacementChecker::default(),
             &layout(&vec![members("a", &["b", "c"]); count], &[]),
             DEFAULT,
             0,

@@ -26,7 +26,7 @@ pub enum CoreError {
     Management(String),
     /// The web console does not take our login or our origin.
     #[error("{0}")]
-    ConsoleRefused(String),
+    JolokiaRefused(String),
 }
 
 impl CoreError {

@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use foldhash::HashMap;
 
 use super::JobContext;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::repair::Journal;
 use crate::model::message::Message;
 use crate::model::repair::{Item, ItemOutcome, Run};
@@ -112,13 +112,13 @@ impl<'a, 'b> BatchJournal<'a, 'b> {
     }
 }
 
-fn as_fault(error: RepairError) -> Fault {
-    Fault::outage(error.to_string())
+fn as_fault(error: RepairError) -> BrokerError {
+    BrokerError::outage(error.to_string())
 }
 
 #[async_trait]
 impl Journal for BatchJournal<'_, '_> {
-    fn archive(&mut self, id: i64, message: &Message) -> Result<(), Fault> {
+    fn archive(&mut self, id: i64, message: &Message) -> Result<(), BrokerError> {
         let position = self.positions[&id];
         if !self.recorder.needs_archiving(position) || self.staged.contains_key(&position) {
             return Ok(());
@@ -132,7 +132,7 @@ impl Journal for BatchJournal<'_, '_> {
         Ok(())
     }
 
-    async fn begin(&mut self, ids: &[i64]) -> Result<(), Fault> {
+    async fn begin(&mut self, ids: &[i64]) -> Result<(), BrokerError> {
         let positions: Vec<usize> = ids.iter().map(|id| self.positions[id]).collect();
         if let Err(error) = self.mark(&positions).await {
             positions.into_iter().for_each(|position| self.recorder.run.undo_begin(position));

@@ -125,10 +125,10 @@ impl Targets {
             let mut monitor = node.mutator.monitor(&self.source);
             match monitor.expect(items).await {
                 Ok(()) => monitors.push(monitor),
-                Err(fault) if items.iter().any(|item| item.node == node.name) => {
-                    return Err(fault.into());
+                Err(error) if items.iter().any(|item| item.node == node.name) => {
+                    return Err(error.into());
                 }
-                Err(fault) => drop(self.unwatched.get_or_insert(fault.message)),
+                Err(error) => drop(self.unwatched.get_or_insert(error.message)),
             }
         }
         self.monitors = Some(monitors);

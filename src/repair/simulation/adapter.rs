@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use async_trait::async_trait;
 
 use super::world::{Call, HOLDING, Incident, Kind, SOURCE, Stored, World};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::repair::{
     Batch, Browsed, Destination, Forwarded, HeadReader, Journal, Limits, QueueMutator, QueueReader,
     ReplayMonitor, Transfer, Visitor,
@@ -42,10 +42,10 @@ pub struct Adapter {
     pub defect: Option<Defect>,
 }
 
-pub async fn outcome_of(call: Call) -> Result<(), Fault> {
+pub async fn outcome_of(call: Call) -> Result<(), BrokerError> {
     match call {
         Call::Succeeds => Ok(()),
-        Call::Fails => Err(Fault::outage("the call failed")),
+        Call::Fails => Err(BrokerError::outage("the call failed")),
         Call::NeverReturns => std::future::pending().await,
     }
 }
@@ -71,13 +71,13 @@ impl Adapter {
         self.defect == Some(defect)
     }
 
-    async fn call(&self) -> Result<(), Fault> {
+    async fn call(&self) -> Result<(), BrokerError> {
         let call = self.world().call_broker();
         outcome_of(call).await
     }
 
     /// A call during which we hold these messages. If the connection is cut, the broker goes on holding them.
-    async fn call_holding(&self, ids: &[i64]) -> Result<(), Fault> {
+    async fn call_holding(&self, ids: &[i64]) -> Result<(), BrokerError> {
         let called = self.call().await;
         let mut world = self.world();
         if called.is_err() && world.in_force == Some(Incident::CutConnection) {
@@ -113,7 +113,7 @@ impl Adapter {
         action: Action,
         items: &[Item],
         journal: &mut dyn Journal,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), BrokerError> {
         self.call().await?;
         let kind = self.world().kind;
         let mut found = Vec::new();
@@ -156,7 +156,7 @@ impl Adapter {
             for id in acted.into_iter().filter(|_| self.has(Defect::TakesUnconfirmedForUnsent)) {
                 journal.record(id, ItemOutcome::Deferred("it is still in the queue".into()));
             }
-            return Err(Fault::outage("the broker confirms nothing"));
+            return Err(BrokerError::outage("the broker confirms nothing"));
         }
         if is_copied && kind == Kind::Acknowledged {
             self.world().hold(&acted, Micros::MAX);
@@ -194,7 +194,7 @@ impl Drop for Unacknowledged {
 
 #[async_trait]
 impl QueueReader for Adapter {
-    async fn queue(&self, name: &str) -> Result<Option<QueueState>, Fault> {
+    async fn queue(&self, name: &str) -> Result<Option<QueueState>, BrokerError> {
         self.call().await?;
         let world = self.world();
         let queue = world.queues.get(name).filter(|queue| queue.away_until <= world.now);
@@ -218,7 +218,7 @@ impl QueueReader for Adapter {
         queue: &str,
         _: Option<&str>,
         visit: Visitor<'_, MessageSummary>,
-    ) -> Result<ScanEnd, Fault> {
+    ) -> Result<ScanEnd, BrokerError> {
         self.call().await?;
         let world = self.world();
         assert_ne!(world.kind, Kind::HeadOnly, "a scan would give messages back");
@@ -234,11 +234,11 @@ impl QueueReader for Adapter {
 
 #[async_trait]
 impl QueueMutator for Adapter {
-    async fn limits(&self, _: &QueueState, _: Action, _: u64) -> Result<Limits, Fault> {
+    async fn limits(&self, _: &QueueState, _: Action, _: u64) -> Result<Limits, BrokerError> {
         Ok(Limits { warnings: Vec::new(), can_archive: true })
     }
 
-    async fn check_target(&self, transfer: &Transfer<'_>) -> Result<TargetCheck, Fault> {
+    async fn check_target(&self, transfer: &Transfer<'_>) -> Result<TargetCheck, BrokerError> {
         self.call().await?;
         let is_unroutable = |item: &&&Item| {
             transfer.action == Action::Replay && item.handle.as_deref() == Some("false")
@@ -253,7 +253,7 @@ impl QueueMutator for Adapter {
         })
     }
 
-    async fn apply(&self, batch: &Batch<'_>, journal: &mut dyn Journal) -> Result<(), Fault> {
+    async fn apply(&self, batch: &Batch<'_>, journal: &mut dyn Journal) -> Result<(), BrokerError> {
         for part in batch.items.chunks(PART) {
             if !journal.should_stop() {
                 self.apply_part(batch.action, part, journal).await?;
@@ -272,7 +272,7 @@ impl QueueMutator for Adapter {
         _: &QueueState,
         action: Action,
         _: Option<&str>,
-    ) -> Result<Box<dyn HeadReader>, Fault> {
+    ) -> Result<Box<dyn HeadReader>, BrokerError> {
         self.call().await?;
         Ok(Box::new(Head { adapter: self.clone(), action, in_hand: None }))
     }
@@ -286,12 +286,12 @@ struct Monitor {
 
 #[async_trait]
 impl ReplayMonitor for Monitor {
-    async fn expect(&mut self, items: &[Item]) -> Result<(), Fault> {
+    async fn expect(&mut self, items: &[Item]) -> Result<(), BrokerError> {
         self.numbers.extend(items.iter().filter_map(|item| item.identity));
         self.adapter.call().await
     }
 
-    async fn consumption(&mut self, target: &str, _: u64) -> Result<Consumption, Fault> {
+    async fn consumption(&mut self, target: &str, _: u64) -> Result<Consumption, BrokerError> {
         self.adapter.call().await?;
         let world = self.adapter.world();
         let queue = &world.queues[target];
@@ -302,7 +302,7 @@ impl ReplayMonitor for Monitor {
         Ok(if is_waiting { Consumption::Waiting } else { Consumption::Consumed })
     }
 
-    async fn count_deaths(&mut self) -> Result<Vec<(Name, u64)>, Fault> {
+    async fn count_deaths(&mut self) -> Result<Vec<(Name, u64)>, BrokerError> {
         self.adapter.call().await?;
         let world = self.adapter.world();
         let deaths = world.deaths[self.earlier_deaths..].iter();
@@ -326,14 +326,14 @@ impl HeadReader for Head {
         self.adapter.world().sent_to.keys().take(1).cloned().collect()
     }
 
-    async fn take(&mut self, most: usize) -> Result<Vec<Browsed>, Fault> {
+    async fn take(&mut self, most: usize) -> Result<Vec<Browsed>, BrokerError> {
         self.adapter.call().await?;
         let mut world = self.adapter.world();
         let messages = &world.queues[SOURCE].messages;
         let waiting = messages.iter().filter(|message| message.held_until <= world.now);
         let taken: Vec<Stored> = waiting.take(most).cloned().collect();
         if world.in_force == Some(Incident::Alarm) || (taken.is_empty() && !messages.is_empty()) {
-            return Err(Fault::outage(
+            return Err(BrokerError::outage(
                 "the broker has an alarm, or another client holds the messages",
             ));
         }
@@ -345,7 +345,10 @@ impl HeadReader for Head {
         Ok(browsed)
     }
 
-    async fn forward(&mut self, destinations: &[Destination]) -> Result<Vec<Forwarded>, Fault> {
+    async fn forward(
+        &mut self,
+        destinations: &[Destination],
+    ) -> Result<Vec<Forwarded>, BrokerError> {
         let (held, taken) = self.in_hand.take().expect("messages are taken first");
         self.adapter.call_holding(&held.1).await?;
         let mut forwarded = Vec::new();

@@ -11,13 +11,13 @@ use crate::model::flow::EventKind;
 use crate::model::observation::Basis;
 use crate::model::route::{RouteRule, RouteRules};
 use crate::model::testing::{at, during, reply, request};
-use crate::model::{Flow, Micros, Observation, Sighting, State, Tracker};
+use crate::model::{Flow, MessageEvent, Micros, Observation, State, Tracker};
 
 /// Records what would be exported, and stores a parcel of 100 bytes for each.
 #[derive(Default)]
 struct Recorder {
     exported: Vec<(State, bool)>,
-    parcels: Vec<Parcel>,
+    span_batchs: Vec<SpanBatch>,
 }
 
 impl SpanSink for Recorder {
@@ -30,7 +30,7 @@ impl SpanSink for Recorder {
         _: Micros,
     ) -> bool {
         self.exported.push((flow.state, is_amendment));
-        self.parcels.push(Parcel {
+        self.span_batchs.push(SpanBatch {
             spans: 1,
             traces: 1,
             has_failures: flow.is_failure(),
@@ -39,8 +39,8 @@ impl SpanSink for Recorder {
         true
     }
 
-    fn take(&mut self) -> Vec<Parcel> {
-        std::mem::take(&mut self.parcels)
+    fn take(&mut self) -> Vec<SpanBatch> {
+        std::mem::take(&mut self.span_batchs)
     }
 }
 
@@ -88,10 +88,10 @@ impl Rig {
         (self.tracker, self.next_row) = resumed_tracker(&self.writer);
     }
 
-    fn see(&mut self, sightings: impl IntoIterator<Item = Sighting>, now: i64) {
-        sightings
+    fn see(&mut self, events: impl IntoIterator<Item = MessageEvent>, now: i64) {
+        events
             .into_iter()
-            .for_each(|sighting| self.tracker.handle(Observation::Message(Box::new(sighting))));
+            .for_each(|event| self.tracker.handle(Observation::Message(Box::new(event))));
         let changes: Vec<_> = self
             .tracker
             .poll(at(now), &mut self.next_row)
@@ -121,8 +121,8 @@ impl Rig {
         self.see([request(id, sent).held(sent + 500)], sent + 20_000);
     }
 
-    fn tidy(&mut self, now: i64) {
-        while self.writer.tidy(at(now), 0).unwrap().has_more {}
+    fn do_housekeeping(&mut self, now: i64) {
+        while self.writer.do_housekeeping(at(now), 0).unwrap().has_more {}
     }
 
     fn sql(&self, query: &str) -> String {
@@ -236,7 +236,7 @@ fn a_commit_that_fails_writes_nothing_and_can_be_made_again() {
 fn flows_are_found_by_any_id_in_sealed_and_open_blocks_and_pages_do_not_overlap() {
     let mut rig = Rig::new(u64::MAX);
     rig.calls(9_000, 1_000, 5);
-    rig.tidy(2_000);
+    rig.do_housekeeping(2_000);
     assert_eq!(rig.sql("SELECT filter IS NOT NULL AS x FROM rr_block"), "1 1 0");
     let reader = rig.reader();
     let find = |filter| {
@@ -285,7 +285,7 @@ fn a_route_s_flows_come_in_the_order_of_time_whatever_blocks_they_are_in() {
     for sent in [50_000, 30_000, 40_000] {
         rig.calls(3_000, sent, 5);
     }
-    rig.tidy(60_000);
+    rig.do_housekeeping(60_000);
     assert_eq!(rig.sql("SELECT block AS x FROM rr_block_route"), "0 1");
     rig.see([reply("late", 2_000)], 60_000);
     let page = |filter: FlowFilter| {
@@ -334,7 +334,7 @@ fn hours_add_up_to_their_minutes_and_follow_amendments() {
     };
     let from_minutes = [3, 4, 70].map(|hours| summary(&rig, hours));
     assert_eq!(from_minutes[1].0, [(State::Completed, 11), (State::TimedOut, 1)].into());
-    rig.tidy(now);
+    rig.do_housekeeping(now);
     assert_eq!(rig.sql("SELECT seen AS x FROM rr_rollup WHERE span = 3600"), "1 2 2 3");
     assert_eq!([3, 4, 70].map(|hours| summary(&rig, hours)), from_minutes);
     rig.see([reply("m", now)], now + 10);

@@ -32,7 +32,7 @@ fn a_full_database_gives_up_successes_and_keeps_failures_and_totals() {
     rig.see([], 1_000_000);
     for round in 0..4 {
         rig.calls(5_000, 1_000_000 + round * 1_000, 5);
-        rig.tidy(1_010_000);
+        rig.do_housekeeping(1_010_000);
     }
     let size = rig.size();
     assert!((LIMIT / 2..=LIMIT).contains(&size), "{size}");
@@ -55,7 +55,7 @@ fn age_takes_old_flows_but_not_open_ones_or_the_totals() {
     let eleven_hours = 11 * 3_600_000;
     rig.see([request("still in the queue", 0).held(eleven_hours)], eleven_hours);
     rig.calls(1, eleven_hours, 5);
-    rig.tidy(eleven_hours);
+    rig.do_housekeeping(eleven_hours);
     assert_eq!(
         rig.sql("SELECT state AS x FROM flows ORDER BY requested_at"),
         "TIMED_OUT COMPLETED"
@@ -69,7 +69,7 @@ fn a_database_full_of_failures_keeps_the_latest_successes_and_says_how_far_back_
     for round in 0..30 {
         rig.late_calls(400, round * 10_000);
         rig.calls(100, round * 10_000 + 7_000, 5);
-        rig.tidy(round * 10_000 + 8_000);
+        rig.do_housekeeping(round * 10_000 + 8_000);
         assert!(rig.size() <= LIMIT);
     }
     let (successes, failures) = (rig.count("COMPLETED"), rig.count("LATE_REPLY"));
@@ -107,7 +107,7 @@ fn the_tidying_after_a_commit_keeps_up_with_it() {
     let mut rig = Rig::new(LIMIT);
     for round in 0..40 {
         rig.late_calls(500, round * 10_000);
-        rig.writer.tidy(at(round * 10_000 + 7_000), 500).unwrap();
+        rig.writer.do_housekeeping(at(round * 10_000 + 7_000), 500).unwrap();
         assert!(rig.size() <= LIMIT + LIMIT / 10, "{} in round {round}", rig.size());
     }
 }
@@ -116,12 +116,12 @@ fn the_tidying_after_a_commit_keeps_up_with_it() {
 fn a_full_database_drops_no_span_until_spans_pass_their_share() {
     let mut rig = Rig::new(LIMIT);
     (0..15).for_each(|round| rig.late_calls(500, round * 10_000));
-    rig.tidy(200_000);
+    rig.do_housekeeping(200_000);
     rig.spans = Some(Recorder::default());
     let mut waiting = |rounds: std::ops::Range<i64>| {
         for round in rounds {
             rig.calls(500, 200_000 + round * 1_000, 5);
-            rig.tidy(200_500 + round * 1_000);
+            rig.do_housekeeping(200_500 + round * 1_000);
         }
         rig.reader().backlog().unwrap().spans
     };
@@ -143,7 +143,7 @@ fn totals_that_outgrow_their_share_lose_their_oldest_minutes_and_not_the_flows()
         });
         rig.writer.commit(&Vec::from_iter(gaps), at(minute * 60_000), None).unwrap();
         rig.late_calls(10, minute * 60_000);
-        rig.tidy(minute * 60_000 + 7_000);
+        rig.do_housekeeping(minute * 60_000 + 7_000);
     }
     let minutes: u64 = rig.sql("SELECT count(*) AS x FROM route_minutes").parse().unwrap();
     assert!(
@@ -187,13 +187,13 @@ fn previews_evict_no_flow_and_only_the_latest_large_one_is_kept() {
             detail: None,
         };
         jobs.add(&preview(id, MESSAGES), &items, &entry, LIMIT / 10).unwrap();
-        rig.tidy(1_000);
+        rig.do_housekeeping(1_000);
     }
     assert_eq!(
         (rig.count("COMPLETED"), rig.sql("SELECT id AS x FROM rr_job")),
         (2_000, "third".into())
     );
-    rig.tidy(25 * 3_600_000);
+    rig.do_housekeeping(25 * 3_600_000);
     assert_eq!(rig.sql("SELECT count(*) AS x FROM rr_job_item"), "0");
     assert!(rig.size() <= LIMIT);
 }
@@ -212,7 +212,7 @@ fn a_retired_route_is_listed_only_with_its_totals_and_its_row_goes_after_them() 
     };
     assert_eq!([listed(5), listed(15)], [0, 1]);
     let rows = [399, 402].map(|day| {
-        rig.tidy(day * DAY);
+        rig.do_housekeeping(day * DAY);
         rig.sql("SELECT count(*) AS x FROM rr_expectation")
     });
     assert_eq!(rows, ["1", "0"]);
@@ -225,7 +225,7 @@ fn an_open_flow_outlasts_newer_failures_and_is_the_next_to_go_once_it_is_closed(
     let mut is_kept_through = |first: i64| {
         for round in 0..15 {
             rig.late_calls(500, first + round * 10_000);
-            rig.tidy(first + round * 10_000 + 7_000);
+            rig.do_housekeeping(first + round * 10_000 + 7_000);
         }
         rig.count("TIMED_OUT") == 1
     };

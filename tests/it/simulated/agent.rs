@@ -6,8 +6,8 @@ use std::time::Duration;
 use brokerscope::internals::model::flow::{MatchedBy, ReplyKind, ReplyTo};
 use brokerscope::internals::model::ids::hash;
 use brokerscope::internals::model::observation::{Departure, JoinKey};
-use brokerscope::internals::model::time_bounds::Moment;
-use brokerscope::internals::model::{Locator, Micros, Name, Sighting, State};
+use brokerscope::internals::model::time_bounds::TimeBounds;
+use brokerscope::internals::model::{BrokerMessageKey, MessageEvent, Micros, Name, State};
 use brokerscope::internals::{
     self, Config, Database, Gauges, Metrics, Observation, Outcome, Overrides,
 };
@@ -142,10 +142,10 @@ impl Call {
     }
 
     pub fn request(&self, at: Micros) -> Observation {
-        let mut request = Sighting::bare(
+        let mut request = MessageEvent::bare(
             self.route.clone(),
-            Locator(self.key()),
-            Moment::seen_at(at),
+            BrokerMessageKey(self.key()),
+            TimeBounds::seen_at(at),
             Presence::Routed,
         );
         request.message_id = Some(self.id.clone());
@@ -156,10 +156,10 @@ impl Call {
     }
 
     pub fn reply(&self, at: Micros) -> Observation {
-        let mut reply = Sighting::bare(
+        let mut reply = MessageEvent::bare(
             REPLIES.into(),
-            Locator(!self.key()),
-            Moment::seen_at(at),
+            BrokerMessageKey(!self.key()),
+            TimeBounds::seen_at(at),
             Presence::Routed,
         );
         reply.echoes.push(self.key());
@@ -168,14 +168,13 @@ impl Call {
 
     pub fn death(&self, at: Micros) -> Observation {
         Observation::Departed(
-            Locator(self.key()),
+            BrokerMessageKey(self.key()),
             Departure::DeadLettered { at, queue: "DLQ".into(), message_id: None },
         )
     }
 }
 
-fn timed(mut sighting: Sighting, at: Micros) -> Box<Sighting> {
-    (sighting.sent.earliest, sighting.sent.sender_clock) =
-        (Some(at - Micros::millis(10)), Some(at));
-    sighting.into()
+fn timed(mut event: MessageEvent, at: Micros) -> Box<MessageEvent> {
+    (event.sent.earliest, event.sent.sender_clock) = (Some(at - Micros::millis(10)), Some(at));
+    event.into()
 }

@@ -7,8 +7,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use brokerscope::internals::model::observation::Basis;
-use brokerscope::internals::model::stats::queue_snapshot::QueueReading;
-use brokerscope::internals::model::{Interval, Micros, Name, State, Survey};
+use brokerscope::internals::model::stats::queue_snapshot::QueueStats;
+use brokerscope::internals::model::{Interval, Micros, Name, QueueSnapshot, State};
 use brokerscope::internals::{self, Observation, Reader};
 use tokio::sync::broadcast::error::TryRecvError;
 
@@ -80,22 +80,22 @@ impl Traffic<'_> {
         let routes = Vec::from_iter(
             lasting.chain((pod..pod + 3).map(|it| format!("work.pod-{it}"))).map(Name::from),
         );
-        let mut survey = Survey {
+        let mut snapshot = QueueSnapshot {
             asked_at: now,
             answered_at: now,
             is_exhaustive: true,
             has_all_temporary: true,
-            ..Survey::default()
+            ..QueueSnapshot::default()
         };
         for route in &routes {
-            survey
+            snapshot
                 .addresses
                 .entry(route.clone())
                 .or_default()
                 .queues
-                .push(QueueReading { name: route.clone(), ..QueueReading::default() });
+                .push(QueueStats { name: route.clone(), ..QueueStats::default() });
         }
-        let mut observations = vec![Observation::Counters(survey.into())];
+        let mut observations = vec![Observation::Counters(snapshot.into())];
         observations.extend(self.late.drain(..).map(|call| call.reply(now)));
 
         let steady =
@@ -125,7 +125,7 @@ impl Traffic<'_> {
             now + Micros::seconds(self.plan.step_seconds as i64 - 1),
         );
         let attended = routes.into_iter().map(|route| (route, period)).collect();
-        observations.push(Observation::Attendance { node: 0, period, attended });
+        observations.push(Observation::ConsumerPresence { node: 0, period, attended });
         observations.push(Observation::Complete {
             node: 0,
             address: REPLIES.into(),
@@ -154,7 +154,7 @@ pub async fn simulate(plan: &Plan, mut report: impl FnMut(&Day)) -> Vec<Day> {
             let storms = schedule.storms.iter().filter(|(steps, _)| steps.contains(&step));
             let observations =
                 traffic.step(number * DAY + step * plan.step_seconds, storms.map(|it| it.1));
-            agent.pipeline.intakes[0].send(observations).await;
+            agent.pipeline.senders[0].send(observations).await;
             tokio::time::sleep(WORKING_TIME).await;
             let is_restarting = schedule.restart == Some(step);
             if is_restarting {

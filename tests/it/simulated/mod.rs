@@ -38,7 +38,7 @@ async fn after_an_outage(sections: &str) -> (SimulatedAgent, Micros) {
         let calls = (0..count).map(|number| Call::new(fate, second * 1_000 + number, &route));
         let end =
             |call: &Call| if fate == State::Completed { call.reply(now) } else { call.death(now) };
-        agent.pipeline.intakes[0]
+        agent.pipeline.senders[0]
             .send(calls.flat_map(|call| [call.request(now), end(&call)]).collect())
             .await;
         tokio::time::sleep(Duration::from_secs(1)).await;

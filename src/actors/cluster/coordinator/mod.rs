@@ -11,14 +11,14 @@ use foldhash::HashMap;
 use ractor::{Actor, ActorCell, ActorRef, SupervisionEvent};
 use tokio::sync::oneshot;
 
-use self::broker::Charge;
-use crate::actors::shard_owner::Inbound;
+use self::broker::BrokerCoordinator;
+use crate::actors::shard_owner::OwnerMessage;
 use crate::actors::supervisor::{Address, Child, Restart, Supervisor};
-use crate::actors::{Intake, Outcome, WatchedBroker};
+use crate::actors::{ObservationSender, Outcome, WatchedBroker};
 use crate::clock;
 use crate::cluster::{Cluster, Link};
 use crate::export::metrics::Metrics;
-use crate::model::cluster::{Advert, Member, Settling};
+use crate::model::cluster::{Debounce, Member, MemberMetadata};
 use crate::model::correlate::tracker::UNSTORED_TIME;
 use crate::model::{Gap, GapCause, Interval, Micros, Observation};
 use crate::store::Database;
@@ -27,20 +27,20 @@ const TICK: Duration = Duration::from_millis(100);
 /// How long it takes to hear from the others, after a start or a stall.
 const LISTENING_TIME: Micros = Micros::seconds(2);
 
-pub enum Order {
+pub enum CoordinatorMessage {
     Tick,
     /// Answered once the view has been reviewed.
     Review(oneshot::Sender<()>),
     /// Answered once this member reads nothing and owns no shard that another could.
-    Resign(oneshot::Sender<()>),
+    Leave(oneshot::Sender<()>),
 }
 
 #[derive(Clone)]
-pub struct Steward {
+pub struct ClusterCoordinator {
     pub cluster: Arc<Cluster>,
     pub brokers: Arc<[Arc<WatchedBroker>]>,
-    pub intakes: Vec<Intake>,
-    pub owner: Address<Inbound>,
+    pub senders: Vec<ObservationSender>,
+    pub owner: Address<OwnerMessage>,
     pub database: Database,
     pub metrics: Arc<Metrics>,
     /// When this agent's last run ended.
@@ -49,83 +49,90 @@ pub struct Steward {
 
 pub struct State {
     /// The other members, each with whether we have a link to it.
-    view: Settling<Vec<(Member, bool)>>,
+    view: Debounce<Vec<(Member, bool)>>,
     alive: Vec<Member>,
     /// Also of those that are dead and still in the settled view.
-    adverts: HashMap<Member, Arc<Advert>>,
-    advertised: Advert,
+    metadata: HashMap<Member, Arc<MemberMetadata>>,
+    advertised: MemberMetadata,
     /// The link to each owner as it was at the last review, with its contact then.
     links: HashMap<Member, (Arc<Link>, u64)>,
     lost_since: Option<Micros>,
     /// No reading is taken up before this time, nor until the view has then come to rest.
     listens_until: Option<Micros>,
-    charges: Vec<Charge>,
+    broker_coordinators: Vec<BrokerCoordinator>,
     is_leaving: bool,
-    resigning: Option<oneshot::Sender<()>>,
+    leaving_waiter: Option<oneshot::Sender<()>>,
 }
 
 /// What one review has to go by.
 struct Review<'a> {
-    steward: &'a Steward,
+    coordinator: &'a ClusterCoordinator,
     cell: ActorCell,
     /// The settled view, with this member among them.
-    seats: Vec<Seat>,
-    may_take_up: bool,
+    peer_views: Vec<PeerView>,
+    may_start_reading: bool,
     is_leaving: bool,
     has_stalled: bool,
     now: Micros,
 }
 
-struct Seat {
+struct PeerView {
     member: Member,
-    advert: Arc<Advert>,
+    metadata: Arc<MemberMetadata>,
     /// It is linked with us, or is us.
-    is_at_hand: bool,
+    is_connected: bool,
 }
 
 impl Review<'_> {
     async fn start(&self, children: Vec<Child>) -> Outcome<ActorRef<Restart>> {
         let supervisor =
-            Supervisor { children: children.into(), metrics: self.steward.metrics.clone() };
+            Supervisor { children: children.into(), metrics: self.coordinator.metrics.clone() };
         Ok(Actor::spawn_linked(None, supervisor, (), self.cell.clone()).await?.0)
     }
 }
 
-impl Actor for Steward {
-    type Msg = Order;
+impl Actor for ClusterCoordinator {
+    type Msg = CoordinatorMessage;
     type State = State;
     type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<Order>, (): ()) -> Outcome<State> {
-        myself.cast(Order::Tick)?;
+    async fn pre_start(&self, myself: ActorRef<CoordinatorMessage>, (): ()) -> Outcome<State> {
+        myself.cast(CoordinatorMessage::Tick)?;
         let pause = if self.cluster.config.join.is_empty() { Micros::ZERO } else { LISTENING_TIME };
-        let charges = self.brokers.iter().zip(&self.intakes).enumerate();
-        let charges =
-            charges.filter_map(|(index, (broker, intake))| Charge::new(index, broker, intake));
+        let broker_coordinators = self.brokers.iter().zip(&self.senders).enumerate();
+        let broker_coordinators = broker_coordinators
+            .filter_map(|(index, (broker, sender))| BrokerCoordinator::new(index, broker, sender));
         Ok(State {
-            view: Settling::default(),
+            view: Debounce::default(),
             alive: Vec::new(),
-            adverts: HashMap::default(),
-            advertised: Advert::default(),
+            metadata: HashMap::default(),
+            advertised: MemberMetadata::default(),
             links: HashMap::default(),
             lost_since: None,
             listens_until: Some(clock::now() + pause),
-            charges: charges.collect(),
+            broker_coordinators: broker_coordinators.collect(),
             is_leaving: false,
-            resigning: None,
+            leaving_waiter: None,
         })
     }
 
-    async fn handle(&self, myself: ActorRef<Order>, order: Order, state: &mut State) -> Outcome {
+    async fn handle(
+        &self,
+        myself: ActorRef<CoordinatorMessage>,
+        request: CoordinatorMessage,
+        state: &mut State,
+    ) -> Outcome {
         let mut reviewed = None;
-        match order {
-            Order::Tick => drop(myself.send_after(TICK, || Order::Tick)),
-            Order::Review(done) => reviewed = Some(done),
-            Order::Resign(done) => (state.is_leaving, state.resigning) = (true, Some(done)),
+        match request {
+            CoordinatorMessage::Tick => drop(myself.send_after(TICK, || CoordinatorMessage::Tick)),
+            CoordinatorMessage::Review(done) => reviewed = Some(done),
+            CoordinatorMessage::Leave(done) => {
+                (state.is_leaving, state.leaving_waiter) = (true, Some(done))
+            }
         }
         self.review(myself.get_cell(), state).await?;
-        let has_resigned = state.advertised.is_leaving;
-        for done in reviewed.into_iter().chain(state.resigning.take_if(|_| has_resigned)) {
+        let has_left = state.advertised.is_leaving;
+        for done in reviewed.into_iter().chain(state.leaving_waiter.take_if(|_| has_left)) {
             let _ = done.send(());
         }
         Ok(())
@@ -134,7 +141,7 @@ impl Actor for Steward {
     /// Its children are supervisors, which end only when they are told to.
     async fn handle_supervisor_evt(
         &self,
-        _: ActorRef<Order>,
+        _: ActorRef<CoordinatorMessage>,
         _: SupervisionEvent,
         _: &mut State,
     ) -> Outcome {
@@ -142,10 +149,13 @@ impl Actor for Steward {
     }
 }
 
-impl Steward {
+impl ClusterCoordinator {
     async fn review(&self, cell: ActorCell, state: &mut State) -> Outcome {
         let (cluster, now) = (&self.cluster, clock::now());
-        let has_stalled = state.charges.iter().any(|charge| charge.sharing.has_stalled(now));
+        let has_stalled = state
+            .broker_coordinators
+            .iter()
+            .any(|broker_coordinator| broker_coordinator.cluster_state.has_stalled(now));
         if has_stalled {
             tracing::warn!(
                 "cluster: this agent stood still, and gives up the reading that others may have taken over"
@@ -154,39 +164,48 @@ impl Steward {
             state.listens_until = Some(now + LISTENING_TIME);
         }
         self.settle(state, now);
-        let advert = Advert {
+        let metadata = MemberMetadata {
             forwards: cluster.config.forwarding,
-            is_leaving: state.is_leaving && state.charges.iter().all(Charge::is_idle),
-            brokers: state.charges.iter().map(|charge| charge.listing(now)).collect(),
+            is_leaving: state.is_leaving
+                && state.broker_coordinators.iter().all(BrokerCoordinator::is_idle),
+            brokers: state
+                .broker_coordinators
+                .iter()
+                .map(|broker_coordinator| broker_coordinator.broker_metadata(now))
+                .collect(),
         };
-        if advert != state.advertised {
-            cluster.advertise(&advert).await;
-            state.advertised = advert.clone();
+        if metadata != state.advertised {
+            cluster.advertise(&metadata).await;
+            state.advertised = metadata.clone();
         }
         let others = state.view.settled.iter().flatten().filter_map(|(member, is_linked)| {
-            Some(Seat {
+            Some(PeerView {
                 member: member.clone(),
-                advert: state.adverts.get(member)?.clone(),
-                is_at_hand: *is_linked,
+                metadata: state.metadata.get(member)?.clone(),
+                is_connected: *is_linked,
             })
         });
-        let own = Seat { member: cluster.own.clone(), advert: Arc::new(advert), is_at_hand: true };
-        let mut seats: Vec<Seat> = others.chain([own]).collect();
-        seats.sort_by(|left, right| left.member.cmp(&right.member));
-        let may_take_up = state.listens_until.is_none();
+        let own = PeerView {
+            member: cluster.own.clone(),
+            metadata: Arc::new(metadata),
+            is_connected: true,
+        };
+        let mut peer_views: Vec<PeerView> = others.chain([own]).collect();
+        peer_views.sort_by(|left, right| left.member.cmp(&right.member));
+        let may_start_reading = state.listens_until.is_none();
         let review = Review {
-            steward: self,
+            coordinator: self,
             cell,
-            seats,
-            may_take_up,
+            peer_views,
+            may_start_reading,
             is_leaving: state.is_leaving,
             has_stalled,
             now,
         };
         let loss = self.find_loss(state, now);
-        for charge in &mut state.charges {
-            charge.review(&review).await?;
-            charge.intake.note(loss.clone()).await;
+        for broker_coordinator in &mut state.broker_coordinators {
+            broker_coordinator.review(&review).await?;
+            broker_coordinator.sender.note(loss.clone()).await;
         }
         Ok(())
     }
@@ -194,7 +213,7 @@ impl Steward {
     fn settle(&self, state: &mut State, now: Micros) {
         let (cluster, peers) = (&self.cluster, self.cluster.peers());
         let alive: Vec<Member> = peers.iter().map(|(peer, _)| peer.clone()).collect();
-        self.call_roll(&state.alive, &alive);
+        self.log_membership_changes(&state.alive, &alive);
         let mut view: Vec<_> =
             alive.iter().map(|peer| (peer.clone(), cluster.link(peer).is_some())).collect();
         view.sort();
@@ -208,12 +227,14 @@ impl Steward {
         }
         state.listens_until.take_if(|_| !is_listening && state.view.is_at_rest());
         let settled = state.view.settled.iter().flatten();
-        state.adverts.retain(|member, _| settled.clone().any(|(seated, _)| seated == member));
-        state.adverts.extend(peers);
+        state.metadata.retain(|member, _| {
+            settled.clone().any(|(settled_member, _)| settled_member == member)
+        });
+        state.metadata.extend(peers);
         state.alive = alive;
     }
 
-    fn call_roll(&self, before: &[Member], now: &[Member]) {
+    fn log_membership_changes(&self, before: &[Member], now: &[Member]) {
         for member in now.iter().filter(|member| !before.contains(member)) {
             self.metrics.count_member_event("joined");
             tracing::info!("cluster: member {} at {} has joined", member.name, member.address);

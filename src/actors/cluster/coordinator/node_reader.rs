@@ -6,10 +6,10 @@ use std::time::Duration;
 use ractor::ActorRef;
 
 use super::Review;
-use crate::actors::cluster::state::{Duty, Post, Sharing};
+use crate::actors::cluster::state::{ClusterState, ReaderRole, RoleState};
 use crate::actors::supervisor::Restart;
 use crate::actors::watched::Source;
-use crate::actors::{Intake, Outcome, WatchedBroker, sources};
+use crate::actors::{ObservationSender, Outcome, WatchedBroker, sources};
 use crate::brokers::Node;
 use crate::brokers::health::Status;
 use crate::lock;
@@ -24,8 +24,8 @@ const IN_FLIGHT: Micros = Micros::millis(250);
 /// A broker takes up to a minute to find that a machine is gone, and until then its tap looks used.
 const SWEEP_PAUSES: [Duration; 2] = [Duration::ZERO, Duration::from_secs(90)];
 
-pub struct NodePost {
-    pub post: Post,
+pub struct NodeReader {
+    pub role: ReaderRole,
     source: Source,
     sources: Option<ActorRef<Restart>>,
     /// When reading was last given up, until its tap is gone.
@@ -34,10 +34,16 @@ pub struct NodePost {
     takeover: Option<(GapCause, Micros, Micros)>,
 }
 
-impl NodePost {
-    pub fn new(broker: &Arc<WatchedBroker>, node: Node, intake: &Intake) -> Self {
-        let source = Source::new(broker, node, intake);
-        Self { post: Post::default(), source, sources: None, released_at: None, takeover: None }
+impl NodeReader {
+    pub fn new(broker: &Arc<WatchedBroker>, node: Node, sender: &ObservationSender) -> Self {
+        let source = Source::new(broker, node, sender);
+        Self {
+            role: ReaderRole::default(),
+            source,
+            sources: None,
+            released_at: None,
+            takeover: None,
+        }
     }
 
     /// `wanted` is the key of the node, if it falls to us.
@@ -48,48 +54,50 @@ impl NodePost {
         review: &Review<'_>,
     ) {
         let Source { broker, node, .. } = &self.source;
-        let is_fenced = review.has_stalled && self.post.is_contested;
-        if self.post.duty == Duty::On && (wanted != Some(self.post.key) || is_fenced) {
+        let is_fenced = review.has_stalled && self.role.is_contested;
+        if self.role.state == RoleState::On && (wanted != Some(self.role.key) || is_fenced) {
             if let Some(sources) = self.sources.take() {
                 let _ = sources.stop_and_wait(None, None).await;
             }
             self.source.view().send_replace(None);
             broker.streams.send_replace(None);
-            (self.post.duty, self.released_at, self.takeover) =
-                (Duty::Ending, Some(review.now), None);
+            (self.role.state, self.released_at, self.takeover) =
+                (RoleState::Ending, Some(review.now), None);
             tracing::info!("broker {}: no longer reading {}", broker.config.name, node.name);
         } else if let Some(at) = self.released_at {
             let is_removed = node.tap.is_none() || broker.tap_report.borrow().began_at >= at;
             if is_removed || review.now - at > REMOVAL_TIME {
-                (self.post.duty, self.released_at) = (Duty::Off, None);
+                (self.role.state, self.released_at) = (RoleState::Off, None);
             }
         } else if let Some(key) =
-            wanted.filter(|_| self.post.duty == Duty::Off && review.may_take_up)
+            wanted.filter(|_| self.role.state == RoleState::Off && review.may_start_reading)
         {
-            (self.post.duty, self.post.key) = (Duty::On, key);
+            (self.role.state, self.role.key) = (RoleState::On, key);
         }
         if is_fenced {
-            self.post.duty = Duty::Off;
+            self.role.state = RoleState::Off;
         }
-        self.post.is_contested = is_contested;
+        self.role.is_contested = is_contested;
     }
 
-    pub async fn carry_out(&mut self, sharing: &Sharing, review: &Review<'_>) -> Outcome {
-        let (Source { broker, node, intake }, now) = (&self.source, review.now);
-        if self.post.duty == Duty::On && self.sources.is_none() {
+    pub async fn apply(&mut self, cluster_state: &ClusterState, review: &Review<'_>) -> Outcome {
+        let (Source { broker, node, sender }, now) = (&self.source, review.now);
+        if self.role.state == RoleState::On && self.sources.is_none() {
             tracing::info!("broker {}: reading {} for the cluster", broker.config.name, node.name);
-            let surveyed = lock(&sharing.learnt).surveyed.get(&self.post.key).copied();
-            let changed = surveyed.map(|at| (GapCause::ReaderChanged, at - IN_FLIGHT, now));
-            let stopped = review.steward.alive_at.map(|at| (GapCause::AgentStopped, at, now));
+            let snapshot_times =
+                lock(&cluster_state.peer_state).snapshot_times.get(&self.role.key).copied();
+            let changed = snapshot_times.map(|at| (GapCause::ReaderChanged, at - IN_FLIGHT, now));
+            let stopped = review.coordinator.alive_at.map(|at| (GapCause::AgentStopped, at, now));
             self.takeover = changed.or(stopped).filter(|_| node.log.is_none());
             if changed.is_some() && node.tap.is_some() {
                 tokio::spawn(sweep(broker.clone()));
             }
-            self.sources =
-                Some(review.start(sources::of_node(&self.source, &review.steward.database)).await?);
+            self.sources = Some(
+                review.start(sources::of_node(&self.source, &review.coordinator.database)).await?,
+            );
         }
         if let Some((cause, from, began_at)) = self.takeover {
-            intake
+            sender
                 .note(Some(Observation::Gap(Gap::everywhere(cause, Interval::new(from, now)))))
                 .await;
             let status = broker.own_health().get(node.index as usize).map(|health| health.status());

@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use ractor::ActorRef;
 
-use super::{Review, Seat};
-use crate::actors::cluster::state::{Duty, Post, Reader, Sharing};
-use crate::actors::shard_owner::Inbound;
+use super::{PeerView, Review};
+use crate::actors::cluster::state::{ClusterState, Reader, ReaderRole, RoleState};
+use crate::actors::shard_owner::OwnerMessage;
 use crate::actors::supervisor::Restart;
-use crate::actors::{Intake, Outcome, WatchedBroker, sources};
+use crate::actors::{ObservationSender, Outcome, WatchedBroker, sources};
 use crate::lock;
-use crate::model::cluster::{Listing, Member, Portion, ranks};
+use crate::model::cluster::{BrokerMetadata, Member, PartitionAssignment, ranks};
 use crate::model::explain::plural::counted;
 use crate::model::{Micros, NodeIndex};
 
@@ -22,95 +22,103 @@ use crate::model::{Micros, NodeIndex};
 const LONGEST_DISAGREEMENT: Micros = Micros::seconds(10);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Pool {
+pub struct ReaderGroup {
     others: Vec<Member>,
-    portion: Portion,
+    assignment: PartitionAssignment,
 }
 
 #[derive(Default)]
-pub struct LogShare {
-    pub post: Post,
+pub struct PartitionCoordinator {
+    pub role: ReaderRole,
     /// With since when it has been wanted.
-    pool: Option<(Pool, Micros)>,
+    group: Option<(ReaderGroup, Micros)>,
     reader: Option<ActorRef<Restart>>,
 }
 
-impl LogShare {
+impl PartitionCoordinator {
     /// The members that read the log, if this is one: the node's reader, and those linked with it.
-    pub fn pool(
-        listings: &[(&Seat, &Listing)],
+    pub fn group(
+        candidates_by_peer: &[(&PeerView, &BrokerMetadata)],
         readers: &BTreeMap<NodeIndex, Reader>,
         review: &Review,
-    ) -> Option<Pool> {
-        let own = &review.steward.cluster.own;
-        let able = listings.iter().filter(|(seat, listing)| {
-            seat.is_at_hand
-                && !seat.advert.is_leaving
-                && listing.nodes.iter().any(|node| node.is_reachable)
+    ) -> Option<ReaderGroup> {
+        let own = &review.coordinator.cluster.own;
+        let able = candidates_by_peer.iter().filter(|(peer_view, broker_metadata)| {
+            peer_view.is_connected
+                && !peer_view.metadata.is_leaving
+                && broker_metadata.nodes.iter().any(|node| node.is_reachable)
         });
-        let members: Vec<&Member> = able.map(|(seat, _)| &seat.member).collect();
-        let (pool, place) =
+        let members: Vec<&Member> = able.map(|(peer_view, _)| &peer_view.member).collect();
+        let (group, place) =
             (ranks(members.iter().copied()), members.iter().position(|it| *it == own)?);
         let is_with_reader = readers.values().any(|reader| members.contains(&&reader.member));
-        (is_with_reader && review.may_take_up && !review.is_leaving).then(|| Pool {
+        (is_with_reader && review.may_start_reading && !review.is_leaving).then(|| ReaderGroup {
             others: members.into_iter().filter(|it| *it != own).cloned().collect(),
-            portion: Portion { own: pool[place], pool },
+            assignment: PartitionAssignment { own: group[place], group },
         })
     }
 
     pub fn ranks(&self) -> Vec<u64> {
-        self.pool.as_ref().map(|(pool, _)| pool.portion.pool.clone()).unwrap_or_default()
+        self.group.as_ref().map(|(group, _)| group.assignment.group.clone()).unwrap_or_default()
     }
 
     /// Returns whether the others must be told of a new pool.
     pub async fn plan(
         &mut self,
         broker: usize,
-        wanted: Option<Pool>,
+        wanted: Option<ReaderGroup>,
         is_contested: bool,
-        sharing: &Sharing,
+        cluster_state: &ClusterState,
         review: &Review<'_>,
     ) -> bool {
-        let has_changed = wanted.as_ref() != self.pool.as_ref().map(|(pool, _)| pool);
+        let has_changed = wanted.as_ref() != self.group.as_ref().map(|(group, _)| group);
         if has_changed {
             if let Some(reader) = self.reader.take() {
                 let _ = reader.stop_and_wait(None, None).await;
-                review.steward.owner.flush().await;
+                review.coordinator.owner.flush().await;
             }
-            (self.post.duty, self.pool) = (Duty::Off, wanted.map(|pool| (pool, review.now)));
+            (self.role.state, self.group) =
+                (RoleState::Off, wanted.map(|group| (group, review.now)));
         }
-        if let Some((Pool { others, portion }, since)) =
-            self.pool.as_ref().filter(|_| self.post.duty == Duty::Off)
+        if let Some((ReaderGroup { others, assignment }, since)) =
+            self.group.as_ref().filter(|_| self.role.state == RoleState::Off)
         {
-            let is_agreed =
-                others.iter().all(|it| lock(&sharing.learnt).pools.get(it) == Some(&portion.pool));
+            let is_agreed = others.iter().all(|it| {
+                lock(&cluster_state.peer_state).groups.get(it) == Some(&assignment.group)
+            });
             let is_overdue = review.now - *since > LONGEST_DISAGREEMENT;
             // Not once all agree: by then the quickest is reading on, and that is not to be doubted.
             if has_changed || is_overdue {
-                review.steward.owner.send(Inbound::Resuming { broker }).await;
+                review.coordinator.owner.send(OwnerMessage::Resuming { broker }).await;
             }
             if is_agreed || is_overdue {
-                self.post.duty = Duty::On;
+                self.role.state = RoleState::On;
             }
         }
-        self.post.is_contested = is_contested;
+        self.role.is_contested = is_contested;
         has_changed
     }
 
-    pub async fn carry_out(
+    pub async fn apply(
         &mut self,
         broker: &Arc<WatchedBroker>,
-        intake: &Intake,
+        sender: &ObservationSender,
         review: &Review<'_>,
     ) -> Outcome {
-        if let (Duty::On, Some((pool, _)), None) = (self.post.duty, &self.pool, &self.reader) {
+        if let (RoleState::On, Some((group, _)), None) =
+            (self.role.state, &self.group, &self.reader)
+        {
             tracing::info!(
                 "broker {}: sharing its partitions among {}",
                 broker.config.name,
-                counted(pool.portion.pool.len(), "member")
+                counted(group.assignment.group.len(), "member")
             );
-            let readers =
-                sources::of_log(broker, intake, &review.steward.database, Some(&pool.portion));
+            let readers = sources::of_log(
+                broker,
+                sender,
+                &review.coordinator.database,
+                Some(&group.assignment),
+            );
             self.reader = Some(review.start(readers).await?);
         }
         Ok(())

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::amqp10::{Client, Error, Receiver, Sender};
 use crate::brokers::artemis::connection::{Connection, NODE_ATTEMPTS};
 use crate::brokers::artemis::core::code;
@@ -32,15 +32,15 @@ impl From<Error> for CoreError {
 
 impl Connection {
     /// See [`Client::open`] for `pause`.
-    pub async fn open_amqp(&self, pause: Duration) -> Result<Client, Fault> {
+    pub async fn open_amqp(&self, pause: Duration) -> Result<Client, BrokerError> {
         let (link, endpoint) = (self.link()?, &self.endpoint);
-        if let Some((at, fault)) = &*lock(&link.amqp_refusal)
+        if let Some((at, failure)) = &*lock(&link.amqp_refusal)
             && clock::now() - *at < REFUSAL_MEMORY
         {
-            return Err(fault.clone());
+            return Err(failure.clone());
         }
         for _ in 0..NODE_ATTEMPTS {
-            let fault = match Client::open(
+            let failure = match Client::open(
                 self.open_stream().await?,
                 &self.login.current(),
                 None,
@@ -58,19 +58,19 @@ impl Connection {
                     // A broker that is stopping does not answer either.
                     let is_up = link.read_start().await;
                     is_up.map_err(|error| self.management_fault(&error, "connect over AMQP"))?;
-                    Fault::setup(format!(
+                    BrokerError::setup(format!(
                         "{endpoint} does not speak AMQP, the only exact way to read or send an AMQP message; \
                          add AMQP to that acceptor's `protocols`"
                     ))
                 }
-                Err(Error::Refused { text, .. }) => Fault::setup(format!(
+                Err(Error::Refused { text, .. }) => BrokerError::setup(format!(
                     "{endpoint} takes no AMQP login, as {}; let that acceptor take the agent's login over AMQP",
                     printable(&text)
                 )),
-                Err(error) => return Err(self.fault(&error.into(), "connect over AMQP", "a role")),
+                Err(error) => return Err(self.error(&error.into(), "connect over AMQP", "a role")),
             };
-            *lock(&link.amqp_refusal) = Some((clock::now(), fault.clone()));
-            return Err(fault);
+            *lock(&link.amqp_refusal) = Some((clock::now(), failure.clone()));
+            return Err(failure);
         }
         Err(self.other_node_fault())
     }
@@ -82,7 +82,7 @@ impl Connection {
         queue: &str,
         filter: &str,
         largest: usize,
-    ) -> Result<Receiver, Fault> {
+    ) -> Result<Receiver, BrokerError> {
         let prefixes = (self.stripped_prefix(address).await?, self.stripped_prefix(queue).await?);
         // The broker takes what follows a `?` for options, and looks a queue up again by its bare name.
         let source = match (&*prefixes.0, &*prefixes.1) {
@@ -91,13 +91,13 @@ impl Connection {
             (prefix, _) => (address == queue).then(|| format!("{prefix}{queue}")),
         };
         let source = source.ok_or_else(|| {
-            Fault::setup(format!(
+            BrokerError::setup(format!(
                 "over AMQP the broker would take the name {queue:?} for another queue's; move the message to a queue with a plain name"
             ))
         })?;
         let browser = self.open_amqp(Duration::ZERO).await?.browse(&source, filter, largest).await;
         browser.map_err(|error| match error {
-            Error::Refused { is_unauthorized: false, text } => Fault::setup(format!(
+            Error::Refused { is_unauthorized: false, text } => BrokerError::setup(format!(
                 "{} refused to browse {queue:?} over AMQP ({}); use a client of the broker",
                 self.endpoint,
                 printable(&text)
@@ -106,7 +106,7 @@ impl Connection {
         })
     }
 
-    pub async fn send_over_amqp(&self, target: &str, queue: &str) -> Result<Sender, Fault> {
+    pub async fn send_over_amqp(&self, target: &str, queue: &str) -> Result<Sender, BrokerError> {
         let sender = self.open_amqp(Duration::ZERO).await?.sender(target).await;
         sender.map_err(|error| self.send_fault(&error.into(), queue))
     }

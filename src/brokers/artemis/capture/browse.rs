@@ -11,14 +11,14 @@ use super::queue_head::{QueueHeads, Request};
 use crate::brokers::artemis::address_settings::AddressSettings;
 use crate::brokers::artemis::connection::{Connection, Link};
 use crate::brokers::artemis::core::code;
-use crate::brokers::artemis::stats::Surveyor;
+use crate::brokers::artemis::stats::StatsReader;
 use crate::brokers::artemis::view::{self, CorrelationHeaders, Fields};
 use crate::brokers::health::{HealthSlot, PartHealth};
-use crate::brokers::{Browser, Fault};
-use crate::model::capture::sampler::{Look, Reach};
+use crate::brokers::{BrokerError, Browser};
+use crate::model::capture::sampler::{BrowseLimits, BrowseResult};
 use crate::model::explain::diagnostics::{Note, NoteKind, cause_and_remedy};
 use crate::model::observation::{Departure, Presence};
-use crate::model::stats::queue_snapshot::{QueueKind, QueueReading};
+use crate::model::stats::queue_snapshot::{QueueKind, QueueStats};
 use crate::model::{Micros, Name};
 use crate::protocols::core::CoreError;
 use crate::{clock, lock};
@@ -33,7 +33,7 @@ const DEFAULT_PAGE_SIZE: u64 = 200;
 enum Obstacle {
     MessageLimit,
     PurgedByBrowsing,
-    Refused(Fault),
+    Refused(BrokerError),
 }
 
 #[derive(Deserialize)]
@@ -49,7 +49,7 @@ type Found = HashMap<i64, (Fields, Micros, Presence)>;
 pub struct Messages {
     connection: Arc<Connection>,
     settings: Arc<AddressSettings>,
-    topology: Arc<Surveyor>,
+    topology: Arc<StatsReader>,
     correlation_headers: CorrelationHeaders,
     heads: QueueHeads,
     obstacles: Mutex<HashMap<Name, (Micros, Obstacle)>>,
@@ -60,7 +60,7 @@ impl Messages {
     pub fn new(
         connection: Arc<Connection>,
         settings: Arc<AddressSettings>,
-        topology: Arc<Surveyor>,
+        topology: Arc<StatsReader>,
         correlation_headers: CorrelationHeaders,
         health: HealthSlot,
     ) -> Self {
@@ -80,24 +80,24 @@ impl Messages {
         // Twice as long as the pause before the next try, so that a lasting refusal does not flicker.
         obstacles.retain(|_, (since, _)| clock::now() - *since < OBSTACLE_MEMORY * 2);
         let refusals = obstacles.iter().filter_map(|(address, (_, obstacle))| match obstacle {
-            Obstacle::Refused(fault) => Some((address, fault)),
+            Obstacle::Refused(failure) => Some((address, failure)),
             _ => None,
         });
         refusals
             .min_by_key(|(address, _)| *address)
-            .map_or(PartHealth::Working, |(_, fault)| PartHealth::Failing(fault.clone()))
+            .map_or(PartHealth::Working, |(_, failure)| PartHealth::Failing(failure.clone()))
     }
 
     fn set_obstacle(&self, address: &Name, obstacle: Option<Obstacle>) {
         let mut obstacles = lock(&self.obstacles);
         let before = obstacles.remove(address);
-        let bears_on_health = matches!(obstacle, Some(Obstacle::Refused(_)))
+        let affects_health = matches!(obstacle, Some(Obstacle::Refused(_)))
             || matches!(before, Some((_, Obstacle::Refused(_))));
         if let Some(obstacle) = obstacle.filter(|_| obstacles.len() < MAX_OBSTACLES) {
             obstacles.insert(address.clone(), (clock::now(), obstacle));
         }
         drop(obstacles);
-        if bears_on_health {
+        if affects_health {
             self.health.set(self.health());
         }
     }
@@ -107,10 +107,10 @@ impl Messages {
         &self,
         link: &Link,
         address: &Name,
-        queue: &QueueReading,
+        queue: &QueueStats,
         limit: usize,
         found: &mut Found,
-    ) -> Result<bool, Fault> {
+    ) -> Result<bool, BrokerError> {
         let obstacle = lock(&self.obstacles).get(address).cloned();
         if matches!(obstacle, Some((since, Obstacle::Refused(_))) if clock::now() - since < OBSTACLE_MEMORY)
         {
@@ -128,15 +128,15 @@ impl Messages {
             Err(CoreError::ConsumerClosed | CoreError::Management(_)) => return Ok(false),
             Err(error) if error.has_code(code::NO_SUCH_QUEUE) => return Ok(false),
             Err(error) => {
-                let fault = self.connection.fault(
+                let failure = self.connection.error(
                     &error,
                     &format!("browse {:?}", queue.name),
                     "browse on that address",
                 );
-                if !fault.needs_a_person {
-                    return Err(fault);
+                if !failure.needs_a_person {
+                    return Err(failure);
                 }
-                self.set_obstacle(address, Some(Obstacle::Refused(fault)));
+                self.set_obstacle(address, Some(Obstacle::Refused(failure)));
                 return Ok(false);
             }
         };
@@ -146,7 +146,7 @@ impl Messages {
     }
 
     /// Returns whether every message in delivery could be read.
-    async fn list_in_delivery(&self, link: &Link, queue: &QueueReading, found: &mut Found) -> bool {
+    async fn list_in_delivery(&self, link: &Link, queue: &QueueStats, found: &mut Found) -> bool {
         let listed = link
             .json::<Vec<Holder>>(
                 &format!("queue.{}", queue.name),
@@ -181,27 +181,25 @@ impl Messages {
         &self,
         link: &Link,
         address: &Name,
-        queue: &QueueReading,
+        queue: &QueueStats,
         found: Found,
-        look: &mut Look,
-    ) -> Result<(), Fault> {
+        browse: &mut BrowseResult,
+    ) -> Result<(), BrokerError> {
         for (mut fields, seen_at, presence) in found.into_values() {
             if let Some(origin) = &fields.origin.address {
                 // Only the origin's settings can reveal that this address takes its dead letters.
-                if !queue.kind.holds_remains() {
+                if !queue.kind.is_dlq() {
                     self.settings.of(origin).await?;
                 }
-                if self.settings.graveyard(origin).is_some() {
+                if self.settings.dlq_kind(origin).is_some() {
                     // A replay keeps the timestamp of its first attempt.
                     (fields.timestamp, fields.is_replay) = (0, true);
                 }
             }
-            let Some(kind) = self
-                .settings
-                .graveyard(address)
-                .or(queue.kind.holds_remains().then_some(queue.kind))
+            let Some(kind) =
+                self.settings.dlq_kind(address).or(queue.kind.is_dlq().then_some(queue.kind))
             else {
-                look.messages.push(fields.into_sighting(
+                browse.messages.push(fields.into_event(
                     address.clone(),
                     link.node_hash,
                     seen_at,
@@ -209,7 +207,7 @@ impl Messages {
                 ));
                 continue;
             };
-            look.is_exhaustive = false;
+            browse.is_exhaustive = false;
             let departure = match fields.origin.expired_at {
                 Some(_) if kind == QueueKind::Expiry => Departure::Expired { at: seen_at },
                 _ => Departure::DeadLettered {
@@ -218,7 +216,7 @@ impl Messages {
                     message_id: Some(fields.broker_id.to_string().into()),
                 },
             };
-            look.remains.extend(
+            browse.is_dlq.extend(
                 fields.origin.broker_id.map(|id| (view::locator(link.node_hash, id), departure)),
             );
         }
@@ -234,27 +232,29 @@ fn session_of(consumer_name: &str) -> Option<&str> {
 
 #[async_trait]
 impl Browser for Messages {
-    async fn look(
+    async fn browse(
         &self,
         address: &Name,
-        queue: &QueueReading,
-        reach: Reach,
-    ) -> Result<Look, Fault> {
+        queue: &QueueStats,
+        limits: BrowseLimits,
+    ) -> Result<BrowseResult, BrokerError> {
         let link = self.connection.link()?;
         let counters = &queue.counters;
         if self.settings.of(address).await?.limits_message_count() {
             self.set_obstacle(address, Some(Obstacle::MessageLimit));
-            return Ok(Look::default());
+            return Ok(BrowseResult::default());
         }
         let mut found = Found::default();
         let mut saw_all_waiting = counters.waiting() == 0;
         if queue.is_unsafe_to_browse {
             self.set_obstacle(address, Some(Obstacle::PurgedByBrowsing));
-        } else if reach.waiting > 0 {
-            saw_all_waiting = self.browse(&link, address, queue, reach.waiting, &mut found).await?;
+        } else if limits.waiting > 0 {
+            saw_all_waiting =
+                self.browse(&link, address, queue, limits.waiting, &mut found).await?;
         }
         // After the browse, so that a message that is delivered meanwhile is still found.
-        let was_listed = reach.in_delivery && self.list_in_delivery(&link, queue, &mut found).await;
+        let was_listed =
+            limits.in_delivery && self.list_in_delivery(&link, queue, &mut found).await;
         if !was_listed && counters.consumers > 0 && !found.is_empty() {
             // A paged message looks undelivered to a browser even while a consumer has it.
             if link.attribute(&format!("address.{address}"), "paging").await != Ok(false) {
@@ -266,9 +266,9 @@ impl Browser for Messages {
         }
         let is_exhaustive =
             saw_all_waiting && (was_listed || counters.in_delivery == 0) && counters.scheduled == 0;
-        let mut look = Look { is_exhaustive, ..Look::default() };
-        self.describe(&link, address, queue, found, &mut look).await?;
-        Ok(look)
+        let mut browse = BrowseResult { is_exhaustive, ..BrowseResult::default() };
+        self.describe(&link, address, queue, found, &mut browse).await?;
+        Ok(browse)
     }
 
     fn obstacle(&self, address: &str) -> Option<Note> {
@@ -284,7 +284,7 @@ impl Browser for Messages {
                  closing a browser can trigger the purge",
                 "none is needed to see the requests that consumers hold",
             ),
-            Obstacle::Refused(fault) => cause_and_remedy(&fault.message),
+            Obstacle::Refused(failure) => cause_and_remedy(&failure.message),
         };
         Some(Note::new(NoteKind::NotSampled, message, remedy))
     }

@@ -11,14 +11,14 @@ use crate::brokers::artemis::core::consumer::{Arrival, Consumer, Received};
 use crate::brokers::artemis::core::session::FIRST_CONSUMER_ID;
 use crate::brokers::artemis::{OWN_PREFIX, selector, view};
 use crate::brokers::health::{HealthSlot, PartHealth};
-use crate::brokers::{Collected, Fault, Notifications, Subscription};
+use crate::brokers::{BrokerError, Collected, Notifications, Subscription};
 use crate::clock;
 use crate::model::capture::responders::consumer_name;
-use crate::model::capture::sampler::Interest;
+use crate::model::capture::sampler::WatchList;
 use crate::model::flow::ReplyKind;
 use crate::model::observation::Notification;
 use crate::model::route::RouteRules;
-use crate::model::time_bounds::Moment;
+use crate::model::time_bounds::TimeBounds;
 use crate::model::{Micros, Name};
 use crate::protocols::core::message::Value;
 use crate::protocols::core::packet::TemporaryQueue;
@@ -77,7 +77,7 @@ impl Listener {
 }
 
 impl Shared {
-    async fn open(&self, filter: &str) -> Result<Feed, Fault> {
+    async fn open(&self, filter: &str) -> Result<Feed, BrokerError> {
         let link = self.connection.link()?;
         let (address, name) = (
             &link.notification_address,
@@ -92,7 +92,7 @@ impl Shared {
         };
         let asked_at = clock::now();
         let subscribed =
-            link.browsing.subscribe(queue, WINDOW).await.map_err(|error| self.fault(&error));
+            link.browsing.subscribe(queue, WINDOW).await.map_err(|error| self.error(&error));
         if self.subscribed_over.swap(link.number, Ordering::Relaxed) != link.number {
             self.health.set(PartHealth::Starting);
         }
@@ -105,20 +105,20 @@ impl Shared {
         })
     }
 
-    fn fault(&self, error: &CoreError) -> Fault {
+    fn error(&self, error: &CoreError) -> BrokerError {
         let address = self
             .connection
             .link()
             .map_or("activemq.notifications".into(), |link| link.notification_address.clone());
-        let rights =
+        let permissions =
             format!("createNonDurableQueue, deleteNonDurableQueue and consume on {address}");
-        self.connection.fault(error, "read notifications", &rights)
+        self.connection.error(error, "read notifications", &permissions)
     }
 }
 
 #[async_trait]
 impl Notifications for Listener {
-    async fn subscribe(&self, rules: &RouteRules) -> Result<Box<dyn Subscription>, Fault> {
+    async fn subscribe(&self, rules: &RouteRules) -> Result<Box<dyn Subscription>, BrokerError> {
         let consumers = self.shared.open(&consumer_filter(rules)).await?;
         Ok(Box::new(Feeds {
             shared: self.shared.clone(),
@@ -186,10 +186,10 @@ impl Feed {
             "BINDING_REMOVED" => Notification::QueueDeleted { address, at },
             "MESSAGE_DELIVERED" => {
                 let sender_clock = number("_AMQ_NotifTimestamp").map(Micros::millis);
-                let at = Moment {
+                let at = TimeBounds {
                     earliest: Some(self.caught_up_to.min(at)),
                     sender_clock,
-                    ..Moment::seen_at(at)
+                    ..TimeBounds::seen_at(at)
                 };
                 Notification::Delivered { address, locator: locator()?, at }
             }
@@ -220,19 +220,19 @@ fn fitting<'a>(names: impl Iterator<Item = &'a Name>) -> Vec<&'a Name> {
 
 #[async_trait]
 impl Subscription for Feeds {
-    async fn follow(&mut self, interest: &Interest) -> Result<(), Fault> {
+    async fn follow(&mut self, watch_list: &WatchList) -> Result<(), BrokerError> {
         let temporary = fitting(
-            interest
+            watch_list
                 .replies
                 .iter()
                 .filter(|(_, kind)| **kind == ReplyKind::Temporary)
                 .map(|(name, _)| name),
         );
-        let routes = fitting(interest.routes.iter());
+        let routes = fitting(watch_list.routes.iter());
         let wanted: BTreeSet<Name> =
             temporary.iter().chain(&routes).map(|name| (*name).clone()).collect();
         // A filter with a few names too many is cheaper to keep than to replace.
-        if interest.all_temporary == self.follows_all_temporary
+        if watch_list.all_temporary == self.follows_all_temporary
             && wanted.is_subset(&self.followed)
             && (!temporary.is_empty() || wanted == self.followed)
         {
@@ -246,7 +246,7 @@ impl Subscription for Feeds {
         });
         let on_routes = selector::is_one_of(ADDRESS, routes.iter().map(|name| &***name))
             .map(|names| format!("(_AMQ_NotifType = 'MESSAGE_EXPIRED' AND {names})"));
-        let on_all_temporary = interest.all_temporary.then(|| {
+        let on_all_temporary = watch_list.all_temporary.then(|| {
             format!(
                 "(_AMQ_NotifType = 'BINDING_REMOVED' AND _AMQ_Distance = 0 AND {})",
                 selector::is_temporary(ADDRESS)
@@ -261,13 +261,13 @@ impl Subscription for Feeds {
             Some(self.shared.open(&selector::any(conditions)).await?)
         };
         if let Some(mut old) = std::mem::replace(&mut self.messages, new) {
-            old.catch_up(&mut self.early).await.map_err(|error| self.shared.fault(&error))?;
+            old.catch_up(&mut self.early).await.map_err(|error| self.shared.error(&error))?;
         }
-        (self.followed, self.follows_all_temporary) = (wanted, interest.all_temporary);
+        (self.followed, self.follows_all_temporary) = (wanted, watch_list.all_temporary);
         Ok(())
     }
 
-    async fn collect(&mut self) -> Result<Collected, Fault> {
+    async fn collect(&mut self) -> Result<Collected, BrokerError> {
         let mut notifications = std::mem::take(&mut self.early);
         let caught_up = async {
             if let Some(feed) = &mut self.messages {
@@ -278,7 +278,7 @@ impl Subscription for Feeds {
         let is_unbroken = self
             .shared
             .health
-            .record(caught_up.await.map_err(|error| self.shared.fault(&error)))?;
+            .record(caught_up.await.map_err(|error| self.shared.error(&error)))?;
         Ok(Collected {
             notifications,
             caught_up_to: is_unbroken.then_some(self.consumers.caught_up_to),

@@ -16,7 +16,7 @@ use crate::brokers::artemis::core::browser::Browser;
 use crate::brokers::artemis::rows;
 use crate::brokers::artemis::view::{CorrelationHeaders, Fields};
 use crate::model::observation::Presence;
-use crate::model::stats::queue_snapshot::QueueReading;
+use crate::model::stats::queue_snapshot::QueueStats;
 use crate::model::{Micros, Name};
 use crate::protocols::{amqp10, core};
 use crate::{clock, lock};
@@ -69,7 +69,7 @@ pub struct QueueHeads {
 /// One look into one queue.
 pub struct Request<'a> {
     pub address: &'a str,
-    pub queue: &'a QueueReading,
+    pub queue: &'a QueueStats,
     pub limit: usize,
     /// The address's `management-browse-page-size`.
     pub page_size: u64,
@@ -248,7 +248,7 @@ impl QueueHeads {
         let mut receiver =
             match self.connection.browse_over_amqp(request.address, name, &filter, 0).await {
                 Ok(receiver) => receiver,
-                Err(fault) => return fault.needs_a_person.then_some(true),
+                Err(error) => return error.needs_a_person.then_some(true),
             };
         receiver.set_credit(count as u32);
         let mut received = 0;

@@ -13,7 +13,7 @@ use super::room::Room;
 use super::routes::Route;
 use super::targets::CheckedTarget;
 use super::{ArtemisDlq, filters};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::artemis::selector;
 use crate::brokers::repair::{Batch, Journal};
 use crate::model::Name;
@@ -47,14 +47,14 @@ struct Shortfall {
     /// Missing if the call failed, and there is no telling how far it got.
     acted: Option<u64>,
     /// Why it failed, if it did.
-    failure: Option<Fault>,
+    failure: Option<BrokerError>,
 }
 
 pub async fn apply(
     dlq: &ArtemisDlq,
     batch: &Batch<'_>,
     journal: &mut dyn Journal,
-) -> Result<(), Fault> {
+) -> Result<(), BrokerError> {
     let node = dlq.node();
     if batch.is_archived {
         // Only Core shows whole messages.
@@ -71,7 +71,7 @@ pub async fn apply(
 }
 
 impl<'a> Run<'a> {
-    async fn all_parts(&mut self) -> Result<(), Fault> {
+    async fn all_parts(&mut self) -> Result<(), BrokerError> {
         let scanned_ids = self.dlq.0.scanned_ids.get(&self.scan_key());
         let (gone, rest): (Vec<&Item>, Vec<&Item>) = self.batch.items.iter().partition(|item| {
             scanned_ids.as_ref().is_some_and(|ids| ids.binary_search(&item.id).is_err())
@@ -131,7 +131,7 @@ impl<'a> Run<'a> {
     }
 
     /// Notes the handles of the messages that are scheduled or in delivery, and returns their ids.
-    async fn list_held(&mut self) -> Result<HashSet<i64>, Fault> {
+    async fn list_held(&mut self) -> Result<HashSet<i64>, BrokerError> {
         let source = self.batch.source;
         // The batch has the counters from the job's start.
         let counters = if self.batch.action.may_destroy() {
@@ -161,7 +161,7 @@ impl<'a> Run<'a> {
     async fn read_rooms(
         &mut self,
         items: &mut Vec<&'a Item>,
-    ) -> Result<HashMap<Name, Room>, Fault> {
+    ) -> Result<HashMap<Name, Room>, BrokerError> {
         let targets: HashSet<&Name> = items.iter().filter_map(|it| it.target.as_ref()).collect();
         let mut rooms = HashMap::default();
         for name in targets {
@@ -184,7 +184,7 @@ impl<'a> Run<'a> {
         &mut self,
         items: &[&'a Item],
         rooms: HashMap<Name, Room>,
-    ) -> Result<Part<'a>, Fault> {
+    ) -> Result<Part<'a>, BrokerError> {
         let Batch { action, source, filter, is_archived, .. } = *self.batch;
         let mut part = Part::new(action, items, self.uses_handles);
         part.rooms = rooms;
@@ -226,7 +226,10 @@ impl<'a> Run<'a> {
     }
 
     /// Which of these messages wait in the queue.
-    async fn find_present(&mut self, items: &[&Item]) -> Result<(HashSet<i64>, ScanEnd), Fault> {
+    async fn find_present(
+        &mut self,
+        items: &[&Item],
+    ) -> Result<(HashSet<i64>, ScanEnd), BrokerError> {
         let mut unseen: HashMap<i64, &Item> = items.iter().map(|item| (item.id, *item)).collect();
         let mut present = HashSet::default();
         let mut met = Vec::new();
@@ -248,7 +251,7 @@ impl<'a> Run<'a> {
         Ok((present, end))
     }
 
-    async fn act(&mut self, calls: Vec<Call<'_>>) -> Result<(), Fault> {
+    async fn act(&mut self, calls: Vec<Call<'_>>) -> Result<(), BrokerError> {
         let mut shortfalls: Vec<Shortfall> = Vec::new();
         for (index, call) in calls.iter().enumerate() {
             let has_failed = shortfalls.last().is_some_and(|last| last.failure.is_some());
@@ -261,7 +264,10 @@ impl<'a> Run<'a> {
     }
 
     /// The queue that the call moves its messages to, if it is a move, or why it must wait.
-    async fn destination(&mut self, call: &Call<'_>) -> Result<Result<Option<Name>, Name>, Fault> {
+    async fn destination(
+        &mut self,
+        call: &Call<'_>,
+    ) -> Result<Result<Option<Name>, Name>, BrokerError> {
         let action = self.batch.action;
         if !action.may_destroy() {
             return Ok(match self.checked(call).map(|checked| checked.route) {
@@ -285,7 +291,7 @@ impl<'a> Run<'a> {
     }
 
     /// If the answer is lost, the call's messages are left begun and with no outcome.
-    async fn make_call(&mut self, call: &Call<'_>) -> Result<Option<Shortfall>, Fault> {
+    async fn make_call(&mut self, call: &Call<'_>) -> Result<Option<Shortfall>, BrokerError> {
         let Batch { action, source, .. } = *self.batch;
         let ids = || call.ids.iter().copied();
         let destination = match self.destination(call).await? {
@@ -320,7 +326,7 @@ impl<'a> Run<'a> {
             }
             Err(error) => error,
         };
-        let fault = self.node.fault(&error, &format!("{action} messages of {:?}", source.name));
+        let failure = self.node.error(&error, &format!("{action} messages of {:?}", source.name));
         let says = |code| matches!(&error, CoreError::Management(text) if text.contains(code));
         if says(NO_SUCH_QUEUE) {
             let queue = call.target.or(destination.as_ref()).map_or("", |name| name);
@@ -330,24 +336,24 @@ impl<'a> Run<'a> {
         }
         if says(ADDRESS_FULL) && call.filter.is_none() {
             self.record_all(ids(), &ItemOutcome::Skipped(HIDDEN.into()));
-            return Err(fault);
+            return Err(failure);
         }
-        if !matches!(error, CoreError::Management(_) | CoreError::ConsoleRefused(_)) {
-            return Err(fault);
+        if !matches!(error, CoreError::Management(_) | CoreError::JolokiaRefused(_)) {
+            return Err(failure);
         }
         let added = self.added_to(refusing).await?.zip(added_before);
         let acted = added.map(|(after, before)| after.saturating_sub(before));
-        Ok(Some(Shortfall { ids: call.ids.clone(), acted, failure: Some(fault) }))
+        Ok(Some(Shortfall { ids: call.ids.clone(), acted, failure: Some(failure) }))
     }
 
     /// A move that fails does not say how far it got. Its target's counter does.
-    async fn added_to(&mut self, target: Option<&Name>) -> Result<Option<u64>, Fault> {
+    async fn added_to(&mut self, target: Option<&Name>) -> Result<Option<u64>, BrokerError> {
         let Some(target) = target else { return Ok(None) };
         Ok(self.node.row(target).await?.map(|row| row.counters().added))
     }
 
     /// Reads the queue again, to tell on which messages the calls have acted.
-    async fn settle(&mut self, shortfalls: Vec<Shortfall>) -> Result<(), Fault> {
+    async fn settle(&mut self, shortfalls: Vec<Shortfall>) -> Result<(), BrokerError> {
         if shortfalls.is_empty() {
             return Ok(());
         }
@@ -361,7 +367,7 @@ impl<'a> Run<'a> {
                 match (shortfall.outcome(absent, present.contains(id), &end), &end) {
                     (Some(known), _) => self.journal.record(*id, known),
                     (None, ScanEnd::Partial(why)) if outcome.is_ok() => {
-                        outcome = Err(Fault::outage(format!(
+                        outcome = Err(BrokerError::outage(format!(
                             "the broker acted on only some messages of a call, and which cannot be told: {why}"
                         )));
                     }
@@ -381,8 +387,8 @@ impl Shortfall {
         let acted =
             self.acted.map(|acted| if self.failure.is_some() { acted.min(absent) } else { acted });
         match (acted, &self.failure, end) {
-            (_, Some(fault), _) if is_present => {
-                Some(ItemOutcome::Deferred((*fault.message).into()))
+            (_, Some(failure), _) if is_present => {
+                Some(ItemOutcome::Deferred((*failure.message).into()))
             }
             (Some(0), _, ScanEnd::Partial(why)) if !is_present => {
                 Some(ItemOutcome::Deferred((**why).into()))
@@ -396,8 +402,8 @@ impl Shortfall {
     }
 }
 
-fn too_many(acted: u64, size: u64) -> Fault {
-    Fault::input(format!(
+fn too_many(acted: u64, size: u64) -> BrokerError {
+    BrokerError::input(format!(
         "the broker expired {} in place of {size}, as copies of them arrived during the call; look for those on the expiry address",
         counted(acted, "message")
     ))

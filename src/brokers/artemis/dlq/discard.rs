@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use serde_json::{Value as Json, json};
 
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::artemis::OWN_PREFIX;
 use crate::brokers::artemis::connection::Connection;
 use crate::brokers::artemis::core::management::REPLY_PREFIX;
@@ -24,8 +24,8 @@ pub struct DiscardQueues(Mutex<Option<(u64, Name)>>);
 impl DiscardQueues {
     /// Over Core the queue is temporary, so that a killed agent leaves nothing. Over Jolokia it lasts
     /// until it is released.
-    pub async fn get(&self, connection: &Connection) -> Result<DiscardQueue, Fault> {
-        let fault = |error| connection.management_fault(&error, "create a queue");
+    pub async fn get(&self, connection: &Connection) -> Result<DiscardQueue, BrokerError> {
+        let failure = |error| connection.management_fault(&error, "create a queue");
         let Ok(link) = connection.link() else {
             let name = format!("{OWN_PREFIX}discard.{}", uuid::Uuid::new_v4());
             let settings = json!({
@@ -40,7 +40,7 @@ impl DiscardQueues {
             let arguments = [settings.to_string().into()];
             let created =
                 control.operation::<Json>("broker", "createQueue(java.lang.String)", &arguments);
-            created.await.map_err(fault)?;
+            created.await.map_err(failure)?;
             return Ok(DiscardQueue { name: name.into(), is_temporary: false });
         };
         if let Some((_, name)) = lock(&self.0).clone().filter(|(number, _)| *number == link.number)
@@ -55,7 +55,7 @@ impl DiscardQueues {
             is_multicast: false,
             ring_size: 1,
         };
-        link.browsing.ask(Outgoing::CreateQueue(queue)).await.map_err(fault)?;
+        link.browsing.ask(Outgoing::CreateQueue(queue)).await.map_err(failure)?;
         *lock(&self.0) = Some((link.number, name.clone()));
         Ok(DiscardQueue { name, is_temporary: true })
     }

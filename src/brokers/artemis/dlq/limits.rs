@@ -1,7 +1,7 @@
 //! What a job on a queue runs into on Artemis.
 
 use super::node::NodeClient;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::repair::Limits;
 use crate::model::explain::plural::agreeing;
 use crate::model::repair::{Action, QueueState};
@@ -14,7 +14,7 @@ pub async fn find(
     queue: &QueueState,
     action: Action,
     passed_over: u64,
-) -> Result<Limits, Fault> {
+) -> Result<Limits, BrokerError> {
     let settings = node.settings_of(&queue.address).await?;
     let mut warnings = Vec::new();
     if node.is_paging(&queue.address).await? {
@@ -49,7 +49,7 @@ async fn check_paging_load(
     node: &NodeClient,
     queue: &QueueState,
     passed_over: u64,
-) -> Result<Option<String>, Fault> {
+) -> Result<Option<String>, BrokerError> {
     if passed_over == 0 {
         return Ok(None);
     }
@@ -60,7 +60,7 @@ async fn check_paging_load(
     let needed = each.saturating_mul(passed_over).saturating_mul(MEMORY_FACTOR);
     let megabytes = needed.div_ceil(1_000_000);
     if most > 0 && needed > most.saturating_sub(used).max(0).cast_unsigned() / 2 {
-        return Err(Fault::input(format!(
+        return Err(BrokerError::input(format!(
             "{} is paged to disk, and to get past the messages that stay the broker would load about {megabytes} MB \
              of them, more than half its free global-max-size; select from the head of the queue, with a limit and no filter or group, or raise that",
             queue.name

@@ -28,7 +28,7 @@ pub use self::node::NodeClient;
 use self::node::Recent;
 use self::routes::Route;
 use self::targets::{CheckedTarget, Verdict};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::repair::{
     Batch, DlqDiscovery, Journal, Limits, QueueMutator, QueueReader, ReplayMonitor, Transfer,
     Visitor,
@@ -36,7 +36,7 @@ use crate::brokers::repair::{
 use crate::clock;
 use crate::model::repair::{Action, MessageSummary, QueueState, ScanEnd, TargetCheck};
 use crate::model::stats::queue_snapshot::QueueKind;
-use crate::model::{Micros, Survey};
+use crate::model::{Micros, QueueSnapshot};
 
 /// How often discovery reads an address's settings again.
 const SETTINGS_MAX_AGE: Micros = Micros::minutes(30);
@@ -79,11 +79,11 @@ impl ArtemisDlq {
 
 #[async_trait]
 impl DlqDiscovery for ArtemisDlq {
-    async fn learn(&self, survey: &Survey, most: usize) -> Result<bool, Fault> {
+    async fn learn(&self, snapshot: &QueueSnapshot, most: usize) -> Result<bool, BrokerError> {
         let settings = &self.node().settings;
         let horizon = Some(clock::now() - SETTINGS_MAX_AGE);
         let lasting =
-            survey.addresses.iter().filter(|(_, reading)| reading.kind() != QueueKind::Temporary);
+            snapshot.addresses.iter().filter(|(_, reading)| reading.kind() != QueueKind::Temporary);
         let mut due: Vec<_> =
             lasting.filter(|(address, _)| settings.read_at(address) < horizon).collect();
         due.sort_by_key(|(_, reading)| {
@@ -104,7 +104,7 @@ impl DlqDiscovery for ArtemisDlq {
 
 #[async_trait]
 impl QueueReader for ArtemisDlq {
-    async fn queue(&self, name: &str) -> Result<Option<QueueState>, Fault> {
+    async fn queue(&self, name: &str) -> Result<Option<QueueState>, BrokerError> {
         self.node().queue(name).await
     }
 
@@ -113,7 +113,7 @@ impl QueueReader for ArtemisDlq {
         queue: &str,
         filter: Option<&str>,
         visit: Visitor<'_, MessageSummary>,
-    ) -> Result<ScanEnd, Fault> {
+    ) -> Result<ScanEnd, BrokerError> {
         origins::scan(self.node(), queue, filter, visit).await
     }
 }
@@ -125,7 +125,7 @@ impl QueueMutator for ArtemisDlq {
         queue: &QueueState,
         action: Action,
         passed_over: u64,
-    ) -> Result<Limits, Fault> {
+    ) -> Result<Limits, BrokerError> {
         let limits = limits::find(self.node(), queue, action, passed_over).await;
         // This ends a preview. The job, and the next preview, must see what has changed since.
         self.0.verdicts.clear();
@@ -134,11 +134,11 @@ impl QueueMutator for ArtemisDlq {
         limits
     }
 
-    async fn check_target(&self, transfer: &Transfer<'_>) -> Result<TargetCheck, Fault> {
+    async fn check_target(&self, transfer: &Transfer<'_>) -> Result<TargetCheck, BrokerError> {
         self.check(transfer).await
     }
 
-    async fn apply(&self, batch: &Batch<'_>, journal: &mut dyn Journal) -> Result<(), Fault> {
+    async fn apply(&self, batch: &Batch<'_>, journal: &mut dyn Journal) -> Result<(), BrokerError> {
         apply::apply(self, batch, journal).await
     }
 

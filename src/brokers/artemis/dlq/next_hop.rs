@@ -19,7 +19,7 @@ pub enum Disposal {
 
 /// One queue on one node.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Outlook {
+pub struct NextHop {
     pub when_dead: Disposal,
     /// The time to live that the address imposes, and what follows when it ends.
     pub when_expired: Option<(Micros, Disposal)>,
@@ -29,13 +29,13 @@ pub struct Outlook {
 /// `first_death` is the disposal on the node where the messages died, if this is another one.
 pub fn judge(
     queue: &str,
-    outlook: &Outlook,
+    next_hop: &NextHop,
     action: Action,
     has_consumers: bool,
     first_death: Option<&Disposal>,
 ) -> Result<Vec<String>, String> {
     let mut notes = Vec::new();
-    if let Some((time_to_live, disposal)) = &outlook.when_expired {
+    if let Some((time_to_live, disposal)) = &next_hop.when_expired {
         let expires =
             format!("the queue {queue} expires messages after {}", time_to_live.to_words());
         let discards = match disposal {
@@ -53,7 +53,7 @@ pub fn judge(
             Some(why) => return Err(format!("{expires} and would then discard it, as {why}")),
         }
     }
-    let why = match &outlook.when_dead {
+    let why = match &next_hop.when_dead {
         Disposal::Kept => return Ok(notes),
         Disposal::NoAddress => "it has no dead-letter address".to_owned(),
         Disposal::NoQueue(address) => {
@@ -62,7 +62,7 @@ pub fn judge(
     };
     // Having no dead-letter address at all is a choice. The other two are mistakes.
     let is_mistake =
-        outlook.when_dead != Disposal::NoAddress || first_death == Some(&Disposal::Kept);
+        next_hop.when_dead != Disposal::NoAddress || first_death == Some(&Disposal::Kept);
     if action == Action::Replay && is_mistake {
         return Err(format!("the queue {queue} would discard it if it failed again, as {why}"));
     }
@@ -78,13 +78,13 @@ pub fn judge(
 mod tests {
     use super::*;
 
-    fn replay(outlook: &Outlook, has_consumers: bool) -> Result<usize, String> {
-        judge("q", outlook, Action::Replay, has_consumers, None).map(|notes| notes.len())
+    fn replay(next_hop: &NextHop, has_consumers: bool) -> Result<usize, String> {
+        judge("q", next_hop, Action::Replay, has_consumers, None).map(|notes| notes.len())
     }
 
     #[test]
     fn an_expiry_that_discards_stops_a_replay_unless_consumers_have_an_hour() {
-        let expiring = |minutes, disposal| Outlook {
+        let expiring = |minutes, disposal| NextHop {
             when_dead: Disposal::Kept,
             when_expired: Some((Micros::minutes(minutes), disposal)),
         };
@@ -96,7 +96,7 @@ mod tests {
 
     #[test]
     fn no_dead_letter_address_is_a_note_unless_the_first_death_had_one() {
-        let dying = |when_dead| Outlook { when_dead, when_expired: None };
+        let dying = |when_dead| NextHop { when_dead, when_expired: None };
         assert_eq!(replay(&dying(Disposal::Kept), true), Ok(0));
         assert_eq!(replay(&dying(Disposal::NoAddress), true), Ok(1));
         assert!(replay(&dying(Disposal::NoQueue("d".into())), true).is_err());

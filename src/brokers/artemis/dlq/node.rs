@@ -9,7 +9,7 @@ use serde_json::{Map, Value as Json};
 use tokio::time::Instant;
 
 use super::routes::bridged_node;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::artemis::address_settings::{AddressSettings, Settings};
 use crate::brokers::artemis::connection::Connection;
 use crate::brokers::artemis::listing::{self, QueueRow};
@@ -54,8 +54,8 @@ impl<T: Clone> Recent<T> {
     pub async fn get_or(
         &self,
         key: &str,
-        read: impl Future<Output = Result<T, Fault>>,
-    ) -> Result<T, Fault> {
+        read: impl Future<Output = Result<T, BrokerError>>,
+    ) -> Result<T, BrokerError> {
         if let Some(known) = self.get(key) {
             return Ok(known);
         }
@@ -87,7 +87,7 @@ impl NodeClient {
         self.recent_rows.clear();
     }
 
-    pub fn fault(&self, error: &CoreError, action: &str) -> Fault {
+    pub fn error(&self, error: &CoreError, action: &str) -> BrokerError {
         self.connection.management_fault(error, action)
     }
 
@@ -95,12 +95,12 @@ impl NodeClient {
         &self,
         resource: &str,
         name: &str,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, BrokerError> {
         let read = self.connection.control()?.attribute(resource, name).await;
-        read.map_err(|error| self.fault(&error, &format!("read {name} of {resource:?}")))
+        read.map_err(|error| self.error(&error, &format!("read {name} of {resource:?}")))
     }
 
-    pub async fn is_paging(&self, address: &str) -> Result<bool, Fault> {
+    pub async fn is_paging(&self, address: &str) -> Result<bool, BrokerError> {
         self.attribute(&format!("address.{address}"), "paging").await
     }
 
@@ -111,54 +111,54 @@ impl NodeClient {
         })
     }
 
-    pub async fn settings_of(&self, address: &str) -> Result<Settings, Fault> {
+    pub async fn settings_of(&self, address: &str) -> Result<Settings, BrokerError> {
         self.recent_settings.get_or(address, self.settings.read(address)).await
     }
 
-    pub async fn row(&self, name: &str) -> Result<Option<QueueRow>, Fault> {
+    pub async fn row(&self, name: &str) -> Result<Option<QueueRow>, BrokerError> {
         if name.len() > LONGEST_NAME {
             return Ok(None);
         }
         let row = listing::row_named(&*self.connection.control()?, name).await;
-        row.map_err(|error| self.fault(&error, "list queues"))
+        row.map_err(|error| self.error(&error, "list queues"))
     }
 
     /// The queues in which messages wait for the cluster's bridges.
-    pub async fn bridges(&self) -> Result<Vec<QueueRow>, Fault> {
+    pub async fn bridges(&self) -> Result<Vec<QueueRow>, BrokerError> {
         let rows = listing::queues_containing(&*self.connection.control()?, ".sf.").await;
-        let rows = rows.map_err(|error| self.fault(&error, "list queues"))?;
+        let rows = rows.map_err(|error| self.error(&error, "list queues"))?;
         Ok(rows.into_iter().filter(|row| bridged_node(&row.name).is_some()).collect())
     }
 
-    pub async fn rows_on(&self, address: &str) -> Result<Vec<QueueRow>, Fault> {
+    pub async fn rows_on(&self, address: &str) -> Result<Vec<QueueRow>, BrokerError> {
         let rows = listing::queues_where(&*self.connection.control()?, "address", address).await;
-        rows.map_err(|error| self.fault(&error, "list queues"))
+        rows.map_err(|error| self.error(&error, "list queues"))
     }
 
     /// The queues of an address. Their counters may be two seconds old.
-    pub async fn recent_rows_on(&self, address: &str) -> Result<Arc<[QueueRow]>, Fault> {
+    pub async fn recent_rows_on(&self, address: &str) -> Result<Arc<[QueueRow]>, BrokerError> {
         let read = async { Ok(self.rows_on(address).await?.into()) };
         self.recent_rows.get_or(address, read).await
     }
 
     /// Whether reading a queue again and again does it no harm.
-    pub async fn may_read_often(&self, queue: &QueueRow) -> Result<bool, Fault> {
+    pub async fn may_read_often(&self, queue: &QueueRow) -> Result<bool, BrokerError> {
         Ok(queue.purge_on_no_consumers.0 == 0
             && !self.settings_of(&queue.address).await?.limits_message_count())
     }
 
     /// The queue, with the hazards that its address's settings add to its own.
-    pub async fn state_of(&self, row: &QueueRow) -> Result<QueueState, Fault> {
+    pub async fn state_of(&self, row: &QueueRow) -> Result<QueueState, BrokerError> {
         let mut queue = row.state();
         let settings = self.settings_of(&queue.address).await?;
         queue.hazard = queue.hazard.or(settings.has_full_policy("DROP").then_some(DROPS));
         queue.caveat = settings.has_full_policy("FAIL").then_some(FAILS);
-        let kind = self.settings.graveyard(&queue.address).or(self.settings.graveyard(&queue.name));
+        let kind = self.settings.dlq_kind(&queue.address).or(self.settings.dlq_kind(&queue.name));
         queue.kind = kind.unwrap_or(queue.kind);
         Ok(queue)
     }
 
-    pub async fn queue(&self, name: &str) -> Result<Option<QueueState>, Fault> {
+    pub async fn queue(&self, name: &str) -> Result<Option<QueueState>, BrokerError> {
         match self.row(name).await? {
             Some(row) => self.state_of(&row).await.map(Some),
             None => Ok(None),
@@ -166,13 +166,13 @@ impl NodeClient {
     }
 
     /// An element is missing if the listing has cut it.
-    pub async fn scheduled(&self, queue: &str) -> Result<Vec<Option<Fields>>, Fault> {
+    pub async fn scheduled(&self, queue: &str) -> Result<Vec<Option<Fields>>, BrokerError> {
         let elements: Vec<Element> = self.list(queue, "listScheduledMessagesAsJSON").await?;
         Ok(elements.iter().map(read_element).collect())
     }
 
     /// The same for the messages that consumers hold.
-    pub async fn in_delivery(&self, queue: &str) -> Result<Vec<Option<Fields>>, Fault> {
+    pub async fn in_delivery(&self, queue: &str) -> Result<Vec<Option<Fields>>, BrokerError> {
         #[derive(serde::Deserialize)]
         struct Consumer {
             elements: Vec<Element>,
@@ -181,10 +181,14 @@ impl NodeClient {
         Ok(consumers.iter().flat_map(|consumer| &consumer.elements).map(read_element).collect())
     }
 
-    async fn list<T: DeserializeOwned>(&self, queue: &str, operation: &str) -> Result<T, Fault> {
+    async fn list<T: DeserializeOwned>(
+        &self,
+        queue: &str,
+        operation: &str,
+    ) -> Result<T, BrokerError> {
         let listed =
             self.connection.control()?.json(&format!("queue.{queue}"), operation, &[]).await;
-        listed.map_err(|error| self.fault(&error, &format!("list the messages of {queue:?}")))
+        listed.map_err(|error| self.error(&error, &format!("list the messages of {queue:?}")))
     }
 }
 

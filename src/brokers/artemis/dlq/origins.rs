@@ -11,7 +11,7 @@ use foldhash::HashMap;
 
 use super::node::NodeClient;
 use super::routes::bridged_node;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::artemis::OWN_PREFIX;
 use crate::brokers::artemis::address_settings::Settings;
 use crate::brokers::artemis::listing::QueueRow;
@@ -47,7 +47,7 @@ pub async fn scan(
     queue: &str,
     filter: Option<&str>,
     visit: Visitor<'_, MessageSummary>,
-) -> Result<ScanEnd, Fault> {
+) -> Result<ScanEnd, BrokerError> {
     let address = node.row(queue).await?.map_or_else(|| queue.into(), |row| row.address);
     let mut origins = Origins { node, address, lookups: HashMap::default() };
     let mut visited: Vec<i64> = Vec::new();
@@ -92,12 +92,12 @@ impl Origins<'_> {
         let address = summary.origin.address.as_ref()?;
         let is_doubtful = was_bridged(summary)
             || (summary.expired_at.is_some()
-                && self.node.settings.graveyard(&self.address) == Some(QueueKind::DeadLetter));
+                && self.node.settings.dlq_kind(&self.address) == Some(QueueKind::DeadLetter));
         let may_ask = self.lookups.len() < MAX_LOOKUPS;
         (is_doubtful && may_ask && !self.lookups.contains_key(address)).then(|| address.clone())
     }
 
-    async fn look_up(&mut self, address: Name) -> Result<(), Fault> {
+    async fn look_up(&mut self, address: Name) -> Result<(), BrokerError> {
         let settings = self.node.settings.of(&address).await?;
         let queue = if self.node.may_be_clustered() {
             intended_queue(&address, &self.node.recent_rows_on(&address).await?)

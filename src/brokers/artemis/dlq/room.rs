@@ -4,7 +4,7 @@
 //! hide the call's messages until it restarts. So no call is given more than is sure to fit.
 
 use super::node::NodeClient;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::model::message::Message;
 
 /// The broker's estimate of a message's memory is below this, plus `BYTES_PER_CHARACTER`.
@@ -20,7 +20,7 @@ pub struct Room {
 impl Room {
     pub const UNLIMITED: Self = Self { bytes: i64::MAX, messages: i64::MAX };
 
-    pub async fn read(node: &NodeClient, address: &str) -> Result<Self, Fault> {
+    pub async fn read(node: &NodeClient, address: &str) -> Result<Self, BrokerError> {
         let settings = node.settings_of(address).await?;
         let resource = &format!("address.{address}");
         let is_fail = |policy: &Option<String>| policy.as_deref() == Some("FAIL");

@@ -10,7 +10,7 @@ use foldhash::HashSet;
 use serde_json::{Value as Json, json};
 
 use super::node::NodeClient;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::artemis::connection::Link;
 use crate::brokers::artemis::core::consumer::Received;
 use crate::brokers::artemis::{OWN_PREFIX, selector};
@@ -61,7 +61,7 @@ pub async fn find(
     listed: &[Arc<NodeClient>],
     target: &QueueState,
     consumers_elsewhere: u64,
-) -> Result<Route, Fault> {
+) -> Result<Route, BrokerError> {
     let name = &target.name;
     let has_consumers = target.counters.consumers > 0;
     if has_consumers || !local.may_be_clustered() {
@@ -94,7 +94,7 @@ pub async fn find(
                 return Ok(remote(local, name, bridge, Some(node.clone())).await);
             }
             Some(_) => {
-                return Err(Fault::outage(format!(
+                return Err(BrokerError::outage(format!(
                     "the consumer of {name} is on {}, and the cluster's bridge from {} to that node is down; try again when it is up",
                     node.connection.endpoint, local.connection.endpoint
                 )));
@@ -110,7 +110,7 @@ pub async fn find(
         };
         let consumed = bindings_with_consumers(&link, target, &unlisted).await;
         let consumed =
-            consumed.map_err(|error| local.fault(&error, "list other nodes' consumers"))?;
+            consumed.map_err(|error| local.error(&error, "list other nodes' consumers"))?;
         for node_id in unlisted.iter().filter(|id| consumed.contains(&format!("{name}{id}"))) {
             match bridge_to(local, node_id).await? {
                 Some(bridge) if bridge.counters.consumers > 0 => {
@@ -135,7 +135,7 @@ fn no_bridge(queue: &str) -> Name {
     .into()
 }
 
-async fn bridge_to(local: &NodeClient, node_id: &str) -> Result<Option<QueueState>, Fault> {
+async fn bridge_to(local: &NodeClient, node_id: &str) -> Result<Option<QueueState>, BrokerError> {
     let rows = local.bridges().await?;
     match rows.iter().find(|row| bridged_node(&row.name).is_some_and(|(_, id)| id == node_id)) {
         Some(row) => local.state_of(row).await.map(Some),

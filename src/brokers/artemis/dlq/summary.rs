@@ -24,7 +24,7 @@ pub fn of(mut fields: Fields, node_hash: u64) -> MessageSummary {
     fields.broker_id = source.broker_id.unwrap_or(id);
     let request = source.address.clone().filter(|_| fields.is_request());
     let request = request.map(|address| {
-        Box::new(fields.into_sighting(address, node_hash, clock::now(), Presence::Queued))
+        Box::new(fields.into_event(address, node_hash, clock::now(), Presence::Queued))
     });
     MessageSummary {
         id,

@@ -6,10 +6,10 @@ use foldhash::HashSet;
 use serde_json::json;
 
 use super::ArtemisDlq;
-use super::next_hop::{self, Disposal, Outlook};
+use super::next_hop::{self, Disposal, NextHop};
 use super::node::{NodeClient, takes};
 use super::routes::{self, Remote, Route};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::repair::Transfer;
 use crate::lock;
 use crate::model::Name;
@@ -34,7 +34,7 @@ pub struct CheckedTarget {
 }
 
 impl ArtemisDlq {
-    pub(super) async fn check(&self, transfer: &Transfer<'_>) -> Result<TargetCheck, Fault> {
+    pub(super) async fn check(&self, transfer: &Transfer<'_>) -> Result<TargetCheck, BrokerError> {
         let target = transfer.target;
         let key = format!("{} {} {}", transfer.action, target.counters.consumers > 0, target.name);
         let (mut route, verdict) = self.0.verdicts.get_or(&key, self.judge(transfer)).await?;
@@ -45,7 +45,7 @@ impl ArtemisDlq {
         match verdict {
             Ok(notes) => check.warnings = notes,
             Err(reason) if transfer.action == Action::Move => {
-                return Err(Fault::input(format!("{reason}; choose another target")));
+                return Err(BrokerError::input(format!("{reason}; choose another target")));
             }
             Err(reason) => {
                 let reason = Name::from(reason);
@@ -72,7 +72,7 @@ impl ArtemisDlq {
         lock(&self.0.checked).get(&format!("{action} {target}")).cloned()
     }
 
-    async fn judge(&self, transfer: &Transfer<'_>) -> Result<(Route, Verdict), Fault> {
+    async fn judge(&self, transfer: &Transfer<'_>) -> Result<(Route, Verdict), BrokerError> {
         let Transfer { action, target, consumers_elsewhere, .. } = *transfer;
         let has_consumers = target.counters.consumers > 0;
         let route = match action {
@@ -81,7 +81,7 @@ impl ArtemisDlq {
             }
             _ => Route::Local { has_consumers },
         };
-        let here = outlook(self.node(), &target.address).await?;
+        let here = next_hop(self.node(), &target.address).await?;
         let mut verdict = match &route {
             Route::Local { .. } => {
                 next_hop::judge(&target.name, &here, action, has_consumers, None)
@@ -110,8 +110,8 @@ impl ArtemisDlq {
         &self,
         name: &str,
         remote: &Remote,
-        here: &Outlook,
-    ) -> Result<Verdict, Fault> {
+        here: &NextHop,
+    ) -> Result<Verdict, BrokerError> {
         if let Some(hazard) = remote.bridge.hazard {
             return Ok(Err(format!("the cluster's queue {} {hazard}", remote.bridge.name)));
         }
@@ -130,7 +130,7 @@ impl ArtemisDlq {
         };
         let place = format!("{name} on {}", node.connection.endpoint);
         let (Some(own), Some(other)) = (self.node().row(name).await?, node.row(name).await?) else {
-            return Err(Fault::outage(format!("the queue {place} has just been deleted")));
+            return Err(BrokerError::outage(format!("the queue {place} has just been deleted")));
         };
         if own.routing_type != other.routing_type {
             return Ok(Err(format!(
@@ -145,12 +145,15 @@ impl ArtemisDlq {
             "the consumer of {name} is on {}, so the messages go there",
             node.connection.endpoint
         ));
-        let there = outlook(node, &queue.address).await?;
+        let there = next_hop(node, &queue.address).await?;
         let verdict = next_hop::judge(&place, &there, Action::Replay, true, Some(&here.when_dead));
         Ok(verdict.map(|more| [notes, more].concat()))
     }
 
-    async fn with_duplicate_ids(&self, transfer: &Transfer<'_>) -> Result<Vec<(i64, Name)>, Fault> {
+    async fn with_duplicate_ids(
+        &self,
+        transfer: &Transfer<'_>,
+    ) -> Result<Vec<(i64, Name)>, BrokerError> {
         let wanted: HashSet<i64> = transfer.items.iter().map(|item| item.id).collect();
         let reason = Name::from(DUPLICATE);
         let mut skipped = Vec::new();
@@ -166,7 +169,7 @@ impl ArtemisDlq {
     }
 }
 
-async fn outlook(node: &NodeClient, address: &str) -> Result<Outlook, Fault> {
+async fn next_hop(node: &NodeClient, address: &str) -> Result<NextHop, BrokerError> {
     let settings = node.settings_of(address).await?;
     let creates = settings.auto_create_dead_letter_resources;
     let when_dead = disposal(node, address, settings.dead_letters_to(), creates).await?;
@@ -178,7 +181,7 @@ async fn outlook(node: &NodeClient, address: &str) -> Result<Outlook, Fault> {
         }
         _ => None,
     };
-    Ok(Outlook { when_dead, when_expired })
+    Ok(NextHop { when_dead, when_expired })
 }
 
 async fn disposal(
@@ -186,7 +189,7 @@ async fn disposal(
     origin: &str,
     address: Option<&str>,
     creates_queue: Option<bool>,
-) -> Result<Disposal, Fault> {
+) -> Result<Disposal, BrokerError> {
     let Some(address) = address else { return Ok(Disposal::NoAddress) };
     if creates_queue == Some(true)
         || node.recent_rows_on(address).await?.iter().any(|queue| takes(queue, origin))
@@ -195,7 +198,7 @@ async fn disposal(
     }
     let control = node.connection.control()?;
     let bindings = control.operation("broker", "listBindingsForAddress", &[json!(address)]).await;
-    let bindings: String = bindings.map_err(|error| node.fault(&error, "list bindings"))?;
+    let bindings: String = bindings.map_err(|error| node.error(&error, "list bindings"))?;
     let leads_elsewhere =
         bindings.contains("DivertBinding") || bindings.contains("RemoteQueueBinding");
     Ok(if leads_elsewhere { Disposal::Kept } else { Disposal::NoQueue(address.to_owned()) })

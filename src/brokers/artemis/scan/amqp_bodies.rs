@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::Subject;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::amqp10::{Delivery, Receiver};
 use crate::brokers::artemis::conversion::{Conversion, IS_LARGE_AMQP};
 use crate::brokers::artemis::ids::Id;
@@ -113,12 +113,12 @@ impl AmqpBodies {
         subject: &Subject<'_>,
         place: Place,
         listed: &Places,
-    ) -> Result<Result<Delivery, String>, Fault> {
+    ) -> Result<Result<Delivery, String>, BrokerError> {
         let slot = &mut self.browsers[usize::from(place.is_large)];
         let browser = match slot {
             Some(browser) => browser,
             None => slot.insert(match Browser::open(subject, place.is_large).await {
-                Err(fault) if fault.needs_a_person => Err(fault.message),
+                Err(error) if error.needs_a_person => Err(error.message),
                 opened => Ok(opened?),
             }),
         };
@@ -146,7 +146,7 @@ struct Browser {
 }
 
 impl Browser {
-    async fn open(subject: &Subject<'_>, is_large: bool) -> Result<Self, Fault> {
+    async fn open(subject: &Subject<'_>, is_large: bool) -> Result<Self, BrokerError> {
         let condition =
             if is_large { IS_LARGE_AMQP.to_owned() } else { Conversion::AllSmall.converted() };
         let filter = subject.narrowed(condition);
@@ -171,7 +171,7 @@ impl Browser {
         subject: &Subject<'_>,
         wanted: Place,
         last_listed: Place,
-    ) -> Result<Option<Delivery>, Fault> {
+    ) -> Result<Option<Delivery>, BrokerError> {
         let index = wanted.index.saturating_add_signed(self.shift);
         if self.received() <= index {
             // A browser with credit to spare would go on through the whole queue.
@@ -219,7 +219,7 @@ impl Browser {
         subject: &Subject<'_>,
         needed: usize,
         useful: usize,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), BrokerError> {
         self.receiver.set_credit((useful + 1).saturating_sub(self.received()) as u32);
         let mut silences = 0;
         while self.received() <= useful {
@@ -230,11 +230,11 @@ impl Browser {
             } else if self.held_bytes > MAX_HELD_BYTES {
                 break;
             }
-            let patience = if self.is_exhausted { Duration::ZERO } else { SILENCE };
-            if let Ok(frame) = timeout(patience, self.receiver.next_frame()).await {
+            let max_wait = if self.is_exhausted { Duration::ZERO } else { SILENCE };
+            if let Ok(frame) = timeout(max_wait, self.receiver.next_frame()).await {
                 silences = 0;
                 frame
-                    .map_err(|error| subject.fault(&error.into()))?
+                    .map_err(|error| subject.error(&error.into()))?
                     .into_iter()
                     .for_each(|it| self.hold(it));
                 continue;
@@ -244,7 +244,7 @@ impl Browser {
                 break;
             }
             if silences >= MAX_SILENCES {
-                return Err(subject.fault(&CoreError::Timeout));
+                return Err(subject.error(&CoreError::Timeout));
             }
             self.is_exhausted = !subject.is_unchanged().await?;
         }

@@ -8,7 +8,7 @@ use super::amqp_bodies::{AmqpBodies, Place};
 use super::listed::Listed;
 use super::pool::Lease;
 use super::{End, Subject};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::artemis::amqp;
 use crate::brokers::artemis::connection::Connection;
 use crate::brokers::artemis::control::Control;
@@ -96,15 +96,15 @@ impl<'a> Cursor<'a> {
         filter: Option<&'a str>,
         bodies: Bodies,
         expected: usize,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, BrokerError> {
         let lease = match connection.link() {
             Ok(main) => Some(connection.scan_pool.take(connection, &main).await?),
-            Err(fault) if connection.jolokia.is_none() => return Err(fault),
+            Err(failure) if connection.jolokia.is_none() => return Err(failure),
             Err(_) => None,
         };
         let control: Arc<Control> = match &lease {
             Some(lease) => lease.control.clone(),
-            None => connection.reach_console().await?,
+            None => connection.reach_jolokia().await?,
         };
         let subject = Subject::find(connection, control, queue, filter).await?;
         // A Core message that was once an AMQP one looks converted, so only a listing tells which
@@ -131,7 +131,7 @@ impl<'a> Cursor<'a> {
             seen: 0,
             seen_converted: 0,
         };
-        cursor.start_browser(expected).await.map_err(|error| cursor.subject.fault(&error))?;
+        cursor.start_browser(expected).await.map_err(|error| cursor.subject.error(&error))?;
         Ok(cursor)
     }
 
@@ -163,8 +163,8 @@ impl<'a> Cursor<'a> {
         Ok(())
     }
 
-    pub async fn next(&mut self) -> Result<Option<Entry>, Fault> {
-        let next = self.next_entry().await.map_err(|error| self.subject.fault(&error))?;
+    pub async fn next(&mut self) -> Result<Option<Entry>, BrokerError> {
+        let next = self.next_entry().await.map_err(|error| self.subject.error(&error))?;
         self.seen += u64::from(next.is_some());
         Ok(next)
     }
@@ -223,10 +223,10 @@ impl<'a> Cursor<'a> {
         summary::of(fields, self.subject.control.node_hash)
     }
 
-    pub async fn read(&mut self, entry: Entry) -> Result<Browsed, Fault> {
+    pub async fn read(&mut self, entry: Entry) -> Result<Browsed, BrokerError> {
         let (mut message, fields) = match entry {
             Entry::Core(source, fields) => {
-                (self.read_core(&source).map_err(|error| self.subject.fault(&error))?, *fields)
+                (self.read_core(&source).map_err(|error| self.subject.error(&error))?, *fields)
             }
             Entry::Listed(row, place) => {
                 (self.read_listed(&row, place).await?, identity::fields_of(&row))
@@ -263,7 +263,7 @@ impl<'a> Cursor<'a> {
         Ok(message)
     }
 
-    async fn read_listed(&mut self, row: &Row, place: Place) -> Result<Message, Fault> {
+    async fn read_listed(&mut self, row: &Row, place: Place) -> Result<Message, BrokerError> {
         let (largest, too_large) = self.body_limit();
         let is_too_large = row.is_large() && row.number("persistentSize") > largest as i64;
         let delivery = match (&self.lease, &self.browser) {
@@ -301,8 +301,8 @@ impl<'a> Cursor<'a> {
     }
 
     /// Ends a scan that has run out of messages, and tells whether it may have missed any.
-    pub async fn finish(self) -> Result<End, Fault> {
-        let end = self.judge().await.map_err(|error| self.subject.fault(&error))?;
+    pub async fn finish(self) -> Result<End, BrokerError> {
+        let end = self.judge().await.map_err(|error| self.subject.error(&error))?;
         self.close().await;
         Ok(end)
     }

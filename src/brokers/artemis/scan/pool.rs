@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::artemis::connection::{Connection, Link, NODE_ATTEMPTS};
 use crate::lock;
 
@@ -36,7 +36,7 @@ impl Drop for Lease {
 
 impl Pool {
     /// A connection to the same node as `main`.
-    pub async fn take(&self, connection: &Connection, main: &Link) -> Result<Lease, Fault> {
+    pub async fn take(&self, connection: &Connection, main: &Link) -> Result<Lease, BrokerError> {
         while let Some(lease) = self.take_idle() {
             if lease.number == main.number && lease.client.failure().is_none() {
                 return Ok(lease);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use self::over_core::OverCore;
 use self::over_jolokia::OverJolokia;
 use super::connection::Connection;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::repair::{MessageTransport, Transports};
 use crate::model::message::{BodyType, HeaderType, Message, Transport};
 use crate::model::repair::QueueState;
@@ -19,9 +19,13 @@ const MAX_OFFSET: usize = 100_000_000;
 const DEEPEST_OVER_CORE: usize = 200;
 
 impl Transports for Arc<Connection> {
-    fn choose(&self, _: &QueueState, offset: usize) -> Result<Arc<dyn MessageTransport>, Fault> {
+    fn choose(
+        &self,
+        _: &QueueState,
+        offset: usize,
+    ) -> Result<Arc<dyn MessageTransport>, BrokerError> {
         if offset > MAX_OFFSET {
-            return Err(Fault::input(format!(
+            return Err(BrokerError::input(format!(
                 "the offset is too large; give {MAX_OFFSET} at most"
             )));
         }
@@ -32,7 +36,7 @@ impl Transports for Arc<Connection> {
             }
             (Ok(core), _) => Ok(Arc::new(core)),
             (Err(_), true) => Ok(Arc::new(OverJolokia::new(self.clone(), None))),
-            (Err(fault), false) => Err(fault),
+            (Err(error), false) => Err(error),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::sync::{Mutex, OnceCell};
 
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::artemis::connection::{Connection, Link};
 use crate::brokers::artemis::core::contents;
 use crate::brokers::artemis::core::session::Session;
@@ -38,11 +38,18 @@ impl OverCore {
         Self { connection, link, sending: OnceCell::new(), amqp_target: Mutex::default() }
     }
 
-    async fn send_core(&self, target: &str, queue: &str, message: &Message) -> Result<(), Fault> {
+    async fn send_core(
+        &self,
+        target: &str,
+        queue: &str,
+        message: &Message,
+    ) -> Result<(), BrokerError> {
         let (envelope, body) =
-            contents::write(message, target, clock::now()).map_err(Fault::input)?;
+            contents::write(message, target, clock::now()).map_err(BrokerError::input)?;
         if envelope.len() > LARGEST_ENVELOPE {
-            return Err(Fault::input("the headers take over 100 KiB; put long values in the body"));
+            return Err(BrokerError::input(
+                "the headers take over 100 KiB; put long values in the body",
+            ));
         }
         let sent = async {
             let session = self.sending.get_or_try_init(async || {
@@ -58,13 +65,13 @@ impl OverCore {
         address: String,
         queue: &str,
         message: &Message,
-    ) -> Result<(), Fault> {
-        let fault = |error| self.connection.send_fault(&error, queue);
+    ) -> Result<(), BrokerError> {
+        let failure = |error| self.connection.send_fault(&error, queue);
         let mut slot = self.amqp_target.lock().await;
         let mut target = match slot.take().filter(|known| known.address == address) {
             Some(known) => known,
             None => {
-                let row = listing::row_named(&self.link, queue).await.map_err(fault)?;
+                let row = listing::row_named(&self.link, queue).await.map_err(failure)?;
                 AmqpTarget {
                     is_multicast: row.is_some_and(|it| it.routing_type == "MULTICAST"),
                     sender: self.connection.send_over_amqp(&address, queue).await?,
@@ -73,8 +80,8 @@ impl OverCore {
             }
         };
         let message = amqp::contents::routable(message, target.is_multicast);
-        let bytes = amqp::contents::write(&message, clock::now()).map_err(Fault::input)?;
-        target.sender.send(bytes.into()).await.map_err(|error| fault(error.into()))?;
+        let bytes = amqp::contents::write(&message, clock::now()).map_err(BrokerError::input)?;
+        target.sender.send(bytes.into()).await.map_err(|error| failure(error.into()))?;
         *slot = Some(target);
         Ok(())
     }
@@ -87,7 +94,7 @@ impl MessageTransport for OverCore {
         if has_sent_amqp { Transport::Amqp } else { Transport::Core }
     }
 
-    async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, Fault> {
+    async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError> {
         Scanner::new(self.connection.clone()).page(queue, page).await
     }
 
@@ -98,11 +105,11 @@ impl MessageTransport for OverCore {
         }
     }
 
-    async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, Fault> {
+    async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, BrokerError> {
         Scanner::new(self.connection.clone()).message(queue, id).await
     }
 
-    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), Fault> {
+    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
         // The acceptor strips a prefix once, so an address that really has it needs it twice.
         let prefix = self.connection.stripped_prefix(&queue.address).await?;
         let target = format!("{prefix}{}::{}", queue.address, queue.name);

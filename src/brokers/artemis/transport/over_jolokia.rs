@@ -7,7 +7,7 @@ use base64::Engine;
 use serde_json::{Map, Value as Json, json};
 
 use super::OverCore;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::artemis::connection::Connection;
 use crate::brokers::artemis::control::Control;
 use crate::brokers::artemis::core::contents;
@@ -36,19 +36,23 @@ impl OverJolokia {
     /// `number` counts from 0.
     async fn page(
         &self,
-        console: &Control,
+        jolokia_endpoint: &Control,
         queue: &str,
         filter: Option<&str>,
         number: usize,
         size: usize,
-    ) -> Result<Vec<Browsed>, Fault> {
+    ) -> Result<Vec<Browsed>, BrokerError> {
         let read = async {
-            let rows = rows::page(console, queue, filter, number, size).await?;
+            let rows = rows::page(jolokia_endpoint, queue, filter, number, size).await?;
             let address = rows.first().map_or(queue, |row| row.text("address"));
-            let settings: Json =
-                console.json("broker", "getAddressSettingsAsJSON", &[address.into()]).await?;
+            let settings: Json = jolokia_endpoint
+                .json("broker", "getAddressSettingsAsJSON", &[address.into()])
+                .await?;
             let limit = settings["managementMessageAttributeSizeLimit"].as_i64().unwrap_or(256);
-            Ok(rows.iter().map(|row| self.describe(row, limit, console.node_hash)).collect())
+            Ok(rows
+                .iter()
+                .map(|row| self.describe(row, limit, jolokia_endpoint.node_hash))
+                .collect())
         };
         read.await
             .map_err(|error| self.connection.management_fault(&error, &format!("browse {queue:?}")))
@@ -73,14 +77,16 @@ impl MessageTransport for OverJolokia {
         Transport::Jolokia
     }
 
-    async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, Fault> {
-        let console = match (self.connection.reach_console().await, &self.fallback) {
+    async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError> {
+        let jolokia_endpoint = match (self.connection.reach_jolokia().await, &self.fallback) {
             (Err(_), Some(core)) => return core.browse(queue, page).await,
-            (console, _) => console?,
+            (jolokia_endpoint, _) => jolokia_endpoint?,
         };
         let (Page { filter, offset, limit }, mut found) = (page, Vec::new());
         for number in offset / limit..(offset + limit).div_ceil(*limit) {
-            found.extend(self.page(&console, queue, filter.as_deref(), number, *limit).await?);
+            found.extend(
+                self.page(&jolokia_endpoint, queue, filter.as_deref(), number, *limit).await?,
+            );
         }
         Ok(found.into_iter().skip(offset % limit).take(*limit).collect())
     }
@@ -92,11 +98,11 @@ impl MessageTransport for OverJolokia {
         super::check(message)
     }
 
-    async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, Fault> {
-        let console = self.connection.reach_console().await?;
+    async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, BrokerError> {
+        let jolokia_endpoint = self.connection.reach_jolokia().await?;
         let mut number = 0;
         loop {
-            let page = self.page(&console, queue, None, number, SEARCH_PAGE).await?;
+            let page = self.page(&jolokia_endpoint, queue, None, number, SEARCH_PAGE).await?;
             let is_last = page.len() < SEARCH_PAGE;
             let found = page.into_iter().find(|(_, summary)| summary.id == id);
             if found.is_some() || is_last {
@@ -106,14 +112,14 @@ impl MessageTransport for OverJolokia {
         }
     }
 
-    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), Fault> {
+    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
         let needs_core = |what: &str| {
-            Fault::input(format!(
+            BrokerError::input(format!(
                 "Core is not connected, and Jolokia cannot send {what}; send it when Core is back"
             ))
         };
         let mut headers = Map::new();
-        for (name, value) in contents::headers_to_send(message).map_err(Fault::input)? {
+        for (name, value) in contents::headers_to_send(message).map_err(BrokerError::input)? {
             let Typed::String(text) = value else {
                 return Err(needs_core(&format!("header {name:?} as anything but a STRING")));
             };
@@ -126,7 +132,7 @@ impl MessageTransport for OverJolokia {
         {
             return Err(needs_core("a priority, an expiry or raw text"));
         }
-        let bytes = message.body_bytes().map_err(Fault::input)?;
+        let bytes = message.body_bytes().map_err(BrokerError::input)?;
         let body = if is_text {
             message.body.clone()
         } else {

@@ -10,9 +10,9 @@ use crate::model::flow::{MatchedBy, ReplyKind, ReplyTo};
 use crate::model::ids::{is_generated_name, mix};
 use crate::model::observation::{JoinKey, Presence};
 pub use crate::model::route::CorrelationHeaders;
-use crate::model::time_bounds::Moment;
+use crate::model::time_bounds::TimeBounds;
 use crate::model::trace_context::{Carrier, Carriers};
-use crate::model::{Locator, Micros, Name, Sighting};
+use crate::model::{BrokerMessageKey, MessageEvent, Micros, Name};
 use crate::protocols::core;
 use crate::protocols::core::message::{Message, Value};
 
@@ -36,8 +36,8 @@ fn without_queue(name: &str) -> &str {
     parts.flatten().map_or(name, |(address, _)| address)
 }
 
-pub fn locator(node_hash: u64, broker_id: i64) -> Locator {
-    Locator(mix(node_hash, broker_id as u64))
+pub fn locator(node_hash: u64, broker_id: i64) -> BrokerMessageKey {
+    BrokerMessageKey(mix(node_hash, broker_id as u64))
 }
 
 /// Where the broker copied a message from.
@@ -257,24 +257,24 @@ impl Fields {
     }
 
     /// The sighting of this message on `address`, on the node whose hash is `node_hash`.
-    pub fn into_sighting(
+    pub fn into_event(
         self,
         address: Name,
         node_hash: u64,
         seen_at: Micros,
         presence: Presence,
-    ) -> Sighting {
+    ) -> MessageEvent {
         let locator = locator(node_hash, self.broker_id);
         let given = |millis: i64| (millis > 0).then(|| Micros::millis(millis));
         // A scheduled request's life starts when it becomes deliverable.
         let sender_clock = given(self.timestamp.max(self.scheduled_for));
-        let sent = Moment { sender_clock, ..Moment::seen_at(seen_at) };
-        let mut sighting = Sighting::bare(address, locator, sent, presence);
+        let sent = TimeBounds { sender_clock, ..TimeBounds::seen_at(seen_at) };
+        let mut event = MessageEvent::bare(address, locator, sent, presence);
 
         let mut correlation_keys = SmallVec::<[JoinKey; 2]>::new();
         if let Some(id) = &self.correlation_id {
             correlation_keys.extend(keys(id.hashes(), MatchedBy::CorrelationId));
-            sighting.echoes.extend(id.broker_id_hash());
+            event.echoes.extend(id.broker_id_hash());
         }
         for (scope, id) in &self.custom_ids {
             correlation_keys.extend(keys(
@@ -282,13 +282,13 @@ impl Fields {
                 MatchedBy::Header,
             ));
         }
-        sighting.echoes.extend(correlation_keys.iter().map(|key| key.hash));
-        sighting.correlation_id = self
+        event.echoes.extend(correlation_keys.iter().map(|key| key.hash));
+        event.correlation_id = self
             .correlation_id
             .as_ref()
             .or(self.custom_ids.first().map(|(_, id)| id))
             .map(Id::shown);
-        sighting.trace = self.carriers.context();
+        event.trace = self.carriers.context();
         // The broker invents a new user id for an AMQP message each time it converts one.
         let user_id =
             if self.is_amqp { self.native_id.as_ref().and_then(Id::uuid) } else { self.user_id };
@@ -296,11 +296,11 @@ impl Fields {
         let own_id = self.native_id.as_ref().or(jms_id.as_ref());
         // A generated name may or may not be known to be temporary, and must give one identity either way.
         if let Some(identity) = own_id.and_then(Id::identity)
-            && !is_generated_name(&sighting.address)
+            && !is_generated_name(&event.address)
         {
-            sighting.identity = mix(if self.is_replay { locator.0 } else { 0 }, identity);
+            event.identity = mix(if self.is_replay { locator.0 } else { 0 }, identity);
         }
-        let Some(reply_to) = self.reply_to else { return sighting };
+        let Some(reply_to) = self.reply_to else { return event };
 
         let mut hashes: SmallVec<[u64; 4]> =
             self.native_id.iter().chain(&jms_id).flat_map(Id::hashes).collect();
@@ -310,19 +310,19 @@ impl Fields {
             hashes.extend(Id::from_text(&self.broker_id.to_string()).hashes());
         }
         for key in keys(hashes, MatchedBy::MessageId).chain(correlation_keys) {
-            if sighting.answers_to.iter().all(|known| known.hash != key.hash) {
-                sighting.answers_to.push(key);
+            if event.answers_to.iter().all(|known| known.hash != key.hash) {
+                event.answers_to.push(key);
             }
         }
-        sighting.reply_has_generated_name = is_generated_name(&reply_to.address);
+        event.reply_has_generated_name = is_generated_name(&reply_to.address);
         let is_surely_uuid = matches!(self.native_id, Some(Id::Text(_))) && user_id.is_some();
-        sighting.has_hidden_id = self.has_cut_id || (self.is_amqp && !is_surely_uuid);
-        sighting.message_id = own_id.map(Id::shown);
-        sighting.reply_to = Some(reply_to);
+        event.has_hidden_id = self.has_cut_id || (self.is_amqp && !is_surely_uuid);
+        event.message_id = own_id.map(Id::shown);
+        event.reply_to = Some(reply_to);
         let time_to_live =
             given(self.expiration).map(|expires| expires - sender_clock.unwrap_or(seen_at));
-        sighting.time_to_live = time_to_live.filter(|length| *length > Micros::ZERO);
-        sighting
+        event.time_to_live = time_to_live.filter(|length| *length > Micros::ZERO);
+        event
     }
 }
 
@@ -397,10 +397,10 @@ mod tests {
 
     use super::*;
 
-    fn listed(element: Json) -> Option<Sighting> {
+    fn listed(element: Json) -> Option<MessageEvent> {
         let fields =
             Fields::from_listing(element.as_object().unwrap(), &CorrelationHeaders::default())?;
-        Some(fields.into_sighting("orders".into(), 1, Micros::seconds(9), Presence::Queued))
+        Some(fields.into_event("orders".into(), 1, Micros::seconds(9), Presence::Queued))
     }
 
     #[test]
@@ -442,7 +442,7 @@ mod tests {
             Fields::from_listing(moved.as_object().unwrap(), &CorrelationHeaders::default())
                 .unwrap();
         replay.is_replay = true;
-        let replay = replay.into_sighting("q".into(), 0, Micros::ZERO, Presence::Queued).identity;
+        let replay = replay.into_event("q".into(), 0, Micros::ZERO, Presence::Queued).identity;
         let [first, moved] = [first, moved].map(|element| listed(element).unwrap().identity);
         assert!(first == moved && first != replay);
     }

@@ -3,14 +3,14 @@
 use foldhash::HashMap;
 
 use super::topic::Topic;
-use crate::brokers::kafka::connection::Atlas;
+use crate::brokers::kafka::connection::ClusterMetadata;
 use crate::brokers::kafka::errors;
 use crate::brokers::kafka::record::topic_name;
-use crate::brokers::kafka::topic_discovery::Scout;
+use crate::brokers::kafka::topic_discovery::TopicDiscovery;
 use crate::brokers::kafka::view::Conventions;
-use crate::model::capture::offsets::{Bookmark, Purpose, SKEW};
-use crate::model::cluster::Portion;
-use crate::model::{Micros, Name, Sighting};
+use crate::model::capture::offsets::{Purpose, SKEW, TopicOffsets};
+use crate::model::cluster::PartitionAssignment;
+use crate::model::{MessageEvent, Micros, Name};
 
 pub const MAX_TOPICS: usize = 1_000;
 const UNNAMED_LIFE: Micros = Micros::minutes(24 * 60);
@@ -20,7 +20,7 @@ pub struct Following {
     pub topics: Vec<Topic>,
     /// One was wanted for which there was no room.
     pub left_out: Option<Name>,
-    pub portion: Option<Portion>,
+    pub assignment: Option<PartitionAssignment>,
     by_name: HashMap<Name, usize>,
     /// Replies from before this time were read by an earlier run, and are forgotten.
     resumed_at: Micros,
@@ -28,26 +28,27 @@ pub struct Following {
 
 impl Following {
     pub fn resume(
-        mut bookmarks: Vec<Bookmark>,
-        portion: Option<Portion>,
+        mut positions: Vec<TopicOffsets>,
+        assignment: Option<PartitionAssignment>,
         conventions: &Conventions,
     ) -> Self {
-        bookmarks
+        positions
             .retain(|it| it.purpose != Purpose::Requests || conventions.rules.may_trace(&it.topic));
-        let replies = bookmarks.iter().filter(|bookmark| bookmark.purpose == Purpose::Replies);
-        let resumed_at = replies.map(|bookmark| bookmark.through).max().unwrap_or(Micros::MIN);
-        let topics = bookmarks
+        let replies = positions.iter().filter(|position| position.purpose == Purpose::Replies);
+        let resumed_at = replies.map(|position| position.through).max().unwrap_or(Micros::MIN);
+        let topics = positions
             .into_iter()
-            .map(|bookmark| Topic::resume(bookmark, portion.clone(), conventions))
+            .map(|position| Topic::resume(position, assignment.clone(), conventions))
             .collect();
         let mut following =
-            Self { topics, left_out: None, portion, by_name: HashMap::default(), resumed_at };
+            Self { topics, left_out: None, assignment, by_name: HashMap::default(), resumed_at };
         following.index();
         following
     }
 
     fn index(&mut self) {
-        self.by_name = self.topics.iter().map(|topic| topic.home.topic.clone()).zip(0..).collect();
+        self.by_name =
+            self.topics.iter().map(|topic| topic.topic_context.topic.clone()).zip(0..).collect();
     }
 
     /// Returns whether it was added.
@@ -64,7 +65,9 @@ impl Following {
             if is_raised {
                 // What it has passed so far was not read as what it now is.
                 topic.close_feeds();
-                let has_begun = topic.own_lanes().any(|lane| lane.next.is_some());
+                let has_begun = topic
+                    .own_partition_readers()
+                    .any(|partition_reader| partition_reader.next.is_some());
                 (topic.purpose, topic.since) = (purpose, if has_begun { now } else { topic.since });
             }
             topic.needed_at = now;
@@ -74,7 +77,7 @@ impl Following {
             self.left_out = Some(name.clone());
             return false;
         }
-        let bookmark = Bookmark {
+        let position = TopicOffsets {
             topic: name.clone(),
             purpose,
             incarnation: 0,
@@ -86,35 +89,35 @@ impl Following {
             is_unreadable: false,
         };
         self.by_name.insert(name.clone(), self.topics.len());
-        self.topics.push(Topic::resume(bookmark, self.portion.clone(), conventions));
+        self.topics.push(Topic::resume(position, self.assignment.clone(), conventions));
         true
     }
 
     /// Follows what other readers follow. Returns whether any of it is new.
     pub fn adopt(
         &mut self,
-        bookmarks: &[Bookmark],
+        positions: &[TopicOffsets],
         now: Micros,
         conventions: &Conventions,
     ) -> bool {
         let mut has_news = false;
-        for bookmark in bookmarks
+        for position in positions
             .iter()
             .filter(|it| it.purpose != Purpose::Requests || conventions.rules.may_trace(&it.topic))
         {
             let needed_at =
-                self.by_name.get(&bookmark.topic).map(|index| self.topics[*index].needed_at);
+                self.by_name.get(&position.topic).map(|index| self.topics[*index].needed_at);
             // One that every reader is about to drop is not taken up again.
-            if needed_at.is_none() && now - bookmark.needed_at >= MISSING_LIFE {
+            if needed_at.is_none() && now - position.needed_at >= MISSING_LIFE {
                 continue;
             }
             has_news |=
-                self.want(&bookmark.topic, bookmark.purpose, bookmark.since, now, conventions);
+                self.want(&position.topic, position.purpose, position.since, now, conventions);
             if let Some(topic) =
-                self.by_name.get(&bookmark.topic).map(|index| &mut self.topics[*index])
+                self.by_name.get(&position.topic).map(|index| &mut self.topics[*index])
             {
-                topic.needed_at = bookmark.needed_at.max(needed_at.unwrap_or(Micros::MIN));
-                topic.empty_through = topic.empty_through.max(bookmark.through);
+                topic.needed_at = position.needed_at.max(needed_at.unwrap_or(Micros::MIN));
+                topic.empty_through = topic.empty_through.max(position.through);
             }
         }
         has_news
@@ -124,7 +127,7 @@ impl Following {
     pub fn add_request(
         &mut self,
         index: usize,
-        request: &mut Sighting,
+        request: &mut MessageEvent,
         now: Micros,
         conventions: &Conventions,
     ) -> bool {
@@ -145,8 +148,8 @@ impl Following {
     /// Takes up the topics that are declared or were found, from `since` on, and drops unused ones.
     pub fn review(
         &mut self,
-        scout: &Scout,
-        atlas: &Atlas,
+        discovery: &TopicDiscovery,
+        metadata: &ClusterMetadata,
         since: Micros,
         now: Micros,
         conventions: &Conventions,
@@ -160,15 +163,15 @@ impl Following {
             self.want(&name, Purpose::Replies, since - SKEW, now, conventions);
         }
         let declared = traced().filter_map(|rule| legal(rule.request.literal()?));
-        for name in declared.chain(scout.finds().requests) {
+        for name in declared.chain(discovery.discovered().requests) {
             self.want(&name, Purpose::Requests, since, now, conventions);
         }
-        for name in atlas.topics.keys().filter(|name| scout.is_dead_letter_topic(name)) {
+        for name in metadata.topics.keys().filter(|name| discovery.is_dead_letter_topic(name)) {
             let is_of_route = |suffix: usize| {
                 self.by_name.contains_key(&name[..name.len().saturating_sub(suffix)])
             };
             if !self.topics.is_empty()
-                && (scout.is_known_otherwise(name) || is_of_route("-dlt".len()))
+                && (discovery.is_known_otherwise(name) || is_of_route("-dlt".len()))
             {
                 self.want(name, Purpose::DeadLetters, since, now, conventions);
             }

@@ -19,18 +19,18 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use self::following::{Following, MAX_TOPICS};
-use self::probe::{MAX_LANES, Probe};
+use self::probe::{MAX_PARTITION_READERS, Probe};
 use self::topic::Topic;
 use super::client::{Client, Isolation};
 use super::connection::{Connection, PAUSE_PER_PARTITION};
-use super::topic_discovery::Scout;
+use super::topic_discovery::TopicDiscovery;
 use super::view::{Conventions, LiveConventions};
 use super::{errors, fetch_size};
 use crate::brokers::health::HealthSlot;
-use crate::brokers::{Cursor, Fault, Log};
+use crate::brokers::{BrokerError, Cursor, Log};
 use crate::clock;
-use crate::model::capture::offsets::{Bookmark, Checkpoint, Loss, Purpose};
-use crate::model::cluster::Portion;
+use crate::model::capture::offsets::{Checkpoint, Loss, Purpose, TopicOffsets};
+use crate::model::cluster::PartitionAssignment;
 use crate::model::{Micros, Name, Observation};
 
 /// Each batch visits every lane, so with more lanes than this it is longer.
@@ -52,17 +52,21 @@ pub type LastRecords = BTreeMap<Name, Vec<Option<i64>>>;
 pub struct Reader {
     pub connection: Arc<Connection>,
     pub conventions: Arc<LiveConventions>,
-    pub scout: Arc<Scout>,
+    pub discovery: Arc<TopicDiscovery>,
     pub health: Arc<HealthSlot>,
     pub traced: watch::Sender<Arc<LastRecords>>,
     pub sample_interval: Duration,
 }
 
 impl Log for Reader {
-    fn open(&self, bookmarks: Vec<Bookmark>, portion: Option<Portion>) -> Box<dyn Cursor> {
+    fn open(
+        &self,
+        positions: Vec<TopicOffsets>,
+        assignment: Option<PartitionAssignment>,
+    ) -> Box<dyn Cursor> {
         let conventions = self.conventions.get();
-        Box::new(Reading {
-            following: Following::resume(bookmarks, portion, &conventions),
+        Box::new(LogCursor {
+            following: Following::resume(positions, assignment, &conventions),
             conventions,
             fetch_bytes: fetch_size::SMALLEST,
             measured_topics: 0,
@@ -77,7 +81,7 @@ impl Log for Reader {
     }
 }
 
-struct Reading {
+struct LogCursor {
     reader: Reader,
     /// Other routes take another cursor.
     conventions: Arc<Conventions>,
@@ -105,59 +109,66 @@ enum Halt {
 }
 
 #[async_trait]
-impl Cursor for Reading {
+impl Cursor for LogCursor {
     async fn advance(&mut self) -> (Vec<Observation>, Checkpoint) {
-        if self.lanes().all(|lane| lane.due().is_none() && !lane.is_starved()) {
+        if self.partition_readers().all(|partition_reader| {
+            partition_reader.due().is_none() && !partition_reader.is_starved()
+        }) {
             tokio::time::sleep_until(self.next_probe).await;
         }
         while Instant::now() >= self.next_probe
-            && let Err(fault) = self.probe().await
+            && let Err(error) = self.probe().await
         {
             // The connection reports its own faults.
             if self.reader.connection.link().await.is_ok() {
-                let _ = self.reader.health.record::<()>(Err(fault));
+                let _ = self.reader.health.record::<()>(Err(error));
             }
             tokio::time::sleep(PAUSE_AFTER_FAULT).await;
         }
-        let (mut batch, mut room) = (Vec::new(), BATCH.max(self.lanes().count()));
+        let (mut batch, mut room) = (Vec::new(), BATCH.max(self.partition_readers().count()));
         while self.merge(&mut batch, &mut room) == Halt::Starved && Instant::now() < self.next_probe
         {
             tokio::time::sleep(STARVED_PAUSE).await;
             self.waited += STARVED_PAUSE;
-            let lanes = self.following.topics.iter_mut().flat_map(|topic| &mut topic.lanes);
-            lanes.filter(|lane| lane.is_starved()).for_each(|lane| lane.wait(STARVED_PAUSE));
+            let partition_readers =
+                self.following.topics.iter_mut().flat_map(|topic| &mut topic.partition_readers);
+            partition_readers
+                .filter(|partition_reader| partition_reader.is_starved())
+                .for_each(|partition_reader| partition_reader.wait(STARVED_PAUSE));
         }
         let _ = self.reader.health.record(self.trouble());
-        let behind = self
-            .lanes()
-            .filter_map(|lane| lane.due().or(lane.is_starved().then_some(lane.through)));
+        let behind = self.partition_readers().filter_map(|partition_reader| {
+            partition_reader
+                .due()
+                .or(partition_reader.is_starved().then_some(partition_reader.through))
+        });
         let checkpoint = Checkpoint {
             clock: behind.fold(self.probed_at, Micros::min),
-            bookmarks: self.following.topics.iter().map(Topic::bookmark).collect(),
+            positions: self.following.topics.iter().map(Topic::position).collect(),
             losses: std::mem::take(&mut self.losses),
-            portion: self.following.portion.clone(),
+            assignment: self.following.assignment.clone(),
         };
         (batch, checkpoint)
     }
 
-    fn adopt(&mut self, bookmarks: &[Bookmark]) {
-        if self.following.adopt(bookmarks, clock::now(), &self.conventions) {
+    fn adopt(&mut self, positions: &[TopicOffsets]) {
+        if self.following.adopt(positions, clock::now(), &self.conventions) {
             self.next_probe = Instant::now();
         }
     }
 }
 
-impl Reading {
-    fn lanes(&self) -> impl Iterator<Item = &partition::Lane> {
-        self.following.topics.iter().flat_map(|topic| &topic.lanes)
+impl LogCursor {
+    fn partition_readers(&self) -> impl Iterator<Item = &partition::PartitionReader> {
+        self.following.topics.iter().flat_map(|topic| &topic.partition_readers)
     }
 
-    async fn probe(&mut self) -> Result<(), Fault> {
-        let Reader { connection, scout, traced, sample_interval, .. } = &self.reader.clone();
+    async fn probe(&mut self) -> Result<(), BrokerError> {
+        let Reader { connection, discovery, traced, sample_interval, .. } = &self.reader.clone();
         let (link, now) = (connection.link().await?, clock::now());
         self.following.review(
-            scout,
-            &link.atlas(),
+            discovery,
+            &link.metadata(),
             now - connection.cluster.lookback,
             now,
             &self.conventions,
@@ -168,7 +179,8 @@ impl Reading {
         let probe =
             probe.map_err(|code| errors::of_request("read the traced topics' offsets", code))?;
 
-        let lanes: usize = topics.iter().map(|topic| topic.own_lanes().count()).sum();
+        let partition_readers: usize =
+            topics.iter().map(|topic| topic.own_partition_readers().count()).sum();
         let wanted = (link.number, self.fetch_bytes);
         let fetcher = match self.fetcher.take() {
             Some((made_for, fetcher)) if made_for == wanted => fetcher,
@@ -184,19 +196,25 @@ impl Reading {
                 fetcher
             }
         };
-        fetcher.take_complaint();
+        fetcher.take_client_error();
         topics.iter_mut().for_each(|topic| topic.add_probe(&probe, &fetcher));
         self.fetcher = Some((wanted, fetcher));
         self.probed_at = probe.asked_at;
-        let period =
-            SHORTEST_PERIOD.max(*sample_interval / 4).max(PAUSE_PER_PARTITION * lanes as u32);
+        let period = SHORTEST_PERIOD
+            .max(*sample_interval / 4)
+            .max(PAUSE_PER_PARTITION * partition_readers as u32);
         self.next_probe = Instant::now() + period;
 
         let calls = topics.iter().filter(|topic| topic.purpose != Purpose::DeadLetters);
-        let last_records =
-            |topic: &Topic| topic.lanes.iter().map(|lane| lane.last_record).collect();
+        let last_records = |topic: &Topic| {
+            topic
+                .partition_readers
+                .iter()
+                .map(|partition_reader| partition_reader.last_record)
+                .collect()
+        };
         traced.send_replace(Arc::new(
-            calls.map(|it| (it.home.topic.clone(), last_records(it))).collect(),
+            calls.map(|it| (it.topic_context.topic.clone(), last_records(it))).collect(),
         ));
         self.tell_of_missing_topics();
         Ok(())
@@ -227,7 +245,8 @@ impl Reading {
             .topics
             .iter()
             .filter(|it| it.undescribed.is_some_and(errors::is_missing));
-        let missing: BTreeSet<Name> = missing.map(|topic| topic.home.topic.clone()).collect();
+        let missing: BTreeSet<Name> =
+            missing.map(|topic| topic.topic_context.topic.clone()).collect();
         for topic in missing.difference(&self.told_missing) {
             tracing::warn!(
                 "topic {topic} does not exist, and is read once it does; check its spelling"
@@ -236,17 +255,17 @@ impl Reading {
         self.told_missing = missing;
     }
 
-    fn trouble(&self) -> Result<(), Fault> {
+    fn trouble(&self) -> Result<(), BrokerError> {
         let topics = &self.following.topics;
         let too_wide = topics.iter().find(|topic| topic.undescribed == Some(Code::QueueFull));
         if let Some(name) =
-            self.following.left_out.as_ref().or(too_wide.map(|topic| &topic.home.topic))
+            self.following.left_out.as_ref().or(too_wide.map(|topic| &topic.topic_context.topic))
         {
-            return Err(Fault::setup(format!(
-                "topic {name} is not read, as an agent reads at most {MAX_TOPICS} topics with {MAX_LANES} partitions; declare fewer routes"
+            return Err(BrokerError::setup(format!(
+                "topic {name} is not read, as an agent reads at most {MAX_TOPICS} topics with {MAX_PARTITION_READERS} partitions; declare fewer routes"
             )));
         }
-        topics.iter().find_map(Topic::fault).map_or(Ok(()), Err)
+        topics.iter().find_map(Topic::error).map_or(Ok(()), Err)
     }
 
     /// Moves up to `room` records that are due into `batch`, oldest first.
@@ -254,29 +273,30 @@ impl Reading {
         let (conventions, now) = (&*self.conventions, clock::now());
         let mut heads = BinaryHeap::new();
         for (index, topic) in self.following.topics.iter_mut().enumerate() {
-            for partition in 0..topic.lanes.len() {
+            for partition in 0..topic.partition_readers.len() {
                 topic.fill(partition, conventions, &mut self.losses, now);
                 heads.extend(
-                    topic.lanes[partition].due().map(|time| Reverse((time, index, partition))),
+                    topic.partition_readers[partition]
+                        .due()
+                        .map(|time| Reverse((time, index, partition))),
                 );
             }
         }
-        if self.lanes().any(partition::Lane::is_starved) {
+        if self.partition_readers().any(partition::PartitionReader::is_starved) {
             return Halt::Starved;
         }
         while let Some(Reverse((_, index, partition))) = heads.pop() {
             let mut names_new_topic = false;
-            match self.following.topics[index].lanes[partition].pop() {
-                Some(Observation::Message(mut sighting)) => {
-                    if sighting.reply_to.is_some() && conventions.rules.may_trace(&sighting.address)
-                    {
+            match self.following.topics[index].partition_readers[partition].pop() {
+                Some(Observation::Message(mut event)) => {
+                    if event.reply_to.is_some() && conventions.rules.may_trace(&event.address) {
                         names_new_topic =
-                            self.following.add_request(index, &mut sighting, now, conventions);
+                            self.following.add_request(index, &mut event, now, conventions);
                     }
-                    if sighting.asks_for_reply().is_some()
+                    if event.asks_for_reply().is_some()
                         || self.following.topics[index].purpose == Purpose::Replies
                     {
-                        batch.push(Observation::Message(sighting));
+                        batch.push(Observation::Message(event));
                     }
                 }
                 other => batch.extend(other),
@@ -290,11 +310,14 @@ impl Reading {
             if names_new_topic || *room == 0 {
                 return Halt::Interrupted;
             }
-            if topic.lanes[partition].is_starved() {
+            if topic.partition_readers[partition].is_starved() {
                 return Halt::Starved;
             }
-            heads
-                .extend(topic.lanes[partition].due().map(|time| Reverse((time, index, partition))));
+            heads.extend(
+                topic.partition_readers[partition]
+                    .due()
+                    .map(|time| Reverse((time, index, partition))),
+            );
         }
         Halt::CaughtUp
     }

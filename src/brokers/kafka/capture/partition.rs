@@ -15,7 +15,7 @@ const DISORDER: Micros = Micros::minutes(1);
 /// A record is in the log a little before it is replicated, and so before a watermark shows it.
 const REPLICATION_TIME: Micros = Micros::millis(250);
 /// The other partitions wait this long for one that should have records and gives none.
-const PATIENCE: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_MARKS: usize = 8;
 
 #[derive(Debug)]
@@ -36,7 +36,7 @@ pub enum Hole {
 }
 
 #[derive(Debug, Default)]
-pub struct Lane {
+pub struct PartitionReader {
     /// Another member reads it, so it is never placed.
     pub is_foreign: bool,
     /// The first offset that has not been handed over.
@@ -59,7 +59,7 @@ pub struct Lane {
     waited: Duration,
 }
 
-impl Lane {
+impl PartitionReader {
     pub fn new(next: Option<i64>, through: Micros) -> Self {
         Self { next, through, ..Self::default() }
     }
@@ -133,7 +133,7 @@ impl Lane {
 
     /// Whether the others should wait for it.
     pub fn is_starved(&self) -> bool {
-        self.wants_records() && self.waited < PATIENCE
+        self.wants_records() && self.waited < REQUEST_TIMEOUT
     }
 
     pub fn wait(&mut self, pause: Duration) {
@@ -141,7 +141,7 @@ impl Lane {
     }
 
     pub fn give_up_waiting(&mut self) {
-        self.waited = PATIENCE;
+        self.waited = REQUEST_TIMEOUT;
     }
 
     /// The time of the record that is to be handed over next. Those that came after the last look
@@ -190,49 +190,49 @@ mod tests {
     use super::*;
     use crate::model::testing::{at, during, seeded};
 
-    fn fill(lane: &mut Lane, records: &[(i64, i64)], end: Option<i64>) {
+    fn fill(partition_reader: &mut PartitionReader, records: &[(i64, i64)], end: Option<i64>) {
         let entries = records
             .iter()
             .map(|&(offset, time)| Ok(Entry { offset, time: at(time), observation: None }));
         let mut fetched = entries.chain(end.map(Err));
-        lane.fill(|| fetched.next());
+        partition_reader.fill(|| fetched.next());
     }
 
-    fn placed(next: i64, held: Range<i64>) -> Lane {
-        let mut lane = Lane::new(Some(next), at(0));
-        lane.place(held, 0);
-        lane
+    fn placed(next: i64, held: Range<i64>) -> PartitionReader {
+        let mut partition_reader = PartitionReader::new(Some(next), at(0));
+        partition_reader.place(held, 0);
+        partition_reader
     }
 
     #[test]
     fn an_open_transaction_holds_the_proof_back_until_its_marker_is_passed() {
-        let mut lane = placed(6, 0..8);
-        lane.add_watermarks(6, 8, at(5_000));
-        lane.settle(at(5_000));
-        assert_eq!((lane.through, lane.is_starved()), (at(0), false));
+        let mut partition_reader = placed(6, 0..8);
+        partition_reader.add_watermarks(6, 8, at(5_000));
+        partition_reader.settle(at(5_000));
+        assert_eq!((partition_reader.through, partition_reader.is_starved()), (at(0), false));
 
-        lane.add_watermarks(9, 9, at(9_000));
-        fill(&mut lane, &[], Some(9));
-        assert_eq!(lane.settle(at(9_000)), None);
-        assert_eq!((lane.next, lane.through), (Some(9), at(8_750)));
+        partition_reader.add_watermarks(9, 9, at(9_000));
+        fill(&mut partition_reader, &[], Some(9));
+        assert_eq!(partition_reader.settle(at(9_000)), None);
+        assert_eq!((partition_reader.next, partition_reader.through), (Some(9), at(8_750)));
     }
 
     #[test]
     fn deleted_offsets_are_a_hole_up_to_the_first_record_left() {
-        let mut lane = placed(3, 10..12);
-        lane.add_watermarks(12, 12, at(9_000));
-        assert_eq!((lane.settle(at(9_000)), lane.next), (None, Some(3)));
-        fill(&mut lane, &[(10, 4_000), (11, 5_000)], None);
-        assert_eq!(lane.settle(at(9_000)), Some((Hole::Lost(7), during(0, 4_000))));
+        let mut partition_reader = placed(3, 10..12);
+        partition_reader.add_watermarks(12, 12, at(9_000));
+        assert_eq!((partition_reader.settle(at(9_000)), partition_reader.next), (None, Some(3)));
+        fill(&mut partition_reader, &[(10, 4_000), (11, 5_000)], None);
+        assert_eq!(partition_reader.settle(at(9_000)), Some((Hole::Lost(7), during(0, 4_000))));
     }
 
     #[test]
     fn a_timestamp_from_the_future_proves_nothing_and_holds_nothing_back() {
-        let mut lane = placed(0, 0..2);
-        lane.add_watermarks(2, 2, at(900_000));
-        fill(&mut lane, &[(0, 800_000), (1, 1_000)], None);
-        lane.settle(at(900_000));
-        assert_eq!((lane.due(), lane.through), (Some(at(1_000)), at(0)));
+        let mut partition_reader = placed(0, 0..2);
+        partition_reader.add_watermarks(2, 2, at(900_000));
+        fill(&mut partition_reader, &[(0, 800_000), (1, 1_000)], None);
+        partition_reader.settle(at(900_000));
+        assert_eq!((partition_reader.due(), partition_reader.through), (Some(at(1_000)), at(0)));
     }
 
     proptest! {
@@ -242,7 +242,7 @@ mod tests {
         fn no_record_is_left_behind_a_time_that_is_vouched_for(
             steps in prop::collection::vec((0..6u8, 0..40_000i64), 0..300),
         ) {
-            let (mut lane, mut log, mut handed) = (placed(0, 0..0), Vec::new(), Vec::new());
+            let (mut partition_reader, mut log, mut handed) = (placed(0, 0..0), Vec::new(), Vec::new());
             let mut now = 0;
             for (step, pause) in steps {
                 now += 1 + pause;
@@ -250,25 +250,25 @@ mod tests {
                 match step {
                     0 => log.push(Some(now)),
                     1 => log.push(None),
-                    2 => lane.add_watermarks(high, high, at(now)),
+                    2 => partition_reader.add_watermarks(high, high, at(now)),
                     3 => {
                         let rest = (0..).zip(&log).filter_map(|(offset, time)| Some((offset, (*time)?)));
-                        fill(&mut lane, &rest.collect::<Vec<_>>(), Some(high));
+                        fill(&mut partition_reader, &rest.collect::<Vec<_>>(), Some(high));
                     }
                     4 => {
-                        lane.unplace();
-                        lane.place(0..high, 0);
+                        partition_reader.unplace();
+                        partition_reader.place(0..high, 0);
                     }
-                    _ if lane.due().is_some() => {
-                        lane.pop();
-                        handed.extend(lane.last_record);
+                    _ if partition_reader.due().is_some() => {
+                        partition_reader.pop();
+                        handed.extend(partition_reader.last_record);
                     }
                     _ => {}
                 }
-                lane.settle(at(now));
+                partition_reader.settle(at(now));
                 let records: Vec<_> = (0..).zip(&log).filter_map(|(offset, time)| Some((offset, (*time)?))).collect();
                 prop_assert!(handed.iter().eq(records.iter().map(|(offset, _)| offset).take(handed.len())));
-                prop_assert!(records[handed.len()..].iter().all(|(_, time)| at(*time) > lane.through));
+                prop_assert!(records[handed.len()..].iter().all(|(_, time)| at(*time) > partition_reader.through));
             }
         }
     }

@@ -6,12 +6,12 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::topic::Topic;
 use crate::brokers::kafka::client::Client;
-use crate::brokers::kafka::native::{Offsets, Place, Question};
+use crate::brokers::kafka::native::{AdminRequest, Offsets, Place};
 use crate::clock;
 use crate::model::{Micros, Name};
 
 /// A topic with more partitions than are left of this is not read.
-pub const MAX_LANES: usize = 5_000;
+pub const MAX_PARTITION_READERS: usize = 5_000;
 
 #[derive(Default)]
 pub struct Probe {
@@ -26,39 +26,48 @@ pub struct Probe {
 impl Probe {
     /// Also gives each topic the lanes that it lacks.
     pub async fn take(client: &Arc<Client>, topics: &mut [Topic]) -> Result<Self, Code> {
-        let names: Vec<Name> = topics.iter().map(|topic| topic.home.topic.clone()).collect();
+        let names: Vec<Name> =
+            topics.iter().map(|topic| topic.topic_context.topic.clone()).collect();
         let asked_at = clock::now();
         let mut described = client.ask(move |client| client.describe(&names)).await?;
-        let mut room = MAX_LANES.saturating_sub(topics.iter().map(|topic| topic.lanes.len()).sum());
+        let mut room = MAX_PARTITION_READERS
+            .saturating_sub(topics.iter().map(|topic| topic.partition_readers.len()).sum());
         let (mut led, mut unopened, mut unplaced, mut reached) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for topic in topics {
-            let found = described.remove(&topic.home.topic).unwrap_or(Err(Code::Partial));
+            let found = described.remove(&topic.topic_context.topic).unwrap_or(Err(Code::Partial));
             let shape = found.as_ref().map(|found| (found.incarnation, found.partitions.len()));
             topic.describe(shape.map_err(|code| *code), asked_at, &mut room);
             let partitions = found.map(|found| found.partitions).unwrap_or_default();
-            for (number, (partition, lane)) in partitions.iter().zip(&topic.lanes).enumerate() {
-                let place = (topic.home.topic.clone(), number as i32);
-                if partition.has_leader && !lane.is_foreign && topic.undescribed.is_none() {
+            for (number, (partition, partition_reader)) in
+                partitions.iter().zip(&topic.partition_readers).enumerate()
+            {
+                let place = (topic.topic_context.topic.clone(), number as i32);
+                if partition.has_leader
+                    && !partition_reader.is_foreign
+                    && topic.undescribed.is_none()
+                {
                     unopened.extend((!topic.has_feed(number)).then(|| place.clone()));
-                    unplaced.extend(lane.next.is_none().then(|| (place.clone(), topic.since)));
-                    reached.push(lane.next);
+                    unplaced.extend(
+                        partition_reader.next.is_none().then(|| (place.clone(), topic.since)),
+                    );
+                    reached.push(partition_reader.next);
                     led.push(place);
                 }
             }
         }
         let probe = client.ask(move |client| {
             // In this order, so that a record with no later one before it lies past `high`.
-            let high = client.offsets(&led, Question::High)?;
+            let high = client.offsets(&led, AdminRequest::High)?;
             let behind =
                 led.into_iter().zip(reached).filter(|(place, next)| *next < offset(&high, place));
             let behind: Vec<Place> = behind.map(|(place, _)| place).collect();
             Ok(Self {
                 asked_at,
                 high,
-                stable: client.offsets(&behind, Question::Stable)?,
+                stable: client.offsets(&behind, AdminRequest::Stable)?,
                 first: client.offsets_at(&unplaced)?,
-                low: client.offsets(&unopened, Question::Low)?,
+                low: client.offsets(&unopened, AdminRequest::Low)?,
             })
         });
         probe.await

@@ -4,30 +4,30 @@ use std::sync::Arc;
 
 use rdkafka::error::RDKafkaErrorCode as Code;
 
-use super::partition::{Entry, Hole, Lane};
+use super::partition::{Entry, Hole, PartitionReader};
 use super::probe::Probe;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::kafka::client::Client;
 use crate::brokers::kafka::errors;
 use crate::brokers::kafka::native::{Feed, Fetched};
 use crate::brokers::kafka::record::Record;
-use crate::brokers::kafka::view::{self, Conventions, Home};
+use crate::brokers::kafka::view::{self, Conventions, TopicContext};
 use crate::clock;
-use crate::model::capture::offsets::{Bookmark, Loss, Purpose};
-use crate::model::cluster::Portion;
+use crate::model::capture::offsets::{Loss, Purpose, TopicOffsets};
+use crate::model::cluster::PartitionAssignment;
 use crate::model::conventions::kafka_failures;
 use crate::model::observation::Departure;
 use crate::model::{Micros, Observation};
 
 pub struct Topic {
-    pub home: Home,
+    pub topic_context: TopicContext,
     pub purpose: Purpose,
     pub since: Micros,
     pub needed_at: Micros,
-    pub lanes: Vec<Lane>,
+    pub partition_readers: Vec<PartitionReader>,
     feeds: Vec<Option<Feed>>,
     incarnation: u64,
-    portion: Option<Portion>,
+    assignment: Option<PartitionAssignment>,
     /// How far it is vouched for while it has no lane of ours.
     pub empty_through: Micros,
     /// Why it could not be described at the last look.
@@ -37,8 +37,12 @@ pub struct Topic {
 }
 
 impl Topic {
-    pub fn resume(bookmark: Bookmark, portion: Option<Portion>, conventions: &Conventions) -> Self {
-        let Bookmark {
+    pub fn resume(
+        position: TopicOffsets,
+        assignment: Option<PartitionAssignment>,
+        conventions: &Conventions,
+    ) -> Self {
+        let TopicOffsets {
             topic,
             purpose,
             incarnation,
@@ -48,66 +52,84 @@ impl Topic {
             reached,
             needed_at,
             ..
-        } = bookmark;
+        } = position;
         let mut resumed = Self {
-            portion,
-            home: conventions.home(&topic),
+            assignment,
+            topic_context: conventions.topic_context(&topic),
             purpose,
             since,
             needed_at,
             feeds: Vec::new(),
-            lanes: Vec::new(),
+            partition_readers: Vec::new(),
             incarnation,
             empty_through: through,
             undescribed: None,
             unread: None,
         };
-        offsets.into_iter().for_each(|next| resumed.add_lane(Lane::new(next, through)));
-        resumed.lanes.iter_mut().for_each(|lane| lane.reached = reached);
+        offsets
+            .into_iter()
+            .for_each(|next| resumed.add_partition_reader(PartitionReader::new(next, through)));
+        resumed
+            .partition_readers
+            .iter_mut()
+            .for_each(|partition_reader| partition_reader.reached = reached);
         resumed
     }
 
-    fn add_lane(&mut self, mut lane: Lane) {
-        let partition = self.lanes.len();
-        lane.is_foreign =
-            self.portion.as_ref().is_some_and(|it| !it.includes(&self.home.topic, partition));
-        self.lanes.push(lane);
+    fn add_partition_reader(&mut self, mut partition_reader: PartitionReader) {
+        let partition = self.partition_readers.len();
+        partition_reader.is_foreign = self
+            .assignment
+            .as_ref()
+            .is_some_and(|it| !it.includes(&self.topic_context.topic, partition));
+        self.partition_readers.push(partition_reader);
         self.feeds.push(None);
     }
 
-    pub fn own_lanes(&self) -> impl Iterator<Item = &Lane> {
-        self.lanes.iter().filter(|lane| !lane.is_foreign)
+    pub fn own_partition_readers(&self) -> impl Iterator<Item = &PartitionReader> {
+        self.partition_readers.iter().filter(|partition_reader| !partition_reader.is_foreign)
     }
 
-    pub fn bookmark(&self) -> Bookmark {
-        let is_gone = !self.lanes.is_empty() && self.undescribed.is_some_and(errors::is_missing);
-        Bookmark {
-            topic: self.home.topic.clone(),
+    pub fn position(&self) -> TopicOffsets {
+        let is_gone =
+            !self.partition_readers.is_empty() && self.undescribed.is_some_and(errors::is_missing);
+        TopicOffsets {
+            topic: self.topic_context.topic.clone(),
             purpose: self.purpose,
             incarnation: self.incarnation,
-            offsets: self.lanes.iter().map(|lane| lane.next).collect(),
+            offsets: self
+                .partition_readers
+                .iter()
+                .map(|partition_reader| partition_reader.next)
+                .collect(),
             since: self.since,
             through: self.through(),
-            reached: self.own_lanes().map(|lane| lane.reached).fold(self.through(), Micros::max),
+            reached: self
+                .own_partition_readers()
+                .map(|partition_reader| partition_reader.reached)
+                .fold(self.through(), Micros::max),
             needed_at: self.needed_at,
-            is_unreadable: is_gone || self.fault().is_some_and(|fault| fault.needs_a_person),
+            is_unreadable: is_gone || self.error().is_some_and(|error| error.needs_a_person),
         }
     }
 
     pub fn through(&self) -> Micros {
-        self.own_lanes().map(|lane| lane.through).min().unwrap_or(self.empty_through)
+        self.own_partition_readers()
+            .map(|partition_reader| partition_reader.through)
+            .min()
+            .unwrap_or(self.empty_through)
     }
 
     /// A topic that does not exist holds nothing that could be missed, so that is none.
-    pub fn fault(&self) -> Option<Fault> {
+    pub fn error(&self) -> Option<BrokerError> {
         let code = self.undescribed.or(self.unread.map(|(_, code)| code));
         code.filter(|code| !errors::is_missing(*code))
-            .map(|code| errors::of_topic(&self.home.topic, "Read", code))
+            .map(|code| errors::of_topic(&self.topic_context.topic, "Read", code))
     }
 
     pub fn close_feeds(&mut self) {
         self.feeds.fill_with(|| None);
-        self.lanes.iter_mut().for_each(Lane::unplace);
+        self.partition_readers.iter_mut().for_each(PartitionReader::unplace);
     }
 
     pub fn has_feed(&self, partition: usize) -> bool {
@@ -116,8 +138,10 @@ impl Topic {
 
     /// For each feed, the most memory that it has taken, and whether its lane is waiting for it.
     pub fn feed_loads(&self) -> impl Iterator<Item = (usize, bool)> {
-        let feeds = self.feeds.iter().zip(&self.lanes);
-        feeds.filter_map(|(feed, lane)| Some((feed.as_ref()?.most_held(), lane.is_starved())))
+        let feeds = self.feeds.iter().zip(&self.partition_readers);
+        feeds.filter_map(|(feed, partition_reader)| {
+            Some((feed.as_ref()?.most_held(), partition_reader.is_starved()))
+        })
     }
 
     /// Takes in what the cluster says of it. `room` is how many more lanes there may be.
@@ -141,36 +165,39 @@ impl Topic {
         let is_replaced = ![0, incarnation].contains(&self.incarnation) && incarnation != 0;
         if is_replaced {
             self.feeds.clear();
-            self.lanes.clear();
+            self.partition_readers.clear();
             (self.since, self.empty_through, self.unread) = (through, through, None);
         }
-        let Some(rest) = room.checked_sub(partitions.saturating_sub(self.lanes.len())) else {
+        let Some(rest) = room.checked_sub(partitions.saturating_sub(self.partition_readers.len()))
+        else {
             self.undescribed = Some(Code::QueueFull);
             return;
         };
         (*room, self.incarnation) = (rest, incarnation);
-        while self.lanes.len() < partitions {
-            let mut lane = Lane::new(None, through);
-            lane.hole = is_replaced.then_some(Hole::Lost(0));
-            self.add_lane(lane);
+        while self.partition_readers.len() < partitions {
+            let mut partition_reader = PartitionReader::new(None, through);
+            partition_reader.hole = is_replaced.then_some(Hole::Lost(0));
+            self.add_partition_reader(partition_reader);
         }
     }
 
     /// Gives each lane its watermarks, and a feed if it has none.
     pub fn add_probe(&mut self, probe: &Probe, client: &Arc<Client>) {
-        for (partition, (lane, feed)) in (0..).zip(self.lanes.iter_mut().zip(&mut self.feeds)) {
-            let place = (self.home.topic.clone(), partition);
+        for (partition, (partition_reader, feed)) in
+            (0..).zip(self.partition_readers.iter_mut().zip(&mut self.feeds))
+        {
+            let place = (self.topic_context.topic.clone(), partition);
             let Some((stable, high)) = probe.ends(&place) else { continue };
             if feed.is_none()
-                && let Some((low, first)) = probe.starts(&place, lane.next.is_none())
+                && let Some((low, first)) = probe.starts(&place, partition_reader.next.is_none())
             {
-                let start = lane.place(low..high, first.unwrap_or(high).min(high));
+                let start = partition_reader.place(low..high, first.unwrap_or(high).min(high));
                 match Feed::open(client, &place.0, partition, start) {
                     Ok(opened) => *feed = Some(opened),
-                    Err(_) => lane.unplace(),
+                    Err(_) => partition_reader.unplace(),
                 }
             }
-            lane.add_watermarks(stable, high, probe.asked_at);
+            partition_reader.add_watermarks(stable, high, probe.asked_at);
         }
     }
 
@@ -182,15 +209,16 @@ impl Topic {
         losses: &mut Vec<Loss>,
         now: Micros,
     ) {
-        let lane = &mut self.lanes[partition];
+        let partition_reader = &mut self.partition_readers[partition];
         let is_doubted = self.unread.is_some_and(|(failed, _)| failed == partition);
         if let Some(feed) = &mut self.feeds[partition] {
-            let (home, purpose, earliest) = (&self.home, self.purpose, lane.through);
+            let (topic_context, purpose, earliest) =
+                (&self.topic_context, self.purpose, partition_reader.through);
             let (mut failure, mut has_answered) = (None, false);
-            if lane.is_running_low() {
-                lane.fill(|| {
+            if partition_reader.is_running_low() {
+                partition_reader.fill(|| {
                     let fetched = match feed
-                        .poll(|record| entry(record, home, purpose, earliest, conventions))
+                        .poll(|record| entry(record, topic_context, purpose, earliest, conventions))
                     {
                         Fetched::Record(entry) => Ok(entry),
                         Fetched::End(end) => Err(end),
@@ -207,21 +235,21 @@ impl Topic {
             match failure {
                 Some(Code::AutoOffsetReset) => {
                     self.feeds[partition] = None;
-                    lane.unplace();
-                    lane.is_out_of_range = true;
+                    partition_reader.unplace();
+                    partition_reader.is_out_of_range = true;
                 }
                 Some(code) => {
                     self.unread = Some((partition, code));
-                    lane.give_up_waiting();
+                    partition_reader.give_up_waiting();
                 }
                 None if has_answered && is_doubted => self.unread = None,
                 None => {}
             }
         }
-        if let Some((hole, period)) = lane.settle(now) {
+        if let Some((hole, period)) = partition_reader.settle(now) {
             self.since = self.since.max(period.through);
             if let Hole::Lost(offsets) = hole {
-                losses.push(Loss { topic: self.home.topic.clone(), period, offsets });
+                losses.push(Loss { topic: self.topic_context.topic.clone(), period, offsets });
             }
         }
     }
@@ -229,17 +257,17 @@ impl Topic {
 
 fn entry(
     record: &Record,
-    home: &Home,
+    topic_context: &TopicContext,
     purpose: Purpose,
     earliest: Micros,
     conventions: &Conventions,
 ) -> Entry {
     let sent = view::moment(record, Some(earliest), clock::now());
     let observation = match purpose {
-        Purpose::DeadLetters => departure(record, home, sent.estimate(), conventions),
+        Purpose::DeadLetters => departure(record, topic_context, sent.estimate(), conventions),
         _ => conventions
-            .sighting(home, (record.partition, record.offset), record, sent)
-            .map(|sighting| Observation::Message(Box::new(sighting))),
+            .event(topic_context, (record.partition, record.offset), record, sent)
+            .map(|event| Observation::Message(Box::new(event))),
     };
     Entry { offset: record.offset, time: sent.estimate(), observation }
 }
@@ -247,18 +275,18 @@ fn entry(
 /// Only a dead letter that was a request bears on a flow.
 fn departure(
     record: &Record,
-    home: &Home,
+    topic_context: &TopicContext,
     at: Micros,
     conventions: &Conventions,
 ) -> Option<Observation> {
     let failure = kafka_failures::read(record.view())?;
     let (origin, place) = (failure.topic?, failure.partition.zip(failure.offset)?);
     let sent = view::moment(record, None, at);
-    let request = conventions.sighting(&conventions.home(&origin), place, record, sent)?;
+    let request = conventions.event(&conventions.topic_context(&origin), place, record, sent)?;
     request.asks_for_reply().filter(|_| conventions.rules.may_trace(&origin))?;
     let message_id = Some(record.id().to_string().into());
     Some(Observation::Departed(
         request.locator,
-        Departure::DeadLettered { at, queue: home.topic.clone(), message_id },
+        Departure::DeadLettered { at, queue: topic_context.topic.clone(), message_id },
     ))
 }

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::KafkaDlq;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::kafka::errors;
 use crate::brokers::kafka::native::{Group, Offsets};
 use crate::lock;
@@ -24,17 +24,20 @@ pub struct ActiveGroups(BTreeMap<Name, Group>);
 
 impl ActiveGroups {
     /// It includes all that were last seen on a topic for which `is_wanted` holds, and all new ones.
-    pub async fn read(dlq: &KafkaDlq, is_wanted: impl Fn(&str) -> bool) -> Result<Self, Fault> {
-        let census = dlq.topology.latest.borrow().clone();
+    pub async fn read(
+        dlq: &KafkaDlq,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<Self, BrokerError> {
+        let offset_snapshot = dlq.topology.latest.borrow().clone();
         let mut was_elsewhere = BTreeMap::<Name, bool>::new();
-        for lag in census.iter().flat_map(|census| census.groups.all()) {
+        for lag in offset_snapshot.iter().flat_map(|offset_snapshot| offset_snapshot.groups.all()) {
             *was_elsewhere.entry(lag.group.clone()).or_insert(true) &= !is_wanted(&lag.topic);
         }
         let (connection, link) = (dlq.messages.connection.clone(), dlq.connection().link().await?);
         let client = link.client.clone();
         let groups = client.ask(move |client| {
             let (mut groups, mut others) = (BTreeMap::new(), 0);
-            for &coordinator in link.atlas().brokers.keys() {
+            for &coordinator in link.metadata().brokers.keys() {
                 for name in client.active_group_names(coordinator)? {
                     if was_elsewhere.get(&name) == Some(&true) {
                         others += 1;
@@ -92,7 +95,7 @@ impl ConsumerCheck {
         dlq: &KafkaDlq,
         topic: &Name,
         position: i64,
-    ) -> Result<bool, Fault> {
+    ) -> Result<bool, BrokerError> {
         {
             let mut checks = lock(&self.0);
             checks.retain(|_, check| check.at.elapsed() < CHECK_LIFE);

@@ -7,9 +7,9 @@ use super::KafkaDlq;
 use super::batch::{PART_RECORDS, Unread};
 use super::candidate::Candidate;
 use super::target::Target;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::kafka::publisher::{self, Outgoing};
-use crate::brokers::kafka::range_scan::{Extent, Walk};
+use crate::brokers::kafka::range_scan::{OffsetRanges, RangeScan};
 use crate::brokers::kafka::{contents, errors};
 use crate::brokers::repair::{Batch, Journal};
 use crate::model::Name;
@@ -29,22 +29,22 @@ pub async fn apply(
     dlq: &KafkaDlq,
     batch: &Batch<'_>,
     journal: &mut dyn Journal,
-) -> Result<(), Fault> {
+) -> Result<(), BrokerError> {
     let link = dlq.connection().link().await?;
     let mut unread = Unread::of(batch.items);
     let spans = unread.spans();
-    let extent = Extent::existing(&link, &batch.source.name).await?;
-    let extent = extent.within(|partition| spans.get(&partition).cloned().unwrap_or(0..0));
-    let mut walk = Walk::new(dlq.connection(), &link, extent)?;
+    let ranges = OffsetRanges::existing(&link, &batch.source.name).await?;
+    let ranges = ranges.within(|partition| spans.get(&partition).cloned().unwrap_or(0..0));
+    let mut range_scan = RangeScan::new(dlq.connection(), &link, ranges)?;
     let mut copier = Copier { dlq, source: &batch.source.name, targets: BTreeMap::new() };
-    while !walk.is_over() {
+    while !range_scan.is_over() {
         if journal.should_stop() {
             return Ok(());
         }
         let mut parts = BTreeMap::<Name, Part>::new();
         let (mut records, mut bytes) = (0, 0);
         let mut archived = Ok(());
-        let read = walk.each(|record| {
+        let read = range_scan.each(|record| {
             let found = unread.take(record);
             let Some((target, candidate)) =
                 found.and_then(|(item, it)| Some((item.target.as_ref()?, it)))
@@ -91,7 +91,7 @@ impl<'a> Copier<'a> {
         topic: Name,
         part: Part,
         journal: &mut dyn Journal,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), BrokerError> {
         let target = match self.targets.remove(&topic) {
             Some(target) => target,
             None => self.open(&topic).await?,
@@ -112,15 +112,15 @@ impl<'a> Copier<'a> {
         Ok(())
     }
 
-    async fn open(&self, topic: &Name) -> Result<Result<Target<'a>, Name>, Fault> {
+    async fn open(&self, topic: &Name) -> Result<Result<Target<'a>, Name>, BrokerError> {
         let reason = match Target::read(self.dlq, topic).await {
             Ok(Some(target)) if !target.lacks_replicas() => return Ok(Ok(target)),
             Ok(Some(_)) => format!(
                 "{topic} has fewer replicas in sync than its min.insync.replicas; start its brokers, which `brokerscope topology` names"
             ),
             Ok(None) => format!("the topic {topic} does not exist"),
-            Err(fault) if fault.needs_a_person => return Err(fault),
-            Err(fault) => fault.message,
+            Err(error) if error.needs_a_person => return Err(error),
+            Err(error) => error.message,
         };
         Ok(Err(reason.into()))
     }
@@ -131,7 +131,7 @@ impl<'a> Copier<'a> {
         target: &mut Target<'_>,
         Part { candidates, copies }: Part,
         journal: &mut dyn Journal,
-    ) -> Result<Option<Name>, Fault> {
+    ) -> Result<Option<Name>, BrokerError> {
         let link = self.dlq.connection().link().await?;
         let mut routes = target.route(&candidates).await?;
         let routed = candidates.iter().zip(&routes).filter(|(_, route)| route.is_ok());
@@ -141,7 +141,7 @@ impl<'a> Copier<'a> {
         }
         // Writing the journal takes time, in which a newer value may have arrived.
         let checked = target.protect_newer_values(&candidates, &mut routes).await;
-        checked.inspect_err(|fault| defer(&begun, fault, journal))?;
+        checked.inspect_err(|error| defer(&begun, error, journal))?;
 
         let (mut sent, mut records) = (Vec::new(), Vec::new());
         for ((candidate, copy), route) in candidates.iter().zip(copies).zip(routes) {
@@ -156,7 +156,7 @@ impl<'a> Copier<'a> {
         let topic = target.name();
         let ids: Vec<i64> = sent.iter().map(|candidate| candidate.id).collect();
         let receipts = publisher::publish(self.dlq.connection(), &link, topic, records).await;
-        let receipts = receipts.inspect_err(|fault| defer(&ids, fault, journal))?;
+        let receipts = receipts.inspect_err(|error| defer(&ids, error, journal))?;
 
         let (mut written, mut stopper, mut away) = (Vec::new(), None, None);
         for (candidate, receipt) in sent.into_iter().zip(receipts) {
@@ -174,25 +174,25 @@ impl<'a> Copier<'a> {
                 // The copy may have been written, so its record gets no outcome.
                 stopper = Some(errors::of_topic(topic, "Write", code));
             } else {
-                let fault = errors::of_topic(topic, "Write", code);
-                defer(&[candidate.id], &fault, journal);
+                let error = errors::of_topic(topic, "Write", code);
+                defer(&[candidate.id], &error, journal);
                 match errors::is_unauthorized(code) {
-                    true => stopper = Some(fault),
-                    false => away = Some(fault.message.into()),
+                    true => stopper = Some(error),
+                    false => away = Some(error.message.into()),
                 }
             }
         }
         self.dlq.copies.add(self.source, topic, written.iter().map(|(_, place)| *place));
         match stopper {
-            Some(fault) => Err(fault),
+            Some(error) => Err(error),
             None => target.check_written(&written).await.map(|()| away),
         }
     }
 }
 
 /// For records that were begun, and certainly not sent.
-fn defer(ids: &[i64], fault: &Fault, journal: &mut dyn Journal) {
-    let reason = Name::from(&*fault.message);
+fn defer(ids: &[i64], error: &BrokerError, journal: &mut dyn Journal) {
+    let reason = Name::from(&*error.message);
     for id in ids {
         journal.record(*id, ItemOutcome::Deferred(reason.clone()));
     }

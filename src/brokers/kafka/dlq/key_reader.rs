@@ -10,10 +10,10 @@ use foldhash::{HashMap, HashSet};
 use super::candidate::Candidate;
 use super::compaction::KeyIndex;
 use super::partitioning::KeyHashes;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::kafka::connection::{Connection, Link};
 use crate::brokers::kafka::contents;
-use crate::brokers::kafka::range_scan::{Extent, Walk};
+use crate::brokers::kafka::range_scan::{OffsetRanges, RangeScan};
 use crate::brokers::kafka::record::Record;
 use crate::lock;
 use crate::model::Name;
@@ -34,15 +34,15 @@ struct Kept {
 }
 
 impl KeyIndexes {
-    pub fn take(&self, extent: &Extent) -> KeyIndex {
+    pub fn take(&self, ranges: &OffsetRanges) -> KeyIndex {
         let mut all = lock(&self.0);
-        let kept = all.extract_if(.., |kept| kept.topic == extent.topic).last();
-        let is_same = |kept: &Kept| kept.incarnation == extent.incarnation;
+        let kept = all.extract_if(.., |kept| kept.topic == ranges.topic).last();
+        let is_same = |kept: &Kept| kept.incarnation == ranges.incarnation;
         kept.filter(is_same).map(|kept| kept.index).unwrap_or_default()
     }
 
-    pub fn put(&self, extent: &Extent, index: KeyIndex) {
-        let (topic, incarnation) = (extent.topic.clone(), extent.incarnation);
+    pub fn put(&self, ranges: &OffsetRanges, index: KeyIndex) {
+        let (topic, incarnation) = (ranges.topic.clone(), ranges.incarnation);
         let mut all = lock(&self.0);
         all.insert(0, Kept { topic, incarnation, since: Instant::now(), index });
         all.truncate(MAX_INDEXES);
@@ -56,7 +56,7 @@ impl KeyIndexes {
 pub struct KeyReader<'a> {
     pub connection: &'a Connection,
     pub link: &'a Arc<Link>,
-    pub extent: &'a Extent,
+    pub ranges: &'a OffsetRanges,
 }
 
 impl KeyReader<'_> {
@@ -65,7 +65,7 @@ impl KeyReader<'_> {
         &self,
         index: &mut KeyIndex,
         copies: &[(&Candidate, i32)],
-    ) -> Result<(), Fault> {
+    ) -> Result<(), BrokerError> {
         index.follow(&copies.iter().map(|(candidate, _)| *candidate).collect::<Vec<_>>());
         let mut starts = BTreeMap::new();
         for (candidate, partition) in copies {
@@ -75,7 +75,7 @@ impl KeyReader<'_> {
                 *start = offset.min(*start);
             } else {
                 // The key may have been in any partition since.
-                starts = (0..).zip(&self.extent.offsets).map(|(number, _)| (number, 0)).collect();
+                starts = (0..).zip(&self.ranges.offsets).map(|(number, _)| (number, 0)).collect();
                 break;
             }
         }
@@ -86,12 +86,16 @@ impl KeyReader<'_> {
         self.read(index, &starts).await
     }
 
-    async fn read(&self, index: &mut KeyIndex, starts: &BTreeMap<i32, i64>) -> Result<(), Fault> {
-        let unread = self.extent.clone().within(|partition| match starts.get(&partition) {
+    async fn read(
+        &self,
+        index: &mut KeyIndex,
+        starts: &BTreeMap<i32, i64>,
+    ) -> Result<(), BrokerError> {
+        let unread = self.ranges.clone().within(|partition| match starts.get(&partition) {
             Some(start) => index.resume_at(partition, *start)..i64::MAX,
             None => 0..0,
         });
-        let mut walk = Walk::new(self.connection, self.link, unread)?;
+        let mut range_scan = RangeScan::new(self.connection, self.link, unread)?;
         let add = |record: &Record| {
             if let Some(key) = record.key {
                 let place = (record.partition, record.offset);
@@ -99,8 +103,8 @@ impl KeyReader<'_> {
             }
             ControlFlow::Continue(())
         };
-        walk.each(add).await?;
-        for (partition, held) in (0..).zip(&self.extent.offsets) {
+        range_scan.each(add).await?;
+        for (partition, held) in (0..).zip(&self.ranges.offsets) {
             if let Some(start) = starts.get(&partition) {
                 index.mark_read(partition, held.end.min(*start)..held.end);
             }
@@ -109,10 +113,10 @@ impl KeyReader<'_> {
     }
 
     /// The keys of the records that an open transaction hides, which may be newer values.
-    pub async fn hidden_keys(&self) -> Result<HashSet<KeyHashes>, Fault> {
+    pub async fn hidden_keys(&self) -> Result<HashSet<KeyHashes>, BrokerError> {
         let mut keys = HashSet::default();
         let hidden =
-            |partition: usize| self.extent.offsets[partition].end..self.extent.high[partition];
+            |partition: usize| self.ranges.offsets[partition].end..self.ranges.high[partition];
         self.read_uncommitted(hidden, |_, key| {
             keys.insert(key);
         })
@@ -125,8 +129,8 @@ impl KeyReader<'_> {
     pub async fn overtaken(
         &self,
         written: &[(&Candidate, (i32, i64))],
-    ) -> Result<Option<(i32, i64)>, Fault> {
-        let mut ends = vec![0; self.extent.high.len()];
+    ) -> Result<Option<(i32, i64)>, BrokerError> {
+        let mut ends = vec![0; self.ranges.high.len()];
         let mut copies = HashMap::default();
         for (candidate, (partition, offset)) in written {
             if let Some(end) = ends.get_mut(*partition as usize) {
@@ -135,7 +139,7 @@ impl KeyReader<'_> {
             copies.insert((candidate.key, *partition), (candidate.identity, *offset));
         }
         let mut found = None;
-        let between = |partition: usize| self.extent.high[partition]..ends[partition];
+        let between = |partition: usize| self.ranges.high[partition]..ends[partition];
         self.read_uncommitted(between, |record, key| {
             if let Some((identity, offset)) = copies.get(&(Some(key), record.partition))
                 && record.offset < *offset
@@ -152,19 +156,19 @@ impl KeyReader<'_> {
         &self,
         offsets: impl Fn(usize) -> Range<i64>,
         mut visit: impl FnMut(&Record, KeyHashes) + Send,
-    ) -> Result<(), Fault> {
-        let offsets: Vec<_> = (0..self.extent.offsets.len()).map(offsets).collect();
+    ) -> Result<(), BrokerError> {
+        let offsets: Vec<_> = (0..self.ranges.offsets.len()).map(offsets).collect();
         if offsets.iter().all(Range::is_empty) {
             return Ok(());
         }
-        let extent = Extent { offsets, ..self.extent.clone() };
-        let mut walk = Walk::uncommitted(self.connection, self.link, extent)?;
+        let ranges = OffsetRanges { offsets, ..self.ranges.clone() };
+        let mut range_scan = RangeScan::uncommitted(self.connection, self.link, ranges)?;
         let each = |record: &Record| {
             if let Some(key) = record.key {
                 visit(record, KeyHashes::of(key));
             }
             ControlFlow::Continue(())
         };
-        walk.each(each).await
+        range_scan.each(each).await
     }
 }

@@ -25,36 +25,40 @@ use self::monitor::{Monitor, WrittenCopies};
 use self::target::Target;
 use super::connection::Connection;
 use super::contents;
-use super::range_scan::{Extent, Walk, total};
-use super::stats::Surveyor;
-use super::topic_discovery::Scout;
+use super::range_scan::{OffsetRanges, RangeScan, total};
+use super::stats::StatsReader;
+use super::topic_discovery::TopicDiscovery;
 use super::transport::Messages;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::filter::Filter;
 use crate::brokers::repair::{
     Batch, DlqDiscovery, Journal, Limits, QueueMutator, QueueReader, ReplayMonitor, Transfer,
     Visitor,
 };
-use crate::model::Survey;
+use crate::model::QueueSnapshot;
 use crate::model::repair::{Action, ItemOutcome, MessageSummary, QueueState, ScanEnd, TargetCheck};
 use crate::model::stats::queue_snapshot::Counters;
 
 #[derive(Clone)]
 pub struct KafkaDlq {
     pub messages: Messages,
-    topology: Arc<Surveyor>,
-    scout: Arc<Scout>,
+    topology: Arc<StatsReader>,
+    discovery: Arc<TopicDiscovery>,
     key_indexes: Arc<KeyIndexes>,
     copies: Arc<WrittenCopies>,
     consumers: Arc<ConsumerCheck>,
 }
 
 impl KafkaDlq {
-    pub fn new(messages: Messages, topology: Arc<Surveyor>, scout: Arc<Scout>) -> Self {
+    pub fn new(
+        messages: Messages,
+        topology: Arc<StatsReader>,
+        discovery: Arc<TopicDiscovery>,
+    ) -> Self {
         Self {
             messages,
             topology,
-            scout,
+            discovery,
             key_indexes: Arc::default(),
             copies: Arc::default(),
             consumers: Arc::default(),
@@ -66,30 +70,33 @@ impl KafkaDlq {
     }
 }
 
-fn impossible(action: Action) -> Fault {
-    Fault::input(format!("Kafka cannot {action} single records; leave them, or purge the topic"))
+fn impossible(action: Action) -> BrokerError {
+    BrokerError::input(format!(
+        "Kafka cannot {action} single records; leave them, or purge the topic"
+    ))
 }
 
 #[async_trait]
 impl DlqDiscovery for KafkaDlq {
-    async fn learn(&self, _: &Survey, _: usize) -> Result<bool, Fault> {
+    async fn learn(&self, _: &QueueSnapshot, _: usize) -> Result<bool, BrokerError> {
         // This is the one call that comes regularly.
         self.key_indexes.expire();
         let link = self.connection().link().await?;
-        let Some(census) = self.topology.latest.borrow().clone() else { return Ok(false) };
-        Ok(self.scout.look_around(&link, &census.watermarks).await)
+        let Some(offset_snapshot) = self.topology.latest.borrow().clone() else { return Ok(false) };
+        Ok(self.discovery.discover(&link, &offset_snapshot.watermarks).await)
     }
 }
 
 #[async_trait]
 impl QueueReader for KafkaDlq {
-    async fn queue(&self, name: &str) -> Result<Option<QueueState>, Fault> {
+    async fn queue(&self, name: &str) -> Result<Option<QueueState>, BrokerError> {
         let link = self.connection().link().await?;
-        let Some(extent) = Extent::read(&link, name).await? else { return Ok(None) };
-        let held_back = extent.held_back();
-        let Extent { topic, offsets, .. } = extent;
-        let census = self.topology.latest.borrow().clone();
-        let groups = census.iter().flat_map(|census| census.groups.all());
+        let Some(ranges) = OffsetRanges::read(&link, name).await? else { return Ok(None) };
+        let held_back = ranges.held_back();
+        let OffsetRanges { topic, offsets, .. } = ranges;
+        let offset_snapshot = self.topology.latest.borrow().clone();
+        let groups =
+            offset_snapshot.iter().flat_map(|offset_snapshot| offset_snapshot.groups.all());
         let groups = groups.filter(|group| group.topic == topic);
         let counters = Counters {
             added: total(offsets.iter().map(|held| held.end)),
@@ -119,13 +126,13 @@ impl QueueReader for KafkaDlq {
         topic: &str,
         filter: Option<&str>,
         visit: Visitor<'_, MessageSummary>,
-    ) -> Result<ScanEnd, Fault> {
+    ) -> Result<ScanEnd, BrokerError> {
         let filter = Filter::parse(filter)?;
         let link = self.connection().link().await?;
-        let extent = Extent::existing(&link, topic).await?;
-        let mut is_complete = extent.held_back() == 0;
-        let mut walk = Walk::new(self.connection(), &link, extent)?;
-        let read = walk.each(|record| {
+        let ranges = OffsetRanges::existing(&link, topic).await?;
+        let mut is_complete = ranges.held_back() == 0;
+        let mut range_scan = RangeScan::new(self.connection(), &link, ranges)?;
+        let read = range_scan.each(|record| {
             if !self.messages.matches(&filter, record) {
                 return ControlFlow::Continue(());
             }
@@ -150,11 +157,11 @@ impl QueueMutator for KafkaDlq {
         queue: &QueueState,
         action: Action,
         passed_over: u64,
-    ) -> Result<Limits, Fault> {
+    ) -> Result<Limits, BrokerError> {
         let warning = match action {
             Action::Replay | Action::Move => format!("the records are copied, and stay in {}; a later replay or move skips them unless it is forced, but only if it runs on this agent or its cluster, with the same database", queue.name),
             Action::Purge if passed_over == 0 => "the records go for every consumer group, also those that have not read them; those that arrive after this preview stay".to_owned(),
-            Action::Purge => return Err(Fault::input(
+            Action::Purge => return Err(BrokerError::input(
                 "Kafka deletes only from the start of a partition, which would take records that are not selected; purge with no selection, or with a limit",
             )),
             Action::Delete | Action::Expire => return Err(impossible(action)),
@@ -162,7 +169,7 @@ impl QueueMutator for KafkaDlq {
         Ok(Limits { warnings: vec![warning], can_archive: true })
     }
 
-    async fn check_target(&self, transfer: &Transfer<'_>) -> Result<TargetCheck, Fault> {
+    async fn check_target(&self, transfer: &Transfer<'_>) -> Result<TargetCheck, BrokerError> {
         let topic = &transfer.target.name;
         let Some(mut target) = Target::read(self, topic).await? else {
             return Ok(TargetCheck::default());
@@ -205,7 +212,7 @@ impl QueueMutator for KafkaDlq {
         Ok(check)
     }
 
-    async fn apply(&self, batch: &Batch<'_>, journal: &mut dyn Journal) -> Result<(), Fault> {
+    async fn apply(&self, batch: &Batch<'_>, journal: &mut dyn Journal) -> Result<(), BrokerError> {
         match batch.action {
             Action::Replay | Action::Move => copy::apply(self, batch, journal).await,
             Action::Purge => purge::apply(self, batch, journal).await,

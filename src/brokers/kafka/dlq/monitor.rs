@@ -11,9 +11,9 @@ use foldhash::{HashMap, HashSet};
 
 use super::KafkaDlq;
 use super::consumers::ActiveGroups;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::kafka::connection::Link;
-use crate::brokers::kafka::range_scan::{Extent, Walk};
+use crate::brokers::kafka::range_scan::{OffsetRanges, RangeScan};
 use crate::brokers::kafka::record::Record;
 use crate::brokers::kafka::topic_discovery::Watermarks;
 use crate::brokers::kafka::{contents, errors, stats};
@@ -103,46 +103,47 @@ impl Monitor {
 
     /// The offsets of the topics that a failed copy may reach. The source may be only a parking
     /// topic, so these are all of the dead-letter topics.
-    async fn watermarks(&self, link: &Link) -> Result<Watermarks, Fault> {
-        let atlas = link.atlas();
+    async fn watermarks(&self, link: &Link) -> Result<Watermarks, BrokerError> {
+        let metadata = link.metadata();
         let takes_failures = |topic: &&Name| {
             **topic == self.source
                 || self.is_retry_topic(topic)
-                || (self.dlq.scout.is_dead_letter_topic(topic) && !self.targets.contains(*topic))
+                || (self.dlq.discovery.is_dead_letter_topic(topic)
+                    && !self.targets.contains(*topic))
         };
-        let readable = atlas.topics.keys().filter(|topic| !self.unreadable.contains(*topic));
+        let readable = metadata.topics.keys().filter(|topic| !self.unreadable.contains(*topic));
         let (mut topics, others): (Vec<Name>, Vec<Name>) = readable
             .filter(takes_failures)
             .cloned()
             .partition(|topic| *topic == self.source || self.is_named_after_target(topic));
         topics.extend(others.into_iter().take(OTHER_TOPICS));
         let read = link.client.ask(move |client| {
-            stats::watermarks(client, topics.iter().map(|topic| (topic, &atlas.topics[topic])))
+            stats::watermarks(client, topics.iter().map(|topic| (topic, &metadata.topics[topic])))
         });
         read.await.map_err(|code| errors::of_request("read the dead-letter topics' offsets", code))
     }
 
     /// Reads what has reached the dead-letter and retry topics since the last call.
-    async fn catch_up(&mut self) -> Result<(), Fault> {
+    async fn catch_up(&mut self) -> Result<(), BrokerError> {
         let link = self.dlq.connection().link().await?;
         for (topic, partitions) in self.watermarks(&link).await? {
             let offsets = partitions.iter().map(|held| held.clone().unwrap_or(0..0)).collect();
-            let extent = Extent::of(topic.clone(), offsets);
+            let ranges = OffsetRanges::of(topic.clone(), offsets);
             let unread = match self.positions.get(&topic) {
-                Some(read) => Ok(extent.within(|it| read.get(&it).copied().unwrap_or(0)..i64::MAX)),
+                Some(read) => Ok(ranges.within(|it| read.get(&it).copied().unwrap_or(0)..i64::MAX)),
                 None if partitions.contains(&None) => continue,
-                None => extent.since(&link, self.started_at - CLOCK_SKEW).await,
+                None => ranges.since(&link, self.started_at - CLOCK_SKEW).await,
             };
             let read = async { self.read(&link, unread?).await }.await;
             match read {
                 Ok(()) => self.positions.entry(topic).or_default().extend(ends(&partitions)),
-                Err(fault) if fault.needs_a_person && topic != self.source => {
+                Err(error) if error.needs_a_person && topic != self.source => {
                     self.unreadable.insert(topic);
                 }
-                Err(_) if self.is_deleted_bystander(&link, &topic, &partitions).await? => {
+                Err(_) if self.is_unrelated_and_deleted(&link, &topic, &partitions).await? => {
                     self.positions.remove(&topic);
                 }
-                Err(fault) => return Err(fault),
+                Err(error) => return Err(error),
             }
         }
         Ok(())
@@ -150,25 +151,25 @@ impl Monitor {
 
     /// Whether a topic that is watched only in case is gone, or has been made anew, since it had
     /// these offsets. Another application's upkeep must not stop the job.
-    async fn is_deleted_bystander(
+    async fn is_unrelated_and_deleted(
         &self,
         link: &Link,
         topic: &Name,
         partitions: &[Option<Range<i64>>],
-    ) -> Result<bool, Fault> {
+    ) -> Result<bool, BrokerError> {
         if *topic == self.source || self.is_named_after_target(topic) {
             return Ok(false);
         }
-        let Some(now) = Extent::read(link, topic).await? else { return Ok(true) };
+        let Some(now) = OffsetRanges::read(link, topic).await? else { return Ok(true) };
         Ok(ends(partitions).any(|(partition, end)| now.high.get(partition as usize) < Some(&end)))
     }
 
-    async fn read(&mut self, link: &Arc<Link>, extent: Extent) -> Result<(), Fault> {
-        if extent.offsets.iter().all(|offsets| offsets.is_empty()) {
+    async fn read(&mut self, link: &Arc<Link>, ranges: OffsetRanges) -> Result<(), BrokerError> {
+        if ranges.offsets.iter().all(|offsets| offsets.is_empty()) {
             return Ok(());
         }
-        let (topic, is_retry) = (extent.topic.clone(), self.is_retry_topic(&extent.topic));
-        let mut walk = Walk::new(self.dlq.connection(), link, extent)?;
+        let (topic, is_retry) = (ranges.topic.clone(), self.is_retry_topic(&ranges.topic));
+        let mut range_scan = RangeScan::new(self.dlq.connection(), link, ranges)?;
         let note = |record: &Record| {
             match self.copy_behind(record) {
                 Some((target, _)) if is_retry => {
@@ -180,7 +181,7 @@ impl Monitor {
             }
             ControlFlow::Continue(())
         };
-        walk.each(note).await
+        range_scan.each(note).await
     }
 
     /// If this record is a failed copy of ours: its target, and a key that tells it from other copies.
@@ -210,7 +211,11 @@ impl Monitor {
         !groups.is_empty() && groups.iter().all(has_passed)
     }
 
-    async fn is_consumed(&mut self, active: &ActiveGroups, target: &Name) -> Result<bool, Fault> {
+    async fn is_consumed(
+        &mut self,
+        active: &ActiveGroups,
+        target: &Name,
+    ) -> Result<bool, BrokerError> {
         let copies = lock(&self.copies).get(target).cloned().unwrap_or_default();
         if copies.is_empty() {
             return Ok(true);
@@ -234,7 +239,7 @@ fn ends(partitions: &[Option<Range<i64>>]) -> impl Iterator<Item = (i32, i64)> {
 
 #[async_trait]
 impl ReplayMonitor for Monitor {
-    async fn expect(&mut self, items: &[Item]) -> Result<(), Fault> {
+    async fn expect(&mut self, items: &[Item]) -> Result<(), BrokerError> {
         let (is_first, mut has_new_target) = (self.targets.is_empty(), false);
         for item in items {
             let Some(target) = &item.target else { continue };
@@ -251,7 +256,7 @@ impl ReplayMonitor for Monitor {
         Ok(())
     }
 
-    async fn consumption(&mut self, target: &str, _sent: u64) -> Result<Consumption, Fault> {
+    async fn consumption(&mut self, target: &str, _sent: u64) -> Result<Consumption, BrokerError> {
         let (read_at, active) = match self.last_poll.take() {
             Some(poll) if poll.0.elapsed() < POLL_PAUSE => poll,
             _ => {
@@ -265,7 +270,7 @@ impl ReplayMonitor for Monitor {
         Ok(if is_consumed { Consumption::Consumed } else { Consumption::Waiting })
     }
 
-    async fn count_deaths(&mut self) -> Result<Vec<(Name, u64)>, Fault> {
+    async fn count_deaths(&mut self) -> Result<Vec<(Name, u64)>, BrokerError> {
         if !self.targets.is_empty() {
             self.catch_up().await?;
         }

@@ -8,10 +8,10 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::KafkaDlq;
 use super::batch::{PART_RECORDS, Unread};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::kafka::connection::Link;
 use crate::brokers::kafka::errors;
-use crate::brokers::kafka::range_scan::{Extent, Walk};
+use crate::brokers::kafka::range_scan::{OffsetRanges, RangeScan};
 use crate::brokers::kafka::record::place;
 use crate::brokers::repair::{Batch, Journal};
 use crate::model::Name;
@@ -21,21 +21,21 @@ pub async fn apply(
     dlq: &KafkaDlq,
     batch: &Batch<'_>,
     journal: &mut dyn Journal,
-) -> Result<(), Fault> {
+) -> Result<(), BrokerError> {
     let (link, topic) = (dlq.connection().link().await?, &batch.source.name);
     let mut unread = Unread::of(batch.items);
     let spans = unread.spans();
-    let extent = Extent::existing(&link, topic).await?;
-    let extent = extent.within(|partition| 0..spans.get(&partition).map_or(0, |span| span.end));
-    let mut walk = Walk::new(dlq.connection(), &link, extent)?;
+    let ranges = OffsetRanges::existing(&link, topic).await?;
+    let ranges = ranges.within(|partition| 0..spans.get(&partition).map_or(0, |span| span.end));
+    let mut range_scan = RangeScan::new(dlq.connection(), &link, ranges)?;
     // For each partition, the id of its first record that is not in the batch.
     let mut foreign = BTreeMap::new();
-    while !walk.is_over() {
+    while !range_scan.is_over() {
         if journal.should_stop() {
             return Ok(());
         }
         let (mut ids, mut archived, mut blocked_by) = (Vec::new(), Ok(()), None);
-        let read = walk.each(|record| {
+        let read = range_scan.each(|record| {
             if unread.take(record).is_none() {
                 foreign.entry(record.partition).or_insert(record.id());
                 return ControlFlow::Continue(());
@@ -55,7 +55,7 @@ pub async fn apply(
         archived?;
         cut(&link, topic, &ids, journal).await?;
         if let Some(id) = blocked_by {
-            return Err(Fault::setup(format!(
+            return Err(BrokerError::setup(format!(
                 "record {id} of {topic} lies before those that are left to purge, and would be deleted with them; if the broker has restarted, resume the job, and otherwise plan a new purge"
             )));
         }
@@ -70,7 +70,7 @@ async fn cut(
     topic: &Name,
     ids: &[i64],
     journal: &mut dyn Journal,
-) -> Result<(), Fault> {
+) -> Result<(), BrokerError> {
     if ids.is_empty() {
         return Ok(());
     }
@@ -91,12 +91,12 @@ async fn cut(
             journal.record(*id, ItemOutcome::Done);
             continue;
         };
-        let fault = errors::of_topic(topic, "Delete", code);
+        let error = errors::of_topic(topic, "Delete", code);
         // After any other failure, the records may have been deleted.
         if errors::is_unauthorized(code) || code == Code::PolicyViolation {
-            journal.record(*id, ItemOutcome::Deferred((*fault.message).into()));
+            journal.record(*id, ItemOutcome::Deferred((*error.message).into()));
         }
-        failure = Some(fault);
+        failure = Some(error);
     }
     failure.map_or(Ok(()), Err)
 }

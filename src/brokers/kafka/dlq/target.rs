@@ -13,9 +13,9 @@ use super::compaction::{self, Conflict};
 use super::key_reader::KeyReader;
 use super::limits::TopicLimits;
 use super::partitioning::{self, KeyHashes, Partitioner, Placed};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::kafka::connection::Link;
-use crate::brokers::kafka::range_scan::{Extent, Walk};
+use crate::brokers::kafka::range_scan::{OffsetRanges, RangeScan};
 use crate::brokers::kafka::record::Record;
 use crate::brokers::kafka::{errors, publisher};
 use crate::model::Name;
@@ -32,7 +32,7 @@ pub type Route = Result<Option<i32>, ItemOutcome>;
 pub struct Target<'a> {
     dlq: &'a KafkaDlq,
     link: Arc<Link>,
-    extent: Extent,
+    ranges: OffsetRanges,
     /// Nothing if the user may not read the topic's settings.
     pub limits: Option<TopicLimits>,
     /// The keys of its latest records, once they have been needed.
@@ -41,25 +41,25 @@ pub struct Target<'a> {
 
 impl<'a> Target<'a> {
     /// Nothing if there is no such topic.
-    pub async fn read(dlq: &'a KafkaDlq, topic: &str) -> Result<Option<Self>, Fault> {
+    pub async fn read(dlq: &'a KafkaDlq, topic: &str) -> Result<Option<Self>, BrokerError> {
         let link = dlq.connection().link().await?;
-        let Some(extent) = Extent::read(&link, topic).await? else { return Ok(None) };
-        let name = extent.topic.clone();
+        let Some(ranges) = OffsetRanges::read(&link, topic).await? else { return Ok(None) };
+        let name = ranges.topic.clone();
         let limits = match link.client.ask(move |client| client.topic_config(&name)).await {
             Ok(config) => Some(TopicLimits::of(&config)),
             Err(Code::TopicAuthorizationFailed) => None,
             Err(code) if errors::is_missing(code) => return Ok(None),
             Err(code) => return Err(errors::of_topic(topic, "DescribeConfigs", code)),
         };
-        Ok(Some(Self { dlq, link, extent, limits, latest_keys: None }))
+        Ok(Some(Self { dlq, link, ranges, limits, latest_keys: None }))
     }
 
     pub fn name(&self) -> &Name {
-        &self.extent.topic
+        &self.ranges.topic
     }
 
     fn partition_count(&self) -> i32 {
-        self.extent.offsets.len() as i32
+        self.ranges.offsets.len() as i32
     }
 
     fn is_compacted(&self) -> bool {
@@ -67,20 +67,20 @@ impl<'a> Target<'a> {
     }
 
     /// What to do about settings that the user may not read.
-    pub fn missing_right(&self) -> Fault {
+    pub fn missing_right(&self) -> BrokerError {
         errors::of_topic(self.name(), "DescribeConfigs", Code::TopicAuthorizationFailed)
     }
 
     /// Whether the broker would refuse copies until they time out, and so leave them in doubt.
     pub fn lacks_replicas(&self) -> bool {
         let needed = self.limits.as_ref().map_or(1, |limits| limits.min_in_sync);
-        let atlas = self.link.atlas();
-        let mut partitions = atlas.topics.get(self.name()).into_iter().flatten();
+        let metadata = self.link.metadata();
+        let mut partitions = metadata.topics.get(self.name()).into_iter().flatten();
         partitions.any(|replicas| replicas.in_sync.len() < needed.min(replicas.all.len()))
     }
 
     /// One route for each of `candidates`, whose places are [relative](Candidate::relative_to) to this topic.
-    pub async fn route(&mut self, candidates: &[Candidate]) -> Result<Vec<Route>, Fault> {
+    pub async fn route(&mut self, candidates: &[Candidate]) -> Result<Vec<Route>, BrokerError> {
         let partitioner = self.partitioner(candidates).await?;
         let (topic, count) = (self.name(), self.partition_count());
         let skipped = |reason: String| Err(ItemOutcome::Skipped(reason.into()));
@@ -110,7 +110,7 @@ impl<'a> Target<'a> {
     async fn partitioner(
         &mut self,
         candidates: &[Candidate],
-    ) -> Result<Option<Partitioner>, Fault> {
+    ) -> Result<Option<Partitioner>, BrokerError> {
         let count = self.partition_count();
         let originals = candidates.iter().filter_map(|it| it.key.zip(it.partition)).collect();
         let has_new_keys = candidates.iter().any(|it| it.key.is_some() && it.partition.is_none());
@@ -128,11 +128,11 @@ impl<'a> Target<'a> {
     }
 
     /// None if the user may only write to the topic.
-    async fn sample_keys(&self) -> Result<BTreeSet<Placed>, Fault> {
+    async fn sample_keys(&self) -> Result<BTreeSet<Placed>, BrokerError> {
         // Spread out, since the last partitions are the ones that were added.
         let step = (self.partition_count() - 1) / PARTITIONS_SAMPLED + 1;
-        let tails = self.extent.clone().within(|partition| match partition % step {
-            0 => self.extent.offsets[partition as usize].end - OFFSETS_SAMPLED..i64::MAX,
+        let tails = self.ranges.clone().within(|partition| match partition % step {
+            0 => self.ranges.offsets[partition as usize].end - OFFSETS_SAMPLED..i64::MAX,
             _ => 0..0,
         });
         let mut keys = BTreeSet::new();
@@ -143,8 +143,8 @@ impl<'a> Target<'a> {
             }
             ControlFlow::Continue(())
         };
-        match Walk::new(self.dlq.connection(), &self.link, tails)?.each(add).await {
-            Err(fault) if !fault.needs_a_person => Err(fault),
+        match RangeScan::new(self.dlq.connection(), &self.link, tails)?.each(add).await {
+            Err(error) if !error.needs_a_person => Err(error),
             _ => Ok(keys),
         }
     }
@@ -155,26 +155,26 @@ impl<'a> Target<'a> {
         &mut self,
         candidates: &[Candidate],
         routes: &mut [Route],
-    ) -> Result<(), Fault> {
+    ) -> Result<(), BrokerError> {
         let routed = candidates.iter().zip(&*routes);
         let copies: Vec<(&Candidate, i32)> =
             routed.filter_map(|(it, route)| Some((it, (*route.as_ref().ok()?)?))).collect();
         if !self.is_compacted() || copies.is_empty() {
             return Ok(());
         }
-        let mut index = self.dlq.key_indexes.take(&self.extent);
+        let mut index = self.dlq.key_indexes.take(&self.ranges);
         self.key_reader().update(&mut index, &copies).await?;
         // That read may have been long, so catch up once more.
-        let extent = Extent::existing(&self.link, self.name()).await?;
-        if (extent.incarnation, extent.offsets.len())
-            != (self.extent.incarnation, self.extent.offsets.len())
+        let ranges = OffsetRanges::existing(&self.link, self.name()).await?;
+        if (ranges.incarnation, ranges.offsets.len())
+            != (self.ranges.incarnation, self.ranges.offsets.len())
         {
-            return Err(Fault::outage(format!(
+            return Err(BrokerError::outage(format!(
                 "the partitions of {} have just changed; try again",
                 self.name()
             )));
         }
-        self.extent = extent;
+        self.ranges = ranges;
         self.key_reader().update(&mut index, &copies).await?;
         let hidden = self.key_reader().hidden_keys().await?;
 
@@ -184,7 +184,7 @@ impl<'a> Target<'a> {
         let undecided: Name =
             format!("an open transaction on {topic} hides a record of its key").into();
         for (candidate, route) in candidates.iter().zip(routes).filter(|(_, route)| route.is_ok()) {
-            let conflict = index.conflict(candidate, &self.extent.offsets);
+            let conflict = index.conflict(candidate, &self.ranges.offsets);
             let in_job = superseded.contains(&candidate.id).then_some(Conflict::NewerDeadLetter);
             if let Some(conflict) = conflict.or(in_job) {
                 let reason =
@@ -194,19 +194,22 @@ impl<'a> Target<'a> {
                 *route = Err(ItemOutcome::Deferred(undecided.clone()));
             }
         }
-        self.dlq.key_indexes.put(&self.extent, index);
+        self.dlq.key_indexes.put(&self.ranges, index);
         Ok(())
     }
 
     /// Kafka has no conditional write, so a newer value can arrive between the last read and a copy.
     /// That is a fault. `written` has each copy with its partition and offset.
-    pub async fn check_written(&self, written: &[(&Candidate, (i32, i64))]) -> Result<(), Fault> {
+    pub async fn check_written(
+        &self,
+        written: &[(&Candidate, (i32, i64))],
+    ) -> Result<(), BrokerError> {
         if !self.is_compacted() {
             return Ok(());
         }
         match self.key_reader().overtaken(written).await? {
             None => Ok(()),
-            Some((partition, offset)) => Err(Fault::setup(format!(
+            Some((partition, offset)) => Err(BrokerError::setup(format!(
                 "a new value reached the compacted topic {} at offset {offset} of partition {partition} just as a copy of the same key was written, and the copy now follows it; send that record again, then resume",
                 self.name()
             ))),
@@ -214,7 +217,7 @@ impl<'a> Target<'a> {
     }
 
     fn key_reader(&self) -> KeyReader<'_> {
-        KeyReader { connection: self.dlq.connection(), link: &self.link, extent: &self.extent }
+        KeyReader { connection: self.dlq.connection(), link: &self.link, ranges: &self.ranges }
     }
 }
 

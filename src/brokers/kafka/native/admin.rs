@@ -18,7 +18,7 @@ pub type Place = (Name, i32);
 pub type Offsets = BTreeMap<Place, Result<i64, Code>>;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Question {
+pub enum AdminRequest {
     Low,
     High,
     /// Where the oldest open transaction starts, or else the high watermark.
@@ -141,13 +141,13 @@ impl Client {
         }
     }
 
-    pub fn offsets(&self, places: &[Place], question: Question) -> Result<Offsets, Code> {
-        let offset = match question {
-            Question::Low => Offset::Beginning,
-            Question::High | Question::Stable => Offset::End,
+    pub fn offsets(&self, places: &[Place], request: AdminRequest) -> Result<Offsets, Code> {
+        let offset = match request {
+            AdminRequest::Low => Offset::Beginning,
+            AdminRequest::High | AdminRequest::Stable => Offset::End,
         };
         let asked = list(places.iter().map(|place| (place, offset)))?;
-        self.list_offsets(&asked, matches!(question, Question::Stable))
+        self.list_offsets(&asked, matches!(request, AdminRequest::Stable))
     }
 
     /// The first offset with a timestamp from each time on, or a negative one if there is none.

@@ -15,7 +15,7 @@ use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{Acker, Channel, Consumer, ExchangeKind};
 use tokio::sync::mpsc;
 
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::OWN_PREFIX;
 use crate::brokers::rabbitmq::session::{Failure, Session, answer};
 use crate::clock;
@@ -129,7 +129,7 @@ impl Feed {
     }
 
     /// Returns the time that the marker carries.
-    pub async fn mark(&self) -> Result<Micros, Fault> {
+    pub async fn mark(&self) -> Result<Micros, BrokerError> {
         let now = clock::now();
         let body = now.0.to_be_bytes();
         let publish = self.channel.basic_publish(
@@ -147,7 +147,7 @@ impl Feed {
     }
 
     /// Whether messages were lost between the last call and the last marker that has come.
-    pub async fn has_shed(&self) -> Result<bool, Fault> {
+    pub async fn has_shed(&self) -> Result<bool, BrokerError> {
         let get = self.channel.basic_get(self.shed_queue.clone(), BasicGetOptions { no_ack: true });
         Ok(self.session.ask("read its own queue", get).await?.is_some())
     }

@@ -12,12 +12,12 @@ use super::feed::{Arrival, Entry, Feed, Source};
 use crate::brokers::health::HealthSlot;
 use crate::brokers::rabbitmq::OWN_PREFIX;
 use crate::brokers::rabbitmq::connection::Connection;
-use crate::brokers::rabbitmq::consumer_counts::{Census, Reader};
+use crate::brokers::rabbitmq::consumer_counts::{ConsumerCounts, Reader};
 use crate::brokers::rabbitmq::session::{Failure, NOT_FOUND};
 use crate::brokers::rabbitmq::view::{self, GENERATED_PREFIX};
-use crate::brokers::{Collected, Fault, Notifications, Subscription};
+use crate::brokers::{BrokerError, Collected, Notifications, Subscription};
 use crate::lock;
-use crate::model::capture::sampler::Interest;
+use crate::model::capture::sampler::WatchList;
 use crate::model::ids::hash;
 use crate::model::observation::Notification;
 use crate::model::route::RouteRules;
@@ -36,61 +36,66 @@ const EVENTS: Source = Source {
 };
 /// Where the plugin puts its exchange, unless `event_exchange.vhost` says otherwise.
 const USUAL_VHOST: &str = "/";
-const MARKER_PATIENCE: Duration = Duration::from_secs(3);
+const MARKER_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Listener {
     pub health: Arc<HealthSlot>,
     connection: Arc<Connection>,
-    census: Arc<Mutex<Census>>,
+    consumer_counts: Arc<Mutex<ConsumerCounts>>,
 }
 
 impl Listener {
     pub fn new(
         connection: Arc<Connection>,
-        census: Arc<Mutex<Census>>,
+        consumer_counts: Arc<Mutex<ConsumerCounts>>,
         health: HealthSlot,
     ) -> Self {
-        Self { health: Arc::new(health), connection, census }
+        Self { health: Arc::new(health), connection, consumer_counts }
     }
 
     /// Nothing if the exchange is not in that virtual host.
-    async fn listen_in(&self, place: &str) -> Result<Option<Events>, Fault> {
+    async fn listen_in(&self, place: &str) -> Result<Option<Events>, BrokerError> {
         let session = self.connection.open(EVENTS.purpose, place).await?;
-        let (vhost, census) = (self.connection.cluster.vhost.clone(), self.census.clone());
+        let (vhost, consumer_counts) =
+            (self.connection.cluster.vhost.clone(), self.consumer_counts.clone());
         let decode = move |event: &Delivery, arrival: Arrival, found: &mut Vec<_>| {
-            found.extend(notifications(event, arrival.at, &vhost, &census).into_iter().flatten())
+            found.extend(
+                notifications(event, arrival.at, &vhost, &consumer_counts).into_iter().flatten(),
+            )
         };
-        lock(&self.census).forget_events();
+        lock(&self.consumer_counts).forget_events();
         match Feed::open(session.clone(), &EVENTS, decode).await {
             Ok((feed, entries)) => Ok(Some(Events {
                 feed,
                 entries,
-                census: self.census.clone(),
+                consumer_counts: self.consumer_counts.clone(),
                 health: self.health.clone(),
             })),
             Err(Failure::Refused { code: NOT_FOUND, .. }) => Ok(None),
-            Err(failure) => Err(session.fault(failure, "follow the broker's events")),
+            Err(failure) => Err(session.error(failure, "follow the broker's events")),
         }
     }
 
-    async fn listen(&self) -> Result<Events, Fault> {
+    async fn listen(&self) -> Result<Events, BrokerError> {
         let (vhost, mut found) =
             (&self.connection.cluster.vhost, self.listen_in(USUAL_VHOST).await);
         if vhost != USUAL_VHOST
-            && found.as_ref().map_or_else(|fault| fault.needs_a_person, Option::is_none)
+            && found.as_ref().map_or_else(|error| error.needs_a_person, Option::is_none)
             && let Ok(Some(events)) = self.listen_in(vhost).await
         {
             found = Ok(Some(events));
         }
         let missing = || {
-            Fault::setup(
+            BrokerError::setup(
                 "the broker has no event exchange; run `rabbitmq-plugins enable rabbitmq_event_exchange`",
             )
         };
-        found.and_then(|events| events.ok_or_else(missing)).map_err(|fault| {
-            match fault.needs_a_person {
-                true => Fault::setup(format!("responders are not seen to come and go, as {fault}")),
-                false => fault,
+        found.and_then(|events| events.ok_or_else(missing)).map_err(|error| {
+            match error.needs_a_person {
+                true => BrokerError::setup(format!(
+                    "responders are not seen to come and go, as {error}"
+                )),
+                false => error,
             }
         })
     }
@@ -98,7 +103,7 @@ impl Listener {
 
 #[async_trait]
 impl Notifications for Listener {
-    async fn subscribe(&self, _: &RouteRules) -> Result<Box<dyn Subscription>, Fault> {
+    async fn subscribe(&self, _: &RouteRules) -> Result<Box<dyn Subscription>, BrokerError> {
         Ok(Box::new(self.health.record(self.listen().await)?))
     }
 }
@@ -106,13 +111,13 @@ impl Notifications for Listener {
 struct Events {
     feed: Feed,
     entries: mpsc::Receiver<Entry<Notification>>,
-    census: Arc<Mutex<Census>>,
+    consumer_counts: Arc<Mutex<ConsumerCounts>>,
     health: Arc<HealthSlot>,
 }
 
 impl Events {
-    async fn catch_up(&mut self) -> Result<Collected, Fault> {
-        let (mut collected, give_up_at) = (Collected::default(), Instant::now() + MARKER_PATIENCE);
+    async fn catch_up(&mut self) -> Result<Collected, BrokerError> {
+        let (mut collected, give_up_at) = (Collected::default(), Instant::now() + MARKER_TIMEOUT);
         // During a resource alarm markers would only pile up, as would new connections.
         let marked_at = match self.feed.is_blocked() {
             true => None,
@@ -120,7 +125,7 @@ impl Events {
         };
         while let Ok(entry) = timeout_at(give_up_at, self.entries.recv()).await {
             match entry.ok_or_else(|| {
-                Fault::outage("the broker's events were cut off; subscribing again")
+                BrokerError::outage("the broker's events were cut off; subscribing again")
             })? {
                 Entry::Item(notification) => collected.notifications.push(notification),
                 Entry::Marker(at) if Some(at) == marked_at => {
@@ -131,7 +136,7 @@ impl Events {
             }
         }
         if collected.caught_up_to.is_none() {
-            lock(&self.census).forget_events();
+            lock(&self.consumer_counts).forget_events();
         }
         Ok(collected)
     }
@@ -140,11 +145,11 @@ impl Events {
 #[async_trait]
 impl Subscription for Events {
     /// The exchange cannot filter by queue, so all is followed already.
-    async fn follow(&mut self, _: &Interest) -> Result<(), Fault> {
+    async fn follow(&mut self, _: &WatchList) -> Result<(), BrokerError> {
         Ok(())
     }
 
-    async fn collect(&mut self) -> Result<Collected, Fault> {
+    async fn collect(&mut self) -> Result<Collected, BrokerError> {
         let collected = self.catch_up().await;
         self.health.record(collected)
     }
@@ -154,7 +159,7 @@ fn notifications(
     event: &Delivery,
     at: Micros,
     vhost: &str,
-    census: &Mutex<Census>,
+    consumer_counts: &Mutex<ConsumerCounts>,
 ) -> Option<Vec<Notification>> {
     let table = event.properties.headers().as_ref()?;
     let text = |key| view::text(table, key);
@@ -168,11 +173,11 @@ fn notifications(
     };
     let key = event.routing_key.as_str();
     let moves = match key {
-        "channel.closed" => lock(census).end_channel(id("pid")?, at),
-        "connection.closed" => lock(census).end_connection(id("name")?, at),
+        "channel.closed" => lock(consumer_counts).end_channel(id("pid")?, at),
+        "connection.closed" => lock(consumer_counts).end_connection(id("name")?, at),
         _ if text("vhost")? != vhost => return None,
-        "consumer.created" => vec![lock(census).arrive(reader()?, id("channel")?, at)],
-        "consumer.deleted" => vec![lock(census).leave(reader()?, id("channel")?, at)?],
+        "consumer.created" => vec![lock(consumer_counts).arrive(reader()?, id("channel")?, at)],
+        "consumer.deleted" => vec![lock(consumer_counts).leave(reader()?, id("channel")?, at)?],
         _ => {
             // A name that a client chose may come back, so its deletion does not end a wait.
             let address = text("name").filter(|name| name.starts_with(GENERATED_PREFIX))?.into();

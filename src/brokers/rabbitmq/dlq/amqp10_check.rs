@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use super::conversion::{self, NOT_WHOLE};
 use super::taker::Taker;
 use super::{RabbitDlq, read_safety};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::amqp10::{CLIENT_ID_PREFIX, Client, Error, Receiver};
 use crate::brokers::rabbitmq::catalog::Queue;
 use crate::brokers::rabbitmq::session::{CONNECT_TIMEOUT, Session, open_socket};
@@ -42,7 +42,7 @@ impl RabbitDlq {
         &self,
         name: &Name,
         items: &[&Item],
-    ) -> Result<Vec<(i64, Name)>, Fault> {
+    ) -> Result<Vec<(i64, Name)>, BrokerError> {
         if items.is_empty() || !self.lookup.management.facts().await?.is_at_least([4, 0]) {
             return Ok(Vec::new());
         }
@@ -77,7 +77,7 @@ impl RabbitDlq {
         taker: &Taker,
         count: u64,
         findings: &mut Findings,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), BrokerError> {
         let before = taker.count().await?;
         let count = count.min(before.ready);
         let outcome = match timeout(CONNECT_TIMEOUT, self.attach(session, &taker.queue.name)).await
@@ -108,7 +108,7 @@ impl RabbitDlq {
     }
 
     /// Whether an application speaks AMQP 1.0 here, and could be one that gets this queue's messages.
-    pub(super) async fn expects_amqp10(&self, queue: &Queue) -> Result<bool, Fault> {
+    pub(super) async fn expects_amqp10(&self, queue: &Queue) -> Result<bool, BrokerError> {
         let management = &self.lookup.management;
         if !management.facts().await?.is_at_least([4, 0]) {
             return Ok(false);

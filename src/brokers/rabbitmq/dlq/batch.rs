@@ -12,7 +12,7 @@ use super::taker::CHUNK_BYTES;
 use super::target::Target;
 use super::unacked_read::{LARGEST_CHUNK, UnackedRead};
 use super::{RabbitDlq, summary};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::filter::Filter;
 use crate::brokers::rabbitmq::contents;
 use crate::brokers::rabbitmq::publisher::{self, Confirm, Room};
@@ -36,7 +36,7 @@ struct Wanted<'a> {
 }
 
 impl<'a> Wanted<'a> {
-    fn new(batch: &Batch<'a>) -> Result<Self, Fault> {
+    fn new(batch: &Batch<'a>) -> Result<Self, BrokerError> {
         let mut items = HashMap::<_, VecDeque<_>>::default();
         for item in batch.items {
             let key = (summary::duplicate_key(item.id), item.identity);
@@ -55,7 +55,7 @@ impl<'a> Wanted<'a> {
     }
 
     /// As many as fit in memory. None at the end of the batch or of the queue.
-    async fn next(&mut self, read: &mut UnackedRead) -> Result<Vec<Found<'a>>, Fault> {
+    async fn next(&mut self, read: &mut UnackedRead) -> Result<Vec<Found<'a>>, BrokerError> {
         let mut found = Vec::new();
         let mut bytes = 0;
         while self.count > 0 && found.len() < LARGEST_CHUNK / 2 && bytes < CHUNK_BYTES / 2 {
@@ -101,7 +101,7 @@ pub async fn apply(
     dlq: &RabbitDlq,
     batch: &Batch<'_>,
     journal: &mut dyn Journal,
-) -> Result<(), Fault> {
+) -> Result<(), BrokerError> {
     let read = UnackedRead::open(dlq, &batch.source.name).await?;
     let mut pass = Pass { dlq, batch, journal, read, targets: HashMap::default() };
     let outcome = pass.run().await;
@@ -109,7 +109,7 @@ pub async fn apply(
 }
 
 impl Pass<'_> {
-    async fn run(&mut self) -> Result<(), Fault> {
+    async fn run(&mut self) -> Result<(), BrokerError> {
         let mut wanted = Wanted::new(self.batch)?;
         while !self.journal.should_stop() {
             let found = wanted.next(&mut self.read).await?;
@@ -156,7 +156,7 @@ impl Pass<'_> {
         Some(reason)
     }
 
-    async fn begin(&mut self, messages: &[&Found<'_>]) -> Result<(), Fault> {
+    async fn begin(&mut self, messages: &[&Found<'_>]) -> Result<(), BrokerError> {
         for Found { item, delivery } in messages {
             self.journal.archive(item.id, &contents::describe(delivery, item.id, usize::MAX))?;
         }
@@ -164,7 +164,7 @@ impl Pass<'_> {
         self.journal.begin(&ids).await
     }
 
-    async fn finish(&mut self, messages: &[&Found<'_>]) -> Result<(), Fault> {
+    async fn finish(&mut self, messages: &[&Found<'_>]) -> Result<(), BrokerError> {
         let tags: Vec<u64> = messages.iter().map(|it| it.delivery.delivery_tag).collect();
         self.read.acknowledge(&tags).await?;
         self.record(messages.iter().map(|message| message.item), &ItemOutcome::Done);
@@ -176,7 +176,7 @@ impl Pass<'_> {
         &mut self,
         name: &Name,
         messages: Vec<&Found<'_>>,
-    ) -> Result<Option<Name>, Fault> {
+    ) -> Result<Option<Name>, BrokerError> {
         let target = match self.targets.remove(name) {
             Some(target) => Some(target),
             None => Target::open(self.dlq, self.batch.action, self.read.queue(), name).await?,
@@ -210,7 +210,7 @@ impl Pass<'_> {
             let refused = with(Confirm::Refused);
             let full = self.defer(&refused, publisher::full(name));
             let finished = self.finish(&with(Confirm::Stored)).await;
-            published.fault.map_or(finished, Err)?;
+            published.error.map_or(finished, Err)?;
             if !refused.is_empty() {
                 self.defer(&due, publisher::full(name));
                 return Ok(full);

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::RabbitDlq;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::catalog::{self, Queue};
 use crate::brokers::rabbitmq::publisher::statistics_lag;
 
@@ -43,14 +43,14 @@ impl TrialWatch {
         }
     }
 
-    pub async fn poll(&mut self, dlq: &RabbitDlq, sent: u64) -> Result<bool, Fault> {
+    pub async fn poll(&mut self, dlq: &RabbitDlq, sent: u64) -> Result<bool, BrokerError> {
         if !self.is_consumed {
             self.is_consumed = self.is_empty(dlq).await? || self.has_turned_over(dlq, sent).await?;
         }
         Ok(self.is_consumed)
     }
 
-    async fn is_empty(&mut self, dlq: &RabbitDlq) -> Result<bool, Fault> {
+    async fn is_empty(&mut self, dlq: &RabbitDlq) -> Result<bool, BrokerError> {
         let (management, name) = (&dlq.lookup.management, &self.queue.name);
         let waited = self.since.elapsed();
         // Another node answers with zeros for a quorum queue's totals, but has its statistics.
@@ -76,7 +76,7 @@ impl TrialWatch {
     }
 
     /// A queue delivers in order. The margin of `sent` is for consumers that work side by side.
-    async fn has_turned_over(&mut self, dlq: &RabbitDlq, sent: u64) -> Result<bool, Fault> {
+    async fn has_turned_over(&mut self, dlq: &RabbitDlq, sent: u64) -> Result<bool, BrokerError> {
         if self.since.elapsed() < statistics_lag() {
             return Ok(false);
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::catalog::Queue;
 use crate::brokers::rabbitmq::management::Management;
 use crate::brokers::rabbitmq::names::HOLDING_PREFIX;
@@ -75,14 +75,15 @@ impl Discovery {
     /// The queues whose dead letters may reach this one, by the last listing.
     pub fn feeders(&self, queue: &str) -> Vec<Profile> {
         let known = lock(&self.known);
-        let mut outlets = known.outlets();
-        outlets.retain(|outlet, _| {
+        let mut next_queues = known.next_queues();
+        next_queues.retain(|outlet, _| {
             let mut is_reached = false;
             known.walk(outlet, |name, is_queue| is_reached |= is_queue && **name == *queue);
             is_reached
         });
-        let feeds =
-            |profile: &&Profile| profile.outlet.as_ref().is_some_and(|it| outlets.contains_key(it));
+        let feeds = |profile: &&Profile| {
+            profile.outlet.as_ref().is_some_and(|it| next_queues.contains_key(it))
+        };
         known.profiles.iter().filter(feeds).cloned().collect()
     }
 
@@ -97,7 +98,7 @@ impl Discovery {
     }
 
     /// Reads up to `most` exchanges that are new or due. Returns whether none is left unread.
-    pub async fn learn(&self, most: usize) -> Result<bool, Fault> {
+    pub async fn learn(&self, most: usize) -> Result<bool, BrokerError> {
         let mut done = BTreeSet::new();
         loop {
             let mut due = lock(&self.known).due();
@@ -146,20 +147,20 @@ impl Known {
     }
 
     /// Each outlet, with whether all its queues have a time to live.
-    fn outlets(&self) -> HashMap<&(Name, Option<Name>), bool> {
-        let mut outlets = HashMap::default();
+    fn next_queues(&self) -> HashMap<&(Name, Option<Name>), bool> {
+        let mut next_queues = HashMap::default();
         for profile in self.profiles.iter().filter(|profile| !profile.is_stream) {
             if let Some(outlet) = &profile.outlet {
-                *outlets.entry(outlet).or_insert(true) &= profile.has_time_to_live;
+                *next_queues.entry(outlet).or_insert(true) &= profile.has_time_to_live;
             }
         }
-        outlets
+        next_queues
     }
 
     /// Those never read come first. Exchanges that nothing leads to any more are forgotten.
     fn due(&mut self) -> Vec<(Option<Instant>, Name)> {
         let mut wanted = BTreeSet::new();
-        for outlet in self.outlets().into_keys() {
+        for outlet in self.next_queues().into_keys() {
             self.walk(outlet, |name, is_queue| wanted.extend((!is_queue).then(|| name.clone())));
         }
         self.exchanges.retain(|name, _| wanted.contains(name));
@@ -176,7 +177,7 @@ impl Known {
     fn dead_letter_queues(&self, declared: &[String]) -> HashSet<Name> {
         // With whether only queues with a time to live lead there.
         let mut targets = HashMap::<&Name, bool>::default();
-        for (outlet, delays) in self.outlets() {
+        for (outlet, delays) in self.next_queues() {
             self.walk(outlet, |name, is_queue| {
                 if is_queue {
                     *targets.entry(name).or_insert(true) &= delays;

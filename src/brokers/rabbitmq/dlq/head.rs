@@ -12,7 +12,7 @@ use super::summary::Summaries;
 use super::taker::Taker;
 use super::target::Target;
 use super::{RabbitDlq, read_safety};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::capture::tap::OwnRead;
 use crate::brokers::rabbitmq::publisher::{self, Confirm, Room};
 use crate::brokers::rabbitmq::{catalog, contents, names, view};
@@ -51,7 +51,7 @@ impl QuorumHead {
         source: &str,
         action: Action,
         target: Option<&str>,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, BrokerError> {
         let queue = dlq.lookup.existing_queue(source).await?;
         read_safety::check_takeable(&queue)?;
         dlq.check_head_job(&queue, action).await?;
@@ -74,13 +74,13 @@ impl QuorumHead {
         })
     }
 
-    async fn target(&self, name: &Name) -> Result<Option<Target>, Fault> {
+    async fn target(&self, name: &Name) -> Result<Option<Target>, BrokerError> {
         Target::open(&self.dlq, self.action, &self.taker.queue, name).await
     }
 
     /// How many of `most` the expected targets have room for. One that is full or away stops the
     /// job, as the whole queue would otherwise go to the holding queue.
-    async fn room(&self, mut most: usize) -> Result<usize, Fault> {
+    async fn room(&self, mut most: usize) -> Result<usize, BrokerError> {
         if !self.action.may_destroy() {
             self.dlq.lookup.check_no_alarm().await?;
             self.dlq.check_holding_queue(&self.holding_queue).await?;
@@ -97,7 +97,7 @@ impl QuorumHead {
                 Room::For(room) => most = room,
                 Room::None(reason) => {
                     let reason = printable(&reason);
-                    return Err(Fault::outage(format!(
+                    return Err(BrokerError::outage(format!(
                         "{reason}; resume the job when that has changed"
                     )));
                 }
@@ -112,7 +112,7 @@ impl QuorumHead {
         name: &Name,
         indexes: Vec<usize>,
         reasons: &mut [Option<Name>],
-    ) -> Result<(), Fault> {
+    ) -> Result<(), BrokerError> {
         let Some(mut target) = self.target(name).await? else {
             indexes.into_iter().for_each(|index| reasons[index] = Some(publisher::missing(name)));
             return Ok(());
@@ -142,7 +142,7 @@ impl QuorumHead {
                 }
             };
             let published = target.publisher.publish(copies.drain(..room).collect()).await;
-            published.fault.map_or(Ok(()), Err)?;
+            published.error.map_or(Ok(()), Err)?;
             for (index, confirm) in due.drain(..room).zip(published.confirms) {
                 if confirm != Confirm::Stored {
                     reasons[index] = Some(publisher::full(name));
@@ -163,7 +163,7 @@ impl QuorumHead {
     }
 
     /// The queue forgets each of our consumers when it has committed that one's last acknowledgement.
-    async fn acknowledge(&mut self, tags: &[u64]) -> Result<(), Fault> {
+    async fn acknowledge(&mut self, tags: &[u64]) -> Result<(), BrokerError> {
         let own = self.taker.own_consumers();
         let others = self.taker.count().await?.consumers.saturating_sub(own);
         self.taker.send_acks(tags).await?;
@@ -180,7 +180,7 @@ impl QuorumHead {
         if is_committed {
             return Ok(());
         }
-        Err(Fault::outage(format!(
+        Err(BrokerError::outage(format!(
             "{} has not shown that it took the acknowledgements; check that it has a leader",
             printable(&self.taker.queue.name)
         )))
@@ -188,9 +188,9 @@ impl QuorumHead {
 }
 
 /// A message that cannot be converted or parsed fails every try, and would be discarded in the end.
-fn warn_of_count(mut fault: Fault) -> Fault {
-    fault.message += "; each such try counts against the delivery limit, so if it fails the same way again, move the messages with an AMQP 1.0 shovel";
-    fault
+fn warn_of_count(mut error: BrokerError) -> BrokerError {
+    error.message += "; each such try counts against the delivery limit, so if it fails the same way again, move the messages with an AMQP 1.0 shovel";
+    error
 }
 
 #[async_trait]
@@ -200,7 +200,7 @@ impl HeadReader for QuorumHead {
         feeders.into_iter().map(|queue| queue.name).collect()
     }
 
-    async fn take(&mut self, most: usize) -> Result<Vec<Browsed>, Fault> {
+    async fn take(&mut self, most: usize) -> Result<Vec<Browsed>, BrokerError> {
         let name = printable(&self.taker.queue.name);
         if self.taker.held() >= MOST_LEFT {
             return Err(read_safety::amqp10_refusal(&self.taker.queue));
@@ -223,7 +223,7 @@ impl HeadReader for QuorumHead {
                 self.taker.await_count(OTHERS_TIMEOUT, |it| it.consumers <= own).await?;
             taken = self.taker.get(most).await.map_err(warn_of_count)?;
             if taken.is_empty() && !is_settled {
-                return Err(Fault::outage(format!(
+                return Err(BrokerError::outage(format!(
                     "messages may be held by another client of {name}, or by a lost connection that the broker has not closed yet; resume the job when they are back"
                 )));
             }
@@ -241,7 +241,10 @@ impl HeadReader for QuorumHead {
         Ok(browsed)
     }
 
-    async fn forward(&mut self, destinations: &[Destination]) -> Result<Vec<Forwarded>, Fault> {
+    async fn forward(
+        &mut self,
+        destinations: &[Destination],
+    ) -> Result<Vec<Forwarded>, BrokerError> {
         assert_eq!(destinations.len(), self.in_hand.len(), "each message has one destination");
         self.dlq.lookup.allow_reuse();
         let mut reasons = vec![None; destinations.len()];
@@ -262,8 +265,8 @@ impl HeadReader for QuorumHead {
         for (name, indexes) in by_target {
             match self.send(name, indexes.clone(), &mut reasons).await {
                 // A permission is missing, which shows before anything is published.
-                Err(fault) if fault.needs_a_person => {
-                    let reason = Name::from(fault.message);
+                Err(error) if error.needs_a_person => {
+                    let reason = Name::from(error.message);
                     indexes.into_iter().for_each(|index| reasons[index] = Some(reason.clone()));
                 }
                 sent => sent?,
@@ -278,7 +281,7 @@ impl HeadReader for QuorumHead {
             let mut refusals = vec![None; destinations.len()];
             self.send(&self.holding_queue.clone(), held, &mut refusals).await?;
             if let Some(refusal) = refusals.into_iter().flatten().next() {
-                return Err(Fault::outage(printable(&refusal)));
+                return Err(BrokerError::outage(printable(&refusal)));
             }
         }
         let passed_on = self.in_hand.drain(..).zip(&is_left).filter(|(_, is_left)| !**is_left);

@@ -37,8 +37,8 @@ use super::counter::Counter;
 use super::lookup::Lookup;
 use super::names::HOLDING_PREFIX;
 use super::publisher::{Publisher, statistics_lag};
-use super::stats::{Surveyor, kind_of};
-use crate::brokers::Fault;
+use super::stats::{StatsReader, kind_of};
+use crate::brokers::BrokerError;
 use crate::brokers::filter::Filter;
 use crate::brokers::repair::{DlqDiscovery, QueueReader, Visitor};
 use crate::config::BrokerConfig;
@@ -47,7 +47,7 @@ use crate::model::observation::Departure;
 use crate::model::repair::{MessageSummary, QueueState, ScanEnd};
 use crate::model::route::CorrelationHeaders;
 use crate::model::stats::queue_snapshot::{Counters, QueueKind};
-use crate::model::{Micros, Name, Observation, Survey};
+use crate::model::{Micros, Name, Observation, QueueSnapshot};
 use crate::{clock, lock};
 
 pub const READING_NOTE: &str = "on RabbitMQ, to read a message is to take it and give it back: it is hidden from consumers meanwhile, and marked as redelivered afterwards";
@@ -89,7 +89,7 @@ struct History {
 impl RabbitDlq {
     pub fn new(
         connection: Arc<Connection>,
-        topology: &Surveyor,
+        topology: &StatsReader,
         own_reads: Arc<OwnReads>,
         config: &BrokerConfig,
     ) -> Self {
@@ -141,7 +141,7 @@ impl RabbitDlq {
     }
 
     /// Nothing if the queue has gone.
-    async fn counters(&self, queue: &Queue) -> Result<Option<Counters>, Fault> {
+    async fn counters(&self, queue: &Queue) -> Result<Option<Counters>, BrokerError> {
         let Some(count) = self.counter.observe(queue).await? else { return Ok(None) };
         // Without a consumer, that figure may be of our own last read.
         let in_delivery = match count.consumers {
@@ -162,7 +162,7 @@ impl RabbitDlq {
     }
 
     /// Why a queue cannot be read, if it cannot.
-    pub async fn admit(&self, name: &str) -> Result<Arc<Queue>, Fault> {
+    pub async fn admit(&self, name: &str) -> Result<Arc<Queue>, BrokerError> {
         let queue = self.lookup.existing_queue(name).await?;
         read_safety::check_takeable(&queue)?;
         if let Some(holding_queue) = read_safety::holding_queue(&queue) {
@@ -179,7 +179,7 @@ impl RabbitDlq {
         filter: Option<&str>,
         expected: usize,
         mut visit: impl FnMut(&Delivery, MessageSummary) -> ControlFlow<()>,
-    ) -> Result<(ScanEnd, Extent), Fault> {
+    ) -> Result<(ScanEnd, Extent), BrokerError> {
         let filter = Filter::parse(filter)?;
         self.lookup.forget();
         let mut read = UnackedRead::open(self, name).await?;
@@ -224,7 +224,7 @@ impl RabbitDlq {
 
 #[async_trait]
 impl DlqDiscovery for RabbitDlq {
-    async fn learn(&self, _: &Survey, most: usize) -> Result<bool, Fault> {
+    async fn learn(&self, _: &QueueSnapshot, most: usize) -> Result<bool, BrokerError> {
         self.discovery.learn(most).await
     }
 
@@ -235,7 +235,7 @@ impl DlqDiscovery for RabbitDlq {
 
 #[async_trait]
 impl QueueReader for RabbitDlq {
-    async fn queue(&self, name: &str) -> Result<Option<QueueState>, Fault> {
+    async fn queue(&self, name: &str) -> Result<Option<QueueState>, BrokerError> {
         let Some(queue) = self.lookup.queue(name).await? else { return Ok(None) };
         let Some(counters) = self.counters(&queue).await? else { return Ok(None) };
         let settings = &queue.settings;
@@ -262,7 +262,7 @@ impl QueueReader for RabbitDlq {
         queue: &str,
         filter: Option<&str>,
         visit: Visitor<'_, MessageSummary>,
-    ) -> Result<ScanEnd, Fault> {
+    ) -> Result<ScanEnd, BrokerError> {
         let (end, extent) = self.read(queue, filter, 0, |_, summary| visit(summary)).await?;
         let scanned = &mut lock(&self.history).scanned;
         scanned.retain(|_, (at, _)| at.elapsed() < EXTENT_AGE);

@@ -12,7 +12,7 @@ use super::copy::{REPLAY_ID, REPLAYED_AT};
 use super::target::Follower;
 use super::unacked_read::{MAX_HELD, UnackedRead};
 use super::{RabbitDlq, read_safety};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::catalog::Queue;
 use crate::brokers::rabbitmq::{names, view};
 use crate::brokers::repair::ReplayMonitor;
@@ -72,12 +72,12 @@ impl Monitor {
     }
 
     /// It rises by one for each message that arrives, whatever jobs take meanwhile.
-    async fn total(&self, queue: &Queue) -> Result<u64, Fault> {
+    async fn total(&self, queue: &Queue) -> Result<u64, BrokerError> {
         let count = self.dlq.counter.observe(queue).await?.unwrap_or_default();
         Ok(count.ready + self.dlq.removed(&queue.name))
     }
 
-    async fn watch_deaths(&mut self, name: &Name) -> Result<(), Fault> {
+    async fn watch_deaths(&mut self, name: &Name) -> Result<(), BrokerError> {
         if self.dead_letter_queues.len() >= MOST_WATCHED
             || self.dead_letter_queues.contains_key(name)
         {
@@ -92,7 +92,7 @@ impl Monitor {
         Ok(())
     }
 
-    async fn watch_delays(&mut self, target: &Name, name: &Name) -> Result<(), Fault> {
+    async fn watch_delays(&mut self, target: &Name, name: &Name) -> Result<(), BrokerError> {
         let delay_queues = &mut self.targets.entry(target.clone()).or_default().delay_queues;
         if delay_queues.len() >= MOST_WATCHED
             || delay_queues.contains_key(name)
@@ -108,17 +108,21 @@ impl Monitor {
     }
 
     /// Starts to watch the queues that copies with these handles may pass or land in.
-    async fn follow(&mut self, target: &Name, handles: Vec<Option<String>>) -> Result<(), Fault> {
+    async fn follow(
+        &mut self,
+        target: &Name,
+        handles: Vec<Option<String>>,
+    ) -> Result<(), BrokerError> {
         let follower = Follower::open(&self.dlq, Action::Replay, &self.source, target).await?;
         let Some(mut follower) = follower else { return Ok(()) };
         for handle in handles {
-            let Some(outlook) = follower.outlook_by_handle(handle.as_deref()).await? else {
+            let Some(next_hop) = follower.next_hop_by_handle(handle.as_deref()).await? else {
                 continue;
             };
-            for name in &outlook.dead_letter_queues {
+            for name in &next_hop.dead_letter_queues {
                 self.watch_deaths(name).await?;
             }
-            for name in &outlook.delay_queues {
+            for name in &next_hop.delay_queues {
                 self.watch_delays(target, name).await?;
             }
         }
@@ -140,7 +144,7 @@ impl Monitor {
     }
 
     /// Notes the replay's own messages in a queue. Returns whether it saw all of the queue.
-    async fn read_deaths(&mut self, name: &str) -> Result<bool, Fault> {
+    async fn read_deaths(&mut self, name: &str) -> Result<bool, BrokerError> {
         let mut read = UnackedRead::open(&self.dlq, name).await?;
         let since = self.started_at.0 / 1_000;
         while read.end().is_none() {
@@ -159,7 +163,7 @@ impl Monitor {
 
 #[async_trait]
 impl ReplayMonitor for Monitor {
-    async fn expect(&mut self, items: &[Item]) -> Result<(), Fault> {
+    async fn expect(&mut self, items: &[Item]) -> Result<(), BrokerError> {
         self.watch_deaths(&self.source.clone()).await?;
         let mut unfollowed = BTreeMap::<&Name, Vec<Option<String>>>::new();
         for item in items {
@@ -179,7 +183,7 @@ impl ReplayMonitor for Monitor {
         Ok(())
     }
 
-    async fn consumption(&mut self, name: &str, sent: u64) -> Result<Consumption, Fault> {
+    async fn consumption(&mut self, name: &str, sent: u64) -> Result<Consumption, BrokerError> {
         let dlq = &self.dlq;
         let target = self.targets.entry(name.into()).or_default();
         if target.watch.is_none() {
@@ -212,7 +216,7 @@ impl ReplayMonitor for Monitor {
         Ok(if is_consumed { Consumption::Consumed } else { Consumption::Waiting })
     }
 
-    async fn count_deaths(&mut self) -> Result<Vec<(Name, u64)>, Fault> {
+    async fn count_deaths(&mut self) -> Result<Vec<(Name, u64)>, BrokerError> {
         for name in Vec::from_iter(self.dead_letter_queues.keys().cloned()) {
             let queue = self.dead_letter_queues[&name].queue.clone();
             let count = self.dlq.counter.observe(&queue).await?.unwrap_or_default();

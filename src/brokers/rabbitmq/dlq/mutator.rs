@@ -6,7 +6,7 @@ use super::head::QuorumHead;
 use super::monitor::Monitor;
 use super::target::Follower;
 use super::{READING_NOTE, RabbitDlq, batch, read_safety};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::catalog::Queue;
 use crate::brokers::rabbitmq::{names, permissions};
 use crate::brokers::repair::{
@@ -22,13 +22,17 @@ const MANY: u64 = 1_000;
 const MOST_ORIGINS_CHECKED: usize = 20;
 
 impl RabbitDlq {
-    pub async fn check_rights(&self, source: &str, target: &str) -> Result<(), Fault> {
+    pub async fn check_permissions(&self, source: &str, target: &str) -> Result<(), BrokerError> {
         let session = self.connection.link().await?.session.clone();
         permissions::check_repair(&session, source, target).await
     }
 
     /// Finds beforehand what would stop a job while it has messages in hand.
-    pub(super) async fn check_head_job(&self, queue: &Queue, action: Action) -> Result<(), Fault> {
+    pub(super) async fn check_head_job(
+        &self,
+        queue: &Queue,
+        action: Action,
+    ) -> Result<(), BrokerError> {
         if self.expects_amqp10(queue).await? {
             return Err(read_safety::amqp10_refusal(queue));
         } else if action.may_destroy() {
@@ -39,10 +43,10 @@ impl RabbitDlq {
         if action == Action::Replay {
             let origins = self.discovery.feeders(&queue.name);
             for origin in origins.iter().take(MOST_ORIGINS_CHECKED) {
-                self.check_rights(&queue.name, &origin.name).await?;
+                self.check_permissions(&queue.name, &origin.name).await?;
             }
         }
-        self.check_rights(&queue.name, &holding_queue).await
+        self.check_permissions(&queue.name, &holding_queue).await
     }
 }
 
@@ -53,9 +57,9 @@ impl QueueMutator for RabbitDlq {
         queue: &QueueState,
         action: Action,
         passed_over: u64,
-    ) -> Result<Limits, Fault> {
+    ) -> Result<Limits, BrokerError> {
         if action == Action::Expire {
-            return Err(Fault::input(
+            return Err(BrokerError::input(
                 "RabbitMQ cannot be told to expire a message; move or delete it instead",
             ));
         }
@@ -85,17 +89,17 @@ impl QueueMutator for RabbitDlq {
         &self,
         source: &QueueState,
         items: &[&Item],
-    ) -> Result<Vec<(i64, Name)>, Fault> {
+    ) -> Result<Vec<(i64, Name)>, BrokerError> {
         self.find_lacking(&source.name, items).await
     }
 
-    async fn check_target(&self, transfer: &Transfer<'_>) -> Result<TargetCheck, Fault> {
+    async fn check_target(&self, transfer: &Transfer<'_>) -> Result<TargetCheck, BrokerError> {
         let Transfer { action, source, target, items, .. } = transfer;
         if target.name == names::holding_queue(&source.name) {
             return self.check_holding_queue(&target.name).await.map(|_| TargetCheck::default());
         }
         if !self.lookup.is_job_running() {
-            self.check_rights(&source.name, &target.name).await?;
+            self.check_permissions(&source.name, &target.name).await?;
         }
         // The batch defers what has no target.
         let Some(mut follower) = Follower::open(self, *action, &source.name, &target.name).await?
@@ -107,17 +111,20 @@ impl QueueMutator for RabbitDlq {
             && items.is_empty()
             && let Some(reason) = follower.refusal_of_all().await?
         {
-            return Err(Fault::input(format!("no message can be moved: {}", printable(&reason))));
+            return Err(BrokerError::input(format!(
+                "no message can be moved: {}",
+                printable(&reason)
+            )));
         }
         let mut check =
             TargetCheck { has_consumers: follower.sending.has_consumers, ..TargetCheck::default() };
         let mut depends_on_headers = false;
         for item in *items {
-            let Some(outlook) = follower.outlook_by_handle(item.handle.as_deref()).await? else {
+            let Some(next_hop) = follower.next_hop_by_handle(item.handle.as_deref()).await? else {
                 continue;
             };
-            depends_on_headers |= outlook.depends_on_headers;
-            if let Some(reason) = &outlook.refusal {
+            depends_on_headers |= next_hop.depends_on_headers;
+            if let Some(reason) = &next_hop.refusal {
                 check.skipped.push((item.id, reason.clone()));
             }
         }
@@ -125,7 +132,7 @@ impl QueueMutator for RabbitDlq {
         Ok(check)
     }
 
-    async fn apply(&self, batch: &Batch<'_>, journal: &mut dyn Journal) -> Result<(), Fault> {
+    async fn apply(&self, batch: &Batch<'_>, journal: &mut dyn Journal) -> Result<(), BrokerError> {
         self.lookup.allow_reuse();
         let outcome = batch::apply(self, batch, journal).await;
         let is_going_on = outcome.is_ok() && !journal.should_stop();
@@ -147,7 +154,7 @@ impl QueueMutator for RabbitDlq {
         source: &QueueState,
         action: Action,
         target: Option<&str>,
-    ) -> Result<Box<dyn HeadReader>, Fault> {
+    ) -> Result<Box<dyn HeadReader>, BrokerError> {
         self.lookup.forget();
         Ok(Box::new(QuorumHead::open(self, &source.name, action, target).await?))
     }

@@ -51,7 +51,7 @@ pub struct Routed<'a> {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Outlook {
+pub struct NextHop {
     /// Why the copy must not be sent.
     pub refusal: Option<Name>,
     /// If it expires in the target, no queue gets it.
@@ -67,10 +67,10 @@ pub struct Outlook {
 type Loss = Option<String>;
 
 impl Routes {
-    pub fn outlook(&self, sending: &Sending, copy: &Routed<'_>) -> Result<Outlook, Unread> {
+    pub fn next_hop(&self, sending: &Sending, copy: &Routed<'_>) -> Result<NextHop, Unread> {
         let Sending { action, target, has_consumers, .. } = sending;
         let (name, settings) = (&target.name, &target.settings);
-        let mut walk = Walk { routes: self, sending, copy, outlook: Outlook::default() };
+        let mut walk = HopSearch { routes: self, sending, copy, next_hop: NextHop::default() };
         let mut follow = |reason| walk.dead_letter(&mut vec![(target, reason)], copy.keys);
         let if_rejected = follow("rejected")?;
         let if_expired = follow("expired")?;
@@ -94,25 +94,25 @@ impl Routes {
             )),
             _ => None,
         };
-        Ok(Outlook {
+        Ok(NextHop {
             refusal: refusal.map(Name::from),
             is_lost_if_expired: if_expired.is_some(),
-            ..walk.outlook
+            ..walk.next_hop
         })
     }
 }
 
-struct Walk<'a> {
+struct HopSearch<'a> {
     routes: &'a Routes,
     sending: &'a Sending,
     copy: &'a Routed<'a>,
-    outlook: Outlook,
+    next_hop: NextHop,
 }
 
 /// The queues in which the copy dies, oldest first, each with the broker's reason.
 type Deaths<'a> = Vec<(&'a Arc<Queue>, &'static str)>;
 
-impl<'a> Walk<'a> {
+impl<'a> HopSearch<'a> {
     /// Follows the last of `deaths`.
     fn dead_letter(&mut self, deaths: &mut Deaths<'a>, keys: &[Name]) -> Result<Loss, Unread> {
         let (queue, _) = deaths[deaths.len() - 1];
@@ -166,7 +166,7 @@ impl<'a> Walk<'a> {
         }
         let passes_on = settings.message_ttl.is_some() && settings.dead_letter.is_some();
         if *name != self.sending.source && passes_on && deaths.len() < MOST_HOPS {
-            self.outlook.delay_queues.insert(name.clone());
+            self.next_hop.delay_queues.insert(name.clone());
             deaths.push((queue, "expired"));
             let loss = self.dead_letter(deaths, keys);
             deaths.pop();
@@ -180,7 +180,7 @@ impl<'a> Walk<'a> {
         if is_full && *name != self.sending.source {
             return Ok(Some(format!("its dead-letter queue {name} is full")));
         }
-        self.outlook.dead_letter_queues.insert(name.clone());
+        self.next_hop.dead_letter_queues.insert(name.clone());
         Ok(None)
     }
 
@@ -211,7 +211,7 @@ impl<'a> Walk<'a> {
                 queues.extend(keys.iter().cloned());
                 continue;
             };
-            self.outlook.depends_on_headers |= exchange.routes_by_headers();
+            self.next_hop.depends_on_headers |= exchange.routes_by_headers();
             let headers = self.copy.headers.filter(|_| exchange.routes_by_headers());
             let matches = |binding: &&Binding| {
                 headers.is_none_or(|headers| {
@@ -270,13 +270,13 @@ mod tests {
     const DEPTH: u64 = 3;
 
     /// `exchanges` and `queues` are by name. The target is `work`, and the source `dlq`.
-    struct Topology {
+    struct StatsSource {
         exchanges: Json,
         queues: Json,
     }
 
-    impl Topology {
-        fn outlook(&self, action: Action, has_consumers: bool, copy: &Routed<'_>) -> Outlook {
+    impl StatsSource {
+        fn next_hop(&self, action: Action, has_consumers: bool, copy: &Routed<'_>) -> NextHop {
             let policies = Policies::default();
             let queue = |name: &str| {
                 let described = json!({"name": name, "type": "classic", "messages": DEPTH, "arguments": self.queues.get(name)?});
@@ -288,8 +288,8 @@ mod tests {
             let sending = Sending { action, source: "dlq".into(), target, has_consumers };
             let mut routes = Routes::default();
             loop {
-                match routes.outlook(&sending, copy) {
-                    Ok(outlook) => return outlook,
+                match routes.next_hop(&sending, copy) {
+                    Ok(next_hop) => return next_hop,
                     Err(Unread::Queue(name)) => {
                         drop(routes.queues.insert(name.clone(), queue(&name)))
                     }
@@ -307,7 +307,7 @@ mod tests {
         fn refusal(&self, has_consumers: bool, keys: &[&str]) -> String {
             let keys: Vec<Name> = keys.iter().copied().map(Name::from).collect();
             let copy = Routed { keys: &keys, headers: None, expired_in: &[] };
-            let refusal = self.outlook(Action::Replay, has_consumers, &copy).refusal;
+            let refusal = self.next_hop(Action::Replay, has_consumers, &copy).refusal;
             refusal.as_deref().unwrap_or("none").to_owned()
         }
     }
@@ -317,8 +317,8 @@ mod tests {
         json!({"type": kind, "bindings": [binding]})
     }
 
-    fn with_exchanges(exchanges: Json) -> Topology {
-        Topology {
+    fn with_exchanges(exchanges: Json) -> StatsSource {
+        StatsSource {
             exchanges,
             queues: json!({"work": {"x-dead-letter-exchange": "dlx"}, "dlq": {}}),
         }
@@ -359,7 +359,7 @@ mod tests {
             headers.insert("region".into(), AMQPValue::LongString("eu".into()));
             let copy = Routed { keys: &["k".into()], headers: Some(&headers), expired_in: &[] };
             let topology = with_exchanges(json!({"dlx": exchange}));
-            topology.outlook(Action::Replay, true, &copy).refusal.is_none()
+            topology.next_hop(Action::Replay, true, &copy).refusal.is_none()
         };
         assert!(is_sent(json!({"region": "eu", "x-ignored": 1})));
         assert!(is_sent(json!({"x-match": "any", "region": "eu", "n": 1})));
@@ -370,7 +370,7 @@ mod tests {
 
     #[test]
     fn a_time_to_live_refuses_a_copy_only_where_nothing_would_keep_it() {
-        let with = |work: Json, wait: Json| Topology {
+        let with = |work: Json, wait: Json| StatsSource {
             exchanges: json!({}),
             queues: json!({"work": work, "wait": wait, "dlq": {}}),
         };
@@ -390,7 +390,7 @@ mod tests {
     fn a_full_dead_letter_queue_refuses_a_copy_unless_it_is_the_source() {
         let refusal = |queue: &str, limit: u64| {
             let queues = json!({"work": to_queue(queue, None), queue: {"x-max-length": limit}});
-            Topology { exchanges: json!({}), queues }.refusal(true, &["k"])
+            StatsSource { exchanges: json!({}), queues }.refusal(true, &["k"])
         };
         assert!(refusal("other", DEPTH).contains("other is full"));
         assert_eq!([refusal("other", DEPTH + 1), refusal("dlq", DEPTH)], ["none", "none"]);
@@ -400,7 +400,7 @@ mod tests {
     fn a_queue_with_no_consumer_parks_whatever_its_dead_letter_exchange_does() {
         let copy = Routed { keys: &["k".into()], headers: None, expired_in: &[] };
         let topology = with_exchanges(json!({}));
-        assert_eq!(topology.outlook(Action::Move, false, &copy).refusal, None);
-        assert!(topology.outlook(Action::Move, true, &copy).refusal.is_some());
+        assert_eq!(topology.next_hop(Action::Move, false, &copy).refusal, None);
+        assert!(topology.next_hop(Action::Move, true, &copy).refusal.is_some());
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::Value as Json;
 
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::catalog::{self, Queue};
 use crate::brokers::rabbitmq::lookup::Lookup;
 use crate::brokers::rabbitmq::names;
@@ -23,18 +23,18 @@ pub fn has_single_consumer(queue: &Queue) -> bool {
 }
 
 /// Whether any message can be taken from a queue.
-pub fn check_takeable(queue: &Queue) -> Result<(), Fault> {
+pub fn check_takeable(queue: &Queue) -> Result<(), BrokerError> {
     let name = printable(&queue.name);
     if queue.is_stream() {
-        Err(Fault::input(format!(
+        Err(BrokerError::input(format!(
             "{name} is a stream, from which nothing can be taken; `brokerscope messages browse` reads it"
         )))
     } else if queue.exclusive {
-        Err(Fault::input(format!(
+        Err(BrokerError::input(format!(
             "{name} is exclusive, so only the connection that made it can read it"
         )))
     } else if !queue.is_classic() && has_single_consumer(queue) {
-        Err(Fault::setup(format!(
+        Err(BrokerError::setup(format!(
             "{name} has a single active consumer, whose place a read could take; read it with that consumer"
         )))
     } else {
@@ -43,14 +43,14 @@ pub fn check_takeable(queue: &Queue) -> Result<(), Fault> {
 }
 
 /// Why a queue that has `count` messages and a holding queue is not read.
-pub fn refusal(queue: &Queue, holding_queue: &str, count: u64) -> Fault {
+pub fn refusal(queue: &Queue, holding_queue: &str, count: u64) -> BrokerError {
     let cause = match queue.settings.delivery_limit {
         Some(_) => {
             "it has a delivery limit, each read would count towards that, and the broker discards a message that reaches it"
         }
         None => "its delayed retry would hide each message that is read",
     };
-    Fault::setup(format!(
+    BrokerError::setup(format!(
         "{} holds {}, but is not read: {cause}; a replay, move or purge of all of it works as it is, and to browse, group or select, first run: brokerscope messages move {queue} --to {} --confirm {queue}",
         printable(&queue.name),
         counted(count, "message"),
@@ -60,15 +60,15 @@ pub fn refusal(queue: &Queue, holding_queue: &str, count: u64) -> Fault {
 }
 
 /// Why no job takes the head of a queue that may hold AMQP 1.0 messages.
-pub fn amqp10_refusal(queue: &Queue) -> Fault {
-    Fault::input(format!(
+pub fn amqp10_refusal(queue: &Queue) -> BrokerError {
+    BrokerError::input(format!(
         "{} may hold AMQP 1.0 messages, as an application here speaks that protocol, and its delivery limit forbids the read that finds those that a copy would change; set `delivery-limit` to -1 in its policy, or move the messages with an AMQP 1.0 shovel",
         printable(&queue.name)
     ))
 }
 
 /// A policy that lifts the default delivery limit reaches the queue a little after it is set.
-pub async fn check_limit_is_lifted(lookup: &Lookup, queue: &Queue) -> Result<(), Fault> {
+pub async fn check_limit_is_lifted(lookup: &Lookup, queue: &Queue) -> Result<(), BrokerError> {
     if queue.is_classic()
         || queue.argument("delivery-limit").is_some()
         || !lookup.policies().await?.has_default_delivery_limit
@@ -79,7 +79,7 @@ pub async fn check_limit_is_lifted(lookup: &Lookup, queue: &Queue) -> Result<(),
     if limit == "unlimited" || Json::as_i64(&limit).is_some_and(|limit| limit < 0) {
         return Ok(());
     }
-    Err(Fault::outage(format!(
+    Err(BrokerError::outage(format!(
         "{} has not yet reported that its delivery limit is lifted; try again in a few seconds",
         printable(&queue.name)
     )))
@@ -91,7 +91,7 @@ pub fn check_holding_queue(
     existing: Option<&Queue>,
     policies: &Policies,
     vhost: &str,
-) -> Result<(), Fault> {
+) -> Result<(), BrokerError> {
     let planned = Queue { name: name.clone(), r#type: "classic".to_owned(), ..Queue::default() };
     let queue = existing.unwrap_or(&planned);
     if !policies.settings(queue).can_discard() {
@@ -112,7 +112,7 @@ pub fn check_holding_queue(
         commands if commands.is_empty() => "empty it and delete it".to_owned(),
         commands => format!("exempt it with: {commands}"),
     };
-    Err(Fault::setup(format!(
+    Err(BrokerError::setup(format!(
         "the holding queue {name} would have a time to live, a length limit or an expiry, and so could lose messages; {remedy}"
     )))
 }

@@ -8,7 +8,7 @@ use lapin::types::AMQPValue;
 
 use super::RabbitDlq;
 use super::copy::{self, Routing};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::management::Management;
 use crate::brokers::rabbitmq::names::REPLAY_PREFIX;
 use crate::brokers::rabbitmq::routing::Exchange;
@@ -19,7 +19,7 @@ use crate::model::ids::{hash, mix};
 use crate::model::observation::Presence;
 use crate::model::repair::{MessageSummary, Origin};
 use crate::model::route::CorrelationHeaders;
-use crate::model::time_bounds::Moment;
+use crate::model::time_bounds::TimeBounds;
 use crate::model::{Micros, Name};
 
 /// An id is a hash of the message, then its number among equal ones. It fits a JSON number.
@@ -107,7 +107,7 @@ impl Summaries {
     pub async fn read(
         &mut self,
         delivery: &Delivery,
-    ) -> Result<(MessageSummary, Option<Micros>), Fault> {
+    ) -> Result<(MessageSummary, Option<Micros>), BrokerError> {
         let failure = copy::failure(&delivery.properties, &self.queue);
         let origin = self.failed_queue(failure.as_ref()).await?;
         let died_at = failure.as_ref().and_then(|failure| failure.at);
@@ -144,15 +144,18 @@ impl Summaries {
         summary.expired_at = failure.at.filter(|_| failure.is_expiry());
         summary.request = origin.clone().filter(|_| envelope.reply_to.is_some()).map(|queue| {
             let identity = mix(identity, envelope.replays() as u64);
-            let seen = Moment::seen_at(clock::now());
-            Box::new(envelope.sighting(queue, identity, seen, Presence::Queued, &self.custom))
+            let seen = TimeBounds::seen_at(clock::now());
+            Box::new(envelope.event(queue, identity, seen, Presence::Queued, &self.custom))
         });
         summary.origin =
             Origin { address: origin.clone(), queue: origin, cause: Some(failure.cause) };
         summary
     }
 
-    async fn failed_queue(&mut self, failure: Option<&FailureInfo>) -> Result<Option<Name>, Fault> {
+    async fn failed_queue(
+        &mut self,
+        failure: Option<&FailureInfo>,
+    ) -> Result<Option<Name>, BrokerError> {
         let Some(failure) = failure else { return Ok(None) };
         let Some((exchange, key)) = &failure.route else { return Ok(failure.queue.clone()) };
         if !self.exchanges.contains_key(exchange)

@@ -16,7 +16,7 @@ use lapin::types::{FieldTable, ShortString};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::read_safety;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::OWN_PREFIX;
 use crate::brokers::rabbitmq::catalog::Queue;
 use crate::brokers::rabbitmq::counter::{Count, Counter};
@@ -49,7 +49,7 @@ impl Taker {
         session: Arc<Session>,
         counter: Arc<Counter>,
         queue: Arc<Queue>,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, BrokerError> {
         Ok(Self {
             channel: session.channel().await?,
             session,
@@ -77,10 +77,10 @@ impl Taker {
         (CHUNK_BYTES / self.largest_body).max(1)
     }
 
-    pub async fn count(&self) -> Result<Count, Fault> {
+    pub async fn count(&self) -> Result<Count, BrokerError> {
         self.counter.current(&self.queue).await?.ok_or_else(|| {
             let name = printable(&self.queue.name);
-            Fault::outage(format!("the queue {name} is gone, or its node is down; check it"))
+            BrokerError::outage(format!("the queue {name} is gone, or its node is down; check it"))
         })
     }
 
@@ -89,7 +89,7 @@ impl Taker {
         &self,
         within: Duration,
         passes: impl Fn(Count) -> bool,
-    ) -> Result<bool, Fault> {
+    ) -> Result<bool, BrokerError> {
         let started_at = Instant::now();
         while !passes(self.count().await?) {
             if started_at.elapsed() > within {
@@ -110,7 +110,7 @@ impl Taker {
     }
 
     /// Slower than `consume`, but it attaches no consumer, and no message can be under way unseen.
-    pub async fn get(&mut self, count: usize) -> Result<Vec<Delivery>, Fault> {
+    pub async fn get(&mut self, count: usize) -> Result<Vec<Delivery>, BrokerError> {
         let mut chunk = Vec::new();
         let mut bytes = 0;
         while chunk.len() < count && bytes < CHUNK_BYTES {
@@ -124,7 +124,11 @@ impl Taker {
     }
 
     /// Takes up to `count`, and waits for `awaited` of them while the queue has any.
-    pub async fn consume(&mut self, count: usize, awaited: usize) -> Result<Vec<Delivery>, Fault> {
+    pub async fn consume(
+        &mut self,
+        count: usize,
+        awaited: usize,
+    ) -> Result<Vec<Delivery>, BrokerError> {
         // A quorum queue takes messages back in the order of their consumers' tags.
         self.consumers_made += 1;
         let tag = ShortString::from(format!("{OWN_PREFIX}reader.{:08}", self.consumers_made));
@@ -145,13 +149,13 @@ impl Taker {
         while chunk.len() < awaited && (bytes < CHUNK_BYTES || !may_stop_early) {
             match timeout(SILENCE, consumer.next()).await {
                 Ok(Some(delivery)) => {
-                    let delivery = delivery.map_err(|error| session.fault(error.into(), action))?;
+                    let delivery = delivery.map_err(|error| session.error(error.into(), action))?;
                     bytes += delivery.data.len();
                     chunk.push(delivery);
                     heard_at = Instant::now();
                 }
                 Ok(None) => {
-                    return Err(Fault::outage(format!(
+                    return Err(BrokerError::outage(format!(
                         "cannot {action}: the broker ended the read; try again"
                     )));
                 }
@@ -159,7 +163,7 @@ impl Taker {
                     if self.count().await?.ready == 0 {
                         break;
                     }
-                    return Err(Fault::outage(format!(
+                    return Err(BrokerError::outage(format!(
                         "cannot {action}: the broker hands out no message; try again"
                     )));
                 }
@@ -185,7 +189,7 @@ impl Taker {
     }
 
     /// Sends the acknowledgements, of which the broker confirms none. The tags must rise.
-    pub async fn send_acks(&mut self, tags: &[u64]) -> Result<(), Fault> {
+    pub async fn send_acks(&mut self, tags: &[u64]) -> Result<(), BrokerError> {
         let oldest = tags.iter().zip(&self.held).take_while(|(tag, held)| tag == held).count();
         let at_once = tags[..oldest].last().map(|tag| (*tag, true));
         let singly = tags[oldest..].iter().map(|tag| (*tag, false));
@@ -201,7 +205,7 @@ impl Taker {
     }
 
     /// A classic queue answers this channel only after what the channel has sent it before.
-    pub async fn await_classic_acks(&self, may_declare: bool) -> Result<(), Fault> {
+    pub async fn await_classic_acks(&self, may_declare: bool) -> Result<(), BrokerError> {
         if may_declare {
             return self.session.count(&self.channel, &self.queue.name).await.map(drop);
         }
@@ -210,9 +214,9 @@ impl Taker {
     }
 
     /// Gives back all that is in hand.
-    pub async fn close(&self) -> Result<(), Fault> {
+    pub async fn close(&self) -> Result<(), BrokerError> {
         close_channel(&self.channel)
             .await
-            .map_err(|failure| self.session.fault(failure, &self.action))
+            .map_err(|failure| self.session.error(failure, &self.action))
     }
 }

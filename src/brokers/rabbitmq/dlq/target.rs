@@ -7,9 +7,9 @@ use lapin::message::Delivery;
 use lapin::types::FieldTable;
 
 use super::copy::{self, Draft, Routing};
-use super::next_hop::{Outlook, Routed, Routes, Sending, Unread};
+use super::next_hop::{NextHop, Routed, Routes, Sending, Unread};
 use super::{RabbitDlq, read_safety};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::capacity::Capacity;
 use crate::brokers::rabbitmq::catalog::Queue;
 use crate::brokers::rabbitmq::lookup::Lookup;
@@ -33,7 +33,7 @@ pub struct Follower {
     pub sending: Sending,
     routes: Routes,
     /// For the copies whose keys alone decide.
-    by_keys: HashMap<Vec<Name>, Arc<Outlook>>,
+    by_keys: HashMap<Vec<Name>, Arc<NextHop>>,
 }
 
 impl Follower {
@@ -43,7 +43,7 @@ impl Follower {
         action: Action,
         source: &Name,
         target: &str,
-    ) -> Result<Option<Self>, Fault> {
+    ) -> Result<Option<Self>, BrokerError> {
         let policies = dlq.lookup.policies().await?;
         let Some(target) = dlq.lookup.queue_under(target, Some(&policies)).await? else {
             return Ok(None);
@@ -61,24 +61,25 @@ impl Follower {
         }))
     }
 
-    pub async fn outlook(&mut self, copy: &Routed<'_>) -> Result<Arc<Outlook>, Fault> {
-        let is_by_keys = |outlook: &Outlook| {
-            copy.expired_in.is_empty() && (copy.headers.is_none() || !outlook.depends_on_headers)
+    pub async fn next_hop(&mut self, copy: &Routed<'_>) -> Result<Arc<NextHop>, BrokerError> {
+        let is_by_keys = |next_hop: &NextHop| {
+            copy.expired_in.is_empty() && (copy.headers.is_none() || !next_hop.depends_on_headers)
         };
-        if let Some(outlook) = self.by_keys.get(copy.keys).filter(|outlook| is_by_keys(outlook)) {
-            return Ok(outlook.clone());
+        if let Some(next_hop) = self.by_keys.get(copy.keys).filter(|next_hop| is_by_keys(next_hop))
+        {
+            return Ok(next_hop.clone());
         }
-        let outlook = loop {
-            let unread = match self.routes.outlook(&self.sending, copy) {
-                Ok(outlook) => break Arc::new(outlook),
+        let next_hop = loop {
+            let unread = match self.routes.next_hop(&self.sending, copy) {
+                Ok(next_hop) => break Arc::new(next_hop),
                 Err(unread) => unread,
             };
             let Routes { exchanges, queues } = &mut self.routes;
             if exchanges.len() + queues.len() >= MOST_READ {
                 let reason = "its dead-letter route passes too many queues and exchanges to check; select fewer messages";
-                return Ok(Arc::new(Outlook {
+                return Ok(Arc::new(NextHop {
                     refusal: Some(reason.into()),
-                    ..Outlook::default()
+                    ..NextHop::default()
                 }));
             }
             match unread {
@@ -92,33 +93,33 @@ impl Follower {
                 }
             }
         };
-        if is_by_keys(&outlook) && self.by_keys.len() < MOST_REMEMBERED {
-            self.by_keys.insert(copy.keys.to_vec(), outlook.clone());
+        if is_by_keys(&next_hop) && self.by_keys.len() < MOST_REMEMBERED {
+            self.by_keys.insert(copy.keys.to_vec(), next_hop.clone());
         }
-        Ok(outlook)
+        Ok(next_hop)
     }
 
     /// Why no message at all may be sent, where a message's own keys play no part in that.
-    pub async fn refusal_of_all(&mut self) -> Result<Option<Name>, Fault> {
+    pub async fn refusal_of_all(&mut self) -> Result<Option<Name>, BrokerError> {
         let target = self.sending.target.clone();
         if target.settings.dead_letter.as_ref().is_some_and(|route| route.routing_key.is_none()) {
             return Ok(None);
         }
         let keys = std::slice::from_ref(&target.name);
-        let outlook = self.outlook(&Routed { keys, headers: None, expired_in: &[] }).await?;
-        Ok(outlook.refusal.clone())
+        let next_hop = self.next_hop(&Routed { keys, headers: None, expired_in: &[] }).await?;
+        Ok(next_hop.refusal.clone())
     }
 
     /// By a summary's `handle`, as in a preview. Nothing for a job that an older version planned.
-    pub async fn outlook_by_handle(
+    pub async fn next_hop_by_handle(
         &mut self,
         handle: Option<&str>,
-    ) -> Result<Option<Arc<Outlook>>, Fault> {
+    ) -> Result<Option<Arc<NextHop>>, BrokerError> {
         let Some(routing) = handle.and_then(|it| serde_json::from_str::<Routing>(it).ok()) else {
             return Ok(None);
         };
         let keys = routing.keys(&self.sending.target.name);
-        self.outlook(&Routed { keys: &keys, headers: None, expired_in: &[] }).await.map(Some)
+        self.next_hop(&Routed { keys: &keys, headers: None, expired_in: &[] }).await.map(Some)
     }
 }
 
@@ -136,7 +137,7 @@ impl Target {
         action: Action,
         source: &Arc<Queue>,
         name: &Name,
-    ) -> Result<Option<Self>, Fault> {
+    ) -> Result<Option<Self>, BrokerError> {
         let is_holding_queue = *name == names::holding_queue(&source.name);
         if is_holding_queue && dlq.check_holding_queue(name).await?.is_none() {
             dlq.publisher.declare_classic_queue(name).await?;
@@ -155,7 +156,7 @@ impl Target {
         &mut self,
         id: i64,
         delivery: &'a Delivery,
-    ) -> Result<Result<Outgoing<'a>, Name>, Fault> {
+    ) -> Result<Result<Outgoing<'a>, Name>, BrokerError> {
         let target = self.follower.sending.target.clone();
         let is_replay = self.follower.sending.action == Action::Replay;
         let original = &delivery.properties;
@@ -185,11 +186,11 @@ impl Target {
             };
             let routed =
                 Routed { keys: &keys, headers: Some(&draft.headers), expired_in: &expired_in };
-            let outlook = self.follower.outlook(&routed).await?;
-            if let Some(refusal) = &outlook.refusal {
+            let next_hop = self.follower.next_hop(&routed).await?;
+            if let Some(refusal) = &next_hop.refusal {
                 return Ok(Err(refusal.clone()));
             }
-            is_lost_if_expired = outlook.is_lost_if_expired;
+            is_lost_if_expired = next_hop.is_lost_if_expired;
         }
         if self.is_holding_queue
             || (is_lost_if_expired && self.source.settings.dead_letter.is_some())
@@ -229,7 +230,7 @@ impl RabbitDlq {
     pub(super) async fn check_holding_queue(
         &self,
         name: &Name,
-    ) -> Result<Option<Arc<Queue>>, Fault> {
+    ) -> Result<Option<Arc<Queue>>, BrokerError> {
         let policies = self.lookup.policies().await?;
         let queue = self.lookup.queue_under(name, Some(&policies)).await?;
         let vhost = &self.lookup.management.vhost;

@@ -10,7 +10,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::taker::Taker;
 use super::{RabbitDlq, conversion, read_safety};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::capture::tap::OwnRead;
 use crate::brokers::rabbitmq::catalog::{self, Queue};
 use crate::brokers::rabbitmq::counter::Count;
@@ -57,7 +57,7 @@ pub struct UnackedRead {
 
 impl UnackedRead {
     /// The only way to the messages of a queue that has no holding queue.
-    pub async fn open(dlq: &RabbitDlq, name: &str) -> Result<Self, Fault> {
+    pub async fn open(dlq: &RabbitDlq, name: &str) -> Result<Self, BrokerError> {
         let _turn = dlq.take_turn(name).await;
         let queue = dlq.admit(name).await?;
         let session = dlq.reader.session().await?;
@@ -94,7 +94,7 @@ impl UnackedRead {
     }
 
     /// Up to `most` more messages, and at least one but at the end.
-    pub async fn next(&mut self, most: usize) -> Result<Vec<Delivery>, Fault> {
+    pub async fn next(&mut self, most: usize) -> Result<Vec<Delivery>, BrokerError> {
         while self.ahead.is_empty() && self.end.is_none() {
             if self.take(most.max(1)).await? == 0 {
                 self.end = self.check_end().await?;
@@ -104,7 +104,7 @@ impl UnackedRead {
     }
 
     /// Returns how many it has added to `ahead`.
-    async fn take(&mut self, most: usize) -> Result<usize, Fault> {
+    async fn take(&mut self, most: usize) -> Result<usize, BrokerError> {
         let room = self.remaining.min(MAX_HELD.saturating_sub(self.taker.held()));
         let count = self.chunk.min(most).min(room as usize);
         let chunk = match count {
@@ -131,7 +131,7 @@ impl UnackedRead {
 
     /// A read has seen the whole queue if at one moment nobody else holds a message, and none is
     /// ready but new arrivals. Messages that are given back go ahead of those. Nothing if it must go on.
-    async fn check_end(&mut self) -> Result<Option<ScanEnd>, Fault> {
+    async fn check_end(&mut self) -> Result<Option<ScanEnd>, BrokerError> {
         let partial = |reason: String| Ok(Some(ScanEnd::Partial(reason)));
         let queue = self.queue().clone();
         let (ready, held_elsewhere) = if queue.is_classic() {
@@ -169,7 +169,7 @@ impl UnackedRead {
     }
 
     /// Takes these out of the queue for good, and returns once the queue has done so.
-    pub async fn acknowledge(&mut self, tags: &[u64]) -> Result<(), Fault> {
+    pub async fn acknowledge(&mut self, tags: &[u64]) -> Result<(), BrokerError> {
         if tags.is_empty() {
             return Ok(());
         }
@@ -194,7 +194,7 @@ impl UnackedRead {
     }
 
     /// Gives back all that is not acknowledged, and waits until the queue has it.
-    pub async fn release(mut self) -> Result<Extent, Fault> {
+    pub async fn release(mut self) -> Result<Extent, BrokerError> {
         let is_classic = self.queue().is_classic();
         if !is_classic && self.taker.held() > 0 {
             self.take_returned().await?;
@@ -216,7 +216,7 @@ impl UnackedRead {
 
     /// A quorum queue puts messages that are given back behind all that were given back before, so
     /// those must go back with them to keep the order.
-    async fn take_returned(&mut self) -> Result<(), Fault> {
+    async fn take_returned(&mut self) -> Result<(), BrokerError> {
         if !self.is_among_returned || self.remaining == 0 {
             return Ok(());
         }

@@ -9,7 +9,7 @@ use rustls::ClientConfig;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::permissions;
 use crate::brokers::rabbitmq::session::{open_socket, tls_fault};
 use crate::brokers::socket::Stream;
@@ -50,25 +50,25 @@ mod key {
 }
 
 #[derive(Debug)]
-enum Trouble {
+enum StreamError {
     Malformed,
     Refused(u16),
     Lost(String),
 }
 
-impl From<Malformed> for Trouble {
+impl From<Malformed> for StreamError {
     fn from(_: Malformed) -> Self {
         Self::Malformed
     }
 }
 
-impl From<bytes::TryGetError> for Trouble {
+impl From<bytes::TryGetError> for StreamError {
     fn from(_: bytes::TryGetError) -> Self {
         Self::Malformed
     }
 }
 
-impl From<std::io::Error> for Trouble {
+impl From<std::io::Error> for StreamError {
     fn from(error: std::io::Error) -> Self {
         Self::Lost(error.to_string())
     }
@@ -86,10 +86,10 @@ pub struct Client {
 }
 
 async fn within<T>(
-    patience: Duration,
-    work: impl Future<Output = Result<T, Trouble>>,
-) -> Result<T, Trouble> {
-    timeout(patience, work).await.unwrap_or_else(|_| Err(Trouble::Lost("no answer".to_owned())))
+    max_wait: Duration,
+    work: impl Future<Output = Result<T, StreamError>>,
+) -> Result<T, StreamError> {
+    timeout(max_wait, work).await.unwrap_or_else(|_| Err(StreamError::Lost("no answer".to_owned())))
 }
 
 impl Client {
@@ -97,7 +97,7 @@ impl Client {
         node: &NodeConfig,
         vhost: &str,
         tls: Option<Arc<ClientConfig>>,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, BrokerError> {
         let login = node.login.current();
         let (endpoint, user) = (node.endpoint.clone(), login.user.clone().unwrap_or_default());
         let socket = match timeout(QUICK, open_socket(&endpoint, tls))
@@ -109,7 +109,7 @@ impl Client {
                 return Err(tls_fault(&endpoint, &error.to_string()));
             }
             Err(error) => {
-                return Err(Fault::outage(format!(
+                return Err(BrokerError::outage(format!(
                     "cannot reach the stream port {endpoint}: {error}; if the broker is up, check `stream_urls`"
                 )));
             }
@@ -120,7 +120,7 @@ impl Client {
         client.explain(opened, "log in").map(|()| client)
     }
 
-    async fn log_in(&mut self, password: &str, vhost: &str) -> Result<(), Trouble> {
+    async fn log_in(&mut self, password: &str, vhost: &str) -> Result<(), StreamError> {
         let mut properties = 2u32.to_be_bytes().to_vec();
         ["product", "brokerscope", "connection_name", CONNECTION_NAME]
             .iter()
@@ -146,71 +146,77 @@ impl Client {
         Ok(())
     }
 
-    fn explain<T>(&self, outcome: Result<T, Trouble>, action: &str) -> Result<T, Fault> {
+    fn explain<T>(&self, outcome: Result<T, StreamError>, action: &str) -> Result<T, BrokerError> {
         let Self { endpoint, user, .. } = self;
         outcome.map_err(|trouble| match trouble {
-            Trouble::Malformed => Fault::setup(format!("{endpoint} does not speak the Stream protocol; check `stream_urls`, whose port is usually 5552, or 5551 with TLS")),
-            Trouble::Refused(7..=11) => Fault::setup(format!("the stream port {endpoint} refused the login of user {user:?}; check the user and password")),
-            Trouble::Refused(12 | 16) => Fault::setup(format!("the stream port {endpoint} does not let user {user:?} {action}; {}", permissions::REMEDY)),
-            Trouble::Refused(2 | 6) => Fault::outage(format!("cannot {action} on {endpoint}: the stream is not running there just now; try again")),
-            Trouble::Refused(code) => Fault::outage(format!("cannot {action} on {endpoint}: the Stream protocol answered with code {code}")),
-            Trouble::Lost(cause) => Fault::outage(format!("cannot {action} on the stream port {endpoint}: {cause}; if this lasts, check `stream_urls`")),
+            StreamError::Malformed => BrokerError::setup(format!("{endpoint} does not speak the Stream protocol; check `stream_urls`, whose port is usually 5552, or 5551 with TLS")),
+            StreamError::Refused(7..=11) => BrokerError::setup(format!("the stream port {endpoint} refused the login of user {user:?}; check the user and password")),
+            StreamError::Refused(12 | 16) => BrokerError::setup(format!("the stream port {endpoint} does not let user {user:?} {action}; {}", permissions::REMEDY)),
+            StreamError::Refused(2 | 6) => BrokerError::outage(format!("cannot {action} on {endpoint}: the stream is not running there just now; try again")),
+            StreamError::Refused(code) => BrokerError::outage(format!("cannot {action} on {endpoint}: the Stream protocol answered with code {code}")),
+            StreamError::Lost(cause) => BrokerError::outage(format!("cannot {action} on the stream port {endpoint}: {cause}; if this lasts, check `stream_urls`")),
         })
     }
 
-    async fn write(&mut self, key: u16, content: &[u8]) -> Result<(), Trouble> {
+    async fn write(&mut self, key: u16, content: &[u8]) -> Result<(), StreamError> {
         let mut frame = Vec::new();
         put_bytes(&mut frame, &[&key.to_be_bytes()[..], &1u16.to_be_bytes(), content].concat());
         self.socket.write_all(&frame).await?;
         Ok(self.socket.flush().await?)
     }
 
-    async fn wait_for(&mut self, keys: &[u16]) -> Result<(u16, Bytes), Trouble> {
+    async fn wait_for(&mut self, keys: &[u16]) -> Result<(u16, Bytes), StreamError> {
         loop {
             let size = self.socket.read_u32().await? as usize;
             if size > MAX_FRAME {
-                return Err(Trouble::Malformed);
+                return Err(StreamError::Malformed);
             }
             let mut frame = vec![0; size];
             self.socket.read_exact(&mut frame).await?;
             let mut frame = Bytes::from(frame);
             match (frame.try_get_u16()?, frame.try_get_u16()?) {
                 (key, _) if keys.contains(&key) => return Ok((key, frame)),
-                (key::METADATA_UPDATE, _) => return Err(Trouble::Refused(frame.try_get_u16()?)),
+                (key::METADATA_UPDATE, _) => {
+                    return Err(StreamError::Refused(frame.try_get_u16()?));
+                }
                 (key::CLOSE, _) => {
-                    return Err(Trouble::Lost("the broker closed the connection".to_owned()));
+                    return Err(StreamError::Lost("the broker closed the connection".to_owned()));
                 }
                 _ => {}
             }
         }
     }
 
-    async fn request(&mut self, key: u16, content: &[u8]) -> Result<Bytes, Trouble> {
+    async fn request(&mut self, key: u16, content: &[u8]) -> Result<Bytes, StreamError> {
         self.sequence = self.sequence.wrapping_add(1);
         self.write(key, &[&self.sequence.to_be_bytes(), content].concat()).await?;
         let (_, mut answer) = self.wait_for(&[key | ANSWER]).await?;
-        if answer.try_get_u32()? == self.sequence { Ok(answer) } else { Err(Trouble::Malformed) }
+        if answer.try_get_u32()? == self.sequence {
+            Ok(answer)
+        } else {
+            Err(StreamError::Malformed)
+        }
     }
 
     /// A request whose answer starts with a code.
-    async fn command(&mut self, key: u16, content: &[u8]) -> Result<Bytes, Trouble> {
+    async fn command(&mut self, key: u16, content: &[u8]) -> Result<Bytes, StreamError> {
         let mut answer = self.request(key, content).await?;
         match answer.try_get_u16()? {
             OK => Ok(answer),
-            code => Err(Trouble::Refused(code)),
+            code => Err(StreamError::Refused(code)),
         }
     }
 
     pub async fn metadata(
         &mut self,
         streams: &[&Name],
-    ) -> Result<BTreeMap<Name, Members<Advertised>>, Fault> {
+    ) -> Result<BTreeMap<Name, Members<Advertised>>, BrokerError> {
         let mut all = BTreeMap::new();
         for streams in streams.chunks(STREAMS_AT_ONCE) {
             let mut content = (streams.len() as u32).to_be_bytes().to_vec();
             streams.iter().for_each(|stream| put_text(&mut content, stream));
-            let patience = QUICK + Duration::from_millis(10) * streams.len() as u32;
-            let read = within(patience, async {
+            let max_wait = QUICK + Duration::from_millis(10) * streams.len() as u32;
+            let read = within(max_wait, async {
                 Ok(wire::metadata(&mut self.request(key::METADATA, &content).await?)?)
             })
             .await;
@@ -225,7 +231,7 @@ impl Client {
         stream: &str,
         offset: u64,
         mut visit: impl FnMut(u64, i64, Option<Bytes>) -> bool,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), BrokerError> {
         let reading = async {
             let mut answer = within(PATIENT, self.command(key::STATISTICS, &named(stream))).await?;
             let statistics: BTreeMap<Name, i64> =
@@ -258,7 +264,7 @@ impl Client {
         self.explain(read, "read the stream")
     }
 
-    pub async fn declare_publisher(&mut self, stream: &str) -> Result<(), Fault> {
+    pub async fn declare_publisher(&mut self, stream: &str) -> Result<(), BrokerError> {
         let declared = within(
             PATIENT,
             self.command(key::DECLARE_PUBLISHER, &[vec![ID], named(""), named(stream)].concat()),
@@ -268,13 +274,13 @@ impl Client {
     }
 
     /// Returns once the stream has it.
-    pub async fn publish(&mut self, message: &[u8]) -> Result<(), Fault> {
+    pub async fn publish(&mut self, message: &[u8]) -> Result<(), BrokerError> {
         self.sequence = self.sequence.wrapping_add(1);
         let mut content = vec![ID, 0, 0, 0, 1];
         content.put_u64(self.sequence.into());
         put_bytes(&mut content, message);
         if content.len() + 8 > self.largest_frame {
-            return Err(Fault::input(format!(
+            return Err(BrokerError::input(format!(
                 "a message for a stream must be under {} bytes, the broker's stream.frame_max; shorten it",
                 self.largest_frame
             )));
@@ -283,7 +289,7 @@ impl Client {
             self.write(key::PUBLISH, &content).await?;
             match self.wait_for(&[key::CONFIRM, key::PUBLISH_ERROR]).await? {
                 (key::CONFIRM, _) => Ok(()),
-                (_, mut error) => Err(Trouble::Refused(
+                (_, mut error) => Err(StreamError::Refused(
                     wire::take(&mut error, 13).and(error.try_get_u16().map_err(Malformed::from))?,
                 )),
             }

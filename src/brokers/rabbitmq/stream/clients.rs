@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::client::CONNECTION_NAME;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::catalog::or_default;
 use crate::brokers::rabbitmq::management::Management;
 use crate::brokers::rabbitmq::stats::{Listing, Named, peer_of};
@@ -37,16 +37,16 @@ async fn list<T: serde::de::DeserializeOwned>(
     management: &Management,
     what: &str,
     columns: &str,
-) -> Result<Vec<T>, Fault> {
+) -> Result<Vec<T>, BrokerError> {
     let found =
         management.find(&["stream", what, &management.vhost], &[("columns", columns)]).await?;
-    found.ok_or_else(|| Fault::setup("the clients of streams cannot be listed; run `rabbitmq-plugins enable rabbitmq_stream_management`"))
+    found.ok_or_else(|| BrokerError::setup("the clients of streams cannot be listed; run `rabbitmq-plugins enable rabbitmq_stream_management`"))
 }
 
-pub async fn read(management: &Management, listing: &Listing) -> Result<Vec<Client>, Fault> {
+pub async fn read(management: &Management, listing: &Listing) -> Result<Vec<Client>, BrokerError> {
     // Without the tag the broker lists only our own, and does not say so.
     if !management.facts().await?.may_monitor() {
-        return Err(Fault::setup(format!(
+        return Err(BrokerError::setup(format!(
             "the clients of streams are shown only to a user with the tag monitoring; {}",
             management.tag_remedy("monitoring")
         )));

@@ -4,7 +4,7 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use super::client::Client;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::connection::{Connection, most_telling};
 use crate::brokers::rabbitmq::management::Facts;
 use crate::config::{Endpoint, NodeConfig};
@@ -16,18 +16,18 @@ const DIALS_PER_NODE: usize = 8;
 const MAX_DIALS: usize = 64;
 const PORT: u16 = 5552;
 
-pub struct Dialer<'a> {
+pub struct Connector<'a> {
     connection: &'a Connection,
     addresses: VecDeque<NodeConfig>,
     most_dials: usize,
 }
 
-impl<'a> Dialer<'a> {
-    pub fn new(connection: &'a Connection, facts: &Facts) -> Result<Self, Fault> {
+impl<'a> Connector<'a> {
+    pub fn new(connection: &'a Connection, facts: &Facts) -> Result<Self, BrokerError> {
         if !facts.listeners.is_empty()
             && facts.listeners.iter().all(|it| !it.protocol.starts_with("stream"))
         {
-            return Err(Fault::setup(
+            return Err(BrokerError::setup(
                 "the broker does not serve the Stream protocol; run `rabbitmq-plugins enable rabbitmq_stream rabbitmq_stream_management`",
             ));
         }
@@ -55,8 +55,8 @@ impl<'a> Dialer<'a> {
     }
 
     /// Takes the addresses in turn, and gives up on those that fail.
-    pub async fn any(&mut self) -> Result<Client, Fault> {
-        let mut faults = Vec::new();
+    pub async fn any(&mut self) -> Result<Client, BrokerError> {
+        let mut errors = Vec::new();
         while let Some(address) = self.addresses.pop_front() {
             match Client::open(
                 &address,
@@ -69,10 +69,10 @@ impl<'a> Dialer<'a> {
                     self.addresses.push_back(address);
                     return Ok(client);
                 }
-                Err(fault) => faults.push(fault),
+                Err(error) => errors.push(error),
             }
         }
-        Err(most_telling(faults))
+        Err(most_telling(errors))
     }
 
     /// Dials again until one of `wanted` answers, if `client` is not on one already.
@@ -81,7 +81,7 @@ impl<'a> Dialer<'a> {
         mut client: Client,
         wanted: &[&Advertised],
         what: &str,
-    ) -> Result<Client, Fault> {
+    ) -> Result<Client, BrokerError> {
         let mut reached = BTreeSet::new();
         for dials in 1.. {
             if client.node.as_ref().is_some_and(|node| wanted.contains(&node)) {
@@ -95,7 +95,7 @@ impl<'a> Dialer<'a> {
             client = self.any().await?;
         }
         let listed = |all: Vec<String>| printable(&all.join(", "));
-        Err(Fault::setup(format!(
+        Err(BrokerError::setup(format!(
             "{} connections to {} led only to {}, and never to {what} ({}); make the balancer round-robin, not sticky, or list each node in `stream_urls`",
             self.most_dials,
             listed(self.addresses.iter().map(|it| it.endpoint.to_string()).collect()),

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::Locator;
+use super::StreamLocator;
 use super::client::Client;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::contents::{LARGEST_BODY, set_body};
 use crate::brokers::repair::{Browsed, MessageTransport, Page};
 use crate::model::message::{Message, Transport};
@@ -19,14 +19,14 @@ const NOT_INFLATED: &str = "its batch is compressed otherwise than with gzip, or
 
 pub struct OverStream {
     node: Name,
-    locator: Arc<Locator>,
+    stream_locator: Arc<StreamLocator>,
     /// For all the messages of one request.
     producer: tokio::sync::Mutex<Option<Client>>,
 }
 
 impl OverStream {
-    pub fn new(node: Name, locator: Arc<Locator>) -> Self {
-        Self { node, locator, producer: Default::default() }
+    pub fn new(node: Name, stream_locator: Arc<StreamLocator>) -> Self {
+        Self { node, stream_locator, producer: Default::default() }
     }
 
     async fn read(
@@ -35,9 +35,9 @@ impl OverStream {
         offset: u64,
         limit: usize,
         largest_body: usize,
-    ) -> Result<Vec<Browsed>, Fault> {
+    ) -> Result<Vec<Browsed>, BrokerError> {
         let (mut client, mut browsed) =
-            (self.locator.connect(stream, Role::Consumer).await?, Vec::new());
+            (self.stream_locator.connect(stream, Role::Consumer).await?, Vec::new());
         let read = client.read(stream, offset, |offset, written_at, bytes| {
             let mut message = Message::default();
             match bytes {
@@ -79,9 +79,9 @@ impl MessageTransport for OverStream {
         Transport::Stream
     }
 
-    async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, Fault> {
+    async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError> {
         if page.filter.is_some() {
-            return Err(Fault::input("a stream is read by offset; leave the filter out"));
+            return Err(BrokerError::input("a stream is read by offset; leave the filter out"));
         }
         self.read(queue, page.offset as u64, page.limit, LARGEST_BODY).await
     }
@@ -94,7 +94,7 @@ impl MessageTransport for OverStream {
         message::encode(message).map(drop)
     }
 
-    async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, Fault> {
+    async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, BrokerError> {
         let Ok(offset) = u64::try_from(id) else { return Ok(None) };
         Ok(self
             .read(queue, offset, 1, usize::MAX)
@@ -103,13 +103,13 @@ impl MessageTransport for OverStream {
             .filter(|(_, letter)| letter.id == id))
     }
 
-    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), Fault> {
+    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
         let (bytes, mut kept) =
-            (message::encode(message).map_err(Fault::input)?, self.producer.lock().await);
+            (message::encode(message).map_err(BrokerError::input)?, self.producer.lock().await);
         let mut client = match kept.take() {
             Some(client) => client,
             None => {
-                let mut client = self.locator.connect(&queue.name, Role::Producer).await?;
+                let mut client = self.stream_locator.connect(&queue.name, Role::Producer).await?;
                 client.declare_publisher(&queue.name).await.map(|()| client)?
             }
         };

@@ -15,13 +15,13 @@ use async_trait::async_trait;
 use tokio::time::Instant;
 
 use self::client::Client;
-use self::connector::Dialer;
+use self::connector::Connector;
 pub use self::messages::OverStream;
 use super::connection::Connection;
 use super::management::Facts;
-use super::stats::{Listing, Surveyor};
+use super::stats::{Listing, StatsReader};
 use crate::brokers::health::{HealthSlot, PartHealth};
-use crate::brokers::{Fault, Streams};
+use crate::brokers::{BrokerError, Topology};
 use crate::model::Name;
 use crate::model::text::printable;
 use crate::model::topology::{self, Advertised, Layout, LayoutSource, Members, NodeNames, Role};
@@ -33,20 +33,24 @@ const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 #[derive(Default)]
 struct State {
     client: Option<Client>,
-    refusal: Option<(Instant, Fault)>,
+    refusal: Option<(Instant, BrokerError)>,
     names: NodeNames,
-    clients: Option<(Instant, Result<Vec<topology::Client>, Fault>)>,
+    clients: Option<(Instant, Result<Vec<topology::Client>, BrokerError>)>,
 }
 
-pub struct Locator {
+pub struct StreamLocator {
     connection: Arc<Connection>,
-    topology: Arc<Surveyor>,
+    topology: Arc<StatsReader>,
     health: HealthSlot,
     state: tokio::sync::Mutex<State>,
 }
 
-impl Locator {
-    pub fn new(connection: Arc<Connection>, topology: Arc<Surveyor>, health: HealthSlot) -> Self {
+impl StreamLocator {
+    pub fn new(
+        connection: Arc<Connection>,
+        topology: Arc<StatsReader>,
+        health: HealthSlot,
+    ) -> Self {
         Self { connection, topology, health, state: Default::default() }
     }
 
@@ -59,15 +63,15 @@ impl Locator {
     }
 
     /// A connection to a node on which the policy wants such a client of this stream.
-    async fn connect(&self, stream: &str, role: Role) -> Result<Client, Fault> {
-        let (mut dialer, name) = (
-            Dialer::new(&self.connection, &self.topology.management.facts().await?)?,
+    async fn connect(&self, stream: &str, role: Role) -> Result<Client, BrokerError> {
+        let (mut connector, name) = (
+            Connector::new(&self.connection, &self.topology.management.facts().await?)?,
             Name::from(stream),
         );
-        let (mut client, shown) = (dialer.any().await?, printable(stream));
+        let (mut client, shown) = (connector.any().await?, printable(stream));
         let members = client.metadata(&[&name]).await?.remove(&name);
         let members = members.ok_or_else(|| {
-            Fault::outage(format!("stream {shown} is not available just now; try again"))
+            BrokerError::outage(format!("stream {shown} is not available just now; try again"))
         })?;
         match self.connection.cluster.policy.place(role, &members) {
             Ok(Some(wanted)) => {
@@ -76,19 +80,19 @@ impl Locator {
                 } else {
                     "a replica"
                 };
-                dialer.reach(client, &wanted, &format!("{part} of stream {shown}")).await
+                connector.reach(client, &wanted, &format!("{part} of stream {shown}")).await
             }
             Ok(None) => Ok(client),
             Err(why) => {
                 client.close().await;
-                let fault = Fault::outage(format!("stream {shown} {why}"));
-                Err(Fault { needs_a_person: members.leader.is_some(), ..fault })
+                let error = BrokerError::outage(format!("stream {shown} {why}"));
+                Err(BrokerError { needs_a_person: members.leader.is_some(), ..error })
             }
         }
     }
 
     /// Whether a producer and a consumer of this stream can reach their nodes.
-    pub async fn try_placement(&self, stream: &str) -> Result<(), Fault> {
+    pub async fn try_placement(&self, stream: &str) -> Result<(), BrokerError> {
         for role in [Role::Producer, Role::Consumer] {
             self.connect(stream, role).await?.close().await;
         }
@@ -101,7 +105,7 @@ impl Locator {
         state: &mut State,
         listing: &Listing,
         facts: &Facts,
-    ) -> Result<BTreeMap<Name, Members<Advertised>>, Fault> {
+    ) -> Result<BTreeMap<Name, Members<Advertised>>, BrokerError> {
         let streams: Vec<&Name> = listing.streams.keys().collect();
         if let Some(mut client) = state.client.take()
             && let Ok(seen) = client.metadata(&streams).await
@@ -109,17 +113,17 @@ impl Locator {
             state.client = Some(client);
             return Ok(seen);
         }
-        if let Some((_, fault)) =
+        if let Some((_, error)) =
             state.refusal.as_ref().filter(|(at, _)| at.elapsed() < PAUSE_AFTER_REFUSAL)
         {
-            return Err(fault.clone());
+            return Err(error.clone());
         }
-        let dialled = Dialer::new(&self.connection, facts)?.any().await;
+        let dialled = Connector::new(&self.connection, facts)?.any().await;
         state.refusal = dialled
             .as_ref()
             .err()
-            .filter(|fault| fault.needs_a_person)
-            .map(|fault| (Instant::now(), fault.clone()));
+            .filter(|error| error.needs_a_person)
+            .map(|error| (Instant::now(), error.clone()));
         let mut client = dialled?;
         let seen = client.metadata(&streams).await?;
         state.client = Some(client);
@@ -134,12 +138,12 @@ impl Locator {
 }
 
 #[async_trait]
-impl Streams for Locator {
-    async fn layout(&self) -> Result<Layout, Fault> {
+impl Topology for StreamLocator {
+    async fn layout(&self) -> Result<Layout, BrokerError> {
         let listing = self
             .topology
             .listing()
-            .ok_or_else(|| Fault::outage("the queues have not been listed"))?;
+            .ok_or_else(|| BrokerError::outage("the queues have not been listed"))?;
         let mut layout = Layout {
             groups: Vec::new(),
             policy: Some(self.connection.cluster.policy),

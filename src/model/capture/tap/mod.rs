@@ -10,8 +10,8 @@ mod tests;
 use std::collections::BTreeSet;
 
 pub use self::abandoned::{AbandonedTaps, UnreadTap};
-pub use self::plan::{Planner, TapOrder, TapPlan};
-pub use self::reconciler::{Auditor, CopyCounts, NodeReading};
+pub use self::plan::{TapPlan, TapPlanner, TapSpec};
+pub use self::reconciler::{CopyCounts, NodeRound, TapReconciler};
 use serde::{Deserialize, Serialize};
 
 use crate::model::Name;
@@ -20,7 +20,7 @@ use crate::model::ids::is_generated_name;
 
 /// What one node's tap copies now.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Placement {
+pub struct InstalledTap {
     pub patterns: Vec<Glob>,
     pub addresses: BTreeSet<Name>,
     /// Queues with generated names are copied.
@@ -29,7 +29,7 @@ pub struct Placement {
     pub bypassed: Vec<Glob>,
 }
 
-impl Placement {
+impl InstalledTap {
     fn covers(&self, address: &str) -> bool {
         self.addresses.contains(address) || matches_any(&self.patterns, address)
     }

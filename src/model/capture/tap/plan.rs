@@ -8,12 +8,12 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::matches_any;
-use crate::model::capture::sampler::Interest;
+use crate::model::capture::sampler::WatchList;
 use crate::model::flow::ReplyKind;
 use crate::model::glob::Glob;
 use crate::model::route::RouteRules;
 use crate::model::stats::queue_snapshot::QueueKind;
-use crate::model::{Micros, Name, Survey};
+use crate::model::{Micros, Name, QueueSnapshot};
 
 /// Each takes a lasting object on the broker.
 pub const MAX_ADDRESSES: usize = 1_000;
@@ -28,7 +28,7 @@ const ABSENCE_ALLOWED: Micros = Micros::minutes(1);
 
 /// A wish for full capture.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct TapOrder {
+pub struct TapSpec {
     /// Missing for every route.
     pub route: Option<Glob>,
     pub since: Micros,
@@ -37,7 +37,7 @@ pub struct TapOrder {
     pub is_configured: bool,
 }
 
-impl TapOrder {
+impl TapSpec {
     pub fn is_in_force(&self, now: Micros) -> bool {
         self.until.is_none_or(|until| now < until)
     }
@@ -71,7 +71,7 @@ struct Known {
 }
 
 #[derive(Debug, Default)]
-pub struct Planner {
+pub struct TapPlanner {
     pub rules: RouteRules,
     /// The lasting addresses of the latest surveys.
     known: HashMap<Name, Known>,
@@ -79,15 +79,19 @@ pub struct Planner {
     absent: HashMap<Name, Micros>,
 }
 
-impl Planner {
+impl TapPlanner {
     pub fn new(rules: RouteRules) -> Self {
         Self { rules, ..Self::default() }
     }
 
     /// Takes in one survey of each node.
-    pub fn add_surveys<'a>(&mut self, surveys: impl Iterator<Item = &'a Survey>, now: Micros) {
+    pub fn add_snapshots<'a>(
+        &mut self,
+        snapshots: impl Iterator<Item = &'a QueueSnapshot>,
+        now: Micros,
+    ) {
         let mut totals = HashMap::<&Name, u64>::default();
-        for (address, reading) in surveys.flat_map(|survey| &survey.addresses) {
+        for (address, reading) in snapshots.flat_map(|snapshot| &snapshot.addresses) {
             if reading.kind() == QueueKind::Regular {
                 let total = totals.entry(address).or_default();
                 *total = total.saturating_add(reading.messages(|counters| counters.added));
@@ -107,11 +111,11 @@ impl Planner {
         }
     }
 
-    pub fn plan(&mut self, orders: &[TapOrder], interest: &Interest, now: Micros) -> TapPlan {
-        let is_ordered = |route: &str| orders.iter().any(|order| order.includes(route));
+    pub fn plan(&mut self, specs: &[TapSpec], watch_list: &WatchList, now: Micros) -> TapPlan {
+        let is_ordered = |route: &str| specs.iter().any(|spec| spec.includes(route));
         let mut plan = TapPlan::default();
         let mut wanted: Vec<Name> = Vec::new();
-        for glob in self.named(orders, interest) {
+        for glob in self.named(specs, watch_list) {
             match glob.literal() {
                 Some(address) => wanted.push(address.into()),
                 None if !plan.patterns.contains(&glob) => plan.patterns.push(glob),
@@ -119,8 +123,8 @@ impl Planner {
             }
         }
 
-        let routes = interest.routes.iter().filter(|route| is_ordered(route));
-        let links = interest.reply_links.iter().filter(|(route, _)| is_ordered(route));
+        let routes = watch_list.routes.iter().filter(|route| is_ordered(route));
+        let links = watch_list.reply_links.iter().filter(|(route, _)| is_ordered(route));
         let learnt: Vec<&Name> = routes.chain(links.map(|(_, reply)| reply)).collect();
         let missing = learnt.iter().filter(|address| !self.known.contains_key(**address));
         self.absent = missing
@@ -142,22 +146,21 @@ impl Planner {
             }
         }
         plan.left_out = left_out.len();
-        if self.rules.discovers() && orders.iter().any(|order| order.route.is_none()) {
-            plan.probes = self.probes(interest, now);
+        if self.rules.discovers() && specs.iter().any(|spec| spec.route.is_none()) {
+            plan.probes = self.probes(watch_list, now);
         }
         plan
     }
 
     /// The addresses and patterns that the orders name, themselves or through the declared routes.
-    fn named(&self, orders: &[TapOrder], interest: &Interest) -> Vec<Glob> {
-        let mut named: Vec<Glob> = orders.iter().filter_map(|order| order.route.clone()).collect();
+    fn named(&self, specs: &[TapSpec], watch_list: &WatchList) -> Vec<Glob> {
+        let mut named: Vec<Glob> = specs.iter().filter_map(|spec| spec.route.clone()).collect();
         for rule in self.rules.0.iter().filter(|rule| rule.expect_replies > 0) {
-            let is_whole = orders.iter().any(|order| order.includes(rule.request.pattern()));
-            let mut routes = interest.routes.iter().filter(|route| rule.request.matches(route));
-            let is_partly = orders.iter().any(|order| {
-                order.route.as_ref().is_some_and(|route| rule.request.matches(route.pattern()))
-            }) || routes
-                .any(|route| orders.iter().any(|order| order.includes(route)));
+            let is_whole = specs.iter().any(|spec| spec.includes(rule.request.pattern()));
+            let mut routes = watch_list.routes.iter().filter(|route| rule.request.matches(route));
+            let is_partly = specs.iter().any(|spec| {
+                spec.route.as_ref().is_some_and(|route| rule.request.matches(route.pattern()))
+            }) || routes.any(|route| specs.iter().any(|spec| spec.includes(route)));
             named.extend(is_whole.then(|| rule.request.clone()));
             if is_whole || is_partly {
                 named.extend(rule.replies.iter().cloned());
@@ -167,14 +170,17 @@ impl Planner {
     }
 
     /// The addresses that may be routes, those that had traffic last first.
-    fn probes(&mut self, interest: &Interest, now: Micros) -> BTreeSet<Name> {
+    fn probes(&mut self, watch_list: &WatchList, now: Micros) -> BTreeSet<Name> {
         let mut candidates = Vec::new();
         for (address, known) in &mut self.known {
             if known.cleared_at.take_if(|at| now - *at > PROBE_REST).is_some() {
                 known.probed_from = None;
             }
-            let is_traced = interest.routes.contains(address)
-                || interest.replies.get(address).is_some_and(|kind| *kind != ReplyKind::Temporary);
+            let is_traced = watch_list.routes.contains(address)
+                || watch_list
+                    .replies
+                    .get(address)
+                    .is_some_and(|kind| *kind != ReplyKind::Temporary);
             if !is_traced && known.cleared_at.is_none_or(|at| now - at < PROBE_VERDICT_DELAY) {
                 // Whole minutes, so that equally busy addresses do not keep changing places.
                 let minute = known.moved_at.whole_seconds() / 60;

@@ -9,11 +9,11 @@ use foldhash::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::shortfall::{Account, Outcome, Shortfall};
-use super::{Placement, TapPlan, matches_any};
+use super::shortfall::{Outcome, Shortfall, ShortfallBounds};
+use super::{InstalledTap, TapPlan, matches_any};
 use crate::model::observation::Basis;
 use crate::model::stats::queue_snapshot::QueueKind;
-use crate::model::{Gap, GapCause, Interval, Micros, Name, NodeIndex, Observation, Survey};
+use crate::model::{Gap, GapCause, Interval, Micros, Name, NodeIndex, Observation, QueueSnapshot};
 
 /// Copies for further addresses are not counted, which can only show as a gap.
 const MAX_COUNTED: usize = 100_000;
@@ -43,34 +43,34 @@ impl CopyCounts {
 /// One serving node, in a round: its tap was placed, then it was surveyed, and then every copy made
 /// until then was read.
 #[derive(Debug)]
-pub struct NodeReading {
-    pub placement: Placement,
-    pub survey: Survey,
+pub struct NodeRound {
+    pub placement: InstalledTap,
+    pub snapshot: QueueSnapshot,
     /// The tap has lost no copy that it made from this time on.
     pub unbroken_since: Micros,
 }
 
 #[derive(Debug)]
-struct Book {
+struct AddressState {
     /// Each node's counter at the last reading.
     added: Vec<(NodeIndex, u64)>,
     /// The node on which it was then a temporary queue.
     temporary_on: Option<NodeIndex>,
     /// Messages counted less messages copied, up to the last reading.
     shortfall: i64,
-    account: Account,
+    shortfall_bounds: ShortfallBounds,
     gap: Option<Interval>,
 }
 
 #[derive(Debug, Default)]
-pub struct Auditor {
-    books: HashMap<Name, Book>,
+pub struct TapReconciler {
+    address_states: HashMap<Name, AddressState>,
     /// Copies that came in before the next reading, and so are not in a book yet.
     carried: CopyCounts,
     /// The nodes and connections of the last round, and when it was read.
     last: Option<(Vec<(NodeIndex, u64)>, Interval)>,
     /// Those of the last round.
-    placements: Vec<Placement>,
+    placements: Vec<InstalledTap>,
     /// An address with no book has not existed since this time.
     listed_since: Micros,
     /// The same for a temporary one, which has also been copied since.
@@ -87,14 +87,14 @@ pub struct Auditor {
 
 /// What the books of one round have in common.
 struct Round<'a> {
-    nodes: &'a [NodeReading],
+    nodes: &'a [NodeRound],
     plan: &'a TapPlan,
     read: Interval,
     previous: Option<Interval>,
     is_unbroken: bool,
 }
 
-impl Auditor {
+impl TapReconciler {
     /// For a tap that was in place at `since`, so that the time until it is again is a gap.
     pub fn resuming(since: Option<Micros>) -> Self {
         Self { broken_since: since, ..Self::default() }
@@ -121,8 +121,8 @@ impl Auditor {
         through: Micros,
     ) -> Vec<Observation> {
         let since = nodes.iter().map(|(_, since)| *since).max().unwrap_or(through);
-        let vouched = self.last.replace((Vec::new(), Interval::instant(through.max(since))));
-        let broken_since = self.broken_since.take().or(vouched.map(|(_, read)| read.through));
+        let claimed = self.last.replace((Vec::new(), Interval::instant(through.max(since))));
+        let broken_since = self.broken_since.take().or(claimed.map(|(_, read)| read.through));
         let gap = broken_since.filter(|from| *from < since).map(|from| Interval::new(from, since));
         let mut observations = Vec::from_iter(gap.map(|gap| incomplete(None, &mut self.gap, gap)));
         if let Some(period) = Interval::between(since, through) {
@@ -141,16 +141,16 @@ impl Auditor {
     pub fn add_round(
         &mut self,
         plan: &TapPlan,
-        nodes: &[NodeReading],
+        nodes: &[NodeRound],
         mut before: CopyCounts,
         after: CopyCounts,
     ) -> Vec<Observation> {
         before.merge(std::mem::take(&mut self.carried));
-        let surveys = || nodes.iter().map(|node| &node.survey);
+        let snapshots = || nodes.iter().map(|node| &node.snapshot);
         let times =
-            (surveys().map(|it| it.asked_at).min(), surveys().map(|it| it.answered_at).max());
+            (snapshots().map(|it| it.asked_at).min(), snapshots().map(|it| it.answered_at).max());
         let (Some(from), Some(through), true) =
-            (times.0, times.1, surveys().all(|it| it.is_exhaustive))
+            (times.0, times.1, snapshots().all(|it| it.is_exhaustive))
         else {
             // A later round can make up for this one only by comparing with an earlier one.
             if let (None, (Some(from), Some(through))) = (&self.last, times) {
@@ -161,7 +161,7 @@ impl Auditor {
             return Vec::new();
         };
         let read = Interval::new(from, through);
-        let connections: Vec<_> = surveys().map(|it| (it.node, it.connection)).collect();
+        let connections: Vec<_> = snapshots().map(|it| (it.node, it.connection)).collect();
         let last = self.last.replace((connections.clone(), read));
         let last_read = last.as_ref().map(|(_, read)| *read);
         // Counters cannot be compared across connections.
@@ -171,7 +171,7 @@ impl Auditor {
                 nodes.iter().all(|node| node.unbroken_since <= previous.through)
             });
         if previous.is_none() {
-            self.books.clear();
+            self.address_states.clear();
         }
         if !is_unbroken {
             (self.listed_since, self.temporary_listed_since) = (read.through, None);
@@ -184,9 +184,9 @@ impl Auditor {
             observations.push(incomplete(None, &mut self.gap, Interval::new(since, read.through)));
         }
         let round = Round { nodes, plan, read, previous, is_unbroken };
-        let listed = surveys().flat_map(|survey| survey.addresses.keys());
+        let listed = snapshots().flat_map(|snapshot| snapshot.addresses.keys());
         let addresses: BTreeSet<&Name> = listed.chain(&plan.addresses).collect();
-        self.close_books(&round, &addresses);
+        self.close_address_states(&round, &addresses);
         for address in addresses {
             self.review(
                 &round,
@@ -196,15 +196,16 @@ impl Auditor {
             );
         }
         // These may be for a queue that was made after its node was surveyed.
-        let unlisted = after.0.iter().filter(|(address, _)| !self.books.contains_key(*address));
+        let unlisted =
+            after.0.iter().filter(|(address, _)| !self.address_states.contains_key(*address));
         unlisted.for_each(|(address, copies)| self.carried.add(address, *copies));
-        self.vouch_for_temporary(&round, &mut observations);
+        self.claim_temporary_complete(&round, &mut observations);
         self.placements = nodes.iter().map(|node| node.placement.clone()).collect();
         observations
     }
 
-    fn close_books(&mut self, round: &Round, kept: &BTreeSet<&Name>) {
-        let closed = self.books.extract_if(|address, _| !kept.contains(address));
+    fn close_address_states(&mut self, round: &Round, kept: &BTreeSet<&Name>) {
+        let closed = self.address_states.extract_if(|address, _| !kept.contains(address));
         if closed.filter(|(address, _)| !round.covers_temporary(address)).count() > 0 {
             self.listed_since = round.read.through;
         }
@@ -218,17 +219,18 @@ impl Auditor {
         observations: &mut Vec<Observation>,
     ) {
         let listed = round.nodes.iter().filter_map(|node| {
-            node.survey.addresses.get(address).map(|reading| (node.survey.node, reading))
+            node.snapshot.addresses.get(address).map(|reading| (node.snapshot.node, reading))
         });
         let temporary_on =
             listed.clone().find(|(_, it)| it.kind() == QueueKind::Temporary).map(|(node, _)| node);
-        if let Some(book) = self.books.get_mut(address)
+        if let Some(address_state) = self.address_states.get_mut(address)
             && round.is_unbroken
             && temporary_on.is_none()
-            && book.temporary_on.is_some_and(|node| round.omits_temporary(node))
+            && address_state.temporary_on.is_some_and(|node| round.omits_temporary(node))
         {
             // Its counter is out of sight, and is compared once it is listed again.
-            book.shortfall = book.shortfall.saturating_sub(before).saturating_sub(after);
+            address_state.shortfall =
+                address_state.shortfall.saturating_sub(before).saturating_sub(after);
             return;
         }
         let added: Vec<_> =
@@ -241,32 +243,40 @@ impl Auditor {
         } else {
             round.is_unbroken.then_some(self.listed_since)
         };
-        let is_comparable = absent_since.is_some() || self.books.contains_key(address);
-        let book = self.books.entry(address.clone()).or_insert_with(|| {
+        let is_comparable = absent_since.is_some() || self.address_states.contains_key(address);
+        let address_state = self.address_states.entry(address.clone()).or_insert_with(|| {
             let read = Interval::instant(absent_since.unwrap_or_default());
-            let account = Account::new(Shortfall { at_least: 0, at_most: 0, read });
-            Book { added: Vec::new(), temporary_on, shortfall: 0, account, gap: None }
+            let shortfall_bounds =
+                ShortfallBounds::new(Shortfall { at_least: 0, at_most: 0, read });
+            AddressState {
+                added: Vec::new(),
+                temporary_on,
+                shortfall: 0,
+                shortfall_bounds,
+                gap: None,
+            }
         });
-        book.temporary_on = temporary_on;
-        let at_most = book.count(added).saturating_sub(before);
-        book.shortfall = at_most.saturating_sub(after);
-        let reading = Shortfall { at_least: book.shortfall, at_most, read: round.read };
+        address_state.temporary_on = temporary_on;
+        let at_most = address_state.count(added).saturating_sub(before);
+        address_state.shortfall = at_most.saturating_sub(after);
+        let reading = Shortfall { at_least: address_state.shortfall, at_most, read: round.read };
         let was_covered =
             self.placements.iter().all(|it| it.covers(address) || it.covers_temporary(address));
         if !is_comparable || !is_covered {
-            return book.account.restart(reading);
+            return address_state.shortfall_bounds.restart(reading);
         }
 
         let is_traced = !round.plan.probes.contains(address);
         let since_last =
             Interval::new(round.previous.unwrap_or(round.read).from, round.read.through);
-        let mut outcome = book.account.add(reading);
+        let mut outcome = address_state.shortfall_bounds.add(reading);
         // For a time in which the address was not yet tapped, agreement is not enough.
-        let began_late = !was_covered && !book.account.is_proven_through(round.read.from);
+        let began_late =
+            !was_covered && !address_state.shortfall_bounds.is_proven_through(round.read.from);
         if began_late
             || round.nodes.iter().any(|node| matches_any(&node.placement.bypassed, address))
         {
-            book.account.restart(reading);
+            address_state.shortfall_bounds.restart(reading);
             outcome = Outcome::Missed { count: 0, period: since_last };
         }
         match outcome {
@@ -276,21 +286,24 @@ impl Auditor {
                     return;
                 }
                 if was_covered {
-                    book.account.distrust(round.read.through);
+                    address_state.shortfall_bounds.distrust(round.read.through);
                 }
                 let period = if was_covered { period } else { since_last };
-                observations
-                    .extend(is_traced.then(|| incomplete(Some(address), &mut book.gap, period)));
+                observations.extend(
+                    is_traced.then(|| incomplete(Some(address), &mut address_state.gap, period)),
+                );
             }
-            Outcome::Complete(_) if !round.is_unbroken => book.account.restart(reading),
+            Outcome::Complete(_) if !round.is_unbroken => {
+                address_state.shortfall_bounds.restart(reading)
+            }
             Outcome::Complete(periods) if is_named && is_traced => {
                 for period in periods {
                     observations.extend(round.nodes.iter().map(
-                        |NodeReading { survey, .. }| {
-                            let is_there = survey.addresses.contains_key(address);
+                        |NodeRound { snapshot, .. }| {
+                            let is_there = snapshot.addresses.contains_key(address);
                             let basis = if is_there { Basis::Counted } else { Basis::Absent };
                             let address = address.clone();
-                            Observation::Complete { node: survey.node, address, period, basis }
+                            Observation::Complete { node: snapshot.node, address, period, basis }
                         },
                     ));
                 }
@@ -300,15 +313,15 @@ impl Auditor {
     }
 
     /// Most temporary queues are gone before they are counted, so this rests on the tap alone.
-    fn vouch_for_temporary(&mut self, round: &Round, observations: &mut Vec<Observation>) {
+    fn claim_temporary_complete(&mut self, round: &Round, observations: &mut Vec<Observation>) {
         let is_copied = round.nodes.iter().all(|node| node.placement.temporary);
-        let is_listed = round.nodes.iter().all(|node| node.survey.has_all_temporary);
+        let is_listed = round.nodes.iter().all(|node| node.snapshot.has_all_temporary);
         self.temporary_listed_since = (is_copied && is_listed).then_some(round.read.through);
         self.temporary_since =
             is_copied.then(|| self.temporary_since.unwrap_or(round.read.through));
         if let Some(since) = self.temporary_since {
             let period = Interval::new(since, round.read.from);
-            let nodes = round.nodes.iter().map(|node| node.survey.node);
+            let nodes = round.nodes.iter().map(|node| node.snapshot.node);
             observations.extend(nodes.map(|node| Observation::TemporaryComplete { node, period }));
         }
     }
@@ -316,7 +329,7 @@ impl Auditor {
 
 impl Round<'_> {
     fn omits_temporary(&self, node: NodeIndex) -> bool {
-        self.nodes.iter().any(|it| it.survey.node == node && !it.survey.has_all_temporary)
+        self.nodes.iter().any(|it| it.snapshot.node == node && !it.snapshot.has_all_temporary)
     }
 
     fn covers_temporary(&self, address: &str) -> bool {
@@ -324,7 +337,7 @@ impl Round<'_> {
     }
 }
 
-impl Book {
+impl AddressState {
     /// Takes in the counters, and returns the shortfall before this round's copies.
     fn count(&mut self, added: Vec<(NodeIndex, u64)>) -> i64 {
         let arrivals = added.iter().map(|(node, now)| {

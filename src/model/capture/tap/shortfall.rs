@@ -34,7 +34,7 @@ pub enum Outcome {
 }
 
 #[derive(Debug)]
-pub struct Account {
+pub struct ShortfallBounds {
     /// The start of the readings that contradict nothing.
     since: Micros,
     /// The shortfall was no more than this then.
@@ -48,7 +48,7 @@ pub struct Account {
     distrusted_until: Micros,
 }
 
-impl Account {
+impl ShortfallBounds {
     pub fn new(first: Shortfall) -> Self {
         let since = first.read.through;
         Self {

@@ -2,28 +2,28 @@ use proptest::prelude::*;
 
 use super::plan::{MAX_ADDRESSES, MAX_PROBES};
 use super::*;
-use crate::model::capture::sampler::Interest;
+use crate::model::capture::sampler::WatchList;
 use crate::model::intervals::IntervalSet;
 use crate::model::route::{RouteRule, RouteRules};
 use crate::model::stats::queue_snapshot::{Counters, QueueKind};
-use crate::model::testing::{at, during, seeded, survey};
-use crate::model::{Interval, Micros, Observation, Survey};
+use crate::model::testing::{at, during, seeded, snapshot};
+use crate::model::{Interval, Micros, Observation, QueueSnapshot};
 
 fn added(added: u64) -> Counters {
     Counters { added, ..Counters::default() }
 }
 
-fn order(route: Option<&str>) -> TapOrder {
-    TapOrder { route: route.map(Glob::new), since: at(0), until: None, is_configured: false }
+fn spec(route: Option<&str>) -> TapSpec {
+    TapSpec { route: route.map(Glob::new), since: at(0), until: None, is_configured: false }
 }
 
 fn names(names: &BTreeSet<Name>) -> Vec<&str> {
     names.iter().map(|name| &**name).collect()
 }
 
-fn planner(rules: Vec<RouteRule>, queues: &[(&str, Counters)]) -> Planner {
-    let mut planner = Planner::new(RouteRules(rules));
-    planner.add_surveys([&survey(0, queues)].into_iter(), at(0));
+fn planner(rules: Vec<RouteRule>, queues: &[(&str, Counters)]) -> TapPlanner {
+    let mut planner = TapPlanner::new(RouteRules(rules));
+    planner.add_snapshots([&snapshot(0, queues)].into_iter(), at(0));
     planner
 }
 
@@ -35,35 +35,38 @@ fn declared_routes_are_planned_before_they_exist_and_a_timed_tap_takes_only_its_
     let rules = vec![rule("orders.*", "orders-reply"), rule("stock", "stock.reply.*"), silent];
     let mut planner = planner(rules, &[("orders.eu", added(0)), ("other", added(0))]);
     let reply_links = [("orders.eu".into(), "learnt".into())].into();
-    let interest = Interest { reply_links, ..Interest::default() };
+    let watch_list = WatchList { reply_links, ..WatchList::default() };
 
-    let all = planner.plan(&[order(None)], &interest, at(0));
+    let all = planner.plan(&[spec(None)], &watch_list, at(0));
     assert_eq!(all.patterns, [Glob::new("orders.*"), Glob::new("stock.reply.*")]);
     assert_eq!(names(&all.addresses), ["learnt", "orders-reply", "orders.eu", "stock"]);
     assert!(all.probes.is_empty());
 
-    let one = planner.plan(&[order(Some("orders.eu"))], &interest, at(0));
+    let one = planner.plan(&[spec(Some("orders.eu"))], &watch_list, at(0));
     assert_eq!(
         (names(&one.addresses), one.patterns.len()),
         (vec!["learnt", "orders-reply", "orders.eu"], 0)
     );
     // The learnt address never turned up.
-    let later = planner.plan(&[order(Some("orders.eu"))], &interest, at(61_000));
+    let later = planner.plan(&[spec(Some("orders.eu"))], &watch_list, at(61_000));
     assert_eq!(names(&later.addresses), ["orders-reply", "orders.eu"]);
 }
 
 #[test]
 fn a_probe_that_finds_no_request_rests_and_is_tried_again() {
     let mut planner = planner(Vec::new(), &[("events", added(7)), ("orders", added(0))]);
-    let mut interest = Interest::default();
-    assert_eq!(names(&planner.plan(&[order(None)], &interest, at(0)).probes), ["events", "orders"]);
+    let mut watch_list = WatchList::default();
+    assert_eq!(
+        names(&planner.plan(&[spec(None)], &watch_list, at(0)).probes),
+        ["events", "orders"]
+    );
 
-    let busy = survey(1_000, &[("events", added(107)), ("orders", added(500))]);
-    planner.add_surveys([&busy].into_iter(), at(1_000));
-    interest.routes.insert("orders".into());
-    let plan = planner.plan(&[order(None)], &interest, at(2_000));
+    let busy = snapshot(1_000, &[("events", added(107)), ("orders", added(500))]);
+    planner.add_snapshots([&busy].into_iter(), at(1_000));
+    watch_list.routes.insert("orders".into());
+    let plan = planner.plan(&[spec(None)], &watch_list, at(2_000));
     assert_eq!((names(&plan.addresses), plan.probes.len()), (vec!["orders"], 0));
-    assert_eq!(names(&planner.plan(&[order(None)], &interest, at(700_000)).probes), ["events"]);
+    assert_eq!(names(&planner.plan(&[spec(None)], &watch_list, at(700_000)).probes), ["events"]);
 }
 
 #[test]
@@ -72,18 +75,18 @@ fn plans_are_bounded_and_probe_what_has_traffic_first() {
     let mut queues: Vec<_> = idle.iter().map(|name| (name.as_str(), added(0))).collect();
     queues.push(("zealous", added(1)));
     let mut planner = planner(Vec::new(), &queues);
-    let probes = planner.plan(&[order(None)], &Interest::default(), at(0)).probes;
+    let probes = planner.plan(&[spec(None)], &WatchList::default(), at(0)).probes;
     assert!(probes.len() == MAX_PROBES && probes.contains("zealous"));
-    let plan = planner.plan(&[order(Some("idle.*"))], &Interest::default(), at(0));
+    let plan = planner.plan(&[spec(Some("idle.*"))], &WatchList::default(), at(0));
     assert_eq!((plan.addresses.len(), plan.left_out), (MAX_ADDRESSES, 5));
 }
 
 /// An auditor of the address `replies`, and what it has said.
 #[derive(Default)]
 struct Bench {
-    auditor: Auditor,
+    reconciler: TapReconciler,
     plan: TapPlan,
-    placement: Placement,
+    placement: InstalledTap,
     unbroken_since: Micros,
     complete: IntervalSet,
     temporary: IntervalSet,
@@ -103,13 +106,13 @@ impl Bench {
     }
 
     fn round(&mut self, time: i64, counted: u64, before: i64, after: i64) {
-        self.round_of(vec![survey(time, &[("replies", added(counted))])], before, after);
+        self.round_of(vec![snapshot(time, &[("replies", added(counted))])], before, after);
     }
 
-    fn round_of(&mut self, surveys: Vec<Survey>, before: i64, after: i64) {
-        let nodes = (0..).zip(surveys).map(|(node, survey)| NodeReading {
+    fn round_of(&mut self, snapshots: Vec<QueueSnapshot>, before: i64, after: i64) {
+        let nodes = (0..).zip(snapshots).map(|(node, snapshot)| NodeRound {
             placement: self.placement.clone(),
-            survey: Survey { node, ..survey },
+            snapshot: QueueSnapshot { node, ..snapshot },
             unbroken_since: self.unbroken_since,
         });
         let [before, after] = [before, after].map(|copies| {
@@ -118,7 +121,7 @@ impl Bench {
             counts
         });
         for observation in
-            self.auditor.add_round(&self.plan, &nodes.collect::<Vec<_>>(), before, after)
+            self.reconciler.add_round(&self.plan, &nodes.collect::<Vec<_>>(), before, after)
         {
             match observation {
                 Observation::Complete { period, .. } => self.complete.insert(period),
@@ -141,7 +144,7 @@ fn copies_that_match_the_counter_are_complete_and_one_too_few_is_a_gap() {
     bench.round(4_000, 63, 1, 0);
     assert_eq!(bench.gaps.last(), Some(&(Some("replies".into()), during(1_000, 3_005))));
     assert_eq!(bench.complete.last_touching(during(1_001, 4_000)), Some(during(3_005, 4_000)));
-    assert_eq!(bench.auditor.take_missed(), 3);
+    assert_eq!(bench.reconciler.take_missed(), 3);
 }
 
 #[test]
@@ -157,7 +160,7 @@ fn a_busy_address_is_complete_by_agreement_unless_it_has_leaked() {
 fn a_message_may_be_copied_on_one_node_and_counted_on_another_or_a_moment_later() {
     let mut bench = Bench::tapped();
     let mut round = |time, second, copies| {
-        let nodes = [0, second].map(|count| survey(time, &[("replies", added(count))]));
+        let nodes = [0, second].map(|count| snapshot(time, &[("replies", added(count))]));
         bench.round_of(nodes.into(), copies, 0);
     };
     [(0, 0, 0), (1_000, 4, 5), (2_000, 5, 0), (3_000, 5, 0), (4_000, 5, 0), (5_000, 5, 0)]
@@ -173,11 +176,15 @@ fn a_temporary_queue_that_one_node_leaves_out_for_a_while_is_counted_once() {
         let rounds = [(Some(2), 0), (None, 5), (None, 0), (None, 0), (Some(counted), 0)];
         for (step, (count, copies)) in (0..).zip(rounds) {
             let mut owner =
-                survey(step * 1_000, &Vec::from_iter(count.map(|it| ("replies", added(it)))));
+                snapshot(step * 1_000, &Vec::from_iter(count.map(|it| ("replies", added(it)))));
             owner.has_all_temporary = count.is_some();
             owner.addresses.values_mut().for_each(|it| it.queues[0].kind = QueueKind::Temporary);
             // A responder on the other node has had a queue of that name made there.
-            bench.round_of(vec![owner, survey(step * 1_000, &[("replies", added(0))])], copies, 0);
+            bench.round_of(
+                vec![owner, snapshot(step * 1_000, &[("replies", added(0))])],
+                copies,
+                0,
+            );
         }
         assert_eq!(bench.gaps.len(), gaps);
     }
@@ -222,8 +229,8 @@ fn a_temporary_queue_is_held_to_its_counter_from_its_birth() {
     for (copies, gaps) in [(2, 0), (1, 1)] {
         let mut bench = Bench::default();
         bench.placement.temporary = true;
-        bench.round_of(vec![survey(0, &[])], 0, copies);
-        let mut born = survey(1_000, &[("ID:replies", added(2))]);
+        bench.round_of(vec![snapshot(0, &[])], 0, copies);
+        let mut born = snapshot(1_000, &[("ID:replies", added(2))]);
         born.addresses.values_mut().for_each(|it| it.queues[0].kind = QueueKind::Temporary);
         bench.round_of(vec![born], 0, 0);
         assert_eq!(bench.gaps.len(), gaps);
@@ -254,7 +261,7 @@ proptest! {
 
 #[test]
 fn a_partial_listing_is_a_gap_only_while_there_is_no_earlier_one_to_compare_with() {
-    let partial = |time| vec![Survey { is_exhaustive: false, ..survey(time, &[]) }];
+    let partial = |time| vec![QueueSnapshot { is_exhaustive: false, ..snapshot(time, &[]) }];
     let mut bench = Bench::tapped();
     bench.round_of(partial(0), 0, 0);
     bench.round(1_000, 5, 0, 0);
@@ -269,9 +276,9 @@ fn a_partial_listing_is_a_gap_only_while_there_is_no_earlier_one_to_compare_with
 
 #[test]
 fn a_total_tap_vouches_only_from_its_last_break_and_the_time_before_is_a_gap() {
-    let mut auditor = Auditor::default();
+    let mut reconciler = TapReconciler::default();
     let mut round = |unbroken_since, through| {
-        let observations = auditor.add_total_round(&[(0, at(unbroken_since))], at(through));
+        let observations = reconciler.add_total_round(&[(0, at(unbroken_since))], at(through));
         let periods = observations.into_iter().map(|observation| match observation {
             Observation::AllComplete { period, .. } => ("complete", period),
             Observation::Gap(gap) => ("gap", gap.period),

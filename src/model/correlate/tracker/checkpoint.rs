@@ -8,12 +8,12 @@ use foldhash::HashMap;
 
 use super::eviction::UNANSWERED_MEMORY;
 use super::{Change, Reported, Tracker};
-use crate::model::capture::offsets::{Bookmark, Checkpoint, Loss};
+use crate::model::capture::offsets::{Checkpoint, Loss, TopicOffsets};
 use crate::model::correlate::request::Reply;
 use crate::model::correlate::route_table::RouteIndex;
 use crate::model::correlate::verdict::Verdict;
 use crate::model::observation::Basis;
-use crate::model::stats::coverage::{Counted, Reading};
+use crate::model::stats::coverage::{Counted, CounterSample};
 use crate::model::{FlowId, Gap, GapCause, Interval, Micros, Name, State};
 
 /// A reply whose flow is not complete. It will not be read again, so it must outlast a restart.
@@ -28,7 +28,7 @@ pub struct KeptReply {
 pub struct LogState {
     /// The record time that reading is at, and the latest that it has reached.
     pub clocks: Option<(Micros, Micros)>,
-    stored: HashMap<Name, Bookmark>,
+    stored: HashMap<Name, TopicOffsets>,
     /// Replies that may need to be kept, or no longer.
     pub touched: Vec<FlowId>,
     /// Requests by route and second.
@@ -59,25 +59,26 @@ impl Tracker {
     /// An agent that is alone stores its place in a log at once, so all before it must be too. In a
     /// cluster a request and its reply come from different readers, and that would write each twice.
     pub(super) fn stores_all_at_once(&self) -> bool {
-        self.is_closing || (self.log.is_some() && self.doubts.is_none())
+        self.is_closing || (self.log.is_some() && self.routing_gaps.is_none())
     }
 
-    pub(super) fn resume_log(&mut self, bookmarks: Vec<Bookmark>, kept: Vec<KeptReply>) {
+    pub(super) fn resume_log(&mut self, positions: Vec<TopicOffsets>, kept: Vec<KeptReply>) {
         let Some(log) = &mut self.log else { return };
-        let read_through = bookmarks.iter().map(|bookmark| bookmark.through).max();
-        log.stored = bookmarks.into_iter().map(|it| (it.topic.clone(), it)).collect();
+        let read_through = positions.iter().map(|position| position.through).max();
+        log.stored = positions.into_iter().map(|it| (it.topic.clone(), it)).collect();
         let Some(read_through) = read_through else { return };
         // Answered requests are not brought back, so a second reply to one looks like a stray.
         let before = Interval::new(Micros::MIN, read_through);
         self.forgotten.extend(self.routes.all().map(|(route, _)| (route, before)));
         let oldest = kept.iter().map(|kept| kept.reply.last_seen).min();
-        let crowded_out = oldest.filter(|_| kept.len() >= self.limits.stray_replies * 3 / 4);
-        self.inboxes.forget_through(crowded_out.max(Some(read_through - UNANSWERED_MEMORY)));
+        let evicted_through = oldest.filter(|_| kept.len() >= self.limits.orphan_replies * 3 / 4);
+        self.reply_addresses
+            .forget_through(evicted_through.max(Some(read_through - UNANSWERED_MEMORY)));
 
         for KeptReply { reply, row } in kept {
             let id = reply.id;
             self.add_reply(reply);
-            let Some(held) = self.ledger.replies.get_mut(&id) else { continue };
+            let Some(held) = self.index.replies.get_mut(&id) else { continue };
             let verdict = Verdict { state: State::OrphanedReply, reason: None };
             held.progress.kept_with = Some(row);
             held.progress.reported =
@@ -86,7 +87,7 @@ impl Tracker {
     }
 
     pub(super) fn handle_checkpoint(&mut self, checkpoint: Checkpoint) {
-        let Checkpoint { clock, bookmarks, losses, .. } = checkpoint;
+        let Checkpoint { clock, positions, losses, .. } = checkpoint;
         let Some(log) = &mut self.log else { return };
         log.clocks = Some((clock, log.clocks.map_or(clock, |(_, latest)| latest.max(clock))));
         for Loss { topic, period, offsets } in losses {
@@ -101,29 +102,29 @@ impl Tracker {
 
         let mut dropped = std::mem::take(&mut log.stored);
         self.evidence.read_through.clear();
-        for bookmark in bookmarks {
-            let topic = bookmark.topic.clone();
-            if let Some(period) = Interval::between(bookmark.since, bookmark.through) {
+        for position in positions {
+            let topic = position.topic.clone();
+            if let Some(period) = Interval::between(position.since, position.through) {
                 self.evidence.add_complete(0, topic.clone(), period, Basis::Counted);
             }
-            if !bookmark.is_unreadable {
-                self.evidence.read_through.insert(topic.clone(), bookmark.through);
+            if !position.is_unreadable {
+                self.evidence.read_through.insert(topic.clone(), position.through);
             }
-            let stored = dropped.remove(&topic).filter(|stored| !bookmark.outdates(stored));
+            let stored = dropped.remove(&topic).filter(|stored| !position.outdates(stored));
             if stored.is_none() {
                 self.changes
-                    .push(Change::Bookmark(topic.clone(), Some(Box::new(bookmark.clone()))));
+                    .push(Change::TopicOffsets(topic.clone(), Some(Box::new(position.clone()))));
             }
-            log.stored.insert(topic, stored.unwrap_or(bookmark));
+            log.stored.insert(topic, stored.unwrap_or(position));
         }
-        self.changes.extend(dropped.into_keys().map(|topic| Change::Bookmark(topic, None)));
+        self.changes.extend(dropped.into_keys().map(|topic| Change::TopicOffsets(topic, None)));
 
         for (topic, waiting) in &mut log.waiting {
             while let Some(&Reverse((deadline, id))) = waiting.peek()
                 && !self.evidence.is_unread(topic, deadline)
             {
                 waiting.pop();
-                if let Some(held) = self.ledger.requests.get_mut(&id) {
+                if let Some(held) = self.index.requests.get_mut(&id) {
                     held.progress.waits_for_log = false;
                     self.marked.push(id);
                 }
@@ -135,7 +136,7 @@ impl Tracker {
     pub(super) fn report_counts(&mut self) {
         let Some(log) = &mut self.log else { return };
         for ((route, second), requests) in std::mem::take(&mut log.counted) {
-            let reading = Reading { at: Micros::seconds(second), ..Reading::default() };
+            let reading = CounterSample { at: Micros::seconds(second), ..CounterSample::default() };
             let address = self.routes[route].address.clone();
             self.changes.push(Change::Counted(Counted { address, node: 0, requests, reading }));
         }
@@ -146,11 +147,11 @@ impl Tracker {
         let keeps_replies = self.stores_all_at_once();
         let Some(log) = &mut self.log else { return };
         if self.is_closing {
-            log.touched.extend(self.ledger.replies.keys());
+            log.touched.extend(self.index.replies.keys());
         }
         for id in log.touched.drain(..) {
-            let Some(held) = self.ledger.replies.get_mut(&id) else { continue };
-            let is_open = |id| self.ledger.requests.get(id).is_some_and(|it| !it.is_answered());
+            let Some(held) = self.index.replies.get_mut(&id) else { continue };
+            let is_open = |id| self.index.requests.get(id).is_some_and(|it| !it.is_answered());
             let is_needed = held.answered.is_empty() || held.answered.iter().any(is_open);
             let may_keep = keeps_replies || held.progress.kept_with.is_some();
             let row = (is_needed && may_keep)

@@ -19,18 +19,18 @@ const LOG_SWEEP_PERIOD: Micros = Micros::seconds(30);
 impl Tracker {
     pub(super) fn has_room_for(&mut self, request: &Request) -> bool {
         for key in &request.keys {
-            for id in self.ledger.spent_holders(key.hash) {
-                if self.ledger.requests.get(&id).is_some_and(|held| {
+            for id in self.index.spent_buckets(key.hash) {
+                if self.index.requests.get(&id).is_some_and(|held| {
                     held.progress.is_in_answered_list && !held.progress.is_marked
                 }) {
                     self.forget_request(id);
                 }
             }
         }
-        if self.ledger.requests.len() >= self.limits.requests
+        if self.index.requests.len() >= self.limits.requests
             && std::mem::take(&mut self.may_make_room)
         {
-            let decided = self.ledger.requests.iter().filter(|(_, held)| {
+            let decided = self.index.requests.iter().filter(|(_, held)| {
                 let reported = held.progress.reported;
                 !held.progress.is_marked
                     && reported.is_some_and(|old| old.verdict != Verdict::AWAITING)
@@ -43,14 +43,14 @@ impl Tracker {
             self.may_make_room = by_age.len() == wanted;
             by_age.into_iter().for_each(|(_, id)| self.forget_request(id));
         }
-        self.ledger.requests.len() < self.limits.requests
+        self.index.requests.len() < self.limits.requests
     }
 
     /// Whether a sample may have found a request that the tap has dealt with already.
     pub(super) fn is_forgotten(&self, request: &Request, route: RouteIndex) -> bool {
         request.capture == Capture::Sample
             && self.forgotten.get(&route).is_some_and(|sent| sent.contains(request.sent.estimate()))
-            && !self.ledger.requests.contains_key(&request.id)
+            && !self.index.requests.contains_key(&request.id)
     }
 
     pub(super) fn forget_old(&mut self, now: Micros) {
@@ -61,15 +61,15 @@ impl Tracker {
             self.next_route_sweep = self.polled_at + SWEEP_PERIOD;
             self.forget_routes();
         }
-        if self.inboxes.stray_count() > self.limits.stray_replies {
-            let mut by_age = self.strays_by_last_sighting();
-            by_age.truncate(by_age.len() - self.limits.stray_replies * 3 / 4);
+        if self.reply_addresses.orphan_count() > self.limits.orphan_replies {
+            let mut by_age = self.orphans_by_last_event();
+            by_age.truncate(by_age.len() - self.limits.orphan_replies * 3 / 4);
             for (seen_at, id) in by_age {
-                let address = &self.ledger.replies[&id].reply.address;
+                let address = &self.index.replies[&id].reply.address;
                 // A tap also copies replies that belong to no route.
-                if self.inboxes.is_linked(address) {
+                if self.reply_addresses.is_linked(address) {
                     let seen_at = Interval::instant(seen_at);
-                    self.evidence.overflows.record(Bound::StrayReplies, Some(address), seen_at);
+                    self.evidence.overflows.record(Bound::OrphanReplies, Some(address), seen_at);
                 }
                 self.forget_reply(id);
             }
@@ -83,7 +83,7 @@ impl Tracker {
         self.may_make_room = true;
         self.closed.forget_old(self.polled_at);
         let horizon = now - UNANSWERED_MEMORY;
-        let stale = self.ledger.requests.iter().filter(|(_, held)| {
+        let stale = self.index.requests.iter().filter(|(_, held)| {
             let is_decided =
                 held.progress.reported.is_some_and(|old| old.verdict != Verdict::AWAITING);
             is_decided && held.request.last_seen.max(held.deadline) < horizon
@@ -93,23 +93,23 @@ impl Tracker {
             .collect::<Vec<_>>()
             .into_iter()
             .for_each(|id| self.forget_request(id));
-        let strays = self.strays_by_last_sighting().into_iter();
-        strays.take_while(|(seen, _)| *seen < horizon).for_each(|(_, id)| self.forget_reply(id));
+        let orphans = self.orphans_by_last_event().into_iter();
+        orphans.take_while(|(seen, _)| *seen < horizon).for_each(|(_, id)| self.forget_reply(id));
         if let Some(log) = &mut self.log {
-            log.retain_waiting(|id| self.ledger.requests.contains_key(id));
+            log.retain_waiting(|id| self.index.requests.contains_key(id));
         }
-        self.interest.is_outdated |=
-            self.inboxes.forget_unused(now, self.limits.shared_reply_addresses);
+        self.watch_list.is_outdated |=
+            self.reply_addresses.forget_unused(now, self.limits.shared_reply_addresses);
         self.departures.forget_before(now - evidence::MEMORY);
-        self.evidence.forget_old(now, |address| self.inboxes.is_linked(address));
+        self.evidence.forget_old(now, |address| self.reply_addresses.is_linked(address));
         let taps_temporary = self.evidence.taps_temporary(now - ANSWERED_MEMORY);
-        self.interest.is_outdated |=
+        self.watch_list.is_outdated |=
             std::mem::replace(&mut self.taps_temporary, taps_temporary) != taps_temporary;
         // Timers of messages that are gone would otherwise wait for their far-off deadlines.
-        if self.timers.len() > 2 * (self.ledger.requests.len() + self.ledger.replies.len()) {
-            let ledger = &self.ledger;
+        if self.timers.len() > 2 * (self.index.requests.len() + self.index.replies.len()) {
+            let index = &self.index;
             self.timers.retain(|timer| {
-                ledger.requests.contains_key(&timer.0.1) || ledger.replies.contains_key(&timer.0.1)
+                index.requests.contains_key(&timer.0.1) || index.replies.contains_key(&timer.0.1)
             });
         }
     }
@@ -119,7 +119,7 @@ impl Tracker {
         if forgotten.is_empty() {
             return;
         }
-        self.inboxes.unlink(&forgotten.iter().map(|(route, _)| *route).collect());
+        self.reply_addresses.unlink(&forgotten.iter().map(|(route, _)| *route).collect());
         self.counter.retain(|address| self.routes.find(address).is_some());
         for (route, address) in forgotten {
             self.forgotten.remove(&route);
@@ -135,10 +135,10 @@ impl Tracker {
                 break;
             }
             self.answered.pop_front();
-            let Some(held) = self.ledger.requests.get_mut(&id) else { continue };
+            let Some(held) = self.index.requests.get_mut(&id) else { continue };
             let is_in_sight = || {
                 let replies =
-                    held.answers.iter().map(|(id, _)| self.ledger.replies[id].reply.last_seen);
+                    held.answers.iter().map(|(id, _)| self.index.replies[id].reply.last_seen);
                 replies.chain([held.request.last_seen]).any(|seen| seen >= horizon)
             };
             if !held.is_answered() {
@@ -151,16 +151,17 @@ impl Tracker {
         }
     }
 
-    fn strays_by_last_sighting(&self) -> Vec<(Micros, FlowId)> {
-        let strays = self.inboxes.strays().map(|id| (self.ledger.replies[&id].reply.last_seen, id));
-        let mut strays: Vec<_> = strays.collect();
-        strays.sort_unstable();
-        strays
+    fn orphans_by_last_event(&self) -> Vec<(Micros, FlowId)> {
+        let orphans =
+            self.reply_addresses.orphans().map(|id| (self.index.replies[&id].reply.last_seen, id));
+        let mut orphans: Vec<_> = orphans.collect();
+        orphans.sort_unstable();
+        orphans
     }
 
     pub(super) fn forget_request(&mut self, id: FlowId) {
-        let Some((held, spent_replies)) = self.ledger.remove_request(id) else { return };
-        self.inboxes.remove_request(&held.request);
+        let Some((held, spent_replies)) = self.index.remove_request(id) else { return };
+        self.reply_addresses.remove_request(&held.request);
         self.routes.note_request_forgotten(held.route);
         if held.request.capture == Capture::Tap {
             let sent = held.request.sent.estimate();
@@ -168,15 +169,15 @@ impl Tracker {
         }
         spent_replies.into_iter().for_each(|id| self.forget_reply(id));
         if !held.is_answered() {
-            self.interest.note_change(&held.request);
+            self.watch_list.note_change(&held.request);
             self.changes
                 .extend(held.progress.reported.map(|old| Change::Closed { id, row: old.row }));
         }
     }
 
     pub(super) fn forget_reply(&mut self, id: FlowId) {
-        if let Some(held) = self.ledger.remove_reply(id) {
-            self.inboxes.remove_reply(&held);
+        if let Some(held) = self.index.remove_reply(id) {
+            self.reply_addresses.remove_reply(&held);
             self.changes.extend(held.progress.kept_with.map(|_| Change::Kept(id, None)));
         }
     }

@@ -21,25 +21,27 @@ use foldhash::{HashMap, HashSet};
 
 pub use self::checkpoint::KeptReply;
 use self::checkpoint::LogState;
-use self::handoff::Closed;
-pub use self::handoff::{Bequest, Estate};
-use self::reply_addresses::Inboxes;
+use self::handoff::FinishedElsewhere;
+pub use self::handoff::{PendingHandoff, ShardState};
+use self::reply_addresses::ReplyAddresses;
 pub use self::review::UNSTORED_TIME;
 pub use self::stored::{Change, FlowChange, Saved};
-use self::watch_list::InterestState;
+use self::watch_list::WatchListState;
 use super::evidence::Evidence;
-use super::join::{Group, HeldReply, HeldRequest, Ids, Ledger, Side};
+use super::join::{Group, HeldReply, HeldRequest, Ids, JoinIndex, Side};
 use super::request::{Reply, Request};
 use super::route_table::{Route, RouteIndex, RouteTable, Untraced};
 use super::unmatched::UnmatchedDepartures;
 use super::verdict::Verdict;
 use crate::model::bounds::{Bound, Limits};
 use crate::model::capture::sampler::LONGEST_PAUSE;
-use crate::model::cluster::Doubts;
+use crate::model::cluster::RoutingGaps;
 use crate::model::observation::{Departure, Presence};
 use crate::model::route::RouteRules;
 use crate::model::stats::coverage::RequestCounter;
-use crate::model::{FlowId, Gap, GapCause, Interval, Micros, Name, Observation, Sighting, Survey};
+use crate::model::{
+    FlowId, Gap, GapCause, Interval, MessageEvent, Micros, Name, Observation, QueueSnapshot,
+};
 
 /// A tap vouches for a period only some rounds after it.
 const SHORTEST_GRACE: Micros = Micros::seconds(4);
@@ -73,14 +75,14 @@ struct Progress {
     is_marked: bool,
     is_in_answered_list: bool,
     /// Where a reply is filed among the strays.
-    stray_at: Option<reply_addresses::StrayKey>,
+    orphan_at: Option<reply_addresses::OrphanKey>,
     waits_for_log: bool,
     /// For a reply that the store keeps, the row that it was given with it.
     kept_with: Option<Option<u64>>,
     /// The verdict that another member gave.
-    inherited: Option<Verdict>,
+    imported: Option<Verdict>,
     /// It may have been answered before it came here.
-    is_second_hand: bool,
+    was_handed_off: bool,
     /// Its route's, when it was first seen.
     timeout: Option<Micros>,
     departure: Option<Box<Departure>>,
@@ -95,8 +97,8 @@ pub struct Tracker {
     grace: Micros,
     limits: Limits,
     routes: RouteTable,
-    ledger: Ledger<Progress>,
-    inboxes: Inboxes,
+    index: JoinIndex<Progress>,
+    reply_addresses: ReplyAddresses,
     evidence: Evidence,
     departures: UnmatchedDepartures,
     counter: RequestCounter,
@@ -111,7 +113,7 @@ pub struct Tracker {
     routes_changed_at: Micros,
     next_pairing: Micros,
     may_make_room: bool,
-    interest: InterestState,
+    watch_list: WatchListState,
     taps_temporary: bool,
     /// When each route's tapped requests were sent that have left memory.
     forgotten: HashMap<RouteIndex, Interval>,
@@ -120,8 +122,8 @@ pub struct Tracker {
     most_unlisted: u32,
     log: Option<LogState>,
     /// In a cluster.
-    doubts: Option<Doubts>,
-    closed: Closed,
+    routing_gaps: Option<RoutingGaps>,
+    closed: FinishedElsewhere,
     changes: Vec<Change>,
 }
 
@@ -133,8 +135,8 @@ impl Tracker {
                 .max(settings.sample_interval * (LONGEST_PAUSE + 2) + Micros::seconds(1)),
             limits: settings.limits,
             routes: RouteTable::new(settings.rules, settings.limits.routes),
-            ledger: Ledger::default(),
-            inboxes: Inboxes::default(),
+            index: JoinIndex::default(),
+            reply_addresses: ReplyAddresses::default(),
             evidence: Evidence::new(
                 if settings.is_member && !settings.reads_log { 0 } else { settings.node_count },
                 settings.limits,
@@ -151,14 +153,14 @@ impl Tracker {
             routes_changed_at: Micros::MIN,
             next_pairing: Micros::MIN,
             may_make_room: true,
-            interest: InterestState::default(),
+            watch_list: WatchListState::default(),
             taps_temporary: false,
             forgotten: HashMap::default(),
             is_closing: false,
             most_unlisted: 0,
             log: settings.reads_log.then(LogState::default),
-            doubts: settings.is_member.then(Doubts::default),
-            closed: Closed::default(),
+            routing_gaps: settings.is_member.then(RoutingGaps::default),
+            closed: FinishedElsewhere::default(),
             changes: Vec::new(),
         };
         tracker.restore(saved);
@@ -170,7 +172,7 @@ impl Tracker {
         if rules.digest() != self.routes.rules.digest() {
             // Until the sources follow, a new route's consumers and requests go unreported.
             self.routes_changed_at = now + self.grace;
-            self.evidence.lose_attendance(self.routes_changed_at);
+            self.evidence.lose_consumer_presence(self.routes_changed_at);
         }
         if rules.correlation_headers() != self.routes.rules.correlation_headers() {
             // An open request and its reply may now be read for different ids.
@@ -193,20 +195,22 @@ impl Tracker {
     }
 
     pub fn handle(&mut self, observation: Observation) {
-        if let Observation::Counters(survey) = &observation {
-            self.note_listing(survey);
+        if let Observation::Counters(snapshot) = &observation {
+            self.note_listing(snapshot);
         }
         match observation {
-            Observation::Message(sighting) => {
-                self.handle_reply(&sighting);
-                self.handle_request(*sighting);
+            Observation::Message(event) => {
+                self.handle_reply(&event);
+                self.handle_request(*event);
             }
-            Observation::AsReply(sighting) => self.handle_reply(&sighting),
-            Observation::AsRequest(sighting) => self.handle_request(*sighting),
-            Observation::Custody(custody) => {
-                self.doubts.iter_mut().for_each(|doubts| doubts.add(&custody));
-                let nodes = custody.nodes.iter().filter(|_| self.log.is_none());
-                nodes.for_each(|node| self.evidence.add_listed(*node, custody.period));
+            Observation::AsReply(event) => self.handle_reply(&event),
+            Observation::AsRequest(event) => self.handle_request(*event),
+            Observation::RoutingReport(routing_report) => {
+                self.routing_gaps
+                    .iter_mut()
+                    .for_each(|routing_gaps| routing_gaps.add(&routing_report));
+                let nodes = routing_report.nodes.iter().filter(|_| self.log.is_none());
+                nodes.for_each(|node| self.evidence.add_listed(*node, routing_report.period));
             }
             Observation::Routes(routes) => self.admit_routes(routes),
             Observation::Readings { node, at, readings } => {
@@ -220,22 +224,22 @@ impl Tracker {
                 self.note_unread_dead_letters(node, periods, is_final);
             }
             Observation::ReplyQueueDeleted { address, at } => {
-                let waiting = self.inboxes.requests(&address);
+                let waiting = self.reply_addresses.requests(&address);
                 for id in &waiting {
-                    self.interest.note_change(&self.ledger.requests[id].request);
+                    self.watch_list.note_change(&self.index.requests[id].request);
                     self.mark(*id);
                 }
                 self.evidence.add_deletion(address, at, !waiting.is_empty());
             }
-            Observation::Attendance { node, period, attended } => {
-                self.evidence.add_attendance(node, period, attended);
+            Observation::ConsumerPresence { node, period, attended } => {
+                self.evidence.add_consumer_presence(node, period, attended);
             }
             Observation::Complete { node, address, period, basis } => {
                 self.evidence.add_complete(node, address, period, basis);
             }
             Observation::TemporaryComplete { node, period } => {
                 self.evidence.add_temporary_complete(node, period);
-                self.interest.is_outdated |= !std::mem::replace(&mut self.taps_temporary, true);
+                self.watch_list.is_outdated |= !std::mem::replace(&mut self.taps_temporary, true);
             }
             Observation::AllComplete { node, period } => {
                 self.evidence.add_all_complete(node, period)
@@ -248,7 +252,7 @@ impl Tracker {
                 cause: GapCause::BrokerUnreachable | GapCause::AgentStopped,
                 ..
             }) if self.log.is_some() => {}
-            Observation::Counters(survey) => self.handle_survey(&survey),
+            Observation::Counters(snapshot) => self.handle_snapshot(&snapshot),
             Observation::Gap(gap) => {
                 self.evidence.add_gap(&gap);
                 self.changes.push(Change::Gap(gap));
@@ -256,28 +260,28 @@ impl Tracker {
         }
     }
 
-    fn note_listing(&mut self, survey: &Survey) {
-        if survey.is_exhaustive {
-            let lists = |address: &Name| survey.addresses.contains_key(address);
-            self.routes.note_listing(survey.node, survey.asked_at, lists);
+    fn note_listing(&mut self, snapshot: &QueueSnapshot) {
+        if snapshot.is_exhaustive {
+            let lists = |address: &Name| snapshot.addresses.contains_key(address);
+            self.routes.note_listing(snapshot.node, snapshot.asked_at, lists);
         }
         // Below the limit, queues are left out only for a moment, while they come and go.
-        if survey.addresses.len() + survey.left_out as usize
+        if snapshot.addresses.len() + snapshot.left_out as usize
             > crate::model::stats::queue_snapshot::MAX_QUEUES
         {
-            let more = survey.left_out.saturating_sub(self.most_unlisted);
+            let more = snapshot.left_out.saturating_sub(self.most_unlisted);
             self.evidence.overflows.count(Bound::ListedQueues, more.into());
             self.most_unlisted += more;
         }
     }
 
-    fn handle_survey(&mut self, survey: &std::sync::Arc<Survey>) {
-        if !self.counter.add_survey(survey) {
+    fn handle_snapshot(&mut self, snapshot: &std::sync::Arc<QueueSnapshot>) {
+        if !self.counter.add_snapshot(snapshot) {
             return;
         }
         if !self.routes.rules.discovers() {
             // A pattern's routes are shown from the start, even if no request is ever seen on them.
-            for (address, reading) in &survey.addresses {
+            for (address, reading) in &snapshot.addresses {
                 if reading.kind() == crate::model::stats::queue_snapshot::QueueKind::Regular {
                     self.routes.admit_listed(address);
                 }
@@ -289,34 +293,34 @@ impl Tracker {
         }
     }
 
-    fn handle_reply(&mut self, sighting: &Sighting) {
+    fn handle_reply(&mut self, event: &MessageEvent) {
         // The tap has this reply with its id, perhaps from another node and so under another locator.
-        if sighting.presence == Presence::Announced
-            && self.evidence.taps_temporary(sighting.sent.latest - self.grace)
-            && self.inboxes.has_generated_name(&sighting.address)
+        if event.presence == Presence::Announced
+            && self.evidence.taps_temporary(event.sent.latest - self.grace)
+            && self.reply_addresses.has_generated_name(&event.address)
         {
             return;
         }
         // In a conversation one message answers and asks. Tapped requests are too many to keep
         // twice, unless they were sent to a known reply address.
-        if sighting.asks_for_reply().is_none()
-            || !sighting.presence.is_tapped()
-            || self.inboxes.is_linked(&sighting.address)
+        if event.asks_for_reply().is_none()
+            || !event.presence.is_tapped()
+            || self.reply_addresses.is_linked(&event.address)
         {
-            self.add_reply(Reply::new(&self.broker, sighting));
+            self.add_reply(Reply::new(&self.broker, event));
         }
     }
 
-    fn handle_request(&mut self, sighting: Sighting) {
-        let Some(reply_to) = sighting.asks_for_reply().cloned() else { return };
-        let id = FlowId::new(&self.broker, &sighting.address, sighting.identity);
-        let followed = || self.ledger.requests.get(&id).map(|held| held.route);
-        match self.routes.admit(&sighting.address).or_else(|refusal| followed().ok_or(refusal)) {
+    fn handle_request(&mut self, event: MessageEvent) {
+        let Some(reply_to) = event.asks_for_reply().cloned() else { return };
+        let id = FlowId::new(&self.broker, &event.address, event.identity);
+        let followed = || self.index.requests.get(&id).map(|held| held.route);
+        match self.routes.admit(&event.address).or_else(|refusal| followed().ok_or(refusal)) {
             Ok(route) => {
-                let request = Request::new(id, reply_to, sighting);
+                let request = Request::new(id, reply_to, event);
                 // After a change of reader, a record may be read a second time.
                 if let Some(log) = &mut self.log
-                    && !self.ledger.requests.contains_key(&id)
+                    && !self.index.requests.contains_key(&id)
                 {
                     log.count(route, request.last_seen, 1);
                 }
@@ -325,8 +329,8 @@ impl Tracker {
                 }
             }
             Err(Untraced::TooManyRoutes) => {
-                let at = Interval::instant(sighting.sent.noticed());
-                self.evidence.overflows.record(Bound::Routes, Some(&sighting.address), at);
+                let at = Interval::instant(event.sent.noticed());
+                self.evidence.overflows.record(Bound::Routes, Some(&event.address), at);
             }
             Err(Untraced::NotDeclared) => {}
         }
@@ -338,12 +342,12 @@ impl Tracker {
             return;
         }
         let Route { timeout, expect_replies, .. } = self.routes[route];
-        let (seen_at, known) = (request.last_seen, self.ledger.requests.get_mut(&id));
+        let (seen_at, known) = (request.last_seen, self.index.requests.get_mut(&id));
         let mut must_rejoin = known.is_some();
         let (known_keys, known_locators) = if let Some(held) = known {
             let known = (held.request.keys.len(), held.request.locators.len());
             if request.lingered && !held.request.lingered {
-                self.interest.note_change(&request);
+                self.watch_list.note_change(&request);
             }
             held.request.merge(request);
             held.deadline = held.request.deadline(held.progress.timeout).at;
@@ -356,28 +360,28 @@ impl Tracker {
                     seen_at,
                 );
             }
-            let is_new_link = self.inboxes.add_request(&request, route);
-            self.interest.is_outdated |= is_new_link;
+            let is_new_link = self.reply_addresses.add_request(&request, route);
+            self.watch_list.is_outdated |= is_new_link;
             if request.lingered {
-                self.interest.note_change(&request);
+                self.watch_list.note_change(&request);
             }
             let (deadline, answers) = (request.deadline(timeout).at, Default::default());
-            let is_second_hand =
-                self.doubts.is_some() && self.may_be_answered_already(&request, route, is_new_link);
-            let progress = Progress { is_second_hand, timeout, ..Progress::default() };
+            let was_handed_off = self.routing_gaps.is_some()
+                && self.may_be_answered_already(&request, route, is_new_link);
+            let progress = Progress { was_handed_off, timeout, ..Progress::default() };
             let held = HeldRequest { request, route, deadline, expect_replies, answers, progress };
-            self.ledger.requests.insert(id, Box::new(held));
+            self.index.requests.insert(id, Box::new(held));
             (0, 0)
         };
         self.routes.note_request(route, seen_at, !must_rejoin);
         self.locate(id, known_locators);
-        let keys = self.ledger.requests[&id].request.keys.clone();
+        let keys = self.index.requests[&id].request.keys.clone();
         for key in &keys[known_keys..] {
-            must_rejoin |= self.ledger.index(key.hash, Side::Request, id);
+            must_rejoin |= self.index.add_key(key.hash, Side::Request, id);
         }
         self.mark(id);
         if must_rejoin {
-            let group = self.ledger.rejoin(Side::Request, id);
+            let group = self.index.rejoin(Side::Request, id);
             self.note_pairing(group);
         }
     }
@@ -387,34 +391,34 @@ impl Tracker {
         if self.closed.has(id, reply.last_seen) {
             return;
         }
-        let known_keys = if let Some(held) = self.ledger.replies.get_mut(&id) {
+        let known_keys = if let Some(held) = self.index.replies.get_mut(&id) {
             let known_keys = held.reply.keys.len();
             held.reply.merge(reply);
             known_keys
         } else {
             let held = HeldReply { reply, answered: Ids::new(), progress: Progress::default() };
-            self.ledger.replies.insert(id, Box::new(held));
+            self.index.replies.insert(id, Box::new(held));
             0
         };
-        let reply = &self.ledger.replies[&id].reply;
+        let reply = &self.index.replies[&id].reply;
         let keys = reply.keys.clone();
         if keys.is_empty() {
-            self.inboxes.add_anonymous(&reply.address, id, reply.last_seen);
+            self.reply_addresses.add_anonymous(&reply.address, id, reply.last_seen);
         }
         for key in &keys[known_keys..] {
-            self.ledger.index(*key, Side::Reply, id);
+            self.index.add_key(*key, Side::Reply, id);
         }
-        let mut group = self.ledger.rejoin(Side::Reply, id);
+        let mut group = self.index.rejoin(Side::Reply, id);
         if !group.replies.contains(&id) {
             group.replies.push(id);
-            group.requests.extend(self.ledger.replies[&id].answered.iter().copied());
+            group.requests.extend(self.index.replies[&id].answered.iter().copied());
         }
         self.note_pairing(group);
     }
 
     fn note_pairing(&mut self, group: Group) {
         for id in group.requests {
-            if let Some(held) = self.ledger.requests.get(&id)
+            if let Some(held) = self.index.requests.get(&id)
                 && !held.answers.is_empty()
             {
                 self.routes.confirm(held.route);
@@ -422,11 +426,11 @@ impl Tracker {
             self.mark(id);
         }
         for id in group.replies {
-            let Some(held) = self.ledger.replies.get_mut(&id) else { continue };
-            self.inboxes.file(held);
+            let Some(held) = self.index.replies.get_mut(&id) else { continue };
+            self.reply_addresses.file(held);
             self.log.iter_mut().for_each(|log| log.touched.push(id));
             if held.reply.keys.is_empty() && held.answered.is_empty() {
-                self.inboxes.pair_soon(&held.reply.address);
+                self.reply_addresses.pair_soon(&held.reply.address);
             }
             if held.answered.is_empty() || held.progress.reported.is_some() {
                 self.mark(id);
@@ -435,9 +439,9 @@ impl Tracker {
     }
 
     fn progress(&mut self, id: FlowId) -> Option<&mut Progress> {
-        match self.ledger.requests.get_mut(&id) {
+        match self.index.requests.get_mut(&id) {
             Some(held) => Some(&mut held.progress),
-            None => self.ledger.replies.get_mut(&id).map(|held| &mut held.progress),
+            None => self.index.replies.get_mut(&id).map(|held| &mut held.progress),
         }
     }
 
@@ -469,7 +473,7 @@ impl Tracker {
 
     fn take_changes(&mut self) -> Vec<Change> {
         let routes = self.routes.take_changed();
-        self.interest.is_outdated |= !routes.is_empty();
+        self.watch_list.is_outdated |= !routes.is_empty();
         for route in routes {
             let (address, is_retired) = (route.address.clone(), route.is_retired);
             self.changes.push(Change::Route(route));
@@ -488,8 +492,8 @@ impl Tracker {
 
     /// Reports every flow in memory again at the next poll, because earlier reports were lost.
     pub fn report_again(&mut self) {
-        let requests = self.ledger.requests.iter_mut().map(|(id, held)| (*id, &mut held.progress));
-        let replies = self.ledger.replies.iter_mut().map(|(id, held)| (*id, &mut held.progress));
+        let requests = self.index.requests.iter_mut().map(|(id, held)| (*id, &mut held.progress));
+        let replies = self.index.replies.iter_mut().map(|(id, held)| (*id, &mut held.progress));
         for (id, progress) in requests.chain(replies) {
             if let Some(reported) = &mut progress.reported {
                 reported.digest = 0;
@@ -500,7 +504,7 @@ impl Tracker {
     }
 
     /// For a tracker that replaces one that crashed, whose replies the sources still count as seen.
-    pub fn distrust_silence_before(&mut self, now: Micros, last_report: Micros) {
+    pub fn mark_unobserved_before(&mut self, now: Micros, last_report: Micros) {
         self.evidence
             .add_gap(&Gap::everywhere(GapCause::ObservationsShed, Interval::new(Micros::MIN, now)));
         let unstored = Interval::new(last_report - UNSTORED_TIME, now);

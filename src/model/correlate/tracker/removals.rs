@@ -4,7 +4,7 @@ use super::{Progress, Tracker};
 use crate::model::bounds::Bound;
 use crate::model::capture::offsets::SKEW;
 use crate::model::observation::Departure;
-use crate::model::{FlowId, Interval, Locator, Micros, Name, NodeIndex};
+use crate::model::{BrokerMessageKey, FlowId, Interval, Micros, Name, NodeIndex};
 
 impl Progress {
     /// Returns whether this is news.
@@ -18,8 +18,8 @@ impl Progress {
 }
 
 impl Tracker {
-    pub(super) fn add_departure(&mut self, locator: Locator, departure: Departure) {
-        let requests = self.ledger.requests_at(locator);
+    pub(super) fn add_departure(&mut self, locator: BrokerMessageKey, departure: Departure) {
+        let requests = self.index.requests_at(locator);
         if requests.is_empty() {
             return self.departures.add(locator, departure, self.limits.departures);
         }
@@ -32,7 +32,7 @@ impl Tracker {
 
     /// Indexes a request under its locators after the first `known`.
     pub(super) fn locate(&mut self, id: FlowId, known: usize) {
-        let Some(held) = self.ledger.requests.get_mut(&id) else { return };
+        let Some(held) = self.index.requests.get_mut(&id) else { return };
         let (request, progress) = (&held.request, &mut held.progress);
         let locators = request.locators.clone();
         for departure in locators[known..].iter().filter_map(|it| self.departures.take(*it)) {
@@ -51,7 +51,7 @@ impl Tracker {
             let sent = Interval::instant(request.sent.estimate());
             self.evidence.overflows.record(Bound::DeadLetters, Some(&request.address), sent);
         }
-        locators[known..].iter().for_each(|locator| self.ledger.locate(*locator, id));
+        locators[known..].iter().for_each(|locator| self.index.locate(*locator, id));
     }
 
     pub(super) fn note_unread_dead_letters(
@@ -62,9 +62,10 @@ impl Tracker {
     ) {
         let on_routes = periods.into_iter().filter(|(it, _)| self.routes.find(it).is_some());
         if is_final {
-            on_routes.for_each(|(address, period)| self.evidence.add_lost_deaths(address, period));
+            on_routes
+                .for_each(|(address, period)| self.evidence.add_lost_dead_letters(address, period));
         } else {
-            self.evidence.set_unread_deaths(node, on_routes.collect());
+            self.evidence.set_unread_dead_letters(node, on_routes.collect());
         }
     }
 }

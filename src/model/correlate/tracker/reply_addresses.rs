@@ -19,10 +19,10 @@ const PAIRING_PERIOD: Micros = Micros::millis(100);
 const SHARED_MEMORY: Micros = Micros::minutes(24 * 60);
 
 /// The hash of the address, whether the reply has an id, when it was sent, and which it is.
-pub type StrayKey = (u64, bool, Micros, FlowId);
+pub type OrphanKey = (u64, bool, Micros, FlowId);
 
 #[derive(Debug)]
-struct Inbox {
+struct ReplyAddress {
     /// Known once a request names it.
     kind: Option<ReplyKind>,
     routes: SmallVec<[RouteIndex; 2]>,
@@ -38,7 +38,7 @@ struct Inbox {
     last_used: Micros,
 }
 
-impl Inbox {
+impl ReplyAddress {
     fn is_shared(&self) -> bool {
         self.kind.is_some_and(|kind| kind != ReplyKind::Temporary)
     }
@@ -53,20 +53,20 @@ impl Inbox {
 }
 
 #[derive(Debug, Default)]
-pub struct Inboxes {
-    by_address: HashMap<Name, Inbox>,
+pub struct ReplyAddresses {
+    by_address: HashMap<Name, ReplyAddress>,
     /// Those with both requests and anonymous replies. New evidence can pair these at any time.
     pairable: HashSet<Name>,
     /// Those of them with a reply that must not wait for the next pass over all.
     urgent: HashSet<Name>,
-    strays: BTreeSet<StrayKey>,
+    orphans: BTreeSet<OrphanKey>,
     /// As `forgot_through`, for the addresses that had no inbox.
     forgot_others_through: Option<Micros>,
 }
 
-impl Inboxes {
-    fn entry(&mut self, address: &Name, now: Micros) -> &mut Inbox {
-        let inbox = self.by_address.entry(address.clone()).or_insert_with(|| Inbox {
+impl ReplyAddresses {
+    fn entry(&mut self, address: &Name, now: Micros) -> &mut ReplyAddress {
+        let entry = self.by_address.entry(address.clone()).or_insert_with(|| ReplyAddress {
             kind: None,
             routes: SmallVec::new(),
             requests: HashSet::default(),
@@ -77,20 +77,25 @@ impl Inboxes {
             forgot_through: self.forgot_others_through,
             last_used: now,
         });
-        inbox.last_used = now;
-        inbox
+        entry.last_used = now;
+        entry
     }
 
     /// Returns the inbox, and whether it is a shared one that was not known to serve `route`.
-    fn linked(&mut self, reply_to: &ReplyTo, route: RouteIndex, now: Micros) -> (&mut Inbox, bool) {
-        let inbox = self.entry(&reply_to.address, now);
-        inbox.kind = inbox.kind.max(Some(reply_to.kind));
-        let is_new = !inbox.routes.contains(&route);
+    fn linked(
+        &mut self,
+        reply_to: &ReplyTo,
+        route: RouteIndex,
+        now: Micros,
+    ) -> (&mut ReplyAddress, bool) {
+        let entry = self.entry(&reply_to.address, now);
+        entry.kind = entry.kind.max(Some(reply_to.kind));
+        let is_new = !entry.routes.contains(&route);
         if is_new {
-            inbox.routes.push(route);
+            entry.routes.push(route);
         }
-        let is_news = is_new && inbox.is_shared();
-        (inbox, is_news)
+        let is_news = is_new && entry.is_shared();
+        (entry, is_news)
     }
 
     pub fn link(&mut self, reply_to: &ReplyTo, route: RouteIndex, now: Micros) {
@@ -99,31 +104,31 @@ impl Inboxes {
 
     /// Returns whether this taught us a shared reply address of the route.
     pub fn add_request(&mut self, request: &Request, route: RouteIndex) -> bool {
-        let (inbox, is_news) = self.linked(&request.reply_to, route, request.last_seen);
-        inbox.requests.insert(request.id);
-        inbox.has_hidden_ids |= request.has_hidden_id;
-        inbox.has_generated_name |= request.reply_has_generated_name;
-        if inbox.is_pairable() {
+        let (entry, is_news) = self.linked(&request.reply_to, route, request.last_seen);
+        entry.requests.insert(request.id);
+        entry.has_hidden_ids |= request.has_hidden_id;
+        entry.has_generated_name |= request.reply_has_generated_name;
+        if entry.is_pairable() {
             self.pairable.insert(request.reply_to.address.clone());
         }
         is_news
     }
 
     pub fn remove_request(&mut self, request: &Request) {
-        if let Some(inbox) = self.by_address.get_mut(&request.reply_to.address) {
-            inbox.requests.remove(&request.id);
-            if inbox.is_empty() && !inbox.is_shared() {
+        if let Some(entry) = self.by_address.get_mut(&request.reply_to.address) {
+            entry.requests.remove(&request.id);
+            if entry.is_empty() && !entry.is_shared() {
                 self.by_address.remove(&request.reply_to.address);
             }
         }
     }
 
     pub fn add_anonymous(&mut self, address: &Name, id: FlowId, now: Micros) {
-        let inbox = self.entry(address, now);
-        if inbox.anonymous.len() <= MAX_PAIRED_BY_DESTINATION && !inbox.anonymous.contains(&id) {
-            inbox.anonymous.push(id);
+        let entry = self.entry(address, now);
+        if entry.anonymous.len() <= MAX_PAIRED_BY_DESTINATION && !entry.anonymous.contains(&id) {
+            entry.anonymous.push(id);
         }
-        if inbox.is_pairable() {
+        if entry.is_pairable() {
             self.pairable.insert(address.clone());
         }
     }
@@ -145,81 +150,81 @@ impl Inboxes {
 
     /// Keeps a reply among the strays for as long as it answers nothing.
     pub(super) fn file(&mut self, held: &mut HeldReply<Progress>) {
-        if let Some(key) = held.progress.stray_at.take() {
-            self.strays.remove(&key);
+        if let Some(key) = held.progress.orphan_at.take() {
+            self.orphans.remove(&key);
         }
         if held.answered.is_empty() {
             let reply = &held.reply;
             let scope = hash(0, reply.address.as_bytes());
             let key = (scope, !reply.keys.is_empty(), reply.sent.estimate(), reply.id);
-            self.strays.insert(key);
-            held.progress.stray_at = Some(key);
+            self.orphans.insert(key);
+            held.progress.orphan_at = Some(key);
         }
     }
 
     pub(super) fn remove_reply(&mut self, held: &HeldReply<Progress>) {
-        let was_stray = held.progress.stray_at.is_some_and(|key| self.strays.remove(&key));
+        let was_orphan = held.progress.orphan_at.is_some_and(|key| self.orphans.remove(&key));
         let reply = &held.reply;
-        let forgot_through = was_stray.then_some(reply.sent.noticed());
-        let Some(inbox) = self.by_address.get_mut(&reply.address) else {
+        let forgot_through = was_orphan.then_some(reply.sent.noticed());
+        let Some(entry) = self.by_address.get_mut(&reply.address) else {
             self.forgot_others_through = self.forgot_others_through.max(forgot_through);
             return;
         };
-        inbox.anonymous.retain(|id| *id != reply.id);
-        inbox.forgot_through = inbox.forgot_through.max(forgot_through);
+        entry.anonymous.retain(|id| *id != reply.id);
+        entry.forgot_through = entry.forgot_through.max(forgot_through);
         if reply.capture == Capture::Tap {
             let sent = reply.sent.estimate();
-            inbox.forgotten.get_or_insert(Interval::instant(sent)).widen(sent);
+            entry.forgotten.get_or_insert(Interval::instant(sent)).widen(sent);
         }
     }
 
     /// Replies up to this time may have been forgotten on any address.
     pub fn forget_through(&mut self, through: Option<Micros>) {
         self.forgot_others_through = through;
-        self.by_address.values_mut().for_each(|inbox| inbox.forgot_through = through);
+        self.by_address.values_mut().for_each(|entry| entry.forgot_through = through);
     }
 
     /// Replies to `address` up to this time may have been missed.
     pub fn doubt_through(&mut self, address: &str, through: Micros) {
-        if let Some(inbox) = self.by_address.get_mut(address) {
-            inbox.forgot_through = inbox.forgot_through.max(Some(through));
+        if let Some(entry) = self.by_address.get_mut(address) {
+            entry.forgot_through = entry.forgot_through.max(Some(through));
         }
     }
 
     /// Whether a sample may have found a reply that the tap has dealt with already.
     pub fn is_forgotten(&self, reply: &Reply) -> bool {
-        let forgotten = self.by_address.get(&reply.address).and_then(|inbox| inbox.forgotten);
+        let forgotten = self.by_address.get(&reply.address).and_then(|entry| entry.forgotten);
         forgotten.is_some_and(|sent| sent.contains(reply.sent.estimate()))
     }
 
     pub fn has_generated_name(&self, address: &str) -> bool {
-        self.by_address.get(address).is_some_and(|inbox| inbox.has_generated_name)
+        self.by_address.get(address).is_some_and(|entry| entry.has_generated_name)
     }
 
-    pub fn stray_count(&self) -> usize {
-        self.strays.len()
+    pub fn orphan_count(&self) -> usize {
+        self.orphans.len()
     }
 
-    pub fn strays(&self) -> impl Iterator<Item = FlowId> {
-        self.strays.iter().map(|(.., id)| *id)
+    pub fn orphans(&self) -> impl Iterator<Item = FlowId> {
+        self.orphans.iter().map(|(.., id)| *id)
     }
 
     pub fn is_linked(&self, address: &str) -> bool {
-        self.by_address.get(address).is_some_and(|inbox| !inbox.routes.is_empty())
+        self.by_address.get(address).is_some_and(|entry| !entry.routes.is_empty())
     }
 
     pub fn has_hidden_ids(&self, address: &str) -> bool {
-        self.by_address.get(address).is_some_and(|inbox| inbox.has_hidden_ids)
+        self.by_address.get(address).is_some_and(|entry| entry.has_hidden_ids)
     }
 
     pub fn requests(&self, address: &str) -> Vec<FlowId> {
-        self.by_address.get(address).iter().flat_map(|inbox| &inbox.requests).copied().collect()
+        self.by_address.get(address).iter().flat_map(|entry| &entry.requests).copied().collect()
     }
 
     pub fn kind_and_routes(&self, address: &str) -> (ReplyKind, &[RouteIndex]) {
-        let inbox = self.by_address.get(address);
-        let kind = inbox.and_then(|inbox| inbox.kind).unwrap_or(ReplyKind::Queue);
-        (kind, inbox.map_or(&[], |inbox| &inbox.routes))
+        let entry = self.by_address.get(address);
+        let kind = entry.and_then(|entry| entry.kind).unwrap_or(ReplyKind::Queue);
+        (kind, entry.map_or(&[], |entry| &entry.routes))
     }
 
     /// Why silence on `address` during `period` cannot be trusted, if it cannot. A stray with an
@@ -231,13 +236,13 @@ impl Inboxes {
         ids_are_unreliable: bool,
     ) -> Option<Reason> {
         let scope = hash(0, address.as_bytes());
-        let has_stray = |has_id| {
+        let has_orphan = |has_id| {
             let first = (scope, has_id, period.from, FlowId(0));
-            self.strays.range(first..=(scope, has_id, period.through, FlowId(u64::MAX))).next()
+            self.orphans.range(first..=(scope, has_id, period.through, FlowId(u64::MAX))).next()
         };
-        if has_stray(false).is_some() {
+        if has_orphan(false).is_some() {
             Some(Reason::AmbiguousReply)
-        } else if ids_are_unreliable && has_stray(true).is_some() {
+        } else if ids_are_unreliable && has_orphan(true).is_some() {
             Some(Reason::UnjoinableIds)
         } else {
             let forgot_through = self.by_address.get(address)?.forgot_through?;
@@ -247,29 +252,29 @@ impl Inboxes {
 
     /// Each shared reply address, with its kind, its routes and whether its name is a generated one.
     pub fn shared(&self) -> impl Iterator<Item = (&Name, ReplyKind, &[RouteIndex], bool)> {
-        self.by_address.iter().filter(|(_, inbox)| inbox.is_shared()).filter_map(
-            |(address, inbox)| {
-                Some((address, inbox.kind?, &inbox.routes[..], inbox.has_generated_name))
+        self.by_address.iter().filter(|(_, entry)| entry.is_shared()).filter_map(
+            |(address, entry)| {
+                Some((address, entry.kind?, &entry.routes[..], entry.has_generated_name))
             },
         )
     }
 
     pub fn unlink(&mut self, forgotten: &HashSet<RouteIndex>) {
-        for inbox in self.by_address.values_mut() {
-            inbox.routes.retain(|route| !forgotten.contains(route));
+        for entry in self.by_address.values_mut() {
+            entry.routes.retain(|route| !forgotten.contains(route));
         }
     }
 
     /// Returns whether a shared reply address was dropped.
     pub fn forget_unused(&mut self, now: Micros, limit: usize) -> bool {
-        let idle = self.by_address.values().filter(|inbox| inbox.is_empty()).count();
+        let idle = self.by_address.values().filter(|entry| entry.is_empty()).count();
         let memory = if idle > limit { Micros::minutes(1) } else { SHARED_MEMORY };
-        let unused = self.by_address.extract_if(|_, inbox| {
+        let unused = self.by_address.extract_if(|_, entry| {
             // One that an earlier run left counts from now.
-            inbox.last_used = inbox.last_used.min(now);
-            inbox.is_empty() && (!inbox.is_shared() || inbox.last_used < now - memory)
+            entry.last_used = entry.last_used.min(now);
+            entry.is_empty() && (!entry.is_shared() || entry.last_used < now - memory)
         });
-        unused.filter(|(_, inbox)| inbox.is_shared()).count() > 0
+        unused.filter(|(_, entry)| entry.is_shared()).count() > 0
     }
 }
 
@@ -280,42 +285,43 @@ impl Tracker {
         if is_due {
             self.next_pairing = now + PAIRING_PERIOD;
         }
-        for address in self.inboxes.take_pairable(is_due) {
-            let Some(inbox) = self.inboxes.by_address.get_mut(&address) else { continue };
-            let replies = &self.ledger.replies;
+        for address in self.reply_addresses.take_pairable(is_due) {
+            let Some(entry) = self.reply_addresses.by_address.get_mut(&address) else { continue };
+            let replies = &self.index.replies;
             // A later sighting may have shown the reply's id.
-            inbox
+            entry
                 .anonymous
                 .retain(|id| replies.get(id).is_some_and(|held| held.reply.keys.is_empty()));
-            if !inbox.is_pairable() {
+            if !entry.is_pairable() {
                 continue;
             }
-            self.inboxes.pairable.insert(address.clone());
-            if inbox.requests.len().max(inbox.anonymous.len()) <= MAX_PAIRED_BY_DESTINATION {
-                let anonymous = inbox.anonymous.clone();
-                let group = self.pair_anonymous(&self.inboxes.requests(&address), anonymous);
+            self.reply_addresses.pairable.insert(address.clone());
+            if entry.requests.len().max(entry.anonymous.len()) <= MAX_PAIRED_BY_DESTINATION {
+                let anonymous = entry.anonymous.clone();
+                let group =
+                    self.pair_anonymous(&self.reply_addresses.requests(&address), anonymous);
                 self.note_pairing(group);
             }
         }
     }
 
     fn pair_anonymous(&mut self, requests: &[FlowId], mut replies: Vec<FlowId>) -> Group {
-        replies.sort_unstable_by_key(|id| self.ledger.sending_order(*id));
-        let before: Vec<_> = replies.iter().map(|id| self.ledger.unpair(*id)).collect();
+        replies.sort_unstable_by_key(|id| self.index.sending_order(*id));
+        let before: Vec<_> = replies.iter().map(|id| self.index.unpair(*id)).collect();
         let expected = |id| {
-            let held = &self.ledger.requests[id];
+            let held = &self.index.requests[id];
             (held.expect_replies as usize).saturating_sub(held.answers.len())
         };
         // More replies than requests show that this address has callers that we have not seen.
         let is_accounted_for = replies.len() <= requests.iter().map(expected).sum();
         let mut changed = Group::default();
         for (id, before) in replies.into_iter().zip(before) {
-            let reply = &self.ledger.replies[&id].reply;
-            let sole = self.ledger.sole_waiting(requests, reply).filter(|request| {
+            let reply = &self.index.replies[&id].reply;
+            let sole = self.index.sole_waiting(requests, reply).filter(|request| {
                 is_accounted_for && !reply.is_also_request && self.saw_all_requests(*request, reply)
             });
             if let Some(request) = sole {
-                self.ledger.pair(request, id, MatchedBy::Destination);
+                self.index.pair(request, id, MatchedBy::Destination);
             }
             if sole != before.first().copied() {
                 changed.requests.extend(before.into_iter().chain(sole));
@@ -327,7 +333,7 @@ impl Tracker {
 
     /// Whether every request was seen that came to the same address while this one waited.
     fn saw_all_requests(&self, request: FlowId, reply: &Reply) -> bool {
-        let request = &self.ledger.requests[&request].request;
+        let request = &self.index.requests[&request].request;
         let waited = Interval::new(request.sent.estimate(), reply.sent.estimate());
         self.saw_all_sent_to(&request.address, waited)
             && self.shard_doubt(&reply.address, waited.from).is_none()
@@ -348,17 +354,17 @@ mod tests {
 
     #[test]
     fn a_reply_with_no_id_causes_work_only_on_its_own_address_and_only_if_a_request_names_that() {
-        let mut inboxes = Inboxes::default();
+        let mut reply_addresses = ReplyAddresses::default();
         let [first, second, unnamed] = ["first", "second", "unnamed"].map(Name::from);
         for (number, address) in [&first, &second].into_iter().enumerate() {
-            inboxes.entry(address, Micros(0)).requests.insert(FlowId(number as u64));
+            reply_addresses.entry(address, Micros(0)).requests.insert(FlowId(number as u64));
         }
         for address in [&first, &second, &unnamed] {
-            inboxes.add_anonymous(address, FlowId(9), Micros(0));
+            reply_addresses.add_anonymous(address, FlowId(9), Micros(0));
         }
-        inboxes.pair_soon(&first);
-        inboxes.pair_soon(&unnamed);
-        assert_eq!(Vec::from_iter(inboxes.take_pairable(false)), [first]);
-        assert_eq!(Vec::from_iter(inboxes.take_pairable(true)), [second]);
+        reply_addresses.pair_soon(&first);
+        reply_addresses.pair_soon(&unnamed);
+        assert_eq!(Vec::from_iter(reply_addresses.take_pairable(false)), [first]);
+        assert_eq!(Vec::from_iter(reply_addresses.take_pairable(true)), [second]);
     }
 }

@@ -6,10 +6,10 @@ use std::hash::BuildHasher;
 use super::{Change, FlowChange, Progress, Reported, Tracker};
 use crate::model::correlate::join::{HeldRequest, Ids};
 use crate::model::correlate::request::{Reply, Request};
-use crate::model::correlate::verdict::{Case, LOG_PATIENCE, Verdict};
+use crate::model::correlate::verdict::{LOG_READ_TIMEOUT, Verdict, VerdictInput};
 use crate::model::flow::{Capture, Event, EventKind, MatchedBy, ReplyKind, ReplyTo};
 use crate::model::observation::Departure;
-use crate::model::repair::Grave;
+use crate::model::repair::DlqLocation;
 use crate::model::time_bounds::latency;
 use crate::model::{Flow, FlowId, Interval, Micros, Reason, State};
 
@@ -22,12 +22,12 @@ const SETTLING_TIME: Micros = Micros::minutes(1);
 const SHORTEST_RECHECK: Micros = Micros::millis(100);
 const LONGEST_RECHECK: Micros = Micros::seconds(30);
 /// How far back a stray's request is looked for on a route with no declared deadline.
-const STRAY_LOOKBACK: Micros = Micros::seconds(30);
+const ORPHAN_LOOKBACK: Micros = Micros::seconds(30);
 
 impl Tracker {
     pub(super) fn review_marked_and_due(&mut self, now: Micros, next_row: &mut u64) {
         if std::mem::take(&mut self.review_all) {
-            self.marked.extend(self.ledger.requests.keys());
+            self.marked.extend(self.index.requests.keys());
         }
         while let Some(&Reverse((at, id))) = self.timers.peek()
             && at <= now
@@ -40,7 +40,7 @@ impl Tracker {
             }
         }
         for id in std::mem::take(&mut self.marked) {
-            let again_at = if self.ledger.requests.contains_key(&id) {
+            let again_at = if self.index.requests.contains_key(&id) {
                 self.review_request(id, now, next_row)
             } else {
                 self.review_reply(id, now, next_row)
@@ -58,20 +58,20 @@ impl Tracker {
 
     /// Returns when the request should be reviewed again.
     fn review_request(&mut self, id: FlowId, now: Micros, next_row: &mut u64) -> Option<Micros> {
-        let held = self.ledger.requests.get(&id)?;
+        let held = self.index.requests.get(&id)?;
         let request = &held.request;
         let has_arrived =
             self.answer(held).is_some_and(|(reply, _)| !reply.passage.is_pending_at(Micros::MAX));
         let first_report_at = held.deadline.min(request.sent.noticed() + FIRST_REPORT_DELAY);
         let may_hold_back =
-            !request.lingered && !held.progress.is_second_hand && !self.stores_all_at_once();
+            !request.lingered && !held.progress.was_handed_off && !self.stores_all_at_once();
         if !has_arrived && may_hold_back && now < first_report_at {
             return Some(first_report_at);
         }
         let is_unheard_of =
-            held.progress.reported.is_none() && !held.progress.is_second_hand && !self.is_closing;
+            held.progress.reported.is_none() && !held.progress.was_handed_off && !self.is_closing;
         if let Some(until) =
-            self.awaits_handover(request).filter(|until| is_unheard_of && now < *until)
+            self.awaits_handoff(request).filter(|until| is_unheard_of && now < *until)
         {
             return Some(until);
         }
@@ -83,21 +83,21 @@ impl Tracker {
             }
             (flow.state, flow.reason) = (settled.state, settled.reason);
         }
-        let (first_seen, mut lingering) = (request.sent.noticed(), Ids::new());
+        let (first_seen, mut may_reappear) = (request.sent.noticed(), Ids::new());
         let is_unread = !is_answered && self.evidence.is_unread(&request.reply_to.address, end);
         let again_at = match flow.state {
             State::Completed => None,
-            State::AwaitingReply if is_unread => Some(end + LOG_PATIENCE),
+            State::AwaitingReply if is_unread => Some(end + LOG_READ_TIMEOUT),
             // Only a record can change these, and it marks the request.
             state if self.log.is_some() && state.rank() > State::Unknown.rank() => None,
             _ => Some(recheck(now, end, end.max(first_seen))),
         };
         let may_be_found_again = request.lingered || (!is_answered && self.log.is_none());
-        lingering.extend(may_be_found_again.then_some(id));
-        let answers = held.answers.iter().map(|(id, _)| &self.ledger.replies[id].reply);
-        lingering.extend(answers.filter(|reply| reply.lingered).map(|reply| reply.id));
+        may_reappear.extend(may_be_found_again.then_some(id));
+        let answers = held.answers.iter().map(|(id, _)| &self.index.replies[id].reply);
+        may_reappear.extend(answers.filter(|reply| reply.lingered).map(|reply| reply.id));
 
-        let held = self.ledger.requests.get_mut(&id)?;
+        let held = self.index.requests.get_mut(&id)?;
         if let Some(log) = self.log.as_mut().filter(|_| is_unread)
             && !std::mem::replace(&mut held.progress.waits_for_log, true)
         {
@@ -106,16 +106,16 @@ impl Tracker {
         if is_answered && !std::mem::replace(&mut held.progress.is_in_answered_list, true) {
             self.answered.push_back((now, id));
             if held.request.lingered || held.progress.reported.is_some() {
-                self.interest.note_change(&held.request);
+                self.watch_list.note_change(&held.request);
             }
         }
         if let Some((row, is_new)) = note_report(&mut held.progress, &flow, now, next_row) {
             let open = (!is_answered).then(|| Box::new(held.request.clone()));
             if is_new && !is_answered {
-                self.interest.note_change(&held.request);
+                self.watch_list.note_change(&held.request);
             }
-            let inherited = held.progress.inherited.map(|verdict| verdict.state);
-            let change = FlowChange { row, is_new, flow, first_seen, lingering, open, inherited };
+            let imported = held.progress.imported.map(|verdict| verdict.state);
+            let change = FlowChange { row, is_new, flow, first_seen, may_reappear, open, imported };
             self.changes.push(Change::Flow(Box::new(change)));
         }
         again_at
@@ -124,7 +124,7 @@ impl Tracker {
     /// The last of the replies that a request expects.
     fn answer(&self, held: &HeldRequest<Progress>) -> Option<(&Reply, MatchedBy)> {
         let (id, kind) = held.answers.get((held.expect_replies as usize).saturating_sub(1))?;
-        Some((&self.ledger.replies[id].reply, *kind))
+        Some((&self.index.replies[id].reply, *kind))
     }
 
     /// The flow as it stands, and when its caller stops waiting.
@@ -134,10 +134,10 @@ impl Tracker {
         let (deadline, evidence, grace) = (held.deadline, &self.evidence, self.grace);
         let is_delivered = |(reply, _): (&Reply, _)| !reply.passage.is_pending_at(deadline);
         let is_plain = self.answer(held).is_some_and(is_delivered);
-        let shard_doubt = if is_plain { None } else { self.custody_doubt(held) };
+        let shard_doubt = if is_plain { None } else { self.routing_doubt(held) };
         let departure = held.progress.departure.as_deref();
         let has_verdict = held.progress.reported.is_some_and(|it| it.verdict != Verdict::AWAITING);
-        let case = Case {
+        let input = VerdictInput {
             request,
             route,
             deadline,
@@ -149,11 +149,11 @@ impl Tracker {
             shard_doubt,
         };
         let answer = self.answer(held);
-        let timed = answer.filter(|(reply, _)| !case.clock_stepped_by(reply.sent.estimate()));
+        let timed = answer.filter(|(reply, _)| !input.clock_stepped_by(reply.sent.estimate()));
         let latency = timed.and_then(|(reply, _)| latency(&request.sent, &reply.sent));
         let verdict = match answer {
-            Some((reply, _)) => case.judge_answered(reply, latency, now),
-            None => case.judge_unanswered(|period| self.doubt(held, period), now),
+            Some((reply, _)) => input.judge_answered(reply, latency, now),
+            None => input.judge_unanswered(|period| self.doubt(held, period), now),
         };
         let answer = answer.filter(|_| verdict.state.is_answered());
         let (started_at, latency) = (request.sent.estimate(), answer.and(latency));
@@ -183,10 +183,10 @@ impl Tracker {
                 caller_left.filter(|_| verdict.state != State::Completed),
             ),
         };
-        (flow, case.end())
+        (flow, input.end())
     }
 
-    fn custody_doubt(&self, held: &HeldRequest<Progress>) -> Option<Reason> {
+    fn routing_doubt(&self, held: &HeldRequest<Progress>) -> Option<Reason> {
         let (request, progress) = (&held.request, &held.progress);
         // What was proven while the shard was here stays proven.
         if progress.reported.is_some_and(|it| {
@@ -196,7 +196,7 @@ impl Tracker {
         }
         let since = request.sent.early_estimate();
         self.shard_doubt(&request.reply_to.address, since)
-            .or(progress.is_second_hand.then_some(Reason::ShardMoved))
+            .or(progress.was_handed_off.then_some(Reason::ShardMoved))
     }
 
     fn doubt(&self, held: &HeldRequest<Progress>, period: Interval) -> Option<Reason> {
@@ -205,27 +205,29 @@ impl Tracker {
             return Some(Reason::ObservationsShed);
         }
         let lacks_id = request.sent.is_from_log && request.keys.is_empty();
-        if lacks_id || request.keys.iter().any(|key| self.ledger.is_crowded(key.hash)) {
+        if lacks_id || request.keys.iter().any(|key| self.index.is_overflowed(key.hash)) {
             return Some(Reason::UnjoinableIds);
         }
         // Until a pair is seen, the route may correlate in a way that we do not know.
         let ids_are_unreliable = request.has_hidden_id || !self.routes[held.route].is_confirmed;
-        self.inboxes.doubt(&request.reply_to.address, period, ids_are_unreliable)
+        self.reply_addresses.doubt(&request.reply_to.address, period, ids_are_unreliable)
     }
 
     fn review_reply(&mut self, id: FlowId, now: Micros, next_row: &mut u64) -> Option<Micros> {
-        let held = self.ledger.replies.get_mut(&id)?;
+        let held = self.index.replies.get_mut(&id)?;
         if !held.answered.is_empty() {
             let row = held.progress.reported.take()?.row;
             self.changes.push(Change::Withdrawn { row });
             return None;
         }
-        let held = &self.ledger.replies[&id];
+        let held = &self.index.replies[&id];
         let (first_seen, lingered) = (held.reply.sent.noticed(), held.reply.lingered);
         let due = first_seen + self.grace;
         // A reply that a sample catches in passing is just healthy traffic whose request slipped by.
         let stayed = held.reply.capture == Capture::Tap
-            || (lingered && held.reply.last_seen >= due && !self.inboxes.is_forgotten(&held.reply));
+            || (lingered
+                && held.reply.last_seen >= due
+                && !self.reply_addresses.is_forgotten(&held.reply));
         if held.reply.is_also_request || !stayed {
             return None;
         }
@@ -233,14 +235,14 @@ impl Tracker {
             && settled_verdict(&held.progress, State::OrphanedReply, now).is_some();
         if now >= due
             && !is_final
-            && let Some(flow) = self.describe_stray(&held.reply)
-            && let Some(held) = self.ledger.replies.get_mut(&id)
+            && let Some(flow) = self.describe_orphan(&held.reply)
+            && let Some(held) = self.index.replies.get_mut(&id)
             && let Some((row, is_new)) = note_report(&mut held.progress, &flow, now, next_row)
         {
-            let lingering = lingered.then_some(id).into_iter().collect();
-            let inherited = held.progress.inherited.map(|verdict| verdict.state);
+            let may_reappear = lingered.then_some(id).into_iter().collect();
+            let imported = held.progress.imported.map(|verdict| verdict.state);
             let change =
-                FlowChange { row, is_new, flow, first_seen, lingering, open: None, inherited };
+                FlowChange { row, is_new, flow, first_seen, may_reappear, open: None, imported };
             self.log.iter_mut().for_each(|log| log.touched.push(id));
             self.changes.push(Change::Flow(Box::new(change)));
         }
@@ -248,8 +250,8 @@ impl Tracker {
     }
 
     /// The flow of a reply that answers nothing, unless its address belongs to no route.
-    fn describe_stray(&self, reply: &Reply) -> Option<Flow> {
-        let (kind, learnt) = self.inboxes.kind_and_routes(&reply.address);
+    fn describe_orphan(&self, reply: &Reply) -> Option<Flow> {
+        let (kind, learnt) = self.reply_addresses.kind_and_routes(&reply.address);
         let mut routes = learnt.to_vec();
         let mut is_declared = false;
         for rule in self.routes.rules.replying_to(&reply.address) {
@@ -265,7 +267,7 @@ impl Tracker {
             return None;
         }
         let sent_at = reply.sent.estimate();
-        let since = |index: usize| sent_at - self.routes[index].timeout.unwrap_or(STRAY_LOOKBACK);
+        let since = |index: usize| sent_at - self.routes[index].timeout.unwrap_or(ORPHAN_LOOKBACK);
         let was_watched = |index: &usize| {
             self.saw_all_sent_to(
                 &self.routes[*index].address,
@@ -282,8 +284,8 @@ impl Tracker {
         if reply.sent.is_from_log && !routes.iter().all(was_watched) {
             return None;
         }
-        let reason = if reply.keys.iter().all(|key| self.ledger.is_crowded(*key))
-            || self.inboxes.has_hidden_ids(&reply.address)
+        let reason = if reply.keys.iter().all(|key| self.index.is_overflowed(*key))
+            || self.reply_addresses.has_hidden_ids(&reply.address)
         {
             Reason::UnjoinableIds
         } else if kind != ReplyKind::Temporary
@@ -338,7 +340,7 @@ fn events(
         Some(Departure::Expired { at }) => add(EventKind::Expired, *at, None),
         Some(Departure::DeadLettered { at, queue, message_id }) => {
             let id = message_id.as_ref().map(ToString::to_string);
-            let detail = Grave { queue: queue.to_string(), id }.to_detail();
+            let detail = DlqLocation { queue: queue.to_string(), id }.to_detail();
             add(EventKind::DeadLettered, *at, Some(detail.into()));
         }
         None => {}
@@ -351,8 +353,8 @@ fn settled_verdict(progress: &Progress, proposed: State, now: Micros) -> Option<
     let settled = progress
         .reported
         .filter(|old| old.verdict != Verdict::AWAITING && now > old.since + SETTLING_TIME);
-    let standing = settled.map(|old| old.verdict).or(progress.inherited);
-    standing.filter(|verdict| proposed.rank() <= verdict.state.rank())
+    let node_status = settled.map(|old| old.verdict).or(progress.imported);
+    node_status.filter(|verdict| proposed.rank() <= verdict.state.rank())
 }
 
 /// At `end`, and after that with pauses that grow from `due` on.

@@ -1,14 +1,14 @@
 //! What a tracker gives the store, and how it resumes from what the store gives back.
 
 use super::{KeptReply, Reported, Tracker};
-use crate::model::capture::offsets::Bookmark;
+use crate::model::capture::offsets::TopicOffsets;
 use crate::model::correlate::join::Ids;
 use crate::model::correlate::request::Request;
 use crate::model::correlate::route_table::Route;
 use crate::model::correlate::verdict::Verdict;
 use crate::model::flow::ReplyTo;
-use crate::model::stats::coverage::{Counted, Reading};
-use crate::model::time_bounds::Moment;
+use crate::model::stats::coverage::{Counted, CounterSample};
+use crate::model::time_bounds::TimeBounds;
 use crate::model::{Flow, FlowId, Gap, Micros, Name, NodeIndex, State};
 
 /// Something for the store to write.
@@ -25,7 +25,7 @@ pub enum Change {
         row: u64,
     },
     /// Another member has taken a flow over.
-    HandedOver {
+    HandedOff {
         id: FlowId,
         row: u64,
     },
@@ -35,7 +35,7 @@ pub enum Change {
     Counted(Counted),
     Gap(Gap),
     /// The place in a topic, or nothing once it is followed no longer.
-    Bookmark(Name, Option<Box<Bookmark>>),
+    TopicOffsets(Name, Option<Box<TopicOffsets>>),
     Kept(FlowId, Option<Box<KeptReply>>),
 }
 
@@ -47,11 +47,11 @@ pub struct FlowChange {
     pub flow: Flow,
     pub first_seen: Micros,
     /// The ids of those of its messages that may be seen again after they have been forgotten.
-    pub lingering: Ids,
+    pub may_reappear: Ids,
     /// What is needed to take the flow up again after a restart, while it is unanswered.
     pub open: Option<Box<Request>>,
     /// The state in which another member has counted and exported it.
-    pub inherited: Option<State>,
+    pub imported: Option<State>,
 }
 
 /// What an earlier run left behind.
@@ -60,9 +60,9 @@ pub struct Saved {
     /// With whether a pair has been seen on each.
     pub routes: Vec<(Name, bool)>,
     pub reply_addresses: Vec<(Name, ReplyTo)>,
-    pub readings: Vec<(Name, NodeIndex, Reading)>,
+    pub readings: Vec<(Name, NodeIndex, CounterSample)>,
     pub open: Vec<(u64, Verdict, Request)>,
-    pub bookmarks: Vec<Bookmark>,
+    pub positions: Vec<TopicOffsets>,
     pub kept_replies: Vec<KeptReply>,
 }
 
@@ -74,12 +74,13 @@ impl Saved {
             if request.sent.latest <= now {
                 return true;
             }
-            request.sent = Moment { is_from_log: request.sent.is_from_log, ..Moment::seen_at(now) };
+            request.sent =
+                TimeBounds { is_from_log: request.sent.is_from_log, ..TimeBounds::seen_at(now) };
             request.last_seen = now;
             *verdict == Verdict::AWAITING
         });
         self.readings.iter_mut().for_each(|(.., reading)| reading.at = reading.at.min(now));
-        self.bookmarks.iter_mut().for_each(|bookmark| bookmark.bring_back_to(now));
+        self.positions.iter_mut().for_each(|position| position.bring_back_to(now));
     }
 }
 
@@ -90,7 +91,7 @@ impl Tracker {
         self.changes.extend(untraced.map(|(address, _)| Change::RouteForgotten(address)));
         for (address, reply_to) in saved.reply_addresses {
             if let Some(route) = self.routes.find(&address) {
-                self.inboxes.link(&reply_to, route, Micros::MAX);
+                self.reply_addresses.link(&reply_to, route, Micros::MAX);
             }
         }
         for (address, node, reading) in saved.readings {
@@ -102,13 +103,13 @@ impl Tracker {
             let id = request.id;
             let route = self.routes.admit_for_open_flow(&request.address);
             self.add_request(request, route);
-            if let Some(held) = self.ledger.requests.get_mut(&id) {
+            if let Some(held) = self.index.requests.get_mut(&id) {
                 // The evidence for an old verdict is gone, so it counts as long settled.
                 let since = if verdict == Verdict::AWAITING { Micros::MAX } else { Micros::MIN };
                 held.progress.reported = Some(Reported { row, verdict, since, digest: 0 });
-                held.progress.is_second_hand = self.doubts.is_some();
+                held.progress.was_handed_off = self.routing_gaps.is_some();
             }
         }
-        self.resume_log(saved.bookmarks, saved.kept_replies);
+        self.resume_log(saved.positions, saved.kept_replies);
     }
 }

@@ -2,13 +2,13 @@
 
 use super::Tracker;
 use crate::model::bounds::Bound;
-use crate::model::capture::sampler::Interest;
+use crate::model::capture::sampler::WatchList;
 use crate::model::correlate::request::Request;
 use crate::model::flow::ReplyKind;
 use crate::model::{Interval, Name, State};
 
 #[derive(Debug)]
-pub struct InterestState {
+pub struct WatchListState {
     pub is_outdated: bool,
     /// What was last said, until a request comes or goes that may change it.
     has_unanswered: bool,
@@ -17,7 +17,7 @@ pub struct InterestState {
     left_out: usize,
 }
 
-impl Default for InterestState {
+impl Default for WatchListState {
     fn default() -> Self {
         Self {
             is_outdated: true,
@@ -28,7 +28,7 @@ impl Default for InterestState {
     }
 }
 
-impl InterestState {
+impl WatchListState {
     /// For a request that has begun or ceased to wait for its reply.
     pub fn note_change(&mut self, request: &Request) {
         self.is_outdated |= needs_own_watch(request);
@@ -43,36 +43,38 @@ fn needs_own_watch(request: &Request) -> bool {
 
 impl Tracker {
     /// The addresses that sources should watch, if they may have changed since the last call.
-    pub fn take_interest(&mut self) -> Option<Interest> {
-        if std::mem::take(&mut self.interest.is_unanswered_in_doubt) || self.interest.is_outdated {
-            let now = self.ledger.requests.values().any(|held| !held.is_answered());
-            self.interest.is_outdated |=
-                std::mem::replace(&mut self.interest.has_unanswered, now) != now;
+    pub fn take_watch_list(&mut self) -> Option<WatchList> {
+        if std::mem::take(&mut self.watch_list.is_unanswered_in_doubt)
+            || self.watch_list.is_outdated
+        {
+            let now = self.index.requests.values().any(|held| !held.is_answered());
+            self.watch_list.is_outdated |=
+                std::mem::replace(&mut self.watch_list.has_unanswered, now) != now;
         }
-        if !std::mem::take(&mut self.interest.is_outdated) {
+        if !std::mem::take(&mut self.watch_list.is_outdated) {
             return None;
         }
         let confirmed = self.routes.active().filter(|route| route.is_confirmed);
-        let mut interest = Interest {
+        let mut watch_list = WatchList {
             routes: self.routes.active().map(|route| route.address.clone()).collect(),
             confirmed: confirmed.map(|route| route.address.clone()).collect(),
-            has_unanswered: self.interest.has_unanswered,
+            has_unanswered: self.watch_list.has_unanswered,
             all_temporary: self.taps_temporary,
-            ..Interest::default()
+            ..WatchList::default()
         };
-        let mut left_out = self.add_temporary_addresses(&mut interest);
-        left_out.extend(self.add_shared_addresses(&mut interest));
-        let known = std::mem::replace(&mut self.interest.left_out, left_out.len());
+        let mut left_out = self.add_temporary_addresses(&mut watch_list);
+        left_out.extend(self.add_shared_addresses(&mut watch_list));
+        let known = std::mem::replace(&mut self.watch_list.left_out, left_out.len());
         for address in left_out.iter().skip(known) {
             let now = Interval::instant(self.polled_at);
             self.evidence.overflows.record(Bound::ReplyAddresses, Some(address), now);
         }
-        Some(interest)
+        Some(watch_list)
     }
 
     /// Undecided flows come first, by deadline. Returns the addresses of those that do not fit.
-    fn add_temporary_addresses(&self, interest: &mut Interest) -> Vec<Name> {
-        let waiting = self.ledger.requests.values().filter(|held| {
+    fn add_temporary_addresses(&self, watch_list: &mut WatchList) -> Vec<Name> {
+        let waiting = self.index.requests.values().filter(|held| {
             needs_own_watch(&held.request)
                 && !held.is_answered()
                 && self.evidence.caller_left(&held.request.reply_to).is_none()
@@ -85,9 +87,9 @@ impl Tracker {
         waiting.sort_unstable();
         let mut left_out = Vec::new();
         for (is_decided, _, address) in waiting {
-            if interest.replies.len() < self.limits.temporary_reply_addresses {
-                interest.replies.insert(address.clone(), ReplyKind::Temporary);
-            } else if !is_decided && !interest.replies.contains_key(address) {
+            if watch_list.replies.len() < self.limits.temporary_reply_addresses {
+                watch_list.replies.insert(address.clone(), ReplyKind::Temporary);
+            } else if !is_decided && !watch_list.replies.contains_key(address) {
                 left_out.push(address.clone());
             }
         }
@@ -95,20 +97,21 @@ impl Tracker {
     }
 
     /// Returns those that do not fit.
-    fn add_shared_addresses(&self, interest: &mut Interest) -> Vec<Name> {
-        let mut shared = self.inboxes.shared();
+    fn add_shared_addresses(&self, watch_list: &mut WatchList) -> Vec<Name> {
+        let mut shared = self.reply_addresses.shared();
         for (address, kind, routes, has_generated_name) in
             shared.by_ref().take(self.limits.shared_reply_addresses)
         {
             let routes = routes.iter().map(|route| &self.routes[*route]);
             let routes =
                 routes.filter(|it| !(it.is_retired || has_generated_name && self.taps_temporary));
-            interest
+            watch_list
                 .reply_links
                 .extend(routes.map(|route| (route.address.clone(), address.clone())));
-            interest.replies.entry(address.clone()).or_insert(kind);
+            watch_list.replies.entry(address.clone()).or_insert(kind);
         }
-        let awaited = shared.filter(|(address, ..)| !self.inboxes.requests(address).is_empty());
+        let awaited =
+            shared.filter(|(address, ..)| !self.reply_addresses.requests(address).is_empty());
         awaited.map(|(address, ..)| address.clone()).collect()
     }
 }

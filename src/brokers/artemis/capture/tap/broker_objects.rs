@@ -52,12 +52,12 @@ fn settings(byte_limit: i64) -> Json {
     })
 }
 
-pub struct Fixtures<'a> {
+pub struct BrokerObjects<'a> {
     pub link: &'a Link,
     pub tap: &'a TapName,
 }
 
-impl Fixtures<'_> {
+impl BrokerObjects<'_> {
     async fn run(&self, operation: &str, arguments: &[Json]) -> core::Result<()> {
         self.link.operation::<Json>("broker", operation, arguments).await.map(drop)
     }

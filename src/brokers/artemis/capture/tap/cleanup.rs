@@ -1,6 +1,6 @@
 //! Removes the taps of agents that are gone.
 
-use super::broker_objects::{Fixtures, all_taps};
+use super::broker_objects::{BrokerObjects, all_taps};
 use super::names::{Owner, TapName};
 use crate::brokers::artemis::connection::Link;
 use crate::clock;
@@ -10,13 +10,13 @@ use crate::model::explain::plural::counted;
 use crate::protocols::core;
 
 /// An agent that is placing its tap, or reconnecting, does not read it for a moment.
-const BENEFIT_OF_DOUBT: Micros = Micros::seconds(3);
+const UNREAD_GRACE: Micros = Micros::seconds(3);
 
 /// The taps on a node, each with whether an agent is reading it.
 pub async fn leftovers(link: &Link) -> core::Result<Vec<(TapName, bool)>> {
     let mut taps = Vec::new();
     for tap in all_taps(link).await? {
-        let is_in_use = Fixtures { link, tap: &tap }.is_in_use().await?;
+        let is_in_use = BrokerObjects { link, tap: &tap }.is_in_use().await?;
         taps.push((tap, is_in_use));
     }
     Ok(taps)
@@ -41,15 +41,15 @@ pub async fn unread(link: &Link, owner: &Owner) -> core::Result<Vec<UnreadTap>> 
 pub async fn sweep(link: &Link) -> core::Result<Vec<String>> {
     let taps = leftovers(link).await?;
     if taps.iter().any(|(_, is_in_use)| !is_in_use) {
-        tokio::time::sleep(BENEFIT_OF_DOUBT.as_duration()).await;
+        tokio::time::sleep(UNREAD_GRACE.as_duration()).await;
     }
     let mut lines = Vec::new();
     for (tap, was_in_use) in &taps {
-        let (fixtures, owner) = (Fixtures { link, tap }, tap.owner());
-        lines.push(if *was_in_use || fixtures.is_in_use().await? {
+        let (broker_objects, owner) = (BrokerObjects { link, tap }, tap.owner());
+        lines.push(if *was_in_use || broker_objects.is_in_use().await? {
             format!("left the tap of agent {owner}, which is running; stop it, or run `brokerscope tap --stop`")
         } else {
-            let diverts = fixtures.remove().await?;
+            let diverts = broker_objects.remove().await?;
             format!("removed the tap of agent {owner}: {diverts}, its settings and its address", diverts = counted(diverts, "divert"))
         });
     }
@@ -58,17 +58,17 @@ pub async fn sweep(link: &Link) -> core::Result<Vec<String>> {
 
 /// Sweeps, once, what an agent of our name left that ran on another host or database.
 #[derive(Debug, Default)]
-pub enum Namesakes {
+pub enum SameNameTaps {
     #[default]
     NotListed,
     Unread {
         taps: Vec<TapName>,
         since: Micros,
     },
-    Swept,
+    CleanupReport,
 }
 
-impl Namesakes {
+impl SameNameTaps {
     /// Takes the next step if it is due. After a fault that step is still to be taken.
     pub async fn sweep(&mut self, link: &Link, owner: &Owner) {
         if let Ok(Some(next)) = self.step(link, owner).await {
@@ -82,25 +82,25 @@ impl Namesakes {
                 let (own, mut taps) = (owner.tap_on(link), Vec::new());
                 for tap in all_taps(link).await? {
                     if tap != own
-                        && owner.is_namesake_of(&tap)
-                        && !(Fixtures { link, tap: &tap }).is_in_use().await?
+                        && owner.has_same_name_as(&tap)
+                        && !(BrokerObjects { link, tap: &tap }).is_in_use().await?
                     {
                         taps.push(tap);
                     }
                 }
                 Some(Self::Unread { taps, since: clock::now() })
             }
-            Self::Unread { taps, since } if clock::now() - *since > BENEFIT_OF_DOUBT => {
-                for fixtures in taps.iter().map(|tap| Fixtures { link, tap }) {
-                    if !fixtures.is_in_use().await? {
-                        fixtures.remove().await?;
+            Self::Unread { taps, since } if clock::now() - *since > UNREAD_GRACE => {
+                for broker_objects in taps.iter().map(|tap| BrokerObjects { link, tap }) {
+                    if !broker_objects.is_in_use().await? {
+                        broker_objects.remove().await?;
                         tracing::info!(
                             "removed the tap that agent {} left behind",
-                            fixtures.tap.owner()
+                            broker_objects.tap.owner()
                         );
                     }
                 }
-                Some(Self::Swept)
+                Some(Self::CleanupReport)
             }
             _ => None,
         })

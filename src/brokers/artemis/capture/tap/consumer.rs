@@ -11,7 +11,7 @@ use foldhash::HashSet;
 use tokio::sync::watch;
 
 use super::broker_objects::{CLOCK_OFFSET, MAX_MESSAGES};
-use super::markers::{LANES, Marks, Progress, Volume};
+use super::markers::{LANES, Markers, Progress, Volume};
 use crate::brokers::Copies;
 use crate::brokers::amqp10::{Client as AmqpClient, Delivery, Receiver};
 use crate::brokers::artemis::address_settings::AddressSettings;
@@ -21,7 +21,7 @@ use crate::brokers::artemis::core::session::Session;
 use crate::brokers::artemis::view::{CorrelationHeaders, Fields};
 use crate::model::ids::{hash, is_generated_name};
 use crate::model::observation::Presence;
-use crate::model::{Micros, NodeIndex, Observation, Sighting};
+use crate::model::{MessageEvent, Micros, NodeIndex, Observation};
 use crate::protocols::amqp10::message::{APPLICATION_PROPERTIES, Message as AmqpMessage};
 use crate::protocols::core::message::{self, Value};
 use crate::protocols::core::packet::{Outgoing, TemporaryQueue};
@@ -45,7 +45,7 @@ pub const HALF_RING: usize = RING_SIZES[1] as usize / 2;
 pub const LARGE_SUFFIX: &str = "-large";
 /// Of the queue that only counts AMQP copies, where the acceptor speaks no AMQP.
 pub const UNREAD_SUFFIX: &str = "-unread";
-const MARK: &str = "brokerscope_mark";
+const MARKER: &str = "brokerscope_mark";
 /// How many addresses a wildcard may have matched before it is renewed, where that leaks memory.
 pub const MAX_MATCHED: usize = 5_000;
 
@@ -83,7 +83,7 @@ pub struct Feed {
     address: String,
     core_lanes: [Consumer; 2],
     amqp_lanes: AmqpLanes,
-    marks: Marks,
+    markers: Markers,
     wanted: watch::Receiver<Micros>,
     decoding: Decoding,
 }
@@ -101,9 +101,10 @@ impl Feed {
         let name = |suffix: &str| format!("{address}.{}{suffix}", uuid::Uuid::new_v4());
         let names = || [name(""), name(LARGE_SUFFIX)];
         // Testing a property first also keeps the broker from miscounting AMQP copies.
-        let or_mark = |condition: String| format!("{MARK} IS NOT NULL OR {condition}");
-        let filters = ["IS NULL", "IS NOT NULL"]
-            .map(|test| or_mark(format!("_AMQ_LARGE_SIZE {test} AND {}", conversion.over_core())));
+        let or_marker = |condition: String| format!("{MARKER} IS NOT NULL OR {condition}");
+        let filters = ["IS NULL", "IS NOT NULL"].map(|test| {
+            or_marker(format!("_AMQ_LARGE_SIZE {test} AND {}", conversion.over_core()))
+        });
         let core_names = names();
         let subscribe = |size: usize| {
             let queue = queue(&address, &core_names[size], &filters[size], RING_SIZES[size]);
@@ -115,7 +116,7 @@ impl Feed {
         let amqp_lanes = if let Some([small, large]) = amqp {
             let amqp_names = names();
             let filters =
-                [format!("{rest} AND AMQSize > 0"), IS_LARGE_AMQP.to_owned()].map(or_mark);
+                [format!("{rest} AND AMQSize > 0"), IS_LARGE_AMQP.to_owned()].map(or_marker);
             let consume = async |client: AmqpClient, size: usize| {
                 let queue = queue(&address, &amqp_names[size], &filters[size], RING_SIZES[size]);
                 session.ask(Outgoing::CreateQueue(queue)).await?;
@@ -125,17 +126,17 @@ impl Feed {
             };
             AmqpLanes::Read(Box::new([consume(small, 0).await?, consume(large, 1).await?]))
         } else {
-            let (name, filter) = (name(UNREAD_SUFFIX), format!("{MARK} IS NULL AND {rest}"));
+            let (name, filter) = (name(UNREAD_SUFFIX), format!("{MARKER} IS NULL AND {rest}"));
             let consumer = session.subscribe(queue(&address, &name, &filter, 1), 0).await?;
             AmqpLanes::Counted { _consumer: Box::new(consumer) }
         };
         // A send that is waited for, so that a missing permission shows now.
-        session.ask(Outgoing::Send { message: &mark(&address, 0) }).await?;
+        session.ask(Outgoing::Send { message: &marker(&address, 0) }).await?;
         let small = (MAX_MESSAGES - 4 * HALF_RING) / 2;
         let limits = Volume { messages: [small, HALF_RING, small, HALF_RING], bytes: byte_limit };
-        let marks = Marks::new(limits, clock::now());
+        let markers = Markers::new(limits, clock::now());
         let (progress, (wanted_sender, wanted)) =
-            (watch::Sender::new(marks.progress()), watch::channel(Micros::MIN));
+            (watch::Sender::new(markers.progress()), watch::channel(Micros::MIN));
         let shared = Arc::new(Shared {
             session,
             progress,
@@ -143,16 +144,19 @@ impl Feed {
             matched: Mutex::default(),
             was_closed: AtomicBool::new(false),
         });
-        Ok(Self { shared, address, core_lanes, amqp_lanes, marks, wanted, decoding })
+        Ok(Self { shared, address, core_lanes, amqp_lanes, markers, wanted, decoding })
     }
 
-    async fn read(&mut self) -> core::Result<Vec<Sighting>> {
+    async fn read(&mut self) -> core::Result<Vec<MessageEvent>> {
         // Only now has the last batch been dealt with.
         self.shared
             .progress
-            .send_if_modified(|known| std::mem::replace(known, self.marks.progress()) != *known);
-        if let Some(number) = self.marks.next_due(*self.wanted.borrow_and_update(), clock::now()) {
-            drop(self.shared.session.ask(Outgoing::Send { message: &mark(&self.address, number) }));
+            .send_if_modified(|known| std::mem::replace(known, self.markers.progress()) != *known);
+        if let Some(number) = self.markers.next_due(*self.wanted.borrow_and_update(), clock::now())
+        {
+            drop(
+                self.shared.session.ask(Outgoing::Send { message: &marker(&self.address, number) }),
+            );
         }
         let [small, large] = &mut self.core_lanes;
         let first = tokio::select! {
@@ -170,28 +174,28 @@ impl Feed {
             lane.settle();
         }
         self.amqp_lanes.take_batch(&mut copies)?;
-        let sightings: Vec<_> = copies.into_iter().filter_map(|copy| self.accept(copy)).collect();
+        let events: Vec<_> = copies.into_iter().filter_map(|copy| self.accept(copy)).collect();
         // A loss is told at once, as its backlog no longer shows on the broker.
-        let unbroken_since = self.marks.progress().unbroken_since;
+        let unbroken_since = self.markers.progress().unbroken_since;
         self.shared.progress.send_if_modified(|known| {
             std::mem::replace(&mut known.unbroken_since, unbroken_since) != unbroken_since
         });
         let mut matched = lock(&self.shared.matched);
         let room = MAX_MATCHED.saturating_sub(matched.len());
-        matched.extend(sightings.iter().take(room).map(|it| hash(0, it.address.as_bytes())));
-        Ok(sightings)
+        matched.extend(events.iter().take(room).map(|it| hash(0, it.address.as_bytes())));
+        Ok(events)
     }
 
-    fn accept(&mut self, copy: Copied) -> Option<Sighting> {
+    fn accept(&mut self, copy: Copied) -> Option<MessageEvent> {
         match copy {
             Copied::Core(_, Received::Marker { .. }) => None,
             Copied::Core(lane, Received::Message(Arrival { message, at, size })) => {
                 let Ok(fields) = Fields::from_message(&message, &self.decoding.headers) else {
-                    self.marks.note_loss(clock::now());
+                    self.markers.note_loss(clock::now());
                     return None;
                 };
                 if fields.origin.address.is_none() {
-                    self.accept_mark(lane, &message.property(MARK).and_then(Value::text)?);
+                    self.accept_marker(lane, &message.property(MARKER).and_then(Value::text)?);
                     return None;
                 }
                 self.accept_copy(
@@ -206,9 +210,9 @@ impl Feed {
                 let fields = Fields::from_amqp(&message, &self.decoding.headers, delivery.at);
                 let lane = FIRST_AMQP_LANE + size;
                 if fields.origin.address.is_none() {
-                    match message.entry(APPLICATION_PROPERTIES, MARK).and_then(|it| it.text()) {
-                        Some(number) => self.accept_mark(lane, number),
-                        None => self.marks.note_loss(clock::now()),
+                    match message.entry(APPLICATION_PROPERTIES, MARKER).and_then(|it| it.text()) {
+                        Some(number) => self.accept_marker(lane, number),
+                        None => self.markers.note_loss(clock::now()),
                     }
                     return None;
                 }
@@ -221,11 +225,11 @@ impl Feed {
         }
     }
 
-    fn accept_mark(&mut self, lane: usize, number: &str) {
+    fn accept_marker(&mut self, lane: usize, number: &str) {
         let Ok(number) = number.parse() else { return };
-        self.marks.add_arrival(lane, number);
+        self.markers.add_arrival(lane, number);
         if matches!(self.amqp_lanes, AmqpLanes::Counted { .. }) {
-            (FIRST_AMQP_LANE..LANES).for_each(|lane| self.marks.add_arrival(lane, number));
+            (FIRST_AMQP_LANE..LANES).for_each(|lane| self.markers.add_arrival(lane, number));
         }
     }
 
@@ -235,11 +239,11 @@ impl Feed {
         mut fields: Fields,
         bytes: usize,
         at: Micros,
-    ) -> Option<Sighting> {
+    ) -> Option<MessageEvent> {
         let address = fields.origin.address.take()?;
-        self.marks.add_copy(lane, broker_memory(bytes), at);
+        self.markers.add_copy(lane, broker_memory(bytes), at);
         // What the broker moves to a dead-letter queue asks for no reply any more.
-        if self.decoding.settings.graveyard(&address).is_some() {
+        if self.decoding.settings.dlq_kind(&address).is_some() {
             return None;
         }
 
@@ -249,12 +253,11 @@ impl Feed {
         let routed_at = stamped
             .or(fields.ingress_at)
             .map(|millis| (self.decoding.node, Micros::millis(millis)));
-        let mut sighting =
-            fields.into_sighting(address, self.decoding.node_hash, at, Presence::Routed);
-        sighting.address_is_temporary = is_generated_name(&sighting.address);
-        sighting.sent.broker_clock = routed_at;
-        sighting.sent.earliest = Some(self.marks.progress().caught_up_to.min(at));
-        Some(sighting)
+        let mut event = fields.into_event(address, self.decoding.node_hash, at, Presence::Routed);
+        event.address_is_temporary = is_generated_name(&event.address);
+        event.sent.broker_clock = routed_at;
+        event.sent.earliest = Some(self.markers.progress().caught_up_to.min(at));
+        Some(event)
     }
 }
 
@@ -296,8 +299,8 @@ fn queue<'a>(
     TemporaryQueue { address, name, filter: Some(filter), is_multicast: true, ring_size }
 }
 
-fn mark(address: &str, number: u64) -> Vec<u8> {
-    message::encode_text(address, "", &[(MARK, &number.to_string())])
+fn marker(address: &str, number: u64) -> Vec<u8> {
+    message::encode_text(address, "", &[(MARKER, &number.to_string())])
 }
 
 /// No less than the broker charges for a copy: a buffer that may have doubled, its decoded

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::names::TapName;
 use crate::brokers::artemis::{OWN_PREFIX, selector};
-use crate::model::capture::tap::{Placement, TapPlan, matches_any};
+use crate::model::capture::tap::{InstalledTap, TapPlan, matches_any};
 use crate::model::glob::Glob;
 use crate::model::ids::{hash, is_generated_name};
 
@@ -32,8 +32,8 @@ pub fn arrange(
     tap: &TapName,
     plan: &TapPlan,
     abilities: Abilities,
-) -> (BTreeMap<String, Divert>, Placement) {
-    let (mut diverts, mut placement) = (Vec::new(), Placement::default());
+) -> (BTreeMap<String, Divert>, InstalledTap) {
+    let (mut diverts, mut placement) = (Vec::new(), InstalledTap::default());
     for pattern in plan.patterns.iter().take(MAX_PATTERNS).filter(|_| abilities.wildcards) {
         let Some(source) = wildcard_source(pattern) else { continue };
         // The broker tests each of these on every message, so only those that can apply are named.

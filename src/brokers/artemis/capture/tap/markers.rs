@@ -9,7 +9,7 @@ use crate::model::Micros;
 /// While copies flow, marks are at least this far apart.
 const SHORTEST_PAUSE: Micros = Micros::millis(50);
 /// After this a mark counts as discarded, and another is sent.
-pub const PATIENCE: Micros = Micros::seconds(5);
+pub const REQUEST_TIMEOUT: Micros = Micros::seconds(5);
 
 /// Small copies and large ones wait in separate queues, both for Core and for AMQP.
 pub const LANES: usize = 4;
@@ -22,7 +22,7 @@ pub struct Volume {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Mark {
+struct Marker {
     number: u64,
     sent_at: Micros,
     /// What had been received when it was sent.
@@ -38,20 +38,20 @@ pub struct Progress {
 }
 
 #[derive(Debug)]
-pub struct Marks {
+pub struct Markers {
     limits: Volume,
     received: Volume,
-    last_arrived: Mark,
+    last_arrived: Marker,
     /// With the lanes in which it has arrived.
-    pending: Option<(Mark, [bool; LANES])>,
+    pending: Option<(Marker, [bool; LANES])>,
     unbroken_since: Micros,
 }
 
-impl Marks {
+impl Markers {
     /// `now` is a time at which the queues were there, and empty.
     pub fn new(limits: Volume, now: Micros) -> Self {
         let received = Volume::default();
-        let last_arrived = Mark { number: 0, sent_at: now, volume: received };
+        let last_arrived = Marker { number: 0, sent_at: now, volume: received };
         Self { limits, received, last_arrived, pending: None, unbroken_since: now }
     }
 
@@ -65,18 +65,18 @@ impl Marks {
 
     /// The number of a mark to send now, if one is due. Someone waits for copies up to `wanted`.
     pub fn next_due(&mut self, wanted: Micros, now: Micros) -> Option<u64> {
-        let last = self.pending.map_or(self.last_arrived, |(mark, _)| mark);
+        let last = self.pending.map_or(self.last_arrived, |(marker, _)| marker);
         let is_due = if self.pending.is_some() {
-            now - last.sent_at > PATIENCE
+            now - last.sent_at > REQUEST_TIMEOUT
         } else {
             let is_flowing = self.received.messages != last.volume.messages;
             wanted > last.sent_at || (is_flowing && now - last.sent_at >= SHORTEST_PAUSE)
         };
-        let mark = Mark { number: last.number + 1, sent_at: now, volume: self.received };
+        let marker = Marker { number: last.number + 1, sent_at: now, volume: self.received };
         if is_due {
-            self.pending = Some((mark, [false; LANES]));
+            self.pending = Some((marker, [false; LANES]));
         }
-        is_due.then_some(mark.number)
+        is_due.then_some(marker.number)
     }
 
     pub fn add_copy(&mut self, lane: usize, bytes: usize, now: Micros) {
@@ -91,17 +91,18 @@ impl Marks {
     }
 
     pub fn add_arrival(&mut self, lane: usize, number: u64) {
-        let Some((mark, lanes)) = self.pending.as_mut().filter(|(mark, _)| mark.number == number)
+        let Some((marker, lanes)) =
+            self.pending.as_mut().filter(|(marker, _)| marker.number == number)
         else {
             return;
         };
         lanes[lane] = true;
         if *lanes == [true; LANES] {
-            let mark = *mark;
-            if mark.number > self.last_arrived.number + 1 {
-                self.note_loss(mark.sent_at);
+            let marker = *marker;
+            if marker.number > self.last_arrived.number + 1 {
+                self.note_loss(marker.sent_at);
             }
-            (self.last_arrived, self.pending) = (mark, None);
+            (self.last_arrived, self.pending) = (marker, None);
         }
     }
 }
@@ -117,25 +118,25 @@ mod tests {
 
     const LIMIT: usize = 8;
 
-    fn marks() -> Marks {
-        Marks::new(Volume { messages: [LIMIT; LANES], bytes: usize::MAX }, at(0))
+    fn markers() -> Markers {
+        Markers::new(Volume { messages: [LIMIT; LANES], bytes: usize::MAX }, at(0))
     }
 
     #[test]
     fn a_mark_counts_once_it_is_in_every_lane_and_one_that_never_comes_is_a_loss() {
-        let mut marks = marks();
-        assert_eq!(marks.next_due(at(0), at(900)), None);
-        assert_eq!(marks.next_due(at(990), at(1_000)), Some(1));
-        marks.add_arrival(0, 1);
-        assert_eq!(marks.progress().caught_up_to, at(0));
-        (1..LANES).for_each(|lane| marks.add_arrival(lane, 1));
-        assert_eq!(marks.progress(), Progress { caught_up_to: at(1_000), unbroken_since: at(0) });
+        let mut markers = markers();
+        assert_eq!(markers.next_due(at(0), at(900)), None);
+        assert_eq!(markers.next_due(at(990), at(1_000)), Some(1));
+        markers.add_arrival(0, 1);
+        assert_eq!(markers.progress().caught_up_to, at(0));
+        (1..LANES).for_each(|lane| markers.add_arrival(lane, 1));
+        assert_eq!(markers.progress(), Progress { caught_up_to: at(1_000), unbroken_since: at(0) });
 
-        let sent = [2_000, 3_000, 8_000].map(|now| marks.next_due(at(2_000), at(now)));
+        let sent = [2_000, 3_000, 8_000].map(|now| markers.next_due(at(2_000), at(now)));
         assert_eq!(sent, [Some(2), None, Some(3)]);
-        (0..LANES).for_each(|lane| marks.add_arrival(lane, 3));
+        (0..LANES).for_each(|lane| markers.add_arrival(lane, 3));
         assert_eq!(
-            marks.progress(),
+            markers.progress(),
             Progress { caught_up_to: at(8_000), unbroken_since: at(8_000) }
         );
     }
@@ -149,12 +150,12 @@ mod tests {
             steps in prop::collection::vec((0..16usize, 0..20usize), 1..80),
             drops_oldest: bool,
         ) {
-            let (mut marks, mut queue, mut losses) = (marks(), VecDeque::new(), Vec::new());
+            let (mut markers, mut queue, mut losses) = (markers(), VecDeque::new(), Vec::new());
             let capacity = if drops_oldest { 2 * LIMIT } else { LIMIT };
             for (now, (made, read)) in (1..).map(|step| at(step * 1_000)).zip(steps) {
-                let mark = marks.next_due(now, now);
-                mark.inspect(|number| (1..LANES).for_each(|lane| marks.add_arrival(lane, *number)));
-                for message in mark.map(Some).into_iter().chain(vec![None; made]) {
+                let marker = markers.next_due(now, now);
+                marker.inspect(|number| (1..LANES).for_each(|lane| markers.add_arrival(lane, *number)));
+                for message in marker.map(Some).into_iter().chain(vec![None; made]) {
                     queue.push_back(message);
                     if queue.len() > capacity {
                         let lost = if drops_oldest { queue.pop_front() } else { queue.pop_back() };
@@ -163,14 +164,14 @@ mod tests {
                 }
                 for message in queue.drain(..read.min(queue.len())) {
                     match message {
-                        Some(number) => marks.add_arrival(0, number),
-                        None => marks.add_copy(0, 0, now + Micros(2)),
+                        Some(number) => markers.add_arrival(0, number),
+                        None => markers.add_copy(0, 0, now + Micros(2)),
                     }
                 }
                 if drops_oldest && queue.len() >= LIMIT {
-                    marks.note_loss(now + Micros(2));
+                    markers.note_loss(now + Micros(2));
                 }
-                let Progress { caught_up_to, unbroken_since } = marks.progress();
+                let Progress { caught_up_to, unbroken_since } = markers.progress();
                 prop_assert!(!losses.iter().any(|lost| (unbroken_since..caught_up_to).contains(lost)));
             }
         }

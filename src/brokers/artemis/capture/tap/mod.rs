@@ -16,7 +16,7 @@ use async_trait::async_trait;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use self::broker_objects::Fixtures;
+use self::broker_objects::BrokerObjects;
 pub use self::broker_objects::ForeignDiverts;
 pub use self::cleanup::{leftovers, sweep};
 use self::consumer::{Decoding, Feed};
@@ -30,9 +30,9 @@ use crate::brokers::artemis::core::session::Session;
 use crate::brokers::artemis::view::CorrelationHeaders;
 use crate::brokers::artemis::{mirror, permissions};
 use crate::brokers::health::{HealthSlot, PartHealth};
-use crate::brokers::{Copies, Fault, Tap};
+use crate::brokers::{BrokerError, Copies, Tap};
 use crate::config::BrokerConfig;
-use crate::model::capture::tap::{Placement, TapPlan, UnreadTap};
+use crate::model::capture::tap::{InstalledTap, TapPlan, UnreadTap};
 use crate::model::explain::diagnostics::{Note, NoteKind};
 use crate::model::flow::Capture;
 use crate::model::text::printable;
@@ -56,7 +56,7 @@ struct State {
     clean_over: Option<u64>,
     /// Something of ours may be on the node.
     has_placed: bool,
-    namesakes: cleanup::Namesakes,
+    same_name_taps: cleanup::SameNameTaps,
 }
 
 pub struct Tapper {
@@ -75,7 +75,7 @@ pub struct Tapper {
     has_failed_conversion: AtomicBool,
     has_unread_copies: AtomicBool,
     /// With the connection that it was found over, and when.
-    mirror_fault: Mutex<Option<(u64, Micros, Fault)>>,
+    mirror_fault: Mutex<Option<(u64, Micros, BrokerError)>>,
 }
 
 impl Tapper {
@@ -122,51 +122,51 @@ impl Tapper {
         self.wants_temporary.unwrap_or(link.is_at_least(LEAK_FIXED))
     }
 
-    fn fault(&self, error: &CoreError) -> Fault {
+    fn error(&self, error: &CoreError) -> BrokerError {
         self.connection.management_fault(error, "manage the tap")
     }
 
     /// Places and removes a tap with no divert, which no application can notice.
-    pub async fn rehearse(&self, link: &Link) -> Result<(), Fault> {
+    pub async fn try_install(&self, link: &Link) -> Result<(), BrokerError> {
         let tap = &Owner::new("doctor", uuid::Uuid::new_v4().as_u64_pair().1).tap_on(link);
-        let fixtures = Fixtures { link, tap };
-        let opened = self.open(&fixtures).await;
+        let broker_objects = BrokerObjects { link, tap };
+        let opened = self.open(&broker_objects).await;
         if let Ok((open, _feed)) = &opened {
             open.close().await;
         }
-        let removed = fixtures.remove().await.map_err(|error| self.fault(&error));
+        let removed = broker_objects.remove().await.map_err(|error| self.error(&error));
         opened.and(removed).map(drop)
     }
 
     /// Everything but the diverts.
-    async fn open(&self, fixtures: &Fixtures<'_>) -> Result<(Open, Feed), Fault> {
-        let (link, connection) = (fixtures.link, &self.connection);
+    async fn open(&self, broker_objects: &BrokerObjects<'_>) -> Result<(Open, Feed), BrokerError> {
+        let (link, connection) = (broker_objects.link, &self.connection);
         if !link.is_at_least(OLDEST) {
-            return Err(Fault::setup(format!(
+            return Err(BrokerError::setup(format!(
                 "{} is Artemis {}, and a tap needs 2.32 or later; upgrade it, or keep to sampling",
                 connection.endpoint, link.version
             )));
         }
-        if let Some((number, at, fault)) = &*lock(&self.mirror_fault)
+        if let Some((number, at, failure)) = &*lock(&self.mirror_fault)
             && *number == link.number
             && clock::now() - *at < MIRROR_MEMORY
         {
-            return Err(fault.clone());
+            return Err(failure.clone());
         }
         let written = async {
             let byte_limit =
                 broker_objects::byte_limit(link.attribute("broker", "globalMaxSize").await?);
-            fixtures.write_settings(byte_limit).await?;
+            broker_objects.write_settings(byte_limit).await?;
             Ok((byte_limit, link.attribute("broker", "wildcardRoutingEnabled").await?))
         };
-        let (byte_limit, wildcards) = written.await.map_err(|error| self.fault(&error))?;
-        self.verify_settings(fixtures, byte_limit).await?;
-        fixtures.add_address().await.map_err(|error| self.fault(&error))?;
-        self.refuse_mirrors(fixtures).await?;
+        let (byte_limit, wildcards) = written.await.map_err(|error| self.error(&error))?;
+        self.verify_settings(broker_objects, byte_limit).await?;
+        broker_objects.add_address().await.map_err(|error| self.error(&error))?;
+        self.refuse_mirrors(broker_objects).await?;
 
         let open_amqp = || connection.open_amqp(consumer::BATCH_PAUSE);
         let amqp = match open_amqp().await {
-            Err(fault) if fault.needs_a_person => None,
+            Err(failure) if failure.needs_a_person => None,
             first => Some([first?, open_amqp().await?]),
         };
         let conversion = match &amqp {
@@ -185,12 +185,12 @@ impl Tapper {
         };
         let subscribed = async {
             let session = Session::open(&client, &connection.login.current(), false).await?;
-            let address = fixtures.tap.address();
+            let address = broker_objects.tap.address();
             Feed::open(session, amqp, conversion, address, byte_limit as usize, decoding).await
         };
         let feed = subscribed.await.map_err(|error| {
             client.fail(CoreError::Closed);
-            connection.fault(&error, "read its tap", &permissions::TAP.in_words())
+            connection.error(&error, "read its tap", &permissions::TAP.in_words())
         })?;
         let abilities =
             Abilities { wildcards, temporary: wildcards && self.copies_temporary(link) };
@@ -198,31 +198,36 @@ impl Tapper {
     }
 
     /// A mirror would hold every copy with its body in a queue that our limits do not cover.
-    async fn refuse_mirrors(&self, fixtures: &Fixtures<'_>) -> Result<(), Fault> {
-        let mirrors = mirror::taking(fixtures.link, &fixtures.tap.address()).await;
+    async fn refuse_mirrors(&self, broker_objects: &BrokerObjects<'_>) -> Result<(), BrokerError> {
+        let mirrors = mirror::taking(broker_objects.link, &broker_objects.tap.address()).await;
         let mirrors = mirrors.map_err(|error| {
-            self.connection.fault(&error, "read its tap", &permissions::TAP.in_words())
+            self.connection.error(&error, "read its tap", &permissions::TAP.in_words())
         })?;
         let Some(name) = mirrors.first() else { return Ok(()) };
-        let fault = Fault::setup(format!(
+        let failure = BrokerError::setup(format!(
             "{} is not tapped, as its mirror {} would carry every copy to the other broker; add {} to its \
              <mirror> in broker.xml, or upgrade to 2.54",
             self.connection.endpoint,
             printable(name),
             mirror::ADDRESS_FILTER
         ));
-        *lock(&self.mirror_fault) = Some((fixtures.link.number, clock::now(), fault.clone()));
-        Err(fault)
+        *lock(&self.mirror_fault) =
+            Some((broker_objects.link.number, clock::now(), failure.clone()));
+        Err(failure)
     }
 
-    async fn verify_settings(&self, fixtures: &Fixtures<'_>, byte_limit: i64) -> Result<(), Fault> {
-        let differing = fixtures.differing_setting(byte_limit).await;
-        differing.map_err(|error| self.fault(&error))?.map_or(Ok(()), |setting| {
-            Err(Fault::setup(format!(
+    async fn verify_settings(
+        &self,
+        broker_objects: &BrokerObjects<'_>,
+        byte_limit: i64,
+    ) -> Result<(), BrokerError> {
+        let differing = broker_objects.differing_setting(byte_limit).await;
+        differing.map_err(|error| self.error(&error))?.map_or(Ok(()), |setting| {
+            Err(BrokerError::setup(format!(
                 "{} is not tapped, as that could harm producers: on {}, {}; remove the address setting \
                  that overrides ours, and keep the broker's default wildcard characters",
                 self.connection.endpoint,
-                fixtures.tap.address(),
+                broker_objects.tap.address(),
                 printable(&setting)
             )))
         })
@@ -230,120 +235,124 @@ impl Tapper {
 
     async fn reconcile(
         &self,
-        fixtures: &Fixtures<'_>,
+        broker_objects: &BrokerObjects<'_>,
         plan: &TapPlan,
         state: &mut State,
-    ) -> Result<Placement, Fault> {
-        if let Some(dead) = state.open.take_if(|open| !open.is_alive_on(fixtures.link)) {
+    ) -> Result<InstalledTap, BrokerError> {
+        if let Some(dead) = state.open.take_if(|open| !open.is_alive_on(broker_objects.link)) {
             self.has_failed_conversion.fetch_or(dead.was_closed(), Ordering::Relaxed);
             dead.close().await;
         }
         let open = match &mut state.open {
             Some(open) => {
-                self.verify_settings(fixtures, open.byte_limit).await?;
+                self.verify_settings(broker_objects, open.byte_limit).await?;
                 open
             }
             None => {
                 (state.clean_over, state.has_placed) = (None, true);
-                let (open, feed) = self.open(fixtures).await?;
+                let (open, feed) = self.open(broker_objects).await?;
                 *lock(&self.new_feed.0) = Some(feed);
                 self.new_feed.1.notify_one();
                 state.open.insert(open)
             }
         };
-        open.carry_out(fixtures, plan).await.map_err(|error| self.fault(&error))
+        open.carry_out(broker_objects, plan).await.map_err(|error| self.error(&error))
     }
 
-    async fn clear(&self, fixtures: &Fixtures<'_>, state: &mut State) -> core::Result<()> {
+    async fn clear(
+        &self,
+        broker_objects: &BrokerObjects<'_>,
+        state: &mut State,
+    ) -> core::Result<()> {
         if state.has_placed
-            || broker_objects::all_taps(fixtures.link).await?.contains(fixtures.tap)
-            || fixtures.has_settings().await?
+            || broker_objects::all_taps(broker_objects.link).await?.contains(broker_objects.tap)
+            || broker_objects.has_settings().await?
         {
             state.has_placed = true;
-            fixtures.remove_diverts().await?;
+            broker_objects.remove_diverts().await?;
             if let Some(open) = state.open.take() {
                 open.close().await;
             }
-            fixtures.remove().await?;
+            broker_objects.remove().await?;
         }
-        (state.clean_over, state.has_placed) = (Some(fixtures.link.number), false);
+        (state.clean_over, state.has_placed) = (Some(broker_objects.link.number), false);
         Ok(())
     }
 
     /// Removes the tap if this run has placed one, and says so if it cannot.
     pub async fn close(&self) {
-        const PATIENCE: Duration = Duration::from_secs(60);
+        const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
         if !self.state.lock().await.has_placed {
             return;
         }
-        let removed = timeout(PATIENCE, self.remove()).await;
-        if let Err(fault) = removed.unwrap_or(Err(Fault::outage("it took too long"))) {
+        let removed = timeout(REQUEST_TIMEOUT, self.remove()).await;
+        if let Err(failure) = removed.unwrap_or(Err(BrokerError::outage("it took too long"))) {
             tracing::warn!(
-                "the tap on {} was not removed ({fault}). It is harmless; the next start or `brokerscope cleanup` removes it",
+                "the tap on {} was not removed ({failure}). It is harmless; the next start or `brokerscope cleanup` removes it",
                 self.connection.endpoint
             );
         }
     }
 
-    async fn wait_for_copies(&self) -> Result<(), Fault> {
+    async fn wait_for_copies(&self) -> Result<(), BrokerError> {
         let state = self.state.lock().await;
         match state.open.as_ref().ok_or_else(not_placed)?.catch_up().await {
             Ok(true) => Ok(()),
-            Ok(false) => Err(Fault::outage(format!(
+            Ok(false) => Err(BrokerError::outage(format!(
                 "the tap on {} has fallen behind, and the broker sheds copies; give brokerscope \
                  more CPU or a faster disk, or tap fewer routes",
                 self.connection.endpoint
             ))),
             Err(error) => {
-                Err(self.connection.fault(&error, "read its tap", &permissions::TAP.in_words()))
+                Err(self.connection.error(&error, "read its tap", &permissions::TAP.in_words()))
             }
         }
     }
 
-    async fn look_for_losses(&self) -> Result<Micros, Fault> {
+    async fn look_for_losses(&self) -> Result<Micros, BrokerError> {
         let (link, mut state) = (self.connection.link()?, self.state.lock().await);
-        let fixtures = Fixtures { link: &link, tap: &self.owner.tap_on(&link) };
+        let broker_objects = BrokerObjects { link: &link, tap: &self.owner.tap_on(&link) };
         let open = state.open.as_mut().ok_or_else(not_placed)?;
-        let losses = open.losses(&fixtures).await;
+        let losses = open.losses(&broker_objects).await;
         self.has_unread_copies.store(open.has_unread(), Ordering::Relaxed);
         self.checked_over.store(link.number, Ordering::Relaxed);
         let endpoint = &self.connection.endpoint;
-        match losses.map_err(|error| self.fault(&error))? {
+        match losses.map_err(|error| self.error(&error))? {
             Losses::NoneSince(since) => Ok(since),
-            Losses::MemoryFull => Err(Fault::outage(format!(
+            Losses::MemoryFull => Err(BrokerError::outage(format!(
                 "{endpoint} is near its global-max-size, where it drops a tap's copies; drain its queues, or raise that"
             ))),
-            Losses::OnAnotherNode => Err(Fault::outage(format!(
+            Losses::OnAnotherNode => Err(BrokerError::outage(format!(
                 "the tap's queues are not on {endpoint}; if that is a load balancer, list each node in `urls`"
             ))),
         }
     }
 }
 
-fn not_placed() -> Fault {
-    Fault::outage("the tap is not in place")
+fn not_placed() -> BrokerError {
+    BrokerError::outage("the tap is not in place")
 }
 
 #[async_trait]
 impl Tap for Tapper {
-    async fn place(&self, plan: &TapPlan) -> Result<Placement, Fault> {
+    async fn place(&self, plan: &TapPlan) -> Result<InstalledTap, BrokerError> {
         if self.health().is_none_or(|health| health == PartHealth::Starting) {
             self.health.set(PartHealth::Starting);
         }
         // It may be another name for a node that is tapped already.
         if let PartHealth::Standby(why) = self.connection.health.get() {
-            return Err(Fault::outage(why));
+            return Err(BrokerError::outage(why));
         }
         let (link, mut state) = (self.connection.link()?, self.state.lock().await);
-        let fixtures = Fixtures { link: &link, tap: &self.owner.tap_on(&link) };
-        state.namesakes.sweep(&link, &self.owner).await;
-        let placed = self.reconcile(&fixtures, plan, &mut state).await;
-        if let Err(fault) = &placed {
-            if fault.needs_a_person {
+        let broker_objects = BrokerObjects { link: &link, tap: &self.owner.tap_on(&link) };
+        state.same_name_taps.sweep(&link, &self.owner).await;
+        let placed = self.reconcile(&broker_objects, plan, &mut state).await;
+        if let Err(failure) = &placed {
+            if failure.needs_a_person {
                 // What this fails to remove is tried again by the next call, or at the end.
-                let _ = self.clear(&fixtures, &mut state).await;
+                let _ = self.clear(&broker_objects, &mut state).await;
             }
-            self.health.set(PartHealth::Failing(fault.clone()));
+            self.health.set(PartHealth::Failing(failure.clone()));
         }
         placed
     }
@@ -357,17 +366,21 @@ impl Tap for Tapper {
         )
     }
 
-    async fn remove(&self) -> Result<(), Fault> {
+    async fn remove(&self) -> Result<(), BrokerError> {
         let (link, mut state) = (self.connection.link()?, self.state.lock().await);
         if state.clean_over != Some(link.number) {
-            let fixtures = Fixtures { link: &link, tap: &self.owner.tap_on(&link) };
-            if let Err(error) = self.clear(&fixtures, &mut state).await {
-                let fault = self.connection.management_fault(&error, "remove the tap");
-                return if state.has_placed { self.health.record(Err(fault)) } else { Err(fault) };
+            let broker_objects = BrokerObjects { link: &link, tap: &self.owner.tap_on(&link) };
+            if let Err(error) = self.clear(&broker_objects, &mut state).await {
+                let failure = self.connection.management_fault(&error, "remove the tap");
+                return if state.has_placed {
+                    self.health.record(Err(failure))
+                } else {
+                    Err(failure)
+                };
             }
         }
         self.health.set(PartHealth::Standby(String::new()));
-        state.namesakes.sweep(&link, &self.owner).await;
+        state.same_name_taps.sweep(&link, &self.owner).await;
         Ok(())
     }
 
@@ -380,15 +393,15 @@ impl Tap for Tapper {
         }
     }
 
-    async fn catch_up(&self) -> Result<(), Fault> {
-        self.wait_for_copies().await.or_else(|fault| self.health.record(Err(fault)))
+    async fn catch_up(&self) -> Result<(), BrokerError> {
+        self.wait_for_copies().await.or_else(|failure| self.health.record(Err(failure)))
     }
 
-    async fn unbroken_since(&self) -> Result<Micros, Fault> {
+    async fn unbroken_since(&self) -> Result<Micros, BrokerError> {
         self.health.record(self.look_for_losses().await)
     }
 
-    async fn unread_taps(&self) -> Result<Vec<UnreadTap>, Fault> {
+    async fn unread_taps(&self) -> Result<Vec<UnreadTap>, BrokerError> {
         let link = self.connection.link()?;
         let unread = cleanup::unread(&link, &self.owner).await;
         unread.map_err(|error| self.connection.management_fault(&error, "list the taps"))

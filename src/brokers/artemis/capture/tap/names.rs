@@ -26,7 +26,7 @@ impl Owner {
         TapName(format!("{PREFIX}{}.{}", self.0, word(&link.node_id)))
     }
 
-    pub fn is_namesake_of(&self, tap: &TapName) -> bool {
+    pub fn has_same_name_as(&self, tap: &TapName) -> bool {
         let name = |owner: &str| owner.rsplit_once('-').map(|(name, _)| name.to_owned());
         name(&self.0) == name(tap.owner())
     }
@@ -79,8 +79,8 @@ mod tests {
         let tap = TapName::of(&format!("{PREFIX}{}.node.copies", owner.0)).unwrap();
         assert_eq!(tap.settings_match(), "brokerscope.tap.pod---1-00000abc.node.*");
         assert!(
-            Owner::new("pod.#-1", 1).is_namesake_of(&tap)
-                && !Owner::new("pod", 0xabc).is_namesake_of(&tap)
+            Owner::new("pod.#-1", 1).has_same_name_as(&tap)
+                && !Owner::new("pod", 0xabc).has_same_name_as(&tap)
         );
         for foreign in [
             "orders",

@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::broker_objects::{Fixtures, ForeignDiverts};
+use super::broker_objects::{BrokerObjects, ForeignDiverts};
 use super::consumer::{self, Feed, HALF_RING, LARGE_SUFFIX, UNREAD_SUFFIX};
 use super::diverts::{self, Abilities, Divert};
 use super::{LEAK_FIXED, markers};
 use crate::brokers::artemis::connection::Link;
 use crate::brokers::artemis::listing;
 use crate::model::Micros;
-use crate::model::capture::tap::{Placement, TapPlan, matches_any};
+use crate::model::capture::tap::{InstalledTap, TapPlan, matches_any};
 use crate::protocols::core::packet::Outgoing;
 use crate::protocols::core::{self, CoreError};
 use crate::{clock, lock};
@@ -80,11 +80,11 @@ impl Open {
 
     pub async fn carry_out(
         &mut self,
-        fixtures: &Fixtures<'_>,
+        broker_objects: &BrokerObjects<'_>,
         plan: &TapPlan,
-    ) -> core::Result<Placement> {
-        let (wanted, mut placement) = diverts::arrange(fixtures.tap, plan, self.abilities);
-        self.set_diverts(fixtures, &wanted).await?;
+    ) -> core::Result<InstalledTap> {
+        let (wanted, mut placement) = diverts::arrange(broker_objects.tap, plan, self.abilities);
+        self.set_diverts(broker_objects, &wanted).await?;
         placement.bypassed = self.foreign.exclusive().map(|(_, source)| source.clone()).collect();
         placement.temporary &= !matches_any(&placement.bypassed, TEMPORARY_NAME);
         Ok(placement)
@@ -92,19 +92,19 @@ impl Open {
 
     async fn set_diverts(
         &mut self,
-        fixtures: &Fixtures<'_>,
+        broker_objects: &BrokerObjects<'_>,
         wanted: &BTreeMap<String, Divert>,
     ) -> core::Result<()> {
-        let (mut own, foreign) = fixtures.diverts().await?;
-        self.foreign.update(fixtures.link, foreign).await?;
+        let (mut own, foreign) = broker_objects.diverts().await?;
+        self.foreign.update(broker_objects.link, foreign).await?;
         let is_old = self.abilities.temporary && clock::now() - self.renewed_at > RENEWAL_PERIOD;
         let is_crowded = lock(&self.feed.matched).len() >= consumer::MAX_MATCHED;
-        let renews = (is_old || is_crowded) && !fixtures.link.is_at_least(LEAK_FIXED);
+        let renews = (is_old || is_crowded) && !broker_objects.link.is_at_least(LEAK_FIXED);
         if renews {
             // A replacement that is made first would inherit what has leaked.
             for (name, _) in wanted.iter().filter(|(_, divert)| divert.is_wildcard()) {
                 if own.remove(name) {
-                    fixtures.remove_divert(name).await?;
+                    broker_objects.remove_divert(name).await?;
                 }
             }
             lock(&self.feed.matched).clear();
@@ -113,18 +113,18 @@ impl Open {
         let missing: Vec<_> = wanted.iter().filter(|(name, _)| !own.contains(*name)).collect();
         let was_interrupted = missing.iter().any(|(name, _)| self.placed.contains(*name));
         for (name, divert) in &missing {
-            fixtures.add_divert(name, divert).await?;
+            broker_objects.add_divert(name, divert).await?;
         }
         if was_interrupted {
             self.broken_at = clock::now();
         }
         let surplus: Vec<_> = own.iter().filter(|name| !wanted.contains_key(*name)).collect();
         for name in &surplus {
-            fixtures.remove_divert(name).await?;
+            broker_objects.remove_divert(name).await?;
         }
         self.placed = wanted.keys().cloned().collect();
         let has_changed = !missing.is_empty() || !surplus.is_empty();
-        if has_changed && fixtures.diverts().await?.0 != self.placed {
+        if has_changed && broker_objects.diverts().await?.0 != self.placed {
             return Err(CoreError::Management(
                 "the broker's diverts are not those that were just made".into(),
             ));
@@ -138,14 +138,15 @@ impl Open {
         self.feed.wanted.send_replace(asked_at);
         let caught_up = async { progress.wait_for(|it| it.caught_up_to >= asked_at).await.is_ok() };
         tokio::select! {
-        outcome = timeout(markers::PATIENCE.as_duration(), caught_up) => Ok(outcome == Ok(true)),
+        outcome = timeout(markers::REQUEST_TIMEOUT.as_duration(), caught_up) => Ok(outcome == Ok(true)),
         error = self.feed.session.client().failed() => Err(error),
         }
     }
 
-    pub async fn losses(&mut self, fixtures: &Fixtures<'_>) -> core::Result<Losses> {
-        let queues = listing::queues_on(fixtures.link, &fixtures.tap.address()).await?;
-        let used: u32 = fixtures.link.attribute("broker", "addressMemoryUsagePercentage").await?;
+    pub async fn losses(&mut self, broker_objects: &BrokerObjects<'_>) -> core::Result<Losses> {
+        let queues = listing::queues_on(broker_objects.link, &broker_objects.tap.address()).await?;
+        let used: u32 =
+            broker_objects.link.attribute("broker", "addressMemoryUsagePercentage").await?;
         let expired = queues.iter().fold(0u64, |sum, (_, queue)| sum.saturating_add(queue.expired));
         let has_expired = std::mem::replace(&mut self.expired, expired) != expired;
         let is_ring_filling = queues

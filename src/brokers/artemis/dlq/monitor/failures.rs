@@ -9,7 +9,7 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::Sent;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::artemis::dlq::filters::ORIGINAL_ID;
 use crate::brokers::artemis::dlq::node::{self, NodeClient};
 use crate::brokers::artemis::dlq::routes::bridged_node;
@@ -78,7 +78,7 @@ impl NodeDeaths {
     }
 
     /// Reads the counters of the queues that are new to the replay.
-    pub async fn start(&mut self, targets: &HashMap<Name, Sent>) -> Result<(), Fault> {
+    pub async fn start(&mut self, targets: &HashMap<Name, Sent>) -> Result<(), BrokerError> {
         for name in targets.keys() {
             self.queues.entry(name.clone()).or_default();
         }
@@ -95,10 +95,10 @@ impl NodeDeaths {
         Ok(())
     }
 
-    async fn rows(&mut self, names: &[Name]) -> Result<Vec<QueueRow>, Fault> {
+    async fn rows(&mut self, names: &[Name]) -> Result<Vec<QueueRow>, BrokerError> {
         if names.len() > 1 && self.has_few_queues {
             let listed = listing::few_queues(&*self.node.connection.control()?, FEW_QUEUES).await;
-            let listed = listed.map_err(|error| self.node.fault(&error, "list queues"))?;
+            let listed = listed.map_err(|error| self.node.error(&error, "list queues"))?;
             self.has_few_queues = listed.is_some();
             if let Some(all) = listed {
                 return Ok(all.into_iter().filter(|it| names.contains(&it.name)).collect());
@@ -115,7 +115,7 @@ impl NodeDeaths {
         &mut self,
         source: &str,
         targets: &HashMap<Name, Sent>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), BrokerError> {
         let names: Vec<Name> = self.queues.keys().cloned().collect();
         // What each dead-letter or expiry address holds, read once.
         let mut listed = HashMap::<String, Vec<QueueRow>>::default();
@@ -168,7 +168,7 @@ impl NodeDeaths {
         queue: &QueueRow,
         source: &str,
         targets: &HashMap<Name, Sent>,
-    ) -> Result<bool, Fault> {
+    ) -> Result<bool, BrokerError> {
         if *queue.name != *source && !self.node.may_read_often(queue).await? {
             return Ok(false);
         }
@@ -183,7 +183,7 @@ impl NodeDeaths {
                 ControlFlow::Continue(())
             };
             match self.node.scanner.summaries(&queue.name, Some(&filter), &mut visit).await {
-                Err(fault) if fault.needs_a_person => return Ok(false),
+                Err(error) if error.needs_a_person => return Ok(false),
                 scanned => scanned?,
             };
             self.read_at_added.insert(queue.name.clone(), counters.added);
@@ -210,7 +210,7 @@ fn replayed_to<'a>(
 pub fn total(
     nodes: &[NodeDeaths],
     targets: &HashMap<Name, Sent>,
-) -> Result<Vec<(Name, u64)>, Fault> {
+) -> Result<Vec<(Name, u64)>, BrokerError> {
     let mut totals = Vec::new();
     for (name, sent) in targets {
         let watched = || nodes.iter().filter_map(|node| node.queues.get(name));
@@ -223,7 +223,7 @@ pub fn total(
         let untraced: u64 = watched().filter(|queue| queue.sent > 0).map(|it| it.untraced).sum();
         let count = sent.ids.len() as u64;
         if has_failed_trial(untraced.min(count), count) && !has_failed_trial(died, count) {
-            return Err(Fault::outage(format!(
+            return Err(BrokerError::outage(format!(
                 "{} of {name} died during the replay, and no dead-letter queue shows whether they are the replay's; check the consumer, then resume the job",
                 counted(untraced, "message")
             )));

@@ -16,7 +16,7 @@ use self::failures::NodeDeaths;
 use self::waiting::Copies;
 use super::ArtemisDlq;
 use super::routes::Route;
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::repair::ReplayMonitor;
 use crate::model::Name;
 use crate::model::repair::{Action, Consumption, Item};
@@ -75,7 +75,7 @@ impl Monitor {
         target: &str,
         copies: &Copies<'_>,
         sent: u64,
-    ) -> Result<bool, Fault> {
+    ) -> Result<bool, BrokerError> {
         for (index, watched) in self.nodes.iter().enumerate() {
             let node = &watched.node;
             let is_left = async {
@@ -102,7 +102,7 @@ impl Monitor {
 
 #[async_trait]
 impl ReplayMonitor for Monitor {
-    async fn expect(&mut self, items: &[Item]) -> Result<(), Fault> {
+    async fn expect(&mut self, items: &[Item]) -> Result<(), BrokerError> {
         let own_name = self.dlq.node().connection.endpoint.to_string();
         let mut by_target = HashMap::<&Name, Vec<&Item>>::default();
         for item in items.iter().filter(|item| *item.node == own_name) {
@@ -134,16 +134,16 @@ impl ReplayMonitor for Monitor {
             }
         }
         for node in &mut self.nodes {
-            if let Err(fault) = node.start(&self.targets).await
+            if let Err(error) = node.start(&self.targets).await
                 && node.is_in_use()
             {
-                return Err(fault);
+                return Err(error);
             }
         }
         Ok(())
     }
 
-    async fn consumption(&mut self, target: &str, sent: u64) -> Result<Consumption, Fault> {
+    async fn consumption(&mut self, target: &str, sent: u64) -> Result<Consumption, BrokerError> {
         let Some(known) = self.targets.get(target) else { return Ok(Consumption::Consumed) };
         if let Some(node_id) = &known.unlisted_node {
             return Ok(Consumption::Unknown(format!(
@@ -165,12 +165,12 @@ impl ReplayMonitor for Monitor {
         Ok(Consumption::Waiting)
     }
 
-    async fn count_deaths(&mut self) -> Result<Vec<(Name, u64)>, Fault> {
+    async fn count_deaths(&mut self) -> Result<Vec<(Name, u64)>, BrokerError> {
         for node in &mut self.nodes {
-            if let Err(fault) = node.update(&self.source, &self.targets).await
+            if let Err(error) = node.update(&self.source, &self.targets).await
                 && node.is_in_use()
             {
-                return Err(fault);
+                return Err(error);
             }
         }
         failures::total(&self.nodes, &self.targets)

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use serde_json::json;
 
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::artemis::dlq::filters;
 use crate::brokers::artemis::dlq::node::{MAX_LISTED, NodeClient};
 use crate::brokers::artemis::listing::QueueRow;
@@ -29,7 +29,7 @@ impl<'a> Copies<'a> {
     }
 
     /// A queue that must not be read is taken to hold them until it is empty.
-    pub async fn are_in(&self, node: &NodeClient, queue: &QueueRow) -> Result<bool, Fault> {
+    pub async fn are_in(&self, node: &NodeClient, queue: &QueueRow) -> Result<bool, BrokerError> {
         if !node.may_read_often(queue).await? || queue.counters().scheduled > MAX_LISTED {
             return Ok(true);
         }
@@ -51,23 +51,23 @@ impl<'a> Copies<'a> {
         })
     }
 
-    async fn are_in_delivery(&self, node: &NodeClient, queue: &str) -> Result<bool, Fault> {
+    async fn are_in_delivery(&self, node: &NodeClient, queue: &str) -> Result<bool, BrokerError> {
         const COUNT: &str = "countDeliveringMessages(java.lang.String)";
         let control = node.connection.control()?;
         let count =
             control.operation(&format!("queue.{queue}"), COUNT, &[json!(self.filter)]).await;
-        let count: u64 = count.map_err(|error| node.fault(&error, "count messages in delivery"))?;
+        let count: u64 = count.map_err(|error| node.error(&error, "count messages in delivery"))?;
         Ok(count > 0)
     }
 
-    async fn are_ready(&self, node: &NodeClient, queue: &str) -> Result<bool, Fault> {
+    async fn are_ready(&self, node: &NodeClient, queue: &str) -> Result<bool, BrokerError> {
         let mut is_found = false;
         let mut visit = |_| {
             is_found = true;
             ControlFlow::Break(())
         };
         match node.scanner.summaries(queue, Some(&self.filter), &mut visit).await {
-            Err(fault) if fault.needs_a_person => Ok(true),
+            Err(error) if error.needs_a_person => Ok(true),
             scanned => scanned.map(|_| is_found),
         }
     }

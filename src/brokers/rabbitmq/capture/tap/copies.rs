@@ -6,10 +6,10 @@ use async_trait::async_trait;
 use tokio::sync::{mpsc, watch};
 
 use super::OwnReads;
-use super::records::Surroundings;
+use super::records::QueueContext;
 use crate::brokers::Copies;
 use crate::brokers::rabbitmq::capture::feed::Entry;
-use crate::brokers::rabbitmq::stats::Surveyor;
+use crate::brokers::rabbitmq::stats::StatsReader;
 use crate::lock;
 use crate::model::{Micros, Name, Observation};
 
@@ -50,13 +50,13 @@ impl Copies for Records {
 
 /// What the decoder needs to know of the rest of the adapter.
 pub struct Adapter {
-    pub topology: Arc<Surveyor>,
+    pub topology: Arc<StatsReader>,
     pub own_reads: Arc<OwnReads>,
 }
 
-impl Surroundings for Adapter {
+impl QueueContext for Adapter {
     fn count_publish(&mut self, queue: &Name, at: Micros) {
-        lock(&self.topology.ledger).add_traced(queue, at);
+        lock(&self.topology.monotonic_totals).add_traced(queue, at);
     }
 
     fn is_dead_letter_queue(&self, queue: &str) -> bool {

@@ -25,10 +25,10 @@ use super::feed::{Entry, Feed, Source};
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::rabbitmq::connection::Connection;
 use crate::brokers::rabbitmq::session::TAP;
-use crate::brokers::rabbitmq::stats::Surveyor;
-use crate::brokers::{Copies, Fault, Tap};
+use crate::brokers::rabbitmq::stats::StatsReader;
+use crate::brokers::{BrokerError, Copies, Tap};
 use crate::config::BrokerConfig;
-use crate::model::capture::tap::{Placement, TapPlan, UnreadTap};
+use crate::model::capture::tap::{InstalledTap, TapPlan, UnreadTap};
 use crate::model::explain::diagnostics::{Note, NoteKind};
 use crate::model::flow::Capture;
 use crate::model::route::CorrelationHeaders;
@@ -84,7 +84,7 @@ pub struct Firehose {
     pub switch: Switch,
     pub own_reads: Arc<OwnReads>,
     connection: Arc<Connection>,
-    topology: Arc<Surveyor>,
+    topology: Arc<StatsReader>,
     custom: CorrelationHeaders,
     health: HealthSlot,
     state: tokio::sync::Mutex<State>,
@@ -98,7 +98,7 @@ const IDLE: PartHealth = PartHealth::Standby(String::new());
 impl Firehose {
     pub fn new(
         connection: Arc<Connection>,
-        topology: Arc<Surveyor>,
+        topology: Arc<StatsReader>,
         config: &BrokerConfig,
         health: HealthSlot,
     ) -> Self {
@@ -127,7 +127,9 @@ impl Firehose {
     }
 
     /// Reads the firehose, whether or not anything is traced into it.
-    pub async fn open_feed(&self) -> Result<(Feed, mpsc::Receiver<Entry<Observation>>), Fault> {
+    pub async fn open_feed(
+        &self,
+    ) -> Result<(Feed, mpsc::Receiver<Entry<Observation>>), BrokerError> {
         let traces_direct_replies = self.topology.management.facts().await?.is_at_least([4, 2]);
         let session = self.connection.open(TRACE.purpose, &self.connection.cluster.vhost).await?;
         let (topology, own_reads) = (self.topology.clone(), self.own_reads.clone());
@@ -136,7 +138,7 @@ impl Firehose {
             traces_direct_replies,
             uuid::Uuid::new_v4().as_u64_pair().0,
         );
-        let mut around = Adapter { topology, own_reads };
+        let mut context = Adapter { topology, own_reads };
         let decode = move |record: &Delivery, arrival, found: &mut Vec<_>| {
             if let Some(headers) = record.properties.headers() {
                 decoder.read(
@@ -144,19 +146,19 @@ impl Firehose {
                     headers,
                     &record.data,
                     arrival,
-                    &mut around,
+                    &mut context,
                     found,
                 );
             }
         };
         Feed::open(session.clone(), &TRACE, decode)
             .await
-            .map_err(|failure| session.fault(failure, "read the firehose"))
+            .map_err(|failure| session.error(failure, "read the firehose"))
     }
 
-    async fn start(&self, state: &mut State) -> Result<(), Fault> {
+    async fn start(&self, state: &mut State) -> Result<(), BrokerError> {
         if let Some(reason) = *lock(&self.end_reason) {
-            return Err(Fault::setup(reason));
+            return Err(BrokerError::setup(reason));
         }
         if state.open.as_ref().is_some_and(|open| open.feed.is_blocked()) {
             return Err(self.end(state, ALARM).await);
@@ -169,7 +171,7 @@ impl Firehose {
                 return Err(if has_begun {
                     self.end(state, ALARM).await
                 } else {
-                    Fault::setup(ALARM)
+                    BrokerError::setup(ALARM)
                 });
             }
             (state.open, state.tracing) = (None, None);
@@ -194,7 +196,7 @@ impl Firehose {
         Ok(())
     }
 
-    async fn read_to_now(&self, state: &mut State) -> Result<(), Fault> {
+    async fn read_to_now(&self, state: &mut State) -> Result<(), BrokerError> {
         let open = state.open.as_mut().ok_or_else(not_in_place)?;
         let marked_at = open.feed.mark().await?;
         match tokio::time::timeout(
@@ -206,12 +208,12 @@ impl Firehose {
         {
             Ok(true) => {}
             Ok(false) => {
-                return Err(Fault::outage(
+                return Err(BrokerError::outage(
                     "the firehose was cut off, as it is by a node that stops, or by a name that is over 247 bytes or not UTF-8; opening it again",
                 ));
             }
             Err(_) => {
-                return Err(Fault::outage(
+                return Err(BrokerError::outage(
                     "the tap has fallen behind the firehose; give the agent more CPU, or stop the tap",
                 ));
             }
@@ -223,7 +225,7 @@ impl Firehose {
     }
 
     /// Reads up to now, and ends the tap if that shows it to be a danger to the broker.
-    async fn read_or_end(&self, state: &mut State) -> Result<(), Fault> {
+    async fn read_or_end(&self, state: &mut State) -> Result<(), BrokerError> {
         let feed = state.open.as_ref().ok_or_else(not_in_place)?.feed.clone();
         let outcome = tokio::select! {
             biased;
@@ -243,16 +245,16 @@ impl Firehose {
     }
 
     /// Turns tracing off at once. If that fails, each later `stop` tries again.
-    async fn end(&self, state: &mut State, reason: &'static str) -> Fault {
+    async fn end(&self, state: &mut State, reason: &'static str) -> BrokerError {
         *lock(&self.end_reason) = Some(reason);
         state.is_emergency = self.switch.force_off().await.is_err();
         if let Some(open) = state.open.take() {
             state.close(open).await;
         }
-        Fault::setup(reason)
+        BrokerError::setup(reason)
     }
 
-    async fn stop(&self, state: &mut State) -> Result<(), Fault> {
+    async fn stop(&self, state: &mut State) -> Result<(), BrokerError> {
         if state.is_emergency {
             self.switch.force_off().await?;
             state.is_emergency = false;
@@ -286,8 +288,8 @@ impl Firehose {
     }
 }
 
-fn not_in_place() -> Fault {
-    Fault::outage("the tap is not in place")
+fn not_in_place() -> BrokerError {
+    BrokerError::outage("the tap is not in place")
 }
 
 async fn until_blocked(feed: &Feed) {
@@ -308,23 +310,23 @@ async fn keep_marking(feed: std::sync::Weak<Feed>) {
 
 #[async_trait]
 impl Tap for Firehose {
-    async fn place(&self, _: &TapPlan) -> Result<Placement, Fault> {
+    async fn place(&self, _: &TapPlan) -> Result<InstalledTap, BrokerError> {
         let mut state = self.state.lock().await;
-        if let Err(fault) = self.start(&mut state).await {
+        if let Err(error) = self.start(&mut state).await {
             state.tracing = None;
             // Tracing must not go on costing the broker while nothing comes of it.
-            if fault.needs_a_person {
+            if error.needs_a_person {
                 let _ = self.stop(&mut state).await;
             }
-            return self.health.record(Err(fault));
+            return self.health.record(Err(error));
         }
-        Ok(Placement::default())
+        Ok(InstalledTap::default())
     }
 
-    async fn remove(&self) -> Result<(), Fault> {
+    async fn remove(&self) -> Result<(), BrokerError> {
         *lock(&self.end_reason) = None;
         match self.stop(&mut *self.state.lock().await).await {
-            Err(fault) if self.switch.may_be_on() => self.health.record(Err(fault)),
+            Err(error) if self.switch.may_be_on() => self.health.record(Err(error)),
             // The other parts say why the broker cannot be asked for what an earlier run left.
             _ => {
                 self.health.set(IDLE);
@@ -342,14 +344,14 @@ impl Tap for Firehose {
         }
     }
 
-    async fn catch_up(&self) -> Result<(), Fault> {
+    async fn catch_up(&self) -> Result<(), BrokerError> {
         let mut state = self.state.lock().await;
         let outcome = self.read_or_end(&mut state).await;
         state.tracing.take_if(|_| outcome.is_err());
         self.health.record(outcome)
     }
 
-    async fn unbroken_since(&self) -> Result<Micros, Fault> {
+    async fn unbroken_since(&self) -> Result<Micros, BrokerError> {
         Ok(self.state.lock().await.unbroken_since)
     }
 
@@ -357,7 +359,7 @@ impl Tap for Firehose {
         lock(&self.end_reason).map(str::to_owned)
     }
 
-    async fn unread_taps(&self) -> Result<Vec<UnreadTap>, Fault> {
+    async fn unread_taps(&self) -> Result<Vec<UnreadTap>, BrokerError> {
         // The tap's health tells of tracing that this agent turned on and cannot read or turn off.
         if self.switch.may_be_on() {
             return Ok(Vec::new());

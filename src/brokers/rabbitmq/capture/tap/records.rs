@@ -12,7 +12,7 @@ use crate::model::conventions::rabbitmq::{self as conventions, FailureInfo};
 use crate::model::ids::{hash, mix};
 use crate::model::observation::{Departure, Presence};
 use crate::model::route::CorrelationHeaders;
-use crate::model::time_bounds::Moment;
+use crate::model::time_bounds::TimeBounds;
 use crate::model::{Micros, Name, Observation};
 
 /// A message may have reached the broker this much before the marker that its record follows.
@@ -20,7 +20,7 @@ pub const RECORDING_TIME: Micros = Micros::millis(50);
 const GENERATION: usize = 50_000;
 
 /// What the rest of the adapter knows.
-pub trait Surroundings {
+pub trait QueueContext {
     fn count_publish(&mut self, queue: &Name, at: Micros);
     fn is_dead_letter_queue(&self, queue: &str) -> bool;
     fn is_stream(&self, queue: &str) -> bool;
@@ -90,7 +90,7 @@ impl Decoder {
         fields: &FieldTable,
         body: &[u8],
         arrival: Arrival,
-        around: &mut impl Surroundings,
+        context: &mut impl QueueContext,
         found: &mut Vec<Observation>,
     ) {
         let envelope =
@@ -126,15 +126,15 @@ impl Decoder {
         for queue in queues {
             let queue = Name::from(queue);
             if record.is_publish && !view::is_temporary(&queue) {
-                around.count_publish(&queue, arrival.at);
+                context.count_publish(&queue, arrival.at);
             }
             let death = envelope.headers.and_then(|headers| conventions::read(headers, &queue));
             match death.filter(|death| {
-                death.queue.as_ref() != Some(&queue) && around.is_dead_letter_queue(&queue)
+                death.queue.as_ref() != Some(&queue) && context.is_dead_letter_queue(&queue)
             }) {
-                Some(death) => found.extend(burial(&record, &death, queue)),
+                Some(death) => found.extend(dead_letter_event(&record, &death, queue)),
                 None if !record.is_publish
-                    && around.may_be_own_read(
+                    && context.may_be_own_read(
                         &queue,
                         view::text(fields, "user").unwrap_or_default(),
                         arrival.after,
@@ -148,18 +148,18 @@ impl Decoder {
         // Its deliveries are not traced.
         let is_unwatched = |queue: &Name| match queue.starts_with(DIRECT_REPLY_PREFIX) {
             true => !self.traces_direct_replies,
-            false => around.is_stream(queue),
+            false => context.is_stream(queue),
         };
         let is_followed = !places.iter().any(is_unwatched);
         for address in self.addresses(&record, places) {
             let (identity, presence) = self.place(&record, &address, is_followed);
             let earliest = record.is_publish.then(|| arrival.after - RECORDING_TIME);
-            let sent = Moment { earliest, ..Moment::seen_at(arrival.at) };
-            let mut sighting = envelope.sighting(address, identity, sent, presence, &self.custom);
+            let sent = TimeBounds { earliest, ..TimeBounds::seen_at(arrival.at) };
+            let mut event = envelope.event(address, identity, sent, presence, &self.custom);
             // The Stream protocol is not traced, so a reply may reach a stream unseen.
-            sighting.reply_has_generated_name &=
-                !envelope.reply_to.is_some_and(|address| around.is_stream(address));
-            found.push(Observation::Message(Box::new(sighting)));
+            event.reply_has_generated_name &=
+                !envelope.reply_to.is_some_and(|address| context.is_stream(address));
+            found.push(Observation::Message(Box::new(event)));
         }
     }
 
@@ -230,7 +230,7 @@ impl Decoder {
 }
 
 /// The broker does not trace its own dead-lettering, but a framework's shows, as does each read of the result.
-fn burial(record: &Record, death: &FailureInfo, queue: Name) -> Option<Observation> {
+fn dead_letter_event(record: &Record, death: &FailureInfo, queue: Name) -> Option<Observation> {
     record.envelope.reply_to?;
     let at = death.at.unwrap_or(Micros::MAX).min(record.arrival.at);
     let departure = if death.is_expiry() {

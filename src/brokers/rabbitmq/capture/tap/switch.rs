@@ -15,11 +15,11 @@ use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
 use super::vhost::{self, Vhost};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::OWN_PREFIX;
 use crate::brokers::rabbitmq::catalog::Page;
 use crate::brokers::rabbitmq::connection::most_telling;
-use crate::brokers::rabbitmq::management::{Console, Management};
+use crate::brokers::rabbitmq::management::{Management, ManagementApi};
 use crate::brokers::rabbitmq::permissions::quoted;
 use crate::lock;
 use crate::model::Name;
@@ -36,7 +36,7 @@ const DEFINITIONS_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct Node {
     pub name: Name,
     /// Its place among `management_urls`.
-    console: usize,
+    management_api: usize,
     version: Option<Version>,
     vhost: Vhost,
 }
@@ -64,68 +64,68 @@ impl Switch {
         !lock(&self.turned_on).is_empty()
     }
 
-    async fn ask(&self, index: usize, console: &Console) -> Result<Node, Fault> {
-        let facts = console.facts().await?;
+    async fn ask(&self, index: usize, management_api: &ManagementApi) -> Result<Node, BrokerError> {
+        let facts = management_api.facts().await?;
         let version = facts.version();
         let name = facts.node.ok_or_else(|| self.lacks_tag())?;
-        let vhost = Vhost::read(console, &self.management.vhost).await?;
+        let vhost = Vhost::read(management_api, &self.management.vhost).await?;
         let missing = || {
-            Fault::setup(format!(
+            BrokerError::setup(format!(
                 "{} has no virtual host {:?}; check `management_urls`",
                 printable(&name),
                 self.management.vhost
             ))
         };
-        Ok(Node { vhost: vhost.ok_or_else(missing)?, name, console: index, version })
+        Ok(Node { vhost: vhost.ok_or_else(missing)?, name, management_api: index, version })
     }
 
-    fn lacks_tag(&self) -> Fault {
-        Fault::setup(format!(
+    fn lacks_tag(&self) -> BrokerError {
+        BrokerError::setup(format!(
             "only a user with the tag administrator may turn the firehose on and off; {}",
             self.management.tag_remedy("administrator")
         ))
     }
 
     /// The running nodes that `management_urls` lead to, and a fault if there are others.
-    async fn reach(&self) -> Result<(Vec<Node>, BTreeMap<Name, Fault>), Fault> {
+    async fn reach(&self) -> Result<(Vec<Node>, BTreeMap<Name, BrokerError>), BrokerError> {
         let asked = self
             .management
-            .consoles
+            .management_apis
             .iter()
             .enumerate()
-            .map(|(index, console)| self.ask(index, console));
-        let (mut nodes, mut faults) = (BTreeMap::new(), Vec::new());
+            .map(|(index, management_api)| self.ask(index, management_api));
+        let (mut nodes, mut errors) = (BTreeMap::new(), Vec::new());
         for answer in join_all(asked).await {
             match answer {
                 Ok(node) => drop(nodes.entry(node.name.clone()).or_insert(node)),
-                Err(fault) => faults.push(fault),
+                Err(error) => errors.push(error),
             }
         }
         if nodes.is_empty() {
-            return Err(most_telling(faults));
+            return Err(most_telling(errors));
         }
         let states = nodes.values().flat_map(|node| &node.vhost.cluster_state);
         let unreached = states.filter(|(name, state)| *state == "running" && !nodes.contains_key(*name)).map(|(name, _)| {
-            let unlisted = || Fault::setup(format!(
+            let unlisted = || BrokerError::setup(format!(
                 "tracing is switched on each node by itself, and none of `management_urls` leads to {}; list each node's own there, and no balancer",
                 printable(name)
             ));
-            (name.clone(), faults.first().cloned().unwrap_or_else(unlisted))
+            (name.clone(), errors.first().cloned().unwrap_or_else(unlisted))
         });
         let unreached = unreached.collect();
         Ok((nodes.into_values().collect(), unreached))
     }
 
     /// Every running node, if each is tracing or can be made to.
-    pub async fn look(&self) -> Result<Vec<Node>, Fault> {
+    pub async fn look(&self) -> Result<Vec<Node>, BrokerError> {
         let (nodes, mut unreached) = self.reach().await?;
-        if let Some((_, fault)) = unreached.pop_first() {
-            return Err(fault);
+        if let Some((_, error)) = unreached.pop_first() {
+            return Err(error);
         }
         self.management.check_version()?;
         for node in &nodes {
             if let Some(version) = node.version.filter(|it| CRASH_RESPONDERS.contains(it)) {
-                return Err(Fault::setup(format!(
+                return Err(BrokerError::setup(format!(
                     "{} is RabbitMQ {version}, where tracing crashes every responder that uses direct reply-to; \
                      upgrade each node to 3.13.5 or later",
                     printable(&node.name)
@@ -147,7 +147,7 @@ impl Switch {
     }
 
     /// Returns whether all were on already.
-    pub async fn turn_on(&self, nodes: &[Node]) -> Result<bool, Fault> {
+    pub async fn turn_on(&self, nodes: &[Node]) -> Result<bool, BrokerError> {
         let off: Vec<&Node> = nodes.iter().filter(|node| !node.is_tracing()).collect();
         if off.is_empty() {
             return Ok(true);
@@ -163,16 +163,18 @@ impl Switch {
         Ok(false)
     }
 
-    async fn set(&self, node: &Node, tracing: bool) -> Result<(), Fault> {
+    async fn set(&self, node: &Node, tracing: bool) -> Result<(), BrokerError> {
         let inherits = self.inherits_queue_type.load(Ordering::Relaxed);
         let body = node.vhost.update(node.version, inherits, tracing);
-        let console = &self.management.consoles[node.console];
-        console.call::<Json>(Method::PUT, &["vhosts", &node.vhost.name], &[], Some(&body)).await?;
+        let management_api = &self.management.management_apis[node.management_api];
+        management_api
+            .call::<Json>(Method::PUT, &["vhosts", &node.vhost.name], &[], Some(&body))
+            .await?;
         Ok(())
     }
 
     /// Learns whether the virtual host inherits its default queue type, where a switch needs that.
-    async fn read_inheritance(&self, nodes: &[Node]) -> Result<bool, Fault> {
+    async fn read_inheritance(&self, nodes: &[Node]) -> Result<bool, BrokerError> {
         let needs_it = nodes.iter().any(|node| vhost::overwrites_queue_type(node.version));
         let inherits = needs_it && vhost::inherits_queue_type(&self.management).await?;
         self.inherits_queue_type.store(inherits, Ordering::Relaxed);
@@ -187,11 +189,11 @@ impl Switch {
         &self,
         method: Method,
         body: Option<&Json>,
-    ) -> Result<Option<Json>, Fault> {
+    ) -> Result<Option<Json>, BrokerError> {
         self.management.call(method, &["global-parameters", &self.note_name()], &[], body).await
     }
 
-    pub async fn noted(&self) -> Result<BTreeSet<Name>, Fault> {
+    pub async fn noted(&self) -> Result<BTreeSet<Name>, BrokerError> {
         let note = self.call_on_note(Method::GET, None).await?.unwrap_or_default();
         let mut nodes: BTreeSet<Name> =
             Deserialize::deserialize(&note["value"]["nodes"]).unwrap_or_default();
@@ -199,7 +201,7 @@ impl Switch {
         Ok(nodes)
     }
 
-    pub async fn has_other_reader(&self, own_queue: Option<&str>) -> Result<bool, Fault> {
+    pub async fn has_other_reader(&self, own_queue: Option<&str>) -> Result<bool, BrokerError> {
         let prefix = format!("{OWN_PREFIX}tap.");
         let query =
             [("page", "1"), ("name", &prefix), ("disable_stats", "true"), ("columns", "name")];
@@ -212,7 +214,7 @@ impl Switch {
     }
 
     /// The nodes that it turned off, or nothing if a running agent still needs them.
-    async fn turn_off(&self, own_queue: Option<&str>) -> Result<Option<Vec<Name>>, Fault> {
+    async fn turn_off(&self, own_queue: Option<&str>) -> Result<Option<Vec<Name>>, BrokerError> {
         let noted = self.noted().await?;
         if noted.is_empty() {
             return Ok(Some(Vec::new()));
@@ -224,7 +226,7 @@ impl Switch {
     }
 
     /// Turns off what any agent turned on, even if another is reading it.
-    pub async fn force_off(&self) -> Result<(), Fault> {
+    pub async fn force_off(&self) -> Result<(), BrokerError> {
         if self.may_be_on() || self.management.facts().await?.is_administrator() {
             self.turn_off_nodes(&self.noted().await?).await?;
         }
@@ -232,7 +234,7 @@ impl Switch {
     }
 
     /// Returns those that were on.
-    async fn turn_off_nodes(&self, noted: &BTreeSet<Name>) -> Result<Vec<Name>, Fault> {
+    async fn turn_off_nodes(&self, noted: &BTreeSet<Name>) -> Result<Vec<Name>, BrokerError> {
         let (nodes, unreached) = self.reach().await?;
         // Without an answer, what was read when tracing was turned on will do.
         let _ = tokio::time::timeout(DEFINITIONS_TIMEOUT, self.read_inheritance(&nodes)).await;
@@ -241,15 +243,15 @@ impl Switch {
             self.set(node, false).await?;
             turned_off.push(node.name.clone());
         }
-        if let Some((name, fault)) = unreached.into_iter().find(|(name, _)| noted.contains(name)) {
+        if let Some((name, error)) = unreached.into_iter().find(|(name, _)| noted.contains(name)) {
             let command = format!(
                 "rabbitmqctl -n {} trace_off -p {}",
                 quoted(&name),
                 quoted(&self.management.vhost)
             );
-            return Err(Fault {
-                message: format!("tracing may still be on, as {fault}, or run `{command}`"),
-                ..fault
+            return Err(BrokerError {
+                message: format!("tracing may still be on, as {error}, or run `{command}`"),
+                ..error
             });
         }
         self.call_on_note(Method::DELETE, None).await?;
@@ -258,7 +260,7 @@ impl Switch {
     }
 
     /// Returns whether nothing is left to do.
-    pub async fn put_back(&self, own_queue: Option<&str>) -> Result<bool, Fault> {
+    pub async fn put_back(&self, own_queue: Option<&str>) -> Result<bool, BrokerError> {
         if !self.may_be_on() && !self.management.facts().await?.is_administrator() {
             return Ok(true);
         }
@@ -266,7 +268,7 @@ impl Switch {
     }
 
     /// A line for each thing that was found. Our queues go with their connections.
-    pub async fn sweep(&self) -> Result<Vec<String>, Fault> {
+    pub async fn sweep(&self) -> Result<Vec<String>, BrokerError> {
         if !self.management.facts().await?.is_administrator() {
             let is_off = self.reach().await?.0.iter().all(|node| !node.is_tracing());
             return if is_off { Ok(Vec::new()) } else { Err(self.lacks_tag()) };

@@ -2,14 +2,14 @@ use std::collections::BTreeMap;
 
 use lapin::types::{AMQPValue, FieldTable};
 
-use super::records::{Decoder, Surroundings};
+use super::records::{Decoder, QueueContext};
 use crate::brokers::rabbitmq::capture::feed::Arrival;
 use crate::model::observation::Presence;
-use crate::model::{Micros, Name, Observation, Sighting};
+use crate::model::{MessageEvent, Micros, Name, Observation};
 
 struct Plain;
 
-impl Surroundings for Plain {
+impl QueueContext for Plain {
     fn count_publish(&mut self, _: &Name, _: Micros) {}
 
     fn is_dead_letter_queue(&self, _: &str) -> bool {
@@ -31,7 +31,7 @@ fn read(
     is_publish: bool,
     route: [&str; 3],
     properties: &[(&str, &str)],
-) -> Vec<Sighting> {
+) -> Vec<MessageEvent> {
     let text = |text: &str| AMQPValue::LongString(text.into());
     let list = |item| AMQPValue::FieldArray(vec![text(item)].into());
     let properties: BTreeMap<_, _> =
@@ -50,9 +50,7 @@ fn read(
     decoder.read(&topic, &fields, b"body", arrival, &mut Plain, &mut found);
     found
         .into_iter()
-        .map(
-            |it| if let Observation::Message(sighting) = it { *sighting } else { panic!("{it:?}") },
-        )
+        .map(|it| if let Observation::Message(event) = it { *event } else { panic!("{it:?}") })
         .collect()
 }
 
@@ -60,8 +58,8 @@ fn decoder() -> Decoder {
     Decoder::new(Default::default(), true, 7)
 }
 
-fn addresses(sightings: &[Sighting]) -> Vec<&str> {
-    sightings.iter().map(|it| &*it.address).collect()
+fn addresses(events: &[MessageEvent]) -> Vec<&str> {
+    events.iter().map(|it| &*it.address).collect()
 }
 
 #[test]

@@ -6,7 +6,7 @@ use serde_json::Value as Json;
 
 use super::vhost::Vhost;
 use super::{Switch, TRACE};
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::management::Management;
 use crate::brokers::rabbitmq::permissions::quoted;
 use crate::model::capture::tap::UnreadTap;
@@ -20,9 +20,12 @@ struct Binding {
     destination_type: String,
 }
 
-pub async fn find(management: &Management, switch: &Switch) -> Result<Option<UnreadTap>, Fault> {
+pub async fn find(
+    management: &Management,
+    switch: &Switch,
+) -> Result<Option<UnreadTap>, BrokerError> {
     let name = &management.vhost;
-    let nodes = join_all(management.consoles.iter().map(|it| Vhost::read(it, name))).await;
+    let nodes = join_all(management.management_apis.iter().map(|it| Vhost::read(it, name))).await;
     let is_tracing = nodes.into_iter().flatten().flatten().any(|vhost| vhost.tracing);
     if !is_tracing || switch.has_other_reader(None).await? {
         return Ok(None);
@@ -45,7 +48,7 @@ pub async fn find(management: &Management, switch: &Switch) -> Result<Option<Unr
 }
 
 /// Whether another program may be reading the firehose, as the tracing plugin does.
-async fn has_consumer(management: &Management) -> Result<bool, Fault> {
+async fn has_consumer(management: &Management) -> Result<bool, BrokerError> {
     let vhost = &*management.vhost;
     let path = ["exchanges", vhost, TRACE.exchange, "bindings", "source"];
     let bindings: Vec<Binding> = management.find(&path, &[]).await?.unwrap_or_default();

@@ -9,9 +9,9 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use crate::brokers::Fault;
+use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::catalog::or_default;
-use crate::brokers::rabbitmq::management::{Console, Management};
+use crate::brokers::rabbitmq::management::{Management, ManagementApi};
 use crate::brokers::rabbitmq::permissions::quoted;
 use crate::model::Name;
 use crate::model::version::Version;
@@ -35,9 +35,13 @@ pub struct Vhost {
 
 impl Vhost {
     /// It lists them all, as only an administrator may ask for one by its name.
-    pub async fn read(console: &Console, name: &str) -> Result<Option<Self>, Fault> {
-        let all: Option<Vec<Self>> =
-            console.call(Method::GET, &["vhosts"], &[("disable_stats", "true")], None).await?;
+    pub async fn read(
+        management_api: &ManagementApi,
+        name: &str,
+    ) -> Result<Option<Self>, BrokerError> {
+        let all: Option<Vec<Self>> = management_api
+            .call(Method::GET, &["vhosts"], &[("disable_stats", "true")], None)
+            .await?;
         Ok(all.into_iter().flatten().find(|vhost| vhost.name == name))
     }
 
@@ -65,10 +69,10 @@ impl Vhost {
         body
     }
 
-    pub fn inheritance_fault(&self) -> Fault {
+    pub fn inheritance_fault(&self) -> BrokerError {
         let name = quoted(&self.name);
         let queue_type = quoted(self.default_queue_type.as_str().unwrap_or("classic"));
-        Fault::setup(format!(
+        BrokerError::setup(format!(
             "virtual host {name} inherits its default queue type, and this version's API cannot turn tracing on without fixing that type for good; \
              run `rabbitmqctl update_vhost_metadata {name} --default-queue-type {queue_type}`, \
              or `rabbitmqctl trace_on -p {name}` on each node for as long as you tap"
@@ -96,7 +100,7 @@ pub fn keeps_inheritance(version: Option<Version>) -> bool {
 }
 
 /// Only the definitions show what is stored. They are costly, so this is asked only for a switch.
-pub async fn inherits_queue_type(management: &Management) -> Result<bool, Fault> {
+pub async fn inherits_queue_type(management: &Management) -> Result<bool, BrokerError> {
     let definitions: Json = management.list("definitions", &[("columns", "metadata")]).await?;
     Ok(!is_set(&definitions["metadata"]["default_queue_type"]))
 }

@@ -1,9 +1,9 @@
 //! What happens at the limits.
 
 use super::*;
-use crate::model::testing::survey;
+use crate::model::testing::snapshot;
 
-fn dead(request: &Sighting, time: i64) -> Observation {
+fn dead(request: &MessageEvent, time: i64) -> Observation {
     let departure = Departure::DeadLettered { at: at(time), queue: "DLQ".into(), message_id: None };
     Observation::Departed(request.locator, departure)
 }
@@ -45,11 +45,11 @@ fn a_dead_letter_has_only_its_own_request_reviewed() {
         bench.see(request(&n.to_string(), 1_000));
     }
     bench.flows(2_500);
-    bench.tracker.take_interest();
+    bench.tracker.take_watch_list();
     bench.see(dead(&request("7", 1_000), 2_600));
     assert_eq!((bench.tracker.marked.len(), bench.tracker.review_all), (1, false));
     bench.see(request("new", 2_600)).flows(4_000);
-    assert_eq!(bench.tracker.take_interest(), None);
+    assert_eq!(bench.tracker.take_watch_list(), None);
 }
 
 #[test]
@@ -84,7 +84,7 @@ fn a_request_with_no_consumer_waits_for_dead_letters_unless_it_is_seen_past_its_
     let mut bench = Bench::declared();
     bench.see(request("gone", 1_000).waiting(1_200)).see(request("stays", 1_001).waiting(7_000));
     let periods = vec![("orders".into(), during(1_500, 2_500))];
-    bench.see(attendance(0, &[])).see(Observation::DeadLettersUnread {
+    bench.see(consumer_presence(0, &[])).see(Observation::DeadLettersUnread {
         node: 0,
         periods,
         is_final: false,
@@ -109,18 +109,18 @@ fn routes_that_come_and_go_leave_nothing_behind() {
     let mut bench = Bench::with(Settings { limits, ..settings(vec![], 1) }, Saved::default());
     for round in 0..200 {
         let (now, address) = (round * 10_000, format!("work.pod-{round}"));
-        bench.see(Observation::Counters(survey(now, &[(&address, Default::default())]).into()));
-        bench.see(Sighting { address: address.into(), ..request("m", now) }.waiting(now + 20));
+        bench.see(Observation::Counters(snapshot(now, &[(&address, Default::default())]).into()));
+        bench.see(MessageEvent { address: address.into(), ..request("m", now) }.waiting(now + 20));
         assert_eq!(bench.flows(now + 100).len() as i64, round + 1);
     }
     assert!(bench.tracker.take_overflows().is_empty());
     for hour in 1..30 {
         bench
-            .see(Observation::Counters(survey(hour * 3_600_000, &[]).into()))
+            .see(Observation::Counters(snapshot(hour * 3_600_000, &[]).into()))
             .flows(hour * 3_600_000);
     }
     assert_eq!(
-        (bench.tracker.routes.all().count(), bench.tracker.inboxes.shared().count()),
+        (bench.tracker.routes.all().count(), bench.tracker.reply_addresses.shared().count()),
         (0, 0)
     );
 }
@@ -136,7 +136,7 @@ fn a_reply_address_from_an_earlier_run_is_forgotten_when_no_request_names_it() {
     let mut bench = Bench::with(settings(vec![orders()], 1), saved);
     let watched = [0, 23, 25].map(|hour| {
         bench.flows(hour * 3_600_000);
-        bench.tracker.inboxes.shared().count()
+        bench.tracker.reply_addresses.shared().count()
     });
     assert_eq!(watched, [1, 1, 0]);
 }
@@ -176,7 +176,7 @@ fn tiny_limits() -> impl Strategy<Value = Limits> {
         routes: sizes[0],
         requests: sizes[1] * 3,
         answered: sizes[2],
-        stray_replies: sizes[3],
+        orphan_replies: sizes[3],
         departures: sizes[4],
         addresses: sizes[5],
         nodes: sizes[6],
@@ -194,10 +194,10 @@ fn observations_of(calls: &[Call], end: i64) -> Vec<(i64, Observation)> {
     for (number, call) in (0..).zip(calls) {
         let (id, sent) = (format!("m{number}"), number * CALL_PERIOD);
         let mut request =
-            Sighting { address: format!("orders{}", call.route).into(), ..request(&id, sent) };
+            MessageEvent { address: format!("orders{}", call.route).into(), ..request(&id, sent) };
         let address = Name::from(format!("replies{}", call.reply_address));
         request.reply_to.as_mut().unwrap().address = address.clone();
-        let answer = |time| (time, Sighting { address, ..reply(&id, time) }.into());
+        let answer = |time| (time, MessageEvent { address, ..reply(&id, time) }.into());
         let outcome = match call.fate {
             State::Completed => Some(answer(sent + 50)),
             State::LateReply => Some(answer(sent + DEADLINE + 500)),
@@ -211,7 +211,7 @@ fn observations_of(calls: &[Call], end: i64) -> Vec<(i64, Observation)> {
         all.extend((0..4).map(|n| (time, complete(&format!("replies{n}"), -5_000, time - 3_000))));
         let period = during(-5_000, time);
         let attended = (0..4).map(|n| (format!("orders{n}").into(), period)).collect();
-        all.push((time, Observation::Attendance { node: 0, period, attended }));
+        all.push((time, Observation::ConsumerPresence { node: 0, period, attended }));
     }
     all.sort_by_key(|(time, _)| *time);
     all
@@ -228,7 +228,7 @@ proptest! {
         let end = calls.len() as i64 * CALL_PERIOD + SETTLED;
         let (mut bench, mut last) = (bench_with(limits), BTreeMap::new());
         for (time, observation) in observations_of(&calls, end) {
-            bench.see(observation).tracker.take_interest();
+            bench.see(observation).tracker.take_watch_list();
             for flow in bench.flows(time) {
                 let Some(id) = flow.request_message_id else { continue };
                 let number: usize = id[1..].parse().unwrap();

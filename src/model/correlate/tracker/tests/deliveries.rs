@@ -2,12 +2,12 @@
 
 use super::*;
 
-fn published(mut message: Sighting) -> Sighting {
+fn published(mut message: MessageEvent) -> MessageEvent {
     (message.presence, message.reply_has_generated_name) = (Presence::Published, true);
     message
 }
 
-fn handed_over(message: Sighting, time: i64) -> Sighting {
+fn handed_over(message: MessageEvent, time: i64) -> MessageEvent {
     message
         .seen(time, Presence::HandedOver { consumer: "worker".into(), not_before: at(time - 100) })
 }

@@ -2,21 +2,21 @@
 
 use super::*;
 use crate::model::capture::offsets::{Checkpoint, Loss, Purpose};
-use crate::model::correlate::verdict::LOG_PATIENCE;
-use crate::model::time_bounds::Moment;
+use crate::model::correlate::verdict::LOG_READ_TIMEOUT;
+use crate::model::time_bounds::TimeBounds;
 
 /// When the reading takes place.
 const NOW: i64 = 86_400_000;
 
-fn logged(mut sighting: Sighting) -> Sighting {
-    sighting.sent =
-        Moment { earliest: Some(at(0)), latest: at(NOW), is_from_log: true, ..sighting.sent };
-    sighting
+fn logged(mut event: MessageEvent) -> MessageEvent {
+    event.sent =
+        TimeBounds { earliest: Some(at(0)), latest: at(NOW), is_from_log: true, ..event.sent };
+    event
 }
 
 /// The replies are read up to `through`, and the requests up to `clock`.
 fn checkpoint(clock: i64, through: i64) -> Checkpoint {
-    let bookmark = |topic: &str, purpose, through| Bookmark {
+    let position = |topic: &str, purpose, through| TopicOffsets {
         topic: topic.into(),
         purpose,
         incarnation: 1,
@@ -27,11 +27,11 @@ fn checkpoint(clock: i64, through: i64) -> Checkpoint {
         needed_at: at(NOW),
         is_unreadable: false,
     };
-    let bookmarks = vec![
-        bookmark("orders", Purpose::Requests, clock),
-        bookmark("replies", Purpose::Replies, through),
+    let positions = vec![
+        position("orders", Purpose::Requests, clock),
+        position("replies", Purpose::Replies, through),
     ];
-    Checkpoint { clock: at(clock), bookmarks, ..Checkpoint::default() }
+    Checkpoint { clock: at(clock), positions, ..Checkpoint::default() }
 }
 
 impl From<Checkpoint> for Observation {
@@ -54,7 +54,7 @@ impl Bench {
         let saved = Saved {
             routes: vec![("orders".into(), true)],
             open: open.collect(),
-            bookmarks: self.bookmarks.values().cloned().collect(),
+            positions: self.positions.values().cloned().collect(),
             kept_replies: self.kept.values().cloned().collect(),
             ..Saved::default()
         };
@@ -83,11 +83,11 @@ fn replies_that_are_deleted_or_never_read_prove_nothing() {
         bench
     };
     let mut cut = checkpoint(60_000, 60_000);
-    cut.bookmarks[1].since = at(3_000);
+    cut.positions[1].since = at(3_000);
     cut.losses.push(Loss { topic: "replies".into(), period: during(0, 3_000), offsets: 1 });
     assert_eq!(asked().see(cut).verdict(NOW), (State::Unknown, Some(Reason::RecordsDeleted)));
 
-    let held_up = checkpoint(60_000 + LOG_PATIENCE.0 / 1_000, 2_000);
+    let held_up = checkpoint(60_000 + LOG_READ_TIMEOUT.0 / 1_000, 2_000);
     assert_eq!(asked().see(held_up).verdict(NOW), (State::Unknown, Some(Reason::ReplyTopicUnread)));
 }
 

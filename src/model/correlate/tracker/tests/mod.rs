@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 
 use super::*;
-use crate::model::capture::offsets::Bookmark;
+use crate::model::capture::offsets::TopicOffsets;
 use crate::model::flow::{DeadlineSource, MatchedBy, ReplyKind};
 use crate::model::glob::Glob;
 use crate::model::observation::{Basis, Departure};
@@ -26,7 +26,7 @@ struct Bench {
     tracker: Tracker,
     rows: BTreeMap<u64, FlowChange>,
     gaps: Vec<Gap>,
-    bookmarks: BTreeMap<Name, Bookmark>,
+    positions: BTreeMap<Name, TopicOffsets>,
     kept: BTreeMap<FlowId, KeptReply>,
     next_row: u64,
 }
@@ -54,10 +54,10 @@ fn complete(address: &str, from: i64, through: i64) -> Observation {
     Observation::Complete { node: 0, address: address.into(), period, basis: Basis::Counted }
 }
 
-fn attendance(node: NodeIndex, attended: &[(i64, i64)]) -> Observation {
+fn consumer_presence(node: NodeIndex, attended: &[(i64, i64)]) -> Observation {
     let attended =
         attended.iter().map(|(from, to)| ("orders".into(), during(*from, *to))).collect();
-    Observation::Attendance { node, period: during(0, SETTLED), attended }
+    Observation::ConsumerPresence { node, period: during(0, SETTLED), attended }
 }
 
 fn gap(cause: GapCause, from: i64, through: i64) -> Observation {
@@ -68,27 +68,27 @@ fn deleted(time: i64) -> Observation {
     Observation::ReplyQueueDeleted { address: "replies".into(), at: at(time) }
 }
 
-fn temporary(mut request: Sighting) -> Sighting {
+fn temporary(mut request: MessageEvent) -> MessageEvent {
     request.reply_to.as_mut().unwrap().kind = ReplyKind::Temporary;
     request
 }
 
-fn announced(time: i64) -> Sighting {
+fn announced(time: i64) -> MessageEvent {
     let reply = reply("", time);
-    Sighting::bare(reply.address, reply.locator, reply.sent, Presence::Announced)
+    MessageEvent::bare(reply.address, reply.locator, reply.sent, Presence::Announced)
 }
 
-impl From<Sighting> for Observation {
-    fn from(sighting: Sighting) -> Self {
-        Self::Message(Box::new(sighting))
+impl From<MessageEvent> for Observation {
+    fn from(event: MessageEvent) -> Self {
+        Self::Message(Box::new(event))
     }
 }
 
 impl Bench {
     fn with(settings: Settings, saved: Saved) -> Self {
         let tracker = Tracker::new(settings, saved);
-        let (rows, gaps, bookmarks, kept) = Default::default();
-        Self { tracker, rows, gaps, bookmarks, kept, next_row: 1 }
+        let (rows, gaps, positions, kept) = Default::default();
+        Self { tracker, rows, gaps, positions, kept, next_row: 1 }
     }
 
     fn declared() -> Self {
@@ -104,11 +104,11 @@ impl Bench {
         for change in self.tracker.poll(at(now), &mut self.next_row) {
             match change {
                 Change::Flow(change) => drop(self.rows.insert(change.row, *change)),
-                Change::Withdrawn { row } | Change::HandedOver { row, .. } => {
+                Change::Withdrawn { row } | Change::HandedOff { row, .. } => {
                     drop(self.rows.remove(&row))
                 }
                 Change::Gap(gap) => self.gaps.push(gap),
-                Change::Bookmark(topic, Some(it)) => drop(self.bookmarks.insert(topic, *it)),
+                Change::TopicOffsets(topic, Some(it)) => drop(self.positions.insert(topic, *it)),
                 Change::Kept(id, Some(kept)) => drop(self.kept.insert(id, *kept)),
                 Change::Kept(id, None) => drop(self.kept.remove(&id)),
                 _ => {}
@@ -152,14 +152,16 @@ fn both_conventions_complete_a_flow_even_when_the_reply_is_seen_first() {
 #[test]
 fn the_join_is_scoped_to_the_reply_address() {
     let mut bench = Bench::declared();
-    bench.see(request("m", 1_000)).see(Sighting { address: "other".into(), ..reply("m", 1_100) });
+    bench
+        .see(request("m", 1_000))
+        .see(MessageEvent { address: "other".into(), ..reply("m", 1_100) });
     assert_eq!(bench.states(SETTLED), [State::Unknown]);
 }
 
 #[test]
 fn silence_is_a_failure_only_with_proof() {
     let mut bench = Bench::declared();
-    bench.see(request("m", 1_000).held(1_500)).see(attendance(0, &[(0, SETTLED)]));
+    bench.see(request("m", 1_000).held(1_500)).see(consumer_presence(0, &[(0, SETTLED)]));
     assert_eq!(bench.verdict(6_500), (State::AwaitingReply, None));
     bench.see(complete("replies", 0, 5_900));
     assert_eq!(bench.verdict(SETTLED), (State::Unknown, Some(Reason::ReplyNotVisible)));
@@ -179,7 +181,7 @@ fn the_responders_history_names_the_failure() {
     for (attended, state) in cases {
         let mut bench = Bench::declared();
         bench.see(request("m", 1_000).waiting(1_500)).see(request("m", 1_000).waiting(6_100));
-        bench.see(attendance(0, attended));
+        bench.see(consumer_presence(0, attended));
         assert_eq!(bench.verdict(6_200), (state, Some(Reason::NeverDelivered)), "{attended:?}");
     }
 }
@@ -187,11 +189,11 @@ fn the_responders_history_names_the_failure() {
 #[test]
 fn a_history_with_a_hole_or_a_missing_node_is_never_orphaned() {
     let mut before_start = Bench::declared();
-    before_start.see(request("m", -9_000).waiting(500)).see(attendance(0, &[]));
+    before_start.see(request("m", -9_000).waiting(500)).see(consumer_presence(0, &[]));
     assert_eq!(before_start.states(600), [State::TimedOut]);
 
     let mut two_nodes = Bench::with(settings(vec![orders()], 2), Saved::default());
-    two_nodes.see(request("m", 1_000).waiting(6_100)).see(attendance(0, &[]));
+    two_nodes.see(request("m", 1_000).waiting(6_100)).see(consumer_presence(0, &[]));
     assert_eq!(two_nodes.states(SETTLED), [State::TimedOut]);
     two_nodes.see(Observation::Passive { node: 1, period: during(0, SETTLED) });
     assert_eq!(two_nodes.states(SETTLED + 10_000), [State::Orphaned]);
@@ -234,7 +236,7 @@ fn a_deleted_temporary_queue_is_no_proof_but_ends_the_wait_when_there_is_one() {
 
     let mut proven = Bench::declared();
     proven.see(temporary(request("m", 1_000)).waiting(2_500)).see(deleted(2_000));
-    proven.see(attendance(0, &[]));
+    proven.see(consumer_presence(0, &[]));
     assert_eq!(proven.states(3_000), [State::Orphaned]);
     proven.see(reply("m", 4_000));
     assert_eq!(proven.verdict(4_100), (State::LateReply, Some(Reason::AfterCallerLeft)));
@@ -269,10 +271,10 @@ fn expiry_is_proof_and_a_dead_letter_is_its_own_state() {
 #[test]
 fn a_discovered_route_gives_no_failure_until_it_has_a_pair_or_no_consumer() {
     let short_lived =
-        |id, sent| Sighting { time_to_live: Some(Micros::seconds(2)), ..request(id, sent) };
+        |id, sent| MessageEvent { time_to_live: Some(Micros::seconds(2)), ..request(id, sent) };
     let mut bench = Bench::with(settings(vec![], 1), Saved::default());
     bench.see(short_lived("m", 1_000)).see(complete("replies", 0, SETTLED));
-    bench.see(attendance(0, &[(0, SETTLED)]));
+    bench.see(consumer_presence(0, &[(0, SETTLED)]));
     assert_eq!(bench.verdict(SETTLED), (State::Unknown, Some(Reason::RouteUnconfirmed)));
     bench.see(request("n", 20_000)).see(reply("n", 20_100));
     let flows = bench.flows(SETTLED + 10_000);
@@ -281,7 +283,7 @@ fn a_discovered_route_gives_no_failure_until_it_has_a_pair_or_no_consumer() {
     assert_eq!(sources, [DeadlineSource::Expiration, DeadlineSource::Default]);
 
     let mut unattended = Bench::with(settings(vec![], 1), Saved::default());
-    unattended.see(short_lived("m", 1_000).waiting(1_200)).see(attendance(0, &[]));
+    unattended.see(short_lived("m", 1_000).waiting(1_200)).see(consumer_presence(0, &[]));
     assert_eq!(unattended.states(3_100), [State::Orphaned]);
 }
 
@@ -335,7 +337,8 @@ fn a_second_reply_is_counted_and_several_can_be_required() {
 #[test]
 fn one_reply_ends_a_request_and_its_copy_on_a_second_queue() {
     let mut bench = Bench::declared();
-    let passed_on = Sighting { address: "orders.eu".into(), ..request("n", 1_050).correlated("c") };
+    let passed_on =
+        MessageEvent { address: "orders.eu".into(), ..request("n", 1_050).correlated("c") };
     bench.see(request("m", 1_000).correlated("c")).see(passed_on).see(reply("c", 1_100));
     assert_eq!(bench.states(SETTLED), [State::Completed; 2]);
 }
@@ -366,7 +369,7 @@ fn a_stray_reply_casts_doubt_only_on_a_request_whose_id_may_have_changed() {
     let mut bench = Bench::declared();
     bench
         .see(request("plain", 1_000))
-        .see(Sighting { has_hidden_id: true, ..request("amqp", 1_100) });
+        .see(MessageEvent { has_hidden_id: true, ..request("amqp", 1_100) });
     bench.see(reply("random", 1_200)).see(complete("replies", 0, SETTLED));
     bench.see(request("pair", 1_300)).see(reply("pair", 1_400));
     let found: Vec<_> = bench.flows(SETTLED).iter().map(|flow| (flow.state, flow.reason)).collect();
@@ -397,7 +400,7 @@ fn a_stray_says_whether_its_request_could_have_been_missed_and_goes_when_that_tu
 #[test]
 fn a_restored_failure_stands_until_a_reply_comes() {
     let mut first = Bench::declared();
-    first.see(request("m", 1_000).waiting(6_100)).see(attendance(0, &[]));
+    first.see(request("m", 1_000).waiting(6_100)).see(consumer_presence(0, &[]));
     assert_eq!(first.states(6_200), [State::Orphaned]);
     let stored = serde_json::to_string(first.rows[&1].open.as_ref().unwrap()).unwrap();
     let verdict = Verdict { state: State::Orphaned, reason: Some(Reason::NeverDelivered) };
@@ -426,8 +429,9 @@ fn requests_past_the_limit_are_shed_counted_and_a_gap_and_all_is_forgotten_in_ti
     for now in [3_600_000, 7_200_000] {
         bench.tracker.poll(at(now), &mut bench.next_row);
     }
-    let Tracker { ledger, timers, inboxes, .. } = &bench.tracker;
-    let held = (ledger.requests.len(), ledger.replies.len(), timers.len(), inboxes.stray_count());
+    let Tracker { index, timers, reply_addresses, .. } = &bench.tracker;
+    let held =
+        (index.requests.len(), index.replies.len(), timers.len(), reply_addresses.orphan_count());
     assert_eq!(held, (0, 0, 0, 0));
 }
 
@@ -456,7 +460,7 @@ fn any_observation() -> impl Strategy<Value = Observation> {
         4 => replies.prop_map(Observation::from),
         1 => time().prop_map(|sent| announced(sent).into()),
         3 => (address(), time(), time()).prop_map(|(name, from, length)| complete(name, from - 3_000, from + length)),
-        1 => (time(), time()).prop_map(|(from, length)| attendance(0, &[(from - 2_000, from + length)])),
+        1 => (time(), time()).prop_map(|(from, length)| consumer_presence(0, &[(from - 2_000, from + length)])),
         1 => time().prop_map(deleted),
         1 => (time(), 0..3u8).prop_map(|(from, cause)| gap(GapCause::from_repr(cause).unwrap(), from, from + 200)),
         1 => (0..6u8, time()).prop_map(|(n, time)| {
