@@ -11,10 +11,10 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use crate::model::Micros;
+use crate::model::{TimeDelta, Timestamp};
 
 /// A smaller change is within what a message's timestamp is allowed to be off by.
-const SMALLEST_STEP: Micros = Micros::millis(200);
+const SMALLEST_STEP: TimeDelta = TimeDelta::millis(200);
 const CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 struct Steady {
@@ -26,26 +26,27 @@ struct Steady {
 static STEADY: LazyLock<Steady> =
     LazyLock::new(|| Steady { origin: Instant::now(), offset: system().0.into() });
 
-fn system() -> Micros {
-    let now = Micros::from(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
+fn system() -> Timestamp {
+    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    let now = Timestamp::EPOCH + since_epoch.into();
     #[cfg(feature = "internals")]
     let now = now + crate::faults::clock_error();
     now
 }
 
 /// The even time, and how far the system's clock is ahead of it.
-fn read() -> (Micros, Micros) {
-    let offset = Micros(STEADY.offset.load(Ordering::Relaxed));
+fn read() -> (Timestamp, TimeDelta) {
+    let offset = Timestamp(STEADY.offset.load(Ordering::Relaxed));
     let steady =
         offset + tokio::time::Instant::now().into_std().duration_since(STEADY.origin).into();
     (steady, system() - steady)
 }
 
-fn is_step(lead: Micros) -> bool {
+fn is_step(lead: TimeDelta) -> bool {
     lead.0.saturating_abs() >= SMALLEST_STEP.0
 }
 
-pub fn now() -> Micros {
+pub fn now() -> Timestamp {
     let (steady, lead) = read();
     if is_step(lead) { steady } else { steady + lead }
 }
@@ -67,7 +68,7 @@ pub async fn stepped() {
 }
 
 /// Takes the system's time. Returns the time before and after.
-pub fn follow() -> (Micros, Micros) {
+pub fn follow() -> (Timestamp, Timestamp) {
     let (steady, lead) = read();
     STEADY.offset.fetch_add(lead.0, Ordering::Relaxed);
     (steady, steady + lead)

@@ -9,14 +9,14 @@ use axum::routing::{get, post};
 use ractor::{Actor, ActorProcessingErr, ActorRef, SupervisionEvent};
 use tokio::sync::watch;
 
-use crate::model::Micros;
+use crate::model::TimeDelta;
 
 static CLOCK_ERROR: AtomicI64 = AtomicI64::new(0);
 /// The names of the actors that were last told to panic, with commas between.
 static DOOMED: LazyLock<watch::Sender<String>> = LazyLock::new(Default::default);
 
-pub fn clock_error() -> Micros {
-    Micros::millis(CLOCK_ERROR.load(Ordering::Relaxed))
+pub fn clock_error() -> TimeDelta {
+    TimeDelta::millis(CLOCK_ERROR.load(Ordering::Relaxed))
 }
 
 /// They take no token, so they are served only if `BROKERSCOPE_FAULTS` is set.

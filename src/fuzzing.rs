@@ -7,9 +7,9 @@ use crate::model::correlate::tracker::{Saved, Settings};
 use crate::model::hex::to_hex;
 use crate::model::route::RouteRules;
 use crate::model::trace_context::{Carrier, Carriers, traceparent};
-use crate::model::{Micros, Observation, Tracker};
+use crate::model::{Observation, TimeDelta, Timestamp, Tracker};
 
-pub const NOW: Micros = Micros::seconds(1_800_000_000);
+pub const NOW: Timestamp = Timestamp::from_seconds(1_800_000_000);
 
 pub type Parser = fn(&[u8]);
 
@@ -40,14 +40,14 @@ pub fn track(reads_log: bool, is_member: bool, feed: impl FnOnce(&mut Tracker)) 
         broker: "main".into(),
         node_count: 1,
         rules: RouteRules::default(),
-        sample_interval: Micros::seconds(1),
+        sample_interval: TimeDelta::seconds(1),
         reads_log,
         is_member,
     };
     let (mut tracker, mut next_row) = (Tracker::new(settings, Saved::default()), 1);
     feed(&mut tracker);
     for minutes in [0, 1, 30] {
-        tracker.poll(NOW + Micros::minutes(minutes), &mut next_row);
+        tracker.poll(NOW + TimeDelta::minutes(minutes), &mut next_row);
         tracker.take_watch_list();
     }
 }

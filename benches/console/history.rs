@@ -7,7 +7,7 @@ use brokerscope::internals::model::flow::*;
 use brokerscope::internals::model::ids::hash;
 use brokerscope::internals::model::stats::coverage::{Counted, CounterSample};
 use brokerscope::internals::model::trace_context::TraceContext;
-use brokerscope::internals::model::{Change, FlowId, Micros, Name};
+use brokerscope::internals::model::{Change, FlowId, Name, TimeDelta, Timestamp};
 use brokerscope::internals::{self, BrokerNames, Database, Retention, Writer};
 
 pub const FLOWS: u64 = 5_000_000;
@@ -21,13 +21,13 @@ pub fn route(number: u64) -> String {
 }
 
 /// Spreads the flows evenly over `length`, up to now.
-pub fn write(path: &Path, length: Micros) {
+pub fn write(path: &Path, length: TimeDelta) {
     let database = Database::open(path).unwrap();
     let names = BrokerNames { broker: "main".into(), nodes: Vec::new() };
     let retention = Retention { age: length + length, max_bytes: u64::MAX };
     let mut writer = Writer::open(&database, vec![names], retention).unwrap();
     let start = internals::now() - length;
-    let time_of = |row: u64| start + Micros(length.0 / FLOWS as i64 * row as i64);
+    let time_of = |row: u64| start + TimeDelta(length.0 / FLOWS as i64 * row as i64);
     for first in (1..=FLOWS).step_by(FLOWS_A_COMMIT as usize) {
         let mut changes = Vec::new();
         for row in first..first + FLOWS_A_COMMIT {
@@ -54,13 +54,13 @@ pub fn write(path: &Path, length: Micros) {
 }
 
 /// Two in a hundred time out, and latencies spread evenly over the powers of ten from 1 ms to 1 s.
-pub fn flow(row: u64, started_at: Micros) -> Flow {
+pub fn flow(row: u64, started_at: Timestamp) -> Flow {
     let random = |salt: u64| hash(salt, &row.to_le_bytes());
     let wide = |salt: u64| u128::from(random(salt)) << 64 | u128::from(random(salt + 100));
     let address = if row <= 10 { RARE_ROUTE.to_owned() } else { route(random(0) % ROUTES) };
     let is_answered = random(1) % 100 >= 2;
-    let value = Micros(10_f64.powf(3.0 + (random(2) % 3_000) as f64 / 1e3) as i64);
-    let latency = Latency { value, error: Micros::millis(1), source: LatencySource::Observed };
+    let value = TimeDelta(10_f64.powf(3.0 + (random(2) % 3_000) as f64 / 1e3) as i64);
+    let latency = Latency { value, error: TimeDelta::millis(1), source: LatencySource::Observed };
     Flow {
         id: FlowId(random(3)),
         request_address: Some(address.into()),
@@ -71,7 +71,7 @@ pub fn flow(row: u64, started_at: Micros) -> Flow {
         request_message_id: Some(Name::from(format!("ID:{}", uuid::Uuid::from_u128(wide(5))))),
         started_at,
         deadline: Some(Deadline {
-            at: started_at + Micros::seconds(5),
+            at: started_at + TimeDelta::seconds(5),
             source: DeadlineSource::Route,
         }),
         replied_at: is_answered.then_some(started_at + value),

@@ -7,8 +7,8 @@ mod support;
 
 use std::time::Instant;
 
-use brokerscope::internals::model::Micros;
 use brokerscope::internals::model::hex::to_hex;
+use brokerscope::internals::model::{TimeDelta, Timestamp};
 use serde_json::json;
 
 use self::history::{FLOWS, RARE_ROUTE, ROUTES};
@@ -27,7 +27,7 @@ fn main() {
     workload.run(&format!("fill queue=orders count={DEAD_LETTERS}"));
     workload.bury("orders");
     for (words, length) in
-        [("a week", Micros::minutes(7 * 24 * 60)), ("an hour", Micros::minutes(60))]
+        [("a week", TimeDelta::minutes(7 * 24 * 60)), ("an hour", TimeDelta::minutes(60))]
     {
         let folder = scratch_folder();
         let database = folder.path().join("history.db");
@@ -67,7 +67,7 @@ fn report(agent: &Agent) {
 
 /// Each with words that it has only if it found what was asked for.
 fn pages(agent: &Agent) -> Vec<(String, &'static str)> {
-    let (oldest, route) = (history::flow(1, Micros::ZERO), history::route(0));
+    let (oldest, route) = (history::flow(1, Timestamp::EPOCH), history::route(0));
     let job = agent.preview(json!({"action": "replay", "queue": "DLQ"}));
     let letter = agent.get("brokers/main/queues/DLQ/messages")["messages"][0]["id"].take();
     let mut pages = Vec::new();

@@ -14,7 +14,7 @@ use super::{Outcome, WatchedBroker};
 use crate::export::metrics::Metrics;
 use crate::model::correlate::tracker::{ShardState, UNSTORED_TIME};
 use crate::model::route::RouteRules;
-use crate::model::{FlowId, Gap, GapCause, Interval, Micros, Observation, Tracker};
+use crate::model::{FlowId, Gap, GapCause, Interval, Observation, Timestamp, Tracker};
 use crate::store::Resumption;
 use crate::{clock, lock};
 
@@ -47,7 +47,7 @@ pub struct Correlator {
     pub losses: Arc<LossTracker>,
     pub metrics: Arc<Metrics>,
     /// When it, or its predecessor, was last at work.
-    pub last_tick: Arc<Mutex<Option<Micros>>>,
+    pub last_tick: Arc<Mutex<Option<Timestamp>>>,
     /// The time that the clock has skipped since this last ran: an instant, if it went back.
     pub clock_step: Arc<Mutex<Option<Interval>>>,
 }
@@ -180,7 +180,7 @@ impl Actor for Correlator {
 }
 
 impl State {
-    fn add_gap(&mut self, cause: GapCause, since: Micros) {
+    fn add_gap(&mut self, cause: GapCause, since: Timestamp) {
         let gap = Gap::everywhere(cause, Interval::new(since, clock::now()));
         self.trackers.iter_mut().for_each(|tracker| tracker.handle(Observation::Gap(gap.clone())));
     }

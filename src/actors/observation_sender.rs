@@ -8,7 +8,7 @@ use super::shard_owner::OwnerMessage;
 use super::supervisor::Address;
 use crate::cluster::Receipt;
 use crate::model::time::least;
-use crate::model::{Micros, NodeIndex, Observation};
+use crate::model::{NodeIndex, Observation, Timestamp};
 use crate::{clock, lock};
 
 /// Observations between the sources and a commit. A source that finds no room waits.
@@ -16,11 +16,11 @@ const CAPACITY: u32 = 16_384;
 
 /// Notes work that was dropped on its way through the pipeline, as when an actor crashes.
 #[derive(Debug, Default)]
-pub struct LossTracker(Mutex<Option<Micros>>);
+pub struct LossTracker(Mutex<Option<Timestamp>>);
 
 impl LossTracker {
     /// When the oldest piece of work that was lost since the last call began.
-    pub fn take(&self) -> Option<Micros> {
+    pub fn take(&self) -> Option<Timestamp> {
         lock(&self.0).take()
     }
 
@@ -39,7 +39,7 @@ impl LossTracker {
 pub struct BatchGuard {
     _room: Option<OwnedSemaphorePermit>,
     _receipt: Option<Receipt>,
-    began_at: Micros,
+    began_at: Timestamp,
     losses: Option<Arc<LossTracker>>,
 }
 
@@ -131,13 +131,13 @@ impl ObservationSender {
         let mut guard = self.losses.guard();
         guard._room = room;
         guard.began_at =
-            observations.iter().filter_map(passed_at).fold(guard.began_at, Micros::min);
+            observations.iter().filter_map(passed_at).fold(guard.began_at, Timestamp::min);
         self.pass_on(observations, guard).await;
     }
 }
 
 /// When a message that shows only once may have passed. If it is lost, the gap must reach back to then.
-fn passed_at(observation: &Observation) -> Option<Micros> {
+fn passed_at(observation: &Observation) -> Option<Timestamp> {
     match observation {
         Observation::Message(it) if it.presence.is_tapped() => {
             let sent = it.sent.estimate();
@@ -163,13 +163,14 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::*;
+    use crate::model::TimeDelta;
     use crate::model::testing::request;
     use crate::model::time_bounds::TimeBounds;
 
     #[tokio::test]
     async fn a_lost_batch_is_a_gap_from_when_its_copies_were_made() {
         let losses = Arc::<LossTracker>::default();
-        let (made_at, mut copy) = (clock::now() - Micros::seconds(9), request("m", 0));
+        let (made_at, mut copy) = (clock::now() - TimeDelta::seconds(9), request("m", 0));
         copy.sent = TimeBounds { earliest: Some(made_at), ..TimeBounds::seen_at(clock::now()) };
         // With no actor at the address, the batch is dropped with the wait for one.
         let sender = ObservationSender::new(0, losses.clone(), Address::default());

@@ -17,7 +17,7 @@ use crate::cluster::{Delivery, Dispatch, PeerMessage};
 use crate::export::metrics::Metrics;
 use crate::model::capture::offsets::{Checkpoint, TopicOffsets};
 use crate::model::cluster::{Member, MergedOffsets, Router, RoutingContext};
-use crate::model::{Micros, Observation};
+use crate::model::{Observation, Timestamp};
 use crate::store::{Database, Reader};
 use crate::{clock, lock};
 
@@ -251,7 +251,7 @@ impl Routing {
     fn learn(&mut self, broker: &WatchedBroker, positions: &[TopicOffsets]) {
         self.merged_offsets.learn(positions, clock::now());
         self.mark_misrouted(positions);
-        let clock = broker.checkpoint.borrow().as_ref().map_or(Micros::MIN, |last| last.clock);
+        let clock = broker.checkpoint.borrow().as_ref().map_or(Timestamp::MIN, |last| last.clock);
         let whole = Checkpoint {
             clock,
             positions: self.merged_offsets.positions(),

@@ -13,7 +13,7 @@ use crate::clock;
 use crate::export::metrics::Metrics;
 use crate::export::otlp::{self, TraceStore};
 use crate::export::pace::{Bucket, Pace};
-use crate::model::Micros;
+use crate::model::TimeDelta;
 use crate::store::{Database, ExportRequest, Outbox, SentThrough};
 
 const REQUEST_BYTES: usize = 1 << 20;
@@ -23,7 +23,7 @@ const LAST_CALL: Duration = Duration::from_secs(3);
 /// Lets small parcels gather into one request while the pace holds them back.
 const SHORTEST_WAIT: Duration = Duration::from_millis(100);
 /// Spans that have waited this long are a backlog, for which new successes make room.
-const BACKLOG_AGE: Micros = Micros::seconds(30);
+const BACKLOG_AGE: TimeDelta = TimeDelta::seconds(30);
 
 #[derive(Clone)]
 pub struct SpanExporter {

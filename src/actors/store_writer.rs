@@ -14,7 +14,7 @@ use crate::export::metrics::Metrics;
 use crate::export::pace::Pace;
 use crate::export::spans::SpanEncoder;
 use crate::model::bounds::Bound;
-use crate::model::{Change, Flow, Micros, Name};
+use crate::model::{Change, Flow, Name, Timestamp};
 use crate::store::{
     self, BrokerNames, Database, Reclaimed, Retention, SpanBatch, SpanSink, Writer,
 };
@@ -66,7 +66,7 @@ impl SpanSink for Spans {
         flow: &Flow,
         is_amendment: bool,
         coverage: Option<f64>,
-        now: Micros,
+        now: Timestamp,
     ) -> bool {
         let of_whole = |cluster_state: &Arc<ClusterState>| {
             lock(&cluster_state.coverage).get(flow.request_address.as_ref()?).copied()

@@ -13,7 +13,7 @@ use crate::config::Config;
 use crate::export::metrics::{Gauges, Metrics};
 use crate::model::testing::{reply, request};
 use crate::model::time_bounds::TimeBounds;
-use crate::model::{GapCause, MessageEvent, Micros, Observation, State};
+use crate::model::{GapCause, MessageEvent, Observation, State, TimeDelta};
 use crate::store::{Database, FlowFilter, Reader, Window};
 
 async fn eventually(mut condition: impl AsyncFnMut() -> bool) {
@@ -148,7 +148,7 @@ async fn an_open_flow_survives_a_crash_of_each_stage_and_the_crash_is_a_gap() {
         states() == [State::Completed]
     })
     .await;
-    let gaps = reader.gaps(Window::last(Micros::minutes(1), clock::now())).unwrap();
+    let gaps = reader.gaps(Window::last(TimeDelta::minutes(1), clock::now())).unwrap();
     assert!(gaps.iter().any(|gap| gap.cause == GapCause::ObservationsShed));
 
     see(request("last words", 0).held(0)).await;

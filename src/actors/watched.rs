@@ -22,7 +22,7 @@ use crate::model::explain::diagnostics::Note;
 use crate::model::flow::Capture;
 use crate::model::stats::findings::{Assessment, Finding};
 use crate::model::topology::Layout;
-use crate::model::{Micros, NodeIndex, QueueSnapshot};
+use crate::model::{NodeIndex, QueueSnapshot, TimeDelta, Timestamp};
 use crate::{clock, lock};
 
 /// A node as it was last read.
@@ -37,21 +37,21 @@ pub struct NodeView {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct StreamView {
     pub layout: Layout,
-    pub read_at: Micros,
+    pub read_at: Timestamp,
     pub findings: Vec<Finding>,
 }
 
 /// How the last attempt to carry out the tap orders went.
 #[derive(Clone, Debug, Default)]
 pub struct TapReport {
-    pub began_at: Micros,
+    pub began_at: Timestamp,
     pub error: Option<BrokerError>,
     /// Addresses that are not tapped because there are too many.
     pub left_out: usize,
     /// Addresses that have been tapped one by one.
     pub named: usize,
     /// When and why the last tap ended itself, if that was lately and no other has been started.
-    pub self_ended: Option<(Micros, Note)>,
+    pub self_ended: Option<(Timestamp, Note)>,
 }
 
 pub struct WatchedBroker {
@@ -66,7 +66,7 @@ pub struct WatchedBroker {
     pub watch_list: watch::Sender<Arc<WatchList>>,
     /// Those that have run out may still be among them.
     pub tap_specs: watch::Sender<Vec<TapSpec>>,
-    taps_changed_at: Mutex<Micros>,
+    taps_changed_at: Mutex<Timestamp>,
     is_stopping: AtomicBool,
     pub tap_report: watch::Sender<TapReport>,
     pub responders: Mutex<ResponderLog>,
@@ -94,7 +94,7 @@ impl WatchedBroker {
         Self {
             cluster_state: cluster
                 .map(|it| Arc::new(ClusterState::new(it.clone(), config.nodes.len()))),
-            taps_changed_at: Mutex::new(if is_tapped { since } else { Micros::MIN }),
+            taps_changed_at: Mutex::new(if is_tapped { since } else { Timestamp::MIN }),
             config,
             adapter,
             views,
@@ -138,7 +138,7 @@ impl WatchedBroker {
     }
 
     /// They keep their old time, so that what other members have decided since then wins.
-    pub(super) fn add_stored_taps(&self, stored: Vec<TapSpec>, changed_at: Micros) {
+    pub(super) fn add_stored_taps(&self, stored: Vec<TapSpec>, changed_at: Timestamp) {
         self.tap_specs.send_modify(|specs| {
             specs.extend(stored);
             let mut known = lock(&self.taps_changed_at);
@@ -146,7 +146,7 @@ impl WatchedBroker {
         });
     }
 
-    pub(super) fn edit_taps(&self, now: Micros, edit: impl FnOnce(&mut Vec<TapSpec>)) {
+    pub(super) fn edit_taps(&self, now: Timestamp, edit: impl FnOnce(&mut Vec<TapSpec>)) {
         self.tap_specs.send_modify(|specs| {
             specs.retain(|spec| spec.is_in_force(now));
             edit(specs);
@@ -155,7 +155,7 @@ impl WatchedBroker {
     }
 
     /// For a clock that has stepped: a timed tap keeps its length, and old readings are dropped.
-    pub(super) fn shift_times(&self, step: Micros) {
+    pub(super) fn shift_times(&self, step: TimeDelta) {
         self.tap_specs.send_modify(|specs| {
             for spec in specs {
                 (spec.since, spec.until) = (spec.since + step, spec.until.map(|it| it + step));
@@ -173,14 +173,14 @@ impl WatchedBroker {
     }
 
     /// The orders, and when they were last changed.
-    pub fn shared_taps(&self) -> (Vec<TapSpec>, Micros) {
+    pub fn shared_taps(&self) -> (Vec<TapSpec>, Timestamp) {
         let specs = self.tap_specs.borrow();
         (specs.clone(), *lock(&self.taps_changed_at))
     }
 
     /// Takes another member's orders if they are newer, so that they outlast it. One from its
     /// configuration must not outlast a change of that.
-    pub fn adopt_taps(&self, mut theirs: Vec<TapSpec>, changed_at: Micros) {
+    pub fn adopt_taps(&self, mut theirs: Vec<TapSpec>, changed_at: Timestamp) {
         theirs.retain(|spec| !spec.is_configured || self.config.capture == Capture::Tap);
         self.tap_specs.send_if_modified(|specs| {
             let mut known = lock(&self.taps_changed_at);

@@ -12,7 +12,7 @@ use super::{Answer, Problem, Shared};
 use crate::brokers::{BrokerError, Node, NodeStatus};
 use crate::model::repair::{self, ScanEnd};
 use crate::model::stats::queue_snapshot::QueueStats;
-use crate::model::{Micros, Name, QueueSnapshot};
+use crate::model::{Name, QueueSnapshot, TimeDelta};
 use crate::query::snapshot::Depth;
 use crate::repair::Located;
 
@@ -62,7 +62,7 @@ pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLette
                 upper_bound: snapshot.has_upper_bounds,
             };
             let (count, is_current) = match (snapshot.lag, node) {
-                (Micros::ZERO, _) => (queue.counters.depth, true),
+                (TimeDelta::ZERO, _) => (queue.counters.depth, true),
                 (_, Some(node)) if index < COUNTED_AT_ONCE => count_now(node, queue).await,
                 _ => (queue.counters.depth, false),
             };

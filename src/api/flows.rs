@@ -14,7 +14,7 @@ use crate::config::values::parse_instant;
 use crate::model::flow::EventKind;
 use crate::model::hex::from_hex;
 use crate::model::repair::DlqLocation;
-use crate::model::{FlowId, Micros, State};
+use crate::model::{FlowId, State, TimeDelta, Timestamp};
 use crate::store::{Cursor, FlowFilter};
 
 const DEFAULT_LIMIT: u32 = 100;
@@ -129,8 +129,8 @@ pub async fn one(agent: Shared, Path(id): Path<String>) -> Answer<views::FlowDet
     Ok(Json(views::FlowDetail {
         flow: views::Flow::new(&stored.broker, &stored.flow),
         explanation: stored.flow.reason.map(|reason| reason.explain().to_owned()),
-        queued_ms: queued.map(Micros::as_millis_f64),
-        responder_ms: in_responder.map(Micros::as_millis_f64),
+        queued_ms: queued.map(TimeDelta::as_millis_f64),
+        responder_ms: in_responder.map(TimeDelta::as_millis_f64),
         timeline: timeline.collect(),
         dead_letter: (stored.flow.event(EventKind::DeadLettered))
             .and_then(|event| DlqLocation::from_detail(event.detail.as_deref()?)),
@@ -157,5 +157,5 @@ pub fn states(list: Option<&str>) -> Result<Vec<State>, Problem> {
 
 fn cursor(text: &str) -> Option<Cursor> {
     let (started_at, id) = text.split_once('_')?;
-    Some(Cursor(Micros(started_at.parse().ok()?), id.parse::<FlowId>().ok()?.0.cast_signed()))
+    Some(Cursor(Timestamp(started_at.parse().ok()?), id.parse::<FlowId>().ok()?.0.cast_signed()))
 }

@@ -12,7 +12,7 @@ use super::relay::{Call, IsRelayed};
 use super::repair_views::{Job, JobMessage, JobMessages, Jobs, Reasons, Start};
 use super::views::PartialResult;
 use super::{Agent, Answer, Problem, Shared, audit, flows};
-use crate::model::Micros;
+use crate::model::Timestamp;
 use crate::model::repair::{ItemState, JobState};
 use crate::repair::{Confirmation, Request};
 use crate::store;
@@ -75,7 +75,7 @@ pub async fn list(
         jobs.extend(others.into_iter().flat_map(|theirs| theirs.jobs));
         jobs.sort_by(|left, right| right.created_at.cmp(&left.created_at));
         jobs.truncate(limit as usize);
-        partial_result = answered.and(agent.queries.absent_since(Micros::MIN));
+        partial_result = answered.and(agent.queries.absent_since(Timestamp::MIN));
     }
     Ok(Json(Jobs { jobs, partial_result }))
 }

@@ -9,7 +9,7 @@ use crate::brokers::health::{PartHealth, Status};
 use crate::clock;
 use crate::cluster::Cluster;
 use crate::export::metrics::{CONTENT_TYPE, GaugeFamily, Gauges};
-use crate::model::Micros;
+use crate::model::Timestamp;
 use crate::model::stats::coverage::ratio;
 use crate::model::stats::findings::FindingKind;
 use crate::model::stats::queue_snapshot::QueueKind;
@@ -73,7 +73,7 @@ pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
 
 fn add_stored(backlog: Backlog, history: History, gauges: &mut Gauges) {
     let now = clock::now();
-    let age = |since: Micros| (now - since).as_seconds_f64().max(0.0);
+    let age = |since: Timestamp| (now - since).as_seconds_f64().max(0.0);
     gauges
         .family("spans_waiting", "Spans that the trace store has not accepted yet")
         .add(&[], backlog.spans as f64);

@@ -199,7 +199,7 @@ async fn owner_of(
             let holder =
                 answers.given.into_iter().find(|(_, has_it)| *has_it).map(|(member, _)| member);
             let missing = PartialResult::without(answers.missing)
-                .and(agent.queries.absent_since(crate::model::Micros::MIN));
+                .and(agent.queries.absent_since(crate::model::Timestamp::MIN));
             if holder.is_none() && missing.partial {
                 let detail = format!(
                     "no member that answers has a job {id:?}; it may be with {}, and can be resumed once that is back",

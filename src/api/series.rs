@@ -4,7 +4,7 @@ use axum::Json;
 
 use super::problem::Query;
 use super::{Answer, Problem, Shared, stats, views};
-use crate::model::Micros;
+use crate::model::Timestamp;
 use crate::store::{RouteSeries, RouteTotals, StoredGap, Window};
 
 const MAX_ROUTES: usize = 50;
@@ -54,7 +54,7 @@ fn describe(route: &RouteSeries, window: Window, gaps: &[StoredGap]) -> views::R
     let points = starts.map(|start| {
         let totals = route.steps.get(&start).unwrap_or(&empty);
         views::Point {
-            at: Micros::seconds(start).to_iso(),
+            at: Timestamp::from_seconds(start).to_iso(),
             counts: totals.counts(),
             latency: stats::latency(&totals.latencies),
             seen: totals.seen,
@@ -77,7 +77,8 @@ fn describe(route: &RouteSeries, window: Window, gaps: &[StoredGap]) -> views::R
         reason: gap.cause.reason(),
     });
     // A log is read from before the agent's start.
-    let first_step = route.steps.keys().next().map_or(Micros::MAX, |start| Micros::seconds(*start));
+    let first_step =
+        route.steps.keys().next().map_or(Timestamp::MAX, |start| Timestamp::from_seconds(*start));
     views::RouteSeries {
         traced_since: route.traced_since.min(first_step).to_iso(),
         broker: route.broker.to_string(),

@@ -16,7 +16,7 @@ use crate::model::intervals::IntervalSet;
 use crate::model::stats::coverage::ratio;
 use crate::model::stats::histogram::Histogram;
 use crate::model::stats::queue_snapshot::QueueKind;
-use crate::model::{GapCause, Micros};
+use crate::model::{GapCause, TimeDelta};
 use crate::query::snapshot::{BrokerSnapshot, ClusterSnapshot, Depth};
 use crate::store::{RouteTotals, StoredGap, Window};
 
@@ -182,7 +182,7 @@ fn route_stats(
 }
 
 pub fn latency(latencies: &Histogram) -> views::Latency {
-    let percentile = |assignment| latencies.percentile(assignment).map(Micros::as_millis_f64);
+    let percentile = |assignment| latencies.percentile(assignment).map(TimeDelta::as_millis_f64);
     views::Latency {
         p50_ms: percentile(0.5),
         p95_ms: percentile(0.95),
@@ -191,7 +191,7 @@ pub fn latency(latencies: &Histogram) -> views::Latency {
     }
 }
 
-fn total_lengths<'a>(gaps: impl Iterator<Item = &'a StoredGap>) -> BTreeMap<GapCause, Micros> {
+fn total_lengths<'a>(gaps: impl Iterator<Item = &'a StoredGap>) -> BTreeMap<GapCause, TimeDelta> {
     let mut by_cause = BTreeMap::<GapCause, IntervalSet>::new();
     gaps.for_each(|gap| by_cause.entry(gap.cause).or_default().insert(gap.period));
     by_cause.into_iter().map(|(cause, periods)| (cause, periods.total_length())).collect()

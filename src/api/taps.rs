@@ -20,10 +20,10 @@ use crate::model::cluster::Member;
 use crate::model::explain::diagnostics::{Note, NoteKind};
 use crate::model::explain::plural::agreeing;
 use crate::model::glob::Glob;
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta, Timestamp};
 use crate::query::snapshot::{BrokerSnapshot, Depth};
 
-const LONGEST_TAP: Micros = Micros::minutes(7 * 24 * 60);
+const LONGEST_TAP: TimeDelta = TimeDelta::minutes(7 * 24 * 60);
 const MAX_TAPS: usize = 100;
 const LONGEST_ROUTE: usize = 1_024;
 /// How long an answer waits for the broker to be changed.
@@ -283,7 +283,7 @@ fn describe(broker: &WatchedBroker, spec: &TapSpec) -> views::Tap {
         broker: broker.config.name.to_string(),
         route: name(spec).to_owned(),
         since: spec.since.to_iso(),
-        until: spec.until.map(Micros::to_iso),
+        until: spec.until.map(Timestamp::to_iso),
         in_place: report.began_at >= spec.since && report.error.is_none(),
     }
 }

@@ -13,7 +13,7 @@ use crate::model::repair::DlqLocation;
 use crate::model::stats::findings::{FindingKind, Severity};
 use crate::model::stats::queue_snapshot::QueueKind;
 use crate::model::topology::{LayoutSource, Role};
-use crate::model::{self, Micros, Reason, State};
+use crate::model::{self, Reason, State, Timestamp};
 pub use crate::query::PartialResult;
 use crate::store;
 
@@ -461,11 +461,11 @@ json! {
 }
 
 impl History {
-    pub fn new(stored: &store::History, retained_since: Micros) -> Self {
+    pub fn new(stored: &store::History, retained_since: Timestamp) -> Self {
         let cut_at = stored.successes_cut_at.max(stored.failures_cut_at);
         Self {
-            successes_since: stored.successes_since().map(Micros::to_iso),
-            failures_since: stored.failures_since().map(Micros::to_iso),
+            successes_since: stored.successes_since().map(Timestamp::to_iso),
+            failures_since: stored.failures_since().map(Timestamp::to_iso),
             limited_by_size: cut_at > Some(retained_since),
         }
     }
@@ -496,7 +496,7 @@ impl Flow {
             correlation_id: text(&flow.correlation_id),
             request_message_id: text(&flow.request_message_id),
             requested_at: flow.deadline.map(|_| flow.started_at.to_iso()),
-            replied_at: flow.replied_at.map(Micros::to_iso),
+            replied_at: flow.replied_at.map(Timestamp::to_iso),
             deadline_at: flow.deadline.map(|deadline| deadline.at.to_iso()),
             deadline_source: flow.deadline.map(|deadline| deadline.source),
             latency_ms: flow.latency.map(|latency| latency.value.as_millis_f64()),

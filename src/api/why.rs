@@ -16,7 +16,7 @@ use crate::model::glob::Glob;
 use crate::model::hex::to_hex;
 use crate::model::stats::findings::FindingKind;
 use crate::model::text::closest;
-use crate::model::{Micros, State};
+use crate::model::{State, TimeDelta};
 use crate::query::snapshot::{BrokerSnapshot, ClusterSnapshot, Depth};
 use crate::store::{FlowFilter, RouteTotals, StoredGap, Window};
 
@@ -110,7 +110,7 @@ async fn tell(
         .0
         .pop();
     let summary = RouteSummary {
-        window: Micros::seconds((window.to - window.from).whole_seconds()),
+        window: TimeDelta::seconds((window.to - window.from).whole_seconds()),
         facts: stats::facts(route, broker, gaps),
         failing: first
             .zip(latest.first())

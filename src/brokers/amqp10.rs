@@ -26,7 +26,7 @@ use tokio_util::codec::{FramedRead, FramedWrite};
 use super::socket::Stream;
 use crate::clock;
 use crate::config::{Login, Secret};
-use crate::model::Micros;
+use crate::model::Timestamp;
 
 /// The start of the client id of each of our connections.
 pub const CLIENT_ID_PREFIX: &str = "brokerscope-";
@@ -63,7 +63,7 @@ pub struct Client {
     /// What the broker calls itself, which on most versions is its node id.
     pub container_id: String,
     outgoing: mpsc::UnboundedSender<FrameBody>,
-    incoming: mpsc::Receiver<(FrameBody, Micros)>,
+    incoming: mpsc::Receiver<(FrameBody, Timestamp)>,
     next_incoming_id: u32,
 }
 
@@ -162,7 +162,7 @@ impl Client {
     }
 
     /// The end of the link, the session or the connection is an error.
-    async fn next_frame(&mut self) -> Result<(FrameBody, Micros)> {
+    async fn next_frame(&mut self) -> Result<(FrameBody, Timestamp)> {
         match self.incoming.recv().await.ok_or(Error::Closed)? {
             (FrameBody::Detach(detach), _) => Err(refusal(detach.error)),
             (FrameBody::End(end), _) => Err(refusal(end.error)),
@@ -295,7 +295,7 @@ async fn log_in(transport: &mut Transport<Stream, sasl::Frame>, login: &Login) -
 async fn drive(
     transport: Transport<Stream, Frame>,
     mut to_write: mpsc::UnboundedReceiver<FrameBody>,
-    was_read: mpsc::Sender<(FrameBody, Micros)>,
+    was_read: mpsc::Sender<(FrameBody, Timestamp)>,
     pause: Duration,
 ) {
     let (mut writer, mut reader) = transport.split();
@@ -341,7 +341,7 @@ pub struct Delivery {
     /// Only its start, if it is larger than the receiver holds.
     pub bytes: Vec<u8>,
     pub size: usize,
-    pub at: Micros,
+    pub at: Timestamp,
 }
 
 impl Delivery {

@@ -33,7 +33,7 @@ use crate::model::observation::Notification;
 use crate::model::route::RouteRules;
 use crate::model::stats::queue_snapshot::QueueStats;
 use crate::model::topology::Layout;
-use crate::model::{Micros, Name, NodeIndex, Observation, QueueSnapshot};
+use crate::model::{Name, NodeIndex, Observation, QueueSnapshot, Timestamp};
 
 #[cfg(not(feature = "kafka"))]
 const WITHOUT_KAFKA: &str =
@@ -201,7 +201,7 @@ pub trait Subscription: Send {
 pub struct Collected {
     pub notifications: Vec<Notification>,
     /// Every consumer event before this time has now been handed over. Missing if some were lost.
-    pub caught_up_to: Option<Micros>,
+    pub caught_up_to: Option<Timestamp>,
 }
 
 /// Copies every message on chosen addresses, without the applications ever waiting for it.
@@ -220,7 +220,7 @@ pub trait Tap: Send + Sync {
     async fn catch_up(&self) -> Result<(), BrokerError>;
 
     /// The time from which no copy was lost, up to the last `catch_up`.
-    async fn unbroken_since(&self) -> Result<Micros, BrokerError>;
+    async fn unbroken_since(&self) -> Result<Timestamp, BrokerError>;
 
     /// Why the tap has ended itself to protect the broker, if it has. `place` then fails until
     /// `remove` has been called.

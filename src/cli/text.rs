@@ -5,7 +5,7 @@ use std::io::Write;
 use comfy_table::{CellAlignment, Table, presets};
 
 use crate::api::views::Finding;
-use crate::model::Micros;
+use crate::model::TimeDelta;
 use crate::model::explain::diagnostics::Note;
 use crate::model::text::printable;
 
@@ -40,7 +40,7 @@ pub fn or_none(value: Option<impl ToString>) -> String {
 }
 
 pub fn duration(millis: Option<f64>) -> String {
-    or_none(millis.map(|millis| Micros((millis * 1e3) as i64).to_words()))
+    or_none(millis.map(|millis| TimeDelta((millis * 1e3) as i64).to_words()))
 }
 
 pub fn rate(per_second: Option<f64>) -> String {

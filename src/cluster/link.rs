@@ -13,7 +13,7 @@ use super::channel::{Break, MAX_MESSAGE, Receiver, Sender};
 use super::protocol::{Dispatch, Head, Rpc, encode};
 use crate::export::metrics::Metrics;
 use crate::model::cluster::{CLOCK_TOLERANCE, Member};
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 use crate::{clock, lock};
 
 const PING_PERIOD: Duration = Duration::from_millis(500);
@@ -40,7 +40,7 @@ struct LinkState {
     contact: u64,
     asked: u64,
     answers: HashMap<u64, oneshot::Sender<Result<Vec<u8>, String>>>,
-    heard_at: Micros,
+    heard_at: Timestamp,
     /// Its clock has been found to agree with ours.
     is_proven: bool,
 }
@@ -110,7 +110,7 @@ impl Link {
         lock(&self.state).contact
     }
 
-    pub fn heard_at(&self) -> Micros {
+    pub fn heard_at(&self) -> Timestamp {
         lock(&self.state).heard_at
     }
 
@@ -307,7 +307,7 @@ impl Link {
     }
 
     /// Deadlines from one member's clock are held against claims from another's.
-    fn compare_clocks(&self, sent_at: Micros, answered_at: Micros) -> Result<(), Break> {
+    fn compare_clocks(&self, sent_at: Timestamp, answered_at: Timestamp) -> Result<(), Break> {
         let least_offset = (sent_at - answered_at).max(answered_at - clock::now());
         if least_offset > CLOCK_TOLERANCE {
             return Err(Break::Refused(format!(

@@ -35,7 +35,7 @@ use crate::config::{ClusterConfig, Config};
 use crate::export::metrics::Metrics;
 use crate::model::cluster::{Member, MemberMetadata};
 use crate::model::text::printable;
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 use crate::{clock, lock};
 
 const SHORTEST_GOOD_SECRET: usize = 16;
@@ -64,7 +64,7 @@ pub struct Cluster {
     /// Until when each gets no link.
     refused_until: Mutex<HashMap<SocketAddr, tokio::time::Instant>>,
     /// Those that were members, each with when it went and whether it said so.
-    absent: Mutex<Vec<(Member, Micros, bool)>>,
+    absent: Mutex<Vec<(Member, Timestamp, bool)>>,
     receive_buffer: Arc<Semaphore>,
     recipient: OnceLock<Recipient>,
     handlers: Mutex<HashMap<&'static str, Handler>>,
@@ -163,7 +163,7 @@ impl Cluster {
     }
 
     /// Those that have gone since a time and not come back, whose databases are out of reach.
-    pub fn absent_since(&self, since: Micros) -> Vec<Name> {
+    pub fn absent_since(&self, since: Timestamp) -> Vec<Name> {
         let peers = self.peers();
         let is_back = |name: &Name| {
             *name == self.own.name || peers.iter().any(|(peer, _)| peer.name == *name)

@@ -16,7 +16,7 @@ use crate::model::capture::offsets::TopicOffsets;
 use crate::model::capture::sampler::WatchList;
 use crate::model::capture::tap::TapSpec;
 use crate::model::cluster::Member;
-use crate::model::{Micros, Name, Observation};
+use crate::model::{Name, Observation, Timestamp};
 
 /// In bytes, with room to spare.
 const USUAL_EVENT: usize = 256;
@@ -74,11 +74,11 @@ pub enum Head<'a> {
         failure: Option<&'a str>,
     },
     Ping {
-        sent_at: Micros,
+        sent_at: Timestamp,
     },
     Pong {
-        sent_at: Micros,
-        answered_at: Micros,
+        sent_at: Timestamp,
+        answered_at: Timestamp,
     },
 }
 
@@ -103,7 +103,7 @@ pub enum PeerMessage {
     WatchList(Arc<WatchList>),
     Taps {
         specs: Vec<TapSpec>,
-        changed_at: Micros,
+        changed_at: Timestamp,
     },
     /// Where the sender stands in a log, and the readers with which it is ready to share that.
     Offsets {

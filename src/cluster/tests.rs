@@ -4,12 +4,12 @@ use super::channel::{self, Break};
 use super::protocol::{Head, encode};
 use super::*;
 use crate::export::metrics::Gauges;
-use crate::model::Observation;
 use crate::model::capture::offsets::{Checkpoint, Purpose, TopicOffsets};
 use crate::model::capture::sampler::WatchList;
 use crate::model::cluster::{Router, RoutingContext, ShardTable};
 use crate::model::ids::hash;
 use crate::model::testing::{at, reply, request, snapshot};
+use crate::model::{Observation, TimeDelta};
 
 const RPC_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -96,7 +96,7 @@ async fn a_member_is_refused_for_a_malformed_message_a_wrong_clock_or_a_foreign_
         Member { name: "other".into(), address: ([127, 0, 0, 1], 1).into(), generation: 1 };
     let hello = Hello { member: stranger, ..cluster.hello.clone() };
     let late = encode(
-        &Head::Pong { sent_at: clock::now(), answered_at: clock::now() - Micros::seconds(2) },
+        &Head::Pong { sent_at: clock::now(), answered_at: clock::now() - TimeDelta::seconds(2) },
         &(),
     );
     let cases = [

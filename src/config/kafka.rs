@@ -4,9 +4,9 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::endpoint::{Endpoint, Protocol};
 use super::{Live, Login, NodeConfig, file, nodes};
-use crate::model::Micros;
+use crate::model::TimeDelta;
 
-const DEFAULT_LOOKBACK: Micros = Micros::minutes(5);
+const DEFAULT_LOOKBACK: TimeDelta = TimeDelta::minutes(5);
 const MECHANISMS: [&str; 3] = ["SCRAM-SHA-512", "SCRAM-SHA-256", "PLAIN"];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -15,7 +15,7 @@ pub struct KafkaConfig {
     pub nodes: Vec<NodeConfig>,
     pub sasl: Option<Sasl>,
     /// How far back a topic is read when it is first followed.
-    pub lookback: Micros,
+    pub lookback: TimeDelta,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -44,7 +44,7 @@ use crate::model::bounds::Limits;
 use crate::model::correlate::tracker;
 use crate::model::flow::Capture;
 use crate::model::route::{CorrelationHeaders, RouteRules};
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta};
 use crate::tls::TlsFiles;
 
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:7420";
@@ -70,7 +70,7 @@ pub struct AgentConfig {
     pub name: String,
     pub listen: SocketAddr,
     pub database: PathBuf,
-    pub retention: Micros,
+    pub retention: TimeDelta,
     pub max_database_size: u64,
     pub tokens: Live<Tokens>,
 }
@@ -120,10 +120,10 @@ pub struct BrokerConfig {
     pub tls: TlsFiles,
     pub capture: Capture,
     /// How long `capture = "tap"` lasts from the start.
-    pub tap_for: Option<Micros>,
+    pub tap_for: Option<TimeDelta>,
     /// Missing where the broker's version decides.
     pub tap_temporary_queues: Option<bool>,
-    pub sample_interval: Micros,
+    pub sample_interval: TimeDelta,
     /// Management calls a second, for each node.
     pub management_rate: std::num::NonZeroU32,
     pub routes: Live<RouteRules>,

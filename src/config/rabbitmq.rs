@@ -5,10 +5,10 @@ use url::Url;
 
 use super::endpoint::{Endpoint, Protocol};
 use super::{Live, Login, NodeConfig, Secret, file, nodes};
-use crate::model::Micros;
+use crate::model::TimeDelta;
 use crate::model::topology::Policy;
 
-pub const DEFAULT_TAP: Micros = Micros::minutes(10);
+pub const DEFAULT_TAP: TimeDelta = TimeDelta::minutes(10);
 const LONGEST_VHOST: usize = 255;
 
 #[derive(Clone, Debug, PartialEq)]

@@ -12,15 +12,15 @@ use super::{
     AgentConfig, BrokerConfig, BrokerKind, Config, DEFAULT_LISTEN, Environment, NodeConfig,
     Overrides, Secret, Tokens, broker_url, cluster, console, file, kafka, nodes, otlp, rabbitmq,
 };
-use crate::model::Micros;
+use crate::model::TimeDelta;
 use crate::model::flow::Capture;
 use crate::model::glob::Glob;
 use crate::model::route::{CorrelationHeaders, RouteRule, RouteRules};
 use crate::model::secrets::may_hold_secret;
 
 const SMALLEST_DATABASE: u64 = 1 << 20;
-const SHORTEST_SAMPLE_INTERVAL: Micros = Micros::millis(50);
-const LONGEST_SAMPLE_INTERVAL: Micros = Micros::minutes(1);
+const SHORTEST_SAMPLE_INTERVAL: TimeDelta = TimeDelta::millis(50);
+const LONGEST_SAMPLE_INTERVAL: TimeDelta = TimeDelta::minutes(1);
 
 pub fn resolve(
     mut file: file::File,
@@ -110,7 +110,9 @@ fn agent(
         name: name.unwrap_or_else(|| gethostname::gethostname().to_string_lossy().into_owned()),
         listen,
         database,
-        retention: section.retention.map_or(Micros::minutes(7 * 24 * 60), |retention| retention.0),
+        retention: section
+            .retention
+            .map_or(TimeDelta::minutes(7 * 24 * 60), |retention| retention.0),
         max_database_size,
         tokens: Tokens { reader: token, admin: admin_token }.into(),
     })
@@ -170,7 +172,8 @@ fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerCo
         !name.is_empty() && !name.contains('/'),
         "name: this must not be empty or hold a slash, as it is part of URLs"
     );
-    let sample_interval = section.sample_interval.map_or(Micros::seconds(1), |interval| interval.0);
+    let sample_interval =
+        section.sample_interval.map_or(TimeDelta::seconds(1), |interval| interval.0);
     ensure!(
         (SHORTEST_SAMPLE_INTERVAL..=LONGEST_SAMPLE_INTERVAL).contains(&sample_interval),
         "sample_interval: give a duration from 50ms to 1m"

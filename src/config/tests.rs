@@ -21,11 +21,11 @@ fn from_flag(url: &str) -> Result<Vec<NodeConfig>> {
 #[test]
 fn the_examples_load() {
     let full = parse(FULL).unwrap();
-    assert_eq!(full.agent.retention, Micros::seconds(7 * 86_400));
+    assert_eq!(full.agent.retention, TimeDelta::seconds(7 * 86_400));
     assert_eq!(full.agent.max_database_size, 1 << 30);
     assert_eq!(full.otlp.unwrap().url.as_str(), "http://localhost:4318/v1/traces");
     assert_eq!(full.brokers[0].nodes[0].login.get().password, Some(Secret::new("s3cret")));
-    assert_eq!(full.brokers[0].routes.get().0[0].deadline, Some(Micros::seconds(30)));
+    assert_eq!(full.brokers[0].routes.get().0[0].deadline, Some(TimeDelta::seconds(30)));
     assert_eq!(
         parse(include_str!("../../config/rabbitmq.toml")).unwrap().brokers[0].kind.to_string(),
         "rabbitmq"
@@ -127,7 +127,7 @@ fn durations_read_as_people_type_them() {
     for (text, seconds) in
         [("10 s", 10), ("1h30m", 5_400), ("2 Minutes", 120), ("7D", 604_800), ("1.5m", 90)]
     {
-        assert_eq!(values::parse_duration(text), Ok(Micros::seconds(seconds)), "{text}");
+        assert_eq!(values::parse_duration(text), Ok(TimeDelta::seconds(seconds)), "{text}");
     }
 }
 
@@ -170,7 +170,7 @@ fn a_jms_failover_list_is_one_node_each() {
 fn an_amqp_url_alone_describes_a_rabbitmq_cluster() {
     let cluster = |urls: &str| {
         let broker = parse(&format!("[[broker]]\nurls = {urls}")).unwrap().brokers.remove(0);
-        assert_eq!((broker.nodes.len(), broker.tap_for), (1, Some(Micros::minutes(10))));
+        assert_eq!((broker.nodes.len(), broker.tap_for), (1, Some(TimeDelta::minutes(10))));
         let BrokerKind::RabbitMq(cluster) = broker.kind else { panic!("not RabbitMQ") };
         cluster
     };

@@ -6,8 +6,8 @@ use std::path::Path;
 use serde::{Deserialize, Deserializer, de};
 use subtle::ConstantTimeEq;
 
-use crate::model::Micros;
 use crate::model::secrets::may_hold_secret;
+use crate::model::{TimeDelta, Timestamp};
 
 /// Text that never shows in a log or an error.
 #[derive(Clone, PartialEq, Eq)]
@@ -58,7 +58,7 @@ fn is_no_path(text: &str) -> bool {
 }
 
 /// Reads a positive length of time, such as `500ms`, `10 s`, `1h30m` or `7d`.
-pub fn parse_duration(text: &str) -> Result<Micros, String> {
+pub fn parse_duration(text: &str) -> Result<TimeDelta, String> {
     let problem = || {
         format!(
             "{text:?} is not a duration: give a number and a unit, such as \"500ms\", \"30s\", \"15m\" or \"7d\""
@@ -68,14 +68,14 @@ pub fn parse_duration(text: &str) -> Result<Micros, String> {
     let length =
         span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).map_err(|_| problem())?;
     match i64::try_from(length.as_micros()) {
-        Ok(micros @ 1..) => Ok(Micros(micros)),
+        Ok(micros @ 1..) => Ok(TimeDelta(micros)),
         _ => Err(format!("{text:?} is too short: a duration must be above zero")),
     }
 }
 
 /// Reads an RFC 3339 time, or a duration that counts back from `now`.
-pub fn parse_instant(text: &str, now: Micros) -> Result<Micros, String> {
-    let exact = text.parse::<jiff::Timestamp>().map(|time| Micros(time.as_microsecond()));
+pub fn parse_instant(text: &str, now: Timestamp) -> Result<Timestamp, String> {
+    let exact = text.parse::<jiff::Timestamp>().map(|time| Timestamp(time.as_microsecond()));
     let found = exact.or_else(|_| parse_duration(text).map(|ago| now - ago));
     found.map_err(|_| {
         format!(
@@ -85,7 +85,7 @@ pub fn parse_instant(text: &str, now: Micros) -> Result<Micros, String> {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Duration(pub Micros);
+pub struct Duration(pub TimeDelta);
 
 impl<'de> Deserialize<'de> for Duration {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

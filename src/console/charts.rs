@@ -6,7 +6,7 @@ use maud::{Markup, html};
 
 use super::figures::instant;
 use crate::api::views::{RouteSeries, Series};
-use crate::model::Micros;
+use crate::model::Timestamp;
 
 /// The plot's own coordinates, which are stretched.
 const WIDTH: f64 = 1_000.0;
@@ -113,7 +113,7 @@ impl Chart<'_> {
 
     /// Outside the plot, where their hatching is not stretched.
     fn gaps(&self) -> Markup {
-        let start = self.route.points.first().map_or(Micros::ZERO, |point| instant(&point.at));
+        let start = self.route.points.first().map_or(Timestamp::EPOCH, |point| instant(&point.at));
         let length = (self.series.step_seconds * self.route.points.len().max(1) as u64) as f64;
         let place =
             |iso: &str| ((instant(iso) - start).as_seconds_f64() / length).clamp(0.0, 1.0) * 100.0;

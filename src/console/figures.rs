@@ -4,10 +4,10 @@ use maud::{Markup, html};
 
 use crate::api::views::Coverage;
 use crate::clock;
-use crate::model::Micros;
 use crate::model::explain::diagnostics::LOW_COVERAGE;
 use crate::model::explain::plural;
 use crate::model::text::printable;
+use crate::model::{TimeDelta, Timestamp};
 
 /// Stands for what is not known.
 pub const NONE: &str = "–";
@@ -54,7 +54,7 @@ pub fn count_or_none(number: Option<u64>) -> String {
 }
 
 pub fn duration(millis: Option<f64>) -> String {
-    millis.map_or(NONE.to_owned(), |millis| Micros((millis * 1e3) as i64).to_words())
+    millis.map_or(NONE.to_owned(), |millis| TimeDelta((millis * 1e3) as i64).to_words())
 }
 
 pub fn rate(per_second: Option<f64>) -> String {
@@ -99,8 +99,8 @@ pub fn coverage(coverage: &Coverage) -> Markup {
     }
 }
 
-pub fn instant(iso: &str) -> Micros {
-    Micros(iso.parse::<jiff::Timestamp>().unwrap_or_default().as_microsecond())
+pub fn instant(iso: &str) -> Timestamp {
+    Timestamp(iso.parse::<jiff::Timestamp>().unwrap_or_default().as_microsecond())
 }
 
 /// With the date unless that is today.

@@ -4,10 +4,10 @@ use aws_lc_rs::hmac;
 use axum::http::{HeaderMap, header};
 
 use crate::config::Secret;
-use crate::model::Micros;
 use crate::model::hex::{decode_hex, to_hex};
+use crate::model::{TimeDelta, Timestamp};
 
-const LIFETIME: Micros = Micros::minutes(12 * 60);
+const LIFETIME: TimeDelta = TimeDelta::minutes(12 * 60);
 
 fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
@@ -31,7 +31,7 @@ fn claim(token: &Secret, headers: &HeaderMap, ends: i64) -> (hmac::Key, Vec<u8>)
 }
 
 /// The value of `Set-Cookie`. With no token it signs out.
-pub fn cookie(token: Option<&Secret>, headers: &HeaderMap, now: Micros) -> String {
+pub fn cookie(token: Option<&Secret>, headers: &HeaderMap, now: Timestamp) -> String {
     let ends = (now + LIFETIME).whole_seconds();
     let (value, age) = token.map_or_else(Default::default, |token| {
         let (key, words) = claim(token, headers, ends);
@@ -44,14 +44,14 @@ pub fn cookie(token: Option<&Secret>, headers: &HeaderMap, now: Micros) -> Strin
     format!("{name}={value}; Path=/; Max-Age={age}; HttpOnly; SameSite=Lax{secure}")
 }
 
-pub fn is_signed_by(token: &Secret, headers: &HeaderMap, now: Micros) -> bool {
+pub fn is_signed_by(token: &Secret, headers: &HeaderMap, now: Timestamp) -> bool {
     let name = cookie_name(headers);
     let lines = headers.get_all(header::COOKIE).into_iter();
     let mut cookies = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
     let verify = |cookie: &[u8]| {
         let value = std::str::from_utf8(cookie).ok()?.trim().strip_prefix(&name)?;
         let (ends, signature) = value.strip_prefix('=')?.split_once('.')?;
-        let ends = ends.parse().ok().filter(|ends| Micros::seconds(*ends) > now)?;
+        let ends = ends.parse().ok().filter(|ends| Timestamp::from_seconds(*ends) > now)?;
         let (key, words) = claim(token, headers, ends);
         hmac::verify(&key, &words, &decode_hex(signature)?).ok()
     };

@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 
 use crate::api::Problem;
-use crate::model::Micros;
+use crate::model::Timestamp;
 use crate::model::ids::hash;
 use crate::{clock, lock};
 
@@ -25,9 +25,9 @@ pub struct Submissions<T>(Mutex<Remembered<T>>);
 
 struct Remembered<T> {
     /// A form that was shown up to this time may have been submitted, and be forgotten.
-    forgotten_through: Micros,
+    forgotten_through: Timestamp,
     /// Oldest first, each with a hash of its token and contents, and the time in its token.
-    answers: VecDeque<(u64, Micros, Answer<T>)>,
+    answers: VecDeque<(u64, Timestamp, Answer<T>)>,
 }
 
 pub struct Submitted<T> {
@@ -37,7 +37,7 @@ pub struct Submitted<T> {
 }
 
 impl<T: Clone + Send + Sync + 'static> Submissions<T> {
-    pub fn since(start: Micros) -> Self {
+    pub fn since(start: Timestamp) -> Self {
         Self(Mutex::new(Remembered { forgotten_through: start, answers: VecDeque::new() }))
     }
 
@@ -67,7 +67,7 @@ impl<T: Clone + Send + Sync + 'static> Submissions<T> {
         action: impl Future<Output = Result<T, Problem>> + Send + 'static,
     ) -> Option<(Answer<T>, bool)> {
         let key = hash(hash(0, token.as_bytes()), contents);
-        let shown_at = Micros(token.split_once('-')?.0.parse().ok()?).min(clock::now());
+        let shown_at = Timestamp(token.split_once('-')?.0.parse().ok()?).min(clock::now());
         let mut remembered = lock(&self.0);
         if let Some((.., answer)) = remembered.answers.iter().find(|(known, ..)| *known == key) {
             return Some((answer.clone(), true));
@@ -97,7 +97,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_form_acts_once_and_is_refused_once_it_is_forgotten() {
-        let submissions = Submissions::since(Micros(10));
+        let submissions = Submissions::since(Timestamp(10));
         let submit = async |token: &str, contents: &str, number: usize| {
             let submitted =
                 submissions.run(token, contents.as_bytes(), async move { Ok(number) }).await;

@@ -13,7 +13,7 @@ use prometheus_client::registry::{Metric, Registry};
 use strum::IntoEnumIterator;
 
 use crate::model::bounds::Bound;
-use crate::model::{Micros, Name, State};
+use crate::model::{Name, State, TimeDelta, Timestamp};
 use crate::store::Transition;
 use crate::{clock, lock};
 
@@ -25,7 +25,7 @@ const LATENCY_BUCKETS: [f64; 14] =
 /// Further members share one series, as pods may come and go under ever new names.
 const MAX_PEERS: usize = 500;
 /// A limit that is reached again after this long is logged again.
-const OVERFLOW_EPISODE: Micros = Micros::minutes(24 * 60);
+const OVERFLOW_EPISODE: TimeDelta = TimeDelta::minutes(24 * 60);
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -45,7 +45,7 @@ pub struct Metrics {
     latency: Family<Labels, Histogram, fn() -> Histogram>,
     dropped: Family<Labels, Counter>,
     /// When each limit was last reached.
-    overflowed_at: Mutex<HashMap<Bound, Micros>>,
+    overflowed_at: Mutex<HashMap<Bound, Timestamp>>,
     restarts: Family<Labels, Counter>,
     pub spans_exported: Counter,
     /// These have no prefix.

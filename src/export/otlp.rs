@@ -217,7 +217,7 @@ fn retry_after(value: &HeaderValue) -> Option<Duration> {
     let text = value.to_str().ok()?.trim();
     text.parse().map(Duration::from_secs).ok().or_else(|| {
         let date = jiff::fmt::rfc2822::parse(text).ok()?.timestamp();
-        Some((crate::model::Micros(date.as_microsecond()) - crate::clock::now()).as_duration())
+        Some((crate::model::Timestamp(date.as_microsecond()) - crate::clock::now()).as_duration())
     })
 }
 

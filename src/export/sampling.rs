@@ -1,7 +1,7 @@
 //! Thins out the spans of successes when there are more than the trace store should get.
 
 use super::pace::Rate;
-use crate::model::Micros;
+use crate::model::Timestamp;
 use crate::model::ids::hash;
 
 /// Successes get this part of the rate even when failures take it all, and then wait their turn.
@@ -24,7 +24,7 @@ pub struct SuccessSampler {
 }
 
 impl SuccessSampler {
-    fn counts_at(&mut self, now: Micros) -> &mut Counts {
+    fn counts_at(&mut self, now: Timestamp) -> &mut Counts {
         let second = now.whole_seconds();
         if second != self.second {
             let ended = std::mem::take(&mut self.in_this_second);
@@ -34,7 +34,7 @@ impl SuccessSampler {
         &mut self.in_this_second
     }
 
-    pub fn note_unsampled(&mut self, now: Micros) {
+    pub fn note_unsampled(&mut self, now: Timestamp) {
         self.counts_at(now).unsampled += 1;
     }
 
@@ -45,7 +45,7 @@ impl SuccessSampler {
         trace_id: &[u8; 16],
         Rate(rate): Rate,
         has_backlog: bool,
-        now: Micros,
+        now: Timestamp,
     ) -> Option<f64> {
         self.counts_at(now).successes += 1;
         let (this, last) = (self.in_this_second, self.in_last_second);

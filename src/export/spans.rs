@@ -13,7 +13,7 @@ use super::sampling::SuccessSampler;
 use crate::config::{BrokerConfig, Config, OtlpConfig};
 use crate::model::flow::{EventKind, ReplyKind};
 use crate::model::hex::push_hex;
-use crate::model::{Flow, Micros, Name, State};
+use crate::model::{Flow, Name, State, Timestamp};
 use crate::store::{SpanBatch, SpanSink};
 
 /// Well below the 4 MiB that a gRPC receiver takes by default.
@@ -162,7 +162,7 @@ impl SpanSink for SpanEncoder {
         flow: &Flow,
         is_amendment: bool,
         coverage: Option<f64>,
-        now: Micros,
+        now: Timestamp,
     ) -> bool {
         let (trace_id, is_failure) = (flow.trace_id(), flow.is_failure());
         let kept_share = match self.rate {
@@ -240,7 +240,7 @@ impl FlowSpans<'_> {
     }
 
     /// When the flow ended. One that is unknown ends where our knowledge does, not at its deadline.
-    fn end(&self) -> Micros {
+    fn end(&self) -> Timestamp {
         let flow = self.flow;
         let at = |kind| flow.event(kind).map(|event| event.at);
         let end = match flow.state {
@@ -334,10 +334,10 @@ impl FlowSpans<'_> {
         ordinal: u64,
         operation: &str,
         kind: SpanKind,
-        start: Micros,
+        start: Timestamp,
     ) {
         let flow = self.flow;
-        let nanoseconds = |at: Micros| (at.0.max(0) as u64).saturating_mul(1_000);
+        let nanoseconds = |at: Timestamp| (at.0.max(0) as u64).saturating_mul(1_000);
         span.bytes(field::TRACE_ID, &[&self.trace_id]);
         span.bytes(field::SPAN_ID, &[&flow.id.span_id(ordinal)]);
         span.bytes(field::NAME, &[operation.as_bytes(), b" ", self.address.as_bytes()]);

@@ -17,7 +17,7 @@ use crate::model::flow::{
 };
 use crate::model::testing::at;
 use crate::model::trace_context::TraceContext;
-use crate::model::{Flow, FlowId, Micros, Reason, State};
+use crate::model::{Flow, FlowId, Reason, State, TimeDelta};
 use crate::store::SpanSink;
 
 fn encoder(max_successes: u32) -> SpanEncoder {
@@ -32,8 +32,8 @@ fn encoder(max_successes: u32) -> SpanEncoder {
 
 fn flow(id: u64, state: State) -> Flow {
     let latency = Latency {
-        value: Micros::millis(40),
-        error: Micros::millis(1),
+        value: TimeDelta::millis(40),
+        error: TimeDelta::millis(1),
         source: LatencySource::Broker,
     };
     Flow {

@@ -5,10 +5,10 @@
 
 use std::collections::BTreeMap;
 
-use super::{Gap, GapCause, Interval, Micros, Name};
+use super::{Gap, GapCause, Interval, Name, TimeDelta, Timestamp};
 
 /// Overflows less than this apart are one gap.
-const GAP_JOIN: Micros = Micros::seconds(5);
+const GAP_JOIN: TimeDelta = TimeDelta::seconds(5);
 /// With more addresses than this overflowing at once, one gap stands for them all.
 const MAX_GAP_ADDRESSES: usize = 100;
 
@@ -174,7 +174,7 @@ impl Overflows {
     }
 
     /// The gaps that are new or have grown.
-    pub fn take_gaps(&mut self, now: Micros) -> Vec<Gap> {
+    pub fn take_gaps(&mut self, now: Timestamp) -> Vec<Gap> {
         let mut news = Vec::new();
         self.gaps.retain(|(_, address), gap| {
             let was_reported = std::mem::replace(&mut gap.is_reported, true);

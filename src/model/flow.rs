@@ -5,7 +5,7 @@ use strum::{Display, EnumIter, EnumString, FromRepr, IntoStaticStr};
 use utoipa::ToSchema;
 
 use super::trace_context::TraceContext;
-use super::{FlowId, Micros, Name};
+use super::{FlowId, Name, TimeDelta, Timestamp};
 
 /// Declares a list of public names. The numbers are stored in SQLite, so they never change.
 macro_rules! vocabulary {
@@ -240,22 +240,22 @@ pub struct ReplyTo {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Latency {
-    pub value: Micros,
+    pub value: TimeDelta,
     /// The true latency is within this much of `value`.
-    pub error: Micros,
+    pub error: TimeDelta,
     pub source: LatencySource,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Deadline {
-    pub at: Micros,
+    pub at: Timestamp,
     pub source: DeadlineSource,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Event {
     pub kind: EventKind,
-    pub at: Micros,
+    pub at: Timestamp,
     pub detail: Option<Name>,
 }
 
@@ -270,9 +270,9 @@ pub struct Flow {
     pub correlation_id: Option<Name>,
     pub request_message_id: Option<Name>,
     /// When the request was sent; for a stray reply, when that was.
-    pub started_at: Micros,
+    pub started_at: Timestamp,
     pub deadline: Option<Deadline>,
-    pub replied_at: Option<Micros>,
+    pub replied_at: Option<Timestamp>,
     pub latency: Option<Latency>,
     pub matched_by: Option<MatchedBy>,
     pub reply_count: u32,
@@ -300,7 +300,7 @@ impl Flow {
     }
 
     /// How long the request waited in its queue, where a tap saw both its ends.
-    pub fn queued_for(&self) -> Option<Micros> {
+    pub fn queued_for(&self) -> Option<TimeDelta> {
         let queued = self.event(EventKind::Delivered)?.at - self.started_at;
         Some(self.latency.map_or(queued, |latency| queued.min(latency.value)))
     }

@@ -2,23 +2,23 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Micros;
+use super::{TimeDelta, Timestamp};
 
 /// A period that includes both its ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(from = "(Micros, Micros)", into = "(Micros, Micros)")]
+#[serde(from = "(Timestamp, Timestamp)", into = "(Timestamp, Timestamp)")]
 pub struct Interval {
-    pub from: Micros,
-    pub through: Micros,
+    pub from: Timestamp,
+    pub through: Timestamp,
 }
 
-impl From<(Micros, Micros)> for Interval {
-    fn from((from, through): (Micros, Micros)) -> Self {
+impl From<(Timestamp, Timestamp)> for Interval {
+    fn from((from, through): (Timestamp, Timestamp)) -> Self {
         Self::new(from, through)
     }
 }
 
-impl From<Interval> for (Micros, Micros) {
+impl From<Interval> for (Timestamp, Timestamp) {
     fn from(period: Interval) -> Self {
         (period.from, period.through)
     }
@@ -26,24 +26,24 @@ impl From<Interval> for (Micros, Micros) {
 
 impl Interval {
     /// An end before the start gives the single instant `from`.
-    pub fn new(from: Micros, through: Micros) -> Self {
+    pub fn new(from: Timestamp, through: Timestamp) -> Self {
         Self { from, through: through.max(from) }
     }
 
-    pub fn instant(at: Micros) -> Self {
+    pub fn instant(at: Timestamp) -> Self {
         Self::new(at, at)
     }
 
-    pub fn contains(self, at: Micros) -> bool {
+    pub fn contains(self, at: Timestamp) -> bool {
         (self.from..=self.through).contains(&at)
     }
 
-    pub fn widen(&mut self, at: Micros) {
+    pub fn widen(&mut self, at: Timestamp) {
         *self = Self::new(self.from.min(at), self.through.max(at));
     }
 
     /// The period between two instants, unless they are the wrong way round.
-    pub fn between(from: Micros, through: Micros) -> Option<Self> {
+    pub fn between(from: Timestamp, through: Timestamp) -> Option<Self> {
         (from <= through).then_some(Self { from, through })
     }
 }
@@ -55,7 +55,7 @@ const MAX_INTERVALS: usize = 512;
 pub struct IntervalSet {
     /// Sorted and disjoint.
     intervals: Vec<Interval>,
-    dropped_through: Option<Micros>,
+    dropped_through: Option<Timestamp>,
 }
 
 impl IntervalSet {
@@ -88,13 +88,13 @@ impl IntervalSet {
         self.last_touching(period).is_some() || self.dropped_through >= Some(period.from)
     }
 
-    pub fn total_length(&self) -> Micros {
+    pub fn total_length(&self) -> TimeDelta {
         self.intervals
             .iter()
-            .fold(Micros::ZERO, |sum, interval| sum + (interval.through - interval.from))
+            .fold(TimeDelta::ZERO, |sum, interval| sum + (interval.through - interval.from))
     }
 
-    pub fn end(&self) -> Option<Micros> {
+    pub fn end(&self) -> Option<Timestamp> {
         self.intervals.last().map(|last| last.through)
     }
 }
@@ -107,7 +107,7 @@ mod tests {
     use crate::model::testing::seeded;
 
     fn period(from: i64, through: i64) -> Interval {
-        Interval::new(Micros(from), Micros(through))
+        Interval::new(Timestamp(from), Timestamp(through))
     }
 
     proptest! {

@@ -37,7 +37,7 @@ pub use ids::{BrokerMessageKey, FlowId};
 pub use intervals::Interval;
 pub use observation::{Gap, GapCause, MessageEvent, Observation};
 pub use stats::queue_snapshot::QueueSnapshot;
-pub use time::Micros;
+pub use time::{TimeDelta, Timestamp};
 
 /// Text that is cloned often: an address, an id.
 pub type Name = std::sync::Arc<str>;

@@ -12,7 +12,7 @@ use super::flow::{MatchedBy, ReplyTo};
 use super::stats::coverage::CounterSample;
 use super::time_bounds::TimeBounds;
 use super::trace_context::TraceContext;
-use super::{BrokerMessageKey, Interval, Micros, Name, NodeIndex, QueueSnapshot};
+use super::{BrokerMessageKey, Interval, Name, NodeIndex, QueueSnapshot, TimeDelta, Timestamp};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Observation {
@@ -22,7 +22,7 @@ pub enum Observation {
     /// A temporary reply queue was deleted, at this time or shortly before.
     ReplyQueueDeleted {
         address: Name,
-        at: Micros,
+        at: Timestamp,
     },
     /// Throughout `period` on `node`, consumers were attached at the listed times and no others.
     ConsumerPresence {
@@ -64,7 +64,7 @@ pub enum Observation {
     /// The counters of a node's routes, up to which another member has counted their requests.
     Readings {
         node: NodeIndex,
-        at: Micros,
+        at: Timestamp,
         readings: Vec<(Name, CounterSample)>,
     },
     /// During these periods `node` counted dead letters from these addresses that have not been
@@ -138,9 +138,9 @@ impl Gap {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Departure {
     /// First, so that it wins when merged: expired messages are often sent on to a dead-letter queue.
-    Expired { at: Micros },
+    Expired { at: Timestamp },
     DeadLettered {
-        at: Micros,
+        at: Timestamp,
         queue: Name,
         /// Its id there, if that is known.
         message_id: Option<Name>,
@@ -148,7 +148,7 @@ pub enum Departure {
 }
 
 impl Departure {
-    pub fn at(&self) -> Micros {
+    pub fn at(&self) -> Timestamp {
         let (Self::Expired { at } | Self::DeadLettered { at, .. }) = self;
         *at
     }
@@ -169,9 +169,9 @@ pub enum Presence {
     /// The same, by a tap that would also report its delivery.
     Published,
     /// That report. The delivery was no earlier than `not_before`.
-    HandedOver { consumer: Name, not_before: Micros },
+    HandedOver { consumer: Name, not_before: Timestamp },
     /// In the queue at `at` or later, and never delivered.
-    Undelivered { at: Micros, has_consumer: bool },
+    Undelivered { at: Timestamp, has_consumer: bool },
     /// A consumer has it or has had it.
     Delivered { consumer: Option<Name> },
     /// In the queue, with no telling whether it has been delivered.
@@ -185,7 +185,7 @@ impl Presence {
         matches!(self, Self::Routed | Self::Published | Self::HandedOver { .. })
     }
 
-    pub fn handed_over_after(&self) -> Option<Micros> {
+    pub fn handed_over_after(&self) -> Option<Timestamp> {
         match self {
             Self::HandedOver { not_before, .. } => Some(*not_before),
             _ => None,
@@ -213,7 +213,7 @@ pub struct MessageEvent {
     /// A tap that copies temporary queues copies its reply address too, without being told to.
     pub reply_has_generated_name: bool,
     pub sent: TimeBounds,
-    pub time_to_live: Option<Micros>,
+    pub time_to_live: Option<TimeDelta>,
     pub trace: Option<TraceContext>,
     pub presence: Presence,
 }
@@ -263,11 +263,11 @@ pub enum Notification {
         arrived: bool,
         /// Its user and host.
         who: Name,
-        at: Micros,
+        at: Timestamp,
     },
     QueueDeleted {
         address: Name,
-        at: Micros,
+        at: Timestamp,
     },
     /// A message on a temporary queue was handed to a consumer.
     Delivered {
@@ -277,6 +277,6 @@ pub enum Notification {
     },
     Expired {
         locator: BrokerMessageKey,
-        at: Micros,
+        at: Timestamp,
     },
 }

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
 
-use super::Micros;
+use super::TimeDelta;
 use super::glob::Glob;
 use super::ids::hash;
 
@@ -12,7 +12,7 @@ use super::ids::hash;
 pub struct RouteRule {
     pub request: Glob,
     pub replies: Vec<Glob>,
-    pub deadline: Option<Micros>,
+    pub deadline: Option<TimeDelta>,
     pub expect_replies: u32,
     pub correlation_header: Option<String>,
     /// The header of a Kafka record that names its reply topic, besides Spring Kafka's.

@@ -7,7 +7,7 @@ use super::ids::hash;
 use super::observation::{JoinKey, Presence};
 use super::stats::queue_snapshot::{Counters, QueueStats};
 use super::time_bounds::TimeBounds;
-use super::{BrokerMessageKey, Interval, MessageEvent, Micros, QueueSnapshot};
+use super::{BrokerMessageKey, Interval, MessageEvent, QueueSnapshot, TimeDelta, Timestamp};
 
 /// Property tests run the same cases every time.
 pub fn seeded(cases: u32) -> Config {
@@ -15,8 +15,8 @@ pub fn seeded(cases: u32) -> Config {
 }
 
 /// The instant `millis` into a test, which starts on a whole hour.
-pub fn at(millis: i64) -> Micros {
-    Micros::seconds(1_800_000_000) + Micros::millis(millis)
+pub fn at(millis: i64) -> Timestamp {
+    Timestamp::from_seconds(1_800_000_000) + TimeDelta::millis(millis)
 }
 
 pub fn during(from: i64, through: i64) -> Interval {

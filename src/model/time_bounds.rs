@@ -4,35 +4,35 @@ use serde::{Deserialize, Serialize};
 
 use super::flow::{Latency, LatencySource};
 use super::time::least;
-use super::{Micros, NodeIndex};
+use super::{NodeIndex, TimeDelta, Timestamp};
 
 /// A timestamp is set before the message travels, so it may fairly precede its earliest arrival.
-const TRANSIT_ALLOWANCE: Micros = Micros::millis(250);
+const TRANSIT_ALLOWANCE: TimeDelta = TimeDelta::millis(250);
 /// Message and broker clocks count whole milliseconds.
-const CLOCK_RESOLUTION: Micros = Micros::millis(1);
+const CLOCK_RESOLUTION: TimeDelta = TimeDelta::millis(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TimeBounds {
     /// Our clock: the message had not yet reached the broker.
-    pub earliest: Option<Micros>,
+    pub earliest: Option<Timestamp>,
     /// Our clock: the message had reached the broker.
-    pub latest: Micros,
+    pub latest: Timestamp,
     /// The message's own timestamp.
-    pub sender_clock: Option<Micros>,
+    pub sender_clock: Option<Timestamp>,
     /// When a node routed it, by that node's clock.
-    pub broker_clock: Option<(NodeIndex, Micros)>,
+    pub broker_clock: Option<(NodeIndex, Timestamp)>,
     /// It was read from a log, perhaps long after it was written.
     #[serde(default)]
     pub is_from_log: bool,
 }
 
 impl TimeBounds {
-    pub fn seen_at(latest: Micros) -> Self {
+    pub fn seen_at(latest: Timestamp) -> Self {
         Self { earliest: None, latest, sender_clock: None, broker_clock: None, is_from_log: false }
     }
 
     /// When it came to light, by the clock that its broker's flows are judged on.
-    pub fn noticed(&self) -> Micros {
+    pub fn noticed(&self) -> Timestamp {
         if self.is_from_log { self.estimate() } else { self.latest }
     }
 
@@ -44,29 +44,30 @@ impl TimeBounds {
     }
 
     /// A message that moved between nodes arrived at the second after we saw it at the first.
-    fn lower_bound(&self) -> Option<Micros> {
+    fn lower_bound(&self) -> Option<Timestamp> {
         self.earliest.filter(|earliest| *earliest <= self.latest)
     }
 
     /// The sender's timestamp, unless what we saw contradicts it.
-    fn credible_sender_clock(&self) -> Option<Micros> {
-        let floor = self.lower_bound().map_or(Micros(1), |earliest| earliest - TRANSIT_ALLOWANCE);
+    fn credible_sender_clock(&self) -> Option<Timestamp> {
+        let floor =
+            self.lower_bound().map_or(Timestamp(1), |earliest| earliest - TRANSIT_ALLOWANCE);
         self.sender_clock.filter(|claim| (floor..=self.latest).contains(claim))
     }
 
     /// The best estimate. In doubt it is late, which can only postpone a request's deadline.
-    pub fn estimate(&self) -> Micros {
+    pub fn estimate(&self) -> Timestamp {
         self.credible_sender_clock().unwrap_or(self.latest)
     }
 
     /// The estimate that is early in doubt.
-    pub fn early_estimate(&self) -> Micros {
-        self.credible_sender_clock().or(self.lower_bound()).unwrap_or(Micros::MIN)
+    pub fn early_estimate(&self) -> Timestamp {
+        self.credible_sender_clock().or(self.lower_bound()).unwrap_or(Timestamp::MIN)
     }
 
     /// The earliest that the message can have been sent. With no sighting to bound it, this rests
     /// on the sender's clock.
-    fn floor(&self) -> Option<Micros> {
+    fn floor(&self) -> Option<Timestamp> {
         least(self.lower_bound(), self.credible_sender_clock())
     }
 }
@@ -82,10 +83,10 @@ pub fn latency(request: &TimeBounds, reply: &TimeBounds) -> Option<Latency> {
         return Some(Latency { value: replied - sent, error: CLOCK_RESOLUTION, source });
     }
     let longest = reply.latest - request.floor()?;
-    let shortest = (reply.floor().unwrap_or(Micros::MIN) - request.latest).max(Micros::ZERO);
-    let figure = |value: Micros, source| {
+    let shortest = (reply.floor().unwrap_or(Timestamp::MIN) - request.latest).max(TimeDelta::ZERO);
+    let figure = |value: TimeDelta, source| {
         let error = (longest - value).max(value - shortest).max(CLOCK_RESOLUTION);
-        (value >= Micros::ZERO).then_some(Latency { value, error, source })
+        (value >= TimeDelta::ZERO).then_some(Latency { value, error, source })
     };
     let uses_sender_clock = request.credible_sender_clock().or(reply.credible_sender_clock());
     uses_sender_clock
@@ -102,27 +103,27 @@ mod tests {
 
     fn moment(earliest: i64, latest: i64, sender: i64) -> TimeBounds {
         TimeBounds {
-            earliest: Some(Micros::millis(earliest)),
-            sender_clock: Some(Micros::millis(sender)),
-            ..TimeBounds::seen_at(Micros::millis(latest))
+            earliest: Some(Timestamp::from_millis(earliest)),
+            sender_clock: Some(Timestamp::from_millis(sender)),
+            ..TimeBounds::seen_at(Timestamp::from_millis(latest))
         }
     }
 
     #[test]
     fn a_sender_clock_that_contradicts_our_sightings_is_not_used() {
-        assert_eq!(moment(9_000, 10_000, 9_400).estimate(), Micros::millis(9_400));
-        assert_eq!(moment(9_000, 10_000, 1_000).estimate(), Micros::millis(10_000));
-        assert_eq!(moment(9_000, 10_000, 70_000).estimate(), Micros::millis(10_000));
+        assert_eq!(moment(9_000, 10_000, 9_400).estimate(), Timestamp::from_millis(9_400));
+        assert_eq!(moment(9_000, 10_000, 1_000).estimate(), Timestamp::from_millis(10_000));
+        assert_eq!(moment(9_000, 10_000, 70_000).estimate(), Timestamp::from_millis(10_000));
     }
 
     #[test]
     fn the_broker_clock_wins_only_on_one_node() {
         let stamped = |node, at| TimeBounds {
-            broker_clock: Some((node, Micros::millis(at))),
+            broker_clock: Some((node, Timestamp::from_millis(at))),
             ..moment(9_000, 10_000, 9_400)
         };
         let same = latency(&stamped(0, 500), &stamped(0, 512)).unwrap();
-        assert_eq!((same.source, same.value), (LatencySource::Broker, Micros::millis(12)));
+        assert_eq!((same.source, same.value), (LatencySource::Broker, TimeDelta::millis(12)));
         let apart = latency(&stamped(0, 500), &stamped(1, 512)).unwrap();
         assert_eq!(apart.source, LatencySource::Message);
     }
@@ -140,8 +141,8 @@ mod tests {
             let request = moment(sent - margins[0], sent + margins[1], sent + skews[0]);
             let reply = moment(replied - margins[2], replied + margins[3], replied + skews[1]);
             if let Some(figure) = latency(&request, &reply) {
-                prop_assert!(figure.value >= Micros::ZERO);
-                let off_by = (figure.value - Micros::millis(true_latency)).0.abs();
+                prop_assert!(figure.value >= TimeDelta::ZERO);
+                let off_by = (figure.value - TimeDelta::millis(true_latency)).0.abs();
                 prop_assert!(off_by <= figure.error.0, "{figure:?}");
             }
         }

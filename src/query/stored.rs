@@ -13,7 +13,7 @@ use super::{PartialResult, QUERY_TIMEOUT, Queries, QueryError};
 use crate::cluster::{Cluster, Rpc};
 use crate::model::cluster::Member;
 use crate::model::stats::coverage::ratio;
-use crate::model::{FlowId, Micros};
+use crate::model::{FlowId, Timestamp};
 use crate::store::{
     self, AuditEntry, FlowFilter, History, Reader, RouteSeries, RouteTotals, StoredFlow, StoredGap,
     Window,
@@ -91,7 +91,7 @@ impl Lookup for NotCompleted {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct StoredHistory(Micros);
+struct StoredHistory(Timestamp);
 
 impl Lookup for StoredHistory {
     const NAME: &str = "history";
@@ -135,7 +135,7 @@ impl Queries {
     async fn look_up<L: Lookup>(
         &self,
         lookup: L,
-        since: Micros,
+        since: Timestamp,
     ) -> Result<(Vec<L::Found>, PartialResult), QueryError> {
         let (own, asked) = (lookup.clone(), Asked(lookup));
         let own = self.read(move |reader| own.run(reader));
@@ -151,7 +151,7 @@ impl Queries {
         Ok((found, PartialResult::without(answers.missing).and(self.absent_since(since))))
     }
 
-    pub fn absent_since(&self, since: Micros) -> PartialResult {
+    pub fn absent_since(&self, since: Timestamp) -> PartialResult {
         let since = since.max(clock::now() - self.config.agent.retention);
         PartialResult::without(
             self.cluster.iter().flat_map(|cluster| cluster.absent_since(since)).collect(),
@@ -202,7 +202,7 @@ impl Queries {
         limit: u32,
     ) -> Result<(Vec<StoredFlow>, PartialResult), QueryError> {
         let (since, oldest_first, is_by_id) =
-            (filter.since.unwrap_or(Micros::MIN), filter.oldest_first, filter.id.is_some());
+            (filter.since.unwrap_or(Timestamp::MIN), filter.oldest_first, filter.id.is_some());
         let (found, partial_result) = self.look_up(Flows(filter, limit), since).await?;
         let mut flows = found.concat();
         // Two members can have one flow, as after a split. The one that knows more is shown.
@@ -220,17 +220,17 @@ impl Queries {
         &self,
         ids: Vec<FlowId>,
     ) -> Result<HashSet<FlowId>, QueryError> {
-        Ok(self.look_up(NotCompleted(ids), Micros::MAX).await?.0.into_iter().flatten().collect())
+        Ok(self.look_up(NotCompleted(ids), Timestamp::MAX).await?.0.into_iter().flatten().collect())
     }
 
-    pub async fn history(&self, retained_since: Micros) -> Result<History, QueryError> {
-        let found = self.look_up(StoredHistory(retained_since), Micros::MAX).await?.0;
+    pub async fn history(&self, retained_since: Timestamp) -> Result<History, QueryError> {
+        let found = self.look_up(StoredHistory(retained_since), Timestamp::MAX).await?.0;
         Ok(found.into_iter().fold(History::default(), History::merge))
     }
 
     /// Newest first.
     pub async fn audit(&self, limit: u32) -> Result<(Vec<AuditEntry>, PartialResult), QueryError> {
-        let (found, partial_result) = self.look_up(Audit(limit), Micros::MIN).await?;
+        let (found, partial_result) = self.look_up(Audit(limit), Timestamp::MIN).await?;
         let mut entries = found.concat();
         entries.sort_by_key(|entry| Reverse(entry.at));
         entries.truncate(limit as usize);

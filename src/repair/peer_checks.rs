@@ -10,13 +10,13 @@ use super::{BrokerHandle, JobManager, Outcome, RepairError};
 use crate::brokers::Node;
 use crate::cluster::{Cluster, Rpc};
 use crate::model::repair::{ParkedOrigins, Plan, QueueState};
-use crate::model::{FlowId, Micros, Name};
+use crate::model::{FlowId, Name, TimeDelta, Timestamp};
 use crate::store::Reader;
 use crate::{clock, lock};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 /// A member that has gone this lately may only be cut off, and its jobs may be running still.
-const RECENT_ABSENCE: Micros = Micros::minutes(10);
+const RECENT_ABSENCE: TimeDelta = TimeDelta::minutes(10);
 
 /// Parked origins are not worth a long wait: without them a replay only leads back one queue less far.
 const PARKED_TIMEOUT: Duration = Duration::from_secs(3);
@@ -83,7 +83,7 @@ struct Deadlines(Name);
 
 impl Rpc for Deadlines {
     const NAME: &str = "deadlines";
-    type Answer = Option<HashMap<FlowId, Micros>>;
+    type Answer = Option<HashMap<FlowId, Timestamp>>;
 }
 
 impl JobManager {
@@ -190,7 +190,7 @@ impl JobManager {
         Ok(())
     }
 
-    async fn own_deadlines(&self, broker: Name) -> Outcome<HashMap<FlowId, Micros>> {
+    async fn own_deadlines(&self, broker: Name) -> Outcome<HashMap<FlowId, Timestamp>> {
         self.with_database(move |database| Reader::open(database)?.recorded_deadlines(&broker))
             .await
     }
@@ -198,7 +198,7 @@ impl JobManager {
     pub(super) async fn recorded_deadlines(
         &self,
         broker: &Name,
-    ) -> Outcome<HashMap<FlowId, Micros>> {
+    ) -> Outcome<HashMap<FlowId, Timestamp>> {
         let mut all = self.own_deadlines(broker.clone()).await?;
         for (member, deadlines) in self.ask_all(Deadlines(broker.clone())).await? {
             all.extend(deadlines.ok_or_else(|| unanswered(&member))?);

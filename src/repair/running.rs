@@ -13,7 +13,7 @@ use super::nodes::BrokerHandle;
 use super::peer_checks::PeerJobs;
 use super::runner::{self, Assignment, JobContext, Report};
 use super::{AGENT, JobManager, Outcome, RepairError, crash_point};
-use crate::model::Micros;
+use crate::model::Timestamp;
 use crate::model::repair::{Criteria, Ending, Item, JobState, MAX_ITEMS, Progress};
 use crate::store::{Job, JobStore};
 use crate::{clock, lock};
@@ -94,7 +94,7 @@ struct Context {
     stop: watch::Receiver<StopRequest>,
     peers: PeerJobs,
     /// The job's own clock starts here, so that a step of the system's does not stall or rush it.
-    origin: (Instant, Micros),
+    origin: (Instant, Timestamp),
     store: Option<tokio::sync::Mutex<JobStore>>,
     archive: Option<ArchiveWriter>,
     is_archive_synced: bool,
@@ -155,11 +155,11 @@ impl Context {
 
 #[async_trait]
 impl JobContext for Context {
-    fn now(&self) -> Micros {
+    fn now(&self) -> Timestamp {
         self.origin.1 + self.origin.0.elapsed().into()
     }
 
-    async fn wait_until(&mut self, time: Micros) {
+    async fn wait_until(&mut self, time: Timestamp) {
         let deadline = self.origin.0 + (time - self.origin.1).as_duration();
         let _ = tokio::time::timeout_at(deadline, self.stop.wait_for(Option::is_some)).await;
     }

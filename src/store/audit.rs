@@ -5,14 +5,14 @@ use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 
 use super::{Database, Reader, Result};
-use crate::model::Micros;
+use crate::model::Timestamp;
 
 /// Older entries make room for newer ones.
 const MAX_ENTRIES: i64 = 100_000;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AuditEntry {
-    pub at: Micros,
+    pub at: Timestamp,
     pub actor: String,
     pub action: String,
     pub broker: String,

@@ -5,7 +5,7 @@ use rusqlite::{Connection, OptionalExtension, Row, params};
 use super::Result;
 use crate::model::flow::{Deadline, Event, EventKind, Latency, ReplyTo};
 use crate::model::trace_context::TraceContext;
-use crate::model::{Flow, Micros, Name};
+use crate::model::{Flow, Name, TimeDelta, Timestamp};
 
 /// What [`read`] expects, from `rr_flow f` and `rr_expectation r`.
 const SELECT: &str = "SELECT f.*, r.broker, r.request_address FROM rr_flow f CROSS JOIN rr_expectation r ON r.id = f.route";
@@ -14,7 +14,7 @@ const SELECT: &str = "SELECT f.*, r.broker, r.request_address FROM rr_flow f CRO
 pub struct FlowRow {
     pub seq: i64,
     pub route: i64,
-    pub first_seen: Micros,
+    pub first_seen: Timestamp,
     pub is_exported: bool,
 }
 
@@ -22,7 +22,7 @@ pub fn write(connection: &Connection, row: &FlowRow, flow: &Flow) -> Result<()> 
     // A statement that may replace first copies each page that it changes, so it comes second.
     let insert =
         "INSERT OR IGNORE INTO rr_flow VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)";
-    let after_start = |at: Micros| at - flow.started_at;
+    let after_start = |at: Timestamp| at - flow.started_at;
     let parent = flow.trace.as_ref();
     let values = params![
         row.seq,
@@ -57,8 +57,8 @@ pub fn write(connection: &Connection, row: &FlowRow, flow: &Flow) -> Result<()> 
 
 /// The row, its broker's name and its flow, without the events.
 fn read(row: &Row) -> Result<(FlowRow, Name, Flow)> {
-    let started_at: Micros = row.get("started_at")?;
-    let after_start = |column| row.get::<_, Option<Micros>>(column);
+    let started_at: Timestamp = row.get("started_at")?;
+    let after_start = |column| row.get::<_, Option<TimeDelta>>(column);
     let (timeout, replied_after) = (after_start("timeout")?, after_start("replied_after")?);
     let latency = match (replied_after, row.get("latency_error")?, row.get("latency_source")?) {
         (Some(value), Some(error), Some(source)) => Some(Latency { value, error, source }),
@@ -114,7 +114,7 @@ pub fn write_events(
     connection: &Connection,
     seq: i64,
     flow: &Flow,
-    verdict_at: Option<Micros>,
+    verdict_at: Option<Timestamp>,
 ) -> Result<()> {
     if flow.events.is_empty() && verdict_at.is_none() {
         return Ok(());

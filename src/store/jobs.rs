@@ -5,7 +5,7 @@ use rusqlite::{Connection, OptionalExtension, Params, Row, TransactionBehavior, 
 
 use super::replays::remember;
 use super::{AuditEntry, Database, Result};
-use crate::model::Micros;
+use crate::model::Timestamp;
 use crate::model::repair::{Item, ItemState, JobState, ParkedOrigins, Plan, Progress};
 
 /// Past either of these the oldest jobs that are not under way are forgotten.
@@ -18,7 +18,7 @@ const ITEM_BYTES: u64 = 80;
 pub struct Job {
     pub seq: i64,
     pub id: String,
-    pub created_at: Micros,
+    pub created_at: Timestamp,
     pub state: JobState,
     pub message: Option<String>,
     pub plan: Plan,
@@ -237,7 +237,7 @@ fn forget_previews(connection: &Connection, newest: i64, most_items: i64) -> Res
     delete_jobs(connection, excess, (newest, most_items))
 }
 
-pub(super) fn delete_previews_before(connection: &Connection, time: Micros) -> Result<()> {
+pub(super) fn delete_previews_before(connection: &Connection, time: Timestamp) -> Result<()> {
     delete_jobs(
         connection,
         "SELECT seq FROM rr_job WHERE state = 'PLANNED' AND created_at < ?",

@@ -10,7 +10,7 @@ use super::Result;
 use crate::model::hex::from_hex;
 use crate::model::ids::hash;
 use crate::model::trace_context::traceparent;
-use crate::model::{Flow, FlowId, Micros, State};
+use crate::model::{Flow, FlowId, State, Timestamp};
 
 const BLOCK_ROWS: i64 = 4_096;
 /// About ten bits for each of a row's four ids, for about 1% of false hits.
@@ -189,8 +189,8 @@ pub fn find(connection: &Connection, keys: &[Key]) -> Result<Vec<i64>> {
 /// A block, and between which times the flows that are looked for in it started.
 pub struct Candidate {
     pub block: i64,
-    pub earliest: Micros,
-    pub latest: Micros,
+    pub earliest: Timestamp,
+    pub latest: Timestamp,
 }
 
 /// The blocks that may hold flows of the routes whose ids `routes` lists.
@@ -206,7 +206,7 @@ pub fn blocks_with(
         WHERE route IN ({routes}) AND has_successes >= ?3 AND block NOT IN unsealed GROUP BY block"
     );
     let mut select = connection.prepare(&query)?;
-    let candidates = select.query_map((Micros::MIN, Micros::MAX, only_successes), |row| {
+    let candidates = select.query_map((Timestamp::MIN, Timestamp::MAX, only_successes), |row| {
         Ok(Candidate { block: row.get(0)?, earliest: row.get(1)?, latest: row.get(2)? })
     });
     candidates?.collect()

@@ -3,7 +3,7 @@
 use rusqlite::{Connection, OptionalExtension};
 
 use super::{Database, Reader, Result};
-use crate::model::Micros;
+use crate::model::Timestamp;
 
 /// Spans repeat their keys, so even a quick level saves SQLite more work than it costs.
 const COMPRESSION_LEVEL: i32 = -1;
@@ -20,7 +20,11 @@ pub struct SpanBatch {
     pub request: Vec<u8>,
 }
 
-pub(super) fn insert(connection: &Connection, span_batch: &SpanBatch, now: Micros) -> Result<()> {
+pub(super) fn insert(
+    connection: &Connection,
+    span_batch: &SpanBatch,
+    now: Timestamp,
+) -> Result<()> {
     let mut insert =
         connection.prepare_cached("INSERT INTO rr_outbox VALUES (NULL, ?, ?, ?, ?, ?)")?;
     let packed = zstd::bulk::compress(&span_batch.request, COMPRESSION_LEVEL)
@@ -69,7 +73,7 @@ pub type SentThrough = [i64; 2];
 pub struct ExportRequest {
     pub through: SentThrough,
     /// When the oldest of them was stored.
-    pub stored_at: Micros,
+    pub stored_at: Timestamp,
     pub traces: u32,
     pub request: Vec<u8>,
     pub spans: u64,
@@ -98,7 +102,7 @@ impl Outbox {
             "SELECT id, spans, request, traces, stored_at FROM rr_outbox WHERE has_failures = ? AND id > ? ORDER BY id",
         )?;
         let mut joined =
-            ExportRequest { through: after, stored_at: Micros::MAX, ..ExportRequest::default() };
+            ExportRequest { through: after, stored_at: Timestamp::MAX, ..ExportRequest::default() };
         for has_failures in [true, false] {
             let mut rows = select.query((has_failures, after[usize::from(has_failures)]))?;
             while let Some(row) = rows.next()? {
@@ -134,7 +138,7 @@ impl Outbox {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Backlog {
     pub spans: i64,
-    pub since: Option<Micros>,
+    pub since: Option<Timestamp>,
 }
 
 impl Reader {
@@ -153,8 +157,12 @@ mod tests {
         let outbox = Outbox::open(&Database::open(&folder.path().join("db")).unwrap()).unwrap();
         for letter in letters {
             let (has_failures, request) = (letter.is_ascii_uppercase(), vec![*letter; 1_000]);
-            insert(&outbox.0, &SpanBatch { spans: 2, traces: 1, has_failures, request }, Micros(1))
-                .unwrap();
+            insert(
+                &outbox.0,
+                &SpanBatch { spans: 2, traces: 1, has_failures, request },
+                Timestamp(1),
+            )
+            .unwrap();
         }
         outbox
     }

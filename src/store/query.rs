@@ -9,11 +9,11 @@ use serde::{Deserialize, Serialize};
 use super::lookup::{self, Key};
 use super::{Database, Result, flows};
 use crate::model::flow::{DeadlineSource, Event, EventKind};
-use crate::model::{Flow, FlowId, Micros, Name, State};
+use crate::model::{Flow, FlowId, Name, State, TimeDelta, Timestamp};
 
 /// A flow's place in the order of time: its start, and its id to break ties.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Cursor(pub Micros, pub i64);
+pub struct Cursor(pub Timestamp, pub i64);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct FlowFilter {
@@ -22,8 +22,8 @@ pub struct FlowFilter {
     pub route: Option<String>,
     /// Empty for any.
     pub states: Vec<State>,
-    pub since: Option<Micros>,
-    pub until: Option<Micros>,
+    pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
     pub correlation_id: Option<String>,
     pub message_id: Option<String>,
     pub trace_id: Option<[u8; 16]>,
@@ -51,16 +51,19 @@ impl FlowFilter {
     }
 
     /// The first and the last time at which a flow that passes may have started.
-    fn period(&self) -> (Micros, Micros) {
-        let last = [self.until.map(|until| until - Micros(1)), self.before.map(|it| it.0)];
-        (self.since.unwrap_or(Micros::MIN), last.into_iter().flatten().min().unwrap_or(Micros::MAX))
+    fn period(&self) -> (Timestamp, Timestamp) {
+        let last = [self.until.map(|until| until - TimeDelta(1)), self.before.map(|it| it.0)];
+        (
+            self.since.unwrap_or(Timestamp::MIN),
+            last.into_iter().flatten().min().unwrap_or(Timestamp::MAX),
+        )
     }
 
     /// Those on time and state. They hold only numbers.
     fn conditions(&self) -> Vec<String> {
-        let (Micros(first), Micros(last)) = self.period();
+        let (Timestamp(first), Timestamp(last)) = self.period();
         let mut conditions = vec![format!("f.started_at BETWEEN {first} AND {last}")];
-        conditions.extend(self.before.map(|Cursor(Micros(started_at), id)| {
+        conditions.extend(self.before.map(|Cursor(Timestamp(started_at), id)| {
             format!("(f.started_at < {started_at} OR f.id < {id})")
         }));
         if !self.states.is_empty() {
@@ -198,7 +201,7 @@ impl Reader {
     }
 
     /// The deadlines that came from a time to live, of a broker's newest flows that did not complete.
-    pub fn recorded_deadlines(&self, broker: &str) -> Result<HashMap<FlowId, Micros>> {
+    pub fn recorded_deadlines(&self, broker: &str) -> Result<HashMap<FlowId, Timestamp>> {
         const MOST: u32 = 300_000;
         let query = "SELECT f.id, f.started_at + f.timeout FROM rr_flow f CROSS JOIN rr_expectation r ON r.id = f.route
             WHERE f.state <> 0 AND r.broker = ? AND f.deadline_source = ? ORDER BY f.started_at DESC LIMIT ?";

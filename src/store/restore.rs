@@ -7,7 +7,7 @@ use crate::model::correlate::tracker::Saved;
 use crate::model::correlate::verdict::Verdict;
 use crate::model::flow::{ReplyKind, ReplyTo};
 use crate::model::stats::coverage::CounterSample;
-use crate::model::{Micros, Name, NodeIndex};
+use crate::model::{Name, NodeIndex, Timestamp};
 
 /// Shared reply addresses are learnt again from this many of the newest flows.
 const RECENT_FLOWS: i64 = 10_000;
@@ -56,8 +56,8 @@ pub fn raise_meta(connection: &Connection, key: &str, value: i64) -> Result<()> 
 
 impl Reader {
     /// When the last commit was.
-    pub fn alive_at(&self) -> Result<Option<Micros>> {
-        Ok(meta(&self.0, "alive_at")?.map(Micros))
+    pub fn alive_at(&self) -> Result<Option<Timestamp>> {
+        Ok(meta(&self.0, "alive_at")?.map(Timestamp))
     }
 }
 

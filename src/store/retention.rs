@@ -6,21 +6,21 @@ use serde::{Deserialize, Serialize};
 use super::rollups::{HOUR, MINUTE, SECOND};
 use super::stats::EXACT_WINDOW;
 use super::{Reader, Result, flows, jobs, lookup, restore};
-use crate::model::{Micros, State};
+use crate::model::{State, TimeDelta, Timestamp};
 
 /// The most flows that one sweep deletes, so that no commit waits long behind it.
 const MOST_AT_ONCE: i64 = 4_000;
 /// Minute totals are small, and let a year's trend outlive the flows behind it.
-const ROLLUP_AGE: Micros = Micros::minutes(400 * 24 * 60);
-const AGE_CHECK_PERIOD: Micros = Micros::seconds(10);
-const DAY: Micros = Micros::minutes(24 * 60);
+const ROLLUP_AGE: TimeDelta = TimeDelta::minutes(400 * 24 * 60);
+const AGE_CHECK_PERIOD: TimeDelta = TimeDelta::seconds(10);
+const DAY: TimeDelta = TimeDelta::minutes(24 * 60);
 /// The keys in `rr_meta` of the start of the newest flow that was deleted for want of room.
 pub const SUCCESSES_CUT_AT: &str = "successes_cut_at";
 pub const FAILURES_CUT_AT: &str = "failures_cut_at";
 
 #[derive(Clone, Copy, Debug)]
 pub struct Retention {
-    pub age: Micros,
+    pub age: TimeDelta,
     pub max_bytes: u64,
 }
 
@@ -39,10 +39,10 @@ pub struct Reclaimed {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct History {
     /// When the first of them was seen. A request that lay in its queue may have been sent long before.
-    pub oldest: Option<Micros>,
+    pub oldest: Option<Timestamp>,
     /// Up to these times, flows have been deleted for want of room.
-    pub successes_cut_at: Option<Micros>,
-    pub failures_cut_at: Option<Micros>,
+    pub successes_cut_at: Option<Timestamp>,
+    pub failures_cut_at: Option<Timestamp>,
 }
 
 impl History {
@@ -55,21 +55,21 @@ impl History {
         }
     }
 
-    pub fn successes_since(&self) -> Option<Micros> {
+    pub fn successes_since(&self) -> Option<Timestamp> {
         self.failures_since().max(self.successes_cut_at)
     }
 
-    pub fn failures_since(&self) -> Option<Micros> {
+    pub fn failures_since(&self) -> Option<Timestamp> {
         self.oldest.max(self.failures_cut_at)
     }
 }
 
 impl Reader {
     /// Only flows that are still open are from before `retained_since`.
-    pub fn history(&self, retained_since: Micros) -> Result<History> {
+    pub fn history(&self, retained_since: Timestamp) -> Result<History> {
         let query = "SELECT started_at + seen_after FROM rr_flow ORDER BY seq LIMIT 1";
-        let first: Option<Micros> = self.0.query_row(query, [], |row| row.get(0)).optional()?;
-        let cut_at = |key| Ok::<_, rusqlite::Error>(restore::meta(&self.0, key)?.map(Micros));
+        let first: Option<Timestamp> = self.0.query_row(query, [], |row| row.get(0)).optional()?;
+        let cut_at = |key| Ok::<_, rusqlite::Error>(restore::meta(&self.0, key)?.map(Timestamp));
         Ok(History {
             oldest: first.map(|first| first.max(retained_since)),
             successes_cut_at: cut_at(SUCCESSES_CUT_AT)?,
@@ -78,7 +78,7 @@ impl Reader {
     }
 }
 
-fn oldest_flow(connection: &Connection) -> Result<Option<Micros>> {
+fn oldest_flow(connection: &Connection) -> Result<Option<Timestamp>> {
     connection
         .prepare_cached("SELECT min(started_at) FROM rr_flow")?
         .query_row([], |row| row.get(0))
@@ -86,19 +86,19 @@ fn oldest_flow(connection: &Connection) -> Result<Option<Micros>> {
 
 #[derive(Debug)]
 pub struct AgeLimit {
-    age: Micros,
-    next_check: Micros,
+    age: TimeDelta,
+    next_check: Timestamp,
 }
 
 impl AgeLimit {
-    pub fn new(age: Micros) -> Self {
-        Self { age, next_check: Micros::MIN }
+    pub fn new(age: TimeDelta) -> Self {
+        Self { age, next_check: Timestamp::MIN }
     }
 
     pub fn enforce(
         &mut self,
         connection: &Connection,
-        now: Micros,
+        now: Timestamp,
         reclaimed: &mut Reclaimed,
     ) -> Result<()> {
         if now < self.next_check {
@@ -120,10 +120,12 @@ impl AgeLimit {
 }
 
 /// Those that were retired well before the oldest flow and the oldest total, so that none refers to them.
-fn delete_unused_routes(connection: &Connection, now: Micros) -> Result<bool> {
-    let oldest_total = rollup_range(connection, MINUTE)?.map(|(first, _)| Micros::seconds(first));
+fn delete_unused_routes(connection: &Connection, now: Timestamp) -> Result<bool> {
+    let oldest_total =
+        rollup_range(connection, MINUTE)?.map(|(first, _)| Timestamp::from_seconds(first));
     let before =
-        [oldest_flow(connection)?, oldest_total].into_iter().flatten().fold(now, Micros::min) - DAY;
+        [oldest_flow(connection)?, oldest_total].into_iter().flatten().fold(now, Timestamp::min)
+            - DAY;
     let unused = "rr_expectation WHERE retired BETWEEN 1 AND ?";
     let run = |statement: String| connection.prepare_cached(&statement)?.execute([before]);
     run(format!("DELETE FROM rr_counter WHERE route IN (SELECT id FROM {unused})"))?;
@@ -133,7 +135,7 @@ fn delete_unused_routes(connection: &Connection, now: Micros) -> Result<bool> {
 pub struct DeletedFlow {
     pub seq: i64,
     pub state: State,
-    pub started_at: Micros,
+    pub started_at: Timestamp,
 }
 
 /// Deletes up to `?1` flows that meet `condition` and are not open.
@@ -173,7 +175,7 @@ pub fn delete_rollups(connection: &Connection, span: i64, before: i64) -> Result
         delete_rollups(connection, HOUR, before - HOUR + 1)?;
         connection
             .prepare_cached("DELETE FROM rr_gap WHERE ended_at < ?")?
-            .execute([Micros::seconds(before)])?;
+            .execute([Timestamp::from_seconds(before)])?;
     }
     let delete = |statement| connection.prepare_cached(statement)?.execute((span, before));
     delete("DELETE FROM rr_rollup_state WHERE span = ? AND start < ?")?;

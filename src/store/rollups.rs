@@ -8,7 +8,7 @@ use rusqlite::{Connection, OptionalExtension};
 use super::columns::Coded;
 use super::{Result, restore};
 use crate::model::stats::histogram::Histogram;
-use crate::model::{Flow, Micros, Reason, State};
+use crate::model::{Flow, Reason, State, Timestamp};
 
 pub const SECOND: i64 = 1;
 pub const MINUTE: i64 = 60;
@@ -28,7 +28,7 @@ pub struct Rollups(HashMap<(i64, i64), Delta>);
 
 impl Rollups {
     /// Counts a flow in, or with a `sign` of -1, out again.
-    pub fn add_flow(&mut self, route: i64, first_seen: Micros, flow: &Flow, sign: i64) {
+    pub fn add_flow(&mut self, route: i64, first_seen: Timestamp, flow: &Flow, sign: i64) {
         let delta = self.0.entry((route, first_seen.whole_seconds())).or_default();
         *delta.verdicts.entry((flow.state, flow.reason)).or_default() += sign;
         if flow.state != State::OrphanedReply {
@@ -39,7 +39,7 @@ impl Rollups {
         }
     }
 
-    pub fn add_counted(&mut self, route: i64, at: Micros, requests: u64) {
+    pub fn add_counted(&mut self, route: i64, at: Timestamp, requests: u64) {
         if requests > 0 {
             let counted = &mut self.0.entry((route, at.whole_seconds())).or_default().counted;
             *counted = counted.saturating_add(requests.min(u32::MAX.into()) as i64);
@@ -64,7 +64,7 @@ pub fn hours_until(connection: &Connection) -> Result<i64> {
 }
 
 /// Sums the minutes of one hour that is over. Returns whether there was one.
-pub fn sum_next_hour(connection: &Connection, now: Micros) -> Result<bool> {
+pub fn sum_next_hour(connection: &Connection, now: Timestamp) -> Result<bool> {
     let next: Option<i64> = connection
         .prepare_cached("SELECT min(start) FROM rr_rollup WHERE span = 60 AND start >= ?")?
         .query_row([hours_until(connection)?], |row| row.get(0))?;

@@ -10,10 +10,10 @@ use super::rollups::{self, HOUR, MINUTE, SECOND};
 use super::{Reader, Result};
 use crate::model::stats::coverage::ratio;
 use crate::model::stats::histogram::Histogram;
-use crate::model::{GapCause, Interval, Micros, Name, Reason, State};
+use crate::model::{GapCause, Interval, Name, Reason, State, TimeDelta, Timestamp};
 
 /// A window up to this long starts on its very second; a longer one on the minute before.
-pub const EXACT_WINDOW: Micros = Micros::minutes(60);
+pub const EXACT_WINDOW: TimeDelta = TimeDelta::minutes(60);
 const MAX_GAPS: u32 = 1_000;
 const MAX_STEPS: i64 = 72;
 /// In seconds: round lengths, each of which whole rollups add up to.
@@ -23,21 +23,21 @@ const STEPS: [i64; 15] =
 /// The time up to now that totals are asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Window {
-    pub from: Micros,
-    pub to: Micros,
+    pub from: Timestamp,
+    pub to: Timestamp,
 }
 
 impl Window {
     /// What spans and metrics report coverage over.
-    pub fn recent(now: Micros) -> Self {
-        let from = (now - Micros::minutes(5)).whole_seconds();
-        Self { from: Micros::seconds(from - from.rem_euclid(MINUTE)), to: now }
+    pub fn recent(now: Timestamp) -> Self {
+        let from = (now - TimeDelta::minutes(5)).whole_seconds();
+        Self { from: Timestamp::from_seconds(from - from.rem_euclid(MINUTE)), to: now }
     }
 
-    pub fn last(length: Micros, now: Micros) -> Self {
+    pub fn last(length: TimeDelta, now: Timestamp) -> Self {
         let step = if length <= EXACT_WINDOW { SECOND } else { MINUTE };
         let from = (now - length).whole_seconds().max(0);
-        Self { from: Micros::seconds(from - from.rem_euclid(step)), to: now }
+        Self { from: Timestamp::from_seconds(from - from.rem_euclid(step)), to: now }
     }
 
     /// In seconds: the shortest that makes a chart of the window.
@@ -105,7 +105,7 @@ impl RouteTotals {
 pub struct RouteSeries {
     pub broker: Name,
     pub address: Name,
-    pub traced_since: Micros,
+    pub traced_since: Timestamp,
     pub steps: BTreeMap<i64, RouteTotals>,
 }
 
@@ -219,7 +219,7 @@ impl Reader {
 pub(super) fn recent_coverage(
     connection: &Connection,
     route: i64,
-    now: Micros,
+    now: Timestamp,
 ) -> Result<Option<f64>> {
     let mut select = connection.prepare_cached(
         "SELECT total(seen), total(counted) FROM rr_rollup WHERE span = 60 AND route = ?1

@@ -3,13 +3,13 @@
 use rusqlite::OptionalExtension;
 
 use super::{Database, Reader, Result};
-use crate::model::Micros;
+use crate::model::Timestamp;
 use crate::model::capture::tap::TapSpec;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct StoredTaps {
     pub specs: Vec<TapSpec>,
-    pub changed_at: Micros,
+    pub changed_at: Timestamp,
 }
 
 impl StoredTaps {

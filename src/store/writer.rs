@@ -11,10 +11,10 @@ use super::{Database, Result, SpanBatch, lookup, offsets, outbox, restore, stats
 use crate::model::correlate::route_table::Route;
 use crate::model::correlate::tracker::{FlowChange, Saved};
 use crate::model::stats::coverage::Counted;
-use crate::model::{Change, Flow, Gap, Micros, Name, NodeIndex, State};
+use crate::model::{Change, Flow, Gap, Name, NodeIndex, State, TimeDelta, Timestamp};
 
 /// How long a route's coverage is reused for its spans.
-const COVERAGE_MAX_AGE: Micros = Micros::seconds(1);
+const COVERAGE_MAX_AGE: TimeDelta = TimeDelta::seconds(1);
 /// So few that their spans are still in the processor's cache when they are compressed.
 const CHANGES_PER_SPAN_BATCH: usize = 128;
 
@@ -47,7 +47,7 @@ pub trait SpanSink {
         flow: &Flow,
         is_amendment: bool,
         coverage: Option<f64>,
-        now: Micros,
+        now: Timestamp,
     ) -> bool;
 
     fn take(&mut self) -> Vec<SpanBatch>;
@@ -68,7 +68,7 @@ pub struct Resumption {
     pub trackers: Vec<Saved>,
     pub next_row: u64,
     /// When the last commit was.
-    pub alive_at: Option<Micros>,
+    pub alive_at: Option<Timestamp>,
 }
 
 type RouteIds = HashMap<(usize, Name), i64>;
@@ -77,7 +77,7 @@ pub struct Writer {
     connection: Connection,
     brokers: Vec<BrokerNames>,
     route_ids: RouteIds,
-    coverage: (Micros, HashMap<i64, Option<f64>>),
+    coverage: (Timestamp, HashMap<i64, Option<f64>>),
     age_limit: AgeLimit,
     size_limit: SizeLimit,
 }
@@ -102,7 +102,7 @@ impl Writer {
     pub fn commit(
         &mut self,
         changes: &[(usize, Change)],
-        now: Micros,
+        now: Timestamp,
         mut spans: Option<&mut dyn SpanSink>,
     ) -> Result<Vec<Transition>> {
         if now - self.coverage.0 > COVERAGE_MAX_AGE {
@@ -148,11 +148,11 @@ impl Writer {
             .collect::<Result<_>>()?;
         let meta = |key| restore::meta(&self.connection, key);
         let next_row = meta("next_row")?.unwrap_or(1).cast_unsigned();
-        Ok(Resumption { trackers, next_row, alive_at: meta("alive_at")?.map(Micros) })
+        Ok(Resumption { trackers, next_row, alive_at: meta("alive_at")?.map(Timestamp) })
     }
 
     /// Does a bounded amount of housekeeping, and more in step with the changes that were `written`.
-    pub fn do_housekeeping(&mut self, now: Micros, written: usize) -> Result<Reclaimed> {
+    pub fn do_housekeeping(&mut self, now: Timestamp, written: usize) -> Result<Reclaimed> {
         let transaction =
             self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let mut reclaimed = Reclaimed::default();
@@ -175,7 +175,7 @@ struct Batch<'a> {
     route_ids: RouteIds,
     coverage: &'a mut HashMap<i64, Option<f64>>,
     size_limit: &'a mut SizeLimit,
-    now: Micros,
+    now: Timestamp,
     rollups: Rollups,
     changed_blocks: HashSet<i64>,
     highest_seq: i64,
@@ -338,7 +338,7 @@ impl Batch<'_> {
 
     fn write_route(&mut self, broker: usize, route: &Route) -> Result<()> {
         let id = self.route_id(broker, &route.address)?;
-        let retired_at = if route.is_retired { self.now } else { Micros::ZERO };
+        let retired_at = if route.is_retired { self.now } else { Timestamp::EPOCH };
         self.run(
             "UPDATE rr_expectation SET retired = ?, declared = ?, confirmed = ?, timeout = ?, expect_replies = ? WHERE id = ?",
             (retired_at, route.is_declared, route.is_confirmed, route.timeout, route.expect_replies, id),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 /// Each may use those before it, less what [`FORBIDDEN`] takes away.
-const LAYERS: [&[&str]; 9] = [
+const LAYERS: [&[&str]; 11] = [
     &["model"],
     &["backoff", "clock", "crash_point", "http", "private_file", "protocols", "tls"],
     &["config", "store"],
@@ -12,7 +12,9 @@ const LAYERS: [&[&str]; 9] = [
     &["brokers", "cluster"],
     &["repair"],
     &["actors"],
+    &["query"],
     &["api"],
+    &["console"],
     &["app", "cli"],
 ];
 

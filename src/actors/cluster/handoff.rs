@@ -11,13 +11,13 @@ use crate::actors::supervisor::Address;
 use crate::cluster::Rpc;
 use crate::model::cluster::ShardTable;
 use crate::model::correlate::tracker::{PendingHandoff, ShardState};
-use crate::model::{Micros, Name, Tracker};
+use crate::model::{Name, TimeDelta, Timestamp, Tracker};
 
 const HANDOFF_TIMEOUT: Duration = Duration::from_secs(4);
 /// Readers follow a change one after the other, and until all have, messages come to the old owner.
-const CONVERGENCE_TIME: Micros = Micros::seconds(10);
+const CONVERGENCE_TIME: TimeDelta = TimeDelta::seconds(10);
 /// Between searches for flows that are not ours: after a change, and otherwise.
-const PERIODS: (Micros, Micros) = (Micros::millis(200), Micros::seconds(2));
+const PERIODS: (TimeDelta, TimeDelta) = (TimeDelta::millis(200), TimeDelta::seconds(2));
 
 #[derive(Serialize, Deserialize)]
 pub struct ImportShards {
@@ -35,12 +35,12 @@ impl Rpc for ImportShards {
 #[derive(Default)]
 pub struct Schedule {
     table: Option<Arc<ShardTable>>,
-    changed_at: Micros,
-    due_at: Micros,
+    changed_at: Timestamp,
+    due_at: Timestamp,
 }
 
 impl Schedule {
-    pub fn is_due(&mut self, cluster_state: &ClusterState, now: Micros) -> bool {
+    pub fn is_due(&mut self, cluster_state: &ClusterState, now: Timestamp) -> bool {
         let table = cluster_state.assignment().table.clone();
         if self.table.replace(table.clone()).is_none_or(|last| !Arc::ptr_eq(&last, &table)) {
             (self.changed_at, self.due_at) = (now, now);

@@ -9,11 +9,11 @@ use tokio::sync::{RwLock, watch};
 use crate::cluster::Cluster;
 use crate::model::capture::sampler::WatchList;
 use crate::model::cluster::{Member, ShardTable};
-use crate::model::{Micros, Name, NodeIndex};
+use crate::model::{Name, NodeIndex, TimeDelta, Timestamp};
 use crate::{clock, lock};
 
 /// After standing still this long, a member may have been taken for dead, and replaced as a reader.
-const LONGEST_STALL: Micros = Micros::seconds(4);
+const LONGEST_STALL: TimeDelta = TimeDelta::seconds(4);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum RoleState {
@@ -80,7 +80,7 @@ impl Assignment {
 #[derive(Clone, Copy, Debug)]
 pub struct NodeIdentity {
     pub key: NodeIndex,
-    pub lost_at: Option<Micros>,
+    pub lost_at: Option<Timestamp>,
 }
 
 /// What has been learnt from the broker and from the other members.
@@ -89,7 +89,7 @@ pub struct PeerState {
     /// By place in our `urls`.
     pub identities: BTreeMap<NodeIndex, NodeIdentity>,
     /// By key, when any member last read a node's counters.
-    pub snapshot_times: HashMap<NodeIndex, Micros>,
+    pub snapshot_times: HashMap<NodeIndex, Timestamp>,
     pub watch_lists: HashMap<Member, Arc<WatchList>>,
     pub has_new_watch_list: bool,
     /// The readers with which each member is ready to share the log.
@@ -107,7 +107,7 @@ pub struct ClusterState {
     /// Each handover that is under way holds it for reading.
     pub handoffs: Arc<RwLock<()>>,
     /// When the share was last found to hold.
-    pub reviewed_at: Mutex<Micros>,
+    pub reviewed_at: Mutex<Timestamp>,
 }
 
 impl ClusterState {
@@ -132,7 +132,7 @@ impl ClusterState {
         self.assignment.borrow().clone()
     }
 
-    pub fn has_stalled(&self, now: Micros) -> bool {
+    pub fn has_stalled(&self, now: Timestamp) -> bool {
         now - *lock(&self.reviewed_at) > LONGEST_STALL
     }
 

@@ -17,7 +17,7 @@ use crate::model::capture::unread_dead_letters::UnreadDeadLetters;
 use crate::model::observation::Departure;
 use crate::model::repair::MessageSummary;
 use crate::model::stats::queue_snapshot::QueueStats;
-use crate::model::{Micros, Name, Observation, QueueSnapshot};
+use crate::model::{Name, Observation, QueueSnapshot, TimeDelta, Timestamp};
 
 const SETTINGS_PER_ROUND: usize = 2;
 /// New letters are at the end of a queue, so the pause is this many times what reading it all took.
@@ -37,7 +37,7 @@ pub struct DlqWatcher(pub Source);
 pub struct State {
     views: watch::Receiver<Option<Arc<NodeView>>>,
     /// Requests that were sent earlier are linked only if they have a flow already.
-    started_at: Micros,
+    started_at: Timestamp,
     queues: HashMap<Name, WatchedQueue>,
     unread: UnreadDeadLetters,
 }
@@ -48,7 +48,7 @@ struct WatchedQueue {
     newest_id: i64,
     next_read: Instant,
     /// The time of the last survey whose letters have all been read.
-    read_through: Micros,
+    read_through: Timestamp,
 }
 
 impl Actor for DlqWatcher {
@@ -112,7 +112,7 @@ impl DlqWatcher {
                 let pause = match linked {
                     Ok(took) => took * if is_behind { BACKLOG_PAUSE_FACTOR } else { PAUSE_FACTOR },
                     // Each refusal is a line in the broker's log.
-                    Err(_) => Micros::minutes(1).as_duration(),
+                    Err(_) => TimeDelta::minutes(1).as_duration(),
                 };
                 watched.next_read = Instant::now() + pause;
             }
@@ -132,7 +132,7 @@ impl DlqWatcher {
         &self,
         queue: &QueueStats,
         watched: &mut WatchedQueue,
-        started_at: Micros,
+        started_at: Timestamp,
     ) -> Result<Duration, BrokerError> {
         let began = Instant::now();
         let (rules, after) = (self.0.broker.config.routes.get(), watched.newest_id);

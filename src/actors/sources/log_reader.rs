@@ -14,7 +14,7 @@ use crate::brokers::{Cursor, Log};
 use crate::clock;
 use crate::model::cluster::PartitionAssignment;
 use crate::model::route::RouteRules;
-use crate::model::{Micros, Observation};
+use crate::model::{Observation, Timestamp};
 use crate::store::{Database, Reader};
 
 /// A reader keeps within this many batches of the slowest, so that requests stay close to their replies.
@@ -35,7 +35,7 @@ pub struct State {
     cursor: Box<dyn Cursor>,
     rules: watch::Receiver<Arc<RouteRules>>,
     /// Those of its last batches.
-    clocks: VecDeque<Micros>,
+    clocks: VecDeque<Timestamp>,
 }
 
 impl Actor for LogReader {
@@ -83,7 +83,7 @@ impl Actor for LogReader {
 }
 
 impl LogReader {
-    async fn keep_in_step(&self, clock: Micros, state: &mut State) {
+    async fn keep_in_step(&self, clock: Timestamp, state: &mut State) {
         state.clocks.push_front(clock);
         state.clocks.truncate(LEAD);
         let (behind, mut wholes) =

@@ -12,7 +12,7 @@ use crate::brokers::NodeStatus;
 use crate::clock;
 use crate::model::cluster::node_key;
 use crate::model::stats::findings::{Finding, Trends};
-use crate::model::{Gap, GapCause, Interval, Micros, Name, Observation};
+use crate::model::{Gap, GapCause, Interval, Name, Observation, Timestamp};
 
 #[derive(Clone)]
 pub struct MetadataRefresher {
@@ -26,7 +26,7 @@ pub struct MetadataRefresher {
 enum NodeContact {
     Starting,
     Active { connection: u64 },
-    Passive { since: Micros },
+    Passive { since: Timestamp },
     Lost,
 }
 
@@ -35,8 +35,8 @@ pub struct State {
     trends: Trends,
     contact: NodeContact,
     /// When the node's condition was last known.
-    known_at: Micros,
-    unwatched_since: Option<Micros>,
+    known_at: Timestamp,
+    unwatched_since: Option<Timestamp>,
 }
 
 impl Actor for MetadataRefresher {
@@ -83,7 +83,7 @@ impl State {
         &mut self,
         node_status: Option<NodeStatus>,
         source: &Source,
-        now: Micros,
+        now: Timestamp,
     ) -> (Vec<Observation>, Option<NodeView>) {
         let node = source.node.index;
         let gap = |cause, from| {

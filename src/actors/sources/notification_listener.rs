@@ -14,7 +14,7 @@ use crate::model::capture::responders::ResponderEvent;
 use crate::model::capture::sampler::WatchList;
 use crate::model::observation::{Departure, Notification, Presence};
 use crate::model::route::RouteRules;
-use crate::model::{MessageEvent, Micros, Observation};
+use crate::model::{MessageEvent, Observation, TimeDelta, Timestamp};
 use crate::{clock, lock};
 
 /// Each change of filter makes a queue on the broker.
@@ -22,7 +22,7 @@ const SHORTEST_ROUND: Duration = Duration::from_millis(50);
 /// Each refusal is a line in the broker's log.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 /// After a stall longer than this, arrival times no longer say when things happened.
-const LONGEST_STALL: Micros = Micros::seconds(3);
+const LONGEST_STALL: TimeDelta = TimeDelta::seconds(3);
 
 #[derive(Clone)]
 pub struct NotificationListener(pub Source, pub Arc<dyn Notifications>);
@@ -39,7 +39,7 @@ struct Listening {
     /// Those that the subscription was made for.
     rules: Arc<RouteRules>,
     consumer_tracker: ConsumerTracker,
-    caught_up_to: Micros,
+    caught_up_to: Timestamp,
 }
 
 impl Actor for NotificationListener {

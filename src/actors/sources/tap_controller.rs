@@ -25,18 +25,18 @@ use crate::model::explain::diagnostics::{Note, NoteKind, cause_and_remedy};
 use crate::model::glob::Glob;
 use crate::model::route::RouteRules;
 use crate::model::stats::queue_snapshot::QueueKind;
-use crate::model::{Micros, Observation};
+use crate::model::{Observation, TimeDelta, Timestamp};
 use crate::store::{AuditEntry, Database};
 
 /// A round takes five management calls on each node.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(500);
 /// A total tap checks the broker's alarms in each round, so a long `sample_interval` must not delay it.
 const LONGEST_TOTAL_PERIOD: Duration = Duration::from_secs(2);
-const END_SHOWN_FOR: Micros = Micros::minutes(60);
+const END_SHOWN_FOR: TimeDelta = TimeDelta::minutes(60);
 /// Each refusal is a line in the broker's log.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 /// A copy made on another node may still be on its way to a total tap's queue for this long.
-const CROSSING_TIME: Micros = Micros::millis(500);
+const CROSSING_TIME: TimeDelta = TimeDelta::millis(500);
 
 #[derive(Clone)]
 pub struct TapController {
@@ -56,7 +56,7 @@ pub struct State {
     /// While a tap is ordered.
     tapping: Option<Tapping>,
     /// Until the first round: when a predecessor last looked after a tap.
-    interrupted_at: Option<Micros>,
+    interrupted_at: Option<Timestamp>,
 }
 
 struct Tapping {
@@ -85,7 +85,7 @@ impl Actor for TapController {
             .map(|cluster_state| cluster_state.assignment.subscribe());
         let last_round = self.broker.tap_report.borrow().began_at;
         let interrupted_at =
-            Some(last_round).filter(|at| *at > Micros::ZERO && assignment.is_none());
+            Some(last_round).filter(|at| *at > Timestamp::EPOCH && assignment.is_none());
         Ok(State {
             specs,
             watch_list,
@@ -252,7 +252,7 @@ impl TapController {
         &self,
         handles: &[TapHandle<'_>],
         specs: &[TapSpec],
-        began_at: Micros,
+        began_at: Timestamp,
         state: &mut State,
     ) -> Result<(), BrokerError> {
         let rules = RouteRules::clone(&self.broker.config.routes.get());
@@ -336,7 +336,7 @@ impl TapController {
         handles: &[TapHandle<'_>],
         placements: Vec<Result<InstalledTap, BrokerError>>,
         reconciler: &mut TapReconciler,
-        began_at: Micros,
+        began_at: Timestamp,
     ) -> Result<(), BrokerError> {
         let nodes = join_all(handles.iter().zip(placements).map(async |(handle, placement)| {
             placement?;

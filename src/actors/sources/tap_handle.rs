@@ -13,7 +13,7 @@ use crate::cluster::{Cluster, Rpc};
 use crate::lock;
 use crate::model::capture::tap::{CopyCounts, InstalledTap, TapPlan};
 use crate::model::cluster::Member;
-use crate::model::{Micros, Name, NodeIndex, Observation, QueueSnapshot};
+use crate::model::{Name, NodeIndex, Observation, QueueSnapshot, Timestamp};
 
 /// A large plan takes many management calls.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(180);
@@ -38,7 +38,7 @@ pub enum TapReply {
     Counts(CopyCounts),
     /// Nothing for a node that is passive.
     Surveyed(Option<QueueSnapshot>),
-    UnbrokenSince(Micros),
+    UnbrokenSince(Timestamp),
     EndReason(Option<String>),
 }
 
@@ -160,7 +160,7 @@ impl TapHandle<'_> {
         take!(self, TapCommand::EndReason, TapReply::EndReason(reason) => reason)
     }
 
-    pub async fn unbroken_since(&self) -> Result<Micros, BrokerError> {
+    pub async fn unbroken_since(&self) -> Result<Timestamp, BrokerError> {
         take!(self, TapCommand::UnbrokenSince, TapReply::UnbrokenSince(since) => since)
     }
 }

@@ -6,7 +6,7 @@ use tokio::task::{JoinHandle, spawn_blocking};
 
 use crate::actors::WatchedBroker;
 use crate::clock;
-use crate::model::Micros;
+use crate::model::Timestamp;
 use crate::model::glob::Glob;
 use crate::store::{self, AuditEntry, Database, Reader, StoredTaps};
 
@@ -26,7 +26,7 @@ impl TapStore {
         let (mut specs, changed_at) = broker.shared_taps();
         specs.retain(|spec| !spec.is_configured);
         let (taps, name) = (StoredTaps { specs, changed_at }, &broker.config.name);
-        let is_news = taps != self.written && changed_at != Micros::MIN && !broker.is_stopping();
+        let is_news = taps != self.written && changed_at != Timestamp::MIN && !broker.is_stopping();
         if is_news && self.writing.is_none() {
             let (name, database) = (name.clone(), database.clone());
             self.writing =

@@ -7,11 +7,11 @@ use serde::Deserialize;
 
 use super::connection::Connection;
 use crate::brokers::BrokerError;
-use crate::model::Micros;
 use crate::model::stats::queue_snapshot::QueueKind;
+use crate::model::{TimeDelta, Timestamp};
 use crate::{clock, lock};
 
-const FRESH_FOR: Micros = Micros::minutes(1);
+const FRESH_FOR: TimeDelta = TimeDelta::minutes(1);
 const MAX_CACHED: usize = 25_000;
 /// No setting but the catch-all matches this.
 const PLAIN_ADDRESS: &str = "brokerscope-defaults";
@@ -59,10 +59,10 @@ impl Settings {
     }
 
     /// The time to live that the broker gives a message that has none, as every moved one.
-    pub fn imposed_expiry(&self) -> Option<Micros> {
+    pub fn imposed_expiry(&self) -> Option<TimeDelta> {
         let delays = [self.expiry_delay, self.max_expiry_delay, self.min_expiry_delay];
         let delay = delays.into_iter().flatten().find(|millis| *millis >= 0)?;
-        (self.no_expiry != Some(true)).then(|| Micros::millis(delay))
+        (self.no_expiry != Some(true)).then(|| TimeDelta::millis(delay))
     }
 
     /// Looking at a queued AMQP message adds one to its address's count for good, so an address
@@ -75,7 +75,7 @@ impl Settings {
 #[derive(Default)]
 struct Cache {
     /// With the connection that each was read over, and when.
-    settings: HashMap<String, (u64, Micros, Settings)>,
+    settings: HashMap<String, (u64, Timestamp, Settings)>,
     dlq_addresses: HashMap<String, QueueKind>,
 }
 
@@ -144,7 +144,7 @@ impl AddressSettings {
     }
 
     /// When an address's settings were last read.
-    pub fn read_at(&self, address: &str) -> Option<Micros> {
+    pub fn read_at(&self, address: &str) -> Option<Timestamp> {
         lock(&self.cache).settings.get(address).map(|(_, read_at, _)| *read_at)
     }
 

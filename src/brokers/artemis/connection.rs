@@ -26,8 +26,8 @@ use crate::brokers::reconnect::{Connect, Reconnector};
 use crate::brokers::socket::Stream;
 use crate::config::{BrokerConfig, Endpoint, Live, Login, NodeConfig};
 use crate::lock;
-use crate::model::Micros;
 use crate::model::text::printable;
+use crate::model::{TimeDelta, Timestamp};
 use crate::protocols::core::CoreError;
 use crate::protocols::core::packet::Outgoing;
 
@@ -38,7 +38,7 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Contacts over Jolokia are numbered from here, apart from those over Core.
 const FIRST_JOLOKIA_CONTACT: u64 = 1 << 32;
 /// A start time is computed from the uptime, so it wavers a little.
-const START_TOLERANCE: Micros = Micros::seconds(3);
+const START_TOLERANCE: TimeDelta = TimeDelta::seconds(3);
 /// How often a further connection is tried, if a load balancer leads it to another node.
 pub const NODE_ATTEMPTS: usize = 8;
 const MAX_FAILED_CONVERSIONS: usize = 10_000;
@@ -51,7 +51,7 @@ pub struct Link {
     pub browsing: Session,
     pub with_bodies: Session,
     /// When the acceptor was last found not to take our AMQP, and why.
-    pub amqp_refusal: Mutex<Option<(Micros, BrokerError)>>,
+    pub amqp_refusal: Mutex<Option<(Timestamp, BrokerError)>>,
 }
 
 impl Link {

@@ -9,10 +9,10 @@ use serde_json::Value as Json;
 use super::core::management::{self, Management};
 use super::jolokia::JolokiaEndpoint;
 use crate::clock;
-use crate::model::Micros;
 use crate::model::ids::hash;
 use crate::model::text::printable;
 use crate::model::version::Version;
+use crate::model::{TimeDelta, Timestamp};
 use crate::protocols::core;
 
 pub enum Channel {
@@ -28,7 +28,7 @@ pub struct Control {
     /// The scope in which the node's own message ids are unique.
     pub node_hash: u64,
     pub version: String,
-    pub started_at: Micros,
+    pub started_at: Timestamp,
     pub notification_address: String,
     channel: Channel,
     limiter: Arc<DefaultDirectRateLimiter>,
@@ -64,9 +64,9 @@ impl Control {
         })
     }
 
-    pub async fn read_start(&self) -> core::Result<Micros> {
+    pub async fn read_start(&self) -> core::Result<Timestamp> {
         let uptime = self.attribute("broker", "uptimeMillis").await?;
-        Ok(clock::now() - Micros::millis(uptime))
+        Ok(clock::now() - TimeDelta::millis(uptime))
     }
 
     /// Each message that the node takes after the last call has a higher id than this.

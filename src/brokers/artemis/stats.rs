@@ -16,14 +16,14 @@ use crate::brokers::{BrokerError, Consumer, NodeStatus, StatsSource};
 use crate::model::capture::responders::consumer_name;
 use crate::model::ids::mix;
 use crate::model::stats::queue_snapshot::{MAX_QUEUES, QueueKind, QueueStats};
-use crate::model::{Micros, Name, NodeIndex, QueueSnapshot};
+use crate::model::{Name, NodeIndex, QueueSnapshot, TimeDelta, Timestamp};
 use crate::protocols::core::{self, CoreError};
 use crate::{clock, lock};
 
 /// How long temporary queues are left out: after a listing that their coming and going spoilt, and
 /// after one of too many.
-const PAUSE_AFTER_CHURN: Micros = Micros::seconds(3);
-const PAUSE_AFTER_EXCESS: Micros = Micros::minutes(1);
+const PAUSE_AFTER_CHURN: TimeDelta = TimeDelta::seconds(3);
+const PAUSE_AFTER_EXCESS: TimeDelta = TimeDelta::minutes(1);
 /// The broker's own queues, and ours.
 const INTERNAL_PREFIXES: [&str; 5] = [
     "activemq.management",
@@ -35,7 +35,7 @@ const INTERNAL_PREFIXES: [&str; 5] = [
 
 #[derive(Default)]
 struct Consumers {
-    listed_at: Option<Micros>,
+    listed_at: Option<Timestamp>,
     /// Of the consumer counts at the time.
     digest: u64,
     all: Arc<[Consumer]>,
@@ -48,7 +48,7 @@ pub struct StatsReader {
     cluster: Arc<Cluster>,
     settings: Arc<AddressSettings>,
     consumers: Mutex<Consumers>,
-    lasting_only_until: Mutex<Micros>,
+    lasting_only_until: Mutex<Timestamp>,
     /// With the temporary ones, when they were last listed.
     queue_count: Mutex<usize>,
     pub health: HealthSlot,
@@ -103,7 +103,7 @@ impl StatsReader {
     async fn list_queues(
         &self,
         link: &Control,
-        now: Micros,
+        now: Timestamp,
     ) -> core::Result<(Vec<QueueRow>, bool, bool)> {
         if now >= *lock(&self.lasting_only_until) {
             let all = listing::all_queues(link).await;
@@ -185,9 +185,9 @@ impl StatsReader {
             let known = lock(&self.consumers);
             let is_holding = snapshot.queues().any(|(_, queue)| queue.counters.in_delivery > 0);
             let most = match (digest == known.digest, is_holding) {
-                (false, _) => Micros::seconds(2),
-                (true, true) => Micros::seconds(10),
-                (true, false) => Micros::minutes(1),
+                (false, _) => TimeDelta::seconds(2),
+                (true, true) => TimeDelta::seconds(10),
+                (true, false) => TimeDelta::minutes(1),
             };
             if known.listed_at.is_some_and(|at| snapshot.asked_at - at < most) {
                 return Ok(known.all.clone());

@@ -13,7 +13,7 @@ use crate::model::ids::hash;
 use crate::model::message::{BodyType, Header, Message, Transport, Typed};
 use crate::model::repair::{MessageSummary, Origin};
 use crate::model::text::{as_plain_text, show_binary};
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 
 /// In a page. A message that is asked for by its id is whole.
 pub const LARGEST_BODY: usize = 64 * 1_024;
@@ -37,7 +37,7 @@ pub fn describe(
         id: Some(record.id().to_string()),
         node: Some(node.to_owned()),
         transport: Some(Transport::Kafka),
-        timestamp: record.timestamp.map(Micros::to_iso),
+        timestamp: record.timestamp.map(Timestamp::to_iso),
         content_type: record.view().text(CONTENT_TYPE).map(str::to_owned),
         body_type: Some(BodyType::Bytes),
         ..Message::default()

@@ -10,26 +10,26 @@ use super::native::Group;
 use super::topic_discovery::Watermarks;
 use crate::model::route::RouteRules;
 use crate::model::topology::{GroupLag, PartitionLag};
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta, Timestamp};
 
 const MAX_GROUPS: usize = 5_000;
-const TRACED_PERIOD: Micros = Micros::seconds(2);
-const PAUSE_PER_BROKER: Micros = Micros::millis(200);
-const OTHER_PERIOD: Micros = Micros::seconds(15);
+const TRACED_PERIOD: TimeDelta = TimeDelta::seconds(2);
+const PAUSE_PER_BROKER: TimeDelta = TimeDelta::millis(200);
+const OTHER_PERIOD: TimeDelta = TimeDelta::seconds(15);
 /// Consumers commit every five seconds by default.
-const SHORTEST_TIMEOUT: Micros = Micros::seconds(10);
-const DEFAULT_TIMEOUT: Micros = Micros::seconds(30);
+const SHORTEST_TIMEOUT: TimeDelta = TimeDelta::seconds(10);
+const DEFAULT_TIMEOUT: TimeDelta = TimeDelta::seconds(30);
 
 #[derive(Clone, Debug, Default)]
 struct Known {
     coordinator: i32,
-    read_at: Micros,
+    read_at: Timestamp,
     lags: Vec<GroupLag>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Groups {
-    listed_at: Micros,
+    listed_at: Timestamp,
     known: BTreeMap<Name, Known>,
 }
 
@@ -38,7 +38,7 @@ impl Groups {
         self.known.values().flat_map(|known| &known.lags)
     }
 
-    fn list(&mut self, link: &Link, now: Micros) {
+    fn list(&mut self, link: &Link, now: Timestamp) {
         let metadata = link.metadata();
         if now - self.listed_at
             < TRACED_PERIOD.max(PAUSE_PER_BROKER * metadata.brokers.len() as i64)
@@ -65,7 +65,7 @@ impl Groups {
         (connection, link): (&Connection, &Link),
         traced: &LastRecords,
         most: usize,
-        now: Micros,
+        now: Timestamp,
     ) -> Vec<(Name, Group)> {
         self.list(link, now);
         let due_at = |Known { read_at, lags, .. }: &Known| {
@@ -98,7 +98,7 @@ impl Groups {
         watermarks: &Watermarks,
         traced: &LastRecords,
         rules: &RouteRules,
-        now: Micros,
+        now: Timestamp,
     ) {
         for (name, group) in read {
             let mut lags = lags(&group, watermarks, traced);

@@ -14,7 +14,7 @@ use super::record::{Record, topic_name};
 use super::{errors, fetch_size};
 use crate::brokers::BrokerError;
 use crate::model::text::printable;
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 
 const FETCH_TIMEOUT: Duration = Duration::from_secs(15);
 const LARGEST_FETCH: usize = 512 << 10;
@@ -79,7 +79,7 @@ impl OffsetRanges {
     }
 
     /// Leaves out what lies before the first record that is stamped `since` or later.
-    pub async fn since(mut self, link: &Link, since: Micros) -> Result<Self, BrokerError> {
+    pub async fn since(mut self, link: &Link, since: Timestamp) -> Result<Self, BrokerError> {
         let times: Vec<_> =
             (0..self.offsets.len()).map(|n| ((self.topic.clone(), n as i32), since)).collect();
         let found =

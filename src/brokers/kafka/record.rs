@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::model::Micros;
+use crate::model::Timestamp;
 pub use crate::model::conventions::record_view::topic_name;
 use crate::model::conventions::record_view::{RecordHeader, RecordView};
 
@@ -13,7 +13,7 @@ const OFFSETS_PER_PARTITION: i64 = 100_000_000_000_000;
 pub struct Record<'a> {
     pub partition: i32,
     pub offset: i64,
-    pub timestamp: Option<Micros>,
+    pub timestamp: Option<Timestamp>,
     /// The broker that stamped it, if its producer did not.
     pub stamped_by: Option<i32>,
     pub key: Option<&'a [u8]>,

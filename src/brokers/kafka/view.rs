@@ -15,7 +15,7 @@ use crate::model::route::RouteRules;
 use crate::model::text::show_binary;
 use crate::model::time_bounds::TimeBounds;
 use crate::model::trace_context::{Carrier, Carriers, TraceContext};
-use crate::model::{BrokerMessageKey, MessageEvent, Micros, Name};
+use crate::model::{BrokerMessageKey, MessageEvent, Name, Timestamp};
 
 const CORRELATION_ID: &str = "kafka_correlationId";
 const REPLY_TOPIC: &str = "kafka_replyTopic";
@@ -135,7 +135,7 @@ impl Conventions {
 }
 
 /// For a record that is read `now`, and was not yet written at `earliest`.
-pub fn moment(record: &Record, earliest: Option<Micros>, now: Micros) -> TimeBounds {
+pub fn moment(record: &Record, earliest: Option<Timestamp>, now: Timestamp) -> TimeBounds {
     let stamper = record.stamped_by.and_then(|broker| u32::try_from(broker).ok());
     TimeBounds {
         earliest,
@@ -175,7 +175,7 @@ mod tests {
             &conventions.topic_context(&topic.into()),
             (0, 0),
             &record,
-            TimeBounds::seen_at(Micros(1)),
+            TimeBounds::seen_at(Timestamp(1)),
         )
     }
 

@@ -8,12 +8,12 @@
 use foldhash::{HashMap, HashSet};
 use smallvec::SmallVec;
 
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta, Timestamp};
 
 /// How old the statistics may be, at twice the broker's default interval and a little more.
-pub const LAG: Micros = Micros::seconds(12);
+pub const LAG: TimeDelta = TimeDelta::seconds(12);
 /// After this the statistics alone count, which also mends events that a crashed node never sent.
-const MEMORY: Micros = Micros::minutes(1);
+const MEMORY: TimeDelta = TimeDelta::minutes(1);
 const MAX_QUEUES: usize = 50_000;
 const MAX_CHANNELS: usize = 50_000;
 /// Of one queue, or of one channel.
@@ -36,7 +36,7 @@ struct Recent {
     /// With their channels.
     came: Vec<(Name, u64)>,
     left: HashSet<Name>,
-    last_event: Micros,
+    last_event: Timestamp,
     /// The statistics have agreed since then, and so are not merely slow if they fall.
     was_confirmed: bool,
 }
@@ -58,7 +58,7 @@ pub struct ConsumerCounts {
 }
 
 impl ConsumerCounts {
-    fn recent(&mut self, queue: &Name, now: Micros) -> Option<&mut Recent> {
+    fn recent(&mut self, queue: &Name, now: Timestamp) -> Option<&mut Recent> {
         if self.recent.len() >= MAX_QUEUES && !self.recent.contains_key(queue) {
             return None;
         }
@@ -73,7 +73,7 @@ impl ConsumerCounts {
         Some(recent)
     }
 
-    pub fn arrive(&mut self, reader: Reader, channel: u64, now: Micros) -> Move {
+    pub fn arrive(&mut self, reader: Reader, channel: u64, now: Timestamp) -> Move {
         if self.by_channel.len() < MAX_CHANNELS {
             let readers = self.by_channel.entry(channel).or_default();
             readers.extend((readers.len() < MAX_CONSUMERS).then(|| reader.clone()));
@@ -88,7 +88,7 @@ impl ConsumerCounts {
     }
 
     /// Nothing if it is known already.
-    pub fn leave(&mut self, reader: Reader, channel: u64, now: Micros) -> Option<Move> {
+    pub fn leave(&mut self, reader: Reader, channel: u64, now: Timestamp) -> Option<Move> {
         if let Some(readers) = self.by_channel.get_mut(&channel) {
             readers.retain(|other| other.tag != reader.tag);
         }
@@ -102,12 +102,12 @@ impl ConsumerCounts {
         Some((reader, recent.count()))
     }
 
-    pub fn end_channel(&mut self, channel: u64, now: Micros) -> Vec<Move> {
+    pub fn end_channel(&mut self, channel: u64, now: Timestamp) -> Vec<Move> {
         let readers = self.by_channel.remove(&channel).unwrap_or_default();
         readers.into_iter().filter_map(|reader| self.leave(reader, channel, now)).collect()
     }
 
-    pub fn end_connection(&mut self, connection: u64, now: Micros) -> Vec<Move> {
+    pub fn end_connection(&mut self, connection: u64, now: Timestamp) -> Vec<Move> {
         let mut moves = Vec::new();
         while let Some(index) =
             self.by_connection.iter().position(|(other, _)| *other == connection)
@@ -148,7 +148,7 @@ impl ConsumerCounts {
     pub fn correct<'a>(
         &mut self,
         listed: impl Iterator<Item = (&'a Name, &'a mut u64)>,
-        asked_at: Micros,
+        asked_at: Timestamp,
     ) {
         self.recent.retain(|_, recent| asked_at - recent.last_event < MEMORY);
         let mut counts = HashMap::default();
@@ -181,7 +181,8 @@ mod tests {
     use crate::model::testing::seeded;
 
     fn corrected(consumer_counts: &mut ConsumerCounts, second: i64, mut count: u64) -> u64 {
-        consumer_counts.correct([(&"q".into(), &mut count)].into_iter(), Micros::seconds(second));
+        consumer_counts
+            .correct([(&"q".into(), &mut count)].into_iter(), Timestamp::from_seconds(second));
         count
     }
 
@@ -193,7 +194,7 @@ mod tests {
     fn events_outrank_statistics_until_those_have_caught_up() {
         let mut consumer_counts = ConsumerCounts::default();
         assert_eq!(corrected(&mut consumer_counts, 0, 2), 2);
-        assert_eq!(consumer_counts.arrive(reader(7), 7, Micros::seconds(1)).1, 3);
+        assert_eq!(consumer_counts.arrive(reader(7), 7, Timestamp::from_seconds(1)).1, 3);
         assert_eq!(corrected(&mut consumer_counts, 3, 2), 3);
         assert_eq!(corrected(&mut consumer_counts, 4, 3), 3);
         assert_eq!(corrected(&mut consumer_counts, 20, 0), 0);
@@ -202,7 +203,7 @@ mod tests {
     #[test]
     fn before_any_listing_nobody_is_taken_for_the_last_to_leave() {
         assert_eq!(
-            ConsumerCounts::default().leave(reader(1), 1, Micros::ZERO),
+            ConsumerCounts::default().leave(reader(1), 1, Timestamp::EPOCH),
             Some((reader(1), 1))
         );
     }
@@ -216,7 +217,7 @@ mod tests {
             tags in prop::sample::select(vec![1, 2, 100]),
             news in prop::collection::vec((1..=6u64, 0..3u8), 0..20),
         ) {
-            let (mut consumer_counts, now, reader) = (ConsumerCounts::default(), Micros::ZERO, |number| reader(number % tags));
+            let (mut consumer_counts, now, reader) = (ConsumerCounts::default(), Timestamp::EPOCH, |number| reader(number % tags));
             corrected(&mut consumer_counts, 0, older);
             (older + 1..=6).for_each(|number| drop(consumer_counts.arrive(reader(number), number, now)));
             consumer_counts.add_listed((1..=6).map(|number| (number, reader(number))).collect());

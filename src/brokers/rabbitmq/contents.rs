@@ -7,7 +7,7 @@ use lapin::message::Delivery;
 use lapin::types::{AMQPValue, DecimalValue, FieldTable, ShortString};
 
 use super::dlq::summary::sent_at;
-use crate::model::Micros;
+use crate::model::Timestamp;
 use crate::model::message::{BodyType, Header, Message, Transport, Typed};
 
 /// In a list.
@@ -32,7 +32,7 @@ pub fn describe(delivery: &Delivery, id: i64, largest_body: usize) -> Message {
         transport: Some(Transport::Amqp),
         message_id: others.remove("message_id"),
         content_type: others.remove("content_type"),
-        timestamp: sent_at(delivery).map(Micros::to_iso),
+        timestamp: sent_at(delivery).map(Timestamp::to_iso),
         durable: Some(*properties.delivery_mode() == Some(PERSISTENT)),
         priority: *properties.priority(),
         headers: properties

@@ -22,14 +22,14 @@ use crate::brokers::{BrokerError, Consumer, NodeStatus, StatsSource};
 use crate::model::ids::hash;
 use crate::model::stats::queue_snapshot::{AddressStats, Counters, QueueKind, QueueStats};
 use crate::model::topology::Members;
-use crate::model::{Micros, Name, QueueSnapshot};
+use crate::model::{Name, QueueSnapshot, TimeDelta, Timestamp};
 use crate::{clock, lock};
 
 /// A long listing is not repeated until this many times what it took has passed.
 const PAUSE_FACTOR: u32 = 10;
 const LONGEST_PAUSE_PER_QUEUE: Duration = Duration::from_millis(10);
 /// A new queue reports its counters within this.
-const FIRST_REPORT: Micros = Micros::seconds(10);
+const FIRST_REPORT: TimeDelta = TimeDelta::seconds(10);
 const CONSUMERS_AGE: Duration = Duration::from_secs(5);
 /// Their listing has no pages.
 const MAX_LISTED_CONSUMERS: u64 = 5_000;
@@ -85,7 +85,7 @@ struct State {
     last: Option<(Instant, QueueSnapshot)>,
     consumers: Option<(Instant, Arc<[Attached]>)>,
     /// Since when each has been listed with no counters.
-    silent: HashMap<Name, Micros>,
+    silent: HashMap<Name, Timestamp>,
 }
 
 pub struct StatsReader {
@@ -98,7 +98,7 @@ pub struct StatsReader {
     listing: Mutex<Option<Arc<Listing>>>,
     state: tokio::sync::Mutex<State>,
     /// The ledger's totals start here.
-    started_at: Micros,
+    started_at: Timestamp,
 }
 
 impl StatsReader {

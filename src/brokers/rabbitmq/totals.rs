@@ -6,11 +6,11 @@
 use foldhash::HashMap;
 
 use super::catalog::Queue;
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta, Timestamp};
 
 const MAX_QUEUES: usize = 100_000;
 /// By then the statistics have caught up with the last traced message.
-const CATCHING_UP: Micros = Micros::minutes(2);
+const CATCHING_UP: TimeDelta = TimeDelta::minutes(2);
 
 #[derive(Debug, Default)]
 struct QueueTotals {
@@ -21,8 +21,8 @@ struct QueueTotals {
     /// The two counts since tracing began, which are not in `added` yet.
     counted: u64,
     traced: u64,
-    traced_at: Option<Micros>,
-    touched_at: Micros,
+    traced_at: Option<Timestamp>,
+    touched_at: Timestamp,
 }
 
 #[derive(Debug, Default)]
@@ -33,7 +33,7 @@ pub struct MonotonicTotals {
 }
 
 impl MonotonicTotals {
-    pub fn add_traced(&mut self, queue: &Name, now: Micros) {
+    pub fn add_traced(&mut self, queue: &Name, now: Timestamp) {
         if !self.by_queue.contains_key(queue) && self.by_queue.len() < MAX_QUEUES {
             self.by_queue.insert(queue.clone(), QueueTotals::default());
         }
@@ -43,7 +43,7 @@ impl MonotonicTotals {
     }
 
     /// Returns the messages that were put on the queue and taken from it.
-    pub fn read(&mut self, queue: &Queue, now: Micros) -> (u64, u64) {
+    pub fn read(&mut self, queue: &Queue, now: Timestamp) -> (u64, u64) {
         let (entry, totals) =
             (self.by_queue.entry(queue.name.clone()).or_default(), &queue.message_stats);
         let taken =
@@ -61,7 +61,7 @@ impl MonotonicTotals {
         (added, entry.taken)
     }
 
-    pub fn end_listing(&mut self, now: Micros) {
+    pub fn end_listing(&mut self, now: Timestamp) {
         self.has_listed = true;
         self.by_queue.retain(|_, entry| now - entry.touched_at < CATCHING_UP);
     }
@@ -83,8 +83,8 @@ mod tests {
             message_stats: Totals { publish, ack, ..Default::default() },
             ..Default::default()
         };
-        let totals = monotonic_totals.read(&queue, Micros::seconds(second));
-        monotonic_totals.end_listing(Micros::seconds(second));
+        let totals = monotonic_totals.read(&queue, Timestamp::from_seconds(second));
+        monotonic_totals.end_listing(Timestamp::from_seconds(second));
         totals
     }
 
@@ -93,7 +93,7 @@ mod tests {
         let mut monotonic_totals = MonotonicTotals::default();
         assert_eq!(read(&mut monotonic_totals, 0, 900, 0).0, 0);
         assert_eq!(read(&mut monotonic_totals, 1, 905, 0).0, 5);
-        (0..10).for_each(|_| monotonic_totals.add_traced(&"q".into(), Micros::seconds(2)));
+        (0..10).for_each(|_| monotonic_totals.add_traced(&"q".into(), Timestamp::from_seconds(2)));
         assert_eq!(read(&mut monotonic_totals, 3, 905, 0).0, 15);
         assert_eq!(read(&mut monotonic_totals, 8, 915, 0).0, 15);
         assert_eq!(read(&mut monotonic_totals, 9, 918, 0).0, 18);

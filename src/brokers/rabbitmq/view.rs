@@ -11,7 +11,7 @@ use crate::model::route::CorrelationHeaders;
 use crate::model::text::show_binary;
 use crate::model::time_bounds::TimeBounds;
 use crate::model::trace_context::{Carrier, Carriers};
-use crate::model::{BrokerMessageKey, MessageEvent, Micros, Name};
+use crate::model::{BrokerMessageKey, MessageEvent, Name, TimeDelta};
 
 pub const GENERATED_PREFIX: &str = "amq.gen-";
 pub const DIRECT_REPLY_PREFIX: &str = "amq.rabbitmq.reply-to.";
@@ -209,7 +209,7 @@ impl<'a> Envelope<'a> {
                 .expiration
                 .and_then(|millis| millis.parse().ok())
                 .filter(|millis| *millis > 0)
-                .map(Micros::millis),
+                .map(TimeDelta::millis),
             ..event
         }
     }

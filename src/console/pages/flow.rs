@@ -13,10 +13,10 @@ use crate::console::parts;
 use crate::console::request::{Visit, api};
 use crate::model::explain::diagnostics::advice;
 use crate::model::flow::{Capture, DeadlineSource, EventKind, LatencySource, MatchedBy};
-use crate::model::{Micros, State};
+use crate::model::{State, TimeDelta, Timestamp};
 
 /// Grafana looks for a trace only within a time range.
-const TRACE_MARGIN: Micros = Micros::minutes(60);
+const TRACE_MARGIN: TimeDelta = TimeDelta::minutes(60);
 
 pub async fn show(visit: Visit) -> Outcome {
     let detail: FlowDetail = visit.read(api(&["rr", "flows", &visit.id()])).await?;
@@ -89,7 +89,7 @@ fn timeline(detail: &FlowDetail) -> Markup {
         detail.flow.deadline_at.as_ref().filter(|_| detail.flow.state != State::Completed);
     let mut steps: Vec<_> = events.chain(deadline.map(|at| (at, None, None))).collect();
     steps.sort_by_key(|(at, ..)| *at);
-    let start = steps.first().map_or(Micros::ZERO, |(at, ..)| figures::instant(at));
+    let start = steps.first().map_or(Timestamp::EPOCH, |(at, ..)| figures::instant(at));
     html! {
         ol.timeline {
             @for (index, (at, kind, detail)) in steps.into_iter().enumerate() {
@@ -180,10 +180,10 @@ fn trace(flow: &Flow, config: &Config) -> Markup {
     }
 }
 
-fn explore(config: &ConsoleConfig, trace_id: &str, at: Micros) -> Option<Url> {
+fn explore(config: &ConsoleConfig, trace_id: &str, at: Timestamp) -> Option<Url> {
     let mut url = config.grafana_url.clone()?;
     url.path_segments_mut().ok()?.pop_if_empty().push("explore");
-    let (uid, millis) = (&config.tempo_datasource, |at: Micros| (at.0 / 1_000).to_string());
+    let (uid, millis) = (&config.tempo_datasource, |at: Timestamp| (at.0 / 1_000).to_string());
     let panes = json!({"a": {
         "datasource": uid,
         "queries": [{"refId": "A", "datasource": {"type": "tempo", "uid": uid}, "queryType": "traceql", "query": trace_id}],

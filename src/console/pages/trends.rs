@@ -10,7 +10,7 @@ use crate::console::charts::{Chart, Layer, Shape};
 use crate::console::request::Visitor;
 use crate::console::{figures, parts};
 use crate::model::explain::why::is_failed;
-use crate::model::{Micros, State};
+use crate::model::{State, TimeDelta, Timestamp};
 
 const WINDOWS: [&str; 6] = ["5m", "15m", "1h", "6h", "24h", "7d"];
 
@@ -36,7 +36,7 @@ pub fn decided(counts: &BTreeMap<State, u64>) -> u64 {
 }
 
 /// The window cuts its first and last step short, which must not look like a fall in traffic.
-fn per_second(count: u64, start: Micros, step: Micros, window: &Range<Micros>) -> f64 {
+fn per_second(count: u64, start: Timestamp, step: TimeDelta, window: &Range<Timestamp>) -> f64 {
     let within = (start + step).min(window.end) - start.max(window.start);
     count as f64 / within.as_seconds_f64().max(1.0)
 }
@@ -67,7 +67,7 @@ pub fn trends<'a>(stats: &RouteStats, series: &'a Series) -> Vec<Trend<'a>> {
         chart: Chart { series, route, layers, format },
     };
     let window = figures::instant(&series.from)..figures::instant(&series.to);
-    let step = Micros::seconds(series.step_seconds as i64);
+    let step = TimeDelta::seconds(series.step_seconds as i64);
     let rate = |count, point: &Point| per_second(count, figures::instant(&point.at), step, &window);
     let now = stats.queue.as_ref().and_then(|queue| queue.in_per_second);
     let failures = failed(&stats.counts);
@@ -119,7 +119,7 @@ mod tests {
     #[test]
     fn steady_traffic_has_one_rate_in_whole_and_in_cut_steps() {
         let rate = |(count, start)| {
-            per_second(count, at(start), Micros::seconds(10), &(at(6_000)..at(22_000)))
+            per_second(count, at(start), TimeDelta::seconds(10), &(at(6_000)..at(22_000)))
         };
         assert_eq!([(20, 0), (50, 10_000), (10, 20_000)].map(rate), [5.0; 3]);
     }

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use crate::model::route::RouteRules;
 use crate::model::stats::queue_snapshot::QueueKind;
-use crate::model::{Interval, Micros, Name, Observation, QueueSnapshot};
+use crate::model::{Interval, Name, Observation, QueueSnapshot, Timestamp};
 
 /// Consumers of more queues than this cannot be followed.
 const MAX_QUEUES: usize = 50_000;
@@ -15,14 +15,14 @@ const MAX_QUEUES: usize = 50_000;
 struct Queue {
     address: Name,
     /// Since when it has had a consumer, as far as that has not been reported yet.
-    attended_since: Option<Micros>,
-    last_event: Micros,
+    attended_since: Option<Timestamp>,
+    last_event: Timestamp,
 }
 
 #[derive(Debug)]
 pub struct ConsumerTracker {
-    since: Micros,
-    reported_through: Micros,
+    since: Timestamp,
+    reported_through: Timestamp,
     queues: HashMap<Name, Queue>,
     ended: Vec<(Name, Interval)>,
     has_overflowed: bool,
@@ -30,13 +30,20 @@ pub struct ConsumerTracker {
 
 impl ConsumerTracker {
     /// Every notification from `since` on must reach [`Self::add_event`].
-    pub fn new(since: Micros) -> Self {
+    pub fn new(since: Timestamp) -> Self {
         let queues = HashMap::default();
         Self { since, reported_through: since, queues, ended: Vec::new(), has_overflowed: false }
     }
 
     /// A consumer came or went, leaving `count` on the queue.
-    pub fn add_event(&mut self, address: Name, queue: Name, count: u64, arrived: bool, at: Micros) {
+    pub fn add_event(
+        &mut self,
+        address: Name,
+        queue: Name,
+        count: u64,
+        arrived: bool,
+        at: Timestamp,
+    ) {
         if self.queues.len().max(self.ended.len()) >= MAX_QUEUES {
             self.has_overflowed = true;
             return;
@@ -61,7 +68,7 @@ impl ConsumerTracker {
         snapshot: &QueueSnapshot,
         rules: &RouteRules,
         routes: &BTreeSet<Name>,
-        through: Micros,
+        through: Timestamp,
     ) -> Option<Observation> {
         let counted_after = snapshot.asked_at - snapshot.lag;
         if !snapshot.is_exhaustive || counted_after < self.since || through < self.reported_through
@@ -84,7 +91,7 @@ impl ConsumerTracker {
                 self.queues.entry(reading.name.clone()).or_insert(Queue {
                     address: address.clone(),
                     attended_since: Some(since),
-                    last_event: Micros::MIN,
+                    last_event: Timestamp::MIN,
                 });
             }
         }

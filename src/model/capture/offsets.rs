@@ -3,10 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use crate::model::cluster::PartitionAssignment;
-use crate::model::{Interval, Micros, Name};
+use crate::model::{Interval, Name, TimeDelta, Timestamp};
 
 /// A responder's clock may be behind its caller's by this much.
-pub const SKEW: Micros = Micros::seconds(10);
+pub const SKEW: TimeDelta = TimeDelta::seconds(10);
 
 /// Why a topic is read. A later purpose overrules an earlier one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -27,13 +27,13 @@ pub struct TopicOffsets {
     /// For each partition, the first offset that has not been reported.
     pub offsets: Vec<Option<i64>>,
     /// Every record written between these two times has been reported.
-    pub since: Micros,
-    pub through: Micros,
+    pub since: Timestamp,
+    pub through: Timestamp,
     /// No record that has been reported is later than this.
     #[serde(default)]
-    pub reached: Micros,
+    pub reached: Timestamp,
     /// When a request last named it, or it was last seen to exist.
-    pub needed_at: Micros,
+    pub needed_at: Timestamp,
     /// It is refused or gone, so waiting for it is pointless.
     #[serde(default)]
     pub is_unreadable: bool,
@@ -41,7 +41,7 @@ pub struct TopicOffsets {
 
 impl TopicOffsets {
     /// After the clock has gone back, it must not vouch for records that are yet to be written.
-    pub fn bring_back_to(&mut self, now: Micros) {
+    pub fn bring_back_to(&mut self, now: Timestamp) {
         for time in [&mut self.since, &mut self.through, &mut self.reached, &mut self.needed_at] {
             *time = now.min(*time);
         }
@@ -49,7 +49,7 @@ impl TopicOffsets {
 
     /// Whether a restart from `stored` would do worse than one from this.
     pub fn outdates(&self, stored: &Self) -> bool {
-        const REFRESH: Micros = Micros::seconds(30);
+        const REFRESH: TimeDelta = TimeDelta::seconds(30);
         (self.purpose, self.incarnation, &self.offsets, self.since)
             != (stored.purpose, stored.incarnation, &stored.offsets, stored.since)
             || self.through - stored.through > REFRESH
@@ -69,7 +69,7 @@ pub struct Loss {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checkpoint {
     /// The record time that reading has reached. It goes back when a topic is added.
-    pub clock: Micros,
+    pub clock: Timestamp,
     /// For every topic that is followed.
     pub positions: Vec<TopicOffsets>,
     pub losses: Vec<Loss>,

@@ -6,14 +6,14 @@ use foldhash::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 
 const MAX_ADDRESSES: usize = 2_000;
 const MAX_EVENTS: usize = 6;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ResponderEvent {
-    pub at: Micros,
+    pub at: Timestamp,
     pub arrived: bool,
     /// Its user and host.
     pub who: Name,

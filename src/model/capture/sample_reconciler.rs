@@ -6,7 +6,7 @@
 
 use foldhash::HashSet;
 
-use crate::model::{BrokerMessageKey, Interval, Micros};
+use crate::model::{BrokerMessageKey, Interval, Timestamp};
 
 /// More remembered messages than this mean that the queue is too deep to account for.
 const MAX_REMEMBERED: usize = 8_192;
@@ -23,28 +23,28 @@ pub struct Count {
 pub struct SampleReconciler {
     count: Count,
     /// When the counter first showed its present value.
-    steady_since: Micros,
+    steady_since: Timestamp,
     /// The messages seen that may still be there, so that none is counted twice.
     remembered: HashSet<BrokerMessageKey>,
     seen: u64,
-    last_new_event: Micros,
+    last_new_event: Timestamp,
     /// At least this many of the messages sent before this time will never be seen.
-    floor: Option<(i128, Micros)>,
+    floor: Option<(i128, Timestamp)>,
     /// Every message that was there at this time has been seen, or has gone.
-    known_at: Option<Micros>,
+    known_at: Option<Timestamp>,
 }
 
 impl SampleReconciler {
     /// `created_after` is a time when the address is known not to have existed yet.
-    pub fn new(count: Count, created_after: Option<Micros>) -> Self {
+    pub fn new(count: Count, created_after: Option<Timestamp>) -> Self {
         let mut reconciler = Self {
             count,
             steady_since: count.read.through,
             remembered: HashSet::default(),
             seen: 0,
-            last_new_event: Micros::MIN,
+            last_new_event: Timestamp::MIN,
             floor: created_after.map(|time| (0, time)),
-            known_at: created_after.filter(|time| *time > Micros::MIN),
+            known_at: created_after.filter(|time| *time > Timestamp::MIN),
         };
         reconciler.add_count(count);
         reconciler
@@ -79,7 +79,7 @@ impl SampleReconciler {
     }
 
     /// A time before the arrival of a message that a look has just found, if one is known.
-    pub fn arrived_after(&self, locator: BrokerMessageKey) -> Option<Micros> {
+    pub fn arrived_after(&self, locator: BrokerMessageKey) -> Option<Timestamp> {
         self.known_at.filter(|_| !self.remembered.contains(&locator))
     }
 
@@ -88,7 +88,7 @@ impl SampleReconciler {
         &mut self,
         found: &HashSet<BrokerMessageKey>,
         is_exhaustive: bool,
-        ended_at: Micros,
+        ended_at: Timestamp,
     ) {
         let new = found.difference(&self.remembered).count() as u64;
         if new > 0 {
@@ -126,11 +126,11 @@ mod tests {
     use crate::model::testing::seeded;
 
     fn count(time: i64, added: u64, depth: u64) -> Count {
-        Count { read: Interval::instant(Micros(time)), added, depth }
+        Count { read: Interval::instant(Timestamp(time)), added, depth }
     }
 
     fn period(from: i64, through: i64) -> Option<Interval> {
-        Interval::between(Micros(from), Micros(through))
+        Interval::between(Timestamp(from), Timestamp(through))
     }
 
     #[test]
@@ -144,7 +144,7 @@ mod tests {
     fn a_message_that_was_seen_keeps_the_proof_and_one_that_was_not_ends_it() {
         let mut reconciler = SampleReconciler::new(count(10, 5, 0), None);
         reconciler.add_count(count(20, 6, 1));
-        reconciler.add_result(&[BrokerMessageKey(1)].into_iter().collect(), true, Micros(21));
+        reconciler.add_result(&[BrokerMessageKey(1)].into_iter().collect(), true, Timestamp(21));
         reconciler.add_count(count(30, 6, 1));
         assert_eq!(reconciler.complete(), period(10, 30));
 
@@ -172,7 +172,7 @@ mod tests {
             ),
             page in 1..4usize,
         ) {
-            let mut reconciler = SampleReconciler::new(count(0, 0, 0), Some(Micros(0)));
+            let mut reconciler = SampleReconciler::new(count(0, 0, 0), Some(Timestamp(0)));
             let (mut queue, mut sent, mut seen) = (VecDeque::new(), Vec::new(), HashSet::default());
             for (time, step) in (1..).zip(steps) {
                 match step {
@@ -192,9 +192,9 @@ mod tests {
                     Step::BrowseResult => {
                         let found: HashSet<_> = queue.iter().take(page).copied().collect();
                         for locator in &found {
-                            prop_assert!(reconciler.arrived_after(*locator) < Some(Micros(locator.0 as i64)));
+                            prop_assert!(reconciler.arrived_after(*locator) < Some(Timestamp(locator.0 as i64)));
                         }
-                        reconciler.add_result(&found, queue.len() <= page, Micros(time));
+                        reconciler.add_result(&found, queue.len() <= page, Timestamp(time));
                         seen.extend(found);
                     }
                 }

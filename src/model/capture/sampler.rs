@@ -14,7 +14,8 @@ use crate::model::observation::{Basis, Departure, Presence};
 use crate::model::route::RouteRules;
 use crate::model::stats::queue_snapshot::{AddressStats, Counters, QueueKind, QueueStats};
 use crate::model::{
-    BrokerMessageKey, Interval, MessageEvent, Micros, Name, Observation, QueueSnapshot,
+    BrokerMessageKey, Interval, MessageEvent, Name, Observation, QueueSnapshot, TimeDelta,
+    Timestamp,
 };
 
 /// The head of a traced queue that is read in one look.
@@ -29,7 +30,7 @@ const STUCK_IN_DELIVERY: u64 = 3_000;
 pub const LONGEST_PAUSE: i64 = 4;
 /// The same for a queue in which no request has been found.
 const LONGEST_SEARCH_PAUSE: i64 = 30;
-const VANISHED_MEMORY: Micros = Micros::minutes(15);
+const VANISHED_MEMORY: TimeDelta = TimeDelta::minutes(15);
 const MAX_VANISHED: usize = 10_000;
 
 /// The addresses that flows need watched.
@@ -111,13 +112,13 @@ pub struct Sampler {
     pub rules: RouteRules,
     watched: HashMap<Name, Watched>,
     /// The connection that the last survey came over, and when that was asked for.
-    last_snapshot: Option<(u64, Micros)>,
+    last_snapshot: Option<(u64, Timestamp)>,
     /// Since when every survey has listed every address.
-    exhaustive_since: Option<Micros>,
+    exhaustive_since: Option<Timestamp>,
     /// When the last survey with every temporary address was asked for.
-    temporary_listed_at: Micros,
+    temporary_listed_at: Timestamp,
     /// When shared addresses were first found to be gone.
-    vanished: HashMap<Name, Micros>,
+    vanished: HashMap<Name, Timestamp>,
 }
 
 impl Sampler {
@@ -128,7 +129,7 @@ impl Sampler {
             watched,
             last_snapshot: None,
             exhaustive_since: None,
-            temporary_listed_at: Micros::MIN,
+            temporary_listed_at: Timestamp::MIN,
             vanished,
         }
     }
@@ -143,7 +144,7 @@ impl Sampler {
         if previous.is_none_or(|(connection, _)| connection != snapshot.connection) {
             self.watched.clear();
             self.exhaustive_since = None;
-            self.temporary_listed_at = Micros::MIN;
+            self.temporary_listed_at = Timestamp::MIN;
         }
         let last_exhaustive = self.exhaustive_since.and(previous).map(|(_, asked_at)| asked_at);
         let read = Interval::new(snapshot.asked_at, snapshot.answered_at);
@@ -180,7 +181,7 @@ impl Sampler {
         address: &Name,
         reading: &AddressStats,
         read: Interval,
-        last_exhaustive: Option<Micros>,
+        last_exhaustive: Option<Timestamp>,
     ) {
         let [added, depth, ..] = totals(reading);
         let (count, epoch, kind) = (Count { read, added, depth }, reading.epoch(), reading.kind());
@@ -230,7 +231,7 @@ impl Sampler {
         deletions
     }
 
-    fn absence(&self, address: &Name, through: Micros) -> Option<Interval> {
+    fn absence(&self, address: &Name, through: Timestamp) -> Option<Interval> {
         let since = self.exhaustive_since?;
         Interval::between(self.vanished.get(address).map_or(since, |at| since.max(*at)), through)
     }
@@ -292,7 +293,7 @@ impl Sampler {
         address: &Name,
         results: Vec<(u64, BrowseResult)>,
         watch_list: &WatchList,
-        ended_at: Micros,
+        ended_at: Timestamp,
     ) -> Vec<Observation> {
         let takes_replies = self.is_reply_address(address, watch_list);
         let was_traced = self.is_traced(address, watch_list);

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
 
-use crate::model::{Interval, Micros, Name, NodeIndex, Observation, QueueSnapshot};
+use crate::model::{Interval, Name, NodeIndex, Observation, QueueSnapshot, TimeDelta, Timestamp};
 
 /// A counter may have been read this long before its survey was answered.
-const SNAPSHOT_TIME: Micros = Micros::seconds(1);
+const SNAPSHOT_TIME: TimeDelta = TimeDelta::seconds(1);
 
 #[derive(Debug, Default)]
 pub struct UnreadDeadLetters {
@@ -22,7 +22,7 @@ pub struct UnreadDeadLetters {
 
 impl UnreadDeadLetters {
     /// Returns when the survey before was answered.
-    pub fn add_snapshot(&mut self, snapshot: &QueueSnapshot, routes: &BTreeSet<Name>) -> Micros {
+    pub fn add_snapshot(&mut self, snapshot: &QueueSnapshot, routes: &BTreeSet<Name>) -> Timestamp {
         let this = Interval::new(snapshot.asked_at, snapshot.answered_at);
         let last = self.surveyed.replace(this);
         let counts = snapshot
@@ -42,7 +42,7 @@ impl UnreadDeadLetters {
     }
 
     /// Every dead letter that the survey answered at `through` counted has been read.
-    pub fn note_read(&mut self, through: Micros) {
+    pub fn note_read(&mut self, through: Timestamp) {
         self.unread.retain(|_, period| {
             period.from = period.from.max(through - SNAPSHOT_TIME);
             period.through > through

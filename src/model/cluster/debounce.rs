@@ -1,21 +1,21 @@
 //! Holds a changing value back until it has stood still.
 
-use crate::model::Micros;
+use crate::model::{TimeDelta, Timestamp};
 
-const SETTLING_TIME: Micros = Micros::millis(1_500);
+const SETTLING_TIME: TimeDelta = TimeDelta::millis(1_500);
 /// A member that keeps coming and going must not freeze the view for ever.
-const LONGEST_WAIT: Micros = Micros::seconds(8);
+const LONGEST_WAIT: TimeDelta = TimeDelta::seconds(8);
 
 #[derive(Debug, Default)]
 pub struct Debounce<T> {
     pub settled: Option<T>,
     /// The value that differs from it, since when that has stood, and since when any has differed.
-    pending: Option<(T, Micros, Micros)>,
+    pending: Option<(T, Timestamp, Timestamp)>,
 }
 
 impl<T: PartialEq> Debounce<T> {
     /// Returns whether `value` has just become the settled one.
-    pub fn observe(&mut self, value: T, now: Micros) -> bool {
+    pub fn observe(&mut self, value: T, now: Timestamp) -> bool {
         let pending = self.pending.take();
         if self.settled.as_ref() == Some(&value) {
             return false;

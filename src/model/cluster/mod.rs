@@ -24,10 +24,10 @@ pub use self::offsets::{MergedOffsets, PartitionAssignment};
 pub use self::router::{Router, RoutingContext};
 pub use self::routing_report::{RoutingGaps, RoutingReport};
 pub use self::shards::{ShardKey, ShardTable, ranks};
-use super::{Micros, Name};
+use super::{Name, TimeDelta};
 
 /// Members whose clocks differ by more than this do not work together.
-pub const CLOCK_TOLERANCE: Micros = Micros::millis(500);
+pub const CLOCK_TOLERANCE: TimeDelta = TimeDelta::millis(500);
 
 /// One run of one agent.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

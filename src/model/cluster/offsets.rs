@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::shards::score;
 use crate::model::capture::offsets::{Checkpoint, Purpose, TopicOffsets};
 use crate::model::ids::{hash, mix};
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta, Timestamp};
 
 /// A topic that no reader has named for this long is followed no longer.
-const UNNAMED_LIFE: Micros = Micros::minutes(1);
+const UNNAMED_LIFE: TimeDelta = TimeDelta::minutes(1);
 const MAX_TOPICS: usize = 2_000;
 
 /// The partitions that fall to one of several readers, which are given by their ranks.
@@ -31,7 +31,7 @@ impl PartitionAssignment {
 
 #[derive(Clone, Copy, Debug)]
 struct Place {
-    through: Micros,
+    through: Timestamp,
     purpose: Purpose,
     is_unreadable: bool,
 }
@@ -43,17 +43,17 @@ struct Topic {
     places: Vec<Place>,
     /// The incarnation before this one, which a slow reader may still speak of.
     replaced: u64,
-    named_at: Micros,
+    named_at: Timestamp,
 }
 
 impl Topic {
-    fn new(whole: TopicOffsets, replaced: u64, named_at: Micros) -> Self {
+    fn new(whole: TopicOffsets, replaced: u64, named_at: Timestamp) -> Self {
         let place = Place { through: whole.through, purpose: whole.purpose, is_unreadable: false };
         Self { places: vec![place; whole.offsets.len()], whole, replaced, named_at }
     }
 
     /// Takes in a bookmark, which vouches only for the partitions that `covers` accepts.
-    fn add(&mut self, part: &TopicOffsets, covers: impl Fn(usize) -> bool, now: Micros) {
+    fn add(&mut self, part: &TopicOffsets, covers: impl Fn(usize) -> bool, now: Timestamp) {
         if ![0, self.whole.incarnation].contains(&part.incarnation) {
             if self.whole.incarnation == 0 {
                 self.whole.incarnation = part.incarnation;
@@ -105,16 +105,21 @@ impl Topic {
 pub struct MergedOffsets {
     topics: BTreeMap<Name, Topic>,
     /// By rank.
-    clocks: HashMap<u64, Micros>,
+    clocks: HashMap<u64, Timestamp>,
 }
 
 impl MergedOffsets {
     /// Takes in the places that were stored, or that another member knows of.
-    pub fn learn(&mut self, positions: &[TopicOffsets], now: Micros) {
+    pub fn learn(&mut self, positions: &[TopicOffsets], now: Timestamp) {
         positions.iter().for_each(|position| self.add_position(position, |_| true, now));
     }
 
-    fn add_position(&mut self, part: &TopicOffsets, covers: impl Fn(usize) -> bool, now: Micros) {
+    fn add_position(
+        &mut self,
+        part: &TopicOffsets,
+        covers: impl Fn(usize) -> bool,
+        now: Timestamp,
+    ) {
         if self.topics.len() < MAX_TOPICS && !self.topics.contains_key(&part.topic) {
             let unread = TopicOffsets {
                 offsets: Vec::new(),
@@ -129,7 +134,7 @@ impl MergedOffsets {
     }
 
     /// Turns one reader's checkpoint into that of the whole, which goes by the slowest.
-    pub fn add(&mut self, checkpoint: &mut Checkpoint, now: Micros) {
+    pub fn add(&mut self, checkpoint: &mut Checkpoint, now: Timestamp) {
         let Some(assignment) = checkpoint.assignment.take() else { return };
         for position in &checkpoint.positions {
             self.add_position(
@@ -150,7 +155,7 @@ impl MergedOffsets {
             .map(|it| it.through)
             .filter(|_| self.clocks.len() < assignment.group.len());
         checkpoint.clock =
-            self.clocks.values().copied().chain(unheard).fold(checkpoint.clock, Micros::min);
+            self.clocks.values().copied().chain(unheard).fold(checkpoint.clock, Timestamp::min);
     }
 
     pub fn positions(&self) -> Vec<TopicOffsets> {

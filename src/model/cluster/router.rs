@@ -11,21 +11,21 @@ use crate::model::capture::offsets::SKEW;
 use crate::model::capture::sampler::WatchList;
 use crate::model::flow::ReplyKind;
 use crate::model::stats::coverage::CounterSample;
-use crate::model::{Interval, MessageEvent, Micros, Name, NodeIndex, Observation};
+use crate::model::{Interval, MessageEvent, Name, NodeIndex, Observation, TimeDelta, Timestamp};
 
 const MAX_MOVES: usize = 4;
 /// An older move casts doubt on every shard, which spares repeating its list.
-const MOVE_MEMORY: Micros = Micros::minutes(15);
+const MOVE_MEMORY: TimeDelta = TimeDelta::minutes(15);
 const MAX_SHARED: usize = 10_000;
 /// A reader's first claims reach back no further than this.
-const FIRST_PERIOD: Micros = Micros::seconds(5);
+const FIRST_PERIOD: TimeDelta = TimeDelta::seconds(5);
 
 pub struct RoutingContext<'a> {
     /// For each member of the table, a number that changes whenever something for it was lost.
     pub contacts: &'a [u64],
     pub watch_list: &'a WatchList,
     pub nodes: &'a BTreeSet<NodeIndex>,
-    pub now: Micros,
+    pub now: Timestamp,
 }
 
 #[derive(Debug)]
@@ -35,23 +35,23 @@ pub struct Router {
     forwards: bool,
     table: Arc<ShardTable>,
     /// No message that has been routed was sent later than this.
-    watermark: Micros,
+    watermark: Timestamp,
     /// The mark when something was last lost to every member.
-    lost_through: Micros,
+    lost_through: Timestamp,
     /// For each member, its contact and the mark when that last changed.
-    link_epochs: HashMap<Member, (u64, Micros)>,
-    moves: VecDeque<(Arc<ShardSet>, Micros)>,
+    link_epochs: HashMap<Member, (u64, Timestamp)>,
+    moves: VecDeque<(Arc<ShardSet>, Timestamp)>,
     /// The lasting reply addresses that routed requests have named.
     shared: HashSet<Name>,
     /// The nodes of the last statement, and its time.
-    stated: Option<(BTreeSet<NodeIndex>, Micros)>,
+    stated: Option<(BTreeSet<NodeIndex>, Timestamp)>,
 }
 
 impl Router {
     /// `own` must be in every table.
     pub fn new(broker: Name, own: Member, forwards: bool, table: Arc<ShardTable>) -> Self {
         let (link_epochs, moves, shared, stated) = Default::default();
-        let (watermark, lost_through) = (Micros::MIN, Micros::MIN);
+        let (watermark, lost_through) = (Timestamp::MIN, Timestamp::MIN);
         Self {
             scope: ShardKey::scope(&broker),
             own,
@@ -81,13 +81,13 @@ impl Router {
     }
 
     /// For messages sent up to `time` that were dropped, or that an earlier reader routed.
-    pub fn mark_misrouted_through(&mut self, time: Micros, now: Micros) {
+    pub fn mark_misrouted_through(&mut self, time: Timestamp, now: Timestamp) {
         self.raise_watermark(time, now);
         self.lost_through = self.watermark;
     }
 
     /// A reply from a log may bear an earlier time than its request.
-    fn raise_watermark(&mut self, time: Micros, now: Micros) {
+    fn raise_watermark(&mut self, time: Timestamp, now: Timestamp) {
         self.watermark = self.watermark.max((time + SKEW).min(now + CLOCK_TOLERANCE));
     }
 

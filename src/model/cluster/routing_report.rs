@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::shards::{ShardKey, ShardSet};
-use crate::model::{Interval, Micros, NodeIndex, Reason};
+use crate::model::{Interval, NodeIndex, Reason, Timestamp};
 
 const MAX_REMEMBERED: usize = 32;
 
@@ -14,9 +14,9 @@ const MAX_REMEMBERED: usize = 32;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RoutingReport {
     /// Messages of these shards that were sent up to these times may have gone to another member.
-    pub elsewhere: Vec<(Arc<ShardSet>, Micros)>,
+    pub elsewhere: Vec<(Arc<ShardSet>, Timestamp)>,
     /// The same for every shard.
-    pub lost_through: Micros,
+    pub lost_through: Timestamp,
     /// The reader forwards no message at all.
     pub keeps_all: bool,
     /// The broker's nodes during `period`. A proof needs the word of each.
@@ -27,14 +27,14 @@ pub struct RoutingReport {
 /// The sum of what the readers have said.
 #[derive(Debug)]
 pub struct RoutingGaps {
-    elsewhere: Vec<(Arc<ShardSet>, Micros)>,
-    lost_through: Micros,
-    kept_through: Micros,
+    elsewhere: Vec<(Arc<ShardSet>, Timestamp)>,
+    lost_through: Timestamp,
+    kept_through: Timestamp,
 }
 
 impl Default for RoutingGaps {
     fn default() -> Self {
-        Self { elsewhere: Vec::new(), lost_through: Micros::MIN, kept_through: Micros::MIN }
+        Self { elsewhere: Vec::new(), lost_through: Timestamp::MIN, kept_through: Timestamp::MIN }
     }
 }
 
@@ -57,13 +57,13 @@ impl RoutingGaps {
     }
 
     /// Every message of a shard that was sent after this has come here.
-    pub fn held_after(&self, key: ShardKey) -> Micros {
+    pub fn held_after(&self, key: ShardKey) -> Timestamp {
         let periods = self.elsewhere.iter().filter(|(shards, _)| shards.contains(key));
         periods.fold(self.lost_through, |latest, (_, through)| latest.max(*through))
     }
 
     /// Why a message of a shard that was sent from `since` on may not have come here.
-    pub fn since(&self, key: ShardKey, since: Micros) -> Option<Reason> {
+    pub fn since(&self, key: ShardKey, since: Timestamp) -> Option<Reason> {
         let reason =
             if self.kept_through > since { Reason::NotForwarded } else { Reason::ShardMoved };
         (self.held_after(key) > since).then_some(reason)

@@ -12,7 +12,9 @@ use crate::model::ids::mix;
 use crate::model::observation::Basis;
 use crate::model::route::{RouteRule, RouteRules};
 use crate::model::testing::{at, during, reply, request};
-use crate::model::{Change, Flow, MessageEvent, NodeIndex, Observation, State, Tracker};
+use crate::model::{
+    Change, Flow, MessageEvent, NodeIndex, Observation, State, TimeDelta, Timestamp, Tracker,
+};
 
 /// In milliseconds, as are all times here.
 const STEP: i64 = 100;
@@ -83,13 +85,14 @@ struct World {
 }
 
 fn agent(member: Member, lag: usize) -> Agent {
-    let rule = RouteRule { deadline: Some(Micros::millis(DEADLINE)), ..RouteRule::new("orders") };
+    let rule =
+        RouteRule { deadline: Some(TimeDelta::millis(DEADLINE)), ..RouteRule::new("orders") };
     let settings = Settings {
         limits: crate::model::bounds::Limits::DEFAULT,
         broker: "main".into(),
         node_count: 2,
         rules: RouteRules(vec![rule]),
-        sample_interval: Micros::millis(200),
+        sample_interval: TimeDelta::millis(200),
         reads_log: false,
         is_member: true,
     };
@@ -311,7 +314,7 @@ impl World {
                                 (&mut observation, self.hides_reports)
                             {
                                 (routing_report.elsewhere, routing_report.lost_through) =
-                                    (Vec::new(), Micros::MIN);
+                                    (Vec::new(), Timestamp::MIN);
                             }
                             tracker.handle(observation);
                         }

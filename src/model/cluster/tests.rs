@@ -4,7 +4,7 @@ use super::*;
 use crate::model::capture::offsets::{Checkpoint, Purpose, TopicOffsets};
 use crate::model::capture::sampler::WatchList;
 use crate::model::testing::{at, during, request};
-use crate::model::{Observation, Reason};
+use crate::model::{Observation, Reason, Timestamp};
 
 /// Its port is its number.
 pub fn member(number: usize) -> Member {
@@ -171,7 +171,10 @@ fn part(own: u64, purpose: Purpose, through: i64) -> Checkpoint {
     }
 }
 
-fn add(merged_offsets: &mut MergedOffsets, mut checkpoint: Checkpoint) -> (Micros, TopicOffsets) {
+fn add(
+    merged_offsets: &mut MergedOffsets,
+    mut checkpoint: Checkpoint,
+) -> (Timestamp, TopicOffsets) {
     merged_offsets.add(&mut checkpoint, at(0));
     (checkpoint.clock, checkpoint.positions.remove(0))
 }

@@ -3,7 +3,7 @@
 use super::record_view::{RecordView, topic_name};
 use super::stack_trace;
 use crate::model::message::Typed;
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 
 /// Our own header on a copy: the timestamp that the record first had, in milliseconds, as text.
 pub const FIRST_TIMESTAMP: &str = "brokerscope-original-timestamp";
@@ -17,7 +17,7 @@ pub struct FailureInfo {
     pub partition: Option<i32>,
     pub offset: Option<i64>,
     /// The timestamp that it had there.
-    pub sent_at: Option<Micros>,
+    pub sent_at: Option<Timestamp>,
     pub cause: Option<Name>,
 }
 
@@ -87,8 +87,8 @@ pub fn read(record: RecordView) -> Option<FailureInfo> {
 }
 
 /// The earliest timestamp that a record is known to have had.
-pub fn first_timestamp(record: RecordView, failure: &FailureInfo) -> Option<Micros> {
-    let noted = parsed(record, FIRST_TIMESTAMP).filter(|at| *at > 0).map(Micros::millis);
+pub fn first_timestamp(record: RecordView, failure: &FailureInfo) -> Option<Timestamp> {
+    let noted = parsed(record, FIRST_TIMESTAMP).filter(|at| *at > 0).map(Timestamp::from_millis);
     noted.or(failure.sent_at).or(record.timestamp)
 }
 
@@ -178,7 +178,10 @@ fn spring(record: RecordView, is_retried: bool) -> Option<FailureInfo> {
         topic,
         partition: original("partition").and_then(int),
         offset: original("offset").and_then(long),
-        sent_at: original("timestamp").and_then(long).filter(|at| *at > 0).map(Micros::millis),
+        sent_at: original("timestamp")
+            .and_then(long)
+            .filter(|at| *at > 0)
+            .map(Timestamp::from_millis),
         cause: cause(exception),
     })
 }
@@ -303,8 +306,10 @@ mod tests {
         let dead_again = [&[(FIRST_TIMESTAMP, &b"5"[..])], &dead[..]].concat();
         assert_eq!(replayed(&dead_again), "brokerscope-original-timestamp=5");
         let headers = listed(&[("__connect.errors.topic", b"t")]);
-        let moved =
-            headers_for_move(RecordView { headers: &headers, timestamp: Some(Micros::millis(9)) });
+        let moved = headers_for_move(RecordView {
+            headers: &headers,
+            timestamp: Some(Timestamp::from_millis(9)),
+        });
         assert_eq!(shown(moved), "__connect.errors.topic=t brokerscope-original-timestamp=9");
     }
 }

@@ -1,7 +1,7 @@
 //! Where a dead letter on RabbitMQ came from and why, by the broker's headers or by a framework's.
 
 use super::stack_trace;
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 
 const LONGEST_CAUSE: usize = 200;
 /// Of a queue's name, and of a routing key.
@@ -39,7 +39,7 @@ pub struct FailureInfo {
     pub expiration: Option<u64>,
     pub cause: Name,
     /// By the broker's clock, to the second.
-    pub at: Option<Micros>,
+    pub at: Option<Timestamp>,
 }
 
 impl FailureInfo {
@@ -123,7 +123,7 @@ fn by_broker(headers: &impl Headers) -> Option<FailureInfo> {
         _ => 3,
     })?;
     Some(FailureInfo {
-        at: entry.number("time").map(Micros::seconds),
+        at: entry.number("time").map(Timestamp::from_seconds),
         routing_key: routing_key(entry.first_text("routing-keys")),
         expiration: entry.text("original-expiration").and_then(|millis| millis.parse().ok()),
         ..failure(entry.text("queue"), entry.text("reason").unwrap_or("unknown"))

@@ -1,6 +1,6 @@
 //! What the conventions see of a Kafka record.
 
-use crate::model::Micros;
+use crate::model::Timestamp;
 
 const LONGEST_TOPIC: usize = 249;
 
@@ -10,7 +10,7 @@ pub type RecordHeader<'a> = (&'a [u8], Option<&'a [u8]>);
 #[derive(Clone, Copy, Debug)]
 pub struct RecordView<'a> {
     pub headers: &'a [RecordHeader<'a>],
-    pub timestamp: Option<Micros>,
+    pub timestamp: Option<Timestamp>,
 }
 
 impl<'a> RecordView<'a> {

@@ -9,16 +9,16 @@ use crate::model::bounds::{Bound, Limits, Overflows};
 use crate::model::flow::{ReplyKind, ReplyTo};
 use crate::model::intervals::IntervalSet;
 use crate::model::observation::Basis;
-use crate::model::{Gap, GapCause, Interval, Micros, Name, NodeIndex};
+use crate::model::{Gap, GapCause, Interval, Name, NodeIndex, TimeDelta, Timestamp};
 
 /// Evidence that nothing has added to for this long is dropped.
-pub const MEMORY: Micros = Micros::minutes(15);
+pub const MEMORY: TimeDelta = TimeDelta::minutes(15);
 /// The same for the deletion of a queue that no request names.
-const UNCLAIMED_MEMORY: Micros = Micros::seconds(20);
+const UNCLAIMED_MEMORY: TimeDelta = TimeDelta::seconds(20);
 /// How long verdicts wait for a dead-letter queue to be read.
-const DEAD_LETTER_TIMEOUT: Micros = Micros::minutes(5);
+const DEAD_LETTER_TIMEOUT: TimeDelta = TimeDelta::minutes(5);
 /// A node that stops deletes its temporary queues, and clients that fail over make them again.
-const SHUTDOWN_LEAD: Micros = Micros::seconds(5);
+const SHUTDOWN_LEAD: TimeDelta = TimeDelta::seconds(5);
 
 /// What is known of the consumers of a request's address during its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,26 +53,26 @@ pub struct Evidence {
     pub overflows: Overflows,
     nodes: BTreeMap<NodeIndex, NodeHistory>,
     /// Up to this time `nodes` may lack one that was listed.
-    nodes_lost_through: Option<Micros>,
+    nodes_lost_through: Option<Timestamp>,
     attended: HashMap<Name, IntervalSet>,
     /// Up to this time `attended` may lack an address that did have a consumer.
-    consumer_presence_lost_through: Option<Micros>,
+    consumer_presence_lost_through: Option<Timestamp>,
     complete: HashMap<Name, Vec<(NodeIndex, Completeness)>>,
     gaps: HashMap<(GapCause, Option<Name>), IntervalSet>,
-    deleted: HashMap<Name, Micros>,
+    deleted: HashMap<Name, Timestamp>,
     /// By node and address, when there were dead letters that are yet to be read.
     unread_dead_letters: BTreeMap<NodeIndex, HashMap<Name, Interval>>,
     /// The same for those that will never be.
     lost_dead_letters: HashMap<Name, IntervalSet>,
     /// How far each topic of a log has been read, for those on which reading goes on.
-    pub read_through: HashMap<Name, Micros>,
+    pub read_through: HashMap<Name, Timestamp>,
 }
 
 impl Evidence {
     /// The first `node_count` nodes are listed for ever. Others are by [`Self::add_listed`].
     pub fn new(node_count: usize, limits: Limits) -> Self {
         let mut lasting = NodeHistory::default();
-        lasting.listed.insert(Interval::new(Micros::MIN, Micros::MAX));
+        lasting.listed.insert(Interval::new(Timestamp::MIN, Timestamp::MAX));
         Self {
             limits,
             overflows: Overflows::default(),
@@ -137,7 +137,7 @@ impl Evidence {
         }
     }
 
-    pub fn lose_consumer_presence(&mut self, through: Micros) {
+    pub fn lose_consumer_presence(&mut self, through: Timestamp) {
         self.consumer_presence_lost_through =
             self.consumer_presence_lost_through.max(Some(through));
     }
@@ -184,12 +184,12 @@ impl Evidence {
     }
 
     /// Whether records that were written up to `time` are yet to be read.
-    pub fn is_unread(&self, topic: &str, time: Micros) -> bool {
+    pub fn is_unread(&self, topic: &str, time: Timestamp) -> bool {
         self.read_through.get(topic).is_some_and(|through| *through < time)
     }
 
     /// Whether a tap has copied temporary queues at any time from `since` on.
-    pub fn taps_temporary(&self, since: Micros) -> bool {
+    pub fn taps_temporary(&self, since: Timestamp) -> bool {
         self.nodes.values().any(|node| node.temporary_complete.end() >= Some(since))
     }
 
@@ -204,17 +204,17 @@ impl Evidence {
     }
 
     /// For a message that was dropped at a limit, so that `address` was not seen in full then.
-    pub fn add_overflow(&mut self, bound: Bound, address: Option<&Name>, at: Micros) {
+    pub fn add_overflow(&mut self, bound: Bound, address: Option<&Name>, at: Timestamp) {
         self.overflows.record(bound, address, Interval::instant(at));
         // Whole seconds join up, where instants would fill the set.
-        let second = Micros::seconds(at.whole_seconds());
-        let period = Interval::new(second, second + Micros::seconds(1));
+        let second = Timestamp::from_seconds(at.whole_seconds());
+        let period = Interval::new(second, second + TimeDelta::seconds(1));
         let gap = Gap::everywhere(GapCause::ObservationsShed, period);
         self.add_gap(&Gap { address: address.cloned(), ..gap });
     }
 
     /// Addresses that requests name need no limit here, as the requests have one.
-    pub fn add_deletion(&mut self, address: Name, at: Micros, is_awaited: bool) {
+    pub fn add_deletion(&mut self, address: Name, at: Timestamp, is_awaited: bool) {
         if is_awaited || has_room(&self.deleted, &address, self.limits.addresses) {
             let deleted = self.deleted.entry(address).or_insert(at);
             *deleted = at.min(*deleted);
@@ -233,7 +233,7 @@ impl Evidence {
         self.lost_dead_letters.entry(address).or_default().insert(period);
     }
 
-    fn give_up_on_dead_letters_before(&mut self, time: Micros) {
+    fn give_up_on_dead_letters_before(&mut self, time: Timestamp) {
         let mut lost = Vec::new();
         self.unread_dead_letters.retain(|_, periods| {
             periods.retain(|address, period| {
@@ -258,7 +258,7 @@ impl Evidence {
     }
 
     /// When the caller's temporary reply queue went for good.
-    pub fn caller_left(&self, reply_to: &ReplyTo) -> Option<Micros> {
+    pub fn caller_left(&self, reply_to: &ReplyTo) -> Option<Timestamp> {
         let at = *self.deleted.get(&reply_to.address)?;
         let around = Interval::new(at - SHUTDOWN_LEAD, at + SHUTDOWN_LEAD);
         let node_stopped = self.has_gap(GapCause::BrokerUnreachable, None, around);
@@ -338,7 +338,7 @@ impl Evidence {
     }
 
     /// `is_awaited` tells the reply addresses that requests in memory name.
-    pub fn forget_old(&mut self, now: Micros, is_awaited: impl Fn(&str) -> bool) {
+    pub fn forget_old(&mut self, now: Timestamp, is_awaited: impl Fn(&str) -> bool) {
         let horizon = Some(now - MEMORY);
         let lapsed = self.attended.extract_if(|_, periods| periods.end() < horizon);
         if let Some(through) = lapsed.filter_map(|(_, periods)| periods.end()).max() {
@@ -360,7 +360,7 @@ impl Evidence {
 }
 
 impl NodeHistory {
-    fn last_known(&self) -> Option<Micros> {
+    fn last_known(&self) -> Option<Timestamp> {
         [&self.listed, &self.watched, &self.temporary_complete]
             .map(IntervalSet::end)
             .into_iter()

@@ -12,12 +12,12 @@ use super::key_bucket::KeyBucket;
 use super::request::{Reply, Request};
 use super::route_table::RouteIndex;
 use crate::model::flow::MatchedBy;
-use crate::model::{BrokerMessageKey, FlowId, Micros};
+use crate::model::{BrokerMessageKey, FlowId, TimeDelta, Timestamp};
 
 /// An id that more messages share than this tells them apart no longer.
 pub const MAX_SHARING_AN_ID: usize = 64;
 /// The next request can follow a reply this closely, and its clock cannot say which came first.
-const NEAR_SIMULTANEOUS: Micros = Micros::millis(50);
+const NEAR_SIMULTANEOUS: TimeDelta = TimeDelta::millis(50);
 
 pub type Ids = SmallVec<[FlowId; 2]>;
 
@@ -25,7 +25,7 @@ pub type Ids = SmallVec<[FlowId; 2]>;
 pub struct HeldRequest<T> {
     pub request: Request,
     pub route: RouteIndex,
-    pub deadline: Micros,
+    pub deadline: Timestamp,
     pub expect_replies: u32,
     /// In the order in which they were sent.
     pub answers: SmallVec<[(FlowId, MatchedBy); 1]>,
@@ -199,7 +199,7 @@ impl<T> JoinIndex<T> {
         group
     }
 
-    pub fn sending_order(&self, reply_id: FlowId) -> (Micros, FlowId) {
+    pub fn sending_order(&self, reply_id: FlowId) -> (Timestamp, FlowId) {
         (self.replies[&reply_id].reply.sent.estimate(), reply_id)
     }
 
@@ -221,7 +221,7 @@ impl<T> JoinIndex<T> {
         candidates.sort_unstable_by_key(|(held, kind)| {
             let sent = held.request.sent.estimate();
             let is_in_flight = !held.is_answered() && replied_at <= held.deadline;
-            let age_order = if is_in_flight { sent } else { Micros::ZERO - sent };
+            let age_order = if is_in_flight { sent.since_epoch() } else { Timestamp::EPOCH - sent };
             let sent_afterwards = sent > replied_at;
             let preference = (*kind, sent_afterwards, !is_in_flight, held.is_answered(), age_order);
             (held.route, preference, held.request.id)

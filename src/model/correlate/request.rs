@@ -9,9 +9,9 @@ use crate::model::observation::{JoinKey, Presence};
 use crate::model::time::least;
 use crate::model::time_bounds::TimeBounds;
 use crate::model::trace_context::TraceContext;
-use crate::model::{BrokerMessageKey, FlowId, MessageEvent, Micros, Name};
+use crate::model::{BrokerMessageKey, FlowId, MessageEvent, Name, TimeDelta, Timestamp};
 
-const DEFAULT_TIMEOUT: Micros = Micros::seconds(30);
+const DEFAULT_TIMEOUT: TimeDelta = TimeDelta::seconds(30);
 /// Bounds what repeated sightings with ever new ids can add to one message.
 const MAX_MERGED: usize = 16;
 
@@ -29,16 +29,16 @@ pub struct Request {
     pub has_hidden_id: bool,
     pub reply_has_generated_name: bool,
     pub sent: TimeBounds,
-    pub time_to_live: Option<Micros>,
+    pub time_to_live: Option<TimeDelta>,
     pub trace: Option<TraceContext>,
     pub capture: Capture,
     /// It was found lying in a queue, and so may be found again after we have forgotten it.
     pub lingered: bool,
-    pub last_seen: Micros,
-    pub first_undelivered: Option<Micros>,
-    pub last_undelivered: Option<Micros>,
+    pub last_seen: Timestamp,
+    pub first_undelivered: Option<Timestamp>,
+    pub last_undelivered: Option<Timestamp>,
     /// The last time that it lay in a queue with no consumer.
-    pub last_unattended: Option<Micros>,
+    pub last_unattended: Option<Timestamp>,
     pub delivery: Option<Delivery>,
     #[serde(default)]
     pub passage: Passage,
@@ -49,7 +49,7 @@ pub struct Request {
 pub struct Passage {
     pub was_published: bool,
     /// Its first delivery was no earlier than this.
-    pub handed_over_after: Option<Micros>,
+    pub handed_over_after: Option<Timestamp>,
 }
 
 impl Passage {
@@ -66,14 +66,14 @@ impl Passage {
     }
 
     /// Whether it was seen to enter the broker, and no delivery has been seen that can be by `time`.
-    pub fn is_pending_at(self, time: Micros) -> bool {
+    pub fn is_pending_at(self, time: Timestamp) -> bool {
         self.was_published && self.handed_over_after.is_none_or(|after| after > time)
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Delivery {
-    pub seen_at: Micros,
+    pub seen_at: Timestamp,
     pub consumer: Option<Name>,
 }
 
@@ -137,7 +137,7 @@ impl Request {
         self.passage.merge(other.passage);
     }
 
-    pub fn deadline(&self, route_timeout: Option<Micros>) -> Deadline {
+    pub fn deadline(&self, route_timeout: Option<TimeDelta>) -> Deadline {
         let (timeout, source) = match (route_timeout, self.time_to_live) {
             (Some(timeout), _) => (timeout, DeadlineSource::Route),
             (None, Some(timeout)) => (timeout, DeadlineSource::Expiration),
@@ -160,7 +160,7 @@ pub struct Reply {
     pub trace: Option<TraceContext>,
     pub capture: Capture,
     pub lingered: bool,
-    pub last_seen: Micros,
+    pub last_seen: Timestamp,
     /// It asks for a reply of its own, so it need not answer anything.
     pub is_also_request: bool,
     pub passage: Passage,

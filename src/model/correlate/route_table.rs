@@ -4,16 +4,16 @@
 use foldhash::HashMap;
 
 use crate::model::route::RouteRules;
-use crate::model::{Micros, Name, NodeIndex};
+use crate::model::{Name, NodeIndex, TimeDelta, Timestamp};
 
 /// While there are places to spare, a queue may be away for this long and come back as it was.
-const ABSENCE: Micros = Micros::minutes(60);
+const ABSENCE: TimeDelta = TimeDelta::minutes(60);
 /// In a full table, a route with no request for this long gives way to one that has requests.
-const IDLENESS: Micros = Micros::minutes(10);
+const IDLENESS: TimeDelta = TimeDelta::minutes(10);
 /// Other members still announce a retired route for a while, which must not bring it back.
-const RETIRED_MEMORY: Micros = Micros::minutes(5);
+const RETIRED_MEMORY: TimeDelta = TimeDelta::minutes(5);
 /// A node that has not been listed for this long no longer speaks for its queues.
-const LISTING_MEMORY: Micros = Micros::minutes(5);
+const LISTING_MEMORY: TimeDelta = TimeDelta::minutes(5);
 
 /// One traced request address.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub struct Route {
     /// A request and its reply have been seen on it.
     pub is_confirmed: bool,
     pub is_retired: bool,
-    pub timeout: Option<Micros>,
+    pub timeout: Option<TimeDelta>,
     pub expect_replies: u32,
 }
 
@@ -41,9 +41,9 @@ struct Entry {
     route: Route,
     requests_in_memory: usize,
     /// Counts from the first sweep, for a route that has had none.
-    last_request: Option<Micros>,
-    last_listed: Option<Micros>,
-    retired_at: Micros,
+    last_request: Option<Timestamp>,
+    last_listed: Option<Timestamp>,
+    retired_at: Timestamp,
     /// It was retired because its queue had gone, and not for being idle.
     is_absent: bool,
 }
@@ -57,7 +57,7 @@ pub struct RouteTable {
     by_address: HashMap<Name, RouteIndex>,
     active: usize,
     /// When each node was last asked for all its queues.
-    listings: HashMap<NodeIndex, Micros>,
+    listings: HashMap<NodeIndex, Timestamp>,
     has_refused: bool,
     changed: Vec<RouteIndex>,
 }
@@ -75,11 +75,11 @@ impl RouteTable {
             has_refused: false,
             changed: Vec::new(),
         };
-        table.set_rules(rules, Micros::MIN);
+        table.set_rules(rules, Timestamp::MIN);
         table
     }
 
-    pub fn set_rules(&mut self, rules: RouteRules, now: Micros) {
+    pub fn set_rules(&mut self, rules: RouteRules, now: Timestamp) {
         self.rules = rules;
         for index in self.all().map(|(index, _)| index).collect::<Vec<_>>() {
             let Route { address, is_confirmed, is_retired, .. } = self[index].clone();
@@ -169,7 +169,7 @@ impl RouteTable {
             requests_in_memory: 0,
             last_request: None,
             last_listed: None,
-            retired_at: Micros::MIN,
+            retired_at: Timestamp::MIN,
             is_absent: false,
         });
         self.by_address.insert(address.clone(), index);
@@ -184,7 +184,7 @@ impl RouteTable {
         }
     }
 
-    fn retire(&mut self, index: RouteIndex, now: Micros, is_absent: bool) {
+    fn retire(&mut self, index: RouteIndex, now: Timestamp, is_absent: bool) {
         let entry = self.entry(index);
         if !std::mem::replace(&mut entry.route.is_retired, true) {
             (entry.retired_at, entry.is_absent) = (now, is_absent);
@@ -199,7 +199,7 @@ impl RouteTable {
         }
     }
 
-    pub fn note_request(&mut self, index: RouteIndex, seen_at: Micros, is_new: bool) {
+    pub fn note_request(&mut self, index: RouteIndex, seen_at: Timestamp, is_new: bool) {
         let entry = self.entry(index);
         entry.last_request = entry.last_request.max(Some(seen_at));
         entry.requests_in_memory += usize::from(is_new);
@@ -210,7 +210,7 @@ impl RouteTable {
     }
 
     /// Takes a listing of all of a node's queues.
-    pub fn note_listing(&mut self, node: NodeIndex, at: Micros, lists: impl Fn(&Name) -> bool) {
+    pub fn note_listing(&mut self, node: NodeIndex, at: Timestamp, lists: impl Fn(&Name) -> bool) {
         self.listings.insert(node, at);
         self.listings.retain(|_, listed_at| at - *listed_at < LISTING_MEMORY);
         let mut returned = Vec::new();
@@ -224,8 +224,8 @@ impl RouteTable {
 
     /// Retires routes, and returns those that are forgotten. A listing may lack a queue that is
     /// younger than `listing_delay`.
-    pub fn sweep(&mut self, now: Micros, listing_delay: Micros) -> Vec<(RouteIndex, Name)> {
-        let listed_at = self.listings.values().min().copied().unwrap_or(Micros::MIN);
+    pub fn sweep(&mut self, now: Timestamp, listing_delay: TimeDelta) -> Vec<(RouteIndex, Name)> {
+        let listed_at = self.listings.values().min().copied().unwrap_or(Timestamp::MIN);
         let absence = if self.active * 2 >= self.limit { listing_delay } else { ABSENCE };
         let is_overflowed = self.entries.len() - self.vacant.len() > 2 * self.limit;
         let (mut absent, mut idle, mut forgotten) = (Vec::new(), Vec::new(), Vec::new());
@@ -241,7 +241,7 @@ impl RouteTable {
                     forgotten.push((index, address.clone()));
                 }
             } else if listed_at
-                > entry.last_listed.unwrap_or(Micros::MIN).max(last_request) + absence
+                > entry.last_listed.unwrap_or(Timestamp::MIN).max(last_request) + absence
             {
                 absent.extend((!is_named()).then_some(index));
             } else if self.has_refused && now > last_request + IDLENESS {
@@ -307,7 +307,7 @@ mod tests {
     fn sweep(table: &mut RouteTable, now: i64, lists: impl Fn(&Name) -> bool) -> usize {
         table.take_changed();
         table.note_listing(0, at(now), lists);
-        table.sweep(at(now), Micros::seconds(5)).len()
+        table.sweep(at(now), TimeDelta::seconds(5)).len()
     }
 
     #[test]

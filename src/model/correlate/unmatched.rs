@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 
 use crate::model::observation::Departure;
-use crate::model::{BrokerMessageKey, Micros};
+use crate::model::{BrokerMessageKey, Timestamp};
 
 #[derive(Debug, Default)]
 pub struct UnmatchedDepartures {
@@ -13,7 +13,7 @@ pub struct UnmatchedDepartures {
     /// In the order of arrival. It may still list those that were taken.
     order: VecDeque<BrokerMessageKey>,
     /// A message that departed up to this time may have been forgotten.
-    pub forgot_through: Option<Micros>,
+    pub forgot_through: Option<Timestamp>,
 }
 
 impl UnmatchedDepartures {
@@ -33,7 +33,7 @@ impl UnmatchedDepartures {
         if self.by_locator.is_empty() { None } else { self.by_locator.remove(&locator) }
     }
 
-    pub fn forget_before(&mut self, horizon: Micros) {
+    pub fn forget_before(&mut self, horizon: Timestamp) {
         while let Some(first) = self.order.front()
             && self.by_locator.get(first).is_none_or(|departure| departure.at() < horizon)
         {

@@ -7,11 +7,11 @@ use super::request::{Reply, Request};
 use super::route_table::Route;
 use crate::model::flow::{Capture, Latency, LatencySource};
 use crate::model::observation::Departure;
-use crate::model::{GapCause, Interval, Micros, Reason, State};
+use crate::model::{GapCause, Interval, Reason, State, TimeDelta, Timestamp};
 
-const COPY_DELAY: Micros = Micros::millis(250);
+const COPY_DELAY: TimeDelta = TimeDelta::millis(250);
 /// How long a verdict waits for a log to be read. Kafka lets a transaction stay open this long.
-pub const LOG_READ_TIMEOUT: Micros = Micros::minutes(15);
+pub const LOG_READ_TIMEOUT: TimeDelta = TimeDelta::minutes(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Verdict {
@@ -32,32 +32,37 @@ impl Verdict {
 pub struct VerdictInput<'a> {
     pub request: &'a Request,
     pub route: &'a Route,
-    pub deadline: Micros,
-    pub caller_left: Option<Micros>,
+    pub deadline: Timestamp,
+    pub caller_left: Option<Timestamp>,
     pub departure: Option<&'a Departure>,
     /// One has been reported. A dead letter can amend it, but it does not go back to waiting for one.
     pub has_verdict: bool,
     pub evidence: &'a Evidence,
     /// How long evidence may take to arrive.
-    pub grace: Micros,
+    pub grace: TimeDelta,
     /// Why some of its shard's messages may have gone to another member.
     pub shard_doubt: Option<Reason>,
 }
 
 impl VerdictInput<'_> {
     /// When the caller stopped waiting.
-    pub fn end(&self) -> Micros {
+    pub fn end(&self) -> Timestamp {
         self.caller_left.map_or(self.deadline, |left| left.min(self.deadline))
     }
 
     /// Whether our clock stepped between the request and `time`, so that the wait has no known length.
-    pub fn clock_stepped_by(&self, time: Micros) -> bool {
+    pub fn clock_stepped_by(&self, time: Timestamp) -> bool {
         let wait = Interval::new(self.request.sent.estimate(), time);
         self.evidence.has_gap(GapCause::ClockStepped, None, wait)
     }
 
     /// The verdict on a request whose last expected reply is `reply`.
-    pub fn judge_answered(&self, reply: &Reply, latency: Option<Latency>, now: Micros) -> Verdict {
+    pub fn judge_answered(
+        &self,
+        reply: &Reply,
+        latency: Option<Latency>,
+        now: Timestamp,
+    ) -> Verdict {
         let replied_at = match latency {
             Some(Latency { value, source: LatencySource::Broker, .. }) => {
                 self.request.sent.estimate() + value
@@ -65,7 +70,7 @@ impl VerdictInput<'_> {
             _ => reply.sent.early_estimate(),
         };
         // A caller leaves just after its reply, and a tap's copy of that may reach us later.
-        let allowance = if reply.capture == Capture::Tap { COPY_DELAY } else { Micros::ZERO };
+        let allowance = if reply.capture == Capture::Tap { COPY_DELAY } else { TimeDelta::ZERO };
         if self.clock_stepped_by(reply.sent.estimate().min(self.deadline)) {
             Verdict::COMPLETED
         } else if replied_at > self.deadline {
@@ -83,7 +88,7 @@ impl VerdictInput<'_> {
     }
 
     /// For a reply that was sent in time, and has not been seen to reach anyone in time.
-    fn judge_unreceived(&self, reply: &Reply, now: Micros) -> Verdict {
+    fn judge_unreceived(&self, reply: &Reply, now: Timestamp) -> Verdict {
         let waited = Interval::new(reply.sent.latest, self.end());
         if reply.passage.handed_over_after.is_some() || self.saw_all_deliveries(waited) {
             Verdict::because(State::LateReply, Reason::ReplyNotReceived)
@@ -106,7 +111,7 @@ impl VerdictInput<'_> {
     pub fn judge_unanswered(
         &self,
         doubt: impl Fn(Interval) -> Option<Reason>,
-        now: Micros,
+        now: Timestamp,
     ) -> Verdict {
         if let Some(Departure::DeadLettered { .. }) = self.departure {
             return Verdict { state: State::DeadLettered, reason: None };
@@ -152,7 +157,7 @@ impl VerdictInput<'_> {
         }
     }
 
-    fn was_delivered_by(&self, time: Micros) -> bool {
+    fn was_delivered_by(&self, time: Timestamp) -> bool {
         self.request.delivery.as_ref().is_some_and(|delivery| delivery.seen_at <= time)
     }
 
@@ -168,7 +173,7 @@ impl VerdictInput<'_> {
             return Err(Reason::ClockStepped);
         }
         if let Some(Departure::Expired { at }) = self.departure
-            && !self.was_delivered_by(*at - Micros(1))
+            && !self.was_delivered_by(*at - TimeDelta(1))
         {
             return Ok(Reason::Expired);
         }
@@ -185,7 +190,7 @@ impl VerdictInput<'_> {
             return Ok(Reason::NeverDelivered);
         }
 
-        let could_be_answered = undelivered_through.unwrap_or(Micros::MIN);
+        let could_be_answered = undelivered_through.unwrap_or(Timestamp::MIN);
         let start = request.sent.early_estimate().max(could_be_answered).min(life.through);
         let exposed = Interval::new(start, life.through);
         // A reply is reported up to `grace` after it was sent, and may be lost or doubted then.
@@ -218,7 +223,7 @@ impl VerdictInput<'_> {
     }
 
     /// The last time at which the request is known not to have been processed.
-    fn undelivered_through(&self) -> Option<Micros> {
+    fn undelivered_through(&self) -> Option<Timestamp> {
         let request = self.request;
         let (first, last) = (request.first_undelivered?, request.last_undelivered?);
         let had_outage = |through| {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::model::stats::coverage::ratio;
-use crate::model::{GapCause, Micros, Reason, State};
+use crate::model::{GapCause, Reason, State, TimeDelta, Timestamp};
 
 /// Below this, percentiles describe only the requests that lingered.
 pub const LOW_COVERAGE: f64 = 0.9;
@@ -63,10 +63,10 @@ pub struct RouteFacts {
     /// Why the adapter does not look into the address.
     pub not_sampled: Option<Note>,
     /// Those that concern this route alone.
-    pub gaps: BTreeMap<GapCause, Micros>,
+    pub gaps: BTreeMap<GapCause, TimeDelta>,
 }
 
-const NOTABLE_DELAY: Micros = Micros::seconds(10);
+const NOTABLE_DELAY: TimeDelta = TimeDelta::seconds(10);
 const WHY_SAMPLING_MISSES: &str = "sampling sees only requests that linger in the queue or \
     with a consumer, and healthy ones are gone within milliseconds";
 const HOW_TO_SEE_MORE: &str = "run `brokerscope tap ROUTE --for 10m`, or set capture = \"tap\"; \
@@ -84,7 +84,7 @@ pub fn explain_counters_only(broker: &str) -> Note {
 }
 
 /// For a topic whose reading has reached only `through`.
-pub fn explain_delay(topic: &str, through: Micros, now: Micros) -> Option<Note> {
+pub fn explain_delay(topic: &str, through: Timestamp, now: Timestamp) -> Option<Note> {
     (now - through > NOTABLE_DELAY).then(|| {
         let message = format!(
             "{topic} has been read up to {} ago, and verdicts wait for the rest",
@@ -151,7 +151,7 @@ pub fn diagnose(facts: &RouteFacts) -> Vec<Note> {
 /// `gaps` gives the total length for each cause.
 pub fn explain_gaps(
     subject: &str,
-    gaps: &BTreeMap<GapCause, Micros>,
+    gaps: &BTreeMap<GapCause, TimeDelta>,
 ) -> impl Iterator<Item = Note> {
     gaps.iter().map(move |(cause, lasted)| {
         let reason = cause.reason();

@@ -6,7 +6,7 @@ use super::diagnostics::{self, RouteFacts};
 use super::plural::{agreeing, counted};
 use crate::model::capture::responders::ResponderEvent;
 use crate::model::stats::coverage::ratio;
-use crate::model::{Micros, State};
+use crate::model::{State, TimeDelta, Timestamp};
 
 const CONSUMERS_NAMED: usize = 3;
 
@@ -25,11 +25,11 @@ pub struct Backlog {
 
 #[derive(Debug, Default)]
 pub struct RouteSummary {
-    pub window: Micros,
+    pub window: TimeDelta,
     pub facts: RouteFacts,
     /// When the first and the last failed request of the window were sent.
-    pub failing: Option<(Micros, Micros)>,
-    pub last_answered: Option<Micros>,
+    pub failing: Option<(Timestamp, Timestamp)>,
+    pub last_answered: Option<Timestamp>,
     /// Missing while no node with the address is being read.
     pub backlog: Option<Backlog>,
     pub responders: Vec<ResponderEvent>,
@@ -37,11 +37,11 @@ pub struct RouteSummary {
 }
 
 impl RouteSummary {
-    pub fn tell(&self, now: Micros) -> Vec<String> {
-        let when = |at: Micros| {
+    pub fn tell(&self, now: Timestamp) -> Vec<String> {
+        let when = |at: Timestamp| {
             let time = at.to_iso();
             let clock = time.get(11..19).unwrap_or(&time);
-            format!("{clock} UTC ({} ago)", (now - at).max(Micros::ZERO).to_words())
+            format!("{clock} UTC ({} ago)", (now - at).max(TimeDelta::ZERO).to_words())
         };
         let mut sentences = vec![self.share()];
         if let Some((first, last)) = self.failing {
@@ -186,7 +186,7 @@ mod tests {
         ];
         let consumers = vec![("idle@a:1".into(), Some(0)), ("app@b:2".into(), Some(4))];
         let summary = RouteSummary {
-            window: Micros::minutes(15),
+            window: TimeDelta::minutes(15),
             facts: RouteFacts {
                 verdicts: verdicts.into(),
                 seen: 9,

@@ -23,7 +23,7 @@ pub use self::run::{Ending, Progress, Run, Step};
 pub use self::selection::{Criteria, Deadlines};
 pub use self::summary::{DlqLocation, Groups, MessageSummary, Origin, QueueState};
 pub use self::trial::has_failed_trial;
-use super::{Micros, Name, words};
+use super::{Name, Timestamp, words};
 
 /// A larger selection is cut here, and says so.
 pub const MAX_ITEMS: usize = 100_000;
@@ -141,7 +141,7 @@ pub struct Item {
     /// Its [`Origin`] as JSON, if the move will overwrite that.
     pub origin: Option<Name>,
     /// After this it is stale.
-    pub deadline: Option<Micros>,
+    pub deadline: Option<Timestamp>,
     pub is_archived: bool,
     pub state: ItemState,
     pub reason: Option<Name>,

@@ -11,7 +11,7 @@ use super::{
     ScanEnd, TargetCheck,
 };
 use crate::model::explain::plural::{agreeing, counted};
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 
 /// Each costs several management calls.
 const MAX_TARGETS: usize = 200;
@@ -59,7 +59,7 @@ struct Source {
 pub struct Planner {
     plan: Plan,
     criteria: Criteria,
-    now: Micros,
+    now: Timestamp,
     items: Vec<Item>,
     move_target: Option<Name>,
     source: Source,
@@ -72,7 +72,7 @@ pub struct Planner {
 
 impl Planner {
     /// `plan` says what is asked, and the planner fills in the rest.
-    pub fn new(plan: Plan, criteria: Criteria, now: Micros) -> Self {
+    pub fn new(plan: Plan, criteria: Criteria, now: Timestamp) -> Self {
         Self {
             move_target: plan.target.as_deref().map(Name::from),
             plan,

@@ -7,7 +7,7 @@ use foldhash::{HashMap, HashSet};
 use super::{Action, Item, MessageSummary, NO_ORIGIN, ParkedOrigins, REPLAYED, STALE, mark};
 use crate::model::route::RouteRules;
 use crate::model::time::least;
-use crate::model::{FlowId, Micros, Name};
+use crate::model::{FlowId, Name, Timestamp};
 
 /// The deadlines that someone has stated. The default one is only a guess, and is not among them.
 #[derive(Debug, Default)]
@@ -15,11 +15,11 @@ pub struct Deadlines {
     pub broker: Name,
     pub rules: RouteRules,
     /// From a time to live, which a dead letter no longer shows.
-    pub recorded: HashMap<FlowId, Micros>,
+    pub recorded: HashMap<FlowId, Timestamp>,
 }
 
 impl Deadlines {
-    fn of(&self, summary: &MessageSummary) -> Option<Micros> {
+    fn of(&self, summary: &MessageSummary) -> Option<Timestamp> {
         let request = summary.request.as_ref()?;
         let timeout = self.rules.rule_for(&request.address).and_then(|rule| rule.deadline);
         let declared = summary.sent_at.zip(timeout).map(|(sent_at, timeout)| sent_at + timeout);
@@ -32,7 +32,7 @@ impl Deadlines {
 pub struct Criteria {
     pub ids: Option<BTreeSet<i64>>,
     pub group: Option<String>,
-    pub since: Option<Micros>,
+    pub since: Option<Timestamp>,
     pub limit: Option<usize>,
     /// Missing if stale requests are wanted too, and in any job but a replay.
     pub deadlines: Option<Deadlines>,
@@ -53,7 +53,7 @@ impl Criteria {
     }
 
     /// Makes `item` stand for a message. In a replay, its target becomes the message's origin.
-    pub fn fill(&self, item: &mut Item, action: Action, summary: &MessageSummary, now: Micros) {
+    pub fn fill(&self, item: &mut Item, action: Action, summary: &MessageSummary, now: Timestamp) {
         item.id = summary.id;
         item.handle.clone_from(&summary.handle);
         item.identity = summary.identity;

@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use crate::model::ids::hash;
 use crate::model::stats::queue_snapshot::{Counters, QueueKind};
-use crate::model::{FlowId, MessageEvent, Micros, Name};
+use crate::model::{FlowId, MessageEvent, Name, Timestamp};
 
 /// Further groups are counted as one.
 const MAX_GROUPS: usize = 1_000;
@@ -95,8 +95,8 @@ pub struct MessageSummary {
     /// The same after it has been moved, and has died again.
     pub identity: Option<u64>,
     pub origin: Origin,
-    pub sent_at: Option<Micros>,
-    pub expired_at: Option<Micros>,
+    pub sent_at: Option<Timestamp>,
+    pub expired_at: Option<Timestamp>,
     /// The request that it was at its origin, if it was one.
     pub request: Option<Box<MessageEvent>>,
 }
@@ -112,7 +112,7 @@ pub struct Group {
     pub count: u64,
     pub requests: u64,
     /// When the oldest and the newest were sent.
-    pub sent: Option<(Micros, Micros)>,
+    pub sent: Option<(Timestamp, Timestamp)>,
     pub example_id: i64,
 }
 

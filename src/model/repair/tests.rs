@@ -3,6 +3,7 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::model::TimeDelta;
 use crate::model::route::{RouteRule, RouteRules};
 use crate::model::testing::{at, request, seeded};
 
@@ -81,7 +82,7 @@ fn only_a_stated_deadline_makes_a_request_stale() {
         dead_letter(6, None),
     ];
     let rules = RouteRules(vec![RouteRule {
-        deadline: Some(Micros::seconds(5)),
+        deadline: Some(TimeDelta::seconds(5)),
         ..RouteRule::new("declared")
     }]);
     let recorded = [(all[1].flow_id("main").unwrap(), at(9))].into_iter().collect();

@@ -7,15 +7,15 @@ use std::collections::BTreeMap;
 
 use super::Consumption;
 use crate::model::explain::plural::counted;
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta, Timestamp};
 
 /// For each target.
 pub const TRIAL_SIZE: u64 = 20;
-const TRIAL_TIMEOUT: Micros = Micros::seconds(60);
+const TRIAL_TIMEOUT: TimeDelta = TimeDelta::seconds(60);
 /// A rejected message takes a moment to reach its dead-letter queue, or to cross to another node.
-const SETTLING_TIME: Micros = Micros::millis(500);
-const SHORTEST_POLL: Micros = Micros::millis(50);
-const LONGEST_POLL: Micros = Micros::seconds(1);
+const SETTLING_TIME: TimeDelta = TimeDelta::millis(500);
+const SHORTEST_POLL: TimeDelta = TimeDelta::millis(50);
+const LONGEST_POLL: TimeDelta = TimeDelta::seconds(1);
 
 /// Whether so many replayed messages have died again that the cause cannot have been fixed.
 fn should_abort(died: u64, sent: u64) -> bool {
@@ -39,9 +39,9 @@ struct Target {
 /// The wait for consumers to get through a trial.
 #[derive(Debug)]
 struct Wait {
-    since: Micros,
-    next_poll: Micros,
-    consumed_since: Option<Micros>,
+    since: Timestamp,
+    next_poll: Timestamp,
+    consumed_since: Option<Timestamp>,
     is_over: bool,
     /// A target that was not seen to be consumed at the last poll.
     unconsumed: Option<(Name, Consumption)>,
@@ -125,7 +125,7 @@ impl ReplayBreaker {
         self.targets.values().map(|target| target.died).sum::<u64>().min(self.sent())
     }
 
-    pub fn start_waiting(&mut self, now: Micros) {
+    pub fn start_waiting(&mut self, now: Timestamp) {
         let wait = Wait {
             since: now,
             next_poll: now,
@@ -137,7 +137,7 @@ impl ReplayBreaker {
     }
 
     /// When to look at the consumers next, while a trial is awaited.
-    pub fn next_poll(&self) -> Option<Micros> {
+    pub fn next_poll(&self) -> Option<Timestamp> {
         self.wait.as_ref().filter(|wait| !wait.is_over).map(|wait| wait.next_poll)
     }
 
@@ -153,7 +153,7 @@ impl ReplayBreaker {
     }
 
     /// Takes the state of each awaited target on each node.
-    pub fn note_consumption(&mut self, now: Micros, mut states: Vec<(Name, Consumption)>) {
+    pub fn note_consumption(&mut self, now: Timestamp, mut states: Vec<(Name, Consumption)>) {
         let Some(wait) = &mut self.wait else { return };
         states.retain(|(_, state)| *state != Consumption::Consumed);
         let waiting = states.iter().find(|(_, state)| *state == Consumption::Waiting);

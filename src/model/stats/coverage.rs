@@ -7,18 +7,18 @@ use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use super::queue_snapshot::AddressStats;
-use crate::model::{Micros, Name, NodeIndex, QueueSnapshot};
+use crate::model::{Name, NodeIndex, QueueSnapshot, TimeDelta, Timestamp};
 
 /// After a longer pause there is no telling when the counted requests came.
-const LONGEST_PAUSE: Micros = Micros::minutes(5);
+const LONGEST_PAUSE: TimeDelta = TimeDelta::minutes(5);
 /// A node's start time is computed from its uptime, so it wavers a little.
-const START_TOLERANCE: Micros = Micros::seconds(3);
+const START_TOLERANCE: TimeDelta = TimeDelta::seconds(3);
 
 /// A route's counter on one node, at one time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CounterSample {
-    pub at: Micros,
-    pub node_started_at: Micros,
+    pub at: Timestamp,
+    pub node_started_at: Timestamp,
     pub epoch: u64,
     pub added: u64,
     pub depth: u64,
@@ -142,7 +142,7 @@ impl RequestCounter {
     }
 }
 
-fn minute(at: Micros) -> i64 {
+fn minute(at: Timestamp) -> i64 {
     at.whole_seconds() / 60
 }
 

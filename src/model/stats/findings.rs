@@ -7,14 +7,14 @@ use utoipa::ToSchema;
 use super::queue_snapshot::{Counters, QueueKind, QueueStats};
 use crate::model::explain::plural::counted;
 use crate::model::route::RouteRules;
-use crate::model::{Micros, Name, QueueSnapshot};
+use crate::model::{Name, QueueSnapshot, TimeDelta, Timestamp};
 
 /// Rates are averages over one to two times this.
-const RATE_PERIOD: Micros = Micros::seconds(10);
+const RATE_PERIOD: TimeDelta = TimeDelta::seconds(10);
 /// A consumer that reconnects is away for less than this.
-const ABSENCE_ALLOWED: Micros = Micros::seconds(2);
+const ABSENCE_ALLOWED: TimeDelta = TimeDelta::seconds(2);
 /// On a queue with no declared deadline.
-const STALL_ALLOWED: Micros = Micros::seconds(30);
+const STALL_ALLOWED: TimeDelta = TimeDelta::seconds(30);
 
 #[derive(
     Clone,
@@ -59,7 +59,7 @@ pub struct Finding {
     /// Where it is not the node whose counters showed it.
     pub node: Option<Name>,
     pub client: Option<Name>,
-    pub since: Micros,
+    pub since: Timestamp,
     pub message: String,
     pub remedy: std::borrow::Cow<'static, str>,
 }
@@ -75,10 +75,10 @@ pub struct Rates {
 struct Trend {
     /// The connection and the queue's incarnation: counters compare only within both.
     epoch: (u64, u64),
-    older: (Micros, Counters),
-    newer: (Micros, Counters),
+    older: (Timestamp, Counters),
+    newer: (Timestamp, Counters),
     latest: Counters,
-    trouble: Option<(FindingKind, Micros)>,
+    trouble: Option<(FindingKind, Timestamp)>,
 }
 
 #[derive(Debug, Default)]
@@ -133,7 +133,7 @@ impl Trends {
 }
 
 impl Trend {
-    fn advance(&mut self, now: Micros, queue: &QueueStats) {
+    fn advance(&mut self, now: Timestamp, queue: &QueueStats) {
         let counters = queue.counters;
         if now - self.newer.0 >= RATE_PERIOD {
             self.older = std::mem::replace(&mut self.newer, (now, counters));
@@ -154,7 +154,7 @@ impl Trend {
         self.latest = counters;
     }
 
-    fn rates(&self, now: Micros, queue: &QueueStats) -> Option<Rates> {
+    fn rates(&self, now: Timestamp, queue: &QueueStats) -> Option<Rates> {
         let (then, old) = self.older;
         let seconds = (now - then).as_seconds_f64();
         // Of a stream, only AMQP traffic is counted.
@@ -169,8 +169,8 @@ impl Trend {
 
 fn finding(
     kind: FindingKind,
-    since: Micros,
-    now: Micros,
+    since: Timestamp,
+    now: Timestamp,
     address: &Name,
     queue: &QueueStats,
     rules: &RouteRules,

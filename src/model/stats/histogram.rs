@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::Micros;
+use crate::model::TimeDelta;
 
 /// 64 buckets for each power of two: a value is within 0.8% of its bucket's middle.
 const PRECISION_BITS: u32 = 6;
@@ -16,7 +16,7 @@ const PRECISION_BITS: u32 = 6;
 pub struct Histogram(Vec<(u16, i64)>);
 
 impl Histogram {
-    pub fn add(&mut self, value: Micros, count: i64) {
+    pub fn add(&mut self, value: TimeDelta, count: i64) {
         self.add_in_order([(bucket_of(value.0.max(0) as u64), count)]);
     }
 
@@ -48,7 +48,7 @@ impl Histogram {
     }
 
     /// The smallest value that at least `share` of the values do not exceed.
-    pub fn percentile(&self, share: f64) -> Option<Micros> {
+    pub fn percentile(&self, share: f64) -> Option<TimeDelta> {
         let mut remaining = (self.count() as f64 * share).ceil().max(1.0) as i64;
         let (bucket, _) = self.0.iter().find(|(_, count)| {
             remaining -= (*count).max(0);
@@ -58,14 +58,14 @@ impl Histogram {
     }
 
     /// The counts between bounds that go 1, 2, 5, 10, from the first in use to the last.
-    pub fn bands(&self) -> Vec<(Range<Micros>, u64)> {
+    pub fn bands(&self) -> Vec<(Range<TimeDelta>, u64)> {
         let mut bounds = (0..).flat_map(|power| {
-            [100, 200, 500].map(|bound| Micros(bound) * 10i64.saturating_pow(power))
+            [100, 200, 500].map(|bound| TimeDelta(bound) * 10i64.saturating_pow(power))
         });
-        let (mut bands, mut band) = (Vec::new(), (Micros::ZERO..Micros::ZERO, 0));
+        let (mut bands, mut band) = (Vec::new(), (TimeDelta::ZERO..TimeDelta::ZERO, 0));
         for (bucket, count) in self.0.iter().filter(|(_, count)| *count > 0) {
-            while band.0.end <= middle_of(*bucket) && band.0.end < Micros::MAX {
-                let next = (band.0.end..bounds.next().unwrap_or(Micros::MAX), 0);
+            while band.0.end <= middle_of(*bucket) && band.0.end < TimeDelta::MAX {
+                let next = (band.0.end..bounds.next().unwrap_or(TimeDelta::MAX), 0);
                 let done = std::mem::replace(&mut band, next);
                 bands.extend((done.1 > 0 || !bands.is_empty()).then_some(done));
             }
@@ -97,11 +97,11 @@ fn bucket_of(value: u64) -> u16 {
     ((u64::from(shift) << PRECISION_BITS) + (value >> shift)) as u16
 }
 
-fn middle_of(bucket: u16) -> Micros {
+fn middle_of(bucket: u16) -> TimeDelta {
     let shift = u32::from(bucket >> PRECISION_BITS).saturating_sub(1);
     let leading = i64::from(bucket) - (i64::from(shift) << PRECISION_BITS);
     let width = 1i64 << shift.min(62);
-    Micros(leading) * width + Micros(width / 2)
+    TimeDelta(leading) * width + TimeDelta(width / 2)
 }
 
 #[cfg(test)]
@@ -121,8 +121,8 @@ mod tests {
             share in 0.01..1.0f64,
         ) {
             let mut histogram = Histogram::default();
-            kept.iter().chain(&removed).for_each(|value| histogram.add(Micros(*value), 1));
-            removed.iter().for_each(|value| histogram.add(Micros(*value), -1));
+            kept.iter().chain(&removed).for_each(|value| histogram.add(TimeDelta(*value), 1));
+            removed.iter().for_each(|value| histogram.add(TimeDelta(*value), -1));
             let mut stored = Histogram::default();
             stored.merge_bytes(&histogram.to_bytes());
 
@@ -138,7 +138,7 @@ mod tests {
             for part in parts {
                 let mut histogram = Histogram::default();
                 for (value, count) in part {
-                    histogram.add(Micros(value), count);
+                    histogram.add(TimeDelta(value), count);
                     sums[value as usize] += count;
                 }
                 merged.merge(&histogram);
@@ -151,10 +151,10 @@ mod tests {
     fn bands_have_round_bounds_and_no_holes() {
         let mut histogram = Histogram::default();
         assert_eq!(histogram.bands(), []);
-        [3, 4, 15].into_iter().for_each(|millis| histogram.add(Micros::millis(millis), 1));
-        let band = |from, to, count| (Micros::millis(from)..Micros::millis(to), count);
+        [3, 4, 15].into_iter().for_each(|millis| histogram.add(TimeDelta::millis(millis), 1));
+        let band = |from, to, count| (TimeDelta::millis(from)..TimeDelta::millis(to), count);
         assert_eq!(histogram.bands(), [band(2, 5, 2), band(5, 10, 0), band(10, 20, 1)]);
-        [Micros::ZERO, Micros::MAX].into_iter().for_each(|value| histogram.add(value, 1));
+        [TimeDelta::ZERO, TimeDelta::MAX].into_iter().for_each(|value| histogram.add(value, 1));
         assert_eq!(histogram.bands().iter().map(|(_, count)| count).sum::<u64>(), 5);
     }
 

@@ -6,15 +6,15 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::model::ids::mix;
-use crate::model::{Micros, Name, NodeIndex};
+use crate::model::{Name, NodeIndex, TimeDelta, Timestamp};
 
 /// A node with more queues than this is listed only in part.
 pub const MAX_QUEUES: usize = 20_000;
-const PERIOD_PER_ADDRESS: Micros = Micros::millis(1);
+const PERIOD_PER_ADDRESS: TimeDelta = TimeDelta::millis(1);
 const FEW_QUEUES: i64 = 2_000;
 /// A large node spends at most one part in this many on being listed.
 const REST_FACTOR: i64 = 4;
-const LONGEST_PERIOD: Micros = Micros::minutes(1);
+const LONGEST_PERIOD: TimeDelta = TimeDelta::minutes(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
@@ -114,12 +114,12 @@ pub struct QueueSnapshot {
     /// Changes with every new connection, across which anything may have happened.
     pub connection: u64,
     /// When the node started, by our clock, within a second or so.
-    pub started_at: Micros,
+    pub started_at: Timestamp,
     /// The counters were read between these two times.
-    pub asked_at: Micros,
-    pub answered_at: Micros,
+    pub asked_at: Timestamp,
+    pub answered_at: Timestamp,
     /// They may be this much older than that, where the broker gathers them only now and then.
-    pub lag: Micros,
+    pub lag: TimeDelta,
     /// The broker does not count what expires or is dead-lettered.
     pub lacks_dead_letter_counts: bool,
     /// The totals are this agent's own sums, and cannot be compared with another's.
@@ -138,7 +138,7 @@ pub struct QueueSnapshot {
 impl QueueSnapshot {
     /// The least time from the start of this one to that of the next. A listing costs the broker
     /// time for every queue, listed or not, and must not keep it busy.
-    pub fn period(&self) -> Micros {
+    pub fn period(&self) -> TimeDelta {
         let listed = self.addresses.len() as i64;
         let (all, least) = (listed + i64::from(self.left_out), PERIOD_PER_ADDRESS * listed);
         // A small node that is slow is so for another reason, and is wanted again at once.
@@ -161,14 +161,14 @@ mod tests {
     fn a_large_node_rests_for_longer_than_its_listing_took() {
         let period = |listed: u32, left_out, took| {
             let addresses = (0..listed).map(|it| (it.to_string().into(), Default::default()));
-            let (addresses, answered_at) = (addresses.collect(), Micros::millis(took));
+            let (addresses, answered_at) = (addresses.collect(), Timestamp::from_millis(took));
             QueueSnapshot { addresses, left_out, answered_at, ..QueueSnapshot::default() }.period()
         };
-        assert_eq!(period(1_000, 0, 20_000), Micros::seconds(1));
-        assert_eq!(period(10_000, 0, 500), Micros::seconds(10));
-        assert_eq!(period(10_000, 0, 6_000), Micros::seconds(24));
-        assert_eq!(period(3_000, 0, 20_000), Micros::seconds(12));
-        assert_eq!(period(10, 100_000, 1_500), Micros::seconds(6));
-        assert_eq!(period(10, 100_000, 20_000), Micros::minutes(1));
+        assert_eq!(period(1_000, 0, 20_000), TimeDelta::seconds(1));
+        assert_eq!(period(10_000, 0, 500), TimeDelta::seconds(10));
+        assert_eq!(period(10_000, 0, 6_000), TimeDelta::seconds(24));
+        assert_eq!(period(3_000, 0, 20_000), TimeDelta::seconds(12));
+        assert_eq!(period(10, 100_000, 1_500), TimeDelta::seconds(6));
+        assert_eq!(period(10, 100_000, 20_000), TimeDelta::minutes(1));
     }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Layout, Members};
 use crate::model::explain::plural::{agreeing, counted, naming};
 use crate::model::stats::findings::{Finding, FindingKind, Severity};
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta, Timestamp};
 
 const PARTITIONS_NAMED: usize = 10;
 
@@ -20,9 +20,9 @@ pub struct GroupLag {
     pub members: Vec<(Name, Name)>,
     /// Those on which it has committed.
     pub partitions: Vec<PartitionLag>,
-    pub read_at: Micros,
+    pub read_at: Timestamp,
     /// How long it may stand still, if the topic is traced.
-    pub max_wait: Option<Micros>,
+    pub max_wait: Option<TimeDelta>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,7 +48,7 @@ pub fn partition_name(topic: &str, partition: usize) -> Name {
 
 /// For each group, topic and partition with work: its commit, and since when that has stood.
 #[derive(Debug, Default)]
-pub struct StalledGroups(BTreeMap<(Name, Name, i32), (i64, Micros)>);
+pub struct StalledGroups(BTreeMap<(Name, Name, i32), (i64, Timestamp)>);
 
 impl StalledGroups {
     pub fn findings(&mut self, groups: &[GroupLag]) -> Vec<Finding> {
@@ -153,7 +153,7 @@ fn warning(kind: FindingKind, topic: &Name, message: String, remedy: &'static st
         queue: topic.clone(),
         node: None,
         client: None,
-        since: Micros::ZERO,
+        since: Timestamp::EPOCH,
         message,
         remedy: remedy.into(),
     }
@@ -187,7 +187,7 @@ mod tests {
                 })
                 .collect(),
             read_at: at(second * 1_000),
-            max_wait: Some(Micros::seconds(10)),
+            max_wait: Some(TimeDelta::seconds(10)),
         }
     }
 

@@ -6,14 +6,14 @@ use super::partitions::{self, StalledGroups};
 use super::{Client, Layout, Members, Policy, Role};
 use crate::model::explain::plural::counted;
 use crate::model::stats::findings::{Finding, FindingKind, Severity};
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta, Timestamp};
 
 /// Clients take a while to follow a new leader, and the broker's list of them takes a while too.
-const SETTLING_TIME: Micros = Micros::seconds(15);
+const SETTLING_TIME: TimeDelta = TimeDelta::seconds(15);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Change {
-    pub at: Micros,
+    pub at: Timestamp,
     pub stream: Name,
     pub what: String,
 }
@@ -23,14 +23,14 @@ type FindingKey = (String, Name, Option<Name>, Option<Name>);
 #[derive(Debug, Default)]
 pub struct PlacementChecker {
     /// Each stream as it last was with a leader, and when that leader replaced another.
-    streams: Option<BTreeMap<Name, (Members, Micros)>>,
-    since: BTreeMap<FindingKey, Micros>,
+    streams: Option<BTreeMap<Name, (Members, Timestamp)>>,
+    since: BTreeMap<FindingKey, Timestamp>,
     stalled_groups: StalledGroups,
 }
 
 impl PlacementChecker {
     /// What has changed since the last layout. The first one changes nothing.
-    pub fn changes(&mut self, layout: &Layout, now: Micros) -> Vec<Change> {
+    pub fn changes(&mut self, layout: &Layout, now: Timestamp) -> Vec<Change> {
         let (is_first, mut changes) = (self.streams.is_none(), Vec::new());
         let known = self.streams.get_or_insert_default();
         let mut note =
@@ -45,7 +45,7 @@ impl PlacementChecker {
         for (stream, members) in &layout.streams {
             let Some(leader) = &members.leader else { continue };
             let Some((before, elected_at)) = known.get_mut(stream) else {
-                known.insert(stream.clone(), (members.clone(), Micros::MIN));
+                known.insert(stream.clone(), (members.clone(), Timestamp::MIN));
                 if !is_first {
                     note(stream, format!("it appeared, led by {leader}"));
                 }
@@ -71,7 +71,7 @@ impl PlacementChecker {
     }
 
     /// For the layout that `changes` was given last.
-    pub fn findings(&mut self, layout: &Layout, now: Micros) -> Vec<Finding> {
+    pub fn findings(&mut self, layout: &Layout, now: Timestamp) -> Vec<Finding> {
         let mut findings = match layout.policy {
             Some(policy) => self.placement(layout, policy, now),
             None => partitions::replication(layout),
@@ -91,7 +91,7 @@ impl PlacementChecker {
         findings
     }
 
-    fn placement(&self, layout: &Layout, policy: Policy, now: Micros) -> Vec<Finding> {
+    fn placement(&self, layout: &Layout, policy: Policy, now: Timestamp) -> Vec<Finding> {
         let mut findings = Vec::new();
         for (stream, members) in &layout.streams {
             findings.extend(members.offline.iter().map(|node| offline(stream, node)));
@@ -125,7 +125,7 @@ fn finding(
         queue: subject.clone(),
         node: Some(node.clone()),
         client: None,
-        since: Micros::ZERO,
+        since: Timestamp::EPOCH,
         message,
         remedy: remedy.into(),
     }

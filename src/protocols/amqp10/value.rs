@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::Value as Json;
 
-use crate::model::Micros;
+use crate::model::Timestamp;
 use crate::model::message::{Header, Typed};
 
 const DESCRIBED: u8 = 0x00;
@@ -223,7 +223,7 @@ impl<'a> Value<'a> {
         } else if self.is_list() || self.is_array() {
             write_list(self.items(), json, depth)?;
         } else if let Some(millis) = self.integer().filter(|_| self.code == TIMESTAMP) {
-            write!(json, "\"{}\"", Micros::millis(millis).to_iso()).ok()?;
+            write!(json, "\"{}\"", Timestamp::from_millis(millis).to_iso()).ok()?;
         } else {
             write!(json, "{}", Header::new("", self.scalar()?).value).ok()?;
         }

@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut, Bytes};
 
 use super::wire::{Malformed, Result, put_bytes, take};
-use crate::model::Micros;
+use crate::model::Timestamp;
 use crate::model::message::{Header, Message, Typed};
 use crate::model::text::show_binary;
 
@@ -167,7 +167,7 @@ pub fn decode(mut bytes: Bytes) -> Result<(Message, Vec<u8>)> {
     (message.message_id, message.content_type) =
         (message.properties.remove("message_id"), message.properties.remove("content_type"));
     let created = message.properties.get("creation_time").and_then(|millis| millis.parse().ok());
-    message.timestamp = created.map(|millis| Micros::millis(millis).to_iso());
+    message.timestamp = created.map(|millis| Timestamp::from_millis(millis).to_iso());
     Ok((message, body))
 }
 

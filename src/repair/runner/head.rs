@@ -9,13 +9,13 @@ use super::Runner;
 use super::targets::Verdict;
 use crate::brokers::repair::{Browsed, Destination, Forwarded};
 use crate::model::repair::{Action, ItemOutcome, NOT_ARCHIVED, QueueState, obstacle};
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta};
 use crate::repair::nodes::JobNode;
 use crate::repair::{Outcome, RepairError, crash_point};
 
 /// How long messages are kept in hand for a target that has just gone missing.
-const TARGET_TIMEOUT: Micros = Micros::seconds(5);
-const TARGET_POLL: Micros = Micros::millis(250);
+const TARGET_TIMEOUT: TimeDelta = TimeDelta::seconds(5);
+const TARGET_POLL: TimeDelta = TimeDelta::millis(250);
 
 /// The items that go to the holding queue, each with the reason.
 type Held = BTreeMap<usize, Name>;

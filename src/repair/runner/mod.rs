@@ -22,15 +22,15 @@ use crate::model::repair::{
     Action, Criteria, Ending, Item, ItemOutcome, MessageSummary, Plan, Progress, QueueState, Run,
     Step,
 };
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 
 /// What a running job needs besides its broker: a clock, its records, and its operator's wishes.
 #[async_trait]
 pub trait JobContext: Send + Sync {
-    fn now(&self) -> Micros;
+    fn now(&self) -> Timestamp;
 
     /// Returns early if the job is to stop.
-    async fn wait_until(&mut self, time: Micros);
+    async fn wait_until(&mut self, time: Timestamp);
 
     fn stop_request(&self) -> Option<Ending>;
 

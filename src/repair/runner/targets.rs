@@ -6,12 +6,12 @@ use foldhash::HashMap;
 
 use crate::brokers::repair::{ReplayMonitor, Transfer};
 use crate::model::repair::{Action, Consumption, Item, QueueState, Run, obstacle};
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta, Timestamp};
 use crate::repair::Outcome;
 use crate::repair::nodes::{JobNode, consumers_elsewhere};
 
 /// A target's state is read again after this long.
-const STATE_MAX_AGE: Micros = Micros::seconds(2);
+const STATE_MAX_AGE: TimeDelta = TimeDelta::seconds(2);
 
 #[derive(Clone, Debug)]
 pub enum Verdict {
@@ -22,7 +22,7 @@ pub enum Verdict {
 }
 
 struct Known {
-    read_at: Micros,
+    read_at: Timestamp,
     state: QueueState,
     consumers_elsewhere: u64,
 }
@@ -49,7 +49,12 @@ impl Targets {
         self.known.contains_key(&(node.clone(), target.clone()))
     }
 
-    async fn read(&mut self, node: &JobNode, name: &Name, now: Micros) -> Outcome<Option<&Known>> {
+    async fn read(
+        &mut self,
+        node: &JobNode,
+        name: &Name,
+        now: Timestamp,
+    ) -> Outcome<Option<&Known>> {
         let key = (node.name.clone(), name.clone());
         if self.known.get(&key).is_none_or(|known| now - known.read_at >= STATE_MAX_AGE) {
             let Some(state) = node.reader.queue(name).await? else { return Ok(None) };
@@ -66,7 +71,7 @@ impl Targets {
         node: &JobNode,
         source: &QueueState,
         positions: &[usize],
-        now: Micros,
+        now: Timestamp,
     ) -> Outcome<BTreeMap<usize, Verdict>> {
         let mut verdicts = BTreeMap::new();
         let mut by_target = BTreeMap::<Name, Vec<usize>>::new();

@@ -18,11 +18,11 @@ use crate::model::repair::{
     ScanEnd, TargetCheck,
 };
 use crate::model::stats::queue_snapshot::Counters;
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta, Timestamp};
 
 const PART: usize = 16;
 /// How long the broker takes to notice that a connection is gone.
-const HEARTBEAT_TIMEOUT: Micros = Micros::seconds(30);
+const HEARTBEAT_TIMEOUT: TimeDelta = TimeDelta::seconds(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Defect {
@@ -159,7 +159,7 @@ impl Adapter {
             return Err(BrokerError::outage("the broker confirms nothing"));
         }
         if is_copied && kind == Kind::Acknowledged {
-            self.world().hold(&acted, Micros::MAX);
+            self.world().hold(&acted, Timestamp::MAX);
             let confirmed = Unacknowledged(self.clone(), acted.clone());
             self.call_holding(&acted).await?;
             confirmed.acknowledge();
@@ -184,9 +184,10 @@ impl Drop for Unacknowledged {
         let world = &mut *self.0.world();
         let messages =
             world.queues.get_mut(SOURCE).into_iter().flat_map(|queue| &mut queue.messages);
-        for message in messages.filter(|it| self.1.contains(&it.id) && it.held_until == Micros::MAX)
+        for message in
+            messages.filter(|it| self.1.contains(&it.id) && it.held_until == Timestamp::MAX)
         {
-            message.held_until = Micros::ZERO;
+            message.held_until = Timestamp::EPOCH;
             world.returned.insert(message.number);
         }
     }
@@ -338,7 +339,7 @@ impl HeadReader for Head {
             ));
         }
         let ids: Vec<i64> = taken.iter().map(|message| message.id).collect();
-        world.hold(&ids, Micros::MAX);
+        world.hold(&ids, Timestamp::MAX);
         drop(world);
         let browsed = taken.iter().map(read).collect();
         self.in_hand = Some((Unacknowledged(self.adapter.clone(), ids), taken));

@@ -13,8 +13,8 @@ use self::adapter::Defect;
 use self::scenario::{INCIDENTS, KINDS, Scenario, plan};
 use self::world::{Consumer, HOLDING, Incident, Kind, Queue, SOURCE, World};
 use crate::lock;
-use crate::model::Micros;
 use crate::model::repair::{Action, Criteria, ItemState};
+use crate::model::{TimeDelta, Timestamp};
 
 const SEEDS: u64 = 1_000;
 
@@ -96,7 +96,7 @@ fn replay(kind: Kind, count: u64, rate: Option<u32>, queues: &[Queue]) -> Scenar
 
 fn consumed(handling_millis: i64, fails_every: u64) -> Queue {
     let consumer = Consumer {
-        handling_time: Micros::millis(handling_millis),
+        handling_time: TimeDelta::millis(handling_millis),
         fails_every,
         is_on_far_node: false,
     };
@@ -159,8 +159,8 @@ fn a_trial_that_is_not_consumed_in_a_minute_stops_the_job_and_a_resume_sends_the
         &mut scenario,
         "FAILED 20 0; the trial messages in work 0 were not consumed within 60 s",
     );
-    let waited = lock(&scenario.world).now - Micros::seconds(1);
-    assert!((Micros::seconds(60)..Micros::seconds(62)).contains(&waited), "{waited:?}");
+    let waited = lock(&scenario.world).now - Timestamp::from_seconds(1);
+    assert!((TimeDelta::seconds(60)..TimeDelta::seconds(62)).contains(&waited), "{waited:?}");
     assert_outcome(&mut scenario, "DONE 100 0");
 }
 
@@ -178,8 +178,8 @@ fn with_no_consumer_the_preview_says_so_and_the_replay_goes_ahead_at_its_rate() 
     let mut scenario = replay(Kind::Acknowledged, 300, Some(10), &[Queue::default()]);
     assert!(scenario.plan.warnings[0].starts_with("work 0 has no consumer"));
     assert_outcome(&mut scenario, "DONE 300 0");
-    let took = lock(&scenario.world).now - Micros::seconds(1);
-    assert!((Micros::seconds(29)..Micros::seconds(32)).contains(&took), "{took:?}");
+    let took = lock(&scenario.world).now - Timestamp::from_seconds(1);
+    assert!((TimeDelta::seconds(29)..TimeDelta::seconds(32)).contains(&took), "{took:?}");
 }
 
 #[test]
@@ -187,10 +187,10 @@ fn a_target_that_is_away_or_full_interrupts_the_job_and_skips_nothing() {
     let full = Queue { max_length: Some(30), ..Queue::default() };
     let mut scenario =
         replay(Kind::Acknowledged, 50, None, &[Queue::default(), full, Queue::default()]);
-    lock(&scenario.world).queue("work 0").away_until = Micros::seconds(60);
+    lock(&scenario.world).queue("work 0").away_until = Timestamp::from_seconds(60);
     assert_outcome(&mut scenario, "INTERRUPTED 80 0; 70 messages are left to do");
     let mut world = lock(&scenario.world);
-    world.advance_to(Micros::seconds(60));
+    world.advance_to(Timestamp::from_seconds(60));
     world.queue("work 1").max_length = None;
     drop(world);
     assert_outcome(&mut scenario, "DONE 150 0");

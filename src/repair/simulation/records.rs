@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use super::adapter::outcome_of;
 use super::world::{Incident, World};
 use crate::lock;
-use crate::model::Micros;
+use crate::model::Timestamp;
 use crate::model::message::Message;
 use crate::model::repair::{Ending, Item, JobState, Progress};
 use crate::repair::Outcome;
@@ -34,11 +34,11 @@ impl Records {
 
 #[async_trait]
 impl JobContext for Records {
-    fn now(&self) -> Micros {
+    fn now(&self) -> Timestamp {
         lock(&self.world).now
     }
 
-    async fn wait_until(&mut self, time: Micros) {
+    async fn wait_until(&mut self, time: Timestamp) {
         lock(&self.world).advance_to(time);
     }
 

@@ -13,7 +13,7 @@ use crate::lock;
 use crate::model::repair::{
     Action, Criteria, Ending, Item, JobState, Plan, Planner, Progress, Select,
 };
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta};
 use crate::repair::nodes::JobNode;
 use crate::repair::preview::preview;
 use crate::repair::runner::{self, Assignment};
@@ -53,7 +53,7 @@ fn pick<T: Clone>(random: &mut fastrand::Rng, choices: &[T]) -> T {
 
 fn work_queue(random: &mut fastrand::Rng, kind: Kind) -> Queue {
     let consumer = Consumer {
-        handling_time: Micros::millis(pick(random, &[0, 5, 5, 400, 2_000, 20_000])),
+        handling_time: TimeDelta::millis(pick(random, &[0, 5, 5, 400, 2_000, 20_000])),
         fails_every: pick(random, &[0, 0, 1, 1, 3, 25]),
         is_on_far_node: kind == Kind::Atomic && random.bool(),
     };
@@ -186,7 +186,7 @@ impl Scenario {
     pub fn prepare_resume(&mut self) -> bool {
         let mut world = lock(&self.world);
         let had_incident = world.in_force.take().is_some();
-        let resume_at = world.now + Micros::seconds(world.random.i64(1..15));
+        let resume_at = world.now + TimeDelta::seconds(world.random.i64(1..15));
         world.advance_to(resume_at);
         let is_done = self.endings.last().is_some_and(|ending| ending.state == JobState::Done);
         !is_done

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta, Timestamp};
 
 pub const SOURCE: &str = "dlq";
 pub const HOLDING: &str = "holding";
@@ -34,12 +34,12 @@ pub struct Stored {
     pub can_die: bool,
     pub can_be_archived: bool,
     /// Until then another client holds it.
-    pub held_until: Micros,
+    pub held_until: Timestamp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Consumer {
-    pub handling_time: Micros,
+    pub handling_time: TimeDelta,
     /// It rejects the messages whose number this divides, and none if this is 0.
     pub fails_every: u64,
     pub is_on_far_node: bool,
@@ -53,8 +53,8 @@ pub struct Queue {
     pub max_length: Option<usize>,
     /// It discards all that it is sent.
     pub discards: bool,
-    pub away_until: Micros,
-    pub busy_since: Micros,
+    pub away_until: Timestamp,
+    pub busy_since: Timestamp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,7 +86,7 @@ pub enum Call {
 
 pub struct World {
     pub kind: Kind,
-    pub now: Micros,
+    pub now: Timestamp,
     pub random: fastrand::Rng,
     pub queues: BTreeMap<Name, Queue>,
     /// The incident, and after how many more calls it happens.
@@ -113,7 +113,7 @@ impl World {
     pub fn new(kind: Kind, random: fastrand::Rng) -> Self {
         Self {
             kind,
-            now: Micros::seconds(1),
+            now: Timestamp::from_seconds(1),
             random,
             queues: [SOURCE, HOLDING, FAR_DLQ].map(|name| (name.into(), Queue::default())).into(),
             incident: None,
@@ -143,7 +143,7 @@ impl World {
             queue.busy_since = now;
         }
         if !queue.discards {
-            queue.messages.push_back(Stored { id, held_until: Micros::ZERO, ..message });
+            queue.messages.push_back(Stored { id, held_until: Timestamp::EPOCH, ..message });
         }
     }
 
@@ -155,7 +155,7 @@ impl World {
             is_original: true,
             can_die: self.random.u8(..40) > 0,
             can_be_archived: self.random.u8(..40) > 0,
-            held_until: Micros::ZERO,
+            held_until: Timestamp::EPOCH,
         };
         self.put(SOURCE, message);
     }
@@ -180,15 +180,15 @@ impl World {
         self.unsynced.extend(removed.map(|message| (message, copied_to)));
     }
 
-    pub fn hold(&mut self, ids: &[i64], until: Micros) {
+    pub fn hold(&mut self, ids: &[i64], until: Timestamp) {
         for message in self.queue(SOURCE).messages.iter_mut().filter(|it| ids.contains(&it.id)) {
             message.held_until = until;
         }
     }
 
     /// Lets consumers work until `time`.
-    pub fn advance_to(&mut self, time: Micros) {
-        if time - self.now > Micros::millis(100) {
+    pub fn advance_to(&mut self, time: Timestamp) {
+        if time - self.now > TimeDelta::millis(100) {
             self.unsynced.clear();
         }
         self.now = self.now.max(time);
@@ -216,7 +216,7 @@ impl World {
 
     /// Each call takes a millisecond, and may be the one at which the incident happens.
     fn count_call(&mut self) {
-        self.advance_to(self.now + Micros::millis(1));
+        self.advance_to(self.now + TimeDelta::millis(1));
         match &mut self.incident {
             Some((incident, 0)) => {
                 let incident = *incident;
@@ -254,7 +254,7 @@ impl World {
     }
 
     fn suffer(&mut self, incident: Incident) {
-        let until = self.now + Micros::seconds(self.random.i64(1..20));
+        let until = self.now + TimeDelta::seconds(self.random.i64(1..20));
         let ids: Vec<i64> = self.queues[SOURCE].messages.iter().map(|message| message.id).collect();
         let some = &ids[..self.random.usize(..=ids.len())];
         match incident {
@@ -302,7 +302,9 @@ impl World {
                 }
                 _ => {}
             }
-            self.queue(SOURCE).messages.push_front(Stored { held_until: Micros::ZERO, ..message });
+            self.queue(SOURCE)
+                .messages
+                .push_front(Stored { held_until: Timestamp::EPOCH, ..message });
         }
     }
 }

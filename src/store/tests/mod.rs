@@ -11,7 +11,7 @@ use crate::model::flow::EventKind;
 use crate::model::observation::Basis;
 use crate::model::route::{RouteRule, RouteRules};
 use crate::model::testing::{at, during, reply, request};
-use crate::model::{Flow, MessageEvent, Micros, Observation, State, Tracker};
+use crate::model::{Flow, MessageEvent, Observation, State, TimeDelta, Timestamp, Tracker};
 
 /// Records what would be exported, and stores a parcel of 100 bytes for each.
 #[derive(Default)]
@@ -27,7 +27,7 @@ impl SpanSink for Recorder {
         flow: &Flow,
         is_amendment: bool,
         _: Option<f64>,
-        _: Micros,
+        _: Timestamp,
     ) -> bool {
         self.exported.push((flow.state, is_amendment));
         self.span_batchs.push(SpanBatch {
@@ -55,7 +55,7 @@ struct Rig {
 }
 
 fn resumed_tracker(writer: &Writer) -> (Tracker, u64) {
-    let rule = RouteRule { deadline: Some(Micros::seconds(5)), ..RouteRule::new("orders") };
+    let rule = RouteRule { deadline: Some(TimeDelta::seconds(5)), ..RouteRule::new("orders") };
     let settings = Settings {
         reads_log: false,
         is_member: false,
@@ -63,7 +63,7 @@ fn resumed_tracker(writer: &Writer) -> (Tracker, u64) {
         broker: "main".into(),
         node_count: 1,
         rules: RouteRules(vec![rule]),
-        sample_interval: Micros::seconds(1),
+        sample_interval: TimeDelta::seconds(1),
     };
     let Resumption { trackers: mut saved, next_row, .. } = writer.saved().unwrap();
     (Tracker::new(settings, saved.remove(0)), next_row)
@@ -77,7 +77,7 @@ impl Rig {
         let writer = Writer::open(
             &database,
             vec![names],
-            Retention { age: Micros::minutes(600), max_bytes },
+            Retention { age: TimeDelta::minutes(600), max_bytes },
         )
         .unwrap();
         let (tracker, next_row) = resumed_tracker(&writer);
@@ -166,7 +166,7 @@ fn percentiles_are_for_the_window_asked() {
     let within = |seconds| {
         let totals = rig
             .reader()
-            .route_totals(Window::last(Micros::seconds(seconds), at(130_000)))
+            .route_totals(Window::last(TimeDelta::seconds(seconds), at(130_000)))
             .unwrap()
             .remove(0);
         (totals.seen, totals.latencies.percentile(0.5).map(|p50| (p50.0 + 5_000) / 10_000 * 10))
@@ -326,7 +326,7 @@ fn hours_add_up_to_their_minutes_and_follow_amendments() {
     }
     let now = 4 * HOUR + 300_000;
     let summary = |rig: &Rig, hours: i64| {
-        let window = Window::last(Micros::minutes(60 * hours), at(now));
+        let window = Window::last(TimeDelta::minutes(60 * hours), at(now));
         let totals = rig.reader().route_totals(window).unwrap().remove(0);
         let steps = rig.reader().route_series(window, &["orders".into()]).unwrap().remove(0).steps;
         assert_eq!(steps.values().map(|step| step.seen).sum::<u64>(), totals.seen);

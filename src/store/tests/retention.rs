@@ -75,7 +75,7 @@ fn a_database_full_of_failures_keeps_the_latest_successes_and_says_how_far_back_
     let (successes, failures) = (rig.count("COMPLETED"), rig.count("LATE_REPLY"));
     assert!(successes >= 200 && failures > 2_000, "{successes} and {failures}");
 
-    let (reader, history) = (rig.reader(), rig.reader().history(Micros::MIN).unwrap());
+    let (reader, history) = (rig.reader(), rig.reader().history(Timestamp::MIN).unwrap());
     assert!(
         history.failures_cut_at.is_some() && history.failures_since() < history.successes_since()
     );
@@ -85,7 +85,7 @@ fn a_database_full_of_failures_keeps_the_latest_successes_and_says_how_far_back_
     ] {
         let filter = FlowFilter {
             states: vec![state],
-            since: Some(since.unwrap() + Micros(1)),
+            since: Some(since.unwrap() + TimeDelta(1)),
             ..FlowFilter::default()
         };
         let rounds = (at(297_001) - since.unwrap()).whole_seconds() / 10;
@@ -206,7 +206,7 @@ fn a_retired_route_is_listed_only_with_its_totals_and_its_row_goes_after_them() 
     rig.writer.commit(&[(0, Change::RouteForgotten("orders".into()))], at(1_000), None).unwrap();
     let listed = |minutes| {
         rig.reader()
-            .route_totals(Window::last(Micros::minutes(minutes), at(600_000)))
+            .route_totals(Window::last(TimeDelta::minutes(minutes), at(600_000)))
             .unwrap()
             .len()
     };

@@ -7,7 +7,9 @@ use brokerscope::internals::model::flow::{MatchedBy, ReplyKind, ReplyTo};
 use brokerscope::internals::model::ids::hash;
 use brokerscope::internals::model::observation::{Departure, JoinKey};
 use brokerscope::internals::model::time_bounds::TimeBounds;
-use brokerscope::internals::model::{BrokerMessageKey, MessageEvent, Micros, Name, State};
+use brokerscope::internals::model::{
+    BrokerMessageKey, MessageEvent, Name, State, TimeDelta, Timestamp,
+};
 use brokerscope::internals::{
     self, Config, Database, Gauges, Metrics, Observation, Outcome, Overrides,
 };
@@ -19,7 +21,7 @@ use crate::support::scratch_folder;
 use crate::support::tempo::LiveTraces;
 
 pub const REPLIES: &str = "replies";
-pub const TIMEOUT: Micros = Micros::seconds(5);
+pub const TIMEOUT: TimeDelta = TimeDelta::seconds(5);
 
 /// Runs a test on a clock that moves only when every task waits, or when it is told to.
 pub fn on_paused_clock<T>(test: impl Future<Output = T>) -> T {
@@ -39,8 +41,8 @@ pub struct Received {
     pub spans: u64,
     /// Requests and amendments that failed, and when the last of them came.
     pub failures: u64,
-    pub last_failure_at: Micros,
-    pub first_success_at: Option<Micros>,
+    pub last_failure_at: Timestamp,
+    pub first_success_at: Option<Timestamp>,
 }
 
 #[derive(Default)]
@@ -141,7 +143,7 @@ impl Call {
         hash(0, self.id.as_bytes())
     }
 
-    pub fn request(&self, at: Micros) -> Observation {
+    pub fn request(&self, at: Timestamp) -> Observation {
         let mut request = MessageEvent::bare(
             self.route.clone(),
             BrokerMessageKey(self.key()),
@@ -155,7 +157,7 @@ impl Call {
         Observation::Message(timed(request, at))
     }
 
-    pub fn reply(&self, at: Micros) -> Observation {
+    pub fn reply(&self, at: Timestamp) -> Observation {
         let mut reply = MessageEvent::bare(
             REPLIES.into(),
             BrokerMessageKey(!self.key()),
@@ -166,7 +168,7 @@ impl Call {
         Observation::Message(timed(reply, at))
     }
 
-    pub fn death(&self, at: Micros) -> Observation {
+    pub fn death(&self, at: Timestamp) -> Observation {
         Observation::Departed(
             BrokerMessageKey(self.key()),
             Departure::DeadLettered { at, queue: "DLQ".into(), message_id: None },
@@ -174,7 +176,7 @@ impl Call {
     }
 }
 
-fn timed(mut event: MessageEvent, at: Micros) -> Box<MessageEvent> {
-    (event.sent.earliest, event.sent.sender_clock) = (Some(at - Micros::millis(10)), Some(at));
+fn timed(mut event: MessageEvent, at: Timestamp) -> Box<MessageEvent> {
+    (event.sent.earliest, event.sent.sender_clock) = (Some(at - TimeDelta::millis(10)), Some(at));
     event.into()
 }

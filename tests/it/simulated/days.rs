@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use brokerscope::internals::model::observation::Basis;
 use brokerscope::internals::model::stats::queue_snapshot::QueueStats;
-use brokerscope::internals::model::{Interval, Micros, Name, QueueSnapshot, State};
+use brokerscope::internals::model::{Interval, Name, QueueSnapshot, State, TimeDelta, Timestamp};
 use brokerscope::internals::{self, Observation, Reader};
 use tokio::sync::broadcast::error::TryRecvError;
 
@@ -111,7 +111,7 @@ impl Traffic<'_> {
         {
             self.calls += 1;
             let call = Call::new(fate, self.calls, &routes[self.random.usize(..routes.len())]);
-            observations.push(call.request(now - Micros::millis(20)));
+            observations.push(call.request(now - TimeDelta::millis(20)));
             match fate {
                 State::Completed => observations.push(call.reply(now)),
                 State::DeadLettered => observations.push(call.death(now)),
@@ -121,8 +121,8 @@ impl Traffic<'_> {
         }
         // Nothing is sent between steps, so the claims can reach to the next.
         let period = Interval::new(
-            now - Micros::seconds(1),
-            now + Micros::seconds(self.plan.step_seconds as i64 - 1),
+            now - TimeDelta::seconds(1),
+            now + TimeDelta::seconds(self.plan.step_seconds as i64 - 1),
         );
         let attended = routes.into_iter().map(|route| (route, period)).collect();
         observations.push(Observation::ConsumerPresence { node: 0, period, attended });
@@ -207,9 +207,9 @@ pub async fn simulate(plan: &Plan, mut report: impl FnMut(&Day)) -> Vec<Day> {
 fn check_day(agent: &SimulatedAgent, plan: &Plan, day: &Day, failures: u64) {
     assert!(day.unknown * 20 < day.flows, "{day:?}");
     assert!(day.file_bytes <= plan.max_database_size + plan.max_database_size / 20, "{day:?}");
-    let history = Reader::open(&agent.database).unwrap().history(Micros::MIN).unwrap();
+    let history = Reader::open(&agent.database).unwrap().history(Timestamp::MIN).unwrap();
     let cut_at = history.successes_cut_at.expect("the first day fills the database");
-    assert!(internals::now() - cut_at > Micros::minutes(30), "{history:?}");
+    assert!(internals::now() - cut_at > TimeDelta::minutes(30), "{history:?}");
 
     let received = agent.tempo.0.lock().unwrap();
     assert!(received.live.most_at_once <= 8_000 && received.live.discarded_spans == 0);

@@ -5,7 +5,7 @@ mod days;
 
 use std::time::Duration;
 
-use brokerscope::internals::model::{Micros, State};
+use brokerscope::internals::model::{State, TimeDelta, Timestamp};
 use brokerscope::internals::{self, Reader};
 
 use self::agent::{Call, SimulatedAgent, on_paused_clock};
@@ -28,7 +28,7 @@ fn three_days_at_a_full_database_give_no_false_verdict_and_lose_no_failure() {
 }
 
 /// Stores 1,000 successes and then 15,000 failures while Tempo is down, and brings it back.
-async fn after_an_outage(sections: &str) -> (SimulatedAgent, Micros) {
+async fn after_an_outage(sections: &str) -> (SimulatedAgent, Timestamp) {
     let (agent, route) = (SimulatedAgent::start(sections).await, "orders".into());
     agent.tempo.0.lock().unwrap().is_down = true;
     for (second, fate) in
@@ -46,12 +46,12 @@ async fn after_an_outage(sections: &str) -> (SimulatedAgent, Micros) {
     tokio::time::sleep(Duration::from_secs(60)).await;
     let backlog = || Reader::open(&agent.database).unwrap().backlog().unwrap();
     assert_eq!(backlog().spans, 17_000);
-    assert!(internals::now() - backlog().since.unwrap() > Micros::seconds(79));
+    assert!(internals::now() - backlog().since.unwrap() > TimeDelta::seconds(79));
 
     agent.tempo.0.lock().unwrap().is_down = false;
     let back_at = internals::now();
     while backlog().spans > 0 {
-        assert!(internals::now() - back_at < Micros::minutes(5));
+        assert!(internals::now() - back_at < TimeDelta::minutes(5));
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
     (agent, back_at)
@@ -69,7 +69,7 @@ fn failures_behind_an_outage_all_arrive_first_and_at_a_pace_that_tempo_keeps() {
             received.live.most_at_once
         );
         assert!(received.first_success_at >= Some(received.last_failure_at));
-        assert!(received.last_failure_at - back_at < Micros::seconds(50));
+        assert!(received.last_failure_at - back_at < TimeDelta::seconds(50));
     });
 }
 

@@ -14,10 +14,10 @@ use crate::cluster::{Dispatch, Link, PeerMessage};
 use crate::lock;
 use crate::model::capture::sampler::WatchList;
 use crate::model::cluster::{BrokerMetadata, Member, NodeMetadata, ShardTable, elect_readers};
-use crate::model::{Gap, GapCause, Interval, Micros, NodeIndex, Observation};
+use crate::model::{Gap, GapCause, Interval, NodeIndex, Observation, TimeDelta, Timestamp};
 
 /// A connection that is back within this time costs no change of reader.
-const RECONNECTING_TIME: Micros = Micros::seconds(3);
+const RECONNECTING_TIME: TimeDelta = TimeDelta::seconds(3);
 
 pub struct BrokerCoordinator {
     pub index: usize,
@@ -31,7 +31,7 @@ pub struct BrokerCoordinator {
     /// The links over which all our news has been sent.
     informed: HashMap<Member, Arc<Link>>,
     told_watch_list: Arc<WatchList>,
-    told_taps: Micros,
+    told_taps: Timestamp,
     /// Since when no member has reached any node, and when that was last reported.
     unreached: Option<Interval>,
 }
@@ -57,7 +57,7 @@ impl BrokerCoordinator {
             owners: Vec::new(),
             informed: HashMap::default(),
             told_watch_list: Arc::default(),
-            told_taps: Micros::MIN,
+            told_taps: Timestamp::MIN,
             unreached: None,
         })
     }
@@ -70,7 +70,7 @@ impl BrokerCoordinator {
             .all(|it| it.state == RoleState::Off)
     }
 
-    pub fn broker_metadata(&self, now: Micros) -> BrokerMetadata {
+    pub fn broker_metadata(&self, now: Timestamp) -> BrokerMetadata {
         let peer_state = lock(&self.cluster_state.peer_state);
         let nodes = peer_state.identities.iter().map(|(&index, identity)| {
             let role = self.node_roles[index as usize].role;
@@ -255,7 +255,7 @@ impl BrokerCoordinator {
     }
 
     /// A node that has been reached has a reader, which reports its outages. This is for when none has.
-    async fn report_unreached(&mut self, now: Micros) {
+    async fn report_unreached(&mut self, now: Timestamp) {
         let is_unreached = self.cluster_state.assignment().roles.readers.is_empty();
         self.unreached = is_unreached.then(|| self.unreached.unwrap_or(Interval::instant(now)));
         if let Some(period) =

@@ -20,12 +20,12 @@ use crate::cluster::{Cluster, Link};
 use crate::export::metrics::Metrics;
 use crate::model::cluster::{Debounce, Member, MemberMetadata};
 use crate::model::correlate::tracker::UNSTORED_TIME;
-use crate::model::{Gap, GapCause, Interval, Micros, Observation};
+use crate::model::{Gap, GapCause, Interval, Observation, TimeDelta, Timestamp};
 use crate::store::Database;
 
 const TICK: Duration = Duration::from_millis(100);
 /// How long it takes to hear from the others, after a start or a stall.
-const LISTENING_TIME: Micros = Micros::seconds(2);
+const LISTENING_TIME: TimeDelta = TimeDelta::seconds(2);
 
 pub enum CoordinatorMessage {
     Tick,
@@ -44,7 +44,7 @@ pub struct ClusterCoordinator {
     pub database: Database,
     pub metrics: Arc<Metrics>,
     /// When this agent's last run ended.
-    pub alive_at: Option<Micros>,
+    pub alive_at: Option<Timestamp>,
 }
 
 pub struct State {
@@ -56,9 +56,9 @@ pub struct State {
     advertised: MemberMetadata,
     /// The link to each owner as it was at the last review, with its contact then.
     links: HashMap<Member, (Arc<Link>, u64)>,
-    lost_since: Option<Micros>,
+    lost_since: Option<Timestamp>,
     /// No reading is taken up before this time, nor until the view has then come to rest.
-    listens_until: Option<Micros>,
+    listens_until: Option<Timestamp>,
     broker_coordinators: Vec<BrokerCoordinator>,
     is_leaving: bool,
     leaving_waiter: Option<oneshot::Sender<()>>,
@@ -73,7 +73,7 @@ struct Review<'a> {
     may_start_reading: bool,
     is_leaving: bool,
     has_stalled: bool,
-    now: Micros,
+    now: Timestamp,
 }
 
 struct PeerView {
@@ -98,7 +98,8 @@ impl Actor for ClusterCoordinator {
 
     async fn pre_start(&self, myself: ActorRef<CoordinatorMessage>, (): ()) -> Outcome<State> {
         myself.cast(CoordinatorMessage::Tick)?;
-        let pause = if self.cluster.config.join.is_empty() { Micros::ZERO } else { LISTENING_TIME };
+        let pause =
+            if self.cluster.config.join.is_empty() { TimeDelta::ZERO } else { LISTENING_TIME };
         let broker_coordinators = self.brokers.iter().zip(&self.senders).enumerate();
         let broker_coordinators = broker_coordinators
             .filter_map(|(index, (broker, sender))| BrokerCoordinator::new(index, broker, sender));
@@ -210,7 +211,7 @@ impl ClusterCoordinator {
         Ok(())
     }
 
-    fn settle(&self, state: &mut State, now: Micros) {
+    fn settle(&self, state: &mut State, now: Timestamp) {
         let (cluster, peers) = (&self.cluster, self.cluster.peers());
         let alive: Vec<Member> = peers.iter().map(|(peer, _)| peer.clone()).collect();
         self.log_membership_changes(&state.alive, &alive);
@@ -252,9 +253,9 @@ impl ClusterCoordinator {
     }
 
     /// The gap that is open, if a member that owns shards has not had all that was meant for it.
-    fn find_loss(&self, state: &mut State, now: Micros) -> Option<Observation> {
+    fn find_loss(&self, state: &mut State, now: Timestamp) -> Option<Observation> {
         let owners = state.view.settled.iter().flatten().filter(|(_, is_linked)| *is_linked);
-        let (mut known, mut since) = (std::mem::take(&mut state.links), None::<Micros>);
+        let (mut known, mut since) = (std::mem::take(&mut state.links), None::<Timestamp>);
         for (member, _) in owners {
             let (current, last) = (self.cluster.link(member), known.remove(member));
             if let Some((link, contact)) = &last

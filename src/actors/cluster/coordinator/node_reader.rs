@@ -13,14 +13,14 @@ use crate::actors::{ObservationSender, Outcome, WatchedBroker, sources};
 use crate::brokers::Node;
 use crate::brokers::health::Status;
 use crate::lock;
-use crate::model::{Gap, GapCause, Interval, Micros, NodeIndex, Observation};
+use crate::model::{Gap, GapCause, Interval, NodeIndex, Observation, TimeDelta, Timestamp};
 
 /// How long the removal of a tap is waited for.
-const REMOVAL_TIME: Micros = Micros::seconds(3);
+const REMOVAL_TIME: TimeDelta = TimeDelta::seconds(3);
 /// If capture is not in place by then, the sources report why themselves.
-const LONGEST_TAKEOVER: Micros = Micros::seconds(30);
+const LONGEST_TAKEOVER: TimeDelta = TimeDelta::seconds(30);
 /// What a reader saw this shortly before its last counters may not have left it.
-const IN_FLIGHT: Micros = Micros::millis(250);
+const IN_FLIGHT: TimeDelta = TimeDelta::millis(250);
 /// A broker takes up to a minute to find that a machine is gone, and until then its tap looks used.
 const SWEEP_PAUSES: [Duration; 2] = [Duration::ZERO, Duration::from_secs(90)];
 
@@ -29,9 +29,9 @@ pub struct NodeReader {
     source: Source,
     sources: Option<ActorRef<Restart>>,
     /// When reading was last given up, until its tap is gone.
-    released_at: Option<Micros>,
+    released_at: Option<Timestamp>,
     /// The gap that ends when capture is in place: its cause, its start, and when reading began.
-    takeover: Option<(GapCause, Micros, Micros)>,
+    takeover: Option<(GapCause, Timestamp, Timestamp)>,
 }
 
 impl NodeReader {

@@ -16,10 +16,10 @@ use crate::actors::{ObservationSender, Outcome, WatchedBroker, sources};
 use crate::lock;
 use crate::model::cluster::{BrokerMetadata, Member, PartitionAssignment, ranks};
 use crate::model::explain::plural::counted;
-use crate::model::{Micros, NodeIndex};
+use crate::model::{NodeIndex, TimeDelta, Timestamp};
 
 /// Members whose views differ for longer than this read on, and may then read some records twice.
-const LONGEST_DISAGREEMENT: Micros = Micros::seconds(10);
+const LONGEST_DISAGREEMENT: TimeDelta = TimeDelta::seconds(10);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ReaderGroup {
@@ -31,7 +31,7 @@ pub struct ReaderGroup {
 pub struct PartitionCoordinator {
     pub role: ReaderRole,
     /// With since when it has been wanted.
-    group: Option<(ReaderGroup, Micros)>,
+    group: Option<(ReaderGroup, Timestamp)>,
     reader: Option<ActorRef<Restart>>,
 }
 

@@ -10,7 +10,7 @@ use base64::prelude::BASE64_STANDARD;
 
 use crate::brokers::artemis::core::contents::{is_resent, millis, time};
 use crate::brokers::artemis::ids::Id;
-use crate::model::Micros;
+use crate::model::Timestamp;
 use crate::model::message::{BodyType, Header, Message, Transport, Typed};
 use crate::protocols::amqp10::message::{
     self, ANNOTATIONS, APPLICATION_PROPERTIES, DATA, Field, HEADER, PROPERTIES, SEQUENCE, Section,
@@ -123,7 +123,7 @@ pub fn routable(message: &Message, is_multicast: bool) -> Cow<'_, Message> {
 }
 
 /// The bytes to send, for a message that has an `amqp` field.
-pub fn write(message: &Message, now: Micros) -> Result<Vec<u8>, String> {
+pub fn write(message: &Message, now: Timestamp) -> Result<Vec<u8>, String> {
     const DAMAGED: &str = "its `amqp` field is damaged; fetch the message again";
     let encoded = message.amqp.as_deref().unwrap_or_default();
     let encoded = BASE64_STANDARD.decode(encoded).map_err(|_| DAMAGED)?;
@@ -170,7 +170,7 @@ pub fn write(message: &Message, now: Micros) -> Result<Vec<u8>, String> {
 fn edited_fields(
     message: &Message,
     original: &Message,
-    now: Micros,
+    now: Timestamp,
 ) -> Result<Vec<(Field, Vec<u8>)>, String> {
     let mut edits = Vec::new();
     let mut set = |field, value: Option<Typed>| {
@@ -191,7 +191,7 @@ fn edited_fields(
     }
     // An expiry that has passed would have the broker discard the message.
     let expiry = millis(&message.expires_at)?;
-    let kept_expiry = expiry.filter(|at| Micros::millis(*at) > now);
+    let kept_expiry = expiry.filter(|at| Timestamp::from_millis(*at) > now);
     if message.expires_at != original.expires_at || kept_expiry != expiry {
         set(Field::EXPIRY_TIME, kept_expiry.map(timestamp));
         set(Field::TIME_TO_LIVE, None);

@@ -8,14 +8,14 @@ use crate::brokers::BrokerError;
 use crate::brokers::amqp10::{Client, Error, Receiver, Sender};
 use crate::brokers::artemis::connection::{Connection, NODE_ATTEMPTS};
 use crate::brokers::artemis::core::code;
-use crate::model::Micros;
+use crate::model::TimeDelta;
 use crate::model::ids::is_uuid;
 use crate::model::text::printable;
 use crate::protocols::core::CoreError;
 use crate::{clock, lock};
 
 /// Each refused attempt is a line in the broker's log.
-const REFUSAL_MEMORY: Micros = Micros::minutes(10);
+const REFUSAL_MEMORY: TimeDelta = TimeDelta::minutes(10);
 
 impl From<Error> for CoreError {
     fn from(error: Error) -> Self {

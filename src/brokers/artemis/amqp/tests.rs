@@ -6,12 +6,12 @@ use serde_json::json;
 
 use super::contents;
 use crate::brokers::artemis::view::{CorrelationHeaders, Fields};
-use crate::model::Micros;
+use crate::model;
 use crate::model::message::{BodyType, Header, Message, Typed};
 use crate::model::testing::seeded;
 use crate::protocols::amqp10::message::{self, Field};
 
-const NOW: Micros = Micros::seconds(1_000);
+const NOW: model::Timestamp = model::Timestamp::from_seconds(1_000);
 const TWO_DATA_SECTIONS: &[u8] = b"\x00\x53\x75\xa0\x03one\x00\x53\x75\xb0\x00\x00\x00\x03two";
 
 fn map(key: &str, value: Value) -> Value {
@@ -70,7 +70,7 @@ fn an_edit_changes_only_what_was_edited() {
     let mut message = shown(&encoded("old".into(), Timestamp::from(5).into()));
     message.body = Some("new".repeat(100));
     message.priority = Some(9);
-    message.expires_at = Some(Micros::seconds(1).to_iso());
+    message.expires_at = Some(model::Timestamp::from_seconds(1).to_iso());
     message.properties.insert("subject".into(), "again".into());
     message.headers.push(Header::new("n", Typed::Int(2)));
     message.headers.push(Header::new("_AMQ_DUPL_ID", Typed::String("seen".into())));

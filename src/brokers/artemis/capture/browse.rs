@@ -19,12 +19,12 @@ use crate::model::capture::sampler::{BrowseLimits, BrowseResult};
 use crate::model::explain::diagnostics::{Note, NoteKind, cause_and_remedy};
 use crate::model::observation::{Departure, Presence};
 use crate::model::stats::queue_snapshot::{QueueKind, QueueStats};
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta, Timestamp};
 use crate::protocols::core::CoreError;
 use crate::{clock, lock};
 
 /// Each refusal is a line in the broker's log, so the next try waits this long.
-const OBSTACLE_MEMORY: Micros = Micros::minutes(1);
+const OBSTACLE_MEMORY: TimeDelta = TimeDelta::minutes(1);
 const MAX_OBSTACLES: usize = 10_000;
 /// Of the address setting `management-browse-page-size`.
 const DEFAULT_PAGE_SIZE: u64 = 200;
@@ -44,7 +44,7 @@ struct Holder {
 }
 
 /// The messages found so far, by the broker's id, with when and where each was seen.
-type Found = HashMap<i64, (Fields, Micros, Presence)>;
+type Found = HashMap<i64, (Fields, Timestamp, Presence)>;
 
 pub struct Messages {
     connection: Arc<Connection>,
@@ -52,7 +52,7 @@ pub struct Messages {
     topology: Arc<StatsReader>,
     correlation_headers: CorrelationHeaders,
     heads: QueueHeads,
-    obstacles: Mutex<HashMap<Name, (Micros, Obstacle)>>,
+    obstacles: Mutex<HashMap<Name, (Timestamp, Obstacle)>>,
     health: HealthSlot,
 }
 

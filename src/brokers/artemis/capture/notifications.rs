@@ -19,7 +19,7 @@ use crate::model::flow::ReplyKind;
 use crate::model::observation::Notification;
 use crate::model::route::RouteRules;
 use crate::model::time_bounds::TimeBounds;
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 use crate::protocols::core::message::Value;
 use crate::protocols::core::packet::TemporaryQueue;
 use crate::protocols::core::{self, CoreError};
@@ -136,7 +136,7 @@ struct Feed {
     consumer: Consumer,
     node_hash: u64,
     node_id: String,
-    caught_up_to: Micros,
+    caught_up_to: Timestamp,
 }
 
 impl Feed {
@@ -185,7 +185,7 @@ impl Feed {
             },
             "BINDING_REMOVED" => Notification::QueueDeleted { address, at },
             "MESSAGE_DELIVERED" => {
-                let sender_clock = number("_AMQ_NotifTimestamp").map(Micros::millis);
+                let sender_clock = number("_AMQ_NotifTimestamp").map(Timestamp::from_millis);
                 let at = TimeBounds {
                     earliest: Some(self.caught_up_to.min(at)),
                     sender_clock,

@@ -17,18 +17,18 @@ use crate::brokers::artemis::rows;
 use crate::brokers::artemis::view::{CorrelationHeaders, Fields};
 use crate::model::observation::Presence;
 use crate::model::stats::queue_snapshot::QueueStats;
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta, Timestamp};
 use crate::protocols::{amqp10, core};
 use crate::{clock, lock};
 
 /// A browse ends after this many bytes, however few messages they were.
 const BROWSE_BYTES: usize = 2 << 20;
 /// Management calls are rationed, so a queue in which Core missed nothing is not listed for this long.
-const LISTING_PAUSE: Micros = Micros::seconds(5);
+const LISTING_PAUSE: TimeDelta = TimeDelta::seconds(5);
 /// `listMessages` takes no limit but the address's `management-browse-page-size`.
 const LONGEST_LISTING: u64 = 1_000;
 /// Between two attempts to learn whether a queue's AMQP messages convert.
-const TRIAL_PAUSE: Micros = Micros::seconds(30);
+const TRIAL_PAUSE: TimeDelta = TimeDelta::seconds(30);
 const MAX_REMEMBERED_QUEUES: usize = 10_000;
 /// An AMQP browser is not told of the end of a queue.
 const SILENCE: Duration = Duration::from_millis(500);
@@ -36,7 +36,7 @@ const SILENCE: Duration = Duration::from_millis(500);
 #[derive(Default)]
 pub struct Head {
     /// With when and where each was seen.
-    pub messages: Vec<(Fields, Micros, Presence)>,
+    pub messages: Vec<(Fields, Timestamp, Presence)>,
     /// These are all that wait.
     pub is_whole: bool,
 }
@@ -44,8 +44,8 @@ pub struct Head {
 /// What earlier looks have shown of a queue.
 #[derive(Clone, Default)]
 struct Known {
-    next_listing: Micros,
-    next_trial: Micros,
+    next_listing: Timestamp,
+    next_trial: Timestamp,
     /// Whether its AMQP messages converted, once they have been tried.
     all_converted: Option<bool>,
     /// Those that were listed, and that the browser passed without delivering them.
@@ -54,7 +54,7 @@ struct Known {
 
 /// The first messages of a queue, by management.
 struct Listing {
-    at: Micros,
+    at: Timestamp,
     /// Each with its [`JMS_TYPE`].
     messages: Vec<(Fields, Option<i64>)>,
     is_whole: bool,

@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
-use crate::model::Micros;
+use crate::model::Timestamp;
 use crate::protocols::core::framing::{Decoder, Frame, wants_bodies};
 use crate::protocols::core::packet::{
     CONNECTION_CHANNEL, ClusterNode, FIRST_SESSION_CHANNEL, HANDSHAKE, Incoming, LOGIN_CHANNEL,
@@ -33,7 +33,7 @@ const MAX_CLUSTER_NODES: usize = 1_024;
 pub struct Delivery {
     pub part: Part,
     pub cost: usize,
-    pub arrived_at: Micros,
+    pub arrived_at: Timestamp,
     /// What [`Client::received`] was just before it.
     pub offset: u64,
 }
@@ -160,7 +160,7 @@ impl Client {
         Ok(largest)
     }
 
-    fn dispatch(&self, frame: Frame, arrived_at: Micros, waiters: &mut Waiters) -> Result<()> {
+    fn dispatch(&self, frame: Frame, arrived_at: Timestamp, waiters: &mut Waiters) -> Result<()> {
         let offset = waiters.received;
         waiters.received += frame.size as u64;
         match frame.packet {

@@ -4,7 +4,7 @@ use bytes::BytesMut;
 
 use super::client::{Delivery, Inbox};
 use super::session::{FIRST_CONSUMER_ID, Session};
-use crate::model::Micros;
+use crate::model::Timestamp;
 use crate::protocols::core::message::{MAX_BODY, Message};
 use crate::protocols::core::packet::{Outgoing, Part};
 use crate::protocols::core::{CoreError, Result};
@@ -16,7 +16,7 @@ const CROWDING_BYTES: u64 = 16 << 10;
 #[derive(Debug)]
 pub struct Arrival {
     pub message: Message,
-    pub at: Micros,
+    pub at: Timestamp,
     /// Of its first frame.
     pub size: usize,
 }

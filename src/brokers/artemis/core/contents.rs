@@ -1,6 +1,6 @@
 //! Core messages as people see and write them, with every type kept.
 
-use crate::model::Micros;
+use crate::model::Timestamp;
 use crate::model::message::{BodyType, Header, Message, Typed};
 use crate::protocols::core::Result;
 use crate::protocols::core::message::{self, Value};
@@ -31,7 +31,7 @@ pub fn type_code(kind: BodyType) -> i8 {
 }
 
 pub fn time(millis: i64) -> Option<String> {
-    (millis > 0).then(|| Micros::millis(millis).to_iso())
+    (millis > 0).then(|| Timestamp::from_millis(millis).to_iso())
 }
 
 /// The reverse of [`time`].
@@ -130,7 +130,7 @@ pub fn headers_to_send(message: &Message) -> std::result::Result<Vec<(&str, Type
 pub fn write(
     message: &Message,
     address: &str,
-    now: Micros,
+    now: Timestamp,
 ) -> std::result::Result<(Vec<u8>, Vec<u8>), String> {
     let own_id = message
         .message_id
@@ -141,7 +141,7 @@ pub fn write(
     let writer = Writer::default().i64(0).optional(Some(address), Writer::text).i8(1).raw(&user_id);
     let writer = writer.i8(type_code(message.kind())).bool(message.durable.unwrap_or(true));
     // One that has run out would have the broker discard the message.
-    let expiration = millis(&message.expires_at)?.filter(|at| Micros::millis(*at) > now);
+    let expiration = millis(&message.expires_at)?.filter(|at| Timestamp::from_millis(*at) > now);
     let writer = writer
         .i64(expiration.unwrap_or(0))
         .i64(millis(&message.timestamp)?.unwrap_or(now.0 / 1_000));

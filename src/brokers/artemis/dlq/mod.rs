@@ -36,10 +36,10 @@ use crate::brokers::repair::{
 use crate::clock;
 use crate::model::repair::{Action, MessageSummary, QueueState, ScanEnd, TargetCheck};
 use crate::model::stats::queue_snapshot::QueueKind;
-use crate::model::{Micros, QueueSnapshot};
+use crate::model::{QueueSnapshot, TimeDelta};
 
 /// How often discovery reads an address's settings again.
-const SETTINGS_MAX_AGE: Micros = Micros::minutes(30);
+const SETTINGS_MAX_AGE: TimeDelta = TimeDelta::minutes(30);
 
 #[derive(Clone)]
 pub struct ArtemisDlq(Arc<Shared>);

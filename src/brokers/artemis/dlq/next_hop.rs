@@ -1,11 +1,11 @@
 //! Decides whether a message may be put on a queue, by what the broker would do with it if it
 //! expired or died there.
 
-use crate::model::Micros;
+use crate::model::TimeDelta;
 use crate::model::repair::Action;
 
 /// Consumers are trusted to reach a message that has at least this long to live.
-const SAFE_TIME_TO_LIVE: Micros = Micros::minutes(60);
+const SAFE_TIME_TO_LIVE: TimeDelta = TimeDelta::minutes(60);
 
 /// What the broker does with a message that it gives up on.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,7 +22,7 @@ pub enum Disposal {
 pub struct NextHop {
     pub when_dead: Disposal,
     /// The time to live that the address imposes, and what follows when it ends.
-    pub when_expired: Option<(Micros, Disposal)>,
+    pub when_expired: Option<(TimeDelta, Disposal)>,
 }
 
 /// The notes for the preview, or why the messages must stay. `queue` names the queue in a sentence.
@@ -86,7 +86,7 @@ mod tests {
     fn an_expiry_that_discards_stops_a_replay_unless_consumers_have_an_hour() {
         let expiring = |minutes, disposal| NextHop {
             when_dead: Disposal::Kept,
-            when_expired: Some((Micros::minutes(minutes), disposal)),
+            when_expired: Some((TimeDelta::minutes(minutes), disposal)),
         };
         assert_eq!(replay(&expiring(1, Disposal::Kept), false), Ok(1));
         assert_eq!(replay(&expiring(60, Disposal::NoAddress), true), Ok(1));

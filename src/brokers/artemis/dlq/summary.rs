@@ -5,7 +5,7 @@ use crate::brokers::artemis::view::Fields;
 use crate::clock;
 use crate::model::observation::Presence;
 use crate::model::repair::{MessageSummary, Origin};
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 
 const LONGEST_CAUSE: usize = 120;
 
@@ -20,7 +20,7 @@ pub fn of(mut fields: Fields, node_hash: u64) -> MessageSummary {
         None if source.address.is_some() && source.queue.is_none() => Some("NO_ROUTE".into()),
         None => None,
     };
-    let sent_at = (fields.timestamp > 0).then(|| Micros::millis(fields.timestamp));
+    let sent_at = (fields.timestamp > 0).then(|| Timestamp::from_millis(fields.timestamp));
     fields.broker_id = source.broker_id.unwrap_or(id);
     let request = source.address.clone().filter(|_| fields.is_request());
     let request = request.map(|address| {
@@ -33,7 +33,7 @@ pub fn of(mut fields: Fields, node_hash: u64) -> MessageSummary {
         identity,
         origin: Origin { address: source.address, queue: source.queue, cause },
         sent_at,
-        expired_at: source.expired_at.map(Micros::millis),
+        expired_at: source.expired_at.map(Timestamp::from_millis),
         request,
     }
 }

@@ -12,7 +12,7 @@ use crate::model::observation::{JoinKey, Presence};
 pub use crate::model::route::CorrelationHeaders;
 use crate::model::time_bounds::TimeBounds;
 use crate::model::trace_context::{Carrier, Carriers};
-use crate::model::{BrokerMessageKey, MessageEvent, Micros, Name};
+use crate::model::{BrokerMessageKey, MessageEvent, Name, TimeDelta, Timestamp};
 use crate::protocols::core;
 use crate::protocols::core::message::{Message, Value};
 
@@ -261,11 +261,11 @@ impl Fields {
         self,
         address: Name,
         node_hash: u64,
-        seen_at: Micros,
+        seen_at: Timestamp,
         presence: Presence,
     ) -> MessageEvent {
         let locator = locator(node_hash, self.broker_id);
-        let given = |millis: i64| (millis > 0).then(|| Micros::millis(millis));
+        let given = |millis: i64| (millis > 0).then(|| Timestamp::from_millis(millis));
         // A scheduled request's life starts when it becomes deliverable.
         let sender_clock = given(self.timestamp.max(self.scheduled_for));
         let sent = TimeBounds { sender_clock, ..TimeBounds::seen_at(seen_at) };
@@ -321,7 +321,7 @@ impl Fields {
         event.reply_to = Some(reply_to);
         let time_to_live =
             given(self.expiration).map(|expires| expires - sender_clock.unwrap_or(seen_at));
-        event.time_to_live = time_to_live.filter(|length| *length > Micros::ZERO);
+        event.time_to_live = time_to_live.filter(|length| *length > TimeDelta::ZERO);
         event
     }
 }
@@ -400,7 +400,7 @@ mod tests {
     fn listed(element: Json) -> Option<MessageEvent> {
         let fields =
             Fields::from_listing(element.as_object().unwrap(), &CorrelationHeaders::default())?;
-        Some(fields.into_event("orders".into(), 1, Micros::seconds(9), Presence::Queued))
+        Some(fields.into_event("orders".into(), 1, Timestamp::from_seconds(9), Presence::Queued))
     }
 
     #[test]
@@ -442,7 +442,7 @@ mod tests {
             Fields::from_listing(moved.as_object().unwrap(), &CorrelationHeaders::default())
                 .unwrap();
         replay.is_replay = true;
-        let replay = replay.into_event("q".into(), 0, Micros::ZERO, Presence::Queued).identity;
+        let replay = replay.into_event("q".into(), 0, Timestamp::EPOCH, Presence::Queued).identity;
         let [first, moved] = [first, moved].map(|element| listed(element).unwrap().identity);
         assert!(first == moved && first != replay);
     }

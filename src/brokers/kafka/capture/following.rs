@@ -10,11 +10,11 @@ use crate::brokers::kafka::topic_discovery::TopicDiscovery;
 use crate::brokers::kafka::view::Conventions;
 use crate::model::capture::offsets::{Purpose, SKEW, TopicOffsets};
 use crate::model::cluster::PartitionAssignment;
-use crate::model::{MessageEvent, Micros, Name};
+use crate::model::{MessageEvent, Name, TimeDelta, Timestamp};
 
 pub const MAX_TOPICS: usize = 1_000;
-const UNNAMED_LIFE: Micros = Micros::minutes(24 * 60);
-const MISSING_LIFE: Micros = Micros::minutes(15);
+const UNNAMED_LIFE: TimeDelta = TimeDelta::minutes(24 * 60);
+const MISSING_LIFE: TimeDelta = TimeDelta::minutes(15);
 
 pub struct Following {
     pub topics: Vec<Topic>,
@@ -23,7 +23,7 @@ pub struct Following {
     pub assignment: Option<PartitionAssignment>,
     by_name: HashMap<Name, usize>,
     /// Replies from before this time were read by an earlier run, and are forgotten.
-    resumed_at: Micros,
+    resumed_at: Timestamp,
 }
 
 impl Following {
@@ -35,7 +35,7 @@ impl Following {
         positions
             .retain(|it| it.purpose != Purpose::Requests || conventions.rules.may_trace(&it.topic));
         let replies = positions.iter().filter(|position| position.purpose == Purpose::Replies);
-        let resumed_at = replies.map(|position| position.through).max().unwrap_or(Micros::MIN);
+        let resumed_at = replies.map(|position| position.through).max().unwrap_or(Timestamp::MIN);
         let topics = positions
             .into_iter()
             .map(|position| Topic::resume(position, assignment.clone(), conventions))
@@ -56,8 +56,8 @@ impl Following {
         &mut self,
         name: &Name,
         purpose: Purpose,
-        since: Micros,
-        now: Micros,
+        since: Timestamp,
+        now: Timestamp,
         conventions: &Conventions,
     ) -> bool {
         if let Some(topic) = self.by_name.get(name).map(|index| &mut self.topics[*index]) {
@@ -84,7 +84,7 @@ impl Following {
             offsets: Vec::new(),
             since,
             through: since,
-            reached: Micros::MIN,
+            reached: Timestamp::MIN,
             needed_at: now,
             is_unreadable: false,
         };
@@ -97,7 +97,7 @@ impl Following {
     pub fn adopt(
         &mut self,
         positions: &[TopicOffsets],
-        now: Micros,
+        now: Timestamp,
         conventions: &Conventions,
     ) -> bool {
         let mut has_news = false;
@@ -116,7 +116,7 @@ impl Following {
             if let Some(topic) =
                 self.by_name.get(&position.topic).map(|index| &mut self.topics[*index])
             {
-                topic.needed_at = position.needed_at.max(needed_at.unwrap_or(Micros::MIN));
+                topic.needed_at = position.needed_at.max(needed_at.unwrap_or(Timestamp::MIN));
                 topic.empty_through = topic.empty_through.max(position.through);
             }
         }
@@ -128,7 +128,7 @@ impl Following {
         &mut self,
         index: usize,
         request: &mut MessageEvent,
-        now: Micros,
+        now: Timestamp,
         conventions: &Conventions,
     ) -> bool {
         let Some(named) = request.asks_for_reply().map(|it| it.address.clone()) else {
@@ -150,8 +150,8 @@ impl Following {
         &mut self,
         discovery: &TopicDiscovery,
         metadata: &ClusterMetadata,
-        since: Micros,
-        now: Micros,
+        since: Timestamp,
+        now: Timestamp,
         conventions: &Conventions,
     ) {
         let (rules, since) = (&conventions.rules, since.max(self.resumed_at));

@@ -31,7 +31,7 @@ use crate::brokers::{BrokerError, Cursor, Log};
 use crate::clock;
 use crate::model::capture::offsets::{Checkpoint, Loss, Purpose, TopicOffsets};
 use crate::model::cluster::PartitionAssignment;
-use crate::model::{Micros, Name, Observation};
+use crate::model::{Name, Observation, Timestamp};
 
 /// Each batch visits every lane, so with more lanes than this it is longer.
 const BATCH: usize = 1_024;
@@ -74,7 +74,7 @@ impl Log for Reader {
             reader: self.clone(),
             fetcher: None,
             next_probe: Instant::now(),
-            probed_at: Micros::MIN,
+            probed_at: Timestamp::MIN,
             losses: Vec::new(),
             told_missing: BTreeSet::new(),
         })
@@ -94,7 +94,7 @@ struct LogCursor {
     /// With the link's number and the fetch size that it was made for.
     fetcher: Option<((u64, usize), Arc<Client>)>,
     next_probe: Instant,
-    probed_at: Micros,
+    probed_at: Timestamp,
     losses: Vec<Loss>,
     told_missing: BTreeSet<Name>,
 }
@@ -143,7 +143,7 @@ impl Cursor for LogCursor {
                 .or(partition_reader.is_starved().then_some(partition_reader.through))
         });
         let checkpoint = Checkpoint {
-            clock: behind.fold(self.probed_at, Micros::min),
+            clock: behind.fold(self.probed_at, Timestamp::min),
             positions: self.following.topics.iter().map(Topic::position).collect(),
             losses: std::mem::take(&mut self.losses),
             assignment: self.following.assignment.clone(),

@@ -4,16 +4,16 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
-use crate::model::{Interval, Micros, Observation};
+use crate::model::{Interval, Observation, TimeDelta, Timestamp};
 
 /// Records are handed over only with this many in view behind them, so that one with a wrong
 /// timestamp cannot hold the others back.
 const LOOKAHEAD: usize = 16;
 const BUFFER: usize = 128;
 /// While catching up, no later record is taken to be this much older than all those in view.
-const DISORDER: Micros = Micros::minutes(1);
+const DISORDER: TimeDelta = TimeDelta::minutes(1);
 /// A record is in the log a little before it is replicated, and so before a watermark shows it.
-const REPLICATION_TIME: Micros = Micros::millis(250);
+const REPLICATION_TIME: TimeDelta = TimeDelta::millis(250);
 /// The other partitions wait this long for one that should have records and gives none.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_MARKS: usize = 8;
@@ -22,7 +22,7 @@ const MAX_MARKS: usize = 8;
 pub struct Entry {
     pub offset: i64,
     /// When it was written, and once it is in a lane, the earliest such time from it on.
-    pub time: Micros,
+    pub time: Timestamp,
     pub observation: Option<Observation>,
 }
 
@@ -42,9 +42,9 @@ pub struct PartitionReader {
     /// The first offset that has not been handed over.
     pub next: Option<i64>,
     /// Every record that was written up to this time has been.
-    pub through: Micros,
+    pub through: Timestamp,
     /// The latest time of those that have been.
-    pub reached: Micros,
+    pub reached: Timestamp,
     pub last_record: Option<i64>,
     pub hole: Option<Hole>,
     /// The broker says that it has no such offset.
@@ -55,12 +55,12 @@ pub struct PartitionReader {
     /// The end of what could be read at the last look.
     stable: i64,
     /// High watermarks that have not been reached, each with a time before it was read.
-    marks: VecDeque<(i64, Micros)>,
+    marks: VecDeque<(i64, Timestamp)>,
     waited: Duration,
 }
 
 impl PartitionReader {
-    pub fn new(next: Option<i64>, through: Micros) -> Self {
+    pub fn new(next: Option<i64>, through: Timestamp) -> Self {
         Self { next, through, ..Self::default() }
     }
 
@@ -94,7 +94,7 @@ impl PartitionReader {
         self.buffer.clear();
     }
 
-    pub fn add_watermarks(&mut self, stable: i64, high: i64, asked_at: Micros) {
+    pub fn add_watermarks(&mut self, stable: i64, high: i64, asked_at: Timestamp) {
         self.stable = stable;
         if self.marks.len() == MAX_MARKS || self.marks.back().is_some_and(|(last, _)| *last == high)
         {
@@ -124,7 +124,7 @@ impl PartitionReader {
                 self.buffer.extend(fetched.ok());
             }
         }
-        let mut earliest = Micros::MAX;
+        let mut earliest = Timestamp::MAX;
         for entry in self.buffer.iter_mut().rev() {
             earliest = earliest.min(entry.time);
             entry.time = earliest;
@@ -146,7 +146,7 @@ impl PartitionReader {
 
     /// The time of the record that is to be handed over next. Those that came after the last look
     /// wait for the next one, by which the other partitions will have caught up too.
-    pub fn due(&self) -> Option<Micros> {
+    pub fn due(&self) -> Option<Timestamp> {
         self.buffer.front().filter(|entry| entry.offset < self.stable).map(|entry| entry.time)
     }
 
@@ -158,7 +158,7 @@ impl PartitionReader {
     }
 
     /// Draws what follows from the offsets passed. Returns a hole once its end is known.
-    pub fn settle(&mut self, now: Micros) -> Option<(Hole, Interval)> {
+    pub fn settle(&mut self, now: Timestamp) -> Option<(Hole, Interval)> {
         let (fetched, front) = (self.fetched?, self.buffer.front());
         if self.hole.is_some() && front.is_none() && fetched < self.stable {
             return None;

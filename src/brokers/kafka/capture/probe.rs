@@ -8,7 +8,7 @@ use super::topic::Topic;
 use crate::brokers::kafka::client::Client;
 use crate::brokers::kafka::native::{AdminRequest, Offsets, Place};
 use crate::clock;
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 
 /// A topic with more partitions than are left of this is not read.
 pub const MAX_PARTITION_READERS: usize = 5_000;
@@ -16,7 +16,7 @@ pub const MAX_PARTITION_READERS: usize = 5_000;
 #[derive(Default)]
 pub struct Probe {
     /// Before the partitions were listed.
-    pub asked_at: Micros,
+    pub asked_at: Timestamp,
     high: Offsets,
     stable: Offsets,
     low: Offsets,

@@ -17,19 +17,19 @@ use crate::model::capture::offsets::{Loss, Purpose, TopicOffsets};
 use crate::model::cluster::PartitionAssignment;
 use crate::model::conventions::kafka_failures;
 use crate::model::observation::Departure;
-use crate::model::{Micros, Observation};
+use crate::model::{Observation, Timestamp};
 
 pub struct Topic {
     pub topic_context: TopicContext,
     pub purpose: Purpose,
-    pub since: Micros,
-    pub needed_at: Micros,
+    pub since: Timestamp,
+    pub needed_at: Timestamp,
     pub partition_readers: Vec<PartitionReader>,
     feeds: Vec<Option<Feed>>,
     incarnation: u64,
     assignment: Option<PartitionAssignment>,
     /// How far it is vouched for while it has no lane of ours.
-    pub empty_through: Micros,
+    pub empty_through: Timestamp,
     /// Why it could not be described at the last look.
     pub undescribed: Option<Code>,
     /// The partition that last failed to be read, and why.
@@ -107,13 +107,13 @@ impl Topic {
             reached: self
                 .own_partition_readers()
                 .map(|partition_reader| partition_reader.reached)
-                .fold(self.through(), Micros::max),
+                .fold(self.through(), Timestamp::max),
             needed_at: self.needed_at,
             is_unreadable: is_gone || self.error().is_some_and(|error| error.needs_a_person),
         }
     }
 
-    pub fn through(&self) -> Micros {
+    pub fn through(&self) -> Timestamp {
         self.own_partition_readers()
             .map(|partition_reader| partition_reader.through)
             .min()
@@ -148,7 +148,7 @@ impl Topic {
     pub fn describe(
         &mut self,
         described: Result<(u64, usize), Code>,
-        asked_at: Micros,
+        asked_at: Timestamp,
         room: &mut usize,
     ) {
         self.undescribed = described.err();
@@ -207,7 +207,7 @@ impl Topic {
         partition: usize,
         conventions: &Conventions,
         losses: &mut Vec<Loss>,
-        now: Micros,
+        now: Timestamp,
     ) {
         let partition_reader = &mut self.partition_readers[partition];
         let is_doubted = self.unread.is_some_and(|(failed, _)| failed == partition);
@@ -259,7 +259,7 @@ fn entry(
     record: &Record,
     topic_context: &TopicContext,
     purpose: Purpose,
-    earliest: Micros,
+    earliest: Timestamp,
     conventions: &Conventions,
 ) -> Entry {
     let sent = view::moment(record, Some(earliest), clock::now());
@@ -276,7 +276,7 @@ fn entry(
 fn departure(
     record: &Record,
     topic_context: &TopicContext,
-    at: Micros,
+    at: Timestamp,
     conventions: &Conventions,
 ) -> Option<Observation> {
     let failure = kafka_failures::read(record.view())?;

@@ -5,18 +5,18 @@ use std::collections::BTreeMap;
 use bytesize::ByteSize;
 
 use super::candidate::Candidate;
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta};
 
 /// With no consumer, a copy that is kept for less than this is not sent.
-const SHORTEST_RETENTION: Micros = Micros::minutes(1);
+const SHORTEST_RETENTION: TimeDelta = TimeDelta::minutes(1);
 /// With no consumer, the preview names a retention that is shorter than this.
-const SHORT_RETENTION: Micros = Micros::minutes(24 * 60);
+const SHORT_RETENTION: TimeDelta = TimeDelta::minutes(24 * 60);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TopicLimits {
     pub is_compacted: bool,
     pub min_in_sync: usize,
-    retention: Option<Micros>,
+    retention: Option<TimeDelta>,
     /// For each partition.
     retention_bytes: Option<u64>,
     max_message_bytes: Option<u64>,
@@ -34,7 +34,7 @@ impl TopicLimits {
         Self {
             is_compacted: has_policy("compact"),
             min_in_sync: number("min.insync.replicas").unwrap_or(1) as usize,
-            retention: retention("retention.ms").map(|ms| Micros::millis(ms.cast_signed())),
+            retention: retention("retention.ms").map(|ms| TimeDelta::millis(ms.cast_signed())),
             retention_bytes: retention("retention.bytes"),
             max_message_bytes: number("max.message.bytes"),
         }
@@ -79,7 +79,7 @@ impl TopicLimits {
                 ByteSize(limit)
             ));
         }
-        let is_short = |it: &Micros| (SHORTEST_RETENTION..SHORT_RETENTION).contains(it);
+        let is_short = |it: &TimeDelta| (SHORTEST_RETENTION..SHORT_RETENTION).contains(it);
         if let Some(retention) = self.retention.filter(|it| is_short(it) && !has_consumers) {
             warnings.push(format!(
                 "{topic} deletes records after {}, read or not",

@@ -20,7 +20,7 @@ use crate::brokers::kafka::{contents, errors, stats};
 use crate::brokers::repair::ReplayMonitor;
 use crate::model::conventions::kafka_failures::{self, FIRST_TIMESTAMP};
 use crate::model::repair::{Consumption, Item};
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta, Timestamp};
 use crate::{clock, lock};
 
 /// Between two readings of the groups.
@@ -28,7 +28,7 @@ const POLL_PAUSE: Duration = Duration::from_millis(250);
 /// Of the dead-letter topics that are named after no target, this many are watched.
 const OTHER_TOPICS: usize = 200;
 /// Between the agent's clock and those that stamp dead letters.
-const CLOCK_SKEW: Micros = Micros::minutes(5);
+const CLOCK_SKEW: TimeDelta = TimeDelta::minutes(5);
 
 /// Partitions and offsets, for each topic.
 type Places = BTreeMap<Name, BTreeSet<(i32, i64)>>;
@@ -55,7 +55,7 @@ impl WrittenCopies {
 pub struct Monitor {
     dlq: KafkaDlq,
     source: Name,
-    started_at: Micros,
+    started_at: Timestamp,
     copies: Arc<Mutex<Places>>,
     /// The target of each identity, for dead letters that name no offset.
     expected: HashMap<u64, Name>,

@@ -11,7 +11,7 @@ use rdkafka::{Offset, TopicPartitionList, bindings as sys};
 
 use super::{bytes_of, slice_of};
 use crate::brokers::kafka::client::{Client, TIMEOUT};
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 
 /// A topic and one of its partitions.
 pub type Place = (Name, i32);
@@ -151,7 +151,7 @@ impl Client {
     }
 
     /// The first offset with a timestamp from each time on, or a negative one if there is none.
-    pub fn offsets_at(&self, times: &[(Place, Micros)]) -> Result<Offsets, Code> {
+    pub fn offsets_at(&self, times: &[(Place, Timestamp)]) -> Result<Offsets, Code> {
         let asked = times.iter().map(|(place, at)| (place, Offset::Offset(at.0.max(0) / 1_000)));
         self.list_offsets(&list(asked)?, false)
     }

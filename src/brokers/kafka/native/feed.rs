@@ -14,7 +14,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use super::{bytes_of, slice_of};
 use crate::brokers::kafka::client::Client;
 use crate::brokers::kafka::record::Record;
-use crate::model::Micros;
+use crate::model::Timestamp;
 
 /// What librdkafka keeps beside each record.
 const RECORD_OVERHEAD: usize = 400;
@@ -144,7 +144,7 @@ impl Message {
             let mut record = Record {
                 partition: fields.partition,
                 offset: fields.offset,
-                timestamp: (millis > 0).then(|| Micros::millis(millis)),
+                timestamp: (millis > 0).then(|| Timestamp::from_millis(millis)),
                 stamped_by: (clock == Clock::RD_KAFKA_TIMESTAMP_LOG_APPEND_TIME)
                     .then(|| sys::rd_kafka_message_broker_id(message)),
                 key: slice_of(fields.key.cast(), fields.key_len),

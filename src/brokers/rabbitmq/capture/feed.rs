@@ -19,7 +19,7 @@ use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::OWN_PREFIX;
 use crate::brokers::rabbitmq::session::{Failure, Session, answer};
 use crate::clock;
-use crate::model::Micros;
+use crate::model::Timestamp;
 
 const MAX_MESSAGES: i64 = 100_000;
 const MAX_BYTES: i64 = 64 << 20;
@@ -32,14 +32,14 @@ const SHED_KEY: &str = "shed";
 pub enum Entry<T> {
     Item(T),
     /// All that reached the queue before this time has come.
-    Marker(Micros),
+    Marker(Timestamp),
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Arrival {
     /// It reached the queue after this time.
-    pub after: Micros,
-    pub at: Micros,
+    pub after: Timestamp,
+    pub at: Timestamp,
 }
 
 pub struct Source<'a> {
@@ -129,7 +129,7 @@ impl Feed {
     }
 
     /// Returns the time that the marker carries.
-    pub async fn mark(&self) -> Result<Micros, BrokerError> {
+    pub async fn mark(&self) -> Result<Timestamp, BrokerError> {
         let now = clock::now();
         let body = now.0.to_be_bytes();
         let publish = self.channel.basic_publish(
@@ -193,7 +193,7 @@ fn arguments(most: i64, dead_letter_exchange: &str) -> FieldTable {
 async fn read<T>(
     mut deliveries: Consumer,
     own_exchange: ShortString,
-    mut after: Micros,
+    mut after: Timestamp,
     mut decode: impl FnMut(&Delivery, Arrival, &mut Vec<T>),
     entries: mpsc::Sender<Entry<T>>,
 ) -> Option<()> {
@@ -212,7 +212,7 @@ async fn read<T>(
         let is_marker = delivery.exchange == own_exchange;
         if is_marker {
             after =
-                after.max(Micros(i64::from_be_bytes(delivery.data.as_slice().try_into().ok()?)));
+                after.max(Timestamp(i64::from_be_bytes(delivery.data.as_slice().try_into().ok()?)));
             entries.send(Entry::Marker(after)).await.ok()?;
         } else {
             decode(&delivery, Arrival { after, at: clock::now() }, &mut items);

@@ -21,7 +21,7 @@ use crate::model::capture::sampler::WatchList;
 use crate::model::ids::hash;
 use crate::model::observation::Notification;
 use crate::model::route::RouteRules;
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 
 const EVENTS: Source = Source {
     purpose: "events",
@@ -157,7 +157,7 @@ impl Subscription for Events {
 
 fn notifications(
     event: &Delivery,
-    at: Micros,
+    at: Timestamp,
     vhost: &str,
     consumer_counts: &Mutex<ConsumerCounts>,
 ) -> Option<Vec<Notification>> {

@@ -10,7 +10,7 @@ use super::summary::is_per_delivery;
 use crate::brokers::rabbitmq::contents::PERSISTENT;
 use crate::brokers::rabbitmq::view::{Envelope, REPLAYS, list, text_of};
 use crate::model::conventions::rabbitmq::{self as conventions, FailureInfo, ORIGIN, PARKED_IN};
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 
 /// The same on the two copies that a crash can leave.
 pub const REPLAY_ID: &str = "x-brokerscope-replay-id";
@@ -91,7 +91,12 @@ impl<'a> Draft<'a> {
         }
     }
 
-    pub fn for_replay(original: &'a BasicProperties, user: &'a str, id: i64, now: Micros) -> Self {
+    pub fn for_replay(
+        original: &'a BasicProperties,
+        user: &'a str,
+        id: i64,
+        now: Timestamp,
+    ) -> Self {
         let mut draft = Self::keeping(original, user, |name| !conventions::describes_failure(name));
         let headers = &mut draft.headers;
         if headers.contains_key(RETRY_COUNT) {

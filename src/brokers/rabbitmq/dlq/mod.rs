@@ -47,7 +47,7 @@ use crate::model::observation::Departure;
 use crate::model::repair::{MessageSummary, QueueState, ScanEnd};
 use crate::model::route::CorrelationHeaders;
 use crate::model::stats::queue_snapshot::{Counters, QueueKind};
-use crate::model::{Micros, Name, Observation, QueueSnapshot};
+use crate::model::{Name, Observation, QueueSnapshot, TimeDelta, Timestamp};
 use crate::{clock, lock};
 
 pub const READING_NOTE: &str = "on RabbitMQ, to read a message is to take it and give it back: it is hidden from consumers meanwhile, and marked as redelivered afterwards";
@@ -55,7 +55,7 @@ pub const READING_NOTE: &str = "on RabbitMQ, to read a message is to take it and
 const EXTENT_AGE: Duration = Duration::from_secs(60);
 const MAX_NOTICED: usize = 10_000;
 /// An older request is no longer followed.
-const NOTICED_AGE: Micros = Micros::minutes(15);
+const NOTICED_AGE: TimeDelta = TimeDelta::minutes(15);
 
 /// Clones share all of their state.
 #[derive(Clone)]
@@ -203,7 +203,7 @@ impl RabbitDlq {
         read.release().await.map(|extent| (end, extent))
     }
 
-    fn notice(&self, queue: &str, summary: &MessageSummary, died_at: Option<Micros>) {
+    fn notice(&self, queue: &str, summary: &MessageSummary, died_at: Option<Timestamp>) {
         let Some(request) = &summary.request else { return };
         let now = clock::now();
         let at = died_at.unwrap_or(now).min(now);

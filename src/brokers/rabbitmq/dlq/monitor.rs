@@ -18,7 +18,7 @@ use crate::brokers::rabbitmq::{names, view};
 use crate::brokers::repair::ReplayMonitor;
 use crate::clock;
 use crate::model::repair::{Action, Consumption, Item, ScanEnd};
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 
 /// Of dead-letter queues, and of one target's delay queues.
 const MOST_WATCHED: usize = 32;
@@ -48,7 +48,7 @@ struct Target {
 pub struct Monitor {
     dlq: RabbitDlq,
     source: Name,
-    started_at: Micros,
+    started_at: Timestamp,
     /// The target of each message, by its id.
     sent: HashMap<i64, Name>,
     died: HashSet<i64>,

@@ -20,7 +20,7 @@ use crate::model::observation::Presence;
 use crate::model::repair::{MessageSummary, Origin};
 use crate::model::route::CorrelationHeaders;
 use crate::model::time_bounds::TimeBounds;
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 
 /// An id is a hash of the message, then its number among equal ones. It fits a JSON number.
 const HASH_BITS: u32 = 36;
@@ -77,10 +77,14 @@ fn digest(scope: u64, value: &AMQPValue) -> u64 {
     }
 }
 
-pub fn sent_at(delivery: &Delivery) -> Option<Micros> {
+pub fn sent_at(delivery: &Delivery) -> Option<Timestamp> {
     let stamp = delivery.properties.timestamp().filter(|stamp| *stamp > 0)?;
     let time = i64::try_from(stamp).ok()?;
-    Some(if stamp > LATEST_SECONDS { Micros::millis(time) } else { Micros::seconds(time) })
+    Some(if stamp > LATEST_SECONDS {
+        Timestamp::from_millis(time)
+    } else {
+        Timestamp::from_seconds(time)
+    })
 }
 
 pub struct Summaries {
@@ -107,7 +111,7 @@ impl Summaries {
     pub async fn read(
         &mut self,
         delivery: &Delivery,
-    ) -> Result<(MessageSummary, Option<Micros>), BrokerError> {
+    ) -> Result<(MessageSummary, Option<Timestamp>), BrokerError> {
         let failure = copy::failure(&delivery.properties, &self.queue);
         let origin = self.failed_queue(failure.as_ref()).await?;
         let died_at = failure.as_ref().and_then(|failure| failure.at);

@@ -12,7 +12,7 @@ use crate::brokers::repair::{Browsed, MessageTransport, Page};
 use crate::model::message::{Message, Transport};
 use crate::model::repair::{MessageSummary, QueueState};
 use crate::model::topology::Role;
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 use crate::protocols::rabbit_stream::message;
 
 const NOT_INFLATED: &str = "its batch is compressed otherwise than with gzip, or is over 32 MiB; read it with a stream client";
@@ -50,7 +50,7 @@ impl OverStream {
                 }
                 None => message.note_truncation(NOT_INFLATED),
             }
-            message.timestamp.get_or_insert_with(|| Micros::millis(written_at).to_iso());
+            message.timestamp.get_or_insert_with(|| Timestamp::from_millis(written_at).to_iso());
             let (id, node, transport) =
                 (Some(offset.to_string()), Some(self.node.to_string()), Some(Transport::Stream));
             browsed.push((

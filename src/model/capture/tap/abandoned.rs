@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use crate::model::stats::findings::{Finding, FindingKind, Severity};
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta, Timestamp};
 
-const UNREAD_ALLOWED: Micros = Micros::seconds(5);
+const UNREAD_ALLOWED: TimeDelta = TimeDelta::seconds(5);
 
 /// A tap that makes the broker copy messages which nothing reads.
 #[derive(Clone, Debug)]
@@ -18,12 +18,12 @@ pub struct UnreadTap {
 
 #[derive(Debug, Default)]
 pub struct AbandonedTaps {
-    unread_since: BTreeMap<Name, Micros>,
+    unread_since: BTreeMap<Name, Timestamp>,
 }
 
 impl AbandonedTaps {
     /// Takes in all that are unread now, and returns a finding for each that has stayed so.
-    pub fn update(&mut self, unread: Vec<UnreadTap>, now: Micros) -> Vec<Finding> {
+    pub fn update(&mut self, unread: Vec<UnreadTap>, now: Timestamp) -> Vec<Finding> {
         let earlier = std::mem::take(&mut self.unread_since);
         let mut findings = Vec::new();
         for UnreadTap { address, message, remedy } in unread {
@@ -59,8 +59,10 @@ mod tests {
         let rounds = [(0, true), (4, false), (6, true), (10, true), (11, true), (20, false)];
         let found = rounds.map(|(second, is_unread)| {
             let unread = if is_unread { vec![tap.clone()] } else { Vec::new() };
-            taps.update(unread, Micros::seconds(second)).first().map(|finding| finding.since)
+            taps.update(unread, Timestamp::from_seconds(second))
+                .first()
+                .map(|finding| finding.since)
         });
-        assert_eq!(found, [None, None, None, None, Some(Micros::seconds(6)), None]);
+        assert_eq!(found, [None, None, None, None, Some(Timestamp::from_seconds(6)), None]);
     }
 }

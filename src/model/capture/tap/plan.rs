@@ -13,32 +13,32 @@ use crate::model::flow::ReplyKind;
 use crate::model::glob::Glob;
 use crate::model::route::RouteRules;
 use crate::model::stats::queue_snapshot::QueueKind;
-use crate::model::{Micros, Name, QueueSnapshot};
+use crate::model::{Name, QueueSnapshot, TimeDelta, Timestamp};
 
 /// Each takes a lasting object on the broker.
 pub const MAX_ADDRESSES: usize = 1_000;
 pub const MAX_PROBES: usize = 64;
 /// An address that has had this many messages and no request is left alone for a while.
 const PROBE_MESSAGES: u64 = 100;
-const PROBE_REST: Micros = Micros::minutes(10);
+const PROBE_REST: TimeDelta = TimeDelta::minutes(10);
 /// Long enough for the tracker to have named the routes among what a probe copied.
-const PROBE_VERDICT_DELAY: Micros = Micros::millis(500);
+const PROBE_VERDICT_DELAY: TimeDelta = TimeDelta::millis(500);
 /// A tap keeps an address from being auto-deleted, so one whose queues have gone is let go.
-const ABSENCE_ALLOWED: Micros = Micros::minutes(1);
+const ABSENCE_ALLOWED: TimeDelta = TimeDelta::minutes(1);
 
 /// A wish for full capture.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TapSpec {
     /// Missing for every route.
     pub route: Option<Glob>,
-    pub since: Micros,
-    pub until: Option<Micros>,
+    pub since: Timestamp,
+    pub until: Option<Timestamp>,
     /// It comes from `capture = "tap"`.
     pub is_configured: bool,
 }
 
 impl TapSpec {
-    pub fn is_in_force(&self, now: Micros) -> bool {
+    pub fn is_in_force(&self, now: Timestamp) -> bool {
         self.until.is_none_or(|until| now < until)
     }
 
@@ -63,11 +63,11 @@ pub struct TapPlan {
 #[derive(Debug)]
 struct Known {
     added: u64,
-    moved_at: Micros,
+    moved_at: Timestamp,
     /// `added` when its probe began.
     probed_from: Option<u64>,
     /// When its probe had seen enough.
-    cleared_at: Option<Micros>,
+    cleared_at: Option<Timestamp>,
 }
 
 #[derive(Debug, Default)]
@@ -76,7 +76,7 @@ pub struct TapPlanner {
     /// The lasting addresses of the latest surveys.
     known: HashMap<Name, Known>,
     /// Since when each learnt address has been missing from them.
-    absent: HashMap<Name, Micros>,
+    absent: HashMap<Name, Timestamp>,
 }
 
 impl TapPlanner {
@@ -88,7 +88,7 @@ impl TapPlanner {
     pub fn add_snapshots<'a>(
         &mut self,
         snapshots: impl Iterator<Item = &'a QueueSnapshot>,
-        now: Micros,
+        now: Timestamp,
     ) {
         let mut totals = HashMap::<&Name, u64>::default();
         for (address, reading) in snapshots.flat_map(|snapshot| &snapshot.addresses) {
@@ -99,7 +99,7 @@ impl TapPlanner {
         }
         self.known.retain(|address, _| totals.contains_key(address));
         for (address, added) in totals {
-            let moved_at = Micros::MIN;
+            let moved_at = Timestamp::MIN;
             let fresh = Known { added: 0, moved_at, probed_from: None, cleared_at: None };
             let known = self.known.entry(address.clone()).or_insert(fresh);
             if std::mem::replace(&mut known.added, added) != added {
@@ -111,7 +111,7 @@ impl TapPlanner {
         }
     }
 
-    pub fn plan(&mut self, specs: &[TapSpec], watch_list: &WatchList, now: Micros) -> TapPlan {
+    pub fn plan(&mut self, specs: &[TapSpec], watch_list: &WatchList, now: Timestamp) -> TapPlan {
         let is_ordered = |route: &str| specs.iter().any(|spec| spec.includes(route));
         let mut plan = TapPlan::default();
         let mut wanted: Vec<Name> = Vec::new();
@@ -170,7 +170,7 @@ impl TapPlanner {
     }
 
     /// The addresses that may be routes, those that had traffic last first.
-    fn probes(&mut self, watch_list: &WatchList, now: Micros) -> BTreeSet<Name> {
+    fn probes(&mut self, watch_list: &WatchList, now: Timestamp) -> BTreeSet<Name> {
         let mut candidates = Vec::new();
         for (address, known) in &mut self.known {
             if known.cleared_at.take_if(|at| now - *at > PROBE_REST).is_some() {

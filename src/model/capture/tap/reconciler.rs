@@ -13,7 +13,9 @@ use super::shortfall::{Outcome, Shortfall, ShortfallBounds};
 use super::{InstalledTap, TapPlan, matches_any};
 use crate::model::observation::Basis;
 use crate::model::stats::queue_snapshot::QueueKind;
-use crate::model::{Gap, GapCause, Interval, Micros, Name, NodeIndex, Observation, QueueSnapshot};
+use crate::model::{
+    Gap, GapCause, Interval, Name, NodeIndex, Observation, QueueSnapshot, Timestamp,
+};
 
 /// Copies for further addresses are not counted, which can only show as a gap.
 const MAX_COUNTED: usize = 100_000;
@@ -47,7 +49,7 @@ pub struct NodeRound {
     pub placement: InstalledTap,
     pub snapshot: QueueSnapshot,
     /// The tap has lost no copy that it made from this time on.
-    pub unbroken_since: Micros,
+    pub unbroken_since: Timestamp,
 }
 
 #[derive(Debug)]
@@ -72,13 +74,13 @@ pub struct TapReconciler {
     /// Those of the last round.
     placements: Vec<InstalledTap>,
     /// An address with no book has not existed since this time.
-    listed_since: Micros,
+    listed_since: Timestamp,
     /// The same for a temporary one, which has also been copied since.
-    temporary_listed_since: Option<Micros>,
+    temporary_listed_since: Option<Timestamp>,
     /// The start of the rounds in which temporary queues were copied without a break.
-    temporary_since: Option<Micros>,
+    temporary_since: Option<Timestamp>,
     /// The start of the time in which the tap as a whole has not worked.
-    broken_since: Option<Micros>,
+    broken_since: Option<Timestamp>,
     /// The last gap of the tap as a whole.
     gap: Option<Interval>,
     /// Messages that are known to have gone uncopied.
@@ -96,7 +98,7 @@ struct Round<'a> {
 
 impl TapReconciler {
     /// For a tap that was in place at `since`, so that the time until it is again is a gap.
-    pub fn resuming(since: Option<Micros>) -> Self {
+    pub fn resuming(since: Option<Timestamp>) -> Self {
         Self { broken_since: since, ..Self::default() }
     }
 
@@ -104,8 +106,8 @@ impl TapReconciler {
     pub fn add_failure(
         &mut self,
         copies: [CopyCounts; 2],
-        began_at: Micros,
-        now: Micros,
+        began_at: Timestamp,
+        now: Timestamp,
     ) -> Observation {
         copies.into_iter().for_each(|counts| self.carried.merge(counts));
         let last_good = self.last.as_ref().map_or(began_at, |(_, read)| read.from);
@@ -117,8 +119,8 @@ impl TapReconciler {
     /// nothing since the time given.
     pub fn add_total_round(
         &mut self,
-        nodes: &[(NodeIndex, Micros)],
-        through: Micros,
+        nodes: &[(NodeIndex, Timestamp)],
+        through: Timestamp,
     ) -> Vec<Observation> {
         let since = nodes.iter().map(|(_, since)| *since).max().unwrap_or(through);
         let claimed = self.last.replace((Vec::new(), Interval::instant(through.max(since))));

@@ -5,15 +5,15 @@
 
 use std::collections::VecDeque;
 
-use crate::model::{Interval, Micros};
+use crate::model::{Interval, TimeDelta, Timestamp};
 
 /// On a busy address the bounds never meet. A period then counts as complete once this many later
 /// readings have not contradicted it.
 const AGREEING_READINGS: usize = 2;
 /// After a miss, agreement is not enough for this long.
-const DISTRUST: Micros = Micros::minutes(10);
+const DISTRUST: TimeDelta = TimeDelta::minutes(10);
 /// How far back a miss of unknown time casts doubt. Older verdicts are settled.
-const LONGEST_DOUBT: Micros = Micros::minutes(1);
+const LONGEST_DOUBT: TimeDelta = TimeDelta::minutes(1);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Shortfall {
@@ -36,16 +36,16 @@ pub enum Outcome {
 #[derive(Debug)]
 pub struct ShortfallBounds {
     /// The start of the readings that contradict nothing.
-    since: Micros,
+    since: Timestamp,
     /// The shortfall was no more than this then.
     ceiling: i64,
     last_at_most: i64,
     /// The shortfall was at least this at that time.
-    floor: (i64, Micros),
+    floor: (i64, Timestamp),
     /// The last time up to which a miss is ruled out.
-    proven_through: Micros,
-    unconfirmed: VecDeque<Micros>,
-    distrusted_until: Micros,
+    proven_through: Timestamp,
+    unconfirmed: VecDeque<Timestamp>,
+    distrusted_until: Timestamp,
 }
 
 impl ShortfallBounds {
@@ -58,7 +58,7 @@ impl ShortfallBounds {
             floor: (first.at_least, since),
             proven_through: first.read.from,
             unconfirmed: VecDeque::new(),
-            distrusted_until: Micros::MIN,
+            distrusted_until: Timestamp::MIN,
         }
     }
 
@@ -67,11 +67,11 @@ impl ShortfallBounds {
     }
 
     /// For an address that has traffic which the tap cannot see.
-    pub fn distrust(&mut self, now: Micros) {
+    pub fn distrust(&mut self, now: Timestamp) {
         self.distrusted_until = now + DISTRUST;
     }
 
-    pub fn is_proven_through(&self, time: Micros) -> bool {
+    pub fn is_proven_through(&self, time: Timestamp) -> bool {
         self.proven_through >= time
     }
 

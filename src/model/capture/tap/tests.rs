@@ -7,7 +7,7 @@ use crate::model::intervals::IntervalSet;
 use crate::model::route::{RouteRule, RouteRules};
 use crate::model::stats::queue_snapshot::{Counters, QueueKind};
 use crate::model::testing::{at, during, seeded, snapshot};
-use crate::model::{Interval, Micros, Observation, QueueSnapshot};
+use crate::model::{Interval, Observation, QueueSnapshot, Timestamp};
 
 fn added(added: u64) -> Counters {
     Counters { added, ..Counters::default() }
@@ -87,7 +87,7 @@ struct Bench {
     reconciler: TapReconciler,
     plan: TapPlan,
     placement: InstalledTap,
-    unbroken_since: Micros,
+    unbroken_since: Timestamp,
     complete: IntervalSet,
     temporary: IntervalSet,
     gaps: Vec<(Option<Name>, Interval)>,

@@ -14,7 +14,7 @@ use crate::model::correlate::route_table::RouteIndex;
 use crate::model::correlate::verdict::Verdict;
 use crate::model::observation::Basis;
 use crate::model::stats::coverage::{Counted, CounterSample};
-use crate::model::{FlowId, Gap, GapCause, Interval, Micros, Name, State};
+use crate::model::{FlowId, Gap, GapCause, Interval, Name, State, Timestamp};
 
 /// A reply whose flow is not complete. It will not be read again, so it must outlast a restart.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -27,23 +27,23 @@ pub struct KeptReply {
 #[derive(Debug, Default)]
 pub struct LogState {
     /// The record time that reading is at, and the latest that it has reached.
-    pub clocks: Option<(Micros, Micros)>,
+    pub clocks: Option<(Timestamp, Timestamp)>,
     stored: HashMap<Name, TopicOffsets>,
     /// Replies that may need to be kept, or no longer.
     pub touched: Vec<FlowId>,
     /// Requests by route and second.
     counted: BTreeMap<(RouteIndex, i64), u64>,
     /// By reply topic, the requests whose deadline its reading has not passed.
-    waiting: HashMap<Name, BinaryHeap<Reverse<(Micros, FlowId)>>>,
+    waiting: HashMap<Name, BinaryHeap<Reverse<(Timestamp, FlowId)>>>,
 }
 
 impl LogState {
-    pub fn count(&mut self, route: RouteIndex, at: Micros, requests: u64) {
+    pub fn count(&mut self, route: RouteIndex, at: Timestamp, requests: u64) {
         let count = self.counted.entry((route, at.whole_seconds())).or_default();
         *count = count.saturating_add(requests);
     }
 
-    pub fn wait(&mut self, topic: &Name, deadline: Micros, id: FlowId) {
+    pub fn wait(&mut self, topic: &Name, deadline: Timestamp, id: FlowId) {
         self.waiting.entry(topic.clone()).or_default().push(Reverse((deadline, id)));
     }
 
@@ -68,7 +68,7 @@ impl Tracker {
         log.stored = positions.into_iter().map(|it| (it.topic.clone(), it)).collect();
         let Some(read_through) = read_through else { return };
         // Answered requests are not brought back, so a second reply to one looks like a stray.
-        let before = Interval::new(Micros::MIN, read_through);
+        let before = Interval::new(Timestamp::MIN, read_through);
         self.forgotten.extend(self.routes.all().map(|(route, _)| (route, before)));
         let oldest = kept.iter().map(|kept| kept.reply.last_seen).min();
         let evicted_through = oldest.filter(|_| kept.len() >= self.limits.orphan_replies * 3 / 4);
@@ -82,7 +82,7 @@ impl Tracker {
             let verdict = Verdict { state: State::OrphanedReply, reason: None };
             held.progress.kept_with = Some(row);
             held.progress.reported =
-                row.map(|row| Reported { row, verdict, since: Micros::MIN, digest: 0 });
+                row.map(|row| Reported { row, verdict, since: Timestamp::MIN, digest: 0 });
         }
     }
 
@@ -136,7 +136,8 @@ impl Tracker {
     pub(super) fn report_counts(&mut self) {
         let Some(log) = &mut self.log else { return };
         for ((route, second), requests) in std::mem::take(&mut log.counted) {
-            let reading = CounterSample { at: Micros::seconds(second), ..CounterSample::default() };
+            let reading =
+                CounterSample { at: Timestamp::from_seconds(second), ..CounterSample::default() };
             let address = self.routes[route].address.clone();
             self.changes.push(Change::Counted(Counted { address, node: 0, requests, reading }));
         }

@@ -7,14 +7,14 @@ use crate::model::correlate::request::Request;
 use crate::model::correlate::route_table::RouteIndex;
 use crate::model::correlate::verdict::Verdict;
 use crate::model::flow::Capture;
-use crate::model::{FlowId, Interval, Micros};
+use crate::model::{FlowId, Interval, TimeDelta, Timestamp};
 
-const ANSWERED_MEMORY: Micros = Micros::seconds(30);
+const ANSWERED_MEMORY: TimeDelta = TimeDelta::seconds(30);
 /// A reply this much after the deadline still finds its request.
-pub const UNANSWERED_MEMORY: Micros = Micros::minutes(10);
-const SWEEP_PERIOD: Micros = Micros::seconds(5);
+pub const UNANSWERED_MEMORY: TimeDelta = TimeDelta::minutes(10);
+const SWEEP_PERIOD: TimeDelta = TimeDelta::seconds(5);
 /// Record time passes quickly while a log is caught up on.
-const LOG_SWEEP_PERIOD: Micros = Micros::seconds(30);
+const LOG_SWEEP_PERIOD: TimeDelta = TimeDelta::seconds(30);
 
 impl Tracker {
     pub(super) fn has_room_for(&mut self, request: &Request) -> bool {
@@ -53,7 +53,7 @@ impl Tracker {
             && !self.index.requests.contains_key(&request.id)
     }
 
-    pub(super) fn forget_old(&mut self, now: Micros) {
+    pub(super) fn forget_old(&mut self, now: Timestamp) {
         self.forget_answered(now);
         // Listings go by the wall clock, even while a log is caught up on.
         if !(self.next_route_sweep - SWEEP_PERIOD..self.next_route_sweep).contains(&self.polled_at)
@@ -127,7 +127,7 @@ impl Tracker {
         }
     }
 
-    fn forget_answered(&mut self, now: Micros) {
+    fn forget_answered(&mut self, now: Timestamp) {
         let horizon = now - ANSWERED_MEMORY;
         while let Some(&(since, id)) = self.answered.front() {
             let is_over_limit = self.answered.len() > self.limits.answered;
@@ -151,7 +151,7 @@ impl Tracker {
         }
     }
 
-    fn orphans_by_last_event(&self) -> Vec<(Micros, FlowId)> {
+    fn orphans_by_last_event(&self) -> Vec<(Timestamp, FlowId)> {
         let orphans =
             self.reply_addresses.orphans().map(|id| (self.index.replies[&id].reply.last_seen, id));
         let mut orphans: Vec<_> = orphans.collect();

@@ -9,11 +9,11 @@ use crate::model::cluster::ShardKey;
 use crate::model::correlate::request::{Reply, Request};
 use crate::model::correlate::route_table::RouteIndex;
 use crate::model::correlate::verdict::Verdict;
-use crate::model::{FlowId, Micros, Reason};
+use crate::model::{FlowId, Reason, TimeDelta, Timestamp};
 
-const CLOSED_MEMORY: Micros = Micros::minutes(1);
+const CLOSED_MEMORY: TimeDelta = TimeDelta::minutes(1);
 /// How long a message that is found again waits for its flow to be handed over.
-const HANDOFF_TIME: Micros = Micros::seconds(3);
+const HANDOFF_TIME: TimeDelta = TimeDelta::seconds(3);
 
 /// What one member holds of the shards of another. Each message comes with its last verdict.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -42,15 +42,15 @@ impl PendingHandoff {
 
 /// The messages whose flows another member has finished, each with when it was last seen.
 #[derive(Debug, Default)]
-pub struct FinishedElsewhere(HashMap<FlowId, (ShardKey, Micros)>);
+pub struct FinishedElsewhere(HashMap<FlowId, (ShardKey, Timestamp)>);
 
 impl FinishedElsewhere {
-    pub fn has(&mut self, id: FlowId, seen_at: Micros) -> bool {
+    pub fn has(&mut self, id: FlowId, seen_at: Timestamp) -> bool {
         let known = if self.0.is_empty() { None } else { self.0.get_mut(&id) };
         known.map(|(_, last_seen)| *last_seen = seen_at.max(*last_seen)).is_some()
     }
 
-    pub fn forget_old(&mut self, now: Micros) {
+    pub fn forget_old(&mut self, now: Timestamp) {
         self.0.retain(|_, (_, last_seen)| now - *last_seen < CLOSED_MEMORY);
     }
 }
@@ -131,7 +131,7 @@ impl Tracker {
         }
     }
 
-    pub fn import_shards(&mut self, shard_state: ShardState, now: Micros) {
+    pub fn import_shards(&mut self, shard_state: ShardState, now: Timestamp) {
         for (id, key) in shard_state.closed {
             if self.closed.0.len() < self.limits.finished_elsewhere {
                 self.closed.0.insert(id, (key, now));
@@ -189,12 +189,12 @@ impl Tracker {
     }
 
     /// Why a reply to `address` that was sent from `since` on may have gone to another member.
-    pub(super) fn shard_doubt(&self, address: &str, since: Micros) -> Option<Reason> {
+    pub(super) fn shard_doubt(&self, address: &str, since: Timestamp) -> Option<Reason> {
         self.routing_gaps.as_ref()?.since(ShardKey::new(&self.broker, address), since)
     }
 
     /// Until when the first report of a request must wait, as its shard has only just come here.
-    pub(super) fn awaits_handoff(&self, request: &Request) -> Option<Micros> {
+    pub(super) fn awaits_handoff(&self, request: &Request) -> Option<Timestamp> {
         let routing_gaps = self.routing_gaps.as_ref().filter(|_| request.lingered)?;
         let held_after =
             routing_gaps.held_after(ShardKey::new(&self.broker, &request.reply_to.address));

@@ -40,18 +40,19 @@ use crate::model::observation::{Departure, Presence};
 use crate::model::route::RouteRules;
 use crate::model::stats::coverage::RequestCounter;
 use crate::model::{
-    FlowId, Gap, GapCause, Interval, MessageEvent, Micros, Name, Observation, QueueSnapshot,
+    FlowId, Gap, GapCause, Interval, MessageEvent, Name, Observation, QueueSnapshot, TimeDelta,
+    Timestamp,
 };
 
 /// A tap vouches for a period only some rounds after it.
-const SHORTEST_GRACE: Micros = Micros::seconds(4);
+const SHORTEST_GRACE: TimeDelta = TimeDelta::seconds(4);
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub broker: Name,
     pub node_count: usize,
     pub rules: RouteRules,
-    pub sample_interval: Micros,
+    pub sample_interval: TimeDelta,
     /// Messages come from a log, in batches that each end with a checkpoint.
     pub reads_log: bool,
     /// It follows only some shards, and learns of the nodes from their readers.
@@ -64,14 +65,14 @@ pub struct Settings {
 struct Reported {
     row: u64,
     verdict: Verdict,
-    since: Micros,
+    since: Timestamp,
     digest: u64,
 }
 
 #[derive(Debug, Default)]
 struct Progress {
     reported: Option<Reported>,
-    review_at: Option<Micros>,
+    review_at: Option<Timestamp>,
     is_marked: bool,
     is_in_answered_list: bool,
     /// Where a reply is filed among the strays.
@@ -84,7 +85,7 @@ struct Progress {
     /// It may have been answered before it came here.
     was_handed_off: bool,
     /// Its route's, when it was first seen.
-    timeout: Option<Micros>,
+    timeout: Option<TimeDelta>,
     departure: Option<Box<Departure>>,
     /// Its departure may have come first, and have been forgotten.
     may_have_departed: bool,
@@ -94,7 +95,7 @@ struct Progress {
 pub struct Tracker {
     broker: Name,
     /// How long evidence may take to arrive.
-    grace: Micros,
+    grace: TimeDelta,
     limits: Limits,
     routes: RouteTable,
     index: JoinIndex<Progress>,
@@ -104,14 +105,14 @@ pub struct Tracker {
     counter: RequestCounter,
     marked: Vec<FlowId>,
     review_all: bool,
-    timers: BinaryHeap<Reverse<(Micros, FlowId)>>,
+    timers: BinaryHeap<Reverse<(Timestamp, FlowId)>>,
     /// Oldest first, with when each was put there.
-    answered: VecDeque<(Micros, FlowId)>,
-    polled_at: Micros,
-    next_sweep: Micros,
-    next_route_sweep: Micros,
-    routes_changed_at: Micros,
-    next_pairing: Micros,
+    answered: VecDeque<(Timestamp, FlowId)>,
+    polled_at: Timestamp,
+    next_sweep: Timestamp,
+    next_route_sweep: Timestamp,
+    routes_changed_at: Timestamp,
+    next_pairing: Timestamp,
     may_make_room: bool,
     watch_list: WatchListState,
     taps_temporary: bool,
@@ -132,7 +133,7 @@ impl Tracker {
         let mut tracker = Self {
             broker: settings.broker,
             grace: SHORTEST_GRACE
-                .max(settings.sample_interval * (LONGEST_PAUSE + 2) + Micros::seconds(1)),
+                .max(settings.sample_interval * (LONGEST_PAUSE + 2) + TimeDelta::seconds(1)),
             limits: settings.limits,
             routes: RouteTable::new(settings.rules, settings.limits.routes),
             index: JoinIndex::default(),
@@ -147,11 +148,11 @@ impl Tracker {
             review_all: false,
             timers: BinaryHeap::new(),
             answered: VecDeque::new(),
-            polled_at: Micros::MIN,
-            next_sweep: Micros::MIN,
-            next_route_sweep: Micros::MIN,
-            routes_changed_at: Micros::MIN,
-            next_pairing: Micros::MIN,
+            polled_at: Timestamp::MIN,
+            next_sweep: Timestamp::MIN,
+            next_route_sweep: Timestamp::MIN,
+            routes_changed_at: Timestamp::MIN,
+            next_pairing: Timestamp::MIN,
             may_make_room: true,
             watch_list: WatchListState::default(),
             taps_temporary: false,
@@ -168,7 +169,7 @@ impl Tracker {
     }
 
     /// Flows that are open keep the timeout that they began with.
-    pub fn set_rules(&mut self, rules: RouteRules, now: Micros) {
+    pub fn set_rules(&mut self, rules: RouteRules, now: Timestamp) {
         if rules.digest() != self.routes.rules.digest() {
             // Until the sources follow, a new route's consumers and requests go unreported.
             self.routes_changed_at = now + self.grace;
@@ -455,7 +456,7 @@ impl Tracker {
     }
 
     /// Everything that has changed. New flows take their row from `next_row`.
-    pub fn poll(&mut self, now: Micros, next_row: &mut u64) -> Vec<Change> {
+    pub fn poll(&mut self, now: Timestamp, next_row: &mut u64) -> Vec<Change> {
         self.polled_at = now;
         let (reading_at, now) = match self.log.as_ref().map(|log| log.clocks) {
             None => (now, now),
@@ -504,9 +505,11 @@ impl Tracker {
     }
 
     /// For a tracker that replaces one that crashed, whose replies the sources still count as seen.
-    pub fn mark_unobserved_before(&mut self, now: Micros, last_report: Micros) {
-        self.evidence
-            .add_gap(&Gap::everywhere(GapCause::ObservationsShed, Interval::new(Micros::MIN, now)));
+    pub fn mark_unobserved_before(&mut self, now: Timestamp, last_report: Timestamp) {
+        self.evidence.add_gap(&Gap::everywhere(
+            GapCause::ObservationsShed,
+            Interval::new(Timestamp::MIN, now),
+        ));
         let unstored = Interval::new(last_report - UNSTORED_TIME, now);
         self.changes.push(Change::Gap(Gap::everywhere(GapCause::ObservationsShed, unstored)));
     }

@@ -4,7 +4,7 @@ use super::{Progress, Tracker};
 use crate::model::bounds::Bound;
 use crate::model::capture::offsets::SKEW;
 use crate::model::observation::Departure;
-use crate::model::{BrokerMessageKey, FlowId, Interval, Micros, Name, NodeIndex};
+use crate::model::{BrokerMessageKey, FlowId, Interval, Name, NodeIndex, TimeDelta};
 
 impl Progress {
     /// Returns whether this is news.
@@ -42,7 +42,7 @@ impl Tracker {
             true => request.last_seen - self.grace,
             false => {
                 request.sent.early_estimate()
-                    - if request.sent.is_from_log { SKEW } else { Micros::ZERO }
+                    - if request.sent.is_from_log { SKEW } else { TimeDelta::ZERO }
             }
         };
         let may_be_forgotten = self.departures.forgot_through >= Some(present_at);

@@ -11,15 +11,15 @@ use crate::model::correlate::request::{Reply, Request};
 use crate::model::correlate::route_table::RouteIndex;
 use crate::model::flow::{Capture, MatchedBy, ReplyKind, ReplyTo};
 use crate::model::ids::hash;
-use crate::model::{FlowId, Interval, Micros, Name, Reason};
+use crate::model::{FlowId, Interval, Name, Reason, TimeDelta, Timestamp};
 
 /// With more messages than this on an address, its destination no longer singles one out.
 const MAX_PAIRED_BY_DESTINATION: usize = 256;
-const PAIRING_PERIOD: Micros = Micros::millis(100);
-const SHARED_MEMORY: Micros = Micros::minutes(24 * 60);
+const PAIRING_PERIOD: TimeDelta = TimeDelta::millis(100);
+const SHARED_MEMORY: TimeDelta = TimeDelta::minutes(24 * 60);
 
 /// The hash of the address, whether the reply has an id, when it was sent, and which it is.
-pub type OrphanKey = (u64, bool, Micros, FlowId);
+pub type OrphanKey = (u64, bool, Timestamp, FlowId);
 
 #[derive(Debug)]
 struct ReplyAddress {
@@ -34,8 +34,8 @@ struct ReplyAddress {
     /// When the tapped replies were sent that have left memory.
     forgotten: Option<Interval>,
     /// Replies sent up to this time may have been forgotten without being joined.
-    forgot_through: Option<Micros>,
-    last_used: Micros,
+    forgot_through: Option<Timestamp>,
+    last_used: Timestamp,
 }
 
 impl ReplyAddress {
@@ -61,11 +61,11 @@ pub struct ReplyAddresses {
     urgent: HashSet<Name>,
     orphans: BTreeSet<OrphanKey>,
     /// As `forgot_through`, for the addresses that had no inbox.
-    forgot_others_through: Option<Micros>,
+    forgot_others_through: Option<Timestamp>,
 }
 
 impl ReplyAddresses {
-    fn entry(&mut self, address: &Name, now: Micros) -> &mut ReplyAddress {
+    fn entry(&mut self, address: &Name, now: Timestamp) -> &mut ReplyAddress {
         let entry = self.by_address.entry(address.clone()).or_insert_with(|| ReplyAddress {
             kind: None,
             routes: SmallVec::new(),
@@ -86,7 +86,7 @@ impl ReplyAddresses {
         &mut self,
         reply_to: &ReplyTo,
         route: RouteIndex,
-        now: Micros,
+        now: Timestamp,
     ) -> (&mut ReplyAddress, bool) {
         let entry = self.entry(&reply_to.address, now);
         entry.kind = entry.kind.max(Some(reply_to.kind));
@@ -98,7 +98,7 @@ impl ReplyAddresses {
         (entry, is_news)
     }
 
-    pub fn link(&mut self, reply_to: &ReplyTo, route: RouteIndex, now: Micros) {
+    pub fn link(&mut self, reply_to: &ReplyTo, route: RouteIndex, now: Timestamp) {
         self.linked(reply_to, route, now);
     }
 
@@ -123,7 +123,7 @@ impl ReplyAddresses {
         }
     }
 
-    pub fn add_anonymous(&mut self, address: &Name, id: FlowId, now: Micros) {
+    pub fn add_anonymous(&mut self, address: &Name, id: FlowId, now: Timestamp) {
         let entry = self.entry(address, now);
         if entry.anonymous.len() <= MAX_PAIRED_BY_DESTINATION && !entry.anonymous.contains(&id) {
             entry.anonymous.push(id);
@@ -179,13 +179,13 @@ impl ReplyAddresses {
     }
 
     /// Replies up to this time may have been forgotten on any address.
-    pub fn forget_through(&mut self, through: Option<Micros>) {
+    pub fn forget_through(&mut self, through: Option<Timestamp>) {
         self.forgot_others_through = through;
         self.by_address.values_mut().for_each(|entry| entry.forgot_through = through);
     }
 
     /// Replies to `address` up to this time may have been missed.
-    pub fn doubt_through(&mut self, address: &str, through: Micros) {
+    pub fn doubt_through(&mut self, address: &str, through: Timestamp) {
         if let Some(entry) = self.by_address.get_mut(address) {
             entry.forgot_through = entry.forgot_through.max(Some(through));
         }
@@ -266,9 +266,9 @@ impl ReplyAddresses {
     }
 
     /// Returns whether a shared reply address was dropped.
-    pub fn forget_unused(&mut self, now: Micros, limit: usize) -> bool {
+    pub fn forget_unused(&mut self, now: Timestamp, limit: usize) -> bool {
         let idle = self.by_address.values().filter(|entry| entry.is_empty()).count();
-        let memory = if idle > limit { Micros::minutes(1) } else { SHARED_MEMORY };
+        let memory = if idle > limit { TimeDelta::minutes(1) } else { SHARED_MEMORY };
         let unused = self.by_address.extract_if(|_, entry| {
             // One that an earlier run left counts from now.
             entry.last_used = entry.last_used.min(now);
@@ -280,7 +280,7 @@ impl ReplyAddresses {
 
 impl Tracker {
     /// Pairs the replies that have no usable id, each only if one request alone can be waiting.
-    pub(super) fn pair_by_destination(&mut self, now: Micros) {
+    pub(super) fn pair_by_destination(&mut self, now: Timestamp) {
         let is_due = now >= self.next_pairing;
         if is_due {
             self.next_pairing = now + PAIRING_PERIOD;
@@ -357,10 +357,10 @@ mod tests {
         let mut reply_addresses = ReplyAddresses::default();
         let [first, second, unnamed] = ["first", "second", "unnamed"].map(Name::from);
         for (number, address) in [&first, &second].into_iter().enumerate() {
-            reply_addresses.entry(address, Micros(0)).requests.insert(FlowId(number as u64));
+            reply_addresses.entry(address, Timestamp(0)).requests.insert(FlowId(number as u64));
         }
         for address in [&first, &second, &unnamed] {
-            reply_addresses.add_anonymous(address, FlowId(9), Micros(0));
+            reply_addresses.add_anonymous(address, FlowId(9), Timestamp(0));
         }
         reply_addresses.pair_soon(&first);
         reply_addresses.pair_soon(&unnamed);

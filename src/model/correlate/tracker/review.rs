@@ -11,21 +11,21 @@ use crate::model::flow::{Capture, Event, EventKind, MatchedBy, ReplyKind, ReplyT
 use crate::model::observation::Departure;
 use crate::model::repair::DlqLocation;
 use crate::model::time_bounds::latency;
-use crate::model::{Flow, FlowId, Interval, Micros, Reason, State};
+use crate::model::{Flow, FlowId, Interval, Reason, State, TimeDelta, Timestamp};
 
 /// Most tapped requests are answered within this, and are then written once instead of twice.
-const FIRST_REPORT_DELAY: Micros = Micros::seconds(1);
+const FIRST_REPORT_DELAY: TimeDelta = TimeDelta::seconds(1);
 /// A request that was sent this long before a crash may not have reached the store.
-pub const UNSTORED_TIME: Micros = Micros(FIRST_REPORT_DELAY.0 * 3 / 2);
+pub const UNSTORED_TIME: TimeDelta = TimeDelta(FIRST_REPORT_DELAY.0 * 3 / 2);
 /// After this a verdict no longer rests on evidence in memory, and only a stronger one replaces it.
-const SETTLING_TIME: Micros = Micros::minutes(1);
-const SHORTEST_RECHECK: Micros = Micros::millis(100);
-const LONGEST_RECHECK: Micros = Micros::seconds(30);
+const SETTLING_TIME: TimeDelta = TimeDelta::minutes(1);
+const SHORTEST_RECHECK: TimeDelta = TimeDelta::millis(100);
+const LONGEST_RECHECK: TimeDelta = TimeDelta::seconds(30);
 /// How far back a stray's request is looked for on a route with no declared deadline.
-const ORPHAN_LOOKBACK: Micros = Micros::seconds(30);
+const ORPHAN_LOOKBACK: TimeDelta = TimeDelta::seconds(30);
 
 impl Tracker {
-    pub(super) fn review_marked_and_due(&mut self, now: Micros, next_row: &mut u64) {
+    pub(super) fn review_marked_and_due(&mut self, now: Timestamp, next_row: &mut u64) {
         if std::mem::take(&mut self.review_all) {
             self.marked.extend(self.index.requests.keys());
         }
@@ -57,11 +57,17 @@ impl Tracker {
     }
 
     /// Returns when the request should be reviewed again.
-    fn review_request(&mut self, id: FlowId, now: Micros, next_row: &mut u64) -> Option<Micros> {
+    fn review_request(
+        &mut self,
+        id: FlowId,
+        now: Timestamp,
+        next_row: &mut u64,
+    ) -> Option<Timestamp> {
         let held = self.index.requests.get(&id)?;
         let request = &held.request;
-        let has_arrived =
-            self.answer(held).is_some_and(|(reply, _)| !reply.passage.is_pending_at(Micros::MAX));
+        let has_arrived = self
+            .answer(held)
+            .is_some_and(|(reply, _)| !reply.passage.is_pending_at(Timestamp::MAX));
         let first_report_at = held.deadline.min(request.sent.noticed() + FIRST_REPORT_DELAY);
         let may_hold_back =
             !request.lingered && !held.progress.was_handed_off && !self.stores_all_at_once();
@@ -128,7 +134,7 @@ impl Tracker {
     }
 
     /// The flow as it stands, and when its caller stops waiting.
-    fn describe_request(&self, held: &HeldRequest<Progress>, now: Micros) -> (Flow, Micros) {
+    fn describe_request(&self, held: &HeldRequest<Progress>, now: Timestamp) -> (Flow, Timestamp) {
         let (request, route) = (&held.request, &self.routes[held.route]);
         let caller_left = self.evidence.caller_left(&request.reply_to);
         let (deadline, evidence, grace) = (held.deadline, &self.evidence, self.grace);
@@ -213,7 +219,12 @@ impl Tracker {
         self.reply_addresses.doubt(&request.reply_to.address, period, ids_are_unreliable)
     }
 
-    fn review_reply(&mut self, id: FlowId, now: Micros, next_row: &mut u64) -> Option<Micros> {
+    fn review_reply(
+        &mut self,
+        id: FlowId,
+        now: Timestamp,
+        next_row: &mut u64,
+    ) -> Option<Timestamp> {
         let held = self.index.replies.get_mut(&id)?;
         if !held.answered.is_empty() {
             let row = held.progress.reported.take()?.row;
@@ -321,7 +332,7 @@ impl Tracker {
 fn events(
     request: &Request,
     departure: Option<&Departure>,
-    caller_left: Option<Micros>,
+    caller_left: Option<Timestamp>,
 ) -> Vec<Event> {
     let mut events = Vec::new();
     let mut add = |kind, at, detail| events.push(Event { kind, at, detail });
@@ -349,7 +360,7 @@ fn events(
 }
 
 /// The verdict that stands, if it is old enough that `proposed` is too weak to replace it.
-fn settled_verdict(progress: &Progress, proposed: State, now: Micros) -> Option<Verdict> {
+fn settled_verdict(progress: &Progress, proposed: State, now: Timestamp) -> Option<Verdict> {
     let settled = progress
         .reported
         .filter(|old| old.verdict != Verdict::AWAITING && now > old.since + SETTLING_TIME);
@@ -358,7 +369,7 @@ fn settled_verdict(progress: &Progress, proposed: State, now: Micros) -> Option<
 }
 
 /// At `end`, and after that with pauses that grow from `due` on.
-fn recheck(now: Micros, end: Micros, due: Micros) -> Micros {
+fn recheck(now: Timestamp, end: Timestamp, due: Timestamp) -> Timestamp {
     if now < end { end } else { now + ((now - due) / 4).clamp(SHORTEST_RECHECK, LONGEST_RECHECK) }
 }
 
@@ -366,7 +377,7 @@ fn recheck(now: Micros, end: Micros, due: Micros) -> Micros {
 fn note_report(
     progress: &mut Progress,
     flow: &Flow,
-    now: Micros,
+    now: Timestamp,
     next_row: &mut u64,
 ) -> Option<(u64, bool)> {
     let digest = foldhash::quality::FixedState::default().hash_one(flow);

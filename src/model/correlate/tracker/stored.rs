@@ -9,7 +9,7 @@ use crate::model::correlate::verdict::Verdict;
 use crate::model::flow::ReplyTo;
 use crate::model::stats::coverage::{Counted, CounterSample};
 use crate::model::time_bounds::TimeBounds;
-use crate::model::{Flow, FlowId, Gap, Micros, Name, NodeIndex, State};
+use crate::model::{Flow, FlowId, Gap, Name, NodeIndex, State, Timestamp};
 
 /// Something for the store to write.
 #[derive(Clone, Debug)]
@@ -45,7 +45,7 @@ pub struct FlowChange {
     pub row: u64,
     pub is_new: bool,
     pub flow: Flow,
-    pub first_seen: Micros,
+    pub first_seen: Timestamp,
     /// The ids of those of its messages that may be seen again after they have been forgotten.
     pub may_reappear: Ids,
     /// What is needed to take the flow up again after a restart, while it is unanswered.
@@ -69,7 +69,7 @@ pub struct Saved {
 impl Saved {
     /// For a clock that has gone back to `now`. Requests that seem yet to come count from now,
     /// unless they have their verdict: a reply to one of those would seem to be in time.
-    pub fn bring_back_to(&mut self, now: Micros) {
+    pub fn bring_back_to(&mut self, now: Timestamp) {
         self.open.retain_mut(|(_, verdict, request)| {
             if request.sent.latest <= now {
                 return true;
@@ -91,7 +91,7 @@ impl Tracker {
         self.changes.extend(untraced.map(|(address, _)| Change::RouteForgotten(address)));
         for (address, reply_to) in saved.reply_addresses {
             if let Some(route) = self.routes.find(&address) {
-                self.reply_addresses.link(&reply_to, route, Micros::MAX);
+                self.reply_addresses.link(&reply_to, route, Timestamp::MAX);
             }
         }
         for (address, node, reading) in saved.readings {
@@ -105,7 +105,8 @@ impl Tracker {
             self.add_request(request, route);
             if let Some(held) = self.index.requests.get_mut(&id) {
                 // The evidence for an old verdict is gone, so it counts as long settled.
-                let since = if verdict == Verdict::AWAITING { Micros::MAX } else { Micros::MIN };
+                let since =
+                    if verdict == Verdict::AWAITING { Timestamp::MAX } else { Timestamp::MIN };
                 held.progress.reported = Some(Reported { row, verdict, since, digest: 0 });
                 held.progress.was_handed_off = self.routing_gaps.is_some();
             }

@@ -4,11 +4,11 @@ use super::Run;
 use crate::model::repair::{
     ANSWER_LOST, GONE, ItemOutcome, ItemState, REPLAYED, SENT_AGAIN, STALE,
 };
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 
 impl Run {
     /// Skips the requests whose deadline has passed since the preview.
-    pub fn skip_stale(&mut self, positions: &[usize], now: Micros) {
+    pub fn skip_stale(&mut self, positions: &[usize], now: Timestamp) {
         for position in positions {
             if self.items[*position].deadline.is_some_and(|deadline| deadline < now) {
                 self.record(*position, ItemOutcome::Skipped(STALE.into()));

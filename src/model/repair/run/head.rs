@@ -9,7 +9,7 @@ use crate::model::repair::trial::TRIAL_SIZE;
 use crate::model::repair::{
     Criteria, Item, ItemOutcome, ItemState, MessageSummary, TAKEN_UNCONFIRMED,
 };
-use crate::model::{Micros, Name};
+use crate::model::{Name, Timestamp};
 
 /// A crash gives back at most this many, each with one more delivery counted against it.
 const MOST_IN_HAND: usize = 100;
@@ -48,7 +48,7 @@ impl Run {
         taken: &[&MessageSummary],
         criteria: &Criteria,
         duplicate_key: impl Fn(i64) -> i64,
-        now: Micros,
+        now: Timestamp,
     ) -> Vec<(usize, Option<Name>)> {
         let mut unanswered: Vec<usize> = self.retried.iter().copied().collect();
         unanswered.retain(|position| self.items[*position].is_open());

@@ -14,7 +14,7 @@ use foldhash::HashSet;
 use super::trial::{Abort, ReplayBreaker};
 use super::{Action, Consumption, Item, ItemState, JobState, Plan, QueueState};
 use crate::model::explain::plural::{agreeing, counted};
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta, Timestamp};
 
 /// Messages are taken in queue order, this many at a time. With more the broker passes over more, and
 /// with fewer the job takes more of the rationed management calls.
@@ -22,11 +22,11 @@ const WINDOW: usize = 10_000;
 /// With a rate, each second's messages go in this many batches.
 const BATCHES_PER_SECOND: usize = 4;
 /// Deferred messages are tried again until the job has made no progress for this long.
-const DEFERRAL_TIMEOUT: Micros = Micros::seconds(5);
-const DEFERRAL_PAUSE: Micros = Micros::millis(500);
+const DEFERRAL_TIMEOUT: TimeDelta = TimeDelta::seconds(5);
+const DEFERRAL_PAUSE: TimeDelta = TimeDelta::millis(500);
 /// Counting deaths may read a whole queue, so the pause after it is this many times what it took.
 const DEATH_COUNT_PAUSE_FACTOR: i64 = 4;
-const SHORTEST_DEATH_COUNT_PAUSE: Micros = Micros::millis(500);
+const SHORTEST_DEATH_COUNT_PAUSE: TimeDelta = TimeDelta::millis(500);
 
 /// What a job keeps from one run to the next, besides its items.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -59,7 +59,7 @@ pub enum Step {
     CheckConsumers(Vec<(Name, u64)>),
     /// Count the replayed messages that have died again. Then call `note_deaths`.
     CountDeaths,
-    WaitUntil(Micros),
+    WaitUntil(Timestamp),
     End(Ending),
 }
 
@@ -71,7 +71,7 @@ struct Pass {
     deferred: HashSet<usize>,
     /// The nodes and targets of which a batch could do nothing.
     blocked: HashSet<(Name, Option<Name>)>,
-    not_before: Micros,
+    not_before: Timestamp,
 }
 
 #[derive(Debug)]
@@ -91,14 +91,14 @@ pub struct Run {
     breaker: ReplayBreaker,
     /// Messages have been sent since deaths were last counted.
     has_uncounted: bool,
-    next_death_count: Micros,
+    next_death_count: Timestamp,
     abort: Option<Abort>,
     pass: Pass,
     /// Why an item was last deferred.
     deferral: Option<Name>,
-    progressed_at: Micros,
+    progressed_at: Timestamp,
     /// When the rate allows the next batch.
-    paced_until: Micros,
+    paced_until: Timestamp,
 }
 
 impl Run {
@@ -108,7 +108,7 @@ impl Run {
         source: &QueueState,
         items: Vec<Item>,
         progress: Progress,
-        now: Micros,
+        now: Timestamp,
     ) -> Self {
         let mut run = Self {
             action: plan.action,
@@ -163,7 +163,7 @@ impl Run {
         self.breaker.note_consumers(target);
     }
 
-    pub fn next_step(&mut self, now: Micros) -> Step {
+    pub fn next_step(&mut self, now: Timestamp) -> Step {
         match self.abort.clone() {
             Some(Abort::Undecided(why)) => return Step::End(Ending::new(JobState::Failed, why)),
             Some(Abort::Deaths(what)) => return Step::End(self.ending_for_deaths(&what)),
@@ -182,7 +182,7 @@ impl Run {
             Some(_) if self.is_death_count_due(now) => Step::CountDeaths,
             Some(step) => {
                 // A wait for a trial or for the broker earns no burst afterwards.
-                let slack = Micros::seconds(1) / BATCHES_PER_SECOND as i64;
+                let slack = TimeDelta::seconds(1) / BATCHES_PER_SECOND as i64;
                 self.paced_until = self.paced_until.max(now - slack);
                 step
             }
@@ -196,7 +196,7 @@ impl Run {
     }
 
     /// A trial's deaths are counted at its end, as an earlier stop would leave some uncounted.
-    fn is_death_count_due(&self, now: Micros) -> bool {
+    fn is_death_count_due(&self, now: Timestamp) -> bool {
         self.has_uncounted && now >= self.next_death_count && self.breaker.sent_on_trial() == 0
     }
 
@@ -245,7 +245,7 @@ impl Run {
     }
 
     /// Takes in what became of the items at `positions`.
-    pub fn end_batch(&mut self, positions: &[usize], now: Micros) {
+    pub fn end_batch(&mut self, positions: &[usize], now: Timestamp) {
         let place = |position: &usize| {
             let item = &self.items[*position];
             (item.node.clone(), item.target.clone())
@@ -268,16 +268,16 @@ impl Run {
             let was_acted_on =
                 |position: &&usize| self.items[**position].state != ItemState::Skipped;
             let count = settled.iter().filter(was_acted_on).count() as i64;
-            self.paced_until = self.paced_until + Micros::seconds(count) / i64::from(rate);
+            self.paced_until = self.paced_until + TimeDelta::seconds(count) / i64::from(rate);
         }
     }
 
-    pub fn note_consumption(&mut self, now: Micros, states: Vec<(Name, Consumption)>) {
+    pub fn note_consumption(&mut self, now: Timestamp, states: Vec<(Name, Consumption)>) {
         self.breaker.note_consumption(now, states);
     }
 
     /// The count was asked for at `asked_at`.
-    pub fn note_deaths(&mut self, asked_at: Micros, now: Micros, deaths: &[(Name, u64)]) {
+    pub fn note_deaths(&mut self, asked_at: Timestamp, now: Timestamp, deaths: &[(Name, u64)]) {
         let is_trial = self.breaker.is_verdict_due();
         let is_from_head = self.holding_queue.is_some();
         let items = &self.items;
@@ -306,7 +306,7 @@ impl Run {
         Ending::new(JobState::Failed, format!("{what}; fix the consumer, then {next}"))
     }
 
-    fn end_pass(&mut self, now: Micros) -> Step {
+    fn end_pass(&mut self, now: Timestamp) -> Step {
         if self.holding_queue.is_some() {
             self.give_up_unanswered();
         }

@@ -4,13 +4,13 @@ use super::broker_objects::{BrokerObjects, all_taps};
 use super::names::{Owner, TapName};
 use crate::brokers::artemis::connection::Link;
 use crate::clock;
-use crate::model::Micros;
 use crate::model::capture::tap::UnreadTap;
 use crate::model::explain::plural::counted;
+use crate::model::{TimeDelta, Timestamp};
 use crate::protocols::core;
 
 /// An agent that is placing its tap, or reconnecting, does not read it for a moment.
-const UNREAD_GRACE: Micros = Micros::seconds(3);
+const UNREAD_GRACE: TimeDelta = TimeDelta::seconds(3);
 
 /// The taps on a node, each with whether an agent is reading it.
 pub async fn leftovers(link: &Link) -> core::Result<Vec<(TapName, bool)>> {
@@ -63,7 +63,7 @@ pub enum SameNameTaps {
     NotListed,
     Unread {
         taps: Vec<TapName>,
-        since: Micros,
+        since: Timestamp,
     },
     CleanupReport,
 }

@@ -21,7 +21,7 @@ use crate::brokers::artemis::core::session::Session;
 use crate::brokers::artemis::view::{CorrelationHeaders, Fields};
 use crate::model::ids::{hash, is_generated_name};
 use crate::model::observation::Presence;
-use crate::model::{MessageEvent, Micros, NodeIndex, Observation};
+use crate::model::{MessageEvent, NodeIndex, Observation, Timestamp};
 use crate::protocols::amqp10::message::{APPLICATION_PROPERTIES, Message as AmqpMessage};
 use crate::protocols::core::message::{self, Value};
 use crate::protocols::core::packet::{Outgoing, TemporaryQueue};
@@ -54,7 +54,7 @@ pub struct Shared {
     pub session: Session,
     pub progress: watch::Sender<Progress>,
     /// The time up to which someone waits for copies.
-    pub wanted: watch::Sender<Micros>,
+    pub wanted: watch::Sender<Timestamp>,
     /// Hashes of the addresses that copies came from.
     pub matched: Mutex<HashSet<u64>>,
     /// The broker closed a Core consumer, as it does when a conversion fails.
@@ -84,7 +84,7 @@ pub struct Feed {
     core_lanes: [Consumer; 2],
     amqp_lanes: AmqpLanes,
     markers: Markers,
-    wanted: watch::Receiver<Micros>,
+    wanted: watch::Receiver<Timestamp>,
     decoding: Decoding,
 }
 
@@ -136,7 +136,7 @@ impl Feed {
         let limits = Volume { messages: [small, HALF_RING, small, HALF_RING], bytes: byte_limit };
         let markers = Markers::new(limits, clock::now());
         let (progress, (wanted_sender, wanted)) =
-            (watch::Sender::new(markers.progress()), watch::channel(Micros::MIN));
+            (watch::Sender::new(markers.progress()), watch::channel(Timestamp::MIN));
         let shared = Arc::new(Shared {
             session,
             progress,
@@ -238,7 +238,7 @@ impl Feed {
         lane: usize,
         mut fields: Fields,
         bytes: usize,
-        at: Micros,
+        at: Timestamp,
     ) -> Option<MessageEvent> {
         let address = fields.origin.address.take()?;
         self.markers.add_copy(lane, broker_memory(bytes), at);
@@ -252,7 +252,7 @@ impl Feed {
             .then(|| std::mem::take(&mut fields.expiration) - CLOCK_OFFSET);
         let routed_at = stamped
             .or(fields.ingress_at)
-            .map(|millis| (self.decoding.node, Micros::millis(millis)));
+            .map(|millis| (self.decoding.node, Timestamp::from_millis(millis)));
         let mut event = fields.into_event(address, self.decoding.node_hash, at, Presence::Routed);
         event.address_is_temporary = is_generated_name(&event.address);
         event.sent.broker_clock = routed_at;

@@ -4,12 +4,12 @@
 //! The broker discards silently, but only from a backlog at its limit. That backlog is then either
 //! received between one mark's sending and the next one's arrival, or still waiting.
 
-use crate::model::Micros;
+use crate::model::{TimeDelta, Timestamp};
 
 /// While copies flow, marks are at least this far apart.
-const SHORTEST_PAUSE: Micros = Micros::millis(50);
+const SHORTEST_PAUSE: TimeDelta = TimeDelta::millis(50);
 /// After this a mark counts as discarded, and another is sent.
-pub const REQUEST_TIMEOUT: Micros = Micros::seconds(5);
+pub const REQUEST_TIMEOUT: TimeDelta = TimeDelta::seconds(5);
 
 /// Small copies and large ones wait in separate queues, both for Core and for AMQP.
 pub const LANES: usize = 4;
@@ -24,7 +24,7 @@ pub struct Volume {
 #[derive(Clone, Copy, Debug)]
 struct Marker {
     number: u64,
-    sent_at: Micros,
+    sent_at: Timestamp,
     /// What had been received when it was sent.
     volume: Volume,
 }
@@ -32,9 +32,9 @@ struct Marker {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Progress {
     /// Every copy made before this time has been received or lost.
-    pub caught_up_to: Micros,
+    pub caught_up_to: Timestamp,
     /// None was lost from this time on.
-    pub unbroken_since: Micros,
+    pub unbroken_since: Timestamp,
 }
 
 #[derive(Debug)]
@@ -44,12 +44,12 @@ pub struct Markers {
     last_arrived: Marker,
     /// With the lanes in which it has arrived.
     pending: Option<(Marker, [bool; LANES])>,
-    unbroken_since: Micros,
+    unbroken_since: Timestamp,
 }
 
 impl Markers {
     /// `now` is a time at which the queues were there, and empty.
-    pub fn new(limits: Volume, now: Micros) -> Self {
+    pub fn new(limits: Volume, now: Timestamp) -> Self {
         let received = Volume::default();
         let last_arrived = Marker { number: 0, sent_at: now, volume: received };
         Self { limits, received, last_arrived, pending: None, unbroken_since: now }
@@ -59,12 +59,12 @@ impl Markers {
         Progress { caught_up_to: self.last_arrived.sent_at, unbroken_since: self.unbroken_since }
     }
 
-    pub fn note_loss(&mut self, now: Micros) {
+    pub fn note_loss(&mut self, now: Timestamp) {
         self.unbroken_since = self.unbroken_since.max(now);
     }
 
     /// The number of a mark to send now, if one is due. Someone waits for copies up to `wanted`.
-    pub fn next_due(&mut self, wanted: Micros, now: Micros) -> Option<u64> {
+    pub fn next_due(&mut self, wanted: Timestamp, now: Timestamp) -> Option<u64> {
         let last = self.pending.map_or(self.last_arrived, |(marker, _)| marker);
         let is_due = if self.pending.is_some() {
             now - last.sent_at > REQUEST_TIMEOUT
@@ -79,7 +79,7 @@ impl Markers {
         is_due.then_some(marker.number)
     }
 
-    pub fn add_copy(&mut self, lane: usize, bytes: usize, now: Micros) {
+    pub fn add_copy(&mut self, lane: usize, bytes: usize, now: Timestamp) {
         self.received.messages[lane] += 1;
         self.received.bytes += bytes;
         let (received, before, limits) = (self.received, self.last_arrived.volume, self.limits);
@@ -159,17 +159,17 @@ mod tests {
                     queue.push_back(message);
                     if queue.len() > capacity {
                         let lost = if drops_oldest { queue.pop_front() } else { queue.pop_back() };
-                        losses.extend((lost == Some(None)).then_some(now + Micros(1)));
+                        losses.extend((lost == Some(None)).then_some(now + TimeDelta(1)));
                     }
                 }
                 for message in queue.drain(..read.min(queue.len())) {
                     match message {
                         Some(number) => markers.add_arrival(0, number),
-                        None => markers.add_copy(0, 0, now + Micros(2)),
+                        None => markers.add_copy(0, 0, now + TimeDelta(2)),
                     }
                 }
                 if drops_oldest && queue.len() >= LIMIT {
-                    markers.note_loss(now + Micros(2));
+                    markers.note_loss(now + TimeDelta(2));
                 }
                 let Progress { caught_up_to, unbroken_since } = markers.progress();
                 prop_assert!(!losses.iter().any(|lost| (unbroken_since..caught_up_to).contains(lost)));

@@ -36,7 +36,7 @@ use crate::model::capture::tap::{InstalledTap, TapPlan, UnreadTap};
 use crate::model::explain::diagnostics::{Note, NoteKind};
 use crate::model::flow::Capture;
 use crate::model::text::printable;
-use crate::model::{Micros, NodeIndex};
+use crate::model::{NodeIndex, TimeDelta, Timestamp};
 use crate::protocols::core::{self, CoreError};
 use crate::{clock, lock};
 
@@ -47,7 +47,7 @@ const LEAK_FIXED: [u32; 2] = [2, 43];
 /// Before this, the broker's clock stamp reaches an AMQP copy only through the conversion to Core.
 const STAMPS_AMQP: [u32; 2] = [2, 40];
 /// Finding a mirror sends messages into it.
-const MIRROR_MEMORY: Micros = Micros::minutes(10);
+const MIRROR_MEMORY: TimeDelta = TimeDelta::minutes(10);
 
 #[derive(Default)]
 struct State {
@@ -75,7 +75,7 @@ pub struct Tapper {
     has_failed_conversion: AtomicBool,
     has_unread_copies: AtomicBool,
     /// With the connection that it was found over, and when.
-    mirror_fault: Mutex<Option<(u64, Micros, BrokerError)>>,
+    mirror_fault: Mutex<Option<(u64, Timestamp, BrokerError)>>,
 }
 
 impl Tapper {
@@ -309,7 +309,7 @@ impl Tapper {
         }
     }
 
-    async fn look_for_losses(&self) -> Result<Micros, BrokerError> {
+    async fn look_for_losses(&self) -> Result<Timestamp, BrokerError> {
         let (link, mut state) = (self.connection.link()?, self.state.lock().await);
         let broker_objects = BrokerObjects { link: &link, tap: &self.owner.tap_on(&link) };
         let open = state.open.as_mut().ok_or_else(not_placed)?;
@@ -397,7 +397,7 @@ impl Tap for Tapper {
         self.wait_for_copies().await.or_else(|failure| self.health.record(Err(failure)))
     }
 
-    async fn unbroken_since(&self) -> Result<Micros, BrokerError> {
+    async fn unbroken_since(&self) -> Result<Timestamp, BrokerError> {
         self.health.record(self.look_for_losses().await)
     }
 

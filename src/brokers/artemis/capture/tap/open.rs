@@ -13,21 +13,21 @@ use super::diverts::{self, Abilities, Divert};
 use super::{LEAK_FIXED, markers};
 use crate::brokers::artemis::connection::Link;
 use crate::brokers::artemis::listing;
-use crate::model::Micros;
 use crate::model::capture::tap::{InstalledTap, TapPlan, matches_any};
+use crate::model::{TimeDelta, Timestamp};
 use crate::protocols::core::packet::Outgoing;
 use crate::protocols::core::{self, CoreError};
 use crate::{clock, lock};
 
 /// Temporary queues that never get a message leak too, and we cannot count those.
-const RENEWAL_PERIOD: Micros = Micros::minutes(60);
+const RENEWAL_PERIOD: TimeDelta = TimeDelta::minutes(60);
 /// Near the limit for all addresses, the broker drops copies however few are waiting.
 const MEMORY_FULL_PERCENT: u32 = 95;
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 const TEMPORARY_NAME: &str = "00000000-0000-0000-0000-000000000000";
 
 pub enum Losses {
-    NoneSince(Micros),
+    NoneSince(Timestamp),
     MemoryFull,
     OnAnotherNode,
 }
@@ -40,13 +40,13 @@ pub struct Open {
     abilities: Abilities,
     placed: BTreeSet<String>,
     foreign: ForeignDiverts,
-    renewed_at: Micros,
+    renewed_at: Timestamp,
     /// Copies that have expired while they waited for us.
     expired: u64,
     /// AMQP copies that could not be read.
     unread: u64,
     /// The last time that copies may have been lost in a way that the feed cannot notice.
-    broken_at: Micros,
+    broken_at: Timestamp,
 }
 
 impl Open {
@@ -61,7 +61,7 @@ impl Open {
             renewed_at: clock::now(),
             expired: 0,
             unread: 0,
-            broken_at: Micros::MIN,
+            broken_at: Timestamp::MIN,
         }
     }
 

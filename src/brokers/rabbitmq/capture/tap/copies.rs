@@ -11,20 +11,23 @@ use crate::brokers::Copies;
 use crate::brokers::rabbitmq::capture::feed::Entry;
 use crate::brokers::rabbitmq::stats::StatsReader;
 use crate::lock;
-use crate::model::{Micros, Name, Observation};
+use crate::model::{Name, Observation, Timestamp};
 
 const BATCH: usize = 1_000;
 
 pub struct Records {
     entries: mpsc::Receiver<Entry<Observation>>,
-    read: watch::Sender<Micros>,
-    last_marker: Micros,
+    read: watch::Sender<Timestamp>,
+    last_marker: Timestamp,
 }
 
 impl Records {
     /// `read` is told the last marker that the pipeline has come to.
-    pub fn new(entries: mpsc::Receiver<Entry<Observation>>, read: watch::Sender<Micros>) -> Self {
-        Self { entries, read, last_marker: Micros::MIN }
+    pub fn new(
+        entries: mpsc::Receiver<Entry<Observation>>,
+        read: watch::Sender<Timestamp>,
+    ) -> Self {
+        Self { entries, read, last_marker: Timestamp::MIN }
     }
 }
 
@@ -55,7 +58,7 @@ pub struct Adapter {
 }
 
 impl QueueContext for Adapter {
-    fn count_publish(&mut self, queue: &Name, at: Micros) {
+    fn count_publish(&mut self, queue: &Name, at: Timestamp) {
         lock(&self.topology.monotonic_totals).add_traced(queue, at);
     }
 
@@ -67,7 +70,7 @@ impl QueueContext for Adapter {
         self.topology.listing().is_some_and(|listing| listing.streams.contains_key(queue))
     }
 
-    fn may_be_own_read(&mut self, queue: &str, user: &str, after: Micros) -> bool {
+    fn may_be_own_read(&mut self, queue: &str, user: &str, after: Timestamp) -> bool {
         self.own_reads.may_explain(queue, user, after)
     }
 }

@@ -32,7 +32,7 @@ use crate::model::capture::tap::{InstalledTap, TapPlan, UnreadTap};
 use crate::model::explain::diagnostics::{Note, NoteKind};
 use crate::model::flow::Capture;
 use crate::model::route::CorrelationHeaders;
-use crate::model::{Micros, Name, Observation};
+use crate::model::{Name, Observation, Timestamp};
 use crate::{clock, lock};
 
 const TRACE: Source = Source { purpose: TAP, exchange: "amq.rabbitmq.trace", keys: &["#"] };
@@ -53,7 +53,7 @@ const SWEEP_PERIOD: Duration = Duration::from_secs(15);
 struct Open {
     feed: Arc<Feed>,
     /// The last marker that the pipeline has come to.
-    read_through: watch::Receiver<Micros>,
+    read_through: watch::Receiver<Timestamp>,
 }
 
 #[derive(Default)]
@@ -61,7 +61,7 @@ struct State {
     open: Option<Open>,
     /// The nodes that were tracing in the last round, unless anything has failed since.
     tracing: Option<Vec<Name>>,
-    unbroken_since: Micros,
+    unbroken_since: Timestamp,
     /// Missing once nothing of ours is left on the broker.
     next_sweep: Option<Instant>,
     /// Our last queue, which the broker may still list after we have closed it.
@@ -176,7 +176,7 @@ impl Firehose {
             }
             (state.open, state.tracing) = (None, None);
             let (feed, entries) = self.open_feed().await?;
-            let (feed, (read, read_through)) = (Arc::new(feed), watch::channel(Micros::MIN));
+            let (feed, (read, read_through)) = (Arc::new(feed), watch::channel(Timestamp::MIN));
             tokio::spawn(keep_marking(Arc::downgrade(&feed)));
             state.open = Some(Open { feed, read_through });
             *lock(&self.unread.0) = Some(Records::new(entries, read));
@@ -351,7 +351,7 @@ impl Tap for Firehose {
         self.health.record(outcome)
     }
 
-    async fn unbroken_since(&self) -> Result<Micros, BrokerError> {
+    async fn unbroken_since(&self) -> Result<Timestamp, BrokerError> {
         Ok(self.state.lock().await.unbroken_since)
     }
 

@@ -5,18 +5,18 @@ use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
 
-use crate::model::{Micros, Name};
+use crate::model::{Name, TimeDelta, Timestamp};
 use crate::{clock, lock};
 
 /// Longer than the firehose can be behind without a gap.
-const MEMORY: Micros = Micros::minutes(1);
+const MEMORY: TimeDelta = TimeDelta::minutes(1);
 /// A record from another node may follow a later marker.
-const CROSSING_TIME: Micros = Micros::millis(500);
+const CROSSING_TIME: TimeDelta = TimeDelta::millis(500);
 
 #[derive(Debug, Default)]
 pub struct OwnReads {
     /// The user that read each queue, and until when.
-    reads: Mutex<HashMap<Name, (String, Micros)>>,
+    reads: Mutex<HashMap<Name, (String, Timestamp)>>,
     has_hidden_records: AtomicBool,
 }
 
@@ -27,12 +27,12 @@ impl OwnReads {
     pub fn begin(self: &Arc<Self>, queue: &Name, user: &str) -> OwnRead {
         let (mut reads, horizon) = (lock(&self.reads), clock::now() - MEMORY);
         reads.retain(|_, (_, until)| *until > horizon);
-        reads.insert(queue.clone(), (user.to_owned(), Micros::MAX));
+        reads.insert(queue.clone(), (user.to_owned(), Timestamp::MAX));
         OwnRead(self.clone(), queue.clone())
     }
 
     /// Whether a delivery that was recorded after that time may have been to us.
-    pub fn may_explain(&self, queue: &str, user: &str, after: Micros) -> bool {
+    pub fn may_explain(&self, queue: &str, user: &str, after: Timestamp) -> bool {
         let is_ours = lock(&self.reads)
             .get(queue)
             .is_some_and(|(reader, until)| reader == user && after < *until + CROSSING_TIME);

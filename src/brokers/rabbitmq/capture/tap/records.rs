@@ -13,18 +13,18 @@ use crate::model::ids::{hash, mix};
 use crate::model::observation::{Departure, Presence};
 use crate::model::route::CorrelationHeaders;
 use crate::model::time_bounds::TimeBounds;
-use crate::model::{Micros, Name, Observation};
+use crate::model::{Name, Observation, TimeDelta, Timestamp};
 
 /// A message may have reached the broker this much before the marker that its record follows.
-pub const RECORDING_TIME: Micros = Micros::millis(50);
+pub const RECORDING_TIME: TimeDelta = TimeDelta::millis(50);
 const GENERATION: usize = 50_000;
 
 /// What the rest of the adapter knows.
 pub trait QueueContext {
-    fn count_publish(&mut self, queue: &Name, at: Micros);
+    fn count_publish(&mut self, queue: &Name, at: Timestamp);
     fn is_dead_letter_queue(&self, queue: &str) -> bool;
     fn is_stream(&self, queue: &str) -> bool;
-    fn may_be_own_read(&mut self, queue: &str, user: &str, after: Micros) -> bool;
+    fn may_be_own_read(&mut self, queue: &str, user: &str, after: Timestamp) -> bool;
 }
 
 /// A map that forgets what has not been used for a generation or two.
@@ -232,7 +232,7 @@ impl Decoder {
 /// The broker does not trace its own dead-lettering, but a framework's shows, as does each read of the result.
 fn dead_letter_event(record: &Record, death: &FailureInfo, queue: Name) -> Option<Observation> {
     record.envelope.reply_to?;
-    let at = death.at.unwrap_or(Micros::MAX).min(record.arrival.at);
+    let at = death.at.unwrap_or(Timestamp::MAX).min(record.arrival.at);
     let departure = if death.is_expiry() {
         Departure::Expired { at }
     } else {

@@ -5,12 +5,12 @@ use lapin::types::{AMQPValue, FieldTable};
 use super::records::{Decoder, QueueContext};
 use crate::brokers::rabbitmq::capture::feed::Arrival;
 use crate::model::observation::Presence;
-use crate::model::{MessageEvent, Micros, Name, Observation};
+use crate::model::{MessageEvent, Name, Observation, Timestamp};
 
 struct Plain;
 
 impl QueueContext for Plain {
-    fn count_publish(&mut self, _: &Name, _: Micros) {}
+    fn count_publish(&mut self, _: &Name, _: Timestamp) {}
 
     fn is_dead_letter_queue(&self, _: &str) -> bool {
         false
@@ -20,7 +20,7 @@ impl QueueContext for Plain {
         queue == "log"
     }
 
-    fn may_be_own_read(&mut self, _: &str, _: &str, _: Micros) -> bool {
+    fn may_be_own_read(&mut self, _: &str, _: &str, _: Timestamp) -> bool {
         false
     }
 }
@@ -46,7 +46,7 @@ fn read(
     }
     let topic =
         if is_publish { format!("publish.{}", route[0]) } else { format!("deliver.{}", route[2]) };
-    let (arrival, mut found) = (Arrival { after: Micros(1), at: Micros(2) }, Vec::new());
+    let (arrival, mut found) = (Arrival { after: Timestamp(1), at: Timestamp(2) }, Vec::new());
     decoder.read(&topic, &fields, b"body", arrival, &mut Plain, &mut found);
     found
         .into_iter()

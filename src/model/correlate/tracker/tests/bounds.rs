@@ -145,7 +145,7 @@ fn a_reply_address_from_an_earlier_run_is_forgotten_when_no_request_names_it() {
 fn new_rules_apply_to_new_requests_and_open_flows_keep_their_timeout() {
     let mut bench = Bench::declared();
     bench.see(request("old", 1_000)).flows(2_500);
-    let patient = RouteRule { deadline: Some(Micros::minutes(1)), ..orders() };
+    let patient = RouteRule { deadline: Some(TimeDelta::minutes(1)), ..orders() };
     bench.tracker.set_rules(RouteRules(vec![patient]), at(3_000));
     bench.see(request("new", 3_000)).see(complete("replies", 0, SETTLED));
     assert_eq!(bench.states(SETTLED), [State::TimedOut, State::AwaitingReply]);

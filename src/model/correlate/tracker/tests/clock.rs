@@ -35,7 +35,7 @@ fn a_wait_across_a_step_is_neither_failed_nor_timed_and_later_ones_are() {
         };
         assert_eq!(of("answered"), (State::Completed, None, None));
         assert_eq!(of("dropped"), (State::Unknown, Some(Reason::ClockStepped), None));
-        assert_eq!(of("later"), (State::Completed, None, Some(Micros::millis(200))));
+        assert_eq!(of("later"), (State::Completed, None, Some(TimeDelta::millis(200))));
         assert_eq!(of("lost"), (State::TimedOut, Some(Reason::NoReplySent), None));
     }
 }

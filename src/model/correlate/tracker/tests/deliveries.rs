@@ -67,6 +67,6 @@ fn the_four_records_of_a_call_give_one_flow_in_any_order() {
         }
         let found: Vec<_> =
             bench.flows(SETTLED).iter().map(|flow| (flow.state, flow.queued_for())).collect();
-        assert_eq!(found, [(State::Completed, Some(Micros::millis(600)))], "{order:?}");
+        assert_eq!(found, [(State::Completed, Some(TimeDelta::millis(600)))], "{order:?}");
     }
 }

@@ -37,7 +37,7 @@ fn settings(rules: Vec<RouteRule>, node_count: usize) -> Settings {
         broker,
         node_count,
         rules,
-        sample_interval: Micros::seconds(1),
+        sample_interval: TimeDelta::seconds(1),
         reads_log: false,
         is_member: false,
         limits: Limits::DEFAULT,
@@ -45,7 +45,7 @@ fn settings(rules: Vec<RouteRule>, node_count: usize) -> Settings {
 }
 
 fn orders() -> RouteRule {
-    let (deadline, replies) = (Some(Micros::millis(DEADLINE)), vec![Glob::new("replies")]);
+    let (deadline, replies) = (Some(TimeDelta::millis(DEADLINE)), vec![Glob::new("replies")]);
     RouteRule { deadline, replies, ..RouteRule::new("orders*") }
 }
 
@@ -143,8 +143,8 @@ fn both_conventions_complete_a_flow_even_when_the_reply_is_seen_first() {
     assert_eq!(
         found,
         [
-            (State::Completed, Some(MatchedBy::MessageId), Micros::millis(40)),
-            (State::Completed, Some(MatchedBy::CorrelationId), Micros::millis(300)),
+            (State::Completed, Some(MatchedBy::MessageId), TimeDelta::millis(40)),
+            (State::Completed, Some(MatchedBy::CorrelationId), TimeDelta::millis(300)),
         ]
     );
 }
@@ -248,7 +248,10 @@ fn a_late_reply_amends_a_failure_and_keeps_its_true_latency() {
     bench.see(request("m", 1_000)).see(complete("replies", 0, 9_000));
     assert_eq!(bench.states(SETTLED), [State::TimedOut]);
     let flow = bench.see(reply("m", 200_000)).flows(200_100).remove(0);
-    assert_eq!((flow.state, flow.latency.unwrap().value), (State::LateReply, Micros::seconds(199)));
+    assert_eq!(
+        (flow.state, flow.latency.unwrap().value),
+        (State::LateReply, TimeDelta::seconds(199))
+    );
 }
 
 #[test]
@@ -271,7 +274,7 @@ fn expiry_is_proof_and_a_dead_letter_is_its_own_state() {
 #[test]
 fn a_discovered_route_gives_no_failure_until_it_has_a_pair_or_no_consumer() {
     let short_lived =
-        |id, sent| MessageEvent { time_to_live: Some(Micros::seconds(2)), ..request(id, sent) };
+        |id, sent| MessageEvent { time_to_live: Some(TimeDelta::seconds(2)), ..request(id, sent) };
     let mut bench = Bench::with(settings(vec![], 1), Saved::default());
     bench.see(short_lived("m", 1_000)).see(complete("replies", 0, SETTLED));
     bench.see(consumer_presence(0, &[(0, SETTLED)]));
