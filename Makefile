@@ -81,7 +81,8 @@ audit:
 lint:
 	@testbed/setup rust openssl artemis rabbitmq kafka lint
 	cargo fmt --check
-	rustfmt --check --edition 2024 fuzz/parsers.rs
+	@# cargo fmt reaches neither the fuzzer nor modules that a macro declares.
+	rustfmt --check --edition 2024 fuzz/parsers.rs src/model/conventions/dead_letters/*.rs
 	cargo clippy --locked --no-default-features -- --deny warnings
 	cargo clippy --locked --all-targets --features broker-tests -- --deny warnings
 	shellcheck -x .ci/run $$(find deploy testbed -maxdepth 1 -type f -perm -u+x) testbed/lib/*

@@ -87,6 +87,8 @@ CREATE TABLE rr_event (
     state  INTEGER NOT NULL, -- for a verdict; else -1
     at     INTEGER NOT NULL,
     detail TEXT,
+    queue  TEXT,     -- for a dead letter: its dead-letter queue,
+    message_id TEXT, -- and its id there
     PRIMARY KEY (flow, kind, state)
 ) WITHOUT ROWID;
 
@@ -190,7 +192,8 @@ CREATE TABLE rr_audit (
     action  TEXT NOT NULL,
     broker  TEXT NOT NULL,
     subject TEXT NOT NULL,
-    detail  TEXT
+    detail  TEXT,
+    job     TEXT
 );
 
 -- Changes to queues: what was planned, and how far it has got.

@@ -26,4 +26,31 @@ CREATE TABLE rr_tap (
     changed_at INTEGER NOT NULL
 ) WITHOUT ROWID;
 
+-- A dead letter's queue and id have columns. Format 1 had only "message 7 in DLQ" or "in DLQ".
+ALTER TABLE rr_event ADD COLUMN queue TEXT;
+ALTER TABLE rr_event ADD COLUMN message_id TEXT;
+UPDATE rr_event SET queue = substr(detail, 4) WHERE kind = 5 AND detail LIKE 'in %';
+UPDATE rr_event SET queue = substr(detail, instr(detail, ' in ') + 4), message_id = substr(detail, 9, instr(detail, ' in ') - 9)
+    WHERE kind = 5 AND detail LIKE 'message % in %';
+
+-- Fields of stored requests and replies have new names. Within a JSON string a quote is escaped, so only keys match.
+UPDATE rr_open SET request = replace(replace(replace(replace(replace(replace(replace(request,
+    '"locators":', '"message_keys":'),
+    '"reply_has_generated_name":', '"reply_to_matches_wildcard":'),
+    '"is_from_log":false', '"clock":"Agent"'),
+    '"is_from_log":true', '"clock":"Record"'),
+    '"lingered":', '"was_browsed":'),
+    '"passage":{"was_published":', '"transit":{"has_untimed_delivery":false,"expects_delivery":'),
+    '"handed_over_after":', '"delivered_after":');
+UPDATE rr_kept_reply SET reply = replace(replace(replace(replace(replace(reply,
+    '"is_from_log":false', '"clock":"Agent"'),
+    '"is_from_log":true', '"clock":"Record"'),
+    '"lingered":', '"was_browsed":'),
+    '"passage":{"was_published":', '"transit":{"has_untimed_delivery":false,"expects_delivery":'),
+    '"handed_over_after":', '"delivered_after":');
+
+-- An audit entry names its job. Format 1 had only a detail that starts with "job ID: ".
+ALTER TABLE rr_audit ADD COLUMN job TEXT;
+UPDATE rr_audit SET job = substr(detail, 5, instr(detail, ': ') - 5) WHERE detail LIKE 'job %: %';
+
 PRAGMA user_version = 2;

@@ -20,6 +20,7 @@ use crate::cluster::Cluster;
 use crate::config::{BrokerConfig, Config};
 use crate::export::metrics::Metrics;
 use crate::export::otlp::{OtlpClient, TraceStore};
+use crate::model::capture::tap::TapChange;
 use crate::repair::{BrokerHandle, JobManager};
 use crate::store::Database;
 use crate::{api, console};
@@ -56,7 +57,7 @@ impl Agent {
         });
         let brokers: Arc<[_]> = brokers.collect::<Result<_>>()?;
         let database = Database::open(&config.agent.database)?;
-        for broker in brokers.iter().filter(|broker| !broker.config.reads_log()) {
+        for broker in brokers.iter().filter(|broker| !broker.sees_all_untapped()) {
             resume_taps(broker, &database).context("cannot read the stored taps")?;
         }
 
@@ -76,12 +77,12 @@ impl Agent {
                 .map(|it| format!(". It is member {} at {}", it.own.name, it.own.address)),
         );
         let config = Arc::new(config);
-        let sites = brokers.iter().map(|broker| BrokerHandle {
+        let handles = brokers.iter().map(|broker| BrokerHandle {
             config: broker.config.clone(),
             adapter: broker.adapter.clone(),
         });
         let jobs =
-            JobManager::open(sites.collect(), database.clone(), config.clone(), cluster.clone())
+            JobManager::open(handles.collect(), database.clone(), config.clone(), cluster.clone())
                 .await?;
         DlqAdmin::start(jobs.clone(), &metrics).await?;
         let pipeline = Pipeline::start(&config, &brokers, &database, exporter, &metrics).await?;
@@ -128,7 +129,8 @@ impl Agent {
             .brokers
             .iter()
             .filter(|broker| broker.cluster_state.is_none() && !broker.taps_in_force().is_empty());
-        let untapped = join_all(tapped.map(|broker| broker.suspend_taps(TAP_DRAIN)));
+        let untapped =
+            join_all(tapped.map(|broker| broker.change_taps(TAP_DRAIN, TapChange::Suspend)));
         let handed_over = join3(untapped, self.pipeline.leave(), self.jobs.close());
         let _ = timeout_at(began + HANDED_OVER_BY, handed_over).await;
 

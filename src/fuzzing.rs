@@ -3,10 +3,10 @@
 //! What a parser yields goes on into a tracker, since a number that is merely odd does its harm there.
 
 use crate::brokers::{artemis, rabbitmq};
+use crate::model::capture::profile::SourceProfile;
+use crate::model::conventions::trace_headers::{self, traceparent};
 use crate::model::correlate::tracker::{Saved, Settings};
-use crate::model::hex::to_hex;
 use crate::model::route::RouteRules;
-use crate::model::trace_context::{Carrier, Carriers, traceparent};
 use crate::model::{Observation, TimeDelta, Timestamp, Tracker};
 
 pub const NOW: Timestamp = Timestamp::from_seconds(1_800_000_000);
@@ -34,17 +34,18 @@ pub fn headers<'a>(mut bytes: &'a [u8], names: &'a [&'a str]) -> Vec<(&'a str, u
 }
 
 /// Has a tracker take in something, and then lets every deadline pass.
-pub fn track(reads_log: bool, is_member: bool, feed: impl FnOnce(&mut Tracker)) {
+pub fn track(profile: SourceProfile, is_member: bool, feed: impl FnOnce(&mut Tracker)) {
     let settings = Settings {
         limits: crate::model::bounds::Limits::DEFAULT,
         broker: "main".into(),
         node_count: 1,
         rules: RouteRules::default(),
         sample_interval: TimeDelta::seconds(1),
-        reads_log,
+        profile,
         is_member,
     };
-    let (mut tracker, mut next_row) = (Tracker::new(settings, Saved::default()), 1);
+    let mut tracker = Tracker::new(settings, Saved::default());
+    let mut next_row = 1;
     feed(&mut tracker);
     for minutes in [0, 1, 30] {
         tracker.poll(NOW + TimeDelta::minutes(minutes), &mut next_row);
@@ -53,7 +54,9 @@ pub fn track(reads_log: bool, is_member: bool, feed: impl FnOnce(&mut Tracker)) 
 }
 
 pub fn track_alone(observations: impl IntoIterator<Item = Observation>) {
-    track(false, false, |tracker| observations.into_iter().for_each(|it| tracker.handle(it)));
+    track(artemis::view::SAMPLING, false, |tracker| {
+        observations.into_iter().for_each(|it| tracker.handle(it))
+    });
 }
 
 fn trace_context(bytes: &[u8]) {
@@ -68,15 +71,14 @@ fn trace_context(bytes: &[u8]) {
         "Diagnostic-Id",
         "",
     ];
-    let mut carriers = Carriers::default();
+    let mut table = lapin::types::FieldTable::default();
     for (name, _, value) in headers(bytes, &NAMES) {
-        let value = String::from_utf8_lossy(value);
-        if let Some(carrier) = Carrier::named(name).or_else(|| Carrier::named(&value)) {
-            carriers.add(carrier, value);
-        }
+        trace_headers::is_trace_header(&String::from_utf8_lossy(value));
+        table.insert(name.into(), lapin::types::AMQPValue::LongString(value.into()));
     }
-    if let Some(mut context) = carriers.context() {
-        let (trace, span) = (to_hex(&context.trace_id), to_hex(&context.span_id));
+    if let Some(mut context) = trace_headers::read(&table) {
+        let trace = const_hex::encode(&context.trace_id);
+        let span = const_hex::encode(&context.span_id);
         context.state = None;
         let written = format!("00-{trace}-{span}-0{}", u8::from(context.sampled));
         assert_eq!(traceparent(&written), Some(context));

@@ -41,6 +41,7 @@ pub use cli::main;
 pub mod internals {
     pub use crate::actors::{Pipeline, WatchedBroker};
     pub use crate::brokers::artemis::{core, view};
+    pub use crate::brokers::idle::IdleBroker;
     pub use crate::cli::share_one_heap;
     pub use crate::clock::now;
     pub use crate::cluster::Cluster;
@@ -48,7 +49,7 @@ pub mod internals {
     pub use crate::export::metrics::{Gauges, Metrics};
     pub use crate::export::otlp::{OtlpClient, Outcome, TraceStore};
     pub use crate::fuzzing::{PARSERS, Parser};
-    pub use crate::model::observation::{Observation, Presence};
+    pub use crate::model::observation::Observation;
     pub use crate::protocols::core as core_codec;
     pub use crate::store::{BrokerNames, Database, Reader, Retention, Writer};
 

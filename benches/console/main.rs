@@ -7,7 +7,6 @@ mod support;
 
 use std::time::Instant;
 
-use brokerscope::internals::model::hex::to_hex;
 use brokerscope::internals::model::{TimeDelta, Timestamp};
 use serde_json::json;
 
@@ -83,7 +82,7 @@ fn pages(agent: &Agent) -> Vec<(String, &'static str)> {
         (format!("/flows/{}", oldest.id), "Timeline"),
         (format!("/search?q={}", oldest.correlation_id.as_deref().unwrap()), "Timeline"),
         (format!("/search?q={}", oldest.request_message_id.as_deref().unwrap()), "Timeline"),
-        (format!("/search?q={}", to_hex(&oldest.trace_id())), "Timeline"),
+        (format!("/search?q={}", const_hex::encode(&oldest.trace_id())), "Timeline"),
         ("/search?q=nothing".to_owned(), "No stored flow"),
         ("/queues".to_owned(), "DLQ"),
         ("/queue?queue=DLQ".to_owned(), "Next"),

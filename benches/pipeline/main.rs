@@ -12,12 +12,16 @@ mod support;
 
 use std::sync::Arc;
 
+use brokerscope::internals::IdleBroker;
 use brokerscope::internals::core_codec::framing::Decoder;
 use brokerscope::internals::core_codec::packet::{Incoming, Part};
 use brokerscope::internals::model::Name;
-use brokerscope::internals::view::{CorrelationHeaders, Fields};
+use brokerscope::internals::model::conventions::Interpreter;
+use brokerscope::internals::view;
+use brokerscope::internals::view::EventContext;
+use brokerscope::internals::view::Fields;
 use brokerscope::internals::{self, Config, Database, Metrics, Observation, OtlpClient, Overrides};
-use brokerscope::internals::{Cluster, Pipeline, Presence, WatchedBroker};
+use brokerscope::internals::{Cluster, Pipeline, WatchedBroker};
 use bytes::BytesMut;
 
 use self::frames::Recording;
@@ -105,8 +109,11 @@ impl InProcess {
         let (config, database) =
             (Arc::new(config.unwrap()), Database::open(&folder.path().join("bench.db")).unwrap());
         let cluster = Cluster::bind(&config, &metrics).await.unwrap();
-        let broker =
-            Arc::new(WatchedBroker::without_nodes(config.brokers[0].clone(), cluster.as_ref()));
+        let broker = Arc::new(WatchedBroker::new(
+            config.brokers[0].clone(),
+            Arc::new(IdleBroker(view::SAMPLING)),
+            cluster.as_ref(),
+        ));
         let (brokers, exporter) = (
             Arc::from([broker.clone()]),
             config.otlp.as_ref().map(|otlp| Arc::new(OtlpClient::new(otlp).unwrap()) as _),
@@ -154,6 +161,7 @@ impl Feed {
     }
 
     async fn next(&mut self, flows: u64, mut take: impl AsyncFnMut(Vec<Observation>)) {
+        let interpreter = Interpreter::default();
         let (mut decoder, mut buffer) = (Decoder::default(), BytesMut::new());
         for _ in 0..flows / FLOWS_PER_BATCH {
             let now = internals::now();
@@ -166,9 +174,9 @@ impl Feed {
                 let Incoming::Delivery { part: Part::Whole(message), .. } = frame.packet else {
                     unreachable!()
                 };
-                let fields =
-                    Fields::from_message(&message, &CorrelationHeaders::default()).unwrap();
-                let event = fields.into_event(address.clone(), 0, now, Presence::Routed);
+                let fields = Fields::from_message(&message, &interpreter).unwrap();
+                let event = fields
+                    .into_event(EventContext::published(address.clone(), 0, now), &interpreter);
                 Some(Observation::Message(Box::new(event)))
             });
             take(observations.collect()).await;

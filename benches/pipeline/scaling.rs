@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use brokerscope::internals::model::observation::Departure;
+use brokerscope::internals::model::event::Stage;
 use brokerscope::internals::{self, Observation};
 
 use super::support::usage::{cpu_seconds, median};
@@ -69,12 +69,7 @@ fn decide(observations: Vec<Observation>, fate: Fate) -> Vec<Observation> {
         let is_dead = fate == Fate::DeadLettered
             || (fate == Fate::MostlyAnswered && number % FLOWS_A_DEAD_LETTER == 0);
         let death = is_dead.then(|| {
-            let departure = Departure::DeadLettered {
-                at: internals::now(),
-                queue: "DLQ".into(),
-                message_id: None,
-            };
-            Observation::Departed(request.locator, departure)
+            request.removed(Stage::dead_lettered("DLQ".into(), None), internals::now()).into()
         });
         decided.push(Observation::Message(request));
         decided.extend(death.or((fate != Fate::Open).then_some(reply)));

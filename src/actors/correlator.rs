@@ -7,37 +7,19 @@ use ractor::{Actor, ActorRef};
 use tokio::sync::{oneshot, watch};
 
 use super::cluster::handoff::{self, Schedule};
-use super::observation_sender::{Batch, BatchGuard, LossTracker};
-use super::store_writer::WriterMessage;
 use super::supervisor::Address;
 use super::{Outcome, WatchedBroker};
+use crate::actors::batch::{BatchGuard, LossTracker};
+use crate::actors::messages::{CorrelatorMessage, WriterMessage};
 use crate::export::metrics::Metrics;
-use crate::model::correlate::tracker::{ShardState, UNSTORED_TIME};
+use crate::model::correlate::tracker::UNSTORED_TIME;
 use crate::model::route::RouteRules;
-use crate::model::{FlowId, Gap, GapCause, Interval, Observation, Timestamp, Tracker};
+use crate::model::{Gap, GapCause, Interval, Observation, Timestamp, Tracker};
 use crate::store::Resumption;
 use crate::{clock, lock};
 
 const TICK: Duration = Duration::from_millis(100);
 const RESTORE_TIMEOUT: Duration = Duration::from_secs(30);
-
-pub enum CorrelatorMessage {
-    Observe(Batch),
-    Tick,
-    ImportShards {
-        broker: usize,
-        shard_state: ShardState,
-        done: oneshot::Sender<()>,
-    },
-    /// A handover has ended. What the other member did not take has come back.
-    HandoffEnded {
-        broker: usize,
-        rows: Vec<(FlowId, u64)>,
-        returned: Option<ShardState>,
-    },
-    /// Answered once the handovers have begun.
-    HandOff(oneshot::Sender<()>),
-}
 
 #[derive(Clone)]
 pub struct Correlator {
@@ -56,6 +38,9 @@ pub struct State {
     trackers: Vec<Tracker>,
     rules: Vec<watch::Receiver<Arc<RouteRules>>>,
     handoffs: Vec<Schedule>,
+    handoffs_under_way: usize,
+    /// Answered once no handoff is under way.
+    handoff_waiter: Option<oneshot::Sender<()>>,
     next_row: u64,
 }
 
@@ -66,7 +51,14 @@ impl Actor for Correlator {
 
     async fn pre_start(&self, _: ActorRef<CorrelatorMessage>, (): ()) -> Outcome<State> {
         let rules = self.brokers.iter().map(|broker| broker.config.routes.subscribe()).collect();
-        Ok(State { trackers: Vec::new(), rules, handoffs: Vec::new(), next_row: 0 })
+        Ok(State {
+            trackers: Vec::new(),
+            rules,
+            handoffs: Vec::new(),
+            handoffs_under_way: 0,
+            handoff_waiter: None,
+            next_row: 0,
+        })
     }
 
     /// The supervisor waits for `pre_start`, and may have to restart the writer that this waits for.
@@ -84,13 +76,15 @@ impl Actor for Correlator {
         let step = lock(&self.clock_step).take().or(went_back);
         let trackers = self.brokers.iter().zip(saved).map(|(broker, mut saved)| {
             step.iter().for_each(|step| saved.bring_back_to(step.through));
-            let settings = broker.config.tracker_settings(broker.cluster_state.is_some());
+            let settings =
+                broker.config.tracker_settings(broker.profile, broker.cluster_state.is_some());
             let mut tracker = Tracker::new(settings, saved);
             let gap = step.map(|step| Gap::everywhere(GapCause::ClockStepped, step));
             gap.into_iter().for_each(|gap| tracker.handle(Observation::Gap(gap)));
             tracker
         });
-        (state.trackers, state.next_row) = (trackers.collect(), next_row);
+        state.trackers = trackers.collect();
+        state.next_row = next_row;
         state.handoffs = self.brokers.iter().map(|_| Schedule::default()).collect();
         // In a cluster the others may have read on, so the steward decides whether there is a gap.
         let is_alone = self.brokers.iter().all(|broker| broker.cluster_state.is_none());
@@ -126,10 +120,10 @@ impl Actor for Correlator {
             }
         }
         match work {
-            CorrelatorMessage::Observe(Batch { broker, observations, guard, .. }) => {
-                observations
-                    .into_iter()
-                    .for_each(|observation| state.trackers[broker].handle(observation));
+            CorrelatorMessage::Observe { broker, inputs, guard } => {
+                for input in inputs {
+                    state.trackers[broker].handle_routed(input);
+                }
                 self.report(broker, guard, state).await;
                 // Tokio would let a backlog run for over a hundred batches, with pings left waiting.
                 tokio::task::yield_now().await;
@@ -155,17 +149,22 @@ impl Actor for Correlator {
                 let _ = done.send(());
             }
             CorrelatorMessage::HandoffEnded { broker, rows, returned } => {
+                // The handoff may have been begun before a restart of this actor.
+                state.handoffs_under_way = state.handoffs_under_way.saturating_sub(1);
                 state.trackers[broker].drop_rows(rows);
                 state.trackers[broker].import_shards(returned.unwrap_or_default(), clock::now());
                 self.report(broker, self.losses.guard(), state).await;
             }
-            CorrelatorMessage::HandOff(begun) => {
+            CorrelatorMessage::HandOff(done) => {
                 for broker in 0..self.brokers.len() {
                     self.report(broker, self.losses.guard(), state).await;
                     self.hand_off(broker, state);
                 }
-                let _ = begun.send(());
+                state.handoff_waiter = Some(done);
             }
+        }
+        if let Some(done) = state.handoff_waiter.take_if(|_| state.handoffs_under_way == 0) {
+            let _ = done.send(());
         }
         Ok(())
     }
@@ -199,7 +198,7 @@ impl Correlator {
     fn hand_off(&self, index: usize, state: &mut State) {
         let WatchedBroker { config, cluster_state, .. } = &*self.brokers[index];
         if let Some(cluster_state) = cluster_state {
-            handoff::begin(
+            state.handoffs_under_way += handoff::begin(
                 (index, &config.name),
                 &mut state.trackers[index],
                 cluster_state,

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use ractor::{Actor, ActorRef};
+use ractor::Actor;
 use tokio::task::{Id, JoinError, JoinSet};
 use tokio::time::{Interval, MissedTickBehavior};
 
 use super::Outcome;
-use super::supervisor::{Address, Child, Ending, Supervisor};
-use super::watched::Round;
+use super::supervisor::Supervisor;
+use crate::actors::polling::Poller;
 use crate::export::metrics::Metrics;
 use crate::repair::{Claim, JobEnd, JobManager};
 
@@ -37,7 +37,7 @@ impl DlqAdmin {
     /// must not stop a job.
     pub async fn start(jobs: Arc<JobManager>, metrics: &Arc<Metrics>) -> anyhow::Result<()> {
         let admin = Self { jobs, metrics: metrics.clone() };
-        let children = [Child::new("dlq_admin", Ending::Kill, admin, Address::default())].into();
+        let children = [admin.into_child("dlq_admin")].into();
         Actor::spawn(None, Supervisor { children, metrics: metrics.clone() }, ()).await?;
         Ok(())
     }
@@ -55,19 +55,16 @@ impl DlqAdmin {
     }
 }
 
-impl Actor for DlqAdmin {
-    type Msg = Round;
+impl Poller for DlqAdmin {
     type State = State;
-    type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<State> {
-        myself.cast(Round)?;
+    async fn start(&self) -> Outcome<State> {
         let mut upkeep = tokio::time::interval(UPKEEP_PERIOD);
         upkeep.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Ok(State { tasks: JoinSet::new(), claims: HashMap::default(), upkeep })
     }
 
-    async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
+    async fn poll(&self, state: &mut State) -> Outcome {
         tokio::select! {
             Some(started) = self.jobs.next_started() => {
                 let (claim, task) = started.into_task();
@@ -81,6 +78,6 @@ impl Actor for DlqAdmin {
                 self.jobs.expire_archives().await;
             }
         }
-        Ok(myself.cast(Round)?)
+        Ok(())
     }
 }

@@ -4,28 +4,36 @@
 //! MetadataRefresher ────┐
 //! NotificationListener ─┼─ ShardOwner ─ Correlator ─ StoreWriter ─ SpanExporter
 //! BrowseSampler ────────┤
-//! TapReader, TapKeeper ─┤
+//! TapReader, DlqWatcher ┤
 //! LogReader ────────────┘
 //! ```
+//!
+//! Each piece of state has one actor that may change it. Others send that actor one of the
+//! [`messages`], or read the latest value that it has published on a `watch` channel.
 
+mod batch;
 pub mod cluster;
 mod correlator;
 mod dlq_admin;
+mod messages;
 mod observation_sender;
 mod pipeline;
+mod polling;
 mod shard_owner;
 mod sources;
 mod span_exporter;
 mod store_writer;
 mod supervisor;
+mod tap_scheduler;
 #[cfg(test)]
 mod tests;
 mod watched;
 
-pub use self::cluster::state::{ClusterState, RoleState};
+pub use self::cluster::state::RoleState;
 pub use self::dlq_admin::DlqAdmin;
+pub use self::messages::LiveFeed;
 pub use self::observation_sender::ObservationSender;
-pub use self::pipeline::{LiveFeed, Pipeline};
+pub use self::pipeline::Pipeline;
 pub use self::sources::tap_store::resume_taps;
 pub use self::watched::{NodeView, StreamView, WatchedBroker};
 

@@ -1,85 +1,16 @@
 //! The way into the pipeline: batches of observations, bounded in number and never lost unnoticed.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::Semaphore;
 
-use super::shard_owner::OwnerMessage;
 use super::supervisor::Address;
-use crate::cluster::Receipt;
-use crate::model::time::least;
-use crate::model::{NodeIndex, Observation, Timestamp};
-use crate::{clock, lock};
+use crate::actors::batch::{Batch, BatchGuard, LossTracker, Origin};
+use crate::actors::messages::OwnerMessage;
+use crate::model::{Observation, Timestamp};
 
 /// Observations between the sources and a commit. A source that finds no room waits.
 const CAPACITY: u32 = 16_384;
-
-/// Notes work that was dropped on its way through the pipeline, as when an actor crashes.
-#[derive(Debug, Default)]
-pub struct LossTracker(Mutex<Option<Timestamp>>);
-
-impl LossTracker {
-    /// When the oldest piece of work that was lost since the last call began.
-    pub fn take(&self) -> Option<Timestamp> {
-        lock(&self.0).take()
-    }
-
-    pub fn guard(self: &Arc<Self>) -> BatchGuard {
-        BatchGuard {
-            _room: None,
-            _receipt: None,
-            began_at: clock::now(),
-            losses: Some(self.clone()),
-        }
-    }
-}
-
-/// Travels with a piece of work. Dropping it frees the work's room, and counts as a loss unless it
-/// was settled.
-pub struct BatchGuard {
-    _room: Option<OwnedSemaphorePermit>,
-    _receipt: Option<Receipt>,
-    began_at: Timestamp,
-    losses: Option<Arc<LossTracker>>,
-}
-
-impl BatchGuard {
-    /// The member that sent the work is answered when the ticket is done with.
-    pub fn for_delivery(losses: &Arc<LossTracker>, receipt: Receipt) -> Self {
-        let mut guard = losses.guard();
-        guard._receipt = Some(receipt);
-        guard
-    }
-
-    pub fn settle(mut self) {
-        self.losses = None;
-    }
-}
-
-impl Drop for BatchGuard {
-    fn drop(&mut self) {
-        if let Some(losses) = &self.losses {
-            let mut since = lock(&losses.0);
-            *since = least(*since, Some(self.began_at));
-        }
-    }
-}
-
-/// What a batch was read from. In a cluster, only the reader of that may pass it on.
-#[derive(Clone, Copy, Debug)]
-pub enum Origin {
-    Node(NodeIndex),
-    Log,
-    Agent,
-}
-
-pub struct Batch {
-    /// The broker's position in the configuration.
-    pub broker: usize,
-    pub origin: Origin,
-    pub observations: Vec<Observation>,
-    pub guard: BatchGuard,
-}
 
 /// Where the sources of one broker put what they see.
 #[derive(Clone)]
@@ -118,7 +49,8 @@ impl ObservationSender {
     }
 
     async fn pass_on(&self, observations: Vec<Observation>, guard: BatchGuard) {
-        let (broker, origin) = (self.broker, self.origin);
+        let broker = self.broker;
+        let origin = self.origin;
         self.owner.send(OwnerMessage::Seen(Batch { broker, origin, observations, guard })).await;
     }
 
@@ -128,10 +60,8 @@ impl ObservationSender {
         }
         let weight = observations.iter().map(weight).sum::<usize>().min(CAPACITY as usize);
         let room = self.room.clone().acquire_many_owned(weight as u32).await.ok();
-        let mut guard = self.losses.guard();
-        guard._room = room;
-        guard.began_at =
-            observations.iter().filter_map(passed_at).fold(guard.began_at, Timestamp::min);
+        let oldest = observations.iter().filter_map(passed_at).min();
+        let guard = BatchGuard::for_source(&self.losses, room, oldest);
         self.pass_on(observations, guard).await;
     }
 }
@@ -139,9 +69,14 @@ impl ObservationSender {
 /// When a message that shows only once may have passed. If it is lost, the gap must reach back to then.
 fn passed_at(observation: &Observation) -> Option<Timestamp> {
     match observation {
-        Observation::Message(it) if it.presence.is_tapped() => {
+        Observation::Message(it) if it.source.sees_every_message() && !it.stage.is_removal() => {
             let sent = it.sent.estimate();
-            Some(it.sent.earliest.filter(|_| !it.sent.is_from_log).map_or(sent, |at| at.min(sent)))
+            Some(
+                it.sent
+                    .earliest
+                    .filter(|_| !it.source.is_resumable())
+                    .map_or(sent, |at| at.min(sent)),
+            )
         }
         _ => None,
     }
@@ -160,6 +95,7 @@ fn weight(observation: &Observation) -> usize {
 
 #[cfg(test)]
 mod tests {
+    use crate::clock;
     use futures_util::FutureExt;
 
     use super::*;

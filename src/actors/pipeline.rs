@@ -3,40 +3,34 @@
 use std::sync::{Arc, Mutex};
 
 use ractor::{Actor, ActorRef};
-use tokio::sync::{Notify, broadcast};
+use tokio::sync::Notify;
 
-use super::cluster::coordinator::{ClusterCoordinator, CoordinatorMessage};
+use super::cluster::coordinator::ClusterCoordinator;
+use super::cluster::coverage_refresher;
 use super::cluster::membership::Membership;
-use super::correlator::{Correlator, CorrelatorMessage};
-use super::observation_sender::LossTracker;
-use super::shard_owner::{OwnerMessage, ShardOwner};
+use super::correlator::Correlator;
+use super::polling::Poller;
+use super::shard_owner::ShardOwner;
 use super::sources::tap_handle::LocalTap;
 use super::span_exporter::SpanExporter;
-use super::store_writer::{StoreWriter, WriterMessage};
+use super::store_writer::StoreWriter;
 use super::supervisor::{Address, Child, Ending, Restart, Supervisor};
 use super::{ObservationSender, WatchedBroker, sources};
+use crate::actors::batch::LossTracker;
+use crate::actors::cluster::coverage_refresher::CoverageRefresher;
+use crate::actors::messages::{LiveFeed, Stages};
+use crate::actors::tap_scheduler::TapScheduler;
 use crate::config::Config;
 use crate::export::metrics::Metrics;
 use crate::export::otlp::TraceStore;
 use crate::export::pace::Pace;
 use crate::model::Interval;
 use crate::model::correlate::tracker::UNSTORED_TIME;
-use crate::store::{Database, Reader, Transition};
+use crate::store::{Database, Reader};
 use crate::{clock, lock};
 
 /// A listener that falls this many commits behind misses some, and is told so.
 const LIVE_BACKLOG: usize = 32;
-
-/// Each commit's new flows and new states.
-pub type LiveFeed = broadcast::Sender<Arc<[Transition]>>;
-
-#[derive(Clone, Default)]
-pub struct Stages {
-    pub owner: Address<OwnerMessage>,
-    pub coordinator: Address<CoordinatorMessage>,
-    pub correlator: Address<CorrelatorMessage>,
-    pub writer: Address<WriterMessage>,
-}
 
 pub struct Pipeline {
     pub live: LiveFeed,
@@ -60,8 +54,9 @@ impl Pipeline {
         exporter: Option<Arc<dyn TraceStore>>,
         metrics: &Arc<Metrics>,
     ) -> anyhow::Result<Self> {
-        let (stages, losses, spans_stored) =
-            (Stages::default(), Arc::new(LossTracker::default()), Arc::new(Notify::new()));
+        let stages = Stages::default();
+        let losses = Arc::new(LossTracker::default());
+        let spans_stored = Arc::new(Notify::new());
         let alive_at = Reader::open(database)?.alive_at()?;
         if alive_at.is_some() {
             brokers.iter().for_each(|broker| broker.note_interruption());
@@ -69,23 +64,23 @@ impl Pipeline {
         let live = LiveFeed::new(LIVE_BACKLOG);
         let cluster =
             brokers.iter().find_map(|broker| Some(broker.cluster_state.as_ref()?.cluster.clone()));
-        let (per_second, peers) =
-            (config.otlp.as_ref().map_or(0, |it| it.max_successes_per_second), cluster.clone());
+        let per_second = config.otlp.as_ref().map_or(0, |it| it.max_successes_per_second);
+        let peers = cluster.clone();
         let pace = Arc::new(Pace::new(per_second, move || {
             1 + peers.as_ref().map_or(0, |it| it.peers().len())
         }));
         // Children end in reverse order, so each stage drains into one that is still running.
         let mut children = Vec::new();
         if let Some(client) = exporter {
-            let (database, metrics, spans_stored) =
-                (database.clone(), metrics.clone(), spans_stored.clone());
+            let database = database.clone();
+            let metrics = metrics.clone();
+            let spans_stored = spans_stored.clone();
             let exporter =
                 SpanExporter { client, pace: pace.clone(), database, metrics, spans_stored };
             children.push(Child::new("span_exporter", Ending::Drain, exporter, Address::default()));
         }
         let writer = StoreWriter {
             config: config.clone(),
-            brokers: brokers.clone(),
             database: database.clone(),
             metrics: metrics.clone(),
             live: live.clone(),
@@ -110,6 +105,15 @@ impl Pipeline {
             metrics: metrics.clone(),
             has_run_before: Arc::default(),
         };
+        for broker in brokers.iter() {
+            let scheduler = TapScheduler(broker.clone());
+            children.push(Child::new(
+                "tap_scheduler",
+                Ending::Drain,
+                scheduler,
+                broker.tap_scheduler.clone(),
+            ));
+        }
         children.push(Child::new("store_writer", Ending::Drain, writer, stages.writer.clone()));
         children.push(Child::new(
             "correlator",
@@ -153,9 +157,21 @@ impl Pipeline {
                 coordinator,
                 stages.coordinator.clone(),
             ));
+            coverage_refresher::serve(cluster, database);
+            if config.otlp.is_some() {
+                let refresher = CoverageRefresher {
+                    cluster: cluster.clone(),
+                    broker_names: brokers.iter().map(|broker| broker.config.name.clone()).collect(),
+                    database: database.clone(),
+                    writer: stages.writer.clone(),
+                };
+                children.push(refresher.into_child("coverage_refresher"));
+            }
         }
         let membership = cluster.map(|cluster| {
-            let (brokers, stages, is_leaving) = (brokers.clone(), stages.clone(), false.into());
+            let brokers = brokers.clone();
+            let stages = stages.clone();
+            let is_leaving = false.into();
             Arc::new(Membership { cluster, brokers, stages, taps: all_taps, is_leaving })
         });
         membership.iter().for_each(Membership::serve);

@@ -6,39 +6,20 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ractor::{Actor, ActorRef};
-use tokio::sync::oneshot;
 
 use super::cluster::state::{ClusterState, RoleState};
-use super::correlator::CorrelatorMessage;
-use super::observation_sender::{Batch, BatchGuard, LossTracker, Origin};
 use super::supervisor::Address;
 use super::{Outcome, WatchedBroker};
+use crate::actors::batch::{Batch, BatchGuard, LossTracker, Origin};
+use crate::actors::messages::{CorrelatorMessage, OwnerMessage};
+use crate::clock;
 use crate::cluster::{Delivery, Dispatch, PeerMessage};
 use crate::export::metrics::Metrics;
 use crate::model::capture::offsets::{Checkpoint, TopicOffsets};
-use crate::model::cluster::{Member, MergedOffsets, Router, RoutingContext};
+use crate::model::capture::tap::TapChange;
+use crate::model::cluster::{Member, MergedOffsets, Routed, Router, RoutingContext};
 use crate::model::{Observation, Timestamp};
 use crate::store::{Database, Reader};
-use crate::{clock, lock};
-
-pub enum OwnerMessage {
-    Seen(Batch),
-    Delivered(Box<Delivery>),
-    /// This agent is to read a log on from where it has been read to by now.
-    Resuming {
-        broker: usize,
-    },
-    /// Answered once all that came before it has been passed on.
-    Flush(oneshot::Sender<()>),
-}
-
-impl Address<OwnerMessage> {
-    pub async fn flush(&self) {
-        let (done, flushed) = oneshot::channel();
-        self.send(OwnerMessage::Flush(done)).await;
-        let _ = flushed.await;
-    }
-}
 
 #[derive(Clone)]
 pub struct ShardOwner {
@@ -62,11 +43,13 @@ impl Actor for ShardOwner {
     type Arguments = ();
 
     async fn pre_start(&self, _: ActorRef<OwnerMessage>, (): ()) -> Outcome<Vec<Routing>> {
-        let (mut routings, now) = (Vec::new(), clock::now());
+        let mut routings = Vec::new();
+        let now = clock::now();
         let has_crashed = self.has_run_before.swap(true, Ordering::Relaxed);
         for broker in self.brokers.iter() {
             let Some(cluster_state) = &broker.cluster_state else { continue };
-            let (name, cluster) = (broker.config.name.clone(), &cluster_state.cluster);
+            let name = broker.config.name.clone();
+            let cluster = &cluster_state.cluster;
             let router = Router::new(
                 name.clone(),
                 cluster.own.clone(),
@@ -77,7 +60,7 @@ impl Actor for ShardOwner {
             if has_crashed {
                 routing.router.mark_misrouted_through(now, now);
             }
-            if broker.config.reads_log() {
+            if broker.profile.is_resumable() {
                 let database = self.database.clone();
                 let stored =
                     tokio::task::spawn_blocking(move || Reader::open(&database)?.positions(&name));
@@ -94,84 +77,104 @@ impl Actor for ShardOwner {
         inbound: OwnerMessage,
         routings: &mut Vec<Routing>,
     ) -> Outcome {
-        let batch = match inbound {
-            OwnerMessage::Seen(batch) => match &self.brokers[batch.broker].cluster_state {
-                Some(cluster_state) => {
-                    Some(self.route(cluster_state, &mut routings[batch.broker], batch))
-                }
-                None => Some(batch),
-            },
-            OwnerMessage::Delivered(delivery) => self.receive(*delivery, routings),
+        match inbound {
+            OwnerMessage::Seen(Batch { broker, origin, observations, guard }) => {
+                let inputs = match &self.brokers[broker].cluster_state {
+                    Some(cluster_state) => self.route(
+                        &self.brokers[broker],
+                        cluster_state,
+                        &mut routings[broker],
+                        origin,
+                        observations,
+                    ),
+                    None => observations.into_iter().map(Routed::Observation).collect(),
+                };
+                self.correlate(broker, inputs, guard).await;
+            }
+            OwnerMessage::Delivered(delivery) => self.receive(*delivery, routings).await,
             OwnerMessage::Resuming { broker } => {
                 let routing = &mut routings[broker];
                 routing.mark_misrouted(&routing.merged_offsets.positions());
-                None
+            }
+            OwnerMessage::PrunePeerReports { broker } => {
+                if let Some(cluster_state) = &self.brokers[broker].cluster_state {
+                    prune_peer_reports(cluster_state);
+                }
             }
             OwnerMessage::Flush(done) => {
                 let _ = done.send(());
-                None
             }
-        };
-        match batch {
-            Some(batch) if batch.observations.is_empty() => batch.guard.settle(),
-            Some(batch) => self.correlator.send(CorrelatorMessage::Observe(batch)).await,
-            None => {}
         }
         Ok(())
     }
 }
 
 impl ShardOwner {
-    /// Forwards what is for others, and returns the rest.
+    async fn correlate(&self, broker: usize, inputs: Vec<Routed>, guard: BatchGuard) {
+        if inputs.is_empty() {
+            guard.settle();
+        } else {
+            self.correlator.send(CorrelatorMessage::Observe { broker, inputs, guard }).await;
+        }
+    }
+
+    /// Forwards what belongs to other members, and returns the rest.
     fn route(
         &self,
+        broker: &WatchedBroker,
         cluster_state: &ClusterState,
         routing: &mut Routing,
-        mut batch: Batch,
-    ) -> Batch {
-        let (broker, assignment, now) =
-            (&self.brokers[batch.broker], cluster_state.assignment(), clock::now());
-        let (cluster, mut observations) =
-            (&cluster_state.cluster, std::mem::take(&mut batch.observations));
-        let role = match batch.origin {
+        origin: Origin,
+        mut observations: Vec<Observation>,
+    ) -> Vec<Routed> {
+        let cluster = &cluster_state.cluster;
+        let assignment = cluster_state.assignment();
+        let now = clock::now();
+        let role = match origin {
             Origin::Node(index) => assignment.roles.node_roles.get(index as usize),
             Origin::Log => Some(&assignment.roles.log),
             Origin::Agent => None,
         };
-        // Another reader has these, or will have, and the two copies could be far apart in time.
+        // Another member reads these messages, or soon will. Its copy of a message could arrive
+        // long after this one, and make a second flow.
         if role.is_some_and(|role| {
             role.state == RoleState::Off || (role.is_contested && cluster_state.has_stalled(now))
         }) {
-            let messages = count_messages(&observations);
-            self.metrics.count_dropped("cluster", "not_the_reader", messages);
+            let messages = observations.iter().filter(|it| it.is_message()).count();
+            self.metrics.count_dropped("cluster", "not_the_reader", messages as u64);
             routing.router.mark_misrouted_through(now, now);
-            return batch;
+            return Vec::new();
         }
-        if let (Origin::Node(_), Some(role)) = (batch.origin, role) {
-            observations.iter_mut().for_each(|observation| observation.renumber(role.key));
+        if let (Origin::Node(_), Some(role)) = (origin, role) {
+            for observation in &mut observations {
+                observation.renumber(role.key);
+            }
         }
-        let links: Vec<_> =
-            assignment.table.members.iter().map(|member| cluster.link(member)).collect();
+
+        let members = &assignment.table.members;
+        let links: Vec<_> = members.iter().map(|member| cluster.link(member)).collect();
         let contacts: Vec<u64> =
             links.iter().map(|link| link.as_ref().map_or(0, |it| it.contact())).collect();
-        let (watch_list, nodes) = (broker.watch_list.borrow().clone(), assignment.nodes());
+        let watch_list = broker.watch_list.borrow().clone();
+        let nodes = assignment.nodes();
+        let context =
+            RoutingContext { contacts: &contacts, watch_list: &watch_list, nodes: &nodes, now };
         routing.router.follow(&assignment.table);
-        let parts = routing.router.route(
-            observations,
-            &RoutingContext { contacts: &contacts, watch_list: &watch_list, nodes: &nodes, now },
-        );
-        for ((member, link), part) in assignment.table.members.iter().zip(links).zip(parts) {
-            let messages = count_messages(&part);
+        let parts = routing.router.route(observations, &context);
+
+        let mut own = Vec::new();
+        for ((member, link), part) in members.iter().zip(links).zip(parts) {
+            let messages = part.iter().filter(|it| it.is_message()).count() as u64;
             match link {
                 _ if part.is_empty() => {}
-                _ if *member == cluster.own => batch.observations = part,
-                Some(link) => link.forward(
-                    &Dispatch {
-                        broker: broker.config.name.clone(),
-                        message: PeerMessage::Observations(part),
-                    },
-                    messages,
-                ),
+                _ if *member == cluster.own => own = part,
+                Some(link) => {
+                    let message = PeerMessage::Routed(part);
+                    link.forward(
+                        &Dispatch { broker: broker.config.name.clone(), message },
+                        messages,
+                    );
+                }
                 None => self.metrics.count_forwarded(
                     &cluster.own.name,
                     &member.name,
@@ -180,66 +183,83 @@ impl ShardOwner {
                 ),
             }
         }
-        routing.track_positions(broker, cluster_state, &mut batch.observations);
-        batch
+        routing.track_positions(broker, cluster_state, &mut own);
+        own
     }
 
-    fn receive(&self, delivery: Delivery, routings: &mut [Routing]) -> Option<Batch> {
+    async fn receive(&self, delivery: Delivery, routings: &mut [Routing]) {
         let Delivery { from, dispatch: Dispatch { broker: name, message }, receipt } = delivery;
-        let index = self.brokers.iter().position(|broker| broker.config.name == name)?;
-        let observations =
-            routings[index].handle_peer_message(&self.brokers[index], from, message)?;
-        let guard = BatchGuard::for_delivery(&self.losses, receipt);
-        Some(Batch { broker: index, origin: Origin::Agent, observations, guard })
+        let Some(index) = self.brokers.iter().position(|broker| broker.config.name == name) else {
+            return;
+        };
+        if let Some(inputs) =
+            routings[index].handle_peer_message(&self.brokers[index], from, message).await
+        {
+            self.correlate(index, inputs, BatchGuard::for_delivery(&self.losses, receipt)).await;
+        }
     }
 }
 
-fn count_messages(observations: &[Observation]) -> u64 {
-    observations.iter().filter(|observation| observation.is_message()).count() as u64
+fn prune_peer_reports(cluster_state: &ClusterState) {
+    let readers = cluster_state.assignment().nodes();
+    cluster_state.peer_reports.send_modify(|reports| {
+        reports.watch_lists.retain(|member, _| cluster_state.is_current(member));
+        reports.groups.retain(|member, _| cluster_state.is_current(member));
+        reports.snapshot_times.retain(|key, _| readers.contains(key));
+    });
 }
 
 impl Routing {
     /// Returns what the tracker is to be told.
-    fn handle_peer_message(
+    async fn handle_peer_message(
         &mut self,
         broker: &WatchedBroker,
         from: Member,
         message: PeerMessage,
-    ) -> Option<Vec<Observation>> {
+    ) -> Option<Vec<Routed>> {
         let cluster_state = broker.cluster_state.as_ref()?;
         match message {
-            PeerMessage::Observations(mut observations) => {
-                // It does not report the consumers of routes that it does not trace.
+            PeerMessage::Routed(mut inputs) => {
+                // A member does not report the consumers of routes that it does not trace.
                 if cluster_state.assignment().roles.route_mismatch.contains(&from) {
-                    observations.retain(|it| !matches!(it, Observation::ConsumerPresence { .. }));
+                    inputs.retain(|it| {
+                        !matches!(it, Routed::Observation(Observation::ConsumerPresence { .. }))
+                    });
                 }
-                for observation in &mut observations {
-                    if let Observation::Checkpoint(checkpoint) = observation {
-                        // Their reader counts them.
-                        checkpoint.losses.iter_mut().for_each(|loss| loss.offsets = 0);
+                for input in &mut inputs {
+                    if let Routed::Observation(Observation::Checkpoint(checkpoint)) = input {
+                        // Only the reader counts the records that were lost.
+                        for loss in &mut checkpoint.losses {
+                            loss.offsets = 0;
+                        }
                     }
                 }
-                self.track_positions(broker, cluster_state, &mut observations);
-                return Some(observations);
+                self.track_positions(broker, cluster_state, &mut inputs);
+                Some(inputs)
             }
             PeerMessage::WatchList(watch_list) => {
                 let routes = watch_list
                     .routes
                     .iter()
                     .map(|it| (it.clone(), watch_list.confirmed.contains(it)));
-                let routes = Observation::Routes(routes.collect());
-                let mut peer_state = lock(&cluster_state.peer_state);
-                peer_state.watch_lists.insert(from, watch_list);
-                peer_state.has_new_watch_list = true;
-                return Some(vec![routes]);
+                let routes = Routed::Routes(routes.collect());
+                cluster_state.peer_reports.send_modify(|reports| {
+                    reports.watch_lists.insert(from, watch_list);
+                });
+                Some(vec![routes])
             }
-            PeerMessage::Taps { specs, changed_at } => broker.adopt_taps(specs, changed_at),
+            PeerMessage::Taps { specs, changed_at } => {
+                broker.tap_scheduler.apply(TapChange::Adopt { specs, changed_at }).await;
+                None
+            }
             PeerMessage::Offsets { positions, group } => {
                 self.learn(broker, &positions);
-                lock(&cluster_state.peer_state).groups.insert(from, group);
+                cluster_state.peer_reports.send_modify(|reports| {
+                    reports.groups.insert(from, group);
+                });
+                None
             }
         }
-        None
     }
 
     /// What earlier readers took from a log may have gone to any member, or to none.
@@ -265,22 +285,23 @@ impl Routing {
         &mut self,
         broker: &WatchedBroker,
         cluster_state: &ClusterState,
-        observations: &mut [Observation],
+        inputs: &mut [Routed],
     ) {
-        for observation in observations {
-            match observation {
-                Observation::Checkpoint(checkpoint) => {
+        let note_snapshot = |node, at| {
+            cluster_state.peer_reports.send_modify(|reports| {
+                reports.snapshot_times.insert(node, at);
+            });
+        };
+        for input in inputs {
+            match input {
+                Routed::Observation(Observation::Checkpoint(checkpoint)) => {
                     self.merged_offsets.add(checkpoint, clock::now());
                     broker.checkpoint.send_replace(Some(Arc::new((**checkpoint).clone())));
                 }
-                Observation::Counters(snapshot) => {
-                    lock(&cluster_state.peer_state)
-                        .snapshot_times
-                        .insert(snapshot.node, snapshot.asked_at);
+                Routed::Observation(Observation::Counters(snapshot)) => {
+                    note_snapshot(snapshot.node, snapshot.asked_at)
                 }
-                Observation::Readings { node, at, .. } => {
-                    lock(&cluster_state.peer_state).snapshot_times.insert(*node, *at);
-                }
+                Routed::Counters { node, at, .. } => note_snapshot(*node, *at),
                 _ => {}
             }
         }

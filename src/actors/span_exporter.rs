@@ -6,7 +6,6 @@ use std::time::Duration;
 use ractor::{Actor, ActorRef};
 use tokio::sync::Notify;
 
-use super::watched::Round;
 use super::{Outcome, off_thread};
 use crate::backoff::Backoff;
 use crate::clock;
@@ -44,6 +43,9 @@ pub struct State {
     last_warning: Option<String>,
 }
 
+/// Has the exporter look at the outbox.
+pub struct Export;
+
 /// When to look at the outbox again.
 enum Next {
     Now,
@@ -53,12 +55,12 @@ enum Next {
 }
 
 impl Actor for SpanExporter {
-    type Msg = Round;
+    type Msg = Export;
     type State = State;
     type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<State> {
-        myself.cast(Round)?;
+    async fn pre_start(&self, myself: ActorRef<Export>, (): ()) -> Outcome<State> {
+        myself.cast(Export)?;
         let backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(5));
         Ok(State {
             outbox: Some(Outbox::open(&self.database)?),
@@ -70,8 +72,9 @@ impl Actor for SpanExporter {
         })
     }
 
-    async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
-        let (next, spans_stored) = (self.send_next(state).await?, self.spans_stored.clone());
+    async fn handle(&self, myself: ActorRef<Export>, Export: Export, state: &mut State) -> Outcome {
+        let next = self.send_next(state).await?;
+        let spans_stored = self.spans_stored.clone();
         // The wait is outside the handler, so that a shutdown need not sit it out.
         state.waiting = Some(tokio::spawn(async move {
             match next {
@@ -79,12 +82,12 @@ impl Actor for SpanExporter {
                 Next::AtPace(pause) | Next::AfterFailure(pause) => tokio::time::sleep(pause).await,
                 Next::WhenSpansAreStored => spans_stored.notified().await,
             }
-            let _ = myself.cast(Round);
+            let _ = myself.cast(Export);
         }));
         Ok(())
     }
 
-    async fn post_stop(&self, _: ActorRef<Round>, state: &mut State) -> Outcome {
+    async fn post_stop(&self, _: ActorRef<Export>, state: &mut State) -> Outcome {
         let send_all = async {
             loop {
                 match self.send_next(state).await {
@@ -108,7 +111,8 @@ impl Drop for State {
 
 impl SpanExporter {
     async fn send_next(&self, state: &mut State) -> Outcome<Next> {
-        let (after, rate) = (state.sent_through, self.pace.rate());
+        let after = state.sent_through;
+        let rate = self.pace.rate();
         let most = rate.map_or(u32::MAX, |rate| state.bucket.available(rate));
         let next =
             off_thread(&mut state.outbox, move |outbox| outbox.peek(after, REQUEST_BYTES, most));
@@ -124,8 +128,8 @@ impl SpanExporter {
             }
             return Ok(Next::AtPace(wait.max(SHORTEST_WAIT)));
         }
-        let (destination, outcome) =
-            (self.client.destination(), self.client.send(request.into()).await);
+        let destination = self.client.destination();
+        let outcome = self.client.send(request.into()).await;
         // A request that seemed to fail may have been taken in.
         rate.into_iter().for_each(|rate| state.bucket.take(traces, rate));
         let mut next = Next::Now;

@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ractor::{Actor, ActorRef};
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::observation_sender::BatchGuard;
-use super::{ClusterState, LiveFeed, Outcome, WatchedBroker, off_thread};
+use super::{LiveFeed, Outcome, off_thread};
+use crate::actors::batch::BatchGuard;
+use crate::actors::messages::WriterMessage;
+use crate::clock;
 use crate::config::Config;
 use crate::export::metrics::Metrics;
 use crate::export::pace::Pace;
@@ -18,7 +20,7 @@ use crate::model::{Change, Flow, Name, Timestamp};
 use crate::store::{
     self, BrokerNames, Database, Reclaimed, Retention, SpanBatch, SpanSink, Writer,
 };
-use crate::{clock, lock};
+use foldhash::HashMap;
 
 /// A commit is made after this long, or this many changes.
 const COMMIT_DELAY: Duration = Duration::from_millis(100);
@@ -31,17 +33,9 @@ const MOST_WRITTEN_UNTIDIED: usize = 4_000;
 /// An idle agent commits this often, so that after a crash the gap starts at about the right time.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 
-pub enum WriterMessage {
-    Changes { broker: usize, changes: Vec<Change>, guard: BatchGuard },
-    Restore(oneshot::Sender<store::Result<store::Resumption>>),
-    Commit,
-    Housekeeping,
-}
-
 #[derive(Clone)]
 pub struct StoreWriter {
     pub config: Arc<Config>,
-    pub brokers: Arc<[Arc<WatchedBroker>]>,
     pub database: Database,
     pub metrics: Arc<Metrics>,
     pub live: LiveFeed,
@@ -56,8 +50,11 @@ struct StoreState {
     pending: Vec<(usize, Change)>,
 }
 
-/// Gives spans a cluster's coverage, of which this database shows only a part.
-struct Spans(SpanEncoder, Arc<[Arc<WatchedBroker>]>);
+struct Spans {
+    encoder: SpanEncoder,
+    /// In a cluster, where this database shows only a part of each route: the coverage by broker.
+    cluster_coverage: Option<Vec<HashMap<Name, f64>>>,
+}
 
 impl SpanSink for Spans {
     fn add(
@@ -68,15 +65,18 @@ impl SpanSink for Spans {
         coverage: Option<f64>,
         now: Timestamp,
     ) -> bool {
-        let of_whole = |cluster_state: &Arc<ClusterState>| {
-            lock(&cluster_state.coverage).get(flow.request_address.as_ref()?).copied()
+        let coverage = match &self.cluster_coverage {
+            Some(by_broker) => flow
+                .request_address
+                .as_ref()
+                .and_then(|route| by_broker.get(broker)?.get(route).copied()),
+            None => coverage,
         };
-        let coverage = self.1[broker].cluster_state.as_ref().map_or(coverage, of_whole);
-        self.0.add(broker, flow, is_amendment, coverage, now)
+        self.encoder.add(broker, flow, is_amendment, coverage, now)
     }
 
     fn take(&mut self) -> Vec<SpanBatch> {
-        self.0.take()
+        self.encoder.take()
     }
 }
 
@@ -103,8 +103,9 @@ impl Actor for StoreWriter {
         });
         let retention = Retention { age: agent.retention, max_bytes: agent.max_database_size };
         let writer = Writer::open(&self.database, names.collect(), retention)?;
-        let spans = otlp.as_ref().map(|otlp| {
-            Spans(SpanEncoder::new(&self.config, otlp, self.pace.clone()), self.brokers.clone())
+        let spans = otlp.as_ref().map(|otlp| Spans {
+            encoder: SpanEncoder::new(&self.config, otlp, self.pace.clone()),
+            cluster_coverage: self.config.cluster.as_ref().map(|_| Vec::new()),
         });
         myself.send_after(HOUSEKEEPING_PERIOD, || WriterMessage::Housekeeping);
         Ok(State {
@@ -152,6 +153,11 @@ impl Actor for StoreWriter {
                         .send(off_thread(&mut state.store, |store| store.writer.saved()).await?);
                 }
             }
+            WriterMessage::ClusterCoverage(coverage) => {
+                if let Some(spans) = state.store.as_mut().and_then(|store| store.spans.as_mut()) {
+                    spans.cluster_coverage = Some(coverage);
+                }
+            }
             WriterMessage::Commit => {
                 state.is_commit_planned = false;
                 if !state.guards.is_empty() {
@@ -187,7 +193,7 @@ impl StoreWriter {
     async fn commit(&self, state: &mut State) -> Outcome {
         let committed = off_thread(&mut state.store, |StoreState { writer, spans, pending }| {
             if pending.iter().any(|(_, change)| matches!(change, Change::Route(_))) {
-                spans.iter_mut().for_each(|spans| spans.0.forget_routes());
+                spans.iter_mut().for_each(|spans| spans.encoder.forget_routes());
             }
             let spans = spans.as_mut().map(|spans| spans as &mut dyn SpanSink);
             let transitions = writer.commit(pending, clock::now(), spans)?;

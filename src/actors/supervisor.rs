@@ -82,7 +82,8 @@ impl Child {
         #[cfg(feature = "internals")]
         let actor = crate::faults::Fragile(name, actor);
         let start = move |supervisor| {
-            let (actor, address) = (actor.clone(), address.clone());
+            let actor = actor.clone();
+            let address = address.clone();
             let started = async move {
                 let (started, _) = Actor::spawn_linked(None, actor, (), supervisor).await?;
                 address.0.send_replace(Some(started.clone()));
@@ -129,7 +130,8 @@ impl Supervisor {
         if running.started_at.elapsed() > STEADY_AFTER {
             running.backoff.reset();
         }
-        let (name, pause) = (self.children[index].name, running.backoff.next_pause());
+        let name = self.children[index].name;
+        let pause = running.backoff.next_pause();
         tracing::error!("the {name} stopped ({cause}); restarting it in {} ms", pause.as_millis());
         self.metrics.count_restart(name);
         running.cell = None;

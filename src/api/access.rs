@@ -9,7 +9,6 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 
-use super::relay::Relayed;
 use super::{Agent, Problem, Shared};
 use crate::config::AgentConfig;
 
@@ -96,4 +95,11 @@ fn is_loopback_name(host: &str) -> bool {
     let name = authority.host().trim_matches(['[', ']']);
     name.eq_ignore_ascii_case("localhost")
         || name.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback())
+}
+
+/// Marks a request that came from a member, which has checked its token.
+#[derive(Clone)]
+pub struct Relayed {
+    /// The caller, if that may change things.
+    pub admin: Option<String>,
 }

@@ -23,10 +23,17 @@ pub struct Page {
 pub async fn list(agent: Shared, Query(page): Query<Page>) -> Answer<views::Audit> {
     let limit = flows::limit(page.limit)?;
     let (entries, partial_result) = agent.queries.audit(limit).await?;
-    let entries =
-        entries.into_iter().map(|AuditEntry { at, actor, action, broker, subject, detail }| {
-            views::AuditEntry { at: at.to_iso(), actor, action, broker, subject, detail }
-        });
+    let entries = entries.into_iter().map(
+        |AuditEntry { at, actor, action, broker, subject, detail, job }| views::AuditEntry {
+            at: at.to_iso(),
+            actor,
+            action,
+            broker,
+            subject,
+            detail,
+            job,
+        },
+    );
     Ok(Json(views::Audit { entries: entries.collect(), partial_result }))
 }
 

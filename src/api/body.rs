@@ -27,7 +27,8 @@ pub async fn read(body: axum::body::Body) -> Result<Bytes, Problem> {
 
 /// Those in arrays and objects, of which an empty one counts as holding one.
 fn count_values(json: &[u8]) -> usize {
-    let (mut is_in_string, mut is_escaped) = (false, false);
+    let mut is_in_string = false;
+    let mut is_escaped = false;
     let starts_value = |byte: &&u8| {
         is_in_string ^= **byte == b'"' && !is_escaped;
         is_escaped = **byte == b'\\' && !is_escaped;

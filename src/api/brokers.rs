@@ -43,13 +43,15 @@ pub fn describe(broker: &BrokerSnapshot) -> views::Broker {
         kind: broker.config.kind.to_string(),
         status: broker.status(),
         capture: match broker.taps_in_force()[..] {
-            _ if broker.config.reads_log() => broker.config.capture,
+            _ if broker.sees_all_untapped() => broker.config.capture,
             [] => Capture::Sample,
             _ => Capture::Tap,
         },
         tap_cost: taps::cost(broker).map(|cost| cost.message),
         read_cost: (broker.adapter.nodes().iter())
             .find_map(|node| Some(node.transports.read_cost()?.to_owned())),
+        retains_consumed: broker.adapter.queue_semantics().retains_consumed,
+        has_keys: broker.adapter.queue_semantics().has_keys,
         parts: by_part.into_iter().map(|(name, all)| (name.to_owned(), part(&all))).collect(),
         nodes: nodes.collect(),
     }
@@ -58,7 +60,8 @@ pub fn describe(broker: &BrokerSnapshot) -> views::Broker {
 fn part(on_each_node: &[&PartHealth]) -> views::Part {
     let worst = on_each_node.iter().max_by_key(|health| health.status());
     let status = Status::of_all(on_each_node.iter().map(|health| health.status()));
-    views::Part { status, detail: worst.and_then(|health| health.detail()).map(str::to_owned) }
+    let problem = worst.and_then(|health| health.problem());
+    views::Part { status, detail: problem.as_ref().map(ToString::to_string), problem }
 }
 
 /// A broker's queues on every node, with their counters and consumers.
@@ -78,7 +81,7 @@ pub async fn queues(agent: Shared, Path(name): Path<String>) -> Answer<views::Qu
         && views.iter().all(|(_, view)| {
             view.snapshot.is_exhaustive
                 && view.snapshot.has_all_temporary
-                && !view.snapshot.has_upper_bounds
+                && view.snapshot.semantics.is_exact
         });
     let mut queues = Vec::new();
     for (node, view) in &views {
@@ -104,9 +107,11 @@ pub async fn queues(agent: Shared, Path(name): Path<String>) -> Answer<views::Qu
                 scheduled: queue.counters.scheduled,
                 added: queue.counters.added,
                 acknowledged: queue.counters.acknowledged,
-                expired: (!view.snapshot.lacks_dead_letter_counts)
-                    .then_some(queue.counters.expired),
-                dead_lettered: (!view.snapshot.lacks_dead_letter_counts)
+                expired: view.snapshot.semantics.counts_removals.then_some(queue.counters.expired),
+                dead_lettered: view
+                    .snapshot
+                    .semantics
+                    .counts_removals
                     .then_some(queue.counters.dead_lettered),
                 // The list of consumers is refreshed less often than their count.
                 consumed_by: consumers
@@ -155,7 +160,8 @@ pub fn findings_of(
     broker: &BrokerSnapshot,
     is_wanted: impl Fn(&findings::Finding) -> bool,
 ) -> Vec<views::Finding> {
-    let (views, streams) = (broker.current_views(), broker.layout.clone());
+    let views = broker.current_views();
+    let streams = broker.layout.clone();
     let of_queues = views.iter().map(|(node, view)| (node.as_str(), &view.assessment.findings));
     let mut all = Vec::new();
     for (node, findings) in of_queues.chain(streams.iter().map(|view| ("", &view.findings))) {

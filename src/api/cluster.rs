@@ -4,10 +4,10 @@ use axum::Json;
 
 use super::relay::IsRelayed;
 use super::{Agent, Shared, views};
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, Refusal};
 use crate::config::DEFAULT_SHARDS;
 use crate::model::cluster::Member;
-use crate::model::explain::diagnostics::{Note, NoteKind, cause_and_remedy};
+use crate::model::explain::diagnostics::{Note, NoteKind};
 use crate::query::snapshot::Depth;
 
 /// The members as this agent sees them. An agent that is alone is the only one.
@@ -68,10 +68,10 @@ pub async fn show(agent: Shared, relayed: IsRelayed) -> Json<views::Cluster> {
             member.reads.extend(seen.reads.into_iter().filter(|it| *it.broker == *broker));
         }
     }
-    let refusals = cluster.recent_refusals().into_iter().map(|refusal| {
-        let (cause, remedy) = cause_and_remedy(&refusal);
-        Note::new(NoteKind::Cluster, cause, remedy)
-    });
+    let refusals = cluster
+        .recent_refusals()
+        .into_iter()
+        .map(|Refusal { cause, remedy }| Note::new(NoteKind::Cluster, cause, remedy));
     Json(views::Cluster { members, notes: notes(&agent).into_iter().chain(refusals).collect() })
 }
 
@@ -81,7 +81,8 @@ pub fn notes(agent: &Agent) -> Vec<Note> {
 }
 
 fn problem_notes(agent: &Agent, cluster: &Cluster) -> Vec<Note> {
-    let (peers, mut notes) = (cluster.peers(), Vec::new());
+    let peers = cluster.peers();
+    let mut notes = Vec::new();
     let mut note =
         |message: String, remedy: &str| notes.push(Note::new(NoteKind::Cluster, message, remedy));
     for (peer, _) in peers.iter().filter(|(peer, _)| cluster.link(peer).is_none()) {
@@ -94,15 +95,15 @@ fn problem_notes(agent: &Agent, cluster: &Cluster) -> Vec<Note> {
             "none is needed if it is just starting or stopping; otherwise see both logs, and check that TCP gets through",
         );
     }
-    let keepers =
+    let not_forwarding =
         peers.iter().filter(|(_, metadata)| !metadata.forwards).map(|(peer, _)| &*peer.name);
-    let mut keepers: Vec<&str> =
-        keepers.chain((!cluster.config.forwarding).then_some(&*cluster.own.name)).collect();
-    keepers.sort_unstable();
-    if !keepers.is_empty() && !peers.is_empty() {
+    let mut not_forwarding: Vec<&str> =
+        not_forwarding.chain((!cluster.config.forwarding).then_some(&*cluster.own.name)).collect();
+    not_forwarding.sort_unstable();
+    if !not_forwarding.is_empty() && !peers.is_empty() {
         let message = format!(
             "forwarding is off on {}, so a request and a reply that different members see stay apart",
-            keepers.join(", ")
+            not_forwarding.join(", ")
         );
         note(message, "set cluster.forwarding = true on every member");
     }
@@ -119,7 +120,7 @@ fn problem_notes(agent: &Agent, cluster: &Cluster) -> Vec<Note> {
         }
         for member in &assignment.roles.cluster_id_mismatch {
             note(
-                format!("member {} has another Kafka cluster under the name {broker}", member.name),
+                format!("member {} has another cluster under the name {broker}", member.name),
                 "give different brokers different names",
             );
         }

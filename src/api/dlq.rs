@@ -26,8 +26,10 @@ const COUNTED_AT_ONCE: usize = 100;
     responses((status = 200, body = DeadLetterQueues), (status = 404, body = Problem))
 )]
 pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLetterQueues> {
-    let (mut snapshots, mut errors, mut is_known) = (Vec::new(), Vec::new(), true);
-    for node in agent.jobs.site(Some(&broker))?.serving() {
+    let mut snapshots = Vec::new();
+    let mut errors = Vec::new();
+    let mut is_known = true;
+    for node in agent.jobs.broker_handle(Some(&broker))?.serving() {
         match snapshot(&node, &mut is_known).await {
             Ok(snapshot) => {
                 snapshots.extend(snapshot.map(|snapshot| (Some(node), Arc::new(snapshot))))
@@ -38,7 +40,8 @@ pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLette
     if let (Some(error), []) = (errors.first(), &snapshots[..]) {
         return Err(error.clone().into());
     }
-    let (mut exact, mut queues) = (errors.is_empty(), BTreeMap::new());
+    let mut exact = errors.is_empty();
+    let mut queues = BTreeMap::new();
     if agent.cluster.is_some() {
         let cluster_snapshot = agent.queries.cluster_snapshot(Depth::Queues).await;
         for far in cluster_snapshot
@@ -58,8 +61,8 @@ pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLette
                 address: address.to_string(),
                 kind: queue.kind,
                 count: 0,
-                exact: exact && !snapshot.has_upper_bounds,
-                upper_bound: snapshot.has_upper_bounds,
+                exact: exact && snapshot.semantics.is_exact,
+                upper_bound: !snapshot.semantics.is_exact,
             };
             let (count, is_current) = match (snapshot.lag, node) {
                 (TimeDelta::ZERO, _) => (queue.counters.depth, true),
@@ -84,10 +87,10 @@ async fn count_now(node: &Node, listed: &QueueStats) -> (u64, bool) {
 
 /// A survey tells a dead-letter queue only once the settings that name it have been read.
 async fn snapshot(node: &Node, is_known: &mut bool) -> Result<Option<QueueSnapshot>, BrokerError> {
-    if let NodeStatus::Active { snapshot, .. } = node.topology.snapshot().await? {
+    if let NodeStatus::Active { snapshot, .. } = node.stats.snapshot().await? {
         *is_known &= node.dlq_discovery.learn(&snapshot, SETTINGS_AT_ONCE).await?;
     }
-    Ok(match node.topology.snapshot().await? {
+    Ok(match node.stats.snapshot().await? {
         NodeStatus::Active { snapshot, .. } => Some(snapshot),
         NodeStatus::Passive => None,
     })
@@ -103,7 +106,8 @@ pub async fn groups(
     Path((broker, queue)): Path<(String, String)>,
 ) -> Answer<Groups> {
     let _turn = agent.jobs.scans.acquire().await;
-    let Located { found, errors } = agent.jobs.site(Some(&broker))?.locate(&queue, None).await?;
+    let Located { found, errors } =
+        agent.jobs.broker_handle(Some(&broker))?.locate(&queue, None).await?;
     let parked = agent.jobs.parked_origins(&broker, &found).await?;
     let mut groups = repair::Groups::default();
     let mut saw_all = true;

@@ -12,8 +12,6 @@ use super::{Answer, Problem, Shared, views};
 use crate::clock;
 use crate::config::values::parse_instant;
 use crate::model::flow::EventKind;
-use crate::model::hex::from_hex;
-use crate::model::repair::DlqLocation;
 use crate::model::{FlowId, State, TimeDelta, Timestamp};
 use crate::store::{Cursor, FlowFilter};
 
@@ -34,7 +32,6 @@ pub fn limit(asked: Option<u32>) -> Result<u32, Problem> {
 pub struct Search {
     broker: Option<String>,
     /// A request address.
-    #[serde(alias = "requestAddress")]
     route: Option<String>,
     /// One state, or several with commas between.
     state: Option<String>,
@@ -70,7 +67,7 @@ pub async fn list(agent: Shared, Query(search): Query<Search>) -> Answer<views::
         since: parameter("since", search.since, instant)?,
         until: parameter("until", search.until, instant)?,
         trace_id: parameter("traceId", search.trace_id, |text| {
-            from_hex(text).ok_or("a trace id has 32 hexadecimal digits")
+            const_hex::decode_to_array(text).or(Err("a trace id has 32 hexadecimal digits"))
         })?,
         before: parameter("cursor", search.cursor, |text| {
             cursor(text).ok_or("pass the `nextCursor` of an earlier answer")
@@ -133,7 +130,7 @@ pub async fn one(agent: Shared, Path(id): Path<String>) -> Answer<views::FlowDet
         responder_ms: in_responder.map(TimeDelta::as_millis_f64),
         timeline: timeline.collect(),
         dead_letter: (stored.flow.event(EventKind::DeadLettered))
-            .and_then(|event| DlqLocation::from_detail(event.detail.as_deref()?)),
+            .and_then(|event| event.dead_letter.clone()),
     }))
 }
 

@@ -21,8 +21,8 @@ async fn describe(agent: &Agent, id: &str) -> Answer<Job> {
     // Asked first: a job that has just ended has stored its state by the time that it lets go.
     let was_running = agent.jobs.is_running(id);
     let job = agent.jobs.job(id).await?;
-    let (counts, is_running) =
-        (agent.jobs.counts(&job).await?, was_running || agent.jobs.is_running(id));
+    let counts = agent.jobs.counts(&job).await?;
+    let is_running = was_running || agent.jobs.is_running(id);
     let store::Job { id, state, message, created_at, mut plan, progress, archive_bytes, .. } = job;
     // The archive of a replay or a move is deleted in time.
     let is_deleted = |path: &mut String| archive_bytes > 0 && !std::path::Path::new(path).exists();
@@ -64,7 +64,8 @@ pub async fn list(
     relayed: IsRelayed,
     Query(page): Query<audit::Page>,
 ) -> Answer<Jobs> {
-    let (limit, mut jobs) = (flows::limit(page.limit)?, Vec::new());
+    let limit = flows::limit(page.limit)?;
+    let mut jobs = Vec::new();
     for job in agent.jobs.store(move |store| store.jobs(None, limit)).await? {
         jobs.push(describe(&agent, &job.id).await?.0);
     }
@@ -105,7 +106,7 @@ pub async fn create(
     Query(mode): Query<Mode>,
     Body(request): Body<Request>,
 ) -> Answer<Job> {
-    let consent = match (mode.dry_run, request.confirm.clone()) {
+    let confirmation = match (mode.dry_run, request.confirm.clone()) {
         (Some(true), _) => None,
         (_, None) => {
             return Err(Problem::bad_parameter(
@@ -117,14 +118,14 @@ pub async fn create(
             Some(Confirmation { confirm, override_cap: request.override_cap, rate: request.rate })
         }
     };
-    consent.iter().try_for_each(|consent| consent.check(&request.queue))?;
-    let broker = &agent.jobs.site(request.broker.as_deref())?.config.name;
+    confirmation.iter().try_for_each(|confirmation| confirmation.check(&request.queue))?;
+    let broker = &agent.jobs.broker_handle(request.broker.as_deref())?.config.name;
     let is_on_one_node = request.select.as_ref().is_some_and(|select| select.node.is_some());
     let left_out =
         if is_on_one_node { Vec::new() } else { agent.left_out(broker, &request.queue).await };
     let id = agent.jobs.plan(&request, &admin.0, left_out).await?;
-    if let Some(consent) = consent {
-        agent.jobs.start(&id, &consent, &admin.0).await?;
+    if let Some(confirmation) = confirmation {
+        agent.jobs.start(&id, &confirmation, &admin.0).await?;
     }
     describe(&agent, &id).await
 }
@@ -184,11 +185,9 @@ pub async fn messages(
             return Err(Problem::bad_parameter("state", "give PENDING, DONE, SKIPPED or IN_DOUBT"));
         }
     };
-    let (job, limit, from) = (
-        agent.jobs.job(&id).await?,
-        flows::limit(selection.limit)? as usize,
-        selection.cursor.unwrap_or(0),
-    );
+    let job = agent.jobs.job(&id).await?;
+    let limit = flows::limit(selection.limit)? as usize;
+    let from = selection.cursor.unwrap_or(0);
     let items =
         agent.jobs.store(move |store| store.items(&job, &states, from.into(), limit + 1)).await?;
     let messages = items.iter().take(limit).map(|item| JobMessage {

@@ -8,14 +8,13 @@ use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade};
 use axum::http::StatusCode;
 use axum::response::Response;
 use futures_util::SinkExt;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use tokio::sync::broadcast::{Receiver, error::RecvError};
 use utoipa::IntoParams;
 
 use super::problem::Query;
-use super::views::{Flow, LiveEvent};
 use super::{Agent, Problem, Shared, flows, live_remote};
-use crate::model::State;
+use crate::api::live_filter::Wanted;
 use crate::store::Transition;
 
 /// A client that reads nothing for this long loses its place.
@@ -67,29 +66,6 @@ pub async fn feed(
         relay(socket, commits, &agent, wanted).await;
         drop(place);
     }))
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Wanted {
-    route: Option<String>,
-    /// Empty for any.
-    states: Vec<State>,
-}
-
-impl Wanted {
-    /// The events of one commit as JSON, or of as many as were missed.
-    pub fn events(&self, agent: &Agent, commit: Result<&[Transition], u64>) -> Vec<String> {
-        let is_wanted = |Transition { flow, .. }: &&Transition| {
-            (self.states.is_empty() || self.states.contains(&flow.state))
-                && (self.route.is_none()
-                    || self.route.as_deref() == flow.request_address.as_deref())
-        };
-        let flows = commit.unwrap_or_default().iter().filter(is_wanted).map(|it| LiveEvent::Flow {
-            flow: Box::new(Flow::new(&agent.config.brokers[it.broker].name, &it.flow)),
-        });
-        let events = flows.chain(commit.err().map(|commits| LiveEvent::Lagged { commits }));
-        events.filter_map(|event| serde_json::to_string(&event).ok()).collect()
-    }
 }
 
 async fn relay(

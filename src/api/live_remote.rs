@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::Agent;
-use super::live::Wanted;
+use crate::api::live_filter::Wanted;
 use crate::cluster::Rpc;
 use crate::lock;
 use crate::model::cluster::Member;
@@ -43,7 +43,8 @@ pub async fn tell(
     _: Member,
     FeedUpdate { client, wanted }: FeedUpdate,
 ) -> Vec<String> {
-    let (mut places, mut events) = (lock(&agent.places), Vec::new());
+    let mut places = lock(&agent.places);
+    let mut events = Vec::new();
     places.retain(|_, (_, asked_at)| asked_at.elapsed() < UNASKED_LIFE);
     if places.len() < MAX_PLACES || places.contains_key(&client) {
         let (commits, asked_at) =

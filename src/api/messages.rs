@@ -44,7 +44,8 @@ pub async fn browse(
     Path((broker, queue)): Path<(String, String)>,
     Query(listing): Query<Listing>,
 ) -> Answer<Messages> {
-    let (offset, limit) = (listing.offset.unwrap_or(0), listing.limit.unwrap_or(DEFAULT_LIMIT));
+    let offset = listing.offset.unwrap_or(0);
+    let limit = listing.limit.unwrap_or(DEFAULT_LIMIT);
     if !(1..=MAX_LIMIT).contains(&limit) {
         return Err(Problem::bad_parameter(
             "limit",
@@ -61,14 +62,16 @@ pub async fn browse(
     }
     let _turn = agent.jobs.scans.acquire().await;
     let Located { found, errors } =
-        agent.jobs.site(Some(&broker))?.locate(&queue, listing.node.as_deref()).await?;
+        agent.jobs.broker_handle(Some(&broker))?.locate(&queue, listing.node.as_deref()).await?;
     let mut warnings: Vec<String> =
         errors.iter().map(|error| format!("a node is left out: {error}")).collect();
     if listing.node.is_none() {
         warnings.extend(agent.left_out(&broker, &queue).await);
     }
     let parked = agent.jobs.parked_origins(&broker, &found).await?;
-    let (mut all, mut transport, mut next_offset) = (Vec::new(), Transport::Core, None);
+    let mut all = Vec::new();
+    let mut transport = Transport::Core;
+    let mut next_offset = None;
     for (node, state) in found {
         let chosen = node.transports.choose(&state, offset)?;
         let browsed = chosen.browse(&queue, &page).await?;
@@ -120,8 +123,10 @@ pub async fn detail(
         .trim()
         .parse()
         .map_err(|_| Problem::bad_parameter("id", "give the number that a browse shows as `id`"))?;
-    let (_turn, mut all) = (agent.jobs.scans.acquire().await, Vec::new());
-    let found = agent.jobs.site(Some(&broker))?.locate(&queue, place.node.as_deref()).await?.found;
+    let _turn = agent.jobs.scans.acquire().await;
+    let mut all = Vec::new();
+    let found =
+        agent.jobs.broker_handle(Some(&broker))?.locate(&queue, place.node.as_deref()).await?.found;
     let parked = agent.jobs.parked_origins(&broker, &found).await?;
     for (node, state) in found {
         all.extend(node.transports.choose(&state, 0)?.detail(&queue, id).await?);
@@ -148,15 +153,16 @@ async fn with_flows(
     parked: &ParkedOrigins,
 ) -> Result<Vec<Message>, Problem> {
     browsed.iter_mut().for_each(|(_, summary)| parked.restore(summary));
-    let ids: Vec<_> = browsed.iter().filter_map(|(_, letter)| letter.flow_id(broker)).collect();
+    let ids: Vec<_> =
+        browsed.iter().filter_map(|(_, dead_letter)| dead_letter.flow_id(broker)).collect();
     let stored = if ids.is_empty() {
         Default::default()
     } else {
         agent.queries.not_completed_among(ids).await?
     };
-    let linked = browsed.into_iter().map(|(message, letter)| {
-        let flow_id = letter.flow_id(broker).filter(|id| stored.contains(id));
-        let origin = letter.origin.address.as_deref().map(str::to_owned);
+    let linked = browsed.into_iter().map(|(message, dead_letter)| {
+        let flow_id = dead_letter.flow_id(broker).filter(|id| stored.contains(id));
+        let origin = dead_letter.origin.address.as_deref().map(str::to_owned);
         Message { flow_id: flow_id.map(|id| id.to_string()), origin, ..message }
     });
     Ok(linked.collect())
@@ -181,7 +187,8 @@ pub async fn send(
     let messages = messages.map_err(|error| Problem::bad_parameter("the message", error))?;
     // A caller that hangs up must not leave a send half done and unrecorded.
     let sent = tokio::spawn(async move {
-        let (broker, mut sent) = (agent.jobs.site(Some(&broker))?, 0);
+        let broker = agent.jobs.broker_handle(Some(&broker))?;
+        let mut sent = 0;
         let outcome = agent.jobs.send(broker, &queue, &messages, &admin.0, &mut sent).await;
         let (node, transport) =
             outcome.map_err(|error| Problem { sent: Some(sent), ..error.into() })?;

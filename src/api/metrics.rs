@@ -56,7 +56,8 @@ pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
     for broker in &cluster_snapshot.brokers {
         let name = ("broker", &*broker.config.name);
         // Each member reports the nodes that it reads, so that sums over members hold.
-        let (whole, broker) = (broker, &BrokerSnapshot::here(broker, Depth::Queues));
+        let whole = broker;
+        let broker = &BrokerSnapshot::here(broker, Depth::Queues);
         let is_up = whole.nodes.iter().chain(&broker.nodes).any(NodeSnapshot::is_known);
         up.add(&[name], f64::from(is_up));
         add_parts(broker, &parts);
@@ -104,7 +105,7 @@ fn add_findings(broker: &BrokerSnapshot, findings: &GaugeFamily) {
     let is_read =
         |node: &NodeSnapshot| node.view.is_some() || node.health.status() == Status::Standby;
     let knows_queues = broker.nodes.iter().all(is_read);
-    let has_streams = broker.adapter.nodes().iter().any(|node| node.streams.is_some());
+    let has_streams = broker.adapter.nodes().iter().any(|node| node.topology.is_some());
     let knows_streams = broker.layout.is_some() || !has_streams || broker.nodes.is_empty();
     let current = brokers::findings_of(broker, |_| true);
     for kind in FindingKind::iter() {

@@ -10,6 +10,7 @@ mod dlq;
 pub mod flows;
 mod jobs;
 pub mod live;
+pub mod live_filter;
 mod live_remote;
 mod messages;
 mod metrics;

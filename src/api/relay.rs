@@ -18,6 +18,7 @@ use tower::ServiceExt;
 use super::access::Admin;
 use super::views::PartialResult;
 use super::{Agent, Problem, Shared};
+use crate::api::access::Relayed;
 use crate::cluster::{Cluster, Rpc};
 use crate::model::Name;
 use crate::model::cluster::Member;
@@ -27,13 +28,6 @@ use crate::repair;
 
 /// A preview reads a whole queue. A member that dies ends the wait sooner.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(600);
-
-/// Marks a request that came from a member, which has checked its token.
-#[derive(Clone)]
-pub struct Relayed {
-    /// The caller, if that may change things.
-    pub admin: Option<String>,
-}
 
 /// Whether a request came from a member, and so must be answered from here alone.
 pub struct IsRelayed(pub bool);
@@ -133,7 +127,8 @@ pub async fn to_owner(
         return Ok(next.run(request).await);
     };
     let (mut parts, body) = request.into_parts();
-    let (mut admin, mut bytes) = (None, Default::default());
+    let mut admin = None;
+    let mut bytes = Default::default();
     if parts.method != Method::GET {
         admin = Some(Admin::from_request_parts(&mut parts, &agent).await?.0);
         bytes = super::body::read(body).await?;
@@ -181,7 +176,11 @@ async fn owner_of(
         }
         ["jobs"] => match serde_json::from_slice::<repair::Request>(body) {
             Ok(job) => {
-                let sole = agent.jobs.site(None).ok().map(|site| &*site.config.name);
+                let sole = agent
+                    .jobs
+                    .broker_handle(None)
+                    .ok()
+                    .map(|broker_handle| &*broker_handle.config.name);
                 let node = job.select.as_ref().and_then(|select| select.node.as_deref());
                 agent
                     .queue_owner(
@@ -286,8 +285,8 @@ impl Agent {
         call: Call,
     ) -> (Vec<T>, PartialResult) {
         let Some(cluster) = &self.cluster else { return Default::default() };
-        let (mut answers, mut read_well) =
-            (cluster.ask_all(&call, crate::query::QUERY_TIMEOUT).await, Vec::new());
+        let mut answers = cluster.ask_all(&call, crate::query::QUERY_TIMEOUT).await;
+        let mut read_well = Vec::new();
         for (member, answer) in answers.given {
             read(answer)
                 .map_or_else(|_| answers.missing.push(member.name), |it| read_well.push(it));

@@ -23,7 +23,9 @@ pub async fn series(
     agent: Shared,
     Query(parameters): Query<Vec<(String, String)>>,
 ) -> Answer<views::Series> {
-    let (mut addresses, mut length, mut broker) = (Vec::new(), None, None);
+    let mut addresses = Vec::new();
+    let mut length = None;
+    let mut broker = None;
     for (name, value) in parameters {
         match name.as_str() {
             "route" => addresses.push(value),
@@ -49,7 +51,9 @@ pub async fn series(
 }
 
 fn describe(route: &RouteSeries, window: Window, gaps: &[StoredGap]) -> views::RouteSeries {
-    let (step, from, empty) = (window.step(), window.from.whole_seconds(), RouteTotals::default());
+    let step = window.step();
+    let from = window.from.whole_seconds();
+    let empty = RouteTotals::default();
     let starts = (from - from % step..=window.to.whole_seconds()).step_by(step as usize);
     let points = starts.map(|start| {
         let totals = route.steps.get(&start).unwrap_or(&empty);

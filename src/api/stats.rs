@@ -11,7 +11,8 @@ use super::{Agent, Answer, Problem, Shared, brokers, cluster, taps, views};
 use crate::brokers::health::Status;
 use crate::clock;
 use crate::config::values::parse_duration;
-use crate::model::explain::diagnostics::{self, Note, NoteKind, RouteFacts, cause_and_remedy};
+use crate::model::capture::profile::Visibility;
+use crate::model::explain::diagnostics::{self, Note, NoteKind, RouteFacts};
 use crate::model::intervals::IntervalSet;
 use crate::model::stats::coverage::ratio;
 use crate::model::stats::histogram::Histogram;
@@ -90,14 +91,17 @@ async fn gather<'a>(
             routes.push(route_stats(route, broker, &gaps));
         }
     }
-    let (mut untraced, mut notes) = (Vec::new(), Vec::new());
+    let mut untraced = Vec::new();
+    let mut notes = Vec::new();
     for broker in cluster_snapshot.brokers.iter().filter(|broker| is_wanted(&broker.config.name)) {
         let busy = if scope.route.is_none() { busy_untraced(broker, &totals) } else { Vec::new() };
         let has_routes = routes.iter().any(|route| *route.broker == *broker.config.name);
         if !broker.current_views().is_empty() && (!has_routes || !busy.is_empty()) {
             let is_tapped = broker.is_tapped(None);
-            let (name, rules) = (&broker.config.name, broker.config.routes.get());
-            let reads_all = broker.config.reads_log() && scope.route.is_none() && rules.discovers();
+            let name = &broker.config.name;
+            let rules = broker.config.routes.get();
+            let reads_all =
+                broker.sees_all_untapped() && scope.route.is_none() && rules.discovers();
             let in_log = reads_all.then(|| diagnostics::explain_no_requests_in_log(name));
             let is_blind = scope.route.is_none() && broker.taps_in_force().is_empty();
             notes.push(counters_only(broker).filter(|_| is_blind).or(in_log).unwrap_or_else(
@@ -119,14 +123,13 @@ async fn gather<'a>(
     notes.extend(cluster::notes(agent));
     // The missing member may have counted what the others saw, or seen what they counted.
     for route in routes.iter_mut().filter(|_| partial_result.partial) {
-        (route.coverage.ratio, route.coverage.exact) = (None, false);
+        route.coverage.ratio = None;
+        route.coverage.exact = false;
         route.notes.retain(|note| note.kind != NoteKind::LowCoverage);
     }
-    let (from, to, partial_result) = (
-        window.from.to_iso(),
-        window.to.to_iso(),
-        partial_result.and(cluster_snapshot.partial_result.clone()),
-    );
+    let from = window.from.to_iso();
+    let to = window.to.to_iso();
+    let partial_result = partial_result.and(cluster_snapshot.partial_result.clone());
     Ok((
         views::Stats { from, to, routes, untraced, notes, history: history?, partial_result },
         cluster_snapshot,
@@ -146,7 +149,7 @@ pub fn facts(
         verdicts: route.verdicts.clone(),
         seen: route.seen,
         total: route.counted,
-        is_logged: broker.is_some_and(|broker| broker.config.reads_log()),
+        sees_all_untapped: broker.is_some_and(|broker| broker.sees_all_untapped()),
         is_tapped: located.is_some_and(|(broker, address)| broker.is_tapped(Some(address))),
         exists: located
             .filter(|(broker, _)| !broker.current_views().is_empty())
@@ -182,7 +185,7 @@ fn route_stats(
 }
 
 pub fn latency(latencies: &Histogram) -> views::Latency {
-    let percentile = |assignment| latencies.percentile(assignment).map(TimeDelta::as_millis_f64);
+    let percentile = |share| latencies.percentile(share).map(TimeDelta::as_millis_f64);
     views::Latency {
         p50_ms: percentile(0.5),
         p95_ms: percentile(0.95),
@@ -203,8 +206,7 @@ fn obstacle(broker: &BrokerSnapshot, address: &str) -> Option<Note> {
 }
 
 fn counters_only(broker: &BrokerSnapshot) -> Option<Note> {
-    let cannot_sample =
-        broker.adapter.nodes().iter().all(|node| node.browser.is_none() && node.log.is_none());
+    let cannot_sample = broker.profile.visibility == Visibility::CountersOnly;
     cannot_sample.then(|| diagnostics::explain_counters_only(&broker.config.name))
 }
 
@@ -220,7 +222,8 @@ pub fn address_load(broker: &BrokerSnapshot, address: &str) -> Option<views::Loa
 
 /// The addresses that have traffic and might be routes, were a request ever seen on them.
 fn busy_untraced(broker: &BrokerSnapshot, known: &[RouteTotals]) -> Vec<views::Untraced> {
-    let (name, watch_list) = (&broker.config.name, broker.watch_list.borrow().clone());
+    let name = &broker.config.name;
+    let watch_list = broker.watch_list.borrow().clone();
     let mut busy = BTreeMap::new();
     for (_, view) in broker.current_views() {
         for (address, queue) in view.snapshot.queues() {
@@ -256,13 +259,14 @@ pub fn problem_notes(broker: &BrokerSnapshot) -> Vec<Note> {
     let name = &described.name;
     let mut notes = Vec::new();
     if described.status != Status::Observing {
-        for detail in described
+        for problem in described
             .parts
             .values()
             .filter(|part| part.status != Status::Observing)
-            .filter_map(|part| part.detail.as_deref())
+            .filter_map(|part| part.problem.as_ref())
         {
-            let (cause, remedy) = cause_and_remedy(detail);
+            let cause = &problem.cause;
+            let remedy = problem.remedy.clone().unwrap_or_default();
             notes.push(Note::new(
                 NoteKind::BrokerNotObserved,
                 format!("broker {name} is {}: {cause}", described.status),
@@ -275,7 +279,8 @@ pub fn problem_notes(broker: &BrokerSnapshot) -> Vec<Note> {
 
 /// What keeps a broker as a whole from being seen, now or within the window of `gaps`.
 pub fn blind_spots(broker: &BrokerSnapshot, gaps: &[StoredGap]) -> Vec<Note> {
-    let (name, mut notes) = (&broker.config.name, problem_notes(broker));
+    let name = &broker.config.name;
+    let mut notes = problem_notes(broker);
     notes.extend(taps::notes(broker));
     if let Some(checkpoint) = &*broker.checkpoint.borrow() {
         let read = checkpoint.positions.iter().filter(|position| !position.is_unreadable);

@@ -15,7 +15,8 @@ use super::{Agent, Answer, Problem, Shared, audit, views};
 use crate::actors::WatchedBroker;
 use crate::clock;
 use crate::config::values::parse_duration;
-use crate::model::capture::tap::TapSpec;
+use crate::model::capture::profile::Visibility;
+use crate::model::capture::tap::{TapChange, TapSpec};
 use crate::model::cluster::Member;
 use crate::model::explain::diagnostics::{Note, NoteKind};
 use crate::model::explain::plural::agreeing;
@@ -128,7 +129,7 @@ pub async fn start(
             .map(Json);
     }
     let broker = broker_for(&agent, request.broker.as_deref(), route.as_ref())?;
-    if broker.config.reads_log() {
+    if broker.sees_all_untapped() {
         let message =
             format!("broker {} shows every request already, with no tap", broker.config.name);
         let notes = vec![Note::new(NoteKind::NotTapped, message, "none is needed")];
@@ -152,14 +153,11 @@ pub async fn start(
     };
     record("TAP_START", format!("until {}", (now + length).to_iso())).await?;
 
-    let failure = broker.change_taps(QUERY_TIMEOUT, |specs| {
-        specs.retain(|other| other.route != spec.route);
-        specs.push(spec.clone());
-    });
-    if let Some(failure) = failure.await.filter(|failure| failure.needs_a_person) {
-        broker.change_taps(QUERY_TIMEOUT, |specs| specs.retain(|other| *other != spec)).await;
-        record("TAP_REFUSED", failure.message.clone()).await?;
-        return Err(Problem::new(StatusCode::CONFLICT, failure.message));
+    let failure = broker.change_taps(QUERY_TIMEOUT, TapChange::Start(spec.clone()));
+    if let Some(failure) = failure.await.filter(|failure| failure.is_permanent()) {
+        broker.change_taps(QUERY_TIMEOUT, TapChange::Stop(vec![spec.clone()])).await;
+        record("TAP_REFUSED", failure.to_string()).await?;
+        return Err(Problem::new(StatusCode::CONFLICT, failure.to_string()));
     }
     Ok(Json(views::Taps {
         taps: vec![describe(broker, &spec)],
@@ -211,8 +209,7 @@ pub async fn stop(
                     .await;
             recorded.unwrap_or_else(|problem| tracing::warn!("{}", problem.detail));
         }
-        let failure =
-            broker.change_taps(QUERY_TIMEOUT, |specs| specs.retain(|spec| !is_chosen(spec))).await;
+        let failure = broker.change_taps(QUERY_TIMEOUT, TapChange::Stop(specs.clone())).await;
         stopped.taps.extend(
             specs
                 .iter()
@@ -221,7 +218,7 @@ pub async fn stop(
         stopped.notes.extend(failure.map(|failure| {
             Note::new(
                 NoteKind::BrokerNotObserved,
-                failure.message,
+                failure.to_string(),
                 "none is needed: the agent keeps trying",
             )
         }));
@@ -289,7 +286,7 @@ fn describe(broker: &WatchedBroker, spec: &TapSpec) -> views::Tap {
 }
 
 pub fn cost(broker: &WatchedBroker) -> Option<Note> {
-    broker.adapter.nodes().iter().find_map(|node| Some(node.tap.as_ref()?.cost()))
+    broker.adapter.nodes().iter().find_map(|node| Some(node.tap.as_ref()?.control.cost()))
 }
 
 /// What a broker's taps leave out, and what they cost.
@@ -300,11 +297,14 @@ pub fn notes(broker: &BrokerSnapshot) -> Vec<Note> {
         return Vec::from_iter(ended.map(|(_, note)| note));
     }
     let mut notes = Vec::from_iter(
-        broker.adapter.nodes().iter().find_map(|node| node.tap.as_ref()?.obstacle()),
+        broker.adapter.nodes().iter().find_map(|node| node.tap.as_ref()?.control.obstacle()),
     );
     // One that copies everything is too dear to be left running unnoticed.
     let tap = broker.adapter.nodes().iter().find_map(|node| node.tap.clone());
-    notes.extend(tap.filter(|tap| tap.is_total()).map(|tap| tap.cost()));
+    notes.extend(
+        tap.filter(|tap| tap.capture.profile().visibility == Visibility::AllAddresses)
+            .map(|tap| tap.control.cost()),
+    );
     let left_out = broker.tap_report.borrow().left_out;
     notes.extend((left_out > 0).then(|| {
         let message = format!(

@@ -23,7 +23,7 @@ pub async fn show(agent: Shared, Path(name): Path<String>) -> Answer<views::Topo
     let broker = cluster_snapshot.broker(&name).ok_or_else(|| agent.no_such_broker(&name))?;
     let mut topology = views::Topology::default();
     let nodes = broker.adapter.nodes();
-    if nodes.iter().all(|node| node.streams.is_none()) {
+    if nodes.iter().all(|node| node.topology.is_none()) {
         let describe = |name: &String| views::StreamNode {
             name: name.to_string(),
             address: None,
@@ -42,8 +42,8 @@ pub async fn show(agent: Shared, Path(name): Path<String>) -> Answer<views::Topo
     topology.notes = stats::problem_notes(broker);
     let view = broker.layout.clone();
     if let Some(view) = view {
-        (topology.nodes, topology.streams) =
-            (describe_nodes(&view.layout), describe_streams(&view.layout));
+        topology.nodes = describe_nodes(&view.layout);
+        topology.streams = describe_streams(&view.layout);
         let groups = view.layout.groups.iter().map(|group| views::ConsumerGroup {
             name: group.group.to_string(),
             topic: group.topic.to_string(),
@@ -52,8 +52,9 @@ pub async fn show(agent: Shared, Path(name): Path<String>) -> Answer<views::Topo
             read_at: group.read_at.to_iso(),
         });
         topology.groups = groups.collect();
-        (topology.source, topology.read_at) =
-            (Some(view.layout.source), Some(view.read_at.to_iso()));
+        topology.source = Some(view.layout.source);
+        topology.kind = Some(view.layout.kind);
+        topology.read_at = Some(view.read_at.to_iso());
     }
     let changes =
         agent.queries.read(move |reader| reader.stream_changes(&name, CHANGES_SHOWN)).await?;

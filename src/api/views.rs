@@ -5,14 +5,15 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::brokers::BrokerError;
 use crate::brokers::health::Status;
 use crate::model::explain::diagnostics::Note;
-use crate::model::flow::{Capture, DeadlineSource, EventKind, LatencySource, MatchedBy, ReplyKind};
-use crate::model::hex::to_hex;
-use crate::model::repair::DlqLocation;
+use crate::model::flow::{
+    Capture, DeadlineSource, DlqLocation, EventKind, LatencySource, MatchedBy, ReplyKind,
+};
 use crate::model::stats::findings::{FindingKind, Severity};
 use crate::model::stats::queue_snapshot::QueueKind;
-use crate::model::topology::{LayoutSource, Role};
+use crate::model::topology::{LayoutKind, LayoutSource, Role};
 use crate::model::{self, Reason, State, Timestamp};
 pub use crate::query::PartialResult;
 use crate::store;
@@ -67,6 +68,10 @@ json! {
         pub tap_cost: Option<String>,
         /// What a look at the messages of a queue, other than a stream, does to them.
         pub read_cost: Option<String>,
+        /// A message stays after it has been consumed or replayed, as in a log.
+        pub retains_consumed: bool,
+        /// A message can have a key.
+        pub has_keys: bool,
         /// Each part of the adapter, over all nodes.
         pub parts: BTreeMap<String, Part>,
         pub nodes: Vec<Node>,
@@ -84,6 +89,9 @@ json! {
     pub struct Part {
         pub status: Status,
         pub detail: Option<String>,
+        /// What `detail` was written from. It is not sent.
+        #[serde(skip)]
+        pub problem: Option<BrokerError>,
     }
 
     pub struct Queues {
@@ -158,6 +166,8 @@ json! {
         pub groups: Vec<ConsumerGroup>,
         /// Null until it has been read, and while it cannot be.
         pub source: Option<LayoutSource>,
+        /// What `streams` lists. Null when `source` is.
+        pub kind: Option<LayoutKind>,
         pub read_at: Option<String>,
         /// Newest first.
         pub changes: Vec<StreamChange>,
@@ -411,7 +421,6 @@ json! {
         /// A request address, a pattern, or `*` for every route.
         pub route: String,
         /// How long, such as `10m`.
-        #[serde(alias = "duration")]
         pub r#for: String,
         /// Needed only if the route could be on several.
         pub broker: Option<String>,
@@ -448,6 +457,8 @@ json! {
         pub broker: String,
         pub subject: String,
         pub detail: Option<String>,
+        /// The id of the job that the entry is about.
+        pub job: Option<String>,
     }
 
     /// One message of the live feed.
@@ -505,20 +516,13 @@ impl Flow {
             matched_by: flow.matched_by,
             reply_count: flow.reply_count,
             capture: flow.capture,
-            trace_id: to_hex(&flow.trace_id()),
+            trace_id: const_hex::encode(&flow.trace_id()),
             linked_trace_id: flow
                 .trace
                 .as_ref()
                 .filter(|caller| !caller.sampled)
-                .map(|caller| to_hex(&caller.trace_id)),
+                .map(|caller| const_hex::encode(&caller.trace_id)),
         }
-    }
-}
-
-impl Broker {
-    /// Its messages are records, which have keys and stay where they are when they are read.
-    pub fn is_log(&self) -> bool {
-        self.tap_cost.is_none()
     }
 }
 

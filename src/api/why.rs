@@ -13,7 +13,6 @@ use crate::model::capture::responders::consumer_name;
 use crate::model::explain::diagnostics::{self, NoteKind};
 use crate::model::explain::why::{Backlog, RouteSummary, is_failed};
 use crate::model::glob::Glob;
-use crate::model::hex::to_hex;
 use crate::model::stats::findings::FindingKind;
 use crate::model::text::closest;
 use crate::model::{State, TimeDelta};
@@ -45,7 +44,8 @@ pub async fn why(agent: Shared, Query(rpc): Query<Rpc>) -> Answer<views::Why> {
         agent.queries.cluster_snapshot(Depth::Responders)
     );
     let (mut routes, gaps, partial_result) = totals?;
-    let (asked, known) = (Glob::new(rpc.route.trim()), routes.clone());
+    let asked = Glob::new(rpc.route.trim());
+    let known = routes.clone();
     routes.retain(|route| {
         rpc.broker.as_deref().is_none_or(|name| *name == *route.broker)
             && route.address.as_deref().is_some_and(|address| asked.matches(address))
@@ -88,8 +88,8 @@ async fn tell(
     window: Window,
     gaps: &[StoredGap],
 ) -> Result<views::RouteExplanation, Problem> {
-    let (broker, address) =
-        (cluster_snapshot.broker(&route.broker), route.address.clone().unwrap_or_default());
+    let broker = cluster_snapshot.broker(&route.broker);
+    let address = route.address.clone().unwrap_or_default();
     let failed = FlowFilter {
         broker: Some(route.broker.to_string()),
         route: Some(address.to_string()),
@@ -118,7 +118,10 @@ async fn tell(
         last_answered: answered.map(|it| it.flow.started_at),
         backlog: broker.and_then(|broker| backlog(broker, &address)),
         responders: broker.map(|broker| broker.responder_events(&address)).unwrap_or_default(),
-        examples: latest.iter().map(|it| (it.flow.state, to_hex(&it.flow.trace_id()))).collect(),
+        examples: latest
+            .iter()
+            .map(|it| (it.flow.state, const_hex::encode(&it.flow.trace_id())))
+            .collect(),
     };
     let mut notes = diagnostics::diagnose(&summary.facts);
     notes.retain(|note| note.kind != NoteKind::Failures);
@@ -135,7 +138,7 @@ async fn tell(
 
 fn backlog(broker: &BrokerSnapshot, address: &str) -> Option<Backlog> {
     let load = stats::address_load(broker, address)?;
-    let (mut consumers, is_log) = (Vec::new(), broker.config.reads_log());
+    let mut consumers = Vec::new();
     for (_, view) in broker.current_views() {
         let queues =
             view.snapshot.addresses.get(address).map_or(&[][..], |reading| &reading.queues);
@@ -153,7 +156,7 @@ fn backlog(broker: &BrokerSnapshot, address: &str) -> Option<Backlog> {
         held: load.in_delivery,
         consumer_count: load.consumers,
         consumers,
-        is_log,
+        is_lag: broker.adapter.queue_semantics().retains_consumed,
         is_stalled: !stalls.is_empty(),
     })
 }

@@ -16,7 +16,8 @@ pub async fn keep(
     changed: &mut watch::Receiver<()>,
 ) -> anyhow::Error {
     let mut reported = HashMap::<(usize, String, String), String>::default();
-    let (mut greeting, mut has_connected) = (Some(greeting), false);
+    let mut greeting = Some(greeting);
+    let mut has_connected = false;
     loop {
         let nodes: Vec<_> = brokers
             .iter()
@@ -27,7 +28,7 @@ pub async fn keep(
             .collect();
         has_connected |= nodes.iter().any(|(_, node)| node.connection == PartHealth::Working);
         let refusals = nodes.iter().map(|(_, node)| match &node.connection {
-            PartHealth::Failing(error) if error.needs_a_person => Some(error),
+            PartHealth::Failing(error) if error.is_permanent() => Some(error),
             _ => None,
         });
         if let Some(refusals) = refusals.collect::<Option<Vec<_>>>().filter(|_| !has_connected) {
@@ -38,7 +39,7 @@ pub async fn keep(
             greeting.take().into_iter().for_each(|greeting| tracing::info!("{greeting}"));
         }
         for (index, node) in nodes.iter().filter(|_| greeting.is_none()) {
-            let mut is_news = |part: &str, line: &String| {
+            let mut is_changed = |part: &str, line: &String| {
                 reported.insert((*index, node.name.clone(), part.to_owned()), line.clone()).as_ref()
                     != Some(line)
             };
@@ -46,11 +47,11 @@ pub async fn keep(
             let mut is_troubled = false;
             for (part, health) in node.all_parts() {
                 let PartHealth::Failing(error) = health else {
-                    is_news(part, &String::new());
+                    is_changed(part, &String::new());
                     continue;
                 };
                 is_troubled = true;
-                if is_news(part, &error.message) {
+                if is_changed(part, &error.to_string()) {
                     tracing::warn!("broker {broker}: {error}");
                 }
             }
@@ -64,7 +65,7 @@ pub async fn keep(
                 _ if is_troubled => String::new(),
                 _ => continue,
             };
-            if is_news("node", &line) && !line.is_empty() {
+            if is_changed("node", &line) && !line.is_empty() {
                 tracing::info!("broker {broker}: {line}");
             }
         }

@@ -3,7 +3,6 @@
 use serde::Serialize;
 
 use super::BrokerError;
-use crate::model::explain::diagnostics::cause_and_remedy;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
@@ -41,9 +40,7 @@ impl Check {
     }
 
     pub fn failed(name: &'static str, error: &BrokerError) -> Self {
-        let (cause, remedy) = cause_and_remedy(&error.message);
-        let remedy = (!remedy.is_empty()).then(|| remedy.to_owned());
-        Self { grade: Grade::Failed, remedy, ..Self::ok(name, cause) }
+        Self { grade: Grade::Failed, remedy: error.remedy.clone(), ..Self::ok(name, &error.cause) }
     }
 
     /// For a fault in what the agent can do without.

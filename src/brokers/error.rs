@@ -1,28 +1,69 @@
 //! The error of every adapter.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
-/// Why something could not be done: one line with the cause and, where there is one, the remedy.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
-#[error("{message}")]
+/// Displays as one line: the cause and, where there is one, the remedy.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BrokerError {
-    pub message: String,
-    /// Waiting will not help: a setting, a password or a permission is wrong.
-    pub needs_a_person: bool,
-    /// What is wrong is in the request that a person made.
-    pub is_bad_input: bool,
+    pub kind: ErrorKind,
+    pub cause: String,
+    pub remedy: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ErrorKind {
+    /// The same call may succeed later, with nothing changed.
+    Transient,
+    /// A setting or a password is wrong, on the agent or on the broker.
+    Config,
+    /// The login lacks a permission that `doctor` can print the grant for.
+    Permission,
+    /// What a person asked for is wrong.
+    Input,
 }
 
 impl BrokerError {
-    pub fn outage(message: impl Into<String>) -> Self {
-        Self { message: message.into(), needs_a_person: false, is_bad_input: false }
+    pub fn new(kind: ErrorKind, cause: impl Into<String>) -> Self {
+        Self { kind, cause: cause.into(), remedy: None }
     }
 
-    pub fn setup(message: impl Into<String>) -> Self {
-        Self { needs_a_person: true, ..Self::outage(message) }
+    pub fn transient(cause: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Transient, cause)
     }
 
-    pub fn input(message: impl Into<String>) -> Self {
-        Self { is_bad_input: true, ..Self::setup(message) }
+    pub fn config(cause: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Config, cause)
     }
+
+    pub fn input(cause: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Input, cause)
+    }
+
+    pub fn with_remedy(self, remedy: impl Into<String>) -> Self {
+        Self { remedy: Some(remedy.into()), ..self }
+    }
+
+    /// Whether a retry is pointless until a person changes something.
+    pub fn is_permanent(&self) -> bool {
+        self.kind != ErrorKind::Transient
+    }
+}
+
+impl fmt::Display for BrokerError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.remedy {
+            Some(remedy) => write!(formatter, "{}; {remedy}", self.cause),
+            None => formatter.write_str(&self.cause),
+        }
+    }
+}
+
+impl std::error::Error for BrokerError {}
+
+/// Of the faults of several ways into one cluster, one that a person can mend, else the first.
+pub fn most_telling(errors: Vec<BrokerError>) -> BrokerError {
+    let best = errors.into_iter().min_by_key(|error| !error.is_permanent());
+    best.unwrap_or_else(|| BrokerError::transient("no address is known"))
 }

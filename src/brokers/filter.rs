@@ -9,8 +9,9 @@ impl Filter {
     pub fn parse(text: Option<&str>) -> Result<Self, BrokerError> {
         let unreadable = || {
             BrokerError::input(
-                "on this broker a filter can only compare headers and properties with values; write it as region = 'eu' AND retries = 2",
+                "on this broker a filter can only compare headers and properties with values",
             )
+            .with_remedy("write it as region = 'eu' AND retries = 2")
         };
         text.map_or(Ok(Self::default()), |text| terms(text).map(Self).ok_or_else(unreadable))
     }

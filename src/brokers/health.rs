@@ -96,12 +96,13 @@ impl PartHealth {
         }
     }
 
-    pub fn detail(&self) -> Option<&str> {
+    /// Why the part is not working, if it is not.
+    pub fn problem(&self) -> Option<BrokerError> {
         match self {
             Self::Working => None,
-            Self::Starting => Some("starting"),
-            Self::Standby(detail) => Some(detail),
-            Self::Failing(error) => Some(&error.message),
+            Self::Starting => Some(BrokerError::transient("starting")),
+            Self::Standby(why) => Some(BrokerError::transient(why)),
+            Self::Failing(error) => Some(error.clone()),
         }
     }
 }

@@ -6,6 +6,8 @@ pub mod checks;
 mod error;
 mod filter;
 pub mod health;
+#[cfg(any(test, feature = "internals"))]
+pub mod idle;
 #[cfg(feature = "kafka")]
 pub mod kafka;
 pub mod rabbitmq;
@@ -21,15 +23,17 @@ use tokio::sync::watch;
 use serde::{Deserialize, Serialize};
 
 use self::checks::{CleanupReport, DoctorReport};
-pub use self::error::BrokerError;
+pub use self::error::{BrokerError, ErrorKind};
 pub use self::health::NodeHealth;
 use crate::config::{AgentConfig, BrokerConfig, BrokerKind};
 use crate::model::capture::offsets::{Checkpoint, TopicOffsets};
-use crate::model::capture::sampler::{BrowseLimits, BrowseResult, WatchList};
+use crate::model::capture::partition_assignment::PartitionAssignment;
+use crate::model::capture::profile::SourceProfile;
+use crate::model::capture::sampler::{BrowseLimits, BrowseResult};
 use crate::model::capture::tap::{InstalledTap, TapPlan, UnreadTap};
-use crate::model::cluster::PartitionAssignment;
+use crate::model::capture::watch_list::WatchList;
 use crate::model::explain::diagnostics::Note;
-use crate::model::observation::Notification;
+use crate::model::repair::QueueSemantics;
 use crate::model::route::RouteRules;
 use crate::model::stats::queue_snapshot::QueueStats;
 use crate::model::topology::Layout;
@@ -78,6 +82,11 @@ pub fn permissions(config: &BrokerConfig) -> String {
 
 #[async_trait]
 pub trait Broker: Send + Sync {
+    /// What the adapter sees and proves while no tap is running.
+    fn profile(&self) -> SourceProfile;
+
+    fn queue_semantics(&self) -> QueueSemantics;
+
     fn nodes(&self) -> Vec<Node>;
     fn health(&self) -> Vec<NodeHealth>;
     /// Tries on each node what the agent would do there, without touching any application's address.
@@ -97,12 +106,12 @@ pub struct Node {
     pub index: NodeIndex,
     /// Marked each time the node is connected or lost.
     pub connection_changed: watch::Receiver<()>,
-    pub topology: Arc<dyn StatsSource>,
+    pub stats: Arc<dyn StatsSource>,
     pub browser: Option<Arc<dyn Browser>>,
     pub notifications: Option<Arc<dyn Notifications>>,
-    pub tap: Option<Arc<dyn Tap>>,
+    pub tap: Option<Tap>,
     pub log: Option<Arc<dyn Log>>,
-    pub streams: Option<Arc<dyn Topology>>,
+    pub topology: Option<Arc<dyn Topology>>,
     /// Its host and port.
     pub name: Name,
     pub transports: Arc<dyn repair::Transports>,
@@ -197,6 +206,22 @@ pub trait Subscription: Send {
     async fn collect(&mut self) -> Result<Collected, BrokerError>;
 }
 
+/// Something that a node has announced.
+#[derive(Clone, Debug)]
+pub enum Notification {
+    /// A consumer came or went, leaving `count` of them on the queue.
+    Consumers {
+        address: Name,
+        queue: Name,
+        count: u64,
+        arrived: bool,
+        /// The consumer's user and host.
+        client: Name,
+        at: Timestamp,
+    },
+    Observed(Observation),
+}
+
 #[derive(Debug, Default)]
 pub struct Collected {
     pub notifications: Vec<Notification>,
@@ -204,14 +229,23 @@ pub struct Collected {
     pub caught_up_to: Option<Timestamp>,
 }
 
-/// Copies every message on chosen addresses, without the applications ever waiting for it.
-#[async_trait]
-pub trait Tap: Send + Sync {
-    /// Makes the node copy what `plan` names and nothing else. It may be called again and again.
-    async fn place(&self, plan: &TapPlan) -> Result<InstalledTap, BrokerError>;
+/// Copies messages without the applications ever waiting for it.
+#[derive(Clone)]
+pub struct Tap {
+    pub control: Arc<dyn TapControl>,
+    pub capture: Arc<dyn CaptureSource>,
+}
 
-    /// Leaves nothing of ours on the node. It may be called again and again.
-    async fn remove(&self) -> Result<(), BrokerError>;
+impl Tap {
+    pub fn new(tap: Arc<impl TapControl + CaptureSource + 'static>) -> Self {
+        Self { control: tap.clone(), capture: tap }
+    }
+}
+
+/// Streams messages as they pass.
+#[async_trait]
+pub trait CaptureSource: Send + Sync {
+    fn profile(&self) -> SourceProfile;
 
     /// Waits for the next stream of copies. Dropping a stream ends it, and `place` starts another.
     async fn copies(&self) -> Box<dyn Copies>;
@@ -221,10 +255,20 @@ pub trait Tap: Send + Sync {
 
     /// The time from which no copy was lost, up to the last `catch_up`.
     async fn unbroken_since(&self) -> Result<Timestamp, BrokerError>;
+}
+
+/// Installs a tap on the broker, and removes it.
+#[async_trait]
+pub trait TapControl: Send + Sync {
+    /// Makes the node copy what `plan` names and nothing else. It may be called again and again.
+    async fn place(&self, plan: &TapPlan) -> Result<InstalledTap, BrokerError>;
+
+    /// Leaves nothing of ours on the node. It may be called again and again.
+    async fn remove(&self) -> Result<(), BrokerError>;
 
     /// Why the tap has ended itself to protect the broker, if it has. `place` then fails until
     /// `remove` has been called.
-    fn end_reason(&self) -> Option<String> {
+    fn end_reason(&self) -> Option<BrokerError> {
         None
     }
 
@@ -234,11 +278,6 @@ pub trait Tap: Send + Sync {
     /// Why replies to temporary queues are not copied, if they are not.
     fn obstacle(&self) -> Option<Note> {
         None
-    }
-
-    /// Whether it copies every message and every delivery, whatever the plan.
-    fn is_total(&self) -> bool {
-        false
     }
 
     /// What a person should know before it starts.

@@ -48,7 +48,7 @@ impl<Link: Send + Sync + 'static> Reconnector<Link> {
     }
 
     pub fn link_now(&self) -> Result<Arc<Link>, BrokerError> {
-        self.state.borrow().clone().unwrap_or_else(|| Err(BrokerError::outage("connecting")))
+        self.state.borrow().clone().unwrap_or_else(|| Err(BrokerError::transient("connecting")))
     }
 
     /// Waits only for the first attempt.
@@ -65,7 +65,7 @@ impl<Link: Send + Sync + 'static> Reconnector<Link> {
     /// Returns the link, if there is one, for the adapter to end in its own way.
     pub fn close(&self) -> Option<Arc<Link>> {
         self.closing.cancel();
-        self.state.send_replace(Some(Err(BrokerError::outage("the agent is stopping"))))?.ok()
+        self.state.send_replace(Some(Err(BrokerError::transient("the agent is stopping"))))?.ok()
     }
 
     async fn keep(&self, dial: &impl Connect<Link = Link>) {
@@ -88,7 +88,7 @@ impl<Link: Send + Sync + 'static> Reconnector<Link> {
             };
             let is_repeated = self.link_now().is_err_and(|last| last == error);
             // A node that has just restarted can refuse a login while its user store comes up.
-            let is_permanent = is_repeated && error.needs_a_person;
+            let is_permanent = is_repeated && error.is_permanent();
             if !is_repeated {
                 announce(Err(error));
             }

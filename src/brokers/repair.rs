@@ -167,10 +167,8 @@ pub trait QueueMutator: Send + Sync {
         _action: Action,
         _target: Option<&str>,
     ) -> Result<Box<dyn HeadReader>, BrokerError> {
-        Err(BrokerError::input(format!(
-            "{} cannot be read from its head; plan a new job",
-            source.name
-        )))
+        Err(BrokerError::input(format!("{} cannot be read from its head", source.name))
+            .with_remedy("plan a new job"))
     }
 }
 

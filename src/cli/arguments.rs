@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use super::repair::arguments as repair;
+use crate::cli::agent_flags::AgentFlags;
 use crate::config::Overrides;
 
 /// Shows which requests on a message broker were answered, how fast, and which were not and why.
@@ -42,7 +43,7 @@ pub enum Command {
     /// Each stream's leader and replicas, and where its clients are
     Topology(repair::Place),
     /// The agents that work together, their shards, and what each reads
-    Cluster(Agent),
+    Cluster(AgentFlags),
     /// See every request of a route for a while; with no route, list the taps
     Tap(Tap),
     /// Read, send, move and remove a queue's messages
@@ -113,29 +114,6 @@ pub struct Backup {
     pub db: Option<PathBuf>,
 }
 
-/// How to reach a running agent.
-#[derive(Debug, Args)]
-pub struct Agent {
-    /// The agent to ask
-    #[arg(
-        long,
-        value_name = "URL",
-        env = "BROKERSCOPE_AGENT",
-        default_value = "http://127.0.0.1:7420",
-        hide_env_values = true
-    )]
-    pub agent: String,
-    /// The agent's token, if it has one
-    #[arg(long, env = "BROKERSCOPE_TOKEN", hide_env_values = true)]
-    pub token: Option<String>,
-    /// The agent's admin token, which changes need
-    #[arg(long, value_name = "TOKEN", env = "BROKERSCOPE_ADMIN_TOKEN", hide_env_values = true)]
-    pub admin_token: Option<String>,
-    /// Print the API's JSON
-    #[arg(long)]
-    pub json: bool,
-}
-
 #[derive(Debug, Args)]
 pub struct Stats {
     /// How far back to look
@@ -145,7 +123,7 @@ pub struct Stats {
     #[arg(long, value_name = "ADDRESS")]
     pub route: Option<String>,
     #[command(flatten)]
-    pub agent: Agent,
+    pub agent: AgentFlags,
 }
 
 #[derive(Debug, Args)]
@@ -184,7 +162,7 @@ pub struct Flows {
     #[arg(long, allow_hyphen_values = true)]
     pub cursor: Option<String>,
     #[command(flatten)]
-    pub agent: Agent,
+    pub agent: AgentFlags,
 }
 
 #[derive(Debug, Args)]
@@ -192,7 +170,7 @@ pub struct Flow {
     /// The id that `flows` shows
     pub id: String,
     #[command(flatten)]
-    pub agent: Agent,
+    pub agent: AgentFlags,
 }
 
 #[derive(Debug, Args)]
@@ -200,7 +178,7 @@ pub struct Watch {
     #[command(flatten)]
     pub selection: Selection,
     #[command(flatten)]
-    pub agent: Agent,
+    pub agent: AgentFlags,
 }
 
 #[derive(Debug, Args)]
@@ -212,7 +190,7 @@ pub struct Queues {
     #[arg(long, short)]
     pub all: bool,
     #[command(flatten)]
-    pub agent: Agent,
+    pub agent: AgentFlags,
 }
 
 #[derive(Debug, Args)]
@@ -241,7 +219,7 @@ pub struct Why {
     #[arg(long, value_name = "NAME")]
     pub broker: Option<String>,
     #[command(flatten)]
-    pub agent: Agent,
+    pub agent: AgentFlags,
 }
 
 #[derive(Debug, Args)]
@@ -264,7 +242,7 @@ pub struct Tap {
     #[arg(long, value_name = "NAME")]
     pub broker: Option<String>,
     #[command(flatten)]
-    pub agent: Agent,
+    pub agent: AgentFlags,
 }
 
 #[derive(Debug, Args)]
@@ -286,5 +264,5 @@ pub struct Audit {
     #[arg(long, short = 'n', value_name = "N", default_value_t = 50)]
     pub limit: u32,
     #[command(flatten)]
-    pub agent: Agent,
+    pub agent: AgentFlags,
 }

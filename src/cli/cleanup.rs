@@ -14,7 +14,7 @@ pub async fn clean_up(target: arguments::Target) -> anyhow::Result<()> {
                 Ok(lines) if lines.is_empty() => vec!["nothing of ours is there".to_owned()],
                 Ok(lines) => lines,
                 Err(error) => {
-                    errors.push(error.message);
+                    errors.push(error.to_string());
                     continue;
                 }
             };

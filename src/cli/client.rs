@@ -11,9 +11,10 @@ use tokio_tungstenite::tungstenite::{self};
 use tokio_tungstenite::{MaybeTlsStream, WebSocketStream};
 use url::Url;
 
-use super::{arguments, text};
+use super::text;
 use crate::api::Problem;
 use crate::api::views::PartialResult;
+use crate::cli::agent_flags::AgentFlags;
 use crate::config::http_url;
 use crate::http::{read_body, root_cause};
 use crate::model::text::printable;
@@ -37,7 +38,7 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(options: arguments::Agent) -> Result<Self> {
+    pub fn new(options: AgentFlags) -> Result<Self> {
         let base =
             http_url(&options.agent, Some("http"), "http://127.0.0.1:7420").context("--agent")?;
         let http = TlsFiles::default()

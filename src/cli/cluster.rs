@@ -1,10 +1,11 @@
 //! `brokerscope cluster`
 
 use super::client::Client;
-use super::{arguments, text};
+use super::text;
 use crate::api::views::{Cluster, Member};
+use crate::cli::agent_flags::AgentFlags;
 
-pub async fn show(agent: arguments::Agent) -> anyhow::Result<()> {
+pub async fn show(agent: AgentFlags) -> anyhow::Result<()> {
     let client = Client::new(agent)?;
     let cluster: Cluster = client.get(&["cluster"], &[]).await?;
     client.print(&cluster, |Cluster { members, notes }| {

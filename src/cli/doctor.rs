@@ -30,10 +30,12 @@ struct BrokerReport {
 
 pub async fn run_checks(options: arguments::Doctor) -> anyhow::Result<()> {
     let config = Config::load(&Overrides { capture: options.capture, ..options.target.into() })?;
-    let (mut report, mut paragraphs) = (Report { brokers: Vec::new() }, Vec::new());
+    let mut report = Report { brokers: Vec::new() };
+    let mut paragraphs = Vec::new();
     for broker in &config.brokers {
-        let (name, kind, permissions) =
-            (broker.name.clone(), broker.kind.to_string(), brokers::permissions(broker));
+        let name = broker.name.clone();
+        let kind = broker.kind.to_string();
+        let permissions = brokers::permissions(broker);
         let mut nodes = Vec::new();
         if options.offline {
             if broker.tls != Default::default() {

@@ -10,7 +10,8 @@ use crate::api::views::{Flow, FlowDetail, Flows, LiveEvent, Stats};
 use crate::model::text::printable;
 
 pub async fn list(options: arguments::Flows) -> Result<()> {
-    let (client, selection) = (Client::new(options.agent)?, options.selection);
+    let client = Client::new(options.agent)?;
+    let selection = options.selection;
     let narrowing = [
         ("state", &selection.state),
         ("since", &options.since),
@@ -20,7 +21,8 @@ pub async fn list(options: arguments::Flows) -> Result<()> {
         ("traceId", &options.trace_id),
         ("cursor", &options.cursor),
     ];
-    let (route, limit) = (("route", &selection.route), Some(options.limit.to_string()));
+    let route = ("route", &selection.route);
+    let limit = Some(options.limit.to_string());
     let page: Flows = client
         .get(&["rr", "flows"], &[&narrowing[..], &[route, ("limit", &limit)]].concat())
         .await?;
@@ -34,7 +36,8 @@ pub async fn list(options: arguments::Flows) -> Result<()> {
 
 fn render_page(page: &Flows) -> String {
     let rows = page.flows.iter().map(|flow| {
-        let (route, state) = (text::or_none(flow.request_address.as_ref()), flow.state.to_string());
+        let route = text::or_none(flow.request_address.as_ref());
+        let state = flow.state.to_string();
         vec![
             sent_at(flow),
             flow.id.clone(),
@@ -108,9 +111,9 @@ fn render_detail(detail: &FlowDetail) -> String {
         ("Because", explanation.clone()),
         (
             "Dead letter",
-            dead_letter.as_ref().map(|grave| match &grave.id {
-                Some(id) => format!("{id} in {}", grave.queue),
-                None => format!("in {}", grave.queue),
+            dead_letter.as_ref().map(|location| match &location.id {
+                Some(id) => format!("{id} in {}", location.queue),
+                None => format!("in {}", location.queue),
             }),
         ),
         (
@@ -166,7 +169,8 @@ pub fn line(flow: &Flow) -> String {
 }
 
 pub async fn watch(options: arguments::Watch) -> Result<()> {
-    let (client, selection) = (Client::new(options.agent)?, options.selection);
+    let client = Client::new(options.agent)?;
+    let selection = options.selection;
     let mut socket = client
         .socket(&["live"], &[("route", &selection.route), ("state", &selection.state)])
         .await?;

@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use super::client::Client;
 use super::{arguments, text};
+use crate::cli::agent_flags::AgentFlags;
 use crate::config::{Config, Overrides};
 
 pub async fn check(options: arguments::Health) -> anyhow::Result<()> {
@@ -18,8 +19,7 @@ pub async fn check(options: arguments::Health) -> anyhow::Result<()> {
             from_this_machine(Config::listen_address(&overrides)?).to_string()
         }
     };
-    let client =
-        Client::new(arguments::Agent { agent, token: None, admin_token: None, json: false })?;
+    let client = Client::new(AgentFlags { agent, token: None, admin_token: None, json: false })?;
     client.check_health().await?;
     text::print("ok")
 }

@@ -1,6 +1,7 @@
 //! The command line: `run` starts an agent, `doctor` and `cleanup` visit a broker, `backup` reads
 //! the database, and the other commands are clients of an agent.
 
+pub mod agent_flags;
 mod arguments;
 mod audit;
 mod backup;

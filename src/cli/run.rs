@@ -54,7 +54,8 @@ fn start_logging() {
 
 async fn reload_at_each_hangup(mut hangups: Hangups, running: Config, overrides: Overrides) {
     while hangups.next().await.is_some() {
-        let (running, overrides) = (running.clone(), overrides.clone());
+        let running = running.clone();
+        let overrides = overrides.clone();
         let reload =
             tokio::task::spawn_blocking(move || running.reload(&Config::load(&overrides)?));
         match reload.await.unwrap_or_else(|crash| Err(crash.into())) {
@@ -82,7 +83,8 @@ async fn reload_at_each_hangup(mut hangups: Hangups, running: Config, overrides:
 
 /// Prints each flow that lingers or goes wrong, until the agent stops or nobody reads.
 fn print_flows(mut commits: Receiver<Arc<[Transition]>>, brokers: &[Name]) -> anyhow::Result<()> {
-    let (mut second, mut lines) = (0, 0);
+    let mut second = 0;
+    let mut lines = 0;
     loop {
         let transitions = match commits.blocking_recv() {
             Err(RecvError::Lagged(_)) => continue,

@@ -92,6 +92,7 @@ fn row(label: String, route: &RouteStats) -> Vec<String> {
 fn coverage(coverage: &Coverage) -> String {
     let Some(ratio) = coverage.ratio else { return "unknown".to_owned() };
     // Rounded down, so that 100% means all of them.
-    let (percent, about) = ((ratio * 1e3).floor() / 10.0, if coverage.exact { "" } else { "~" });
+    let percent = (ratio * 1e3).floor() / 10.0;
+    let about = if coverage.exact { "" } else { "~" };
     format!("{percent}% of {about}{}", coverage.total)
 }

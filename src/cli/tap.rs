@@ -7,7 +7,8 @@ use crate::model::explain::diagnostics::NoteKind;
 use crate::model::text::printable;
 
 pub async fn tap(options: arguments::Tap) -> anyhow::Result<()> {
-    let (client, broker) = (Client::new(options.agent)?, options.broker);
+    let client = Client::new(options.agent)?;
+    let broker = options.broker;
     if options.stop {
         let stopped =
             client.delete(&["taps"], &[("route", &options.route), ("broker", &broker)]).await?;

@@ -5,7 +5,7 @@ use super::text;
 use crate::api::views::{Findings, Stream, Topology};
 use crate::model::explain::diagnostics::NoteKind;
 use crate::model::explain::plural::counted;
-use crate::model::topology::{LayoutSource, Role};
+use crate::model::topology::{LayoutKind, LayoutSource, Role};
 
 const CHANGES_SHOWN: usize = 10;
 
@@ -35,11 +35,11 @@ pub async fn show(place: arguments::Place) -> anyhow::Result<()> {
 }
 
 /// A row for each stream, and a column for each node.
-fn table(Topology { nodes, streams, source, .. }: &Topology) -> String {
-    let Some(source) = source else { return String::new() };
-    let (subject, if_none, absent) = match source {
-        LayoutSource::Kafka => ("PARTITION", "This cluster has no topics.", "OUT OF SYNC"),
-        _ => ("STREAM", "This virtual host has no streams.", "OFFLINE"),
+fn table(Topology { nodes, streams, source, kind, .. }: &Topology) -> String {
+    let Some(kind) = kind else { return String::new() };
+    let (subject, if_none, absent) = match kind {
+        LayoutKind::Partitions => ("PARTITION", "This cluster has no topics.", "OUT OF SYNC"),
+        LayoutKind::Streams => ("STREAM", "This virtual host has no streams.", "OFFLINE"),
     };
     if streams.is_empty() {
         return if_none.to_owned();
@@ -60,12 +60,12 @@ fn table(Topology { nodes, streams, source, .. }: &Topology) -> String {
             .collect()
     });
     let table = text::table(&[], [heading.collect()].into_iter().chain(rows));
-    match source {
-        LayoutSource::StreamProtocol | LayoutSource::Kafka => table,
-        LayoutSource::Management => format!(
+    if *source == Some(LayoutSource::Management) {
+        return format!(
             "{table}\nThis is the management API's word, as the Stream protocol did not answer."
-        ),
+        );
     }
+    table
 }
 
 fn groups(Topology { groups, .. }: &Topology) -> String {

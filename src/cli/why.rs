@@ -7,7 +7,8 @@ use crate::model::text::printable;
 
 pub async fn show(options: arguments::Why) -> anyhow::Result<()> {
     let client = Client::new(options.agent)?;
-    let (route, window) = (Some(options.route), Some(options.window));
+    let route = Some(options.route);
+    let window = Some(options.window);
     let parameters = [("route", &route), ("window", &window), ("broker", &options.broker)];
     let why: Why = client.get(&["rr", "why"], &parameters).await?;
     client.print(&why, |why| text::paragraphs(why.routes.iter().map(render)))

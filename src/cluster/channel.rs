@@ -1,11 +1,9 @@
-//! A WebSocket that carries whole messages, sealed, between two members.
+//! A WebSocket that carries whole messages between two members, encrypted with Noise.
 //!
-//! Each side first sends a fresh X25519 key. The keys of the two directions come from that exchange
-//! and the secret together, so a stranger can open nothing, and a secret that leaks later opens no
-//! recording. The dialer proves itself first.
+//! The pattern is `NNpsk0`, with a key from the cluster's secret. The dialer speaks first, so a
+//! client without the secret is sent nothing. Both sides use ephemeral keys, so a secret that leaks
+//! later does not decrypt a recording.
 
-use aws_lc_rs::agreement::{self, EphemeralPrivateKey, UnparsedPublicKey, X25519};
-use aws_lc_rs::rand::SystemRandom;
 use futures_util::stream::{SplitSink, SplitStream};
 use futures_util::{SinkExt, StreamExt};
 use tokio::net::TcpStream;
@@ -14,11 +12,15 @@ use tokio_tungstenite::tungstenite::error::ProtocolError;
 use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use tokio_tungstenite::tungstenite::{Error, Message};
 
-use super::keys::{Key, Keys, TAG_LENGTH};
-use super::refusals::WRONG_SECRET;
+use super::keys::Keys;
+use super::refusals::Refusal;
+use snow::StatelessTransportState;
+use std::sync::Arc;
 
-/// A longer message takes several frames, so a stranger can make us hold no more than this.
-pub const MAX_FRAME: usize = 256 << 10;
+const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_SHA256";
+/// Noise's own limit. A longer message takes several frames.
+pub const MAX_FRAME: usize = 65_535;
+const TAG_LENGTH: usize = 16;
 pub const MAX_MESSAGE: usize = 64 << 20;
 /// The last byte of a frame's text says whether the message goes on.
 const GOES_ON: u8 = 1;
@@ -32,20 +34,18 @@ pub enum Break {
     /// The other side answers, but takes nothing in.
     Stall,
     /// The other side is at fault, and this says how.
-    Refused(String),
+    Refused(Refusal),
 }
 
 impl Break {
     pub fn malformed(what: &str) -> Self {
-        Self::Refused(format!(
-            "it sent a malformed frame ({what}); check that only brokerscope agents reach this port"
-        ))
+        Self::Refused(Refusal::not_an_agent(format!("it sent a malformed frame ({what})")))
     }
 
     fn oversized(what: &str, limit: usize) -> Self {
-        Self::Refused(format!(
-            "it sent an oversized {what}, of more than {limit} bytes; check that only brokerscope agents reach this port"
-        ))
+        Self::Refused(Refusal::not_an_agent(format!(
+            "it sent an oversized {what}, of more than {limit} bytes"
+        )))
     }
 }
 
@@ -65,15 +65,23 @@ impl From<Error> for Break {
     }
 }
 
+impl From<snow::Error> for Break {
+    fn from(error: snow::Error) -> Self {
+        Self::Lost(format!("encryption failed: {error}"))
+    }
+}
+
 pub struct Sender {
     sink: SplitSink<Socket, Message>,
-    key: Key,
+    noise: Arc<StatelessTransportState>,
+    /// Counts frames, so that one that is repeated, left out or out of order fails to decrypt.
+    nonce: u64,
 }
 
 pub struct Receiver {
     stream: SplitStream<Socket>,
-    key: Key,
-    has_opened_one: bool,
+    noise: Arc<StatelessTransportState>,
+    nonce: u64,
 }
 
 pub async fn open(
@@ -86,30 +94,32 @@ pub async fn open(
         .read_buffer_size(32 << 10)
         .max_frame_size(Some(MAX_FRAME))
         .max_message_size(Some(MAX_FRAME))
-        .max_write_buffer_size(4 * MAX_FRAME);
+        .max_write_buffer_size(16 * MAX_FRAME);
     let socket = if is_dialer {
         tokio_tungstenite::client_async_with_config("ws://member/", stream, Some(limits)).await?.0
     } else {
         tokio_tungstenite::accept_async_with_config(stream, Some(limits)).await?
     };
     let (mut sink, mut stream) = socket.split();
-    let failed = || Break::Lost("no key could be made".to_owned());
-    let private =
-        EphemeralPrivateKey::generate(&X25519, &SystemRandom::new()).map_err(|_| failed())?;
-    let own = private.compute_public_key().map_err(|_| failed())?.as_ref().to_vec();
-    sink.send(Message::binary(own.clone())).await?;
-    let theirs = next_frame(&mut stream).await?;
-    let (their_key, bad_key) =
-        (UnparsedPublicKey::new(&X25519, &theirs), Break::malformed("not a key"));
-    let (sealing, opening) = agreement::agree_ephemeral(private, their_key, bad_key, |shared| {
-        let direction = |from: &[u8], to: &[u8], is_from_dialer: bool| {
-            keys.derive(shared, &[b"link", &[is_from_dialer.into()], from, to])
-        };
-        direction(&own, &theirs, is_dialer)
-            .zip(direction(&theirs, &own, !is_dialer))
-            .ok_or_else(failed)
-    })?;
-    Ok((Sender { sink, key: sealing }, Receiver { stream, key: opening, has_opened_one: false }))
+    let key = keys.for_links().map_err(|_| Break::Lost("no key could be derived".to_owned()))?;
+    let builder = snow::Builder::new(PATTERN.parse()?).psk(0, &key)?;
+    let mut noise =
+        if is_dialer { builder.build_initiator()? } else { builder.build_responder()? };
+    let mut buffer = [0; 128];
+    while !noise.is_handshake_finished() {
+        if noise.is_my_turn() {
+            let length = noise.write_message(&[], &mut buffer)?;
+            sink.send(Message::binary(buffer[..length].to_vec())).await?;
+        } else {
+            let frame = next_frame(&mut stream).await?;
+            noise.read_message(&frame, &mut buffer).map_err(|error| match error {
+                snow::Error::Decrypt => Break::Refused(Refusal::wrong_secret()),
+                _ => Break::malformed("not a handshake"),
+            })?;
+        }
+    }
+    let noise = Arc::new(noise.into_stateless_transport_mode()?);
+    Ok((Sender { sink, noise: noise.clone(), nonce: 0 }, Receiver { stream, noise, nonce: 0 }))
 }
 
 async fn next_frame(stream: &mut SplitStream<Socket>) -> Result<Vec<u8>, Break> {
@@ -122,23 +132,19 @@ async fn next_frame(stream: &mut SplitStream<Socket>) -> Result<Vec<u8>, Break> 
 
 impl Sender {
     /// It may wait in a buffer until [`Self::flush`].
-    pub async fn feed(&mut self, message: Vec<u8>) -> Result<(), Break> {
-        let longest = MAX_FRAME - TAG_LENGTH - 1;
-        if message.len() <= longest {
-            return self.feed_frame(message, false).await;
+    pub async fn feed(&mut self, mut message: &[u8]) -> Result<(), Break> {
+        loop {
+            let (chunk, rest) = message.split_at(message.len().min(MAX_FRAME - TAG_LENGTH - 1));
+            let plain = [chunk, &[if rest.is_empty() { 0 } else { GOES_ON }]].concat();
+            let mut frame = vec![0; plain.len() + TAG_LENGTH];
+            self.noise.write_message(self.nonce, &plain, &mut frame)?;
+            self.nonce += 1;
+            self.sink.feed(Message::binary(frame)).await?;
+            if rest.is_empty() {
+                return Ok(());
+            }
+            message = rest;
         }
-        let mut chunks = message.chunks(longest).peekable();
-        while let Some(chunk) = chunks.next() {
-            self.feed_frame(chunk.to_vec(), chunks.peek().is_some()).await?;
-        }
-        Ok(())
-    }
-
-    async fn feed_frame(&mut self, mut frame: Vec<u8>, goes_on: bool) -> Result<(), Break> {
-        frame.push(if goes_on { GOES_ON } else { 0 });
-        let sealed = self.key.seal_next(&mut frame);
-        sealed.ok_or_else(|| Break::Lost("a frame could not be sealed".to_owned()))?;
-        Ok(self.sink.feed(Message::binary(frame)).await?)
     }
 
     pub async fn flush(&mut self) -> Result<(), Break> {
@@ -150,22 +156,17 @@ impl Receiver {
     pub async fn next(&mut self) -> Result<Vec<u8>, Break> {
         let mut message = Vec::new();
         loop {
-            let mut frame = next_frame(&mut self.stream).await?;
-            let (&flag, text) = match self.key.open_next(&mut frame) {
-                Some(plain) => plain.split_last().ok_or_else(|| Break::malformed("empty"))?,
-                None if self.has_opened_one => return Err(Break::malformed("its seal is broken")),
-                None => return Err(Break::Refused(WRONG_SECRET.to_owned())),
-            };
-            self.has_opened_one = true;
-            if message.len() + text.len() > MAX_MESSAGE {
+            let frame = next_frame(&mut self.stream).await?;
+            let start = message.len();
+            message.resize(start + frame.len(), 0);
+            let decrypted = self.noise.read_message(self.nonce, &frame, &mut message[start..]);
+            let length = decrypted.map_err(|_| Break::malformed("it cannot be decrypted"))?;
+            self.nonce += 1;
+            message.truncate(start + length);
+            let flag =
+                message.pop().filter(|_| length > 0).ok_or_else(|| Break::malformed("empty"))?;
+            if message.len() > MAX_MESSAGE {
                 return Err(Break::oversized("message", MAX_MESSAGE));
-            }
-            let length = text.len();
-            frame.truncate(length);
-            if message.is_empty() {
-                message = frame;
-            } else {
-                message.extend(frame);
             }
             if flag != GOES_ON {
                 return Ok(message);

@@ -14,14 +14,15 @@ use chitchat::{Deserializable, Serializable};
 use tokio::net::UdpSocket;
 use tokio::sync::watch;
 
-use super::keys::{Key, Keys};
-use super::refusals::{Refusals, WRONG_SECRET, other_shard_count};
+use super::keys::{DatagramKey, Keys};
+use super::protocol::PROTOCOL_VERSION;
+use super::refusals::{Refusal, Refusals};
 use crate::lock;
 use crate::model::cluster::{Member, MemberMetadata};
 use crate::model::text::printable;
 
 const INTERVAL: Duration = Duration::from_millis(250);
-const METADATA_KEY: &str = "advert";
+const METADATA_KEY: &str = "metadata";
 const LARGEST_DATAGRAM: usize = 65_536;
 /// Dead members are still tried for half of this. After that it takes a `join` address to meet again.
 const DEAD_MEMORY: Duration = Duration::from_secs(600);
@@ -59,7 +60,7 @@ impl Gossip {
             catchup_callback: None,
             extra_liveness_predicate: None,
         };
-        let key = keys.derive(&[], &[b"gossip"]).context("cannot derive a key")?;
+        let key = keys.for_gossip().ok().context("cannot derive a key")?;
         let sealed = Sealed { socket, key, shards, refusals, buffer: vec![0; LARGEST_DATAGRAM] };
         let handle =
             chitchat::spawn_chitchat(config, Vec::new(), &Opened(Mutex::new(Some(sealed)))).await?;
@@ -114,23 +115,27 @@ impl Transport for Opened {
     }
 }
 
-/// Each datagram is the shard count and chitchat's message, sealed.
+/// Each datagram is the shard count, the protocol version and chitchat's message, sealed.
 struct Sealed {
     socket: UdpSocket,
-    key: Key,
+    key: DatagramKey,
     shards: u32,
     refusals: Arc<Refusals>,
     buffer: Vec<u8>,
 }
 
 impl Sealed {
-    fn open(&mut self, length: usize) -> Result<ChitchatMessage, String> {
-        let plain = self.key.open_datagram(&mut self.buffer[..length]).ok_or(WRONG_SECRET)?;
-        let malformed =
-            || "its gossip is malformed; run the same release on every member".to_owned();
-        let (shards, mut message) = plain.split_first_chunk().ok_or_else(malformed)?;
+    fn open(&mut self, length: usize) -> Result<ChitchatMessage, Refusal> {
+        let plain = self.key.open(&mut self.buffer[..length]).ok_or_else(Refusal::wrong_secret)?;
+        let malformed = || Refusal {
+            cause: "its gossip is malformed".to_owned(),
+            remedy: "run the same release on every member",
+        };
+        let (shards, rest) = plain.split_first_chunk().ok_or_else(malformed)?;
+        let mut message =
+            rest.strip_prefix(&[PROTOCOL_VERSION]).ok_or_else(Refusal::other_protocol)?;
         match u32::from_be_bytes(*shards) {
-            theirs if theirs != self.shards => Err(other_shard_count(theirs, self.shards)),
+            theirs if theirs != self.shards => Err(Refusal::other_shard_count(theirs, self.shards)),
             _ => ChitchatMessage::deserialize(&mut message).map_err(|_| malformed()),
         }
     }
@@ -140,8 +145,9 @@ impl Sealed {
 impl Socket for Sealed {
     async fn send(&mut self, to: SocketAddr, message: ChitchatMessage) -> anyhow::Result<()> {
         let mut datagram = self.shards.to_be_bytes().to_vec();
+        datagram.push(PROTOCOL_VERSION);
         message.serialize(&mut datagram);
-        self.key.seal_datagram(&mut datagram).context("cannot seal a datagram")?;
+        self.key.seal(&mut datagram).ok().context("cannot seal a datagram")?;
         Ok(self.socket.send_to(&datagram, to).await.map(drop)?)
     }
 

@@ -10,7 +10,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::Cluster;
 use super::channel::{Break, MAX_MESSAGE, Receiver, Sender};
-use super::protocol::{Dispatch, Head, Rpc, encode};
+use super::protocol::{Dispatch, Head, Rpc, decode, encode_message, split_message};
+use super::refusals::Refusal;
 use crate::export::metrics::Metrics;
 use crate::model::cluster::{CLOCK_TOLERANCE, Member};
 use crate::model::{Name, Timestamp};
@@ -64,13 +65,13 @@ pub struct Delivery {
 /// Dropping it acknowledges its dispatch.
 pub struct Receipt {
     link: Arc<Link>,
-    head: Head<'static>,
+    head: Head,
     _room: Option<OwnedSemaphorePermit>,
 }
 
 impl Drop for Receipt {
     fn drop(&mut self) {
-        self.link.push(encode(&self.head, &()));
+        self.link.push(encode_message(&self.head, &()));
     }
 }
 
@@ -83,7 +84,8 @@ impl Link {
         let state =
             LinkState { contact: uuid::Uuid::new_v4().as_u64_pair().1, ..LinkState::default() }
                 .into();
-        let (own_name, metrics) = (cluster.own.name.clone(), cluster.metrics.clone());
+        let own_name = cluster.own.name.clone();
+        let metrics = cluster.metrics.clone();
         (
             Arc::new(Self {
                 peer,
@@ -143,11 +145,11 @@ impl Link {
     }
 
     fn send(&self, dispatch: &Dispatch, messages: u64) {
-        let message = encode(&Head::Dispatch { messages }, dispatch);
+        let message = encode_message(&Head::Dispatch { messages }, dispatch);
         {
             let mut state = lock(&self.state);
-            (state.bytes, state.messages) =
-                (state.bytes + message.len(), state.messages + messages);
+            state.bytes = state.bytes + message.len();
+            state.messages = state.messages + messages;
         }
         self.push(message);
     }
@@ -163,9 +165,9 @@ impl Link {
             state.answers.insert(number, sender);
             number
         };
-        let message = encode(&Head::Rpc { number, name: Q::NAME }, rpc);
+        let message = encode_message(&Head::Rpc { number, name: Q::NAME.to_owned() }, rpc);
         if message.len() > MAX_MESSAGE {
-            return Err("the question is too long".to_owned());
+            return Err("the request is too long".to_owned());
         }
         self.push(message);
         let answer = tokio::select! {
@@ -174,7 +176,7 @@ impl Link {
             () = self.ended.cancelled() => return Err("the link to it was lost".to_owned()),
             () = tokio::time::sleep(max_wait) => return Err("it did not answer in time".to_owned()),
         };
-        postcard::from_bytes(&answer).map_err(|_| "its answer is malformed".to_owned())
+        decode(&answer).ok_or_else(|| "its answer is malformed".to_owned())
     }
 
     /// Serves the link until it breaks.
@@ -203,7 +205,7 @@ impl Link {
     ) -> Result<(), Break> {
         while let Some(message) = unsent.recv().await {
             lock(&self.state).queued -= message.len();
-            sender.feed(message).await?;
+            sender.feed(&message).await?;
             if unsent.is_empty() {
                 sender.flush().await?;
             }
@@ -222,7 +224,7 @@ impl Link {
             if PING_PERIOD * unanswered > LONGEST_STALL {
                 return Err(Break::Stall);
             }
-            self.push(encode(&Head::Ping { sent_at: clock::now() }, &()));
+            self.push(encode_message(&Head::Ping { sent_at: clock::now() }, &()));
             tokio::time::sleep(PING_PERIOD).await;
         }
     }
@@ -237,8 +239,8 @@ impl Link {
             let message = timeout(LONGEST_SILENCE, receiver.next()).await;
             let message = message.map_err(|_| Break::Lost("it has gone silent".to_owned()))??;
             lock(&self.state).heard_at = clock::now();
-            let (head, body) = postcard::take_from_bytes(&message)
-                .map_err(|_| Break::malformed("of no known kind"))?;
+            let (head, body) =
+                split_message(&message).ok_or_else(|| Break::malformed("of no known kind"))?;
             match head {
                 Head::Dispatch { messages } => {
                     let bytes = message.len();
@@ -248,8 +250,8 @@ impl Link {
                         .acquire_many_owned(bytes.min(RECEIVE_BUFFER) as u32)
                         .await
                         .ok();
-                    let dispatch = postcard::from_bytes(body)
-                        .map_err(|_| Break::malformed("its contents cannot be read"))?;
+                    let dispatch = decode(body)
+                        .ok_or_else(|| Break::malformed("its contents cannot be read"))?;
                     let receipt = Receipt {
                         link: self.clone(),
                         head: Head::Receipt { messages, bytes },
@@ -262,26 +264,24 @@ impl Link {
                 Head::Receipt { messages, bytes } => self.take_receipt(messages, bytes),
                 Head::Rpc { number, name } => {
                     let turn = turns.clone().try_acquire_owned();
-                    let (link, answer) = (self.clone(), cluster.answer(&self.peer, name, body));
+                    let link = self.clone();
+                    let answer = cluster.answer(&self.peer, &name, body);
                     tokio::spawn(async move {
                         let answer = if turn.is_ok() {
                             answer.await
                         } else {
-                            Err("it has too many questions open")
+                            Err("it has too many requests open")
                         };
                         link.send_answer(number, answer);
                     });
                 }
                 Head::Answer { number, failure } => {
                     if let Some(asker) = lock(&self.state).answers.remove(&number) {
-                        let _ = asker.send(
-                            failure.map_or_else(|| Ok(body.to_vec()), |why| Err(why.to_owned())),
-                        );
+                        let _ = asker.send(failure.map_or_else(|| Ok(body.to_vec()), Err));
                     }
                 }
-                Head::Ping { sent_at } => {
-                    self.push(encode(&Head::Pong { sent_at, answered_at: clock::now() }, &()))
-                }
+                Head::Ping { sent_at } => self
+                    .push(encode_message(&Head::Pong { sent_at, answered_at: clock::now() }, &())),
                 Head::Pong { sent_at, answered_at } => self.compare_clocks(sent_at, answered_at)?,
             }
         }
@@ -290,8 +290,8 @@ impl Link {
     fn take_receipt(&self, messages: u64, bytes: usize) {
         let mut state = lock(&self.state);
         let messages = messages.min(state.messages);
-        (state.bytes, state.messages) =
-            (state.bytes.saturating_sub(bytes), state.messages - messages);
+        state.bytes = state.bytes.saturating_sub(bytes);
+        state.messages = state.messages - messages;
         state.pings_since_receipt = 0;
         self.count("ok", messages);
     }
@@ -300,8 +300,10 @@ impl Link {
         let answer = answer.and_then(|body| {
             if body.len() < MAX_MESSAGE - 32 { Ok(body) } else { Err("its answer is too long") }
         });
-        let mut message =
-            encode(&Head::Answer { number, failure: answer.as_ref().err().copied() }, &());
+        let mut message = encode_message(
+            &Head::Answer { number, failure: answer.as_ref().err().map(ToString::to_string) },
+            &(),
+        );
         message.extend(answer.unwrap_or_default());
         self.push(message);
     }
@@ -310,10 +312,13 @@ impl Link {
     fn compare_clocks(&self, sent_at: Timestamp, answered_at: Timestamp) -> Result<(), Break> {
         let least_offset = (sent_at - answered_at).max(answered_at - clock::now());
         if least_offset > CLOCK_TOLERANCE {
-            return Err(Break::Refused(format!(
-                "its clock and this agent's differ by over {}; keep every member's in step with NTP",
-                CLOCK_TOLERANCE.to_words()
-            )));
+            return Err(Break::Refused(Refusal {
+                cause: format!(
+                    "its clock and this agent's differ by over {}",
+                    CLOCK_TOLERANCE.to_words()
+                ),
+                remedy: "keep every member's in step with NTP",
+            }));
         }
         lock(&self.state).is_proven = true;
         Ok(())

@@ -28,8 +28,9 @@ use tokio_util::sync::CancellationToken;
 use self::gossip::Gossip;
 use self::keys::Keys;
 pub use self::link::{Delivery, Link, Receipt};
+use self::protocol::Hello;
 pub use self::protocol::{Dispatch, PeerMessage, Rpc};
-use self::protocol::{Hello, VERSIONS};
+pub use self::refusals::Refusal;
 use self::refusals::Refusals;
 use crate::config::{ClusterConfig, Config};
 use crate::export::metrics::Metrics;
@@ -77,7 +78,8 @@ impl Cluster {
     /// Takes the ports. Nobody is met until [`Self::open`].
     pub async fn bind(config: &Config, metrics: &Arc<Metrics>) -> Result<Option<Arc<Self>>> {
         let Some(section) = config.cluster.clone() else { return Ok(None) };
-        let (bind, shards) = (section.bind, section.shards);
+        let bind = section.bind;
+        let shards = section.shards;
         let taken = |error| {
             anyhow!(
                 "cluster.bind: cannot listen on {bind}: {error}; stop what uses it, or give another address"
@@ -90,12 +92,12 @@ impl Cluster {
             address: peers::own_address(&section).await?,
             generation: clock::now().0.cast_unsigned(),
         };
-        let (keys, refusals) =
-            (Keys::new(&section.secret), Arc::new(Refusals::new(metrics.clone())));
+        let keys = Keys::new(&section.secret);
+        let refusals = Arc::new(Refusals::new(metrics.clone()));
         let brokers =
             config.brokers.iter().map(|it| (it.name.clone(), it.kind.to_string())).collect();
         Ok(Some(Arc::new(Self {
-            hello: Hello { versions: VERSIONS, member: own.clone(), shards, brokers },
+            hello: Hello { member: own.clone(), shards, brokers },
             gossip: Gossip::start(&own, socket, &keys, shards, refusals.clone()).await?,
             listener: Mutex::new(Some(listener)),
             peers: watch::Sender::default(),
@@ -173,7 +175,7 @@ impl Cluster {
         gone.map(|(member, ..)| member.name.clone()).collect()
     }
 
-    pub fn recent_refusals(&self) -> Vec<String> {
+    pub fn recent_refusals(&self) -> Vec<Refusal> {
         self.refusals.recent()
     }
 
@@ -213,10 +215,10 @@ impl Cluster {
         let context = context.clone();
         let handler = move |from: &Member, body: &[u8]| {
             let answering =
-                postcard::from_bytes(body).map(|rpc| answer(context.clone(), from.clone(), rpc));
+                protocol::decode(body).map(|rpc| answer(context.clone(), from.clone(), rpc));
             let encoded = async move {
-                let answer = answering.map_err(|_| "it cannot read the question")?.await;
-                postcard::to_stdvec(&answer).map_err(|_| "it cannot write its answer")
+                let answer = answering.ok_or("it cannot read the request")?.await;
+                Ok(protocol::encode(&answer))
             };
             encoded.boxed()
         };
@@ -224,7 +226,7 @@ impl Cluster {
     }
 
     fn answer(&self, from: &Member, name: &str, body: &[u8]) -> Answering {
-        let unknown = || async { Err("it runs a release that does not know the question") }.boxed();
+        let unknown = || async { Err("it runs a release that does not know the request") }.boxed();
         lock(&self.handlers).get(name).map_or_else(unknown, |handler| handler(from, body))
     }
 

@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::channel::{self, Break, Receiver, Sender};
 use super::link::Link;
-use super::protocol::Hello;
+use super::protocol::{Hello, decode, encode};
 use super::{Cluster, gossip};
 use crate::config::ClusterConfig;
 use crate::lock;
@@ -68,7 +68,8 @@ pub async fn own_address(config: &ClusterConfig) -> Result<SocketAddr> {
 impl Cluster {
     /// Greets every address of `join` that is not a member, for ever, which also mends a split.
     pub(super) async fn keep_joining(self: Arc<Self>) {
-        let (started, mut has_complained) = (Instant::now(), false);
+        let started = Instant::now();
+        let mut has_complained = false;
         loop {
             let found =
                 join_all(self.config.join.iter().map(|place| look_up(place, self.config.bind)))
@@ -184,13 +185,13 @@ impl Cluster {
         is_dialer: bool,
     ) -> Result<(Member, (Sender, Receiver)), Break> {
         let (mut sender, mut receiver) = channel::open(stream, is_dialer, &self.keys).await?;
-        let own = serde_json::to_vec(&self.hello).unwrap_or_default();
-        let mut greet = async || sender.feed(own.clone()).await.and(sender.flush().await);
+        let own = encode(&self.hello);
+        let mut greet = async || sender.feed(&own).await.and(sender.flush().await);
         if is_dialer {
             greet().await?;
         }
-        let theirs: Hello = serde_json::from_slice(&receiver.next().await?)
-            .map_err(|_| Break::malformed("not a greeting"))?;
+        let theirs: Hello =
+            decode(&receiver.next().await?).ok_or_else(|| Break::malformed("not a greeting"))?;
         self.hello.agree_with(&theirs).map_err(Break::Refused)?;
         if self.is_refused(theirs.member.address) {
             return Err(Break::Stall);

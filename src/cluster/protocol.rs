@@ -1,30 +1,40 @@
 //! What members say to each other.
 //!
-//! After a `Hello` in JSON, each message is a `Head` and its body in postcard, which has no field
-//! names. So any change to a type in here, or to a `Rpc`, takes a new version, and the old form
-//! must still be spoken to a member that has only that.
+//! After the handshake each side sends a [`Hello`]. Each later message is a [`Head`] and a body.
+//! All of these are in postbag's slim format, which writes a struct's length and no field names.
+//!
+//! These changes are compatible, so that members can be upgraded one at a time:
+//!
+//! - a field that is added at the end of a struct, with `#[serde(default)]`;
+//! - a new [`Rpc`], since a member that does not know the name answers with an error;
+//! - a variant that is added at the end of an enum, and is sent only to a member whose metadata
+//!   says that it knows the variant.
+//!
+//! Any other change to a type that members send takes a new [`PROTOCOL_VERSION`].
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use postbag::cfg::Slim;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::refusals::other_shard_count;
+use super::refusals::Refusal;
 use crate::model::capture::offsets::TopicOffsets;
-use crate::model::capture::sampler::WatchList;
 use crate::model::capture::tap::TapSpec;
-use crate::model::cluster::Member;
-use crate::model::{Name, Observation, Timestamp};
+use crate::model::capture::watch_list::WatchList;
+use crate::model::cluster::{Member, Routed};
+use crate::model::{Name, Timestamp};
 
 /// In bytes, with room to spare.
 const USUAL_EVENT: usize = 256;
-pub const VERSIONS: RangeInclusive<u32> = 1..=1;
+/// Each gossip datagram carries it, so members of two versions never learn of each other.
+pub const PROTOCOL_VERSION: u8 = 2;
+
+const FORMAT: Slim = Slim::new().with_header(false);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {
-    pub versions: RangeInclusive<u32>,
     pub member: Member,
     pub shards: u32,
     /// The kind of each broker, by name.
@@ -32,30 +42,26 @@ pub struct Hello {
 }
 
 impl Hello {
-    /// The newest version that both speak, or why the two cannot work together.
-    pub fn agree_with(&self, theirs: &Self) -> Result<u32, String> {
-        let version = *self.versions.end().min(theirs.versions.end());
-        if !self.versions.contains(&version) || !theirs.versions.contains(&version) {
-            return Err(format!(
-                "it speaks versions {:?} of the link, and this agent {:?}; upgrade the older, one release at a time",
-                theirs.versions, self.versions
-            ));
-        }
+    /// Says why the two cannot work together, if they cannot.
+    pub fn agree_with(&self, theirs: &Self) -> Result<(), Refusal> {
         if theirs.shards != self.shards {
-            return Err(other_shard_count(theirs.shards, self.shards));
+            return Err(Refusal::other_shard_count(theirs.shards, self.shards));
         }
         let mut shared = self
             .brokers
             .iter()
             .filter_map(|(name, kind)| Some((name, kind, theirs.brokers.get(name)?)));
-        shared.find(|(_, ours, theirs)| ours != theirs).map_or(Ok(version), |(name, ours, theirs)| {
-            Err(format!("its broker {name} is {theirs}, and this agent's is {ours}; give different brokers different names"))
+        shared.find(|(_, ours, theirs)| ours != theirs).map_or(Ok(()), |(name, ours, theirs)| {
+            Err(Refusal {
+                cause: format!("its broker {name} is {theirs}, and this agent's is {ours}"),
+                remedy: "give different brokers different names",
+            })
         })
     }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Head<'a> {
+pub enum Head {
     /// A `Dispatch` follows, with this many messages in it.
     Dispatch {
         messages: u64,
@@ -67,11 +73,11 @@ pub enum Head<'a> {
     },
     Rpc {
         number: u64,
-        name: &'a str,
+        name: String,
     },
     Answer {
         number: u64,
-        failure: Option<&'a str>,
+        failure: Option<String>,
     },
     Ping {
         sent_at: Timestamp,
@@ -82,11 +88,27 @@ pub enum Head<'a> {
     },
 }
 
-/// Only a sequence of unknown length could fail, and would show as a malformed frame.
-pub fn encode(head: &Head, body: &impl Serialize) -> Vec<u8> {
-    let messages = if let Head::Dispatch { messages } = head { *messages as usize } else { 0 };
-    postcard::to_extend(&(head, body), Vec::with_capacity((messages + 1) * USUAL_EVENT))
-        .unwrap_or_default()
+/// Writing to memory fails only past postbag's depth limit, which none of our types reaches.
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    postbag::to_vec(FORMAT, value).unwrap_or_default()
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    postbag::from_slice(FORMAT, bytes).ok()
+}
+
+pub fn encode_message(head: &Head, body: &impl Serialize) -> Vec<u8> {
+    let events = if let Head::Dispatch { messages } = head { *messages as usize } else { 0 };
+    let mut message = Vec::with_capacity((events + 1) * USUAL_EVENT);
+    let written = postbag::serialize(FORMAT, &mut message, head)
+        .and_then(|()| postbag::serialize(FORMAT, &mut message, body));
+    written.map(|()| message).unwrap_or_default()
+}
+
+/// Returns a message's head, and its body undecoded.
+pub fn split_message(mut message: &[u8]) -> Option<(Head, &[u8])> {
+    let head = postbag::deserialize(FORMAT, &mut message).ok()?;
+    Some((head, message))
 }
 
 /// News of one broker, which is taken in in the order of its sending.
@@ -98,7 +120,7 @@ pub struct Dispatch {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum PeerMessage {
-    Observations(Vec<Observation>),
+    Routed(Vec<Routed>),
     /// What the sender's flows need watched.
     WatchList(Arc<WatchList>),
     Taps {

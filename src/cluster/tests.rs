@@ -1,17 +1,18 @@
 use tokio::sync::mpsc;
 
 use super::channel::{self, Break};
-use super::protocol::{Head, encode};
+use super::protocol::{Head, decode, encode, encode_message};
 use super::*;
 use crate::export::metrics::Gauges;
 use crate::model::capture::offsets::{Checkpoint, Purpose, TopicOffsets};
-use crate::model::capture::sampler::WatchList;
+use crate::model::capture::watch_list::WatchList;
 use crate::model::cluster::{Router, RoutingContext, ShardTable};
-use crate::model::ids::hash;
+use crate::model::event::JoinKey;
+use crate::model::flow::MatchedBy;
 use crate::model::testing::{at, reply, request, snapshot};
 use crate::model::{Observation, TimeDelta};
 
-const RPC_TIMEOUT: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 async fn eventually<T>(mut read: impl FnMut() -> Option<T>) -> T {
     let found = async {
@@ -22,7 +23,7 @@ async fn eventually<T>(mut read: impl FnMut() -> Option<T>) -> T {
             }
         }
     };
-    tokio::time::timeout(RPC_TIMEOUT, found).await.unwrap()
+    tokio::time::timeout(TIMEOUT, found).await.unwrap()
 }
 
 async fn member(name: &str, join: Option<&Cluster>) -> Arc<Cluster> {
@@ -52,12 +53,12 @@ impl Rpc for Echo {
 }
 
 #[tokio::test]
-async fn a_question_of_several_frames_is_answered_and_an_unknown_one_leaves_the_link_up() {
+async fn a_request_of_several_frames_is_answered_and_an_unknown_one_leaves_the_link_up() {
     let (link, _first, second) = pair().await;
     let long = Echo("x".repeat(channel::MAX_FRAME * 2 + 5));
-    assert!(link.ask(&long, RPC_TIMEOUT).await.unwrap_err().contains("does not know the question"));
+    assert!(link.ask(&long, TIMEOUT).await.unwrap_err().contains("does not know the request"));
     second.serve(&(), |(), _, Echo(text)| async { text });
-    assert_eq!(link.ask(&long, RPC_TIMEOUT).await, Ok(long.0));
+    assert_eq!(link.ask(&long, TIMEOUT).await, Ok(long.0));
 }
 
 #[tokio::test]
@@ -68,10 +69,8 @@ async fn a_member_that_acknowledges_nothing_costs_a_bounded_and_counted_loss() {
         held.send(delivery).unwrap();
         async {}
     });
-    let megabyte = Dispatch {
-        broker: "x".repeat(1 << 20).into(),
-        message: PeerMessage::Observations(Vec::new()),
-    };
+    let megabyte =
+        Dispatch { broker: "x".repeat(1 << 20).into(), message: PeerMessage::Routed(Vec::new()) };
     let contact = link.contact();
     (0..8).for_each(|_| link.forward(&megabyte, 10));
     assert_eq!(link.contact(), contact);
@@ -95,7 +94,7 @@ async fn a_member_is_refused_for_a_malformed_message_a_wrong_clock_or_a_foreign_
     let stranger =
         Member { name: "other".into(), address: ([127, 0, 0, 1], 1).into(), generation: 1 };
     let hello = Hello { member: stranger, ..cluster.hello.clone() };
-    let late = encode(
+    let late = encode_message(
         &Head::Pong { sent_at: clock::now(), answered_at: clock::now() - TimeDelta::seconds(2) },
         &(),
     );
@@ -103,12 +102,11 @@ async fn a_member_is_refused_for_a_malformed_message_a_wrong_clock_or_a_foreign_
         (hello.clone(), vec![200], "of no known kind"),
         (
             hello.clone(),
-            encode(&Head::Dispatch { messages: 0 }, &u64::MAX),
+            encode_message(&Head::Dispatch { messages: 0 }, &u64::MAX),
             "its contents cannot be read",
         ),
         (hello.clone(), late, "its clock and this agent's differ"),
         (Hello { shards: 3, ..hello.clone() }, vec![0], "it has 3 shards"),
-        (Hello { versions: 8..=9, ..hello.clone() }, vec![0], "it speaks versions 8..=9"),
         (
             Hello { brokers: [("main".into(), "kafka".into())].into(), ..hello },
             vec![0],
@@ -118,12 +116,13 @@ async fn a_member_is_refused_for_a_malformed_message_a_wrong_clock_or_a_foreign_
     for (hello, message, cause) in cases {
         let stream = tokio::net::TcpStream::connect(cluster.own.address).await.unwrap();
         let (mut sender, mut receiver) = channel::open(stream, true, &cluster.keys).await.unwrap();
-        for message in [serde_json::to_vec(&hello).unwrap(), message] {
-            sender.feed(message).await.unwrap();
+        for message in [encode(&hello), message] {
+            sender.feed(&message).await.unwrap();
         }
         sender.flush().await.unwrap();
         while !matches!(receiver.next().await, Err(Break::Lost(_))) {}
-        eventually(|| cluster.recent_refusals().into_iter().find(|it| it.contains(cause))).await;
+        eventually(|| cluster.recent_refusals().into_iter().find(|it| it.cause.contains(cause)))
+            .await;
     }
 }
 
@@ -139,19 +138,7 @@ async fn a_death_is_noticed_within_5_seconds_and_a_pause_of_3_is_not_taken_for_o
     assert!((3_000..=5_000).contains(&died_at.elapsed().as_millis()), "{:?}", died_at.elapsed());
 }
 
-#[test]
-fn a_newer_member_speaks_the_older_ones_version() {
-    let member = Member { name: "a".into(), address: ([127, 0, 0, 1], 1).into(), generation: 1 };
-    let old = Hello { versions: VERSIONS, member, shards: 1, brokers: Default::default() };
-    let mut newer = serde_json::json!(Hello { versions: 1..=2, ..old.clone() });
-    newer["addedLater"] = true.into();
-    let newer: Hello = serde_json::from_value(newer).unwrap();
-    assert_eq!([old.agree_with(&newer), newer.agree_with(&old)], [Ok(1), Ok(1)]);
-}
-
-/// If this fails, members of this release and the last cannot read each other: see `wire`.
-#[test]
-fn version_1_is_written_as_it_always_was() {
+fn sample_dispatch() -> PeerMessage {
     let own = Member { name: "a".into(), address: ([127, 0, 0, 1], 1).into(), generation: 1 };
     let mut router = Router::new(
         "main".into(),
@@ -185,16 +172,44 @@ fn version_1_is_written_as_it_always_was() {
         nodes: &[7].into(),
         now: at(10),
     };
-    let all = [
-        PeerMessage::Observations(router.route(seen, &context).remove(0)),
-        PeerMessage::WatchList(Arc::default()),
-    ];
-    let bytes = all
-        .map(|message| {
-            encode(&Head::Dispatch { messages: 2 }, &Dispatch { broker: "main".into(), message })
-        })
-        .concat();
-    assert_eq!((bytes.len(), hash(0, &bytes)), (352, 4_472_026_413_381_866_233));
+    PeerMessage::Routed(router.route(seen, &context).remove(0))
+}
+
+/// Bytes that this version of the protocol has written. They seed the fuzzer too.
+#[test]
+fn recorded_messages_still_decode_to_what_they_were() {
+    let recorded = include_bytes!("../../fuzz/inputs/peer-link/dispatch");
+    let (_, body) = protocol::split_message(&recorded[1..]).unwrap();
+    let dispatch: Dispatch = decode(body).expect("see the header of `protocol`");
+    assert_eq!(encode(&dispatch.message), encode(&sample_dispatch()));
+}
+
+#[test]
+fn a_field_that_is_added_to_an_event_breaks_neither_an_older_nor_a_newer_member() {
+    #[derive(Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+    struct NewerKey {
+        hash: u64,
+        kind: MatchedBy,
+        #[serde(default)]
+        attempt: Option<u32>,
+    }
+    let kind = MatchedBy::Header;
+    let older = [1, 2].map(|hash| JoinKey { hash, kind });
+    let newer = |attempt| [1, 2].map(|hash| NewerKey { hash, kind, attempt });
+    assert_eq!(decode(&encode(&newer(Some(3)))), Some(older));
+    assert_eq!(decode(&encode(&older)), Some(newer(None)));
+}
+
+#[tokio::test]
+async fn gossip_of_another_protocol_version_is_refused_with_the_cause() {
+    let cluster = member("first", None).await;
+    let mut datagram =
+        [&cluster.config.shards.to_be_bytes()[..], &[protocol::PROTOCOL_VERSION + 1]].concat();
+    cluster.keys.for_gossip().unwrap().seal(&mut datagram).unwrap();
+    let socket = UdpSocket::bind("127.0.0.1:0").await.unwrap();
+    socket.send_to(&datagram, cluster.own.address).await.unwrap();
+    let refusal = eventually(|| cluster.recent_refusals().pop()).await;
+    assert!(refusal.cause.contains("another cluster protocol"), "{refusal:?}");
 }
 
 #[tokio::test]

@@ -2,8 +2,9 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 
+use super::error::{invalid, require};
 use super::{Secret, file};
 
 const DEFAULT_PORT: u16 = 7946;
@@ -30,29 +31,34 @@ pub fn resolve(section: file::Cluster) -> Result<ClusterConfig> {
     };
     let address =
         host_and_port(&with_host, DEFAULT_PORT).and_then(|it| it.parse::<SocketAddr>().ok());
-    let bind = address.with_context(|| format!("cluster.bind: {bind:?} is not an IP address and port: give one such as 0.0.0.0:{DEFAULT_PORT}"))?;
+    let bind = address.ok_or_else(|| {
+        invalid!(
+            "cluster.bind",
+            "{bind:?} is not an IP address and port: give one such as 0.0.0.0:{DEFAULT_PORT}"
+        )
+    })?;
     let place = |key: &str, text: &str| {
-        host_and_port(text, bind.port()).with_context(|| format!("cluster.{key}: {text:?} is not a host and port: give one such as agent-1:{DEFAULT_PORT}, with no scheme"))
+        host_and_port(text, bind.port()).ok_or_else(|| invalid!(format!("cluster.{key}"), "{text:?} is not a host and port: give one such as agent-1:{DEFAULT_PORT}, with no scheme"))
     };
     let advertise = section.advertise.as_deref().map(str::trim).filter(|text| !text.is_empty());
     let advertise = advertise.map(|text| place("advertise", text)).transpose()?;
-    ensure!(
+    require!(
         !advertise
             .iter()
             .any(|it| it.parse::<SocketAddr>().is_ok_and(|it| it.ip().is_unspecified())),
-        "cluster.advertise: no member can connect to that: give this machine's own address"
+        "cluster.advertise",
+        "no member can connect to that: give this machine's own address"
     );
     // One variable can then hold the whole list.
     let listed =
         section.join.0.iter().flat_map(|entry| entry.split([',', ' '])).filter(|it| !it.is_empty());
     let secret = section.secret.map(|secret| Secret::new(secret.expose().trim()));
-    let secret = secret.filter(|secret| !secret.expose().is_empty()).context(
-        "cluster.secret: this is missing or empty: give every member the same, such as the output of `openssl rand -hex 32`",
-    )?;
+    let secret = secret.filter(|secret| !secret.expose().is_empty()).ok_or_else(|| invalid!("cluster.secret", "this is missing or empty: give every member the same, such as the output of `openssl rand -hex 32`"))?;
     let shards = section.shards.map_or(DEFAULT_SHARDS, |count| count.0);
-    ensure!(
+    require!(
         (1..=MAX_SHARDS).contains(&shards),
-        "cluster.shards: give a number from 1 to {MAX_SHARDS}, or leave it out"
+        "cluster.shards",
+        "give a number from 1 to {MAX_SHARDS}, or leave it out"
     );
     Ok(ClusterConfig {
         bind,

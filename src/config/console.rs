@@ -1,8 +1,9 @@
 //! The `[console]` section.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use url::Url;
 
+use super::error::{key, require};
 use super::{file, http_url};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -23,11 +24,12 @@ pub fn resolve(section: file::Console) -> Result<ConsoleConfig> {
 }
 
 fn grafana_url(text: String) -> Result<Url> {
-    let url =
-        http_url(&text, Some("http"), "http://localhost:3000").context("console.grafana_url")?;
-    ensure!(
+    let url = http_url(&text, Some("http"), "http://localhost:3000")
+        .context(key("console.grafana_url"))?;
+    require!(
         url.username().is_empty() && url.password().is_none(),
-        "console.grafana_url: every visitor would see its login: leave that out"
+        "console.grafana_url",
+        "every visitor would see its login: leave that out"
     );
     Ok(url)
 }

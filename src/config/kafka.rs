@@ -1,8 +1,9 @@
 //! The keys of a broker section that describe a Kafka cluster.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 
 use super::endpoint::{Endpoint, Protocol};
+use super::error::{invalid, key, require};
 use super::{Live, Login, NodeConfig, file, nodes};
 use crate::model::TimeDelta;
 
@@ -43,29 +44,39 @@ impl KafkaConfig {
 
 pub fn resolve(section: &file::Broker) -> Result<KafkaConfig> {
     let listed = nodes::listed(&section.urls.0, Protocol::Kafka, &Login::of_section(section)?)
-        .context("urls")?;
-    ensure!(
+        .context(key("urls"))?;
+    require!(
         listed.iter().all(|(_, path)| path.is_none()),
-        "urls: a Kafka URL has no path: name topics in [[broker.route]]"
+        "urls",
+        "a Kafka URL has no path: name topics in [[broker.route]]"
     );
     let nodes: Vec<NodeConfig> = listed.into_iter().map(|(node, _)| node).collect();
     let NodeConfig { endpoint, login, .. } = &nodes[0];
-    ensure!(
+    require!(
         nodes.iter().all(|node| {
             node.endpoint.uses_tls == endpoint.uses_tls
                 && (node.login == *login || node.login.user().is_none())
         }),
-        "urls: these differ in their scheme or login, and one cluster has one of each: write them alike"
+        "urls",
+        "these differ in their scheme or login, and one cluster has one of each: write them alike"
     );
     let mechanism = section.sasl_mechanism.as_deref().map(mechanism).transpose()?;
     let sasl = match (login.user(), login.get().password.clone()) {
         (Some(_), Some(_)) => {
             Some(Sasl { mechanism: mechanism.unwrap_or(MECHANISMS[0]), login: login.clone() })
         }
-        (Some(_), None) => bail!("password: a `user` needs one: set `password` or `password_file`"),
-        (None, Some(_)) => bail!("user: a password needs one: set `user`"),
+        (Some(_), None) => {
+            return Err(invalid!(
+                "password",
+                "a `user` needs one: set `password` or `password_file`"
+            ));
+        }
+        (None, Some(_)) => return Err(invalid!("user", "a password needs one: set `user`")),
         (None, None) if mechanism.is_some() => {
-            bail!("sasl_mechanism: there is no login for it: set `user` and `password`")
+            return Err(invalid!(
+                "sasl_mechanism",
+                "there is no login for it: set `user` and `password`"
+            ));
         }
         (None, None) => None,
     };
@@ -78,7 +89,11 @@ pub fn resolve(section: &file::Broker) -> Result<KafkaConfig> {
 
 fn mechanism(text: &str) -> Result<&'static str> {
     let wanted = text.trim().to_uppercase().replace('_', "-");
-    MECHANISMS.into_iter().find(|known| *known == wanted).with_context(|| {
-        format!("sasl_mechanism: {text:?} is not supported: use one of {}", MECHANISMS.join(", "))
+    MECHANISMS.into_iter().find(|known| *known == wanted).ok_or_else(|| {
+        invalid!(
+            "sasl_mechanism",
+            "{text:?} is not supported: use one of {}",
+            MECHANISMS.join(", ")
+        )
     })
 }

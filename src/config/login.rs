@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::Result;
 
+use super::error::invalid;
 use super::{Live, Secret, file, text};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -22,14 +23,16 @@ impl Login {
 
     pub(super) fn of_section(section: &file::Broker) -> Result<Self> {
         let password = match (&section.password, &section.password_file) {
-            (Some(_), Some(_)) => bail!("password_file: `password` is set too: keep one of them"),
+            (Some(_), Some(_)) => {
+                return Err(invalid!("password_file", "`password` is set too: keep one of them"));
+            }
             (None, Some(path)) => Some(read_password(path).map_err(|error| {
                 // What is not in an existing folder may be the password itself.
                 let shown = match path.parent().is_some_and(Path::is_dir) {
                     true => path.display().to_string(),
                     false => "the file".to_owned(),
                 };
-                anyhow!("password_file: cannot read {shown}: {error}; check the path")
+                invalid!("password_file", "cannot read {shown}: {error}; check the path")
             })?),
             (password, None) => password.clone(),
         };
@@ -47,7 +50,7 @@ impl Login {
 }
 
 fn read_password(path: &Path) -> Result<Secret> {
-    Ok(Secret::new(text::decode(&std::fs::read(path)?)?.trim_end_matches('\n')))
+    Ok(Secret::new(text::decode(&std::fs::read(path)?)?.trim_end_matches(['\r', '\n'])))
 }
 
 impl Live<Login> {

@@ -4,6 +4,7 @@ mod broker_url;
 mod cluster;
 mod console;
 mod endpoint;
+mod error;
 mod file;
 mod http_url;
 mod kafka;
@@ -41,9 +42,11 @@ use self::sources::Sources;
 pub use self::values::Secret;
 
 use crate::model::bounds::Limits;
+use crate::model::capture::profile::SourceProfile;
+use crate::model::conventions::Interpreter;
 use crate::model::correlate::tracker;
 use crate::model::flow::Capture;
-use crate::model::route::{CorrelationHeaders, RouteRules};
+use crate::model::route::RouteRules;
 use crate::model::{Name, TimeDelta};
 use crate::tls::TlsFiles;
 
@@ -127,23 +130,19 @@ pub struct BrokerConfig {
     /// Management calls a second, for each node.
     pub management_rate: std::num::NonZeroU32,
     pub routes: Live<RouteRules>,
-    /// Those of `routes`.
-    pub correlation_headers: CorrelationHeaders,
+    /// Follows `routes`.
+    pub interpreter: Interpreter,
     pub dead_letter_queues: Vec<String>,
 }
 
 impl BrokerConfig {
-    pub fn reads_log(&self) -> bool {
-        matches!(self.kind, BrokerKind::Kafka(_))
-    }
-
-    pub fn tracker_settings(&self, is_member: bool) -> tracker::Settings {
+    pub fn tracker_settings(&self, profile: SourceProfile, is_member: bool) -> tracker::Settings {
         tracker::Settings {
             broker: self.name.clone(),
             node_count: self.nodes.len(),
             rules: RouteRules::clone(&self.routes.get()),
             sample_interval: self.sample_interval,
-            reads_log: self.reads_log(),
+            profile,
             is_member,
             limits: Limits::DEFAULT,
         }

@@ -1,9 +1,10 @@
 //! A broker section's lists of URLs, each entry with its login.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use url::Url;
 
 use super::endpoint::Protocol;
+use super::error::{invalid, key, require};
 use super::{Live, Login, NodeConfig, broker_url, file, http_url};
 
 const MAX_NODES: usize = 64;
@@ -49,10 +50,11 @@ pub fn management(
     login: &Login,
     example: &str,
 ) -> Result<(Url, Live<Login>)> {
-    let url = http_url(text, None, example).context("management_urls")?;
-    ensure!(
+    let url = http_url(text, None, example).context(key("management_urls"))?;
+    require!(
         url.password().is_none(),
-        "management_urls: put the login in `management_user` and `management_password`, not in the URL"
+        "management_urls",
+        "put the login in `management_user` and `management_password`, not in the URL"
     );
     let own = Login::new(section.management_user.clone(), section.management_password.clone());
     Ok((url, own.or(login).into()))
@@ -80,19 +82,20 @@ pub fn refuse_foreign_keys(section: &file::Broker, protocol: Protocol) -> Result
         ("tap_temporary_queues", section.tap_temporary_queues.is_some(), tapped),
     ];
     match keys.iter().find(|(_, is_set, (takers, _))| *is_set && !takers.contains(&protocol)) {
-        Some((key, _, (_, why))) => bail!("{key}: {why}"),
+        Some((key, _, (_, why))) => return Err(invalid!(*key, "{why}")),
         None => Ok(()),
     }
 }
 
 pub fn artemis(section: &file::Broker) -> Result<Vec<NodeConfig>> {
-    let nodes =
-        listed(&section.urls.0, Protocol::Core, &Login::of_section(section)?).context("urls")?;
+    let nodes = listed(&section.urls.0, Protocol::Core, &Login::of_section(section)?)
+        .context(key("urls"))?;
     let mut nodes: Vec<NodeConfig> = nodes.into_iter().map(|(node, _)| node).collect();
     let management_urls = &section.management_urls.0;
-    ensure!(
+    require!(
         management_urls.is_empty() || management_urls.len() == nodes.len(),
-        "management_urls: give one for each node in `urls`, in the same order: {} in all",
+        "management_urls",
+        "give one for each node in `urls`, in the same order: {} in all",
         nodes.len()
     );
     for (node, text) in nodes.iter_mut().zip(management_urls) {

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use percent_encoding::percent_decode_str;
 use url::Url;
 
+use super::error::{invalid, key};
 use super::values::check_path;
 use super::{Environment, Secret, file, http_url};
 use crate::tls::TlsFiles;
@@ -62,12 +63,15 @@ pub fn resolve(
     let is_plain = named_protocol.as_deref() != Some("grpc") || is(option("INSECURE"), "true");
     let scheme = if is_plain { "http" } else { "https" };
     let mut url =
-        http_url(&endpoint, Some(scheme), "http://tempo:4318").context("otlp.endpoint")?;
+        http_url(&endpoint, Some(scheme), "http://tempo:4318").context(key("otlp.endpoint"))?;
     let protocol = match named_protocol.as_deref() {
         Some("grpc") => OtlpProtocol::Grpc,
         Some("http/protobuf" | "http") => OtlpProtocol::HttpProtobuf,
         Some(other) => {
-            bail!("otlp.protocol: {other:?} is not supported: use \"http/protobuf\" or \"grpc\"")
+            return Err(invalid!(
+                "otlp.protocol",
+                "{other:?} is not supported: use \"http/protobuf\" or \"grpc\""
+            ));
         }
         // The port that is registered for OTLP over gRPC.
         None if url.port() == Some(4317) => OtlpProtocol::Grpc,

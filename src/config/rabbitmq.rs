@@ -1,9 +1,10 @@
 //! The keys of a broker section that describe one virtual host of a RabbitMQ cluster.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use url::Url;
 
 use super::endpoint::{Endpoint, Protocol};
+use super::error::{key, require};
 use super::{Live, Login, NodeConfig, Secret, file, nodes};
 use crate::model::TimeDelta;
 use crate::model::topology::Policy;
@@ -32,28 +33,32 @@ impl RabbitConfig {
 }
 
 pub fn resolve(section: &file::Broker) -> Result<RabbitConfig> {
-    ensure!(
+    require!(
         section.tap_temporary_queues.is_none(),
-        "tap_temporary_queues: RabbitMQ's tap always covers them: remove this"
+        "tap_temporary_queues",
+        "RabbitMQ's tap always covers them: remove this"
     );
     // What every RabbitMQ client logs in with when it is given nothing.
     let guest = Login::new(Some("guest".to_owned()), Some(Secret::new("guest")));
     let listed = nodes::listed(&section.urls.0, Protocol::Amqp, &Login::of_section(section)?)
-        .context("urls")?;
+        .context(key("urls"))?;
     let (mut nodes, vhosts): (Vec<_>, Vec<_>) = listed.into_iter().unzip();
     for node in nodes.iter_mut().filter(|node| node.login.user().is_none()) {
         node.login = Login::clone(&node.login.get()).or(&guest).into();
     }
-    ensure!(
+    require!(
         vhosts
             .iter()
             .all(|other| other.as_deref().unwrap_or("/") == vhosts[0].as_deref().unwrap_or("/")),
-        "urls: these name different virtual hosts: give each its own [[broker]] section"
+        "urls",
+        "these name different virtual hosts: give each its own [[broker]] section"
     );
-    let (vhost, login) = (vhosts[0].clone().unwrap_or("/".to_owned()), &nodes[0].login.get());
-    ensure!(
+    let vhost = vhosts[0].clone().unwrap_or("/".to_owned());
+    let login = &nodes[0].login.get();
+    require!(
         vhost.len() <= LONGEST_VHOST,
-        "urls: a virtual host's name has at most {LONGEST_VHOST} bytes: check it"
+        "urls",
+        "a virtual host's name has at most {LONGEST_VHOST} bytes: check it"
     );
 
     let mut urls = section.management_urls.0.clone();
@@ -66,12 +71,13 @@ pub fn resolve(section: &file::Broker) -> Result<RabbitConfig> {
 
     let mut streams = Vec::new();
     if !section.stream_urls.0.is_empty() {
-        for (node, path) in
-            nodes::listed(&section.stream_urls.0, Protocol::Stream, login).context("stream_urls")?
+        for (node, path) in nodes::listed(&section.stream_urls.0, Protocol::Stream, login)
+            .context(key("stream_urls"))?
         {
-            ensure!(
+            require!(
                 path.is_none_or(|path| path == vhost),
-                "stream_urls: this names another virtual host than `urls`: leave it out here"
+                "stream_urls",
+                "this names another virtual host than `urls`: leave it out here"
             );
             streams.push(node);
         }

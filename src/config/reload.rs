@@ -1,7 +1,8 @@
 //! Gives a running agent the routes and the credentials of settings that were read afresh.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
+use super::error::require;
 use super::{BrokerConfig, BrokerKind, Config, Live, Login, NodeConfig};
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -16,9 +17,10 @@ impl Config {
     /// Changes nothing if it returns an error.
     pub fn reload(&self, fresh: &Self) -> Result<Reloaded> {
         let has_token = !fresh.agent.tokens.get().is_empty();
-        ensure!(
+        require!(
             has_token || self.agent.listen.ip().is_loopback(),
-            "agent.token: the agent listens on {} until it restarts, so it needs a token: keep one",
+            "agent.token",
+            "the agent listens on {} until it restarts, so it needs a token: keep one",
             self.agent.listen
         );
         for broker in fresh.brokers.iter().filter(|broker| broker.tls != Default::default()) {
@@ -33,7 +35,7 @@ impl Config {
             let Some(new) = fresh.brokers.iter().find(|it| it.name == broker.name) else {
                 continue;
             };
-            broker.correlation_headers.replace(&new.routes.get());
+            broker.interpreter.set_rules(&new.routes.get());
             note(
                 broker.routes.set(new.routes.get()),
                 format!("the routes of broker {}", broker.name),
@@ -73,7 +75,8 @@ impl BrokerConfig {
 
     /// A password is never sent to a place that it was not given for. Returns whether any changed.
     fn adopt_logins(&self, fresh: &Self) -> bool {
-        let (new, mut has_changed) = (fresh.logins(), false);
+        let new = fresh.logins();
+        let mut has_changed = false;
         for (place, login) in self.logins() {
             let same_place = new.iter().find(|(other, _)| *other == place);
             has_changed |= same_place.is_some_and(|(_, new)| login.set(new.get()));
@@ -102,7 +105,8 @@ mod tests {
             assert_eq!(applied, ["the routes of broker main", "the login of broker main"]);
             assert_eq!(deferred, ["[agent]"]);
             assert!(
-                !in_adapter.routes.get().discovers() && !in_adapter.correlation_headers.is_empty()
+                !in_adapter.routes.get().discovers()
+                    && in_adapter.interpreter.has_custom_correlation()
             );
 
             let elsewhere = running.reload(&config("w:other@b", rest)).unwrap();
@@ -120,7 +124,8 @@ mod tests {
         let refusal =
             running.reload(&Config::from_text("[[broker]]\nurls = 'tcp://a'")).unwrap_err();
         assert!(
-            refusal.to_string().contains("needs a token") && !running.agent.tokens.get().is_empty()
+            format!("{refusal:#}").contains("needs a token")
+                && !running.agent.tokens.get().is_empty()
         );
     }
 }

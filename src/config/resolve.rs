@@ -4,18 +4,20 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, ensure};
 
 use super::endpoint::Protocol;
+use super::error::{Key, invalid, require};
 use super::values::check_path;
 use super::{
     AgentConfig, BrokerConfig, BrokerKind, Config, DEFAULT_LISTEN, Environment, NodeConfig,
     Overrides, Secret, Tokens, broker_url, cluster, console, file, kafka, nodes, otlp, rabbitmq,
 };
 use crate::model::TimeDelta;
+use crate::model::conventions::Interpreter;
 use crate::model::flow::Capture;
 use crate::model::glob::Glob;
-use crate::model::route::{CorrelationHeaders, RouteRule, RouteRules};
+use crate::model::route::{RouteRule, RouteRules};
 use crate::model::secrets::may_hold_secret;
 
 const SMALLEST_DATABASE: u64 = 1 << 20;
@@ -40,23 +42,26 @@ pub fn resolve(
         "no broker is given: pass --broker tcp://user:password@host:61616 for Artemis, amqp://user:password@host for RabbitMQ or kafka://host:9092 for Kafka, or --config with a [[broker]] section"
     );
     let management_rate = NonZeroU32::new(file.safety.management_rate.map_or(20, |rate| rate.0))
-        .context("safety.management_rate: 0 would allow no call at all: give 1 or more")?;
+        .ok_or_else(|| {
+            invalid!("safety.management_rate", "0 would allow no call at all: give 1 or more")
+        })?;
     let mut brokers: Vec<BrokerConfig> = Vec::new();
     for (index, mut section) in file.broker.into_iter().enumerate() {
         section.capture = overrides.capture.clone().or(section.capture);
-        let broker = broker(section, management_rate).map_err(|error| {
-            let error = format!("{error:#}");
-            match error.strip_prefix("urls") {
-                Some(rest) if !overrides.broker_urls.is_empty() => anyhow!("--broker{rest}"),
-                _ if error.starts_with("capture") && overrides.capture.is_some() => {
-                    anyhow!("--{error}")
-                }
-                _ => anyhow!("broker[{index}].{error}"),
+        let broker = broker(section, management_rate).map_err(|mut error| {
+            if let Some(Key(path)) = error.downcast_mut() {
+                *path = match path.as_str() {
+                    "urls" if !overrides.broker_urls.is_empty() => "--broker".to_owned(),
+                    "capture" if overrides.capture.is_some() => "--capture".to_owned(),
+                    _ => format!("broker[{index}].{path}"),
+                };
             }
+            error
         })?;
-        ensure!(
+        require!(
             brokers.iter().all(|other| other.name != broker.name),
-            "broker[{index}].name: two brokers are called {:?}: give each its own `name`",
+            format!("broker[{index}].name"),
+            "two brokers are called {:?}: give each its own `name`",
             broker.name
         );
         brokers.push(broker);
@@ -87,23 +92,26 @@ fn agent(
         let is_usable = |token: &Secret| {
             !token.expose().is_empty() && token.expose().bytes().all(|byte| byte.is_ascii_graphic())
         };
-        ensure!(
+        require!(
             token.as_ref().is_none_or(is_usable),
-            "agent.{key}: a token must be ASCII text with no spaces, and not empty"
+            format!("agent.{key}"),
+            "a token must be ASCII text with no spaces, and not empty"
         );
         Ok(token)
     };
     let admin_token = token(section.admin_token, "admin_token", "BROKERSCOPE_ADMIN_TOKEN")?;
     let token = token(section.token, "token", "BROKERSCOPE_TOKEN")?;
-    ensure!(
+    require!(
         listen.ip().is_loopback() || token.is_some() || admin_token.is_some(),
-        "agent.listen: {listen} can be reached from other machines, so it needs a token: set \
+        "agent.listen",
+        "{listen} can be reached from other machines, so it needs a token: set \
          BROKERSCOPE_TOKEN or agent.token, or listen on {DEFAULT_LISTEN}"
     );
     let max_database_size = section.max_database_size.map_or(1 << 30, |size| size.0);
-    ensure!(
+    require!(
         max_database_size >= SMALLEST_DATABASE,
-        "agent.max_database_size: {max_database_size} bytes is too small: give \"1MiB\" or more"
+        "agent.max_database_size",
+        "{max_database_size} bytes is too small: give \"1MiB\" or more"
     );
     let name = section.name.map(|name| name.trim().to_owned()).filter(|name| !name.is_empty());
     Ok(AgentConfig {
@@ -125,9 +133,10 @@ pub fn database_path(section: &file::Agent, overrides: &Overrides) -> Result<Pat
         .or(section.database.clone())
         .unwrap_or_else(|| "brokerscope.db".into());
     check_path("agent.database", Some(&database))?;
-    ensure!(
+    require!(
         database.file_name().is_some(),
-        "agent.database: this must be the path of a file, such as brokerscope.db"
+        "agent.database",
+        "this must be the path of a file, such as brokerscope.db"
     );
     Ok(database)
 }
@@ -140,14 +149,15 @@ pub fn listen_address(section: &file::Agent, overrides: &Overrides) -> Result<So
     // A URL that is given here by mistake must not reach a name server.
     let addresses = if may_hold_secret(text) { None } else { whole.to_socket_addrs().ok() };
     let found = addresses.and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
-    found.with_context(|| {
-        format!(
-            "agent.listen: {text:?} is not an address and port: give one such as {DEFAULT_LISTEN}"
+    found.ok_or_else(|| {
+        invalid!(
+            "agent.listen",
+            "{text:?} is not an address and port: give one such as {DEFAULT_LISTEN}"
         )
     })
 }
 
-/// Each error starts with the key that it is about.
+/// Each error has the [`Key`] that it is about, relative to the section.
 fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerConfig> {
     let word = |text: &Option<String>| text.as_ref().map(|text| text.trim().to_lowercase());
     let protocol = match word(&section.kind).as_deref() {
@@ -158,25 +168,32 @@ fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerCo
         Some("artemis") => Protocol::Core,
         Some("rabbitmq") => Protocol::Amqp,
         Some("kafka") => Protocol::Kafka,
-        Some(other) => bail!(
-            "kind: {other:?} is not supported by this version: use \"artemis\", \"rabbitmq\" or \"kafka\""
-        ),
+        Some(other) => {
+            return Err(invalid!(
+                "kind",
+                "{other:?} is not supported by this version: use \"artemis\", \"rabbitmq\" or \"kafka\""
+            ));
+        }
     };
     let capture = match word(&section.capture).as_deref() {
         None | Some("sample") => Capture::Sample,
         Some("tap") => Capture::Tap,
-        Some(other) => bail!("capture: {other:?} is not a mode: use \"sample\" or \"tap\""),
+        Some(other) => {
+            return Err(invalid!("capture", "{other:?} is not a mode: use \"sample\" or \"tap\""));
+        }
     };
     let name = section.name.as_deref().unwrap_or("main").trim();
-    ensure!(
+    require!(
         !name.is_empty() && !name.contains('/'),
-        "name: this must not be empty or hold a slash, as it is part of URLs"
+        "name",
+        "this must not be empty or hold a slash, as it is part of URLs"
     );
     let sample_interval =
         section.sample_interval.map_or(TimeDelta::seconds(1), |interval| interval.0);
-    ensure!(
+    require!(
         (SHORTEST_SAMPLE_INTERVAL..=LONGEST_SAMPLE_INTERVAL).contains(&sample_interval),
-        "sample_interval: give a duration from 50ms to 1m"
+        "sample_interval",
+        "give a duration from 50ms to 1m"
     );
     nodes::refuse_foreign_keys(&section, protocol)?;
     let mut tap_for = section.tap_for.map(|length| length.0);
@@ -186,17 +203,20 @@ fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerCo
         (BrokerKind::Artemis, nodes, uses_tls)
     } else if protocol == Protocol::Kafka {
         let cluster = kafka::resolve(&section)?;
-        let (nodes, uses_tls) = (cluster.nodes[..1].to_vec(), cluster.uses_tls());
+        let nodes = cluster.nodes[..1].to_vec();
+        let uses_tls = cluster.uses_tls();
         (BrokerKind::Kafka(cluster.into()), nodes, uses_tls)
     } else {
         let cluster = rabbitmq::resolve(&section)?;
         tap_for.get_or_insert(rabbitmq::DEFAULT_TAP);
-        let (nodes, uses_tls) = (cluster.nodes[..1].to_vec(), cluster.uses_tls());
+        let nodes = cluster.nodes[..1].to_vec();
+        let uses_tls = cluster.uses_tls();
         (BrokerKind::RabbitMq(cluster.into()), nodes, uses_tls)
     };
-    ensure!(
+    require!(
         uses_tls || section.tls.is_none(),
-        "tls: no URL uses TLS, so this would be ignored: write them as ssl://host:port, amqps://host for RabbitMQ or kafka+ssl://host:port for Kafka"
+        "tls",
+        "no URL uses TLS, so this would be ignored: write them as ssl://host:port, amqps://host for RabbitMQ or kafka+ssl://host:port for Kafka"
     );
     let tls = section.tls.unwrap_or_default();
     check_path("tls.ca_file", tls.ca_file.as_deref())?;
@@ -213,7 +233,7 @@ fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerCo
         tap_temporary_queues: section.tap_temporary_queues.map(|flag| flag.0),
         sample_interval,
         management_rate,
-        correlation_headers: CorrelationHeaders::of(&routes),
+        interpreter: Interpreter::new(&routes),
         routes: routes.into(),
         dead_letter_queues: section.dlq.into_iter().map(|dlq| dlq.queue).collect(),
     })
@@ -223,13 +243,15 @@ fn routes(sections: Vec<file::Route>) -> Result<RouteRules> {
     let mut rules: Vec<RouteRule> = Vec::new();
     for (index, route) in sections.into_iter().enumerate() {
         let request = Glob::new(route.request.trim());
-        ensure!(
+        require!(
             !request.pattern().is_empty(),
-            "route[{index}].request: give an address, or a pattern such as \"orders.*\""
+            format!("route[{index}].request"),
+            "give an address, or a pattern such as \"orders.*\""
         );
-        ensure!(
+        require!(
             rules.iter().all(|rule| rule.request != request),
-            "route[{index}].request: {:?} is declared twice: merge the two routes",
+            format!("route[{index}].request"),
+            "{:?} is declared twice: merge the two routes",
             route.request
         );
         rules.push(RouteRule {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, anyhow, bail};
 
+use super::error::Key;
 use super::file::File;
 use super::values::check_path;
 use super::variables::Variable;
@@ -30,7 +31,9 @@ impl Sources {
             (None, Some(text)) => (text.clone().into_bytes(), Some(WHOLE_FILE.to_owned())),
             (Some(path), None) => {
                 check_path("--config or BROKERSCOPE_CONFIG", Some(path)).map_err(|error| {
-                    anyhow!("{error}; give a URL with --broker, and a file's text in {WHOLE_FILE}")
+                    anyhow!(
+                        "{error:#}; give a URL with --broker, and a file's text in {WHOLE_FILE}"
+                    )
                 })?;
                 let shown = path.display();
                 let unread = |error| anyhow!("cannot read {shown}: {error}; check --config");
@@ -55,8 +58,10 @@ impl Sources {
         let look_up = |name: &str| self.environment.get(name).cloned();
         let file = text::read(&self.bytes, &variables, &look_up);
         file.and_then(|file| resolve(file, &look_up)).map_err(|error| {
-            let message = error.to_string();
-            match variables.iter().find_map(|it| it.blamed_by(&message)).or(self.name.as_deref()) {
+            let key = error.downcast_ref::<Key>();
+            let variable =
+                key.and_then(|Key(path)| variables.iter().find_map(|it| it.name_if_it_sets(path)));
+            match variable.or(self.name.as_deref()) {
                 Some(origin) => error.context(origin.to_owned()),
                 None => error,
             }

@@ -159,9 +159,7 @@ fn a_jms_failover_list_is_one_node_each() {
     assert_eq!(found, [("a:1".to_owned(), true), ("[::1]:61616".to_owned(), true)]);
     assert_eq!(nodes[1].login.get().password, Some(Secret::new("p@q")));
     assert!(
-        from_flag("mqtt://host")
-            .unwrap_err()
-            .to_string()
+        format!("{:#}", from_flag("mqtt://host").unwrap_err())
             .starts_with("--broker: mqtt:// is not supported")
     );
 }

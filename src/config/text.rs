@@ -1,8 +1,11 @@
 //! From a file's bytes to its keys: encodings, TOML syntax, `${VAR}`, and errors that quote no secret.
 
-use anyhow::{Result, anyhow, bail};
+use std::borrow::Cow;
+
+use anyhow::{Result, anyhow};
 
 use super::Environment;
+use super::error::invalid;
 use super::file::File;
 use super::variables::Variable;
 use crate::model::secrets::shown;
@@ -14,23 +17,14 @@ pub fn read(bytes: &[u8], variables: &[Variable], environment: Environment) -> R
     root.iter_mut().try_for_each(|(key, value)| expand_all(value, key, environment))?;
     variables.iter().try_for_each(|variable| variable.apply(&mut root))?;
     serde_path_to_error::deserialize(toml::Value::Table(root)).map_err(|error| {
-        anyhow!("{}: {}", shown(&error.path().to_string()), explain(error.inner().message()))
+        invalid!(shown(&error.path().to_string()), "{}", explain(error.inner().message()))
     })
 }
 
-/// Takes UTF-8, and the UTF-16 that Windows tools write, with any line ends.
-pub fn decode(bytes: &[u8]) -> Result<String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units = rest.as_chunks().0.iter().map(|pair| unit(*pair));
-        char::decode_utf16(units).collect::<Result<String, _>>().ok()
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8(bytes.to_vec()).ok().filter(|text| !text.contains('\0')),
-    };
-    let Some(text) = text else { bail!("the file is not UTF-8 text: save it as UTF-8") };
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    anyhow::ensure!(!is_malformed, "the file is not UTF-8 text: save it as UTF-8");
+    Ok(text)
 }
 
 /// The parser's own report shows the line, which may hold a password.
@@ -74,8 +68,8 @@ fn explain(message: &str) -> String {
 fn expand_all(value: &mut toml::Value, path: &str, environment: Environment) -> Result<()> {
     match value {
         toml::Value::String(text) => {
-            *text = expand(text, environment)
-                .map_err(|problem| anyhow!("{}: {problem}", shown(path)))?;
+            *text =
+                expand(text, environment).map_err(|problem| invalid!(shown(path), "{problem}"))?;
         }
         toml::Value::Array(items) => {
             for (index, item) in items.iter_mut().enumerate() {
@@ -94,7 +88,8 @@ fn expand_all(value: &mut toml::Value, path: &str, environment: Environment) -> 
 
 /// Replaces `${VAR}` and `${VAR:-default}`. `$${` is a literal `${`, and any other `$` is itself.
 fn expand(text: &str, environment: Environment) -> Result<String, String> {
-    let (mut expanded, mut rest) = (String::new(), text);
+    let mut expanded = String::new();
+    let mut rest = text;
     while let Some((before, after)) = rest.split_once("${") {
         if let Some(before) = before.strip_suffix('$') {
             expanded += before;

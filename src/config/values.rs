@@ -6,6 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Deserializer, de};
 use subtle::ConstantTimeEq;
 
+use super::error::require;
 use crate::model::secrets::may_hold_secret;
 use crate::model::{TimeDelta, Timestamp};
 
@@ -44,9 +45,10 @@ impl<'de> Deserialize<'de> for Secret {
 
 /// Refuses a URL or a file's text in the place of a path, since errors and logs repeat paths.
 pub fn check_path(key: &str, path: Option<&Path>) -> anyhow::Result<()> {
-    anyhow::ensure!(
+    require!(
         path.is_none_or(|path| !is_no_path(&path.to_string_lossy())),
-        "{key}: this must be the path of a file, not a URL or the file's text"
+        key,
+        "this must be the path of a file, not a URL or the file's text"
     );
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! Keys that are given as `BROKERSCOPE_SECTION_KEY`, so that a sidecar needs no file.
 
-use anyhow::{Context, Result, ensure};
+use super::error::invalid;
+use anyhow::{Result, ensure};
 use toml::{Table, Value};
 
 const PREFIX: &str = "BROKERSCOPE_";
@@ -36,7 +37,8 @@ impl Variable {
             text.split(separators).filter(|it| !it.is_empty()).collect::<Vec<_>>()
         };
         let mut table = self.table_in(root)?;
-        let (mut key, mut value) = (self.key.as_str(), Value::from(text));
+        let mut key = self.key.as_str();
+        let mut value = Value::from(text);
         match key {
             // A raw password can have spaces, so the URL parser splits a list that has logins.
             "urls" if text.contains('@') => {}
@@ -53,7 +55,8 @@ impl Variable {
             _ => {}
         }
         if let Some(file) = key.strip_prefix("tls_") {
-            (table, key) = (subtable(table, "tls")?, file);
+            table = subtable(table, "tls")?;
+            key = file;
         }
         table.insert(key.to_owned(), value);
         Ok(())
@@ -64,24 +67,27 @@ impl Variable {
             return subtable(root, self.section);
         }
         let brokers = root.entry("broker").or_insert_with(|| vec![Table::new()].into());
-        let brokers =
-            brokers.as_array_mut().context("broker: write the heading in [[double brackets]]")?;
+        let brokers = brokers
+            .as_array_mut()
+            .ok_or_else(|| invalid!("broker", "write the heading in [[double brackets]]"))?;
         ensure!(
             brokers.len() == 1,
             "{} cannot tell which of the file's brokers it means: write ${{VARIABLE}} in the file instead",
             self.name
         );
-        brokers[0].as_table_mut().context("broker: this must be a [[section]] of keys")
+        brokers[0]
+            .as_table_mut()
+            .ok_or_else(|| invalid!("broker", "this must be a [[section]] of keys"))
     }
 
-    /// Its name, if `error` is about the key that it sets.
-    pub fn blamed_by(&self, error: &str) -> Option<&str> {
-        let path = error.split(": ").next()?.replace("[0]", "").replace('.', "_");
+    /// The variable's name, if it sets the key at `path`.
+    pub fn name_if_it_sets(&self, path: &str) -> Option<&str> {
+        let path = path.replace("[0]", "").replace('.', "_");
         (path == format!("{}_{}", self.section, self.key)).then_some(&self.name)
     }
 }
 
 fn subtable<'a>(parent: &'a mut Table, key: &str) -> Result<&'a mut Table> {
     let value = parent.entry(key).or_insert_with(|| Table::new().into());
-    value.as_table_mut().with_context(|| format!("{key}: this must be a [section] of keys"))
+    value.as_table_mut().ok_or_else(|| invalid!(key, "this must be a [section] of keys"))
 }

@@ -11,8 +11,11 @@ const DEEPEST: usize = 12;
 pub fn indent_json(text: &str) -> Option<String> {
     let text = Some(text.trim()).filter(|text| text.starts_with(['{', '[']))?;
     serde_json::from_str::<serde::de::IgnoredAny>(text).ok()?;
-    let (mut indented, mut depth) = (String::new(), 0);
-    let (mut in_string, mut is_escaped, mut has_just_opened) = (false, false, false);
+    let mut indented = String::new();
+    let mut depth = 0;
+    let mut in_string = false;
+    let mut is_escaped = false;
+    let mut has_just_opened = false;
     let break_line = |text: &mut String, depth: usize| {
         text.push('\n');
         text.extend(std::iter::repeat_n("  ", depth.min(DEEPEST)));

@@ -167,17 +167,20 @@ fn merge(mut spans: Vec<(f64, f64)>) -> Vec<(f64, f64)> {
 
 /// A line is broken where a value is missing, and never drawn across.
 fn path(layer: &Layer, slot: f64, peak: f64) -> String {
-    let (mut path, mut is_drawing) = (String::new(), false);
+    let mut path = String::new();
+    let mut is_drawing = false;
     for (index, value) in layer.values.iter().enumerate() {
         let height = value.map(|value| value / peak.max(f64::MIN_POSITIVE) * HEIGHT);
         let left = index as f64 * slot;
         let _ = match (layer.shape, height) {
             (Shape::Bars, Some(height)) if height > 0.0 => {
-                let (height, width) = (height.max(LOWEST_BAR), slot * 0.8);
+                let height = height.max(LOWEST_BAR);
+                let width = slot * 0.8;
                 write!(path, "M{:.0} {HEIGHT}v-{height:.0}h{width:.0}V{HEIGHT}z", left + slot * 0.1)
             }
             (Shape::Line, Some(height)) => {
-                let (x, y) = (left + slot / 2.0, HEIGHT - height);
+                let x = left + slot / 2.0;
+                let y = HEIGHT - height;
                 if is_drawing {
                     write!(path, "L{x:.0} {y:.0}")
                 } else {

@@ -47,7 +47,8 @@ fn parse(bytes: &[u8]) -> impl Iterator<Item = (String, String)> {
 
 impl Visitor {
     pub fn new(console: Console, request: Parts) -> Self {
-        let (config, headers) = (&console.agent.config.agent, &request.headers);
+        let config = &console.agent.config.agent;
+        let headers = &request.headers;
         let mut credentials: HeaderMap = [header::HOST, header::AUTHORIZATION]
             .into_iter()
             .filter_map(|name| Some((name.clone(), headers.get(name)?.clone())))

@@ -4,7 +4,6 @@ use aws_lc_rs::hmac;
 use axum::http::{HeaderMap, header};
 
 use crate::config::Secret;
-use crate::model::hex::{decode_hex, to_hex};
 use crate::model::{TimeDelta, Timestamp};
 
 const LIFETIME: TimeDelta = TimeDelta::minutes(12 * 60);
@@ -35,7 +34,7 @@ pub fn cookie(token: Option<&Secret>, headers: &HeaderMap, now: Timestamp) -> St
     let ends = (now + LIFETIME).whole_seconds();
     let (value, age) = token.map_or_else(Default::default, |token| {
         let (key, words) = claim(token, headers, ends);
-        let signature = to_hex(hmac::sign(&key, &words).as_ref());
+        let signature = const_hex::encode(hmac::sign(&key, &words).as_ref());
         (format!("{ends}.{signature}"), LIFETIME.whole_seconds())
     });
     let is_secure = text(headers, "origin").is_some_and(|origin| origin.starts_with("https://"));
@@ -53,7 +52,7 @@ pub fn is_signed_by(token: &Secret, headers: &HeaderMap, now: Timestamp) -> bool
         let (ends, signature) = value.strip_prefix('=')?.split_once('.')?;
         let ends = ends.parse().ok().filter(|ends| Timestamp::from_seconds(*ends) > now)?;
         let (key, words) = claim(token, headers, ends);
-        hmac::verify(&key, &words, &decode_hex(signature)?).ok()
+        hmac::verify(&key, &words, &const_hex::decode(signature).ok()?).ok()
     };
     cookies.any(|cookie| verify(cookie).is_some())
 }

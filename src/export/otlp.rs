@@ -131,8 +131,8 @@ impl OtlpClient {
             Ok(response) => response,
             Err(error) => return try_again(&root_cause(&error)),
         };
-        let (status, after) =
-            (response.status(), response.headers().get(RETRY_AFTER).and_then(retry_after));
+        let status = response.status();
+        let after = response.headers().get(RETRY_AFTER).and_then(retry_after);
         let body = read_body(response, MAX_ANSWER).await.unwrap_or_default();
         match status.as_u16() {
             200..300 => accepted(ExportTraceServiceResponse::decode(&body[..]).unwrap_or_default()),

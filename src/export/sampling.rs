@@ -48,7 +48,8 @@ impl SuccessSampler {
         now: Timestamp,
     ) -> Option<f64> {
         self.counts_at(now).successes += 1;
-        let (this, last) = (self.in_this_second, self.in_last_second);
+        let this = self.in_this_second;
+        let last = self.in_last_second;
         let usable = if has_backlog { rate * PART_BESIDE_BACKLOG } else { rate };
         let room =
             (usable - f64::from(this.unsampled.max(last.unsampled))).max(rate * SMALLEST_PART);

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
 use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
+use opentelemetry_semantic_conventions::attribute;
 
 use super::pace::{Pace, Rate};
 use super::protobuf::{Any, Message};
 use super::sampling::SuccessSampler;
 use crate::config::{BrokerConfig, Config, OtlpConfig};
 use crate::model::flow::{EventKind, ReplyKind};
-use crate::model::hex::push_hex;
 use crate::model::{Flow, Name, State, Timestamp};
 use crate::store::{SpanBatch, SpanSink};
 
@@ -73,15 +73,15 @@ pub struct SpanEncoder {
     routes: HashMap<(usize, Name), RouteInfo>,
     /// The others, then the failures: they are kept apart so that failures are sent first and dropped last.
     pending: [Pending; 2],
-    span_batchs: Vec<SpanBatch>,
+    span_batches: Vec<SpanBatch>,
 }
 
 impl SpanEncoder {
     pub fn new(config: &Config, otlp: &OtlpConfig, pace: Arc<Pace>) -> Self {
         let mut resource_attributes = otlp.resource_attributes.clone();
-        resource_attributes.insert("telemetry.sdk.name".into(), "brokerscope".into());
+        resource_attributes.insert(attribute::TELEMETRY_SDK_NAME.into(), "brokerscope".into());
         resource_attributes
-            .insert("telemetry.sdk.version".into(), env!("CARGO_PKG_VERSION").into());
+            .insert(attribute::TELEMETRY_SDK_VERSION.into(), env!("CARGO_PKG_VERSION").into());
         resource_attributes.insert("brokerscope.agent.name".into(), config.agent.name.clone());
         Self {
             brokers: config.brokers.clone(),
@@ -92,7 +92,7 @@ impl SpanEncoder {
             sampler: SuccessSampler::default(),
             routes: HashMap::default(),
             pending: Default::default(),
-            span_batchs: Vec::new(),
+            span_batches: Vec::new(),
         }
     }
 
@@ -105,9 +105,10 @@ impl SpanEncoder {
         let pending = std::mem::take(&mut self.pending[usize::from(has_failures)]);
         let mut request = Vec::with_capacity(pending.bytes + 1_024);
         for (service, spans) in &pending.by_service {
-            let (mut resource, mut scope) = (Vec::new(), Vec::new());
+            let mut resource = Vec::new();
+            let mut scope = Vec::new();
             Message(&mut resource).nested(1, |resource| {
-                resource.attribute(1, "service.name", Any::Text(service));
+                resource.attribute(1, attribute::SERVICE_NAME, Any::Text(service));
                 self.resource_attributes
                     .iter()
                     .for_each(|(key, value)| resource.attribute(1, key, Any::Text(value)));
@@ -121,7 +122,7 @@ impl SpanEncoder {
             Message(&mut request).bytes(1, &[&resource, &scope, spans]);
         }
         if pending.spans > 0 {
-            self.span_batchs.push(SpanBatch {
+            self.span_batches.push(SpanBatch {
                 spans: pending.spans,
                 traces: pending.flows,
                 has_failures,
@@ -140,12 +141,12 @@ impl RouteInfo {
         };
         let mut common = Vec::new();
         let mut add = |key, value| Message(&mut common).attribute(field::ATTRIBUTES, key, value);
-        add("messaging.system", Any::Text(broker.kind.messaging_system()));
+        add(attribute::MESSAGING_SYSTEM, Any::Text(broker.kind.messaging_system()));
         add("brokerscope.broker.name", Any::Text(&broker.name));
         // Which of several nodes a request entered is not always known.
         if let [endpoint] = broker.endpoints()[..] {
-            add("server.address", Any::Text(&endpoint.host));
-            add("server.port", Any::Integer(endpoint.port.into()));
+            add(attribute::SERVER_ADDRESS, Any::Text(&endpoint.host));
+            add(attribute::SERVER_PORT, Any::Integer(endpoint.port.into()));
         }
         Self {
             requester: named(rule.and_then(|rule| rule.requester.as_ref()), default_requester),
@@ -164,7 +165,8 @@ impl SpanSink for SpanEncoder {
         coverage: Option<f64>,
         now: Timestamp,
     ) -> bool {
-        let (trace_id, is_failure) = (flow.trace_id(), flow.is_failure());
+        let trace_id = flow.trace_id();
+        let is_failure = flow.is_failure();
         let kept_share = match self.rate {
             Some(rate) if !is_failure && !is_amendment => {
                 self.sampler.keeps(&trace_id, rate, self.pace.has_backlog(), now)
@@ -206,7 +208,7 @@ impl SpanSink for SpanEncoder {
         self.seal(true);
         self.seal(false);
         self.rate = self.pace.rate();
-        std::mem::take(&mut self.span_batchs)
+        std::mem::take(&mut self.span_batches)
     }
 }
 
@@ -258,14 +260,14 @@ impl FlowSpans<'_> {
         let flow = self.flow;
         self.write_common(span, REQUEST_SPAN, "request", SpanKind::Client, flow.started_at);
         self.write_caller_context(span);
-        text(span, "messaging.operation.type", "send");
+        text(span, attribute::MESSAGING_OPERATION_TYPE, "send");
         if let Some(id) = &flow.request_message_id {
-            text(span, "messaging.message.id", id);
+            text(span, attribute::MESSAGING_MESSAGE_ID, id);
         }
         if !self.reached_responder() {
             // Tempo draws the missing responder from the older of these names.
             text(span, "peer.service", &self.route.responder);
-            text(span, "service.peer.name", &self.route.responder);
+            text(span, attribute::SERVICE_PEER_NAME, &self.route.responder);
         }
         self.write_details(span);
     }
@@ -278,7 +280,7 @@ impl FlowSpans<'_> {
         let start = delivered.map_or(self.flow.started_at, |event| event.at.min(self.end()));
         self.write_common(span, PROCESS_SPAN, "process", SpanKind::Server, start);
         self.write_own_parent(span);
-        text(span, "messaging.operation.type", "process");
+        text(span, attribute::MESSAGING_OPERATION_TYPE, "process");
     }
 
     fn write_amendment(&self, span: &mut Message) {
@@ -297,7 +299,7 @@ impl FlowSpans<'_> {
     fn write_orphan(&self, span: &mut Message) {
         self.write_common(span, REQUEST_SPAN, "reply", SpanKind::Producer, self.flow.started_at);
         self.write_caller_context(span);
-        text(span, "messaging.operation.type", "send");
+        text(span, attribute::MESSAGING_OPERATION_TYPE, "send");
         self.write_details(span);
     }
 
@@ -345,15 +347,15 @@ impl FlowSpans<'_> {
         span.fixed_64(field::START, nanoseconds(start));
         span.fixed_64(field::END, nanoseconds(self.end()));
         span.0.extend_from_slice(&self.route.common);
-        text(span, "messaging.operation.name", operation);
+        text(span, attribute::MESSAGING_OPERATION_NAME, operation);
         let is_orphan = flow.state == State::OrphanedReply;
         text(
             span,
-            "messaging.destination.name",
+            attribute::MESSAGING_DESTINATION_NAME,
             if is_orphan { &flow.reply_to.address } else { self.address },
         );
         let mut id = String::with_capacity(16);
-        push_hex(&mut id, &flow.id.0.to_be_bytes());
+        id.push_str(const_hex::Buffer::<8>::new().format(&flow.id.0.to_be_bytes()));
         text(span, "brokerscope.flow.id", &id);
         text(span, "brokerscope.flow.state", flow.state.into());
         if self.kept_share < 1.0 {
@@ -364,7 +366,7 @@ impl FlowSpans<'_> {
             );
         }
         if flow.is_failure() {
-            text(span, "error.type", &flow.state.to_string().to_lowercase());
+            text(span, attribute::ERROR_TYPE, &flow.state.to_string().to_lowercase());
             span.nested(field::STATUS, |status| {
                 flow.reason
                     .iter()
@@ -377,7 +379,7 @@ impl FlowSpans<'_> {
     fn write_details(&self, span: &mut Message) {
         let flow = self.flow;
         if let Some(id) = &flow.correlation_id {
-            text(span, "messaging.message.conversation_id", id);
+            text(span, attribute::MESSAGING_MESSAGE_CONVERSATION_ID, id);
         }
         if flow.reply_to.kind == ReplyKind::Temporary {
             span.attribute(field::ATTRIBUTES, "brokerscope.reply.temporary", Any::Flag(true));

@@ -67,9 +67,9 @@ fn attribute(attributes: &[KeyValue], key: &str) -> Option<String> {
 
 /// Every span with its service, read back from the parcels joined end to end.
 fn spans(encoder: &mut SpanEncoder) -> Vec<(String, Span)> {
-    let span_batchs = encoder.take();
+    let span_batches = encoder.take();
     let bytes: Vec<u8> =
-        span_batchs.iter().flat_map(|span_batch| span_batch.request.clone()).collect();
+        span_batches.iter().flat_map(|span_batch| span_batch.request.clone()).collect();
     let mut all = Vec::new();
     for resource in ExportTraceServiceRequest::decode(&bytes[..]).unwrap().resource_spans {
         let service = attribute(&resource.resource.unwrap().attributes, "service.name").unwrap();
@@ -83,7 +83,7 @@ fn spans(encoder: &mut SpanEncoder) -> Vec<(String, Span)> {
     }
     assert_eq!(
         all.len() as u32,
-        span_batchs.iter().map(|span_batch| span_batch.spans).sum::<u32>()
+        span_batches.iter().map(|span_batch| span_batch.spans).sum::<u32>()
     );
     all.sort_by_key(|(_, span)| std::cmp::Reverse(span.kind));
     all

@@ -22,7 +22,7 @@ pub struct Limits {
     pub answered: usize,
     pub orphan_replies: usize,
     /// Dead letters and expiries whose request has not been seen.
-    pub departures: usize,
+    pub removals: usize,
     /// Each of the tables of what is known about an address.
     pub addresses: usize,
     pub nodes: usize,
@@ -39,7 +39,7 @@ impl Limits {
         requests: 100_000,
         answered: 8_192,
         orphan_replies: 20_000,
-        departures: 50_000,
+        removals: 50_000,
         addresses: 50_000,
         nodes: 4_096,
         shared_reply_addresses: 5_000,

@@ -257,6 +257,32 @@ pub struct Event {
     pub kind: EventKind,
     pub at: Timestamp,
     pub detail: Option<Name>,
+    /// For `DEAD_LETTERED`.
+    pub dead_letter: Option<DlqLocation>,
+}
+
+impl Event {
+    pub fn new(kind: EventKind, at: Timestamp, detail: Option<Name>) -> Self {
+        Self { kind, at, detail, dead_letter: None }
+    }
+}
+
+/// Where a request lay as a dead letter.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
+#[schema(as = DeadLetter)]
+pub struct DlqLocation {
+    pub queue: String,
+    /// The broker's own id of the message, where it is known.
+    pub id: Option<String>,
+}
+
+impl std::fmt::Display for DlqLocation {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.id {
+            Some(id) => write!(formatter, "message {id} in {}", self.queue),
+            None => write!(formatter, "in {}", self.queue),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -6,8 +6,6 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::hex::from_hex;
-
 /// Hashes `bytes` within `scope`: equal bytes in different scopes give different results.
 pub fn hash(scope: u64, bytes: &[u8]) -> u64 {
     xxh3_64_with_seed(bytes, scope)
@@ -48,8 +46,8 @@ impl FromStr for FlowId {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let bytes = from_hex(text.trim())
-            .ok_or_else(|| format!("{text:?} is not a flow id: it has 16 hexadecimal digits"))?;
+        let bytes = const_hex::decode_to_array(text.trim())
+            .map_err(|_| format!("{text:?} is not a flow id: it has 16 hexadecimal digits"))?;
         Ok(Self(u64::from_be_bytes(bytes)))
     }
 }
@@ -68,6 +66,14 @@ pub fn is_generated_name(name: &str) -> bool {
         && name.is_ascii()
         && [8, 13, 18, 23].iter().all(|at| name.as_bytes()[*at] == b'-');
     (has_uuid_form || name.starts_with("ID:")) && !name.contains('.')
+}
+
+/// SplitMix64's finaliser. Every release must compute the same, or members would disagree.
+pub fn score(rank: u64, subject: u64) -> u64 {
+    let mut mixed = rank.wrapping_add(subject.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    mixed = (mixed ^ (mixed >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    mixed ^ (mixed >> 31)
 }
 
 #[cfg(test)]

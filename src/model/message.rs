@@ -248,11 +248,13 @@ impl Message {
     }
 
     pub fn set_text(&mut self, text: Option<String>) {
-        (self.body, self.body_encoding) = (text, Some(BodyEncoding::Text));
+        self.body = text;
+        self.body_encoding = Some(BodyEncoding::Text);
     }
 
     pub fn note_truncation(&mut self, note: &str) {
-        (self.body_truncated, self.body_note) = (true, Some(note.to_owned()));
+        self.body_truncated = true;
+        self.body_note = Some(note.to_owned());
         self.body_encoding.get_or_insert(BodyEncoding::Text);
     }
 

@@ -1,18 +1,17 @@
 //! What brokerscope knows and how it judges, free of I/O, async and clocks: time is an argument.
 //!
 //! Sources turn what a broker shows into [`Observation`]s, and a [`Tracker`] turns those into
-//! [`Flow`]s. Evidence is only ever merged by union, minimum or maximum, so neither the order of
-//! observations nor their repetition changes the result.
+//! [`Flow`]s. [`observation`] has the rules on their order.
 
 pub mod bounds;
 pub mod capture;
 pub mod cluster;
 pub mod conventions;
 pub mod correlate;
+pub mod event;
 pub mod explain;
 pub mod flow;
 pub mod glob;
-pub mod hex;
 pub mod ids;
 pub mod intervals;
 pub mod message;
@@ -32,10 +31,11 @@ pub mod version;
 pub mod testing;
 
 pub use correlate::tracker::{Change, Tracker};
-pub use flow::{Flow, Reason, State};
+pub use event::MessageEvent;
+pub use flow::{Flow, GapCause, Reason, State};
 pub use ids::{BrokerMessageKey, FlowId};
 pub use intervals::Interval;
-pub use observation::{Gap, GapCause, MessageEvent, Observation};
+pub use observation::{Gap, Observation};
 pub use stats::queue_snapshot::QueueSnapshot;
 pub use time::{TimeDelta, Timestamp};
 

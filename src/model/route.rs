@@ -1,8 +1,5 @@
 //! Which request addresses are traced, and under what rules.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, PoisonError, RwLock};
-
 use super::TimeDelta;
 use super::glob::Glob;
 use super::ids::hash;
@@ -82,52 +79,6 @@ impl RouteRules {
 
     pub fn may_trace(&self, address: &str) -> bool {
         self.discovers() || self.rule_for(address).is_some_and(|rule| rule.expect_replies > 0)
-    }
-}
-
-/// The properties, besides the usual one, that routes correlate by. Its clones share one list, so
-/// that a reload reaches every decoder.
-#[derive(Clone, Debug, Default)]
-pub struct CorrelationHeaders(Arc<SharedNames>);
-
-#[derive(Debug, Default)]
-struct SharedNames {
-    names: RwLock<Vec<String>>,
-    /// Spares each property of each message the lock, in the usual case.
-    has_any: AtomicBool,
-}
-
-impl CorrelationHeaders {
-    pub fn of(rules: &RouteRules) -> Self {
-        let headers = Self::default();
-        headers.replace(rules);
-        headers
-    }
-
-    pub fn replace(&self, rules: &RouteRules) {
-        let mut names = self.0.names.write().unwrap_or_else(PoisonError::into_inner);
-        *names = rules.correlation_headers();
-        self.0.has_any.store(!names.is_empty(), Ordering::Relaxed);
-    }
-
-    fn names(&self) -> impl std::ops::Deref<Target = Vec<String>> {
-        self.0.names.read().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn is_empty(&self) -> bool {
-        !self.0.has_any.load(Ordering::Relaxed)
-    }
-
-    pub fn scope_of(&self, key: &str) -> Option<u64> {
-        (!self.is_empty() && self.names().iter().any(|name| name == key))
-            .then(|| hash(0, key.as_bytes()))
-    }
-}
-
-impl PartialEq for CorrelationHeaders {
-    fn eq(&self, other: &Self) -> bool {
-        let own = self.names().clone();
-        own == *other.names()
     }
 }
 

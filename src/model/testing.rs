@@ -4,10 +4,28 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::flow::{MatchedBy, ReplyKind, ReplyTo};
 use super::ids::hash;
-use super::observation::{JoinKey, Presence};
 use super::stats::queue_snapshot::{Counters, QueueStats};
 use super::time_bounds::TimeBounds;
 use super::{BrokerMessageKey, Interval, MessageEvent, QueueSnapshot, TimeDelta, Timestamp};
+use crate::model::capture::profile::{Proof, SourceProfile, Visibility};
+use crate::model::event::{JoinKey, QueuedState, Stage};
+use crate::model::observation::Scope;
+use crate::model::time_bounds::Clock;
+use crate::model::{NodeIndex, Observation};
+
+pub const SAMPLING: SourceProfile = SourceProfile {
+    proof: Some(Proof::Counters),
+    sees_consumers: true,
+    sees_replies_without_id: true,
+    ..SourceProfile::new(Visibility::Browsed)
+};
+pub const TAP: SourceProfile =
+    SourceProfile { visibility: Visibility::ChosenAddresses, ..SAMPLING };
+pub const LOG: SourceProfile = SourceProfile {
+    clock: Clock::Record,
+    proof: Some(Proof::Offsets),
+    ..SourceProfile::new(Visibility::AllAddresses)
+};
 
 /// Property tests run the same cases every time.
 pub fn seeded(cases: u32) -> Config {
@@ -40,51 +58,61 @@ pub fn snapshot(asked: i64, queues: &[(&str, Counters)]) -> QueueSnapshot {
 }
 
 fn message(address: &str, id: &str, sent: i64) -> MessageEvent {
-    let moment = TimeBounds {
+    let sent = TimeBounds {
         earliest: Some(at(sent - 100)),
         sender_clock: Some(at(sent)),
         ..TimeBounds::seen_at(at(sent + 10))
     };
-    let locator = BrokerMessageKey(hash(hash(0, address.as_bytes()), id.as_bytes()));
-    MessageEvent::bare(address.into(), locator, moment, Presence::Routed)
+    let key = BrokerMessageKey(hash(hash(0, address.as_bytes()), id.as_bytes()));
+    MessageEvent::with_broker_id(TAP, address.into(), key, Stage::Published, sent)
 }
 
 /// A tap's copy of a request to `orders` that wants its reply at `replies`.
 pub fn request(id: &str, sent: i64) -> MessageEvent {
     let mut request = message("orders", id, sent);
-    request.message_id = Some(id.into());
-    request.reply_to = Some(ReplyTo { kind: ReplyKind::Queue, address: "replies".into() });
-    request.answers_to.push(JoinKey { hash: hash(0, id.as_bytes()), kind: MatchedBy::MessageId });
+    request.call.message_id = Some(id.into());
+    request.call.reply_to = Some(ReplyTo { kind: ReplyKind::Queue, address: "replies".into() });
+    request
+        .call
+        .answers_to
+        .push(JoinKey { hash: hash(0, id.as_bytes()), kind: MatchedBy::MessageId });
     request
 }
 
 /// A tap's copy of a reply.
 pub fn reply(echoed: &str, sent: i64) -> MessageEvent {
     let mut reply = message("replies", &format!("{echoed} {sent}"), sent);
-    reply.correlation_id = Some(echoed.into());
-    reply.echoes.push(hash(0, echoed.as_bytes()));
+    reply.call.correlation_id = Some(echoed.into());
+    reply.call.echoes.push(hash(0, echoed.as_bytes()));
     reply
 }
 
 impl MessageEvent {
     pub fn correlated(mut self, id: &str) -> Self {
-        self.correlation_id = Some(id.into());
+        self.call.correlation_id = Some(id.into());
         let key = JoinKey { hash: hash(0, id.as_bytes()), kind: MatchedBy::CorrelationId };
-        self.answers_to.push(key);
+        self.call.answers_to.push(key);
         self
     }
 
-    pub fn seen(mut self, time: i64, presence: Presence) -> Self {
+    /// As a browse at `time` finds it.
+    fn browsed(mut self, time: i64, stage: Stage) -> Self {
         self.sent.latest = at(time);
-        self.presence = presence;
-        self
+        Self { stage, source: SAMPLING, ..self }
     }
 
     pub fn waiting(self, time: i64) -> Self {
-        self.seen(time, Presence::Undelivered { at: at(time), has_consumer: true })
+        Self {
+            not_before: Some(at(time)),
+            ..self.browsed(time, Stage::Queued(QueuedState::Undelivered))
+        }
     }
 
     pub fn held(self, time: i64) -> Self {
-        self.seen(time, Presence::Delivered { consumer: Some("worker".into()) })
+        Self { client: Some("worker".into()), ..self.browsed(time, Stage::Delivered) }
     }
+}
+
+pub fn claim(node: NodeIndex, scope: Scope, period: Interval) -> Observation {
+    Observation::complete(node, scope, period, Proof::Counters)
 }

@@ -2,7 +2,9 @@
 
 use std::fmt::Write;
 
-use super::hex::to_hex;
+use super::Name;
+
+pub const LONGEST_SHOWN_ID: usize = 256;
 
 /// The bytes as text, if that is what they are.
 pub fn as_plain_text(bytes: &[u8]) -> Option<&str> {
@@ -16,7 +18,16 @@ pub fn show_binary(bytes: &[u8]) -> String {
     match (std::str::from_utf8(bytes), uuid::Uuid::from_slice(bytes)) {
         (Ok(text), _) if !text.contains(char::is_control) => text.to_owned(),
         (_, Ok(uuid)) => uuid.hyphenated().encode_lower(&mut uuid::Uuid::encode_buffer()).into(),
-        _ => to_hex(bytes),
+        _ => const_hex::encode(bytes),
+    }
+}
+
+/// An id as it is shown and stored. A longer one is cut, and is still joined on in full.
+pub fn shortened_id(id: &str) -> Name {
+    if id.len() <= LONGEST_SHOWN_ID {
+        id.into()
+    } else {
+        format!("{}…", &id[..id.floor_char_boundary(LONGEST_SHOWN_ID)]).into()
     }
 }
 

@@ -21,19 +21,29 @@ pub struct TimeBounds {
     pub sender_clock: Option<Timestamp>,
     /// When a node routed it, by that node's clock.
     pub broker_clock: Option<(NodeIndex, Timestamp)>,
-    /// It was read from a log, perhaps long after it was written.
-    #[serde(default)]
-    pub is_from_log: bool,
+    pub clock: Clock,
+}
+
+/// The clock by which a source's messages are judged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Clock {
+    /// The agent's own: messages are seen as they pass.
+    Agent,
+    /// The timestamps of the records, which may be read long after they were written.
+    Record,
 }
 
 impl TimeBounds {
     pub fn seen_at(latest: Timestamp) -> Self {
-        Self { earliest: None, latest, sender_clock: None, broker_clock: None, is_from_log: false }
+        Self { earliest: None, latest, sender_clock: None, broker_clock: None, clock: Clock::Agent }
     }
 
     /// When it came to light, by the clock that its broker's flows are judged on.
     pub fn noticed(&self) -> Timestamp {
-        if self.is_from_log { self.estimate() } else { self.latest }
+        match self.clock {
+            Clock::Agent => self.latest,
+            Clock::Record => self.estimate(),
+        }
     }
 
     pub fn merge(&mut self, other: &Self) {
@@ -101,7 +111,7 @@ mod tests {
     use super::*;
     use crate::model::testing::seeded;
 
-    fn moment(earliest: i64, latest: i64, sender: i64) -> TimeBounds {
+    fn bounds(earliest: i64, latest: i64, sender: i64) -> TimeBounds {
         TimeBounds {
             earliest: Some(Timestamp::from_millis(earliest)),
             sender_clock: Some(Timestamp::from_millis(sender)),
@@ -111,16 +121,16 @@ mod tests {
 
     #[test]
     fn a_sender_clock_that_contradicts_our_sightings_is_not_used() {
-        assert_eq!(moment(9_000, 10_000, 9_400).estimate(), Timestamp::from_millis(9_400));
-        assert_eq!(moment(9_000, 10_000, 1_000).estimate(), Timestamp::from_millis(10_000));
-        assert_eq!(moment(9_000, 10_000, 70_000).estimate(), Timestamp::from_millis(10_000));
+        assert_eq!(bounds(9_000, 10_000, 9_400).estimate(), Timestamp::from_millis(9_400));
+        assert_eq!(bounds(9_000, 10_000, 1_000).estimate(), Timestamp::from_millis(10_000));
+        assert_eq!(bounds(9_000, 10_000, 70_000).estimate(), Timestamp::from_millis(10_000));
     }
 
     #[test]
     fn the_broker_clock_wins_only_on_one_node() {
         let stamped = |node, at| TimeBounds {
             broker_clock: Some((node, Timestamp::from_millis(at))),
-            ..moment(9_000, 10_000, 9_400)
+            ..bounds(9_000, 10_000, 9_400)
         };
         let same = latency(&stamped(0, 500), &stamped(0, 512)).unwrap();
         assert_eq!((same.source, same.value), (LatencySource::Broker, TimeDelta::millis(12)));
@@ -138,8 +148,8 @@ mod tests {
             skews in prop::array::uniform2(-3_000..3_000i64),
         ) {
             let (sent, replied) = (100_000, 100_000 + true_latency);
-            let request = moment(sent - margins[0], sent + margins[1], sent + skews[0]);
-            let reply = moment(replied - margins[2], replied + margins[3], replied + skews[1]);
+            let request = bounds(sent - margins[0], sent + margins[1], sent + skews[0]);
+            let reply = bounds(replied - margins[2], replied + margins[3], replied + skews[1]);
             if let Some(figure) = latency(&request, &reply) {
                 prop_assert!(figure.value >= TimeDelta::ZERO);
                 let off_by = (figure.value - TimeDelta::millis(true_latency)).0.abs();

@@ -46,9 +46,6 @@ impl Queries {
         if let Some(cluster) = &queries.cluster {
             stored::serve(cluster, &queries);
             cluster.serve(&queries, snapshot::describe);
-            if queries.config.otlp.is_some() {
-                tokio::spawn(queries.clone().keep_coverage_current());
-            }
         }
         queries
     }

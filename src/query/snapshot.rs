@@ -10,7 +10,6 @@ use crate::actors::{NodeView, RoleState, StreamView, WatchedBroker};
 use crate::brokers::health::{PartHealth, Status};
 use crate::brokers::{BrokerError, NodeHealth};
 use crate::cluster::Rpc;
-use crate::lock;
 use crate::model::capture::responders::{ResponderEvent, ResponderLog};
 use crate::model::cluster::Member;
 use crate::model::{Name, NodeIndex};
@@ -40,7 +39,7 @@ pub struct MemberReport {
     /// How the reading of its part of a log goes.
     log: Option<PartHealth>,
     streams: Option<Arc<StreamView>>,
-    responders: ResponderLog,
+    responders: Vec<ResponderLog>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -60,18 +59,20 @@ pub async fn describe(
 }
 
 fn report(broker: &WatchedBroker, depth: Depth) -> MemberReport {
-    let (health, has_queues) = (broker.own_health(), depth >= Depth::Queues);
+    let health = broker.own_health();
+    let has_queues = depth >= Depth::Queues;
     let assignment =
         broker.cluster_state.as_ref().map(|it| (it.cluster.own.clone(), it.assignment()));
-    let log =
-        assignment.as_ref().filter(|_| broker.config.reads_log()).and_then(|(_, assignment)| {
+    let log = assignment.as_ref().filter(|_| broker.profile.is_resumable()).and_then(
+        |(_, assignment)| {
             let (_, part) = health.first()?.all_parts().find(|(name, _)| *name == LOG_PART)?;
             Some(if assignment.roles.log.state == RoleState::On {
                 part.clone()
             } else {
                 PartHealth::Starting
             })
-        });
+        },
+    );
     let nodes = (0..).zip(health).filter_map(|(index, health): (NodeIndex, _)| {
         let role = assignment
             .as_ref()
@@ -90,9 +91,9 @@ fn report(broker: &WatchedBroker, depth: Depth) -> MemberReport {
         log,
         streams: broker.streams.borrow().clone().filter(|_| has_queues),
         responders: if depth == Depth::Responders {
-            lock(&broker.responders).clone()
+            broker.nodes.iter().map(|node| node.responders.borrow().clone()).collect()
         } else {
-            ResponderLog::default()
+            Vec::new()
         },
     }
 }
@@ -116,7 +117,7 @@ impl<'a> BrokerSnapshot<'a> {
     /// Only the nodes that this agent reads itself.
     pub fn here(watched: &'a WatchedBroker, depth: Depth) -> Self {
         let MemberReport { nodes, streams, responders, .. } = report(watched, depth);
-        Self { watched, nodes, layout: streams, histories: vec![responders] }
+        Self { watched, nodes, layout: streams, histories: responders }
     }
 
     fn whole(watched: &'a WatchedBroker, reports: Vec<MemberReport>) -> Self {
@@ -126,7 +127,7 @@ impl<'a> BrokerSnapshot<'a> {
         for MemberReport { nodes, streams, responders, .. } in reports {
             seen.nodes.extend(nodes);
             seen.layout = seen.layout.or(streams);
-            seen.histories.push(responders);
+            seen.histories.extend(responders);
         }
         let parts = seen.nodes.iter_mut().flat_map(|node| &mut node.health.parts);
         for (_, part) in parts.filter(|(name, _)| **name == *LOG_PART) {
@@ -154,8 +155,8 @@ impl<'a> BrokerSnapshot<'a> {
     /// Adds the nodes that nobody has described: those whose reader is silent, and ours that were never reached.
     fn add_unread(&mut self) {
         let Some(cluster_state) = &self.watched.cluster_state else { return };
-        let (own, identities) =
-            (self.watched.own_health(), lock(&cluster_state.peer_state).identities.clone());
+        let own = self.watched.own_health();
+        let identities = cluster_state.known_identities();
         for (key, reader) in &cluster_state.assignment().roles.readers {
             if self
                 .nodes
@@ -167,17 +168,15 @@ impl<'a> BrokerSnapshot<'a> {
                     || format!("the node of {}", reader.member.name),
                     |(index, _)| own[*index as usize].name.clone(),
                 );
-                let silent = format!(
-                    "member {}, which reads {name}, does not answer; see `brokerscope cluster`",
+                let silent = BrokerError::transient(format!(
+                    "member {}, which reads {name}, does not answer",
                     reader.member.name
-                );
+                ))
+                .with_remedy("see `brokerscope cluster`");
                 let is_starting =
                     reader.indexes.is_empty() || reader.member == cluster_state.cluster.own;
-                let connection = if is_starting {
-                    PartHealth::Starting
-                } else {
-                    PartHealth::Failing(BrokerError::outage(silent))
-                };
+                let connection =
+                    if is_starting { PartHealth::Starting } else { PartHealth::Failing(silent) };
                 let health = NodeHealth { name, version: None, connection, parts: Vec::new() };
                 self.nodes.push(NodeSnapshot {
                     health,
@@ -189,7 +188,8 @@ impl<'a> BrokerSnapshot<'a> {
         let is_blind = self.nodes.is_empty();
         for (index, mut health) in (0..).zip(own) {
             if identities.contains_key(&index) {
-                (health.connection, health.parts) = (PartHealth::Starting, Vec::new());
+                health.connection = PartHealth::Starting;
+                health.parts = Vec::new();
             }
             if is_blind || !identities.contains_key(&index) {
                 self.nodes.push(NodeSnapshot { health, view: None, reader: None });
@@ -232,7 +232,7 @@ impl<'a> BrokerSnapshot<'a> {
     /// The nodes that another member reads and none of our `urls` leads to.
     pub fn out_of_reach(&self) -> Vec<&NodeSnapshot> {
         let Some(cluster_state) = &self.cluster_state else { return Vec::new() };
-        let identities = lock(&cluster_state.peer_state).identities.clone();
+        let identities = cluster_state.known_identities();
         let is_foreign =
             |(_, key): &(Member, NodeIndex)| identities.values().all(|it| it.key != *key);
         self.nodes.iter().filter(|node| node.reader.as_ref().is_some_and(is_foreign)).collect()

@@ -3,24 +3,20 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use foldhash::HashSet;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{PartialResult, QUERY_TIMEOUT, Queries, QueryError};
+use crate::clock;
 use crate::cluster::{Cluster, Rpc};
 use crate::model::cluster::Member;
-use crate::model::stats::coverage::ratio;
 use crate::model::{FlowId, Timestamp};
 use crate::store::{
     self, AuditEntry, FlowFilter, History, Reader, RouteSeries, RouteTotals, StoredFlow, StoredGap,
     Window,
 };
-use crate::{clock, lock};
-
-const COVERAGE_PERIOD: Duration = Duration::from_secs(5);
 
 /// A query that each member runs on its own database.
 trait Lookup: Clone + Serialize + DeserializeOwned + Send + Sync + 'static {
@@ -82,7 +78,7 @@ impl Lookup for Flows {
 struct NotCompleted(Vec<FlowId>);
 
 impl Lookup for NotCompleted {
-    const NAME: &str = "troubled";
+    const NAME: &str = "not completed";
     type Found = HashSet<FlowId>;
 
     fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
@@ -137,7 +133,8 @@ impl Queries {
         lookup: L,
         since: Timestamp,
     ) -> Result<(Vec<L::Found>, PartialResult), QueryError> {
-        let (own, asked) = (lookup.clone(), Asked(lookup));
+        let own = lookup.clone();
+        let asked = Asked(lookup);
         let own = self.read(move |reader| own.run(reader));
         let Some(cluster) = &self.cluster else {
             return Ok((vec![own.await?], PartialResult::default()));
@@ -201,8 +198,9 @@ impl Queries {
         filter: FlowFilter,
         limit: u32,
     ) -> Result<(Vec<StoredFlow>, PartialResult), QueryError> {
-        let (since, oldest_first, is_by_id) =
-            (filter.since.unwrap_or(Timestamp::MIN), filter.oldest_first, filter.id.is_some());
+        let since = filter.since.unwrap_or(Timestamp::MIN);
+        let oldest_first = filter.oldest_first;
+        let is_by_id = filter.id.is_some();
         let (found, partial_result) = self.look_up(Flows(filter, limit), since).await?;
         let mut flows = found.concat();
         // Two members can have one flow, as after a split. The one that knows more is shown.
@@ -235,24 +233,5 @@ impl Queries {
         entries.sort_by_key(|entry| Reverse(entry.at));
         entries.truncate(limit as usize);
         Ok((entries, partial_result))
-    }
-
-    /// No member's own database shows a route's coverage, so spans are given that of the whole.
-    pub async fn keep_coverage_current(self: Arc<Self>) {
-        loop {
-            let totals = self.totals(Window::recent(clock::now())).await.ok();
-            let routes = totals.filter(|(.., it)| !it.partial).map(|it| it.0).unwrap_or_default();
-            for (broker, cluster_state) in self
-                .brokers
-                .iter()
-                .filter_map(|it| Some((&it.config.name, it.cluster_state.as_ref()?)))
-            {
-                let own = routes.iter().filter(|route| route.broker == *broker);
-                *lock(&cluster_state.coverage) = own
-                    .filter_map(|it| it.address.clone().zip(ratio(it.seen, it.counted)))
-                    .collect();
-            }
-            tokio::time::sleep(COVERAGE_PERIOD).await;
-        }
     }
 }

@@ -26,7 +26,7 @@ use self::peer_checks::Starts;
 pub use self::plan::Request;
 use self::running::{AGENT_STOPPED, StartedJob, StopRequest, trim_archive};
 pub use self::running::{Claim, JobEnd};
-use crate::brokers::BrokerError;
+use crate::brokers::{BrokerError, ErrorKind};
 use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::model::repair::{Ending, ItemState, JobState};
@@ -55,11 +55,12 @@ pub enum RepairError {
 }
 
 impl From<BrokerError> for RepairError {
-    fn from(BrokerError { message, needs_a_person, is_bad_input }: BrokerError) -> Self {
-        match (is_bad_input, needs_a_person) {
-            (true, _) => Self::Invalid(message),
-            (_, true) => Self::Forbidden(message),
-            _ => Self::Unavailable(message),
+    fn from(error: BrokerError) -> Self {
+        let message = error.to_string();
+        match error.kind {
+            ErrorKind::Input => Self::Invalid(message),
+            ErrorKind::Config | ErrorKind::Permission => Self::Forbidden(message),
+            ErrorKind::Transient => Self::Unavailable(message),
         }
     }
 }
@@ -115,7 +116,7 @@ impl Confirmation {
 type RunningJob = (String, watch::Sender<StopRequest>);
 
 pub struct JobManager {
-    pub sites: Vec<BrokerHandle>,
+    pub broker_handles: Vec<BrokerHandle>,
     pub scans: Semaphore,
     config: Arc<Config>,
     database: Database,
@@ -135,14 +136,14 @@ pub struct JobManager {
 impl JobManager {
     /// Jobs that an earlier run left under way are marked as interrupted.
     pub async fn open(
-        sites: Vec<BrokerHandle>,
+        broker_handles: Vec<BrokerHandle>,
         database: Database,
         config: Arc<Config>,
         cluster: Option<Arc<Cluster>>,
     ) -> Outcome<Arc<Self>> {
         let (outbox, inbox) = mpsc::unbounded_channel();
         let jobs = Arc::new(Self {
-            sites,
+            broker_handles,
             scans: Semaphore::new(MAX_SCANS),
             config,
             archives: Archives::beside(database.path()),
@@ -168,23 +169,29 @@ impl JobManager {
         Ok(jobs)
     }
 
-    pub fn site(&self, name: Option<&str>) -> Outcome<&BrokerHandle> {
-        let names =
-            || self.sites.iter().map(|site| &*site.config.name).collect::<Vec<_>>().join(", ");
-        match (name, &self.sites[..]) {
-            (None, [site]) => Ok(site),
+    pub fn broker_handle(&self, name: Option<&str>) -> Outcome<&BrokerHandle> {
+        let names = || {
+            self.broker_handles
+                .iter()
+                .map(|broker_handle| &*broker_handle.config.name)
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
+        match (name, &self.broker_handles[..]) {
+            (None, [broker_handle]) => Ok(broker_handle),
             (None, _) => Err(RepairError::Invalid(format!(
                 "this agent has several brokers; name one of {}",
                 names()
             ))),
-            (Some(name), sites) => {
-                sites.iter().find(|site| *site.config.name == *name).ok_or_else(|| {
+            (Some(name), broker_handles) => broker_handles
+                .iter()
+                .find(|broker_handle| *broker_handle.config.name == *name)
+                .ok_or_else(|| {
                     RepairError::NotFound(format!(
                         "no broker is called {name:?}; this agent has {}",
                         names()
                     ))
-                })
-            }
+                }),
         }
     }
 
@@ -280,8 +287,12 @@ impl JobManager {
         } else {
             format!("JOB_{state}")
         };
-        let entry = entry(actor, &action, &job.plan.broker, &job.plan.queue, detail);
-        (job.state, job.message) = (state, message);
+        let entry = AuditEntry {
+            job: Some(job.id.to_string()),
+            ..entry(actor, &action, &job.plan.broker, &job.plan.queue, detail)
+        };
+        job.state = state;
+        job.message = message;
         let job = job.clone();
         self.store(move |store| store.set_state(&job, &entry)).await
     }
@@ -301,16 +312,18 @@ impl JobManager {
         if job.state == JobState::Done {
             return Err(RepairError::Conflict(format!("job {id} is done; plan a new one")));
         }
-        let (count, cap) = (job.plan.count, self.config.bulk_cap);
+        let count = job.plan.count;
+        let cap = self.config.bulk_cap;
         if count > cap && !confirmation.override_cap {
             return Err(RepairError::Conflict(format!(
                 "job {id} has {count} messages, more than safety.bulk_cap ({cap}); select fewer, or start it with overrideCap (--override-cap)"
             )));
         }
-        let broker = self.site(Some(&job.plan.broker))?.clone();
+        let broker = self.broker_handle(Some(&job.plan.broker))?.clone();
         let peers = self.announce_start(&job.plan, &broker).await?;
         job.plan.rate = confirmation.rate.or(job.plan.rate);
-        let (jobs, actor) = (self.clone(), actor.to_owned());
+        let jobs = self.clone();
+        let actor = actor.to_owned();
         // From here on it must not depend on the caller staying connected.
         let started = tokio::spawn(async move {
             jobs.set_state(&mut job, JobState::Running, None, &actor).await?;
@@ -361,5 +374,6 @@ pub fn entry(actor: &str, action: &str, broker: &str, subject: &str, detail: Str
         broker,
         subject,
         detail: Some(detail).filter(|it| !it.is_empty()),
+        job: None,
     }
 }

@@ -63,7 +63,9 @@ impl BrokerHandle {
     }
 
     pub async fn locate(&self, queue: &str, only: Option<&str>) -> Outcome<Located> {
-        let (mut found, mut errors, mut nodes) = (Vec::new(), Vec::new(), self.serving());
+        let mut found = Vec::new();
+        let mut errors = Vec::new();
+        let mut nodes = self.serving();
         // In a cluster, the name of its reader may follow a node's.
         nodes.retain(|node| only.is_none_or(|name| name.split('@').next() == Some(&node.name)));
         if let (Some(name), []) = (only, &nodes[..]) {

@@ -167,10 +167,12 @@ impl JobManager {
         broker: &str,
         found: &[(Node, QueueState)],
     ) -> Outcome<ParkedOrigins> {
-        let Some((_, queue)) = found.iter().find(|(_, queue)| queue.is_move_atomic) else {
+        let Some((_, queue)) = found.iter().find(|(_, queue)| queue.semantics.moves_atomically)
+        else {
             return Ok(ParkedOrigins::default());
         };
-        let (broker, queue) = (broker.to_owned(), queue.name.to_string());
+        let broker = broker.to_owned();
+        let queue = queue.name.to_string();
         let rpc = Parked(broker.clone(), queue.clone());
         let mut parked = self.store(move |store| store.parked_in(&broker, &queue)).await?;
         if let Some(cluster) = &self.cluster {
@@ -183,8 +185,9 @@ impl JobManager {
     /// Remembers here the records that other members have replayed.
     pub(super) async fn learn_replays(&self, broker: &str, queue: &str) -> Outcome {
         for (member, marks) in self.ask_all(Replayed(broker.to_owned(), queue.to_owned())).await? {
-            let (marks, broker, queue) =
-                (marks.ok_or_else(|| unanswered(&member))?, broker.to_owned(), queue.to_owned());
+            let marks = marks.ok_or_else(|| unanswered(&member))?;
+            let broker = broker.to_owned();
+            let queue = queue.to_owned();
             self.store(move |store| store.remember_replayed(&broker, &queue, marks)).await?;
         }
         Ok(())

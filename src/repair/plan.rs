@@ -14,7 +14,7 @@ use crate::model::explain::plural::counted;
 use crate::model::repair::{
     Action, Criteria, Deadlines, Item, JobState, Plan, Planner, Progress, Select, listed,
 };
-use crate::store::Job;
+use crate::store::{AuditEntry, Job};
 
 const LONGEST_FILTER: usize = 20_000;
 
@@ -27,7 +27,6 @@ pub struct Request {
     pub broker: Option<String>,
     pub queue: String,
     /// The queue that a move goes to.
-    #[serde(alias = "to")]
     pub target: Option<String>,
     pub select: Option<Select>,
     /// The queue's name again, to start at once.
@@ -118,12 +117,19 @@ impl JobManager {
         actor: &str,
         left_out: Vec<String>,
     ) -> Outcome<String> {
-        let broker = self.site(request.broker.as_deref())?;
+        let broker = self.broker_handle(request.broker.as_deref())?;
         let mut select = request.select.clone().unwrap_or_default();
         let criteria = request.criteria(&select)?;
         let id = format!("{:012x}", uuid::Uuid::new_v4().as_u64_pair().1 & 0xffff_ffff_ffff);
-        let record = |action, detail: String| {
-            entry(actor, action, &broker.config.name, &request.queue, format!("job {id}: {detail}"))
+        let record = |action, detail: String| AuditEntry {
+            job: Some(id.to_string()),
+            ..entry(
+                actor,
+                action,
+                &broker.config.name,
+                &request.queue,
+                format!("job {id}: {detail}"),
+            )
         };
         self.audit(record("JOB_PREVIEW", describe(request, &select, &criteria))).await?;
 
@@ -214,7 +220,8 @@ impl JobManager {
 
     pub(super) async fn add_replayed(&self, criteria: &mut Criteria, plan: &Plan) -> Outcome {
         if !plan.action.may_destroy() && !plan.select.force {
-            let (broker, queue) = (plan.broker.clone(), plan.queue.clone());
+            let broker = plan.broker.clone();
+            let queue = plan.queue.clone();
             self.learn_replays(&broker, &queue).await?;
             criteria.replayed = self.store(move |store| store.replayed(&broker, &queue)).await?;
         }

@@ -221,7 +221,8 @@ impl JobManager {
     /// An end that the database cannot take now is kept for `record_ends`.
     pub async fn end(&self, end: JobEnd) {
         trim_archive(&end.job);
-        let (id, state) = (end.job.id.clone(), end.report.ending.state);
+        let id = end.job.id.clone();
+        let state = end.report.ending.state;
         lock(&self.unrecorded).insert(id.clone(), end);
         if let Err(error) = self.record_ends().await {
             tracing::error!("job {id} ended as {state}, which is not on record yet: {error}");

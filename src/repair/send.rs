@@ -19,7 +19,7 @@ impl JobManager {
     /// has taken, also if the rest fail.
     pub async fn send(
         &self,
-        site: &BrokerHandle,
+        broker_handle: &BrokerHandle,
         queue: &str,
         messages: &[Message],
         actor: &str,
@@ -30,8 +30,9 @@ impl JobManager {
                 "send from 1 to {MAX_MESSAGES} messages at a time"
             )));
         }
-        let record =
-            |action, detail| self.audit(entry(actor, action, &site.config.name, queue, detail));
+        let record = |action, detail| {
+            self.audit(entry(actor, action, &broker_handle.config.name, queue, detail))
+        };
         let ids: Vec<&str> = messages
             .iter()
             .filter_map(|message| message.id.as_deref())
@@ -40,7 +41,7 @@ impl JobManager {
         let copies =
             if ids.is_empty() { String::new() } else { format!(", copies of {}", ids.join(", ")) };
         record("SEND_START", format!("{}{copies}", counted(messages.len(), "message"))).await?;
-        let delivered = deliver(site, queue, messages, sent).await;
+        let delivered = deliver(broker_handle, queue, messages, sent).await;
         match &delivered {
             Ok((node, transport)) => {
                 record(
@@ -59,15 +60,15 @@ impl JobManager {
 }
 
 async fn deliver(
-    site: &BrokerHandle,
+    broker_handle: &BrokerHandle,
     name: &str,
     messages: &[Message],
     sent: &mut usize,
 ) -> Outcome<(Name, Transport)> {
-    let found = site.locate(name, None).await?.found;
-    let is_home =
+    let found = broker_handle.locate(name, None).await?.found;
+    let is_local =
         |(node, _): &&(Node, QueueState)| messages[0].node.as_deref() == Some(&*node.name);
-    let (node, queue) = found.iter().find(is_home).unwrap_or(&found[0]);
+    let (node, queue) = found.iter().find(is_local).unwrap_or(&found[0]);
     if let Some(obstacle) = obstacle(None, name, Some(queue)) {
         return Err(RepairError::Invalid(format!(
             "nothing was sent, as {obstacle}; choose another queue"
@@ -82,8 +83,9 @@ async fn deliver(
     for message in messages {
         transport.send(queue, message).await.map_err(|mut error| {
             if *sent > 0 {
-                error.message = format!(
-                    "after {sent} sent: {error}",
+                error.cause = format!(
+                    "after {sent} sent: {}",
+                    error.cause,
                     sent = agreeing(*sent, "message was", "messages were")
                 );
             }
@@ -91,7 +93,7 @@ async fn deliver(
         })?;
         *sent += 1;
     }
-    if queue.lacks_totals {
+    if !queue.semantics.counts_throughput {
         return Ok((node.name.clone(), transport.kind()));
     }
     // A broker can take a message and put it on no queue.

@@ -18,6 +18,8 @@ pub struct AuditEntry {
     pub broker: String,
     pub subject: String,
     pub detail: Option<String>,
+    /// The id of the job that the entry is about, if any.
+    pub job: Option<String>,
 }
 
 impl AuditEntry {
@@ -27,10 +29,10 @@ impl AuditEntry {
     }
 
     pub(super) fn insert(&self, connection: &Connection) -> Result<()> {
-        let Self { at, actor, action, broker, subject, detail } = self;
+        let Self { at, actor, action, broker, subject, detail, job } = self;
         connection.execute(
-            "INSERT INTO rr_audit VALUES (NULL, ?, ?, ?, ?, ?, ?)",
-            (at, actor, action, broker, subject, detail),
+            "INSERT INTO rr_audit VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",
+            (at, actor, action, broker, subject, detail, job),
         )?;
         let newest = connection.last_insert_rowid();
         connection.execute("DELETE FROM rr_audit WHERE id <= ?", [newest - MAX_ENTRIES]).map(drop)
@@ -49,6 +51,7 @@ impl Reader {
                 broker: row.get("broker")?,
                 subject: row.get("subject")?,
                 detail: row.get("detail")?,
+                job: row.get("job")?,
             })
         })?;
         entries.collect()

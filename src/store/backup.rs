@@ -10,7 +10,8 @@ use crate::private_file;
 
 /// Writes all that was committed when it began to a new file, and returns that file's size.
 pub fn back_up(database: &Path, copy: &Path) -> Result<u64> {
-    let (shown, shown_copy) = (database.display(), copy.display());
+    let shown = database.display();
+    let shown_copy = copy.display();
     ensure!(
         database.is_file(),
         "there is no database {shown}; give the agent's with --db or --config"

@@ -1,9 +1,10 @@
 //! One flow as a row of `rr_flow`, in both directions.
 
+use rusqlite::types::Null;
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
 use super::Result;
-use crate::model::flow::{Deadline, Event, EventKind, Latency, ReplyTo};
+use crate::model::flow::{Deadline, DlqLocation, Event, EventKind, Latency, ReplyTo};
 use crate::model::trace_context::TraceContext;
 use crate::model::{Flow, Name, TimeDelta, Timestamp};
 
@@ -59,7 +60,8 @@ pub fn write(connection: &Connection, row: &FlowRow, flow: &Flow) -> Result<()> 
 fn read(row: &Row) -> Result<(FlowRow, Name, Flow)> {
     let started_at: Timestamp = row.get("started_at")?;
     let after_start = |column| row.get::<_, Option<TimeDelta>>(column);
-    let (timeout, replied_after) = (after_start("timeout")?, after_start("replied_after")?);
+    let timeout = after_start("timeout")?;
+    let replied_after = after_start("replied_after")?;
     let latency = match (replied_after, row.get("latency_error")?, row.get("latency_source")?) {
         (Some(value), Some(error), Some(source)) => Some(Latency { value, error, source }),
         _ => None,
@@ -119,26 +121,32 @@ pub fn write_events(
     if flow.events.is_empty() && verdict_at.is_none() {
         return Ok(());
     }
-    let mut insert =
-        connection.prepare_cached("INSERT OR REPLACE INTO rr_event VALUES (?, ?, ?, ?, ?)")?;
+    let mut insert = connection
+        .prepare_cached("INSERT OR REPLACE INTO rr_event VALUES (?, ?, ?, ?, ?, ?, ?)")?;
     for event in &flow.events {
-        insert.execute((seq, event.kind, -1, event.at, &event.detail))?;
+        let queue = event.dead_letter.as_ref().map(|location| &location.queue);
+        let id = event.dead_letter.as_ref().map(|location| &location.id);
+        insert.execute((seq, event.kind, -1, event.at, &event.detail, queue, id))?;
     }
     if let Some(at) = verdict_at {
         let detail = flow
             .reason
             .map_or_else(|| flow.state.to_string(), |reason| format!("{} ({reason})", flow.state));
-        insert.execute((seq, EventKind::Verdict, flow.state, at, detail))?;
+        insert.execute((seq, EventKind::Verdict, flow.state, at, detail, Null, Null))?;
     }
     Ok(())
 }
 
 pub fn read_events(connection: &Connection, seq: i64) -> Result<Vec<Event>> {
-    let mut select =
-        connection.prepare_cached("SELECT kind, at, detail FROM rr_event WHERE flow = ?")?;
+    let mut select = connection.prepare_cached(
+        "SELECT kind, at, detail, queue, message_id FROM rr_event WHERE flow = ?",
+    )?;
     select
         .query_map([seq], |row| {
-            Ok(Event { kind: row.get(0)?, at: row.get(1)?, detail: row.get(2)? })
+            let id = row.get(4)?;
+            let dead_letter =
+                row.get::<_, Option<String>>(3)?.map(|queue| DlqLocation { queue, id });
+            Ok(Event { kind: row.get(0)?, at: row.get(1)?, detail: row.get(2)?, dead_letter })
         })?
         .collect()
 }

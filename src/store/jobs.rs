@@ -1,5 +1,6 @@
 //! Jobs and their frozen selections. Every commit is on disk when it returns.
 
+use foldhash::HashSet;
 use rusqlite::types::Type;
 use rusqlite::{Connection, OptionalExtension, Params, Row, TransactionBehavior, params};
 
@@ -291,4 +292,22 @@ fn read_item(row: &Row) -> Result<Item> {
         is_archived: row.get(10)?,
         origin: row.get(11)?,
     })
+}
+
+impl JobStore {
+    /// The marks of a queue's replayed records.
+    pub fn replayed(&self, broker: &str, queue: &str) -> Result<HashSet<u64>> {
+        let mut select =
+            self.0.prepare("SELECT mark FROM rr_replayed WHERE broker = ? AND queue = ?")?;
+        select.query_map((broker, queue), |row| row.get(0).map(i64::cast_unsigned))?.collect()
+    }
+
+    pub fn remember_replayed(
+        &mut self,
+        broker: &str,
+        queue: &str,
+        marks: HashSet<u64>,
+    ) -> Result<()> {
+        self.commit(|connection| remember(connection, broker, queue, marks.into_iter()))
+    }
 }

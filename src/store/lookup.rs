@@ -7,9 +7,8 @@ use rusqlite::types::{Value, ValueRef};
 use rusqlite::{Connection, OptionalExtension};
 
 use super::Result;
-use crate::model::hex::from_hex;
+use crate::model::conventions::trace_headers::traceparent;
 use crate::model::ids::hash;
-use crate::model::trace_context::traceparent;
 use crate::model::{Flow, FlowId, State, Timestamp};
 
 const BLOCK_ROWS: i64 = 4_096;
@@ -33,7 +32,8 @@ impl Key {
     pub fn readings_of(text: &str) -> Vec<Self> {
         let respelt = text.strip_prefix("ID:").map_or_else(|| format!("ID:{text}"), str::to_owned);
         let spellings = [text.to_owned(), respelt].into_iter();
-        let trace_id = from_hex(text).or_else(|| Some(traceparent(text)?.trace_id));
+        let trace_id =
+            const_hex::decode_to_array(text).ok().or_else(|| Some(traceparent(text)?.trace_id));
         spellings
             .flat_map(|id| [Self::Correlation(id.clone()), Self::Message(id)])
             .chain(trace_id.map(Self::Trace))
@@ -114,7 +114,8 @@ pub fn seal_next(connection: &Connection) -> Result<bool> {
     else {
         return Ok(false);
     };
-    let (mut hashes, mut row_count) = (Vec::new(), 0);
+    let mut hashes = Vec::new();
+    let mut row_count = 0;
     let mut select = connection.prepare_cached("SELECT id, correlation_id, request_message_id, trace_id, linked_trace_id FROM rr_flow WHERE seq BETWEEN ? AND ?")?;
     let mut rows = select.query(rows_of(block))?;
     while let Some(row) = rows.next()? {
@@ -170,7 +171,8 @@ pub fn find(connection: &Connection, keys: &[Key]) -> Result<Vec<i64>> {
     let mut scans = scans.collect::<Result<Vec<_>>>()?;
     let mut select =
         connection.prepare("SELECT block, filter FROM rr_block ORDER BY block DESC")?;
-    let (mut blocks, mut found) = (select.query([])?, Vec::new());
+    let mut blocks = select.query([])?;
+    let mut found = Vec::new();
     while found.len() < MAX_FOUND
         && let Some(block) = blocks.next()?
     {

@@ -40,13 +40,15 @@ pub(super) fn drop_least_wanted(connection: &Connection, bytes: i64) -> Result<u
         "DELETE FROM rr_outbox WHERE id = (SELECT id FROM rr_outbox ORDER BY has_failures, id LIMIT 1)
         RETURNING spans, length(request)",
     )?;
-    let (mut spans, mut freed) = (0, 0);
+    let mut spans = 0;
+    let mut freed = 0;
     while freed < bytes
         && let Some((count, length)) = delete
             .query_row([], |row| Ok((row.get::<_, u32>(0)?, row.get::<_, i64>(1)?)))
             .optional()?
     {
-        (spans, freed) = (spans + u64::from(count), freed + length);
+        spans = spans + u64::from(count);
+        freed = freed + length;
     }
     Ok(spans)
 }

@@ -104,7 +104,8 @@ impl Reader {
     /// The first flows that pass the filter, without their events.
     pub fn flows(&self, filter: &FlowFilter, limit: u32) -> Result<Vec<StoredFlow>> {
         let _snapshot = self.0.unchecked_transaction()?;
-        let (mut conditions, keys) = (filter.conditions(), filter.keys());
+        let mut conditions = filter.conditions();
+        let keys = filter.keys();
         for keys in &keys {
             conditions.push(format!("f.seq IN ({})", list(lookup::find(&self.0, keys)?)));
         }
@@ -193,9 +194,7 @@ impl Reader {
             (EventKind::Requested, flow.deadline.map(|_| flow.started_at)),
             (EventKind::Replied, flow.replied_at),
         ];
-        events.extend(
-            ends.into_iter().filter_map(|(kind, at)| Some(Event { kind, at: at?, detail: None })),
-        );
+        events.extend(ends.into_iter().filter_map(|(kind, at)| Some(Event::new(kind, at?, None))));
         events.sort_by_key(|event| (event.at, event.kind));
         Ok(events)
     }

@@ -50,7 +50,8 @@ impl Pages {
         let pragma = |statement| {
             connection.prepare_cached(statement)?.query_row([], |row| row.get::<_, i64>(0))
         };
-        let (size, all) = (pragma("PRAGMA page_size")?, pragma("PRAGMA page_count")?);
+        let size = pragma("PRAGMA page_size")?;
+        let all = pragma("PRAGMA page_count")?;
         Ok(Self {
             file_bytes: all * size,
             used_bytes: (all - pragma("PRAGMA freelist_count")?) * size,

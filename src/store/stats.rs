@@ -52,7 +52,8 @@ impl Window {
         let from = self.from.whole_seconds();
         let next =
             |span: i64| if span <= step { from + (-from).rem_euclid(span) } else { i64::MAX };
-        let (first_minute, first_hour) = (next(MINUTE), next(HOUR));
+        let first_minute = next(MINUTE);
+        let first_hour = next(HOUR);
         let after_hours = hours_until.max(first_hour);
         let ranges = [
             (SECOND, from, first_minute),
@@ -96,7 +97,8 @@ impl RouteTotals {
             .iter()
             .for_each(|(verdict, count)| *self.verdicts.entry(*verdict).or_default() += count);
         self.latencies.merge(&other.latencies);
-        (self.seen, self.counted) = (self.seen + other.seen, self.counted + other.counted);
+        self.seen = self.seen + other.seen;
+        self.counted = self.counted + other.counted;
     }
 }
 
@@ -149,7 +151,8 @@ impl Reader {
             "SELECT id, broker, request_address, traced_since FROM rr_expectation WHERE request_address IN (SELECT value FROM json_each(?))",
         )?;
         let routes = select.query_map([serde_json::json!(addresses).to_string()], |row| {
-            let (traced_since, steps) = (row.get(3)?, BTreeMap::new());
+            let traced_since = row.get(3)?;
+            let steps = BTreeMap::new();
             Ok((
                 row.get(0)?,
                 RouteSeries { broker: row.get(1)?, address: row.get(2)?, traced_since, steps },

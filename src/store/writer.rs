@@ -8,35 +8,17 @@ use super::retention::{AgeLimit, Reclaimed, Retention};
 use super::rollups::{self, Rollups};
 use super::size_limit::SizeLimit;
 use super::{Database, Result, SpanBatch, lookup, offsets, outbox, restore, stats};
+use crate::model::correlate::amendment::{self, StoredVerdict};
 use crate::model::correlate::route_table::Route;
 use crate::model::correlate::tracker::{FlowChange, Saved};
 use crate::model::stats::coverage::Counted;
-use crate::model::{Change, Flow, Gap, Name, NodeIndex, State, TimeDelta, Timestamp};
+use crate::model::{Change, Flow, Gap, Name, TimeDelta, Timestamp};
+use crate::store::BrokerNames;
 
 /// How long a route's coverage is reused for its spans.
 const COVERAGE_MAX_AGE: TimeDelta = TimeDelta::seconds(1);
 /// So few that their spans are still in the processor's cache when they are compressed.
 const CHANGES_PER_SPAN_BATCH: usize = 128;
-
-/// What a broker and its nodes are called in the database.
-#[derive(Clone, Debug)]
-pub struct BrokerNames {
-    pub broker: Name,
-    pub nodes: Vec<String>,
-}
-
-impl BrokerNames {
-    /// In a cluster a node goes by its key, as members may have different URLs for it.
-    fn node_name(&self, node: NodeIndex) -> String {
-        self.nodes.get(node as usize).cloned().unwrap_or_else(|| format!("#{node:08x}"))
-    }
-
-    /// Nothing for a node that is listed no longer.
-    pub(super) fn node_named(&self, name: &str) -> Option<NodeIndex> {
-        let index = self.nodes.iter().position(|it| it == name).map(|index| index as NodeIndex);
-        index.or_else(|| NodeIndex::from_str_radix(name.strip_prefix('#')?, 16).ok())
-    }
-}
 
 /// Turns verdicts into spans, which are stored in the same transaction.
 pub trait SpanSink {
@@ -128,9 +110,9 @@ impl Writer {
                 batch.write(*broker, change, spans.as_deref_mut())
             });
             // Taken even after a failure, as the next try makes them again.
-            let span_batchs = spans.as_deref_mut().map(SpanSink::take).unwrap_or_default();
+            let span_batches = spans.as_deref_mut().map(SpanSink::take).unwrap_or_default();
             written?;
-            span_batchs
+            span_batches
                 .iter()
                 .try_for_each(|span_batch| outbox::insert(&transaction, span_batch, now))?;
         }
@@ -189,7 +171,8 @@ impl Batch<'_> {
         change: &Change,
         spans: Option<&mut (dyn SpanSink + '_)>,
     ) -> Result<()> {
-        let (connection, name) = (self.connection, &self.brokers[broker].broker);
+        let connection = self.connection;
+        let name = &self.brokers[broker].broker;
         match change {
             Change::Flow(change) => self.write_flow(broker, change, spans),
             Change::Withdrawn { row } => self.withdraw(row.cast_signed()),
@@ -244,7 +227,8 @@ impl Batch<'_> {
         change: &FlowChange,
         spans: Option<&mut (dyn SpanSink + '_)>,
     ) -> Result<()> {
-        let (flow, own_seq) = (&change.flow, change.row.cast_signed());
+        let flow = &change.flow;
+        let own_seq = change.row.cast_signed();
         self.highest_seq = self.highest_seq.max(own_seq);
         let known_row = if change.may_reappear.contains(&flow.id) {
             self.row_of_message(flow.id)?
@@ -257,39 +241,38 @@ impl Batch<'_> {
         } else {
             flows::find(self.connection, seq)?
         };
-        // The tracker forgot this message and found it again, so it knows less than the row does.
-        let is_found_again = seq != own_seq;
-        if old.as_ref().is_some_and(|(.., old)| {
-            is_found_again && (old.id != flow.id || flow.state.rank() <= old.state.rank())
-        }) {
+        let stored = old.as_ref().map(|(.., old)| StoredVerdict {
+            id: old.id,
+            state: old.state,
+            was_forgotten: seq != own_seq,
+        });
+        let Some(update) = amendment::decide(flow.id, flow.state, stored, change.imported) else {
             return Ok(());
-        }
+        };
         let route = self.route_id(broker, &flow.request_address.clone().unwrap_or_default())?;
         let mut row = FlowRow { seq, route, first_seen: change.first_seen, is_exported: false };
         if let Some((old_row, _, old)) = &old {
             self.rollups.add_flow(old_row.route, old_row.first_seen, old, -1);
-            (row.first_seen, row.is_exported) = (old_row.first_seen, old_row.is_exported);
+            row.first_seen = old_row.first_seen;
+            row.is_exported = old_row.is_exported;
         }
         self.rollups.add_flow(route, row.first_seen, flow, 1);
         if old.as_ref().is_none_or(|(.., old)| lookup::outdates(old, flow)) {
             self.changed_blocks.insert(lookup::block_of(seq));
         }
 
-        let stored_state = old.as_ref().map(|(.., old)| old.state);
-        let old_state = stored_state
-            .filter(|it| *it != State::AwaitingReply)
-            .or(change.imported)
-            .or(stored_state);
         row.is_exported |= change.imported.is_some();
-        let is_amendment = old_state.is_some_and(|state| state != State::AwaitingReply);
-        let is_new_verdict = old_state != Some(flow.state) && flow.state != State::AwaitingReply;
-        if let Some(spans) = spans.filter(|_| is_new_verdict) {
+        if let Some(spans) = spans.filter(|_| update.has_new_verdict) {
             row.is_exported |=
                 spans.add(broker, flow, row.is_exported, self.recent_coverage(route)?, self.now);
         }
         flows::write(self.connection, &row, flow)?;
-        let is_notable = is_new_verdict && (is_amendment || flow.state != State::Completed);
-        flows::write_events(self.connection, seq, flow, is_notable.then_some(self.now))?;
+        flows::write_events(
+            self.connection,
+            seq,
+            flow,
+            update.adds_verdict_event.then_some(self.now),
+        )?;
         for id in &change.may_reappear {
             self.run("INSERT OR REPLACE INTO rr_sighting VALUES (?, ?)", (id, seq))?;
         }
@@ -300,8 +283,12 @@ impl Batch<'_> {
             None if old.is_some() => self.close(seq)?,
             None => {}
         }
-        if old_state != Some(flow.state) {
-            self.transitions.push(Transition { broker, flow: flow.clone(), is_amendment });
+        if update.has_new_state {
+            self.transitions.push(Transition {
+                broker,
+                flow: flow.clone(),
+                is_amendment: update.is_amendment,
+            });
         }
         Ok(())
     }
@@ -353,7 +340,8 @@ impl Batch<'_> {
     }
 
     fn write_counted(&mut self, broker: usize, counted: &Counted) -> Result<()> {
-        let (route, reading) = (self.route_id(broker, &counted.address)?, counted.reading);
+        let route = self.route_id(broker, &counted.address)?;
+        let reading = counted.reading;
         self.rollups.add_counted(route, reading.at, counted.requests);
         let node = self.brokers[broker].node_name(counted.node);
         let [epoch, added, depth] =

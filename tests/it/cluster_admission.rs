@@ -45,16 +45,13 @@ fn an_oversized_or_malformed_frame_is_refused_with_the_cause_and_gets_no_answer(
     let port = free_port();
     let agent = member("first", port, &[], &format!("secret = '{SECRET}'"));
     size(&agent);
-    let key = || Message::binary(vec![9; 32]);
     for (frames, cause) in [
         (vec![Message::binary(vec![0; 300_000])], "an oversized frame"),
         (vec![Message::text("hello")], "a malformed frame (not binary)"),
-        (vec![Message::binary(vec![1, 2, 3])], "a malformed frame (not a key)"),
-        (vec![key(), Message::binary(vec![0; 200])], "it has another secret"),
+        (vec![Message::binary(vec![1, 2, 3])], "a malformed frame (not a handshake)"),
+        (vec![Message::binary(vec![9; 48])], "it has another secret"),
     ] {
         let (mut socket, _) = tungstenite::connect(format!("ws://127.0.0.1:{port}/")).unwrap();
-        // All that a stranger is sent is a key that was made for this one connection.
-        assert_eq!(socket.read().unwrap().len(), 32);
         frames.into_iter().for_each(|frame| drop(socket.send(frame)));
         assert!(socket.read().is_err());
         until(|| agent.log(), |log| log.contains(cause));

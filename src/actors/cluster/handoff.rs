@@ -6,14 +6,14 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::state::ClusterState;
-use crate::actors::correlator::CorrelatorMessage;
+use crate::actors::messages::CorrelatorMessage;
 use crate::actors::supervisor::Address;
 use crate::cluster::Rpc;
 use crate::model::cluster::ShardTable;
 use crate::model::correlate::tracker::{PendingHandoff, ShardState};
 use crate::model::{Name, TimeDelta, Timestamp, Tracker};
 
-const HANDOFF_TIMEOUT: Duration = Duration::from_secs(4);
+pub const HANDOFF_TIMEOUT: Duration = Duration::from_secs(4);
 /// Readers follow a change one after the other, and until all have, messages come to the old owner.
 const CONVERGENCE_TIME: TimeDelta = TimeDelta::seconds(10);
 /// Between searches for flows that are not ours: after a change, and otherwise.
@@ -26,7 +26,7 @@ pub struct ImportShards {
 }
 
 impl Rpc for ImportShards {
-    const NAME: &str = "inherit";
+    const NAME: &str = "import shards";
     /// Whether it was taken.
     type Answer = bool;
 }
@@ -43,7 +43,8 @@ impl Schedule {
     pub fn is_due(&mut self, cluster_state: &ClusterState, now: Timestamp) -> bool {
         let table = cluster_state.assignment().table.clone();
         if self.table.replace(table.clone()).is_none_or(|last| !Arc::ptr_eq(&last, &table)) {
-            (self.changed_at, self.due_at) = (now, now);
+            self.changed_at = now;
+            self.due_at = now;
         }
         let is_due = now >= self.due_at && table.members.len() > 1;
         if is_due {
@@ -54,36 +55,32 @@ impl Schedule {
     }
 }
 
-/// Each outcome comes back as [`CorrelatorMessage::HandoffEnded`].
+/// Returns how many handoffs were begun. Each outcome comes back as [`CorrelatorMessage::HandoffEnded`].
 pub fn begin(
     (index, name): (usize, &Name),
     tracker: &mut Tracker,
     cluster_state: &ClusterState,
     correlator: &Address<CorrelatorMessage>,
-) {
-    let Ok(underway) = cluster_state.handoffs.clone().try_read_owned().map(Arc::new) else {
-        return;
-    };
+) -> usize {
     let table = cluster_state.assignment().table.clone();
     let links: Vec<_> =
         table.members.iter().map(|member| cluster_state.cluster.link(member)).collect();
     let handoffs = tracker.export_shards(|key| {
         Some(table.owner(key)).filter(|new_owner| links[*new_owner].is_some())
     });
+    let mut begun = 0;
     for (new_owner, PendingHandoff { shard_state, rows }) in handoffs {
         let Some(link) = links[new_owner].clone() else { continue };
-        let (rpc, correlator, underway) = (
-            ImportShards { broker: name.clone(), shard_state },
-            correlator.clone(),
-            underway.clone(),
-        );
+        let rpc = ImportShards { broker: name.clone(), shard_state };
+        let correlator = correlator.clone();
+        begun += 1;
         tokio::spawn(async move {
             let is_taken = link.ask(&rpc, HANDOFF_TIMEOUT).await == Ok(true);
             let returned = (!is_taken).then_some(rpc.shard_state);
             correlator
                 .send(CorrelatorMessage::HandoffEnded { broker: index, rows, returned })
                 .await;
-            drop(underway);
         });
     }
+    begun
 }

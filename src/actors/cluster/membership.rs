@@ -8,12 +8,9 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::coordinator::CoordinatorMessage;
-use super::handoff::ImportShards;
+use super::handoff::{HANDOFF_TIMEOUT, ImportShards};
 use crate::actors::WatchedBroker;
-use crate::actors::correlator::CorrelatorMessage;
-use crate::actors::pipeline::Stages;
-use crate::actors::shard_owner::OwnerMessage;
+use crate::actors::messages::{CoordinatorMessage, CorrelatorMessage, OwnerMessage, Stages};
 use crate::actors::sources::tap_handle::{LocalTap, TapReply, TapRpc};
 use crate::brokers::BrokerError;
 use crate::cluster::{Cluster, Rpc};
@@ -27,7 +24,7 @@ const LEAVE_RPC_TIMEOUT: Duration = Duration::from_millis(1_500);
 struct Leave;
 
 impl Rpc for Leave {
-    const NAME: &str = "farewell";
+    const NAME: &str = "leave";
     type Answer = ();
 }
 
@@ -91,7 +88,7 @@ impl Membership {
         self.taps
             .iter()
             .find(is_meant)
-            .ok_or_else(|| BrokerError::outage("that member has no such node"))?
+            .ok_or_else(|| BrokerError::transient("that member has no such node"))?
             .take(asked.command)
             .await
     }
@@ -102,12 +99,8 @@ impl Membership {
         self.cluster.ask_all(&Leave, LEAVE_RPC_TIMEOUT).await;
         self.is_leaving.store(true, Ordering::Relaxed);
         self.stages.owner.flush().await;
-        let (begun, has_begun) = oneshot::channel();
-        self.stages.correlator.send(CorrelatorMessage::HandOff(begun)).await;
-        let _ = timeout(LEAVE_RPC_TIMEOUT, has_begun).await;
-        for cluster_state in self.brokers.iter().filter_map(|broker| broker.cluster_state.as_ref())
-        {
-            drop(cluster_state.handoffs.write().await);
-        }
+        let (done, handed_off) = oneshot::channel();
+        self.stages.correlator.send(CorrelatorMessage::HandOff(done)).await;
+        let _ = timeout(LEAVE_RPC_TIMEOUT + HANDOFF_TIMEOUT, handed_off).await;
     }
 }

@@ -2,49 +2,41 @@
 
 use std::time::Duration;
 
-use ractor::{Actor, ActorRef};
 use tokio::sync::watch;
 
 use super::state::NodeIdentity;
 use crate::actors::Outcome;
-use crate::actors::watched::{Round, Source};
+use crate::actors::polling::Poller;
+use crate::actors::sources::source::Source;
+use crate::clock;
 use crate::model::cluster::node_key;
-use crate::{clock, lock};
 
 const PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct NodeIdentifier(pub Source);
 
-impl Actor for NodeIdentifier {
-    type Msg = Round;
+impl Poller for NodeIdentifier {
     type State = watch::Receiver<()>;
-    type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<Self::State> {
-        myself.cast(Round)?;
+    async fn start(&self) -> Outcome<Self::State> {
         Ok(self.0.node.connection_changed.clone())
     }
 
-    async fn handle(
-        &self,
-        myself: ActorRef<Round>,
-        Round: Round,
-        connection: &mut Self::State,
-    ) -> Outcome {
+    async fn poll(&self, connection: &mut Self::State) -> Outcome {
         let Source { broker, node, .. } = &self.0;
         connection.mark_unchanged();
-        let identity = node.topology.identify().await;
+        let identity = node.stats.identify().await;
         if let Some(cluster_state) = &broker.cluster_state {
-            let identities = &mut lock(&cluster_state.peer_state).identities;
-            if let Some(identity) = identity {
-                identities
-                    .insert(node.index, NodeIdentity { key: node_key(&identity), lost_at: None });
-            } else if let Some(known) = identities.get_mut(&node.index) {
-                known.lost_at.get_or_insert_with(clock::now);
-            }
+            cluster_state.identities[node.index as usize].send_modify(|known| {
+                if let Some(identity) = identity {
+                    *known = Some(NodeIdentity { key: node_key(&identity), lost_at: None });
+                } else if let Some(known) = known {
+                    known.lost_at.get_or_insert_with(clock::now);
+                }
+            });
         }
         let _ = tokio::time::timeout(PERIOD, connection.changed()).await;
-        Ok(myself.cast(Round)?)
+        Ok(())
     }
 }

@@ -1,16 +1,16 @@
 //! One broker's place in a cluster, as its actors and the API see it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use foldhash::HashMap;
-use tokio::sync::{RwLock, watch};
+use tokio::sync::watch;
 
+use crate::clock;
 use crate::cluster::Cluster;
-use crate::model::capture::sampler::WatchList;
+use crate::model::capture::watch_list::WatchList;
 use crate::model::cluster::{Member, ShardTable};
-use crate::model::{Name, NodeIndex, TimeDelta, Timestamp};
-use crate::{clock, lock};
+use crate::model::{NodeIndex, TimeDelta, Timestamp};
 
 /// After standing still this long, a member may have been taken for dead, and replaced as a reader.
 const LONGEST_STALL: TimeDelta = TimeDelta::seconds(4);
@@ -83,31 +83,28 @@ pub struct NodeIdentity {
     pub lost_at: Option<Timestamp>,
 }
 
-/// What has been learnt from the broker and from the other members.
+/// What the readers, this member among them, have last reported.
 #[derive(Debug, Default)]
-pub struct PeerState {
-    /// By place in our `urls`.
-    pub identities: BTreeMap<NodeIndex, NodeIdentity>,
+pub struct PeerReports {
     /// By key, when any member last read a node's counters.
     pub snapshot_times: HashMap<NodeIndex, Timestamp>,
     pub watch_lists: HashMap<Member, Arc<WatchList>>,
-    pub has_new_watch_list: bool,
     /// The readers with which each member is ready to share the log.
     pub groups: HashMap<Member, Vec<u64>>,
 }
 
 pub struct ClusterState {
     pub cluster: Arc<Cluster>,
+    /// From the `ClusterCoordinator`.
     pub assignment: watch::Sender<Arc<Assignment>>,
-    /// What this member's own flows need watched.
+    /// From the `ClusterCoordinator`: when it last confirmed the assignment.
+    pub reviewed_at: watch::Sender<Timestamp>,
+    /// From the `Correlator`: what this member's own flows need watched.
     pub own_watch_list: watch::Sender<Arc<WatchList>>,
-    pub peer_state: Mutex<PeerState>,
-    /// Each route's coverage over the whole cluster, where it is known.
-    pub coverage: Mutex<HashMap<Name, f64>>,
-    /// Each handover that is under way holds it for reading.
-    pub handoffs: Arc<RwLock<()>>,
-    /// When the share was last found to hold.
-    pub reviewed_at: Mutex<Timestamp>,
+    /// From the `ShardOwner`.
+    pub peer_reports: watch::Sender<PeerReports>,
+    /// From the `NodeIdentifier` of each of our `urls`.
+    pub identities: Vec<watch::Sender<Option<NodeIdentity>>>,
 }
 
 impl ClusterState {
@@ -115,17 +112,26 @@ impl ClusterState {
         let table = ShardTable::new(cluster.config.shards as usize, &[(cluster.own.clone(), true)]);
         let roles =
             Roles { node_roles: vec![ReaderRole::default(); node_count], ..Roles::default() };
-        let assignment = watch::Sender::new(Arc::new(Assignment { table: Arc::new(table), roles }));
-        let (own_watch_list, peer_state, coverage, handoffs) = Default::default();
         Self {
             cluster,
-            assignment,
-            own_watch_list,
-            peer_state,
-            coverage,
-            handoffs,
-            reviewed_at: clock::now().into(),
+            assignment: watch::Sender::new(Arc::new(Assignment { table: Arc::new(table), roles })),
+            reviewed_at: watch::Sender::new(clock::now()),
+            own_watch_list: watch::Sender::default(),
+            peer_reports: watch::Sender::default(),
+            identities: (0..node_count).map(|_| watch::Sender::default()).collect(),
         }
+    }
+
+    /// The nodes that have been reached, by their position in our `urls`.
+    pub fn known_identities(&self) -> BTreeMap<NodeIndex, NodeIdentity> {
+        let indexed = (0..).zip(&self.identities);
+        indexed.filter_map(|(index, identity)| Some((index, (*identity.borrow())?))).collect()
+    }
+
+    /// Whether a member owns shards or is linked with this one, so that its reports still count.
+    pub fn is_current(&self, member: &Member) -> bool {
+        self.assignment().table.members.contains(member)
+            || self.cluster.links().iter().any(|link| link.peer == *member)
     }
 
     pub fn assignment(&self) -> Arc<Assignment> {
@@ -133,7 +139,7 @@ impl ClusterState {
     }
 
     pub fn has_stalled(&self, now: Timestamp) -> bool {
-        now - *lock(&self.reviewed_at) > LONGEST_STALL
+        now - *self.reviewed_at.borrow() > LONGEST_STALL
     }
 
     /// The member that directs the taps, if that is another.

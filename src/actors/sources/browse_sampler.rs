@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use ractor::{Actor, ActorRef};
 use tokio::sync::watch;
 
-use crate::actors::watched::{Round, Source};
+use crate::actors::polling::Poller;
+use crate::actors::sources::source::Source;
 use crate::actors::{NodeView, Outcome};
 use crate::brokers::{BrokerError, Browser};
 use crate::clock;
-use crate::model::capture::sampler::{BrowseResult, Sampler, WatchList};
+use crate::model::capture::sampler::{BrowseResult, Sampler};
+use crate::model::capture::watch_list::WatchList;
 use crate::model::route::RouteRules;
 use crate::model::{Name, QueueSnapshot};
 
@@ -25,13 +26,10 @@ pub struct State {
     sampler: Sampler,
 }
 
-impl Actor for BrowseSampler {
-    type Msg = Round;
+impl Poller for BrowseSampler {
     type State = State;
-    type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<State> {
-        myself.cast(Round)?;
+    async fn start(&self) -> Outcome<State> {
         let mut views = self.0.view().subscribe();
         views.mark_changed();
         let mut rules = self.0.broker.config.routes.subscribe();
@@ -39,7 +37,7 @@ impl Actor for BrowseSampler {
         Ok(State { views, rules, sampler })
     }
 
-    async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
+    async fn poll(&self, state: &mut State) -> Outcome {
         state.views.changed().await?;
         let view = state.views.borrow_and_update().clone();
         if state.rules.has_changed()? {
@@ -49,7 +47,7 @@ impl Actor for BrowseSampler {
             // The adapter reports its own faults, and the next round starts afresh.
             let _ = self.sample(&view.snapshot, state).await;
         }
-        Ok(myself.cast(Round)?)
+        Ok(())
     }
 }
 

@@ -5,16 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use ractor::{Actor, ActorRef};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use crate::actors::watched::{Round, Source};
+use crate::actors::polling::Poller;
+use crate::actors::sources::source::Source;
 use crate::actors::{NodeView, Outcome};
 use crate::brokers::BrokerError;
 use crate::clock;
 use crate::model::capture::unread_dead_letters::UnreadDeadLetters;
-use crate::model::observation::Departure;
 use crate::model::repair::MessageSummary;
 use crate::model::stats::queue_snapshot::QueueStats;
 use crate::model::{Name, Observation, QueueSnapshot, TimeDelta, Timestamp};
@@ -51,13 +50,10 @@ struct WatchedQueue {
     read_through: Timestamp,
 }
 
-impl Actor for DlqWatcher {
-    type Msg = Round;
+impl Poller for DlqWatcher {
     type State = State;
-    type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<State> {
-        myself.cast(Round)?;
+    async fn start(&self) -> Outcome<State> {
         Ok(State {
             views: self.0.view().subscribe(),
             started_at: clock::now(),
@@ -66,14 +62,14 @@ impl Actor for DlqWatcher {
         })
     }
 
-    async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
+    async fn poll(&self, state: &mut State) -> Outcome {
         state.views.changed().await?;
         let view = state.views.borrow_and_update().clone();
         if let Some(view) = view {
             // The other sources report the same faults, and the next round starts afresh.
             let _ = self.browse(&view.snapshot, state).await;
         }
-        Ok(myself.cast(Round)?)
+        Ok(())
     }
 }
 
@@ -86,7 +82,8 @@ impl DlqWatcher {
         let watch_list = self.0.broker.watch_list.borrow().clone();
         let last_snapshot = state.unread.add_snapshot(snapshot, &watch_list.routes);
         for (address, queue) in snapshot.queues().filter(|(_, queue)| queue.kind.is_dlq()) {
-            let (added, began) = (queue.counters.added, Instant::now());
+            let added = queue.counters.added;
+            let began = Instant::now();
             // What a queue holds when the agent starts matters only to flows that are open.
             let is_old =
                 clock::now() - state.started_at < self.0.interval().saturating_mul(2).into();
@@ -102,10 +99,14 @@ impl DlqWatcher {
                 && discovery.may_watch(address).await;
             if is_behind && queue.counters.depth > DEEPEST_WATCHED {
                 self.0.sender.send(Vec::from_iter(state.unread.give_up(snapshot))).await;
-                (watched.added, is_behind) = (added, false);
+                watched.added = added;
+                is_behind = false;
             } else if is_behind && watched.next_read <= began {
                 if queue.counters.depth > QUICKLY_READ {
-                    self.0.sender.send(Vec::from_iter(state.unread.take_news(snapshot.node))).await;
+                    self.0
+                        .sender
+                        .send(Vec::from_iter(state.unread.take_update(snapshot.node)))
+                        .await;
                 }
                 let linked = self.link(queue, &mut watched, state.started_at).await;
                 is_behind = watched.added != added;
@@ -123,7 +124,7 @@ impl DlqWatcher {
         }
         let read_through = state.queues.values().map(|watched| watched.read_through).min();
         state.unread.note_read(read_through.unwrap_or(snapshot.answered_at));
-        self.0.sender.send(Vec::from_iter(state.unread.take_news(snapshot.node))).await;
+        self.0.sender.send(Vec::from_iter(state.unread.take_update(snapshot.node))).await;
         Ok(())
     }
 
@@ -135,27 +136,25 @@ impl DlqWatcher {
         started_at: Timestamp,
     ) -> Result<Duration, BrokerError> {
         let began = Instant::now();
-        let (rules, after) = (self.0.broker.config.routes.get(), watched.newest_id);
-        let (mut observations, mut newest_id) = (Vec::new(), after);
-        let mut visit = |letter: MessageSummary| {
-            newest_id = newest_id.max(letter.id);
-            if let Some(request) = letter
+        let rules = self.0.broker.config.routes.get();
+        let after = watched.newest_id;
+        let mut observations = Vec::new();
+        let mut newest_id = after;
+        let mut visit = |dead_letter: MessageSummary| {
+            newest_id = newest_id.max(dead_letter.id);
+            if let Some(request) = dead_letter
                 .request
-                .filter(|request| letter.id > after && rules.may_trace(&request.address))
+                .as_ref()
+                .filter(|request| dead_letter.id > after && rules.may_trace(&request.address))
             {
-                let at = request.sent.latest;
-                let departure = match letter.expired_at {
-                    Some(expired_at) => Departure::Expired { at: expired_at.min(at) },
-                    None => Departure::DeadLettered {
-                        at,
-                        queue: queue.name.clone(),
-                        message_id: Some(letter.id.to_string().into()),
-                    },
-                };
-                observations.push(Observation::Departed(request.locator, departure));
+                observations.extend(
+                    dead_letter
+                        .removal(queue.name.clone(), request.sent.latest)
+                        .map(Observation::from),
+                );
                 // It may have failed too fast to be sampled. An expired one no longer shows its deadline.
-                if letter.sent_at >= Some(started_at) && letter.expired_at.is_none() {
-                    observations.push(Observation::Message(request));
+                if dead_letter.sent_at >= Some(started_at) && dead_letter.expired_at.is_none() {
+                    observations.push(Observation::Message(request.clone()));
                 }
             }
             if observations.len() < MAX_OBSERVATIONS_AT_ONCE {

@@ -4,15 +4,14 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ractor::{Actor, ActorRef};
 use tokio::sync::watch;
 
 use crate::actors::cluster::state::ClusterState;
-use crate::actors::watched::Round;
+use crate::actors::polling::Poller;
 use crate::actors::{ObservationSender, Outcome, WatchedBroker};
 use crate::brokers::{Cursor, Log};
 use crate::clock;
-use crate::model::cluster::PartitionAssignment;
+use crate::model::capture::partition_assignment::PartitionAssignment;
 use crate::model::route::RouteRules;
 use crate::model::{Observation, Timestamp};
 use crate::store::{Database, Reader};
@@ -38,24 +37,22 @@ pub struct State {
     clocks: VecDeque<Timestamp>,
 }
 
-impl Actor for LogReader {
-    type Msg = Round;
+impl Poller for LogReader {
     type State = State;
-    type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<State> {
+    async fn start(&self) -> Outcome<State> {
         // After a crash of this actor, what it sent last may not have been committed yet.
         let sent = self.broker.checkpoint.borrow().clone();
         let mut positions = match sent {
             Some(sent) => sent.positions.clone(),
             None => {
-                let (database, name) = (self.database.clone(), self.broker.config.name.clone());
+                let database = self.database.clone();
+                let name = self.broker.config.name.clone();
                 tokio::task::spawn_blocking(move || Reader::open(&database)?.positions(&name))
                     .await??
             }
         };
         positions.iter_mut().for_each(|position| position.bring_back_to(clock::now()));
-        myself.cast(Round)?;
         Ok(State {
             rules: self.broker.config.routes.subscribe(),
             cursor: self.log.open(positions, self.assignment.clone()),
@@ -63,7 +60,7 @@ impl Actor for LogReader {
         })
     }
 
-    async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
+    async fn poll(&self, state: &mut State) -> Outcome {
         let (mut observations, checkpoint) = state.cursor.advance().await;
         observations.push(Observation::Checkpoint(Box::new(checkpoint.clone())));
         if state.rules.has_changed()? {
@@ -78,7 +75,7 @@ impl Actor for LogReader {
             self.sender.send(observations).await;
             self.broker.checkpoint.send_replace(Some(Arc::new(checkpoint)));
         }
-        Ok(myself.cast(Round)?)
+        Ok(())
     }
 }
 
@@ -86,8 +83,8 @@ impl LogReader {
     async fn keep_in_step(&self, clock: Timestamp, state: &mut State) {
         state.clocks.push_front(clock);
         state.clocks.truncate(LEAD);
-        let (behind, mut wholes) =
-            (state.clocks.iter().copied().min(), self.broker.checkpoint.subscribe());
+        let behind = state.clocks.iter().copied().min();
+        let mut wholes = self.broker.checkpoint.subscribe();
         let caught_up = wholes.wait_for(|whole| whole.as_ref().map(|it| it.clock) >= behind);
         let _ =
             tokio::time::timeout(LONGEST_WAIT_FOR_OTHERS, async { caught_up.await.is_ok() }).await;

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use ractor::{Actor, ActorRef};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use crate::actors::watched::{Round, Source};
+use crate::actors::polling::Poller;
+use crate::actors::sources::source::Source;
 use crate::actors::{NodeView, Outcome};
 use crate::brokers::NodeStatus;
 use crate::clock;
@@ -39,13 +39,10 @@ pub struct State {
     unwatched_since: Option<Timestamp>,
 }
 
-impl Actor for MetadataRefresher {
-    type Msg = Round;
+impl Poller for MetadataRefresher {
     type State = State;
-    type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<State> {
-        myself.cast(Round)?;
+    async fn start(&self) -> Outcome<State> {
         let connection_changed = self.source.node.connection_changed.clone();
         Ok(State {
             connection_changed,
@@ -56,10 +53,11 @@ impl Actor for MetadataRefresher {
         })
     }
 
-    async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
-        let (source, began) = (&self.source, Instant::now());
+    async fn poll(&self, state: &mut State) -> Outcome {
+        let source = &self.source;
+        let began = Instant::now();
         state.connection_changed.mark_unchanged();
-        let node_status = source.node.topology.snapshot().await.ok();
+        let node_status = source.node.stats.snapshot().await.ok();
         let (observations, mut view) = state.receive(node_status, source, clock::now());
         if let Some(view) = &mut view {
             view.assessment.findings.extend_from_slice(&self.tap_findings.borrow());
@@ -74,7 +72,7 @@ impl Actor for MetadataRefresher {
             state.connection_changed.changed(),
         )
         .await;
-        Ok(myself.cast(Round)?)
+        Ok(())
     }
 }
 

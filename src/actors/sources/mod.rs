@@ -5,6 +5,7 @@ pub mod dlq_watcher;
 pub mod log_reader;
 pub mod metadata_refresher;
 pub mod notification_listener;
+pub mod source;
 pub mod tap_controller;
 pub mod tap_handle;
 pub mod tap_reader;
@@ -14,7 +15,6 @@ pub mod topology_refresher;
 
 use std::sync::Arc;
 
-use ractor::Actor;
 use tokio::sync::watch;
 
 use self::browse_sampler::BrowseSampler;
@@ -28,17 +28,14 @@ use self::tap_reader::TapReader;
 use self::tap_watcher::TapWatcher;
 use self::topology_refresher::TopologyRefresher;
 use super::cluster::node_identifier::NodeIdentifier;
-use super::observation_sender::Origin;
-use super::supervisor::{Address, Child, Ending};
-use super::watched::Source;
+use super::polling::Poller;
+use super::supervisor::Child;
 use super::{ObservationSender, WatchedBroker};
+use crate::actors::batch::Origin;
+use crate::actors::sources::source::Source;
 use crate::export::metrics::Metrics;
-use crate::model::cluster::PartitionAssignment;
+use crate::model::capture::partition_assignment::PartitionAssignment;
 use crate::store::Database;
-
-fn child<A: Actor<Arguments = ()> + Clone>(name: &'static str, actor: A) -> Child {
-    Child::new(name, Ending::Kill, actor, Address::default())
-}
 
 /// Those that run for as long as the agent does. In a cluster, the steward starts the others.
 pub fn lasting(
@@ -49,11 +46,11 @@ pub fn lasting(
     metrics: &Arc<Metrics>,
 ) -> Vec<Child> {
     let mut children: Vec<Child> =
-        taps.iter().map(|tap| child("tap_reader", TapReader(tap.clone()))).collect();
+        taps.iter().map(|tap| TapReader(tap.clone()).into_child("tap_reader")).collect();
     for node in broker.adapter.nodes() {
         let source = Source::new(broker, node, sender);
         if broker.cluster_state.is_some() {
-            children.push(child("node_identifier", NodeIdentifier(source)));
+            children.push(NodeIdentifier(source).into_child("node_identifier"));
         } else {
             children.extend(of_node(&source, database));
         }
@@ -68,26 +65,28 @@ pub fn lasting(
         metrics: metrics.clone(),
         database: database.clone(),
     };
-    children.extend((!taps.is_empty()).then(|| child("tap_controller", controller)));
+    children.extend((!taps.is_empty()).then(|| controller.into_child("tap_controller")));
     children
 }
 
 pub fn of_node(source: &Source, database: &Database) -> Vec<Child> {
-    let (node, broker, database) = (source.node.clone(), source.broker.clone(), database.clone());
+    let node = source.node.clone();
+    let broker = source.broker.clone();
+    let database = database.clone();
     let (findings, tap_findings) = watch::channel(Vec::new());
     let children = [
-        node.tap.map(|tap| child("tap_watcher", TapWatcher { tap, findings })),
+        node.tap.map(|tap| TapWatcher { tap, findings }.into_child("tap_watcher")),
         node.notifications
-            .map(|it| child("notification_listener", NotificationListener(source.clone(), it))),
-        node.browser.map(|it| child("browse_sampler", BrowseSampler(source.clone(), it))),
-        node.streams.map(|streams| {
-            child("topology_refresher", TopologyRefresher { broker, streams, database })
+            .map(|it| NotificationListener(source.clone(), it).into_child("notification_listener")),
+        node.browser.map(|it| BrowseSampler(source.clone(), it).into_child("browse_sampler")),
+        node.topology.map(|streams| {
+            TopologyRefresher { broker, streams, database }.into_child("topology_refresher")
         }),
-        Some(child("dlq_watcher", DlqWatcher(source.clone()))),
-        Some(child(
-            "metadata_refresher",
-            MetadataRefresher { source: source.clone(), tap_findings },
-        )),
+        Some(DlqWatcher(source.clone()).into_child("dlq_watcher")),
+        Some(
+            MetadataRefresher { source: source.clone(), tap_findings }
+                .into_child("metadata_refresher"),
+        ),
     ];
     children.into_iter().flatten().collect()
 }
@@ -99,12 +98,11 @@ pub fn of_log(
     assignment: Option<&PartitionAssignment>,
 ) -> Vec<Child> {
     let readers = broker.adapter.nodes().into_iter().filter_map(|node| node.log).map(|log| {
-        let (broker, sender, database) =
-            (broker.clone(), sender.from(Origin::Log), database.clone());
-        child(
-            "log_reader",
-            LogReader { broker, sender, log, database, assignment: assignment.cloned() },
-        )
+        let broker = broker.clone();
+        let sender = sender.from(Origin::Log);
+        let database = database.clone();
+        LogReader { broker, sender, log, database, assignment: assignment.cloned() }
+            .into_child("log_reader")
     });
     readers.collect()
 }

@@ -3,19 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ractor::{Actor, ActorRef};
 use tokio::sync::watch;
 
-use crate::actors::watched::{Round, Source};
-use crate::actors::{NodeView, Outcome, WatchedBroker};
-use crate::brokers::{BrokerError, Notifications, Subscription};
+use crate::actors::polling::Poller;
+use crate::actors::sources::source::Source;
+use crate::actors::{NodeView, Outcome};
+use crate::brokers::{BrokerError, Notification, Notifications, Subscription};
+use crate::clock;
 use crate::model::capture::consumers::ConsumerTracker;
 use crate::model::capture::responders::ResponderEvent;
-use crate::model::capture::sampler::WatchList;
-use crate::model::observation::{Departure, Notification, Presence};
+use crate::model::capture::watch_list::WatchList;
 use crate::model::route::RouteRules;
-use crate::model::{MessageEvent, Observation, TimeDelta, Timestamp};
-use crate::{clock, lock};
+use crate::model::{Observation, TimeDelta, Timestamp};
 
 /// Each change of filter makes a queue on the broker.
 const SHORTEST_ROUND: Duration = Duration::from_millis(50);
@@ -42,13 +41,10 @@ struct Listening {
     caught_up_to: Timestamp,
 }
 
-impl Actor for NotificationListener {
-    type Msg = Round;
+impl Poller for NotificationListener {
     type State = State;
-    type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<State> {
-        myself.cast(Round)?;
+    async fn start(&self) -> Outcome<State> {
         let Source { broker, node, .. } = &self.0;
         let connection_changed = node.connection_changed.clone();
         Ok(State {
@@ -59,7 +55,7 @@ impl Actor for NotificationListener {
         })
     }
 
-    async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
+    async fn poll(&self, state: &mut State) -> Outcome {
         state.connection_changed.mark_unchanged();
         match self.listen(state).await {
             Ok(()) => {
@@ -72,11 +68,11 @@ impl Actor for NotificationListener {
             Err(error) => {
                 state.listening = None;
                 let pause =
-                    if error.needs_a_person { PAUSE_AFTER_REFUSAL } else { self.0.interval() };
+                    if error.is_permanent() { PAUSE_AFTER_REFUSAL } else { self.0.interval() };
                 let _ = tokio::time::timeout(pause, state.connection_changed.changed()).await;
             }
         }
-        Ok(myself.cast(Round)?)
+        Ok(())
     }
 }
 
@@ -88,7 +84,8 @@ impl NotificationListener {
         let listening = match &mut state.listening {
             Some(listening) => listening,
             None => {
-                let (subscription, now) = (self.1.subscribe(&rules).await?, clock::now());
+                let subscription = self.1.subscribe(&rules).await?;
+                let now = clock::now();
                 state.listening.insert(Listening {
                     subscription,
                     rules: rules.clone(),
@@ -97,21 +94,20 @@ impl NotificationListener {
                 })
             }
         };
-        let (watch_list, view) =
-            (state.watch_list.borrow_and_update().clone(), state.views.borrow_and_update().clone());
+        let watch_list = state.watch_list.borrow_and_update().clone();
+        let view = state.views.borrow_and_update().clone();
         listening.subscription.follow(&watch_list).await?;
         let collected = listening.subscription.collect().await?;
         let mut observations = Vec::new();
         if let Some(Listening { subscription, consumer_tracker, .. }) = &mut outdated {
             let last = subscription.collect().await.unwrap_or_default().notifications.into_iter();
-            observations
-                .extend(last.filter_map(|it| observation(it, consumer_tracker, &self.0.broker)));
+            observations.extend(last.filter_map(|it| observation(it, consumer_tracker, &self.0)));
         }
         for notification in collected.notifications {
             observations.extend(observation(
                 notification,
                 &mut listening.consumer_tracker,
-                &self.0.broker,
+                &self.0,
             ));
         }
 
@@ -142,23 +138,16 @@ impl NotificationListener {
 fn observation(
     notification: Notification,
     consumer_tracker: &mut ConsumerTracker,
-    broker: &WatchedBroker,
+    source: &Source,
 ) -> Option<Observation> {
     Some(match notification {
-        Notification::Consumers { address, queue, count, arrived, who, at } => {
-            lock(&broker.responders)
-                .add(address.clone(), ResponderEvent { at, arrived, who, remaining: count });
+        Notification::Consumers { address, queue, count, arrived, client, at } => {
+            let event = ResponderEvent { at, arrived, client, remaining: count };
+            let responders = &source.broker.nodes[source.node.index as usize].responders;
+            responders.send_modify(|log| log.add(address.clone(), event));
             consumer_tracker.add_event(address, queue, count, arrived, at);
             return None;
         }
-        Notification::QueueDeleted { address, at } => {
-            Observation::ReplyQueueDeleted { address, at }
-        }
-        Notification::Delivered { address, locator, at } => Observation::Message(Box::new(
-            MessageEvent::bare(address, locator, at, Presence::Announced),
-        )),
-        Notification::Expired { locator, at } => {
-            Observation::Departed(locator, Departure::Expired { at })
-        }
+        Notification::Observed(observation) => observation,
     })
 }

@@ -4,25 +4,28 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{OptionFuture, join_all, select_all};
-use ractor::{Actor, ActorRef};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::tap_handle::{LocalTap, TapCommand, TapHandle, TapLocation};
 use super::tap_store::TapStore;
 use crate::actors::cluster::state::{Assignment, RoleState};
-use crate::actors::watched::{Round, TapReport};
+use crate::actors::polling::Poller;
+use crate::actors::watched::TapReport;
 use crate::actors::{ObservationSender, Outcome, WatchedBroker};
 use crate::brokers::BrokerError;
 use crate::clock;
 use crate::export::metrics::Metrics;
 use crate::model::bounds::Bound;
-use crate::model::capture::sampler::WatchList;
+use crate::model::capture::profile::Proof;
 use crate::model::capture::tap::{
-    CopyCounts, InstalledTap, NodeRound, TapPlan, TapPlanner, TapReconciler, TapSpec,
+    CopyCounts, InstalledTap, NodeRound, TapChange, TapPlan, TapPlanner, TapReconciler,
+    TapSchedule, TapSpec,
 };
-use crate::model::explain::diagnostics::{Note, NoteKind, cause_and_remedy};
+use crate::model::capture::watch_list::WatchList;
+use crate::model::explain::diagnostics::{Note, NoteKind};
 use crate::model::glob::Glob;
+use crate::model::observation::{Completeness, Scope};
 use crate::model::route::RouteRules;
 use crate::model::stats::queue_snapshot::QueueKind;
 use crate::model::{Observation, TimeDelta, Timestamp};
@@ -31,7 +34,7 @@ use crate::store::{AuditEntry, Database};
 /// A round takes five management calls on each node.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(500);
 /// A total tap checks the broker's alarms in each round, so a long `sample_interval` must not delay it.
-const LONGEST_TOTAL_PERIOD: Duration = Duration::from_secs(2);
+const LONGEST_MARKER_PERIOD: Duration = Duration::from_secs(2);
 const END_SHOWN_FOR: TimeDelta = TimeDelta::minutes(60);
 /// Each refusal is a line in the broker's log.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
@@ -48,7 +51,7 @@ pub struct TapController {
 }
 
 pub struct State {
-    specs: watch::Receiver<Vec<TapSpec>>,
+    schedule: watch::Receiver<TapSchedule>,
     watch_list: watch::Receiver<Arc<WatchList>>,
     connections: Vec<watch::Receiver<()>>,
     assignment: Option<watch::Receiver<Arc<Assignment>>>,
@@ -67,15 +70,12 @@ struct Tapping {
     has_warned_of_cost: bool,
 }
 
-impl Actor for TapController {
-    type Msg = Round;
+impl Poller for TapController {
     type State = State;
-    type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<State> {
-        myself.cast(Round)?;
-        let (specs, watch_list) =
-            (self.broker.tap_specs.subscribe(), self.broker.watch_list.subscribe());
+    async fn start(&self) -> Outcome<State> {
+        let schedule = self.broker.tap_schedule.subscribe();
+        let watch_list = self.broker.watch_list.subscribe();
         let connections =
             self.broker.adapter.nodes().into_iter().map(|node| node.connection_changed).collect();
         let assignment = self
@@ -87,7 +87,7 @@ impl Actor for TapController {
         let interrupted_at =
             Some(last_round).filter(|at| *at > Timestamp::EPOCH && assignment.is_none());
         Ok(State {
-            specs,
+            schedule,
             watch_list,
             connections,
             assignment,
@@ -97,15 +97,17 @@ impl Actor for TapController {
         })
     }
 
-    async fn handle(&self, myself: ActorRef<Round>, Round: Round, state: &mut State) -> Outcome {
-        let (began, began_at) = (Instant::now(), clock::now());
-        let mut specs = state.specs.borrow_and_update().clone();
-        specs.retain(|spec| spec.is_in_force(began_at));
+    async fn poll(&self, state: &mut State) -> Outcome {
+        let began = Instant::now();
+        let began_at = clock::now();
+        let schedule = state.schedule.borrow_and_update().clone();
+        let specs = schedule.in_force(began_at);
         state.store.keep_current(&self.broker, &self.database).await;
         let assignment =
             state.assignment.as_mut().map(|assignment| assignment.borrow_and_update().clone());
         // The adapter reports a removal that fails, and the next round tries again.
-        join_all(self.taps.iter().filter(|it| !it.is_assigned()).map(|it| it.tap.remove())).await;
+        join_all(self.taps.iter().filter(|it| !it.is_assigned()).map(|it| it.tap.control.remove()))
+            .await;
         let handles = self.handles(assignment.as_deref());
         let outcome = if specs.is_empty() {
             state.tapping = None;
@@ -115,7 +117,7 @@ impl Actor for TapController {
                 .try_for_each(|it| it.map(drop))
         } else if handles.is_empty() {
             state.tapping = None;
-            Err(BrokerError::outage("no node is being read from here yet"))
+            Err(BrokerError::transient("no node is being read from here yet"))
         } else {
             self.tap(&handles, &specs, began_at, state).await
         };
@@ -128,14 +130,14 @@ impl Actor for TapController {
         if specs.is_empty() {
             let last = self.broker.tap_report.borrow().self_ended.clone();
             self_ended = last.filter(|(at, _)| began_at - *at < END_SHOWN_FOR);
-        } else if self.is_total() {
-            pause = pause.min(LONGEST_TOTAL_PERIOD);
+        } else if self.proves_by_marker() {
+            pause = pause.min(LONGEST_MARKER_PERIOD);
             if !is_working {
                 self_ended =
                     self.cancel_if_ended(&handles, &specs).await.map(|note| (began_at, note));
             }
         }
-        if outcome.as_ref().is_err_and(|error| error.needs_a_person) && !specs.is_empty() {
+        if outcome.as_ref().is_err_and(|error| error.is_permanent()) && !specs.is_empty() {
             pause = PAUSE_AFTER_REFUSAL;
         }
         let ends = specs.iter().filter_map(|spec| spec.until);
@@ -147,13 +149,14 @@ impl Actor for TapController {
         self.metrics.count_overflow(Bound::TappedAddresses, newly_left_out as u64);
         self.broker.tap_report.send_replace(TapReport {
             began_at,
+            schedule_version: schedule.version,
             error: outcome.err(),
             left_out,
             named,
             self_ended,
         });
 
-        let State { specs: news, watch_list, connections, assignment, tapping, .. } = state;
+        let State { schedule, watch_list, connections, assignment, tapping, .. } = state;
         let assignment_changed =
             OptionFuture::from(assignment.as_mut().map(watch::Receiver::changed));
         let reconnected = select_all(connections.iter_mut().map(|it| Box::pin(it.changed())));
@@ -173,18 +176,18 @@ impl Actor for TapController {
         };
         tokio::select! {
             () = tokio::time::sleep_until(began + pause) => {}
-            _ = news.changed() => {}
+            _ = schedule.changed() => {}
             _ = reconnected => {}
             Some(_) = assignment_changed => {}
             () = plan_changed => {}
         }
-        Ok(myself.cast(Round)?)
+        Ok(())
     }
 }
 
 impl TapController {
-    fn is_total(&self) -> bool {
-        self.taps.iter().all(|it| it.tap.is_total())
+    fn proves_by_marker(&self) -> bool {
+        self.taps.iter().all(|it| it.tap.capture.profile().proof == Some(Proof::Marker))
     }
 
     /// Cancels the orders of a tap that has ended itself, those of the configuration too, so that
@@ -194,7 +197,7 @@ impl TapController {
         let reason = reasons.into_iter().flatten().flatten().next()?;
         let now = clock::now();
         let broker = &self.broker.config.name;
-        self.broker.edit_taps(now, |all| all.retain(|spec| !specs.contains(spec)));
+        self.broker.tap_scheduler.apply(TapChange::Stop(specs.to_vec())).await;
         for spec in specs {
             let entry = AuditEntry {
                 at: now,
@@ -202,7 +205,8 @@ impl TapController {
                 action: "TAP_ENDED".to_owned(),
                 broker: broker.to_string(),
                 subject: spec.route.as_ref().map_or("*", Glob::pattern).to_owned(),
-                detail: Some(reason.clone()),
+                detail: Some(reason.to_string()),
+                job: None,
             };
             let database = self.database.clone();
             let recorded = tokio::task::spawn_blocking(move || entry.record(&database)).await;
@@ -210,7 +214,8 @@ impl TapController {
                 tracing::warn!("cannot write the end of the tap to the audit log: {error}");
             }
         }
-        let (cause, remedy) = cause_and_remedy(&reason);
+        let BrokerError { cause, remedy, .. } = reason;
+        let remedy = remedy.unwrap_or_default();
         let message =
             format!("the tap on broker {broker} ended itself at {}, as {cause}", now.to_iso());
         tracing::warn!("{message}; {remedy}");
@@ -224,7 +229,8 @@ impl TapController {
         else {
             return self.taps.iter().map(|tap| here(tap.source.node.index, tap)).collect();
         };
-        let (cluster, mut handles) = (&*cluster_state.cluster, Vec::new());
+        let cluster = &*cluster_state.cluster;
+        let mut handles = Vec::new();
         for (node, reader) in
             assignment.connected_readers().filter(|_| assignment.tap_leader() == Some(&cluster.own))
         {
@@ -237,7 +243,8 @@ impl TapController {
                 );
             } else {
                 handles.extend(reader.indexes.iter().map(|&index| {
-                    let (member, broker) = (reader.member.clone(), self.broker.config.name.clone());
+                    let member = reader.member.clone();
+                    let broker = self.broker.config.name.clone();
                     TapHandle {
                         node,
                         location: TapLocation::Remote { cluster, member, broker, index },
@@ -276,10 +283,10 @@ impl TapController {
         tapping.planner.rules = rules;
         tapping.plan = tapping.planner.plan(specs, &watch_list, clock::now());
         let placements = join_all(handles.iter().map(|handle| handle.place(&tapping.plan))).await;
-        if self.is_total() {
+        if self.proves_by_marker() {
             if !tapping.has_warned_of_cost && placements.iter().any(Result::is_ok) {
                 tapping.has_warned_of_cost = true;
-                let cost = self.taps[0].tap.cost().message;
+                let cost = self.taps[0].tap.control.cost().message;
                 tracing::warn!("broker {}: {cost}", self.broker.config.name);
             }
             return self
@@ -345,7 +352,7 @@ impl TapController {
         }));
         let nodes = nodes.await.into_iter().collect::<Result<Vec<_>, BrokerError>>();
         let observations = match &nodes {
-            Ok(nodes) => reconciler.add_total_round(nodes, began_at - CROSSING_TIME),
+            Ok(nodes) => reconciler.add_marker_round(nodes, began_at - CROSSING_TIME),
             Err(_) => vec![reconciler.add_failure(Default::default(), began_at, clock::now())],
         };
         self.report(&Vec::from_iter(handles), observations).await;
@@ -355,7 +362,7 @@ impl TapController {
     async fn report(&self, serving: &[&TapHandle<'_>], mut observations: Vec<Observation>) {
         let claims = serving.iter().map(|handle| {
             handle.take(TapCommand::ClaimComplete(
-                observations.extract_if(.., |it| it.claimant() == Some(handle.node)).collect(),
+                observations.extract_if(.., |it| matches!(it, Observation::Complete(claim) if claim.node == handle.node)).collect(),
             ))
         });
         let claims: Vec<_> = claims.collect();
@@ -366,7 +373,8 @@ impl TapController {
 
 /// The copies that have been read since the last call, and whether every node said.
 async fn take_counts(handles: &[TapHandle<'_>]) -> (CopyCounts, Result<(), BrokerError>) {
-    let (mut all, mut outcome) = (CopyCounts::default(), Ok(()));
+    let mut all = CopyCounts::default();
+    let mut outcome = Ok(());
     for counts in join_all(handles.iter().map(TapHandle::take_counts)).await {
         outcome = outcome.and(counts.map(|counts| all.merge(counts)));
     }
@@ -375,7 +383,13 @@ async fn take_counts(handles: &[TapHandle<'_>]) -> (CopyCounts, Result<(), Broke
 
 /// One node's word is enough for such a queue, and could overtake the copies of another member's node.
 fn is_about_temporary_queue(observation: &Observation, nodes: &[NodeRound]) -> bool {
-    let Observation::Complete { address, .. } = observation else { return false };
+    let Observation::Complete(Completeness {
+        scope: Scope::Address(address) | Scope::AbsentAddress(address),
+        ..
+    }) = observation
+    else {
+        return false;
+    };
     nodes
         .iter()
         .filter_map(|node| node.snapshot.addresses.get(address))

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::actors::cluster::state::RoleState;
-use crate::actors::watched::Source;
+use crate::actors::sources::source::Source;
 use crate::actors::{ObservationSender, WatchedBroker};
 use crate::brokers::{BrokerError, NodeStatus, Tap};
 use crate::cluster::{Cluster, Rpc};
@@ -37,9 +37,9 @@ pub enum TapReply {
     Placed(InstalledTap),
     Counts(CopyCounts),
     /// Nothing for a node that is passive.
-    Surveyed(Option<QueueSnapshot>),
+    Snapshot(Option<QueueSnapshot>),
     UnbrokenSince(Timestamp),
-    EndReason(Option<String>),
+    EndReason(Option<BrokerError>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,14 +51,14 @@ pub struct TapRpc {
 }
 
 impl Rpc for TapRpc {
-    const NAME: &str = "tap step";
+    const NAME: &str = "tap command";
     type Answer = Result<TapReply, BrokerError>;
 }
 
 #[derive(Clone)]
 pub struct LocalTap {
     pub source: Source,
-    pub tap: Arc<dyn Tap>,
+    pub tap: Tap,
     pub counts: Arc<Mutex<CopyCounts>>,
 }
 
@@ -84,26 +84,29 @@ impl LocalTap {
     pub async fn take(&self, command: TapCommand) -> Result<TapReply, BrokerError> {
         let Source { node, sender, .. } = &self.source;
         Ok(match command {
-            TapCommand::Remove => match self.tap.remove().await {
-                Err(_) if matches!(node.topology.snapshot().await, Ok(NodeStatus::Passive)) => {
+            TapCommand::Remove => match self.tap.control.remove().await {
+                Err(_) if matches!(node.stats.snapshot().await, Ok(NodeStatus::Passive)) => {
                     TapReply::Done
                 }
                 removed => removed.map(|()| TapReply::Done)?,
             },
             _ if !self.is_assigned() => {
-                return Err(BrokerError::outage(format!("{} is changing its reader", node.name)));
+                return Err(BrokerError::transient(format!(
+                    "{} is changing its reader",
+                    node.name
+                )));
             }
-            TapCommand::Place(plan) => TapReply::Placed(self.tap.place(&plan).await?),
+            TapCommand::Place(plan) => TapReply::Placed(self.tap.control.place(&plan).await?),
             TapCommand::TakeCounts => TapReply::Counts(std::mem::take(&mut *lock(&self.counts))),
-            TapCommand::QueueSnapshot => {
-                TapReply::Surveyed(match node.topology.snapshot().await? {
-                    NodeStatus::Active { snapshot, .. } => Some(snapshot),
-                    NodeStatus::Passive => None,
-                })
+            TapCommand::QueueSnapshot => TapReply::Snapshot(match node.stats.snapshot().await? {
+                NodeStatus::Active { snapshot, .. } => Some(snapshot),
+                NodeStatus::Passive => None,
+            }),
+            TapCommand::CatchUp => self.tap.capture.catch_up().await.map(|()| TapReply::Done)?,
+            TapCommand::UnbrokenSince => {
+                TapReply::UnbrokenSince(self.tap.capture.unbroken_since().await?)
             }
-            TapCommand::CatchUp => self.tap.catch_up().await.map(|()| TapReply::Done)?,
-            TapCommand::UnbrokenSince => TapReply::UnbrokenSince(self.tap.unbroken_since().await?),
-            TapCommand::EndReason => TapReply::EndReason(self.tap.end_reason()),
+            TapCommand::EndReason => TapReply::EndReason(self.tap.control.end_reason()),
             TapCommand::ClaimComplete(claims) => {
                 sender.send(claims).await;
                 TapReply::Done
@@ -128,7 +131,9 @@ macro_rules! take {
     ($handle:expr, $command:expr, $answer:pat => $value:expr) => {
         match $handle.take($command).await? {
             $answer => Ok($value),
-            _ => Err(BrokerError::outage("a member answered another question than it was asked")),
+            _ => {
+                Err(BrokerError::transient("a member answered another question than it was asked"))
+            }
         }
     };
 }
@@ -139,7 +144,7 @@ impl TapHandle<'_> {
             TapLocation::Local(tap) => tap.take(command).await,
             TapLocation::Remote { cluster, member, broker, index } => {
                 let rpc = TapRpc { broker: broker.clone(), index: *index, command };
-                cluster.ask(member, &rpc, COMMAND_TIMEOUT).await.map_err(BrokerError::outage)?
+                cluster.ask(member, &rpc, COMMAND_TIMEOUT).await.map_err(BrokerError::transient)?
             }
         }
     }
@@ -153,10 +158,10 @@ impl TapHandle<'_> {
     }
 
     pub async fn snapshot(&self) -> Result<Option<QueueSnapshot>, BrokerError> {
-        take!(self, TapCommand::QueueSnapshot, TapReply::Surveyed(snapshot) => snapshot.map(|it| QueueSnapshot { node: self.node, ..it }))
+        take!(self, TapCommand::QueueSnapshot, TapReply::Snapshot(snapshot) => snapshot.map(|it| QueueSnapshot { node: self.node, ..it }))
     }
 
-    pub async fn end_reason(&self) -> Result<Option<String>, BrokerError> {
+    pub async fn end_reason(&self) -> Result<Option<BrokerError>, BrokerError> {
         take!(self, TapCommand::EndReason, TapReply::EndReason(reason) => reason)
     }
 

@@ -1,30 +1,27 @@
 //! Passes one node's copies into the pipeline, and counts them for the keeper.
 
-use ractor::{Actor, ActorRef};
-
 use super::tap_handle::LocalTap;
 use crate::actors::Outcome;
-use crate::actors::watched::Round;
+use crate::actors::polling::Poller;
 use crate::lock;
 use crate::model::Observation;
+use crate::model::capture::profile::Proof;
 
 #[derive(Clone)]
 pub struct TapReader(pub LocalTap);
 
-impl Actor for TapReader {
-    type Msg = Round;
+impl Poller for TapReader {
     type State = ();
-    type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome {
-        Ok(myself.cast(Round)?)
+    async fn start(&self) -> Outcome {
+        Ok(())
     }
 
-    async fn handle(&self, myself: ActorRef<Round>, Round: Round, (): &mut ()) -> Outcome {
+    async fn poll(&self, (): &mut ()) -> Outcome {
         let LocalTap { source, tap, counts } = &self.0;
-        let mut copies = tap.copies().await;
+        let mut copies = tap.capture.copies().await;
         while let Some(observations) = copies.next().await {
-            if !tap.is_total() {
+            if tap.capture.profile().proof == Some(Proof::Counters) {
                 let mut counts = lock(counts);
                 for observation in &observations {
                     if let Observation::Message(event) = observation {
@@ -35,6 +32,6 @@ impl Actor for TapReader {
             // While this waits, copies pile up on the broker, which sheds them at its limit.
             source.sender.send(observations).await;
         }
-        Ok(myself.cast(Round)?)
+        Ok(())
     }
 }

@@ -7,6 +7,7 @@ use tokio::task::{JoinHandle, spawn_blocking};
 use crate::actors::WatchedBroker;
 use crate::clock;
 use crate::model::Timestamp;
+use crate::model::capture::tap::{TapChange, TapSchedule};
 use crate::model::glob::Glob;
 use crate::store::{self, AuditEntry, Database, Reader, StoredTaps};
 
@@ -23,12 +24,15 @@ pub(super) struct TapStore {
 impl TapStore {
     /// A write that fails is tried again at the next call.
     pub async fn keep_current(&mut self, broker: &WatchedBroker, database: &Database) {
-        let (mut specs, changed_at) = broker.shared_taps();
+        let TapSchedule { mut specs, changed_at, is_suspended, .. } =
+            broker.tap_schedule.borrow().clone();
         specs.retain(|spec| !spec.is_configured);
-        let (taps, name) = (StoredTaps { specs, changed_at }, &broker.config.name);
-        let is_news = taps != self.written && changed_at != Timestamp::MIN && !broker.is_stopping();
-        if is_news && self.writing.is_none() {
-            let (name, database) = (name.clone(), database.clone());
+        let taps = StoredTaps { specs, changed_at };
+        let name = &broker.config.name;
+        let is_changed = taps != self.written && changed_at != Timestamp::MIN && !is_suspended;
+        if is_changed && self.writing.is_none() {
+            let name = name.clone();
+            let database = database.clone();
             self.writing =
                 Some(spawn_blocking(move || taps.record(&database, &name).map(|()| taps)));
         }
@@ -47,7 +51,8 @@ impl TapStore {
 
 /// Orders the stored taps again that have not run out.
 pub fn resume_taps(broker: &WatchedBroker, database: &Database) -> store::Result<()> {
-    let (name, now) = (&broker.config.name, clock::now());
+    let name = &broker.config.name;
+    let now = clock::now();
     let Some(StoredTaps { mut specs, changed_at }) = Reader::open(database)?.taps(name)? else {
         return Ok(());
     };
@@ -61,7 +66,8 @@ pub fn resume_taps(broker: &WatchedBroker, database: &Database) -> store::Result
         tracing::info!(
             "broker {name}: the tap on {subject} goes on {until}; `brokerscope tap --stop` ends it"
         );
-        let (actor, action) = ("brokerscope".to_owned(), "TAP_RESUMED".to_owned());
+        let actor = "brokerscope".to_owned();
+        let action = "TAP_RESUMED".to_owned();
         AuditEntry {
             at: now,
             actor,
@@ -69,9 +75,10 @@ pub fn resume_taps(broker: &WatchedBroker, database: &Database) -> store::Result
             broker: name.to_string(),
             subject,
             detail: Some(until),
+            job: None,
         }
         .record(database)?;
     }
-    broker.add_stored_taps(specs, changed_at.min(now));
+    broker.change_taps_while_stopped(TapChange::Restore { specs, changed_at: changed_at.min(now) });
     Ok(())
 }

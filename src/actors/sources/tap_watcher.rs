@@ -1,13 +1,11 @@
 //! Looks for taps that a killed agent has left on one node.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use ractor::{Actor, ActorRef};
 use tokio::sync::watch;
 
 use crate::actors::Outcome;
-use crate::actors::watched::Round;
+use crate::actors::polling::Poller;
 use crate::brokers::Tap;
 use crate::clock;
 use crate::model::capture::tap::AbandonedTaps;
@@ -21,35 +19,27 @@ const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(300);
 
 #[derive(Clone)]
 pub struct TapWatcher {
-    pub tap: Arc<dyn Tap>,
+    pub tap: Tap,
     pub findings: watch::Sender<Vec<Finding>>,
 }
 
-impl Actor for TapWatcher {
-    type Msg = Round;
+impl Poller for TapWatcher {
     type State = AbandonedTaps;
-    type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<AbandonedTaps> {
-        myself.cast(Round)?;
+    async fn start(&self) -> Outcome<AbandonedTaps> {
         Ok(AbandonedTaps::default())
     }
 
-    async fn handle(
-        &self,
-        myself: ActorRef<Round>,
-        Round: Round,
-        taps: &mut AbandonedTaps,
-    ) -> Outcome {
-        let listed = self.tap.unread_taps().await;
+    async fn poll(&self, taps: &mut AbandonedTaps) -> Outcome {
+        let listed = self.tap.control.unread_taps().await;
         // The other parts report why a node cannot be asked, and what was not seen is not stated.
         self.findings.send_replace(taps.update(listed.clone().unwrap_or_default(), clock::now()));
         let pause = match listed {
-            Err(error) if error.needs_a_person => PAUSE_AFTER_REFUSAL,
+            Err(error) if error.is_permanent() => PAUSE_AFTER_REFUSAL,
             Ok(unread) if unread.is_empty() => PERIOD,
             _ => SHORT_PERIOD,
         };
         tokio::time::sleep(pause).await;
-        Ok(myself.cast(Round)?)
+        Ok(())
     }
 }

@@ -6,9 +6,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ractor::{Actor, ActorRef};
-
-use crate::actors::watched::{Round, StreamView};
+use crate::actors::polling::Poller;
+use crate::actors::watched::StreamView;
 use crate::actors::{Outcome, WatchedBroker};
 use crate::brokers::Topology;
 use crate::clock;
@@ -27,22 +26,14 @@ pub struct TopologyRefresher {
     pub database: Database,
 }
 
-impl Actor for TopologyRefresher {
-    type Msg = Round;
+impl Poller for TopologyRefresher {
     type State = PlacementChecker;
-    type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<Round>, (): ()) -> Outcome<PlacementChecker> {
-        myself.cast(Round)?;
+    async fn start(&self) -> Outcome<PlacementChecker> {
         Ok(PlacementChecker::default())
     }
 
-    async fn handle(
-        &self,
-        myself: ActorRef<Round>,
-        Round: Round,
-        checker: &mut PlacementChecker,
-    ) -> Outcome {
+    async fn poll(&self, checker: &mut PlacementChecker) -> Outcome {
         let mut view = None;
         // The adapter reports its own faults.
         if let Ok(layout) = self.streams.layout().await {
@@ -53,7 +44,7 @@ impl Actor for TopologyRefresher {
         }
         self.broker.streams.send_replace(view);
         tokio::time::sleep(PERIOD).await;
-        Ok(myself.cast(Round)?)
+        Ok(())
     }
 }
 
@@ -62,7 +53,8 @@ impl TopologyRefresher {
         if changes.is_empty() {
             return;
         }
-        let (database, broker) = (self.database.clone(), self.broker.config.name.clone());
+        let database = self.database.clone();
+        let broker = self.broker.config.name.clone();
         for Change { stream, what, .. } in changes.iter().take(CHANGES_LOGGED) {
             tracing::info!("broker {broker}: {}", printable(&format!("{stream}: {what}")));
         }

@@ -111,7 +111,7 @@ impl AddressSettings {
         let link = self.connection.control()?;
         let read = link.json("broker", "getAddressSettingsAsJSON", &[address.into()]).await;
         let settings: Settings = read
-            .map_err(|error| self.connection.management_fault(&error, "read address settings"))?;
+            .map_err(|error| self.connection.management_error(&error, "read address settings"))?;
 
         let mut cache = lock(&self.cache);
         if cache.settings.len() >= MAX_CACHED {

@@ -32,7 +32,8 @@ impl Cluster {
     /// Why a node has nothing to observe, if that is so. A passive backup accepts no connection.
     pub async fn passivity(&self, node: NodeIndex) -> Option<String> {
         let connection = &self.nodes[node as usize];
-        let (is_up, id) = (connection.link().is_ok(), connection.last_node_id());
+        let is_up = connection.link().is_ok();
+        let id = connection.last_node_id();
         // A primary and its backup share an id, and so do two names for one node.
         let twin = self.live().find(|(index, _, link)| {
             Some(&link.node_id) == id.as_ref() && (!is_up || *index < node as usize)

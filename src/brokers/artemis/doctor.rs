@@ -12,7 +12,7 @@ use super::permissions::{self, Permissions};
 use super::{Parts, mirror};
 use crate::brokers::checks::{Check, DoctorReport, Grade};
 use crate::brokers::health::PartHealth;
-use crate::brokers::{BrokerError, NodeStatus, Notifications, StatsSource, Tap};
+use crate::brokers::{BrokerError, ErrorKind, NodeStatus, Notifications, StatsSource, TapControl};
 use crate::config::BrokerConfig;
 use crate::model::explain::plural::counted;
 use crate::model::flow::Capture;
@@ -57,7 +57,7 @@ pub async fn run_checks(node: &Parts, cluster: &Cluster, config: &BrokerConfig) 
                 Ok(more) => checks.extend(more),
                 Err(error) => checks.push(Check::failed(
                     "settings",
-                    &node.connection.management_fault(&error, "read its settings"),
+                    &node.connection.management_error(&error, "read its settings"),
                 )),
             }
         }
@@ -76,7 +76,8 @@ pub async fn run_checks(node: &Parts, cluster: &Cluster, config: &BrokerConfig) 
             &[permissions::MANAGE, permissions::MANAGEMENT_REPLIES],
         )),
         _ => {
-            let why = node.connection.health.get().detail().unwrap_or_default().to_owned();
+            let why =
+                node.connection.health.get().problem().map(|it| it.to_string()).unwrap_or_default();
             checks.push(Check::ok("connection", format!("on standby: {why}")));
         }
     }
@@ -95,7 +96,7 @@ pub async fn run_checks(node: &Parts, cluster: &Cluster, config: &BrokerConfig) 
 /// A failure, with the lines that grant `permissions` if a permission is what it lacks.
 fn lacking(name: &'static str, failure: &BrokerError, permissions: &[Permissions]) -> Check {
     let check = Check::failed(name, failure);
-    if failure.message.contains("<security-settings>") {
+    if failure.kind == ErrorKind::Permission {
         Check { remedy: Some(ADD_PERMISSIONS.to_owned()), ..check }
             .with_lines(permissions::as_xml(permissions))
     } else {
@@ -139,7 +140,8 @@ impl NodeCheck<'_> {
     }
 
     async fn browsing(&self) -> Check {
-        let (mut tried, mut refused) = (0, Vec::new());
+        let mut tried = 0;
+        let mut refused = Vec::new();
         for (address, queue) in self.queues().filter(|(_, queue)| !queue.is_unsafe_to_browse) {
             // With no credit, no message is looked at.
             let name = format!("{address}::{}", queue.name);

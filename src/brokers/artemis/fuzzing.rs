@@ -4,10 +4,11 @@ use bytes::BytesMut;
 
 use super::core::contents;
 use super::dlq::{filters, summary};
-use super::view::{CorrelationHeaders, Fields};
+use super::view::Fields;
+use crate::brokers::artemis::view::EventContext;
 use crate::fuzzing::{NOW, headers, track_alone};
 use crate::model::Observation;
-use crate::model::observation::Presence;
+use crate::model::conventions::Interpreter;
 use crate::protocols::core::Result;
 use crate::protocols::core::framing::{Decoder, Frame};
 use crate::protocols::core::message::Message;
@@ -43,8 +44,11 @@ pub fn frames(bytes: &[u8]) {
     track_alone(messages.zip(["calls", "replies"].iter().cycle()).filter_map(
         |(message, address)| {
             show(&message);
-            let fields = Fields::from_message(&message, &CorrelationHeaders::default()).ok()?;
-            let event = fields.into_event((*address).into(), 0, NOW, Presence::Routed);
+            let fields = Fields::from_message(&message, &Interpreter::default()).ok()?;
+            let event = fields.into_event(
+                EventContext::published((*address).into(), 0, NOW),
+                &Interpreter::default(),
+            );
             Some(Observation::Message(event.into()))
         },
     ));
@@ -52,7 +56,9 @@ pub fn frames(bytes: &[u8]) {
 
 /// Up to the first error.
 fn decode(stream: &[u8], piece: usize) -> Vec<Result<Frame>> {
-    let (mut decoder, mut buffer, mut frames) = (Decoder::default(), BytesMut::new(), Vec::new());
+    let mut decoder = Decoder::default();
+    let mut buffer = BytesMut::new();
+    let mut frames = Vec::new();
     for piece in stream.chunks(piece) {
         buffer.extend_from_slice(piece);
         while let Some(frame) = decoder.decode(&mut buffer).transpose() {
@@ -86,11 +92,11 @@ pub fn dead_letter(bytes: &[u8]) {
             tag => writer.text(name).i8(tag as i8).raw(value),
         });
     let message = Message { envelope: envelope.0.into(), body: None, delivery_count: 1 };
-    let Ok(fields) = Fields::from_message(&message, &CorrelationHeaders::default()) else { return };
-    let letter = summary::of(fields, 0);
-    if let Some(handle) = letter.handle.as_deref() {
+    let Ok(fields) = Fields::from_message(&message, &Interpreter::default()) else { return };
+    let dead_letter = summary::of(fields, 0);
+    if let Some(handle) = dead_letter.handle.as_deref() {
         let quotes = filters::exact([handle]).matches('\'').count();
         assert!(quotes.is_multiple_of(2), "{handle:?} ends a string of its filter");
     }
-    track_alone(letter.request.map(Observation::Message));
+    track_alone(dead_letter.request.map(Observation::Message));
 }

@@ -1,15 +1,10 @@
 //! Message and correlation ids, normalised so that Core, AMQP, OpenWire and STOMP forms meet.
 
-use smallvec::SmallVec;
-
 use crate::model::Name;
-use crate::model::hex::decode_hex;
+use crate::model::conventions::IdHashes;
 use crate::model::ids::{hash, is_uuid};
-use crate::model::text::show_binary;
+use crate::model::text::{LONGEST_SHOWN_ID, shortened_id, show_binary};
 use crate::protocols::amqp10::value::Value;
-
-/// Longer ids are cut where they are shown and stored, but still joined on in full.
-const LONGEST_SHOWN: usize = 256;
 
 /// Each kind of id is hashed in a scope of its own, so that equal bytes of two kinds differ.
 #[derive(Clone, Copy)]
@@ -25,8 +20,6 @@ fn scoped(scope: Scope, bytes: &[u8]) -> u64 {
     hash(scope as u64, bytes)
 }
 
-pub type Hashes = SmallVec<[u64; 2]>;
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Id {
     Text(Name),
@@ -38,7 +31,8 @@ pub enum Id {
 impl Id {
     /// Reads an id as a Core consumer sees it.
     pub fn from_text(text: &str) -> Self {
-        let binary = text.strip_prefix("ID:AMQP_BINARY:").and_then(decode_hex);
+        let binary =
+            text.strip_prefix("ID:AMQP_BINARY:").and_then(|digits| const_hex::decode(digits).ok());
         binary.map_or_else(|| Self::Text(text.into()), Self::Binary)
     }
 
@@ -76,7 +70,8 @@ impl Id {
         let mut pieces = text.split("\\x");
         let mut bytes = pieces.next().unwrap_or_default().as_bytes().to_vec();
         for piece in pieces {
-            let Some(byte) = piece.get(..2).and_then(decode_hex) else {
+            let Some(byte) = piece.get(..2).and_then(|digits| const_hex::decode(digits).ok())
+            else {
                 return Self::Untyped(text.into());
             };
             bytes.extend(byte.iter().chain(&piece.as_bytes()[2..]));
@@ -85,8 +80,8 @@ impl Id {
     }
 
     /// The hashes of every form in which this id may come back.
-    pub fn hashes(&self) -> Hashes {
-        let mut hashes = Hashes::new();
+    pub fn hashes(&self) -> IdHashes {
+        let mut hashes = IdHashes::new();
         match self {
             Self::Text(text) => hashes.push(match text.strip_prefix("ID:AMQP_UUID:") {
                 Some(uuid) => scoped(Scope::Prefixed, uuid.as_bytes()),
@@ -111,12 +106,12 @@ impl Id {
     /// The id as its sender would recognise it.
     pub fn shown(&self) -> Name {
         match self {
-            Self::Text(text) if text.len() <= LONGEST_SHOWN && !text.starts_with("ID:AMQP_") => {
+            Self::Text(text) if text.len() <= LONGEST_SHOWN_ID && !text.starts_with("ID:AMQP_") => {
                 text.clone()
             }
-            Self::Text(text) => shortened(without_string_prefix(text)),
-            Self::Untyped(text) => shortened(text),
-            Self::Binary(bytes) => shortened(&show_binary(bytes)),
+            Self::Text(text) => shortened_id(without_string_prefix(text)),
+            Self::Untyped(text) => shortened_id(text),
+            Self::Binary(bytes) => shortened_id(&show_binary(bytes)),
         }
     }
 
@@ -173,14 +168,6 @@ fn text_hash(text: &str) -> u64 {
 
 fn without_string_prefix(text: &str) -> &str {
     text.strip_prefix("ID:AMQP_NO_PREFIX:").or(text.strip_prefix("ID:AMQP_STRING:")).unwrap_or(text)
-}
-
-fn shortened(text: &str) -> Name {
-    if text.len() <= LONGEST_SHOWN {
-        text.into()
-    } else {
-        format!("{}…", &text[..text.floor_char_boundary(LONGEST_SHOWN)]).into()
-    }
 }
 
 /// The `JMSMessageID` of a Core message. Java overwrites the UUID's version and variant when it

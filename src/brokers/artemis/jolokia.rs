@@ -121,7 +121,8 @@ impl JolokiaEndpoint {
         resource: &str,
         name: &str,
     ) -> core::Result<T> {
-        let (mbean, (first, rest)) = (self.mbean(resource).await?, name.split_at(1));
+        let mbean = self.mbean(resource).await?;
+        let (first, rest) = name.split_at(1);
         self.jolokia
             .post(
                 json!({"type": "read", "mbean": mbean, "attribute": first.to_uppercase() + rest}),

@@ -134,9 +134,7 @@ impl QueueRow {
             (self.keeps_last_values(), "keeps only last values, so it could replace a newer one"),
         ];
         QueueState {
-            is_log: false,
-            lacks_totals: false,
-            is_move_atomic: true,
+            semantics: super::view::QUEUE,
             holding_queue: None,
             counters: self.counters(),
             hazard: hazards.into_iter().find_map(|(holds, hazard)| holds.then_some(hazard)),
@@ -213,7 +211,8 @@ async fn list<T: DeserializeOwned>(
     most: usize,
     part: usize,
 ) -> core::Result<Listing<T>> {
-    let (mut rows, mut counts) = (Vec::new(), Vec::new());
+    let mut rows = Vec::new();
+    let mut counts = Vec::new();
     for number in 1.. {
         let page: Page<T> = link
             .json("broker", operation, &[json!(condition), json!(number), json!(PAGE_SIZE)])

@@ -41,9 +41,12 @@ use super::checks::{CleanupReport, DoctorReport};
 use super::health::{HealthSlot, PartHealth};
 use super::{Broker, Node, NodeHealth};
 use super::{NodeStatus, StatsSource};
+use crate::brokers::Tap;
 use crate::config::AgentConfig;
 use crate::config::BrokerConfig;
 use crate::model::NodeIndex;
+use crate::model::capture::profile::SourceProfile;
+use crate::model::repair::QueueSemantics;
 use futures_util::future::join_all;
 
 /// Every queue, address and divert that we make has this in its name.
@@ -92,7 +95,7 @@ impl Artemis {
                 connection.clone(),
                 settings.clone(),
                 topology.clone(),
-                config.correlation_headers.clone(),
+                config.interpreter.clone(),
                 slot(),
             );
             let notifications = Listener::new(connection.clone(), slot());
@@ -117,16 +120,24 @@ impl Artemis {
 
 #[async_trait]
 impl Broker for Artemis {
+    fn profile(&self) -> SourceProfile {
+        view::SAMPLING
+    }
+
+    fn queue_semantics(&self) -> QueueSemantics {
+        view::QUEUE
+    }
+
     fn nodes(&self) -> Vec<Node> {
         let nodes = (0..).zip(&self.nodes).zip(&self.dlqs).map(|((index, parts), dlq)| Node {
             index,
             connection_changed: parts.connection.reconnector.changes(),
-            topology: parts.topology.clone(),
+            stats: parts.topology.clone(),
             browser: Some(parts.messages.clone()),
             notifications: Some(parts.notifications.clone()),
-            tap: Some(parts.tap.clone()),
+            tap: Some(Tap::new(parts.tap.clone())),
             log: None,
-            streams: None,
+            topology: None,
             name: parts.connection.endpoint.to_string().into(),
             transports: Arc::new(parts.connection.clone()),
             dlq_discovery: Arc::new(dlq.clone()),
@@ -173,7 +184,7 @@ impl Broker for Artemis {
                     return Ok(vec!["on standby".to_owned()]);
                 }
                 let swept = capture::tap::sweep(&*connection.link()?).await;
-                swept.map_err(|error| connection.management_fault(&error, "remove taps"))
+                swept.map_err(|error| connection.management_error(&error, "remove taps"))
             };
             CleanupReport { node: connection.endpoint.to_string(), outcome: outcome.await }
         });

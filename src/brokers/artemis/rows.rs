@@ -9,7 +9,8 @@ use super::control::Control;
 use super::conversion::{Conversion, JMS_TYPE};
 use super::core::contents;
 use super::selector;
-use super::view::{CorrelationHeaders, Fields, is_cut_text};
+use super::view::{Fields, is_cut_text};
+use crate::model::conventions::Interpreter;
 use crate::model::ids::is_uuid;
 use crate::model::message::{BodyType, Header, HeaderType, Message};
 use crate::protocols::core::{self, CoreError, java};
@@ -136,8 +137,8 @@ impl Row {
         })
     }
 
-    pub fn fields(&self, custom: &CorrelationHeaders) -> Fields {
-        Fields::from_listing(&self.as_listing(), custom)
+    pub fn fields(&self, interpreter: &Interpreter) -> Fields {
+        Fields::from_listing(&self.as_listing(), interpreter)
             .unwrap_or_else(|| Fields::with_id(self.id()))
     }
 

@@ -3,7 +3,6 @@
 mod amqp_bodies;
 mod cursor;
 mod listed;
-pub mod pool;
 
 use std::sync::Arc;
 
@@ -128,7 +127,7 @@ impl Scanner {
                 End::FailedConversion => {}
                 End::Short { missing } if filter.is_none() => {
                     let cause = shortfall(missing);
-                    return Err(BrokerError::outage(format!(
+                    return Err(BrokerError::transient(format!(
                         "{queue} was not read to its end: {cause}"
                     )));
                 }
@@ -166,10 +165,10 @@ impl<'a> Subject<'a> {
         if filter.is_some_and(|filter| !selector::is_balanced(filter)) {
             let error =
                 CoreError::Refused { code: super::core::code::BAD_FILTER, text: String::new() };
-            return Err(connection.management_fault(&error, &action));
+            return Err(connection.management_error(&error, &action));
         }
         let queue = find_queue(&control, name).await;
-        let queue = queue.map_err(|error| connection.management_fault(&error, &action))?;
+        let queue = queue.map_err(|error| connection.management_error(&error, &action))?;
         Ok(Self { connection, control, queue, filter })
     }
 
@@ -178,7 +177,7 @@ impl<'a> Subject<'a> {
     }
 
     fn error(&self, error: &CoreError) -> BrokerError {
-        self.connection.browse_fault(error, &self.queue.name)
+        self.connection.browse_error(error, &self.queue.name)
     }
 
     async fn counters_now(&self) -> core::Result<Counters> {
@@ -199,7 +198,7 @@ impl<'a> Subject<'a> {
     async fn is_unchanged(&self) -> Result<bool, BrokerError> {
         let before = self.queue.counters();
         let now = self.counters_now().await.map_err(|error| self.error(&error))?;
-        Ok(departures(&before, &now) == 0
+        Ok(removed_count(&before, &now) == 0
             && (before.in_delivery, before.scheduled) == (now.in_delivery, now.scheduled))
     }
 }
@@ -210,7 +209,7 @@ async fn find_queue(control: &Control, name: &str) -> core::Result<QueueRow> {
 }
 
 /// How many messages have left a queue, for any cause.
-fn departures(before: &Counters, after: &Counters) -> u64 {
+fn removed_count(before: &Counters, after: &Counters) -> u64 {
     let by_depth =
         (before.depth + after.added.saturating_sub(before.added)).saturating_sub(after.depth);
     let total = |it: &Counters| it.acknowledged + it.expired + it.dead_lettered;
@@ -235,7 +234,7 @@ enum End {
 
 impl End {
     fn of(before: &Counters, after: &Counters, seen: u64, has_filter: bool, pages: usize) -> Self {
-        let left = departures(before, after);
+        let left = removed_count(before, after);
         let hidden = |it: &Counters| it.in_delivery + it.scheduled;
         let hidden = hidden(before).max(hidden(after));
         let has_consumers = before.consumers + after.consumers > 0;

@@ -93,7 +93,7 @@ impl StatsReader {
                     .map_or(Vec::new(), |link| self.cluster.unlisted_peers(&link)),
             })
         };
-        listed.await.map_err(|error| self.connection.management_fault(&error, "list queues"))
+        listed.await.map_err(|error| self.connection.management_error(&error, "list queues"))
     }
 
     /// Also returns whether all lasting queues are listed, and whether all temporary ones are.
@@ -123,8 +123,10 @@ impl StatsReader {
     async fn read_queues(&self, link: &Control) -> core::Result<QueueSnapshot> {
         let asked_at = clock::now();
         let (rows, is_exhaustive, has_all_temporary) = self.list_queues(link, asked_at).await?;
-        let (node, connection, started_at, answered_at) =
-            (self.node, link.number, link.started_at, clock::now());
+        let node = self.node;
+        let connection = link.number;
+        let started_at = link.started_at;
+        let answered_at = clock::now();
         let mut snapshot = QueueSnapshot {
             node,
             connection,
@@ -198,7 +200,8 @@ impl StatsReader {
             Err(CoreError::Management(_)) => return Ok(lock(&self.consumers).all.clone()),
             listed => listed?,
         };
-        let (mut all, mut by_session) = (Vec::new(), HashMap::default());
+        let mut all = Vec::new();
+        let mut by_session = HashMap::default();
         let is_ours = |row: &listing::ConsumerRow| {
             row.session.starts_with("brokerscope-") || row.client_id.starts_with(CLIENT_ID_PREFIX)
         };

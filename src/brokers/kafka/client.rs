@@ -106,9 +106,8 @@ impl Settings {
                 KafkaError::ClientConfig(_, _, key, _) => format!("{key} is not valid"),
                 _ => "a setting holds a character that it cannot".to_owned(),
             };
-            BrokerError::setup(format!(
-                "cannot set up a Kafka client: {cause}; check the broker's section"
-            ))
+            BrokerError::config(format!("cannot set up a Kafka client: {cause}"))
+                .with_remedy("check the broker's section")
         })
     }
 
@@ -166,7 +165,8 @@ impl ClientContext for ClientErrors {
             Code::AllBrokersDown => 0,
             _ => 1,
         };
-        let (code, mut kept) = (error.rdkafka_error_code().unwrap_or(Code::Fail), lock(&self.0));
+        let code = error.rdkafka_error_code().unwrap_or(Code::Fail);
+        let mut kept = lock(&self.0);
         if kept.as_ref().is_none_or(|(old, _)| weight(*old) <= weight(code)) {
             *kept = Some((code, reason.to_owned()));
         }

@@ -9,14 +9,15 @@ use rdkafka::metadata::Metadata;
 use tokio::net::TcpStream;
 
 use super::client::{Client, GroupClient, Isolation, Settings, TIMEOUT};
-use super::publisher::ProducerClient;
-use super::{errors, record, version};
+use super::{errors, version};
 use crate::brokers::BrokerError;
 use crate::brokers::health::HealthSlot;
+use crate::brokers::kafka::producer::ProducerClient;
 use crate::brokers::reconnect::{Connect, Reconnector};
 use crate::config::{BrokerConfig, Endpoint, KafkaConfig, Login};
 use crate::lock;
 use crate::model::Name;
+use crate::model::conventions::dead_letters::names::topic_name;
 use crate::model::text::printable;
 
 /// Metadata costs the broker time for every partition, so a large cluster is asked less often.
@@ -61,7 +62,7 @@ impl ClusterMetadata {
                     in_sync: partition.isr().to_vec(),
                 };
             }
-            Some((record::topic_name(topic.name().as_bytes())?.into(), partitions))
+            Some((topic_name(topic.name().as_bytes())?.into(), partitions))
         });
         Self { brokers: brokers.collect(), topics: topics.collect() }
     }
@@ -126,8 +127,8 @@ impl Connection {
         cluster: Arc<KafkaConfig>,
         health: HealthSlot,
     ) -> anyhow::Result<Self> {
-        let (settings, period) =
-            (Settings::new(&cluster, &config.tls)?, config.sample_interval.as_duration());
+        let settings = Settings::new(&cluster, &config.tls)?;
+        let period = config.sample_interval.as_duration();
         Ok(Self { cluster, settings, health, reconnector: Reconnector::new(), period })
     }
 
@@ -173,9 +174,7 @@ pub async fn reach(id: i32, address: &Endpoint) -> Result<(), BrokerError> {
     let connecting = TcpStream::connect((address.host.as_str(), address.port));
     let connected = tokio::time::timeout(TIMEOUT, connecting).await;
     connected.unwrap_or_else(|elapsed| Err(elapsed.into())).map(drop).map_err(|error| {
-        BrokerError::outage(format!(
-            "broker {id} advertises {address}, which cannot be reached from here ({error}); if it runs, mend its advertised.listeners, or give a listener that is meant for this network"
-        ))
+        BrokerError::transient(format!("broker {id} advertises {address}, which cannot be reached from here ({error})")).with_remedy("if it runs, mend its advertised.listeners, or give a listener that is meant for this network")
     })
 }
 
@@ -221,7 +220,8 @@ impl Connect for Connection {
             // are kept until the new login works, as the file may be changed before the cluster is.
             if self.settings.login() != link.login && Instant::now() >= next_try {
                 if self.connect(link.number).await.is_ok() {
-                    return BrokerError::outage("the login has changed; connecting again");
+                    return BrokerError::transient("the login has changed")
+                        .with_remedy("connecting again");
                 }
                 next_try = Instant::now() + NEW_LOGIN_PAUSE;
             }

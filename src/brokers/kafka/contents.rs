@@ -4,16 +4,17 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
 use super::dlq::candidate::Candidate;
+use super::dlq::headers;
 use super::publisher::Outgoing;
-use super::record::Record;
 use super::view::{self, Conventions};
 use crate::clock;
-use crate::model::conventions::kafka_failures;
-use crate::model::ids::hash;
+use crate::model::conventions::Headers;
+use crate::model::conventions::dead_letters::topics;
 use crate::model::message::{BodyType, Header, Message, Transport, Typed};
 use crate::model::repair::{MessageSummary, Origin};
 use crate::model::text::{as_plain_text, show_binary};
 use crate::model::{Name, Timestamp};
+use crate::protocols::kafka_record::Record;
 
 /// In a page. A message that is asked for by its id is whole.
 pub const LARGEST_BODY: usize = 64 * 1_024;
@@ -22,9 +23,7 @@ const CONTENT_TYPE: &str = "content-type";
 fn typed(name: &str, value: Option<&[u8]>) -> Typed {
     let Some(value) = value else { return Typed::Null };
     let text = || as_plain_text(value).map(|text| Typed::String(text.to_owned()));
-    kafka_failures::number(name, value)
-        .or_else(text)
-        .unwrap_or_else(|| Typed::Bytes(value.to_vec()))
+    topics::integer(name, value).or_else(text).unwrap_or_else(|| Typed::Bytes(value.to_vec()))
 }
 
 pub fn describe(
@@ -38,7 +37,7 @@ pub fn describe(
         node: Some(node.to_owned()),
         transport: Some(Transport::Kafka),
         timestamp: record.timestamp.map(Timestamp::to_iso),
-        content_type: record.view().text(CONTENT_TYPE).map(str::to_owned),
+        content_type: record.text(CONTENT_TYPE).map(str::to_owned),
         body_type: Some(BodyType::Bytes),
         ..Message::default()
     };
@@ -87,17 +86,11 @@ pub fn value_of(record: &Record, name: &str, conventions: &Conventions) -> Optio
     })
 }
 
-/// The same for its copy, and for what becomes of that.
-pub fn identity(record: &Record) -> u64 {
-    let parts = [record.key, record.value];
-    parts.into_iter().fold(0, |scope, part| part.map_or(!scope, |bytes| hash(scope, bytes)))
-}
-
 pub fn summary(record: &Record, conventions: &Conventions) -> MessageSummary {
-    let failure = kafka_failures::read(record.view()).unwrap_or_default();
-    let sent_at = kafka_failures::first_timestamp(record.view(), &failure);
+    let failure = topics::read(record).unwrap_or_default();
+    let sent_at = headers::first_timestamp(record, &failure);
     let request = |origin: &Name| {
-        let mut sent = view::moment(record, None, clock::now());
+        let mut sent = view::time_bounds(record, None, clock::now());
         sent.sender_clock = sent_at;
         let request = conventions.event(
             &conventions.topic_context(origin),
@@ -112,10 +105,10 @@ pub fn summary(record: &Record, conventions: &Conventions) -> MessageSummary {
         id: record.id(),
         handle: candidate.to_handle(),
         identity: Some(candidate.identity),
-        request: failure.topic.as_ref().and_then(request),
+        request: failure.origin.as_ref().and_then(request),
         origin: Origin {
-            address: failure.topic.clone(),
-            queue: failure.topic,
+            address: failure.origin.clone(),
+            queue: failure.origin,
             cause: failure.cause,
         },
         sent_at,
@@ -127,8 +120,8 @@ pub fn summary(record: &Record, conventions: &Conventions) -> MessageSummary {
 /// which it failed is a fresh attempt. Any other is still a dead letter of that topic.
 pub fn copy(record: &Record, is_for_origin: bool) -> Result<Outgoing, &'static str> {
     let headers = match is_for_origin {
-        true => kafka_failures::headers_for_replay(record.view()),
-        false => kafka_failures::headers_for_move(record.view()),
+        true => headers::for_replay(record),
+        false => headers::for_move(record),
     };
     let named =
         headers.into_iter().map(|(name, value)| Some((String::from_utf8(name).ok()?, value)));

@@ -160,10 +160,8 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
 /// Fetches from the end of a partition, which takes the right to read even where it is empty.
 async fn try_reading(adapter: &Kafka, link: &Arc<Link>, topic: &str) -> Result<(), BrokerError> {
     let ranges = OffsetRanges::existing(link, topic).await?;
-    let (client, end) = (
-        adapter.connection.browser(link, Isolation::Committed)?,
-        ranges.offsets.first().map_or(0, |held| held.end),
-    );
+    let client = adapter.connection.browser(link, Isolation::Committed)?;
+    let end = ranges.offsets.first().map_or(0, |held| held.end);
     let error = |code| errors::of_topic(topic, "Read", code);
     let mut feed = Feed::open(&client, topic, 0, end).map_err(error)?;
     let answer = async {

@@ -15,27 +15,14 @@ pub fn of_connection(cluster: &KafkaConfig, client_error: Option<(Code, String)>
     let reason = printable(reason.split(" (after ").next().unwrap_or(reason)).replace("; ", ", ");
     match (code, &cluster.sasl) {
         (Code::Authentication, Some(sasl)) if reason.contains("handshake failed") => {
-            BrokerError::setup(format!(
-                "{servers} does not take a login by {} ({reason}); set `sasl_mechanism` to one that it lists, or leave `user` out",
-                sasl.mechanism
-            ))
+            BrokerError::config(format!("{servers} does not take a login by {} ({reason})", sasl.mechanism)).with_remedy("set `sasl_mechanism` to one that it lists, or leave `user` out")
         }
-        (Code::Authentication, Some(sasl)) => BrokerError::setup(format!(
-            "{servers} refused the login of {:?} by {}: wrong user name or password; check `user`, `password` and `sasl_mechanism`",
-            sasl.user(),
-            sasl.mechanism
-        )),
+        (Code::Authentication, Some(sasl)) => BrokerError::config(format!("{servers} refused the login of {:?} by {}: wrong user name or password", sasl.user(), sasl.mechanism)).with_remedy("check `user`, `password` and `sasl_mechanism`"),
         (Code::SSL, _) if reason.contains("certificate verify failed") => {
-            BrokerError::setup(format!(
-                "the certificate of {servers} is not trusted: it is from an unknown CA, or for another host name; set tls.ca_file to its CA's certificate, and use the name that it was made for"
-            ))
+            BrokerError::config(format!("the certificate of {servers} is not trusted: it is from an unknown CA, or for another host name")).with_remedy("set tls.ca_file to its CA's certificate, and use the name that it was made for")
         }
-        _ if code == Code::SSL || is_about_tls(&reason) => BrokerError::outage(format!(
-            "TLS with {servers} failed ({reason}); check that the port takes TLS, and whether it wants tls.cert_file"
-        )),
-        _ => BrokerError::outage(format!(
-            "cannot reach {servers} ({reason}); check that Kafka runs there, and whether that listener needs kafka+ssl:// or a login"
-        )),
+        _ if code == Code::SSL || is_about_tls(&reason) => BrokerError::transient(format!("TLS with {servers} failed ({reason})")).with_remedy("check that the port takes TLS, and whether it wants tls.cert_file"),
+        _ => BrokerError::transient(format!("cannot reach {servers} ({reason})")).with_remedy("check that Kafka runs there, and whether that listener needs kafka+ssl:// or a login"),
     }
 }
 
@@ -48,23 +35,17 @@ fn is_about_tls(reason: &str) -> bool {
 pub fn of_topic(topic: &str, operation: &str, code: Code) -> BrokerError {
     let topic = printable(topic);
     match code {
-        code if is_unauthorized(code) => BrokerError::setup(format!(
-            "an ACL is missing: the user is not authorized to {operation} topic {topic}; grant it with kafka-acls.sh --add --allow-principal User:NAME --operation {operation} --topic {topic}"
-        )),
-        Code::PolicyViolation => BrokerError::setup(format!(
-            "Kafka does not delete records of {topic}, as it is compacted; add `delete` to its cleanup.policy"
-        )),
-        code if is_missing(code) => BrokerError::setup(format!(
-            "topic {topic} does not exist; check its spelling against `brokerscope queues`"
-        )),
+        code if is_unauthorized(code) => BrokerError::config(format!("an ACL is missing: the user is not authorized to {operation} topic {topic}")).with_remedy(format!("grant it with kafka-acls.sh --add --allow-principal User:NAME --operation {operation} --topic {topic}")),
+        Code::PolicyViolation => BrokerError::config(format!("Kafka does not delete records of {topic}, as it is compacted")).with_remedy("add `delete` to its cleanup.policy"),
+        code if is_missing(code) => BrokerError::config(format!("topic {topic} does not exist")).with_remedy("check its spelling against `brokerscope queues`"),
         code => of_request(&format!("{} topic {topic}", operation.to_lowercase()), code),
     }
 }
 
 pub fn of_request(what: &str, code: Code) -> BrokerError {
-    BrokerError::outage(format!(
-        "cannot {what}: {code}; check that the brokers run, and can be reached by the names that they advertise"
-    ))
+    BrokerError::transient(format!("cannot {what}: {code}")).with_remedy(
+        "check that the brokers run, and can be reached by the names that they advertise",
+    )
 }
 
 pub fn is_unauthorized(code: Code) -> bool {

@@ -1,10 +1,12 @@
 //! Dead letters' headers, from any bytes.
 
-use super::record::{Record, topic_name};
-use super::view::{Conventions, moment};
+use super::dlq::headers;
+use super::view::{Conventions, time_bounds};
 use crate::fuzzing::{NOW, headers, track_alone};
 use crate::model::Observation;
-use crate::model::conventions::kafka_failures;
+use crate::model::conventions::dead_letters::names::topic_name;
+use crate::model::conventions::dead_letters::topics;
+use crate::protocols::kafka_record::Record;
 
 const NAMES: [&str; 24] = [
     "kafka_dlt-original-topic",
@@ -36,16 +38,18 @@ const NAMES: [&str; 24] = [
 pub fn dead_letter(bytes: &[u8]) {
     let mut record = Record::default();
     for (name, kind, value) in headers(bytes, &NAMES) {
-        kafka_failures::number(name, value);
+        topics::integer(name, value);
         record.headers.push((name.as_bytes(), (kind > 0).then_some(value)));
     }
-    kafka_failures::headers_for_replay(record.view());
-    let Some(failure) = kafka_failures::read(record.view()) else { return };
-    let Some(origin) = failure.topic else { return };
+    headers::for_replay(&record);
+    let Some(failure) = topics::read(&record) else { return };
+    let Some(origin) = failure.origin else { return };
     assert!(topic_name(origin.as_bytes()).is_some(), "a replay could go to {origin:?}");
     record.timestamp = failure.sent_at;
-    let (conventions, place) = (Conventions::default(), failure.partition.zip(failure.offset));
-    let (topic_context, sent) = (conventions.topic_context(&origin), moment(&record, None, NOW));
+    let conventions = Conventions::default();
+    let place = failure.partition.zip(failure.offset);
+    let topic_context = conventions.topic_context(&origin);
+    let sent = time_bounds(&record, None, NOW);
     let request = conventions.event(&topic_context, place.unwrap_or_default(), &record, sent);
     track_alone(request.map(|it| Observation::Message(it.into())));
 }

@@ -105,11 +105,14 @@ impl Groups {
             for (topic, lag) in &mut lags {
                 let deadline = rules.rule_for(topic).and_then(|rule| rule.deadline);
                 let max_wait = deadline.unwrap_or(DEFAULT_TIMEOUT).max(SHORTEST_TIMEOUT);
-                (lag.group, lag.topic, lag.read_at) = (name.clone(), topic.clone(), now);
+                lag.group = name.clone();
+                lag.topic = topic.clone();
+                lag.read_at = now;
                 lag.max_wait = traced.contains_key(topic).then_some(max_wait);
             }
             let known = self.known.entry(name).or_default();
-            (known.read_at, known.lags) = (now, lags.into_values().collect());
+            known.read_at = now;
+            known.lags = lags.into_values().collect();
         }
     }
 }

@@ -16,9 +16,9 @@ pub mod fuzzing;
 mod groups;
 mod native;
 pub mod permissions;
+pub mod producer;
 mod publisher;
 mod range_scan;
-mod record;
 mod stats;
 mod topic_discovery;
 mod transport;
@@ -42,6 +42,8 @@ use super::health::{HealthSlot, PartHealth};
 use super::{Broker, Node, NodeHealth};
 use crate::config::{BrokerConfig, KafkaConfig};
 use crate::model::Name;
+use crate::model::capture::profile::SourceProfile;
+use crate::model::repair::QueueSemantics;
 
 pub struct Kafka {
     name: Name,
@@ -92,16 +94,24 @@ impl Kafka {
 
 #[async_trait]
 impl Broker for Kafka {
+    fn profile(&self) -> SourceProfile {
+        view::LOG
+    }
+
+    fn queue_semantics(&self) -> QueueSemantics {
+        view::TOPIC
+    }
+
     fn nodes(&self) -> Vec<Node> {
         vec![Node {
             index: 0,
             connection_changed: self.connection.reconnector.changes(),
-            topology: self.topology.clone(),
+            stats: self.topology.clone(),
             browser: None,
             notifications: None,
             tap: None,
             log: Some(self.consumer.clone()),
-            streams: Some(self.topology.clone()),
+            topology: Some(self.topology.clone()),
             name: self.name.clone(),
             transports: Arc::new(self.dlq.messages.clone()),
             dlq_discovery: self.dlq.clone(),
@@ -111,7 +121,8 @@ impl Broker for Kafka {
     }
 
     fn health(&self) -> Vec<NodeHealth> {
-        let (connection, mut parts) = (self.connection.health.get(), Vec::new());
+        let connection = self.connection.health.get();
+        let mut parts = Vec::new();
         if connection == PartHealth::Working {
             parts = vec![
                 ("topology".into(), self.topology.health.get()),

@@ -1,16 +1,15 @@
 //! Writes records, and learns of each whether all in-sync replicas have it.
 
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use rdkafka::client::ClientContext;
 use rdkafka::error::RDKafkaErrorCode as Code;
-use rdkafka::message::{DeliveryResult, Header, Message, OwnedHeaders};
-use rdkafka::producer::{BaseProducer, BaseRecord, Producer, ProducerContext};
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{BaseRecord, Producer};
 
 use super::client::Background;
 use super::connection::{Connection, Link};
 use crate::brokers::BrokerError;
+use crate::brokers::kafka::producer::{ProducerClient, Receipt, Receipts};
 use crate::lock;
 use crate::model::Name;
 
@@ -35,9 +34,6 @@ const POLL_PAUSE: Duration = Duration::from_millis(2);
 pub const NO_PARTITION: &str =
     "its topic has no such partition; add partitions, or send it without one";
 
-/// The partition and offset at which a record was written.
-pub type Receipt = Result<(i32, i64), Code>;
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Outgoing {
     pub partition: Option<i32>,
@@ -45,25 +41,6 @@ pub struct Outgoing {
     pub value: Option<Vec<u8>>,
     pub headers: Vec<(String, Option<Vec<u8>>)>,
 }
-
-#[derive(Default)]
-pub struct Receipts(Mutex<Vec<(usize, Receipt)>>);
-
-impl ClientContext for Receipts {}
-
-impl ProducerContext for Receipts {
-    type DeliveryOpaque = usize;
-
-    fn delivery(&self, result: &DeliveryResult<'_>, index: usize) {
-        let receipt = match result {
-            Ok(record) => Ok((record.partition(), record.offset())),
-            Err((error, _)) => Err(error.rdkafka_error_code().unwrap_or(Code::Fail)),
-        };
-        lock(&self.0).push((index, receipt));
-    }
-}
-
-pub type ProducerClient = Background<BaseProducer<Receipts>>;
 
 /// Whether the broker has certainly not written a record that failed in this way.
 pub fn is_refusal(code: Code) -> bool {
@@ -79,7 +56,7 @@ pub fn is_refusal(code: Code) -> bool {
 }
 
 /// Why a record was refused, if the cause is the record's own.
-pub fn fault_of_record(code: Code) -> Option<&'static str> {
+pub fn error_of_record(code: Code) -> Option<&'static str> {
     match code {
         Code::MessageSizeTooLarge => {
             Some("it is too large for its topic; raise that topic's max.message.bytes")
@@ -106,8 +83,9 @@ pub async fn publish(
     let create = || {
         connection.settings.create(&SETTINGS, Receipts::default()).map(|it| Background(Some(it)))
     };
-    let (producer_client, topic, count) =
-        (link.producer_client.take().map_or_else(create, Ok)?, topic.clone(), records.len());
+    let producer_client = link.producer_client.take().map_or_else(create, Ok)?;
+    let topic = topic.clone();
+    let count = records.len();
     let sent = tokio::task::spawn_blocking(move || {
         (send_all(&producer_client, &topic, &records), producer_client)
     })
@@ -141,8 +119,9 @@ fn send(producer_client: &ProducerClient, topic: &str, records: &[Outgoing]) -> 
     let receipts = &producer_client.context().0;
     for (index, Outgoing { partition, key, value, headers }) in records.iter().enumerate() {
         let mut record = BaseRecord::<[u8], [u8], usize>::with_opaque_to(topic, index);
-        (record.partition, record.key, record.payload) =
-            (*partition, key.as_deref(), value.as_deref());
+        record.partition = *partition;
+        record.key = key.as_deref();
+        record.payload = value.as_deref();
         let add = |all: OwnedHeaders, (name, value): &(String, Option<Vec<u8>>)| {
             all.insert(Header { key: name, value: value.as_deref() })
         };

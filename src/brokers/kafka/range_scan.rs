@@ -10,11 +10,12 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use super::client::{Client, Isolation, Settings};
 use super::connection::{BROWSE_BYTES, BROWSE_WAIT, Connection, Link};
 use super::native::{AdminRequest, Feed, Fetched, Offsets, Place};
-use super::record::{Record, topic_name};
 use super::{errors, fetch_size};
 use crate::brokers::BrokerError;
+use crate::model::conventions::dead_letters::names::topic_name;
 use crate::model::text::printable;
 use crate::model::{Name, Timestamp};
+use crate::protocols::kafka_record::Record;
 
 const FETCH_TIMEOUT: Duration = Duration::from_secs(15);
 const LARGEST_FETCH: usize = 512 << 10;
@@ -51,9 +52,10 @@ impl OffsetRanges {
         let name = topic.clone();
         match link.client.ask(move |client| Self::ask(client, name)).await {
             Err(code) if errors::is_missing(code) => Ok(None),
-            Err(Code::LeaderNotAvailable) => Err(BrokerError::outage(format!(
-                "a partition of {topic} has no leader; start its brokers, which `brokerscope topology` names"
-            ))),
+            Err(Code::LeaderNotAvailable) => {
+                Err(BrokerError::transient(format!("a partition of {topic} has no leader"))
+                    .with_remedy("start its brokers, which `brokerscope topology` names"))
+            }
             read => read.map(Some).map_err(|code| errors::of_topic(&topic, "Describe", code)),
         }
     }
@@ -72,8 +74,9 @@ impl OffsetRanges {
         let places: Vec<Place> =
             (0..described.partitions.len()).map(|n| (topic.clone(), n as i32)).collect();
         let ask = |question| in_order(client.offsets(&places, question)?, places.len());
-        let (low, stable, high) =
-            (ask(AdminRequest::Low)?, ask(AdminRequest::Stable)?, ask(AdminRequest::High)?);
+        let low = ask(AdminRequest::Low)?;
+        let stable = ask(AdminRequest::Stable)?;
+        let high = ask(AdminRequest::High)?;
         let offsets = low.into_iter().zip(stable).map(|(low, stable)| low..stable).collect();
         Ok(Self { topic, incarnation: described.incarnation, offsets, high })
     }
@@ -172,7 +175,8 @@ impl RangeScan {
         &mut self,
         mut visit: impl FnMut(&Record) -> ControlFlow<()> + Send,
     ) -> Result<(), BrokerError> {
-        let (error, mut silent_since) = (|code| errors::of_topic(&self.topic, "Read", code), None);
+        let error = |code| errors::of_topic(&self.topic, "Read", code);
+        let mut silent_since = None;
         while let Some((partition, offsets)) = self.rest.front_mut() {
             if offsets.is_empty() {
                 self.feed = None;
@@ -199,9 +203,10 @@ impl RangeScan {
                 Fetched::End(end) => offsets.start = offsets.start.max(end),
                 Fetched::Failed(Code::AutoOffsetReset) => {
                     let topic = printable(&self.topic);
-                    return Err(BrokerError::outage(format!(
-                        "records of {topic} were deleted during the read; try again"
-                    )));
+                    return Err(BrokerError::transient(format!(
+                        "records of {topic} were deleted during the read"
+                    ))
+                    .with_remedy("try again"));
                 }
                 Fetched::Failed(code) => return Err(error(code)),
                 Fetched::Nothing

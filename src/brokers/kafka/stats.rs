@@ -21,8 +21,10 @@ use crate::brokers::{BrokerError, Consumer, NodeStatus, StatsSource, Topology};
 use crate::clock;
 use crate::config::{BrokerConfig, Live};
 use crate::model::route::RouteRules;
-use crate::model::stats::queue_snapshot::{AddressStats, Counters, QueueKind, QueueStats};
-use crate::model::topology::{GroupLag, Layout, LayoutSource, Members, partition_name};
+use crate::model::stats::queue_snapshot::{
+    AddressStats, CounterSemantics, Counters, QueueKind, QueueStats,
+};
+use crate::model::topology::{GroupLag, Layout, LayoutKind, LayoutSource, Members, partition_name};
 use crate::model::{Interval, Name, QueueSnapshot};
 
 /// In a larger cluster only the traced topics are laid out.
@@ -84,16 +86,19 @@ impl StatsReader {
         if let Some(latest) = latest.clone().filter(|_| Instant::now() < *fresh_until) {
             return Ok(latest);
         }
-        let (metadata, traced, most) =
-            (link.metadata(), self.traced.borrow().clone(), self.groups_per_round);
-        let (rules, partitions, number) =
-            (self.rules.get(), metadata.partition_count(), link.number);
+        let metadata = link.metadata();
+        let traced = self.traced.borrow().clone();
+        let most = self.groups_per_round;
+        let rules = self.rules.get();
+        let partitions = metadata.partition_count();
+        let number = link.number;
         let mut groups = latest.map(|latest| latest.groups.clone()).unwrap_or_default();
-        let (connection, shared_link) = (self.connection.clone(), link.clone());
+        let connection = self.connection.clone();
+        let shared_link = link.clone();
         let offset_snapshot = link.client.ask(move |client| {
             let read = groups.read_due((&connection, &shared_link), &traced, most, clock::now());
-            let (asked_at, watermarks) =
-                (clock::now(), watermarks(client, metadata.topics.iter())?);
+            let asked_at = clock::now();
+            let watermarks = watermarks(client, metadata.topics.iter())?;
             groups.update(read, &watermarks, &traced, &rules, asked_at);
             Ok(Arc::new(OffsetSnapshot {
                 watermarks,
@@ -126,11 +131,10 @@ impl StatsReader {
         partitions: &[Option<std::ops::Range<i64>>],
         groups: &[&GroupLag],
     ) -> QueueStats {
-        let (kind, known) = (self.kind_of(topic), || partitions.iter().flatten());
-        let (added, held) = (
-            total(known().map(|it| it.end)),
-            total(known().map(|it| it.end.saturating_sub(it.start))),
-        );
+        let kind = self.kind_of(topic);
+        let known = || partitions.iter().flatten();
+        let added = total(known().map(|it| it.end));
+        let held = total(known().map(|it| it.end.saturating_sub(it.start)));
         let lag = groups.iter().filter_map(|group| group.lag()).max();
         let commits =
             groups.iter().map(|group| total(group.partitions.iter().map(|it| it.committed)));
@@ -163,10 +167,8 @@ pub fn watermarks<'a>(
         led.map(|(partition, _)| (topic.clone(), partition))
     });
     let places: Vec<Place> = led.collect();
-    let (low, stable) = (
-        client.offsets(&places, AdminRequest::Low)?,
-        client.offsets(&places, AdminRequest::Stable)?,
-    );
+    let low = client.offsets(&places, AdminRequest::Low)?;
+    let stable = client.offsets(&places, AdminRequest::Stable)?;
     let topics = topics.map(|(topic, partitions)| {
         let held = |partition| {
             let place = (topic.clone(), partition as i32);
@@ -205,8 +207,12 @@ impl StatsSource for StatsReader {
             connection: offset_snapshot.link,
             asked_at: offset_snapshot.read.from,
             answered_at: offset_snapshot.read.through,
-            lacks_dead_letter_counts: true,
-            has_upper_bounds: true,
+            semantics: CounterSemantics {
+                counts_removals: false,
+                are_totals_shared: true,
+                is_exact: false,
+            },
+
             is_exhaustive: true,
             has_all_temporary: true,
             addresses: addresses.collect(),
@@ -219,8 +225,8 @@ impl StatsSource for StatsReader {
 #[async_trait]
 impl Topology for StatsReader {
     async fn layout(&self) -> Result<Layout, BrokerError> {
-        let (metadata, traced) =
-            (self.connection.link().await?.metadata(), self.traced.borrow().clone());
+        let metadata = self.connection.link().await?.metadata();
+        let traced = self.traced.borrow().clone();
         let is_small = metadata.partition_count() <= MAX_LAID_OUT;
         let is_shown = |topic: &Name| is_small || traced.contains_key(topic);
         let streams = metadata.topics.iter().filter(|(topic, _)| is_shown(topic)).flat_map(
@@ -243,6 +249,7 @@ impl Topology for StatsReader {
             streams: streams.collect(),
             clients: Vec::new(),
             groups: groups.filter(|group| is_shown(&group.topic)).cloned().collect(),
+            kind: LayoutKind::Partitions,
             source: LayoutSource::Kafka,
             policy: None,
         })

@@ -10,7 +10,7 @@ use super::range_scan::{OffsetRanges, RangeScan};
 use super::view::{self, LiveConventions};
 use crate::brokers::BrokerError;
 use crate::model::Name;
-use crate::model::conventions::kafka_failures;
+use crate::model::conventions::dead_letters::topics;
 use crate::model::glob::Glob;
 use crate::{clock, lock};
 
@@ -70,7 +70,7 @@ impl TopicDiscovery {
 
     pub fn is_dead_letter_topic(&self, topic: &str) -> bool {
         self.is_known_otherwise(topic)
-            || (kafka_failures::has_dead_letter_name(topic) && !self.is_declared(topic))
+            || (topics::has_dead_letter_name(topic) && !self.is_declared(topic))
     }
 
     /// Whether it takes dead letters whatever its name says, and so from any topic.
@@ -93,7 +93,8 @@ impl TopicDiscovery {
     /// Looks at some of the topics that have new records. Returns whether none is left that has
     /// never been looked at.
     pub async fn discover(&self, link: &Arc<Link>, watermarks: &Watermarks) -> bool {
-        let (mut backoffs, now) = (self.backoffs.lock().await, Instant::now());
+        let mut backoffs = self.backoffs.lock().await;
+        let now = Instant::now();
         backoffs.retain(|topic, _| watermarks.contains_key(topic));
         {
             let DiscoveredTopics { requests, dead_letters, refused } = &mut *lock(&self.discovered);
@@ -127,7 +128,7 @@ impl TopicDiscovery {
                         unseen.into_iter().map(|(partition, offsets)| (partition, offsets.end)),
                     );
                 }
-                Err(error) if error.needs_a_person => drop(refused.insert(topic.clone(), error)),
+                Err(error) if error.is_permanent() => drop(refused.insert(topic.clone(), error)),
                 Err(_) => {}
             }
             known.due_at = Instant::now() + known.pause;
@@ -138,15 +139,16 @@ impl TopicDiscovery {
 
     async fn look(&self, link: &Arc<Link>, ranges: OffsetRanges) -> Result<(), BrokerError> {
         let topic_context = self.conventions.get().topic_context(&ranges.topic);
-        let (mut has_request, mut has_dead_letter) = (false, false);
-        let visit = |record: &super::record::Record| {
+        let mut has_request = false;
+        let mut has_dead_letter = false;
+        let visit = |record: &crate::protocols::kafka_record::Record| {
             // A dead letter keeps the headers of the request that it was.
-            if kafka_failures::read(record.view())
-                .is_some_and(|failure| failure.topic.as_ref() != Some(&topic_context.topic))
+            if topics::read(record)
+                .is_some_and(|failure| failure.origin.as_ref() != Some(&topic_context.topic))
             {
                 has_dead_letter = true;
             } else {
-                let sent = view::moment(record, None, clock::now());
+                let sent = view::time_bounds(record, None, clock::now());
                 let event = self.conventions.get().event(&topic_context, (0, 0), record, sent);
                 has_request = event.is_some_and(|event| event.asks_for_reply().is_some());
             }
@@ -155,7 +157,7 @@ impl TopicDiscovery {
         RangeScan::new(&self.connection, link, ranges)?.each(visit).await?;
         if has_request {
             lock(&self.discovered).requests.insert(topic_context.topic);
-        } else if has_dead_letter && !kafka_failures::has_retry_name(&topic_context.topic) {
+        } else if has_dead_letter && !topics::has_retry_name(&topic_context.topic) {
             lock(&self.discovered).dead_letters.insert(topic_context.topic);
         }
         Ok(())
@@ -168,7 +170,8 @@ fn unseen(
     ends: Option<&BTreeMap<usize, i64>>,
 ) -> BTreeMap<usize, Range<i64>> {
     let grown = partitions.iter().enumerate().filter_map(|(partition, held)| {
-        let (held, end) = (held.clone()?, ends.and_then(|ends| ends.get(&partition)));
+        let held = held.clone()?;
+        let end = ends.and_then(|ends| ends.get(&partition));
         // A topic that was made again is shorter than it was.
         let first =
             end.copied().filter(|end| held.contains(end) || *end == held.end).unwrap_or(held.start);

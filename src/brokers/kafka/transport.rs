@@ -9,7 +9,6 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use super::connection::Connection;
 use super::contents::{self, LARGEST_BODY};
 use super::range_scan::{OffsetRanges, RangeScan};
-use super::record::{Record, place};
 use super::view::LiveConventions;
 use super::{errors, publisher};
 use crate::brokers::BrokerError;
@@ -18,6 +17,7 @@ use crate::brokers::repair::{Browsed, MessageTransport, Page, Transports};
 use crate::model::Name;
 use crate::model::message::{Message, Transport};
 use crate::model::repair::{MessageSummary, QueueState};
+use crate::protocols::kafka_record::{Record, place};
 
 #[derive(Clone)]
 pub struct Messages {
@@ -42,7 +42,9 @@ impl Messages {
         first: i64,
         last: i64,
     ) -> Result<RangeScan, BrokerError> {
-        let (link, first, last) = (self.connection.link().await?, place(first), place(last));
+        let link = self.connection.link().await?;
+        let first = place(first);
+        let last = place(last);
         let ranges =
             OffsetRanges::existing(&link, topic).await?.within(|partition| match partition {
                 _ if !(first.0..=last.0).contains(&partition) => 0..0,
@@ -68,7 +70,8 @@ impl MessageTransport for Messages {
     }
 
     async fn browse(&self, topic: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError> {
-        let (filter, mut browsed) = (Filter::parse(page.filter.as_deref())?, Vec::new());
+        let filter = Filter::parse(page.filter.as_deref())?;
+        let mut browsed = Vec::new();
         let mut range_scan = self
             .range_scan(topic, i64::try_from(page.offset).unwrap_or(i64::MAX), i64::MAX)
             .await?;
@@ -97,7 +100,8 @@ impl MessageTransport for Messages {
     }
 
     async fn detail(&self, topic: &str, id: i64) -> Result<Option<Browsed>, BrokerError> {
-        let (mut range_scan, mut found) = (self.range_scan(topic, id, id).await?, None);
+        let mut range_scan = self.range_scan(topic, id, id).await?;
+        let mut found = None;
         let read = range_scan.each(|record| {
             found = Some((
                 self.describe(record, usize::MAX),
@@ -109,21 +113,26 @@ impl MessageTransport for Messages {
     }
 
     async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
-        let (link, record) = (
-            self.connection.link().await?,
-            contents::outgoing(message).map_err(BrokerError::input)?,
-        );
-        let (topic, outcomes) = (
-            &queue.name,
-            publisher::publish(&self.connection, &link, &queue.name, vec![record]).await?,
-        );
-        outcomes.into_iter().try_for_each(|it| it.map(drop)).map_err(|code| match publisher::fault_of_record(code) {
-            Some(why) => BrokerError::input(format!("the message was not sent to {topic}, as {why}")),
-            None if code == Code::UnknownPartition => BrokerError::input(format!("the message was not sent to {topic}, as {}", publisher::NO_PARTITION)),
-            None if publisher::is_refusal(code) => errors::of_topic(topic, "Write", code),
-            None => BrokerError::outage(format!(
-                "the broker did not confirm the message ({code}), and it may have arrived; browse {topic} before you send it again"
-            )),
+        let link = self.connection.link().await?;
+        let record = contents::outgoing(message).map_err(BrokerError::input)?;
+        let topic = &queue.name;
+        let outcomes =
+            publisher::publish(&self.connection, &link, &queue.name, vec![record]).await?;
+        outcomes.into_iter().try_for_each(|it| it.map(drop)).map_err(|code| {
+            match publisher::error_of_record(code) {
+                Some(why) => {
+                    BrokerError::input(format!("the message was not sent to {topic}, as {why}"))
+                }
+                None if code == Code::UnknownPartition => BrokerError::input(format!(
+                    "the message was not sent to {topic}, as {}",
+                    publisher::NO_PARTITION
+                )),
+                None if publisher::is_refusal(code) => errors::of_topic(topic, "Write", code),
+                None => BrokerError::transient(format!(
+                    "the broker did not confirm the message ({code}), and it may have arrived"
+                ))
+                .with_remedy(format!("browse {topic} before you send it again")),
+            }
         })
     }
 }

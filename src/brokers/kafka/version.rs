@@ -49,9 +49,7 @@ pub async fn check(settings: &Settings, servers: &str) -> Result<(), BrokerError
     match asked.await.ok().flatten() {
         // A slow answer is no reason to refuse a cluster that has just been reached.
         None | Some(OLDEST_FETCH..) => Ok(()),
-        Some(version) => Err(BrokerError::setup(format!(
-            "{servers} is older than Kafka {OLDEST_RELEASE}, the oldest supported release: its newest Fetch request is version {version}, and {OLDEST_RELEASE} has {OLDEST_FETCH}; upgrade the cluster"
-        ))),
+        Some(version) => Err(BrokerError::config(format!("{servers} is older than Kafka {OLDEST_RELEASE}, the oldest supported release: its newest Fetch request is version {version}, and {OLDEST_RELEASE} has {OLDEST_FETCH}")).with_remedy("upgrade the cluster")),
     }
 }
 
@@ -69,7 +67,8 @@ mod tests {
         let settings = Settings::plain(&cluster.bootstrap_servers());
         let error = check(&settings, "old:9092").await.unwrap_err();
         assert!(
-            error.needs_a_person && error.message.starts_with("old:9092 is older than Kafka 3.9"),
+            error.is_permanent()
+                && error.to_string().starts_with("old:9092 is older than Kafka 3.9"),
             "{error}"
         );
     }

@@ -1,33 +1,40 @@
-//! Requests and replies, by Spring Kafka's headers or by those that the routes name.
+//! Turns records into events, by the routes as they are now.
 
 use std::sync::{Arc, Mutex};
 
-use smallvec::SmallVec;
 use tokio::sync::watch;
 
-use super::record::{Record, topic_name};
 use crate::config::Live;
 use crate::lock;
-use crate::model::flow::{MatchedBy, ReplyKind, ReplyTo};
+use crate::model::capture::profile::{Proof, SourceProfile, Visibility};
+use crate::model::conventions::dead_letters::names::topic_name;
+use crate::model::conventions::{Interpreter, ViewedId};
+use crate::model::event::Stage;
 use crate::model::ids::{hash, mix};
-use crate::model::observation::{JoinKey, Presence};
+use crate::model::repair::QueueSemantics;
 use crate::model::route::RouteRules;
-use crate::model::text::show_binary;
-use crate::model::time_bounds::TimeBounds;
-use crate::model::trace_context::{Carrier, Carriers, TraceContext};
+use crate::model::time_bounds::{Clock, TimeBounds};
 use crate::model::{BrokerMessageKey, MessageEvent, Name, Timestamp};
+use crate::protocols::kafka_record::{Record, RecordView};
 
-const CORRELATION_ID: &str = "kafka_correlationId";
-const REPLY_TOPIC: &str = "kafka_replyTopic";
-const LONGEST_SHOWN_ID: usize = 256;
-const LONGEST_TRACE_HEADER: usize = 1_024;
+pub const LOG: SourceProfile = SourceProfile {
+    clock: Clock::Record,
+    proof: Some(Proof::Offsets),
+    ..SourceProfile::new(Visibility::AllAddresses)
+};
 
+pub const TOPIC: QueueSemantics = QueueSemantics {
+    retains_consumed: true,
+    counts_throughput: false,
+    moves_atomically: false,
+    has_keys: true,
+};
+
+/// The routes and their interpreter. Both stay fixed while a batch is read.
 #[derive(Clone, Debug, Default)]
 pub struct Conventions {
     pub rules: RouteRules,
-    /// Besides Spring Kafka's.
-    correlation_headers: Vec<String>,
-    reply_headers: Vec<String>,
+    interpreter: Interpreter,
 }
 
 /// The conventions of the routes as they are now.
@@ -60,10 +67,7 @@ pub struct TopicContext {
 
 impl Conventions {
     pub fn new(rules: &RouteRules) -> Self {
-        let mut correlation_headers = rules.correlation_headers();
-        correlation_headers.retain(|name| name != CORRELATION_ID);
-        let reply_headers = rules.0.iter().filter_map(|rule| rule.reply_header.clone()).collect();
-        Self { rules: rules.clone(), correlation_headers, reply_headers }
+        Self { rules: rules.clone(), interpreter: Interpreter::new(rules) }
     }
 
     pub fn topic_context(&self, topic: &Name) -> TopicContext {
@@ -74,96 +78,58 @@ impl Conventions {
         TopicContext { topic: topic.clone(), reply_topic }
     }
 
-    /// Each with the scope in which its value joins.
-    fn ids<'a>(&self, record: &'a Record) -> SmallVec<[(u64, &'a [u8]); 2]> {
-        let own = self.correlation_headers.iter().map(|name| (hash(0, name.as_bytes()), &**name));
-        let named = own.chain([(0, CORRELATION_ID)]);
-        let found = named.filter_map(|(scope, name)| Some((scope, record.header(name)?)));
-        found.filter(|(_, id)| !id.is_empty()).collect()
-    }
-
     pub fn shown_id(&self, record: &Record) -> Option<String> {
-        self.ids(record).first().map(|(_, id)| show_binary(&id[..id.len().min(LONGEST_SHOWN_ID)]))
+        let view = RecordView { record, declared_reply_topic: None };
+        let id = ViewedId::of_bytes(0, self.interpreter.first_id(&view)?);
+        id.shown.as_deref().map(str::to_owned)
     }
 
-    /// The same for a request and for a dead letter that names its place. The id is part of it
-    /// because a topic that is made again uses the same offsets.
-    pub fn locator(
-        &self,
-        topic: &str,
-        (partition, offset): (i32, i64),
-        record: &Record,
-    ) -> BrokerMessageKey {
-        let id = self.ids(record).first().map_or(0, |(_, id)| hash(0, id));
-        BrokerMessageKey(mix(hash(mix(partition as u64, offset as u64), topic.as_bytes()), id))
-    }
-
-    /// Nothing for a record that can be neither a request nor a reply.
+    /// The partition and offset are those that the record has in the topic, or had there before it
+    /// was dead-lettered. Returns `None` for a record that can be neither a request nor a reply.
     pub fn event(
         &self,
         topic_context: &TopicContext,
-        place: (i32, i64),
+        (partition, offset): (i32, i64),
         record: &Record,
         sent: TimeBounds,
     ) -> Option<MessageEvent> {
-        let ids = self.ids(record);
-        let mut names = self.reply_headers.iter().map(String::as_str).chain([REPLY_TOPIC]);
-        let named = names.find_map(|name| topic_name(record.header(name)?)).map(Name::from);
-        let reply_topic =
-            named.or_else(|| topic_context.reply_topic.clone().filter(|_| !ids.is_empty()));
-        // Spring Kafka discards a reply that has no id. Other callers may not.
-        let may_be_bare_reply = record.value.is_some() && !self.correlation_headers.is_empty();
-        if reply_topic.is_none() && ids.is_empty() && !may_be_bare_reply {
-            return None;
+        let TopicContext { topic, reply_topic } = topic_context;
+        let view = RecordView { record, declared_reply_topic: reply_topic.as_ref() };
+        let call = self.interpreter.read(&view);
+        if call.reply_to.is_none() && call.echoes.is_empty() {
+            // Spring Kafka discards a reply that has no id. Other callers may not.
+            record.value.filter(|_| self.interpreter.has_custom_correlation())?;
         }
-        let locator = self.locator(&topic_context.topic, place, record);
-        let mut event =
-            MessageEvent::bare(topic_context.topic.clone(), locator, sent, Presence::Routed);
-        event.correlation_id = self.shown_id(record).map(Name::from);
-        event.echoes = ids.iter().map(|(scope, id)| hash(*scope, id)).collect();
-        event.trace = trace(record);
-        if let Some(address) = reply_topic {
-            event.reply_to = Some(ReplyTo { kind: ReplyKind::Topic, address });
-            let key = |(scope, id): &(u64, &[u8])| JoinKey {
-                hash: hash(*scope, id),
-                kind: if *scope == 0 { MatchedBy::CorrelationId } else { MatchedBy::Header },
-            };
-            event.answers_to = ids.iter().map(key).collect();
-        }
-        Some(event)
+        // The id is part of the key, because a topic that is created again uses the same offsets.
+        let id = self.interpreter.first_id(&view).map_or(0, |id| hash(0, id));
+        let position = hash(mix(partition as u64, offset as u64), topic.as_bytes());
+        let key = BrokerMessageKey(mix(position, id));
+        let event = MessageEvent::with_broker_id(LOG, topic.clone(), key, Stage::Published, sent);
+        Some(MessageEvent { call, ..event })
     }
 }
 
 /// For a record that is read `now`, and was not yet written at `earliest`.
-pub fn moment(record: &Record, earliest: Option<Timestamp>, now: Timestamp) -> TimeBounds {
-    let stamper = record.stamped_by.and_then(|broker| u32::try_from(broker).ok());
+pub fn time_bounds(record: &Record, earliest: Option<Timestamp>, now: Timestamp) -> TimeBounds {
+    let broker = record.stamped_by.and_then(|broker| u32::try_from(broker).ok());
     TimeBounds {
         earliest,
         latest: now,
         sender_clock: record.timestamp,
-        broker_clock: stamper.zip(record.timestamp),
-        is_from_log: true,
+        broker_clock: broker.zip(record.timestamp),
+        clock: LOG.clock,
     }
-}
-
-fn trace(record: &Record) -> Option<TraceContext> {
-    let mut carriers = Carriers::default();
-    for (name, value) in record.headers.iter().rev() {
-        if name.first().is_some_and(|letter| Carrier::may_start_with(*letter))
-            && let Some(carrier) = std::str::from_utf8(name).ok().and_then(Carrier::named)
-            && let Some(value) = value.filter(|value| value.len() <= LONGEST_TRACE_HEADER)
-        {
-            carriers.add(carrier, String::from_utf8_lossy(value));
-        }
-    }
-    carriers.context()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::flow::MatchedBy;
     use crate::model::glob::Glob;
     use crate::model::route::RouteRule;
+
+    const CORRELATION_ID: &str = "kafka_correlationId";
+    const REPLY_TOPIC: &str = "kafka_replyTopic";
 
     fn see(
         conventions: &Conventions,
@@ -184,10 +150,10 @@ mod tests {
         let (spring, text) = (Conventions::default(), "abababab-abab-abab-abab-abababababab");
         let request =
             see(&spring, "a", &[(CORRELATION_ID, &[0xab; 16]), (REPLY_TOPIC, b"b")]).unwrap();
-        assert_eq!(request.correlation_id.as_deref(), Some(text));
-        let echo = |id: &[u8]| see(&spring, "b", &[(CORRELATION_ID, id)]).unwrap().echoes[0];
-        assert_eq!(echo(&[0xab; 16]), request.answers_to[0].hash);
-        assert_ne!(echo(text.as_bytes()), request.answers_to[0].hash);
+        assert_eq!(request.call.correlation_id.as_deref(), Some(text));
+        let echo = |id: &[u8]| see(&spring, "b", &[(CORRELATION_ID, id)]).unwrap().call.echoes[0];
+        assert_eq!(echo(&[0xab; 16]), request.call.answers_to[0].hash);
+        assert_ne!(echo(text.as_bytes()), request.call.answers_to[0].hash);
     }
 
     #[test]
@@ -200,14 +166,11 @@ mod tests {
     #[test]
     fn the_one_reply_topic_of_a_route_stands_in_for_the_header() {
         let rule = RouteRule { replies: vec![Glob::new("answers")], ..RouteRule::new("a") };
-        let own = Conventions {
-            rules: RouteRules(vec![rule]),
-            correlation_headers: vec!["x-id".into()],
-            reply_headers: Vec::new(),
-        };
+        let rule = RouteRule { correlation_header: Some("x-id".into()), ..rule };
+        let own = Conventions::new(&RouteRules(vec![rule]));
         let request = see(&own, "a", &[("x-id", b"7")]).unwrap();
-        assert_eq!(&*request.reply_to.unwrap().address, "answers");
-        assert_eq!(request.answers_to[0].kind, MatchedBy::Header);
-        assert_eq!(see(&own, "a", &[]).unwrap().reply_to, None);
+        assert_eq!(&*request.call.reply_to.unwrap().address, "answers");
+        assert_eq!(request.call.answers_to[0].kind, MatchedBy::Header);
+        assert_eq!(see(&own, "a", &[]).unwrap().call.reply_to, None);
     }
 }

@@ -4,8 +4,8 @@ use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
 
 use super::catalog::Queue;
-use super::policies::Settings;
-use super::view::bytes_of;
+use crate::brokers::rabbitmq::settings::Settings;
+use crate::protocols::amqp091::fields::bytes_of;
 
 /// A queue that discards what expires is filled as if its consumers needed this long for a message.
 const MILLIS_PER_MESSAGE: u64 = 2_000;

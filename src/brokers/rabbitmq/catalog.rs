@@ -4,8 +4,8 @@ use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value as Json};
 
 use super::management::Management;
-use super::policies::Settings;
 use crate::brokers::BrokerError;
+use crate::brokers::rabbitmq::settings::Settings;
 use crate::model::Name;
 
 const PAGE_SIZE: &str = "500";
@@ -135,7 +135,8 @@ pub async fn visit_all(
 ) -> Result<bool, BrokerError> {
     let Page { items, page_count, total_count } =
         management.list("queues", &page_query("1")).await?;
-    let (mut is_whole, mut listed) = (true, items.len());
+    let mut is_whole = true;
+    let mut listed = items.len();
     visit(items);
     for number in 2..=page_count.min(MAX_PAGES) {
         let number = number.to_string();
@@ -158,7 +159,7 @@ pub async fn describe(management: &Management, name: &str) -> Result<Option<Queu
     // RabbitMQ 4.1 repeats some of a quorum queue's fields, which a struct would refuse.
     let found: Option<Json> = management.find(&["queues", &management.vhost, name], &query).await?;
     found.map(serde_json::from_value).transpose().map_err(|error| {
-        BrokerError::setup(format!(
+        BrokerError::config(format!(
             "the management API's description of a queue cannot be read: {error}"
         ))
     })

@@ -11,6 +11,7 @@ use rustls::ClientConfig;
 use super::management::Management;
 use super::session::Session;
 use crate::brokers::BrokerError;
+use crate::brokers::error::most_telling;
 use crate::brokers::health::HealthSlot;
 use crate::brokers::reconnect::{Connect, Reconnector};
 use crate::config::RabbitConfig;
@@ -63,10 +64,8 @@ impl Connect for Connection {
             }
             tokio::time::sleep(LIVENESS_PERIOD).await;
         }
-        BrokerError::outage(format!(
-            "the connection to {} was lost; connecting again",
-            session.endpoint
-        ))
+        BrokerError::transient(format!("the connection to {} was lost", session.endpoint))
+            .with_remedy("connecting again")
     }
 
     fn health(&self) -> Option<&HealthSlot> {
@@ -107,13 +106,15 @@ impl Connection {
     }
 
     async fn dial(&self, purpose: &str, vhost: &str) -> Result<Arc<Session>, BrokerError> {
-        let (nodes, first) = (&self.cluster.nodes, self.preferred.load(Ordering::Relaxed));
+        let nodes = &self.cluster.nodes;
+        let first = self.preferred.load(Ordering::Relaxed);
         let mut errors = Vec::new();
         for index in (first..nodes.len()).chain(0..first) {
             match Session::open(&nodes[index], vhost, self.tls.clone(), purpose).await {
                 Ok(session) => {
                     self.preferred.store(index, Ordering::Relaxed);
-                    let (session, mut sessions) = (Arc::new(session), lock(&self.sessions));
+                    let session = Arc::new(session);
+                    let mut sessions = lock(&self.sessions);
                     sessions.retain(|other| other.strong_count() > 0);
                     sessions.push(Arc::downgrade(&session));
                     return Ok(session);
@@ -135,12 +136,6 @@ impl Connection {
         let sessions: Vec<_> = lock(&self.sessions).iter().filter_map(Weak::upgrade).collect();
         join_all(sessions.iter().map(|session| session.close())).await;
     }
-}
-
-/// Of the faults of several ways into one cluster, one that a person can mend, else the first.
-pub fn most_telling(errors: Vec<BrokerError>) -> BrokerError {
-    let best = errors.into_iter().min_by_key(|error| !error.needs_a_person);
-    best.unwrap_or_else(|| BrokerError::outage("no address is known"))
 }
 
 /// A further connection that is made when it is first needed, and again after it is lost.

@@ -69,7 +69,8 @@ impl ConsumerCounts {
             .recent
             .entry(queue.clone())
             .or_insert_with(|| Recent { older, ..Recent::default() });
-        (recent.last_event, recent.was_confirmed) = (now, false);
+        recent.last_event = now;
+        recent.was_confirmed = false;
         Some(recent)
     }
 
@@ -93,10 +94,11 @@ impl ConsumerCounts {
             readers.retain(|other| other.tag != reader.tag);
         }
         let recent = self.recent(&reader.queue, now)?;
-        let is_news = recent.left.len() < MAX_CONSUMERS && recent.left.insert(reader.tag.clone());
+        let is_changed =
+            recent.left.len() < MAX_CONSUMERS && recent.left.insert(reader.tag.clone());
         match recent.came.iter().position(|(tag, other)| (tag, *other) == (&reader.tag, channel)) {
             Some(index) => drop(recent.came.swap_remove(index)),
-            None if is_news => recent.older = recent.older.saturating_sub(1),
+            None if is_changed => recent.older = recent.older.saturating_sub(1),
             None => return None,
         }
         Some((reader, recent.count()))

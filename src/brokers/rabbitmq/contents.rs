@@ -6,7 +6,7 @@ use lapin::BasicProperties;
 use lapin::message::Delivery;
 use lapin::types::{AMQPValue, DecimalValue, FieldTable, ShortString};
 
-use super::dlq::summary::sent_at;
+use crate::brokers::rabbitmq::view::sent_at;
 use crate::model::Timestamp;
 use crate::model::message::{BodyType, Header, Message, Transport, Typed};
 
@@ -170,9 +170,10 @@ pub fn properties(message: &Message) -> Result<BasicProperties, String> {
     for (name, text) in
         message.properties.iter().map(|(name, text)| (name.as_str(), text)).chain(own)
     {
-        let (value, number) = (short(name, text)?, || {
+        let value = short(name, text)?;
+        let number = || {
             text.parse::<u64>().map_err(|_| format!("its {name} is not a whole number; give one"))
-        });
+        };
         properties = match name {
             "message_id" => properties.with_message_id(value),
             "content_type" => properties.with_content_type(value),

@@ -61,10 +61,7 @@ impl Counter {
         let count = self.count(queue).await?;
         if count.is_some_and(|count| !count.is_live) && !queue.is_classic() {
             lock(&self.refused_at).remove(&queue.name);
-            return Err(BrokerError::setup(format!(
-                "the broker does not let this user count the quorum queue {}; RabbitMQ 4.2.6 and 4.3.0 ask for `configure` on the queue, and later versions for any permission on it",
-                printable(&queue.name)
-            )));
+            return Err(BrokerError::config(format!("the broker does not let this user count the quorum queue {}", printable(&queue.name))).with_remedy("RabbitMQ 4.2.6 and 4.3.0 ask for `configure` on the queue, and later versions for any permission on it"));
         }
         Ok(count)
     }

@@ -34,7 +34,8 @@ pub async fn run_checks(adapter: &RabbitMq) -> Vec<Check> {
 async fn run(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(), Box<Check>> {
     let link =
         adapter.connection.link().await.map_err(|error| Check::failed("connection", &error))?;
-    let (session, vhost) = (&link.session, &adapter.management.vhost);
+    let session = &link.session;
+    let vhost = &adapter.management.vhost;
     checks.push(Check::ok(
         "connection",
         format!(
@@ -77,7 +78,8 @@ async fn streams(adapter: &RabbitMq) -> Result<Check, BrokerError> {
         return Err(error);
     }
     adapter.streams.try_placement(first).await?;
-    let (streams, nodes) = (layout.streams.len(), layout.nodes.len());
+    let streams = layout.streams.len();
+    let nodes = layout.nodes.len();
     Ok(Check::ok(
         "streams",
         format!(
@@ -144,7 +146,7 @@ async fn repairs(adapter: &RabbitMq, sources: &[Name]) -> Result<Option<Check>, 
             let is_new = queues.targets.insert(target.name.clone());
             if is_new && refusal.is_none() && queues.targets.len() <= TARGETS_TRIED {
                 match adapter.dead_letters.check_permissions(source, &target.name).await {
-                    Err(error) if error.needs_a_person => refusal = Some(error),
+                    Err(error) if error.is_permanent() => refusal = Some(error),
                     checked => checked?,
                 }
             }

@@ -4,12 +4,14 @@ use bytes::{BufMut, Bytes};
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
 
-use super::view::Envelope;
+use super::view;
 use crate::fuzzing::{NOW, headers, track_alone};
-use crate::model::Observation;
-use crate::model::conventions::rabbitmq as conventions;
-use crate::model::observation::Presence;
+use crate::model::conventions::Interpreter;
+use crate::model::conventions::dead_letters::queues;
+use crate::model::event::Stage;
 use crate::model::time_bounds::TimeBounds;
+use crate::model::{MessageEvent, Observation};
+use crate::protocols::amqp091::Properties;
 use crate::protocols::rabbit_stream::{message, wire};
 
 const NAMES: [&str; 19] = [
@@ -40,7 +42,8 @@ pub fn stream(bytes: &[u8]) {
         [1, rest @ ..] => message(Bytes::copy_from_slice(rest)),
         // A fuzzer would never guess a chunk's checksum.
         [entries, data @ ..] => {
-            let (mut chunk, mut crc) = (vec![0; 3], flate2::Crc::new());
+            let mut chunk = vec![0; 3];
+            let mut crc = flate2::Crc::new();
             crc.update(data);
             chunk.put_u16((*entries - 1).into());
             chunk.put_bytes(0xff, 28);
@@ -87,11 +90,12 @@ fn table(bytes: &[u8]) -> FieldTable {
 pub fn dead_letter(bytes: &[u8]) {
     let fields = table(bytes);
     for holder in ["calls_error", "calls.dlq"] {
-        assert!(conventions::read(&fields, holder).is_none_or(|death| death.cause.len() < 256));
+        assert!(queues::read(&fields, holder).is_none_or(|death| death.cause.unwrap().len() < 256));
     }
     let properties = BasicProperties::default().with_headers(fields).with_reply_to("back".into());
-    let (envelope, sent) = (Envelope::of_message(&properties), TimeBounds::seen_at(NOW));
-    let (identity, custom) = (envelope.identity(bytes), Default::default());
-    let event = envelope.event("calls".into(), identity, sent, Presence::Queued, &custom);
+    let properties = Properties::of_message(&properties);
+    let sent = TimeBounds::seen_at(NOW);
+    let event = MessageEvent::new(view::FIREHOSE, "calls".into(), 0, Stage::Published, sent);
+    let event = view::interpret(event, &properties, &Interpreter::default());
     track_alone([Observation::Message(event.into())]);
 }

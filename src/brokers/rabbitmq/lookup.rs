@@ -23,7 +23,10 @@ const LONGEST_REUSE: Duration = Duration::from_secs(2);
 /// A job counts as running until this long after it last acted.
 const JOB_PAUSE: Duration = Duration::from_millis(1_200);
 
-pub const ALARM: &str = "the broker takes no messages during its memory or disk alarm; see `rabbitmq-diagnostics alarms`";
+pub fn alarm() -> BrokerError {
+    BrokerError::transient("the broker takes no messages during its memory or disk alarm")
+        .with_remedy("see `rabbitmq-diagnostics alarms`")
+}
 
 #[derive(Default)]
 struct Answers {
@@ -146,7 +149,7 @@ impl Lookup {
             return Ok(());
         }
         if self.management.has_alarm().await? {
-            return Err(BrokerError::outage(ALARM));
+            return Err(alarm());
         }
         self.keep(|answers| answers.has_no_alarm = true);
         Ok(())

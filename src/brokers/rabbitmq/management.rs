@@ -14,9 +14,9 @@ use serde_json::Value as Json;
 use tokio::time::Instant;
 use url::Url;
 
-use super::connection::most_telling;
-use super::session::tls_fault;
+use super::session::tls_error;
 use crate::brokers::BrokerError;
+use crate::brokers::error::most_telling;
 use crate::config::{BrokerConfig, Live, Login, RabbitConfig, Secret};
 use crate::http::{read_body, root_cause};
 use crate::lock;
@@ -143,7 +143,10 @@ impl Management {
     ) -> Result<T, BrokerError> {
         let vhost = &self.vhost;
         self.find(&[what, vhost], query).await?.ok_or_else(|| {
-            BrokerError::setup(format!("the management API shows no {what} of a virtual host {vhost:?}; check `management_urls`, and the end of the URL in `urls`"))
+            BrokerError::config(format!(
+                "the management API shows no {what} of a virtual host {vhost:?}"
+            ))
+            .with_remedy("check `management_urls`, and the end of the URL in `urls`")
         })
     }
 
@@ -192,10 +195,7 @@ impl Management {
             let recent = facts.as_ref().filter(|(read_at, _)| read_at.elapsed() < VERSION_AGE);
             let version = recent.and_then(|(_, facts)| facts.version());
             if let Some(version) = version.filter(|it| !it.is_at_least(OLDEST_VERSION)) {
-                return Err(BrokerError::setup(format!(
-                    "{} is RabbitMQ {version}, which is too old: brokerscope needs {major}.{minor} or later; upgrade the broker",
-                    management_api.place()
-                )));
+                return Err(BrokerError::config(format!("{} is RabbitMQ {version}, which is too old: brokerscope needs {major}.{minor} or later", management_api.place())).with_remedy("upgrade the broker"));
             }
         }
         Ok(())
@@ -255,10 +255,11 @@ impl ManagementApi {
     }
 
     fn stranger(&self) -> BrokerError {
-        BrokerError::setup(format!(
-            "{} did not answer as RabbitMQ's management API does, or sent over 16 MiB; check `management_urls`, which are usually http://host:15672",
+        BrokerError::config(format!(
+            "{} did not answer as RabbitMQ's management API does, or sent over 16 MiB",
             self.place()
         ))
+        .with_remedy("check `management_urls`, which are usually http://host:15672")
     }
 
     pub async fn call<T: DeserializeOwned>(
@@ -313,38 +314,41 @@ impl ManagementApi {
     }
 
     fn unreachable(&self, error: &reqwest::Error) -> BrokerError {
-        let (place, cause) = (self.place(), root_cause(error));
+        let place = self.place();
+        let cause = root_cause(error);
         if ["certificate", "corrupt message", "alert"].iter().any(|sign| cause.contains(sign)) {
-            return tls_fault(&place, &cause);
+            return tls_error(&place, &cause);
         }
-        BrokerError::outage(format!(
-            "cannot reach the management API at {place}: {cause}; if the broker is up, run `rabbitmq-plugins enable rabbitmq_management`, or check `management_urls`"
-        ))
+        BrokerError::transient(format!("cannot reach the management API at {place}: {cause}")).with_remedy("if the broker is up, run `rabbitmq-plugins enable rabbitmq_management`, or check `management_urls`")
     }
 
     fn refused(&self, login: Arc<Login>, status: StatusCode, reason: &str) -> BrokerError {
-        let (place, user) = (self.place(), self.user());
+        let place = self.place();
+        let user = self.user();
         if !matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
-            return BrokerError::outage(format!(
+            return BrokerError::transient(format!(
                 "the management API at {place} answered {status}: {reason}"
             ));
         }
         let lacks = |tag| {
-            BrokerError::setup(format!(
-                "user {user:?} lacks the tag {tag} for the management API at {place}; {}",
-                self.tag_remedy(tag)
+            BrokerError::config(format!(
+                "user {user:?} lacks the tag {tag} for the management API at {place}"
             ))
+            .with_remedy(self.tag_remedy(tag))
         };
         let failure = match reason {
             "Not administrator user" => return lacks("administrator"),
             "Not monitor user" => return lacks("monitoring"),
             "Not management user" => lacks("monitoring"),
-            _ if reason.contains("not authorised to access") => BrokerError::setup(format!(
-                "the management API at {place} does not show the virtual host to user {user:?}; {}",
-                super::permissions::REMEDY
-            )),
-            _ => BrokerError::setup(format!(
-                "the management API at {place} refused the login of user {user:?}; check {}",
+            _ if reason.contains("not authorised to access") => BrokerError::config(format!(
+                "the management API at {place} does not show the virtual host to user {user:?}"
+            ))
+            .with_remedy(super::permissions::REMEDY),
+            _ => BrokerError::config(format!(
+                "the management API at {place} refused the login of user {user:?}"
+            ))
+            .with_remedy(format!(
+                "check {}",
                 match (self.has_own_login, &login.password_file) {
                     (true, _) => "`management_user` and `management_password`",
                     (_, Some(_)) => "`user` and what `password_file` holds",

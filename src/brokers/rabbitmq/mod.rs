@@ -21,6 +21,7 @@ mod policies;
 mod publisher;
 mod routing;
 mod session;
+pub mod settings;
 mod stats;
 mod stream;
 mod totals;
@@ -43,8 +44,11 @@ use self::transport::Messages;
 use super::checks::{CleanupReport, DoctorReport};
 use super::health::{HealthSlot, PartHealth};
 use super::{Broker, Node, NodeHealth};
+use crate::brokers::Tap;
 use crate::config::{BrokerConfig, RabbitConfig};
 use crate::model::Name;
+use crate::model::capture::profile::SourceProfile;
+use crate::model::repair::QueueSemantics;
 
 /// Every queue, exchange, consumer and parameter that we make has a name that starts with this.
 const OWN_PREFIX: &str = "brokerscope.";
@@ -111,17 +115,25 @@ impl RabbitMq {
 
 #[async_trait]
 impl Broker for RabbitMq {
+    fn profile(&self) -> SourceProfile {
+        view::UNTAPPED
+    }
+
+    fn queue_semantics(&self) -> QueueSemantics {
+        QueueSemantics::default()
+    }
+
     fn nodes(&self) -> Vec<Node> {
         vec![Node {
             index: 0,
             connection_changed: self.connection.reconnector.changes(),
-            topology: self.topology.clone(),
+            stats: self.topology.clone(),
             // A look into a queue requeues what it sees.
             browser: None,
             notifications: Some(self.notifications.clone()),
-            tap: Some(self.tap.clone()),
+            tap: Some(Tap::new(self.tap.clone())),
             log: None,
-            streams: Some(self.streams.clone()),
+            topology: Some(self.streams.clone()),
             name: self.name.clone(),
             transports: self.messages.clone(),
             dlq_discovery: self.dead_letters.clone(),
@@ -131,7 +143,8 @@ impl Broker for RabbitMq {
     }
 
     fn health(&self) -> Vec<NodeHealth> {
-        let (connection, mut parts) = (self.connection.health.get(), Vec::new());
+        let connection = self.connection.health.get();
+        let mut parts = Vec::new();
         let topology = self.topology.health.get();
         if connection == PartHealth::Working {
             parts.push(("topology".into(), topology));

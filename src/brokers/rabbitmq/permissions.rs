@@ -115,14 +115,5 @@ pub async fn check_repair(
 }
 
 fn lacks_repair(user: &str, source: &str, target: &str) -> BrokerError {
-    BrokerError::setup(format!(
-        "user {user:?} may not send messages from {} to {}, which needs configure on {}, write on {} and read on {}; \
-         add these to the patterns that `rabbitmqctl list_user_permissions {}` shows, or make a user for the agent as `brokerscope doctor` shows",
-        printable(source),
-        printable(target),
-        quoted(OWN),
-        quoted(&format!("{OWN}|{}", exactly(target))),
-        quoted(&format!("{OWN}|{}", exactly(source))),
-        quoted(user),
-    ))
+    BrokerError::config(format!("user {user:?} may not send messages from {} to {}, which needs configure on {}, write on {} and read on {}", printable(source), printable(target), quoted(OWN), quoted(&format!("{OWN}|{}", exactly(target))), quoted(&format!("{OWN}|{}", exactly(source))))).with_remedy(format!("add these to the patterns that `rabbitmqctl list_user_permissions {}` shows, or make a user for the agent as `brokerscope doctor` shows", quoted(user)))
 }

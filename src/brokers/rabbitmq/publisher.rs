@@ -16,7 +16,7 @@ use super::catalog::{self, Queue};
 use super::connection::{Connection, OnDemand};
 use super::consumer_counts::LAG;
 use super::counter::Counter;
-use super::lookup::{ALARM, Lookup};
+use super::lookup::{Lookup, alarm};
 use super::session::{Failure, NOT_FOUND, PUBLISHER, Session, answer, short};
 use super::{OWN_PREFIX, names};
 use crate::brokers::BrokerError;
@@ -203,7 +203,7 @@ impl ConfirmedPublisher {
     ) -> Result<Room, BrokerError> {
         if self.session.amqp.status().blocked() {
             self.session.abort().await;
-            return Err(BrokerError::outage(ALARM));
+            return Err(alarm());
         }
         let room = match capacity.is_unlimited() {
             true => Room::For(sizes.len()),
@@ -305,12 +305,12 @@ impl ConfirmedPublisher {
         let mut confirms = vec![Confirm::Unknown; messages.len()];
         let mut error = tokio::select! {
             sent = self.send(messages, &mut confirms) => sent.err(),
-            () = self.stay_blocked() => Some(BrokerError::outage(ALARM)),
+            () = self.stay_blocked() => Some(alarm()),
         };
         if error.is_some() && self.session.amqp.status().blocked() {
             // Its copies would otherwise arrive when the alarm ends, however much later that is.
             self.session.abort().await;
-            error = Some(BrokerError::outage(ALARM));
+            error = Some(alarm());
         }
         if let Some(ttl) =
             self.queue.settings.message_ttl.filter(|ttl| is_lossy && *ttl <= SHORT_TTL)
@@ -374,16 +374,17 @@ impl ConfirmedPublisher {
                     confirms[index] = Confirm::Refused;
                 }
                 Confirmation::Nack(None) | Confirmation::NotRequested => {
-                    outcome = Err(BrokerError::outage(format!(
-                        "{name} did not accept a message; check that it is running and not full"
-                    )));
+                    outcome =
+                        Err(BrokerError::transient(format!("{name} did not accept a message"))
+                            .with_remedy("check that it is running and not full"));
                 }
                 // The library cannot tell which message a return is for.
                 Confirmation::Ack(Some(_)) | Confirmation::Nack(Some(_)) => {
                     confirms.fill(Confirm::Unknown);
-                    return Err(BrokerError::outage(format!(
-                        "{name} was deleted while messages were sent to it; declare it again"
-                    )));
+                    return Err(BrokerError::transient(format!(
+                        "{name} was deleted while messages were sent to it"
+                    ))
+                    .with_remedy("declare it again"));
                 }
             }
         }
@@ -395,10 +396,7 @@ impl ConfirmedPublisher {
         loop {
             let count = self.publisher.counter.current(&self.queue).await?;
             if Instant::now() >= expires_at {
-                return Err(BrokerError::outage(format!(
-                    "the consumers of {} did not take a copy within its message-ttl, so the original is kept; check them, or give the queue a dead-letter exchange",
-                    printable(&self.queue.name)
-                )));
+                return Err(BrokerError::transient(format!("the consumers of {} did not take a copy within its message-ttl, so the original is kept", printable(&self.queue.name))).with_remedy("check them, or give the queue a dead-letter exchange"));
             } else if count.is_some_and(|count| count.ready == 0) {
                 return Ok(());
             }

@@ -74,8 +74,9 @@ pub async fn answer<T>(call: impl Future<Output = lapin::Result<T>>) -> Result<T
 }
 
 pub fn short(name: &str) -> Result<ShortString, BrokerError> {
-    ShortString::try_new(name)
-        .map_err(|_| BrokerError::input("a name in AMQP has at most 255 bytes; check it"))
+    ShortString::try_new(name).map_err(|_| {
+        BrokerError::input("a name in AMQP has at most 255 bytes").with_remedy("check it")
+    })
 }
 
 /// Dropping it closes the connection, once its channels are dropped too.
@@ -95,7 +96,8 @@ impl Session {
         purpose: &str,
     ) -> Result<Self, BrokerError> {
         let login = node.login.current();
-        let (endpoint, user) = (node.endpoint.clone(), login.user.clone().unwrap_or_default());
+        let endpoint = node.endpoint.clone();
+        let user = login.user.clone().unwrap_or_default();
         let password = login.password.as_ref().map(Secret::expose).unwrap_or_default().to_owned();
         let uri = AMQPUri {
             authority: AMQPAuthority {
@@ -146,30 +148,19 @@ impl Session {
         };
         let other_port = "give the AMQP port, usually 5672 with amqp:// or 5671 with amqps://";
         Err(match failure {
-            Failure::Refused { code: ACCESS_REFUSED, .. } => BrokerError::setup(format!(
-                "{endpoint} refused the login of user {user:?}; check the user and password, and note that \"guest\" may connect only from the broker's own host"
-            )),
+            Failure::Refused { code: ACCESS_REFUSED, .. } => BrokerError::config(format!("{endpoint} refused the login of user {user:?}")).with_remedy("check the user and password, and note that \"guest\" may connect only from the broker's own host"),
             Failure::Refused { code: NOT_ALLOWED, text } if text.contains("not found") => {
-                BrokerError::setup(format!(
-                    "{endpoint} has no virtual host {vhost:?}; end the URL with one that `rabbitmqctl list_vhosts` shows, writing \"/\" as %2f"
-                ))
+                BrokerError::config(format!("{endpoint} has no virtual host {vhost:?}")).with_remedy("end the URL with one that `rabbitmqctl list_vhosts` shows, writing \"/\" as %2f")
             }
             Failure::Refused { code: NOT_ALLOWED, text } if text.contains("refused for user") => {
-                BrokerError::setup(format!(
-                    "{endpoint} does not let user {user:?} into virtual host {vhost:?}; {}",
-                    super::permissions::REMEDY
-                ))
+                BrokerError::config(format!("{endpoint} does not let user {user:?} into virtual host {vhost:?}")).with_remedy(super::permissions::REMEDY)
             }
             Failure::Refused { text, .. } => {
-                BrokerError::outage(format!("{endpoint} turned the connection away: {text}"))
+                BrokerError::transient(format!("{endpoint} turned the connection away: {text}"))
             }
-            Failure::Tls(cause) => tls_fault(&endpoint, &cause),
-            Failure::Unreadable => BrokerError::setup(format!(
-                "{endpoint} does not speak AMQP 0-9-1; {other_port}, or tcp:// for Artemis"
-            )),
-            Failure::Lost(cause) => BrokerError::outage(format!(
-                "cannot reach {endpoint}: {cause}; if the broker is up, {other_port}"
-            )),
+            Failure::Tls(cause) => tls_error(&endpoint, &cause),
+            Failure::Unreadable => BrokerError::config(format!("{endpoint} does not speak AMQP 0-9-1")).with_remedy(format!("{other_port}, or tcp:// for Artemis")),
+            Failure::Lost(cause) => BrokerError::transient(format!("cannot reach {endpoint}: {cause}")).with_remedy(format!("if the broker is up, {other_port}")),
         })
     }
 
@@ -199,19 +190,16 @@ impl Session {
     }
 
     pub fn error(&self, failure: Failure, action: &str) -> BrokerError {
-        let (endpoint, user, action) = (&self.endpoint, &self.user, printable(action));
+        let endpoint = &self.endpoint;
+        let user = &self.user;
+        let action = printable(action);
         match failure {
             Failure::Refused { code: ACCESS_REFUSED, text } if text.contains("for user") => {
-                BrokerError::setup(format!(
-                    "{endpoint} does not let user {user:?} {action}: {text}; {}",
-                    super::permissions::REMEDY
-                ))
+                BrokerError::config(format!("{endpoint} does not let user {user:?} {action}: {text}")).with_remedy(super::permissions::REMEDY)
             }
-            Failure::Unreadable => BrokerError::setup(format!(
-                "cannot {action}: a message has a property or a header name that is not UTF-8, and stays where it is; move it with a shovel"
-            )),
+            Failure::Unreadable => BrokerError::config(format!("cannot {action}: a message has a property or a header name that is not UTF-8, and stays where it is")).with_remedy("move it with a shovel"),
             Failure::Refused { text: cause, .. } | Failure::Tls(cause) | Failure::Lost(cause) => {
-                BrokerError::outage(format!("cannot {action} on {endpoint}: {cause}"))
+                BrokerError::transient(format!("cannot {action} on {endpoint}: {cause}"))
             }
         }
     }
@@ -250,9 +238,9 @@ pub async fn close_channel(channel: &Channel) -> Result<(), Failure> {
     answer(channel.close(SUCCESS, ShortString::default())).await
 }
 
-pub fn tls_fault(place: &dyn std::fmt::Display, cause: &str) -> BrokerError {
-    BrokerError::setup(format!(
-        "TLS with {place} failed: {cause}; check that this port uses TLS, that `tls.ca_file` holds the broker's authority, \
-         that the URL has the host name in its certificate, and whether it wants `tls.cert_file`"
-    ))
+pub fn tls_error(place: &dyn std::fmt::Display, cause: &str) -> BrokerError {
+    BrokerError::config(format!("TLS with {place} failed: {cause}")).with_remedy(
+        "check that this port uses TLS, that `tls.ca_file` holds the broker's authority, \
+         that the URL has the host name in its certificate, and whether it wants `tls.cert_file`",
+    )
 }

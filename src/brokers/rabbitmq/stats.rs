@@ -20,7 +20,9 @@ use super::{OWN_PREFIX, names};
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{BrokerError, Consumer, NodeStatus, StatsSource};
 use crate::model::ids::hash;
-use crate::model::stats::queue_snapshot::{AddressStats, Counters, QueueKind, QueueStats};
+use crate::model::stats::queue_snapshot::{
+    AddressStats, CounterSemantics, Counters, QueueKind, QueueStats,
+};
 use crate::model::topology::Members;
 use crate::model::{Name, QueueSnapshot, TimeDelta, Timestamp};
 use crate::{clock, lock};
@@ -133,7 +135,9 @@ impl StatsReader {
             self.management.facts().await?;
         }
         let asked_at = clock::now();
-        let (mut readings, mut profiles, mut streams) = (Vec::new(), Vec::new(), BTreeMap::new());
+        let mut readings = Vec::new();
+        let mut profiles = Vec::new();
+        let mut streams = BTreeMap::new();
         let mut silent = HashMap::default();
         let is_whole = catalog::visit_all(&self.management, |queues| {
             let mut monotonic_totals = lock(&self.monotonic_totals);
@@ -161,9 +165,7 @@ impl StatsReader {
         let mute = silent.values().filter(|since| asked_at - **since > FIRST_REPORT).count();
         state.silent = silent;
         if mute > 0 && mute + streams.len() == readings.len() {
-            return Err(BrokerError::setup(
-                "the management API has no counters for the queues; set management_agent.disable_metrics_collector and management.disable_stats to false",
-            ));
+            return Err(BrokerError::config("the management API has no counters for the queues").with_remedy("set management_agent.disable_metrics_collector and management.disable_stats to false"));
         }
         let consumers = self
             .consumers(
@@ -188,12 +190,15 @@ impl StatsReader {
             node: 0,
             connection,
             started_at: self.started_at,
-            has_own_totals: true,
+            semantics: CounterSemantics {
+                counts_removals: false,
+                are_totals_shared: false,
+                is_exact: true,
+            },
             asked_at,
             answered_at: clock::now(),
             lag: LAG,
-            lacks_dead_letter_counts: true,
-            has_upper_bounds: false,
+
             is_exhaustive,
             has_all_temporary: is_exhaustive,
             left_out: 0,
@@ -244,7 +249,8 @@ impl StatsSource for StatsReader {
     }
 
     async fn snapshot(&self) -> Result<NodeStatus, BrokerError> {
-        let (mut state, began) = (self.state.lock().await, Instant::now());
+        let mut state = self.state.lock().await;
+        let began = Instant::now();
         let mut snapshot = match state.last.as_ref().filter(|(due, _)| began < *due) {
             Some((_, snapshot)) => snapshot.clone(),
             None => match self.read(&mut state).await {

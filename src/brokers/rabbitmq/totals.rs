@@ -38,14 +38,16 @@ impl MonotonicTotals {
             self.by_queue.insert(queue.clone(), QueueTotals::default());
         }
         if let Some(entry) = self.by_queue.get_mut(queue) {
-            (entry.traced, entry.traced_at, entry.touched_at) = (entry.traced + 1, Some(now), now);
+            entry.traced = entry.traced + 1;
+            entry.traced_at = Some(now);
+            entry.touched_at = now;
         }
     }
 
     /// Returns the messages that were put on the queue and taken from it.
     pub fn read(&mut self, queue: &Queue, now: Timestamp) -> (u64, u64) {
-        let (entry, totals) =
-            (self.by_queue.entry(queue.name.clone()).or_default(), &queue.message_stats);
+        let entry = self.by_queue.entry(queue.name.clone()).or_default();
+        let totals = &queue.message_stats;
         let taken =
             totals.ack.saturating_add(totals.deliver_no_ack).saturating_add(totals.get_no_ack);
         let reading = [totals.publish, taken];
@@ -56,7 +58,10 @@ impl MonotonicTotals {
         entry.counted = entry.counted.saturating_add(totals.publish.saturating_sub(before[0]));
         let added = entry.added.saturating_add(entry.counted.max(entry.traced));
         if entry.traced_at.is_none_or(|at| now - at > CATCHING_UP) {
-            (entry.added, entry.counted, entry.traced, entry.traced_at) = (added, 0, 0, None);
+            entry.added = added;
+            entry.counted = 0;
+            entry.traced = 0;
+            entry.traced_at = None;
         }
         (added, entry.taken)
     }

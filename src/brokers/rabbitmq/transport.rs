@@ -75,7 +75,8 @@ impl MessageTransport for OverAmqp {
     }
 
     async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError> {
-        let (mut browsed, mut to_skip) = (Vec::new(), page.offset);
+        let mut browsed = Vec::new();
+        let mut to_skip = page.offset;
         let read = self.queues.read(
             queue,
             page.filter.as_deref(),
@@ -149,6 +150,6 @@ impl MessageTransport for OverAmqp {
                 Published { .. } => publisher::full(&queue.name),
             },
         };
-        Err(BrokerError::outage(format!("the message was not sent, as {}", printable(&reason))))
+        Err(BrokerError::transient(format!("the message was not sent, as {}", printable(&reason))))
     }
 }

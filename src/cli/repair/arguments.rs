@@ -1,10 +1,9 @@
 //! The flags of `messages`, `dlq` and `jobs`.
 
+use crate::cli::agent_flags::AgentFlags;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-
-use crate::cli::arguments::Agent;
 
 #[derive(Debug, Subcommand)]
 pub enum Messages {
@@ -54,7 +53,7 @@ pub struct Place {
     #[arg(long, value_name = "NAME")]
     pub broker: Option<String>,
     #[command(flatten)]
-    pub agent: Agent,
+    pub agent: AgentFlags,
 }
 
 #[derive(Debug, Args)]
@@ -183,7 +182,7 @@ pub struct Jobs {
     #[command(subcommand)]
     pub command: Option<JobCommand>,
     #[command(flatten)]
-    pub agent: Agent,
+    pub agent: AgentFlags,
 }
 
 #[derive(Debug, Subcommand)]
@@ -206,5 +205,5 @@ pub enum JobCommand {
 pub struct JobName {
     pub id: String,
     #[command(flatten)]
-    pub agent: Agent,
+    pub agent: AgentFlags,
 }

@@ -168,10 +168,8 @@ async fn show(client: &Client, id: &str) -> Result<()> {
 }
 
 fn headline(Job { id, plan, .. }: &Job) -> String {
-    let (at_least, target) = (
-        if plan.exact { "" } else { " (more may match)" },
-        plan.target.as_ref().map(|target| format!(" to {target}")),
-    );
+    let at_least = if plan.exact { "" } else { " (more may match)" };
+    let target = plan.target.as_ref().map(|target| format!(" to {target}"));
     printable(&format!(
         "Job {id}: {} {}{at_least} of {} on {}{}.",
         plan.action,

@@ -29,7 +29,8 @@ pub async fn send(options: arguments::Send) -> Result<()> {
     // Nothing is sent from a file that has a fault anywhere.
     let count = source(&options)?.try_fold(0, |count, message| message.map(|_| count + 1))?;
     ensure!(count > 0, "there is no message to send");
-    let (mut messages, mut done) = (source(&options)?.peekable(), options.skip);
+    let mut messages = source(&options)?.peekable();
+    let mut done = options.skip;
     let (client, broker) = connect(options.place).await?;
     if options.dry_run {
         return client.print(&serde_json::json!({"count": count}), |_| {
@@ -41,7 +42,8 @@ pub async fn send(options: arguments::Send) -> Result<()> {
     }
     let mut last = None;
     while messages.peek().is_some() {
-        let (mut batch, mut bytes) = (MessageBatch { messages: Vec::new() }, 0);
+        let mut batch = MessageBatch { messages: Vec::new() };
+        let mut bytes = 0;
         let size = |message: &Result<Message>| {
             let size = |it: &Message| {
                 it.body.as_ref().map_or(0, String::len) + it.headers.len() * HEADER_BYTES

@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 
-use crate::api::views::Audit;
+use crate::api::views::{Audit, AuditEntry};
 use crate::console::figures::{self, name};
 use crate::console::frame::{Outcome, Page};
 use crate::console::link::Link;
@@ -23,7 +23,7 @@ pub async fn list(visit: Visit) -> Outcome {
                 td { (name(&entry.actor)) }
                 td { (figures::words(&entry.action)) }
                 td.text { (name(&entry.subject)) " " span.muted { "on " (name(&entry.broker)) } }
-                td.text.long.muted { (detail(entry.detail.as_deref().unwrap_or_default())) }
+                td.text.long.muted { (detail(entry)) }
             }
         }
     };
@@ -41,12 +41,13 @@ pub async fn list(visit: Visit) -> Outcome {
     Ok(Page::new("/audit", "Audit log", content).into())
 }
 
-/// An entry about a job starts with its id.
-fn detail(text: &str) -> Markup {
+/// The detail of an entry about a job links to that job.
+fn detail(entry: &AuditEntry) -> Markup {
+    let text = name(entry.detail.as_deref().unwrap_or_default());
     html! {
-        @match text.strip_prefix("job ").and_then(|rest| rest.split_once(": ")) {
-            Some((id, rest)) => { a href=(Link::job(id)) { "job " (name(id)) } ": " (name(rest)) }
-            None => (name(text)),
+        @match &entry.job {
+            Some(id) => a href=(Link::job(id)) { (text) },
+            None => (text),
         }
     }
 }

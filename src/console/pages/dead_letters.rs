@@ -2,13 +2,13 @@
 
 use maud::{Markup, html};
 
-use super::reading::Place;
 use super::{planner, queues};
 use crate::api::Problem;
 use crate::api::repair_views::{DeadLetterQueue, DeadLetterQueues, Group, Groups};
 use crate::console::figures::{self, name};
 use crate::console::frame::{Outcome, Page};
 use crate::console::link::Link;
+use crate::console::pages::place::Place;
 use crate::console::parts::{self, Tone};
 use crate::console::request::{Visit, Visitor, api};
 

@@ -8,7 +8,7 @@ use crate::api::views::{Finding, Stream, StreamClient, Topology};
 use crate::console::figures;
 use crate::model::stats::findings::FindingKind;
 use crate::model::text::printable;
-use crate::model::topology::{LayoutSource, Role};
+use crate::model::topology::{LayoutKind, Role};
 
 /// Of a label, generously.
 const LETTER: usize = 9;
@@ -45,7 +45,8 @@ impl<'a> Picture<'a> {
     }
 
     pub fn draw(&self) -> Markup {
-        let (mut rows, mut top) = (Vec::new(), HEADER);
+        let mut rows = Vec::new();
+        let mut top = HEADER;
         for stream in self.streams {
             let crowds: Vec<_> = self.nodes.iter().map(|node| self.crowds(stream, node)).collect();
             rows.push(self.row(stream, &crowds, top));
@@ -65,7 +66,7 @@ impl<'a> Picture<'a> {
         let running = self.topology.nodes.iter().find(|node| node.name == name);
         html! {
             rect.node.away[running.is_none()] x=(self.middle(column) - COLUMN / 2 + 6) y="1" width=(COLUMN - 12) height=(height) rx="8" {}
-            text.name x=(self.middle(column)) y="26" text-anchor="middle" { @if self.is_kafka() { "broker " } (label(name)) }
+            text.name x=(self.middle(column)) y="26" text-anchor="middle" { @if self.has_partitions() { "broker " } (label(name)) }
             text.muted x=(self.middle(column)) y="44" text-anchor="middle" {
                 @match running {
                     Some(node) => { "leads " (node.leaders) ", follows " (node.replicas) }
@@ -76,7 +77,8 @@ impl<'a> Picture<'a> {
     }
 
     fn row(&self, stream: &Stream, crowds: &[Vec<Crowd>], top: usize) -> Markup {
-        let (y, baseline) = (top + PILL.1 / 2, top + PILL.1 / 2 + 4);
+        let y = top + PILL.1 / 2;
+        let baseline = top + PILL.1 / 2 + 4;
         let places = self.nodes.iter().enumerate();
         let mut linked = places
             .filter(|(_, it)| stream.leader.as_ref() == Some(it) || stream.replicas.contains(it));
@@ -113,10 +115,10 @@ impl<'a> Picture<'a> {
         } else if stream.replicas.contains(node) {
             Some(("replica", "replica"))
         } else {
-            stream
-                .offline
-                .contains(node)
-                .then_some(("offline", if self.is_kafka() { "✕ out of sync" } else { "✕ offline" }))
+            stream.offline.contains(node).then_some((
+                "offline",
+                if self.has_partitions() { "✕ out of sync" } else { "✕ offline" },
+            ))
         }
     }
 
@@ -160,8 +162,8 @@ impl<'a> Picture<'a> {
         self.labels + COLUMN * column + COLUMN / 2
     }
 
-    fn is_kafka(&self) -> bool {
-        self.topology.source == Some(LayoutSource::Kafka)
+    fn has_partitions(&self) -> bool {
+        self.topology.kind == Some(LayoutKind::Partitions)
     }
 }
 

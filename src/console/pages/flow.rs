@@ -70,13 +70,13 @@ fn verdict(detail: &FlowDetail) -> Markup {
         section.card #verdict {
             p.lead { (headline) @if !causes.is_empty() { ": " (sentence(&causes.join("; "))) } "." }
             @if let Some(remedy) = remedy { p { strong { "Remedy: " } (sentence(remedy)) "." } }
-            @if let Some(grave) = &detail.dead_letter {
+            @if let Some(location) = &detail.dead_letter {
                 p.row {
-                    span { "Its dead letter was seen in " (name(&grave.queue)) "." }
-                    @if let Some(id) = &grave.id {
-                        a.button href=(Link::queue("/message", &flow.broker, &grave.queue).with("id", id)) { "Open the dead letter" }
+                    span { "Its dead letter was seen in " (name(&location.queue)) "." }
+                    @if let Some(id) = &location.id {
+                        a.button href=(Link::queue("/message", &flow.broker, &location.queue).with("id", id)) { "Open the dead letter" }
                     }
-                    a.button href=(Link::queue("/dlq/groups", &flow.broker, &grave.queue)) { "Open that queue" }
+                    a.button href=(Link::queue("/dlq/groups", &flow.broker, &location.queue)) { "Open that queue" }
                 }
             }
         }
@@ -183,7 +183,8 @@ fn trace(flow: &Flow, config: &Config) -> Markup {
 fn explore(config: &ConsoleConfig, trace_id: &str, at: Timestamp) -> Option<Url> {
     let mut url = config.grafana_url.clone()?;
     url.path_segments_mut().ok()?.pop_if_empty().push("explore");
-    let (uid, millis) = (&config.tempo_datasource, |at: Timestamp| (at.0 / 1_000).to_string());
+    let uid = &config.tempo_datasource;
+    let millis = |at: Timestamp| (at.0 / 1_000).to_string();
     let panes = json!({"a": {
         "datasource": uid,
         "queries": [{"refId": "A", "datasource": {"type": "tempo", "uid": uid}, "queryType": "traceql", "query": trace_id}],

@@ -53,7 +53,8 @@ pub fn state(state: JobState) -> Markup {
 
 async fn page(visit: &Visitor, problem: Option<&Problem>) -> Result<Page, Problem> {
     let job: Job = visit.read(api(&["jobs", &visit.id()])).await?;
-    let (plan, settled) = (&job.plan, job.done + job.skipped + job.in_doubt);
+    let plan = &job.plan;
+    let settled = job.done + job.skipped + job.in_doubt;
     let left = plan.count.saturating_sub(settled);
     let listing = visit.pass_on(api(&["jobs", &job.id, "messages"]), &["state", "cursor"]);
     let messages: JobMessages = visit.read(listing.with("limit", MESSAGES_A_PAGE)).await?;
@@ -118,7 +119,9 @@ fn same_selection(job: &Job) -> Link {
 }
 
 fn controls(visit: &Visitor, job: &Job, left: u64) -> Markup {
-    let (plan, cap, here) = (&job.plan, visit.config().bulk_cap, Link::job(&job.id));
+    let plan = &job.plan;
+    let cap = visit.config().bulk_cap;
+    let here = Link::job(&job.id);
     let is_unsettled = job.reasons.iter().any(|it| it.state == ItemState::Acting);
     let verb = if job.state == JobState::Planned {
         figures::words(plan.action)
@@ -173,7 +176,8 @@ fn controls(visit: &Visitor, job: &Job, left: u64) -> Markup {
 }
 
 fn selection(job: &Job) -> Markup {
-    let (plan, select) = (&job.plan, &job.plan.select);
+    let plan = &job.plan;
+    let select = &job.plan.select;
     let text = |value: &Option<String>| value.as_deref().map(name);
     let queue_link =
         |queue| html! { a href=(Link::queue("/queue", &plan.broker, queue)) { (name(queue)) } };

@@ -34,7 +34,8 @@ pub fn demand(visit: &Visitor, problem: Problem) -> Outcome {
 }
 
 pub async fn sign_in(visit: Visit) -> Outcome {
-    let (agent, offered) = (&visit.config().agent, visit.get("token").unwrap_or_default().trim());
+    let agent = &visit.config().agent;
+    let offered = visit.get("token").unwrap_or_default().trim();
     match agent.tokens.get().all().find(|token| token.matches(offered)) {
         Some(token) => Ok(set_cookie(&visit, Some(token), next(&visit))),
         None => {

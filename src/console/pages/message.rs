@@ -5,12 +5,12 @@ use axum::response::IntoResponse;
 use maud::{Markup, html};
 
 use super::planner;
-use super::reading::Place;
 use crate::api::Problem;
 use crate::console::body;
 use crate::console::figures::{self, name, sentence};
 use crate::console::frame::{Outcome, Page, Reply};
 use crate::console::link::Link;
+use crate::console::pages::place::Place;
 use crate::console::parts::{self, Tone};
 use crate::console::request::{Visit, Visitor};
 use crate::model::message::{Header, HeaderType, Message};
@@ -20,7 +20,8 @@ const TEXT_SHOWN: usize = 128 << 10;
 const BYTES_SHOWN: usize = 1_024;
 
 pub async fn show(visit: Visit) -> Outcome {
-    let (place, id) = (Place::of(&visit).await?, visit.require("id")?);
+    let place = Place::of(&visit).await?;
+    let id = visit.require("id")?;
     if let Some(gate) = place.gate(&visit) {
         return Ok(page(&place, id, html! {}, gate).into());
     }
@@ -47,7 +48,8 @@ pub async fn show(visit: Visit) -> Outcome {
 }
 
 pub async fn download(visit: Visit) -> Outcome {
-    let (place, id) = (Place::of(&visit).await?, visit.require("id")?);
+    let place = Place::of(&visit).await?;
+    let id = visit.require("id")?;
     if let Some(gate) = place.gate(&visit) {
         return Ok(page(&place, id, html! {}, gate).into());
     }

@@ -11,6 +11,7 @@ pub mod live;
 pub mod login;
 pub mod message;
 pub mod overview;
+pub mod place;
 pub mod planner;
 pub mod queue;
 pub mod queues;

@@ -153,18 +153,18 @@ fn place_of(finding: &Finding) -> Link {
 }
 
 fn title(visit: &Visitor, route: &RouteStats) -> Markup {
-    let strays =
+    let orphans =
         || Link::to("/flows").with("broker", &route.broker).with("state", State::OrphanedReply);
     html! {
         @match &route.request_address {
             Some(address) => a href=(visit.pass_on(Link::route(&route.broker, address), &["window"])) { (name(address)) },
-            None => a href=(strays()) { "Replies that fit several routes" },
+            None => a href=(orphans()) { "Replies that fit several routes" },
         }
     }
 }
 
 /// Such as `3 timed out`.
-fn tally(state: State, count: u64) -> String {
+fn counts(state: State, count: u64) -> String {
     let words = figures::words(state).to_lowercase();
     match state {
         State::LateReply | State::OrphanedReply => {
@@ -175,9 +175,10 @@ fn tally(state: State, count: u64) -> String {
 }
 
 fn failure(visit: &Visitor, route: &RouteStats) -> Markup {
-    let (failed, decided) = (trends::failed(&route.counts), trends::decided(&route.counts));
+    let failed = trends::failed(&route.counts);
+    let decided = trends::decided(&route.counts);
     let states = route.counts.iter().filter(|(state, _)| is_failed(**state));
-    let states = states.map(|(state, count)| tally(*state, *count));
+    let states = states.map(|(state, count)| counts(*state, *count));
     parts::notice(
         Tone::Bad,
         html! {
@@ -195,7 +196,7 @@ fn row(visit: &Visitor, route: &RouteStats, series: Option<&Series>, names_broke
                 h3 { (title(visit, route)) @if names_broker { " " span.coverage { "on " (name(&route.broker)) } } }
                 div.row {
                     @for (state, count) in notable {
-                        (parts::badge(Tone::of(*state), &tally(*state, *count)))
+                        (parts::badge(Tone::of(*state), &counts(*state, *count)))
                     }
                     @if route.counts.is_empty() {
                         span.muted {

@@ -5,12 +5,12 @@ use maud::{Markup, html};
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
 
-use super::reading::Place;
 use crate::api::Problem;
 use crate::api::repair_views::Job;
 use crate::console::figures::name;
 use crate::console::frame::Outcome;
 use crate::console::link::Link;
+use crate::console::pages::place::Place;
 use crate::console::parts;
 use crate::console::request::{Visit, Visitor, api};
 use crate::model::repair::{Action, Select};
@@ -105,7 +105,7 @@ pub fn form(visit: &Visitor, place: &Place, ticks: Option<&Ticks>) -> Markup {
                 (parts::field(visit, "At most", "limit", "all"))
             }
             label.check { input type="checkbox" name="stale"; "Also replay requests whose caller has given up" }
-            @if place.broker.is_log() {
+            @if place.broker.retains_consumed {
                 label.check { input type="checkbox" name="force"; "Also send records that were replayed before" }
             }
             div.row { button.primary { "Preview" } span.muted { "Nothing changes until you confirm the preview." } }

@@ -4,12 +4,12 @@ use maud::{Markup, html};
 
 use super::planner::{self, Ticks};
 use super::queues;
-use super::reading::Place;
 use crate::api::repair_views::Messages;
 use crate::api::views::{Findings, Load};
 use crate::console::figures::{self, name, name_or_none};
 use crate::console::frame::{Outcome, Page};
 use crate::console::link::Link;
+use crate::console::pages::place::Place;
 use crate::console::parts::{self, Tone};
 use crate::console::request::{Visit, Visitor, api};
 use crate::model::message::Message;

@@ -5,9 +5,10 @@ use maud::{Markup, html};
 
 use super::planner;
 use crate::api::Problem;
-use crate::api::views::{Broker, Queue, Queues};
+use crate::api::views::Queues;
 use crate::console::figures::sentence;
 use crate::console::link::Link;
+use crate::console::pages::place::Place;
 use crate::console::parts::{self, Tone};
 use crate::console::request::{Visitor, api};
 use crate::console::session::Source;
@@ -15,19 +16,10 @@ use crate::model::stats::queue_snapshot::QueueKind;
 
 const CONFIRMATION: &str = "read";
 
-/// The queue that a page is about.
-pub struct Place {
-    pub broker: Broker,
-    pub queue: String,
-    /// Its counters on each node. A queue that is very new has none.
-    pub readings: Vec<Queue>,
-    has_confirmation: bool,
-    is_from_elsewhere: bool,
-}
-
 impl Place {
     pub async fn of(visit: &Visitor) -> Result<Self, Problem> {
-        let (queue, (broker, _)) = (visit.require("queue")?.to_owned(), visit.broker().await?);
+        let queue = visit.require("queue")?.to_owned();
+        let (broker, _) = visit.broker().await?;
         let Queues { mut queues, .. } =
             visit.read(api(&["brokers", &broker.name, "queues"])).await?;
         queues.retain(|it| it.name == queue);

@@ -15,7 +15,8 @@ use crate::console::request::{Visit, api};
 const FAILURES_SHOWN: u32 = 8;
 
 pub async fn show(visit: Visit) -> Outcome {
-    let (address, window) = (visit.require("route")?, trends::window(&visit));
+    let address = visit.require("route")?;
+    let window = trends::window(&visit);
     let (broker, _) = visit.broker().await?;
     let of_route = |link: Link| link.with("broker", &broker.name).with("route", address);
     let scope = |path| of_route(api(&["rr", path])).with("window", window);

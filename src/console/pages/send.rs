@@ -5,17 +5,16 @@ use std::sync::Arc;
 use axum::http::Method;
 use maud::{Markup, html};
 
-use super::reading::Place;
 use crate::api::Problem;
 use crate::api::repair_views::Sent;
 use crate::console::figures::name;
 use crate::console::frame::{Outcome, Page};
 use crate::console::link::Link;
+use crate::console::pages::place::Place;
 use crate::console::parts::{self, Tone};
 use crate::console::request::{Visit, Visitor};
 use crate::console::submissions::{self, Submitted};
 use crate::model::message::{BodyEncoding, Message};
-use crate::model::stats::queue_snapshot::QueueKind;
 
 /// The field that names one showing of the form.
 const TOKEN: &str = "once";
@@ -44,7 +43,8 @@ pub async fn send(visit: Visit) -> Outcome {
 }
 
 async fn send_once(visit: &Visit, place: &Place, message: Message) -> Submitted<Arc<Sent>> {
-    let (sender, target) = (visit.clone(), place.messages(None));
+    let sender = visit.clone();
+    let target = place.messages(None);
     let contents = serde_json::json!([target.to_string(), message]).to_string();
     let token = visit.get(TOKEN).map_or_else(submissions::new_token, str::to_owned);
     let action = async move { sender.change(Method::POST, target, message).await };
@@ -93,7 +93,7 @@ fn page(visit: &Visitor, place: &Place, report: Markup) -> Page {
             }
             div.filters {
                 (parts::field(visit, "Content type", "type", "optional"))
-                @if place.broker.is_log() || place.kind() == QueueKind::Topic { (parts::field(visit, "Key", "key", "optional")) }
+                @if place.broker.has_keys { (parts::field(visit, "Key", "key", "optional")) }
                 button.primary { "Send" }
             }
             p.muted { "Consumers of this queue get it at once. The audit log records that it was sent." }

@@ -10,7 +10,7 @@ use crate::console::link::Link;
 use crate::console::parts::{self, Tone};
 use crate::console::request::{Visit, api};
 use crate::model::explain::diagnostics::NoteKind;
-use crate::model::topology::LayoutSource;
+use crate::model::topology::{LayoutKind, LayoutSource};
 
 const STREAMS_A_PAGE: usize = 25;
 const MOST_ROWS: usize = 50;
@@ -27,7 +27,7 @@ pub async fn show(visit: Visit) -> Outcome {
         topology.streams.iter().filter(|it| parts::is_named(&visit, &it.name)).collect();
     streams.sort_by_cached_key(|stream| findings.iter().all(|it| it.subject != stream.name));
     let (shown, pages) = parts::paginate(&visit, &streams, STREAMS_A_PAGE)?;
-    let noun = if topology.source == Some(LayoutSource::Kafka) { "partition" } else { "stream" };
+    let noun = if topology.kind == Some(LayoutKind::Partitions) { "partition" } else { "stream" };
     let content = html! {
         div.heading { h1 { "Topology" } (parts::broker_switch(&visit, &broker, &brokers)) }
         div.stack {

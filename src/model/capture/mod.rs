@@ -3,8 +3,11 @@
 
 pub mod consumers;
 pub mod offsets;
+pub mod partition_assignment;
+pub mod profile;
 pub mod responders;
 pub mod sample_reconciler;
 pub mod sampler;
 pub mod tap;
 pub mod unread_dead_letters;
+pub mod watch_list;

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::cluster::PartitionAssignment;
+use crate::model::capture::partition_assignment::PartitionAssignment;
 use crate::model::{Interval, Name, TimeDelta, Timestamp};
 
 /// A responder's clock may be behind its caller's by this much.
@@ -30,12 +30,10 @@ pub struct TopicOffsets {
     pub since: Timestamp,
     pub through: Timestamp,
     /// No record that has been reported is later than this.
-    #[serde(default)]
     pub reached: Timestamp,
     /// When a request last named it, or it was last seen to exist.
     pub needed_at: Timestamp,
     /// It is refused or gone, so waiting for it is pointless.
-    #[serde(default)]
     pub is_unreadable: bool,
 }
 

@@ -16,7 +16,7 @@ pub struct ResponderEvent {
     pub at: Timestamp,
     pub arrived: bool,
     /// Its user and host.
-    pub who: Name,
+    pub client: Name,
     /// The consumers on its queue afterwards.
     pub remaining: u64,
 }

@@ -79,8 +79,8 @@ impl SampleReconciler {
     }
 
     /// A time before the arrival of a message that a look has just found, if one is known.
-    pub fn arrived_after(&self, locator: BrokerMessageKey) -> Option<Timestamp> {
-        self.known_at.filter(|_| !self.remembered.contains(&locator))
+    pub fn arrived_after(&self, key: BrokerMessageKey) -> Option<Timestamp> {
+        self.known_at.filter(|_| !self.remembered.contains(&key))
     }
 
     /// Takes in a look that began after the latest count and ended at `ended_at`.
@@ -103,7 +103,8 @@ impl SampleReconciler {
             self.remembered.extend(found);
         } else {
             self.remembered.clone_from(found);
-            (self.floor, self.known_at) = (None, None);
+            self.floor = None;
+            self.known_at = None;
         }
     }
 
@@ -191,8 +192,8 @@ mod tests {
                     }
                     Step::BrowseResult => {
                         let found: HashSet<_> = queue.iter().take(page).copied().collect();
-                        for locator in &found {
-                            prop_assert!(reconciler.arrived_after(*locator) < Some(Timestamp(locator.0 as i64)));
+                        for key in &found {
+                            prop_assert!(reconciler.arrived_after(*key) < Some(Timestamp(key.0 as i64)));
                         }
                         reconciler.add_result(&found, queue.len() <= page, Timestamp(time));
                         seen.extend(found);

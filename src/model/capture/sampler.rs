@@ -1,16 +1,14 @@
 //! Decides which queues of one node to look into, and turns the looks into observations.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use foldhash::{HashMap, HashSet};
 
-use serde::{Deserialize, Serialize};
-
 use super::sample_reconciler::{Count, SampleReconciler};
-use crate::model::bounds::Limits;
+use crate::model::capture::profile::Proof;
+use crate::model::capture::watch_list::WatchList;
+use crate::model::event::{QueuedState, Stage};
 use crate::model::flow::ReplyKind;
 use crate::model::ids::mix;
-use crate::model::observation::{Basis, Departure, Presence};
+use crate::model::observation::Scope;
 use crate::model::route::RouteRules;
 use crate::model::stats::queue_snapshot::{AddressStats, Counters, QueueKind, QueueStats};
 use crate::model::{
@@ -33,45 +31,6 @@ const LONGEST_SEARCH_PAUSE: i64 = 30;
 const VANISHED_MEMORY: TimeDelta = TimeDelta::minutes(15);
 const MAX_VANISHED: usize = 10_000;
 
-/// The addresses that flows need watched.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct WatchList {
-    pub routes: BTreeSet<Name>,
-    /// Those of them on which a pair has been seen.
-    pub confirmed: BTreeSet<Name>,
-    /// Shared reply addresses, and the temporary ones on which a request is waiting.
-    pub replies: BTreeMap<Name, ReplyKind>,
-    /// Each route with each of its shared reply addresses.
-    pub reply_links: BTreeSet<(Name, Name)>,
-    pub has_unanswered: bool,
-    /// Temporary queues are tapped, so the deletion of any of them may end a call.
-    pub all_temporary: bool,
-}
-
-impl WatchList {
-    /// What several members need between them. Each gets an equal part of the room for temporary queues.
-    pub fn of_all(all: &[&Self]) -> Self {
-        let mut whole = Self::default();
-        for watch_list in all {
-            let replies = watch_list.replies.iter().map(|(address, kind)| (address.clone(), *kind));
-            let is_temporary = |(_, kind): &(Name, ReplyKind)| *kind == ReplyKind::Temporary;
-            whole.replies.extend(
-                replies
-                    .clone()
-                    .filter(is_temporary)
-                    .take(Limits::DEFAULT.temporary_reply_addresses / all.len()),
-            );
-            whole.replies.extend(replies.filter(|it| !is_temporary(it)));
-            whole.routes.extend(watch_list.routes.iter().cloned());
-            whole.confirmed.extend(watch_list.confirmed.iter().cloned());
-            whole.reply_links.extend(watch_list.reply_links.iter().cloned());
-            whole.has_unanswered |= watch_list.has_unanswered;
-            whole.all_temporary |= watch_list.all_temporary;
-        }
-        whole
-    }
-}
-
 /// How far to look into a queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BrowseLimits {
@@ -83,8 +42,8 @@ pub struct BrowseLimits {
 #[derive(Debug, Default)]
 pub struct BrowseResult {
     pub messages: Vec<MessageEvent>,
-    /// Messages that the broker moved here from the queues that they were sent to.
-    pub is_dlq: Vec<(BrokerMessageKey, Departure)>,
+    /// The expiry or dead-lettering of each message that the broker moved here.
+    pub removals: Vec<MessageEvent>,
     /// It reached the end of the queue, and listed whatever was in delivery.
     pub is_exhaustive: bool,
 }
@@ -95,7 +54,7 @@ struct Watched {
     kind: QueueKind,
     reconciler: SampleReconciler,
     /// What `totals` gave at the last look.
-    looked_at_totals: Option<[u64; 4]>,
+    totals_at_last_browse: Option<[u64; 4]>,
     /// In surveys.
     pause: i64,
     waited: i64,
@@ -161,17 +120,22 @@ impl Sampler {
         let shared_replies = watch_list.replies.iter().map(|(address, kind)| (address, *kind));
         let routes = watch_list.routes.iter().map(|address| (address, ReplyKind::Queue));
         for (address, kind) in shared_replies.chain(routes) {
-            let (period, basis) = match self.watched.get(address) {
-                Some(watched) => (watched.reconciler.complete(), Basis::Counted),
+            let (period, scope) = match self.watched.get(address) {
+                Some(watched) => (watched.reconciler.complete(), Scope::Address(address.clone())),
                 None if kind == ReplyKind::Temporary => continue,
-                None => (self.absence(address, snapshot.asked_at), Basis::Absent),
+                None => (
+                    self.absence(address, snapshot.asked_at),
+                    Scope::AbsentAddress(address.clone()),
+                ),
             };
-            observations.extend(period.map(|period| Observation::Complete {
-                node: snapshot.node,
-                address: address.clone(),
-                period,
-                basis,
-            }));
+            if let Some(period) = period {
+                observations.push(Observation::complete(
+                    snapshot.node,
+                    scope,
+                    period,
+                    Proof::Counters,
+                ));
+            }
         }
         observations
     }
@@ -184,7 +148,9 @@ impl Sampler {
         last_exhaustive: Option<Timestamp>,
     ) {
         let [added, depth, ..] = totals(reading);
-        let (count, epoch, kind) = (Count { read, added, depth }, reading.epoch(), reading.kind());
+        let count = Count { read, added, depth };
+        let epoch = reading.epoch();
+        let kind = reading.kind();
         let created_after = match self.watched.get_mut(address) {
             Some(watched) if watched.epoch == epoch && watched.reconciler.added() <= added => {
                 watched.kind = kind;
@@ -200,7 +166,7 @@ impl Sampler {
         };
         let reconciler = SampleReconciler::new(count, created_after);
         let watched =
-            Watched { epoch, kind, reconciler, looked_at_totals: None, pause: 0, waited: 0 };
+            Watched { epoch, kind, reconciler, totals_at_last_browse: None, pause: 0, waited: 0 };
         self.watched.insert(address.clone(), watched);
     }
 
@@ -249,7 +215,7 @@ impl Sampler {
         let mut due = Vec::new();
         for (address, reading) in &snapshot.addresses {
             let Some(watched) = self.watched.get(address) else { continue };
-            let has_changed = watched.looked_at_totals != Some(totals(reading));
+            let has_changed = watched.totals_at_last_browse != Some(totals(reading));
             let is_rested = watched.waited >= watched.pause;
             let is_traced = || self.is_traced(address, watch_list);
             let is_due = reading.copies(|counters| counters.depth) > 0
@@ -276,7 +242,8 @@ impl Sampler {
     ) -> BrowseLimits {
         let counters = &queue.counters;
         let is_traced = self.is_traced(address, watch_list) || queue.kind.is_dlq();
-        let last_browse = self.watched.get(address).and_then(|watched| watched.looked_at_totals);
+        let last_browse =
+            self.watched.get(address).and_then(|watched| watched.totals_at_last_browse);
         let is_stuck = last_browse.is_some_and(|[.., taken]| taken == counters.acknowledged);
         let most = if is_stuck { STUCK_IN_DELIVERY } else { FEW_IN_DELIVERY };
         let page = if is_traced { PAGE } else { DISCOVERY_PAGE };
@@ -307,15 +274,18 @@ impl Sampler {
         let mut is_exhaustive = true;
         for (incarnation, browse) in results {
             is_exhaustive &= browse.is_exhaustive;
-            let is_dlq = browse.is_dlq.into_iter();
-            observations.extend(is_dlq.map(|(locator, how)| Observation::Departed(locator, how)));
+            observations.extend(browse.removals.into_iter().map(Observation::from));
             for mut event in browse.messages {
-                event.address_is_temporary = watched.kind == QueueKind::Temporary;
-                if watched.kind.is_dlq() || !(takes_replies || event.reply_to.is_some()) {
+                if watched.kind == QueueKind::Temporary {
+                    // A notification of this message's delivery would give only the broker's id.
+                    event.address_is_temporary = true;
+                    event.identity = event.key().0;
+                }
+                if watched.kind.is_dlq() || !(takes_replies || event.call.reply_to.is_some()) {
                     is_exhaustive = false;
                     continue;
                 }
-                let copy = BrokerMessageKey(mix(incarnation, event.locator.0));
+                let copy = BrokerMessageKey(mix(incarnation, event.key().0));
                 event.sent.earliest = watched.reconciler.arrived_after(copy);
                 found.insert(copy);
                 complete_from_snapshot(&mut event, snapshot, reading);
@@ -325,7 +295,7 @@ impl Sampler {
         watched.reconciler.add_result(&found, is_exhaustive, ended_at);
 
         let has_changed =
-            watched.looked_at_totals.replace(totals(reading)) != Some(totals(reading));
+            watched.totals_at_last_browse.replace(totals(reading)) != Some(totals(reading));
         watched.waited = 0;
         watched.pause = if !was_traced && found.is_empty() {
             (watched.pause * 2).clamp(1, LONGEST_SEARCH_PAUSE)
@@ -344,10 +314,12 @@ fn complete_from_snapshot(
     snapshot: &QueueSnapshot,
     own_address: &AddressStats,
 ) {
-    if let Presence::Undelivered { has_consumer, .. } = &mut event.presence {
-        *has_consumer = own_address.copies(|counters| counters.consumers) > 0;
+    if event.stage == Stage::Queued(QueuedState::Undelivered)
+        && own_address.copies(|counters| counters.consumers) == 0
+    {
+        event.stage = Stage::Queued(QueuedState::NoConsumer);
     }
-    if let Some(reply_to) = &mut event.reply_to
+    if let Some(reply_to) = &mut event.call.reply_to
         && let Some(reading) = snapshot.addresses.get(&reply_to.address)
         && reading.kind() == QueueKind::Temporary
         && reply_to.kind == ReplyKind::Queue
@@ -359,6 +331,7 @@ fn complete_from_snapshot(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::observation::Completeness;
     use crate::model::testing::{at, snapshot};
 
     fn holding(depth: u64) -> Counters {
@@ -402,7 +375,7 @@ mod tests {
         let mut complete_from = |time, connection| {
             let snapshot = QueueSnapshot { connection, ..snapshot(time, &[("r", holding(0))]) };
             match sampler.add_snapshot(&snapshot, &watch_list).pop() {
-                Some(Observation::Complete { period, .. }) => Some(period.from),
+                Some(Observation::Complete(Completeness { period, .. })) => Some(period.from),
                 _ => None,
             }
         };

@@ -15,7 +15,7 @@ pub struct UnreadDeadLetters {
     /// Each address's count in the last survey, where it is not 0.
     counts: HashMap<Name, u64>,
     /// When that survey was asked for, and answered.
-    surveyed: Option<Interval>,
+    snapshot_at: Option<Interval>,
     unread: BTreeMap<Name, Interval>,
     reported: BTreeMap<Name, Interval>,
 }
@@ -24,7 +24,7 @@ impl UnreadDeadLetters {
     /// Returns when the survey before was answered.
     pub fn add_snapshot(&mut self, snapshot: &QueueSnapshot, routes: &BTreeSet<Name>) -> Timestamp {
         let this = Interval::new(snapshot.asked_at, snapshot.answered_at);
-        let last = self.surveyed.replace(this);
+        let last = self.snapshot_at.replace(this);
         let counts = snapshot
             .addresses
             .iter()
@@ -61,7 +61,7 @@ impl UnreadDeadLetters {
         })
     }
 
-    pub fn take_news(&mut self, node: NodeIndex) -> Option<Observation> {
+    pub fn take_update(&mut self, node: NodeIndex) -> Option<Observation> {
         (self.reported != self.unread).then(|| {
             self.reported = self.unread.clone();
             let periods = self.unread.clone().into_iter().collect();
@@ -87,7 +87,7 @@ mod tests {
                 &routes,
             );
             deaths.note_read(at(read_through + 5));
-            deaths.take_news(0).map(|news| match news {
+            deaths.take_update(0).map(|news| match news {
                 Observation::DeadLettersUnread { periods, .. } => periods,
                 other => panic!("{other:?}"),
             })

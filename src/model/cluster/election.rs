@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::Member;
-use super::shards::{ranks, score};
-use crate::model::ids::hash;
+use super::shards::ranks;
+use crate::model::ids::{hash, score};
 use crate::model::{Name, NodeIndex};
 
 /// Gossiped as JSON, so a new field needs a default.

@@ -6,6 +6,7 @@
 mod debounce;
 mod election;
 mod offsets;
+mod routed;
 mod router;
 mod routing_report;
 mod shards;
@@ -20,7 +21,8 @@ use serde::{Deserialize, Serialize};
 
 pub use self::debounce::Debounce;
 pub use self::election::{BrokerMetadata, MemberMetadata, NodeMetadata, elect_readers, node_key};
-pub use self::offsets::{MergedOffsets, PartitionAssignment};
+pub use self::offsets::MergedOffsets;
+pub use self::routed::Routed;
 pub use self::router::{Router, RoutingContext};
 pub use self::routing_report::{RoutingGaps, RoutingReport};
 pub use self::shards::{ShardKey, ShardTable, ranks};

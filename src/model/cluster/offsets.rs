@@ -3,31 +3,13 @@
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
-use serde::{Deserialize, Serialize};
 
-use super::shards::score;
 use crate::model::capture::offsets::{Checkpoint, Purpose, TopicOffsets};
-use crate::model::ids::{hash, mix};
 use crate::model::{Name, TimeDelta, Timestamp};
 
 /// A topic that no reader has named for this long is followed no longer.
 const UNNAMED_LIFE: TimeDelta = TimeDelta::minutes(1);
 const MAX_TOPICS: usize = 2_000;
-
-/// The partitions that fall to one of several readers, which are given by their ranks.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PartitionAssignment {
-    pub group: Vec<u64>,
-    pub own: u64,
-}
-
-impl PartitionAssignment {
-    pub fn includes(&self, topic: &str, partition: usize) -> bool {
-        let subject = mix(hash(0, topic.as_bytes()), partition as u64);
-        let own = score(self.own, subject);
-        self.group.iter().all(|rank| score(*rank, subject) <= own)
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 struct Place {
@@ -60,8 +42,9 @@ impl Topic {
             } else if part.incarnation == self.replaced || part.reached < self.whole.through {
                 return;
             } else {
-                let (incarnation, offsets, since) =
-                    (part.incarnation, Vec::new(), self.whole.through);
+                let incarnation = part.incarnation;
+                let offsets = Vec::new();
+                let since = self.whole.through;
                 let whole = TopicOffsets { incarnation, offsets, since, ..self.whole.clone() };
                 *self = Self::new(whole, self.whole.incarnation, now);
             }

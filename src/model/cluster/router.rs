@@ -8,7 +8,8 @@ use foldhash::{HashMap, HashSet};
 use super::shards::{ShardKey, ShardSet, ShardTable};
 use super::{CLOCK_TOLERANCE, Member, RoutingReport};
 use crate::model::capture::offsets::SKEW;
-use crate::model::capture::sampler::WatchList;
+use crate::model::capture::watch_list::WatchList;
+use crate::model::cluster::Routed;
 use crate::model::flow::ReplyKind;
 use crate::model::stats::coverage::CounterSample;
 use crate::model::{Interval, MessageEvent, Name, NodeIndex, Observation, TimeDelta, Timestamp};
@@ -51,7 +52,8 @@ impl Router {
     /// `own` must be in every table.
     pub fn new(broker: Name, own: Member, forwards: bool, table: Arc<ShardTable>) -> Self {
         let (link_epochs, moves, shared, stated) = Default::default();
-        let (watermark, lost_through) = (Timestamp::MIN, Timestamp::MIN);
+        let watermark = Timestamp::MIN;
+        let lost_through = Timestamp::MIN;
         Self {
             scope: ShardKey::scope(&broker),
             own,
@@ -96,7 +98,7 @@ impl Router {
         &mut self,
         observations: Vec<Observation>,
         context: &RoutingContext,
-    ) -> Vec<Vec<Observation>> {
+    ) -> Vec<Vec<Routed>> {
         let table = self.table.clone();
         let own = table.place_of(&self.own).unwrap_or(0);
         for (member, contact) in table.members.iter().zip(context.contacts) {
@@ -104,52 +106,61 @@ impl Router {
                 self.link_epochs.insert(member.clone(), (*contact, self.watermark));
             }
         }
-        let mut batchs = vec![Vec::new(); table.members.len()];
-        let (mut has_claims, mut new_routes) = (false, BTreeSet::new());
+        let mut batches = vec![Vec::new(); table.members.len()];
+        let mut has_claims = false;
+        let mut new_routes = BTreeSet::new();
         for observation in observations {
             match observation {
-                Observation::Message(event) => {
+                Observation::Message(event) if !event.stage.is_removal() => {
                     self.raise_watermark(event.sent.noticed(), context.now);
-                    self.route_event(event, context.watch_list, &mut batchs, &mut new_routes);
+                    self.route_event(event, context.watch_list, &mut batches, &mut new_routes);
                 }
                 Observation::ReplyQueueDeleted { ref address, .. } => {
-                    batchs[self.owner(address)].push(observation);
+                    batches[self.owner(address)].push(Routed::Observation(observation));
                 }
                 // The reader alone counts the requests. The others note where its count stands.
                 Observation::Counters(snapshot) => {
-                    let readings = context.watch_list.routes.iter().filter_map(|route| {
+                    let samples = context.watch_list.routes.iter().filter_map(|route| {
                         Some((
                             route.clone(),
                             CounterSample::of(&snapshot, snapshot.addresses.get(route)?),
                         ))
                     });
-                    let (node, at) = (snapshot.node, snapshot.asked_at);
-                    let readings = Observation::Readings { node, at, readings: readings.collect() };
-                    let others = batchs.iter_mut().enumerate().filter(|(place, _)| *place != own);
-                    others.for_each(|(_, batch)| batch.push(readings.clone()));
-                    batchs[own].push(Observation::Counters(snapshot));
+                    let node = snapshot.node;
+                    let at = snapshot.asked_at;
+                    let counters = Routed::Counters { node, at, samples: samples.collect() };
+                    for (place, batch) in batches.iter_mut().enumerate() {
+                        batch.push(if place == own {
+                            Routed::Observation(Observation::Counters(snapshot.clone()))
+                        } else {
+                            counters.clone()
+                        });
+                    }
                 }
                 // A node is known by its key, which its backup shares.
                 Observation::Passive { .. } => {}
+                // The rest goes to every member. A removal, for one, does not name its reply address.
                 fact => {
                     has_claims |= !matches!(
                         fact,
-                        Observation::Departed(..)
+                        Observation::Message(_)
                             | Observation::DeadLettersUnread { .. }
                             | Observation::Gap(_)
                     );
-                    batchs.iter_mut().for_each(|batch| batch.push(fact.clone()));
+                    for batch in &mut batches {
+                        batch.push(Routed::Observation(fact.clone()));
+                    }
                 }
             }
         }
         if !new_routes.is_empty() {
-            batchs[own]
-                .push(Observation::Routes(new_routes.into_iter().map(|it| (it, false)).collect()));
+            batches[own]
+                .push(Routed::Routes(new_routes.into_iter().map(|it| (it, false)).collect()));
         }
         if has_claims {
-            self.add_routing_reports(&mut batchs, context);
+            self.add_routing_reports(&mut batches, context);
         }
-        batchs
+        batches
     }
 
     fn owner(&self, reply_address: &str) -> usize {
@@ -160,14 +171,15 @@ impl Router {
         &mut self,
         event: Box<MessageEvent>,
         watch_list: &WatchList,
-        batchs: &mut [Vec<Observation>],
+        batches: &mut [Vec<Routed>],
         new_routes: &mut BTreeSet<Name>,
     ) {
         let as_reply = self.owner(&event.address);
         let Some(reply_to) = event.asks_for_reply() else {
-            return batchs[as_reply].push(Observation::Message(event));
+            return batches[as_reply].push(Routed::Observation(Observation::Message(event)));
         };
-        let (as_request, address) = (self.owner(&reply_to.address), &event.address);
+        let as_request = self.owner(&reply_to.address);
+        let address = &event.address;
         if reply_to.kind != ReplyKind::Temporary && !self.shared.contains(&reply_to.address) {
             if self.shared.len() >= MAX_SHARED {
                 self.shared.clear();
@@ -177,25 +189,25 @@ impl Router {
         let is_route = watch_list.routes.contains(address);
         new_routes.extend((!is_route).then(|| address.clone()));
         if as_request == as_reply {
-            return batchs[as_request].push(Observation::Message(event));
+            return batches[as_request].push(Routed::Observation(Observation::Message(event)));
         }
         // In a conversation one message answers and asks, and so belongs to two shards.
         let takes_replies =
             self.shared.contains(address) || watch_list.replies.contains_key(address);
-        if takes_replies || !is_route || !event.presence.is_tapped() {
-            batchs[as_reply].push(Observation::AsReply(event.clone()));
+        if takes_replies || !is_route || !event.source.sees_every_message() {
+            batches[as_reply].push(Routed::AsReply(event.clone()));
         }
-        batchs[as_request].push(Observation::AsRequest(event));
+        batches[as_request].push(Routed::AsRequest(event));
     }
 
-    fn add_routing_reports(&mut self, batchs: &mut [Vec<Observation>], context: &RoutingContext) {
+    fn add_routing_reports(&mut self, batches: &mut [Vec<Routed>], context: &RoutingContext) {
         let horizon = self.watermark - MOVE_MEMORY;
         while let Some((_, through)) = self.moves.pop_front_if(|(_, through)| *through <= horizon) {
             self.lost_through = self.lost_through.max(through);
         }
         let last = self.stated.replace((context.nodes.clone(), context.now));
         let (last_nodes, since) = last.unwrap_or((BTreeSet::new(), context.now - FIRST_PERIOD));
-        for (place, (member, batch)) in self.table.members.iter().zip(batchs).enumerate() {
+        for (place, (member, batch)) in self.table.members.iter().zip(batches).enumerate() {
             let foreign = (self.table.foreign_to(place), self.watermark);
             let broken_through =
                 self.link_epochs.get(member).map_or(self.watermark, |(_, watermark)| *watermark);
@@ -206,7 +218,7 @@ impl Router {
                 nodes: last_nodes.union(context.nodes).copied().collect(),
                 period: Interval::new(since, context.now),
             };
-            batch.insert(0, Observation::RoutingReport(Box::new(routing_report)));
+            batch.insert(0, Routed::Report(Box::new(routing_report)));
         }
     }
 }

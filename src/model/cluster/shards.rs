@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Member;
-use crate::model::ids::hash;
+use crate::model::ids::{hash, score};
 
 /// What a request and its reply have in common.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,14 +37,6 @@ pub fn ranks<'a>(members: impl Iterator<Item = &'a Member> + Clone) -> Vec<u64> 
         if has_namesake { hash(by_name, member.address.to_string().as_bytes()) } else { by_name }
     };
     members.clone().map(rank).collect()
-}
-
-/// SplitMix64's finaliser. Every release must compute the same, or members would disagree.
-pub fn score(rank: u64, subject: u64) -> u64 {
-    let mut mixed = rank.wrapping_add(subject.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    mixed = (mixed ^ (mixed >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    mixed ^ (mixed >> 31)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use super::tests::member;
 use super::*;
-use crate::model::capture::sampler::WatchList;
+use crate::model::capture::watch_list::WatchList;
 use crate::model::correlate::tracker::{PendingHandoff, Saved, Settings, ShardState};
 use crate::model::flow::{ReplyKind, ReplyTo};
 use crate::model::ids::mix;
-use crate::model::observation::Basis;
+use crate::model::observation::Scope;
 use crate::model::route::{RouteRule, RouteRules};
-use crate::model::testing::{at, during, reply, request};
+use crate::model::testing::{SAMPLING, at, claim, during, reply, request};
 use crate::model::{
     Change, Flow, MessageEvent, NodeIndex, Observation, State, TimeDelta, Timestamp, Tracker,
 };
@@ -41,8 +41,8 @@ impl Dice {
 }
 
 #[derive(Clone)]
-enum SpanBatch {
-    Observations(Vec<Observation>),
+enum Dispatch {
+    Routed(Vec<Routed>),
     ShardState(ShardState),
 }
 
@@ -64,7 +64,7 @@ struct Agent {
 #[derive(Default)]
 struct Link {
     contact: u64,
-    in_flight: VecDeque<(i64, SpanBatch)>,
+    in_flight: VecDeque<(i64, Dispatch)>,
 }
 
 struct World {
@@ -93,7 +93,7 @@ fn agent(member: Member, lag: usize) -> Agent {
         node_count: 2,
         rules: RouteRules(vec![rule]),
         sample_interval: TimeDelta::millis(200),
-        reads_log: false,
+        profile: SAMPLING,
         is_member: true,
     };
     let table = Arc::new(ShardTable::new(8_192, &[(member.clone(), true)]));
@@ -190,14 +190,14 @@ impl World {
                 .get(self.dice.below(6))
                 .map_or(format!("ID:{now}-{number}"), |it| it.to_string());
             let (mut asking, mut answer) = (request(&id, now), reply(&id, replied_at));
-            asking.reply_has_generated_name = address.starts_with("ID:");
-            let kind = if asking.reply_has_generated_name {
+            asking.call.reply_to_matches_wildcard = address.starts_with("ID:");
+            let kind = if asking.call.reply_to_matches_wildcard {
                 ReplyKind::Temporary
             } else {
                 ReplyKind::Queue
             };
             answer.address = address.into();
-            asking.reply_to = Some(ReplyTo { kind, address: answer.address.clone() });
+            asking.call.reply_to = Some(ReplyTo { kind, address: answer.address.clone() });
             self.traffic.entry(now).or_default().push((self.dice.below(2), asking));
             self.traffic
                 .entry(replied_at)
@@ -251,14 +251,10 @@ impl World {
             let mut observations: Vec<_> =
                 seen.map(|(_, it)| Observation::Message(Box::new(it.clone()))).collect();
             if now % 500 == 0 {
-                let (node, period, basis) = (NODES[node], during(since, now), Basis::Counted);
-                observations.push(Observation::TemporaryComplete { node, period });
-                observations.extend(SHARED.map(|it| Observation::Complete {
-                    node,
-                    address: it.into(),
-                    period,
-                    basis,
-                }));
+                let period = during(since, now);
+                let scopes =
+                    SHARED.map(|it| Scope::Address(it.into())).into_iter().chain([Scope::Wildcard]);
+                observations.extend(scopes.map(|scope| claim(NODES[node], scope, period)));
             }
             let table = self.agents[index].table.clone();
             let contact = |member: &Member| {
@@ -273,15 +269,15 @@ impl World {
                 now: at(now),
             };
             self.agents[index].router.follow(&table);
-            let batchs = self.agents[index].router.route(observations, &context);
-            for (member, batch) in table.members.iter().zip(batchs).filter(|it| !it.1.is_empty()) {
-                self.send(index, member, SpanBatch::Observations(batch), now);
+            let batches = self.agents[index].router.route(observations, &context);
+            for (member, batch) in table.members.iter().zip(batches).filter(|it| !it.1.is_empty()) {
+                self.send(index, member, Dispatch::Routed(batch), now);
             }
         }
     }
 
     /// Returns whether it went out. A link that breaks loses all that is on it.
-    fn send(&mut self, from: usize, member: &Member, batch: SpanBatch, now: i64) -> bool {
+    fn send(&mut self, from: usize, member: &Member, batch: Dispatch, now: i64) -> bool {
         let (to, is_troubled) = (usize::from(member.address.port()), FAULTS.contains(&now));
         let is_broken = self.reach(from, member).is_none()
             || (from != to && is_troubled && self.dice.one_in(150));
@@ -305,18 +301,18 @@ impl World {
             while let Some((_, batch)) = link.in_flight.pop_front_if(|(due, _)| *due <= now) {
                 let tracker = &mut self.agents[*to].tracker;
                 match batch {
-                    SpanBatch::ShardState(shard_state) => {
+                    Dispatch::ShardState(shard_state) => {
                         tracker.import_shards(shard_state, at(now))
                     }
-                    SpanBatch::Observations(observations) => {
+                    Dispatch::Routed(observations) => {
                         for mut observation in observations {
-                            if let (Observation::RoutingReport(routing_report), true) =
+                            if let (Routed::Report(routing_report), true) =
                                 (&mut observation, self.hides_reports)
                             {
                                 (routing_report.elsewhere, routing_report.lost_through) =
                                     (Vec::new(), Timestamp::MIN);
                             }
-                            tracker.handle(observation);
+                            tracker.handle_routed(observation);
                         }
                     }
                 }
@@ -353,7 +349,7 @@ impl World {
             let is_taken = self.send(
                 index,
                 &table.members[new_owner],
-                SpanBatch::ShardState(shard_state.clone()),
+                Dispatch::ShardState(shard_state.clone()),
                 now,
             );
             let tracker = &mut self.agents[index].tracker;

@@ -2,9 +2,11 @@ use std::sync::Arc;
 
 use super::*;
 use crate::model::capture::offsets::{Checkpoint, Purpose, TopicOffsets};
-use crate::model::capture::sampler::WatchList;
-use crate::model::testing::{at, during, request};
-use crate::model::{Observation, Reason, Timestamp};
+use crate::model::capture::partition_assignment::PartitionAssignment;
+use crate::model::capture::watch_list::WatchList;
+use crate::model::observation::Scope;
+use crate::model::testing::{at, claim, during, request};
+use crate::model::{Reason, Timestamp};
 
 /// Its port is its number.
 pub fn member(number: usize) -> Member {
@@ -106,16 +108,16 @@ fn an_owner_doubts_what_went_elsewhere_or_was_lost_and_nothing_later() {
     let mut router = Router::new("main".into(), member(other), true, Arc::new(table([other])));
     let mut routing_gaps = RoutingGaps::default();
     let mut step = |router: &mut Router, now, contact| {
-        let claim = Observation::TemporaryComplete { node: 0, period: during(0, now) };
+        let claim = claim(0, Scope::Wildcard, during(0, now));
         let context = RoutingContext {
             contacts: &[contact; 2],
             watch_list: &WatchList::default(),
             nodes: &[0].into(),
             now: at(now),
         };
-        let batchs = router.route(vec![request("a", now).into(), claim], &context);
-        if let Some([Observation::RoutingReport(routing_report), ..]) =
-            batchs.get(owner).filter(|_| batchs.len() == 2).map(|it| &it[..])
+        let batches = router.route(vec![request("a", now).into(), claim], &context);
+        if let Some([Routed::Report(routing_report), ..]) =
+            batches.get(owner).filter(|_| batches.len() == 2).map(|it| &it[..])
         {
             routing_gaps.add(routing_report);
         }
@@ -139,9 +141,9 @@ fn a_message_that_asks_and_answers_goes_to_the_owners_of_both_its_shards() {
     let mut roles = |watch_list: &WatchList| {
         let context =
             RoutingContext { contacts: &[0; 50], watch_list, nodes: &[0].into(), now: at(0) };
-        let batchs = router.route(vec![request("a", 0).into()], &context);
+        let batches = router.route(vec![request("a", 0).into()], &context);
         ["replies", "orders"].map(|address| {
-            batchs[table.owner(ShardKey::new("main", address))].iter().any(Observation::is_message)
+            batches[table.owner(ShardKey::new("main", address))].iter().any(Routed::is_message)
         })
     };
     let mut watch_list = WatchList { routes: ["orders".into()].into(), ..WatchList::default() };

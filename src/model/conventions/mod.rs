@@ -1,6 +1,13 @@
 //! What the headers of brokers and frameworks mean.
+//!
+//! A codec shows a message through [`MessageView`]. The [`Interpreter`] reads the fields of a call
+//! from that view, and [`dead_letters`] reads where a dead letter came from and why. Neither knows
+//! the protocol or the source that the message came by.
 
-pub mod kafka_failures;
-pub mod rabbitmq;
-pub mod record_view;
-pub mod stack_trace;
+pub mod dead_letters;
+mod interpreter;
+pub mod trace_headers;
+mod view;
+
+pub use self::interpreter::Interpreter;
+pub use self::view::{HeaderValue, Headers, IdHashes, MessageView, ViewedId};

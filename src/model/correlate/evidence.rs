@@ -8,7 +8,7 @@ use strum::IntoEnumIterator;
 use crate::model::bounds::{Bound, Limits, Overflows};
 use crate::model::flow::{ReplyKind, ReplyTo};
 use crate::model::intervals::IntervalSet;
-use crate::model::observation::Basis;
+use crate::model::observation::{Completeness, Scope};
 use crate::model::{Gap, GapCause, Interval, Name, NodeIndex, TimeDelta, Timestamp};
 
 /// Evidence that nothing has added to for this long is dropped.
@@ -31,7 +31,7 @@ pub enum Responders {
 }
 
 #[derive(Clone, Debug, Default)]
-struct Completeness {
+struct AddressHistory {
     counted: IntervalSet,
     counted_or_absent: IntervalSet,
 }
@@ -43,7 +43,7 @@ struct NodeHistory {
     /// The periods for which `attended` lists every consumer of this node.
     watched: IntervalSet,
     passive: IntervalSet,
-    temporary_complete: IntervalSet,
+    wildcard_complete: IntervalSet,
     all_complete: IntervalSet,
 }
 
@@ -57,7 +57,7 @@ pub struct Evidence {
     attended: HashMap<Name, IntervalSet>,
     /// Up to this time `attended` may lack an address that did have a consumer.
     consumer_presence_lost_through: Option<Timestamp>,
-    complete: HashMap<Name, Vec<(NodeIndex, Completeness)>>,
+    complete: HashMap<Name, Vec<(NodeIndex, AddressHistory)>>,
     gaps: HashMap<(GapCause, Option<Name>), IntervalSet>,
     deleted: HashMap<Name, Timestamp>,
     /// By node and address, when there were dead letters that are yet to be read.
@@ -149,32 +149,42 @@ impl Evidence {
         }
     }
 
-    pub fn add_complete(&mut self, node: NodeIndex, address: Name, period: Interval, basis: Basis) {
+    pub fn add_completeness(&mut self, claim: Completeness) {
+        let Completeness { node, scope, period, .. } = claim;
+        match scope {
+            Scope::Address(address) => self.add_complete_address(node, address, period, true),
+            Scope::AbsentAddress(address) => {
+                self.add_complete_address(node, address, period, false)
+            }
+            Scope::Wildcard | Scope::Everything => {
+                let Some(history) = self.history(node) else { return };
+                history.wildcard_complete.insert(period);
+                if scope == Scope::Everything {
+                    history.all_complete.insert(period);
+                }
+            }
+        }
+    }
+
+    fn add_complete_address(
+        &mut self,
+        node: NodeIndex,
+        address: Name,
+        period: Interval,
+        exists: bool,
+    ) {
         if !has_room(&self.complete, &address, self.limits.addresses) {
             return self.overflows.record(Bound::Addresses, Some(&address), period);
         }
         let nodes = self.complete.entry(address).or_insert_with(|| Vec::with_capacity(1));
         if nodes.len() < self.limits.nodes && nodes.iter().all(|(index, _)| *index != node) {
-            nodes.push((node, Completeness::default()));
+            nodes.push((node, AddressHistory::default()));
         }
         if let Some((_, known)) = nodes.iter_mut().find(|(index, _)| *index == node) {
             known.counted_or_absent.insert(period);
-            if basis == Basis::Counted {
+            if exists {
                 known.counted.insert(period);
             }
-        }
-    }
-
-    pub fn add_temporary_complete(&mut self, node: NodeIndex, period: Interval) {
-        if let Some(history) = self.history(node) {
-            history.temporary_complete.insert(period);
-        }
-    }
-
-    pub fn add_all_complete(&mut self, node: NodeIndex, period: Interval) {
-        if let Some(history) = self.history(node) {
-            history.temporary_complete.insert(period);
-            history.all_complete.insert(period);
         }
     }
 
@@ -190,7 +200,7 @@ impl Evidence {
 
     /// Whether a tap has copied temporary queues at any time from `since` on.
     pub fn taps_temporary(&self, since: Timestamp) -> bool {
-        self.nodes.values().any(|node| node.temporary_complete.end() >= Some(since))
+        self.nodes.values().any(|node| node.wildcard_complete.end() >= Some(since))
     }
 
     pub fn add_gap(&mut self, gap: &Gap) {
@@ -295,10 +305,10 @@ impl Evidence {
     }
 
     /// The same for every address with a generated name.
-    pub fn is_temporary_complete(&self, period: Interval) -> bool {
+    pub fn is_wildcard_complete(&self, period: Interval) -> bool {
         !self.has_gap(GapCause::UnwatchedNode, None, period)
             && self.on_every_node(period, |_, node| {
-                node.temporary_complete.covers(period) || node.passive.covers(period)
+                node.wildcard_complete.covers(period) || node.passive.covers(period)
             })
     }
 
@@ -353,15 +363,15 @@ impl Evidence {
         });
         self.give_up_on_dead_letters_before(now - DEAD_LETTER_TIMEOUT);
         self.lost_dead_letters.retain(|_, periods| periods.end() >= horizon);
-        let departed = self.nodes.extract_if(.., |_, node| node.last_known() < horizon);
-        let last_listed = departed.filter_map(|(_, node)| node.listed.end()).max();
+        let gone = self.nodes.extract_if(.., |_, node| node.last_known() < horizon);
+        let last_listed = gone.filter_map(|(_, node)| node.listed.end()).max();
         self.nodes_lost_through = self.nodes_lost_through.max(last_listed);
     }
 }
 
 impl NodeHistory {
     fn last_known(&self) -> Option<Timestamp> {
-        [&self.listed, &self.watched, &self.temporary_complete]
+        [&self.listed, &self.watched, &self.wildcard_complete]
             .map(IntervalSet::end)
             .into_iter()
             .max()?

@@ -11,11 +11,11 @@ use smallvec::SmallVec;
 use super::key_bucket::KeyBucket;
 use super::request::{Reply, Request};
 use super::route_table::RouteIndex;
+use crate::model::correlate::key_bucket::{MAX_SHARING_AN_ID, Side};
 use crate::model::flow::MatchedBy;
+use crate::model::time_bounds::Clock;
 use crate::model::{BrokerMessageKey, FlowId, TimeDelta, Timestamp};
 
-/// An id that more messages share than this tells them apart no longer.
-pub const MAX_SHARING_AN_ID: usize = 64;
 /// The next request can follow a reply this closely, and its clock cannot say which came first.
 const NEAR_SIMULTANEOUS: TimeDelta = TimeDelta::millis(50);
 
@@ -62,12 +62,6 @@ pub struct JoinIndex<T> {
     located: HashMap<BrokerMessageKey, Ids>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Side {
-    Request,
-    Reply,
-}
-
 impl<T> JoinIndex<T> {
     /// Files a message under one of its keys. Returns whether any other message has that key.
     pub fn add_key(&mut self, key: u64, side: Side, id: FlowId) -> bool {
@@ -86,12 +80,12 @@ impl<T> JoinIndex<T> {
         }
     }
 
-    pub fn locate(&mut self, locator: BrokerMessageKey, id: FlowId) {
-        self.located.entry(locator).or_default().push(id);
+    pub fn locate(&mut self, key: BrokerMessageKey, id: FlowId) {
+        self.located.entry(key).or_default().push(id);
     }
 
-    pub fn requests_at(&self, locator: BrokerMessageKey) -> Ids {
-        self.located.get(&locator).cloned().unwrap_or_default()
+    pub fn requests_at(&self, key: BrokerMessageKey) -> Ids {
+        self.located.get(&key).cloned().unwrap_or_default()
     }
 
     pub fn is_overflowed(&self, key: u64) -> bool {
@@ -115,8 +109,8 @@ impl<T> JoinIndex<T> {
         for key in &held.request.keys {
             self.unindex(key.hash, Side::Request, id);
         }
-        for locator in &held.request.locators {
-            if let Entry::Occupied(mut ids) = self.located.entry(*locator) {
+        for key in &held.request.message_keys {
+            if let Entry::Occupied(mut ids) = self.located.entry(*key) {
                 ids.get_mut().retain(|other| *other != id);
                 if ids.get().is_empty() {
                     ids.remove();
@@ -173,7 +167,8 @@ impl<T> JoinIndex<T> {
     fn group_of(&self, side: Side, id: FlowId) -> Group {
         let mut group = Group::default();
         if side == Side::Request { &mut group.requests } else { &mut group.replies }.push(id);
-        let (mut requests_done, mut replies_done) = (0, 0);
+        let mut requests_done = 0;
+        let mut replies_done = 0;
         let mut keys_done = SmallVec::<[u64; 8]>::new();
         // Ids can chain messages without end, as when each request echoes the last reply's id.
         while requests_done + replies_done < MAX_SHARING_AN_ID * 4 {
@@ -273,7 +268,7 @@ fn could_answer(reply: &Reply, request: &Request) -> bool {
     let not_before =
         request.sent.early_estimate().max(request.last_undelivered.unwrap_or_default());
     // A log's partitions are read in no common order, and its times are those of two senders.
-    request.sent.is_from_log || not_before <= reply.sent.latest
+    request.sent.clock == Clock::Record || not_before <= reply.sent.latest
 }
 
 fn add_missing(all: &mut Ids, more: &[FlowId]) {

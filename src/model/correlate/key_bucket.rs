@@ -2,7 +2,6 @@
 
 use smallvec::SmallVec;
 
-use super::join::{MAX_SHARING_AN_ID, Side};
 use crate::model::FlowId;
 
 #[derive(Debug, Default)]
@@ -55,6 +54,15 @@ impl KeyBucket {
             self.count -= 1;
         }
     }
+}
+
+/// An id that more messages share than this tells them apart no longer.
+pub const MAX_SHARING_AN_ID: usize = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Request,
+    Reply,
 }
 
 #[cfg(test)]

@@ -3,9 +3,10 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use crate::model::capture::profile::Visibility;
+use crate::model::event::{JoinKey, QueuedState, Stage};
 use crate::model::flow::{Capture, Deadline, DeadlineSource, ReplyTo};
 use crate::model::ids::{hash, mix};
-use crate::model::observation::{JoinKey, Presence};
 use crate::model::time::least;
 use crate::model::time_bounds::TimeBounds;
 use crate::model::trace_context::TraceContext;
@@ -25,49 +26,57 @@ pub struct Request {
     pub correlation_id: Option<Name>,
     /// Scoped to the reply address.
     pub keys: SmallVec<[JoinKey; 4]>,
-    pub locators: SmallVec<[BrokerMessageKey; 2]>,
+    /// One for each node that stored the message. An expiry or a dead letter names one of them.
+    pub message_keys: SmallVec<[BrokerMessageKey; 2]>,
     pub has_hidden_id: bool,
-    pub reply_has_generated_name: bool,
+    pub reply_to_matches_wildcard: bool,
     pub sent: TimeBounds,
     pub time_to_live: Option<TimeDelta>,
     pub trace: Option<TraceContext>,
     pub capture: Capture,
     /// It was found lying in a queue, and so may be found again after we have forgotten it.
-    pub lingered: bool,
+    pub was_browsed: bool,
     pub last_seen: Timestamp,
     pub first_undelivered: Option<Timestamp>,
     pub last_undelivered: Option<Timestamp>,
     /// The last time that it lay in a queue with no consumer.
     pub last_unattended: Option<Timestamp>,
     pub delivery: Option<Delivery>,
-    #[serde(default)]
-    pub passage: Passage,
+    pub transit: Transit,
 }
 
-/// What a tap that reports deliveries has shown of a message.
+/// What is known of a message's way from its publication to a consumer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Passage {
-    pub was_published: bool,
-    /// Its first delivery was no earlier than this.
-    pub handed_over_after: Option<Timestamp>,
+pub struct Transit {
+    /// The publication was seen by a source that would also report the delivery.
+    pub expects_delivery: bool,
+    /// The lower bound of the first delivery that was seen as it happened.
+    pub delivered_after: Option<Timestamp>,
+    /// A consumer is known to have had the message, though not since when.
+    pub has_untimed_delivery: bool,
 }
 
-impl Passage {
-    fn of(presence: &Presence) -> Self {
+impl Transit {
+    fn of(event: &MessageEvent) -> Self {
+        let delivered_after = event.not_before.filter(|_| event.stage == Stage::Delivered);
+        let was_delivered = matches!(event.stage, Stage::Delivered | Stage::Acknowledged);
         Self {
-            was_published: *presence == Presence::Published,
-            handed_over_after: presence.handed_over_after(),
+            expects_delivery: event.stage == Stage::Published && event.source.sees_deliveries,
+            delivered_after,
+            has_untimed_delivery: was_delivered && delivered_after.is_none(),
         }
     }
 
     fn merge(&mut self, other: Self) {
-        self.was_published |= other.was_published;
-        self.handed_over_after = least(self.handed_over_after, other.handed_over_after);
+        self.expects_delivery |= other.expects_delivery;
+        self.delivered_after = least(self.delivered_after, other.delivered_after);
+        self.has_untimed_delivery |= other.has_untimed_delivery;
     }
 
-    /// Whether it was seen to enter the broker, and no delivery has been seen that can be by `time`.
+    /// Whether a delivery is expected, and none has been seen that can have happened by `time`.
     pub fn is_pending_at(self, time: Timestamp) -> bool {
-        self.was_published && self.handed_over_after.is_none_or(|after| after > time)
+        self.expects_delivery
+            && self.delivered_after.map_or(!self.has_untimed_delivery, |after| after > time)
     }
 }
 
@@ -80,40 +89,40 @@ pub struct Delivery {
 impl Request {
     pub fn new(id: FlowId, reply_to: ReplyTo, event: MessageEvent) -> Self {
         let scope = hash(0, reply_to.address.as_bytes());
-        let mut keys = event.answers_to;
-        keys.iter_mut().for_each(|key| key.hash = mix(scope, key.hash));
         let seen_at = event.sent.noticed();
-        let (undelivered, unattended) = match event.presence {
-            Presence::Undelivered { at, has_consumer } => (Some(at), (!has_consumer).then_some(at)),
-            _ => (None, None),
+        let undelivered_at = match event.stage {
+            Stage::Queued(QueuedState::Undelivered | QueuedState::NoConsumer) => event.not_before,
+            _ => None,
         };
+        let has_no_consumer = event.stage == Stage::Queued(QueuedState::NoConsumer);
+        let was_delivered = matches!(event.stage, Stage::Delivered | Stage::Acknowledged);
+        let transit = Transit::of(&event);
+        let message_keys = smallvec::smallvec![event.key()];
+        let mut keys = event.call.answers_to;
+        for key in &mut keys {
+            key.hash = mix(scope, key.hash);
+        }
         Self {
             id,
             address: event.address,
             reply_to,
-            message_id: event.message_id,
-            correlation_id: event.correlation_id,
+            message_id: event.call.message_id,
+            correlation_id: event.call.correlation_id,
             keys,
-            locators: smallvec::smallvec![event.locator],
-            has_hidden_id: event.has_hidden_id,
-            reply_has_generated_name: event.reply_has_generated_name,
+            message_keys,
+            has_hidden_id: event.call.has_hidden_id,
+            reply_to_matches_wildcard: event.call.reply_to_matches_wildcard,
             sent: event.sent,
-            time_to_live: event.time_to_live,
-            trace: event.trace,
-            capture: capture_of(&event.presence),
-            lingered: !event.presence.is_tapped(),
-            passage: Passage::of(&event.presence),
+            time_to_live: event.call.time_to_live,
+            trace: event.call.trace,
+            capture: event.source.capture(),
+            was_browsed: event.source.visibility == Visibility::Browsed,
+            transit,
             last_seen: seen_at,
-            first_undelivered: undelivered,
-            last_undelivered: undelivered,
-            last_unattended: unattended,
-            delivery: match event.presence {
-                Presence::Delivered { consumer } => Some(Delivery { seen_at, consumer }),
-                Presence::HandedOver { consumer, .. } => {
-                    Some(Delivery { seen_at, consumer: Some(consumer) })
-                }
-                _ => None,
-            },
+            first_undelivered: undelivered_at,
+            last_undelivered: undelivered_at,
+            last_unattended: undelivered_at.filter(|_| has_no_consumer),
+            delivery: was_delivered.then_some(Delivery { seen_at, consumer: event.client }),
         }
     }
 
@@ -122,19 +131,19 @@ impl Request {
         keep_fuller(&mut self.message_id, other.message_id);
         keep_fuller(&mut self.correlation_id, other.correlation_id);
         unite(&mut self.keys, other.keys);
-        unite(&mut self.locators, other.locators);
+        unite(&mut self.message_keys, other.message_keys);
         self.has_hidden_id |= other.has_hidden_id;
         self.sent.merge(&other.sent);
         self.time_to_live = self.time_to_live.max(other.time_to_live);
         self.trace = self.trace.take().max(other.trace);
         self.capture = self.capture.max(other.capture);
-        self.lingered |= other.lingered;
+        self.was_browsed |= other.was_browsed;
         self.last_seen = self.last_seen.max(other.last_seen);
         self.first_undelivered = least(self.first_undelivered, other.first_undelivered);
         self.last_undelivered = self.last_undelivered.max(other.last_undelivered);
         self.last_unattended = self.last_unattended.max(other.last_unattended);
         self.delivery = least(self.delivery.take(), other.delivery);
-        self.passage.merge(other.passage);
+        self.transit.merge(other.transit);
     }
 
     pub fn deadline(&self, route_timeout: Option<TimeDelta>) -> Deadline {
@@ -159,28 +168,26 @@ pub struct Reply {
     pub sent: TimeBounds,
     pub trace: Option<TraceContext>,
     pub capture: Capture,
-    pub lingered: bool,
+    pub was_browsed: bool,
     pub last_seen: Timestamp,
     /// It asks for a reply of its own, so it need not answer anything.
     pub is_also_request: bool,
-    pub passage: Passage,
+    pub transit: Transit,
 }
 
 impl Reply {
     pub fn new(broker: &str, event: &MessageEvent) -> Self {
         let scope = hash(0, event.address.as_bytes());
-        // On a temporary queue a notification may give only the locator, so that has to serve there.
-        let identity = if event.address_is_temporary { event.locator.0 } else { event.identity };
         Self {
-            id: FlowId::new(broker, &event.address, !identity),
+            id: FlowId::new(broker, &event.address, !event.identity),
             address: event.address.clone(),
-            correlation_id: event.correlation_id.clone(),
-            keys: event.echoes.iter().map(|echo| mix(scope, *echo)).collect(),
+            correlation_id: event.call.correlation_id.clone(),
+            keys: event.call.echoes.iter().map(|echo| mix(scope, *echo)).collect(),
             sent: event.sent,
-            trace: event.trace.clone(),
-            capture: capture_of(&event.presence),
-            lingered: !event.presence.is_tapped() && event.presence != Presence::Announced,
-            passage: Passage::of(&event.presence),
+            trace: event.call.trace.clone(),
+            capture: event.source.capture(),
+            was_browsed: event.source.visibility == Visibility::Browsed,
+            transit: Transit::of(event),
             last_seen: event.sent.noticed(),
             is_also_request: event.asks_for_reply().is_some(),
         }
@@ -192,15 +199,11 @@ impl Reply {
         self.sent.merge(&other.sent);
         self.trace = self.trace.take().max(other.trace);
         self.capture = self.capture.max(other.capture);
-        self.lingered |= other.lingered;
+        self.was_browsed |= other.was_browsed;
         self.last_seen = self.last_seen.max(other.last_seen);
         self.is_also_request |= other.is_also_request;
-        self.passage.merge(other.passage);
+        self.transit.merge(other.transit);
     }
-}
-
-fn capture_of(presence: &Presence) -> Capture {
-    if presence.is_tapped() { Capture::Tap } else { Capture::Sample }
 }
 
 /// Management listings shorten ids and drop their type prefixes, so the longer form is the true one.

@@ -187,7 +187,8 @@ impl RouteTable {
     fn retire(&mut self, index: RouteIndex, now: Timestamp, is_absent: bool) {
         let entry = self.entry(index);
         if !std::mem::replace(&mut entry.route.is_retired, true) {
-            (entry.retired_at, entry.is_absent) = (now, is_absent);
+            entry.retired_at = now;
+            entry.is_absent = is_absent;
             self.active -= 1;
             self.changed.push(index);
         }
@@ -228,11 +229,13 @@ impl RouteTable {
         let listed_at = self.listings.values().min().copied().unwrap_or(Timestamp::MIN);
         let absence = if self.active * 2 >= self.limit { listing_delay } else { ABSENCE };
         let is_overflowed = self.entries.len() - self.vacant.len() > 2 * self.limit;
-        let (mut absent, mut idle, mut forgotten) = (Vec::new(), Vec::new(), Vec::new());
+        let mut absent = Vec::new();
+        let mut idle = Vec::new();
+        let mut forgotten = Vec::new();
         for (index, entry) in self.entries.iter_mut().enumerate() {
             let Some(entry) = entry else { continue };
-            let (address, last_request) =
-                (&entry.route.address, *entry.last_request.get_or_insert(now));
+            let address = &entry.route.address;
+            let last_request = *entry.last_request.get_or_insert(now);
             let is_named =
                 || self.rules.rule_for(address).is_some_and(|it| it.request.literal().is_some());
             if entry.route.is_retired {

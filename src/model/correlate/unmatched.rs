@@ -4,45 +4,45 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
-use crate::model::observation::Departure;
+use crate::model::correlate::removal::Removal;
 use crate::model::{BrokerMessageKey, Timestamp};
 
 #[derive(Debug, Default)]
-pub struct UnmatchedDepartures {
-    by_locator: HashMap<BrokerMessageKey, Departure>,
+pub struct UnmatchedRemovals {
+    by_key: HashMap<BrokerMessageKey, Removal>,
     /// In the order of arrival. It may still list those that were taken.
     order: VecDeque<BrokerMessageKey>,
     /// A message that departed up to this time may have been forgotten.
     pub forgot_through: Option<Timestamp>,
 }
 
-impl UnmatchedDepartures {
-    pub fn add(&mut self, locator: BrokerMessageKey, departure: Departure, limit: usize) {
-        if let Some(known) = self.by_locator.get_mut(&locator) {
-            *known = departure.min(known.clone());
+impl UnmatchedRemovals {
+    pub fn add(&mut self, key: BrokerMessageKey, removal: Removal, limit: usize) {
+        if let Some(known) = self.by_key.get_mut(&key) {
+            *known = removal.min(known.clone());
             return;
         }
-        self.by_locator.insert(locator, departure);
-        self.order.push_back(locator);
+        self.by_key.insert(key, removal);
+        self.order.push_back(key);
         if self.order.len() > limit {
             self.forget_first();
         }
     }
 
-    pub fn take(&mut self, locator: BrokerMessageKey) -> Option<Departure> {
-        if self.by_locator.is_empty() { None } else { self.by_locator.remove(&locator) }
+    pub fn take(&mut self, key: BrokerMessageKey) -> Option<Removal> {
+        if self.by_key.is_empty() { None } else { self.by_key.remove(&key) }
     }
 
     pub fn forget_before(&mut self, horizon: Timestamp) {
         while let Some(first) = self.order.front()
-            && self.by_locator.get(first).is_none_or(|departure| departure.at() < horizon)
+            && self.by_key.get(first).is_none_or(|removal| removal.at() < horizon)
         {
             self.forget_first();
         }
     }
 
     fn forget_first(&mut self) {
-        let forgotten = self.order.pop_front().and_then(|first| self.by_locator.remove(&first));
-        self.forgot_through = self.forgot_through.max(forgotten.map(|departure| departure.at()));
+        let forgotten = self.order.pop_front().and_then(|first| self.by_key.remove(&first));
+        self.forgot_through = self.forgot_through.max(forgotten.map(|removal| removal.at()));
     }
 }

@@ -5,8 +5,9 @@ use serde::{Deserialize, Serialize};
 use super::evidence::{Evidence, Responders};
 use super::request::{Reply, Request};
 use super::route_table::Route;
+use crate::model::capture::profile::SourceProfile;
+use crate::model::correlate::removal::Removal;
 use crate::model::flow::{Capture, Latency, LatencySource};
-use crate::model::observation::Departure;
 use crate::model::{GapCause, Interval, Reason, State, TimeDelta, Timestamp};
 
 const COPY_DELAY: TimeDelta = TimeDelta::millis(250);
@@ -34,10 +35,11 @@ pub struct VerdictInput<'a> {
     pub route: &'a Route,
     pub deadline: Timestamp,
     pub caller_left: Option<Timestamp>,
-    pub departure: Option<&'a Departure>,
+    pub removal: Option<&'a Removal>,
     /// One has been reported. A dead letter can amend it, but it does not go back to waiting for one.
     pub has_verdict: bool,
     pub evidence: &'a Evidence,
+    pub profile: SourceProfile,
     /// How long evidence may take to arrive.
     pub grace: TimeDelta,
     /// Why some of its shard's messages may have gone to another member.
@@ -80,7 +82,7 @@ impl VerdictInput<'_> {
             .is_some_and(|left| reply.sent.early_estimate() > left + allowance)
         {
             Verdict::because(State::LateReply, Reason::AfterCallerLeft)
-        } else if reply.passage.is_pending_at(self.deadline) {
+        } else if reply.transit.is_pending_at(self.deadline) {
             self.judge_unreceived(reply, now)
         } else {
             Verdict::COMPLETED
@@ -90,7 +92,7 @@ impl VerdictInput<'_> {
     /// For a reply that was sent in time, and has not been seen to reach anyone in time.
     fn judge_unreceived(&self, reply: &Reply, now: Timestamp) -> Verdict {
         let waited = Interval::new(reply.sent.latest, self.end());
-        if reply.passage.handed_over_after.is_some() || self.saw_all_deliveries(waited) {
+        if reply.transit.delivered_after.is_some() || self.saw_all_deliveries(waited) {
             Verdict::because(State::LateReply, Reason::ReplyNotReceived)
         } else if now < waited.through + self.grace {
             Verdict::AWAITING
@@ -113,7 +115,7 @@ impl VerdictInput<'_> {
         doubt: impl Fn(Interval) -> Option<Reason>,
         now: Timestamp,
     ) -> Verdict {
-        if let Some(Departure::DeadLettered { .. }) = self.departure {
+        if let Some(Removal::DeadLettered { .. }) = self.removal {
             return Verdict { state: State::DeadLettered, reason: None };
         }
         let end = self.end();
@@ -141,8 +143,7 @@ impl VerdictInput<'_> {
             }
         }
         let state = match responders {
-            // A log does not say who reads it.
-            Responders::NotYetKnown if may_yet_learn && !self.request.sent.is_from_log => {
+            Responders::NotYetKnown if may_yet_learn && self.profile.sees_consumers => {
                 return Verdict::AWAITING;
             }
             Responders::NeverAttached if !self.was_delivered_by(end) => State::Orphaned,
@@ -172,7 +173,7 @@ impl VerdictInput<'_> {
         if self.clock_stepped_by(life.through) {
             return Err(Reason::ClockStepped);
         }
-        if let Some(Departure::Expired { at }) = self.departure
+        if let Some(Removal::Expired { at }) = self.removal
             && !self.was_delivered_by(*at - TimeDelta(1))
         {
             return Ok(Reason::Expired);
@@ -184,9 +185,9 @@ impl VerdictInput<'_> {
             responders == Responders::NeverAttached
                 || evidence.responders(&request.address, rest) == Responders::NeverAttached
         });
-        let was_never_handed_over =
-            request.passage.is_pending_at(life.through) && self.saw_all_deliveries(life);
-        if undelivered_through >= Some(life.through) || lay_untouched || was_never_handed_over {
+        let was_never_delivered =
+            request.transit.is_pending_at(life.through) && self.saw_all_deliveries(life);
+        if undelivered_through >= Some(life.through) || lay_untouched || was_never_delivered {
             return Ok(Reason::NeverDelivered);
         }
 
@@ -208,12 +209,12 @@ impl VerdictInput<'_> {
         } else if evidence.has_leak(&reply_to.address, exposed) {
             Err(Reason::CaptureIncomplete)
         } else if evidence.is_complete(&reply_to.address, reply_to.kind, exposed)
-            || (request.reply_has_generated_name && evidence.is_temporary_complete(exposed))
+            || (request.reply_to_matches_wildcard && evidence.is_wildcard_complete(exposed))
         {
             Ok(Reason::NoReplySent)
         } else if let Some(cause) = evidence.first_gap(&reply_to.address, exposed) {
             Err(cause.reason())
-        } else if request.sent.is_from_log {
+        } else if self.profile.is_resumable() {
             Err(Reason::ReplyTopicUnread)
         } else if self.caller_left.is_some() {
             Err(Reason::ReplyQueueDeleted)
@@ -225,7 +226,8 @@ impl VerdictInput<'_> {
     /// The last time at which the request is known not to have been processed.
     fn undelivered_through(&self) -> Option<Timestamp> {
         let request = self.request;
-        let (first, last) = (request.first_undelivered?, request.last_undelivered?);
+        let first = request.first_undelivered?;
+        let last = request.last_undelivered?;
         let had_outage = |through| {
             let period = Interval::new(request.sent.estimate(), through);
             self.evidence.has_gap(GapCause::BrokerUnreachable, None, period)

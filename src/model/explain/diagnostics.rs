@@ -43,11 +43,6 @@ impl Note {
     }
 }
 
-/// A fault is worded as "cause; remedy". The remedy is empty if it gives none.
-pub fn cause_and_remedy(fault: &str) -> (&str, &str) {
-    fault.split_once("; ").unwrap_or((fault, ""))
-}
-
 /// What is known of one route over a window.
 #[derive(Debug, Default)]
 pub struct RouteFacts {
@@ -56,8 +51,8 @@ pub struct RouteFacts {
     pub total: u64,
     /// A tap copies the route now.
     pub is_tapped: bool,
-    /// Its records are read from a log, whole.
-    pub is_logged: bool,
+    /// Every request is seen, with no tap.
+    pub sees_all_untapped: bool,
     /// Whether a node has the address; unknown while no node is observed.
     pub exists: Option<bool>,
     /// Why the adapter does not look into the address.
@@ -110,11 +105,11 @@ pub fn diagnose(facts: &RouteFacts) -> Vec<Note> {
     }
     let RouteFacts { seen, total, .. } = *facts;
     let is_low = ratio(seen, total).is_some_and(|ratio| ratio < LOW_COVERAGE);
-    if facts.is_logged && is_low {
+    if facts.sees_all_untapped && is_low {
         let message =
             format!("{seen} of up to {total} requests were seen: the rest were deleted or shed");
         notes.push(Note::new(NoteKind::LowCoverage, message, "ask for a shorter window"));
-    } else if facts.is_logged && facts.exists == Some(true) && total == 0 {
+    } else if facts.sees_all_untapped && facts.exists == Some(true) && total == 0 {
         let message = "no record on this topic in the window names a reply topic";
         let remedy = "ask for a longer window; if callers do not use Spring Kafka's headers, set the route's `reply_header` and `correlation_header`";
         notes.push(Note::new(NoteKind::NoTraffic, message, remedy));
@@ -133,7 +128,7 @@ pub fn diagnose(facts: &RouteFacts) -> Vec<Note> {
             "check the spelling of `request` in the route; `brokerscope queues` lists the names";
         notes.push(Note::new(
             NoteKind::NoSuchAddress,
-            if facts.is_logged {
+            if facts.sees_all_untapped {
                 "the broker has no such topic"
             } else {
                 "the broker has no queue on this address"

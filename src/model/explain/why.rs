@@ -19,8 +19,8 @@ pub struct Backlog {
     /// Users and hosts, with how many requests each holds where that is known.
     pub consumers: Vec<(String, Option<u64>)>,
     pub is_stalled: bool,
-    /// Then `waiting` is an upper bound, and consumers outside groups are not seen.
-    pub is_log: bool,
+    /// `waiting` is a consumer group's lag. It is then an upper bound, and consumers outside groups are not seen.
+    pub is_lag: bool,
 }
 
 #[derive(Debug, Default)]
@@ -49,7 +49,8 @@ impl RouteSummary {
                 self.last_answered.map_or("none was seen answered in time".to_owned(), |at| {
                     format!("the last one answered in time at {}", when(at))
                 });
-            let (first, last) = (when(first), when(last));
+            let first = when(first);
+            let last = when(last);
             let latest =
                 if first == last { String::new() } else { format!(", the latest at {last}") };
             sentences.push(format!(
@@ -60,7 +61,11 @@ impl RouteSummary {
         for event in &self.responders {
             let verb = if event.arrived { "attached" } else { "left" };
             let rest = if event.remaining == 0 { ", leaving none" } else { "" };
-            sentences.push(format!("Responder {} {verb} at {}{rest}.", event.who, when(event.at)));
+            sentences.push(format!(
+                "Responder {} {verb} at {}{rest}.",
+                event.client,
+                when(event.at)
+            ));
         }
         if !self.examples.is_empty() {
             let examples = self.examples.iter().map(|(state, trace)| format!("{trace} ({state})"));
@@ -128,7 +133,7 @@ pub fn is_failed(state: State) -> bool {
 impl Backlog {
     fn describe(&self) -> String {
         let Self { waiting, held, consumer_count, .. } = *self;
-        if self.is_log && consumer_count == 0 {
+        if self.is_lag && consumer_count == 0 {
             return "Now no member of a consumer group is seen on the topic.".to_owned();
         }
         if consumer_count == 0 {
@@ -139,15 +144,15 @@ impl Backlog {
         }
         let mut consumers: Vec<_> = self.consumers.iter().collect();
         consumers.sort_by_key(|(_, holds)| std::cmp::Reverse(*holds));
-        let named = consumers.iter().take(CONSUMERS_NAMED).map(|(who, holds)| match holds {
-            Some(holds @ 1..) if *holds <= held => format!("{who} holding {holds}"),
-            _ => who.clone(),
+        let named = consumers.iter().take(CONSUMERS_NAMED).map(|(client, holds)| match holds {
+            Some(holds @ 1..) if *holds <= held => format!("{client} holding {holds}"),
+            _ => client.clone(),
         });
         let mut names: Vec<String> = named.collect();
         names.extend((consumers.len() > CONSUMERS_NAMED).then(|| "others".to_owned()));
         let names =
             if names.is_empty() { String::new() } else { format!(": {}", names.join(", ")) };
-        if self.is_log {
+        if self.is_lag {
             let stalled = if self.is_stalled { " A group has stopped committing." } else { "" };
             let lag = match waiting {
                 0 => "no record is".to_owned(),
@@ -196,7 +201,7 @@ mod tests {
             failing: Some((at(60_000), at(61_000))),
             last_answered: Some(at(59_000)),
             backlog: Some(Backlog {
-                is_log: false,
+                is_lag: false,
                 waiting: 0,
                 held: 4,
                 consumer_count: 2,
@@ -206,7 +211,7 @@ mod tests {
             responders: vec![ResponderEvent {
                 at: at(0),
                 arrived: true,
-                who: "app@b:2".into(),
+                client: "app@b:2".into(),
                 remaining: 2,
             }],
             examples: vec![(State::TimedOut, "ab12".into())],

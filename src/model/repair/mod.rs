@@ -21,7 +21,7 @@ pub use self::parked::ParkedOrigins;
 pub use self::planner::{Planner, listed, obstacle};
 pub use self::run::{Ending, Progress, Run, Step};
 pub use self::selection::{Criteria, Deadlines};
-pub use self::summary::{DlqLocation, Groups, MessageSummary, Origin, QueueState};
+pub use self::summary::{Groups, MessageSummary, Origin, QueueSemantics, QueueState};
 pub use self::trial::has_failed_trial;
 use super::{Name, Timestamp, words};
 
@@ -58,7 +58,6 @@ words! {
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Action {
-    #[serde(alias = "retry")]
     Replay,
     Move,
     Delete,
@@ -74,7 +73,7 @@ impl Action {
 
     /// Whether a message stays in `source` even when it is done.
     pub fn copies_from(self, source: &QueueState) -> bool {
-        source.is_log && !self.may_destroy()
+        source.semantics.retains_consumed && !self.may_destroy()
     }
 }
 
@@ -171,7 +170,8 @@ impl Item {
     }
 
     pub fn settle(&mut self, state: ItemState, reason: Option<&str>) {
-        (self.state, self.reason) = (state, reason.map(Name::from));
+        self.state = state;
+        self.reason = reason.map(Name::from);
     }
 
     pub fn skip(&mut self, reason: &str) {

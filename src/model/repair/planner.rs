@@ -119,7 +119,7 @@ impl Planner {
                 "{hidden} in delivery or scheduled, and out of a job's reach"
             ));
         }
-        if counters.consumers > 0 && !queue.is_log {
+        if counters.consumers > 0 && !queue.semantics.retains_consumed {
             let consumers = counted(counters.consumers, "consumer");
             self.warn(format!("the queue has {consumers}, which may take messages first"));
         }
@@ -168,7 +168,7 @@ impl Planner {
                 target.positions.push(self.items.len());
             }
         }
-        if action == Action::Move && self.source.queue.is_move_atomic {
+        if action == Action::Move && self.source.queue.semantics.moves_atomically {
             let as_json = |origin: &Origin| serde_json::json!(origin).to_string().into();
             item.origin =
                 Some(self.origins.entry(summary.origin).or_insert_with_key(as_json).clone());

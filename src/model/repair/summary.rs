@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
+use crate::model::event::Stage;
 use crate::model::ids::hash;
 use crate::model::stats::queue_snapshot::{Counters, QueueKind};
 use crate::model::{FlowId, MessageEvent, Name, Timestamp};
@@ -23,16 +23,25 @@ pub struct QueueState {
     pub hazard: Option<&'static str>,
     /// Why it might be refused.
     pub caveat: Option<&'static str>,
-    /// Only its depth and its consumers are counted, and not what passes through it.
-    pub lacks_totals: bool,
-    /// Its messages stay when they are consumed or replayed, and its counters are upper bounds.
-    pub is_log: bool,
-    /// The broker itself moves a message, so that no crash leaves it in two queues. It overwrites
-    /// the message's origin as it does so.
-    pub is_move_atomic: bool,
+    pub semantics: QueueSemantics,
     /// Set if the queue could discard a message that is given back, so that it must not be scanned.
     /// This is where a job puts the messages that it has taken and does not send.
     pub holding_queue: Option<Name>,
+}
+
+/// How a queue behaves, as far as sending and jobs depend on it. Its adapter declares this.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct QueueSemantics {
+    /// A message stays after it has been consumed or replayed, as in a log. The queue's counters are
+    /// then upper bounds.
+    pub retains_consumed: bool,
+    /// The counters include what has passed through the queue, and not only its depth and consumers.
+    pub counts_throughput: bool,
+    /// The broker itself moves a message, so that no crash leaves it in two queues. The broker
+    /// overwrites the message's origin as it does so.
+    pub moves_atomically: bool,
+    /// A message can have a key, which chooses its partition.
+    pub has_keys: bool,
 }
 
 /// Where the broker took a message from, and why.
@@ -57,33 +66,6 @@ impl Origin {
     }
 }
 
-/// Where a request lay as a dead letter.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-#[schema(as = DeadLetter)]
-pub struct DlqLocation {
-    pub queue: String,
-    /// The broker's own id of the message, where it is known.
-    pub id: Option<String>,
-}
-
-impl DlqLocation {
-    /// The detail of a flow's event, which is all that is stored of it.
-    pub fn to_detail(&self) -> String {
-        match &self.id {
-            Some(id) => format!("message {id} in {}", self.queue),
-            None => format!("in {}", self.queue),
-        }
-    }
-
-    pub fn from_detail(detail: &str) -> Option<Self> {
-        let (id, queue) = match detail.strip_prefix("message ") {
-            Some(rest) => rest.split_once(" in ").map(|(id, queue)| (Some(id), queue))?,
-            None => (None, detail.strip_prefix("in ")?),
-        };
-        Some(Self { queue: queue.to_owned(), id: id.map(str::to_owned) })
-    }
-}
-
 /// A message's headers, as far as choosing and moving it needs them.
 #[derive(Clone, Debug, Default)]
 pub struct MessageSummary {
@@ -102,6 +84,15 @@ pub struct MessageSummary {
 }
 
 impl MessageSummary {
+    /// If this was a request: the event of its arrival in the dead-letter queue `queue`, by `at`.
+    pub fn removal(&self, queue: Name, at: Timestamp) -> Option<MessageEvent> {
+        let request = self.request.as_ref()?;
+        Some(match self.expired_at {
+            Some(expired_at) => request.removed(Stage::Expired, expired_at.min(at)),
+            None => request.removed(Stage::dead_lettered(queue, Some(self.id)), at),
+        })
+    }
+
     pub fn flow_id(&self, broker: &str) -> Option<FlowId> {
         self.request.as_ref().map(|request| FlowId::new(broker, &request.address, request.identity))
     }
@@ -135,19 +126,6 @@ impl Groups {
             group.sent = Some(
                 group.sent.map_or((at, at), |(oldest, newest)| (oldest.min(at), newest.max(at))),
             );
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_grave_reads_back_whatever_its_queue_is_called() {
-        for (queue, id) in [("DLQ", Some("7")), ("a in b", Some("7")), ("message 1 in c", None)] {
-            let grave = DlqLocation { queue: queue.to_owned(), id: id.map(str::to_owned) };
-            assert_eq!(DlqLocation::from_detail(&grave.to_detail()), Some(grave));
         }
     }
 }

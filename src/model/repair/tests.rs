@@ -35,8 +35,13 @@ fn scanned(
     summaries: impl IntoIterator<Item = MessageSummary>,
 ) -> Planner {
     let mut planner = Planner::new(plan(action), criteria, at(60_000));
-    planner
-        .start_node(&"node".into(), &QueueState { is_move_atomic: true, ..QueueState::default() });
+    planner.start_node(
+        &"node".into(),
+        &QueueState {
+            semantics: QueueSemantics { moves_atomically: true, ..QueueSemantics::default() },
+            ..QueueState::default()
+        },
+    );
     let _ = summaries.into_iter().try_for_each(|summary| planner.add(summary));
     planner
 }

@@ -94,7 +94,7 @@ impl RequestCounter {
     pub fn add_snapshot(&mut self, snapshot: &Arc<QueueSnapshot>) -> bool {
         let latest = self.snapshots.get(&snapshot.node).map(|(latest, _)| latest.clone());
         let is_newer = latest.as_ref().is_none_or(|latest| latest.asked_at < snapshot.asked_at);
-        if self.followed.remove(&snapshot.node) && snapshot.has_own_totals {
+        if self.followed.remove(&snapshot.node) && !snapshot.semantics.are_totals_shared {
             // They include what another member has counted meanwhile.
             for ((address, _), last) in
                 self.last.iter_mut().filter(|((_, node), _)| *node == snapshot.node)
@@ -155,6 +155,7 @@ pub fn ratio(seen: u64, total: u64) -> Option<f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::stats::queue_snapshot::CounterSemantics;
     use crate::model::stats::queue_snapshot::Counters;
     use crate::model::testing::{at, snapshot};
 
@@ -189,20 +190,18 @@ mod tests {
 
     #[test]
     fn a_new_reader_counts_on_from_the_last_one_unless_its_totals_are_its_own() {
-        for (has_own_totals, counted) in [(false, 30), (true, 0)] {
+        for (are_totals_shared, counted) in [(true, 30), (false, 0)] {
+            let semantics = CounterSemantics { are_totals_shared, ..CounterSemantics::default() };
             let (mut counter, theirs) = (RequestCounter::default(), reading(1, 500, 0));
             counter.follow(
                 0,
                 [("q".into(), CounterSample::of(&theirs, &theirs.addresses["q"]))].into_iter(),
             );
             assert_eq!(
-                count(&mut counter, QueueSnapshot { has_own_totals, ..reading(2, 530, 0) }),
+                count(&mut counter, QueueSnapshot { semantics, ..reading(2, 530, 0) }),
                 counted
             );
-            assert_eq!(
-                count(&mut counter, QueueSnapshot { has_own_totals, ..reading(3, 535, 0) }),
-                5
-            );
+            assert_eq!(count(&mut counter, QueueSnapshot { semantics, ..reading(3, 535, 0) }), 5);
         }
     }
 

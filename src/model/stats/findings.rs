@@ -98,7 +98,8 @@ impl Trends {
         let mut previous = std::mem::take(&mut self.0);
         let mut assessment = Assessment::default();
         for (address, queue) in snapshot.queues() {
-            let (epoch, counters) = ((snapshot.connection, queue.incarnation), queue.counters);
+            let epoch = (snapshot.connection, queue.incarnation);
+            let counters = queue.counters;
             let point = (now, counters);
             let mut trend = previous
                 .remove(&queue.name)
@@ -176,7 +177,8 @@ fn finding(
     rules: &RouteRules,
 ) -> Option<Finding> {
     let Counters { depth, in_delivery, consumers, .. } = queue.counters;
-    let (name, lasted) = (&queue.name, (now - since).to_words());
+    let name = &queue.name;
+    let lasted = (now - since).to_words();
     let (allowed, message, remedy) = match kind {
         FindingKind::NoConsumer => (
             ABSENCE_ALLOWED,
@@ -206,7 +208,8 @@ fn finding(
     // Subscribers come and go by design, and a temporary queue concerns only its owner.
     let is_expected = queue.is_subscription || queue.kind == QueueKind::Temporary;
     let severity = if is_expected { Severity::Note } else { Severity::Warning };
-    let (address, queue) = (address.clone(), name.clone());
+    let address = address.clone();
+    let queue = name.clone();
     (now - since >= allowed).then_some(Finding {
         kind,
         severity,

@@ -62,7 +62,8 @@ impl Histogram {
         let mut bounds = (0..).flat_map(|power| {
             [100, 200, 500].map(|bound| TimeDelta(bound) * 10i64.saturating_pow(power))
         });
-        let (mut bands, mut band) = (Vec::new(), (TimeDelta::ZERO..TimeDelta::ZERO, 0));
+        let mut bands = Vec::new();
+        let mut band = (TimeDelta::ZERO..TimeDelta::ZERO, 0);
         for (bucket, count) in self.0.iter().filter(|(_, count)| *count > 0) {
             while band.0.end <= middle_of(*bucket) && band.0.end < TimeDelta::MAX {
                 let next = (band.0.end..bounds.next().unwrap_or(TimeDelta::MAX), 0);

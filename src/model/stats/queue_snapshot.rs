@@ -96,7 +96,8 @@ impl AddressStats {
 
     /// A counter in messages: subscriptions hold copies of the same ones.
     pub fn messages(&self, counter: impl Fn(&Counters) -> u64) -> u64 {
-        let (mut shared, mut copied) = (0u64, 0);
+        let mut shared = 0u64;
+        let mut copied = 0;
         for queue in &self.queues {
             if queue.is_subscription {
                 copied = counter(&queue.counters).max(copied);
@@ -105,6 +106,24 @@ impl AddressStats {
             }
         }
         shared.saturating_add(copied)
+    }
+}
+
+/// What a broker's counters can be relied on for. Its adapter declares this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CounterSemantics {
+    /// The broker counts the messages that expire or are dead-lettered.
+    pub counts_removals: bool,
+    /// Totals come from the broker, so that two agents read the same ones. Otherwise each agent
+    /// sums its own.
+    pub are_totals_shared: bool,
+    /// Otherwise the counters are upper bounds, such as offsets of which some hold no message.
+    pub is_exact: bool,
+}
+
+impl Default for CounterSemantics {
+    fn default() -> Self {
+        Self { counts_removals: true, are_totals_shared: true, is_exact: true }
     }
 }
 
@@ -120,12 +139,7 @@ pub struct QueueSnapshot {
     pub answered_at: Timestamp,
     /// They may be this much older than that, where the broker gathers them only now and then.
     pub lag: TimeDelta,
-    /// The broker does not count what expires or is dead-lettered.
-    pub lacks_dead_letter_counts: bool,
-    /// The totals are this agent's own sums, and cannot be compared with another's.
-    pub has_own_totals: bool,
-    /// Counters are offsets, some of which hold no message.
-    pub has_upper_bounds: bool,
+    pub semantics: CounterSemantics,
     /// A lasting address that is not listed does not exist.
     pub is_exhaustive: bool,
     /// The same for temporary ones.
@@ -140,7 +154,8 @@ impl QueueSnapshot {
     /// time for every queue, listed or not, and must not keep it busy.
     pub fn period(&self) -> TimeDelta {
         let listed = self.addresses.len() as i64;
-        let (all, least) = (listed + i64::from(self.left_out), PERIOD_PER_ADDRESS * listed);
+        let all = listed + i64::from(self.left_out);
+        let least = PERIOD_PER_ADDRESS * listed;
         // A small node that is slow is so for another reason, and is wanted again at once.
         let most = if all > FEW_QUEUES { PERIOD_PER_ADDRESS * all * REST_FACTOR } else { least };
         ((self.answered_at - self.asked_at) * REST_FACTOR).min(most).min(LONGEST_PERIOD).max(least)

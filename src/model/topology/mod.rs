@@ -17,6 +17,8 @@ use super::{Name, words};
 
 words! {
     Role { Producer, Consumer }
+    /// What the rows of a layout are.
+    LayoutKind { Streams, Partitions }
     /// What told us of leaders and replicas. The management API is asked only if the other fails.
     LayoutSource { StreamProtocol, Management, Kafka }
 }
@@ -55,6 +57,7 @@ pub struct Layout {
     pub streams: BTreeMap<Name, Members>,
     pub clients: Vec<Client>,
     pub groups: Vec<GroupLag>,
+    pub kind: LayoutKind,
     pub source: LayoutSource,
     /// Where clients belong. Without one, the streams are partitions, whose clients find their own way.
     pub policy: Option<Policy>,

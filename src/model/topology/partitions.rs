@@ -52,7 +52,8 @@ pub struct StalledGroups(BTreeMap<(Name, Name, i32), (i64, Timestamp)>);
 
 impl StalledGroups {
     pub fn findings(&mut self, groups: &[GroupLag]) -> Vec<Finding> {
-        let (before, mut findings) = (std::mem::take(&mut self.0), Vec::new());
+        let before = std::mem::take(&mut self.0);
+        let mut findings = Vec::new();
         for group in groups {
             let Some(max_wait) = group.max_wait else { continue };
             let mut stuck = Vec::new();

@@ -6,6 +6,7 @@ use super::partitions::{self, StalledGroups};
 use super::{Client, Layout, Members, Policy, Role};
 use crate::model::explain::plural::counted;
 use crate::model::stats::findings::{Finding, FindingKind, Severity};
+use crate::model::topology::LayoutKind;
 use crate::model::{Name, TimeDelta, Timestamp};
 
 /// Clients take a while to follow a new leader, and the broker's list of them takes a while too.
@@ -31,16 +32,17 @@ pub struct PlacementChecker {
 impl PlacementChecker {
     /// What has changed since the last layout. The first one changes nothing.
     pub fn changes(&mut self, layout: &Layout, now: Timestamp) -> Vec<Change> {
-        let (is_first, mut changes) = (self.streams.is_none(), Vec::new());
+        let is_first = self.streams.is_none();
+        let mut changes = Vec::new();
         let known = self.streams.get_or_insert_default();
         let mut note =
             |stream: &Name, what| changes.push(Change { at: now, stream: stream.clone(), what });
         for (stream, _) in known.extract_if(.., |stream, _| !layout.streams.contains_key(stream)) {
             note(&stream, "it was deleted".to_owned());
         }
-        let (left, joined) = match layout.policy {
-            Some(_) => ("stopped", "started"),
-            None => ("fell out of sync", "came into sync"),
+        let (left, joined) = match layout.kind {
+            LayoutKind::Streams => ("stopped", "started"),
+            LayoutKind::Partitions => ("fell out of sync", "came into sync"),
         };
         for (stream, members) in &layout.streams {
             let Some(leader) = &members.leader else { continue };

@@ -35,6 +35,7 @@ fn layout(streams: &[Members], clients: &[(Role, &str)]) -> Layout {
             .map(|(n, it)| (format!("s{n}").into(), it.clone()))
             .collect(),
         clients: clients.collect(),
+        kind: LayoutKind::Streams,
         source: LayoutSource::StreamProtocol,
     }
 }

@@ -63,8 +63,11 @@ impl Message {
         let message_id = reader.i64()?;
         let _address = reader.optional(Reader::text)?;
         let user_id = reader.optional(Reader::array)?;
-        let (kind, is_durable) = (reader.i8()?, reader.bool()?);
-        let (expiration, timestamp, priority) = (reader.i64()?, reader.i64()?, reader.i8()?);
+        let kind = reader.i8()?;
+        let is_durable = reader.bool()?;
+        let expiration = reader.i64()?;
+        let timestamp = reader.i64()?;
+        let priority = reader.i8()?;
         let remaining = reader.optional(Reader::length)?.unwrap_or(0);
         let properties = Properties { reader, remaining, tag: 0 };
         Ok(Headers {

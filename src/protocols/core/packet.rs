@@ -96,7 +96,10 @@ impl Outgoing<'_> {
                 let writer = writer.string(name).i64(channel).i32(VERSION);
                 let writer =
                     writer.optional(user, Writer::string).optional(password, Writer::string);
-                let (xa, auto_commit, no_confirmations, pre_acknowledge) = (false, true, -1, false);
+                let xa = false;
+                let auto_commit = true;
+                let no_confirmations = -1;
+                let pre_acknowledge = false;
                 let writer =
                     writer.i32(LARGE_MESSAGE_SIZE).bool(xa).bool(auto_commit).bool(auto_commit);
                 (30, writer.i32(no_confirmations).bool(pre_acknowledge).absent(1))
@@ -137,10 +140,18 @@ impl Outgoing<'_> {
 impl TemporaryQueue<'_> {
     /// The options that an address setting could turn against us are all given.
     fn encode(&self, writer: Writer) -> Writer {
-        let (durable, temporary, wants_answer, auto_created) = (false, true, true, false);
-        let (any_number_of_consumers, purge_on_no_consumers) = (-1, true);
-        let (exclusive, last_value, non_destructive) = (Some(false), Some(false), Some(false));
-        let (consumers_before_dispatch, no_groups, enabled) = (Some(0), Some(0), Some(true));
+        let durable = false;
+        let temporary = true;
+        let wants_answer = true;
+        let auto_created = false;
+        let any_number_of_consumers = -1;
+        let purge_on_no_consumers = true;
+        let exclusive = Some(false);
+        let last_value = Some(false);
+        let non_destructive = Some(false);
+        let consumers_before_dispatch = Some(0);
+        let no_groups = Some(0);
+        let enabled = Some(true);
         (writer.text(self.address).text(self.name).optional(self.filter, Writer::text))
             .bool(durable)
             .bool(temporary)
@@ -210,8 +221,8 @@ impl Incoming {
             11 | 13 | 124 | -19 => Self::Disconnect,
             12 => Self::Delivery { consumer: reader.i64()?, part: Part::ConsumerClosed },
             20 => {
-                let (code, text) =
-                    (reader.i32()?, reader.optional(Reader::string)?.unwrap_or_default());
+                let code = reader.i32()?;
+                let text = reader.optional(Reader::string)?.unwrap_or_default();
                 Self::Answer(Err(CoreError::Refused { code, text }))
             }
             21 | 31 => Self::Answer(Ok(Bytes::new())),
@@ -223,14 +234,16 @@ impl Incoming {
                 Self::message_after_body(Some(body), payload.slice_ref(reader.0))?
             }
             76 => {
-                let (consumer, delivery_count, _size) =
-                    (reader.i64()?, reader.i32()?, reader.i64()?);
+                let consumer = reader.i64()?;
+                let delivery_count = reader.i32()?;
+                let _size = reader.i64()?;
                 let message =
                     Message { envelope: payload.slice_ref(reader.0), body: None, delivery_count };
                 Self::Delivery { consumer, part: Part::LargeStart(message) }
             }
             77 => {
-                let (bytes, has_more) = (payload.slice_ref(reader.bytes()?), reader.bool()?);
+                let bytes = payload.slice_ref(reader.bytes()?);
+                let has_more = reader.bool()?;
                 Self::Delivery {
                     consumer: reader.i64()?,
                     part: Part::Chunk { bytes, is_last: !has_more },
@@ -244,7 +257,8 @@ impl Incoming {
     pub fn message_after_body(body: Option<Bytes>, mut envelope: Bytes) -> Result<Self> {
         let ending = envelope.split_off(envelope.len().saturating_sub(12));
         let mut reader = Reader(&ending);
-        let (consumer, delivery_count) = (reader.i64()?, reader.i32()?);
+        let consumer = reader.i64()?;
+        let delivery_count = reader.i32()?;
         Ok(Self::Delivery {
             consumer,
             part: Part::Whole(Message { envelope, body, delivery_count }),
@@ -266,17 +280,22 @@ pub fn body_length(reader: &mut Reader) -> Result<usize> {
 }
 
 fn topology_change(reader: &mut Reader) -> Result<Incoming> {
-    let (has_left, id, _event) = (reader.bool()?, reader.string()?, reader.i64()?);
+    let has_left = reader.bool()?;
+    let id = reader.string()?;
+    let _event = reader.i64()?;
     if has_left {
         return Ok(Incoming::NodeDown { id });
     }
-    let (primary, backup) = (reader.optional(connector)?, reader.optional(connector)?);
+    let primary = reader.optional(connector)?;
+    let backup = reader.optional(connector)?;
     Ok(Incoming::NodeUp { node: ClusterNode { id, primary, backup }, is_last: reader.bool()? })
 }
 
 fn connector(reader: &mut Reader) -> Result<(String, u16)> {
-    let (_name, _factory) = (reader.string()?, reader.string()?);
-    let (mut host, mut port) = ("localhost".to_owned(), 61616);
+    let _name = reader.string()?;
+    let _factory = reader.string()?;
+    let mut host = "localhost".to_owned();
+    let mut port = 61616;
     for _ in 0..reader.length()? {
         let key = reader.string()?;
         let value = match reader.i8()? {

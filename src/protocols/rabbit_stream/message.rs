@@ -98,7 +98,8 @@ impl Reader {
                 .map_or_else(|error| Typed::RawString(error.into_bytes()), Typed::String),
             0xc0 | LIST | 0xc1 | MAP | 0xe0 | 0xf0 => {
                 let mut inner = sized(bytes)?;
-                let (count, mut shared) = (size(&mut inner)?, None);
+                let count = size(&mut inner)?;
+                let mut shared = None;
                 while code >= 0xe0 && shared.is_none_or(|code| code == DESCRIBED) {
                     shared.map(|_| self.value(&mut inner, depth + 1)).transpose()?;
                     shared = Some(inner.try_get_u8()?);
@@ -134,8 +135,9 @@ fn as_text(value: Typed) -> String {
 
 /// The message without its body, and the body. One that is a list or a map comes as JSON.
 pub fn decode(mut bytes: Bytes) -> Result<(Message, Vec<u8>)> {
-    let (mut message, mut body, mut reader) =
-        (Message::default(), Vec::new(), Reader { values_left: MAX_VALUES });
+    let mut message = Message::default();
+    let mut body = Vec::new();
+    let mut reader = Reader { values_left: MAX_VALUES };
     while !bytes.is_empty() {
         let (DESCRIBED, Typed::Long(section)) = (bytes.try_get_u8()?, reader.value(&mut bytes, 0)?)
         else {
@@ -164,8 +166,8 @@ pub fn decode(mut bytes: Bytes) -> Result<(Message, Vec<u8>)> {
             _ => {}
         }
     }
-    (message.message_id, message.content_type) =
-        (message.properties.remove("message_id"), message.properties.remove("content_type"));
+    message.message_id = message.properties.remove("message_id");
+    message.content_type = message.properties.remove("content_type");
     let created = message.properties.get("creation_time").and_then(|millis| millis.parse().ok());
     message.timestamp = created.map(|millis| Timestamp::from_millis(millis).to_iso());
     Ok((message, body))

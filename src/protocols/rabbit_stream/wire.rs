@@ -58,7 +58,9 @@ pub fn metadata(bytes: &mut Bytes) -> Result<BTreeMap<Name, Members<Advertised>>
         Ok((bytes.try_get_u16()?, Advertised { host: text(bytes)?, port: bytes.try_get_u32()? }))
     })?;
     let streams: Vec<_> = list(bytes, |bytes| {
-        let (name, code, leader) = (text(bytes)?, bytes.try_get_u16()?, bytes.try_get_u16()?);
+        let name = text(bytes)?;
+        let code = bytes.try_get_u16()?;
+        let leader = bytes.try_get_u16()?;
         let replicas: Vec<u16> = list(bytes, |bytes| Ok(bytes.try_get_u16()?))?;
         let replicas = replicas.iter().filter_map(|replica| nodes.get(replica).cloned()).collect();
         Ok((code == OK).then(|| {
@@ -81,15 +83,21 @@ pub fn chunk(
     mut bytes: Bytes,
     mut visit: impl FnMut(u64, i64, Option<Bytes>) -> bool,
 ) -> Result<u64> {
-    let (_subscription, _version, _kind) =
-        (bytes.try_get_u8()?, bytes.try_get_u8()?, bytes.try_get_u8()?);
-    let (entries, _records, written_at, _epoch) =
-        (bytes.try_get_u16()?, bytes.try_get_u32()?, bytes.try_get_i64()?, bytes.try_get_u64()?);
-    let (first, checksum, length) =
-        (bytes.try_get_u64()?, bytes.try_get_u32()?, bytes.try_get_u32()?);
-    let (_trailer, _filter) = (bytes.try_get_u32()?, bytes.try_get_u32()?);
-    let (mut data, mut crc, mut offset) =
-        (take(&mut bytes, length as usize)?, flate2::Crc::new(), first);
+    let _subscription = bytes.try_get_u8()?;
+    let _version = bytes.try_get_u8()?;
+    let _kind = bytes.try_get_u8()?;
+    let entries = bytes.try_get_u16()?;
+    let _records = bytes.try_get_u32()?;
+    let written_at = bytes.try_get_i64()?;
+    let _epoch = bytes.try_get_u64()?;
+    let first = bytes.try_get_u64()?;
+    let checksum = bytes.try_get_u32()?;
+    let length = bytes.try_get_u32()?;
+    let _trailer = bytes.try_get_u32()?;
+    let _filter = bytes.try_get_u32()?;
+    let mut data = take(&mut bytes, length as usize)?;
+    let mut crc = flate2::Crc::new();
+    let mut offset = first;
     crc.update(&data);
     if crc.sum() != checksum {
         return Err(Malformed);
@@ -102,8 +110,9 @@ pub fn chunk(
             let whole = data.clone();
             (sized(&mut data).map(|_| 1)?, Some(whole))
         } else {
-            let (compression, count, _inflated) =
-                (data.try_get_u8()? >> 4 & 7, data.try_get_u16()?, data.try_get_u32()?);
+            let compression = data.try_get_u8()? >> 4 & 7;
+            let count = data.try_get_u16()?;
+            let _inflated = data.try_get_u32()?;
             (count, inflate(compression, sized(&mut data)?))
         };
         for _ in 0..count {

@@ -112,8 +112,8 @@ impl<'a, 'b> BatchJournal<'a, 'b> {
     }
 }
 
-fn as_fault(error: RepairError) -> BrokerError {
-    BrokerError::outage(error.to_string())
+fn as_error(error: RepairError) -> BrokerError {
+    BrokerError::transient(error.to_string())
 }
 
 #[async_trait]
@@ -125,7 +125,7 @@ impl Journal for BatchJournal<'_, '_> {
         }
         let line = line_of(message);
         if self.staged_bytes + line.len() > MAX_STAGED_BYTES {
-            return self.recorder.write(position, &line).map_err(as_fault);
+            return self.recorder.write(position, &line).map_err(as_error);
         }
         self.staged_bytes += line.len();
         self.staged.insert(position, line);
@@ -136,7 +136,7 @@ impl Journal for BatchJournal<'_, '_> {
         let positions: Vec<usize> = ids.iter().map(|id| self.positions[id]).collect();
         if let Err(error) = self.mark(&positions).await {
             positions.into_iter().for_each(|position| self.recorder.run.undo_begin(position));
-            return Err(as_fault(error));
+            return Err(as_error(error));
         }
         crash_point("marked");
         Ok(())

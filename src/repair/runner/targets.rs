@@ -133,7 +133,7 @@ impl Targets {
                 Err(error) if items.iter().any(|item| item.node == node.name) => {
                     return Err(error.into());
                 }
-                Err(error) => drop(self.unwatched.get_or_insert(error.message)),
+                Err(error) => drop(self.unwatched.get_or_insert(error.to_string())),
             }
         }
         self.monitors = Some(monitors);

@@ -14,8 +14,8 @@ use crate::brokers::repair::{
 use crate::lock;
 use crate::model::message::Message;
 use crate::model::repair::{
-    Action, Consumption, Item, ItemOutcome, MessageSummary, NOT_ARCHIVED, Origin, QueueState,
-    ScanEnd, TargetCheck,
+    Action, Consumption, Item, ItemOutcome, MessageSummary, NOT_ARCHIVED, Origin, QueueSemantics,
+    QueueState, ScanEnd, TargetCheck,
 };
 use crate::model::stats::queue_snapshot::Counters;
 use crate::model::{Name, TimeDelta, Timestamp};
@@ -45,7 +45,7 @@ pub struct Adapter {
 pub async fn outcome_of(call: Call) -> Result<(), BrokerError> {
     match call {
         Call::Succeeds => Ok(()),
-        Call::Fails => Err(BrokerError::outage("the call failed")),
+        Call::Fails => Err(BrokerError::transient("the call failed")),
         Call::NeverReturns => std::future::pending().await,
     }
 }
@@ -156,7 +156,7 @@ impl Adapter {
             for id in acted.into_iter().filter(|_| self.has(Defect::TakesUnconfirmedForUnsent)) {
                 journal.record(id, ItemOutcome::Deferred("it is still in the queue".into()));
             }
-            return Err(BrokerError::outage("the broker confirms nothing"));
+            return Err(BrokerError::transient("the broker confirms nothing"));
         }
         if is_copied && kind == Kind::Acknowledged {
             self.world().hold(&acted, Timestamp::MAX);
@@ -207,8 +207,12 @@ impl QueueReader for Adapter {
                 ..Counters::default()
             },
             hazard: queue.discards.then_some("discards messages"),
-            is_log: world.kind == Kind::Log,
-            is_move_atomic: world.kind == Kind::Atomic,
+            semantics: QueueSemantics {
+                retains_consumed: world.kind == Kind::Log,
+                counts_throughput: true,
+                moves_atomically: world.kind == Kind::Atomic,
+                has_keys: false,
+            },
             holding_queue: (world.kind == Kind::HeadOnly && name == SOURCE).then(|| HOLDING.into()),
             ..QueueState::default()
         }))
@@ -334,7 +338,7 @@ impl HeadReader for Head {
         let waiting = messages.iter().filter(|message| message.held_until <= world.now);
         let taken: Vec<Stored> = waiting.take(most).cloned().collect();
         if world.in_force == Some(Incident::Alarm) || (taken.is_empty() && !messages.is_empty()) {
-            return Err(BrokerError::outage(
+            return Err(BrokerError::transient(
                 "the broker has an alarm, or another client holds the messages",
             ));
         }

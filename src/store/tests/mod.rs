@@ -8,16 +8,16 @@ use tempfile::TempDir;
 use super::*;
 use crate::model::correlate::tracker::Settings;
 use crate::model::flow::EventKind;
-use crate::model::observation::Basis;
+use crate::model::observation::Scope;
 use crate::model::route::{RouteRule, RouteRules};
-use crate::model::testing::{at, during, reply, request};
+use crate::model::testing::{SAMPLING, at, claim, during, reply, request};
 use crate::model::{Flow, MessageEvent, Observation, State, TimeDelta, Timestamp, Tracker};
 
 /// Records what would be exported, and stores a parcel of 100 bytes for each.
 #[derive(Default)]
 struct Recorder {
     exported: Vec<(State, bool)>,
-    span_batchs: Vec<SpanBatch>,
+    span_batches: Vec<SpanBatch>,
 }
 
 impl SpanSink for Recorder {
@@ -30,7 +30,7 @@ impl SpanSink for Recorder {
         _: Timestamp,
     ) -> bool {
         self.exported.push((flow.state, is_amendment));
-        self.span_batchs.push(SpanBatch {
+        self.span_batches.push(SpanBatch {
             spans: 1,
             traces: 1,
             has_failures: flow.is_failure(),
@@ -40,7 +40,7 @@ impl SpanSink for Recorder {
     }
 
     fn take(&mut self) -> Vec<SpanBatch> {
-        std::mem::take(&mut self.span_batchs)
+        std::mem::take(&mut self.span_batches)
     }
 }
 
@@ -57,7 +57,7 @@ struct Rig {
 fn resumed_tracker(writer: &Writer) -> (Tracker, u64) {
     let rule = RouteRule { deadline: Some(TimeDelta::seconds(5)), ..RouteRule::new("orders") };
     let settings = Settings {
-        reads_log: false,
+        profile: SAMPLING,
         is_member: false,
         limits: crate::model::bounds::Limits::DEFAULT,
         broker: "main".into(),
@@ -112,12 +112,7 @@ impl Rig {
 
     fn time_out(&mut self, id: &str, sent: i64) {
         let period = during(sent - 1_000, sent + 6_000);
-        self.tracker.handle(Observation::Complete {
-            node: 0,
-            address: "replies".into(),
-            period,
-            basis: Basis::Counted,
-        });
+        self.tracker.handle(claim(0, Scope::Address("replies".into()), period));
         self.see([request(id, sent).held(sent + 500)], sent + 20_000);
     }
 
@@ -253,7 +248,7 @@ fn flows_are_found_by_any_id_in_sealed_and_open_blocks_and_pages_do_not_overlap(
             find(FlowFilter { trace_id: Some(found[0].trace_id()), ..FlowFilter::default() }),
             found
         );
-        let trace = crate::model::hex::to_hex(&found[0].trace_id());
+        let trace = const_hex::encode(&found[0].trace_id());
         let ids = [format!("c1000-{n}"), format!("1000-{n}"), format!("ID:1000-{n}")];
         let traces = [format!("00-{trace}-00f067aa0ba902b7-01"), trace.to_uppercase()];
         for id in ids.into_iter().chain(traces).chain([found[0].id.to_string()]) {

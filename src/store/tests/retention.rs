@@ -179,6 +179,7 @@ fn previews_evict_no_flow_and_only_the_latest_large_one_is_kept() {
     );
     for id in ["first", "second", "third"] {
         let entry = AuditEntry {
+            job: None,
             at: at(0),
             actor: "".into(),
             action: "".into(),

@@ -52,6 +52,47 @@ fn the_migrations_lead_to_the_schema_of_a_new_database() {
 
 #[cfg(feature = "internals")]
 #[test]
+fn what_format_1_kept_as_prose_or_under_old_names_is_migrated() {
+    use brokerscope::internals::model::time_bounds::Clock;
+    use brokerscope::internals::model::{TimeDelta, Timestamp};
+    use brokerscope::internals::{BrokerNames, Database, Retention, Writer};
+
+    let folder = scratch_folder();
+    let path = unpack(DATABASES[0], folder.path());
+    let reply = r#"{"reply":{"id":18446744073709551615,"address":"replies","correlation_id":"\"lingered\":","keys":[7],
+        "sent":{"earliest":null,"latest":9,"sender_clock":5,"broker_clock":null,"is_from_log":true},"trace":null,"capture":"TAP",
+        "lingered":false,"last_seen":5,"is_also_request":false,"passage":{"was_published":false,"handed_over_after":null}},"row":null}"#;
+    let old = rusqlite::Connection::open(&path).unwrap();
+    old.execute("INSERT INTO rr_kept_reply VALUES (1, 'main', ?)", [reply]).unwrap();
+    let events = "INSERT INTO rr_event VALUES (1, 5, -1, 0, 'message 7 in a in b'), (2, 5, -1, 0, 'in message 1 in c')";
+    old.execute(events, []).unwrap();
+    let open_count = rows_of(&path, "SELECT * FROM rr_open").len();
+    drop(old);
+
+    let database = Database::open(&path).unwrap();
+    let names = vec![BrokerNames { broker: "main".into(), nodes: Vec::new() }];
+    let retention = Retention { age: TimeDelta::MAX, max_bytes: 1 << 30 };
+    let saved =
+        Writer::open(&database, names, retention).unwrap().saved().unwrap().trackers.remove(0);
+    assert_eq!(saved.open.len(), open_count);
+    let reply = &saved.kept_replies[0].reply;
+    assert_eq!(
+        (reply.id.0, reply.sent.clock, reply.sent.noticed()),
+        (u64::MAX, Clock::Record, Timestamp(5))
+    );
+    assert_eq!(reply.correlation_id.as_deref(), Some("\"lingered\":"));
+    assert_eq!(
+        Value::from(rows_of(
+            &path,
+            "SELECT queue, message_id AS id FROM rr_event WHERE kind = 5 AND at = 0"
+        )),
+        serde_json::json!([{"queue": "a in b", "id": "7"}, {"queue": "message 1 in c", "id": null}])
+    );
+    assert_ne!(rows_of(&path, "SELECT * FROM rr_audit a JOIN rr_job j ON j.id = a.job").len(), 0);
+}
+
+#[cfg(feature = "internals")]
+#[test]
 fn a_kill_in_mid_migration_leaves_the_old_format_whole_and_the_next_start_migrates_it() {
     let folder = scratch_folder();
     let path = unpack(DATABASES[0], folder.path());

@@ -3,17 +3,17 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use brokerscope::internals::model::event::{JoinKey, Stage};
 use brokerscope::internals::model::flow::{MatchedBy, ReplyKind, ReplyTo};
 use brokerscope::internals::model::ids::hash;
-use brokerscope::internals::model::observation::{Departure, JoinKey};
 use brokerscope::internals::model::time_bounds::TimeBounds;
 use brokerscope::internals::model::{
     BrokerMessageKey, MessageEvent, Name, State, TimeDelta, Timestamp,
 };
 use brokerscope::internals::{
-    self, Config, Database, Gauges, Metrics, Observation, Outcome, Overrides,
+    self, Config, Database, Gauges, IdleBroker, Metrics, Observation, Outcome, Overrides,
 };
-use brokerscope::internals::{Pipeline, Presence, TraceStore, WatchedBroker};
+use brokerscope::internals::{Pipeline, TraceStore, WatchedBroker, view};
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 use prost::Message;
 
@@ -119,8 +119,11 @@ async fn start_pipeline(
     tempo: &Arc<Tempo>,
     metrics: &Arc<Metrics>,
 ) -> Pipeline {
-    let brokers =
-        Arc::from([Arc::new(WatchedBroker::without_nodes(config.brokers[0].clone(), None))]);
+    let brokers = Arc::from([Arc::new(WatchedBroker::new(
+        config.brokers[0].clone(),
+        Arc::new(IdleBroker(view::SAMPLING)),
+        None,
+    ))]);
     Pipeline::start(config, &brokers, database, Some(tempo.clone()), metrics).await.unwrap()
 }
 
@@ -144,35 +147,43 @@ impl Call {
     }
 
     pub fn request(&self, at: Timestamp) -> Observation {
-        let mut request = MessageEvent::bare(
+        let mut request = MessageEvent::with_broker_id(
+            view::TAP,
             self.route.clone(),
             BrokerMessageKey(self.key()),
+            Stage::Published,
             TimeBounds::seen_at(at),
-            Presence::Routed,
         );
-        request.message_id = Some(self.id.clone());
-        request.reply_to = Some(ReplyTo { kind: ReplyKind::Queue, address: REPLIES.into() });
-        request.answers_to.push(JoinKey { hash: self.key(), kind: MatchedBy::MessageId });
-        request.time_to_live = Some(TIMEOUT);
+        request.call.message_id = Some(self.id.clone());
+        request.call.reply_to = Some(ReplyTo { kind: ReplyKind::Queue, address: REPLIES.into() });
+        request.call.answers_to.push(JoinKey { hash: self.key(), kind: MatchedBy::MessageId });
+        request.call.time_to_live = Some(TIMEOUT);
         Observation::Message(timed(request, at))
     }
 
     pub fn reply(&self, at: Timestamp) -> Observation {
-        let mut reply = MessageEvent::bare(
+        let mut reply = MessageEvent::with_broker_id(
+            view::TAP,
             REPLIES.into(),
             BrokerMessageKey(!self.key()),
+            Stage::Published,
             TimeBounds::seen_at(at),
-            Presence::Routed,
         );
-        reply.echoes.push(self.key());
+        reply.call.echoes.push(self.key());
         Observation::Message(timed(reply, at))
     }
 
     pub fn death(&self, at: Timestamp) -> Observation {
-        Observation::Departed(
-            BrokerMessageKey(self.key()),
-            Departure::DeadLettered { at, queue: "DLQ".into(), message_id: None },
+        let stage = Stage::dead_lettered("DLQ".into(), None);
+        let key = BrokerMessageKey(self.key());
+        MessageEvent::with_broker_id(
+            view::SAMPLING,
+            self.route.clone(),
+            key,
+            stage,
+            TimeBounds::seen_at(at),
         )
+        .into()
     }
 }
 

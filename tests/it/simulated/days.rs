@@ -6,7 +6,8 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use brokerscope::internals::model::observation::Basis;
+use brokerscope::internals::model::capture::profile::Proof;
+use brokerscope::internals::model::observation::Scope;
 use brokerscope::internals::model::stats::queue_snapshot::QueueStats;
 use brokerscope::internals::model::{Interval, Name, QueueSnapshot, State, TimeDelta, Timestamp};
 use brokerscope::internals::{self, Observation, Reader};
@@ -126,12 +127,12 @@ impl Traffic<'_> {
         );
         let attended = routes.into_iter().map(|route| (route, period)).collect();
         observations.push(Observation::ConsumerPresence { node: 0, period, attended });
-        observations.push(Observation::Complete {
-            node: 0,
-            address: REPLIES.into(),
+        observations.push(Observation::complete(
+            0,
+            Scope::Address(REPLIES.into()),
             period,
-            basis: Basis::Counted,
-        });
+            Proof::Counters,
+        ));
         observations
     }
 }

@@ -9,10 +9,11 @@ use super::node_reader::NodeReader;
 use super::partitions::PartitionCoordinator;
 use super::{PeerView, Review};
 use crate::actors::cluster::state::{Assignment, ClusterState, Reader, RoleState, Roles};
+use crate::actors::messages::OwnerMessage;
 use crate::actors::{ObservationSender, Outcome, WatchedBroker};
 use crate::cluster::{Dispatch, Link, PeerMessage};
-use crate::lock;
-use crate::model::capture::sampler::WatchList;
+use crate::model::capture::tap::TapSchedule;
+use crate::model::capture::watch_list::WatchList;
 use crate::model::cluster::{BrokerMetadata, Member, NodeMetadata, ShardTable, elect_readers};
 use crate::model::{Gap, GapCause, Interval, NodeIndex, Observation, TimeDelta, Timestamp};
 
@@ -31,6 +32,8 @@ pub struct BrokerCoordinator {
     /// The links over which all our news has been sent.
     informed: HashMap<Member, Arc<Link>>,
     told_watch_list: Arc<WatchList>,
+    /// The lists from which the broker's watch list was last merged.
+    merged_watch_lists: Vec<Arc<WatchList>>,
     told_taps: Timestamp,
     /// Since when no member has reached any node, and when that was last reported.
     unreached: Option<Interval>,
@@ -57,6 +60,7 @@ impl BrokerCoordinator {
             owners: Vec::new(),
             informed: HashMap::default(),
             told_watch_list: Arc::default(),
+            merged_watch_lists: Vec::new(),
             told_taps: Timestamp::MIN,
             unreached: None,
         })
@@ -71,8 +75,7 @@ impl BrokerCoordinator {
     }
 
     pub fn broker_metadata(&self, now: Timestamp) -> BrokerMetadata {
-        let peer_state = lock(&self.cluster_state.peer_state);
-        let nodes = peer_state.identities.iter().map(|(&index, identity)| {
+        let nodes = self.cluster_state.known_identities().into_iter().map(|(index, identity)| {
             let role = self.node_roles[index as usize].role;
             NodeMetadata {
                 index,
@@ -90,7 +93,8 @@ impl BrokerCoordinator {
     }
 
     pub async fn review(&mut self, review: &Review<'_>) -> Outcome {
-        let (last, own) = (self.cluster_state.assignment(), &review.coordinator.cluster.own);
+        let last = self.cluster_state.assignment();
+        let own = &review.coordinator.cluster.own;
         let (candidates_by_peer, cluster_id_mismatch) = self.candidates_by_peer(review);
         let readers = readers(&candidates_by_peer);
         let table = self.table(&candidates_by_peer, review).unwrap_or_else(|| last.table.clone());
@@ -112,8 +116,8 @@ impl BrokerCoordinator {
         }
         let group = self
             .broker
-            .config
-            .reads_log()
+            .profile
+            .is_resumable()
             .then(|| PartitionCoordinator::group(&candidates_by_peer, &readers, review));
         let is_log_contested = own_nodes.iter().any(|node| contested(node.key));
         let has_new_group = self
@@ -134,7 +138,7 @@ impl BrokerCoordinator {
         if roles != last.roles || !Arc::ptr_eq(&table, &last.table) {
             self.cluster_state.assignment.send_replace(Arc::new(Assignment { table, roles }));
         }
-        *lock(&self.cluster_state.reviewed_at) = review.now;
+        self.cluster_state.reviewed_at.send_replace(review.now);
 
         // Only now, or the first of what they see would be dropped as not ours to read.
         for role in &mut self.node_roles {
@@ -142,6 +146,14 @@ impl BrokerCoordinator {
         }
         self.log.apply(&self.broker, &self.sender, review).await?;
         self.exchange_state(has_new_group);
+        self.merge_watch_lists();
+        if self.has_outdated_reports() {
+            review
+                .coordinator
+                .owner
+                .send(OwnerMessage::PrunePeerReports { broker: self.index })
+                .await;
+        }
         self.report_unreached(review.now).await;
         Ok(())
     }
@@ -151,7 +163,8 @@ impl BrokerCoordinator {
         &self,
         review: &'a Review,
     ) -> (Vec<(&'a PeerView, &'a BrokerMetadata)>, Vec<Member>) {
-        let (config, own) = (&self.broker.config, &review.coordinator.cluster.own);
+        let config = &self.broker.config;
+        let own = &review.coordinator.cluster.own;
         let candidates_by_peer = review
             .peer_views
             .iter()
@@ -159,7 +172,11 @@ impl BrokerCoordinator {
         let mut candidates_by_peer: Vec<_> = candidates_by_peer.collect();
         // Offsets of two different logs that were given one name must not mix.
         let log_of = |broker_metadata: &BrokerMetadata| {
-            broker_metadata.nodes.first().map(|it| it.key).filter(|_| config.reads_log())
+            broker_metadata
+                .nodes
+                .first()
+                .map(|it| it.key)
+                .filter(|_| self.broker.profile.is_resumable())
         };
         let ours = candidates_by_peer
             .iter()
@@ -202,9 +219,9 @@ impl BrokerCoordinator {
 
     fn exchange_state(&mut self, has_new_group: bool) {
         let Self { broker, cluster_state, .. } = self;
-        let (assignment, watch_list) =
-            (cluster_state.assignment(), cluster_state.own_watch_list.borrow().clone());
-        let (specs, changed_at) = broker.shared_taps();
+        let assignment = cluster_state.assignment();
+        let watch_list = cluster_state.own_watch_list.borrow().clone();
+        let TapSchedule { specs, changed_at, .. } = broker.tap_schedule.borrow().clone();
         let has_new_watch_list = !Arc::ptr_eq(
             &std::mem::replace(&mut self.told_watch_list, watch_list.clone()),
             &watch_list,
@@ -232,26 +249,29 @@ impl BrokerCoordinator {
             });
             self.informed.insert(link.peer.clone(), link);
         }
+    }
 
-        let mut peer_state = lock(&cluster_state.peer_state);
-        let (count, links) = (peer_state.watch_lists.len(), cluster_state.cluster.links());
-        let is_known = |member: &Member| {
-            assignment.table.members.contains(member) || links.iter().any(|it| it.peer == *member)
-        };
-        peer_state.watch_lists.retain(|member, _| is_known(member));
-        peer_state.groups.retain(|member, _| is_known(member));
-        peer_state.snapshot_times.retain(|key, _| assignment.roles.readers.contains_key(key));
-        if std::mem::take(&mut peer_state.has_new_watch_list)
-            || has_new_watch_list
-            || peer_state.watch_lists.len() < count
-        {
-            let all: Vec<&WatchList> =
-                peer_state.watch_lists.values().chain([&watch_list]).map(|it| &**it).collect();
-            let whole = WatchList::of_all(&all);
-            if whole != **broker.watch_list.borrow() {
-                broker.watch_list.send_replace(Arc::new(whole));
-            }
+    /// Has this member's sources watch what the flows of any member need.
+    fn merge_watch_lists(&mut self) {
+        let mut lists: Vec<_> =
+            self.cluster_state.peer_reports.borrow().watch_lists.values().cloned().collect();
+        lists.push(self.told_watch_list.clone());
+        if lists.iter().map(Arc::as_ptr).eq(self.merged_watch_lists.iter().map(Arc::as_ptr)) {
+            return;
         }
+        let merged = WatchList::of_all(&Vec::from_iter(lists.iter().map(Arc::as_ref)));
+        if merged != **self.broker.watch_list.borrow() {
+            self.broker.watch_list.send_replace(Arc::new(merged));
+        }
+        self.merged_watch_lists = lists;
+    }
+
+    fn has_outdated_reports(&self) -> bool {
+        let readers = self.cluster_state.assignment().nodes();
+        let reports = self.cluster_state.peer_reports.borrow();
+        let mut members = reports.watch_lists.keys().chain(reports.groups.keys());
+        members.any(|member| !self.cluster_state.is_current(member))
+            || reports.snapshot_times.keys().any(|key| !readers.contains(key))
     }
 
     /// A node that has been reached has a reader, which reports its outages. This is for when none has.

@@ -12,7 +12,7 @@ use ractor::{Actor, ActorCell, ActorRef, SupervisionEvent};
 use tokio::sync::oneshot;
 
 use self::broker::BrokerCoordinator;
-use crate::actors::shard_owner::OwnerMessage;
+use crate::actors::messages::{CoordinatorMessage, OwnerMessage};
 use crate::actors::supervisor::{Address, Child, Restart, Supervisor};
 use crate::actors::{ObservationSender, Outcome, WatchedBroker};
 use crate::clock;
@@ -26,14 +26,6 @@ use crate::store::Database;
 const TICK: Duration = Duration::from_millis(100);
 /// How long it takes to hear from the others, after a start or a stall.
 const LISTENING_TIME: TimeDelta = TimeDelta::seconds(2);
-
-pub enum CoordinatorMessage {
-    Tick,
-    /// Answered once the view has been reviewed.
-    Review(oneshot::Sender<()>),
-    /// Answered once this member reads nothing and owns no shard that another could.
-    Leave(oneshot::Sender<()>),
-}
 
 #[derive(Clone)]
 pub struct ClusterCoordinator {
@@ -152,7 +144,8 @@ impl Actor for ClusterCoordinator {
 
 impl ClusterCoordinator {
     async fn review(&self, cell: ActorCell, state: &mut State) -> Outcome {
-        let (cluster, now) = (&self.cluster, clock::now());
+        let cluster = &self.cluster;
+        let now = clock::now();
         let has_stalled = state
             .broker_coordinators
             .iter()
@@ -212,7 +205,8 @@ impl ClusterCoordinator {
     }
 
     fn settle(&self, state: &mut State, now: Timestamp) {
-        let (cluster, peers) = (&self.cluster, self.cluster.peers());
+        let cluster = &self.cluster;
+        let peers = self.cluster.peers();
         let alive: Vec<Member> = peers.iter().map(|(peer, _)| peer.clone()).collect();
         self.log_membership_changes(&state.alive, &alive);
         let mut view: Vec<_> =
@@ -255,9 +249,11 @@ impl ClusterCoordinator {
     /// The gap that is open, if a member that owns shards has not had all that was meant for it.
     fn find_loss(&self, state: &mut State, now: Timestamp) -> Option<Observation> {
         let owners = state.view.settled.iter().flatten().filter(|(_, is_linked)| *is_linked);
-        let (mut known, mut since) = (std::mem::take(&mut state.links), None::<Timestamp>);
+        let mut known = std::mem::take(&mut state.links);
+        let mut since = None::<Timestamp>;
         for (member, _) in owners {
-            let (current, last) = (self.cluster.link(member), known.remove(member));
+            let current = self.cluster.link(member);
+            let last = known.remove(member);
             if let Some((link, contact)) = &last
                 && current.as_ref().is_none_or(|current| current.contact() != *contact)
             {

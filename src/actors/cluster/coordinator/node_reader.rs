@@ -7,12 +7,11 @@ use ractor::ActorRef;
 
 use super::Review;
 use crate::actors::cluster::state::{ClusterState, ReaderRole, RoleState};
+use crate::actors::sources::source::Source;
 use crate::actors::supervisor::Restart;
-use crate::actors::watched::Source;
 use crate::actors::{ObservationSender, Outcome, WatchedBroker, sources};
 use crate::brokers::Node;
 use crate::brokers::health::Status;
-use crate::lock;
 use crate::model::{Gap, GapCause, Interval, NodeIndex, Observation, TimeDelta, Timestamp};
 
 /// How long the removal of a tap is waited for.
@@ -61,18 +60,21 @@ impl NodeReader {
             }
             self.source.view().send_replace(None);
             broker.streams.send_replace(None);
-            (self.role.state, self.released_at, self.takeover) =
-                (RoleState::Ending, Some(review.now), None);
+            self.role.state = RoleState::Ending;
+            self.released_at = Some(review.now);
+            self.takeover = None;
             tracing::info!("broker {}: no longer reading {}", broker.config.name, node.name);
         } else if let Some(at) = self.released_at {
             let is_removed = node.tap.is_none() || broker.tap_report.borrow().began_at >= at;
             if is_removed || review.now - at > REMOVAL_TIME {
-                (self.role.state, self.released_at) = (RoleState::Off, None);
+                self.role.state = RoleState::Off;
+                self.released_at = None;
             }
         } else if let Some(key) =
             wanted.filter(|_| self.role.state == RoleState::Off && review.may_start_reading)
         {
-            (self.role.state, self.role.key) = (RoleState::On, key);
+            self.role.state = RoleState::On;
+            self.role.key = key;
         }
         if is_fenced {
             self.role.state = RoleState::Off;
@@ -81,14 +83,15 @@ impl NodeReader {
     }
 
     pub async fn apply(&mut self, cluster_state: &ClusterState, review: &Review<'_>) -> Outcome {
-        let (Source { broker, node, sender }, now) = (&self.source, review.now);
+        let Source { broker, node, sender } = &self.source;
+        let now = review.now;
         if self.role.state == RoleState::On && self.sources.is_none() {
             tracing::info!("broker {}: reading {} for the cluster", broker.config.name, node.name);
             let snapshot_times =
-                lock(&cluster_state.peer_state).snapshot_times.get(&self.role.key).copied();
+                cluster_state.peer_reports.borrow().snapshot_times.get(&self.role.key).copied();
             let changed = snapshot_times.map(|at| (GapCause::ReaderChanged, at - IN_FLIGHT, now));
             let stopped = review.coordinator.alive_at.map(|at| (GapCause::AgentStopped, at, now));
-            self.takeover = changed.or(stopped).filter(|_| node.log.is_none());
+            self.takeover = changed.or(stopped).filter(|_| !broker.profile.is_resumable());
             if changed.is_some() && node.tap.is_some() {
                 tokio::spawn(sweep(broker.clone()));
             }

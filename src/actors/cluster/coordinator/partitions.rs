@@ -10,11 +10,11 @@ use ractor::ActorRef;
 
 use super::{PeerView, Review};
 use crate::actors::cluster::state::{ClusterState, Reader, ReaderRole, RoleState};
-use crate::actors::shard_owner::OwnerMessage;
+use crate::actors::messages::OwnerMessage;
 use crate::actors::supervisor::Restart;
 use crate::actors::{ObservationSender, Outcome, WatchedBroker, sources};
-use crate::lock;
-use crate::model::cluster::{BrokerMetadata, Member, PartitionAssignment, ranks};
+use crate::model::capture::partition_assignment::PartitionAssignment;
+use crate::model::cluster::{BrokerMetadata, Member, ranks};
 use crate::model::explain::plural::counted;
 use crate::model::{NodeIndex, TimeDelta, Timestamp};
 
@@ -49,8 +49,8 @@ impl PartitionCoordinator {
                 && broker_metadata.nodes.iter().any(|node| node.is_reachable)
         });
         let members: Vec<&Member> = able.map(|(peer_view, _)| &peer_view.member).collect();
-        let (group, place) =
-            (ranks(members.iter().copied()), members.iter().position(|it| *it == own)?);
+        let group = ranks(members.iter().copied());
+        let place = members.iter().position(|it| *it == own)?;
         let is_with_reader = readers.values().any(|reader| members.contains(&&reader.member));
         (is_with_reader && review.may_start_reading && !review.is_leaving).then(|| ReaderGroup {
             others: members.into_iter().filter(|it| *it != own).cloned().collect(),
@@ -77,14 +77,14 @@ impl PartitionCoordinator {
                 let _ = reader.stop_and_wait(None, None).await;
                 review.coordinator.owner.flush().await;
             }
-            (self.role.state, self.group) =
-                (RoleState::Off, wanted.map(|group| (group, review.now)));
+            self.role.state = RoleState::Off;
+            self.group = wanted.map(|group| (group, review.now));
         }
         if let Some((ReaderGroup { others, assignment }, since)) =
             self.group.as_ref().filter(|_| self.role.state == RoleState::Off)
         {
             let is_agreed = others.iter().all(|it| {
-                lock(&cluster_state.peer_state).groups.get(it) == Some(&assignment.group)
+                cluster_state.peer_reports.borrow().groups.get(it) == Some(&assignment.group)
             });
             let is_overdue = review.now - *since > LONGEST_DISAGREEMENT;
             // Not once all agree: by then the quickest is reading on, and that is not to be doubted.

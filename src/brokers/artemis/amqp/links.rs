@@ -33,7 +33,8 @@ impl From<Error> for CoreError {
 impl Connection {
     /// See [`Client::open`] for `pause`.
     pub async fn open_amqp(&self, pause: Duration) -> Result<Client, BrokerError> {
-        let (link, endpoint) = (self.link()?, &self.endpoint);
+        let link = self.link()?;
+        let endpoint = &self.endpoint;
         if let Some((at, failure)) = &*lock(&link.amqp_refusal)
             && clock::now() - *at < REFUSAL_MEMORY
         {
@@ -57,22 +58,20 @@ impl Connection {
                 Ok(None) => {
                     // A broker that is stopping does not answer either.
                     let is_up = link.read_start().await;
-                    is_up.map_err(|error| self.management_fault(&error, "connect over AMQP"))?;
-                    BrokerError::setup(format!(
-                        "{endpoint} does not speak AMQP, the only exact way to read or send an AMQP message; \
-                         add AMQP to that acceptor's `protocols`"
-                    ))
+                    is_up.map_err(|error| self.management_error(&error, "connect over AMQP"))?;
+                    BrokerError::config(format!("{endpoint} does not speak AMQP, the only exact way to read or send an AMQP message")).with_remedy("add AMQP to that acceptor's `protocols`")
                 }
-                Err(Error::Refused { text, .. }) => BrokerError::setup(format!(
-                    "{endpoint} takes no AMQP login, as {}; let that acceptor take the agent's login over AMQP",
+                Err(Error::Refused { text, .. }) => BrokerError::config(format!(
+                    "{endpoint} takes no AMQP login, as {}",
                     printable(&text)
-                )),
+                ))
+                .with_remedy("let that acceptor take the agent's login over AMQP"),
                 Err(error) => return Err(self.error(&error.into(), "connect over AMQP", "a role")),
             };
             *lock(&link.amqp_refusal) = Some((clock::now(), failure.clone()));
             return Err(failure);
         }
-        Err(self.other_node_fault())
+        Err(self.other_node_error())
     }
 
     /// The browser holds only the start of a message that is larger than `largest`.
@@ -91,23 +90,25 @@ impl Connection {
             (prefix, _) => (address == queue).then(|| format!("{prefix}{queue}")),
         };
         let source = source.ok_or_else(|| {
-            BrokerError::setup(format!(
-                "over AMQP the broker would take the name {queue:?} for another queue's; move the message to a queue with a plain name"
+            BrokerError::config(format!(
+                "over AMQP the broker would take the name {queue:?} for another queue's"
             ))
+            .with_remedy("move the message to a queue with a plain name")
         })?;
         let browser = self.open_amqp(Duration::ZERO).await?.browse(&source, filter, largest).await;
         browser.map_err(|error| match error {
-            Error::Refused { is_unauthorized: false, text } => BrokerError::setup(format!(
-                "{} refused to browse {queue:?} over AMQP ({}); use a client of the broker",
+            Error::Refused { is_unauthorized: false, text } => BrokerError::config(format!(
+                "{} refused to browse {queue:?} over AMQP ({})",
                 self.endpoint,
                 printable(&text)
-            )),
-            error => self.browse_fault(&error.into(), queue),
+            ))
+            .with_remedy("use a client of the broker"),
+            error => self.browse_error(&error.into(), queue),
         })
     }
 
     pub async fn send_over_amqp(&self, target: &str, queue: &str) -> Result<Sender, BrokerError> {
         let sender = self.open_amqp(Duration::ZERO).await?.sender(target).await;
-        sender.map_err(|error| self.send_fault(&error.into(), queue))
+        sender.map_err(|error| self.send_error(&error.into(), queue))
     }
 }

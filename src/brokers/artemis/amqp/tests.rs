@@ -5,8 +5,9 @@ use proptest::prelude::*;
 use serde_json::json;
 
 use super::contents;
-use crate::brokers::artemis::view::{CorrelationHeaders, Fields};
+use crate::brokers::artemis::view::Fields;
 use crate::model;
+use crate::model::conventions::Interpreter;
 use crate::model::message::{BodyType, Header, Message, Typed};
 use crate::model::testing::seeded;
 use crate::protocols::amqp10::message::{self, Field};
@@ -117,7 +118,7 @@ proptest! {
         let mut bytes = encoded(map("a", Value::List(vec![1.5f64.into()])), Timestamp::from(5).into());
         *place.get_mut(&mut bytes) = byte;
         let source = message::Message::read(&bytes);
-        Fields::from_amqp(&source, &CorrelationHeaders::default(), NOW);
+        Fields::from_amqp(&source, &Interpreter::default(), NOW);
         prop_assert!(written(&shown(&bytes)).is_ok() || !source.converts_to_core());
     }
 

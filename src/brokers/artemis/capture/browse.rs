@@ -7,19 +7,21 @@ use foldhash::HashMap;
 use serde::Deserialize;
 use serde_json::{Map, Value as Json};
 
-use super::queue_head::{QueueHeads, Request};
+use super::queue_head::{FoundMessage, QueueHeads, Request};
 use crate::brokers::artemis::address_settings::AddressSettings;
 use crate::brokers::artemis::connection::{Connection, Link};
 use crate::brokers::artemis::core::code;
 use crate::brokers::artemis::stats::StatsReader;
-use crate::brokers::artemis::view::{self, CorrelationHeaders, Fields};
+use crate::brokers::artemis::view::{self, EventContext, Fields};
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{BrokerError, Browser};
 use crate::model::capture::sampler::{BrowseLimits, BrowseResult};
-use crate::model::explain::diagnostics::{Note, NoteKind, cause_and_remedy};
-use crate::model::observation::{Departure, Presence};
+use crate::model::conventions::Interpreter;
+use crate::model::event::{QueuedState, Stage};
+use crate::model::explain::diagnostics::{Note, NoteKind};
 use crate::model::stats::queue_snapshot::{QueueKind, QueueStats};
-use crate::model::{Name, TimeDelta, Timestamp};
+use crate::model::time_bounds::TimeBounds;
+use crate::model::{MessageEvent, Name, TimeDelta, Timestamp};
 use crate::protocols::core::CoreError;
 use crate::{clock, lock};
 
@@ -43,14 +45,14 @@ struct Holder {
     elements: Vec<Map<String, Json>>,
 }
 
-/// The messages found so far, by the broker's id, with when and where each was seen.
-type Found = HashMap<i64, (Fields, Timestamp, Presence)>;
+/// The messages found so far, by the broker's id.
+type Found = HashMap<i64, FoundMessage>;
 
 pub struct Messages {
     connection: Arc<Connection>,
     settings: Arc<AddressSettings>,
     topology: Arc<StatsReader>,
-    correlation_headers: CorrelationHeaders,
+    interpreter: Interpreter,
     heads: QueueHeads,
     obstacles: Mutex<HashMap<Name, (Timestamp, Obstacle)>>,
     health: HealthSlot,
@@ -61,15 +63,15 @@ impl Messages {
         connection: Arc<Connection>,
         settings: Arc<AddressSettings>,
         topology: Arc<StatsReader>,
-        correlation_headers: CorrelationHeaders,
+        interpreter: Interpreter,
         health: HealthSlot,
     ) -> Self {
         Self {
-            heads: QueueHeads::new(connection.clone(), correlation_headers.clone()),
+            heads: QueueHeads::new(connection.clone(), interpreter.clone()),
             connection,
             settings,
             topology,
-            correlation_headers,
+            interpreter,
             obstacles: Mutex::default(),
             health,
         }
@@ -133,7 +135,7 @@ impl Messages {
                     &format!("browse {:?}", queue.name),
                     "browse on that address",
                 );
-                if !failure.needs_a_person {
+                if !failure.is_permanent() {
                     return Err(failure);
                 }
                 self.set_obstacle(address, Some(Obstacle::Refused(failure)));
@@ -141,7 +143,7 @@ impl Messages {
             }
         };
         self.set_obstacle(address, None);
-        found.extend(head.messages.into_iter().map(|message| (message.0.broker_id, message)));
+        found.extend(head.messages.into_iter().map(|message| (message.fields.broker_id, message)));
         Ok(head.is_whole)
     }
 
@@ -161,16 +163,15 @@ impl Messages {
             let consumer = session_of(&holder.consumer_name)
                 .and_then(|session| self.topology.session_owner(session));
             for element in &holder.elements {
-                let presence = Presence::Delivered { consumer: consumer.clone() };
-                match Fields::from_listing(element, &self.correlation_headers) {
-                    Some(fields) => {
-                        found
-                            .entry(fields.broker_id)
-                            .or_insert((fields, seen_at, Presence::Queued))
-                            .2 = presence
-                    }
-                    None => is_whole = false,
-                }
+                let Some(fields) = Fields::from_listing(element, &self.interpreter) else {
+                    is_whole = false;
+                    continue;
+                };
+                let message =
+                    found.entry(fields.broker_id).or_insert(FoundMessage::queued(fields, seen_at));
+                message.stage = Stage::Delivered;
+                message.not_before = None;
+                message.consumer = consumer.clone();
             }
         }
         is_whole
@@ -185,7 +186,8 @@ impl Messages {
         found: Found,
         browse: &mut BrowseResult,
     ) -> Result<(), BrokerError> {
-        for (mut fields, seen_at, presence) in found.into_values() {
+        for FoundMessage { mut fields, stage, not_before, seen_at, consumer } in found.into_values()
+        {
             if let Some(origin) = &fields.origin.address {
                 // Only the origin's settings can reveal that this address takes its dead letters.
                 if !queue.kind.is_dlq() {
@@ -193,32 +195,34 @@ impl Messages {
                 }
                 if self.settings.dlq_kind(origin).is_some() {
                     // A replay keeps the timestamp of its first attempt.
-                    (fields.timestamp, fields.is_replay) = (0, true);
+                    fields.timestamp = 0;
+                    fields.is_replay = true;
                 }
             }
             let Some(kind) =
                 self.settings.dlq_kind(address).or(queue.kind.is_dlq().then_some(queue.kind))
             else {
-                browse.messages.push(fields.into_event(
-                    address.clone(),
-                    link.node_hash,
-                    seen_at,
-                    presence,
-                ));
+                let context = EventContext {
+                    stage,
+                    ..EventContext::queued(address.clone(), link.node_hash, seen_at)
+                };
+                let event = fields.into_event(context, &self.interpreter);
+                browse.messages.push(MessageEvent { not_before, client: consumer, ..event });
                 continue;
             };
             browse.is_exhaustive = false;
-            let departure = match fields.origin.expired_at {
-                Some(_) if kind == QueueKind::Expiry => Departure::Expired { at: seen_at },
-                _ => Departure::DeadLettered {
-                    at: seen_at,
-                    queue: queue.name.clone(),
-                    message_id: Some(fields.broker_id.to_string().into()),
-                },
+            let Some(original_id) = fields.origin.broker_id else { continue };
+            let stage = match fields.origin.expired_at {
+                Some(_) if kind == QueueKind::Expiry => Stage::Expired,
+                _ => Stage::dead_lettered(queue.name.clone(), Some(fields.broker_id)),
             };
-            browse.is_dlq.extend(
-                fields.origin.broker_id.map(|id| (view::locator(link.node_hash, id), departure)),
-            );
+            browse.removals.push(MessageEvent::with_broker_id(
+                view::SAMPLING,
+                fields.origin.address.unwrap_or_default(),
+                view::message_key(link.node_hash, original_id),
+                stage,
+                TimeBounds::seen_at(seen_at),
+            ));
         }
         Ok(())
     }
@@ -258,10 +262,9 @@ impl Browser for Messages {
         if !was_listed && counters.consumers > 0 && !found.is_empty() {
             // A paged message looks undelivered to a browser even while a consumer has it.
             if link.attribute(&format!("address.{address}"), "paging").await != Ok(false) {
-                let waiting = found
-                    .values_mut()
-                    .filter(|(.., presence)| matches!(presence, Presence::Undelivered { .. }));
-                waiting.for_each(|(.., presence)| *presence = Presence::Queued);
+                for message in found.values_mut().filter(|it| it.stage != Stage::Delivered) {
+                    message.stage = Stage::Queued(QueuedState::Unknown);
+                }
             }
         }
         let is_exhaustive =
@@ -284,7 +287,9 @@ impl Browser for Messages {
                  closing a browser can trigger the purge",
                 "none is needed to see the requests that consumers hold",
             ),
-            Obstacle::Refused(failure) => cause_and_remedy(&failure.message),
+            Obstacle::Refused(failure) => {
+                (&*failure.cause, failure.remedy.as_deref().unwrap_or_default())
+            }
         };
         Some(Note::new(NoteKind::NotSampled, message, remedy))
     }

@@ -11,15 +11,15 @@ use crate::brokers::artemis::core::consumer::{Arrival, Consumer, Received};
 use crate::brokers::artemis::core::session::FIRST_CONSUMER_ID;
 use crate::brokers::artemis::{OWN_PREFIX, selector, view};
 use crate::brokers::health::{HealthSlot, PartHealth};
-use crate::brokers::{BrokerError, Collected, Notifications, Subscription};
+use crate::brokers::{BrokerError, Collected, Notification, Notifications, Subscription};
 use crate::clock;
 use crate::model::capture::responders::consumer_name;
-use crate::model::capture::sampler::WatchList;
+use crate::model::capture::watch_list::WatchList;
+use crate::model::event::Stage;
 use crate::model::flow::ReplyKind;
-use crate::model::observation::Notification;
 use crate::model::route::RouteRules;
 use crate::model::time_bounds::TimeBounds;
-use crate::model::{Name, Timestamp};
+use crate::model::{MessageEvent, Name, Observation, Timestamp};
 use crate::protocols::core::message::Value;
 use crate::protocols::core::packet::TemporaryQueue;
 use crate::protocols::core::{self, CoreError};
@@ -79,10 +79,8 @@ impl Listener {
 impl Shared {
     async fn open(&self, filter: &str) -> Result<Feed, BrokerError> {
         let link = self.connection.link()?;
-        let (address, name) = (
-            &link.notification_address,
-            &format!("{OWN_PREFIX}notifications.{}", uuid::Uuid::new_v4()),
-        );
+        let address = &link.notification_address;
+        let name = &format!("{OWN_PREFIX}notifications.{}", uuid::Uuid::new_v4());
         let queue = TemporaryQueue {
             address,
             name,
@@ -142,9 +140,11 @@ struct Feed {
 impl Feed {
     /// Reads until nothing more waits on the broker. Returns false if some may have been discarded.
     async fn catch_up(&mut self, notifications: &mut Vec<Notification>) -> core::Result<bool> {
-        let (mut total, mut crowded_passes) = (0, 0);
+        let mut total = 0;
+        let mut crowded_passes = 0;
         while total < RING_SIZE && crowded_passes < MAX_CROWDED_PASSES {
-            let (asked_at, mut in_pass) = (clock::now(), 0);
+            let asked_at = clock::now();
+            let mut in_pass = 0;
             self.consumer.request_marker();
             let was_crowded = loop {
                 match self.consumer.next_in_time().await? {
@@ -165,25 +165,33 @@ impl Feed {
     }
 
     fn decode(&self, arrival: &Arrival) -> Option<Notification> {
-        let (message, at) = (&arrival.message, arrival.at);
+        let message = &arrival.message;
+        let at = arrival.at;
         let text = |name| message.property(name).and_then(Value::text);
         let number = |name| message.property(name).and_then(Value::integer);
         let address: Name = text(ADDRESS)?.into();
-        let locator = || number("_AMQ_Message_ID").map(|id| view::locator(self.node_hash, id));
+        let event = |address, stage, sent| {
+            let key = view::message_key(self.node_hash, number("_AMQ_Message_ID")?);
+            let event =
+                MessageEvent::with_broker_id(view::NOTIFICATIONS, address, key, stage, sent);
+            Some(Notification::Observed(event.into()))
+        };
         Some(match text("_AMQ_NotifType")?.as_str() {
             kind @ ("CONSUMER_CREATED" | "CONSUMER_CLOSED") => Notification::Consumers {
                 address,
                 queue: text("_AMQ_ClusterName")?.trim_end_matches(&self.node_id).into(),
                 count: number("_AMQ_ConsumerCount")?.try_into().unwrap_or(0),
                 arrived: kind == "CONSUMER_CREATED",
-                who: consumer_name(
+                client: consumer_name(
                     text("_AMQ_User").as_deref(),
                     text("_AMQ_RemoteAddress").unwrap_or_default().trim_start_matches('/'),
                 )
                 .into(),
                 at,
             },
-            "BINDING_REMOVED" => Notification::QueueDeleted { address, at },
+            "BINDING_REMOVED" => {
+                Notification::Observed(Observation::ReplyQueueDeleted { address, at })
+            }
             "MESSAGE_DELIVERED" => {
                 let sender_clock = number("_AMQ_NotifTimestamp").map(Timestamp::from_millis);
                 let at = TimeBounds {
@@ -191,9 +199,9 @@ impl Feed {
                     sender_clock,
                     ..TimeBounds::seen_at(at)
                 };
-                Notification::Delivered { address, locator: locator()?, at }
+                event(address, Stage::Delivered, at)?
             }
-            "MESSAGE_EXPIRED" => Notification::Expired { locator: locator()?, at },
+            "MESSAGE_EXPIRED" => event(address, Stage::Expired, TimeBounds::seen_at(at))?,
             _ => return None,
         })
     }
@@ -263,7 +271,8 @@ impl Subscription for Feeds {
         if let Some(mut old) = std::mem::replace(&mut self.messages, new) {
             old.catch_up(&mut self.early).await.map_err(|error| self.shared.error(&error))?;
         }
-        (self.followed, self.follows_all_temporary) = (wanted, watch_list.all_temporary);
+        self.followed = wanted;
+        self.follows_all_temporary = watch_list.all_temporary;
         Ok(())
     }
 

@@ -14,8 +14,9 @@ use crate::brokers::artemis::connection::{Connection, Link};
 use crate::brokers::artemis::conversion::{Conversion, JMS_TYPE};
 use crate::brokers::artemis::core::browser::Browser;
 use crate::brokers::artemis::rows;
-use crate::brokers::artemis::view::{CorrelationHeaders, Fields};
-use crate::model::observation::Presence;
+use crate::brokers::artemis::view::Fields;
+use crate::model::conventions::Interpreter;
+use crate::model::event::{QueuedState, Stage};
 use crate::model::stats::queue_snapshot::QueueStats;
 use crate::model::{Name, TimeDelta, Timestamp};
 use crate::protocols::{amqp10, core};
@@ -33,10 +34,25 @@ const MAX_REMEMBERED_QUEUES: usize = 10_000;
 /// An AMQP browser is not told of the end of a queue.
 const SILENCE: Duration = Duration::from_millis(500);
 
+pub struct FoundMessage {
+    pub fields: Fields,
+    pub stage: Stage,
+    /// The message was at that stage at some time from `not_before` to `seen_at`.
+    pub not_before: Option<Timestamp>,
+    pub seen_at: Timestamp,
+    pub consumer: Option<Name>,
+}
+
+impl FoundMessage {
+    pub fn queued(fields: Fields, seen_at: Timestamp) -> Self {
+        let stage = Stage::Queued(QueuedState::Unknown);
+        Self { fields, stage, not_before: None, seen_at, consumer: None }
+    }
+}
+
 #[derive(Default)]
 pub struct Head {
-    /// With when and where each was seen.
-    pub messages: Vec<(Fields, Timestamp, Presence)>,
+    pub messages: Vec<FoundMessage>,
     /// These are all that wait.
     pub is_whole: bool,
 }
@@ -62,7 +78,7 @@ struct Listing {
 
 pub struct QueueHeads {
     connection: Arc<Connection>,
-    headers: CorrelationHeaders,
+    interpreter: Interpreter,
     known: Mutex<HashMap<Name, Known>>,
 }
 
@@ -76,8 +92,8 @@ pub struct Request<'a> {
 }
 
 impl QueueHeads {
-    pub fn new(connection: Arc<Connection>, headers: CorrelationHeaders) -> Self {
-        Self { connection, headers, known: Mutex::default() }
+    pub fn new(connection: Arc<Connection>, interpreter: Interpreter) -> Self {
+        Self { connection, interpreter, known: Mutex::default() }
     }
 
     /// Nothing else may use `link` meanwhile.
@@ -138,7 +154,7 @@ impl QueueHeads {
             return Ok(head);
         };
 
-        let delivered: HashSet<i64> = head.messages.iter().map(|it| it.0.broker_id).collect();
+        let delivered: HashSet<i64> = head.messages.iter().map(|it| it.fields.broker_id).collect();
         listing.messages.retain(|(it, _)| it.is_amqp() && !delivered.contains(&it.broker_id));
         let reached = if head.is_whole { Some(&i64::MAX) } else { delivered.iter().max() };
         let passed_over = listing.messages.iter().filter(|message| is_over_core(message));
@@ -162,7 +178,7 @@ impl QueueHeads {
         }
         head.is_whole &= listing.is_whole || listing.messages.is_empty();
         let listed = listing.messages.into_iter();
-        head.messages.extend(listed.map(|(fields, _)| (fields, listing.at, Presence::Queued)));
+        head.messages.extend(listed.map(|(fields, _)| FoundMessage::queued(fields, listing.at)));
         Ok(head)
     }
 
@@ -181,12 +197,16 @@ impl QueueHeads {
         let mut are_all_readable = true;
         for _ in 0..limit {
             let Some(arrival) = browser.next().await? else { break };
-            let presence = match arrival.message.delivery_count {
-                0 => Presence::Undelivered { at: began_at, has_consumer: true },
-                _ => Presence::Delivered { consumer: None },
+            let (stage, not_before) = match arrival.message.delivery_count {
+                0 => (Stage::Queued(QueuedState::Undelivered), Some(began_at)),
+                _ => (Stage::Delivered, None),
             };
-            match Fields::from_message(&arrival.message, &self.headers) {
-                Ok(fields) => messages.push((fields, arrival.at, presence)),
+            match Fields::from_message(&arrival.message, &self.interpreter) {
+                Ok(fields) => messages.push(FoundMessage {
+                    stage,
+                    not_before,
+                    ..FoundMessage::queued(fields, arrival.at)
+                }),
                 Err(_) => are_all_readable = false,
             }
         }
@@ -205,8 +225,9 @@ impl QueueHeads {
         let Request { queue, limit, page_size, .. } = *request;
         if page_size.min(queue.counters.depth) > LONGEST_LISTING {
             let rows = rows::page(link, &queue.name, filter, 0, limit).await?;
-            let messages = rows.iter().map(|row| (row.fields(&self.headers), row.jms_type()));
-            let (messages, is_whole) = (messages.collect(), rows.len() < limit);
+            let messages = rows.iter().map(|row| (row.fields(&self.interpreter), row.jms_type()));
+            let messages = messages.collect();
+            let is_whole = rows.len() < limit;
             return Ok(Listing { at: clock::now(), messages, is_whole });
         }
         let resource = format!("queue.{}", queue.name);
@@ -215,7 +236,7 @@ impl QueueHeads {
             .await?;
         let messages = elements.iter().take(limit).filter_map(|element| {
             let jms_type = element.get(JMS_TYPE).and_then(Json::as_i64);
-            Some((Fields::from_listing(element, &self.headers)?, jms_type))
+            Some((Fields::from_listing(element, &self.interpreter)?, jms_type))
         });
         let messages: Vec<_> = messages.collect();
         let is_whole = messages.len() == elements.len() && (elements.len() as u64) < page_size;
@@ -248,7 +269,7 @@ impl QueueHeads {
         let mut receiver =
             match self.connection.browse_over_amqp(request.address, name, &filter, 0).await {
                 Ok(receiver) => receiver,
-                Err(error) => return error.needs_a_person.then_some(true),
+                Err(error) => return error.is_permanent().then_some(true),
             };
         receiver.set_credit(count as u32);
         let mut received = 0;

@@ -128,7 +128,8 @@ impl Client {
     }
 
     async fn read(&self, mut reader: impl AsyncRead + Unpin, pause: Duration) -> Result<()> {
-        let (mut decoder, mut buffer) = (Decoder::default(), BytesMut::new());
+        let mut decoder = Decoder::default();
+        let mut buffer = BytesMut::new();
         loop {
             if buffer.capacity() - buffer.len() < READ_SIZE / 8 {
                 buffer.reserve(READ_SIZE);
@@ -151,7 +152,8 @@ impl Client {
 
     /// Returns the size of the largest frame.
     fn dispatch_all(&self, decoder: &mut Decoder, buffer: &mut BytesMut) -> Result<usize> {
-        let (arrived_at, mut largest) = (clock::now(), 0);
+        let arrived_at = clock::now();
+        let mut largest = 0;
         let mut waiters = lock(&self.0.waiters);
         while let Some(frame) = decoder.decode(buffer)? {
             largest = frame.size.max(largest);

@@ -1,5 +1,6 @@
 //! A consumer or browser: credit, acknowledgements, and large messages.
 
+use crate::protocols::core::packet::TemporaryQueue;
 use bytes::BytesMut;
 
 use super::client::{Delivery, Inbox};
@@ -217,5 +218,16 @@ impl Drop for Consumer {
         if let Some(name) = &self.owned_queue {
             drop(self.session.ask(Outgoing::DeleteQueue { name }));
         }
+    }
+}
+
+impl Session {
+    /// Makes a queue and consumes from it. The queue is deleted when the consumer is dropped.
+    pub async fn subscribe(&self, queue: TemporaryQueue<'_>, window: usize) -> Result<Consumer> {
+        let mut consumer = Consumer::new(self, Some(queue.name));
+        self.ask(Outgoing::CreateQueue(queue)).await?;
+        consumer.attach(queue.name, None, false).await?;
+        consumer.grant(window);
+        Ok(consumer)
     }
 }

@@ -31,7 +31,8 @@ pub struct Management {
 impl Management {
     pub async fn open(session: Session) -> Result<Self> {
         let reply_address = format!("{REPLY_PREFIX}{}", uuid::Uuid::new_v4());
-        let (address, name) = (reply_address.as_str(), reply_address.as_str());
+        let address = reply_address.as_str();
+        let name = reply_address.as_str();
         let queue =
             TemporaryQueue { address, name, filter: None, is_multicast: false, ring_size: 16 };
         let replies = Mutex::new(session.subscribe(queue, WINDOW).await?);

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use super::client::Client;
-use super::consumer::Consumer;
 use crate::config::{Login, Secret};
 use crate::protocols::core::Result;
 use crate::protocols::core::message::BODY_OFFSET;
-use crate::protocols::core::packet::{self, Outgoing, TemporaryQueue};
+use crate::protocols::core::packet::{self, Outgoing};
 use crate::protocols::core::wire::Writer;
 
 /// Our consumers' ids start here, so that a filter can tell our deliveries from an application's.
@@ -55,15 +54,6 @@ impl Session {
 
     pub fn ask(&self, packet: Outgoing) -> impl Future<Output = Result<()>> + use<> {
         self.0.client.ask(self.0.id, packet)
-    }
-
-    /// Makes a queue and consumes from it. The queue is deleted when the consumer is dropped.
-    pub async fn subscribe(&self, queue: TemporaryQueue<'_>, window: usize) -> Result<Consumer> {
-        let mut consumer = Consumer::new(self, Some(queue.name));
-        self.ask(Outgoing::CreateQueue(queue)).await?;
-        consumer.attach(queue.name, None, false).await?;
-        consumer.grant(window);
-        Ok(consumer)
     }
 
     /// What the acceptor strips from the start of `name`, by its `anycastPrefix` or `multicastPrefix`.

@@ -3,7 +3,6 @@ use std::io::Write;
 use bytes::BytesMut;
 use proptest::prelude::*;
 
-use crate::model::hex::decode_hex;
 use crate::model::testing::seeded;
 use crate::protocols::core::CoreError;
 use crate::protocols::core::framing::{Decoder, Frame};
@@ -51,7 +50,7 @@ fn message_of(frame: &Result<Frame, CoreError>) -> Option<&Message> {
 
 #[test]
 fn primitives_have_the_brokers_layout() {
-    let hex = |text: &str| decode_hex(&text.replace(' ', "")).unwrap();
+    let hex = |text: &str| const_hex::decode(&text.replace(' ', "")).unwrap();
     assert_eq!(Writer::default().text("ab").0, hex("00000004 6100 6200"));
     assert_eq!(Writer::default().string("ab").0, hex("00000002 0061 0062"));
     assert_eq!(

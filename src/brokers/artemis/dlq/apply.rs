@@ -211,7 +211,8 @@ impl<'a> Run<'a> {
                 ControlFlow::Break(())
             }
         };
-        let (scanner, filter) = (&self.node.scanner, filter.as_deref());
+        let scanner = &self.node.scanner;
+        let filter = filter.as_deref();
         let end = if is_archived {
             let mut visit = |(summary, message)| visit(summary, Some(message));
             scanner.messages(&source.name, filter, &mut visit).await?
@@ -367,7 +368,7 @@ impl<'a> Run<'a> {
                 match (shortfall.outcome(absent, present.contains(id), &end), &end) {
                     (Some(known), _) => self.journal.record(*id, known),
                     (None, ScanEnd::Partial(why)) if outcome.is_ok() => {
-                        outcome = Err(BrokerError::outage(format!(
+                        outcome = Err(BrokerError::transient(format!(
                             "the broker acted on only some messages of a call, and which cannot be told: {why}"
                         )));
                     }
@@ -388,7 +389,7 @@ impl Shortfall {
             self.acted.map(|acted| if self.failure.is_some() { acted.min(absent) } else { acted });
         match (acted, &self.failure, end) {
             (_, Some(failure), _) if is_present => {
-                Some(ItemOutcome::Deferred((*failure.message).into()))
+                Some(ItemOutcome::Deferred(failure.to_string().into()))
             }
             (Some(0), _, ScanEnd::Partial(why)) if !is_present => {
                 Some(ItemOutcome::Deferred((**why).into()))
@@ -404,9 +405,10 @@ impl Shortfall {
 
 fn too_many(acted: u64, size: u64) -> BrokerError {
     BrokerError::input(format!(
-        "the broker expired {} in place of {size}, as copies of them arrived during the call; look for those on the expiry address",
+        "the broker expired {} in place of {size}, as copies of them arrived during the call",
         counted(acted, "message")
     ))
+    .with_remedy("look for those on the expiry address")
 }
 
 #[cfg(test)]

@@ -25,7 +25,7 @@ impl DiscardQueues {
     /// Over Core the queue is temporary, so that a killed agent leaves nothing. Over Jolokia it lasts
     /// until it is released.
     pub async fn get(&self, connection: &Connection) -> Result<DiscardQueue, BrokerError> {
-        let failure = |error| connection.management_fault(&error, "create a queue");
+        let failure = |error| connection.management_error(&error, "create a queue");
         let Ok(link) = connection.link() else {
             let name = format!("{OWN_PREFIX}discard.{}", uuid::Uuid::new_v4());
             let settings = json!({
@@ -69,7 +69,7 @@ impl DiscardQueue {
         let arguments = [json!(self.name), json!(with_queues)];
         if let Err(error) = control.operation::<Json>("broker", DELETE, &arguments).await {
             let action = format!("delete the empty queue {}", self.name);
-            tracing::warn!("{}", connection.management_fault(&error, &action));
+            tracing::warn!("{}", connection.management_error(&error, &action));
         }
     }
 }

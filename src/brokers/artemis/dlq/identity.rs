@@ -9,7 +9,8 @@
 
 use crate::brokers::artemis::conversion::Conversion;
 use crate::brokers::artemis::rows::Row;
-use crate::brokers::artemis::view::{CorrelationHeaders, Fields};
+use crate::brokers::artemis::view::Fields;
+use crate::model::conventions::Interpreter;
 use crate::model::ids::{hash, mix};
 use crate::protocols::core::message::{Message, Value};
 
@@ -46,7 +47,7 @@ pub fn with_contents(mut fields: Fields, message: &Message) -> Fields {
 
 /// The fields of a listed message, prepared for [`of`].
 pub fn fields_of(row: &Row) -> Fields {
-    let mut fields = row.fields(&CorrelationHeaders::default());
+    let mut fields = row.fields(&Interpreter::default());
     if row.is_amqp() && !Conversion::Jms.covers(row.jms_type()) && needs_contents(&fields) {
         let is_senders = |name: &str| {
             name.starts_with("applicationProperties.") || name == "properties.correlationId"
@@ -101,7 +102,7 @@ mod tests {
         let body_end = 4 + usize::from(encoded[3]) - BODY_OFFSET;
         let body = Some(encoded.slice(4..body_end));
         let message = Message { envelope: encoded.slice(body_end..), body, delivery_count: 0 };
-        let fields = Fields::from_message(&message, &CorrelationHeaders::default()).unwrap();
+        let fields = Fields::from_message(&message, &Interpreter::default()).unwrap();
         of(&with_contents(fields, &message))
     }
 

@@ -60,11 +60,8 @@ async fn check_paging_load(
     let needed = each.saturating_mul(passed_over).saturating_mul(MEMORY_FACTOR);
     let megabytes = needed.div_ceil(1_000_000);
     if most > 0 && needed > most.saturating_sub(used).max(0).cast_unsigned() / 2 {
-        return Err(BrokerError::input(format!(
-            "{} is paged to disk, and to get past the messages that stay the broker would load about {megabytes} MB \
-             of them, more than half its free global-max-size; select from the head of the queue, with a limit and no filter or group, or raise that",
-            queue.name
-        )));
+        return Err(BrokerError::input(format!("{} is paged to disk, and to get past the messages that stay the broker would load about {megabytes} MB \
+             of them, more than half its free global-max-size", queue.name)).with_remedy("select from the head of the queue, with a limit and no filter or group, or raise that"));
     }
     let staying = agreeing(passed_over, "message that stays", "messages that stay");
     Ok(Some(format!(

@@ -1,5 +1,6 @@
 //! The questions that jobs ask of one node about its queues and addresses.
 
+use crate::model::ids::is_uuid;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -8,15 +9,15 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value as Json};
 use tokio::time::Instant;
 
-use super::routes::bridged_node;
 use crate::brokers::BrokerError;
 use crate::brokers::artemis::address_settings::{AddressSettings, Settings};
 use crate::brokers::artemis::connection::Connection;
 use crate::brokers::artemis::listing::{self, QueueRow};
 use crate::brokers::artemis::scan::Scanner;
-use crate::brokers::artemis::view::{CorrelationHeaders, Fields};
+use crate::brokers::artemis::view::Fields;
 use crate::lock;
 use crate::model::Name;
+use crate::model::conventions::Interpreter;
 use crate::model::repair::QueueState;
 use crate::protocols::core::CoreError;
 
@@ -88,7 +89,7 @@ impl NodeClient {
     }
 
     pub fn error(&self, error: &CoreError, action: &str) -> BrokerError {
-        self.connection.management_fault(error, action)
+        self.connection.management_error(error, action)
     }
 
     pub async fn attribute<T: DeserializeOwned>(
@@ -202,5 +203,11 @@ pub fn takes(queue: &QueueRow, origin: &str) -> bool {
 type Element = Map<String, Json>;
 
 fn read_element(element: &Element) -> Option<Fields> {
-    Fields::from_listing(element, &CorrelationHeaders::default())
+    Fields::from_listing(element, &Interpreter::default())
+}
+
+/// The cluster connection's name and the other node's id, if this is a store-and-forward queue.
+pub fn bridged_node(queue: &str) -> Option<(&str, &str)> {
+    let (_, rest) = queue.split_once(".sf.")?;
+    rest.rsplit_once('.').filter(|(_, node_id)| is_uuid(node_id))
 }

@@ -10,10 +10,10 @@ use std::ops::ControlFlow;
 use foldhash::HashMap;
 
 use super::node::NodeClient;
-use super::routes::bridged_node;
 use crate::brokers::BrokerError;
 use crate::brokers::artemis::OWN_PREFIX;
 use crate::brokers::artemis::address_settings::Settings;
+use crate::brokers::artemis::dlq::node::bridged_node;
 use crate::brokers::artemis::listing::QueueRow;
 use crate::brokers::repair::Visitor;
 use crate::model::Name;

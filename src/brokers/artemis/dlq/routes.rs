@@ -13,6 +13,7 @@ use super::node::NodeClient;
 use crate::brokers::BrokerError;
 use crate::brokers::artemis::connection::Link;
 use crate::brokers::artemis::core::consumer::Received;
+use crate::brokers::artemis::dlq::node::bridged_node;
 use crate::brokers::artemis::{OWN_PREFIX, selector};
 use crate::model::Name;
 use crate::model::ids::is_uuid;
@@ -47,12 +48,6 @@ pub struct Remote {
     /// Without the bridge's own duplicate detection, the node discards a message whose
     /// `_AMQ_DUPL_ID` it has seen before.
     pub rejects_duplicate_ids: bool,
-}
-
-/// The cluster connection's name and the other node's id, if this is a store-and-forward queue.
-pub fn bridged_node(queue: &str) -> Option<(&str, &str)> {
-    let (_, rest) = queue.split_once(".sf.")?;
-    rest.rsplit_once('.').filter(|(_, node_id)| is_uuid(node_id))
 }
 
 /// `listed` are all of the agent's nodes.
@@ -94,10 +89,7 @@ pub async fn find(
                 return Ok(remote(local, name, bridge, Some(node.clone())).await);
             }
             Some(_) => {
-                return Err(BrokerError::outage(format!(
-                    "the consumer of {name} is on {}, and the cluster's bridge from {} to that node is down; try again when it is up",
-                    node.connection.endpoint, local.connection.endpoint
-                )));
+                return Err(BrokerError::transient(format!("the consumer of {name} is on {}, and the cluster's bridge from {} to that node is down", node.connection.endpoint, local.connection.endpoint)).with_remedy("try again when it is up"));
             }
             None => blocked = Some(no_bridge(name)),
         }

@@ -1,9 +1,9 @@
 //! A message's headers, as far as jobs need them.
 
 use super::{filters, identity};
-use crate::brokers::artemis::view::Fields;
+use crate::brokers::artemis::view::{EventContext, Fields};
 use crate::clock;
-use crate::model::observation::Presence;
+use crate::model::conventions::Interpreter;
 use crate::model::repair::{MessageSummary, Origin};
 use crate::model::{Name, Timestamp};
 
@@ -24,7 +24,8 @@ pub fn of(mut fields: Fields, node_hash: u64) -> MessageSummary {
     fields.broker_id = source.broker_id.unwrap_or(id);
     let request = source.address.clone().filter(|_| fields.is_request());
     let request = request.map(|address| {
-        Box::new(fields.into_event(address, node_hash, clock::now(), Presence::Queued))
+        let context = EventContext::queued(address, node_hash, clock::now());
+        Box::new(fields.into_event(context, &Interpreter::default()))
     });
     MessageSummary {
         id,

@@ -45,7 +45,9 @@ impl ArtemisDlq {
         match verdict {
             Ok(notes) => check.warnings = notes,
             Err(reason) if transfer.action == Action::Move => {
-                return Err(BrokerError::input(format!("{reason}; choose another target")));
+                return Err(
+                    BrokerError::input(reason.to_string()).with_remedy("choose another target")
+                );
             }
             Err(reason) => {
                 let reason = Name::from(reason);
@@ -130,7 +132,7 @@ impl ArtemisDlq {
         };
         let place = format!("{name} on {}", node.connection.endpoint);
         let (Some(own), Some(other)) = (self.node().row(name).await?, node.row(name).await?) else {
-            return Err(BrokerError::outage(format!("the queue {place} has just been deleted")));
+            return Err(BrokerError::transient(format!("the queue {place} has just been deleted")));
         };
         if own.routing_type != other.routing_type {
             return Ok(Err(format!(

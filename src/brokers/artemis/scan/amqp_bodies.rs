@@ -118,7 +118,7 @@ impl AmqpBodies {
         let browser = match slot {
             Some(browser) => browser,
             None => slot.insert(match Browser::open(subject, place.is_large).await {
-                Err(error) if error.needs_a_person => Err(error.message),
+                Err(error) if error.is_permanent() => Err(error.to_string()),
                 opened => Ok(opened?),
             }),
         };
@@ -150,7 +150,8 @@ impl Browser {
         let condition =
             if is_large { IS_LARGE_AMQP.to_owned() } else { Conversion::AllSmall.converted() };
         let filter = subject.narrowed(condition);
-        let (address, name) = (&subject.queue.address, &subject.queue.name);
+        let address = &subject.queue.address;
+        let name = &subject.queue.name;
         Ok(Self {
             receiver: subject.connection.browse_over_amqp(address, name, &filter, MAX_BODY).await?,
             last: None,

@@ -6,19 +6,20 @@ use std::sync::Arc;
 
 use super::amqp_bodies::{AmqpBodies, Place};
 use super::listed::Listed;
-use super::pool::Lease;
 use super::{End, Subject};
 use crate::brokers::BrokerError;
 use crate::brokers::artemis::amqp;
 use crate::brokers::artemis::connection::Connection;
+use crate::brokers::artemis::connection::pool::Lease;
 use crate::brokers::artemis::control::Control;
 use crate::brokers::artemis::conversion::{Conversion, JMS_TYPE};
 use crate::brokers::artemis::core::browser::Browser;
 use crate::brokers::artemis::core::contents;
 use crate::brokers::artemis::dlq::{identity, summary};
 use crate::brokers::artemis::rows::{self, Row};
-use crate::brokers::artemis::view::{CorrelationHeaders, Fields};
+use crate::brokers::artemis::view::Fields;
 use crate::brokers::repair::Browsed;
+use crate::model::conventions::Interpreter;
 use crate::model::message::{Message, Transport};
 use crate::model::repair::MessageSummary;
 use crate::protocols::amqp10;
@@ -207,7 +208,7 @@ impl<'a> Cursor<'a> {
             && let Some(browser) = &mut self.browser
             && let Some(arrival) = browser.next().await?
         {
-            let fields = Fields::from_message(&arrival.message, &CorrelationHeaders::default())?;
+            let fields = Fields::from_message(&arrival.message, &Interpreter::default())?;
             let fields = identity::with_contents(fields, &arrival.message);
             self.next_over_core = Some((arrival.message, Box::new(fields)));
         }

@@ -25,9 +25,8 @@ impl Transports for Arc<Connection> {
         offset: usize,
     ) -> Result<Arc<dyn MessageTransport>, BrokerError> {
         if offset > MAX_OFFSET {
-            return Err(BrokerError::input(format!(
-                "the offset is too large; give {MAX_OFFSET} at most"
-            )));
+            return Err(BrokerError::input("the offset is too large")
+                .with_remedy(format!("give {MAX_OFFSET} at most")));
         }
         let core = self.link().map(|link| OverCore::new(self.clone(), link));
         match (core, self.jolokia.is_some()) {

@@ -47,9 +47,8 @@ impl OverCore {
         let (envelope, body) =
             contents::write(message, target, clock::now()).map_err(BrokerError::input)?;
         if envelope.len() > LARGEST_ENVELOPE {
-            return Err(BrokerError::input(
-                "the headers take over 100 KiB; put long values in the body",
-            ));
+            return Err(BrokerError::input("the headers take over 100 KiB")
+                .with_remedy("put long values in the body"));
         }
         let sent = async {
             let session = self.sending.get_or_try_init(async || {
@@ -57,7 +56,7 @@ impl OverCore {
             });
             session.await?.send(&envelope, &body).await
         };
-        sent.await.map_err(|error| self.connection.send_fault(&error, queue))
+        sent.await.map_err(|error| self.connection.send_error(&error, queue))
     }
 
     async fn send_amqp(
@@ -66,7 +65,7 @@ impl OverCore {
         queue: &str,
         message: &Message,
     ) -> Result<(), BrokerError> {
-        let failure = |error| self.connection.send_fault(&error, queue);
+        let failure = |error| self.connection.send_error(&error, queue);
         let mut slot = self.amqp_target.lock().await;
         let mut target = match slot.take().filter(|known| known.address == address) {
             Some(known) => known,

@@ -13,9 +13,9 @@ use crate::brokers::artemis::control::Control;
 use crate::brokers::artemis::core::contents;
 use crate::brokers::artemis::dlq::summary;
 use crate::brokers::artemis::rows::{self, Row};
-use crate::brokers::artemis::view::CorrelationHeaders;
 use crate::brokers::repair::{Browsed, MessageTransport, Page};
 use crate::config::Secret;
+use crate::model::conventions::Interpreter;
 use crate::model::message::{BodyType, Message, Transport, Typed};
 use crate::model::repair::QueueState;
 
@@ -55,11 +55,11 @@ impl OverJolokia {
                 .collect())
         };
         read.await
-            .map_err(|error| self.connection.management_fault(&error, &format!("browse {queue:?}")))
+            .map_err(|error| self.connection.management_error(&error, &format!("browse {queue:?}")))
     }
 
     fn describe(&self, row: &Row, value_limit: i64, node_hash: u64) -> Browsed {
-        let fields = row.fields(&CorrelationHeaders::default());
+        let fields = row.fields(&Interpreter::default());
         let message = Message {
             id: Some(row.id().to_string()),
             node: Some(self.connection.endpoint.to_string()),
@@ -82,7 +82,8 @@ impl MessageTransport for OverJolokia {
             (Err(_), Some(core)) => return core.browse(queue, page).await,
             (jolokia_endpoint, _) => jolokia_endpoint?,
         };
-        let (Page { filter, offset, limit }, mut found) = (page, Vec::new());
+        let Page { filter, offset, limit } = page;
+        let mut found = Vec::new();
         for number in offset / limit..(offset + limit).div_ceil(*limit) {
             found.extend(
                 self.page(&jolokia_endpoint, queue, filter.as_deref(), number, *limit).await?,
@@ -114,9 +115,8 @@ impl MessageTransport for OverJolokia {
 
     async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
         let needs_core = |what: &str| {
-            BrokerError::input(format!(
-                "Core is not connected, and Jolokia cannot send {what}; send it when Core is back"
-            ))
+            BrokerError::input(format!("Core is not connected, and Jolokia cannot send {what}"))
+                .with_remedy("send it when Core is back")
         };
         let mut headers = Map::new();
         for (name, value) in contents::headers_to_send(message).map_err(BrokerError::input)? {
@@ -138,9 +138,10 @@ impl MessageTransport for OverJolokia {
         } else {
             Some(base64::prelude::BASE64_STANDARD.encode(bytes))
         };
-        let (login, with_id) = (self.connection.login.current(), true);
-        let (kind, password) =
-            (contents::type_code(message.kind()), login.password.as_ref().map(Secret::expose));
+        let login = self.connection.login.current();
+        let with_id = true;
+        let kind = contents::type_code(message.kind());
+        let password = login.password.as_ref().map(Secret::expose);
         let arguments = [
             json!(headers),
             json!(kind),
@@ -156,7 +157,7 @@ impl MessageTransport for OverJolokia {
             .operation::<Json>(&format!("queue.{}", queue.name), SEND, &arguments)
             .await;
         sent.map(drop).map_err(|error| {
-            self.connection.management_fault(&error, &format!("send to {:?}", queue.name))
+            self.connection.management_error(&error, &format!("send to {:?}", queue.name))
         })
     }
 }

@@ -1,6 +1,6 @@
 //! Reads [`Fields`] from an AMQP message, as the broker's conversion to Core would show them.
 
-use super::{CorrelationHeaders, FAILURE_CAUSE, Fields, bare_address, reply_to};
+use super::{FAILURE_CAUSE, Fields, Interpreter, bare_address, reply_to};
 use crate::brokers::artemis::ids::Id;
 use crate::model::{Name, Timestamp};
 use crate::protocols::amqp10::message::{ANNOTATIONS, APPLICATION_PROPERTIES, Field, Message};
@@ -9,7 +9,7 @@ use crate::protocols::amqp10::value::Value;
 impl Fields {
     /// AMQP does not carry the broker's own id, so that is left 0. A time to live or a delay counts
     /// from `seen_at`.
-    pub fn from_amqp(message: &Message, custom: &CorrelationHeaders, seen_at: Timestamp) -> Self {
+    pub fn from_amqp(message: &Message, interpreter: &Interpreter, seen_at: Timestamp) -> Self {
         let number = |field| message.field(field).and_then(Value::integer);
         let from_now = |millis: i64| (seen_at.0 / 1_000).saturating_add(millis);
         let time_to_live = number(Field::TIME_TO_LIVE).filter(|millis| *millis > 0);
@@ -39,7 +39,7 @@ impl Fields {
             if key == FAILURE_CAUSE {
                 fields.origin.failure = value.text().map(Name::from);
             }
-            fields.add_application_property(key, custom, || id_of(value));
+            fields.add_application_property(key, interpreter, || id_of(value));
         }
         fields
     }

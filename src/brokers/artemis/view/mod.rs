@@ -1,20 +1,40 @@
 //! Reads what a flow needs from a message's headers, whether they come over Core or AMQP, or in a listing.
 
+mod event;
 mod from_amqp;
 
 use serde_json::{Map, Value as Json};
 use smallvec::SmallVec;
 
+pub use self::event::EventContext;
 use super::ids::{self, Id};
-use crate::model::flow::{MatchedBy, ReplyKind, ReplyTo};
-use crate::model::ids::{is_generated_name, mix};
-use crate::model::observation::{JoinKey, Presence};
-pub use crate::model::route::CorrelationHeaders;
-use crate::model::time_bounds::TimeBounds;
-use crate::model::trace_context::{Carrier, Carriers};
-use crate::model::{BrokerMessageKey, MessageEvent, Name, TimeDelta, Timestamp};
+use crate::model::capture::profile::{Proof, SourceProfile, Visibility};
+use crate::model::conventions::Interpreter;
+use crate::model::flow::{ReplyKind, ReplyTo};
+use crate::model::ids::mix;
+use crate::model::repair::QueueSemantics;
+use crate::model::{BrokerMessageKey, Name};
 use crate::protocols::core;
 use crate::protocols::core::message::{Message, Value};
+
+/// Sampling: browsing queues, beside the broker's notifications of consumers.
+pub const SAMPLING: SourceProfile = SourceProfile {
+    proof: Some(Proof::Counters),
+    sees_consumers: true,
+    sees_replies_without_id: true,
+    ..SourceProfile::new(Visibility::Browsed)
+};
+pub const TAP: SourceProfile =
+    SourceProfile { visibility: Visibility::ChosenAddresses, ..SAMPLING };
+pub const NOTIFICATIONS: SourceProfile =
+    SourceProfile { visibility: Visibility::Announced, proof: None, ..SAMPLING };
+
+pub const QUEUE: QueueSemantics = QueueSemantics {
+    retains_consumed: false,
+    counts_throughput: true,
+    moves_atomically: true,
+    has_keys: false,
+};
 
 /// Longer than any address that a broker would route to.
 const LONGEST_ADDRESS: usize = 1_024;
@@ -36,7 +56,7 @@ fn without_queue(name: &str) -> &str {
     parts.flatten().map_or(name, |(address, _)| address)
 }
 
-pub fn locator(node_hash: u64, broker_id: i64) -> BrokerMessageKey {
+pub fn message_key(node_hash: u64, broker_id: i64) -> BrokerMessageKey {
     BrokerMessageKey(mix(node_hash, broker_id as u64))
 }
 
@@ -72,9 +92,9 @@ pub struct Fields {
     correlation_id: Option<Id>,
     /// An id was cut short by the listing that showed it.
     has_cut_id: bool,
-    custom_ids: SmallVec<[(u64, Id); 1]>,
     reply_to: Option<ReplyTo>,
-    carriers: Carriers,
+    /// Only those that the interpreter reads, as the message itself is not kept.
+    properties: SmallVec<[(Box<str>, Id); 1]>,
 }
 
 impl Fields {
@@ -83,7 +103,7 @@ impl Fields {
     }
 
     /// This is the hot path: keys are compared undecoded, and the body is not touched.
-    pub fn from_message(message: &Message, custom: &CorrelationHeaders) -> core::Result<Self> {
+    pub fn from_message(message: &Message, interpreter: &Interpreter) -> core::Result<Self> {
         let headers = message.headers()?;
         let mut fields = Self {
             broker_id: headers.message_id,
@@ -135,11 +155,10 @@ impl Fields {
                 (b'_', Value::Integer(at)) if key.is("_AMQ_SCHED_DELIVERY") => {
                     fields.scheduled_for = at
                 }
-                (first, _)
-                    if key.len() <= 256
-                        && (Carrier::may_start_with(first) || !custom.is_empty()) =>
-                {
-                    key.with(|key| fields.add_application_property(key, custom, || id_of(value)));
+                (first, _) if key.len() <= 256 && interpreter.may_read(first) => {
+                    key.with(|key| {
+                        fields.add_application_property(key, interpreter, || id_of(value))
+                    });
                 }
                 _ => {}
             }
@@ -148,7 +167,7 @@ impl Fields {
     }
 
     /// Reads one element of `listDeliveringMessagesAsJSON`, unless the listing cut its reply-to.
-    pub fn from_listing(element: &Map<String, Json>, custom: &CorrelationHeaders) -> Option<Self> {
+    pub fn from_listing(element: &Map<String, Json>, interpreter: &Interpreter) -> Option<Self> {
         let text =
             |key: &str| element.get(key).and_then(Json::as_str).filter(|text| !text.is_empty());
         let number = |key: &str| element.get(key).and_then(Json::as_i64);
@@ -197,8 +216,8 @@ impl Fields {
         };
         fields.set_reply_kind(number("x-opt-jms-reply-to"));
         for (key, value) in element {
-            fields.has_cut_id |= is_cut(value) && custom.scope_of(key).is_some();
-            fields.add_application_property(key, custom, || listed_id_of(value, false));
+            fields.has_cut_id |= is_cut(value) && interpreter.correlates_by(key);
+            fields.add_application_property(key, interpreter, || listed_id_of(value, false));
         }
         Some(fields)
     }
@@ -215,22 +234,13 @@ impl Fields {
     fn add_application_property(
         &mut self,
         key: &str,
-        custom: &CorrelationHeaders,
+        interpreter: &Interpreter,
         value: impl Fn() -> Option<Id>,
     ) {
-        if let Some(scope) = custom.scope_of(key) {
-            self.custom_ids.extend(value().map(|id| (scope, id)));
-        }
-        if key.bytes().next().is_some_and(Carrier::may_start_with)
-            && let Some(carrier) = Carrier::named(key)
+        if interpreter.reads(key)
+            && let Some(value) = value()
         {
-            match value() {
-                Some(Id::Text(text) | Id::Untyped(text)) => self.carriers.add(carrier, text),
-                Some(Id::Binary(bytes)) => {
-                    self.carriers.add(carrier, String::from_utf8_lossy(&bytes))
-                }
-                None => {}
-            }
+            self.properties.push((key.into(), value));
         }
     }
 
@@ -255,79 +265,6 @@ impl Fields {
     pub fn is_request(&self) -> bool {
         self.reply_to.is_some()
     }
-
-    /// The sighting of this message on `address`, on the node whose hash is `node_hash`.
-    pub fn into_event(
-        self,
-        address: Name,
-        node_hash: u64,
-        seen_at: Timestamp,
-        presence: Presence,
-    ) -> MessageEvent {
-        let locator = locator(node_hash, self.broker_id);
-        let given = |millis: i64| (millis > 0).then(|| Timestamp::from_millis(millis));
-        // A scheduled request's life starts when it becomes deliverable.
-        let sender_clock = given(self.timestamp.max(self.scheduled_for));
-        let sent = TimeBounds { sender_clock, ..TimeBounds::seen_at(seen_at) };
-        let mut event = MessageEvent::bare(address, locator, sent, presence);
-
-        let mut correlation_keys = SmallVec::<[JoinKey; 2]>::new();
-        if let Some(id) = &self.correlation_id {
-            correlation_keys.extend(keys(id.hashes(), MatchedBy::CorrelationId));
-            event.echoes.extend(id.broker_id_hash());
-        }
-        for (scope, id) in &self.custom_ids {
-            correlation_keys.extend(keys(
-                id.hashes().into_iter().map(|hash| mix(*scope, hash)),
-                MatchedBy::Header,
-            ));
-        }
-        event.echoes.extend(correlation_keys.iter().map(|key| key.hash));
-        event.correlation_id = self
-            .correlation_id
-            .as_ref()
-            .or(self.custom_ids.first().map(|(_, id)| id))
-            .map(Id::shown);
-        event.trace = self.carriers.context();
-        // The broker invents a new user id for an AMQP message each time it converts one.
-        let user_id =
-            if self.is_amqp { self.native_id.as_ref().and_then(Id::uuid) } else { self.user_id };
-        let jms_id = user_id.map(ids::jms_message_id);
-        let own_id = self.native_id.as_ref().or(jms_id.as_ref());
-        // A generated name may or may not be known to be temporary, and must give one identity either way.
-        if let Some(identity) = own_id.and_then(Id::identity)
-            && !is_generated_name(&event.address)
-        {
-            event.identity = mix(if self.is_replay { locator.0 } else { 0 }, identity);
-        }
-        let Some(reply_to) = self.reply_to else { return event };
-
-        let mut hashes: SmallVec<[u64; 4]> =
-            self.native_id.iter().chain(&jms_id).flat_map(Id::hashes).collect();
-        hashes.push(ids::broker_id_hash(self.broker_id));
-        if own_id.is_none() && correlation_keys.is_empty() {
-            // Before 2.33 a STOMP consumer is shown the bare number, which any other id could equal.
-            hashes.extend(Id::from_text(&self.broker_id.to_string()).hashes());
-        }
-        for key in keys(hashes, MatchedBy::MessageId).chain(correlation_keys) {
-            if event.answers_to.iter().all(|known| known.hash != key.hash) {
-                event.answers_to.push(key);
-            }
-        }
-        event.reply_has_generated_name = is_generated_name(&reply_to.address);
-        let is_surely_uuid = matches!(self.native_id, Some(Id::Text(_))) && user_id.is_some();
-        event.has_hidden_id = self.has_cut_id || (self.is_amqp && !is_surely_uuid);
-        event.message_id = own_id.map(Id::shown);
-        event.reply_to = Some(reply_to);
-        let time_to_live =
-            given(self.expiration).map(|expires| expires - sender_clock.unwrap_or(seen_at));
-        event.time_to_live = time_to_live.filter(|length| *length > TimeDelta::ZERO);
-        event
-    }
-}
-
-fn keys(hashes: impl IntoIterator<Item = u64>, kind: MatchedBy) -> impl Iterator<Item = JoinKey> {
-    hashes.into_iter().map(move |hash| JoinKey { hash, kind })
 }
 
 fn id_of(value: Value) -> Option<Id> {
@@ -393,14 +330,19 @@ fn reply_to(text: &str) -> Option<ReplyTo> {
 
 #[cfg(test)]
 mod tests {
+    use crate::model::MessageEvent;
+    use crate::model::Timestamp;
     use serde_json::json;
 
     use super::*;
 
+    fn seen_on(address: &str) -> EventContext {
+        EventContext::published(address.into(), 1, Timestamp::from_seconds(9))
+    }
+
     fn listed(element: Json) -> Option<MessageEvent> {
-        let fields =
-            Fields::from_listing(element.as_object().unwrap(), &CorrelationHeaders::default())?;
-        Some(fields.into_event("orders".into(), 1, Timestamp::from_seconds(9), Presence::Queued))
+        let fields = Fields::from_listing(element.as_object().unwrap(), &Interpreter::default())?;
+        Some(fields.into_event(seen_on("orders"), &Interpreter::default()))
     }
 
     #[test]
@@ -423,7 +365,9 @@ mod tests {
         )
         .unwrap();
         assert!(
-            request.has_hidden_id && request.echoes.is_empty() && request.correlation_id.is_none()
+            request.call.has_hidden_id
+                && request.call.echoes.is_empty()
+                && request.call.correlation_id.is_none()
         );
         assert_eq!(listed(json!({"messageID": 5, "type": 3, "JMSReplyTo": cut})), None);
     }
@@ -439,10 +383,9 @@ mod tests {
         let first = json!({"messageID": 5, "type": 3, "userID": id, "JMSReplyTo": "r"});
         let moved = json!({"messageID": 6, "type": 3, "userID": id, "JMSReplyTo": "r"});
         let mut replay =
-            Fields::from_listing(moved.as_object().unwrap(), &CorrelationHeaders::default())
-                .unwrap();
+            Fields::from_listing(moved.as_object().unwrap(), &Interpreter::default()).unwrap();
         replay.is_replay = true;
-        let replay = replay.into_event("q".into(), 0, Timestamp::EPOCH, Presence::Queued).identity;
+        let replay = replay.into_event(seen_on("q"), &Interpreter::default()).identity;
         let [first, moved] = [first, moved].map(|element| listed(element).unwrap().identity);
         assert!(first == moved && first != replay);
     }

@@ -5,11 +5,11 @@ use foldhash::HashMap;
 use super::topic::Topic;
 use crate::brokers::kafka::connection::ClusterMetadata;
 use crate::brokers::kafka::errors;
-use crate::brokers::kafka::record::topic_name;
 use crate::brokers::kafka::topic_discovery::TopicDiscovery;
 use crate::brokers::kafka::view::Conventions;
 use crate::model::capture::offsets::{Purpose, SKEW, TopicOffsets};
-use crate::model::cluster::PartitionAssignment;
+use crate::model::capture::partition_assignment::PartitionAssignment;
+use crate::model::conventions::dead_letters::names::topic_name;
 use crate::model::{MessageEvent, Name, TimeDelta, Timestamp};
 
 pub const MAX_TOPICS: usize = 1_000;
@@ -68,7 +68,8 @@ impl Following {
                 let has_begun = topic
                     .own_partition_readers()
                     .any(|partition_reader| partition_reader.next.is_some());
-                (topic.purpose, topic.since) = (purpose, if has_begun { now } else { topic.since });
+                topic.purpose = purpose;
+                topic.since = if has_begun { now } else { topic.since };
             }
             topic.needed_at = now;
             return is_raised;
@@ -100,7 +101,7 @@ impl Following {
         now: Timestamp,
         conventions: &Conventions,
     ) -> bool {
-        let mut has_news = false;
+        let mut has_update = false;
         for position in positions
             .iter()
             .filter(|it| it.purpose != Purpose::Requests || conventions.rules.may_trace(&it.topic))
@@ -111,7 +112,7 @@ impl Following {
             if needed_at.is_none() && now - position.needed_at >= MISSING_LIFE {
                 continue;
             }
-            has_news |=
+            has_update |=
                 self.want(&position.topic, position.purpose, position.since, now, conventions);
             if let Some(topic) =
                 self.by_name.get(&position.topic).map(|index| &mut self.topics[*index])
@@ -120,7 +121,7 @@ impl Following {
                 topic.empty_through = topic.empty_through.max(position.through);
             }
         }
-        has_news
+        has_update
     }
 
     /// Returns whether the topic that a request on the topic at `index` names is new.
@@ -136,7 +137,7 @@ impl Following {
         };
         // Open flows then share one copy of the name.
         if let Some((reply_to, (name, _))) =
-            request.reply_to.as_mut().zip(self.by_name.get_key_value(&named))
+            request.call.reply_to.as_mut().zip(self.by_name.get_key_value(&named))
         {
             reply_to.address = name.clone();
         }
@@ -154,7 +155,8 @@ impl Following {
         now: Timestamp,
         conventions: &Conventions,
     ) {
-        let (rules, since) = (&conventions.rules, since.max(self.resumed_at));
+        let rules = &conventions.rules;
+        let since = since.max(self.resumed_at);
         let legal = |name: &str| topic_name(name.as_bytes()).map(Name::from);
         let traced = || rules.0.iter().filter(|rule| rule.expect_replies > 0);
         for name in

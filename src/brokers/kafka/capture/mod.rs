@@ -7,6 +7,7 @@ mod following;
 mod partition;
 mod probe;
 mod topic;
+pub mod watermarks;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
@@ -19,7 +20,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use self::following::{Following, MAX_TOPICS};
-use self::probe::{MAX_PARTITION_READERS, Probe};
+use self::probe::MAX_PARTITION_READERS;
 use self::topic::Topic;
 use super::client::{Client, Isolation};
 use super::connection::{Connection, PAUSE_PER_PARTITION};
@@ -27,16 +28,17 @@ use super::topic_discovery::TopicDiscovery;
 use super::view::{Conventions, LiveConventions};
 use super::{errors, fetch_size};
 use crate::brokers::health::HealthSlot;
+use crate::brokers::kafka::capture::watermarks::Probe;
 use crate::brokers::{BrokerError, Cursor, Log};
 use crate::clock;
 use crate::model::capture::offsets::{Checkpoint, Loss, Purpose, TopicOffsets};
-use crate::model::cluster::PartitionAssignment;
+use crate::model::capture::partition_assignment::PartitionAssignment;
 use crate::model::{Name, Observation, Timestamp};
 
 /// Each batch visits every lane, so with more lanes than this it is longer.
 const BATCH: usize = 1_024;
 const SHORTEST_PERIOD: Duration = Duration::from_millis(100);
-const PAUSE_AFTER_FAULT: Duration = Duration::from_millis(500);
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(500);
 const STARVED_PAUSE: Duration = Duration::from_millis(2);
 const FETCH_WAIT: Duration = Duration::from_millis(100);
 /// Fetches grow only if reading has waited this long for them between two probes.
@@ -123,9 +125,10 @@ impl Cursor for LogCursor {
             if self.reader.connection.link().await.is_ok() {
                 let _ = self.reader.health.record::<()>(Err(error));
             }
-            tokio::time::sleep(PAUSE_AFTER_FAULT).await;
+            tokio::time::sleep(PAUSE_AFTER_ERROR).await;
         }
-        let (mut batch, mut room) = (Vec::new(), BATCH.max(self.partition_readers().count()));
+        let mut batch = Vec::new();
+        let mut room = BATCH.max(self.partition_readers().count());
         while self.merge(&mut batch, &mut room) == Halt::Starved && Instant::now() < self.next_probe
         {
             tokio::time::sleep(STARVED_PAUSE).await;
@@ -165,7 +168,8 @@ impl LogCursor {
 
     async fn probe(&mut self) -> Result<(), BrokerError> {
         let Reader { connection, discovery, traced, sample_interval, .. } = &self.reader.clone();
-        let (link, now) = (connection.link().await?, clock::now());
+        let link = connection.link().await?;
+        let now = clock::now();
         self.following.review(
             discovery,
             &link.metadata(),
@@ -261,16 +265,15 @@ impl LogCursor {
         if let Some(name) =
             self.following.left_out.as_ref().or(too_wide.map(|topic| &topic.topic_context.topic))
         {
-            return Err(BrokerError::setup(format!(
-                "topic {name} is not read, as an agent reads at most {MAX_TOPICS} topics with {MAX_PARTITION_READERS} partitions; declare fewer routes"
-            )));
+            return Err(BrokerError::config(format!("topic {name} is not read, as an agent reads at most {MAX_TOPICS} topics with {MAX_PARTITION_READERS} partitions")).with_remedy("declare fewer routes"));
         }
         topics.iter().find_map(Topic::error).map_or(Ok(()), Err)
     }
 
     /// Moves up to `room` records that are due into `batch`, oldest first.
     fn merge(&mut self, batch: &mut Vec<Observation>, room: &mut usize) -> Halt {
-        let (conventions, now) = (&*self.conventions, clock::now());
+        let conventions = &*self.conventions;
+        let now = clock::now();
         let mut heads = BinaryHeap::new();
         for (index, topic) in self.following.topics.iter_mut().enumerate() {
             for partition in 0..topic.partition_readers.len() {
@@ -289,7 +292,8 @@ impl LogCursor {
             let mut names_new_topic = false;
             match self.following.topics[index].partition_readers[partition].pop() {
                 Some(Observation::Message(mut event)) => {
-                    if event.reply_to.is_some() && conventions.rules.may_trace(&event.address) {
+                    if event.call.reply_to.is_some() && conventions.rules.may_trace(&event.address)
+                    {
                         names_new_topic =
                             self.following.add_request(index, &mut event, now, conventions);
                     }

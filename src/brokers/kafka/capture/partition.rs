@@ -84,7 +84,8 @@ impl PartitionReader {
             }
             Some(next) => next,
         };
-        (self.fetched, self.is_out_of_range) = (Some(start), false);
+        self.fetched = Some(start);
+        self.is_out_of_range = false;
         start
     }
 
@@ -120,7 +121,8 @@ impl PartitionReader {
             let end =
                 fetched.as_ref().map_or_else(|end| *end, |entry| entry.offset.saturating_add(1));
             if Some(end) > self.fetched {
-                (self.fetched, self.waited) = (Some(end), Duration::ZERO);
+                self.fetched = Some(end);
+                self.waited = Duration::ZERO;
                 self.buffer.extend(fetched.ok());
             }
         }
@@ -152,14 +154,16 @@ impl PartitionReader {
 
     pub fn pop(&mut self) -> Option<Observation> {
         let entry = self.buffer.pop_front()?;
-        (self.next, self.last_record) = (Some(entry.offset.saturating_add(1)), Some(entry.offset));
+        self.next = Some(entry.offset.saturating_add(1));
+        self.last_record = Some(entry.offset);
         self.reached = self.reached.max(entry.time);
         entry.observation
     }
 
     /// Draws what follows from the offsets passed. Returns a hole once its end is known.
     pub fn settle(&mut self, now: Timestamp) -> Option<(Hole, Interval)> {
-        let (fetched, front) = (self.fetched?, self.buffer.front());
+        let fetched = self.fetched?;
+        let front = self.buffer.front();
         if self.hole.is_some() && front.is_none() && fetched < self.stable {
             return None;
         }

@@ -5,23 +5,14 @@ use std::sync::Arc;
 use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::topic::Topic;
+use crate::brokers::kafka::capture::watermarks::{Probe, offset};
 use crate::brokers::kafka::client::Client;
-use crate::brokers::kafka::native::{AdminRequest, Offsets, Place};
+use crate::brokers::kafka::native::{AdminRequest, Place};
 use crate::clock;
-use crate::model::{Name, Timestamp};
+use crate::model::Name;
 
 /// A topic with more partitions than are left of this is not read.
 pub const MAX_PARTITION_READERS: usize = 5_000;
-
-#[derive(Default)]
-pub struct Probe {
-    /// Before the partitions were listed.
-    pub asked_at: Timestamp,
-    high: Offsets,
-    stable: Offsets,
-    low: Offsets,
-    first: Offsets,
-}
 
 impl Probe {
     /// Also gives each topic the lanes that it lacks.
@@ -32,8 +23,10 @@ impl Probe {
         let mut described = client.ask(move |client| client.describe(&names)).await?;
         let mut room = MAX_PARTITION_READERS
             .saturating_sub(topics.iter().map(|topic| topic.partition_readers.len()).sum());
-        let (mut led, mut unopened, mut unplaced, mut reached) =
-            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let mut led = Vec::new();
+        let mut unopened = Vec::new();
+        let mut unplaced = Vec::new();
+        let mut reached = Vec::new();
         for topic in topics {
             let found = described.remove(&topic.topic_context.topic).unwrap_or(Err(Code::Partial));
             let shape = found.as_ref().map(|found| (found.incarnation, found.partitions.len()));
@@ -72,21 +65,4 @@ impl Probe {
         });
         probe.await
     }
-
-    /// Where what can be read ends, and the high watermark.
-    pub fn ends(&self, place: &Place) -> Option<(i64, i64)> {
-        let high = offset(&self.high, place)?;
-        let stable = self.stable.get(place).map_or(Some(high), |stable| stable.ok())?;
-        Some((stable.min(high), high))
-    }
-
-    /// The low watermark, and for a new lane the first offset of its time, if there is one.
-    pub fn starts(&self, place: &Place, is_new: bool) -> Option<(i64, Option<i64>)> {
-        let first = if is_new { self.first.get(place)?.ok()? } else { -1 };
-        Some((offset(&self.low, place)?, Some(first).filter(|first| *first >= 0)))
-    }
-}
-
-fn offset(offsets: &Offsets, place: &Place) -> Option<i64> {
-    offsets.get(place)?.ok().filter(|offset| *offset >= 0)
 }

@@ -5,19 +5,19 @@ use std::sync::Arc;
 use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::partition::{Entry, Hole, PartitionReader};
-use super::probe::Probe;
 use crate::brokers::BrokerError;
+use crate::brokers::kafka::capture::watermarks::Probe;
 use crate::brokers::kafka::client::Client;
 use crate::brokers::kafka::errors;
 use crate::brokers::kafka::native::{Feed, Fetched};
-use crate::brokers::kafka::record::Record;
 use crate::brokers::kafka::view::{self, Conventions, TopicContext};
 use crate::clock;
 use crate::model::capture::offsets::{Loss, Purpose, TopicOffsets};
-use crate::model::cluster::PartitionAssignment;
-use crate::model::conventions::kafka_failures;
-use crate::model::observation::Departure;
+use crate::model::capture::partition_assignment::PartitionAssignment;
+use crate::model::conventions::dead_letters::topics;
+use crate::model::event::Stage;
 use crate::model::{Observation, Timestamp};
+use crate::protocols::kafka_record::Record;
 
 pub struct Topic {
     pub topic_context: TopicContext,
@@ -109,7 +109,7 @@ impl Topic {
                 .map(|partition_reader| partition_reader.reached)
                 .fold(self.through(), Timestamp::max),
             needed_at: self.needed_at,
-            is_unreadable: is_gone || self.error().is_some_and(|error| error.needs_a_person),
+            is_unreadable: is_gone || self.error().is_some_and(|error| error.is_permanent()),
         }
     }
 
@@ -166,14 +166,17 @@ impl Topic {
         if is_replaced {
             self.feeds.clear();
             self.partition_readers.clear();
-            (self.since, self.empty_through, self.unread) = (through, through, None);
+            self.since = through;
+            self.empty_through = through;
+            self.unread = None;
         }
         let Some(rest) = room.checked_sub(partitions.saturating_sub(self.partition_readers.len()))
         else {
             self.undescribed = Some(Code::QueueFull);
             return;
         };
-        (*room, self.incarnation) = (rest, incarnation);
+        *room = rest;
+        self.incarnation = incarnation;
         while self.partition_readers.len() < partitions {
             let mut partition_reader = PartitionReader::new(None, through);
             partition_reader.hole = is_replaced.then_some(Hole::Lost(0));
@@ -212,9 +215,11 @@ impl Topic {
         let partition_reader = &mut self.partition_readers[partition];
         let is_doubted = self.unread.is_some_and(|(failed, _)| failed == partition);
         if let Some(feed) = &mut self.feeds[partition] {
-            let (topic_context, purpose, earliest) =
-                (&self.topic_context, self.purpose, partition_reader.through);
-            let (mut failure, mut has_answered) = (None, false);
+            let topic_context = &self.topic_context;
+            let purpose = self.purpose;
+            let earliest = partition_reader.through;
+            let mut failure = None;
+            let mut has_answered = false;
             if partition_reader.is_running_low() {
                 partition_reader.fill(|| {
                     let fetched = match feed
@@ -262,9 +267,11 @@ fn entry(
     earliest: Timestamp,
     conventions: &Conventions,
 ) -> Entry {
-    let sent = view::moment(record, Some(earliest), clock::now());
+    let sent = view::time_bounds(record, Some(earliest), clock::now());
     let observation = match purpose {
-        Purpose::DeadLetters => departure(record, topic_context, sent.estimate(), conventions),
+        Purpose::DeadLetters => {
+            dead_letter_event(record, topic_context, sent.estimate(), conventions)
+        }
         _ => conventions
             .event(topic_context, (record.partition, record.offset), record, sent)
             .map(|event| Observation::Message(Box::new(event))),
@@ -273,20 +280,18 @@ fn entry(
 }
 
 /// Only a dead letter that was a request bears on a flow.
-fn departure(
+fn dead_letter_event(
     record: &Record,
     topic_context: &TopicContext,
     at: Timestamp,
     conventions: &Conventions,
 ) -> Option<Observation> {
-    let failure = kafka_failures::read(record.view())?;
-    let (origin, place) = (failure.topic?, failure.partition.zip(failure.offset)?);
-    let sent = view::moment(record, None, at);
+    let failure = topics::read(record)?;
+    let origin = failure.origin?;
+    let place = failure.partition.zip(failure.offset)?;
+    let sent = view::time_bounds(record, None, at);
     let request = conventions.event(&conventions.topic_context(&origin), place, record, sent)?;
     request.asks_for_reply().filter(|_| conventions.rules.may_trace(&origin))?;
-    let message_id = Some(record.id().to_string().into());
-    Some(Observation::Departed(
-        request.locator,
-        Departure::DeadLettered { at, queue: topic_context.topic.clone(), message_id },
-    ))
+    let stage = Stage::dead_lettered(topic_context.topic.clone(), Some(record.id()));
+    Some(request.removed(stage, at).into())
 }

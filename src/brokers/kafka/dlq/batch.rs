@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::candidate::Candidate;
-use crate::brokers::kafka::record::{Record, place};
 use crate::brokers::repair::Journal;
 use crate::model::repair::{Item, ItemOutcome};
+use crate::protocols::kafka_record::{Record, place};
 
 /// The most records that are begun at once, and so the most that a crash leaves in doubt.
 pub const PART_RECORDS: usize = 500;

@@ -4,12 +4,12 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD as BASE64;
 use serde::{Deserialize, Serialize};
 
+use super::headers;
 use super::partitioning::KeyHashes;
-use crate::brokers::kafka::contents;
-use crate::brokers::kafka::record::Record;
-use crate::model::conventions::kafka_failures::{self, FailureInfo};
+use crate::model::conventions::dead_letters::{FailureInfo, topics};
 use crate::model::ids::hash;
 use crate::model::repair::Item;
+use crate::protocols::kafka_record::Record;
 
 /// It is stored as an item's handle, so that a target is checked without reading the source again.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,7 +37,7 @@ fn topic_hash(topic: &str) -> u32 {
 
 impl Candidate {
     pub fn of(record: &Record) -> Self {
-        Self::with_failure(record, &kafka_failures::read(record.view()).unwrap_or_default())
+        Self::with_failure(record, &topics::read(record).unwrap_or_default())
     }
 
     pub fn with_failure(record: &Record, failure: &FailureInfo) -> Self {
@@ -45,25 +45,25 @@ impl Candidate {
         let parts = header_values.chain([record.key, record.value]).flatten();
         Self {
             id: record.id(),
-            identity: contents::identity(record),
+            identity: identity(record),
             key: record.key.map(KeyHashes::of),
             size: parts.map(|part| part.len() as u64).sum(),
             is_tombstone: record.value.is_none(),
-            sent_at: kafka_failures::first_timestamp(record.view(), failure).map(|at| at.0),
-            origin_topic: failure.topic.as_deref().map(topic_hash),
+            sent_at: headers::first_timestamp(record, failure).map(|at| at.0),
+            origin_topic: failure.origin.as_deref().map(topic_hash),
             partition: failure.partition.filter(|partition| *partition >= 0),
             offset: failure.offset.filter(|offset| *offset >= 0),
         }
     }
 
     pub fn to_handle(&self) -> Option<String> {
-        postcard::to_stdvec(self).ok().map(|bytes| BASE64.encode(bytes))
+        postbag::to_slim_vec(self).ok().map(|bytes| BASE64.encode(bytes))
     }
 
     /// Nothing for an item of a job that an earlier release planned.
     pub fn of_item(item: &Item) -> Option<Self> {
         let stored: Self =
-            postcard::from_bytes(&BASE64.decode(item.handle.as_ref()?).ok()?).ok()?;
+            postbag::from_slim_slice(&BASE64.decode(item.handle.as_ref()?).ok()?).ok()?;
         Some(Self { id: item.id, identity: item.identity?, ..stored })
     }
 
@@ -83,4 +83,10 @@ impl Candidate {
     pub fn relative_to(self, target: &str) -> Self {
         if self.is_from(target) { self } else { Self { partition: None, offset: None, ..self } }
     }
+}
+
+/// The same for its copy, and for what becomes of that.
+pub fn identity(record: &Record) -> u64 {
+    let parts = [record.key, record.value];
+    parts.into_iter().fold(0, |scope, part| part.map_or(!scope, |bytes| hash(scope, bytes)))
 }

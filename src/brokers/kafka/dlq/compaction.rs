@@ -89,7 +89,8 @@ impl KeyIndex {
 
     /// `held` has the offsets that each partition holds.
     pub fn conflict(&self, candidate: &Candidate, held: &[Range<i64>]) -> Option<Conflict> {
-        let (latest, original) = (self.latest_of(candidate), original(candidate));
+        let latest = self.latest_of(candidate);
+        let original = original(candidate);
         let is_newer = |latest: &Latest| {
             latest.identity != candidate.identity
                 && Some((latest.partition, latest.offset)) != original

@@ -33,10 +33,12 @@ impl ActiveGroups {
         for lag in offset_snapshot.iter().flat_map(|offset_snapshot| offset_snapshot.groups.all()) {
             *was_elsewhere.entry(lag.group.clone()).or_insert(true) &= !is_wanted(&lag.topic);
         }
-        let (connection, link) = (dlq.messages.connection.clone(), dlq.connection().link().await?);
+        let connection = dlq.messages.connection.clone();
+        let link = dlq.connection().link().await?;
         let client = link.client.clone();
         let groups = client.ask(move |client| {
-            let (mut groups, mut others) = (BTreeMap::new(), 0);
+            let mut groups = BTreeMap::new();
+            let mut others = 0;
             for &coordinator in link.metadata().brokers.keys() {
                 for name in client.active_group_names(coordinator)? {
                     if was_elsewhere.get(&name) == Some(&true) {

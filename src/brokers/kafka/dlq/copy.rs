@@ -42,7 +42,8 @@ pub async fn apply(
             return Ok(());
         }
         let mut parts = BTreeMap::<Name, Part>::new();
-        let (mut records, mut bytes) = (0, 0);
+        let mut records = 0;
+        let mut bytes = 0;
         let mut archived = Ok(());
         let read = range_scan.each(|record| {
             let found = unread.take(record);
@@ -119,8 +120,8 @@ impl<'a> Copier<'a> {
                 "{topic} has fewer replicas in sync than its min.insync.replicas; start its brokers, which `brokerscope topology` names"
             ),
             Ok(None) => format!("the topic {topic} does not exist"),
-            Err(error) if error.needs_a_person => return Err(error),
-            Err(error) => error.message,
+            Err(error) if error.is_permanent() => return Err(error),
+            Err(error) => error.to_string(),
         };
         Ok(Err(reason.into()))
     }
@@ -143,7 +144,8 @@ impl<'a> Copier<'a> {
         let checked = target.protect_newer_values(&candidates, &mut routes).await;
         checked.inspect_err(|error| defer(&begun, error, journal))?;
 
-        let (mut sent, mut records) = (Vec::new(), Vec::new());
+        let mut sent = Vec::new();
+        let mut records = Vec::new();
         for ((candidate, copy), route) in candidates.iter().zip(copies).zip(routes) {
             match route {
                 Ok(partition) => {
@@ -158,7 +160,9 @@ impl<'a> Copier<'a> {
         let receipts = publisher::publish(self.dlq.connection(), &link, topic, records).await;
         let receipts = receipts.inspect_err(|error| defer(&ids, error, journal))?;
 
-        let (mut written, mut stopper, mut away) = (Vec::new(), None, None);
+        let mut written = Vec::new();
+        let mut stopper = None;
+        let mut away = None;
         for (candidate, receipt) in sent.into_iter().zip(receipts) {
             let code = match receipt {
                 Ok(place) => {
@@ -168,7 +172,7 @@ impl<'a> Copier<'a> {
                 }
                 Err(code) => code,
             };
-            if let Some(reason) = publisher::fault_of_record(code) {
+            if let Some(reason) = publisher::error_of_record(code) {
                 journal.record(candidate.id, ItemOutcome::Skipped(reason.into()));
             } else if !publisher::is_refusal(code) {
                 // The copy may have been written, so its record gets no outcome.
@@ -178,7 +182,7 @@ impl<'a> Copier<'a> {
                 defer(&[candidate.id], &error, journal);
                 match errors::is_unauthorized(code) {
                     true => stopper = Some(error),
-                    false => away = Some(error.message.into()),
+                    false => away = Some(error.to_string().into()),
                 }
             }
         }
@@ -192,7 +196,7 @@ impl<'a> Copier<'a> {
 
 /// For records that were begun, and certainly not sent.
 fn defer(ids: &[i64], error: &BrokerError, journal: &mut dyn Journal) {
-    let reason = Name::from(&*error.message);
+    let reason = Name::from(error.to_string());
     for id in ids {
         journal.record(*id, ItemOutcome::Deferred(reason.clone()));
     }

@@ -12,11 +12,11 @@ use super::compaction::KeyIndex;
 use super::partitioning::KeyHashes;
 use crate::brokers::BrokerError;
 use crate::brokers::kafka::connection::{Connection, Link};
-use crate::brokers::kafka::contents;
+use crate::brokers::kafka::dlq::candidate;
 use crate::brokers::kafka::range_scan::{OffsetRanges, RangeScan};
-use crate::brokers::kafka::record::Record;
 use crate::lock;
 use crate::model::Name;
+use crate::protocols::kafka_record::Record;
 
 /// Long enough to go from a preview to its job.
 const INDEX_LIFE: Duration = Duration::from_secs(15 * 60);
@@ -42,7 +42,8 @@ impl KeyIndexes {
     }
 
     pub fn put(&self, ranges: &OffsetRanges, index: KeyIndex) {
-        let (topic, incarnation) = (ranges.topic.clone(), ranges.incarnation);
+        let topic = ranges.topic.clone();
+        let incarnation = ranges.incarnation;
         let mut all = lock(&self.0);
         all.insert(0, Kept { topic, incarnation, since: Instant::now(), index });
         all.truncate(MAX_INDEXES);
@@ -99,7 +100,7 @@ impl KeyReader<'_> {
         let add = |record: &Record| {
             if let Some(key) = record.key {
                 let place = (record.partition, record.offset);
-                index.add(place, KeyHashes::of(key), || contents::identity(record));
+                index.add(place, KeyHashes::of(key), || candidate::identity(record));
             }
             ControlFlow::Continue(())
         };
@@ -143,7 +144,7 @@ impl KeyReader<'_> {
         self.read_uncommitted(between, |record, key| {
             if let Some((identity, offset)) = copies.get(&(Some(key), record.partition))
                 && record.offset < *offset
-                && contents::identity(record) != *identity
+                && candidate::identity(record) != *identity
             {
                 found = Some((record.partition, record.offset));
             }

@@ -6,6 +6,7 @@ pub mod candidate;
 mod compaction;
 mod consumers;
 mod copy;
+pub mod headers;
 mod key_reader;
 mod limits;
 mod monitor;
@@ -71,9 +72,8 @@ impl KafkaDlq {
 }
 
 fn impossible(action: Action) -> BrokerError {
-    BrokerError::input(format!(
-        "Kafka cannot {action} single records; leave them, or purge the topic"
-    ))
+    BrokerError::input(format!("Kafka cannot {action} single records"))
+        .with_remedy("leave them, or purge the topic")
 }
 
 #[async_trait]
@@ -115,8 +115,7 @@ impl QueueReader for KafkaDlq {
             caveat: Some(
                 "is a topic, so what is put on it reaches every consumer group there, not only one that failed",
             ),
-            lacks_totals: true,
-            is_log: true,
+            semantics: super::view::TOPIC,
             ..QueueState::default()
         }))
     }
@@ -161,9 +160,7 @@ impl QueueMutator for KafkaDlq {
         let warning = match action {
             Action::Replay | Action::Move => format!("the records are copied, and stay in {}; a later replay or move skips them unless it is forced, but only if it runs on this agent or its cluster, with the same database", queue.name),
             Action::Purge if passed_over == 0 => "the records go for every consumer group, also those that have not read them; those that arrive after this preview stay".to_owned(),
-            Action::Purge => return Err(BrokerError::input(
-                "Kafka deletes only from the start of a partition, which would take records that are not selected; purge with no selection, or with a limit",
-            )),
+            Action::Purge => return Err(BrokerError::input("Kafka deletes only from the start of a partition, which would take records that are not selected").with_remedy("purge with no selection, or with a limit")),
             Action::Delete | Action::Expire => return Err(impossible(action)),
         };
         Ok(Limits { warnings: vec![warning], can_archive: true })

@@ -11,16 +11,18 @@ use foldhash::{HashMap, HashSet};
 
 use super::KafkaDlq;
 use super::consumers::ActiveGroups;
+use super::headers::FIRST_TIMESTAMP;
 use crate::brokers::BrokerError;
 use crate::brokers::kafka::connection::Link;
+use crate::brokers::kafka::dlq::candidate;
 use crate::brokers::kafka::range_scan::{OffsetRanges, RangeScan};
-use crate::brokers::kafka::record::Record;
 use crate::brokers::kafka::topic_discovery::Watermarks;
-use crate::brokers::kafka::{contents, errors, stats};
+use crate::brokers::kafka::{errors, stats};
 use crate::brokers::repair::ReplayMonitor;
-use crate::model::conventions::kafka_failures::{self, FIRST_TIMESTAMP};
+use crate::model::conventions::dead_letters::topics;
 use crate::model::repair::{Consumption, Item};
 use crate::model::{Name, TimeDelta, Timestamp};
+use crate::protocols::kafka_record::Record;
 use crate::{clock, lock};
 
 /// Between two readings of the groups.
@@ -45,7 +47,8 @@ impl WrittenCopies {
     }
 
     fn watch(&self, source: &Name) -> Arc<Mutex<Places>> {
-        let (copies, mut all) = (Arc::default(), lock(&self.0));
+        let copies = Arc::default();
+        let mut all = lock(&self.0);
         all.retain(|_, copies| copies.strong_count() > 0);
         all.insert(source.clone(), Arc::downgrade(&copies));
         copies
@@ -96,7 +99,7 @@ impl Monitor {
     }
 
     fn is_retry_topic(&self, topic: &str) -> bool {
-        kafka_failures::has_retry_name(topic)
+        topics::has_retry_name(topic)
             && self.is_named_after_target(topic)
             && !self.targets.contains(topic)
     }
@@ -137,7 +140,7 @@ impl Monitor {
             let read = async { self.read(&link, unread?).await }.await;
             match read {
                 Ok(()) => self.positions.entry(topic).or_default().extend(ends(&partitions)),
-                Err(error) if error.needs_a_person && topic != self.source => {
+                Err(error) if error.is_permanent() && topic != self.source => {
                     self.unreadable.insert(topic);
                 }
                 Err(_) if self.is_unrelated_and_deleted(&link, &topic, &partitions).await? => {
@@ -168,7 +171,8 @@ impl Monitor {
         if ranges.offsets.iter().all(|offsets| offsets.is_empty()) {
             return Ok(());
         }
-        let (topic, is_retry) = (ranges.topic.clone(), self.is_retry_topic(&ranges.topic));
+        let topic = ranges.topic.clone();
+        let is_retry = self.is_retry_topic(&ranges.topic);
         let mut range_scan = RangeScan::new(self.dlq.connection(), link, ranges)?;
         let note = |record: &Record| {
             match self.copy_behind(record) {
@@ -186,14 +190,14 @@ impl Monitor {
 
     /// If this record is a failed copy of ours: its target, and a key that tells it from other copies.
     fn copy_behind(&self, record: &Record) -> Option<(Name, (i32, i64))> {
-        let failure = kafka_failures::read(record.view()).unwrap_or_default();
+        let failure = topics::read(record).unwrap_or_default();
         if let Some(place) = failure.partition.zip(failure.offset) {
-            let target = failure.topic?;
+            let target = failure.origin?;
             return lock(&self.copies).get(&target)?.contains(&place).then_some((target, place));
         }
         record.header(FIRST_TIMESTAMP)?;
-        let target = self.expected.get(&contents::identity(record))?;
-        let is_from_target = failure.topic.is_none_or(|topic| topic == *target);
+        let target = self.expected.get(&candidate::identity(record))?;
+        let is_from_target = failure.origin.is_none_or(|topic| topic == *target);
         is_from_target.then(|| (target.clone(), (-1, record.id())))
     }
 
@@ -240,7 +244,8 @@ fn ends(partitions: &[Option<Range<i64>>]) -> impl Iterator<Item = (i32, i64)> {
 #[async_trait]
 impl ReplayMonitor for Monitor {
     async fn expect(&mut self, items: &[Item]) -> Result<(), BrokerError> {
-        let (is_first, mut has_new_target) = (self.targets.is_empty(), false);
+        let is_first = self.targets.is_empty();
+        let mut has_new_target = false;
         for item in items {
             let Some(target) = &item.target else { continue };
             has_new_target |= self.targets.insert(target.clone());

@@ -12,17 +12,18 @@ use crate::brokers::BrokerError;
 use crate::brokers::kafka::connection::Link;
 use crate::brokers::kafka::errors;
 use crate::brokers::kafka::range_scan::{OffsetRanges, RangeScan};
-use crate::brokers::kafka::record::place;
 use crate::brokers::repair::{Batch, Journal};
 use crate::model::Name;
 use crate::model::repair::ItemOutcome;
+use crate::protocols::kafka_record::place;
 
 pub async fn apply(
     dlq: &KafkaDlq,
     batch: &Batch<'_>,
     journal: &mut dyn Journal,
 ) -> Result<(), BrokerError> {
-    let (link, topic) = (dlq.connection().link().await?, &batch.source.name);
+    let link = dlq.connection().link().await?;
+    let topic = &batch.source.name;
     let mut unread = Unread::of(batch.items);
     let spans = unread.spans();
     let ranges = OffsetRanges::existing(&link, topic).await?;
@@ -34,7 +35,9 @@ pub async fn apply(
         if journal.should_stop() {
             return Ok(());
         }
-        let (mut ids, mut archived, mut blocked_by) = (Vec::new(), Ok(()), None);
+        let mut ids = Vec::new();
+        let mut archived = Ok(());
+        let mut blocked_by = None;
         let read = range_scan.each(|record| {
             if unread.take(record).is_none() {
                 foreign.entry(record.partition).or_insert(record.id());
@@ -55,9 +58,7 @@ pub async fn apply(
         archived?;
         cut(&link, topic, &ids, journal).await?;
         if let Some(id) = blocked_by {
-            return Err(BrokerError::setup(format!(
-                "record {id} of {topic} lies before those that are left to purge, and would be deleted with them; if the broker has restarted, resume the job, and otherwise plan a new purge"
-            )));
+            return Err(BrokerError::config(format!("record {id} of {topic} lies before those that are left to purge, and would be deleted with them")).with_remedy("if the broker has restarted, resume the job, and otherwise plan a new purge"));
         }
     }
     unread.record_as_gone(journal);
@@ -94,7 +95,7 @@ async fn cut(
         let error = errors::of_topic(topic, "Delete", code);
         // After any other failure, the records may have been deleted.
         if errors::is_unauthorized(code) || code == Code::PolicyViolation {
-            journal.record(*id, ItemOutcome::Deferred((*error.message).into()));
+            journal.record(*id, ItemOutcome::Deferred(error.to_string().into()));
         }
         failure = Some(error);
     }

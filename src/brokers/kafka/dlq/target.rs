@@ -16,10 +16,10 @@ use super::partitioning::{self, KeyHashes, Partitioner, Placed};
 use crate::brokers::BrokerError;
 use crate::brokers::kafka::connection::Link;
 use crate::brokers::kafka::range_scan::{OffsetRanges, RangeScan};
-use crate::brokers::kafka::record::Record;
 use crate::brokers::kafka::{errors, publisher};
 use crate::model::Name;
 use crate::model::repair::ItemOutcome;
+use crate::protocols::kafka_record::Record;
 
 const PARTITIONS_SAMPLED: i32 = 8;
 const OFFSETS_SAMPLED: i64 = 10;
@@ -82,7 +82,8 @@ impl<'a> Target<'a> {
     /// One route for each of `candidates`, whose places are [relative](Candidate::relative_to) to this topic.
     pub async fn route(&mut self, candidates: &[Candidate]) -> Result<Vec<Route>, BrokerError> {
         let partitioner = self.partitioner(candidates).await?;
-        let (topic, count) = (self.name(), self.partition_count());
+        let topic = self.name();
+        let count = self.partition_count();
         let skipped = |reason: String| Err(ItemOutcome::Skipped(reason.into()));
         let unknown_policy = skipped(format!(
             "it has a key, and its copy could overwrite a newer value if {topic} is compacted, which cannot be seen: {}",
@@ -144,7 +145,7 @@ impl<'a> Target<'a> {
             ControlFlow::Continue(())
         };
         match RangeScan::new(self.dlq.connection(), &self.link, tails)?.each(add).await {
-            Err(error) if !error.needs_a_person => Err(error),
+            Err(error) if !error.is_permanent() => Err(error),
             _ => Ok(keys),
         }
     }
@@ -169,10 +170,11 @@ impl<'a> Target<'a> {
         if (ranges.incarnation, ranges.offsets.len())
             != (self.ranges.incarnation, self.ranges.offsets.len())
         {
-            return Err(BrokerError::outage(format!(
-                "the partitions of {} have just changed; try again",
+            return Err(BrokerError::transient(format!(
+                "the partitions of {} have just changed",
                 self.name()
-            )));
+            ))
+            .with_remedy("try again"));
         }
         self.ranges = ranges;
         self.key_reader().update(&mut index, &copies).await?;
@@ -209,10 +211,7 @@ impl<'a> Target<'a> {
         }
         match self.key_reader().overtaken(written).await? {
             None => Ok(()),
-            Some((partition, offset)) => Err(BrokerError::setup(format!(
-                "a new value reached the compacted topic {} at offset {offset} of partition {partition} just as a copy of the same key was written, and the copy now follows it; send that record again, then resume",
-                self.name()
-            ))),
+            Some((partition, offset)) => Err(BrokerError::config(format!("a new value reached the compacted topic {} at offset {offset} of partition {partition} just as a copy of the same key was written, and the copy now follows it", self.name())).with_remedy("send that record again, then resume")),
         }
     }
 

@@ -57,7 +57,8 @@ impl Client {
         &self,
         submit: impl FnOnce(*mut sys::rd_kafka_AdminOptions_t, *mut sys::rd_kafka_queue_t),
     ) -> Result<Event, Code> {
-        let (millis, mut problem) = (TIMEOUT.as_millis() as i32, [0; 128]);
+        let millis = TIMEOUT.as_millis() as i32;
+        let mut problem = [0; 128];
         // SAFETY: the client is alive, and the options and the queue outlive their use.
         unsafe {
             let any = sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY;

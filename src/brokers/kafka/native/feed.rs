@@ -13,8 +13,8 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::{bytes_of, slice_of};
 use crate::brokers::kafka::client::Client;
-use crate::brokers::kafka::record::Record;
 use crate::model::Timestamp;
+use crate::protocols::kafka_record::Record;
 
 /// What librdkafka keeps beside each record.
 const RECORD_OVERHEAD: usize = 400;
@@ -101,8 +101,8 @@ impl Feed {
             record.headers.iter().map(|(name, value)| name.len() + value.map_or(0, <[u8]>::len));
         let payload = [record.key, record.value].into_iter().flatten().map(<[u8]>::len);
         let (count, bytes) = &mut self.unmeasured;
-        (*count, *bytes) =
-            (*count + 1, *bytes + RECORD_OVERHEAD + headers.chain(payload).sum::<usize>());
+        *count = *count + 1;
+        *bytes = *bytes + RECORD_OVERHEAD + headers.chain(payload).sum::<usize>();
         if self.most_held == 0 || *count == RECORDS_A_MEASUREMENT {
             // SAFETY: the handle is ours until the feed is dropped.
             let waiting =
@@ -136,7 +136,8 @@ impl Message {
 
     fn record(&self) -> Record<'_> {
         use sys::rd_kafka_timestamp_type_t as Clock;
-        let (message, fields) = (self.0.as_ptr(), self.fields());
+        let message = self.0.as_ptr();
+        let fields = self.fields();
         // SAFETY: the message owns its key, value and headers, and the record borrows from it.
         unsafe {
             let mut clock = Clock::RD_KAFKA_TIMESTAMP_NOT_AVAILABLE;
@@ -154,7 +155,9 @@ impl Message {
             let mut headers = null_mut();
             if Code::from(sys::rd_kafka_message_headers(message, &mut headers)) == Code::NoError {
                 for index in 0..sys::rd_kafka_header_cnt(headers) {
-                    let (mut name, mut value, mut size) = (null(), null(), 0);
+                    let mut name = null();
+                    let mut value = null();
+                    let mut size = 0;
                     sys::rd_kafka_header_get_all(headers, index, &mut name, &mut value, &mut size);
                     record.headers.push((bytes_of(name), slice_of(value.cast(), size)));
                 }

@@ -91,7 +91,8 @@ impl GroupClient {
     }
 
     fn members(&self, id: &str, coordinator: i32) -> Result<Vec<(Name, Name, Offsets)>, Code> {
-        let (id, mut members) = (c_string(id)?, Vec::new());
+        let id = c_string(id)?;
+        let mut members = Vec::new();
         // SAFETY: see the top of this file.
         unsafe {
             let event = self.request_of(coordinator, |options, queue| {

@@ -113,7 +113,8 @@ impl Feed {
             BasicConsumeOptions::default(),
             FieldTable::default(),
         );
-        let (consumer, (sender, entries)) = (answer(consume).await?, mpsc::channel(MAX_DECODED));
+        let consumer = answer(consume).await?;
+        let (sender, entries) = mpsc::channel(MAX_DECODED);
         let reader =
             tokio::spawn(read(consumer, name.clone(), opened_at, decode, sender).map(drop));
         Ok((Self { session, name, shed_queue, channel, reader }, entries))
@@ -197,7 +198,9 @@ async fn read<T>(
     mut decode: impl FnMut(&Delivery, Arrival, &mut Vec<T>),
     entries: mpsc::Sender<Entry<T>>,
 ) -> Option<()> {
-    let (mut items, mut unacknowledged, mut due) = (Vec::new(), 0, None::<Acker>);
+    let mut items = Vec::new();
+    let mut unacknowledged = 0;
+    let mut due = None::<Acker>;
     loop {
         // The broker is held back by late acknowledgements alone, so that bodies never wait here.
         let delivery = tokio::select! {
@@ -222,7 +225,8 @@ async fn read<T>(
         }
         unacknowledged += 1;
         if is_marker || unacknowledged >= PREFETCH / 5 {
-            (due, unacknowledged) = (Some(delivery.acker), 0);
+            due = Some(delivery.acker);
+            unacknowledged = 0;
         }
     }
 }

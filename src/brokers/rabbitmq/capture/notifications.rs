@@ -15,13 +15,13 @@ use crate::brokers::rabbitmq::connection::Connection;
 use crate::brokers::rabbitmq::consumer_counts::{ConsumerCounts, Reader};
 use crate::brokers::rabbitmq::session::{Failure, NOT_FOUND};
 use crate::brokers::rabbitmq::view::{self, GENERATED_PREFIX};
-use crate::brokers::{BrokerError, Collected, Notifications, Subscription};
+use crate::brokers::{BrokerError, Collected, Notification, Notifications, Subscription};
 use crate::lock;
-use crate::model::capture::sampler::WatchList;
+use crate::model::capture::watch_list::WatchList;
 use crate::model::ids::hash;
-use crate::model::observation::Notification;
 use crate::model::route::RouteRules;
-use crate::model::{Name, Timestamp};
+use crate::model::{Name, Observation, Timestamp};
+use crate::protocols::amqp091::fields;
 
 const EVENTS: Source = Source {
     purpose: "events",
@@ -56,8 +56,8 @@ impl Listener {
     /// Nothing if the exchange is not in that virtual host.
     async fn listen_in(&self, place: &str) -> Result<Option<Events>, BrokerError> {
         let session = self.connection.open(EVENTS.purpose, place).await?;
-        let (vhost, consumer_counts) =
-            (self.connection.cluster.vhost.clone(), self.consumer_counts.clone());
+        let vhost = self.connection.cluster.vhost.clone();
+        let consumer_counts = self.consumer_counts.clone();
         let decode = move |event: &Delivery, arrival: Arrival, found: &mut Vec<_>| {
             found.extend(
                 notifications(event, arrival.at, &vhost, &consumer_counts).into_iter().flatten(),
@@ -77,24 +77,24 @@ impl Listener {
     }
 
     async fn listen(&self) -> Result<Events, BrokerError> {
-        let (vhost, mut found) =
-            (&self.connection.cluster.vhost, self.listen_in(USUAL_VHOST).await);
+        let vhost = &self.connection.cluster.vhost;
+        let mut found = self.listen_in(USUAL_VHOST).await;
         if vhost != USUAL_VHOST
-            && found.as_ref().map_or_else(|error| error.needs_a_person, Option::is_none)
+            && found.as_ref().map_or_else(|error| error.is_permanent(), Option::is_none)
             && let Ok(Some(events)) = self.listen_in(vhost).await
         {
             found = Ok(Some(events));
         }
         let missing = || {
-            BrokerError::setup(
-                "the broker has no event exchange; run `rabbitmq-plugins enable rabbitmq_event_exchange`",
-            )
+            BrokerError::config("the broker has no event exchange")
+                .with_remedy("run `rabbitmq-plugins enable rabbitmq_event_exchange`")
         };
         found.and_then(|events| events.ok_or_else(missing)).map_err(|error| {
-            match error.needs_a_person {
-                true => BrokerError::setup(format!(
-                    "responders are not seen to come and go, as {error}"
-                )),
+            match error.is_permanent() {
+                true => BrokerError {
+                    cause: format!("responders are not seen to come and go, as {}", error.cause),
+                    ..error
+                },
                 false => error,
             }
         })
@@ -117,7 +117,8 @@ struct Events {
 
 impl Events {
     async fn catch_up(&mut self) -> Result<Collected, BrokerError> {
-        let (mut collected, give_up_at) = (Collected::default(), Instant::now() + MARKER_TIMEOUT);
+        let mut collected = Collected::default();
+        let give_up_at = Instant::now() + MARKER_TIMEOUT;
         // During a resource alarm markers would only pile up, as would new connections.
         let marked_at = match self.feed.is_blocked() {
             true => None,
@@ -125,7 +126,8 @@ impl Events {
         };
         while let Ok(entry) = timeout_at(give_up_at, self.entries.recv()).await {
             match entry.ok_or_else(|| {
-                BrokerError::outage("the broker's events were cut off; subscribing again")
+                BrokerError::transient("the broker's events were cut off")
+                    .with_remedy("subscribing again")
             })? {
                 Entry::Item(notification) => collected.notifications.push(notification),
                 Entry::Marker(at) if Some(at) == marked_at => {
@@ -162,10 +164,11 @@ fn notifications(
     consumer_counts: &Mutex<ConsumerCounts>,
 ) -> Option<Vec<Notification>> {
     let table = event.properties.headers().as_ref()?;
-    let text = |key| view::text(table, key);
+    let text = |key| fields::text(table, key);
     let id = |key| text(key).map(|name| hash(0, name.as_bytes()));
     let reader = || {
-        let (queue, tag) = (text("queue")?, text("consumer_tag").unwrap_or_default());
+        let queue = text("queue")?;
+        let tag = text("consumer_tag").unwrap_or_default();
         let user = text("user_who_performed_action")
             .filter(|user| *user != "rmq-internal")
             .map(Name::from);
@@ -181,17 +184,20 @@ fn notifications(
         _ => {
             // A name that a client chose may come back, so its deletion does not end a wait.
             let address = text("name").filter(|name| name.starts_with(GENERATED_PREFIX))?.into();
-            return Some(vec![Notification::QueueDeleted { address, at }]);
+            return Some(vec![Notification::Observed(Observation::ReplyQueueDeleted {
+                address,
+                at,
+            })]);
         }
     };
     let notifications = moves.into_iter().map(|(Reader { queue, tag, user }, count)| {
-        let who = user.map_or(tag.clone(), |user| format!("{user} ({tag})").into());
+        let client = user.map_or(tag.clone(), |user| format!("{user} ({tag})").into());
         Notification::Consumers {
             address: queue.clone(),
             queue,
             count,
             arrived: key == "consumer.created",
-            who,
+            client,
             at,
         }
     });

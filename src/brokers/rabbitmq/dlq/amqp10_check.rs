@@ -87,7 +87,8 @@ impl RabbitDlq {
             Err(_) => Err(Error::Timeout),
         };
         if let Err(error) = outcome {
-            let (name, error) = (printable(&taker.queue.name), printable(&error.to_string()));
+            let name = printable(&taker.queue.name);
+            let error = printable(&error.to_string());
             tracing::warn!("cannot read {name} over AMQP 1.0: {error}");
         }
         // The broker requeues the messages as it drops the consumer.
@@ -147,7 +148,8 @@ async fn receive(
     findings: &mut Findings,
 ) -> Result<(), Error> {
     receiver.set_credit(count as u32);
-    let (mut received, mut silence) = (0, Duration::ZERO);
+    let mut received = 0;
+    let mut silence = Duration::ZERO;
     while received < count {
         let Ok(frame) = timeout(SILENCE, receiver.next_frame()).await else {
             silence += SILENCE;

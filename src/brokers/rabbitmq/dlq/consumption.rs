@@ -51,7 +51,8 @@ impl TrialWatch {
     }
 
     async fn is_empty(&mut self, dlq: &RabbitDlq) -> Result<bool, BrokerError> {
-        let (management, name) = (&dlq.lookup.management, &self.queue.name);
+        let management = &dlq.lookup.management;
+        let name = &self.queue.name;
         let waited = self.since.elapsed();
         // Another node answers with zeros for a quorum queue's totals, but has its statistics.
         let has_totals = self.queue.is_classic() || management.facts().await?.is_single_node();

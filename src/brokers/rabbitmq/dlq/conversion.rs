@@ -7,11 +7,13 @@ use lapin::BasicProperties;
 use lapin::types::AMQPValue;
 use percent_encoding::percent_decode_str;
 
-use crate::brokers::rabbitmq::view::{Envelope, number_of, text_of};
+use crate::brokers::rabbitmq::view::content_hash;
 use crate::protocols::amqp10::message::{
     ANNOTATIONS, APPLICATION_PROPERTIES, DATA, FOOTER, Field, Message, PROPERTIES,
 };
 use crate::protocols::amqp10::value::Value;
+use crate::protocols::amqp091::Properties;
+use crate::protocols::amqp091::fields::{number_of, text_of};
 
 pub const NOT_WHOLE: &str = "it was sent over AMQP 1.0, and has parts that a copy over AMQP 0-9-1 could lose, such as a subject; move it with an AMQP 1.0 shovel";
 
@@ -97,16 +99,17 @@ pub fn identity(message: &Message) -> u64 {
         let text = text.or_else(|| Some(value.unsigned()?.to_string()));
         Some(text.map_or_else(|| value.data.to_vec(), String::into_bytes))
     };
-    let (message_id, correlation_id) = (id(Field::MESSAGE_ID), id(Field::CORRELATION_ID));
+    let message_id = id(Field::MESSAGE_ID);
+    let correlation_id = id(Field::CORRELATION_ID);
     let reply_to = message.field(Field::REPLY_TO).and_then(Value::text).map(|address| {
         let queue = address.strip_prefix(QUEUE_PREFIX);
         queue.map_or(address.into(), |queue| percent_decode_str(queue).decode_utf8_lossy())
     });
-    let envelope = Envelope {
+    let envelope = Properties {
         message_id: message_id.as_deref(),
         correlation_id: correlation_id.as_deref(),
         reply_to: reply_to.as_deref(),
-        ..Envelope::default()
+        ..Properties::default()
     };
-    envelope.content(&message.body().map(|it| it.value.data).collect::<Vec<_>>().concat())
+    content_hash(&envelope, &message.body().map(|it| it.value.data).collect::<Vec<_>>().concat())
 }

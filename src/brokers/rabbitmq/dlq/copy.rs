@@ -6,11 +6,13 @@ use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
 use serde::{Deserialize, Serialize};
 
-use super::summary::is_per_delivery;
 use crate::brokers::rabbitmq::contents::PERSISTENT;
-use crate::brokers::rabbitmq::view::{Envelope, REPLAYS, list, text_of};
-use crate::model::conventions::rabbitmq::{self as conventions, FailureInfo, ORIGIN, PARKED_IN};
+use crate::brokers::rabbitmq::view::{REPLAYS, is_per_delivery, replay_count};
+use crate::model::conventions::dead_letters::FailureInfo;
+use crate::model::conventions::dead_letters::queues::{self, ORIGIN, PARKED_IN};
 use crate::model::{Name, Timestamp};
+use crate::protocols::amqp091::Properties;
+use crate::protocols::amqp091::fields::{list, text_of};
 
 /// The same on the two copies that a crash can leave.
 pub const REPLAY_ID: &str = "x-brokerscope-replay-id";
@@ -55,7 +57,7 @@ impl Routing {
 }
 
 pub fn failure(properties: &BasicProperties, holder: &str) -> Option<FailureInfo> {
-    conventions::read(properties.headers().as_ref()?, holder)
+    queues::read(properties.headers().as_ref()?, holder)
 }
 
 /// A copy under construction, that `user` is to publish.
@@ -97,12 +99,12 @@ impl<'a> Draft<'a> {
         id: i64,
         now: Timestamp,
     ) -> Self {
-        let mut draft = Self::keeping(original, user, |name| !conventions::describes_failure(name));
+        let mut draft = Self::keeping(original, user, |name| !queues::describes_failure(name));
         let headers = &mut draft.headers;
         if headers.contains_key(RETRY_COUNT) {
             headers.insert(RETRY_COUNT.into(), AMQPValue::LongInt(0));
         }
-        let replays = Envelope::of_message(original).replays().saturating_add(1);
+        let replays = replay_count(&Properties::of_message(original)).saturating_add(1);
         headers.insert(REPLAYS.into(), AMQPValue::LongLongInt(replays));
         headers.insert(REPLAYED_AT.into(), AMQPValue::LongLongInt(now.0 / 1_000));
         draft.set_text(REPLAY_ID, &id.to_string());
@@ -117,7 +119,7 @@ impl<'a> Draft<'a> {
         target: &str,
     ) -> Self {
         let mut draft = Self::keeping(original, user, |name| name != PARKED_IN && name != ORIGIN);
-        let in_target = conventions::read(&draft.headers, target).and_then(|failure| failure.queue);
+        let in_target = queues::read(&draft.headers, target).and_then(|failure| failure.origin);
         if let Some(origin) = origin.filter(|origin| Some(*origin) != in_target.as_ref()) {
             draft.set_text(PARKED_IN, target);
             draft.set_text(ORIGIN, origin);

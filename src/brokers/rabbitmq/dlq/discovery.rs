@@ -24,7 +24,7 @@ const TELLING_WORDS: [&str; 8] = ["dlq", "dlx", "dead", "error", "fail", "park",
 pub struct Profile {
     pub name: Name,
     /// Its dead-letter exchange and routing key.
-    outlet: Option<(Name, Option<Name>)>,
+    target: Option<(Name, Option<Name>)>,
     has_time_to_live: bool,
     pub has_consumers: bool,
     is_stream: bool,
@@ -35,7 +35,7 @@ impl Profile {
         let key = queue.text_setting("dead-letter-routing-key").map(Name::from);
         Self {
             name: queue.name.clone(),
-            outlet: queue
+            target: queue
                 .text_setting("dead-letter-exchange")
                 .map(|exchange| (exchange.into(), key)),
             has_time_to_live: queue.limit("message-ttl").is_some(),
@@ -76,13 +76,13 @@ impl Discovery {
     pub fn feeders(&self, queue: &str) -> Vec<Profile> {
         let known = lock(&self.known);
         let mut next_queues = known.next_queues();
-        next_queues.retain(|outlet, _| {
+        next_queues.retain(|target, _| {
             let mut is_reached = false;
-            known.walk(outlet, |name, is_queue| is_reached |= is_queue && **name == *queue);
+            known.walk(target, |name, is_queue| is_reached |= is_queue && **name == *queue);
             is_reached
         });
         let feeds = |profile: &&Profile| {
-            profile.outlet.as_ref().is_some_and(|it| next_queues.contains_key(it))
+            profile.target.as_ref().is_some_and(|it| next_queues.contains_key(it))
         };
         known.profiles.iter().filter(feeds).cloned().collect()
     }
@@ -131,7 +131,8 @@ impl Known {
         if exchange.is_empty() {
             return key.iter().for_each(|queue| visit(queue, true));
         }
-        let (mut ahead, mut passed) = (vec![exchange], BTreeSet::from([exchange]));
+        let mut ahead = vec![exchange];
+        let mut passed = BTreeSet::from([exchange]);
         while let Some(name) = ahead.pop() {
             visit(name, false);
             for binding in
@@ -150,8 +151,8 @@ impl Known {
     fn next_queues(&self) -> HashMap<&(Name, Option<Name>), bool> {
         let mut next_queues = HashMap::default();
         for profile in self.profiles.iter().filter(|profile| !profile.is_stream) {
-            if let Some(outlet) = &profile.outlet {
-                *next_queues.entry(outlet).or_insert(true) &= profile.has_time_to_live;
+            if let Some(target) = &profile.target {
+                *next_queues.entry(target).or_insert(true) &= profile.has_time_to_live;
             }
         }
         next_queues
@@ -160,8 +161,8 @@ impl Known {
     /// Those never read come first. Exchanges that nothing leads to any more are forgotten.
     fn due(&mut self) -> Vec<(Option<Instant>, Name)> {
         let mut wanted = BTreeSet::new();
-        for outlet in self.next_queues().into_keys() {
-            self.walk(outlet, |name, is_queue| wanted.extend((!is_queue).then(|| name.clone())));
+        for target in self.next_queues().into_keys() {
+            self.walk(target, |name, is_queue| wanted.extend((!is_queue).then(|| name.clone())));
         }
         self.exchanges.retain(|name, _| wanted.contains(name));
         let age = BINDINGS_AGE + Duration::from_secs(wanted.len() as u64);
@@ -177,8 +178,8 @@ impl Known {
     fn dead_letter_queues(&self, declared: &[String]) -> HashSet<Name> {
         // With whether only queues with a time to live lead there.
         let mut targets = HashMap::<&Name, bool>::default();
-        for (outlet, delays) in self.next_queues() {
-            self.walk(outlet, |name, is_queue| {
+        for (target, delays) in self.next_queues() {
+            self.walk(target, |name, is_queue| {
                 if is_queue {
                     *targets.entry(name).or_insert(true) &= delays;
                 }
@@ -189,7 +190,7 @@ impl Known {
             let name = &*queue.name;
             let is_named = || TELLING_WORDS.iter().any(|word| name.to_lowercase().contains(word));
             // A delay queue dead-letters into the queue where the work is done.
-            let is_worked_on = || (queue.has_consumers || queue.outlet.is_some()) && !is_named();
+            let is_worked_on = || (queue.has_consumers || queue.target.is_some()) && !is_named();
             targets.get(&queue.name).is_some_and(|is_delayed| !(*is_delayed && is_worked_on()))
                 || declared.iter().any(|declared| declared == name)
                 || name.starts_with(HOLDING_PREFIX)
@@ -216,7 +217,7 @@ mod tests {
     fn the_work_queue_of_a_retry_loop_is_no_dead_letter_queue() {
         let queue = |name: &str, to: Option<&str>, has_time_to_live| Profile {
             name: name.into(),
-            outlet: to.map(|queue| ("".into(), Some(queue.into()))),
+            target: to.map(|queue| ("".into(), Some(queue.into()))),
             has_time_to_live,
             ..Profile::default()
         };

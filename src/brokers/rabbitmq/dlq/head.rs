@@ -15,11 +15,12 @@ use super::{RabbitDlq, read_safety};
 use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::capture::tap::OwnRead;
 use crate::brokers::rabbitmq::publisher::{self, Confirm, Room};
-use crate::brokers::rabbitmq::{catalog, contents, names, view};
+use crate::brokers::rabbitmq::{catalog, contents, names};
 use crate::brokers::repair::{Browsed, Destination, Forwarded, HeadReader};
 use crate::model::Name;
 use crate::model::repair::Action;
 use crate::model::text::printable;
+use crate::protocols::amqp091::fields;
 
 const LARGEST_CHUNK: usize = 100;
 /// Of the AMQP 1.0 messages that a run comes upon. Each has a delivery counted against it.
@@ -97,9 +98,8 @@ impl QuorumHead {
                 Room::For(room) => most = room,
                 Room::None(reason) => {
                     let reason = printable(&reason);
-                    return Err(BrokerError::outage(format!(
-                        "{reason}; resume the job when that has changed"
-                    )));
+                    return Err(BrokerError::transient(reason.to_string())
+                        .with_remedy("resume the job when that has changed"));
                 }
             }
         }
@@ -156,7 +156,7 @@ impl QuorumHead {
     /// if a crash follows.
     fn should_leave(&self, delivery: &Delivery) -> bool {
         let returns = delivery.properties.headers().as_ref();
-        let returns = returns.and_then(|it| view::number(it, "x-delivery-count")).unwrap_or(0);
+        let returns = returns.and_then(|it| fields::number(it, "x-delivery-count")).unwrap_or(0);
         let limit = self.taker.queue.settings.delivery_limit;
         conversion::is_converted(&delivery.properties)
             && limit.is_none_or(|limit| returns.unsigned_abs() + 1 < limit)
@@ -180,17 +180,17 @@ impl QuorumHead {
         if is_committed {
             return Ok(());
         }
-        Err(BrokerError::outage(format!(
-            "{} has not shown that it took the acknowledgements; check that it has a leader",
+        Err(BrokerError::transient(format!(
+            "{} has not shown that it took the acknowledgements",
             printable(&self.taker.queue.name)
-        )))
+        ))
+        .with_remedy("check that it has a leader"))
     }
 }
 
 /// A message that cannot be converted or parsed fails every try, and would be discarded in the end.
-fn warn_of_count(mut error: BrokerError) -> BrokerError {
-    error.message += "; each such try counts against the delivery limit, so if it fails the same way again, move the messages with an AMQP 1.0 shovel";
-    error
+fn warn_of_count(error: BrokerError) -> BrokerError {
+    BrokerError::new(error.kind, error.to_string()).with_remedy("each such try counts against the delivery limit, so if it fails the same way again, move the messages with an AMQP 1.0 shovel")
 }
 
 #[async_trait]
@@ -223,9 +223,7 @@ impl HeadReader for QuorumHead {
                 self.taker.await_count(OTHERS_TIMEOUT, |it| it.consumers <= own).await?;
             taken = self.taker.get(most).await.map_err(warn_of_count)?;
             if taken.is_empty() && !is_settled {
-                return Err(BrokerError::outage(format!(
-                    "messages may be held by another client of {name}, or by a lost connection that the broker has not closed yet; resume the job when they are back"
-                )));
+                return Err(BrokerError::transient(format!("messages may be held by another client of {name}, or by a lost connection that the broker has not closed yet")).with_remedy("resume the job when they are back"));
             }
         }
         self.dlq.note_removed(&self.taker.queue.name, taken.len());
@@ -251,7 +249,8 @@ impl HeadReader for QuorumHead {
         let is_left: Vec<bool> = self.in_hand.iter().map(|(_, it)| self.should_leave(it)).collect();
         if is_left.contains(&true) {
             // So that each further message that is left has a consumer to itself.
-            (self.chunk, self.largest_chunk) = (1, 1);
+            self.chunk = 1;
+            self.largest_chunk = 1;
         }
         let mut by_target = BTreeMap::<&Name, Vec<usize>>::new();
         for (index, destination) in destinations.iter().enumerate() {
@@ -265,8 +264,8 @@ impl HeadReader for QuorumHead {
         for (name, indexes) in by_target {
             match self.send(name, indexes.clone(), &mut reasons).await {
                 // A permission is missing, which shows before anything is published.
-                Err(error) if error.needs_a_person => {
-                    let reason = Name::from(error.message);
+                Err(error) if error.is_permanent() => {
+                    let reason = Name::from(error.to_string());
                     indexes.into_iter().for_each(|index| reasons[index] = Some(reason.clone()));
                 }
                 sent => sent?,
@@ -281,7 +280,7 @@ impl HeadReader for QuorumHead {
             let mut refusals = vec![None; destinations.len()];
             self.send(&self.holding_queue.clone(), held, &mut refusals).await?;
             if let Some(refusal) = refusals.into_iter().flatten().next() {
-                return Err(BrokerError::outage(printable(&refusal)));
+                return Err(BrokerError::transient(printable(&refusal)));
             }
         }
         let passed_on = self.in_hand.drain(..).zip(&is_left).filter(|(_, is_left)| !**is_left);

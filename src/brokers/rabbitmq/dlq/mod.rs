@@ -42,10 +42,9 @@ use crate::brokers::BrokerError;
 use crate::brokers::filter::Filter;
 use crate::brokers::repair::{DlqDiscovery, QueueReader, Visitor};
 use crate::config::BrokerConfig;
+use crate::model::conventions::Interpreter;
 use crate::model::ids::hash;
-use crate::model::observation::Departure;
-use crate::model::repair::{MessageSummary, QueueState, ScanEnd};
-use crate::model::route::CorrelationHeaders;
+use crate::model::repair::{MessageSummary, QueueSemantics, QueueState, ScanEnd};
 use crate::model::stats::queue_snapshot::{Counters, QueueKind};
 use crate::model::{Name, Observation, QueueSnapshot, TimeDelta, Timestamp};
 use crate::{clock, lock};
@@ -68,7 +67,7 @@ pub struct RabbitDlq {
     discovery: Arc<Discovery>,
     pub publisher: Arc<Publisher>,
     own_reads: Arc<OwnReads>,
-    custom: Arc<CorrelationHeaders>,
+    interpreter: Interpreter,
     /// Two reads of one queue would each see a part of it. Queues share these by their hashes.
     turns: Arc<[Arc<tokio::sync::Mutex<()>>; 32]>,
     history: Arc<Mutex<History>>,
@@ -107,7 +106,7 @@ impl RabbitDlq {
             counter,
             discovery: topology.discovery.clone(),
             own_reads,
-            custom: Arc::new(config.correlation_headers.clone()),
+            interpreter: config.interpreter.clone(),
             turns: Arc::default(),
             history: Arc::default(),
         }
@@ -209,15 +208,7 @@ impl RabbitDlq {
         let at = died_at.unwrap_or(now).min(now);
         let noticed = &mut lock(&self.history).noticed;
         if now - at < NOTICED_AGE && noticed.len() < MAX_NOTICED && *request.address != *queue {
-            let departure = match summary.expired_at {
-                Some(_) => Departure::Expired { at },
-                None => Departure::DeadLettered {
-                    at,
-                    queue: queue.into(),
-                    message_id: Some(summary.id.to_string().into()),
-                },
-            };
-            noticed.push(Observation::Departed(request.locator, departure));
+            noticed.extend(summary.removal(queue.into(), at).map(Observation::from));
         }
     }
 }
@@ -250,9 +241,7 @@ impl QueueReader for RabbitDlq {
             counters,
             hazard: keeps_nothing.then_some("discards a message that no consumer takes at once"),
             caveat: is_temporary.then_some("is deleted, with its messages, once it is not in use"),
-            lacks_totals: true,
-            is_log: false,
-            is_move_atomic: false,
+            semantics: QueueSemantics::default(),
             holding_queue: read_safety::holding_queue(&queue),
         }))
     }

@@ -14,11 +14,12 @@ use super::unacked_read::{MAX_HELD, UnackedRead};
 use super::{RabbitDlq, read_safety};
 use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::catalog::Queue;
-use crate::brokers::rabbitmq::{names, view};
+use crate::brokers::rabbitmq::names;
 use crate::brokers::repair::ReplayMonitor;
 use crate::clock;
 use crate::model::repair::{Action, Consumption, Item, ScanEnd};
 use crate::model::{Name, Timestamp};
+use crate::protocols::amqp091::fields;
 
 /// Of dead-letter queues, and of one target's delay queues.
 const MOST_WATCHED: usize = 32;
@@ -151,8 +152,8 @@ impl Monitor {
             for delivery in read.next(usize::MAX).await? {
                 let headers = delivery.properties.headers().as_ref();
                 let id = headers
-                    .filter(|headers| view::number(headers, REPLAYED_AT) >= Some(since))
-                    .and_then(|headers| view::text(headers, REPLAY_ID)?.parse::<i64>().ok());
+                    .filter(|headers| fields::number(headers, REPLAYED_AT) >= Some(since))
+                    .and_then(|headers| fields::text(headers, REPLAY_ID)?.parse::<i64>().ok());
                 self.died.extend(id.filter(|id| self.sent.contains_key(id)));
             }
         }

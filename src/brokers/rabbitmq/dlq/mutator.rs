@@ -59,9 +59,8 @@ impl QueueMutator for RabbitDlq {
         passed_over: u64,
     ) -> Result<Limits, BrokerError> {
         if action == Action::Expire {
-            return Err(BrokerError::input(
-                "RabbitMQ cannot be told to expire a message; move or delete it instead",
-            ));
+            return Err(BrokerError::input("RabbitMQ cannot be told to expire a message")
+                .with_remedy("move or delete it instead"));
         }
         self.lookup.forget();
         let described = self.lookup.existing_queue(&queue.name).await?;
@@ -161,7 +160,8 @@ impl QueueMutator for RabbitDlq {
 }
 
 fn notes(target: &Queue, action: Action, depends_on_headers: bool) -> Vec<String> {
-    let (name, settings) = (&target.name, &target.settings);
+    let name = &target.name;
+    let settings = &target.settings;
     let mut notes = Vec::new();
     if action == Action::Replay && settings.dead_letter.is_none() {
         notes.push(format!("{name} has no dead-letter exchange, so the broker discards a copy that its consumer rejects, and only the archive then has the message"));

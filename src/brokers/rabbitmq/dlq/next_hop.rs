@@ -10,9 +10,9 @@ use serde_json::Value as Json;
 use crate::brokers::rabbitmq::capacity::Capacity;
 use crate::brokers::rabbitmq::catalog::Queue;
 use crate::brokers::rabbitmq::routing::{Binding, Exchange};
-use crate::brokers::rabbitmq::view::{number_of, text_of};
 use crate::model::Name;
 use crate::model::repair::Action;
+use crate::protocols::amqp091::fields::{number_of, text_of};
 
 /// Of the queues that one dead letter reaches. Each costs a management call.
 const MOST_FOLLOWED: usize = 20;
@@ -69,7 +69,8 @@ type Loss = Option<String>;
 impl Routes {
     pub fn next_hop(&self, sending: &Sending, copy: &Routed<'_>) -> Result<NextHop, Unread> {
         let Sending { action, target, has_consumers, .. } = sending;
-        let (name, settings) = (&target.name, &target.settings);
+        let name = &target.name;
+        let settings = &target.settings;
         let mut walk = HopSearch { routes: self, sending, copy, next_hop: NextHop::default() };
         let mut follow = |reason| walk.dead_letter(&mut vec![(target, reason)], copy.keys);
         let if_rejected = follow("rejected")?;
@@ -151,7 +152,8 @@ impl<'a> HopSearch<'a> {
         deaths: &mut Deaths<'a>,
         keys: &[Name],
     ) -> Result<Loss, Unread> {
-        let (name, settings) = (&queue.name, &queue.settings);
+        let name = &queue.name;
+        let settings = &queue.settings;
         let earlier = deaths.iter().position(|(died_in, _)| died_in.name == *name);
         if earlier.is_some() || self.copy.expired_in.contains(name) {
             // The broker drops a message that comes round with no consumer having rejected it.
@@ -237,7 +239,8 @@ impl<'a> HopSearch<'a> {
 
 /// A binding with no value asks only for the header's presence.
 fn has_header(headers: &FieldTable, deaths: &Deaths<'_>, name: &str, wanted: &Json) -> bool {
-    let (first, last) = (deaths[0], deaths[deaths.len() - 1]);
+    let first = deaths[0];
+    let last = deaths[deaths.len() - 1];
     let is_any = wanted.is_null() || wanted == "undefined";
     let by_broker = match name {
         "x-first-death-queue" => Some(&*first.0.name),

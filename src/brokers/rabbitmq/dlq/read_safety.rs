@@ -26,17 +26,17 @@ pub fn has_single_consumer(queue: &Queue) -> bool {
 pub fn check_takeable(queue: &Queue) -> Result<(), BrokerError> {
     let name = printable(&queue.name);
     if queue.is_stream() {
-        Err(BrokerError::input(format!(
-            "{name} is a stream, from which nothing can be taken; `brokerscope messages browse` reads it"
-        )))
+        Err(BrokerError::input(format!("{name} is a stream, from which nothing can be taken"))
+            .with_remedy("`brokerscope messages browse` reads it"))
     } else if queue.exclusive {
         Err(BrokerError::input(format!(
             "{name} is exclusive, so only the connection that made it can read it"
         )))
     } else if !queue.is_classic() && has_single_consumer(queue) {
-        Err(BrokerError::setup(format!(
-            "{name} has a single active consumer, whose place a read could take; read it with that consumer"
-        )))
+        Err(BrokerError::config(format!(
+            "{name} has a single active consumer, whose place a read could take"
+        ))
+        .with_remedy("read it with that consumer"))
     } else {
         Ok(())
     }
@@ -50,21 +50,12 @@ pub fn refusal(queue: &Queue, holding_queue: &str, count: u64) -> BrokerError {
         }
         None => "its delayed retry would hide each message that is read",
     };
-    BrokerError::setup(format!(
-        "{} holds {}, but is not read: {cause}; a replay, move or purge of all of it works as it is, and to browse, group or select, first run: brokerscope messages move {queue} --to {} --confirm {queue}",
-        printable(&queue.name),
-        counted(count, "message"),
-        quoted(holding_queue),
-        queue = quoted(&queue.name),
-    ))
+    BrokerError::config(format!("{} holds {}, but is not read: {cause}", printable(&queue.name), counted(count, "message"))).with_remedy(format!("a replay, move or purge of all of it works as it is, and to browse, group or select, first run: brokerscope messages move {queue} --to {} --confirm {queue}", quoted(holding_queue), queue = quoted(&queue.name)))
 }
 
 /// Why no job takes the head of a queue that may hold AMQP 1.0 messages.
 pub fn amqp10_refusal(queue: &Queue) -> BrokerError {
-    BrokerError::input(format!(
-        "{} may hold AMQP 1.0 messages, as an application here speaks that protocol, and its delivery limit forbids the read that finds those that a copy would change; set `delivery-limit` to -1 in its policy, or move the messages with an AMQP 1.0 shovel",
-        printable(&queue.name)
-    ))
+    BrokerError::input(format!("{} may hold AMQP 1.0 messages, as an application here speaks that protocol, and its delivery limit forbids the read that finds those that a copy would change", printable(&queue.name))).with_remedy("set `delivery-limit` to -1 in its policy, or move the messages with an AMQP 1.0 shovel")
 }
 
 /// A policy that lifts the default delivery limit reaches the queue a little after it is set.
@@ -79,10 +70,11 @@ pub async fn check_limit_is_lifted(lookup: &Lookup, queue: &Queue) -> Result<(),
     if limit == "unlimited" || Json::as_i64(&limit).is_some_and(|limit| limit < 0) {
         return Ok(());
     }
-    Err(BrokerError::outage(format!(
-        "{} has not yet reported that its delivery limit is lifted; try again in a few seconds",
+    Err(BrokerError::transient(format!(
+        "{} has not yet reported that its delivery limit is lifted",
         printable(&queue.name)
-    )))
+    ))
+    .with_remedy("try again in a few seconds"))
 }
 
 /// A holding queue must keep all that it is given. `existing` is missing before it is first needed.
@@ -112,7 +104,5 @@ pub fn check_holding_queue(
         commands if commands.is_empty() => "empty it and delete it".to_owned(),
         commands => format!("exempt it with: {commands}"),
     };
-    Err(BrokerError::setup(format!(
-        "the holding queue {name} would have a time to live, a length limit or an expiry, and so could lose messages; {remedy}"
-    )))
+    Err(BrokerError::config(format!("the holding queue {name} would have a time to live, a length limit or an expiry, and so could lose messages")).with_remedy(remedy))
 }

@@ -12,28 +12,23 @@ use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::management::Management;
 use crate::brokers::rabbitmq::names::REPLAY_PREFIX;
 use crate::brokers::rabbitmq::routing::Exchange;
-use crate::brokers::rabbitmq::view::{Envelope, bytes_of, number_of};
+use crate::brokers::rabbitmq::view::{self, is_per_delivery, sent_at};
 use crate::clock;
-use crate::model::conventions::rabbitmq::FailureInfo;
+use crate::model::conventions::Interpreter;
+use crate::model::conventions::dead_letters::FailureInfo;
+use crate::model::event::{QueuedState, Stage};
 use crate::model::ids::{hash, mix};
-use crate::model::observation::Presence;
 use crate::model::repair::{MessageSummary, Origin};
-use crate::model::route::CorrelationHeaders;
 use crate::model::time_bounds::TimeBounds;
-use crate::model::{Name, Timestamp};
+use crate::model::{MessageEvent, Name, Timestamp};
+use crate::protocols::amqp091::Properties;
+use crate::protocols::amqp091::fields::{bytes_of, number_of};
 
 /// An id is a hash of the message, then its number among equal ones. It fits a JSON number.
 const HASH_BITS: u32 = 36;
 const NUMBER_BITS: u32 = 17;
 /// Each costs two management calls.
 const MAX_EXCHANGES: usize = 50;
-/// Some clients put milliseconds where seconds belong.
-const LATEST_SECONDS: u64 = 100_000_000_000;
-
-/// Whether the broker sets a header anew at each delivery.
-pub fn is_per_delivery(header: &str) -> bool {
-    matches!(header, "x-delivery-count" | "x-acquired-count")
-}
 
 pub fn duplicate_key(id: i64) -> i64 {
     id >> NUMBER_BITS
@@ -41,8 +36,8 @@ pub fn duplicate_key(id: i64) -> i64 {
 
 /// A message's duplicate key, and its identity.
 pub fn fingerprint(delivery: &Delivery) -> (i64, u64) {
-    let envelope = Envelope::of_message(&delivery.properties);
-    let identity = envelope.content(&delivery.data);
+    let envelope = Properties::of_message(&delivery.properties);
+    let identity = view::content_hash(&envelope, &delivery.data);
     let headers =
         envelope.headers.into_iter().flatten().filter(|(name, _)| !is_per_delivery(name.as_str()));
     let whole = headers.fold(identity, |scope, (name, value)| {
@@ -77,19 +72,9 @@ fn digest(scope: u64, value: &AMQPValue) -> u64 {
     }
 }
 
-pub fn sent_at(delivery: &Delivery) -> Option<Timestamp> {
-    let stamp = delivery.properties.timestamp().filter(|stamp| *stamp > 0)?;
-    let time = i64::try_from(stamp).ok()?;
-    Some(if stamp > LATEST_SECONDS {
-        Timestamp::from_millis(time)
-    } else {
-        Timestamp::from_seconds(time)
-    })
-}
-
 pub struct Summaries {
     management: Arc<Management>,
-    custom: Arc<CorrelationHeaders>,
+    interpreter: Interpreter,
     queue: Name,
     /// The number of the last message with each duplicate key.
     duplicates: HashMap<i64, i64>,
@@ -100,7 +85,7 @@ impl Summaries {
     pub fn new(dlq: &RabbitDlq, queue: &Name) -> Self {
         Self {
             management: dlq.lookup.management.clone(),
-            custom: dlq.custom.clone(),
+            interpreter: dlq.interpreter.clone(),
             queue: queue.clone(),
             duplicates: HashMap::default(),
             exchanges: HashMap::default(),
@@ -114,7 +99,7 @@ impl Summaries {
     ) -> Result<(MessageSummary, Option<Timestamp>), BrokerError> {
         let failure = copy::failure(&delivery.properties, &self.queue);
         let origin = self.failed_queue(failure.as_ref()).await?;
-        let died_at = failure.as_ref().and_then(|failure| failure.at);
+        let died_at = failure.as_ref().and_then(|failure| failure.failed_at);
         Ok((self.summarize(delivery, failure, origin), died_at))
     }
 
@@ -143,16 +128,17 @@ impl Summaries {
             ..MessageSummary::default()
         };
         let Some(failure) = failure else { return summary };
-        let envelope = Envelope::of_message(properties);
-        summary.sent_at = summary.sent_at.or(failure.at);
-        summary.expired_at = failure.at.filter(|_| failure.is_expiry());
+        let envelope = Properties::of_message(properties);
+        summary.sent_at = summary.sent_at.or(failure.failed_at);
+        summary.expired_at = failure.failed_at.filter(|_| failure.is_expiry());
         summary.request = origin.clone().filter(|_| envelope.reply_to.is_some()).map(|queue| {
-            let identity = mix(identity, envelope.replays() as u64);
+            let identity = view::identity(&envelope, identity);
+            let stage = Stage::Queued(QueuedState::Unknown);
             let seen = TimeBounds::seen_at(clock::now());
-            Box::new(envelope.event(queue, identity, seen, Presence::Queued, &self.custom))
+            let event = MessageEvent::new(view::QUEUE_READ, queue, identity, stage, seen);
+            Box::new(view::interpret(event, &envelope, &self.interpreter))
         });
-        summary.origin =
-            Origin { address: origin.clone(), queue: origin, cause: Some(failure.cause) };
+        summary.origin = Origin { address: origin.clone(), queue: origin, cause: failure.cause };
         summary
     }
 
@@ -161,7 +147,7 @@ impl Summaries {
         failure: Option<&FailureInfo>,
     ) -> Result<Option<Name>, BrokerError> {
         let Some(failure) = failure else { return Ok(None) };
-        let Some((exchange, key)) = &failure.route else { return Ok(failure.queue.clone()) };
+        let Some((exchange, key)) = &failure.route else { return Ok(failure.origin.clone()) };
         if !self.exchanges.contains_key(exchange)
             && self.exchanges.len() < MAX_EXCHANGES
             && exchange.len() <= u8::MAX.into()

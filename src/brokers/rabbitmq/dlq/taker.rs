@@ -80,7 +80,8 @@ impl Taker {
     pub async fn count(&self) -> Result<Count, BrokerError> {
         self.counter.current(&self.queue).await?.ok_or_else(|| {
             let name = printable(&self.queue.name);
-            BrokerError::outage(format!("the queue {name} is gone, or its node is down; check it"))
+            BrokerError::transient(format!("the queue {name} is gone, or its node is down"))
+                .with_remedy("check it")
         })
     }
 
@@ -155,17 +156,19 @@ impl Taker {
                     heard_at = Instant::now();
                 }
                 Ok(None) => {
-                    return Err(BrokerError::outage(format!(
-                        "cannot {action}: the broker ended the read; try again"
-                    )));
+                    return Err(BrokerError::transient(format!(
+                        "cannot {action}: the broker ended the read"
+                    ))
+                    .with_remedy("try again"));
                 }
                 Err(_) if heard_at.elapsed() > SILENCE_TIMEOUT => {
                     if self.count().await?.ready == 0 {
                         break;
                     }
-                    return Err(BrokerError::outage(format!(
-                        "cannot {action}: the broker hands out no message; try again"
-                    )));
+                    return Err(BrokerError::transient(format!(
+                        "cannot {action}: the broker hands out no message"
+                    ))
+                    .with_remedy("try again"));
                 }
                 // With no other consumer, what has left a quorum queue is on its way to us, or has expired.
                 Err(_) => {

@@ -19,7 +19,7 @@ use crate::brokers::rabbitmq::publisher::{ConfirmedPublisher, Outgoing, Via};
 use crate::brokers::rabbitmq::session::short;
 use crate::clock;
 use crate::model::Name;
-use crate::model::conventions::rabbitmq::Headers;
+use crate::model::conventions::Headers;
 use crate::model::repair::Action;
 
 /// Each costs a management call or two.
@@ -172,7 +172,7 @@ impl Target {
         let mut draft = if is_replay {
             Draft::for_replay(original, user, id, clock::now())
         } else {
-            let origin = failure.as_ref().and_then(|failure| failure.queue.as_ref());
+            let origin = failure.as_ref().and_then(|failure| failure.origin.as_ref());
             Draft::for_move(original, user, origin, &target.name)
         };
         // A quorum queue keeps a transient message through a restart, and a classic one does not.
@@ -220,8 +220,8 @@ impl Target {
 
 /// Before RabbitMQ 4.0 the broker takes a published `x-death` for the message's own history.
 fn expired_in(headers: &FieldTable) -> Vec<Name> {
-    let deaths = headers.tables("x-death");
-    let unrejected = deaths.iter().filter(|death| death.text("reason") != Some("rejected"));
+    let deaths = headers.items("x-death").into_iter().filter_map(|item| item.table());
+    let unrejected = deaths.filter(|death| death.text("reason") != Some("rejected"));
     unrejected.filter_map(|death| death.text("queue")).map(Name::from).collect()
 }
 

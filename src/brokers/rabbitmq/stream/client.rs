@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::permissions;
-use crate::brokers::rabbitmq::session::{open_socket, tls_fault};
+use crate::brokers::rabbitmq::session::{open_socket, tls_error};
 use crate::brokers::socket::Stream;
 use crate::config::{Endpoint, NodeConfig, Secret};
 use crate::model::Name;
@@ -99,19 +99,21 @@ impl Client {
         tls: Option<Arc<ClientConfig>>,
     ) -> Result<Self, BrokerError> {
         let login = node.login.current();
-        let (endpoint, user) = (node.endpoint.clone(), login.user.clone().unwrap_or_default());
+        let endpoint = node.endpoint.clone();
+        let user = login.user.clone().unwrap_or_default();
         let socket = match timeout(QUICK, open_socket(&endpoint, tls))
             .await
             .unwrap_or(Err(std::io::ErrorKind::TimedOut.into()))
         {
             Ok(socket) => socket,
             Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
-                return Err(tls_fault(&endpoint, &error.to_string()));
+                return Err(tls_error(&endpoint, &error.to_string()));
             }
             Err(error) => {
-                return Err(BrokerError::outage(format!(
-                    "cannot reach the stream port {endpoint}: {error}; if the broker is up, check `stream_urls`"
-                )));
+                return Err(BrokerError::transient(format!(
+                    "cannot reach the stream port {endpoint}: {error}"
+                ))
+                .with_remedy("if the broker is up, check `stream_urls`"));
             }
         };
         let mut client = Self { node: None, socket, endpoint, user, largest_frame: 0, sequence: 0 };
@@ -149,12 +151,31 @@ impl Client {
     fn explain<T>(&self, outcome: Result<T, StreamError>, action: &str) -> Result<T, BrokerError> {
         let Self { endpoint, user, .. } = self;
         outcome.map_err(|trouble| match trouble {
-            StreamError::Malformed => BrokerError::setup(format!("{endpoint} does not speak the Stream protocol; check `stream_urls`, whose port is usually 5552, or 5551 with TLS")),
-            StreamError::Refused(7..=11) => BrokerError::setup(format!("the stream port {endpoint} refused the login of user {user:?}; check the user and password")),
-            StreamError::Refused(12 | 16) => BrokerError::setup(format!("the stream port {endpoint} does not let user {user:?} {action}; {}", permissions::REMEDY)),
-            StreamError::Refused(2 | 6) => BrokerError::outage(format!("cannot {action} on {endpoint}: the stream is not running there just now; try again")),
-            StreamError::Refused(code) => BrokerError::outage(format!("cannot {action} on {endpoint}: the Stream protocol answered with code {code}")),
-            StreamError::Lost(cause) => BrokerError::outage(format!("cannot {action} on the stream port {endpoint}: {cause}; if this lasts, check `stream_urls`")),
+            StreamError::Malformed => {
+                BrokerError::config(format!("{endpoint} does not speak the Stream protocol"))
+                    .with_remedy(
+                        "check `stream_urls`, whose port is usually 5552, or 5551 with TLS",
+                    )
+            }
+            StreamError::Refused(7..=11) => BrokerError::config(format!(
+                "the stream port {endpoint} refused the login of user {user:?}"
+            ))
+            .with_remedy("check the user and password"),
+            StreamError::Refused(12 | 16) => BrokerError::config(format!(
+                "the stream port {endpoint} does not let user {user:?} {action}"
+            ))
+            .with_remedy(permissions::REMEDY),
+            StreamError::Refused(2 | 6) => BrokerError::transient(format!(
+                "cannot {action} on {endpoint}: the stream is not running there just now"
+            ))
+            .with_remedy("try again"),
+            StreamError::Refused(code) => BrokerError::transient(format!(
+                "cannot {action} on {endpoint}: the Stream protocol answered with code {code}"
+            )),
+            StreamError::Lost(cause) => BrokerError::transient(format!(
+                "cannot {action} on the stream port {endpoint}: {cause}"
+            ))
+            .with_remedy("if this lasts, check `stream_urls`"),
         })
     }
 
@@ -281,9 +302,10 @@ impl Client {
         put_bytes(&mut content, message);
         if content.len() + 8 > self.largest_frame {
             return Err(BrokerError::input(format!(
-                "a message for a stream must be under {} bytes, the broker's stream.frame_max; shorten it",
+                "a message for a stream must be under {} bytes, the broker's stream.frame_max",
                 self.largest_frame
-            )));
+            ))
+            .with_remedy("shorten it"));
         }
         let publishing = async {
             self.write(key::PUBLISH, &content).await?;

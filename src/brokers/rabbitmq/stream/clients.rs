@@ -40,16 +40,19 @@ async fn list<T: serde::de::DeserializeOwned>(
 ) -> Result<Vec<T>, BrokerError> {
     let found =
         management.find(&["stream", what, &management.vhost], &[("columns", columns)]).await?;
-    found.ok_or_else(|| BrokerError::setup("the clients of streams cannot be listed; run `rabbitmq-plugins enable rabbitmq_stream_management`"))
+    found.ok_or_else(|| {
+        BrokerError::config("the clients of streams cannot be listed")
+            .with_remedy("run `rabbitmq-plugins enable rabbitmq_stream_management`")
+    })
 }
 
 pub async fn read(management: &Management, listing: &Listing) -> Result<Vec<Client>, BrokerError> {
     // Without the tag the broker lists only our own, and does not say so.
     if !management.facts().await?.may_monitor() {
-        return Err(BrokerError::setup(format!(
-            "the clients of streams are shown only to a user with the tag monitoring; {}",
-            management.tag_remedy("monitoring")
-        )));
+        return Err(BrokerError::config(
+            "the clients of streams are shown only to a user with the tag monitoring",
+        )
+        .with_remedy(management.tag_remedy("monitoring")));
     }
     let connections: Vec<Details> =
         list(management, "connections", "name,user_provided_name").await?;

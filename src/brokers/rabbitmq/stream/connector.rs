@@ -5,7 +5,8 @@ use std::collections::{BTreeSet, VecDeque};
 
 use super::client::Client;
 use crate::brokers::BrokerError;
-use crate::brokers::rabbitmq::connection::{Connection, most_telling};
+use crate::brokers::error::most_telling;
+use crate::brokers::rabbitmq::connection::Connection;
 use crate::brokers::rabbitmq::management::Facts;
 use crate::config::{Endpoint, NodeConfig};
 use crate::model::text::printable;
@@ -27,9 +28,10 @@ impl<'a> Connector<'a> {
         if !facts.listeners.is_empty()
             && facts.listeners.iter().all(|it| !it.protocol.starts_with("stream"))
         {
-            return Err(BrokerError::setup(
-                "the broker does not serve the Stream protocol; run `rabbitmq-plugins enable rabbitmq_stream rabbitmq_stream_management`",
-            ));
+            return Err(BrokerError::config("the broker does not serve the Stream protocol")
+                .with_remedy(
+                    "run `rabbitmq-plugins enable rabbitmq_stream rabbitmq_stream_management`",
+                ));
         }
         let mut addresses = VecDeque::from(connection.cluster.streams.clone());
         for node in
@@ -95,12 +97,15 @@ impl<'a> Connector<'a> {
             client = self.any().await?;
         }
         let listed = |all: Vec<String>| printable(&all.join(", "));
-        Err(BrokerError::setup(format!(
-            "{} connections to {} led only to {}, and never to {what} ({}); make the balancer round-robin, not sticky, or list each node in `stream_urls`",
+        Err(BrokerError::config(format!(
+            "{} connections to {} led only to {}, and never to {what} ({})",
             self.most_dials,
             listed(self.addresses.iter().map(|it| it.endpoint.to_string()).collect()),
             listed(reached.iter().map(ToString::to_string).collect()),
-            listed(wanted.iter().map(ToString::to_string).collect()),
-        )))
+            listed(wanted.iter().map(ToString::to_string).collect())
+        ))
+        .with_remedy(
+            "make the balancer round-robin, not sticky, or list each node in `stream_urls`",
+        ))
     }
 }

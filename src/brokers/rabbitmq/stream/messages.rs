@@ -36,8 +36,8 @@ impl OverStream {
         limit: usize,
         largest_body: usize,
     ) -> Result<Vec<Browsed>, BrokerError> {
-        let (mut client, mut browsed) =
-            (self.stream_locator.connect(stream, Role::Consumer).await?, Vec::new());
+        let mut client = self.stream_locator.connect(stream, Role::Consumer).await?;
+        let mut browsed = Vec::new();
         let read = client.read(stream, offset, |offset, written_at, bytes| {
             let mut message = Message::default();
             match bytes {
@@ -51,8 +51,9 @@ impl OverStream {
                 None => message.note_truncation(NOT_INFLATED),
             }
             message.timestamp.get_or_insert_with(|| Timestamp::from_millis(written_at).to_iso());
-            let (id, node, transport) =
-                (Some(offset.to_string()), Some(self.node.to_string()), Some(Transport::Stream));
+            let id = Some(offset.to_string());
+            let node = Some(self.node.to_string());
+            let transport = Some(Transport::Stream);
             browsed.push((
                 Message { id, node, transport, ..message },
                 MessageSummary { id: offset as i64, ..MessageSummary::default() },
@@ -81,7 +82,8 @@ impl MessageTransport for OverStream {
 
     async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError> {
         if page.filter.is_some() {
-            return Err(BrokerError::input("a stream is read by offset; leave the filter out"));
+            return Err(BrokerError::input("a stream is read by offset")
+                .with_remedy("leave the filter out"));
         }
         self.read(queue, page.offset as u64, page.limit, LARGEST_BODY).await
     }
@@ -100,12 +102,12 @@ impl MessageTransport for OverStream {
             .read(queue, offset, 1, usize::MAX)
             .await?
             .pop()
-            .filter(|(_, letter)| letter.id == id))
+            .filter(|(_, dead_letter)| dead_letter.id == id))
     }
 
     async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
-        let (bytes, mut kept) =
-            (message::encode(message).map_err(BrokerError::input)?, self.producer.lock().await);
+        let bytes = message::encode(message).map_err(BrokerError::input)?;
+        let mut kept = self.producer.lock().await;
         let mut client = match kept.take() {
             Some(client) => client,
             None => {

@@ -21,10 +21,12 @@ use super::connection::Connection;
 use super::management::Facts;
 use super::stats::{Listing, StatsReader};
 use crate::brokers::health::{HealthSlot, PartHealth};
-use crate::brokers::{BrokerError, Topology};
+use crate::brokers::{BrokerError, ErrorKind, Topology};
 use crate::model::Name;
 use crate::model::text::printable;
-use crate::model::topology::{self, Advertised, Layout, LayoutSource, Members, NodeNames, Role};
+use crate::model::topology::{
+    self, Advertised, Layout, LayoutKind, LayoutSource, Members, NodeNames, Role,
+};
 
 const CLIENTS_AGE: Duration = Duration::from_secs(3);
 /// Each refusal is a line in the broker's log.
@@ -64,14 +66,15 @@ impl StreamLocator {
 
     /// A connection to a node on which the policy wants such a client of this stream.
     async fn connect(&self, stream: &str, role: Role) -> Result<Client, BrokerError> {
-        let (mut connector, name) = (
-            Connector::new(&self.connection, &self.topology.management.facts().await?)?,
-            Name::from(stream),
-        );
-        let (mut client, shown) = (connector.any().await?, printable(stream));
+        let mut connector =
+            Connector::new(&self.connection, &self.topology.management.facts().await?)?;
+        let name = Name::from(stream);
+        let mut client = connector.any().await?;
+        let shown = printable(stream);
         let members = client.metadata(&[&name]).await?.remove(&name);
         let members = members.ok_or_else(|| {
-            BrokerError::outage(format!("stream {shown} is not available just now; try again"))
+            BrokerError::transient(format!("stream {shown} is not available just now"))
+                .with_remedy("try again")
         })?;
         match self.connection.cluster.policy.place(role, &members) {
             Ok(Some(wanted)) => {
@@ -85,8 +88,10 @@ impl StreamLocator {
             Ok(None) => Ok(client),
             Err(why) => {
                 client.close().await;
-                let error = BrokerError::outage(format!("stream {shown} {why}"));
-                Err(BrokerError { needs_a_person: members.leader.is_some(), ..error })
+                let error = BrokerError::transient(format!("stream {shown} {why}"));
+                let kind =
+                    if members.leader.is_some() { ErrorKind::Config } else { ErrorKind::Transient };
+                Err(BrokerError { kind, ..error })
             }
         }
     }
@@ -122,7 +127,7 @@ impl StreamLocator {
         state.refusal = dialled
             .as_ref()
             .err()
-            .filter(|error| error.needs_a_person)
+            .filter(|error| error.is_permanent())
             .map(|error| (Instant::now(), error.clone()));
         let mut client = dialled?;
         let seen = client.metadata(&streams).await?;
@@ -143,21 +148,22 @@ impl Topology for StreamLocator {
         let listing = self
             .topology
             .listing()
-            .ok_or_else(|| BrokerError::outage("the queues have not been listed"))?;
+            .ok_or_else(|| BrokerError::transient("the queues have not been listed"))?;
         let mut layout = Layout {
             groups: Vec::new(),
             policy: Some(self.connection.cluster.policy),
             nodes: BTreeMap::new(),
             streams: listing.streams.clone(),
             clients: Vec::new(),
+            kind: LayoutKind::Streams,
             source: LayoutSource::Management,
         };
         if listing.streams.is_empty() {
             self.close().await;
             return Ok(layout);
         }
-        let (state, facts) =
-            (&mut *self.state.lock().await, self.topology.management.facts().await?);
+        let state = &mut *self.state.lock().await;
+        let facts = self.topology.management.facts().await?;
         let seen = self.ask(state, &listing, &facts).await;
         let mut listeners: Vec<(Name, u32)> = facts
             .listeners

@@ -3,6 +3,7 @@
 mod abandoned;
 mod plan;
 mod reconciler;
+mod schedule;
 mod shortfall;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ use std::collections::BTreeSet;
 pub use self::abandoned::{AbandonedTaps, UnreadTap};
 pub use self::plan::{TapPlan, TapPlanner, TapSpec};
 pub use self::reconciler::{CopyCounts, NodeRound, TapReconciler};
+pub use self::schedule::{TapChange, TapSchedule};
 use serde::{Deserialize, Serialize};
 
 use crate::model::Name;

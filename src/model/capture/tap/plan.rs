@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::matches_any;
-use crate::model::capture::sampler::WatchList;
+use crate::model::capture::watch_list::WatchList;
 use crate::model::flow::ReplyKind;
 use crate::model::glob::Glob;
 use crate::model::route::RouteRules;

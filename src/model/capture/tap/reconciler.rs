@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::shortfall::{Outcome, Shortfall, ShortfallBounds};
 use super::{InstalledTap, TapPlan, matches_any};
-use crate::model::observation::Basis;
+use crate::model::capture::profile::Proof;
+use crate::model::observation::Scope;
 use crate::model::stats::queue_snapshot::QueueKind;
 use crate::model::{
     Gap, GapCause, Interval, Name, NodeIndex, Observation, QueueSnapshot, Timestamp,
@@ -117,7 +118,7 @@ impl TapReconciler {
 
     /// For a round in which each node's tap was total, was in place at `through`, and had then lost
     /// nothing since the time given.
-    pub fn add_total_round(
+    pub fn add_marker_round(
         &mut self,
         nodes: &[(NodeIndex, Timestamp)],
         through: Timestamp,
@@ -128,8 +129,9 @@ impl TapReconciler {
         let gap = broken_since.filter(|from| *from < since).map(|from| Interval::new(from, since));
         let mut observations = Vec::from_iter(gap.map(|gap| incomplete(None, &mut self.gap, gap)));
         if let Some(period) = Interval::between(since, through) {
-            observations
-                .extend(nodes.iter().map(|&(node, _)| Observation::AllComplete { node, period }));
+            observations.extend(nodes.iter().map(|&(node, _)| {
+                Observation::complete(node, Scope::Everything, period, Proof::Marker)
+            }));
         }
         observations
     }
@@ -176,7 +178,8 @@ impl TapReconciler {
             self.address_states.clear();
         }
         if !is_unbroken {
-            (self.listed_since, self.temporary_listed_since) = (read.through, None);
+            self.listed_since = read.through;
+            self.temporary_listed_since = None;
             self.temporary_since = None;
         }
 
@@ -302,10 +305,11 @@ impl TapReconciler {
                 for period in periods {
                     observations.extend(round.nodes.iter().map(
                         |NodeRound { snapshot, .. }| {
-                            let is_there = snapshot.addresses.contains_key(address);
-                            let basis = if is_there { Basis::Counted } else { Basis::Absent };
-                            let address = address.clone();
-                            Observation::Complete { node: snapshot.node, address, period, basis }
+                            let scope = match snapshot.addresses.contains_key(address) {
+                                true => Scope::Address(address.clone()),
+                                false => Scope::AbsentAddress(address.clone()),
+                            };
+                            Observation::complete(snapshot.node, scope, period, Proof::Counters)
                         },
                     ));
                 }
@@ -324,7 +328,11 @@ impl TapReconciler {
         if let Some(since) = self.temporary_since {
             let period = Interval::new(since, round.read.from);
             let nodes = round.nodes.iter().map(|node| node.snapshot.node);
-            observations.extend(nodes.map(|node| Observation::TemporaryComplete { node, period }));
+            observations.extend(
+                nodes.map(|node| {
+                    Observation::complete(node, Scope::Wildcard, period, Proof::Marker)
+                }),
+            );
         }
     }
 }

@@ -90,7 +90,8 @@ impl ShortfallBounds {
         let mut complete = Vec::new();
         if at_most <= self.floor.0 {
             complete.extend(Interval::between(self.floor.1, read.from));
-            (self.floor.0, self.proven_through) = (at_most, read.from);
+            self.floor.0 = at_most;
+            self.proven_through = read.from;
         } else if at_least > self.floor.0 {
             self.floor = (at_least, read.through);
         }

@@ -2,8 +2,9 @@ use proptest::prelude::*;
 
 use super::plan::{MAX_ADDRESSES, MAX_PROBES};
 use super::*;
-use crate::model::capture::sampler::WatchList;
+use crate::model::capture::watch_list::WatchList;
 use crate::model::intervals::IntervalSet;
+use crate::model::observation::{Completeness, Scope};
 use crate::model::route::{RouteRule, RouteRules};
 use crate::model::stats::queue_snapshot::{Counters, QueueKind};
 use crate::model::testing::{at, during, seeded, snapshot};
@@ -124,8 +125,14 @@ impl Bench {
             self.reconciler.add_round(&self.plan, &nodes.collect::<Vec<_>>(), before, after)
         {
             match observation {
-                Observation::Complete { period, .. } => self.complete.insert(period),
-                Observation::TemporaryComplete { period, .. } => self.temporary.insert(period),
+                Observation::Complete(Completeness {
+                    scope: Scope::Address(_) | Scope::AbsentAddress(_),
+                    period,
+                    ..
+                }) => self.complete.insert(period),
+                Observation::Complete(Completeness { scope: Scope::Wildcard, period, .. }) => {
+                    self.temporary.insert(period)
+                }
                 Observation::Gap(gap) => self.gaps.push((gap.address, gap.period)),
                 other => panic!("{other:?}"),
             }
@@ -278,9 +285,11 @@ fn a_partial_listing_is_a_gap_only_while_there_is_no_earlier_one_to_compare_with
 fn a_total_tap_vouches_only_from_its_last_break_and_the_time_before_is_a_gap() {
     let mut reconciler = TapReconciler::default();
     let mut round = |unbroken_since, through| {
-        let observations = reconciler.add_total_round(&[(0, at(unbroken_since))], at(through));
+        let observations = reconciler.add_marker_round(&[(0, at(unbroken_since))], at(through));
         let periods = observations.into_iter().map(|observation| match observation {
-            Observation::AllComplete { period, .. } => ("complete", period),
+            Observation::Complete(Completeness { scope: Scope::Everything, period, .. }) => {
+                ("complete", period)
+            }
             Observation::Gap(gap) => ("gap", gap.period),
             other => panic!("{other:?}"),
         });

@@ -7,22 +7,15 @@ use std::collections::{BTreeMap, BinaryHeap};
 use foldhash::HashMap;
 
 use super::eviction::UNANSWERED_MEMORY;
-use super::{Change, Reported, Tracker};
+use super::{Change, Reported, SavedReply, Tracker};
 use crate::model::capture::offsets::{Checkpoint, Loss, TopicOffsets};
-use crate::model::correlate::request::Reply;
+use crate::model::capture::profile::Proof;
 use crate::model::correlate::route_table::RouteIndex;
+use crate::model::correlate::tracker::KeptReply;
 use crate::model::correlate::verdict::Verdict;
-use crate::model::observation::Basis;
+use crate::model::observation::{Completeness, Scope};
 use crate::model::stats::coverage::{Counted, CounterSample};
 use crate::model::{FlowId, Gap, GapCause, Interval, Name, State, Timestamp};
-
-/// A reply whose flow is not complete. It will not be read again, so it must outlast a restart.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct KeptReply {
-    pub reply: Reply,
-    /// If it has been reported as a stray.
-    pub row: Option<u64>,
-}
 
 #[derive(Debug, Default)]
 pub struct LogState {
@@ -80,7 +73,7 @@ impl Tracker {
             self.add_reply(reply);
             let Some(held) = self.index.replies.get_mut(&id) else { continue };
             let verdict = Verdict { state: State::OrphanedReply, reason: None };
-            held.progress.kept_with = Some(row);
+            held.progress.saved_as = Some(SavedReply { orphan_row: row });
             held.progress.reported =
                 row.map(|row| Reported { row, verdict, since: Timestamp::MIN, digest: 0 });
         }
@@ -105,7 +98,13 @@ impl Tracker {
         for position in positions {
             let topic = position.topic.clone();
             if let Some(period) = Interval::between(position.since, position.through) {
-                self.evidence.add_complete(0, topic.clone(), period, Basis::Counted);
+                let scope = Scope::Address(topic.clone());
+                self.evidence.add_completeness(Completeness {
+                    node: 0,
+                    scope,
+                    period,
+                    proof: Proof::Offsets,
+                });
             }
             if !position.is_unreadable {
                 self.evidence.read_through.insert(topic.clone(), position.through);
@@ -154,11 +153,12 @@ impl Tracker {
             let Some(held) = self.index.replies.get_mut(&id) else { continue };
             let is_open = |id| self.index.requests.get(id).is_some_and(|it| !it.is_answered());
             let is_needed = held.answered.is_empty() || held.answered.iter().any(is_open);
-            let may_keep = keeps_replies || held.progress.kept_with.is_some();
-            let row = (is_needed && may_keep)
-                .then(|| held.progress.reported.map(|reported| reported.row));
-            if std::mem::replace(&mut held.progress.kept_with, row) != row {
-                let kept = row.map(|row| Box::new(KeptReply { reply: held.reply.clone(), row }));
+            let may_keep = keeps_replies || held.progress.saved_as.is_some();
+            let orphan_row = held.progress.reported.map(|reported| reported.row);
+            let saved_as = (is_needed && may_keep).then_some(SavedReply { orphan_row });
+            if std::mem::replace(&mut held.progress.saved_as, saved_as) != saved_as {
+                let kept = saved_as
+                    .map(|_| Box::new(KeptReply { reply: held.reply.clone(), row: orphan_row }));
                 self.changes.push(Change::Kept(id, kept));
             }
         }

@@ -100,7 +100,7 @@ impl Tracker {
         }
         self.watch_list.is_outdated |=
             self.reply_addresses.forget_unused(now, self.limits.shared_reply_addresses);
-        self.departures.forget_before(now - evidence::MEMORY);
+        self.removals.forget_before(now - evidence::MEMORY);
         self.evidence.forget_old(now, |address| self.reply_addresses.is_linked(address));
         let taps_temporary = self.evidence.taps_temporary(now - ANSWERED_MEMORY);
         self.watch_list.is_outdated |=
@@ -178,7 +178,7 @@ impl Tracker {
     pub(super) fn forget_reply(&mut self, id: FlowId) {
         if let Some(held) = self.index.remove_reply(id) {
             self.reply_addresses.remove_reply(&held);
-            self.changes.extend(held.progress.kept_with.map(|_| Change::Kept(id, None)));
+            self.changes.extend(held.progress.saved_as.map(|_| Change::Kept(id, None)));
         }
     }
 }

@@ -82,7 +82,7 @@ impl Tracker {
                 continue;
             };
             self.reply_addresses.remove_reply(&held);
-            self.changes.extend(held.progress.kept_with.map(|_| Change::Kept(id, None)));
+            self.changes.extend(held.progress.saved_as.map(|_| Change::Kept(id, None)));
             if is_spent {
                 handoff.shard_state.closed.push((id, key));
             } else {
@@ -141,7 +141,8 @@ impl Tracker {
             self.drop_second_event(id);
         }
         for (request, verdict) in shard_state.requests {
-            let (id, is_new) = (request.id, !self.index.requests.contains_key(&request.id));
+            let id = request.id;
+            let is_new = !self.index.requests.contains_key(&request.id);
             let route = self.routes.admit_for_open_flow(&request.address);
             self.add_request(request, route);
             if let Some(progress) = self.progress(id) {
@@ -195,7 +196,7 @@ impl Tracker {
 
     /// Until when the first report of a request must wait, as its shard has only just come here.
     pub(super) fn awaits_handoff(&self, request: &Request) -> Option<Timestamp> {
-        let routing_gaps = self.routing_gaps.as_ref().filter(|_| request.lingered)?;
+        let routing_gaps = self.routing_gaps.as_ref().filter(|_| request.was_browsed)?;
         let held_after =
             routing_gaps.held_after(ShardKey::new(&self.broker, &request.reply_to.address));
         Some((held_after + self.grace).min(request.sent.latest + HANDOFF_TIME))

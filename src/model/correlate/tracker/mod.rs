@@ -19,24 +19,26 @@ use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 
 use foldhash::{HashMap, HashSet};
 
-pub use self::checkpoint::KeptReply;
 use self::checkpoint::LogState;
 use self::handoff::FinishedElsewhere;
 pub use self::handoff::{PendingHandoff, ShardState};
 use self::reply_addresses::ReplyAddresses;
 pub use self::review::UNSTORED_TIME;
-pub use self::stored::{Change, FlowChange, Saved};
+pub use self::stored::{Change, FlowChange, KeptReply, Saved};
 use self::watch_list::WatchListState;
 use super::evidence::Evidence;
-use super::join::{Group, HeldReply, HeldRequest, Ids, JoinIndex, Side};
+use super::join::{Group, HeldReply, HeldRequest, Ids, JoinIndex};
 use super::request::{Reply, Request};
 use super::route_table::{Route, RouteIndex, RouteTable, Untraced};
-use super::unmatched::UnmatchedDepartures;
+use super::unmatched::UnmatchedRemovals;
 use super::verdict::Verdict;
 use crate::model::bounds::{Bound, Limits};
+use crate::model::capture::profile::{SourceProfile, Visibility};
 use crate::model::capture::sampler::LONGEST_PAUSE;
-use crate::model::cluster::RoutingGaps;
-use crate::model::observation::{Departure, Presence};
+use crate::model::cluster::{Routed, RoutingGaps};
+use crate::model::correlate::key_bucket::Side;
+use crate::model::correlate::removal::Removal;
+use crate::model::observation::Scope;
 use crate::model::route::RouteRules;
 use crate::model::stats::coverage::RequestCounter;
 use crate::model::{
@@ -53,8 +55,8 @@ pub struct Settings {
     pub node_count: usize,
     pub rules: RouteRules,
     pub sample_interval: TimeDelta,
-    /// Messages come from a log, in batches that each end with a checkpoint.
-    pub reads_log: bool,
+    /// Of the source that reads the broker when no tap is running.
+    pub profile: SourceProfile,
     /// It follows only some shards, and learns of the nodes from their readers.
     pub is_member: bool,
     pub limits: Limits,
@@ -69,6 +71,12 @@ struct Reported {
     digest: u64,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct SavedReply {
+    /// The reply's row in `rr_flow`, if it had been reported as an orphan when it was saved.
+    orphan_row: Option<u64>,
+}
+
 #[derive(Debug, Default)]
 struct Progress {
     reported: Option<Reported>,
@@ -78,22 +86,23 @@ struct Progress {
     /// Where a reply is filed among the strays.
     orphan_at: Option<reply_addresses::OrphanKey>,
     waits_for_log: bool,
-    /// For a reply that the store keeps, the row that it was given with it.
-    kept_with: Option<Option<u64>>,
+    /// Set while a reply is saved in `rr_kept_reply`.
+    saved_as: Option<SavedReply>,
     /// The verdict that another member gave.
     imported: Option<Verdict>,
     /// It may have been answered before it came here.
     was_handed_off: bool,
     /// Its route's, when it was first seen.
     timeout: Option<TimeDelta>,
-    departure: Option<Box<Departure>>,
-    /// Its departure may have come first, and have been forgotten.
-    may_have_departed: bool,
+    removal: Option<Box<Removal>>,
+    /// Its removal may have come first, and have been forgotten.
+    may_be_removed: bool,
 }
 
 #[derive(Debug)]
 pub struct Tracker {
     broker: Name,
+    profile: SourceProfile,
     /// How long evidence may take to arrive.
     grace: TimeDelta,
     limits: Limits,
@@ -101,7 +110,7 @@ pub struct Tracker {
     index: JoinIndex<Progress>,
     reply_addresses: ReplyAddresses,
     evidence: Evidence,
-    departures: UnmatchedDepartures,
+    removals: UnmatchedRemovals,
     counter: RequestCounter,
     marked: Vec<FlowId>,
     review_all: bool,
@@ -132,6 +141,7 @@ impl Tracker {
     pub fn new(settings: Settings, saved: Saved) -> Self {
         let mut tracker = Self {
             broker: settings.broker,
+            profile: settings.profile,
             grace: SHORTEST_GRACE
                 .max(settings.sample_interval * (LONGEST_PAUSE + 2) + TimeDelta::seconds(1)),
             limits: settings.limits,
@@ -139,10 +149,14 @@ impl Tracker {
             index: JoinIndex::default(),
             reply_addresses: ReplyAddresses::default(),
             evidence: Evidence::new(
-                if settings.is_member && !settings.reads_log { 0 } else { settings.node_count },
+                if settings.is_member && !settings.profile.is_resumable() {
+                    0
+                } else {
+                    settings.node_count
+                },
                 settings.limits,
             ),
-            departures: UnmatchedDepartures::default(),
+            removals: UnmatchedRemovals::default(),
             counter: RequestCounter::default(),
             marked: Vec::new(),
             review_all: false,
@@ -159,7 +173,7 @@ impl Tracker {
             forgotten: HashMap::default(),
             is_closing: false,
             most_unlisted: 0,
-            log: settings.reads_log.then(LogState::default),
+            log: settings.profile.is_resumable().then(LogState::default),
             routing_gaps: settings.is_member.then(RoutingGaps::default),
             closed: FinishedElsewhere::default(),
             changes: Vec::new(),
@@ -200,27 +214,13 @@ impl Tracker {
             self.note_listing(snapshot);
         }
         match observation {
-            Observation::Message(event) => {
-                self.handle_reply(&event);
-                self.handle_request(*event);
-            }
-            Observation::AsReply(event) => self.handle_reply(&event),
-            Observation::AsRequest(event) => self.handle_request(*event),
-            Observation::RoutingReport(routing_report) => {
-                self.routing_gaps
-                    .iter_mut()
-                    .for_each(|routing_gaps| routing_gaps.add(&routing_report));
-                let nodes = routing_report.nodes.iter().filter(|_| self.log.is_none());
-                nodes.for_each(|node| self.evidence.add_listed(*node, routing_report.period));
-            }
-            Observation::Routes(routes) => self.admit_routes(routes),
-            Observation::Readings { node, at, readings } => {
-                let listed: HashSet<&Name> = readings.iter().map(|(address, _)| address).collect();
-                self.routes.note_listing(node, at, |address| listed.contains(address));
-                let traced = readings.into_iter().filter(|(it, _)| self.routes.find(it).is_some());
-                self.counter.follow(node, traced);
-            }
-            Observation::Departed(locator, departure) => self.add_departure(locator, departure),
+            Observation::Message(event) => match Removal::of(&event) {
+                Some(removal) => self.add_removal(event.key(), removal),
+                None => {
+                    self.handle_reply(&event);
+                    self.handle_request(*event);
+                }
+            },
             Observation::DeadLettersUnread { node, periods, is_final } => {
                 self.note_unread_dead_letters(node, periods, is_final);
             }
@@ -235,15 +235,12 @@ impl Tracker {
             Observation::ConsumerPresence { node, period, attended } => {
                 self.evidence.add_consumer_presence(node, period, attended);
             }
-            Observation::Complete { node, address, period, basis } => {
-                self.evidence.add_complete(node, address, period, basis);
-            }
-            Observation::TemporaryComplete { node, period } => {
-                self.evidence.add_temporary_complete(node, period);
-                self.watch_list.is_outdated |= !std::mem::replace(&mut self.taps_temporary, true);
-            }
-            Observation::AllComplete { node, period } => {
-                self.evidence.add_all_complete(node, period)
+            Observation::Complete(claim) => {
+                if claim.scope == Scope::Wildcard && !self.taps_temporary {
+                    self.taps_temporary = true;
+                    self.watch_list.is_outdated = true;
+                }
+                self.evidence.add_completeness(claim);
             }
             Observation::Passive { node, period } => self.evidence.add_passive(node, period),
             Observation::Checkpoint(checkpoint) => self.handle_checkpoint(*checkpoint),
@@ -257,6 +254,32 @@ impl Tracker {
             Observation::Gap(gap) => {
                 self.evidence.add_gap(&gap);
                 self.changes.push(Change::Gap(gap));
+            }
+        }
+    }
+
+    /// In a cluster: takes in what a reader has routed to this member.
+    pub fn handle_routed(&mut self, routed: Routed) {
+        match routed {
+            Routed::Observation(observation) => self.handle(observation),
+            Routed::AsReply(event) => self.handle_reply(&event),
+            Routed::AsRequest(event) => self.handle_request(*event),
+            Routed::Report(report) => {
+                if let Some(routing_gaps) = &mut self.routing_gaps {
+                    routing_gaps.add(&report);
+                }
+                if self.log.is_none() {
+                    for node in &report.nodes {
+                        self.evidence.add_listed(*node, report.period);
+                    }
+                }
+            }
+            Routed::Routes(routes) => self.admit_routes(routes),
+            Routed::Counters { node, at, samples } => {
+                let listed: HashSet<&Name> = samples.iter().map(|(address, _)| address).collect();
+                self.routes.note_listing(node, at, |address| listed.contains(address));
+                let traced = samples.into_iter().filter(|(it, _)| self.routes.find(it).is_some());
+                self.counter.follow(node, traced);
             }
         }
     }
@@ -295,8 +318,8 @@ impl Tracker {
     }
 
     fn handle_reply(&mut self, event: &MessageEvent) {
-        // The tap has this reply with its id, perhaps from another node and so under another locator.
-        if event.presence == Presence::Announced
+        // The tap has this reply with its id, perhaps from another node and so under another key.
+        if event.source.visibility == Visibility::Announced
             && self.evidence.taps_temporary(event.sent.latest - self.grace)
             && self.reply_addresses.has_generated_name(&event.address)
         {
@@ -305,7 +328,7 @@ impl Tracker {
         // In a conversation one message answers and asks. Tapped requests are too many to keep
         // twice, unless they were sent to a known reply address.
         if event.asks_for_reply().is_none()
-            || !event.presence.is_tapped()
+            || !event.source.sees_every_message()
             || self.reply_addresses.is_linked(&event.address)
         {
             self.add_reply(Reply::new(&self.broker, event));
@@ -343,11 +366,12 @@ impl Tracker {
             return;
         }
         let Route { timeout, expect_replies, .. } = self.routes[route];
-        let (seen_at, known) = (request.last_seen, self.index.requests.get_mut(&id));
+        let seen_at = request.last_seen;
+        let known = self.index.requests.get_mut(&id);
         let mut must_rejoin = known.is_some();
-        let (known_keys, known_locators) = if let Some(held) = known {
-            let known = (held.request.keys.len(), held.request.locators.len());
-            if request.lingered && !held.request.lingered {
+        let (known_keys, known_message_keys) = if let Some(held) = known {
+            let known = (held.request.keys.len(), held.request.message_keys.len());
+            if request.was_browsed && !held.request.was_browsed {
                 self.watch_list.note_change(&request);
             }
             held.request.merge(request);
@@ -363,10 +387,11 @@ impl Tracker {
             }
             let is_new_link = self.reply_addresses.add_request(&request, route);
             self.watch_list.is_outdated |= is_new_link;
-            if request.lingered {
+            if request.was_browsed {
                 self.watch_list.note_change(&request);
             }
-            let (deadline, answers) = (request.deadline(timeout).at, Default::default());
+            let deadline = request.deadline(timeout).at;
+            let answers = Default::default();
             let was_handed_off = self.routing_gaps.is_some()
                 && self.may_be_answered_already(&request, route, is_new_link);
             let progress = Progress { was_handed_off, timeout, ..Progress::default() };
@@ -375,7 +400,7 @@ impl Tracker {
             (0, 0)
         };
         self.routes.note_request(route, seen_at, !must_rejoin);
-        self.locate(id, known_locators);
+        self.locate(id, known_message_keys);
         let keys = self.index.requests[&id].request.keys.clone();
         for key in &keys[known_keys..] {
             must_rejoin |= self.index.add_key(key.hash, Side::Request, id);
@@ -476,7 +501,8 @@ impl Tracker {
         let routes = self.routes.take_changed();
         self.watch_list.is_outdated |= !routes.is_empty();
         for route in routes {
-            let (address, is_retired) = (route.address.clone(), route.is_retired);
+            let address = route.address.clone();
+            let is_retired = route.is_retired;
             self.changes.push(Change::Route(route));
             if !is_retired {
                 self.counter.count(&address, |counted| self.changes.push(Change::Counted(counted)));

@@ -3,55 +3,57 @@
 use super::{Progress, Tracker};
 use crate::model::bounds::Bound;
 use crate::model::capture::offsets::SKEW;
-use crate::model::observation::Departure;
+use crate::model::correlate::removal::Removal;
+use crate::model::time_bounds::Clock;
 use crate::model::{BrokerMessageKey, FlowId, Interval, Name, NodeIndex, TimeDelta};
 
 impl Progress {
     /// Returns whether this is news.
-    fn note_departure(&mut self, departure: &Departure) -> bool {
-        let is_news = self.departure.as_deref().is_none_or(|known| departure < known);
-        if is_news {
-            self.departure = Some(Box::new(departure.clone()));
+    fn note_removal(&mut self, removal: &Removal) -> bool {
+        let is_changed = self.removal.as_deref().is_none_or(|known| removal < known);
+        if is_changed {
+            self.removal = Some(Box::new(removal.clone()));
         }
-        is_news
+        is_changed
     }
 }
 
 impl Tracker {
-    pub(super) fn add_departure(&mut self, locator: BrokerMessageKey, departure: Departure) {
-        let requests = self.index.requests_at(locator);
+    pub(super) fn add_removal(&mut self, key: BrokerMessageKey, removal: Removal) {
+        let requests = self.index.requests_at(key);
         if requests.is_empty() {
-            return self.departures.add(locator, departure, self.limits.departures);
+            return self.removals.add(key, removal, self.limits.removals);
         }
         for id in requests {
-            if self.progress(id).is_some_and(|progress| progress.note_departure(&departure)) {
+            if self.progress(id).is_some_and(|progress| progress.note_removal(&removal)) {
                 self.mark(id);
             }
         }
     }
 
-    /// Indexes a request under its locators after the first `known`.
+    /// Indexes a request under its message_keys after the first `known`.
     pub(super) fn locate(&mut self, id: FlowId, known: usize) {
         let Some(held) = self.index.requests.get_mut(&id) else { return };
-        let (request, progress) = (&held.request, &mut held.progress);
-        let locators = request.locators.clone();
-        for departure in locators[known..].iter().filter_map(|it| self.departures.take(*it)) {
-            progress.note_departure(&departure);
+        let request = &held.request;
+        let progress = &mut held.progress;
+        let message_keys = request.message_keys.clone();
+        for removal in message_keys[known..].iter().filter_map(|it| self.removals.take(*it)) {
+            progress.note_removal(&removal);
         }
-        let present_at = match request.lingered {
+        let present_at = match request.was_browsed {
             true => request.last_seen - self.grace,
             false => {
                 request.sent.early_estimate()
-                    - if request.sent.is_from_log { SKEW } else { TimeDelta::ZERO }
+                    - if request.sent.clock == Clock::Record { SKEW } else { TimeDelta::ZERO }
             }
         };
-        let may_be_forgotten = self.departures.forgot_through >= Some(present_at);
-        if known < locators.len() && progress.departure.is_none() && may_be_forgotten {
-            progress.may_have_departed = true;
+        let may_be_forgotten = self.removals.forgot_through >= Some(present_at);
+        if known < message_keys.len() && progress.removal.is_none() && may_be_forgotten {
+            progress.may_be_removed = true;
             let sent = Interval::instant(request.sent.estimate());
             self.evidence.overflows.record(Bound::DeadLetters, Some(&request.address), sent);
         }
-        locators[known..].iter().for_each(|locator| self.index.locate(*locator, id));
+        message_keys[known..].iter().for_each(|key| self.index.locate(*key, id));
     }
 
     pub(super) fn note_unread_dead_letters(

@@ -94,8 +94,8 @@ impl ReplyAddresses {
         if is_new {
             entry.routes.push(route);
         }
-        let is_news = is_new && entry.is_shared();
-        (entry, is_news)
+        let is_changed = is_new && entry.is_shared();
+        (entry, is_changed)
     }
 
     pub fn link(&mut self, reply_to: &ReplyTo, route: RouteIndex, now: Timestamp) {
@@ -104,14 +104,14 @@ impl ReplyAddresses {
 
     /// Returns whether this taught us a shared reply address of the route.
     pub fn add_request(&mut self, request: &Request, route: RouteIndex) -> bool {
-        let (entry, is_news) = self.linked(&request.reply_to, route, request.last_seen);
+        let (entry, is_changed) = self.linked(&request.reply_to, route, request.last_seen);
         entry.requests.insert(request.id);
         entry.has_hidden_ids |= request.has_hidden_id;
-        entry.has_generated_name |= request.reply_has_generated_name;
+        entry.has_generated_name |= request.reply_to_matches_wildcard;
         if entry.is_pairable() {
             self.pairable.insert(request.reply_to.address.clone());
         }
-        is_news
+        is_changed
     }
 
     pub fn remove_request(&mut self, request: &Request) {

@@ -5,11 +5,10 @@ use std::hash::BuildHasher;
 
 use super::{Change, FlowChange, Progress, Reported, Tracker};
 use crate::model::correlate::join::{HeldRequest, Ids};
+use crate::model::correlate::removal::Removal;
 use crate::model::correlate::request::{Reply, Request};
 use crate::model::correlate::verdict::{LOG_READ_TIMEOUT, Verdict, VerdictInput};
 use crate::model::flow::{Capture, Event, EventKind, MatchedBy, ReplyKind, ReplyTo};
-use crate::model::observation::Departure;
-use crate::model::repair::DlqLocation;
 use crate::model::time_bounds::latency;
 use crate::model::{Flow, FlowId, Interval, Reason, State, TimeDelta, Timestamp};
 
@@ -67,10 +66,10 @@ impl Tracker {
         let request = &held.request;
         let has_arrived = self
             .answer(held)
-            .is_some_and(|(reply, _)| !reply.passage.is_pending_at(Timestamp::MAX));
+            .is_some_and(|(reply, _)| !reply.transit.is_pending_at(Timestamp::MAX));
         let first_report_at = held.deadline.min(request.sent.noticed() + FIRST_REPORT_DELAY);
         let may_hold_back =
-            !request.lingered && !held.progress.was_handed_off && !self.stores_all_at_once();
+            !request.was_browsed && !held.progress.was_handed_off && !self.stores_all_at_once();
         if !has_arrived && may_hold_back && now < first_report_at {
             return Some(first_report_at);
         }
@@ -87,9 +86,11 @@ impl Tracker {
             if settled.state.is_answered() && !is_answered {
                 return Some(now + LONGEST_RECHECK);
             }
-            (flow.state, flow.reason) = (settled.state, settled.reason);
+            flow.state = settled.state;
+            flow.reason = settled.reason;
         }
-        let (first_seen, mut may_reappear) = (request.sent.noticed(), Ids::new());
+        let first_seen = request.sent.noticed();
+        let mut may_reappear = Ids::new();
         let is_unread = !is_answered && self.evidence.is_unread(&request.reply_to.address, end);
         let again_at = match flow.state {
             State::Completed => None,
@@ -98,10 +99,10 @@ impl Tracker {
             state if self.log.is_some() && state.rank() > State::Unknown.rank() => None,
             _ => Some(recheck(now, end, end.max(first_seen))),
         };
-        let may_be_found_again = request.lingered || (!is_answered && self.log.is_none());
+        let may_be_found_again = request.was_browsed || (!is_answered && self.log.is_none());
         may_reappear.extend(may_be_found_again.then_some(id));
         let answers = held.answers.iter().map(|(id, _)| &self.index.replies[id].reply);
-        may_reappear.extend(answers.filter(|reply| reply.lingered).map(|reply| reply.id));
+        may_reappear.extend(answers.filter(|reply| reply.was_browsed).map(|reply| reply.id));
 
         let held = self.index.requests.get_mut(&id)?;
         if let Some(log) = self.log.as_mut().filter(|_| is_unread)
@@ -111,7 +112,7 @@ impl Tracker {
         }
         if is_answered && !std::mem::replace(&mut held.progress.is_in_answered_list, true) {
             self.answered.push_back((now, id));
-            if held.request.lingered || held.progress.reported.is_some() {
+            if held.request.was_browsed || held.progress.reported.is_some() {
                 self.watch_list.note_change(&held.request);
             }
         }
@@ -135,22 +136,26 @@ impl Tracker {
 
     /// The flow as it stands, and when its caller stops waiting.
     fn describe_request(&self, held: &HeldRequest<Progress>, now: Timestamp) -> (Flow, Timestamp) {
-        let (request, route) = (&held.request, &self.routes[held.route]);
+        let request = &held.request;
+        let route = &self.routes[held.route];
         let caller_left = self.evidence.caller_left(&request.reply_to);
-        let (deadline, evidence, grace) = (held.deadline, &self.evidence, self.grace);
-        let is_delivered = |(reply, _): (&Reply, _)| !reply.passage.is_pending_at(deadline);
+        let deadline = held.deadline;
+        let evidence = &self.evidence;
+        let grace = self.grace;
+        let is_delivered = |(reply, _): (&Reply, _)| !reply.transit.is_pending_at(deadline);
         let is_plain = self.answer(held).is_some_and(is_delivered);
         let shard_doubt = if is_plain { None } else { self.routing_doubt(held) };
-        let departure = held.progress.departure.as_deref();
+        let removal = held.progress.removal.as_deref();
         let has_verdict = held.progress.reported.is_some_and(|it| it.verdict != Verdict::AWAITING);
         let input = VerdictInput {
             request,
             route,
             deadline,
             caller_left,
-            departure,
+            removal,
             has_verdict,
             evidence,
+            profile: self.profile,
             grace,
             shard_doubt,
         };
@@ -162,7 +167,8 @@ impl Tracker {
             None => input.judge_unanswered(|period| self.doubt(held, period), now),
         };
         let answer = answer.filter(|_| verdict.state.is_answered());
-        let (started_at, latency) = (request.sent.estimate(), answer.and(latency));
+        let started_at = request.sent.estimate();
+        let latency = answer.and(latency);
         let replied_at = answer.map(|(reply, _)| match latency {
             Some(latency) => started_at + latency.value,
             None => reply.sent.estimate().max(started_at),
@@ -185,7 +191,7 @@ impl Tracker {
             trace: request.trace.clone(),
             events: events(
                 request,
-                departure,
+                removal,
                 caller_left.filter(|_| verdict.state != State::Completed),
             ),
         };
@@ -193,7 +199,8 @@ impl Tracker {
     }
 
     fn routing_doubt(&self, held: &HeldRequest<Progress>) -> Option<Reason> {
-        let (request, progress) = (&held.request, &held.progress);
+        let request = &held.request;
+        let progress = &held.progress;
         // What was proven while the shard was here stays proven.
         if progress.reported.is_some_and(|it| {
             it.verdict.reason.is_some() && it.verdict.state.rank() > State::Unknown.rank()
@@ -207,10 +214,10 @@ impl Tracker {
 
     fn doubt(&self, held: &HeldRequest<Progress>, period: Interval) -> Option<Reason> {
         let request = &held.request;
-        if held.progress.may_have_departed {
+        if held.progress.may_be_removed {
             return Some(Reason::ObservationsShed);
         }
-        let lacks_id = request.sent.is_from_log && request.keys.is_empty();
+        let lacks_id = !self.profile.sees_replies_without_id && request.keys.is_empty();
         if lacks_id || request.keys.iter().any(|key| self.index.is_overflowed(key.hash)) {
             return Some(Reason::UnjoinableIds);
         }
@@ -232,11 +239,12 @@ impl Tracker {
             return None;
         }
         let held = &self.index.replies[&id];
-        let (first_seen, lingered) = (held.reply.sent.noticed(), held.reply.lingered);
+        let first_seen = held.reply.sent.noticed();
+        let was_browsed = held.reply.was_browsed;
         let due = first_seen + self.grace;
         // A reply that a sample catches in passing is just healthy traffic whose request slipped by.
         let stayed = held.reply.capture == Capture::Tap
-            || (lingered
+            || (was_browsed
                 && held.reply.last_seen >= due
                 && !self.reply_addresses.is_forgotten(&held.reply));
         if held.reply.is_also_request || !stayed {
@@ -250,7 +258,7 @@ impl Tracker {
             && let Some(held) = self.index.replies.get_mut(&id)
             && let Some((row, is_new)) = note_report(&mut held.progress, &flow, now, next_row)
         {
-            let may_reappear = lingered.then_some(id).into_iter().collect();
+            let may_reappear = was_browsed.then_some(id).into_iter().collect();
             let imported = held.progress.imported.map(|verdict| verdict.state);
             let change =
                 FlowChange { row, is_new, flow, first_seen, may_reappear, open: None, imported };
@@ -292,7 +300,7 @@ impl Tracker {
                 && self.forgotten.get(index).is_none_or(|sent| sent.through < since(*index))
         };
         // Its request may lie in a part of the log that is not read, or not yet.
-        if reply.sent.is_from_log && !routes.iter().all(was_watched) {
+        if self.profile.is_resumable() && !routes.iter().all(was_watched) {
             return None;
         }
         let reason = if reply.keys.iter().all(|key| self.index.is_overflowed(*key))
@@ -331,28 +339,28 @@ impl Tracker {
 
 fn events(
     request: &Request,
-    departure: Option<&Departure>,
+    removal: Option<&Removal>,
     caller_left: Option<Timestamp>,
 ) -> Vec<Event> {
     let mut events = Vec::new();
-    let mut add = |kind, at, detail| events.push(Event { kind, at, detail });
+    let mut add = |kind, at, detail| events.push(Event::new(kind, at, detail));
     if let Some(at) = request.first_undelivered {
         add(EventKind::SeenWaiting, at, None);
     }
     if let Some(delivery) = &request.delivery {
-        let is_timed = request.passage.was_published && request.passage.handed_over_after.is_some();
+        let is_timed =
+            request.transit.expects_delivery && request.transit.delivered_after.is_some();
         let kind = if is_timed { EventKind::Delivered } else { EventKind::SeenDelivered };
         add(kind, delivery.seen_at, delivery.consumer.clone());
     }
     if let Some(at) = caller_left {
         add(EventKind::CallerLeft, at, None);
     }
-    match departure {
-        Some(Departure::Expired { at }) => add(EventKind::Expired, *at, None),
-        Some(Departure::DeadLettered { at, queue, message_id }) => {
-            let id = message_id.as_ref().map(ToString::to_string);
-            let detail = DlqLocation { queue: queue.to_string(), id }.to_detail();
-            add(EventKind::DeadLettered, *at, Some(detail.into()));
+    match removal {
+        Some(Removal::Expired { at }) => add(EventKind::Expired, *at, None),
+        Some(Removal::DeadLettered { at, location }) => {
+            let event = Event::new(EventKind::DeadLettered, *at, Some(location.to_string().into()));
+            events.push(Event { dead_letter: Some(location.clone()), ..event });
         }
         None => {}
     }
@@ -364,8 +372,8 @@ fn settled_verdict(progress: &Progress, proposed: State, now: Timestamp) -> Opti
     let settled = progress
         .reported
         .filter(|old| old.verdict != Verdict::AWAITING && now > old.since + SETTLING_TIME);
-    let node_status = settled.map(|old| old.verdict).or(progress.imported);
-    node_status.filter(|verdict| proposed.rank() <= verdict.state.rank())
+    let current = settled.map(|old| old.verdict).or(progress.imported);
+    current.filter(|verdict| proposed.rank() <= verdict.state.rank())
 }
 
 /// At `end`, and after that with pauses that grow from `due` on.

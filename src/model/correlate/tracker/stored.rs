@@ -1,9 +1,9 @@
 //! What a tracker gives the store, and how it resumes from what the store gives back.
 
-use super::{KeptReply, Reported, Tracker};
+use super::{Reported, Tracker};
 use crate::model::capture::offsets::TopicOffsets;
 use crate::model::correlate::join::Ids;
-use crate::model::correlate::request::Request;
+use crate::model::correlate::request::{Reply, Request};
 use crate::model::correlate::route_table::Route;
 use crate::model::correlate::verdict::Verdict;
 use crate::model::flow::ReplyTo;
@@ -74,8 +74,7 @@ impl Saved {
             if request.sent.latest <= now {
                 return true;
             }
-            request.sent =
-                TimeBounds { is_from_log: request.sent.is_from_log, ..TimeBounds::seen_at(now) };
+            request.sent = TimeBounds { clock: request.sent.clock, ..TimeBounds::seen_at(now) };
             request.last_seen = now;
             *verdict == Verdict::AWAITING
         });
@@ -113,4 +112,12 @@ impl Tracker {
         }
         self.resume_log(saved.positions, saved.kept_replies);
     }
+}
+
+/// A reply whose flow is not complete. It will not be read again, so it must outlast a restart.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct KeptReply {
+    pub reply: Reply,
+    /// If it has been reported as a stray.
+    pub row: Option<u64>,
 }

@@ -2,7 +2,7 @@
 
 use super::Tracker;
 use crate::model::bounds::Bound;
-use crate::model::capture::sampler::WatchList;
+use crate::model::capture::watch_list::WatchList;
 use crate::model::correlate::request::Request;
 use crate::model::flow::ReplyKind;
 use crate::model::{Interval, Name, State};
@@ -38,7 +38,7 @@ impl WatchListState {
 
 /// A tap copies the replies to its own requests, and shared reply addresses are watched anyway.
 fn needs_own_watch(request: &Request) -> bool {
-    request.lingered && request.reply_to.kind == ReplyKind::Temporary
+    request.was_browsed && request.reply_to.kind == ReplyKind::Temporary
 }
 
 impl Tracker {

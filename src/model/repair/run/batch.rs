@@ -47,7 +47,8 @@ impl Run {
         let is_retried = self.retried.contains(&position);
         let target = self.items[position].target.clone();
         // Only an atomic move shows, by the message still being there, that an earlier try did nothing.
-        let may_have_been_sent = is_retried && target.is_some() && !self.source.is_move_atomic;
+        let may_have_been_sent =
+            is_retried && target.is_some() && !self.source.semantics.moves_atomically;
         if let (ItemOutcome::Done, Some(target)) = (&outcome, &target) {
             self.breaker.note_sent(target);
         }

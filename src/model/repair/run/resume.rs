@@ -60,7 +60,7 @@ impl Run {
             duplicates.staying -= 1;
         } else if let Some(position) = duplicates.done.pop() {
             // Elsewhere an id is made from the message's content, and may be that of an unselected duplicate.
-            if self.source.is_move_atomic || self.source.is_log {
+            if self.source.semantics.moves_atomically || self.source.semantics.retains_consumed {
                 self.change(position).settle(ItemState::Pending, None);
             } else {
                 self.change(position).settle(ItemState::InDoubt, Some(CAME_BACK));

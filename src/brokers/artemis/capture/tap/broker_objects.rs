@@ -73,7 +73,8 @@ impl BrokerObjects<'_> {
 
     /// The first setting that is not in force as we wrote it, in words.
     pub async fn differing_setting(&self, byte_limit: i64) -> core::Result<Option<String>> {
-        let (found, wanted) = (self.read_settings().await?, settings(byte_limit));
+        let found = self.read_settings().await?;
+        let wanted = settings(byte_limit);
         let mut wanted = wanted.as_object().into_iter().flatten();
         Ok(wanted.find_map(|(key, wanted)| {
             let found = found.get(key).unwrap_or(&Json::Null);
@@ -101,8 +102,12 @@ impl BrokerObjects<'_> {
 
     pub async fn add_divert(&self, name: &str, divert: &Divert) -> core::Result<()> {
         // A routing name that anything else has would take turns with it, and so steal messages.
-        let (routing_name, is_exclusive, transformer) = (name, false, Json::Null);
-        let (source, address, filter) = (&divert.source, self.tap.address(), &divert.filter);
+        let routing_name = name;
+        let is_exclusive = false;
+        let transformer = Json::Null;
+        let source = &divert.source;
+        let address = self.tap.address();
+        let filter = &divert.filter;
         let arguments = json!([
             name,
             routing_name,

@@ -45,7 +45,8 @@ pub async fn sweep(link: &Link) -> core::Result<Vec<String>> {
     }
     let mut lines = Vec::new();
     for (tap, was_in_use) in &taps {
-        let (broker_objects, owner) = (BrokerObjects { link, tap }, tap.owner());
+        let broker_objects = BrokerObjects { link, tap };
+        let owner = tap.owner();
         lines.push(if *was_in_use || broker_objects.is_in_use().await? {
             format!("left the tap of agent {owner}, which is running; stop it, or run `brokerscope tap --stop`")
         } else {
@@ -79,7 +80,8 @@ impl SameNameTaps {
     async fn step(&self, link: &Link, owner: &Owner) -> core::Result<Option<Self>> {
         Ok(match self {
             Self::NotListed => {
-                let (own, mut taps) = (owner.tap_on(link), Vec::new());
+                let own = owner.tap_on(link);
+                let mut taps = Vec::new();
                 for tap in all_taps(link).await? {
                     if tap != own
                         && owner.has_same_name_as(&tap)

@@ -11,16 +11,16 @@ use foldhash::HashSet;
 use tokio::sync::watch;
 
 use super::broker_objects::{CLOCK_OFFSET, MAX_MESSAGES};
-use super::markers::{LANES, Markers, Progress, Volume};
+use super::markers::{COPY_QUEUES, Markers, Progress, Volume};
 use crate::brokers::Copies;
 use crate::brokers::amqp10::{Client as AmqpClient, Delivery, Receiver};
 use crate::brokers::artemis::address_settings::AddressSettings;
 use crate::brokers::artemis::conversion::{Conversion, IS_LARGE_AMQP};
 use crate::brokers::artemis::core::consumer::{Arrival, Consumer, Received};
 use crate::brokers::artemis::core::session::Session;
-use crate::brokers::artemis::view::{CorrelationHeaders, Fields};
+use crate::brokers::artemis::view::{EventContext, Fields};
+use crate::model::conventions::Interpreter;
 use crate::model::ids::{hash, is_generated_name};
-use crate::model::observation::Presence;
 use crate::model::{MessageEvent, NodeIndex, Observation, Timestamp};
 use crate::protocols::amqp10::message::{APPLICATION_PROPERTIES, Message as AmqpMessage};
 use crate::protocols::core::message::{self, Value};
@@ -32,7 +32,7 @@ use crate::{clock, lock};
 pub const BATCH_PAUSE: Duration = Duration::from_millis(10);
 const MAX_BATCH: usize = 1_024;
 /// The lanes are Core's small and large copies, and then AMQP's.
-const FIRST_AMQP_LANE: usize = 2;
+const FIRST_AMQP_COPY_QUEUE: usize = 2;
 /// For small and for large copies, in bytes.
 const CORE_WINDOWS: [usize; 2] = [4 << 20, 1 << 20];
 /// The same, in messages.
@@ -66,11 +66,11 @@ pub struct Shared {
 pub struct Decoding {
     pub node: NodeIndex,
     pub node_hash: u64,
-    pub headers: CorrelationHeaders,
+    pub interpreter: Interpreter,
     pub settings: Arc<AddressSettings>,
 }
 
-enum AmqpLanes {
+enum AmqpCopyQueues {
     Read(Box<[Receiver; 2]>),
     /// A queue takes nothing without a consumer, so this one has one with no credit.
     Counted {
@@ -81,8 +81,8 @@ enum AmqpLanes {
 pub struct Feed {
     pub shared: Arc<Shared>,
     address: String,
-    core_lanes: [Consumer; 2],
-    amqp_lanes: AmqpLanes,
+    core_copy_queues: [Consumer; 2],
+    amqp_copy_queues: AmqpCopyQueues,
     markers: Markers,
     wanted: watch::Receiver<Timestamp>,
     decoding: Decoding,
@@ -110,10 +110,10 @@ impl Feed {
             let queue = queue(&address, &core_names[size], &filters[size], RING_SIZES[size]);
             session.subscribe(queue, CORE_WINDOWS[size])
         };
-        let core_lanes = [subscribe(0).await?, subscribe(1).await?];
+        let core_copy_queues = [subscribe(0).await?, subscribe(1).await?];
 
         let rest = conversion.not_over_core();
-        let amqp_lanes = if let Some([small, large]) = amqp {
+        let amqp_copy_queues = if let Some([small, large]) = amqp {
             let amqp_names = names();
             let filters =
                 [format!("{rest} AND AMQSize > 0"), IS_LARGE_AMQP.to_owned()].map(or_marker);
@@ -124,19 +124,20 @@ impl Feed {
                 receiver.set_credit(AMQP_WINDOWS[size]);
                 core::Result::Ok(receiver)
             };
-            AmqpLanes::Read(Box::new([consume(small, 0).await?, consume(large, 1).await?]))
+            AmqpCopyQueues::Read(Box::new([consume(small, 0).await?, consume(large, 1).await?]))
         } else {
-            let (name, filter) = (name(UNREAD_SUFFIX), format!("{MARKER} IS NULL AND {rest}"));
+            let name = name(UNREAD_SUFFIX);
+            let filter = format!("{MARKER} IS NULL AND {rest}");
             let consumer = session.subscribe(queue(&address, &name, &filter, 1), 0).await?;
-            AmqpLanes::Counted { _consumer: Box::new(consumer) }
+            AmqpCopyQueues::Counted { _consumer: Box::new(consumer) }
         };
         // A send that is waited for, so that a missing permission shows now.
         session.ask(Outgoing::Send { message: &marker(&address, 0) }).await?;
         let small = (MAX_MESSAGES - 4 * HALF_RING) / 2;
         let limits = Volume { messages: [small, HALF_RING, small, HALF_RING], bytes: byte_limit };
         let markers = Markers::new(limits, clock::now());
-        let (progress, (wanted_sender, wanted)) =
-            (watch::Sender::new(markers.progress()), watch::channel(Timestamp::MIN));
+        let progress = watch::Sender::new(markers.progress());
+        let (wanted_sender, wanted) = watch::channel(Timestamp::MIN);
         let shared = Arc::new(Shared {
             session,
             progress,
@@ -144,7 +145,7 @@ impl Feed {
             matched: Mutex::default(),
             was_closed: AtomicBool::new(false),
         });
-        Ok(Self { shared, address, core_lanes, amqp_lanes, markers, wanted, decoding })
+        Ok(Self { shared, address, core_copy_queues, amqp_copy_queues, markers, wanted, decoding })
     }
 
     async fn read(&mut self) -> core::Result<Vec<MessageEvent>> {
@@ -158,22 +159,23 @@ impl Feed {
                 self.shared.session.ask(Outgoing::Send { message: &marker(&self.address, number) }),
             );
         }
-        let [small, large] = &mut self.core_lanes;
+        let [small, large] = &mut self.core_copy_queues;
         let first = tokio::select! {
             received = small.next_frame() => received?.map(|it| Copied::Core(0, it)),
             received = large.next_frame() => received?.map(|it| Copied::Core(1, it)),
-            copy = self.amqp_lanes.next_frame() => copy?,
+            copy = self.amqp_copy_queues.next_frame() => copy?,
             _ = self.wanted.changed() => None,
         };
         let mut copies = Vec::from_iter(first);
         for size in [1, 0] {
-            let lane = &mut self.core_lanes[size];
-            for received in std::iter::from_fn(|| lane.try_next().transpose()).take(MAX_BATCH) {
+            let copy_queue = &mut self.core_copy_queues[size];
+            for received in std::iter::from_fn(|| copy_queue.try_next().transpose()).take(MAX_BATCH)
+            {
                 copies.push(Copied::Core(size, received?));
             }
-            lane.settle();
+            copy_queue.settle();
         }
-        self.amqp_lanes.take_batch(&mut copies)?;
+        self.amqp_copy_queues.take_batch(&mut copies)?;
         let events: Vec<_> = copies.into_iter().filter_map(|copy| self.accept(copy)).collect();
         // A loss is told at once, as its backlog no longer shows on the broker.
         let unbroken_since = self.markers.progress().unbroken_since;
@@ -189,29 +191,32 @@ impl Feed {
     fn accept(&mut self, copy: Copied) -> Option<MessageEvent> {
         match copy {
             Copied::Core(_, Received::Marker { .. }) => None,
-            Copied::Core(lane, Received::Message(Arrival { message, at, size })) => {
-                let Ok(fields) = Fields::from_message(&message, &self.decoding.headers) else {
+            Copied::Core(copy_queue, Received::Message(Arrival { message, at, size })) => {
+                let Ok(fields) = Fields::from_message(&message, &self.decoding.interpreter) else {
                     self.markers.note_loss(clock::now());
                     return None;
                 };
                 if fields.origin.address.is_none() {
-                    self.accept_marker(lane, &message.property(MARKER).and_then(Value::text)?);
+                    self.accept_marker(
+                        copy_queue,
+                        &message.property(MARKER).and_then(Value::text)?,
+                    );
                     return None;
                 }
                 self.accept_copy(
-                    lane,
+                    copy_queue,
                     fields,
-                    if lane == 0 { size } else { message.envelope.len() },
+                    if copy_queue == 0 { size } else { message.envelope.len() },
                     at,
                 )
             }
             Copied::Amqp(size, delivery) => {
                 let message = AmqpMessage::read(&delivery.bytes);
-                let fields = Fields::from_amqp(&message, &self.decoding.headers, delivery.at);
-                let lane = FIRST_AMQP_LANE + size;
+                let fields = Fields::from_amqp(&message, &self.decoding.interpreter, delivery.at);
+                let copy_queue = FIRST_AMQP_COPY_QUEUE + size;
                 if fields.origin.address.is_none() {
                     match message.entry(APPLICATION_PROPERTIES, MARKER).and_then(|it| it.text()) {
-                        Some(number) => self.accept_marker(lane, number),
+                        Some(number) => self.accept_marker(copy_queue, number),
                         None => self.markers.note_loss(clock::now()),
                     }
                     return None;
@@ -220,28 +225,29 @@ impl Feed {
                 let headers = message.sections.iter().filter(|section| !section.is_body());
                 let header_bytes = headers.map(|section| section.value.data.len()).sum();
                 let bytes = if size == 0 { delivery.size } else { header_bytes };
-                self.accept_copy(lane, fields, bytes, delivery.at)
+                self.accept_copy(copy_queue, fields, bytes, delivery.at)
             }
         }
     }
 
-    fn accept_marker(&mut self, lane: usize, number: &str) {
+    fn accept_marker(&mut self, copy_queue: usize, number: &str) {
         let Ok(number) = number.parse() else { return };
-        self.markers.add_arrival(lane, number);
-        if matches!(self.amqp_lanes, AmqpLanes::Counted { .. }) {
-            (FIRST_AMQP_LANE..LANES).for_each(|lane| self.markers.add_arrival(lane, number));
+        self.markers.add_arrival(copy_queue, number);
+        if matches!(self.amqp_copy_queues, AmqpCopyQueues::Counted { .. }) {
+            (FIRST_AMQP_COPY_QUEUE..COPY_QUEUES)
+                .for_each(|copy_queue| self.markers.add_arrival(copy_queue, number));
         }
     }
 
     fn accept_copy(
         &mut self,
-        lane: usize,
+        copy_queue: usize,
         mut fields: Fields,
         bytes: usize,
         at: Timestamp,
     ) -> Option<MessageEvent> {
         let address = fields.origin.address.take()?;
-        self.markers.add_copy(lane, broker_memory(bytes), at);
+        self.markers.add_copy(copy_queue, broker_memory(bytes), at);
         // What the broker moves to a dead-letter queue asks for no reply any more.
         if self.decoding.settings.dlq_kind(&address).is_some() {
             return None;
@@ -253,7 +259,8 @@ impl Feed {
         let routed_at = stamped
             .or(fields.ingress_at)
             .map(|millis| (self.decoding.node, Timestamp::from_millis(millis)));
-        let mut event = fields.into_event(address, self.decoding.node_hash, at, Presence::Routed);
+        let context = EventContext::published(address, self.decoding.node_hash, at);
+        let mut event = fields.into_event(context, &self.decoding.interpreter);
         event.address_is_temporary = is_generated_name(&event.address);
         event.sent.broker_clock = routed_at;
         event.sent.earliest = Some(self.markers.progress().caught_up_to.min(at));
@@ -267,10 +274,10 @@ enum Copied {
     Amqp(usize, Delivery),
 }
 
-impl AmqpLanes {
+impl AmqpCopyQueues {
     async fn next_frame(&mut self) -> core::Result<Option<Copied>> {
-        let Self::Read(lanes) = self else { return std::future::pending().await };
-        let [small, large] = &mut **lanes;
+        let Self::Read(copy_queues) = self else { return std::future::pending().await };
+        let [small, large] = &mut **copy_queues;
         Ok(tokio::select! {
             delivery = small.next_frame() => delivery?.map(|it| Copied::Amqp(0, it)),
             delivery = large.next_frame() => delivery?.map(|it| Copied::Amqp(1, it)),
@@ -279,12 +286,13 @@ impl AmqpLanes {
 
     /// Adds the copies that are here already, and renews the credit that they used.
     fn take_batch(&mut self, copies: &mut Vec<Copied>) -> core::Result<()> {
-        let Self::Read(lanes) = self else { return Ok(()) };
-        for (size, lane) in lanes.iter_mut().enumerate() {
-            for delivery in std::iter::from_fn(|| lane.try_next().transpose()).take(MAX_BATCH) {
+        let Self::Read(copy_queues) = self else { return Ok(()) };
+        for (size, copy_queue) in copy_queues.iter_mut().enumerate() {
+            for delivery in std::iter::from_fn(|| copy_queue.try_next().transpose()).take(MAX_BATCH)
+            {
                 copies.push(Copied::Amqp(size, delivery?));
             }
-            lane.top_up_credit(AMQP_WINDOWS[size]);
+            copy_queue.top_up_credit(AMQP_WINDOWS[size]);
         }
         Ok(())
     }

@@ -33,7 +33,8 @@ pub fn arrange(
     plan: &TapPlan,
     abilities: Abilities,
 ) -> (BTreeMap<String, Divert>, InstalledTap) {
-    let (mut diverts, mut placement) = (Vec::new(), InstalledTap::default());
+    let mut diverts = Vec::new();
+    let mut placement = InstalledTap::default();
     for pattern in plan.patterns.iter().take(MAX_PATTERNS).filter(|_| abilities.wildcards) {
         let Some(source) = wildcard_source(pattern) else { continue };
         // The broker tests each of these on every message, so only those that can apply are named.

@@ -12,11 +12,11 @@ const SHORTEST_PAUSE: TimeDelta = TimeDelta::millis(50);
 pub const REQUEST_TIMEOUT: TimeDelta = TimeDelta::seconds(5);
 
 /// Small copies and large ones wait in separate queues, both for Core and for AMQP.
-pub const LANES: usize = 4;
+pub const COPY_QUEUES: usize = 4;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Volume {
-    pub messages: [usize; LANES],
+    pub messages: [usize; COPY_QUEUES],
     /// Of the broker's memory.
     pub bytes: usize,
 }
@@ -43,7 +43,7 @@ pub struct Markers {
     received: Volume,
     last_arrived: Marker,
     /// With the lanes in which it has arrived.
-    pending: Option<(Marker, [bool; LANES])>,
+    pending: Option<(Marker, [bool; COPY_QUEUES])>,
     unbroken_since: Timestamp,
 }
 
@@ -74,35 +74,38 @@ impl Markers {
         };
         let marker = Marker { number: last.number + 1, sent_at: now, volume: self.received };
         if is_due {
-            self.pending = Some((marker, [false; LANES]));
+            self.pending = Some((marker, [false; COPY_QUEUES]));
         }
         is_due.then_some(marker.number)
     }
 
-    pub fn add_copy(&mut self, lane: usize, bytes: usize, now: Timestamp) {
-        self.received.messages[lane] += 1;
+    pub fn add_copy(&mut self, copy_queue: usize, bytes: usize, now: Timestamp) {
+        self.received.messages[copy_queue] += 1;
         self.received.bytes += bytes;
-        let (received, before, limits) = (self.received, self.last_arrived.volume, self.limits);
+        let received = self.received;
+        let before = self.last_arrived.volume;
+        let limits = self.limits;
         // A mark takes up a place too.
-        let places = received.messages[lane] - before.messages[lane] + 1;
-        if places >= limits.messages[lane] || received.bytes - before.bytes >= limits.bytes {
+        let places = received.messages[copy_queue] - before.messages[copy_queue] + 1;
+        if places >= limits.messages[copy_queue] || received.bytes - before.bytes >= limits.bytes {
             self.note_loss(now);
         }
     }
 
-    pub fn add_arrival(&mut self, lane: usize, number: u64) {
-        let Some((marker, lanes)) =
+    pub fn add_arrival(&mut self, copy_queue: usize, number: u64) {
+        let Some((marker, copy_queues)) =
             self.pending.as_mut().filter(|(marker, _)| marker.number == number)
         else {
             return;
         };
-        lanes[lane] = true;
-        if *lanes == [true; LANES] {
+        copy_queues[copy_queue] = true;
+        if *copy_queues == [true; COPY_QUEUES] {
             let marker = *marker;
             if marker.number > self.last_arrived.number + 1 {
                 self.note_loss(marker.sent_at);
             }
-            (self.last_arrived, self.pending) = (marker, None);
+            self.last_arrived = marker;
+            self.pending = None;
         }
     }
 }
@@ -119,7 +122,7 @@ mod tests {
     const LIMIT: usize = 8;
 
     fn markers() -> Markers {
-        Markers::new(Volume { messages: [LIMIT; LANES], bytes: usize::MAX }, at(0))
+        Markers::new(Volume { messages: [LIMIT; COPY_QUEUES], bytes: usize::MAX }, at(0))
     }
 
     #[test]
@@ -129,12 +132,12 @@ mod tests {
         assert_eq!(markers.next_due(at(990), at(1_000)), Some(1));
         markers.add_arrival(0, 1);
         assert_eq!(markers.progress().caught_up_to, at(0));
-        (1..LANES).for_each(|lane| markers.add_arrival(lane, 1));
+        (1..COPY_QUEUES).for_each(|copy_queue| markers.add_arrival(copy_queue, 1));
         assert_eq!(markers.progress(), Progress { caught_up_to: at(1_000), unbroken_since: at(0) });
 
         let sent = [2_000, 3_000, 8_000].map(|now| markers.next_due(at(2_000), at(now)));
         assert_eq!(sent, [Some(2), None, Some(3)]);
-        (0..LANES).for_each(|lane| markers.add_arrival(lane, 3));
+        (0..COPY_QUEUES).for_each(|copy_queue| markers.add_arrival(copy_queue, 3));
         assert_eq!(
             markers.progress(),
             Progress { caught_up_to: at(8_000), unbroken_since: at(8_000) }
@@ -154,7 +157,7 @@ mod tests {
             let capacity = if drops_oldest { 2 * LIMIT } else { LIMIT };
             for (now, (made, read)) in (1..).map(|step| at(step * 1_000)).zip(steps) {
                 let marker = markers.next_due(now, now);
-                marker.inspect(|number| (1..LANES).for_each(|lane| markers.add_arrival(lane, *number)));
+                marker.inspect(|number| (1..COPY_QUEUES).for_each(|copy_queue| markers.add_arrival(copy_queue, *number)));
                 for message in marker.map(Some).into_iter().chain(vec![None; made]) {
                     queue.push_back(message);
                     if queue.len() > capacity {

@@ -27,12 +27,14 @@ use crate::brokers::artemis::address_settings::AddressSettings;
 use crate::brokers::artemis::connection::{Connection, Link};
 use crate::brokers::artemis::conversion::Conversion;
 use crate::brokers::artemis::core::session::Session;
-use crate::brokers::artemis::view::CorrelationHeaders;
+use crate::brokers::artemis::view::TAP;
 use crate::brokers::artemis::{mirror, permissions};
 use crate::brokers::health::{HealthSlot, PartHealth};
-use crate::brokers::{BrokerError, Copies, Tap};
+use crate::brokers::{BrokerError, CaptureSource, Copies, TapControl};
 use crate::config::BrokerConfig;
+use crate::model::capture::profile::SourceProfile;
 use crate::model::capture::tap::{InstalledTap, TapPlan, UnreadTap};
+use crate::model::conventions::Interpreter;
 use crate::model::explain::diagnostics::{Note, NoteKind};
 use crate::model::flow::Capture;
 use crate::model::text::printable;
@@ -64,7 +66,7 @@ pub struct Tapper {
     connection: Arc<Connection>,
     settings: Arc<AddressSettings>,
     owner: Owner,
-    headers: CorrelationHeaders,
+    interpreter: Interpreter,
     wants_temporary: Option<bool>,
     state: tokio::sync::Mutex<State>,
     new_feed: (Mutex<Option<Feed>>, Notify),
@@ -75,7 +77,7 @@ pub struct Tapper {
     has_failed_conversion: AtomicBool,
     has_unread_copies: AtomicBool,
     /// With the connection that it was found over, and when.
-    mirror_fault: Mutex<Option<(u64, Timestamp, BrokerError)>>,
+    mirror_error: Mutex<Option<(u64, Timestamp, BrokerError)>>,
 }
 
 impl Tapper {
@@ -95,14 +97,14 @@ impl Tapper {
             connection,
             settings,
             owner,
-            headers: config.correlation_headers.clone(),
+            interpreter: config.interpreter.clone(),
             wants_temporary: config.tap_temporary_queues,
             state: Default::default(),
             new_feed: Default::default(),
             checked_over: AtomicU64::new(0),
             has_failed_conversion: AtomicBool::new(false),
             has_unread_copies: AtomicBool::new(false),
-            mirror_fault: Mutex::default(),
+            mirror_error: Mutex::default(),
             health,
         }
     }
@@ -123,7 +125,7 @@ impl Tapper {
     }
 
     fn error(&self, error: &CoreError) -> BrokerError {
-        self.connection.management_fault(error, "manage the tap")
+        self.connection.management_error(error, "manage the tap")
     }
 
     /// Places and removes a tap with no divert, which no application can notice.
@@ -140,14 +142,16 @@ impl Tapper {
 
     /// Everything but the diverts.
     async fn open(&self, broker_objects: &BrokerObjects<'_>) -> Result<(Open, Feed), BrokerError> {
-        let (link, connection) = (broker_objects.link, &self.connection);
+        let link = broker_objects.link;
+        let connection = &self.connection;
         if !link.is_at_least(OLDEST) {
-            return Err(BrokerError::setup(format!(
-                "{} is Artemis {}, and a tap needs 2.32 or later; upgrade it, or keep to sampling",
+            return Err(BrokerError::config(format!(
+                "{} is Artemis {}, and a tap needs 2.32 or later",
                 connection.endpoint, link.version
-            )));
+            ))
+            .with_remedy("upgrade it, or keep to sampling"));
         }
-        if let Some((number, at, failure)) = &*lock(&self.mirror_fault)
+        if let Some((number, at, failure)) = &*lock(&self.mirror_error)
             && *number == link.number
             && clock::now() - *at < MIRROR_MEMORY
         {
@@ -166,7 +170,7 @@ impl Tapper {
 
         let open_amqp = || connection.open_amqp(consumer::BATCH_PAUSE);
         let amqp = match open_amqp().await {
-            Err(failure) if failure.needs_a_person => None,
+            Err(failure) if failure.is_permanent() => None,
             first => Some([first?, open_amqp().await?]),
         };
         let conversion = match &amqp {
@@ -176,11 +180,12 @@ impl Tapper {
             None => Conversion::AllSmall,
         };
         let client = connection.open_socket(consumer::BATCH_PAUSE).await?;
-        let (node, node_hash) = (self.node, link.node_hash);
+        let node = self.node;
+        let node_hash = link.node_hash;
         let decoding = Decoding {
             node,
             node_hash,
-            headers: self.headers.clone(),
+            interpreter: self.interpreter.clone(),
             settings: self.settings.clone(),
         };
         let subscribed = async {
@@ -204,14 +209,17 @@ impl Tapper {
             self.connection.error(&error, "read its tap", &permissions::TAP.in_words())
         })?;
         let Some(name) = mirrors.first() else { return Ok(()) };
-        let failure = BrokerError::setup(format!(
-            "{} is not tapped, as its mirror {} would carry every copy to the other broker; add {} to its \
-             <mirror> in broker.xml, or upgrade to 2.54",
+        let failure = BrokerError::config(format!(
+            "{} is not tapped, as its mirror {} would carry every copy to the other broker",
             self.connection.endpoint,
-            printable(name),
+            printable(name)
+        ))
+        .with_remedy(format!(
+            "add {} to its \
+             <mirror> in broker.xml, or upgrade to 2.54",
             mirror::ADDRESS_FILTER
         ));
-        *lock(&self.mirror_fault) =
+        *lock(&self.mirror_error) =
             Some((broker_objects.link.number, clock::now(), failure.clone()));
         Err(failure)
     }
@@ -223,13 +231,16 @@ impl Tapper {
     ) -> Result<(), BrokerError> {
         let differing = broker_objects.differing_setting(byte_limit).await;
         differing.map_err(|error| self.error(&error))?.map_or(Ok(()), |setting| {
-            Err(BrokerError::setup(format!(
-                "{} is not tapped, as that could harm producers: on {}, {}; remove the address setting \
-                 that overrides ours, and keep the broker's default wildcard characters",
+            Err(BrokerError::config(format!(
+                "{} is not tapped, as that could harm producers: on {}, {}",
                 self.connection.endpoint,
                 broker_objects.tap.address(),
                 printable(&setting)
-            )))
+            ))
+            .with_remedy(
+                "remove the address setting \
+                 that overrides ours, and keep the broker's default wildcard characters",
+            ))
         })
     }
 
@@ -249,7 +260,8 @@ impl Tapper {
                 open
             }
             None => {
-                (state.clean_over, state.has_placed) = (None, true);
+                state.clean_over = None;
+                state.has_placed = true;
                 let (open, feed) = self.open(broker_objects).await?;
                 *lock(&self.new_feed.0) = Some(feed);
                 self.new_feed.1.notify_one();
@@ -275,7 +287,8 @@ impl Tapper {
             }
             broker_objects.remove().await?;
         }
-        (state.clean_over, state.has_placed) = (Some(broker_objects.link.number), false);
+        state.clean_over = Some(broker_objects.link.number);
+        state.has_placed = false;
         Ok(())
     }
 
@@ -286,7 +299,7 @@ impl Tapper {
             return;
         }
         let removed = timeout(REQUEST_TIMEOUT, self.remove()).await;
-        if let Err(failure) = removed.unwrap_or(Err(BrokerError::outage("it took too long"))) {
+        if let Err(failure) = removed.unwrap_or(Err(BrokerError::transient("it took too long"))) {
             tracing::warn!(
                 "the tap on {} was not removed ({failure}). It is harmless; the next start or `brokerscope cleanup` removes it",
                 self.connection.endpoint
@@ -298,11 +311,14 @@ impl Tapper {
         let state = self.state.lock().await;
         match state.open.as_ref().ok_or_else(not_placed)?.catch_up().await {
             Ok(true) => Ok(()),
-            Ok(false) => Err(BrokerError::outage(format!(
-                "the tap on {} has fallen behind, and the broker sheds copies; give brokerscope \
-                 more CPU or a faster disk, or tap fewer routes",
+            Ok(false) => Err(BrokerError::transient(format!(
+                "the tap on {} has fallen behind, and the broker sheds copies",
                 self.connection.endpoint
-            ))),
+            ))
+            .with_remedy(
+                "give brokerscope \
+                 more CPU or a faster disk, or tap fewer routes",
+            )),
             Err(error) => {
                 Err(self.connection.error(&error, "read its tap", &permissions::TAP.in_words()))
             }
@@ -310,7 +326,8 @@ impl Tapper {
     }
 
     async fn look_for_losses(&self) -> Result<Timestamp, BrokerError> {
-        let (link, mut state) = (self.connection.link()?, self.state.lock().await);
+        let link = self.connection.link()?;
+        let mut state = self.state.lock().await;
         let broker_objects = BrokerObjects { link: &link, tap: &self.owner.tap_on(&link) };
         let open = state.open.as_mut().ok_or_else(not_placed)?;
         let losses = open.losses(&broker_objects).await;
@@ -319,69 +336,26 @@ impl Tapper {
         let endpoint = &self.connection.endpoint;
         match losses.map_err(|error| self.error(&error))? {
             Losses::NoneSince(since) => Ok(since),
-            Losses::MemoryFull => Err(BrokerError::outage(format!(
-                "{endpoint} is near its global-max-size, where it drops a tap's copies; drain its queues, or raise that"
-            ))),
-            Losses::OnAnotherNode => Err(BrokerError::outage(format!(
-                "the tap's queues are not on {endpoint}; if that is a load balancer, list each node in `urls`"
-            ))),
+            Losses::MemoryFull => Err(BrokerError::transient(format!(
+                "{endpoint} is near its global-max-size, where it drops a tap's copies"
+            ))
+            .with_remedy("drain its queues, or raise that")),
+            Losses::OnAnotherNode => {
+                Err(BrokerError::transient(format!("the tap's queues are not on {endpoint}"))
+                    .with_remedy("if that is a load balancer, list each node in `urls`"))
+            }
         }
     }
 }
 
 fn not_placed() -> BrokerError {
-    BrokerError::outage("the tap is not in place")
+    BrokerError::transient("the tap is not in place")
 }
 
 #[async_trait]
-impl Tap for Tapper {
-    async fn place(&self, plan: &TapPlan) -> Result<InstalledTap, BrokerError> {
-        if self.health().is_none_or(|health| health == PartHealth::Starting) {
-            self.health.set(PartHealth::Starting);
-        }
-        // It may be another name for a node that is tapped already.
-        if let PartHealth::Standby(why) = self.connection.health.get() {
-            return Err(BrokerError::outage(why));
-        }
-        let (link, mut state) = (self.connection.link()?, self.state.lock().await);
-        let broker_objects = BrokerObjects { link: &link, tap: &self.owner.tap_on(&link) };
-        state.same_name_taps.sweep(&link, &self.owner).await;
-        let placed = self.reconcile(&broker_objects, plan, &mut state).await;
-        if let Err(failure) = &placed {
-            if failure.needs_a_person {
-                // What this fails to remove is tried again by the next call, or at the end.
-                let _ = self.clear(&broker_objects, &mut state).await;
-            }
-            self.health.set(PartHealth::Failing(failure.clone()));
-        }
-        placed
-    }
-
-    fn cost(&self) -> Note {
-        Note::new(
-            NoteKind::TapCost,
-            "the tap has the broker copy each request and reply of the route, which about doubles its CPU for those messages. \
-             Copies that are not read in time are dropped, so no sender is held up",
-            "do not tap a busy route on a broker that is near its limit",
-        )
-    }
-
-    async fn remove(&self) -> Result<(), BrokerError> {
-        let (link, mut state) = (self.connection.link()?, self.state.lock().await);
-        if state.clean_over != Some(link.number) {
-            let broker_objects = BrokerObjects { link: &link, tap: &self.owner.tap_on(&link) };
-            if let Err(error) = self.clear(&broker_objects, &mut state).await {
-                let failure = self.connection.management_fault(&error, "remove the tap");
-                return if state.has_placed {
-                    self.health.record(Err(failure))
-                } else {
-                    Err(failure)
-                };
-            }
-        }
-        self.health.set(PartHealth::Standby(String::new()));
-        state.same_name_taps.sweep(&link, &self.owner).await;
-        Ok(())
+impl CaptureSource for Tapper {
+    fn profile(&self) -> SourceProfile {
+        TAP
     }
 
     async fn copies(&self) -> Box<dyn Copies> {
@@ -400,11 +374,65 @@ impl Tap for Tapper {
     async fn unbroken_since(&self) -> Result<Timestamp, BrokerError> {
         self.health.record(self.look_for_losses().await)
     }
+}
+
+#[async_trait]
+impl TapControl for Tapper {
+    async fn place(&self, plan: &TapPlan) -> Result<InstalledTap, BrokerError> {
+        if self.health().is_none_or(|health| health == PartHealth::Starting) {
+            self.health.set(PartHealth::Starting);
+        }
+        // It may be another name for a node that is tapped already.
+        if let PartHealth::Standby(why) = self.connection.health.get() {
+            return Err(BrokerError::transient(why));
+        }
+        let link = self.connection.link()?;
+        let mut state = self.state.lock().await;
+        let broker_objects = BrokerObjects { link: &link, tap: &self.owner.tap_on(&link) };
+        state.same_name_taps.sweep(&link, &self.owner).await;
+        let placed = self.reconcile(&broker_objects, plan, &mut state).await;
+        if let Err(failure) = &placed {
+            if failure.is_permanent() {
+                // What this fails to remove is tried again by the next call, or at the end.
+                let _ = self.clear(&broker_objects, &mut state).await;
+            }
+            self.health.set(PartHealth::Failing(failure.clone()));
+        }
+        placed
+    }
+
+    fn cost(&self) -> Note {
+        Note::new(
+            NoteKind::TapCost,
+            "the tap has the broker copy each request and reply of the route, which about doubles its CPU for those messages. \
+             Copies that are not read in time are dropped, so no sender is held up",
+            "do not tap a busy route on a broker that is near its limit",
+        )
+    }
+
+    async fn remove(&self) -> Result<(), BrokerError> {
+        let link = self.connection.link()?;
+        let mut state = self.state.lock().await;
+        if state.clean_over != Some(link.number) {
+            let broker_objects = BrokerObjects { link: &link, tap: &self.owner.tap_on(&link) };
+            if let Err(error) = self.clear(&broker_objects, &mut state).await {
+                let failure = self.connection.management_error(&error, "remove the tap");
+                return if state.has_placed {
+                    self.health.record(Err(failure))
+                } else {
+                    Err(failure)
+                };
+            }
+        }
+        self.health.set(PartHealth::Standby(String::new()));
+        state.same_name_taps.sweep(&link, &self.owner).await;
+        Ok(())
+    }
 
     async fn unread_taps(&self) -> Result<Vec<UnreadTap>, BrokerError> {
         let link = self.connection.link()?;
         let unread = cleanup::unread(&link, &self.owner).await;
-        unread.map_err(|error| self.connection.management_fault(&error, "list the taps"))
+        unread.map_err(|error| self.connection.management_error(&error, "list the taps"))
     }
 
     fn obstacle(&self) -> Option<Note> {

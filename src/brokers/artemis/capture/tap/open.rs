@@ -134,7 +134,8 @@ impl Open {
 
     /// Returns whether the copies made so far were read in good time.
     pub async fn catch_up(&self) -> core::Result<bool> {
-        let (asked_at, mut progress) = (clock::now(), self.feed.progress.subscribe());
+        let asked_at = clock::now();
+        let mut progress = self.feed.progress.subscribe();
         self.feed.wanted.send_replace(asked_at);
         let caught_up = async { progress.wait_for(|it| it.caught_up_to >= asked_at).await.is_ok() };
         tokio::select! {

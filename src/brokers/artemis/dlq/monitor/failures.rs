@@ -11,8 +11,7 @@ use foldhash::{HashMap, HashSet};
 use super::Sent;
 use crate::brokers::BrokerError;
 use crate::brokers::artemis::dlq::filters::ORIGINAL_ID;
-use crate::brokers::artemis::dlq::node::{self, NodeClient};
-use crate::brokers::artemis::dlq::routes::bridged_node;
+use crate::brokers::artemis::dlq::node::{self, NodeClient, bridged_node};
 use crate::brokers::artemis::listing::{self, QueueRow};
 use crate::model::Name;
 use crate::model::explain::plural::counted;
@@ -183,7 +182,7 @@ impl NodeDeaths {
                 ControlFlow::Continue(())
             };
             match self.node.scanner.summaries(&queue.name, Some(&filter), &mut visit).await {
-                Err(error) if error.needs_a_person => return Ok(false),
+                Err(error) if error.is_permanent() => return Ok(false),
                 scanned => scanned?,
             };
             self.read_at_added.insert(queue.name.clone(), counters.added);
@@ -197,7 +196,8 @@ fn replayed_to<'a>(
     summary: &MessageSummary,
     targets: &'a HashMap<Name, Sent>,
 ) -> Option<(&'a Name, u64)> {
-    let (queue, identity) = (summary.origin.queue.as_ref()?, summary.identity?);
+    let queue = summary.origin.queue.as_ref()?;
+    let identity = summary.identity?;
     let is_own = |(_, sent): &(&Name, &Sent)| sent.identities.contains_key(&identity);
     let target = match bridged_node(queue) {
         Some(_) => targets.iter().find(is_own),
@@ -223,10 +223,7 @@ pub fn total(
         let untraced: u64 = watched().filter(|queue| queue.sent > 0).map(|it| it.untraced).sum();
         let count = sent.ids.len() as u64;
         if has_failed_trial(untraced.min(count), count) && !has_failed_trial(died, count) {
-            return Err(BrokerError::outage(format!(
-                "{} of {name} died during the replay, and no dead-letter queue shows whether they are the replay's; check the consumer, then resume the job",
-                counted(untraced, "message")
-            )));
+            return Err(BrokerError::transient(format!("{} of {name} died during the replay, and no dead-letter queue shows whether they are the replay's", counted(untraced, "message"))).with_remedy("check the consumer, then resume the job"));
         }
         totals.push((name.clone(), died));
     }

@@ -67,7 +67,7 @@ impl<'a> Copies<'a> {
             ControlFlow::Break(())
         };
         match node.scanner.summaries(queue, Some(&self.filter), &mut visit).await {
-            Err(error) if error.needs_a_person => Ok(true),
+            Err(error) if error.is_permanent() => Ok(true),
             scanned => scanned.map(|_| is_found),
         }
     }

@@ -34,7 +34,8 @@ impl Records {
 #[async_trait]
 impl Copies for Records {
     async fn next(&mut self) -> Option<Vec<Observation>> {
-        let (mut entries, mut observations) = (Vec::new(), Vec::new());
+        let mut entries = Vec::new();
+        let mut observations = Vec::new();
         while observations.is_empty() {
             self.read.send_replace(self.last_marker);
             if self.entries.recv_many(&mut entries, BATCH).await == 0 {

@@ -26,12 +26,14 @@ use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::rabbitmq::connection::Connection;
 use crate::brokers::rabbitmq::session::TAP;
 use crate::brokers::rabbitmq::stats::StatsReader;
-use crate::brokers::{BrokerError, Copies, Tap};
+use crate::brokers::rabbitmq::view::FIREHOSE;
+use crate::brokers::{BrokerError, CaptureSource, Copies, TapControl};
 use crate::config::BrokerConfig;
+use crate::model::capture::profile::SourceProfile;
 use crate::model::capture::tap::{InstalledTap, TapPlan, UnreadTap};
+use crate::model::conventions::Interpreter;
 use crate::model::explain::diagnostics::{Note, NoteKind};
 use crate::model::flow::Capture;
-use crate::model::route::CorrelationHeaders;
 use crate::model::{Name, Observation, Timestamp};
 use crate::{clock, lock};
 
@@ -42,10 +44,15 @@ const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
 /// The broker sends records to our queue with no flow control, so markers that stay late can mean
 /// that its memory is filling. One or two late rounds are a busy machine, or an agent that paused.
 const MAX_LATE_ROUNDS: u32 = 3;
-const ALARM: &str = "the broker has a memory or disk alarm, and tracing adds to its load; \
-    see `rabbitmq-diagnostics alarms`, and tap again when the alarm has cleared";
-const FELL_BEHIND: &str = "the tap's queue stayed more than 10 s behind the firehose, which can fill the broker's memory; \
-    tap again when there is less traffic, or give the broker and the agent more CPU";
+
+fn alarm() -> BrokerError {
+    BrokerError::config("the broker has a memory or disk alarm, and tracing adds to its load")
+        .with_remedy("see `rabbitmq-diagnostics alarms`, and tap again when the alarm has cleared")
+}
+
+fn fell_behind() -> BrokerError {
+    BrokerError::config("the tap's queue stayed more than 10 s behind the firehose, which can fill the broker's memory").with_remedy("tap again when there is less traffic, or give the broker and the agent more CPU")
+}
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 /// While tracing is left on for another agent, which may be dead.
 const SWEEP_PERIOD: Duration = Duration::from_secs(15);
@@ -85,10 +92,10 @@ pub struct Firehose {
     pub own_reads: Arc<OwnReads>,
     connection: Arc<Connection>,
     topology: Arc<StatsReader>,
-    custom: CorrelationHeaders,
+    interpreter: Interpreter,
     health: HealthSlot,
     state: tokio::sync::Mutex<State>,
-    end_reason: Mutex<Option<&'static str>>,
+    end_reason: Mutex<Option<BrokerError>>,
     /// For the reader, which waits for it.
     unread: (Mutex<Option<Records>>, tokio::sync::Notify),
 }
@@ -106,14 +113,14 @@ impl Firehose {
             health.set(IDLE);
         }
         let state = State { next_sweep: Some(Instant::now()), ..State::default() }.into();
-        let (switch, custom) =
-            (Switch::new(topology.management.clone()), config.correlation_headers.clone());
+        let switch = Switch::new(topology.management.clone());
+        let interpreter = config.interpreter.clone();
         Self {
             switch,
             own_reads: Arc::default(),
             connection,
             topology,
-            custom,
+            interpreter,
             health,
             state,
             end_reason: Mutex::default(),
@@ -132,9 +139,10 @@ impl Firehose {
     ) -> Result<(Feed, mpsc::Receiver<Entry<Observation>>), BrokerError> {
         let traces_direct_replies = self.topology.management.facts().await?.is_at_least([4, 2]);
         let session = self.connection.open(TRACE.purpose, &self.connection.cluster.vhost).await?;
-        let (topology, own_reads) = (self.topology.clone(), self.own_reads.clone());
+        let topology = self.topology.clone();
+        let own_reads = self.own_reads.clone();
         let mut decoder = Decoder::new(
-            self.custom.clone(),
+            self.interpreter.clone(),
             traces_direct_replies,
             uuid::Uuid::new_v4().as_u64_pair().0,
         );
@@ -157,26 +165,24 @@ impl Firehose {
     }
 
     async fn start(&self, state: &mut State) -> Result<(), BrokerError> {
-        if let Some(reason) = *lock(&self.end_reason) {
-            return Err(BrokerError::setup(reason));
+        if let Some(reason) = self.end_reason() {
+            return Err(reason);
         }
         if state.open.as_ref().is_some_and(|open| open.feed.is_blocked()) {
-            return Err(self.end(state, ALARM).await);
+            return Err(self.end(state, alarm()).await);
         }
         // First, so that a tap that cannot work leaves nothing on the broker.
         let nodes = self.switch.look().await?;
         if state.open.as_ref().is_none_or(|open| !open.feed.is_alive()) {
             if self.topology.management.has_alarm().await? {
                 let has_begun = state.open.is_some() || self.switch.may_be_on();
-                return Err(if has_begun {
-                    self.end(state, ALARM).await
-                } else {
-                    BrokerError::setup(ALARM)
-                });
+                return Err(if has_begun { self.end(state, alarm()).await } else { alarm() });
             }
-            (state.open, state.tracing) = (None, None);
+            state.open = None;
+            state.tracing = None;
             let (feed, entries) = self.open_feed().await?;
-            let (feed, (read, read_through)) = (Arc::new(feed), watch::channel(Timestamp::MIN));
+            let feed = Arc::new(feed);
+            let (read, read_through) = watch::channel(Timestamp::MIN);
             tokio::spawn(keep_marking(Arc::downgrade(&feed)));
             state.open = Some(Open { feed, read_through });
             *lock(&self.unread.0) = Some(Records::new(entries, read));
@@ -208,14 +214,11 @@ impl Firehose {
         {
             Ok(true) => {}
             Ok(false) => {
-                return Err(BrokerError::outage(
-                    "the firehose was cut off, as it is by a node that stops, or by a name that is over 247 bytes or not UTF-8; opening it again",
-                ));
+                return Err(BrokerError::transient("the firehose was cut off, as it is by a node that stops, or by a name that is over 247 bytes or not UTF-8").with_remedy("opening it again"));
             }
             Err(_) => {
-                return Err(BrokerError::outage(
-                    "the tap has fallen behind the firehose; give the agent more CPU, or stop the tap",
-                ));
+                return Err(BrokerError::transient("the tap has fallen behind the firehose")
+                    .with_remedy("give the agent more CPU, or stop the tap"));
             }
         }
         if open.feed.has_shed().await? || self.own_reads.take_blindness() {
@@ -232,26 +235,26 @@ impl Firehose {
             () = until_blocked(&feed) => None,
             outcome = self.read_to_now(state) => Some(outcome),
         };
-        let Some(outcome) = outcome else { return Err(self.end(state, ALARM).await) };
+        let Some(outcome) = outcome else { return Err(self.end(state, alarm()).await) };
         if outcome.is_ok() {
             state.late_rounds = 0;
         } else if feed.is_alive() && feed.session.is_alive() {
             state.late_rounds += 1;
         }
         if state.late_rounds >= MAX_LATE_ROUNDS {
-            return Err(self.end(state, FELL_BEHIND).await);
+            return Err(self.end(state, fell_behind()).await);
         }
         outcome
     }
 
     /// Turns tracing off at once. If that fails, each later `stop` tries again.
-    async fn end(&self, state: &mut State, reason: &'static str) -> BrokerError {
-        *lock(&self.end_reason) = Some(reason);
+    async fn end(&self, state: &mut State, reason: BrokerError) -> BrokerError {
+        *lock(&self.end_reason) = Some(reason.clone());
         state.is_emergency = self.switch.force_off().await.is_err();
         if let Some(open) = state.open.take() {
             state.close(open).await;
         }
-        BrokerError::setup(reason)
+        reason
     }
 
     async fn stop(&self, state: &mut State) -> Result<(), BrokerError> {
@@ -289,7 +292,7 @@ impl Firehose {
 }
 
 fn not_in_place() -> BrokerError {
-    BrokerError::outage("the tap is not in place")
+    BrokerError::transient("the tap is not in place")
 }
 
 async fn until_blocked(feed: &Feed) {
@@ -309,30 +312,9 @@ async fn keep_marking(feed: std::sync::Weak<Feed>) {
 }
 
 #[async_trait]
-impl Tap for Firehose {
-    async fn place(&self, _: &TapPlan) -> Result<InstalledTap, BrokerError> {
-        let mut state = self.state.lock().await;
-        if let Err(error) = self.start(&mut state).await {
-            state.tracing = None;
-            // Tracing must not go on costing the broker while nothing comes of it.
-            if error.needs_a_person {
-                let _ = self.stop(&mut state).await;
-            }
-            return self.health.record(Err(error));
-        }
-        Ok(InstalledTap::default())
-    }
-
-    async fn remove(&self) -> Result<(), BrokerError> {
-        *lock(&self.end_reason) = None;
-        match self.stop(&mut *self.state.lock().await).await {
-            Err(error) if self.switch.may_be_on() => self.health.record(Err(error)),
-            // The other parts say why the broker cannot be asked for what an earlier run left.
-            _ => {
-                self.health.set(IDLE);
-                Ok(())
-            }
-        }
+impl CaptureSource for Firehose {
+    fn profile(&self) -> SourceProfile {
+        FIREHOSE
     }
 
     async fn copies(&self) -> Box<dyn Copies> {
@@ -354,9 +336,37 @@ impl Tap for Firehose {
     async fn unbroken_since(&self) -> Result<Timestamp, BrokerError> {
         Ok(self.state.lock().await.unbroken_since)
     }
+}
 
-    fn end_reason(&self) -> Option<String> {
-        lock(&self.end_reason).map(str::to_owned)
+#[async_trait]
+impl TapControl for Firehose {
+    async fn place(&self, _: &TapPlan) -> Result<InstalledTap, BrokerError> {
+        let mut state = self.state.lock().await;
+        if let Err(error) = self.start(&mut state).await {
+            state.tracing = None;
+            // Tracing must not go on costing the broker while nothing comes of it.
+            if error.is_permanent() {
+                let _ = self.stop(&mut state).await;
+            }
+            return self.health.record(Err(error));
+        }
+        Ok(InstalledTap::default())
+    }
+
+    async fn remove(&self) -> Result<(), BrokerError> {
+        *lock(&self.end_reason) = None;
+        match self.stop(&mut *self.state.lock().await).await {
+            Err(error) if self.switch.may_be_on() => self.health.record(Err(error)),
+            // The other parts say why the broker cannot be asked for what an earlier run left.
+            _ => {
+                self.health.set(IDLE);
+                Ok(())
+            }
+        }
+    }
+
+    fn end_reason(&self) -> Option<BrokerError> {
+        lock(&self.end_reason).clone()
     }
 
     async fn unread_taps(&self) -> Result<Vec<UnreadTap>, BrokerError> {
@@ -365,10 +375,6 @@ impl Tap for Firehose {
             return Ok(Vec::new());
         }
         Ok(Vec::from_iter(unread::find(&self.topology.management, &self.switch).await?))
-    }
-
-    fn is_total(&self) -> bool {
-        true
     }
 
     fn cost(&self) -> Note {

@@ -25,7 +25,8 @@ pub struct OwnRead(Arc<OwnReads>, Name);
 impl OwnReads {
     /// It lasts until the result is dropped.
     pub fn begin(self: &Arc<Self>, queue: &Name, user: &str) -> OwnRead {
-        let (mut reads, horizon) = (lock(&self.reads), clock::now() - MEMORY);
+        let mut reads = lock(&self.reads);
+        let horizon = clock::now() - MEMORY;
         reads.retain(|_, (_, until)| *until > horizon);
         reads.insert(queue.clone(), (user.to_owned(), Timestamp::MAX));
         OwnRead(self.clone(), queue.clone())

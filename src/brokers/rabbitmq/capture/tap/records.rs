@@ -7,13 +7,14 @@ use smallvec::SmallVec;
 use crate::brokers::rabbitmq::capture::feed::Arrival;
 use crate::brokers::rabbitmq::names;
 use crate::brokers::rabbitmq::stats::peer_of;
-use crate::brokers::rabbitmq::view::{self, DIRECT_REPLY_PREFIX, Envelope};
-use crate::model::conventions::rabbitmq::{self as conventions, FailureInfo};
+use crate::brokers::rabbitmq::view::{self, DIRECT_REPLY_PREFIX};
+use crate::model::conventions::Interpreter;
+use crate::model::conventions::dead_letters::{FailureInfo, queues};
+use crate::model::event::Stage;
 use crate::model::ids::{hash, mix};
-use crate::model::observation::{Departure, Presence};
-use crate::model::route::CorrelationHeaders;
 use crate::model::time_bounds::TimeBounds;
-use crate::model::{Name, Observation, TimeDelta, Timestamp};
+use crate::model::{MessageEvent, Name, Observation, TimeDelta, Timestamp};
+use crate::protocols::amqp091::{Properties, fields};
 
 /// A message may have reached the broker this much before the marker that its record follows.
 pub const RECORDING_TIME: TimeDelta = TimeDelta::millis(50);
@@ -55,7 +56,7 @@ struct Repeats {
 }
 
 pub struct Decoder {
-    custom: CorrelationHeaders,
+    interpreter: Interpreter,
     traces_direct_replies: bool,
     /// Keeps the messages of this tap that have no id apart from those of another.
     salt: u64,
@@ -64,8 +65,8 @@ pub struct Decoder {
 }
 
 struct Record<'a> {
-    fields: &'a FieldTable,
-    envelope: Envelope<'a>,
+    entries: &'a FieldTable,
+    properties: Properties<'a>,
     identity: u64,
     exchange: &'a str,
     key: &'a str,
@@ -74,9 +75,9 @@ struct Record<'a> {
 }
 
 impl Decoder {
-    pub fn new(custom: CorrelationHeaders, traces_direct_replies: bool, salt: u64) -> Self {
+    pub fn new(interpreter: Interpreter, traces_direct_replies: bool, salt: u64) -> Self {
         Self {
-            custom,
+            interpreter,
             traces_direct_replies,
             salt,
             repeats: Recent::default(),
@@ -87,19 +88,21 @@ impl Decoder {
     pub fn read(
         &mut self,
         topic: &str,
-        fields: &FieldTable,
+        entries: &FieldTable,
         body: &[u8],
         arrival: Arrival,
         context: &mut impl QueueContext,
         found: &mut Vec<Observation>,
     ) {
-        let envelope =
-            view::table(fields, "properties").map(Envelope::of_record).unwrap_or_default();
-        let exchange = view::text(fields, "exchange_name").unwrap_or_default();
-        let key =
-            view::list(fields, "routing_keys").first().and_then(view::text_of).unwrap_or_default();
+        let properties =
+            fields::table(entries, "properties").map(Properties::of_table).unwrap_or_default();
+        let exchange = fields::text(entries, "exchange_name").unwrap_or_default();
+        let key = fields::list(entries, "routing_keys")
+            .first()
+            .and_then(fields::text_of)
+            .unwrap_or_default();
         let delivered_from = topic.strip_prefix("deliver.");
-        let routed = view::list(fields, "routed_queues").iter().filter_map(view::text_of);
+        let routed = fields::list(entries, "routed_queues").iter().filter_map(fields::text_of);
         let mut queues: SmallVec<[&str; 2]> = delivered_from.into_iter().chain(routed).collect();
         if names::is_internal(exchange) || delivered_from.is_some_and(names::is_internal) {
             return;
@@ -107,18 +110,24 @@ impl Decoder {
         if queues.is_empty() && exchange.is_empty() {
             queues.push(key);
         }
-        let salt = if envelope.has_id() { None } else { Some(self.salt) };
-        let identity = salt.into_iter().fold(envelope.identity(body), mix);
+        let salt = if properties.message_id.or(properties.correlation_id).is_some() {
+            None
+        } else {
+            Some(self.salt)
+        };
+        let identity = salt
+            .into_iter()
+            .fold(view::identity(&properties, view::content_hash(&properties, body)), mix);
         let record = Record {
-            fields,
-            envelope,
+            entries,
+            properties,
             identity,
             exchange,
             key,
             arrival,
             is_publish: delivered_from.is_none(),
         };
-        if let Some(address) = envelope.reply_to {
+        if let Some(address) = properties.reply_to {
             self.reply_addresses.entry(hash(0, address.as_bytes()));
         }
 
@@ -128,15 +137,15 @@ impl Decoder {
             if record.is_publish && !view::is_temporary(&queue) {
                 context.count_publish(&queue, arrival.at);
             }
-            let death = envelope.headers.and_then(|headers| conventions::read(headers, &queue));
+            let death = properties.headers.and_then(|headers| queues::read(headers, &queue));
             match death.filter(|death| {
-                death.queue.as_ref() != Some(&queue) && context.is_dead_letter_queue(&queue)
+                death.origin.as_ref() != Some(&queue) && context.is_dead_letter_queue(&queue)
             }) {
                 Some(death) => found.extend(dead_letter_event(&record, &death, queue)),
                 None if !record.is_publish
                     && context.may_be_own_read(
                         &queue,
-                        view::text(fields, "user").unwrap_or_default(),
+                        fields::text(entries, "user").unwrap_or_default(),
                         arrival.after,
                     ) =>
                 {
@@ -152,13 +161,12 @@ impl Decoder {
         };
         let is_followed = !places.iter().any(is_unwatched);
         for address in self.addresses(&record, places) {
-            let (identity, presence) = self.place(&record, &address, is_followed);
-            let earliest = record.is_publish.then(|| arrival.after - RECORDING_TIME);
-            let sent = TimeBounds { earliest, ..TimeBounds::seen_at(arrival.at) };
-            let mut event = envelope.event(address, identity, sent, presence, &self.custom);
+            let mut event = self.event(&record, address);
+            event.source.sees_deliveries &= is_followed;
+            let mut event = view::interpret(event, &properties, &self.interpreter);
             // The Stream protocol is not traced, so a reply may reach a stream unseen.
-            event.reply_has_generated_name &=
-                !envelope.reply_to.is_some_and(|address| context.is_stream(address));
+            event.call.reply_to_matches_wildcard &=
+                !properties.reply_to.is_some_and(|address| context.is_stream(address));
             found.push(Observation::Message(Box::new(event)));
         }
     }
@@ -166,11 +174,11 @@ impl Decoder {
     /// A request is on the queues that it reached. A reply is on what its request gave as reply-to,
     /// which is up to the two applications: a queue, a routing key, an exchange, or "exchange/key".
     fn addresses(&self, record: &Record, mut queues: SmallVec<[Name; 2]>) -> SmallVec<[Name; 2]> {
-        let Record { exchange, key, envelope, .. } = *record;
+        let Record { exchange, key, properties, .. } = *record;
         if exchange.is_empty() {
             return queues;
         }
-        let is_named = |address: &str| match envelope.reply_to {
+        let is_named = |address: &str| match properties.reply_to {
             Some(own) => own == address,
             None => self.reply_addresses.contains(hash(0, address.as_bytes())),
         };
@@ -183,7 +191,7 @@ impl Decoder {
         }
         // From another node, a reply's record can come before that of its request.
         let may_be_early =
-            !is_settled && envelope.reply_to.is_none() && envelope.correlation_id.is_some();
+            !is_settled && properties.reply_to.is_none() && properties.correlation_id.is_some();
         for other in others.filter(|other| may_be_early || named.contains(other)) {
             if queues.iter().all(|queue| **queue != *other) {
                 queues.push(other.into());
@@ -192,51 +200,46 @@ impl Decoder {
         queues
     }
 
-    /// Which of several equal messages this is, and what the record says of it.
-    fn place(&mut self, record: &Record, address: &str, is_followed: bool) -> (u64, Presence) {
+    /// Equal messages are numbered in the order of their records, and each gets its own identity.
+    fn event(&mut self, record: &Record, address: Name) -> MessageEvent {
         let repeats = self.repeats.entry(hash(record.identity, address.as_bytes()));
-        let (number, presence) = if record.is_publish {
+        let sent = TimeBounds::seen_at(record.arrival.at);
+        let mut event =
+            MessageEvent::new(view::FIREHOSE, address, record.identity, Stage::Published, sent);
+        let not_before = Some(record.arrival.after - RECORDING_TIME);
+        let number = if record.is_publish {
             let number = repeats.published;
             repeats.published = number.saturating_add(1);
-            // Which repeat a delivery is of is only likely, so none counts as never delivered.
-            (
-                number,
-                if is_followed && number == 0 { Presence::Published } else { Presence::Routed },
-            )
+            event.sent.earliest = not_before;
+            // Which repeat a delivery belongs to is a guess, so no repeat counts as never delivered.
+            event.source.sees_deliveries = number == 0;
+            number
         } else {
-            let is_again = view::number(record.fields, "redelivered") == Some(1);
-            repeats.delivered =
-                repeats.delivered.saturating_add((!is_again).into()).min(repeats.published.max(1));
-            let [user, connection] = ["user", "connection"]
-                .map(|key| view::text(record.fields, key).unwrap_or_default());
-            let consumer = format!("{user} at {}", peer_of(connection)).into();
-            (
-                repeats.delivered.saturating_sub(1),
-                Presence::HandedOver {
-                    consumer,
-                    not_before: record.arrival.after - RECORDING_TIME,
-                },
-            )
+            let is_redelivery = fields::number(record.entries, "redelivered") == Some(1);
+            let delivered = repeats.delivered.saturating_add((!is_redelivery).into());
+            repeats.delivered = delivered.min(repeats.published.max(1));
+            let user = fields::text(record.entries, "user").unwrap_or_default();
+            let connection = fields::text(record.entries, "connection").unwrap_or_default();
+            event.stage = Stage::Delivered;
+            event.not_before = not_before;
+            event.client = Some(format!("{user} at {}", peer_of(connection)).into());
+            repeats.delivered.saturating_sub(1)
         };
-        (
-            if number == 0 {
-                record.identity
-            } else {
-                mix(record.identity ^ self.salt, number.into())
-            },
-            presence,
-        )
+        if number > 0 {
+            event.identity = mix(record.identity ^ self.salt, number.into());
+        }
+        event
     }
 }
 
 /// The broker does not trace its own dead-lettering, but a framework's shows, as does each read of the result.
 fn dead_letter_event(record: &Record, death: &FailureInfo, queue: Name) -> Option<Observation> {
-    record.envelope.reply_to?;
-    let at = death.at.unwrap_or(Timestamp::MAX).min(record.arrival.at);
-    let departure = if death.is_expiry() {
-        Departure::Expired { at }
-    } else {
-        Departure::DeadLettered { at, queue, message_id: None }
-    };
-    Some(Observation::Departed(view::locator(death.queue.as_ref()?, record.identity), departure))
+    record.properties.reply_to?;
+    let at = death.failed_at.unwrap_or(Timestamp::MAX).min(record.arrival.at);
+    let stage = if death.is_expiry() { Stage::Expired } else { Stage::dead_lettered(queue, None) };
+    let sent = TimeBounds::seen_at(at);
+    Some(
+        MessageEvent::new(view::FIREHOSE, death.origin.clone()?, record.identity, stage, sent)
+            .into(),
+    )
 }

@@ -16,9 +16,9 @@ use serde_json::{Value as Json, json};
 
 use super::vhost::{self, Vhost};
 use crate::brokers::BrokerError;
+use crate::brokers::error::most_telling;
 use crate::brokers::rabbitmq::OWN_PREFIX;
 use crate::brokers::rabbitmq::catalog::Page;
-use crate::brokers::rabbitmq::connection::most_telling;
 use crate::brokers::rabbitmq::management::{Management, ManagementApi};
 use crate::brokers::rabbitmq::permissions::quoted;
 use crate::lock;
@@ -70,20 +70,21 @@ impl Switch {
         let name = facts.node.ok_or_else(|| self.lacks_tag())?;
         let vhost = Vhost::read(management_api, &self.management.vhost).await?;
         let missing = || {
-            BrokerError::setup(format!(
-                "{} has no virtual host {:?}; check `management_urls`",
+            BrokerError::config(format!(
+                "{} has no virtual host {:?}",
                 printable(&name),
                 self.management.vhost
             ))
+            .with_remedy("check `management_urls`")
         };
         Ok(Node { vhost: vhost.ok_or_else(missing)?, name, management_api: index, version })
     }
 
     fn lacks_tag(&self) -> BrokerError {
-        BrokerError::setup(format!(
-            "only a user with the tag administrator may turn the firehose on and off; {}",
-            self.management.tag_remedy("administrator")
-        ))
+        BrokerError::config(
+            "only a user with the tag administrator may turn the firehose on and off",
+        )
+        .with_remedy(self.management.tag_remedy("administrator"))
     }
 
     /// The running nodes that `management_urls` lead to, and a fault if there are others.
@@ -94,7 +95,8 @@ impl Switch {
             .iter()
             .enumerate()
             .map(|(index, management_api)| self.ask(index, management_api));
-        let (mut nodes, mut errors) = (BTreeMap::new(), Vec::new());
+        let mut nodes = BTreeMap::new();
+        let mut errors = Vec::new();
         for answer in join_all(asked).await {
             match answer {
                 Ok(node) => drop(nodes.entry(node.name.clone()).or_insert(node)),
@@ -106,10 +108,7 @@ impl Switch {
         }
         let states = nodes.values().flat_map(|node| &node.vhost.cluster_state);
         let unreached = states.filter(|(name, state)| *state == "running" && !nodes.contains_key(*name)).map(|(name, _)| {
-            let unlisted = || BrokerError::setup(format!(
-                "tracing is switched on each node by itself, and none of `management_urls` leads to {}; list each node's own there, and no balancer",
-                printable(name)
-            ));
+            let unlisted = || BrokerError::config(format!("tracing is switched on each node by itself, and none of `management_urls` leads to {}", printable(name))).with_remedy("list each node's own there, and no balancer");
             (name.clone(), errors.first().cloned().unwrap_or_else(unlisted))
         });
         let unreached = unreached.collect();
@@ -125,11 +124,7 @@ impl Switch {
         self.management.check_version()?;
         for node in &nodes {
             if let Some(version) = node.version.filter(|it| CRASH_RESPONDERS.contains(it)) {
-                return Err(BrokerError::setup(format!(
-                    "{} is RabbitMQ {version}, where tracing crashes every responder that uses direct reply-to; \
-                     upgrade each node to 3.13.5 or later",
-                    printable(&node.name)
-                )));
+                return Err(BrokerError::config(format!("{} is RabbitMQ {version}, where tracing crashes every responder that uses direct reply-to", printable(&node.name))).with_remedy("upgrade each node to 3.13.5 or later"));
             }
         }
         if nodes.iter().all(Node::is_tracing) {
@@ -141,7 +136,7 @@ impl Switch {
         if self.read_inheritance(&nodes).await?
             && let Some(node) = nodes.iter().find(|node| !vhost::keeps_inheritance(node.version))
         {
-            return Err(node.vhost.inheritance_fault());
+            return Err(node.vhost.inheritance_error());
         }
         Ok(nodes)
     }
@@ -249,10 +244,11 @@ impl Switch {
                 quoted(&name),
                 quoted(&self.management.vhost)
             );
-            return Err(BrokerError {
-                message: format!("tracing may still be on, as {error}, or run `{command}`"),
-                ..error
-            });
+            let remedy = error.remedy.map(|remedy| format!("{remedy}, or ")).unwrap_or_default();
+            let cause = format!("tracing may still be on, as {}", error.cause);
+            return Err(
+                BrokerError::new(error.kind, cause).with_remedy(format!("{remedy}run `{command}`"))
+            );
         }
         self.call_on_note(Method::DELETE, None).await?;
         lock(&self.turned_on).clear();

@@ -4,7 +4,6 @@ use lapin::types::{AMQPValue, FieldTable};
 
 use super::records::{Decoder, QueueContext};
 use crate::brokers::rabbitmq::capture::feed::Arrival;
-use crate::model::observation::Presence;
 use crate::model::{MessageEvent, Name, Observation, Timestamp};
 
 struct Plain;
@@ -96,16 +95,16 @@ fn equal_requests_are_told_apart_and_each_gets_its_own_delivery() {
         [first.identity, second.identity],
         [first_delivery.identity, second_delivery.identity]
     );
-    assert_eq!([first.presence, second.presence], [Presence::Published, Presence::Routed]);
+    assert_eq!([first, second].map(|event| event.source.sees_deliveries), [true, false]);
 }
 
 #[test]
 fn nothing_is_claimed_of_deliveries_that_are_not_traced() {
     let direct = "amq.rabbitmq.reply-to.g1";
-    let presence = |decoder: &mut Decoder, queue| {
-        read(decoder, true, ["", queue, queue], &[]).remove(0).presence
+    let sees_deliveries = |decoder: &mut Decoder, queue| {
+        read(decoder, true, ["", queue, queue], &[]).remove(0).source.sees_deliveries
     };
-    assert_eq!(presence(&mut decoder(), direct), Presence::Published);
-    assert_eq!(presence(&mut Decoder::new(Default::default(), false, 7), direct), Presence::Routed);
-    assert_eq!(presence(&mut decoder(), "log"), Presence::Routed);
+    assert!(sees_deliveries(&mut decoder(), direct));
+    assert!(!sees_deliveries(&mut Decoder::new(Default::default(), false, 7), direct));
+    assert!(!sees_deliveries(&mut decoder(), "log"));
 }

@@ -69,14 +69,11 @@ impl Vhost {
         body
     }
 
-    pub fn inheritance_fault(&self) -> BrokerError {
+    pub fn inheritance_error(&self) -> BrokerError {
         let name = quoted(&self.name);
         let queue_type = quoted(self.default_queue_type.as_str().unwrap_or("classic"));
-        BrokerError::setup(format!(
-            "virtual host {name} inherits its default queue type, and this version's API cannot turn tracing on without fixing that type for good; \
-             run `rabbitmqctl update_vhost_metadata {name} --default-queue-type {queue_type}`, \
-             or `rabbitmqctl trace_on -p {name}` on each node for as long as you tap"
-        ))
+        BrokerError::config(format!("virtual host {name} inherits its default queue type, and this version's API cannot turn tracing on without fixing that type for good")).with_remedy(format!("run `rabbitmqctl update_vhost_metadata {name} --default-queue-type {queue_type}`, \
+             or `rabbitmqctl trace_on -p {name}` on each node for as long as you tap"))
     }
 }
 

@@ -1,11 +1,13 @@
 //! What happens at the limits.
 
 use super::*;
+use crate::model::event::Stage;
+use crate::model::testing::seeded;
 use crate::model::testing::snapshot;
+use proptest::prelude::*;
 
 fn dead(request: &MessageEvent, time: i64) -> Observation {
-    let departure = Departure::DeadLettered { at: at(time), queue: "DLQ".into(), message_id: None };
-    Observation::Departed(request.locator, departure)
+    request.removed(Stage::dead_lettered("DLQ".into(), None), at(time)).into()
 }
 
 fn bench_with(limits: Limits) -> Bench {
@@ -14,7 +16,7 @@ fn bench_with(limits: Limits) -> Bench {
 
 #[test]
 fn any_number_of_dead_letters_find_their_requests() {
-    let mut bench = bench_with(Limits { departures: 5, ..Limits::DEFAULT });
+    let mut bench = bench_with(Limits { removals: 5, ..Limits::DEFAULT });
     let requests = Vec::from_iter((0..100).map(|n| request(&n.to_string(), 1_000 + n)));
     for request in &requests {
         bench.see(request.clone()).see(dead(request, 1_200));
@@ -26,7 +28,7 @@ fn any_number_of_dead_letters_find_their_requests() {
 
 #[test]
 fn a_request_whose_dead_letter_came_first_and_was_forgotten_is_unknown_with_a_gap() {
-    let mut bench = bench_with(Limits { departures: 1, ..Limits::DEFAULT });
+    let mut bench = bench_with(Limits { removals: 1, ..Limits::DEFAULT });
     let (first, second) = (request("a", 1_000), request("b", 1_001));
     bench.see(dead(&first, 1_100)).see(dead(&second, 1_101)).see(first).see(second);
     bench.see(request("later", 3_000)).see(complete("replies", 0, SETTLED));
@@ -127,7 +129,7 @@ fn routes_that_come_and_go_leave_nothing_behind() {
 
 #[test]
 fn a_reply_address_from_an_earlier_run_is_forgotten_when_no_request_names_it() {
-    let reply_to = request("m", 0).reply_to.unwrap();
+    let reply_to = request("m", 0).call.reply_to.unwrap();
     let saved = Saved {
         reply_addresses: vec![("orders".into(), reply_to)],
         routes: vec![("orders".into(), true)],
@@ -177,7 +179,7 @@ fn tiny_limits() -> impl Strategy<Value = Limits> {
         requests: sizes[1] * 3,
         answered: sizes[2],
         orphan_replies: sizes[3],
-        departures: sizes[4],
+        removals: sizes[4],
         addresses: sizes[5],
         nodes: sizes[6],
         shared_reply_addresses: sizes[7],
@@ -196,7 +198,7 @@ fn observations_of(calls: &[Call], end: i64) -> Vec<(i64, Observation)> {
         let mut request =
             MessageEvent { address: format!("orders{}", call.route).into(), ..request(&id, sent) };
         let address = Name::from(format!("replies{}", call.reply_address));
-        request.reply_to.as_mut().unwrap().address = address.clone();
+        request.call.reply_to.as_mut().unwrap().address = address.clone();
         let answer = |time| (time, MessageEvent { address, ..reply(&id, time) }.into());
         let outcome = match call.fate {
             State::Completed => Some(answer(sent + 50)),

@@ -3,14 +3,18 @@
 use super::*;
 use crate::model::capture::offsets::{Checkpoint, Loss, Purpose};
 use crate::model::correlate::verdict::LOG_READ_TIMEOUT;
+use crate::model::testing::LOG;
+use crate::model::testing::seeded;
+use crate::model::time_bounds::Clock;
 use crate::model::time_bounds::TimeBounds;
+use proptest::prelude::*;
 
 /// When the reading takes place.
 const NOW: i64 = 86_400_000;
 
 fn logged(mut event: MessageEvent) -> MessageEvent {
     event.sent =
-        TimeBounds { earliest: Some(at(0)), latest: at(NOW), is_from_log: true, ..event.sent };
+        TimeBounds { earliest: Some(at(0)), latest: at(NOW), clock: Clock::Record, ..event.sent };
     event
 }
 
@@ -42,7 +46,7 @@ impl From<Checkpoint> for Observation {
 
 impl Bench {
     fn on_log(saved: Saved) -> Self {
-        Self::with(Settings { reads_log: true, ..settings(vec![orders()], 1) }, saved)
+        Self::with(Settings { profile: LOG, ..settings(vec![orders()], 1) }, saved)
     }
 
     /// With just what the store was told.

@@ -3,18 +3,19 @@ mod clock;
 mod deliveries;
 mod handoff;
 mod log;
+mod ordering;
 
 use std::collections::BTreeMap;
 
-use proptest::prelude::*;
-
 use super::*;
 use crate::model::capture::offsets::TopicOffsets;
+use crate::model::capture::profile::{SourceProfile, Visibility};
+use crate::model::event::Stage;
 use crate::model::flow::{DeadlineSource, MatchedBy, ReplyKind};
 use crate::model::glob::Glob;
-use crate::model::observation::{Basis, Departure};
+use crate::model::observation::Scope;
 use crate::model::route::RouteRule;
-use crate::model::testing::{at, during, reply, request, seeded};
+use crate::model::testing::{SAMPLING, at, claim, during, reply, request};
 use crate::model::{Flow, NodeIndex, Reason, State};
 
 const DEADLINE: i64 = 5_000;
@@ -38,7 +39,7 @@ fn settings(rules: Vec<RouteRule>, node_count: usize) -> Settings {
         node_count,
         rules,
         sample_interval: TimeDelta::seconds(1),
-        reads_log: false,
+        profile: SAMPLING,
         is_member: false,
         limits: Limits::DEFAULT,
     }
@@ -50,8 +51,7 @@ fn orders() -> RouteRule {
 }
 
 fn complete(address: &str, from: i64, through: i64) -> Observation {
-    let period = during(from, through);
-    Observation::Complete { node: 0, address: address.into(), period, basis: Basis::Counted }
+    claim(0, Scope::Address(address.into()), during(from, through))
 }
 
 fn consumer_presence(node: NodeIndex, attended: &[(i64, i64)]) -> Observation {
@@ -69,19 +69,20 @@ fn deleted(time: i64) -> Observation {
 }
 
 fn temporary(mut request: MessageEvent) -> MessageEvent {
-    request.reply_to.as_mut().unwrap().kind = ReplyKind::Temporary;
+    request.call.reply_to.as_mut().unwrap().kind = ReplyKind::Temporary;
     request
 }
 
 fn announced(time: i64) -> MessageEvent {
     let reply = reply("", time);
-    MessageEvent::bare(reply.address, reply.locator, reply.sent, Presence::Announced)
-}
-
-impl From<MessageEvent> for Observation {
-    fn from(event: MessageEvent) -> Self {
-        Self::Message(Box::new(event))
-    }
+    let source = SourceProfile::new(Visibility::Announced);
+    MessageEvent::with_broker_id(
+        source,
+        reply.address.clone(),
+        reply.key(),
+        Stage::Delivered,
+        reply.sent,
+    )
 }
 
 impl Bench {
@@ -204,8 +205,7 @@ fn a_shared_reply_address_must_be_complete_on_every_node() {
     let mut bench = Bench::with(settings(vec![orders()], 2), Saved::default());
     bench.see(request("m", 1_000).held(1_500)).see(complete("replies", 0, 9_000));
     assert_eq!(bench.states(SETTLED), [State::Unknown]);
-    let (address, period) = ("replies".into(), during(0, 9_000));
-    bench.see(Observation::Complete { node: 1, address, period, basis: Basis::Absent });
+    bench.see(claim(1, Scope::AbsentAddress("replies".into()), during(0, 9_000)));
     assert_eq!(bench.states(SETTLED + 10_000), [State::TimedOut]);
     bench.see(gap(GapCause::UnwatchedNode, 0, 9_000));
     assert_eq!(bench.verdict(SETTLED + 20_000), (State::Unknown, Some(Reason::UnwatchedNode)));
@@ -258,23 +258,21 @@ fn a_late_reply_amends_a_failure_and_keeps_its_true_latency() {
 fn expiry_is_proof_and_a_dead_letter_is_its_own_state() {
     let (expired, dead) = (request("a", 1_000), request("b", 2_000));
     let mut bench = Bench::declared();
-    bench.see(Observation::Departed(expired.locator, Departure::Expired { at: at(3_000) }));
+    bench.see(expired.removed(Stage::Expired, at(3_000)));
     bench.see(expired).see(dead.clone());
     assert_eq!(bench.states(3_500), [State::AwaitingReply; 2]);
-    let how = Departure::DeadLettered {
-        at: at(3_600),
-        queue: "DLQ".into(),
-        message_id: Some("9".into()),
-    };
-    bench.see(Observation::Departed(dead.locator, how));
+    bench.see(dead.removed(Stage::dead_lettered("DLQ".into(), Some(9)), at(3_600)));
     assert_eq!(bench.states(3_700), [State::AwaitingReply, State::DeadLettered]);
     assert_eq!(bench.verdict(SETTLED), (State::TimedOut, Some(Reason::Expired)));
 }
 
 #[test]
 fn a_discovered_route_gives_no_failure_until_it_has_a_pair_or_no_consumer() {
-    let short_lived =
-        |id, sent| MessageEvent { time_to_live: Some(TimeDelta::seconds(2)), ..request(id, sent) };
+    let short_lived = |id, sent| {
+        let mut request = request(id, sent);
+        request.call.time_to_live = Some(TimeDelta::seconds(2));
+        request
+    };
     let mut bench = Bench::with(settings(vec![], 1), Saved::default());
     bench.see(short_lived("m", 1_000)).see(complete("replies", 0, SETTLED));
     bench.see(consumer_presence(0, &[(0, SETTLED)]));
@@ -369,10 +367,10 @@ fn a_delivery_pairs_by_destination_only_when_no_other_request_can_be_waiting() {
 
 #[test]
 fn a_stray_reply_casts_doubt_only_on_a_request_whose_id_may_have_changed() {
+    let mut hidden = request("amqp", 1_100);
+    hidden.call.has_hidden_id = true;
     let mut bench = Bench::declared();
-    bench
-        .see(request("plain", 1_000))
-        .see(MessageEvent { has_hidden_id: true, ..request("amqp", 1_100) });
+    bench.see(request("plain", 1_000)).see(hidden);
     bench.see(reply("random", 1_200)).see(complete("replies", 0, SETTLED));
     bench.see(request("pair", 1_300)).see(reply("pair", 1_400));
     let found: Vec<_> = bench.flows(SETTLED).iter().map(|flow| (flow.state, flow.reason)).collect();
@@ -436,61 +434,4 @@ fn requests_past_the_limit_are_shed_counted_and_a_gap_and_all_is_forgotten_in_ti
     let held =
         (index.requests.len(), index.replies.len(), timers.len(), reply_addresses.orphan_count());
     assert_eq!(held, (0, 0, 0, 0));
-}
-
-/// Few distinct ids and times, so that messages collide in every way.
-fn any_observation() -> impl Strategy<Value = Observation> {
-    let time = || (1..24i64).prop_map(|step| step * 500);
-    let requests = (0..6usize, 0..4u8, time()).prop_map(|(n, how, later)| {
-        let sent = 1_000 + n as i64 * 700;
-        let mut request = request(&format!("m{n}"), sent).correlated(["x", "x", "y"][n % 3]);
-        request.address = ["orders", "orders.eu"][n / 4].into();
-        request.has_hidden_id = n == 2;
-        match how {
-            0 => request.waiting(sent + later),
-            1 => request.held(sent + later),
-            _ => request,
-        }
-    });
-    let echoed = prop::sample::select(vec!["m0", "m1", "m4", "x", "x", "y", "nobody"]);
-    let replies =
-        (echoed, time(), any::<bool>(), time()).prop_map(|(id, sent, is_tapped, later)| {
-            if is_tapped { reply(id, sent) } else { reply(id, sent).held(sent + later) }
-        });
-    let address = || prop::sample::select(vec!["orders", "orders.eu", "replies", "replies"]);
-    prop_oneof![
-        6 => requests.prop_map(Observation::from),
-        4 => replies.prop_map(Observation::from),
-        1 => time().prop_map(|sent| announced(sent).into()),
-        3 => (address(), time(), time()).prop_map(|(name, from, length)| complete(name, from - 3_000, from + length)),
-        1 => (time(), time()).prop_map(|(from, length)| consumer_presence(0, &[(from - 2_000, from + length)])),
-        1 => time().prop_map(deleted),
-        1 => (time(), 0..3u8).prop_map(|(from, cause)| gap(GapCause::from_repr(cause).unwrap(), from, from + 200)),
-        1 => (0..6u8, time()).prop_map(|(n, time)| {
-            Observation::Departed(request(&format!("m{n}"), 0).locator, Departure::Expired { at: at(time) })
-        }),
-    ]
-}
-
-proptest! {
-    #![proptest_config(seeded(2_000))]
-
-    #[test]
-    fn the_final_flows_do_not_depend_on_order_or_repetition(
-        (observations, shuffled) in prop::collection::vec(any_observation(), 1..24).prop_flat_map(|all| {
-            let repeated: Vec<_> = all.iter().chain(all.iter().step_by(2)).cloned().collect();
-            (Just(all), Just(repeated).prop_shuffle())
-        }),
-    ) {
-        // A pair has been seen on both routes, as that is remembered even if it is later undone.
-        let saved = || Saved { routes: vec![("orders".into(), true), ("orders.eu".into(), true)], ..Saved::default() };
-        let mut at_once = Bench::with(settings(vec![orders()], 1), saved());
-        observations.into_iter().for_each(|observation| at_once.tracker.handle(observation));
-
-        let mut in_steps = Bench::with(settings(vec![orders()], 1), saved());
-        for (step, observation) in (0..).zip(shuffled) {
-            in_steps.see(observation).flows(step * 500);
-        }
-        prop_assert_eq!(at_once.flows(50_000), in_steps.flows(50_000));
-    }
 }

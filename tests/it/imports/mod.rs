@@ -1,5 +1,8 @@
 //! Which module may use which, as `docs/architecture.md` lists it.
 
+mod circles;
+mod kinds;
+
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
@@ -19,12 +22,13 @@ const LAYERS: [&[&str]; 11] = [
 ];
 
 /// A module, and words that its code may not have.
-const FORBIDDEN: [(&str, &[&str]); 5] = [
+const FORBIDDEN: [(&str, &[&str]); 6] = [
     ("model", &["async", "tokio", "std::fs", "std::io", "std::thread", "Instant::", "SystemTime"]),
     ("protocols", &["async", "tokio", "std::fs"]),
     ("brokers", &["crate::store", "crate::export", "rusqlite"]),
     ("cluster", &["crate::store", "rusqlite"]),
     ("cli", &["crate::actors", "rusqlite"]),
+    ("actors", &["axum"]),
 ];
 
 fn files_in(folder: &Path) -> Vec<PathBuf> {
@@ -78,23 +82,6 @@ fn a_module_uses_only_those_below_it() {
         }
         let words = FORBIDDEN.iter().filter(|it| it.0 == module).flat_map(|it| it.1);
         faults.extend(words.filter(|it| code.contains(**it)).map(|it| format!("{path} has {it}")));
-    }
-    assert_eq!(faults, [""; 0]);
-}
-
-#[test]
-fn only_adapters_and_the_configuration_know_the_kinds_of_broker() {
-    let kinds = ["artemis", "rabbitmq", "kafka"];
-    let mut faults = Vec::new();
-    for (module, path, code) in sources().into_iter().filter(|it| it.0 != "config") {
-        let is_adapter = |kind: &str| path.starts_with(&format!("brokers/{kind}/"));
-        for kind in kinds.into_iter().filter(|kind| !is_adapter(kind) && path != "brokers/mod") {
-            let names = [format!("{kind}::"), format!("\"{kind}\"")];
-            faults.extend(
-                names.iter().filter(|it| code.contains(*it)).map(|it| format!("{path} has {it}")),
-            );
-        }
-        faults.extend((module != "brokers" && code.contains("BrokerKind")).then_some(path));
     }
     assert_eq!(faults, [""; 0]);
 }

@@ -1,5 +1,7 @@
 //! Keeps one node connected, for ever. Other parts ask for the live link each time they need it.
 
+pub mod pool;
+
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -12,6 +14,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
+use self::pool::Pool;
 use super::control::{Channel, Control};
 use super::conversion::Conversion;
 use super::core::client::Client;
@@ -19,11 +22,10 @@ use super::core::code;
 use super::core::management::{self, Management};
 use super::core::session::Session;
 use super::jolokia::Jolokia;
-use super::scan::pool::Pool;
-use crate::brokers::BrokerError;
 use crate::brokers::health::HealthSlot;
 use crate::brokers::reconnect::{Connect, Reconnector};
 use crate::brokers::socket::Stream;
+use crate::brokers::{BrokerError, ErrorKind};
 use crate::config::{BrokerConfig, Endpoint, Live, Login, NodeConfig};
 use crate::lock;
 use crate::model::text::printable;
@@ -110,10 +112,8 @@ impl Connect for Connection {
 
     async fn hold(&self, link: &Link) -> BrokerError {
         let error = link.client.failed().await;
-        BrokerError::outage(format!(
-            "lost the connection to {}: {error}; reconnecting",
-            self.endpoint
-        ))
+        BrokerError::transient(format!("lost the connection to {}: {error}", self.endpoint))
+            .with_remedy("reconnecting")
     }
 
     fn health(&self) -> Option<&HealthSlot> {
@@ -167,7 +167,7 @@ impl Connection {
     /// Makes sure of the console, and makes a new contact if the node has restarted.
     pub async fn reach_jolokia(&self) -> Result<Arc<Control>, BrokerError> {
         let Some(jolokia) = &self.jolokia else {
-            return Err(BrokerError::setup("no `management_urls` are set"));
+            return Err(BrokerError::config("no `management_urls` are set"));
         };
         let known = lock(&self.jolokia_endpoint).clone();
         let reached = async {
@@ -176,10 +176,8 @@ impl Connection {
             {
                 return Ok(known);
             }
-            let (number, channel) = (
-                self.jolokia_contacts.fetch_add(1, Ordering::Relaxed),
-                Channel::Jolokia(jolokia.jolokia_endpoint().await?),
-            );
+            let number = self.jolokia_contacts.fetch_add(1, Ordering::Relaxed);
+            let channel = Channel::Jolokia(jolokia.jolokia_endpoint().await?);
             Control::open(number, channel, self.limiter.clone()).await.map(Arc::new)
         };
         let reached = reached.await;
@@ -189,7 +187,7 @@ impl Connection {
             return Err(self.too_old());
         }
         *lock(&self.jolokia_endpoint) = reached.clone().ok();
-        reached.map_err(|error| self.management_fault(&error, "use the console"))
+        reached.map_err(|error| self.management_error(&error, "use the console"))
     }
 
     /// The id that the node had when it was last reached.
@@ -242,9 +240,8 @@ impl Connection {
     pub async fn open_stream(&self) -> Result<Stream, BrokerError> {
         let endpoint = &self.endpoint;
         let unreachable = |cause: &dyn std::fmt::Display| {
-            BrokerError::outage(format!(
-                "cannot reach {endpoint}: {cause}; waiting for the broker to come up"
-            ))
+            BrokerError::transient(format!("cannot reach {endpoint}: {cause}"))
+                .with_remedy("waiting for the broker to come up")
         };
         let connecting =
             timeout(CONNECT_TIMEOUT, TcpStream::connect((endpoint.host.as_str(), endpoint.port)));
@@ -259,14 +256,16 @@ impl Connection {
         match timeout(CONNECT_TIMEOUT, connector.connect(name.clone(), stream)).await {
             Ok(Ok(stream)) => Ok(Box::new(stream)),
             Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
-                Err(BrokerError::setup(format!(
-                    "TLS with {endpoint} failed: {error}; check that this port uses TLS, that `tls.ca_file` holds \
-                 the broker's authority, and that the URL has the host name in its certificate"
-                )))
+                Err(BrokerError::config(format!("TLS with {endpoint} failed: {error}"))
+                    .with_remedy(
+                        "check that this port uses TLS, that `tls.ca_file` holds \
+                 the broker's authority, and that the URL has the host name in its certificate",
+                    ))
             }
-            _ => Err(BrokerError::outage(format!(
-                "{endpoint} did not complete a TLS handshake; if this port has no TLS, use tcp://"
-            ))),
+            _ => {
+                Err(BrokerError::transient(format!("{endpoint} did not complete a TLS handshake"))
+                    .with_remedy("if this port has no TLS, use tcp://"))
+            }
         }
     }
 
@@ -294,15 +293,16 @@ impl Connection {
                 amqp_refusal: Mutex::default(),
             })
         };
-        described.await.map_err(|error| self.management_fault(&error, "read the broker's counters"))
+        described.await.map_err(|error| self.management_error(&error, "read the broker's counters"))
     }
 
     fn too_old(&self) -> BrokerError {
         let [major, minor] = OLDEST_VERSION;
-        BrokerError::setup(format!(
-            "{} is too old: brokerscope needs Artemis {major}.{minor} or later; upgrade the broker",
+        BrokerError::config(format!(
+            "{} is too old: brokerscope needs Artemis {major}.{minor} or later",
             self.endpoint
         ))
+        .with_remedy("upgrade the broker")
     }
 
     fn login_fault(&self, error: CoreError) -> BrokerError {
@@ -310,71 +310,82 @@ impl Connection {
         let other_port = "give the port of an acceptor whose `protocols` include CORE (usually 61616), with ssl:// if it uses TLS";
         match (&error, &self.login.user()) {
             (CoreError::Refused { code: code::SECURITY, .. }, Some(user)) => {
-                BrokerError::setup(format!(
-                    "{endpoint} refused the login of user {user:?}; check the user and password"
-                ))
+                BrokerError::config(format!("{endpoint} refused the login of user {user:?}"))
+                    .with_remedy("check the user and password")
             }
-            (CoreError::Refused { code: code::SECURITY, .. }, None) => BrokerError::setup(format!(
-                "{endpoint} needs a login; give one, as in tcp://user:password@{endpoint}"
-            )),
+            (CoreError::Refused { code: code::SECURITY, .. }, None) => {
+                BrokerError::config(format!("{endpoint} needs a login"))
+                    .with_remedy(format!("give one, as in tcp://user:password@{endpoint}"))
+            }
             (CoreError::Refused { code: code::INCOMPATIBLE_VERSION, .. }, _) => self.too_old(),
-            (CoreError::Malformed(_), _) => BrokerError::setup(format!(
-                "{endpoint} does not speak Artemis's Core protocol; {other_port}"
-            )),
-            (CoreError::Io(cause), _) if cause.contains("alert") => BrokerError::setup(format!(
-                "TLS with {endpoint} failed: {cause}; give a client certificate that it trusts in `tls.cert_file` and `tls.key_file`"
-            )),
+            (CoreError::Malformed(_), _) => {
+                BrokerError::config(format!("{endpoint} does not speak Artemis's Core protocol"))
+                    .with_remedy(other_port)
+            }
+            (CoreError::Io(cause), _) if cause.contains("alert") => BrokerError::config(format!(
+                "TLS with {endpoint} failed: {cause}"
+            ))
+            .with_remedy(
+                "give a client certificate that it trusts in `tls.cert_file` and `tls.key_file`",
+            ),
             // A proxy in front of a broker that is still starting does the same.
-            (CoreError::Closed | CoreError::Timeout, _) => BrokerError::outage(format!(
-                "{endpoint} took the connection but did not answer a Core login; if the broker is up, {other_port}"
-            )),
+            (CoreError::Closed | CoreError::Timeout, _) => BrokerError::transient(format!(
+                "{endpoint} took the connection but did not answer a Core login"
+            ))
+            .with_remedy(format!("if the broker is up, {other_port}")),
             _ => self.error(&error, "log in", "a role"),
         }
     }
 
-    pub fn other_node_fault(&self) -> BrokerError {
-        BrokerError::outage(format!(
-            "further connections to {} reach another node; if that is a load balancer, list each node in `urls`",
+    pub fn other_node_error(&self) -> BrokerError {
+        BrokerError::transient(format!(
+            "further connections to {} reach another node",
             self.endpoint
         ))
+        .with_remedy("if that is a load balancer, list each node in `urls`")
     }
 
-    pub fn browse_fault(&self, error: &CoreError, queue: &str) -> BrokerError {
+    pub fn browse_error(&self, error: &CoreError, queue: &str) -> BrokerError {
         self.error(error, &format!("browse {queue:?}"), "browse on its address")
     }
 
-    pub fn send_fault(&self, error: &CoreError, queue: &str) -> BrokerError {
+    pub fn send_error(&self, error: &CoreError, queue: &str) -> BrokerError {
         self.error(error, &format!("send to {queue:?}"), "send on its address")
     }
 
-    pub fn management_fault(&self, error: &CoreError, action: &str) -> BrokerError {
+    pub fn management_error(&self, error: &CoreError, action: &str) -> BrokerError {
         self.error(error, action, &format!("manage on {}", management::ADDRESS))
     }
 
     /// Describes a failure to do `action`, which needs the permissions `permissions`.
     pub fn error(&self, error: &CoreError, action: &str, permissions: &str) -> BrokerError {
-        let (endpoint, user) = (&self.endpoint, self.login.user().unwrap_or("anonymous".into()));
+        let endpoint = &self.endpoint;
+        let user = self.login.user().unwrap_or("anonymous".into());
         let says = |words| matches!(error, CoreError::Management(text) if text.contains(words));
         if let CoreError::JolokiaRefused(what) = error {
-            BrokerError::setup(format!(
-                "the console of {endpoint} refused {}; check `management_user` and its password, its role in management.xml, and that jolokia-access.xml allows the URL's host",
-                printable(what)
-            ))
+            BrokerError::config(format!("the console of {endpoint} refused {}", printable(what))).with_remedy("check `management_user` and its password, its role in management.xml, and that jolokia-access.xml allows the URL's host")
         } else if error.has_code(code::BAD_FILTER) || says("AMQ229020") {
-            BrokerError::input(
-                "the broker cannot parse the filter; write it as a JMS selector, such as region = 'eu' AND retries > 2",
-            )
+            BrokerError::input("the broker cannot parse the filter")
+                .with_remedy("write it as a JMS selector, such as region = 'eu' AND retries > 2")
         } else if says("does not have permission") {
-            BrokerError::setup(format!(
-                "{endpoint} does not let user {user:?} {action}: {}; grant that in broker.xml's <security-settings>",
-                printable(&error.to_string())
-            ))
+            BrokerError::new(
+                ErrorKind::Permission,
+                format!(
+                    "{endpoint} does not let user {user:?} {action}: {}",
+                    printable(&error.to_string())
+                ),
+            )
+            .with_remedy("grant that in broker.xml's <security-settings>")
         } else if error.has_code(code::SECURITY) {
             let remedy =
                 format!("give one of its roles {permissions} in broker.xml's <security-settings>");
-            BrokerError::setup(format!("{endpoint} does not let user {user:?} {action}; {remedy}"))
+            BrokerError::new(
+                ErrorKind::Permission,
+                format!("{endpoint} does not let user {user:?} {action}"),
+            )
+            .with_remedy(remedy)
         } else {
-            BrokerError::outage(format!(
+            BrokerError::transient(format!(
                 "cannot {action} on {endpoint}: {}",
                 printable(&error.to_string())
             ))

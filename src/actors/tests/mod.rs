@@ -1,3 +1,5 @@
+mod made_up_source;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -5,9 +7,11 @@ use std::time::Duration;
 use ractor::{Actor, ActorRef};
 use tokio::sync::oneshot;
 
-use super::correlator::CorrelatorMessage;
 use super::supervisor::{Address, Child, Ending, Supervisor};
 use super::{Outcome, Pipeline, WatchedBroker};
+use crate::actors::messages::CorrelatorMessage;
+use crate::brokers::artemis::view;
+use crate::brokers::idle::IdleBroker;
 use crate::clock;
 use crate::config::Config;
 use crate::export::metrics::{Gauges, Metrics};
@@ -83,8 +87,11 @@ async fn a_child_that_panics_is_restarted_until_it_runs_and_its_sibling_carries_
 async fn pipeline_in(folder: &tempfile::TempDir) -> (Pipeline, Database) {
     let database = Database::open(&folder.path().join("test.db")).unwrap();
     let config = Arc::new(Config::from_text("[[broker]]\nurls = 'tcp://unused'"));
-    let brokers =
-        Arc::from([Arc::new(WatchedBroker::without_nodes(config.brokers[0].clone(), None))]);
+    let brokers = Arc::from([Arc::new(WatchedBroker::new(
+        config.brokers[0].clone(),
+        Arc::new(IdleBroker(view::SAMPLING)),
+        None,
+    ))]);
     let pipeline =
         Pipeline::start(&config, &brokers, &database, None, &Arc::default()).await.unwrap();
     (pipeline, database)

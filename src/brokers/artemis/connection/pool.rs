@@ -48,7 +48,7 @@ impl Pool {
                 return Ok(lease);
             }
         }
-        Err(connection.other_node_fault())
+        Err(connection.other_node_error())
     }
 
     fn take_idle(&self) -> Option<Lease> {

@@ -1,0 +1,32 @@
+//! Which events of the live feed a client wants.
+
+use crate::api::Agent;
+use crate::api::views::Flow;
+use crate::api::views::LiveEvent;
+use crate::model::State;
+use crate::store::Transition;
+use serde::Deserialize;
+use serde::Serialize;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Wanted {
+    pub route: Option<String>,
+    /// Empty for any.
+    pub states: Vec<State>,
+}
+
+impl Wanted {
+    /// The events of one commit as JSON, or of as many as were missed.
+    pub fn events(&self, agent: &Agent, commit: Result<&[Transition], u64>) -> Vec<String> {
+        let is_wanted = |Transition { flow, .. }: &&Transition| {
+            (self.states.is_empty() || self.states.contains(&flow.state))
+                && (self.route.is_none()
+                    || self.route.as_deref() == flow.request_address.as_deref())
+        };
+        let flows = commit.unwrap_or_default().iter().filter(is_wanted).map(|it| LiveEvent::Flow {
+            flow: Box::new(Flow::new(&agent.config.brokers[it.broker].name, &it.flow)),
+        });
+        let events = flows.chain(commit.err().map(|commits| LiveEvent::Lagged { commits }));
+        events.filter_map(|event| serde_json::to_string(&event).ok()).collect()
+    }
+}

@@ -1,0 +1,154 @@
+//! The [`MessageView`] of [`Fields`], and the event that they give.
+
+use super::{Fields, SAMPLING, TAP, message_key};
+use crate::brokers::artemis::ids::{self, Id};
+use crate::model::capture::profile::SourceProfile;
+use crate::model::conventions::{
+    HeaderValue, Headers, IdHashes, Interpreter, MessageView, ViewedId,
+};
+use crate::model::event::{QueuedState, Stage};
+use crate::model::flow::ReplyTo;
+use crate::model::ids::{is_generated_name, mix};
+use crate::model::time_bounds::TimeBounds;
+use crate::model::{MessageEvent, Name, TimeDelta, Timestamp};
+
+/// Where and when a message was seen.
+pub struct EventContext {
+    pub source: SourceProfile,
+    pub address: Name,
+    pub node_hash: u64,
+    pub stage: Stage,
+    pub seen_at: Timestamp,
+}
+
+impl EventContext {
+    /// For a tap's copy.
+    pub fn published(address: Name, node_hash: u64, seen_at: Timestamp) -> Self {
+        Self { source: TAP, address, node_hash, stage: Stage::Published, seen_at }
+    }
+
+    /// For a message that a browse has found.
+    pub fn queued(address: Name, node_hash: u64, seen_at: Timestamp) -> Self {
+        let stage = Stage::Queued(QueuedState::Unknown);
+        Self { source: SAMPLING, address, node_hash, stage, seen_at }
+    }
+}
+
+impl Fields {
+    pub fn into_event(self, context: EventContext, interpreter: &Interpreter) -> MessageEvent {
+        let EventContext { source, address, node_hash, stage, seen_at } = context;
+        let key = message_key(node_hash, self.broker_id);
+        // A scheduled request's life starts when it becomes deliverable.
+        let sender_clock = instant(self.timestamp.max(self.scheduled_for));
+        let sent = TimeBounds { sender_clock, ..TimeBounds::seen_at(seen_at) };
+        // The broker invents a new user id for an AMQP message each time it converts one.
+        let user_id =
+            if self.is_amqp { self.native_id.as_ref().and_then(Id::uuid) } else { self.user_id };
+        let jms_id = user_id.map(ids::jms_message_id);
+        let view = View { fields: &self, jms_id, sent_at: sender_clock.unwrap_or(seen_at) };
+
+        let mut event = MessageEvent::with_broker_id(source, address, key, stage, sent);
+        // A notification of a delivery from a temporary queue gives only the broker's id. A queue
+        // with a generated name may be temporary, so there the broker's id stays the identity.
+        if let Some(identity) = view.own_id().and_then(Id::identity)
+            && !is_generated_name(&event.address)
+        {
+            event.identity = mix(if self.is_replay { key.0 } else { 0 }, identity);
+        }
+        event.call = interpreter.read(&view);
+        event.call.reply_to_matches_wildcard =
+            self.reply_to.is_some_and(|reply_to| is_generated_name(&reply_to.address));
+        event
+    }
+}
+
+/// Artemis writes 0 for a time that is not set.
+fn instant(millis: i64) -> Option<Timestamp> {
+    (millis > 0).then(|| Timestamp::from_millis(millis))
+}
+
+struct View<'a> {
+    fields: &'a Fields,
+    /// The id that a Core consumer sees, where that is known.
+    jms_id: Option<Id>,
+    sent_at: Timestamp,
+}
+
+impl View<'_> {
+    fn own_id(&self) -> Option<&Id> {
+        self.fields.native_id.as_ref().or(self.jms_id.as_ref())
+    }
+
+    fn property(&self, name: &str) -> Option<&Id> {
+        self.fields.properties.iter().find(|(own, _)| **own == *name).map(|(_, value)| value)
+    }
+}
+
+impl MessageView for View<'_> {
+    const HAS_CALL_FIELDS: bool = true;
+
+    fn headers(&self) -> &dyn Headers {
+        self
+    }
+
+    /// A responder sees the id in the form of its own protocol, so each form is a key.
+    fn message_id(&self, has_correlation_id: bool) -> ViewedId {
+        let broker_id = self.fields.broker_id;
+        let forms = self.fields.native_id.iter().chain(&self.jms_id);
+        let mut hashes: IdHashes = forms.flat_map(Id::hashes).collect();
+        hashes.push(ids::broker_id_hash(broker_id));
+        if self.own_id().is_none() && !has_correlation_id {
+            // Before 2.33 a STOMP consumer is shown the bare number, which any other id could equal.
+            hashes.extend(Id::from_text(&broker_id.to_string()).hashes());
+        }
+        ViewedId { shown: self.own_id().map(Id::shown), hashes }
+    }
+
+    fn correlation_id(&self) -> ViewedId {
+        let Some(id) = &self.fields.correlation_id else { return ViewedId::default() };
+        ViewedId { shown: Some(id.shown()), hashes: id.hashes() }
+    }
+
+    fn echoed_broker_id(&self) -> Option<u64> {
+        self.fields.correlation_id.as_ref()?.broker_id_hash()
+    }
+
+    fn id_in_header(&self, name: &str, scope: u64) -> Option<ViewedId> {
+        let id = self.property(name)?;
+        let hashes = id.hashes().into_iter().map(|hash| mix(scope, hash)).collect();
+        Some(ViewedId { shown: Some(id.shown()), hashes })
+    }
+
+    fn has_hidden_id(&self) -> bool {
+        let Fields { native_id, is_amqp, has_cut_id, .. } = self.fields;
+        let is_surely_uuid = matches!(native_id, Some(Id::Text(_))) && self.jms_id.is_some();
+        *has_cut_id || (*is_amqp && !is_surely_uuid)
+    }
+
+    fn reply_to(&self) -> Option<ReplyTo> {
+        self.fields.reply_to.clone()
+    }
+
+    fn time_to_live(&self) -> Option<TimeDelta> {
+        Some(instant(self.fields.expiration)? - self.sent_at)
+    }
+}
+
+impl Headers for View<'_> {
+    fn get(&self, name: &str) -> Option<HeaderValue<'_>> {
+        self.property(name).map(header_value)
+    }
+
+    fn visit<'a>(&'a self, visit: &mut dyn FnMut(&'a str, HeaderValue<'a>)) {
+        for (name, value) in &self.fields.properties {
+            visit(name, header_value(value));
+        }
+    }
+}
+
+fn header_value(value: &Id) -> HeaderValue<'_> {
+    match value {
+        Id::Text(text) | Id::Untyped(text) => HeaderValue::Text(text),
+        Id::Binary(bytes) => HeaderValue::Bytes(bytes),
+    }
+}

@@ -1,0 +1,33 @@
+//! Where partitions began and ended at one probe.
+
+use crate::brokers::kafka::native::{Offsets, Place};
+use crate::model::Timestamp;
+
+#[derive(Default)]
+pub struct Probe {
+    /// Before the partitions were listed.
+    pub asked_at: Timestamp,
+    pub(super) high: Offsets,
+    pub(super) stable: Offsets,
+    pub(super) low: Offsets,
+    pub(super) first: Offsets,
+}
+
+pub(super) fn offset(offsets: &Offsets, place: &Place) -> Option<i64> {
+    offsets.get(place)?.ok().filter(|offset| *offset >= 0)
+}
+
+impl Probe {
+    /// Where what can be read ends, and the high watermark.
+    pub fn ends(&self, place: &Place) -> Option<(i64, i64)> {
+        let high = offset(&self.high, place)?;
+        let stable = self.stable.get(place).map_or(Some(high), |stable| stable.ok())?;
+        Some((stable.min(high), high))
+    }
+
+    /// The low watermark, and for a new lane the first offset of its time, if there is one.
+    pub fn starts(&self, place: &Place, is_new: bool) -> Option<(i64, Option<i64>)> {
+        let first = if is_new { self.first.get(place)?.ok()? } else { -1 };
+        Some((offset(&self.low, place)?, Some(first).filter(|first| *first >= 0)))
+    }
+}

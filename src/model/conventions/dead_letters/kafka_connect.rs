@@ -1,0 +1,28 @@
+//! Kafka Connect, with `errors.deadletterqueue.context.headers.enable`.
+
+use super::names::topic_name;
+use super::{Convention, FailureInfo, OriginKind, stack_trace};
+use crate::model::Name;
+use crate::model::conventions::Headers;
+
+pub const CONVENTION: Convention = Convention {
+    read,
+    adds: &["__connect.errors.*"],
+    origin: OriginKind::Topic {
+        markers: &["__connect.errors.topic", "__connect.errors.exception.*"],
+        integers: &[],
+        reset: |_| Vec::new(),
+    },
+};
+
+fn read(headers: &dyn Headers, _: &str) -> Option<FailureInfo> {
+    let topic = topic_name(headers.get("__connect.errors.topic")?.bytes()?).map(Name::from);
+    let root_cause =
+        headers.text("__connect.errors.exception.stacktrace").and_then(stack_trace::root_cause);
+    let cause = root_cause.or(headers.text("__connect.errors.exception.class.name"));
+    Some(FailureInfo {
+        partition: headers.text("__connect.errors.partition").and_then(|it| it.parse().ok()),
+        offset: headers.text("__connect.errors.offset").and_then(|it| it.parse().ok()),
+        ..FailureInfo::new(topic, cause)
+    })
+}

@@ -1,0 +1,25 @@
+//! MassTransit, which moves a message to `<queue>_error` or `<queue>_skipped`.
+
+use super::names::queue_name;
+use super::{Convention, FailureInfo, OriginKind};
+use crate::model::conventions::Headers;
+
+pub const CONVENTION: Convention = Convention {
+    read,
+    adds: &["MT-Reason", "MT-Redelivery-Count", "MT-Fault-*"],
+    origin: OriginKind::Queue,
+};
+
+fn read(headers: &dyn Headers, holder: &str) -> Option<FailureInfo> {
+    let reason = match headers.text("MT-Reason")? {
+        "dead-letter" => "skipped",
+        reason => reason,
+    };
+    let cause = headers.text("MT-Fault-ExceptionType").unwrap_or(reason);
+    let in_address = headers
+        .text("MT-Fault-InputAddress")
+        .and_then(|address| address.split('?').next()?.rsplit('/').next())
+        .map(|name| percent_encoding::percent_decode_str(name).decode_utf8_lossy());
+    let by_holder = || holder.strip_suffix("_error").or(holder.strip_suffix("_skipped"));
+    Some(FailureInfo::new(queue_name(in_address.as_deref().or_else(by_holder)), Some(cause)))
+}

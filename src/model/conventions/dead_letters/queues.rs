@@ -1,0 +1,121 @@
+//! Dead letters in a queue, whose headers are a table with no order.
+
+use super::names::{queue_name, routing_key};
+use super::{CONVENTIONS, Convention, FailureInfo, OriginKind, is_listed, x_death};
+use crate::model::conventions::Headers;
+
+/// A move writes these two where the origin was known only by the name of the queue that the
+/// message was in. The origin holds only while the message is in the queue that `PARKED_IN` names.
+pub const PARKED_IN: &str = "x-brokerscope-parked-in";
+pub const ORIGIN: &str = "x-brokerscope-origin";
+
+/// The two spellings in which frameworks note the routing key of the failed delivery.
+const ROUTING_KEYS: [&str; 2] = ["x-original-routingKey", "x-original-routing-key"];
+
+fn conventions() -> impl Iterator<Item = &'static Convention> {
+    CONVENTIONS.iter().filter(|convention| matches!(convention.origin, OriginKind::Queue))
+}
+
+/// A framework's headers count before the broker's. `holder` is the queue that the message is in.
+pub fn read(headers: &dyn Headers, holder: &str) -> Option<FailureInfo> {
+    let by_broker = x_death::read(headers);
+    let Some(mut failure) = conventions().find_map(|it| (it.read)(headers, holder)) else {
+        return by_broker;
+    };
+    if headers.text(PARKED_IN) == Some(holder) {
+        failure.origin = queue_name(headers.text(ORIGIN));
+    } else if failure.origin.is_none() && failure.route.is_none() {
+        failure.origin = by_broker.as_ref().and_then(|failure| failure.origin.clone());
+    }
+    let key = ROUTING_KEYS.iter().find_map(|name| headers.text(name));
+    let in_same_queue = by_broker.filter(|by_broker| by_broker.origin == failure.origin);
+    failure.routing_key = routing_key(key).or(in_same_queue.and_then(|it| it.routing_key));
+    Some(failure)
+}
+
+/// Whether a header tells of a failure, and so would mislead after a replay.
+pub fn describes_failure(name: &str) -> bool {
+    let general: [&[&str]; 3] = [&[PARKED_IN, ORIGIN], &ROUTING_KEYS, x_death::HEADERS];
+    let mut lists = general.into_iter().chain(conventions().map(|convention| convention.adds));
+    lists.any(|patterns| is_listed(patterns, name.as_bytes()))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value as Json, json};
+
+    use super::*;
+
+    fn table(pairs: &[(&str, &str)]) -> Json {
+        pairs.iter().copied().collect()
+    }
+
+    fn origin(headers: &dyn Headers, holder: &str) -> String {
+        let failure = read(headers, holder).unwrap();
+        format!("{} {}", failure.origin.as_deref().unwrap_or("?"), failure.cause.unwrap())
+    }
+
+    #[test]
+    fn the_queue_that_failed_is_not_the_delay_queue_that_came_after_it() {
+        let with_deaths = |deaths: &[(&str, &str)]| {
+            let entries =
+                deaths.iter().map(|(queue, reason)| json!({"queue": queue, "reason": reason}));
+            origin(&json!({"x-death": entries.collect::<Json>()}), "dlq")
+        };
+        assert_eq!(with_deaths(&[("wait", "expired"), ("work", "rejected")]), "work rejected");
+        assert_eq!(
+            with_deaths(&[("work", "delivery_limit"), ("delay", "expired")]),
+            "work delivery_limit"
+        );
+        assert_eq!(with_deaths(&[("wait", "expired"), ("work", "maxlen")]), "work maxlen");
+        assert_eq!(with_deaths(&[("mail", "expired"), ("later", "expired")]), "mail expired");
+        assert_eq!(with_deaths(&[("mail.retry", "expired"), ("mail", "expired")]), "mail expired");
+        assert_eq!(read(&table(&[("x-death", "not a list")]), "dlq"), None);
+    }
+
+    #[test]
+    fn the_routing_key_is_the_one_that_the_failed_queue_saw() {
+        let key = |headers: &Json| read(headers, "dlq").unwrap().routing_key.unwrap();
+        let mut headers = json!({"x-death": [
+            {"queue": "wait", "reason": "expired", "routing-keys": ["wait"]},
+            {"queue": "work", "reason": "rejected", "routing-keys": ["order.made", "cc"]},
+        ]});
+        assert_eq!(&*key(&headers), "order.made");
+        headers["x-exception-message"] = json!("boom");
+        headers["x-original-routingKey"] = json!("by.spring");
+        assert_eq!(&*key(&headers), "by.spring");
+    }
+
+    #[test]
+    fn a_parked_message_keeps_its_origin_only_where_it_was_parked() {
+        let parked = table(&[("MT-Reason", "fault"), (PARKED_IN, "a_error"), (ORIGIN, "orders")]);
+        assert_eq!(origin(&parked, "a_error"), "orders fault");
+        assert_eq!(origin(&parked, "b_error"), "b fault");
+    }
+
+    #[test]
+    fn each_framework_names_its_queue_and_its_exception() {
+        let trace = "org.Wrapper: outer\n\tat a\nCaused by: java.io.IOException: x\nCaused by: com.shop.NoStock\n\tat b";
+        let spring = [
+            ("x-exception-stacktrace", trace),
+            ("x-original-exchange", ""),
+            ("x-original-routingKey", "orders"),
+        ];
+        assert_eq!(origin(&table(&spring), "errors"), "orders com.shop.NoStock");
+        let failed = [
+            ("MT-Reason", "fault"),
+            ("MT-Fault-ExceptionType", "Boom"),
+            ("MT-Fault-InputAddress", "rabbitmq://h/v/a%20b?bind=true"),
+        ];
+        assert_eq!(origin(&table(&failed), "parked"), "a b Boom");
+        assert_eq!(
+            origin(&table(&[("MT-Reason", "dead-letter")]), "orders_skipped"),
+            "orders skipped"
+        );
+        assert_eq!(origin(&table(&[("NServiceBus.FailedQ", "Sales")]), "error"), "Sales failed");
+        assert_eq!(
+            origin(&table(&[("x-dlq-error-type", "KeyError")]), "events.billing.dlq"),
+            "events.billing KeyError"
+        );
+    }
+}

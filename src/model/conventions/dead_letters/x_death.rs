@@ -1,0 +1,36 @@
+//! RabbitMQ's own `x-death` header.
+
+use super::FailureInfo;
+use super::names::{queue_name, routing_key};
+use crate::model::Timestamp;
+use crate::model::conventions::Headers;
+
+/// `retry-count` is the counter that retry loops over a delay queue keep by hand.
+pub const HEADERS: &[&str] = &["x-death", "x-first-death-*", "x-last-death-*", "retry-count"];
+
+/// A queue with one of these in its name keeps messages for later, and does no work on them.
+const WAITING_WORDS: [&str; 6] = ["delay", "wait", "retry", "dlq", "dead", "park"];
+
+/// Entries are newest first. A delay queue's entry may come before or after the work queue's, so a
+/// rejection by a consumer counts first. Among expiries, the newest outside a delay queue counts.
+pub fn read(headers: &dyn Headers) -> Option<FailureInfo> {
+    let entries = headers.items("x-death").into_iter().filter_map(|item| item.table());
+    let entry = entries.min_by_key(|entry| match entry.text("reason") {
+        Some("rejected" | "delivery_limit") => 0,
+        Some("maxlen") => 1,
+        _ if !is_named_for_waiting(entry.text("queue").unwrap_or_default()) => 2,
+        _ => 3,
+    })?;
+    let reason = entry.text("reason").unwrap_or("unknown");
+    Some(FailureInfo {
+        failed_at: entry.get("time").and_then(|time| time.number()).map(Timestamp::from_seconds),
+        routing_key: routing_key(entry.items("routing-keys").first().and_then(|key| key.text())),
+        expiration: entry.text("original-expiration").and_then(|millis| millis.parse().ok()),
+        ..FailureInfo::new(queue_name(entry.text("queue")), Some(reason))
+    })
+}
+
+fn is_named_for_waiting(queue: &str) -> bool {
+    let queue = queue.to_ascii_lowercase();
+    WAITING_WORDS.iter().any(|word| queue.contains(word))
+}

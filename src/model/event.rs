@@ -1,0 +1,152 @@
+//! The one event that every source reports about a message.
+//!
+//! An event says that a message was at a [`Stage`]. The adapter supplies where and when, and the
+//! [`Interpreter`](super::conventions::Interpreter) supplies the [`CallFields`] from the headers.
+//! The tracker merges all events with the same address and identity, and decides whether the message
+//! is a request, a reply or both.
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use super::capture::profile::SourceProfile;
+use super::flow::{MatchedBy, ReplyTo};
+use super::ids::hash;
+use super::time_bounds::TimeBounds;
+use super::trace_context::TraceContext;
+use super::{BrokerMessageKey, Name, TimeDelta, Timestamp};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MessageEvent {
+    /// The address that the message was sent to, also after it has expired or been dead-lettered.
+    pub address: Name,
+    pub address_is_temporary: bool,
+    /// A hash of the message's id and attempt, the same at every stage and on every node.
+    pub identity: u64,
+    /// Missing if the broker gives messages no id, or has not given this one its id yet.
+    pub broker_id: Option<BrokerMessageKey>,
+    pub stage: Stage,
+    /// When the message was sent. `sent.latest` is also the upper bound of the stage's time.
+    pub sent: TimeBounds,
+    /// The lower bound of the stage's time, for a stage after [`Stage::Published`].
+    pub not_before: Option<Timestamp>,
+    /// The client that published, received or acknowledged the message, as people would name it.
+    pub client: Option<Name>,
+    pub source: SourceProfile,
+    pub call: CallFields,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stage {
+    Published,
+    Queued(QueuedState),
+    /// A consumer has the message, or has had it.
+    Delivered,
+    Acknowledged,
+    Expired,
+    DeadLettered {
+        queue: Name,
+        /// The message's id in that queue, if known.
+        message_id: Option<Name>,
+    },
+}
+
+/// What a source can tell about a message that it finds in a queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum QueuedState {
+    /// The message may or may not have been delivered.
+    Unknown,
+    Undelivered,
+    /// Undelivered, in a queue with no consumer.
+    NoConsumer,
+}
+
+/// What a message's headers say about the call that it belongs to.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CallFields {
+    pub message_id: Option<Name>,
+    pub correlation_id: Option<Name>,
+    pub reply_to: Option<ReplyTo>,
+    /// The ids that a reply to this message could echo.
+    pub answers_to: SmallVec<[JoinKey; 4]>,
+    /// The ids that this message echoes, if it is a reply.
+    pub echoes: SmallVec<[u64; 2]>,
+    /// Some responders see this message under an id that the agent cannot know.
+    pub has_hidden_id: bool,
+    /// A tap's wildcard matches the reply address, so a claim of
+    /// [`Scope::Wildcard`](super::observation::Scope::Wildcard) covers the reply.
+    pub reply_to_matches_wildcard: bool,
+    pub time_to_live: Option<TimeDelta>,
+    pub trace: Option<TraceContext>,
+}
+
+/// A hashed, normalised id under which a request can be answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct JoinKey {
+    pub hash: u64,
+    pub kind: MatchedBy,
+}
+
+impl MessageEvent {
+    /// An event of a message whose headers have not been read.
+    pub fn new(
+        source: SourceProfile,
+        address: Name,
+        identity: u64,
+        stage: Stage,
+        sent: TimeBounds,
+    ) -> Self {
+        Self {
+            address,
+            address_is_temporary: false,
+            identity,
+            broker_id: None,
+            stage,
+            sent: TimeBounds { clock: source.clock, ..sent },
+            not_before: None,
+            client: None,
+            source,
+            call: CallFields::default(),
+        }
+    }
+
+    /// The same, for a message that is known only by its broker's id.
+    pub fn with_broker_id(
+        source: SourceProfile,
+        address: Name,
+        broker_id: BrokerMessageKey,
+        stage: Stage,
+        sent: TimeBounds,
+    ) -> Self {
+        Self { broker_id: Some(broker_id), ..Self::new(source, address, broker_id.0, stage, sent) }
+    }
+
+    /// The event of this same message expiring or being dead-lettered, at `at` or earlier.
+    pub fn removed(&self, stage: Stage, at: Timestamp) -> Self {
+        let sent = TimeBounds::seen_at(at);
+        let event = Self::new(self.source, self.address.clone(), self.identity, stage, sent);
+        Self { broker_id: self.broker_id, ..event }
+    }
+
+    /// The key by which an expiry or a dead letter finds its request.
+    pub fn key(&self) -> BrokerMessageKey {
+        self.broker_id
+            .unwrap_or_else(|| BrokerMessageKey(hash(self.identity, self.address.as_bytes())))
+    }
+
+    /// Where a reply is wanted. Some responders copy the reply-to onto the reply, which asks nothing.
+    pub fn asks_for_reply(&self) -> Option<&ReplyTo> {
+        let reply_to = self.call.reply_to.as_ref()?;
+        (reply_to.address != self.address && !self.address_is_temporary).then_some(reply_to)
+    }
+}
+
+impl Stage {
+    pub fn dead_lettered(queue: Name, message_id: Option<i64>) -> Self {
+        Self::DeadLettered { queue, message_id: message_id.map(|id| id.to_string().into()) }
+    }
+
+    /// Whether the message left its queue without being consumed.
+    pub fn is_removal(&self) -> bool {
+        matches!(self, Self::Expired | Self::DeadLettered { .. })
+    }
+}

@@ -1,0 +1,6 @@
+//! AMQP 0-9-1, on the types of the `lapin` client.
+
+pub mod fields;
+mod properties;
+
+pub use self::properties::Properties;

@@ -1,0 +1,93 @@
+//! A message's basic properties, and their [`MessageView`].
+
+use std::sync::LazyLock;
+
+use lapin::BasicProperties;
+use lapin::types::{FieldTable, ShortString};
+
+use super::fields::{bytes_of, table, text};
+use crate::model::TimeDelta;
+use crate::model::conventions::{Headers, MessageView, ViewedId};
+use crate::model::flow::{ReplyKind, ReplyTo};
+
+static NO_HEADERS: LazyLock<FieldTable> = LazyLock::new(FieldTable::default);
+
+/// The properties that a flow needs.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Properties<'a> {
+    pub message_id: Option<&'a [u8]>,
+    pub correlation_id: Option<&'a [u8]>,
+    pub reply_to: Option<&'a str>,
+    pub expiration: Option<&'a str>,
+    pub headers: Option<&'a FieldTable>,
+}
+
+impl<'a> Properties<'a> {
+    pub fn of_message(properties: &'a BasicProperties) -> Self {
+        let text = |property: &'a Option<ShortString>| property.as_ref().map(ShortString::as_str);
+        let read = Self {
+            message_id: text(properties.message_id()).map(str::as_bytes),
+            correlation_id: text(properties.correlation_id()).map(str::as_bytes),
+            reply_to: text(properties.reply_to()),
+            expiration: text(properties.expiration()),
+            headers: properties.headers().as_ref(),
+        };
+        read.normalized()
+    }
+
+    /// For properties that are written as a table, as in the records of RabbitMQ's firehose.
+    pub fn of_table(properties: &'a FieldTable) -> Self {
+        let bytes = |key| properties.inner().get(key).and_then(bytes_of);
+        let read = Self {
+            message_id: bytes("message_id"),
+            correlation_id: bytes("correlation_id"),
+            reply_to: text(properties, "reply_to"),
+            expiration: text(properties, "expiration"),
+            headers: table(properties, "headers"),
+        };
+        read.normalized()
+    }
+
+    /// The broker moves an AMQP 1.0 id that is long or binary into a header.
+    fn normalized(self) -> Self {
+        let id = |own: Option<&'a [u8]>, key| {
+            own.or_else(|| bytes_of(self.headers?.inner().get(key)?)).filter(|id| !id.is_empty())
+        };
+        Self {
+            message_id: id(self.message_id, "x-message-id"),
+            correlation_id: id(self.correlation_id, "x-correlation-id"),
+            reply_to: self.reply_to.filter(|address| !address.is_empty()),
+            ..self
+        }
+    }
+}
+
+impl MessageView for Properties<'_> {
+    const HAS_CALL_FIELDS: bool = true;
+
+    fn headers(&self) -> &dyn Headers {
+        self.headers.unwrap_or_else(|| &NO_HEADERS)
+    }
+
+    fn message_id(&self, _: bool) -> ViewedId {
+        let mut id = self.message_id.map(|id| ViewedId::of_bytes(0, id)).unwrap_or_default();
+        // Where the two are equal, the responder echoes the correlation id, as AMQP has it.
+        if self.message_id == self.correlation_id {
+            id.hashes.clear();
+        }
+        id
+    }
+
+    fn correlation_id(&self) -> ViewedId {
+        self.correlation_id.map(|id| ViewedId::of_bytes(0, id)).unwrap_or_default()
+    }
+
+    /// The protocol does not say whether the address is a temporary one.
+    fn reply_to(&self) -> Option<ReplyTo> {
+        Some(ReplyTo { kind: ReplyKind::Queue, address: self.reply_to?.into() })
+    }
+
+    fn time_to_live(&self) -> Option<TimeDelta> {
+        self.expiration?.parse().ok().map(TimeDelta::millis)
+    }
+}
