@@ -1,4 +1,5 @@
-//! The address settings that bear on sampling and jobs, cached, and the dead-letter addresses that they name.
+//! Caches the address settings that affect sampling and jobs, and records which addresses they name
+//! as dead-letter or expiry addresses.
 
 use std::sync::{Arc, Mutex};
 
@@ -13,7 +14,7 @@ use crate::{clock, lock};
 
 const FRESH_FOR: TimeDelta = TimeDelta::minutes(1);
 const MAX_CACHED: usize = 25_000;
-/// No setting but the catch-all matches this.
+/// An address that only the catch-all address setting matches.
 const PLAIN_ADDRESS: &str = "brokerscope-defaults";
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -48,7 +49,7 @@ impl Settings {
         self.expiry_address.as_deref().filter(|name| !name.is_empty())
     }
 
-    /// Whether the policy for a full address, a full page store or a full disk is this one.
+    /// Whether `wanted` is the policy for a full address, a full page store or a full disk.
     pub fn has_full_policy(&self, wanted: &str) -> bool {
         let policies = [
             &self.address_full_message_policy,
@@ -58,15 +59,15 @@ impl Settings {
         policies.into_iter().any(|policy| policy.as_deref() == Some(wanted))
     }
 
-    /// The time to live that the broker gives a message that has none, as every moved one.
+    /// The time to live that the broker gives a message that has none. No moved message has one.
     pub fn imposed_expiry(&self) -> Option<TimeDelta> {
         let delays = [self.expiry_delay, self.max_expiry_delay, self.min_expiry_delay];
         let delay = delays.into_iter().flatten().find(|millis| *millis >= 0)?;
         (self.no_expiry != Some(true)).then(|| TimeDelta::millis(delay))
     }
 
-    /// Looking at a queued AMQP message adds one to its address's count for good, so an address
-    /// with this limit would in time page or refuse messages while it is empty.
+    /// Whether `max-size-messages` is set. Browsing a queued AMQP message permanently adds one to
+    /// its address's count, so such an address would in time page or refuse messages while empty.
     pub fn limits_message_count(&self) -> bool {
         self.max_size_messages.is_some_and(|limit| limit > 0)
     }
@@ -74,7 +75,7 @@ impl Settings {
 
 #[derive(Default)]
 struct Cache {
-    /// With the connection that each was read over, and when.
+    /// By address: the number of the connection that read the settings, when, and the settings.
     settings: HashMap<String, (u64, Timestamp, Settings)>,
     dlq_addresses: HashMap<String, QueueKind>,
 }
@@ -106,7 +107,7 @@ impl AddressSettings {
         self.read(address).await
     }
 
-    /// Asks the broker, whatever is cached.
+    /// Reads the settings from the broker, bypassing the cache, and caches them.
     pub async fn read(&self, address: &str) -> Result<Settings, BrokerError> {
         let link = self.connection.control()?;
         let read = link.json("broker", "getAddressSettingsAsJSON", &[address.into()]).await;
@@ -121,7 +122,8 @@ impl AddressSettings {
             cache.dlq_addresses.retain(|name, _| named.contains(name));
         }
         cache.settings.insert(address.to_owned(), (link.number, clock::now(), settings.clone()));
-        // An address that takes both kinds counts as one for expired messages, which say what they are.
+        // An address that takes both dead letters and expired messages counts as an expiry address,
+        // because an expired message can be recognised by its headers.
         let named = [
             (&settings.dead_letter_address, QueueKind::DeadLetter),
             (&settings.expiry_address, QueueKind::Expiry),
@@ -132,7 +134,9 @@ impl AddressSettings {
                 .filter(|name| !name.is_empty() && cache.dlq_addresses.len() < MAX_CACHED)
             {
                 let known = cache.dlq_addresses.entry(name).or_insert(kind);
-                *known = if kind == QueueKind::Expiry { kind } else { *known };
+                if kind == QueueKind::Expiry {
+                    *known = kind;
+                }
             }
         }
         Ok(settings)
@@ -148,7 +152,7 @@ impl AddressSettings {
         lock(&self.cache).settings.get(address).map(|(_, read_at, _)| *read_at)
     }
 
-    /// Whether some address sends its dead letters or expired messages to `name`.
+    /// Returns `None` unless `name` is known to receive dead letters or expired messages.
     pub fn dlq_kind(&self, name: &str) -> Option<QueueKind> {
         lock(&self.cache).dlq_addresses.get(name).copied()
     }

@@ -1,4 +1,4 @@
-//! What the listed nodes say of each other: which are passive, and which nodes are not listed.
+//! Works out from the listed nodes which of them are passive, and which peers are not listed.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -18,7 +18,8 @@ impl Cluster {
         Self { nodes }
     }
 
-    /// Until every node has been tried, a backup cannot be told from a node that is down.
+    /// Waits for each node's first connection attempt. Until then, a backup cannot be told from a
+    /// node that is down.
     pub async fn first_attempts(&self) {
         join_all(self.nodes.iter().map(|connection| connection.reconnector.link())).await;
     }
@@ -29,11 +30,13 @@ impl Cluster {
             .filter_map(|(index, connection)| Some((index, &**connection, connection.link().ok()?)))
     }
 
-    /// Why a node has nothing to observe, if that is so. A passive backup accepts no connection.
+    /// Why a node has nothing to observe, or `None` if it is not known to be passive. A passive
+    /// backup accepts no connection, so the other nodes and Jolokia are asked.
     pub async fn passivity(&self, node: NodeIndex) -> Option<String> {
         let connection = &self.nodes[node as usize];
         let is_up = connection.link().is_ok();
         let id = connection.last_node_id();
+
         // A primary and its backup share an id, and so do two names for one node.
         let twin = self.live().find(|(index, _, link)| {
             Some(&link.node_id) == id.as_ref() && (!is_up || *index < node as usize)
@@ -44,17 +47,20 @@ impl Cluster {
         if is_up {
             return None;
         }
+
         let mut backups = Vec::new();
         for (_, primary, link) in self.live() {
             let own_entry = link.client.cluster().nodes.get(&link.node_id).cloned();
-            backups
-                .extend(own_entry.and_then(|entry| entry.backup).map(|backup| (backup, primary)));
+            if let Some(backup) = own_entry.and_then(|entry| entry.backup) {
+                backups.push((backup, primary));
+            }
         }
         for ((host, port), primary) in backups {
             if is_same_place(&connection.endpoint, &host, port).await {
                 return Some(format!("it is the backup of {}", primary.endpoint));
             }
         }
+
         connection
             .jolokia
             .as_ref()?

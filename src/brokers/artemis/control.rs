@@ -20,9 +20,9 @@ pub enum Channel {
     Jolokia(JolokiaEndpoint),
 }
 
-/// One unbroken contact with a node, and what was learnt of the node when it was made.
+/// One unbroken contact with a node over Core or Jolokia, and the node's details at its start.
 pub struct Control {
-    /// Differs for each contact.
+    /// Identifies the contact. A reconnect gets a new number.
     pub number: u64,
     pub node_id: String,
     /// The scope in which the node's own message ids are unique.
@@ -69,7 +69,8 @@ impl Control {
         Ok(clock::now() - TimeDelta::millis(uptime))
     }
 
-    /// Each message that the node takes after the last call has a higher id than this.
+    /// Every message that the node accepts after the last management call has a higher id than
+    /// this. Always 0 over Jolokia.
     pub fn newest_message_id(&self) -> i64 {
         match &self.channel {
             Channel::Core(management) => management.last_reply_id(),
@@ -77,13 +78,14 @@ impl Control {
         }
     }
 
-    /// Whether the broker's major and minor version are at least these.
+    /// Whether the broker's major and minor version are at least `version`.
     pub fn is_at_least(&self, version: [u32; 2]) -> bool {
         Version::parse(&self.version).is_some_and(|own| own.is_at_least(version))
     }
 
-    /// Before 2.20, the operation `browse` converts each AMQP message to Core, and `listMessages`
-    /// shows neither the reply address nor the origin of one.
+    /// Whether listings show AMQP messages properly. Before 2.20, the operation `browse` converts
+    /// each AMQP message to Core, and `listMessages` shows neither its reply address nor its
+    /// origin.
     pub fn lists_amqp(&self) -> bool {
         self.is_at_least([2, 20])
     }

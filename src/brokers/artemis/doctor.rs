@@ -1,4 +1,4 @@
-//! Tries on one node what the agent would do there, and says what would mend each shortfall.
+//! The `doctor` checks for one node: tries what the agent would do, and says how to fix what fails.
 
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ use crate::model::stats::queue_snapshot::{QueueKind, QueueStats};
 use crate::model::{Name, QueueSnapshot};
 use crate::protocols::core;
 
-/// Each costs a management call.
+/// Limits the addresses that are checked, because each costs a management call.
 const MAX_ADDRESSES_TRIED: usize = 100;
 const NAMES_SHOWN: usize = 5;
 const PLUGIN: &str =
@@ -43,17 +43,17 @@ pub async fn run_checks(node: &Parts, cluster: &Cluster, config: &BrokerConfig) 
                     count = counted(count, "queue")
                 ),
             ));
-            let visit = NodeCheck { node, link, snapshot: &snapshot, config };
-            checks.extend((!cluster.unlisted_peers(link).is_empty()).then(|| {
-                Check::limited(
+            let checker = NodeCheck { node, link, snapshot: &snapshot, config };
+            if !cluster.unlisted_peers(link).is_empty() {
+                checks.push(Check::limited(
                     "cluster",
                     "the cluster has a node that is not listed, so silence proves nothing",
                     "list every node in `urls`",
-                )
-            }));
-            checks.extend([visit.notifications().await, visit.browsing().await, visit.tap().await]);
-            checks.push(visit.amqp().await);
-            match visit.settings().await {
+                ));
+            }
+            checks.extend([checker.notifications().await, checker.browsing().await, checker.tap().await]);
+            checks.push(checker.amqp().await);
+            match checker.settings().await {
                 Ok(more) => checks.extend(more),
                 Err(error) => checks.push(Check::failed(
                     "settings",
@@ -62,13 +62,13 @@ pub async fn run_checks(node: &Parts, cluster: &Cluster, config: &BrokerConfig) 
             }
         }
         (Ok(NodeStatus::Active { .. }), None) => {
-            checks.extend(node.connection.link().err().map(|failure| {
-                lacking(
+            if let Err(failure) = node.connection.link() {
+                checks.push(lacking(
                     "connection",
                     &failure,
                     &[permissions::MANAGE, permissions::MANAGEMENT_REPLIES],
-                )
-            }));
+                ));
+            }
         }
         (Err(failure), _) => checks.push(lacking(
             "connection",
@@ -81,6 +81,7 @@ pub async fn run_checks(node: &Parts, cluster: &Cluster, config: &BrokerConfig) 
             checks.push(Check::ok("connection", format!("on standby: {why}")));
         }
     }
+
     if node.connection.jolokia.is_some()
         && !matches!(node.connection.health.get(), PartHealth::Standby(_))
     {
@@ -89,11 +90,12 @@ pub async fn run_checks(node: &Parts, cluster: &Cluster, config: &BrokerConfig) 
             Err(failure) => Check { grade: Grade::Limited, ..Check::failed("console", &failure) },
         });
     }
+
     let version = link.map(|link| link.version.clone());
     DoctorReport { node: node.connection.endpoint.to_string(), version, checks }
 }
 
-/// A failure, with the lines that grant `permissions` if a permission is what it lacks.
+/// A failed check. For a permission error, it includes the XML that grants `permissions`.
 fn lacking(name: &'static str, failure: &BrokerError, permissions: &[Permissions]) -> Check {
     let check = Check::failed(name, failure);
     if failure.kind == ErrorKind::Permission {
@@ -106,8 +108,9 @@ fn lacking(name: &'static str, failure: &BrokerError, permissions: &[Permissions
 
 fn listed<T: std::fmt::Display>(names: &[T]) -> String {
     let mut shown: Vec<String> = names.iter().take(NAMES_SHOWN).map(T::to_string).collect();
-    shown
-        .extend((names.len() > NAMES_SHOWN).then(|| format!("{} more", names.len() - NAMES_SHOWN)));
+    if names.len() > NAMES_SHOWN {
+        shown.push(format!("{} more", names.len() - NAMES_SHOWN));
+    }
     shown.join(", ")
 }
 
@@ -119,7 +122,7 @@ struct NodeCheck<'a> {
 }
 
 impl NodeCheck<'_> {
-    /// The lasting queues that the agent may look into.
+    /// The non-temporary queues that the agent may browse.
     fn queues(&self) -> impl Iterator<Item = (&Name, &QueueStats)> {
         let rules = self.config.routes.get();
         let is_traced = move |address: &str| {
@@ -143,13 +146,14 @@ impl NodeCheck<'_> {
         let mut tried = 0;
         let mut refused = Vec::new();
         for (address, queue) in self.queues().filter(|(_, queue)| !queue.is_unsafe_to_browse) {
-            // With no credit, no message is looked at.
+            // The browser is granted no credit, so no message is read.
             let name = format!("{address}::{}", queue.name);
             match Browser::open(&self.link.browsing, &name, &Conversion::None.over_core()).await {
                 Err(error) if error.has_code(code::SECURITY) => refused.push(&queue.name),
                 outcome => tried += usize::from(outcome.is_ok()),
             }
         }
+
         if !refused.is_empty() {
             let message = format!(
                 "may not browse {}, so it cannot see the requests that wait there",
@@ -222,16 +226,17 @@ impl NodeCheck<'_> {
             "global-max-messages cannot be read, and each AMQP message that is sampled counts towards it until the broker restarts",
             "if broker.xml sets it and any client speaks AMQP, limit by <global-max-size> instead and set",
         ).with_lines("<global-max-messages>-1</global-max-messages>"));
+
         let taps = tap::leftovers(self.link).await?;
         let unread: Vec<_> =
             taps.iter().filter(|(_, is_in_use)| !is_in_use).map(|(tap, _)| tap.owner()).collect();
-        checks.extend((!unread.is_empty()).then(|| {
+        if !unread.is_empty() {
             let message = format!(
                 "agents that are gone have left taps, which still cost a copy of each message: {}",
                 listed(&unread)
             );
-            Check::limited("leftovers", message, "run `brokerscope cleanup`")
-        }));
+            checks.push(Check::limited("leftovers", message, "run `brokerscope cleanup`"));
+        }
         Ok(checks)
     }
 
@@ -282,6 +287,7 @@ impl NodeCheck<'_> {
                 }
                 listed => listed?,
             };
+
         if plugins.iter().any(|name| name == PLUGIN) {
             return Ok(Check::ok(
                 "plugin",

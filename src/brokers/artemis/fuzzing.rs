@@ -1,4 +1,4 @@
-//! Core frames and dead letters' headers, from any bytes.
+//! Fuzz targets that decode arbitrary bytes as Core frames and as dead letters' headers.
 
 use bytes::BytesMut;
 
@@ -32,7 +32,8 @@ const NAMES: [&str; 14] = [
     "traceparent",
 ];
 
-/// The first byte says in what pieces the rest arrives, which must make no difference.
+/// Decodes frames. The first byte sets the size of the pieces in which the rest arrives, which must
+/// make no difference.
 pub fn frames(bytes: &[u8]) {
     let [piece, stream @ ..] = bytes else { return };
     let whole = decode(stream, stream.len().max(1));
@@ -54,7 +55,7 @@ pub fn frames(bytes: &[u8]) {
     ));
 }
 
-/// Up to the first error.
+/// Decodes `stream` in pieces of `piece` bytes, up to and including the first error.
 fn decode(stream: &[u8], piece: usize) -> Vec<Result<Frame>> {
     let mut decoder = Decoder::default();
     let mut buffer = BytesMut::new();
@@ -71,7 +72,7 @@ fn decode(stream: &[u8], piece: usize) -> Vec<Result<Frame>> {
     frames
 }
 
-/// What is shown to a person can be sent again.
+/// Checks that a message as shown to a user can be sent again with the same body.
 fn show(message: &Message) {
     let _ = message.text();
     if let (Ok(mut shown), Ok(body)) = (contents::read(message), message.plain_body()) {
@@ -85,6 +86,7 @@ pub fn dead_letter(bytes: &[u8]) {
     let properties = headers(bytes, &NAMES);
     let start = Writer::default().i64(1).absent(1).i8(1).raw(&[7; 16]).i8(3).bool(true);
     let start = start.i64(0).i64(1).i8(4).optional(Some(properties.len()), Writer::length);
+
     let envelope =
         properties.into_iter().fold(start, |writer, (name, tag, value)| match tag % 12 {
             10 => writer.text(name).i8(10).text(&String::from_utf8_lossy(value)),
@@ -93,6 +95,7 @@ pub fn dead_letter(bytes: &[u8]) {
         });
     let message = Message { envelope: envelope.0.into(), body: None, delivery_count: 1 };
     let Ok(fields) = Fields::from_message(&message, &Interpreter::default()) else { return };
+
     let dead_letter = summary::of(fields, 0);
     if let Some(handle) = dead_letter.handle.as_deref() {
         let quotes = filters::exact([handle]).matches('\'').count();

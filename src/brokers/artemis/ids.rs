@@ -1,4 +1,8 @@
-//! Message and correlation ids, normalised so that Core, AMQP, OpenWire and STOMP forms meet.
+//! Message and correlation ids, normalised so that Core, AMQP, OpenWire and STOMP forms match.
+//!
+//! The broker rewrites an id for each protocol, and a responder echoes the form that it saw. So an
+//! id has one hash for each form in which it may come back, and two ids join if they share a hash.
+//! All forms of one id must join, and distinct ids must not.
 
 use crate::model::Name;
 use crate::model::conventions::IdHashes;
@@ -10,7 +14,7 @@ use crate::protocols::amqp10::value::Value;
 #[derive(Clone, Copy)]
 enum Scope {
     Text,
-    /// What follows `ID:`.
+    /// The text after an `ID:` prefix.
     Prefixed,
     Binary,
     BrokerId,
@@ -55,7 +59,7 @@ impl Id {
         }))
     }
 
-    /// The same for a message id, which always starts with `ID:` there.
+    /// Like [`Self::from_amqp`], for a message id. Over Core its text always starts with `ID:`.
     pub fn from_amqp_message_id(id: Value) -> Option<Self> {
         Some(match Self::from_amqp(id)? {
             Self::Text(text) if !text.starts_with("ID:") => {
@@ -115,8 +119,8 @@ impl Id {
         }
     }
 
-    /// A hash of a message id that is the same in every view of it, provided that the id is of a
-    /// kind that no two messages share. AMQP senders may number theirs from 1.
+    /// A hash of a message id that is the same in every view of the message. Returns `None` unless
+    /// the id is of a kind that no two messages share: AMQP senders may number theirs from 1.
     pub fn identity(&self) -> Option<u64> {
         let bare = match self {
             Self::Text(text) => {
@@ -130,7 +134,7 @@ impl Id {
         (is_generated || is_uuid(bare)).then(|| text_hash(bare))
     }
 
-    /// The AMQP uuid that this is or may be.
+    /// The id as an AMQP uuid, if it is one, or is untyped and looks like one.
     pub fn uuid(&self) -> Option<[u8; 16]> {
         let text = match self {
             Self::Text(text) => text.strip_prefix("ID:AMQP_UUID:")?,
@@ -154,7 +158,7 @@ impl Id {
     }
 }
 
-/// OpenWire shows the broker's id modulo the largest `int`.
+/// Hashes the broker's own id, modulo the largest `int` because OpenWire shows it so.
 pub fn broker_id_hash(id: i64) -> u64 {
     scoped(Scope::BrokerId, &(id % i64::from(i32::MAX)).to_le_bytes())
 }

@@ -1,4 +1,4 @@
-//! A node's web console, which answers even while the node is passive.
+//! A client for a node's Jolokia management API, which answers even while the node is passive.
 
 use std::time::Duration;
 
@@ -32,10 +32,10 @@ impl Jolokia {
         Ok(Self { http, url: url.clone(), login: login.clone() })
     }
 
-    /// True only if the console is reached and says so.
+    /// True only if Jolokia is reachable and reports that the broker is not active.
     pub async fn is_passive(&self) -> bool {
-        let question = json!({"type": "read", "mbean": ANY_BROKER, "attribute": "Active"});
-        let answer: Json = self.post(question, QUICK).await.unwrap_or_default();
+        let payload = json!({"type": "read", "mbean": ANY_BROKER, "attribute": "Active"});
+        let answer: Json = self.post(payload, QUICK).await.unwrap_or_default();
         answer.as_object().is_some_and(|all| {
             !all.is_empty() && all.values().all(|broker| broker["Active"] == false)
         })
@@ -56,22 +56,23 @@ impl Jolokia {
 
     async fn post<T: DeserializeOwned>(
         &self,
-        mut question: Json,
+        mut payload: Json,
         timeout: Duration,
     ) -> core::Result<T> {
-        question["config"] = json!({"maxCollectionSize": 0, "maxObjects": 0, "includeStackTrace": false, "includeRequest": false});
-        // By default the console allows only its own host as the origin.
+        payload["config"] = json!({"maxCollectionSize": 0, "maxObjects": 0, "includeStackTrace": false, "includeRequest": false});
+        // By default Jolokia allows only its own host as the origin.
         let origin = self.url.origin().ascii_serialization();
         let mut request = self
             .http
             .post(self.url.clone())
             .timeout(timeout)
             .header("origin", origin)
-            .json(&question);
+            .json(&payload);
         let login = self.login.current();
         if let Some(user) = &login.user {
             request = request.basic_auth(user, login.password.as_ref().map(Secret::expose));
         }
+
         let failed =
             |error: reqwest::Error| CoreError::Io(format!("its console: {}", root_cause(&error)));
         let response = request.send().await.map_err(failed)?;
@@ -79,6 +80,7 @@ impl Jolokia {
             return Err(CoreError::JolokiaRefused("the login".to_owned()));
         }
         let body = read_body(response, MAX_ANSWER).await.map_err(failed)?;
+
         let unreadable =
             |_| CoreError::Malformed("an answer that is not Jolokia's, or is over 32 MiB");
         let mut answer: serde_json::Map<String, Json> =
@@ -99,7 +101,7 @@ impl Jolokia {
     }
 }
 
-/// A console, with the name that its broker has there.
+/// A Jolokia client, with the MBean name of its broker.
 pub struct JolokiaEndpoint {
     jolokia: Jolokia,
     broker: String,

@@ -24,7 +24,7 @@ struct Page<T> {
 
 pub struct Listing<T> {
     pub rows: Vec<T>,
-    /// It is known to have missed nothing.
+    /// The listing is known to have missed no row.
     pub is_exhaustive: bool,
     /// How many rows the broker has.
     pub count: usize,
@@ -64,7 +64,8 @@ impl Visitor<'_> for Cell {
     }
 }
 
-/// The counters that proofs rest on have no default: a broker that lacks one must not read as idle.
+/// A row of `listQueues`. The counters that proofs rest on have no default, so that a broker that
+/// lacks one does not read as idle.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct QueueRow {
@@ -94,7 +95,7 @@ pub struct QueueRow {
     ring_size: Cell,
     #[serde(default)]
     last_value: Cell,
-    /// A queue that has one keeps only last values, whatever `last_value` says.
+    /// A queue with a last-value key keeps only last values, whatever `last_value` says.
     last_value_key: Option<String>,
 }
 
@@ -116,7 +117,7 @@ impl QueueRow {
         }
     }
 
-    /// The queue, with the hazards that its own attributes pose.
+    /// The queue's state, with the first hazard that its attributes pose to a message sent there.
     pub fn state(&self) -> QueueState {
         let hazards = [
             (
@@ -160,7 +161,8 @@ pub struct ConsumerRow {
     pub messages_in_transit: Option<Cell>,
 }
 
-/// Of too many it reads only the first page, since the broker sorts them all for each.
+/// Lists all queues. Above `MAX_QUEUES` it reads only the first page, because the broker sorts all
+/// queues again for each page.
 pub async fn all_queues(link: &Control) -> core::Result<Listing<QueueRow>> {
     list(link, "listQueues", EVERYTHING, MAX_QUEUES, PAGE_SIZE).await
 }
@@ -196,14 +198,14 @@ pub async fn row_named(link: &Control, name: &str) -> core::Result<Option<QueueR
     Ok(queues_where(link, "name", name).await?.into_iter().find(|row| *row.name == *name))
 }
 
-/// All of a node's queues, unless it has more than `most`.
+/// All of a node's queues, or `None` if it has more than `most`.
 pub async fn few_queues(link: &Control, most: usize) -> core::Result<Option<Vec<QueueRow>>> {
     let arguments = [json!(EVERYTHING), json!(1), json!(most)];
     let page: Page<QueueRow> = link.json("broker", "listQueues", &arguments).await?;
     Ok((page.count == page.data.len()).then_some(page.data))
 }
 
-/// Reads all rows if there are at most `most`, and else the first `part` of them.
+/// Reads all rows if there are at most `most`, and otherwise the first `part` rows.
 async fn list<T: DeserializeOwned>(
     link: &Control,
     operation: &str,

@@ -12,14 +12,15 @@ use crate::protocols::core::{self, message};
 const QUEUE_PREFIX: &str = "$ACTIVEMQ_ARTEMIS_MIRROR_";
 /// From this version a mirror leaves out temporary queues, which all of ours are.
 const SKIPS_TEMPORARY: [u32; 2] = [2, 54];
-/// The busier a mirror, the larger the burst that stands out from its traffic.
+/// The sizes of the probe bursts. The busier a mirror, the larger a burst must be to stand out.
 const BURSTS: [u64; 4] = [3, 30, 300, 3_000];
-/// A mirror's counter can trail the broker's answer to a send. Its other traffic is measured for as long.
+/// How far a mirror's counter can trail the broker's answer to a send. The mirror's other traffic
+/// is measured over a period of the same length.
 const COUNTER_LAG: Duration = Duration::from_millis(300);
 pub const ADDRESS_FILTER: &str = r#"address-filter="!brokerscope.,!activemq.notifications""#;
 
-/// The mirrors that take our messages unless they are told not to, by their broker connection's
-/// name, each with how many messages it has taken in all.
+/// The mirrors that would take our messages unless a filter excludes them. Each comes as its broker
+/// connection's name and the total number of messages that it has taken.
 pub async fn list(control: &Control) -> core::Result<Vec<(String, u64)>> {
     if control.is_at_least(SKIPS_TEMPORARY) {
         return Ok(Vec::new());
@@ -33,17 +34,19 @@ pub async fn list(control: &Control) -> core::Result<Vec<(String, u64)>> {
 
 /// The names of the mirrors that take what is sent to `address`, which must be our own.
 ///
-/// Management does not show a mirror's address filter, so this sends a burst of messages. A mirror
-/// that takes fewer than that meanwhile leaves the address out.
+/// Management does not show a mirror's address filter, so this sends a burst of messages. If a
+/// mirror's counter grows by less than the burst, its filter excludes the address.
 pub async fn taking(link: &Link, address: &str) -> core::Result<Vec<String>> {
     let mut suspects: Vec<String> = list(link).await?.into_iter().map(|(name, _)| name).collect();
     if suspects.is_empty() {
         return Ok(suspects);
     }
+
     let name = &format!("{address}.{}", uuid::Uuid::new_v4());
     let queue = TemporaryQueue { address, name, filter: None, is_multicast: true, ring_size: -1 };
     let _queue = link.browsing.subscribe(queue, 0).await?;
     let message = message::encode_text(address, "", &[]);
+
     for burst in BURSTS {
         let earlier = list(link).await?;
         tokio::time::sleep(COUNTER_LAG).await;
@@ -52,6 +55,7 @@ pub async fn taking(link: &Link, address: &str) -> core::Result<Vec<String>> {
         futures_util::future::try_join_all(sends.collect::<Vec<_>>()).await?;
         tokio::time::sleep(COUNTER_LAG).await;
         let after = list(link).await?;
+
         suspects.retain(|name| growth(name, &before, &after) >= burst);
         let stands_out = |name: &String| {
             burst > BURSTS[0] && growth(name, &earlier, &before).saturating_mul(10) < burst

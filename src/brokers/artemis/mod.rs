@@ -54,7 +54,7 @@ const OWN_PREFIX: &str = "brokerscope.";
 
 pub struct Artemis {
     nodes: Vec<Parts>,
-    /// For each node.
+    /// One for each node, in the order of `nodes`.
     dlqs: Vec<ArtemisDlq>,
     cluster: Arc<Cluster>,
     config: BrokerConfig,
@@ -159,7 +159,7 @@ impl Broker for Artemis {
             } else if matches!(connection, PartHealth::Failing(_))
                 && node.connection.control().is_ok()
             {
-                // Counters come over the console.
+                // Core is down, but counters still come over Jolokia.
                 parts.push(("topology".into(), node.topology.health.get()));
             }
             let version = node.connection.control().ok().map(|control| control.version.clone());

@@ -1,5 +1,7 @@
-//! Messages as the management operation `browse` lists them: of any protocol and size, with the
-//! broker's own id, and without a conversion. It cuts long values, and knows fewer types.
+//! Messages as the management operation `browse` lists them.
+//!
+//! A row covers a message of any protocol and size, has the broker's own id, and needs no
+//! conversion to Core. But the operation truncates long values, and knows fewer types than Core.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -37,8 +39,8 @@ const AMQP_SECTIONS: [&str; 4] =
 
 pub struct Row(Json);
 
-/// A page of the messages that match. `number` counts from 0. The broker goes through the queue from
-/// its head to the end of the page, and holds its management lock meanwhile.
+/// A page of the messages that match. `number` counts from 0. The broker goes through the queue
+/// from its head to the end of the page, and holds its management lock meanwhile.
 pub async fn page(
     control: &Control,
     queue: &str,
@@ -50,10 +52,12 @@ pub async fn page(
         let rows = head_rows(control, queue, filter).await?;
         return Ok(rows.into_iter().skip(number.saturating_mul(size)).take(size).collect());
     }
+
     let not_large = (!control.lists_amqp()).then(|| Conversion::AllSmall.over_core());
     let filter = selector::narrowed(filter, not_large);
     let arguments = [json!(number + 1), json!(size), json!(filter.unwrap_or_default())];
     let answer: Json = control.operation(&format!("queue.{queue}"), BROWSE, &arguments).await?;
+
     let unknown = || CoreError::Malformed("a list of messages of an unknown form");
     let decode = |row: &Json| {
         let text = row.as_str().ok_or_else(unknown)?.replace('\n', "");
@@ -66,6 +70,7 @@ pub async fn page(
             rows.iter().map(decode).collect::<core::Result<_>>()?
         }
     };
+
     let checked = |row: Row| if row.id() > 0 { Ok(row) } else { Err(unknown()) };
     rows.into_iter().map(Row).map(checked).collect()
 }
@@ -142,7 +147,7 @@ impl Row {
             .unwrap_or_else(|| Fields::with_id(self.id()))
     }
 
-    /// In the form that the broker lists messages in delivery in.
+    /// The row in the form of `listDeliveringMessagesAsJSON`, which `Fields::from_listing` reads.
     fn as_listing(&self) -> Map<String, Json> {
         let is_amqp = self.is_amqp();
         let bare = |name: &str| {
@@ -191,7 +196,7 @@ impl Row {
             message.headers.iter().any(|header| header.name == "_AMQ_LARGE_COMPRESSED");
         match (&self.0["text"], &self.0["BodyPreview"]) {
             _ if self.is_large() || is_compressed => message.note_truncation(NOT_SHOWN),
-            // This is the body as Java prints it, which is good only to look at.
+            // This is the body as Java prints it, which can be displayed but not resent.
             (text, _) if self.is_amqp() => {
                 if message.body_type != Some(BodyType::Bytes) {
                     message.set_text(text.as_str().map(str::to_owned));
@@ -207,7 +212,7 @@ impl Row {
                 let bytes = bytes.iter().map(|byte| byte.as_i64().unwrap_or(0) as u8);
                 let bytes: Vec<u8> = bytes.collect();
                 message.set_bytes(&bytes);
-                // It does not say whether it has cut a body of just this length.
+                // The broker does not say whether it truncated a body of exactly this length.
                 if bytes.len() as i64 == value_limit {
                     message.note_truncation(CUT);
                 }

@@ -1,4 +1,11 @@
 //! Reads a queue's waiting messages, whatever their protocol or size, and leaves them in it.
+//!
+//! A scan is not a snapshot. It cannot see messages in delivery or scheduled, and the queue can
+//! change meanwhile. So the queue's counters from before and after are compared with what was seen,
+//! and `End` says what the scan may have missed.
+//!
+//! If the broker fails to convert an AMQP message, later scans of that queue convert less. A scan
+//! for summaries and a search then start again by themselves.
 
 mod amqp_bodies;
 mod cursor;
@@ -57,8 +64,9 @@ impl Scanner {
                     return Ok(ScanEnd::Complete);
                 }
             }
+
             match cursor.finish().await? {
-                // The next scan of this queue converts nothing.
+                // Start again: the failure has made the next scan of this queue convert less.
                 End::FailedConversion if is_first && visited.len() < MAX_REMEMBERED => {
                     is_first = false;
                 }
@@ -86,7 +94,7 @@ impl Scanner {
         cursor.finish().await.map(ScanEnd::from)
     }
 
-    /// Large bodies are left out.
+    /// Reads one page of the matching messages. Large bodies are left out.
     pub async fn page(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError> {
         let is_wanted = |index, _| index >= page.offset;
         let search =
@@ -121,9 +129,10 @@ impl Scanner {
                     return Ok(found);
                 }
             }
-            // Messages in delivery are not expected to show, and there is no way to warn of others.
+            // Messages in delivery are not expected to show, and the result has no way to warn of
+            // other omissions.
             match cursor.finish().await? {
-                // Each failure leaves less to convert, so this ends.
+                // Each failure leaves less to convert, so the retries end.
                 End::FailedConversion => {}
                 End::Short { missing } if filter.is_none() => {
                     let cause = shortfall(missing);
@@ -139,16 +148,16 @@ impl Scanner {
 
 struct Search {
     bodies: Bodies,
-    /// How many messages are likely to be gone through.
+    /// How many messages the search is likely to read.
     expected: usize,
     most: usize,
 }
 
-/// What one scan reads, and over what.
+/// The queue and filter of one scan, and the connection that it uses.
 struct Subject<'a> {
     connection: &'a Connection,
     control: Arc<Control>,
-    /// As it was when the scan began.
+    /// The queue as it was when the scan began.
     queue: QueueRow,
     filter: Option<&'a str>,
 }
@@ -161,7 +170,7 @@ impl<'a> Subject<'a> {
         filter: Option<&'a str>,
     ) -> Result<Self, BrokerError> {
         let action = format!("browse {name:?}");
-        // Such a filter would end the parentheses that keep our own conditions in force.
+        // An unbalanced filter could close the parentheses that keep our own conditions in force.
         if filter.is_some_and(|filter| !selector::is_balanced(filter)) {
             let error =
                 CoreError::Refused { code: super::core::code::BAD_FILTER, text: String::new() };
@@ -194,7 +203,8 @@ impl<'a> Subject<'a> {
         Ok(before.depth + self.counters_now().await?.added.saturating_sub(before.added))
     }
 
-    /// Whether every message that waited at the start still does, with none of them ahead of it.
+    /// Whether no message has left the queue since the scan began, and the numbers in delivery and
+    /// scheduled are the same.
     async fn is_unchanged(&self) -> Result<bool, BrokerError> {
         let before = self.queue.counters();
         let now = self.counters_now().await.map_err(|error| self.error(&error))?;
@@ -220,7 +230,7 @@ fn removed_count(before: &Counters, after: &Counters) -> u64 {
 #[derive(Debug, PartialEq, Eq)]
 enum End {
     Complete,
-    /// This many are in delivery or scheduled.
+    /// This many messages are in delivery or scheduled.
     Hidden(u64),
     /// A consumer may have held a message just while the scan passed its place.
     Consumed,

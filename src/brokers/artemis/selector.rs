@@ -1,4 +1,4 @@
-//! Builds the broker's filters. Names from messages and files stay text in them.
+//! Builds the broker's filters. Names from messages and files are escaped, so they stay literals.
 //!
 //! Each condition comes in parentheses, because the broker's `NOT` binds more tightly than `LIKE`
 //! and `IN`, and a filter that gets this wrong silently matches nothing.
@@ -7,7 +7,7 @@ use crate::model::glob::Glob;
 
 /// Temporary queues are named by a UUID, or by an OpenWire connection id.
 const TEMPORARY_NAMES: [&str; 2] = ["________-____-____-____-____________", "ID:%"];
-/// These switch the broker's parser, and count only at the start of a filter.
+/// Prefixes that switch the broker's parser mode. They count only at the start of a filter.
 const PARSER_PREFIXES: [&str; 4] = [
     "convert_string_expressions:",
     "no_convert_string_expressions:",
@@ -15,7 +15,7 @@ const PARSER_PREFIXES: [&str; 4] = [
     "no_hyphenated_props:",
 ];
 
-/// Whether no parenthesis, outside quotes, closes one that it has not opened.
+/// Whether every closing parenthesis outside quotes matches an earlier opening one.
 pub fn is_balanced(filter: &str) -> bool {
     let mut depth = 0usize;
     let mut quote = None;
@@ -57,7 +57,7 @@ pub fn any(conditions: impl IntoIterator<Item = String>) -> String {
     format!("({})", conditions.into_iter().collect::<Vec<_>>().join(" OR "))
 }
 
-/// Matches what both a person's `filter` and our own `condition` match. `condition` has no `OR`
+/// Matches what both a user's `filter` and our own `condition` match. `condition` must have no `OR`
 /// outside parentheses.
 pub fn narrowed(filter: Option<&str>, condition: Option<String>) -> Option<String> {
     let (Some(filter), Some(condition)) = (filter, &condition) else {

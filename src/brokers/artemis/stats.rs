@@ -20,11 +20,11 @@ use crate::model::{Name, NodeIndex, QueueSnapshot, TimeDelta, Timestamp};
 use crate::protocols::core::{self, CoreError};
 use crate::{clock, lock};
 
-/// How long temporary queues are left out: after a listing that their coming and going spoilt, and
-/// after one of too many.
+/// How long temporary queues are left out of listings after their churn has spoilt one.
 const PAUSE_AFTER_CHURN: TimeDelta = TimeDelta::seconds(3);
+/// How long temporary queues are left out after a listing had more than `MAX_QUEUES` queues.
 const PAUSE_AFTER_EXCESS: TimeDelta = TimeDelta::minutes(1);
-/// The broker's own queues, and ours.
+/// The address prefixes of the broker's own queues, and of ours.
 const INTERNAL_PREFIXES: [&str; 5] = [
     "activemq.management",
     "$.artemis.internal.",
@@ -36,7 +36,7 @@ const INTERNAL_PREFIXES: [&str; 5] = [
 #[derive(Default)]
 struct Consumers {
     listed_at: Option<Timestamp>,
-    /// Of the consumer counts at the time.
+    /// A hash of the queues' consumer counts at `listed_at`.
     digest: u64,
     all: Arc<[Consumer]>,
     by_session: HashMap<String, Name>,
@@ -49,7 +49,7 @@ pub struct StatsReader {
     settings: Arc<AddressSettings>,
     consumers: Mutex<Consumers>,
     lasting_only_until: Mutex<Timestamp>,
-    /// With the temporary ones, when they were last listed.
+    /// The number of queues, temporary ones included, when those were last listed.
     queue_count: Mutex<usize>,
     pub health: HealthSlot,
 }
@@ -96,7 +96,8 @@ impl StatsReader {
         listed.await.map_err(|error| self.connection.management_error(&error, "list queues"))
     }
 
-    /// Also returns whether all lasting queues are listed, and whether all temporary ones are.
+    /// Returns the rows, whether all non-temporary queues are listed, and whether all temporary
+    /// ones are.
     ///
     /// The broker fails a whole listing if a queue is deleted while it is written. Where temporary
     /// queues come and go that fast, they are left out for a while so that the others still show.
@@ -107,7 +108,9 @@ impl StatsReader {
     ) -> core::Result<(Vec<QueueRow>, bool, bool)> {
         if now >= *lock(&self.lasting_only_until) {
             let all = listing::all_queues(link).await;
-            all.iter().for_each(|all| *lock(&self.queue_count) = all.count);
+            if let Ok(all) = &all {
+                *lock(&self.queue_count) = all.count;
+            }
             let pause = match all {
                 Ok(all) if all.is_exhaustive => return Ok((all.rows, true, true)),
                 Ok(all) if all.count > MAX_QUEUES => PAUSE_AFTER_EXCESS,
@@ -138,6 +141,7 @@ impl StatsReader {
             left_out: lock(&self.queue_count).saturating_sub(rows.len()) as u32,
             ..QueueSnapshot::default()
         };
+
         for row in rows {
             let is_internal = row.internal_queue.0 != 0
                 || *row.address == link.notification_address
@@ -174,7 +178,8 @@ impl StatsReader {
         }
     }
 
-    /// A list is reused for longer while no consumer comes or goes, and longer still while none holds anything.
+    /// Lists the consumers, or reuses the last list. The list is reused for longer while consumer
+    /// counts are unchanged, and longer still while no message is in delivery.
     async fn read_consumers(
         &self,
         link: &Control,
@@ -186,20 +191,22 @@ impl StatsReader {
         {
             let known = lock(&self.consumers);
             let is_holding = snapshot.queues().any(|(_, queue)| queue.counters.in_delivery > 0);
-            let most = match (digest == known.digest, is_holding) {
+            let max_age = match (digest == known.digest, is_holding) {
                 (false, _) => TimeDelta::seconds(2),
                 (true, true) => TimeDelta::seconds(10),
                 (true, false) => TimeDelta::minutes(1),
             };
-            if known.listed_at.is_some_and(|at| snapshot.asked_at - at < most) {
+            if known.listed_at.is_some_and(|at| snapshot.asked_at - at < max_age) {
                 return Ok(known.all.clone());
             }
         }
+
         let rows = match listing::consumers(link).await {
             // A consumer that closes meanwhile can fail this listing too. No verdict rests on it.
             Err(CoreError::Management(_)) => return Ok(lock(&self.consumers).all.clone()),
             listed => listed?,
         };
+
         let mut all = Vec::new();
         let mut by_session = HashMap::default();
         let is_ours = |row: &listing::ConsumerRow| {
@@ -220,6 +227,7 @@ impl StatsReader {
                 holds: row.messages_in_transit.map(|count| count.0),
             });
         }
+
         let all: Arc<[Consumer]> = all.into();
         *lock(&self.consumers) =
             Consumers { listed_at: Some(snapshot.asked_at), digest, all: all.clone(), by_session };
@@ -228,7 +236,7 @@ impl StatsReader {
 }
 
 impl StatsReader {
-    /// Nothing for a node that is passive.
+    /// The node's management channel. Returns `None` if the node is passive.
     async fn reach(&self) -> Result<Option<Arc<Control>>, BrokerError> {
         if self.connection.reconnector.link().await.is_err() {
             self.cluster.first_attempts().await;
@@ -256,7 +264,7 @@ impl StatsSource for StatsReader {
         if node_status.is_err()
             && self.connection.control().is_ok_and(|now| now.number == link.number)
         {
-            // A lasting queue may have been deleted in the middle of the listing.
+            // Retry once: a non-temporary queue may have been deleted during the listing.
             node_status = self.read(&link).await;
         }
         self.health.record(node_status)

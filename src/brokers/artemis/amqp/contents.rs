@@ -1,7 +1,8 @@
-//! AMQP messages as people see and write them.
+//! Converts between encoded AMQP messages and the [`Message`] that users view and edit.
 //!
-//! The fields of a [`Message`] cannot express every AMQP type, so its `amqp` field keeps the encoded
-//! sections too. A send starts from those, and replaces only what has been edited.
+//! The fields of a [`Message`] cannot express every AMQP type, so its `amqp` field also keeps the
+//! encoded sections. A send starts from those sections and replaces only what has been edited, so
+//! that unedited values keep their exact types.
 
 use std::borrow::Cow;
 
@@ -17,7 +18,8 @@ use crate::protocols::amqp10::message::{
 };
 use crate::protocols::amqp10::value::{self, LIST, MAP, NULL, STRING, SYMBOL, Value};
 
-/// The fields that are shown among `properties`, with the type that an edited one gets.
+/// The AMQP fields that are shown among `properties`, each with the type code that an edited value
+/// gets. A field with no type code can be removed but not edited.
 const NAMED_FIELDS: [(&str, Field, Option<u8>); 9] = [
     ("user_id", Field(PROPERTIES, 1), None),
     ("to", Field(PROPERTIES, 2), Some(STRING)),
@@ -32,7 +34,7 @@ const NAMED_FIELDS: [(&str, Field, Option<u8>); 9] = [
 const DEFAULT_PRIORITY: u8 = 4;
 const JAVA_OBJECT: &str = "application/x-java-serialized-object";
 
-/// The only section of a body that `body` can hold exactly: one string, or one run of bytes.
+/// The body's only section, if `Message::body` can hold it exactly: one string or one binary.
 fn plain_body<'a>(source: &message::Message<'a>) -> Option<Section<'a>> {
     let mut sections = source.body();
     let only = sections.next().filter(|_| sections.next().is_none())?;
@@ -40,7 +42,7 @@ fn plain_body<'a>(source: &message::Message<'a>) -> Option<Section<'a>> {
     (is_text || only.value.binary().is_some()).then_some(*only)
 }
 
-/// All but the body, so `source` may be only the start of a message.
+/// Reads everything but the body, so `source` may be only the start of a message.
 pub fn read_headers(source: &message::Message) -> Message {
     let number = |field| source.field(field).and_then(Value::integer);
     let headers = source.entries(APPLICATION_PROPERTIES);
@@ -64,7 +66,7 @@ pub fn read_headers(source: &message::Message) -> Message {
     }
 }
 
-/// `source` must be whole.
+/// Reads the headers and the body. `source` must be a complete message.
 pub fn read(source: &message::Message) -> Message {
     let mut message = read_headers(source);
     set_body(&mut message, source);
@@ -108,7 +110,8 @@ fn set_body(message: &mut Message, source: &message::Message) {
     message.content_type.get_or_insert_with(|| implied.to_owned());
 }
 
-/// Without the annotations that name the other routing type, for which the broker would discard it.
+/// Removes annotations that name the wrong routing type, for which the broker would discard the
+/// message.
 pub fn routable(message: &Message, is_multicast: bool) -> Cow<'_, Message> {
     let multicast_values: [(&str, &[&str]); 2] =
         [("x-opt-routing-type", &["0"]), ("x-opt-jms-dest", &["1", "3"])];
@@ -177,6 +180,7 @@ fn edited_fields(
         edits.push((field, value.as_ref().and_then(value::encode_typed).unwrap_or(vec![NULL])));
     };
     let timestamp = |millis: i64| Typed::Timestamp(millis.cast_unsigned());
+
     if message.durable != original.durable {
         set(Field::DURABLE, Some(Typed::Boolean(message.durable.unwrap_or(true))));
     }
@@ -189,6 +193,7 @@ fn edited_fields(
     if message.timestamp != original.timestamp {
         set(Field::CREATION_TIME, millis(&message.timestamp)?.map(timestamp));
     }
+
     // An expiry that has passed would have the broker discard the message.
     let expiry = millis(&message.expires_at)?;
     let kept_expiry = expiry.filter(|at| Timestamp::from_millis(*at) > now);
@@ -196,12 +201,14 @@ fn edited_fields(
         set(Field::EXPIRY_TIME, kept_expiry.map(timestamp));
         set(Field::TIME_TO_LIVE, None);
     }
+
     let text = |code, text: Option<&String>| {
         text.map_or(vec![NULL], |text| Value { code, data: text.as_bytes() }.encode())
     };
     if message.content_type != original.content_type {
         edits.push((Field::CONTENT_TYPE, text(SYMBOL, message.content_type.as_ref())));
     }
+
     for (name, field, code) in NAMED_FIELDS {
         let given = message.properties.get(name);
         if given == original.properties.get(name) {
@@ -226,7 +233,7 @@ fn write_fields(source: &message::Message, kind: u8, edits: &[(Field, Vec<u8>)])
     write_section(source, kind, LIST, &items)
 }
 
-/// An entry that still reads as it was shown keeps its place and its exact type.
+/// Encodes a map section. An entry that was not edited keeps its position and its exact type.
 fn write_entries(
     source: &message::Message,
     kind: u8,
@@ -240,11 +247,12 @@ fn write_entries(
         match wanted.iter().position(|header| Some(header) == shown.as_ref()) {
             Some(place) => drop(wanted.remove(place)),
             None if shown.is_some() => continue,
-            // Its key is a number, so it was not shown.
+            // The key is a number, so the entry was never shown. Keep it.
             None => {}
         }
         items.extend([key.encode(), value.encode()]);
     }
+
     for header in wanted {
         let name = &header.name;
         if is_annotation && !name.starts_with("x-") {

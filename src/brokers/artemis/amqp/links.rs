@@ -1,6 +1,6 @@
 //! Opens AMQP links to a node, on the port and with the login of its Core connection.
 //!
-//! A fault that needs a person means that AMQP cannot be had, and that the caller should do without.
+//! A permanent error means that AMQP is unavailable, and that the caller should do without it.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::model::text::printable;
 use crate::protocols::core::CoreError;
 use crate::{clock, lock};
 
-/// Each refused attempt is a line in the broker's log.
+/// How long a refusal is cached, because the broker logs each refused attempt.
 const REFUSAL_MEMORY: TimeDelta = TimeDelta::minutes(10);
 
 impl From<Error> for CoreError {
@@ -40,6 +40,7 @@ impl Connection {
         {
             return Err(failure.clone());
         }
+
         for _ in 0..NODE_ATTEMPTS {
             let failure = match Client::open(
                 self.open_stream().await?,
@@ -56,7 +57,7 @@ impl Connection {
                 }
                 Ok(Some(client)) => return Ok(client),
                 Ok(None) => {
-                    // A broker that is stopping does not answer either.
+                    // A broker that is stopping does not answer either, so check that it is up.
                     let is_up = link.read_start().await;
                     is_up.map_err(|error| self.management_error(&error, "connect over AMQP"))?;
                     BrokerError::config(format!("{endpoint} does not speak AMQP, the only exact way to read or send an AMQP message")).with_remedy("add AMQP to that acceptor's `protocols`")
@@ -74,7 +75,7 @@ impl Connection {
         Err(self.other_node_error())
     }
 
-    /// The browser holds only the start of a message that is larger than `largest`.
+    /// Opens an AMQP browser, which keeps only the start of a message larger than `largest` bytes.
     pub async fn browse_over_amqp(
         &self,
         address: &str,
@@ -82,19 +83,23 @@ impl Connection {
         filter: &str,
         largest: usize,
     ) -> Result<Receiver, BrokerError> {
-        let prefixes = (self.stripped_prefix(address).await?, self.stripped_prefix(queue).await?);
-        // The broker takes what follows a `?` for options, and looks a queue up again by its bare name.
-        let source = match (&*prefixes.0, &*prefixes.1) {
+        let address_prefix = self.stripped_prefix(address).await?;
+        let queue_prefix = self.stripped_prefix(queue).await?;
+        // The broker parses what follows a `?` as options, and looks a queue up again by its bare
+        // name.
+        let source = match (&*address_prefix, &*queue_prefix) {
             _ if address.contains('?') || queue.contains('?') => None,
             ("", "") => Some(format!("{address}::{queue}")),
             (prefix, _) => (address == queue).then(|| format!("{prefix}{queue}")),
         };
+
         let source = source.ok_or_else(|| {
             BrokerError::config(format!(
                 "over AMQP the broker would take the name {queue:?} for another queue's"
             ))
             .with_remedy("move the message to a queue with a plain name")
         })?;
+
         let browser = self.open_amqp(Duration::ZERO).await?.browse(&source, filter, largest).await;
         browser.map_err(|error| match error {
             Error::Refused { is_unauthorized: false, text } => BrokerError::config(format!(

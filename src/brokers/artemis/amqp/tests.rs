@@ -19,7 +19,7 @@ fn map(key: &str, value: Value) -> Value {
     Value::Map(OrderedMap::from_iter([(Value::from(key), value)]))
 }
 
-/// As the library writes a dead letter.
+/// Encodes a dead letter with the `fe2o3_amqp` library.
 fn encoded(body: Value, property: SimpleValue) -> Vec<u8> {
     let message = messaging::Message::builder()
         .header(messaging::Header::builder().durable(true).build())
@@ -33,7 +33,7 @@ fn encoded(body: Value, property: SimpleValue) -> Vec<u8> {
     serde_amqp::to_vec(&Serializable(message)).unwrap()
 }
 
-/// Through JSON, as in an archive.
+/// Reads a message and round-trips it through JSON, as an archive does.
 fn shown(bytes: &[u8]) -> Message {
     let message = contents::read(&message::Message::read(bytes));
     serde_json::from_str(&serde_json::to_string(&message).unwrap()).unwrap()

@@ -1,4 +1,12 @@
-//! Looks into one node's queues: browses what waits, and lists what consumers hold.
+//! Samples one node's queues: browses waiting messages, and lists those in delivery.
+//!
+//! Sampling must not harm the broker. An address with `max-size-messages` is not sampled, and a
+//! queue with `purge-on-no-consumers` is not browsed. Each such reason is kept as an `Obstacle`, so
+//! that it can be explained to the user.
+//!
+//! A result is exhaustive only if it covers every waiting and every in-delivery message, and the
+//! queue has no scheduled ones. A message found in a dead-letter or expiry queue is reported as a
+//! removal from its origin.
 
 use std::sync::{Arc, Mutex};
 
@@ -25,12 +33,13 @@ use crate::model::{MessageEvent, Name, TimeDelta, Timestamp};
 use crate::protocols::core::CoreError;
 use crate::{clock, lock};
 
-/// Each refusal is a line in the broker's log, so the next try waits this long.
+/// The delay before a refused browse is retried, because the broker logs each refusal.
 const OBSTACLE_MEMORY: TimeDelta = TimeDelta::minutes(1);
 const MAX_OBSTACLES: usize = 10_000;
-/// Of the address setting `management-browse-page-size`.
+/// The default of the address setting `management-browse-page-size`.
 const DEFAULT_PAGE_SIZE: u64 = 200;
 
+/// Why an address is not sampled, or only partly.
 #[derive(Clone)]
 enum Obstacle {
     MessageLimit,
@@ -38,6 +47,7 @@ enum Obstacle {
     Refused(BrokerError),
 }
 
+/// A consumer and the messages that it holds, as `listDeliveringMessagesAsJSON` lists them.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Holder {
@@ -79,7 +89,8 @@ impl Messages {
 
     pub fn health(&self) -> PartHealth {
         let mut obstacles = lock(&self.obstacles);
-        // Twice as long as the pause before the next try, so that a lasting refusal does not flicker.
+        // Keep obstacles for twice the retry delay, so that health does not flap while a refusal
+        // lasts.
         obstacles.retain(|_, (since, _)| clock::now() - *since < OBSTACLE_MEMORY * 2);
         let refusals = obstacles.iter().filter_map(|(address, (_, obstacle))| match obstacle {
             Obstacle::Refused(failure) => Some((address, failure)),
@@ -104,7 +115,7 @@ impl Messages {
         }
     }
 
-    /// Returns whether it reached the end of the queue.
+    /// Adds the waiting messages to `found`. Returns whether the browse reached the queue's end.
     async fn browse(
         &self,
         link: &Link,
@@ -118,12 +129,14 @@ impl Messages {
         {
             return Ok(false);
         }
+
         let page_size = self.settings.of(address).await?.management_browse_page_size;
         let page_size = page_size.map_or(DEFAULT_PAGE_SIZE, |size| size.max(0).cast_unsigned());
         let lease = self.connection.scan_pool.take(&self.connection, link).await?;
         let read = self.heads.read(&lease, &Request { address, queue, limit, page_size }).await;
-        // After an error, too, its browser is closed or was never made.
+        // The connection is reusable even after an error: its browser is closed or was never made.
         self.connection.scan_pool.give_back(lease);
+
         let head = match read {
             Ok(head) => head,
             // The queue may have been deleted since it was counted.
@@ -142,12 +155,13 @@ impl Messages {
                 return Ok(false);
             }
         };
+
         self.set_obstacle(address, None);
         found.extend(head.messages.into_iter().map(|message| (message.fields.broker_id, message)));
         Ok(head.is_whole)
     }
 
-    /// Returns whether every message in delivery could be read.
+    /// Adds the messages in delivery to `found`. Returns whether all of them could be read.
     async fn list_in_delivery(&self, link: &Link, queue: &QueueStats, found: &mut Found) -> bool {
         let listed = link
             .json::<Vec<Holder>>(
@@ -156,8 +170,9 @@ impl Messages {
                 &[],
             )
             .await;
+        let seen_at = clock::now();
         // The queue may have been deleted since it was counted.
-        let (Ok(holders), seen_at) = (listed, clock::now()) else { return false };
+        let Ok(holders) = listed else { return false };
         let mut is_whole = true;
         for holder in holders {
             let consumer = session_of(&holder.consumer_name)
@@ -177,7 +192,8 @@ impl Messages {
         is_whole
     }
 
-    /// Sorts what was found into messages that were sent here, and those that ended up here.
+    /// Turns `found` into events: messages that were sent to this address, or removals from their
+    /// origin if this is a dead-letter or expiry address.
     async fn describe(
         &self,
         link: &Link,
@@ -199,6 +215,7 @@ impl Messages {
                     fields.is_replay = true;
                 }
             }
+
             let Some(kind) =
                 self.settings.dlq_kind(address).or(queue.kind.is_dlq().then_some(queue.kind))
             else {
@@ -210,6 +227,7 @@ impl Messages {
                 browse.messages.push(MessageEvent { not_before, client: consumer, ..event });
                 continue;
             };
+
             browse.is_exhaustive = false;
             let Some(original_id) = fields.origin.broker_id else { continue };
             let stage = match fields.origin.expired_at {
@@ -248,6 +266,7 @@ impl Browser for Messages {
             self.set_obstacle(address, Some(Obstacle::MessageLimit));
             return Ok(BrowseResult::default());
         }
+
         let mut found = Found::default();
         let mut saw_all_waiting = counters.waiting() == 0;
         if queue.is_unsafe_to_browse {
@@ -256,7 +275,8 @@ impl Browser for Messages {
             saw_all_waiting =
                 self.browse(&link, address, queue, limits.waiting, &mut found).await?;
         }
-        // After the browse, so that a message that is delivered meanwhile is still found.
+
+        // List after the browse, so that a message that is delivered meanwhile is still found.
         let was_listed =
             limits.in_delivery && self.list_in_delivery(&link, queue, &mut found).await;
         if !was_listed && counters.consumers > 0 && !found.is_empty() {
@@ -267,6 +287,7 @@ impl Browser for Messages {
                 }
             }
         }
+
         let is_exhaustive =
             saw_all_waiting && (was_listed || counters.in_delivery == 0) && counters.scheduled == 0;
         let mut browse = BrowseResult { is_exhaustive, ..BrowseResult::default() };

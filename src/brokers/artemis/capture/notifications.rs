@@ -1,4 +1,12 @@
-//! Subscribes to one node's notifications. The broker filters them, so unrelated traffic costs us nothing.
+//! Subscribes to one node's management notifications.
+//!
+//! The broker applies our filters, so unrelated traffic costs the agent nothing. A subscription has
+//! up to two feeds: one for consumers that open and close, and one for deliveries, expiries and
+//! deleted reply queues on watched addresses. The second is replaced as the watch list changes, and
+//! the new feed opens before the old one is drained.
+//!
+//! Each feed is a ring queue, which silently drops its oldest notifications. So a collection has no
+//! `caught_up_to` watermark if the consumer feed may have overflowed.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -25,11 +33,11 @@ use crate::protocols::core::packet::TemporaryQueue;
 use crate::protocols::core::{self, CoreError};
 
 const WINDOW: usize = 1 << 20;
-/// The most that waits for us on the broker. Past it the oldest are discarded, silently.
+/// The most notifications that a feed holds on the broker, which silently drops the oldest.
 const RING_SIZE: usize = 10_000;
-/// A delivery pass that brings fewer than this was not cut short by credit or by the socket.
+/// A delivery pass with fewer messages than this was not cut short by credit or by the socket.
 const QUIET_PASS: usize = 200;
-/// After this many passes that other traffic may have cut short, the rest waits for the next round.
+/// After this many passes that other traffic may have cut short, reading stops until next round.
 const MAX_CROWDED_PASSES: usize = 16;
 /// Keeps a filter well within the 128 KiB that newer brokers allow a frame.
 const MAX_FILTER_CHARACTERS: usize = 24_000;
@@ -38,7 +46,7 @@ const ADDRESS: &str = "_AMQ_Address";
 struct Shared {
     connection: Arc<Connection>,
     health: HealthSlot,
-    /// The connection that `health` is about.
+    /// The number of the connection that `health` describes.
     subscribed_over: AtomicU64,
 }
 
@@ -49,13 +57,14 @@ pub struct Listener {
 fn consumer_filter(rules: &RouteRules) -> String {
     let declared =
         selector::any(rules.0.iter().map(|rule| selector::matches(ADDRESS, &rule.request)));
-    // Any lasting address may turn out to be a route, and its history is needed by then.
+    // Any non-temporary address may turn out to be a route, whose consumer history is then needed.
     let scope = if rules.discovers() || declared.len() > MAX_FILTER_CHARACTERS {
         format!("NOT {} AND {ADDRESS} NOT LIKE 'activemq.%'", selector::is_temporary(ADDRESS))
     } else {
         declared
     };
-    // Callers that select their own reply make a consumer for every request.
+    // Leave out callers that select their reply by correlation id: they make a consumer per
+    // request.
     format!(
         "_AMQ_NotifType IN ('CONSUMER_CREATED','CONSUMER_CLOSED') AND _AMQ_Distance = 0 AND {scope} \
              AND (_AMQ_FilterString IS NULL OR _AMQ_FilterString NOT LIKE 'JMSCorrelationID%=%')"
@@ -91,6 +100,7 @@ impl Shared {
         let asked_at = clock::now();
         let subscribed =
             link.browsing.subscribe(queue, WINDOW).await.map_err(|error| self.error(&error));
+
         if self.subscribed_over.swap(link.number, Ordering::Relaxed) != link.number {
             self.health.set(PartHealth::Starting);
         }
@@ -138,7 +148,7 @@ struct Feed {
 }
 
 impl Feed {
-    /// Reads until nothing more waits on the broker. Returns false if some may have been discarded.
+    /// Reads until the feed is drained. Returns false if the ring may have dropped notifications.
     async fn catch_up(&mut self, notifications: &mut Vec<Notification>) -> core::Result<bool> {
         let mut total = 0;
         let mut crowded_passes = 0;
@@ -210,11 +220,11 @@ impl Feed {
 struct Feeds {
     shared: Arc<Shared>,
     consumers: Feed,
-    /// Replaced whenever an address is wanted that its filter lacks.
+    /// The feed for watched addresses. Replaced when its filter no longer fits the watch list.
     messages: Option<Feed>,
     followed: BTreeSet<Name>,
     follows_all_temporary: bool,
-    /// What a replaced feed still held.
+    /// Notifications drained from a replaced feed, kept for the next `collect`.
     early: Vec<Notification>,
 }
 
@@ -239,6 +249,7 @@ impl Subscription for Feeds {
         let routes = fitting(watch_list.routes.iter());
         let wanted: BTreeSet<Name> =
             temporary.iter().chain(&routes).map(|name| (*name).clone()).collect();
+
         // A filter with a few names too many is cheaper to keep than to replace.
         if watch_list.all_temporary == self.follows_all_temporary
             && wanted.is_subset(&self.followed)
@@ -246,6 +257,7 @@ impl Subscription for Feeds {
         {
             return Ok(());
         }
+
         let on_temporary = selector::is_one_of(ADDRESS, temporary.iter().map(|name| &***name)).map(|names| {
             format!(
                 "({names} AND (_AMQ_NotifType = 'BINDING_REMOVED' AND _AMQ_Distance = 0 \
@@ -262,6 +274,7 @@ impl Subscription for Feeds {
         });
         let conditions: Vec<String> =
             [on_temporary, on_routes, on_all_temporary].into_iter().flatten().collect();
+
         // The new feed starts before the old one ends, so nothing falls between them.
         let new = if conditions.is_empty() {
             None
@@ -271,6 +284,7 @@ impl Subscription for Feeds {
         if let Some(mut old) = std::mem::replace(&mut self.messages, new) {
             old.catch_up(&mut self.early).await.map_err(|error| self.shared.error(&error))?;
         }
+
         self.followed = wanted;
         self.follows_all_temporary = watch_list.all_temporary;
         Ok(())

@@ -1,7 +1,12 @@
 //! Samples the messages that wait at the head of a queue.
 //!
-//! Only a Core browser shows whether a message has been delivered before, so it gets all that the
-//! broker is known to convert. Management lists the other AMQP messages.
+//! Only a Core browser shows whether a message has been delivered before, so it reads every message
+//! that the broker is known to convert safely. The other AMQP messages come from a management
+//! listing. Management calls are rate-limited, so most browses go without one.
+//!
+//! Whether a queue's AMQP messages convert is learnt by reading a few over AMQP. The broker does
+//! not report a failed conversion, so one is inferred when the browser twice skips a message that a
+//! listing shows. The queue's conversion limit is then tightened.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -22,16 +27,17 @@ use crate::model::{Name, TimeDelta, Timestamp};
 use crate::protocols::{amqp10, core};
 use crate::{clock, lock};
 
-/// A browse ends after this many bytes, however few messages they were.
+/// A browse ends after this many bytes, however few messages it has read.
 const BROWSE_BYTES: usize = 2 << 20;
-/// Management calls are rationed, so a queue in which Core missed nothing is not listed for this long.
+/// Management calls are rate-limited, so a queue is not listed again for this long if the Core
+/// browser missed nothing.
 const LISTING_PAUSE: TimeDelta = TimeDelta::seconds(5);
 /// `listMessages` takes no limit but the address's `management-browse-page-size`.
 const LONGEST_LISTING: u64 = 1_000;
-/// Between two attempts to learn whether a queue's AMQP messages convert.
+/// The pause between two attempts to learn whether a queue's AMQP messages convert.
 const TRIAL_PAUSE: TimeDelta = TimeDelta::seconds(30);
 const MAX_REMEMBERED_QUEUES: usize = 10_000;
-/// An AMQP browser is not told of the end of a queue.
+/// An AMQP browser is not told of the end of a queue, so it stops after this long with no frame.
 const SILENCE: Duration = Duration::from_millis(500);
 
 pub struct FoundMessage {
@@ -53,25 +59,25 @@ impl FoundMessage {
 #[derive(Default)]
 pub struct Head {
     pub messages: Vec<FoundMessage>,
-    /// These are all that wait.
+    /// `messages` holds every waiting message.
     pub is_whole: bool,
 }
 
-/// What earlier looks have shown of a queue.
+/// What earlier browses have shown of a queue.
 #[derive(Clone, Default)]
 struct Known {
     next_listing: Timestamp,
     next_trial: Timestamp,
-    /// Whether its AMQP messages converted, once they have been tried.
+    /// Whether the queue's AMQP messages convert to Core. `None` until some have been checked.
     all_converted: Option<bool>,
-    /// Those that were listed, and that the browser passed without delivering them.
+    /// The ids of listed messages that the Core browser skipped.
     passed_over: HashSet<i64>,
 }
 
-/// The first messages of a queue, by management.
+/// The first messages of a queue, from a management listing.
 struct Listing {
     at: Timestamp,
-    /// Each with its [`JMS_TYPE`].
+    /// Each message, with its [`JMS_TYPE`].
     messages: Vec<(Fields, Option<i64>)>,
     is_whole: bool,
 }
@@ -82,7 +88,7 @@ pub struct QueueHeads {
     known: Mutex<HashMap<Name, Known>>,
 }
 
-/// One look into one queue.
+/// The parameters of one browse of one queue.
 pub struct Request<'a> {
     pub address: &'a str,
     pub queue: &'a QueueStats,
@@ -96,7 +102,7 @@ impl QueueHeads {
         Self { connection, interpreter, known: Mutex::default() }
     }
 
-    /// Nothing else may use `link` meanwhile.
+    /// Samples the head of a queue. Nothing else may use `link` meanwhile.
     pub async fn read(&self, link: &Link, request: &Request<'_>) -> core::Result<Head> {
         let name = &request.queue.name;
         let mut known = lock(&self.known).get(name).cloned().unwrap_or_default();
@@ -105,6 +111,7 @@ impl QueueHeads {
         if had_chosen.is_none() && known.all_converted == Some(true) {
             head = self.read_once(link, request, &mut known).await?;
         }
+
         let mut all = lock(&self.known);
         if all.len() >= MAX_REMEMBERED_QUEUES {
             all.clear();
@@ -120,19 +127,21 @@ impl QueueHeads {
         known: &mut Known,
     ) -> core::Result<Head> {
         let name = &request.queue.name;
-        // An older broker lists too little of an AMQP message, so there the conversion is always tried.
+        // An older broker lists too little of an AMQP message, so conversion is always tried there.
         let is_trusted = known.all_converted == Some(true) || !link.lists_amqp();
         let trusted = if is_trusted { Conversion::AllSmall } else { Conversion::Jms };
         let conversion = trusted.min(self.connection.conversion_limit(name));
         let is_over_core = |(fields, kind): &(Fields, Option<i64>)| {
             !fields.is_amqp() || conversion.covers(*kind) || !link.lists_amqp()
         };
+
         let waiting = usize::try_from(request.queue.counters.waiting()).unwrap_or(usize::MAX);
         let has_consumers = request.queue.counters.consumers > 0;
         let is_due = clock::now() >= known.next_listing;
 
-        // A browser that is short of messages goes through all that its filter rejects, so in a deep
-        // queue it is asked for no more than the head has for it.
+        // To fill its limit, a browser scans past every message that its filter rejects. So in a
+        // deep queue, list the head first and ask the browser only for the messages that it can get
+        // there.
         let mut listing = None;
         let mut limit = request.limit;
         if is_due && waiting > limit {
@@ -141,6 +150,7 @@ impl QueueHeads {
                 limit = listed.messages.iter().filter(|message| is_over_core(message)).count();
             }
         }
+
         let mut head = self.browse(link, request, conversion, limit).await?;
         let is_short = head.messages.len() < waiting.min(limit);
         // With a consumer, a shortfall is most often a message that has been taken since the count.
@@ -149,6 +159,7 @@ impl QueueHeads {
         if listing.is_none() && (is_alarming || (is_due && is_in_doubt)) {
             listing = Some(self.list(link, request, None).await?);
         }
+
         let Some(mut listing) = listing else {
             head.is_whole &= !is_short || known.passed_over.is_empty();
             return Ok(head);
@@ -161,7 +172,8 @@ impl QueueHeads {
         let passed_over = passed_over.map(|(fields, _)| fields.broker_id);
         let passed_over = passed_over.filter(|id| Some(id) < reached).collect();
         let before = std::mem::replace(&mut known.passed_over, passed_over);
-        // Once is no proof, as the message may have come or gone between the browse and the listing.
+
+        // One skip proves nothing: the message may have come or gone between browse and listing.
         let passed_twice: HashSet<i64> = before.intersection(&known.passed_over).copied().collect();
         self.check_conversions(link, request, conversion, &passed_twice).await?;
 
@@ -172,6 +184,7 @@ impl QueueHeads {
             known.next_trial = listing.at + TRIAL_PAUSE;
             known.all_converted = self.all_convert(request, listing.messages.len()).await;
         }
+
         if !link.lists_amqp() {
             head.is_whole &= listing.messages.is_empty();
             return Ok(head);
@@ -193,6 +206,7 @@ impl QueueHeads {
         let queue = format!("{}::{}", request.address, request.queue.name);
         let browser = Browser::open(&link.browsing, &queue, &conversion.over_core()).await?;
         let mut browser = browser.limited(limit, BROWSE_BYTES);
+
         let mut messages = Vec::new();
         let mut are_all_readable = true;
         for _ in 0..limit {
@@ -210,12 +224,13 @@ impl QueueHeads {
                 Err(_) => are_all_readable = false,
             }
         }
+
         let is_whole = are_all_readable && browser.has_reached_end();
         browser.close().await?;
         Ok(Head { messages, is_whole })
     }
 
-    /// With a `filter`, the broker may go through the whole queue.
+    /// Lists the first messages. With a `filter`, the broker may scan the whole queue.
     async fn list(
         &self,
         link: &Link,
@@ -230,6 +245,7 @@ impl QueueHeads {
             let is_whole = rows.len() < limit;
             return Ok(Listing { at: clock::now(), messages, is_whole });
         }
+
         let resource = format!("queue.{}", queue.name);
         let elements: Vec<Map<String, Json>> = link
             .json(&resource, "listMessagesAsJSON", &[filter.unwrap_or_default().into()])
@@ -243,7 +259,8 @@ impl QueueHeads {
         Ok(Listing { at: clock::now(), messages, is_whole })
     }
 
-    /// A message that the browser keeps passing over is large, or fails its conversion.
+    /// Tightens the queue's conversion limit if a skipped message should have been converted. A
+    /// message that the browser keeps skipping is either large or fails its conversion.
     async fn check_conversions(
         &self,
         link: &Link,
@@ -261,8 +278,8 @@ impl QueueHeads {
         Ok(())
     }
 
-    /// Whether the first small AMQP messages of a queue would all convert, if that can be told now.
-    /// Where the acceptor speaks no AMQP, only converting them tells.
+    /// Whether the first small AMQP messages of a queue would all convert, or `None` if that cannot
+    /// be told now. Returns `Some(true)` if AMQP is unavailable, as only converting can then tell.
     async fn all_convert(&self, request: &Request<'_>, count: usize) -> Option<bool> {
         let filter = Conversion::Jms.not_over_core() + " AND AMQSize > 0";
         let name = &request.queue.name;
@@ -271,6 +288,7 @@ impl QueueHeads {
                 Ok(receiver) => receiver,
                 Err(error) => return error.is_permanent().then_some(true),
             };
+
         receiver.set_credit(count as u32);
         let mut received = 0;
         while received < count {
@@ -282,7 +300,7 @@ impl QueueHeads {
                 received += 1;
             }
         }
-        // With none, they are all large or have just been consumed.
+        // If none arrived, the messages are all large or have just been consumed.
         (received > 0).then_some(true)
     }
 }

@@ -1,4 +1,10 @@
-//! Keeps one node connected, for ever. Other parts ask for the live link each time they need it.
+//! Keeps one node connected, and turns its protocol errors into errors with a remedy.
+//!
+//! A [`Link`] is one Core connection, and is replaced on every reconnect. Other parts therefore ask
+//! for the current link each time, and use its number to tell whether cached state still applies.
+//! While Core is down, management calls can go over Jolokia, if that is configured.
+//!
+//! Scans and the tap open extra connections. All management calls to a node share one rate limit.
 
 pub mod pool;
 
@@ -37,11 +43,11 @@ const OLDEST_VERSION: [u32; 2] = [2, 18];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Contacts over Jolokia are numbered from here, apart from those over Core.
+/// Jolokia contacts are numbered from here, so that they never share a number with a Core link.
 const FIRST_JOLOKIA_CONTACT: u64 = 1 << 32;
-/// A start time is computed from the uptime, so it wavers a little.
+/// A node's start time is computed from its uptime, so two readings can differ by this much.
 const START_TOLERANCE: TimeDelta = TimeDelta::seconds(3);
-/// How often a further connection is tried, if a load balancer leads it to another node.
+/// How many times an extra connection is tried, if a load balancer leads it to another node.
 pub const NODE_ATTEMPTS: usize = 8;
 const MAX_FAILED_CONVERSIONS: usize = 10_000;
 
@@ -49,10 +55,10 @@ const MAX_FAILED_CONVERSIONS: usize = 10_000;
 pub struct Link {
     pub control: Arc<Control>,
     pub client: Client,
-    /// For reading headers. Its consumers never hold a large body.
+    /// The session for reading headers. Its consumers never hold a large body.
     pub browsing: Session,
     pub with_bodies: Session,
-    /// When the acceptor was last found not to take our AMQP, and why.
+    /// When the acceptor last refused an AMQP connection, and why.
     pub amqp_refusal: Mutex<Option<(Timestamp, BrokerError)>>,
 }
 
@@ -78,21 +84,24 @@ struct FailOnDrop<'a>(Option<&'a Client>);
 
 impl Drop for FailOnDrop<'_> {
     fn drop(&mut self) {
-        self.0.inspect(|client| client.fail(CoreError::Closed));
+        if let Some(client) = self.0 {
+            client.fail(CoreError::Closed);
+        }
     }
 }
 
 pub struct Connection {
     pub endpoint: Endpoint,
     pub login: Live<Login>,
-    /// Set by the topology part, which can tell a standby from a node that is down.
+    /// Set by the `StatsReader`, which can tell a standby from a node that is down.
     pub health: HealthSlot,
     pub reconnector: Arc<Reconnector<Link>>,
     pub jolokia: Option<Jolokia>,
     pub scan_pool: Pool,
-    /// The queues in which the broker has failed to convert a message, with what is left to try.
+    /// The queues in which the broker has failed to convert a message, with the conversion still
+    /// allowed in each.
     conversion_limits: Mutex<HashMap<String, Conversion>>,
-    /// The last contact with the console, unless that failed.
+    /// The last contact over Jolokia, or `None` if that failed.
     jolokia_endpoint: Mutex<Option<Arc<Control>>>,
     jolokia_contacts: AtomicU64,
     tls: Option<(TlsConnector, ServerName<'static>)>,
@@ -157,18 +166,19 @@ impl Connection {
         self.reconnector.link_now()
     }
 
-    /// Core while it is connected, and else the console if it answered last time.
+    /// The management channel: Core while it is connected, or else Jolokia if it last answered.
     pub fn control(&self) -> Result<Arc<Control>, BrokerError> {
         self.link()
             .map(|link| link.control.clone())
             .or_else(|error| lock(&self.jolokia_endpoint).clone().ok_or(error))
     }
 
-    /// Makes sure of the console, and makes a new contact if the node has restarted.
+    /// Checks that Jolokia answers, and makes a new contact if the node has restarted.
     pub async fn reach_jolokia(&self) -> Result<Arc<Control>, BrokerError> {
         let Some(jolokia) = &self.jolokia else {
             return Err(BrokerError::config("no `management_urls` are set"));
         };
+
         let known = lock(&self.jolokia_endpoint).clone();
         let reached = async {
             if let Some(known) = known
@@ -181,6 +191,7 @@ impl Connection {
             Control::open(number, channel, self.limiter.clone()).await.map(Arc::new)
         };
         let reached = reached.await;
+
         // Over Core, an older broker refuses the session by itself.
         if reached.as_ref().is_ok_and(|control| !control.is_at_least(OLDEST_VERSION)) {
             *lock(&self.jolokia_endpoint) = None;
@@ -243,6 +254,7 @@ impl Connection {
             BrokerError::transient(format!("cannot reach {endpoint}: {cause}"))
                 .with_remedy("waiting for the broker to come up")
         };
+
         let connecting =
             timeout(CONNECT_TIMEOUT, TcpStream::connect((endpoint.host.as_str(), endpoint.port)));
         let stream = connecting
@@ -250,6 +262,7 @@ impl Connection {
             .map_err(|_| unreachable(&"no answer"))?
             .map_err(|error| unreachable(&error))?;
         stream.set_nodelay(true).map_err(|error| unreachable(&error))?;
+
         let Some((connector, name)) = &self.tls else {
             return Ok(Box::new(stream));
         };
@@ -281,6 +294,7 @@ impl Connection {
                 &format!("{permissions} on {}#", management::REPLY_PREFIX),
             )
         })?;
+
         let described = async {
             let browsing = Session::open(client, &self.login.current(), false).await?;
             let control =
@@ -328,7 +342,7 @@ impl Connection {
             .with_remedy(
                 "give a client certificate that it trusts in `tls.cert_file` and `tls.key_file`",
             ),
-            // A proxy in front of a broker that is still starting does the same.
+            // A proxy in front of a broker that is still starting also closes or stays silent.
             (CoreError::Closed | CoreError::Timeout, _) => BrokerError::transient(format!(
                 "{endpoint} took the connection but did not answer a Core login"
             ))
@@ -357,7 +371,8 @@ impl Connection {
         self.error(error, action, &format!("manage on {}", management::ADDRESS))
     }
 
-    /// Describes a failure to do `action`, which needs the permissions `permissions`.
+    /// Describes a failure to do `action`. `permissions` names what the action needs, for the
+    /// remedy.
     pub fn error(&self, error: &CoreError, action: &str, permissions: &str) -> BrokerError {
         let endpoint = &self.endpoint;
         let user = self.login.user().unwrap_or("anonymous".into());

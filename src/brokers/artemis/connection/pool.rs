@@ -6,7 +6,7 @@ use crate::brokers::BrokerError;
 use crate::brokers::artemis::connection::{Connection, Link, NODE_ATTEMPTS};
 use crate::lock;
 
-/// One each for sampling, the dead-letter watcher and a person.
+/// One each for sampling, dead-letter monitoring and a user's request.
 const MAX_IDLE: usize = 3;
 
 #[derive(Default)]
@@ -14,7 +14,7 @@ pub struct Pool {
     idle: Mutex<Vec<Lease>>,
 }
 
-/// A connection for one scan. Unless it is given back, it is closed.
+/// A connection for one scan. Dropping the lease, instead of giving it back, closes the connection.
 pub struct Lease(Arc<Link>);
 
 impl std::ops::Deref for Lease {
@@ -55,7 +55,7 @@ impl Pool {
         lock(&self.idle).pop()
     }
 
-    /// Nothing may be under way on it.
+    /// Returns a connection to the pool. No browse or call may be in progress on it.
     pub fn give_back(&self, lease: Lease) {
         let mut idle = lock(&self.idle);
         if idle.len() < MAX_IDLE {

@@ -1,23 +1,25 @@
-//! Goes through a queue and leaves its messages as they are.
+//! Browses a queue over Core, leaving its messages as they are.
 //!
-//! No packet announces the end of a queue. A marker follows each delivery pass, and a pass also stops
-//! when the socket is full. So a browser needs a connection on which the broker writes nothing else
-//! meanwhile: then only its own frames can fill the socket, and they all precede the marker.
+//! No packet announces the end of a queue. A marker follows each delivery pass, and a pass also
+//! stops when the socket is full. So a browser needs a connection on which the broker writes
+//! nothing else meanwhile: then only its own frames can fill the socket, and they all precede the
+//! marker.
 
 use super::consumer::{Arrival, Consumer, Received};
 use super::session::Session;
 use crate::protocols::core::Result;
 
-/// A browse holds up the queue's real deliveries, so each pass is kept this short.
+/// A browse blocks the queue's real deliveries, so each pass is limited to this many bytes.
 const PASS_BYTES: usize = 128 << 10;
 /// About the size of a small message, for sizing a pass that needs only a few.
 const TYPICAL_MESSAGE_BYTES: usize = 1 << 10;
-/// The broker can learn one pass late that its socket has room again.
+/// How many empty passes in a row mean the end of the queue. One is not enough, because the broker
+/// can learn one pass late that its socket has room again.
 const EMPTY_PASSES_AT_END: u8 = 2;
 
 pub struct Browser {
     consumer: Consumer,
-    /// To grant for the next pass.
+    /// The credit to grant for the next pass, in bytes.
     credit: usize,
     bytes_left: usize,
     is_in_pass: bool,
@@ -34,7 +36,7 @@ impl Browser {
         Ok(Self { consumer, credit, bytes_left: usize::MAX, is_in_pass: false, empty_passes: 0 })
     }
 
-    /// Sizes the passes for this many messages, and gives up after this many bytes.
+    /// Sizes the passes for `messages` messages, and stops the browse after `bytes` bytes.
     pub fn limited(self, messages: usize, bytes: usize) -> Self {
         let credit = PASS_BYTES.min(messages.max(1).saturating_mul(TYPICAL_MESSAGE_BYTES));
         Self { credit, bytes_left: bytes, ..self }
@@ -62,7 +64,8 @@ impl Browser {
         Ok(None)
     }
 
-    /// Ends a pass that is under way first, as the broker logs an error if a browser closes in one.
+    /// Closes the browser. The broker logs an error if that happens mid-pass, so the pass ends
+    /// first.
     pub async fn close(mut self) -> Result<()> {
         if self.is_in_pass {
             self.consumer.revoke_credit();

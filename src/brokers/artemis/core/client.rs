@@ -1,4 +1,8 @@
-//! One socket to one node: pings it, and hands each packet to whoever waits for it.
+//! Runs one Core socket to one node: sends pings, and routes each incoming packet to its waiter.
+//!
+//! Answers are matched to requests by their order on each channel, so a request keeps its place
+//! even if its future is dropped. Deliveries go to their consumer's [`Inbox`]. Any failure ends the
+//! whole connection, and every waiter then sees the first error.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -20,12 +24,13 @@ use crate::protocols::core::packet::{
 use crate::protocols::core::{CoreError, Result};
 use crate::{clock, lock};
 
-/// Short, so that the broker soon drops our queues if we freeze.
+/// The connection's time to live. Short, so that the broker soon drops our queues if we freeze.
 const TIME_TO_LIVE: Duration = Duration::from_secs(10);
 const PING_PERIOD: Duration = Duration::from_secs(2);
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 const READ_SIZE: usize = 64 << 10;
-/// Credit keeps deliveries far below this. It stops a peer that ignores credit.
+/// The most unread bytes per consumer. Credit keeps deliveries far below this, so the limit only
+/// stops a peer that ignores credit.
 const MAX_UNREAD: usize = 96 << 20;
 const MAX_CLUSTER_NODES: usize = 1_024;
 
@@ -34,7 +39,7 @@ pub struct Delivery {
     pub part: Part,
     pub cost: usize,
     pub arrived_at: Timestamp,
-    /// What [`Client::received`] was just before it.
+    /// The value of [`Client::received`] just before this frame.
     pub offset: u64,
 }
 
@@ -62,7 +67,7 @@ impl Delivery {
 
 #[derive(Debug, Default)]
 struct Waiters {
-    /// By channel, in the order of their requests.
+    /// The waiters for answers, by channel, in the order of their requests.
     answers: HashMap<i64, VecDeque<oneshot::Sender<Result<Bytes>>>>,
     consumers: HashMap<i64, (mpsc::UnboundedSender<Delivery>, Arc<AtomicUsize>)>,
     next_id: i64,
@@ -87,17 +92,19 @@ struct Shared {
 pub struct Client(Arc<Shared>);
 
 impl Client {
-    /// Starts the protocol on a connected stream. It runs until it fails or [`Self::fail`] is called.
-    /// After a short read it waits for `pause`, so that a busy stream is read in few large pieces.
+    /// Starts the protocol on a connected stream, until it fails or [`Self::fail`] is called. After
+    /// a short read the client waits for `pause`, so that a busy stream is read in few large
+    /// pieces.
     pub fn start(stream: impl AsyncRead + AsyncWrite + Send + 'static, pause: Duration) -> Self {
         let (outgoing, to_write) = mpsc::unbounded_channel();
         let (waiters, cluster, failure) = Default::default();
         let client = Self(Arc::new(Shared { outgoing, waiters, cluster, failure }));
+
         let driver = client.clone();
         tokio::spawn(async move {
             let (reader, writer) = tokio::io::split(stream);
             let error = tokio::select! {
-                // What the peer said before it hung up is the better explanation.
+                // Prefer the read error: what the peer said before it hung up explains more.
                 biased;
                 Err(error) = driver.read(reader, pause) => error,
                 Err(error) = write(writer, to_write) => error,
@@ -141,7 +148,7 @@ impl Client {
             }
             let has_more = buffer.len() == buffer.capacity();
             if self.dispatch_all(&mut decoder, &mut buffer)? > READ_SIZE * 4 {
-                // Lets go of the room that one huge frame needed.
+                // Release the capacity that one huge frame needed.
                 buffer = BytesMut::from(&buffer[..]);
             }
             if !has_more && !pause.is_zero() {
@@ -150,7 +157,7 @@ impl Client {
         }
     }
 
-    /// Returns the size of the largest frame.
+    /// Dispatches every complete frame in `buffer`, and returns the size of the largest.
     fn dispatch_all(&self, decoder: &mut Decoder, buffer: &mut BytesMut) -> Result<usize> {
         let arrived_at = clock::now();
         let mut largest = 0;
@@ -212,7 +219,7 @@ impl Client {
         async move { answer.await.map(drop) }
     }
 
-    /// The same, for a request whose answer says something.
+    /// Like [`Self::ask`], but returns the answer's payload.
     pub fn query(
         &self,
         channel: i64,
@@ -233,7 +240,8 @@ impl Client {
         }
     }
 
-    /// A broker that pings but does not answer is treated as gone.
+    /// Awaits `work`, and fails the connection after `ANSWER_TIMEOUT`. A broker that pings but does
+    /// not answer is treated as gone.
     pub async fn in_time<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         timeout(ANSWER_TIMEOUT, work)
             .await
@@ -262,7 +270,7 @@ impl Client {
         waiters.next_id
     }
 
-    /// The bytes of all frames so far.
+    /// The total size of all frames received so far, in bytes.
     pub fn received(&self) -> u64 {
         lock(&self.0.waiters).received
     }
@@ -281,7 +289,7 @@ impl Client {
         lock(&self.0.waiters).consumers.remove(&consumer);
     }
 
-    /// Subscribes to the cluster's nodes, which is allowed once, after a login.
+    /// Subscribes to the cluster's topology. The broker allows this once, after a login.
     pub async fn follow_cluster(&self) {
         let mut cluster = self.0.cluster.subscribe();
         self.tell(CONNECTION_CHANNEL, Outgoing::SubscribeToTopology);

@@ -1,4 +1,8 @@
 //! A consumer or browser: credit, acknowledgements, and large messages.
+//!
+//! A marker is the broker's answer to a forced delivery, and shows that a delivery pass has ended.
+//! A pass also ends when the socket is full, so each marker says whether other traffic on the
+//! connection may have cut its pass short.
 
 use crate::protocols::core::packet::TemporaryQueue;
 use bytes::BytesMut;
@@ -10,15 +14,16 @@ use crate::protocols::core::message::{MAX_BODY, Message};
 use crate::protocols::core::packet::{Outgoing, Part};
 use crate::protocols::core::{CoreError, Result};
 
-/// The broker delivers nothing while its socket is full, which lasts until under 32 KiB wait. Its
-/// own overhead for small frames can be half of that.
+/// Other traffic of this size may have filled the socket. The broker delivers nothing while its
+/// socket is full, which lasts until under 32 KiB wait, and its own overhead for small frames can
+/// be half of that.
 const CROWDING_BYTES: u64 = 16 << 10;
 
 #[derive(Debug)]
 pub struct Arrival {
     pub message: Message,
     pub at: Timestamp,
-    /// Of its first frame.
+    /// The size of the message's first frame.
     pub size: usize,
 }
 
@@ -52,7 +57,8 @@ pub struct Consumer {
     unacknowledged: Option<i64>,
     large: Option<LargeMessage>,
     markers_due: usize,
-    /// The offset that the next frame would have if only ours had come since the last marker request.
+    /// The offset that the next frame would have if only this consumer's frames had arrived since
+    /// the last marker request.
     offset_if_alone: u64,
 }
 
@@ -79,7 +85,7 @@ impl Consumer {
         filter: Option<&str>,
         browse_only: bool,
     ) -> Result<()> {
-        // Set first, so that it is closed even if the caller stops waiting.
+        // Set before the request, so that `drop` closes the consumer even if this is cancelled.
         self.is_attached = true;
         let created = self
             .session
@@ -135,7 +141,7 @@ impl Consumer {
         }
     }
 
-    /// The next message or marker that is here already.
+    /// The next message or marker that has already arrived.
     pub fn try_next(&mut self) -> Result<Option<Received>> {
         while let Ok(delivery) = self.inbox.deliveries.try_recv() {
             if let Some(received) = self.accept(delivery)? {
@@ -153,7 +159,7 @@ impl Consumer {
         }
     }
 
-    /// For when the broker owes us a marker or a reply.
+    /// Like [`Self::next`], with a timeout. For when the broker owes us a marker or a reply.
     pub async fn next_in_time(&mut self) -> Result<Received> {
         self.session.client().clone().in_time(self.next()).await?
     }
@@ -163,6 +169,7 @@ impl Consumer {
         let Delivery { part, cost, arrived_at: at, offset } = delivery;
         let crowding = offset.checked_sub(self.offset_if_alone);
         self.offset_if_alone += crowding.map_or(0, |_| cost as u64);
+
         let with_bodies = self.session.wants_bodies();
         let to_hand_over = match part {
             Part::ConsumerClosed => return Err(CoreError::ConsumerClosed),

@@ -1,4 +1,4 @@
-//! Core messages as people see and write them, with every type kept.
+//! Converts between Core messages and the [`Message`] that users view and edit, keeping every type.
 
 use crate::model::Timestamp;
 use crate::model::message::{BodyType, Header, Message, Typed};
@@ -15,8 +15,8 @@ const BODY_TYPES: [(i8, BodyType); 6] = [
     (6, BodyType::Stream),
 ];
 const CONTENT_TYPE: &str = "_AMQ_CONTENT_TYPE";
-/// These describe one earlier journey. Sent again, they would have the broker discard the message
-/// as a duplicate, route it elsewhere, or misread its body.
+/// Prefixes of headers that describe an earlier delivery. If resent, they would make the broker
+/// discard the message as a duplicate, route it elsewhere, or misread its body.
 const NOT_RESENT: [&str; 4] = ["_AMQ_DUPL_ID", "_AMQ_ROUT", "_AMQ_LARGE_", "_AMQ_BRIDGE_DUP"];
 
 pub fn body_type(code: i64) -> BodyType {
@@ -60,7 +60,7 @@ pub fn complete(message: &mut Message) {
         Some(stated_content_type(message).unwrap_or(message.implied_content_type().to_owned()));
 }
 
-/// The body is left to the caller.
+/// Reads everything but the body, which the caller adds with [`set_body`].
 pub fn read(source: &message::Message) -> Result<Message> {
     let mut read = source.headers()?;
     let mut headers = Vec::new();
@@ -80,6 +80,7 @@ pub fn read(source: &message::Message) -> Result<Message> {
         };
         headers.push(Header::new(name.decode(), typed));
     }
+
     let mut message = Message {
         id: Some(read.message_id.to_string()),
         timestamp: time(read.timestamp),
@@ -101,7 +102,7 @@ pub fn set_body(message: &mut Message, body: &[u8]) {
         .filter(|_| message.body_type == Some(BodyType::Text))
         .map(|text| text.map(|text| text.decode()))
     {
-        // Half a surrogate pair does not survive as text.
+        // Show text only if it encodes back to the same bytes. A lone surrogate does not.
         Some(text) if Writer::default().optional(text.as_deref(), Writer::text).0 == body => {
             message.set_text(text)
         }
@@ -109,24 +110,20 @@ pub fn set_body(message: &mut Message, body: &[u8]) {
     }
 }
 
-/// The headers to send, with the content type among them if it says anything.
+/// The headers to send. The content type is added if the headers and body do not already imply it.
 pub fn headers_to_send(message: &Message) -> std::result::Result<Vec<(&str, Typed)>, String> {
     let kept = message.headers.iter().filter(|header| is_resent(&header.name));
     let mut headers = kept
         .map(|header| Ok((&*header.name, header.typed()?)))
         .collect::<std::result::Result<Vec<_>, String>>()?;
     let known = stated_content_type(message).unwrap_or(message.implied_content_type().to_owned());
-    headers.extend(
-        message
-            .content_type
-            .clone()
-            .filter(|given| *given != known)
-            .map(|given| (CONTENT_TYPE, Typed::String(given))),
-    );
+    if let Some(given) = message.content_type.clone().filter(|given| *given != known) {
+        headers.push((CONTENT_TYPE, Typed::String(given)));
+    }
     Ok(headers)
 }
 
-/// The envelope and the body. A message keeps its id and timestamp if it has them.
+/// Encodes the envelope and the body. A message keeps its id and timestamp if it has them.
 pub fn write(
     message: &Message,
     address: &str,
@@ -138,9 +135,10 @@ pub fn write(
         .and_then(|id| uuid::Uuid::try_parse(id.strip_prefix("ID:")?).ok());
     let user_id = own_id.unwrap_or_else(uuid::Uuid::new_v4).into_bytes();
     let headers = headers_to_send(message)?;
+
     let writer = Writer::default().i64(0).optional(Some(address), Writer::text).i8(1).raw(&user_id);
     let writer = writer.i8(type_code(message.kind())).bool(message.durable.unwrap_or(true));
-    // One that has run out would have the broker discard the message.
+    // An expiry that has passed would make the broker discard the message.
     let expiration = millis(&message.expires_at)?.filter(|at| Timestamp::from_millis(*at) > now);
     let writer = writer
         .i64(expiration.unwrap_or(0))
@@ -150,6 +148,7 @@ pub fn write(
         .optional(Some(headers.len()), Writer::length);
     let envelope =
         headers.iter().fold(writer, |writer, (name, value)| write_value(writer.text(name), value));
+
     let body = match message.kind() {
         BodyType::Text if !message.is_base64() => {
             Writer::default().optional(message.body.as_deref(), Writer::text).0

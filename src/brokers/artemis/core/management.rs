@@ -15,9 +15,9 @@ use crate::protocols::core::{CoreError, Result};
 pub const ADDRESS: &str = "activemq.management";
 /// Addresses under the management address are exempt from paging and from being full.
 pub const REPLY_PREFIX: &str = "activemq.management.brokerscope.";
-/// More than the largest reply that we would hold, so that one arriving in chunks never stalls.
+/// The credit window. It exceeds the largest reply that we hold, so a chunked reply never stalls.
 const WINDOW: usize = message::MAX_BODY * 2;
-/// Java stack traces and echoed arguments can be long.
+/// Error texts are cut to this length, as Java stack traces and echoed arguments can be long.
 const LONGEST_ERROR: usize = 300;
 
 #[derive(Debug)]
@@ -67,6 +67,7 @@ impl Management {
         let mut replies = self.replies.lock().await;
         let client = self.session.client();
         let id = client.next_id().to_string();
+
         let properties = [
             ("_AMQ_ResourceName", resource),
             method,
@@ -76,6 +77,7 @@ impl Management {
         let message =
             message::encode_text(ADDRESS, &Json::from(arguments).to_string(), &properties);
         self.session.ask(Outgoing::Send { message: &message }).await?;
+
         loop {
             // Without this consumer the connection is of no use.
             let received =
@@ -105,7 +107,7 @@ fn outcome<T: DeserializeOwned>(reply: &Message) -> Result<T> {
     parse::<(T,)>(&text).map(|(result,)| result)
 }
 
-/// Reads a result. Those that are JSON themselves come as a string, and need this a second time.
+/// Parses a result. A result that is itself JSON comes as a string, and is parsed a second time.
 pub fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
     serde_json::from_str(json).map_err(|error| {
         CoreError::Management(format!(

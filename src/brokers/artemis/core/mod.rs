@@ -1,7 +1,7 @@
 //! A client for Artemis's own Core protocol, at version 131 (brokers from 2.18 on).
 //!
-//! The codec is in `protocols::core`. `client` runs one socket, and `session`, `consumer`, `browser`
-//! and `management` are what can be done over it.
+//! The codec is in `protocols::core`. `client` runs one socket, and `session`, `consumer`,
+//! `browser` and `management` are what can be done over it.
 
 pub mod browser;
 pub mod client;

@@ -27,12 +27,12 @@ impl Drop for Channel {
     }
 }
 
-/// Closed when its last clone and its last consumer are dropped.
+/// A session, which closes when its last clone and its last consumer are dropped.
 #[derive(Clone, Debug)]
 pub struct Session(Arc<Channel>);
 
 impl Session {
-    /// Without `with_bodies`, its consumers get only the headers of large messages.
+    /// Logs in. Without `with_bodies`, consumers get only the headers of large messages.
     pub async fn open(client: &Client, login: &Login, with_bodies: bool) -> Result<Self> {
         let password = login.password.as_ref().map(Secret::expose);
         let id = client.create_session(login.user.as_deref(), password, with_bodies).await?;
@@ -56,8 +56,9 @@ impl Session {
         self.0.client.ask(self.0.id, packet)
     }
 
-    /// What the acceptor strips from the start of `name`, by its `anycastPrefix` or `multicastPrefix`.
-    /// Asked about a queue that does not exist, the broker answers with the name that it looked up.
+    /// What the acceptor strips from the start of `name`, by its `anycastPrefix` or
+    /// `multicastPrefix`. Asked about a queue that does not exist, the broker answers with the name
+    /// that it looked up.
     pub async fn stripped_prefix(&self, name: &str) -> Result<String> {
         let absent = format!("{name}{}", uuid::Uuid::new_v4());
         let answer = self.client().query(self.0.id, Outgoing::QueryQueue { name: &absent }).await?;
@@ -73,11 +74,12 @@ impl Session {
                 Writer::default().length(body.len() + BODY_OFFSET).raw(body).raw(envelope);
             return self.ask(Outgoing::Send { message: &message.0 }).await;
         }
+
         let (first, last) = body.split_at((body.len() - 1) / SEND_CHUNK * SEND_CHUNK);
         self.tell(Outgoing::SendLarge { envelope });
-        first
-            .chunks(SEND_CHUNK)
-            .for_each(|bytes| self.tell(Outgoing::SendChunk { bytes, total: None }));
+        for bytes in first.chunks(SEND_CHUNK) {
+            self.tell(Outgoing::SendChunk { bytes, total: None });
+        }
         self.ask(Outgoing::SendChunk { bytes: last, total: Some(body.len()) }).await
     }
 }

@@ -24,8 +24,10 @@ fn delivery(channel: i64, body: &str) -> Vec<u8> {
 
 /// Decodes `stream` as it arrives in pieces, and also returns the most that was ever buffered.
 fn decode_in_pieces(stream: &[u8], piece: usize) -> (Vec<Result<Frame, CoreError>>, usize) {
-    let (mut decoder, mut buffer) = (Decoder::default(), BytesMut::new());
-    let (mut frames, mut most_buffered) = (Vec::new(), 0);
+    let mut decoder = Decoder::default();
+    let mut buffer = BytesMut::new();
+    let mut frames = Vec::new();
+    let mut most_buffered = 0;
     for piece in stream.chunks(piece) {
         buffer.extend_from_slice(piece);
         most_buffered = buffer.len().max(most_buffered);

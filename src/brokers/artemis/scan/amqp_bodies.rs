@@ -1,7 +1,12 @@
 //! Finds the bytes of the AMQP messages that a scan has listed.
 //!
-//! A listing has the broker's ids and no bodies, and an AMQP browser has bodies and no ids. With one
-//! filter both go in the queue's order, so they are paired by place, and checked by their headers.
+//! A listing has the broker's ids and no bodies, and an AMQP browser has bodies and no ids. With
+//! the same filter both follow the queue's order, so they are paired by position, and the pairing
+//! is checked with a hash of their headers. Small and large messages are paired separately.
+//!
+//! If the queue changes, a message with a unique id is searched for further on. A message without
+//! one is paired only while the queue is known to be unchanged. Otherwise its body is reported as
+//! unreadable, because it could be another message's.
 
 use std::collections::VecDeque;
 use std::fmt::Write;
@@ -22,7 +27,7 @@ use crate::protocols::core::CoreError;
 use crate::protocols::core::message::MAX_BODY;
 
 const ORIGINAL_ID: &str = "x-opt-ORIG-MESSAGE-ID";
-/// How far past its place a message is looked for, in a queue that has changed.
+/// How far past its expected position a message is searched for, in a queue that has changed.
 const LOOKAHEAD: usize = 200;
 const MAX_HELD_BYTES: usize = 8 << 20;
 /// An AMQP browser is not told of the end of a queue. After each silence this long, the queue's
@@ -38,7 +43,7 @@ pub struct Place {
     index: usize,
     /// A hash of the headers that both a listing and a delivery show.
     key: u64,
-    /// Of the keys of all messages up to this one.
+    /// A running hash of the keys of all messages up to and including this one.
     keys_so_far: u64,
     /// The key holds an id that other messages are not expected to have.
     has_id: bool,
@@ -137,9 +142,9 @@ struct Browser {
     last: Option<Place>,
     held: VecDeque<(Place, Delivery)>,
     held_bytes: usize,
-    /// How much further on a message comes here than in the listing.
+    /// How much later a message comes in this browser than in the listing.
     shift: isize,
-    /// It has fallen silent, in a queue that has changed.
+    /// The browser has stopped delivering, in a queue that has changed.
     is_exhausted: bool,
     /// The queue was unchanged after this many messages had been both listed and received.
     unchanged_through: usize,
@@ -174,11 +179,13 @@ impl Browser {
         last_listed: Place,
     ) -> Result<Option<Delivery>, BrokerError> {
         let index = wanted.index.saturating_add_signed(self.shift);
+
         if self.received() <= index {
             // A browser with credit to spare would go on through the whole queue.
             let ahead = if wanted.is_large { 0 } else { last_listed.index - wanted.index };
             self.receive(subject, index, index + ahead).await?;
         }
+
         let in_step = self.position(|place| {
             place.index == wanted.index && place.keys_so_far == wanted.keys_so_far
         });
@@ -189,7 +196,8 @@ impl Browser {
             }
             in_step.or(self.position(has_key))
         } else {
-            // Such messages may differ only in their bodies, so the place is all there is to go by.
+            // Messages with no unique id may differ only in their bodies, so only position can pair
+            // them.
             if in_step.is_some()
                 && wanted.index >= self.unchanged_through
                 && subject.is_unchanged().await?
@@ -198,6 +206,7 @@ impl Browser {
             }
             in_step.filter(|_| wanted.index < self.unchanged_through)
         };
+
         let Some(found) = found else { return Ok(None) };
         let Some((place, delivery)) = (0..=found).filter_map(|_| self.pop()).last() else {
             return Ok(None);
@@ -234,12 +243,12 @@ impl Browser {
             let max_wait = if self.is_exhausted { Duration::ZERO } else { SILENCE };
             if let Ok(frame) = timeout(max_wait, self.receiver.next_frame()).await {
                 silences = 0;
-                frame
-                    .map_err(|error| subject.error(&error.into()))?
-                    .into_iter()
-                    .for_each(|it| self.hold(it));
+                if let Some(delivery) = frame.map_err(|error| subject.error(&error.into()))? {
+                    self.hold(delivery);
+                }
                 continue;
             }
+
             silences += 1;
             if self.is_exhausted || self.received() > needed {
                 break;

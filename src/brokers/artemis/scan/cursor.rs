@@ -1,5 +1,11 @@
-//! One pass through a queue: what Core may deliver comes from a browser, the rest from a listing, and
-//! the two are merged into the queue's order.
+//! One pass through a queue, which merges two sources into the queue's order.
+//!
+//! A Core browser supplies the messages that Core may deliver, and a management listing supplies
+//! the rest. Their filters are complementary, so each message comes from one source. In a deep
+//! queue whose head has messages of only one source, that source is read first instead.
+//!
+//! Every message is listed, and none is read whole, if Core is down or if closing a browser would
+//! purge the queue.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -26,8 +32,8 @@ use crate::protocols::amqp10;
 use crate::protocols::core::message::{self, MAX_BODY};
 use crate::protocols::core::{self};
 
-/// To find that a source has nothing, the broker goes through the whole queue. In a deeper queue than
-/// this, a source is therefore asked at the start only if the head has messages of its kind.
+/// To find that a source has no match, the broker scans the whole queue. So in a queue deeper than
+/// this, a source is asked at the start only if the head has messages of its kind.
 const DEEPEST_ALWAYS_MERGED: u64 = 2_000;
 const LISTED_BY_OLD_BROKER: u64 = 200;
 const HEAD_ROWS: usize = 20;
@@ -108,8 +114,10 @@ impl<'a> Cursor<'a> {
             None => connection.reach_jolokia().await?,
         };
         let subject = Subject::find(connection, control, queue, filter).await?;
+
         // A Core message that was once an AMQP one looks converted, so only a listing tells which
-        // bodies to read over AMQP. The parser for hyphens cannot name an annotation.
+        // bodies to read over AMQP. A `hyphenated_props:` filter cannot name an annotation, which
+        // `Conversion::Jms` needs.
         let is_hyphenated = filter.is_some_and(|filter| filter.contains("hyphenated_props:"));
         let limit = connection.conversion_limit(queue);
         let conversion = if !subject.control.lists_amqp() {
@@ -119,6 +127,7 @@ impl<'a> Cursor<'a> {
         } else {
             limit.min(Conversion::Jms)
         };
+
         let mut cursor = Self {
             listed: Listed::new(filter.map(str::to_owned), expected),
             subject,
@@ -142,6 +151,7 @@ impl<'a> Cursor<'a> {
         // Closing any browser, even one that has read nothing, would purge such a queue.
         let would_purge = queue.purge_on_no_consumers.0 != 0 && counters.consumers == 0;
         let Some(lease) = self.lease.as_ref().filter(|_| !would_purge) else { return Ok(()) };
+
         if counters.depth > DEEPEST_ALWAYS_MERGED && control.lists_amqp() {
             let head = rows::page(control, &queue.name, None, 0, HEAD_ROWS).await?;
             let is_over_core = |row: &Row| {
@@ -153,6 +163,7 @@ impl<'a> Cursor<'a> {
                 self.order = Order::ListedFirst;
             }
         }
+
         let session =
             if self.bodies == Bodies::Whole { &lease.with_bodies } else { &lease.browsing };
         let name = format!("{}::{}", queue.address, queue.name);
@@ -189,6 +200,7 @@ impl<'a> Cursor<'a> {
                 self.peek_listed().await?.is_some()
             }
         };
+
         if is_listed {
             return Ok(self.listed.take().map(|(row, place)| Entry::Listed(row, place)));
         }
@@ -197,7 +209,8 @@ impl<'a> Cursor<'a> {
         Ok(Some(Entry::Core(message, fields)))
     }
 
-    /// Returns its rank. A queue is ordered by priority and then by arrival, with which ids rise.
+    /// The sort key of the next listed message. A queue is ordered by priority and then by arrival,
+    /// and ids rise with arrival.
     async fn peek_listed(&mut self) -> core::Result<Option<(Reverse<i64>, i64)>> {
         let row = self.listed.peek(&self.subject.control, &self.subject.queue.name).await?;
         Ok(row.map(|row| (Reverse(row.number("priority")), row.id())))
@@ -243,7 +256,7 @@ impl<'a> Cursor<'a> {
         Ok((message, summary::of(fields, self.subject.control.node_hash)))
     }
 
-    /// The largest body that is read, and what to say of a larger one.
+    /// The size of the largest body that is read, and the truncation note for a larger one.
     fn body_limit(&self) -> (usize, &'static str) {
         match self.bodies {
             Bodies::Whole => (MAX_BODY, TOO_LARGE),
@@ -275,6 +288,7 @@ impl<'a> Cursor<'a> {
             _ if is_too_large => Err(too_large.to_owned()),
             _ => self.amqp_bodies.read(&self.subject, place, &self.listed.places).await?,
         };
+
         let (mut message, note) = match &delivery {
             Err(reason) => (row.describe(-1), reason.as_str()),
             Ok(delivery) => {
@@ -312,19 +326,21 @@ impl<'a> Cursor<'a> {
         let Subject { connection, control, queue, filter } = &self.subject;
         let before = queue.counters();
         let after = self.subject.counters_now().await?;
-        // An older broker lists only the head, so what a filtered scan has not seen may still match.
+        // An older broker lists only the head, so what a filtered scan has not seen may still
+        // match.
         let can_judge_filter = filter.is_some()
             && (control.lists_amqp()
                 || before.depth <= LISTED_BY_OLD_BROKER
                 || (self.browser.is_some() && self.conversion == Conversion::AllSmall));
         let end = End::of(&before, &after, self.seen, can_judge_filter, self.listed.pages_read);
+
         if self.browser.is_none()
             || self.conversion == Conversion::None
             || self.seen >= after.waiting()
         {
             return Ok(end);
         }
-        // The broker says nothing when a conversion fails, but a listing then has a message more.
+        // The broker does not report a failed conversion, but a listing then has an extra message.
         let arrivals = after.added.saturating_sub(before.added);
         let beyond = (self.seen_converted + arrivals) as usize;
         let converted = self.subject.narrowed(self.conversion.converted());
@@ -339,8 +355,9 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// The conversion keeps only the first Data or Sequence section, and garbles a lone number. A JMS
-/// client sends neither several sections nor such a number.
+/// Whether conversion to Core may have damaged the body. It keeps only the first Data or Sequence
+/// section, and garbles a lone number. A JMS client sends neither several sections nor such a
+/// number.
 fn may_have_lost_body(source: &message::Message) -> bool {
     const DATA_OR_SEQUENCE: [i64; 2] = [2, 3];
     let has = |name: &str| source.property(name).is_some();

@@ -7,7 +7,7 @@ use crate::brokers::artemis::control::Control;
 use crate::brokers::artemis::rows::{self, Row};
 use crate::protocols::core;
 
-/// Over Core a row takes some 16 kB, so this keeps an answer small for the broker's heap.
+/// Over Core a row takes some 16 kB, so this limit keeps an answer small for the broker's heap.
 const MAX_PAGE: usize = 200;
 
 pub struct Listed {
@@ -51,12 +51,12 @@ impl Listed {
         Ok(self.waiting.front().map(|(row, _)| row))
     }
 
-    /// The row that [`Self::peek`] has shown.
+    /// Takes the row that [`Self::peek`] returned.
     pub fn take(&mut self) -> Option<(Row, Place)> {
         self.waiting.pop_front()
     }
 
-    /// For when every message is known to have been seen.
+    /// Fetches no more pages. For when every message is known to have been seen.
     pub fn skip_rest(&mut self) {
         self.is_last_page = true;
     }

@@ -78,6 +78,7 @@ impl OverCore {
                 }
             }
         };
+
         let message = amqp::contents::routable(message, target.is_multicast);
         let bytes = amqp::contents::write(&message, clock::now()).map_err(BrokerError::input)?;
         target.sender.send(bytes.into()).await.map_err(|error| failure(error.into()))?;

@@ -1,4 +1,4 @@
-//! Messages over the web console, which cuts long values and knows fewer types.
+//! Reads and sends messages over Jolokia, which truncates long values and knows fewer types.
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ const SEARCH_PAGE: usize = 500;
 
 pub struct OverJolokia {
     connection: Arc<Connection>,
-    /// Serves a page if the console does not answer.
+    /// Serves a page if Jolokia does not answer.
     fallback: Option<OverCore>,
 }
 
@@ -33,25 +33,25 @@ impl OverJolokia {
         Self { connection, fallback }
     }
 
-    /// `number` counts from 0.
+    /// Reads the page with index `number`, counted from 0.
     async fn page(
         &self,
-        jolokia_endpoint: &Control,
+        control: &Control,
         queue: &str,
         filter: Option<&str>,
         number: usize,
         size: usize,
     ) -> Result<Vec<Browsed>, BrokerError> {
         let read = async {
-            let rows = rows::page(jolokia_endpoint, queue, filter, number, size).await?;
+            let rows = rows::page(control, queue, filter, number, size).await?;
             let address = rows.first().map_or(queue, |row| row.text("address"));
-            let settings: Json = jolokia_endpoint
+            let settings: Json = control
                 .json("broker", "getAddressSettingsAsJSON", &[address.into()])
                 .await?;
             let limit = settings["managementMessageAttributeSizeLimit"].as_i64().unwrap_or(256);
             Ok(rows
                 .iter()
-                .map(|row| self.describe(row, limit, jolokia_endpoint.node_hash))
+                .map(|row| self.describe(row, limit, control.node_hash))
                 .collect())
         };
         read.await
@@ -78,15 +78,15 @@ impl MessageTransport for OverJolokia {
     }
 
     async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError> {
-        let jolokia_endpoint = match (self.connection.reach_jolokia().await, &self.fallback) {
+        let control = match (self.connection.reach_jolokia().await, &self.fallback) {
             (Err(_), Some(core)) => return core.browse(queue, page).await,
-            (jolokia_endpoint, _) => jolokia_endpoint?,
+            (control, _) => control?,
         };
         let Page { filter, offset, limit } = page;
         let mut found = Vec::new();
         for number in offset / limit..(offset + limit).div_ceil(*limit) {
             found.extend(
-                self.page(&jolokia_endpoint, queue, filter.as_deref(), number, *limit).await?,
+                self.page(&control, queue, filter.as_deref(), number, *limit).await?,
             );
         }
         Ok(found.into_iter().skip(offset % limit).take(*limit).collect())
@@ -100,10 +100,10 @@ impl MessageTransport for OverJolokia {
     }
 
     async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, BrokerError> {
-        let jolokia_endpoint = self.connection.reach_jolokia().await?;
+        let control = self.connection.reach_jolokia().await?;
         let mut number = 0;
         loop {
-            let page = self.page(&jolokia_endpoint, queue, None, number, SEARCH_PAGE).await?;
+            let page = self.page(&control, queue, None, number, SEARCH_PAGE).await?;
             let is_last = page.len() < SEARCH_PAGE;
             let found = page.into_iter().find(|(_, summary)| summary.id == id);
             if found.is_some() || is_last {
@@ -118,6 +118,7 @@ impl MessageTransport for OverJolokia {
             BrokerError::input(format!("Core is not connected, and Jolokia cannot send {what}"))
                 .with_remedy("send it when Core is back")
         };
+
         let mut headers = Map::new();
         for (name, value) in contents::headers_to_send(message).map_err(BrokerError::input)? {
             let Typed::String(text) = value else {
@@ -125,6 +126,7 @@ impl MessageTransport for OverJolokia {
             };
             headers.insert(name.to_owned(), text.into());
         }
+
         let is_text = message.kind() == BodyType::Text;
         if message.priority.is_some_and(|priority| priority != 4)
             || message.expires_at.is_some()
@@ -132,12 +134,14 @@ impl MessageTransport for OverJolokia {
         {
             return Err(needs_core("a priority, an expiry or raw text"));
         }
+
         let bytes = message.body_bytes().map_err(BrokerError::input)?;
         let body = if is_text {
             message.body.clone()
         } else {
             Some(base64::prelude::BASE64_STANDARD.encode(bytes))
         };
+
         let login = self.connection.login.current();
         let with_id = true;
         let kind = contents::type_code(message.kind());

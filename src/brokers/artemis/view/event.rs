@@ -22,12 +22,12 @@ pub struct EventContext {
 }
 
 impl EventContext {
-    /// For a tap's copy.
+    /// The context of a tap's copy.
     pub fn published(address: Name, node_hash: u64, seen_at: Timestamp) -> Self {
         Self { source: TAP, address, node_hash, stage: Stage::Published, seen_at }
     }
 
-    /// For a message that a browse has found.
+    /// The context of a message that a browse has found.
     pub fn queued(address: Name, node_hash: u64, seen_at: Timestamp) -> Self {
         let stage = Stage::Queued(QueuedState::Unknown);
         Self { source: SAMPLING, address, node_hash, stage, seen_at }
@@ -98,7 +98,8 @@ impl MessageView for View<'_> {
         let mut hashes: IdHashes = forms.flat_map(Id::hashes).collect();
         hashes.push(ids::broker_id_hash(broker_id));
         if self.own_id().is_none() && !has_correlation_id {
-            // Before 2.33 a STOMP consumer is shown the bare number, which any other id could equal.
+            // Before 2.33 a STOMP consumer is shown the bare number, which any other id could
+            // equal.
             hashes.extend(Id::from_text(&broker_id.to_string()).hashes());
         }
         ViewedId { shown: self.own_id().map(Id::shown), hashes }

@@ -7,8 +7,8 @@ use crate::protocols::amqp10::message::{ANNOTATIONS, APPLICATION_PROPERTIES, Fie
 use crate::protocols::amqp10::value::Value;
 
 impl Fields {
-    /// AMQP does not carry the broker's own id, so that is left 0. A time to live or a delay counts
-    /// from `seen_at`.
+    /// Reads an AMQP message's headers. AMQP does not carry the broker's own id, so that is left 0.
+    /// A time to live counts from `seen_at`.
     pub fn from_amqp(message: &Message, interpreter: &Interpreter, seen_at: Timestamp) -> Self {
         let number = |field| message.field(field).and_then(Value::integer);
         let from_now = |millis: i64| (seen_at.0 / 1_000).saturating_add(millis);
@@ -22,6 +22,7 @@ impl Fields {
             reply_to: message.field(Field::REPLY_TO).and_then(Value::text).and_then(reply_to),
             ..Self::default()
         };
+
         for (key, value) in message.entries(ANNOTATIONS) {
             let name = || value.text().map(Name::from);
             match (key, value.integer()) {
@@ -35,6 +36,7 @@ impl Fields {
                 _ => {}
             }
         }
+
         for (key, value) in message.entries(APPLICATION_PROPERTIES) {
             if key == FAILURE_CAUSE {
                 fields.origin.failure = value.text().map(Name::from);

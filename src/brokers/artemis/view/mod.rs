@@ -1,4 +1,8 @@
-//! Reads what a flow needs from a message's headers, whether they come over Core or AMQP, or in a listing.
+//! Reads what a flow needs from a message's headers.
+//!
+//! A message can reach the agent over Core, over AMQP or in a management listing, and each spells
+//! its headers differently. All three are read into [`Fields`], so that one message gives the same
+//! ids however it was seen. An id that a listing has truncated is never used for joining.
 
 mod event;
 mod from_amqp;
@@ -41,10 +45,10 @@ const LONGEST_ADDRESS: usize = 1_024;
 /// Listings cut binary values to this length, and do not say so.
 const LISTED_BYTES: usize = 256;
 
-/// Set by OpenWire clients.
+/// The property in which OpenWire clients give the cause of a failed delivery.
 const FAILURE_CAUSE: &str = "dlqDeliveryFailureCause";
 
-/// A message that was sent to `address::queue` keeps that as its address.
+/// Strips the queue from `address::queue`, which a message sent to that name keeps as its address.
 fn bare_address(name: Name) -> Name {
     let address = without_queue(&name);
     if address.len() == name.len() { name } else { address.into() }
@@ -67,7 +71,7 @@ pub struct Origin {
     pub broker_id: Option<i64>,
     pub expired_at: Option<i64>,
     pub queue: Option<Name>,
-    /// What a client said when it gave the message up.
+    /// The cause that a client gave when it rejected the message.
     pub failure: Option<Name>,
 }
 
@@ -78,7 +82,7 @@ pub struct Fields {
     pub origin: Origin,
     pub timestamp: i64,
     pub expiration: i64,
-    /// It came back from a dead-letter or expiry queue, and so is a new attempt.
+    /// The message came back from a dead-letter or expiry queue, and so is a new attempt.
     pub is_replay: bool,
     /// The broker's clock when it took the message, if the address is set to note that.
     pub ingress_at: Option<i64>,
@@ -93,7 +97,7 @@ pub struct Fields {
     /// An id was cut short by the listing that showed it.
     has_cut_id: bool,
     reply_to: Option<ReplyTo>,
-    /// Only those that the interpreter reads, as the message itself is not kept.
+    /// Only the properties that the interpreter reads, as the message itself is not kept.
     properties: SmallVec<[(Box<str>, Id); 1]>,
 }
 
@@ -133,7 +137,8 @@ impl Fields {
                 }
                 (b'J', _) if key.starts_with("JMS_AMQP_") => fields.is_amqp = true,
                 (b'N', _) if key.is("NATIVE_MESSAGE_ID") => {
-                    (fields.is_amqp, fields.native_id) = (true, id_of(value))
+                    fields.is_amqp = true;
+                    fields.native_id = id_of(value);
                 }
                 (b'_', Value::Text(_)) if key.is("__HDR_MESSAGE_ID") => {
                     fields.native_id = id_of(value)
@@ -166,7 +171,8 @@ impl Fields {
         Ok(fields)
     }
 
-    /// Reads one element of `listDeliveringMessagesAsJSON`, unless the listing cut its reply-to.
+    /// Reads one element of a message listing, such as `listDeliveringMessagesAsJSON`. Returns
+    /// `None` if the element has no id, or if the listing truncated its reply-to.
     pub fn from_listing(element: &Map<String, Json>, interpreter: &Interpreter) -> Option<Self> {
         let text =
             |key: &str| element.get(key).and_then(Json::as_str).filter(|text| !text.is_empty());
@@ -178,6 +184,7 @@ impl Fields {
             && listed_id.is_some() == user_id.is_some()
             && number("creationTime").is_none();
         let is_amqp = !is_core && text("JMSReplyTo").is_none();
+
         let (correlation_key, reply_key) =
             if is_amqp { ("correlationId", "replyTo") } else { ("JMSCorrelationID", "JMSReplyTo") };
         if text(reply_key).is_some_and(is_cut_text) {
@@ -188,6 +195,7 @@ impl Fields {
             None => (text("x-opt-ORIG-ADDRESS"), text("x-opt-ORIG-QUEUE")),
             address => (address, text("_AMQ_ORIG_QUEUE")),
         };
+
         let mut fields = Self {
             broker_id: number("messageID")?,
             origin: Origin {
@@ -214,6 +222,7 @@ impl Fields {
             reply_to: text(reply_key).and_then(reply_to),
             ..Self::default()
         };
+
         fields.set_reply_kind(number("x-opt-jms-reply-to"));
         for (key, value) in element {
             fields.has_cut_id |= is_cut(value) && interpreter.correlates_by(key);
@@ -244,12 +253,12 @@ impl Fields {
         }
     }
 
-    /// The id that its sender knows it by.
+    /// The id by which the sender knows the message.
     pub fn own_id(&self) -> Option<Id> {
         self.native_id.clone().or(self.user_id.filter(|_| !self.is_amqp).map(ids::jms_message_id))
     }
 
-    /// Its value for `AMQUserID` in a filter, if no other message can have that.
+    /// The message's `AMQUserID` for a filter. Returns `None` unless that id is unique.
     pub fn filter_id(&self) -> Option<Name> {
         let id =
             if self.is_amqp { self.native_id.clone()? } else { ids::jms_message_id(self.user_id?) };
@@ -306,7 +315,7 @@ fn is_cut(value: &Json) -> bool {
     }
 }
 
-/// A listing ends the text that it cuts with `, + 12 more`.
+/// Whether a listing truncated `text`, which it marks with an ending such as `, + 12 more`.
 pub fn is_cut_text(text: &str) -> bool {
     let count = text.strip_suffix(" more").and_then(|rest| rest.rsplit_once(", + "));
     count.is_some_and(|(_, count)| count.parse::<u64>().is_ok())

@@ -1,7 +1,7 @@
 //! The parts of a tap that outlast our connection: settings, address and diverts.
 //!
-//! They are made in that order and removed diverts first, because a divert whose address or settings
-//! are missing can fail the applications' sends.
+//! These objects are created in that order, and the diverts are removed first, because a divert
+//! whose address or settings are missing can fail the applications' sends.
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,13 +15,13 @@ use crate::brokers::artemis::listing;
 use crate::model::glob::Glob;
 use crate::protocols::core::{self, CoreError};
 
-/// The broker adds this to its clock as the expiration of each copy that has none, which tells us
-/// when it routed the message. It is some 300 years, in milliseconds.
+/// The tap address's expiry delay: some 300 years, in milliseconds. The broker adds it to its clock
+/// to give an expiration to each copy that has none, which tells us when it routed the message.
 pub const CLOCK_OFFSET: i64 = 10_000_000_000_000;
 const MAX_BYTES: i64 = 64 << 20;
 pub const MAX_MESSAGES: usize = 100_000;
 
-/// The room that waiting copies may take, given the room that all addresses share.
+/// The memory that waiting copies may use, given the broker's `global-max-size`.
 pub fn byte_limit(global_max_size: i64) -> i64 {
     if global_max_size > 0 { (global_max_size / 4).clamp(1 << 20, MAX_BYTES) } else { MAX_BYTES }
 }
@@ -71,7 +71,7 @@ impl BrokerObjects<'_> {
         self.run("addAddressSettings", &arguments.map(Json::from)).await
     }
 
-    /// The first setting that is not in force as we wrote it, in words.
+    /// Describes the first setting whose effective value is not the one that we wrote.
     pub async fn differing_setting(&self, byte_limit: i64) -> core::Result<Option<String>> {
         let found = self.read_settings().await?;
         let wanted = settings(byte_limit);
@@ -92,7 +92,7 @@ impl BrokerObjects<'_> {
         Ok(names.contains(&self.tap.address()))
     }
 
-    /// Made by itself, since an address that came with our queue would also vanish with it.
+    /// Creates the address explicitly. One that was created with our queue would vanish with it.
     pub async fn add_address(&self) -> core::Result<()> {
         if self.has_address().await? {
             return Ok(());
@@ -101,7 +101,7 @@ impl BrokerObjects<'_> {
     }
 
     pub async fn add_divert(&self, name: &str, divert: &Divert) -> core::Result<()> {
-        // A routing name that anything else has would take turns with it, and so steal messages.
+        // Bindings that share a routing name take turns, so a shared name would steal messages.
         let routing_name = name;
         let is_exclusive = false;
         let transformer = Json::Null;
@@ -125,7 +125,7 @@ impl BrokerObjects<'_> {
         self.run("destroyDivert", &[name.into()]).await
     }
 
-    /// The names of this tap's diverts, and of those that are no tap's.
+    /// The names of this tap's diverts, and the names of the diverts that belong to no tap.
     pub async fn diverts(&self) -> core::Result<(BTreeSet<String>, BTreeSet<String>)> {
         let names: Vec<String> = self.link.attribute("broker", "divertNames").await?;
         let of = |tap: Option<&TapName>| {
@@ -134,7 +134,7 @@ impl BrokerObjects<'_> {
         Ok((of(Some(self.tap)), of(None)))
     }
 
-    /// Returns how many there were.
+    /// Removes this tap's diverts, and returns how many there were.
     pub async fn remove_diverts(&self) -> core::Result<usize> {
         let (own, _) = self.diverts().await?;
         for name in &own {
@@ -143,14 +143,14 @@ impl BrokerObjects<'_> {
         Ok(own.len())
     }
 
-    /// Whether an agent is reading it.
+    /// Whether an agent is reading this tap.
     pub async fn is_in_use(&self) -> core::Result<bool> {
         let queues = listing::queues_on(self.link, &self.tap.address()).await?;
         Ok(queues.iter().any(|(_, queue)| queue.consumers > 0))
     }
 
-    /// Removes all of it, and returns how many diverts there were. The address goes last, because
-    /// settings cannot be listed, and so it is all that would lead to them.
+    /// Removes the whole tap, and returns how many diverts it had. The address goes last: settings
+    /// cannot be listed, so only the address would lead a later cleanup to them.
     pub async fn remove(&self) -> core::Result<usize> {
         let removed = self.remove_diverts().await?;
         if !self.diverts().await?.0.is_empty() {
@@ -177,8 +177,8 @@ pub async fn all_taps(link: &Link) -> core::Result<BTreeSet<TapName>> {
     Ok(taps)
 }
 
-/// Other people's diverts, each with its source if it is exclusive: those take a message before
-/// ours see it.
+/// The diverts that belong to no tap, by name, each with its source if it is exclusive. An
+/// exclusive divert takes a message before our diverts see it.
 #[derive(Debug, Default)]
 pub struct ForeignDiverts(BTreeMap<String, Option<Glob>>);
 

@@ -9,7 +9,8 @@ use crate::model::explain::plural::counted;
 use crate::model::{TimeDelta, Timestamp};
 use crate::protocols::core;
 
-/// An agent that is placing its tap, or reconnecting, does not read it for a moment.
+/// How long a tap must stay unread before it is removed. An agent that is installing its tap, or
+/// reconnecting, briefly does not read it.
 const UNREAD_GRACE: TimeDelta = TimeDelta::seconds(3);
 
 /// The taps on a node, each with whether an agent is reading it.
@@ -37,12 +38,13 @@ pub async fn unread(link: &Link, owner: &Owner) -> core::Result<Vec<UnreadTap>> 
     Ok(taps.into_iter().map(describe).collect())
 }
 
-/// Removes every tap that nobody reads, and returns a line for each that it found.
+/// Removes every tap that nobody reads, and returns a report line for each tap found.
 pub async fn sweep(link: &Link) -> core::Result<Vec<String>> {
     let taps = leftovers(link).await?;
     if taps.iter().any(|(_, is_in_use)| !is_in_use) {
         tokio::time::sleep(UNREAD_GRACE.as_duration()).await;
     }
+
     let mut lines = Vec::new();
     for (tap, was_in_use) in &taps {
         let broker_objects = BrokerObjects { link, tap };
@@ -57,7 +59,7 @@ pub async fn sweep(link: &Link) -> core::Result<Vec<String>> {
     Ok(lines)
 }
 
-/// Sweeps, once, what an agent of our name left that ran on another host or database.
+/// A one-off cleanup of taps left by an agent with our name but another host or database.
 #[derive(Debug, Default)]
 pub enum SameNameTaps {
     #[default]
@@ -70,7 +72,7 @@ pub enum SameNameTaps {
 }
 
 impl SameNameTaps {
-    /// Takes the next step if it is due. After a fault that step is still to be taken.
+    /// Takes the next step if it is due. A step that fails is retried by the next call.
     pub async fn sweep(&mut self, link: &Link, owner: &Owner) {
         if let Ok(Some(next)) = self.step(link, owner).await {
             *self = next;

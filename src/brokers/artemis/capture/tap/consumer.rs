@@ -1,6 +1,12 @@
-//! Reads a tap's copies, over connections of their own. Its queues die with the Core one.
+//! Reads a tap's copies over dedicated connections, and turns them into message events.
 //!
-//! AMQP copies are read over AMQP, so that the broker need not convert them.
+//! Copies wait in four temporary queues on the tap's address: small and large, for Core and for
+//! AMQP. AMQP copies are read over AMQP, so that the broker need not convert them. If the acceptor
+//! takes no AMQP, those that cannot be converted are only counted. The Core connection owns all the
+//! queues, so they are deleted when it closes.
+//!
+//! The `caught_up_to` watermark is published only when the next batch is requested, so that a
+//! completeness claim never overtakes the copies that it covers. A loss is published at once.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -31,29 +37,31 @@ use crate::{clock, lock};
 /// Reading and acknowledging in batches this far apart is what makes a tap cheap for both sides.
 pub const BATCH_PAUSE: Duration = Duration::from_millis(10);
 const MAX_BATCH: usize = 1_024;
-/// The lanes are Core's small and large copies, and then AMQP's.
+/// The copy queues are indexed in this order: Core small, Core large, AMQP small, AMQP large.
 const FIRST_AMQP_COPY_QUEUE: usize = 2;
-/// For small and for large copies, in bytes.
+/// The credit windows for small and for large Core copies, in bytes.
 const CORE_WINDOWS: [usize; 2] = [4 << 20, 1 << 20];
-/// The same, in messages.
+/// The credit windows for small and for large AMQP copies, in messages.
 const AMQP_WINDOWS: [u32; 2] = [2_000, 4];
-/// The broker's byte limit ignores large bodies, so a ring bounds the disk that they take. Small
-/// copies need none, as the address's own limits hold them.
+/// The ring sizes for small and for large copies. The broker's byte limit ignores large bodies, so
+/// a ring bounds their disk use. Small copies need no ring: the address's own limits bound them.
 const RING_SIZES: [i64; 2] = [-1, 32];
-/// A ring drops its oldest, so of a full one half may have been received and half still wait.
+/// The backlog of large copies that counts as a loss. A ring drops its oldest message when full,
+/// and half of a full ring may have been received while the other half still waits.
 pub const HALF_RING: usize = RING_SIZES[1] as usize / 2;
 pub const LARGE_SUFFIX: &str = "-large";
-/// Of the queue that only counts AMQP copies, where the acceptor speaks no AMQP.
+/// The name suffix of the queue that only counts AMQP copies, if the acceptor speaks no AMQP.
 pub const UNREAD_SUFFIX: &str = "-unread";
 const MARKER: &str = "brokerscope_mark";
-/// How many addresses a wildcard may have matched before it is renewed, where that leaks memory.
+/// How many addresses wildcard diverts may match before they are recreated, on brokers that leak
+/// memory for each.
 pub const MAX_MATCHED: usize = 5_000;
 
 /// What a feed shares with the tap that opened it.
 pub struct Shared {
     pub session: Session,
     pub progress: watch::Sender<Progress>,
-    /// The time up to which someone waits for copies.
+    /// The time up to which a caller of `catch_up` is waiting for copies.
     pub wanted: watch::Sender<Timestamp>,
     /// Hashes of the addresses that copies came from.
     pub matched: Mutex<HashSet<u64>>,
@@ -61,7 +69,7 @@ pub struct Shared {
     pub was_closed: AtomicBool,
 }
 
-/// What is needed to turn a copy into a sighting of its original.
+/// What is needed to turn a copy into an event about the original message.
 #[derive(Clone)]
 pub struct Decoding {
     pub node: NodeIndex,
@@ -72,7 +80,7 @@ pub struct Decoding {
 
 enum AmqpCopyQueues {
     Read(Box<[Receiver; 2]>),
-    /// A queue takes nothing without a consumer, so this one has one with no credit.
+    /// A queue receives nothing without a consumer, so the counting queue has one with no credit.
     Counted {
         _consumer: Box<Consumer>,
     },
@@ -89,7 +97,7 @@ pub struct Feed {
 }
 
 impl Feed {
-    /// `amqp` is a connection for each AMQP lane, if the acceptor speaks AMQP.
+    /// `amqp` holds a connection for each AMQP copy queue, if the acceptor speaks AMQP.
     pub async fn open(
         session: Session,
         amqp: Option<[AmqpClient; 2]>,
@@ -100,6 +108,7 @@ impl Feed {
     ) -> core::Result<Self> {
         let name = |suffix: &str| format!("{address}.{}{suffix}", uuid::Uuid::new_v4());
         let names = || [name(""), name(LARGE_SUFFIX)];
+
         // Testing a property first also keeps the broker from miscounting AMQP copies.
         let or_marker = |condition: String| format!("{MARKER} IS NOT NULL OR {condition}");
         let filters = ["IS NULL", "IS NOT NULL"].map(|test| {
@@ -131,8 +140,10 @@ impl Feed {
             let consumer = session.subscribe(queue(&address, &name, &filter, 1), 0).await?;
             AmqpCopyQueues::Counted { _consumer: Box::new(consumer) }
         };
-        // A send that is waited for, so that a missing permission shows now.
+
+        // Wait for this send's answer, so that a missing permission shows now.
         session.ask(Outgoing::Send { message: &marker(&address, 0) }).await?;
+
         let small = (MAX_MESSAGES - 4 * HALF_RING) / 2;
         let limits = Volume { messages: [small, HALF_RING, small, HALF_RING], bytes: byte_limit };
         let markers = Markers::new(limits, clock::now());
@@ -149,16 +160,18 @@ impl Feed {
     }
 
     async fn read(&mut self) -> core::Result<Vec<MessageEvent>> {
-        // Only now has the last batch been dealt with.
+        // Publish progress only now, when the caller has handled the previous batch.
         self.shared
             .progress
             .send_if_modified(|known| std::mem::replace(known, self.markers.progress()) != *known);
+
         if let Some(number) = self.markers.next_due(*self.wanted.borrow_and_update(), clock::now())
         {
             drop(
                 self.shared.session.ask(Outgoing::Send { message: &marker(&self.address, number) }),
             );
         }
+
         let [small, large] = &mut self.core_copy_queues;
         let first = tokio::select! {
             received = small.next_frame() => received?.map(|it| Copied::Core(0, it)),
@@ -166,6 +179,7 @@ impl Feed {
             copy = self.amqp_copy_queues.next_frame() => copy?,
             _ = self.wanted.changed() => None,
         };
+
         let mut copies = Vec::from_iter(first);
         for size in [1, 0] {
             let copy_queue = &mut self.core_copy_queues[size];
@@ -176,12 +190,14 @@ impl Feed {
             copy_queue.settle();
         }
         self.amqp_copy_queues.take_batch(&mut copies)?;
+
         let events: Vec<_> = copies.into_iter().filter_map(|copy| self.accept(copy)).collect();
-        // A loss is told at once, as its backlog no longer shows on the broker.
+        // Publish a loss at once, because its backlog no longer shows on the broker.
         let unbroken_since = self.markers.progress().unbroken_since;
         self.shared.progress.send_if_modified(|known| {
             std::mem::replace(&mut known.unbroken_since, unbroken_since) != unbroken_since
         });
+
         let mut matched = lock(&self.shared.matched);
         let room = MAX_MATCHED.saturating_sub(matched.len());
         matched.extend(events.iter().take(room).map(|it| hash(0, it.address.as_bytes())));
@@ -221,7 +237,7 @@ impl Feed {
                     }
                     return None;
                 }
-                // The broker keeps the body of a large one on disk.
+                // The broker keeps a large copy's body on disk, so only its headers use memory.
                 let headers = message.sections.iter().filter(|section| !section.is_body());
                 let header_bytes = headers.map(|section| section.value.data.len()).sum();
                 let bytes = if size == 0 { delivery.size } else { header_bytes };
@@ -234,8 +250,9 @@ impl Feed {
         let Ok(number) = number.parse() else { return };
         self.markers.add_arrival(copy_queue, number);
         if matches!(self.amqp_copy_queues, AmqpCopyQueues::Counted { .. }) {
-            (FIRST_AMQP_COPY_QUEUE..COPY_QUEUES)
-                .for_each(|copy_queue| self.markers.add_arrival(copy_queue, number));
+            for amqp_queue in FIRST_AMQP_COPY_QUEUE..COPY_QUEUES {
+                self.markers.add_arrival(amqp_queue, number);
+            }
         }
     }
 
@@ -248,7 +265,7 @@ impl Feed {
     ) -> Option<MessageEvent> {
         let address = fields.origin.address.take()?;
         self.markers.add_copy(copy_queue, broker_memory(bytes), at);
-        // What the broker moves to a dead-letter queue asks for no reply any more.
+        // A message that the broker moves to a dead-letter queue no longer asks for a reply.
         if self.decoding.settings.dlq_kind(&address).is_some() {
             return None;
         }
@@ -268,7 +285,7 @@ impl Feed {
     }
 }
 
-/// Each with 0 if it is from a lane of small copies, and 1 if of large ones.
+/// A delivery from a copy queue, with its size class: 0 for small copies, and 1 for large ones.
 enum Copied {
     Core(usize, Received),
     Amqp(usize, Delivery),
@@ -284,7 +301,7 @@ impl AmqpCopyQueues {
         })
     }
 
-    /// Adds the copies that are here already, and renews the credit that they used.
+    /// Adds the copies that have already arrived, and renews the credit that they used.
     fn take_batch(&mut self, copies: &mut Vec<Copied>) -> core::Result<()> {
         let Self::Read(copy_queues) = self else { return Ok(()) };
         for (size, copy_queue) in copy_queues.iter_mut().enumerate() {
@@ -311,8 +328,8 @@ fn marker(address: &str, number: u64) -> Vec<u8> {
     message::encode_text(address, "", &[(MARKER, &number.to_string())])
 }
 
-/// No less than the broker charges for a copy: a buffer that may have doubled, its decoded
-/// properties, and a fixed part.
+/// An upper bound on the memory that the broker charges for a copy: a buffer that may have doubled,
+/// the decoded properties, and a fixed overhead.
 fn broker_memory(size: usize) -> usize {
     size * 3 + 1_024
 }

@@ -1,4 +1,4 @@
-//! The diverts that carry out a plan, such that no message is copied twice.
+//! Chooses the diverts that implement a tap plan, such that no message is copied twice.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use crate::model::ids::{hash, is_generated_name};
 const ADDRESS: &str = "AMQAddress";
 /// Diverting these would copy our own copies, or the broker's management traffic.
 const RESERVED: [&str; 3] = [OWN_PREFIX, "activemq.", "$"];
-/// A pattern's filter may name all those before it.
+/// Bounds the size of filters, since a pattern's filter may exclude every earlier pattern.
 const MAX_PATTERNS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,45 +26,50 @@ impl Divert {
     }
 }
 
-/// The diverts by name, and what they copy. A name follows from what its divert does, because the
-/// broker silently keeps the old one when a name is used again.
+/// Returns the diverts by name, and what they copy. A name is a hash of the divert's source and
+/// filter, because the broker silently keeps the old divert when a name is reused.
 pub fn arrange(
     tap: &TapName,
     plan: &TapPlan,
     abilities: Abilities,
 ) -> (BTreeMap<String, Divert>, InstalledTap) {
     let mut diverts = Vec::new();
-    let mut placement = InstalledTap::default();
+    let mut installed = InstalledTap::default();
     for pattern in plan.patterns.iter().take(MAX_PATTERNS).filter(|_| abilities.wildcards) {
         let Some(source) = wildcard_source(pattern) else { continue };
-        // The broker tests each of these on every message, so only those that can apply are named.
+        // The broker tests each exclusion on every message, so add only those that can apply.
         let reserved = RESERVED.map(|prefix| Glob::new(&format!("{prefix}*")));
         let taken =
-            reserved.iter().chain(&placement.patterns).filter(|other| may_overlap(pattern, other));
+            reserved.iter().chain(&installed.patterns).filter(|other| may_overlap(pattern, other));
         let exclusions =
             taken.map(|other| format!(" AND NOT {}", selector::matches(ADDRESS, other)));
         let filter = selector::matches(ADDRESS, pattern) + &exclusions.collect::<String>();
         diverts.push(Divert { source, filter: Some(filter) });
-        placement.patterns.push(pattern.clone());
+        installed.patterns.push(pattern.clone());
     }
+
     if abilities.temporary {
-        // This matches single words, and all of the above match several.
+        // `*` matches one-word addresses, and the patterns above match several words.
         diverts
             .push(Divert { source: "*".to_owned(), filter: Some(selector::is_temporary(ADDRESS)) });
-        placement.temporary = true;
+        installed.temporary = true;
     }
+
     for address in plan.addresses.union(&plan.probes).filter(|address| is_plain(address)) {
-        let is_copied = matches_any(&placement.patterns, address)
+        let is_copied = matches_any(&installed.patterns, address)
             || (abilities.temporary && is_generated_name(address));
-        diverts.extend((!is_copied).then(|| Divert { source: address.to_string(), filter: None }));
-        placement.addresses.insert(address.clone());
+        if !is_copied {
+            diverts.push(Divert { source: address.to_string(), filter: None });
+        }
+        installed.addresses.insert(address.clone());
     }
+
     let named = diverts.into_iter().map(|divert| {
         let filter = divert.filter.as_deref().unwrap_or_default();
         let digest = hash(hash(0, divert.source.as_bytes()), filter.as_bytes());
         (tap.object(&format!("{digest:016x}")), divert)
     });
-    (named.collect(), placement)
+    (named.collect(), installed)
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -73,7 +78,8 @@ pub struct Abilities {
     pub temporary: bool,
 }
 
-/// A reply-to is the sender's own text, and could name a wildcard or our own address.
+/// Whether `address` is safe to divert. A reply-to is the sender's own text, and could name a
+/// wildcard or one of our own addresses.
 fn is_plain(address: &str) -> bool {
     !address.contains(['*', '#'])
         && !address.contains("::")
@@ -86,8 +92,8 @@ fn may_overlap(left: &Glob, right: &Glob) -> bool {
     left.starts_with(right) || right.starts_with(left)
 }
 
-/// The broker's wildcard for all that a pattern may match, if it starts or ends with whole words.
-/// Any other would need `#`, which puts a filter in the way of every message on the broker.
+/// A broker wildcard that covers `pattern`, if the pattern starts or ends with whole words. Any
+/// other pattern would need `#`, which would test a filter on every message on the broker.
 fn wildcard_source(pattern: &Glob) -> Option<String> {
     let is_fixed = |word: &&str| !word.is_empty() && !word.contains(['*', '?', '#']);
     let leading: Vec<&str> = pattern.pattern().split('.').take_while(is_fixed).collect();
@@ -130,10 +136,8 @@ mod tests {
     #[test]
     fn a_wildcard_leaves_out_our_own_copies_and_what_another_copies_where_it_could_match_them() {
         let patterns = ["a.*", "a.b.*", "c.*", "*.copies"].map(Glob::new).into();
-        let (tap, plan) = (
-            TapName::of("brokerscope.tap.a.n.copies").unwrap(),
-            TapPlan { patterns, ..TapPlan::default() },
-        );
+        let tap = TapName::of("brokerscope.tap.a.n.copies").unwrap();
+        let plan = TapPlan { patterns, ..TapPlan::default() };
         let (diverts, _) = arrange(&tap, &plan, Abilities { wildcards: true, temporary: false });
         let exclusions = diverts
             .values()

@@ -1,14 +1,18 @@
-//! Tells how far the copies have been read, and whether the broker may have discarded any.
+//! Tracks how far a tap's copies have been read, and whether the broker may have dropped any.
 //!
-//! We send marks to our own tap at the lowest priority, so every earlier copy is delivered first.
-//! The broker discards silently, but only from a backlog at its limit. That backlog is then either
-//! received between one mark's sending and the next one's arrival, or still waiting.
+//! The agent sends numbered markers to its own tap address at the lowest priority, so every earlier
+//! copy is delivered first. Once a marker has arrived in every copy queue, its send time becomes
+//! the `caught_up_to` watermark.
+//!
+//! The broker drops copies silently, but only from a backlog that is at its limit. That backlog is
+//! then either received between the sending of one marker and the arrival of the next, which this
+//! module counts, or still waiting on the broker. A marker that never arrives is also a loss.
 
 use crate::model::{TimeDelta, Timestamp};
 
-/// While copies flow, marks are at least this far apart.
+/// While copies flow, markers are at least this far apart.
 const SHORTEST_PAUSE: TimeDelta = TimeDelta::millis(50);
-/// After this a mark counts as discarded, and another is sent.
+/// After this long a marker counts as dropped, and another is sent.
 pub const REQUEST_TIMEOUT: TimeDelta = TimeDelta::seconds(5);
 
 /// Small copies and large ones wait in separate queues, both for Core and for AMQP.
@@ -17,7 +21,7 @@ pub const COPY_QUEUES: usize = 4;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Volume {
     pub messages: [usize; COPY_QUEUES],
-    /// Of the broker's memory.
+    /// An upper bound on the broker's memory for these messages.
     pub bytes: usize,
 }
 
@@ -25,7 +29,7 @@ pub struct Volume {
 struct Marker {
     number: u64,
     sent_at: Timestamp,
-    /// What had been received when it was sent.
+    /// What had been received when the marker was sent.
     volume: Volume,
 }
 
@@ -33,7 +37,7 @@ struct Marker {
 pub struct Progress {
     /// Every copy made before this time has been received or lost.
     pub caught_up_to: Timestamp,
-    /// None was lost from this time on.
+    /// No copy was lost from this time on.
     pub unbroken_since: Timestamp,
 }
 
@@ -42,13 +46,13 @@ pub struct Markers {
     limits: Volume,
     received: Volume,
     last_arrived: Marker,
-    /// With the lanes in which it has arrived.
+    /// The marker in flight, and the copy queues in which it has arrived.
     pending: Option<(Marker, [bool; COPY_QUEUES])>,
     unbroken_since: Timestamp,
 }
 
 impl Markers {
-    /// `now` is a time at which the queues were there, and empty.
+    /// `now` is a time at which the copy queues existed and were empty.
     pub fn new(limits: Volume, now: Timestamp) -> Self {
         let received = Volume::default();
         let last_arrived = Marker { number: 0, sent_at: now, volume: received };
@@ -63,7 +67,7 @@ impl Markers {
         self.unbroken_since = self.unbroken_since.max(now);
     }
 
-    /// The number of a mark to send now, if one is due. Someone waits for copies up to `wanted`.
+    /// The number of a marker to send now, if one is due. A caller awaits copies up to `wanted`.
     pub fn next_due(&mut self, wanted: Timestamp, now: Timestamp) -> Option<u64> {
         let last = self.pending.map_or(self.last_arrived, |(marker, _)| marker);
         let is_due = if self.pending.is_some() {
@@ -85,7 +89,7 @@ impl Markers {
         let received = self.received;
         let before = self.last_arrived.volume;
         let limits = self.limits;
-        // A mark takes up a place too.
+        // The marker takes up a place in the queue too.
         let places = received.messages[copy_queue] - before.messages[copy_queue] + 1;
         if places >= limits.messages[copy_queue] || received.bytes - before.bytes >= limits.bytes {
             self.note_loss(now);
@@ -93,13 +97,13 @@ impl Markers {
     }
 
     pub fn add_arrival(&mut self, copy_queue: usize, number: u64) {
-        let Some((marker, copy_queues)) =
+        let Some((marker, arrived_in)) =
             self.pending.as_mut().filter(|(marker, _)| marker.number == number)
         else {
             return;
         };
-        copy_queues[copy_queue] = true;
-        if *copy_queues == [true; COPY_QUEUES] {
+        arrived_in[copy_queue] = true;
+        if *arrived_in == [true; COPY_QUEUES] {
             let marker = *marker;
             if marker.number > self.last_arrived.number + 1 {
                 self.note_loss(marker.sent_at);
@@ -126,18 +130,22 @@ mod tests {
     }
 
     #[test]
-    fn a_mark_counts_once_it_is_in_every_lane_and_one_that_never_comes_is_a_loss() {
+    fn a_marker_counts_once_it_is_in_every_copy_queue_and_one_that_never_comes_is_a_loss() {
         let mut markers = markers();
         assert_eq!(markers.next_due(at(0), at(900)), None);
         assert_eq!(markers.next_due(at(990), at(1_000)), Some(1));
         markers.add_arrival(0, 1);
         assert_eq!(markers.progress().caught_up_to, at(0));
-        (1..COPY_QUEUES).for_each(|copy_queue| markers.add_arrival(copy_queue, 1));
+        for copy_queue in 1..COPY_QUEUES {
+            markers.add_arrival(copy_queue, 1);
+        }
         assert_eq!(markers.progress(), Progress { caught_up_to: at(1_000), unbroken_since: at(0) });
 
         let sent = [2_000, 3_000, 8_000].map(|now| markers.next_due(at(2_000), at(now)));
         assert_eq!(sent, [Some(2), None, Some(3)]);
-        (0..COPY_QUEUES).for_each(|copy_queue| markers.add_arrival(copy_queue, 3));
+        for copy_queue in 0..COPY_QUEUES {
+            markers.add_arrival(copy_queue, 3);
+        }
         assert_eq!(
             markers.progress(),
             Progress { caught_up_to: at(8_000), unbroken_since: at(8_000) }
@@ -153,16 +161,24 @@ mod tests {
             steps in prop::collection::vec((0..16usize, 0..20usize), 1..80),
             drops_oldest: bool,
         ) {
-            let (mut markers, mut queue, mut losses) = (markers(), VecDeque::new(), Vec::new());
+            let mut markers = markers();
+            let mut queue = VecDeque::new();
+            let mut losses = Vec::new();
             let capacity = if drops_oldest { 2 * LIMIT } else { LIMIT };
             for (now, (made, read)) in (1..).map(|step| at(step * 1_000)).zip(steps) {
                 let marker = markers.next_due(now, now);
-                marker.inspect(|number| (1..COPY_QUEUES).for_each(|copy_queue| markers.add_arrival(copy_queue, *number)));
+                if let Some(number) = marker {
+                    for copy_queue in 1..COPY_QUEUES {
+                        markers.add_arrival(copy_queue, number);
+                    }
+                }
                 for message in marker.map(Some).into_iter().chain(vec![None; made]) {
                     queue.push_back(message);
                     if queue.len() > capacity {
                         let lost = if drops_oldest { queue.pop_front() } else { queue.pop_back() };
-                        losses.extend((lost == Some(None)).then_some(now + TimeDelta(1)));
+                        if lost == Some(None) {
+                            losses.push(now + TimeDelta(1));
+                        }
                     }
                 }
                 for message in queue.drain(..read.min(queue.len())) {

@@ -1,4 +1,13 @@
-//! One node's tap: lasting diverts that copy messages to an address which drops them unless we read.
+//! One node's tap: diverts copy messages to an address that drops them unless the agent reads.
+//!
+//! A tap must never harm the applications. Its address drops copies when full, and its settings are
+//! read back on every reconciliation. A node is not tapped if those settings are overridden, or if
+//! a mirror would carry the copies to another broker.
+//!
+//! The settings, address and diverts outlast the agent's connection (`broker_objects`), so
+//! `cleanup` removes those of agents that are gone. The queues of copies are temporary
+//! (`consumer`). The broker drops copies silently, so `markers` and `open` work out since when none
+//! has been lost.
 
 mod broker_objects;
 mod cleanup;
@@ -44,19 +53,21 @@ use crate::{clock, lock};
 
 /// The first version whose address settings can be written as JSON.
 const OLDEST: [u32; 2] = [2, 32];
-/// Before this, a wildcard divert keeps about 1.3 kB of heap for each deleted address that it matched.
+/// Before this version, a wildcard divert leaks about 1.3 kB of heap for each deleted address that
+/// it matched.
 const LEAK_FIXED: [u32; 2] = [2, 43];
-/// Before this, the broker's clock stamp reaches an AMQP copy only through the conversion to Core.
+/// Before this version, an AMQP copy gets the broker's clock stamp only by conversion to Core.
 const STAMPS_AMQP: [u32; 2] = [2, 40];
-/// Finding a mirror sends messages into it.
+/// How long a detected mirror is remembered, because detecting one sends messages into it.
 const MIRROR_MEMORY: TimeDelta = TimeDelta::minutes(10);
 
 #[derive(Default)]
 struct State {
     open: Option<Open>,
-    /// The connection over which the node was found to have nothing of ours.
+    /// The number of the connection over which the node was found to have none of our tap's
+    /// objects.
     clean_over: Option<u64>,
-    /// Something of ours may be on the node.
+    /// Some of our tap's objects may exist on the node.
     has_placed: bool,
     same_name_taps: cleanup::SameNameTaps,
 }
@@ -72,11 +83,11 @@ pub struct Tapper {
     new_feed: (Mutex<Option<Feed>>, Notify),
     /// Standby while no tap is wanted.
     health: HealthSlot,
-    /// The connection that `health` is about.
+    /// The number of the connection that `health` describes.
     checked_over: AtomicU64,
     has_failed_conversion: AtomicBool,
     has_unread_copies: AtomicBool,
-    /// With the connection that it was found over, and when.
+    /// The error for a detected mirror, after the connection's number and the time of detection.
     mirror_error: Mutex<Option<(u64, Timestamp, BrokerError)>>,
 }
 
@@ -128,7 +139,7 @@ impl Tapper {
         self.connection.management_error(error, "manage the tap")
     }
 
-    /// Places and removes a tap with no divert, which no application can notice.
+    /// Installs and removes a tap with no diverts, which no application can notice.
     pub async fn try_install(&self, link: &Link) -> Result<(), BrokerError> {
         let tap = &Owner::new("doctor", uuid::Uuid::new_v4().as_u64_pair().1).tap_on(link);
         let broker_objects = BrokerObjects { link, tap };
@@ -140,7 +151,7 @@ impl Tapper {
         opened.and(removed).map(drop)
     }
 
-    /// Everything but the diverts.
+    /// Sets up everything but the diverts: the settings, the address and the feed of copies.
     async fn open(&self, broker_objects: &BrokerObjects<'_>) -> Result<(Open, Feed), BrokerError> {
         let link = broker_objects.link;
         let connection = &self.connection;
@@ -151,12 +162,14 @@ impl Tapper {
             ))
             .with_remedy("upgrade it, or keep to sampling"));
         }
+
         if let Some((number, at, failure)) = &*lock(&self.mirror_error)
             && *number == link.number
             && clock::now() - *at < MIRROR_MEMORY
         {
             return Err(failure.clone());
         }
+
         let written = async {
             let byte_limit =
                 broker_objects::byte_limit(link.attribute("broker", "globalMaxSize").await?);
@@ -179,6 +192,7 @@ impl Tapper {
             Some(_) => Conversion::Jms,
             None => Conversion::AllSmall,
         };
+
         let client = connection.open_socket(consumer::BATCH_PAUSE).await?;
         let node = self.node;
         let node_hash = link.node_hash;
@@ -197,12 +211,14 @@ impl Tapper {
             client.fail(CoreError::Closed);
             connection.error(&error, "read its tap", &permissions::TAP.in_words())
         })?;
+
         let abilities =
             Abilities { wildcards, temporary: wildcards && self.copies_temporary(link) };
         Ok((Open::new(link, &feed, byte_limit, abilities), feed))
     }
 
-    /// A mirror would hold every copy with its body in a queue that our limits do not cover.
+    /// Fails if a mirror takes the tap's address. The mirror would hold every copy, with its body,
+    /// in a queue that our limits do not cover.
     async fn refuse_mirrors(&self, broker_objects: &BrokerObjects<'_>) -> Result<(), BrokerError> {
         let mirrors = mirror::taking(broker_objects.link, &broker_objects.tap.address()).await;
         let mirrors = mirrors.map_err(|error| {
@@ -254,6 +270,7 @@ impl Tapper {
             self.has_failed_conversion.fetch_or(dead.was_closed(), Ordering::Relaxed);
             dead.close().await;
         }
+
         let open = match &mut state.open {
             Some(open) => {
                 self.verify_settings(broker_objects, open.byte_limit).await?;
@@ -292,7 +309,7 @@ impl Tapper {
         Ok(())
     }
 
-    /// Removes the tap if this run has placed one, and says so if it cannot.
+    /// Removes the tap if this process has installed one, and logs a warning if that fails.
     pub async fn close(&self) {
         const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
         if !self.state.lock().await.has_placed {
@@ -333,6 +350,7 @@ impl Tapper {
         let losses = open.losses(&broker_objects).await;
         self.has_unread_copies.store(open.has_unread(), Ordering::Relaxed);
         self.checked_over.store(link.number, Ordering::Relaxed);
+
         let endpoint = &self.connection.endpoint;
         match losses.map_err(|error| self.error(&error))? {
             Losses::NoneSince(since) => Ok(since),
@@ -382,10 +400,11 @@ impl TapControl for Tapper {
         if self.health().is_none_or(|health| health == PartHealth::Starting) {
             self.health.set(PartHealth::Starting);
         }
-        // It may be another name for a node that is tapped already.
+        // A node on standby may be another name for a node that is tapped already.
         if let PartHealth::Standby(why) = self.connection.health.get() {
             return Err(BrokerError::transient(why));
         }
+
         let link = self.connection.link()?;
         let mut state = self.state.lock().await;
         let broker_objects = BrokerObjects { link: &link, tap: &self.owner.tap_on(&link) };
@@ -393,7 +412,7 @@ impl TapControl for Tapper {
         let placed = self.reconcile(&broker_objects, plan, &mut state).await;
         if let Err(failure) = &placed {
             if failure.is_permanent() {
-                // What this fails to remove is tried again by the next call, or at the end.
+                // If the removal fails, the next call or the shutdown retries it.
                 let _ = self.clear(&broker_objects, &mut state).await;
             }
             self.health.set(PartHealth::Failing(failure.clone()));

@@ -1,4 +1,4 @@
-//! What a tap's objects are called. Each agent has its own on each node.
+//! The names of a tap's objects on the broker. Each agent has its own on each node.
 
 use crate::brokers::artemis::connection::Link;
 use crate::config::AgentConfig;
@@ -7,7 +7,8 @@ use crate::model::ids::hash;
 pub const PREFIX: &str = "brokerscope.tap.";
 const LONGEST_NAME: usize = 40;
 
-/// One agent's dealings with one broker: its name, then a hash that tells it from its namesakes.
+/// Identifies the agent that owns a tap: its name, then a hash of its host, database and broker,
+/// which tells apart agents with the same name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Owner(String);
 
@@ -32,7 +33,7 @@ impl Owner {
     }
 }
 
-/// Text as one word of an address, free of wildcards.
+/// Turns `text` into one word of an address, free of wildcards.
 fn word(text: &str) -> String {
     let plain = |it: char| if it.is_ascii_alphanumeric() { it } else { '-' };
     text.chars().take(LONGEST_NAME).map(plain).collect()
@@ -59,7 +60,8 @@ impl TapName {
         self.object("copies")
     }
 
-    /// A pattern, so that reading the settings back also proves that wildcards work as we expect.
+    /// The match of the tap's address settings. It is a wildcard pattern, so that reading the
+    /// settings back also proves that wildcards work as we expect.
     pub fn settings_match(&self) -> String {
         self.object("*")
     }

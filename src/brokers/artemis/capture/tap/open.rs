@@ -19,7 +19,8 @@ use crate::protocols::core::packet::Outgoing;
 use crate::protocols::core::{self, CoreError};
 use crate::{clock, lock};
 
-/// Temporary queues that never get a message leak too, and we cannot count those.
+/// How often wildcard diverts are recreated on brokers that leak. Temporary queues that never get a
+/// message leak too, and we cannot count those.
 const RENEWAL_PERIOD: TimeDelta = TimeDelta::minutes(60);
 /// Near the limit for all addresses, the broker drops copies however few are waiting.
 const MEMORY_FULL_PERCENT: u32 = 95;
@@ -32,7 +33,7 @@ pub enum Losses {
     OnAnotherNode,
 }
 
-/// The tap as we left it on one connection.
+/// The state of an installed tap, valid for one connection.
 pub struct Open {
     link_number: u64,
     feed: Arc<consumer::Shared>,
@@ -69,7 +70,8 @@ impl Open {
         self.link_number == link.number && self.feed.session.client().failure().is_none()
     }
 
-    /// Whether the broker closed its Core consumer, as it does when a conversion fails.
+    /// Whether the broker closed one of the feed's Core consumers, as it does if a conversion
+    /// fails.
     pub fn was_closed(&self) -> bool {
         self.feed.was_closed.load(Ordering::Relaxed)
     }
@@ -83,11 +85,11 @@ impl Open {
         broker_objects: &BrokerObjects<'_>,
         plan: &TapPlan,
     ) -> core::Result<InstalledTap> {
-        let (wanted, mut placement) = diverts::arrange(broker_objects.tap, plan, self.abilities);
+        let (wanted, mut installed) = diverts::arrange(broker_objects.tap, plan, self.abilities);
         self.set_diverts(broker_objects, &wanted).await?;
-        placement.bypassed = self.foreign.exclusive().map(|(_, source)| source.clone()).collect();
-        placement.temporary &= !matches_any(&placement.bypassed, TEMPORARY_NAME);
-        Ok(placement)
+        installed.bypassed = self.foreign.exclusive().map(|(_, source)| source.clone()).collect();
+        installed.temporary &= !matches_any(&installed.bypassed, TEMPORARY_NAME);
+        Ok(installed)
     }
 
     async fn set_diverts(
@@ -97,11 +99,13 @@ impl Open {
     ) -> core::Result<()> {
         let (mut own, foreign) = broker_objects.diverts().await?;
         self.foreign.update(broker_objects.link, foreign).await?;
+
         let is_old = self.abilities.temporary && clock::now() - self.renewed_at > RENEWAL_PERIOD;
         let is_crowded = lock(&self.feed.matched).len() >= consumer::MAX_MATCHED;
         let renews = (is_old || is_crowded) && !broker_objects.link.is_at_least(LEAK_FIXED);
         if renews {
-            // A replacement that is made first would inherit what has leaked.
+            // Remove first: a replacement that is created earlier would take over the leaked
+            // memory.
             for (name, _) in wanted.iter().filter(|(_, divert)| divert.is_wildcard()) {
                 if own.remove(name) {
                     broker_objects.remove_divert(name).await?;
@@ -110,6 +114,7 @@ impl Open {
             lock(&self.feed.matched).clear();
             self.renewed_at = clock::now();
         }
+
         let missing: Vec<_> = wanted.iter().filter(|(name, _)| !own.contains(*name)).collect();
         let was_interrupted = missing.iter().any(|(name, _)| self.placed.contains(*name));
         for (name, divert) in &missing {
@@ -118,6 +123,7 @@ impl Open {
         if was_interrupted {
             self.broken_at = clock::now();
         }
+
         let surplus: Vec<_> = own.iter().filter(|name| !wanted.contains_key(*name)).collect();
         for name in &surplus {
             broker_objects.remove_divert(name).await?;
@@ -132,7 +138,7 @@ impl Open {
         Ok(())
     }
 
-    /// Returns whether the copies made so far were read in good time.
+    /// Waits for all copies made so far. Returns false if they are not read before the timeout.
     pub async fn catch_up(&self) -> core::Result<bool> {
         let asked_at = clock::now();
         let mut progress = self.feed.progress.subscribe();
@@ -148,6 +154,7 @@ impl Open {
         let queues = listing::queues_on(broker_objects.link, &broker_objects.tap.address()).await?;
         let used: u32 =
             broker_objects.link.attribute("broker", "addressMemoryUsagePercentage").await?;
+
         let expired = queues.iter().fold(0u64, |sum, (_, queue)| sum.saturating_add(queue.expired));
         let has_expired = std::mem::replace(&mut self.expired, expired) != expired;
         let is_ring_filling = queues
@@ -159,6 +166,7 @@ impl Open {
         if has_expired || is_ring_filling || has_unread {
             self.broken_at = clock::now();
         }
+
         let since = self.feed.progress.borrow().unbroken_since.max(self.broken_at);
         Ok(match used {
             _ if queues.is_empty() => Losses::OnAnotherNode,
