@@ -1,4 +1,9 @@
 //! Who may call the API.
+//!
+//! Every guarded route needs read access, which either token gives. An agent that listens on
+//! loopback and has no reader token also answers local calls from no other origin. A handler that
+//! changes something takes an [`Admin`] as well. A request that another member relays has had its
+//! token checked there, and is not checked again.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -23,13 +28,13 @@ pub async fn require_reader(
     Ok(next.run(request).await)
 }
 
-/// A caller who may change things, as the audit log names it.
+/// A caller who may make changes, under the name that the audit log records.
 pub struct Admin(pub String);
 
 impl FromRequestParts<Arc<Agent>> for Admin {
     type Rejection = Problem;
 
-    /// The caller has passed as a reader already.
+    /// [`require_reader`] has already accepted the caller.
     async fn from_request_parts(parts: &mut Parts, agent: &Arc<Agent>) -> Result<Self, Problem> {
         if let Some(Relayed { admin }) = parts.extensions.get() {
             return admin
@@ -43,6 +48,7 @@ impl FromRequestParts<Arc<Agent>> for Admin {
     }
 }
 
+/// Returns the name of the credential for the audit log: `admin`, or `local` if no token is set.
 pub fn check_admin(config: &AgentConfig, headers: &HeaderMap) -> Result<&'static str, Problem> {
     let tokens = config.tokens.get();
     let detail = match (&tokens.admin, &tokens.reader) {
@@ -75,9 +81,11 @@ pub fn check_reader(config: &AgentConfig, headers: &HeaderMap) -> Result<(), Pro
         let detail = "the token is missing or wrong; send it as `Authorization: Bearer TOKEN`, or set BROKERSCOPE_TOKEN for the command line";
         return Err(Problem::new(StatusCode::UNAUTHORIZED, detail));
     }
-    // With no token, being on this machine is the credential, and a web page must not borrow it.
+    // With no token, the credential is being on this machine. A web page open in a local browser
+    // must not gain access that way, so the host and the origin are checked.
     let host = text(header::HOST).unwrap_or("localhost");
-    // A link or an image on a page carries no `Origin`, and to read a queue may disturb it.
+    // A link or an image on a page sends no `Origin`, so `Sec-Fetch-Site` is checked too. Even a
+    // `GET` matters, because browsing a queue may disturb the queue.
     let is_same_origin = headers
         .get("sec-fetch-site")
         .is_none_or(|it| it == "same-origin" || it == "none")
@@ -97,9 +105,9 @@ fn is_loopback_name(host: &str) -> bool {
         || name.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
-/// Marks a request that came from a member, which has checked its token.
+/// Marks a request relayed by another member, which has already checked the caller's token.
 #[derive(Clone)]
 pub struct Relayed {
-    /// The caller, if that may change things.
+    /// The caller's name for the audit log, if the caller may make changes.
     pub admin: Option<String>,
 }

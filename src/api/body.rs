@@ -7,9 +7,11 @@ use serde::de::DeserializeOwned;
 
 use super::Problem;
 
-/// The largest body that we would send, in base64. Only an admin's request is read at all.
+/// Fits the largest message body that the agent would send, in base64. Request bodies are read only
+/// for admins.
 pub const MAX_BYTES: usize = 48 << 20;
-/// A value of two bytes can take hundreds in memory.
+/// Limits the number of JSON values, because a two-byte value can take hundreds of bytes once
+/// parsed.
 const MAX_VALUES: usize = 250_000;
 
 pub async fn read(body: axum::body::Body) -> Result<Bytes, Problem> {
@@ -25,7 +27,7 @@ pub async fn read(body: axum::body::Body) -> Result<Bytes, Problem> {
     Ok(bytes)
 }
 
-/// Those in arrays and objects, of which an empty one counts as holding one.
+/// Counts the values inside arrays and objects, without parsing. An empty one counts as one value.
 fn count_values(json: &[u8]) -> usize {
     let mut is_in_string = false;
     let mut is_escaped = false;
@@ -37,6 +39,7 @@ fn count_values(json: &[u8]) -> usize {
     json.iter().filter(starts_value).count()
 }
 
+/// A JSON extractor that applies the limits of [`read`] and fails with a [`Problem`].
 pub struct Body<T>(pub T);
 
 impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {

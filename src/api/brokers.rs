@@ -57,6 +57,7 @@ pub fn describe(broker: &BrokerSnapshot) -> views::Broker {
     }
 }
 
+/// Combines the health of one part over several nodes, and reports the worst node's problem.
 fn part(on_each_node: &[&PartHealth]) -> views::Part {
     let worst = on_each_node.iter().max_by_key(|health| health.status());
     let status = Status::of_all(on_each_node.iter().map(|health| health.status()));
@@ -126,7 +127,7 @@ pub async fn queues(agent: Shared, Path(name): Path<String>) -> Answer<views::Qu
     Ok(Json(views::Queues { queues, exact, partial_result: cluster_snapshot.partial_result }))
 }
 
-/// The sum over some queues.
+/// Sums the counters and rates of `queues`.
 pub fn load<'a>(queues: impl IntoIterator<Item = (&'a NodeView, &'a QueueStats)>) -> views::Load {
     let mut load = views::Load::default();
     for (view, queue) in queues {
@@ -143,7 +144,7 @@ pub fn load<'a>(queues: impl IntoIterator<Item = (&'a NodeView, &'a QueueStats)>
     load
 }
 
-/// What is wrong now, by the brokers' counters and the places of their streams.
+/// What is wrong now, judging by the brokers' counters and the placement of their streams.
 #[utoipa::path(get, path = "/api/v1/findings", responses((status = 200, body = views::Findings)))]
 pub async fn findings(agent: Shared, relayed: IsRelayed) -> Json<views::Findings> {
     let ClusterSnapshot { brokers, partial_result, .. } =
@@ -161,10 +162,10 @@ pub fn findings_of(
     is_wanted: impl Fn(&findings::Finding) -> bool,
 ) -> Vec<views::Finding> {
     let views = broker.current_views();
-    let streams = broker.layout.clone();
+    let layout = broker.layout.clone();
     let of_queues = views.iter().map(|(node, view)| (node.as_str(), &view.assessment.findings));
     let mut all = Vec::new();
-    for (node, findings) in of_queues.chain(streams.iter().map(|view| ("", &view.findings))) {
+    for (node, findings) in of_queues.chain(layout.iter().map(|view| ("", &view.findings))) {
         all.extend(findings.iter().filter(|finding| is_wanted(finding)).map(|finding| {
             views::Finding {
                 kind: finding.kind,

@@ -39,6 +39,7 @@ pub async fn show(agent: Shared, relayed: IsRelayed) -> Json<views::Cluster> {
     let Some(cluster) = &agent.cluster else {
         return Json(views::Cluster { members: vec![alone], notes: Vec::new() });
     };
+
     let peers = cluster.peers().into_iter().map(|(peer, metadata)| (peer, metadata.forwards));
     let mut members: Vec<_> =
         peers.chain([(cluster.own.clone(), cluster.config.forwarding)]).collect();
@@ -59,6 +60,7 @@ pub async fn show(agent: Shared, relayed: IsRelayed) -> Json<views::Cluster> {
         }
     });
     let mut members: Vec<_> = members.collect();
+
     for (broker, theirs) in agent.call_listers::<views::Cluster>("cluster", relayed).await {
         for seen in theirs.members {
             let Some(member) = members.iter_mut().find(|it| it.address == seen.address) else {
@@ -68,6 +70,7 @@ pub async fn show(agent: Shared, relayed: IsRelayed) -> Json<views::Cluster> {
             member.reads.extend(seen.reads.into_iter().filter(|it| *it.broker == *broker));
         }
     }
+
     let refusals = cluster
         .recent_refusals()
         .into_iter()
@@ -75,7 +78,7 @@ pub async fn show(agent: Shared, relayed: IsRelayed) -> Json<views::Cluster> {
     Json(views::Cluster { members, notes: notes(&agent).into_iter().chain(refusals).collect() })
 }
 
-/// What keeps the members from working as one.
+/// Notes on the problems that keep the members from working together.
 pub fn notes(agent: &Agent) -> Vec<Note> {
     agent.cluster.iter().flat_map(|cluster| problem_notes(agent, cluster)).collect()
 }
@@ -95,10 +98,9 @@ fn problem_notes(agent: &Agent, cluster: &Cluster) -> Vec<Note> {
             "none is needed if it is just starting or stopping; otherwise see both logs, and check that TCP gets through",
         );
     }
-    let not_forwarding =
-        peers.iter().filter(|(_, metadata)| !metadata.forwards).map(|(peer, _)| &*peer.name);
-    let mut not_forwarding: Vec<&str> =
-        not_forwarding.chain((!cluster.config.forwarding).then_some(&*cluster.own.name)).collect();
+
+let mut not_forwarding: Vec<&str> = peers.iter().filter(|(_, metadata)| !metadata.forwards).map(|(peer, _)| &*peer.name).collect();
+if !cluster.config.forwarding { not_forwarding.push(&cluster.own.name); }
     not_forwarding.sort_unstable();
     if !not_forwarding.is_empty() && !peers.is_empty() {
         let message = format!(
@@ -107,6 +109,7 @@ fn problem_notes(agent: &Agent, cluster: &Cluster) -> Vec<Note> {
         );
         note(message, "set cluster.forwarding = true on every member");
     }
+
     for (broker, cluster_state) in
         agent.brokers.iter().filter_map(|it| Some((&it.config.name, it.cluster_state.as_ref()?)))
     {

@@ -1,6 +1,7 @@
-//! Bounds the connections that are open, so that idle ones cannot use up memory or file handles.
+//! Limits the open connections, so that idle ones cannot use up memory or file handles.
 //!
-//! Past the limit the oldest is closed, not the newest refused, so that a probe always gets through.
+//! At the limit the oldest connection is closed instead of the newest being refused, so that a
+//! health probe always gets through.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
@@ -18,14 +19,15 @@ use tokio::sync::oneshot;
 const MAX_CONNECTIONS: usize = 256;
 
 pub async fn serve(listener: TcpListener, router: Router) -> io::Result<()> {
-    // axum tells handlers the peer's address only for its own listeners, which this makes it.
+    // axum gives handlers the peer's address only for its own listener types. The no-op `tap_io`
+    // wraps our listener in such a type.
     let listener = Bounded { listener, open: VecDeque::new() }.tap_io(|_| {});
     axum::serve(listener, router.into_make_service_with_connect_info::<SocketAddr>()).await
 }
 
 struct Bounded {
     listener: TcpListener,
-    /// Oldest first. Dropping one closes its connection.
+    /// One sender for each connection, oldest first. Dropping a sender closes its connection.
     open: VecDeque<oneshot::Sender<()>>,
 }
 
@@ -35,12 +37,12 @@ impl Listener for Bounded {
 
     async fn accept(&mut self) -> (Connection, SocketAddr) {
         let (stream, peer) = Listener::accept(&mut self.listener).await;
-        self.open.retain(|place| !place.is_closed());
+        self.open.retain(|slot| !slot.is_closed());
         if self.open.len() >= MAX_CONNECTIONS {
             self.open.pop_front();
         }
-        let (place, eviction) = oneshot::channel();
-        self.open.push_back(place);
+        let (slot, eviction) = oneshot::channel();
+        self.open.push_back(slot);
         (Connection { stream, eviction: Some(eviction) }, peer)
     }
 
@@ -51,7 +53,7 @@ impl Listener for Bounded {
 
 struct Connection {
     stream: TcpStream,
-    /// Missing once it has come.
+    /// Resolves when the listener evicts this connection, and is `None` from then on.
     eviction: Option<oneshot::Receiver<()>>,
 }
 

@@ -16,8 +16,10 @@ use crate::model::{Name, QueueSnapshot, TimeDelta};
 use crate::query::snapshot::Depth;
 use crate::repair::Located;
 
-/// Each costs a management call. The agent reads the rest as time passes.
+/// The most address settings that one request reads. Each costs a management call, and the agent
+/// reads the rest over time.
 const SETTINGS_AT_ONCE: usize = 100;
+/// The most queues on each node for which one request fetches a current count.
 const COUNTED_AT_ONCE: usize = 100;
 
 /// The queues that the broker's settings, conventions or the configuration name as taking dead or expired messages.
@@ -40,19 +42,21 @@ pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLette
     if let (Some(error), []) = (errors.first(), &snapshots[..]) {
         return Err(error.clone().into());
     }
+
     let mut exact = errors.is_empty();
     let mut queues = BTreeMap::new();
     if agent.cluster.is_some() {
         let cluster_snapshot = agent.queries.cluster_snapshot(Depth::Queues).await;
-        for far in cluster_snapshot
+        for remote in cluster_snapshot
             .broker(&broker)
             .ok_or_else(|| agent.no_such_broker(&broker))?
             .out_of_reach()
         {
-            exact &= far.view.is_some();
-            snapshots.extend(far.view.iter().map(|view| (None, view.snapshot.clone())));
+            exact &= remote.view.is_some();
+            snapshots.extend(remote.view.iter().map(|view| (None, view.snapshot.clone())));
         }
     }
+
     for (node, snapshot) in &snapshots {
         let listed = snapshot.queues().filter(|(_, queue)| queue.kind.is_dlq());
         for (index, (address, queue)) in listed.enumerate() {
@@ -77,7 +81,8 @@ pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLette
     Ok(Json(DeadLetterQueues { queues: queues.into_values().collect(), exact: exact && is_known }))
 }
 
-/// For a survey whose counters trail the broker. What consumers hold is known only from those.
+/// Fetches a queue's depth, for a snapshot whose counters lag behind the broker. Also returns
+/// whether the depth is current: only the lagging counters tell how many messages consumers hold.
 async fn count_now(node: &Node, listed: &QueueStats) -> (u64, bool) {
     match node.queue_reader.queue(&listed.name).await {
         Ok(Some(queue)) => (queue.counters.depth, queue.counters.consumers == 0),
@@ -85,7 +90,8 @@ async fn count_now(node: &Node, listed: &QueueStats) -> (u64, bool) {
     }
 }
 
-/// A survey tells a dead-letter queue only once the settings that name it have been read.
+/// Takes two snapshots, because a snapshot marks a dead-letter queue only after the settings that
+/// name the queue have been read. Clears `is_known` if some settings are still unread.
 async fn snapshot(node: &Node, is_known: &mut bool) -> Result<Option<QueueSnapshot>, BrokerError> {
     if let NodeStatus::Active { snapshot, .. } = node.stats.snapshot().await? {
         *is_known &= node.dlq_discovery.learn(&snapshot, SETTINGS_AT_ONCE).await?;
@@ -105,7 +111,7 @@ pub async fn groups(
     agent: Shared,
     Path((broker, queue)): Path<(String, String)>,
 ) -> Answer<Groups> {
-    let _turn = agent.jobs.scans.acquire().await;
+    let _permit = agent.jobs.scans.acquire().await;
     let Located { found, errors } =
         agent.jobs.broker_handle(Some(&broker))?.locate(&queue, None).await?;
     let parked = agent.jobs.parked_origins(&broker, &found).await?;
@@ -120,6 +126,7 @@ pub async fn groups(
         saw_all &=
             node.queue_reader.scan(&queue.name, None, &mut visit).await? == ScanEnd::Complete;
     }
+
     let text = |name: &Option<Name>| name.as_deref().map(str::to_owned);
     let groups = groups.0.iter().map(|(origin, group)| Group {
         id: origin.group_id(),

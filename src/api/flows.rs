@@ -78,6 +78,7 @@ pub async fn list(agent: Shared, Query(search): Query<Search>) -> Answer<views::
         message_id: search.message_id,
         any_id: search.any_id.map(|id| id.trim().to_owned()),
     };
+
     let ((mut found, partial_result), history) =
         tokio::try_join!(agent.queries.flows(filter, limit + 1).err_into(), agent.history())?;
     let has_more = found.len() > limit as usize;
@@ -116,6 +117,7 @@ pub async fn one(agent: Shared, Path(id): Path<String>) -> Answer<views::FlowDet
         Problem::new(StatusCode::NOT_FOUND, format!("there is no flow {id}; {cause}"))
     };
     let stored = found.pop().ok_or_else(missing)?;
+
     let queued = stored.flow.queued_for();
     let in_responder = stored.flow.latency.zip(queued).map(|(whole, queued)| whole.value - queued);
     let timeline = stored.flow.events.iter().map(|event| views::Event {

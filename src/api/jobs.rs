@@ -18,21 +18,24 @@ use crate::repair::{Confirmation, Request};
 use crate::store;
 
 async fn describe(agent: &Agent, id: &str) -> Answer<Job> {
-    // Asked first: a job that has just ended has stored its state by the time that it lets go.
+    // Check this before reading the job. A job stores its final state before it stops counting as
+    // running, so the other order could show a finished job as interrupted.
     let was_running = agent.jobs.is_running(id);
     let job = agent.jobs.job(id).await?;
     let counts = agent.jobs.counts(&job).await?;
     let is_running = was_running || agent.jobs.is_running(id);
     let store::Job { id, state, message, created_at, mut plan, progress, archive_bytes, .. } = job;
-    // The archive of a replay or a move is deleted in time.
+    // The archive of a replay or a move is eventually deleted. Hide its path after that.
     let is_deleted = |path: &mut String| archive_bytes > 0 && !std::path::Path::new(path).exists();
     plan.archive.take_if(|path| !plan.action.may_destroy() && is_deleted(path));
     let (state, message) = match state {
         JobState::Running if !is_running => (JobState::Interrupted, message),
-        // A job that showed its end before it let go of its queue would have the next one refused.
+        // Show the job as running until it has released its queue. Otherwise a client that sees the
+        // job end could have its next job refused.
         _ if was_running && state != JobState::Planned => (JobState::Running, None),
         _ => (state, message),
     };
+
     let unanswered = if state == JobState::Running { 0 } else { counts.count(ItemState::Acting) };
     let reasons = counts.0.iter().filter_map(|(state, reason, count)| {
         Some(Reasons { state: *state, reason: reason.clone()?, count: *count })
@@ -118,7 +121,8 @@ pub async fn create(
             Some(Confirmation { confirm, override_cap: request.override_cap, rate: request.rate })
         }
     };
-    confirmation.iter().try_for_each(|confirmation| confirmation.check(&request.queue))?;
+    if let Some(confirmation) = &confirmation { confirmation.check(&request.queue)?; }
+
     let broker = &agent.jobs.broker_handle(request.broker.as_deref())?.config.name;
     let is_on_one_node = request.select.as_ref().is_some_and(|select| select.node.is_some());
     let left_out =
@@ -185,6 +189,7 @@ pub async fn messages(
             return Err(Problem::bad_parameter("state", "give PENDING, DONE, SKIPPED or IN_DOUBT"));
         }
     };
+
     let job = agent.jobs.job(&id).await?;
     let limit = flows::limit(selection.limit)? as usize;
     let from = selection.cursor.unwrap_or(0);

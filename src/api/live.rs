@@ -17,9 +17,9 @@ use super::{Agent, Problem, Shared, flows, live_remote};
 use crate::api::live_filter::Wanted;
 use crate::store::Transition;
 
-/// A client that reads nothing for this long loses its place.
+/// A client that reads nothing for this long is disconnected, which frees its slot.
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
-/// Clients have nothing to say.
+/// The largest incoming message, in bytes. It is small because the feed ignores what clients send.
 const MAX_INCOMING: usize = 1_024;
 
 #[derive(Deserialize, IntoParams)]
@@ -55,7 +55,7 @@ pub async fn feed(
             "the live feed has all the clients that it can take; close one",
         )
     };
-    let place = agent.live_clients.clone().try_acquire_owned().map_err(full)?;
+    let permit = agent.live_clients.clone().try_acquire_owned().map_err(full)?;
     let commits = agent.live.subscribe();
     let wanted = Wanted { route: selection.route, states };
     let upgrade = upgrade
@@ -64,10 +64,11 @@ pub async fn feed(
         .read_buffer_size(MAX_INCOMING);
     Ok(upgrade.max_write_buffer_size(1 << 20).on_upgrade(async move |socket| {
         relay(socket, commits, &agent, wanted).await;
-        drop(place);
+        drop(permit);
     }))
 }
 
+/// Sends this agent's and the other members' events to the client, until either side ends.
 async fn relay(
     mut socket: WebSocket,
     mut commits: Receiver<Arc<[Transition]>>,

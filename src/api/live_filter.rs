@@ -11,12 +11,13 @@ use serde::Serialize;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Wanted {
     pub route: Option<String>,
-    /// Empty for any.
+    /// An empty list matches every state.
     pub states: Vec<State>,
 }
 
 impl Wanted {
-    /// The events of one commit as JSON, or of as many as were missed.
+    /// Returns the wanted events of one commit, as JSON. `Err` holds a number of missed commits,
+    /// and gives one `Lagged` event.
     pub fn events(&self, agent: &Agent, commit: Result<&[Transition], u64>) -> Vec<String> {
         let is_wanted = |Transition { flow, .. }: &&Transition| {
             (self.states.is_empty() || self.states.contains(&flow.state))

@@ -1,5 +1,7 @@
-//! The other members' part of the live feed. A member keeps a place in its feed for each client
-//! elsewhere that goes on asking.
+//! The other members' part of the live feed.
+//!
+//! The member that a client is connected to polls the others for events. Each of those keeps a
+//! subscription to its own feed for that client, and drops it once the polls have stopped.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -20,10 +22,11 @@ use crate::store::Transition;
 
 const PERIOD: Duration = Duration::from_millis(200);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(1);
+/// A subscription that has not been polled for this long is dropped.
 const UNASKED_LIFE: Duration = Duration::from_secs(10);
 const MAX_PLACES: usize = 256;
 
-/// By client, with when each was last asked for.
+/// The subscriptions of other members' clients, by client id, each with the time of its last poll.
 pub type Places = Mutex<HashMap<u64, (Receiver<Arc<[Transition]>>, Instant)>>;
 
 #[derive(Serialize, Deserialize)]
@@ -38,17 +41,19 @@ impl Rpc for FeedUpdate {
     type Answer = Vec<String>;
 }
 
+/// Answers a poll with the events since the client's last poll. A new client gets no events while
+/// `MAX_PLACES` subscriptions exist.
 pub async fn tell(
     agent: Arc<Agent>,
     _: Member,
     FeedUpdate { client, wanted }: FeedUpdate,
 ) -> Vec<String> {
-    let mut places = lock(&agent.places);
+    let mut subscriptions = lock(&agent.places);
     let mut events = Vec::new();
-    places.retain(|_, (_, asked_at)| asked_at.elapsed() < UNASKED_LIFE);
-    if places.len() < MAX_PLACES || places.contains_key(&client) {
+    subscriptions.retain(|_, (_, asked_at)| asked_at.elapsed() < UNASKED_LIFE);
+    if subscriptions.len() < MAX_PLACES || subscriptions.contains_key(&client) {
         let (commits, asked_at) =
-            places.entry(client).or_insert_with(|| (agent.live.subscribe(), Instant::now()));
+            subscriptions.entry(client).or_insert_with(|| (agent.live.subscribe(), Instant::now()));
         *asked_at = Instant::now();
         for _ in 0..commits.len() {
             match commits.try_recv() {
@@ -63,7 +68,7 @@ pub async fn tell(
     events
 }
 
-/// The other members' events, for as long as they are read.
+/// Polls the other members for events until the returned receiver is dropped.
 pub fn follow(agent: &Agent, wanted: &Wanted) -> mpsc::Receiver<Vec<String>> {
     let (sender, events) = mpsc::channel(1);
     let rpc = FeedUpdate { client: uuid::Uuid::new_v4().as_u64_pair().1, wanted: wanted.clone() };

@@ -60,7 +60,7 @@ pub async fn browse(
             format!("keep it under {LONGEST_FILTER} bytes"),
         ));
     }
-    let _turn = agent.jobs.scans.acquire().await;
+    let _permit = agent.jobs.scans.acquire().await;
     let Located { found, errors } =
         agent.jobs.broker_handle(Some(&broker))?.locate(&queue, listing.node.as_deref()).await?;
     let mut warnings: Vec<String> =
@@ -70,6 +70,7 @@ pub async fn browse(
     }
     let parked = agent.jobs.parked_origins(&broker, &found).await?;
     let mut all = Vec::new();
+
     let mut transport = Transport::Core;
     let mut next_offset = None;
     for (node, state) in found {
@@ -81,16 +82,13 @@ pub async fn browse(
         let last = browsed.last().filter(|_| browsed.len() == limit);
         next_offset = next_offset.or(last.map(|(_, last)| chosen.next_offset(&page, last)));
         let has_disturbed = !browsed.is_empty() && state.kind != QueueKind::Stream;
-        warnings.extend(node.transports.read_cost().filter(|_| has_disturbed).map(str::to_owned));
+        if let Some(cost) = node.transports.read_cost() && has_disturbed { warnings.push(cost.to_owned()); }
         all.extend(browsed);
         let hidden = state.counters.in_delivery + state.counters.scheduled;
-        warnings.extend((hidden > 0).then(|| {
-            format!(
+        if hidden > 0 { warnings.push(format!(
                 "{hidden} in delivery or scheduled on {}, and may not show",
                 node.name,
-                hidden = agreeing(hidden, "message is", "messages are")
-            )
-        }));
+                hidden = agreeing(hidden, "message is", "messages are")));}
     }
     Ok(Json(Messages {
         transport,
@@ -123,7 +121,7 @@ pub async fn detail(
         .trim()
         .parse()
         .map_err(|_| Problem::bad_parameter("id", "give the number that a browse shows as `id`"))?;
-    let _turn = agent.jobs.scans.acquire().await;
+    let _permit = agent.jobs.scans.acquire().await;
     let mut all = Vec::new();
     let found =
         agent.jobs.broker_handle(Some(&broker))?.locate(&queue, place.node.as_deref()).await?.found;
@@ -146,23 +144,24 @@ pub async fn detail(
     with_flows(&agent, &broker, all, &parked).await?.pop().map(Json).ok_or_else(missing)
 }
 
+/// Adds to each message its origin and, if a flow that did not complete is stored, that flow's id.
 async fn with_flows(
     agent: &Agent,
     broker: &str,
     mut browsed: Vec<Browsed>,
     parked: &ParkedOrigins,
 ) -> Result<Vec<Message>, Problem> {
-    browsed.iter_mut().for_each(|(_, summary)| parked.restore(summary));
+    for (_, summary) in &mut browsed { parked.restore(summary); }
     let ids: Vec<_> =
-        browsed.iter().filter_map(|(_, dead_letter)| dead_letter.flow_id(broker)).collect();
+        browsed.iter().filter_map(|(_, summary)| summary.flow_id(broker)).collect();
     let stored = if ids.is_empty() {
         Default::default()
     } else {
         agent.queries.not_completed_among(ids).await?
     };
-    let linked = browsed.into_iter().map(|(message, dead_letter)| {
-        let flow_id = dead_letter.flow_id(broker).filter(|id| stored.contains(id));
-        let origin = dead_letter.origin.address.as_deref().map(str::to_owned);
+    let linked = browsed.into_iter().map(|(message, summary)| {
+        let flow_id = summary.flow_id(broker).filter(|id| stored.contains(id));
+        let origin = summary.origin.address.as_deref().map(str::to_owned);
         Message { flow_id: flow_id.map(|id| id.to_string()), origin, ..message }
     });
     Ok(linked.collect())
@@ -185,7 +184,8 @@ pub async fn send(
         serde_path_to_error::deserialize(body).map(|message| vec![message])
     };
     let messages = messages.map_err(|error| Problem::bad_parameter("the message", error))?;
-    // A caller that hangs up must not leave a send half done and unrecorded.
+    // Send in a separate task, so that a caller who disconnects cannot leave a send half done and
+    // unrecorded.
     let sent = tokio::spawn(async move {
         let broker = agent.jobs.broker_handle(Some(&broker))?;
         let mut sent = 0;

@@ -16,7 +16,7 @@ use crate::model::stats::queue_snapshot::QueueKind;
 use crate::query::snapshot::{BrokerSnapshot, Depth, NodeSnapshot};
 use crate::store::{Backlog, History, Window};
 
-/// For each broker. The deepest queues are the ones reported.
+/// The most queues that are reported for each broker. The deepest queues are chosen.
 const MAX_QUEUE_SERIES: usize = 1_000;
 
 /// Metrics in the OpenMetrics text format.
@@ -31,6 +31,7 @@ pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
         .queries
         .read(move |reader| Ok((reader.backlog()?, reader.history(retained_since)?)))
         .await?;
+
     let mut gauges = Gauges::default();
     add_stored(backlog, history, &mut gauges);
     let coverage = gauges.family(
@@ -43,6 +44,7 @@ pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
             coverage.add(&[("broker", &route.broker), ("route", address)], ratio);
         }
     }
+
     let up = gauges.family(
         "broker_up",
         "1 while the queues of a node of the broker can be read, or a node is on standby",
@@ -55,16 +57,18 @@ pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
         gauges.family("dead_letters", "Messages in a dead-letter or expiry queue, over all nodes");
     for broker in &cluster_snapshot.brokers {
         let name = ("broker", &*broker.config.name);
-        // Each member reports the nodes that it reads, so that sums over members hold.
-        let whole = broker;
+        // Each member reports only the nodes that it reads, so that sums over members are correct.
+        let cluster_wide = broker;
         let broker = &BrokerSnapshot::here(broker, Depth::Queues);
-        let is_up = whole.nodes.iter().chain(&broker.nodes).any(NodeSnapshot::is_known);
+        let is_up = cluster_wide.nodes.iter().chain(&broker.nodes).any(NodeSnapshot::is_known);
         up.add(&[name], f64::from(is_up));
         add_parts(broker, &parts);
         add_findings(broker, &findings);
         add_depths(broker, &messages, &dead_letters);
     }
-    agent.cluster.iter().for_each(|cluster| add_cluster(&agent, cluster, &mut gauges));
+
+if let Some(cluster) = &agent.cluster { add_cluster(&agent, cluster, &mut gauges); }
+
     let text = agent
         .metrics
         .render(&gauges)
@@ -85,7 +89,7 @@ fn add_stored(backlog: Backlog, history: History, gauges: &mut Gauges) {
     for (kind, since) in
         [("successes", history.successes_since()), ("failures", history.failures_since())]
     {
-        since.into_iter().for_each(|since| reach.add(&[("kind", kind)], age(since)));
+        if let Some(since) = since { reach.add(&[("kind", kind)], age(since)); }
     }
 }
 
@@ -100,7 +104,7 @@ fn add_parts(broker: &BrokerSnapshot, parts: &GaugeFamily) {
     }
 }
 
-/// A kind has the count 0 only if all that could show it has been read.
+/// Reports 0 for a kind of finding only if every queue and stream that could show it has been read.
 fn add_findings(broker: &BrokerSnapshot, findings: &GaugeFamily) {
     let is_read =
         |node: &NodeSnapshot| node.view.is_some() || node.health.status() == Status::Standby;

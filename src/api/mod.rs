@@ -1,4 +1,5 @@
-//! The HTTP API. `views` holds its JSON, which the command line reads back.
+//! The HTTP API. `views` and `repair_views` define its JSON, which the command line and the console
+//! deserialize.
 
 pub mod access;
 mod audit;
@@ -49,7 +50,7 @@ use crate::store::Database;
 
 const MAX_LIVE_CLIENTS: usize = 32;
 
-/// What the handlers can reach.
+/// The state that all handlers share.
 pub struct Agent {
     pub config: Arc<Config>,
     brokers: Arc<[Arc<WatchedBroker>]>,
@@ -148,14 +149,16 @@ pub fn router(agent: Arc<Agent>) -> Router {
         .layer(DefaultBodyLimit::max(body::MAX_BYTES))
         .route_layer(middleware::from_fn_with_state(agent.clone(), relay::to_owner))
         .route_layer(middleware::from_fn_with_state(agent.clone(), access::require_reader));
+
     let open = OpenApiRouter::with_openapi(Document::openapi())
         .routes(routes!(alive))
         .routes(routes!(ready));
     let (router, mut document) = open.merge(guarded).split_for_parts();
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("token", bearer);
-    // As text it takes a fraction of the memory.
+    // Keep the OpenAPI document as serialized text, which takes a fraction of the memory.
     let document = axum::body::Bytes::from(document.to_json().unwrap_or_default());
+
     let router = router
         .route(
             "/openapi.json",
@@ -184,7 +187,8 @@ async fn alive() -> &'static str {
     "ok\n"
 }
 
-/// The agent has started. Its brokers play no part: an unready sidecar would take one out of service.
+/// The agent has started. Brokers are not checked: an unready sidecar would take its broker out of
+/// service.
 #[utoipa::path(get, path = "/readyz", security(()), responses((status = 200, body = String)))]
 async fn ready() -> &'static str {
     "ok\n"

@@ -89,15 +89,15 @@ impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T>
 }
 
 impl From<RepairError> for Problem {
-    fn from(refusal: RepairError) -> Self {
-        let status = match refusal {
+    fn from(error: RepairError) -> Self {
+        let status = match error {
             RepairError::Invalid(_) => StatusCode::BAD_REQUEST,
             RepairError::Forbidden(_) => StatusCode::FORBIDDEN,
             RepairError::NotFound(_) => StatusCode::NOT_FOUND,
             RepairError::Conflict(_) => StatusCode::CONFLICT,
             RepairError::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
         };
-        Self::new(status, refusal.to_string())
+        Self::new(status, error.to_string())
     }
 }
 

@@ -1,4 +1,12 @@
-//! Passes a request to the member that must handle it, and its answer back. It travels one hop at most.
+//! Relays an API request to the member that must handle it, and returns that member's answer.
+//!
+//! A client may call any member, but some work can be done by only one. A queue is handled by the
+//! reader of its node, a job by the member that stores it, and a broker that this agent does not
+//! list by a member that does. [`to_owner`] relays such requests whole. Handlers that combine the
+//! answers of several members use the `call` methods instead.
+//!
+//! A request travels one hop at most: a member never passes on a request marked [`Relayed`]. The
+//! first member checks the token, and sends the admin's name along for the audit log.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -26,10 +34,10 @@ use crate::model::explain::plural::agreeing;
 use crate::query::snapshot::Depth;
 use crate::repair;
 
-/// A preview reads a whole queue. A member that dies ends the wait sooner.
+/// Long, because a preview reads a whole queue. The wait ends sooner if the other member dies.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// Whether a request came from a member, and so must be answered from here alone.
+/// Whether another member relayed the request, in which case it must not be relayed again.
 pub struct IsRelayed(pub bool);
 
 impl<S: Sync> FromRequestParts<S> for IsRelayed {
@@ -50,7 +58,7 @@ pub struct Call {
 
 impl Rpc for Call {
     const NAME: &str = "call";
-    /// The status, and the JSON.
+    /// The HTTP status and the JSON body.
     type Answer = (u16, Vec<u8>);
 }
 
@@ -67,6 +75,7 @@ impl Call {
         }
     }
 
+    /// Makes the call on behalf of `admin`, with `body` as JSON.
     pub fn by(self, admin: &Admin, body: Option<&impl Serialize>) -> Self {
         let body = body.and_then(|body| serde_json::to_vec(body).ok()).unwrap_or_default();
         Self { admin: Some(admin.0.clone()), body, ..self }
@@ -116,7 +125,7 @@ fn read<T: DeserializeOwned>((status, body): (u16, Vec<u8>)) -> Result<T, Proble
     }
 }
 
-/// Relays the requests that are about one queue, one job, or a broker that this agent does not list.
+/// Relays requests about one queue, one job, or a broker that this agent does not list.
 pub async fn to_owner(
     agent: Shared,
     IsRelayed(is_relayed): IsRelayed,
@@ -126,6 +135,7 @@ pub async fn to_owner(
     let Some(cluster) = agent.cluster.as_ref().filter(|_| !is_relayed) else {
         return Ok(next.run(request).await);
     };
+
     let (mut parts, body) = request.into_parts();
     let mut admin = None;
     let mut bytes = Default::default();
@@ -133,6 +143,7 @@ pub async fn to_owner(
         admin = Some(Admin::from_request_parts(&mut parts, &agent).await?.0);
         bytes = super::body::read(body).await?;
     }
+
     let is_json = parts
         .headers
         .get(header::CONTENT_TYPE)
@@ -145,6 +156,7 @@ pub async fn to_owner(
     let Some(owner) = owner.filter(|owner| *owner != cluster.own) else {
         return Ok(next.run(Request::from_parts(parts, bytes.into())).await);
     };
+
     let target = parts.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
     let call = Call { method: parts.method.to_string(), target, body: bytes.into(), admin };
     let answer = cluster.ask(&owner, &call, QUERY_TIMEOUT).await.map_err(unavailable)?;
@@ -154,6 +166,7 @@ pub async fn to_owner(
     }
 }
 
+/// Returns the member that must handle a request, or `None` to handle it here.
 async fn owner_of(
     agent: &Agent,
     cluster: &Cluster,
@@ -176,7 +189,7 @@ async fn owner_of(
         }
         ["jobs"] => match serde_json::from_slice::<repair::Request>(body) {
             Ok(job) => {
-                let sole = agent
+                let only_broker = agent
                     .jobs
                     .broker_handle(None)
                     .ok()
@@ -184,7 +197,7 @@ async fn owner_of(
                 let node = job.select.as_ref().and_then(|select| select.node.as_deref());
                 agent
                     .queue_owner(
-                        job.broker.as_deref().or(sole).unwrap_or_default(),
+                        job.broker.as_deref().or(only_broker).unwrap_or_default(),
                         &job.queue,
                         node,
                     )
@@ -213,7 +226,7 @@ async fn owner_of(
 }
 
 impl Agent {
-    /// A member that lists a broker, if this agent does not.
+    /// Returns a member that lists `broker`, or `None` if this agent lists it or no member does.
     pub(super) fn lister_of(&self, broker: &str) -> Option<Member> {
         self.foreign_brokers()
             .into_iter()
@@ -221,23 +234,23 @@ impl Agent {
             .map(|(_, member)| member)
     }
 
-    /// The brokers that only other members list, each with one of those.
+    /// The brokers that only other members list, each with one member that lists it.
     pub(super) fn foreign_brokers(&self) -> Vec<(Name, Member)> {
         let mut foreign: Vec<(Name, Member)> = Vec::new();
         for (peer, metadata) in self.cluster.iter().flat_map(|cluster| cluster.peers()) {
-            for listing in &metadata.brokers {
-                if self.brokers.iter().all(|own| own.config.name != listing.broker)
-                    && foreign.iter().all(|(name, _)| *name != listing.broker)
+            for listed in &metadata.brokers {
+                if self.brokers.iter().all(|own| own.config.name != listed.broker)
+                    && foreign.iter().all(|(name, _)| *name != listed.broker)
                 {
-                    foreign.push((listing.broker.clone(), peer.clone()));
+                    foreign.push((listed.broker.clone(), peer.clone()));
                 }
             }
         }
         foreign
     }
 
-    /// The reader of the node that holds most of a queue. Only the reader can tell its own looks
-    /// into a queue from an application's.
+    /// Returns the reader of the node that holds most of a queue's messages. Only the reader can
+    /// tell its own browses of a queue from an application's activity.
     async fn queue_owner(&self, broker: &str, queue: &str, node: Option<&str>) -> Option<Member> {
         let Some(cluster_state) = self.broker(broker).ok().and_then(|it| it.cluster_state.as_ref())
         else {
@@ -279,22 +292,23 @@ impl Agent {
         read(cluster.ask(member, &call, QUERY_TIMEOUT).await.map_err(unavailable)?)
     }
 
-    /// What every other member answers from its own state.
+    /// Sends `call` to every other member, each of which answers from its own state. A member whose
+    /// answer is an error counts as missing.
     pub(super) async fn call_all<T: DeserializeOwned>(
         &self,
         call: Call,
     ) -> (Vec<T>, PartialResult) {
         let Some(cluster) = &self.cluster else { return Default::default() };
         let mut answers = cluster.ask_all(&call, crate::query::QUERY_TIMEOUT).await;
-        let mut read_well = Vec::new();
+        let mut parsed = Vec::new();
         for (member, answer) in answers.given {
-            read(answer)
-                .map_or_else(|_| answers.missing.push(member.name), |it| read_well.push(it));
+            match read(answer) { Ok(value) => parsed.push(value), Err(_) => answers.missing.push(member.name), }
         }
-        (read_well, PartialResult::without(answers.missing))
+        (parsed, PartialResult::without(answers.missing))
     }
 
-    /// What a member that lists it answers, for each broker that this agent does not list.
+    /// For each broker that this agent does not list, gets `path` from a member that lists it.
+    /// Failed calls are left out, and a relayed request makes no calls.
     pub(super) async fn call_listers<T: DeserializeOwned>(
         &self,
         path: &str,
@@ -302,17 +316,13 @@ impl Agent {
     ) -> Vec<(Name, T)> {
         let mut answers = Vec::new();
         for (broker, member) in self.foreign_brokers().into_iter().filter(|_| !relayed.0) {
-            answers.extend(
-                self.call(&member, Call::new(Method::GET, path, &[]))
-                    .await
-                    .ok()
-                    .map(|it| (broker, it)),
-            );
+            if let Ok(answer) = self.call(&member, Call::new(Method::GET, path, &[])).await { answers.push((broker, answer)); }
         }
         answers
     }
 
-    /// What work on a queue from here leaves out, because it lies on nodes that only others reach.
+    /// Warnings about the messages that this agent would miss in a queue, because they are on nodes
+    /// that only other members can reach.
     pub(super) async fn left_out(&self, broker: &str, queue: &str) -> Vec<String> {
         if self
             .broker(broker)
@@ -323,9 +333,9 @@ impl Agent {
             return Vec::new();
         }
         let cluster_snapshot = self.queries.cluster_snapshot(Depth::Queues).await;
-        let far =
+        let remote_nodes =
             cluster_snapshot.broker(broker).map(|seen| seen.out_of_reach()).unwrap_or_default();
-        let warnings = far.into_iter().filter_map(|node| {
+        let warnings = remote_nodes.into_iter().filter_map(|node| {
             let name = &node.health.name;
             match node.depth_of(queue) {
                 Some(depth @ 1..) => Some(format!("{depth} left out, as another member reads node {name}; ask again with that node", depth = agreeing(depth, "message is", "messages are"))),

@@ -1,4 +1,4 @@
-//! The JSON of messages, dead letters and jobs. Fields may be added, but none is renamed or removed.
+//! The JSON of messages, dead letters and jobs. Fields may be added, never renamed or removed.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -10,7 +10,7 @@ use crate::model::stats::queue_snapshot::QueueKind;
 
 json! {
     pub struct Messages {
-        /// `JOLOKIA` if that served any of them.
+        /// `JOLOKIA` if any of the messages was read over Jolokia.
         pub transport: Transport,
         pub messages: Vec<Message>,
         /// Pass it as `offset` for the next page. Null if no node filled this one.
@@ -43,7 +43,7 @@ json! {
         /// Over all nodes.
         pub count: u64,
         pub exact: bool,
-        /// It counts offsets, of which some hold no record and others were replayed already.
+        /// `count` is of offsets, of which some hold no record and others were replayed already.
         pub upper_bound: bool,
     }
 
@@ -62,7 +62,7 @@ json! {
         /// Null where none was recorded, as when deliveries ran out.
         pub cause: Option<String>,
         pub count: u64,
-        /// Those with a reply-to.
+        /// How many of the messages have a reply-to.
         pub requests: u64,
         /// When the oldest and the newest were sent.
         pub oldest: Option<String>,
@@ -80,7 +80,7 @@ json! {
     pub struct Job {
         pub id: String,
         pub state: JobState,
-        /// Why it stopped.
+        /// Why the job stopped.
         pub message: Option<String>,
         pub created_at: String,
         #[serde(flatten)]
@@ -88,7 +88,7 @@ json! {
         pub done: u64,
         pub skipped: u64,
         pub in_doubt: u64,
-        /// Of a replay's messages, those that the job saw die again. `done` counts them too.
+        /// How many replayed messages the job saw dead-lettered again. `done` counts them too.
         #[serde(default)]
         pub died_again: u64,
         /// Why messages are skipped or in doubt.

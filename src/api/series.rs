@@ -38,6 +38,7 @@ pub async fn series(
         return Err(Problem::bad_parameter("route", format!("give it 1 to {MAX_ROUTES} times")));
     }
     broker.as_deref().map(|name| agent.broker(name)).transpose()?;
+
     let window = stats::window(length.as_deref())?;
     let (mut routes, gaps, partial_result) = agent.queries.series(window, addresses).await?;
     routes.retain(|route| broker.as_deref().is_none_or(|name| *name == *route.broker));
@@ -65,13 +66,15 @@ fn describe(route: &RouteSeries, window: Window, gaps: &[StoredGap]) -> views::R
             total: totals.counted,
         }
     });
+
     let mut whole = RouteTotals::default();
-    route.steps.values().for_each(|totals| whole.merge(totals));
+    for totals in route.steps.values() { whole.merge(totals); }
     let bands = whole.latencies.bands().into_iter().map(|(bounds, count)| views::Band {
         from_ms: bounds.start.as_millis_f64(),
         to_ms: bounds.end.as_millis_f64(),
         count,
     });
+
     let own = gaps.iter().filter(|gap| {
         gap.broker == route.broker && gap.address.as_ref().is_none_or(|it| *it == route.address)
     });
@@ -80,7 +83,7 @@ fn describe(route: &RouteSeries, window: Window, gaps: &[StoredGap]) -> views::R
         to: gap.period.through.to_iso(),
         reason: gap.cause.reason(),
     });
-    // A log is read from before the agent's start.
+    // A log is read from before the agent's start, so the first step may precede `traced_since`.
     let first_step =
         route.steps.keys().next().map_or(Timestamp::MAX, |start| Timestamp::from_seconds(*start));
     views::RouteSeries {

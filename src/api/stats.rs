@@ -91,6 +91,7 @@ async fn gather<'a>(
             routes.push(route_stats(route, broker, &gaps));
         }
     }
+
     let mut untraced = Vec::new();
     let mut notes = Vec::new();
     for broker in cluster_snapshot.brokers.iter().filter(|broker| is_wanted(&broker.config.name)) {
@@ -121,12 +122,14 @@ async fn gather<'a>(
         untraced.extend(busy);
     }
     notes.extend(cluster::notes(agent));
-    // The missing member may have counted what the others saw, or seen what they counted.
+    // Coverage is unknown while a member is missing: that member may have counted requests that the
+    // others saw, or seen requests that they counted.
     for route in routes.iter_mut().filter(|_| partial_result.partial) {
         route.coverage.ratio = None;
         route.coverage.exact = false;
         route.notes.retain(|note| note.kind != NoteKind::LowCoverage);
     }
+
     let from = window.from.to_iso();
     let to = window.to.to_iso();
     let partial_result = partial_result.and(cluster_snapshot.partial_result.clone());
@@ -196,10 +199,11 @@ pub fn latency(latencies: &Histogram) -> views::Latency {
 
 fn total_lengths<'a>(gaps: impl Iterator<Item = &'a StoredGap>) -> BTreeMap<GapCause, TimeDelta> {
     let mut by_cause = BTreeMap::<GapCause, IntervalSet>::new();
-    gaps.for_each(|gap| by_cause.entry(gap.cause).or_default().insert(gap.period));
+    for gap in gaps { by_cause.entry(gap.cause).or_default().insert(gap.period); }
     by_cause.into_iter().map(|(cause, periods)| (cause, periods.total_length())).collect()
 }
 
+/// Explains why `address` cannot be sampled, or returns `None` if it can be.
 fn obstacle(broker: &BrokerSnapshot, address: &str) -> Option<Note> {
     let nodes = broker.adapter.nodes();
     nodes.iter().find_map(|node| node.browser.as_ref()?.obstacle(address)).or(counters_only(broker))
@@ -210,17 +214,18 @@ fn counters_only(broker: &BrokerSnapshot) -> Option<Note> {
     cannot_sample.then(|| diagnostics::explain_counters_only(&broker.config.name))
 }
 
+/// Sums the load of an address's queues. Returns `None` if no current snapshot has such a queue.
 pub fn address_load(broker: &BrokerSnapshot, address: &str) -> Option<views::Load> {
     let views = broker.current_views();
-    let readings =
+    let per_node =
         views.iter().filter_map(|(_, view)| Some((&**view, view.snapshot.addresses.get(address)?)));
-    let queues: Vec<_> = readings
-        .flat_map(|(view, reading)| reading.queues.iter().map(move |queue| (view, queue)))
+    let queues: Vec<_> = per_node
+        .flat_map(|(view, stats)| stats.queues.iter().map(move |queue| (view, queue)))
         .collect();
     (!queues.is_empty()).then(|| brokers::load(queues))
 }
 
-/// The addresses that have traffic and might be routes, were a request ever seen on them.
+/// The busiest addresses that would become routes if a request were seen on them.
 fn busy_untraced(broker: &BrokerSnapshot, known: &[RouteTotals]) -> Vec<views::Untraced> {
     let name = &broker.config.name;
     let watch_list = broker.watch_list.borrow().clone();
@@ -277,7 +282,7 @@ pub fn problem_notes(broker: &BrokerSnapshot) -> Vec<Note> {
     notes
 }
 
-/// What keeps a broker as a whole from being seen, now or within the window of `gaps`.
+/// Notes on what hides a whole broker's traffic from the agent, now or during `gaps`.
 pub fn blind_spots(broker: &BrokerSnapshot, gaps: &[StoredGap]) -> Vec<Note> {
     let name = &broker.config.name;
     let mut notes = problem_notes(broker);

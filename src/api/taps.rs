@@ -27,7 +27,7 @@ use crate::query::snapshot::{BrokerSnapshot, Depth};
 const LONGEST_TAP: TimeDelta = TimeDelta::minutes(7 * 24 * 60);
 const MAX_TAPS: usize = 100;
 const LONGEST_ROUTE: usize = 1_024;
-/// How long an answer waits for the broker to be changed.
+/// How long a request waits for a tap to be installed on the broker or removed from it.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(20);
 /// The name of the tap on every route.
 const EVERY_ROUTE: &str = "*";
@@ -69,7 +69,7 @@ impl views::Taps {
     }
 }
 
-/// The brokers whose taps are directed from here, and the others, each with the member to ask.
+/// The brokers whose taps this agent controls, then the other brokers, each with the member to ask.
 type Leads<'a> = (Vec<&'a WatchedBroker>, Vec<(Name, Member)>);
 
 fn by_lead<'a>(
@@ -87,7 +87,9 @@ fn by_lead<'a>(
             .as_ref()
             .filter(|_| !relayed.0)
             .and_then(|it| it.remote_tap_leader());
-        tap_leader.map(|tap_leader| others.push((broker.config.name.clone(), tap_leader))).is_none()
+        let Some(tap_leader) = tap_leader else { return true };
+others.push((broker.config.name.clone(), tap_leader));
+false
     });
     Ok((own, others))
 }
@@ -128,6 +130,7 @@ pub async fn start(
             .await
             .map(Json);
     }
+
     let broker = broker_for(&agent, request.broker.as_deref(), route.as_ref())?;
     if broker.sees_all_untapped() {
         let message =
@@ -135,6 +138,7 @@ pub async fn start(
         let notes = vec![Note::new(NoteKind::NotTapped, message, "none is needed")];
         return Ok(Json(views::Taps { taps: Vec::new(), notes }));
     }
+
     let earlier = broker.taps_in_force();
     if earlier.iter().any(|spec| spec.route == route && spec.until.is_none()) {
         let detail =
@@ -145,6 +149,7 @@ pub async fn start(
         let detail = format!("{MAX_TAPS} taps are running; stop some, or tap a pattern");
         return Err(Problem::new(StatusCode::CONFLICT, detail));
     }
+
     let now = clock::now();
     let since = earlier.iter().find(|spec| spec.route == route).map_or(now, |spec| spec.since);
     let spec = TapSpec { route, since, until: Some(now + length), is_configured: false };
@@ -203,11 +208,11 @@ pub async fn stop(
             continue;
         }
         for spec in &specs {
-            // A tap must be stoppable even when the disk is full.
+            // A failure to write the audit log is only logged: a tap must stop even on a full disk.
             let recorded =
                 audit::record(&agent, &admin, "TAP_STOP", &broker.config.name, name(spec), None)
                     .await;
-            recorded.unwrap_or_else(|problem| tracing::warn!("{}", problem.detail));
+            if let Err(problem) = recorded { tracing::warn!("{}", problem.detail); }
         }
         let failure = broker.change_taps(QUERY_TIMEOUT, TapChange::Stop(specs.clone())).await;
         stopped.taps.extend(
@@ -226,6 +231,7 @@ pub async fn stop(
     Ok(Json(stopped))
 }
 
+/// Parses a route pattern. `None` stands for every route.
 fn route(text: &str) -> Result<Option<Glob>, Problem> {
     let route = Glob::new(text.trim());
     if !(1..=LONGEST_ROUTE).contains(&route.pattern().len()) {
@@ -247,7 +253,7 @@ fn named<'a>(agent: &'a Agent, name: Option<&str>) -> Result<Vec<&'a WatchedBrok
     })
 }
 
-/// The one broker on which `route` is traced.
+/// Returns the broker on which `route` is traced. Fails if there is none, or more than one.
 fn broker_for<'a>(
     agent: &'a Agent,
     name: Option<&str>,
@@ -299,24 +305,20 @@ pub fn notes(broker: &BrokerSnapshot) -> Vec<Note> {
     let mut notes = Vec::from_iter(
         broker.adapter.nodes().iter().find_map(|node| node.tap.as_ref()?.control.obstacle()),
     );
-    // One that copies everything is too dear to be left running unnoticed.
+    // Always show the cost of a tap that copies every address, since such a tap is too expensive to
+    // leave running unnoticed.
     let tap = broker.adapter.nodes().iter().find_map(|node| node.tap.clone());
-    notes.extend(
-        tap.filter(|tap| tap.capture.profile().visibility == Visibility::AllAddresses)
-            .map(|tap| tap.control.cost()),
-    );
+    if let Some(tap) = tap && tap.capture.profile().visibility == Visibility::AllAddresses { notes.push(tap.control.cost()); }
+
     let left_out = broker.tap_report.borrow().left_out;
-    notes.extend((left_out > 0).then(|| {
+    if left_out > 0 {
         let message = format!(
             "{left_out} not tapped, because there are too many",
             left_out = agreeing(left_out, "address is", "addresses are")
         );
-        Note::new(
-            NoteKind::NotTapped,
-            message,
-            "declare routes and replies by pattern, or tap fewer routes",
-        )
-    }));
+        notes.push(Note::new(NoteKind::NotTapped, message, "declare routes and replies by pattern, or tap fewer routes"));
+}
+
     let views = broker.current_views();
     let is_missing = |address: &&str| {
         views.iter().all(|(_, view)| !view.snapshot.addresses.contains_key(*address))

@@ -39,6 +39,7 @@ pub async fn show(agent: Shared, Path(name): Path<String>) -> Answer<views::Topo
         ));
         return Ok(Json(topology));
     }
+
     topology.notes = stats::problem_notes(broker);
     let view = broker.layout.clone();
     if let Some(view) = view {
@@ -56,6 +57,7 @@ pub async fn show(agent: Shared, Path(name): Path<String>) -> Answer<views::Topo
         topology.kind = Some(view.layout.kind);
         topology.read_at = Some(view.read_at.to_iso());
     }
+
     let changes =
         agent.queries.read(move |reader| reader.stream_changes(&name, CHANGES_SHOWN)).await?;
     topology.changes = changes

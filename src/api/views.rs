@@ -39,9 +39,9 @@ json! {
         pub name: String,
         /// Null for an agent that is in no cluster.
         pub address: Option<String>,
-        /// How many it owns. Where members list different brokers, the most that it owns of any one.
+        /// How many shards the member owns. If that differs between brokers, the highest number.
         pub shards: usize,
-        /// It is the one that answers.
+        /// Whether this member answered the request.
         pub is_self: bool,
         pub is_linked: bool,
         pub forwarding: bool,
@@ -66,7 +66,7 @@ json! {
         pub capture: Capture,
         /// What a tap would cost the broker. Null where every request is seen without one.
         pub tap_cost: Option<String>,
-        /// What a look at the messages of a queue, other than a stream, does to them.
+        /// The side effect of browsing a queue, other than a stream, on its messages.
         pub read_cost: Option<String>,
         /// A message stays after it has been consumed or replayed, as in a log.
         pub retains_consumed: bool,
@@ -89,7 +89,7 @@ json! {
     pub struct Part {
         pub status: Status,
         pub detail: Option<String>,
-        /// What `detail` was written from. It is not sent.
+        /// The error that `detail` describes. Not part of the JSON.
         #[serde(skip)]
         pub problem: Option<BrokerError>,
     }
@@ -114,7 +114,7 @@ json! {
         /// This and the next three count from the broker's start.
         pub added: u64,
         pub acknowledged: u64,
-        /// Null where the broker does not count it, as is the next.
+        /// This and `deadLettered` are null where the broker does not count them.
         pub expired: Option<u64>,
         pub dead_lettered: Option<u64>,
         pub consumed_by: Vec<Consumer>,
@@ -151,7 +151,7 @@ json! {
         pub node: String,
         /// The name of a queue or a stream, or for `LEADER_SKEW` of a node.
         pub subject: String,
-        /// The connection that it is about, if any.
+        /// The connection that the finding is about, if any.
         pub client: Option<String>,
         pub since: String,
         pub message: String,
@@ -164,7 +164,7 @@ json! {
         /// On Kafka, partitions: `orders-0`.
         pub streams: Vec<Stream>,
         pub groups: Vec<ConsumerGroup>,
-        /// Null until it has been read, and while it cannot be.
+        /// Null until the topology has been read, and while it cannot be read.
         pub source: Option<LayoutSource>,
         /// What `streams` lists. Null when `source` is.
         pub kind: Option<LayoutKind>,
@@ -188,7 +188,7 @@ json! {
         pub name: String,
         /// Null during an election.
         pub leader: Option<String>,
-        /// Those that are running and in sync, without the leader.
+        /// The replicas that are running and in sync, without the leader.
         pub replicas: Vec<String>,
         pub offline: Vec<String>,
         pub clients: Vec<StreamClient>,
@@ -206,9 +206,9 @@ json! {
     pub struct ConsumerGroup {
         pub name: String,
         pub topic: String,
-        /// Those that have a partition of the topic.
+        /// How many members have a partition of the topic.
         pub members: usize,
-        /// An upper bound, over the partitions on which it has committed. Null if there are none.
+        /// An upper bound, over the partitions with a committed offset. Null if there are none.
         pub lag: Option<u64>,
         pub read_at: String,
     }
@@ -246,11 +246,11 @@ json! {
 
     pub struct RouteStats {
         pub broker: String,
-        /// Null for stray replies that fit several routes.
+        /// Null for orphan replies that fit several routes.
         pub request_address: Option<String>,
         /// Flows first seen in the window, by their present state.
         pub counts: BTreeMap<State, u64>,
-        /// Of the answered flows among those, so only as telling as the coverage.
+        /// Of the answered flows in `counts`, so only as representative as the coverage.
         pub latency: Latency,
         pub coverage: Coverage,
         /// Null while no node with this address is being read.
@@ -298,7 +298,7 @@ json! {
         pub points: Vec<Point>,
         /// The latencies of the whole window.
         pub histogram: Vec<Band>,
-        /// They may overlap.
+        /// Gaps may overlap.
         pub gaps: Vec<Gap>,
     }
 
@@ -387,7 +387,7 @@ json! {
         /// From that delivery to the reply.
         pub responder_ms: Option<f64>,
         pub timeline: Vec<Event>,
-        /// Where its request was found dead. It may have been moved since.
+        /// Where the request was found as a dead letter. It may have been moved since.
         pub dead_letter: Option<DlqLocation>,
     }
 
@@ -408,9 +408,9 @@ json! {
         pub request_address: String,
         /// For people: the wording may change.
         pub sentences: Vec<String>,
-        /// For the commonest failure.
+        /// The remedy for the commonest failure.
         pub remedy: Option<String>,
-        /// Of the latest failures.
+        /// The traces of the latest failures.
         pub trace_ids: Vec<String>,
         /// What could not be seen.
         pub notes: Vec<Note>,
@@ -422,7 +422,7 @@ json! {
         pub route: String,
         /// How long, such as `10m`.
         pub r#for: String,
-        /// Needed only if the route could be on several.
+        /// Needed only if the route could be on several brokers.
         pub broker: Option<String>,
     }
 
@@ -483,7 +483,7 @@ impl History {
 }
 
 impl Finding {
-    /// As against where streams, partitions and their clients are.
+    /// Whether the finding is about a queue, not the placement of streams, partitions or clients.
     pub fn is_of_queue(&self) -> bool {
         matches!(self.kind, FindingKind::NoConsumer | FindingKind::Stalled) && self.client.is_none()
     }
@@ -527,7 +527,8 @@ impl Flow {
 }
 
 impl History {
-    /// A sentence, unless no flow has been stored. `time` words an ISO time.
+    /// Says how far back the stored flows go, or returns `None` if no flow has been stored. `time`
+    /// formats an ISO time.
     pub fn describe(&self, time: impl Fn(&str) -> String) -> Option<String> {
         let successes = time(self.successes_since.as_ref()?);
         let reach = match self.failures_since.as_deref().map(time).filter(|it| *it != successes) {

@@ -1,4 +1,4 @@
-//! One route's story.
+//! Explains in plain sentences what is happening on a route.
 
 use axum::Json;
 use axum::http::StatusCode;
@@ -20,7 +20,7 @@ use crate::query::snapshot::{BrokerSnapshot, ClusterSnapshot, Depth};
 use crate::store::{FlowFilter, RouteTotals, StoredGap, Window};
 
 const EXAMPLES: u32 = 3;
-/// For a pattern. Those with the most failures are told.
+/// The most routes explained for one pattern. The routes with the most failures are chosen.
 const MAX_ROUTES: usize = 10;
 
 #[derive(Deserialize, IntoParams)]
@@ -36,18 +36,18 @@ pub struct Rpc {
 
 /// What is happening on a route, in plain sentences.
 #[utoipa::path(get, path = "/api/v1/rr/why", params(Rpc), responses((status = 200, body = views::Why), (status = 404, body = Problem)))]
-pub async fn why(agent: Shared, Query(rpc): Query<Rpc>) -> Answer<views::Why> {
-    let window = stats::window(rpc.window.as_deref())?;
-    rpc.broker.as_deref().map(|name| agent.broker(name)).transpose()?;
+pub async fn why(agent: Shared, Query(query): Query<Rpc>) -> Answer<views::Why> {
+    let window = stats::window(query.window.as_deref())?;
+    query.broker.as_deref().map(|name| agent.broker(name)).transpose()?;
     let (totals, cluster_snapshot) = tokio::join!(
         agent.queries.totals(window),
         agent.queries.cluster_snapshot(Depth::Responders)
     );
     let (mut routes, gaps, partial_result) = totals?;
-    let asked = Glob::new(rpc.route.trim());
+    let asked = Glob::new(query.route.trim());
     let known = routes.clone();
     routes.retain(|route| {
-        rpc.broker.as_deref().is_none_or(|name| *name == *route.broker)
+        query.broker.as_deref().is_none_or(|name| *name == *route.broker)
             && route.address.as_deref().is_some_and(|address| asked.matches(address))
     });
     if routes.is_empty() {
@@ -57,11 +57,12 @@ pub async fn why(agent: Shared, Query(rpc): Query<Rpc>) -> Answer<views::Why> {
         let failed = route.verdicts.iter().filter(|((state, _), _)| is_failed(*state));
         std::cmp::Reverse(failed.map(|(_, count)| count).sum::<u64>())
     });
-    let mut told = Vec::new();
+
+    let mut explanations = Vec::new();
     for route in routes.iter().take(MAX_ROUTES) {
-        told.push(tell(&agent, &cluster_snapshot, route, window, &gaps).await?);
+        explanations.push(tell(&agent, &cluster_snapshot, route, window, &gaps).await?);
     }
-    Ok(Json(views::Why { routes: told, partial_result }))
+    Ok(Json(views::Why { routes: explanations, partial_result }))
 }
 
 fn no_such_route(
@@ -101,7 +102,8 @@ async fn tell(
     let (latest, _) = agent.queries.flows(failed.clone(), EXAMPLES).await?;
     let first =
         agent.queries.flows(FlowFilter { oldest_first: true, ..failed.clone() }, 1).await?.0.pop();
-    // Successes have no index of their own, so one is looked for only if it is there.
+    // Successes have no index of their own, so query for one only if the totals show that one
+    // exists.
     let limit = u32::from(has_successes && !latest.is_empty());
     let answered = agent
         .queries
@@ -109,6 +111,7 @@ async fn tell(
         .await?
         .0
         .pop();
+
     let summary = RouteSummary {
         window: TimeDelta::seconds((window.to - window.from).whole_seconds()),
         facts: stats::facts(route, broker, gaps),
@@ -123,6 +126,7 @@ async fn tell(
             .map(|it| (it.flow.state, const_hex::encode(&it.flow.trace_id())))
             .collect(),
     };
+
     let mut notes = diagnostics::diagnose(&summary.facts);
     notes.retain(|note| note.kind != NoteKind::Failures);
     notes.extend(broker.into_iter().flat_map(|broker| stats::blind_spots(broker, gaps)));
@@ -141,7 +145,7 @@ fn backlog(broker: &BrokerSnapshot, address: &str) -> Option<Backlog> {
     let mut consumers = Vec::new();
     for (_, view) in broker.current_views() {
         let queues =
-            view.snapshot.addresses.get(address).map_or(&[][..], |reading| &reading.queues);
+            view.snapshot.addresses.get(address).map_or(&[][..], |stats| &stats.queues);
         let own =
             view.consumers.iter().filter(|it| queues.iter().any(|queue| queue.name == it.queue));
         consumers.extend(

@@ -97,7 +97,7 @@ pub struct Run {
     /// Where spans go, such as http://tempo:4318
     #[arg(long, value_name = "URL")]
     pub otlp: Option<String>,
-    /// Do not print the flows that linger or fail
+    /// Do not print the flows that wait in a queue or fail
     #[arg(long, short)]
     pub quiet: bool,
 }

@@ -9,8 +9,8 @@ pub async fn clean_up(target: arguments::Target) -> anyhow::Result<()> {
     let config = Config::load(&Overrides::from(target))?;
     let mut errors = Vec::new();
     for broker in &config.brokers {
-        for swept in app::visit(&config, broker, async |adapter| adapter.clean_up().await).await? {
-            let lines = match swept.outcome {
+        for report in app::visit(&config, broker, async |adapter| adapter.clean_up().await).await? {
+            let lines = match report.outcome {
                 Ok(lines) if lines.is_empty() => vec!["nothing of ours is there".to_owned()],
                 Ok(lines) => lines,
                 Err(error) => {
@@ -19,7 +19,7 @@ pub async fn clean_up(target: arguments::Target) -> anyhow::Result<()> {
                 }
             };
             for line in lines {
-                text::print(&printable(&format!("{} at {}: {line}", broker.name, swept.node)))?;
+                text::print(&printable(&format!("{} at {}: {line}", broker.name, report.node)))?;
             }
         }
     }

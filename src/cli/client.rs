@@ -20,13 +20,13 @@ use crate::http::{read_body, root_cause};
 use crate::model::text::printable;
 use crate::tls::TlsFiles;
 
-/// A preview reads a whole queue.
+/// Long, because a preview reads a whole queue.
 const TIMEOUT: Duration = Duration::from_secs(600);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_ANSWER: usize = 64 << 20;
 
-/// Query parameters; those with no value are left out.
+/// Query parameters. Parameters with no value are left out.
 pub type Parameters<'a> = &'a [(&'a str, &'a Option<String>)];
 
 pub struct Client {
@@ -74,6 +74,8 @@ impl Client {
         )
     }
 
+    /// Turns the body of an error response into an error. A body that is no [`Problem`] is taken to
+    /// come from some other server.
     fn refusal(&self, body: &[u8]) -> anyhow::Error {
         let not_ours = |_| self.unreachable("something else answered");
         serde_json::from_slice(body).map_or_else(not_ours, |problem: Problem| problem.into())

@@ -22,7 +22,7 @@ struct BrokerReport {
     name: Name,
     kind: String,
     capture: Capture,
-    /// What the mode needs, in the broker's own syntax.
+    /// The permissions that the capture mode needs, in the broker's own syntax.
     permissions: String,
     /// Empty when offline.
     nodes: Vec<DoctorReport>,

@@ -13,14 +13,15 @@ pub fn describe(error: &anyhow::Error) -> String {
     printable(&hide_secrets(&format!("{error:#}"), typed_values().iter().map(String::as_str)))
 }
 
-/// For all that clap reports, which includes the help and the version.
+/// Prints a clap error with secrets hidden, and exits. clap reports help and version as errors too.
 pub fn exit_with_usage(error: &clap::Error) -> ! {
     if error.use_stderr() {
         let typed = typed_values();
         let original = error.to_string();
         let mut message = original.clone();
         if let Some(stray) = stray_argument(error).filter(|_| gives_secret(&typed)) {
-            // The shell splits a password that has a space, and its second half is left over.
+            // The shell splits a password that has a space, and clap would then quote the second
+            // half as an unexpected argument.
             message = message.replace(&format!("'{stray}'"), HIDDEN);
             message = message.replace(&format!("'-- {stray}'"), HIDDEN);
         }
@@ -33,7 +34,7 @@ pub fn exit_with_usage(error: &clap::Error) -> ! {
     error.exit()
 }
 
-/// The argument that clap had no place for, unless it reads as a misspelt flag.
+/// Returns the argument that clap did not expect, unless it looks like a misspelt flag.
 fn stray_argument(error: &clap::Error) -> Option<&str> {
     let context = match error.kind() {
         ErrorKind::UnknownArgument => ContextKind::InvalidArg,
@@ -51,7 +52,8 @@ fn gives_secret(typed: &[String]) -> bool {
     typed.iter().any(|it| it.contains("://") || it.ends_with("-token") || may_hold_secret(it))
 }
 
-/// The arguments, the values of `--flag=value`, and the values of our variables.
+/// Everything that the user typed: the arguments, the values of `--flag=value`, and the values of
+/// the `BROKERSCOPE_*` variables.
 fn typed_values() -> Vec<String> {
     let mut values = Vec::new();
     for argument in std::env::args_os().skip(1) {

@@ -150,7 +150,7 @@ fn render_detail(detail: &FlowDetail) -> String {
     text::paragraphs([text::table(&[], facts), text::table(&[], events)])
 }
 
-/// A flow on one line, for output that cannot wait to measure its columns.
+/// Formats a flow on one line, for streamed output whose column widths cannot be measured first.
 pub fn line(flow: &Flow) -> String {
     let outcome = [
         flow.latency_ms.map(|_| latency(flow)),

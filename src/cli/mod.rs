@@ -1,5 +1,5 @@
-//! The command line: `run` starts an agent, `doctor` and `cleanup` visit a broker, `backup` reads
-//! the database, and the other commands are clients of an agent.
+//! The command line. `run` starts an agent, `doctor` and `cleanup` connect to a broker directly,
+//! `backup` reads the database, and the other commands are clients of an agent's API.
 
 pub mod agent_flags;
 mod arguments;
@@ -35,8 +35,8 @@ pub fn main() -> ExitCode {
         Err(error) => errors::exit_with_usage(&error),
     };
     share_one_heap();
-    // Two threads let copies be read while flows are judged, which keeps a tap from falling behind
-    // on a busy machine. More would only cost memory.
+    // With two threads, a tap's copies are read while verdicts are decided, which keeps the tap
+    // from falling behind on a busy machine. More threads would only cost memory.
     let outcome = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .enable_all()
@@ -64,9 +64,10 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// Actors move between threads, and glibc's heap for each would grow to hold all that they keep.
+/// Limits glibc's allocator to one arena. Actors move between threads, so each thread's own arena
+/// would grow to hold all of the actors' state.
 pub fn share_one_heap() {
-    // SAFETY: it takes no pointer, and only limits the heaps that are made from here on.
+    // SAFETY: `mallopt` takes no pointer, and only limits the arenas that are created from now on.
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     unsafe {
         libc::mallopt(libc::M_ARENA_MAX, 1);

@@ -28,6 +28,7 @@ pub async fn show(options: arguments::Queues) -> anyhow::Result<()> {
     }
     let Findings { mut findings, .. } = client.get(&["findings"], &[]).await?;
     findings.retain(|finding| names.contains(&finding.broker));
+
     client.print(&all, |all| {
         let mut parts = Vec::new();
         for broker in brokers.iter().filter(|broker| names.contains(&broker.name)) {
@@ -41,6 +42,7 @@ pub async fn show(options: arguments::Queues) -> anyhow::Result<()> {
         parts.push(text::findings(&findings));
         text::paragraphs(parts)
     })?;
+
     let is_listed = |broker: &Broker| {
         all.queues.iter().any(|queue| queue.broker == broker.name)
             || broker.status == Status::Standby
@@ -75,7 +77,7 @@ fn table<'a>(
     let mut headings =
         vec!["QUEUE", ">DEPTH", ">IN DELIVERY", ">IN/S", ">OUT/S", ">CONSUMERS", "CONSUMED BY"];
     let has_several_nodes = broker.nodes.len() > 1;
-    headings.extend(has_several_nodes.then_some("NODE"));
+    if has_several_nodes { headings.push("NODE"); }
     let rows = shown.iter().map(|queue| {
         let load = &queue.load;
         let mut row =
@@ -86,7 +88,7 @@ fn table<'a>(
             load.consumers.to_string(),
             consumers(queue),
         ]);
-        row.extend(has_several_nodes.then(|| queue.node.clone()));
+        if has_several_nodes { row.push(queue.node.clone()); }
         row
     });
     let table = if shown.is_empty() { String::new() } else { text::table(&headings, rows) };
@@ -101,6 +103,6 @@ fn consumers(queue: &Queue) -> String {
     let named = queue.consumed_by.iter().take(CONSUMERS_NAMED);
     let mut names: Vec<String> =
         named.map(|it| consumer_name(it.user.as_deref(), &it.remote_address)).collect();
-    names.extend((queue.consumed_by.len() > CONSUMERS_NAMED).then(|| "…".to_owned()));
+    if queue.consumed_by.len() > CONSUMERS_NAMED { names.push("…".to_owned()); }
     names.join(", ")
 }

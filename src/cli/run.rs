@@ -14,7 +14,7 @@ use crate::model::flow::Capture;
 use crate::model::{Name, State};
 use crate::store::Transition;
 
-/// During an incident the terminal must stay readable.
+/// Keeps the terminal readable during an incident.
 const MAX_LINES_PER_SECOND: u32 = 50;
 
 pub async fn run(options: arguments::Run) -> anyhow::Result<()> {
@@ -33,7 +33,7 @@ pub async fn run(options: arguments::Run) -> anyhow::Result<()> {
     let agent = Agent::start(config).await?;
     if !options.quiet {
         let commits = agent.live_feed().subscribe();
-        // On a thread of its own, because a terminal or a pipe can block.
+        // Print on a separate thread, because writing to a terminal or a pipe can block.
         std::thread::spawn(move || print_flows(commits, &names));
     }
     agent.run_until(stop_signal).await
@@ -81,7 +81,8 @@ async fn reload_at_each_hangup(mut hangups: Hangups, running: Config, overrides:
     }
 }
 
-/// Prints each flow that lingers or goes wrong, until the agent stops or nobody reads.
+/// Prints every flow except a tapped one whose first verdict is `COMPLETED`. Returns when the agent
+/// stops or stdout is closed.
 fn print_flows(mut commits: Receiver<Arc<[Transition]>>, brokers: &[Name]) -> anyhow::Result<()> {
     let mut second = 0;
     let mut lines = 0;

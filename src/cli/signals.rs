@@ -1,4 +1,5 @@
-//! The signals that an agent acts on. None that can be handled ends it with a tap left on a broker.
+//! The signals that an agent acts on. Signals that would end the process start a clean shutdown
+//! instead, where they can be handled, so that no tap is left on a broker.
 
 #[cfg(not(unix))]
 pub use self::elsewhere::{Hangups, stop_signal};
@@ -17,7 +18,8 @@ mod unix {
     use tokio::signal::unix::{Signal, SignalKind, signal};
 
     pub fn stop_signal() -> Result<impl Future<Output = ()>> {
-        // With a handler, a file that reaches its size limit is a failed write like any other.
+        // With a handler for SIGXFSZ, exceeding the file size limit fails the write instead of
+        // ending the process.
         drop(signal(SIGXFSZ.into())?);
         let ending = [
             SIGINT, SIGTERM, SIGQUIT, SIGABRT, SIGUSR1, SIGUSR2, SIGALRM, SIGVTALRM, SIGPROF,

@@ -53,7 +53,7 @@ fn render(stats: &Stats) -> String {
     let rows: Vec<_> = traced.chain(untraced).collect();
 
     let mut parts = vec![format!("Since {}", text::time(&stats.from))];
-    parts.extend((!rows.is_empty()).then(|| text::table(&headings, rows)));
+    if !rows.is_empty() { parts.push(text::table(&headings, rows)); }
     for route in stats.routes.iter().filter(|route| !route.notes.is_empty()) {
         let name = printable(&label(&route.broker, route.request_address.as_deref()));
         parts.push(format!("{name}\n{}", text::notes("  ", &route.notes)));
@@ -74,7 +74,7 @@ fn row(label: String, route: &RouteStats) -> Vec<String> {
     let count = |state| route.counts.get(&state).copied().unwrap_or(0);
     let [completed, unknown, open] =
         [State::Completed, State::Unknown, State::AwaitingReply].map(count);
-    // A stray reply is no request, so it is left to the notes.
+    // An orphan reply is not a failed request, so only the notes report it.
     let failed = route.counts.values().sum::<u64>()
         - completed
         - unknown
@@ -91,7 +91,7 @@ fn row(label: String, route: &RouteStats) -> Vec<String> {
 
 fn coverage(coverage: &Coverage) -> String {
     let Some(ratio) = coverage.ratio else { return "unknown".to_owned() };
-    // Rounded down, so that 100% means all of them.
+    // Round down, so that 100% means that every request was seen.
     let percent = (ratio * 1e3).floor() / 10.0;
     let about = if coverage.exact { "" } else { "~" };
     format!("{percent}% of {about}{}", coverage.total)

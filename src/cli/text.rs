@@ -16,7 +16,7 @@ pub fn print(text: &str) -> anyhow::Result<()> {
     Ok(writeln!(std::io::stdout().lock(), "{}", text.trim_end())?)
 }
 
-/// A heading that starts with `>` is of a column of figures, which is aligned to the right.
+/// A heading that starts with `>` marks a column of numbers, which is aligned to the right.
 pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING);

@@ -14,7 +14,7 @@ const MAX_SHARDS: u32 = 65_536;
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClusterConfig {
     pub bind: SocketAddr,
-    /// A host and port, as is each of `join`. Names are looked up only by a running agent.
+    /// A `host:port`, like each entry of `join`. Only a running agent resolves the names.
     pub advertise: Option<String>,
     pub join: Vec<String>,
     pub secret: Secret,
@@ -37,11 +37,12 @@ pub fn resolve(section: file::Cluster) -> Result<ClusterConfig> {
             "{bind:?} is not an IP address and port: give one such as 0.0.0.0:{DEFAULT_PORT}"
         )
     })?;
-    let place = |key: &str, text: &str| {
+
+    let parse_address = |key: &str, text: &str| {
         host_and_port(text, bind.port()).ok_or_else(|| invalid!(format!("cluster.{key}"), "{text:?} is not a host and port: give one such as agent-1:{DEFAULT_PORT}, with no scheme"))
     };
     let advertise = section.advertise.as_deref().map(str::trim).filter(|text| !text.is_empty());
-    let advertise = advertise.map(|text| place("advertise", text)).transpose()?;
+    let advertise = advertise.map(|text| parse_address("advertise", text)).transpose()?;
     require!(
         !advertise
             .iter()
@@ -49,11 +50,12 @@ pub fn resolve(section: file::Cluster) -> Result<ClusterConfig> {
         "cluster.advertise",
         "no member can connect to that: give this machine's own address"
     );
-    // One variable can then hold the whole list.
+    // Split each entry, so that one environment variable can hold the whole list.
     let listed =
         section.join.0.iter().flat_map(|entry| entry.split([',', ' '])).filter(|it| !it.is_empty());
     let secret = section.secret.map(|secret| Secret::new(secret.expose().trim()));
     let secret = secret.filter(|secret| !secret.expose().is_empty()).ok_or_else(|| invalid!("cluster.secret", "this is missing or empty: give every member the same, such as the output of `openssl rand -hex 32`"))?;
+
     let shards = section.shards.map_or(DEFAULT_SHARDS, |count| count.0);
     require!(
         (1..=MAX_SHARDS).contains(&shards),
@@ -63,7 +65,7 @@ pub fn resolve(section: file::Cluster) -> Result<ClusterConfig> {
     Ok(ClusterConfig {
         bind,
         advertise,
-        join: listed.map(|text| place("join", text)).collect::<Result<_>>()?,
+        join: listed.map(|text| parse_address("join", text)).collect::<Result<_>>()?,
         secret,
         forwarding: section.forwarding.is_none_or(|flag| flag.0),
         shards,

@@ -8,7 +8,7 @@ use super::{file, http_url};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ConsoleConfig {
-    /// As a browser reaches it. The agent never calls it.
+    /// Grafana's URL as a browser reaches it. The agent only links to Grafana, and never calls it.
     pub grafana_url: Option<Url>,
     /// The uid of Grafana's data source for Tempo.
     pub tempo_datasource: String,

@@ -11,7 +11,7 @@ pub enum Protocol {
 }
 
 impl Protocol {
-    /// With whether it uses TLS.
+    /// Returns the protocol that a scheme names, and whether the scheme asks for TLS.
     pub fn of_scheme(scheme: &str) -> Option<(Self, bool)> {
         Some(match scheme.to_ascii_lowercase().as_str() {
             "tcp" => (Self::Core, false),

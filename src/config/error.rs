@@ -1,7 +1,7 @@
 //! Errors that name the key at fault.
 //!
-//! A [`Key`] is an error's outermost context, so the error prints as `key: cause`. Callers use it to
-//! put the key under its section, or to name the flag or variable that set the key.
+//! A [`Key`] is an error's outermost context, so the error prints as `key: cause`. Callers use it
+//! to put the key under its section, or to name the flag or variable that set the key.
 
 use std::fmt;
 
@@ -18,14 +18,14 @@ pub fn key(path: impl Into<String>) -> Key {
     Key(path.into())
 }
 
-/// The error of a key. The remaining arguments are those of `format!`.
+/// Builds an error about a key. The remaining arguments are those of `format!`.
 macro_rules! invalid {
     ($key:expr, $($cause:tt)+) => {
         anyhow::anyhow!($($cause)+).context($crate::config::error::key($key))
     };
 }
 
-/// Returns the error of a key, unless a condition holds.
+/// Returns early with an error about a key, unless the condition holds.
 macro_rules! require {
     ($condition:expr, $key:expr, $($cause:tt)+) => {
         if !$condition {

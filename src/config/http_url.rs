@@ -3,7 +3,8 @@
 use anyhow::{Context, Result, ensure};
 use url::{Position, Url};
 
-/// `default_scheme` is for text that has none. No error repeats the text, which may hold a password.
+/// Parses an HTTP or HTTPS URL, adding `default_scheme` if the text has no scheme. No error repeats
+/// the text, which may hold a password.
 pub fn http_url(text: &str, default_scheme: Option<&str>, example: &str) -> Result<Url> {
     let text = text.trim();
     let whole = match default_scheme {

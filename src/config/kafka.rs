@@ -12,7 +12,7 @@ const MECHANISMS: [&str; 3] = ["SCRAM-SHA-512", "SCRAM-SHA-256", "PLAIN"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct KafkaConfig {
-    /// Ways into the cluster, of which any one is enough.
+    /// The bootstrap servers. Any one of them is enough to reach the cluster.
     pub nodes: Vec<NodeConfig>,
     pub sasl: Option<Sasl>,
     /// How far back a topic is read when it is first followed.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-/// Its clones share one value.
+/// All clones share one value, so a change reaches every holder.
 #[derive(Debug)]
 pub struct Live<T>(watch::Sender<Arc<T>>);
 
@@ -17,7 +17,7 @@ impl<T> Live<T> {
         self.0.subscribe()
     }
 
-    /// Returns whether that changed it.
+    /// Replaces the value, and returns whether the value changed.
     pub fn set(&self, value: Arc<T>) -> bool
     where
         T: PartialEq,

@@ -27,7 +27,7 @@ impl Login {
                 return Err(invalid!("password_file", "`password` is set too: keep one of them"));
             }
             (None, Some(path)) => Some(read_password(path).map_err(|error| {
-                // What is not in an existing folder may be the password itself.
+                // Show the path only if its folder exists. Otherwise it may be the password itself.
                 let shown = match path.parent().is_some_and(Path::is_dir) {
                     true => path.display().to_string(),
                     false => "the file".to_owned(),
@@ -43,6 +43,7 @@ impl Login {
         })
     }
 
+    /// Takes the user and the password from `other`, each only if it is missing here.
     pub(super) fn or(self, other: &Self) -> Self {
         let user = self.user.clone().or(other.user.clone());
         Self { user, ..if self.password.is_some() { self } else { other.clone() } }
@@ -54,11 +55,11 @@ fn read_password(path: &Path) -> Result<Secret> {
 }
 
 impl Live<Login> {
-    /// What to log in with now. While the password file is being replaced, and so is missing or
-    /// empty, that is the password that it last held.
+    /// Returns the login to use now, reading the password file again. While the file is being
+    /// replaced, and so is missing or empty, the last password is kept.
     pub fn current(&self) -> Arc<Login> {
         let known = self.get();
-        // A pipe can be read only once.
+        // Only a regular file is read again, because a pipe can be read only once.
         let file = known.password_file.as_deref().filter(|path| path.is_file());
         let password =
             file.and_then(|path| read_password(path).ok()).filter(|it| !it.expose().is_empty());

@@ -1,4 +1,9 @@
 //! The agent's settings: read from a file, flags and the environment, and checked once.
+//!
+//! `sources` gathers the input, and `text` parses it into the raw keys of `file`, with the
+//! overrides of `variables`. `resolve` then applies flags and defaults, and checks the result. A
+//! flag wins over a `BROKERSCOPE_SECTION_KEY` variable, which wins over the file. A reload changes
+//! only the [`Live`] values. Errors name the key at fault, and must not quote a secret.
 
 mod broker_url;
 mod cluster;
@@ -104,7 +109,7 @@ pub enum BrokerKind {
 }
 
 impl BrokerKind {
-    /// Its name in OpenTelemetry's conventions.
+    /// The broker's `messaging.system` in OpenTelemetry's conventions.
     pub fn messaging_system(&self) -> &'static str {
         match self {
             Self::Artemis => "activemq",
@@ -118,19 +123,20 @@ impl BrokerKind {
 pub struct BrokerConfig {
     pub name: Name,
     pub kind: BrokerKind,
-    /// Those with queues of their own. A RabbitMQ or Kafka cluster is one, and goes by its first URL.
+    /// The nodes that have queues of their own. A RabbitMQ or Kafka cluster counts as one node,
+    /// named after its first URL.
     pub nodes: Vec<NodeConfig>,
     pub tls: TlsFiles,
     pub capture: Capture,
     /// How long `capture = "tap"` lasts from the start.
     pub tap_for: Option<TimeDelta>,
-    /// Missing where the broker's version decides.
+    /// `None` lets the broker's version decide.
     pub tap_temporary_queues: Option<bool>,
     pub sample_interval: TimeDelta,
     /// Management calls a second, for each node.
     pub management_rate: std::num::NonZeroU32,
     pub routes: Live<RouteRules>,
-    /// Follows `routes`.
+    /// Reads message headers by the rules in `routes`. A reload updates both.
     pub interpreter: Interpreter,
     pub dead_letter_queues: Vec<String>,
 }
@@ -148,7 +154,7 @@ impl BrokerConfig {
         }
     }
 
-    /// All that `urls` lists.
+    /// Every endpoint that `urls` lists.
     pub fn endpoints(&self) -> Vec<&Endpoint> {
         let listed = match &self.kind {
             BrokerKind::Artemis => &self.nodes,
@@ -182,12 +188,12 @@ impl Config {
         Sources::gather(overrides)?.resolve(overrides)
     }
 
-    /// Where an agent with these settings listens. They need not be complete.
+    /// Where an agent with these settings listens. The other settings need not be complete.
     pub fn listen_address(overrides: &Overrides) -> Result<SocketAddr> {
         Sources::gather(overrides)?.read(|file, _| resolve::listen_address(&file.agent, overrides))
     }
 
-    /// Where an agent with these settings keeps its flows. They need not be complete.
+    /// The database of an agent with these settings. The other settings need not be complete.
     pub fn database_path(overrides: &Overrides) -> Result<PathBuf> {
         Sources::gather(overrides)?.read(|file, _| resolve::database_path(&file.agent, overrides))
     }

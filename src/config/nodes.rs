@@ -43,7 +43,7 @@ pub fn listed(
     Ok(nodes)
 }
 
-/// `login` is that of the node.
+/// Parses a management URL. The node's `login` is used where the section has no management login.
 pub fn management(
     section: &file::Broker,
     text: &str,
@@ -60,7 +60,7 @@ pub fn management(
     Ok((url, own.or(login).into()))
 }
 
-/// A key that another kind of broker takes would be ignored in silence.
+/// Refuses keys that belong to another kind of broker, which would otherwise be silently ignored.
 pub fn refuse_foreign_keys(section: &file::Broker, protocol: Protocol) -> Result<()> {
     use Protocol::{Amqp, Core, Kafka};
     let streams =

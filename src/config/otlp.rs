@@ -1,4 +1,4 @@
-//! Where spans go: the `[otlp]` section, over the standard `OTEL_*` variables.
+//! Where spans go: the `[otlp]` section, which wins over the standard `OTEL_*` variables.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -21,14 +21,14 @@ pub enum OtlpProtocol {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct OtlpConfig {
-    /// With its path for HTTP, and without credentials: those have moved to `headers`.
+    /// Includes the path for HTTP. Any credentials in the URL have been moved to `headers`.
     pub url: Url,
     pub protocol: OtlpProtocol,
     pub headers: Vec<(String, Secret)>,
     pub gzip: bool,
     pub timeout: Duration,
     pub tls: TlsFiles,
-    /// Also the pace of all traces, failures included. 0 is no limit.
+    /// Also sets the pace of all traces, failures included. 0 means no limit.
     pub max_successes_per_second: u32,
     /// The requester's name on routes that give none.
     pub service_name: Option<String>,
@@ -54,6 +54,7 @@ pub fn resolve(
     if is_off && flag.is_none() {
         return Ok(None);
     }
+
     let given = flag.map(str::to_owned).or(section.endpoint).filter(|text| !text.trim().is_empty());
     let is_whole_url = given.is_none() && traces("ENDPOINT").is_some();
     let Some(endpoint) = given.or_else(|| option("ENDPOINT")) else { return Ok(None) };

@@ -15,12 +15,12 @@ const LONGEST_VHOST: usize = 255;
 #[derive(Clone, Debug, PartialEq)]
 pub struct RabbitConfig {
     pub vhost: String,
-    /// Ways into the cluster, of which any one is enough.
+    /// The AMQP endpoints. Any one of them is enough to reach the cluster.
     pub nodes: Vec<NodeConfig>,
     pub management: Vec<(Url, Live<Login>)>,
     /// `management_user` or `management_password` is set.
     pub has_management_login: bool,
-    /// Empty to use the hosts of `nodes`, with the ports that the cluster names.
+    /// The Stream endpoints. If empty, the hosts of `nodes` are used with the cluster's own ports.
     pub streams: Vec<NodeConfig>,
     pub policy: Policy,
 }
@@ -38,7 +38,7 @@ pub fn resolve(section: &file::Broker) -> Result<RabbitConfig> {
         "tap_temporary_queues",
         "RabbitMQ's tap always covers them: remove this"
     );
-    // What every RabbitMQ client logs in with when it is given nothing.
+    // The default login of every RabbitMQ client.
     let guest = Login::new(Some("guest".to_owned()), Some(Secret::new("guest")));
     let listed = nodes::listed(&section.urls.0, Protocol::Amqp, &Login::of_section(section)?)
         .context(key("urls"))?;

@@ -1,4 +1,4 @@
-//! Gives a running agent the routes and the credentials of settings that were read afresh.
+//! Applies the routes and credentials of freshly read settings to a running agent.
 
 use anyhow::{Context, Result};
 
@@ -7,14 +7,14 @@ use super::{BrokerConfig, BrokerKind, Config, Live, Login, NodeConfig};
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Reloaded {
-    /// What is in force now.
+    /// The changes that have taken effect.
     pub applied: Vec<String>,
-    /// What differs, and changes only at the next start.
+    /// The sections with changes that take effect only at the next start.
     pub deferred: Vec<String>,
 }
 
 impl Config {
-    /// Changes nothing if it returns an error.
+    /// Takes the tokens, routes and logins from `fresh`. Changes nothing if it returns an error.
     pub fn reload(&self, fresh: &Self) -> Result<Reloaded> {
         let has_token = !fresh.agent.tokens.get().is_empty();
         require!(
@@ -29,7 +29,7 @@ impl Config {
 
         let mut reloaded = Reloaded::default();
         let mut note =
-            |is_changed: bool, what: String| reloaded.applied.extend(is_changed.then_some(what));
+            |is_changed: bool, what: String| { if is_changed { reloaded.applied.push(what); } };
         note(self.agent.tokens.set(fresh.agent.tokens.get()), "the tokens".into());
         for broker in &self.brokers {
             let Some(new) = fresh.brokers.iter().find(|it| it.name == broker.name) else {
@@ -42,6 +42,7 @@ impl Config {
             );
             note(broker.adopt_logins(new), format!("the login of broker {}", broker.name));
         }
+
         let safety = |it: &Self| (it.bulk_cap, it.max_archive_size, it.brokers[0].management_rate);
         let sections = [
             ("[agent]", self.agent == fresh.agent),
@@ -59,27 +60,28 @@ impl Config {
 }
 
 impl BrokerConfig {
-    /// Each login, with the place that it is for.
+    /// Each login, with the endpoint or management URL that it is for.
     fn logins(&self) -> Vec<(String, &Live<Login>)> {
-        let (nodes, consoles): (Vec<&NodeConfig>, _) = match &self.kind {
+        let (nodes, management): (Vec<&NodeConfig>, _) = match &self.kind {
             BrokerKind::Artemis => (self.nodes.iter().collect(), &[][..]),
             BrokerKind::RabbitMq(it) => {
                 (it.nodes.iter().chain(&it.streams).collect(), &it.management[..])
             }
             BrokerKind::Kafka(it) => (it.nodes.iter().collect(), &[][..]),
         };
-        let consoles = nodes.iter().filter_map(|node| node.management.as_ref()).chain(consoles);
+        let management = nodes.iter().filter_map(|node| node.management.as_ref()).chain(management);
         let of_nodes = nodes.iter().map(|node| (node.endpoint.to_string(), &node.login));
-        of_nodes.chain(consoles.map(|(url, login)| (url.to_string(), login))).collect()
+        of_nodes.chain(management.map(|(url, login)| (url.to_string(), login))).collect()
     }
 
-    /// A password is never sent to a place that it was not given for. Returns whether any changed.
+    /// Takes the logins of `fresh` for the endpoints that both settings list, so that a password is
+    /// never sent to an endpoint that it was not given for. Returns whether any login changed.
     fn adopt_logins(&self, fresh: &Self) -> bool {
         let new = fresh.logins();
         let mut has_changed = false;
-        for (place, login) in self.logins() {
-            let same_place = new.iter().find(|(other, _)| *other == place);
-            has_changed |= same_place.is_some_and(|(_, new)| login.set(new.get()));
+        for (endpoint, login) in self.logins() {
+            let same_endpoint = new.iter().find(|(other, _)| *other == endpoint);
+            has_changed |= same_endpoint.is_some_and(|(_, new)| login.set(new.get()));
         }
         has_changed
     }

@@ -45,6 +45,7 @@ pub fn resolve(
         .ok_or_else(|| {
             invalid!("safety.management_rate", "0 would allow no call at all: give 1 or more")
         })?;
+
     let mut brokers: Vec<BrokerConfig> = Vec::new();
     for (index, mut section) in file.broker.into_iter().enumerate() {
         section.capture = overrides.capture.clone().or(section.capture);
@@ -66,6 +67,7 @@ pub fn resolve(
         );
         brokers.push(broker);
     }
+
     let otlp = otlp::resolve(file.otlp, overrides.otlp.as_deref(), environment)?;
     Ok(Config {
         agent: agent(file.agent, overrides, environment)?,
@@ -107,6 +109,7 @@ fn agent(
         "{listen} can be reached from other machines, so it needs a token: set \
          BROKERSCOPE_TOKEN or agent.token, or listen on {DEFAULT_LISTEN}"
     );
+
     let max_database_size = section.max_database_size.map_or(1 << 30, |size| size.0);
     require!(
         max_database_size >= SMALLEST_DATABASE,
@@ -146,7 +149,7 @@ pub fn listen_address(section: &file::Agent, overrides: &Overrides) -> Result<So
         overrides.listen.as_deref().or(section.listen.as_deref()).unwrap_or(DEFAULT_LISTEN).trim();
     let whole =
         if text.parse::<u16>().is_ok() { format!("127.0.0.1:{text}") } else { text.to_owned() };
-    // A URL that is given here by mistake must not reach a name server.
+    // A URL given here by mistake may hold a password, and must not reach a name server.
     let addresses = if may_hold_secret(text) { None } else { whole.to_socket_addrs().ok() };
     let found = addresses.and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
     found.ok_or_else(|| {
@@ -157,7 +160,7 @@ pub fn listen_address(section: &file::Agent, overrides: &Overrides) -> Result<So
     })
 }
 
-/// Each error has the [`Key`] that it is about, relative to the section.
+/// Resolves one `[[broker]]` section. Each error carries its [`Key`], relative to the section.
 fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerConfig> {
     let word = |text: &Option<String>| text.as_ref().map(|text| text.trim().to_lowercase());
     let protocol = match word(&section.kind).as_deref() {
@@ -195,6 +198,7 @@ fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerCo
         "sample_interval",
         "give a duration from 50ms to 1m"
     );
+
     nodes::refuse_foreign_keys(&section, protocol)?;
     let mut tap_for = section.tap_for.map(|length| length.0);
     let (kind, nodes, uses_tls) = if protocol == Protocol::Core {
@@ -222,6 +226,7 @@ fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerCo
     check_path("tls.ca_file", tls.ca_file.as_deref())?;
     check_path("tls.cert_file", tls.cert_file.as_deref())?;
     check_path("tls.key_file", tls.key_file.as_deref())?;
+
     let routes = routes(section.route)?;
     Ok(BrokerConfig {
         name: name.into(),

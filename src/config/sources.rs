@@ -15,7 +15,7 @@ const WHOLE_FILE: &str = "BROKERSCOPE_CONFIG_TOML";
 #[derive(Default)]
 pub struct Sources {
     pub bytes: Vec<u8>,
-    /// What errors call them.
+    /// The name of the file or variable that `bytes` came from, for error messages.
     pub name: Option<String>,
     pub environment: BTreeMap<String, String>,
 }
@@ -48,7 +48,8 @@ impl Sources {
         self.read(|file, environment| resolve::resolve(file, overrides, environment))
     }
 
-    /// An error starts with the variable that is at fault, or else with the file's name.
+    /// Parses the settings and passes them to `resolve`. An error starts with the variable that
+    /// caused it, or else with the file's name.
     pub fn read<T>(&self, resolve: impl FnOnce(File, Environment) -> Result<T>) -> Result<T> {
         let variables: Vec<_> = self
             .environment

@@ -178,11 +178,11 @@ fn an_amqp_url_alone_describes_a_rabbitmq_cluster() {
         assert_eq!(cluster(&format!("'amqp://u:p/w@host{path}'")).vhost, vhost);
     }
     let two = cluster("['amqps://[::1]', 'amqp://b']");
-    let consoles: Vec<_> =
+    let management: Vec<_> =
         two.management.iter().map(|(url, login)| (url.as_str(), login.user())).collect();
-    let consoles: Vec<_> = consoles.iter().map(|(url, user)| (*url, user.as_deref())).collect();
+    let management: Vec<_> = management.iter().map(|(url, user)| (*url, user.as_deref())).collect();
     assert_eq!(
-        consoles,
+        management,
         [("https://[::1]:15671/", Some("guest")), ("http://b:15672/", Some("guest"))]
     );
     assert_eq!((two.nodes[0].endpoint.port, two.nodes[1].endpoint.port), (5671, 5672));

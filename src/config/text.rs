@@ -1,4 +1,4 @@
-//! From a file's bytes to its keys: encodings, TOML syntax, `${VAR}`, and errors that quote no secret.
+//! Parses a file's bytes into keys: encodings, TOML syntax and `${VAR}`. Errors quote no secret.
 
 use std::borrow::Cow;
 
@@ -27,7 +27,8 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
     Ok(text)
 }
 
-/// The parser's own report shows the line, which may hold a password.
+/// Describes a TOML syntax error. The parser's own report quotes the line, which may hold a
+/// password.
 fn syntax_error(text: &str, error: &toml::de::Error) -> anyhow::Error {
     let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
     let number = before.matches('\n').count();
@@ -57,7 +58,7 @@ fn explain(message: &str) -> String {
     } else if message.starts_with("invalid type: map, expected a sequence") {
         "there can be several of these: write the heading in [[double brackets]]".to_owned()
     } else if let Some((_, expected)) = message.rsplit_once(", expected ") {
-        // The first half quotes the value.
+        // Drop the first half of the message, which quotes the value.
         let is_section = expected.starts_with("struct");
         format!("this must be {}", if is_section { "a [section] of keys" } else { expected.trim() })
     } else {

@@ -23,7 +23,7 @@ impl Secret {
         &self.0
     }
 
-    /// Takes the same time wherever the two differ.
+    /// Compares in constant time, so that timing does not reveal where the two differ.
     pub fn matches(&self, offered: &str) -> bool {
         self.0.as_bytes().ct_eq(offered.as_bytes()).into()
     }
@@ -37,7 +37,7 @@ impl fmt::Debug for Secret {
 
 impl<'de> Deserialize<'de> for Secret {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        // The usual message would quote the value.
+        // serde's own message would quote the value.
         let wrong_type = |_| de::Error::custom("this must be text: put it in quotes");
         String::deserialize(deserializer).map(Self).map_err(wrong_type)
     }

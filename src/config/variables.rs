@@ -16,7 +16,7 @@ pub struct Variable {
 }
 
 impl Variable {
-    /// Nothing for one that is empty, or is not about a key.
+    /// Returns `None` if the variable is empty, or does not name a key of a known section.
     pub fn new(name: &str, value: &str) -> Option<Self> {
         let rest = name.strip_prefix(PREFIX)?.to_lowercase();
         let (section, key) = rest.split_once('_')?;

@@ -7,7 +7,8 @@ use crate::model::text::printable;
 /// Deeper nesting is indented no further, so that the result stays near the size of the input.
 const DEEPEST: usize = 12;
 
-/// Indents JSON without parsing it into values, so that every key, number and duplicate stays as it was sent.
+/// Indents JSON without parsing it into values, so that every key, number and duplicate stays as it
+/// was sent. Returns `None` unless `text` is a valid JSON object or array.
 pub fn indent_json(text: &str) -> Option<String> {
     let text = Some(text.trim()).filter(|text| text.starts_with(['{', '[']))?;
     serde_json::from_str::<serde::de::IgnoredAny>(text).ok()?;
@@ -38,7 +39,7 @@ pub fn indent_json(text: &str) -> Option<String> {
         indented.push(character);
         match character {
             '"' => in_string = true,
-            '{' | '[' => (depth, has_just_opened) = (depth + 1, true),
+            '{' | '[' => { depth += 1; has_just_opened = true; }
             ',' => break_line(&mut indented, depth),
             ':' => indented.push(' '),
             _ => {}

@@ -1,4 +1,4 @@
-//! Values over time, as inline SVG that takes the width of its place.
+//! Values over time, as inline SVG that stretches to the width of its container.
 
 use std::fmt::Write;
 
@@ -8,10 +8,10 @@ use super::figures::instant;
 use crate::api::views::{RouteSeries, Series};
 use crate::model::Timestamp;
 
-/// The plot's own coordinates, which are stretched.
+/// The size of the plot's `viewBox`, which the browser stretches to fit.
 const WIDTH: f64 = 1_000.0;
 const HEIGHT: f64 = 100.0;
-/// Keeps one failure beside a thousand from vanishing.
+/// The least height of a bar, so that one failure still shows beside a thousand.
 const LOWEST_BAR: f64 = 3.0;
 
 #[derive(Clone, Copy)]
@@ -24,14 +24,14 @@ pub struct Layer {
     pub label: &'static str,
     pub class: &'static str,
     pub shape: Shape,
-    /// One for each point.
+    /// One value for each point of the route's series.
     pub values: Vec<Option<f64>>,
 }
 
 pub struct Chart<'a> {
     pub series: &'a Series,
     pub route: &'a RouteSeries,
-    /// The last is drawn on top.
+    /// The last layer is drawn on top.
     pub layers: Vec<Layer>,
     pub format: fn(f64) -> String,
 }
@@ -54,6 +54,7 @@ impl Chart<'_> {
             .fold(0.0, f64::max)
     }
 
+    /// The width of one point, in the plot's coordinates.
     fn slot(&self) -> f64 {
         WIDTH / self.route.points.len().max(1) as f64
     }
@@ -111,15 +112,15 @@ impl Chart<'_> {
         }
     }
 
-    /// Outside the plot, where their hatching is not stretched.
+    /// Draws the gaps. They go outside the stretched plot, so that their hatching is not distorted.
     fn gaps(&self) -> Markup {
         let start = self.route.points.first().map_or(Timestamp::EPOCH, |point| instant(&point.at));
         let length = (self.series.step_seconds * self.route.points.len().max(1) as u64) as f64;
-        let place =
+        let percent_at =
             |iso: &str| ((instant(iso) - start).as_seconds_f64() / length).clamp(0.0, 1.0) * 100.0;
-        let spans = self.route.gaps.iter().map(|gap| (place(&gap.from), place(&gap.to)));
+        let spans = self.route.gaps.iter().map(|gap| (percent_at(&gap.from), percent_at(&gap.to)));
         let spans =
-            spans.chain(Some((0.0, place(&self.route.traced_since))).filter(|it| it.1 > 0.0));
+            spans.chain(Some((0.0, percent_at(&self.route.traced_since))).filter(|it| it.1 > 0.0));
         html! {
             @for (from, to) in merge(spans.collect()) {
                 rect.gap x=(format!("{from:.2}%")) width=(format!("{:.2}%", to - from)) height="100%" {}
@@ -150,7 +151,7 @@ pub fn legend(layers: &[Layer], has_gaps: bool) -> Markup {
     }
 }
 
-/// Spans in percent, each made wide enough to see.
+/// Widens each span, given in percent, enough to be seen, and merges the spans that overlap.
 fn merge(mut spans: Vec<(f64, f64)>) -> Vec<(f64, f64)> {
     const NARROWEST: f64 = 1.0;
     spans.sort_by(|left, right| left.0.total_cmp(&right.0));
@@ -165,7 +166,7 @@ fn merge(mut spans: Vec<(f64, f64)>) -> Vec<(f64, f64)> {
     merged
 }
 
-/// A line is broken where a value is missing, and never drawn across.
+/// Returns a layer's SVG path data. A line is broken where a value is missing.
 fn path(layer: &Layer, slot: f64, peak: f64) -> String {
     let mut path = String::new();
     let mut is_drawing = false;

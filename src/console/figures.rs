@@ -12,7 +12,7 @@ use crate::model::{TimeDelta, Timestamp};
 /// Stands for what is not known.
 pub const NONE: &str = "–";
 
-/// Text from a broker, kept from reordering or hiding what is around it.
+/// Renders text from a broker so that it cannot reorder or hide the text around it.
 pub fn name(text: &str) -> Markup {
     html! { bdi { (printable(text)) } }
 }
@@ -35,7 +35,7 @@ pub fn sentence(text: &str) -> Markup {
 /// `LATE_REPLY` as `Late reply`.
 pub fn words(constant: impl ToString) -> String {
     let mut text = constant.to_string().replace('_', " ").to_lowercase();
-    text.get_mut(..1).into_iter().for_each(str::make_ascii_uppercase);
+    if let Some(first) = text.get_mut(..1) { first.make_ascii_uppercase(); }
     text
 }
 
@@ -66,7 +66,7 @@ pub fn rate(per_second: Option<f64>) -> String {
     })
 }
 
-/// Never rounded to all or to nothing.
+/// Formats a share so that only none shows as 0%, and only all as 100%.
 pub fn percent(share: f64) -> String {
     match share {
         ..=0.0 => "0%".to_owned(),
@@ -79,7 +79,7 @@ pub fn share(part: u64, whole: u64) -> String {
     if whole == 0 { NONE.to_owned() } else { percent(part as f64 / whole as f64) }
 }
 
-/// Goes beside each figure that is drawn from the requests that were seen.
+/// The coverage label, which goes beside each figure that is based on the requests that were seen.
 pub fn coverage(coverage: &Coverage) -> Markup {
     let Coverage { ratio, seen, total, exact } = *coverage;
     let doubt = if exact { "" } else { ", which could not be read for part of the time" };
@@ -103,7 +103,7 @@ pub fn instant(iso: &str) -> Timestamp {
     Timestamp(iso.parse::<jiff::Timestamp>().unwrap_or_default().as_microsecond())
 }
 
-/// With the date unless that is today.
+/// The time of day, with the date unless the date is today.
 pub fn time(iso: &str) -> Markup {
     time_up_to(iso, 19)
 }

@@ -18,7 +18,7 @@ use crate::model::text::printable;
 pub const STYLE: &str = include_str!("assets/console.css");
 pub const SCRIPT: &str = include_str!("assets/console.js");
 
-/// Makes browsers fetch the assets again after an upgrade.
+/// A hash of the assets, added to their URLs so that browsers fetch them again after an upgrade.
 static EDITION: LazyLock<u64> =
     LazyLock::new(|| hash(hash(0, STYLE.as_bytes()), SCRIPT.as_bytes()));
 
@@ -41,7 +41,7 @@ pub enum Reply {
 }
 
 pub struct Page {
-    /// The path of its entry in the menu.
+    /// The path of the page's entry in the menu.
     section: &'static str,
     title: String,
     content: Markup,
@@ -55,12 +55,12 @@ impl Page {
         Self { section, title, content, status: StatusCode::OK, refresh_seconds: None }
     }
 
-    /// Only for a page that asks nothing of a broker.
+    /// Makes the page refresh itself. Use this only for a page that makes no call to a broker.
     pub fn refreshed_every(self, seconds: u32) -> Self {
         Self { refresh_seconds: Some(seconds), ..self }
     }
 
-    /// Gives it the status of a problem that it shows.
+    /// Gives the page the HTTP status of the problem that it shows, if any.
     pub fn failing(self, problem: Option<&Problem>) -> Self {
         let status = problem.and_then(|problem| StatusCode::from_u16(problem.status).ok());
         Self { status: status.unwrap_or(self.status), ..self }

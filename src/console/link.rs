@@ -1,4 +1,4 @@
-//! Addresses within the console. Names go in the query, where a slash or `..` means nothing.
+//! URLs within the console. Names go in the query, where a slash or `..` has no special meaning.
 
 use std::fmt;
 
@@ -16,7 +16,7 @@ impl Link {
         Self { path: path.into(), query: Vec::new() }
     }
 
-    /// Each segment is encoded.
+    /// Builds a path from `segments`, percent-encoding each.
     pub fn to_segments(segments: &[&str]) -> Self {
         let encode =
             |it| percent_encoding::utf8_percent_encode(it, percent_encoding::NON_ALPHANUMERIC);
@@ -45,7 +45,7 @@ impl Link {
     }
 
     pub fn maybe(self, name: &str, value: Option<impl ToString>) -> Self {
-        value.into_iter().fold(self, |link, value| link.with(name, value))
+        match value { Some(value) => self.with(name, value), None => self, }
     }
 
     pub fn without(mut self, name: &str) -> Self {

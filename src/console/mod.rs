@@ -1,5 +1,8 @@
-//! The web console. Its pages are rendered here from the API's own answers, so they can show and do
-//! nothing that the visitor's token could not.
+//! The web console, rendered on the server.
+//!
+//! Pages call the API's router in process with the visitor's credentials, so they can show and do
+//! nothing that the visitor's token could not. A form is accepted only from the console's own
+//! pages, and every response has a content security policy that allows no inline script.
 
 mod body;
 mod charts;
@@ -72,7 +75,8 @@ pub fn router(agent: Arc<Agent>, api: Router) -> Router {
         .with_state(Console { agent, api, sends: Arc::new(Submissions::since(clock::now())) })
 }
 
-/// For those who may read, or if it is a form, change. The others are asked to sign in.
+/// A page that needs read access, and admin access for a form. A visitor without a valid token is
+/// asked to sign in.
 fn page<Rendered>(method: MethodFilter, render: fn(Visit) -> Rendered) -> MethodRouter<Console>
 where
     Rendered: Future<Output = Outcome> + Send + 'static,
@@ -89,6 +93,7 @@ where
     })
 }
 
+/// A page that needs no sign-in. Reads the form, if any, and puts the result in the common frame.
 fn open_page<Rendered>(
     method: MethodFilter,
     render: impl FnOnce(Visit) -> Rendered + Clone + Send + Sync + 'static,

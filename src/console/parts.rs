@@ -1,4 +1,4 @@
-//! Pieces that several pages share. Each tone has a sign of its own, so that none rests on colour.
+//! Markup that several pages share. Each tone has its own symbol, so that none relies on colour.
 
 use maud::{Markup, html};
 
@@ -141,7 +141,7 @@ pub fn empty(content: Markup) -> Markup {
     html! { p.empty { (content) } }
 }
 
-/// A heading that starts with `>` is of figures, whose cells have the class `n`.
+/// A heading that starts with `>` marks a column of numbers, whose cells have the class `n`.
 pub fn table(label: &str, headings: &[&str], rows: Markup) -> Markup {
     html! {
         div.scroll tabindex="0" role="region" aria-label=(label) {
@@ -157,7 +157,7 @@ pub fn table(label: &str, headings: &[&str], rows: Markup) -> Markup {
     }
 }
 
-/// Those without a value are left out.
+/// A list of terms and values. Terms without a value are left out.
 pub fn facts(facts: impl IntoIterator<Item = (&'static str, Option<Markup>)>) -> Markup {
     html! {
         dl.facts {
@@ -210,7 +210,7 @@ pub fn hidden(visit: &Visitor, parameters: &[&str]) -> Markup {
     }
 }
 
-/// The form, or for a reader, how to come by it.
+/// Returns `form` for an admin. Other visitors are told how to get access.
 pub fn for_admins(visit: &Visitor, form: Markup) -> Markup {
     html! {
         @if visit.may_change() {
@@ -244,7 +244,7 @@ pub fn paginate<'a, T>(
     Ok((items.chunks(size).nth(page - 1).unwrap_or_default(), links))
 }
 
-/// Whether `text` has the parameter `name` in it, in any case.
+/// Whether `text` contains the `name` parameter, ignoring case. True if there is no such parameter.
 pub fn is_named(visit: &Visitor, text: &str) -> bool {
     visit.get("name").is_none_or(|part| text.to_lowercase().contains(&part.trim().to_lowercase()))
 }

@@ -1,4 +1,4 @@
-//! One request for a page: who asks, with which parameters, and the API as they may call it.
+//! One request for a page: the visitor, the parameters, and API calls made as that visitor.
 
 use std::net::SocketAddr;
 use std::str::FromStr;
@@ -21,7 +21,7 @@ use crate::clock;
 use crate::config::Config;
 
 const MAX_FORM: usize = 4 << 20;
-/// From someone who may not change anything: a token to sign in with.
+/// The limit for a visitor who may not change anything, and so only needs to send a sign-in token.
 const MAX_STRANGER_FORM: usize = 64 << 10;
 
 pub type Visit = Arc<Visitor>;
@@ -29,9 +29,9 @@ pub type Visit = Arc<Visitor>;
 pub struct Visitor {
     pub console: Console,
     pub request: Parts,
-    /// What the API is shown of the visitor: the host, and the token that the cookie stands for.
+    /// The headers that API calls carry: the host, and the token that the cookie stands for.
     credentials: HeaderMap,
-    /// Those of the query, then those of the form. Empty ones are left out.
+    /// The query's parameters, then the form's. Empty values are left out.
     parameters: Vec<(String, String)>,
     pub is_signed_in: bool,
 }
@@ -131,12 +131,12 @@ impl Visitor {
         query.fold(Link::to(self.request.uri.path()), |link, (name, value)| link.with(&name, value))
     }
 
-    /// Adds those of these parameters that were given.
+    /// Adds to `link` each parameter in `names` that this request has.
     pub fn pass_on(&self, link: Link, names: &[&str]) -> Link {
         names.iter().fold(link, |link, name| link.maybe(name, self.get(name)))
     }
 
-    /// The broker that was asked for or else the first, and all of them.
+    /// Returns the broker that the `broker` parameter names, or else the first, and all brokers.
     pub async fn broker(&self) -> Result<(views::Broker, Vec<views::Broker>), Problem> {
         let views::Brokers { brokers, .. } = self.read(api(&["brokers"])).await?;
         let wanted = self.get("broker");

@@ -1,4 +1,8 @@
-//! The cookie that stands for a token, and where a browser says that a request comes from.
+//! The session cookie, and the check of which site a request comes from.
+//!
+//! The cookie never holds the token. It holds an expiry time and an HMAC of the host and that time,
+//! with the token as the key. The agent stores no sessions, so a restart signs nobody out, and
+//! changing a token signs out everybody who used it.
 
 use aws_lc_rs::hmac;
 use axum::http::{HeaderMap, header};
@@ -16,25 +20,25 @@ fn host(headers: &HeaderMap) -> &str {
     text(headers, "host").unwrap_or_default()
 }
 
-/// Browsers share cookies between ports, and two agents may run on one machine.
+/// The name includes the port: browsers share cookies between ports, and two agents may run on one
+/// machine.
 fn cookie_name(headers: &HeaderMap) -> String {
     let port = host(headers).rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
     format!("brokerscope_{}", port.unwrap_or_default())
 }
 
-/// The key, and the words that it signs. Nothing is stored, so a restart signs nobody out, and a new
-/// token signs out everybody.
+/// Returns the HMAC key and the message that a cookie signs.
 fn claim(token: &Secret, headers: &HeaderMap, ends: i64) -> (hmac::Key, Vec<u8>) {
-    let words = format!("console at {} until {ends}", host(headers));
-    (hmac::Key::new(hmac::HMAC_SHA256, token.expose().as_bytes()), words.into())
+    let message = format!("console at {} until {ends}", host(headers));
+    (hmac::Key::new(hmac::HMAC_SHA256, token.expose().as_bytes()), message.into())
 }
 
-/// The value of `Set-Cookie`. With no token it signs out.
+/// Returns the value of `Set-Cookie`. With no token, the cookie signs the visitor out.
 pub fn cookie(token: Option<&Secret>, headers: &HeaderMap, now: Timestamp) -> String {
     let ends = (now + LIFETIME).whole_seconds();
     let (value, age) = token.map_or_else(Default::default, |token| {
-        let (key, words) = claim(token, headers, ends);
-        let signature = const_hex::encode(hmac::sign(&key, &words).as_ref());
+        let (key, message) = claim(token, headers, ends);
+        let signature = const_hex::encode(hmac::sign(&key, &message).as_ref());
         (format!("{ends}.{signature}"), LIFETIME.whole_seconds())
     });
     let is_secure = text(headers, "origin").is_some_and(|origin| origin.starts_with("https://"));
@@ -51,8 +55,8 @@ pub fn is_signed_by(token: &Secret, headers: &HeaderMap, now: Timestamp) -> bool
         let value = std::str::from_utf8(cookie).ok()?.trim().strip_prefix(&name)?;
         let (ends, signature) = value.strip_prefix('=')?.split_once('.')?;
         let ends = ends.parse().ok().filter(|ends| Timestamp::from_seconds(*ends) > now)?;
-        let (key, words) = claim(token, headers, ends);
-        hmac::verify(&key, &words, &const_hex::decode(signature).ok()?).ok()
+        let (key, message) = claim(token, headers, ends);
+        hmac::verify(&key, &message, &const_hex::decode(signature).ok()?).ok()
     };
     cookies.any(|cookie| verify(cookie).is_some())
 }
@@ -61,11 +65,12 @@ pub fn is_signed_by(token: &Secret, headers: &HeaderMap, now: Timestamp) -> bool
 pub enum Source {
     Console,
     OtherSite,
-    /// It was typed, or the browser does not say.
+    /// The URL was typed, or the browser does not say where the request comes from.
     Unknown,
 }
 
-/// Over plain HTTP to another machine, browsers send no `Sec-Fetch-Site`.
+/// Falls back to `Origin` and `Referer`, because browsers send no `Sec-Fetch-Site` over plain HTTP
+/// to another machine.
 pub fn source(headers: &HeaderMap) -> Source {
     let is_ours = |url: &str| {
         let authority = url.split_once("://").and_then(|(_, rest)| rest.split('/').next());

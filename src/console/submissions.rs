@@ -1,4 +1,8 @@
-//! Makes a form act once, however often a browser submits it: after a reload, or a double click.
+//! Makes a form act once, however often a browser submits it after a reload or a double click.
+//!
+//! Each rendered form carries a token. A submission with a known token and the same contents gets
+//! the first submission's result. Only the latest results are kept, and only in memory, so a form
+//! is refused if it is old enough for its result to have been evicted or lost in a restart.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -14,7 +18,7 @@ use crate::{clock, lock};
 
 const MAX_REMEMBERED: usize = 1_000;
 
-/// Names one showing of a form: when it was shown, and a random number.
+/// Identifies one rendering of a form, by the time and a random number.
 pub fn new_token() -> String {
     format!("{}-{}", clock::now().0, uuid::Uuid::new_v4().simple())
 }
@@ -24,7 +28,7 @@ type Answer<T> = Shared<BoxFuture<'static, Result<T, Problem>>>;
 pub struct Submissions<T>(Mutex<Remembered<T>>);
 
 struct Remembered<T> {
-    /// A form that was shown up to this time may have been submitted, and be forgotten.
+    /// A form rendered up to this time may have been submitted without `answers` showing it.
     forgotten_through: Timestamp,
     /// Oldest first, each with a hash of its token and contents, and the time in its token.
     answers: VecDeque<(u64, Timestamp, Answer<T>)>,
@@ -60,6 +64,8 @@ impl<T: Clone + Send + Sync + 'static> Submissions<T> {
         }
     }
 
+    /// Returns the answer and whether this is a repeat, or `None` if the token is too old or
+    /// malformed.
     fn find_or_start(
         &self,
         token: &str,
@@ -75,7 +81,7 @@ impl<T: Clone + Send + Sync + 'static> Submissions<T> {
         if shown_at <= remembered.forgotten_through {
             return None;
         }
-        // A task of its own, since a second click ends the first one's request.
+        // Run in a separate task, because a second click cancels the first click's request.
         let answer = tokio::spawn(action).map(|ended| {
             let detail = "it is not known whether this was done; see the audit log";
             ended.unwrap_or_else(|_| Err(Problem::new(StatusCode::INTERNAL_SERVER_ERROR, detail)))

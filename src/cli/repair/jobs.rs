@@ -1,4 +1,4 @@
-//! `brokerscope jobs`, and the way from a preview to a finished job.
+//! `brokerscope jobs`, and the steps that every repair command shares: preview, confirm and follow.
 
 use std::io::IsTerminal;
 use std::time::Duration;
@@ -104,6 +104,7 @@ async fn confirm_and_run(client: &Client, job: Job, confirmation: Confirmation) 
             "nothing was changed; add --confirm with the queue's name to act, or --dry-run for a preview"
         ),
     };
+
     let start = Start { confirm, override_cap: confirmation.override_cap, rate: confirmation.rate };
     let mut job: Job = client.post(&["jobs", &job.id, "start"], &[], &start).await?;
     if !confirmation.detach {
@@ -117,7 +118,7 @@ async fn confirm_and_run(client: &Client, job: Job, confirmation: Confirmation) 
     }
 }
 
-/// Shows progress until the job ends. Ctrl-C cancels it.
+/// Shows progress until the job ends. Ctrl-C cancels the job.
 async fn follow(client: &Client, mut job: Job) -> Result<Job> {
     let bar = ProgressBar::new(job.plan.count);
     bar.set_style(ProgressStyle::with_template(

@@ -47,7 +47,7 @@ async fn browse(Browse { queue, filter, offset, limit, node, place }: Browse) ->
                 text::or_none(message.body_type),
                 preview(message),
             ]);
-            row.extend(message.node.clone().filter(|_| has_several_nodes));
+            if has_several_nodes && let Some(node) = &message.node { row.push(node.clone()); }
             row
         });
         let headings =

@@ -11,7 +11,7 @@ use anyhow::{Result, bail};
 use super::client::Client;
 use crate::api::views::Brokers;
 
-/// The client, and the name of the broker that is meant.
+/// Returns a client and the broker's name: the one given with `--broker`, or the agent's only one.
 pub async fn connect(place: arguments::Place) -> Result<(Client, String)> {
     let client = Client::new(place.agent)?;
     if let Some(name) = place.broker {

@@ -15,7 +15,7 @@ use crate::model::text::printable;
 
 const BATCH_MESSAGES: usize = 500;
 const BATCH_BYTES: usize = 4 << 20;
-/// What a header counts as, which keeps a batch within the API's limit on JSON values.
+/// The size charged for each header, which keeps a batch within the API's limit on JSON values.
 const HEADER_BYTES: usize = 100;
 
 type Source = Box<dyn Iterator<Item = Result<Message>>>;
@@ -26,7 +26,7 @@ pub async fn send(options: arguments::Send) -> Result<()> {
         options.confirm.as_ref().is_none_or(|name| *name == queue),
         "--confirm is not the queue's name; give {queue:?} exactly"
     );
-    // Nothing is sent from a file that has a fault anywhere.
+    // Check the whole file first, so that nothing is sent from a file that has an error anywhere.
     let count = source(&options)?.try_fold(0, |count, message| message.map(|_| count + 1))?;
     ensure!(count > 0, "there is no message to send");
     let mut messages = source(&options)?.peekable();
@@ -40,6 +40,7 @@ pub async fn send(options: arguments::Send) -> Result<()> {
             ))
         });
     }
+
     let mut last = None;
     while messages.peek().is_some() {
         let mut batch = MessageBatch { messages: Vec::new() };
@@ -62,6 +63,7 @@ pub async fn send(options: arguments::Send) -> Result<()> {
         last = Some(sent.map_err(|error| stopped(error, done, batch.messages.len()))?);
         done += batch.messages.len();
     }
+
     let sent = Sent { sent: count, ..last.context("the file changed while it was read")? };
     client.print(&sent, |sent| {
         printable(&format!(
@@ -73,7 +75,8 @@ pub async fn send(options: arguments::Send) -> Result<()> {
     })
 }
 
-/// Says where to carry on. `done` messages were sent or skipped before the batch that failed.
+/// Adds to `error` the `--skip` value with which to resume. `done` messages were sent or skipped
+/// before the batch that failed.
 fn stopped(error: anyhow::Error, done: usize, batch: usize) -> anyhow::Error {
     let (done, in_doubt) = match error.downcast_ref::<Problem>() {
         Some(problem) => (done + problem.sent.unwrap_or(0), "the next message".to_owned()),
@@ -102,7 +105,7 @@ fn source(options: &arguments::Send) -> Result<Source> {
     })))
 }
 
-/// Any JSON messages one after the other, which an archive's lines are.
+/// Reads a sequence of JSON messages, such as the lines of an archive.
 fn read_file(path: &Path) -> Result<Source> {
     let shown = path.display().to_string();
     let mut reader =

@@ -1,7 +1,7 @@
 //! Finds where a URL's login ends, although a raw password may hold `@`, `/` and `?`.
 //!
 //! The login ends at the last `@`. If a host could also start earlier, the URL has two readings,
-//! and is refused: a wrong guess would send the password to a stranger, perhaps without TLS.
+//! and is refused: a wrong guess would send the password to another host, perhaps without TLS.
 
 use anyhow::{Result, ensure};
 
@@ -36,7 +36,7 @@ fn is_in_login_option(text: &str) -> bool {
     last.is_some_and(|option| option.starts_with("user=") || option.starts_with("password="))
 }
 
-/// Whether text with an `@` in it could be hosts, a path and options.
+/// Whether `text`, which contains an `@`, could also be read as hosts, a path and options.
 fn could_be_location(text: &str, follows_login: bool, protocol: Protocol) -> bool {
     let Location { servers, path, options } = Location::of(text);
     let are_servers = |servers: &str, allows_typo: bool| {
@@ -57,7 +57,7 @@ fn could_be_location(text: &str, follows_login: bool, protocol: Protocol) -> boo
     is_in_value && are_servers(servers, true)
 }
 
-/// With `allows_typo`, a port such as `616l6` counts, so that a slip does not change the host.
+/// With `allows_typo`, a port such as `616l6` counts, so that a typo cannot change the host.
 fn could_be_server(server: &str, allows_typo: bool) -> bool {
     let (host, port) = split_port(server);
     let could_be_port = |port: &str| {

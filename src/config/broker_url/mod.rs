@@ -1,8 +1,9 @@
-//! Broker URLs as people paste them, with raw passwords, failover lists and lists of hosts.
+//! Parses broker URLs as people paste them: with raw passwords, failover lists and lists of hosts.
 //!
-//! The `url` crate reads none of those three, so this module takes them apart and leaves it each
-//! host and port. No error repeats any part of a URL but its first scheme: in a malformed URL, any
-//! other part may be a password.
+//! The `url` crate reads none of those three, so this module splits the text and gives the crate
+//! only each host and port. Text that can be read as two different hosts is refused. No error
+//! repeats any part of a URL but its first scheme: in a malformed URL, any other part may be a
+//! password.
 
 mod login;
 #[cfg(test)]
@@ -36,7 +37,8 @@ pub fn protocol_of(text: &str) -> Option<Protocol> {
 pub fn parse(text: &str, protocol: Protocol) -> Result<Vec<Parsed>> {
     let text = without_failover(text);
     let Some(list) = text.strip_prefix('(') else { return parse_list(text, "", protocol) };
-    // A password or an option may hold a `)` too, as Artemis's ENC(…) does, so each is tried.
+    // A password or an option may hold a `)` too, as Artemis's ENC(…) does, so try each `)` as the
+    // end of the list.
     let splits = list.match_indices(')').map(|(at, _)| (&list[..at], &list[at + 1..]));
     let readings = splits
         .filter(|(_, options)| {
@@ -66,7 +68,7 @@ fn split_scheme(url: &str) -> Option<(&str, &str)> {
 }
 
 fn parse_list(urls: &str, shared_options: &str, protocol: Protocol) -> Result<Vec<Parsed>> {
-    // A URL starts only where a scheme follows the separator, since a password may hold others.
+    // A URL starts only where a scheme follows the separator, since a password may hold separators.
     let starts = urls.match_indices(URL_SEPARATORS).map(|(at, _)| at + 1);
     let ends = starts.filter(|at| split_scheme(&urls[*at..]).is_some()).chain([urls.len()]);
     let mut nodes = Vec::new();
@@ -92,7 +94,7 @@ fn parse_list(urls: &str, shared_options: &str, protocol: Protocol) -> Result<Ve
 
 /// What follows a URL's login.
 struct Location<'a> {
-    /// Each a host, perhaps with a port.
+    /// A list of hosts, each with an optional port.
     servers: &'a str,
     path: &'a str,
     options: &'a str,
@@ -182,7 +184,7 @@ fn endpoint(server: &str, protocol: Protocol, uses_tls: bool) -> Result<Endpoint
     let bad_host = || anyhow!("the host name is missing or malformed; write it as {example}");
     let url = Url::parse(&format!("tcp://{server}"))
         .map_err(|error| if error == ParseError::InvalidPort { bad_port() } else { bad_host() })?;
-    // As it was typed, since it names the node.
+    // Keep the host as it was typed, since the host is the node's name.
     let (host, typed_port) = split_port(server);
     ensure!(is_host(host), bad_host());
     let port = match typed_port {
@@ -194,7 +196,7 @@ fn endpoint(server: &str, protocol: Protocol, uses_tls: bool) -> Result<Endpoint
     Ok(Endpoint { host: host.trim_matches(['[', ']']).to_owned(), port, uses_tls })
 }
 
-/// The options that mean something here. The others tune a client library.
+/// The URL options that the agent uses. Other options tune a client library, and are ignored.
 #[derive(Default)]
 struct Options {
     login: Login,
@@ -228,7 +230,7 @@ impl Options {
     }
 }
 
-/// Text that does not decode to UTF-8 was typed raw.
+/// Percent-decodes `text`. If the result is not UTF-8, the text was typed raw and is kept as it is.
 fn decode(text: &str) -> String {
     percent_decode_str(text).decode_utf8().unwrap_or(text.into()).into_owned()
 }

@@ -10,7 +10,7 @@ use crate::model::stats::findings::FindingKind;
 use crate::model::text::printable;
 use crate::model::topology::{LayoutKind, Role};
 
-/// Of a label, generously.
+/// A generous estimate of the width of one character of a label.
 const LETTER: usize = 9;
 const COLUMN: usize = 230;
 const HEADER: usize = 66;
@@ -22,13 +22,13 @@ pub struct Picture<'a> {
     topology: &'a Topology,
     streams: &'a [&'a Stream],
     findings: &'a [Finding],
-    /// With those that are known only as a stream's offline member.
+    /// Includes the nodes that are known only as an offline member of a stream.
     nodes: Vec<&'a String>,
     /// The width of the streams' names.
     labels: usize,
 }
 
-/// The producers or the consumers of a stream on one node, that are or are not where they belong.
+/// The producers or the consumers of a stream on one node. Misplaced ones form a separate group.
 struct Crowd {
     words: String,
     is_misplaced: bool,
@@ -167,7 +167,8 @@ impl<'a> Picture<'a> {
     }
 }
 
-/// SVG text does not wrap. The end is kept, as that is where partitions and nodes differ.
+/// Shortens a long name, since SVG text does not wrap. The end is kept, because the names of
+/// partitions and nodes differ there.
 fn label(name: &str) -> Markup {
     let name = printable(name);
     let excess = name.chars().count().saturating_sub(LONGEST_LABEL);

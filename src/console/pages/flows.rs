@@ -66,7 +66,7 @@ fn page_of(visit: &Visitor) -> Link {
     visit.pass_on(api(&["rr", "flows"]).with("limit", FLOWS_A_PAGE), &["cursor"])
 }
 
-/// As the value of a `state` filter.
+/// The value of a `state` filter that matches every failure.
 pub fn any_failure() -> String {
     let failed: Vec<&str> =
         State::iter().filter(|state| is_failed(*state)).map(Into::into).collect();

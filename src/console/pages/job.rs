@@ -18,7 +18,7 @@ pub async fn show(visit: Visit) -> Outcome {
     Ok(page(&visit, None).await?.into())
 }
 
-/// Starts, resumes or cancels it.
+/// Starts, resumes or cancels the job.
 pub async fn act(visit: Visit) -> Outcome {
     match start_or_cancel(&visit).await {
         Ok(job) => Ok(Link::job(&job.id).into()),
@@ -98,10 +98,10 @@ async fn page(visit: &Visitor, problem: Option<&Problem>) -> Result<Page, Proble
 fn caveats(visit: &Visitor, job: &Job) -> Markup {
     html! {
         @for it in &job.reasons {
-            @let (tone, fate) = if it.state == ItemState::Skipped { (Tone::Info, "skipped") } else { (Tone::Warn, "in doubt") };
+            @let (tone, outcome) = if it.state == ItemState::Skipped { (Tone::Info, "skipped") } else { (Tone::Warn, "in doubt") };
             (parts::notice(tone, html! {
                 div.heading {
-                    span { strong { (figures::count(it.count)) " " (fate) } ": " (sentence(&it.reason)) }
+                    span { strong { (figures::count(it.count)) " " (outcome) } ": " (sentence(&it.reason)) }
                     @if it.reason == STALE && job.state == JobState::Planned && visit.may_change() {
                         (super::planner::replay_button(same_selection(job).with("stale", 1), "Preview with those too"))
                     }
@@ -113,7 +113,7 @@ fn caveats(visit: &Visitor, job: &Job) -> Markup {
     }
 }
 
-/// The new preview takes its selection from this job's stored plan.
+/// The link for a new preview that takes its selection from this job's stored plan.
 fn same_selection(job: &Job) -> Link {
     Link::queue("/jobs", &job.plan.broker, &job.plan.queue).with("like", &job.id)
 }

@@ -20,7 +20,7 @@ pub async fn show(visit: Visit) -> Outcome {
     Ok(form(next(&visit), None).into())
 }
 
-/// In place of a page that the visitor may not read.
+/// Shows the sign-in form in place of a page that the visitor may not read.
 pub fn demand(visit: &Visitor, problem: Problem) -> Outcome {
     if problem.status != StatusCode::UNAUTHORIZED {
         return Err(problem);
@@ -59,7 +59,8 @@ fn next(visit: &Visitor) -> &str {
     visit.get("next").filter(|path| is_own_path(path)).unwrap_or("/")
 }
 
-/// Browsers read `//host` and `/\host` as another site, and pass over tabs and line ends.
+/// Whether a redirect to `path` stays on this site. Browsers read `//host` and `/\host` as another
+/// site, and ignore tabs and line ends.
 fn is_own_path(path: &str) -> bool {
     path.starts_with('/')
         && !path.starts_with("//")

@@ -15,7 +15,7 @@ use crate::console::parts::{self, Tone};
 use crate::console::request::{Visit, Visitor};
 use crate::model::message::{Header, HeaderType, Message};
 
-/// Of a longer body only the start is put on the page.
+/// The most bytes of a text body that the page shows.
 const TEXT_SHOWN: usize = 128 << 10;
 const BYTES_SHOWN: usize = 1_024;
 
@@ -67,7 +67,7 @@ pub async fn download(visit: Visit) -> Outcome {
     };
     let bytes = bytes.map_err(|error| Problem::new(StatusCode::BAD_GATEWAY, error))?;
     let digits: String = id.chars().filter(char::is_ascii_digit).collect();
-    // Never the sender's own content type, by which a browser might run it.
+    // Never use the sender's content type, which could make a browser run the body.
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
         (
@@ -157,7 +157,7 @@ fn headers(headers: &[Header]) -> Markup {
     }
 }
 
-/// A table or an array is followed by a row for each thing in it.
+/// Renders a header's row. A table or an array is followed by a row for each of its items.
 fn header_rows(path: &str, header: &Header) -> Markup {
     let inner: Option<Vec<Header>> = serde_json::from_value(header.value.clone()).ok();
     html! {

@@ -20,7 +20,7 @@ use crate::model::flow::Capture;
 use crate::model::stats::findings::Severity;
 
 const ROUTES_A_PAGE: usize = 20;
-/// Of findings, and of failing routes. The rest are folded away.
+/// How many findings, and how many failing routes, are shown. The rest are folded away.
 const PROBLEM_NOTES_SHOWN: usize = 5;
 const MOST_PROBLEM_NOTES: usize = 100;
 
@@ -31,7 +31,7 @@ pub async fn show(visit: Visit) -> Outcome {
         visit.read(api(&["findings"])),
         visit.read(api(&["brokers"])),
     )?;
-    // In a cluster this asks another member, whose silence must not take the page away.
+    // In a cluster this call goes to another member. The page must load even if that call fails.
     let tapped = visit.read::<Taps>(api(&["taps"])).await.unwrap_or_default();
     findings.sort_by_key(|finding| finding.severity != Severity::Warning);
     stats.routes.sort_by_key(|route| {

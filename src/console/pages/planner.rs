@@ -24,15 +24,15 @@ const ACTIONS: [(Action, &str); 5] = [
     (Action::Purge, "Purge"),
 ];
 
-/// The ticks of a list of messages, which belong to the form beside it.
+/// The ticked checkboxes of a list of messages. They belong to the job form beside the list.
 pub struct Ticks<'a> {
-    /// Those that were ticked on other pages.
+    /// The ids of the messages that were ticked on other pages.
     pub elsewhere: Vec<&'a str>,
     /// The node that has the ticked messages, if the queue is on several.
     pub node: Option<&'a str>,
 }
 
-/// Freezes a selection, and changes nothing.
+/// Creates a job's preview, which fixes the selection and changes nothing on the broker.
 pub async fn plan(visit: Visit) -> Outcome {
     let text = |parameter| visit.get(parameter).map(str::to_owned);
     let action = Action::deserialize(visit.require("action")?.into_deserializer())
@@ -79,7 +79,7 @@ pub fn replay_button(selection: Link, label: &str) -> Markup {
     html! { form method="post" action=(selection.with("action", Action::Replay)) { button { (label) } } }
 }
 
-/// Beside a list that can be ticked, it takes every message only if that is chosen.
+/// Renders the job form. With `ticks`, it selects every message only if the visitor chooses that.
 pub fn form(visit: &Visitor, place: &Place, ticks: Option<&Ticks>) -> Markup {
     let usual = if place.kind().is_dlq() { Action::Replay } else { Action::Move };
     let form = html! {

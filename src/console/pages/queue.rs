@@ -51,7 +51,7 @@ pub async fn show(visit: Visit) -> Outcome {
     Ok(Page::new("/queues", &place.queue, content).failing(problem.as_ref()).into())
 }
 
-/// Goes to another page of the list, and takes the ticks along in its address.
+/// Redirects to another page of the list, keeping the ticked ids in the URL.
 pub async fn turn_page(visit: Visit) -> Outcome {
     let mut page = visit.all("id").fold(visit.here(), |link, id| link.with("id", id));
     if visit.get("id").is_some() {
@@ -117,6 +117,7 @@ fn listed(visit: &Visitor, place: &Place, found: &Messages) -> Markup {
     let may_tick = visit.may_change() && nodes().all(|own| Some(own) == node);
     let is_shown =
         |id: &str| may_tick && found.messages.iter().any(|it| it.id.as_deref() == Some(id));
+
     let ticks = (may_tick || !ticked.is_empty()).then(|| Ticks {
         elsewhere: ticked.iter().copied().filter(|id| !is_shown(id)).collect(),
         node: node.filter(|_| place.readings.len() > 1),
@@ -127,6 +128,7 @@ fn listed(visit: &Visitor, place: &Place, found: &Messages) -> Markup {
         true => html! { button form="plan" formaction=(page) { (label) } },
         false => html! { a.button href=(page) { (label) } },
     };
+
     let rows = html! {
         @for message in &found.messages {
             @let is_ticked = ticked.contains(&message.id.as_deref().unwrap_or_default());
@@ -144,7 +146,7 @@ fn listed(visit: &Visitor, place: &Place, found: &Messages) -> Markup {
         } @else {
             (parts::table("Messages", &["Id", "Sent", "Body", "Dead letter of"], rows))
         }
-        // Enter in a field presses the form's first button, which must not be one that turns the page.
+        // Enter in a field presses the form's first button, which must not turn the page.
         @if keeps_ticks { button form="plan" hidden { "Preview the selection" } }
         nav.pages aria-label="Pages" {
             @if visit.get("offset").is_some() { (turn("First", first.clone())) }
@@ -158,7 +160,7 @@ fn listed(visit: &Visitor, place: &Place, found: &Messages) -> Markup {
     }
 }
 
-/// `tick` says whether it is ticked, if it can be.
+/// `tick` is whether the message is ticked, or `None` if the row has no checkbox.
 fn row(place: &Place, message: &Message, tick: Option<bool>) -> Markup {
     let id = message.id.as_deref().unwrap_or_default();
     let node = message.node.as_deref().filter(|_| place.readings.len() > 1);

@@ -1,4 +1,5 @@
-//! Keeps a mere link from making the agent read a queue, where that has a cost.
+//! Asks the visitor before browsing a queue, if browsing has a cost or the link came from another
+//! site. Following a link is then not enough to make the agent read the queue.
 
 use axum::http::StatusCode;
 use maud::{Markup, html};
@@ -34,13 +35,13 @@ impl Place {
     }
 
     pub fn kind(&self) -> QueueKind {
-        self.readings.first().map(|reading| reading.kind).unwrap_or_default()
+        self.readings.first().map(|queue| queue.kind).unwrap_or_default()
     }
 
-    /// What to show in place of the messages, until the visitor asks for them.
+    /// Returns the prompt to show in place of the messages, or `None` if the queue may be browsed.
     pub fn gate(&self, visit: &Visitor) -> Option<Markup> {
         let cost = self.broker.read_cost.as_ref().filter(|_| self.kind() != QueueKind::Stream);
-        let is_shut = !self.has_confirmation && (cost.is_some() || self.is_from_elsewhere);
+        let must_ask = !self.has_confirmation && (cost.is_some() || self.is_from_elsewhere);
         let cost = cost.map_or(
             "this link came from another site, and reading a queue is work for the broker",
             String::as_str,
@@ -51,11 +52,11 @@ impl Place {
                 p { a.button.primary href=(visit.here().without(CONFIRMATION).with(CONFIRMATION, 1)) { "Read the messages" } }
             }
         };
-        is_shut.then(|| parts::notice(Tone::Info, content))
+        must_ask.then(|| parts::notice(Tone::Info, content))
     }
 
-    /// What to show in place of messages that could not be read. A job may still take them, as it
-    /// does from the head of a quorum queue.
+    /// Renders the error in place of messages that could not be browsed. The job form is still
+    /// offered, since a job may be able to take them, as from the head of a quorum queue.
     pub fn unreadable(&self, visit: &Visitor, problem: &Problem) -> Markup {
         let has_ticks = visit.get("id").is_some();
         html! {
@@ -64,13 +65,13 @@ impl Place {
         }
     }
 
-    /// To another page about this queue, which need not ask again.
+    /// A link to another page about this queue. It carries the visitor's confirmation, if any.
     pub fn link(&self, page: &str) -> Link {
         Link::queue(page, &self.broker.name, &self.queue)
             .maybe(CONFIRMATION, self.has_confirmation.then_some(1))
     }
 
-    /// In the API.
+    /// The API path of this queue's messages, or of the message `id`.
     pub fn messages(&self, id: Option<&str>) -> Link {
         let path = ["brokers", &self.broker.name, "queues", &self.queue, "messages"];
         api(&path.into_iter().chain(id).collect::<Vec<_>>())

@@ -1,4 +1,4 @@
-//! One route: its story, its charts and its latest failures.
+//! One route: its explanation, its charts and its latest failures.
 
 use axum::http::StatusCode;
 use maud::{Markup, html};

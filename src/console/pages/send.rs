@@ -16,14 +16,14 @@ use crate::console::request::{Visit, Visitor};
 use crate::console::submissions::{self, Submitted};
 use crate::model::message::{BodyEncoding, Message};
 
-/// The field that names one showing of the form.
+/// The hidden field that identifies one rendering of the form, so that the form sends only once.
 const TOKEN: &str = "once";
 
 pub async fn show(visit: Visit) -> Outcome {
     Ok(page(&visit, &Place::of(&visit).await?, html! {}).into())
 }
 
-/// The form comes back as it was filled in, whatever happens.
+/// Sends the message, and shows the form again as it was filled in, whether or not the send worked.
 pub async fn send(visit: Visit) -> Outcome {
     let place = Place::of(&visit).await?;
     let Submitted { answer, is_repeat } = match compose(&visit) {

@@ -14,7 +14,8 @@ use crate::model::glob::Glob;
 const LENGTHS: [(&str, &str); 4] =
     [("1m", "1 minute"), ("10m", "10 minutes"), ("30m", "30 minutes"), ("2h", "2 hours")];
 
-/// For one route, or with none for all. A broker that needs no tap gets none.
+/// The tap controls for one route, or for all if `route` is `None`. Empty if the broker needs no
+/// tap.
 pub fn card(visit: &Visitor, broker: &Broker, route: Option<&str>, taps: &Taps) -> Markup {
     let Some(cost) = &broker.tap_cost else { return html! {} };
     let covers = |tap: &Tap, route| Glob::new(&tap.route).matches(route);

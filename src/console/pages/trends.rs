@@ -35,7 +35,8 @@ pub fn decided(counts: &BTreeMap<State, u64>) -> u64 {
     failed(counts) + count(counts, State::Completed) + count(counts, State::Unknown)
 }
 
-/// The window cuts its first and last step short, which must not look like a fall in traffic.
+/// The rate over the part of a step that lies in the window. The window cuts its first and last
+/// step short, which must not look like a fall in traffic.
 fn per_second(count: u64, start: Timestamp, step: TimeDelta, window: &Range<Timestamp>) -> f64 {
     let within = (start + step).min(window.end) - start.max(window.start);
     count as f64 / within.as_seconds_f64().max(1.0)
