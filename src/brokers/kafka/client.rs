@@ -15,7 +15,7 @@ use crate::config::{KafkaConfig, Live, Login, Secret};
 use crate::lock;
 use crate::tls::TlsFiles;
 
-/// For each question to the cluster.
+/// The timeout for each request to the cluster.
 pub const TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, Debug)]
@@ -48,14 +48,14 @@ impl Settings {
             .set("enable.metrics.push", "false")
             .set("socket.keepalive.enable", "true")
             .set("reconnect.backoff.max.ms", "2000")
-            // A log line ends a poll as an empty queue does, and would hide the complaints behind it.
+            // A log line ends a poll as an empty queue does, and would hide the errors behind it.
             .set("log_level", "0")
             .set_log_level(RDKafkaLogLevel::Emerg);
         if let Some(sasl) = &cluster.sasl {
             config.set("sasl.mechanism", sasl.mechanism);
         }
         if *tls != TlsFiles::default() {
-            // For its clearer errors.
+            // Load the files here first, since these errors are clearer than librdkafka's.
             tls.client_config().context("tls")?;
         }
         let files = [("ca", &tls.ca_file), ("certificate", &tls.cert_file), ("key", &tls.key_file)];
@@ -64,8 +64,8 @@ impl Settings {
                 config.set(format!("ssl.{key}.location"), path.to_string_lossy());
             }
         }
-        // An OpenSSL that is built into the program does not know where the system keeps its
-        // authorities. It does heed these variables, which a probe would override.
+        // A statically linked OpenSSL does not know where the system keeps its CA certificates. It
+        // does heed these variables, which the setting `probe` would override.
         let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
         if tls.ca_file.is_none() && !is_set("SSL_CERT_FILE") && !is_set("SSL_CERT_DIR") {
             config.set("ssl.ca.location", "probe");
@@ -73,12 +73,12 @@ impl Settings {
         Ok(Self { config, login: cluster.sasl.as_ref().map(|sasl| sasl.login.clone()) })
     }
 
-    /// What a new client logs in with. One that exists keeps what it was made with.
+    /// The login for a new client. An existing client keeps the login that it was made with.
     pub fn login(&self) -> Option<Arc<Login>> {
         self.login.as_ref().map(Live::current)
     }
 
-    /// The same, for a client that logs which requests each broker takes.
+    /// These settings, for a client that logs which requests each broker supports.
     pub fn verbose(&self) -> Self {
         let mut config = self.config.clone();
         config.set("debug", "feature").set("log_level", "7").set_log_level(RDKafkaLogLevel::Debug);
@@ -102,7 +102,7 @@ impl Settings {
         config.create_with_context(context).map_err(|error| {
             let cause = match error {
                 KafkaError::ClientCreation(cause) => cause,
-                // The others quote the value, which may be the password.
+                // The error's other fields quote the value, which may be the password.
                 KafkaError::ClientConfig(_, _, key, _) => format!("{key} is not valid"),
                 _ => "a setting holds a character that it cannot".to_owned(),
             };
@@ -111,7 +111,8 @@ impl Settings {
         })
     }
 
-    /// A client that fetches up to `bytes` of each partition at a time, or one batch if that is larger.
+    /// A client that fetches up to `bytes` of each partition at a time, or one batch if that is
+    /// larger.
     pub fn client(
         &self,
         bytes: usize,
@@ -138,8 +139,9 @@ impl Settings {
         Ok(Arc::new(Client(Background(Some(self.create(&settings, ClientErrors::default())?)))))
     }
 
-    /// It never subscribes or commits, so it joins nothing. `group` must exist, since looking one up
-    /// makes a new cluster create `__consumer_offsets`.
+    /// A client with a group id. The client never subscribes or commits, so it joins no group.
+    /// `group` must exist, since looking a group up makes a new cluster create
+    /// `__consumer_offsets`.
     pub fn group_client(&self, group: &str) -> Result<GroupClient, BrokerError> {
         let settings = [("group.id", group), ("enable.auto.commit", "false")];
         Ok(GroupClient(Client(Background(Some(self.create(&settings, ClientErrors::default())?)))))
@@ -154,7 +156,8 @@ impl Settings {
     }
 }
 
-/// librdkafka tells why it cannot connect only through this.
+/// Keeps the most telling client error. librdkafka reports why it cannot connect only through this
+/// callback.
 #[derive(Default)]
 pub struct ClientErrors(Mutex<Option<(Code, String)>>);
 
@@ -175,7 +178,8 @@ impl ClientContext for ClientErrors {
 
 impl ConsumerContext for ClientErrors {}
 
-/// Ending a client waits for its threads, which may be in a name lookup, so another thread does it.
+/// Drops a client on another thread, because the drop waits for the client's threads, which may be
+/// in a name lookup.
 pub struct Background<T: Send + 'static>(pub Option<T>);
 
 impl<T: Send> std::ops::Deref for Background<T> {
@@ -209,7 +213,7 @@ impl Client {
         self.0.client().native_ptr()
     }
 
-    /// It came with the metadata, so nothing is asked.
+    /// The cluster's id. It came with the metadata, so this makes no request.
     pub fn cluster_id(&self) -> String {
         self.0.client().fetch_cluster_id(Duration::ZERO).unwrap_or_default()
     }
@@ -219,7 +223,8 @@ impl Client {
         fetched.map_err(|error| error.rdkafka_error_code().unwrap_or(Code::Fail))
     }
 
-    /// The weightiest one since the last call. They pile up until this is called.
+    /// Returns the most telling client error since the last call. Errors queue up in the client
+    /// until this is called.
     pub fn take_client_error(&self) -> Option<(Code, String)> {
         while self.0.poll(Duration::ZERO).is_some() {}
         lock(&self.0.context().0).take()
@@ -228,9 +233,9 @@ impl Client {
     /// Runs blocking calls off the runtime's threads.
     pub async fn ask<T: Send + 'static>(
         self: &Arc<Self>,
-        question: impl FnOnce(&Self) -> Result<T, Code> + Send + 'static,
+        request: impl FnOnce(&Self) -> Result<T, Code> + Send + 'static,
     ) -> Result<T, Code> {
         let client = self.clone();
-        tokio::task::spawn_blocking(move || question(&client)).await.unwrap_or(Err(Code::Fail))
+        tokio::task::spawn_blocking(move || request(&client)).await.unwrap_or(Err(Code::Fail))
     }
 }

@@ -1,4 +1,4 @@
-//! Keeps in touch with the cluster, for ever, by reading its metadata.
+//! The connection to the cluster: reads the metadata periodically, and reconnects if that fails.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -24,9 +24,9 @@ use crate::model::text::printable;
 pub const PAUSE_PER_PARTITION: Duration = Duration::from_millis(1);
 const BROKERS_TRIED: usize = 5;
 const SPARE_LIFE: Duration = Duration::from_secs(30);
-/// Each refused login is a line in the broker's log.
+/// The pause between tries of a changed login. Each refused login is a line in the broker's log.
 const NEW_LOGIN_PAUSE: Duration = Duration::from_secs(30);
-/// What a read begins with, until it has seen how well the records are compressed.
+/// The fetch size that a scan begins with, until it has seen how well the records are compressed.
 pub const BROWSE_BYTES: usize = 16 << 10;
 pub const BROWSE_WAIT: Duration = Duration::from_millis(20);
 
@@ -39,9 +39,9 @@ pub struct Replicas {
 
 #[derive(Debug, Default)]
 pub struct ClusterMetadata {
-    /// The live ones, each with the address that it advertises.
+    /// The live brokers, each with the address that it advertises.
     pub brokers: BTreeMap<i32, Endpoint>,
-    /// Those that the user may describe, each with its partitions in order.
+    /// The topics that the user may describe, each with its partitions in order.
     pub topics: BTreeMap<Name, Vec<Replicas>>,
 }
 
@@ -72,7 +72,7 @@ impl ClusterMetadata {
     }
 }
 
-/// A client that is kept for a little while, since work on a topic comes in runs.
+/// An idle client that is kept briefly for reuse, since work on a topic comes in bursts.
 pub struct Spare<T>(Mutex<Option<(Instant, T)>>);
 
 impl<T> Spare<T> {
@@ -90,13 +90,13 @@ impl<T> Spare<T> {
 }
 
 pub struct Link {
-    /// For questions alone, which would otherwise wait behind fetches.
+    /// The client for metadata and admin requests only, which would otherwise wait behind fetches.
     pub client: Arc<Client>,
     /// Rises with each new connection.
     pub number: u64,
     pub cluster_id: Name,
     login: Option<Arc<Login>>,
-    /// One for each [`Isolation`].
+    /// A spare client for reading topics, for each [`Isolation`].
     browsers: [Spare<Arc<Client>>; 2],
     pub producer_client: Spare<ProducerClient>,
     groups: OnceLock<GroupClient>,
@@ -136,7 +136,8 @@ impl Connection {
         self.reconnector.link().await
     }
 
-    /// A client of its own for reading a topic. It may be put back afterwards.
+    /// Returns a client for reading a topic, for the caller's sole use. The caller may put it back
+    /// in [`Link::browser`] afterwards.
     pub fn browser(&self, link: &Link, isolation: Isolation) -> Result<Arc<Client>, BrokerError> {
         let create = || self.settings.client(BROWSE_BYTES, BROWSE_WAIT, isolation);
         link.browser(isolation).take().map_or_else(create, Ok)
@@ -149,7 +150,8 @@ impl Connection {
         Ok(())
     }
 
-    /// Made with the id of the first group that is asked about.
+    /// The link's one group client, which is made with the id of the first group that is asked
+    /// about.
     pub fn group_client<'a>(&self, link: &'a Link, group: &str) -> Option<&'a GroupClient> {
         // An empty id counts as none.
         if link.groups.get().is_none() && !group.is_empty() {
@@ -169,7 +171,8 @@ impl Connection {
     }
 }
 
-/// A bootstrap server answers even where the addresses that it gives for the brokers lead nowhere.
+/// Checks that a broker accepts TCP connections. A bootstrap server answers even if the addresses
+/// that it advertises for the brokers are unreachable.
 pub async fn reach(id: i32, address: &Endpoint) -> Result<(), BrokerError> {
     let connecting = TcpStream::connect((address.host.as_str(), address.port));
     let connected = tokio::time::timeout(TIMEOUT, connecting).await;
@@ -181,7 +184,7 @@ pub async fn reach(id: i32, address: &Endpoint) -> Result<(), BrokerError> {
 impl Connect for Connection {
     type Link = Link;
 
-    /// A new client each time, as an old one does not repeat a complaint.
+    /// Makes a new client each time, as an old client does not report the same error again.
     async fn connect(&self, number: u64) -> Result<Link, BrokerError> {
         let login = self.settings.login();
         let client = self.settings.client(BROWSE_BYTES, BROWSE_WAIT, Isolation::Committed)?;
@@ -209,15 +212,16 @@ impl Connect for Connection {
             let pause = PAUSE_PER_PARTITION * link.metadata().partition_count() as u32;
             tokio::time::sleep(pause.max(self.period)).await;
             let refreshed = match self.refresh(link).await {
-                // It may have asked the one broker that is down.
+                // The client may have asked the one broker that is down.
                 Err(_) if link.metadata().brokers.len() > 1 => self.refresh(link).await,
                 refreshed => refreshed,
             };
             if let Err(error) = refreshed {
                 return error;
             }
-            // The link's clients would be refused the next time that they connect to a broker. They
-            // are kept until the new login works, as the file may be changed before the cluster is.
+            // After a change of login, the link's clients would be refused the next time that they
+            // connect to a broker. They are kept until the new login works, as the file may be
+            // changed before the cluster is.
             if self.settings.login() != link.login && Instant::now() >= next_try {
                 if self.connect(link.number).await.is_ok() {
                     return BrokerError::transient("the login has changed")
@@ -225,8 +229,8 @@ impl Connect for Connection {
                 }
                 next_try = Instant::now() + NEW_LOGIN_PAUSE;
             }
-            link.groups.get().and_then(|client| client.take_client_error());
-            link.browsers.iter().for_each(Spare::expire);
+            if let Some(client) = link.groups.get() { client.take_client_error(); }
+            for spare in &link.browsers { spare.expire(); }
             link.producer_client.expire();
         }
     }

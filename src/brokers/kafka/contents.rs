@@ -16,7 +16,7 @@ use crate::model::text::{as_plain_text, show_binary};
 use crate::model::{Name, Timestamp};
 use crate::protocols::kafka_record::Record;
 
-/// In a page. A message that is asked for by its id is whole.
+/// The most bytes of a body that a page shows. A message that is asked for by its id is whole.
 pub const LARGEST_BODY: usize = 64 * 1_024;
 const CONTENT_TYPE: &str = "content-type";
 
@@ -59,6 +59,7 @@ pub fn describe(
         message.headers.push(Header::new(&*name, typed(&name, *value)));
     }
     message.properties = properties.into_iter().collect();
+
     match record.value {
         Some(value) if value.len() > largest_body => {
             let start = &value[..largest_body];
@@ -72,7 +73,7 @@ pub fn describe(
     message
 }
 
-/// What a filter compares.
+/// The value that a filter compares for the header or property `name`.
 pub fn value_of(record: &Record, name: &str, conventions: &Conventions) -> Option<String> {
     let header = record.header(name).map(|value| match typed(name, Some(value)) {
         Typed::Bytes(bytes) => show_binary(&bytes),
@@ -116,8 +117,9 @@ pub fn summary(record: &Record, conventions: &Conventions) -> MessageSummary {
     }
 }
 
-/// A dead letter's copy, with no partition yet, or why there can be none. A copy for the topic on
-/// which it failed is a fresh attempt. Any other is still a dead letter of that topic.
+/// Returns a dead letter's copy, with no partition yet, or why it cannot be copied. A copy for the
+/// topic on which the record failed is a fresh attempt. A copy for any other topic keeps its
+/// dead-letter headers.
 pub fn copy(record: &Record, is_for_origin: bool) -> Result<Outgoing, &'static str> {
     let headers = match is_for_origin {
         true => headers::for_replay(record),
@@ -148,6 +150,7 @@ pub fn outgoing(message: &Message) -> Result<Outgoing, String> {
             .decode(text)
             .map_err(|_| "key_base64 is not base64; encode it, or give `key` as text".to_owned())
     });
+
     let mut headers = Vec::new();
     for header in &message.headers {
         let value = match header.typed()? {

@@ -16,7 +16,7 @@ use crate::clock;
 use crate::model::explain::plural::{agreeing, counted};
 use crate::model::topology::PlacementChecker;
 
-/// Of the scout, which looks at some topics in each.
+/// The most rounds of topic discovery. Each round samples only some of the topics.
 const ROUNDS: usize = 10;
 const TOPICS_NAMED: usize = 10;
 
@@ -28,7 +28,7 @@ pub async fn run_checks(adapter: &Kafka) -> Vec<Check> {
     checks
 }
 
-/// Ends at a failure that makes the rest pointless.
+/// Runs the checks, and stops at a failure that makes the rest pointless.
 async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>> {
     let cluster = &adapter.connection.cluster;
     let link =
@@ -79,6 +79,7 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
                 .map(|it| Check::limited("partitions", it.message, it.remedy)),
         );
     }
+
     let metadata = link.metadata();
     let groups = link.client.ask(move |client| {
         metadata
@@ -103,6 +104,7 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
             Err(error) => Check::failed("routes", &error),
         });
     }
+
     for _ in 0..ROUNDS {
         if adapter.discovery.discover(&link, &offset_snapshot.watermarks).await {
             break;
@@ -136,12 +138,7 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
         if topic.contains(['*', '?', '#']) {
             continue;
         }
-        checks.extend(
-            try_reading(adapter, &link, topic.trim())
-                .await
-                .err()
-                .map(|error| Check::lacking("dead letters", &error)),
-        );
+        if let Err(error) = try_reading(adapter, &link, topic.trim()).await { checks.push(Check::lacking("dead letters", &error)); }
     }
     let dead = offset_snapshot
         .watermarks

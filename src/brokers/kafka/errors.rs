@@ -6,11 +6,11 @@ use crate::brokers::BrokerError;
 use crate::config::KafkaConfig;
 use crate::model::text::printable;
 
-/// Why the cluster could not be reached, by what the client complained of.
+/// Explains why the cluster could not be reached, from the error that the client reported.
 pub fn of_connection(cluster: &KafkaConfig, client_error: Option<(Code, String)>) -> BrokerError {
     let servers = cluster.bootstrap_servers();
     let (code, reason) = client_error.unwrap_or((Code::OperationTimedOut, "no answer".to_owned()));
-    // It starts with the URL again, and ends with the time that the attempt took.
+    // The reason starts with the URL again, and ends with the time that the attempt took.
     let reason = reason.split_once("/bootstrap: ").map_or(&*reason, |(_, rest)| rest);
     let reason = printable(reason.split(" (after ").next().unwrap_or(reason)).replace("; ", ", ");
     match (code, &cluster.sasl) {
@@ -26,7 +26,8 @@ pub fn of_connection(cluster: &KafkaConfig, client_error: Option<(Code, String)>
     }
 }
 
-/// A listener without TLS may garble the handshake or hang up on it, and the client words those apart.
+/// A listener without TLS may garble the handshake or hang up on it, and the client words the two
+/// cases differently.
 fn is_about_tls(reason: &str) -> bool {
     reason.trim_start_matches("Disconnected: ").starts_with("SSL")
 }

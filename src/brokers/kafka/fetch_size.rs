@@ -3,14 +3,14 @@
 //! The broker counts compressed bytes, and librdkafka holds a whole fetch uncompressed. So reading
 //! begins with small fetches, and their size then follows what they turn out to take in memory.
 
-/// What the fetches of one reader may take between them, uncompressed.
+/// The memory that all fetches of one reader may take together, uncompressed.
 const MEMORY_BUDGET: usize = 32 << 20;
 pub const SMALLEST: usize = 1 << 10;
 /// Small fetches say little about the records that follow them, so the size grows in steps.
 const MOST_GROWTH: usize = 8;
 
-/// The size after `size`, when one fetch took up to `held` bytes of memory and `partitions` are read at
-/// once. It grows only up to `largest`.
+/// Returns the next fetch size, given that a fetch of `size` took up to `held` bytes of memory and
+/// that `partitions` are read at once. The size grows only up to `largest`.
 pub fn adjusted(size: usize, held: usize, partitions: usize, largest: usize) -> usize {
     let budget = MEMORY_BUDGET / partitions.max(1);
     let fitting = size.saturating_mul(budget) / held.max(1);

@@ -1,4 +1,4 @@
-//! Dead letters' headers, from any bytes.
+//! A fuzz target that reads arbitrary bytes as a dead letter's headers.
 
 use super::dlq::headers;
 use super::view::{Conventions, time_bounds};

@@ -16,7 +16,7 @@ const MAX_GROUPS: usize = 5_000;
 const TRACED_PERIOD: TimeDelta = TimeDelta::seconds(2);
 const PAUSE_PER_BROKER: TimeDelta = TimeDelta::millis(200);
 const OTHER_PERIOD: TimeDelta = TimeDelta::seconds(15);
-/// Consumers commit every five seconds by default.
+/// The least time that a group is given to commit. Consumers commit every five seconds by default.
 const SHORTEST_TIMEOUT: TimeDelta = TimeDelta::seconds(10);
 const DEFAULT_TIMEOUT: TimeDelta = TimeDelta::seconds(30);
 
@@ -59,7 +59,7 @@ impl Groups {
         self.listed_at = now;
     }
 
-    /// Reads up to `most` of the groups that are due. It blocks.
+    /// Reads up to `most` of the groups that are due. This call blocks.
     pub fn read_due(
         &mut self,
         (connection, link): (&Connection, &Link),
@@ -69,7 +69,7 @@ impl Groups {
     ) -> Vec<(Name, Group)> {
         self.list(link, now);
         let due_at = |Known { read_at, lags, .. }: &Known| {
-            // One that is just forming has no topic yet.
+            // A group that is just forming has no topic yet.
             let may_be_traced =
                 lags.is_empty() || lags.iter().any(|lag| traced.contains_key(&lag.topic));
             *read_at + if may_be_traced { TRACED_PERIOD } else { OTHER_PERIOD }
@@ -83,7 +83,7 @@ impl Groups {
             let Some(client) = connection.group_client(link, name) else { continue };
             match client.group(name, known.coordinator) {
                 Ok(group) => read.push((name.clone(), group)),
-                // Others may have the same coordinator, and each would take as long.
+                // Other groups may have the same coordinator, and each would time out too.
                 Err(Code::OperationTimedOut) => break,
                 Err(_) => {}
             }
@@ -91,7 +91,7 @@ impl Groups {
         read
     }
 
-    /// `watermarks` were read after the groups, at `now`.
+    /// Computes the lag of the groups in `read`. `watermarks` were read after the groups, at `now`.
     pub fn update(
         &mut self,
         read: Vec<(Name, Group)>,
@@ -134,7 +134,7 @@ fn lags(group: &Group, watermarks: &Watermarks, traced: &LastRecords) -> BTreeMa
         let first = committed.max(held.start);
         let lag = held.end.saturating_sub(first).max(0).cast_unsigned();
         let last_record =
-            traced.get(topic).and_then(|partition_readers| *partition_readers.get(index)?);
+            traced.get(topic).and_then(|last_records| *last_records.get(index)?);
         // One offset may be just the marker that ends a transaction.
         let has_work = last_record.map_or(lag > 1, |offset| lag > 0 && offset >= first);
         let partition = PartitionLag { partition: *partition, committed, lag, has_work };

@@ -1,4 +1,4 @@
-//! The client that sends records, and what it hears back of each.
+//! The client that sends records, and collects a delivery report for each.
 
 use crate::brokers::kafka::client::Background;
 use crate::lock;

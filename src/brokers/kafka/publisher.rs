@@ -68,12 +68,13 @@ pub fn error_of_record(code: Code) -> Option<&'static str> {
     }
 }
 
-/// The broker refuses a whole batch for these, which may be the fault of just one of its records.
+/// Whether the broker refuses a whole batch with this error, which just one of its records may have
+/// caused.
 fn is_of_batch(code: Code) -> bool {
     matches!(code, Code::MessageSizeTooLarge | Code::InvalidRecord | Code::InvalidDifferentRecord)
 }
 
-/// Returns what became of each record. A fault means that none was sent.
+/// Sends `records`, and returns what became of each. An `Err` means that none was sent.
 pub async fn publish(
     connection: &Connection,
     link: &Link,
@@ -91,7 +92,7 @@ pub async fn publish(
     })
     .await;
     let Ok((outcomes, producer_client)) = sent else { return Ok(vec![Err(Code::Fail); count]) };
-    // One that has failed may still hold records, or be beyond use.
+    // A producer that has failed may still hold records, or be unusable, so it is not reused.
     if outcomes.iter().all(Result::is_ok) {
         link.producer_client.put(producer_client);
     }

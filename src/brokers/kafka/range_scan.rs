@@ -1,4 +1,4 @@
-//! Goes through given stretches of one topic, a partition at a time.
+//! Reads given offset ranges of one topic, a partition at a time.
 
 use std::collections::VecDeque;
 use std::ops::{ControlFlow, Range};
@@ -28,14 +28,14 @@ const POLL_PAUSE: Duration = Duration::from_millis(1);
 pub struct OffsetRanges {
     pub topic: Name,
     pub incarnation: u64,
-    /// For each partition, up to its oldest open transaction.
+    /// For each partition, the offsets from its low watermark up to its oldest open transaction.
     pub offsets: Vec<Range<i64>>,
     /// For each partition, the offset after its last record, committed or not.
     pub high: Vec<i64>,
 }
 
 impl OffsetRanges {
-    /// For offsets that were read elsewhere.
+    /// Wraps offsets that were read elsewhere. The incarnation is then unknown.
     pub fn of(topic: Name, offsets: Vec<Range<i64>>) -> Self {
         let high = offsets.iter().map(|offsets| offsets.end).collect();
         Self { topic, incarnation: 0, offsets, high }
@@ -46,7 +46,7 @@ impl OffsetRanges {
         total(self.offsets.iter().zip(&self.high).map(|(held, high)| high.saturating_sub(held.end)))
     }
 
-    /// Nothing if there is no such topic.
+    /// Returns `None` if there is no such topic.
     pub async fn read(link: &Link, topic: &str) -> Result<Option<Self>, BrokerError> {
         let Some(topic) = topic_name(topic.as_bytes()).map(Name::from) else { return Ok(None) };
         let name = topic.clone();
@@ -73,7 +73,7 @@ impl OffsetRanges {
         }
         let places: Vec<Place> =
             (0..described.partitions.len()).map(|n| (topic.clone(), n as i32)).collect();
-        let ask = |question| in_order(client.offsets(&places, question)?, places.len());
+        let ask = |request| in_order(client.offsets(&places, request)?, places.len());
         let low = ask(AdminRequest::Low)?;
         let stable = ask(AdminRequest::Stable)?;
         let high = ask(AdminRequest::High)?;
@@ -94,7 +94,7 @@ impl OffsetRanges {
         Ok(self)
     }
 
-    /// Keeps of each partition what lies within `wanted`.
+    /// Narrows each partition's range to what lies within `wanted`.
     pub fn within(mut self, wanted: impl Fn(i32) -> Range<i64>) -> Self {
         for (partition, offsets) in (0..).zip(&mut self.offsets) {
             let wanted = wanted(partition);
@@ -116,13 +116,14 @@ fn in_order(offsets: Offsets, count: usize) -> Result<Vec<i64>, Code> {
 pub struct RangeScan {
     link: Arc<Link>,
     settings: Settings,
-    /// The link's spare, which fetches little at a time.
+    /// The link's spare client, which fetches little at a time, and is put back when the scan is
+    /// dropped.
     first_client: Arc<Client>,
     client: Arc<Client>,
     fetch_bytes: usize,
     isolation: Isolation,
     topic: Name,
-    /// What is left to read. The feed is that of the first.
+    /// The ranges that are left to read. `feed` reads the first of them.
     rest: VecDeque<(i32, Range<i64>)>,
     feed: Option<Feed>,
 }
@@ -136,7 +137,7 @@ impl RangeScan {
         Self::with(Isolation::Committed, connection, link, ranges)
     }
 
-    /// It also shows the records of open and aborted transactions.
+    /// Like [`Self::new`], but the scan also shows the records of open and aborted transactions.
     pub fn uncommitted(
         connection: &Connection,
         link: &Arc<Link>,
@@ -170,7 +171,7 @@ impl RangeScan {
         self.rest.is_empty()
     }
 
-    /// After a break, the next call goes on with the next record.
+    /// Visits each remaining record. After a break, the next call goes on with the next record.
     pub async fn each(
         &mut self,
         mut visit: impl FnMut(&Record) -> ControlFlow<()> + Send,

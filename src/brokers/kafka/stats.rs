@@ -27,15 +27,15 @@ use crate::model::stats::queue_snapshot::{
 use crate::model::topology::{GroupLag, Layout, LayoutKind, LayoutSource, Members, partition_name};
 use crate::model::{Interval, Name, QueueSnapshot};
 
-/// In a larger cluster only the traced topics are laid out.
+/// In a cluster with more partitions than this, only the traced topics are laid out.
 const MAX_LAID_OUT: usize = 5_000;
-/// A reading of more partitions than this is used again for a while.
+/// A snapshot of more partitions than this is reused for a while.
 const FEW_PARTITIONS: usize = 500;
 
-/// One reading of all topics and groups.
+/// A snapshot of the offsets of all topics and groups.
 #[derive(Debug)]
 pub struct OffsetSnapshot {
-    /// Up to each partition's oldest open transaction.
+    /// Each partition's offsets, up to its oldest open transaction.
     pub watermarks: Watermarks,
     pub groups: Groups,
     read: Interval,
@@ -49,9 +49,9 @@ pub struct StatsReader {
     discovery: Arc<TopicDiscovery>,
     traced: watch::Receiver<Arc<LastRecords>>,
     rules: Live<RouteRules>,
-    /// Each group takes two calls.
+    /// How many groups a snapshot reads. Each group takes two calls.
     groups_per_round: usize,
-    /// Held while a census is taken, and says until when it is fresh.
+    /// Locked while a snapshot is taken. Holds the time until which the latest snapshot is fresh.
     turn: tokio::sync::Mutex<Instant>,
 }
 
@@ -86,6 +86,7 @@ impl StatsReader {
         if let Some(latest) = latest.clone().filter(|_| Instant::now() < *fresh_until) {
             return Ok(latest);
         }
+
         let metadata = link.metadata();
         let traced = self.traced.borrow().clone();
         let most = self.groups_per_round;
@@ -111,6 +112,7 @@ impl StatsReader {
             .await
             .map_err(|code| errors::of_request("read the topics' offsets", code));
         let offset_snapshot = self.health.record(offset_snapshot)?;
+
         *fresh_until =
             Instant::now() + PAUSE_PER_PARTITION * partitions.saturating_sub(FEW_PARTITIONS) as u32;
         self.latest.send_replace(Some(offset_snapshot.clone()));
@@ -187,7 +189,8 @@ impl StatsSource for StatsReader {
 
     async fn snapshot(&self) -> Result<NodeStatus, BrokerError> {
         let offset_snapshot = self.offset_snapshot(&self.connection.link().await?).await?;
-        let (mut by_topic, mut consumers) = (BTreeMap::<&Name, Vec<&GroupLag>>::new(), Vec::new());
+        let mut by_topic = BTreeMap::<&Name, Vec<&GroupLag>>::new();
+        let mut consumers = Vec::new();
         for group in offset_snapshot.groups.all() {
             by_topic.entry(&group.topic).or_default().push(group);
             consumers.extend(group.members.iter().map(|(client_id, host)| Consumer {
@@ -199,6 +202,7 @@ impl StatsSource for StatsReader {
                 holds: None,
             }));
         }
+
         let addresses = offset_snapshot.watermarks.iter().map(|(topic, partitions)| {
             let groups = by_topic.remove(topic).unwrap_or_default();
             (topic.clone(), AddressStats { queues: vec![self.reading(topic, partitions, &groups)] })

@@ -1,4 +1,8 @@
-//! Finds the topics that hold requests or dead letters, by a bounded look at their latest records.
+//! Finds the topics that hold requests or dead letters, by sampling their latest records.
+//!
+//! Each round samples a bounded number of topics, partitions and offsets, and only records that are
+//! new since the topic's last sample. A topic that shows nothing is sampled with exponential
+//! backoff.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{ControlFlow, Range};
@@ -16,7 +20,8 @@ use crate::{clock, lock};
 
 const TOPICS_PER_ROUND: usize = 20;
 const PARTITIONS_PER_PROBE: usize = 3;
-/// Some of them may be transaction markers, or records of another kind.
+/// The offsets sampled from each partition. Some may be transaction markers, or records of another
+/// kind.
 const OFFSETS_PER_PROBE: i64 = 20;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -28,13 +33,13 @@ pub type Watermarks = BTreeMap<Name, Vec<Option<Range<i64>>>>;
 pub struct DiscoveredTopics {
     pub requests: BTreeSet<Name>,
     pub dead_letters: BTreeSet<Name>,
-    /// Why a topic could not be looked at.
+    /// Why a topic could not be sampled.
     pub refused: BTreeMap<Name, BrokerError>,
 }
 
 /// A topic in which nothing has been found so far.
 struct ProbeBackoff {
-    /// Each partition's end when it was last looked at.
+    /// Each partition's end offset when it was last sampled.
     ends: BTreeMap<usize, i64>,
     pause: Duration,
     due_at: Instant,
@@ -73,7 +78,8 @@ impl TopicDiscovery {
             || (topics::has_dead_letter_name(topic) && !self.is_declared(topic))
     }
 
-    /// Whether it takes dead letters whatever its name says, and so from any topic.
+    /// Whether `topic` is configured or discovered as a dead-letter topic. Such a topic takes dead
+    /// letters whatever its name says, and so from any topic.
     pub fn is_known_otherwise(&self, topic: &str) -> bool {
         self.configured.iter().any(|glob| glob.matches(topic))
             || lock(&self.discovered).dead_letters.contains(topic)
@@ -90,8 +96,8 @@ impl TopicDiscovery {
             && !lock(&self.discovered).requests.contains(topic)
     }
 
-    /// Looks at some of the topics that have new records. Returns whether none is left that has
-    /// never been looked at.
+    /// Samples some of the topics that have new records. Returns whether every such topic has now
+    /// been sampled at least once.
     pub async fn discover(&self, link: &Arc<Link>, watermarks: &Watermarks) -> bool {
         let mut backoffs = self.backoffs.lock().await;
         let now = Instant::now();
@@ -103,6 +109,7 @@ impl TopicDiscovery {
                 found.retain(|topic| watermarks.contains_key(topic));
             }
         }
+
         let mut due = Vec::new();
         for (topic, partitions) in watermarks.iter().filter(|(topic, _)| self.is_candidate(topic)) {
             let known = backoffs.get(topic);
@@ -113,15 +120,16 @@ impl TopicDiscovery {
         }
         due.sort_by_key(|(due_at, ..)| *due_at);
         let is_through = due.get(TOPICS_PER_ROUND).is_none_or(|(due_at, ..)| due_at.is_some());
+
         for (_, topic, unseen, count) in due.into_iter().take(TOPICS_PER_ROUND) {
             let fresh = ProbeBackoff { ends: BTreeMap::new(), pause: SHORTEST_PAUSE, due_at: now };
             let known = backoffs.entry(topic.clone()).or_insert(fresh);
             let offsets =
                 (0..count).map(|partition| unseen.get(&partition).cloned().unwrap_or(0..0));
             let ranges = OffsetRanges::of(topic.clone(), offsets.collect());
-            let looked = self.look(link, ranges).await;
+            let sampled = self.look(link, ranges).await;
             let refused = &mut lock(&self.discovered).refused;
-            match looked {
+            match sampled {
                 Ok(()) => {
                     refused.remove(topic);
                     known.ends.extend(
@@ -164,7 +172,7 @@ impl TopicDiscovery {
     }
 }
 
-/// The ends of the partitions that have grown most since they were last looked at.
+/// The last offsets of the partitions that have grown most since they were last sampled.
 fn unseen(
     partitions: &[Option<Range<i64>>],
     ends: Option<&BTreeMap<usize, i64>>,

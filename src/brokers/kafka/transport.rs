@@ -35,7 +35,7 @@ impl Messages {
         filter.matches(|name| contents::value_of(record, name, &self.conventions.get()))
     }
 
-    /// A walk through the records whose ids lie from `first` through `last`.
+    /// A scan of the records whose ids lie from `first` through `last`.
     async fn range_scan(
         &self,
         topic: &str,

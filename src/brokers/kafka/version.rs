@@ -1,7 +1,7 @@
 //! Refuses a cluster that is older than the oldest supported release.
 //!
-//! The protocol does not name a broker's release, but each broker lists the versions of each request
-//! that it takes. librdkafka shows that list only in its debug log.
+//! The protocol does not name a broker's release, but each broker lists the versions of each
+//! request that it takes. librdkafka shows that list only in its debug log.
 
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};

@@ -61,7 +61,7 @@ impl LiveConventions {
 #[derive(Clone, Debug)]
 pub struct TopicContext {
     pub topic: Name,
-    /// Where its requests are answered if they do not say: the one reply topic of its route.
+    /// The reply topic for requests that name none: the route's reply topic, if it has exactly one.
     reply_topic: Option<Name>,
 }
 
@@ -109,7 +109,7 @@ impl Conventions {
     }
 }
 
-/// For a record that is read `now`, and was not yet written at `earliest`.
+/// The time bounds of a record that is read `now`, and was not yet written at `earliest`.
 pub fn time_bounds(record: &Record, earliest: Option<Timestamp>, now: Timestamp) -> TimeBounds {
     let broker = record.stamped_by.and_then(|broker| u32::try_from(broker).ok());
     TimeBounds {

@@ -1,4 +1,14 @@
 //! Carries out one batch: a scan finds and archives its messages, and then a few calls act on them.
+//!
+//! The batch is worked through in [`Part`]s, and each part keeps these rules:
+//!
+//! - If the job has an archive, a message is saved there before any call acts on it. A message
+//!   whose body is truncated is not saved, and is never destroyed by such a job.
+//! - A call's messages are marked as begun in the journal before the call is made. If the answer is
+//!   lost, they get no outcome and so stay in doubt.
+//! - A call reports only a count. If the count falls short, the queue is scanned again to tell
+//!   which messages have left.
+//! - A message that a partial scan misses is never recorded as gone.
 
 use std::ops::ControlFlow;
 
@@ -44,9 +54,10 @@ struct Run<'a> {
 /// A call that did not simply act on all of its messages.
 struct Shortfall {
     ids: Vec<i64>,
-    /// Missing if the call failed, and there is no telling how far it got.
+    /// How many messages the call acted on. `None` if the call failed, and there is no telling how
+    /// far it got.
     acted: Option<u64>,
-    /// Why it failed, if it did.
+    /// The call's error, if the call failed.
     failure: Option<BrokerError>,
 }
 
@@ -80,6 +91,7 @@ impl<'a> Run<'a> {
         if rest.is_empty() {
             return Ok(());
         }
+
         let held_ids = self.list_held().await?;
         let (held, mut rest): (Vec<&Item>, Vec<&Item>) =
             rest.into_iter().partition(|item| held_ids.contains(&item.id));
@@ -100,6 +112,7 @@ impl<'a> Run<'a> {
             if rest.is_empty() || part.is_full() {
                 continue;
             }
+
             let (present, end) = self.find_present(&rest).await?;
             let absent = match end {
                 ScanEnd::Complete => ItemOutcome::Gone,
@@ -110,8 +123,8 @@ impl<'a> Run<'a> {
                 &absent,
             );
             rest.retain(|item| present.contains(&item.id));
-            // A filter misses an AMQP message whose sender has set a property of the broker's own
-            // name. Such messages go by their ids.
+            // A filter misses an AMQP message whose sender has set a property that has the name of
+            // one of the broker's own. So try the remaining messages once more, by id.
             if !std::mem::replace(&mut self.uses_handles, false) {
                 self.record_all(
                     rest.drain(..).map(|it| it.id),
@@ -127,7 +140,7 @@ impl<'a> Run<'a> {
     }
 
     fn record_all(&mut self, ids: impl IntoIterator<Item = i64>, outcome: &ItemOutcome) {
-        ids.into_iter().for_each(|id| self.journal.record(id, outcome.clone()));
+        for id in ids { self.journal.record(id, outcome.clone()); }
     }
 
     /// Notes the handles of the messages that are scheduled or in delivery, and returns their ids.
@@ -148,7 +161,8 @@ impl<'a> Run<'a> {
         if (1..=MAX_LISTED).contains(&counters.scheduled) {
             held.extend(self.node.scheduled(&source.name).await?);
         }
-        // A move comes to scheduled messages after those in memory, but before paged ones.
+        // A move reaches scheduled messages after those in memory, but before paged ones. So on a
+        // paging address, a scheduled twin that was not listed makes filters unsafe.
         if counters.scheduled > MAX_LISTED || held.iter().any(Option::is_none) {
             self.uses_handles = !self.node.is_paging(&source.address).await?;
         }
@@ -156,8 +170,8 @@ impl<'a> Run<'a> {
         Ok(held.iter().flatten().map(|fields| fields.broker_id).collect())
     }
 
-    /// The room of each target that refuses messages when it is full. The items of one that has none
-    /// are deferred.
+    /// Reads the free room of each target that refuses messages when it is full. Items for a target
+    /// with no room are deferred, and removed from `items`.
     async fn read_rooms(
         &mut self,
         items: &mut Vec<&'a Item>,
@@ -179,7 +193,7 @@ impl<'a> Run<'a> {
         Ok(rooms)
     }
 
-    /// Finds and archives the first of these messages, or all of them.
+    /// Scans for `items` and archives them, until all are found or the part is full.
     async fn read(
         &mut self,
         items: &[&'a Item],
@@ -188,7 +202,7 @@ impl<'a> Run<'a> {
         let Batch { action, source, filter, is_archived, .. } = *self.batch;
         let mut part = Part::new(action, items, self.uses_handles);
         part.rooms = rooms;
-        self.held_handles.iter().for_each(|handle| part.add_other(Some(handle)));
+        for handle in &self.held_handles { part.add_other(Some(handle)); }
         let handles: Option<Vec<&str>> = items.iter().map(|item| item.handle.as_deref()).collect();
         let covering = handles.filter(|_| self.uses_handles).and_then(filters::covering);
         // An expiry takes no count, so a twin anywhere in the queue matters.
@@ -211,6 +225,7 @@ impl<'a> Run<'a> {
                 ControlFlow::Break(())
             }
         };
+
         let scanner = &self.node.scanner;
         let filter = filter.as_deref();
         let end = if is_archived {
@@ -221,22 +236,22 @@ impl<'a> Run<'a> {
         };
         archived?;
         if reads_to_end && end != ScanEnd::Complete {
-            part.found.iter_mut().for_each(|message| message.handle = None);
+            for message in &mut part.found { message.handle = None; }
         }
         Ok(part)
     }
 
-    /// Which of these messages wait in the queue.
+    /// Returns the ids of the `items` that are waiting in the queue, and how the scan ended.
     async fn find_present(
         &mut self,
         items: &[&Item],
     ) -> Result<(HashSet<i64>, ScanEnd), BrokerError> {
         let mut unseen: HashMap<i64, &Item> = items.iter().map(|item| (item.id, *item)).collect();
         let mut present = HashSet::default();
-        let mut met = Vec::new();
+        let mut scanned_ids = Vec::new();
         let mut visit = |summary: MessageSummary| {
-            if met.len() < MAX_REMEMBERED_IDS {
-                met.push(summary.id);
+            if scanned_ids.len() < MAX_REMEMBERED_IDS {
+                scanned_ids.push(summary.id);
             }
             if unseen.remove(&summary.id).is_some_and(|item| part::is_item(item, &summary)) {
                 present.insert(summary.id);
@@ -245,9 +260,9 @@ impl<'a> Run<'a> {
         };
         let Batch { source, filter, .. } = *self.batch;
         let end = self.node.scanner.summaries(&source.name, filter, &mut visit).await?;
-        if !unseen.is_empty() && end == ScanEnd::Complete && met.len() < MAX_REMEMBERED_IDS {
-            met.sort_unstable();
-            self.dlq.0.scanned_ids.put(&self.scan_key(), met.into());
+        if !unseen.is_empty() && end == ScanEnd::Complete && scanned_ids.len() < MAX_REMEMBERED_IDS {
+            scanned_ids.sort_unstable();
+            self.dlq.0.scanned_ids.put(&self.scan_key(), scanned_ids.into());
         }
         Ok((present, end))
     }
@@ -264,7 +279,8 @@ impl<'a> Run<'a> {
         self.settle(shortfalls).await
     }
 
-    /// The queue that the call moves its messages to, if it is a move, or why it must wait.
+    /// Returns the queue that the call moves its messages to, or `None` if the call is not a move.
+    /// The inner `Err` is the reason why the call must wait.
     async fn destination(
         &mut self,
         call: &Call<'_>,
@@ -327,6 +343,7 @@ impl<'a> Run<'a> {
             }
             Err(error) => error,
         };
+
         let failure = self.node.error(&error, &format!("{action} messages of {:?}", source.name));
         let says = |code| matches!(&error, CoreError::Management(text) if text.contains(code));
         if says(NO_SUCH_QUEUE) {
@@ -342,12 +359,14 @@ impl<'a> Run<'a> {
         if !matches!(error, CoreError::Management(_) | CoreError::JolokiaRefused(_)) {
             return Err(failure);
         }
+
         let added = self.added_to(refusing).await?.zip(added_before);
         let acted = added.map(|(after, before)| after.saturating_sub(before));
         Ok(Some(Shortfall { ids: call.ids.clone(), acted, failure: Some(failure) }))
     }
 
-    /// A move that fails does not say how far it got. Its target's counter does.
+    /// Reads how many messages have been added to `target`. A failed move does not say how far it
+    /// got, but this counter does.
     async fn added_to(&mut self, target: Option<&Name>) -> Result<Option<u64>, BrokerError> {
         let Some(target) = target else { return Ok(None) };
         Ok(self.node.row(target).await?.map(|row| row.counters().added))
@@ -382,9 +401,11 @@ impl<'a> Run<'a> {
 }
 
 impl Shortfall {
-    /// Of one of the call's messages, of which a scan did not find `absent`. Nothing if it is not known.
+    /// The outcome for one of the call's messages. `absent` is how many of those messages the scan
+    /// did not find. Returns `None` if the outcome is not known.
     fn outcome(&self, absent: u64, is_present: bool, end: &ScanEnd) -> Option<ItemOutcome> {
-        // A target's counter includes other senders' messages.
+        // After a failure the count comes from the target's counter, which includes other senders'
+        // messages.
         let acted =
             self.acted.map(|acted| if self.failure.is_some() { acted.min(absent) } else { acted });
         match (acted, &self.failure, end) {

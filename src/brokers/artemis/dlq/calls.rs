@@ -13,14 +13,14 @@ use crate::brokers::artemis::selector;
 use crate::model::Name;
 
 const HIGHEST_PRIORITY: u8 = 9;
-/// For the parentheses, the joins and the condition on the priority.
+/// The characters reserved in a filter for parentheses, operators and the priority condition.
 const FILTER_OVERHEAD: usize = 64;
 
 /// A message of the job, as the scan has just found it.
 #[derive(Clone, Debug)]
 pub struct Found<'a> {
     pub id: i64,
-    /// Missing if it has to go by its id.
+    /// `None` if the message must be selected by its id.
     pub handle: Option<&'a str>,
     pub target: Option<&'a Name>,
     pub priority: Option<u8>,
@@ -30,7 +30,7 @@ pub struct Found<'a> {
 pub struct Call<'a> {
     pub target: Option<&'a Name>,
     pub ids: Vec<i64>,
-    /// Without one, the call names its one message by id.
+    /// `None` if the call names its single message by id.
     pub filter: Option<String>,
 }
 
@@ -47,6 +47,7 @@ pub fn plan<'a>(
             sharing.entry(handle).or_default().push(message);
         }
     }
+
     let mut by_target = BTreeMap::<Option<&Name>, Vec<&[&Found]>>::new();
     let mut by_id = Vec::new();
     for message in found {
@@ -61,13 +62,15 @@ pub fn plan<'a>(
             }
         }
     }
+
     let mut calls = Vec::new();
-    by_target.values().for_each(|sets| add_filtered(sets, selection, &mut calls));
+    for sets in by_target.values() { add_filtered(sets, selection, &mut calls); }
     calls.extend(by_id);
     calls
 }
 
-/// Each of `sets` is the messages that share one handle, which no call may part.
+/// Adds filtered calls for `sets`, splitting them until each filter is short enough. Each set holds
+/// the messages that share one handle, and so must stay within one call.
 fn add_filtered<'a>(sets: &[&[&Found<'a>]], selection: Option<&str>, calls: &mut Vec<Call<'a>>) {
     let exact = filters::exact(sets.iter().filter_map(|set| set[0].handle));
     let room =
@@ -79,6 +82,7 @@ fn add_filtered<'a>(sets: &[&[&Found<'a>]], selection: Option<&str>, calls: &mut
         }
         return;
     }
+
     let messages = || sets.iter().flat_map(|set| set.iter());
     // A twin that arrives after the scan lies behind these, unless its priority is higher.
     let priority = messages().map(|it| it.priority.unwrap_or(HIGHEST_PRIORITY)).max();
@@ -114,7 +118,7 @@ mod tests {
     proptest! {
         #![proptest_config(seeded(200))]
 
-        /// Each message has one of a few handles, and one of two targets or none if it is not selected.
+        /// Each message has one of a few handles. A selected message has one of two targets.
         #[test]
         fn a_broker_that_takes_the_first_matches_takes_just_the_selected_messages(
             queue in prop::collection::vec((0..25u8, prop::option::weighted(0.8, 0..2usize)), 1..40),

@@ -1,4 +1,5 @@
-//! A queue that keeps nothing, so that a move to it is a removal with a count.
+//! A queue that keeps nothing. The broker's filtered removal takes no count, but its move does, so
+//! a job removes messages by moving them to this queue.
 
 use std::sync::Mutex;
 
@@ -22,8 +23,8 @@ pub struct DiscardQueue {
 pub struct DiscardQueues(Mutex<Option<(u64, Name)>>);
 
 impl DiscardQueues {
-    /// Over Core the queue is temporary, so that a killed agent leaves nothing. Over Jolokia it lasts
-    /// until it is released.
+    /// Returns a discard queue, creating it if needed. Over Core the queue is temporary, so that a
+    /// killed agent leaves nothing behind. Over Jolokia the queue lasts until it is released.
     pub async fn get(&self, connection: &Connection) -> Result<DiscardQueue, BrokerError> {
         let failure = |error| connection.management_error(&error, "create a queue");
         let Ok(link) = connection.link() else {
@@ -43,6 +44,7 @@ impl DiscardQueues {
             created.await.map_err(failure)?;
             return Ok(DiscardQueue { name: name.into(), is_temporary: false });
         };
+
         if let Some((_, name)) = lock(&self.0).clone().filter(|(number, _)| *number == link.number)
         {
             return Ok(DiscardQueue { name, is_temporary: true });

@@ -1,8 +1,9 @@
 //! Filters that select messages by their handles.
 //!
-//! No filter can name the broker's own id. A message that the broker has copied carries the id and
-//! the queue that it had before, and these are its handle. Any other goes by its sender's id.
-//! Neither is unique: two messages with one handle are twins.
+//! No filter can name the broker's own message id, so a job selects a message by a *handle*. For a
+//! message that the broker has copied, the handle is the id and the queue that the message had
+//! before. For any other message, the handle is the id that its sender gave it. Neither kind is
+//! unique: two messages with one handle are called *twins*.
 
 use std::collections::BTreeMap;
 
@@ -11,9 +12,11 @@ use crate::brokers::artemis::view::Fields;
 
 pub const ORIGINAL_ID: &str = "_AMQ_ORIG_MESSAGE_ID";
 const ORIGINAL_QUEUE: &str = "_AMQ_ORIG_QUEUE";
-/// A filter's characters take two bytes each, and newer brokers refuse a frame of over 128 KiB.
+/// The longest filter. Each character takes two bytes, and newer brokers refuse a frame of over 128
+/// KiB.
 pub const MAX_CHARACTERS: usize = 56_000;
-/// Ids are tested in a tree of ranges with this many branches, so that each message meets only a few.
+/// Ids are tested in a tree of ranges with this many branches, so that the broker evaluates only a
+/// few terms for each message.
 const BRANCHES: usize = 12;
 /// A scan's filter with more terms than this would cost the broker more than it saves.
 const MAX_SCAN_TERMS: usize = 100;
@@ -29,7 +32,8 @@ pub fn handle_of(fields: &Fields) -> Option<String> {
 /// Some handles, by their kind.
 #[derive(Default)]
 struct Handles<'a> {
-    /// The original ids, sorted, for each original queue. No route is the empty name.
+    /// The sorted original ids for each original queue. The empty name stands for messages that
+    /// were routed to no queue.
     copied: BTreeMap<&'a str, Vec<i64>>,
     sender_ids: Vec<&'a str>,
 }
@@ -45,7 +49,7 @@ impl<'a> FromIterator<&'a str> for Handles<'a> {
                 None => sorted.sender_ids.push(handle),
             }
         }
-        sorted.copied.values_mut().for_each(|ids| ids.sort_unstable());
+        for ids in sorted.copied.values_mut() { ids.sort_unstable(); }
         sorted
     }
 }
@@ -61,7 +65,8 @@ pub fn exact<'a>(handles: impl IntoIterator<Item = &'a str>) -> String {
     selector::any(terms)
 }
 
-/// A short filter that matches at least what [`exact`] does, if there is one.
+/// A short filter that matches at least what [`exact`] does. Returns `None` if no such filter is
+/// short enough to be worth using.
 pub fn covering<'a>(handles: impl IntoIterator<Item = &'a str>) -> Option<String> {
     let handles: Handles = handles.into_iter().collect();
     let range = |(queue, ids): (&&str, &Vec<i64>)| {

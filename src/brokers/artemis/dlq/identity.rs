@@ -1,11 +1,13 @@
-//! What tells a message from others, wherever the broker moves it and whatever id it gives it.
+//! A message's identity: a hash that stays the same wherever the broker moves the message, and
+//! whatever id the broker gives it.
 //!
-//! That is its sender's id, if the id is of a kind that no two messages share. For any other message,
-//! the upper half of the identity comes from its timestamp, and the lower half from its contents.
+//! The identity comes from the sender's id, if that id is of a kind that no two messages share. For
+//! any other message, the upper half comes from the timestamp, and the lower half from the
+//! contents.
 //!
-//! Contents hash differently in a listing and over Core, so each kind of message takes them from one
-//! view only. The lower half is zero for a Core message in a listing, and for the AMQP messages of JMS
-//! clients, which scans read both ways.
+//! Contents hash differently in a listing and over Core, so each kind of message takes its content
+//! hash from one view only. The lower half is zero for a Core message in a listing, and for the
+//! AMQP messages of JMS clients, which scans read both ways. Compare identities with [`is_same`].
 
 use crate::brokers::artemis::conversion::Conversion;
 use crate::brokers::artemis::rows::Row;
@@ -15,9 +17,9 @@ use crate::model::ids::{hash, mix};
 use crate::protocols::core::message::{Message, Value};
 
 const CONTENTS: u64 = 0xffff_ffff;
-/// A scan for headers does not get a longer body.
+/// The longest body that is hashed. A scan for headers does not receive a longer one.
 const LONGEST_BODY: usize = 32 << 10;
-/// The broker and its clients add or change these on the way.
+/// Prefixes of the properties that the broker and its clients add or change in transit.
 const CHANGING_PROPERTIES: [&str; 5] = ["_AMQ", "__", "JMSX", "x-opt-", "dlqDeliveryFailureCause"];
 
 pub fn of(fields: &Fields) -> u64 {
@@ -96,7 +98,7 @@ mod tests {
     use super::*;
     use crate::protocols::core::message::{BODY_OFFSET, encode_text};
 
-    /// Of a message that has no id and no timestamp.
+    /// The identity of a message that has no id and no timestamp.
     fn identity(body: &str, properties: &[(&str, &str)]) -> u64 {
         let encoded = bytes::Bytes::from(encode_text("orders", body, properties));
         let body_end = 4 + usize::from(encoded[3]) - BODY_OFFSET;

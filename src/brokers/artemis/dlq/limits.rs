@@ -1,4 +1,4 @@
-//! What a job on a queue runs into on Artemis.
+//! The warnings and refusals that a queue's settings and paging state cause for a job.
 
 use super::node::NodeClient;
 use crate::brokers::BrokerError;

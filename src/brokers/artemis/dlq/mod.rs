@@ -1,4 +1,8 @@
 //! Finds one node's dead-letter queues, reads queues for jobs, and carries jobs out.
+//!
+//! Before a job, `targets` checks each target queue, with `routes` and `next_hop`. Then `apply`
+//! runs each batch: `part` recognises the messages in a scan, `calls` plans the management calls,
+//! and `operations` makes them. After a replay, `monitor` follows the messages that were sent.
 
 mod apply;
 mod calls;
@@ -49,16 +53,16 @@ struct Shared {
     /// All of the agent's nodes, this one included.
     listed: Vec<Arc<NodeClient>>,
     verdicts: Recent<(Route, Verdict)>,
-    /// By action and target.
+    /// The result of the last check of each target, by action and target name.
     checked: Mutex<HashMap<String, CheckedTarget>>,
     discard_queues: DiscardQueues,
-    /// The sorted ids that a complete scan has met, by queue and filter. Without them, each small
-    /// batch of a job whose messages have left would read the whole queue again.
+    /// The sorted ids that a complete scan found, by queue and filter. Without this cache, each
+    /// small batch of a job whose messages have left would read the whole queue again.
     scanned_ids: Recent<Arc<[i64]>>,
 }
 
 impl ArtemisDlq {
-    /// One for each node.
+    /// Returns one instance for each node.
     pub fn for_nodes(nodes: impl Iterator<Item = NodeClient>) -> Vec<Self> {
         let listed: Vec<_> = nodes.map(Arc::new).collect();
         let shared = |node: &Arc<NodeClient>| Shared {
@@ -83,11 +87,11 @@ impl DlqDiscovery for ArtemisDlq {
         let settings = &self.node().settings;
         let horizon = Some(clock::now() - SETTINGS_MAX_AGE);
         let lasting =
-            snapshot.addresses.iter().filter(|(_, reading)| reading.kind() != QueueKind::Temporary);
+            snapshot.addresses.iter().filter(|(_, stats)| stats.kind() != QueueKind::Temporary);
         let mut due: Vec<_> =
             lasting.filter(|(address, _)| settings.read_at(address) < horizon).collect();
-        due.sort_by_key(|(_, reading)| {
-            reading.copies(|it| it.dead_lettered.saturating_add(it.expired)) == 0
+        due.sort_by_key(|(_, stats)| {
+            stats.copies(|it| it.dead_lettered.saturating_add(it.expired)) == 0
         });
         for (address, _) in due.iter().take(most) {
             settings.of(address).await?;
@@ -127,10 +131,11 @@ impl QueueMutator for ArtemisDlq {
         passed_over: u64,
     ) -> Result<Limits, BrokerError> {
         let limits = limits::find(self.node(), queue, action, passed_over).await;
-        // This ends a preview. The job, and the next preview, must see what has changed since.
+        // This call is the last of a preview. Clear the caches, so that the job and the next
+        // preview see what has changed since.
         self.0.verdicts.clear();
         self.0.scanned_ids.clear();
-        self.0.listed.iter().for_each(|node| node.forget_recent());
+        for node in &self.0.listed { node.forget_recent(); }
         limits
     }
 

@@ -11,13 +11,13 @@ const SAFE_TIME_TO_LIVE: TimeDelta = TimeDelta::minutes(60);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Disposal {
     Kept,
-    /// The address names no other to send it to.
+    /// The address has no dead-letter or expiry address for the message.
     NoAddress,
-    /// It names this one, where no queue would take the message.
+    /// The message is sent to this address, where no queue would take it.
     NoQueue(String),
 }
 
-/// One queue on one node.
+/// What happens to a message that fails or expires in one queue on one node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NextHop {
     pub when_dead: Disposal,
@@ -25,8 +25,9 @@ pub struct NextHop {
     pub when_expired: Option<(TimeDelta, Disposal)>,
 }
 
-/// The notes for the preview, or why the messages must stay. `queue` names the queue in a sentence.
-/// `first_death` is the disposal on the node where the messages died, if this is another one.
+/// Returns the notes for the preview, or the reason why the messages must not be sent. `queue`
+/// names the queue in a sentence. If the messages first failed on another node, `first_death` is
+/// the disposal on that node.
 pub fn judge(
     queue: &str,
     next_hop: &NextHop,
@@ -53,6 +54,7 @@ pub fn judge(
             Some(why) => return Err(format!("{expires} and would then discard it, as {why}")),
         }
     }
+
     let why = match &next_hop.when_dead {
         Disposal::Kept => return Ok(notes),
         Disposal::NoAddress => "it has no dead-letter address".to_owned(),
@@ -60,7 +62,8 @@ pub fn judge(
             format!("its dead-letter address {address} has no queue for it")
         }
     };
-    // Having no dead-letter address at all is a choice. The other two are mistakes.
+    // Having no dead-letter address at all is a choice. A dead-letter address with no queue is a
+    // mistake, and so is having none here when the first node had one.
     let is_mistake =
         next_hop.when_dead != Disposal::NoAddress || first_death == Some(&Disposal::Kept);
     if action == Action::Replay && is_mistake {

@@ -1,4 +1,4 @@
-//! The questions that jobs ask of one node about its queues and addresses.
+//! The management calls by which jobs read one node's queues and addresses.
 
 use crate::model::ids::is_uuid;
 use std::sync::{Arc, Mutex};
@@ -21,15 +21,18 @@ use crate::model::conventions::Interpreter;
 use crate::model::repair::QueueState;
 use crate::protocols::core::CoreError;
 
-/// A far longer one would make a frame for which newer brokers drop the connection.
+/// The longest queue name that is looked up. A far longer name would make a frame so large that
+/// newer brokers drop the connection.
 const LONGEST_NAME: usize = 4_096;
-/// The broker lists all of a queue's scheduled messages in one answer, and all those in delivery.
+/// The most scheduled messages, or messages in delivery, that are listed. The broker sends each of
+/// these lists in a single answer.
 pub const MAX_LISTED: u64 = 5_000;
 const DROPS: &str = "is on an address whose full policy is DROP, and could discard it";
 const FAILS: &str =
     "is on an address whose full policy is FAIL, so it is sent only what it has room for";
 
-/// Answers that a job needs for each batch. Management calls are rationed, so each is used for a while.
+/// A short-lived cache of answers that a job needs for each batch, since management calls are
+/// rate-limited.
 pub struct Recent<T>(Mutex<HashMap<Name, (Instant, T)>>);
 
 impl<T> Default for Recent<T> {
@@ -79,8 +82,7 @@ pub struct NodeClient {
 impl NodeClient {
     pub fn new(connection: Arc<Connection>, settings: Arc<AddressSettings>) -> Self {
         let scanner = Scanner::new(connection.clone());
-        let (recent_settings, recent_rows) = Default::default();
-        Self { connection, settings, scanner, recent_settings, recent_rows }
+        Self { connection, settings, scanner, recent_settings: Recent::default(), recent_rows: Recent::default() }
     }
 
     pub fn forget_recent(&self) {
@@ -166,13 +168,14 @@ impl NodeClient {
         }
     }
 
-    /// An element is missing if the listing has cut it.
+    /// Lists the queue's scheduled messages. An element is `None` if the listing has truncated it.
     pub async fn scheduled(&self, queue: &str) -> Result<Vec<Option<Fields>>, BrokerError> {
         let elements: Vec<Element> = self.list(queue, "listScheduledMessagesAsJSON").await?;
         Ok(elements.iter().map(read_element).collect())
     }
 
-    /// The same for the messages that consumers hold.
+    /// Lists the messages that consumers hold. An element is `None` if the listing has truncated
+    /// it.
     pub async fn in_delivery(&self, queue: &str) -> Result<Vec<Option<Fields>>, BrokerError> {
         #[derive(serde::Deserialize)]
         struct Consumer {
@@ -193,7 +196,8 @@ impl NodeClient {
     }
 }
 
-/// False for a dead-letter or expiry queue that the broker has made for another origin address.
+/// Whether `queue` takes messages from the address `origin`. False for a dead-letter or expiry
+/// queue that the broker has created for another address.
 pub fn takes(queue: &QueueRow, origin: &str) -> bool {
     let quoted =
         queue.filter.strip_prefix("_AMQ_ORIG_ADDRESS = '").and_then(|it| it.strip_suffix('\''));

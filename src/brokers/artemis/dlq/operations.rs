@@ -22,7 +22,7 @@ pub enum Operation<'a> {
     Expire,
 }
 
-/// Returns on how many messages the broker has acted.
+/// Returns the number of messages that the broker acted on.
 pub async fn call(
     control: &Control,
     queue: &str,

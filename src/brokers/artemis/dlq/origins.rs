@@ -20,28 +20,28 @@ use crate::model::Name;
 use crate::model::repair::{MessageSummary, ScanEnd};
 use crate::model::stats::queue_snapshot::QueueKind;
 
-/// The origin addresses that one scan asks the broker about.
+/// The most origin addresses that one scan asks the broker about.
 const MAX_LOOKUPS: usize = 200;
 /// How many messages are searched for further addresses to ask about, once one has been met.
 const LOOK_AHEAD: usize = 20_000;
 
 /// What the broker has said of one origin address.
 struct Lookup {
-    /// Whether its messages come to the scanned queue by expiry too.
+    /// Whether the address's messages may also reach the scanned queue by expiry.
     may_have_expired: bool,
-    /// The queue that its messages were on their way to, if that can be told.
+    /// The queue that the address's messages were on their way to, if that can be told.
     queue: Option<Name>,
 }
 
 struct Origins<'a> {
     node: &'a NodeClient,
-    /// Of the scanned queue.
+    /// The address of the scanned queue.
     address: Name,
     lookups: HashMap<Name, Lookup>,
 }
 
-/// A visitor cannot wait for the broker. So a scan that meets an address to ask about stops, and
-/// starts again once the answer is there.
+/// Visits each message once, with its origin corrected. A visitor cannot await the broker, so a
+/// scan that meets an address to look up stops, and starts again once the answer has come.
 pub async fn scan(
     node: &NodeClient,
     queue: &str,
@@ -53,11 +53,11 @@ pub async fn scan(
     let mut visited: Vec<i64> = Vec::new();
     loop {
         visited.sort_unstable();
-        let earlier = visited.len();
+        let already_visited = visited.len();
         let mut unknown = BTreeSet::new();
         let mut looked_ahead = 0;
         let mut each = |mut summary: MessageSummary| {
-            if visited[..earlier].binary_search(&summary.id).is_ok() {
+            if visited[..already_visited].binary_search(&summary.id).is_ok() {
                 return ControlFlow::Continue(());
             }
             unknown.extend(origins.address_to_look_up(&summary));
@@ -135,8 +135,9 @@ fn may_expire_to(origin: &Settings, address: &str) -> bool {
     origin.expires_to() == Some(address) || origin.dead_letters_to() != Some(address)
 }
 
-/// Any anycast queue of an address may get its messages. Which subscriptions a multicast message
-/// had yet to reach is not recorded.
+/// The queue that a message for `address` was meant for. Any anycast queue of an address may get
+/// its messages. Returns `None` for a multicast address, since the broker does not record which
+/// subscriptions a message had yet to reach.
 fn intended_queue(address: &Name, rows: &[QueueRow]) -> Option<Name> {
     let rows: Vec<_> = rows.iter().filter(|row| !row.name.starts_with(OWN_PREFIX)).collect();
     if rows.iter().any(|row| row.routing_type != "ANYCAST") {

@@ -1,4 +1,7 @@
 //! Recognises a batch's messages as a scan passes them, and notes their twins.
+//!
+//! A twin is another message with the same handle (see [`super::filters`]). A filter on that handle
+//! could select the twin, so a message that has one is acted on by id.
 
 use foldhash::{HashMap, HashSet};
 
@@ -10,7 +13,7 @@ use crate::model::Name;
 use crate::model::message::Message;
 use crate::model::repair::{Action, Item, ItemOutcome, MessageSummary, NOT_ARCHIVED};
 
-/// A part is acted on whole, so these bound how long a job takes to stop.
+/// A part is acted on whole, so this limit and the next bound how long a job takes to stop.
 pub const MAX_CALLS_BY_ID: usize = 40;
 const MAX_BODY_BYTES: usize = 128 << 20;
 const NO_IDENTITY: &str = "an older version planned this job, and kept too little to tell the message from another with its id; plan a new job";
@@ -20,31 +23,32 @@ pub struct Part<'a> {
     action: Action,
     unseen: HashMap<i64, &'a Item>,
     handles: HashSet<&'a str>,
-    /// In the queue's order.
+    /// The messages to act on, in the queue's order.
     pub found: Vec<Found<'a>>,
     /// The handles of the batch that other messages have too.
     pub twins: HashSet<&'a str>,
     /// Whether filters can be trusted to select these messages.
     uses_handles: bool,
-    /// Of the targets that refuse messages when they are full.
+    /// The room left in each target that refuses messages when it is full.
     pub rooms: HashMap<Name, Room>,
     calls_by_id: usize,
     body_bytes: usize,
-    /// Whether a message that goes by its handle may be an AMQP one, and may be any other.
+    /// Whether the messages selected by handle may include AMQP ones, and may include any others.
     has_amqp: bool,
     has_core: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Seen {
-    /// It is not one of this part's.
+    /// The message is not in this part.
     Other,
     ToActOn,
-    /// The item of this id will not be acted on.
+    /// The item with this message's id has its outcome, and will not be acted on.
     Settled(ItemOutcome),
 }
 
-/// Ids start again on a broker that has lost its data.
+/// Whether `summary` is the message that `item` was planned for. The id alone does not tell,
+/// because ids start again on a broker that has lost its data.
 pub fn is_item(item: &Item, summary: &MessageSummary) -> bool {
     let identities = item.identity.zip(summary.identity);
     identities.is_none_or(|(planned, seen)| identity::is_same(planned, seen))
@@ -83,7 +87,8 @@ impl<'a> Part<'a> {
         self.has_amqp && self.has_core
     }
 
-    /// With one kind, this keeps a call from the twins of the other kind.
+    /// If the part's messages are all AMQP or all not, a filter condition that excludes twins of
+    /// the other kind.
     pub fn protocol_condition(&self) -> Option<String> {
         match (self.has_amqp, self.has_core) {
             (true, false) => Some(IS_AMQP.to_owned()),
@@ -103,7 +108,7 @@ impl<'a> Part<'a> {
         }
     }
 
-    /// `message` is missing if the job has no archive.
+    /// Takes in the next message of the scan. `message` is `None` if the job has no archive.
     pub fn add(&mut self, summary: &MessageSummary, message: Option<&Message>) -> Seen {
         let item = if self.is_full() { None } else { self.unseen.remove(&summary.id) };
         let is_cut = message.is_some_and(|message| message.body_truncated);
@@ -122,6 +127,7 @@ impl<'a> Part<'a> {
             self.add_other(summary.handle.as_deref());
             return seen;
         };
+
         let is_usable = self.uses_handles && item.handle == summary.handle;
         let handle = item.handle.as_deref().filter(|it| is_usable && !self.twins.contains(it));
         if handle.is_none() {
@@ -131,6 +137,7 @@ impl<'a> Part<'a> {
             self.has_amqp |= is_cut || message.amqp.is_some();
             self.has_core |= is_cut || message.amqp.is_none();
         }
+
         self.body_bytes += message.and_then(|it| it.body.as_ref()).map_or(0, String::len);
         if let Some(room) = item.target.as_ref().and_then(|target| self.rooms.get_mut(target)) {
             room.take(message);

@@ -7,7 +7,8 @@ use super::node::NodeClient;
 use crate::brokers::BrokerError;
 use crate::model::message::Message;
 
-/// The broker's estimate of a message's memory is below this, plus `BYTES_PER_CHARACTER`.
+/// The broker's estimate of a message's memory is below this, plus `BYTES_PER_CHARACTER` for each
+/// character.
 const MESSAGE_OVERHEAD: i64 = 2_048;
 const BYTES_PER_CHARACTER: i64 = 4;
 

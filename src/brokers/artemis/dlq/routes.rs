@@ -2,7 +2,8 @@
 //!
 //! A move puts a message on the queue that it names, and the broker then passes it on to another
 //! node only if redistribution is on and the message has no group id. But a move can also name
-//! another node's queue, as `<queue><node id>`. The cluster's bridge then carries the message there.
+//! another node's queue, as `<queue><node id>`. The cluster's bridge then carries the message
+//! there.
 
 use std::sync::Arc;
 
@@ -22,7 +23,8 @@ use crate::protocols::core;
 use crate::protocols::core::message::Value;
 use crate::protocols::core::packet::TemporaryQueue;
 
-/// The consumers of one queue on other nodes, each a small message.
+/// The window for reading notifications: one small message for each of a queue's consumers on other
+/// nodes.
 const CONSUMER_WINDOW: usize = 1 << 20;
 
 #[derive(Clone)]
@@ -31,17 +33,18 @@ pub enum Route {
         has_consumers: bool,
     },
     Remote(Remote),
-    /// Only other nodes have a consumer, and this is why no message can be sent there.
+    /// No message can be sent, for this reason. For example, the only consumers are on a node that
+    /// no bridge leads to.
     Blocked(Name),
 }
 
 /// A queue on another node, which has a consumer.
 #[derive(Clone)]
 pub struct Remote {
-    /// The name that a move takes.
+    /// The name by which a move addresses the queue: `<queue><node id>`.
     pub binding: Name,
     pub node_id: String,
-    /// Missing if the agent does not reach the node.
+    /// `None` if the agent does not reach the node.
     pub node: Option<Arc<NodeClient>>,
     /// The store-and-forward queue in which messages wait for the bridge.
     pub bridge: QueueState,
@@ -94,6 +97,7 @@ pub async fn find(
             None => blocked = Some(no_bridge(name)),
         }
     }
+
     if !unlisted.is_empty() {
         let Ok(link) = local.connection.link() else {
             return Ok(Route::Blocked(
@@ -114,6 +118,7 @@ pub async fn find(
             }
         }
     }
+
     if consumers_elsewhere > 0 && local.connection.link().is_ok() {
         blocked = Some(no_bridge(name));
     }
@@ -153,8 +158,9 @@ async fn remote(
     })
 }
 
-/// No listing shows another node's consumers. But a node tells all that it knows of them to a
-/// queue that asks, as it does for a node that joins the cluster.
+/// Returns the bindings of `target` on these nodes that have a consumer. No listing shows another
+/// node's consumers. But on request a node sends all that it knows of them to a queue, as it does
+/// for a node that joins the cluster.
 async fn bindings_with_consumers(
     link: &Link,
     target: &QueueState,

@@ -9,7 +9,8 @@ use crate::model::{Name, Timestamp};
 
 const LONGEST_CAUSE: usize = 120;
 
-/// The origin is as the headers have it. [`super::origins`] adds what only the broker's settings show.
+/// Summarises a message, with the origin that its headers give. [`super::origins`] adds what only
+/// the broker's settings show.
 pub fn of(mut fields: Fields, node_hash: u64) -> MessageSummary {
     let id = fields.broker_id;
     let handle = filters::handle_of(&fields);

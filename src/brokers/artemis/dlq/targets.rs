@@ -1,4 +1,5 @@
-//! Follows messages to the queue that a replay or a move would put them on.
+//! Checks the queue that a replay or a move would put messages on: how the messages get there, and
+//! whether the broker could discard them.
 
 use std::ops::ControlFlow;
 
@@ -16,7 +17,7 @@ use crate::model::Name;
 use crate::model::repair::{Action, MessageSummary, TargetCheck};
 use crate::model::stats::queue_snapshot::QueueKind;
 
-/// More than any job has.
+/// The most target checks that are kept, which is more than any job has targets.
 const MAX_CHECKED: usize = 10_000;
 const DUPLICATE: &str = "it has a duplicate-detection id, for which the consumer's node could discard it; \
     turn on use-duplicate-detection in the cluster connection, or attach a consumer to this node";
@@ -24,12 +25,12 @@ const DUPLICATE: &str = "it has a duplicate-detection id, for which the consumer
 /// The notes for the preview, or why no message may be sent.
 pub type Verdict = Result<Vec<String>, String>;
 
-/// What sending to a target, and watching it, need from its check.
+/// The results of a target's check that are needed to send to the target and to monitor it.
 #[derive(Clone)]
 pub struct CheckedTarget {
     pub address: Name,
     pub route: Route,
-    /// A move to it fails part of the way through if it fills.
+    /// The target refuses messages when it is full, so a move to it can fail partway.
     pub may_refuse: bool,
 }
 
@@ -58,6 +59,7 @@ impl ArtemisDlq {
         if matches!(&route, Route::Remote(remote) if remote.rejects_duplicate_ids) {
             check.skipped = self.with_duplicate_ids(transfer).await?;
         }
+
         let may_refuse = target.caveat.is_some() && matches!(route, Route::Local { .. });
         let mut checked = lock(&self.0.checked);
         if checked.len() >= MAX_CHECKED {
@@ -83,6 +85,7 @@ impl ArtemisDlq {
             }
             _ => Route::Local { has_consumers },
         };
+
         let here = next_hop(self.node(), &target.address).await?;
         let mut verdict = match &route {
             Route::Local { .. } => {
@@ -130,6 +133,7 @@ impl ArtemisDlq {
             ));
             return Ok(Ok(notes));
         };
+
         let place = format!("{name} on {}", node.connection.endpoint);
         let (Some(own), Some(other)) = (self.node().row(name).await?, node.row(name).await?) else {
             return Err(BrokerError::transient(format!("the queue {place} has just been deleted")));

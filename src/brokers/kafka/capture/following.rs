@@ -1,4 +1,9 @@
-//! Which topics are read: those of the routes, those that their requests name, and their dead letters.
+//! Decides which topics are read: the routes' topics, the reply topics that their requests name,
+//! and their dead-letter topics.
+//!
+//! At most [`MAX_TOPICS`] are followed. A topic's [`Purpose`] can only rise. A request topic is
+//! followed for as long as it exists. Any other topic is dropped once nothing has needed it for a
+//! day, or sooner if it does not exist.
 
 use foldhash::HashMap;
 
@@ -18,7 +23,7 @@ const MISSING_LIFE: TimeDelta = TimeDelta::minutes(15);
 
 pub struct Following {
     pub topics: Vec<Topic>,
-    /// One was wanted for which there was no room.
+    /// A topic that was wanted, but not followed because of [`MAX_TOPICS`].
     pub left_out: Option<Name>,
     pub assignment: Option<PartitionAssignment>,
     by_name: HashMap<Name, usize>,
@@ -51,7 +56,8 @@ impl Following {
             self.topics.iter().map(|topic| topic.topic_context.topic.clone()).zip(0..).collect();
     }
 
-    /// Returns whether it was added.
+    /// Follows the topic `name` for `purpose`. Returns whether the topic was added or its purpose
+    /// raised.
     fn want(
         &mut self,
         name: &Name,
@@ -63,11 +69,12 @@ impl Following {
         if let Some(topic) = self.by_name.get(name).map(|index| &mut self.topics[*index]) {
             let is_raised = purpose > topic.purpose;
             if is_raised {
-                // What it has passed so far was not read as what it now is.
+                // The records read so far were read for the old purpose, so they do not count for
+                // the new one.
                 topic.close_feeds();
                 let has_begun = topic
                     .own_partition_readers()
-                    .any(|partition_reader| partition_reader.next.is_some());
+                    .any(|reader| reader.next.is_some());
                 topic.purpose = purpose;
                 topic.since = if has_begun { now } else { topic.since };
             }
@@ -94,7 +101,7 @@ impl Following {
         true
     }
 
-    /// Follows what other readers follow. Returns whether any of it is new.
+    /// Follows the topics that other readers follow. Returns whether any topic or purpose is new.
     pub fn adopt(
         &mut self,
         positions: &[TopicOffsets],
@@ -108,7 +115,7 @@ impl Following {
         {
             let needed_at =
                 self.by_name.get(&position.topic).map(|index| self.topics[*index].needed_at);
-            // One that every reader is about to drop is not taken up again.
+            // A topic that every reader is about to drop is not taken up again.
             if needed_at.is_none() && now - position.needed_at >= MISSING_LIFE {
                 continue;
             }
@@ -124,7 +131,8 @@ impl Following {
         has_update
     }
 
-    /// Returns whether the topic that a request on the topic at `index` names is new.
+    /// Follows the reply topic of `request`, which was read from the topic at `index`. Returns
+    /// whether it is new as a reply topic.
     pub fn add_request(
         &mut self,
         index: usize,
@@ -141,12 +149,12 @@ impl Following {
         {
             reply_to.address = name.clone();
         }
-        // Older requests may still lie on its other partitions.
+        // Older requests may still be unread on the request topic's other partitions.
         let since = self.topics[index].through().min(request.sent.estimate()) - SKEW;
         self.want(&named, Purpose::Replies, since, now, conventions)
     }
 
-    /// Takes up the topics that are declared or were found, from `since` on, and drops unused ones.
+    /// Follows the declared and discovered topics from `since` on, and drops unused topics.
     pub fn review(
         &mut self,
         discovery: &TopicDiscovery,
@@ -185,7 +193,7 @@ impl Following {
             if topic.purpose == Purpose::Requests && !is_missing {
                 topic.needed_at = now;
             }
-            // Until it has been read up to the present, a request may yet name it.
+            // Until the topic has been read up to the present, a request may yet name it.
             let read_at = if is_missing { now } else { topic.through() };
             read_at - topic.needed_at < if is_missing { MISSING_LIFE } else { UNNAMED_LIFE }
         });

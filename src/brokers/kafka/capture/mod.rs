@@ -2,6 +2,14 @@
 //!
 //! The merge keeps each request close to its reply however far behind reading is, so that few
 //! flows are open at once.
+//!
+//! Reading alternates between two steps. A *probe* asks the cluster for each partition's
+//! watermarks. A *merge* then emits the records below those watermarks, oldest first.
+//!
+//! - The merge pauses while a partition is *starved*: it has records that are not yet fetched, and
+//!   too few in its buffer. The wait has a timeout, so one partition cannot stop the others.
+//! - A request that names a new reply topic ends the batch, so that the topic is opened first.
+//! - A checkpoint's clock is never later than the last probe, or than the next record that is due.
 
 mod following;
 mod partition;
@@ -35,7 +43,8 @@ use crate::model::capture::offsets::{Checkpoint, Loss, Purpose, TopicOffsets};
 use crate::model::capture::partition_assignment::PartitionAssignment;
 use crate::model::{Name, Observation, Timestamp};
 
-/// Each batch visits every lane, so with more lanes than this it is longer.
+/// The most records in a batch. Each batch visits every partition reader, so the limit rises to
+/// their number if that is larger.
 const BATCH: usize = 1_024;
 const SHORTEST_PERIOD: Duration = Duration::from_millis(100);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(500);
@@ -43,7 +52,8 @@ const STARVED_PAUSE: Duration = Duration::from_millis(2);
 const FETCH_WAIT: Duration = Duration::from_millis(100);
 /// Fetches grow only if reading has waited this long for them between two probes.
 const NOTABLE_WAIT: Duration = Duration::from_millis(20);
-/// What one fetch from every partition may come to as stored, within the limits for each.
+/// The total size, as stored, of one fetch from every partition. Each partition's share is clamped
+/// to `FETCH_BYTES`.
 const FETCH_BUDGET: usize = 1 << 20;
 const FETCH_BYTES: (usize, usize) = (8 << 10, 256 << 10);
 
@@ -85,15 +95,15 @@ impl Log for Reader {
 
 struct LogCursor {
     reader: Reader,
-    /// Other routes take another cursor.
+    /// Fixed for this cursor: a change of routes opens a new cursor.
     conventions: Arc<Conventions>,
     following: Following,
     fetch_bytes: usize,
-    /// How many topics were read when that was chosen.
+    /// How many topics were followed when `fetch_bytes` was last adjusted.
     measured_topics: usize,
-    /// For records, since the last probe.
+    /// The time spent waiting for records since the last probe.
     waited: Duration,
-    /// With the link's number and the fetch size that it was made for.
+    /// The client that fetches records, with the link number and fetch size that it was made for.
     fetcher: Option<((u64, usize), Arc<Client>)>,
     next_probe: Instant,
     probed_at: Timestamp,
@@ -113,20 +123,21 @@ enum Halt {
 #[async_trait]
 impl Cursor for LogCursor {
     async fn advance(&mut self) -> (Vec<Observation>, Checkpoint) {
-        if self.partition_readers().all(|partition_reader| {
-            partition_reader.due().is_none() && !partition_reader.is_starved()
+        if self.partition_readers().all(|reader| {
+            reader.due().is_none() && !reader.is_starved()
         }) {
             tokio::time::sleep_until(self.next_probe).await;
         }
         while Instant::now() >= self.next_probe
             && let Err(error) = self.probe().await
         {
-            // The connection reports its own faults.
+            // The connection reports its own errors.
             if self.reader.connection.link().await.is_ok() {
                 let _ = self.reader.health.record::<()>(Err(error));
             }
             tokio::time::sleep(PAUSE_AFTER_ERROR).await;
         }
+
         let mut batch = Vec::new();
         let mut room = BATCH.max(self.partition_readers().count());
         while self.merge(&mut batch, &mut room) == Halt::Starved && Instant::now() < self.next_probe
@@ -135,15 +146,14 @@ impl Cursor for LogCursor {
             self.waited += STARVED_PAUSE;
             let partition_readers =
                 self.following.topics.iter_mut().flat_map(|topic| &mut topic.partition_readers);
-            partition_readers
-                .filter(|partition_reader| partition_reader.is_starved())
-                .for_each(|partition_reader| partition_reader.wait(STARVED_PAUSE));
+            for reader in partition_readers.filter(|reader| reader.is_starved()) { reader.wait(STARVED_PAUSE); }
         }
+
         let _ = self.reader.health.record(self.trouble());
-        let behind = self.partition_readers().filter_map(|partition_reader| {
-            partition_reader
+        let behind = self.partition_readers().filter_map(|reader| {
+            reader
                 .due()
-                .or(partition_reader.is_starved().then_some(partition_reader.through))
+                .or(reader.is_starved().then_some(reader.through))
         });
         let checkpoint = Checkpoint {
             clock: behind.fold(self.probed_at, Timestamp::min),
@@ -178,22 +188,24 @@ impl LogCursor {
             &self.conventions,
         );
         self.adjust_fetch_size();
+
         let topics = &mut self.following.topics;
         let probe = Probe::take(&link.client, topics).await;
         let probe =
             probe.map_err(|code| errors::of_request("read the traced topics' offsets", code))?;
 
-        let partition_readers: usize =
+        let partition_count: usize =
             topics.iter().map(|topic| topic.own_partition_readers().count()).sum();
         let wanted = (link.number, self.fetch_bytes);
         let fetcher = match self.fetcher.take() {
             Some((made_for, fetcher)) if made_for == wanted => fetcher,
             old => {
-                topics.iter_mut().for_each(Topic::close_feeds);
+                for topic in topics.iter_mut() { topic.close_feeds(); }
                 let fetcher =
                     connection.settings.client(wanted.1, FETCH_WAIT, Isolation::Committed)?;
                 if old.is_some() {
-                    // This look did not ask where the lanes that had a feed begin.
+                    // The probe did not ask for the low watermarks of partitions that had a feed.
+                    // Those feeds are now closed, so probe again.
                     self.fetcher = Some((wanted, fetcher));
                     return Box::pin(self.probe()).await;
                 }
@@ -201,12 +213,13 @@ impl LogCursor {
             }
         };
         fetcher.take_client_error();
-        topics.iter_mut().for_each(|topic| topic.add_probe(&probe, &fetcher));
+        for topic in topics.iter_mut() { topic.add_probe(&probe, &fetcher); }
         self.fetcher = Some((wanted, fetcher));
+
         self.probed_at = probe.asked_at;
         let period = SHORTEST_PERIOD
             .max(*sample_interval / 4)
-            .max(PAUSE_PER_PARTITION * partition_readers as u32);
+            .max(PAUSE_PER_PARTITION * partition_count as u32);
         self.next_probe = Instant::now() + period;
 
         let calls = topics.iter().filter(|topic| topic.purpose != Purpose::DeadLetters);
@@ -214,7 +227,7 @@ impl LogCursor {
             topic
                 .partition_readers
                 .iter()
-                .map(|partition_reader| partition_reader.last_record)
+                .map(|reader| reader.last_record)
                 .collect()
         };
         traced.send_replace(Arc::new(
@@ -278,16 +291,13 @@ impl LogCursor {
         for (index, topic) in self.following.topics.iter_mut().enumerate() {
             for partition in 0..topic.partition_readers.len() {
                 topic.fill(partition, conventions, &mut self.losses, now);
-                heads.extend(
-                    topic.partition_readers[partition]
-                        .due()
-                        .map(|time| Reverse((time, index, partition))),
-                );
+                if let Some(time) = topic.partition_readers[partition].due() { heads.push(Reverse((time, index, partition))); }
             }
         }
         if self.partition_readers().any(partition::PartitionReader::is_starved) {
             return Halt::Starved;
         }
+
         while let Some(Reverse((_, index, partition))) = heads.pop() {
             let mut names_new_topic = false;
             match self.following.topics[index].partition_readers[partition].pop() {
@@ -305,6 +315,7 @@ impl LogCursor {
                 }
                 other => batch.extend(other),
             }
+
             let topic = &mut self.following.topics[index];
             topic.fill(partition, conventions, &mut self.losses, now);
             *room -= 1;
@@ -317,11 +328,7 @@ impl LogCursor {
             if topic.partition_readers[partition].is_starved() {
                 return Halt::Starved;
             }
-            heads.extend(
-                topic.partition_readers[partition]
-                    .due()
-                    .map(|time| Reverse((time, index, partition))),
-            );
+            if let Some(time) = topic.partition_readers[partition].due() { heads.push(Reverse((time, index, partition))); }
         }
         Halt::CaughtUp
     }

@@ -1,4 +1,15 @@
-//! The reading of one partition: what has been fetched and handed over, and what that proves.
+//! The reading of one partition: which records have been fetched and emitted, and up to what time
+//! the partition is known to be completely read.
+//!
+//! That time is [`PartitionReader::through`]. Producers may set any timestamp, so it advances in
+//! only two ways:
+//!
+//! - Once reading passes a high watermark, to just before the time when that watermark was asked
+//!   for.
+//! - While catching up, to `DISORDER` before the oldest record in the buffer.
+//!
+//! Records are emitted once each, in offset order. Records that the broker deleted before they were
+//! read are reported as a [`Hole`]. This module does no I/O.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -6,53 +17,54 @@ use std::time::Duration;
 
 use crate::model::{Interval, Observation, TimeDelta, Timestamp};
 
-/// Records are handed over only with this many in view behind them, so that one with a wrong
-/// timestamp cannot hold the others back.
+/// A record is emitted only with this many records buffered, if the partition has that many, so
+/// that one wrong timestamp cannot hold the others back.
 const LOOKAHEAD: usize = 16;
 const BUFFER: usize = 128;
-/// While catching up, no later record is taken to be this much older than all those in view.
+/// While catching up, no later record is assumed to be this much older than all buffered ones.
 const DISORDER: TimeDelta = TimeDelta::minutes(1);
 /// A record is in the log a little before it is replicated, and so before a watermark shows it.
 const REPLICATION_TIME: TimeDelta = TimeDelta::millis(250);
-/// The other partitions wait this long for one that should have records and gives none.
+/// The merge waits this long for a partition that should have records and delivers none.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_MARKS: usize = 8;
 
 #[derive(Debug)]
 pub struct Entry {
     pub offset: i64,
-    /// When it was written, and once it is in a lane, the earliest such time from it on.
+    /// When the record was written. Once the entry is buffered, this is the earliest such time
+    /// among the entry and those behind it.
     pub time: Timestamp,
     pub observation: Option<Observation>,
 }
 
-/// Records are gone from before the next one.
+/// Records are missing before the next record to be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hole {
-    /// They went before this partition was first read.
+    /// The records were deleted before this partition was first read.
     Old,
-    /// Up to this many were due to be read.
+    /// Up to this many records were lost while they were due to be read.
     Lost(u64),
 }
 
 #[derive(Debug, Default)]
 pub struct PartitionReader {
-    /// Another member reads it, so it is never placed.
+    /// Another member reads this partition, so this reader is never placed.
     pub is_foreign: bool,
-    /// The first offset that has not been handed over.
+    /// The first offset that has not been emitted.
     pub next: Option<i64>,
-    /// Every record that was written up to this time has been.
+    /// Every record that was written up to this time has been emitted.
     pub through: Timestamp,
-    /// The latest time of those that have been.
+    /// The latest time of any emitted record.
     pub reached: Timestamp,
     pub last_record: Option<i64>,
     pub hole: Option<Hole>,
     /// The broker says that it has no such offset.
     pub is_out_of_range: bool,
-    /// The first offset that has not been fetched. Missing until the lane is placed.
+    /// The first offset that has not been fetched. `None` until [`Self::place`] is called.
     fetched: Option<i64>,
     buffer: VecDeque<Entry>,
-    /// The end of what could be read at the last look.
+    /// The last stable offset at the last probe: the end of what can be read.
     stable: i64,
     /// High watermarks that have not been reached, each with a time before it was read.
     marks: VecDeque<(i64, Timestamp)>,
@@ -64,7 +76,8 @@ impl PartitionReader {
         Self { next, through, ..Self::default() }
     }
 
-    /// Returns the offset to fetch from. `first` is for a lane that has never been read.
+    /// Places the reader within the offsets that the partition holds, and returns the offset to
+    /// fetch from. `first` is where a partition that has never been read starts.
     pub fn place(&mut self, held: Range<i64>, first: i64) -> i64 {
         let start = match self.next {
             None if first <= held.start && held.start > 0 => {
@@ -89,7 +102,7 @@ impl PartitionReader {
         start
     }
 
-    /// Forgets what was fetched and not handed over.
+    /// Forgets what was fetched and not emitted.
     pub fn unplace(&mut self) {
         self.fetched = None;
         self.buffer.clear();
@@ -133,7 +146,7 @@ impl PartitionReader {
         }
     }
 
-    /// Whether the others should wait for it.
+    /// Whether the merge should wait for this partition's records to be fetched.
     pub fn is_starved(&self) -> bool {
         self.wants_records() && self.waited < REQUEST_TIMEOUT
     }
@@ -146,8 +159,8 @@ impl PartitionReader {
         self.waited = REQUEST_TIMEOUT;
     }
 
-    /// The time of the record that is to be handed over next. Those that came after the last look
-    /// wait for the next one, by which the other partitions will have caught up too.
+    /// The time of the next record to emit. Records that came after the last probe wait for the
+    /// next probe, by which the other partitions will have caught up too.
     pub fn due(&self) -> Option<Timestamp> {
         self.buffer.front().filter(|entry| entry.offset < self.stable).map(|entry| entry.time)
     }
@@ -160,7 +173,8 @@ impl PartitionReader {
         entry.observation
     }
 
-    /// Draws what follows from the offsets passed. Returns a hole once its end is known.
+    /// Advances `next` and `through` by the offsets passed. Returns a hole and its period, once the
+    /// end of that period is known.
     pub fn settle(&mut self, now: Timestamp) -> Option<(Hole, Interval)> {
         let fetched = self.fetched?;
         let front = self.buffer.front();
@@ -194,59 +208,61 @@ mod tests {
     use super::*;
     use crate::model::testing::{at, during, seeded};
 
-    fn fill(partition_reader: &mut PartitionReader, records: &[(i64, i64)], end: Option<i64>) {
+    fn fill(reader: &mut PartitionReader, records: &[(i64, i64)], end: Option<i64>) {
         let entries = records
             .iter()
             .map(|&(offset, time)| Ok(Entry { offset, time: at(time), observation: None }));
         let mut fetched = entries.chain(end.map(Err));
-        partition_reader.fill(|| fetched.next());
+        reader.fill(|| fetched.next());
     }
 
     fn placed(next: i64, held: Range<i64>) -> PartitionReader {
-        let mut partition_reader = PartitionReader::new(Some(next), at(0));
-        partition_reader.place(held, 0);
-        partition_reader
+        let mut reader = PartitionReader::new(Some(next), at(0));
+        reader.place(held, 0);
+        reader
     }
 
     #[test]
     fn an_open_transaction_holds_the_proof_back_until_its_marker_is_passed() {
-        let mut partition_reader = placed(6, 0..8);
-        partition_reader.add_watermarks(6, 8, at(5_000));
-        partition_reader.settle(at(5_000));
-        assert_eq!((partition_reader.through, partition_reader.is_starved()), (at(0), false));
+        let mut reader = placed(6, 0..8);
+        reader.add_watermarks(6, 8, at(5_000));
+        reader.settle(at(5_000));
+        assert_eq!((reader.through, reader.is_starved()), (at(0), false));
 
-        partition_reader.add_watermarks(9, 9, at(9_000));
-        fill(&mut partition_reader, &[], Some(9));
-        assert_eq!(partition_reader.settle(at(9_000)), None);
-        assert_eq!((partition_reader.next, partition_reader.through), (Some(9), at(8_750)));
+        reader.add_watermarks(9, 9, at(9_000));
+        fill(&mut reader, &[], Some(9));
+        assert_eq!(reader.settle(at(9_000)), None);
+        assert_eq!((reader.next, reader.through), (Some(9), at(8_750)));
     }
 
     #[test]
     fn deleted_offsets_are_a_hole_up_to_the_first_record_left() {
-        let mut partition_reader = placed(3, 10..12);
-        partition_reader.add_watermarks(12, 12, at(9_000));
-        assert_eq!((partition_reader.settle(at(9_000)), partition_reader.next), (None, Some(3)));
-        fill(&mut partition_reader, &[(10, 4_000), (11, 5_000)], None);
-        assert_eq!(partition_reader.settle(at(9_000)), Some((Hole::Lost(7), during(0, 4_000))));
+        let mut reader = placed(3, 10..12);
+        reader.add_watermarks(12, 12, at(9_000));
+        assert_eq!((reader.settle(at(9_000)), reader.next), (None, Some(3)));
+        fill(&mut reader, &[(10, 4_000), (11, 5_000)], None);
+        assert_eq!(reader.settle(at(9_000)), Some((Hole::Lost(7), during(0, 4_000))));
     }
 
     #[test]
     fn a_timestamp_from_the_future_proves_nothing_and_holds_nothing_back() {
-        let mut partition_reader = placed(0, 0..2);
-        partition_reader.add_watermarks(2, 2, at(900_000));
-        fill(&mut partition_reader, &[(0, 800_000), (1, 1_000)], None);
-        partition_reader.settle(at(900_000));
-        assert_eq!((partition_reader.due(), partition_reader.through), (Some(at(1_000)), at(0)));
+        let mut reader = placed(0, 0..2);
+        reader.add_watermarks(2, 2, at(900_000));
+        fill(&mut reader, &[(0, 800_000), (1, 1_000)], None);
+        reader.settle(at(900_000));
+        assert_eq!((reader.due(), reader.through), (Some(at(1_000)), at(0)));
     }
 
     proptest! {
         #![proptest_config(seeded(512))]
 
         #[test]
-        fn no_record_is_left_behind_a_time_that_is_vouched_for(
+        fn no_unread_record_is_older_than_the_time_claimed_complete(
             steps in prop::collection::vec((0..6u8, 0..40_000i64), 0..300),
         ) {
-            let (mut partition_reader, mut log, mut handed) = (placed(0, 0..0), Vec::new(), Vec::new());
+            let mut reader = placed(0, 0..0);
+            let mut log = Vec::new();
+            let mut emitted = Vec::new();
             let mut now = 0;
             for (step, pause) in steps {
                 now += 1 + pause;
@@ -254,25 +270,25 @@ mod tests {
                 match step {
                     0 => log.push(Some(now)),
                     1 => log.push(None),
-                    2 => partition_reader.add_watermarks(high, high, at(now)),
+                    2 => reader.add_watermarks(high, high, at(now)),
                     3 => {
                         let rest = (0..).zip(&log).filter_map(|(offset, time)| Some((offset, (*time)?)));
-                        fill(&mut partition_reader, &rest.collect::<Vec<_>>(), Some(high));
+                        fill(&mut reader, &rest.collect::<Vec<_>>(), Some(high));
                     }
                     4 => {
-                        partition_reader.unplace();
-                        partition_reader.place(0..high, 0);
+                        reader.unplace();
+                        reader.place(0..high, 0);
                     }
-                    _ if partition_reader.due().is_some() => {
-                        partition_reader.pop();
-                        handed.extend(partition_reader.last_record);
+                    _ if reader.due().is_some() => {
+                        reader.pop();
+                        emitted.extend(reader.last_record);
                     }
                     _ => {}
                 }
-                partition_reader.settle(at(now));
+                reader.settle(at(now));
                 let records: Vec<_> = (0..).zip(&log).filter_map(|(offset, time)| Some((offset, (*time)?))).collect();
-                prop_assert!(handed.iter().eq(records.iter().map(|(offset, _)| offset).take(handed.len())));
-                prop_assert!(records[handed.len()..].iter().all(|(_, time)| at(*time) > partition_reader.through));
+                prop_assert!(emitted.iter().eq(records.iter().map(|(offset, _)| offset).take(emitted.len())));
+                prop_assert!(records[emitted.len()..].iter().all(|(_, time)| at(*time) > reader.through));
             }
         }
     }

@@ -1,4 +1,4 @@
-//! One look at where the followed partitions begin and end.
+//! Takes a probe: asks the cluster where the followed partitions begin and end.
 
 use std::sync::Arc;
 
@@ -11,49 +11,50 @@ use crate::brokers::kafka::native::{AdminRequest, Place};
 use crate::clock;
 use crate::model::Name;
 
-/// A topic with more partitions than are left of this is not read.
+/// The most partitions of all followed topics together. A topic that would exceed this is not read.
 pub const MAX_PARTITION_READERS: usize = 5_000;
 
 impl Probe {
-    /// Also gives each topic the lanes that it lacks.
+    /// Reads the watermarks of `topics`, and gives each topic the partition readers that it lacks.
     pub async fn take(client: &Arc<Client>, topics: &mut [Topic]) -> Result<Self, Code> {
         let names: Vec<Name> =
             topics.iter().map(|topic| topic.topic_context.topic.clone()).collect();
         let asked_at = clock::now();
         let mut described = client.ask(move |client| client.describe(&names)).await?;
+
         let mut room = MAX_PARTITION_READERS
             .saturating_sub(topics.iter().map(|topic| topic.partition_readers.len()).sum());
         let mut led = Vec::new();
         let mut unopened = Vec::new();
         let mut unplaced = Vec::new();
-        let mut reached = Vec::new();
+        let mut next_offsets = Vec::new();
         for topic in topics {
             let found = described.remove(&topic.topic_context.topic).unwrap_or(Err(Code::Partial));
             let shape = found.as_ref().map(|found| (found.incarnation, found.partitions.len()));
             topic.describe(shape.map_err(|code| *code), asked_at, &mut room);
             let partitions = found.map(|found| found.partitions).unwrap_or_default();
-            for (number, (partition, partition_reader)) in
+            for (number, (partition, reader)) in
                 partitions.iter().zip(&topic.partition_readers).enumerate()
             {
                 let place = (topic.topic_context.topic.clone(), number as i32);
                 if partition.has_leader
-                    && !partition_reader.is_foreign
+                    && !reader.is_foreign
                     && topic.undescribed.is_none()
                 {
-                    unopened.extend((!topic.has_feed(number)).then(|| place.clone()));
-                    unplaced.extend(
-                        partition_reader.next.is_none().then(|| (place.clone(), topic.since)),
-                    );
-                    reached.push(partition_reader.next);
+                    if !topic.has_feed(number) { unopened.push(place.clone()); }
+                    if reader.next.is_none() { unplaced.push((place.clone(), topic.since)); }
+                    next_offsets.push(reader.next);
                     led.push(place);
                 }
             }
         }
+
         let probe = client.ask(move |client| {
-            // In this order, so that a record with no later one before it lies past `high`.
+            // Ask for the high watermarks first. Then, if the lookup by time finds no record, any
+            // record from that time on lies past `high`.
             let high = client.offsets(&led, AdminRequest::High)?;
             let behind =
-                led.into_iter().zip(reached).filter(|(place, next)| *next < offset(&high, place));
+                led.into_iter().zip(next_offsets).filter(|(place, next)| *next < offset(&high, place));
             let behind: Vec<Place> = behind.map(|(place, _)| place).collect();
             Ok(Self {
                 asked_at,

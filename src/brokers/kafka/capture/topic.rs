@@ -1,4 +1,8 @@
-//! One topic that is followed: its lanes, and the feeds that fill them.
+//! One followed topic: its partition readers, and the feeds that fill them.
+//!
+//! `partition_readers` and `feeds` are both indexed by partition number. A feed can be closed at
+//! any time, as the next probe opens it again at the reader's next offset. If the topic was deleted
+//! and created again, which its incarnation shows, all offsets are dropped and a loss is reported.
 
 use std::sync::Arc;
 
@@ -28,9 +32,10 @@ pub struct Topic {
     feeds: Vec<Option<Feed>>,
     incarnation: u64,
     assignment: Option<PartitionAssignment>,
-    /// How far it is vouched for while it has no lane of ours.
+    /// The time through which the topic counts as read while this member reads none of its
+    /// partitions.
     pub empty_through: Timestamp,
-    /// Why it could not be described at the last look.
+    /// Why the topic could not be described at the last probe.
     pub undescribed: Option<Code>,
     /// The partition that last failed to be read, and why.
     unread: Option<(usize, Code)>,
@@ -66,28 +71,23 @@ impl Topic {
             undescribed: None,
             unread: None,
         };
-        offsets
-            .into_iter()
-            .for_each(|next| resumed.add_partition_reader(PartitionReader::new(next, through)));
-        resumed
-            .partition_readers
-            .iter_mut()
-            .for_each(|partition_reader| partition_reader.reached = reached);
+        for next in offsets { resumed.add_partition_reader(PartitionReader::new(next, through)); }
+        for reader in &mut resumed.partition_readers { reader.reached = reached; }
         resumed
     }
 
-    fn add_partition_reader(&mut self, mut partition_reader: PartitionReader) {
+    fn add_partition_reader(&mut self, mut reader: PartitionReader) {
         let partition = self.partition_readers.len();
-        partition_reader.is_foreign = self
+        reader.is_foreign = self
             .assignment
             .as_ref()
             .is_some_and(|it| !it.includes(&self.topic_context.topic, partition));
-        self.partition_readers.push(partition_reader);
+        self.partition_readers.push(reader);
         self.feeds.push(None);
     }
 
     pub fn own_partition_readers(&self) -> impl Iterator<Item = &PartitionReader> {
-        self.partition_readers.iter().filter(|partition_reader| !partition_reader.is_foreign)
+        self.partition_readers.iter().filter(|reader| !reader.is_foreign)
     }
 
     pub fn position(&self) -> TopicOffsets {
@@ -100,13 +100,13 @@ impl Topic {
             offsets: self
                 .partition_readers
                 .iter()
-                .map(|partition_reader| partition_reader.next)
+                .map(|reader| reader.next)
                 .collect(),
             since: self.since,
             through: self.through(),
             reached: self
                 .own_partition_readers()
-                .map(|partition_reader| partition_reader.reached)
+                .map(|reader| reader.reached)
                 .fold(self.through(), Timestamp::max),
             needed_at: self.needed_at,
             is_unreadable: is_gone || self.error().is_some_and(|error| error.is_permanent()),
@@ -115,12 +115,13 @@ impl Topic {
 
     pub fn through(&self) -> Timestamp {
         self.own_partition_readers()
-            .map(|partition_reader| partition_reader.through)
+            .map(|reader| reader.through)
             .min()
             .unwrap_or(self.empty_through)
     }
 
-    /// A topic that does not exist holds nothing that could be missed, so that is none.
+    /// Why the topic cannot be read. A missing topic is no error, as it holds nothing that could be
+    /// missed.
     pub fn error(&self) -> Option<BrokerError> {
         let code = self.undescribed.or(self.unread.map(|(_, code)| code));
         code.filter(|code| !errors::is_missing(*code))
@@ -129,22 +130,23 @@ impl Topic {
 
     pub fn close_feeds(&mut self) {
         self.feeds.fill_with(|| None);
-        self.partition_readers.iter_mut().for_each(PartitionReader::unplace);
+        for reader in &mut self.partition_readers { reader.unplace(); }
     }
 
     pub fn has_feed(&self, partition: usize) -> bool {
         self.feeds[partition].is_some()
     }
 
-    /// For each feed, the most memory that it has taken, and whether its lane is waiting for it.
+    /// For each feed, the most memory that it has taken, and whether its reader is starved.
     pub fn feed_loads(&self) -> impl Iterator<Item = (usize, bool)> {
         let feeds = self.feeds.iter().zip(&self.partition_readers);
-        feeds.filter_map(|(feed, partition_reader)| {
-            Some((feed.as_ref()?.most_held(), partition_reader.is_starved()))
+        feeds.filter_map(|(feed, reader)| {
+            Some((feed.as_ref()?.most_held(), reader.is_starved()))
         })
     }
 
-    /// Takes in what the cluster says of it. `room` is how many more lanes there may be.
+    /// Applies the topic's incarnation and partition count, as the cluster describes them. `room`
+    /// is how many more partition readers may be created.
     pub fn describe(
         &mut self,
         described: Result<(u64, usize), Code>,
@@ -153,13 +155,14 @@ impl Topic {
     ) {
         self.undescribed = described.err();
         let Ok((incarnation, partitions)) = described else {
-            // The places are kept: a broker that has just started may not know the topic yet.
+            // The offsets are kept: a broker that has just started may not know the topic yet.
             self.close_feeds();
             if self.undescribed.is_some_and(errors::is_missing) {
                 self.empty_through = asked_at;
             }
             return;
         };
+
         let through = self.through();
         // Brokers before 2.8 give no id.
         let is_replaced = ![0, incarnation].contains(&self.incarnation) && incarnation != 0;
@@ -170,6 +173,7 @@ impl Topic {
             self.empty_through = through;
             self.unread = None;
         }
+
         let Some(rest) = room.checked_sub(partitions.saturating_sub(self.partition_readers.len()))
         else {
             self.undescribed = Some(Code::QueueFull);
@@ -178,33 +182,34 @@ impl Topic {
         *room = rest;
         self.incarnation = incarnation;
         while self.partition_readers.len() < partitions {
-            let mut partition_reader = PartitionReader::new(None, through);
-            partition_reader.hole = is_replaced.then_some(Hole::Lost(0));
-            self.add_partition_reader(partition_reader);
+            let mut reader = PartitionReader::new(None, through);
+            reader.hole = is_replaced.then_some(Hole::Lost(0));
+            self.add_partition_reader(reader);
         }
     }
 
-    /// Gives each lane its watermarks, and a feed if it has none.
+    /// Gives each partition reader its watermarks, and a feed if it has none.
     pub fn add_probe(&mut self, probe: &Probe, client: &Arc<Client>) {
-        for (partition, (partition_reader, feed)) in
+        for (partition, (reader, feed)) in
             (0..).zip(self.partition_readers.iter_mut().zip(&mut self.feeds))
         {
             let place = (self.topic_context.topic.clone(), partition);
             let Some((stable, high)) = probe.ends(&place) else { continue };
             if feed.is_none()
-                && let Some((low, first)) = probe.starts(&place, partition_reader.next.is_none())
+                && let Some((low, first)) = probe.starts(&place, reader.next.is_none())
             {
-                let start = partition_reader.place(low..high, first.unwrap_or(high).min(high));
+                let start = reader.place(low..high, first.unwrap_or(high).min(high));
                 match Feed::open(client, &place.0, partition, start) {
                     Ok(opened) => *feed = Some(opened),
-                    Err(_) => partition_reader.unplace(),
+                    Err(_) => reader.unplace(),
                 }
             }
-            partition_reader.add_watermarks(stable, high, probe.asked_at);
+            reader.add_watermarks(stable, high, probe.asked_at);
         }
     }
 
-    /// Fills a lane if it is running low, and settles it.
+    /// Fills a partition's reader if it is running low, advances the reader, and adds any lost
+    /// records to `losses`.
     pub fn fill(
         &mut self,
         partition: usize,
@@ -212,16 +217,16 @@ impl Topic {
         losses: &mut Vec<Loss>,
         now: Timestamp,
     ) {
-        let partition_reader = &mut self.partition_readers[partition];
-        let is_doubted = self.unread.is_some_and(|(failed, _)| failed == partition);
+        let reader = &mut self.partition_readers[partition];
+        let has_failed_before = self.unread.is_some_and(|(failed, _)| failed == partition);
         if let Some(feed) = &mut self.feeds[partition] {
             let topic_context = &self.topic_context;
             let purpose = self.purpose;
-            let earliest = partition_reader.through;
+            let earliest = reader.through;
             let mut failure = None;
             let mut has_answered = false;
-            if partition_reader.is_running_low() {
-                partition_reader.fill(|| {
+            if reader.is_running_low() {
+                reader.fill(|| {
                     let fetched = match feed
                         .poll(|record| entry(record, topic_context, purpose, earliest, conventions))
                     {
@@ -240,18 +245,19 @@ impl Topic {
             match failure {
                 Some(Code::AutoOffsetReset) => {
                     self.feeds[partition] = None;
-                    partition_reader.unplace();
-                    partition_reader.is_out_of_range = true;
+                    reader.unplace();
+                    reader.is_out_of_range = true;
                 }
                 Some(code) => {
                     self.unread = Some((partition, code));
-                    partition_reader.give_up_waiting();
+                    reader.give_up_waiting();
                 }
-                None if has_answered && is_doubted => self.unread = None,
+                None if has_answered && has_failed_before => self.unread = None,
                 None => {}
             }
         }
-        if let Some((hole, period)) = partition_reader.settle(now) {
+
+        if let Some((hole, period)) = reader.settle(now) {
             self.since = self.since.max(period.through);
             if let Hole::Lost(offsets) = hole {
                 losses.push(Loss { topic: self.topic_context.topic.clone(), period, offsets });

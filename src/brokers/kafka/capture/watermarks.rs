@@ -5,7 +5,7 @@ use crate::model::Timestamp;
 
 #[derive(Default)]
 pub struct Probe {
-    /// Before the partitions were listed.
+    /// A time just before the partitions were listed.
     pub asked_at: Timestamp,
     pub(super) high: Offsets,
     pub(super) stable: Offsets,
@@ -18,14 +18,15 @@ pub(super) fn offset(offsets: &Offsets, place: &Place) -> Option<i64> {
 }
 
 impl Probe {
-    /// Where what can be read ends, and the high watermark.
+    /// Returns the last stable offset and the high watermark.
     pub fn ends(&self, place: &Place) -> Option<(i64, i64)> {
         let high = offset(&self.high, place)?;
         let stable = self.stable.get(place).map_or(Some(high), |stable| stable.ok())?;
         Some((stable.min(high), high))
     }
 
-    /// The low watermark, and for a new lane the first offset of its time, if there is one.
+    /// Returns the low watermark and, if the reader `is_new`, the first offset from its start time
+    /// on, if there is one.
     pub fn starts(&self, place: &Place, is_new: bool) -> Option<(i64, Option<i64>)> {
         let first = if is_new { self.first.get(place)?.ok()? } else { -1 };
         Some((offset(&self.low, place)?, Some(first).filter(|first| *first >= 0)))

@@ -28,7 +28,7 @@ impl<'a> Unread<'a> {
         spans
     }
 
-    /// The item that this record is, if it is one.
+    /// If `record` is one of the unread items, removes that item and returns it.
     pub fn take(&mut self, record: &Record) -> Option<(&'a Item, Candidate)> {
         let item = *self.0.get(&record.id())?;
         let candidate = Some(Candidate::of(record)).filter(|candidate| candidate.is(item))?;
@@ -36,7 +36,8 @@ impl<'a> Unread<'a> {
         Some((item, candidate))
     }
 
-    /// To be called once all of the spans have been read.
+    /// Records the items that were not found as gone. Call this once all of the spans have been
+    /// read.
     pub fn record_as_gone(self, journal: &mut dyn Journal) {
         for id in self.0.into_keys() {
             journal.record(id, ItemOutcome::Gone);

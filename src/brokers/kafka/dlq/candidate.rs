@@ -1,4 +1,4 @@
-//! What a job must know of a record to decide where its copy goes, and whether it may.
+//! What a job must know of a record to decide whether to copy it, and to which partition.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD as BASE64;
@@ -11,7 +11,8 @@ use crate::model::ids::hash;
 use crate::model::repair::Item;
 use crate::protocols::kafka_record::Record;
 
-/// It is stored as an item's handle, so that a target is checked without reading the source again.
+/// A record that a job may copy. This is stored as the item's handle, so that a target can be
+/// checked without reading the source again.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Candidate {
     #[serde(skip)]
@@ -19,14 +20,14 @@ pub struct Candidate {
     #[serde(skip)]
     pub identity: u64,
     pub key: Option<KeyHashes>,
-    /// In bytes, before compression.
+    /// The record's size in bytes, before compression.
     pub size: u64,
     pub is_tombstone: bool,
-    /// In microseconds.
+    /// The record's earliest known timestamp, in microseconds.
     pub sent_at: Option<i64>,
-    /// A hash of the name of the topic on which it failed.
+    /// A hash of the name of the topic on which the record failed.
     origin_topic: Option<u32>,
-    /// Its partition and offset there.
+    /// The record's partition and offset on the topic on which it failed.
     pub partition: Option<i32>,
     pub offset: Option<i64>,
 }
@@ -60,7 +61,8 @@ impl Candidate {
         postbag::to_slim_vec(self).ok().map(|bytes| BASE64.encode(bytes))
     }
 
-    /// Nothing for an item of a job that an earlier release planned.
+    /// Decodes an item's handle. Returns `None` for an item of a job that an earlier release
+    /// planned.
     pub fn of_item(item: &Item) -> Option<Self> {
         let stored: Self =
             postbag::from_slim_slice(&BASE64.decode(item.handle.as_ref()?).ok()?).ok()?;
@@ -79,13 +81,15 @@ impl Candidate {
         self.origin_topic == Some(topic_hash(topic))
     }
 
-    /// Its partition and offset on another topic say nothing about `target`.
+    /// Clears the original partition and offset unless the record failed on `target`, since those
+    /// of another topic say nothing about `target`.
     pub fn relative_to(self, target: &str) -> Self {
         if self.is_from(target) { self } else { Self { partition: None, offset: None, ..self } }
     }
 }
 
-/// The same for its copy, and for what becomes of that.
+/// A hash of the record's key and value, and so the same for its copy and for any dead letter of
+/// that copy.
 pub fn identity(record: &Record) -> u64 {
     let parts = [record.key, record.value];
     parts.into_iter().fold(0, |scope, part| part.map_or(!scope, |bytes| hash(scope, bytes)))

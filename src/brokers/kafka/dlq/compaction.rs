@@ -1,4 +1,9 @@
 //! Decides whether a copy would overwrite a newer value of its key on a compacted topic.
+//!
+//! A copy is appended, so compaction keeps the copy and drops every earlier record of its key. A
+//! copy is therefore safe only if the key's latest record is the original or has the same value,
+//! and the key has not been deleted since. This module does no I/O: [`super::key_reader`] fills the
+//! [`KeyIndex`].
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -49,12 +54,13 @@ impl KeyIndex {
         }
         *self = Self::default();
         for candidate in candidates {
-            self.latest.extend(candidate.key.map(|key| (key, Vec::new())));
-            self.originals.extend(original(candidate).map(|place| (place, false)));
+            if let Some(key) = candidate.key { self.latest.insert(key, Vec::new()); }
+            if let Some(place) = original(candidate) { self.originals.insert(place, false); }
         }
     }
 
-    /// Where to go on reading a partition, so that all from `start` on is known.
+    /// The offset at which to resume reading a partition, so that the index covers it from `start`
+    /// on.
     pub fn resume_at(&self, partition: i32, start: i64) -> i64 {
         match self.read.get(&partition) {
             Some(read) if read.start <= start => read.end,
@@ -67,7 +73,7 @@ impl KeyIndex {
         *read = read.start.min(offsets.start)..offsets.end;
     }
 
-    /// `identity` is asked for only if the key is followed.
+    /// Adds a record that was read. `identity` is called only if the key is followed.
     pub fn add(&mut self, place: (i32, i64), key: KeyHashes, identity: impl FnOnce() -> u64) {
         let (partition, offset) = place;
         if let Some(was_found) = self.originals.get_mut(&place) {
@@ -87,7 +93,8 @@ impl KeyIndex {
         candidate.key.and_then(|key| self.latest.get(&key)).map_or(&[], Vec::as_slice)
     }
 
-    /// `held` has the offsets that each partition holds.
+    /// Why the copy of `candidate` must not be written, if there is a reason. `held` has the
+    /// offsets that each partition holds.
     pub fn conflict(&self, candidate: &Candidate, held: &[Range<i64>]) -> Option<Conflict> {
         let latest = self.latest_of(candidate);
         let original = original(candidate);

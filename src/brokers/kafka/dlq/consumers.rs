@@ -14,7 +14,7 @@ use crate::brokers::kafka::native::{Group, Offsets};
 use crate::lock;
 use crate::model::Name;
 
-/// Groups that were last seen on other topics are read too, up to this many, as each takes two calls.
+/// The most groups that are read among those last seen on other topics, as each takes two calls.
 const OTHER_GROUPS: usize = 50;
 const CHECK_LIFE: Duration = Duration::from_secs(2);
 
@@ -23,7 +23,8 @@ const CHECK_LIFE: Duration = Duration::from_secs(2);
 pub struct ActiveGroups(BTreeMap<Name, Group>);
 
 impl ActiveGroups {
-    /// It includes all that were last seen on a topic for which `is_wanted` holds, and all new ones.
+    /// Reads the active groups. The result includes every new group, and every group that was last
+    /// seen on a topic for which `is_wanted` holds.
     pub async fn read(
         dlq: &KafkaDlq,
         is_wanted: impl Fn(&str) -> bool,
@@ -50,7 +51,8 @@ impl ActiveGroups {
                     let Some(client) = connection.group_client(&link, &name) else { continue };
                     match client.group(&name, coordinator) {
                         Ok(group) => drop(groups.insert(name, group)),
-                        // It is not a consumer group, or has just ended.
+                        // The group is not a consumer group, has just ended, or may not be
+                        // described.
                         Err(Code::GroupIdNotFound | Code::GroupAuthorizationFailed) => {}
                         Err(code) => return Err(code),
                     }
@@ -61,7 +63,7 @@ impl ActiveGroups {
         groups.await.map_err(|code| errors::of_request("read the consumer groups", code))
     }
 
-    /// The names of those that have members on `topic`.
+    /// The names of the groups that have members on `topic`.
     pub fn on(&self, topic: &str) -> BTreeSet<Name> {
         let includes = |places: &Offsets| places.keys().any(|(name, _)| **name == *topic);
         let is_on = |group: &Group| {
@@ -80,7 +82,8 @@ impl ActiveGroups {
     }
 }
 
-/// Spares the brokers a reading of the groups for each of a slow job's small batches.
+/// Caches whether a topic has consumers, so that a slow job does not read the groups for each small
+/// batch.
 #[derive(Default)]
 pub struct ConsumerCheck(Mutex<HashMap<Name, LastCheck>>);
 
@@ -91,7 +94,8 @@ struct LastCheck {
 }
 
 impl ConsumerCheck {
-    /// `position` is that of the first item to be sent. It tells a job's next batch from a new job.
+    /// Whether `topic` has consumers. `position` is that of the first item to be sent. It tells a
+    /// job's next batch, which may use the cache, from a new job, which may not.
     pub async fn has_consumers(
         &self,
         dlq: &KafkaDlq,

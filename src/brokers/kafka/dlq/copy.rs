@@ -1,4 +1,8 @@
 //! Carries out a replay or a move: reads each record once, archives it, and writes its copy.
+//!
+//! Records are copied in parts, and each part is marked as begun in the journal before it is sent.
+//! A record whose copy may or may not have been written gets no outcome, and so stays in doubt. A
+//! record that was certainly not sent is deferred, or skipped if the cause is the record's own.
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
@@ -18,7 +22,7 @@ use crate::model::repair::ItemOutcome;
 /// A part also ends when its records come to this many bytes.
 const PART_BYTES: u64 = 4 << 20;
 
-/// Records for one target, in order. The lists have one entry for each.
+/// Records for one target, in order. Both lists have one entry for each record.
 #[derive(Default)]
 struct Part {
     candidates: Vec<Candidate>,
@@ -37,6 +41,7 @@ pub async fn apply(
     let ranges = ranges.within(|partition| spans.get(&partition).cloned().unwrap_or(0..0));
     let mut range_scan = RangeScan::new(dlq.connection(), &link, ranges)?;
     let mut copier = Copier { dlq, source: &batch.source.name, targets: BTreeMap::new() };
+
     while !range_scan.is_over() {
         if journal.should_stop() {
             return Ok(());
@@ -82,7 +87,8 @@ pub async fn apply(
 struct Copier<'a> {
     dlq: &'a KafkaDlq,
     source: &'a Name,
-    /// Each target, or why it is away. One that is away gets no later part, which keeps the order.
+    /// Each target, or why it is unavailable. An unavailable target gets no later part, which keeps
+    /// its records in order.
     targets: BTreeMap<Name, Result<Target<'a>, Name>>,
 }
 
@@ -126,7 +132,7 @@ impl<'a> Copier<'a> {
         Ok(Err(reason.into()))
     }
 
-    /// Returns why the target is away, if it has turned out to be.
+    /// Writes one part. Returns why the target is unavailable, if the write showed that it is.
     async fn write(
         &self,
         target: &mut Target<'_>,
@@ -155,14 +161,15 @@ impl<'a> Copier<'a> {
                 Err(outcome) => journal.record(candidate.id, outcome),
             }
         }
+
         let topic = target.name();
         let ids: Vec<i64> = sent.iter().map(|candidate| candidate.id).collect();
         let receipts = publisher::publish(self.dlq.connection(), &link, topic, records).await;
         let receipts = receipts.inspect_err(|error| defer(&ids, error, journal))?;
 
         let mut written = Vec::new();
-        let mut stopper = None;
-        let mut away = None;
+        let mut fatal_error = None;
+        let mut unavailable = None;
         for (candidate, receipt) in sent.into_iter().zip(receipts) {
             let code = match receipt {
                 Ok(place) => {
@@ -176,25 +183,26 @@ impl<'a> Copier<'a> {
                 journal.record(candidate.id, ItemOutcome::Skipped(reason.into()));
             } else if !publisher::is_refusal(code) {
                 // The copy may have been written, so its record gets no outcome.
-                stopper = Some(errors::of_topic(topic, "Write", code));
+                fatal_error = Some(errors::of_topic(topic, "Write", code));
             } else {
                 let error = errors::of_topic(topic, "Write", code);
                 defer(&[candidate.id], &error, journal);
                 match errors::is_unauthorized(code) {
-                    true => stopper = Some(error),
-                    false => away = Some(error.to_string().into()),
+                    true => fatal_error = Some(error),
+                    false => unavailable = Some(error.to_string().into()),
                 }
             }
         }
+
         self.dlq.copies.add(self.source, topic, written.iter().map(|(_, place)| *place));
-        match stopper {
+        match fatal_error {
             Some(error) => Err(error),
-            None => target.check_written(&written).await.map(|()| away),
+            None => target.check_written(&written).await.map(|()| unavailable),
         }
     }
 }
 
-/// For records that were begun, and certainly not sent.
+/// Defers records that were begun, and certainly not sent.
 fn defer(ids: &[i64], error: &BrokerError, journal: &mut dyn Journal) {
     let reason = Name::from(error.to_string());
     for id in ids {

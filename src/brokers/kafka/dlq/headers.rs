@@ -28,7 +28,8 @@ pub fn for_replay(record: &Record) -> OwnedHeaders {
 }
 
 /// All of a record's headers, so that its copy is still a dead letter of the same origin. A copy
-/// gets a new timestamp, or retention could delete it at once, so the first goes into a header.
+/// gets a new timestamp, or retention could delete it at once, so the original timestamp goes into
+/// a header.
 pub fn for_move(record: &Record) -> OwnedHeaders {
     let all = record.headers.iter();
     let mut headers: OwnedHeaders =

@@ -18,7 +18,7 @@ use crate::lock;
 use crate::model::Name;
 use crate::protocols::kafka_record::Record;
 
-/// Long enough to go from a preview to its job.
+/// How long an unused index is kept: long enough to last from a preview to its job.
 const INDEX_LIFE: Duration = Duration::from_secs(15 * 60);
 const MAX_INDEXES: usize = 8;
 
@@ -125,8 +125,9 @@ impl KeyReader<'_> {
         Ok(keys)
     }
 
-    /// The partition and offset of a value that got in between the last read and a copy of the same
-    /// key. `written` has each copy with its own partition and offset.
+    /// Finds a different value that was written between the last read and a copy of the same key,
+    /// and returns its partition and offset. `written` has each copy with its own partition and
+    /// offset.
     pub async fn overtaken(
         &self,
         written: &[(&Candidate, (i32, i64))],

@@ -17,14 +17,14 @@ pub struct TopicLimits {
     pub is_compacted: bool,
     pub min_in_sync: usize,
     retention: Option<TimeDelta>,
-    /// For each partition.
+    /// The size limit of each partition.
     retention_bytes: Option<u64>,
     max_message_bytes: Option<u64>,
 }
 
 impl TopicLimits {
     pub fn of(config: &BTreeMap<Name, Name>) -> Self {
-        // A limit of -1 is none.
+        // A value of -1 means no limit, and fails to parse.
         let number = |name: &str| config.get(name)?.parse::<u64>().ok();
         let has_policy = |wanted: &str| {
             let policies = config.get("cleanup.policy");
@@ -46,8 +46,9 @@ impl TopicLimits {
         Some(format!("{topic} keeps records for only {retention} and has no consumer, so the copy would be deleted unread; start a consumer, or raise retention.ms").into())
     }
 
-    /// The ids of the copies that would fill a partition past half of its size limit, with the reason.
-    /// The other half is left to the records that are there, and to those that arrive meanwhile.
+    /// The ids of the copies that would fill a partition past half of its size limit, with the
+    /// reason. The other half is left to the records that are there, and to those that arrive
+    /// meanwhile.
     pub fn overflowing<'a>(
         &self,
         topic: &str,

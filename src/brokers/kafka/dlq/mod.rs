@@ -79,7 +79,7 @@ fn impossible(action: Action) -> BrokerError {
 #[async_trait]
 impl DlqDiscovery for KafkaDlq {
     async fn learn(&self, _: &QueueSnapshot, _: usize) -> Result<bool, BrokerError> {
-        // This is the one call that comes regularly.
+        // Expire the indexes here, since no other method is called regularly.
         self.key_indexes.expire();
         let link = self.connection().link().await?;
         let Some(offset_snapshot) = self.topology.latest.borrow().clone() else { return Ok(false) };

@@ -1,5 +1,9 @@
 //! Tells what becomes of a replay's copies: whether the groups on their topics have committed past
 //! them, and how many have reached a dead-letter topic again.
+//!
+//! A dead letter is matched to a copy by the original partition and offset in its headers, or by
+//! its key and value if it names no offset. A copy counts as consumed only once the groups have
+//! also committed past any records that it became on retry topics.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{ControlFlow, Range};
@@ -25,11 +29,11 @@ use crate::model::{Name, TimeDelta, Timestamp};
 use crate::protocols::kafka_record::Record;
 use crate::{clock, lock};
 
-/// Between two readings of the groups.
+/// The shortest pause between two reads of the consumer groups.
 const POLL_PAUSE: Duration = Duration::from_millis(250);
 /// Of the dead-letter topics that are named after no target, this many are watched.
 const OTHER_TOPICS: usize = 200;
-/// Between the agent's clock and those that stamp dead letters.
+/// The skew allowed between the agent's clock and the clocks that stamp dead letters.
 const CLOCK_SKEW: TimeDelta = TimeDelta::minutes(5);
 
 /// Partitions and offsets, for each topic.
@@ -69,9 +73,11 @@ pub struct Monitor {
     unreadable: BTreeSet<Name>,
     /// For each target, where its copies lie on retry topics.
     retries: BTreeMap<Name, Places>,
-    /// For each target, a key for each copy that has died. Two groups may fail on the same copy.
+    /// For each target, a key for each copy that has failed again. This is a set because two groups
+    /// may fail on the same copy.
     deaths: BTreeMap<Name, HashSet<(i32, i64)>>,
-    /// The groups that have had members on each topic. One whose members crash is still waited for.
+    /// The groups that have had members on each topic. A group whose members crash is still waited
+    /// for.
     groups: BTreeMap<Name, BTreeSet<Name>>,
     last_poll: Option<(Instant, ActiveGroups)>,
 }
@@ -152,8 +158,8 @@ impl Monitor {
         Ok(())
     }
 
-    /// Whether a topic that is watched only in case is gone, or has been made anew, since it had
-    /// these offsets. Another application's upkeep must not stop the job.
+    /// Whether a topic that is watched only as a precaution has been deleted or created again since
+    /// it had these offsets. Another application's maintenance must not stop the job.
     async fn is_unrelated_and_deleted(
         &self,
         link: &Link,
@@ -188,7 +194,8 @@ impl Monitor {
         range_scan.each(note).await
     }
 
-    /// If this record is a failed copy of ours: its target, and a key that tells it from other copies.
+    /// If `record` is a failed copy from this replay, returns the copy's target and a key that
+    /// tells it from other copies.
     fn copy_behind(&self, record: &Record) -> Option<(Name, (i32, i64))> {
         let failure = topics::read(record).unwrap_or_default();
         if let Some(place) = failure.partition.zip(failure.offset) {
@@ -249,7 +256,7 @@ impl ReplayMonitor for Monitor {
         for item in items {
             let Some(target) = &item.target else { continue };
             has_new_target |= self.targets.insert(target.clone());
-            self.expected.extend(item.identity.map(|identity| (identity, target.clone())));
+            if let Some(identity) = item.identity { self.expected.insert(identity, target.clone()); }
         }
         if is_first && has_new_target {
             let link = self.dlq.connection().link().await?;

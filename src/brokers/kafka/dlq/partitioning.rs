@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-/// So many keys do not all lie where a hash puts them by chance.
+/// This many keys are too many to all lie, by chance, where one hash would put them.
 const CONVINCING_KEYS: usize = 8;
 
 /// The hashes by which the common clients place a key.
@@ -39,7 +39,7 @@ impl KeyHashes {
     }
 }
 
-/// With the seed that Kafka's Java client uses.
+/// MurmurHash2, with the seed that Kafka's Java client uses.
 fn murmur2(key: &[u8]) -> u32 {
     const MULTIPLIER: u32 = 0x5bd1_e995;
     let mut hash = 0x9747_b28c ^ key.len() as u32;
@@ -70,8 +70,9 @@ pub fn explaining(placed: &BTreeSet<Placed>, count: i32) -> Option<Partitioner> 
     })
 }
 
-/// How a topic's producers place keys, if they do so by a known hash. `latest` is from the ends of
-/// its partitions, and `originals` is where the dead letters were.
+/// Infers how a topic's producers place keys, if they do so by a known hash. `latest` is sampled
+/// from the ends of the partitions, and `originals` is where the dead letters were before they
+/// failed.
 pub fn infer(
     latest: &BTreeSet<Placed>,
     originals: &BTreeSet<Placed>,
@@ -96,7 +97,7 @@ pub fn infer(
 }
 
 /// The partition for a copy of a record that had `key`, and was in partition `original` of the same
-/// topic. Nothing if any will do.
+/// topic. Returns `None` if any partition will do.
 pub fn choose(
     key: Option<KeyHashes>,
     original: Option<i32>,

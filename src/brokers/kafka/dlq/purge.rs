@@ -1,5 +1,5 @@
-//! Carries out a purge. Kafka deletes all that lies before an offset, so each partition is read from
-//! its start, and is cut only as far as it holds nothing but the job's records.
+//! Carries out a purge. Kafka deletes all that lies before an offset, so each partition is read
+//! from its start, and is cut only as far as it holds nothing but the job's records.
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;

@@ -1,4 +1,9 @@
-//! A topic that a job copies records to: which of them it may be sent, and to which partitions.
+//! A topic that a job copies records to: which records may be sent there, and to which partitions.
+//!
+//! A keyed copy goes to the partition that its key has now (see [`partitioning`]). On a compacted
+//! topic, a copy must not overwrite a newer value (see [`compaction`]). Kafka has no conditional
+//! write, so that is checked before the write and once more after it. If the topic's settings
+//! cannot be read, keyed records are skipped.
 
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
@@ -23,7 +28,8 @@ use crate::protocols::kafka_record::Record;
 
 const PARTITIONS_SAMPLED: i32 = 8;
 const OFFSETS_SAMPLED: i64 = 10;
-/// One of the hashes may put fewer keys than this where they were, although partitions were added.
+/// With fewer keys than this, a hash may match all of their original partitions by chance, although
+/// partitions were added.
 const KEYS_BEYOND_CHANCE: usize = 32;
 
 /// The partition for a copy, or what becomes of its record instead. With no partition, any will do.
@@ -33,14 +39,14 @@ pub struct Target<'a> {
     dlq: &'a KafkaDlq,
     link: Arc<Link>,
     ranges: OffsetRanges,
-    /// Nothing if the user may not read the topic's settings.
+    /// `None` if the user may not read the topic's settings.
     pub limits: Option<TopicLimits>,
-    /// The keys of its latest records, once they have been needed.
+    /// The keys of the topic's latest records, sampled when first needed.
     latest_keys: Option<BTreeSet<Placed>>,
 }
 
 impl<'a> Target<'a> {
-    /// Nothing if there is no such topic.
+    /// Returns `None` if there is no such topic.
     pub async fn read(dlq: &'a KafkaDlq, topic: &str) -> Result<Option<Self>, BrokerError> {
         let link = dlq.connection().link().await?;
         let Some(ranges) = OffsetRanges::read(&link, topic).await? else { return Ok(None) };
@@ -66,7 +72,7 @@ impl<'a> Target<'a> {
         self.limits.as_ref().is_some_and(|limits| limits.is_compacted)
     }
 
-    /// What to do about settings that the user may not read.
+    /// The error that names the ACL needed to read the topic's settings.
     pub fn missing_right(&self) -> BrokerError {
         errors::of_topic(self.name(), "DescribeConfigs", Code::TopicAuthorizationFailed)
     }
@@ -79,7 +85,8 @@ impl<'a> Target<'a> {
         partitions.any(|replicas| replicas.in_sync.len() < needed.min(replicas.all.len()))
     }
 
-    /// One route for each of `candidates`, whose places are [relative](Candidate::relative_to) to this topic.
+    /// Returns one route for each of `candidates`, which must be [relative](Candidate::relative_to)
+    /// to this topic.
     pub async fn route(&mut self, candidates: &[Candidate]) -> Result<Vec<Route>, BrokerError> {
         let partitioner = self.partitioner(candidates).await?;
         let topic = self.name();
@@ -128,7 +135,8 @@ impl<'a> Target<'a> {
         Ok(partitioning::infer(self.latest_keys.insert(latest), &originals, count))
     }
 
-    /// None if the user may only write to the topic.
+    /// Samples the keys at the ends of some partitions. The set is empty if the user may only write
+    /// to the topic.
     async fn sample_keys(&self) -> Result<BTreeSet<Placed>, BrokerError> {
         // Spread out, since the last partitions are the ones that were added.
         let step = (self.partition_count() - 1) / PARTITIONS_SAMPLED + 1;
@@ -150,8 +158,8 @@ impl<'a> Target<'a> {
         }
     }
 
-    /// On a compacted topic, reads what is new and takes the route from each copy that would
-    /// overwrite a newer value.
+    /// On a compacted topic, reads the new records, and replaces the route of each copy that would
+    /// overwrite a newer value with an outcome.
     pub async fn protect_newer_values(
         &mut self,
         candidates: &[Candidate],
@@ -200,8 +208,9 @@ impl<'a> Target<'a> {
         Ok(())
     }
 
-    /// Kafka has no conditional write, so a newer value can arrive between the last read and a copy.
-    /// That is a fault. `written` has each copy with its partition and offset.
+    /// Returns an error if a newer value arrived between the last read and a copy, which Kafka
+    /// cannot prevent as it has no conditional write. `written` has each copy with its partition
+    /// and offset.
     pub async fn check_written(
         &self,
         written: &[(&Candidate, (i32, i64))],

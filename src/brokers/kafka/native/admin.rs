@@ -1,4 +1,4 @@
-//! Questions to the cluster about topics and offsets, and the deletion of records.
+//! Admin requests about topics and offsets, and the deletion of records.
 //!
 //! Each call blocks. librdkafka copies a call's arguments, and owns its answer until the event is
 //! destroyed, so everything is copied out before that.
@@ -151,7 +151,8 @@ impl Client {
         self.list_offsets(&asked, matches!(request, AdminRequest::Stable))
     }
 
-    /// The first offset with a timestamp from each time on, or a negative one if there is none.
+    /// For each partition, the first offset stamped at or after the given time, or a negative
+    /// offset if there is none.
     pub fn offsets_at(&self, times: &[(Place, Timestamp)]) -> Result<Offsets, Code> {
         let asked = times.iter().map(|(place, at)| (place, Offset::Offset(at.0.max(0) / 1_000)));
         self.list_offsets(&list(asked)?, false)
@@ -228,7 +229,7 @@ fn checked<T>(error: sys::rd_kafka_resp_err_t, value: T) -> Result<T, Code> {
     }
 }
 
-// The rest take pointers into an event that is still alive.
+// The functions below take pointers into an event that must still be alive.
 
 pub(super) unsafe fn name(text: *const c_char) -> Name {
     String::from_utf8_lossy(unsafe { bytes_of(text) }).into()

@@ -16,11 +16,11 @@ use crate::brokers::kafka::client::Client;
 use crate::model::Timestamp;
 use crate::protocols::kafka_record::Record;
 
-/// What librdkafka keeps beside each record.
+/// The bytes that librdkafka keeps beside each record.
 const RECORD_OVERHEAD: usize = 400;
 const RECORDS_A_MEASUREMENT: usize = 16;
 
-/// A client may have only one at a time for each partition.
+/// A running fetch of one partition. A client may have only one feed at a time for each partition.
 pub struct Feed {
     topic: NonNull<sys::rd_kafka_topic_t>,
     partition: i32,
@@ -28,7 +28,7 @@ pub struct Feed {
     queue: Option<NonNull<sys::rd_kafka_queue_t>>,
     /// Records since the queue was last measured, and their bytes.
     unmeasured: (usize, usize),
-    /// The most bytes that have waited in it, roughly. 0 until a record has come.
+    /// Roughly the most bytes that have waited in the queue. 0 until a record has come.
     most_held: usize,
     _client: Arc<Client>,
 }
@@ -79,7 +79,7 @@ impl Feed {
         }
     }
 
-    /// It does not wait.
+    /// Passes the next fetched record to `read`, if there is one. Does not block.
     pub fn poll<T>(&mut self, read: impl FnOnce(&Record) -> T) -> Fetched<T> {
         // SAFETY: consuming has been started on this partition, and not stopped.
         let message = unsafe { sys::rd_kafka_consume(self.topic.as_ptr(), self.partition, 0) };
@@ -95,14 +95,14 @@ impl Feed {
         }
     }
 
-    /// Takes the records that wait to be like the last few.
+    /// Updates `most_held`, assuming that the queued records are as large as the last few.
     fn measure(&mut self, record: &Record) {
         let headers =
             record.headers.iter().map(|(name, value)| name.len() + value.map_or(0, <[u8]>::len));
         let payload = [record.key, record.value].into_iter().flatten().map(<[u8]>::len);
         let (count, bytes) = &mut self.unmeasured;
-        *count = *count + 1;
-        *bytes = *bytes + RECORD_OVERHEAD + headers.chain(payload).sum::<usize>();
+        *count += 1;
+        *bytes += RECORD_OVERHEAD + headers.chain(payload).sum::<usize>();
         if self.most_held == 0 || *count == RECORDS_A_MEASUREMENT {
             // SAFETY: the handle is ours until the feed is dropped.
             let waiting =
@@ -121,7 +121,7 @@ impl Drop for Feed {
     fn drop(&mut self) {
         // SAFETY: no message outlives `poll`, and the handle is not used again.
         unsafe {
-            self.queue.iter().for_each(|queue| sys::rd_kafka_queue_destroy(queue.as_ptr()));
+            if let Some(queue) = self.queue { sys::rd_kafka_queue_destroy(queue.as_ptr()); }
             sys::rd_kafka_consume_stop(self.topic.as_ptr(), self.partition);
             sys::rd_kafka_topic_destroy(self.topic.as_ptr());
         }
@@ -130,7 +130,7 @@ impl Drop for Feed {
 
 impl Message {
     fn fields(&self) -> &sys::rd_kafka_message_t {
-        // SAFETY: it is ours until it is dropped.
+        // SAFETY: the message is ours until it is dropped.
         unsafe { self.0.as_ref() }
     }
 
@@ -169,7 +169,7 @@ impl Message {
 
 impl Drop for Message {
     fn drop(&mut self) {
-        // SAFETY: nothing borrows from it any more.
+        // SAFETY: nothing borrows from the message any more.
         unsafe { sys::rd_kafka_message_destroy(self.0.as_ptr()) }
     }
 }

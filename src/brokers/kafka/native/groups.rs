@@ -1,8 +1,12 @@
-//! Questions about consumer groups. What `admin` says of blocking and ownership holds here too.
+//! Admin requests about consumer groups. What `admin` says of blocking and ownership holds here
+//! too.
 //!
-//! They avoid two faults of librdkafka 2.16 that end the process. A request for which it looks up the
-//! coordinator is freed twice if it times out, so each names its broker. And the answer "not the
-//! coordinator" is passed to the client's own group, so the client that asks for offsets has one.
+//! These requests avoid two bugs of librdkafka 2.16 that end the process:
+//!
+//! - A request for which librdkafka looks up the coordinator is freed twice if it times out. So
+//!   each request names its broker.
+//! - The answer "not the coordinator" is passed to the client's own group. So the client that asks
+//!   for offsets has a group id.
 
 use std::ptr::null;
 
@@ -16,7 +20,7 @@ use crate::model::Name;
 
 #[derive(Debug, Default)]
 pub struct Group {
-    /// Each one's client id, host and partitions.
+    /// Each member's client id, host and assigned partitions.
     pub members: Vec<(Name, Name, Offsets)>,
     pub commits: Offsets,
 }
@@ -45,12 +49,12 @@ impl Client {
         })
     }
 
-    /// Those that this broker coordinates and the user may describe.
+    /// The groups that `broker` coordinates and that the user may describe.
     pub fn group_names(&self, broker: i32) -> Result<Vec<Name>, Code> {
         self.list_groups(broker, |_| true)
     }
 
-    /// Those of them that have members.
+    /// Like [`Self::group_names`], but only the groups that have members.
     pub fn active_group_names(&self, broker: i32) -> Result<Vec<Name>, Code> {
         let idle =
             [State::RD_KAFKA_CONSUMER_GROUP_STATE_EMPTY, State::RD_KAFKA_CONSUMER_GROUP_STATE_DEAD];

@@ -1,7 +1,9 @@
-//! Counts the replayed messages that die again on one node.
+//! Counts the replayed messages that are dead-lettered again, or expire, on one node.
 //!
-//! A target's counters tell that messages have died, but not whose. So when they change, the
-//! target's dead-letter and expiry queues are read for messages with the replay's identities.
+//! A target's counters show that messages have failed, but not which ones. So when the counters
+//! change, the target's dead-letter and expiry queues are scanned for the replay's identities.
+//! Failures that no such queue can show are *untraced*. They count against the replay only as far
+//! as the target has had too few other messages to explain them.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -24,15 +26,15 @@ const FEW_QUEUES: usize = 100;
 /// One target, or one store-and-forward queue, on this node.
 #[derive(Default)]
 struct Watched {
-    /// Before the replay sent anything there.
+    /// The queue's counters before the replay sent anything to it.
     baseline: Option<Counters>,
     /// How many messages the replay has sent to this node's queue.
     sent: u64,
     /// The ids that the replay's dead messages had in the queue, by their identities.
     dead: HashMap<u64, HashSet<i64>>,
-    /// Deaths that left nothing to read, and so may be anyone's.
+    /// Failures that left no dead letter to read, and so may be of any sender's messages.
     untraced: u64,
-    /// How many of those are the replay's, as the queue has not had so many other messages.
+    /// How many untraced failures must be the replay's, as the queue had too few other messages.
     deduced: u64,
 }
 
@@ -52,15 +54,15 @@ fn since(now: Counters, baseline: Counters, counter: fn(&Counters) -> u64) -> u6
 
 impl NodeDeaths {
     pub fn new(node: Arc<NodeClient>) -> Self {
-        let (queues, read_at_added) = Default::default();
-        Self { node, queues, newest_id_before: None, has_few_queues: true, read_at_added }
+        Self { node, queues: HashMap::default(), newest_id_before: None, has_few_queues: true, read_at_added: HashMap::default() }
     }
 
     pub fn has_id(&self, node_id: &str) -> bool {
         self.node.connection.control().is_ok_and(|control| control.node_id == node_id)
     }
 
-    /// Whether the replay has sent messages here, or only the broker may have.
+    /// Whether the replay has sent messages to this node. If not, only the broker can have moved
+    /// some here.
     pub fn is_in_use(&self) -> bool {
         self.queues.values().any(|queue| queue.sent > 0)
     }
@@ -69,7 +71,8 @@ impl NodeDeaths {
         self.queues.entry(queue.clone()).or_default().sent += count;
     }
 
-    /// Whether fewer messages have left a queue than the replay has sent to it, at most `sent`.
+    /// Whether fewer messages have left a queue than the replay has sent to it, counting at most
+    /// `sent`.
     pub fn is_too_early(&self, row: &QueueRow, sent: u64) -> bool {
         let Some(watched) = self.queues.get(&row.name) else { return false };
         let left = |it: &Counters| it.acknowledged + it.dead_lettered + it.expired;
@@ -127,14 +130,14 @@ impl NodeDeaths {
                 .iter()
                 .filter(|(name, _)| **name == row.name || bridged_node(&row.name).is_some());
             for (name, Sent { address: origin, .. }) in origins {
-                let killed = since(now, baseline, |it| it.dead_lettered);
+                let dead_lettered = since(now, baseline, |it| it.dead_lettered);
                 let expired = since(now, baseline, |it| it.expired);
-                if killed + expired == 0 {
+                if dead_lettered + expired == 0 {
                     continue;
                 }
                 let settings = self.node.settings_of(origin).await?;
                 for (deaths, address) in
-                    [(killed, settings.dead_letters_to()), (expired, settings.expires_to())]
+                    [(dead_lettered, settings.dead_letters_to()), (expired, settings.expires_to())]
                 {
                     let mut is_traced = false;
                     if let Some(address) = address.filter(|_| deaths > 0) {
@@ -151,6 +154,7 @@ impl NodeDeaths {
                     }
                 }
             }
+
             let watched = self.queues.entry(row.name.clone()).or_default();
             let others =
                 (baseline.depth + since(now, baseline, |it| it.added)).saturating_sub(watched.sent);
@@ -160,8 +164,8 @@ impl NodeDeaths {
         Ok(())
     }
 
-    /// Looks for the replay's messages in a dead-letter or expiry queue. Returns whether all that
-    /// died into it can be seen there.
+    /// Scans a dead-letter or expiry queue for the replay's messages. Returns whether every message
+    /// that went to that queue can be seen there.
     async fn read(
         &mut self,
         queue: &QueueRow,
@@ -191,7 +195,7 @@ impl NodeDeaths {
     }
 }
 
-/// The target in which this dead letter died, and its identity, if the replay sent it there.
+/// If the replay sent this dead letter, returns the target in which it failed and its identity.
 fn replayed_to<'a>(
     summary: &MessageSummary,
     targets: &'a HashMap<Name, Sent>,
@@ -206,7 +210,8 @@ fn replayed_to<'a>(
     target.map(|(name, _)| (name, identity))
 }
 
-/// Fails if so many messages have died untraced that the replay would stop if they were its own.
+/// Returns how many of the replay's messages have failed in each target. Returns an error if so
+/// many failures are untraced that the replay would stop if they were its own.
 pub fn total(
     nodes: &[NodeDeaths],
     targets: &HashMap<Name, Sent>,

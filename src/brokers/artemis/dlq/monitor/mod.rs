@@ -1,4 +1,4 @@
-//! Follows a replay's messages: whether they still wait, and whether they have died again.
+//! Follows a replay's messages: whether they still wait, and whether they have failed again.
 //!
 //! The monitor of the node that sends a message follows it to whichever listed node it reaches.
 //! Monitors that each read one node could all miss a message that moves between their reads.
@@ -31,10 +31,10 @@ const PAUSE_FACTOR: u32 = 4;
 #[derive(Default)]
 struct Sent {
     address: Name,
-    /// Their ids in the source, in the order of sending.
+    /// The messages' ids in the source queue, in the order of sending.
     ids: Vec<i64>,
     identities: HashMap<u64, u64>,
-    /// A node that has got some of them, and that the agent does not reach.
+    /// The id of a node that has received some of the messages, and that the agent does not reach.
     unlisted_node: Option<String>,
     next_poll: Option<Instant>,
 }
@@ -51,8 +51,7 @@ pub struct Monitor {
 impl Monitor {
     pub fn new(dlq: ArtemisDlq, source: Name) -> Self {
         let nodes = vec![NodeDeaths::new(dlq.0.node.clone())];
-        let (expected, targets) = Default::default();
-        Self { dlq, source, expected, targets, nodes }
+        Self { dlq, source, expected: HashSet::default(), targets: HashMap::default(), nodes }
     }
 
     /// Adds the cluster's other nodes that are up. A backup shares its primary's id.
@@ -113,6 +112,7 @@ impl ReplayMonitor for Monitor {
         if by_target.is_empty() {
             return Ok(());
         }
+
         self.add_nodes();
         for (target, items) in by_target {
             let Some(checked) = self.dlq.checked(Action::Replay, target) else { continue };
@@ -133,6 +133,7 @@ impl ReplayMonitor for Monitor {
                 None => sent.unlisted_node = Some(remote.node_id),
             }
         }
+
         for node in &mut self.nodes {
             if let Err(error) = node.start(&self.targets).await
                 && node.is_in_use()

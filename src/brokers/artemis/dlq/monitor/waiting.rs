@@ -10,11 +10,12 @@ use crate::brokers::artemis::dlq::node::{MAX_LISTED, NodeClient};
 use crate::brokers::artemis::listing::QueueRow;
 use crate::brokers::artemis::view::Fields;
 
-/// A message that a consumer gives back can change its state between two reads, so it takes this
-/// many rounds in a row that find nothing.
+/// How many passes in a row must find nothing. A message that a consumer gives back can change its
+/// state between two reads, and so escape one pass.
 const ROUNDS: usize = 2;
 
-/// The copies that a replay has made of some messages. Each names the queue and the id that it had.
+/// The copies that a replay has made of some messages. Each copy names the queue and the id that
+/// its original had.
 pub struct Copies<'a> {
     source: &'a str,
     ids: Vec<i64>,
@@ -28,7 +29,8 @@ impl<'a> Copies<'a> {
         Self { source, filter: filters::copies_of(source, &ids), ids }
     }
 
-    /// A queue that must not be read is taken to hold them until it is empty.
+    /// Whether `queue` holds any of the copies. A queue that must not be read is assumed to hold
+    /// them until it is empty.
     pub async fn are_in(&self, node: &NodeClient, queue: &QueueRow) -> Result<bool, BrokerError> {
         if !node.may_read_often(queue).await? || queue.counters().scheduled > MAX_LISTED {
             return Ok(true);
