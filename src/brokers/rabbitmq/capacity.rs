@@ -1,4 +1,4 @@
-//! How far a queue may be filled, so that it discards nothing because of us.
+//! How far the agent may fill a queue without making the queue discard messages.
 
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
@@ -7,9 +7,9 @@ use super::catalog::Queue;
 use crate::brokers::rabbitmq::settings::Settings;
 use crate::protocols::amqp091::fields::bytes_of;
 
-/// A queue that discards what expires is filled as if its consumers needed this long for a message.
+/// A queue that discards expired messages is filled as if its consumers took this long per message.
 const MILLIS_PER_MESSAGE: u64 = 2_000;
-/// At least what a field's type and length take, or a number.
+/// An upper bound on the encoded size of a field's type and length, or of a numeric field.
 const FIELD_BYTES: usize = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +19,8 @@ pub struct Capacity {
 }
 
 impl Capacity {
-    /// A queue that drops its oldest message when full keeps half of its limit for live traffic.
+    /// The capacity for a queue with these settings. A queue that drops its oldest message when
+    /// full keeps half of its limit for live traffic.
     pub fn of(settings: &Settings, discards_expired: bool) -> Self {
         let share = |limit: u64| if settings.rejects_publish { limit } else { limit / 2 };
         let ttl = settings.message_ttl.filter(|_| discards_expired);
@@ -34,7 +35,7 @@ impl Capacity {
         self.messages.or(self.bytes).is_none()
     }
 
-    /// How many messages of these sizes fit behind those that are ready.
+    /// How many messages of these sizes fit behind the queue's ready messages.
     pub fn fitting(self, ready: u64, ready_bytes: u64, sizes: &[u64]) -> usize {
         let mut bytes = ready_bytes;
         let fitting = (ready + 1..).zip(sizes).take_while(|(length, size)| {
@@ -46,7 +47,8 @@ impl Capacity {
     }
 }
 
-/// What a message counts towards a queue's limit in bytes. A quorum queue counts its properties too.
+/// The bytes that a message counts towards a queue's `max-length-bytes`. A quorum queue counts the
+/// properties as well as the body.
 pub fn size(queue: &Queue, properties: &BasicProperties, body: &[u8]) -> u64 {
     if queue.is_classic() || queue.settings.max_bytes.is_none() {
         return body.len() as u64;

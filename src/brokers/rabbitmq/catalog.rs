@@ -19,7 +19,8 @@ const REPORTED_COLUMNS: &str = "delivery_limit,consumers,messages,messages_unack
 
 pub type Definition = Map<String, Json>;
 
-/// The API writes what it does not know as null, `[]`, `""` or "unknown".
+/// Deserializes a value, or else its default. The API writes an unknown value as null, `[]`, `""`
+/// or "unknown".
 pub fn or_default<'de, D: Deserializer<'de>, T: serde::de::DeserializeOwned + Default>(
     source: D,
 ) -> Result<T, D::Error> {
@@ -60,7 +61,7 @@ pub struct Queue {
     pub messages_unacknowledged: u64,
     #[serde(deserialize_with = "or_default")]
     pub message_bytes_ready: u64,
-    /// Those of a quorum queue that were given back, from RabbitMQ 4.0.
+    /// How many of a quorum queue's ready messages were requeued. Reported from RabbitMQ 4.0.
     #[serde(deserialize_with = "or_default")]
     pub messages_ready_returned: Option<u64>,
     #[serde(deserialize_with = "or_default")]
@@ -76,7 +77,7 @@ pub struct Queue {
     pub policy: Option<String>,
     #[serde(deserialize_with = "or_default")]
     pub operator_policy: Option<String>,
-    /// Only `Lookup` fills these in.
+    /// The effective settings. Only `Lookup` fills these in.
     #[serde(skip)]
     pub settings: Settings,
 }
@@ -101,12 +102,12 @@ impl Queue {
             .map(|(_, value)| value)
     }
 
-    /// Of a queue in a listing. An argument wins over a policy.
+    /// A text setting of a queue from a listing. An argument wins over a policy.
     pub fn text_setting(&self, key: &str) -> Option<&str> {
         self.argument(key).or(self.effective_policy_definition.get(key))?.as_str()
     }
 
-    /// Of a queue in a listing: the lower of an argument and a policy.
+    /// A limit of a queue from a listing: the lower of the argument and the policy.
     pub fn limit(&self, key: &str) -> Option<u64> {
         self.argument(key)
             .into_iter()
@@ -127,8 +128,8 @@ fn page_query(number: &str) -> [(&str, &str); 3] {
     [("page", number), ("page_size", PAGE_SIZE), ("columns", COLUMNS)]
 }
 
-/// Goes through the queues a page at a time. Returns whether the pages fit together: a queue that
-/// comes or goes meanwhile shifts the others.
+/// Visits the queues a page at a time. Returns whether the pages are consistent: a queue that is
+/// created or deleted meanwhile shifts the others.
 pub async fn visit_all(
     management: &Management,
     mut visit: impl FnMut(Vec<Queue>),
@@ -152,8 +153,8 @@ pub async fn visit_all(
     Ok(is_whole && listed == total_count)
 }
 
-/// A queue's arguments as they are now, and a classic queue's totals too. With statistics, they
-/// would be as old as those.
+/// A queue's current arguments, and a classic queue's current totals too. Statistics are disabled
+/// in the query, as the answer would otherwise be as old as the statistics.
 pub async fn describe(management: &Management, name: &str) -> Result<Option<Queue>, BrokerError> {
     let query = [("disable_stats", "true"), ("enable_queue_totals", "true")];
     // RabbitMQ 4.1 repeats some of a quorum queue's fields, which a struct would refuse.
@@ -165,7 +166,7 @@ pub async fn describe(management: &Management, name: &str) -> Result<Option<Queu
     })
 }
 
-/// What a queue last reported of itself.
+/// The statistics that a queue last reported, which may be seconds old.
 pub async fn reported(management: &Management, name: &str) -> Result<Queue, BrokerError> {
     let query = [("columns", REPORTED_COLUMNS)];
     Ok(management.find(&["queues", &management.vhost, name], &query).await?.unwrap_or_default())

@@ -1,4 +1,5 @@
-//! Keeps a connection to the cluster, for ever, and makes further ones for parts that need their own.
+//! Keeps one connection to the cluster, reconnecting for ever, and opens further connections for
+//! parts that need their own.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -21,7 +22,7 @@ use crate::tls::TlsFiles;
 
 const LIVENESS_PERIOD: Duration = Duration::from_millis(200);
 
-/// It never publishes, so a resource alarm does not block it.
+/// The main connection. It never publishes, so a resource alarm does not block it.
 pub struct Link {
     pub session: Arc<Session>,
     /// Rises with each new connection.
@@ -36,7 +37,7 @@ pub struct Connection {
     pub health: HealthSlot,
     pub reconnector: Arc<Reconnector<Link>>,
     management: Arc<Management>,
-    /// The URL that worked last.
+    /// The index of the URL that worked last.
     preferred: AtomicUsize,
     sessions: Mutex<Vec<Weak<Session>>>,
 }
@@ -83,15 +84,14 @@ impl Connection {
         let uses_tls =
             cluster.nodes.iter().chain(&cluster.streams).any(|node| node.endpoint.uses_tls);
         let tls = uses_tls.then(|| tls.client_config().map(Arc::new)).transpose().context("tls")?;
-        let (preferred, sessions) = Default::default();
         Ok(Self {
             cluster,
             tls,
             health,
             reconnector: Reconnector::new(),
             management,
-            preferred,
-            sessions,
+            preferred: AtomicUsize::default(),
+            sessions: Mutex::default(),
         })
     }
 
@@ -99,7 +99,7 @@ impl Connection {
         self.reconnector.link().await
     }
 
-    /// A further connection. None is tried while the first is down.
+    /// Opens a further connection. Fails without trying while the main connection is down.
     pub async fn open(&self, purpose: &str, vhost: &str) -> Result<Arc<Session>, BrokerError> {
         self.link().await?;
         self.dial(purpose, vhost).await

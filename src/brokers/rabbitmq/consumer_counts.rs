@@ -1,22 +1,24 @@
-//! Counts each queue's consumers. Events say who came and went, and the statistics, which are
-//! seconds old, say how many there were before.
+//! Counts each queue's consumers. Events say which consumers came and went, and the statistics,
+//! which are seconds old, say how many there were before.
 //!
-//! A consumer that goes with its channel may raise no event of its own, so the ends of channels and
-//! connections count too. One leaving can thus be told of three times. In doubt a count errs
-//! towards more, which can only keep a verdict from saying that nobody was there.
+//! A consumer that ends with its channel may raise no event of its own, so closed channels and
+//! connections count too. One consumer's leaving can thus be reported three times, and must be
+//! counted once. When in doubt a count errs on the high side, which can only keep a verdict from
+//! saying that the queue had no consumer.
 
 use foldhash::{HashMap, HashSet};
 use smallvec::SmallVec;
 
 use crate::model::{Name, TimeDelta, Timestamp};
 
-/// How old the statistics may be, at twice the broker's default interval and a little more.
+/// How old the statistics may be: a little over twice the broker's default interval.
 pub const LAG: TimeDelta = TimeDelta::seconds(12);
-/// After this the statistics alone count, which also mends events that a crashed node never sent.
+/// This long after a queue's last event only the statistics count, which also makes up for events
+/// that a crashed node never sent.
 const MEMORY: TimeDelta = TimeDelta::minutes(1);
 const MAX_QUEUES: usize = 50_000;
 const MAX_CHANNELS: usize = 50_000;
-/// Of one queue, or of one channel.
+/// The most consumers tracked for one queue, or for one channel.
 const MAX_CONSUMERS: usize = 2_000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,18 +28,19 @@ pub struct Reader {
     pub user: Option<Name>,
 }
 
-/// Who came or went, and how many consumers its queue has now.
+/// A consumer that came or went, and how many consumers its queue has now.
 pub type Move = (Reader, u64);
 
 #[derive(Debug, Default)]
 struct Recent {
-    /// Those that were there before its first event, and have not left.
+    /// The consumers that were attached before the queue's first event, and have not left.
     older: u64,
-    /// With their channels.
+    /// The tags of the consumers that have arrived since, each with its channel.
     came: Vec<(Name, u64)>,
     left: HashSet<Name>,
     last_event: Timestamp,
-    /// The statistics have agreed since then, and so are not merely slow if they fall.
+    /// The statistics have matched this count since `last_event`, so a later fall in them is real
+    /// and not just lag.
     was_confirmed: bool,
 }
 
@@ -62,7 +65,7 @@ impl ConsumerCounts {
         if self.recent.len() >= MAX_QUEUES && !self.recent.contains_key(queue) {
             return None;
         }
-        // Before any listing, as many as it takes for one to remain.
+        // Before the first listing, assume two consumers, so that one remains if one leaves.
         let older =
             self.counts.as_ref().map_or(2, |counts| counts.get(queue).copied().unwrap_or(0));
         let recent = self
@@ -77,7 +80,9 @@ impl ConsumerCounts {
     pub fn arrive(&mut self, reader: Reader, channel: u64, now: Timestamp) -> Move {
         if self.by_channel.len() < MAX_CHANNELS {
             let readers = self.by_channel.entry(channel).or_default();
-            readers.extend((readers.len() < MAX_CONSUMERS).then(|| reader.clone()));
+            if readers.len() < MAX_CONSUMERS {
+                readers.push(reader.clone());
+            }
         }
         let Some(recent) = self.recent(&reader.queue, now) else { return (reader, 1) };
         if recent.came.len() < MAX_CONSUMERS {
@@ -88,7 +93,8 @@ impl ConsumerCounts {
         (reader, recent.count())
     }
 
-    /// Nothing if it is known already.
+    /// Returns `None` if the consumer is already known to have left, or its queue cannot be
+    /// tracked.
     pub fn leave(&mut self, reader: Reader, channel: u64, now: Timestamp) -> Option<Move> {
         if let Some(readers) = self.by_channel.get_mut(&channel) {
             readers.retain(|other| other.tag != reader.tag);
@@ -122,7 +128,8 @@ impl ConsumerCounts {
                 .filter(|other| other.queue == reader.queue);
             let others: Vec<Name> = others.map(|other| other.tag.clone()).collect();
             let Some(recent) = self.recent(&reader.queue, now) else { continue };
-            // Its tag may be another's too, and the statistics may have dropped it already.
+            // Another consumer may have the same tag, and the statistics may have dropped this
+            // consumer already.
             let is_accompanied = others.iter().any(|tag| !recent.left.contains(tag));
             let namesake =
                 recent.came.iter().find(|(tag, _)| *tag == reader.tag).map(|(_, channel)| *channel);
@@ -135,18 +142,18 @@ impl ConsumerCounts {
         moves
     }
 
-    /// For when events have been lost.
+    /// Forgets all that events have shown. Called when events may have been lost.
     pub fn forget_events(&mut self) {
         self.recent.clear();
         self.by_channel.clear();
     }
 
-    /// Each with its connection.
+    /// Replaces the listed consumers. Each comes with the hash of its connection's name.
     pub fn add_listed(&mut self, readers: Vec<(u64, Reader)>) {
         self.by_connection = readers;
     }
 
-    /// Corrects the counts of a listing by the events that it is too old to show.
+    /// Corrects a listing's counts with the events that are too recent for the listing to show.
     pub fn correct<'a>(
         &mut self,
         listed: impl Iterator<Item = (&'a Name, &'a mut u64)>,
@@ -163,7 +170,9 @@ impl ConsumerCounts {
                 }
                 *count = recent.count();
             }
-            counts.extend((*count > 0).then(|| (queue.clone(), *count)));
+            if *count > 0 {
+                counts.insert(queue.clone(), *count);
+            }
         }
         self.by_channel.retain(|_, readers| {
             readers.retain(|reader| {
@@ -217,21 +226,26 @@ mod tests {
         fn a_leaving_counts_once_however_it_is_told_of_and_never_too_soon(
             older in 0..4u64,
             tags in prop::sample::select(vec![1, 2, 100]),
-            news in prop::collection::vec((1..=6u64, 0..3u8), 0..20),
+            events in prop::collection::vec((1..=6u64, 0..3u8), 0..20),
         ) {
-            let (mut consumer_counts, now, reader) = (ConsumerCounts::default(), Timestamp::EPOCH, |number| reader(number % tags));
+            let mut consumer_counts = ConsumerCounts::default();
+            let now = Timestamp::EPOCH;
+            let reader = |number| reader(number % tags);
             corrected(&mut consumer_counts, 0, older);
-            (older + 1..=6).for_each(|number| drop(consumer_counts.arrive(reader(number), number, now)));
+            for number in older + 1..=6 {
+                consumer_counts.arrive(reader(number), number, now);
+            }
             consumer_counts.add_listed((1..=6).map(|number| (number, reader(number))).collect());
             let mut gone = HashSet::default();
-            for (number, way) in news {
+            for (number, way) in events {
                 match way {
                     0 => drop(consumer_counts.leave(reader(number), number, now)),
                     1 if number > older => drop(consumer_counts.end_channel(number, now)),
                     _ => drop(consumer_counts.end_connection(number, now)),
                 }
                 gone.insert(number);
-                let (counted, real) = (corrected(&mut consumer_counts, 1, 6), 6 - gone.len() as u64);
+                let counted = corrected(&mut consumer_counts, 1, 6);
+                let real = 6 - gone.len() as u64;
                 prop_assert!(counted == real || (tags < 100 && counted > real), "{counted} for {real}");
             }
         }

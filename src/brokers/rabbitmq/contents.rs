@@ -10,7 +10,7 @@ use crate::brokers::rabbitmq::view::sent_at;
 use crate::model::Timestamp;
 use crate::model::message::{BodyType, Header, Message, Transport, Typed};
 
-/// In a list.
+/// The largest body that is included in a list of messages.
 pub const LARGEST_BODY: usize = 32 << 10;
 const LEFT_OUT: &str = "a large body is left out of a list; ask for this message by its id";
 /// All of a message's properties must fit one frame, of 128 KiB by default.
@@ -144,7 +144,7 @@ fn short(what: &str, text: &str) -> Result<ShortString, String> {
     ShortString::try_new(text).map_err(|_| format!("{what} is over 255 bytes; shorten it"))
 }
 
-/// The properties of a message that is to be sent, or why it cannot be.
+/// The AMQP properties of a message that is to be sent, or the reason why it cannot be sent.
 pub fn properties(message: &Message) -> Result<BasicProperties, String> {
     let mut properties = BasicProperties::default()
         .with_delivery_mode(if message.durable == Some(false) { 1 } else { PERSISTENT });
@@ -157,6 +157,7 @@ pub fn properties(message: &Message) -> Result<BasicProperties, String> {
     {
         return Err("its headers are over 100 KiB; move some into the body".to_owned());
     }
+
     if !message.headers.is_empty() {
         let entries =
             message.headers.iter().map(|header| Ok((header.name.clone(), header.typed()?)));
@@ -165,6 +166,7 @@ pub fn properties(message: &Message) -> Result<BasicProperties, String> {
     if let Some(priority) = message.priority {
         properties = properties.with_priority(priority);
     }
+
     let own = [("message_id", &message.message_id), ("content_type", &message.content_type)];
     let own = own.into_iter().filter_map(|(name, text)| Some((name, text.as_ref()?)));
     for (name, text) in
@@ -186,7 +188,7 @@ pub fn properties(message: &Message) -> Result<BasicProperties, String> {
             "user_id" => properties.with_user_id(value),
             "app_id" => properties.with_app_id(value),
             "cluster_id" => properties.with_cluster_id(value),
-            // These say how a browsed message came, and not where it goes.
+            // These two say how a browsed message arrived, and not where it is to go.
             "exchange" | "routing_key" => properties,
             _ => return Err(format!("AMQP has no property {name:?}; make it a header")),
         };

@@ -21,15 +21,18 @@ use crate::model::text::printable;
 /// The broker counts 0 for a quorum queue that has not answered it within 250 ms.
 const TRUSTED_ANSWER_TIME: Duration = Duration::from_millis(240);
 const MOST_TRIES: usize = 20;
-/// Every refusal is a line in the broker's log.
+/// How long to use the management API after a refusal, as each refusal is a line in the broker's
+/// log.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Count {
     pub ready: u64,
-    /// A quorum queue also counts each cancelled consumer and each `basic.get` that holds a message.
+    /// A quorum queue also counts each cancelled consumer and each `basic.get` that holds a
+    /// message.
     pub consumers: u64,
-    /// False if it is from the management API, where only a classic queue's `ready` is not seconds old.
+    /// False if the count is from the management API, where all but a classic queue's `ready` is
+    /// seconds old.
     pub is_live: bool,
 }
 
@@ -37,26 +40,29 @@ pub struct Counter {
     connection: Arc<Connection>,
     management: Arc<Management>,
     idle_channel: Mutex<Option<Channel>>,
-    /// From RabbitMQ 4.2.6 a passive declare needs a permission on the queue.
+    /// When counting each queue was last refused. From RabbitMQ 4.2.6 a passive declare needs a
+    /// permission on the queue.
     refused_at: Mutex<HashMap<Name, Instant>>,
 }
 
 impl Counter {
     pub fn new(connection: Arc<Connection>, management: Arc<Management>) -> Self {
-        let (idle_channel, refused_at) = Default::default();
-        Self { connection, management, idle_channel, refused_at }
+        Self { connection, management, idle_channel: Mutex::default(), refused_at: Mutex::default() }
     }
 
-    /// Leaves the queue untouched, at the cost of an older figure. Nothing if it is gone.
+    /// Counts without affecting the queue, even if that gives an older figure. Returns `None` if
+    /// the queue is gone.
     pub async fn observe(&self, queue: &Queue) -> Result<Option<Count>, BrokerError> {
-        // To count an exclusive queue is refused, and to count one that expires would keep it alive.
+        // A passive declare is refused for an exclusive queue, and would keep an expiring queue
+        // alive.
         if queue.exclusive || queue.is_stream() || queue.settings.expires.is_some() {
             return self.by_management(queue).await;
         }
         self.count(queue).await
     }
 
-    /// For a queue that is being read or filled, whose `ready` must be current. Nothing if it is gone.
+    /// Counts a queue that is being read or filled, whose `ready` must be current. Returns `None`
+    /// if the queue is gone.
     pub async fn current(&self, queue: &Queue) -> Result<Option<Count>, BrokerError> {
         let count = self.count(queue).await?;
         if count.is_some_and(|count| !count.is_live) && !queue.is_classic() {
@@ -75,12 +81,14 @@ impl Counter {
         if was_refused {
             return self.by_management(queue).await;
         }
+
         let session = self.connection.link().await?.session.clone();
         let idle = lock(&self.idle_channel).take().filter(|channel| channel.status().connected());
         let channel = match idle {
             Some(channel) => channel,
             None => session.channel().await?,
         };
+
         let action = format!("count the messages of {}", queue.name);
         let passively = QueueDeclareOptions { passive: true, ..Default::default() };
         for _ in 0..MOST_TRIES {

@@ -9,7 +9,7 @@ use crate::model::Name;
 use crate::model::explain::plural::{agreeing, counted};
 use crate::model::flow::Capture;
 
-/// Each costs a few management calls.
+/// Limits on the checks, as each exchange, queue or target costs a few management calls.
 const EXCHANGES_READ: usize = 100;
 const DEAD_LETTER_QUEUES_TRIED: usize = 20;
 const TARGETS_TRIED: usize = 50;
@@ -30,7 +30,7 @@ pub async fn run_checks(adapter: &RabbitMq) -> Vec<Check> {
     checks
 }
 
-/// Ends at a failure that makes the rest pointless.
+/// Runs the checks in order, and stops at a failure that makes the rest pointless.
 async fn run(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(), Box<Check>> {
     let link =
         adapter.connection.link().await.map_err(|error| Check::failed("connection", &error))?;
@@ -123,14 +123,9 @@ async fn dead_letters(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(),
         ),
     ));
     for queue in queues.iter().take(DEAD_LETTER_QUEUES_TRIED) {
-        checks.extend(
-            adapter
-                .dead_letters
-                .admit(queue)
-                .await
-                .err()
-                .map(|error| Check::lacking("dead letters", &error)),
-        );
+        if let Err(error) = adapter.dead_letters.admit(queue).await {
+            checks.push(Check::lacking("dead letters", &error));
+        }
     }
     checks.extend(repairs(adapter, &queues).await?);
     Ok(())

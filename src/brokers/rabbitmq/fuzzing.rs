@@ -1,4 +1,4 @@
-//! Stream frames and dead letters' headers, from any bytes.
+//! Fuzz targets that read arbitrary bytes as Stream frames and as dead letters' headers.
 
 use bytes::{BufMut, Bytes};
 use lapin::BasicProperties;
@@ -47,12 +47,16 @@ pub fn stream(bytes: &[u8]) {
             crc.update(data);
             chunk.put_u16((*entries - 1).into());
             chunk.put_bytes(0xff, 28);
-            [crc.sum(), data.len() as u32, 0, 0].into_iter().for_each(|it| chunk.put_u32(it));
+            for field in [crc.sum(), data.len() as u32, 0, 0] {
+                chunk.put_u32(field);
+            }
             chunk.put_slice(data);
-            // As a page of them is read.
+            // Stop after a page of messages, as a browse does.
             let mut room = 500;
             let _ = wire::chunk(chunk.into(), |_, _, bytes| {
-                bytes.into_iter().for_each(message);
+                if let Some(bytes) = bytes {
+                    message(bytes);
+                }
                 room -= 1;
                 room > 0
             });

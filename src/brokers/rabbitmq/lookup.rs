@@ -1,7 +1,7 @@
 //! Reads the settings of queues and exchanges for reads and jobs.
 //!
-//! Every answer is fresh, but while a job runs. Its batches then share answers for a moment, as
-//! reading all again for each would use up `safety.management_rate`.
+//! Every answer is fresh, except while a job runs. The job's batches then share cached answers
+//! briefly, as reading everything again for each batch would use up `safety.management_rate`.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -48,12 +48,13 @@ impl Lookup {
         Self { management, answers: Mutex::default() }
     }
 
-    /// Called whenever a job acts.
+    /// Allows cached answers to be reused for a short time. Called whenever a job acts.
     pub fn allow_reuse(&self) {
         lock(&self.answers).job_seen_at = Some(Instant::now());
     }
 
-    /// Called when a person asks for something, who may just have changed a setting.
+    /// Clears the cache. Called when a person asks for something, as they may just have changed a
+    /// setting.
     pub fn forget(&self) {
         *lock(&self.answers) = Answers::default();
     }
@@ -143,7 +144,8 @@ impl Lookup {
         Ok(exchange)
     }
 
-    /// A connection hears of an alarm only once it has published, when its copies are in doubt.
+    /// Fails during a resource alarm. This asks the management API, because a connection hears of
+    /// an alarm only after it has published, and by then its copies are in doubt.
     pub async fn check_no_alarm(&self) -> Result<(), BrokerError> {
         if self.reuse(|answers| answers.has_no_alarm.then_some(())).is_some() {
             return Ok(());

@@ -32,7 +32,8 @@ const VERSION_TIMEOUT: Duration = Duration::from_secs(3);
 const VERSION_AGE: Duration = Duration::from_secs(60);
 const MAX_ANSWER: usize = 16 << 20;
 const LONGEST_REASON: usize = 300;
-/// Every refused login is a line in the broker's log.
+/// How long to wait before trying a refused login again, as each refusal is a line in the broker's
+/// log.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(15);
 const FACTS_AGE: Duration = Duration::from_secs(5);
 
@@ -88,7 +89,7 @@ pub struct ManagementApi {
     login: Live<Login>,
     has_own_login: bool,
     limiter: DefaultDirectRateLimiter,
-    /// With the login that was refused.
+    /// The last refusal: its time, the login that was refused, and the error.
     refusal: Mutex<Option<(Instant, Arc<Login>, BrokerError)>>,
     facts: Mutex<Option<(Instant, Facts)>>,
 }
@@ -96,7 +97,7 @@ pub struct ManagementApi {
 pub struct Management {
     pub vhost: String,
     pub management_apis: Vec<ManagementApi>,
-    /// The one that answered last.
+    /// The index of the API that answered last.
     preferred: AtomicUsize,
 }
 
@@ -126,7 +127,7 @@ impl Management {
         self.management_apis.iter().enumerate().cycle().skip(first).take(self.management_apis.len())
     }
 
-    /// Nothing if there is no such thing.
+    /// Gets a resource. Returns `None` if the resource does not exist.
     pub async fn find<T: DeserializeOwned>(
         &self,
         path: &[&str],
@@ -135,7 +136,7 @@ impl Management {
         self.call(Method::GET, path, query, None).await
     }
 
-    /// For a listing of the virtual host.
+    /// Gets the virtual host's listing of `what`, such as its queues.
     pub async fn list<T: DeserializeOwned>(
         &self,
         what: &str,
@@ -187,7 +188,7 @@ impl Management {
         })
     }
 
-    /// Refuses a cluster of which a node was too old when it last answered.
+    /// Refuses a cluster in which any node was too old when it last answered.
     pub fn check_version(&self) -> Result<(), BrokerError> {
         let [major, minor] = OLDEST_VERSION;
         for management_api in &self.management_apis {
@@ -201,7 +202,7 @@ impl Management {
         Ok(())
     }
 
-    /// Asks every node for its version, as far as each answers soon.
+    /// Asks every node for its version, waiting no longer than `VERSION_TIMEOUT`.
     pub async fn refresh_versions(&self) {
         let asked = join_all(self.management_apis.iter().map(ManagementApi::facts));
         let _ = tokio::time::timeout(VERSION_TIMEOUT, asked).await;
@@ -276,14 +277,19 @@ impl ManagementApi {
         {
             return Err(failure.clone());
         }
-        // In a URL these would name something else.
+
+        // In a URL these segments would name another resource.
         if path.iter().any(|segment| matches!(*segment, "" | "." | "..")) {
             return Ok(None);
         }
         let mut url = self.url.clone();
         let has_api = url.path().trim_end_matches('/').ends_with("/api");
         if let Ok(mut segments) = url.path_segments_mut() {
-            segments.pop_if_empty().extend((!has_api).then_some("api")).extend(path);
+            segments.pop_if_empty();
+            if !has_api {
+                segments.push("api");
+            }
+            segments.extend(path);
         }
         let password = login.password.as_ref().map(Secret::expose);
         let mut request =
@@ -296,6 +302,7 @@ impl ManagementApi {
         let status = response.status();
         let body =
             read_body(response, MAX_ANSWER).await.map_err(|error| self.unreachable(&error))?;
+
         if status.is_success() {
             let body: &[u8] = if body.is_empty() { b"null" } else { &body };
             return serde_json::from_slice(body).map(Some).map_err(|_| self.stranger());

@@ -128,7 +128,7 @@ impl Broker for RabbitMq {
             index: 0,
             connection_changed: self.connection.reconnector.changes(),
             stats: self.topology.clone(),
-            // A look into a queue requeues what it sees.
+            // No sampling, as browsing a queue requeues its messages.
             browser: None,
             notifications: Some(self.notifications.clone()),
             tap: Some(Tap::new(self.tap.clone())),

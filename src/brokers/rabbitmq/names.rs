@@ -6,7 +6,8 @@ use crate::model::ids::hash;
 
 pub const REPLAY_PREFIX: &str = "brokerscope.replay.";
 pub const HOLDING_PREFIX: &str = "brokerscope.holding.";
-/// The firehose adds to a name, and its keys too have at most 255 bytes.
+/// The longest name. The firehose adds a prefix to a name to make a routing key, which also has at
+/// most 255 bytes.
 const LONGEST: usize = 240;
 
 /// The fanout exchange that leads to this queue alone.
@@ -14,7 +15,7 @@ pub fn replay_exchange(queue: &str) -> Name {
     prefixed(REPLAY_PREFIX, queue)
 }
 
-/// The queue that takes what cannot be given back to this one.
+/// The name of the queue that takes the messages that cannot be requeued on `queue`.
 pub fn holding_queue(queue: &str) -> Name {
     prefixed(HOLDING_PREFIX, queue)
 }

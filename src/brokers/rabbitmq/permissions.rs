@@ -1,7 +1,7 @@
 //! The tags and permissions that the agent needs, and the commands that make a user with them.
 //!
-//! `set_permissions` and `set_user_tags` replace what a user has. So they are printed only for a new
-//! user, behind an `add_user` that fails if the name is taken.
+//! `set_permissions` and `set_user_tags` replace what a user has. So they are printed only for a
+//! new user, behind an `add_user` that fails if the name is taken.
 
 use std::collections::BTreeSet;
 
@@ -19,7 +19,7 @@ use crate::model::text::printable;
 pub const REMEDY: &str = "add that to the user's permissions, or make a user for the agent as `brokerscope doctor --offline` shows";
 const OWN: &str = r"^brokerscope\.";
 
-/// One word for a POSIX shell.
+/// Quotes text as one word for a POSIX shell.
 pub fn quoted(text: &str) -> String {
     let is_plain =
         |character: char| character.is_ascii_alphanumeric() || "_-./@".contains(character);
@@ -83,8 +83,9 @@ pub fn for_repairs(cluster: &RabbitConfig, capture: Capture, queues: &RepairQueu
     text
 }
 
-/// Whether the user may make the exchange that leads to `target`, bind it and publish to it. The
-/// broker checks permissions first, so removing a binding and an exchange that do not exist tells.
+/// Checks that the user may declare the exchange that leads to `target`, bind it and publish to it.
+/// The probes remove bindings and an exchange that do not exist. That changes nothing, but the
+/// broker checks permissions first.
 pub async fn check_repair(
     session: &Session,
     source: &str,
@@ -108,7 +109,7 @@ pub async fn check_repair(
         Err(Failure::Refused { code: ACCESS_REFUSED, .. }) => {
             Err(lacks_repair(&session.user, source, target))
         }
-        // An exclusive queue, say, which is refused with its own reason.
+        // Any other refusal, as for an exclusive queue, is reported with its own reason elsewhere.
         Ok(()) | Err(Failure::Refused { .. }) => Ok(()),
         Err(failure) => Err(session.error(failure, "check its permissions")),
     }

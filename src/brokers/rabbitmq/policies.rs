@@ -1,6 +1,8 @@
-//! Works out a queue's effective settings from its arguments, the policies and the operator policies.
+//! Works out a queue's effective settings from its arguments, the policies and the operator
+//! policies.
 //!
-//! The management API reports them seconds late, and for a classic queue it names no operator policy.
+//! The management API reports these settings seconds late, and for a classic queue it names no
+//! operator policy. Where more than one policy may be in force, the strictest settings are used.
 
 use serde::Deserialize;
 use serde_json::Value as Json;
@@ -69,14 +71,16 @@ impl Policy {
             }
     }
 
-    /// Nothing if the pattern uses something that only the broker's matcher knows.
+    /// Whether the pattern matches `name`. Returns `None` if the pattern uses syntax that only the
+    /// broker's matcher knows.
     fn matches(&self, name: &str) -> Option<bool> {
         fancy_regex::Regex::new(&self.pattern).ok()?.is_match(name).ok()
     }
 }
 
-/// Each policy that may be the one in force, and `None` if there may be none. There are several on
-/// a tie, or with a pattern that cannot be read. `named` is the one that the broker says it is.
+/// Each policy that may be in force, and `None` if there may be no policy. There are several
+/// candidates on a tie, or with a pattern that cannot be read. `named` is the policy that the
+/// broker reports.
 pub fn candidates<'a>(
     policies: &'a [Policy],
     name: &str,
@@ -104,7 +108,7 @@ pub fn candidates<'a>(
     found
 }
 
-/// Those of one virtual host.
+/// The policies of one virtual host.
 #[derive(Debug, Default)]
 pub struct Policies {
     pub users: Vec<Policy>,

@@ -1,4 +1,10 @@
-//! Puts messages on one queue, no more than it has room for, and says which of them the queue has.
+//! Publishes to one queue, no more than it has room for, and reports which messages it has stored.
+//!
+//! The caller removes an original once its copy is [`Confirm::Stored`], so that answer must be
+//! certain. Messages are published as mandatory and with confirms, and any doubt gives
+//! [`Confirm::Unknown`]. A connection that a resource alarm blocks is aborted, so that its copies
+//! cannot arrive later. If a short time to live would discard a copy, the copy counts as stored
+//! only once a consumer has it.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -28,17 +34,19 @@ use crate::model::text::printable;
 const ROOM_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(20);
 const STATISTICS_POLL: Duration = Duration::from_millis(500);
-/// What the broker had read before it blocked the connection is still confirmed.
+/// How long to wait for confirms on a blocked connection. The broker still confirms what it had
+/// read before it blocked.
 const BLOCKED_CONFIRM_TIMEOUT: Duration = Duration::from_secs(1);
 /// Up to this time to live, in milliseconds, a copy counts only once a consumer has it.
 const SHORT_TTL: u64 = 60_000;
 
-/// It has its own connection, because a resource alarm blocks all of one that publishes.
+/// Publishing has its own connection, because a resource alarm blocks everything on a connection
+/// that publishes.
 pub struct Publisher {
     connection: OnDemand,
     lookup: Arc<Lookup>,
     counter: Arc<Counter>,
-    /// What each queue with a limit in bytes was sent too lately for its statistics to show.
+    /// For each queue with a limit in bytes, what was sent too recently for the statistics to show.
     recent: Mutex<HashMap<Name, Recent>>,
 }
 
@@ -53,28 +61,28 @@ pub struct Outgoing<'a> {
     pub routing_key: ShortString,
     pub properties: BasicProperties,
     pub body: &'a [u8],
-    /// The queue's time to live would discard it.
+    /// The queue would discard the message when its time to live ends.
     pub is_lost_if_expired: bool,
 }
 
 pub enum Room {
-    /// For this many, and at least one.
+    /// There is room for this many messages, and at least one.
     For(usize),
-    /// Why none can be sent now.
+    /// The reason why no message can be sent now.
     None(Name),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Confirm {
     Stored,
-    /// The queue is full, and certainly does not have it.
+    /// The queue is full, and certainly does not have the message.
     Refused,
     Unknown,
 }
 
 pub struct Published {
     pub confirms: Vec<Confirm>,
-    /// Set if any is unknown.
+    /// Set if any of `confirms` is `Unknown`.
     pub error: Option<BrokerError>,
 }
 
@@ -173,14 +181,15 @@ impl ConfirmedPublisher {
         &self.session.user
     }
 
-    /// How many of these can be sent now. It is asked just before each `publish`.
+    /// How many of these messages can be sent now. Call this just before each `publish`.
     pub async fn room(&mut self, messages: &[Outgoing<'_>]) -> Result<Room, BrokerError> {
         let is_lossy = messages.iter().any(|message| message.is_lost_if_expired);
         let sizes: Vec<u64> = messages.iter().map(|message| self.size(message)).collect();
         self.room_for(&sizes, is_lossy).await
     }
 
-    /// A person's own message may fill a queue up, as when a full dead-letter queue is restored.
+    /// Like `room`, but up to the queue's whole limit. A message that a person sends may fill a
+    /// queue, as when a full dead-letter queue is restored.
     pub async fn room_to_the_limit(&mut self, message: &Outgoing<'_>) -> Result<Room, BrokerError> {
         let settings = &self.queue.settings;
         let capacity = Capacity { messages: settings.max_length, bytes: settings.max_bytes };
@@ -250,7 +259,8 @@ impl ConfirmedPublisher {
         }
     }
 
-    /// Only the statistics have a queue's bytes. Nothing if they show none of its messages yet.
+    /// Estimates the bytes of `ready` messages from the statistics, the only source of a queue's
+    /// size. Returns `None` if the statistics show none of the queue's messages yet.
     async fn estimate_bytes(&self, ready: u64) -> Result<Option<u64>, BrokerError> {
         let reported =
             catalog::reported(&self.publisher.lookup.management, &self.queue.name).await?;
@@ -262,7 +272,8 @@ impl ConfirmedPublisher {
         Ok(Some(ready.saturating_mul(mean.max(recent.map_or(0, |recent| recent.largest)))))
     }
 
-    /// Returns whether the queue exists. The exchange goes with the queue, so it is made each time.
+    /// Declares and binds the replay exchange, and returns whether the queue exists. The exchange
+    /// is deleted with the queue, so it is declared each time.
     async fn bind(&mut self) -> Result<bool, BrokerError> {
         if self.exchange.as_str().is_empty() {
             return Ok(true);
@@ -277,6 +288,7 @@ impl ConfirmedPublisher {
         let declare =
             channel.exchange_declare(exchange.clone(), ExchangeKind::Fanout, options, arguments);
         session.ask(action, declare).await?;
+
         let bind = channel.queue_bind(
             short(&self.queue.name)?,
             exchange.clone(),
@@ -308,10 +320,12 @@ impl ConfirmedPublisher {
             () = self.stay_blocked() => Some(alarm()),
         };
         if error.is_some() && self.session.amqp.status().blocked() {
-            // Its copies would otherwise arrive when the alarm ends, however much later that is.
+            // Abort, or the unsent copies would arrive when the alarm ends, however much later that
+            // is.
             self.session.abort().await;
             error = Some(alarm());
         }
+
         if let Some(ttl) =
             self.queue.settings.message_ttl.filter(|ttl| is_lossy && *ttl <= SHORT_TTL)
             && let Err(late) = self.await_delivery(started_at + Duration::from_millis(ttl)).await
@@ -351,7 +365,7 @@ impl ConfirmedPublisher {
         messages: Vec<Outgoing<'_>>,
         confirms: &mut [Confirm],
     ) -> Result<(), BrokerError> {
-        // Without it the broker would confirm a message for a queue that is gone.
+        // Without `mandatory` the broker would confirm a message for a queue that is gone.
         let mandatory = BasicPublishOptions { mandatory: true, ..Default::default() };
         let mut pending = Vec::new();
         for Outgoing { routing_key, properties, body, .. } in messages {
@@ -363,9 +377,11 @@ impl ConfirmedPublisher {
                 break;
             }
         }
+
         let name = printable(&self.queue.name);
         let mut outcome = Ok(());
-        // The earliest failure has the broker's reason, and the later ones only say that the channel is closed.
+        // Go in order: the earliest failure has the broker's reason, and the later ones only say
+        // that the channel is closed.
         for (index, confirm) in pending.into_iter().enumerate() {
             let confirm = confirm.map_err(|failure| self.session.error(failure, &self.action))?;
             match self.session.ask(&self.action, confirm).await? {
@@ -391,7 +407,8 @@ impl ConfirmedPublisher {
         outcome
     }
 
-    /// A queue that is empty before any copy can have expired has delivered them all.
+    /// Waits until the queue is empty. If that is before any copy can have expired, all copies have
+    /// been delivered.
     async fn await_delivery(&self, expires_at: Instant) -> Result<(), BrokerError> {
         loop {
             let count = self.publisher.counter.current(&self.queue).await?;

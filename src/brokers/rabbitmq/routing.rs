@@ -48,13 +48,14 @@ pub struct Exchange {
     #[serde(deserialize_with = "or_default")]
     policy: Option<String>,
     bindings: Vec<Binding>,
-    /// Where a message goes that matches no binding. Only `under` fills it in.
+    /// Where a message goes that matches no binding. Only `under` fills this in.
     #[serde(skip)]
     pub alternate: Option<Name>,
 }
 
 impl Exchange {
-    /// One that does not exist has no bindings.
+    /// Reads an exchange and its bindings. An exchange that does not exist reads as one with no
+    /// bindings.
     pub async fn read(management: &Management, name: &str) -> Result<Self, BrokerError> {
         let path = ["exchanges", &management.vhost, name, "bindings", "source"];
         let Some(exchange) =
@@ -112,7 +113,9 @@ fn topic_matches(pattern: &str, key: &str) -> bool {
     let mut matched: Vec<bool> = (0..=words.len()).map(|count| count == 0).collect();
     for part in pattern.split('.').filter(|_| !pattern.is_empty()) {
         if part == "#" {
-            (1..matched.len()).for_each(|count| matched[count] |= matched[count - 1]);
+            for count in 1..matched.len() {
+                matched[count] |= matched[count - 1];
+            }
         } else {
             let after = words
                 .iter()

@@ -79,7 +79,7 @@ pub fn short(name: &str) -> Result<ShortString, BrokerError> {
     })
 }
 
-/// Dropping it closes the connection, once its channels are dropped too.
+/// An AMQP connection, which closes once the session and its channels are all dropped.
 pub struct Session {
     pub amqp: lapin::Connection,
     pub endpoint: Endpoint,
@@ -113,6 +113,7 @@ impl Session {
             },
             ..Default::default()
         };
+
         let tls = tls.filter(|_| endpoint.uses_tls).map(RustlsConnector::from);
         let socket = Arc::new(Mutex::new(None));
         let kept_socket = [PUBLISHER, TAP].contains(&purpose).then(|| socket.clone());
@@ -146,6 +147,7 @@ impl Session {
             Ok(Err(error)) => error.into(),
             Err(_) => Failure::Lost("no answer".to_owned()),
         };
+
         let other_port = "give the AMQP port, usually 5672 with amqp:// or 5671 with amqps://";
         Err(match failure {
             Failure::Refused { code: ACCESS_REFUSED, .. } => BrokerError::config(format!("{endpoint} refused the login of user {user:?}")).with_remedy("check the user and password, and note that \"guest\" may connect only from the broker's own host"),
@@ -222,7 +224,7 @@ impl Session {
     }
 }
 
-/// For the protocols that are not AMQP 0-9-1.
+/// Opens a TCP or TLS socket, for the protocols other than AMQP 0-9-1.
 pub async fn open_socket(
     endpoint: &Endpoint,
     tls: Option<Arc<ClientConfig>>,

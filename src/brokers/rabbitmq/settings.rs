@@ -6,11 +6,12 @@ use crate::model::Name;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeadLetterRoute {
     pub exchange: Name,
-    /// It replaces the message's own keys.
+    /// If set, this key replaces the message's own routing keys.
     pub routing_key: Option<Name>,
 }
 
-/// Where it is not certain which policy is in force, these are the strictest that may be.
+/// A queue's effective settings. If it is not certain which policy is in force, these are the
+/// strictest that may apply.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Settings {
     /// In milliseconds.
@@ -18,12 +19,12 @@ pub struct Settings {
     pub expires: Option<u64>,
     pub max_length: Option<u64>,
     pub max_bytes: Option<u64>,
-    /// At its limit it refuses a new message, and drops or dead-letters none.
+    /// At its length limit the queue refuses a new message, and drops or dead-letters none.
     pub rejects_publish: bool,
     pub dead_letter: Option<DeadLetterRoute>,
-    /// How often a message may be given back before it is discarded.
+    /// How many times a message may be requeued before it is discarded.
     pub delivery_limit: Option<u64>,
-    /// A message that is given back is hidden for a time.
+    /// A requeued message is hidden for a time.
     pub delays_returns: bool,
 }
 

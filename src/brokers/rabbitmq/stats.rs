@@ -27,13 +27,13 @@ use crate::model::topology::Members;
 use crate::model::{Name, QueueSnapshot, TimeDelta, Timestamp};
 use crate::{clock, lock};
 
-/// A long listing is not repeated until this many times what it took has passed.
+/// A slow listing is not repeated until this many times its duration has passed.
 const PAUSE_FACTOR: u32 = 10;
 const LONGEST_PAUSE_PER_QUEUE: Duration = Duration::from_millis(10);
-/// A new queue reports its counters within this.
+/// A new queue reports its counters within this time.
 const FIRST_REPORT: TimeDelta = TimeDelta::seconds(10);
 const CONSUMERS_AGE: Duration = Duration::from_secs(5);
-/// Their listing has no pages.
+/// With more consumers than this they are not listed, as that listing has no pages.
 const MAX_LISTED_CONSUMERS: u64 = 5_000;
 const CONSUMER_COLUMNS: &str = "queue.name,consumer_tag,channel_details.user,channel_details.node,channel_details.connection_name";
 
@@ -48,7 +48,7 @@ pub struct Attached {
 }
 
 impl Attached {
-    /// With its connection.
+    /// This consumer as a `Reader`, with the hash of its connection's name.
     fn reader(&self) -> Option<(u64, Reader)> {
         let ChannelDetails { user, connection_name, .. } = &self.channel_details;
         let reader = Reader {
@@ -83,10 +83,10 @@ pub struct Listing {
 
 #[derive(Default)]
 struct State {
-    /// With when it may be replaced.
+    /// The last snapshot, with the time from which it may be replaced.
     last: Option<(Instant, QueueSnapshot)>,
     consumers: Option<(Instant, Arc<[Attached]>)>,
-    /// Since when each has been listed with no counters.
+    /// Since when each queue has been listed with no counters.
     silent: HashMap<Name, Timestamp>,
 }
 
@@ -99,7 +99,7 @@ pub struct StatsReader {
     connection: Arc<Connection>,
     listing: Mutex<Option<Arc<Listing>>>,
     state: tokio::sync::Mutex<State>,
-    /// The ledger's totals start here.
+    /// The time from which `monotonic_totals` counts.
     started_at: Timestamp,
 }
 
@@ -110,16 +110,15 @@ impl StatsReader {
         discovery: Arc<Discovery>,
         health: HealthSlot,
     ) -> Self {
-        let (consumer_counts, monotonic_totals, listing, state) = Default::default();
         Self {
             management,
             discovery,
-            consumer_counts,
-            monotonic_totals,
+            consumer_counts: Arc::default(),
+            monotonic_totals: Mutex::default(),
             health,
             connection,
-            listing,
-            state,
+            listing: Mutex::default(),
+            state: Default::default(),
             started_at: clock::now(),
         }
     }
@@ -131,11 +130,12 @@ impl StatsReader {
     async fn read(&self, state: &mut State) -> Result<QueueSnapshot, BrokerError> {
         let connection = self.connection.link().await.map_or(0, |link| link.number);
         if state.last.as_ref().is_none_or(|(_, last)| last.connection != connection) {
-            // For the version.
+            // On a new connection, read and check the broker's version.
             self.management.facts().await?;
         }
+
         let asked_at = clock::now();
-        let mut readings = Vec::new();
+        let mut queue_stats = Vec::new();
         let mut profiles = Vec::new();
         let mut streams = BTreeMap::new();
         let mut silent = HashMap::default();
@@ -150,27 +150,28 @@ impl StatsReader {
                         state.silent.get(&queue.name).copied().unwrap_or(asked_at),
                     );
                 }
-                readings.push(reading(queue, monotonic_totals.read(queue, asked_at)));
+                queue_stats.push(reading(queue, monotonic_totals.read(queue, asked_at)));
                 profiles.push(Profile::of(queue));
             }
         });
         let is_whole = is_whole.await?;
         lock(&self.monotonic_totals).end_listing(asked_at);
         lock(&self.consumer_counts).correct(
-            readings.iter_mut().map(|it| (&it.name, &mut it.counters.consumers)),
+            queue_stats.iter_mut().map(|it| (&it.name, &mut it.counters.consumers)),
             asked_at,
         );
         self.discovery.add_listing(profiles);
 
         let mute = silent.values().filter(|since| asked_at - **since > FIRST_REPORT).count();
         state.silent = silent;
-        if mute > 0 && mute + streams.len() == readings.len() {
+        if mute > 0 && mute + streams.len() == queue_stats.len() {
             return Err(BrokerError::config("the management API has no counters for the queues").with_remedy("set management_agent.disable_metrics_collector and management.disable_stats to false"));
         }
+
         let consumers = self
             .consumers(
                 state,
-                readings.iter().map(|it| it.counters.consumers).fold(0, u64::saturating_add),
+                queue_stats.iter().map(|it| it.counters.consumers).fold(0, u64::saturating_add),
                 !streams.is_empty(),
             )
             .await;
@@ -180,11 +181,12 @@ impl StatsReader {
             *counted.entry(&consumer.queue.name).or_insert(true) &=
                 consumer.channel_details.connection_name.is_some();
         }
-        for QueueStats { name, counters, hides_progress, .. } in &mut readings {
+        for QueueStats { name, counters, hides_progress, .. } in &mut queue_stats {
             *hides_progress = counters.consumers > 0
                 && !counted.get(name).copied().unwrap_or(counters.acknowledged > 0);
         }
         *lock(&self.listing) = Some(Arc::new(Listing { streams, consumers }));
+
         let is_exhaustive = is_whole && mute == 0;
         Ok(QueueSnapshot {
             node: 0,
@@ -202,14 +204,15 @@ impl StatsReader {
             is_exhaustive,
             has_all_temporary: is_exhaustive,
             left_out: 0,
-            addresses: readings
+            addresses: queue_stats
                 .into_iter()
                 .map(|queue| (queue.name.clone(), AddressStats { queues: vec![queue] }))
                 .collect(),
         })
     }
 
-    /// The count of a stream leaves its consumers out.
+    /// Lists the consumers, or reuses a recent listing. `count` leaves out the consumers of
+    /// streams, hence `has_streams`.
     async fn consumers(&self, state: &mut State, count: u64, has_streams: bool) -> Arc<[Attached]> {
         if (count == 0 && !has_streams) || count > MAX_LISTED_CONSUMERS {
             lock(&self.consumer_counts).add_listed(Vec::new());

@@ -1,7 +1,7 @@
 //! Turns the broker's statistics into totals that start with the agent and never fall.
 //!
 //! Those statistics come seconds late and leave AMQP 1.0 clients out. So while the firehose is on,
-//! its publish records are a second count of the same messages, and the higher of the two stands.
+//! its publish records are a second count of the same messages, and the higher count is used.
 
 use foldhash::HashMap;
 
@@ -9,7 +9,7 @@ use super::catalog::Queue;
 use crate::model::{Name, TimeDelta, Timestamp};
 
 const MAX_QUEUES: usize = 100_000;
-/// By then the statistics have caught up with the last traced message.
+/// This long after the last traced message, the statistics have caught up with the firehose.
 const CATCHING_UP: TimeDelta = TimeDelta::minutes(2);
 
 #[derive(Debug, Default)]
@@ -18,7 +18,8 @@ struct QueueTotals {
     last: Option<[u64; 2]>,
     added: u64,
     taken: u64,
-    /// The two counts since tracing began, which are not in `added` yet.
+    /// The publishes since tracing began, by the statistics and by the firehose. Neither count is
+    /// in `added` yet.
     counted: u64,
     traced: u64,
     traced_at: Option<Timestamp>,
@@ -38,13 +39,14 @@ impl MonotonicTotals {
             self.by_queue.insert(queue.clone(), QueueTotals::default());
         }
         if let Some(entry) = self.by_queue.get_mut(queue) {
-            entry.traced = entry.traced + 1;
+            entry.traced += 1;
             entry.traced_at = Some(now);
             entry.touched_at = now;
         }
     }
 
-    /// Returns the messages that were put on the queue and taken from it.
+    /// Updates a queue's totals from a listing. Returns how many messages were added and taken in
+    /// all.
     pub fn read(&mut self, queue: &Queue, now: Timestamp) -> (u64, u64) {
         let entry = self.by_queue.entry(queue.name.clone()).or_default();
         let totals = &queue.message_stats;
@@ -98,7 +100,9 @@ mod tests {
         let mut monotonic_totals = MonotonicTotals::default();
         assert_eq!(read(&mut monotonic_totals, 0, 900, 0).0, 0);
         assert_eq!(read(&mut monotonic_totals, 1, 905, 0).0, 5);
-        (0..10).for_each(|_| monotonic_totals.add_traced(&"q".into(), Timestamp::from_seconds(2)));
+        for _ in 0..10 {
+            monotonic_totals.add_traced(&"q".into(), Timestamp::from_seconds(2));
+        }
         assert_eq!(read(&mut monotonic_totals, 3, 905, 0).0, 15);
         assert_eq!(read(&mut monotonic_totals, 8, 915, 0).0, 15);
         assert_eq!(read(&mut monotonic_totals, 9, 918, 0).0, 18);

@@ -1,4 +1,5 @@
-//! Browses and sends whole messages: over AMQP for a queue, and over the Stream protocol for a stream.
+//! Browses and sends whole messages: over AMQP for a queue, and over the Stream protocol for a
+//! stream.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -50,7 +51,7 @@ impl Transports for Messages {
 struct OverAmqp {
     node: Name,
     queues: Arc<RabbitDlq>,
-    /// For all the messages of one request.
+    /// The publishers that are reused for all the messages of one request.
     publishers: Mutex<Vec<(Via, ConfirmedPublisher)>>,
 }
 
@@ -111,7 +112,8 @@ impl MessageTransport for OverAmqp {
         read.await.map(|_| found)
     }
 
-    /// A dead letter keeps its routing key, so that it can be replayed or die again as before.
+    /// A dead letter keeps its routing key, so that it can be replayed or dead-lettered again as
+    /// before.
     async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
         let properties = contents::properties(message).map_err(BrokerError::input)?;
         let body = message.body_bytes().map_err(BrokerError::input)?;
@@ -120,6 +122,7 @@ impl MessageTransport for OverAmqp {
             Some((_, publisher)) => publisher.queue.clone(),
             None => self.queues.lookup.existing_queue(&queue.name).await?,
         };
+
         let failure = copy::failure(&properties, &queue.name).filter(|_| !target.exclusive);
         let (via, key) = match &failure {
             Some(failure) => {
@@ -129,11 +132,13 @@ impl MessageTransport for OverAmqp {
             }
             None => (Via::DefaultExchange, queue.name.clone()),
         };
+
         let index = publishers.iter().position(|(of, _)| *of == via).unwrap_or(publishers.len());
         if index == publishers.len() {
             publishers.push((via, self.queues.publisher.open(target, via).await?));
         }
         let publisher = &mut publishers[index].1;
+
         let draft = Draft::unchanged(&properties, publisher.user());
         let draft = if via == Via::DefaultExchange { draft.without_cc() } else { draft };
         let outgoing = Outgoing {
@@ -142,6 +147,7 @@ impl MessageTransport for OverAmqp {
             body: &body,
             is_lost_if_expired: false,
         };
+
         let reason = match publisher.room_to_the_limit(&outgoing).await? {
             Room::None(reason) => reason,
             Room::For(_) => match publisher.publish(vec![outgoing]).await {

@@ -9,7 +9,7 @@ use crate::model::ids::{hash, mix};
 use crate::protocols::amqp091::{Properties, fields};
 use lapin::message::Delivery;
 
-/// With no tap, reading a queue would disturb it.
+/// The profile with no tap: only counters, as reading a queue would disturb it.
 pub const UNTAPPED: SourceProfile = SourceProfile {
     sees_consumers: true,
     sees_replies_without_id: true,
@@ -26,7 +26,7 @@ pub const QUEUE_READ: SourceProfile = SourceProfile { visibility: Visibility::Br
 
 pub const GENERATED_PREFIX: &str = "amq.gen-";
 pub const DIRECT_REPLY_PREFIX: &str = "amq.rabbitmq.reply-to.";
-/// How often a message has been replayed.
+/// The header that counts how many times a message has been replayed.
 pub const REPLAYS: &str = "x-brokerscope-replays";
 
 /// Whether a queue's name shows that it serves one caller.
@@ -40,14 +40,15 @@ pub fn replay_count(properties: &Properties) -> i64 {
     properties.headers.and_then(|headers| fields::number(headers, REPLAYS)).unwrap_or(0)
 }
 
-/// The same wherever the message goes, and however often it is replayed.
+/// A hash of a message's ids, reply-to and body. The hash is the same wherever the message goes,
+/// and however often it is replayed.
 pub fn content_hash(properties: &Properties, body: &[u8]) -> u64 {
     let Properties { message_id, correlation_id, reply_to, .. } = *properties;
     let parts = [message_id, correlation_id, reply_to.map(str::as_bytes), Some(body)];
     parts.into_iter().fold(0, |scope, part| hash(scope, part.unwrap_or_default()))
 }
 
-/// Stands for a message and its attempt, because the broker gives messages no id of its own.
+/// Identifies a message and its attempt, because the broker gives messages no id of its own.
 pub fn identity(properties: &Properties, content_hash: u64) -> u64 {
     mix(content_hash, replay_count(properties) as u64)
 }
@@ -70,7 +71,7 @@ pub fn interpret(
     event
 }
 
-/// Some clients put milliseconds where seconds belong.
+/// A larger timestamp is taken as milliseconds, which some clients put where seconds belong.
 const LATEST_SECONDS: u64 = 100_000_000_000;
 
 /// Whether the broker sets a header anew at each delivery.

@@ -1,7 +1,10 @@
-//! A queue of ours on one of the broker's own exchanges, which never refuses a publisher.
+//! The agent's own queue, bound to the firehose or the event exchange.
 //!
-//! Markers that we send through it say how far it has been read. When it is full it sheds its
-//! oldest messages into a second queue, which holds one and so says that some were lost.
+//! The queue must never refuse a publisher, and its reader must know how far it has read and
+//! whether it has missed anything. So the agent publishes timestamped markers through the queue:
+//! when a marker arrives, everything queued before that time has been read. When the queue is full,
+//! it dead-letters its oldest messages into a second queue, the shed queue. The shed queue keeps
+//! one message, whose presence shows that messages were lost.
 
 use std::sync::Arc;
 
@@ -23,7 +26,7 @@ use crate::model::Timestamp;
 
 const MAX_MESSAGES: i64 = 100_000;
 const MAX_BYTES: i64 = 64 << 20;
-/// The broker's limits do not count these, and they come with their bodies.
+/// The queue's length limits do not count prefetched messages, which come with their bodies.
 const PREFETCH: u16 = 500;
 const MAX_DECODED: usize = 8_192;
 const MARKER_KEY: &str = "marker";
@@ -31,13 +34,13 @@ const SHED_KEY: &str = "shed";
 
 pub enum Entry<T> {
     Item(T),
-    /// All that reached the queue before this time has come.
+    /// Everything that reached the queue before this time has been read.
     Marker(Timestamp),
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Arrival {
-    /// It reached the queue after this time.
+    /// The message reached the queue after this time, which is that of the last marker.
     pub after: Timestamp,
     pub at: Timestamp,
 }
@@ -48,10 +51,10 @@ pub struct Source<'a> {
     pub keys: &'a [&'a str],
 }
 
-/// Its queues go with its connection.
+/// An open feed. Its queues are exclusive, so the broker deletes them with the connection.
 pub struct Feed {
     pub session: Arc<Session>,
-    /// Of its queue, and of the exchange that markers go through.
+    /// The name of the feed's queue, and of the exchange that markers go through.
     pub name: ShortString,
     shed_queue: ShortString,
     channel: Channel,
@@ -65,8 +68,8 @@ impl Feed {
         decode: impl FnMut(&Delivery, Arrival, &mut Vec<T>) + Send + 'static,
     ) -> Result<(Self, mpsc::Receiver<Entry<T>>), Failure> {
         let name = format!("{OWN_PREFIX}{}.{}", source.purpose, uuid::Uuid::new_v4().simple());
-        let (shed_queue, name): (ShortString, ShortString) =
-            (format!("{name}.{SHED_KEY}").into(), name.into());
+        let shed_queue: ShortString = format!("{name}.{SHED_KEY}").into();
+        let name: ShortString = name.into();
         let channel = answer(session.amqp.create_channel()).await?;
         let bind = async |queue: &ShortString, exchange: ShortString, key: &str| {
             answer(channel.queue_bind(
@@ -78,6 +81,7 @@ impl Feed {
             ))
             .await
         };
+
         let exclusive =
             QueueDeclareOptions { exclusive: true, auto_delete: true, ..Default::default() };
         answer(channel.queue_declare(
@@ -92,20 +96,23 @@ impl Feed {
             arguments(1, &format!("{OWN_PREFIX}nowhere")),
         ))
         .await?;
-        let passing = ExchangeDeclareOptions { auto_delete: true, ..Default::default() };
+
+        let auto_delete = ExchangeDeclareOptions { auto_delete: true, ..Default::default() };
         answer(channel.exchange_declare(
             name.clone(),
             ExchangeKind::Direct,
-            passing,
+            auto_delete,
             FieldTable::default(),
         ))
         .await?;
         bind(&name, name.clone(), MARKER_KEY).await?;
         bind(&shed_queue, name.clone(), SHED_KEY).await?;
+
         let opened_at = clock::now();
         for key in source.keys {
             bind(&name, source.exchange.into(), key).await?;
         }
+
         answer(channel.basic_qos(PREFETCH, Default::default())).await?;
         let consume = channel.basic_consume(
             name.clone(),
@@ -129,7 +136,7 @@ impl Feed {
         self.session.amqp.status().blocked()
     }
 
-    /// Returns the time that the marker carries.
+    /// Publishes a marker, and returns the time that the marker carries.
     pub async fn mark(&self) -> Result<Timestamp, BrokerError> {
         let now = clock::now();
         let body = now.0.to_be_bytes();
@@ -140,23 +147,24 @@ impl Feed {
             &body,
             Default::default(),
         );
-        // An unread confirmation would be kept, though none is asked for.
+        // Await the confirmation, which would otherwise be kept even though confirms are off.
         self.session
             .ask("write to its own queue", async { publish.await?.await })
             .await
             .map(|_| now)
     }
 
-    /// Whether messages were lost between the last call and the last marker that has come.
+    /// Whether messages were lost between the previous call and the last marker that was read.
     pub async fn has_shed(&self) -> Result<bool, BrokerError> {
         let get = self.channel.basic_get(self.shed_queue.clone(), BasicGetOptions { no_ack: true });
         Ok(self.session.ask("read its own queue", get).await?.is_some())
     }
 
-    /// Returns once the queue is gone, unless the broker is not listening.
+    /// Deletes the queue and closes the connection, or aborts the connection if it is blocked.
     pub async fn close(&self) {
         if self.is_blocked() {
-            // The broker would read no request until its alarm clears, and keep the queue that long.
+            // The broker would read no request until its alarm clears, and would keep the queue
+            // that long.
             return self.session.abort().await;
         }
         let delete = self.channel.queue_delete(self.name.clone(), Default::default());
@@ -171,7 +179,8 @@ impl Drop for Feed {
     }
 }
 
-/// All is stated, or a policy could make the queue refuse publishers, or shed into an application's exchange.
+/// The arguments of a feed's queue. Each is set explicitly, because a policy could otherwise make
+/// the queue refuse publishers, or shed into an application's exchange.
 fn arguments(most: i64, dead_letter_exchange: &str) -> FieldTable {
     let mut table = FieldTable::default();
     let texts = [
@@ -190,7 +199,7 @@ fn arguments(most: i64, dead_letter_exchange: &str) -> FieldTable {
     table
 }
 
-/// Ends when the connection does, or when nobody listens.
+/// Decodes deliveries into `entries`, until the connection ends or the receiver is dropped.
 async fn read<T>(
     mut deliveries: Consumer,
     own_exchange: ShortString,
@@ -202,7 +211,7 @@ async fn read<T>(
     let mut unacknowledged = 0;
     let mut due = None::<Acker>;
     loop {
-        // The broker is held back by late acknowledgements alone, so that bodies never wait here.
+        // Backpressure comes only from delaying acknowledgements, so bodies never pile up here.
         let delivery = tokio::select! {
             biased;
             room = entries.reserve_many(MAX_DECODED / 4), if due.is_some() => {

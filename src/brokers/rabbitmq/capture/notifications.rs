@@ -53,7 +53,7 @@ impl Listener {
         Self { health: Arc::new(health), connection, consumer_counts }
     }
 
-    /// Nothing if the exchange is not in that virtual host.
+    /// Returns `None` if the event exchange is not in the virtual host `place`.
     async fn listen_in(&self, place: &str) -> Result<Option<Events>, BrokerError> {
         let session = self.connection.open(EVENTS.purpose, place).await?;
         let vhost = self.connection.cluster.vhost.clone();
@@ -146,7 +146,7 @@ impl Events {
 
 #[async_trait]
 impl Subscription for Events {
-    /// The exchange cannot filter by queue, so all is followed already.
+    /// Does nothing: the event exchange cannot filter by queue, so all queues are followed already.
     async fn follow(&mut self, _: &WatchList) -> Result<(), BrokerError> {
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Finds the messages that a job must leave alone, because AMQP 0-9-1 does not show them whole.
 //!
-//! A preview reads the queue a second time, over AMQP 1.0. Where it may not, the broker's clients
-//! tell whether such messages are to be expected.
+//! A preview reads the queue a second time, over AMQP 1.0. Where that is not possible, the
+//! protocols of the broker's clients tell whether such messages are to be expected.
 
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ use crate::model::repair::Item;
 use crate::model::text::printable;
 use crate::protocols::amqp10::message::Message;
 
-/// After this much silence we ask whether somebody else has taken the rest.
+/// After this much silence, check whether another client has taken the remaining messages.
 const SILENCE: Duration = Duration::from_millis(250);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(20);
 const RETURN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -37,7 +37,8 @@ struct Findings {
 }
 
 impl RabbitDlq {
-    /// Those of a preview's items that must stay, each with the reason. It follows the preview's scan.
+    /// The preview's items that must stay in the queue, each with the reason. Call this after the
+    /// preview's scan, whose extent it uses.
     pub(super) async fn find_lacking(
         &self,
         name: &Name,
@@ -46,10 +47,12 @@ impl RabbitDlq {
         if items.is_empty() || !self.lookup.management.facts().await?.is_at_least([4, 0]) {
             return Ok(Vec::new());
         }
+
         let _turn = self.take_turn(name).await;
         let queue = self.admit(name).await?;
         let mut findings = Findings::default();
-        // An AMQP 1.0 reader is a consumer, which would delete such a queue or take another's place.
+        // An AMQP 1.0 reader is a consumer: it would delete an auto-delete queue by leaving, or
+        // take the place of a single active consumer.
         let may_consume = !queue.auto_delete && !read_safety::has_single_consumer(&queue);
         if let Some(extent) = self.last_scan(name).filter(|it| may_consume && !it.has_decimal) {
             let session = self.reader.session().await?;
@@ -57,6 +60,7 @@ impl RabbitDlq {
             let taker = Taker::open(session.clone(), self.counter.clone(), queue.clone()).await?;
             self.read_again(&session, &taker, extent.count, &mut findings).await?;
         }
+
         let Findings { whole, lacking } = findings;
         let is_in =
             |set: &HashSet<u64>, item: &Item| item.identity.is_some_and(|it| set.contains(&it));
@@ -70,7 +74,8 @@ impl RabbitDlq {
         Ok(staying.map(|item| (item.id, reason.clone())).collect())
     }
 
-    /// Reads the first `count` messages, as far as the broker lets it, and gives them back.
+    /// Reads the first `count` messages over AMQP 1.0, as far as the broker allows, and requeues
+    /// them.
     async fn read_again(
         &self,
         session: &Session,
@@ -108,7 +113,8 @@ impl RabbitDlq {
         client.ok_or(Error::Closed)?.receive_unsettled(&address).await
     }
 
-    /// Whether an application speaks AMQP 1.0 here, and could be one that gets this queue's messages.
+    /// Whether an application on this virtual host uses AMQP 1.0, and could be a consumer of this
+    /// queue's messages.
     pub(super) async fn expects_amqp10(&self, queue: &Queue) -> Result<bool, BrokerError> {
         let management = &self.lookup.management;
         if !management.facts().await?.is_at_least([4, 0]) {
@@ -125,7 +131,8 @@ impl RabbitDlq {
         if !connections.iter().flatten().any(speaks_amqp10) {
             return Ok(false);
         }
-        // The broker lists only AMQP 0-9-1 consumers, and those never see the other parts.
+        // The broker lists only AMQP 0-9-1 consumers, which never see a message's AMQP 1.0 parts.
+        // So look for an origin that has an unlisted consumer, or no consumer.
         let listed: Vec<Attached> =
             management.list("consumers", &[("columns", "queue.name")]).await.unwrap_or_default();
         let origins = self.discovery.feeders(&queue.name);

@@ -1,6 +1,9 @@
 //! Carries out one batch of a job in one pass through the queue.
 //!
-//! Each part is archived, begun, published, confirmed, acknowledged and recorded, in that order.
+//! The batch is handled a part at a time. Each part is archived, begun in the journal, published,
+//! confirmed, acknowledged and recorded, in that order. An original is thus acknowledged only after
+//! its copy is confirmed, so a crash can duplicate a message but not lose it. Every message that is
+//! not acknowledged is requeued at the end of the pass.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -20,18 +23,18 @@ use crate::brokers::repair::{Batch, Journal};
 use crate::model::Name;
 use crate::model::repair::{Item, ItemOutcome, ScanEnd};
 
-/// A message of the batch that is in hand.
+/// A message of the batch that has been taken from the queue and is not yet acknowledged.
 struct Found<'a> {
     item: &'a Item,
     delivery: Delivery,
 }
 
-/// The messages of a batch that have not been come upon yet. Duplicates are taken in order.
+/// The messages of a batch that have not been found yet. Duplicates are taken in order.
 struct Wanted<'a> {
     items: HashMap<(i64, Option<u64>), VecDeque<&'a Item>>,
     filter: Filter,
     count: usize,
-    /// How many others have been come upon.
+    /// How many messages that are not in the batch have been read.
     passed_over: usize,
 }
 
@@ -54,7 +57,8 @@ impl<'a> Wanted<'a> {
         duplicates.pop_front_if(|_| matches)
     }
 
-    /// As many as fit in memory. None at the end of the batch or of the queue.
+    /// Finds as many more of the batch's messages as fit in memory. The result is empty at the end
+    /// of the batch or of the queue.
     async fn next(&mut self, read: &mut UnackedRead) -> Result<Vec<Found<'a>>, BrokerError> {
         let mut found = Vec::new();
         let mut bytes = 0;
@@ -171,7 +175,7 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// Returns why the target takes no more for now, if it does not.
+    /// Sends copies to the target `name`. Returns the reason if the target takes no more for now.
     async fn send(
         &mut self,
         name: &Name,
@@ -184,6 +188,7 @@ impl Pass<'_> {
         let Some(mut target) = target else {
             return Ok(self.defer(&messages, publisher::missing(name)));
         };
+
         let mut due = Vec::new();
         let mut copies = Vec::new();
         for message in messages {
@@ -195,6 +200,7 @@ impl Pass<'_> {
                 Err(reason) => self.journal.record(message.item.id, ItemOutcome::Skipped(reason)),
             }
         }
+
         while !due.is_empty() && !self.journal.should_stop() {
             let room = match target.publisher.room(&copies).await? {
                 Room::For(room) => room,

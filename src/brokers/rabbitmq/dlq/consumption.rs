@@ -1,7 +1,9 @@
-//! Tells when the messages that were in a queue at one moment are neither ready nor unacknowledged.
+//! Tells when the messages that were in a queue at a given time have all been consumed, that is,
+//! are neither ready nor unacknowledged.
 //!
-//! The broker says nothing of single messages. So it is enough that the queue is once seen empty, or,
-//! under traffic that never lets it be, that consumers have acknowledged more than it then held.
+//! The broker reports nothing about single messages, so either of two signs is accepted. The queue
+//! is seen empty once. Or, under traffic that never lets the queue empty, consumers have
+//! acknowledged more messages than the queue held at that time.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,15 +20,16 @@ const QUORUM_TOTALS_LAG: Duration = Duration::from_secs(6);
 
 pub struct TrialWatch {
     pub queue: Arc<Queue>,
-    /// All of the trial had been confirmed by then.
+    /// The time by which all of the trial's messages had been confirmed.
     since: Instant,
     first_totals: Option<(u64, u64)>,
     are_totals_fresh: bool,
-    /// The most that the queue has held since, until `first_acks` was read.
+    /// The queue's greatest depth between `since` and the reading of `first_acks`.
     deepest: u64,
-    /// Its acknowledgements, once the statistics are sure to be from after `since`.
+    /// The queue's total of acknowledgements, read once the statistics are sure to be from after
+    /// `since`.
     first_acks: Option<u64>,
-    /// It stays set, as live traffic may not let the queue be seen empty twice.
+    /// Stays set, as live traffic may not let the queue be seen empty twice.
     pub is_consumed: bool,
 }
 
@@ -54,7 +57,8 @@ impl TrialWatch {
         let management = &dlq.lookup.management;
         let name = &self.queue.name;
         let waited = self.since.elapsed();
-        // Another node answers with zeros for a quorum queue's totals, but has its statistics.
+        // A node other than the leader's answers with zeros for a quorum queue's totals, but does
+        // have the queue's statistics.
         let has_totals = self.queue.is_classic() || management.facts().await?.is_single_node();
         let found = match has_totals {
             true => catalog::describe(management, name).await?.unwrap_or_default(),
@@ -76,7 +80,8 @@ impl TrialWatch {
         Ok(self.are_totals_fresh && found.messages == 0)
     }
 
-    /// A queue delivers in order. The margin of `sent` is for consumers that work side by side.
+    /// Whether consumers have acknowledged all that the queue held, which suffices as a queue
+    /// delivers in order. The margin of `sent` is for consumers that work in parallel.
     async fn has_turned_over(&mut self, dlq: &RabbitDlq, sent: u64) -> Result<bool, BrokerError> {
         if self.since.elapsed() < statistics_lag() {
             return Ok(false);

@@ -1,7 +1,7 @@
 //! What the broker loses when it converts a message between AMQP 1.0 and AMQP 0-9-1.
 //!
 //! From RabbitMQ 4.0 a message is stored as it was sent, and converted for each reader. Jobs read
-//! and copy over AMQP 0-9-1, so they must leave alone a message that this does not show whole.
+//! and copy over AMQP 0-9-1, so they must skip a message that would lose parts in that conversion.
 
 use lapin::BasicProperties;
 use lapin::types::AMQPValue;
@@ -36,7 +36,7 @@ pub fn is_converted(properties: &BasicProperties) -> bool {
     };
     let is_converted = properties.kind().as_ref().is_some_and(|kind| kind.as_str() == "amqp-1.0")
         || headers().any(|(name, value)| is_sign(name.as_str(), value));
-    // Before RabbitMQ 4.0 the other parts travel in these.
+    // Before RabbitMQ 4.0 the AMQP 1.0 parts travel in `x-amqp-1.0-` headers, so a copy keeps them.
     is_converted && !headers().any(|(name, _)| name.as_str().starts_with("x-amqp-1.0-"))
 }
 

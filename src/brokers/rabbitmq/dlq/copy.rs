@@ -14,20 +14,21 @@ use crate::model::{Name, Timestamp};
 use crate::protocols::amqp091::Properties;
 use crate::protocols::amqp091::fields::{list, text_of};
 
-/// The same on the two copies that a crash can leave.
+/// Has the same value on both copies if a crash makes a replay send a message twice.
 pub const REPLAY_ID: &str = "x-brokerscope-replay-id";
-/// In milliseconds.
+/// The time of the replay, in milliseconds since the epoch.
 pub const REPLAYED_AT: &str = "x-brokerscope-replayed-at";
 const USER_ID: &str = "x-brokerscope-user-id";
 const EXPIRATION: &str = "x-brokerscope-expiration";
-/// eventsource-py would give a message up again at its first failure.
+/// Reset in a replay, or eventsource-py would give the message up again at its first failure.
 const RETRY_COUNT: &str = "x-retry-count";
 
-/// What a preview needs in order to follow a message's copy. It is a summary's `handle`.
+/// The routing keys that a preview needs in order to follow a message's copy. Stored as JSON in a
+/// summary's `handle`.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Routing {
-    /// Missing if all that is known is that it was sent straight to a queue.
+    /// `None` if all that is known is that the message was sent straight to a queue.
     #[serde(skip_serializing_if = "Option::is_none")]
     key: Option<Name>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -35,7 +36,8 @@ pub struct Routing {
 }
 
 impl Routing {
-    /// `delivered_key` is the key with which it reached `holder`, which may be a dead-letter key.
+    /// `delivered_key` is the key with which the message reached the queue `holder`. That key may
+    /// be a dead-letter routing key.
     pub fn of(
         properties: &BasicProperties,
         failure: Option<&FailureInfo>,
@@ -111,7 +113,7 @@ impl<'a> Draft<'a> {
         draft
     }
 
-    /// Notes the origin where the target's name would give another one, or none.
+    /// Records the origin in headers if the target's name would imply another origin, or none.
     pub fn for_move(
         original: &'a BasicProperties,
         user: &'a str,
@@ -131,7 +133,7 @@ impl<'a> Draft<'a> {
         self.headers.insert(header.into(), AMQPValue::LongString(text.into()));
     }
 
-    /// The default exchange would send a copy to each queue that `CC` names.
+    /// Removes `CC`, as the default exchange would send a copy to each queue that the header names.
     pub fn without_cc(self) -> Self {
         let mut headers = self.headers.inner().clone();
         headers.remove("CC");
@@ -150,7 +152,7 @@ impl<'a> Draft<'a> {
         let mut copy = BasicProperties::default();
         match original.user_id() {
             Some(id) if id.as_str() == self.user => copy = copy.with_user_id(id.clone()),
-            // The broker would close the channel.
+            // The broker closes the channel if `user_id` is not the publishing user.
             Some(id) => self.set_text(USER_ID, id.as_str()),
             None => {}
         }

@@ -1,4 +1,5 @@
-//! Finds the dead-letter queues: by where dead-letter exchanges lead, by name, and by the configuration.
+//! Finds the dead-letter queues: by where dead-letter exchanges lead, by name, and from the
+//! configuration.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -23,7 +24,7 @@ const TELLING_WORDS: [&str; 8] = ["dlq", "dlx", "dead", "error", "fail", "park",
 #[derive(Clone, Debug, Default)]
 pub struct Profile {
     pub name: Name,
-    /// Its dead-letter exchange and routing key.
+    /// The queue's dead-letter exchange and routing key.
     target: Option<(Name, Option<Name>)>,
     has_time_to_live: bool,
     pub has_consumers: bool,
@@ -72,7 +73,7 @@ impl Discovery {
         lock(&self.queues).clone()
     }
 
-    /// The queues whose dead letters may reach this one, by the last listing.
+    /// The queues whose dead letters may reach `queue`, according to the last listing.
     pub fn feeders(&self, queue: &str) -> Vec<Profile> {
         let known = lock(&self.known);
         let mut next_queues = known.next_queues();
@@ -122,14 +123,18 @@ impl Discovery {
 }
 
 impl Known {
-    /// Follows bindings from exchange to exchange. `visit` is given each exchange and queue, and whether it is a queue.
+    /// Follows bindings from exchange to exchange. `visit` is given the name of each exchange and
+    /// queue reached, and whether the name is a queue's.
     fn walk<'a>(
         &'a self,
         (exchange, key): &'a (Name, Option<Name>),
         mut visit: impl FnMut(&'a Name, bool),
     ) {
         if exchange.is_empty() {
-            return key.iter().for_each(|queue| visit(queue, true));
+            if let Some(queue) = key {
+                visit(queue, true);
+            }
+            return;
         }
         let mut ahead = vec![exchange];
         let mut passed = BTreeSet::from([exchange]);
@@ -147,7 +152,8 @@ impl Known {
         }
     }
 
-    /// Each outlet, with whether all its queues have a time to live.
+    /// Each dead-letter exchange and routing key in use, with whether all the queues that use the
+    /// pair have a time to live.
     fn next_queues(&self) -> HashMap<&(Name, Option<Name>), bool> {
         let mut next_queues = HashMap::default();
         for profile in self.profiles.iter().filter(|profile| !profile.is_stream) {
@@ -158,11 +164,16 @@ impl Known {
         next_queues
     }
 
-    /// Those never read come first. Exchanges that nothing leads to any more are forgotten.
+    /// The exchanges that are due to be read, with the unread ones first. Forgets the exchanges
+    /// that nothing leads to any more.
     fn due(&mut self) -> Vec<(Option<Instant>, Name)> {
         let mut wanted = BTreeSet::new();
         for target in self.next_queues().into_keys() {
-            self.walk(target, |name, is_queue| wanted.extend((!is_queue).then(|| name.clone())));
+            self.walk(target, |name, is_queue| {
+                if !is_queue {
+                    wanted.insert(name.clone());
+                }
+            });
         }
         self.exchanges.retain(|name, _| wanted.contains(name));
         let age = BINDINGS_AGE + Duration::from_secs(wanted.len() as u64);
@@ -176,7 +187,8 @@ impl Known {
     }
 
     fn dead_letter_queues(&self, declared: &[String]) -> HashSet<Name> {
-        // With whether only queues with a time to live lead there.
+        // The queues that dead letters reach, each with whether only queues with a time to live
+        // lead there.
         let mut targets = HashMap::<&Name, bool>::default();
         for (target, delays) in self.next_queues() {
             self.walk(target, |name, is_queue| {
@@ -185,8 +197,9 @@ impl Known {
                 }
             });
         }
+
         let names: HashSet<&str> = self.profiles.iter().map(|profile| &*profile.name).collect();
-        let is_one = |queue: &&Profile| {
+        let is_dead_letter_queue = |queue: &&Profile| {
             let name = &*queue.name;
             let is_named = || TELLING_WORDS.iter().any(|word| name.to_lowercase().contains(word));
             // A delay queue dead-letters into the queue where the work is done.
@@ -203,7 +216,7 @@ impl Known {
         self.profiles
             .iter()
             .filter(|queue| !queue.is_stream)
-            .filter(is_one)
+            .filter(is_dead_letter_queue)
             .map(|queue| queue.name.clone())
             .collect()
     }

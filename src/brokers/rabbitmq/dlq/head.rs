@@ -1,5 +1,12 @@
-//! Takes messages from the head of a quorum queue that has a delivery limit, and gives none back
-//! that it can pass on whole.
+//! Takes messages from the head of a quorum queue that has a delivery limit.
+//!
+//! Each requeue counts towards the limit, at which the broker discards the message, so such a queue
+//! cannot be scanned. A job instead passes on every message that it takes, and a message that its
+//! target does not take goes to the holding queue. The room in the expected targets is checked
+//! before messages are taken, and originals are acknowledged only after their copies are confirmed.
+//!
+//! The exception is a message sent over AMQP 1.0, which a copy could change. Such a message is left
+//! in the queue if one more requeue cannot discard it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -23,7 +30,8 @@ use crate::model::text::printable;
 use crate::protocols::amqp091::fields;
 
 const LARGEST_CHUNK: usize = 100;
-/// Of the AMQP 1.0 messages that a run comes upon. Each has a delivery counted against it.
+/// The most AMQP 1.0 messages that a run leaves in the queue. Each has a delivery counted against
+/// it.
 const MOST_LEFT: u64 = 100;
 const ACK_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long another client is given to finish with the last messages.
@@ -35,10 +43,11 @@ pub struct QuorumHead {
     action: Action,
     holding_queue: Name,
     summaries: Summaries,
-    /// It starts at one, as nothing is known of the messages' sizes and targets.
+    /// How many messages to take next. Starts at one, as the messages' sizes and targets are
+    /// unknown.
     chunk: usize,
     largest_chunk: usize,
-    /// With their ids.
+    /// The messages that have been taken and not yet forwarded, with their ids.
     in_hand: Vec<(i64, Delivery)>,
     /// The targets that the next messages are likely to have, each with the size of its last copy
     /// and whether it discards what expires.
@@ -79,8 +88,8 @@ impl QuorumHead {
         Target::open(&self.dlq, self.action, &self.taker.queue, name).await
     }
 
-    /// How many of `most` the expected targets have room for. One that is full or away stops the
-    /// job, as the whole queue would otherwise go to the holding queue.
+    /// How many of `most` messages the expected targets have room for. A full or missing target
+    /// stops the job, as the whole queue would otherwise go to the holding queue.
     async fn room(&self, mut most: usize) -> Result<usize, BrokerError> {
         if !self.action.may_destroy() {
             self.dlq.lookup.check_no_alarm().await?;
@@ -106,7 +115,8 @@ impl QuorumHead {
         Ok(most)
     }
 
-    /// Sends these messages of `in_hand`, and notes the reason for each that the target did not take.
+    /// Sends the messages at `indexes` of `in_hand`, and notes in `reasons` why the target did not
+    /// take a message.
     async fn send(
         &mut self,
         name: &Name,
@@ -114,9 +124,12 @@ impl QuorumHead {
         reasons: &mut [Option<Name>],
     ) -> Result<(), BrokerError> {
         let Some(mut target) = self.target(name).await? else {
-            indexes.into_iter().for_each(|index| reasons[index] = Some(publisher::missing(name)));
+            for index in indexes {
+                reasons[index] = Some(publisher::missing(name));
+            }
             return Ok(());
         };
+
         let mut due = Vec::new();
         let mut copies = Vec::new();
         for index in indexes {
@@ -133,11 +146,14 @@ impl QuorumHead {
             self.expected
                 .insert(name.clone(), (target.publisher.size(last), last.is_lost_if_expired));
         }
+
         while !due.is_empty() {
             let room = match target.publisher.room(&copies).await? {
                 Room::For(room) => room,
                 Room::None(reason) => {
-                    due.into_iter().for_each(|index| reasons[index] = Some(reason.clone()));
+                    for index in due {
+                        reasons[index] = Some(reason.clone());
+                    }
                     break;
                 }
             };
@@ -152,7 +168,7 @@ impl QuorumHead {
         Ok(())
     }
 
-    /// Whether a message is one from AMQP 1.0 that can be given back without being discarded, even
+    /// Whether a message was sent over AMQP 1.0 and can be requeued without being discarded, even
     /// if a crash follows.
     fn should_leave(&self, delivery: &Delivery) -> bool {
         let returns = delivery.properties.headers().as_ref();
@@ -162,7 +178,8 @@ impl QuorumHead {
             && limit.is_none_or(|limit| returns.unsigned_abs() + 1 < limit)
     }
 
-    /// The queue forgets each of our consumers when it has committed that one's last acknowledgement.
+    /// Acknowledges `tags`, and waits until the queue has committed that. The sign is the consumer
+    /// count: the queue forgets each of our consumers on committing its last acknowledgement.
     async fn acknowledge(&mut self, tags: &[u64]) -> Result<(), BrokerError> {
         let own = self.taker.own_consumers();
         let others = self.taker.count().await?.consumers.saturating_sub(own);
@@ -171,7 +188,8 @@ impl QuorumHead {
         let is_committed = if tags.is_empty() || self.taker.own_consumers() < own {
             self.taker.await_count(ACK_TIMEOUT, |count| count.consumers <= staying).await?
         } else {
-            // Their consumer holds a message that is left, so only the statistics can tell.
+            // The consumer of these tags still holds a message that is left in the queue, so only
+            // the statistics can tell.
             tokio::time::sleep(publisher::statistics_lag()).await;
             let management = &self.dlq.lookup.management;
             let reported = catalog::reported(management, &self.taker.queue.name).await?;
@@ -188,7 +206,8 @@ impl QuorumHead {
     }
 }
 
-/// A message that cannot be converted or parsed fails every try, and would be discarded in the end.
+/// Adds a warning about the delivery limit to the error of a read. A message that cannot be
+/// converted or parsed fails every try, and would be discarded in the end.
 fn warn_of_count(error: BrokerError) -> BrokerError {
     BrokerError::new(error.kind, error.to_string()).with_remedy("each such try counts against the delivery limit, so if it fails the same way again, move the messages with an AMQP 1.0 shovel")
 }
@@ -205,6 +224,7 @@ impl HeadReader for QuorumHead {
         if self.taker.held() >= MOST_LEFT {
             return Err(read_safety::amqp10_refusal(&self.taker.queue));
         }
+
         self.dlq.lookup.allow_reuse();
         let own = self.taker.own_consumers();
         let most = self.room(most.min(self.chunk).min(self.taker.fitting()).max(1)).await?;
@@ -226,11 +246,13 @@ impl HeadReader for QuorumHead {
                 return Err(BrokerError::transient(format!("messages may be held by another client of {name}, or by a lost connection that the broker has not closed yet")).with_remedy("resume the job when they are back"));
             }
         }
+
         self.dlq.note_removed(&self.taker.queue.name, taken.len());
         self.chunk = (self.chunk * 4).min(self.largest_chunk);
         let mut browsed = Vec::new();
         for delivery in taken {
-            // A fault here would give all back, and a message with no origin goes to the holding queue.
+            // Do not fail here, as an error would requeue all these messages. A message with no
+            // origin goes to the holding queue.
             let summary = self.summaries.read_or_bare(&delivery).await;
             let message = contents::describe(&delivery, summary.id, usize::MAX);
             self.in_hand.push((summary.id, delivery));
@@ -248,10 +270,12 @@ impl HeadReader for QuorumHead {
         let mut reasons = vec![None; destinations.len()];
         let is_left: Vec<bool> = self.in_hand.iter().map(|(_, it)| self.should_leave(it)).collect();
         if is_left.contains(&true) {
-            // So that each further message that is left has a consumer to itself.
+            // Take one at a time from now on, so that each further message that is left has a
+            // consumer to itself.
             self.chunk = 1;
             self.largest_chunk = 1;
         }
+
         let mut by_target = BTreeMap::<&Name, Vec<usize>>::new();
         for (index, destination) in destinations.iter().enumerate() {
             if conversion::is_converted(&self.in_hand[index].1.properties) {
@@ -266,11 +290,14 @@ impl HeadReader for QuorumHead {
                 // A permission is missing, which shows before anything is published.
                 Err(error) if error.is_permanent() => {
                     let reason = Name::from(error.to_string());
-                    indexes.into_iter().for_each(|index| reasons[index] = Some(reason.clone()));
+                    for index in indexes {
+                        reasons[index] = Some(reason.clone());
+                    }
                 }
                 sent => sent?,
             }
         }
+
         let is_held = |index: &usize| {
             !is_left[*index]
                 && (reasons[*index].is_some() || destinations[*index] == Destination::Holding)
@@ -283,6 +310,7 @@ impl HeadReader for QuorumHead {
                 return Err(BrokerError::transient(printable(&refusal)));
             }
         }
+
         let passed_on = self.in_hand.drain(..).zip(&is_left).filter(|(_, is_left)| !**is_left);
         let tags: Vec<u64> = passed_on.map(|((_, it), _)| it.delivery_tag).collect();
         self.acknowledge(&tags).await?;

@@ -1,4 +1,9 @@
 //! Reads queues for people and for jobs, and carries jobs out.
+//!
+//! RabbitMQ cannot browse a queue: a read takes messages unacknowledged and then requeues them
+//! (`unacked_read`). `read_safety` refuses the queues that this would harm. On a quorum queue with
+//! a delivery limit, jobs take from the head instead (`head`). The agent makes only one read of a
+//! queue at a time.
 
 mod amqp10_check;
 mod batch;
@@ -50,17 +55,18 @@ use crate::model::{Name, Observation, QueueSnapshot, TimeDelta, Timestamp};
 use crate::{clock, lock};
 
 pub const READING_NOTE: &str = "on RabbitMQ, to read a message is to take it and give it back: it is hidden from consumers meanwhile, and marked as redelivered afterwards";
-/// A preview uses the extent of its scan at once.
+/// How long the extent of a scan is kept. A preview uses the extent right after its scan.
 const EXTENT_AGE: Duration = Duration::from_secs(60);
 const MAX_NOTICED: usize = 10_000;
-/// An older request is no longer followed.
+/// A request that was dead-lettered longer ago than this is no longer followed.
 const NOTICED_AGE: TimeDelta = TimeDelta::minutes(15);
 
 /// Clones share all of their state.
 #[derive(Clone)]
 pub struct RabbitDlq {
     connection: Arc<Connection>,
-    /// Its own connection, because a message that cannot be parsed ends that.
+    /// Reads have their own connection, because a message that cannot be parsed ends the
+    /// connection.
     reader: Arc<OnDemand>,
     pub lookup: Arc<Lookup>,
     counter: Arc<Counter>,
@@ -68,7 +74,8 @@ pub struct RabbitDlq {
     pub publisher: Arc<Publisher>,
     own_reads: Arc<OwnReads>,
     interpreter: Interpreter,
-    /// Two reads of one queue would each see a part of it. Queues share these by their hashes.
+    /// Locks that allow one read of a queue at a time, as two reads would each see only a part. A
+    /// queue's lock is chosen by the hash of its name.
     turns: Arc<[Arc<tokio::sync::Mutex<()>>; 32]>,
     history: Arc<Mutex<History>>,
 }
@@ -79,7 +86,8 @@ struct History {
     noticed: Vec<Observation>,
     /// How many messages jobs have taken from each queue.
     removed: HashMap<Name, u64>,
-    /// How many the last read gave back to a quorum queue, until its statistics show that.
+    /// How many messages the last read requeued on each quorum queue, kept until the queue's
+    /// statistics show them.
     returned: HashMap<Name, (Instant, u64)>,
     /// What the last scan of each queue went through.
     scanned: HashMap<Name, (Instant, Extent)>,
@@ -139,10 +147,10 @@ impl RabbitDlq {
         lock(&self.history).scanned.get(queue).map(|(_, extent)| *extent)
     }
 
-    /// Nothing if the queue has gone.
+    /// Returns `None` if the queue is gone.
     async fn counters(&self, queue: &Queue) -> Result<Option<Counters>, BrokerError> {
         let Some(count) = self.counter.observe(queue).await? else { return Ok(None) };
-        // Without a consumer, that figure may be of our own last read.
+        // With no consumer, the reported unacknowledged messages may be those of our own last read.
         let in_delivery = match count.consumers {
             0 => 0,
             _ if count.is_live => queue.messages_unacknowledged,
@@ -160,7 +168,7 @@ impl RabbitDlq {
         }))
     }
 
-    /// Why a queue cannot be read, if it cannot.
+    /// Returns the queue if it may be read, or else an error that says why not.
     pub async fn admit(&self, name: &str) -> Result<Arc<Queue>, BrokerError> {
         let queue = self.lookup.existing_queue(name).await?;
         read_safety::check_takeable(&queue)?;
@@ -171,7 +179,7 @@ impl RabbitDlq {
         read_safety::check_limit_is_lifted(&self.lookup, &queue).await.map(|()| queue)
     }
 
-    /// Goes through the messages that match. `expected` is how many are likely to be needed.
+    /// Visits the messages that match `filter`. `expected` is how many are likely to be needed.
     pub async fn read(
         &self,
         name: &str,

@@ -1,4 +1,8 @@
-//! Tells whether a replay's messages are consumed, and how many of them die again.
+//! Tells whether a replay's messages are consumed, and how many of them fail again.
+//!
+//! The monitor watches the dead-letter queues and delay queues that the copies can reach. When a
+//! dead-letter queue's total changes, the monitor reads the queue and recognises the replay's
+//! messages by their headers. If the queue cannot be read, its growth counts as failures.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -21,16 +25,17 @@ use crate::model::repair::{Action, Consumption, Item, ScanEnd};
 use crate::model::{Name, Timestamp};
 use crate::protocols::amqp091::fields;
 
-/// Of dead-letter queues, and of one target's delay queues.
+/// The most dead-letter queues to watch, and the most delay queues for one target.
 const MOST_WATCHED: usize = 32;
 
-/// A queue where the replay's messages may land when they die.
+/// A queue where the replay's messages may land if they fail again.
 struct DeadLetterQueue {
     queue: Arc<Queue>,
-    /// Its ready messages and those that jobs had removed, before the replay and at the last read.
+    /// The queue's ready messages plus those that jobs had removed: before the replay, and at the
+    /// last read.
     first_total: u64,
     read_total: u64,
-    /// How many it has gained, if it cannot be read.
+    /// How many messages the queue has gained, if it cannot be read.
     unread_gain: u64,
 }
 
@@ -39,10 +44,10 @@ struct Target {
     sent: u64,
     /// The handles whose routes have been followed.
     followed: HashSet<Option<String>>,
-    /// Each with its depth before the trial, or 0 once it has risen above that.
+    /// Each delay queue with its depth before the trial, or 0 once the depth has risen above that.
     delay_queues: BTreeMap<Name, (Arc<Queue>, u64)>,
     watch: Option<TrialWatch>,
-    /// At the last poll, a delay queue may have had some of the trial.
+    /// At the last poll, a delay queue may have held some of the trial's messages.
     was_delayed: bool,
 }
 
@@ -72,7 +77,7 @@ impl Monitor {
         }
     }
 
-    /// It rises by one for each message that arrives, whatever jobs take meanwhile.
+    /// A total that rises by one for each message that arrives, whatever jobs remove meanwhile.
     async fn total(&self, queue: &Queue) -> Result<u64, BrokerError> {
         let count = self.dlq.counter.observe(queue).await?.unwrap_or_default();
         Ok(count.ready + self.dlq.removed(&queue.name))
@@ -127,7 +132,8 @@ impl Monitor {
                 self.watch_delays(target, name).await?;
             }
         }
-        // A framework sends its failures and its retries on by itself.
+
+        // A framework republishes its failures and retries itself, so watch its usual queues too.
         let known = self.dlq.discovery.queues();
         let by_name = ["_error", "_skipped", ".dlq"].map(|suffix| format!("{target}{suffix}"));
         let parked_from = self.source.strip_prefix(names::HOLDING_PREFIX).map(str::to_owned);
@@ -144,7 +150,7 @@ impl Monitor {
         Ok(())
     }
 
-    /// Notes the replay's own messages in a queue. Returns whether it saw all of the queue.
+    /// Notes the replay's own messages in a queue. Returns whether the whole queue was read.
     async fn read_deaths(&mut self, name: &str) -> Result<bool, BrokerError> {
         let mut read = UnackedRead::open(&self.dlq, name).await?;
         let since = self.started_at.0 / 1_000;
@@ -198,9 +204,12 @@ impl ReplayMonitor for Monitor {
             }
             target.watch = Some(TrialWatch::new(queue, Instant::now()));
         }
+
         let Some(watch) = &mut target.watch else { return Ok(Consumption::Waiting) };
         let is_consumed = watch.poll(dlq, sent).await?;
-        // These come second, as a message that has left the target is in one of them by now.
+
+        // Count the delay queues after the target, as a message that has left the target is in one
+        // of them by now.
         let mut is_delayed = false;
         for (queue, others) in target.delay_queues.values_mut() {
             let depth = dlq.counter.observe(queue).await?.unwrap_or_default().ready;
@@ -208,11 +217,12 @@ impl ReplayMonitor for Monitor {
             is_delayed |= depth > *others;
         }
         if std::mem::replace(&mut target.was_delayed, is_delayed) || is_delayed {
-            // They come back to the target, which must then be seen to be through with them anew.
+            // Delayed messages return to the target, which must then be seen to consume them again.
             *watch = TrialWatch::new(watch.queue.clone(), Instant::now());
             return Ok(Consumption::Waiting);
         }
-        // A message may have been on its way between the two, so the next poll looks again.
+        // A message may have been in transit between the target and a delay queue, so the next poll
+        // checks again.
         watch.is_consumed &= target.delay_queues.is_empty();
         Ok(if is_consumed { Consumption::Consumed } else { Consumption::Waiting })
     }
@@ -237,16 +247,18 @@ impl ReplayMonitor for Monitor {
             watched.unread_gain = 0;
             match read {
                 Some(true) => watched.read_total = total,
-                // Another reader held a part of it, so it is read again at the next count.
+                // Another client held part of the queue, so it is read again at the next count.
                 Some(false) => {}
                 None => watched.unread_gain = total.saturating_sub(watched.first_total),
             }
         }
+
         let mut deaths = BTreeMap::<&Name, u64>::new();
         for id in &self.died {
             *deaths.entry(&self.sent[id]).or_default() += 1;
         }
-        // One death may reach several queues. A depth does not tell whose it was, so the latest target is first.
+        // One dead letter may reach several queues, so take the largest gain. A gain does not tell
+        // which target the messages failed in, so the latest target is charged first.
         let gain = self.dead_letter_queues.values().map(|watched| watched.unread_gain).max();
         let mut unexplained = gain.unwrap_or(0).saturating_sub(self.died.len() as u64);
         for name in self.latest_target.iter().chain(self.targets.keys()) {

@@ -1,4 +1,4 @@
-//! What a job asks before it acts, and the way to each part that acts.
+//! The `QueueMutator` for RabbitMQ: a job's checks, and the entry points to the modules that act.
 
 use async_trait::async_trait;
 
@@ -18,7 +18,7 @@ use crate::model::repair::{Action, Item, QueueState, TargetCheck};
 use crate::model::text::printable;
 
 const MANY: u64 = 1_000;
-/// Of the queues that dead-letter into one that cannot be scanned.
+/// The most origins whose permissions are checked, for a queue that cannot be scanned.
 const MOST_ORIGINS_CHECKED: usize = 20;
 
 impl RabbitDlq {
@@ -27,7 +27,7 @@ impl RabbitDlq {
         permissions::check_repair(&session, source, target).await
     }
 
-    /// Finds beforehand what would stop a job while it has messages in hand.
+    /// Checks in advance for anything that would stop a job while it holds unacknowledged messages.
     pub(super) async fn check_head_job(
         &self,
         queue: &Queue,
@@ -100,12 +100,13 @@ impl QueueMutator for RabbitDlq {
         if !self.lookup.is_job_running() {
             self.check_permissions(&source.name, &target.name).await?;
         }
-        // The batch defers what has no target.
+        // A missing target is not an error here, as the batch defers that target's messages.
         let Some(mut follower) = Follower::open(self, *action, &source.name, &target.name).await?
         else {
             return Ok(TargetCheck::default());
         };
-        // A preview that has only counted has no items, and the whole queue would go to the holding queue.
+        // A preview that has only counted has no items to skip. If the target refused every
+        // message, the whole queue would go to the holding queue.
         if source.holding_queue.is_some()
             && items.is_empty()
             && let Some(reason) = follower.refusal_of_all().await?
@@ -115,6 +116,7 @@ impl QueueMutator for RabbitDlq {
                 printable(&reason)
             )));
         }
+
         let mut check =
             TargetCheck { has_consumers: follower.sending.has_consumers, ..TargetCheck::default() };
         let mut depends_on_headers = false;

@@ -1,4 +1,11 @@
-//! Follows a copy from its target to where the broker would dead-letter it. Nothing here does I/O.
+//! Follows a copy from its target to where the broker would dead-letter it.
+//!
+//! A job must not send a copy that the broker would drop if the copy were rejected or expired. So
+//! this module simulates the broker's routing for both cases, through dead-letter exchanges,
+//! alternate exchanges and delay queues.
+//!
+//! Nothing here does I/O. When the search needs an exchange or a queue that is not in [`Routes`],
+//! it returns [`Unread`], and the caller reads that object and tries again.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,7 +21,7 @@ use crate::model::Name;
 use crate::model::repair::Action;
 use crate::protocols::amqp091::fields::{number_of, text_of};
 
-/// Of the queues that one dead letter reaches. Each costs a management call.
+/// The most queues to follow, of those that one dead letter reaches. Each costs a management call.
 const MOST_FOLLOWED: usize = 20;
 const MOST_HOPS: usize = 30;
 
@@ -42,11 +49,12 @@ pub struct Sending {
 
 /// A copy, as exchanges see it.
 pub struct Routed<'a> {
-    /// Its routing key, then its `CC` keys.
+    /// The copy's routing key, then its `CC` keys.
     pub keys: &'a [Name],
-    /// Without them, as in a preview, every binding of a headers exchange is taken to match.
+    /// If `None`, as in a preview, every binding of a headers exchange is taken to match.
     pub headers: Option<&'a FieldTable>,
-    /// The queues of earlier deaths that the broker would count towards a cycle.
+    /// The queues that dead-lettered the message earlier, which the broker would count towards a
+    /// cycle.
     pub expired_in: &'a [Name],
 }
 
@@ -54,12 +62,13 @@ pub struct Routed<'a> {
 pub struct NextHop {
     /// Why the copy must not be sent.
     pub refusal: Option<Name>,
-    /// If it expires in the target, no queue gets it.
+    /// If the copy expires in the target, no queue gets it.
     pub is_lost_if_expired: bool,
     pub depends_on_headers: bool,
-    /// Where it would stay after a death.
+    /// The queues where the copy would stay after being dead-lettered.
     pub dead_letter_queues: BTreeSet<Name>,
-    /// Where it would wait on its way there, or back to the target.
+    /// The queues where the copy would wait on its way to a dead-letter queue, or back to the
+    /// target.
     pub delay_queues: BTreeSet<Name>,
 }
 
@@ -110,11 +119,11 @@ struct HopSearch<'a> {
     next_hop: NextHop,
 }
 
-/// The queues in which the copy dies, oldest first, each with the broker's reason.
+/// The queues that dead-letter the copy, oldest first, each with the broker's reason.
 type Deaths<'a> = Vec<(&'a Arc<Queue>, &'static str)>;
 
 impl<'a> HopSearch<'a> {
-    /// Follows the last of `deaths`.
+    /// Follows the copy out of the last queue in `deaths`.
     fn dead_letter(&mut self, deaths: &mut Deaths<'a>, keys: &[Name]) -> Result<Loss, Unread> {
         let (queue, _) = deaths[deaths.len() - 1];
         let Some(route) = &queue.settings.dead_letter else {
@@ -156,7 +165,7 @@ impl<'a> HopSearch<'a> {
         let settings = &queue.settings;
         let earlier = deaths.iter().position(|(died_in, _)| died_in.name == *name);
         if earlier.is_some() || self.copy.expired_in.contains(name) {
-            // The broker drops a message that comes round with no consumer having rejected it.
+            // The broker drops a message that completes a cycle without a consumer rejecting it.
             let since = &deaths[earlier.unwrap_or(0)..];
             if since.iter().all(|(_, reason)| *reason != "rejected") {
                 return Ok(Some(format!(
@@ -186,7 +195,7 @@ impl<'a> HopSearch<'a> {
         Ok(None)
     }
 
-    /// Nothing for the default exchange.
+    /// Returns `None` for the default exchange.
     fn exchange(&self, name: &Name) -> Result<Option<&'a Exchange>, Unread> {
         if name.is_empty() {
             return Ok(None);
@@ -237,7 +246,8 @@ impl<'a> HopSearch<'a> {
     }
 }
 
-/// A binding with no value asks only for the header's presence.
+/// Whether the dead-lettered copy would have this header and value. A binding with no value asks
+/// only for the header's presence.
 fn has_header(headers: &FieldTable, deaths: &Deaths<'_>, name: &str, wanted: &Json) -> bool {
     let first = deaths[0];
     let last = deaths[deaths.len() - 1];
@@ -269,10 +279,11 @@ mod tests {
     use super::*;
     use crate::brokers::rabbitmq::policies::Policies;
 
-    /// Of every queue.
+    /// The depth of every queue in these tests.
     const DEPTH: u64 = 3;
 
-    /// `exchanges` and `queues` are by name. The target is `work`, and the source `dlq`.
+    /// A fake virtual host. `exchanges` and `queues` are by name. The target is `work`, and the
+    /// source `dlq`.
     struct StatsSource {
         exchanges: Json,
         queues: Json,

@@ -1,4 +1,5 @@
-//! Decides whether a queue may be read at all. To read a message is to take it and give it back.
+//! Decides whether a queue may be read at all, given that a read takes each message and requeues
+//! it.
 
 use serde_json::Value as Json;
 
@@ -12,7 +13,7 @@ use crate::model::Name;
 use crate::model::explain::plural::counted;
 use crate::model::text::printable;
 
-/// Set for a queue to which no message may be given back.
+/// The name of the holding queue, if `queue` is one on which no message may be requeued.
 pub fn holding_queue(queue: &Queue) -> Option<Name> {
     let is_harmful = queue.settings.delivery_limit.is_some() || queue.settings.delays_returns;
     is_harmful.then(|| names::holding_queue(&queue.name))
@@ -42,7 +43,7 @@ pub fn check_takeable(queue: &Queue) -> Result<(), BrokerError> {
     }
 }
 
-/// Why a queue that has `count` messages and a holding queue is not read.
+/// The error for a read of a queue that needs a holding queue. `count` is the queue's depth.
 pub fn refusal(queue: &Queue, holding_queue: &str, count: u64) -> BrokerError {
     let cause = match queue.settings.delivery_limit {
         Some(_) => {
@@ -53,12 +54,13 @@ pub fn refusal(queue: &Queue, holding_queue: &str, count: u64) -> BrokerError {
     BrokerError::config(format!("{} holds {}, but is not read: {cause}", printable(&queue.name), counted(count, "message"))).with_remedy(format!("a replay, move or purge of all of it works as it is, and to browse, group or select, first run: brokerscope messages move {queue} --to {} --confirm {queue}", quoted(holding_queue), queue = quoted(&queue.name)))
 }
 
-/// Why no job takes the head of a queue that may hold AMQP 1.0 messages.
+/// The error for a job that would take from the head of a queue that may hold AMQP 1.0 messages.
 pub fn amqp10_refusal(queue: &Queue) -> BrokerError {
     BrokerError::input(format!("{} may hold AMQP 1.0 messages, as an application here speaks that protocol, and its delivery limit forbids the read that finds those that a copy would change", printable(&queue.name))).with_remedy("set `delivery-limit` to -1 in its policy, or move the messages with an AMQP 1.0 shovel")
 }
 
-/// A policy that lifts the default delivery limit reaches the queue a little after it is set.
+/// Checks that a quorum queue itself reports no delivery limit. A policy that lifts the default
+/// limit reaches the queue a little after the policy is set.
 pub async fn check_limit_is_lifted(lookup: &Lookup, queue: &Queue) -> Result<(), BrokerError> {
     if queue.is_classic()
         || queue.argument("delivery-limit").is_some()
@@ -77,7 +79,8 @@ pub async fn check_limit_is_lifted(lookup: &Lookup, queue: &Queue) -> Result<(),
     .with_remedy("try again in a few seconds"))
 }
 
-/// A holding queue must keep all that it is given. `existing` is missing before it is first needed.
+/// Checks that a holding queue would keep every message. `existing` is `None` until the holding
+/// queue is first needed.
 pub fn check_holding_queue(
     name: &Name,
     existing: Option<&Queue>,

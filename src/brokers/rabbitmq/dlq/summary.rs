@@ -24,10 +24,11 @@ use crate::model::{MessageEvent, Name, Timestamp};
 use crate::protocols::amqp091::Properties;
 use crate::protocols::amqp091::fields::{bytes_of, number_of};
 
-/// An id is a hash of the message, then its number among equal ones. It fits a JSON number.
+/// A message's id is its hash, followed by its number among equal messages. The 53 bits fit a JSON
+/// number.
 const HASH_BITS: u32 = 36;
 const NUMBER_BITS: u32 = 17;
-/// Each costs two management calls.
+/// The most exchanges to read in one pass. Each costs two management calls.
 const MAX_EXCHANGES: usize = 50;
 
 pub fn duplicate_key(id: i64) -> i64 {
@@ -92,7 +93,7 @@ impl Summaries {
         }
     }
 
-    /// Also returns when it died, if the broker says.
+    /// Summarises a message. Also returns when the message was dead-lettered, if its headers say.
     pub async fn read(
         &mut self,
         delivery: &Delivery,
@@ -103,7 +104,7 @@ impl Summaries {
         Ok((self.summarize(delivery, failure, origin), died_at))
     }
 
-    /// The origin is missing where it could not be looked up.
+    /// Like `read`, but leaves the origin out if it cannot be looked up.
     pub async fn read_or_bare(&mut self, delivery: &Delivery) -> MessageSummary {
         let failure = copy::failure(&delivery.properties, &self.queue);
         let origin = self.failed_queue(failure.as_ref()).await.unwrap_or_default();

@@ -1,7 +1,8 @@
-//! Takes messages from a queue on one channel, and keeps account of those that are not acknowledged.
+//! Takes messages from a queue on one channel, and tracks those that are not acknowledged.
 //!
-//! They come a chunk at a time, each to a consumer of its own that is cancelled before any
-//! acknowledgement, so that the broker sends no more than was asked for.
+//! Messages come a chunk at a time. Each chunk goes to a consumer of its own, which is cancelled
+//! before any acknowledgement, so that the broker sends no more than was asked for. Closing the
+//! channel requeues every message that is still held.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -24,7 +25,7 @@ use crate::brokers::rabbitmq::session::{Session, close_channel, short};
 use crate::model::text::printable;
 
 pub const CHUNK_BYTES: usize = 8 << 20;
-/// After this much silence we ask whether somebody else has taken the rest.
+/// After this much silence, check whether another client has taken the remaining messages.
 const SILENCE: Duration = Duration::from_millis(250);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(20);
 const SHORTEST_POLL: Duration = Duration::from_millis(1);
@@ -37,9 +38,9 @@ pub struct Taker {
     pub queue: Arc<Queue>,
     action: String,
     consumers_made: u32,
-    /// The delivery tags of the messages in hand.
+    /// The delivery tags of the unacknowledged messages.
     held: BTreeSet<u64>,
-    /// The tags that each consumer was given, while it has any in hand.
+    /// The delivery tags that each consumer was given, while any of them is unacknowledged.
     consumers: Vec<RangeInclusive<u64>>,
     largest_body: usize,
 }
@@ -85,7 +86,7 @@ impl Taker {
         })
     }
 
-    /// Polls the count until it passes, and says whether it did in time.
+    /// Polls the queue's count until `passes` accepts it. Returns whether that happened in time.
     pub async fn await_count(
         &self,
         within: Duration,
@@ -110,7 +111,8 @@ impl Taker {
         }
     }
 
-    /// Slower than `consume`, but it attaches no consumer, and no message can be under way unseen.
+    /// Takes up to `count` messages with `basic.get`. Slower than `consume`, but attaches no
+    /// consumer, and no message can be in flight unseen.
     pub async fn get(&mut self, count: usize) -> Result<Vec<Delivery>, BrokerError> {
         let mut chunk = Vec::new();
         let mut bytes = 0;
@@ -124,7 +126,7 @@ impl Taker {
         Ok(chunk)
     }
 
-    /// Takes up to `count`, and waits for `awaited` of them while the queue has any.
+    /// Takes up to `count` messages, and waits for `awaited` of them while the queue has any.
     pub async fn consume(
         &mut self,
         count: usize,
@@ -142,10 +144,11 @@ impl Taker {
             FieldTable::default(),
         );
         let mut consumer = session.ask(action, consume).await?;
+
         let mut chunk = Vec::new();
         let mut bytes = 0;
         let mut heard_at = Instant::now();
-        // A quorum queue takes back what is under way at a cancel, and counts that as a delivery.
+        // A quorum queue requeues what is in flight at a cancel, and counts that as a delivery.
         let may_stop_early = read_safety::holding_queue(queue).is_none();
         while chunk.len() < awaited && (bytes < CHUNK_BYTES || !may_stop_early) {
             match timeout(SILENCE, consumer.next()).await {
@@ -170,7 +173,8 @@ impl Taker {
                     ))
                     .with_remedy("try again"));
                 }
-                // With no other consumer, what has left a quorum queue is on its way to us, or has expired.
+                // With no other consumer, a message that has left a quorum queue is on its way to
+                // us, or has expired.
                 Err(_) => {
                     let count = self.count().await?;
                     let is_alone = count.consumers <= self.own_consumers() + 1;
@@ -181,6 +185,7 @@ impl Taker {
                 }
             }
         }
+
         session.ask(action, channel.basic_cancel(tag, Default::default())).await?;
         while let Some(delivery) =
             session.ask(action, async { consumer.next().await.transpose() }).await?
@@ -191,7 +196,8 @@ impl Taker {
         Ok(chunk)
     }
 
-    /// Sends the acknowledgements, of which the broker confirms none. The tags must rise.
+    /// Sends acknowledgements, which the broker does not confirm. `tags` must be in ascending
+    /// order.
     pub async fn send_acks(&mut self, tags: &[u64]) -> Result<(), BrokerError> {
         let oldest = tags.iter().zip(&self.held).take_while(|(tag, held)| tag == held).count();
         let at_once = tags[..oldest].last().map(|tag| (*tag, true));
@@ -207,7 +213,8 @@ impl Taker {
         Ok(())
     }
 
-    /// A classic queue answers this channel only after what the channel has sent it before.
+    /// Waits until a classic queue has processed the acknowledgements. Such a queue answers a
+    /// channel only after all that the channel sent to it before.
     pub async fn await_classic_acks(&self, may_declare: bool) -> Result<(), BrokerError> {
         if may_declare {
             return self.session.count(&self.channel, &self.queue.name).await.map(drop);
@@ -216,7 +223,7 @@ impl Taker {
         self.count().await.map(drop)
     }
 
-    /// Gives back all that is in hand.
+    /// Closes the channel, which requeues every unacknowledged message.
     pub async fn close(&self) -> Result<(), BrokerError> {
         close_channel(&self.channel)
             .await

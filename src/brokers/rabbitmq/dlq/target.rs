@@ -22,7 +22,7 @@ use crate::model::Name;
 use crate::model::conventions::Headers;
 use crate::model::repair::Action;
 
-/// Each costs a management call or two.
+/// The most exchanges and queues to read for one target. Each costs a management call or two.
 const MOST_READ: usize = 200;
 const MOST_REMEMBERED: usize = 10_000;
 
@@ -32,12 +32,12 @@ pub struct Follower {
     policies: Arc<Policies>,
     pub sending: Sending,
     routes: Routes,
-    /// For the copies whose keys alone decide.
+    /// Cached results, for the copies whose next hop depends only on their routing keys.
     by_keys: HashMap<Vec<Name>, Arc<NextHop>>,
 }
 
 impl Follower {
-    /// Nothing if there is no such target.
+    /// Returns `None` if there is no such target.
     pub async fn open(
         dlq: &RabbitDlq,
         action: Action,
@@ -99,7 +99,8 @@ impl Follower {
         Ok(next_hop)
     }
 
-    /// Why no message at all may be sent, where a message's own keys play no part in that.
+    /// The reason why no message at all may be sent, if there is one that does not depend on a
+    /// message's own routing keys.
     pub async fn refusal_of_all(&mut self) -> Result<Option<Name>, BrokerError> {
         let target = self.sending.target.clone();
         if target.settings.dead_letter.as_ref().is_some_and(|route| route.routing_key.is_none()) {
@@ -110,7 +111,8 @@ impl Follower {
         Ok(next_hop.refusal.clone())
     }
 
-    /// By a summary's `handle`, as in a preview. Nothing for a job that an older version planned.
+    /// The next hop for a summary's `handle`, as in a preview. Returns `None` if the handle is
+    /// missing or unreadable, as in a job that an older version planned.
     pub async fn next_hop_by_handle(
         &mut self,
         handle: Option<&str>,
@@ -131,7 +133,7 @@ pub struct Target {
 }
 
 impl Target {
-    /// Nothing if there is no such queue. The source's holding queue is made if need be.
+    /// Returns `None` if there is no such queue. The source's holding queue is declared if need be.
     pub async fn open(
         dlq: &RabbitDlq,
         action: Action,
@@ -151,7 +153,7 @@ impl Target {
         Ok(Some(Self { follower, publisher, source: source.clone(), is_holding_queue }))
     }
 
-    /// The copy to send, or why none may be.
+    /// The copy to send, or the reason why none may be sent.
     pub async fn copy<'a>(
         &mut self,
         id: i64,
@@ -168,6 +170,7 @@ impl Target {
             &self.source.name,
         )
         .keys(&target.name);
+
         let user = self.publisher.user();
         let mut draft = if is_replay {
             Draft::for_replay(original, user, id, clock::now())
@@ -192,6 +195,7 @@ impl Target {
             }
             is_lost_if_expired = next_hop.is_lost_if_expired;
         }
+
         if self.is_holding_queue
             || (is_lost_if_expired && self.source.settings.dead_letter.is_some())
         {
@@ -218,7 +222,8 @@ impl Target {
     }
 }
 
-/// Before RabbitMQ 4.0 the broker takes a published `x-death` for the message's own history.
+/// The queues that `x-death` names for a reason other than rejection. Before RabbitMQ 4.0 the
+/// broker takes a published `x-death` for the message's own history.
 fn expired_in(headers: &FieldTable) -> Vec<Name> {
     let deaths = headers.items("x-death").into_iter().filter_map(|item| item.table());
     let unrejected = deaths.filter(|death| death.text("reason") != Some("rejected"));
@@ -226,7 +231,7 @@ fn expired_in(headers: &FieldTable) -> Vec<Name> {
 }
 
 impl RabbitDlq {
-    /// Returns the holding queue, if it has been made.
+    /// Checks that the holding queue would keep every message, and returns the queue if it exists.
     pub(super) async fn check_holding_queue(
         &self,
         name: &Name,

@@ -1,6 +1,9 @@
-//! Takes a queue's messages in order without acknowledging them, and gives all back at once.
+//! Takes a queue's messages in order without acknowledging them, and requeues all at once.
 //!
-//! A crash gives them back too.
+//! A crash requeues the messages too, so a read loses none. A read holds at most [`MAX_HELD`]
+//! messages, and ends as `Partial` if it may have missed any, for instance because another client
+//! holds some. On a quorum queue, a read that stops early also takes the messages that were
+//! requeued before, so that the queue keeps its order.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,7 +24,7 @@ use crate::model::repair::ScanEnd;
 pub const MAX_HELD: u64 = 100_000;
 const FIRST_CHUNK: usize = 8;
 pub const LARGEST_CHUNK: usize = 2_000;
-/// How often a read goes on because messages have come back since it began.
+/// How many times a read may be extended because messages have been requeued since it began.
 const MOST_EXTENSIONS: u32 = 5;
 const COUNT_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -35,18 +38,19 @@ pub struct Extent {
 pub struct UnackedRead {
     dlq: RabbitDlq,
     taker: Taker,
-    /// When the read began.
+    /// The queue's count when the read began.
     first_count: Count,
-    /// A consumer would delete this queue by leaving, or take another's place.
+    /// Use `basic.get`, as a consumer would delete this queue by leaving, or take the place of a
+    /// single active consumer.
     must_get: bool,
-    /// Of those that were last seen to be ready.
+    /// How many of the messages that were last seen to be ready have not been taken yet.
     remaining: u64,
     chunk: usize,
-    /// Taken, and not yet handed on.
+    /// Messages that have been taken, and not yet returned by `next`.
     ahead: Vec<Delivery>,
     taken: u64,
     has_decimal: bool,
-    /// The last message taken had been given back before, as the next may have.
+    /// The last message taken had been requeued before, so the next may have been too.
     is_among_returned: bool,
     extensions: u32,
     has_met_returned_in_extension: bool,
@@ -56,7 +60,7 @@ pub struct UnackedRead {
 }
 
 impl UnackedRead {
-    /// The only way to the messages of a queue that has no holding queue.
+    /// Starts a read. This is the only way to the messages of a queue that has no holding queue.
     pub async fn open(dlq: &RabbitDlq, name: &str) -> Result<Self, BrokerError> {
         let _turn = dlq.take_turn(name).await;
         let queue = dlq.admit(name).await?;
@@ -93,7 +97,7 @@ impl UnackedRead {
         self.end.as_ref()
     }
 
-    /// Up to `most` more messages, and at least one but at the end.
+    /// Returns up to `most` more messages. The result is empty only at the end of the read.
     pub async fn next(&mut self, most: usize) -> Result<Vec<Delivery>, BrokerError> {
         while self.ahead.is_empty() && self.end.is_none() {
             if self.take(most.max(1)).await? == 0 {
@@ -103,7 +107,7 @@ impl UnackedRead {
         Ok(std::mem::take(&mut self.ahead))
     }
 
-    /// Returns how many it has added to `ahead`.
+    /// Takes the next chunk, and returns how many messages were added to `ahead`.
     async fn take(&mut self, most: usize) -> Result<usize, BrokerError> {
         let room = self.remaining.min(MAX_HELD.saturating_sub(self.taker.held()));
         let count = self.chunk.min(most).min(room as usize);
@@ -129,8 +133,9 @@ impl UnackedRead {
         length
     }
 
-    /// A read has seen the whole queue if at one moment nobody else holds a message, and none is
-    /// ready but new arrivals. Messages that are given back go ahead of those. Nothing if it must go on.
+    /// Returns how the read has ended, or `None` if it must go on. A read has seen the whole queue
+    /// if at one instant no other client holds a message, and only new arrivals are ready. Requeued
+    /// messages go ahead of new arrivals.
     async fn check_end(&mut self) -> Result<Option<ScanEnd>, BrokerError> {
         let partial = |reason: String| Ok(Some(ScanEnd::Partial(reason)));
         let queue = self.queue().clone();
@@ -150,6 +155,7 @@ impl UnackedRead {
             let has_others = count.consumers > self.taker.own_consumers();
             (count.ready, has_others.then(|| "messages may be".to_owned()))
         };
+
         if let Some(some) = held_elsewhere {
             return partial(format!(
                 "{some} held by another client of {}, or by a lost connection that the broker has not closed yet",
@@ -162,13 +168,14 @@ impl UnackedRead {
         } else if self.extensions >= MOST_EXTENSIONS {
             return partial(format!("another client keeps giving messages back to {}", queue.name));
         }
+
         self.extensions += 1;
         self.has_met_returned_in_extension = false;
         self.remaining = ready;
         Ok(None)
     }
 
-    /// Takes these out of the queue for good, and returns once the queue has done so.
+    /// Removes these messages from the queue for good, and returns once the queue has done so.
     pub async fn acknowledge(&mut self, tags: &[u64]) -> Result<(), BrokerError> {
         if tags.is_empty() {
             return Ok(());
@@ -186,14 +193,14 @@ impl UnackedRead {
         {
             return Ok(());
         }
-        // The channel keeps a burst of acknowledgements back. A consumer's coming and going is
-        // committed behind them.
+        // The channel holds back a burst of acknowledgements. Attaching and cancelling a consumer
+        // is committed after them, and so waits for them.
         let chunk = self.taker.consume(1, self.remaining.min(1) as usize).await?;
         self.add(chunk);
         Ok(())
     }
 
-    /// Gives back all that is not acknowledged, and waits until the queue has it.
+    /// Requeues every unacknowledged message, and waits until the queue has them back.
     pub async fn release(mut self) -> Result<Extent, BrokerError> {
         let is_classic = self.queue().is_classic();
         if !is_classic && self.taker.held() > 0 {
@@ -205,7 +212,8 @@ impl UnackedRead {
         let others = if is_classic { before.consumers } else { self.first_count.consumers };
         let held = self.taker.held();
         if held > 0 && others == 0 {
-            // Messages may expire as they come back, so a quorum queue's consumers tell too.
+            // Messages may expire as they are requeued, so on a quorum queue the end of our
+            // consumers is a sign too.
             let is_back = |count: Count| {
                 count.ready >= before.ready + held || (!is_classic && count.consumers == 0)
             };
@@ -214,13 +222,15 @@ impl UnackedRead {
         Ok(Extent { count: self.taken, has_decimal: self.has_decimal })
     }
 
-    /// A quorum queue puts messages that are given back behind all that were given back before, so
-    /// those must go back with them to keep the order.
+    /// Takes the rest of the messages that were requeued before. A quorum queue puts requeued
+    /// messages behind all that were requeued earlier, so both must go back together to keep the
+    /// order.
     async fn take_returned(&mut self) -> Result<(), BrokerError> {
         if !self.is_among_returned || self.remaining == 0 {
             return Ok(());
         }
-        // From RabbitMQ 4.0 a dead letter can be marked as redelivered by the queue that it died in.
+        // `redelivered` alone is not enough: from RabbitMQ 4.0 the queue that dead-lettered a
+        // message can have set that flag.
         let name = self.queue().name.clone();
         let reported = catalog::reported(&self.dlq.lookup.management, &name).await?;
         let returned = match reported.messages_ready_returned {

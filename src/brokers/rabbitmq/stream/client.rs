@@ -1,4 +1,4 @@
-//! One connection over the Stream protocol. It does one thing at a time.
+//! One connection over the Stream protocol, with one request in progress at a time.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,14 +19,15 @@ use crate::model::topology::{Advertised, Members};
 use crate::protocols::rabbit_stream::wire::{self, MAX_FRAME, Malformed, OK, put_bytes, put_text};
 
 pub const CONNECTION_NAME: &str = "brokerscope streams";
-/// Short, so that a frozen node does not hide an election.
+/// The timeout for connecting and for metadata. Short, so that a frozen node does not hide an
+/// election.
 const QUICK: Duration = Duration::from_secs(2);
 const PATIENT: Duration = Duration::from_secs(10);
-/// None of these connections is silent for so long.
+/// None of these connections is idle for this long.
 const HEARTBEAT_SECONDS: u32 = 60;
 const STREAMS_AT_ONCE: usize = 500;
 const ANSWER: u16 = 0x8000;
-/// Our only publisher, or subscription.
+/// The id of our only publisher, or of our only subscription.
 const ID: u8 = 0;
 const AT_OFFSET: u16 = 4;
 
@@ -74,9 +75,9 @@ impl From<std::io::Error> for StreamError {
     }
 }
 
-/// After a fault it is useless.
+/// A logged-in connection, which cannot be used again after an error.
 pub struct Client {
-    /// The node that was reached, by its own word.
+    /// The address that the connected node advertises for itself.
     pub node: Option<Advertised>,
     socket: Stream,
     endpoint: Endpoint,
@@ -124,18 +125,21 @@ impl Client {
 
     async fn log_in(&mut self, password: &str, vhost: &str) -> Result<(), StreamError> {
         let mut properties = 2u32.to_be_bytes().to_vec();
-        ["product", "brokerscope", "connection_name", CONNECTION_NAME]
-            .iter()
-            .for_each(|text| put_text(&mut properties, text));
+        for text in ["product", "brokerscope", "connection_name", CONNECTION_NAME] {
+            put_text(&mut properties, text);
+        }
         self.command(key::PEER_PROPERTIES, &properties).await?;
+
         self.command(key::SASL_HANDSHAKE, &[]).await?;
         let mut login = named("PLAIN");
         put_bytes(&mut login, format!("\0{}\0{password}", self.user).as_bytes());
         self.command(key::AUTHENTICATE, &login).await?;
+
         let largest = self.wait_for(&[key::TUNE]).await?.1.try_get_u32()?;
         self.largest_frame = if largest == 0 { MAX_FRAME } else { largest as usize };
         self.write(key::TUNE, &[largest.to_be_bytes(), HEARTBEAT_SECONDS.to_be_bytes()].concat())
             .await?;
+
         let mut opened = self.command(key::OPEN, &named(vhost)).await?;
         let said: BTreeMap<Name, Name> =
             wire::list(&mut opened, |bytes| Ok((wire::text(bytes)?, wire::text(bytes)?)))?;
@@ -150,7 +154,7 @@ impl Client {
 
     fn explain<T>(&self, outcome: Result<T, StreamError>, action: &str) -> Result<T, BrokerError> {
         let Self { endpoint, user, .. } = self;
-        outcome.map_err(|trouble| match trouble {
+        outcome.map_err(|error| match error {
             StreamError::Malformed => {
                 BrokerError::config(format!("{endpoint} does not speak the Stream protocol"))
                     .with_remedy(
@@ -235,7 +239,9 @@ impl Client {
         let mut all = BTreeMap::new();
         for streams in streams.chunks(STREAMS_AT_ONCE) {
             let mut content = (streams.len() as u32).to_be_bytes().to_vec();
-            streams.iter().for_each(|stream| put_text(&mut content, stream));
+            for stream in streams {
+                put_text(&mut content, stream);
+            }
             let max_wait = QUICK + Duration::from_millis(10) * streams.len() as u32;
             let read = within(max_wait, async {
                 Ok(wire::metadata(&mut self.request(key::METADATA, &content).await?)?)
@@ -262,11 +268,13 @@ impl Client {
             else {
                 return Ok(());
             };
+
             let mut subscription = [&[ID], &named(stream)[..]].concat();
             subscription.put_u16(AT_OFFSET);
             subscription.put_u64(offset.min(last_chunk));
             subscription.put_u16(1);
             within(PATIENT, self.command(key::SUBSCRIBE, &subscription)).await?;
+
             let mut wants_more = true;
             // The last chunk may hold only consumers' offsets, and is then not sent.
             while let Ok(delivered) = timeout(QUICK, self.wait_for(&[key::DELIVER])).await {
@@ -294,7 +302,7 @@ impl Client {
         self.explain(declared.map(drop), "write to the stream")
     }
 
-    /// Returns once the stream has it.
+    /// Publishes a message, and returns once the stream has confirmed it.
     pub async fn publish(&mut self, message: &[u8]) -> Result<(), BrokerError> {
         self.sequence = self.sequence.wrapping_add(1);
         let mut content = vec![ID, 0, 0, 0, 1];
@@ -320,7 +328,7 @@ impl Client {
         self.explain(published, "write to the stream")
     }
 
-    /// Spares the broker's log a warning.
+    /// Closes the connection properly, which spares the broker's log a warning.
     pub async fn close(mut self) {
         let _ = within(
             QUICK,

@@ -47,7 +47,7 @@ async fn list<T: serde::de::DeserializeOwned>(
 }
 
 pub async fn read(management: &Management, listing: &Listing) -> Result<Vec<Client>, BrokerError> {
-    // Without the tag the broker lists only our own, and does not say so.
+    // Without the tag `monitoring` the broker lists only our own connections, and does not say so.
     if !management.facts().await?.may_monitor() {
         return Err(BrokerError::config(
             "the clients of streams are shown only to a user with the tag monitoring",

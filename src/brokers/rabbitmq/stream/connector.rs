@@ -1,5 +1,5 @@
-//! Reaches a node's stream port by the configured addresses alone. Those that nodes advertise may
-//! lead nowhere, or somewhere that nobody asked us to go.
+//! Reaches a node's stream port by the configured addresses alone. The addresses that nodes
+//! advertise may be unreachable, or lead to a host that the agent was not told to contact.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -12,7 +12,8 @@ use crate::config::{Endpoint, NodeConfig};
 use crate::model::text::printable;
 use crate::model::topology::Advertised;
 
-/// At this many for each node, a balancer that picks at random misses one about once in 15,000 times.
+/// With this many dials for each node, a balancer that picks at random misses a given node about
+/// once in 15,000 times.
 const DIALS_PER_NODE: usize = 8;
 const MAX_DIALS: usize = 64;
 const PORT: u16 = 5552;
@@ -44,7 +45,9 @@ impl<'a> Connector<'a> {
                 .filter(|it| it.protocol == protocol)
                 .map(|it| it.port)
                 .collect();
-            ports.extend(ports.is_empty().then_some(PORT - u16::from(node.endpoint.uses_tls)));
+            if ports.is_empty() {
+                ports.insert(PORT - u16::from(node.endpoint.uses_tls));
+            }
             for port in ports {
                 let endpoint = Endpoint { port, ..node.endpoint.clone() };
                 if addresses.iter().all(|known| known.endpoint != endpoint) {
@@ -56,7 +59,7 @@ impl<'a> Connector<'a> {
         Ok(Self { connection, addresses, most_dials: (nodes * DIALS_PER_NODE).min(MAX_DIALS) })
     }
 
-    /// Takes the addresses in turn, and gives up on those that fail.
+    /// Connects to the next address in turn, and drops the addresses that fail.
     pub async fn any(&mut self) -> Result<Client, BrokerError> {
         let mut errors = Vec::new();
         while let Some(address) = self.addresses.pop_front() {
@@ -77,7 +80,7 @@ impl<'a> Connector<'a> {
         Err(most_telling(errors))
     }
 
-    /// Dials again until one of `wanted` answers, if `client` is not on one already.
+    /// Reconnects until one of the `wanted` nodes answers, unless `client` is on one already.
     pub async fn reach(
         &mut self,
         mut client: Client,

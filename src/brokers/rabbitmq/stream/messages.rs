@@ -20,7 +20,7 @@ const NOT_INFLATED: &str = "its batch is compressed otherwise than with gzip, or
 pub struct OverStream {
     node: Name,
     stream_locator: Arc<StreamLocator>,
-    /// For all the messages of one request.
+    /// The connection that is reused for all the messages of one request.
     producer: tokio::sync::Mutex<Option<Client>>,
 }
 
@@ -102,7 +102,7 @@ impl MessageTransport for OverStream {
             .read(queue, offset, 1, usize::MAX)
             .await?
             .pop()
-            .filter(|(_, dead_letter)| dead_letter.id == id))
+            .filter(|(_, summary)| summary.id == id))
     }
 
     async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {

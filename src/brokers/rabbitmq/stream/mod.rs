@@ -29,7 +29,7 @@ use crate::model::topology::{
 };
 
 const CLIENTS_AGE: Duration = Duration::from_secs(3);
-/// Each refusal is a line in the broker's log.
+/// How long to wait after a refusal, as each refusal is a line in the broker's log.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
@@ -56,7 +56,7 @@ impl StreamLocator {
         Self { connection, topology, health, state: Default::default() }
     }
 
-    /// Nothing while no stream is known.
+    /// Returns `None` while no stream is known.
     pub fn health(&self) -> Option<PartHealth> {
         self.topology
             .listing()
@@ -64,7 +64,8 @@ impl StreamLocator {
             .map(|_| self.health.get())
     }
 
-    /// A connection to a node on which the policy wants such a client of this stream.
+    /// Connects to a node on which the placement policy wants a client of this stream with this
+    /// role.
     async fn connect(&self, stream: &str, role: Role) -> Result<Client, BrokerError> {
         let mut connector =
             Connector::new(&self.connection, &self.topology.management.facts().await?)?;
@@ -104,7 +105,8 @@ impl StreamLocator {
         Ok(())
     }
 
-    /// The broker announces changes only to a stream's own clients, so we ask.
+    /// Asks for the members of every stream. The broker announces changes only to a stream's own
+    /// clients, so the agent has to poll.
     async fn ask(
         &self,
         state: &mut State,
@@ -123,6 +125,7 @@ impl StreamLocator {
         {
             return Err(error.clone());
         }
+
         let dialled = Connector::new(&self.connection, facts)?.any().await;
         state.refusal = dialled
             .as_ref()
@@ -162,6 +165,7 @@ impl Topology for StreamLocator {
             self.close().await;
             return Ok(layout);
         }
+
         let state = &mut *self.state.lock().await;
         let facts = self.topology.management.facts().await?;
         let seen = self.ask(state, &listing, &facts).await;
@@ -191,6 +195,7 @@ impl Topology for StreamLocator {
             }
             layout.source = LayoutSource::StreamProtocol;
         }
+
         let running = facts
             .listeners
             .iter()

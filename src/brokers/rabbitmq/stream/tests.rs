@@ -48,7 +48,8 @@ proptest! {
         for (place, byte) in damage.into_iter().take(6) {
             *place.get_mut(&mut bytes) = byte;
         }
-        let (length, bytes) = (bytes.len(), Bytes::from(bytes));
+        let length = bytes.len();
+        let bytes = Bytes::from(bytes);
         prop_assert!(message::decode(bytes.clone()).map_or(0, |(message, _)| message.headers.len()) <= length);
         prop_assert!(wire::metadata(&mut bytes.clone()).map_or(0, |streams| streams.len()) <= length);
         prop_assert!(wire::chunk(bytes, |_, _, _| true).is_err());

@@ -22,7 +22,7 @@ pub struct Records {
 }
 
 impl Records {
-    /// `read` is told the last marker that the pipeline has come to.
+    /// `read` receives the time of the last marker that the pipeline has reached.
     pub fn new(
         entries: mpsc::Receiver<Entry<Observation>>,
         read: watch::Sender<Timestamp>,

@@ -1,4 +1,13 @@
 //! The tap: reads the firehose, which records every publish and every delivery of a virtual host.
+//!
+//! Tracing is costly for the broker, so the tap keeps these rules:
+//!
+//! - The feed's queue is bound before tracing is turned on.
+//! - A round has caught up only when the pipeline has reached that round's marker.
+//! - `unbroken_since` moves forward whenever records may have been lost: tracing was off, the set
+//!   of nodes changed, the feed shed messages, or records were skipped as the agent's own reads.
+//! - At a resource alarm, or after `MAX_LATE_ROUNDS` late rounds in a row, the tap turns tracing
+//!   off and does not start again until it has been removed.
 
 mod copies;
 mod own_reads;
@@ -38,7 +47,7 @@ use crate::model::{Name, Observation, Timestamp};
 use crate::{clock, lock};
 
 const TRACE: Source = Source { purpose: TAP, exchange: "amq.rabbitmq.trace", keys: &["#"] };
-/// Records carry no time, so markers bound it.
+/// Firehose records carry no time, so markers at this interval bound the time of each record.
 const MARKER_PERIOD: Duration = Duration::from_millis(100);
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
 /// The broker sends records to our queue with no flow control, so markers that stay late can mean
@@ -53,13 +62,15 @@ fn alarm() -> BrokerError {
 fn fell_behind() -> BrokerError {
     BrokerError::config("the tap's queue stayed more than 10 s behind the firehose, which can fill the broker's memory").with_remedy("tap again when there is less traffic, or give the broker and the agent more CPU")
 }
+
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
-/// While tracing is left on for another agent, which may be dead.
+/// How often to try again to turn tracing off while it is left on for another agent, which may be
+/// dead.
 const SWEEP_PERIOD: Duration = Duration::from_secs(15);
 
 struct Open {
     feed: Arc<Feed>,
-    /// The last marker that the pipeline has come to.
+    /// The time of the last marker that the pipeline has reached.
     read_through: watch::Receiver<Timestamp>,
 }
 
@@ -69,11 +80,11 @@ struct State {
     /// The nodes that were tracing in the last round, unless anything has failed since.
     tracing: Option<Vec<Name>>,
     unbroken_since: Timestamp,
-    /// Missing once nothing of ours is left on the broker.
+    /// When to next try to turn tracing off. `None` once nothing of ours is left on the broker.
     next_sweep: Option<Instant>,
     /// Our last queue, which the broker may still list after we have closed it.
     own_queue: Option<String>,
-    /// How many rounds in a row have waited in vain for their marker.
+    /// How many rounds in a row have timed out waiting for their marker.
     late_rounds: u32,
     /// Tracing is to be turned off even if another agent reads it.
     is_emergency: bool,
@@ -96,7 +107,8 @@ pub struct Firehose {
     health: HealthSlot,
     state: tokio::sync::Mutex<State>,
     end_reason: Mutex<Option<BrokerError>>,
-    /// For the reader, which waits for it.
+    /// The records of a newly opened feed until `copies` takes them, and the signal that wakes
+    /// `copies`.
     unread: (Mutex<Option<Records>>, tokio::sync::Notify),
 }
 
@@ -128,7 +140,7 @@ impl Firehose {
         }
     }
 
-    /// Nothing while no tap is wanted.
+    /// Returns `None` while no tap is wanted.
     pub fn health(&self) -> Option<PartHealth> {
         Some(self.health.get()).filter(|health| *health != IDLE)
     }
@@ -171,7 +183,8 @@ impl Firehose {
         if state.open.as_ref().is_some_and(|open| open.feed.is_blocked()) {
             return Err(self.end(state, alarm()).await);
         }
-        // First, so that a tap that cannot work leaves nothing on the broker.
+
+        // Check the nodes first, so that a tap that cannot work leaves nothing on the broker.
         let nodes = self.switch.look().await?;
         if state.open.as_ref().is_none_or(|open| !open.feed.is_alive()) {
             if self.topology.management.has_alarm().await? {
@@ -188,6 +201,7 @@ impl Firehose {
             *lock(&self.unread.0) = Some(Records::new(entries, read));
             self.unread.1.notify_one();
         }
+
         state.next_sweep = Some(Instant::now());
         state.is_emergency = false;
         let was_on = self.switch.turn_on(&nodes).await?;
@@ -195,7 +209,8 @@ impl Firehose {
         // A node that stops may take records with it.
         if !was_on || state.tracing.as_ref() != Some(&names) {
             state.unbroken_since = clock::now();
-            // So that a request sent once the tap is said to be in place is known to be no older.
+            // Wait, so that a request sent after the tap is reported as in place is known to be
+            // later than `unbroken_since`.
             tokio::time::sleep(RECORDING_TIME.as_duration()).await;
         }
         state.tracing = Some(names);
@@ -263,7 +278,7 @@ impl Firehose {
             state.is_emergency = false;
         }
         if state.open.is_some() {
-            // What has been traced so far is still wanted.
+            // Read the records that have been traced so far before closing the feed.
             let _ = tokio::time::timeout(Duration::from_secs(1), self.read_to_now(state)).await;
         }
         if let Some(open) = state.open.take() {
@@ -278,7 +293,7 @@ impl Firehose {
     }
 
     pub async fn close(&self) {
-        // Our queues go with their connection.
+        // With tracing off there is nothing to undo: our queues are deleted with their connection.
         if !self.switch.may_be_on() {
             return;
         }
@@ -344,7 +359,7 @@ impl TapControl for Firehose {
         let mut state = self.state.lock().await;
         if let Err(error) = self.start(&mut state).await {
             state.tracing = None;
-            // Tracing must not go on costing the broker while nothing comes of it.
+            // Do not leave tracing on, at a cost to the broker, for a tap that cannot work.
             if error.is_permanent() {
                 let _ = self.stop(&mut state).await;
             }
@@ -357,7 +372,8 @@ impl TapControl for Firehose {
         *lock(&self.end_reason) = None;
         match self.stop(&mut *self.state.lock().await).await {
             Err(error) if self.switch.may_be_on() => self.health.record(Err(error)),
-            // The other parts say why the broker cannot be asked for what an earlier run left.
+            // Only the check for an earlier run's leftovers can have failed here. The health of the
+            // other parts already says why the broker cannot be asked.
             _ => {
                 self.health.set(IDLE);
                 Ok(())
@@ -370,7 +386,8 @@ impl TapControl for Firehose {
     }
 
     async fn unread_taps(&self) -> Result<Vec<UnreadTap>, BrokerError> {
-        // The tap's health tells of tracing that this agent turned on and cannot read or turn off.
+        // Tracing that this agent turned on, and cannot read or turn off, is reported in the tap's
+        // health instead.
         if self.switch.may_be_on() {
             return Ok(Vec::new());
         }

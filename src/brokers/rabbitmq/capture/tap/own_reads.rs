@@ -1,4 +1,4 @@
-//! When a person reads a queue through us, the firehose records that as deliveries too.
+//! Tracks the agent's own reads of queues, which the firehose records as deliveries too.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -8,9 +8,9 @@ use foldhash::HashMap;
 use crate::model::{Name, TimeDelta, Timestamp};
 use crate::{clock, lock};
 
-/// Longer than the firehose can be behind without a gap.
+/// How long a finished read is remembered: longer than the firehose can lag without a gap.
 const MEMORY: TimeDelta = TimeDelta::minutes(1);
-/// A record from another node may follow a later marker.
+/// The margin after a read ends, because a record from another node may follow a later marker.
 const CROSSING_TIME: TimeDelta = TimeDelta::millis(500);
 
 #[derive(Debug, Default)]
@@ -20,10 +20,11 @@ pub struct OwnReads {
     has_hidden_records: AtomicBool,
 }
 
+/// A guard for a read in progress. Dropping the guard ends the read.
 pub struct OwnRead(Arc<OwnReads>, Name);
 
 impl OwnReads {
-    /// It lasts until the result is dropped.
+    /// Records that `user` is reading `queue`, until the returned guard is dropped.
     pub fn begin(self: &Arc<Self>, queue: &Name, user: &str) -> OwnRead {
         let mut reads = lock(&self.reads);
         let horizon = clock::now() - MEMORY;
@@ -32,7 +33,7 @@ impl OwnReads {
         OwnRead(self.clone(), queue.clone())
     }
 
-    /// Whether a delivery that was recorded after that time may have been to us.
+    /// Whether a delivery that was recorded later than `after` may have been to the agent itself.
     pub fn may_explain(&self, queue: &str, user: &str, after: Timestamp) -> bool {
         let is_ours = lock(&self.reads)
             .get(queue)
@@ -41,7 +42,8 @@ impl OwnReads {
         is_ours
     }
 
-    /// Whether records were passed over since the last call. An application with our user may have caused some.
+    /// Whether records were skipped as own reads since the last call. Some of those records may
+    /// have been deliveries to an application that logs in as the agent's user.
     pub fn take_blindness(&self) -> bool {
         self.has_hidden_records.swap(false, Ordering::Relaxed)
     }

@@ -1,4 +1,10 @@
 //! Turns the firehose's records into observations.
+//!
+//! RabbitMQ gives a message no id, so a publish and its deliveries are matched by a hash of the
+//! message's content. Identical messages are told apart by numbering their records in order.
+//!
+//! A reply must be reported on the address that its request gave as reply-to, which need not be a
+//! queue. The decoder therefore remembers the reply addresses of recent requests.
 
 use foldhash::HashMap;
 use lapin::types::FieldTable;
@@ -20,7 +26,7 @@ use crate::protocols::amqp091::{Properties, fields};
 pub const RECORDING_TIME: TimeDelta = TimeDelta::millis(50);
 const GENERATION: usize = 50_000;
 
-/// What the rest of the adapter knows.
+/// What the decoder needs from the rest of the adapter.
 pub trait QueueContext {
     fn count_publish(&mut self, queue: &Name, at: Timestamp);
     fn is_dead_letter_queue(&self, queue: &str) -> bool;
@@ -48,7 +54,8 @@ impl<T: Default> Recent<T> {
     }
 }
 
-/// Of messages that differ in nothing. A queue hands them out in the order that they came.
+/// Counts the records of identical messages. A queue delivers such messages in the order of their
+/// arrival.
 #[derive(Default)]
 struct Repeats {
     published: u32,
@@ -58,7 +65,7 @@ struct Repeats {
 pub struct Decoder {
     interpreter: Interpreter,
     traces_direct_replies: bool,
-    /// Keeps the messages of this tap that have no id apart from those of another.
+    /// Keeps this tap's messages that have no id apart from those of another tap.
     salt: u64,
     repeats: Recent<Repeats>,
     reply_addresses: Recent<()>,
@@ -110,6 +117,7 @@ impl Decoder {
         if queues.is_empty() && exchange.is_empty() {
             queues.push(key);
         }
+
         let salt = if properties.message_id.or(properties.correlation_id).is_some() {
             None
         } else {
@@ -137,11 +145,11 @@ impl Decoder {
             if record.is_publish && !view::is_temporary(&queue) {
                 context.count_publish(&queue, arrival.at);
             }
-            let death = properties.headers.and_then(|headers| queues::read(headers, &queue));
-            match death.filter(|death| {
-                death.origin.as_ref() != Some(&queue) && context.is_dead_letter_queue(&queue)
+            let failure = properties.headers.and_then(|headers| queues::read(headers, &queue));
+            match failure.filter(|failure| {
+                failure.origin.as_ref() != Some(&queue) && context.is_dead_letter_queue(&queue)
             }) {
-                Some(death) => found.extend(dead_letter_event(&record, &death, queue)),
+                Some(failure) => found.extend(dead_letter_event(&record, &failure, queue)),
                 None if !record.is_publish
                     && context.may_be_own_read(
                         &queue,
@@ -154,7 +162,8 @@ impl Decoder {
                 None => places.push(queue),
             }
         }
-        // Its deliveries are not traced.
+
+        // Deliveries from a stream are not traced, nor are direct replies before RabbitMQ 4.2.
         let is_unwatched = |queue: &Name| match queue.starts_with(DIRECT_REPLY_PREFIX) {
             true => !self.traces_direct_replies,
             false => context.is_stream(queue),
@@ -171,8 +180,9 @@ impl Decoder {
         }
     }
 
-    /// A request is on the queues that it reached. A reply is on what its request gave as reply-to,
-    /// which is up to the two applications: a queue, a routing key, an exchange, or "exchange/key".
+    /// The addresses to report a record on. For a request these are the queues that it reached. For
+    /// a reply it is what the request gave as reply-to, which is up to the two applications: a
+    /// queue, a routing key, an exchange, or "exchange/key".
     fn addresses(&self, record: &Record, mut queues: SmallVec<[Name; 2]>) -> SmallVec<[Name; 2]> {
         let Record { exchange, key, properties, .. } = *record;
         if exchange.is_empty() {
@@ -211,7 +221,8 @@ impl Decoder {
             let number = repeats.published;
             repeats.published = number.saturating_add(1);
             event.sent.earliest = not_before;
-            // Which repeat a delivery belongs to is a guess, so no repeat counts as never delivered.
+            // Which repeat a delivery belongs to is a guess, so no repeat counts as never
+            // delivered.
             event.source.sees_deliveries = number == 0;
             number
         } else {
@@ -232,14 +243,15 @@ impl Decoder {
     }
 }
 
-/// The broker does not trace its own dead-lettering, but a framework's shows, as does each read of the result.
-fn dead_letter_event(record: &Record, death: &FailureInfo, queue: Name) -> Option<Observation> {
+/// The event for a request that is seen in a dead-letter queue. The broker does not trace its own
+/// dead-lettering, but does trace a framework's, and each read of a dead-letter queue.
+fn dead_letter_event(record: &Record, failure: &FailureInfo, queue: Name) -> Option<Observation> {
     record.properties.reply_to?;
-    let at = death.failed_at.unwrap_or(Timestamp::MAX).min(record.arrival.at);
-    let stage = if death.is_expiry() { Stage::Expired } else { Stage::dead_lettered(queue, None) };
+    let at = failure.failed_at.unwrap_or(Timestamp::MAX).min(record.arrival.at);
+    let stage = if failure.is_expiry() { Stage::Expired } else { Stage::dead_lettered(queue, None) };
     let sent = TimeBounds::seen_at(at);
     Some(
-        MessageEvent::new(view::FIREHOSE, death.origin.clone()?, record.identity, stage, sent)
+        MessageEvent::new(view::FIREHOSE, failure.origin.clone()?, record.identity, stage, sent)
             .into(),
     )
 }

@@ -1,7 +1,9 @@
-//! Turns tracing on and off, which each node does for itself.
+//! Turns a virtual host's tracing on and off. Each node has to be switched separately.
 //!
-//! The nodes that we turn on are first noted in a parameter on the broker. So any agent can put
-//! them back after a crash, and none turns off what somebody else had on.
+//! Before a node is turned on, its name is written to a global parameter on the broker, called the
+//! note here. So any agent can turn those nodes off after a crash, and no agent turns off tracing
+//! that somebody else turned on. Except in `force_off`, tracing stays on while another agent's tap
+//! queue exists.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
@@ -27,7 +29,8 @@ use crate::model::ids::hash;
 use crate::model::text::printable;
 use crate::model::version::Version;
 
-/// On these, tracing a direct reply crashes the responder's channel, which closes its connection.
+/// On these versions, tracing a direct reply crashes the responder's channel, which closes the
+/// responder's connection.
 const CRASH_RESPONDERS: RangeInclusive<Version> = Version([3, 13, 0])..=Version([3, 13, 4]);
 /// Turning tracing off waits no longer than this for the virtual host's definitions.
 const DEFINITIONS_TIMEOUT: Duration = Duration::from_secs(2);
@@ -35,7 +38,7 @@ const DEFINITIONS_TIMEOUT: Duration = Duration::from_secs(2);
 /// A running node.
 pub struct Node {
     pub name: Name,
-    /// Its place among `management_urls`.
+    /// The index of the node's URL in `management_urls`.
     management_api: usize,
     version: Option<Version>,
     vhost: Vhost,
@@ -49,9 +52,9 @@ impl Node {
 
 pub struct Switch {
     management: Arc<Management>,
-    /// Those that this agent turned on, in case another removes the note meanwhile.
+    /// The nodes that this agent turned on, in case another agent removes the note meanwhile.
     turned_on: Mutex<BTreeSet<Name>>,
-    /// As it was last read.
+    /// Whether the virtual host inherited its default queue type when that was last read.
     inherits_queue_type: AtomicBool,
 }
 
@@ -87,7 +90,7 @@ impl Switch {
         .with_remedy(self.management.tag_remedy("administrator"))
     }
 
-    /// The running nodes that `management_urls` lead to, and a fault if there are others.
+    /// The running nodes that `management_urls` lead to, and an error for each other running node.
     async fn reach(&self) -> Result<(Vec<Node>, BTreeMap<Name, BrokerError>), BrokerError> {
         let asked = self
             .management
@@ -115,7 +118,7 @@ impl Switch {
         Ok((nodes.into_values().collect(), unreached))
     }
 
-    /// Every running node, if each is tracing or can be made to.
+    /// Returns every running node, or an error unless each is tracing or can be turned on.
     pub async fn look(&self) -> Result<Vec<Node>, BrokerError> {
         let (nodes, mut unreached) = self.reach().await?;
         if let Some((_, error)) = unreached.pop_first() {
@@ -141,7 +144,7 @@ impl Switch {
         Ok(nodes)
     }
 
-    /// Returns whether all were on already.
+    /// Turns tracing on, and returns whether it was already on for all nodes.
     pub async fn turn_on(&self, nodes: &[Node]) -> Result<bool, BrokerError> {
         let off: Vec<&Node> = nodes.iter().filter(|node| !node.is_tracing()).collect();
         if off.is_empty() {
@@ -168,7 +171,8 @@ impl Switch {
         Ok(())
     }
 
-    /// Learns whether the virtual host inherits its default queue type, where a switch needs that.
+    /// Reads whether the virtual host inherits its default queue type, on versions where switching
+    /// tracing would overwrite that type.
     async fn read_inheritance(&self, nodes: &[Node]) -> Result<bool, BrokerError> {
         let needs_it = nodes.iter().any(|node| vhost::overwrites_queue_type(node.version));
         let inherits = needs_it && vhost::inherits_queue_type(&self.management).await?;
@@ -208,7 +212,7 @@ impl Switch {
         }))
     }
 
-    /// The nodes that it turned off, or nothing if a running agent still needs them.
+    /// Returns the nodes that were turned off, or `None` if a running agent still needs tracing.
     async fn turn_off(&self, own_queue: Option<&str>) -> Result<Option<Vec<Name>>, BrokerError> {
         let noted = self.noted().await?;
         if noted.is_empty() {
@@ -220,7 +224,8 @@ impl Switch {
         self.turn_off_nodes(&noted).await.map(Some)
     }
 
-    /// Turns off what any agent turned on, even if another is reading it.
+    /// Turns off the tracing that any agent turned on, even if another agent is reading the
+    /// firehose.
     pub async fn force_off(&self) -> Result<(), BrokerError> {
         if self.may_be_on() || self.management.facts().await?.is_administrator() {
             self.turn_off_nodes(&self.noted().await?).await?;
@@ -228,10 +233,10 @@ impl Switch {
         Ok(())
     }
 
-    /// Returns those that were on.
+    /// Turns off the noted nodes and deletes the note. Returns the nodes that were tracing.
     async fn turn_off_nodes(&self, noted: &BTreeSet<Name>) -> Result<Vec<Name>, BrokerError> {
         let (nodes, unreached) = self.reach().await?;
-        // Without an answer, what was read when tracing was turned on will do.
+        // If this read fails, the value read when tracing was turned on is used.
         let _ = tokio::time::timeout(DEFINITIONS_TIMEOUT, self.read_inheritance(&nodes)).await;
         let mut turned_off = Vec::new();
         for node in nodes.iter().filter(|node| node.is_tracing() && noted.contains(&node.name)) {
@@ -255,7 +260,7 @@ impl Switch {
         Ok(turned_off)
     }
 
-    /// Returns whether nothing is left to do.
+    /// Turns tracing off unless another agent needs it. Returns whether nothing is left to do.
     pub async fn put_back(&self, own_queue: Option<&str>) -> Result<bool, BrokerError> {
         if !self.may_be_on() && !self.management.facts().await?.is_administrator() {
             return Ok(true);
@@ -263,7 +268,8 @@ impl Switch {
         Ok(self.turn_off(own_queue).await?.is_some())
     }
 
-    /// A line for each thing that was found. Our queues go with their connections.
+    /// Turns off tracing that agents left on, and returns a line of the cleanup report for each
+    /// thing found. Our queues need no cleanup, as they are deleted with their connections.
     pub async fn sweep(&self) -> Result<Vec<String>, BrokerError> {
         if !self.management.facts().await?.is_administrator() {
             let is_off = self.reach().await?.0.iter().all(|node| !node.is_tracing());

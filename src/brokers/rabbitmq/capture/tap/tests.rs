@@ -45,7 +45,8 @@ fn read(
     }
     let topic =
         if is_publish { format!("publish.{}", route[0]) } else { format!("deliver.{}", route[2]) };
-    let (arrival, mut found) = (Arrival { after: Timestamp(1), at: Timestamp(2) }, Vec::new());
+    let arrival = Arrival { after: Timestamp(1), at: Timestamp(2) };
+    let mut found = Vec::new();
     decoder.read(&topic, &fields, b"body", arrival, &mut Plain, &mut found);
     found
         .into_iter()
@@ -63,7 +64,8 @@ fn addresses(events: &[MessageEvent]) -> Vec<&str> {
 
 #[test]
 fn a_reply_is_found_on_whatever_its_request_gave_as_reply_to() {
-    let (reply, route) = ([("correlation_id", "1")], ["replies", "shop", "inbox"]);
+    let reply = [("correlation_id", "1")];
+    let route = ["replies", "shop", "inbox"];
     for reply_to in ["inbox", "shop", "replies/shop", "replies"] {
         let mut decoder = decoder();
         assert!(
@@ -85,7 +87,8 @@ fn a_reply_is_found_on_whatever_its_request_gave_as_reply_to() {
 
 #[test]
 fn equal_requests_are_told_apart_and_each_gets_its_own_delivery() {
-    let (mut decoder, request) = (decoder(), [("reply_to", "inbox")]);
+    let mut decoder = decoder();
+    let request = [("reply_to", "inbox")];
     let mut next =
         |is_publish| read(&mut decoder, is_publish, ["", "work", "work"], &request).remove(0);
     let [first, second, first_delivery, second_delivery] =

@@ -1,4 +1,4 @@
-//! Finds tracing that is on while nothing reads it, with no more than the tag `management`.
+//! Finds tracing that is on while nothing reads the firehose. Needs only the tag `management`.
 
 use futures_util::future::join_all;
 use serde::Deserialize;
@@ -11,7 +11,7 @@ use crate::brokers::rabbitmq::management::Management;
 use crate::brokers::rabbitmq::permissions::quoted;
 use crate::model::capture::tap::UnreadTap;
 
-/// Each costs a management call.
+/// The most queues to check for consumers. Each costs a management call.
 const MAX_QUEUES_ASKED: usize = 10;
 
 #[derive(Deserialize)]
@@ -30,7 +30,7 @@ pub async fn find(
     if !is_tracing || switch.has_other_reader(None).await? {
         return Ok(None);
     }
-    // Only an administrator can read the note that says that an agent turned it on.
+    // Only an administrator can read the note that says that an agent turned tracing on.
     let is_ours = management.facts().await?.is_administrator() && !switch.noted().await?.is_empty();
     if !is_ours && has_consumer(management).await? {
         return Ok(None);

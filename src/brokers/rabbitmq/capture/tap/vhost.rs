@@ -1,7 +1,7 @@
 //! A virtual host's settings, and how to switch its tracing without changing the others.
 //!
 //! The only call that switches tracing also writes the description, the tags and the default queue
-//! type. What it does with the last differs from version to version.
+//! type. How that call treats the default queue type differs from version to version.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,7 @@ use crate::model::version::Version;
 /// How the broker writes a setting that has no value.
 const UNSET: &str = "undefined";
 
-/// As one node reports it.
+/// A virtual host, as one node reports it.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Vhost {
@@ -34,7 +34,7 @@ pub struct Vhost {
 }
 
 impl Vhost {
-    /// It lists them all, as only an administrator may ask for one by its name.
+    /// Lists all virtual hosts to find this one, as only an administrator may ask for one by name.
     pub async fn read(
         management_api: &ManagementApi,
         name: &str,
@@ -86,7 +86,8 @@ pub fn overwrites_queue_type(version: Option<Version>) -> bool {
     version.is_some_and(|version| version.is_at_least([4, 1, 1]))
 }
 
-/// Earlier versions would take the word for a queue type, and later ones store the node's default.
+/// Whether a `PUT` accepts [`UNSET`] as "no default queue type". Earlier versions would take the
+/// word for a queue type, and later ones store the node's default.
 fn takes_unset(version: Option<Version>) -> bool {
     version.is_some_and(|it| (Version([4, 2, 3])..=Version([4, 2, 7])).contains(&it))
 }
@@ -96,7 +97,8 @@ pub fn keeps_inheritance(version: Option<Version>) -> bool {
     !overwrites_queue_type(version) || takes_unset(version)
 }
 
-/// Only the definitions show what is stored. They are costly, so this is asked only for a switch.
+/// Whether the virtual host has no default queue type of its own. Only the definitions show what is
+/// stored. They are costly to export, so this is asked only when tracing is to be switched.
 pub async fn inherits_queue_type(management: &Management) -> Result<bool, BrokerError> {
     let definitions: Json = management.list("definitions", &[("columns", "metadata")]).await?;
     Ok(!is_set(&definitions["metadata"]["default_queue_type"]))
