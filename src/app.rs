@@ -26,7 +26,8 @@ use crate::store::Database;
 use crate::{api, console};
 
 const TAP_DRAIN: Duration = Duration::from_secs(3);
-/// These three count from the signal. A container is killed after ten seconds.
+/// This deadline and the next two count from the stop signal. A container is killed after ten
+/// seconds.
 const HANDED_OVER_BY: Duration = Duration::from_secs(6);
 const TAPS_REMOVED_FROM: Duration = Duration::from_secs(7);
 const STOPPED_BY: Duration = Duration::from_secs(9);
@@ -43,7 +44,7 @@ pub struct Agent {
 
 impl Agent {
     pub async fn start(config: Config) -> Result<Self> {
-        // What can be refused without leaving a file behind comes first.
+        // The steps that can fail without leaving a file behind come first.
         let listener = listen(config.agent.listen).await?;
         let exporter = config.otlp.as_ref().map(OtlpClient::new).transpose().context("otlp")?;
         let exporter = exporter.map(|client| Arc::new(client) as Arc<dyn TraceStore>);
@@ -71,11 +72,11 @@ impl Agent {
                 client.destination()
             )),
         );
-        greeting.extend(
-            cluster
-                .iter()
-                .map(|it| format!(". It is member {} at {}", it.own.name, it.own.address)),
-        );
+        if let Some(cluster) = &cluster {
+let own = &cluster.own;
+greeting += &format!(". It is member {} at {}", own.name, own.address);
+}
+
         let config = Arc::new(config);
         let handles = brokers.iter().map(|broker| BrokerHandle {
             config: broker.config.clone(),
@@ -86,6 +87,7 @@ impl Agent {
                 .await?;
         DlqAdmin::start(jobs.clone(), &metrics).await?;
         let pipeline = Pipeline::start(&config, &brokers, &database, exporter, &metrics).await?;
+
         let api_state = Arc::new(api::Agent::new(
             config,
             brokers.clone(),
@@ -100,7 +102,9 @@ impl Agent {
         #[cfg(feature = "internals")]
         let router = crate::faults::routes().fallback_service(router);
         let server = tokio::spawn(api::serve(listener, router));
-        cluster.iter().for_each(Cluster::open);
+        if let Some(cluster) = &cluster {
+cluster.open();
+}
         Ok(Self { brokers, pipeline, jobs, cluster, health_changed, server, greeting })
     }
 
@@ -120,11 +124,13 @@ impl Agent {
         outcome
     }
 
-    /// No broker, peer or trace store that has stopped answering can hold it past its deadline.
+    /// Shuts down in order. No unresponsive broker, peer or trace store can delay this past its
+    /// deadline.
     async fn shut_down(self) {
         let began = Instant::now();
         let removal_time = self.brokers.iter().map(|broker| broker.tap_removal_time()).max();
-        // While the readers still run, so that the last copies are stored. `close` finishes the job.
+        // Remove the taps while the readers still run, so that the last copies are stored. The
+        // adapter's `close` finishes the removal.
         let tapped = self
             .brokers
             .iter()
@@ -136,8 +142,11 @@ impl Agent {
 
         let drained = self.pipeline.stop().shared();
         let _ = timeout_at(began + TAPS_REMOVED_FROM, drained.clone()).await;
-        self.cluster.iter().for_each(|cluster| cluster.close());
-        // A large tap is not left half removed for the deadline's sake.
+        if let Some(cluster) = &self.cluster {
+cluster.close();
+}
+
+        // Extend the deadline if needed, so that a large tap is not left half removed.
         let deadline = (began + STOPPED_BY).max(Instant::now() + removal_time.unwrap_or_default());
         let closed = self.brokers.iter().map(async |broker| {
             if timeout_at(deadline, broker.adapter.close()).await.is_err() {

@@ -1,4 +1,4 @@
-//! Pauses between attempts that never give up.
+//! Exponential backoff for retries that never give up.
 
 use std::time::Duration;
 

@@ -1,11 +1,11 @@
 //! The one place that reads the time.
 //!
 //! Evidence is a set of periods, and a period across a step of the system's clock would claim time
-//! that never passed. So this clock takes no step by itself: it runs on evenly until it is told to
+//! that never passed. So this clock never steps by itself: it runs steadily until it is told to
 //! [`follow`], which the agent does while nothing is being observed.
 //!
-//! The even time is tokio's. A test that pauses tokio's clock and moves it on, away from the system's,
-//! so decides what every actor on its runtime reads.
+//! The steady time comes from tokio's clock. So a test that pauses that clock, and advances it away
+//! from the system's, controls the time that every actor on its runtime reads.
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -34,7 +34,7 @@ fn system() -> Timestamp {
     now
 }
 
-/// The even time, and how far the system's clock is ahead of it.
+/// Returns the steady time, and how far the system's clock is ahead of it.
 fn read() -> (Timestamp, TimeDelta) {
     let offset = Timestamp(STEADY.offset.load(Ordering::Relaxed));
     let steady =
@@ -53,7 +53,7 @@ pub fn now() -> Timestamp {
 
 /// Keeps up with the system's clock while it drifts, and returns once it has stepped.
 pub async fn stepped() {
-    // One reading could be off because the process was paused between its two halves.
+    // A step must be seen twice, since the process may have paused between reading the two clocks.
     let mut was_step = false;
     loop {
         tokio::time::sleep(CHECK_PERIOD).await;
@@ -67,7 +67,7 @@ pub async fn stepped() {
     }
 }
 
-/// Takes the system's time. Returns the time before and after.
+/// Steps this clock to the system's time. Returns the time before and after the step.
 pub fn follow() -> (Timestamp, Timestamp) {
     let (steady, lead) = read();
     STEADY.offset.fetch_add(lead.0, Ordering::Relaxed);

@@ -1,4 +1,5 @@
-//! Faults that the soak cannot cause from outside the process. Only builds for tests have them.
+//! Injects the faults that the soak test cannot cause from outside the process. Only test builds
+//! include this module.
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -19,7 +20,8 @@ pub fn clock_error() -> TimeDelta {
     TimeDelta::millis(CLOCK_ERROR.load(Ordering::Relaxed))
 }
 
-/// They take no token, so they are served only if `BROKERSCOPE_FAULTS` is set.
+/// The routes that inject faults. They need no token, so they are served only if
+/// `BROKERSCOPE_FAULTS` is set.
 pub fn routes() -> Router {
     if std::env::var_os("BROKERSCOPE_FAULTS").is_none() {
         return Router::new();
@@ -33,7 +35,8 @@ pub fn routes() -> Router {
         .route("/faults/tasks", get(tasks))
 }
 
-/// An actor that panics when its name is called: at the first wait in its work, or at its next message.
+/// Wraps an actor so that it panics when `/faults/panic` names it: at the next wait in its current
+/// work, or at its next message.
 #[derive(Clone)]
 pub struct Fragile<A>(pub &'static str, pub A);
 

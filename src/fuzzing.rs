@@ -1,6 +1,6 @@
-//! The parsers that are our own, each behind a function that takes any bytes and panics only at a bug.
+//! Fuzz targets for this crate's own parsers. Each takes any bytes, and panics only on a bug.
 //!
-//! What a parser yields goes on into a tracker, since a number that is merely odd does its harm there.
+//! A parser's output is fed to a tracker, since that is where an odd but valid number does harm.
 
 use crate::brokers::{artemis, rabbitmq};
 use crate::model::capture::profile::SourceProfile;
@@ -33,7 +33,7 @@ pub fn headers<'a>(mut bytes: &'a [u8], names: &'a [&'a str]) -> Vec<(&'a str, u
     headers
 }
 
-/// Has a tracker take in something, and then lets every deadline pass.
+/// Feeds a new tracker, and then lets every deadline pass.
 pub fn track(profile: SourceProfile, is_member: bool, feed: impl FnOnce(&mut Tracker)) {
     let settings = Settings {
         limits: crate::model::bounds::Limits::DEFAULT,
@@ -55,7 +55,9 @@ pub fn track(profile: SourceProfile, is_member: bool, feed: impl FnOnce(&mut Tra
 
 pub fn track_alone(observations: impl IntoIterator<Item = Observation>) {
     track(artemis::view::SAMPLING, false, |tracker| {
-        observations.into_iter().for_each(|it| tracker.handle(it))
+        for observation in observations {
+tracker.handle(observation);
+}
     });
 }
 

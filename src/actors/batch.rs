@@ -1,7 +1,7 @@
 //! A batch of observations on its way through the pipeline.
 //!
-//! Each batch carries a [`BatchGuard`] from its source to the commit of its changes. A guard that is
-//! dropped before that, as when an actor crashes, becomes a gap. So no loss goes unrecorded.
+//! Each batch carries a [`BatchGuard`] from its source to the commit of its changes. A guard that
+//! is dropped before that, as when an actor crashes, becomes a gap. So no loss goes unrecorded.
 
 use std::sync::{Arc, Mutex};
 
@@ -12,12 +12,12 @@ use crate::model::time::least;
 use crate::model::{NodeIndex, Observation, Timestamp};
 use crate::{clock, lock};
 
-/// Notes work that was dropped on its way through the pipeline, as when an actor crashes.
+/// Records batches that were dropped on their way through the pipeline, as when an actor crashes.
 #[derive(Debug, Default)]
 pub struct LossTracker(Mutex<Option<Timestamp>>);
 
 impl LossTracker {
-    /// When the oldest piece of work that was lost since the last call began.
+    /// Returns the earliest start time of the batches that were lost since the last call.
     pub fn take(&self) -> Option<Timestamp> {
         lock(&self.0).take()
     }
@@ -32,8 +32,8 @@ impl LossTracker {
     }
 }
 
-/// Travels with a piece of work. Dropping it frees the work's room, and counts as a loss unless it
-/// was settled.
+/// Travels with a batch. Dropping the guard frees the batch's share of the pipeline's capacity, and
+/// records a loss unless [`Self::settle`] was called.
 pub struct BatchGuard {
     _room: Option<OwnedSemaphorePermit>,
     _receipt: Option<Receipt>,
@@ -42,14 +42,15 @@ pub struct BatchGuard {
 }
 
 impl BatchGuard {
-    /// The member that sent the work is answered when the ticket is done with.
+    /// A guard for a batch from another member. Dropping the guard acknowledges the batch.
     pub fn for_delivery(losses: &Arc<LossTracker>, receipt: Receipt) -> Self {
         let mut guard = losses.guard();
         guard._receipt = Some(receipt);
         guard
     }
 
-    /// For a batch that takes up `room`, and whose oldest message may have passed at `oldest`.
+    /// A guard for a batch that holds the capacity `room`, and whose oldest message may have passed
+    /// through the broker at `oldest`.
     pub fn for_source(
         losses: &Arc<LossTracker>,
         room: Option<OwnedSemaphorePermit>,
@@ -75,7 +76,8 @@ impl Drop for BatchGuard {
     }
 }
 
-/// What a batch was read from. In a cluster, only the reader of that may pass it on.
+/// Where a batch was read. In a cluster, only the current reader of that node or log may pass the
+/// batch on.
 #[derive(Clone, Copy, Debug)]
 pub enum Origin {
     Node(NodeIndex),

@@ -1,4 +1,17 @@
-//! Runs each broker's tracker: feeds it observations and time, and passes on what changes.
+//! Runs each broker's [`Tracker`]: feeds it observations and time, and sends its changes to the
+//! `StoreWriter`.
+//!
+//! The trackers live in memory, so this actor must keep a crash or a lost batch from turning into a
+//! false verdict:
+//!
+//! - At each start it restores the trackers through the writer, so that they include every change
+//!   that its previous instance sent.
+//! - After a crash, a restart of the agent or a step of the clock, it tells the trackers which time
+//!   was not observed.
+//! - A batch's guard goes on to the writer with the batch's changes. If a guard is dropped on the
+//!   way, the trackers get a gap and report their state again.
+//!
+//! In a cluster it also hands off the flows of shards that other members own: see [`handoff`].
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -28,9 +41,10 @@ pub struct Correlator {
     pub writer: Address<WriterMessage>,
     pub losses: Arc<LossTracker>,
     pub metrics: Arc<Metrics>,
-    /// When it, or its predecessor, was last at work.
+    /// When this actor, or its instance before a restart, last ticked.
     pub last_tick: Arc<Mutex<Option<Timestamp>>>,
-    /// The time that the clock has skipped since this last ran: an instant, if it went back.
+    /// The time that the clock has skipped since this actor last ran: an instant, if the clock went
+    /// back.
     pub clock_step: Arc<Mutex<Option<Interval>>>,
 }
 
@@ -61,9 +75,10 @@ impl Actor for Correlator {
         })
     }
 
-    /// The supervisor waits for `pre_start`, and may have to restart the writer that this waits for.
+    /// Restores the trackers. This cannot be done in `pre_start`: the supervisor waits for that,
+    /// and may first have to restart the writer, whose answer is needed here.
     async fn post_start(&self, myself: ActorRef<CorrelatorMessage>, state: &mut State) -> Outcome {
-        // Asked of the writer, so that the answer includes what our predecessor sent it.
+        // Ask the writer, so that the answer includes what this actor sent before its restart.
         let (reply, answer) = oneshot::channel();
         let asked = async {
             self.writer.send(WriterMessage::Restore(reply)).await;
@@ -71,32 +86,38 @@ impl Actor for Correlator {
         };
         let Resumption { trackers: saved, next_row, alive_at } =
             tokio::time::timeout(RESTORE_TIMEOUT, asked).await???;
+
         let now = clock::now();
         let went_back = alive_at.is_some_and(|at| at > now).then_some(Interval::instant(now));
         let step = lock(&self.clock_step).take().or(went_back);
         let trackers = self.brokers.iter().zip(saved).map(|(broker, mut saved)| {
-            step.iter().for_each(|step| saved.bring_back_to(step.through));
+            if let Some(step) = step {
+saved.bring_back_to(step.through);
+}
             let settings =
                 broker.config.tracker_settings(broker.profile, broker.cluster_state.is_some());
             let mut tracker = Tracker::new(settings, saved);
-            let gap = step.map(|step| Gap::everywhere(GapCause::ClockStepped, step));
-            gap.into_iter().for_each(|gap| tracker.handle(Observation::Gap(gap)));
+            if let Some(step) = step {
+tracker.handle(Observation::Gap(Gap::everywhere(GapCause::ClockStepped, step)));
+}
             tracker
         });
         state.trackers = trackers.collect();
         state.next_row = next_row;
         state.handoffs = self.brokers.iter().map(|_| Schedule::default()).collect();
-        // In a cluster the others may have read on, so the steward decides whether there is a gap.
+
+        // In a cluster other members may have kept reading, so the coordinator decides whether
+        // there is a gap.
         let is_alone = self.brokers.iter().all(|broker| broker.cluster_state.is_none());
         let last_tick = lock(&self.last_tick).replace(now);
         if let Some(last_tick) = last_tick {
-            // A step leaves nothing unstored, and what it skipped is a gap already.
+            // A clock step leaves nothing unstored, and the skipped time is already a gap.
             let last_tick = if step.is_some() { now } else { last_tick };
-            // The sources carry on, and may vouch for replies that died with the old state.
-            state
-                .trackers
-                .iter_mut()
-                .for_each(|tracker| tracker.mark_unobserved_before(now, last_tick));
+            // The sources kept running, and their completeness claims may cover replies that were
+            // lost with the old state.
+            for tracker in &mut state.trackers {
+tracker.mark_unobserved_before(now, last_tick);
+}
         } else if let Some(since) = alive_at.filter(|since| is_alone && *since <= now) {
             state.add_gap(GapCause::AgentStopped, since - UNSTORED_TIME);
         }
@@ -106,26 +127,30 @@ impl Actor for Correlator {
     async fn handle(
         &self,
         myself: ActorRef<CorrelatorMessage>,
-        work: CorrelatorMessage,
+        message: CorrelatorMessage,
         state: &mut State,
     ) -> Outcome {
         if let Some(since) = self.losses.take() {
             self.metrics.count_dropped("pipeline", "lost_batches", 1);
             state.add_gap(GapCause::ObservationsShed, since);
-            state.trackers.iter_mut().for_each(Tracker::report_again);
+            for tracker in &mut state.trackers {
+tracker.report_again();
+}
         }
         for (tracker, rules) in state.trackers.iter_mut().zip(&mut state.rules) {
             if rules.has_changed()? {
                 tracker.set_rules(RouteRules::clone(&rules.borrow_and_update()), clock::now());
             }
         }
-        match work {
+
+        match message {
             CorrelatorMessage::Observe { broker, inputs, guard } => {
                 for input in inputs {
                     state.trackers[broker].handle_routed(input);
                 }
                 self.report(broker, guard, state).await;
-                // Tokio would let a backlog run for over a hundred batches, with pings left waiting.
+                // Without a yield, tokio would run over a hundred batches of a backlog in a row,
+                // and delay the links' pings.
                 tokio::task::yield_now().await;
             }
             CorrelatorMessage::Tick => {
@@ -163,6 +188,7 @@ impl Actor for Correlator {
                 state.handoff_waiter = Some(done);
             }
         }
+
         if let Some(done) = state.handoff_waiter.take_if(|_| state.handoffs_under_way == 0) {
             let _ = done.send(());
         }
@@ -181,7 +207,9 @@ impl Actor for Correlator {
 impl State {
     fn add_gap(&mut self, cause: GapCause, since: Timestamp) {
         let gap = Gap::everywhere(cause, Interval::new(since, clock::now()));
-        self.trackers.iter_mut().for_each(|tracker| tracker.handle(Observation::Gap(gap.clone())));
+        for tracker in &mut self.trackers {
+tracker.handle(Observation::Gap(gap.clone()));
+}
     }
 }
 

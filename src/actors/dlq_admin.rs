@@ -1,4 +1,4 @@
-//! Runs jobs, and sees that the end of each is on record, also if it panics.
+//! Runs jobs, and makes sure that the end of each job is recorded, even if the job panics.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,8 +14,8 @@ use crate::actors::polling::Poller;
 use crate::export::metrics::Metrics;
 use crate::repair::{Claim, JobEnd, JobManager};
 
-/// How often to write the ends that the database has refused, to look for jobs that a restart of
-/// this actor has aborted, and to delete old archives.
+/// How often to retry recording the job ends that the database refused, to look for jobs that a
+/// restart of this actor has aborted, and to delete old archives.
 const UPKEEP_PERIOD: Duration = Duration::from_secs(5);
 const CRASHED: &str = "an error in the agent stopped it";
 
@@ -26,15 +26,15 @@ pub struct DlqAdmin {
 }
 
 pub struct State {
-    /// Dropping them, as a restart of this actor does, aborts the jobs.
+    /// Dropping the tasks, as a restart of this actor does, aborts the jobs.
     tasks: JoinSet<JobEnd>,
     claims: HashMap<Id, Arc<Claim>>,
     upkeep: Interval,
 }
 
 impl DlqAdmin {
-    /// It has a supervisor of its own, as a step of the clock restarts the pipeline's actors and
-    /// must not stop a job.
+    /// Starts the actor under a supervisor of its own, because a step of the clock restarts the
+    /// pipeline's actors and must not stop a job.
     pub async fn start(jobs: Arc<JobManager>, metrics: &Arc<Metrics>) -> anyhow::Result<()> {
         let admin = Self { jobs, metrics: metrics.clone() };
         let children = [admin.into_child("dlq_admin")].into();

@@ -28,7 +28,7 @@ pub struct Stages {
 pub enum OwnerMessage {
     Seen(Batch),
     Delivered(Box<Delivery>),
-    /// This agent is to read a log on from where it has been read to by now.
+    /// This agent is about to resume a log from the offsets that all readers have reached so far.
     Resuming {
         broker: usize,
     },
@@ -36,7 +36,7 @@ pub enum OwnerMessage {
     PrunePeerReports {
         broker: usize,
     },
-    /// Answered once all that came before it has been passed on.
+    /// Answered once every earlier message has been passed on.
     Flush(oneshot::Sender<()>),
 }
 
@@ -60,7 +60,7 @@ pub enum CorrelatorMessage {
         shard_state: ShardState,
         done: oneshot::Sender<()>,
     },
-    /// A handover has ended. What the other member did not take has come back.
+    /// A handoff has ended. `returned` holds the shards if the other member did not import them.
     HandoffEnded {
         broker: usize,
         rows: Vec<(FlowId, u64)>,
@@ -87,7 +87,7 @@ pub enum CoordinatorMessage {
     Tick,
     /// Answered once the view has been reviewed.
     Review(oneshot::Sender<()>),
-    /// Answered once this member reads nothing and owns no shard that another could.
+    /// Answered once this member reads nothing and owns no shard that another member could own.
     Leave(oneshot::Sender<()>),
 }
 

@@ -1,4 +1,5 @@
-//! The way into the pipeline: batches of observations, bounded in number and never lost unnoticed.
+//! The entrance to the pipeline. It applies backpressure to the sources, and gives each batch a
+//! guard, so that no batch is lost unnoticed.
 
 use std::sync::Arc;
 
@@ -9,10 +10,10 @@ use crate::actors::batch::{Batch, BatchGuard, LossTracker, Origin};
 use crate::actors::messages::OwnerMessage;
 use crate::model::{Observation, Timestamp};
 
-/// Observations between the sources and a commit. A source that finds no room waits.
+/// The most observations in flight between the sources and a commit. Beyond this, a source waits.
 const CAPACITY: u32 = 16_384;
 
-/// Where the sources of one broker put what they see.
+/// Sends the observations of one broker's sources into the pipeline.
 #[derive(Clone)]
 pub struct ObservationSender {
     broker: usize,
@@ -41,7 +42,7 @@ impl ObservationSender {
         Self { origin, ..self.clone() }
     }
 
-    /// For an actor that must not wait for room, and has little to say.
+    /// Sends an observation without backpressure, for an actor that sends few and must not wait.
     pub(super) async fn note(&self, observation: Option<Observation>) {
         if let Some(observation) = observation {
             self.pass_on(vec![observation], self.losses.guard()).await;
@@ -66,7 +67,8 @@ impl ObservationSender {
     }
 }
 
-/// When a message that shows only once may have passed. If it is lost, the gap must reach back to then.
+/// For a message that is reported only once, returns when it may have passed through the broker. If
+/// its batch is lost, the gap must reach back to that time.
 fn passed_at(observation: &Observation) -> Option<Timestamp> {
     match observation {
         Observation::Message(it) if it.source.sees_every_message() && !it.stage.is_removal() => {
@@ -82,7 +84,7 @@ fn passed_at(observation: &Observation) -> Option<Timestamp> {
     }
 }
 
-/// The room that an observation takes: roughly its memory, in messages.
+/// The capacity that an observation takes: roughly its memory, in units of one message event.
 fn weight(observation: &Observation) -> usize {
     match observation {
         Observation::Counters(snapshot) => 1 + snapshot.addresses.len() / 2,
@@ -106,7 +108,8 @@ mod tests {
     #[tokio::test]
     async fn a_lost_batch_is_a_gap_from_when_its_copies_were_made() {
         let losses = Arc::<LossTracker>::default();
-        let (made_at, mut copy) = (clock::now() - TimeDelta::seconds(9), request("m", 0));
+        let made_at = clock::now() - TimeDelta::seconds(9);
+let mut copy = request("m", 0);
         copy.sent = TimeBounds { earliest: Some(made_at), ..TimeBounds::seen_at(clock::now()) };
         // With no actor at the address, the batch is dropped with the wait for one.
         let sender = ObservationSender::new(0, losses.clone(), Address::default());

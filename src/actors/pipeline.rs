@@ -59,7 +59,9 @@ impl Pipeline {
         let spans_stored = Arc::new(Notify::new());
         let alive_at = Reader::open(database)?.alive_at()?;
         if alive_at.is_some() {
-            brokers.iter().for_each(|broker| broker.note_interruption());
+            for broker in brokers.iter() {
+broker.note_interruption();
+}
         }
         let live = LiveFeed::new(LIVE_BACKLOG);
         let cluster =
@@ -69,6 +71,7 @@ impl Pipeline {
         let pace = Arc::new(Pace::new(per_second, move || {
             1 + peers.as_ref().map_or(0, |it| it.peers().len())
         }));
+
         // Children end in reverse order, so each stage drains into one that is still running.
         let mut children = Vec::new();
         if let Some(client) = exporter {
@@ -79,6 +82,7 @@ impl Pipeline {
                 SpanExporter { client, pace: pace.clone(), database, metrics, spans_stored };
             children.push(Child::new("span_exporter", Ending::Drain, exporter, Address::default()));
         }
+
         let writer = StoreWriter {
             config: config.clone(),
             database: database.clone(),
@@ -141,6 +145,7 @@ impl Pipeline {
             ));
             all_taps.extend(taps);
         }
+
         if let Some(cluster) = &cluster {
             let coordinator = ClusterCoordinator {
                 cluster: cluster.clone(),
@@ -168,13 +173,17 @@ impl Pipeline {
                 children.push(refresher.into_child("coverage_refresher"));
             }
         }
+
         let membership = cluster.map(|cluster| {
             let brokers = brokers.clone();
             let stages = stages.clone();
             let is_leaving = false.into();
             Arc::new(Membership { cluster, brokers, stages, taps: all_taps, is_leaving })
         });
-        membership.iter().for_each(Membership::serve);
+        if let Some(membership) = &membership {
+membership.serve();
+}
+
         let supervisor = Supervisor { children: children.into(), metrics: metrics.clone() };
         let (root, _) = Actor::spawn(None, supervisor.clone(), ()).await?;
         Ok(Self {
@@ -191,8 +200,8 @@ impl Pipeline {
         })
     }
 
-    /// Starts every actor afresh after each step of the system's clock, so that none holds times
-    /// from both sides of it. Returns only if they cannot be started.
+    /// Restarts every actor after each step of the system's clock, so that no actor holds times
+    /// from both sides of the step. Returns only if the actors cannot be started.
     pub async fn follow_clock(&mut self) -> anyhow::Error {
         loop {
             clock::stepped().await;
@@ -205,7 +214,9 @@ impl Pipeline {
                 length.to_words()
             );
             *lock(&self.clock_step) = Some(Interval::new(before.min(after), after));
-            self.brokers.iter().for_each(|broker| broker.shift_times(after - before));
+            for broker in self.brokers.iter() {
+broker.shift_times(after - before);
+}
             match Actor::spawn(None, self.supervisor.clone(), ()).await {
                 Ok((root, _)) => self.root = root,
                 Err(error) => return error.into(),

@@ -1,6 +1,16 @@
-//! Sends each observation to the agent that owns its shard. An agent that is alone owns them all.
+//! Sends each observation to the member that owns its shard. An agent that is alone owns them all.
 //!
-//! Only what comes from this agent's own sources is routed. What another member sends stays here.
+//! Every batch passes through this actor on its way to the `Correlator`. In a cluster:
+//!
+//! - Only batches from this agent's own sources are routed. What another member sends stays here,
+//!   so nothing is forwarded twice.
+//! - A batch is dropped, and counted, unless this member is the reader of its origin.
+//! - Nodes are renumbered from their position in `urls` to the key that all members share.
+//! - After a dropped batch, a crash of this actor or a change of a log's readers, the [`Router`] is
+//!   told that earlier observations may not have reached their owners.
+//! - The offsets of all of a log's readers are merged into one checkpoint.
+//!
+//! This actor also receives the other members' watch lists, taps and offsets.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -31,7 +41,7 @@ pub struct ShardOwner {
     pub has_run_before: Arc<AtomicBool>,
 }
 
-/// For one broker, in a cluster.
+/// The routing state of one broker in a cluster.
 pub struct Routing {
     router: Router,
     merged_offsets: MergedOffsets,
@@ -74,10 +84,10 @@ impl Actor for ShardOwner {
     async fn handle(
         &self,
         _: ActorRef<OwnerMessage>,
-        inbound: OwnerMessage,
+        message: OwnerMessage,
         routings: &mut Vec<Routing>,
     ) -> Outcome {
-        match inbound {
+        match message {
             OwnerMessage::Seen(Batch { broker, origin, observations, guard }) => {
                 let inputs = match &self.brokers[broker].cluster_state {
                     Some(cluster_state) => self.route(
@@ -210,7 +220,7 @@ fn prune_peer_reports(cluster_state: &ClusterState) {
 }
 
 impl Routing {
-    /// Returns what the tracker is to be told.
+    /// Returns the inputs for the tracker, if the message has any.
     async fn handle_peer_message(
         &mut self,
         broker: &WatchedBroker,
@@ -262,22 +272,27 @@ impl Routing {
         }
     }
 
-    /// What earlier readers took from a log may have gone to any member, or to none.
+    /// Marks the time up to `positions` as possibly misrouted: records that earlier readers took
+    /// from the log may have gone to any member, or to none.
     fn mark_misrouted(&mut self, positions: &[TopicOffsets]) {
         let reached = positions.iter().map(|it| it.reached.max(it.through)).max();
-        reached.into_iter().for_each(|time| self.router.mark_misrouted_through(time, clock::now()));
+        if let Some(time) = reached {
+self.router.mark_misrouted_through(time, clock::now());
+}
     }
 
+    /// Merges offsets from the database or from another member, and publishes the merged
+    /// checkpoint.
     fn learn(&mut self, broker: &WatchedBroker, positions: &[TopicOffsets]) {
         self.merged_offsets.learn(positions, clock::now());
         self.mark_misrouted(positions);
         let clock = broker.checkpoint.borrow().as_ref().map_or(Timestamp::MIN, |last| last.clock);
-        let whole = Checkpoint {
+        let merged = Checkpoint {
             clock,
             positions: self.merged_offsets.positions(),
             ..Checkpoint::default()
         };
-        broker.checkpoint.send_replace(Some(Arc::new(whole)));
+        broker.checkpoint.send_replace(Some(Arc::new(merged)));
     }
 
     /// Notes how far each reader has got, and gives the tracker one checkpoint for all of them.

@@ -1,4 +1,5 @@
-//! Sends the outbox to the trace store, failures first and at its pace, and removes only what that has answered for.
+//! Sends the outbox to the trace store, failures first and at the configured pace. Spans are
+//! removed from the outbox only after the store has answered for them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,9 +18,9 @@ use crate::store::{Database, ExportRequest, Outbox, SentThrough};
 
 const REQUEST_BYTES: usize = 1 << 20;
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
-/// What is not sent by then waits in the database for the next start.
+/// How long exporting goes on at shutdown. Unsent spans stay in the database for the next start.
 const LAST_CALL: Duration = Duration::from_secs(3);
-/// Lets small parcels gather into one request while the pace holds them back.
+/// Lets small batches gather into one request while the pace holds them back.
 const SHORTEST_WAIT: Duration = Duration::from_millis(100);
 /// Spans that have waited this long are a backlog, for which new successes make room.
 const BACKLOG_AGE: TimeDelta = TimeDelta::seconds(30);
@@ -35,7 +36,7 @@ pub struct SpanExporter {
 
 pub struct State {
     outbox: Option<Outbox>,
-    /// In case removing them failed.
+    /// How far the outbox has been sent, so that spans are not sent again if their removal failed.
     sent_through: SentThrough,
     bucket: Bucket,
     backoff: Backoff,
@@ -43,10 +44,10 @@ pub struct State {
     last_warning: Option<String>,
 }
 
-/// Has the exporter look at the outbox.
+/// Tells the exporter to check the outbox.
 pub struct Export;
 
-/// When to look at the outbox again.
+/// When to check the outbox again.
 enum Next {
     Now,
     AtPace(Duration),
@@ -75,7 +76,7 @@ impl Actor for SpanExporter {
     async fn handle(&self, myself: ActorRef<Export>, Export: Export, state: &mut State) -> Outcome {
         let next = self.send_next(state).await?;
         let spans_stored = self.spans_stored.clone();
-        // The wait is outside the handler, so that a shutdown need not sit it out.
+        // Wait outside the handler, so that the wait does not delay a shutdown.
         state.waiting = Some(tokio::spawn(async move {
             match next {
                 Next::Now => {}
@@ -103,9 +104,11 @@ impl Actor for SpanExporter {
 }
 
 impl Drop for State {
-    /// A wait left over from a crash would take the wake-up that is meant for its successor.
+    /// A task left waiting after a crash would take the wake-up meant for the restarted actor.
     fn drop(&mut self) {
-        self.waiting.iter().for_each(tokio::task::JoinHandle::abort);
+        if let Some(waiting) = &self.waiting {
+waiting.abort();
+}
     }
 }
 
@@ -128,10 +131,15 @@ impl SpanExporter {
             }
             return Ok(Next::AtPace(wait.max(SHORTEST_WAIT)));
         }
+
         let destination = self.client.destination();
         let outcome = self.client.send(request.into()).await;
-        // A request that seemed to fail may have been taken in.
-        rate.into_iter().for_each(|rate| state.bucket.take(traces, rate));
+        // Count every request against the pace: the store may have ingested one that seemed to
+        // fail.
+        if let Some(rate) = rate {
+state.bucket.take(traces, rate);
+}
+
         let mut next = Next::Now;
         match outcome {
             otlp::Outcome::TryAgain { cause, after } => {
@@ -143,7 +151,7 @@ impl SpanExporter {
             otlp::Outcome::Refused { cause } => {
                 state.warn_once(format!("{destination} refused spans for good: {cause}; see its log. The flows stay in the database"));
                 self.metrics.count_dropped("export", "refused", spans);
-                // Whatever is wrong may pass, and must not cost the whole outbox meanwhile.
+                // Back off, so that a passing problem does not cost the whole outbox.
                 next = Next::AfterFailure(state.backoff.next_pause());
             }
             otlp::Outcome::Accepted { rejected, message } => {
@@ -157,6 +165,7 @@ impl SpanExporter {
                 self.metrics.spans_exported.inc_by(spans.saturating_sub(rejected));
             }
         }
+
         self.metrics.count_dropped("export", "damaged", damaged_spans);
         state.sent_through = through;
         // If the database is busy, the next removal takes these too.

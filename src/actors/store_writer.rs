@@ -129,7 +129,7 @@ impl Actor for StoreWriter {
             WriterMessage::Changes { broker, changes, guard } => {
                 let pending = &mut state.store.as_mut().ok_or("the writer is gone")?.pending;
                 if pending.len() >= MAX_PENDING {
-                    // Dropping the ticket records the gap.
+                    // Dropping the guard records the gap.
                     self.metrics.count_overflow(Bound::PendingChanges, changes.len() as u64);
                     return Ok(());
                 }
@@ -138,7 +138,8 @@ impl Actor for StoreWriter {
                 if pending.len() >= COMMIT_SIZE && !state.is_failing {
                     self.commit(state).await?;
                 }
-                // Deleting must keep up with a backlog of changes, behind which `Housekeeping` waits.
+                // `Housekeeping` waits behind a backlog of changes, and deleting must keep up with
+                // that backlog.
                 if state.written_since_tidied >= MOST_WRITTEN_UNTIDIED {
                     self.do_housekeeping(state).await?;
                 }
@@ -147,7 +148,8 @@ impl Actor for StoreWriter {
                 if !state.guards.is_empty() {
                     self.commit(state).await?;
                 }
-                // With changes still unwritten, the answer would hand out their rows a second time.
+                // With changes still unwritten, the restored correlator would reuse their row
+                // numbers.
                 if state.guards.is_empty() {
                     let _ = reply
                         .send(off_thread(&mut state.store, |store| store.writer.saved()).await?);
@@ -189,11 +191,14 @@ impl Actor for StoreWriter {
 }
 
 impl StoreWriter {
-    /// A failure keeps the changes for the next try, and their tickets hold the sources back.
+    /// Commits the pending changes. After a failure they are kept for the next try, and their
+    /// guards keep backpressure on the sources.
     async fn commit(&self, state: &mut State) -> Outcome {
         let committed = off_thread(&mut state.store, |StoreState { writer, spans, pending }| {
-            if pending.iter().any(|(_, change)| matches!(change, Change::Route(_))) {
-                spans.iter_mut().for_each(|spans| spans.encoder.forget_routes());
+            if pending.iter().any(|(_, change)| matches!(change, Change::Route(_)))
+&& let Some(spans) = spans.as_mut()
+{
+spans.encoder.forget_routes();
             }
             let spans = spans.as_mut().map(|spans| spans as &mut dyn SpanSink);
             let transitions = writer.commit(pending, clock::now(), spans)?;
@@ -205,6 +210,7 @@ impl StoreWriter {
             store::Result::Ok((transitions, written, forgotten.collect::<Vec<_>>()))
         });
         let committed = committed.await?;
+
         state.last_attempt = Instant::now();
         let was_failing = std::mem::replace(&mut state.is_failing, committed.is_err());
         match committed {
@@ -213,7 +219,9 @@ impl StoreWriter {
                 if was_failing {
                     tracing::info!("the database can be written again");
                 }
-                state.guards.drain(..).for_each(BatchGuard::settle);
+                for guard in state.guards.drain(..) {
+guard.settle();
+}
                 if !transitions.is_empty() {
                     self.metrics.count_transitions(&transitions, &state.broker_names);
                     self.spans_stored.notify_one();
@@ -232,7 +240,8 @@ impl StoreWriter {
         Ok(())
     }
 
-    /// Returns whether there is more to do. A fault here also fails the next commit, which reports it.
+    /// Returns whether there is more to do. An error here also fails the next commit, which reports
+    /// it.
     async fn do_housekeeping(&self, state: &mut State) -> Outcome<bool> {
         let written = std::mem::take(&mut state.written_since_tidied);
         let tidied = off_thread(&mut state.store, move |store| {

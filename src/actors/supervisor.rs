@@ -1,4 +1,4 @@
-//! Restarts each child that ends, by itself and with backoff, for ever.
+//! Restarts each child that ends, with backoff and without limit. Its siblings keep running.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,11 +13,11 @@ use super::Outcome;
 use crate::backoff::Backoff;
 use crate::export::metrics::Metrics;
 
-/// A child that has run this long is restarted at once the next time it fails.
+/// A child that has run this long has its backoff reset the next time it fails.
 const STEADY_AFTER: Duration = Duration::from_secs(30);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// An actor's address that stays good across its restarts.
+/// An actor's address that stays valid across the actor's restarts.
 pub struct Address<M>(watch::Sender<Option<ActorRef<M>>>);
 
 impl<M> Clone for Address<M> {
@@ -51,16 +51,18 @@ impl<M: ractor::Message> Address<M> {
 
     #[cfg(test)]
     pub fn crash(&self) {
-        self.0.borrow().iter().for_each(|actor| actor.kill());
+        if let Some(actor) = &*self.0.borrow() {
+actor.kill();
+}
     }
 }
 
 /// What happens to a child at shutdown.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
-    /// It handles what is in its mailbox first.
+    /// The child first handles the messages in its mailbox.
     Drain,
-    /// It holds nothing, and may be waiting on a broker.
+    /// The child is stopped at once: it holds nothing to save, and may be waiting on a broker.
     Kill,
 }
 

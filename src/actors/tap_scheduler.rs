@@ -13,7 +13,7 @@ use crate::clock;
 use crate::model::capture::tap::TapChange;
 use crate::model::flow::Capture;
 
-/// Its state is the schedule that it has published, so a restart loses no tap.
+/// The actor's only state is the schedule that it has published, so a restart loses no tap.
 #[derive(Clone)]
 pub struct TapScheduler(pub Arc<WatchedBroker>);
 

@@ -41,7 +41,7 @@ pub struct StreamView {
     pub findings: Vec<Finding>,
 }
 
-/// How the last attempt to carry out the tap orders went.
+/// The outcome of the `TapController`'s last attempt to apply the tap schedule.
 #[derive(Clone, Debug, Default)]
 pub struct TapReport {
     pub began_at: Timestamp,
@@ -52,14 +52,14 @@ pub struct TapReport {
     pub left_out: usize,
     /// Addresses that have been tapped one by one.
     pub named: usize,
-    /// When and why the last tap ended itself, if that was lately and no other has been started.
+    /// When and why the last tap ended itself, if that was recent and no other has been started.
     pub self_ended: Option<(Timestamp, Note)>,
 }
 
 pub struct WatchedBroker {
     pub config: BrokerConfig,
     pub adapter: Arc<dyn Broker>,
-    /// The adapter's, with no tap.
+    /// What the adapter can see without a tap.
     pub profile: SourceProfile,
     /// One for each node.
     pub nodes: Vec<NodeOutputs>,
@@ -74,7 +74,7 @@ pub struct WatchedBroker {
     pub(super) tap_scheduler: Address<TapRequest>,
     /// From the `TapController`.
     pub tap_report: watch::Sender<TapReport>,
-    /// In a cluster.
+    /// `None` unless the agent is in a cluster.
     pub cluster_state: Option<Arc<ClusterState>>,
 }
 
@@ -134,7 +134,7 @@ impl WatchedBroker {
         self.tap_schedule.send_if_modified(|schedule| schedule.apply(change, clock::now()));
     }
 
-    /// For a clock that has stepped while the actors were stopped. Old readings are dropped.
+    /// Adjusts to a step of the clock while the actors are stopped. Old snapshots are dropped.
     pub(super) fn shift_times(&self, step: TimeDelta) {
         self.change_taps_while_stopped(TapChange::ClockStepped(step));
         for node in &self.nodes {
@@ -143,17 +143,18 @@ impl WatchedBroker {
         self.note_interruption();
     }
 
-    /// Has the time until the tap is in place again recorded as a gap.
+    /// Makes the `TapController` record a gap from now until the tap is in place again.
     pub(super) fn note_interruption(&self) {
         self.tap_report.send_modify(|report| report.began_at = clock::now());
     }
 
-    /// The health of each of our `urls`. A tap that is ordered and not begun counts as starting.
+    /// The health of each of this agent's `urls`. A tap that is scheduled but not yet installed
+    /// counts as starting.
     pub fn own_health(&self) -> Vec<NodeHealth> {
         let mut nodes = self.adapter.health();
-        let is_ordered = !self.taps_in_force().is_empty();
+        let is_scheduled = !self.taps_in_force().is_empty();
         for node in
-            nodes.iter_mut().filter(|node| is_ordered && node.connection == PartHealth::Working)
+            nodes.iter_mut().filter(|node| is_scheduled && node.connection == PartHealth::Working)
         {
             if node.parts.iter().all(|(name, _)| **name != *"tap") {
                 node.parts.push(("tap".into(), PartHealth::Starting));
@@ -166,7 +167,7 @@ impl WatchedBroker {
         self.tap_schedule.borrow().in_force(clock::now())
     }
 
-    /// What removing its tap may take at the permitted rate of management calls.
+    /// How long removing the broker's tap may take at the permitted rate of management calls.
     pub fn tap_removal_time(&self) -> Duration {
         let seconds_each = 1.5 / f64::from(self.config.management_rate.get());
         Duration::from_secs_f64(self.tap_report.borrow().named as f64 * seconds_each)
@@ -177,7 +178,7 @@ impl WatchedBroker {
         self.profile.visibility == Visibility::AllAddresses
     }
 
-    /// Whether a tap copies this route now, or with none given every route.
+    /// Whether a tap copies `route` now, or every route if `route` is `None`.
     pub fn is_tapped(&self, route: Option<&str>) -> bool {
         let copies_all = self.adapter.nodes().iter().any(|node| {
             node.tap

@@ -1,4 +1,4 @@
-//! Tells the log how the brokers are.
+//! Logs changes in the brokers' health.
 
 use std::sync::Arc;
 
@@ -9,7 +9,8 @@ use tokio::sync::watch;
 use crate::actors::WatchedBroker;
 use crate::brokers::health::{PartHealth, Status};
 
-/// Logs each change of health once. Returns only if every node refuses us before any was read.
+/// Logs each change of health once. Returns only if every node refuses the agent before any
+/// connection has worked.
 pub async fn keep(
     brokers: &[Arc<WatchedBroker>],
     greeting: &str,
@@ -34,10 +35,14 @@ pub async fn keep(
         if let Some(refusals) = refusals.collect::<Option<Vec<_>>>().filter(|_| !has_connected) {
             return anyhow!(refusals[0].clone());
         }
+
         // Held back until the first attempts end, so that a refusal is the only line printed.
-        if nodes.iter().all(|(_, node)| node.connection != PartHealth::Starting) {
-            greeting.take().into_iter().for_each(|greeting| tracing::info!("{greeting}"));
+        if nodes.iter().all(|(_, node)| node.connection != PartHealth::Starting)
+&& let Some(greeting) = greeting.take()
+{
+tracing::info!("{greeting}");
         }
+
         for (index, node) in nodes.iter().filter(|_| greeting.is_none()) {
             let mut is_changed = |part: &str, line: &String| {
                 reported.insert((*index, node.name.clone(), part.to_owned()), line.clone()).as_ref()
@@ -55,6 +60,7 @@ pub async fn keep(
                     tracing::warn!("broker {broker}: {error}");
                 }
             }
+
             let line = match (node.status(), &node.connection) {
                 (Status::Observing, _) => format!(
                     "observing {}{}",

@@ -22,7 +22,7 @@ const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_SHA256";
 pub const MAX_FRAME: usize = 65_535;
 const TAG_LENGTH: usize = 16;
 pub const MAX_MESSAGE: usize = 64 << 20;
-/// The last byte of a frame's text says whether the message goes on.
+/// The last byte of a frame's plaintext has this value if the message continues in the next frame.
 const GOES_ON: u8 = 1;
 
 type Socket = WebSocketStream<TcpStream>;
@@ -31,9 +31,9 @@ type Socket = WebSocketStream<TcpStream>;
 #[derive(Debug)]
 pub enum Break {
     Lost(String),
-    /// The other side answers, but takes nothing in.
+    /// The peer is responsive, but acknowledges no dispatch.
     Stall,
-    /// The other side is at fault, and this says how.
+    /// The peer is refused, for this reason.
     Refused(Refusal),
 }
 
@@ -53,7 +53,7 @@ impl From<Error> for Break {
     fn from(error: Error) -> Self {
         match error {
             Error::Capacity(_) => Self::oversized("frame", MAX_FRAME),
-            // The second is what a probe of the port looks like.
+            // `HandshakeIncomplete` is what a probe of the port looks like.
             Error::Protocol(
                 ProtocolError::ResetWithoutClosingHandshake | ProtocolError::HandshakeIncomplete,
             )
@@ -101,6 +101,7 @@ pub async fn open(
         tokio_tungstenite::accept_async_with_config(stream, Some(limits)).await?
     };
     let (mut sink, mut stream) = socket.split();
+
     let key = keys.for_links().map_err(|_| Break::Lost("no key could be derived".to_owned()))?;
     let builder = snow::Builder::new(PATTERN.parse()?).psk(0, &key)?;
     let mut noise =
@@ -131,7 +132,7 @@ async fn next_frame(stream: &mut SplitStream<Socket>) -> Result<Vec<u8>, Break> 
 }
 
 impl Sender {
-    /// It may wait in a buffer until [`Self::flush`].
+    /// Encrypts and sends a message, which may wait in a buffer until [`Self::flush`].
     pub async fn feed(&mut self, mut message: &[u8]) -> Result<(), Break> {
         loop {
             let (chunk, rest) = message.split_at(message.len().min(MAX_FRAME - TAG_LENGTH - 1));

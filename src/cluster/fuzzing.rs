@@ -1,4 +1,4 @@
-//! What a member may say on a link, from any bytes.
+//! The fuzz target for the messages that a member can send on a link.
 
 use super::protocol::{Dispatch, Hello, PeerMessage, decode, split_message};
 use crate::fuzzing::{NOW, track};
@@ -14,11 +14,13 @@ pub fn message(bytes: &[u8]) {
         0 => drop(decode::<Hello>(rest).map(|hello| hello.agree_with(&hello))),
         1 => {
             let Some((_, body)) = split_message(rest) else { return };
-            let Some(Dispatch { message: PeerMessage::Routed(all), .. }) = decode(body) else {
+            let Some(Dispatch { message: PeerMessage::Routed(inputs), .. }) = decode(body) else {
                 return;
             };
             track(profile, true, |tracker| {
-                all.into_iter().for_each(|it| tracker.handle_routed(it))
+                for input in inputs {
+tracker.handle_routed(input);
+}
             });
         }
         _ => {

@@ -24,7 +24,8 @@ use crate::model::text::printable;
 const INTERVAL: Duration = Duration::from_millis(250);
 const METADATA_KEY: &str = "metadata";
 const LARGEST_DATAGRAM: usize = 65_536;
-/// Dead members are still tried for half of this. After that it takes a `join` address to meet again.
+/// Dead members are still contacted for half of this time. After that, only a `join` address brings
+/// them back.
 const DEAD_MEMORY: Duration = Duration::from_secs(600);
 
 type Live = std::collections::BTreeMap<ChitchatId, NodeState>;
@@ -48,7 +49,8 @@ impl Gossip {
             gossip_interval: INTERVAL,
             listen_addr: socket.local_addr()?,
             seed_nodes: Vec::new(),
-            // With a window of one, a member is dead after 3.3 to 4.7 s of silence at any cluster size.
+            // With a window of one, a member is dead after 3.3 to 4.7 s of silence at any cluster
+            // size.
             failure_detector_config: FailureDetectorConfig::new(
                 16.0,
                 1,
@@ -84,7 +86,8 @@ impl Gossip {
     }
 }
 
-/// The others that are alive. An address is listed twice for a moment after a restart.
+/// The other live members. Just after a restart gossip lists an address twice, so only its latest
+/// generation is returned.
 pub fn peers(live: &Live, own: &Member) -> Vec<(Member, Arc<MemberMetadata>)> {
     let is_latest = |id: &ChitchatId| {
         live.keys().all(|other| {
@@ -151,7 +154,7 @@ impl Socket for Sealed {
         Ok(self.socket.send_to(&datagram, to).await.map(drop)?)
     }
 
-    /// It never fails, as that would end the gossip for good.
+    /// Never returns an error, as that would end the gossip for good.
     async fn recv(&mut self) -> anyhow::Result<(SocketAddr, ChitchatMessage)> {
         loop {
             let Ok((length, from)) = self.socket.recv_from(&mut self.buffer).await else {

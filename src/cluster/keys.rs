@@ -1,4 +1,4 @@
-//! The keys that follow from the cluster's secret.
+//! The keys that are derived from the cluster's secret.
 
 use std::num::NonZeroU32;
 
@@ -37,7 +37,8 @@ impl Keys {
     }
 }
 
-/// Every member uses the same key, so the nonce is random. It follows the ciphertext.
+/// Encrypts gossip. Every member uses the same key, so each nonce is random. The nonce is appended
+/// to the ciphertext.
 pub struct DatagramKey(LessSafeKey);
 
 impl DatagramKey {

@@ -1,4 +1,15 @@
-//! One live connection to another member, in both directions.
+//! One live connection to another member, carrying dispatches and RPCs in both directions.
+//!
+//! A slow or dead peer must not block this member, exhaust its memory, or lose observations
+//! unnoticed:
+//!
+//! - Sending never waits. Messages go through one queue, and so arrive in the order of sending.
+//! - The receiver acknowledges a dispatch by dropping its [`Receipt`], after storing the results.
+//! - With `WINDOW` bytes unacknowledged, further observations are dropped and counted.
+//!   [`Link::contact`] then changes, which is how callers learn of the loss.
+//! - The link ends if the peer is silent for `LONGEST_SILENCE`, or acknowledges nothing for
+//!   `LONGEST_STALL`.
+//! - The link is usable only once a ping has shown that the two members' clocks agree.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -19,22 +30,22 @@ use crate::{clock, lock};
 
 const PING_PERIOD: Duration = Duration::from_millis(500);
 const LONGEST_SILENCE: Duration = Duration::from_millis(3_500);
-/// Observations that would take the unacknowledged bytes past this are dropped.
+/// Observations are dropped while this many bytes are unacknowledged.
 const WINDOW: usize = 8 << 20;
-/// A reader that loses nothing by waiting does so from here on.
+/// Above this many unacknowledged bytes a log reader waits, since it loses nothing by waiting.
 const BUSY: usize = 1 << 20;
-/// A member that takes nothing in for this long, as with a full disk, loses its link.
+/// A member that acknowledges nothing for this long, as with a full disk, loses its link.
 const LONGEST_STALL: Duration = Duration::from_secs(10);
-/// With more than this unsent, of any kind, the link is given up.
+/// With more than this many unsent bytes, of any kind of message, the link is closed.
 const MAX_QUEUED: usize = 2 * MAX_MESSAGE;
 const MAX_RPCS: usize = 64;
-/// What has come from all members and is not stored yet. Past it, the links are not read.
+/// The most bytes received from all members and not yet stored. Beyond this, no link is read.
 pub const RECEIVE_BUFFER: usize = 16 << 20;
 
 #[derive(Default)]
 struct LinkState {
     queued: usize,
-    /// Unacknowledged, as are `messages`.
+    /// The bytes of the unacknowledged dispatches. `messages` counts the message events in them.
     bytes: usize,
     messages: u64,
     pings_since_receipt: u32,
@@ -42,7 +53,7 @@ struct LinkState {
     asked: u64,
     answers: HashMap<u64, oneshot::Sender<Result<Vec<u8>, String>>>,
     heard_at: Timestamp,
-    /// Its clock has been found to agree with ours.
+    /// The peer's clock has been found to agree with this member's.
     is_proven: bool,
 }
 
@@ -62,7 +73,7 @@ pub struct Delivery {
     pub receipt: Receipt,
 }
 
-/// Dropping it acknowledges its dispatch.
+/// Dropping a receipt acknowledges its dispatch to the sender.
 pub struct Receipt {
     link: Arc<Link>,
     head: Head,
@@ -107,7 +118,8 @@ impl Link {
         lock(&self.state).bytes > BUSY
     }
 
-    /// Differs from link to link, and after each dispatch that was dropped.
+    /// Identifies an unbroken run of dispatches: the value differs from link to link, and changes
+    /// with each dropped dispatch.
     pub fn contact(&self) -> u64 {
         lock(&self.state).contact
     }
@@ -128,7 +140,8 @@ impl Link {
         self.metrics.count_forwarded(&self.own_name, &self.peer.name, result, messages);
     }
 
-    /// Sends observations, of which `messages` are sightings, unless the peer is too far behind.
+    /// Sends observations, of which `messages` are message events, or drops them if the peer is too
+    /// far behind.
     pub fn forward(&self, dispatch: &Dispatch, messages: u64) {
         let mut state = lock(&self.state);
         if state.bytes < WINDOW && !self.ended.is_cancelled() {
@@ -139,7 +152,7 @@ impl Link {
         self.count("dropped", messages);
     }
 
-    /// Sends news that is lost only with the link.
+    /// Sends a dispatch regardless of `WINDOW`, so that it is lost only if the link is.
     pub fn tell(&self, dispatch: &Dispatch) {
         self.send(dispatch, 0);
     }
@@ -148,13 +161,13 @@ impl Link {
         let message = encode_message(&Head::Dispatch { messages }, dispatch);
         {
             let mut state = lock(&self.state);
-            state.bytes = state.bytes + message.len();
-            state.messages = state.messages + messages;
+            state.bytes += message.len();
+            state.messages += messages;
         }
         self.push(message);
     }
 
-    /// The error says why there is no answer.
+    /// Sends an RPC and waits for the answer. The error says why there is no answer.
     pub async fn ask<Q: Rpc>(&self, rpc: &Q, max_wait: Duration) -> Result<Q::Answer, String> {
         let (sender, answer) = oneshot::channel();
         let number = {
@@ -213,7 +226,8 @@ impl Link {
         Ok(())
     }
 
-    /// It counts pings and not time, so that a pause of our own is not held against the peer.
+    /// Pings the peer, and fails if the peer stops acknowledging. The stall is measured in pings
+    /// and not in time, so that a pause of this process is not blamed on the peer.
     async fn watch(&self) -> Result<(), Break> {
         loop {
             let unanswered = {
@@ -234,7 +248,7 @@ impl Link {
         mut receiver: Receiver,
         cluster: &Arc<Cluster>,
     ) -> Result<(), Break> {
-        let turns = Arc::new(Semaphore::new(MAX_RPCS));
+        let permits = Arc::new(Semaphore::new(MAX_RPCS));
         loop {
             let message = timeout(LONGEST_SILENCE, receiver.next()).await;
             let message = message.map_err(|_| Break::Lost("it has gone silent".to_owned()))??;
@@ -263,11 +277,11 @@ impl Link {
                 }
                 Head::Receipt { messages, bytes } => self.take_receipt(messages, bytes),
                 Head::Rpc { number, name } => {
-                    let turn = turns.clone().try_acquire_owned();
+                    let permit = permits.clone().try_acquire_owned();
                     let link = self.clone();
                     let answer = cluster.answer(&self.peer, &name, body);
                     tokio::spawn(async move {
-                        let answer = if turn.is_ok() {
+                        let answer = if permit.is_ok() {
                             answer.await
                         } else {
                             Err("it has too many requests open")
@@ -291,7 +305,7 @@ impl Link {
         let mut state = lock(&self.state);
         let messages = messages.min(state.messages);
         state.bytes = state.bytes.saturating_sub(bytes);
-        state.messages = state.messages - messages;
+        state.messages -= messages;
         state.pings_since_receipt = 0;
         self.count("ok", messages);
     }
@@ -308,7 +322,8 @@ impl Link {
         self.push(message);
     }
 
-    /// Deadlines from one member's clock are held against claims from another's.
+    /// Refuses a peer whose clock is too far off, because deadlines from one member's clock are
+    /// compared with claims from another's.
     fn compare_clocks(&self, sent_at: Timestamp, answered_at: Timestamp) -> Result<(), Break> {
         let least_offset = (sent_at - answered_at).max(answered_at - clock::now());
         if least_offset > CLOCK_TOLERANCE {

@@ -1,4 +1,4 @@
-//! The other members: who they are, by gossip, and a sealed link to each.
+//! Communication with the other members: membership by gossip, and an encrypted link to each.
 
 mod channel;
 #[cfg(feature = "internals")]
@@ -62,9 +62,9 @@ pub struct Cluster {
     listener: Mutex<Option<TcpListener>>,
     peers: watch::Sender<Peers>,
     links: Mutex<HashMap<SocketAddr, Arc<Link>>>,
-    /// Until when each gets no link.
+    /// The addresses that are refused a link after a stall, each with the end of its refusal.
     refused_until: Mutex<HashMap<SocketAddr, tokio::time::Instant>>,
-    /// Those that were members, each with when it went and whether it said so.
+    /// Former members, each with when it went and whether it announced that it was leaving.
     absent: Mutex<Vec<(Member, Timestamp, bool)>>,
     receive_buffer: Arc<Semaphore>,
     recipient: OnceLock<Recipient>,
@@ -75,18 +75,18 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Takes the ports. Nobody is met until [`Self::open`].
+    /// Binds the TCP and UDP ports. Joining and linking start only with [`Self::open`].
     pub async fn bind(config: &Config, metrics: &Arc<Metrics>) -> Result<Option<Arc<Self>>> {
         let Some(section) = config.cluster.clone() else { return Ok(None) };
         let bind = section.bind;
         let shards = section.shards;
-        let taken = |error| {
+        let bind_error = |error| {
             anyhow!(
                 "cluster.bind: cannot listen on {bind}: {error}; stop what uses it, or give another address"
             )
         };
-        let listener = TcpListener::bind(bind).await.map_err(taken)?;
-        let socket = UdpSocket::bind(bind).await.map_err(taken)?;
+        let listener = TcpListener::bind(bind).await.map_err(bind_error)?;
+        let socket = UdpSocket::bind(bind).await.map_err(bind_error)?;
         let own = Member {
             name: printable(&config.agent.name).into(),
             address: peers::own_address(&section).await?,
@@ -132,7 +132,9 @@ impl Cluster {
     pub fn close(&self) {
         self.closing.cancel();
         self.gossip.stop();
-        lock(&self.links).drain().for_each(|(_, link)| link.ended.cancel());
+        for (_, link) in lock(&self.links).drain() {
+link.ended.cancel();
+}
     }
 
     fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) -> JoinHandle<Option<()>> {
@@ -143,11 +145,13 @@ impl Cluster {
         self.gossip.advertise(metadata).await;
     }
 
-    /// The others that are alive, and have not said that they are leaving.
+    /// The other members that are alive, and have not said that they are leaving.
     pub fn peers(&self) -> Vec<(Member, Arc<MemberMetadata>)> {
         let peers = self.peers.borrow().clone();
         let leaving = peers.iter().filter(|(_, metadata)| metadata.is_leaving);
-        leaving.for_each(|(peer, _)| self.note_absence(peer, true));
+        for (peer, _) in leaving {
+self.note_absence(peer, true);
+}
         peers.iter().filter(|(peer, _)| !self.has_left(peer)).cloned().collect()
     }
 
@@ -164,7 +168,8 @@ impl Cluster {
         lock(&self.absent).iter().any(|(known, _, has_left)| known == member && *has_left)
     }
 
-    /// Those that have gone since a time and not come back, whose databases are out of reach.
+    /// The members that have gone since `since` and not come back, whose databases cannot be
+    /// queried.
     pub fn absent_since(&self, since: Timestamp) -> Vec<Name> {
         let peers = self.peers();
         let is_back = |name: &Name| {
@@ -186,7 +191,7 @@ impl Cluster {
             .cloned()
     }
 
-    /// Those to members that gossip has yet to tell of are among them.
+    /// All links, including those to members that gossip has not reported yet.
     pub fn links(&self) -> Vec<Arc<Link>> {
         lock(&self.links).values().cloned().collect()
     }
@@ -204,7 +209,7 @@ impl Cluster {
         }
     }
 
-    /// Has this member answer a kind of question, with a copy of `context` each time.
+    /// Registers the handler for one kind of RPC. Each call gets a clone of `context`.
     pub fn serve<Q: Rpc, C: Clone + Send + Sync + 'static, F>(
         &self,
         context: &C,
@@ -230,7 +235,7 @@ impl Cluster {
         lock(&self.handlers).get(name).map_or_else(unknown, |handler| handler(from, body))
     }
 
-    /// The error names the member, and says why there is no answer.
+    /// Sends an RPC to one member. The error names the member, and says why there is no answer.
     pub async fn ask<Q: Rpc>(
         &self,
         peer: &Member,

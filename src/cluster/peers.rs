@@ -1,4 +1,5 @@
-//! Finds the other members, and keeps one link to each. Of two, the lower address dials.
+//! Finds the other members, and keeps one link to each. Of any two members, the one with the lower
+//! address dials.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -24,7 +25,7 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_HANDSHAKES: usize = 64;
 const REDIAL_PAUSE: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(5);
-/// Long enough for its shards to go to members that can take them.
+/// Long enough for a stalled member's shards to move to members that can take them.
 const PAUSE_AFTER_STALL: Duration = Duration::from_secs(30);
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often `join` is looked up: while alone, and otherwise.
@@ -66,39 +67,45 @@ pub async fn own_address(config: &ClusterConfig) -> Result<SocketAddr> {
 }
 
 impl Cluster {
-    /// Greets every address of `join` that is not a member, for ever, which also mends a split.
+    /// Keeps gossiping to every `join` address that is not a member, which also heals a network
+    /// partition.
     pub(super) async fn keep_joining(self: Arc<Self>) {
         let started = Instant::now();
-        let mut has_complained = false;
+        let mut has_warned = false;
         loop {
             let found =
                 join_all(self.config.join.iter().map(|place| look_up(place, self.config.bind)))
                     .await;
             let peers = self.peers.borrow().clone();
-            let strangers = found.iter().flatten().filter(|address| {
+            let non_members = found.iter().flatten().filter(|address| {
                 **address != self.own.address
                     && peers.iter().all(|(peer, _)| peer.address != **address)
             });
-            let has_greeted = strangers.map(|address| self.gossip.greet(*address)).count() > 0;
-            let is_pointless = peers.is_empty() && (has_greeted || found.iter().any(Vec::is_empty));
-            if is_pointless
+            let mut has_greeted = false;
+for address in non_members {
+self.gossip.greet(*address);
+has_greeted = true;
+}
+
+            let is_unanswered = peers.is_empty() && (has_greeted || found.iter().any(Vec::is_empty));
+            if is_unanswered
                 && started.elapsed() > NO_PEERS_WARNING_AFTER
-                && !std::mem::replace(&mut has_complained, true)
+                && !std::mem::replace(&mut has_warned, true)
             {
                 tracing::warn!(
                     "cluster: no member answers at {}; if one runs there, see its log, and check that UDP gets through and that cluster.secret and cluster.shards are the same",
                     self.config.join.join(", ")
                 );
             }
-            has_complained &= peers.is_empty();
+            has_warned &= peers.is_empty();
             sleep(if peers.is_empty() { JOIN_PERIODS.0 } else { JOIN_PERIODS.1 }).await;
         }
     }
 
-    /// Publishes the live members, and dials those that it falls to us to dial.
+    /// Publishes the live members, and dials those with a higher address than this member's.
     pub(super) async fn follow_gossip(self: Arc<Self>) {
-        let (mut live, mut dialers) =
-            (self.gossip.live.clone(), HashMap::<SocketAddr, JoinHandle<_>>::default());
+        let mut live = self.gossip.live.clone();
+let mut dialers = HashMap::<SocketAddr, JoinHandle<_>>::default();
         while !matches!(timeout(JOIN_PERIODS.1, live.changed()).await, Ok(Err(_))) {
             let peers = gossip::peers(&live.borrow_and_update(), &self.own);
             dialers.retain(|_, dialer| !dialer.is_finished());
@@ -111,7 +118,7 @@ impl Cluster {
         }
     }
 
-    /// By address, as a member that restarts is there again before gossip says so.
+    /// Dials by address and not by member, as a restarted member listens before gossip reports it.
     async fn keep_dialing(self: Arc<Self>, address: SocketAddr) {
         while self.peers.borrow().iter().any(|(alive, _)| alive.address == address) {
             let mut pause = REDIAL_PAUSE;
@@ -128,36 +135,38 @@ impl Cluster {
     }
 
     pub(super) async fn keep_accepting(self: Arc<Self>, listener: TcpListener) {
-        let turns = Arc::new(Semaphore::new(MAX_HANDSHAKES));
-        while let Ok(turn) = turns.clone().acquire_owned().await {
+        let permits = Arc::new(Semaphore::new(MAX_HANDSHAKES));
+        while let Ok(permit) = permits.clone().acquire_owned().await {
             let Ok((stream, from)) = listener.accept().await else {
                 sleep(REDIAL_PAUSE).await;
                 continue;
             };
             let cluster = self.clone();
             self.spawn(async move {
-                if let Break::Refused(why) = cluster.meet(stream, false, turn).await {
+                if let Break::Refused(why) = cluster.meet(stream, false, permit).await {
                     cluster.refusals.tell(from, &why);
                 }
             });
         }
     }
 
-    /// Serves a connection until it ends. `turn` is held until the other side is known.
-    async fn meet(self: &Arc<Self>, stream: TcpStream, is_dialer: bool, turn: impl Send) -> Break {
+    /// Serves a connection until it ends. `permit` is held until the handshake is over.
+    async fn meet(self: &Arc<Self>, stream: TcpStream, is_dialer: bool, permit: impl Send) -> Break {
         let greeted = timeout(HANDSHAKE_TIMEOUT, self.shake_hands(stream, is_dialer)).await;
-        drop(turn);
+        drop(permit);
         let (peer, channel) = match greeted {
             Ok(Ok(greeted)) => greeted,
             Ok(Err(broken)) => return broken,
             Err(_) => return Break::Lost("it did not answer".to_owned()),
         };
+
         let (link, unsent) = Link::new(peer.clone(), self);
         if let Some(replaced) = lock(&self.links).insert(peer.address, link.clone()) {
             replaced.ended.cancel();
         }
         let broken = link.run(self, channel, unsent).await;
         lock(&self.links).retain(|_, known| !Arc::ptr_eq(known, &link));
+
         if let (Break::Lost(why), false) =
             (&broken, self.has_left(&peer) || self.closing.is_cancelled())
         {

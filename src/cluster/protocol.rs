@@ -26,9 +26,9 @@ use crate::model::capture::watch_list::WatchList;
 use crate::model::cluster::{Member, Routed};
 use crate::model::{Name, Timestamp};
 
-/// In bytes, with room to spare.
+/// A generous size for one encoded event, in bytes, for preallocating buffers.
 const USUAL_EVENT: usize = 256;
-/// Each gossip datagram carries it, so members of two versions never learn of each other.
+/// Each gossip datagram carries the version, so members of two versions never learn of each other.
 pub const PROTOCOL_VERSION: u8 = 2;
 
 const FORMAT: Slim = Slim::new().with_header(false);
@@ -42,7 +42,7 @@ pub struct Hello {
 }
 
 impl Hello {
-    /// Says why the two cannot work together, if they cannot.
+    /// Returns the reason if the two members cannot work together.
     pub fn agree_with(&self, theirs: &Self) -> Result<(), Refusal> {
         if theirs.shards != self.shards {
             return Err(Refusal::other_shard_count(theirs.shards, self.shards));
@@ -66,7 +66,7 @@ pub enum Head {
     Dispatch {
         messages: u64,
     },
-    /// One dispatch has been dealt with, and what came of it stored.
+    /// Acknowledges that one dispatch has been processed, and its results stored.
     Receipt {
         messages: u64,
         bytes: usize,
@@ -111,7 +111,7 @@ pub fn split_message(mut message: &[u8]) -> Option<(Head, &[u8])> {
     Some((head, message))
 }
 
-/// News of one broker, which is taken in in the order of its sending.
+/// A message about one broker. A member processes dispatches in the order in which they were sent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Dispatch {
     pub broker: Name,
@@ -127,14 +127,16 @@ pub enum PeerMessage {
         specs: Vec<TapSpec>,
         changed_at: Timestamp,
     },
-    /// Where the sender stands in a log, and the readers with which it is ready to share that.
+    /// The sender's offsets in a log, and the group of readers with which it is ready to share the
+    /// log.
     Offsets {
         positions: Vec<TopicOffsets>,
         group: Vec<u64>,
     },
 }
 
-/// Something that one member asks another. One that does not know the name says so, and the link holds.
+/// A request from one member to another. A member that does not know `NAME` answers with an error,
+/// and the link stays up.
 pub trait Rpc: Serialize + DeserializeOwned + Send + Sync + 'static {
     const NAME: &'static str;
     type Answer: Serialize + DeserializeOwned + Send + 'static;

@@ -35,7 +35,7 @@ impl Refusals {
         }
     }
 
-    /// Those that were logged lately.
+    /// The refusals that were logged recently.
     pub fn recent(&self) -> Vec<Refusal> {
         let told = lock(&self.told);
         let recent = told.iter().filter(|(_, at)| at.elapsed() < QUIET_PERIOD * 2);

@@ -72,9 +72,13 @@ async fn a_member_that_acknowledges_nothing_costs_a_bounded_and_counted_loss() {
     let megabyte =
         Dispatch { broker: "x".repeat(1 << 20).into(), message: PeerMessage::Routed(Vec::new()) };
     let contact = link.contact();
-    (0..8).for_each(|_| link.forward(&megabyte, 10));
+    for _ in 0..8 {
+link.forward(&megabyte, 10);
+}
     assert_eq!(link.contact(), contact);
-    (0..3).for_each(|_| link.forward(&megabyte, 10));
+    for _ in 0..3 {
+link.forward(&megabyte, 10);
+}
     assert_ne!(link.contact(), contact);
 
     let counts = |result: &str, count: u32| {
@@ -91,9 +95,9 @@ async fn a_member_that_acknowledges_nothing_costs_a_bounded_and_counted_loss() {
 #[tokio::test]
 async fn a_member_is_refused_for_a_malformed_message_a_wrong_clock_or_a_foreign_greeting() {
     let cluster = member("first", None).await;
-    let stranger =
+    let other =
         Member { name: "other".into(), address: ([127, 0, 0, 1], 1).into(), generation: 1 };
-    let hello = Hello { member: stranger, ..cluster.hello.clone() };
+    let hello = Hello { member: other, ..cluster.hello.clone() };
     let late = encode_message(
         &Head::Pong { sent_at: clock::now(), answered_at: clock::now() - TimeDelta::seconds(2) },
         &(),

@@ -18,7 +18,7 @@ use crate::store::{self, Database, Reader};
 
 /// How long another member may take to answer.
 pub const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
-/// Queries run one beside the other up to this many, so that readers cannot starve the writer.
+/// The most queries that run at once, so that readers cannot starve the writer.
 const MAX_QUERIES: usize = 2;
 
 pub struct Queries {

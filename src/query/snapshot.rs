@@ -36,7 +36,7 @@ impl Rpc for Describe {
 pub struct MemberReport {
     broker: Name,
     nodes: Vec<NodeSnapshot>,
-    /// How the reading of its part of a log goes.
+    /// The health of the member's reading of its share of a log.
     log: Option<PartHealth>,
     streams: Option<Arc<StreamView>>,
     responders: Vec<ResponderLog>,
@@ -46,7 +46,7 @@ pub struct MemberReport {
 pub struct NodeSnapshot {
     pub health: NodeHealth,
     pub view: Option<Arc<NodeView>>,
-    /// In a cluster, with the node's key.
+    /// In a cluster: the member that reads the node, and the node's key.
     pub reader: Option<(Member, NodeIndex)>,
 }
 
@@ -121,25 +121,25 @@ impl<'a> BrokerSnapshot<'a> {
     }
 
     fn whole(watched: &'a WatchedBroker, reports: Vec<MemberReport>) -> Self {
-        let mut seen = Self { watched, nodes: Vec::new(), layout: None, histories: Vec::new() };
+        let mut merged = Self { watched, nodes: Vec::new(), layout: None, histories: Vec::new() };
         let worst_log =
             reports.iter().filter_map(|report| report.log.clone()).max_by_key(PartHealth::status);
         for MemberReport { nodes, streams, responders, .. } in reports {
-            seen.nodes.extend(nodes);
-            seen.layout = seen.layout.or(streams);
-            seen.histories.extend(responders);
+            merged.nodes.extend(nodes);
+            merged.layout = merged.layout.or(streams);
+            merged.histories.extend(responders);
         }
-        let parts = seen.nodes.iter_mut().flat_map(|node| &mut node.health.parts);
+        let parts = merged.nodes.iter_mut().flat_map(|node| &mut node.health.parts);
         for (_, part) in parts.filter(|(name, _)| **name == *LOG_PART) {
             *part = worst_log.clone().unwrap_or(part.clone());
         }
-        seen.keep_one_reader_each();
-        seen.add_unread();
-        seen.disambiguate_names();
-        seen
+        merged.keep_one_reader_each();
+        merged.add_unread();
+        merged.disambiguate_names();
+        merged
     }
 
-    /// Two members read a node for a moment when they meet.
+    /// Keeps one reader for each node, since two members briefly read the same node when they meet.
     fn keep_one_reader_each(&mut self) {
         self.nodes.sort_by(|left, right| {
             left.health.name.cmp(&right.health.name).then(left.reader.cmp(&right.reader))
@@ -152,7 +152,8 @@ impl<'a> BrokerSnapshot<'a> {
         });
     }
 
-    /// Adds the nodes that nobody has described: those whose reader is silent, and ours that were never reached.
+    /// Adds the nodes that no member has described: those whose reader did not answer, and those in
+    /// this member's `urls` that it has never reached.
     fn add_unread(&mut self) {
         let Some(cluster_state) = &self.watched.cluster_state else { return };
         let own = self.watched.own_health();
@@ -185,6 +186,7 @@ impl<'a> BrokerSnapshot<'a> {
                 });
             }
         }
+
         let is_blind = self.nodes.is_empty();
         for (index, mut health) in (0..).zip(own) {
             if identities.contains_key(&index) {
@@ -197,7 +199,8 @@ impl<'a> BrokerSnapshot<'a> {
         }
     }
 
-    /// Every sidecar may call its own node `localhost`.
+    /// Appends the reader's name to duplicate node names: each sidecar may call its node
+    /// `localhost`.
     fn disambiguate_names(&mut self) {
         let names: Vec<String> = self.nodes.iter().map(|node| node.health.name.clone()).collect();
         for NodeSnapshot { health, reader, .. } in &mut self.nodes {
@@ -222,7 +225,7 @@ impl<'a> BrokerSnapshot<'a> {
             .collect()
     }
 
-    /// Oldest first.
+    /// The responder events of an address on all nodes, oldest first.
     pub fn responder_events(&self, address: &str) -> Vec<ResponderEvent> {
         let mut events: Vec<_> = self.histories.iter().flat_map(|log| log.of(address)).collect();
         events.sort_by_key(|event| event.at);
@@ -240,14 +243,14 @@ impl<'a> BrokerSnapshot<'a> {
 }
 
 impl NodeSnapshot {
-    /// Whether its queues are being read, or it has none because it is on standby.
+    /// Whether the node's queues are being read, or the node has none because it is on standby.
     pub fn is_known(&self) -> bool {
         let is_listed =
             self.health.all_parts().any(|part| part == ("topology", &PartHealth::Working));
         self.view.is_some() || is_listed || self.health.status() == Status::Standby
     }
 
-    /// Nothing if it has no such queue, or is not being read.
+    /// Returns `None` if the node has no such queue, or is not being read.
     pub fn depth_of(&self, queue: &str) -> Option<u64> {
         let (_, found) =
             self.view.as_ref()?.snapshot.queues().find(|(_, it)| *it.name == *queue)?;

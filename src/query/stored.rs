@@ -127,7 +127,8 @@ pub fn serve(cluster: &Cluster, queries: &Arc<Queries>) {
 }
 
 impl Queries {
-    /// A member that has gone since `since` may hold some of what is looked for, and so is missing.
+    /// Runs a lookup on every member. A member that has gone since `since` may hold some of the
+    /// results, and so is reported as missing.
     async fn look_up<L: Lookup>(
         &self,
         lookup: L,
@@ -142,8 +143,10 @@ impl Queries {
         let (own, mut answers) = tokio::join!(own, cluster.ask_all(&asked, QUERY_TIMEOUT));
         let mut found = vec![own?];
         for (member, answer) in answers.given {
-            answers.missing.extend(answer.is_none().then_some(member.name));
-            found.extend(answer);
+            match answer {
+Some(answer) => found.push(answer),
+None => answers.missing.push(member.name),
+}
         }
         Ok((found, PartialResult::without(answers.missing).and(self.absent_since(since))))
     }
@@ -155,7 +158,7 @@ impl Queries {
         )
     }
 
-    /// By broker and address.
+    /// The totals of each route over all members, sorted by broker and address.
     pub async fn totals(
         &self,
         window: Window,
@@ -170,7 +173,7 @@ impl Queries {
         Ok((merged.into_values().collect(), gaps.concat(), partial_result))
     }
 
-    /// By broker and address.
+    /// The series of each route over all members, sorted by broker and address.
     pub async fn series(
         &self,
         window: Window,
@@ -192,7 +195,7 @@ impl Queries {
         Ok((merged.into_values().collect(), gaps.concat(), partial_result))
     }
 
-    /// The first flows that pass the filter. One that is asked for by id comes with its timeline.
+    /// The first `limit` flows that pass the filter. A flow requested by id includes its timeline.
     pub async fn flows(
         &self,
         filter: FlowFilter,
@@ -203,7 +206,8 @@ impl Queries {
         let is_by_id = filter.id.is_some();
         let (found, partial_result) = self.look_up(Flows(filter, limit), since).await?;
         let mut flows = found.concat();
-        // Two members can have one flow, as after a split. The one that knows more is shown.
+        // Two members can hold the same flow, as after a network partition. Keep the copy with the
+        // higher-ranked state.
         flows.sort_by_key(|stored| (stored.flow.id, Reverse(stored.flow.state.rank())));
         flows.dedup_by(|later, kept| later.cursor() == kept.cursor() || is_by_id);
         flows.sort_by_key(StoredFlow::cursor);
@@ -226,7 +230,7 @@ impl Queries {
         Ok(found.into_iter().fold(History::default(), History::merge))
     }
 
-    /// Newest first.
+    /// The audit log of all members, newest first.
     pub async fn audit(&self, limit: u32) -> Result<(Vec<AuditEntry>, PartialResult), QueryError> {
         let (found, partial_result) = self.look_up(Audit(limit), Timestamp::MIN).await?;
         let mut entries = found.concat();

@@ -1,4 +1,4 @@
-//! Has rustls take its authorities and our own certificate from files at each handshake.
+//! Makes rustls reload the authorities and the client certificate from files at each handshake.
 
 use std::sync::{Arc, Mutex};
 
@@ -13,7 +13,8 @@ use crate::lock;
 
 pub struct Renewed<T> {
     read: Box<dyn Fn() -> Result<Arc<T>> + Send + Sync>,
-    /// It stands while the files cannot be read, as when a certificate is replaced before its key.
+    /// The last value that was read. It is used while the files cannot be read, as when a
+    /// certificate is replaced before its key.
     last: Mutex<Arc<T>>,
 }
 

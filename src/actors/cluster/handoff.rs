@@ -1,4 +1,7 @@
-//! The correlator's part in a cluster: it hands the flows of other members' shards to them.
+//! The correlator's part in a cluster: handing open flows to the new owners of their shards.
+//!
+//! Flows that the new owner does not confirm in time are returned to the correlator, which imports
+//! them again.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,9 +17,11 @@ use crate::model::correlate::tracker::{PendingHandoff, ShardState};
 use crate::model::{Name, TimeDelta, Timestamp, Tracker};
 
 pub const HANDOFF_TIMEOUT: Duration = Duration::from_secs(4);
-/// Readers follow a change one after the other, and until all have, messages come to the old owner.
+/// Readers adopt a new shard table at different times. Until all have, messages still reach the old
+/// owner.
 const CONVERGENCE_TIME: TimeDelta = TimeDelta::seconds(10);
-/// Between searches for flows that are not ours: after a change, and otherwise.
+/// The time between searches for flows of other members' shards: within `CONVERGENCE_TIME` of a
+/// change of the table, and otherwise.
 const PERIODS: (TimeDelta, TimeDelta) = (TimeDelta::millis(200), TimeDelta::seconds(2));
 
 #[derive(Serialize, Deserialize)]
@@ -27,11 +32,11 @@ pub struct ImportShards {
 
 impl Rpc for ImportShards {
     const NAME: &str = "import shards";
-    /// Whether it was taken.
+    /// Whether the member imported the shards.
     type Answer = bool;
 }
 
-/// When one broker's flows were last searched.
+/// Decides when to search one broker's flows for those that other members own.
 #[derive(Default)]
 pub struct Schedule {
     table: Option<Arc<ShardTable>>,
@@ -55,7 +60,8 @@ impl Schedule {
     }
 }
 
-/// Returns how many handoffs were begun. Each outcome comes back as [`CorrelatorMessage::HandoffEnded`].
+/// Starts a handoff to each linked owner, and returns how many were started. Each outcome comes
+/// back as [`CorrelatorMessage::HandoffEnded`].
 pub fn begin(
     (index, name): (usize, &Name),
     tracker: &mut Tracker,

@@ -1,4 +1,4 @@
-//! What the pipeline answers to other members, and how it leaves them.
+//! Serves other members' deliveries and RPCs to the pipeline, and leaves the cluster in order.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -19,7 +19,8 @@ use crate::model::cluster::Member;
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(4);
 const LEAVE_RPC_TIMEOUT: Duration = Duration::from_millis(1_500);
 
-/// The answer comes behind the last thing that the member routes to the one that leaves.
+/// Announces that the sender is leaving. A member answers only after the last observation that it
+/// routes to the sender.
 #[derive(Serialize, Deserialize)]
 struct Leave;
 
@@ -93,7 +94,7 @@ impl Membership {
             .await
     }
 
-    /// Gives up reading, has the others stop sending, and hands them the open flows.
+    /// Stops reading, tells the other members to stop sending, and hands them the open flows.
     pub async fn leave(&self) {
         let _ = timeout(LEAVE_TIMEOUT, self.request(CoordinatorMessage::Leave)).await;
         self.cluster.ask_all(&Leave, LEAVE_RPC_TIMEOUT).await;

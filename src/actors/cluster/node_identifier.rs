@@ -1,4 +1,5 @@
-//! In a cluster, finds out which node one of our URLs leads to, and whether it can be read from here.
+//! In a cluster, finds out which node one of this member's `urls` leads to, and whether the node is
+//! reachable from here.
 
 use std::time::Duration;
 

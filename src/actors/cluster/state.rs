@@ -1,4 +1,4 @@
-//! One broker's place in a cluster, as its actors and the API see it.
+//! One broker's cluster state, as published for its actors and the API.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use crate::model::capture::watch_list::WatchList;
 use crate::model::cluster::{Member, ShardTable};
 use crate::model::{NodeIndex, TimeDelta, Timestamp};
 
-/// After standing still this long, a member may have been taken for dead, and replaced as a reader.
+/// After a stall this long, a member may have been declared dead and replaced as a reader.
 const LONGEST_STALL: TimeDelta = TimeDelta::seconds(4);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -24,32 +24,32 @@ pub enum RoleState {
     Ending,
 }
 
-/// This member's duty towards one node, or towards its part of a log.
+/// Whether this member reads one node, or its share of a log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ReaderRole {
     pub state: RoleState,
     pub key: NodeIndex,
-    /// Another member could take it over.
+    /// Another member could take over the reading.
     pub is_contested: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reader {
     pub member: Member,
-    /// The places in its `urls` at which it has begun to read the node.
+    /// The positions in that member's `urls` through which it has begun to read the node.
     pub indexes: Vec<NodeIndex>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Roles {
-    /// One for each of our `urls`.
+    /// One role for each of this member's `urls`.
     pub node_roles: Vec<ReaderRole>,
     pub log: ReaderRole,
-    /// By key, for every node that any member has reached.
+    /// The reader of every node that any member has reached, by node key.
     pub readers: BTreeMap<NodeIndex, Reader>,
-    /// Those that declare other routes than we do.
+    /// The members that declare different routes than this member.
     pub route_mismatch: Vec<Member>,
-    /// Those that have another log under the same name.
+    /// The members that have a different log under the same broker name.
     pub cluster_id_mismatch: Vec<Member>,
 }
 
@@ -60,13 +60,14 @@ pub struct Assignment {
 }
 
 impl Assignment {
-    /// The readers that we are linked with, or are.
+    /// The readers that are this member or are linked with it.
     pub fn connected_readers(&self) -> impl Iterator<Item = (NodeIndex, &Reader)> {
         let readers = self.roles.readers.iter().map(|(key, reader)| (*key, reader));
         readers.filter(|(_, reader)| self.table.members.contains(&reader.member))
     }
 
-    /// The one member that directs the taps of all nodes, since their copies are audited together.
+    /// The one member that controls the taps of all nodes, since their copies are reconciled with
+    /// the counters together.
     pub fn tap_leader(&self) -> Option<&Member> {
         self.connected_readers().next().map(|(_, reader)| &reader.member)
     }
@@ -76,7 +77,7 @@ impl Assignment {
     }
 }
 
-/// What a listed node has said of itself.
+/// The identity that a node in `urls` has reported, and since when the node has been unreachable.
 #[derive(Clone, Copy, Debug)]
 pub struct NodeIdentity {
     pub key: NodeIndex,
@@ -86,10 +87,10 @@ pub struct NodeIdentity {
 /// What the readers, this member among them, have last reported.
 #[derive(Debug, Default)]
 pub struct PeerReports {
-    /// By key, when any member last read a node's counters.
+    /// When any member last read each node's counters, by node key.
     pub snapshot_times: HashMap<NodeIndex, Timestamp>,
     pub watch_lists: HashMap<Member, Arc<WatchList>>,
-    /// The readers with which each member is ready to share the log.
+    /// The group of readers with which each member is ready to share the log.
     pub groups: HashMap<Member, Vec<u64>>,
 }
 
@@ -142,7 +143,7 @@ impl ClusterState {
         now - *self.reviewed_at.borrow() > LONGEST_STALL
     }
 
-    /// The member that directs the taps, if that is another.
+    /// Returns the tap leader, or `None` if there is none or it is this member.
     pub fn remote_tap_leader(&self) -> Option<Member> {
         self.assignment()
             .tap_leader()

@@ -1,4 +1,4 @@
-//! After each reading of a node's counters, looks into the queues in which something lingers.
+//! After each snapshot of a node's counters, browses the queues in which messages are waiting.
 
 use std::sync::Arc;
 
@@ -44,7 +44,7 @@ impl Poller for BrowseSampler {
             state.sampler.rules = RouteRules::clone(&state.rules.borrow_and_update());
         }
         if let Some(view) = view {
-            // The adapter reports its own faults, and the next round starts afresh.
+            // The adapter reports its own errors, and the next round starts afresh.
             let _ = self.sample(&view.snapshot, state).await;
         }
         Ok(())
@@ -68,7 +68,8 @@ impl BrowseSampler {
                     clock::now(),
                 ))
                 .await;
-            // What is left will be the most overdue in the next round.
+            // A newer snapshot is waiting. The remaining addresses will be the most overdue in the
+            // next round.
             if state.views.has_changed().unwrap_or(true) {
                 break;
             }
@@ -87,7 +88,7 @@ impl BrowseSampler {
             .addresses
             .get(address)
             .iter()
-            .flat_map(|reading| &reading.queues)
+            .flat_map(|stats| &stats.queues)
             .collect::<Vec<_>>();
         let mut results = Vec::new();
         for queue in queues.into_iter().filter(|queue| queue.counters.depth > 0) {

@@ -1,4 +1,4 @@
-//! Finds one node's dead-letter queues, and links what arrives in them with its flow.
+//! Finds one node's dead-letter queues, and links each new dead letter to its flow.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -19,15 +19,16 @@ use crate::model::stats::queue_snapshot::QueueStats;
 use crate::model::{Name, Observation, QueueSnapshot, TimeDelta, Timestamp};
 
 const SETTINGS_PER_ROUND: usize = 2;
-/// New letters are at the end of a queue, so the pause is this many times what reading it all took.
+/// New dead letters are at the end of a queue, so each read scans the whole queue. The pause after
+/// a read is this many times as long as the read.
 const PAUSE_FACTOR: u32 = 20;
-/// The same when that read had to leave letters for the next.
+/// Replaces `PAUSE_FACTOR` when a read had to leave dead letters for the next read.
 const BACKLOG_PAUSE_FACTOR: u32 = 2;
-/// Two for each letter.
+/// A dead letter gives up to two observations.
 const MAX_OBSERVATIONS_AT_ONCE: usize = 40_000;
 /// Reading a queue of this length takes less than a round, so no verdict needs to wait for it.
 const QUICKLY_READ: u64 = 1_000;
-/// A longer queue is read only when a person asks.
+/// A longer queue is read only when a user asks for it.
 const DEEPEST_WATCHED: u64 = 200_000;
 
 #[derive(Clone)]
@@ -46,7 +47,7 @@ struct WatchedQueue {
     added: u64,
     newest_id: i64,
     next_read: Instant,
-    /// The time of the last survey whose letters have all been read.
+    /// The time of the last snapshot whose dead letters have all been read.
     read_through: Timestamp,
 }
 
@@ -66,7 +67,7 @@ impl Poller for DlqWatcher {
         state.views.changed().await?;
         let view = state.views.borrow_and_update().clone();
         if let Some(view) = view {
-            // The other sources report the same faults, and the next round starts afresh.
+            // The other sources report the same errors, and the next round starts afresh.
             let _ = self.browse(&view.snapshot, state).await;
         }
         Ok(())
@@ -78,6 +79,7 @@ impl DlqWatcher {
         let discovery = &self.0.node.dlq_discovery;
         self.0.sender.send(discovery.take_noticed()).await;
         discovery.learn(snapshot, SETTINGS_PER_ROUND).await?;
+
         let known = std::mem::take(&mut state.queues);
         let watch_list = self.0.broker.watch_list.borrow().clone();
         let last_snapshot = state.unread.add_snapshot(snapshot, &watch_list.routes);
@@ -94,6 +96,7 @@ impl DlqWatcher {
                 read_through: last_snapshot,
             };
             let mut watched = known.get(&queue.name).copied().unwrap_or(fresh);
+
             let mut is_behind = watched.added != added
                 && !queue.is_unsafe_to_browse
                 && discovery.may_watch(address).await;
@@ -112,7 +115,7 @@ impl DlqWatcher {
                 is_behind = watched.added != added;
                 let pause = match linked {
                     Ok(took) => took * if is_behind { BACKLOG_PAUSE_FACTOR } else { PAUSE_FACTOR },
-                    // Each refusal is a line in the broker's log.
+                    // Retry slowly, since each refusal adds a line to the broker's log.
                     Err(_) => TimeDelta::minutes(1).as_duration(),
                 };
                 watched.next_read = Instant::now() + pause;
@@ -122,13 +125,15 @@ impl DlqWatcher {
             }
             state.queues.insert(queue.name.clone(), watched);
         }
+
         let read_through = state.queues.values().map(|watched| watched.read_through).min();
         state.unread.note_read(read_through.unwrap_or(snapshot.answered_at));
         self.0.sender.send(Vec::from_iter(state.unread.take_update(snapshot.node))).await;
         Ok(())
     }
 
-    /// Returns how long the broker was being read.
+    /// Scans a queue, and sends the observations of its new dead letters. Returns how long the scan
+    /// took.
     async fn link(
         &self,
         queue: &QueueStats,
@@ -140,6 +145,7 @@ impl DlqWatcher {
         let after = watched.newest_id;
         let mut observations = Vec::new();
         let mut newest_id = after;
+
         let mut visit = |dead_letter: MessageSummary| {
             newest_id = newest_id.max(dead_letter.id);
             if let Some(request) = dead_letter
@@ -152,7 +158,8 @@ impl DlqWatcher {
                         .removal(queue.name.clone(), request.sent.latest)
                         .map(Observation::from),
                 );
-                // It may have failed too fast to be sampled. An expired one no longer shows its deadline.
+                // Report the request too, as it may have failed too fast to be sampled. An expired
+                // request is left out, because it no longer shows its deadline.
                 if dead_letter.sent_at >= Some(started_at) && dead_letter.expired_at.is_none() {
                     observations.push(Observation::Message(request.clone()));
                 }
@@ -164,6 +171,7 @@ impl DlqWatcher {
             }
         };
         self.0.node.queue_reader.scan(&queue.name, None, &mut visit).await?;
+
         watched.newest_id = newest_id;
         if observations.len() < MAX_OBSERVATIONS_AT_ONCE {
             watched.added = queue.counters.added;

@@ -16,7 +16,8 @@ use crate::model::route::RouteRules;
 use crate::model::{Observation, Timestamp};
 use crate::store::{Database, Reader};
 
-/// A reader keeps within this many batches of the slowest, so that requests stay close to their replies.
+/// A reader stays within this many batches of the slowest reader, so that requests stay close to
+/// their replies.
 const LEAD: usize = 4;
 const LONGEST_WAIT_FOR_OTHERS: Duration = Duration::from_secs(1);
 const BUSY_PAUSE: Duration = Duration::from_millis(5);
@@ -33,7 +34,7 @@ pub struct LogReader {
 pub struct State {
     cursor: Box<dyn Cursor>,
     rules: watch::Receiver<Arc<RouteRules>>,
-    /// Those of its last batches.
+    /// The checkpoint clocks of the last `LEAD` batches, newest first.
     clocks: VecDeque<Timestamp>,
 }
 
@@ -52,7 +53,9 @@ impl Poller for LogReader {
                     .await??
             }
         };
-        positions.iter_mut().for_each(|position| position.bring_back_to(clock::now()));
+        for position in &mut positions {
+position.bring_back_to(clock::now());
+}
         Ok(State {
             rules: self.broker.config.routes.subscribe(),
             cursor: self.log.open(positions, self.assignment.clone()),
@@ -80,20 +83,24 @@ impl Poller for LogReader {
 }
 
 impl LogReader {
+    /// Waits briefly for the slowest reader to catch up, then gives the cursor the merged offsets.
     async fn keep_in_step(&self, clock: Timestamp, state: &mut State) {
         state.clocks.push_front(clock);
         state.clocks.truncate(LEAD);
         let behind = state.clocks.iter().copied().min();
-        let mut wholes = self.broker.checkpoint.subscribe();
-        let caught_up = wholes.wait_for(|whole| whole.as_ref().map(|it| it.clock) >= behind);
+        let mut checkpoints = self.broker.checkpoint.subscribe();
+        let caught_up = checkpoints.wait_for(|merged| merged.as_ref().map(|it| it.clock) >= behind);
         let _ =
             tokio::time::timeout(LONGEST_WAIT_FOR_OTHERS, async { caught_up.await.is_ok() }).await;
-        let whole = wholes.borrow().clone();
-        whole.into_iter().for_each(|whole| state.cursor.adopt(&whole.positions));
+        let merged = checkpoints.borrow().clone();
+        if let Some(merged) = merged {
+state.cursor.adopt(&merged.positions);
+}
     }
 }
 
-/// A log loses nothing by waiting. An owner that stays busy or unlinked soon loses its shards.
+/// Waits until every other owner has a link that is not busy. A log loses nothing by waiting, and
+/// an owner that stays busy or unlinked soon loses its shards.
 async fn wait_for_owners(cluster_state: &ClusterState) {
     let cluster = &cluster_state.cluster;
     loop {

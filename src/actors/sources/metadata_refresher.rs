@@ -17,7 +17,7 @@ use crate::model::{Gap, GapCause, Interval, Name, Observation, Timestamp};
 #[derive(Clone)]
 pub struct MetadataRefresher {
     pub source: Source,
-    /// They are shown with the findings that the counters give.
+    /// The `TapWatcher`'s findings, which are shown with the findings from the counters.
     pub tap_findings: watch::Receiver<Vec<Finding>>,
 }
 
@@ -98,6 +98,7 @@ impl State {
             (Some(NodeStatus::Passive), _) => NodeContact::Passive { since: now },
             (None, _) => NodeContact::Lost,
         };
+
         let mut observations = Vec::new();
         let previous = std::mem::replace(&mut self.contact, contact);
         if contact == NodeContact::Lost
@@ -111,10 +112,12 @@ impl State {
         if let NodeContact::Passive { since } = contact {
             observations.push(Observation::Passive { node, period: Interval::new(since, now) });
         }
+
         let Some(NodeStatus::Active { snapshot, consumers, unlisted_peers }) = node_status else {
             self.unwatched_since = None;
             return (observations, None);
         };
+
         let assignment =
             source.broker.cluster_state.as_ref().map(|cluster_state| cluster_state.assignment());
         let has_reader = |peer: &Name| {
@@ -125,7 +128,10 @@ impl State {
         let joined_after = snapshot.asked_at - source.broker.config.sample_interval;
         self.unwatched_since =
             has_unwatched_peer.then(|| self.unwatched_since.unwrap_or(joined_after));
-        observations.extend(self.unwatched_since.map(|since| gap(GapCause::UnwatchedNode, since)));
+        if let Some(since) = self.unwatched_since {
+observations.push(gap(GapCause::UnwatchedNode, since));
+}
+
         let assessment = self.trends.assess(&snapshot, &source.broker.config.routes.get());
         let snapshot = Arc::new(snapshot);
         observations.push(Observation::Counters(snapshot.clone()));

@@ -1,4 +1,4 @@
-//! Which actors read a broker.
+//! The actors that read a broker, and the functions that choose which of them to start.
 
 pub mod browse_sampler;
 pub mod dlq_watcher;
@@ -37,7 +37,8 @@ use crate::export::metrics::Metrics;
 use crate::model::capture::partition_assignment::PartitionAssignment;
 use crate::store::Database;
 
-/// Those that run for as long as the agent does. In a cluster, the steward starts the others.
+/// The actors that run for as long as the agent does. In a cluster, the coordinator starts those of
+/// [`of_node`] and [`of_log`] instead, while this member is a reader.
 pub fn lasting(
     broker: &Arc<WatchedBroker>,
     sender: &ObservationSender,
@@ -65,7 +66,9 @@ pub fn lasting(
         metrics: metrics.clone(),
         database: database.clone(),
     };
-    children.extend((!taps.is_empty()).then(|| controller.into_child("tap_controller")));
+    if !taps.is_empty() {
+children.push(controller.into_child("tap_controller"));
+}
     children
 }
 

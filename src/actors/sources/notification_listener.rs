@@ -1,4 +1,4 @@
-//! Keeps a subscription to one node's notifications, and from it the history of its consumers.
+//! Subscribes to one node's notifications, and derives the history of its consumers from them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,9 +16,10 @@ use crate::model::capture::watch_list::WatchList;
 use crate::model::route::RouteRules;
 use crate::model::{Observation, TimeDelta, Timestamp};
 
-/// Each change of filter makes a queue on the broker.
+/// Limits how often the subscription's filter changes, since each change creates a queue on the
+/// broker.
 const SHORTEST_ROUND: Duration = Duration::from_millis(50);
-/// Each refusal is a line in the broker's log.
+/// Long, because each refusal adds a line to the broker's log.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 /// After a stall longer than this, arrival times no longer say when things happened.
 const LONGEST_STALL: TimeDelta = TimeDelta::seconds(3);
@@ -35,7 +36,7 @@ pub struct State {
 
 struct Listening {
     subscription: Box<dyn Subscription>,
-    /// Those that the subscription was made for.
+    /// The rules that the subscription was made for.
     rules: Arc<RouteRules>,
     consumer_tracker: ConsumerTracker,
     caught_up_to: Timestamp,
@@ -60,10 +61,10 @@ impl Poller for NotificationListener {
         match self.listen(state).await {
             Ok(()) => {
                 tokio::time::sleep(SHORTEST_ROUND).await;
-                let news = async {
+                let changed = async {
                     tokio::select! { _ = state.views.changed() => {}, _ = state.watch_list.changed() => {} }
                 };
-                let _ = tokio::time::timeout(self.0.interval(), news).await;
+                let _ = tokio::time::timeout(self.0.interval(), changed).await;
             }
             Err(error) => {
                 state.listening = None;
@@ -79,7 +80,8 @@ impl Poller for NotificationListener {
 impl NotificationListener {
     async fn listen(&self, state: &mut State) -> Result<(), BrokerError> {
         let rules = self.0.broker.config.routes.get();
-        // The old subscription goes on until the new one is in place, so that nothing falls between them.
+        // Keep the old subscription until the new one is in place, so that no notification is
+        // missed.
         let mut outdated = state.listening.take_if(|it| it.rules.digest() != rules.digest());
         let listening = match &mut state.listening {
             Some(listening) => listening,
@@ -94,6 +96,7 @@ impl NotificationListener {
                 })
             }
         };
+
         let watch_list = state.watch_list.borrow_and_update().clone();
         let view = state.views.borrow_and_update().clone();
         listening.subscription.follow(&watch_list).await?;

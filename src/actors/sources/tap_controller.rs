@@ -1,4 +1,17 @@
-//! Keeps one broker's taps as they are ordered, and audits their copies against its counters.
+//! Makes one broker's taps match its schedule, and proves for which periods their copies are
+//! complete.
+//!
+//! A missing reply proves a timeout only if the tap copied every message. So each round installs
+//! the planned taps on every node, waits until the copies made so far have been read, and has the
+//! [`TapReconciler`] turn the result into completeness claims or gaps. A tap that proves by
+//! counters has its copies compared with the broker's counters. A tap that proves by marker needs
+//! no counters.
+//!
+//! - A claim goes through the reader of its node, so that it cannot overtake that node's copies.
+//! - A round's gaps are sent before its claims.
+//! - A round that fails on any node claims nothing.
+//! - In a cluster only the tap leader controls taps, and it controls those of all nodes. Every
+//!   member removes its own tap from the nodes that it does not read.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,12 +46,13 @@ use crate::store::{AuditEntry, Database};
 
 /// A round takes five management calls on each node.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(500);
-/// A total tap checks the broker's alarms in each round, so a long `sample_interval` must not delay it.
+/// A tap that proves by marker checks the broker's alarms in each round, so a long
+/// `sample_interval` must not delay its rounds.
 const LONGEST_MARKER_PERIOD: Duration = Duration::from_secs(2);
 const END_SHOWN_FOR: TimeDelta = TimeDelta::minutes(60);
-/// Each refusal is a line in the broker's log.
+/// Long, because each refusal adds a line to the broker's log.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
-/// A copy made on another node may still be on its way to a total tap's queue for this long.
+/// How long a copy from another node may take to reach the queue of a tap that proves by marker.
 const CROSSING_TIME: TimeDelta = TimeDelta::millis(500);
 
 #[derive(Clone)]
@@ -56,9 +70,9 @@ pub struct State {
     connections: Vec<watch::Receiver<()>>,
     assignment: Option<watch::Receiver<Arc<Assignment>>>,
     store: TapStore,
-    /// While a tap is ordered.
+    /// Present while a tap is scheduled.
     tapping: Option<Tapping>,
-    /// Until the first round: when a predecessor last looked after a tap.
+    /// When a tap was last checked before this actor started. Cleared after the first round.
     interrupted_at: Option<Timestamp>,
 }
 
@@ -108,6 +122,7 @@ impl Poller for TapController {
         // The adapter reports a removal that fails, and the next round tries again.
         join_all(self.taps.iter().filter(|it| !it.is_assigned()).map(|it| it.tap.control.remove()))
             .await;
+
         let handles = self.handles(assignment.as_deref());
         let outcome = if specs.is_empty() {
             state.tapping = None;
@@ -142,6 +157,7 @@ impl Poller for TapController {
         }
         let ends = specs.iter().filter_map(|spec| spec.until);
         pause = ends.map(|until| (until - began_at).as_duration()).fold(pause, Duration::min);
+
         let plan = state.tapping.as_ref().map(|it| &it.plan);
         let (left_out, named) =
             plan.map_or((0, 0), |it| (it.left_out, it.addresses.len() + it.probes.len()));
@@ -164,7 +180,8 @@ impl Poller for TapController {
             let Some(tapping) = tapping.as_mut().filter(|_| is_working) else {
                 return std::future::pending().await;
             };
-            // Until a new reply address is tapped its replies are missed, so that cannot wait.
+            // A new reply address misses replies until it is tapped, so a change of plan starts the
+            // next round at once.
             while tapping.planner.plan(
                 &specs,
                 &watch_list.borrow_and_update().clone(),
@@ -190,14 +207,15 @@ impl TapController {
         self.taps.iter().all(|it| it.tap.capture.profile().proof == Some(Proof::Marker))
     }
 
-    /// Cancels the orders of a tap that has ended itself, those of the configuration too, so that
-    /// only a person starts it again. Returns what to tell that person.
+    /// If the tap has ended itself, stops all of `specs`, even those from the configuration, so
+    /// that only a user can start it again. Returns a note for that user.
     async fn cancel_if_ended(&self, handles: &[TapHandle<'_>], specs: &[TapSpec]) -> Option<Note> {
         let reasons = join_all(handles.iter().map(TapHandle::end_reason)).await;
         let reason = reasons.into_iter().flatten().flatten().next()?;
         let now = clock::now();
         let broker = &self.broker.config.name;
         self.broker.tap_scheduler.apply(TapChange::Stop(specs.to_vec())).await;
+
         for spec in specs {
             let entry = AuditEntry {
                 at: now,
@@ -214,6 +232,7 @@ impl TapController {
                 tracing::warn!("cannot write the end of the tap to the audit log: {error}");
             }
         }
+
         let BrokerError { cause, remedy, .. } = reason;
         let remedy = remedy.unwrap_or_default();
         let message =
@@ -222,12 +241,12 @@ impl TapController {
         Some(Note::new(NoteKind::TapEnded, message, remedy))
     }
 
-    /// The taps that this agent directs: in a cluster, those of every node or of none.
+    /// The taps that this agent controls: in a cluster, those of every node or of none.
     fn handles(&self, assignment: Option<&Assignment>) -> Vec<TapHandle<'_>> {
-        let here = |node, tap| TapHandle { node, location: TapLocation::Local(tap) };
+        let local = |node, tap| TapHandle { node, location: TapLocation::Local(tap) };
         let Some((cluster_state, assignment)) = self.broker.cluster_state.as_ref().zip(assignment)
         else {
-            return self.taps.iter().map(|tap| here(tap.source.node.index, tap)).collect();
+            return self.taps.iter().map(|tap| local(tap.source.node.index, tap)).collect();
         };
         let cluster = &*cluster_state.cluster;
         let mut handles = Vec::new();
@@ -239,7 +258,7 @@ impl TapController {
                 handles.extend(
                     node_roles
                         .filter(|(_, it)| it.state == RoleState::On && it.key == node)
-                        .map(|(tap, _)| here(node, tap)),
+                        .map(|(tap, _)| local(node, tap)),
                 );
             } else {
                 handles.extend(reader.indexes.iter().map(|&index| {
@@ -255,6 +274,7 @@ impl TapController {
         handles
     }
 
+    /// Runs one round: installs the plan on every node, and reports claims or gaps.
     async fn tap(
         &self,
         handles: &[TapHandle<'_>],
@@ -279,10 +299,12 @@ impl TapController {
                 })
             }
         };
+
         let watch_list = state.watch_list.borrow_and_update().clone();
         tapping.planner.rules = rules;
         tapping.plan = tapping.planner.plan(specs, &watch_list, clock::now());
         let placements = join_all(handles.iter().map(|handle| handle.place(&tapping.plan))).await;
+
         if self.proves_by_marker() {
             if !tapping.has_warned_of_cost && placements.iter().any(Result::is_ok) {
                 tapping.has_warned_of_cost = true;
@@ -293,6 +315,7 @@ impl TapController {
                 .claim_complete(handles, placements, &mut tapping.reconciler, began_at)
                 .await;
         }
+
         let (before, counted_before) = take_counts(handles).await;
         let snapshots = snapshot_all().await;
         tapping.planner.add_snapshots(snapshots.iter().flatten().flatten(), clock::now());
@@ -303,20 +326,22 @@ impl TapController {
             handle.take(TapCommand::CatchUp).await.map(|_| Some((handle, placement, snapshot)))
         }));
         let caught_up = caught_up.await.into_iter().filter_map(Result::transpose);
-        // The sooner this is taken, the closer the copies can be held to the counters.
+        // The sooner these counts are taken, the more tightly the copies can be compared with the
+        // counters.
         let (after, counted_after) = take_counts(handles).await;
-        let readings = join_all(caught_up.map(async |node| {
+        let rounds = join_all(caught_up.map(async |node| {
             let (handle, placement, snapshot) = node?;
             Ok((
                 handle,
                 NodeRound { placement, snapshot, unbroken_since: handle.unbroken_since().await? },
             ))
         }));
-        let readings =
-            readings.await.into_iter().collect::<Result<(Vec<_>, Vec<_>), BrokerError>>();
-        let readings =
-            readings.and_then(|readings| counted_before.and(counted_after).map(|()| readings));
-        let (serving, observations) = match &readings {
+        let rounds =
+            rounds.await.into_iter().collect::<Result<(Vec<_>, Vec<_>), BrokerError>>();
+        let rounds =
+            rounds.and_then(|rounds| counted_before.and(counted_after).map(|()| rounds));
+
+        let (serving, observations) = match &rounds {
             Ok((serving, nodes)) => {
                 let periods = nodes.iter().map(|node| node.snapshot.period().as_duration());
                 tapping.snapshot_period = periods.max().unwrap_or_default();
@@ -334,10 +359,10 @@ impl TapController {
         };
         self.metrics.count_dropped("tap", "not_copied", tapping.reconciler.take_missed());
         self.report(serving, observations).await;
-        readings.map(drop)
+        rounds.map(drop)
     }
 
-    /// The rest of a round, for taps that need no counters.
+    /// The rest of a round for taps that prove by marker, and so need no counters.
     async fn claim_complete(
         &self,
         handles: &[TapHandle<'_>],
@@ -359,6 +384,7 @@ impl TapController {
         nodes.map(drop)
     }
 
+    /// Sends all observations except the claims, and then each claim through its node's reader.
     async fn report(&self, serving: &[&TapHandle<'_>], mut observations: Vec<Observation>) {
         let claims = serving.iter().map(|handle| {
             handle.take(TapCommand::ClaimComplete(
@@ -371,7 +397,7 @@ impl TapController {
     }
 }
 
-/// The copies that have been read since the last call, and whether every node said.
+/// Returns the counts of the copies read since the last call, and an error if any node gave none.
 async fn take_counts(handles: &[TapHandle<'_>]) -> (CopyCounts, Result<(), BrokerError>) {
     let mut all = CopyCounts::default();
     let mut outcome = Ok(());
@@ -381,7 +407,11 @@ async fn take_counts(handles: &[TapHandle<'_>]) -> (CopyCounts, Result<(), Broke
     (all, outcome)
 }
 
-/// One node's word is enough for such a queue, and could overtake the copies of another member's node.
+/// Whether this is a completeness claim for a temporary queue.
+///
+/// The tracker accepts one node's claim for such a queue. That claim could arrive before copies
+/// that another member is still forwarding, and cause a false timeout. So these claims are dropped
+/// when any tap is remote.
 fn is_about_temporary_queue(observation: &Observation, nodes: &[NodeRound]) -> bool {
     let Observation::Complete(Completeness {
         scope: Scope::Address(address) | Scope::AbsentAddress(address),

@@ -1,4 +1,5 @@
-//! One node's tap as its keeper sees it, whether this agent reads the node or another member does.
+//! The `TapController`'s handle on one node's tap, whether this agent or another member reads the
+//! node.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -36,7 +37,7 @@ pub enum TapReply {
     Done,
     Placed(InstalledTap),
     Counts(CopyCounts),
-    /// Nothing for a node that is passive.
+    /// `None` for a passive node.
     Snapshot(Option<QueueSnapshot>),
     UnbrokenSince(Timestamp),
     EndReason(Option<BrokerError>),
@@ -45,7 +46,7 @@ pub enum TapReply {
 #[derive(Serialize, Deserialize)]
 pub struct TapRpc {
     pub broker: Name,
-    /// In the `urls` of the member that is asked.
+    /// The node's position in the `urls` of the member that is asked.
     pub index: NodeIndex,
     pub command: TapCommand,
 }
@@ -126,7 +127,7 @@ pub enum TapLocation<'a> {
     Remote { cluster: &'a Cluster, member: Member, broker: Name, index: NodeIndex },
 }
 
-/// Takes a step, and unwraps the one answer that fits it.
+/// Runs a command, and unwraps the one kind of reply that fits it.
 macro_rules! take {
     ($handle:expr, $command:expr, $answer:pat => $value:expr) => {
         match $handle.take($command).await? {

@@ -1,4 +1,4 @@
-//! Passes one node's copies into the pipeline, and counts them for the keeper.
+//! Passes one node's copies into the pipeline, and counts them for the `TapController`.
 
 use super::tap_handle::LocalTap;
 use crate::actors::Outcome;

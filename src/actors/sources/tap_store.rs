@@ -1,4 +1,4 @@
-//! Keeps the taps that people have ordered in the database, and takes them up again at the start.
+//! Stores the taps that users have started, and resumes them when the agent starts.
 
 use std::time::Duration;
 
@@ -36,11 +36,15 @@ impl TapStore {
             self.writing =
                 Some(spawn_blocking(move || taps.record(&database, &name).map(|()| taps)));
         }
+
         let Some(writing) = &mut self.writing else { return };
         let Ok(outcome) = tokio::time::timeout(LONGEST_WAIT, writing).await else { return };
         self.writing = None;
         match outcome {
-            Ok(Ok(taps)) => (self.written, self.has_warned) = (taps, false),
+            Ok(Ok(taps)) => {
+self.written = taps;
+self.has_warned = false;
+}
             Ok(Err(error)) if !std::mem::replace(&mut self.has_warned, true) => tracing::warn!(
                 "cannot store the taps of broker {name}: {error}; after a restart, check them with `brokerscope tap`"
             ),
@@ -49,7 +53,7 @@ impl TapStore {
     }
 }
 
-/// Orders the stored taps again that have not run out.
+/// Resumes the stored taps that have not expired.
 pub fn resume_taps(broker: &WatchedBroker, database: &Database) -> store::Result<()> {
     let name = &broker.config.name;
     let now = clock::now();
@@ -57,7 +61,7 @@ pub fn resume_taps(broker: &WatchedBroker, database: &Database) -> store::Result
         return Ok(());
     };
     let configured = broker.taps_in_force();
-    // An order replaces an earlier one for the same routes, and the configuration's is the later.
+    // A tap replaces an earlier one for the same routes, and the configured tap counts as later.
     specs
         .retain(|spec| spec.is_in_force(now) && configured.iter().all(|it| it.route != spec.route));
     for spec in &specs {

@@ -12,9 +12,9 @@ use crate::model::capture::tap::AbandonedTaps;
 use crate::model::stats::findings::Finding;
 
 const PERIOD: Duration = Duration::from_secs(15);
-/// While a tap is unread, or the node cannot be asked.
+/// The period while a tap has no reader, or the node cannot be queried.
 const SHORT_PERIOD: Duration = Duration::from_secs(3);
-/// Each refusal is a line in the broker's log.
+/// Long, because each refusal adds a line to the broker's log.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(300);
 
 #[derive(Clone)]
@@ -32,7 +32,7 @@ impl Poller for TapWatcher {
 
     async fn poll(&self, taps: &mut AbandonedTaps) -> Outcome {
         let listed = self.tap.control.unread_taps().await;
-        // The other parts report why a node cannot be asked, and what was not seen is not stated.
+        // Other sources report why a node cannot be queried. A failed query gives no findings.
         self.findings.send_replace(taps.update(listed.clone().unwrap_or_default(), clock::now()));
         let pause = match listed {
             Err(error) if error.is_permanent() => PAUSE_AFTER_REFUSAL,

@@ -1,7 +1,7 @@
-//! Reads where a broker's streams are, records what has changed, and audits their clients.
+//! Reads which nodes hold a broker's streams, records changes, and checks the streams' clients.
 //!
-//! It is apart from the `MetadataRefresher`, so that a slow listing of queues cannot delay the news
-//! of an election.
+//! This is separate from the `MetadataRefresher`, so that a slow listing of queues cannot delay the
+//! report of a leader election.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use crate::model::topology::{Change, PlacementChecker};
 use crate::store::Database;
 
 const PERIOD: Duration = Duration::from_secs(1);
-/// When a node stops, every stream changes at once.
+/// Limits the log lines of one round, since every stream changes at once when a node stops.
 const CHANGES_LOGGED: usize = 10;
 
 #[derive(Clone)]
@@ -35,7 +35,7 @@ impl Poller for TopologyRefresher {
 
     async fn poll(&self, checker: &mut PlacementChecker) -> Outcome {
         let mut view = None;
-        // The adapter reports its own faults.
+        // The adapter reports its own errors.
         if let Ok(layout) = self.streams.layout().await {
             let read_at = clock::now();
             self.record(checker.changes(&layout, read_at)).await;

@@ -29,7 +29,7 @@ async fn eventually(mut condition: impl AsyncFnMut() -> bool) {
     tokio::time::timeout(Duration::from_secs(30), met).await.unwrap();
 }
 
-/// Answers how many messages it has handled, and panics when it is not asked.
+/// Replies with the number of messages that it has handled, and panics on `None`.
 #[derive(Clone, Default)]
 struct Counter {
     starts: Arc<AtomicUsize>,
@@ -57,8 +57,8 @@ impl Actor for Counter {
 
 #[tokio::test]
 async fn a_child_that_panics_is_restarted_until_it_runs_and_its_sibling_carries_on() {
-    let ([crasher, sibling], [crasher_at, sibling_at]) =
-        (<[Counter; 2]>::default(), <[Address<_>; 2]>::default());
+    let [crasher, sibling] = <[Counter; 2]>::default();
+let [crasher_at, sibling_at] = <[Address<_>; 2]>::default();
     let children = [
         Child::new("crasher", Ending::Drain, crasher.clone(), crasher_at.clone()),
         Child::new("sibling", Ending::Drain, sibling, sibling_at.clone()),
@@ -149,7 +149,7 @@ async fn an_open_flow_survives_a_crash_of_each_stage_and_the_crash_is_a_gap() {
     pipeline.stages.owner.crash();
     pipeline.stages.correlator.crash();
     pipeline.stages.writer.crash();
-    // As a sampler does, until it has been taken in.
+    // Repeat the reply, as a sampler does, until the restarted pipeline has processed it.
     eventually(async || {
         see(reply("m", 0).waiting(0)).await;
         states() == [State::Completed]

@@ -1,4 +1,15 @@
-//! The steward's care of one broker: its shard table, its readers, and the news that members swap.
+//! The coordinator's work for one broker: its shard table, its readers, and the state that members
+//! exchange (watch lists, taps and log offsets).
+//!
+//! Each review has three steps, whose order matters:
+//!
+//! - Plan: elect the readers, and stop the sources that this member may no longer run.
+//! - Publish the new [`Assignment`].
+//! - Apply: start the new sources. The `ShardOwner` drops batches from a source that the published
+//!   assignment does not allow, so no source may start earlier.
+//!
+//! Members that have different logs under one broker name are left out of each other's assignments,
+//! so that their offsets never mix.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,7 +28,7 @@ use crate::model::capture::watch_list::WatchList;
 use crate::model::cluster::{BrokerMetadata, Member, NodeMetadata, ShardTable, elect_readers};
 use crate::model::{Gap, GapCause, Interval, NodeIndex, Observation, TimeDelta, Timestamp};
 
-/// A connection that is back within this time costs no change of reader.
+/// A node whose connection is back within this time keeps its reader.
 const RECONNECTING_TIME: TimeDelta = TimeDelta::seconds(3);
 
 pub struct BrokerCoordinator {
@@ -27,15 +38,15 @@ pub struct BrokerCoordinator {
     pub sender: ObservationSender,
     node_roles: Vec<NodeReader>,
     log: PartitionCoordinator,
-    /// What the table was made from.
+    /// The input of the current shard table: each connected member, and whether it can own shards.
     owners: Vec<(Member, bool)>,
-    /// The links over which all our news has been sent.
+    /// The links over which the current watch list, taps and offsets have been sent.
     informed: HashMap<Member, Arc<Link>>,
     told_watch_list: Arc<WatchList>,
     /// The lists from which the broker's watch list was last merged.
     merged_watch_lists: Vec<Arc<WatchList>>,
     told_taps: Timestamp,
-    /// Since when no member has reached any node, and when that was last reported.
+    /// While no member has reached any node: the time from the start of that to its last report.
     unreached: Option<Interval>,
 }
 
@@ -95,37 +106,39 @@ impl BrokerCoordinator {
     pub async fn review(&mut self, review: &Review<'_>) -> Outcome {
         let last = self.cluster_state.assignment();
         let own = &review.coordinator.cluster.own;
-        let (candidates_by_peer, cluster_id_mismatch) = self.candidates_by_peer(review);
-        let readers = readers(&candidates_by_peer);
-        let table = self.table(&candidates_by_peer, review).unwrap_or_else(|| last.table.clone());
+        let (candidates, cluster_id_mismatch) = self.candidates_by_peer(review);
+        let readers = readers(&candidates);
+        let table = self.table(&candidates, review).unwrap_or_else(|| last.table.clone());
+
         let contested = |key| {
-            candidates_by_peer.iter().any(|(peer_view, it)| {
+            candidates.iter().any(|(peer_view, it)| {
                 peer_view.member != *own && it.nodes.iter().any(|node| node.key == key)
             })
         };
-        let own_metadata = candidates_by_peer
+        let own_metadata = candidates
             .iter()
             .find(|(peer_view, _)| peer_view.member == *own)
             .map(|it| it.1);
         let own_nodes = own_metadata.map_or(&[][..], |broker_metadata| &broker_metadata.nodes);
-        for (index, role) in (0..).zip(&mut self.node_roles) {
+        for (index, node_reader) in (0..).zip(&mut self.node_roles) {
             let key = own_nodes.iter().find(|node| node.index == index).map(|node| node.key);
             let is_ours = |key: &NodeIndex| readers.get(key).is_some_and(|it| it.member == *own);
             let wanted = key.filter(|key| is_ours(key) && !review.is_leaving);
-            role.plan(wanted, key.is_some_and(contested), review).await;
+            node_reader.plan(wanted, key.is_some_and(contested), review).await;
         }
+
         let group = self
             .broker
             .profile
             .is_resumable()
-            .then(|| PartitionCoordinator::group(&candidates_by_peer, &readers, review));
+            .then(|| PartitionCoordinator::group(&candidates, &readers, review));
         let is_log_contested = own_nodes.iter().any(|node| contested(node.key));
         let has_new_group = self
             .log
             .plan(self.index, group.flatten(), is_log_contested, &self.cluster_state, review)
             .await;
 
-        let route_mismatch = candidates_by_peer
+        let route_mismatch = candidates
             .iter()
             .filter(|(_, it)| Some(it.routes) != own_metadata.map(|own| own.routes));
         let roles = Roles {
@@ -140,11 +153,13 @@ impl BrokerCoordinator {
         }
         self.cluster_state.reviewed_at.send_replace(review.now);
 
-        // Only now, or the first of what they see would be dropped as not ours to read.
-        for role in &mut self.node_roles {
-            role.apply(&self.cluster_state, review).await?;
+        // Start sources only after the assignment is published. Otherwise the `ShardOwner` would
+        // drop their first batches, as coming from a member that is not the reader.
+        for node_reader in &mut self.node_roles {
+            node_reader.apply(&self.cluster_state, review).await?;
         }
         self.log.apply(&self.broker, &self.sender, review).await?;
+
         self.exchange_state(has_new_group);
         self.merge_watch_lists();
         if self.has_outdated_reports() {
@@ -158,18 +173,20 @@ impl BrokerCoordinator {
         Ok(())
     }
 
-    /// The members that list this broker, and those that mean another by its name.
+    /// Returns the members that have this broker, each with its metadata for the broker, and
+    /// separately the members that have a different log under the same name.
     fn candidates_by_peer<'a>(
         &self,
         review: &'a Review,
     ) -> (Vec<(&'a PeerView, &'a BrokerMetadata)>, Vec<Member>) {
         let config = &self.broker.config;
         let own = &review.coordinator.cluster.own;
-        let candidates_by_peer = review
+        let candidates = review
             .peer_views
             .iter()
             .filter_map(|peer_view| Some((peer_view, peer_view.metadata.broker(&config.name)?)));
-        let mut candidates_by_peer: Vec<_> = candidates_by_peer.collect();
+        let mut candidates: Vec<_> = candidates.collect();
+
         // Offsets of two different logs that were given one name must not mix.
         let log_of = |broker_metadata: &BrokerMetadata| {
             broker_metadata
@@ -178,26 +195,26 @@ impl BrokerCoordinator {
                 .map(|it| it.key)
                 .filter(|_| self.broker.profile.is_resumable())
         };
-        let ours = candidates_by_peer
+        let ours = candidates
             .iter()
             .find(|(peer_view, _)| peer_view.member == *own)
             .and_then(|it| log_of(it.1));
-        let cluster_id_mismatch = candidates_by_peer.extract_if(.., |(_, it)| {
+        let cluster_id_mismatch = candidates.extract_if(.., |(_, it)| {
             ours.zip(log_of(it)).is_some_and(|(ours, theirs)| ours != theirs)
         });
         let cluster_id_mismatch =
             cluster_id_mismatch.map(|(peer_view, _)| peer_view.member.clone()).collect();
-        (candidates_by_peer, cluster_id_mismatch)
+        (candidates, cluster_id_mismatch)
     }
 
-    /// The new table, if it differs from the last.
+    /// Returns a new shard table, or `None` if the owners have not changed.
     fn table(
         &mut self,
-        candidates_by_peer: &[(&PeerView, &BrokerMetadata)],
+        candidates: &[(&PeerView, &BrokerMetadata)],
         review: &Review,
     ) -> Option<Arc<ShardTable>> {
         let cluster = &review.coordinator.cluster;
-        let connected = candidates_by_peer
+        let connected = candidates
             .iter()
             .map(|(peer_view, _)| peer_view)
             .filter(|peer_view| peer_view.is_connected);
@@ -209,7 +226,9 @@ impl BrokerCoordinator {
         let mut owners: Vec<_> =
             connected.map(|peer_view| (peer_view.member.clone(), can_own(peer_view))).collect();
         if owners.iter().all(|(_, can_own)| !can_own) {
-            owners.iter_mut().for_each(|(member, can_own)| *can_own = *member == cluster.own);
+            for (member, can_own) in &mut owners {
+*can_own = *member == cluster.own;
+}
         }
         (owners != self.owners).then(|| {
             self.owners = owners;
@@ -217,6 +236,8 @@ impl BrokerCoordinator {
         })
     }
 
+    /// Sends the watch list, taps and offsets to each linked member: all three over a new link, and
+    /// otherwise only what has changed.
     fn exchange_state(&mut self, has_new_group: bool) {
         let Self { broker, cluster_state, .. } = self;
         let assignment = cluster_state.assignment();
@@ -227,31 +248,32 @@ impl BrokerCoordinator {
             &watch_list,
         );
         let has_new_taps = std::mem::replace(&mut self.told_taps, changed_at) != changed_at;
+
         let mut informed = std::mem::take(&mut self.informed);
         for link in
             assignment.table.members.iter().filter_map(|member| cluster_state.cluster.link(member))
         {
             let is_new =
                 informed.remove(&link.peer).is_none_or(|known| !Arc::ptr_eq(&known, &link));
-            let message = [
+            let messages = [
                 (is_new || has_new_watch_list).then(|| PeerMessage::WatchList(watch_list.clone())),
                 (is_new || has_new_taps)
                     .then(|| PeerMessage::Taps { specs: specs.clone(), changed_at }),
                 broker.checkpoint.borrow().as_ref().filter(|_| is_new || has_new_group).map(
-                    |whole| PeerMessage::Offsets {
-                        positions: whole.positions.clone(),
+                    |checkpoint| PeerMessage::Offsets {
+                        positions: checkpoint.positions.clone(),
                         group: self.log.ranks(),
                     },
                 ),
             ];
-            message.into_iter().flatten().for_each(|message| {
-                link.tell(&Dispatch { broker: broker.config.name.clone(), message })
-            });
+            for message in messages.into_iter().flatten() {
+link.tell(&Dispatch { broker: broker.config.name.clone(), message });
+}
             self.informed.insert(link.peer.clone(), link);
         }
     }
 
-    /// Has this member's sources watch what the flows of any member need.
+    /// Merges all members' watch lists, so that this member's sources watch what any flow needs.
     fn merge_watch_lists(&mut self) {
         let mut lists: Vec<_> =
             self.cluster_state.peer_reports.borrow().watch_lists.values().cloned().collect();
@@ -274,7 +296,8 @@ impl BrokerCoordinator {
             || reports.snapshot_times.keys().any(|key| !readers.contains(key))
     }
 
-    /// A node that has been reached has a reader, which reports its outages. This is for when none has.
+    /// Reports a gap while no member has reached any node. Once a node has been reached, it has a
+    /// reader, which reports its outages.
     async fn report_unreached(&mut self, now: Timestamp) {
         let is_unreached = self.cluster_state.assignment().roles.readers.is_empty();
         self.unreached = is_unreached.then(|| self.unreached.unwrap_or(Interval::instant(now)));
@@ -289,10 +312,9 @@ impl BrokerCoordinator {
     }
 }
 
-fn readers(candidates_by_peer: &[(&PeerView, &BrokerMetadata)]) -> BTreeMap<NodeIndex, Reader> {
-    let staying = candidates_by_peer.iter().filter(|(peer_view, _)| !peer_view.metadata.is_leaving);
-    let candidates: Vec<_> =
-        staying.map(|(peer_view, broker_metadata)| (&peer_view.member, *broker_metadata)).collect();
+fn readers(candidates: &[(&PeerView, &BrokerMetadata)]) -> BTreeMap<NodeIndex, Reader> {
+    let staying = candidates.iter().filter(|(peer_view, _)| !peer_view.metadata.is_leaving);
+    let candidates: Vec<_> = staying.map(|(peer_view, broker_metadata)| (&peer_view.member, *broker_metadata)).collect();
     let elected = elect_readers(&candidates).into_iter().map(|(key, member)| {
         let nodes = candidates
             .iter()

@@ -1,4 +1,15 @@
-//! Decides this member's part in a cluster, and starts and stops its reading accordingly.
+//! Decides which nodes and partitions this member reads and which shards it owns, and starts and
+//! stops its sources to match.
+//!
+//! No member decides for the others. On every tick each member runs a *review*, which computes the
+//! assignment from the metadata that members gossip. These rules limit the harm while their views
+//! differ:
+//!
+//! - A review uses the debounced view of the membership, not the latest one.
+//! - After a start or a stall, a member waits to hear from the others before it starts to read.
+//! - A member that has stalled gives up the nodes that another member could have taken over.
+//! - A leaving member advertises that it is leaving only once it has stopped reading.
+//! - Observations that may not have reached a shard's owner are reported as a gap.
 
 mod broker;
 mod node_reader;
@@ -24,7 +35,7 @@ use crate::model::{Gap, GapCause, Interval, Observation, TimeDelta, Timestamp};
 use crate::store::Database;
 
 const TICK: Duration = Duration::from_millis(100);
-/// How long it takes to hear from the others, after a start or a stall.
+/// How long to wait for the other members' gossip after a start or a stall.
 const LISTENING_TIME: TimeDelta = TimeDelta::seconds(2);
 
 #[derive(Clone)]
@@ -40,27 +51,27 @@ pub struct ClusterCoordinator {
 }
 
 pub struct State {
-    /// The other members, each with whether we have a link to it.
+    /// The other members, each with whether this member has a link to it.
     view: Debounce<Vec<(Member, bool)>>,
     alive: Vec<Member>,
-    /// Also of those that are dead and still in the settled view.
+    /// Each member's last metadata. A dead member's is kept while it is still in the settled view.
     metadata: HashMap<Member, Arc<MemberMetadata>>,
     advertised: MemberMetadata,
-    /// The link to each owner as it was at the last review, with its contact then.
+    /// The link to each owner at the last review, with the value of [`Link::contact`] at that time.
     links: HashMap<Member, (Arc<Link>, u64)>,
     lost_since: Option<Timestamp>,
-    /// No reading is taken up before this time, nor until the view has then come to rest.
+    /// No reading starts before this time, nor afterwards until the view has stopped changing.
     listens_until: Option<Timestamp>,
     broker_coordinators: Vec<BrokerCoordinator>,
     is_leaving: bool,
     leaving_waiter: Option<oneshot::Sender<()>>,
 }
 
-/// What one review has to go by.
+/// The inputs of one review.
 struct Review<'a> {
     coordinator: &'a ClusterCoordinator,
     cell: ActorCell,
-    /// The settled view, with this member among them.
+    /// The settled view, including this member.
     peer_views: Vec<PeerView>,
     may_start_reading: bool,
     is_leaving: bool,
@@ -71,7 +82,7 @@ struct Review<'a> {
 struct PeerView {
     member: Member,
     metadata: Arc<MemberMetadata>,
-    /// It is linked with us, or is us.
+    /// The member has a link to this member, or is this member.
     is_connected: bool,
 }
 
@@ -120,7 +131,8 @@ impl Actor for ClusterCoordinator {
             CoordinatorMessage::Tick => drop(myself.send_after(TICK, || CoordinatorMessage::Tick)),
             CoordinatorMessage::Review(done) => reviewed = Some(done),
             CoordinatorMessage::Leave(done) => {
-                (state.is_leaving, state.leaving_waiter) = (true, Some(done))
+                state.is_leaving = true;
+state.leaving_waiter = Some(done);
             }
         }
         self.review(myself.get_cell(), state).await?;
@@ -131,7 +143,7 @@ impl Actor for ClusterCoordinator {
         Ok(())
     }
 
-    /// Its children are supervisors, which end only when they are told to.
+    /// Ignores the event: the coordinator's children are supervisors, which end only when told to.
     async fn handle_supervisor_evt(
         &self,
         _: ActorRef<CoordinatorMessage>,
@@ -158,6 +170,7 @@ impl ClusterCoordinator {
             state.listens_until = Some(now + LISTENING_TIME);
         }
         self.settle(state, now);
+
         let metadata = MemberMetadata {
             forwards: cluster.config.forwarding,
             is_leaving: state.is_leaving
@@ -172,6 +185,7 @@ impl ClusterCoordinator {
             cluster.advertise(&metadata).await;
             state.advertised = metadata.clone();
         }
+
         let others = state.view.settled.iter().flatten().filter_map(|(member, is_linked)| {
             Some(PeerView {
                 member: member.clone(),
@@ -196,6 +210,7 @@ impl ClusterCoordinator {
             has_stalled,
             now,
         };
+
         let loss = self.find_loss(state, now);
         for broker_coordinator in &mut state.broker_coordinators {
             broker_coordinator.review(&review).await?;
@@ -204,6 +219,7 @@ impl ClusterCoordinator {
         Ok(())
     }
 
+    /// Feeds the current members and links into the debounced view.
     fn settle(&self, state: &mut State, now: Timestamp) {
         let cluster = &self.cluster;
         let peers = self.cluster.peers();
@@ -212,15 +228,18 @@ impl ClusterCoordinator {
         let mut view: Vec<_> =
             alive.iter().map(|peer| (peer.clone(), cluster.link(peer).is_some())).collect();
         view.sort();
-        // One that has said goodbye needs no waiting for.
+
+        // A member that has announced that it is leaving is removed without debouncing.
         if let Some(settled) = &mut state.view.settled {
             settled.retain(|(member, _)| !cluster.has_left(member));
         }
+
         let is_listening = state.listens_until.is_some_and(|until| now < until);
         if !(is_listening && view.is_empty()) {
             state.view.observe(view, now);
         }
         state.listens_until.take_if(|_| !is_listening && state.view.is_at_rest());
+
         let settled = state.view.settled.iter().flatten();
         state.metadata.retain(|member, _| {
             settled.clone().any(|(settled_member, _)| settled_member == member)
@@ -246,7 +265,8 @@ impl ClusterCoordinator {
         }
     }
 
-    /// The gap that is open, if a member that owns shards has not had all that was meant for it.
+    /// Returns the open gap, if an owner may have missed observations that were routed to it,
+    /// because its link was lost or a dispatch was dropped.
     fn find_loss(&self, state: &mut State, now: Timestamp) -> Option<Observation> {
         let owners = state.view.settled.iter().flatten().filter(|(_, is_linked)| *is_linked);
         let mut known = std::mem::take(&mut state.links);
@@ -260,8 +280,11 @@ impl ClusterCoordinator {
                 since = since.into_iter().chain([link.heard_at() - UNSTORED_TIME]).min();
             }
             let current = current.map(|link| (link.clone(), link.contact()));
-            state.links.extend(current.or(last).map(|link| (member.clone(), link)));
+            if let Some(link) = current.or(last) {
+state.links.insert(member.clone(), link);
+}
         }
+
         state.lost_since = since.map(|since| state.lost_since.unwrap_or(since));
         Some(Observation::Gap(Gap::everywhere(
             GapCause::MemberLost,

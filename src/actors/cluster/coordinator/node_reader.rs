@@ -1,4 +1,12 @@
-//! Takes up and gives up the reading of one node.
+//! Starts and stops this member's reading of one node, and reports the gap that a takeover leaves.
+//!
+//! The role goes from `Off` to `On` when this member is elected as the node's reader. When the
+//! member loses the node, its sources stop and the role is `Ending` until the tap is removed, so
+//! that what was already read is still passed on. After a stall, a contested role goes straight to
+//! `Off`, because another member may already be reading the node.
+//!
+//! A new reader reports a gap from the previous reader's last snapshot, or from the end of this
+//! agent's last run, until its own capture is in place. A log needs no such gap, as it is resumed.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,20 +22,24 @@ use crate::brokers::Node;
 use crate::brokers::health::Status;
 use crate::model::{Gap, GapCause, Interval, NodeIndex, Observation, TimeDelta, Timestamp};
 
-/// How long the removal of a tap is waited for.
+/// How long to wait for the tap's removal after giving up a node.
 const REMOVAL_TIME: TimeDelta = TimeDelta::seconds(3);
-/// If capture is not in place by then, the sources report why themselves.
+/// The longest time for which a takeover is reported as a gap. If capture is still not in place,
+/// the sources report the cause themselves.
 const LONGEST_TAKEOVER: TimeDelta = TimeDelta::seconds(30);
-/// What a reader saw this shortly before its last counters may not have left it.
+/// The previous reader may have died before forwarding its last observations, so the gap starts
+/// this long before its last snapshot.
 const IN_FLIGHT: TimeDelta = TimeDelta::millis(250);
-/// A broker takes up to a minute to find that a machine is gone, and until then its tap looks used.
+/// The pauses before each cleanup. A broker takes up to a minute to notice that a machine is gone,
+/// and until then that machine's tap appears to be in use.
 const SWEEP_PAUSES: [Duration; 2] = [Duration::ZERO, Duration::from_secs(90)];
 
 pub struct NodeReader {
     pub role: ReaderRole,
     source: Source,
     sources: Option<ActorRef<Restart>>,
-    /// When reading was last given up, until its tap is gone.
+    /// When reading was given up. Cleared once the tap is removed or the wait for that has timed
+    /// out.
     released_at: Option<Timestamp>,
     /// The gap that ends when capture is in place: its cause, its start, and when reading began.
     takeover: Option<(GapCause, Timestamp, Timestamp)>,
@@ -45,7 +57,8 @@ impl NodeReader {
         }
     }
 
-    /// `wanted` is the key of the node, if it falls to us.
+    /// Updates the role, and stops the sources if the node must be given up. `wanted` is the node's
+    /// key if this member is its elected reader.
     pub async fn plan(
         &mut self,
         wanted: Option<NodeIndex>,
@@ -82,14 +95,15 @@ impl NodeReader {
         self.role.is_contested = is_contested;
     }
 
+    /// Starts the sources if the role is newly `On`, and reports the gap of a takeover.
     pub async fn apply(&mut self, cluster_state: &ClusterState, review: &Review<'_>) -> Outcome {
         let Source { broker, node, sender } = &self.source;
         let now = review.now;
         if self.role.state == RoleState::On && self.sources.is_none() {
             tracing::info!("broker {}: reading {} for the cluster", broker.config.name, node.name);
-            let snapshot_times =
+            let last_snapshot_at =
                 cluster_state.peer_reports.borrow().snapshot_times.get(&self.role.key).copied();
-            let changed = snapshot_times.map(|at| (GapCause::ReaderChanged, at - IN_FLIGHT, now));
+            let changed = last_snapshot_at.map(|at| (GapCause::ReaderChanged, at - IN_FLIGHT, now));
             let stopped = review.coordinator.alive_at.map(|at| (GapCause::AgentStopped, at, now));
             self.takeover = changed.or(stopped).filter(|_| !broker.profile.is_resumable());
             if changed.is_some() && node.tap.is_some() {
@@ -99,6 +113,7 @@ impl NodeReader {
                 review.start(sources::of_node(&self.source, &review.coordinator.database)).await?,
             );
         }
+
         if let Some((cause, from, began_at)) = self.takeover {
             sender
                 .note(Some(Observation::Gap(Gap::everywhere(cause, Interval::new(from, now)))))
@@ -114,7 +129,7 @@ impl NodeReader {
     }
 }
 
-/// Removes the tap of the reader before us, if that died.
+/// Removes the previous reader's tap, in case that reader died.
 async fn sweep(broker: Arc<WatchedBroker>) {
     for pause in SWEEP_PAUSES {
         tokio::time::sleep(pause).await;

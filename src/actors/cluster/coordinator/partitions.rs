@@ -1,7 +1,9 @@
-//! Takes up and gives up this member's part of a log.
+//! Starts and stops this member's reading of its share of a log's partitions.
 //!
-//! When its readers change, each stops, tells the others where it stands, and goes on once all of
-//! them have done so. No record is then read twice or passed over.
+//! When the group of readers changes, partitions move between members. So each member stops
+//! reading, sends the others its offsets and the new group, and resumes once all of them have sent
+//! the same group. No record is then read twice or skipped. If the members have not agreed after
+//! `LONGEST_DISAGREEMENT`, each resumes anyway.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,7 +20,8 @@ use crate::model::cluster::{BrokerMetadata, Member, ranks};
 use crate::model::explain::plural::counted;
 use crate::model::{NodeIndex, TimeDelta, Timestamp};
 
-/// Members whose views differ for longer than this read on, and may then read some records twice.
+/// Members whose views differ for longer than this resume reading, and may then read some records
+/// twice.
 const LONGEST_DISAGREEMENT: TimeDelta = TimeDelta::seconds(10);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,25 +33,26 @@ pub struct ReaderGroup {
 #[derive(Default)]
 pub struct PartitionCoordinator {
     pub role: ReaderRole,
-    /// With since when it has been wanted.
+    /// The group that this member wants to read with, and since when.
     group: Option<(ReaderGroup, Timestamp)>,
     reader: Option<ActorRef<Restart>>,
 }
 
 impl PartitionCoordinator {
-    /// The members that read the log, if this is one: the node's reader, and those linked with it.
+    /// Returns the members that share the log: the node's reader and the members linked with it.
+    /// Returns `None` if this member is not one of them, or may not read now.
     pub fn group(
-        candidates_by_peer: &[(&PeerView, &BrokerMetadata)],
+        candidates: &[(&PeerView, &BrokerMetadata)],
         readers: &BTreeMap<NodeIndex, Reader>,
         review: &Review,
     ) -> Option<ReaderGroup> {
         let own = &review.coordinator.cluster.own;
-        let able = candidates_by_peer.iter().filter(|(peer_view, broker_metadata)| {
+        let eligible = candidates.iter().filter(|(peer_view, broker_metadata)| {
             peer_view.is_connected
                 && !peer_view.metadata.is_leaving
                 && broker_metadata.nodes.iter().any(|node| node.is_reachable)
         });
-        let members: Vec<&Member> = able.map(|(peer_view, _)| &peer_view.member).collect();
+        let members: Vec<&Member> = eligible.map(|(peer_view, _)| &peer_view.member).collect();
         let group = ranks(members.iter().copied());
         let place = members.iter().position(|it| *it == own)?;
         let is_with_reader = readers.values().any(|reader| members.contains(&&reader.member));
@@ -62,7 +66,8 @@ impl PartitionCoordinator {
         self.group.as_ref().map(|(group, _)| group.assignment.group.clone()).unwrap_or_default()
     }
 
-    /// Returns whether the others must be told of a new pool.
+    /// Stops reading if the group has changed, and turns the role on once the members agree.
+    /// Returns whether the others must be told of a new group.
     pub async fn plan(
         &mut self,
         broker: usize,
@@ -80,6 +85,7 @@ impl PartitionCoordinator {
             self.role.state = RoleState::Off;
             self.group = wanted.map(|group| (group, review.now));
         }
+
         if let Some((ReaderGroup { others, assignment }, since)) =
             self.group.as_ref().filter(|_| self.role.state == RoleState::Off)
         {
@@ -87,7 +93,9 @@ impl PartitionCoordinator {
                 cluster_state.peer_reports.borrow().groups.get(it) == Some(&assignment.group)
             });
             let is_overdue = review.now - *since > LONGEST_DISAGREEMENT;
-            // Not once all agree: by then the quickest is reading on, and that is not to be doubted.
+            // Mark earlier offsets as possibly misrouted when the group changes or agreement times
+            // out. Do not do it on agreement: the fastest peer has resumed by then, and its new
+            // records would be marked too.
             if has_changed || is_overdue {
                 review.coordinator.owner.send(OwnerMessage::Resuming { broker }).await;
             }
