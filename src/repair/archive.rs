@@ -1,4 +1,4 @@
-//! The files that take messages before a job acts on them: one JSON message a line.
+//! The files in which a job saves messages before acting on them, as one JSON message per line.
 
 use std::fs::{DirBuilder, File};
 use std::io::{self, BufWriter, Seek, SeekFrom, Write};
@@ -9,7 +9,7 @@ use crate::model::repair::Action;
 use crate::private_file;
 
 const BUFFER_BYTES: usize = 256 << 10;
-/// The archives of replays and moves, which are deleted in time, lie apart from those of removals.
+/// The subfolder for the archives of replays and moves. These expire, unlike those of removals.
 const EXPIRING_FOLDER: &str = "replays";
 
 /// The folder that holds one database's archives.
@@ -27,7 +27,7 @@ impl Archives {
         folder.join(format!("{job}.jsonl"))
     }
 
-    /// Closes a folder that was made with the default mode to other users.
+    /// Denies other users access to the folder, in case it was created with the default mode.
     pub fn restrict(&self) -> io::Result<()> {
         #[cfg(unix)]
         if self.0.is_dir() {
@@ -37,7 +37,8 @@ impl Archives {
     }
 
     /// Deletes the archives of replays and moves that are older than `max_age`, and then the oldest
-    /// until the rest fit in `max_bytes`. The newest is not deleted for its size, nor is one in use.
+    /// until the rest fit in `max_bytes`. The newest is never deleted for its size, and the archive
+    /// of a running job is never deleted.
     pub fn expire(
         &self,
         max_age: Duration,
@@ -69,7 +70,7 @@ impl Archives {
     }
 }
 
-/// Cuts off what a job wrote and did not record, which may end in half a line.
+/// Truncates an archive to its recorded length. Anything written after that may end in half a line.
 pub fn trim(path: &Path, known_length: u64) -> io::Result<()> {
     match path.metadata() {
         Ok(metadata) if metadata.len() > known_length => {
@@ -82,7 +83,8 @@ pub fn trim(path: &Path, known_length: u64) -> io::Result<()> {
 pub struct ArchiveWriter(BufWriter<File>);
 
 impl ArchiveWriter {
-    /// If someone has moved the file away, a new one starts.
+    /// Opens an archive for appending after `known_length` bytes. Creates the file if it is
+    /// missing, as when someone has moved it away.
     pub fn open(path: &Path, known_length: u64) -> io::Result<Self> {
         let folder = path.parent().unwrap_or(path);
         let mut folders = DirBuilder::new();
@@ -105,7 +107,7 @@ impl ArchiveWriter {
         self.0.write_all(line)
     }
 
-    /// Returns the file's length, once all of that is on disk.
+    /// Flushes the archive to disk, and returns its length.
     pub fn sync(&mut self) -> io::Result<u64> {
         self.0.flush()?;
         self.0.get_ref().sync_data()?;

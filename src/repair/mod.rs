@@ -1,7 +1,7 @@
 //! The one way to change a queue: planned, confirmed, audited, and safe to kill at any step.
 //!
-//! It knows no broker, and works through the traits of `brokers::repair`. What a job does next is
-//! decided in `model::repair`; `preview` and `runner` carry those decisions out.
+//! This module knows no particular broker, and works through the traits of `brokers::repair`. What
+//! a job does next is decided in `model::repair`; `preview` and `runner` carry those decisions out.
 
 mod archive;
 mod nodes;
@@ -33,7 +33,7 @@ use crate::model::repair::{Ending, ItemState, JobState};
 use crate::store::{self, AuditEntry, Database, ItemCounts, Job, JobStore};
 use crate::{clock, lock};
 
-/// Reading a whole queue takes the broker's time, and our memory.
+/// The most scans at once. Reading a whole queue costs the broker time and the agent memory.
 const MAX_SCANS: usize = 2;
 /// How long a stop waits for the batch that is under way.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -82,12 +82,13 @@ impl From<RepairError> for Ending {
 
 pub type Outcome<T = ()> = Result<T, RepairError>;
 
-/// Tests stop a job at the second time that it comes to a step, so that one batch is done.
+/// Lets a test crash a job the second time it reaches `step`, so that one batch is done by then. A
+/// job reaches "finished" only once.
 fn crash_point(step: &str) {
     crate::crash_point::crash_point(step, u64::from(step != "finished"));
 }
 
-/// What a person says to start a job.
+/// What an operator supplies to start a job.
 #[derive(Clone, Debug, Default)]
 pub struct Confirmation {
     pub confirm: String,
@@ -122,26 +123,26 @@ pub struct JobManager {
     database: Database,
     archives: Archives,
     cluster: Option<Arc<Cluster>>,
-    /// By broker and queue.
+    /// The running jobs, by broker and queue.
     running: Mutex<HashMap<(String, String), RunningJob>>,
     starts: Mutex<Starts>,
     /// Started jobs on their way to `DlqAdmin`. Each has a claim, which bounds their number.
     outbox: mpsc::UnboundedSender<StartedJob>,
     inbox: tokio::sync::Mutex<mpsc::UnboundedReceiver<StartedJob>>,
-    /// By job. No job starts while there are any.
+    /// The ends that are not in the database yet, by job id. No job starts while there are any.
     unrecorded: Mutex<HashMap<String, JobEnd>>,
     recording: tokio::sync::Mutex<()>,
 }
 
 impl JobManager {
-    /// Jobs that an earlier run left under way are marked as interrupted.
+    /// Opens the manager, and marks the jobs that an earlier run left running as interrupted.
     pub async fn open(
         broker_handles: Vec<BrokerHandle>,
         database: Database,
         config: Arc<Config>,
         cluster: Option<Arc<Cluster>>,
     ) -> Outcome<Arc<Self>> {
-        let (outbox, inbox) = mpsc::unbounded_channel();
+        let (started_sender, started_receiver) = mpsc::unbounded_channel();
         let jobs = Arc::new(Self {
             broker_handles,
             scans: Semaphore::new(MAX_SCANS),
@@ -151,17 +152,20 @@ impl JobManager {
             cluster,
             running: Mutex::default(),
             starts: Mutex::default(),
-            outbox,
-            inbox: inbox.into(),
+            outbox: started_sender,
+            inbox: started_receiver.into(),
             unrecorded: Mutex::default(),
             recording: tokio::sync::Mutex::default(),
         });
+
         if let Err(error) = jobs.archives.restrict() {
             tracing::warn!("cannot close the archives' folder to other users: {error}");
         }
         let interrupted =
             jobs.store(|store| store.jobs(Some(JobState::Interrupted), u32::MAX)).await?;
-        interrupted.iter().for_each(trim_archive);
+        for job in &interrupted {
+            trim_archive(job);
+        }
         jobs.interrupt_abandoned(AGENT_STOPPED).await?;
         if let Some(cluster) = &jobs.cluster {
             jobs.serve(cluster);
@@ -229,7 +233,8 @@ impl JobManager {
     }
 
     pub async fn job(&self, id: &str) -> Outcome<Job> {
-        // Looked up first, as an end is forgotten here only once the database has it.
+        // Read `unrecorded` before the database: an end leaves that map only once the database has
+        // it.
         let unrecorded = lock(&self.unrecorded)
             .get(id)
             .map(|end| (end.report.ending.clone(), end.report.progress));
@@ -254,7 +259,7 @@ impl JobManager {
         self.store(move |store| store.counts(&job)).await
     }
 
-    /// The state and its audit row are committed together.
+    /// Sets a job's state, and commits the state and its audit row together.
     async fn set_state(
         &self,
         job: &mut Job,
@@ -306,7 +311,7 @@ impl JobManager {
     ) -> Outcome {
         let claim = self.claim(&self.job(id).await?, actor)?;
         self.record_ends().await?;
-        // Read again, now that nothing else can be changing it.
+        // Read the job again, now that nothing else can be changing it.
         let mut job = self.job(id).await?;
         confirmation.check(&job.plan.queue)?;
         if job.state == JobState::Done {
@@ -319,12 +324,14 @@ impl JobManager {
                 "job {id} has {count} messages, more than safety.bulk_cap ({cap}); select fewer, or start it with overrideCap (--override-cap)"
             )));
         }
+
         let broker = self.broker_handle(Some(&job.plan.broker))?.clone();
         let peers = self.announce_start(&job.plan, &broker).await?;
         job.plan.rate = confirmation.rate.or(job.plan.rate);
         let jobs = self.clone();
         let actor = actor.to_owned();
-        // From here on it must not depend on the caller staying connected.
+        // The rest runs in its own task, so that it does not depend on the caller staying
+        // connected.
         let started = tokio::spawn(async move {
             jobs.set_state(&mut job, JobState::Running, None, &actor).await?;
             let _ = jobs.outbox.send(StartedJob { claim, broker, job, peers });
@@ -351,14 +358,17 @@ impl JobManager {
         self.stop(None, JobState::Interrupted, AGENT).await;
     }
 
-    /// Returns whether any such job was running.
+    /// Asks the job `id`, or all jobs, to stop in `state`, and waits up to `STOP_TIMEOUT`. Returns
+    /// whether any such job was running.
     async fn stop(&self, id: Option<&str>, state: JobState, actor: &str) -> bool {
         let stops: Vec<_> = lock(&self.running)
             .values()
             .filter(|(running, _)| id.is_none_or(|id| id == running))
             .map(|(_, stop)| stop.clone())
             .collect();
-        stops.iter().for_each(|stop| drop(stop.send_replace(Some((state, actor.to_owned())))));
+        for stop in &stops {
+            stop.send_replace(Some((state, actor.to_owned())));
+        }
         let ended = futures_util::future::join_all(stops.iter().map(watch::Sender::closed));
         let _ = tokio::time::timeout(STOP_TIMEOUT, ended).await;
         !stops.is_empty()

@@ -19,7 +19,7 @@ pub struct BrokerHandle {
 /// A queue on each node that has it.
 pub struct Located {
     pub found: Vec<(Node, QueueState)>,
-    /// Of the nodes that could not be asked.
+    /// The errors of the nodes that could not be asked.
     pub errors: Vec<BrokerError>,
 }
 
@@ -66,7 +66,7 @@ impl BrokerHandle {
         let mut found = Vec::new();
         let mut errors = Vec::new();
         let mut nodes = self.serving();
-        // In a cluster, the name of its reader may follow a node's.
+        // In a cluster of agents, a node's name may be followed by `@` and the name of its reader.
         nodes.retain(|node| only.is_none_or(|name| name.split('@').next() == Some(&node.name)));
         if let (Some(name), []) = (only, &nodes[..]) {
             return Err(RepairError::NotFound(format!(

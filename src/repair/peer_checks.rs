@@ -15,10 +15,11 @@ use crate::store::Reader;
 use crate::{clock, lock};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
-/// A member that has gone this lately may only be cut off, and its jobs may be running still.
+/// A member that left this recently may only be cut off, and its jobs may still be running.
 const RECENT_ABSENCE: TimeDelta = TimeDelta::minutes(10);
 
-/// Parked origins are not worth a long wait: without them a replay only leads back one queue less far.
+/// Parked origins are not worth a long wait. Without them, a replay merely sends a message to the
+/// queue that it was moved from, and not to its first origin.
 const PARKED_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_QUEUES_WITH_STARTS: usize = 10_000;
 
@@ -29,7 +30,8 @@ pub(super) struct Starts(HashMap<(String, String), QueueStarts>);
 #[derive(Debug, Default)]
 struct QueueStarts {
     own: u64,
-    /// The other members that have started one, and may have replayed records that are not known here.
+    /// The other members that have started a job here. They may have replayed records that this
+    /// member does not know of.
     members: HashSet<Name>,
 }
 
@@ -106,7 +108,8 @@ impl JobManager {
         });
     }
 
-    /// Every member that is alive must answer, as a job is not begun on a guess.
+    /// Asks all other members. Fails unless every live member answers, as a job must not start on a
+    /// guess.
     async fn ask_all<Q: Rpc>(&self, rpc: Q) -> Outcome<Vec<(Name, Q::Answer)>> {
         let Some(cluster) = &self.cluster else { return Ok(Vec::new()) };
         let answers = cluster.ask_all(&rpc, ANSWER_TIMEOUT).await;
@@ -116,8 +119,9 @@ impl JobManager {
         }
     }
 
-    /// Refuses a job that another member's may clash with. The queue is claimed here already, so
-    /// of two members that start at once, one sees the other.
+    /// Tells the other members that a job is starting, and refuses the job if one of theirs may
+    /// clash with it. The queue is already claimed here, so if two members start at once, at least
+    /// one sees the other.
     pub(super) async fn announce_start(
         &self,
         plan: &Plan,
@@ -137,6 +141,7 @@ impl JobManager {
             // A message that another member has taken is no longer in the queue.
             return Ok(PeerJobs::new());
         }
+
         let starters = lock(&self.starts).on(&plan.broker, &plan.queue).members.clone();
         let absent = cluster.absent_since(clock::now() - RECENT_ABSENCE);
         let unknown = absent.iter().find(|member| starters.contains(*member));
@@ -149,7 +154,8 @@ impl JobManager {
         self.ask_all(JobsStarted(plan.broker.clone(), plan.queue.clone())).await
     }
 
-    /// A member that was paused or cut off must not go on copying records that another has sent since.
+    /// Fails if a member has gone, or has started a job on the queue, since `at_start`. A member
+    /// that was paused or cut off must not go on copying records that another has sent since.
     pub(super) async fn check_peers_unchanged(&self, plan: &Plan, at_start: &PeerJobs) -> Outcome {
         let now = self.ask_all(JobsStarted(plan.broker.clone(), plan.queue.clone())).await?;
         let changed = at_start.iter().find(|before| !now.contains(before));
@@ -177,12 +183,14 @@ impl JobManager {
         let mut parked = self.store(move |store| store.parked_in(&broker, &queue)).await?;
         if let Some(cluster) = &self.cluster {
             let answers = cluster.ask_all(&rpc, PARKED_TIMEOUT).await.given;
-            answers.into_iter().filter_map(|(_, theirs)| theirs).for_each(|it| parked.merge(it));
+            for theirs in answers.into_iter().filter_map(|(_, theirs)| theirs) {
+                parked.merge(theirs);
+            }
         }
         Ok(parked)
     }
 
-    /// Remembers here the records that other members have replayed.
+    /// Stores locally which records the other members have replayed.
     pub(super) async fn learn_replays(&self, broker: &str, queue: &str) -> Outcome {
         for (member, marks) in self.ask_all(Replayed(broker.to_owned(), queue.to_owned())).await? {
             let marks = marks.ok_or_else(|| unanswered(&member))?;

@@ -110,7 +110,8 @@ fn describe(request: &Request, select: &Select, criteria: &Criteria) -> String {
 }
 
 impl JobManager {
-    /// Returns the new job's id. `left_out` warns of the nodes that only other members reach.
+    /// Previews and stores a job, and returns its id. `left_out` has the warnings about nodes that
+    /// only other members reach.
     pub async fn plan(
         &self,
         request: &Request,
@@ -155,6 +156,7 @@ impl JobManager {
                 return Err(error);
             }
         };
+
         plan.warnings.extend(self.warning_of_absence());
         if plan.count > self.config.bulk_cap {
             plan.warnings.push(format!(
@@ -162,6 +164,7 @@ impl JobManager {
                 self.config.bulk_cap
             ));
         }
+
         let selection = match plan.holding_queue {
             Some(_) => "from the head of the queue".to_owned(),
             None => listed(items.iter().map(|item| item.id)),
@@ -191,13 +194,15 @@ impl JobManager {
     ) -> Outcome<(Plan, Vec<Item>)> {
         self.add_deadlines(&mut criteria, &asked, broker).await?;
         self.add_replayed(&mut criteria, &asked).await?;
-        let _turn = self.scans.acquire().await;
+        let _permit = self.scans.acquire().await;
         let Located { found, errors } =
             broker.locate(&asked.queue, asked.select.node.as_deref()).await?;
         criteria.parked = self.parked_origins(&asked.broker, &found).await?;
         let mut planner = Planner::new(asked, criteria, clock::now());
         let unreached = errors.iter().map(|error| format!("a node is left out: {error}"));
-        unreached.chain(left_out).for_each(|warning| planner.warn_of_omission(warning));
+        for warning in unreached.chain(left_out) {
+            planner.warn_of_omission(warning);
+        }
         let sources: Vec<_> =
             found.into_iter().map(|(node, queue)| (JobNode::from(node), queue)).collect();
         preview(planner, &sources, &broker.job_nodes()).await
@@ -210,8 +215,8 @@ impl JobManager {
         broker: &BrokerHandle,
     ) -> Outcome {
         if plan.action == Action::Replay && !plan.select.include_stale {
-            let (broker, rules) =
-                (broker.config.name.clone(), (*broker.config.routes.get()).clone());
+            let rules = (*broker.config.routes.get()).clone();
+            let broker = broker.config.name.clone();
             let recorded = self.recorded_deadlines(&broker).await?;
             criteria.deadlines = Some(Deadlines { recorded, broker, rules });
         }

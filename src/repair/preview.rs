@@ -1,4 +1,4 @@
-//! Drives a [`Planner`] against a broker. It changes no queue.
+//! Drives a [`Planner`] against a broker, without changing any queue.
 
 use super::nodes::{JobNode, consumers_elsewhere};
 use super::{Outcome, RepairError};
@@ -33,7 +33,9 @@ pub async fn preview(
             check_target(&mut planner, nodes, node, source, &target).await?;
         }
         let limits = node.mutator.limits(source, action, planner.passed_over()).await?;
-        limits.warnings.into_iter().for_each(|warning| planner.warn(warning));
+        for warning in limits.warnings {
+            planner.warn(warning);
+        }
         if !limits.can_archive {
             planner.skip_archive();
         }

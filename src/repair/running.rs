@@ -24,7 +24,7 @@ pub(super) const AGENT_STOPPED: &str = "the agent stopped";
 /// The state that someone wants a running job to stop in, and who that is.
 pub(super) type StopRequest = Option<(JobState, String)>;
 
-/// Keeps other jobs off a queue for as long as it lives.
+/// A guard that keeps other jobs off a queue until it is dropped.
 pub struct Claim {
     jobs: Arc<JobManager>,
     key: (String, String),
@@ -47,7 +47,7 @@ pub struct StartedJob {
     pub(super) peers: PeerJobs,
 }
 
-/// How a job ended, until the database has taken it.
+/// How a job ended, kept until the database has stored it.
 #[derive(Clone)]
 pub struct JobEnd {
     job: Job,
@@ -56,8 +56,8 @@ pub struct JobEnd {
 }
 
 impl StartedJob {
-    /// The caller keeps the claim until the job's end is recorded. The task shares it, as an aborted
-    /// task runs on until its next wait.
+    /// Returns the claim and the task that runs the job. The caller keeps the claim until the job's
+    /// end is recorded. The task shares the claim, as an aborted task runs on until its next await.
     pub fn into_task(self) -> (Arc<Claim>, impl Future<Output = JobEnd> + Send + 'static) {
         let Self { claim, broker, job, peers } = self;
         let mut context = Context {
@@ -79,8 +79,8 @@ impl StartedJob {
             };
             crash_point("finished");
             let stop = context.stop.borrow().clone();
-            let stopper = stop.filter(|(state, _)| *state == report.ending.state);
-            let actor = stopper.map_or_else(|| held.actor.clone(), |(_, actor)| actor);
+            let honoured_stop = stop.filter(|(state, _)| *state == report.ending.state);
+            let actor = honoured_stop.map_or_else(|| held.actor.clone(), |(_, actor)| actor);
             JobEnd { job: context.job, report, actor }
         };
         (claim, task)
@@ -89,11 +89,12 @@ impl StartedJob {
 
 struct Context {
     jobs: Arc<JobManager>,
-    /// Its `archive_bytes` are as the database has them.
+    /// The job, with `archive_bytes` as last stored in the database.
     job: Job,
     stop: watch::Receiver<StopRequest>,
     peers: PeerJobs,
-    /// The job's own clock starts here, so that a step of the system's does not stall or rush it.
+    /// The start of the job's monotonic clock, so that a step of the system clock does not stall or
+    /// rush the job.
     origin: (Instant, Timestamp),
     store: Option<tokio::sync::Mutex<JobStore>>,
     archive: Option<ArchiveWriter>,
@@ -183,7 +184,7 @@ impl JobContext for Context {
     }
 }
 
-/// Leaves in a stopped job's archive only what the job has recorded, so that it can be restored.
+/// Truncates a stopped job's archive to what the job has recorded, so that it can be restored.
 pub(super) fn trim_archive(job: &Job) {
     let Some(path) = &job.plan.archive else { return };
     if let Err(error) = archive::trim(Path::new(path), job.archive_bytes) {
@@ -218,7 +219,7 @@ impl JobManager {
         self.inbox.lock().await.recv().await
     }
 
-    /// An end that the database cannot take now is kept for `record_ends`.
+    /// Records a job's end. If the database cannot store it now, it is kept for `record_ends`.
     pub async fn end(&self, end: JobEnd) {
         trim_archive(&end.job);
         let id = end.job.id.clone();
@@ -246,12 +247,13 @@ impl JobManager {
         self.end(JobEnd { job, report, actor: AGENT.to_owned() }).await;
     }
 
-    /// Marks as interrupted the jobs that are on record as running, and are not. None resumes by itself.
+    /// Marks as interrupted the jobs that are stored as running but are not. No job resumes by
+    /// itself.
     pub async fn interrupt_abandoned(self: &Arc<Self>, cause: &str) -> Outcome {
         let listed = self.store(|store| store.jobs(Some(JobState::Running), u32::MAX)).await?;
         for listed in listed {
             let Ok(_claim) = self.claim(&listed, AGENT) else { continue };
-            // Read again, as it may have ended since it was listed.
+            // Read the job again, as it may have ended since it was listed.
             let job = self.job(&listed.id).await?;
             if job.state == JobState::Running {
                 self.interrupt(job, cause).await;
@@ -262,7 +264,7 @@ impl JobManager {
 
     /// Writes the ends that are not on record, each with its last items and its audit row.
     pub async fn record_ends(&self) -> Outcome {
-        let _turn = self.recording.lock().await;
+        let _guard = self.recording.lock().await;
         let ends: Vec<JobEnd> = lock(&self.unrecorded).values().cloned().collect();
         for JobEnd { mut job, report, actor } in ends {
             let Report { ending, unsaved, progress, is_copy } = report;

@@ -15,8 +15,8 @@ const COUNTER_READS: usize = 10;
 const COUNTER_PAUSE: Duration = Duration::from_millis(100);
 
 impl JobManager {
-    /// Returns the node and the transport that took them. `sent` counts the messages that the broker
-    /// has taken, also if the rest fail.
+    /// Sends `messages`, and returns the node and the transport that were used. `sent` counts the
+    /// messages that the broker has accepted, even if the rest fail.
     pub async fn send(
         &self,
         broker_handle: &BrokerHandle,
@@ -41,6 +41,7 @@ impl JobManager {
         let copies =
             if ids.is_empty() { String::new() } else { format!(", copies of {}", ids.join(", ")) };
         record("SEND_START", format!("{}{copies}", counted(messages.len(), "message"))).await?;
+
         let delivered = deliver(broker_handle, queue, messages, sent).await;
         match &delivered {
             Ok((node, transport)) => {
@@ -80,6 +81,7 @@ async fn deliver(
             RepairError::Invalid(format!("message {number} cannot be sent: {problem}"))
         })?;
     }
+
     for message in messages {
         transport.send(queue, message).await.map_err(|mut error| {
             if *sent > 0 {
@@ -93,6 +95,7 @@ async fn deliver(
         })?;
         *sent += 1;
     }
+
     if !queue.semantics.counts_throughput {
         return Ok((node.name.clone(), transport.kind()));
     }

@@ -1,4 +1,5 @@
-//! Follows one node's consumers through an unbroken run of notifications.
+//! Works out when each address on one node had a consumer, from queue snapshots and an unbroken run
+//! of consumer notifications.
 
 use std::collections::BTreeSet;
 
@@ -8,13 +9,13 @@ use crate::model::route::RouteRules;
 use crate::model::stats::queue_snapshot::QueueKind;
 use crate::model::{Interval, Name, Observation, QueueSnapshot, Timestamp};
 
-/// Consumers of more queues than this cannot be followed.
+/// The most queues whose consumers are tracked. A period that exceeds this is not reported.
 const MAX_QUEUES: usize = 50_000;
 
 #[derive(Debug)]
 struct Queue {
     address: Name,
-    /// Since when it has had a consumer, as far as that has not been reported yet.
+    /// The start of the unreported time in which the queue has had a consumer.
     attended_since: Option<Timestamp>,
     last_event: Timestamp,
 }
@@ -35,7 +36,7 @@ impl ConsumerTracker {
         Self { since, reported_through: since, queues, ended: Vec::new(), has_overflowed: false }
     }
 
-    /// A consumer came or went, leaving `count` on the queue.
+    /// Records that a consumer attached or left, leaving `count` consumers on the queue.
     pub fn add_event(
         &mut self,
         address: Name,
@@ -61,8 +62,8 @@ impl ConsumerTracker {
         }
     }
 
-    /// The attendance up to `through`, by which time all notifications must have been added.
-    /// `snapshot` was taken before then, and gives the queues on which nothing was announced.
+    /// Reports consumer presence up to `through`, by which time all notifications must have been
+    /// added. `snapshot` was taken before then, and covers the queues that had no notification.
     pub fn report(
         &mut self,
         snapshot: &QueueSnapshot,
@@ -75,26 +76,30 @@ impl ConsumerTracker {
         {
             return None;
         }
+
         let from = std::mem::replace(&mut self.reported_through, through);
         let mut attended = std::mem::take(&mut self.ended);
         let still_there = |queue: &Queue| {
             Some((queue.address.clone(), Interval::new(queue.attended_since?, through)))
         };
-        // An event since the survey is the newer word; for every other queue the survey is.
+
+        // An event that is newer than the snapshot overrides it. For every other queue the snapshot
+        // decides.
         let superseded = self.queues.extract_if(|_, queue| queue.last_event < counted_after);
         let mut superseded: HashMap<Name, Queue> = superseded.collect();
-        for (address, reading) in snapshot.queues() {
-            let is_traceable = reading.kind == QueueKind::Regular && rules.may_trace(address);
-            if reading.counters.consumers > 0 && (is_traceable || routes.contains(address)) {
-                let known = superseded.remove(&reading.name);
+        for (address, stats) in snapshot.queues() {
+            let is_traceable = stats.kind == QueueKind::Regular && rules.may_trace(address);
+            if stats.counters.consumers > 0 && (is_traceable || routes.contains(address)) {
+                let known = superseded.remove(&stats.name);
                 let since = known.and_then(|queue| queue.attended_since).unwrap_or(from);
-                self.queues.entry(reading.name.clone()).or_insert(Queue {
+                self.queues.entry(stats.name.clone()).or_insert(Queue {
                     address: address.clone(),
                     attended_since: Some(since),
                     last_event: Timestamp::MIN,
                 });
             }
         }
+
         attended.extend(self.queues.values().chain(superseded.values()).filter_map(still_there));
         for since in self.queues.values_mut().filter_map(|queue| queue.attended_since.as_mut()) {
             *since = through.max(*since);
@@ -142,7 +147,7 @@ mod tests {
     }
 
     #[test]
-    fn a_consumer_that_came_and_went_between_two_surveys_is_not_missed() {
+    fn a_consumer_that_came_and_went_between_two_snapshots_is_not_missed() {
         let mut watch = Watch::new();
         watch.report(1_000, 0);
         watch.event(1_200, 1, true);
@@ -156,7 +161,7 @@ mod tests {
     }
 
     #[test]
-    fn a_consumer_that_left_before_the_first_survey_was_there_from_the_start() {
+    fn a_consumer_that_left_before_the_first_snapshot_was_there_from_the_start() {
         let mut watch = Watch::new();
         watch.event(500, 0, false);
         watch.report(1_000, 0);
@@ -165,7 +170,7 @@ mod tests {
     }
 
     #[test]
-    fn an_event_outranks_the_survey_before_it() {
+    fn an_event_outranks_the_snapshot_before_it() {
         let mut watch = Watch::new();
         watch.report(1_000, 1);
         watch.event(2_010, 0, false);

@@ -1,5 +1,5 @@
-//! What a source can prove, what to sample and tap, and the reconciliation of what was seen with the
-//! broker's counters.
+//! What a source can prove, what to sample and tap, and the reconciliation of what was seen with
+//! the broker's counters.
 
 pub mod consumers;
 pub mod offsets;

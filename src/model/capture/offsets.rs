@@ -8,16 +8,16 @@ use crate::model::{Interval, Name, TimeDelta, Timestamp};
 /// A responder's clock may be behind its caller's by this much.
 pub const SKEW: TimeDelta = TimeDelta::seconds(10);
 
-/// Why a topic is read. A later purpose overrules an earlier one.
+/// Why a topic is read. A later variant takes precedence over an earlier one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Purpose {
     DeadLetters,
     Requests,
-    /// It may hold requests as well.
+    /// The topic may hold requests as well.
     Replies,
 }
 
-/// The place in one topic. Stored as JSON, so a new field needs `#[serde(default)]`.
+/// How far one topic has been read. Stored as JSON, so a new field needs `#[serde(default)]`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TopicOffsets {
     pub topic: Name,
@@ -31,21 +31,23 @@ pub struct TopicOffsets {
     pub through: Timestamp,
     /// No record that has been reported is later than this.
     pub reached: Timestamp,
-    /// When a request last named it, or it was last seen to exist.
+    /// When a request last named the topic, or the topic was last seen to exist.
     pub needed_at: Timestamp,
-    /// It is refused or gone, so waiting for it is pointless.
+    /// The topic is gone or access to it is refused, so waiting for it is pointless.
     pub is_unreadable: bool,
 }
 
 impl TopicOffsets {
-    /// After the clock has gone back, it must not vouch for records that are yet to be written.
+    /// Caps every time at `now`. After the clock has stepped back, the offsets must not claim to
+    /// cover records that are yet to be written.
     pub fn bring_back_to(&mut self, now: Timestamp) {
         for time in [&mut self.since, &mut self.through, &mut self.reached, &mut self.needed_at] {
             *time = now.min(*time);
         }
     }
 
-    /// Whether a restart from `stored` would do worse than one from this.
+    /// Whether these offsets are worth storing: a restart from `stored` would do worse than a
+    /// restart from these.
     pub fn outdates(&self, stored: &Self) -> bool {
         const REFRESH: TimeDelta = TimeDelta::seconds(30);
         (self.purpose, self.incarnation, &self.offsets, self.since)
@@ -59,18 +61,18 @@ impl TopicOffsets {
 pub struct Loss {
     pub topic: Name,
     pub period: Interval,
-    /// An upper bound, or 0 if there is none.
+    /// An upper bound on the number of lost records, or 0 if no bound is known.
     pub offsets: u64,
 }
 
 /// Ends each batch of records, and is stored in the same transaction as their flows.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checkpoint {
-    /// The record time that reading has reached. It goes back when a topic is added.
+    /// The record time that reading has reached. This goes back when a topic is added.
     pub clock: Timestamp,
-    /// For every topic that is followed.
+    /// The offsets of every topic that is being read.
     pub positions: Vec<TopicOffsets>,
     pub losses: Vec<Loss>,
-    /// The partitions that it speaks for, if not all.
+    /// The partitions that this checkpoint covers, or `None` for all.
     pub assignment: Option<PartitionAssignment>,
 }

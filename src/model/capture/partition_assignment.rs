@@ -1,4 +1,4 @@
-//! The partitions of a log that fall to one of several readers.
+//! Shares the partitions of a log among several readers, by rendezvous hashing.
 
 use crate::model::ids::hash;
 use crate::model::ids::mix;
@@ -6,7 +6,8 @@ use crate::model::ids::score;
 use serde::Deserialize;
 use serde::Serialize;
 
-/// The partitions that fall to one of several readers, which are given by their ranks.
+/// The partitions assigned to one reader. `group` has the ranks of the readers, and `own` is this
+/// reader's rank.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PartitionAssignment {
     pub group: Vec<u64>,

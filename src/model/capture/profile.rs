@@ -25,11 +25,11 @@ pub struct SourceProfile {
 /// Which messages a source reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Visibility {
-    /// None: the source reads only the broker's counters.
+    /// No messages: the source reads only the broker's counters.
     CountersOnly,
-    /// Those that the broker announces, once each and without their headers.
+    /// The messages that the broker announces, once each and without their headers.
     Announced,
-    /// Those that are in a queue when it is browsed. The same message may be found again.
+    /// The messages that are in a queue when it is browsed. The same message may be found again.
     Browsed,
     /// Every message on the addresses that the source is given, once each.
     ChosenAddresses,
@@ -42,7 +42,7 @@ pub enum Visibility {
 pub enum Proof {
     /// The messages that were seen add up to the broker's own counters.
     Counters,
-    /// A marker has passed through the agent's own queue, behind every copy that was made before it.
+    /// A marker has passed through the agent's own queue, behind every copy made before it.
     Marker,
     /// The broker keeps its messages, and every offset up to a checkpoint has been read.
     Offsets,

@@ -1,4 +1,4 @@
-//! The latest comings and goings of each address's consumers.
+//! The latest times at which consumers attached to and left each address.
 
 use std::collections::VecDeque;
 
@@ -15,9 +15,9 @@ const MAX_EVENTS: usize = 6;
 pub struct ResponderEvent {
     pub at: Timestamp,
     pub arrived: bool,
-    /// Its user and host.
+    /// The consumer's user and host.
     pub client: Name,
-    /// The consumers on its queue afterwards.
+    /// The number of consumers on the queue after this event.
     pub remaining: u64,
 }
 
@@ -38,13 +38,13 @@ impl ResponderLog {
         events.push_back(event);
     }
 
-    /// Oldest first.
+    /// The events of `address`, oldest first.
     pub fn of(&self, address: &str) -> Vec<ResponderEvent> {
         self.0.get(address).into_iter().flatten().cloned().collect()
     }
 }
 
-/// Not every broker says who each consumer is.
+/// Formats a consumer as `user@host`, or as a placeholder if the broker does not identify it.
 pub fn consumer_name(user: Option<&str>, remote_address: &str) -> String {
     match remote_address {
         "" => "(not named)".to_owned(),

@@ -1,8 +1,17 @@
-//! Compares the messages seen on an address with the broker's counter, to prove that none was missed.
+//! Compares the messages that browses found on an address with the broker's counter, to prove that
+//! none was missed.
 //!
-//! The counter and our looks are never read at one instant, so this keeps two bounds on how many
-//! messages went unseen. When the upper bound of now is no higher than the lower bound of some
-//! earlier time, nothing went unseen in between.
+//! The counter and the browses are never read at one instant, so the number of unseen messages is
+//! known only within bounds:
+//!
+//! - The lower bound, `floor`, is taken when no counted message can still turn up: the queue was
+//!   empty, or a browse listed all of it.
+//! - The upper bound is the messages counted less the messages seen. It is valid only if no new
+//!   message was found after the counter was read.
+//!
+//! When the current upper bound is no higher than an earlier lower bound, nothing went unseen in
+//! between. The same holds while the counter does not move, however deep the queue is. A period
+//! that is reported as complete never holds an unseen message.
 
 use foldhash::HashSet;
 
@@ -26,11 +35,13 @@ pub struct SampleReconciler {
     steady_since: Timestamp,
     /// The messages seen that may still be there, so that none is counted twice.
     remembered: HashSet<BrokerMessageKey>,
+    /// How many distinct messages the browses have found.
     seen: u64,
+    /// When the last browse that found a new message ended.
     last_new_event: Timestamp,
     /// At least this many of the messages sent before this time will never be seen.
     floor: Option<(i128, Timestamp)>,
-    /// Every message that was there at this time has been seen, or has gone.
+    /// Every message that was queued at this time has been seen, or has left the queue.
     known_at: Option<Timestamp>,
 }
 
@@ -78,12 +89,13 @@ impl SampleReconciler {
         Interval::between(from, self.count.read.from)
     }
 
-    /// A time before the arrival of a message that a look has just found, if one is known.
+    /// A lower bound on the arrival time of a message that a browse has just found, if one is
+    /// known.
     pub fn arrived_after(&self, key: BrokerMessageKey) -> Option<Timestamp> {
         self.known_at.filter(|_| !self.remembered.contains(&key))
     }
 
-    /// Takes in a look that began after the latest count and ended at `ended_at`.
+    /// Records a browse that began after the latest count and ended at `ended_at`.
     pub fn add_result(
         &mut self,
         found: &HashSet<BrokerMessageKey>,
@@ -95,7 +107,8 @@ impl SampleReconciler {
             self.seen += new;
             self.last_new_event = ended_at;
         }
-        // Fewer than counted means that some were consumed meanwhile, or are out of our sight.
+        // Finding fewer than were counted means that some were consumed meanwhile, or are hidden
+        // from a browse.
         if is_exhaustive && found.len() as u64 >= self.count.depth {
             self.remembered.clone_from(found);
             self.account_for_everything();
@@ -108,7 +121,8 @@ impl SampleReconciler {
         }
     }
 
-    /// Nothing that the latest count included can still turn up.
+    /// Raises the lower bound. Call this when no unseen message that the latest count included can
+    /// still turn up.
     fn account_for_everything(&mut self) {
         self.known_at = Some(self.count.read.from);
         if self.floor.is_none_or(|(floor, _)| self.unseen() > floor) {
@@ -174,7 +188,9 @@ mod tests {
             page in 1..4usize,
         ) {
             let mut reconciler = SampleReconciler::new(count(0, 0, 0), Some(Timestamp(0)));
-            let (mut queue, mut sent, mut seen) = (VecDeque::new(), Vec::new(), HashSet::default());
+            let mut queue = VecDeque::new();
+            let mut sent = Vec::new();
+            let mut seen = HashSet::default();
             for (time, step) in (1..).zip(steps) {
                 match step {
                     Step::Send => {

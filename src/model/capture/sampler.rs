@@ -1,4 +1,16 @@
-//! Decides which queues of one node to look into, and turns the looks into observations.
+//! Decides which queues of one node to browse, and turns the results into observations.
+//!
+//! A browse costs the broker time, and finds only the messages that are still queued. So the
+//! sampler browses only addresses that hold messages, and backs off from those that do not change
+//! or show no request. Each address has a [`SampleReconciler`], which finds the periods in which
+//! the browses missed nothing.
+//!
+//! - A round calls [`Sampler::add_snapshot`] first, and then [`Sampler::add_results`] for the
+//!   addresses that [`Sampler::due`] returned and that were browsed.
+//! - Counters are never compared across connections, or across epochs of an address. Either change
+//!   restarts the proof of completeness.
+//! - An address is reported as absent only for a period in which every snapshot was exhaustive.
+//! - The waiting messages of a queue that is unsafe to browse are never read.
 
 use foldhash::{HashMap, HashSet};
 
@@ -16,7 +28,7 @@ use crate::model::{
     Timestamp,
 };
 
-/// The head of a traced queue that is read in one look.
+/// How many messages one browse reads from the head of a traced queue.
 pub const PAGE: usize = 200;
 /// Enough to tell whether a queue that is not traced yet holds requests.
 const DISCOVERY_PAGE: usize = 20;
@@ -24,27 +36,27 @@ const DISCOVERY_PAGE: usize = 20;
 const FEW_IN_DELIVERY: u64 = 500;
 /// A hung consumer holds a whole prefetch buffer, and is worth the longer list.
 const STUCK_IN_DELIVERY: u64 = 3_000;
-/// In sample intervals: the longest pause between looks at a traced queue that is not changing.
+/// The longest pause between browses of a traced queue that is not changing, in rounds.
 pub const LONGEST_PAUSE: i64 = 4;
-/// The same for a queue in which no request has been found.
+/// The longest pause between browses of an untraced queue that has shown no request, in rounds.
 const LONGEST_SEARCH_PAUSE: i64 = 30;
 const VANISHED_MEMORY: TimeDelta = TimeDelta::minutes(15);
 const MAX_VANISHED: usize = 10_000;
 
-/// How far to look into a queue.
+/// How much of a queue to browse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BrowseLimits {
     pub waiting: usize,
     pub in_delivery: bool,
 }
 
-/// What one look into one queue found.
+/// What one browse of one queue found.
 #[derive(Debug, Default)]
 pub struct BrowseResult {
     pub messages: Vec<MessageEvent>,
     /// The expiry or dead-lettering of each message that the broker moved here.
     pub removals: Vec<MessageEvent>,
-    /// It reached the end of the queue, and listed whatever was in delivery.
+    /// The browse reached the end of the queue, and listed the messages in delivery.
     pub is_exhaustive: bool,
 }
 
@@ -53,28 +65,29 @@ struct Watched {
     epoch: u64,
     kind: QueueKind,
     reconciler: SampleReconciler,
-    /// What `totals` gave at the last look.
+    /// The result of `totals` at the last browse.
     totals_at_last_browse: Option<[u64; 4]>,
-    /// In surveys.
+    /// How many snapshots to wait between browses.
     pause: i64,
+    /// How many snapshots have been added since the last browse.
     waited: i64,
 }
 
-fn totals(reading: &AddressStats) -> [u64; 4] {
+fn totals(stats: &AddressStats) -> [u64; 4] {
     let counters: [fn(&Counters) -> u64; 4] =
         [|c| c.added, |c| c.depth, |c| c.in_delivery, |c| c.acknowledged];
-    counters.map(|counter| reading.copies(counter))
+    counters.map(|counter| stats.copies(counter))
 }
 
 #[derive(Debug)]
 pub struct Sampler {
     pub rules: RouteRules,
     watched: HashMap<Name, Watched>,
-    /// The connection that the last survey came over, and when that was asked for.
+    /// The connection of the last snapshot, and when that snapshot was requested.
     last_snapshot: Option<(u64, Timestamp)>,
-    /// Since when every survey has listed every address.
+    /// Since when every snapshot has listed every address.
     exhaustive_since: Option<Timestamp>,
-    /// When the last survey with every temporary address was asked for.
+    /// When the last snapshot that listed every temporary address was requested.
     temporary_listed_at: Timestamp,
     /// When shared addresses were first found to be gone.
     vanished: HashMap<Name, Timestamp>,
@@ -82,18 +95,18 @@ pub struct Sampler {
 
 impl Sampler {
     pub fn new(rules: RouteRules) -> Self {
-        let (watched, vanished) = Default::default();
         Self {
             rules,
-            watched,
+            watched: HashMap::default(),
             last_snapshot: None,
             exhaustive_since: None,
             temporary_listed_at: Timestamp::MIN,
-            vanished,
+            vanished: HashMap::default(),
         }
     }
 
-    /// Takes in new counters, and returns what they prove.
+    /// Records new counters, and returns the claims of completeness and the deletions of reply
+    /// queues that follow from them.
     pub fn add_snapshot(
         &mut self,
         snapshot: &QueueSnapshot,
@@ -105,10 +118,11 @@ impl Sampler {
             self.exhaustive_since = None;
             self.temporary_listed_at = Timestamp::MIN;
         }
+
         let last_exhaustive = self.exhaustive_since.and(previous).map(|(_, asked_at)| asked_at);
         let read = Interval::new(snapshot.asked_at, snapshot.answered_at);
-        for (address, reading) in &snapshot.addresses {
-            self.add_reading(address, reading, read, last_exhaustive);
+        for (address, stats) in &snapshot.addresses {
+            self.add_reading(address, stats, read, last_exhaustive);
         }
         if snapshot.has_all_temporary {
             self.temporary_listed_at = snapshot.asked_at;
@@ -143,14 +157,14 @@ impl Sampler {
     fn add_reading(
         &mut self,
         address: &Name,
-        reading: &AddressStats,
+        stats: &AddressStats,
         read: Interval,
         last_exhaustive: Option<Timestamp>,
     ) {
-        let [added, depth, ..] = totals(reading);
+        let [added, depth, ..] = totals(stats);
         let count = Count { read, added, depth };
-        let epoch = reading.epoch();
-        let kind = reading.kind();
+        let epoch = stats.epoch();
+        let kind = stats.kind();
         let created_after = match self.watched.get_mut(address) {
             Some(watched) if watched.epoch == epoch && watched.reconciler.added() <= added => {
                 watched.kind = kind;
@@ -158,8 +172,9 @@ impl Sampler {
                 return watched.reconciler.add_count(count);
             }
             Some(_) => None,
-            // Its counter covers its whole life, and no other queue has had its name.
-            None if kind == QueueKind::Temporary && !reading.queues[0].is_subscription => {
+            // A temporary queue's counter covers its whole life, and no other queue has had its
+            // name.
+            None if kind == QueueKind::Temporary && !stats.queues[0].is_subscription => {
                 Some(self.temporary_listed_at)
             }
             None => last_exhaustive,
@@ -197,6 +212,7 @@ impl Sampler {
         deletions
     }
 
+    /// The period up to `through` in which `address` is known not to have existed.
     fn absence(&self, address: &Name, through: Timestamp) -> Option<Interval> {
         let since = self.exhaustive_since?;
         Interval::between(self.vanished.get(address).map_or(since, |at| since.max(*at)), through)
@@ -210,15 +226,15 @@ impl Sampler {
         watch_list.routes.contains(address) || self.is_reply_address(address, watch_list)
     }
 
-    /// The addresses that are due for a look, the most overdue first.
+    /// The addresses that are due for a browse, the most overdue first.
     pub fn due(&self, snapshot: &QueueSnapshot, watch_list: &WatchList) -> Vec<Name> {
         let mut due = Vec::new();
-        for (address, reading) in &snapshot.addresses {
+        for (address, stats) in &snapshot.addresses {
             let Some(watched) = self.watched.get(address) else { continue };
-            let has_changed = watched.totals_at_last_browse != Some(totals(reading));
+            let has_changed = watched.totals_at_last_browse != Some(totals(stats));
             let is_rested = watched.waited >= watched.pause;
             let is_traced = || self.is_traced(address, watch_list);
-            let is_due = reading.copies(|counters| counters.depth) > 0
+            let is_due = stats.copies(|counters| counters.depth) > 0
                 && match watched.kind {
                     kind if kind.is_dlq() => watch_list.has_unanswered && has_changed,
                     _ if is_traced() => has_changed || is_rested,
@@ -244,7 +260,7 @@ impl Sampler {
         let is_traced = self.is_traced(address, watch_list) || queue.kind.is_dlq();
         let last_browse =
             self.watched.get(address).and_then(|watched| watched.totals_at_last_browse);
-        let is_stuck = last_browse.is_some_and(|[.., taken]| taken == counters.acknowledged);
+        let is_stuck = last_browse.is_some_and(|[.., acknowledged]| acknowledged == counters.acknowledged);
         let most = if is_stuck { STUCK_IN_DELIVERY } else { FEW_IN_DELIVERY };
         let page = if is_traced { PAGE } else { DISCOVERY_PAGE };
         BrowseLimits {
@@ -253,7 +269,8 @@ impl Sampler {
         }
     }
 
-    /// Takes in the looks at an address's queues, which ended at `ended_at`.
+    /// Records the browses of an address's queues, which ended at `ended_at`, and returns the
+    /// events found. Each result comes with its queue's incarnation.
     pub fn add_results(
         &mut self,
         snapshot: &QueueSnapshot,
@@ -264,11 +281,12 @@ impl Sampler {
     ) -> Vec<Observation> {
         let takes_replies = self.is_reply_address(address, watch_list);
         let was_traced = self.is_traced(address, watch_list);
-        let (Some(watched), Some(reading)) =
+        let (Some(watched), Some(stats)) =
             (self.watched.get_mut(address), snapshot.addresses.get(address))
         else {
             return Vec::new();
         };
+
         let mut observations = Vec::new();
         let mut found = HashSet::default();
         let mut is_exhaustive = true;
@@ -288,14 +306,14 @@ impl Sampler {
                 let copy = BrokerMessageKey(mix(incarnation, event.key().0));
                 event.sent.earliest = watched.reconciler.arrived_after(copy);
                 found.insert(copy);
-                complete_from_snapshot(&mut event, snapshot, reading);
+                complete_from_snapshot(&mut event, snapshot, stats);
                 observations.push(Observation::Message(Box::new(event)));
             }
         }
         watched.reconciler.add_result(&found, is_exhaustive, ended_at);
 
         let has_changed =
-            watched.totals_at_last_browse.replace(totals(reading)) != Some(totals(reading));
+            watched.totals_at_last_browse.replace(totals(stats)) != Some(totals(stats));
         watched.waited = 0;
         watched.pause = if !was_traced && found.is_empty() {
             (watched.pause * 2).clamp(1, LONGEST_SEARCH_PAUSE)
@@ -308,7 +326,8 @@ impl Sampler {
     }
 }
 
-/// Adds what a message does not say of itself.
+/// Adds what only the snapshot shows: that the queue has no consumer, or that the reply address is
+/// temporary.
 fn complete_from_snapshot(
     event: &mut MessageEvent,
     snapshot: &QueueSnapshot,
@@ -320,8 +339,8 @@ fn complete_from_snapshot(
         event.stage = Stage::Queued(QueuedState::NoConsumer);
     }
     if let Some(reply_to) = &mut event.call.reply_to
-        && let Some(reading) = snapshot.addresses.get(&reply_to.address)
-        && reading.kind() == QueueKind::Temporary
+        && let Some(stats) = snapshot.addresses.get(&reply_to.address)
+        && stats.kind() == QueueKind::Temporary
         && reply_to.kind == ReplyKind::Queue
     {
         reply_to.kind = ReplyKind::Temporary;
@@ -338,10 +357,10 @@ mod tests {
         Counters { added: depth, depth, ..Counters::default() }
     }
 
-    /// The surveys, out of `rounds`, after which an unchanging queue is looked at.
-    fn looks_at_idle_queue(watch_list: &WatchList, rounds: i64) -> Vec<i64> {
+    /// The rounds, out of the first `rounds`, in which an unchanging queue is browsed.
+    fn browses_of_idle_queue(watch_list: &WatchList, rounds: i64) -> Vec<i64> {
         let mut sampler = Sampler::new(RouteRules::default());
-        let mut looked = Vec::new();
+        let mut browsed = Vec::new();
         for round in 0..rounds {
             let snapshot = snapshot(round * 1_000, &[("q", holding(5)), ("empty", holding(0))]);
             sampler.add_snapshot(&snapshot, watch_list);
@@ -354,17 +373,17 @@ mod tests {
                     watch_list,
                     snapshot.answered_at,
                 );
-                looked.push(round);
+                browsed.push(round);
             }
         }
-        looked
+        browsed
     }
 
     #[test]
-    fn an_unchanging_queue_is_looked_at_less_and_less() {
+    fn an_unchanging_queue_is_browsed_less_and_less() {
         let traced = WatchList { routes: ["q".into()].into(), ..WatchList::default() };
-        assert_eq!(looks_at_idle_queue(&traced, 19), [0, 1, 3, 6, 10, 14, 18]);
-        assert_eq!(looks_at_idle_queue(&WatchList::default(), 70), [0, 1, 3, 7, 15, 31, 61]);
+        assert_eq!(browses_of_idle_queue(&traced, 19), [0, 1, 3, 6, 10, 14, 18]);
+        assert_eq!(browses_of_idle_queue(&WatchList::default(), 70), [0, 1, 3, 7, 15, 31, 61]);
     }
 
     #[test]
@@ -386,7 +405,7 @@ mod tests {
     }
 
     #[test]
-    fn a_temporary_queue_that_a_survey_left_out_is_not_called_deleted() {
+    fn a_temporary_queue_that_a_snapshot_left_out_is_not_called_deleted() {
         let watch_list = WatchList {
             replies: [("t".into(), ReplyKind::Temporary)].into(),
             ..WatchList::default()

@@ -1,5 +1,5 @@
-//! Which routes a node has counted dead letters from that have not been read yet. A request that is
-//! among them must not be called a timeout meanwhile.
+//! Tracks the routes whose dead letters a node has counted but the agent has not read yet. A
+//! request may be among those dead letters, so it must not be called a timeout meanwhile.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,21 +7,22 @@ use foldhash::HashMap;
 
 use crate::model::{Interval, Name, NodeIndex, Observation, QueueSnapshot, TimeDelta, Timestamp};
 
-/// A counter may have been read this long before its survey was answered.
+/// A counter may have been read this long before its snapshot was answered.
 const SNAPSHOT_TIME: TimeDelta = TimeDelta::seconds(1);
 
 #[derive(Debug, Default)]
 pub struct UnreadDeadLetters {
-    /// Each address's count in the last survey, where it is not 0.
+    /// Each address's dead-letter count in the last snapshot, where it is not 0.
     counts: HashMap<Name, u64>,
-    /// When that survey was asked for, and answered.
+    /// When the last snapshot was requested, and answered.
     snapshot_at: Option<Interval>,
     unread: BTreeMap<Name, Interval>,
     reported: BTreeMap<Name, Interval>,
 }
 
 impl UnreadDeadLetters {
-    /// Returns when the survey before was answered.
+    /// Returns when the previous snapshot was answered, or for the first snapshot, when it was
+    /// requested.
     pub fn add_snapshot(&mut self, snapshot: &QueueSnapshot, routes: &BTreeSet<Name>) -> Timestamp {
         let this = Interval::new(snapshot.asked_at, snapshot.answered_at);
         let last = self.snapshot_at.replace(this);
@@ -41,7 +42,7 @@ impl UnreadDeadLetters {
         last.through
     }
 
-    /// Every dead letter that the survey answered at `through` counted has been read.
+    /// Records that every dead letter counted by the snapshot answered at `through` has been read.
     pub fn note_read(&mut self, through: Timestamp) {
         self.unread.retain(|_, period| {
             period.from = period.from.max(through - SNAPSHOT_TIME);
@@ -49,7 +50,7 @@ impl UnreadDeadLetters {
         });
     }
 
-    /// For dead letters of this survey that will never be read.
+    /// The final report for the dead letters of this snapshot, when they will never be read.
     pub fn give_up(&self, snapshot: &QueueSnapshot) -> Option<Observation> {
         let latest =
             self.unread.iter().filter(|(_, period)| period.through == snapshot.answered_at);
@@ -78,16 +79,16 @@ mod tests {
 
     #[test]
     fn a_route_is_in_doubt_from_the_last_read_until_its_count_stopped_rising() {
-        let (mut deaths, routes) =
-            (UnreadDeadLetters::default(), BTreeSet::from(["orders".into()]));
+        let mut unread = UnreadDeadLetters::default();
+        let routes = BTreeSet::from(["orders".into()]);
         let mut round = |time, dead_lettered, read_through: i64| {
             let counters = Counters { dead_lettered, ..Counters::default() };
-            deaths.add_snapshot(
+            unread.add_snapshot(
                 &snapshot(time, &[("orders", counters), ("other", counters)]),
                 &routes,
             );
-            deaths.note_read(at(read_through + 5));
-            deaths.take_update(0).map(|news| match news {
+            unread.note_read(at(read_through + 5));
+            unread.take_update(0).map(|update| match update {
                 Observation::DeadLettersUnread { periods, .. } => periods,
                 other => panic!("{other:?}"),
             })

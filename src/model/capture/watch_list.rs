@@ -12,7 +12,7 @@ use crate::model::flow::ReplyKind;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WatchList {
     pub routes: BTreeSet<Name>,
-    /// Those of them on which a pair has been seen.
+    /// The routes on which a request has been paired with its reply.
     pub confirmed: BTreeSet<Name>,
     /// Shared reply addresses, and the temporary ones on which a request is waiting.
     pub replies: BTreeMap<Name, ReplyKind>,
@@ -24,25 +24,26 @@ pub struct WatchList {
 }
 
 impl WatchList {
-    /// What several members need between them. Each gets an equal part of the room for temporary queues.
+    /// Merges the watch lists of several members. Each gets an equal share of the limit on
+    /// temporary reply addresses.
     pub fn of_all(all: &[&Self]) -> Self {
-        let mut whole = Self::default();
+        let mut merged = Self::default();
         for watch_list in all {
             let replies = watch_list.replies.iter().map(|(address, kind)| (address.clone(), *kind));
             let is_temporary = |(_, kind): &(Name, ReplyKind)| *kind == ReplyKind::Temporary;
-            whole.replies.extend(
+            merged.replies.extend(
                 replies
                     .clone()
                     .filter(is_temporary)
                     .take(Limits::DEFAULT.temporary_reply_addresses / all.len()),
             );
-            whole.replies.extend(replies.filter(|it| !is_temporary(it)));
-            whole.routes.extend(watch_list.routes.iter().cloned());
-            whole.confirmed.extend(watch_list.confirmed.iter().cloned());
-            whole.reply_links.extend(watch_list.reply_links.iter().cloned());
-            whole.has_unanswered |= watch_list.has_unanswered;
-            whole.all_temporary |= watch_list.all_temporary;
+            merged.replies.extend(replies.filter(|it| !is_temporary(it)));
+            merged.routes.extend(watch_list.routes.iter().cloned());
+            merged.confirmed.extend(watch_list.confirmed.iter().cloned());
+            merged.reply_links.extend(watch_list.reply_links.iter().cloned());
+            merged.has_unanswered |= watch_list.has_unanswered;
+            merged.all_temporary |= watch_list.all_temporary;
         }
-        whole
+        merged
     }
 }

@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 use crate::model::stats::coverage::ratio;
 use crate::model::{GapCause, Reason, State, TimeDelta, Timestamp};
 
-/// Below this, percentiles describe only the requests that lingered.
+/// Below this coverage, percentiles describe only the requests that were slow enough to be sampled.
 pub const LOW_COVERAGE: f64 = 0.9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -55,9 +55,9 @@ pub struct RouteFacts {
     pub sees_all_untapped: bool,
     /// Whether a node has the address; unknown while no node is observed.
     pub exists: Option<bool>,
-    /// Why the adapter does not look into the address.
+    /// Why the adapter does not browse the address.
     pub not_sampled: Option<Note>,
-    /// Those that concern this route alone.
+    /// The total length, by cause, of the gaps that concern only this route.
     pub gaps: BTreeMap<GapCause, TimeDelta>,
 }
 
@@ -67,7 +67,7 @@ const WHY_SAMPLING_MISSES: &str = "sampling sees only requests that linger in th
 const HOW_TO_SEE_MORE: &str = "run `brokerscope tap ROUTE --for 10m`, or set capture = \"tap\"; \
      stuck requests are found without that";
 
-/// For a broker whose queues cannot be sampled at all.
+/// The note for a broker whose queues cannot be sampled at all.
 pub fn explain_counters_only(broker: &str) -> Note {
     Note::new(
         NoteKind::NotSampled,
@@ -78,7 +78,7 @@ pub fn explain_counters_only(broker: &str) -> Note {
     )
 }
 
-/// For a topic whose reading has reached only `through`.
+/// The note for a topic that has been read only up to `through`, if that is a notable delay.
 pub fn explain_delay(topic: &str, through: Timestamp, now: Timestamp) -> Option<Note> {
     (now - through > NOTABLE_DELAY).then(|| {
         let message = format!(
@@ -159,7 +159,7 @@ pub fn explain_gaps(
     })
 }
 
-/// For a broker whose topics are read whole.
+/// The note for a broker whose topics are read in full, and show no further route.
 pub fn explain_no_requests_in_log(broker: &str) -> Note {
     Note::new(
         NoteKind::NoRoutes,
@@ -170,7 +170,8 @@ pub fn explain_no_requests_in_log(broker: &str) -> Note {
     )
 }
 
-/// Why a broker that is being read shows no route, or not the one asked for, or busy queues beside its routes.
+/// Explains why a broker that is being read shows no route, lacks the route that was asked for, or
+/// has busy queues besides its routes.
 pub fn explain_missing_routes(
     broker: &str,
     discovers: bool,
@@ -204,7 +205,8 @@ pub fn explain_missing_routes(
     Note::new(NoteKind::NoRoutes, message, remedy)
 }
 
-/// What a state means beyond its reason, and what to do. Nothing for a state that is no trouble.
+/// What a state means beyond its reason, and the remedy. Returns `None` for a state that is not a
+/// problem, and for `UNKNOWN` with no reason.
 pub fn advice(
     state: State,
     reason: Option<Reason>,

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-/// For a noun whose plural ends in `s`.
+/// The number and the noun, as in `2 messages`. The noun's plural must end in `s`.
 pub fn counted(number: impl Display, noun: &str) -> String {
     agreeing(number, noun, &format!("{noun}s"))
 }

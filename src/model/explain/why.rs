@@ -1,4 +1,4 @@
-//! A route's story in a few sentences, for someone who has just been woken.
+//! Summarises a route in a few sentences, for an operator who is on call.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,8 @@ pub struct Backlog {
     /// Users and hosts, with how many requests each holds where that is known.
     pub consumers: Vec<(String, Option<u64>)>,
     pub is_stalled: bool,
-    /// `waiting` is a consumer group's lag. It is then an upper bound, and consumers outside groups are not seen.
+    /// `waiting` is a consumer group's lag. It is then an upper bound, and consumers outside groups
+    /// are not seen.
     pub is_lag: bool,
 }
 
@@ -30,7 +31,7 @@ pub struct RouteSummary {
     /// When the first and the last failed request of the window were sent.
     pub failing: Option<(Timestamp, Timestamp)>,
     pub last_answered: Option<Timestamp>,
-    /// Missing while no node with the address is being read.
+    /// `None` while no node with the address is being read.
     pub backlog: Option<Backlog>,
     pub responders: Vec<ResponderEvent>,
     pub examples: Vec<(State, String)>,
@@ -77,10 +78,10 @@ impl RouteSummary {
     /// What to do about the commonest failure.
     pub fn remedy(&self) -> Option<&'static str> {
         let verdicts = self.facts.verdicts.iter();
-        let problem_notes = verdicts.filter_map(|(&(state, reason), count)| {
+        let remedies = verdicts.filter_map(|(&(state, reason), count)| {
             Some((count, diagnostics::advice(state, reason).filter(|_| is_failed(state))?.1))
         });
-        problem_notes.max_by_key(|(weight, _)| *weight).map(|(_, remedy)| remedy)
+        remedies.max_by_key(|(weight, _)| *weight).map(|(_, remedy)| remedy)
     }
 
     fn share(&self) -> String {
@@ -149,7 +150,9 @@ impl Backlog {
             _ => client.clone(),
         });
         let mut names: Vec<String> = named.collect();
-        names.extend((consumers.len() > CONSUMERS_NAMED).then(|| "others".to_owned()));
+        if consumers.len() > CONSUMERS_NAMED {
+            names.push("others".to_owned());
+        }
         let names =
             if names.is_empty() { String::new() } else { format!(": {}", names.join(", ")) };
         if self.is_lag {

@@ -98,7 +98,7 @@ pub struct Select {
 }
 
 impl Select {
-    /// Whether choosing these messages needs a look at each.
+    /// Whether selecting these messages requires reading each one.
     pub fn goes_by_content(&self) -> bool {
         self.ids.is_some() || self.filter.is_some() || self.group.is_some() || self.since.is_some()
     }
@@ -135,11 +135,11 @@ pub struct Item {
     pub id: i64,
     pub handle: Option<String>,
     pub identity: Option<u64>,
-    /// The queue that it goes to.
+    /// The queue that the message is sent to.
     pub target: Option<Name>,
-    /// Its [`Origin`] as JSON, if the move will overwrite that.
+    /// The message's [`Origin`] as JSON, if the move will overwrite the origin.
     pub origin: Option<Name>,
-    /// After this it is stale.
+    /// The caller's deadline, after which the request is stale.
     pub deadline: Option<Timestamp>,
     pub is_archived: bool,
     pub state: ItemState,
@@ -147,7 +147,7 @@ pub struct Item {
 }
 
 impl Item {
-    /// A pending item that says nothing of its message but the id.
+    /// A pending item that holds only its message's id.
     pub fn new(position: usize, node: &Name, id: i64) -> Self {
         Self {
             position: position as i64,
@@ -164,7 +164,7 @@ impl Item {
         }
     }
 
-    /// Whether the job has still to act on it, or to find out what an earlier try did.
+    /// Whether the job has still to act on the message, or to find out what an earlier try did.
     pub fn is_open(&self) -> bool {
         matches!(self.state, ItemState::Pending | ItemState::Acting)
     }
@@ -183,7 +183,8 @@ impl Item {
     }
 }
 
-/// What a replayed record is remembered by. A topic that is made again uses the same ids for others.
+/// The key under which a replayed record is remembered. The id alone is not enough, as a topic that
+/// is recreated uses the same ids for other records.
 fn mark(id: i64, identity: Option<u64>) -> u64 {
     super::ids::mix(id.cast_unsigned(), identity.unwrap_or_default())
 }

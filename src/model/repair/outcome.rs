@@ -10,8 +10,8 @@ const SHARED_BATCH: &str =
 /// How a scan ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ScanEnd {
-    /// The visitor stopped it, or it is known that the queue holds no other match, not even with a
-    /// consumer.
+    /// The visitor stopped the scan, or the queue is known to hold no other match, not even in
+    /// delivery.
     Complete,
     /// Why messages that match may have been missed.
     Partial(String),
@@ -20,33 +20,35 @@ pub enum ScanEnd {
 /// What would become of messages that are sent to one queue.
 #[derive(Clone, Debug, Default)]
 pub struct TargetCheck {
-    /// For the preview, each a whole sentence.
+    /// Warnings for the preview, each a whole sentence.
     pub warnings: Vec<String>,
     /// The ids of the messages that must not be sent, each with the reason.
     pub skipped: Vec<(i64, Name)>,
-    /// Whether a consumer on any node would get them.
+    /// Whether a consumer on any node would get the messages.
     pub has_consumers: bool,
 }
 
 /// What became of one message of a batch.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ItemOutcome {
-    /// The broker has confirmed all of it: the target has the message, and the source has let it go.
+    /// The broker has confirmed every step: the target has the message, and the source has released
+    /// it.
     Done,
-    /// A scan that is known to be complete did not find it.
+    /// A scan that is known to be complete did not find the message.
     Gone,
-    /// It is where it was, and trying again would not help.
+    /// The message is still in the source, and trying again would not help.
     Skipped(Name),
-    /// It is where it was and certainly was not sent, and a later try may succeed: its target is
-    /// full or away, or another client may hold it.
+    /// The message is still in the source and certainly was not sent. A later try may succeed: the
+    /// target is full or missing, or another client may hold the message.
     Deferred(Name),
-    /// It has left the queue, and there is no telling by whose doing.
+    /// The message has left the queue, either through this job or through something else.
     InDoubt(Name),
 }
 
 impl ItemOutcome {
-    /// For a broker that says only on how many messages of a call it acted, when those are fewer
-    /// than it was asked to. A complete scan has found that `absent` of them have left the queue.
+    /// One message's outcome, when the broker reports only that it acted on `acted` messages of a
+    /// call, and that is fewer than requested. A complete scan has found that `absent` of the
+    /// call's messages have left the queue, and whether this message `is_present`.
     pub fn by_count(acted: u64, absent: u64, is_present: bool) -> Self {
         match (is_present, acted) {
             (true, 0) => Self::Skipped(NOT_MOVED.into()),
@@ -61,10 +63,10 @@ impl ItemOutcome {
 /// How far consumers are with the messages that a replay has sent to a queue.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Consumption {
-    /// Each was acknowledged or has died.
+    /// Each message was acknowledged, or dead-lettered again.
     Consumed,
-    /// Some are waiting, in delivery, or due to be tried again.
+    /// Some messages are waiting, in delivery, or due for redelivery.
     Waiting,
-    /// Why this cannot be seen, however long one waits.
+    /// Why consumption cannot be observed, however long the job waits.
     Unknown(String),
 }

@@ -1,4 +1,5 @@
-//! The origins of messages that a move has parked, on a broker that overwrites them as it moves.
+//! Remembers the origins of messages that a job has moved ("parked"), on a broker that overwrites a
+//! message's origin when it moves the message.
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
@@ -30,7 +31,7 @@ impl ParkedOrigins {
         let (Some(moved_from), Some(id)) = (&summary.origin.queue, summary.previous_id) else {
             return;
         };
-        // One that had no origin before goes back to the queue that it was moved from.
+        // A message that had no origin before goes back to the queue that it was moved from.
         let known = self.0.get(&key(moved_from, id, summary.identity));
         let Some(origin) = known.filter(|origin| origin.address.is_some()) else { return };
         if let (Some(request), Some(address)) = (&mut summary.request, &origin.address) {

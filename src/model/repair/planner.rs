@@ -1,5 +1,5 @@
-//! Makes a job's preview: freezes the selection as a queue's messages pass by, and notes what stands
-//! in the job's way.
+//! Makes a job's preview: fixes the selection during a scan of the queue, and notes which messages
+//! the job will skip and why.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
@@ -13,9 +13,9 @@ use super::{
 use crate::model::explain::plural::{agreeing, counted};
 use crate::model::{Name, Timestamp};
 
-/// Each costs several management calls.
+/// The most targets on one node. Checking each costs several management calls.
 const MAX_TARGETS: usize = 200;
-/// In an audit row or a warning. A job's own rows have them all.
+/// The most ids that an audit row or a warning lists. The job's own rows have them all.
 const IDS_NAMED: usize = 50;
 
 pub fn listed(ids: impl ExactSizeIterator<Item = i64>) -> String {
@@ -24,7 +24,8 @@ pub fn listed(ids: impl ExactSizeIterator<Item = i64>) -> String {
     named.join(", ") + &if rest > 0 { format!(" and {rest} more") } else { String::new() }
 }
 
-/// Why no message from the queue `source` may be put on the queue `name`, if that is so.
+/// Why no message from the queue `source` may be sent to the queue `name`, whose state is `target`.
+/// Returns `None` if nothing prevents it.
 pub fn obstacle(source: Option<&str>, name: &str, target: Option<&QueueState>) -> Option<String> {
     match target {
         Some(_) if Some(name) == source => Some("it came from this very queue".to_owned()),
@@ -36,7 +37,7 @@ pub fn obstacle(source: Option<&str>, name: &str, target: Option<&QueueState>) -
 /// The selected messages of one node that go to one queue.
 #[derive(Debug, Default)]
 struct Target {
-    /// The address that the queue had when the first of them died.
+    /// The address that the queue had when the first of these messages was dead-lettered.
     address: Option<Name>,
     positions: Vec<usize>,
 }
@@ -53,8 +54,8 @@ struct Source {
     targets: BTreeMap<Name, Target>,
 }
 
-/// For each node: `start_node`, then either `add` and `end_scan` or `take_from_head`, then each of
-/// `targets` through `admit_target` and `add_check`. Last comes `finish`.
+/// Builds a preview. For each node, call `start_node`, then either `add` and `end_scan` or
+/// `take_from_head`, then `admit_target` and `add_check` for each of `targets`. Call `finish` last.
 #[derive(Debug)]
 pub struct Planner {
     plan: Plan,
@@ -66,7 +67,7 @@ pub struct Planner {
     /// Each origin as JSON, so that items share the text.
     origins: BTreeMap<Origin, Name>,
     is_cut: bool,
-    /// Replayed before, and left out so that they take no room from others.
+    /// How many messages were replayed before, and are left out to make room for others.
     left_out: u64,
 }
 
@@ -185,7 +186,7 @@ impl Planner {
         }
     }
 
-    /// The messages of this node that the job is to act on, as it stands.
+    /// The messages of this node that have not been skipped so far.
     pub fn pending(&self) -> Vec<&Item> {
         let items = self.items[self.source.first_position..].iter();
         items.filter(|item| item.state == ItemState::Pending).collect()
@@ -204,7 +205,7 @@ impl Planner {
         }
     }
 
-    /// Selects by number alone, from a queue that cannot be scanned. Until the job takes an item's
+    /// Selects by count alone, from a queue that cannot be scanned. Until the job takes an item's
     /// message, the item's id is its place in the queue.
     pub fn take_from_head(&mut self, holding_queue: &str) {
         let waiting = usize::try_from(self.source.queue.counters.waiting()).unwrap_or(usize::MAX);
@@ -291,7 +292,7 @@ impl Planner {
     /// How many messages of this node stay, and may lie ahead of some that the job takes.
     pub fn passed_over(&self) -> u64 {
         let acted_on = self.pending().len() as u64;
-        // What a filter passes over is not seen, and may be all the rest.
+        // The scan does not see the messages that a filter rejects, which may be all the rest.
         let reach = match self.plan.select.filter {
             Some(_) => self.source.queue.counters.depth,
             None => self.source.seen_through_selection,
@@ -340,8 +341,8 @@ impl Planner {
         if self.items.is_empty() {
             self.warn("no message matches".to_owned());
         }
-        let mut said = BTreeSet::new();
-        self.plan.warnings.retain(|warning| said.insert(warning.clone()));
+        let mut seen = BTreeSet::new();
+        self.plan.warnings.retain(|warning| seen.insert(warning.clone()));
         self.plan.count = self.items.len() as u64;
         Ok((self.plan, self.items))
     }

@@ -1,4 +1,5 @@
-//! Which messages a job takes, and which of those it skips for what they are.
+//! Which messages a job selects, and which of those it skips as stale, replayed before, or lacking
+//! an origin.
 
 use std::collections::BTreeSet;
 
@@ -9,12 +10,13 @@ use crate::model::route::RouteRules;
 use crate::model::time::least;
 use crate::model::{FlowId, Name, Timestamp};
 
-/// The deadlines that someone has stated. The default one is only a guess, and is not among them.
+/// The deadlines that a route or a request states. The default deadline is only a guess, and is not
+/// used here.
 #[derive(Debug, Default)]
 pub struct Deadlines {
     pub broker: Name,
     pub rules: RouteRules,
-    /// From a time to live, which a dead letter no longer shows.
+    /// Deadlines that flows took from a time to live, which a dead letter no longer shows.
     pub recorded: HashMap<FlowId, Timestamp>,
 }
 
@@ -34,9 +36,9 @@ pub struct Criteria {
     pub group: Option<String>,
     pub since: Option<Timestamp>,
     pub limit: Option<usize>,
-    /// Missing if stale requests are wanted too, and in any job but a replay.
+    /// `None` if stale requests are wanted too, and in any job but a replay.
     pub deadlines: Option<Deadlines>,
-    /// The marks of the records that must not be replayed again.
+    /// The keys ([`Item::mark`]) of the records that must not be replayed again.
     pub replayed: HashSet<u64>,
     pub parked: ParkedOrigins,
 }

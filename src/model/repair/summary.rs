@@ -9,10 +9,10 @@ use crate::model::ids::hash;
 use crate::model::stats::queue_snapshot::{Counters, QueueKind};
 use crate::model::{FlowId, MessageEvent, Name, Timestamp};
 
-/// Further groups are counted as one.
+/// The most groups that are kept apart. Any further groups are counted as one.
 const MAX_GROUPS: usize = 1_000;
 
-/// One queue on one node, just now.
+/// The current state of one queue on one node.
 #[derive(Clone, Debug, Default)]
 pub struct QueueState {
     pub name: Name,
@@ -21,21 +21,21 @@ pub struct QueueState {
     pub counters: Counters,
     /// Why a message put here now might be discarded.
     pub hazard: Option<&'static str>,
-    /// Why it might be refused.
+    /// Why a message put here now might be refused.
     pub caveat: Option<&'static str>,
     pub semantics: QueueSemantics,
-    /// Set if the queue could discard a message that is given back, so that it must not be scanned.
-    /// This is where a job puts the messages that it has taken and does not send.
+    /// Set if the queue could discard a message that is requeued, so that it must not be scanned.
+    /// Names the queue in which a job puts the messages that it has taken and does not send.
     pub holding_queue: Option<Name>,
 }
 
 /// How a queue behaves, as far as sending and jobs depend on it. Its adapter declares this.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct QueueSemantics {
-    /// A message stays after it has been consumed or replayed, as in a log. The queue's counters are
-    /// then upper bounds.
+    /// A message stays after it has been consumed or replayed, as in a log. The queue's counters
+    /// are then upper bounds.
     pub retains_consumed: bool,
-    /// The counters include what has passed through the queue, and not only its depth and consumers.
+    /// The counters include what has passed through the queue, not only its depth and consumers.
     pub counts_throughput: bool,
     /// The broker itself moves a message, so that no crash leaves it in two queues. The broker
     /// overwrites the message's origin as it does so.
@@ -59,7 +59,7 @@ impl Origin {
         format!("{:08x}", parts.iter().fold(0, |scope, part| hash(scope, part.as_bytes())) as u32)
     }
 
-    /// A group goes by its id, and all those of one origin by its queue or address.
+    /// Whether `name` is the id of this origin's group, or its queue or address.
     pub fn is_in_group(&self, name: &str) -> bool {
         [&self.queue, &self.address].iter().any(|part| part.as_deref() == Some(name))
             || self.group_id() == name
@@ -70,21 +70,23 @@ impl Origin {
 #[derive(Clone, Debug, Default)]
 pub struct MessageSummary {
     pub id: i64,
-    /// The id that it had in the queue that the broker last moved it from.
+    /// The id that the message had in the queue that the broker last moved it from.
     pub previous_id: Option<i64>,
-    /// The adapter's own note on how to select or route it, which a job stores and hands back.
+    /// The adapter's own data for selecting or routing the message, which a job stores and hands
+    /// back.
     pub handle: Option<String>,
-    /// The same after it has been moved, and has died again.
+    /// Stays the same when the message is moved, or is dead-lettered again.
     pub identity: Option<u64>,
     pub origin: Origin,
     pub sent_at: Option<Timestamp>,
     pub expired_at: Option<Timestamp>,
-    /// The request that it was at its origin, if it was one.
+    /// The message as a request at its origin, if it was a request.
     pub request: Option<Box<MessageEvent>>,
 }
 
 impl MessageSummary {
-    /// If this was a request: the event of its arrival in the dead-letter queue `queue`, by `at`.
+    /// The event of this request expiring, or arriving in the dead-letter queue `queue`, at `at` or
+    /// earlier. Returns `None` if the message was not a request.
     pub fn removal(&self, queue: Name, at: Timestamp) -> Option<MessageEvent> {
         let request = self.request.as_ref()?;
         Some(match self.expired_at {

@@ -55,7 +55,9 @@ fn reasons(planner: Planner) -> Vec<String> {
 fn every_criterion_must_hold_and_a_group_goes_by_id_or_by_origin() {
     let all = || (1..=9).map(|id| dead_letter(id, Some(["even", "odd"][id as usize % 2])));
     let mut groups = Groups::default();
-    all().for_each(|summary| groups.add(summary));
+    for summary in all() {
+        groups.add(summary);
+    }
     let (odd, group) = groups.0.last_key_value().unwrap();
     assert_eq!((group.count, group.sent), (5, Some((at(1), at(9)))));
     for group in [odd.group_id(), "odd".to_owned()] {

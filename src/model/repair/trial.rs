@@ -1,7 +1,14 @@
-//! Stops a replay whose messages die again.
+//! Stops a replay whose messages are dead-lettered again ("die" again).
 //!
-//! Each target first gets a few messages, the trial. The rest follow once consumers are through
-//! with those and few have come back.
+//! If the consumer has not been fixed, a replay only sends every message back to the dead-letter
+//! queue. So each target first gets at most [`TRIAL_SIZE`] messages, the trial. The rest follow
+//! once consumers have handled those and few have come back.
+//!
+//! - The job waits only for targets that were seen to have a consumer, and for at most
+//!   `TRIAL_TIMEOUT`.
+//! - A trial that is not seen to be consumed is undecided, and stops the job.
+//! - After the trial, a high count of new dead letters still stops the job.
+//! - The counts cover one run. A resumed job has a new trial, unless the last one was undecided.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +16,7 @@ use super::Consumption;
 use crate::model::explain::plural::counted;
 use crate::model::{Name, TimeDelta, Timestamp};
 
-/// For each target.
+/// How many messages each target gets in its trial.
 pub const TRIAL_SIZE: u64 = 20;
 const TRIAL_TIMEOUT: TimeDelta = TimeDelta::seconds(60);
 /// A rejected message takes a moment to reach its dead-letter queue, or to cross to another node.
@@ -17,12 +24,14 @@ const SETTLING_TIME: TimeDelta = TimeDelta::millis(500);
 const SHORTEST_POLL: TimeDelta = TimeDelta::millis(50);
 const LONGEST_POLL: TimeDelta = TimeDelta::seconds(1);
 
-/// Whether so many replayed messages have died again that the cause cannot have been fixed.
+/// Whether so many replayed messages were dead-lettered again that the cause cannot have been
+/// fixed.
 fn should_abort(died: u64, sent: u64) -> bool {
     died >= 100 || (died >= 5 && died * 10 >= sent)
 }
 
-/// A trial may be too small for `should_abort`.
+/// Like `should_abort`, but also true if more than half came back, as a trial may be too small to
+/// reach those thresholds.
 pub fn has_failed_trial(died: u64, sent: u64) -> bool {
     should_abort(died, sent) || died * 2 > sent
 }
@@ -32,7 +41,7 @@ struct Target {
     sent: u64,
     died: u64,
     has_passed: bool,
-    /// Stays set if the consumers go, as one may crash on the very messages that it was sent.
+    /// Stays set if the consumers leave, as a consumer may crash on the trial messages themselves.
     had_consumers: bool,
 }
 
@@ -51,7 +60,7 @@ struct Wait {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Abort {
     Deaths(String),
-    /// The trial showed nothing either way.
+    /// The trial was inconclusive.
     Undecided(String),
 }
 
@@ -73,7 +82,7 @@ impl ReplayBreaker {
         self.targets.entry(name.clone()).or_insert(fresh)
     }
 
-    /// Puts a target on trial, unless it has been.
+    /// Puts a target on trial, unless the target is known already or the run skips trials.
     pub fn meet(&mut self, target: &Name) {
         self.target(target);
     }
@@ -112,7 +121,8 @@ impl ReplayBreaker {
         self.on_trial().map(|(_, target)| target.sent).sum()
     }
 
-    /// False for no targets at all, unless there is no trial.
+    /// Whether all of `targets` have passed. An empty list gives `false`, unless the run skips
+    /// trials.
     pub fn have_all_passed(&self, targets: &[Name]) -> bool {
         self.skips_trial || (!targets.is_empty() && targets.iter().all(|it| self.has_passed(it)))
     }
@@ -136,12 +146,12 @@ impl ReplayBreaker {
         self.wait = Some(wait);
     }
 
-    /// When to look at the consumers next, while a trial is awaited.
+    /// When to poll the consumers next. Returns `None` unless the job is waiting for a trial.
     pub fn next_poll(&self) -> Option<Timestamp> {
         self.wait.as_ref().filter(|wait| !wait.is_over).map(|wait| wait.next_poll)
     }
 
-    /// Whether a trial lacks only the count of deaths.
+    /// Whether the wait is over, so that the trial needs only the count of new dead letters.
     pub fn is_verdict_due(&self) -> bool {
         self.wait.as_ref().is_some_and(|wait| wait.is_over)
     }
@@ -169,8 +179,8 @@ impl ReplayBreaker {
         }
     }
 
-    /// Takes each node's count of deaths. `has_more` tells whether the job has further messages
-    /// for a target.
+    /// Records each node's count of new dead letters by target, and decides whether the replay must
+    /// stop. `has_more` tells whether the job has further messages for a target.
     pub fn note_deaths(
         &mut self,
         deaths: &[(Name, u64)],
@@ -191,7 +201,8 @@ impl ReplayBreaker {
         Ok(())
     }
 
-    /// One target's deaths count by themselves only while there is more to keep from it.
+    /// Applies `has_failed` to the totals, and then to each target. A single target stops the job
+    /// only while the job has more messages for it.
     fn judge(
         &self,
         has_failed: fn(u64, u64) -> bool,

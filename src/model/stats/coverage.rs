@@ -1,4 +1,15 @@
-//! Turns a node's counters into the number of requests that each route received.
+//! Turns a node's counters into the number of requests that each route received, which is the
+//! denominator of coverage.
+//!
+//! The broker's counters are running totals. They start again when a node restarts or a queue is
+//! recreated, and another member may have been reading them. [`RequestCounter`] keeps the last
+//! [`CounterSample`] of each route on each node, and reports the arrivals since that sample.
+//!
+//! - Nodes are counted separately, and a second count from the same snapshot adds nothing.
+//! - History from before the first snapshot is not counted. The backlog is, as it can still be
+//!   seen.
+//! - Messages that survive a restart of the broker are not counted twice.
+//! - After a pause longer than `LONGEST_PAUSE`, no more than the backlog is counted.
 
 use std::sync::Arc;
 
@@ -40,10 +51,11 @@ impl CounterSample {
         let restarted =
             (self.node_started_at - earlier.node_started_at).0.abs() > START_TOLERANCE.0;
         let arrivals = if self.epoch != earlier.epoch && !restarted {
-            // Other queues, whose totals include an unknown part of what was counted already.
+            // The address has different queues now, whose totals include an unknown part of what
+            // was counted already.
             self.added.checked_sub(earlier.added).unwrap_or(self.added)
         } else if restarted || self.added < earlier.added {
-            // A restart counts the surviving messages again.
+            // After a restart, the broker counts the surviving messages as added again.
             self.added.saturating_sub(earlier.depth)
         } else {
             self.added - earlier.added
@@ -52,7 +64,7 @@ impl CounterSample {
     }
 }
 
-/// Requests that the broker counted on a route, and the reading that showed them.
+/// Requests that the broker counted on a route, and the sample that showed them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Counted {
     pub address: Name,
@@ -64,9 +76,9 @@ pub struct Counted {
 #[derive(Debug, Default)]
 pub struct RequestCounter {
     last: HashMap<(Name, NodeIndex), CounterSample>,
-    /// Each node's latest survey and the one before, for routes that are discovered after them.
+    /// Each node's latest snapshot and the one before, for routes that are discovered after them.
     snapshots: HashMap<NodeIndex, (Arc<QueueSnapshot>, Option<Arc<QueueSnapshot>>)>,
-    /// The nodes that another member counted last.
+    /// The nodes whose latest samples came from another member.
     followed: HashSet<NodeIndex>,
 }
 
@@ -87,15 +99,18 @@ impl RequestCounter {
     ) {
         self.snapshots.remove(&node);
         self.followed.insert(node);
-        readings.for_each(|(address, reading)| self.restore(address, node, reading));
+        for (address, sample) in readings {
+            self.restore(address, node, sample);
+        }
     }
 
-    /// Returns false for a survey that is no newer than one seen already.
+    /// Returns `false` for a snapshot that is no newer than the node's latest.
     pub fn add_snapshot(&mut self, snapshot: &Arc<QueueSnapshot>) -> bool {
         let latest = self.snapshots.get(&snapshot.node).map(|(latest, _)| latest.clone());
         let is_newer = latest.as_ref().is_none_or(|latest| latest.asked_at < snapshot.asked_at);
         if self.followed.remove(&snapshot.node) && !snapshot.semantics.are_totals_shared {
-            // They include what another member has counted meanwhile.
+            // This agent's own totals include what another member has counted meanwhile, so
+            // counting starts again from this snapshot.
             for ((address, _), last) in
                 self.last.iter_mut().filter(|((_, node), _)| *node == snapshot.node)
             {
@@ -111,7 +126,8 @@ impl RequestCounter {
         is_newer
     }
 
-    /// Counts what the latest surveys show of a route and earlier calls have not counted.
+    /// Reports the requests to `address` that the latest snapshots show and that earlier calls have
+    /// not counted.
     pub fn count(&mut self, address: &Name, mut report: impl FnMut(Counted)) {
         for (&node, (snapshot, previous)) in &self.snapshots {
             let Some(queues) = snapshot.addresses.get(address) else { continue };
@@ -119,7 +135,7 @@ impl RequestCounter {
             let last = self.last.insert((address.clone(), node), reading);
             let requests = match last {
                 Some(last) => reading.arrivals_since(&last),
-                // What lies in the queue can still be seen, so it counts as having just arrived.
+                // The backlog can still be seen, so it counts as having just arrived.
                 None => previous
                     .as_deref()
                     .map_or(0, |previous| match previous.addresses.get(address) {
@@ -146,9 +162,10 @@ fn minute(at: Timestamp) -> i64 {
     at.whole_seconds() / 60
 }
 
-/// Requests seen over requests counted; unknown when the broker counted none.
+/// Requests seen divided by requests counted. Returns `None` if the broker counted none.
 pub fn ratio(seen: u64, total: u64) -> Option<f64> {
-    // The two are read a moment apart, so a request at a window's edge can be in one only.
+    // The two numbers are read a moment apart, so a request at the edge of a window may be in only
+    // one of them.
     (total > 0).then(|| (seen as f64 / total as f64).min(1.0))
 }
 
@@ -192,7 +209,8 @@ mod tests {
     fn a_new_reader_counts_on_from_the_last_one_unless_its_totals_are_its_own() {
         for (are_totals_shared, counted) in [(true, 30), (false, 0)] {
             let semantics = CounterSemantics { are_totals_shared, ..CounterSemantics::default() };
-            let (mut counter, theirs) = (RequestCounter::default(), reading(1, 500, 0));
+            let mut counter = RequestCounter::default();
+            let theirs = reading(1, 500, 0);
             counter.follow(
                 0,
                 [("q".into(), CounterSample::of(&theirs, &theirs.addresses["q"]))].into_iter(),

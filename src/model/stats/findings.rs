@@ -9,11 +9,11 @@ use crate::model::explain::plural::counted;
 use crate::model::route::RouteRules;
 use crate::model::{Name, QueueSnapshot, TimeDelta, Timestamp};
 
-/// Rates are averages over one to two times this.
+/// Rates are averaged over one to two of these periods.
 const RATE_PERIOD: TimeDelta = TimeDelta::seconds(10);
 /// A consumer that reconnects is away for less than this.
 const ABSENCE_ALLOWED: TimeDelta = TimeDelta::seconds(2);
-/// On a queue with no declared deadline.
+/// How long a queue with no declared deadline may go without an acknowledgement.
 const STALL_ALLOWED: TimeDelta = TimeDelta::seconds(30);
 
 #[derive(
@@ -56,7 +56,7 @@ pub struct Finding {
     pub severity: Severity,
     pub address: Name,
     pub queue: Name,
-    /// Where it is not the node whose counters showed it.
+    /// The node concerned, if that is not the node whose counters showed the problem.
     pub node: Option<Name>,
     pub client: Option<Name>,
     pub since: Timestamp,
@@ -84,7 +84,7 @@ struct Trend {
 #[derive(Debug, Default)]
 pub struct Trends(HashMap<Name, Trend>);
 
-/// What one survey adds up to.
+/// The rates and findings that follow from one snapshot.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Assessment {
     /// By queue. A queue that has been read only once has none.
@@ -116,7 +116,7 @@ impl Trends {
                 assessment.rates.insert(queue.name.clone(), rates);
             }
             if let Some((kind, since)) = trend.trouble {
-                // Counters that trail the broker may only seem to stand still.
+                // Counters that lag behind the broker may only appear to be stalled.
                 let proven_through = now - snapshot.lag;
                 assessment.findings.extend(finding(
                     kind,
@@ -158,7 +158,7 @@ impl Trend {
     fn rates(&self, now: Timestamp, queue: &QueueStats) -> Option<Rates> {
         let (then, old) = self.older;
         let seconds = (now - then).as_seconds_f64();
-        // Of a stream, only AMQP traffic is counted.
+        // The broker counts only a stream's AMQP traffic, so a stream gets no rates.
         (seconds > 0.0 && queue.kind != QueueKind::Stream).then(|| Rates {
             incoming: self.latest.added.saturating_sub(old.added) as f64 / seconds,
             outgoing: (!queue.hides_progress).then(|| {
@@ -238,8 +238,8 @@ mod tests {
 
     #[test]
     fn a_missing_consumer_is_reported_once_it_lasts() {
-        let (mut trends, waiting) =
-            (Trends::default(), Counters { depth: 3, ..Default::default() });
+        let mut trends = Trends::default();
+        let waiting = Counters { depth: 3, ..Default::default() };
         assert_eq!(kinds(assess(&mut trends, 0, waiting)), []);
         assert_eq!(kinds(assess(&mut trends, 2, waiting)), [FindingKind::NoConsumer]);
         assert_eq!(kinds(assess(&mut trends, 3, Counters { consumers: 1, ..waiting })), []);

@@ -10,7 +10,7 @@ use crate::model::TimeDelta;
 /// 64 buckets for each power of two: a value is within 0.8% of its bucket's middle.
 const PRECISION_BITS: u32 = 6;
 
-/// Buckets in order, with their counts. Those may be negative, so that one histogram can describe
+/// Buckets in order, with their counts. A count may be negative, so that one histogram can describe
 /// a change to another.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Histogram(Vec<(u16, i64)>);
@@ -68,11 +68,15 @@ impl Histogram {
             while band.0.end <= middle_of(*bucket) && band.0.end < TimeDelta::MAX {
                 let next = (band.0.end..bounds.next().unwrap_or(TimeDelta::MAX), 0);
                 let done = std::mem::replace(&mut band, next);
-                bands.extend((done.1 > 0 || !bands.is_empty()).then_some(done));
+                if done.1 > 0 || !bands.is_empty() {
+                    bands.push(done);
+                }
             }
             band.1 += count.unsigned_abs();
         }
-        bands.extend((band.1 > 0).then_some(band));
+        if band.1 > 0 {
+            bands.push(band);
+        }
         bands
     }
 
@@ -122,8 +126,12 @@ mod tests {
             share in 0.01..1.0f64,
         ) {
             let mut histogram = Histogram::default();
-            kept.iter().chain(&removed).for_each(|value| histogram.add(TimeDelta(*value), 1));
-            removed.iter().for_each(|value| histogram.add(TimeDelta(*value), -1));
+            for value in kept.iter().chain(&removed) {
+                histogram.add(TimeDelta(*value), 1);
+            }
+            for value in &removed {
+                histogram.add(TimeDelta(*value), -1);
+            }
             let mut stored = Histogram::default();
             stored.merge_bytes(&histogram.to_bytes());
 
@@ -135,7 +143,8 @@ mod tests {
 
         #[test]
         fn merging_is_adding_one_by_one(parts in prop::collection::vec(prop::collection::vec((0..40i64, -2..3i64), 0..30), 0..5)) {
-            let (mut merged, mut sums) = (Histogram::default(), [0; 40]);
+            let mut merged = Histogram::default();
+            let mut sums = [0; 40];
             for part in parts {
                 let mut histogram = Histogram::default();
                 for (value, count) in part {
@@ -152,10 +161,14 @@ mod tests {
     fn bands_have_round_bounds_and_no_holes() {
         let mut histogram = Histogram::default();
         assert_eq!(histogram.bands(), []);
-        [3, 4, 15].into_iter().for_each(|millis| histogram.add(TimeDelta::millis(millis), 1));
+        for millis in [3, 4, 15] {
+            histogram.add(TimeDelta::millis(millis), 1);
+        }
         let band = |from, to, count| (TimeDelta::millis(from)..TimeDelta::millis(to), count);
         assert_eq!(histogram.bands(), [band(2, 5, 2), band(5, 10, 0), band(10, 20, 1)]);
-        [TimeDelta::ZERO, TimeDelta::MAX].into_iter().for_each(|value| histogram.add(value, 1));
+        for value in [TimeDelta::ZERO, TimeDelta::MAX] {
+            histogram.add(value, 1);
+        }
         assert_eq!(histogram.bands().iter().map(|(_, count)| count).sum::<u64>(), 5);
     }
 

@@ -1,4 +1,4 @@
-//! One reading of a node's queue counters.
+//! A snapshot of one node's queue counters.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use crate::model::{Name, NodeIndex, TimeDelta, Timestamp};
 pub const MAX_QUEUES: usize = 20_000;
 const PERIOD_PER_ADDRESS: TimeDelta = TimeDelta::millis(1);
 const FEW_QUEUES: i64 = 2_000;
-/// A large node spends at most one part in this many on being listed.
+/// The period of a large node is up to this many times as long as its listing took.
 const REST_FACTOR: i64 = 4;
 const LONGEST_PERIOD: TimeDelta = TimeDelta::minutes(1);
 
@@ -31,7 +31,7 @@ pub enum QueueKind {
 }
 
 impl QueueKind {
-    /// The broker puts messages here that nobody consumed, so their reply-to asks nothing any more.
+    /// Whether the broker puts unconsumed messages here. Their reply-to no longer asks for a reply.
     pub fn is_dlq(self) -> bool {
         matches!(self, Self::DeadLetter | Self::Expiry)
     }
@@ -43,7 +43,7 @@ pub struct Counters {
     pub acknowledged: u64,
     pub expired: u64,
     pub dead_lettered: u64,
-    /// Includes those in delivery and those scheduled.
+    /// Includes the messages in delivery and the scheduled ones.
     pub depth: u64,
     pub in_delivery: u64,
     pub scheduled: u64,
@@ -62,11 +62,11 @@ pub struct QueueStats {
     /// Differs when a queue is deleted and made again under the same name.
     pub incarnation: u64,
     pub kind: QueueKind,
-    /// It gets its own copy of each message, rather than a share of them.
+    /// The queue gets its own copy of each message to the address, rather than a share of them.
     pub is_subscription: bool,
-    /// Closing a browser on it can make the broker discard its messages.
+    /// Closing a browser on the queue can make the broker discard its messages.
     pub is_unsafe_to_browse: bool,
-    /// It has consumers whose acknowledgements the broker does not count.
+    /// The queue has consumers whose acknowledgements the broker does not count.
     pub hides_progress: bool,
     pub counters: Counters,
 }
@@ -84,7 +84,7 @@ impl AddressStats {
         if self.queues.iter().all(|queue| queue.kind == first) { first } else { QueueKind::Regular }
     }
 
-    /// Counters can be compared only between readings with the same epoch.
+    /// Identifies the address's set of queues. Counters can be compared only within one epoch.
     pub fn epoch(&self) -> u64 {
         self.queues.iter().fold(0, |epoch, queue| epoch ^ mix(0, queue.incarnation))
     }
@@ -94,7 +94,8 @@ impl AddressStats {
         self.queues.iter().fold(0, |sum, queue| sum.saturating_add(counter(&queue.counters)))
     }
 
-    /// A counter in messages: subscriptions hold copies of the same ones.
+    /// A counter over the queues, each message counting once. Subscriptions hold copies of the same
+    /// messages, so only the largest is added.
     pub fn messages(&self, counter: impl Fn(&Counters) -> u64) -> u64 {
         let mut shared = 0u64;
         let mut copied = 0;
@@ -117,7 +118,8 @@ pub struct CounterSemantics {
     /// Totals come from the broker, so that two agents read the same ones. Otherwise each agent
     /// sums its own.
     pub are_totals_shared: bool,
-    /// Otherwise the counters are upper bounds, such as offsets of which some hold no message.
+    /// The counters are exact. Otherwise they are upper bounds, such as offsets of which some hold
+    /// no message.
     pub is_exact: bool,
 }
 
@@ -132,31 +134,32 @@ pub struct QueueSnapshot {
     pub node: NodeIndex,
     /// Changes with every new connection, across which anything may have happened.
     pub connection: u64,
-    /// When the node started, by our clock, within a second or so.
+    /// When the node started, by the agent's clock, within a second or so.
     pub started_at: Timestamp,
     /// The counters were read between these two times.
     pub asked_at: Timestamp,
     pub answered_at: Timestamp,
-    /// They may be this much older than that, where the broker gathers them only now and then.
+    /// The counters may be this much older than `asked_at`, if the broker gathers them
+    /// periodically.
     pub lag: TimeDelta,
     pub semantics: CounterSemantics,
-    /// A lasting address that is not listed does not exist.
+    /// Every non-temporary address is listed, so one that is missing does not exist.
     pub is_exhaustive: bool,
-    /// The same for temporary ones.
+    /// Every temporary address is listed too.
     pub has_all_temporary: bool,
     pub addresses: BTreeMap<Name, AddressStats>,
-    /// About how many more queues the node has.
+    /// Roughly how many of the node's queues are not listed.
     pub left_out: u32,
 }
 
 impl QueueSnapshot {
-    /// The least time from the start of this one to that of the next. A listing costs the broker
-    /// time for every queue, listed or not, and must not keep it busy.
+    /// The least time from the start of this snapshot to the start of the next. A listing costs the
+    /// broker time for every queue, listed or not, and must not keep it busy.
     pub fn period(&self) -> TimeDelta {
         let listed = self.addresses.len() as i64;
         let all = listed + i64::from(self.left_out);
         let least = PERIOD_PER_ADDRESS * listed;
-        // A small node that is slow is so for another reason, and is wanted again at once.
+        // A small node is not slow because of its listing, so slowness earns it no longer period.
         let most = if all > FEW_QUEUES { PERIOD_PER_ADDRESS * all * REST_FACTOR } else { least };
         ((self.answered_at - self.asked_at) * REST_FACTOR).min(most).min(LONGEST_PERIOD).max(least)
     }
@@ -164,7 +167,7 @@ impl QueueSnapshot {
     pub fn queues(&self) -> impl Iterator<Item = (&Name, &QueueStats)> {
         self.addresses
             .iter()
-            .flat_map(|(address, reading)| reading.queues.iter().map(move |queue| (address, queue)))
+            .flat_map(|(address, stats)| stats.queues.iter().map(move |queue| (address, queue)))
     }
 }
 
@@ -176,7 +179,8 @@ mod tests {
     fn a_large_node_rests_for_longer_than_its_listing_took() {
         let period = |listed: u32, left_out, took| {
             let addresses = (0..listed).map(|it| (it.to_string().into(), Default::default()));
-            let (addresses, answered_at) = (addresses.collect(), Timestamp::from_millis(took));
+            let addresses = addresses.collect();
+            let answered_at = Timestamp::from_millis(took);
             QueueSnapshot { addresses, left_out, answered_at, ..QueueSnapshot::default() }.period()
         };
         assert_eq!(period(1_000, 0, 20_000), TimeDelta::seconds(1));

@@ -27,9 +27,9 @@ words! {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(bound(deserialize = "Node: Ord + Deserialize<'de>"))]
 pub struct Members<Node = Name> {
-    /// Missing during an election.
+    /// `None` during an election.
     pub leader: Option<Node>,
-    /// Those that are running and in sync, without the leader.
+    /// The replicas that are running and in sync, without the leader.
     pub replicas: BTreeSet<Node>,
     pub offline: BTreeSet<Node>,
 }
@@ -59,7 +59,7 @@ pub struct Layout {
     pub groups: Vec<GroupLag>,
     pub kind: LayoutKind,
     pub source: LayoutSource,
-    /// Where clients belong. Without one, the streams are partitions, whose clients find their own way.
+    /// Where clients belong. `None` for partitions, whose clients choose their nodes themselves.
     pub policy: Option<Policy>,
 }
 
@@ -80,7 +80,7 @@ pub enum Unplaceable {
 }
 
 impl Policy {
-    /// The nodes on which a client belongs. Nothing means that any will do.
+    /// The nodes on which a client belongs. Returns `Ok(None)` if any node will do.
     pub fn place<Node>(
         self,
         role: Role,

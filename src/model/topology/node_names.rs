@@ -25,8 +25,8 @@ type Clue<'a> = &'a dyn Fn(&Advertised, &Name, u32) -> bool;
 pub struct NodeNames(pub BTreeMap<Advertised, Name>);
 
 impl NodeNames {
-    /// `listeners` has each running node with its stream ports, and `streams` has each stream as
-    /// both sides describe it.
+    /// Matches addresses to nodes. `listeners` has each running node with its stream ports, and
+    /// `streams` has each stream as the Stream protocol and the management API describe it.
     pub fn learn(
         &mut self,
         listeners: &[(Name, u32)],
@@ -34,7 +34,7 @@ impl NodeNames {
     ) {
         let addresses: BTreeSet<&Advertised> =
             streams.iter().flat_map(|(seen, _)| seen.running()).collect();
-        // The two sides are read a moment apart, and so can differ around an election.
+        // The two descriptions are read a moment apart, and so can differ around an election.
         let mut votes = BTreeMap::<(&Advertised, &Name), usize>::new();
         for pair in streams
             .iter()
@@ -42,6 +42,7 @@ impl NodeNames {
         {
             *votes.entry(pair).or_default() += 1;
         }
+
         let mut known = std::mem::take(&mut self.0);
         let label = |host: &str| host.split('.').next().unwrap_or_default().to_owned();
         let host_of = |node: &str| node.rsplit('@').next().unwrap_or_default().to_owned();
@@ -72,6 +73,7 @@ impl NodeNames {
                 }
             }
         }
+
         // A node that hosts nothing just now keeps its name.
         known.retain(|_, node| {
             listeners.iter().any(|(running, _)| running == node)
@@ -85,7 +87,8 @@ impl NodeNames {
         self.0.iter().find_map(|(address, name)| (name == node).then_some(address))
     }
 
-    /// Where an address has no name yet, the management API's word stands.
+    /// Translates `seen` into node names. If any address has no name yet, returns `named`, the
+    /// management API's description.
     pub fn name(&self, seen: &Members<Advertised>, named: &Members) -> Members {
         let names = seen.running().map(|address| self.0.get(address).cloned());
         let Some(mut names) = names.collect::<Option<Vec<Name>>>() else { return named.clone() };

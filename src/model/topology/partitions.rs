@@ -1,4 +1,4 @@
-//! Findings on a partitioned log: partitions that lack replicas, and groups that stand still.
+//! Findings on a partitioned log: partitions that lack replicas, and stalled consumer groups.
 
 use std::collections::BTreeMap;
 
@@ -18,10 +18,10 @@ pub struct GroupLag {
     pub topic: Name,
     /// The client id and host of each member that has a partition of the topic.
     pub members: Vec<(Name, Name)>,
-    /// Those on which it has committed.
+    /// The partitions on which the group has committed an offset.
     pub partitions: Vec<PartitionLag>,
     pub read_at: Timestamp,
-    /// How long it may stand still, if the topic is traced.
+    /// How long the group may go without a commit. `None` unless the topic is traced.
     pub max_wait: Option<TimeDelta>,
 }
 
@@ -31,12 +31,12 @@ pub struct PartitionLag {
     pub committed: i64,
     /// An upper bound: transaction markers and aborted records take offsets too.
     pub lag: u64,
-    /// A record that a consumer would be given lies past the commit.
+    /// A record that a consumer would be given lies past the committed offset.
     pub has_work: bool,
 }
 
 impl GroupLag {
-    /// Unknown until it has committed.
+    /// The total lag. Returns `None` until the group has committed an offset.
     pub fn lag(&self) -> Option<u64> {
         self.partitions.iter().map(|it| it.lag).reduce(u64::saturating_add)
     }
@@ -46,7 +46,8 @@ pub fn partition_name(topic: &str, partition: usize) -> Name {
     format!("{topic}-{partition}").into()
 }
 
-/// For each group, topic and partition with work: its commit, and since when that has stood.
+/// For each group, topic and partition with work: the committed offset, and since when it has not
+/// moved.
 #[derive(Debug, Default)]
 pub struct StalledGroups(BTreeMap<(Name, Name, i32), (i64, Timestamp)>);
 
@@ -62,7 +63,9 @@ impl StalledGroups {
                 let unmoved = before.get(&key).filter(|(commit, _)| *commit == partition.committed);
                 let since = unmoved.map_or(group.read_at, |(_, since)| *since);
                 self.0.insert(key, (partition.committed, since));
-                stuck.extend((group.read_at - since >= max_wait).then_some((partition, since)));
+                if group.read_at - since >= max_wait {
+                    stuck.push((partition, since));
+                }
             }
             let Some(latest) = stuck.iter().map(|(_, since)| *since).max() else { continue };
             let lag = stuck.iter().map(|(it, _)| it.lag).fold(0, u64::saturating_add);
@@ -110,7 +113,7 @@ fn standstill(group: &GroupLag, facts: &str, is_served: bool) -> Finding {
     Finding { client: Some(name.clone()), ..finding }
 }
 
-/// One finding for each topic and kind.
+/// Findings on offline and under-replicated partitions, one for each topic and kind.
 pub fn replication(layout: &Layout) -> Vec<Finding> {
     let mut troubled = BTreeMap::<(&str, bool), Vec<(&str, &Members)>>::new();
     for (name, members) in &layout.streams {
@@ -208,7 +211,7 @@ mod tests {
     }
 
     #[test]
-    fn the_time_without_work_is_no_standstill() {
+    fn the_time_without_work_is_not_a_stall() {
         let mut stalled_groups = StalledGroups::default();
         for (second, has_work) in [(0, false), (60, false), (61, true), (70, true)] {
             assert_eq!(stalled_groups.findings(&[group(second, 1, [(5, has_work); 2])]), []);

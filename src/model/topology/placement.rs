@@ -1,4 +1,4 @@
-//! Holds each layout against the policy, and against the one before.
+//! Checks each layout against the placement policy, and reports changes from the previous layout.
 
 use std::collections::BTreeMap;
 
@@ -30,7 +30,7 @@ pub struct PlacementChecker {
 }
 
 impl PlacementChecker {
-    /// What has changed since the last layout. The first one changes nothing.
+    /// What has changed since the last layout. The first layout yields no changes.
     pub fn changes(&mut self, layout: &Layout, now: Timestamp) -> Vec<Change> {
         let is_first = self.streams.is_none();
         let mut changes = Vec::new();
@@ -72,7 +72,7 @@ impl PlacementChecker {
         changes
     }
 
-    /// For the layout that `changes` was given last.
+    /// The findings for `layout`, which must be the last one passed to [`Self::changes`].
     pub fn findings(&mut self, layout: &Layout, now: Timestamp) -> Vec<Finding> {
         let mut findings = match layout.policy {
             Some(policy) => self.placement(layout, policy, now),
@@ -194,7 +194,8 @@ fn misplaced(client: &Client, members: &Members, policy: Policy) -> Option<Findi
     Some(Finding { client: Some(name.clone()), ..found })
 }
 
-/// A stream's fair share of leadership is one part for each of its running members.
+/// Finds the nodes that lead far more streams than their fair share. Each stream is shared equally
+/// among its running members.
 fn skew(layout: &Layout) -> Vec<Finding> {
     let mut shares = BTreeMap::<&Name, (f64, Vec<&Name>)>::new();
     for (stream, members) in &layout.streams {

@@ -90,7 +90,8 @@ fn misplaced_clients_are_graded_by_the_policy() {
 
 #[test]
 fn an_election_is_one_change_and_clients_get_time_to_follow() {
-    let (mut checker, clients) = (PlacementChecker::default(), [(Role::Producer, "a")]);
+    let mut checker = PlacementChecker::default();
+    let clients = [(Role::Producer, "a")];
     assert_eq!(checker.changes(&layout(&[members("a", &["b", "c"])], &clients), at(0)), []);
     assert_eq!(checker.changes(&layout(&[members("", &["b"])], &clients), at(500)), []);
     let after = layout(&[members("b", &["a", "c"])], &clients);

@@ -1,7 +1,7 @@
-//! Takes a batch from the head of a queue that could discard a message that is given back.
+//! Takes a batch from the head of a queue that could discard a message that is requeued.
 //!
-//! Whatever goes wrong once the messages are in hand, they are passed on: those that cannot go to
-//! their target go to the holding queue.
+//! Whatever goes wrong once the messages have been taken, they are forwarded. Those that cannot go
+//! to their target go to the holding queue.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ use crate::model::{Name, TimeDelta};
 use crate::repair::nodes::JobNode;
 use crate::repair::{Outcome, RepairError, crash_point};
 
-/// How long messages are kept in hand for a target that has just gone missing.
+/// How long taken messages are held unacknowledged for a target that has just gone missing.
 const TARGET_TIMEOUT: TimeDelta = TimeDelta::seconds(5);
 const TARGET_POLL: TimeDelta = TimeDelta::millis(250);
 
@@ -34,6 +34,7 @@ impl Runner<'_> {
             None => node.mutator.open_head(&source, self.plan.action, target).await?,
         };
         let taken = head.take(count).await?;
+
         let now = self.recorder.context.now();
         let run = &mut self.recorder.run;
         run.note_origins(head.origins());
@@ -41,6 +42,7 @@ impl Runner<'_> {
             run.note_queue_empty();
             return Ok(());
         }
+
         let summaries: Vec<_> = taken.iter().map(|(_, summary)| summary).collect();
         let assigned =
             run.assign(&summaries, &self.criteria, |id| node.reader.duplicate_key(id), now);
@@ -49,8 +51,8 @@ impl Runner<'_> {
             assigned.into_iter().filter_map(|(position, reason)| Some((position, reason?)));
         let mut held: Held = skipped.collect();
 
-        let mut stopper = match self.prepare(&node, &source, &positions, &taken, &mut held).await {
-            Ok(stopper) => stopper,
+        let mut stop_error = match self.prepare(&node, &source, &positions, &taken, &mut held).await {
+            Ok(stop_error) => stop_error,
             Err(error) => {
                 let reason =
                     Name::from(format!("the job stopped with this message in hand ({error})"));
@@ -58,6 +60,7 @@ impl Runner<'_> {
                 Some(error)
             }
         };
+
         let run = &mut self.recorder.run;
         let destination = |position: &usize| match &run.items()[*position].target {
             _ if held.contains_key(position) => Destination::Holding,
@@ -73,8 +76,9 @@ impl Runner<'_> {
                 (Forwarded::Left(reason), _) => run.record(*position, ItemOutcome::Skipped(reason)),
                 (Forwarded::Held(refusal), reason) => {
                     run.record_held(*position, reason.unwrap_or(&refusal));
-                    // A target that is full or away would send the whole queue to the holding queue.
-                    stopper.get_or_insert_with(|| target_is_away(&refusal));
+                    // Stop, or a full or missing target would send the whole queue to the holding
+                    // queue.
+                    stop_error.get_or_insert_with(|| target_is_away(&refusal));
                 }
                 (Forwarded::Sent, Some(reason)) => run.record_held(*position, reason),
                 (Forwarded::Sent, None) => run.record(*position, ItemOutcome::Done),
@@ -82,10 +86,10 @@ impl Runner<'_> {
         }
         self.head = Some(head);
         self.end_batch(&positions).await?;
-        stopper.map_or(Ok(()), Err)
+        stop_error.map_or(Ok(()), Err)
     }
 
-    /// A move's target is known before any message is taken.
+    /// Checks a move's target. Unlike a replay's targets, it is known before any message is taken.
     async fn check_move_target(&mut self, node: &JobNode, source: &QueueState) -> Outcome {
         let target = self.plan.target.as_deref();
         let Some(target) = target.filter(|it| Some(*it) != source.holding_queue.as_deref()) else {
@@ -134,8 +138,8 @@ impl Runner<'_> {
         Ok(missing.as_deref().map(target_is_away))
     }
 
-    /// Waits for a target that this run has seen before and that is now missing. Also returns the
-    /// reason if one stays away.
+    /// Checks the targets, and waits up to `TARGET_TIMEOUT` for one that this run has seen before
+    /// and that is now missing. Also returns the reason if such a target stays missing.
     async fn check_patiently(
         &mut self,
         node: &JobNode,

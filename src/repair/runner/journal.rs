@@ -17,6 +17,7 @@ const MAX_STAGED_BYTES: usize = 16 << 20;
 pub struct Recorder<'a> {
     pub run: Run,
     pub context: &'a mut dyn JobContext,
+    /// The job copies records that stay in their source, as in a log.
     pub is_copy: bool,
     has_archive: bool,
     /// The items whose lines were written since the last save.
@@ -72,7 +73,7 @@ impl<'a> Recorder<'a> {
         Ok(())
     }
 
-    /// The job ends, and its archive is cut back to the last save.
+    /// Records a failed write. The job ends, and its archive is truncated to the last save.
     fn fail(&mut self, error: RepairError) -> RepairError {
         for position in self.unsynced.drain(..) {
             self.run.set_archived(position, false);
@@ -135,7 +136,9 @@ impl Journal for BatchJournal<'_, '_> {
     async fn begin(&mut self, ids: &[i64]) -> Result<(), BrokerError> {
         let positions: Vec<usize> = ids.iter().map(|id| self.positions[id]).collect();
         if let Err(error) = self.mark(&positions).await {
-            positions.into_iter().for_each(|position| self.recorder.run.undo_begin(position));
+            for position in positions {
+                self.recorder.run.undo_begin(position);
+            }
             return Err(as_error(error));
         }
         crash_point("marked");

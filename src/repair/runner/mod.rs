@@ -1,8 +1,11 @@
 //! Drives a [`Run`] against a broker, a step at a time.
 //!
 //! A message is archived and marked as acting before the broker is asked, and leaves its queue only
-//! once its target has it. So a crash at any point loses nothing, and what the broker may have done
-//! unseen is on record.
+//! once its target has it. So a crash at any point loses nothing, and every action whose outcome
+//! the agent did not see is on record.
+//!
+//! Time, storage and stop requests come through [`JobContext`], so that the simulation can run the
+//! same code in memory.
 
 mod head;
 mod journal;
@@ -24,7 +27,7 @@ use crate::model::repair::{
 };
 use crate::model::{Name, Timestamp};
 
-/// What a running job needs besides its broker: a clock, its records, and its operator's wishes.
+/// What a running job needs besides its broker: a clock, storage, and requests to stop.
 #[async_trait]
 pub trait JobContext: Send + Sync {
     fn now(&self) -> Timestamp;
@@ -34,18 +37,18 @@ pub trait JobContext: Send + Sync {
 
     fn stop_request(&self) -> Option<Ending>;
 
-    /// Adds a line to the archive. It counts as archived only after the next `save`.
+    /// Adds a line to the archive. The line is durable only after the next `save`.
     fn archive(&mut self, line: &[u8]) -> Outcome;
 
-    /// Puts the archive on disk, and then these items. With `is_copy`, those that are done are
-    /// remembered as replayed.
+    /// Syncs the archive to disk, and then stores these items. With `is_copy`, the items that are
+    /// done are remembered as replayed.
     async fn save(&mut self, items: Vec<Item>, progress: Progress, is_copy: bool) -> Outcome;
 
     /// Fails if another agent may be copying the same records.
     async fn check_peers(&mut self) -> Outcome;
 }
 
-/// A job as its records have it.
+/// A stored job, ready to run.
 pub struct Assignment {
     pub plan: Plan,
     pub items: Vec<Item>,
@@ -54,7 +57,7 @@ pub struct Assignment {
     pub criteria: Criteria,
 }
 
-/// How a run ended, with what it has not put on disk.
+/// How a run ended, with the items that it has not saved.
 #[derive(Clone, Debug)]
 pub struct Report {
     pub ending: Ending,

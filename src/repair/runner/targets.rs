@@ -31,11 +31,11 @@ pub struct Targets {
     action: Action,
     nodes: Vec<JobNode>,
     source: QueueState,
-    /// By node and name.
+    /// The last state read of each target, by node and queue name.
     known: HashMap<(Name, Name), Known>,
-    /// For each node that could be reached when the first message was sent.
+    /// A monitor for each node that could be reached when the first message was sent.
     monitors: Option<Vec<Box<dyn ReplayMonitor>>>,
-    /// Why the first node that has no monitor has none.
+    /// The error of the first node for which no monitor could be started.
     unwatched: Option<String>,
 }
 
@@ -77,7 +77,8 @@ impl Targets {
         let mut by_target = BTreeMap::<Name, Vec<usize>>::new();
         for position in positions.iter().filter(|position| run.items()[**position].is_open()) {
             verdicts.insert(*position, Verdict::Send);
-            // The adapter makes the holding queue, and answers for it.
+            // The adapter creates the holding queue and is responsible for it, so that queue is not
+            // checked.
             let target = run.items()[*position].target.clone();
             if let Some(target) = target.filter(|it| Some(it) != source.holding_queue.as_ref()) {
                 by_target.entry(target).or_default().push(*position);
@@ -94,6 +95,7 @@ impl Targets {
                 verdicts.extend(positions.into_iter().map(|position| (position, verdict.clone())));
                 continue;
             };
+
             let items: Vec<&Item> =
                 positions.iter().map(|position| &run.items()[*position]).collect();
             let transfer = Transfer {
@@ -149,10 +151,10 @@ impl Targets {
             for monitor in self.monitors.iter_mut().flatten() {
                 states.push((target.clone(), monitor.consumption(target, *sent).await?));
             }
-            let is_consumed_in_sight = self.known.iter().any(|((_, name), known)| {
+            let has_known_consumers = self.known.iter().any(|((_, name), known)| {
                 name == target && known.state.counters.consumers + known.consumers_elsewhere > 0
             });
-            if let (Some(reason), false) = (&self.unwatched, is_consumed_in_sight) {
+            if let (Some(reason), false) = (&self.unwatched, has_known_consumers) {
                 states.push((target.clone(), Consumption::Unknown(reason.clone())));
             }
         }

@@ -1,4 +1,5 @@
-//! The adapter for the in-memory broker. It can be given a defect, to show that the referee notices.
+//! The adapter for the in-memory broker. It can be given a defect, to show that the referee
+//! notices.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -34,7 +35,7 @@ pub enum Defect {
     TakesDeliveredForConsumed,
 }
 
-/// One node. The far one has no dead letters of the job, only consumers.
+/// One node. The far node has only consumers, and none of the job's dead letters.
 #[derive(Clone)]
 pub struct Adapter {
     pub world: Arc<Mutex<World>>,
@@ -76,7 +77,8 @@ impl Adapter {
         outcome_of(call).await
     }
 
-    /// A call during which we hold these messages. If the connection is cut, the broker goes on holding them.
+    /// A call during which the agent holds these messages unacknowledged. If the connection is cut,
+    /// they stay held until the heartbeat times out.
     async fn call_holding(&self, ids: &[i64]) -> Result<(), BrokerError> {
         let called = self.call().await;
         let mut world = self.world();
@@ -130,9 +132,10 @@ impl Adapter {
         let ids: Vec<i64> = found.iter().map(|(item, _)| item.id).collect();
         journal.begin(&ids).await?;
         self.call_holding(&ids).await?;
+
         let mut acted = Vec::new();
         for (item, _) in &found {
-            // Another client may have come between.
+            // Another client may have taken the message meanwhile.
             let Some(stored) = self.find(item, journal) else { continue };
             let mut world = self.world();
             match &item.target {
@@ -151,6 +154,7 @@ impl Adapter {
             }
             acted.push(item.id);
         }
+
         let is_copied = kind != Kind::Atomic && !action.may_destroy();
         if is_copied && self.world().in_force == Some(Incident::Alarm) {
             for id in acted.into_iter().filter(|_| self.has(Defect::TakesUnconfirmedForUnsent)) {
@@ -165,17 +169,21 @@ impl Adapter {
             confirmed.acknowledge();
         }
         self.call().await?;
-        acted.into_iter().for_each(|id| journal.record(id, ItemOutcome::Done));
+        for id in acted {
+            journal.record(id, ItemOutcome::Done);
+        }
         Ok(())
     }
 }
 
-/// Messages that we hold. Dropping this gives them back, as a crash would.
+/// Messages that the agent holds. Dropping this guard requeues them, as a crash would.
 struct Unacknowledged(Adapter, Vec<i64>);
 
 impl Unacknowledged {
     fn acknowledge(mut self) {
-        std::mem::take(&mut self.1).into_iter().for_each(|id| self.0.world().remove(id, None));
+        for id in std::mem::take(&mut self.1) {
+            self.0.world().remove(id, None);
+        }
     }
 }
 

@@ -18,7 +18,8 @@ use crate::model::{TimeDelta, Timestamp};
 
 const SEEDS: u64 = 1_000;
 
-/// Runs a seed's job, and resumes it while there is more to do. Returns the incident if it happened.
+/// Runs a seed's job, and resumes it while there is more to do. Returns the incident if it
+/// happened.
 fn play(seed: u64, defect: Option<Defect>) -> Result<(Kind, Option<Incident>), String> {
     let mut scenario = Scenario::from_seed(seed, defect);
     let (kind, incident) = {
@@ -47,7 +48,7 @@ fn play(seed: u64, defect: Option<Defect>) -> Result<(Kind, Option<Incident>), S
     }
 }
 
-/// `BROKERSCOPE_SEEDS` sets another number of seeds.
+/// `BROKERSCOPE_SEEDS` overrides the number of seeds.
 #[test]
 fn no_job_loses_a_message_or_misstates_one() {
     let seeds =
@@ -89,7 +90,8 @@ fn replay(kind: Kind, count: u64, rate: Option<u32>, queues: &[Queue]) -> Scenar
         }
     }
     for message in &mut world.queue(SOURCE).messages {
-        (message.can_die, message.can_be_archived) = (true, true);
+        message.can_die = true;
+        message.can_be_archived = true;
     }
     Scenario::previewed(world, plan(Action::Replay, None, rate), Criteria::default(), None)
 }
@@ -103,7 +105,8 @@ fn consumed(handling_millis: i64, fails_every: u64) -> Queue {
     Queue { consumer: Some(consumer), ..Queue::default() }
 }
 
-/// Runs the job, and gives its state, how many are done and how many died again, and its message.
+/// Runs the job, and formats its state, how many items are done, how many were dead-lettered again,
+/// and its message.
 fn outcome(scenario: &mut Scenario) -> String {
     let ending = scenario.run().clone();
     let done = scenario.records.items.iter().filter(|item| item.state == ItemState::Done).count();
@@ -142,7 +145,9 @@ fn a_replay_of_fewer_than_a_trial_fails_if_they_die_again() {
 #[test]
 fn each_target_has_a_trial_of_its_own_on_whichever_node_its_consumer_is() {
     let mut far = consumed(10, 1);
-    far.consumer.iter_mut().for_each(|consumer| consumer.is_on_far_node = true);
+    if let Some(consumer) = &mut far.consumer {
+        consumer.is_on_far_node = true;
+    }
     let mut queues = vec![consumed(10, 0); 12];
     queues.push(far);
     let mut scenario = replay(Kind::Atomic, 50, None, &queues);

@@ -17,7 +17,7 @@ pub struct Records {
     pub world: Arc<Mutex<World>>,
     pub items: Vec<Item>,
     pub progress: Progress,
-    /// The numbers of the messages.
+    /// The numbers of the archived messages.
     pub archive: Vec<u64>,
     pub unsynced: Vec<u64>,
 }

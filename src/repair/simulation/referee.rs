@@ -1,4 +1,4 @@
-//! Holds a job's record against what has really happened to each message.
+//! Checks a job's record against what really happened to each message.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +15,8 @@ macro_rules! require {
     };
 }
 
-/// What must hold whenever the job has stopped. `incident` is the scenario's.
+/// Checks what must hold whenever the job has stopped. `incident` is the one planned for the
+/// scenario, whether or not it has happened.
 pub fn check(scenario: &Scenario, incident: Option<Incident>) -> Result<(), String> {
     let world = lock(&scenario.world);
     let incident = incident.filter(|_| world.has_had_incident);
@@ -43,7 +44,7 @@ fn check_messages(
     }
     let originals = world.queues[SOURCE].messages.iter().filter(|message| message.is_original);
     let originals: Vec<u64> = originals.map(|message| message.number).collect();
-    // A job that goes by count takes the head, also where others have changed what is there.
+    // A job that selects by count takes whatever is at the head, even if others have changed that.
     let has_head_changed = world.kind == Kind::HeadOnly
         && matches!(
             incident,
@@ -95,7 +96,8 @@ fn check_messages(
                     "message {number} is done, and was not sent"
                 );
                 let needs_no_archive = world.kind == Kind::Atomic && !action.may_destroy();
-                // With the head in other hands, a message that has died again can be taken again.
+                // If others have changed the head, a message that was dead-lettered again can be
+                // taken twice.
                 let taken = scenario.records.items.iter().filter(|it| it.identity == Some(number));
                 let takings = if has_head_changed { taken.count() } else { 1 };
                 let copies = scenario.records.archive.iter().filter(|it| **it == number).count();

@@ -41,7 +41,7 @@ pub struct Scenario {
     pub records: Records,
     /// The numbers of the messages that the preview showed, or counted.
     pub previewed: BTreeSet<u64>,
-    /// The numbers of all that the source has had before the job started.
+    /// The numbers of all messages that were in the source before the job started.
     pub numbers: BTreeSet<u64>,
     pub endings: Vec<Ending>,
     nodes: Vec<JobNode>,
@@ -96,7 +96,9 @@ impl Scenario {
         world.queues.insert("parked".into(), Queue::default());
         let most = pick(&mut random, &[19, 60, 300]);
         let count = random.u64(1..=most);
-        (1..=count).for_each(|number| world.add_dead_letter(number, pick(&mut random, &origins)));
+        for number in 1..=count {
+            world.add_dead_letter(number, pick(&mut random, &origins));
+        }
 
         let action = pick(
             &mut random,
@@ -126,7 +128,8 @@ impl Scenario {
     }
 
     pub fn previewed(world: World, plan: Plan, criteria: Criteria, defect: Option<Defect>) -> Self {
-        let (kind, now) = (world.kind, world.now);
+        let kind = world.kind;
+        let now = world.now;
         let numbers: BTreeSet<u64> =
             world.queues[SOURCE].messages.iter().map(|it| it.number).collect();
         let world = Arc::new(Mutex::new(world));
@@ -144,7 +147,8 @@ impl Scenario {
         let sources = [(nodes[0].clone(), source)];
         let planned = preview(Planner::new(plan, criteria, now), &sources, &nodes).now_or_never();
         let (plan, items) = planned.unwrap().unwrap();
-        // Until it is taken, a message at the head goes by its place, which here is its number.
+        // Until a message at the head is taken, its id is its position, which here equals its
+        // number.
         let previewed = items.iter().map(|item| item.identity.unwrap_or(item.id as u64)).collect();
         let records = Records {
             world: world.clone(),

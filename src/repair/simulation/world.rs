@@ -1,4 +1,4 @@
-//! An in-memory broker with its consumers, on a clock of its own, and one fault that can befall it.
+//! An in-memory broker with its consumers and a simulated clock, and one incident that can hit it.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -6,7 +6,7 @@ use crate::model::{Name, TimeDelta, Timestamp};
 
 pub const SOURCE: &str = "dlq";
 pub const HOLDING: &str = "holding";
-/// A queue that keeps what dies on the second node of a cluster.
+/// The dead-letter queue on the second node of a cluster.
 pub const FAR_DLQ: &str = "far dlq";
 
 /// How a message gets from one queue to another.
@@ -16,7 +16,7 @@ pub enum Kind {
     Atomic,
     /// A copy is confirmed and the original then acknowledged, as on RabbitMQ.
     Acknowledged,
-    /// The same, from a queue that counts each message that is given back against it.
+    /// Like `Acknowledged`, from a queue that counts each requeue towards a delivery limit.
     HeadOnly,
     /// A copy is made and the original stays, as on Kafka.
     Log,
@@ -25,22 +25,22 @@ pub enum Kind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stored {
     pub id: i64,
-    /// What the referee knows it by.
+    /// The number by which the referee identifies the message.
     pub number: u64,
     pub origin: Option<Name>,
     /// False for a copy that the job has made.
     pub is_original: bool,
-    /// A further death would be routed to a dead-letter queue.
+    /// Another rejection would be routed to a dead-letter queue.
     pub can_die: bool,
     pub can_be_archived: bool,
-    /// Until then another client holds it.
+    /// Another client holds the message until this time.
     pub held_until: Timestamp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Consumer {
     pub handling_time: TimeDelta,
-    /// It rejects the messages whose number this divides, and none if this is 0.
+    /// The consumer rejects the messages whose number is a multiple of this, and none if this is 0.
     pub fails_every: u64,
     pub is_on_far_node: bool,
 }
@@ -49,9 +49,9 @@ pub struct Consumer {
 pub struct Queue {
     pub messages: VecDeque<Stored>,
     pub consumer: Option<Consumer>,
-    /// It refuses a message while it has this many.
+    /// The queue refuses a message while it holds this many.
     pub max_length: Option<usize>,
-    /// It discards all that it is sent.
+    /// The queue discards every message that it is sent.
     pub discards: bool,
     pub away_until: Timestamp,
     pub busy_since: Timestamp,
@@ -60,7 +60,7 @@ pub struct Queue {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Incident {
     AgentCrash,
-    /// It forgets its latest removals.
+    /// The broker crashes, and forgets its latest removals.
     BrokerCrash,
     /// The broker goes on holding what it had handed out.
     CutConnection,
@@ -69,7 +69,7 @@ pub enum Incident {
     FullDisk,
     SecondReader,
     SecondConsumer,
-    /// The broker loses all, and gives the same ids to new dead letters.
+    /// The broker loses every message, and gives the same ids to new dead letters.
     EmptyBroker,
     TargetAway,
     Cancel,
@@ -103,7 +103,8 @@ pub struct World {
     pub consumed: Vec<u64>,
     /// Taken by another client, or lost with the broker's disk.
     pub taken_by_others: Vec<u64>,
-    /// For each death of a copy: the queue, the number, and whether it was on the far node.
+    /// For each copy that was dead-lettered: the queue, the number, and whether it was on the far
+    /// node.
     pub deaths: Vec<(Name, u64, bool)>,
     /// The messages that were given back to the source.
     pub returned: BTreeSet<u64>,
@@ -136,7 +137,8 @@ impl World {
 
     /// Adds a message to a queue, under a new id.
     pub fn put(&mut self, name: &str, message: Stored) {
-        let (id, now) = (self.next_id, self.now);
+        let id = self.next_id;
+        let now = self.now;
         self.next_id += 1;
         let queue = self.queue(name);
         if queue.messages.is_empty() {
@@ -242,7 +244,8 @@ impl World {
     }
 
     pub fn call_disk(&mut self) -> Call {
-        // A broker's crash is noticed at a call to it. One after the last would go unseen by any client.
+        // A broker's crash is noticed only at a call to the broker. A crash after the last such
+        // call would go unseen by any client.
         if !matches!(self.incident, Some((Incident::BrokerCrash, 0))) {
             self.count_call();
         }
@@ -285,7 +288,8 @@ impl World {
         }
     }
 
-    /// A replicated queue confirms only what it has stored, and so forgets nothing.
+    /// Undoes the removals that were not synced. A replicated queue confirms only what it has
+    /// stored, and so forgets nothing.
     fn undo_removals(&mut self) {
         let unsynced = std::mem::take(&mut self.unsynced);
         for (message, copied_to) in unsynced.into_iter().rev() {

@@ -10,7 +10,7 @@ const UNREAD_ALLOWED: TimeDelta = TimeDelta::seconds(5);
 /// A tap that makes the broker copy messages which nothing reads.
 #[derive(Clone, Debug)]
 pub struct UnreadTap {
-    /// Where its copies go.
+    /// The address to which the tap sends its copies.
     pub address: Name,
     pub message: String,
     pub remedy: String,
@@ -22,7 +22,8 @@ pub struct AbandonedTaps {
 }
 
 impl AbandonedTaps {
-    /// Takes in all that are unread now, and returns a finding for each that has stayed so.
+    /// Takes all taps that are unread now, and returns a finding for each that has been unread for
+    /// `UNREAD_ALLOWED`.
     pub fn update(&mut self, unread: Vec<UnreadTap>, now: Timestamp) -> Vec<Finding> {
         let earlier = std::mem::take(&mut self.unread_since);
         let mut findings = Vec::new();

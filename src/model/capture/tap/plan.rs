@@ -15,25 +15,26 @@ use crate::model::route::RouteRules;
 use crate::model::stats::queue_snapshot::QueueKind;
 use crate::model::{Name, QueueSnapshot, TimeDelta, Timestamp};
 
-/// Each takes a lasting object on the broker.
+/// The most addresses that a plan lists. Each needs a durable object on the broker.
 pub const MAX_ADDRESSES: usize = 1_000;
 pub const MAX_PROBES: usize = 64;
-/// An address that has had this many messages and no request is left alone for a while.
+/// A probe that has copied this many messages and found no request stops for `PROBE_REST`.
 const PROBE_MESSAGES: u64 = 100;
 const PROBE_REST: TimeDelta = TimeDelta::minutes(10);
 /// Long enough for the tracker to have named the routes among what a probe copied.
 const PROBE_VERDICT_DELAY: TimeDelta = TimeDelta::millis(500);
-/// A tap keeps an address from being auto-deleted, so one whose queues have gone is let go.
+/// A tap keeps an address from being auto-deleted, so an address whose queues have been gone for
+/// this long is dropped from the plan.
 const ABSENCE_ALLOWED: TimeDelta = TimeDelta::minutes(1);
 
-/// A wish for full capture.
+/// A tap that has been asked for: which routes, and for how long.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TapSpec {
-    /// Missing for every route.
+    /// `None` means every route.
     pub route: Option<Glob>,
     pub since: Timestamp,
     pub until: Option<Timestamp>,
-    /// It comes from `capture = "tap"`.
+    /// The tap comes from `capture = "tap"` in the settings.
     pub is_configured: bool,
 }
 
@@ -50,13 +51,13 @@ impl TapSpec {
 /// What to copy. Temporary reply queues are implied, where the adapter can copy them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TapPlan {
-    /// Copied ahead of their addresses' existence, where the broker can do that.
+    /// Patterns are tapped before their addresses exist, where the broker can do that.
     pub patterns: Vec<Glob>,
-    /// Routes and reply addresses, those that are known to match a pattern included.
+    /// Routes and reply addresses, including the known ones that match a pattern.
     pub addresses: BTreeSet<Name>,
-    /// Copied to find out whether they are routes.
+    /// Addresses that are copied to find out whether they are routes.
     pub probes: BTreeSet<Name>,
-    /// Addresses that did not fit.
+    /// How many addresses did not fit in `MAX_ADDRESSES`.
     pub left_out: usize,
 }
 
@@ -64,18 +65,18 @@ pub struct TapPlan {
 struct Known {
     added: u64,
     moved_at: Timestamp,
-    /// `added` when its probe began.
+    /// The value of `added` when the address's probe began.
     probed_from: Option<u64>,
-    /// When its probe had seen enough.
+    /// When the probe had copied `PROBE_MESSAGES` messages.
     cleared_at: Option<Timestamp>,
 }
 
 #[derive(Debug, Default)]
 pub struct TapPlanner {
     pub rules: RouteRules,
-    /// The lasting addresses of the latest surveys.
+    /// The regular addresses in the latest snapshots.
     known: HashMap<Name, Known>,
-    /// Since when each learnt address has been missing from them.
+    /// Since when each address from the watch list has been missing from the snapshots.
     absent: HashMap<Name, Timestamp>,
 }
 
@@ -84,17 +85,17 @@ impl TapPlanner {
         Self { rules, ..Self::default() }
     }
 
-    /// Takes in one survey of each node.
+    /// Records one snapshot of each node.
     pub fn add_snapshots<'a>(
         &mut self,
         snapshots: impl Iterator<Item = &'a QueueSnapshot>,
         now: Timestamp,
     ) {
         let mut totals = HashMap::<&Name, u64>::default();
-        for (address, reading) in snapshots.flat_map(|snapshot| &snapshot.addresses) {
-            if reading.kind() == QueueKind::Regular {
+        for (address, stats) in snapshots.flat_map(|snapshot| &snapshot.addresses) {
+            if stats.kind() == QueueKind::Regular {
                 let total = totals.entry(address).or_default();
-                *total = total.saturating_add(reading.messages(|counters| counters.added));
+                *total = total.saturating_add(stats.messages(|counters| counters.added));
             }
         }
         self.known.retain(|address, _| totals.contains_key(address));
@@ -112,7 +113,7 @@ impl TapPlanner {
     }
 
     pub fn plan(&mut self, specs: &[TapSpec], watch_list: &WatchList, now: Timestamp) -> TapPlan {
-        let is_ordered = |route: &str| specs.iter().any(|spec| spec.includes(route));
+        let is_requested = |route: &str| specs.iter().any(|spec| spec.includes(route));
         let mut plan = TapPlan::default();
         let mut wanted: Vec<Name> = Vec::new();
         for glob in self.named(specs, watch_list) {
@@ -123,8 +124,8 @@ impl TapPlanner {
             }
         }
 
-        let routes = watch_list.routes.iter().filter(|route| is_ordered(route));
-        let links = watch_list.reply_links.iter().filter(|(route, _)| is_ordered(route));
+        let routes = watch_list.routes.iter().filter(|route| is_requested(route));
+        let links = watch_list.reply_links.iter().filter(|(route, _)| is_requested(route));
         let learnt: Vec<&Name> = routes.chain(links.map(|(_, reply)| reply)).collect();
         let missing = learnt.iter().filter(|address| !self.known.contains_key(**address));
         self.absent = missing
@@ -152,7 +153,7 @@ impl TapPlanner {
         plan
     }
 
-    /// The addresses and patterns that the orders name, themselves or through the declared routes.
+    /// The addresses and patterns that the specs name, directly or through the declared routes.
     fn named(&self, specs: &[TapSpec], watch_list: &WatchList) -> Vec<Glob> {
         let mut named: Vec<Glob> = specs.iter().filter_map(|spec| spec.route.clone()).collect();
         for rule in self.rules.0.iter().filter(|rule| rule.expect_replies > 0) {
@@ -161,7 +162,9 @@ impl TapPlanner {
             let is_partly = specs.iter().any(|spec| {
                 spec.route.as_ref().is_some_and(|route| rule.request.matches(route.pattern()))
             }) || routes.any(|route| specs.iter().any(|spec| spec.includes(route)));
-            named.extend(is_whole.then(|| rule.request.clone()));
+            if is_whole {
+                named.push(rule.request.clone());
+            }
             if is_whole || is_partly {
                 named.extend(rule.replies.iter().cloned());
             }
@@ -169,7 +172,7 @@ impl TapPlanner {
         named
     }
 
-    /// The addresses that may be routes, those that had traffic last first.
+    /// Chooses the addresses to probe for requests, preferring those with the most recent traffic.
     fn probes(&mut self, watch_list: &WatchList, now: Timestamp) -> BTreeSet<Name> {
         let mut candidates = Vec::new();
         for (address, known) in &mut self.known {

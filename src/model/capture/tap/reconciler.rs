@@ -1,7 +1,17 @@
-//! Turns rounds of counters and copies into claims of completeness, and gaps.
+//! Turns rounds of counters and tap copies into claims of completeness, and gaps.
 //!
-//! All nodes are taken together, because a message is copied on the node that it enters and counted
-//! on the one that queues it.
+//! A tap can miss messages without any error, so each round compares the copies of each address
+//! with the broker's counter, through [`ShortfallBounds`]. All nodes are taken together, because a
+//! message is copied on the node that it enters and counted on the node that queues it.
+//!
+//! - Counters are compared only between rounds with the same nodes and connections.
+//! - A break in the tap is a gap for all addresses, even if the counters agree. A shortfall or a
+//!   bypass is a gap for that address alone.
+//! - The copies of a failed or partly listed round are carried over to the next round.
+//! - A probe gets no claim and no gap of its own.
+//!
+//! Two kinds of claim rest on a marker and not on counters: the claim for temporary queues, and the
+//! claim of a tap that copies everything ([`TapReconciler::add_marker_round`]).
 
 use std::collections::BTreeSet;
 
@@ -18,7 +28,7 @@ use crate::model::{
     Gap, GapCause, Interval, Name, NodeIndex, Observation, QueueSnapshot, Timestamp,
 };
 
-/// Copies for further addresses are not counted, which can only show as a gap.
+/// The most addresses whose copies are counted. Leaving out the rest can only cause a gap.
 const MAX_COUNTED: usize = 100_000;
 
 /// Copies by the address that they were made on.
@@ -35,7 +45,9 @@ impl CopyCounts {
     }
 
     pub fn merge(&mut self, other: Self) {
-        other.0.iter().for_each(|(address, copies)| self.add(address, *copies));
+        for (address, copies) in &other.0 {
+            self.add(address, *copies);
+        }
     }
 
     fn get(&self, address: &str) -> i64 {
@@ -43,8 +55,8 @@ impl CopyCounts {
     }
 }
 
-/// One serving node, in a round: its tap was placed, then it was surveyed, and then every copy made
-/// until then was read.
+/// One serving node's part in a round. Its tap was installed, then its snapshot was taken, and then
+/// every copy made until then was read.
 #[derive(Debug)]
 pub struct NodeRound {
     pub placement: InstalledTap,
@@ -57,7 +69,7 @@ pub struct NodeRound {
 struct AddressState {
     /// Each node's counter at the last reading.
     added: Vec<(NodeIndex, u64)>,
-    /// The node on which it was then a temporary queue.
+    /// The node on which the address was a temporary queue at the last reading.
     temporary_on: Option<NodeIndex>,
     /// Messages counted less messages copied, up to the last reading.
     shortfall: i64,
@@ -68,15 +80,15 @@ struct AddressState {
 #[derive(Debug, Default)]
 pub struct TapReconciler {
     address_states: HashMap<Name, AddressState>,
-    /// Copies that came in before the next reading, and so are not in a book yet.
+    /// Copies that are not in an `AddressState` yet, and count towards the next round.
     carried: CopyCounts,
     /// The nodes and connections of the last round, and when it was read.
     last: Option<(Vec<(NodeIndex, u64)>, Interval)>,
-    /// Those of the last round.
+    /// The tap of each node in the last round.
     placements: Vec<InstalledTap>,
-    /// An address with no book has not existed since this time.
+    /// An address with no `AddressState` has not existed since this time.
     listed_since: Timestamp,
-    /// The same for a temporary one, which has also been copied since.
+    /// Like `listed_since`, for temporary addresses. They have also been tapped since this time.
     temporary_listed_since: Option<Timestamp>,
     /// The start of the rounds in which temporary queues were copied without a break.
     temporary_since: Option<Timestamp>,
@@ -88,7 +100,7 @@ pub struct TapReconciler {
     missed: u64,
 }
 
-/// What the books of one round have in common.
+/// What all addresses of one round have in common.
 struct Round<'a> {
     nodes: &'a [NodeRound],
     plan: &'a TapPlan,
@@ -98,26 +110,30 @@ struct Round<'a> {
 }
 
 impl TapReconciler {
-    /// For a tap that was in place at `since`, so that the time until it is again is a gap.
+    /// A reconciler for a tap that was last in place at `since`. The time until the tap works again
+    /// is a gap.
     pub fn resuming(since: Option<Timestamp>) -> Self {
         Self { broken_since: since, ..Self::default() }
     }
 
-    /// For a round in which some node's tap could not be placed or read. It began at `began_at`.
+    /// Records a round, begun at `began_at`, in which some node's tap could not be installed or
+    /// read. Returns the gap.
     pub fn add_failure(
         &mut self,
         copies: [CopyCounts; 2],
         began_at: Timestamp,
         now: Timestamp,
     ) -> Observation {
-        copies.into_iter().for_each(|counts| self.carried.merge(counts));
+        for counts in copies {
+            self.carried.merge(counts);
+        }
         let last_good = self.last.as_ref().map_or(began_at, |(_, read)| read.from);
         let since = *self.broken_since.get_or_insert(last_good);
         incomplete(None, &mut self.gap, Interval::new(since, now))
     }
 
-    /// For a round in which each node's tap was total, was in place at `through`, and had then lost
-    /// nothing since the time given.
+    /// Records a round of a tap that copies everything. Each node's tap was in place at `through`,
+    /// and had then lost nothing since the time given in `nodes`.
     pub fn add_marker_round(
         &mut self,
         nodes: &[(NodeIndex, Timestamp)],
@@ -140,8 +156,8 @@ impl TapReconciler {
         std::mem::take(&mut self.missed)
     }
 
-    /// `before` has the copies that were read since the last round and before the surveys were
-    /// asked for, and `after` those read from then on.
+    /// Records a round, and returns its claims and gaps. `before` has the copies that were read
+    /// between the last round and the request for the snapshots, and `after` the copies read later.
     pub fn add_round(
         &mut self,
         plan: &TapPlan,
@@ -164,6 +180,7 @@ impl TapReconciler {
             self.carried = before;
             return Vec::new();
         };
+
         let read = Interval::new(from, through);
         let connections: Vec<_> = snapshots().map(|it| (it.node, it.connection)).collect();
         let last = self.last.replace((connections.clone(), read));
@@ -188,6 +205,7 @@ impl TapReconciler {
         if let Some(since) = broken_since.filter(|_| !is_unbroken) {
             observations.push(incomplete(None, &mut self.gap, Interval::new(since, read.through)));
         }
+
         let round = Round { nodes, plan, read, previous, is_unbroken };
         let listed = snapshots().flat_map(|snapshot| snapshot.addresses.keys());
         let addresses: BTreeSet<&Name> = listed.chain(&plan.addresses).collect();
@@ -200,10 +218,13 @@ impl TapReconciler {
                 &mut observations,
             );
         }
-        // These may be for a queue that was made after its node was surveyed.
+
+        // These copies may be for a queue that was created after its node's snapshot.
         let unlisted =
             after.0.iter().filter(|(address, _)| !self.address_states.contains_key(*address));
-        unlisted.for_each(|(address, copies)| self.carried.add(address, *copies));
+        for (address, copies) in unlisted {
+            self.carried.add(address, *copies);
+        }
         self.claim_temporary_complete(&round, &mut observations);
         self.placements = nodes.iter().map(|node| node.placement.clone()).collect();
         observations
@@ -216,6 +237,8 @@ impl TapReconciler {
         }
     }
 
+    /// Compares one address's counters with its copies, and adds any claims or gap to
+    /// `observations`.
     fn review(
         &mut self,
         round: &Round,
@@ -224,7 +247,7 @@ impl TapReconciler {
         observations: &mut Vec<Observation>,
     ) {
         let listed = round.nodes.iter().filter_map(|node| {
-            node.snapshot.addresses.get(address).map(|reading| (node.snapshot.node, reading))
+            node.snapshot.addresses.get(address).map(|stats| (node.snapshot.node, stats))
         });
         let temporary_on =
             listed.clone().find(|(_, it)| it.kind() == QueueKind::Temporary).map(|(node, _)| node);
@@ -233,11 +256,12 @@ impl TapReconciler {
             && temporary_on.is_none()
             && address_state.temporary_on.is_some_and(|node| round.omits_temporary(node))
         {
-            // Its counter is out of sight, and is compared once it is listed again.
+            // The snapshot omits this queue's counter, which is compared once it is listed again.
             address_state.shortfall =
                 address_state.shortfall.saturating_sub(before).saturating_sub(after);
             return;
         }
+
         let added: Vec<_> =
             listed.map(|(node, it)| (node, it.messages(|counters| counters.added))).collect();
         let is_named = round.nodes.iter().all(|node| node.placement.covers(address));
@@ -275,7 +299,8 @@ impl TapReconciler {
         let since_last =
             Interval::new(round.previous.unwrap_or(round.read).from, round.read.through);
         let mut outcome = address_state.shortfall_bounds.add(reading);
-        // For a time in which the address was not yet tapped, agreement is not enough.
+        // For a time in which the address was not yet tapped, readings that merely agree are not
+        // enough: the bounds must prove that nothing was missed.
         let began_late =
             !was_covered && !address_state.shortfall_bounds.is_proven_through(round.read.from);
         if began_late
@@ -284,6 +309,7 @@ impl TapReconciler {
             address_state.shortfall_bounds.restart(reading);
             outcome = Outcome::Missed { count: 0, period: since_last };
         }
+
         match outcome {
             Outcome::Missed { count, period } => {
                 self.missed += if was_covered { count } else { 0 };
@@ -294,9 +320,9 @@ impl TapReconciler {
                     address_state.shortfall_bounds.distrust(round.read.through);
                 }
                 let period = if was_covered { period } else { since_last };
-                observations.extend(
-                    is_traced.then(|| incomplete(Some(address), &mut address_state.gap, period)),
-                );
+                if is_traced {
+                    observations.push(incomplete(Some(address), &mut address_state.gap, period));
+                }
             }
             Outcome::Complete(_) if !round.is_unbroken => {
                 address_state.shortfall_bounds.restart(reading)
@@ -318,7 +344,8 @@ impl TapReconciler {
         }
     }
 
-    /// Most temporary queues are gone before they are counted, so this rests on the tap alone.
+    /// Claims completeness for temporary queues. Most are gone before they are counted, so the
+    /// claim rests on the tap alone.
     fn claim_temporary_complete(&mut self, round: &Round, observations: &mut Vec<Observation>) {
         let is_copied = round.nodes.iter().all(|node| node.placement.temporary);
         let is_listed = round.nodes.iter().all(|node| node.snapshot.has_all_temporary);
@@ -348,7 +375,7 @@ impl Round<'_> {
 }
 
 impl AddressState {
-    /// Takes in the counters, and returns the shortfall before this round's copies.
+    /// Records the counters, and returns the shortfall before this round's copies.
     fn count(&mut self, added: Vec<(NodeIndex, u64)>) -> i64 {
         let arrivals = added.iter().map(|(node, now)| {
             let earlier = self.added.iter().find(|(other, _)| other == node);
@@ -360,7 +387,8 @@ impl AddressState {
     }
 }
 
-/// A gap that touches the `last` one continues it, so that a lasting fault is stored once.
+/// Builds the gap for `period`. A gap that touches the `last` one continues it, so that a lasting
+/// failure is stored once.
 fn incomplete(
     address: Option<&Name>,
     last: &mut Option<Interval>,

@@ -5,13 +5,14 @@ use crate::model::{TimeDelta, Timestamp};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TapSchedule {
-    /// Taps that have run out may still be among these.
+    /// May still include taps that have expired.
     pub specs: Vec<TapSpec>,
-    /// Of two members' schedules, the one that was changed later holds.
+    /// Of two members' schedules, the one that was changed later wins.
     pub changed_at: Timestamp,
     /// Rises with each change, so that a caller can wait until its change has been carried out.
     pub version: u64,
-    /// The agent is stopping. The taps are removed from the broker, and stay stored for the next start.
+    /// The agent is stopping. The taps are removed from the broker, and stay stored for the next
+    /// start.
     pub is_suspended: bool,
 }
 
@@ -21,13 +22,14 @@ pub enum TapChange {
     Start(TapSpec),
     Stop(Vec<TapSpec>),
     Suspend,
-    /// Another member's schedule, which is adopted if it is newer, so that the taps outlast that member.
+    /// Another member's schedule, which is adopted if it is newer, so that the taps outlast that
+    /// member.
     Adopt {
         specs: Vec<TapSpec>,
         changed_at: Timestamp,
     },
-    /// The taps that an earlier run stored. They keep their time, so that later changes by other
-    /// members win.
+    /// The taps that an earlier run stored. Their `changed_at` is kept, so that later changes by
+    /// other members win.
     Restore {
         specs: Vec<TapSpec>,
         changed_at: Timestamp,
@@ -50,7 +52,7 @@ impl TapSchedule {
         self.specs.iter().filter(|spec| spec.is_in_force(now)).cloned().collect()
     }
 
-    /// Returns whether the change was taken.
+    /// Returns `false` if the change was ignored, as an older schedule is.
     pub fn apply(&mut self, change: TapChange, now: Timestamp) -> bool {
         match change {
             TapChange::Start(started) => {

@@ -1,7 +1,15 @@
-//! Compares one address's copies with its counter, reading after reading.
+//! Compares one address's tap copies with its counter, reading after reading.
 //!
-//! The two are never read at one instant, so a reading gives only bounds on the *shortfall*: the
-//! messages counted, less those copied. While nothing is missed the shortfall stays as it is.
+//! The *shortfall* is the messages counted less the messages copied. It stays the same while the
+//! tap misses nothing. Copies and counter are never read at one instant, so a reading gives only a
+//! lower and an upper bound on the shortfall. Three rules follow:
+//!
+//! - A lower bound above an earlier upper bound (the ceiling) shows a miss.
+//! - An upper bound at or below an earlier lower bound (the floor) proves that nothing was missed
+//!   in between.
+//! - On a busy address the bounds never meet. A period then counts as complete *by agreement*, once
+//!   later readings have not contradicted it. That is weaker than a proof, so
+//!   [`ShortfallBounds::distrust`] suspends it after a miss.
 
 use std::collections::VecDeque;
 
@@ -10,9 +18,9 @@ use crate::model::{Interval, TimeDelta, Timestamp};
 /// On a busy address the bounds never meet. A period then counts as complete once this many later
 /// readings have not contradicted it.
 const AGREEING_READINGS: usize = 2;
-/// After a miss, agreement is not enough for this long.
+/// After a miss, agreeing readings are not accepted as completeness for this long.
 const DISTRUST: TimeDelta = TimeDelta::minutes(10);
-/// How far back a miss of unknown time casts doubt. Older verdicts are settled.
+/// How far back the gap of a miss at an unknown time can reach. Older verdicts are settled.
 const LONGEST_DOUBT: TimeDelta = TimeDelta::minutes(1);
 
 #[derive(Clone, Copy, Debug)]
@@ -35,15 +43,16 @@ pub enum Outcome {
 
 #[derive(Debug)]
 pub struct ShortfallBounds {
-    /// The start of the readings that contradict nothing.
+    /// The start of the current run of readings that show no miss.
     since: Timestamp,
-    /// The shortfall was no more than this then.
+    /// The lowest upper bound on the shortfall since `since`, taken over two readings in a row.
     ceiling: i64,
     last_at_most: i64,
-    /// The shortfall was at least this at that time.
+    /// A lower bound on the shortfall, and the time at which it held.
     floor: (i64, Timestamp),
     /// The last time up to which a miss is ruled out.
     proven_through: Timestamp,
+    /// The times of the readings that still await `AGREEING_READINGS` later ones.
     unconfirmed: VecDeque<Timestamp>,
     distrusted_until: Timestamp,
 }
@@ -66,7 +75,7 @@ impl ShortfallBounds {
         *self = Self { distrusted_until: self.distrusted_until, ..Self::new(first) };
     }
 
-    /// For an address that has traffic which the tap cannot see.
+    /// Stops accepting agreement for a while, as the address has traffic that the tap cannot see.
     pub fn distrust(&mut self, now: Timestamp) {
         self.distrusted_until = now + DISTRUST;
     }

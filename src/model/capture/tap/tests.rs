@@ -82,7 +82,7 @@ fn plans_are_bounded_and_probe_what_has_traffic_first() {
     assert_eq!((plan.addresses.len(), plan.left_out), (MAX_ADDRESSES, 5));
 }
 
-/// An auditor of the address `replies`, and what it has said.
+/// A reconciler for the address `replies`, and what it has reported.
 #[derive(Default)]
 struct Bench {
     reconciler: TapReconciler,
@@ -118,7 +118,9 @@ impl Bench {
         });
         let [before, after] = [before, after].map(|copies| {
             let mut counts = CopyCounts::default();
-            ["replies", "ID:replies"].into_iter().for_each(|it| counts.add(&it.into(), copies));
+            for address in ["replies", "ID:replies"] {
+                counts.add(&address.into(), copies);
+            }
             counts
         });
         for observation in
@@ -157,9 +159,13 @@ fn copies_that_match_the_counter_are_complete_and_one_too_few_is_a_gap() {
 #[test]
 fn a_busy_address_is_complete_by_agreement_unless_it_has_leaked() {
     let mut bench = Bench::tapped();
-    (0..4).for_each(|n| bench.round(n * 1_000, n as u64 * 100, 96, 4));
+    for n in 0..4 {
+        bench.round(n * 1_000, n as u64 * 100, 96, 4);
+    }
     assert_eq!(bench.complete.end(), Some(at(1_000)));
-    (4..12).for_each(|n| bench.round(n * 1_000, n as u64 * 100 + 50, 96, 4));
+    for n in 4..12 {
+        bench.round(n * 1_000, n as u64 * 100 + 50, 96, 4);
+    }
     assert_eq!((bench.complete.end(), bench.gaps.len()), (Some(at(1_000)), 1));
 }
 
@@ -170,9 +176,9 @@ fn a_message_may_be_copied_on_one_node_and_counted_on_another_or_a_moment_later(
         let nodes = [0, second].map(|count| snapshot(time, &[("replies", added(count))]));
         bench.round_of(nodes.into(), copies, 0);
     };
-    [(0, 0, 0), (1_000, 4, 5), (2_000, 5, 0), (3_000, 5, 0), (4_000, 5, 0), (5_000, 5, 0)]
-        .into_iter()
-        .for_each(|(time, counted, copies)| round(time, counted, copies));
+    for (time, counted, copies) in [(0, 0, 0), (1_000, 4, 5), (2_000, 5, 0), (3_000, 5, 0), (4_000, 5, 0), (5_000, 5, 0)] {
+        round(time, counted, copies);
+    }
     assert!(bench.complete.covers(during(5, 4_000)) && bench.gaps.is_empty());
 }
 
@@ -185,7 +191,9 @@ fn a_temporary_queue_that_one_node_leaves_out_for_a_while_is_counted_once() {
             let mut owner =
                 snapshot(step * 1_000, &Vec::from_iter(count.map(|it| ("replies", added(it)))));
             owner.has_all_temporary = count.is_some();
-            owner.addresses.values_mut().for_each(|it| it.queues[0].kind = QueueKind::Temporary);
+            for stats in owner.addresses.values_mut() {
+                stats.queues[0].kind = QueueKind::Temporary;
+            }
             // A responder on the other node has had a queue of that name made there.
             bench.round_of(
                 vec![owner, snapshot(step * 1_000, &[("replies", added(0))])],
@@ -238,7 +246,9 @@ fn a_temporary_queue_is_held_to_its_counter_from_its_birth() {
         bench.placement.temporary = true;
         bench.round_of(vec![snapshot(0, &[])], 0, copies);
         let mut born = snapshot(1_000, &[("ID:replies", added(2))]);
-        born.addresses.values_mut().for_each(|it| it.queues[0].kind = QueueKind::Temporary);
+        for stats in born.addresses.values_mut() {
+            stats.queues[0].kind = QueueKind::Temporary;
+        }
         bench.round_of(vec![born], 0, 0);
         assert_eq!(bench.gaps.len(), gaps);
     }
@@ -247,20 +257,27 @@ fn a_temporary_queue_is_held_to_its_counter_from_its_birth() {
 proptest! {
     #![proptest_config(seeded(300))]
 
-    /// Each round has messages that are copied, some read only after the survey, and some missed.
+    /// Each round has copies that are read before the snapshot, copies that are read after it, and
+    /// perhaps missed messages.
     #[test]
     fn a_gap_needs_a_miss_and_once_traffic_stops_every_miss_is_in_one(
         rounds in prop::collection::vec((0..20i64, 0..3i64, prop::bool::weighted(0.15)), 1..30),
     ) {
-        let (mut bench, mut counted, mut misses) = (Bench::tapped(), 0, Vec::new());
+        let mut bench = Bench::tapped();
+        let mut counted = 0;
+        let mut misses = Vec::new();
         bench.round(0, 0, 0, 0);
         for (n, (early, late, is_missed)) in (1..).zip(rounds.into_iter().chain([(0, 0, false)])) {
             counted += (early + late) as u64 + u64::from(is_missed) * 3;
-            misses.extend(is_missed.then(|| Interval::instant(at(n * 1_000 - 500))));
+            if is_missed {
+                misses.push(Interval::instant(at(n * 1_000 - 500)));
+            }
             bench.round(n * 1_000, counted, early, late);
         }
         let mut gaps = IntervalSet::default();
-        bench.gaps.iter().for_each(|(_, period)| gaps.insert(*period));
+        for (_, period) in &bench.gaps {
+            gaps.insert(*period);
+        }
         prop_assert_eq!(bench.gaps.is_empty(), misses.is_empty());
         prop_assert!(misses.iter().all(|miss| gaps.covers(*miss) || !bench.complete.covers(*miss)));
     }
@@ -282,7 +299,7 @@ fn a_partial_listing_is_a_gap_only_while_there_is_no_earlier_one_to_compare_with
 }
 
 #[test]
-fn a_total_tap_vouches_only_from_its_last_break_and_the_time_before_is_a_gap() {
+fn a_total_tap_is_complete_only_from_its_last_break_and_the_time_before_is_a_gap() {
     let mut reconciler = TapReconciler::default();
     let mut round = |unbroken_since, through| {
         let observations = reconciler.add_marker_round(&[(0, at(unbroken_since))], at(through));

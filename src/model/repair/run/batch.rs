@@ -1,4 +1,4 @@
-//! What an adapter's reports make of a batch's items.
+//! Updates the items of a batch from the adapter's reports.
 
 use super::Run;
 use crate::model::repair::{
@@ -31,12 +31,12 @@ impl Run {
         self.change(position).is_archived = is_archived;
     }
 
-    /// The broker is about to be asked to act on an item.
+    /// Marks an item as acting, just before the broker is asked to act on it.
     pub fn begin(&mut self, position: usize) {
         self.change(position).settle(ItemState::Acting, None);
     }
 
-    /// Takes back a `begin` that did not reach the disk, so that the broker was not asked.
+    /// Reverts a `begin` that could not be saved, in which case the broker was never asked.
     pub fn undo_begin(&mut self, position: usize) {
         if !self.retried.contains(&position) {
             self.change(position).state = ItemState::Pending;
@@ -46,7 +46,8 @@ impl Run {
     pub fn record(&mut self, position: usize, outcome: ItemOutcome) {
         let is_retried = self.retried.contains(&position);
         let target = self.items[position].target.clone();
-        // Only an atomic move shows, by the message still being there, that an earlier try did nothing.
+        // Only with an atomic move does a message that is still in the source show that an earlier
+        // try did nothing.
         let may_have_been_sent =
             is_retried && target.is_some() && !self.source.semantics.moves_atomically;
         if let (ItemOutcome::Done, Some(target)) = (&outcome, &target) {
@@ -59,7 +60,7 @@ impl Run {
             ItemOutcome::Done => (ItemState::Done, None),
             ItemOutcome::Gone if is_retried => (ItemState::InDoubt, Some(ANSWER_LOST.into())),
             ItemOutcome::Gone => (ItemState::Skipped, Some(GONE.into())),
-            // The skip may have been decided with no look into the queue.
+            // The skip may have been decided without reading the queue.
             ItemOutcome::Skipped(reason) if is_retried => {
                 let reason = format!("an earlier try may have acted on it, and now {reason}");
                 (ItemState::InDoubt, Some(reason.into()))
@@ -78,7 +79,8 @@ impl Run {
         }
     }
 
-    /// Notes which of these items were begun and got no outcome, so that a further try knows.
+    /// Notes which of these items were begun and got no outcome, so that a retry allows for the
+    /// earlier try.
     pub fn note_unanswered(&mut self, positions: &[usize]) {
         for position in positions {
             if self.items[*position].state == ItemState::Acting {

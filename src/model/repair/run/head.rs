@@ -11,7 +11,8 @@ use crate::model::repair::{
 };
 use crate::model::{Name, Timestamp};
 
-/// A crash gives back at most this many, each with one more delivery counted against it.
+/// The most messages that are held unacknowledged at once. A crash returns them to the queue, each
+/// with its delivery count raised.
 const MOST_IN_HAND: usize = 100;
 const PAST_TRIAL: &str = "its queue had a full trial already, and had not yet passed it";
 
@@ -27,7 +28,8 @@ impl Run {
         self.origins = origins;
     }
 
-    /// Never more than are pending, as a message that has been taken cannot be left.
+    /// The next batch to take. It is never larger than the number of pending items, as a message
+    /// that has been taken must not be returned to the queue.
     pub(super) fn next_take(&mut self) -> Option<Step> {
         let first = self.pending().next();
         self.pass.cursor = first.unwrap_or(self.items.len());
@@ -41,8 +43,8 @@ impl Run {
         (count > 0).then_some(Step::Take(count))
     }
 
-    /// Gives each message that was taken its item, and returns their positions, with the reason for
-    /// each message that is not to be sent. A message that an earlier run had taken gets the same item.
+    /// Assigns an item to each message that was taken. Returns each item's position, with a reason
+    /// if its message must not be sent. A message that an earlier run had taken gets the same item.
     pub fn assign(
         &mut self,
         taken: &[&MessageSummary],
@@ -56,6 +58,7 @@ impl Run {
         let fresh: Vec<usize> = self.pending().take(taken.len()).collect();
         let mut fresh = fresh.into_iter();
         let mut assigned = Vec::new();
+
         let mut allowances = BTreeMap::<Name, u64>::new();
         for summary in taken {
             let is_same = |item: &Item| {
@@ -98,7 +101,8 @@ impl Run {
         }
     }
 
-    /// Finding out whether these are at the head would take a message that may not be the job's.
+    /// Marks the unanswered items as in doubt. Finding out whether their messages are at the head
+    /// would mean taking a message that may not belong to the job.
     pub(super) fn give_up_unanswered(&mut self) {
         for position in std::mem::take(&mut self.retried) {
             if self.items[position].is_open() {

@@ -1,7 +1,16 @@
 //! Decides a running job's next step, and how the job ends.
 //!
-//! The driver asks for a [`Step`], carries it out, and reports back. Items that have changed are
-//! collected with `unsaved`, and must be on disk before the broker is asked to act on them.
+//! A job can be killed or lose an answer at any point, and must still report truthfully on each
+//! message. [`Run`] is a state machine with no I/O: the driver asks for a [`Step`], carries it out,
+//! and reports back.
+//!
+//! - Changed items are collected with [`Run::unsaved`], and must be on disk before the broker is
+//!   asked to act on them.
+//! - An item that stays `Acting` has an unknown outcome. It is tried again, unless the job copies
+//!   from a log, and ends in doubt unless the retry shows what the first try did.
+//! - A replay sends each target only its trial until [`ReplayBreaker`] lets the target pass.
+//! - Open items are worked through in passes. A deferred item waits for the next pass, and the job
+//!   is interrupted once it has made no progress for `DEFERRAL_TIMEOUT`.
 
 mod batch;
 mod head;
@@ -16,15 +25,16 @@ use super::{Action, Consumption, Item, ItemState, JobState, Plan, QueueState};
 use crate::model::explain::plural::{agreeing, counted};
 use crate::model::{Name, TimeDelta, Timestamp};
 
-/// Messages are taken in queue order, this many at a time. With more the broker passes over more, and
-/// with fewer the job takes more of the rationed management calls.
+/// Messages are taken in queue order, this many at a time. A larger window makes the broker pass
+/// over more messages, and a smaller one uses more of the rate-limited management calls.
 const WINDOW: usize = 10_000;
 /// With a rate, each second's messages go in this many batches.
 const BATCHES_PER_SECOND: usize = 4;
 /// Deferred messages are tried again until the job has made no progress for this long.
 const DEFERRAL_TIMEOUT: TimeDelta = TimeDelta::seconds(5);
 const DEFERRAL_PAUSE: TimeDelta = TimeDelta::millis(500);
-/// Counting deaths may read a whole queue, so the pause after it is this many times what it took.
+/// Counting the messages that were dead-lettered again may read a whole queue, so the pause after a
+/// count is this many times its duration.
 const DEATH_COUNT_PAUSE_FACTOR: i64 = 4;
 const SHORTEST_DEATH_COUNT_PAUSE: TimeDelta = TimeDelta::millis(500);
 
@@ -32,7 +42,7 @@ const SHORTEST_DEATH_COUNT_PAUSE: TimeDelta = TimeDelta::millis(500);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
     pub died_again: u64,
-    /// A trial has shown nothing either way, so the operator's resume sends the rest.
+    /// A trial was inconclusive, so a resume sends the rest with no further trial.
     pub skips_trial: bool,
 }
 
@@ -57,19 +67,19 @@ pub enum Step {
     /// Ask how far consumers are on these targets, each with how many messages it was sent. Then
     /// call `note_consumption`.
     CheckConsumers(Vec<(Name, u64)>),
-    /// Count the replayed messages that have died again. Then call `note_deaths`.
+    /// Count the replayed messages that were dead-lettered again. Then call `note_deaths`.
     CountDeaths,
     WaitUntil(Timestamp),
     End(Ending),
 }
 
-/// One trip through the open items.
+/// One pass over the open items.
 #[derive(Debug, Default)]
 struct Pass {
     /// No item before this position is due.
     cursor: usize,
     deferred: HashSet<usize>,
-    /// The nodes and targets of which a batch could do nothing.
+    /// The pairs of node and target for which a batch settled no item. The pass skips their items.
     blocked: HashSet<(Name, Option<Name>)>,
     not_before: Timestamp,
 }
@@ -82,14 +92,14 @@ pub struct Run {
     /// For a run from the head: the queues that are known to dead-letter into the source.
     origins: Vec<Name>,
     source: QueueState,
-    /// All of the job's, by position.
+    /// All of the job's items, by position.
     items: Vec<Item>,
     unsaved: BTreeSet<usize>,
-    /// Items that an earlier run had begun, and of which it learnt nothing.
+    /// Items that an earlier try had begun, with no known outcome.
     retried: HashSet<usize>,
     progress: Progress,
     breaker: ReplayBreaker,
-    /// Messages have been sent since deaths were last counted.
+    /// Messages have been sent since the last [`Step::CountDeaths`].
     has_uncounted: bool,
     next_death_count: Timestamp,
     abort: Option<Abort>,
@@ -169,19 +179,22 @@ impl Run {
             Some(Abort::Deaths(what)) => return Step::End(self.ending_for_deaths(&what)),
             None => {}
         }
+
         match self.breaker.next_poll() {
             Some(at) if now < at => return Step::WaitUntil(at),
             Some(_) => return Step::CheckConsumers(self.breaker.awaited()),
             None if self.breaker.is_verdict_due() => return Step::CountDeaths,
             None => {}
         }
+
         let work = if self.holding_queue.is_some() { self.next_take() } else { self.next_batch() };
         let due = self.paced_until.max(self.pass.not_before);
         match work {
             Some(_) if now < due => Step::WaitUntil(due),
             Some(_) if self.is_death_count_due(now) => Step::CountDeaths,
             Some(step) => {
-                // A wait for a trial or for the broker earns no burst afterwards.
+                // Time spent waiting for a trial or for the broker must not allow a burst above the
+                // rate afterwards.
                 let slack = TimeDelta::seconds(1) / BATCHES_PER_SECOND as i64;
                 self.paced_until = self.paced_until.max(now - slack);
                 step
@@ -195,7 +208,8 @@ impl Run {
         }
     }
 
-    /// A trial's deaths are counted at its end, as an earlier stop would leave some uncounted.
+    /// During a trial, dead letters are counted only at its end, as stopping earlier would leave
+    /// some uncounted.
     fn is_death_count_due(&self, now: Timestamp) -> bool {
         self.has_uncounted && now >= self.next_death_count && self.breaker.sent_on_trial() == 0
     }
@@ -220,7 +234,7 @@ impl Run {
         on_node.filter(|position| self.is_due(*position)).take(most).collect()
     }
 
-    /// Nothing while a trial is to be awaited, and at the end of a pass.
+    /// Returns `None` when the job must wait for a trial's outcome, and at the end of a pass.
     fn next_batch(&mut self) -> Option<Step> {
         while self.pass.cursor < self.items.len() && !self.is_due(self.pass.cursor) {
             self.pass.cursor += 1;
@@ -232,7 +246,10 @@ impl Run {
         if untried.is_empty() && self.breaker.sent_on_trial() == 0 {
             return (!batch.is_empty()).then_some(Step::Apply(batch));
         }
-        untried.into_iter().for_each(|target| self.breaker.meet(target));
+
+        for target in untried {
+            self.breaker.meet(target);
+        }
         let mut allowances = self.breaker.allowances();
         let mut trial = self.window(WINDOW);
         trial.retain(|position| {
@@ -244,7 +261,8 @@ impl Run {
         (!trial.is_empty()).then_some(Step::Apply(trial))
     }
 
-    /// Takes in what became of the items at `positions`.
+    /// Ends the batch of the items at `positions`: defers those that are still open, and charges
+    /// those that were acted on to the rate.
     pub fn end_batch(&mut self, positions: &[usize], now: Timestamp) {
         let place = |position: &usize| {
             let item = &self.items[*position];
@@ -262,6 +280,7 @@ impl Run {
         if settled.is_empty() {
             return;
         }
+
         self.progressed_at = now;
         self.has_uncounted = self.action == Action::Replay && self.breaker.sent() > 0;
         if let Some(rate) = self.rate {
@@ -276,7 +295,8 @@ impl Run {
         self.breaker.note_consumption(now, states);
     }
 
-    /// The count was asked for at `asked_at`.
+    /// Records how many replayed messages were dead-lettered again from each target. The count was
+    /// requested at `asked_at`.
     pub fn note_deaths(&mut self, asked_at: Timestamp, now: Timestamp, deaths: &[(Name, u64)]) {
         let is_trial = self.breaker.is_verdict_due();
         let is_from_head = self.holding_queue.is_some();

@@ -1,4 +1,4 @@
-//! What a run makes of the work of earlier runs.
+//! Reconciles a run with what earlier runs of the same job did, or may have done.
 
 use foldhash::HashMap;
 
@@ -28,7 +28,9 @@ impl Run {
         self.note_unanswered(&all);
     }
 
-    /// A record stays in its log, so nothing can show whether it was copied, and it is not sent again.
+    /// Handles an item whose try got no outcome, by marking it for a retry. A record that is copied
+    /// stays in its log, so nothing can show whether the copy was made. Such an item is in doubt,
+    /// and is not sent again.
     pub(super) fn take_up(&mut self, position: usize) {
         if self.action.copies_from(&self.source) {
             self.change(position).settle(ItemState::InDoubt, Some(UNCONFIRMED));
@@ -37,7 +39,8 @@ impl Run {
         }
     }
 
-    /// The items that should have left a node's queue. A broker that crashed may have brought some back.
+    /// The items that should have left a node's queue. A broker that crashed may have brought some
+    /// back.
     pub fn finished_on(&self, node: &str, duplicate_key: impl Fn(i64) -> i64) -> Finished {
         let mut finished = Finished::default();
         if self.holding_queue.is_some() || self.action.copies_from(&self.source) {
@@ -53,13 +56,14 @@ impl Run {
         finished
     }
 
-    /// Takes a message that a scan has found, whose id has the duplicate key `key`.
+    /// Records a message that a scan has found, whose id has the duplicate key `key`.
     pub fn note_present(&mut self, finished: &mut Finished, key: i64, summary: &MessageSummary) {
         let Some(duplicates) = finished.0.get_mut(&(key, summary.identity)) else { return };
         if duplicates.staying > 0 {
             duplicates.staying -= 1;
         } else if let Some(position) = duplicates.done.pop() {
-            // Elsewhere an id is made from the message's content, and may be that of an unselected duplicate.
+            // Without atomic moves or a log, an id is derived from the message's content, so this
+            // may be a duplicate that was never selected.
             if self.source.semantics.moves_atomically || self.source.semantics.retains_consumed {
                 self.change(position).settle(ItemState::Pending, None);
             } else {
