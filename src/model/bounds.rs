@@ -1,7 +1,7 @@
 //! The tables and queues that have a limit, and the record of what did not fit in them.
 //!
-//! Whoever drops an entry first makes sure that no verdict can rest on its absence. `docs/architecture.md`
-//! says how, for each bound.
+//! Code that drops an entry first makes sure that no verdict can rest on the entry's absence.
+//! `docs/limits.md` lists the limits.
 
 use std::collections::BTreeMap;
 
@@ -16,18 +16,18 @@ const MAX_GAP_ADDRESSES: usize = 100;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     pub routes: usize,
-    /// Past this, requests with a verdict make room, and then new ones are shed.
+    /// Past this, requests with a verdict are evicted, and then new requests are shed.
     pub requests: usize,
-    /// Answered requests are kept only to count a second reply, and to know a second sighting.
+    /// Answered requests are kept only to count a second reply, and to recognise a repeated event.
     pub answered: usize,
     pub orphan_replies: usize,
     /// Dead letters and expiries whose request has not been seen.
     pub removals: usize,
-    /// Each of the tables of what is known about an address.
+    /// The size of each table of evidence by address.
     pub addresses: usize,
     pub nodes: usize,
     pub shared_reply_addresses: usize,
-    /// These go into a filter that the broker evaluates for every notification.
+    /// Temporary reply addresses go into a filter that the broker evaluates for every notification.
     pub temporary_reply_addresses: usize,
     /// Messages whose flows another member has finished.
     pub finished_elsewhere: usize,
@@ -143,7 +143,7 @@ struct OpenGap {
     is_reported: bool,
 }
 
-/// What did not fit since it was last asked: counts by bound, and the gaps.
+/// The overflows that have not been taken yet: counts by bound, and the gaps.
 #[derive(Debug, Default)]
 pub struct Overflows {
     counts: BTreeMap<Bound, u64>,
@@ -151,7 +151,8 @@ pub struct Overflows {
 }
 
 impl Overflows {
-    /// For something that concerns `address` during `period`, or with none every address.
+    /// Counts one overflow, and records a gap on `address` during `period`. `None` means every
+    /// address.
     pub fn record(&mut self, bound: Bound, address: Option<&Name>, period: Interval) {
         self.count(bound, 1);
         let mut key = (bound, address.cloned());
@@ -166,7 +167,7 @@ impl Overflows {
         gap.is_reported = false;
     }
 
-    /// For what was never promised to be seen, and so leaves no gap.
+    /// Counts overflows without a gap, for what the agent never promised to see.
     pub fn count(&mut self, bound: Bound, count: u64) {
         if count > 0 {
             *self.counts.entry(bound).or_default() += count;
@@ -175,16 +176,16 @@ impl Overflows {
 
     /// The gaps that are new or have grown.
     pub fn take_gaps(&mut self, now: Timestamp) -> Vec<Gap> {
-        let mut news = Vec::new();
+        let mut changed = Vec::new();
         self.gaps.retain(|(_, address), gap| {
             let was_reported = std::mem::replace(&mut gap.is_reported, true);
             if !was_reported {
                 let everywhere = Gap::everywhere(GapCause::ObservationsShed, gap.period);
-                news.push(Gap { address: address.clone(), ..everywhere });
+                changed.push(Gap { address: address.clone(), ..everywhere });
             }
             !was_reported || now - gap.period.through < GAP_JOIN
         });
-        news
+        changed
     }
 
     pub fn take_counts(&mut self) -> BTreeMap<Bound, u64> {
@@ -199,7 +200,8 @@ mod tests {
 
     #[test]
     fn overflows_in_a_row_are_one_gap_and_a_flood_of_addresses_is_one_too() {
-        let (mut overflows, orders) = (Overflows::default(), Name::from("orders"));
+        let mut overflows = Overflows::default();
+        let orders = Name::from("orders");
         let mut overflow_at = |time| {
             overflows.take_gaps(at(time));
             overflows.record(Bound::Routes, Some(&orders), during(time, time));

@@ -44,7 +44,8 @@ impl State {
         matches!(self, Self::Orphaned | Self::ResponderDropped | Self::TimedOut)
     }
 
-    /// How much a state rests on. Without the old evidence at hand, only a higher rank replaces it.
+    /// The strength of the evidence behind a state. Once the evidence for a verdict has left
+    /// memory, only a state of a higher rank replaces it.
     pub fn rank(self) -> u8 {
         match self {
             Self::AwaitingReply => 0,
@@ -288,14 +289,14 @@ impl std::fmt::Display for DlqLocation {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Flow {
     pub id: FlowId,
-    /// Missing only for a stray reply whose reply address serves several routes.
+    /// `None` only for an orphan reply whose reply address does not serve exactly one route.
     pub request_address: Option<Name>,
     pub reply_to: ReplyTo,
     pub state: State,
     pub reason: Option<Reason>,
     pub correlation_id: Option<Name>,
     pub request_message_id: Option<Name>,
-    /// When the request was sent; for a stray reply, when that was.
+    /// When the request was sent, or for an orphan reply, when the reply was sent.
     pub started_at: Timestamp,
     pub deadline: Option<Deadline>,
     pub replied_at: Option<Timestamp>,
@@ -309,7 +310,7 @@ pub struct Flow {
 }
 
 impl Flow {
-    /// A stray reply is a failure only when its request cannot just have been missed.
+    /// An orphan reply is a failure only when its request cannot just have been missed.
     pub fn is_failure(&self) -> bool {
         match self.state {
             State::Completed | State::AwaitingReply | State::Unknown => false,
@@ -325,7 +326,7 @@ impl Flow {
         parent.map_or_else(|| self.id.trace_id(), |parent| parent.trace_id)
     }
 
-    /// How long the request waited in its queue, where a tap saw both its ends.
+    /// How long the request waited in its queue, if a tap saw its publication and its delivery.
     pub fn queued_for(&self) -> Option<TimeDelta> {
         let queued = self.event(EventKind::Delivered)?.at - self.started_at;
         Some(self.latency.map_or(queued, |latency| queued.min(latency.value)))

@@ -1,4 +1,4 @@
-//! Identities. Each is a hash of explicit bytes, so every agent and release computes the same one.
+//! Ids. Each is a hash of explicit bytes, so every agent and release computes the same value.
 
 use std::fmt;
 use std::str::FromStr;
@@ -81,7 +81,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_flow_id_reads_back_and_names_its_fault() {
+    fn a_flow_id_reads_back_and_a_bad_one_says_why() {
         let id = FlowId::new("main", "orders", 7);
         assert_eq!(id.to_string().to_uppercase().parse(), Ok(id));
         assert!("12é4567890abcde".parse::<FlowId>().unwrap_err().contains("16 hexadecimal"));

@@ -50,7 +50,7 @@ impl Interval {
 
 const MAX_INTERVALS: usize = 512;
 
-/// A union of periods. When it is full the oldest is dropped, and [`Self::may_touch`] allows for it.
+/// A union of periods. A full set drops its oldest period, which [`Self::may_touch`] allows for.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct IntervalSet {
     /// Sorted and disjoint.

@@ -196,7 +196,7 @@ const TYPED_BY_HAND: &str = "string, boolean, byte, short, int, long, float, dou
 impl FromStr for Header {
     type Err = String;
 
-    /// As people type one: `name=value` or `name:int=3`. A line that may be a slip is refused.
+    /// Parses `name=value` or `name:int=3`. A line that looks mistyped is refused.
     fn from_str(text: &str) -> Result<Self, String> {
         let refusal = |cause: &str| {
             format!(
@@ -236,13 +236,14 @@ fn unnest(list: &Json) -> Option<Vec<(String, Typed)>> {
 }
 
 impl Message {
-    /// As text if that is what the bytes are.
+    /// Sets the body: as text if the bytes are plain text, or else in base64. The bytes of a `TEXT`
+    /// message always go in base64.
     pub fn set_bytes(&mut self, bytes: &[u8]) {
         match as_plain_text(bytes).filter(|_| self.body_type != Some(BodyType::Text)) {
             Some(text) => self.set_text(Some(text.to_owned())),
             None => {
-                (self.body, self.body_encoding) =
-                    (Some(BASE64_STANDARD.encode(bytes)), Some(BodyEncoding::Base64))
+                self.body = Some(BASE64_STANDARD.encode(bytes));
+                self.body_encoding = Some(BodyEncoding::Base64);
             }
         }
     }
@@ -277,7 +278,7 @@ impl Message {
         self.body_type.unwrap_or(if self.is_base64() { BodyType::Bytes } else { BodyType::Text })
     }
 
-    /// What its content is when no header says.
+    /// The content type to assume when no header gives one.
     pub fn implied_content_type(&self) -> &'static str {
         match self.kind() {
             BodyType::Text => "text/plain",
@@ -286,7 +287,7 @@ impl Message {
         }
     }
 
-    /// Why it cannot be sent as it is, if it cannot.
+    /// Checks that the message can be sent as it is. The error says why not.
     pub fn check(&self) -> Result<(), String> {
         if self.body_truncated {
             return Err("its body is truncated; fetch the whole message by its id, and send that"

@@ -30,7 +30,7 @@ pub fn shown(text: &str) -> &str {
 pub fn hide_secrets<'a>(message: &str, typed: impl IntoIterator<Item = &'a str>) -> String {
     let mut secrets =
         Vec::from_iter(typed.into_iter().map(str::trim).filter(|it| may_hold_secret(it)));
-    // One may be the start of another.
+    // Longest first, because one secret may be a prefix of another.
     secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
     let mut message = message.to_owned();
     for secret in secrets {
@@ -41,7 +41,7 @@ pub fn hide_secrets<'a>(message: &str, typed: impl IntoIterator<Item = &'a str>)
     hide_quoted(&message)
 }
 
-/// Reads quotes as `{:?}` writes them.
+/// Hides each quoted text that may hold a secret. Quotes are escaped as `{:?}` writes them.
 fn hide_quoted(message: &str) -> String {
     let mut safe = String::new();
     let mut rest = message;

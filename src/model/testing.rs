@@ -41,7 +41,7 @@ pub fn during(from: i64, through: i64) -> Interval {
     Interval::new(at(from), at(through))
 }
 
-/// A survey that took 5 ms, of addresses with one queue each.
+/// A snapshot that took 5 ms, of addresses with one queue each.
 pub fn snapshot(asked: i64, queues: &[(&str, Counters)]) -> QueueSnapshot {
     let mut snapshot = QueueSnapshot {
         asked_at: at(asked),
@@ -95,7 +95,7 @@ impl MessageEvent {
         self
     }
 
-    /// As a browse at `time` finds it.
+    /// The message as a browse at `time` finds it.
     fn browsed(mut self, time: i64, stage: Stage) -> Self {
         self.sent.latest = at(time);
         Self { stage, source: SAMPLING, ..self }

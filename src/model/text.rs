@@ -6,7 +6,7 @@ use super::Name;
 
 pub const LONGEST_SHOWN_ID: usize = 256;
 
-/// The bytes as text, if that is what they are.
+/// The bytes as text, if they are UTF-8 with no control character other than whitespace.
 pub fn as_plain_text(bytes: &[u8]) -> Option<&str> {
     let is_plain =
         |text: &&str| !text.contains(|it: char| it.is_control() && !it.is_ascii_whitespace());
@@ -22,7 +22,7 @@ pub fn show_binary(bytes: &[u8]) -> String {
     }
 }
 
-/// An id as it is shown and stored. A longer one is cut, and is still joined on in full.
+/// An id as it is shown and stored. A long id is truncated here, but joins still use all of it.
 pub fn shortened_id(id: &str) -> Name {
     if id.len() <= LONGEST_SHOWN_ID {
         id.into()
@@ -45,7 +45,7 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
-/// The one of `known` that `typed` may be a misspelling of.
+/// The name in `known` that `typed` may be a misspelling of.
 pub fn closest<'a>(typed: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let rated = known.map(|name| (strsim::jaro_winkler(typed, name), name));
     let (likeness, name) = rated.max_by(|left, right| left.0.total_cmp(&right.0))?;

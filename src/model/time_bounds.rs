@@ -1,4 +1,4 @@
-//! When a message was sent, as far as anyone can tell, and the latency between two of them.
+//! When a message was sent, as far as the clocks can tell, and the latency between two messages.
 
 use serde::{Deserialize, Serialize};
 
@@ -13,13 +13,13 @@ const CLOCK_RESOLUTION: TimeDelta = TimeDelta::millis(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TimeBounds {
-    /// Our clock: the message had not yet reached the broker.
+    /// By the agent's clock, a time at which the message had not yet reached the broker.
     pub earliest: Option<Timestamp>,
-    /// Our clock: the message had reached the broker.
+    /// By the agent's clock, a time at which the message had reached the broker.
     pub latest: Timestamp,
     /// The message's own timestamp.
     pub sender_clock: Option<Timestamp>,
-    /// When a node routed it, by that node's clock.
+    /// When a node routed the message, by that node's clock.
     pub broker_clock: Option<(NodeIndex, Timestamp)>,
     pub clock: Clock,
 }
@@ -38,7 +38,7 @@ impl TimeBounds {
         Self { earliest: None, latest, sender_clock: None, broker_clock: None, clock: Clock::Agent }
     }
 
-    /// When it came to light, by the clock that its broker's flows are judged on.
+    /// When the message counts as seen, by the clock on which its broker's flows are judged.
     pub fn noticed(&self) -> Timestamp {
         match self.clock {
             Clock::Agent => self.latest,
@@ -53,29 +53,31 @@ impl TimeBounds {
         self.broker_clock = least(self.broker_clock, other.broker_clock);
     }
 
-    /// A message that moved between nodes arrived at the second after we saw it at the first.
+    /// `earliest`, unless it is after `latest`. That happens when a message moves between nodes,
+    /// and reaches the second after it was seen on the first.
     fn lower_bound(&self) -> Option<Timestamp> {
         self.earliest.filter(|earliest| *earliest <= self.latest)
     }
 
-    /// The sender's timestamp, unless what we saw contradicts it.
+    /// The sender's timestamp, unless the observed bounds contradict it.
     fn credible_sender_clock(&self) -> Option<Timestamp> {
         let floor =
             self.lower_bound().map_or(Timestamp(1), |earliest| earliest - TRANSIT_ALLOWANCE);
         self.sender_clock.filter(|claim| (floor..=self.latest).contains(claim))
     }
 
-    /// The best estimate. In doubt it is late, which can only postpone a request's deadline.
+    /// The best estimate of when the message was sent. It errs late, which can only postpone a
+    /// request's deadline.
     pub fn estimate(&self) -> Timestamp {
         self.credible_sender_clock().unwrap_or(self.latest)
     }
 
-    /// The estimate that is early in doubt.
+    /// Like [`Self::estimate`], but errs early.
     pub fn early_estimate(&self) -> Timestamp {
         self.credible_sender_clock().or(self.lower_bound()).unwrap_or(Timestamp::MIN)
     }
 
-    /// The earliest that the message can have been sent. With no sighting to bound it, this rests
+    /// The earliest that the message can have been sent. With no observed lower bound, this rests
     /// on the sender's clock.
     fn floor(&self) -> Option<Timestamp> {
         least(self.lower_bound(), self.credible_sender_clock())
@@ -120,7 +122,7 @@ mod tests {
     }
 
     #[test]
-    fn a_sender_clock_that_contradicts_our_sightings_is_not_used() {
+    fn a_sender_clock_that_contradicts_the_observed_bounds_is_not_used() {
         assert_eq!(bounds(9_000, 10_000, 9_400).estimate(), Timestamp::from_millis(9_400));
         assert_eq!(bounds(9_000, 10_000, 1_000).estimate(), Timestamp::from_millis(10_000));
         assert_eq!(bounds(9_000, 10_000, 70_000).estimate(), Timestamp::from_millis(10_000));

@@ -1,4 +1,4 @@
-//! Holds a changing value back until it has stood still.
+//! Holds a changing value back until it has been stable for a while.
 
 use crate::model::{TimeDelta, Timestamp};
 
@@ -9,7 +9,8 @@ const LONGEST_WAIT: TimeDelta = TimeDelta::seconds(8);
 #[derive(Debug, Default)]
 pub struct Debounce<T> {
     pub settled: Option<T>,
-    /// The value that differs from it, since when that has stood, and since when any has differed.
+    /// The latest value that differs from `settled`, since when it has been stable, and since when
+    /// any value has differed.
     pending: Option<(T, Timestamp, Timestamp)>,
 }
 
@@ -37,7 +38,7 @@ impl<T: PartialEq> Debounce<T> {
         self.settled.is_some() && self.pending.is_none()
     }
 
-    /// For a time that passed unobserved, and so must not count as standing still.
+    /// Restarts the wait, after a time that passed unobserved and so must not count as stable.
     pub fn restart(&mut self) {
         self.pending = None;
     }

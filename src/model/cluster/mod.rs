@@ -1,7 +1,11 @@
 //! How the members of a cluster share the work, and why that cannot give a false verdict.
 //!
-//! Members need not agree on who owns what. Each reader says, with every claim of completeness,
-//! which messages it sent elsewhere or lost, and no silence on those counts as proof.
+//! A request and its reply may be read by different members. Both map to one shard by their reply
+//! address, and each reader's [`Router`] sends them to that shard's owner.
+//!
+//! Members need not agree on who owns what. Ahead of its completeness claims, each reader sends a
+//! [`RoutingReport`] of the messages that it routed elsewhere or lost. The owner does not take the
+//! lack of such a message as proof.
 
 mod debounce;
 mod election;
@@ -36,6 +40,6 @@ pub const CLOCK_TOLERANCE: TimeDelta = TimeDelta::millis(500);
 pub struct Member {
     pub name: Name,
     pub address: SocketAddr,
-    /// Higher in each later run.
+    /// Higher in each later run of the same agent.
     pub generation: u64,
 }

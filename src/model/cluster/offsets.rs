@@ -1,4 +1,7 @@
-//! Shares a log's partitions among readers, and puts their places back together.
+//! Merges the offsets of the readers that share a log's partitions.
+//!
+//! A topic counts as read only as far as its slowest partition. Within one incarnation of a topic,
+//! offsets never go back, whatever a slow or returning member reports.
 
 use std::collections::BTreeMap;
 
@@ -7,10 +10,11 @@ use foldhash::HashMap;
 use crate::model::capture::offsets::{Checkpoint, Purpose, TopicOffsets};
 use crate::model::{Name, TimeDelta, Timestamp};
 
-/// A topic that no reader has named for this long is followed no longer.
+/// A topic that no reader has reported for this long is dropped.
 const UNNAMED_LIFE: TimeDelta = TimeDelta::minutes(1);
 const MAX_TOPICS: usize = 2_000;
 
+/// How far one partition has been read.
 #[derive(Clone, Copy, Debug)]
 struct Place {
     through: Timestamp,
@@ -21,9 +25,9 @@ struct Place {
 #[derive(Debug)]
 struct Topic {
     whole: TopicOffsets,
-    /// One for each offset of `whole`.
+    /// One entry for each partition in `whole.offsets`.
     places: Vec<Place>,
-    /// The incarnation before this one, which a slow reader may still speak of.
+    /// The topic's previous incarnation, which a slow reader may still report.
     replaced: u64,
     named_at: Timestamp,
 }
@@ -34,7 +38,7 @@ impl Topic {
         Self { places: vec![place; whole.offsets.len()], whole, replaced, named_at }
     }
 
-    /// Takes in a bookmark, which vouches only for the partitions that `covers` accepts.
+    /// Merges one reader's offsets, which count only for the partitions that `covers` accepts.
     fn add(&mut self, part: &TopicOffsets, covers: impl Fn(usize) -> bool, now: Timestamp) {
         if ![0, self.whole.incarnation].contains(&part.incarnation) {
             if self.whole.incarnation == 0 {
@@ -49,6 +53,7 @@ impl Topic {
                 *self = Self::new(whole, self.whole.incarnation, now);
             }
         }
+
         let Self { whole, places, .. } = self;
         let count = places.len().max(part.offsets.len());
         places.resize(
@@ -59,6 +64,7 @@ impl Topic {
         whole.purpose = whole.purpose.max(part.purpose);
         whole.needed_at = whole.needed_at.max(part.needed_at);
         whole.reached = whole.reached.max(part.reached);
+
         for (partition, offset) in part.offsets.iter().enumerate().filter(|it| covers(it.0)) {
             let through = places[partition].through.max(part.through);
             places[partition] =
@@ -66,17 +72,19 @@ impl Topic {
             whole.offsets[partition] = whole.offsets[partition].max(*offset);
             whole.since = whole.since.max(part.since);
         }
+
         match places.iter().map(|place| place.through).min() {
             Some(through) => {
                 whole.through = through;
                 whole.is_unreadable = places.iter().any(|place| place.is_unreadable);
             }
             None => {
-                (whole.through, whole.is_unreadable) =
-                    (whole.through.max(part.through), part.is_unreadable)
+                whole.through = whole.through.max(part.through);
+                whole.is_unreadable = part.is_unreadable;
             }
         }
-        // A reader that does not know yet that the topic takes replies is passing them over.
+
+        // A reader that does not know yet that the topic takes replies is skipping them.
         let unaware = places.iter().filter(|place| place.purpose < whole.purpose);
         whole.since = unaware.fold(whole.since, |since, place| since.max(place.through));
         self.named_at = now;
@@ -87,14 +95,16 @@ impl Topic {
 #[derive(Debug, Default)]
 pub struct MergedOffsets {
     topics: BTreeMap<Name, Topic>,
-    /// By rank.
+    /// The record time of each reader's last checkpoint, by the reader's rank.
     clocks: HashMap<u64, Timestamp>,
 }
 
 impl MergedOffsets {
-    /// Takes in the places that were stored, or that another member knows of.
+    /// Merges offsets that were stored, or that another member knows of.
     pub fn learn(&mut self, positions: &[TopicOffsets], now: Timestamp) {
-        positions.iter().for_each(|position| self.add_position(position, |_| true, now));
+        for position in positions {
+            self.add_position(position, |_| true, now);
+        }
     }
 
     fn add_position(
@@ -116,7 +126,8 @@ impl MergedOffsets {
         }
     }
 
-    /// Turns one reader's checkpoint into that of the whole, which goes by the slowest.
+    /// Merges one reader's checkpoint, and rewrites it as the checkpoint of all readers together,
+    /// which is that of the slowest.
     pub fn add(&mut self, checkpoint: &mut Checkpoint, now: Timestamp) {
         let Some(assignment) = checkpoint.assignment.take() else { return };
         for position in &checkpoint.positions {
@@ -131,6 +142,7 @@ impl MergedOffsets {
         if self.clocks.len() == assignment.group.len() {
             self.topics.retain(|_, topic| now - topic.named_at < UNNAMED_LIFE);
         }
+
         checkpoint.positions = self.positions();
         let unheard = checkpoint
             .positions

@@ -1,4 +1,16 @@
 //! Splits what one reader sees of one broker among the members.
+//!
+//! A request or a reply goes to the owner of its reply address's shard. Claims, gaps and removals
+//! go to every member. A claim says that all messages were reported, but some may have gone to an
+//! earlier owner, or have been lost with a link. So the router keeps a watermark of the send times
+//! that it has routed, and notes that watermark at each change of the shard table and each loss.
+//!
+//! Invariants:
+//!
+//! - Each member's batch keeps the order of the observations.
+//! - A batch with a claim starts with a [`RoutingReport`], which repeats every move and loss that
+//!   still matters.
+//! - The history of moves is bounded. Merging or dropping a move only widens what is in doubt.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -15,14 +27,15 @@ use crate::model::stats::coverage::CounterSample;
 use crate::model::{Interval, MessageEvent, Name, NodeIndex, Observation, TimeDelta, Timestamp};
 
 const MAX_MOVES: usize = 4;
-/// An older move casts doubt on every shard, which spares repeating its list.
+/// A move older than this counts as a loss on every shard, so reports need not repeat its shards.
 const MOVE_MEMORY: TimeDelta = TimeDelta::minutes(15);
 const MAX_SHARED: usize = 10_000;
 /// A reader's first claims reach back no further than this.
 const FIRST_PERIOD: TimeDelta = TimeDelta::seconds(5);
 
 pub struct RoutingContext<'a> {
-    /// For each member of the table, a number that changes whenever something for it was lost.
+    /// For each member of the table, the link's epoch: a number that changes whenever something
+    /// sent to that member was lost.
     pub contacts: &'a [u64],
     pub watch_list: &'a WatchList,
     pub nodes: &'a BTreeSet<NodeIndex>,
@@ -37,37 +50,36 @@ pub struct Router {
     table: Arc<ShardTable>,
     /// No message that has been routed was sent later than this.
     watermark: Timestamp,
-    /// The mark when something was last lost to every member.
+    /// The watermark at the last loss that affects every member.
     lost_through: Timestamp,
-    /// For each member, its contact and the mark when that last changed.
+    /// For each member, the epoch of its link, and the watermark when that epoch last changed.
     link_epochs: HashMap<Member, (u64, Timestamp)>,
+    /// For each recent change of the table, the shards that moved and the watermark at that time.
     moves: VecDeque<(Arc<ShardSet>, Timestamp)>,
-    /// The lasting reply addresses that routed requests have named.
+    /// The reply addresses that routed requests have named, except temporary queues.
     shared: HashSet<Name>,
-    /// The nodes of the last statement, and its time.
+    /// The nodes and the time of the last routing report.
     stated: Option<(BTreeSet<NodeIndex>, Timestamp)>,
 }
 
 impl Router {
     /// `own` must be in every table.
     pub fn new(broker: Name, own: Member, forwards: bool, table: Arc<ShardTable>) -> Self {
-        let (link_epochs, moves, shared, stated) = Default::default();
-        let watermark = Timestamp::MIN;
-        let lost_through = Timestamp::MIN;
         Self {
             scope: ShardKey::scope(&broker),
             own,
             forwards,
             table,
-            watermark,
-            lost_through,
-            link_epochs,
-            moves,
-            shared,
-            stated,
+            watermark: Timestamp::MIN,
+            lost_through: Timestamp::MIN,
+            link_epochs: HashMap::default(),
+            moves: VecDeque::new(),
+            shared: HashSet::default(),
+            stated: None,
         }
     }
 
+    /// Switches to `table`, and records which shards have moved.
     pub fn follow(&mut self, table: &Arc<ShardTable>) {
         if Arc::ptr_eq(table, &self.table) {
             return;
@@ -82,18 +94,18 @@ impl Router {
         self.link_epochs.retain(|member, _| table.members.contains(member));
     }
 
-    /// For messages sent up to `time` that were dropped, or that an earlier reader routed.
+    /// Notes that messages sent up to `time` may have been dropped, or routed by an earlier reader.
     pub fn mark_misrouted_through(&mut self, time: Timestamp, now: Timestamp) {
         self.raise_watermark(time, now);
         self.lost_through = self.watermark;
     }
 
-    /// A reply from a log may bear an earlier time than its request.
+    /// Adds `SKEW`, because a reply from a log may bear an earlier time than its request.
     fn raise_watermark(&mut self, time: Timestamp, now: Timestamp) {
         self.watermark = self.watermark.max((time + SKEW).min(now + CLOCK_TOLERANCE));
     }
 
-    /// What goes to each member of the table.
+    /// Returns one batch for each member of the table, in the table's order.
     pub fn route(
         &mut self,
         observations: Vec<Observation>,
@@ -101,11 +113,12 @@ impl Router {
     ) -> Vec<Vec<Routed>> {
         let table = self.table.clone();
         let own = table.place_of(&self.own).unwrap_or(0);
-        for (member, contact) in table.members.iter().zip(context.contacts) {
-            if self.link_epochs.get(member).is_none_or(|(known, _)| known != contact) {
-                self.link_epochs.insert(member.clone(), (*contact, self.watermark));
+        for (member, epoch) in table.members.iter().zip(context.contacts) {
+            if self.link_epochs.get(member).is_none_or(|(known, _)| known != epoch) {
+                self.link_epochs.insert(member.clone(), (*epoch, self.watermark));
             }
         }
+
         let mut batches = vec![Vec::new(); table.members.len()];
         let mut has_claims = false;
         let mut new_routes = BTreeSet::new();
@@ -129,17 +142,18 @@ impl Router {
                     let node = snapshot.node;
                     let at = snapshot.asked_at;
                     let counters = Routed::Counters { node, at, samples: samples.collect() };
-                    for (place, batch) in batches.iter_mut().enumerate() {
-                        batch.push(if place == own {
+                    for (index, batch) in batches.iter_mut().enumerate() {
+                        batch.push(if index == own {
                             Routed::Observation(Observation::Counters(snapshot.clone()))
                         } else {
                             counters.clone()
                         });
                     }
                 }
-                // A node is known by its key, which its backup shares.
+                // Not needed in a cluster: a node is known by its key, which its backup shares.
                 Observation::Passive { .. } => {}
-                // The rest goes to every member. A removal, for one, does not name its reply address.
+                // The rest goes to every member. That includes removals, which do not name their
+                // reply address.
                 fact => {
                     has_claims |= !matches!(
                         fact,
@@ -153,6 +167,7 @@ impl Router {
                 }
             }
         }
+
         if !new_routes.is_empty() {
             batches[own]
                 .push(Routed::Routes(new_routes.into_iter().map(|it| (it, false)).collect()));
@@ -174,11 +189,11 @@ impl Router {
         batches: &mut [Vec<Routed>],
         new_routes: &mut BTreeSet<Name>,
     ) {
-        let as_reply = self.owner(&event.address);
+        let reply_owner = self.owner(&event.address);
         let Some(reply_to) = event.asks_for_reply() else {
-            return batches[as_reply].push(Routed::Observation(Observation::Message(event)));
+            return batches[reply_owner].push(Routed::Observation(Observation::Message(event)));
         };
-        let as_request = self.owner(&reply_to.address);
+        let request_owner = self.owner(&reply_to.address);
         let address = &event.address;
         if reply_to.kind != ReplyKind::Temporary && !self.shared.contains(&reply_to.address) {
             if self.shared.len() >= MAX_SHARED {
@@ -187,17 +202,21 @@ impl Router {
             self.shared.insert(reply_to.address.clone());
         }
         let is_route = watch_list.routes.contains(address);
-        new_routes.extend((!is_route).then(|| address.clone()));
-        if as_request == as_reply {
-            return batches[as_request].push(Routed::Observation(Observation::Message(event)));
+        if !is_route {
+            new_routes.insert(address.clone());
         }
-        // In a conversation one message answers and asks, and so belongs to two shards.
+
+        if request_owner == reply_owner {
+            return batches[request_owner].push(Routed::Observation(Observation::Message(event)));
+        }
+
+        // In a conversation, one message is both a reply and a request, and belongs to two shards.
         let takes_replies =
             self.shared.contains(address) || watch_list.replies.contains_key(address);
         if takes_replies || !is_route || !event.source.sees_every_message() {
-            batches[as_reply].push(Routed::AsReply(event.clone()));
+            batches[reply_owner].push(Routed::AsReply(event.clone()));
         }
-        batches[as_request].push(Routed::AsRequest(event));
+        batches[request_owner].push(Routed::AsRequest(event));
     }
 
     fn add_routing_reports(&mut self, batches: &mut [Vec<Routed>], context: &RoutingContext) {
@@ -205,10 +224,11 @@ impl Router {
         while let Some((_, through)) = self.moves.pop_front_if(|(_, through)| *through <= horizon) {
             self.lost_through = self.lost_through.max(through);
         }
+
         let last = self.stated.replace((context.nodes.clone(), context.now));
         let (last_nodes, since) = last.unwrap_or((BTreeSet::new(), context.now - FIRST_PERIOD));
-        for (place, (member, batch)) in self.table.members.iter().zip(batches).enumerate() {
-            let foreign = (self.table.foreign_to(place), self.watermark);
+        for (index, (member, batch)) in self.table.members.iter().zip(batches).enumerate() {
+            let foreign = (self.table.foreign_to(index), self.watermark);
             let broken_through =
                 self.link_epochs.get(member).map_or(self.watermark, |(_, watermark)| *watermark);
             let routing_report = RoutingReport {

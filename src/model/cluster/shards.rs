@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Member;
 use crate::model::ids::{hash, score};
 
-/// What a request and its reply have in common.
+/// A hash of the broker's name and the reply address, which a request and its reply share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ShardKey(u64);
 
@@ -29,7 +29,8 @@ impl ShardKey {
     }
 }
 
-/// What each member is scored by. It is its name, so that it keeps its shards when its address changes.
+/// The number by which each member is scored: a hash of its name, so that it keeps its shards when
+/// its address changes. Members that share a name are told apart by address.
 pub fn ranks<'a>(members: impl Iterator<Item = &'a Member> + Clone) -> Vec<u64> {
     let rank = |member: &Member| {
         let by_name = hash(0, member.name.as_bytes());
@@ -48,7 +49,9 @@ pub struct ShardSet {
 impl ShardSet {
     fn of(count: usize, includes: impl Fn(usize) -> bool) -> Self {
         let mut bits = vec![0; count.div_ceil(8)];
-        (0..count).filter(|shard| includes(*shard)).for_each(|it| bits[it / 8] |= 1 << (it % 8));
+        for shard in (0..count).filter(|shard| includes(*shard)) {
+            bits[shard / 8] |= 1 << (shard % 8);
+        }
         Self { count, bits }
     }
 
@@ -90,7 +93,7 @@ impl ShardTable {
         Self { members, owners, foreign: foreign.into_iter().map(Arc::new).collect() }
     }
 
-    /// The owner's place among `members`.
+    /// The owner's index in `members`.
     pub fn owner(&self, key: ShardKey) -> usize {
         self.owners[key.shard(self.owners.len())].into()
     }

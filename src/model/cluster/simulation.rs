@@ -50,13 +50,13 @@ struct Agent {
     member: Member,
     is_alive: bool,
     side: bool,
-    /// How many steps its gossip lags.
+    /// How many steps the agent's view of the gossip lags.
     lag: usize,
     view: Debounce<Vec<Member>>,
     table: Arc<ShardTable>,
     router: Router,
     tracker: Tracker,
-    /// Since when it has read each node.
+    /// Since when the agent has been the reader of each node.
     reading: [Option<i64>; 2],
     next_row: u64,
 }
@@ -74,13 +74,13 @@ struct World {
     history: Vec<Vec<(Member, bool)>>,
     links: BTreeMap<(usize, usize), Link>,
     tables: BTreeMap<Vec<Member>, Arc<ShardTable>>,
-    /// By when they enter the broker, with their node.
+    /// The messages and their nodes, by the time at which they enter the broker.
     traffic: BTreeMap<i64, Vec<(usize, MessageEvent)>>,
     /// By message id: when each call was made, and whether it is answered.
     calls: BTreeMap<String, (i64, bool)>,
     rows: BTreeMap<(Member, u64), Flow>,
     false_verdicts: usize,
-    /// A planted fault: readers do not say what they sent elsewhere.
+    /// A planted bug: readers do not report what they routed elsewhere.
     hides_reports: bool,
 }
 
@@ -157,9 +157,14 @@ impl World {
                 .unwrap_or(self.dice.below(self.agents.len()));
             match self.dice.below(4) {
                 0 => {
-                    (self.agents[victim].is_alive, self.agents[victim].reading) = (false, [None; 2])
+                    self.agents[victim].is_alive = false;
+                    self.agents[victim].reading = [None; 2];
                 }
-                1 => self.agents.iter_mut().for_each(|it| it.side = self.dice.one_in(3)),
+                1 => {
+                    for agent in &mut self.agents {
+                        agent.side = self.dice.one_in(3);
+                    }
+                }
                 _ => self.mend(),
             }
         }
@@ -184,7 +189,8 @@ impl World {
 
     fn call(&mut self, now: i64) {
         for number in (0..4).filter(|_| now < LAST_CALL) {
-            let (id, is_answered) = (format!("{now}.{number}"), !self.dice.one_in(4));
+            let id = format!("{now}.{number}");
+            let is_answered = !self.dice.one_in(4);
             let replied_at = now + STEP * self.dice.below((DEADLINE / STEP) as usize) as i64;
             let address = SHARED
                 .get(self.dice.below(6))
@@ -199,10 +205,9 @@ impl World {
             answer.address = address.into();
             asking.call.reply_to = Some(ReplyTo { kind, address: answer.address.clone() });
             self.traffic.entry(now).or_default().push((self.dice.below(2), asking));
-            self.traffic
-                .entry(replied_at)
-                .or_default()
-                .extend(is_answered.then(|| (self.dice.below(2), answer)));
+            if is_answered {
+                self.traffic.entry(replied_at).or_default().push((self.dice.below(2), answer));
+            }
             self.calls.insert(id, (now, is_answered));
         }
     }
@@ -220,23 +225,24 @@ impl World {
         let mut members: Vec<_> =
             agent.view.settled.iter().flatten().chain([&agent.member]).cloned().collect();
         members.sort();
-        let seats: Vec<_> = members.iter().map(|member| (member.clone(), true)).collect();
+        let takers: Vec<_> = members.iter().map(|member| (member.clone(), true)).collect();
         agent.table = self
             .tables
             .entry(members.clone())
-            .or_insert_with(|| Arc::new(ShardTable::new(8_192, &seats)))
+            .or_insert_with(|| Arc::new(ShardTable::new(8_192, &takers)))
             .clone();
+
         let nodes =
             NODES.map(|key| NodeMetadata { index: 0, key, is_reachable: true, is_read: false });
-        let listing = BrokerMetadata { nodes: nodes.into(), ..BrokerMetadata::default() };
+        let metadata = BrokerMetadata { nodes: nodes.into(), ..BrokerMetadata::default() };
         let readers =
-            elect_readers(&members.iter().map(|member| (member, &listing)).collect::<Vec<_>>());
+            elect_readers(&members.iter().map(|member| (member, &metadata)).collect::<Vec<_>>());
         for (since, key) in agent.reading.iter_mut().zip(NODES) {
             *since = (readers[&key] == agent.member).then(|| since.unwrap_or(now));
         }
     }
 
-    /// The member's place, if it can be reached from another's.
+    /// The index of `member`, if agent `from` can reach it.
     fn reach(&self, from: usize, member: &Member) -> Option<usize> {
         let to = usize::from(member.address.port());
         let peer = &self.agents[to];
@@ -256,6 +262,7 @@ impl World {
                     SHARED.map(|it| Scope::Address(it.into())).into_iter().chain([Scope::Wildcard]);
                 observations.extend(scopes.map(|scope| claim(NODES[node], scope, period)));
             }
+
             let table = self.agents[index].table.clone();
             let contact = |member: &Member| {
                 self.links.get(&(index, member.address.port().into())).map_or(0, |it| it.contact)
@@ -276,9 +283,10 @@ impl World {
         }
     }
 
-    /// Returns whether it went out. A link that breaks loses all that is on it.
+    /// Returns whether the batch was sent. A link that breaks loses everything in flight.
     fn send(&mut self, from: usize, member: &Member, batch: Dispatch, now: i64) -> bool {
-        let (to, is_troubled) = (usize::from(member.address.port()), FAULTS.contains(&now));
+        let to = usize::from(member.address.port());
+        let is_troubled = FAULTS.contains(&now);
         let is_broken = self.reach(from, member).is_none()
             || (from != to && is_troubled && self.dice.one_in(150));
         let link = self.links.entry((from, to)).or_default();
@@ -306,11 +314,11 @@ impl World {
                     }
                     Dispatch::Routed(observations) => {
                         for mut observation in observations {
-                            if let (Routed::Report(routing_report), true) =
-                                (&mut observation, self.hides_reports)
+                            if self.hides_reports
+                                && let Routed::Report(report) = &mut observation
                             {
-                                (routing_report.elsewhere, routing_report.lost_through) =
-                                    (Vec::new(), Timestamp::MIN);
+                                report.elsewhere = Vec::new();
+                                report.lost_through = Timestamp::MIN;
                             }
                             tracker.handle_routed(observation);
                         }
@@ -339,7 +347,9 @@ impl World {
                 _ => {}
             }
         }
-        let (table, own) = (table.clone(), table.place_of(member));
+
+        let table = table.clone();
+        let own = table.place_of(member);
         let handoffs = tracker.export_shards(|key| {
             Some(table.owner(key)).filter(|new_owner| Some(*new_owner) != own)
         });
@@ -359,13 +369,15 @@ impl World {
         }
     }
 
-    /// The states of each call that was made within a time.
+    /// For each call made within `made`: whether it was answered, and the states of its flows.
     fn verdicts(&self, made: std::ops::Range<i64>) -> BTreeMap<&str, (bool, Vec<State>)> {
         let calls = self.calls.iter().filter(|(_, (at, _))| made.contains(at));
         let mut calls: BTreeMap<_, _> = calls.map(|(id, it)| (&**id, (it.1, Vec::new()))).collect();
         for flow in self.rows.values() {
             let call = flow.request_message_id.as_deref().and_then(|id| calls.get_mut(id));
-            call.into_iter().for_each(|(_, states)| states.push(flow.state));
+            if let Some((_, states)) = call {
+                states.push(flow.state);
+            }
         }
         calls
     }
@@ -391,6 +403,6 @@ fn no_fault_gives_a_false_verdict_and_true_ones_resume() {
 }
 
 #[test]
-fn the_same_faults_give_false_verdicts_if_readers_do_not_state_their_custody() {
+fn the_same_faults_give_false_verdicts_if_readers_hide_their_routing_reports() {
     assert!(World::run(3, 1, true).false_verdicts > 0);
 }

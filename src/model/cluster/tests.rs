@@ -8,7 +8,7 @@ use crate::model::observation::Scope;
 use crate::model::testing::{at, claim, during, request};
 use crate::model::{Reason, Timestamp};
 
-/// Its port is its number.
+/// A member whose port is its number.
 pub fn member(number: usize) -> Member {
     Member {
         name: format!("agent-{number}").into(),
@@ -71,7 +71,7 @@ fn namesakes_share_the_shards_and_one_that_takes_none_has_none() {
 }
 
 #[test]
-fn a_view_settles_once_it_stands_still_or_has_flapped_for_long() {
+fn a_view_settles_once_it_is_stable_or_has_flapped_for_long() {
     let settles_at = |value: fn(i64) -> i64| {
         let mut view = Debounce::default();
         (0..20_000).step_by(100).find(|now| view.observe(value(*now), at(*now)))
@@ -84,12 +84,12 @@ fn a_view_settles_once_it_stands_still_or_has_flapped_for_long() {
 #[test]
 fn a_reader_keeps_its_node_for_as_long_as_it_reaches_it() {
     let reader = |claims: [(bool, bool); 3]| {
-        let listings = claims.map(|(is_reachable, is_read)| BrokerMetadata {
+        let metadata = claims.map(|(is_reachable, is_read)| BrokerMetadata {
             nodes: vec![NodeMetadata { index: 0, key: 7, is_reachable, is_read }],
             ..BrokerMetadata::default()
         });
         let members = [0, 1, 2].map(member);
-        elect_readers(&members.iter().zip(&listings).collect::<Vec<_>>())[&7].address.port()
+        elect_readers(&members.iter().zip(&metadata).collect::<Vec<_>>())[&7].address.port()
     };
     for number in 0..3 {
         let with = |own, others| {
@@ -103,7 +103,8 @@ fn a_reader_keeps_its_node_for_as_long_as_it_reaches_it() {
 
 #[test]
 fn an_owner_doubts_what_went_elsewhere_or_was_lost_and_nothing_later() {
-    let (both, key) = (Arc::new(table(0..2)), ShardKey::new("main", "replies"));
+    let both = Arc::new(table(0..2));
+    let key = ShardKey::new("main", "replies");
     let (owner, other) = (both.owner(key), 1 - both.owner(key));
     let mut router = Router::new("main".into(), member(other), true, Arc::new(table([other])));
     let mut routing_gaps = RoutingGaps::default();
@@ -152,7 +153,7 @@ fn a_message_that_asks_and_answers_goes_to_the_owners_of_both_its_shards() {
     assert_eq!(roles(&watch_list), [true, true]);
 }
 
-/// What one of two readers says of a topic of eight partitions.
+/// The checkpoint of one of two readers of a topic with eight partitions.
 fn part(own: u64, purpose: Purpose, through: i64) -> Checkpoint {
     let position = TopicOffsets {
         topic: "replies".into(),
@@ -196,13 +197,13 @@ fn a_log_is_read_as_far_as_its_slowest_reader_has_got() {
         (0..8).map(|it| Some(if is_first(it) { 9_000 } else { 4_000 })).collect::<Vec<_>>()
     );
 
-    // A member that comes back with old places must not set the others back.
+    // A member that comes back with old offsets must not set the others back.
     merged_offsets.learn(&part(1, Purpose::Replies, 1_000).positions, at(0));
     assert_eq!(merged_offsets.positions(), [whole]);
 }
 
 #[test]
-fn a_reader_that_passes_replies_over_vouches_for_none() {
+fn a_reader_that_skips_replies_claims_no_completeness() {
     let mut merged_offsets = MergedOffsets::default();
     add(&mut merged_offsets, part(1, Purpose::Replies, 9_000));
     let (_, whole) = add(&mut merged_offsets, part(2, Purpose::Requests, 4_000));

@@ -1,8 +1,8 @@
 //! Reads the fields of a call from a message, for every broker and source.
 //!
 //! A message's ids are, in this order: the protocol's own correlation id, the headers that routes
-//! name in `correlation_header`, and the headers of a known framework. A reply may echo any of them,
-//! or the request's message id. Ids from a route's header join only with the same header.
+//! name in `correlation_header`, and the headers of a known framework. A reply may echo any of
+//! them, or the request's message id. Ids from a route's header join only with the same header.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
@@ -23,7 +23,7 @@ struct CallHeaders {
     reply_to: &'static str,
 }
 
-/// Spring Kafka.
+/// The known frameworks: so far only Spring Kafka.
 const FRAMEWORKS: [CallHeaders; 1] =
     [CallHeaders { correlation_id: "kafka_correlationId", reply_to: "kafka_replyTopic" }];
 
@@ -115,7 +115,7 @@ impl Interpreter {
         call
     }
 
-    /// The header that has a message's first id, in a protocol that has no field for one.
+    /// The value of a message's first id header, in a protocol that has no field for an id.
     pub fn first_id<'a, M: MessageView>(&self, message: &'a M) -> Option<&'a [u8]> {
         let mut first = None;
         self.for_each_id_header::<M>(|name, _| {

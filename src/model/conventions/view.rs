@@ -23,7 +23,7 @@ pub trait Headers {
         Vec::new()
     }
 
-    /// A header of another type counts as missing.
+    /// A header's value as text. A header of another type counts as missing.
     fn text(&self, name: &str) -> Option<&str> {
         self.get(name)?.text()
     }
@@ -77,7 +77,7 @@ pub struct ViewedId {
 }
 
 impl ViewedId {
-    /// For a protocol in which an id comes back byte for byte. Ids join only within one `scope`.
+    /// An id in a protocol that returns ids byte for byte. Ids join only within one `scope`.
     pub fn of_bytes(scope: u64, id: &[u8]) -> Self {
         let shown = Some(shortened_id(&show_binary(id)));
         Self { shown, hashes: smallvec::smallvec![hash(scope, id)] }
@@ -92,7 +92,7 @@ pub trait MessageView {
 
     fn headers(&self) -> &dyn Headers;
 
-    /// Asked only of a request. `has_correlation_id` says whether the request has another id too.
+    /// Called only for a request. `has_correlation_id` says whether the request has another id too.
     fn message_id(&self, _has_correlation_id: bool) -> ViewedId {
         ViewedId::default()
     }

@@ -1,4 +1,16 @@
-//! What is known about a broker apart from its messages: who consumed, and what we could see.
+//! What is known about a broker apart from its messages: when addresses had consumers, which
+//! periods were fully observed, and where the gaps are.
+//!
+//! A verdict has to prove that something did not happen, such as a reply. This module keeps the
+//! periods for which that can be said, by node and address.
+//!
+//! Invariants:
+//!
+//! - Periods are merged by union, so the order in which they arrive does not matter.
+//! - A claim about a period must hold on every node that the broker had then. The exception is a
+//!   temporary queue, which lives on one node.
+//! - The tables are bounded. A dropped claim just proves nothing. Where the lack of an entry could
+//!   pass for proof, as with consumers and nodes, the time of the loss is recorded.
 
 use std::collections::BTreeMap;
 
@@ -13,20 +25,21 @@ use crate::model::{Gap, GapCause, Interval, Name, NodeIndex, TimeDelta, Timestam
 
 /// Evidence that nothing has added to for this long is dropped.
 pub const MEMORY: TimeDelta = TimeDelta::minutes(15);
-/// The same for the deletion of a queue that no request names.
+/// How long the deletion of a queue is remembered if no request names the queue.
 const UNCLAIMED_MEMORY: TimeDelta = TimeDelta::seconds(20);
 /// How long verdicts wait for a dead-letter queue to be read.
 const DEAD_LETTER_TIMEOUT: TimeDelta = TimeDelta::minutes(5);
-/// A node that stops deletes its temporary queues, and clients that fail over make them again.
+/// A deletion this close to an outage does not mean that the caller left. A node that stops deletes
+/// its temporary queues, and clients that fail over create them again.
 const SHUTDOWN_LEAD: TimeDelta = TimeDelta::seconds(5);
 
-/// What is known of the consumers of a request's address during its life.
+/// What is known of the consumers of a request's address during the request's life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Responders {
     NeverAttached,
     LastOneLeft,
     AttachedOrUnknown,
-    /// Their history has not caught up with the end of that life.
+    /// The consumer history has not yet reached the end of the request's life.
     NotYetKnown,
 }
 
@@ -38,7 +51,7 @@ struct AddressHistory {
 
 #[derive(Clone, Debug, Default)]
 struct NodeHistory {
-    /// When it was one of the broker's nodes.
+    /// The periods in which the node was one of the broker's nodes.
     listed: IntervalSet,
     /// The periods for which `attended` lists every consumer of this node.
     watched: IntervalSet,
@@ -54,6 +67,7 @@ pub struct Evidence {
     nodes: BTreeMap<NodeIndex, NodeHistory>,
     /// Up to this time `nodes` may lack one that was listed.
     nodes_lost_through: Option<Timestamp>,
+    /// By address, the periods in which a consumer was attached.
     attended: HashMap<Name, IntervalSet>,
     /// Up to this time `attended` may lack an address that did have a consumer.
     consumer_presence_lost_through: Option<Timestamp>,
@@ -62,14 +76,15 @@ pub struct Evidence {
     deleted: HashMap<Name, Timestamp>,
     /// By node and address, when there were dead letters that are yet to be read.
     unread_dead_letters: BTreeMap<NodeIndex, HashMap<Name, Interval>>,
-    /// The same for those that will never be.
+    /// By address, when there were dead letters that will never be read.
     lost_dead_letters: HashMap<Name, IntervalSet>,
-    /// How far each topic of a log has been read, for those on which reading goes on.
+    /// The record time up to which each topic has been read, for the topics that are still being
+    /// read.
     pub read_through: HashMap<Name, Timestamp>,
 }
 
 impl Evidence {
-    /// The first `node_count` nodes are listed for ever. Others are by [`Self::add_listed`].
+    /// The first `node_count` nodes count as listed at all times. [`Self::add_listed`] adds others.
     pub fn new(node_count: usize, limits: Limits) -> Self {
         let mut lasting = NodeHistory::default();
         lasting.listed.insert(Interval::new(Timestamp::MIN, Timestamp::MAX));
@@ -107,7 +122,7 @@ impl Evidence {
         self.nodes.iter().filter(move |(_, node)| node.listed.may_touch(period))
     }
 
-    /// Whether the broker's nodes during `period` are known, and something holds on each.
+    /// Whether the broker's nodes during `period` are known, and `holds` is true for each.
     fn on_every_node(
         &self,
         period: Interval,
@@ -213,17 +228,18 @@ impl Evidence {
         self.gaps.entry(key).or_default().insert(gap.period);
     }
 
-    /// For a message that was dropped at a limit, so that `address` was not seen in full then.
+    /// Records a gap for a message to `address` that was dropped at a limit.
     pub fn add_overflow(&mut self, bound: Bound, address: Option<&Name>, at: Timestamp) {
         self.overflows.record(bound, address, Interval::instant(at));
-        // Whole seconds join up, where instants would fill the set.
+        // Whole seconds merge into one interval, where single instants would fill the set.
         let second = Timestamp::from_seconds(at.whole_seconds());
         let period = Interval::new(second, second + TimeDelta::seconds(1));
         let gap = Gap::everywhere(GapCause::ObservationsShed, period);
         self.add_gap(&Gap { address: address.cloned(), ..gap });
     }
 
-    /// Addresses that requests name need no limit here, as the requests have one.
+    /// Records the deletion of a reply queue. The limit does not apply if a request awaits a reply
+    /// there, since the number of requests is limited already.
     pub fn add_deletion(&mut self, address: Name, at: Timestamp, is_awaited: bool) {
         if is_awaited || has_room(&self.deleted, &address, self.limits.addresses) {
             let deleted = self.deleted.entry(address).or_insert(at);
@@ -233,7 +249,8 @@ impl Evidence {
         }
     }
 
-    /// The addresses must be routes, which have a limit.
+    /// Replaces the node's unread dead letters. The addresses must be routes, which bounds the
+    /// table.
     pub fn set_unread_dead_letters(&mut self, node: NodeIndex, periods: HashMap<Name, Interval>) {
         self.unread_dead_letters.insert(node, periods);
     }
@@ -254,7 +271,9 @@ impl Evidence {
             });
             !periods.is_empty()
         });
-        lost.into_iter().for_each(|(address, period)| self.add_lost_dead_letters(address, period));
+        for (address, period) in lost {
+            self.add_lost_dead_letters(address, period);
+        }
     }
 
     /// Whether a message to `address` may have become a dead letter that is yet to be read.
@@ -267,7 +286,8 @@ impl Evidence {
         self.lost_dead_letters.get(address).is_some_and(|periods| periods.may_touch(life))
     }
 
-    /// When the caller's temporary reply queue went for good.
+    /// When the caller's temporary reply queue was deleted. Returns `None` if the queue came back,
+    /// or if a node's outage may explain the deletion.
     pub fn caller_left(&self, reply_to: &ReplyTo) -> Option<Timestamp> {
         let at = *self.deleted.get(&reply_to.address)?;
         let around = Interval::new(at - SHUTDOWN_LEAD, at + SHUTDOWN_LEAD);
@@ -292,7 +312,7 @@ impl Evidence {
         let Some(nodes) = self.complete.get(address) else { return false };
         if kind == ReplyKind::Temporary && nodes.iter().any(|(_, node)| node.counted.covers(period))
         {
-            // It lives on one node, and whatever is sent to it ends up there.
+            // A temporary queue lives on one node, and every message sent to it ends up there.
             return true;
         }
         let exists = nodes.iter().any(|(_, node)| node.counted.last_touching(period).is_some());
@@ -304,7 +324,7 @@ impl Evidence {
             })
     }
 
-    /// The same for every address with a generated name.
+    /// Like [`Self::is_complete`], for all addresses with a generated name.
     pub fn is_wildcard_complete(&self, period: Interval) -> bool {
         !self.has_gap(GapCause::UnwatchedNode, None, period)
             && self.on_every_node(period, |_, node| {
@@ -347,13 +367,14 @@ impl Evidence {
             && !self.has_gap(GapCause::ObservationsShed, None, period)
     }
 
-    /// `is_awaited` tells the reply addresses that requests in memory name.
+    /// Drops old evidence. `is_awaited` says whether requests in memory name a reply address.
     pub fn forget_old(&mut self, now: Timestamp, is_awaited: impl Fn(&str) -> bool) {
         let horizon = Some(now - MEMORY);
         let lapsed = self.attended.extract_if(|_, periods| periods.end() < horizon);
         if let Some(through) = lapsed.filter_map(|(_, periods)| periods.end()).max() {
             self.lose_consumer_presence(through);
         }
+
         self.complete.retain(|_, nodes| {
             nodes.iter().any(|(_, node)| node.counted_or_absent.end() >= horizon)
         });
@@ -361,8 +382,10 @@ impl Evidence {
         self.deleted.retain(|address, at| {
             *at >= now - if is_awaited(address) { MEMORY } else { UNCLAIMED_MEMORY }
         });
+
         self.give_up_on_dead_letters_before(now - DEAD_LETTER_TIMEOUT);
         self.lost_dead_letters.retain(|_, periods| periods.end() >= horizon);
+
         let gone = self.nodes.extract_if(.., |_, node| node.last_known() < horizon);
         let last_listed = gone.filter_map(|(_, node)| node.listed.end()).max();
         self.nodes_lost_through = self.nodes_lost_through.max(last_listed);

@@ -1,7 +1,18 @@
-//! Pairs replies with requests.
+//! Pairs replies with requests by the ids that they share.
 //!
-//! Messages that share an id form a small group. Whenever one of them changes, the whole group is
-//! paired again in the order in which it was sent, so the order in which it was seen cannot matter.
+//! Either side may be seen first, and applications reuse correlation ids, so the first match may be
+//! the wrong one. Messages that share an id form a small group. Whenever one of them changes, the
+//! whole group is paired again in the order in which it was sent, so the order in which it was seen
+//! cannot matter.
+//!
+//! Invariants:
+//!
+//! - Pairs are symmetric: a request's `answers` lists a reply just when that reply's `answered`
+//!   lists the request.
+//! - A reply answers at most one request on each route.
+//! - A pair by id takes precedence over a pair by destination.
+//! - The work for one message is bounded. A key that too many messages share overflows and joins
+//!   nothing, and the search for a group stops at a fixed size.
 
 use std::collections::hash_map::Entry;
 
@@ -16,7 +27,8 @@ use crate::model::flow::MatchedBy;
 use crate::model::time_bounds::Clock;
 use crate::model::{BrokerMessageKey, FlowId, TimeDelta, Timestamp};
 
-/// The next request can follow a reply this closely, and its clock cannot say which came first.
+/// A caller's next request can follow a reply this closely, so that their times cannot say which
+/// came first.
 const NEAR_SIMULTANEOUS: TimeDelta = TimeDelta::millis(50);
 
 pub type Ids = SmallVec<[FlowId; 2]>;
@@ -27,7 +39,7 @@ pub struct HeldRequest<T> {
     pub route: RouteIndex,
     pub deadline: Timestamp,
     pub expect_replies: u32,
-    /// In the order in which they were sent.
+    /// The replies to this request, in the order in which they were sent.
     pub answers: SmallVec<[(FlowId, MatchedBy); 1]>,
     pub progress: T,
 }
@@ -41,6 +53,7 @@ impl<T> HeldRequest<T> {
 #[derive(Debug)]
 pub struct HeldReply<T> {
     pub reply: Reply,
+    /// The requests that this reply answers. Empty for an orphan reply.
     pub answered: Ids,
     pub progress: T,
 }
@@ -65,9 +78,9 @@ pub struct JoinIndex<T> {
 impl<T> JoinIndex<T> {
     /// Files a message under one of its keys. Returns whether any other message has that key.
     pub fn add_key(&mut self, key: u64, side: Side, id: FlowId) -> bool {
-        let buckets = self.buckets.entry(key).or_default();
-        buckets.add(side, id);
-        buckets.count() > 1
+        let bucket = self.buckets.entry(key).or_default();
+        bucket.add(side, id);
+        bucket.count() > 1
     }
 
     fn unindex(&mut self, key: u64, side: Side, id: FlowId) {
@@ -92,8 +105,8 @@ impl<T> JoinIndex<T> {
         self.buckets.get(&key).is_some_and(KeyBucket::is_overflowed)
     }
 
-    /// Answered requests under a key that is filling up. Forgetting them keeps an id usable that
-    /// an application reuses for one call after another.
+    /// Returns the answered requests under a key whose bucket is filling up. Evicting them keeps
+    /// the id usable when an application reuses it for one call after another.
     pub fn spent_buckets(&self, key: u64) -> Ids {
         match self.buckets.get(&key).map(KeyBucket::requests) {
             Some(requests) if requests.len() >= MAX_SHARING_AN_ID / 4 => {
@@ -117,11 +130,14 @@ impl<T> JoinIndex<T> {
                 }
             }
         }
+
         let mut spent = Ids::new();
         for (reply_id, _) in &held.answers {
             if let Some(reply) = self.replies.get_mut(reply_id) {
                 reply.answered.retain(|answered| *answered != id);
-                spent.extend(reply.answered.is_empty().then_some(*reply_id));
+                if reply.answered.is_empty() {
+                    spent.push(*reply_id);
+                }
             }
         }
         Some((held, spent))
@@ -141,20 +157,22 @@ impl<T> JoinIndex<T> {
         let mut group = self.group_of(side, id);
         group.replies.retain(|id| {
             let keys = &self.replies[id].reply.keys;
-            // With no usable id, whatever it was paired with stands.
+            // A reply with no usable id keeps its current pairing.
             keys.iter().any(|key| !self.is_overflowed(*key))
         });
         group.replies.sort_unstable_by_key(|id| self.sending_order(*id));
         for reply_id in &group.replies {
             group.requests.extend(self.unpair(*reply_id));
         }
-        // Pairs by destination take only what ids leave over, so they are undone too.
+
+        // Pairing by destination gets only the requests that ids leave unanswered, so undo it too.
         let answers = group.requests.iter().flat_map(|id| &self.requests[id].answers);
         let by_destination = answers.filter(|(_, kind)| *kind == MatchedBy::Destination);
         let undone: Ids = by_destination.map(|(id, _)| *id).collect();
         for reply_id in &undone {
             self.unpair(*reply_id);
         }
+
         for reply_id in &group.replies {
             for (request_id, kind) in self.requests_answered_by(&self.replies[reply_id].reply) {
                 self.pair(request_id, *reply_id, kind);
@@ -166,7 +184,11 @@ impl<T> JoinIndex<T> {
 
     fn group_of(&self, side: Side, id: FlowId) -> Group {
         let mut group = Group::default();
-        if side == Side::Request { &mut group.requests } else { &mut group.replies }.push(id);
+        match side {
+            Side::Request => group.requests.push(id),
+            Side::Reply => group.replies.push(id),
+        }
+
         let mut requests_done = 0;
         let mut replies_done = 0;
         let mut keys_done = SmallVec::<[u64; 8]>::new();
@@ -183,11 +205,11 @@ impl<T> JoinIndex<T> {
             };
             for key in keys {
                 if !keys_done.contains(&key)
-                    && let Some(buckets) = self.buckets.get(&key)
+                    && let Some(bucket) = self.buckets.get(&key)
                 {
                     keys_done.push(key);
-                    add_missing(&mut group.requests, buckets.requests());
-                    add_missing(&mut group.replies, buckets.replies());
+                    add_missing(&mut group.requests, bucket.requests());
+                    add_missing(&mut group.replies, bucket.replies());
                 }
             }
         }
@@ -198,7 +220,8 @@ impl<T> JoinIndex<T> {
         (self.replies[&reply_id].reply.sent.estimate(), reply_id)
     }
 
-    /// At most one request on each address: a request passed on to another queue is two flows.
+    /// The requests that `reply` answers, at most one on each route. A request that is passed on to
+    /// another queue is two flows.
     fn requests_answered_by(&self, reply: &Reply) -> SmallVec<[(FlowId, MatchedBy); 2]> {
         let mut candidates = SmallVec::<[(&HeldRequest<T>, MatchedBy); 2]>::new();
         for key in &reply.keys {
@@ -212,6 +235,7 @@ impl<T> JoinIndex<T> {
                 }
             }
         }
+
         let replied_at = reply.sent.estimate();
         candidates.sort_unstable_by_key(|(held, kind)| {
             let sent = held.request.sent.estimate();

@@ -1,4 +1,4 @@
-//! The messages that have one id. There is one of these for each id in memory, so it is kept small.
+//! The messages that share one join key. There is a bucket for each key in memory, so it is small.
 
 use smallvec::SmallVec;
 
@@ -6,7 +6,7 @@ use crate::model::FlowId;
 
 #[derive(Debug, Default)]
 pub struct KeyBucket {
-    /// The requests, then the replies. Empty for a crowd, which is only counted.
+    /// The requests, then the replies. Empty once the bucket has overflowed: it then only counts.
     ids: SmallVec<[FlowId; 2]>,
     requests: u32,
     count: u32,
@@ -48,15 +48,16 @@ impl KeyBucket {
         };
         if self.is_overflowed() {
             self.count -= 1;
-        } else if let Some(place) = held.iter().position(|held| *held == id) {
-            self.ids.remove(start + place);
+        } else if let Some(position) = held.iter().position(|held| *held == id) {
+            self.ids.remove(start + position);
             self.requests -= u32::from(side == Side::Request);
             self.count -= 1;
         }
     }
 }
 
-/// An id that more messages share than this tells them apart no longer.
+/// An id that is shared by more messages than this no longer tells them apart. A bucket holds
+/// requests and replies, and overflows at twice this number.
 pub const MAX_SHARING_AN_ID: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -70,18 +71,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_sides_stay_apart_and_a_crowd_stays_one_until_its_last_has_gone() {
-        let (mut buckets, [first, second, third]) = (KeyBucket::default(), [1, 2, 3].map(FlowId));
-        buckets.add(Side::Reply, first);
-        buckets.add(Side::Request, second);
-        buckets.add(Side::Request, third);
-        buckets.remove(Side::Reply, second);
-        buckets.remove(Side::Request, third);
-        assert_eq!((buckets.requests(), buckets.replies()), (&[second][..], &[first][..]));
+    fn the_sides_stay_apart_and_a_bucket_stays_overflowed_until_it_is_empty() {
+        let mut bucket = KeyBucket::default();
+        let [first, second, third] = [1, 2, 3].map(FlowId);
+        bucket.add(Side::Reply, first);
+        bucket.add(Side::Request, second);
+        bucket.add(Side::Request, third);
+        bucket.remove(Side::Reply, second);
+        bucket.remove(Side::Request, third);
+        assert_eq!((bucket.requests(), bucket.replies()), (&[second][..], &[first][..]));
 
         let more = (10..).map(FlowId).take(MAX_SHARING_AN_ID * 2);
-        more.clone().for_each(|id| buckets.add(Side::Request, id));
-        more.for_each(|id| buckets.remove(Side::Request, id));
-        assert!(buckets.is_overflowed() && buckets.requests().is_empty() && buckets.count() == 2);
+        for id in more.clone() {
+            bucket.add(Side::Request, id);
+        }
+        for id in more {
+            bucket.remove(Side::Request, id);
+        }
+        assert!(bucket.is_overflowed() && bucket.requests().is_empty() && bucket.count() == 2);
     }
 }

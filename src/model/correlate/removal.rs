@@ -4,10 +4,10 @@ use crate::model::event::Stage;
 use crate::model::flow::DlqLocation;
 use crate::model::{MessageEvent, Timestamp};
 
-/// Of two removals of one message, the lesser counts.
+/// An expiry or a dead letter. Of two removals of one message, the lesser by `Ord` counts.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Removal {
-    /// First, because an expired message is often sent on to a dead-letter queue.
+    /// Sorts first, because an expired message is often sent on to a dead-letter queue.
     Expired {
         at: Timestamp,
     },

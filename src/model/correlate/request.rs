@@ -1,4 +1,4 @@
-//! Everything seen of one request or one reply, merged over all its sightings.
+//! Everything seen of one request or one reply, merged over all its events.
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -13,7 +13,7 @@ use crate::model::trace_context::TraceContext;
 use crate::model::{BrokerMessageKey, FlowId, MessageEvent, Name, TimeDelta, Timestamp};
 
 const DEFAULT_TIMEOUT: TimeDelta = TimeDelta::seconds(30);
-/// Bounds what repeated sightings with ever new ids can add to one message.
+/// The most keys of one kind that a message keeps, in case its events keep bringing new ids.
 const MAX_MERGED: usize = 16;
 
 /// Stored as JSON while its flow is open, so a new field needs `#[serde(default)]`.
@@ -24,7 +24,7 @@ pub struct Request {
     pub reply_to: ReplyTo,
     pub message_id: Option<Name>,
     pub correlation_id: Option<Name>,
-    /// Scoped to the reply address.
+    /// The ids that a reply could echo, hashed together with the reply address.
     pub keys: SmallVec<[JoinKey; 4]>,
     /// One for each node that stored the message. An expiry or a dead letter names one of them.
     pub message_keys: SmallVec<[BrokerMessageKey; 2]>,
@@ -34,12 +34,12 @@ pub struct Request {
     pub time_to_live: Option<TimeDelta>,
     pub trace: Option<TraceContext>,
     pub capture: Capture,
-    /// It was found lying in a queue, and so may be found again after we have forgotten it.
+    /// A browse found the request in a queue, and so may find it again after it has been evicted.
     pub was_browsed: bool,
     pub last_seen: Timestamp,
     pub first_undelivered: Option<Timestamp>,
     pub last_undelivered: Option<Timestamp>,
-    /// The last time that it lay in a queue with no consumer.
+    /// The last time that the request was seen in a queue with no consumer.
     pub last_unattended: Option<Timestamp>,
     pub delivery: Option<Delivery>,
     pub transit: Transit,
@@ -156,21 +156,22 @@ impl Request {
     }
 }
 
-/// Stored as JSON too, if it comes from a log.
+/// A reply from a log is stored as JSON, so a new field needs `#[serde(default)]`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reply {
-    /// Also the id of its flow, should it turn out to answer nothing.
+    /// Also the id of the reply's own flow, if it turns out to be an orphan.
     pub id: FlowId,
     pub address: Name,
     pub correlation_id: Option<Name>,
-    /// Scoped to the address. Empty if the reply has no usable id.
+    /// The ids that the reply echoes, hashed together with its address. Empty if it has no usable
+    /// id.
     pub keys: SmallVec<[u64; 2]>,
     pub sent: TimeBounds,
     pub trace: Option<TraceContext>,
     pub capture: Capture,
     pub was_browsed: bool,
     pub last_seen: Timestamp,
-    /// It asks for a reply of its own, so it need not answer anything.
+    /// The message asks for a reply of its own, so it need not answer any request.
     pub is_also_request: bool,
     pub transit: Transit,
 }
@@ -206,7 +207,7 @@ impl Reply {
     }
 }
 
-/// Management listings shorten ids and drop their type prefixes, so the longer form is the true one.
+/// Management listings shorten ids and drop their type prefixes, so keep the longer form.
 fn keep_fuller(kept: &mut Option<Name>, other: Option<Name>) {
     let fullness = |name: &Option<Name>| name.clone().map(|name| (name.len(), name));
     if fullness(&other) > fullness(kept) {

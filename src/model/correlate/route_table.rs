@@ -1,18 +1,18 @@
 //! The request addresses that are traced now. A route whose queue has gone is retired, which frees
-//! its place, and is forgotten once its flows have left memory.
+//! its slot, and is forgotten once its flows have left memory.
 
 use foldhash::HashMap;
 
 use crate::model::route::RouteRules;
 use crate::model::{Name, NodeIndex, TimeDelta, Timestamp};
 
-/// While there are places to spare, a queue may be away for this long and come back as it was.
+/// While the table is under half full, a route is retired only after its queue is gone this long.
 const ABSENCE: TimeDelta = TimeDelta::minutes(60);
 /// In a full table, a route with no request for this long gives way to one that has requests.
 const IDLENESS: TimeDelta = TimeDelta::minutes(10);
 /// Other members still announce a retired route for a while, which must not bring it back.
 const RETIRED_MEMORY: TimeDelta = TimeDelta::minutes(5);
-/// A node that has not been listed for this long no longer speaks for its queues.
+/// A node's listing of its queues is ignored once it is this old.
 const LISTING_MEMORY: TimeDelta = TimeDelta::minutes(5);
 
 /// One traced request address.
@@ -20,14 +20,14 @@ const LISTING_MEMORY: TimeDelta = TimeDelta::minutes(5);
 pub struct Route {
     pub address: Name,
     pub is_declared: bool,
-    /// A request and its reply have been seen on it.
+    /// A request and its reply have been seen on the route.
     pub is_confirmed: bool,
     pub is_retired: bool,
     pub timeout: Option<TimeDelta>,
     pub expect_replies: u32,
 }
 
-/// It is given to another route once its own has been forgotten.
+/// A route's position in the table. An index is reused once its route has been forgotten.
 pub type RouteIndex = usize;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -40,11 +40,12 @@ pub enum Untraced {
 struct Entry {
     route: Route,
     requests_in_memory: usize,
-    /// Counts from the first sweep, for a route that has had none.
+    /// When the last request was seen. For a route with no request yet, the time of its first
+    /// sweep.
     last_request: Option<Timestamp>,
     last_listed: Option<Timestamp>,
     retired_at: Timestamp,
-    /// It was retired because its queue had gone, and not for being idle.
+    /// The route was retired because its queue had gone, and not for being idle.
     is_absent: bool,
 }
 
@@ -140,19 +141,21 @@ impl RouteTable {
         Ok(index)
     }
 
-    /// For an address that an earlier run or another member traces.
+    /// Admits an address that an earlier run or another member traces. A retired route stays
+    /// retired.
     pub fn admit_known(&mut self, address: &Name) -> Option<RouteIndex> {
         self.find(address).or_else(|| self.admit_below(address, self.limit).ok())
     }
 
-    /// For a queue that a pattern matches. The last tenth of the places is for those with requests.
+    /// Admits a listed queue that a pattern matches. The last tenth of the slots is reserved for
+    /// routes with requests.
     pub fn admit_listed(&mut self, address: &Name) {
         if self.find(address).is_none() {
             let _ = self.admit_below(address, self.limit - self.limit / 10);
         }
     }
 
-    /// Makes a route whatever the rules and the limit say, as a flow that is open is owed a verdict.
+    /// Makes a route whatever the rules and the limit say, because an open flow needs a verdict.
     pub fn admit_for_open_flow(&mut self, address: &Name) -> RouteIndex {
         self.admit_known(address).unwrap_or_else(|| self.find_or_add(address))
     }
@@ -218,9 +221,13 @@ impl RouteTable {
         for entry in self.entries.iter_mut().flatten().filter(|it| lists(&it.route.address)) {
             entry.last_listed = entry.last_listed.max(Some(at));
             let is_back = entry.route.is_retired && entry.is_absent;
-            returned.extend(is_back.then(|| entry.route.address.clone()));
+            if is_back {
+                returned.push(entry.route.address.clone());
+            }
         }
-        returned.iter().for_each(|address| drop(self.admit_below(address, self.limit)));
+        for address in &returned {
+            let _ = self.admit_below(address, self.limit);
+        }
     }
 
     /// Retires routes, and returns those that are forgotten. A listing may lack a queue that is
@@ -229,6 +236,7 @@ impl RouteTable {
         let listed_at = self.listings.values().min().copied().unwrap_or(Timestamp::MIN);
         let absence = if self.active * 2 >= self.limit { listing_delay } else { ABSENCE };
         let is_overflowed = self.entries.len() - self.vacant.len() > 2 * self.limit;
+
         let mut absent = Vec::new();
         let mut idle = Vec::new();
         let mut forgotten = Vec::new();
@@ -246,16 +254,24 @@ impl RouteTable {
             } else if listed_at
                 > entry.last_listed.unwrap_or(Timestamp::MIN).max(last_request) + absence
             {
-                absent.extend((!is_named()).then_some(index));
-            } else if self.has_refused && now > last_request + IDLENESS {
-                idle.extend((!is_named()).then_some((last_request, index)));
+                if !is_named() {
+                    absent.push(index);
+                }
+            } else if self.has_refused && now > last_request + IDLENESS && !is_named() {
+                idle.push((last_request, index));
             }
         }
+
         idle.sort_unstable();
         idle.truncate(self.limit.div_ceil(10).saturating_sub(absent.len()));
-        absent.into_iter().for_each(|index| self.retire(index, now, true));
-        idle.into_iter().for_each(|(_, index)| self.retire(index, now, false));
+        for index in absent {
+            self.retire(index, now, true);
+        }
+        for (_, index) in idle {
+            self.retire(index, now, false);
+        }
         self.has_refused = false;
+
         for (index, address) in &forgotten {
             self.entries[*index] = None;
             self.by_address.remove(address);
@@ -264,7 +280,7 @@ impl RouteTable {
         forgotten
     }
 
-    /// The retired ones too.
+    /// All routes, including the retired ones.
     pub fn all(&self) -> impl Iterator<Item = (RouteIndex, &Route)> {
         self.entries.iter().enumerate().filter_map(|(index, it)| Some((index, &it.as_ref()?.route)))
     }
@@ -314,7 +330,7 @@ mod tests {
     }
 
     #[test]
-    fn a_full_table_frees_the_places_of_deleted_queues_at_once_and_forgets_them_after_their_flows()
+    fn a_full_table_frees_the_slots_of_deleted_queues_at_once_and_forgets_them_after_their_flows()
     {
         let mut table = table_of(10, 10);
         table.note_request(3, at(0), true);
@@ -330,7 +346,7 @@ mod tests {
     }
 
     #[test]
-    fn with_places_to_spare_a_queue_may_be_away_for_an_hour_and_is_traced_again_when_it_is_back() {
+    fn with_slots_to_spare_a_queue_may_be_away_for_an_hour_and_is_traced_again_when_it_is_back() {
         let mut table = table_of(1, 10);
         table.confirm(0);
         sweep(&mut table, 59 * MINUTE, |_| false);
@@ -342,7 +358,7 @@ mod tests {
     }
 
     #[test]
-    fn the_idlest_route_gives_way_only_when_another_needs_its_place() {
+    fn the_idlest_route_gives_way_only_when_another_needs_its_slot() {
         let mut table = table_of(10, 10);
         sweep(&mut table, 20 * MINUTE, |_| true);
         assert_eq!(table.admit(&"new".into()), Err(Untraced::TooManyRoutes));

@@ -10,9 +10,9 @@ use crate::model::{BrokerMessageKey, Timestamp};
 #[derive(Debug, Default)]
 pub struct UnmatchedRemovals {
     by_key: HashMap<BrokerMessageKey, Removal>,
-    /// In the order of arrival. It may still list those that were taken.
+    /// The keys in order of arrival, including some whose removal has since been taken.
     order: VecDeque<BrokerMessageKey>,
-    /// A message that departed up to this time may have been forgotten.
+    /// A removal that happened up to this time may have been forgotten.
     pub forgot_through: Option<Timestamp>,
 }
 

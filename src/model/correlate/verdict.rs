@@ -1,4 +1,15 @@
-//! The rules that give a request its state. A failure needs proof; without it the state is `UNKNOWN`.
+//! The rules that give a request its state and its reason.
+//!
+//! The agent can miss replies, so seeing none does not show that none was sent. A timeout needs one
+//! of three proofs: the request expired, it was never delivered, or every message to its reply
+//! address was seen. With no proof the state is `UNKNOWN`, and the reason names the blind spot.
+//!
+//! A flow stays `AWAITING_REPLY` until its caller stops waiting, and after that for as long as
+//! evidence may still arrive: the grace period, or the time to read a log or a dead-letter queue.
+//! Given a proof, the history of the consumers decides between `ORPHANED`, `RESPONDER_DROPPED` and
+//! `TIMED_OUT`.
+//!
+//! The rules keep no state: a verdict depends only on a [`VerdictInput`] and the arguments.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +21,7 @@ use crate::model::correlate::removal::Removal;
 use crate::model::flow::{Capture, Latency, LatencySource};
 use crate::model::{GapCause, Interval, Reason, State, TimeDelta, Timestamp};
 
+/// The allowance for a tap's copy of a reply to reach the agent.
 const COPY_DELAY: TimeDelta = TimeDelta::millis(250);
 /// How long a verdict waits for a log to be read. Kafka lets a transaction stay open this long.
 pub const LOG_READ_TIMEOUT: TimeDelta = TimeDelta::minutes(15);
@@ -36,13 +48,14 @@ pub struct VerdictInput<'a> {
     pub deadline: Timestamp,
     pub caller_left: Option<Timestamp>,
     pub removal: Option<&'a Removal>,
-    /// One has been reported. A dead letter can amend it, but it does not go back to waiting for one.
+    /// A verdict has been reported. A dead letter can amend it, but the flow does not go back to
+    /// waiting for unread dead letters.
     pub has_verdict: bool,
     pub evidence: &'a Evidence,
     pub profile: SourceProfile,
     /// How long evidence may take to arrive.
     pub grace: TimeDelta,
-    /// Why some of its shard's messages may have gone to another member.
+    /// Why some messages of the request's shard may have gone to another member.
     pub shard_doubt: Option<Reason>,
 }
 
@@ -52,7 +65,8 @@ impl VerdictInput<'_> {
         self.caller_left.map_or(self.deadline, |left| left.min(self.deadline))
     }
 
-    /// Whether our clock stepped between the request and `time`, so that the wait has no known length.
+    /// Whether the agent's clock stepped between the request and `time`, so that the wait has no
+    /// known length.
     pub fn clock_stepped_by(&self, time: Timestamp) -> bool {
         let wait = Interval::new(self.request.sent.estimate(), time);
         self.evidence.has_gap(GapCause::ClockStepped, None, wait)
@@ -71,7 +85,7 @@ impl VerdictInput<'_> {
             }
             _ => reply.sent.early_estimate(),
         };
-        // A caller leaves just after its reply, and a tap's copy of that may reach us later.
+        // A caller leaves just after its reply, and a tap's copy of the reply may arrive later.
         let allowance = if reply.capture == Capture::Tap { COPY_DELAY } else { TimeDelta::ZERO };
         if self.clock_stepped_by(reply.sent.estimate().min(self.deadline)) {
             Verdict::COMPLETED
@@ -89,7 +103,7 @@ impl VerdictInput<'_> {
         }
     }
 
-    /// For a reply that was sent in time, and has not been seen to reach anyone in time.
+    /// The verdict when the reply was sent in time, but was not seen to be delivered in time.
     fn judge_unreceived(&self, reply: &Reply, now: Timestamp) -> Verdict {
         let waited = Interval::new(reply.sent.latest, self.end());
         if reply.transit.delivered_after.is_some() || self.saw_all_deliveries(waited) {
@@ -123,6 +137,7 @@ impl VerdictInput<'_> {
         if now < end || (is_unread && now < end + LOG_READ_TIMEOUT) {
             return Verdict::AWAITING;
         }
+
         let may_yet_learn = now < self.deadline.max(self.request.sent.noticed()) + self.grace;
         let undecided = |reason| {
             if may_yet_learn { Verdict::AWAITING } else { Verdict::because(State::Unknown, reason) }
@@ -133,6 +148,7 @@ impl VerdictInput<'_> {
             Ok(proof) => proof,
             Err(blind_spot) => return undecided(blind_spot),
         };
+
         let may_be_dead_letter = proof != Reason::Expired && self.undelivered_through() < Some(end);
         if may_be_dead_letter {
             let address = &self.request.address;
@@ -142,6 +158,7 @@ impl VerdictInput<'_> {
                 return undecided(Reason::ObservationsShed);
             }
         }
+
         let state = match responders {
             Responders::NotYetKnown if may_yet_learn && self.profile.sees_consumers => {
                 return Verdict::AWAITING;
@@ -178,8 +195,9 @@ impl VerdictInput<'_> {
         {
             return Ok(Reason::Expired);
         }
+
         let undelivered_through = self.undelivered_through();
-        // Nobody was there to take it, between our last look and the end.
+        // The queue had no consumer between the last browse that found the request and the end.
         let lay_untouched = undelivered_through.is_some_and(|seen| {
             let rest = Interval::new(seen, life.through);
             responders == Responders::NeverAttached

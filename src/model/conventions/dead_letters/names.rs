@@ -2,7 +2,7 @@
 
 use crate::model::Name;
 
-/// Of a queue's name, and of a routing key.
+/// The longest queue name or routing key, in bytes.
 const LONGEST_NAME: usize = 255;
 const LONGEST_TOPIC: usize = 249;
 

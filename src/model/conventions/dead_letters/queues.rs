@@ -4,8 +4,8 @@ use super::names::{queue_name, routing_key};
 use super::{CONVENTIONS, Convention, FailureInfo, OriginKind, is_listed, x_death};
 use crate::model::conventions::Headers;
 
-/// A move writes these two where the origin was known only by the name of the queue that the
-/// message was in. The origin holds only while the message is in the queue that `PARKED_IN` names.
+/// A move writes these two headers if the origin was known only from the name of the queue that the
+/// message was in. `ORIGIN` holds only while the message is in the queue that `PARKED_IN` names.
 pub const PARKED_IN: &str = "x-brokerscope-parked-in";
 pub const ORIGIN: &str = "x-brokerscope-origin";
 

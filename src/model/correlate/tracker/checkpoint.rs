@@ -1,5 +1,11 @@
-//! What a tracker does besides when its messages come from a log: it goes by record time, and at
-//! each checkpoint it hands the store all that a restart from there needs.
+//! The tracker's extra work when its messages come from a log, such as a Kafka topic.
+//!
+//! A log may be read long after it was written. So flows are judged by record time, and a deadline
+//! passes only when the reply topic has been read past it.
+//!
+//! Records before a stored offset are not read again. So at each checkpoint the tracker gives the
+//! store all that a restart from there needs: the offsets, the open requests, and the replies whose
+//! flows are not complete.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -19,14 +25,15 @@ use crate::model::{FlowId, Gap, GapCause, Interval, Name, State, Timestamp};
 
 #[derive(Debug, Default)]
 pub struct LogState {
-    /// The record time that reading is at, and the latest that it has reached.
+    /// The record time of the last checkpoint, and the highest record time so far. `None` before
+    /// the first checkpoint.
     pub clocks: Option<(Timestamp, Timestamp)>,
     stored: HashMap<Name, TopicOffsets>,
-    /// Replies that may need to be kept, or no longer.
+    /// The replies that may have to be saved, or deleted from the store, at the next poll.
     pub touched: Vec<FlowId>,
-    /// Requests by route and second.
+    /// The number of requests, by route and second.
     counted: BTreeMap<(RouteIndex, i64), u64>,
-    /// By reply topic, the requests whose deadline its reading has not passed.
+    /// By reply topic, the requests that wait for the topic to be read past their deadline.
     waiting: HashMap<Name, BinaryHeap<Reverse<(Timestamp, FlowId)>>>,
 }
 
@@ -49,8 +56,9 @@ impl LogState {
 }
 
 impl Tracker {
-    /// An agent that is alone stores its place in a log at once, so all before it must be too. In a
-    /// cluster a request and its reply come from different readers, and that would write each twice.
+    /// Whether messages are stored without delay. A single agent stores its offsets at once, so it
+    /// must also store every message before them. In a cluster, a request and its reply come from
+    /// different readers, and storing at once would write each flow twice.
     pub(super) fn stores_all_at_once(&self) -> bool {
         self.is_closing || (self.log.is_some() && self.routing_gaps.is_none())
     }
@@ -60,7 +68,8 @@ impl Tracker {
         let read_through = positions.iter().map(|position| position.through).max();
         log.stored = positions.into_iter().map(|it| (it.topic.clone(), it)).collect();
         let Some(read_through) = read_through else { return };
-        // Answered requests are not brought back, so a second reply to one looks like a stray.
+
+        // Answered requests are not restored, so a second reply to one looks like an orphan.
         let before = Interval::new(Timestamp::MIN, read_through);
         self.forgotten.extend(self.routes.all().map(|(route, _)| (route, before)));
         let oldest = kept.iter().map(|kept| kept.reply.last_seen).min();

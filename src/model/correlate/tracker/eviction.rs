@@ -1,4 +1,8 @@
-//! Keeps the tracker's memory bounded: what is forgotten, and when.
+//! Keeps the tracker's memory bounded: what is evicted, and when.
+//!
+//! Only requests with a verdict are evicted. If that frees no room, new requests are shed. An
+//! eviction must not cause a false verdict later, so the tracker remembers when the evicted tapped
+//! messages and orphan replies were sent.
 
 use super::{Change, Tracker};
 use crate::model::bounds::Bound;
@@ -10,13 +14,14 @@ use crate::model::flow::Capture;
 use crate::model::{FlowId, Interval, TimeDelta, Timestamp};
 
 const ANSWERED_MEMORY: TimeDelta = TimeDelta::seconds(30);
-/// A reply this much after the deadline still finds its request.
+/// How long an unanswered request is kept, so that a reply this late still finds it.
 pub const UNANSWERED_MEMORY: TimeDelta = TimeDelta::minutes(10);
 const SWEEP_PERIOD: TimeDelta = TimeDelta::seconds(5);
-/// Record time passes quickly while a log is caught up on.
+/// Longer than `SWEEP_PERIOD`, because record time passes quickly while a reader catches up.
 const LOG_SWEEP_PERIOD: TimeDelta = TimeDelta::seconds(30);
 
 impl Tracker {
+    /// Evicts requests that have a verdict if space is short, and returns whether `request` fits.
     pub(super) fn has_room_for(&mut self, request: &Request) -> bool {
         for key in &request.keys {
             for id in self.index.spent_buckets(key.hash) {
@@ -27,6 +32,7 @@ impl Tracker {
                 }
             }
         }
+
         if self.index.requests.len() >= self.limits.requests
             && std::mem::take(&mut self.may_make_room)
         {
@@ -41,12 +47,15 @@ impl Tracker {
             let wanted = self.limits.requests.div_ceil(4);
             by_age.truncate(wanted);
             self.may_make_room = by_age.len() == wanted;
-            by_age.into_iter().for_each(|(_, id)| self.forget_request(id));
+            for (_, id) in by_age {
+                self.forget_request(id);
+            }
         }
         self.index.requests.len() < self.limits.requests
     }
 
-    /// Whether a sample may have found a request that the tap has dealt with already.
+    /// Whether a browsed request may be one that the tap has reported, and that has been evicted
+    /// since.
     pub(super) fn is_forgotten(&self, request: &Request, route: RouteIndex) -> bool {
         request.capture == Capture::Sample
             && self.forgotten.get(&route).is_some_and(|sent| sent.contains(request.sent.estimate()))
@@ -55,12 +64,14 @@ impl Tracker {
 
     pub(super) fn forget_old(&mut self, now: Timestamp) {
         self.forget_answered(now);
-        // Listings go by the wall clock, even while a log is caught up on.
+
+        // Queue listings use the wall clock, even while a reader catches up on a log.
         if !(self.next_route_sweep - SWEEP_PERIOD..self.next_route_sweep).contains(&self.polled_at)
         {
             self.next_route_sweep = self.polled_at + SWEEP_PERIOD;
             self.forget_routes();
         }
+
         if self.reply_addresses.orphan_count() > self.limits.orphan_replies {
             let mut by_age = self.orphans_by_last_event();
             by_age.truncate(by_age.len() - self.limits.orphan_replies * 3 / 4);
@@ -74,6 +85,7 @@ impl Tracker {
                 self.forget_reply(id);
             }
         }
+
         // A log's clock can go back.
         let period = if self.log.is_some() { LOG_SWEEP_PERIOD } else { SWEEP_PERIOD };
         if (self.next_sweep - period * 2..self.next_sweep).contains(&now) {
@@ -82,29 +94,33 @@ impl Tracker {
         self.next_sweep = now + period;
         self.may_make_room = true;
         self.closed.forget_old(self.polled_at);
+
         let horizon = now - UNANSWERED_MEMORY;
         let stale = self.index.requests.iter().filter(|(_, held)| {
             let is_decided =
                 held.progress.reported.is_some_and(|old| old.verdict != Verdict::AWAITING);
             is_decided && held.request.last_seen.max(held.deadline) < horizon
         });
-        stale
-            .map(|(id, _)| *id)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|id| self.forget_request(id));
+        let stale: Vec<_> = stale.map(|(id, _)| *id).collect();
+        for id in stale {
+            self.forget_request(id);
+        }
         let orphans = self.orphans_by_last_event().into_iter();
-        orphans.take_while(|(seen, _)| *seen < horizon).for_each(|(_, id)| self.forget_reply(id));
+        for (_, id) in orphans.take_while(|(seen, _)| *seen < horizon) {
+            self.forget_reply(id);
+        }
         if let Some(log) = &mut self.log {
             log.retain_waiting(|id| self.index.requests.contains_key(id));
         }
         self.watch_list.is_outdated |=
             self.reply_addresses.forget_unused(now, self.limits.shared_reply_addresses);
+
         self.removals.forget_before(now - evidence::MEMORY);
         self.evidence.forget_old(now, |address| self.reply_addresses.is_linked(address));
         let taps_temporary = self.evidence.taps_temporary(now - ANSWERED_MEMORY);
         self.watch_list.is_outdated |=
             std::mem::replace(&mut self.taps_temporary, taps_temporary) != taps_temporary;
+
         // Timers of messages that are gone would otherwise wait for their far-off deadlines.
         if self.timers.len() > 2 * (self.index.requests.len() + self.index.replies.len()) {
             let index = &self.index;
@@ -136,14 +152,14 @@ impl Tracker {
             }
             self.answered.pop_front();
             let Some(held) = self.index.requests.get_mut(&id) else { continue };
-            let is_in_sight = || {
+            let was_seen_recently = || {
                 let replies =
                     held.answers.iter().map(|(id, _)| self.index.replies[id].reply.last_seen);
                 replies.chain([held.request.last_seen]).any(|seen| seen >= horizon)
             };
             if !held.is_answered() {
                 held.progress.is_in_answered_list = false;
-            } else if !is_over_limit && is_in_sight() {
+            } else if !is_over_limit && was_seen_recently() {
                 self.answered.push_back((now, id));
             } else {
                 self.forget_request(id);
@@ -167,18 +183,23 @@ impl Tracker {
             let sent = held.request.sent.estimate();
             self.forgotten.entry(held.route).or_insert(Interval::instant(sent)).widen(sent);
         }
-        spent_replies.into_iter().for_each(|id| self.forget_reply(id));
+        for reply_id in spent_replies {
+            self.forget_reply(reply_id);
+        }
         if !held.is_answered() {
             self.watch_list.note_change(&held.request);
-            self.changes
-                .extend(held.progress.reported.map(|old| Change::Closed { id, row: old.row }));
+            if let Some(reported) = held.progress.reported {
+                self.changes.push(Change::Closed { id, row: reported.row });
+            }
         }
     }
 
     pub(super) fn forget_reply(&mut self, id: FlowId) {
         if let Some(held) = self.index.remove_reply(id) {
             self.reply_addresses.remove_reply(&held);
-            self.changes.extend(held.progress.saved_as.map(|_| Change::Kept(id, None)));
+            if held.progress.saved_as.is_some() {
+                self.changes.push(Change::Kept(id, None));
+            }
         }
     }
 }

@@ -1,4 +1,17 @@
 //! Moves the flows of a shard from its old owner to its new one.
+//!
+//! The old owner takes the flows out of memory with `export_shards` and sends them. The new owner
+//! merges them, in `import_shards`, with whatever it has seen itself. The old owner then calls
+//! `drop_rows`, and imports the flows again if the handoff failed.
+//!
+//! Invariants:
+//!
+//! - The old owner's rows stay in its store until the handoff has ended, so a crash loses no flow.
+//! - An answered flow stays where it is stored. Only its ids move, so that the new owner does not
+//!   make a second flow if it sees the same messages.
+//! - A verdict moves with its flow, so that it is not counted or exported twice.
+//! - A request that was handed off may have a reply that the new owner never saw, so the lack of a
+//!   reply does not prove its failure.
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
@@ -11,20 +24,22 @@ use crate::model::correlate::route_table::RouteIndex;
 use crate::model::correlate::verdict::Verdict;
 use crate::model::{FlowId, Reason, TimeDelta, Timestamp};
 
+/// How long a message that another member has finished is remembered after it was last seen.
 const CLOSED_MEMORY: TimeDelta = TimeDelta::minutes(1);
-/// How long a message that is found again waits for its flow to be handed over.
+/// How long a message that is found again waits for the handoff of its flow.
 const HANDOFF_TIME: TimeDelta = TimeDelta::seconds(3);
 
-/// What one member holds of the shards of another. Each message comes with its last verdict.
+/// The messages that one member hands off to another, each with its last verdict.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ShardState {
     pub requests: Vec<(Request, Option<Verdict>)>,
     pub replies: Vec<(Reply, Option<Verdict>)>,
-    /// The messages of answered flows. Those stay where they are stored.
+    /// The ids of the messages of answered flows, which stay where they are stored.
     pub closed: Vec<(FlowId, ShardKey)>,
 }
 
-/// An estate that has left memory. Its rows stay until the new owner has it, so a crash loses nothing.
+/// Flows that have left memory for a handoff. Their rows stay in the store until the new owner has
+/// the flows, so a crash loses nothing.
 #[derive(Debug, Default)]
 pub struct PendingHandoff {
     pub shard_state: ShardState,
@@ -32,7 +47,7 @@ pub struct PendingHandoff {
 }
 
 impl PendingHandoff {
-    /// Returns the verdict that travels with a message.
+    /// Records the message's row, if it has one, and returns the verdict to send with the message.
     fn note(&mut self, id: FlowId, progress: &Progress) -> Option<Verdict> {
         self.rows.extend(progress.reported.map(|reported| (id, reported.row)));
         let reported = progress.reported.map(|reported| reported.verdict);
@@ -45,9 +60,13 @@ impl PendingHandoff {
 pub struct FinishedElsewhere(HashMap<FlowId, (ShardKey, Timestamp)>);
 
 impl FinishedElsewhere {
+    /// Whether another member has finished the message's flow. If so, updates when it was last
+    /// seen.
     pub fn has(&mut self, id: FlowId, seen_at: Timestamp) -> bool {
         let known = if self.0.is_empty() { None } else { self.0.get_mut(&id) };
-        known.map(|(_, last_seen)| *last_seen = seen_at.max(*last_seen)).is_some()
+        let Some((_, last_seen)) = known else { return false };
+        *last_seen = seen_at.max(*last_seen);
+        true
     }
 
     pub fn forget_old(&mut self, now: Timestamp) {
@@ -56,13 +75,14 @@ impl FinishedElsewhere {
 }
 
 impl Tracker {
-    /// Takes out all that `new_owner_of` gives to another member. It must follow a poll.
+    /// Removes the messages that `new_owner_of` assigns to other members, and returns them by new
+    /// owner. Must be called right after a poll.
     pub fn export_shards(
         &mut self,
         new_owner_of: impl Fn(ShardKey) -> Option<usize>,
     ) -> HashMap<usize, PendingHandoff> {
-        let (mut handoffs, broker) =
-            (HashMap::<usize, PendingHandoff>::default(), self.broker.clone());
+        let mut handoffs = HashMap::<usize, PendingHandoff>::default();
+        let broker = self.broker.clone();
         let foreign = |id: &FlowId, address: &str| {
             let key = ShardKey::new(&broker, address);
             new_owner_of(key).map(|new_owner| (*id, key, new_owner))
@@ -70,19 +90,19 @@ impl Tracker {
         let is_finished = |progress: &Progress| {
             progress.reported.is_some_and(|it| it.verdict.state.is_answered())
         };
+
         let replies = self.index.replies.iter().filter_map(|(id, held)| {
             let found = foreign(id, &held.reply.address)?;
             let mut answered = held.answered.iter().map(|id| &self.index.requests[id].progress);
             Some((found, !held.answered.is_empty() && answered.all(is_finished)))
         });
         for ((id, key, new_owner), is_spent) in replies.collect::<Vec<_>>() {
-            let (Some(held), handoff) =
-                (self.index.remove_reply(id), handoffs.entry(new_owner).or_default())
-            else {
-                continue;
-            };
+            let handoff = handoffs.entry(new_owner).or_default();
+            let Some(held) = self.index.remove_reply(id) else { continue };
             self.reply_addresses.remove_reply(&held);
-            self.changes.extend(held.progress.saved_as.map(|_| Change::Kept(id, None)));
+            if held.progress.saved_as.is_some() {
+                self.changes.push(Change::Kept(id, None));
+            }
             if is_spent {
                 handoff.shard_state.closed.push((id, key));
             } else {
@@ -90,15 +110,13 @@ impl Tracker {
                 handoff.shard_state.replies.push((held.reply, verdict));
             }
         }
+
         let requests = self.index.requests.iter();
         let requests =
             requests.filter_map(|(id, held)| foreign(id, &held.request.reply_to.address));
         for (id, key, new_owner) in requests.collect::<Vec<_>>() {
-            let (Some((held, _)), handoff) =
-                (self.index.remove_request(id), handoffs.entry(new_owner).or_default())
-            else {
-                continue;
-            };
+            let handoff = handoffs.entry(new_owner).or_default();
+            let Some((held, _)) = self.index.remove_request(id) else { continue };
             self.reply_addresses.remove_request(&held.request);
             self.routes.note_request_forgotten(held.route);
             self.watch_list.note_change(&held.request);
@@ -109,21 +127,22 @@ impl Tracker {
                 handoff.shard_state.requests.push((held.request, verdict));
             }
         }
+
         self.closed.0.retain(|id, (key, _)| {
-            new_owner_of(*key)
-                .map(|new_owner| {
-                    handoffs.entry(new_owner).or_default().shard_state.closed.push((*id, *key))
-                })
-                .is_none()
+            let Some(new_owner) = new_owner_of(*key) else { return true };
+            handoffs.entry(new_owner).or_default().shard_state.closed.push((*id, *key));
+            false
         });
         handoffs
     }
 
-    /// Has the store drop the rows of a bequest. One that was not taken is then inherited here.
+    /// Deletes the local rows of flows that were sent to another member. If the handoff failed, the
+    /// caller imports those flows again, and they get new rows.
     pub fn drop_rows(&mut self, rows: Vec<(FlowId, u64)>) {
         for (id, row) in rows {
             self.changes.push(Change::HandedOff { id, row });
-            // It may have been found again meanwhile, and be taken for stored.
+            // The message may have been found again during the handoff, and would wrongly count as
+            // stored.
             if let Some(again) = self.progress(id).and_then(|progress| progress.reported.take()) {
                 self.changes.push(Change::HandedOff { id, row: again.row });
                 self.mark(id);
@@ -140,6 +159,7 @@ impl Tracker {
             }
             self.drop_second_event(id);
         }
+
         for (request, verdict) in shard_state.requests {
             let id = request.id;
             let is_new = !self.index.requests.contains_key(&request.id);
@@ -150,10 +170,13 @@ impl Tracker {
                 progress.imported = verdict.or(progress.imported);
             }
         }
+
         for (reply, verdict) in shard_state.replies {
             let id = reply.id;
             self.add_reply(reply);
-            self.progress(id).into_iter().for_each(|it| it.imported = verdict.or(it.imported));
+            if let Some(progress) = self.progress(id) {
+                progress.imported = verdict.or(progress.imported);
+            }
         }
     }
 
@@ -163,7 +186,9 @@ impl Tracker {
         let is_orphan = self.index.replies.get(&id).is_some_and(|it| it.answered.is_empty());
         if is_unanswered || is_orphan {
             let reported = self.progress(id).and_then(|progress| progress.reported.take());
-            self.changes.extend(reported.map(|it| Change::HandedOff { id, row: it.row }));
+            if let Some(reported) = reported {
+                self.changes.push(Change::HandedOff { id, row: reported.row });
+            }
             self.forget_request(id);
             self.forget_reply(id);
         }
@@ -176,12 +201,14 @@ impl Tracker {
         route: RouteIndex,
         is_new_link: bool,
     ) -> bool {
-        // Readers forward a route's messages as replies only once they know that it takes any.
+        // Readers forward a route's messages as replies only once they know that the route is also
+        // a reply address.
         if is_new_link && self.routes.find(&request.reply_to.address).is_some() {
             self.reply_addresses
                 .doubt_through(&request.reply_to.address, request.last_seen + HANDOFF_TIME);
         }
-        // A second reader that lags may bring up a flow that is finished and forgotten.
+
+        // A second reader that lags may report a request whose flow is finished and evicted.
         let sent = request.sent.estimate();
         let is_overdue = request.deadline(self.routes[route].timeout).at < self.polled_at;
         self.log.is_none()
@@ -194,7 +221,8 @@ impl Tracker {
         self.routing_gaps.as_ref()?.since(ShardKey::new(&self.broker, address), since)
     }
 
-    /// Until when the first report of a request must wait, as its shard has only just come here.
+    /// The time until which a browsed request's first report must wait, because its shard has only
+    /// just moved to this member.
     pub(super) fn awaits_handoff(&self, request: &Request) -> Option<Timestamp> {
         let routing_gaps = self.routing_gaps.as_ref().filter(|_| request.was_browsed)?;
         let held_after =

@@ -1,7 +1,18 @@
-//! Follows one broker's flows.
+//! Turns the observations of one broker into flows and their verdicts.
 //!
-//! Give it observations with [`Tracker::handle`], then call [`Tracker::poll`] for what changed.
-//! `poll` must also be called as time passes, because that is when deadlines are noticed.
+//! Give the tracker observations with [`Tracker::handle`], then call [`Tracker::poll`] for the
+//! changes to store. `poll` must also be called as time passes, because only `poll` notices
+//! deadlines. `handle` merges each event into its request or reply, pairs the two, and marks the
+//! messages that it affects. `poll` reviews the marked and the due messages, then evicts old ones.
+//!
+//! Invariants:
+//!
+//! - The final flows depend neither on the order of message events nor on their repetition, as long
+//!   as sources keep the rules in [`crate::model::observation`].
+//! - A failure needs proof. Whatever is dropped at one of the [`Limits`] is recorded, so that an
+//!   affected flow becomes `UNKNOWN` and never a false failure.
+//! - Once a verdict has settled, only a state of a higher rank replaces it.
+//! - The tracker does no I/O and reads no clock. Flows from a log are judged by record time.
 
 mod checkpoint;
 mod eviction;
@@ -46,7 +57,7 @@ use crate::model::{
     Timestamp,
 };
 
-/// A tap vouches for a period only some rounds after it.
+/// The minimum grace period. A tap's completeness claim comes some rounds after its period.
 const SHORTEST_GRACE: TimeDelta = TimeDelta::seconds(4);
 
 #[derive(Clone, Debug)]
@@ -55,9 +66,10 @@ pub struct Settings {
     pub node_count: usize,
     pub rules: RouteRules,
     pub sample_interval: TimeDelta,
-    /// Of the source that reads the broker when no tap is running.
+    /// The profile of the source that reads the broker when no tap is running.
     pub profile: SourceProfile,
-    /// It follows only some shards, and learns of the nodes from their readers.
+    /// The agent is a cluster member: it tracks only its own shards, and learns the broker's nodes
+    /// from the readers' routing reports.
     pub is_member: bool,
     pub limits: Limits,
 }
@@ -77,25 +89,28 @@ struct SavedReply {
     orphan_row: Option<u64>,
 }
 
+/// The tracker's own state for one request or reply.
 #[derive(Debug, Default)]
 struct Progress {
     reported: Option<Reported>,
     review_at: Option<Timestamp>,
+    /// The message is in `Tracker::marked`, to be reviewed at the next poll.
     is_marked: bool,
     is_in_answered_list: bool,
-    /// Where a reply is filed among the strays.
+    /// The reply's key in the set of orphan replies, while it answers no request.
     orphan_at: Option<reply_addresses::OrphanKey>,
+    /// The request waits for its reply topic to be read past its deadline.
     waits_for_log: bool,
     /// Set while a reply is saved in `rr_kept_reply`.
     saved_as: Option<SavedReply>,
     /// The verdict that another member gave.
     imported: Option<Verdict>,
-    /// It may have been answered before it came here.
+    /// The request may have been answered before it came to this member.
     was_handed_off: bool,
-    /// Its route's, when it was first seen.
+    /// The route's timeout at the time when the request was first seen.
     timeout: Option<TimeDelta>,
     removal: Option<Box<Removal>>,
-    /// Its removal may have come first, and have been forgotten.
+    /// The request's dead letter or expiry may have arrived first, and have been evicted since.
     may_be_removed: bool,
 }
 
@@ -112,10 +127,11 @@ pub struct Tracker {
     evidence: Evidence,
     removals: UnmatchedRemovals,
     counter: RequestCounter,
+    /// The messages to review at the next poll.
     marked: Vec<FlowId>,
     review_all: bool,
     timers: BinaryHeap<Reverse<(Timestamp, FlowId)>>,
-    /// Oldest first, with when each was put there.
+    /// The answered requests, oldest first, each with the time at which it was added.
     answered: VecDeque<(Timestamp, FlowId)>,
     polled_at: Timestamp,
     next_sweep: Timestamp,
@@ -125,13 +141,13 @@ pub struct Tracker {
     may_make_room: bool,
     watch_list: WatchListState,
     taps_temporary: bool,
-    /// When each route's tapped requests were sent that have left memory.
+    /// For each route, the period in which its evicted tapped requests were sent.
     forgotten: HashMap<RouteIndex, Interval>,
     is_closing: bool,
     /// The most queues that a listing has left out.
     most_unlisted: u32,
     log: Option<LogState>,
-    /// In a cluster.
+    /// The messages that readers may have routed elsewhere or lost. `None` outside a cluster.
     routing_gaps: Option<RoutingGaps>,
     closed: FinishedElsewhere,
     changes: Vec<Change>,
@@ -182,10 +198,11 @@ impl Tracker {
         tracker
     }
 
-    /// Flows that are open keep the timeout that they began with.
+    /// Applies new route rules. Open flows keep the timeout that they began with.
     pub fn set_rules(&mut self, rules: RouteRules, now: Timestamp) {
         if rules.digest() != self.routes.rules.digest() {
-            // Until the sources follow, a new route's consumers and requests go unreported.
+            // Until the sources apply the new rules, a new route's consumers and requests go
+            // unreported.
             self.routes_changed_at = now + self.grace;
             self.evidence.lose_consumer_presence(self.routes_changed_at);
         }
@@ -244,7 +261,8 @@ impl Tracker {
             }
             Observation::Passive { node, period } => self.evidence.add_passive(node, period),
             Observation::Checkpoint(checkpoint) => self.handle_checkpoint(*checkpoint),
-            // A log's requests are counted as they are read, and an absence hides none of them.
+            // A log's requests are counted as they are read, and an outage of the broker or the
+            // agent hides none of them.
             Observation::Counters(_)
             | Observation::Gap(Gap {
                 cause: GapCause::BrokerUnreachable | GapCause::AgentStopped,
@@ -258,7 +276,7 @@ impl Tracker {
         }
     }
 
-    /// In a cluster: takes in what a reader has routed to this member.
+    /// Handles what a reader in the cluster has routed to this member.
     pub fn handle_routed(&mut self, routed: Routed) {
         match routed {
             Routed::Observation(observation) => self.handle(observation),
@@ -305,8 +323,8 @@ impl Tracker {
         }
         if !self.routes.rules.discovers() {
             // A pattern's routes are shown from the start, even if no request is ever seen on them.
-            for (address, reading) in &snapshot.addresses {
-                if reading.kind() == crate::model::stats::queue_snapshot::QueueKind::Regular {
+            for (address, stats) in &snapshot.addresses {
+                if stats.kind() == crate::model::stats::queue_snapshot::QueueKind::Regular {
                     self.routes.admit_listed(address);
                 }
             }
@@ -318,15 +336,16 @@ impl Tracker {
     }
 
     fn handle_reply(&mut self, event: &MessageEvent) {
-        // The tap has this reply with its id, perhaps from another node and so under another key.
+        // Drop an announced delivery if a wildcard tap copies its address. The tap reports the same
+        // reply with its id, perhaps from another node and so under another key.
         if event.source.visibility == Visibility::Announced
             && self.evidence.taps_temporary(event.sent.latest - self.grace)
             && self.reply_addresses.has_generated_name(&event.address)
         {
             return;
         }
-        // In a conversation one message answers and asks. Tapped requests are too many to keep
-        // twice, unless they were sent to a known reply address.
+        // In a conversation, one message is both a reply and a request. Tapped requests are too
+        // many to keep in both roles, unless they were sent to a known reply address.
         if event.asks_for_reply().is_none()
             || !event.source.sees_every_message()
             || self.reply_addresses.is_linked(&event.address)
@@ -339,7 +358,7 @@ impl Tracker {
         let Some(reply_to) = event.asks_for_reply().cloned() else { return };
         let id = FlowId::new(&self.broker, &event.address, event.identity);
         let followed = || self.index.requests.get(&id).map(|held| held.route);
-        match self.routes.admit(&event.address).or_else(|refusal| followed().ok_or(refusal)) {
+        match self.routes.admit(&event.address).or_else(|untraced| followed().ok_or(untraced)) {
             Ok(route) => {
                 let request = Request::new(id, reply_to, event);
                 // After a change of reader, a record may be read a second time.
@@ -367,6 +386,7 @@ impl Tracker {
         }
         let Route { timeout, expect_replies, .. } = self.routes[route];
         let seen_at = request.last_seen;
+
         let known = self.index.requests.get_mut(&id);
         let mut must_rejoin = known.is_some();
         let (known_keys, known_message_keys) = if let Some(held) = known {
@@ -399,6 +419,7 @@ impl Tracker {
             self.index.requests.insert(id, Box::new(held));
             (0, 0)
         };
+
         self.routes.note_request(route, seen_at, !must_rejoin);
         self.locate(id, known_message_keys);
         let keys = self.index.requests[&id].request.keys.clone();
@@ -426,6 +447,7 @@ impl Tracker {
             self.index.replies.insert(id, Box::new(held));
             0
         };
+
         let reply = &self.index.replies[&id].reply;
         let keys = reply.keys.clone();
         if keys.is_empty() {
@@ -434,6 +456,7 @@ impl Tracker {
         for key in &keys[known_keys..] {
             self.index.add_key(*key, Side::Reply, id);
         }
+
         let mut group = self.index.rejoin(Side::Reply, id);
         if !group.replies.contains(&id) {
             group.replies.push(id);
@@ -454,7 +477,9 @@ impl Tracker {
         for id in group.replies {
             let Some(held) = self.index.replies.get_mut(&id) else { continue };
             self.reply_addresses.file(held);
-            self.log.iter_mut().for_each(|log| log.touched.push(id));
+            if let Some(log) = &mut self.log {
+                log.touched.push(id);
+            }
             if held.reply.keys.is_empty() && held.answered.is_empty() {
                 self.reply_addresses.pair_soon(&held.reply.address);
             }
@@ -471,7 +496,7 @@ impl Tracker {
         }
     }
 
-    /// Has a message reviewed at the next poll.
+    /// Schedules a message for review at the next poll.
     fn mark(&mut self, id: FlowId) {
         if let Some(progress) = self.progress(id)
             && !std::mem::replace(&mut progress.is_marked, true)
@@ -480,7 +505,7 @@ impl Tracker {
         }
     }
 
-    /// Everything that has changed. New flows take their row from `next_row`.
+    /// Returns all changes since the last poll. New flows take their row number from `next_row`.
     pub fn poll(&mut self, now: Timestamp, next_row: &mut u64) -> Vec<Change> {
         self.polled_at = now;
         let (reading_at, now) = match self.log.as_ref().map(|log| log.clocks) {
@@ -488,6 +513,7 @@ impl Tracker {
             Some(Some(clocks)) => clocks,
             Some(None) => return self.take_changes(),
         };
+
         self.pair_by_destination(now);
         self.review_marked_and_due(now, next_row);
         self.report_counts();
@@ -511,7 +537,7 @@ impl Tracker {
         std::mem::take(&mut self.changes)
     }
 
-    /// Has the next poll report the requests that were being held back, as there may be no other.
+    /// Makes the next poll report the requests that were held back, as that poll may be the last.
     pub fn close(&mut self) {
         self.is_closing = true;
         self.review_all = true;
@@ -530,7 +556,8 @@ impl Tracker {
         self.changes.extend(self.routes.all().map(|(_, route)| Change::Route(route.clone())));
     }
 
-    /// For a tracker that replaces one that crashed, whose replies the sources still count as seen.
+    /// Records a gap for the time before this tracker replaced one that crashed. The sources still
+    /// count the replies that the crashed tracker held as seen.
     pub fn mark_unobserved_before(&mut self, now: Timestamp, last_report: Timestamp) {
         self.evidence.add_gap(&Gap::everywhere(
             GapCause::ObservationsShed,
@@ -540,7 +567,7 @@ impl Tracker {
         self.changes.push(Change::Gap(Gap::everywhere(GapCause::ObservationsShed, unstored)));
     }
 
-    /// How much did not fit since the last call.
+    /// Returns how many entries were dropped at each bound since the last call.
     pub fn take_overflows(&mut self) -> BTreeMap<Bound, u64> {
         self.evidence.overflows.take_counts()
     }

@@ -8,7 +8,7 @@ use crate::model::time_bounds::Clock;
 use crate::model::{BrokerMessageKey, FlowId, Interval, Name, NodeIndex, TimeDelta};
 
 impl Progress {
-    /// Returns whether this is news.
+    /// Keeps the lesser of `removal` and the known removal. Returns whether that changed anything.
     fn note_removal(&mut self, removal: &Removal) -> bool {
         let is_changed = self.removal.as_deref().is_none_or(|known| removal < known);
         if is_changed {
@@ -31,7 +31,8 @@ impl Tracker {
         }
     }
 
-    /// Indexes a request under its message_keys after the first `known`.
+    /// Indexes a request under its broker message keys, skipping the first `known`, and applies any
+    /// removal that arrived before the request.
     pub(super) fn locate(&mut self, id: FlowId, known: usize) {
         let Some(held) = self.index.requests.get_mut(&id) else { return };
         let request = &held.request;
@@ -40,6 +41,7 @@ impl Tracker {
         for removal in message_keys[known..].iter().filter_map(|it| self.removals.take(*it)) {
             progress.note_removal(&removal);
         }
+
         let present_at = match request.was_browsed {
             true => request.last_seen - self.grace,
             false => {
@@ -53,7 +55,10 @@ impl Tracker {
             let sent = Interval::instant(request.sent.estimate());
             self.evidence.overflows.record(Bound::DeadLetters, Some(&request.address), sent);
         }
-        message_keys[known..].iter().for_each(|key| self.index.locate(*key, id));
+
+        for key in &message_keys[known..] {
+            self.index.locate(*key, id);
+        }
     }
 
     pub(super) fn note_unread_dead_letters(
@@ -64,8 +69,9 @@ impl Tracker {
     ) {
         let on_routes = periods.into_iter().filter(|(it, _)| self.routes.find(it).is_some());
         if is_final {
-            on_routes
-                .for_each(|(address, period)| self.evidence.add_lost_dead_letters(address, period));
+            for (address, period) in on_routes {
+                self.evidence.add_lost_dead_letters(address, period);
+            }
         } else {
             self.evidence.set_unread_dead_letters(node, on_routes.collect());
         }

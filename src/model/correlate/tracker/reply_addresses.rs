@@ -1,4 +1,13 @@
-//! What is known of each reply address: its routes, its requests and its unexplained replies.
+//! What is known of each reply address: its routes, its requests and its orphan replies.
+//!
+//! A reply with no usable id, an *anonymous* reply, cannot be joined by key. It is paired by its
+//! destination, but only if exactly one request can be waiting there and every request of that time
+//! was seen. A reply that stays unpaired may be the answer to any request on its address, and so
+//! may an orphan reply that was evicted. `ReplyAddresses::doubt` reports both cases, so that such a
+//! request becomes `UNKNOWN` and not a false timeout.
+//!
+//! A *shared* address is any reply address that is not a temporary queue. It is remembered after
+//! its requests have left memory.
 
 use std::collections::BTreeSet;
 
@@ -13,25 +22,28 @@ use crate::model::flow::{Capture, MatchedBy, ReplyKind, ReplyTo};
 use crate::model::ids::hash;
 use crate::model::{FlowId, Interval, Name, Reason, TimeDelta, Timestamp};
 
-/// With more messages than this on an address, its destination no longer singles one out.
+/// With more requests or anonymous replies than this on an address, none is paired by destination.
 const MAX_PAIRED_BY_DESTINATION: usize = 256;
 const PAIRING_PERIOD: TimeDelta = TimeDelta::millis(100);
+/// How long an unused shared reply address is remembered.
 const SHARED_MEMORY: TimeDelta = TimeDelta::minutes(24 * 60);
 
-/// The hash of the address, whether the reply has an id, when it was sent, and which it is.
+/// The sort key of an orphan reply: the hash of its address, whether it has an id to join on, when
+/// it was sent, and its own id.
 pub type OrphanKey = (u64, bool, Timestamp, FlowId);
 
 #[derive(Debug)]
 struct ReplyAddress {
-    /// Known once a request names it.
+    /// `None` until a request names the address.
     kind: Option<ReplyKind>,
     routes: SmallVec<[RouteIndex; 2]>,
     requests: HashSet<FlowId>,
+    /// The replies that have no id to join on.
     anonymous: Vec<FlowId>,
-    /// A request has named it whose id some responders cannot echo.
+    /// Some request with this reply address has an id that some responders cannot echo.
     has_hidden_ids: bool,
     has_generated_name: bool,
-    /// When the tapped replies were sent that have left memory.
+    /// The period in which the evicted tapped replies were sent.
     forgotten: Option<Interval>,
     /// Replies sent up to this time may have been forgotten without being joined.
     forgot_through: Option<Timestamp>,
@@ -55,12 +67,13 @@ impl ReplyAddress {
 #[derive(Debug, Default)]
 pub struct ReplyAddresses {
     by_address: HashMap<Name, ReplyAddress>,
-    /// Those with both requests and anonymous replies. New evidence can pair these at any time.
+    /// The addresses with both requests and anonymous replies, which new evidence can pair at any
+    /// time.
     pairable: HashSet<Name>,
-    /// Those of them with a reply that must not wait for the next pass over all.
+    /// The pairable addresses with a reply that must not wait for the next pass over all addresses.
     urgent: HashSet<Name>,
     orphans: BTreeSet<OrphanKey>,
-    /// As `forgot_through`, for the addresses that had no inbox.
+    /// Like `ReplyAddress::forgot_through`, for the addresses that had no entry in `by_address`.
     forgot_others_through: Option<Timestamp>,
 }
 
@@ -81,7 +94,8 @@ impl ReplyAddresses {
         entry
     }
 
-    /// Returns the inbox, and whether it is a shared one that was not known to serve `route`.
+    /// Links the reply address to `route`. Returns its entry, and whether it is a shared address
+    /// that was not yet linked to that route.
     fn linked(
         &mut self,
         reply_to: &ReplyTo,
@@ -102,7 +116,7 @@ impl ReplyAddresses {
         self.linked(reply_to, route, now);
     }
 
-    /// Returns whether this taught us a shared reply address of the route.
+    /// Returns whether the request names a shared reply address that is new for its route.
     pub fn add_request(&mut self, request: &Request, route: RouteIndex) -> bool {
         let (entry, is_changed) = self.linked(&request.reply_to, route, request.last_seen);
         entry.requests.insert(request.id);
@@ -139,7 +153,8 @@ impl ReplyAddresses {
         }
     }
 
-    /// The addresses to pair now: the urgent ones, or all. Those that stay pairable must be put back.
+    /// Takes the addresses to pair now: the urgent ones, or all. The caller must put back those
+    /// that stay pairable.
     fn take_pairable(&mut self, all: bool) -> HashSet<Name> {
         let urgent = std::mem::take(&mut self.urgent);
         if all {
@@ -148,7 +163,7 @@ impl ReplyAddresses {
         urgent.into_iter().filter(|address| self.pairable.remove(address)).collect()
     }
 
-    /// Keeps a reply among the strays for as long as it answers nothing.
+    /// Updates the set of orphan replies, which holds a reply for as long as it answers no request.
     pub(super) fn file(&mut self, held: &mut HeldReply<Progress>) {
         if let Some(key) = held.progress.orphan_at.take() {
             self.orphans.remove(&key);
@@ -178,20 +193,23 @@ impl ReplyAddresses {
         }
     }
 
-    /// Replies up to this time may have been forgotten on any address.
+    /// Notes that replies up to `through` may have been forgotten, on any address.
     pub fn forget_through(&mut self, through: Option<Timestamp>) {
         self.forgot_others_through = through;
-        self.by_address.values_mut().for_each(|entry| entry.forgot_through = through);
+        for entry in self.by_address.values_mut() {
+            entry.forgot_through = through;
+        }
     }
 
-    /// Replies to `address` up to this time may have been missed.
+    /// Notes that replies to `address` up to `through` may have been missed.
     pub fn doubt_through(&mut self, address: &str, through: Timestamp) {
         if let Some(entry) = self.by_address.get_mut(address) {
             entry.forgot_through = entry.forgot_through.max(Some(through));
         }
     }
 
-    /// Whether a sample may have found a reply that the tap has dealt with already.
+    /// Whether a browsed reply may be one that the tap has reported, and that has been evicted
+    /// since.
     pub fn is_forgotten(&self, reply: &Reply) -> bool {
         let forgotten = self.by_address.get(&reply.address).and_then(|entry| entry.forgotten);
         forgotten.is_some_and(|sent| sent.contains(reply.sent.estimate()))
@@ -227,8 +245,9 @@ impl ReplyAddresses {
         (kind, entry.map_or(&[], |entry| &entry.routes))
     }
 
-    /// Why silence on `address` during `period` cannot be trusted, if it cannot. A stray with an
-    /// id counts only where `ids_are_unreliable`; elsewhere it is somebody else's.
+    /// Why the lack of a reply on `address` during `period` proves nothing, if there is a reason.
+    /// An orphan reply with an id counts only if `ids_are_unreliable`; otherwise it answers some
+    /// other request.
     pub fn doubt(
         &self,
         address: &str,
@@ -250,7 +269,7 @@ impl ReplyAddresses {
         }
     }
 
-    /// Each shared reply address, with its kind, its routes and whether its name is a generated one.
+    /// Each shared reply address, with its kind, its routes and whether its name is generated.
     pub fn shared(&self) -> impl Iterator<Item = (&Name, ReplyKind, &[RouteIndex], bool)> {
         self.by_address.iter().filter(|(_, entry)| entry.is_shared()).filter_map(
             |(address, entry)| {
@@ -270,7 +289,7 @@ impl ReplyAddresses {
         let idle = self.by_address.values().filter(|entry| entry.is_empty()).count();
         let memory = if idle > limit { TimeDelta::minutes(1) } else { SHARED_MEMORY };
         let unused = self.by_address.extract_if(|_, entry| {
-            // One that an earlier run left counts from now.
+            // An address that was restored from an earlier run counts as used now.
             entry.last_used = entry.last_used.min(now);
             entry.is_empty() && (!entry.is_shared() || entry.last_used < now - memory)
         });
@@ -285,10 +304,11 @@ impl Tracker {
         if is_due {
             self.next_pairing = now + PAIRING_PERIOD;
         }
+
         for address in self.reply_addresses.take_pairable(is_due) {
             let Some(entry) = self.reply_addresses.by_address.get_mut(&address) else { continue };
             let replies = &self.index.replies;
-            // A later sighting may have shown the reply's id.
+            // A later event may have shown the reply's id.
             entry
                 .anonymous
                 .retain(|id| replies.get(id).is_some_and(|held| held.reply.keys.is_empty()));
@@ -314,6 +334,7 @@ impl Tracker {
         };
         // More replies than requests show that this address has callers that we have not seen.
         let is_accounted_for = replies.len() <= requests.iter().map(expected).sum();
+
         let mut changed = Group::default();
         for (id, before) in replies.into_iter().zip(before) {
             let reply = &self.index.replies[&id].reply;

@@ -1,4 +1,10 @@
 //! Judges the messages that are marked or due, and reports those whose flow has changed.
+//!
+//! Evidence about an address, such as a completeness claim, marks no message. So a flow that such
+//! evidence may still change is reviewed again on a timer, at growing intervals.
+//!
+//! A flow is reported only if its digest differs from that of its last report. After
+//! `SETTLING_TIME` a verdict is settled, and only a state of a higher rank replaces it.
 
 use std::cmp::Reverse;
 use std::hash::BuildHasher;
@@ -12,7 +18,8 @@ use crate::model::flow::{Capture, Event, EventKind, MatchedBy, ReplyKind, ReplyT
 use crate::model::time_bounds::latency;
 use crate::model::{Flow, FlowId, Interval, Reason, State, TimeDelta, Timestamp};
 
-/// Most tapped requests are answered within this, and are then written once instead of twice.
+/// How long a tapped request's first report is held back. Most are answered within this time, and
+/// are then written once instead of twice.
 const FIRST_REPORT_DELAY: TimeDelta = TimeDelta::seconds(1);
 /// A request that was sent this long before a crash may not have reached the store.
 pub const UNSTORED_TIME: TimeDelta = TimeDelta(FIRST_REPORT_DELAY.0 * 3 / 2);
@@ -20,7 +27,7 @@ pub const UNSTORED_TIME: TimeDelta = TimeDelta(FIRST_REPORT_DELAY.0 * 3 / 2);
 const SETTLING_TIME: TimeDelta = TimeDelta::minutes(1);
 const SHORTEST_RECHECK: TimeDelta = TimeDelta::millis(100);
 const LONGEST_RECHECK: TimeDelta = TimeDelta::seconds(30);
-/// How far back a stray's request is looked for on a route with no declared deadline.
+/// How far before an orphan reply its request is looked for, on a route with no declared deadline.
 const ORPHAN_LOOKBACK: TimeDelta = TimeDelta::seconds(30);
 
 impl Tracker {
@@ -28,6 +35,7 @@ impl Tracker {
         if std::mem::take(&mut self.review_all) {
             self.marked.extend(self.index.requests.keys());
         }
+
         while let Some(&Reverse((at, id))) = self.timers.peek()
             && at <= now
         {
@@ -38,6 +46,7 @@ impl Tracker {
                 self.marked.push(id);
             }
         }
+
         for id in std::mem::take(&mut self.marked) {
             let again_at = if self.index.requests.contains_key(&id) {
                 self.review_request(id, now, next_row)
@@ -73,13 +82,14 @@ impl Tracker {
         if !has_arrived && may_hold_back && now < first_report_at {
             return Some(first_report_at);
         }
-        let is_unheard_of =
+        let is_unreported =
             held.progress.reported.is_none() && !held.progress.was_handed_off && !self.is_closing;
         if let Some(until) =
-            self.awaits_handoff(request).filter(|until| is_unheard_of && now < *until)
+            self.awaits_handoff(request).filter(|until| is_unreported && now < *until)
         {
             return Some(until);
         }
+
         let (mut flow, end) = self.describe_request(held, now);
         let is_answered = flow.state.is_answered();
         if let Some(settled) = settled_verdict(&held.progress, flow.state, now) {
@@ -89,18 +99,22 @@ impl Tracker {
             flow.state = settled.state;
             flow.reason = settled.reason;
         }
+
         let first_seen = request.sent.noticed();
         let mut may_reappear = Ids::new();
         let is_unread = !is_answered && self.evidence.is_unread(&request.reply_to.address, end);
         let again_at = match flow.state {
             State::Completed => None,
             State::AwaitingReply if is_unread => Some(end + LOG_READ_TIMEOUT),
-            // Only a record can change these, and it marks the request.
+            // On a log only a new record can change a proven state, and that marks the request.
             state if self.log.is_some() && state.rank() > State::Unknown.rank() => None,
             _ => Some(recheck(now, end, end.max(first_seen))),
         };
+
         let may_be_found_again = request.was_browsed || (!is_answered && self.log.is_none());
-        may_reappear.extend(may_be_found_again.then_some(id));
+        if may_be_found_again {
+            may_reappear.push(id);
+        }
         let answers = held.answers.iter().map(|(id, _)| &self.index.replies[id].reply);
         may_reappear.extend(answers.filter(|reply| reply.was_browsed).map(|reply| reply.id));
 
@@ -134,7 +148,7 @@ impl Tracker {
         Some((&self.index.replies[id].reply, *kind))
     }
 
-    /// The flow as it stands, and when its caller stops waiting.
+    /// Returns the request's current flow, and the time at which its caller stops waiting.
     fn describe_request(&self, held: &HeldRequest<Progress>, now: Timestamp) -> (Flow, Timestamp) {
         let request = &held.request;
         let route = &self.routes[held.route];
@@ -143,8 +157,8 @@ impl Tracker {
         let evidence = &self.evidence;
         let grace = self.grace;
         let is_delivered = |(reply, _): (&Reply, _)| !reply.transit.is_pending_at(deadline);
-        let is_plain = self.answer(held).is_some_and(is_delivered);
-        let shard_doubt = if is_plain { None } else { self.routing_doubt(held) };
+        let is_answered_in_time = self.answer(held).is_some_and(is_delivered);
+        let shard_doubt = if is_answered_in_time { None } else { self.routing_doubt(held) };
         let removal = held.progress.removal.as_deref();
         let has_verdict = held.progress.reported.is_some_and(|it| it.verdict != Verdict::AWAITING);
         let input = VerdictInput {
@@ -159,6 +173,7 @@ impl Tracker {
             grace,
             shard_doubt,
         };
+
         let answer = self.answer(held);
         let timed = answer.filter(|(reply, _)| !input.clock_stepped_by(reply.sent.estimate()));
         let latency = timed.and_then(|(reply, _)| latency(&request.sent, &reply.sent));
@@ -166,6 +181,7 @@ impl Tracker {
             Some((reply, _)) => input.judge_answered(reply, latency, now),
             None => input.judge_unanswered(|period| self.doubt(held, period), now),
         };
+
         let answer = answer.filter(|_| verdict.state.is_answered());
         let started_at = request.sent.estimate();
         let latency = answer.and(latency);
@@ -173,6 +189,7 @@ impl Tracker {
             Some(latency) => started_at + latency.value,
             None => reply.sent.estimate().max(started_at),
         });
+
         let flow = Flow {
             id: request.id,
             request_address: Some(route.address.clone()),
@@ -198,6 +215,7 @@ impl Tracker {
         (flow, input.end())
     }
 
+    /// Why the request's reply may have gone to another member, if it may have.
     fn routing_doubt(&self, held: &HeldRequest<Progress>) -> Option<Reason> {
         let request = &held.request;
         let progress = &held.progress;
@@ -212,6 +230,8 @@ impl Tracker {
             .or(progress.was_handed_off.then_some(Reason::ShardMoved))
     }
 
+    /// Why the lack of a reply during `period` proves nothing about this request, if there is a
+    /// reason.
     fn doubt(&self, held: &HeldRequest<Progress>, period: Interval) -> Option<Reason> {
         let request = &held.request;
         if held.progress.may_be_removed {
@@ -238,11 +258,12 @@ impl Tracker {
             self.changes.push(Change::Withdrawn { row });
             return None;
         }
+
         let held = &self.index.replies[&id];
         let first_seen = held.reply.sent.noticed();
         let was_browsed = held.reply.was_browsed;
         let due = first_seen + self.grace;
-        // A reply that a sample catches in passing is just healthy traffic whose request slipped by.
+        // A reply that a browse finds only briefly is healthy traffic whose request was missed.
         let stayed = held.reply.capture == Capture::Tap
             || (was_browsed
                 && held.reply.last_seen >= due
@@ -250,6 +271,7 @@ impl Tracker {
         if held.reply.is_also_request || !stayed {
             return None;
         }
+
         let is_final = held.progress.reported.is_some()
             && settled_verdict(&held.progress, State::OrphanedReply, now).is_some();
         if now >= due
@@ -262,13 +284,16 @@ impl Tracker {
             let imported = held.progress.imported.map(|verdict| verdict.state);
             let change =
                 FlowChange { row, is_new, flow, first_seen, may_reappear, open: None, imported };
-            self.log.iter_mut().for_each(|log| log.touched.push(id));
+            if let Some(log) = &mut self.log {
+                log.touched.push(id);
+            }
             self.changes.push(Change::Flow(Box::new(change)));
         }
         (now < due + SETTLING_TIME).then(|| recheck(now, due, due))
     }
 
-    /// The flow of a reply that answers nothing, unless its address belongs to no route.
+    /// Builds the flow of an orphan reply. Returns `None` if its address belongs to no route, or if
+    /// its request may be in an unread part of a log.
     fn describe_orphan(&self, reply: &Reply) -> Option<Flow> {
         let (kind, learnt) = self.reply_addresses.kind_and_routes(&reply.address);
         let mut routes = learnt.to_vec();
@@ -285,6 +310,7 @@ impl Tracker {
         if routes.is_empty() && !is_declared {
             return None;
         }
+
         let sent_at = reply.sent.estimate();
         let since = |index: usize| sent_at - self.routes[index].timeout.unwrap_or(ORPHAN_LOOKBACK);
         let was_watched = |index: &usize| {
@@ -299,10 +325,11 @@ impl Tracker {
                 && self.shard_doubt(&reply.address, since(*index)).is_none()
                 && self.forgotten.get(index).is_none_or(|sent| sent.through < since(*index))
         };
-        // Its request may lie in a part of the log that is not read, or not yet.
+        // The reply's request may be in a part of the log that is not read, or not yet.
         if self.profile.is_resumable() && !routes.iter().all(was_watched) {
             return None;
         }
+
         let reason = if reply.keys.iter().all(|key| self.index.is_overflowed(*key))
             || self.reply_addresses.has_hidden_ids(&reply.address)
         {
@@ -367,7 +394,7 @@ fn events(
     events
 }
 
-/// The verdict that stands, if it is old enough that `proposed` is too weak to replace it.
+/// Returns the settled or imported verdict, if `proposed` does not rank high enough to replace it.
 fn settled_verdict(progress: &Progress, proposed: State, now: Timestamp) -> Option<Verdict> {
     let settled = progress
         .reported
@@ -376,12 +403,13 @@ fn settled_verdict(progress: &Progress, proposed: State, now: Timestamp) -> Opti
     current.filter(|verdict| proposed.rank() <= verdict.state.rank())
 }
 
-/// At `end`, and after that with pauses that grow from `due` on.
+/// The time of the next review: at `end`, and after that at intervals that grow from `due` on.
 fn recheck(now: Timestamp, end: Timestamp, due: Timestamp) -> Timestamp {
     if now < end { end } else { now + ((now - due) / 4).clamp(SHORTEST_RECHECK, LONGEST_RECHECK) }
 }
 
-/// Returns the flow's row and whether it is new, unless the store has been told all this already.
+/// Records that `flow` is reported, and returns its row and whether the row is new. Returns `None`
+/// if the flow has not changed since its last report.
 fn note_report(
     progress: &mut Progress,
     flow: &Flow,

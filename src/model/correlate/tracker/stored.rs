@@ -15,7 +15,7 @@ use crate::model::{Flow, FlowId, Gap, Name, NodeIndex, State, Timestamp};
 #[derive(Clone, Debug)]
 pub enum Change {
     Flow(Box<FlowChange>),
-    /// A reply that was reported as a stray has found its request.
+    /// A reply that was reported as an orphan has found its request.
     Withdrawn {
         row: u64,
     },
@@ -34,30 +34,32 @@ pub enum Change {
     RouteForgotten(Name),
     Counted(Counted),
     Gap(Gap),
-    /// The place in a topic, or nothing once it is followed no longer.
+    /// A topic's offsets, or `None` once the topic is no longer read.
     TopicOffsets(Name, Option<Box<TopicOffsets>>),
+    /// A reply to save for a restart, or `None` to delete the saved reply.
     Kept(FlowId, Option<Box<KeptReply>>),
 }
 
 #[derive(Clone, Debug)]
 pub struct FlowChange {
-    /// Rises with each new flow, and stays with it.
+    /// The flow's row in the store. Row numbers rise with each new flow, and a flow keeps its
+    /// number.
     pub row: u64,
     pub is_new: bool,
     pub flow: Flow,
     pub first_seen: Timestamp,
-    /// The ids of those of its messages that may be seen again after they have been forgotten.
+    /// The ids of the flow's messages that may be seen again after the tracker has evicted them.
     pub may_reappear: Ids,
-    /// What is needed to take the flow up again after a restart, while it is unanswered.
+    /// While the flow is unanswered, the request from which a restart resumes it.
     pub open: Option<Box<Request>>,
-    /// The state in which another member has counted and exported it.
+    /// The state in which another member has counted and exported the flow.
     pub imported: Option<State>,
 }
 
 /// What an earlier run left behind.
 #[derive(Debug, Default)]
 pub struct Saved {
-    /// With whether a pair has been seen on each.
+    /// Each route's address, and whether a request and its reply have been seen on it.
     pub routes: Vec<(Name, bool)>,
     pub reply_addresses: Vec<(Name, ReplyTo)>,
     pub readings: Vec<(Name, NodeIndex, CounterSample)>,
@@ -67,8 +69,9 @@ pub struct Saved {
 }
 
 impl Saved {
-    /// For a clock that has gone back to `now`. Requests that seem yet to come count from now,
-    /// unless they have their verdict: a reply to one of those would seem to be in time.
+    /// Adjusts the saved state to a clock that has stepped back to `now`. An open request that now
+    /// seems to be in the future counts as sent at `now`. If it has a verdict it is dropped
+    /// instead, because a reply to it would seem to be in time.
     pub fn bring_back_to(&mut self, now: Timestamp) {
         self.open.retain_mut(|(_, verdict, request)| {
             if request.sent.latest <= now {
@@ -78,8 +81,12 @@ impl Saved {
             request.last_seen = now;
             *verdict == Verdict::AWAITING
         });
-        self.readings.iter_mut().for_each(|(.., reading)| reading.at = reading.at.min(now));
-        self.positions.iter_mut().for_each(|position| position.bring_back_to(now));
+        for (.., sample) in &mut self.readings {
+            sample.at = sample.at.min(now);
+        }
+        for offsets in &mut self.positions {
+            offsets.bring_back_to(now);
+        }
     }
 }
 
@@ -88,16 +95,18 @@ impl Tracker {
         self.admit_routes(saved.routes.clone());
         let untraced = saved.routes.into_iter().filter(|(it, _)| self.routes.find(it).is_none());
         self.changes.extend(untraced.map(|(address, _)| Change::RouteForgotten(address)));
+
         for (address, reply_to) in saved.reply_addresses {
             if let Some(route) = self.routes.find(&address) {
                 self.reply_addresses.link(&reply_to, route, Timestamp::MAX);
             }
         }
-        for (address, node, reading) in saved.readings {
+        for (address, node, sample) in saved.readings {
             if self.routes.find(&address).is_some() {
-                self.counter.restore(address, node, reading);
+                self.counter.restore(address, node, sample);
             }
         }
+
         for (row, verdict, request) in saved.open {
             let id = request.id;
             let route = self.routes.admit_for_open_flow(&request.address);
@@ -114,10 +123,11 @@ impl Tracker {
     }
 }
 
-/// A reply whose flow is not complete. It will not be read again, so it must outlast a restart.
+/// A reply from a log whose flow is not complete. The record will not be read again, so the reply
+/// is saved for a restart.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct KeptReply {
     pub reply: Reply,
-    /// If it has been reported as a stray.
+    /// The reply's row, if it has been reported as an orphan.
     pub row: Option<u64>,
 }

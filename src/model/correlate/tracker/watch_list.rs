@@ -10,10 +10,10 @@ use crate::model::{Interval, Name, State};
 #[derive(Debug)]
 pub struct WatchListState {
     pub is_outdated: bool,
-    /// What was last said, until a request comes or goes that may change it.
+    /// Whether any request is unanswered. Cached until a request comes or goes that may change it.
     has_unanswered: bool,
     is_unanswered_in_doubt: bool,
-    /// The reply addresses that did not fit last time.
+    /// How many reply addresses did not fit in the last watch list.
     left_out: usize,
 }
 
@@ -29,14 +29,15 @@ impl Default for WatchListState {
 }
 
 impl WatchListState {
-    /// For a request that has begun or ceased to wait for its reply.
+    /// Notes that a request has begun or ceased to wait for its reply.
     pub fn note_change(&mut self, request: &Request) {
         self.is_outdated |= needs_own_watch(request);
         self.is_unanswered_in_doubt = true;
     }
 }
 
-/// A tap copies the replies to its own requests, and shared reply addresses are watched anyway.
+/// Whether the request's reply address needs its own entry in the watch list. A tap copies the
+/// replies to its own requests, and shared reply addresses are watched anyway.
 fn needs_own_watch(request: &Request) -> bool {
     request.was_browsed && request.reply_to.kind == ReplyKind::Temporary
 }
@@ -47,13 +48,14 @@ impl Tracker {
         if std::mem::take(&mut self.watch_list.is_unanswered_in_doubt)
             || self.watch_list.is_outdated
         {
-            let now = self.index.requests.values().any(|held| !held.is_answered());
+            let has_unanswered = self.index.requests.values().any(|held| !held.is_answered());
             self.watch_list.is_outdated |=
-                std::mem::replace(&mut self.watch_list.has_unanswered, now) != now;
+                std::mem::replace(&mut self.watch_list.has_unanswered, has_unanswered) != has_unanswered;
         }
         if !std::mem::take(&mut self.watch_list.is_outdated) {
             return None;
         }
+
         let confirmed = self.routes.active().filter(|route| route.is_confirmed);
         let mut watch_list = WatchList {
             routes: self.routes.active().map(|route| route.address.clone()).collect(),
@@ -62,6 +64,7 @@ impl Tracker {
             all_temporary: self.taps_temporary,
             ..WatchList::default()
         };
+
         let mut left_out = self.add_temporary_addresses(&mut watch_list);
         left_out.extend(self.add_shared_addresses(&mut watch_list));
         let known = std::mem::replace(&mut self.watch_list.left_out, left_out.len());
@@ -72,7 +75,8 @@ impl Tracker {
         Some(watch_list)
     }
 
-    /// Undecided flows come first, by deadline. Returns the addresses of those that do not fit.
+    /// Adds the temporary reply addresses, those of undecided flows first and by deadline. Returns
+    /// the addresses of the undecided flows that do not fit.
     fn add_temporary_addresses(&self, watch_list: &mut WatchList) -> Vec<Name> {
         let waiting = self.index.requests.values().filter(|held| {
             needs_own_watch(&held.request)
@@ -85,6 +89,7 @@ impl Tracker {
             (is_decided, held.deadline, &held.request.reply_to.address)
         }));
         waiting.sort_unstable();
+
         let mut left_out = Vec::new();
         for (is_decided, _, address) in waiting {
             if watch_list.replies.len() < self.limits.temporary_reply_addresses {
@@ -96,7 +101,7 @@ impl Tracker {
         left_out
     }
 
-    /// Returns those that do not fit.
+    /// Adds the shared reply addresses. Returns the addresses that have requests and do not fit.
     fn add_shared_addresses(&self, watch_list: &mut WatchList) -> Vec<Name> {
         let mut shared = self.reply_addresses.shared();
         for (address, kind, routes, has_generated_name) in

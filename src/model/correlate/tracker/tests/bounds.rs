@@ -110,7 +110,8 @@ fn routes_that_come_and_go_leave_nothing_behind() {
     let limits = Limits { routes: 10, ..Limits::DEFAULT };
     let mut bench = Bench::with(Settings { limits, ..settings(vec![], 1) }, Saved::default());
     for round in 0..200 {
-        let (now, address) = (round * 10_000, format!("work.pod-{round}"));
+        let now = round * 10_000;
+        let address = format!("work.pod-{round}");
         bench.see(Observation::Counters(snapshot(now, &[(&address, Default::default())]).into()));
         bench.see(MessageEvent { address: address.into(), ..request("m", now) }.waiting(now + 20));
         assert_eq!(bench.flows(now + 100).len() as i64, round + 1);
@@ -147,13 +148,13 @@ fn a_reply_address_from_an_earlier_run_is_forgotten_when_no_request_names_it() {
 fn new_rules_apply_to_new_requests_and_open_flows_keep_their_timeout() {
     let mut bench = Bench::declared();
     bench.see(request("old", 1_000)).flows(2_500);
-    let patient = RouteRule { deadline: Some(TimeDelta::minutes(1)), ..orders() };
-    bench.tracker.set_rules(RouteRules(vec![patient]), at(3_000));
+    let longer = RouteRule { deadline: Some(TimeDelta::minutes(1)), ..orders() };
+    bench.tracker.set_rules(RouteRules(vec![longer]), at(3_000));
     bench.see(request("new", 3_000)).see(complete("replies", 0, SETTLED));
     assert_eq!(bench.states(SETTLED), [State::TimedOut, State::AwaitingReply]);
 }
 
-/// A call, what became of it, and by how much each of its two observations is delayed.
+/// A call, its true outcome, and the delay of each of its two observations.
 #[derive(Clone, Debug)]
 struct Call {
     route: usize,
@@ -190,11 +191,12 @@ fn tiny_limits() -> impl Strategy<Value = Limits> {
 
 const CALL_PERIOD: i64 = 400;
 
-/// What a tap shows of the calls, and when. Each second it vouches for what is 3 s old.
+/// What a tap reports of the calls, and when. Each second it claims completeness up to 3 s ago.
 fn observations_of(calls: &[Call], end: i64) -> Vec<(i64, Observation)> {
     let mut all = Vec::new();
     for (number, call) in (0..).zip(calls) {
-        let (id, sent) = (format!("m{number}"), number * CALL_PERIOD);
+        let id = format!("m{number}");
+        let sent = number * CALL_PERIOD;
         let mut request =
             MessageEvent { address: format!("orders{}", call.route).into(), ..request(&id, sent) };
         let address = Name::from(format!("replies{}", call.reply_address));
@@ -206,7 +208,9 @@ fn observations_of(calls: &[Call], end: i64) -> Vec<(i64, Observation)> {
             State::DeadLettered => Some((sent + 50, dead(&request, sent + 50))),
             _ => None,
         };
-        all.extend(outcome.map(|(time, observation)| (time + call.delays[1], observation)));
+        if let Some((time, observation)) = outcome {
+            all.push((time + call.delays[1], observation));
+        }
         all.push((sent + call.delays[0], request.into()));
     }
     for time in (0..end).step_by(1_000) {
@@ -228,14 +232,15 @@ proptest! {
         limits in prop_oneof![9 => tiny_limits(), 1 => Just(Limits::DEFAULT)],
     ) {
         let end = calls.len() as i64 * CALL_PERIOD + SETTLED;
-        let (mut bench, mut last) = (bench_with(limits), BTreeMap::new());
+        let mut bench = bench_with(limits);
+        let mut last = BTreeMap::new();
         for (time, observation) in observations_of(&calls, end) {
             bench.see(observation).tracker.take_watch_list();
             for flow in bench.flows(time) {
                 let Some(id) = flow.request_message_id else { continue };
                 let number: usize = id[1..].parse().unwrap();
                 let (state, fate) = (flow.state, calls[number].fate);
-                // Its caller did time out, before the late reply.
+                // The caller did time out, before the late reply.
                 let is_true = state == fate || (state, fate) == (State::TimedOut, State::LateReply);
                 prop_assert!(is_true || matches!(state, State::AwaitingReply | State::Unknown), "{id} is {state}");
                 last.insert(number, is_true);
@@ -246,7 +251,8 @@ proptest! {
             let life = during(sent - 1_000, sent + DEADLINE + 8_000);
             let route = format!("orders{}", call.route);
             let has_gap = bench.gaps.iter().any(|gap| {
-                // A flow may be unknown by what another route lost: a reply there looks like a stray.
+                // A loss on another route can make a flow unknown, as a reply there looks like an
+                // orphan.
                 (last.contains_key(&number) || gap.address.as_deref().is_none_or(|it| it == route))
                     && gap.period.from <= life.through && life.from <= gap.period.through
             });

@@ -2,7 +2,7 @@
 
 use super::*;
 
-/// As the correlator resumes after a step from `before` to `after`.
+/// Restores a tracker as the correlator does after a clock step from `before` to `after`.
 fn resumed(bench: &Bench, before: i64, after: i64) -> Bench {
     let open = bench.rows.values().filter_map(|change| {
         let verdict = Verdict { state: change.flow.state, reason: change.flow.reason };

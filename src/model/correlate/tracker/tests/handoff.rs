@@ -44,9 +44,10 @@ fn a_verdict_moves_with_its_flow_and_a_late_reply_amends_it() {
 }
 
 #[test]
-fn an_answered_flow_stays_and_a_second_sighting_at_the_new_owner_adds_none() {
+fn an_answered_flow_stays_and_a_second_event_at_the_new_owner_adds_none() {
     let [mut old, mut new] = pair();
-    [request("a", 0), reply("a", 50)].into_iter().for_each(|it| old.tracker.handle(it.into()));
+    old.tracker.handle(request("a", 0).into());
+    old.tracker.handle(reply("a", 50).into());
     old.flows(100);
     new.tracker.handle(request("a", 0).held(200).into());
     new.flows(200);

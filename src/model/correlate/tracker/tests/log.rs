@@ -9,7 +9,7 @@ use crate::model::time_bounds::Clock;
 use crate::model::time_bounds::TimeBounds;
 use proptest::prelude::*;
 
-/// When the reading takes place.
+/// The wall-clock time at which the log is read.
 const NOW: i64 = 86_400_000;
 
 fn logged(mut event: MessageEvent) -> MessageEvent {
@@ -49,7 +49,7 @@ impl Bench {
         Self::with(Settings { profile: LOG, ..settings(vec![orders()], 1) }, saved)
     }
 
-    /// With just what the store was told.
+    /// Restarts the tracker from only what it has reported to the store.
     fn restarted(self) -> Self {
         let open = self.rows.values().filter_map(|change| {
             let verdict = Verdict { state: change.flow.state, reason: change.flow.reason };

@@ -33,7 +33,8 @@ struct Bench {
 }
 
 fn settings(rules: Vec<RouteRule>, node_count: usize) -> Settings {
-    let (broker, rules) = ("main".into(), RouteRules(rules));
+    let broker = "main".into();
+    let rules = RouteRules(rules);
     Settings {
         broker,
         node_count,
@@ -46,7 +47,8 @@ fn settings(rules: Vec<RouteRule>, node_count: usize) -> Settings {
 }
 
 fn orders() -> RouteRule {
-    let (deadline, replies) = (Some(TimeDelta::millis(DEADLINE)), vec![Glob::new("replies")]);
+    let deadline = Some(TimeDelta::millis(DEADLINE));
+    let replies = vec![Glob::new("replies")];
     RouteRule { deadline, replies, ..RouteRule::new("orders*") }
 }
 
@@ -301,7 +303,7 @@ fn a_reused_correlation_id_goes_to_the_oldest_request_in_flight() {
 }
 
 #[test]
-fn one_id_serves_endless_calls_in_turn_but_not_a_crowd() {
+fn one_id_serves_endless_calls_in_turn_but_not_many_at_once() {
     let mut in_turn = Bench::declared();
     for n in 0..500 {
         in_turn.see(request(&format!("m{n}"), n * 20).correlated("same"));
@@ -309,12 +311,12 @@ fn one_id_serves_endless_calls_in_turn_but_not_a_crowd() {
     }
     assert_eq!(in_turn.states(SETTLED), [State::Completed; 500]);
 
-    let mut crowd = Bench::declared();
+    let mut at_once = Bench::declared();
     for n in 0..500 {
-        crowd.see(request(&format!("m{n}"), n).correlated("same"));
+        at_once.see(request(&format!("m{n}"), n).correlated("same"));
     }
-    crowd.see(complete("replies", 0, SETTLED));
-    assert_eq!(crowd.verdict(SETTLED), (State::Unknown, Some(Reason::UnjoinableIds)));
+    at_once.see(complete("replies", 0, SETTLED));
+    assert_eq!(at_once.verdict(SETTLED), (State::Unknown, Some(Reason::UnjoinableIds)));
 }
 
 #[test]
@@ -366,7 +368,7 @@ fn a_delivery_pairs_by_destination_only_when_no_other_request_can_be_waiting() {
 }
 
 #[test]
-fn a_stray_reply_casts_doubt_only_on_a_request_whose_id_may_have_changed() {
+fn an_orphan_reply_casts_doubt_only_on_a_request_whose_id_may_have_changed() {
     let mut hidden = request("amqp", 1_100);
     hidden.call.has_hidden_id = true;
     let mut bench = Bench::declared();
@@ -385,7 +387,7 @@ fn a_stray_reply_casts_doubt_only_on_a_request_whose_id_may_have_changed() {
 }
 
 #[test]
-fn a_stray_says_whether_its_request_could_have_been_missed_and_goes_when_that_turns_up() {
+fn an_orphan_reply_says_whether_its_request_could_have_been_missed_and_goes_when_that_turns_up() {
     let rule = RouteRule { request: Glob::new("orders"), ..orders() };
     let mut bench = Bench::with(settings(vec![rule], 1), Saved::default());
     bench.see(reply("m", 6_000).waiting(6_500));
