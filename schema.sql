@@ -6,11 +6,11 @@ PRAGMA application_id = 0x62736370; -- "bscp"
 PRAGMA user_version = 2;
 
 CREATE TABLE rr_meta (
-    key   TEXT PRIMARY KEY, -- next_row, alive_at, hours_until, and how far the size limit has had flows deleted
+    key   TEXT PRIMARY KEY, -- next_row, alive_at, hours_until, and the size limit's progress
     value INTEGER NOT NULL
 ) WITHOUT ROWID;
 
--- Filled in by the agent each time it starts.
+-- The name of each state, reason and other code. The agent fills this in each time it starts.
 CREATE TABLE rr_name (
     list TEXT NOT NULL,
     code INTEGER NOT NULL,
@@ -22,10 +22,10 @@ CREATE TABLE rr_name (
 CREATE TABLE rr_expectation (
     id              INTEGER PRIMARY KEY,
     broker          TEXT NOT NULL,
-    request_address TEXT NOT NULL,              -- '' holds stray replies that fit several routes
+    request_address TEXT NOT NULL,              -- '' holds orphan replies that fit several routes
     declared        INTEGER NOT NULL DEFAULT 0, -- 0: discovered
     confirmed       INTEGER NOT NULL DEFAULT 0, -- a request and its reply have been seen
-    retired         INTEGER NOT NULL DEFAULT 0, -- when it ceased to be traced; 0 while it is
+    retired         INTEGER NOT NULL DEFAULT 0, -- when tracing stopped; 0 while still traced
     timeout         INTEGER,
     expect_replies  INTEGER NOT NULL DEFAULT 1,
     traced_since    INTEGER NOT NULL,
@@ -33,14 +33,15 @@ CREATE TABLE rr_expectation (
 );
 CREATE INDEX rr_expectation_by_retired ON rr_expectation (retired);
 
--- No id is indexed: a random key would cost more than all other work on a flow. See rr_block.
+-- One row for each flow. No id is indexed, because an index on a random key would cost more than
+-- all other work on a flow. Searches by id use rr_block.
 CREATE TABLE rr_flow (
     seq                INTEGER PRIMARY KEY,
     id                 INTEGER NOT NULL,
     route              INTEGER NOT NULL REFERENCES rr_expectation,
     state              INTEGER NOT NULL,
     reason             INTEGER,
-    started_at         INTEGER NOT NULL, -- when the request, or a stray reply, was sent
+    started_at         INTEGER NOT NULL, -- when the request, or an orphan reply, was sent
     seen_after         INTEGER NOT NULL, -- this and the next two count from started_at
     timeout            INTEGER,
     replied_after      INTEGER,
@@ -69,7 +70,8 @@ CREATE TABLE rr_block (
 );
 CREATE INDEX rr_block_unsealed ON rr_block (block) WHERE filter IS NULL;
 
--- When each route's flows in a block started. It holds only while the block has a filter.
+-- The range of start times of each route's flows in a block. Valid only while the block has a
+-- filter.
 CREATE TABLE rr_block_route (
     route         INTEGER NOT NULL REFERENCES rr_expectation,
     block         INTEGER NOT NULL REFERENCES rr_block,
@@ -80,7 +82,7 @@ CREATE TABLE rr_block_route (
 ) WITHOUT ROWID;
 CREATE INDEX rr_block_route_by_block ON rr_block_route (block);
 
--- What was seen between a request and its reply, and each verdict but a first-time success.
+-- What was seen between a request and its reply, and each verdict except a first-time success.
 CREATE TABLE rr_event (
     flow   INTEGER NOT NULL REFERENCES rr_flow,
     kind   INTEGER NOT NULL,
@@ -98,7 +100,8 @@ CREATE TABLE rr_open (
     request TEXT NOT NULL -- JSON
 );
 
--- Messages that were found lying in a queue, so that finding one again makes no second flow.
+-- The flow of each message that was found in a queue, so that finding the message again makes no
+-- second flow.
 CREATE TABLE rr_sighting (
     id   INTEGER PRIMARY KEY,
     flow INTEGER NOT NULL REFERENCES rr_flow
@@ -139,7 +142,8 @@ CREATE TABLE rr_counter (
     PRIMARY KEY (route, node)
 ) WITHOUT ROWID;
 
--- How far each Kafka topic has been read, written in the same transaction as its flows.
+-- The offsets up to which each Kafka topic has been read, written in the same transaction as the
+-- topic's flows.
 CREATE TABLE rr_bookmark (
     broker   TEXT NOT NULL,
     topic    TEXT NOT NULL,
@@ -147,14 +151,15 @@ CREATE TABLE rr_bookmark (
     PRIMARY KEY (broker, topic)
 ) WITHOUT ROWID;
 
--- Replies before a bookmark whose request may still come, or which need more replies beside them.
+-- Replies before the offsets in rr_bookmark, which will not be read again, whose flow still awaits
+-- its request or further replies.
 CREATE TABLE rr_kept_reply (
     id     INTEGER PRIMARY KEY,
     broker TEXT NOT NULL,
     reply  TEXT NOT NULL -- JSON
 );
 
--- Periods of blindness.
+-- Gaps: periods in which the agent may have missed messages.
 CREATE TABLE rr_gap (
     started_at INTEGER NOT NULL,
     broker     TEXT NOT NULL,
@@ -172,19 +177,19 @@ CREATE TABLE rr_outbox (
     spans        INTEGER NOT NULL,
     has_failures INTEGER NOT NULL,
     request      BLOB NOT NULL, -- an encoded ExportTraceServiceRequest, as one zstd frame
-    traces       INTEGER NOT NULL DEFAULT 0, -- at most this many
+    traces       INTEGER NOT NULL DEFAULT 0, -- an upper bound on the distinct traces
     stored_at    INTEGER NOT NULL DEFAULT 0
 );
 CREATE INDEX rr_outbox_in_order ON rr_outbox (has_failures, id, spans);
 
--- The taps that people have ordered, so that they outlive a restart.
+-- The taps that users have requested, so that they survive a restart.
 CREATE TABLE rr_tap (
     broker     TEXT PRIMARY KEY,
     orders     TEXT NOT NULL, -- JSON
     changed_at INTEGER NOT NULL
 ) WITHOUT ROWID;
 
--- What was done to a broker on a person's behalf.
+-- The audit log: what was done to a broker on a person's behalf.
 CREATE TABLE rr_audit (
     id      INTEGER PRIMARY KEY,
     at      INTEGER NOT NULL,
@@ -196,7 +201,7 @@ CREATE TABLE rr_audit (
     job     TEXT
 );
 
--- Changes to queues: what was planned, and how far it has got.
+-- Jobs: what each one plans to do to a queue, and its progress.
 CREATE TABLE rr_job (
     seq           INTEGER PRIMARY KEY AUTOINCREMENT,
     id            TEXT NOT NULL UNIQUE,
@@ -204,34 +209,34 @@ CREATE TABLE rr_job (
     state         TEXT NOT NULL,
     message       TEXT,             -- why it stopped
     plan          TEXT NOT NULL,    -- JSON
-    archive_bytes INTEGER NOT NULL DEFAULT 0, -- the length of the archive that is known to be on disk
+    archive_bytes INTEGER NOT NULL DEFAULT 0, -- how much of the archive is safely on disk
     died_again    INTEGER NOT NULL DEFAULT 0,
     skips_trial   INTEGER NOT NULL DEFAULT 0
 );
 
--- A job's frozen selection, in queue order.
+-- The messages that a job selected at its preview, in queue order.
 CREATE TABLE rr_job_item (
     job      INTEGER NOT NULL REFERENCES rr_job,
     position INTEGER NOT NULL,
     state    TEXT NOT NULL,
     reason   TEXT,
     node     TEXT NOT NULL,
-    id       INTEGER NOT NULL, -- the broker's own
+    id       INTEGER NOT NULL, -- the broker's id for the message
     handle   TEXT,             -- the adapter's note on how to select or route it
     identity INTEGER,          -- a hash of its sender's id
     target   TEXT,
     deadline INTEGER,
     archived INTEGER NOT NULL,
-    origin   TEXT,             -- JSON; where it died, if the move overwrites that
+    origin   TEXT,             -- JSON; where it was dead-lettered, if the move overwrites that
     PRIMARY KEY (job, position)
 ) WITHOUT ROWID;
 
--- Dead letters that were replayed and, being in a log, are still there.
+-- Dead letters that were replayed from a log. A replay does not remove them from the log.
 CREATE TABLE rr_replayed (
     seq    INTEGER PRIMARY KEY,
     broker TEXT NOT NULL,
     queue  TEXT NOT NULL,
-    mark   INTEGER NOT NULL, -- a hash of its place and its content
+    mark   INTEGER NOT NULL, -- a hash of the record's position and content
     UNIQUE (broker, queue, mark)
 );
 

@@ -1,7 +1,12 @@
 //! One AMQP 1.0 connection with one link, which browses, consumes or sends.
 //!
-//! It uses the library's frames and not its `Receiver`, which holds each message whole however large
-//! it is, and hands over only decoded values, from which the sender's bytes cannot be recovered.
+//! The client uses the frames of `fe2o3_amqp` and not its `Receiver`. That type holds each message
+//! whole however large it is, and returns only decoded values, from which the sender's bytes cannot
+//! be recovered.
+//!
+//! A spawned task owns the socket and sends the heartbeats. Memory is bounded in two ways: the task
+//! stops reading while too many frames are unread, and an oversized message is truncated as it
+//! arrives.
 
 use std::time::Duration;
 
@@ -31,17 +36,18 @@ use crate::model::Timestamp;
 /// The start of the client id of each of our connections.
 pub const CLIENT_ID_PREFIX: &str = "brokerscope-";
 const MAX_FRAME: u32 = 128 << 10;
-/// Past this many unread frames the socket is left to fill, which makes the broker wait.
+/// With this many frames unread, reading stops and the socket fills, which applies backpressure to
+/// the broker.
 const MAX_UNREAD_FRAMES: usize = 64;
 const HEARTBEAT_PERIOD: Duration = Duration::from_secs(2);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
-/// The link's credit is the only flow control.
+/// So large that the link's credit is the only flow control.
 const SESSION_WINDOW: u32 = i32::MAX as u32;
 const SELECTOR_FILTER: u64 = 0x0000_468c_0000_0004;
-/// Of a message that is too large to hold, this much is kept for its headers.
+/// How many leading bytes of an oversized message are kept, for its headers.
 const KEPT_START: usize = 128 << 10;
 
 #[derive(Debug, thiserror::Error)]
@@ -58,7 +64,7 @@ pub enum Error {
 
 type Result<T> = std::result::Result<T, Error>;
 
-/// A connection whose session has begun. Dropping it closes it.
+/// A connection whose session has begun. Dropping the client closes the connection.
 pub struct Client {
     /// What the broker calls itself, which on most versions is its node id.
     pub container_id: String,
@@ -79,8 +85,10 @@ fn refusal(error: Option<definitions::Error>) -> Error {
 }
 
 impl Client {
-    /// Nothing if the peer does not speak AMQP. After a short read the connection waits for `pause`,
-    /// so that a busy stream is read in few large pieces.
+    /// Logs in and begins a session. Returns `None` if the peer does not speak AMQP.
+    ///
+    /// Whenever no frame is ready, reading waits for `pause`, so that a busy stream is read in a
+    /// few large pieces.
     pub async fn open(
         stream: Stream,
         login: &Login,
@@ -114,6 +122,7 @@ impl Client {
         .await
         .map_err(broken)?;
         transport.set_decoder_max_frame_size(MAX_FRAME as usize);
+
         let open = Open {
             container_id: format!("{CLIENT_ID_PREFIX}{}", uuid::Uuid::new_v4()),
             hostname,
@@ -161,7 +170,8 @@ impl Client {
         let _ = self.outgoing.send(frame);
     }
 
-    /// The end of the link, the session or the connection is an error.
+    /// Returns the next frame and its arrival time. The end of the link, the session or the
+    /// connection is an error.
     async fn next_frame(&mut self) -> Result<(FrameBody, Timestamp)> {
         match self.incoming.recv().await.ok_or(Error::Closed)? {
             (FrameBody::Detach(detach), _) => Err(refusal(detach.error)),
@@ -176,7 +186,7 @@ impl Client {
         Ok(frame.map_err(|_| Error::Timeout)??.0)
     }
 
-    /// Returns the broker's initial delivery count.
+    /// Attaches the link, and returns the broker's initial delivery count.
     async fn attach(
         &mut self,
         role: Role,
@@ -202,7 +212,8 @@ impl Client {
             properties: None,
         }));
         loop {
-            // A refusal is an attach without the broker's own end, and then a detach.
+            // The broker refuses a link with an attach that lacks its own terminus, followed by a
+            // detach.
             if let FrameBody::Attach(attach) = self.next_frame_in_time().await?
                 && (if is_sender { attach.target.is_some() } else { attach.source.is_some() })
             {
@@ -223,7 +234,8 @@ impl Client {
             filter: Some(filters.into_iter().collect()),
             ..queue_source(source)
         };
-        // Nothing is ever acknowledged, so not even a peer that ignored the mode could lose a message.
+        // Nothing is ever acknowledged, so no message is lost even if the peer ignores the copy
+        // mode.
         self.receive(source, SenderSettleMode::Unsettled, largest).await
     }
 
@@ -232,7 +244,8 @@ impl Client {
         self.receive(queue_source(source), SenderSettleMode::Settled, largest).await
     }
 
-    /// Takes messages and acknowledges none, so that the broker has them back when the client is dropped.
+    /// Receives messages and acknowledges none, so that the broker requeues them when the receiver
+    /// is dropped.
     pub async fn receive_unsettled(self, address: &str) -> Result<Receiver> {
         self.receive(Source::from(address), SenderSettleMode::Unsettled, usize::MAX).await
     }
@@ -260,7 +273,8 @@ impl Client {
     }
 }
 
-/// Without the capability, the broker would hold our selector against a multicast queue's own filter.
+/// A source with the `queue` capability. Without it, the broker would compare our selector with a
+/// multicast queue's own filter.
 fn queue_source(address: &str) -> Source {
     Source::builder().address(address).capabilities(vec![Symbol::from("queue")]).build()
 }
@@ -276,6 +290,7 @@ async fn log_in(transport: &mut Transport<Stream, sasl::Frame>, login: &Login) -
     let mechanism = usable.iter().find(is_offered).ok_or_else(|| {
         refused(format!("its `saslMechanisms` do not include {}", usable.join(" or ")))
     })?;
+
     let password = login.password.as_ref().map(Secret::expose).unwrap_or_default();
     let response = login.user.as_ref().map(|user| format!("\0{user}\0{password}"));
     let init = SaslInit {
@@ -309,6 +324,7 @@ async fn drive(
         tokio::time::sleep(CLOSE_TIMEOUT).await;
         Some(())
     };
+
     let read = async {
         loop {
             let frame = match reader.next().now_or_never() {
@@ -330,6 +346,7 @@ async fn drive(
             }
         }
     };
+
     tokio::select! {
         _ = write => {}
         _ = read => {}
@@ -338,7 +355,7 @@ async fn drive(
 
 #[derive(Debug)]
 pub struct Delivery {
-    /// Only its start, if it is larger than the receiver holds.
+    /// The encoded message, or only its start if the message is over the receiver's size limit.
     pub bytes: Vec<u8>,
     pub size: usize,
     pub at: Timestamp,
@@ -403,6 +420,7 @@ impl Receiver {
                 delivery.bytes.shrink_to_fit();
             }
         }
+
         if performative.more && !performative.aborted {
             return Ok(None);
         }
@@ -410,7 +428,7 @@ impl Receiver {
         Ok(self.partial.take().filter(|_| !performative.aborted))
     }
 
-    /// The next message that is here already.
+    /// Returns the next message that has already arrived, without waiting.
     pub fn try_next(&mut self) -> Result<Option<Delivery>> {
         while let Some(frame) = tokio::task::unconstrained(self.next_frame()).now_or_never() {
             if let Some(delivery) = frame? {
@@ -434,6 +452,7 @@ impl Sender {
         while self.sent >= self.limit {
             self.next_outcome().await?;
         }
+
         let performative = Transfer {
             handle: Handle(0),
             delivery_id: Some(self.sent),

@@ -22,7 +22,7 @@ pub struct Check {
     pub grade: Grade,
     pub message: String,
     pub remedy: Option<String>,
-    /// The lines of configuration that the remedy speaks of.
+    /// The lines of configuration that the remedy refers to.
     pub lines: Option<String>,
 }
 
@@ -43,7 +43,7 @@ impl Check {
         Self { grade: Grade::Failed, remedy: error.remedy.clone(), ..Self::ok(name, &error.cause) }
     }
 
-    /// For a fault in what the agent can do without.
+    /// A `Limited` check, for an error in a feature that the agent can work without.
     pub fn lacking(name: &'static str, error: &BrokerError) -> Self {
         Self { grade: Grade::Limited, ..Self::failed(name, error) }
     }

@@ -34,7 +34,7 @@ fn terms(mut rest: &str) -> Option<Vec<(String, String)>> {
     }
 }
 
-/// A bare word, or one between quotes, in which a quote is written twice.
+/// Takes a bare or quoted word off `rest`. Within quotes, a quote is escaped by doubling it.
 fn word(rest: &mut &str, quote: char) -> Option<String> {
     *rest = rest.trim_start();
     if !rest.starts_with(quote) {

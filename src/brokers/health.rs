@@ -19,7 +19,7 @@ pub enum PartHealth {
     Failing(BrokerError),
 }
 
-/// Where a part keeps its health.
+/// Holds one part's health, and signals each change to it.
 #[derive(Debug)]
 pub struct HealthSlot {
     health: Mutex<PartHealth>,
@@ -75,7 +75,8 @@ pub enum Status {
 }
 
 impl Status {
-    /// The status of a whole that has parts with these.
+    /// Combines the statuses of several parts. Parts on standby are ignored unless all are, and any
+    /// other mix is `Degraded`.
     pub fn of_all(statuses: impl IntoIterator<Item = Self>) -> Self {
         let serving: Vec<Self> =
             statuses.into_iter().filter(|status| *status != Self::Standby).collect();
@@ -109,7 +110,7 @@ impl PartHealth {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeHealth {
-    /// Its host and port.
+    /// The node's host and port.
     pub name: String,
     pub version: Option<String>,
     pub connection: PartHealth,

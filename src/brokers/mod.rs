@@ -1,4 +1,11 @@
 //! Broker adapters, and the small capabilities through which the rest of the agent uses them.
+//!
+//! [`start`] returns a [`Broker`], which lists its [`Node`]s. A node offers each capability as a
+//! trait object, and omits those that its kind of broker lacks. So callers check for a capability,
+//! and need not know the kind of broker. The capabilities for capture are defined here, and those
+//! for dead letters and jobs in [`repair`].
+//!
+//! An adapter must report observations in the order that [`crate::model::observation`] requires.
 
 mod amqp10;
 pub mod artemis;
@@ -43,7 +50,7 @@ use crate::model::{Name, NodeIndex, Observation, QueueSnapshot, Timestamp};
 const WITHOUT_KAFKA: &str =
     "this program was built without Kafka; build it with the default features";
 
-/// Starts an adapter. It connects in the background, for as long as it lives, and marks
+/// Starts an adapter, which connects in the background for as long as it lives, and signals
 /// `health_changed` whenever its health changes.
 pub fn start(
     config: &BrokerConfig,
@@ -89,22 +96,23 @@ pub trait Broker: Send + Sync {
 
     fn nodes(&self) -> Vec<Node>;
     fn health(&self) -> Vec<NodeHealth>;
-    /// Tries on each node what the agent would do there, without touching any application's address.
+    /// Tries on each node what the agent would do there, without touching any application's
+    /// address.
     async fn run_checks(&self) -> Vec<DoctorReport>;
 
     /// Removes from each node what agents that are gone have left there.
     async fn clean_up(&self) -> Vec<CleanupReport>;
 
-    /// Also removes this agent's tap.
+    /// Closes the adapter's connections, and removes this agent's tap.
     async fn close(&self);
 }
 
-/// One listed node, with the capabilities that its kind of broker has. Where a cluster shares its
-/// queues, all of it is one node.
+/// One configured node, with the capabilities that its kind of broker has. A broker cluster whose
+/// servers share their queues counts as a single node.
 #[derive(Clone)]
 pub struct Node {
     pub index: NodeIndex,
-    /// Marked each time the node is connected or lost.
+    /// Signalled each time the connection to the node is made or lost.
     pub connection_changed: watch::Receiver<()>,
     pub stats: Arc<dyn StatsSource>,
     pub browser: Option<Arc<dyn Browser>>,
@@ -112,7 +120,7 @@ pub struct Node {
     pub tap: Option<Tap>,
     pub log: Option<Arc<dyn Log>>,
     pub topology: Option<Arc<dyn Topology>>,
-    /// Its host and port.
+    /// The node's host and port.
     pub name: Name,
     pub transports: Arc<dyn repair::Transports>,
     pub dlq_discovery: Arc<dyn repair::DlqDiscovery>,
@@ -124,8 +132,8 @@ pub struct Node {
 pub trait StatsSource: Send + Sync {
     async fn snapshot(&self) -> Result<NodeStatus, BrokerError>;
 
-    /// What the node calls itself, while it is reached and serving. This costs it nothing, and keeps
-    /// the connection's health current where it is not surveyed.
+    /// The node's own name for itself, or `None` unless it is connected and serving. The call puts
+    /// no load on the node, and keeps the connection's health current when no snapshots are taken.
     async fn identify(&self) -> Option<Name>;
 }
 
@@ -133,7 +141,8 @@ pub enum NodeStatus {
     Active {
         snapshot: QueueSnapshot,
         consumers: Arc<[Consumer]>,
-        /// What the live nodes of its cluster call themselves that are not listed.
+        /// The self-reported names of the live nodes in this node's cluster that are not
+        /// configured.
         unlisted_peers: Vec<Name>,
     },
     /// Another node is serving in its place.
@@ -147,7 +156,7 @@ pub struct Consumer {
     pub remote_address: String,
     pub protocol: String,
     pub client_id: Option<String>,
-    /// The messages that it had in delivery when it was listed, if the broker says.
+    /// How many messages the consumer had in delivery when it was listed, if the broker says.
     pub holds: Option<u64>,
 }
 
@@ -157,10 +166,11 @@ pub trait Topology: Send + Sync {
     async fn layout(&self) -> Result<Layout, BrokerError>;
 }
 
-/// Keeps its messages after they are consumed, so that all of them can be read at leisure.
+/// A broker that keeps messages after they are consumed, so that the agent can read all of them at
+/// its own pace.
 pub trait Log: Send + Sync {
-    /// Reading goes on from `positions`, and takes up further topics as they are found.
-    /// With a `assignment` it reads only some partitions.
+    /// Opens a cursor that resumes from `positions`, and adds further topics as they are found.
+    /// With an `assignment`, the cursor reads only the assigned partitions.
     fn open(
         &self,
         positions: Vec<TopicOffsets>,
@@ -170,14 +180,15 @@ pub trait Log: Send + Sync {
 
 #[async_trait]
 pub trait Cursor: Send {
-    /// The next records, and the place after them. It waits out faults, which show in the health.
+    /// Returns the next records, and the checkpoint after them. Errors are not returned: the call
+    /// waits until they pass, and they show in the adapter's health.
     async fn advance(&mut self) -> (Vec<Observation>, Checkpoint);
 
-    /// Follows the topics that other readers follow.
+    /// Starts to read the topics in `positions`, which other readers are reading.
     fn adopt(&mut self, positions: &[TopicOffsets]);
 }
 
-/// Looks into queues without taking, requeuing or changing anything.
+/// Browses queues without taking, requeuing or changing anything.
 #[async_trait]
 pub trait Browser: Send + Sync {
     async fn browse(
@@ -187,7 +198,7 @@ pub trait Browser: Send + Sync {
         limits: BrowseLimits,
     ) -> Result<BrowseResult, BrokerError>;
 
-    /// Why an address is not being looked into, if it is not.
+    /// Why an address is not being browsed, if it is not.
     fn obstacle(&self, address: &str) -> Option<Note>;
 }
 
@@ -197,7 +208,8 @@ pub trait Notifications: Send + Sync {
     async fn subscribe(&self, rules: &RouteRules) -> Result<Box<dyn Subscription>, BrokerError>;
 }
 
-/// After a fault it is useless, and notifications may have been missed.
+/// A subscription to a node's notifications. After an error the subscription is unusable, and
+/// notifications may have been missed.
 #[async_trait]
 pub trait Subscription: Send {
     /// Widens the subscription to the temporary queues and routes of `watch_list`.
@@ -225,11 +237,11 @@ pub enum Notification {
 #[derive(Debug, Default)]
 pub struct Collected {
     pub notifications: Vec<Notification>,
-    /// Every consumer event before this time has now been handed over. Missing if some were lost.
+    /// Every consumer event before this time has now been returned. `None` if some were lost.
     pub caught_up_to: Option<Timestamp>,
 }
 
-/// Copies messages without the applications ever waiting for it.
+/// A node's tap, which copies messages without ever making the applications wait.
 #[derive(Clone)]
 pub struct Tap {
     pub control: Arc<dyn TapControl>,
@@ -247,10 +259,12 @@ impl Tap {
 pub trait CaptureSource: Send + Sync {
     fn profile(&self) -> SourceProfile;
 
-    /// Waits for the next stream of copies. Dropping a stream ends it, and `place` starts another.
+    /// Waits for the next stream of copies. Dropping a stream ends it, and [`TapControl::place`]
+    /// starts another.
     async fn copies(&self) -> Box<dyn Copies>;
 
-    /// Waits until the stream has handed over every copy made so far, and been asked for more.
+    /// Waits until the stream has returned every copy made so far, and its reader has asked for
+    /// more.
     async fn catch_up(&self) -> Result<(), BrokerError>;
 
     /// The time from which no copy was lost, up to the last `catch_up`.
@@ -260,10 +274,10 @@ pub trait CaptureSource: Send + Sync {
 /// Installs a tap on the broker, and removes it.
 #[async_trait]
 pub trait TapControl: Send + Sync {
-    /// Makes the node copy what `plan` names and nothing else. It may be called again and again.
+    /// Makes the node copy what `plan` names and nothing else. The call is idempotent.
     async fn place(&self, plan: &TapPlan) -> Result<InstalledTap, BrokerError>;
 
-    /// Leaves nothing of ours on the node. It may be called again and again.
+    /// Removes everything that the tap put on the node. The call is idempotent.
     async fn remove(&self) -> Result<(), BrokerError>;
 
     /// Why the tap has ended itself to protect the broker, if it has. `place` then fails until
@@ -280,12 +294,12 @@ pub trait TapControl: Send + Sync {
         None
     }
 
-    /// What a person should know before it starts.
+    /// What a person should know before starting the tap.
     fn cost(&self) -> Note;
 }
 
 #[async_trait]
 pub trait Copies: Send {
-    /// The next batch, or nothing once the stream has ended.
+    /// Returns the next batch, or `None` once the stream has ended.
     async fn next(&mut self) -> Option<Vec<Observation>>;
 }

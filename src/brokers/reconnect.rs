@@ -1,4 +1,8 @@
-//! Keeps an adapter's link to its broker up, for ever, and tells its other parts of each change.
+//! Keeps an adapter connected to its broker, and tells the adapter's other parts of each change.
+//!
+//! A background task reconnects with backoff until [`Reconnector::close`] is called. Callers get
+//! the current link or the last error, and wait only for the first attempt. An error that repeats
+//! is announced once. A permanent error that repeats, such as a refused login, slows the attempts.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,18 +21,18 @@ const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(30);
 pub trait Connect: Send + Sync + 'static {
     type Link: Send + Sync;
 
-    /// `number` rises with each attempt.
+    /// Makes one connection attempt. `number` rises with each attempt.
     fn connect(&self, number: u64) -> impl Future<Output = Result<Self::Link, BrokerError>> + Send;
 
     /// Returns once the link is lost.
     fn hold(&self, link: &Self::Link) -> impl Future<Output = BrokerError> + Send;
 
-    /// Where the outcome of each attempt is to be shown, if another part does not see to that.
+    /// Where to record the outcome of each attempt. `None` if another part reports the health.
     fn health(&self) -> Option<&HealthSlot>;
 }
 
 pub struct Reconnector<Link> {
-    /// Empty until the first attempt has ended.
+    /// The current link or the last error. `None` until the first attempt has ended.
     state: watch::Sender<Option<Result<Arc<Link>, BrokerError>>>,
     changed: watch::Sender<()>,
     closing: CancellationToken,
@@ -40,10 +44,10 @@ impl<Link: Send + Sync + 'static> Reconnector<Link> {
         Arc::new(Self { state, changed, closing })
     }
 
-    pub fn start(self: &Arc<Self>, dial: Arc<impl Connect<Link = Link>>) {
+    pub fn start(self: &Arc<Self>, connector: Arc<impl Connect<Link = Link>>) {
         let reconnector = self.clone();
         tokio::spawn(async move {
-            reconnector.closing.run_until_cancelled(reconnector.keep(&*dial)).await
+            reconnector.closing.run_until_cancelled(reconnector.keep(&*connector)).await
         });
     }
 
@@ -51,43 +55,47 @@ impl<Link: Send + Sync + 'static> Reconnector<Link> {
         self.state.borrow().clone().unwrap_or_else(|| Err(BrokerError::transient("connecting")))
     }
 
-    /// Waits only for the first attempt.
+    /// Returns the current link or the last error, waiting only if the first attempt has not ended.
     pub async fn link(&self) -> Result<Arc<Link>, BrokerError> {
         let _ = self.state.subscribe().wait_for(Option::is_some).await;
         self.link_now()
     }
 
-    /// Marked when the link is made or lost, or fails in a new way.
+    /// Signalled when the link is made or lost, or fails in a new way.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.changed.subscribe()
     }
 
-    /// Returns the link, if there is one, for the adapter to end in its own way.
+    /// Stops reconnecting. Returns the link, if there is one, for the adapter to close in its own
+    /// way.
     pub fn close(&self) -> Option<Arc<Link>> {
         self.closing.cancel();
         self.state.send_replace(Some(Err(BrokerError::transient("the agent is stopping"))))?.ok()
     }
 
-    async fn keep(&self, dial: &impl Connect<Link = Link>) {
+    async fn keep(&self, connector: &impl Connect<Link = Link>) {
         let announce = |state: Result<Arc<Link>, BrokerError>| {
             self.state.send_replace(Some(state.clone()));
-            if let Some(health) = dial.health() {
+            if let Some(health) = connector.health() {
                 let _ = health.record(state);
             }
             self.changed.send_replace(());
         };
+
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
         for number in 1.. {
-            let error = match dial.connect(number).await.map(Arc::new) {
+            let error = match connector.connect(number).await.map(Arc::new) {
                 Ok(link) => {
                     announce(Ok(link.clone()));
                     backoff.reset();
-                    dial.hold(&link).await
+                    connector.hold(&link).await
                 }
                 Err(error) => error,
             };
+
             let is_repeated = self.link_now().is_err_and(|last| last == error);
-            // A node that has just restarted can refuse a login while its user store comes up.
+            // A node that has just restarted can refuse a login while its user store comes up, so
+            // an error counts as permanent only once it repeats.
             let is_permanent = is_repeated && error.is_permanent();
             if !is_repeated {
                 announce(Err(error));

@@ -1,4 +1,13 @@
 //! The capabilities with which a person reads, sends and moves one node's messages.
+//!
+//! A job selects messages with a [`QueueReader`], and acts on them with a [`QueueMutator`]. So that
+//! no message is lost, every adapter must keep these rules:
+//!
+//! - A read leaves the messages in their queue.
+//! - A job acts only on messages whose id and identity both match a selected item.
+//! - A message that is moved or replayed leaves its queue only once its target holds it.
+//! - In [`QueueMutator::apply`], the broker is asked to act on a message only after
+//!   [`Journal::begin`] has succeeded for that message.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -13,14 +22,15 @@ use crate::model::repair::{
 use crate::model::{Name, Observation, QueueSnapshot};
 
 pub trait Transports: Send + Sync {
-    /// The transport for a read that starts this deep in a queue, by the connections as they are.
+    /// Chooses the transport for a read that starts at `offset` in a queue, given the current state
+    /// of the connections.
     fn choose(
         &self,
         queue: &QueueState,
         offset: usize,
     ) -> Result<Arc<dyn MessageTransport>, BrokerError>;
 
-    /// What reading a queue that is not a stream does to it, if anything.
+    /// The side effect, if any, of reading a queue that is not a stream.
     fn read_cost(&self) -> Option<&'static str> {
         None
     }
@@ -33,7 +43,7 @@ pub struct Page {
     pub limit: usize,
 }
 
-/// A message, and what a job would make of it.
+/// A message, and the summary of it that a job would work from.
 pub type Browsed = (Message, MessageSummary);
 
 #[async_trait]
@@ -42,7 +52,7 @@ pub trait MessageTransport: Send + Sync {
 
     async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError>;
 
-    /// Where the page after a full one starts.
+    /// The offset of the page that follows a full page.
     fn next_offset(&self, page: &Page, _last: &MessageSummary) -> usize {
         page.offset + page.limit
     }
@@ -59,16 +69,17 @@ pub trait MessageTransport: Send + Sync {
 /// Finds the queues that take dead letters.
 #[async_trait]
 pub trait DlqDiscovery: Send + Sync {
-    /// Reads the settings of up to `most` addresses that are new or due, so that later surveys tell
-    /// their dead-letter and expiry queues. Returns whether none is left.
+    /// Reads the settings of up to `most` addresses that are new or due for a refresh, so that
+    /// later snapshots identify their dead-letter and expiry queues. Returns `true` if no address
+    /// is left to read.
     async fn learn(&self, snapshot: &QueueSnapshot, most: usize) -> Result<bool, BrokerError>;
 
-    /// Whether new dead letters should be looked for by reading a queue again and again.
+    /// Whether the agent should poll this queue for new dead letters.
     async fn may_watch(&self, _address: &str) -> bool {
         false
     }
 
-    /// What people's reads have shown of requests that died, since the last call.
+    /// The dead-lettered requests that users' reads have revealed since the last call.
     fn take_noticed(&self) -> Vec<Observation> {
         Vec::new()
     }
@@ -89,14 +100,14 @@ pub trait QueueReader: Send + Sync {
         visit: Visitor<'_, MessageSummary>,
     ) -> Result<ScanEnd, BrokerError>;
 
-    /// What an id shares with those of its duplicates: messages that differ only by their places,
-    /// and whose ids therefore shift as earlier ones leave.
+    /// The key that a message's id shares with the ids of its duplicates. Duplicates differ only by
+    /// their position in the queue, so their ids shift as earlier duplicates leave.
     fn duplicate_key(&self, id: i64) -> i64 {
         id
     }
 }
 
-/// What bears on a job, on one node.
+/// The warnings and restrictions that apply to a job on one node.
 #[derive(Debug, Default)]
 pub struct Limits {
     pub warnings: Vec<String>,
@@ -127,8 +138,9 @@ pub struct Batch<'a> {
 /// Changes queues.
 #[async_trait]
 pub trait QueueMutator: Send + Sync {
-    /// `passed_over` messages are not acted on but may lie ahead of some that are. A job that could
-    /// harm the broker, or that the login may not carry out, is refused.
+    /// Returns the limits of a job, or an error if the job could harm the broker or the login may
+    /// not carry it out. `passed_over` counts the messages that are not acted on, but may lie ahead
+    /// of some that are.
     async fn limits(
         &self,
         queue: &QueueState,
@@ -136,8 +148,8 @@ pub trait QueueMutator: Send + Sync {
         passed_over: u64,
     ) -> Result<Limits, BrokerError>;
 
-    /// Those of a preview's items that can be neither copied nor archived whole, each with the
-    /// reason. It follows the scan that found them.
+    /// Returns the items of a preview that can be neither copied nor archived whole, each with the
+    /// reason. Called after the scan that found the items.
     async fn check_source(
         &self,
         _source: &QueueState,
@@ -146,21 +158,22 @@ pub trait QueueMutator: Send + Sync {
         Ok(Vec::new())
     }
 
-    /// Follows each message to where it would go next, and changes no queue. It is called for the
-    /// preview, and again before each batch. A fault refuses the job, or stops it.
+    /// Works out where each message would go next, and changes no queue. Called for the preview,
+    /// and again before each batch. An error refuses the job, or stops it.
     async fn check_target(&self, transfer: &Transfer<'_>) -> Result<TargetCheck, BrokerError>;
 
-    /// Acts on the messages of a batch, and on no other: one counts as an item only if both its id
-    /// and its identity match. A message leaves the queue only once its target holds it.
+    /// Acts on the messages of a batch, and on no other: a message counts as an item only if both
+    /// its id and its identity match. A message leaves the queue only once its target holds it.
     ///
     /// The adapter splits the batch as suits its broker, and takes each part through the steps of
-    /// the [`Journal`]. What it has recorded there counts, also if it then returns a fault.
+    /// the [`Journal`]. What is recorded there stands, even if the call then returns an error.
     async fn apply(&self, batch: &Batch<'_>, journal: &mut dyn Journal) -> Result<(), BrokerError>;
 
     /// Watches a replay from `source` on this node, which need not be the node that sends.
     fn monitor(&self, source: &QueueState) -> Box<dyn ReplayMonitor>;
 
-    /// For a `source` that has a `holding_queue`. `target` is that of a move.
+    /// Opens a reader of the head of a `source` that has a `holding_queue`. `target` is the target
+    /// of a move.
     async fn open_head(
         &self,
         source: &QueueState,
@@ -172,16 +185,19 @@ pub trait QueueMutator: Send + Sync {
     }
 }
 
-/// A job's write-ahead record. Each message is archived, begun, acted on and recorded, in that order.
+/// A job's write-ahead record. Each message is archived, begun, acted on and recorded, in that
+/// order.
 ///
-/// A message that is not begun stays pending. One that is begun and gets no outcome is in doubt.
+/// A message that is not begun stays pending. A message that is begun and gets no outcome is in
+/// doubt.
 #[async_trait]
 pub trait Journal: Send {
-    /// Adds a whole message to the archive, unless it is there already or the job has none.
+    /// Adds a whole message to the archive, unless the message is there already or the job has no
+    /// archive.
     fn archive(&mut self, id: i64, message: &Message) -> Result<(), BrokerError>;
 
-    /// Puts on disk the archive, the outcomes so far, and that the broker is about to be asked to
-    /// act on these messages. After a fault the broker must not be asked.
+    /// Puts on disk the archive, the outcomes so far, and the intent to act on these messages. If
+    /// this fails, the adapter must not ask the broker to act.
     async fn begin(&mut self, ids: &[i64]) -> Result<(), BrokerError>;
 
     /// Any outcome but `Done` and `InDoubt` may also be given to a message that was not begun.
@@ -197,12 +213,12 @@ pub trait ReplayMonitor: Send {
     /// Called before each batch is sent, with its messages, whichever node they are on.
     async fn expect(&mut self, items: &[Item]) -> Result<(), BrokerError>;
 
-    /// Whether consumers are through with the `sent` messages that the replay has put on `target`
-    /// so far. It is polled during a trial. A node that has no such queue says `Consumed`.
+    /// Whether consumers have finished with the `sent` messages that the replay has put on `target`
+    /// so far. Polled during a trial. A node that has no such queue returns `Consumed`.
     async fn consumption(&mut self, target: &str, sent: u64) -> Result<Consumption, BrokerError>;
 
-    /// How many of the replay's own messages have died again on this node, in all, for each target.
-    /// It costs little while no message has died.
+    /// For each target, the running total of the replay's own messages that have been dead-lettered
+    /// again on this node. The call is cheap while no message has been dead-lettered.
     async fn count_deaths(&mut self) -> Result<Vec<(Name, u64)>, BrokerError>;
 }
 
@@ -212,33 +228,34 @@ pub enum Destination {
     Target(Name),
     /// The source's holding queue, where the message is still a dead letter of its origin.
     Holding,
-    /// It is removed.
+    /// The message is deleted.
     Nowhere,
 }
 
 /// What became of a message that was taken from the head of a queue.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Forwarded {
-    /// It has reached its destination.
+    /// The message has reached its destination.
     Sent,
-    /// Its target did not accept it, for this reason, and it is in the holding queue.
+    /// The target refused the message, for this reason, and the message is in the holding queue.
     Held(Name),
-    /// It cannot be copied whole, and goes back to its queue when the reader is dropped.
+    /// The message cannot be copied whole, and goes back to its queue when the reader is dropped.
     Left(Name),
 }
 
-/// Takes messages from a queue that could discard one that is given back.
+/// Takes messages from the head of a queue that could discard a message if it were requeued.
 #[async_trait]
 pub trait HeadReader: Send {
     /// The queues that are known to dead-letter into this one.
     fn origins(&self) -> Vec<Name>;
 
-    /// Takes up to `most` whole messages, once it has checked that it can pass them on. Taking none
-    /// means that the queue is known to be empty, and that no other client holds any.
+    /// Takes up to `most` whole messages, after checking that they can be forwarded. An empty
+    /// result means that the queue is known to be empty, and that no other client holds any of its
+    /// messages.
     async fn take(&mut self, most: usize) -> Result<Vec<Browsed>, BrokerError>;
 
     /// Sends each message of the last `take` to its destination, and then removes them from the
-    /// queue. After a fault, all are in doubt.
+    /// queue. After an error, all of them are in doubt.
     async fn forward(
         &mut self,
         destinations: &[Destination],

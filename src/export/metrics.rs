@@ -22,7 +22,7 @@ const PREFIX: &str = "brokerscope";
 const LATENCY_BUCKETS: [f64; 14] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0];
 
-/// Further members share one series, as pods may come and go under ever new names.
+/// Members beyond this many share one series, because pods may keep coming back under new names.
 const MAX_PEERS: usize = 500;
 /// A limit that is reached again after this long is logged again.
 const OVERFLOW_EPISODE: TimeDelta = TimeDelta::minutes(24 * 60);
@@ -48,7 +48,7 @@ pub struct Metrics {
     overflowed_at: Mutex<HashMap<Bound, Timestamp>>,
     restarts: Family<Labels, Counter>,
     pub spans_exported: Counter,
-    /// These have no prefix.
+    /// The cluster's metrics, whose names have no prefix.
     cluster_registry: Registry,
     forwarded: Family<Labels, Counter>,
     member_events: Family<Labels, Counter>,
@@ -78,6 +78,7 @@ impl Default for Metrics {
             "Spans that the trace store accepted",
             Counter::default(),
         );
+
         let mut cluster_registry = Registry::default();
         let mut counters =
             |name, help| registered(&mut cluster_registry, name, help, Family::default());
@@ -87,6 +88,7 @@ impl Default for Metrics {
         );
         let member_events =
             counters("memberlist_events", "Members that joined, left, failed or were refused");
+
         let peers = Mutex::default();
         Self {
             registry,
@@ -134,7 +136,7 @@ impl Metrics {
         }
     }
 
-    /// Drops the series of a route that is traced no longer.
+    /// Drops the series of a route that is no longer traced.
     pub fn forget_route(&self, broker: &str, route: &str) {
         self.latency.remove(&labels(&[("broker", broker), ("route", route)]));
         for state in State::iter() {
@@ -144,15 +146,15 @@ impl Metrics {
         }
     }
 
-    /// Counts what did not fit within a limit, and logs the start of each run of that.
+    /// Counts what was shed at a limit. Logs a warning the first time, and again if the limit has
+    /// not been reached for `OVERFLOW_EPISODE`.
     pub fn count_overflow(&self, bound: Bound, count: u64) {
         if count == 0 {
             return;
         }
-        bound
-            .labels()
-            .into_iter()
-            .for_each(|(stage, reason)| self.count_dropped(stage, reason, count));
+        if let Some((stage, reason)) = bound.labels() {
+            self.count_dropped(stage, reason, count);
+        }
         let now = clock::now();
         if lock(&self.overflowed_at)
             .insert(bound, now)
@@ -162,7 +164,7 @@ impl Metrics {
         }
     }
 
-    /// For a loss that no limit of ours has caused.
+    /// Counts a loss. For a loss at one of the agent's own limits, use [`Self::count_overflow`].
     pub fn count_dropped(&self, stage: &str, reason: &str, count: u64) {
         if count > 0 {
             self.dropped
@@ -204,7 +206,8 @@ impl Metrics {
     }
 }
 
-/// Made afresh for each scrape, so a queue that has gone leaves no series behind.
+/// The gauges of one scrape. They are rebuilt each time, so a deleted queue leaves no series
+/// behind.
 #[derive(Default)]
 pub struct Gauges(Registry);
 

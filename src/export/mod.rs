@@ -1,4 +1,4 @@
-//! What leaves the agent by itself: OTLP spans and Prometheus metrics.
+//! The telemetry that the agent exports: OTLP spans and Prometheus metrics.
 
 pub mod metrics;
 pub mod otlp;

@@ -1,4 +1,8 @@
-//! Sends encoded spans to a trace store, over HTTP or gRPC, and says what to do about a failure.
+//! Sends encoded spans to a trace store, over HTTP or gRPC.
+//!
+//! The client does not retry. It classifies each attempt as an [`Outcome`], which tells the caller
+//! whether to keep the spans. Unlike the OTLP specification, it treats a wrong endpoint or wrong
+//! credentials as retryable, so that a mistake in the settings does not discard spans.
 
 use std::io::Write;
 use std::sync::Mutex;
@@ -28,11 +32,11 @@ const GRPC_METHOD: &str = "/opentelemetry.proto.collector.trace.v1.TraceService/
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// Taken, but for `rejected` spans, which must not be sent again.
+    /// The request was accepted, except for `rejected` spans, which must not be sent again.
     Accepted { rejected: u64, message: String },
-    /// Not taken, and worth keeping: the store is away, busy, or our settings for it are wrong.
+    /// The spans should be kept: the trace store is unreachable or busy, or our settings are wrong.
     TryAgain { cause: String, after: Option<Duration> },
-    /// These very spans will never be taken.
+    /// The trace store will never accept these spans.
     Refused { cause: String },
 }
 
@@ -45,7 +49,7 @@ enum Transport {
 /// Where spans go.
 #[async_trait::async_trait]
 pub trait TraceStore: Send + Sync {
-    /// Its name in the log, with nothing secret in it.
+    /// The trace store's name for the log, with nothing secret in it.
     fn destination(&self) -> String;
 
     /// Sends an encoded `ExportTraceServiceRequest`.
@@ -90,7 +94,9 @@ impl TraceStore for OtlpClient {
         };
         let outcome = tokio::time::timeout(self.config.timeout, sent).await;
         let outcome = outcome.unwrap_or_else(|_| try_again("it did not answer in time"));
-        // A gRPC channel keeps the certificates that it was made with, and they may have been renewed.
+
+        // Rebuild the gRPC channel: it keeps the certificates that it was made with, and they may
+        // have been renewed.
         if matches!(outcome, Outcome::TryAgain { .. })
             && self.config.protocol == OtlpProtocol::Grpc
             && self.config.tls != TlsFiles::default()
@@ -131,6 +137,7 @@ impl OtlpClient {
             Ok(response) => response,
             Err(error) => return try_again(&root_cause(&error)),
         };
+
         let status = response.status();
         let after = response.headers().get(RETRY_AFTER).and_then(retry_after);
         let body = read_body(response, MAX_ANSWER).await.unwrap_or_default();
@@ -157,6 +164,7 @@ impl OtlpClient {
         if let Err(error) = grpc.ready().await {
             return try_again(&root_cause(&error));
         }
+
         let mut request = tonic::Request::new(request);
         *request.metadata_mut() = tonic::metadata::MetadataMap::from_headers(self.headers.clone());
         let method = tonic::codegen::http::uri::PathAndQuery::from_static(GRPC_METHOD);
@@ -174,7 +182,8 @@ fn try_again(cause: &str) -> Outcome {
     Outcome::TryAgain { cause: quote(cause), after: None }
 }
 
-/// OTLP calls these final, but the fault is not in the spans: they are kept until it is mended.
+/// The outcome for an error in our settings. OTLP treats such errors as final, but the spans are
+/// not the cause, so they are kept until the settings are fixed.
 fn misconfigured(cause: &str) -> Outcome {
     Outcome::TryAgain { cause: cause.to_owned(), after: Some(Duration::from_secs(30)) }
 }
@@ -190,7 +199,8 @@ fn accepted(response: ExportTraceServiceResponse) -> Outcome {
 pub(super) fn grpc_failure(status: &Status) -> Outcome {
     let after = status.get_details_retry_info().and_then(|info| info.retry_delay);
     let cause = format!("{:?}: {}", status.code(), quote(status.message()));
-    // An error with a source arose on our side of the wire, so the store never judged the spans.
+    // An error with a source arose on our side of the wire, so the trace store has not refused the
+    // spans.
     if let Some(source) = std::error::Error::source(status) {
         return try_again(&root_cause(source));
     }
@@ -201,7 +211,7 @@ pub(super) fn grpc_failure(status: &Status) -> Outcome {
         | Code::OutOfRange
         | Code::Unavailable
         | Code::DataLoss => Outcome::TryAgain { cause, after },
-        // Tempo 2 marks its passing rate limit by this word alone.
+        // Tempo 2 marks a temporary rate limit only by this word in the message.
         Code::ResourceExhausted if after.is_some() || status.message().contains("RATE_LIMITED") => {
             Outcome::TryAgain { cause, after }
         }
@@ -212,7 +222,7 @@ pub(super) fn grpc_failure(status: &Status) -> Outcome {
     }
 }
 
-/// A number of seconds, or an HTTP date.
+/// Parses `Retry-After`, which is a number of seconds or an HTTP date.
 fn retry_after(value: &HeaderValue) -> Option<Duration> {
     let text = value.to_str().ok()?.trim();
     text.parse().map(Duration::from_secs).ok().or_else(|| {
@@ -228,7 +238,7 @@ fn gzip(bytes: &[u8]) -> std::io::Result<Vec<u8>> {
 }
 
 fn grpc_tls(config: &OtlpConfig) -> anyhow::Result<ClientTlsConfig> {
-    // Only for its errors, which are clearer than tonic's.
+    // Called only for its errors, which are clearer than tonic's.
     config.tls.client_config()?;
     let read = |path: &std::path::PathBuf| {
         std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))

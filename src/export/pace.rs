@@ -1,7 +1,8 @@
 //! The pace at which traces go to the trace store.
 //!
-//! Tempo holds a trace as live for up to 20 s, and discards those past its limit while answering 200.
-//! So no 20 s may hold more traces than the configured rate gives.
+//! Tempo holds a trace as live for up to 20 s, and discards the traces past its limit while still
+//! answering 200. So no 20 s window may hold more traces than the configured rate allows. A token
+//! bucket enforces this, and the members of a cluster divide the rate equally.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -9,12 +10,12 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 const WINDOW_SECONDS: f64 = 20.0;
-/// So few that their spans are still in the processor's cache when they are compressed.
+/// Small enough that a batch's spans are still in the CPU cache when they are compressed.
 const MOST_TRACES_A_SPAN_BATCH: u32 = 128;
 
-/// What the making of spans and their sending share.
+/// The state that the span encoder and the span exporter share.
 pub struct Pace {
-    /// For all members together. 0 is no limit.
+    /// Traces per second for all members together. 0 means no limit.
     per_second: u32,
     members: Box<dyn Fn() -> usize + Send + Sync>,
     has_backlog: AtomicBool,
@@ -25,12 +26,12 @@ impl Pace {
         Self { per_second, members: Box::new(members), has_backlog: false.into() }
     }
 
-    /// This member's traces a second, if there is a limit.
+    /// This member's share of the limit, in traces per second. Returns `None` if there is no limit.
     pub fn rate(&self) -> Option<Rate> {
         (self.per_second > 0).then(|| Rate(f64::from(self.per_second) / (self.members)() as f64))
     }
 
-    /// Whether spans have waited long for the pace.
+    /// Whether the rate limit has kept spans waiting in the outbox for long.
     pub fn has_backlog(&self) -> bool {
         self.has_backlog.load(Ordering::Relaxed)
     }
@@ -44,12 +45,12 @@ impl Pace {
 pub struct Rate(pub f64);
 
 impl Rate {
-    /// The most that are sent at once.
+    /// The most traces that are sent at once.
     pub fn burst(self) -> u32 {
         (self.0 / 2.0).max(1.0) as u32
     }
 
-    /// What is left of the rate when each window may begin with a burst.
+    /// The bucket's refill rate: lower than the limit, because each window may begin with a burst.
     fn sustained(self) -> f64 {
         (self.0 - f64::from(self.burst()) / WINDOW_SECONDS).max(self.0 / 2.0)
     }
@@ -78,7 +79,8 @@ impl Bucket {
         self.tokens as u32
     }
 
-    /// How long until so many may be sent. More than a burst, from before the rate fell, go on credit.
+    /// How long to wait before sending `traces`, or `None` to send now. A batch larger than a
+    /// burst, made before the rate fell, waits for one burst and overdraws the bucket.
     pub fn wait_for(&mut self, traces: u32, rate: Rate) -> Option<Duration> {
         let needed = traces.min(rate.burst());
         let is_short = self.available(rate) < needed;
@@ -86,7 +88,8 @@ impl Bucket {
             .then(|| Duration::from_secs_f64((f64::from(needed) - self.tokens) / rate.sustained()))
     }
 
-    /// Called once the store has answered, as it may have taken the traces in only just then.
+    /// Spends tokens. Call this after the trace store has answered, because it may have ingested
+    /// the traces only then.
     pub fn take(&mut self, traces: u32, rate: Rate) {
         self.available(rate);
         self.tokens -= f64::from(traces);
@@ -101,8 +104,9 @@ mod tests {
     async fn no_20_seconds_hold_more_than_the_rate_gives_and_little_of_it_goes_unused() {
         let mut random = fastrand::Rng::with_seed(1);
         for per_second in [1, 7, 400, 5_000] {
-            let (rate, mut bucket, began) =
-                (Rate(per_second.into()), Bucket::empty(), Instant::now());
+            let rate = Rate(per_second.into());
+            let mut bucket = Bucket::empty();
+            let began = Instant::now();
             let mut sent = Vec::new();
             tokio::time::advance(Duration::from_secs(60)).await;
             while began.elapsed() < Duration::from_secs(180) {

@@ -22,7 +22,7 @@ pub enum Any<'a> {
 pub struct Message<'a>(pub &'a mut Vec<u8>);
 
 impl Message<'_> {
-    /// Nearly all fit in one byte.
+    /// Writes a bare varint, with a fast path because nearly all values fit in one byte.
     #[inline]
     fn number(&mut self, value: u64) {
         if value < 0x80 { self.0.push(value as u8) } else { encode_varint(value, self.0) }
@@ -47,10 +47,12 @@ impl Message<'_> {
         self.0.extend_from_slice(&value.to_le_bytes());
     }
 
-    /// One field of text or bytes, given in pieces.
+    /// Writes one string or bytes field, whose value is the concatenation of `pieces`.
     pub fn bytes(&mut self, field: u32, pieces: &[&[u8]]) {
         self.header(field, pieces.iter().map(|piece| piece.len()).sum());
-        pieces.iter().for_each(|piece| self.0.extend_from_slice(piece));
+        for piece in pieces {
+            self.0.extend_from_slice(piece);
+        }
     }
 
     /// Starts a field whose `length` bytes the caller writes next.
@@ -69,7 +71,7 @@ impl Message<'_> {
         self.0[start..].rotate_right(header);
     }
 
-    /// A `KeyValue`.
+    /// Writes an OTLP `KeyValue`.
     pub fn attribute(&mut self, field: u32, key: &str, value: Any) {
         let delimited = |length: usize| 1 + encoded_len_varint(length as u64) + length;
         let value_length = match value {

@@ -1,12 +1,16 @@
-//! Thins out the spans of successes when there are more than the trace store should get.
+//! Samples the spans of successes when there are more traces than the rate allows.
+//!
+//! Failures and amendments are always exported, and successes get the rest of the rate. The load is
+//! estimated from the counts of this second and the last, whichever is higher.
 
 use super::pace::Rate;
 use crate::model::Timestamp;
 use crate::model::ids::hash;
 
-/// Successes get this part of the rate even when failures take it all, and then wait their turn.
+/// Successes get this fraction of the rate even when failures use all of it. The excess then waits
+/// in the outbox.
 const SMALLEST_PART: f64 = 0.1;
-/// The rest lets a backlog drain.
+/// The fraction of the rate that new traces get during a backlog. The rest lets the backlog drain.
 const PART_BESIDE_BACKLOG: f64 = 0.75;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,8 +42,8 @@ impl SuccessSampler {
         self.counts_at(now).unsampled += 1;
     }
 
-    /// The share that is being kept, if this trace is in it. At one share, every flow of a trace
-    /// fares the same.
+    /// Returns the sampling ratio if this trace is kept, and `None` if not. The choice depends on a
+    /// hash of the trace id, so at a given ratio all flows of a trace are kept or dropped together.
     pub fn keeps(
         &mut self,
         trace_id: &[u8; 16],

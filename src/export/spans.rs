@@ -1,4 +1,11 @@
-//! A flow as OTLP spans.
+//! Encodes flows as OTLP spans, in batches for the outbox.
+//!
+//! A flow's first verdict becomes a client span for the request, with a server span as its child if
+//! the request reached the responder. An exported span cannot be changed, so an amendment becomes a
+//! further child of the request span. An orphan reply is a single producer span.
+//!
+//! Span ids derive from the flow id and a fixed span number, so an amendment can name its parent
+//! without any stored span. Failures and amendments are never sampled out.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,7 +23,7 @@ use crate::model::flow::{EventKind, ReplyKind};
 use crate::model::{Flow, Name, State, Timestamp};
 use crate::store::{SpanBatch, SpanSink};
 
-/// Well below the 4 MiB that a gRPC receiver takes by default.
+/// The size at which a batch is sealed: well below the 4 MiB that a gRPC receiver takes by default.
 const SPAN_BATCH_BYTES: usize = 512 << 10;
 const MAX_CACHED_ROUTES: usize = 10_000;
 
@@ -36,13 +43,14 @@ mod field {
     pub const FLAGS: u32 = 16;
 }
 
-/// Sampled, and known to have a parent that is local, or remote.
+/// Values of `Span.flags`: the span is sampled, and its parent is known to be local, or remote.
 const LOCAL_PARENT: u32 = 0x101;
 const REMOTE_PARENT: u32 = 0x301;
 
 const REQUEST_SPAN: u64 = 0;
 const PROCESS_SPAN: u64 = 1;
-/// Each state that a flow is amended to has a span number of its own, from here on.
+/// An amendment's span number is this plus the new state's number, so each state has its own span
+/// id.
 const FIRST_AMENDMENT_SPAN: u64 = 2;
 
 /// What all the spans of one route share.
@@ -67,11 +75,12 @@ pub struct SpanEncoder {
     default_requester: Name,
     resource_attributes: BTreeMap<String, String>,
     pace: Arc<Pace>,
-    /// As it was when the last parcels were taken.
+    /// The rate as of the last time that batches were taken.
     rate: Option<Rate>,
     sampler: SuccessSampler,
     routes: HashMap<(usize, Name), RouteInfo>,
-    /// The others, then the failures: they are kept apart so that failures are sent first and dropped last.
+    /// Index 0 holds the flows that did not fail, and index 1 the failures. They are batched apart
+    /// so that failures can be sent first and dropped last.
     pending: [Pending; 2],
     span_batches: Vec<SpanBatch>,
 }
@@ -96,7 +105,7 @@ impl SpanEncoder {
         }
     }
 
-    /// For rules that have changed.
+    /// Clears the cached route attributes. Call this when the route rules change.
     pub fn forget_routes(&mut self) {
         self.routes.clear();
     }
@@ -109,9 +118,9 @@ impl SpanEncoder {
             let mut scope = Vec::new();
             Message(&mut resource).nested(1, |resource| {
                 resource.attribute(1, attribute::SERVICE_NAME, Any::Text(service));
-                self.resource_attributes
-                    .iter()
-                    .for_each(|(key, value)| resource.attribute(1, key, Any::Text(value)));
+                for (key, value) in &self.resource_attributes {
+                    resource.attribute(1, key, Any::Text(value));
+                }
             });
             Message(&mut scope).nested(1, |scope| {
                 scope.bytes(1, &[b"brokerscope"]);
@@ -177,12 +186,14 @@ impl SpanSink for SpanEncoder {
             }
         };
         let Some(kept_share) = kept_share else { return false };
+
         if self.routes.len() >= MAX_CACHED_ROUTES {
             self.routes.clear();
         }
         let address = flow.request_address.clone().unwrap_or_else(|| "(unknown)".into());
         let new_route = || RouteInfo::new(&self.brokers[broker], &address, &self.default_requester);
         let route = self.routes.entry((broker, address.clone())).or_insert_with(new_route);
+
         let spans = FlowSpans { flow, trace_id, address: &address, route, coverage, kept_share };
         let pending = &mut self.pending[usize::from(is_failure)];
         if flow.state == State::OrphanedReply {
@@ -196,6 +207,7 @@ impl SpanSink for SpanEncoder {
             }
         }
         pending.flows += 1;
+
         if pending.bytes >= SPAN_BATCH_BYTES
             || pending.flows >= Rate::traces_a_span_batch(self.rate)
         {
@@ -241,7 +253,7 @@ impl FlowSpans<'_> {
         self.flow.reply_count > 0 || deliveries.iter().any(|kind| self.flow.event(*kind).is_some())
     }
 
-    /// When the flow ended. One that is unknown ends where our knowledge does, not at its deadline.
+    /// When the flow ended. An `UNKNOWN` flow ends at its last observed event, not at its deadline.
     fn end(&self) -> Timestamp {
         let flow = self.flow;
         let at = |kind| flow.event(kind).map(|event| event.at);
@@ -273,7 +285,7 @@ impl FlowSpans<'_> {
     }
 
     fn write_process(&self, span: &mut Message) {
-        // A sample knows the handover only if it saw the request both before and after it.
+        // Sampling gives a delivery time only if the request was seen both waiting and delivered.
         let sampled =
             self.flow.event(EventKind::SeenWaiting).and(self.flow.event(EventKind::SeenDelivered));
         let delivered = self.flow.event(EventKind::Delivered).or(sampled);
@@ -317,10 +329,9 @@ impl FlowSpans<'_> {
         match caller {
             Some(caller) if caller.sampled => {
                 span.bytes(field::PARENT_SPAN_ID, &[&caller.span_id]);
-                caller
-                    .state
-                    .iter()
-                    .for_each(|state| span.bytes(field::TRACE_STATE, &[state.as_bytes()]));
+                if let Some(state) = &caller.state {
+                    span.bytes(field::TRACE_STATE, &[state.as_bytes()]);
+                }
             }
             Some(caller) => span.nested(field::LINKS, |link| {
                 link.bytes(field::TRACE_ID, &[&caller.trace_id]);
@@ -346,6 +357,7 @@ impl FlowSpans<'_> {
         span.varint(field::KIND, kind as u64);
         span.fixed_64(field::START, nanoseconds(start));
         span.fixed_64(field::END, nanoseconds(self.end()));
+
         span.0.extend_from_slice(&self.route.common);
         text(span, attribute::MESSAGING_OPERATION_NAME, operation);
         let is_orphan = flow.state == State::OrphanedReply;
@@ -365,12 +377,13 @@ impl FlowSpans<'_> {
                 Any::Float(self.kept_share),
             );
         }
+
         if flow.is_failure() {
             text(span, attribute::ERROR_TYPE, &flow.state.to_string().to_lowercase());
             span.nested(field::STATUS, |status| {
-                flow.reason
-                    .iter()
-                    .for_each(|reason| status.bytes(2, &[reason.explain().as_bytes()]));
+                if let Some(reason) = flow.reason {
+                    status.bytes(2, &[reason.explain().as_bytes()]);
+                }
                 status.varint(3, StatusCode::Error as u64);
             });
         }

@@ -65,7 +65,7 @@ fn attribute(attributes: &[KeyValue], key: &str) -> Option<String> {
     })
 }
 
-/// Every span with its service, read back from the parcels joined end to end.
+/// Every span with its service, decoded from the concatenated batches.
 fn spans(encoder: &mut SpanEncoder) -> Vec<(String, Span)> {
     let span_batches = encoder.take();
     let bytes: Vec<u8> =

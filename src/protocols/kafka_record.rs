@@ -7,10 +7,11 @@ use crate::model::conventions::{HeaderValue, Headers, MessageView};
 use crate::model::flow::{ReplyKind, ReplyTo};
 use crate::model::{Name, Timestamp};
 
-/// A name need not be UTF-8, and may repeat.
+/// A header's name and value. A name need not be UTF-8, and may repeat.
 pub type RecordHeader<'a> = (&'a [u8], Option<&'a [u8]>);
 
-/// So that an id shows its partition and offset: 200000000000007 is offset 7 of partition 2.
+/// A power of ten, so that a record's id shows its partition and offset: 200000000000007 is offset
+/// 7 of partition 2.
 const OFFSETS_PER_PARTITION: i64 = 100_000_000_000_000;
 
 #[derive(Clone, Debug, Default)]
@@ -18,7 +19,7 @@ pub struct Record<'a> {
     pub partition: i32,
     pub offset: i64,
     pub timestamp: Option<Timestamp>,
-    /// The broker that stamped it, if its producer did not.
+    /// The broker that set the timestamp, if the producer did not.
     pub stamped_by: Option<i32>,
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
@@ -31,7 +32,7 @@ impl<'a> Record<'a> {
         first.saturating_add(self.offset)
     }
 
-    /// The last value that is not null, as Kafka's own clients take it.
+    /// The last non-null value of the header `name`, as Kafka's own clients take it.
     pub fn header(&self, name: &str) -> Option<&'a [u8]> {
         let mut named = self.headers.iter().filter(|(own, _)| *own == name.as_bytes());
         named.rfind(|(_, value)| value.is_some())?.1
@@ -44,7 +45,7 @@ impl<'a> Record<'a> {
     }
 }
 
-/// The partition and offset of an id.
+/// Splits a [`Record::id`] into its partition and offset.
 pub fn place(id: i64) -> (i32, i64) {
     ((id / OFFSETS_PER_PARTITION) as i32, id % OFFSETS_PER_PARTITION)
 }

@@ -1,4 +1,4 @@
-//! The record of what was done to a broker on a person's behalf.
+//! The audit log: what was done to a broker on a person's behalf.
 
 use rusqlite::Connection;
 

@@ -8,7 +8,8 @@ use rusqlite::{Connection, OpenFlags};
 use super::open::{APPLICATION_ID, BUSY_TIMEOUT, beside};
 use crate::private_file;
 
-/// Writes all that was committed when it began to a new file, and returns that file's size.
+/// Writes a snapshot of the database, as committed when the call began, to the new file `copy`.
+/// Returns that file's size.
 pub fn back_up(database: &Path, copy: &Path) -> Result<u64> {
     let shown = database.display();
     let shown_copy = copy.display();
@@ -17,9 +18,10 @@ pub fn back_up(database: &Path, copy: &Path) -> Result<u64> {
         "there is no database {shown}; give the agent's with --db or --config"
     );
     ensure!(!copy.exists(), "{shown_copy} exists already; give the name of a new file");
+
     let unreadable =
         |error| anyhow!("cannot read the database {shown}: {error}; run this as the agent's user");
-    // Absolute, so that SQLite takes no name for a URI.
+    // Absolute, so that SQLite cannot mistake the name for a URI.
     let source = Connection::open_with_flags(
         std::path::absolute(database)?,
         OpenFlags::SQLITE_OPEN_READ_ONLY,
@@ -36,7 +38,7 @@ pub fn back_up(database: &Path, copy: &Path) -> Result<u64> {
         "{shown} is not a brokerscope database; give the agent's with --db or --config"
     );
 
-    // A copy that was cut short must not bear the name of a whole one.
+    // Write under a temporary name, so that an interrupted copy cannot pass for a complete one.
     let partial = beside(&std::path::absolute(copy)?, &format!(".{}.partial", std::process::id()));
     let unwritable = |error: &dyn std::fmt::Display| {
         anyhow!("cannot write {shown_copy}: {error}; check its directory and the disk's free space")

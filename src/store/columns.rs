@@ -6,7 +6,7 @@ use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ToSqlOutput, ValueRe
 use crate::model::flow::{Capture, DeadlineSource, EventKind, LatencySource, MatchedBy, ReplyKind};
 use crate::model::{FlowId, GapCause, Reason, State, TimeDelta, Timestamp};
 
-/// A name that is stored as its number.
+/// An enum that is stored as its number. `rr_name` maps the numbers back to names.
 pub trait Coded: Copy {
     fn code(self) -> u8;
 }

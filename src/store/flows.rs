@@ -1,4 +1,4 @@
-//! One flow as a row of `rr_flow`, in both directions.
+//! Converts between a flow and its rows in `rr_flow` and `rr_event`.
 
 use rusqlite::types::Null;
 use rusqlite::{Connection, OptionalExtension, Row, params};
@@ -8,7 +8,7 @@ use crate::model::flow::{Deadline, DlqLocation, Event, EventKind, Latency, Reply
 use crate::model::trace_context::TraceContext;
 use crate::model::{Flow, Name, TimeDelta, Timestamp};
 
-/// What [`read`] expects, from `rr_flow f` and `rr_expectation r`.
+/// Selects the columns that [`read`] expects, from `rr_flow f` and `rr_expectation r`.
 const SELECT: &str = "SELECT f.*, r.broker, r.request_address FROM rr_flow f CROSS JOIN rr_expectation r ON r.id = f.route";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,7 +20,8 @@ pub struct FlowRow {
 }
 
 pub fn write(connection: &Connection, row: &FlowRow, flow: &Flow) -> Result<()> {
-    // A statement that may replace first copies each page that it changes, so it comes second.
+    // Try `INSERT OR IGNORE` first: for `INSERT OR REPLACE`, SQLite copies each page before
+    // changing it.
     let insert =
         "INSERT OR IGNORE INTO rr_flow VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)";
     let after_start = |at: Timestamp| at - flow.started_at;
@@ -56,7 +57,7 @@ pub fn write(connection: &Connection, row: &FlowRow, flow: &Flow) -> Result<()> 
     Ok(())
 }
 
-/// The row, its broker's name and its flow, without the events.
+/// Returns the row's bookkeeping, its broker's name, and its flow without the events.
 fn read(row: &Row) -> Result<(FlowRow, Name, Flow)> {
     let started_at: Timestamp = row.get("started_at")?;
     let after_start = |column| row.get::<_, Option<TimeDelta>>(column);
@@ -66,14 +67,16 @@ fn read(row: &Row) -> Result<(FlowRow, Name, Flow)> {
         (Some(value), Some(error), Some(source)) => Some(Latency { value, error, source }),
         _ => None,
     };
-    let (own_trace, linked_trace): (_, Option<[u8; 16]>) =
-        (row.get("trace_id")?, row.get("linked_trace_id")?);
+
+    let own_trace: [u8; 16] = row.get("trace_id")?;
+    let linked_trace: Option<[u8; 16]> = row.get("linked_trace_id")?;
     let trace = row.get::<_, Option<[u8; 8]>>("parent_span_id")?.map(|span_id| TraceContext {
         trace_id: linked_trace.unwrap_or(own_trace),
         span_id,
         sampled: linked_trace.is_none(),
         state: None,
     });
+
     let flow = Flow {
         id: row.get("id")?,
         request_address: Some(row.get::<_, Name>("request_address")?)
@@ -95,6 +98,7 @@ fn read(row: &Row) -> Result<(FlowRow, Name, Flow)> {
         trace,
         events: Vec::new(),
     };
+
     let first_seen = started_at + row.get("seen_after")?;
     let stored = FlowRow {
         seq: row.get("seq")?,
@@ -151,7 +155,8 @@ pub fn read_events(connection: &Connection, seq: i64) -> Result<Vec<Event>> {
         .collect()
 }
 
-/// Deletes the flows whose seq numbers are in a JSON array, and all that refers to them.
+/// Deletes the flows whose seq numbers are in the JSON array `seqs`, and the rows that refer to
+/// them.
 pub fn delete(connection: &Connection, seqs: &str) -> Result<usize> {
     let run = |from: &str| {
         connection

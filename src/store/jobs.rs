@@ -1,4 +1,7 @@
-//! Jobs and their frozen selections. Every commit is on disk when it returns.
+//! Stores jobs, and the messages that each job selected at its preview.
+//!
+//! These rows are a job's write-ahead record, so every commit is on disk when it returns. Adding a
+//! job deletes old ones to keep the tables bounded, but never a job that is running.
 
 use foldhash::HashSet;
 use rusqlite::types::Type;
@@ -9,7 +12,7 @@ use super::{AuditEntry, Database, Result};
 use crate::model::Timestamp;
 use crate::model::repair::{Item, ItemState, JobState, ParkedOrigins, Plan, Progress};
 
-/// Past either of these the oldest jobs that are not under way are forgotten.
+/// Beyond either of these limits, the oldest jobs that are not running are deleted.
 const MAX_JOBS: i64 = 1_000;
 const MAX_KEPT_ITEMS: i64 = 500_000;
 /// The usual size of one message's row.
@@ -51,7 +54,8 @@ impl JobStore {
         transaction.commit().map(|()| outcome)
     }
 
-    /// Earlier previews are forgotten once all take more than about `preview_bytes`.
+    /// Stores a new job with its items and its audit entry. Earlier previews are deleted once all
+    /// previews together take more than about `preview_bytes`.
     pub fn add(
         &mut self,
         job: &Job,
@@ -70,7 +74,7 @@ impl JobStore {
                 ),
             )?;
             let seq = connection.last_insert_rowid();
-            // Before its items are written, so that they can have the pages that this frees.
+            // Delete old jobs first, so that the new items can reuse the freed pages.
             forget_old(connection, seq)?;
             forget_previews(connection, seq, (preview_bytes / ITEM_BYTES).cast_signed())?;
             insert_items(connection, seq, items)?;
@@ -95,8 +99,8 @@ impl JobStore {
         })
     }
 
-    /// Writes what has become of some items, together with the job's progress and its archive's
-    /// length. With `is_copy`, the items that are done are remembered as replayed.
+    /// Writes the new states of `items`, together with the job's progress and its archive's length.
+    /// With `is_copy`, the items that are done are also recorded as replayed.
     pub fn update(&mut self, job: &Job, items: &[Item], is_copy: bool) -> Result<()> {
         self.commit(|connection| {
             let Progress { died_again, skips_trial } = job.progress;
@@ -109,7 +113,8 @@ impl JobStore {
                 remember(connection, &job.plan.broker, &job.plan.queue, done.map(Item::mark))?;
             }
             match job.plan.holding_queue {
-                // Such an item learns its id and its target only when its message is taken.
+                // An item of a job that reads from the queue's head gets its id and target only
+                // when its message is taken, so the whole row is written.
                 Some(_) => insert_items(connection, job.seq, items),
                 None => update_items(connection, job.seq, items),
             }
@@ -158,7 +163,8 @@ impl JobStore {
         counts.collect::<Result<_>>().map(ItemCounts)
     }
 
-    /// In queue order, from the position `from` on. With no states given, all of them.
+    /// Returns a job's items in queue order, from the position `from` on. An empty `states` matches
+    /// every state.
     pub fn items(
         &self,
         job: &Job,
@@ -203,7 +209,7 @@ fn insert_items(connection: &Connection, job: i64, items: &[Item]) -> Result<()>
     Ok(())
 }
 
-/// Neighbours mostly share their fate, so each run of them takes one statement.
+/// Adjacent items mostly have the same outcome, so each run of them is updated in one statement.
 fn update_items(connection: &Connection, job: i64, items: &[Item]) -> Result<()> {
     let mut update = connection.prepare(
         "UPDATE rr_job_item SET state = ?, reason = ?, archived = ?
@@ -222,7 +228,8 @@ fn update_items(connection: &Connection, job: i64, items: &[Item]) -> Result<()>
     Ok(())
 }
 
-/// Previews go before jobs that ran, and one that can be resumed goes last.
+/// Deletes jobs beyond the limits. Older previews go before jobs that ran, and jobs that can be
+/// resumed go last.
 fn forget_old(connection: &Connection, newest: i64) -> Result<()> {
     let excess = "SELECT seq FROM (
             SELECT seq, state, count(*) OVER kept AS jobs, sum(plan ->> 'count') OVER kept AS items FROM rr_job
@@ -295,7 +302,7 @@ fn read_item(row: &Row) -> Result<Item> {
 }
 
 impl JobStore {
-    /// The marks of a queue's replayed records.
+    /// The replay keys ([`Item::mark`]) of the records that have been replayed from a queue.
     pub fn replayed(&self, broker: &str, queue: &str) -> Result<HashSet<u64>> {
         let mut select =
             self.0.prepare("SELECT mark FROM rr_replayed WHERE broker = ? AND queue = ?")?;

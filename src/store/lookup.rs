@@ -1,7 +1,14 @@
-//! Finds flows by id or route with no index on either: a summary of each block of rows says which
-//! blocks to scan.
+//! Finds flows by id or by route, with no index on either.
 //!
-//! The hashing is part of the file format.
+//! An index on a random id would cost more than all other work on a flow. Instead `rr_flow` is
+//! divided into blocks of consecutive rows, and a summary of each block says whether to scan it: a
+//! Bloom filter of its ids (`rr_block`), and each route's range of start times (`rr_block_route`).
+//!
+//! - A block with a summary is *sealed*. An unsealed block is always scanned.
+//! - A summary may give false hits, but must never miss a row. So the writer unseals a block when
+//!   it adds a row or changes a summarised value, and housekeeping seals the block again.
+//! - The newest block is not sealed, because it is still filling.
+//! - The hashing is part of the file format.
 
 use rusqlite::types::{Value, ValueRef};
 use rusqlite::{Connection, OptionalExtension};
@@ -16,7 +23,7 @@ const BLOCK_ROWS: i64 = 4_096;
 const FILTER_BYTES_A_ROW: usize = 5;
 const SMALLEST_FILTER: usize = 64;
 const PROBES: u32 = 6;
-/// An id that more flows share than this is found on its newest ones only.
+/// A search stops at about this many flows, so an id that more flows share finds only the newest.
 const MAX_FOUND: usize = 10_000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,7 +35,7 @@ pub enum Key {
 }
 
 impl Key {
-    /// All that an id may be when it is pasted from a log.
+    /// Every key that `text` could stand for, when a user pastes an id from a log.
     pub fn readings_of(text: &str) -> Vec<Self> {
         let respelt = text.strip_prefix("ID:").map_or_else(|| format!("ID:{text}"), str::to_owned);
         let spellings = [text.to_owned(), respelt].into_iter();
@@ -67,7 +74,7 @@ fn hash_of(value: ValueRef) -> Option<u64> {
     }
 }
 
-/// The bytes and the bit masks that stand for a hash in a filter of `length` bytes.
+/// The byte indexes and bit masks of a hash in a Bloom filter of `length` bytes.
 fn bits(hashed: u64, length: usize) -> impl Iterator<Item = (usize, u8)> {
     (0..PROBES).map(move |probe| {
         let spread = (hashed as u32).wrapping_add(probe.wrapping_mul((hashed >> 32) as u32));
@@ -81,7 +88,7 @@ fn may_hold(filter: &[u8], hashed: u64) -> bool {
     filter.is_empty() || bits(hashed, filter.len()).all(|(byte, mask)| filter[byte] & mask != 0)
 }
 
-/// Whether the summary of a block that held `old` is wrong for `new`.
+/// Whether replacing the flow `old` with `new` invalidates the summary of its block.
 pub fn outdates(old: &Flow, new: &Flow) -> bool {
     let is_success = |flow: &Flow| matches!(flow.state, State::Completed | State::AwaitingReply);
     old.correlation_id != new.correlation_id
@@ -92,7 +99,7 @@ pub fn outdates(old: &Flow, new: &Flow) -> bool {
         || (is_success(new) && !is_success(old))
 }
 
-/// Has a block scanned in full until it is sealed again.
+/// Clears a block's filter, so that searches scan the block until it is sealed again.
 pub fn unseal(connection: &Connection, block: i64) -> Result<()> {
     connection
         .prepare_cached("INSERT OR REPLACE INTO rr_block VALUES (?, NULL)")?
@@ -100,13 +107,13 @@ pub fn unseal(connection: &Connection, block: i64) -> Result<()> {
         .map(drop)
 }
 
-/// Has the summaries of blocks that have lost most of their rows built again, and so smaller.
+/// Unseals blocks that have lost most of their rows, so that their summaries are rebuilt smaller.
 pub fn outdate(connection: &Connection, blocks: std::ops::Range<i64>) -> Result<()> {
     let statement = "UPDATE rr_block SET filter = NULL WHERE block >= ? AND block < ?";
     connection.prepare_cached(statement)?.execute((blocks.start, blocks.end)).map(drop)
 }
 
-/// Builds the summary of one block that is full and has none. Returns whether there was one.
+/// Seals one block that is full and unsealed. Returns `false` if there is no such block.
 pub fn seal_next(connection: &Connection) -> Result<bool> {
     let query = "SELECT block FROM rr_block WHERE filter IS NULL AND block < (SELECT max(block) FROM rr_block) LIMIT 1";
     let Some(block) =
@@ -114,6 +121,7 @@ pub fn seal_next(connection: &Connection) -> Result<bool> {
     else {
         return Ok(false);
     };
+
     let mut hashes = Vec::new();
     let mut row_count = 0;
     let mut select = connection.prepare_cached("SELECT id, correlation_id, request_message_id, trace_id, linked_trace_id FROM rr_flow WHERE seq BETWEEN ? AND ?")?;
@@ -121,15 +129,18 @@ pub fn seal_next(connection: &Connection) -> Result<bool> {
     while let Some(row) = rows.next()? {
         row_count += 1;
         for column in 0..5 {
-            hashes.extend(hash_of(row.get_ref(column)?));
+            if let Some(hashed) = hash_of(row.get_ref(column)?) {
+                hashes.push(hashed);
+            }
         }
     }
+
     let length = SMALLEST_FILTER.max(row_count * FILTER_BYTES_A_ROW);
     let mut filter = vec![0u8; length];
-    hashes
-        .into_iter()
-        .flat_map(|it| bits(it, length))
-        .for_each(|(byte, mask)| filter[byte] |= mask);
+    for (byte, mask) in hashes.into_iter().flat_map(|hashed| bits(hashed, length)) {
+        filter[byte] |= mask;
+    }
+
     delete_routes_of(connection, block)?;
     connection
         .prepare_cached("UPDATE rr_block SET filter = ? WHERE block = ?")?
@@ -144,7 +155,8 @@ pub fn seal_next(connection: &Connection) -> Result<bool> {
     Ok(true)
 }
 
-/// Drops the summaries of blocks that have no rows left, among those from `first` to `last`.
+/// Drops the summaries of blocks that have no rows left, among the blocks that span `first_seq` to
+/// `last_seq`.
 pub fn drop_empty(connection: &Connection, first_seq: i64, last_seq: i64) -> Result<()> {
     let statement = "DELETE FROM rr_block WHERE block BETWEEN ?1 AND ?2
         AND NOT EXISTS (SELECT 1 FROM rr_flow WHERE seq BETWEEN block * ?3 AND (block + 1) * ?3 - 1) RETURNING block";
@@ -188,14 +200,14 @@ pub fn find(connection: &Connection, keys: &[Key]) -> Result<Vec<i64>> {
     Ok(found)
 }
 
-/// A block, and between which times the flows that are looked for in it started.
+/// A block to scan, with bounds on the start times of the wanted flows in it.
 pub struct Candidate {
     pub block: i64,
     pub earliest: Timestamp,
     pub latest: Timestamp,
 }
 
-/// The blocks that may hold flows of the routes whose ids `routes` lists.
+/// The blocks that may hold flows of `routes`, a comma-separated list of route ids.
 pub fn blocks_with(
     connection: &Connection,
     routes: &str,

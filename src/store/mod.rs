@@ -1,4 +1,5 @@
-//! SQLite: one writer, any number of readers, and the outbox of spans. Every call here blocks.
+//! The SQLite store: one writer of flows, any number of readers, the jobs, and the outbox of spans.
+//! Every call here blocks.
 
 mod audit;
 mod backup;

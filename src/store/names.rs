@@ -10,12 +10,13 @@ pub struct BrokerNames {
 }
 
 impl BrokerNames {
-    /// In a cluster a node goes by its key, as members may have different URLs for it.
+    /// In a cluster of agents a node is named by its key, because members may have different URLs
+    /// for the same node.
     pub(super) fn node_name(&self, node: NodeIndex) -> String {
         self.nodes.get(node as usize).cloned().unwrap_or_else(|| format!("#{node:08x}"))
     }
 
-    /// Nothing for a node that is listed no longer.
+    /// Returns `None` for a node that is no longer listed in the settings.
     pub(super) fn node_named(&self, name: &str) -> Option<NodeIndex> {
         let index = self.nodes.iter().position(|it| it == name).map(|index| index as NodeIndex);
         index.or_else(|| NodeIndex::from_str_radix(name.strip_prefix('#')?, 16).ok())

@@ -1,4 +1,5 @@
-//! The places that reading has reached in a broker's log, and the replies kept with them.
+//! Stores the offsets up to which a broker's log has been read, and the replies before those
+//! offsets that must survive a restart.
 
 use rusqlite::Connection;
 use serde::de::DeserializeOwned;

@@ -1,4 +1,8 @@
-//! Opens the database, and refuses one that is damaged, newer, foreign or in use, leaving it as it is.
+//! Opens, checks and migrates the database.
+//!
+//! A file that is corrupt, has a newer format, belongs to another program or is in use by another
+//! agent is refused and left unchanged. The schema, or all the migrations that are due, are applied
+//! in one transaction.
 
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -19,16 +23,18 @@ use crate::private_file;
 
 const SCHEMA: &str = include_str!("../../schema.sql");
 pub(super) const APPLICATION_ID: i64 = 0x6273_6370;
-/// The first leads from format 1 to format 2, and so on.
+/// Entry 0 migrates format 1 to format 2, and so on.
 const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/2.sql")];
 const VERSION: i64 = MIGRATIONS.len() as i64 + 1;
 pub(super) const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
-/// A job that cannot record a batch stops, so it waits out even a commit of every open flow.
+/// A job stops if it cannot record a batch, so this timeout is long enough to outlast even a commit
+/// of every open flow.
 const DURABLE_BUSY_TIMEOUT: Duration = Duration::from_secs(15);
 const LOCK_SUFFIX: &str = ".lock";
 const ELSEWHERE: &str = "give another file with --db";
 
-/// A database that this process has checked, and holds against other agents until every clone is gone.
+/// A database that this process has checked. It stays locked against other agents until every clone
+/// is dropped.
 #[derive(Clone, Debug)]
 pub struct Database {
     path: PathBuf,
@@ -39,13 +45,15 @@ impl Database {
     pub fn open(path: &Path) -> anyhow::Result<Self> {
         let shown = path.display();
         ensure!(!path.is_dir(), "the database {shown} is a directory; {ELSEWHERE}");
-        // Absolute, so that SQLite takes no name for a URI or for an in-memory database.
+        // Absolute, so that SQLite cannot mistake the name for a URI or an in-memory database.
         let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
         let database = Self { _lock: Arc::new(lock(&path)?), path };
         if !database.path.exists() {
-            // SQLite would let every user read it. It gives the -wal and -shm files this one's mode.
+            // SQLite would create the file readable by every user. The -wal and -shm files get the
+            // mode of this file.
             create(&database.path, &database.path)?;
         }
+
         let explain = |error: anyhow::Error| match error
             .downcast_ref()
             .and_then(rusqlite::Error::sqlite_error_code)
@@ -71,7 +79,8 @@ impl Database {
         Ok(database)
     }
 
-    /// For the files that an earlier version made. It comes after the check that they are ours.
+    /// Makes private any files that an earlier version left open to every user. Call this only
+    /// after checking that the database is ours.
     fn restrict_access(&self) {
         for path in ["", "-wal", "-shm", LOCK_SUFFIX].map(|suffix| beside(&self.path, suffix)) {
             if let Err(error) = private_file::restrict(&path) {
@@ -96,6 +105,7 @@ impl Database {
                 "was written by a newer brokerscope (format {version}, and this one reads {VERSION}); upgrade, or {ELSEWHERE}"
             );
         }
+
         if connection.query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0))? != "ok"
         {
             return Err(rusqlite::Error::SqliteFailure(
@@ -104,10 +114,12 @@ impl Database {
             )
             .into());
         }
+
         if is_empty {
             connection.execute_batch("PRAGMA auto_vacuum = INCREMENTAL")?;
         }
         connection.execute_batch("PRAGMA journal_mode = WAL")?;
+
         let transaction = connection.transaction()?;
         if is_empty {
             transaction.execute_batch(SCHEMA)?;
@@ -125,14 +137,15 @@ impl Database {
         let connection = Connection::open(&self.path)?;
         connection.busy_timeout(BUSY_TIMEOUT)?;
         connection.set_prepared_statement_cache_capacity(96);
-        // Otherwise the partial index on flows has a statement parsed again for each new value.
+        // Without the query planner stability guarantee, the partial index on flows makes SQLite
+        // prepare a statement again for each new bound value.
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
         // With WAL this survives a crash of the process; a power cut may undo the last commits.
         connection.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = OFF; PRAGMA journal_size_limit = 8388608")?;
         Ok(connection)
     }
 
-    /// For commits that must outlast a power cut.
+    /// Opens a connection whose commits survive a power cut.
     pub(super) fn connect_durably(&self) -> Result<Connection> {
         let connection = self.connect()?;
         connection.execute_batch("PRAGMA synchronous = FULL")?;
@@ -167,13 +180,14 @@ fn cannot_create(database: &Path, error: &std::io::Error) -> anyhow::Error {
     )
 }
 
-/// Opens one of the database's files, and makes it if it is missing.
+/// Opens one of the database's files, and creates it if it is missing.
 fn create(database: &Path, file: &Path) -> anyhow::Result<File> {
     let opened = private_file::options().create(true).open(file);
     opened.map_err(|error| cannot_create(database, &error))
 }
 
-/// The lock is on a file of its own: closing any handle on the database would drop SQLite's locks.
+/// Locks out other agents. The lock is on a separate file, because closing any handle on the
+/// database file would drop SQLite's own locks.
 fn lock(database: &Path) -> anyhow::Result<File> {
     let file = create(database, &beside(database, LOCK_SUFFIX))?;
     match file.try_lock() {

@@ -1,20 +1,27 @@
-//! The spans that wait for the trace store.
+//! The outbox: spans that the trace store has not accepted yet.
+//!
+//! The writer inserts compressed batches of spans in the same transaction as their flows, so a
+//! crash cannot store a verdict and lose its spans. The exporter reads batches with
+//! [`Outbox::peek`], and removes them only once it has dealt with them. Batches with failures are
+//! sent first and dropped last. A damaged batch is counted and skipped, and does not affect the
+//! others.
 
 use rusqlite::{Connection, OptionalExtension};
 
 use super::{Database, Reader, Result};
 use crate::model::Timestamp;
 
-/// Spans repeat their keys, so even a quick level saves SQLite more work than it costs.
+/// Spans repeat their keys, so even a fast compression level saves SQLite more work than it costs.
 const COMPRESSION_LEVEL: i32 = -1;
-/// Far above any parcel, so that a damaged one cannot ask for all the memory there is.
+/// The limit on a decompressed batch, in bytes. It is far above any real batch, and keeps a damaged
+/// batch from exhausting memory.
 const MAX_SPAN_BATCH: usize = 16 << 20;
 
-/// Encoded spans. Parcels joined end to end are a valid request too.
+/// Spans encoded as an OTLP request. Several batches concatenated are a valid request too.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct SpanBatch {
     pub spans: u32,
-    /// At most this many.
+    /// An upper bound on the number of distinct traces.
     pub traces: u32,
     pub has_failures: bool,
     pub request: Vec<u8>,
@@ -34,7 +41,8 @@ pub(super) fn insert(
         .map(drop)
 }
 
-/// Deletes about `bytes` of the oldest parcels, those with no failure first. Returns their spans.
+/// Deletes about `bytes` of the oldest batches, those with no failure first. Returns the number of
+/// spans deleted.
 pub(super) fn drop_least_wanted(connection: &Connection, bytes: i64) -> Result<u64> {
     let mut delete = connection.prepare_cached(
         "DELETE FROM rr_outbox WHERE id = (SELECT id FROM rr_outbox ORDER BY has_failures, id LIMIT 1)
@@ -47,8 +55,8 @@ pub(super) fn drop_least_wanted(connection: &Connection, bytes: i64) -> Result<u
             .query_row([], |row| Ok((row.get::<_, u32>(0)?, row.get::<_, i64>(1)?)))
             .optional()?
     {
-        spans = spans + u64::from(count);
-        freed = freed + length;
+        spans += u64::from(count);
+        freed += length;
     }
     Ok(spans)
 }
@@ -58,28 +66,31 @@ fn unpacked_size(packed: &[u8]) -> Option<usize> {
     usize::try_from(size).ok().filter(|size| *size <= MAX_SPAN_BATCH)
 }
 
-/// Returns whether it could be unpacked. If not, `joined` is as it was.
+/// Decompresses `packed` onto the end of `joined`. Returns `false`, with `joined` unchanged, if
+/// `packed` is damaged.
 fn unpack_onto(joined: &mut Vec<u8>, packed: &[u8]) -> bool {
-    let (start, Some(size)) = (joined.len(), unpacked_size(packed)) else { return false };
+    let Some(size) = unpacked_size(packed) else { return false };
+    let start = joined.len();
     joined.reserve(size);
     let mut end = std::io::Cursor::new(&mut *joined);
     end.set_position(start as u64);
     zstd::zstd_safe::decompress(&mut end, packed).is_ok()
 }
 
-/// The ids of the last parcels that were dealt with: the one with no failure, and the one with.
+/// The ids of the last batches that were dealt with: first among the batches with no failure, then
+/// among those with failures.
 pub type SentThrough = [i64; 2];
 
-/// The parcels that are next in turn, as one.
+/// The next batches to send, concatenated into one request.
 #[derive(Debug, Default)]
 pub struct ExportRequest {
     pub through: SentThrough,
-    /// When the oldest of them was stored.
+    /// When the oldest of the batches was stored.
     pub stored_at: Timestamp,
     pub traces: u32,
     pub request: Vec<u8>,
     pub spans: u64,
-    /// Those of parcels that could not be read, and so are not in the request.
+    /// The spans of batches that could not be read, and so are not in the request.
     pub damaged_spans: u64,
 }
 
@@ -93,7 +104,8 @@ impl Outbox {
         Ok(Self(connection))
     }
 
-    /// The parcels after `after`, failures first: one, and further ones while all fit the limits.
+    /// Joins the batches after `after`, failures first. Takes the first batch whatever its size,
+    /// and further batches while the total fits both limits.
     pub fn peek(
         &self,
         after: SentThrough,
@@ -108,14 +120,15 @@ impl Outbox {
         for has_failures in [true, false] {
             let mut rows = select.query((has_failures, after[usize::from(has_failures)]))?;
             while let Some(row) = rows.next()? {
-                let (packed, traces) =
-                    (row.get_ref(2)?.as_blob().unwrap_or_default(), row.get::<_, u32>(3)?);
+                let packed = row.get_ref(2)?.as_blob().unwrap_or_default();
+                let traces = row.get::<_, u32>(3)?;
                 let size = joined.request.len() + unpacked_size(packed).unwrap_or(0);
                 if joined.spans > 0
                     && (size > max_bytes || joined.traces.saturating_add(traces) > max_traces)
                 {
                     return Ok(Some(joined));
                 }
+
                 let spans = u64::from(row.get::<_, u32>(1)?);
                 if unpack_onto(&mut joined.request, packed) {
                     joined.spans += spans;
@@ -136,7 +149,7 @@ impl Outbox {
     }
 }
 
-/// What waits for the trace store.
+/// How many spans wait for the trace store, and since when.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Backlog {
     pub spans: i64,
@@ -154,11 +167,12 @@ impl Reader {
 mod tests {
     use super::*;
 
-    /// Each letter makes a parcel of two spans and one trace. Capitals are failures.
-    fn outbox_of(folder: &tempfile::TempDir, letters: &[u8]) -> Outbox {
+    /// Each byte of `labels` makes a batch of two spans and one trace. Capitals are failures.
+    fn outbox_of(folder: &tempfile::TempDir, labels: &[u8]) -> Outbox {
         let outbox = Outbox::open(&Database::open(&folder.path().join("db")).unwrap()).unwrap();
-        for letter in letters {
-            let (has_failures, request) = (letter.is_ascii_uppercase(), vec![*letter; 1_000]);
+        for label in labels {
+            let has_failures = label.is_ascii_uppercase();
+            let request = vec![*label; 1_000];
             insert(
                 &outbox.0,
                 &SpanBatch { spans: 2, traces: 1, has_failures, request },
@@ -169,12 +183,12 @@ mod tests {
         outbox
     }
 
-    fn letters(consignment: &ExportRequest) -> Vec<u8> {
-        consignment.request.iter().copied().step_by(1_000).collect()
+    fn letters(export: &ExportRequest) -> Vec<u8> {
+        export.request.iter().copied().step_by(1_000).collect()
     }
 
     #[test]
-    fn parcels_come_back_joined_up_to_a_size_and_a_damaged_one_spoils_no_other() {
+    fn batches_come_back_joined_up_to_a_size_and_a_damaged_one_spoils_no_other() {
         let folder = tempfile::tempdir().unwrap();
         let outbox = outbox_of(&folder, b"abcde");
         let damage = "UPDATE rr_outbox SET request = iif(id = 2, 'text', substr(request, 1, 12)) WHERE id IN (2, 3)";

@@ -1,4 +1,12 @@
-//! Reads flows.
+//! Finds stored flows by filter, a page at a time.
+//!
+//! `rr_flow` is indexed only by time, so a query takes one of three paths:
+//!
+//! - With an id, the blocks' Bloom filters give the rows (see `lookup`).
+//! - With a route, if successes may match, only the blocks that hold the route are scanned.
+//! - Otherwise an index on time is used. Flows that did not complete have a partial index.
+//!
+//! All three paths return flows in [`Cursor`] order, and each query reads one database snapshot.
 
 use std::cmp::Reverse;
 
@@ -11,7 +19,7 @@ use super::{Database, Result, flows};
 use crate::model::flow::{DeadlineSource, Event, EventKind};
 use crate::model::{Flow, FlowId, Name, State, TimeDelta, Timestamp};
 
-/// A flow's place in the order of time: its start, and its id to break ties.
+/// A flow's position in time order, for paging: its start, and its id to break ties.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Cursor(pub Timestamp, pub i64);
 
@@ -20,14 +28,14 @@ pub struct FlowFilter {
     pub id: Option<FlowId>,
     pub broker: Option<String>,
     pub route: Option<String>,
-    /// Empty for any.
+    /// An empty list matches every state.
     pub states: Vec<State>,
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
     pub correlation_id: Option<String>,
     pub message_id: Option<String>,
     pub trace_id: Option<[u8; 16]>,
-    /// Any of the ids above, or a flow's own.
+    /// Matches a correlation, message, trace or flow id.
     pub any_id: Option<String>,
     pub before: Option<Cursor>,
     pub oldest_first: bool,
@@ -59,19 +67,21 @@ impl FlowFilter {
         )
     }
 
-    /// Those on time and state. They hold only numbers.
+    /// The SQL conditions on time and state. They hold only numbers, so they need no escaping.
     fn conditions(&self) -> Vec<String> {
         let (Timestamp(first), Timestamp(last)) = self.period();
         let mut conditions = vec![format!("f.started_at BETWEEN {first} AND {last}")];
-        conditions.extend(self.before.map(|Cursor(Timestamp(started_at), id)| {
-            format!("(f.started_at < {started_at} OR f.id < {id})")
-        }));
+        if let Some(Cursor(Timestamp(started_at), id)) = self.before {
+            conditions.push(format!("(f.started_at < {started_at} OR f.id < {id})"));
+        }
         if !self.states.is_empty() {
             conditions
                 .push(format!("f.state IN ({})", list(self.states.iter().map(|it| *it as i64))));
         }
-        // Spelt as in the partial index, or SQLite would not use that.
-        conditions.extend((!self.may_complete()).then(|| "f.state <> 0".to_owned()));
+        // SQLite uses the partial index only if the condition is spelt as it is there.
+        if !self.may_complete() {
+            conditions.push("f.state <> 0".to_owned());
+        }
         conditions
     }
 }
@@ -110,8 +120,11 @@ impl Reader {
             conditions.push(format!("f.seq IN ({})", list(lookup::find(&self.0, keys)?)));
         }
         let routes = self.route_ids(filter)?;
-        conditions.extend(routes.iter().map(|routes| format!("f.route IN ({routes})")));
+        if let Some(routes) = &routes {
+            conditions.push(format!("f.route IN ({routes})"));
+        }
         let conditions = conditions.join(" AND ");
+
         let seqs = match routes {
             _ if !keys.is_empty() => self.first("NOT INDEXED", &conditions, filter, limit)?,
             Some(routes) if filter.may_complete() => {
@@ -119,13 +132,15 @@ impl Reader {
             }
             _ => self.first("", &conditions, filter, limit)?,
         };
+
         let found = seqs.into_iter().filter_map(|(_, seq)| flows::find(&self.0, seq).transpose());
         found
             .map(|it| it.map(|(row, broker, flow)| StoredFlow { seq: row.seq, broker, flow }))
             .collect()
     }
 
-    /// Nothing if any route will do.
+    /// The ids of the matching routes, separated by commas. Returns `None` if the filter names
+    /// neither a broker nor a route.
     fn route_ids(&self, filter: &FlowFilter) -> Result<Option<String>> {
         if filter.broker.is_none() && filter.route.is_none() {
             return Ok(None);
@@ -137,7 +152,7 @@ impl Reader {
         Ok(Some(list(ids.collect::<Result<Vec<i64>>>()?)))
     }
 
-    /// The places and the seq numbers of the first flows that meet `conditions`.
+    /// The cursors and the seq numbers of the first flows that meet `conditions`.
     fn first(
         &self,
         hint: &str,
@@ -153,7 +168,8 @@ impl Reader {
         select.query_map([], |row| Ok((Cursor(row.get(0)?, row.get(1)?), row.get(2)?)))?.collect()
     }
 
-    /// Going by time alone would read every flow of the busy routes to find those of a quiet one.
+    /// Like [`Self::first`], but scans only the blocks that hold `routes`. The index on time would
+    /// read every flow of the busy routes to find the flows of a quiet route.
     fn first_in_blocks(
         &self,
         routes: &str,
@@ -168,6 +184,7 @@ impl Reader {
             true => blocks.sort_by_key(|block| block.earliest),
             false => blocks.sort_by_key(|block| Reverse(block.latest)),
         }
+
         let mut found: Vec<(Cursor, i64)> = Vec::new();
         for block in blocks {
             let is_beyond = |(Cursor(last, _), _): &(Cursor, i64)| match filter.oldest_first {
@@ -199,7 +216,8 @@ impl Reader {
         Ok(events)
     }
 
-    /// The deadlines that came from a time to live, of a broker's newest flows that did not complete.
+    /// The deadlines of a broker's newest flows that did not complete, where the deadline came from
+    /// a time to live.
     pub fn recorded_deadlines(&self, broker: &str) -> Result<HashMap<FlowId, Timestamp>> {
         const MOST: u32 = 300_000;
         let query = "SELECT f.id, f.started_at + f.timeout FROM rr_flow f CROSS JOIN rr_expectation r ON r.id = f.route
@@ -212,7 +230,7 @@ impl Reader {
             .collect()
     }
 
-    /// Those of `ids` that belong to a stored flow that did not complete.
+    /// The subset of `ids` that belong to stored flows that did not complete.
     pub fn not_completed_among(&self, ids: &[FlowId]) -> Result<HashSet<FlowId>> {
         let ids = serde_json::json!(ids.iter().map(|id| id.0.cast_signed()).collect::<Vec<_>>())
             .to_string();

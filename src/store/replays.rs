@@ -1,10 +1,10 @@
-//! Remembers which records of a log have been replayed, since they stay in it.
+//! Remembers which records of a log have been replayed, because a replay does not remove them.
 
 use rusqlite::Connection;
 
 use super::Result;
 
-/// The oldest beyond this many are forgotten.
+/// Beyond this many records, the oldest are forgotten.
 const MAX_REMEMBERED: i64 = 1_000_000;
 
 pub(super) fn remember(

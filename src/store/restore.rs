@@ -24,6 +24,7 @@ pub fn saved(connection: &Connection, names: &BrokerNames) -> Result<Saved> {
     let readings = "SELECT r.request_address, c.* FROM rr_counter c JOIN rr_expectation r ON r.id = c.route WHERE r.broker = ?";
     let open = "SELECT f.seq, f.state, f.reason, o.request
         FROM rr_open o CROSS JOIN rr_flow f ON f.seq = o.flow JOIN rr_expectation r ON r.id = f.route WHERE r.broker = ?";
+
     Ok(Saved {
         positions: offsets::positions(connection, broker)?,
         kept_replies: offsets::kept_replies(connection, broker)?,
@@ -33,8 +34,8 @@ pub fn saved(connection: &Connection, names: &BrokerNames) -> Result<Saved> {
         })?,
         readings: select(connection, readings, broker, |row| reading(row, names))?,
         open: select(connection, open, broker, |row| {
-            let (seq, verdict) =
-                (row.get::<_, i64>(0)?, Verdict { state: row.get(1)?, reason: row.get(2)? });
+            let seq = row.get::<_, i64>(0)?;
+            let verdict = Verdict { state: row.get(1)?, reason: row.get(2)? };
             let request = serde_json::from_str(&row.get::<_, String>(3)?).ok();
             Ok(request.map(|request| (seq.cast_unsigned(), verdict, request)))
         })?,
@@ -48,14 +49,14 @@ pub fn meta(connection: &Connection, key: &str) -> Result<Option<i64>> {
         .optional()
 }
 
-/// Sets a value, unless it is higher already.
+/// Sets a value in `rr_meta`, unless the stored value is higher.
 pub fn raise_meta(connection: &Connection, key: &str, value: i64) -> Result<()> {
     let raise = "INSERT INTO rr_meta VALUES (?, ?) ON CONFLICT DO UPDATE SET value = max(value, excluded.value)";
     connection.prepare_cached(raise)?.execute((key, value)).map(drop)
 }
 
 impl Reader {
-    /// When the last commit was.
+    /// The time of the writer's last commit.
     pub fn alive_at(&self) -> Result<Option<Timestamp>> {
         Ok(meta(&self.0, "alive_at")?.map(Timestamp))
     }
@@ -74,12 +75,12 @@ fn reading(row: &Row, names: &BrokerNames) -> Result<Option<(Name, NodeIndex, Co
     let node: String = row.get("node")?;
     let Some(index) = names.node_named(&node) else { return Ok(None) };
     let count = |column| row.get(column).map(i64::cast_unsigned);
-    let reading = CounterSample {
+    let sample = CounterSample {
         at: row.get("read_at")?,
         node_started_at: row.get("node_started_at")?,
         epoch: count("epoch")?,
         added: count("added")?,
         depth: count("depth")?,
     };
-    Ok(Some((row.get(0)?, index, reading)))
+    Ok(Some((row.get(0)?, index, sample)))
 }

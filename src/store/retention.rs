@@ -1,4 +1,8 @@
-//! Deletes what is older than `retention`, a little at a time, and says how far back flows go.
+//! Deletes data that is older than `retention`, and reports how far back the stored flows go.
+//!
+//! Each sweep deletes a bounded number of flows, because commits wait while it runs. Open flows are
+//! never deleted. Minute totals outlive their flows, and a retired route's row is deleted only
+//! after every flow and total that could refer to it.
 
 use rusqlite::{Connection, OptionalExtension, Params};
 use serde::{Deserialize, Serialize};
@@ -14,7 +18,8 @@ const MOST_AT_ONCE: i64 = 4_000;
 const ROLLUP_AGE: TimeDelta = TimeDelta::minutes(400 * 24 * 60);
 const AGE_CHECK_PERIOD: TimeDelta = TimeDelta::seconds(10);
 const DAY: TimeDelta = TimeDelta::minutes(24 * 60);
-/// The keys in `rr_meta` of the start of the newest flow that was deleted for want of room.
+/// Keys in `rr_meta`: the start of the newest success, and of the newest failure, that the size
+/// limit has deleted.
 pub const SUCCESSES_CUT_AT: &str = "successes_cut_at";
 pub const FAILURES_CUT_AT: &str = "failures_cut_at";
 
@@ -28,7 +33,7 @@ pub struct Retention {
 pub struct Reclaimed {
     /// Another sweep would find more to do.
     pub has_more: bool,
-    /// Lost for want of room, before their time. `UNKNOWN` flows count with the successes.
+    /// How many the size limit deleted early. `UNKNOWN` flows count with the successes.
     pub successes: u64,
     pub failures: u64,
     pub spans: u64,
@@ -38,15 +43,16 @@ pub struct Reclaimed {
 /// How far back the stored flows go.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct History {
-    /// When the first of them was seen. A request that lay in its queue may have been sent long before.
+    /// When the first stored flow was seen. A request that waited in its queue may have been sent
+    /// long before.
     pub oldest: Option<Timestamp>,
-    /// Up to these times, flows have been deleted for want of room.
+    /// The size limit has deleted successes and failures that started up to these times.
     pub successes_cut_at: Option<Timestamp>,
     pub failures_cut_at: Option<Timestamp>,
 }
 
 impl History {
-    /// What holds for this database and another between them.
+    /// The combined history of two databases.
     pub fn merge(self, other: Self) -> Self {
         Self {
             oldest: crate::model::time::least(self.oldest, other.oldest),
@@ -65,7 +71,7 @@ impl History {
 }
 
 impl Reader {
-    /// Only flows that are still open are from before `retained_since`.
+    /// `oldest` is clamped to `retained_since`, because only flows that are still open are older.
     pub fn history(&self, retained_since: Timestamp) -> Result<History> {
         let query = "SELECT started_at + seen_after FROM rr_flow ORDER BY seq LIMIT 1";
         let first: Option<Timestamp> = self.0.query_row(query, [], |row| row.get(0)).optional()?;
@@ -104,12 +110,14 @@ impl AgeLimit {
         if now < self.next_check {
             return Ok(());
         }
+
         let cutoff = now - self.age;
         let old = "started_at < ?2 AND started_at + seen_after < ?2";
         if delete_flows(connection, old, (MOST_AT_ONCE, cutoff))?.len() as i64 == MOST_AT_ONCE {
             reclaimed.has_more = true;
             return Ok(());
         }
+
         self.next_check = now + AGE_CHECK_PERIOD.min(self.age);
         delete_rollups(connection, SECOND, (now - EXACT_WINDOW).whole_seconds() - 2 * MINUTE)?;
         delete_rollups(connection, MINUTE, cutoff.min(now - ROLLUP_AGE).whole_seconds())?;
@@ -119,7 +127,8 @@ impl AgeLimit {
     }
 }
 
-/// Those that were retired well before the oldest flow and the oldest total, so that none refers to them.
+/// Deletes the routes that were retired a day before the oldest flow and the oldest total, so that
+/// nothing refers to them. Returns whether there were any.
 fn delete_unused_routes(connection: &Connection, now: Timestamp) -> Result<bool> {
     let oldest_total =
         rollup_range(connection, MINUTE)?.map(|(first, _)| Timestamp::from_seconds(first));
@@ -169,7 +178,8 @@ pub fn rollup_range(connection: &Connection, span: i64) -> Result<Option<(i64, i
         .query_row([span], |row| Ok(Option::zip(row.get(0)?, row.get(1)?)))
 }
 
-/// Hours and gaps go with their minutes.
+/// Deletes the rollups of length `span` that start before the second `before`. Deleting minutes
+/// also deletes their hours and gaps.
 pub fn delete_rollups(connection: &Connection, span: i64, before: i64) -> Result<usize> {
     if span == MINUTE {
         delete_rollups(connection, HOUR, before - HOUR + 1)?;

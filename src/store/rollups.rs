@@ -1,4 +1,9 @@
-//! Keeps the totals for each second, minute and hour in step with the flows.
+//! Keeps each route's totals per second, minute and hour (the rollups) in step with the flows.
+//!
+//! A flow counts in the period in which it was first seen. When a flow is amended, its old version
+//! is subtracted and the new one added, in the transaction that writes the flow. Seconds and
+//! minutes are updated at every commit. An hour is summed from its minutes once it is over, and
+//! only from then on is it updated with them.
 
 use std::collections::BTreeMap;
 
@@ -27,7 +32,7 @@ struct Delta {
 pub struct Rollups(HashMap<(i64, i64), Delta>);
 
 impl Rollups {
-    /// Counts a flow in, or with a `sign` of -1, out again.
+    /// Adds a flow to the totals or, with a `sign` of -1, subtracts it.
     pub fn add_flow(&mut self, route: i64, first_seen: Timestamp, flow: &Flow, sign: i64) {
         let delta = self.0.entry((route, first_seen.whole_seconds())).or_default();
         *delta.verdicts.entry((flow.state, flow.reason)).or_default() += sign;
@@ -57,13 +62,13 @@ impl Rollups {
     }
 }
 
-/// Before this second the hours are summed. An hour is left alone while it is busy, as its
-/// histogram is large.
+/// The second before which hourly rollups exist. The current hour has none, because its histogram
+/// is too large to rewrite at every commit.
 pub fn hours_until(connection: &Connection) -> Result<i64> {
     Ok(restore::meta(connection, "hours_until")?.unwrap_or(0))
 }
 
-/// Sums the minutes of one hour that is over. Returns whether there was one.
+/// Sums the minutes of the next hour that is over. Returns `false` if there is no such hour.
 pub fn sum_next_hour(connection: &Connection, now: Timestamp) -> Result<bool> {
     let next: Option<i64> = connection
         .prepare_cached("SELECT min(start) FROM rr_rollup WHERE span = 60 AND start >= ?")?
@@ -72,6 +77,7 @@ pub fn sum_next_hour(connection: &Connection, now: Timestamp) -> Result<bool> {
     let Some(start) = start.filter(|start| start + HOUR + MINUTE < now.whole_seconds()) else {
         return Ok(false);
     };
+
     let minutes = format!("span = {MINUTE} AND start >= {start} AND start < {}", start + HOUR);
     let mut sums = HashMap::<i64, Delta>::default();
     let mut select = connection.prepare(&format!(
@@ -84,7 +90,10 @@ pub fn sum_next_hour(connection: &Connection, now: Timestamp) -> Result<bool> {
         sum.counted += row.get::<_, i64>(2)?;
         sum.latencies.merge_bytes(row.get_ref(3)?.as_blob()?);
     }
-    sums.iter().try_for_each(|(route, sum)| sum.write(connection, (HOUR, start, *route)))?;
+
+    for (route, sum) in &sums {
+        sum.write(connection, (HOUR, start, *route))?;
+    }
     connection.execute_batch(&format!(
         "INSERT OR REPLACE INTO rr_rollup_state SELECT {HOUR}, {start}, route, state, reason, sum(flows)
             FROM rr_rollup_state WHERE {minutes} GROUP BY route, state, reason;
@@ -113,7 +122,8 @@ impl Delta {
             latencies.to_bytes(),
         ))?;
 
-        // An old flow's second may be gone by the time it is amended, so nothing may go below zero.
+        // The rollup of an old flow's second may have been deleted by the time the flow is amended,
+        // so counts are clamped at zero.
         let mut add = connection.prepare_cached(
             "INSERT INTO rr_rollup_state VALUES (?1, ?2, ?3, ?4, ?5, max(?6, 0)) ON CONFLICT DO UPDATE SET flows = max(flows + ?6, 0)",
         )?;

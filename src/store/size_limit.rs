@@ -1,7 +1,15 @@
-//! Keeps the database within its size, by deleting what is least missed.
+//! Keeps the database within its size limit, by deleting the least valuable data first.
 //!
-//! The newest flows, the unsent spans and the totals each keep a quarter of the size. Old successes
-//! give way to everything else, and old failures have what is left. Jobs take room from none of them.
+//! The newest flows, the unsent spans and the totals are each entitled to a *share*: a quarter of
+//! the limit. When the database is nearly full, room is made in this order:
+//!
+//! 1. Successes (with `UNKNOWN` flows) that are older than the newest flows' share.
+//! 2. Spans and totals beyond their shares.
+//! 3. The oldest failures, which therefore have whatever room is left.
+//! 4. As a last resort, successes within the newest flows' share.
+//!
+//! Open flows are never deleted. Jobs do not count towards the limit, so they evict nothing. The
+//! work is done in small steps, because commits wait while a sweep runs.
 
 use rusqlite::Connection;
 
@@ -13,10 +21,10 @@ use super::rollups::{HOUR, MINUTE, SECOND};
 use super::{Result, lookup, outbox, restore};
 use crate::model::State;
 
-/// The usual size of a flow with its indexes, which turns the newest flows' share into rows.
+/// The usual size of a flow with its indexes, used to convert the newest flows' share into rows.
 const FLOW_BYTES: i64 = 250;
 const MOST_ROWS_A_STEP: i64 = 1_024;
-/// So that no commit waits long behind a sweep.
+/// Kept small, so that no commit waits long behind a sweep.
 const STEPS_A_SWEEP: i64 = 4;
 /// The key in `rr_meta` of the row before which the successes have been deleted.
 const SUCCESSES_FROM: &str = "successes_from";
@@ -29,11 +37,13 @@ const TOTAL_TABLES: &[&str] = &["rr_rollup", "rr_rollup_state", "rr_gap", "rr_ga
 #[derive(Debug)]
 pub struct SizeLimit {
     max_bytes: i64,
-    /// The bytes that jobs took, and what their tables looked like then.
+    /// A fingerprint of the job tables when they were last measured, and their size in bytes then.
     jobs: Option<([i64; 3], i64)>,
-    /// Measuring a table reads all of it, so that is done again only after this many failures have gone.
+    /// Measuring a table reads all of it, so spans and totals are measured again only after this
+    /// many more failures have been deleted.
     failures_until_measured: i64,
-    /// The bytes by which these were over their shares, less what has been deleted since.
+    /// The bytes by which spans and totals were over their shares when measured, less what has been
+    /// deleted since.
     excess_spans: i64,
     excess_totals: i64,
     /// Only open flows lie before this row.
@@ -71,7 +81,7 @@ impl SizeLimit {
         }
     }
 
-    /// For a flow that is open no longer, and so may be deleted.
+    /// Notes that the flow in row `seq` is no longer open, and so may be deleted.
     pub fn note_closed(&mut self, seq: i64) {
         self.first_closed = self.first_closed.min(seq);
     }
@@ -127,22 +137,23 @@ impl SizeLimit {
     }
 
     fn job_bytes(&mut self, connection: &Connection) -> Result<i64> {
-        // Each step of a job is in the audit log.
+        // Each step of a job adds an audit entry, so the newest entry's id is part of the
+        // fingerprint.
         let query =
             "SELECT coalesce((SELECT max(id) FROM rr_audit), 0), (SELECT count(*) FROM rr_job),
             coalesce((SELECT max(seq) FROM rr_replayed), 0) / 10000";
-        let state = connection
+        let fingerprint = connection
             .prepare_cached(query)?
             .query_row([], |row| Ok([row.get(0)?, row.get(1)?, row.get(2)?]))?;
         let bytes = match self.jobs {
-            Some((measured, bytes)) if measured == state => bytes,
+            Some((measured, bytes)) if measured == fingerprint => bytes,
             _ => bytes_of(connection, JOB_TABLES)?,
         };
-        self.jobs = Some((state, bytes));
+        self.jobs = Some((fingerprint, bytes));
         Ok(bytes)
     }
 
-    /// Returns whether there was anything to do.
+    /// Deletes some spans or totals that are over their share. Returns `false` if neither is.
     fn trim_to_shares(
         &mut self,
         connection: &Connection,
@@ -161,7 +172,7 @@ impl SizeLimit {
         Ok(true)
     }
 
-    /// Takes one step. Returns whether there was one to take.
+    /// Takes one step towards freeing space. Returns `false` if no step is left to take.
     fn make_room(&mut self, connection: &Connection, reclaimed: &mut Reclaimed) -> Result<bool> {
         Ok(self.delete_successes(connection, self.share_rows(), reclaimed)?
             || self.measure_if_due(connection)?
@@ -182,7 +193,8 @@ impl SizeLimit {
         Ok(true)
     }
 
-    /// Passes over the next rows that are not among the newest `spared`.
+    /// Deletes the successes in the next step's worth of rows, unless those rows are among the
+    /// newest `spared`. Returns whether it advanced.
     fn delete_successes(
         &mut self,
         connection: &Connection,
@@ -199,6 +211,7 @@ impl SizeLimit {
         let Some((first, _)) = rows.filter(|(first, last)| first + step <= last - spared) else {
             return Ok(false);
         };
+
         let condition = format!(
             "seq >= ?2 AND seq < ?2 + ?1 AND state IN ({}, {})",
             State::Completed as u8,
@@ -211,8 +224,12 @@ impl SizeLimit {
         )?;
         restore::raise_meta(connection, SUCCESSES_FROM, first + step)?;
         lookup::outdate(connection, lookup::block_of(done)..lookup::block_of(first + step))?;
-        // With no failure to delete, spans or totals could otherwise take the newest flows' share unnoticed.
-        self.failures_until_measured -= if spared < self.share_rows() { step } else { 0 };
+
+        // The last resort also counts towards the next measurement. Otherwise, with no failure to
+        // delete, spans or totals could take the newest flows' share unnoticed.
+        if spared < self.share_rows() {
+            self.failures_until_measured -= step;
+        }
         Ok(true)
     }
 
@@ -265,7 +282,8 @@ fn drop_spans(connection: &Connection, bytes: i64, reclaimed: &mut Reclaimed) ->
     Ok(dropped > 0)
 }
 
-/// The last two hours' minutes go only after their seconds, and the newest minute of neither goes.
+/// Deletes a few of the oldest rollups: minutes older than two hours, then seconds, then recent
+/// minutes. The newest minute of both kinds is always kept. Returns whether any were deleted.
 fn delete_oldest_totals(connection: &Connection) -> Result<bool> {
     for (span, spared) in [(MINUTE, 2 * HOUR), (SECOND, MINUTE), (MINUTE, MINUTE)] {
         if let Some((first, last)) = rollup_range(connection, span)?

@@ -12,15 +12,16 @@ use crate::model::stats::coverage::ratio;
 use crate::model::stats::histogram::Histogram;
 use crate::model::{GapCause, Interval, Name, Reason, State, TimeDelta, Timestamp};
 
-/// A window up to this long starts on its very second; a longer one on the minute before.
+/// A window up to this long starts on its exact second. A longer window's start is rounded down to
+/// the minute.
 pub const EXACT_WINDOW: TimeDelta = TimeDelta::minutes(60);
 const MAX_GAPS: u32 = 1_000;
 const MAX_STEPS: i64 = 72;
-/// In seconds: round lengths, each of which whole rollups add up to.
+/// The step lengths of a chart, in seconds. Each is a round number that whole rollups add up to.
 const STEPS: [i64; 15] =
     [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1_800, HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR];
 
-/// The time up to now that totals are asked for.
+/// The period, ending now, for which totals are requested.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Window {
     pub from: Timestamp,
@@ -28,7 +29,7 @@ pub struct Window {
 }
 
 impl Window {
-    /// What spans and metrics report coverage over.
+    /// The window over which spans and metrics report coverage.
     pub fn recent(now: Timestamp) -> Self {
         let from = (now - TimeDelta::minutes(5)).whole_seconds();
         Self { from: Timestamp::from_seconds(from - from.rem_euclid(MINUTE)), to: now }
@@ -40,14 +41,15 @@ impl Window {
         Self { from: Timestamp::from_seconds(from - from.rem_euclid(step)), to: now }
     }
 
-    /// In seconds: the shortest that makes a chart of the window.
+    /// The shortest chart step, in seconds, that divides the window into at most `MAX_STEPS`.
     pub fn step(self) -> i64 {
         let shortest = ((self.to - self.from).whole_seconds() + MAX_STEPS - 1) / MAX_STEPS;
         let whole_days = || shortest + (-shortest).rem_euclid(24 * HOUR);
         STEPS.into_iter().find(|step| *step >= shortest).unwrap_or_else(whole_days)
     }
 
-    /// Selects the fewest rollups that cover the window, none of them longer than `step`.
+    /// An SQL condition that selects the fewest rollups that cover the window, using no minute or
+    /// hour that is longer than `step`.
     fn rollups(self, step: i64, hours_until: i64) -> String {
         let from = self.from.whole_seconds();
         let next =
@@ -71,7 +73,7 @@ impl Window {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RouteTotals {
     pub broker: Name,
-    /// Missing for the stray replies that fit several routes.
+    /// `None` for the orphan replies that fit several routes.
     pub address: Option<Name>,
     pub is_retired: bool,
     pub verdicts: BTreeMap<(State, Option<Reason>), u64>,
@@ -83,26 +85,25 @@ pub struct RouteTotals {
 impl RouteTotals {
     pub fn counts(&self) -> BTreeMap<State, u64> {
         let mut counts = BTreeMap::new();
-        self.verdicts
-            .iter()
-            .for_each(|((state, _), count)| *counts.entry(*state).or_default() += count);
+        for ((state, _), count) in &self.verdicts {
+            *counts.entry(*state).or_default() += count;
+        }
         counts
     }
 
     /// Adds another member's totals of the same route.
     pub fn merge(&mut self, other: &Self) {
         self.is_retired &= other.is_retired;
-        other
-            .verdicts
-            .iter()
-            .for_each(|(verdict, count)| *self.verdicts.entry(*verdict).or_default() += count);
+        for (verdict, count) in &other.verdicts {
+            *self.verdicts.entry(*verdict).or_default() += count;
+        }
         self.latencies.merge(&other.latencies);
-        self.seen = self.seen + other.seen;
-        self.counted = self.counted + other.counted;
+        self.seen += other.seen;
+        self.counted += other.counted;
     }
 }
 
-/// One route's totals by the second at which each step starts. Empty steps are left out.
+/// One route's totals for each step, keyed by the step's start in seconds. Empty steps are omitted.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RouteSeries {
     pub broker: Name,
@@ -144,7 +145,7 @@ impl Reader {
         routes?.collect()
     }
 
-    /// The routes that have one of these addresses, on any broker.
+    /// Returns the series of each route, on any broker, that has one of these addresses.
     pub fn route_series(&self, window: Window, addresses: &[String]) -> Result<Vec<RouteSeries>> {
         let _snapshot = self.0.unchecked_transaction()?;
         let mut select = self.0.prepare(
@@ -159,15 +160,18 @@ impl Reader {
             ))
         });
         let mut routes = routes?.collect::<Result<BTreeMap<i64, RouteSeries>>>()?;
+
         let ids: Vec<String> = routes.keys().map(i64::to_string).collect();
         let chosen = format!("route IN ({})", ids.join(","));
         for ((route, start), totals) in self.sum_rollups(window, window.step(), &chosen)? {
-            routes.entry(route).and_modify(|series| drop(series.steps.insert(start, totals)));
+            if let Some(series) = routes.get_mut(&route) {
+                series.steps.insert(start, totals);
+            }
         }
         Ok(routes.into_values().collect())
     }
 
-    /// By route, and by the start of each step.
+    /// Sums the window's rollups, keyed by route id and the start of each step.
     fn sum_rollups(
         &self,
         window: Window,
@@ -185,6 +189,7 @@ impl Reader {
                 .query_map([], |row| add(sums.entry((row.get(0)?, row.get(1)?)).or_default(), row));
             added?.collect::<Result<()>>()
         };
+
         let count = |row: &Row, column| row.get(column).map(i64::unsigned_abs);
         add("seen, counted, latencies FROM rr_rollup WHERE true", &|sum, row| {
             sum.seen += count(row, 2)?;
@@ -202,7 +207,7 @@ impl Reader {
         Ok(sums)
     }
 
-    /// The newest gaps that reach into the window, cut to it.
+    /// The newest gaps that overlap the window, with their starts clipped to it.
     pub fn gaps(&self, window: Window) -> Result<Vec<StoredGap>> {
         let query = "SELECT broker, cause, address, max(started_at, ?1), ended_at FROM rr_gap WHERE ended_at >= ?1 ORDER BY ended_at DESC LIMIT ?2";
         let mut select = self.0.prepare(query)?;

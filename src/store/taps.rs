@@ -1,4 +1,4 @@
-//! The taps that people have ordered.
+//! Stores the taps that users have requested, so that they survive a restart.
 
 use rusqlite::OptionalExtension;
 
@@ -13,7 +13,7 @@ pub struct StoredTaps {
 }
 
 impl StoredTaps {
-    /// Returns only once they are on disk.
+    /// Returns only once the taps are on disk.
     pub fn record(&self, database: &Database, broker: &str) -> Result<()> {
         let values = (broker, serde_json::json!(self.specs).to_string(), self.changed_at);
         database

@@ -1,4 +1,12 @@
-//! Writes the trackers' changes, a batch to a transaction.
+//! Writes the trackers' changes, one batch per transaction.
+//!
+//! Flows, their rollups, their spans and the log offsets are committed together, so that they still
+//! agree after a crash. A commit that fails writes nothing, and can be retried with the same
+//! changes.
+//!
+//! A tracker may forget a message and later report it again as new. `rr_sighting` maps such a
+//! message to its first row, and [`amendment::decide`] says whether the report replaces the stored
+//! flow. A replaced flow is subtracted from the rollups before its new version is added.
 
 use foldhash::{HashMap, HashSet};
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
@@ -17,12 +25,13 @@ use crate::store::BrokerNames;
 
 /// How long a route's coverage is reused for its spans.
 const COVERAGE_MAX_AGE: TimeDelta = TimeDelta::seconds(1);
-/// So few that their spans are still in the processor's cache when they are compressed.
+/// Small enough that a batch's spans are still in the CPU cache when they are compressed.
 const CHANGES_PER_SPAN_BATCH: usize = 128;
 
 /// Turns verdicts into spans, which are stored in the same transaction.
 pub trait SpanSink {
-    /// `is_amendment` says that the flow's first spans were made already. Returns whether it made any.
+    /// Makes the spans of a verdict, and returns whether it made any. `is_amendment` means that the
+    /// flow's first spans were made already.
     fn add(
         &mut self,
         broker: usize,
@@ -40,7 +49,7 @@ pub trait SpanSink {
 pub struct Transition {
     pub broker: usize,
     pub flow: Flow,
-    /// It had a verdict before this one.
+    /// The flow had a verdict before this one.
     pub is_amendment: bool,
 }
 
@@ -49,7 +58,7 @@ pub struct Resumption {
     /// One for each broker.
     pub trackers: Vec<Saved>,
     pub next_row: u64,
-    /// When the last commit was.
+    /// The time of the last commit.
     pub alive_at: Option<Timestamp>,
 }
 
@@ -80,7 +89,8 @@ impl Writer {
         })
     }
 
-    /// Writes all of `changes` or, on an error, none. Each is given with its broker's position.
+    /// Writes all of `changes` or, on an error, none. Each change is paired with its broker's
+    /// index.
     pub fn commit(
         &mut self,
         changes: &[(usize, Change)],
@@ -95,7 +105,7 @@ impl Writer {
         let mut batch = Batch {
             connection: &transaction,
             brokers: &self.brokers,
-            // Taken, so that ids from a transaction that fails are not kept.
+            // Moved out of the cache, so that ids from a failed transaction are not kept.
             route_ids: std::mem::take(&mut self.route_ids),
             coverage: &mut self.coverage.1,
             size_limit: &mut self.size_limit,
@@ -105,17 +115,19 @@ impl Writer {
             highest_seq: 0,
             transitions: Vec::new(),
         };
-        for some in changes.chunks(CHANGES_PER_SPAN_BATCH) {
-            let written = some.iter().try_for_each(|(broker, change)| {
+
+        for chunk in changes.chunks(CHANGES_PER_SPAN_BATCH) {
+            let written = chunk.iter().try_for_each(|(broker, change)| {
                 batch.write(*broker, change, spans.as_deref_mut())
             });
-            // Taken even after a failure, as the next try makes them again.
+            // Drain the spans even after a failure, because the retry makes them again.
             let span_batches = spans.as_deref_mut().map(SpanSink::take).unwrap_or_default();
             written?;
-            span_batches
-                .iter()
-                .try_for_each(|span_batch| outbox::insert(&transaction, span_batch, now))?;
+            for span_batch in &span_batches {
+                outbox::insert(&transaction, span_batch, now)?;
+            }
         }
+
         let (route_ids, transitions) = batch.finish()?;
         transaction.commit()?;
         self.route_ids = route_ids;
@@ -133,7 +145,8 @@ impl Writer {
         Ok(Resumption { trackers, next_row, alive_at: meta("alive_at")?.map(Timestamp) })
     }
 
-    /// Does a bounded amount of housekeeping, and more in step with the changes that were `written`.
+    /// Does a bounded amount of housekeeping, plus more in proportion to the number of changes
+    /// `written`.
     pub fn do_housekeeping(&mut self, now: Timestamp, written: usize) -> Result<Reclaimed> {
         let transaction =
             self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
@@ -213,7 +226,7 @@ impl Batch<'_> {
         Ok(id)
     }
 
-    /// The flow that a lingering message was first stored with.
+    /// The row in which a message that may be found again in its queue was first stored.
     fn row_of_message(&self, id: crate::model::FlowId) -> Result<Option<i64>> {
         self.connection
             .prepare_cached("SELECT flow FROM rr_sighting WHERE id = ?")?
@@ -241,6 +254,7 @@ impl Batch<'_> {
         } else {
             flows::find(self.connection, seq)?
         };
+
         let stored = old.as_ref().map(|(.., old)| StoredVerdict {
             id: old.id,
             state: old.state,
@@ -249,6 +263,7 @@ impl Batch<'_> {
         let Some(update) = amendment::decide(flow.id, flow.state, stored, change.imported) else {
             return Ok(());
         };
+
         let route = self.route_id(broker, &flow.request_address.clone().unwrap_or_default())?;
         let mut row = FlowRow { seq, route, first_seen: change.first_seen, is_exported: false };
         if let Some((old_row, _, old)) = &old {
@@ -266,6 +281,7 @@ impl Batch<'_> {
             row.is_exported |=
                 spans.add(broker, flow, row.is_exported, self.recent_coverage(route)?, self.now);
         }
+
         flows::write(self.connection, &row, flow)?;
         flows::write_events(
             self.connection,
@@ -283,6 +299,7 @@ impl Batch<'_> {
             None if old.is_some() => self.close(seq)?,
             None => {}
         }
+
         if update.has_new_state {
             self.transitions.push(Transition {
                 broker,
@@ -308,7 +325,8 @@ impl Batch<'_> {
         flows::delete(self.connection, &format!("[{seq}]")).map(drop)
     }
 
-    /// A flow that was answered, forgotten and found again is not the one that was handed over.
+    /// Deletes a flow that was handed off to another member. An answered row stays: the tracker had
+    /// forgotten that flow, and handed off only a message of it that was found again.
     fn hand_off(&mut self, seq: i64) -> Result<()> {
         let stored = flows::find(self.connection, seq)?;
         if stored.is_some_and(|(.., flow)| !flow.state.is_answered()) {
@@ -363,7 +381,9 @@ impl Batch<'_> {
     }
 
     fn finish(self) -> Result<(RouteIds, Vec<Transition>)> {
-        self.changed_blocks.iter().try_for_each(|block| lookup::unseal(self.connection, *block))?;
+        for block in &self.changed_blocks {
+            lookup::unseal(self.connection, *block)?;
+        }
         restore::raise_meta(self.connection, "next_row", self.highest_seq + 1)?;
         self.run("INSERT OR REPLACE INTO rr_meta VALUES ('alive_at', ?)", [self.now])?;
         self.rollups.write(self.connection)?;

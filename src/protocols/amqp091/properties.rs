@@ -35,7 +35,7 @@ impl<'a> Properties<'a> {
         read.normalized()
     }
 
-    /// For properties that are written as a table, as in the records of RabbitMQ's firehose.
+    /// Reads properties that are written as a table, as in the records of RabbitMQ's firehose.
     pub fn of_table(properties: &'a FieldTable) -> Self {
         let bytes = |key| properties.inner().get(key).and_then(bytes_of);
         let read = Self {
@@ -48,7 +48,8 @@ impl<'a> Properties<'a> {
         read.normalized()
     }
 
-    /// The broker moves an AMQP 1.0 id that is long or binary into a header.
+    /// Treats empty ids and reply addresses as missing, and recovers long or binary AMQP 1.0 ids,
+    /// which the broker moves into headers.
     fn normalized(self) -> Self {
         let id = |own: Option<&'a [u8]>, key| {
             own.or_else(|| bytes_of(self.headers?.inner().get(key)?)).filter(|id| !id.is_empty())
@@ -71,7 +72,8 @@ impl MessageView for Properties<'_> {
 
     fn message_id(&self, _: bool) -> ViewedId {
         let mut id = self.message_id.map(|id| ViewedId::of_bytes(0, id)).unwrap_or_default();
-        // Where the two are equal, the responder echoes the correlation id, as AMQP has it.
+        // If the message id equals the correlation id, a reply is taken to echo the correlation id,
+        // as is the convention in AMQP.
         if self.message_id == self.correlation_id {
             id.hashes.clear();
         }

@@ -12,7 +12,7 @@ pub const DATA: u8 = 0x75;
 pub const SEQUENCE: u8 = 0x76;
 pub const VALUE: u8 = 0x77;
 pub const FOOTER: u8 = 0x78;
-/// The other way to write each section's descriptor, from [`HEADER`] on.
+/// The symbolic form of each section's descriptor, in the order of the codes from [`HEADER`] on.
 const SECTION_NAMES: [&str; 9] = [
     "amqp:header:list",
     "amqp:delivery-annotations:map",
@@ -26,7 +26,7 @@ const SECTION_NAMES: [&str; 9] = [
 ];
 const MAX_SECTIONS: usize = 100_000;
 
-/// A field of the header or of the properties: its section, and its place there.
+/// A field of the header or of the properties: its section, and its index in that section's list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Field(pub u8, pub usize);
 
@@ -67,7 +67,7 @@ pub struct Message<'a> {
 }
 
 impl<'a> Message<'a> {
-    /// Reads as many sections as are whole, so the start of a message gives its headers.
+    /// Reads every complete section, so a truncated message still gives its headers.
     pub fn read(mut bytes: &'a [u8]) -> Self {
         let mut sections = SmallVec::new();
         while !bytes.is_empty() {
@@ -101,8 +101,8 @@ impl<'a> Message<'a> {
         self.sections.iter().filter(|section| section.is_body())
     }
 
-    /// Whether the broker is sure to convert it for a Core consumer, which has only flat maps and
-    /// lists, and no uuid or timestamp.
+    /// Whether Artemis is sure to convert this message for a Core consumer. Core has only flat maps
+    /// and lists, and no uuid or timestamp.
     pub fn converts_to_core(&self) -> bool {
         // In a body the broker also refuses unsigned numbers, decimals and symbols.
         let fits_body = |item: Value| {

@@ -1,4 +1,4 @@
-//! AMQP values, read in place, so that one can be written again byte for byte.
+//! AMQP 1.0 values, read in place, so that a value can be written again byte for byte.
 //!
 //! Any producer can choose these bytes, so nothing here recurses or allocates without a bound.
 
@@ -19,7 +19,7 @@ pub const LIST: u8 = 0xd0;
 pub const MAP: u8 = 0xd1;
 const BINARY: u8 = 0xb0;
 const TIMESTAMP: u8 = 0x83;
-/// Set in the code of a string, list and so on whose size takes four bytes, and not one.
+/// This bit is set in the code of a string, list and so on whose size takes four bytes, not one.
 const WIDE: u8 = 0x10;
 const MAX_DEPTH: usize = 32;
 const LONGEST_JSON: usize = 1 << 20;
@@ -67,7 +67,8 @@ impl<'a> Value<'a> {
         Some(Self { code, data: &start[..start.len() - bytes.len()] })
     }
 
-    /// In the form that it was read in, unless its data has outgrown that.
+    /// Encodes the value with the code that it was read with, or with the wide code if its data no
+    /// longer fits a one-byte size.
     pub fn encode(self) -> Vec<u8> {
         let mut bytes = vec![self.code];
         match u8::try_from(self.data.len()) {
@@ -92,7 +93,7 @@ impl<'a> Value<'a> {
         self.code | WIDE == STRING
     }
 
-    /// Of a string or a symbol.
+    /// The text of a string or a symbol.
     pub fn text(self) -> Option<&'a str> {
         let is_text = matches!(self.code | WIDE, STRING | SYMBOL);
         is_text.then(|| std::str::from_utf8(self.data).ok())?
@@ -115,7 +116,7 @@ impl<'a> Value<'a> {
             .then(|| self.bits())
     }
 
-    /// Of any whole number, or a timestamp.
+    /// The value of any integer type that fits an `i64`, or of a timestamp.
     pub fn integer(self) -> Option<i64> {
         match self.code {
             0x51 | 0x54 | 0x55 | 0x61 | 0x71 | 0x81 | TIMESTAMP => {
@@ -155,7 +156,7 @@ impl<'a> Value<'a> {
             Some(code) => Some(Self { code, data: read_data(&mut data, code)? }),
             None => Self::read(&mut data),
         });
-        // An array of nulls takes no room, whatever its count.
+        // An array of nulls takes no bytes whatever its count, so the count needs its own limit.
         items.take(count.min(LONGEST_JSON))
     }
 
@@ -164,12 +165,12 @@ impl<'a> Value<'a> {
         std::iter::from_fn(move || Some((items.next()?, items.next()?)))
     }
 
-    /// Whether Core has a type for it.
+    /// Whether Artemis's Core protocol has a primitive type for this value.
     pub fn is_core_primitive(self) -> bool {
         self.code != DESCRIBED && self.code < 0xc0 && !matches!(self.code, 0x45 | TIMESTAMP | 0x98)
     }
 
-    /// As a header. A type that headers lack becomes a string.
+    /// Converts the value to a header's value. A type that headers lack becomes a string.
     pub fn typed(self) -> Typed {
         self.scalar().unwrap_or_else(|| {
             Typed::String(to_json(&[self]).unwrap_or_else(|| BASE64_STANDARD.encode(self.data)))
@@ -200,7 +201,7 @@ impl<'a> Value<'a> {
         })
     }
 
-    /// As a person would read it, with no quotes around text.
+    /// The value as text for display, with no quotes around a string.
     pub fn shown(self) -> String {
         Header::new("", self.typed()).text()
     }
@@ -245,7 +246,7 @@ fn write_list<'a>(
     Some(())
 }
 
-/// One value as JSON, or several as a list, unless that would be too deep or too long.
+/// One value as JSON, or several as a list. Returns `None` if that would be too deep or too long.
 pub fn to_json(values: &[Value]) -> Option<String> {
     let mut json = String::new();
     match values {
@@ -255,13 +256,13 @@ pub fn to_json(values: &[Value]) -> Option<String> {
     Some(json)
 }
 
-/// `code` is [`LIST`] or [`MAP`].
+/// Encodes a list or a map from its encoded items. `code` is [`LIST`] or [`MAP`].
 pub fn encode_compound(code: u8, items: &[Vec<u8>]) -> Vec<u8> {
     let data = [&(items.len() as u32).to_be_bytes()[..], &items.concat()].concat();
     Value { code, data: &data }.encode()
 }
 
-/// Nothing for the types that only other brokers have.
+/// Encodes a header's value. Returns `None` for the types that only other brokers have.
 pub fn encode_typed(value: &Typed) -> Option<Vec<u8>> {
     let encode = |code, data: &[u8]| Some(Value { code, data }.encode());
     match value {

@@ -1,4 +1,8 @@
-//! Cuts a stream of bytes into packets, in bounded memory.
+//! Cuts a stream of bytes into Core packets, in bounded memory.
+//!
+//! The broker can deliver a message of any size in one frame. So the decoder discards an oversized
+//! body as it arrives, and yields the message with its headers only. The limit on a body depends on
+//! the channel (see [`wants_bodies`]). Any other oversized frame is an error.
 
 use bytes::{Buf, BytesMut};
 
@@ -7,9 +11,9 @@ use super::packet::{self, Incoming, RECEIVE};
 use super::wire::Reader;
 use super::{CoreError, Result};
 
-/// A length, a type and a channel.
+/// The size of a frame's header: a length, a type and a channel.
 const HEADER: usize = 13;
-/// Any frame but for the body of a delivered message.
+/// The size limit of a frame, not counting the body of a delivered message.
 const MAX_FRAME: usize = 4 << 20;
 /// Where only headers are wanted, a body over this is discarded as it arrives. Large AMQP messages
 /// come as one frame, however large they are.
@@ -18,7 +22,7 @@ const LARGEST_UNWANTED_BODY: usize = 32 << 10;
 const NOT_CORE: CoreError = CoreError::Malformed("bytes that are not the Core protocol");
 
 /// Sessions on odd channels do not want bodies. A frame names its consumer only at its end, so the
-/// channel is all that there is to go by.
+/// decoder has only the channel to decide by.
 pub fn wants_bodies(channel: i64) -> bool {
     channel % 2 == 0
 }
@@ -26,7 +30,7 @@ pub fn wants_bodies(channel: i64) -> bool {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame {
     pub channel: i64,
-    /// On the wire, which is what it costs in credit.
+    /// The frame's size on the wire, which is what it costs in consumer credit.
     pub size: usize,
     pub packet: Incoming,
 }
@@ -46,18 +50,21 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    /// Takes the next frame off `buffer`, if all of it is there. After an error the stream is lost.
+    /// Takes the next frame off `buffer`, if all of it is there. After an error the stream cannot
+    /// be decoded further.
     pub fn decode(&mut self, buffer: &mut BytesMut) -> Result<Option<Frame>> {
         if let Some(skipping) = self.skipping.take() {
             return self.skip(skipping, buffer);
         }
         let mut reader = Reader(buffer);
-        // Judged on five bytes, since a TLS alert or a one-word refusal is shorter than a header.
+        // Check the first five bytes without waiting for a whole header, since a TLS alert or a
+        // one-word refusal is shorter than that.
         let (Ok(length), Ok(kind)) = (reader.i32(), reader.i8()) else { return Ok(None) };
         let size = usize::try_from(length).map_err(|_| NOT_CORE)? + 4;
         if size < HEADER || (size > MAX_FRAME && kind != RECEIVE) {
             return Err(NOT_CORE);
         }
+
         let Ok(channel) = reader.i64() else { return Ok(None) };
         if kind == RECEIVE && size > LARGEST_UNWANTED_BODY {
             if reader.0.len() < 4 {
@@ -71,6 +78,7 @@ impl Decoder {
                 return self.skip(Skipping { channel, size, to_discard, after_body }, buffer);
             }
         }
+
         if buffer.len() < size {
             return Ok(None);
         }

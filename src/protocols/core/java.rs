@@ -1,5 +1,9 @@
-//! Reads Java's serialization of the rows that the operation `browse` returns over Core, into the
-//! JSON that Jolokia gives for them.
+//! Decodes the Java-serialized rows that the management operation `browse` returns over Core, into
+//! the JSON that Jolokia gives for the same rows.
+//!
+//! This is not a general decoder. It keeps strings, boxed values, arrays, maps and the contents of
+//! `CompositeData` and `TabularData`. Any other object becomes `null`, as does a back-reference to
+//! an array or a map. Nesting and inheritance are limited to `MAX_DEPTH`.
 
 use std::rc::Rc;
 
@@ -20,7 +24,7 @@ const END_OF_BLOCKS: u8 = 0x78;
 const LONG_BLOCK: u8 = 0x7a;
 const LONG_STRING: u8 = 0x7c;
 const FIRST_HANDLE: usize = 0x7e_0000;
-/// The class writes more after its fields.
+/// The class flag `SC_WRITE_METHOD`: the class writes more data after its fields.
 const WRITES_MORE: u8 = 0x01;
 const MAX_DEPTH: usize = 48;
 const UNKNOWN: CoreError = CoreError::Malformed("a Java object of an unknown form");
@@ -28,13 +32,14 @@ const UNKNOWN: CoreError = CoreError::Malformed("a Java object of an unknown for
 struct Class {
     name: String,
     flags: u8,
-    /// Each with the letter of its type.
+    /// Each field's type letter and name.
     fields: Vec<(u8, String)>,
     parent: Option<Rc<Class>>,
     ancestors: usize,
 }
 
-/// What a later reference may stand for. Of objects, only strings and numbers are shared in a row.
+/// The target of a later back-reference. The only objects that a row shares are strings and
+/// numbers.
 enum Handle {
     Class(Rc<Class>),
     Value(Json),
@@ -112,6 +117,7 @@ impl Stream<'_> {
             CLASS if depth <= MAX_DEPTH => {}
             _ => return Err(UNKNOWN),
         }
+
         let name = self.name()?;
         let _version = self.reader.i64()?;
         let handle = self.new_handle();
@@ -125,6 +131,7 @@ impl Stream<'_> {
             }
         }
         self.written_objects(depth + 1)?;
+
         let parent = self.class(depth + 1)?;
         let ancestors = parent.as_ref().map_or(0, |parent| parent.ancestors + 1);
         if ancestors > MAX_DEPTH {
@@ -176,7 +183,8 @@ impl Stream<'_> {
         for class in lineage.into_iter().rev() {
             for (letter, name) in &class.fields {
                 let value = self.field(*letter, depth)?;
-                // Of a number, a CompositeData and a TabularData. Their types are of no use.
+                // These fields hold the contents of a boxed number, a CompositeData and a
+                // TabularData. The fields that describe their types are not needed.
                 if matches!(name.as_str(), "value" | "contents" | "dataMap") {
                     kept = value;
                 }
@@ -185,6 +193,7 @@ impl Stream<'_> {
                 written.extend(self.written_objects(depth)?);
             }
         }
+
         if !class.name.ends_with("Map") {
             return Ok(kept);
         }
@@ -194,7 +203,7 @@ impl Stream<'_> {
             if let Json::String(key) = key {
                 map.insert(key, value);
             } else if let Some(key) = value["key"].as_str().map(str::to_owned) {
-                // A table's row, which is filed under a list and holds its own key.
+                // A TabularData row: its map key is a list, and the row itself holds the real key.
                 map.insert(key, value["value"].take());
             }
         }

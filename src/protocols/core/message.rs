@@ -19,9 +19,10 @@ const STRING_TAG: i8 = 10;
 pub struct Message {
     /// The headers and properties, still encoded.
     pub envelope: Bytes,
-    /// As it travelled, so perhaps compressed. Missing if it was passed over.
+    /// The body as it was on the wire, so perhaps compressed. `None` if it was discarded, or has
+    /// not arrived yet.
     pub body: Option<Bytes>,
-    /// 1 at its first delivery; 0 when a browser sees it before that.
+    /// 1 at the message's first delivery; 0 when a browser sees the message before that.
     pub delivery_count: i32,
 }
 

@@ -1,4 +1,4 @@
-//! The packets that we send, and those that we understand.
+//! Encodes the Core packets that the agent sends, and decodes the ones that it understands.
 
 use bytes::Bytes;
 
@@ -13,7 +13,7 @@ pub const FIRST_SESSION_CHANNEL: i64 = 10;
 pub const RECEIVE: i8 = 75;
 
 const VERSION: i32 = 131;
-/// Also the size of the chunks in which large messages are delivered.
+/// The large-message threshold, and the size of the chunks in which large messages are delivered.
 const LARGE_MESSAGE_SIZE: i32 = 100 * 1024;
 const MULTICAST: i8 = 0;
 const ANYCAST: i8 = 1;
@@ -67,7 +67,7 @@ pub enum Outgoing<'a> {
         consumer: i64,
         sequence: i64,
     },
-    /// Covers everything delivered up to that message.
+    /// Acknowledges everything delivered to the consumer, up to and including `message`.
     Acknowledge {
         consumer: i64,
         message: i64,
@@ -79,7 +79,8 @@ pub enum Outgoing<'a> {
     SendLarge {
         envelope: &'a [u8],
     },
-    /// The last chunk gives the body's length, and is answered.
+    /// A chunk of a large message. Only the last chunk has `total`, the body's length, and only
+    /// that chunk gets an answer.
     SendChunk {
         bytes: &'a [u8],
         total: Option<usize>,
@@ -128,7 +129,10 @@ impl Outgoing<'_> {
             Self::SendLarge { envelope } => (72, writer.raw(envelope)),
             Self::SendChunk { bytes, total } => {
                 let writer = writer.length(bytes.len()).raw(bytes).bool(total.is_none());
-                let writer = total.iter().fold(writer, |writer, total| writer.i64(*total as i64));
+                let writer = match total {
+                    Some(total) => writer.i64(total as i64),
+                    None => writer,
+                };
                 (73, writer.bool(total.is_some()).i64(0))
             }
             Self::Send { message } => (71, writer.raw(message).bool(true).i64(0)),
@@ -138,7 +142,7 @@ impl Outgoing<'_> {
 }
 
 impl TemporaryQueue<'_> {
-    /// The options that an address setting could turn against us are all given.
+    /// Sets explicitly every option for which an address setting could supply a harmful default.
     fn encode(&self, writer: Writer) -> Writer {
         let durable = false;
         let temporary = true;
@@ -177,7 +181,8 @@ impl TemporaryQueue<'_> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Incoming {
     Disconnect,
-    /// The answer to the oldest request on its channel, with what it says of a queue.
+    /// The answer to the oldest pending request on its channel. The bytes are empty, except in the
+    /// answer to a queue query.
     Answer(Result<Bytes>),
     NodeUp {
         node: ClusterNode,
@@ -253,7 +258,8 @@ impl Incoming {
         })
     }
 
-    /// Decodes what follows the body in a delivery. Its last two fields are found from the end.
+    /// Decodes what follows the body in a delivery: the envelope, then the consumer id and the
+    /// delivery count, which are the last 12 bytes.
     pub fn message_after_body(body: Option<Bytes>, mut envelope: Bytes) -> Result<Self> {
         let ending = envelope.split_off(envelope.len().saturating_sub(12));
         let mut reader = Reader(&ending);

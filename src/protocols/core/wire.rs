@@ -41,7 +41,9 @@ impl Text<'_> {
     pub fn with<T>(self, use_text: impl FnOnce(&str) -> T) -> T {
         if self.0.len() <= 128 && self.is_ascii() {
             let mut ascii = SmallVec::<[u8; 128]>::from_elem(0, self.0.len());
-            ascii.iter_mut().zip(self.0).for_each(|(byte, [low, _])| *byte = *low);
+            for (byte, [low, _]) in ascii.iter_mut().zip(self.0) {
+                *byte = *low;
+            }
             return use_text(std::str::from_utf8(&ascii).unwrap_or_default());
         }
         use_text(&self.decode())
@@ -52,7 +54,7 @@ impl Text<'_> {
     }
 
     pub fn decode(self) -> String {
-        // A listing of queues is megabytes of this.
+        // The ASCII fast path matters: a listing of queues is megabytes of such text.
         if self.is_ascii() {
             let bytes = self.0.iter().map(|unit| u16::from_le_bytes(*unit) as u8);
             return String::from_utf8(bytes.collect()).unwrap_or_default();
@@ -67,7 +69,7 @@ fn from_units(units: impl Iterator<Item = u16>) -> String {
     text
 }
 
-/// Java encodes each UTF-16 unit, surrogates too, as if it were a character.
+/// Decodes Java's modified UTF-8, which encodes each UTF-16 unit, even a surrogate, as a character.
 pub fn from_modified_utf8(bytes: &[u8]) -> String {
     if let Ok(text) = std::str::from_utf8(bytes) {
         return text.to_owned();
@@ -145,7 +147,8 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// Writes the same values. Each method returns the writer, so that a packet reads as its layout.
+/// Writes the values that [`Reader`] reads. Each method returns the writer, so that a chain of
+/// calls shows a packet's layout.
 #[derive(Debug, Default)]
 pub struct Writer(pub Vec<u8>);
 
@@ -187,7 +190,7 @@ impl Writer {
         }
     }
 
-    /// This many optional fields, all left to the broker.
+    /// Writes `count` optional fields as absent, which leaves their values to the broker.
     pub fn absent(self, count: usize) -> Self {
         self.raw(&vec![0; count])
     }

@@ -8,7 +8,8 @@ use crate::model::message::{Header, Message, Typed};
 use crate::model::text::show_binary;
 
 const MAX_DEPTH: usize = 16;
-/// A value can take no bytes at all, so size alone does not bound their number.
+/// The most values in one message. A value can take no bytes at all, so the message's size does not
+/// bound their number.
 const MAX_VALUES: usize = 10_000;
 
 const HEADER: u8 = 0x70;
@@ -55,7 +56,7 @@ impl Reader {
     fn value_of(&mut self, code: u8, bytes: &mut Bytes, depth: usize) -> Result<Typed> {
         self.values_left =
             self.values_left.checked_sub(1).filter(|_| depth < MAX_DEPTH).ok_or(Malformed)?;
-        // Of the codes from 0xa0 on, those with an odd first digit have wide sizes.
+        // From 0xa0 on, a code whose first hex digit is odd has a four-byte size.
         let size = |bytes: &mut Bytes| {
             Result::Ok(if code & 0x10 == 0 {
                 bytes.try_get_u8()?.into()
@@ -101,7 +102,10 @@ impl Reader {
                 let count = size(&mut inner)?;
                 let mut shared = None;
                 while code >= 0xe0 && shared.is_none_or(|code| code == DESCRIBED) {
-                    shared.map(|_| self.value(&mut inner, depth + 1)).transpose()?;
+                    if shared.is_some() {
+                        // Skip the descriptor of the array's items.
+                        self.value(&mut inner, depth + 1)?;
+                    }
                     shared = Some(inner.try_get_u8()?);
                 }
                 let items = (0..count).map(|_| match shared {
@@ -133,7 +137,8 @@ fn as_text(value: Typed) -> String {
     }
 }
 
-/// The message without its body, and the body. One that is a list or a map comes as JSON.
+/// Returns the message without its body, and the body. A body that is a list or a map is returned
+/// as JSON.
 pub fn decode(mut bytes: Bytes) -> Result<(Message, Vec<u8>)> {
     let mut message = Message::default();
     let mut body = Vec::new();
@@ -166,6 +171,7 @@ pub fn decode(mut bytes: Bytes) -> Result<(Message, Vec<u8>)> {
             _ => {}
         }
     }
+
     message.message_id = message.properties.remove("message_id");
     message.content_type = message.properties.remove("content_type");
     let created = message.properties.get("creation_time").and_then(|millis| millis.parse().ok());
@@ -226,6 +232,7 @@ pub fn encode(message: &Message) -> Problem<Vec<u8>> {
             "a stream's messages have no property {name:?}; leave it out, or make it a header"
         ));
     }
+
     let fields = FIELDS.iter().map(|name| {
         let own = match *name {
             "message_id" => message.message_id.as_ref(),
@@ -235,6 +242,7 @@ pub fn encode(message: &Message) -> Problem<Vec<u8>> {
         field(name, own.or(message.properties.get(*name)))
             .ok_or_else(|| format!("its {name} is not a whole number; give one"))
     });
+
     let mut entries = Vec::new();
     for header in &message.headers {
         let unfit = || {
@@ -248,6 +256,7 @@ pub fn encode(message: &Message) -> Problem<Vec<u8>> {
             simple(header.typed()?).ok_or_else(unfit)?,
         ]);
     }
+
     let sections = [
         (PROPERTIES, compound(LIST, &fields.collect::<Problem<Vec<_>>>()?)),
         (APPLICATION_PROPERTIES, compound(MAP, &entries)),

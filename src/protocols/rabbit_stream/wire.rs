@@ -9,7 +9,7 @@ use crate::model::Name;
 use crate::model::topology::{Advertised, Members};
 
 pub const OK: u16 = 1;
-/// For a frame, and for a batch once it is inflated.
+/// The size limit of a frame, and of a batch after decompression.
 pub const MAX_FRAME: usize = 32 << 20;
 const GZIP: u8 = 1;
 
@@ -24,7 +24,7 @@ impl From<bytes::TryGetError> for Malformed {
 
 pub type Result<T> = std::result::Result<T, Malformed>;
 
-/// Names are checked to be short before they come here.
+/// Writes a string with a 16-bit length. The caller must have checked that `text` fits.
 pub fn put_text(frame: &mut Vec<u8>, text: &str) {
     frame.put_u16(text.len() as u16);
     frame.put_slice(text.as_bytes());
@@ -44,7 +44,8 @@ pub fn text(bytes: &mut Bytes) -> Result<Name> {
     Ok(String::from_utf8_lossy(&take(bytes, length)?).into())
 }
 
-/// Each item takes at least a byte, so a false count cannot make this grow.
+/// Reads a counted list. Each item takes at least a byte, so a false count cannot cause a large
+/// allocation.
 pub fn list<T, All: FromIterator<T>>(
     bytes: &mut Bytes,
     mut item: impl FnMut(&mut Bytes) -> Result<T>,
@@ -52,7 +53,7 @@ pub fn list<T, All: FromIterator<T>>(
     (0..bytes.try_get_u32()?).map(|_| item(bytes)).collect()
 }
 
-/// The streams that exist.
+/// Decodes a metadata response into the members of each stream that exists.
 pub fn metadata(bytes: &mut Bytes) -> Result<BTreeMap<Name, Members<Advertised>>> {
     let nodes: BTreeMap<u16, Advertised> = list(bytes, |bytes| {
         Ok((bytes.try_get_u16()?, Advertised { host: text(bytes)?, port: bytes.try_get_u32()? }))
@@ -77,8 +78,9 @@ pub fn metadata(bytes: &mut Bytes) -> Result<BTreeMap<Name, Members<Advertised>>
     Ok(streams.into_iter().flatten().collect())
 }
 
-/// Goes through a delivered chunk, until `visit` returns false. A message whose compression is not
-/// gzip comes without its bytes. Returns the chunk's first offset.
+/// Calls `visit` with the offset, write time and bytes of each message in a delivered chunk, until
+/// it returns `false`. The bytes are `None` if the message's batch cannot be decompressed: only
+/// gzip is supported. Returns the chunk's first offset.
 pub fn chunk(
     mut bytes: Bytes,
     mut visit: impl FnMut(u64, i64, Option<Bytes>) -> bool,
@@ -95,16 +97,18 @@ pub fn chunk(
     let length = bytes.try_get_u32()?;
     let _trailer = bytes.try_get_u32()?;
     let _filter = bytes.try_get_u32()?;
+
     let mut data = take(&mut bytes, length as usize)?;
     let mut crc = flate2::Crc::new();
-    let mut offset = first;
     crc.update(&data);
     if crc.sum() != checksum {
         return Err(Malformed);
     }
+
     let sized = |bytes: &mut Bytes| {
         bytes.try_get_u32().map_err(Malformed::from).and_then(|length| take(bytes, length as usize))
     };
+    let mut offset = first;
     for _ in 0..entries {
         let (count, mut batch) = if data.first().ok_or(Malformed)? & 0x80 == 0 {
             let whole = data.clone();

@@ -13,7 +13,7 @@ use crate::model::route::{RouteRule, RouteRules};
 use crate::model::testing::{SAMPLING, at, claim, during, reply, request};
 use crate::model::{Flow, MessageEvent, Observation, State, TimeDelta, Timestamp, Tracker};
 
-/// Records what would be exported, and stores a parcel of 100 bytes for each.
+/// Records what would be exported, and stores a batch of 100 bytes for each verdict.
 #[derive(Default)]
 struct Recorder {
     exported: Vec<(State, bool)>,
@@ -89,9 +89,9 @@ impl Rig {
     }
 
     fn see(&mut self, events: impl IntoIterator<Item = MessageEvent>, now: i64) {
-        events
-            .into_iter()
-            .for_each(|event| self.tracker.handle(Observation::Message(Box::new(event))));
+        for event in events {
+            self.tracker.handle(Observation::Message(Box::new(event)));
+        }
         let changes: Vec<_> = self
             .tracker
             .poll(at(now), &mut self.next_row)
@@ -209,20 +209,20 @@ fn messages_that_are_found_again_after_a_restart_make_no_second_flow() {
 #[test]
 fn a_commit_that_fails_writes_nothing_and_can_be_made_again() {
     let mut rig = Rig::new(u64::MAX);
-    [request("m", 0), reply("m", 5)]
-        .into_iter()
-        .for_each(|it| rig.tracker.handle(Observation::Message(Box::new(it))));
+    for event in [request("m", 0), reply("m", 5)] {
+        rig.tracker.handle(Observation::Message(Box::new(event)));
+    }
     let changes: Vec<_> =
         rig.tracker.poll(at(50), &mut rig.next_row).into_iter().map(|change| (0, change)).collect();
-    let saboteur = Connection::open(rig.folder.path().join("test.db")).unwrap();
-    saboteur
+    let other_connection = Connection::open(rig.folder.path().join("test.db")).unwrap();
+    other_connection
         .execute_batch(
             "CREATE TRIGGER full BEFORE INSERT ON rr_rollup BEGIN SELECT raise(FAIL, 'full'); END",
         )
         .unwrap();
     assert!(rig.writer.commit(&changes, at(50), None).is_err());
     assert_eq!(rig.sql("SELECT state AS x FROM flows"), "");
-    saboteur.execute_batch("DROP TRIGGER full").unwrap();
+    other_connection.execute_batch("DROP TRIGGER full").unwrap();
     rig.writer.commit(&changes, at(50), None).unwrap();
     assert_eq!(rig.sql("SELECT request_address || completed AS x FROM route_stats"), "orders1");
 }
@@ -260,7 +260,8 @@ fn flows_are_found_by_any_id_in_sealed_and_open_blocks_and_pages_do_not_overlap(
         []
     );
 
-    let (mut ids, mut before) = (Vec::new(), None);
+    let mut ids = Vec::new();
+    let mut before = None;
     while let page @ [.., last] =
         &reader.flows(&FlowFilter { before, ..FlowFilter::default() }, 2_500).unwrap()[..]
     {

@@ -72,14 +72,16 @@ fn a_database_full_of_failures_keeps_the_latest_successes_and_says_how_far_back_
         rig.do_housekeeping(round * 10_000 + 8_000);
         assert!(rig.size() <= LIMIT);
     }
-    let (successes, failures) = (rig.count("COMPLETED"), rig.count("LATE_REPLY"));
+    let successes = rig.count("COMPLETED");
+    let failures = rig.count("LATE_REPLY");
     assert!(successes >= 200 && failures > 2_000, "{successes} and {failures}");
 
-    let (reader, history) = (rig.reader(), rig.reader().history(Timestamp::MIN).unwrap());
+    let reader = rig.reader();
+    let history = rig.reader().history(Timestamp::MIN).unwrap();
     assert!(
         history.failures_cut_at.is_some() && history.failures_since() < history.successes_since()
     );
-    for (state, since, a_round) in [
+    for (state, since, per_round) in [
         (State::Completed, history.successes_since(), 100),
         (State::LateReply, history.failures_since(), 400),
     ] {
@@ -91,7 +93,7 @@ fn a_database_full_of_failures_keeps_the_latest_successes_and_says_how_far_back_
         let rounds = (at(297_001) - since.unwrap()).whole_seconds() / 10;
         assert_eq!(
             reader.flows(&filter, 99_999).unwrap().len() as i64,
-            rounds * a_round,
+            rounds * per_round,
             "{state}"
         );
     }
@@ -103,7 +105,7 @@ fn a_database_full_of_failures_keeps_the_latest_successes_and_says_how_far_back_
 }
 
 #[test]
-fn the_tidying_after_a_commit_keeps_up_with_it() {
+fn the_housekeeping_after_a_commit_keeps_up_with_it() {
     let mut rig = Rig::new(LIMIT);
     for round in 0..40 {
         rig.late_calls(500, round * 10_000);
@@ -115,7 +117,9 @@ fn the_tidying_after_a_commit_keeps_up_with_it() {
 #[test]
 fn a_full_database_drops_no_span_until_spans_pass_their_share() {
     let mut rig = Rig::new(LIMIT);
-    (0..15).for_each(|round| rig.late_calls(500, round * 10_000));
+    for round in 0..15 {
+        rig.late_calls(500, round * 10_000);
+    }
     rig.do_housekeeping(200_000);
     rig.spans = Some(Recorder::default());
     let mut waiting = |rounds: std::ops::Range<i64>| {
