@@ -17,7 +17,7 @@ fn figures(day: &Day) -> [f64; 3] {
 }
 
 fn main() {
-    brokerscope::internals::share_one_heap();
+    brokerscope::internals::limit_malloc_arenas();
     let plan = Plan {
         seed: 2027,
         days: 30,

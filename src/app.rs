@@ -28,7 +28,7 @@ use crate::{api, console};
 const TAP_DRAIN: Duration = Duration::from_secs(3);
 /// This deadline and the next two count from the stop signal. A container is killed after ten
 /// seconds.
-const HANDED_OVER_BY: Duration = Duration::from_secs(6);
+const HANDOFF_DEADLINE: Duration = Duration::from_secs(6);
 const TAPS_REMOVED_FROM: Duration = Duration::from_secs(7);
 const STOPPED_BY: Duration = Duration::from_secs(9);
 
@@ -73,9 +73,9 @@ impl Agent {
             )),
         );
         if let Some(cluster) = &cluster {
-let own = &cluster.own;
-greeting += &format!(". It is member {} at {}", own.name, own.address);
-}
+            let own = &cluster.own;
+            greeting += &format!(". It is member {} at {}", own.name, own.address);
+        }
 
         let config = Arc::new(config);
         let handles = brokers.iter().map(|broker| BrokerHandle {
@@ -103,8 +103,8 @@ greeting += &format!(". It is member {} at {}", own.name, own.address);
         let router = crate::faults::routes().fallback_service(router);
         let server = tokio::spawn(api::serve(listener, router));
         if let Some(cluster) = &cluster {
-cluster.open();
-}
+            cluster.open();
+        }
         Ok(Self { brokers, pipeline, jobs, cluster, health_changed, server, greeting })
     }
 
@@ -138,13 +138,13 @@ cluster.open();
         let untapped =
             join_all(tapped.map(|broker| broker.change_taps(TAP_DRAIN, TapChange::Suspend)));
         let handed_over = join3(untapped, self.pipeline.leave(), self.jobs.close());
-        let _ = timeout_at(began + HANDED_OVER_BY, handed_over).await;
+        let _ = timeout_at(began + HANDOFF_DEADLINE, handed_over).await;
 
         let drained = self.pipeline.stop().shared();
         let _ = timeout_at(began + TAPS_REMOVED_FROM, drained.clone()).await;
         if let Some(cluster) = &self.cluster {
-cluster.close();
-}
+            cluster.close();
+        }
 
         // Extend the deadline if needed, so that a large tap is not left half removed.
         let deadline = (began + STOPPED_BY).max(Instant::now() + removal_time.unwrap_or_default());

@@ -56,8 +56,8 @@ pub fn track(profile: SourceProfile, is_member: bool, feed: impl FnOnce(&mut Tra
 pub fn track_alone(observations: impl IntoIterator<Item = Observation>) {
     track(artemis::view::SAMPLING, false, |tracker| {
         for observation in observations {
-tracker.handle(observation);
-}
+            tracker.handle(observation);
+        }
     });
 }
 

@@ -42,7 +42,7 @@ pub mod internals {
     pub use crate::actors::{Pipeline, WatchedBroker};
     pub use crate::brokers::artemis::{core, view};
     pub use crate::brokers::idle::IdleBroker;
-    pub use crate::cli::share_one_heap;
+    pub use crate::cli::limit_malloc_arenas;
     pub use crate::clock::now;
     pub use crate::cluster::Cluster;
     pub use crate::config::{Config, Login, Overrides, Secret};

@@ -92,14 +92,14 @@ impl Actor for Correlator {
         let step = lock(&self.clock_step).take().or(went_back);
         let trackers = self.brokers.iter().zip(saved).map(|(broker, mut saved)| {
             if let Some(step) = step {
-saved.bring_back_to(step.through);
-}
+                saved.clamp_to(step.through);
+            }
             let settings =
                 broker.config.tracker_settings(broker.profile, broker.cluster_state.is_some());
             let mut tracker = Tracker::new(settings, saved);
             if let Some(step) = step {
-tracker.handle(Observation::Gap(Gap::everywhere(GapCause::ClockStepped, step)));
-}
+                tracker.handle(Observation::Gap(Gap::everywhere(GapCause::ClockStepped, step)));
+            }
             tracker
         });
         state.trackers = trackers.collect();
@@ -116,8 +116,8 @@ tracker.handle(Observation::Gap(Gap::everywhere(GapCause::ClockStepped, step)));
             // The sources kept running, and their completeness claims may cover replies that were
             // lost with the old state.
             for tracker in &mut state.trackers {
-tracker.mark_unobserved_before(now, last_tick);
-}
+                tracker.mark_unobserved_before(now, last_tick);
+            }
         } else if let Some(since) = alive_at.filter(|since| is_alone && *since <= now) {
             state.add_gap(GapCause::AgentStopped, since - UNSTORED_TIME);
         }
@@ -134,8 +134,8 @@ tracker.mark_unobserved_before(now, last_tick);
             self.metrics.count_dropped("pipeline", "lost_batches", 1);
             state.add_gap(GapCause::ObservationsShed, since);
             for tracker in &mut state.trackers {
-tracker.report_again();
-}
+                tracker.report_again();
+            }
         }
         for (tracker, rules) in state.trackers.iter_mut().zip(&mut state.rules) {
             if rules.has_changed()? {
@@ -208,8 +208,8 @@ impl State {
     fn add_gap(&mut self, cause: GapCause, since: Timestamp) {
         let gap = Gap::everywhere(cause, Interval::new(since, clock::now()));
         for tracker in &mut self.trackers {
-tracker.handle(Observation::Gap(gap.clone()));
-}
+            tracker.handle(Observation::Gap(gap.clone()));
+        }
     }
 }
 

@@ -109,7 +109,7 @@ mod tests {
     async fn a_lost_batch_is_a_gap_from_when_its_copies_were_made() {
         let losses = Arc::<LossTracker>::default();
         let made_at = clock::now() - TimeDelta::seconds(9);
-let mut copy = request("m", 0);
+        let mut copy = request("m", 0);
         copy.sent = TimeBounds { earliest: Some(made_at), ..TimeBounds::seen_at(clock::now()) };
         // With no actor at the address, the batch is dropped with the wait for one.
         let sender = ObservationSender::new(0, losses.clone(), Address::default());

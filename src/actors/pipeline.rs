@@ -60,8 +60,8 @@ impl Pipeline {
         let alive_at = Reader::open(database)?.alive_at()?;
         if alive_at.is_some() {
             for broker in brokers.iter() {
-broker.note_interruption();
-}
+                broker.note_interruption();
+            }
         }
         let live = LiveFeed::new(LIVE_BACKLOG);
         let cluster =
@@ -181,8 +181,8 @@ broker.note_interruption();
             Arc::new(Membership { cluster, brokers, stages, taps: all_taps, is_leaving })
         });
         if let Some(membership) = &membership {
-membership.serve();
-}
+            membership.serve();
+        }
 
         let supervisor = Supervisor { children: children.into(), metrics: metrics.clone() };
         let (root, _) = Actor::spawn(None, supervisor.clone(), ()).await?;
@@ -215,8 +215,8 @@ membership.serve();
             );
             *lock(&self.clock_step) = Some(Interval::new(before.min(after), after));
             for broker in self.brokers.iter() {
-broker.shift_times(after - before);
-}
+                broker.shift_times(after - before);
+            }
             match Actor::spawn(None, self.supervisor.clone(), ()).await {
                 Ok((root, _)) => self.root = root,
                 Err(error) => return error.into(),

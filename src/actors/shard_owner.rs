@@ -163,12 +163,12 @@ impl ShardOwner {
 
         let members = &assignment.table.members;
         let links: Vec<_> = members.iter().map(|member| cluster.link(member)).collect();
-        let contacts: Vec<u64> =
-            links.iter().map(|link| link.as_ref().map_or(0, |it| it.contact())).collect();
+        let epochs: Vec<u64> =
+            links.iter().map(|link| link.as_ref().map_or(0, |it| it.epoch())).collect();
         let watch_list = broker.watch_list.borrow().clone();
         let nodes = assignment.nodes();
         let context =
-            RoutingContext { contacts: &contacts, watch_list: &watch_list, nodes: &nodes, now };
+            RoutingContext { epochs: &epochs, watch_list: &watch_list, nodes: &nodes, now };
         routing.router.follow(&assignment.table);
         let parts = routing.router.route(observations, &context);
 
@@ -277,8 +277,8 @@ impl Routing {
     fn mark_misrouted(&mut self, positions: &[TopicOffsets]) {
         let reached = positions.iter().map(|it| it.reached.max(it.through)).max();
         if let Some(time) = reached {
-self.router.mark_misrouted_through(time, clock::now());
-}
+            self.router.mark_misrouted_through(time, clock::now());
+        }
     }
 
     /// Merges offsets from the database or from another member, and publishes the merged

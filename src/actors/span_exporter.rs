@@ -19,7 +19,7 @@ use crate::store::{Database, ExportRequest, Outbox, SentThrough};
 const REQUEST_BYTES: usize = 1 << 20;
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// How long exporting goes on at shutdown. Unsent spans stay in the database for the next start.
-const LAST_CALL: Duration = Duration::from_secs(3);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(3);
 /// Lets small batches gather into one request while the pace holds them back.
 const SHORTEST_WAIT: Duration = Duration::from_millis(100);
 /// Spans that have waited this long are a backlog, for which new successes make room.
@@ -98,7 +98,7 @@ impl Actor for SpanExporter {
                 }
             }
         };
-        let _ = tokio::time::timeout(LAST_CALL, send_all).await;
+        let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, send_all).await;
         Ok(())
     }
 }
@@ -107,8 +107,8 @@ impl Drop for State {
     /// A task left waiting after a crash would take the wake-up meant for the restarted actor.
     fn drop(&mut self) {
         if let Some(waiting) = &self.waiting {
-waiting.abort();
-}
+            waiting.abort();
+        }
     }
 }
 
@@ -137,8 +137,8 @@ impl SpanExporter {
         // Count every request against the pace: the store may have ingested one that seemed to
         // fail.
         if let Some(rate) = rate {
-state.bucket.take(traces, rate);
-}
+            state.bucket.take(traces, rate);
+        }
 
         let mut next = Next::Now;
         match outcome {

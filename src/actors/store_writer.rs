@@ -29,7 +29,7 @@ const COMMIT_SIZE: usize = 1_000;
 const MAX_PENDING: usize = 200_000;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const HOUSEKEEPING_PERIOD: Duration = Duration::from_secs(1);
-const MOST_WRITTEN_UNTIDIED: usize = 4_000;
+const HOUSEKEEPING_AFTER_WRITES: usize = 4_000;
 /// An idle agent commits this often, so that after a crash the gap starts at about the right time.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 
@@ -87,7 +87,7 @@ pub struct State {
     is_commit_planned: bool,
     last_attempt: Instant,
     is_failing: bool,
-    written_since_tidied: usize,
+    written_since_housekeeping: usize,
 }
 
 impl Actor for StoreWriter {
@@ -115,7 +115,7 @@ impl Actor for StoreWriter {
             is_commit_planned: false,
             last_attempt: Instant::now(),
             is_failing: false,
-            written_since_tidied: 0,
+            written_since_housekeeping: 0,
         })
     }
 
@@ -140,7 +140,7 @@ impl Actor for StoreWriter {
                 }
                 // `Housekeeping` waits behind a backlog of changes, and deleting must keep up with
                 // that backlog.
-                if state.written_since_tidied >= MOST_WRITTEN_UNTIDIED {
+                if state.written_since_housekeeping >= HOUSEKEEPING_AFTER_WRITES {
                     self.do_housekeeping(state).await?;
                 }
             }
@@ -196,9 +196,9 @@ impl StoreWriter {
     async fn commit(&self, state: &mut State) -> Outcome {
         let committed = off_thread(&mut state.store, |StoreState { writer, spans, pending }| {
             if pending.iter().any(|(_, change)| matches!(change, Change::Route(_)))
-&& let Some(spans) = spans.as_mut()
-{
-spans.encoder.forget_routes();
+                && let Some(spans) = spans.as_mut()
+            {
+                spans.encoder.forget_routes();
             }
             let spans = spans.as_mut().map(|spans| spans as &mut dyn SpanSink);
             let transitions = writer.commit(pending, clock::now(), spans)?;
@@ -215,13 +215,13 @@ spans.encoder.forget_routes();
         let was_failing = std::mem::replace(&mut state.is_failing, committed.is_err());
         match committed {
             Ok((transitions, written, forgotten)) => {
-                state.written_since_tidied += written;
+                state.written_since_housekeeping += written;
                 if was_failing {
                     tracing::info!("the database can be written again");
                 }
                 for guard in state.guards.drain(..) {
-guard.settle();
-}
+                    guard.settle();
+                }
                 if !transitions.is_empty() {
                     self.metrics.count_transitions(&transitions, &state.broker_names);
                     self.spans_stored.notify_one();
@@ -243,7 +243,7 @@ guard.settle();
     /// Returns whether there is more to do. An error here also fails the next commit, which reports
     /// it.
     async fn do_housekeeping(&self, state: &mut State) -> Outcome<bool> {
-        let written = std::mem::take(&mut state.written_since_tidied);
+        let written = std::mem::take(&mut state.written_since_housekeeping);
         let tidied = off_thread(&mut state.store, move |store| {
             store.writer.do_housekeeping(clock::now(), written)
         });

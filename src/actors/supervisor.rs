@@ -52,8 +52,8 @@ impl<M: ractor::Message> Address<M> {
     #[cfg(test)]
     pub fn crash(&self) {
         if let Some(actor) = &*self.0.borrow() {
-actor.kill();
-}
+            actor.kill();
+        }
     }
 }
 

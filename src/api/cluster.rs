@@ -99,8 +99,14 @@ fn problem_notes(agent: &Agent, cluster: &Cluster) -> Vec<Note> {
         );
     }
 
-let mut not_forwarding: Vec<&str> = peers.iter().filter(|(_, metadata)| !metadata.forwards).map(|(peer, _)| &*peer.name).collect();
-if !cluster.config.forwarding { not_forwarding.push(&cluster.own.name); }
+    let mut not_forwarding: Vec<&str> = peers
+        .iter()
+        .filter(|(_, metadata)| !metadata.forwards)
+        .map(|(peer, _)| &*peer.name)
+        .collect();
+    if !cluster.config.forwarding {
+        not_forwarding.push(&cluster.own.name);
+    }
     not_forwarding.sort_unstable();
     if !not_forwarding.is_empty() && !peers.is_empty() {
         let message = format!(

@@ -121,7 +121,9 @@ pub async fn create(
             Some(Confirmation { confirm, override_cap: request.override_cap, rate: request.rate })
         }
     };
-    if let Some(confirmation) = &confirmation { confirmation.check(&request.queue)?; }
+    if let Some(confirmation) = &confirmation {
+        confirmation.check(&request.queue)?;
+    }
 
     let broker = &agent.jobs.broker_handle(request.broker.as_deref())?.config.name;
     let is_on_one_node = request.select.as_ref().is_some_and(|select| select.node.is_some());

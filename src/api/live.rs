@@ -14,7 +14,7 @@ use utoipa::IntoParams;
 
 use super::problem::Query;
 use super::{Agent, Problem, Shared, flows, live_remote};
-use crate::api::live_filter::Wanted;
+use crate::api::live_filter::LiveFilter;
 use crate::store::Transition;
 
 /// A client that reads nothing for this long is disconnected, which frees its slot.
@@ -57,7 +57,7 @@ pub async fn feed(
     };
     let permit = agent.live_clients.clone().try_acquire_owned().map_err(full)?;
     let commits = agent.live.subscribe();
-    let wanted = Wanted { route: selection.route, states };
+    let wanted = LiveFilter { route: selection.route, states };
     let upgrade = upgrade
         .max_message_size(MAX_INCOMING)
         .max_frame_size(MAX_INCOMING)
@@ -73,7 +73,7 @@ async fn relay(
     mut socket: WebSocket,
     mut commits: Receiver<Arc<[Transition]>>,
     agent: &Agent,
-    wanted: Wanted,
+    wanted: LiveFilter,
 ) -> Option<()> {
     let mut from_others = live_remote::follow(agent, &wanted);
     loop {

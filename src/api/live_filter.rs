@@ -9,13 +9,13 @@ use serde::Deserialize;
 use serde::Serialize;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Wanted {
+pub struct LiveFilter {
     pub route: Option<String>,
     /// An empty list matches every state.
     pub states: Vec<State>,
 }
 
-impl Wanted {
+impl LiveFilter {
     /// Returns the wanted events of one commit, as JSON. `Err` holds a number of missed commits,
     /// and gives one `Lagged` event.
     pub fn events(&self, agent: &Agent, commit: Result<&[Transition], u64>) -> Vec<String> {

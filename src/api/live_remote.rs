@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::Agent;
-use crate::api::live_filter::Wanted;
+use crate::api::live_filter::LiveFilter;
 use crate::cluster::Rpc;
 use crate::lock;
 use crate::model::cluster::Member;
@@ -23,35 +23,35 @@ use crate::store::Transition;
 const PERIOD: Duration = Duration::from_millis(200);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(1);
 /// A subscription that has not been polled for this long is dropped.
-const UNASKED_LIFE: Duration = Duration::from_secs(10);
-const MAX_PLACES: usize = 256;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_SUBSCRIPTIONS: usize = 256;
 
 /// The subscriptions of other members' clients, by client id, each with the time of its last poll.
-pub type Places = Mutex<HashMap<u64, (Receiver<Arc<[Transition]>>, Instant)>>;
+pub type Subscriptions = Mutex<HashMap<u64, (Receiver<Arc<[Transition]>>, Instant)>>;
 
 #[derive(Serialize, Deserialize)]
-pub struct FeedUpdate {
+pub struct PollFeed {
     client: u64,
-    wanted: Wanted,
+    wanted: LiveFilter,
 }
 
-impl Rpc for FeedUpdate {
+impl Rpc for PollFeed {
     const NAME: &str = "live";
     /// Each event as JSON.
     type Answer = Vec<String>;
 }
 
 /// Answers a poll with the events since the client's last poll. A new client gets no events while
-/// `MAX_PLACES` subscriptions exist.
+/// `MAX_SUBSCRIPTIONS` subscriptions exist.
 pub async fn tell(
     agent: Arc<Agent>,
     _: Member,
-    FeedUpdate { client, wanted }: FeedUpdate,
+    PollFeed { client, wanted }: PollFeed,
 ) -> Vec<String> {
-    let mut subscriptions = lock(&agent.places);
+    let mut subscriptions = lock(&agent.subscriptions);
     let mut events = Vec::new();
-    subscriptions.retain(|_, (_, asked_at)| asked_at.elapsed() < UNASKED_LIFE);
-    if subscriptions.len() < MAX_PLACES || subscriptions.contains_key(&client) {
+    subscriptions.retain(|_, (_, asked_at)| asked_at.elapsed() < IDLE_TIMEOUT);
+    if subscriptions.len() < MAX_SUBSCRIPTIONS || subscriptions.contains_key(&client) {
         let (commits, asked_at) =
             subscriptions.entry(client).or_insert_with(|| (agent.live.subscribe(), Instant::now()));
         *asked_at = Instant::now();
@@ -69,9 +69,9 @@ pub async fn tell(
 }
 
 /// Polls the other members for events until the returned receiver is dropped.
-pub fn follow(agent: &Agent, wanted: &Wanted) -> mpsc::Receiver<Vec<String>> {
+pub fn follow(agent: &Agent, wanted: &LiveFilter) -> mpsc::Receiver<Vec<String>> {
     let (sender, events) = mpsc::channel(1);
-    let rpc = FeedUpdate { client: uuid::Uuid::new_v4().as_u64_pair().1, wanted: wanted.clone() };
+    let rpc = PollFeed { client: uuid::Uuid::new_v4().as_u64_pair().1, wanted: wanted.clone() };
     if let Some(cluster) = agent.cluster.clone() {
         tokio::spawn(async move {
             loop {

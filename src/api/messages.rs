@@ -82,13 +82,20 @@ pub async fn browse(
         let last = browsed.last().filter(|_| browsed.len() == limit);
         next_offset = next_offset.or(last.map(|(_, last)| chosen.next_offset(&page, last)));
         let has_disturbed = !browsed.is_empty() && state.kind != QueueKind::Stream;
-        if let Some(cost) = node.transports.read_cost() && has_disturbed { warnings.push(cost.to_owned()); }
+        if let Some(cost) = node.transports.read_cost()
+            && has_disturbed
+        {
+            warnings.push(cost.to_owned());
+        }
         all.extend(browsed);
         let hidden = state.counters.in_delivery + state.counters.scheduled;
-        if hidden > 0 { warnings.push(format!(
+        if hidden > 0 {
+            warnings.push(format!(
                 "{hidden} in delivery or scheduled on {}, and may not show",
                 node.name,
-                hidden = agreeing(hidden, "message is", "messages are")));}
+                hidden = agreeing(hidden, "message is", "messages are")
+            ));
+        }
     }
     Ok(Json(Messages {
         transport,
@@ -101,7 +108,7 @@ pub async fn browse(
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub struct Place {
+pub struct NodeParam {
     /// Needed only if several nodes have a message with this id.
     node: Option<String>,
 }
@@ -109,13 +116,13 @@ pub struct Place {
 /// One message, with its whole body.
 #[utoipa::path(
     get, path = "/api/v1/brokers/{broker}/queues/{queue}/messages/{id}", operation_id = "message",
-    params(("broker" = String, Path), ("queue" = String, Path), ("id" = String, Path), Place),
+    params(("broker" = String, Path), ("queue" = String, Path), ("id" = String, Path), NodeParam),
     responses((status = 200, body = Message), (status = 404, body = Problem))
 )]
 pub async fn detail(
     agent: Shared,
     Path((broker, queue, id)): Path<(String, String, String)>,
-    Query(place): Query<Place>,
+    Query(place): Query<NodeParam>,
 ) -> Answer<Message> {
     let id = id
         .trim()
@@ -151,9 +158,10 @@ async fn with_flows(
     mut browsed: Vec<Browsed>,
     parked: &ParkedOrigins,
 ) -> Result<Vec<Message>, Problem> {
-    for (_, summary) in &mut browsed { parked.restore(summary); }
-    let ids: Vec<_> =
-        browsed.iter().filter_map(|(_, summary)| summary.flow_id(broker)).collect();
+    for (_, summary) in &mut browsed {
+        parked.restore(summary);
+    }
+    let ids: Vec<_> = browsed.iter().filter_map(|(_, summary)| summary.flow_id(broker)).collect();
     let stored = if ids.is_empty() {
         Default::default()
     } else {

@@ -67,7 +67,9 @@ pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
         add_depths(broker, &messages, &dead_letters);
     }
 
-if let Some(cluster) = &agent.cluster { add_cluster(&agent, cluster, &mut gauges); }
+    if let Some(cluster) = &agent.cluster {
+        add_cluster(&agent, cluster, &mut gauges);
+    }
 
     let text = agent
         .metrics
@@ -89,7 +91,9 @@ fn add_stored(backlog: Backlog, history: History, gauges: &mut Gauges) {
     for (kind, since) in
         [("successes", history.successes_since()), ("failures", history.failures_since())]
     {
-        if let Some(since) = since { reach.add(&[("kind", kind)], age(since)); }
+        if let Some(since) = since {
+            reach.add(&[("kind", kind)], age(since));
+        }
     }
 }
 

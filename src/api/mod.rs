@@ -60,7 +60,7 @@ pub struct Agent {
     live_clients: Arc<Semaphore>,
     jobs: Arc<JobManager>,
     cluster: Option<Arc<Cluster>>,
-    places: live_remote::Places,
+    subscriptions: live_remote::Subscriptions,
 }
 
 type Shared = axum::extract::State<Arc<Agent>>;
@@ -87,7 +87,7 @@ impl Agent {
             live_clients,
             jobs,
             cluster,
-            places: Default::default(),
+            subscriptions: Default::default(),
         }
     }
 

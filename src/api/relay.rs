@@ -302,7 +302,10 @@ impl Agent {
         let mut answers = cluster.ask_all(&call, crate::query::QUERY_TIMEOUT).await;
         let mut parsed = Vec::new();
         for (member, answer) in answers.given {
-            match read(answer) { Ok(value) => parsed.push(value), Err(_) => answers.missing.push(member.name), }
+            match read(answer) {
+                Ok(value) => parsed.push(value),
+                Err(_) => answers.missing.push(member.name),
+            }
         }
         (parsed, PartialResult::without(answers.missing))
     }
@@ -316,7 +319,9 @@ impl Agent {
     ) -> Vec<(Name, T)> {
         let mut answers = Vec::new();
         for (broker, member) in self.foreign_brokers().into_iter().filter(|_| !relayed.0) {
-            if let Ok(answer) = self.call(&member, Call::new(Method::GET, path, &[])).await { answers.push((broker, answer)); }
+            if let Ok(answer) = self.call(&member, Call::new(Method::GET, path, &[])).await {
+                answers.push((broker, answer));
+            }
         }
         answers
     }

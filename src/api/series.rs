@@ -68,7 +68,9 @@ fn describe(route: &RouteSeries, window: Window, gaps: &[StoredGap]) -> views::R
     });
 
     let mut whole = RouteTotals::default();
-    for totals in route.steps.values() { whole.merge(totals); }
+    for totals in route.steps.values() {
+        whole.merge(totals);
+    }
     let bands = whole.latencies.bands().into_iter().map(|(bounds, count)| views::Band {
         from_ms: bounds.start.as_millis_f64(),
         to_ms: bounds.end.as_millis_f64(),

@@ -199,7 +199,9 @@ pub fn latency(latencies: &Histogram) -> views::Latency {
 
 fn total_lengths<'a>(gaps: impl Iterator<Item = &'a StoredGap>) -> BTreeMap<GapCause, TimeDelta> {
     let mut by_cause = BTreeMap::<GapCause, IntervalSet>::new();
-    for gap in gaps { by_cause.entry(gap.cause).or_default().insert(gap.period); }
+    for gap in gaps {
+        by_cause.entry(gap.cause).or_default().insert(gap.period);
+    }
     by_cause.into_iter().map(|(cause, periods)| (cause, periods.total_length())).collect()
 }
 

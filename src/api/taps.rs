@@ -28,18 +28,18 @@ const LONGEST_TAP: TimeDelta = TimeDelta::minutes(7 * 24 * 60);
 const MAX_TAPS: usize = 100;
 const LONGEST_ROUTE: usize = 1_024;
 /// How long a request waits for a tap to be installed on the broker or removed from it.
-const QUERY_TIMEOUT: Duration = Duration::from_secs(20);
+const TAP_CHANGE_TIMEOUT: Duration = Duration::from_secs(20);
 /// The name of the tap on every route.
 const EVERY_ROUTE: &str = "*";
 
 /// The taps that are in force.
-#[utoipa::path(get, path = "/api/v1/taps", operation_id = "taps", params(Place), responses((status = 200, body = views::Taps)))]
+#[utoipa::path(get, path = "/api/v1/taps", operation_id = "taps", params(BrokerParam), responses((status = 200, body = views::Taps)))]
 pub async fn list(
     agent: Shared,
     relayed: IsRelayed,
-    Query(place): Query<Place>,
+    Query(place): Query<BrokerParam>,
 ) -> Answer<views::Taps> {
-    let (own, others) = by_lead(&agent, place.broker.as_deref(), &relayed)?;
+    let (own, others) = by_tap_leader(&agent, place.broker.as_deref(), &relayed)?;
     let mut all = views::Taps::default();
     for broker in own {
         all.taps.extend(broker.taps_in_force().iter().map(|spec| describe(broker, spec)));
@@ -58,7 +58,7 @@ pub async fn list(
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub struct Place {
+pub struct BrokerParam {
     broker: Option<String>,
 }
 
@@ -70,13 +70,13 @@ impl views::Taps {
 }
 
 /// The brokers whose taps this agent controls, then the other brokers, each with the member to ask.
-type Leads<'a> = (Vec<&'a WatchedBroker>, Vec<(Name, Member)>);
+type TapLeaders<'a> = (Vec<&'a WatchedBroker>, Vec<(Name, Member)>);
 
-fn by_lead<'a>(
+fn by_tap_leader<'a>(
     agent: &'a Agent,
     name: Option<&str>,
     relayed: &IsRelayed,
-) -> Result<Leads<'a>, Problem> {
+) -> Result<TapLeaders<'a>, Problem> {
     let mut others = agent.foreign_brokers();
     others.retain(|(foreign, _)| !relayed.0 && name.is_none_or(|name| *name == **foreign));
     let mut own =
@@ -88,8 +88,8 @@ fn by_lead<'a>(
             .filter(|_| !relayed.0)
             .and_then(|it| it.remote_tap_leader());
         let Some(tap_leader) = tap_leader else { return true };
-others.push((broker.config.name.clone(), tap_leader));
-false
+        others.push((broker.config.name.clone(), tap_leader));
+        false
     });
     Ok((own, others))
 }
@@ -124,7 +124,9 @@ pub async fn start(
     if request.broker.is_none() {
         request.broker = Some(broker_for(&agent, None, route.as_ref())?.config.name.to_string());
     }
-    if let Some((_, tap_leader)) = by_lead(&agent, request.broker.as_deref(), &relayed)?.1.pop() {
+    if let Some((_, tap_leader)) =
+        by_tap_leader(&agent, request.broker.as_deref(), &relayed)?.1.pop()
+    {
         return agent
             .call(&tap_leader, Call::new(Method::POST, "taps", &[]).by(&admin, Some(&request)))
             .await
@@ -158,9 +160,9 @@ pub async fn start(
     };
     record("TAP_START", format!("until {}", (now + length).to_iso())).await?;
 
-    let failure = broker.change_taps(QUERY_TIMEOUT, TapChange::Start(spec.clone()));
+    let failure = broker.change_taps(TAP_CHANGE_TIMEOUT, TapChange::Start(spec.clone()));
     if let Some(failure) = failure.await.filter(|failure| failure.is_permanent()) {
-        broker.change_taps(QUERY_TIMEOUT, TapChange::Stop(vec![spec.clone()])).await;
+        broker.change_taps(TAP_CHANGE_TIMEOUT, TapChange::Stop(vec![spec.clone()])).await;
         record("TAP_REFUSED", failure.to_string()).await?;
         return Err(Problem::new(StatusCode::CONFLICT, failure.to_string()));
     }
@@ -193,7 +195,7 @@ pub async fn stop(
     let only = selection.route.as_deref().map(route).transpose()?;
     let is_chosen = |spec: &TapSpec| only.as_ref().is_none_or(|route| *route == spec.route);
     let mut stopped = views::Taps::default();
-    let (own, others) = by_lead(&agent, selection.broker.as_deref(), &relayed)?;
+    let (own, others) = by_tap_leader(&agent, selection.broker.as_deref(), &relayed)?;
     for (broker, tap_leader) in others {
         let call = Call::new(
             Method::DELETE,
@@ -212,9 +214,11 @@ pub async fn stop(
             let recorded =
                 audit::record(&agent, &admin, "TAP_STOP", &broker.config.name, name(spec), None)
                     .await;
-            if let Err(problem) = recorded { tracing::warn!("{}", problem.detail); }
+            if let Err(problem) = recorded {
+                tracing::warn!("{}", problem.detail);
+            }
         }
-        let failure = broker.change_taps(QUERY_TIMEOUT, TapChange::Stop(specs.clone())).await;
+        let failure = broker.change_taps(TAP_CHANGE_TIMEOUT, TapChange::Stop(specs.clone())).await;
         stopped.taps.extend(
             specs
                 .iter()
@@ -308,7 +312,11 @@ pub fn notes(broker: &BrokerSnapshot) -> Vec<Note> {
     // Always show the cost of a tap that copies every address, since such a tap is too expensive to
     // leave running unnoticed.
     let tap = broker.adapter.nodes().iter().find_map(|node| node.tap.clone());
-    if let Some(tap) = tap && tap.capture.profile().visibility == Visibility::AllAddresses { notes.push(tap.control.cost()); }
+    if let Some(tap) = tap
+        && tap.capture.profile().visibility == Visibility::AllAddresses
+    {
+        notes.push(tap.control.cost());
+    }
 
     let left_out = broker.tap_report.borrow().left_out;
     if left_out > 0 {
@@ -316,8 +324,12 @@ pub fn notes(broker: &BrokerSnapshot) -> Vec<Note> {
             "{left_out} not tapped, because there are too many",
             left_out = agreeing(left_out, "address is", "addresses are")
         );
-        notes.push(Note::new(NoteKind::NotTapped, message, "declare routes and replies by pattern, or tap fewer routes"));
-}
+        notes.push(Note::new(
+            NoteKind::NotTapped,
+            message,
+            "declare routes and replies by pattern, or tap fewer routes",
+        ));
+    }
 
     let views = broker.current_views();
     let is_missing = |address: &&str| {

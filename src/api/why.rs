@@ -26,7 +26,7 @@ const MAX_ROUTES: usize = 10;
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub struct Rpc {
+pub struct WhyParams {
     /// A request address, or a pattern.
     route: String,
     broker: Option<String>,
@@ -35,8 +35,8 @@ pub struct Rpc {
 }
 
 /// What is happening on a route, in plain sentences.
-#[utoipa::path(get, path = "/api/v1/rr/why", params(Rpc), responses((status = 200, body = views::Why), (status = 404, body = Problem)))]
-pub async fn why(agent: Shared, Query(query): Query<Rpc>) -> Answer<views::Why> {
+#[utoipa::path(get, path = "/api/v1/rr/why", params(WhyParams), responses((status = 200, body = views::Why), (status = 404, body = Problem)))]
+pub async fn why(agent: Shared, Query(query): Query<WhyParams>) -> Answer<views::Why> {
     let window = stats::window(query.window.as_deref())?;
     query.broker.as_deref().map(|name| agent.broker(name)).transpose()?;
     let (totals, cluster_snapshot) = tokio::join!(
@@ -144,8 +144,7 @@ fn backlog(broker: &BrokerSnapshot, address: &str) -> Option<Backlog> {
     let load = stats::address_load(broker, address)?;
     let mut consumers = Vec::new();
     for (_, view) in broker.current_views() {
-        let queues =
-            view.snapshot.addresses.get(address).map_or(&[][..], |stats| &stats.queues);
+        let queues = view.snapshot.addresses.get(address).map_or(&[][..], |stats| &stats.queues);
         let own =
             view.consumers.iter().filter(|it| queues.iter().any(|queue| queue.name == it.queue));
         consumers.extend(

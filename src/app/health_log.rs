@@ -38,9 +38,9 @@ pub async fn keep(
 
         // Held back until the first attempts end, so that a refusal is the only line printed.
         if nodes.iter().all(|(_, node)| node.connection != PartHealth::Starting)
-&& let Some(greeting) = greeting.take()
-{
-tracing::info!("{greeting}");
+            && let Some(greeting) = greeting.take()
+        {
+            tracing::info!("{greeting}");
         }
 
         for (index, node) in nodes.iter().filter(|_| greeting.is_none()) {

@@ -64,7 +64,7 @@ impl std::error::Error for BrokerError {}
 
 /// Picks one error to report when several addresses of a cluster have failed: the first that a
 /// person can fix, or else the first of all.
-pub fn most_telling(errors: Vec<BrokerError>) -> BrokerError {
+pub fn most_actionable(errors: Vec<BrokerError>) -> BrokerError {
     let best = errors.into_iter().min_by_key(|error| !error.is_permanent());
     best.unwrap_or_else(|| BrokerError::transient("no address is known"))
 }

@@ -80,7 +80,7 @@ pub trait DlqDiscovery: Send + Sync {
     }
 
     /// The dead-lettered requests that users' reads have revealed since the last call.
-    fn take_noticed(&self) -> Vec<Observation> {
+    fn take_observations(&self) -> Vec<Observation> {
         Vec::new()
     }
 }
@@ -219,7 +219,7 @@ pub trait ReplayMonitor: Send {
 
     /// For each target, the running total of the replay's own messages that have been dead-lettered
     /// again on this node. The call is cheap while no message has been dead-lettered.
-    async fn count_deaths(&mut self) -> Result<Vec<(Name, u64)>, BrokerError>;
+    async fn count_dead_lettered(&mut self) -> Result<Vec<(Name, u64)>, BrokerError>;
 }
 
 /// Where a message that was taken from the head of a queue goes.

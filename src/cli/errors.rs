@@ -19,7 +19,7 @@ pub fn exit_with_usage(error: &clap::Error) -> ! {
         let typed = typed_values();
         let original = error.to_string();
         let mut message = original.clone();
-        if let Some(stray) = stray_argument(error).filter(|_| gives_secret(&typed)) {
+        if let Some(stray) = unexpected_argument(error).filter(|_| gives_secret(&typed)) {
             // The shell splits a password that has a space, and clap would then quote the second
             // half as an unexpected argument.
             message = message.replace(&format!("'{stray}'"), HIDDEN);
@@ -35,7 +35,7 @@ pub fn exit_with_usage(error: &clap::Error) -> ! {
 }
 
 /// Returns the argument that clap did not expect, unless it looks like a misspelt flag.
-fn stray_argument(error: &clap::Error) -> Option<&str> {
+fn unexpected_argument(error: &clap::Error) -> Option<&str> {
     let context = match error.kind() {
         ErrorKind::UnknownArgument => ContextKind::InvalidArg,
         ErrorKind::InvalidSubcommand => ContextKind::InvalidSubcommand,

@@ -34,7 +34,7 @@ pub fn main() -> ExitCode {
         Ok(arguments) => arguments.command,
         Err(error) => errors::exit_with_usage(&error),
     };
-    share_one_heap();
+    limit_malloc_arenas();
     // With two threads, a tap's copies are read while verdicts are decided, which keeps the tap
     // from falling behind on a busy machine. More threads would only cost memory.
     let outcome = tokio::runtime::Builder::new_multi_thread()
@@ -66,7 +66,7 @@ pub fn main() -> ExitCode {
 
 /// Limits glibc's allocator to one arena. Actors move between threads, so each thread's own arena
 /// would grow to hold all of the actors' state.
-pub fn share_one_heap() {
+pub fn limit_malloc_arenas() {
     // SAFETY: `mallopt` takes no pointer, and only limits the arenas that are created from now on.
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     unsafe {

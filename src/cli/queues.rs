@@ -77,7 +77,9 @@ fn table<'a>(
     let mut headings =
         vec!["QUEUE", ">DEPTH", ">IN DELIVERY", ">IN/S", ">OUT/S", ">CONSUMERS", "CONSUMED BY"];
     let has_several_nodes = broker.nodes.len() > 1;
-    if has_several_nodes { headings.push("NODE"); }
+    if has_several_nodes {
+        headings.push("NODE");
+    }
     let rows = shown.iter().map(|queue| {
         let load = &queue.load;
         let mut row =
@@ -88,7 +90,9 @@ fn table<'a>(
             load.consumers.to_string(),
             consumers(queue),
         ]);
-        if has_several_nodes { row.push(queue.node.clone()); }
+        if has_several_nodes {
+            row.push(queue.node.clone());
+        }
         row
     });
     let table = if shown.is_empty() { String::new() } else { text::table(&headings, rows) };
@@ -103,6 +107,8 @@ fn consumers(queue: &Queue) -> String {
     let named = queue.consumed_by.iter().take(CONSUMERS_NAMED);
     let mut names: Vec<String> =
         named.map(|it| consumer_name(it.user.as_deref(), &it.remote_address)).collect();
-    if queue.consumed_by.len() > CONSUMERS_NAMED { names.push("…".to_owned()); }
+    if queue.consumed_by.len() > CONSUMERS_NAMED {
+        names.push("…".to_owned());
+    }
     names.join(", ")
 }

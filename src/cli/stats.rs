@@ -53,7 +53,9 @@ fn render(stats: &Stats) -> String {
     let rows: Vec<_> = traced.chain(untraced).collect();
 
     let mut parts = vec![format!("Since {}", text::time(&stats.from))];
-    if !rows.is_empty() { parts.push(text::table(&headings, rows)); }
+    if !rows.is_empty() {
+        parts.push(text::table(&headings, rows));
+    }
     for route in stats.routes.iter().filter(|route| !route.notes.is_empty()) {
         let name = printable(&label(&route.broker, route.request_address.as_deref()));
         parts.push(format!("{name}\n{}", text::notes("  ", &route.notes)));

@@ -29,7 +29,7 @@ type Socket = WebSocketStream<TcpStream>;
 
 /// Why a link ended.
 #[derive(Debug)]
-pub enum Break {
+pub enum LinkError {
     Lost(String),
     /// The peer is responsive, but acknowledges no dispatch.
     Stall,
@@ -37,7 +37,7 @@ pub enum Break {
     Refused(Refusal),
 }
 
-impl Break {
+impl LinkError {
     pub fn malformed(what: &str) -> Self {
         Self::Refused(Refusal::not_an_agent(format!("it sent a malformed frame ({what})")))
     }
@@ -49,7 +49,7 @@ impl Break {
     }
 }
 
-impl From<Error> for Break {
+impl From<Error> for LinkError {
     fn from(error: Error) -> Self {
         match error {
             Error::Capacity(_) => Self::oversized("frame", MAX_FRAME),
@@ -65,7 +65,7 @@ impl From<Error> for Break {
     }
 }
 
-impl From<snow::Error> for Break {
+impl From<snow::Error> for LinkError {
     fn from(error: snow::Error) -> Self {
         Self::Lost(format!("encryption failed: {error}"))
     }
@@ -88,7 +88,7 @@ pub async fn open(
     stream: TcpStream,
     is_dialer: bool,
     keys: &Keys,
-) -> Result<(Sender, Receiver), Break> {
+) -> Result<(Sender, Receiver), LinkError> {
     let _ = stream.set_nodelay(true);
     let limits = WebSocketConfig::default()
         .read_buffer_size(32 << 10)
@@ -102,7 +102,8 @@ pub async fn open(
     };
     let (mut sink, mut stream) = socket.split();
 
-    let key = keys.for_links().map_err(|_| Break::Lost("no key could be derived".to_owned()))?;
+    let key =
+        keys.for_links().map_err(|_| LinkError::Lost("no key could be derived".to_owned()))?;
     let builder = snow::Builder::new(PATTERN.parse()?).psk(0, &key)?;
     let mut noise =
         if is_dialer { builder.build_initiator()? } else { builder.build_responder()? };
@@ -114,8 +115,8 @@ pub async fn open(
         } else {
             let frame = next_frame(&mut stream).await?;
             noise.read_message(&frame, &mut buffer).map_err(|error| match error {
-                snow::Error::Decrypt => Break::Refused(Refusal::wrong_secret()),
-                _ => Break::malformed("not a handshake"),
+                snow::Error::Decrypt => LinkError::Refused(Refusal::wrong_secret()),
+                _ => LinkError::malformed("not a handshake"),
             })?;
         }
     }
@@ -123,17 +124,17 @@ pub async fn open(
     Ok((Sender { sink, noise: noise.clone(), nonce: 0 }, Receiver { stream, noise, nonce: 0 }))
 }
 
-async fn next_frame(stream: &mut SplitStream<Socket>) -> Result<Vec<u8>, Break> {
+async fn next_frame(stream: &mut SplitStream<Socket>) -> Result<Vec<u8>, LinkError> {
     match stream.next().await.transpose()? {
         Some(Message::Binary(frame)) => Ok(frame.into()),
         Some(Message::Close(_)) | None => Err(Error::ConnectionClosed.into()),
-        Some(_) => Err(Break::malformed("not binary")),
+        Some(_) => Err(LinkError::malformed("not binary")),
     }
 }
 
 impl Sender {
     /// Encrypts and sends a message, which may wait in a buffer until [`Self::flush`].
-    pub async fn feed(&mut self, mut message: &[u8]) -> Result<(), Break> {
+    pub async fn feed(&mut self, mut message: &[u8]) -> Result<(), LinkError> {
         loop {
             let (chunk, rest) = message.split_at(message.len().min(MAX_FRAME - TAG_LENGTH - 1));
             let plain = [chunk, &[if rest.is_empty() { 0 } else { GOES_ON }]].concat();
@@ -148,26 +149,28 @@ impl Sender {
         }
     }
 
-    pub async fn flush(&mut self) -> Result<(), Break> {
+    pub async fn flush(&mut self) -> Result<(), LinkError> {
         Ok(self.sink.flush().await?)
     }
 }
 
 impl Receiver {
-    pub async fn next(&mut self) -> Result<Vec<u8>, Break> {
+    pub async fn next(&mut self) -> Result<Vec<u8>, LinkError> {
         let mut message = Vec::new();
         loop {
             let frame = next_frame(&mut self.stream).await?;
             let start = message.len();
             message.resize(start + frame.len(), 0);
             let decrypted = self.noise.read_message(self.nonce, &frame, &mut message[start..]);
-            let length = decrypted.map_err(|_| Break::malformed("it cannot be decrypted"))?;
+            let length = decrypted.map_err(|_| LinkError::malformed("it cannot be decrypted"))?;
             self.nonce += 1;
             message.truncate(start + length);
-            let flag =
-                message.pop().filter(|_| length > 0).ok_or_else(|| Break::malformed("empty"))?;
+            let flag = message
+                .pop()
+                .filter(|_| length > 0)
+                .ok_or_else(|| LinkError::malformed("empty"))?;
             if message.len() > MAX_MESSAGE {
-                return Err(Break::oversized("message", MAX_MESSAGE));
+                return Err(LinkError::oversized("message", MAX_MESSAGE));
             }
             if flag != GOES_ON {
                 return Ok(message);

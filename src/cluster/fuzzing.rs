@@ -11,7 +11,7 @@ pub fn message(bytes: &[u8]) {
     let proof = (mode & 1 == 1).then_some(Proof::Offsets);
     let profile = SourceProfile { proof, ..SourceProfile::new(Visibility::AllAddresses) };
     match mode >> 1 & 3 {
-        0 => drop(decode::<Hello>(rest).map(|hello| hello.agree_with(&hello))),
+        0 => drop(decode::<Hello>(rest).map(|hello| hello.check_compatible(&hello))),
         1 => {
             let Some((_, body)) = split_message(rest) else { return };
             let Some(Dispatch { message: PeerMessage::Routed(inputs), .. }) = decode(body) else {
@@ -19,8 +19,8 @@ pub fn message(bytes: &[u8]) {
             };
             track(profile, true, |tracker| {
                 for input in inputs {
-tracker.handle_routed(input);
-}
+                    tracker.handle_routed(input);
+                }
             });
         }
         _ => {

@@ -6,7 +6,7 @@
 //! - Sending never waits. Messages go through one queue, and so arrive in the order of sending.
 //! - The receiver acknowledges a dispatch by dropping its [`Receipt`], after storing the results.
 //! - With `WINDOW` bytes unacknowledged, further observations are dropped and counted.
-//!   [`Link::contact`] then changes, which is how callers learn of the loss.
+//!   [`Link::epoch`] then changes, which is how callers learn of the loss.
 //! - The link ends if the peer is silent for `LONGEST_SILENCE`, or acknowledges nothing for
 //!   `LONGEST_STALL`.
 //! - The link is usable only once a ping has shown that the two members' clocks agree.
@@ -20,7 +20,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::Cluster;
-use super::channel::{Break, MAX_MESSAGE, Receiver, Sender};
+use super::channel::{LinkError, MAX_MESSAGE, Receiver, Sender};
 use super::protocol::{Dispatch, Head, Rpc, decode, encode_message, split_message};
 use super::refusals::Refusal;
 use crate::export::metrics::Metrics;
@@ -49,12 +49,12 @@ struct LinkState {
     bytes: usize,
     messages: u64,
     pings_since_receipt: u32,
-    contact: u64,
+    epoch: u64,
     asked: u64,
     answers: HashMap<u64, oneshot::Sender<Result<Vec<u8>, String>>>,
     heard_at: Timestamp,
     /// The peer's clock has been found to agree with this member's.
-    is_proven: bool,
+    clocks_agree: bool,
 }
 
 pub struct Link {
@@ -93,7 +93,7 @@ impl Link {
     ) -> (Arc<Self>, mpsc::UnboundedReceiver<Vec<u8>>) {
         let (outbox, unsent) = mpsc::unbounded_channel();
         let state =
-            LinkState { contact: uuid::Uuid::new_v4().as_u64_pair().1, ..LinkState::default() }
+            LinkState { epoch: uuid::Uuid::new_v4().as_u64_pair().1, ..LinkState::default() }
                 .into();
         let own_name = cluster.own.name.clone();
         let metrics = cluster.metrics.clone();
@@ -111,7 +111,7 @@ impl Link {
     }
 
     pub fn is_usable(&self) -> bool {
-        lock(&self.state).is_proven && !self.ended.is_cancelled()
+        lock(&self.state).clocks_agree && !self.ended.is_cancelled()
     }
 
     pub fn is_busy(&self) -> bool {
@@ -120,8 +120,8 @@ impl Link {
 
     /// Identifies an unbroken run of dispatches: the value differs from link to link, and changes
     /// with each dropped dispatch.
-    pub fn contact(&self) -> u64 {
-        lock(&self.state).contact
+    pub fn epoch(&self) -> u64 {
+        lock(&self.state).epoch
     }
 
     pub fn heard_at(&self) -> Timestamp {
@@ -148,7 +148,7 @@ impl Link {
             drop(state);
             return self.send(dispatch, messages);
         }
-        state.contact = state.contact.wrapping_add(1);
+        state.epoch = state.epoch.wrapping_add(1);
         self.count("dropped", messages);
     }
 
@@ -198,7 +198,7 @@ impl Link {
         cluster: &Arc<Cluster>,
         channel: (Sender, Receiver),
         unsent: mpsc::UnboundedReceiver<Vec<u8>>,
-    ) -> Break {
+    ) -> LinkError {
         let outcome = tokio::select! {
             outcome = self.write(channel.0, unsent) => outcome,
             outcome = self.read(channel.1, cluster) => outcome,
@@ -208,14 +208,14 @@ impl Link {
         self.ended.cancel();
         let unacknowledged = std::mem::take(&mut lock(&self.state).messages);
         self.count("unacknowledged", unacknowledged);
-        outcome.err().unwrap_or(Break::Lost("this agent gave it up".to_owned()))
+        outcome.err().unwrap_or(LinkError::Lost("this agent gave it up".to_owned()))
     }
 
     async fn write(
         &self,
         mut sender: Sender,
         mut unsent: mpsc::UnboundedReceiver<Vec<u8>>,
-    ) -> Result<(), Break> {
+    ) -> Result<(), LinkError> {
         while let Some(message) = unsent.recv().await {
             lock(&self.state).queued -= message.len();
             sender.feed(&message).await?;
@@ -228,7 +228,7 @@ impl Link {
 
     /// Pings the peer, and fails if the peer stops acknowledging. The stall is measured in pings
     /// and not in time, so that a pause of this process is not blamed on the peer.
-    async fn watch(&self) -> Result<(), Break> {
+    async fn watch(&self) -> Result<(), LinkError> {
         loop {
             let unanswered = {
                 let mut state = lock(&self.state);
@@ -236,7 +236,7 @@ impl Link {
                 state.pings_since_receipt
             };
             if PING_PERIOD * unanswered > LONGEST_STALL {
-                return Err(Break::Stall);
+                return Err(LinkError::Stall);
             }
             self.push(encode_message(&Head::Ping { sent_at: clock::now() }, &()));
             tokio::time::sleep(PING_PERIOD).await;
@@ -247,14 +247,15 @@ impl Link {
         self: &Arc<Self>,
         mut receiver: Receiver,
         cluster: &Arc<Cluster>,
-    ) -> Result<(), Break> {
+    ) -> Result<(), LinkError> {
         let permits = Arc::new(Semaphore::new(MAX_RPCS));
         loop {
             let message = timeout(LONGEST_SILENCE, receiver.next()).await;
-            let message = message.map_err(|_| Break::Lost("it has gone silent".to_owned()))??;
+            let message =
+                message.map_err(|_| LinkError::Lost("it has gone silent".to_owned()))??;
             lock(&self.state).heard_at = clock::now();
             let (head, body) =
-                split_message(&message).ok_or_else(|| Break::malformed("of no known kind"))?;
+                split_message(&message).ok_or_else(|| LinkError::malformed("of no known kind"))?;
             match head {
                 Head::Dispatch { messages } => {
                     let bytes = message.len();
@@ -265,7 +266,7 @@ impl Link {
                         .await
                         .ok();
                     let dispatch = decode(body)
-                        .ok_or_else(|| Break::malformed("its contents cannot be read"))?;
+                        .ok_or_else(|| LinkError::malformed("its contents cannot be read"))?;
                     let receipt = Receipt {
                         link: self.clone(),
                         head: Head::Receipt { messages, bytes },
@@ -324,10 +325,10 @@ impl Link {
 
     /// Refuses a peer whose clock is too far off, because deadlines from one member's clock are
     /// compared with claims from another's.
-    fn compare_clocks(&self, sent_at: Timestamp, answered_at: Timestamp) -> Result<(), Break> {
+    fn compare_clocks(&self, sent_at: Timestamp, answered_at: Timestamp) -> Result<(), LinkError> {
         let least_offset = (sent_at - answered_at).max(answered_at - clock::now());
         if least_offset > CLOCK_TOLERANCE {
-            return Err(Break::Refused(Refusal {
+            return Err(LinkError::Refused(Refusal {
                 cause: format!(
                     "its clock and this agent's differ by over {}",
                     CLOCK_TOLERANCE.to_words()
@@ -335,7 +336,7 @@ impl Link {
                 remedy: "keep every member's in step with NTP",
             }));
         }
-        lock(&self.state).is_proven = true;
+        lock(&self.state).clocks_agree = true;
         Ok(())
     }
 }

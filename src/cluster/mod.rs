@@ -133,8 +133,8 @@ impl Cluster {
         self.closing.cancel();
         self.gossip.stop();
         for (_, link) in lock(&self.links).drain() {
-link.ended.cancel();
-}
+            link.ended.cancel();
+        }
     }
 
     fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) -> JoinHandle<Option<()>> {
@@ -150,8 +150,8 @@ link.ended.cancel();
         let peers = self.peers.borrow().clone();
         let leaving = peers.iter().filter(|(_, metadata)| metadata.is_leaving);
         for (peer, _) in leaving {
-self.note_absence(peer, true);
-}
+            self.note_absence(peer, true);
+        }
         peers.iter().filter(|(peer, _)| !self.has_left(peer)).cloned().collect()
     }
 

@@ -13,7 +13,7 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::channel::{self, Break, Receiver, Sender};
+use super::channel::{self, LinkError, Receiver, Sender};
 use super::link::Link;
 use super::protocol::{Hello, decode, encode};
 use super::{Cluster, gossip};
@@ -82,12 +82,13 @@ impl Cluster {
                     && peers.iter().all(|(peer, _)| peer.address != **address)
             });
             let mut has_greeted = false;
-for address in non_members {
-self.gossip.greet(*address);
-has_greeted = true;
-}
+            for address in non_members {
+                self.gossip.greet(*address);
+                has_greeted = true;
+            }
 
-            let is_unanswered = peers.is_empty() && (has_greeted || found.iter().any(Vec::is_empty));
+            let is_unanswered =
+                peers.is_empty() && (has_greeted || found.iter().any(Vec::is_empty));
             if is_unanswered
                 && started.elapsed() > NO_PEERS_WARNING_AFTER
                 && !std::mem::replace(&mut has_warned, true)
@@ -105,7 +106,7 @@ has_greeted = true;
     /// Publishes the live members, and dials those with a higher address than this member's.
     pub(super) async fn follow_gossip(self: Arc<Self>) {
         let mut live = self.gossip.live.clone();
-let mut dialers = HashMap::<SocketAddr, JoinHandle<_>>::default();
+        let mut dialers = HashMap::<SocketAddr, JoinHandle<_>>::default();
         while !matches!(timeout(JOIN_PERIODS.1, live.changed()).await, Ok(Err(_))) {
             let peers = gossip::peers(&live.borrow_and_update(), &self.own);
             dialers.retain(|_, dialer| !dialer.is_finished());
@@ -125,7 +126,7 @@ let mut dialers = HashMap::<SocketAddr, JoinHandle<_>>::default();
             if !self.is_refused(address)
                 && let Ok(Ok(stream)) =
                     timeout(HANDSHAKE_TIMEOUT, TcpStream::connect(address)).await
-                && let Break::Refused(why) = self.meet(stream, true, ()).await
+                && let LinkError::Refused(why) = self.meet(stream, true, ()).await
             {
                 self.refusals.tell(address, &why);
                 pause = PAUSE_AFTER_REFUSAL;
@@ -143,7 +144,7 @@ let mut dialers = HashMap::<SocketAddr, JoinHandle<_>>::default();
             };
             let cluster = self.clone();
             self.spawn(async move {
-                if let Break::Refused(why) = cluster.meet(stream, false, permit).await {
+                if let LinkError::Refused(why) = cluster.meet(stream, false, permit).await {
                     cluster.refusals.tell(from, &why);
                 }
             });
@@ -151,13 +152,18 @@ let mut dialers = HashMap::<SocketAddr, JoinHandle<_>>::default();
     }
 
     /// Serves a connection until it ends. `permit` is held until the handshake is over.
-    async fn meet(self: &Arc<Self>, stream: TcpStream, is_dialer: bool, permit: impl Send) -> Break {
+    async fn meet(
+        self: &Arc<Self>,
+        stream: TcpStream,
+        is_dialer: bool,
+        permit: impl Send,
+    ) -> LinkError {
         let greeted = timeout(HANDSHAKE_TIMEOUT, self.shake_hands(stream, is_dialer)).await;
         drop(permit);
         let (peer, channel) = match greeted {
             Ok(Ok(greeted)) => greeted,
             Ok(Err(broken)) => return broken,
-            Err(_) => return Break::Lost("it did not answer".to_owned()),
+            Err(_) => return LinkError::Lost("it did not answer".to_owned()),
         };
 
         let (link, unsent) = Link::new(peer.clone(), self);
@@ -167,12 +173,12 @@ let mut dialers = HashMap::<SocketAddr, JoinHandle<_>>::default();
         let broken = link.run(self, channel, unsent).await;
         lock(&self.links).retain(|_, known| !Arc::ptr_eq(known, &link));
 
-        if let (Break::Lost(why), false) =
+        if let (LinkError::Lost(why), false) =
             (&broken, self.has_left(&peer) || self.closing.is_cancelled())
         {
             tracing::warn!("cluster: lost the link to member {}: {why}", peer.name);
         }
-        if let Break::Stall = broken {
+        if let LinkError::Stall = broken {
             tracing::warn!(
                 "cluster: member {} takes nothing in, and is left alone for a while; see its log and its disk",
                 peer.name
@@ -192,18 +198,18 @@ let mut dialers = HashMap::<SocketAddr, JoinHandle<_>>::default();
         &self,
         stream: TcpStream,
         is_dialer: bool,
-    ) -> Result<(Member, (Sender, Receiver)), Break> {
+    ) -> Result<(Member, (Sender, Receiver)), LinkError> {
         let (mut sender, mut receiver) = channel::open(stream, is_dialer, &self.keys).await?;
         let own = encode(&self.hello);
         let mut greet = async || sender.feed(&own).await.and(sender.flush().await);
         if is_dialer {
             greet().await?;
         }
-        let theirs: Hello =
-            decode(&receiver.next().await?).ok_or_else(|| Break::malformed("not a greeting"))?;
-        self.hello.agree_with(&theirs).map_err(Break::Refused)?;
+        let theirs: Hello = decode(&receiver.next().await?)
+            .ok_or_else(|| LinkError::malformed("not a greeting"))?;
+        self.hello.check_compatible(&theirs).map_err(LinkError::Refused)?;
         if self.is_refused(theirs.member.address) {
-            return Err(Break::Stall);
+            return Err(LinkError::Stall);
         }
         if !is_dialer {
             greet().await?;

@@ -43,7 +43,7 @@ pub struct Hello {
 
 impl Hello {
     /// Returns the reason if the two members cannot work together.
-    pub fn agree_with(&self, theirs: &Self) -> Result<(), Refusal> {
+    pub fn check_compatible(&self, theirs: &Self) -> Result<(), Refusal> {
         if theirs.shards != self.shards {
             return Err(Refusal::other_shard_count(theirs.shards, self.shards));
         }

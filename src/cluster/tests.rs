@@ -1,6 +1,6 @@
 use tokio::sync::mpsc;
 
-use super::channel::{self, Break};
+use super::channel::{self, LinkError};
 use super::protocol::{Head, decode, encode, encode_message};
 use super::*;
 use crate::export::metrics::Gauges;
@@ -71,15 +71,15 @@ async fn a_member_that_acknowledges_nothing_costs_a_bounded_and_counted_loss() {
     });
     let megabyte =
         Dispatch { broker: "x".repeat(1 << 20).into(), message: PeerMessage::Routed(Vec::new()) };
-    let contact = link.contact();
+    let epoch = link.epoch();
     for _ in 0..8 {
-link.forward(&megabyte, 10);
-}
-    assert_eq!(link.contact(), contact);
+        link.forward(&megabyte, 10);
+    }
+    assert_eq!(link.epoch(), epoch);
     for _ in 0..3 {
-link.forward(&megabyte, 10);
-}
-    assert_ne!(link.contact(), contact);
+        link.forward(&megabyte, 10);
+    }
+    assert_ne!(link.epoch(), epoch);
 
     let counts = |result: &str, count: u32| {
         let line =
@@ -95,8 +95,7 @@ link.forward(&megabyte, 10);
 #[tokio::test]
 async fn a_member_is_refused_for_a_malformed_message_a_wrong_clock_or_a_foreign_greeting() {
     let cluster = member("first", None).await;
-    let other =
-        Member { name: "other".into(), address: ([127, 0, 0, 1], 1).into(), generation: 1 };
+    let other = Member { name: "other".into(), address: ([127, 0, 0, 1], 1).into(), generation: 1 };
     let hello = Hello { member: other, ..cluster.hello.clone() };
     let late = encode_message(
         &Head::Pong { sent_at: clock::now(), answered_at: clock::now() - TimeDelta::seconds(2) },
@@ -124,7 +123,7 @@ async fn a_member_is_refused_for_a_malformed_message_a_wrong_clock_or_a_foreign_
             sender.feed(&message).await.unwrap();
         }
         sender.flush().await.unwrap();
-        while !matches!(receiver.next().await, Err(Break::Lost(_))) {}
+        while !matches!(receiver.next().await, Err(LinkError::Lost(_))) {}
         eventually(|| cluster.recent_refusals().into_iter().find(|it| it.cause.contains(cause)))
             .await;
     }
@@ -171,7 +170,7 @@ fn sample_dispatch() -> PeerMessage {
         })),
     ];
     let context = RoutingContext {
-        contacts: &[0],
+        epochs: &[0],
         watch_list: &WatchList::default(),
         nodes: &[7].into(),
         now: at(10),

@@ -28,8 +28,11 @@ impl Config {
         }
 
         let mut reloaded = Reloaded::default();
-        let mut note =
-            |is_changed: bool, what: String| { if is_changed { reloaded.applied.push(what); } };
+        let mut note = |is_changed: bool, what: String| {
+            if is_changed {
+                reloaded.applied.push(what);
+            }
+        };
         note(self.agent.tokens.set(fresh.agent.tokens.get()), "the tokens".into());
         for broker in &self.brokers {
             let Some(new) = fresh.brokers.iter().find(|it| it.name == broker.name) else {

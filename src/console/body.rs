@@ -39,7 +39,10 @@ pub fn indent_json(text: &str) -> Option<String> {
         indented.push(character);
         match character {
             '"' => in_string = true,
-            '{' | '[' => { depth += 1; has_just_opened = true; }
+            '{' | '[' => {
+                depth += 1;
+                has_just_opened = true;
+            }
             ',' => break_line(&mut indented, depth),
             ':' => indented.push(' '),
             _ => {}

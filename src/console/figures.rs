@@ -35,7 +35,9 @@ pub fn sentence(text: &str) -> Markup {
 /// `LATE_REPLY` as `Late reply`.
 pub fn words(constant: impl ToString) -> String {
     let mut text = constant.to_string().replace('_', " ").to_lowercase();
-    if let Some(first) = text.get_mut(..1) { first.make_ascii_uppercase(); }
+    if let Some(first) = text.get_mut(..1) {
+        first.make_ascii_uppercase();
+    }
     text
 }
 

@@ -19,7 +19,7 @@ pub const STYLE: &str = include_str!("assets/console.css");
 pub const SCRIPT: &str = include_str!("assets/console.js");
 
 /// A hash of the assets, added to their URLs so that browsers fetch them again after an upgrade.
-static EDITION: LazyLock<u64> =
+static ASSET_HASH: LazyLock<u64> =
     LazyLock::new(|| hash(hash(0, STYLE.as_bytes()), SCRIPT.as_bytes()));
 
 const SECTIONS: [(&str, &str); 8] = [
@@ -99,8 +99,8 @@ pub fn wrap_page(page: Page, visit: &Visitor) -> Response {
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 title { (page.title) " · brokerscope" }
                 link rel="icon" href="/icon.svg";
-                link rel="stylesheet" href=(Link::to("/console.css").with("v", *EDITION));
-                script src=(Link::to("/console.js").with("v", *EDITION)) {}
+                link rel="stylesheet" href=(Link::to("/console.css").with("v", *ASSET_HASH));
+                script src=(Link::to("/console.js").with("v", *ASSET_HASH)) {}
             }
             body {
                 a.skip href="#content" { "Skip to the content" }

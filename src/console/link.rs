@@ -45,7 +45,10 @@ impl Link {
     }
 
     pub fn maybe(self, name: &str, value: Option<impl ToString>) -> Self {
-        match value { Some(value) => self.with(name, value), None => self, }
+        match value {
+            Some(value) => self.with(name, value),
+            None => self,
+        }
     }
 
     pub fn without(mut self, name: &str) -> Self {

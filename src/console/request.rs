@@ -22,7 +22,7 @@ use crate::config::Config;
 
 const MAX_FORM: usize = 4 << 20;
 /// The limit for a visitor who may not change anything, and so only needs to send a sign-in token.
-const MAX_STRANGER_FORM: usize = 64 << 10;
+const MAX_NON_ADMIN_FORM: usize = 64 << 10;
 
 pub type Visit = Arc<Visitor>;
 
@@ -70,7 +70,7 @@ impl Visitor {
             let detail = "this form was not sent from the console's own pages, so nothing was done; programs should use the API";
             return Err(Problem::new(StatusCode::FORBIDDEN, detail));
         }
-        let limit = if self.may_change() { MAX_FORM } else { MAX_STRANGER_FORM };
+        let limit = if self.may_change() { MAX_FORM } else { MAX_NON_ADMIN_FORM };
         let too_long = |_| {
             let detail = format!(
                 "the form is cut short, or over {limit} bytes; `brokerscope messages send` takes larger messages"

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 const WINDOW_SECONDS: f64 = 20.0;
 /// Small enough that a batch's spans are still in the CPU cache when they are compressed.
-const MOST_TRACES_A_SPAN_BATCH: u32 = 128;
+const MAX_TRACES_PER_BATCH: u32 = 128;
 
 /// The state that the span encoder and the span exporter share.
 pub struct Pace {
@@ -55,8 +55,8 @@ impl Rate {
         (self.0 - f64::from(self.burst()) / WINDOW_SECONDS).max(self.0 / 2.0)
     }
 
-    pub fn traces_a_span_batch(rate: Option<Self>) -> u32 {
-        rate.map_or(u32::MAX, Self::burst).min(MOST_TRACES_A_SPAN_BATCH)
+    pub fn traces_per_batch(rate: Option<Self>) -> u32 {
+        rate.map_or(u32::MAX, Self::burst).min(MAX_TRACES_PER_BATCH)
     }
 }
 
@@ -110,7 +110,7 @@ mod tests {
             let mut sent = Vec::new();
             tokio::time::advance(Duration::from_secs(60)).await;
             while began.elapsed() < Duration::from_secs(180) {
-                let traces = random.u32(1..=Rate::traces_a_span_batch(Some(rate)));
+                let traces = random.u32(1..=Rate::traces_per_batch(Some(rate)));
                 while let Some(wait) = bucket.wait_for(traces, rate) {
                     tokio::time::sleep(wait + Duration::from_millis(1)).await;
                 }

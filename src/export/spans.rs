@@ -208,9 +208,7 @@ impl SpanSink for SpanEncoder {
         }
         pending.flows += 1;
 
-        if pending.bytes >= SPAN_BATCH_BYTES
-            || pending.flows >= Rate::traces_a_span_batch(self.rate)
-        {
+        if pending.bytes >= SPAN_BATCH_BYTES || pending.flows >= Rate::traces_per_batch(self.rate) {
             self.seal(is_failure);
         }
         true

@@ -131,7 +131,7 @@ impl Bound {
                 "the database has reached its size, so old failures are deleted before `retention` is over; raise `max_database_size` to keep more"
             }
             Self::StoredSpans => {
-                "the database has no room for more unsent spans, so the oldest are dropped; mend the trace store, or raise `max_successes_per_second` or `max_database_size`"
+                "the database has no room for more unsent spans, so the oldest are dropped; repair the trace store, or raise `max_successes_per_second` or `max_database_size`"
             }
         }
     }

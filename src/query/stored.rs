@@ -144,9 +144,9 @@ impl Queries {
         let mut found = vec![own?];
         for (member, answer) in answers.given {
             match answer {
-Some(answer) => found.push(answer),
-None => answers.missing.push(member.name),
-}
+                Some(answer) => found.push(answer),
+                None => answers.missing.push(member.name),
+            }
         }
         Ok((found, PartialResult::without(answers.missing).and(self.absent_since(since))))
     }

@@ -20,7 +20,7 @@ use crate::model::{Flow, FlowId, State, Timestamp};
 
 const BLOCK_ROWS: i64 = 4_096;
 /// About ten bits for each of a row's four ids, for about 1% of false hits.
-const FILTER_BYTES_A_ROW: usize = 5;
+const FILTER_BYTES_PER_ROW: usize = 5;
 const SMALLEST_FILTER: usize = 64;
 const PROBES: u32 = 6;
 /// A search stops at about this many flows, so an id that more flows share finds only the newest.
@@ -36,7 +36,7 @@ pub enum Key {
 
 impl Key {
     /// Every key that `text` could stand for, when a user pastes an id from a log.
-    pub fn readings_of(text: &str) -> Vec<Self> {
+    pub fn candidates_for(text: &str) -> Vec<Self> {
         let respelt = text.strip_prefix("ID:").map_or_else(|| format!("ID:{text}"), str::to_owned);
         let spellings = [text.to_owned(), respelt].into_iter();
         let trace_id =
@@ -135,7 +135,7 @@ pub fn seal_next(connection: &Connection) -> Result<bool> {
         }
     }
 
-    let length = SMALLEST_FILTER.max(row_count * FILTER_BYTES_A_ROW);
+    let length = SMALLEST_FILTER.max(row_count * FILTER_BYTES_PER_ROW);
     let mut filter = vec![0u8; length];
     for (byte, mask) in hashes.into_iter().flat_map(|hashed| bits(hashed, length)) {
         filter[byte] |= mask;

@@ -43,7 +43,7 @@ pub(super) fn insert(
 
 /// Deletes about `bytes` of the oldest batches, those with no failure first. Returns the number of
 /// spans deleted.
-pub(super) fn drop_least_wanted(connection: &Connection, bytes: i64) -> Result<u64> {
+pub(super) fn drop_oldest(connection: &Connection, bytes: i64) -> Result<u64> {
     let mut delete = connection.prepare_cached(
         "DELETE FROM rr_outbox WHERE id = (SELECT id FROM rr_outbox ORDER BY has_failures, id LIMIT 1)
         RETURNING spans, length(request)",
@@ -208,7 +208,7 @@ mod tests {
         let first = outbox.peek([0, 0], usize::MAX, 2).unwrap().unwrap();
         assert_eq!(letters(&first), b"BD");
         outbox.remove_through(first.through).unwrap();
-        assert_eq!(drop_least_wanted(&outbox.0, 1).unwrap(), 2);
+        assert_eq!(drop_oldest(&outbox.0, 1).unwrap(), 2);
         assert_eq!(letters(&outbox.peek([0, 0], usize::MAX, 9).unwrap().unwrap()), b"Fce");
     }
 }

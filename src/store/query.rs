@@ -51,7 +51,7 @@ impl FlowFilter {
             self.trace_id.map(Key::Trace),
         ];
         let lists = exact.into_iter().flatten().map(|key| vec![key]);
-        lists.chain(self.any_id.as_deref().map(Key::readings_of)).collect()
+        lists.chain(self.any_id.as_deref().map(Key::candidates_for)).collect()
     }
 
     fn may_complete(&self) -> bool {

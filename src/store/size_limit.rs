@@ -23,9 +23,9 @@ use crate::model::State;
 
 /// The usual size of a flow with its indexes, used to convert the newest flows' share into rows.
 const FLOW_BYTES: i64 = 250;
-const MOST_ROWS_A_STEP: i64 = 1_024;
+const MAX_ROWS_PER_STEP: i64 = 1_024;
 /// Kept small, so that no commit waits long behind a sweep.
-const STEPS_A_SWEEP: i64 = 4;
+const STEPS_PER_SWEEP: i64 = 4;
 /// The key in `rr_meta` of the row before which the successes have been deleted.
 const SUCCESSES_FROM: &str = "successes_from";
 
@@ -95,7 +95,7 @@ impl SizeLimit {
     }
 
     fn step_rows(&self) -> i64 {
-        (self.share_rows() / 8).clamp(1, MOST_ROWS_A_STEP)
+        (self.share_rows() / 8).clamp(1, MAX_ROWS_PER_STEP)
     }
 
     /// Does enough to keep up with a commit of `written` changes, and a little more.
@@ -105,7 +105,7 @@ impl SizeLimit {
         written: usize,
         reclaimed: &mut Reclaimed,
     ) -> Result<()> {
-        for _ in 0..STEPS_A_SWEEP + 4 * written as i64 / self.step_rows() {
+        for _ in 0..STEPS_PER_SWEEP + 4 * written as i64 / self.step_rows() {
             let pages = Pages::of(connection)?;
             // The last tenth is room for what arrives between two sweeps, and for jobs.
             let excess = pages.used_bytes - self.max_bytes / 10 * 9;
@@ -277,7 +277,7 @@ fn count_deleted(
 }
 
 fn drop_spans(connection: &Connection, bytes: i64, reclaimed: &mut Reclaimed) -> Result<bool> {
-    let dropped = outbox::drop_least_wanted(connection, bytes)?;
+    let dropped = outbox::drop_oldest(connection, bytes)?;
     reclaimed.spans += dropped;
     Ok(dropped > 0)
 }

@@ -77,7 +77,7 @@ impl Poller for DlqWatcher {
 impl DlqWatcher {
     async fn browse(&self, snapshot: &QueueSnapshot, state: &mut State) -> Result<(), BrokerError> {
         let discovery = &self.0.node.dlq_discovery;
-        self.0.sender.send(discovery.take_noticed()).await;
+        self.0.sender.send(discovery.take_observations()).await;
         discovery.learn(snapshot, SETTINGS_PER_ROUND).await?;
 
         let known = std::mem::take(&mut state.queues);

@@ -54,8 +54,8 @@ impl Poller for LogReader {
             }
         };
         for position in &mut positions {
-position.bring_back_to(clock::now());
-}
+            position.clamp_to(clock::now());
+        }
         Ok(State {
             rules: self.broker.config.routes.subscribe(),
             cursor: self.log.open(positions, self.assignment.clone()),
@@ -94,8 +94,8 @@ impl LogReader {
             tokio::time::timeout(LONGEST_WAIT_FOR_OTHERS, async { caught_up.await.is_ok() }).await;
         let merged = checkpoints.borrow().clone();
         if let Some(merged) = merged {
-state.cursor.adopt(&merged.positions);
-}
+            state.cursor.adopt(&merged.positions);
+        }
     }
 }
 

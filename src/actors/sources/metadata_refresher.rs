@@ -129,8 +129,8 @@ impl State {
         self.unwatched_since =
             has_unwatched_peer.then(|| self.unwatched_since.unwrap_or(joined_after));
         if let Some(since) = self.unwatched_since {
-observations.push(gap(GapCause::UnwatchedNode, since));
-}
+            observations.push(gap(GapCause::UnwatchedNode, since));
+        }
 
         let assessment = self.trends.assess(&snapshot, &source.broker.config.routes.get());
         let snapshot = Arc::new(snapshot);

@@ -67,8 +67,8 @@ pub fn lasting(
         database: database.clone(),
     };
     if !taps.is_empty() {
-children.push(controller.into_child("tap_controller"));
-}
+        children.push(controller.into_child("tap_controller"));
+    }
     children
 }
 

@@ -336,10 +336,8 @@ impl TapController {
                 NodeRound { placement, snapshot, unbroken_since: handle.unbroken_since().await? },
             ))
         }));
-        let rounds =
-            rounds.await.into_iter().collect::<Result<(Vec<_>, Vec<_>), BrokerError>>();
-        let rounds =
-            rounds.and_then(|rounds| counted_before.and(counted_after).map(|()| rounds));
+        let rounds = rounds.await.into_iter().collect::<Result<(Vec<_>, Vec<_>), BrokerError>>();
+        let rounds = rounds.and_then(|rounds| counted_before.and(counted_after).map(|()| rounds));
 
         let (serving, observations) = match &rounds {
             Ok((serving, nodes)) => {

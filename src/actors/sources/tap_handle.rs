@@ -24,7 +24,7 @@ pub enum TapCommand {
     Place(TapPlan),
     Remove,
     TakeCounts,
-    QueueSnapshot,
+    Snapshot,
     CatchUp,
     UnbrokenSince,
     /// Claims go by way of the node's reader, so that they cannot overtake its copies.
@@ -99,7 +99,7 @@ impl LocalTap {
             }
             TapCommand::Place(plan) => TapReply::Placed(self.tap.control.place(&plan).await?),
             TapCommand::TakeCounts => TapReply::Counts(std::mem::take(&mut *lock(&self.counts))),
-            TapCommand::QueueSnapshot => TapReply::Snapshot(match node.stats.snapshot().await? {
+            TapCommand::Snapshot => TapReply::Snapshot(match node.stats.snapshot().await? {
                 NodeStatus::Active { snapshot, .. } => Some(snapshot),
                 NodeStatus::Passive => None,
             }),
@@ -132,9 +132,9 @@ macro_rules! take {
     ($handle:expr, $command:expr, $answer:pat => $value:expr) => {
         match $handle.take($command).await? {
             $answer => Ok($value),
-            _ => {
-                Err(BrokerError::transient("a member answered another question than it was asked"))
-            }
+            _ => Err(BrokerError::transient(
+                "a member's answer does not fit the command that it was sent",
+            )),
         }
     };
 }
@@ -159,7 +159,7 @@ impl TapHandle<'_> {
     }
 
     pub async fn snapshot(&self) -> Result<Option<QueueSnapshot>, BrokerError> {
-        take!(self, TapCommand::QueueSnapshot, TapReply::Snapshot(snapshot) => snapshot.map(|it| QueueSnapshot { node: self.node, ..it }))
+        take!(self, TapCommand::Snapshot, TapReply::Snapshot(snapshot) => snapshot.map(|it| QueueSnapshot { node: self.node, ..it }))
     }
 
     pub async fn end_reason(&self) -> Result<Option<BrokerError>, BrokerError> {

@@ -42,9 +42,9 @@ impl TapStore {
         self.writing = None;
         match outcome {
             Ok(Ok(taps)) => {
-self.written = taps;
-self.has_warned = false;
-}
+                self.written = taps;
+                self.has_warned = false;
+            }
             Ok(Err(error)) if !std::mem::replace(&mut self.has_warned, true) => tracing::warn!(
                 "cannot store the taps of broker {name}: {error}; after a restart, check them with `brokerscope tap`"
             ),

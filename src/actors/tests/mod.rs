@@ -58,7 +58,7 @@ impl Actor for Counter {
 #[tokio::test]
 async fn a_child_that_panics_is_restarted_until_it_runs_and_its_sibling_carries_on() {
     let [crasher, sibling] = <[Counter; 2]>::default();
-let [crasher_at, sibling_at] = <[Address<_>; 2]>::default();
+    let [crasher_at, sibling_at] = <[Address<_>; 2]>::default();
     let children = [
         Child::new("crasher", Ending::Drain, crasher.clone(), crasher_at.clone()),
         Child::new("sibling", Ending::Drain, sibling, sibling_at.clone()),

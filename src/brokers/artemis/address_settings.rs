@@ -82,6 +82,8 @@ struct Cache {
 
 pub struct AddressSettings {
     connection: Arc<Connection>,
+    /// Those of `[[broker.dlq]]`, which stay known when the cache is emptied.
+    configured_dlqs: Vec<String>,
     cache: Mutex<Cache>,
 }
 
@@ -89,7 +91,11 @@ impl AddressSettings {
     pub fn new(connection: Arc<Connection>, dead_letter_queues: &[String]) -> Self {
         let dlq_addresses =
             dead_letter_queues.iter().map(|name| (name.clone(), QueueKind::DeadLetter)).collect();
-        Self { connection, cache: Mutex::new(Cache { dlq_addresses, ..Cache::default() }) }
+        Self {
+            connection,
+            configured_dlqs: dead_letter_queues.to_vec(),
+            cache: Mutex::new(Cache { dlq_addresses, ..Cache::default() }),
+        }
     }
 
     pub async fn read_defaults(&self) -> Result<(), BrokerError> {
@@ -119,7 +125,9 @@ impl AddressSettings {
             let all = std::mem::take(&mut cache.settings).into_values();
             let named = all.flat_map(|(.., it)| [it.dead_letter_address, it.expiry_address]);
             let named: foldhash::HashSet<String> = named.flatten().collect();
-            cache.dlq_addresses.retain(|name, _| named.contains(name));
+            cache
+                .dlq_addresses
+                .retain(|name, _| named.contains(name) || self.configured_dlqs.contains(name));
         }
         cache.settings.insert(address.to_owned(), (link.number, clock::now(), settings.clone()));
         // An address that takes both dead letters and expired messages counts as an expiry address,

@@ -30,7 +30,7 @@ const ADD_PERMISSIONS: &str = "give the user the role brokerscope, and merge thi
 
 pub async fn run_checks(node: &Parts, cluster: &Cluster, config: &BrokerConfig) -> DoctorReport {
     let mut checks = Vec::new();
-    let node_status = node.topology.snapshot().await;
+    let node_status = node.stats.snapshot().await;
     let link = node.connection.link().ok();
     match (node_status, &link) {
         (Ok(NodeStatus::Active { snapshot, .. }), Some(link)) => {
@@ -51,7 +51,11 @@ pub async fn run_checks(node: &Parts, cluster: &Cluster, config: &BrokerConfig) 
                     "list every node in `urls`",
                 ));
             }
-            checks.extend([checker.notifications().await, checker.browsing().await, checker.tap().await]);
+            checks.extend([
+                checker.notifications().await,
+                checker.browsing().await,
+                checker.tap().await,
+            ]);
             checks.push(checker.amqp().await);
             match checker.settings().await {
                 Ok(more) => checks.extend(more),
@@ -227,7 +231,7 @@ impl NodeCheck<'_> {
             "if broker.xml sets it and any client speaks AMQP, limit by <global-max-size> instead and set",
         ).with_lines("<global-max-messages>-1</global-max-messages>"));
 
-        let taps = tap::leftovers(self.link).await?;
+        let taps = tap::list_taps(self.link).await?;
         let unread: Vec<_> =
             taps.iter().filter(|(_, is_in_use)| !is_in_use).map(|(tap, _)| tap.owner()).collect();
         if !unread.is_empty() {

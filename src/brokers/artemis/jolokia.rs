@@ -12,8 +12,8 @@ use crate::http::{read_body, root_cause};
 use crate::protocols::core::{self, CoreError};
 use crate::tls::TlsFiles;
 
-const QUICK: Duration = Duration::from_secs(3);
-const PATIENT: Duration = Duration::from_secs(60);
+const READ_TIMEOUT: Duration = Duration::from_secs(3);
+const OPERATION_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_ANSWER: usize = 32 << 20;
 const LONGEST_ERROR: usize = 300;
 const ANY_BROKER: &str = "org.apache.activemq.artemis:broker=*";
@@ -27,15 +27,18 @@ pub struct Jolokia {
 
 impl Jolokia {
     pub fn new(url: &Url, login: &Live<Login>, tls: &TlsFiles) -> anyhow::Result<Self> {
-        let http =
-            tls.http_client(url.scheme() == "https")?.no_proxy().connect_timeout(QUICK).build()?;
+        let http = tls
+            .http_client(url.scheme() == "https")?
+            .no_proxy()
+            .connect_timeout(READ_TIMEOUT)
+            .build()?;
         Ok(Self { http, url: url.clone(), login: login.clone() })
     }
 
     /// True only if Jolokia is reachable and reports that the broker is not active.
     pub async fn is_passive(&self) -> bool {
         let payload = json!({"type": "read", "mbean": ANY_BROKER, "attribute": "Active"});
-        let answer: Json = self.post(payload, QUICK).await.unwrap_or_default();
+        let answer: Json = self.post(payload, READ_TIMEOUT).await.unwrap_or_default();
         answer.as_object().is_some_and(|all| {
             !all.is_empty() && all.values().all(|broker| broker["Active"] == false)
         })
@@ -47,7 +50,7 @@ impl Jolokia {
 
     async fn find(&self, pattern: &str) -> core::Result<String> {
         let names: Vec<String> =
-            self.post(json!({"type": "search", "mbean": pattern}), QUICK).await?;
+            self.post(json!({"type": "search", "mbean": pattern}), READ_TIMEOUT).await?;
         let [name] = names
             .try_into()
             .map_err(|_| CoreError::Management(format!("the console has no single {pattern}")))?;
@@ -115,7 +118,7 @@ impl JolokiaEndpoint {
         arguments: &[Json],
     ) -> core::Result<T> {
         let mbean = self.mbean(resource).await?;
-        self.jolokia.post(json!({"type": "exec", "mbean": mbean, "operation": operation, "arguments": arguments}), PATIENT).await
+        self.jolokia.post(json!({"type": "exec", "mbean": mbean, "operation": operation, "arguments": arguments}), OPERATION_TIMEOUT).await
     }
 
     pub async fn attribute<T: DeserializeOwned>(
@@ -128,7 +131,7 @@ impl JolokiaEndpoint {
         self.jolokia
             .post(
                 json!({"type": "read", "mbean": mbean, "attribute": first.to_uppercase() + rest}),
-                QUICK,
+                READ_TIMEOUT,
             )
             .await
     }

@@ -167,7 +167,7 @@ pub async fn all_queues(link: &Control) -> core::Result<Listing<QueueRow>> {
     list(link, "listQueues", EVERYTHING, MAX_QUEUES, PAGE_SIZE).await
 }
 
-pub async fn lasting_queues(link: &Control) -> core::Result<Listing<QueueRow>> {
+pub async fn non_temporary_queues(link: &Control) -> core::Result<Listing<QueueRow>> {
     list(link, "listQueues", &equals("temporary", "false"), MAX_QUEUES, MAX_QUEUES).await
 }
 

@@ -30,7 +30,7 @@ use async_trait::async_trait;
 use tokio::sync::watch;
 
 use self::address_settings::AddressSettings;
-use self::capture::browse::Messages;
+use self::capture::browse::QueueSampler;
 use self::capture::notifications::Listener;
 use self::capture::tap::{Owner, Tapper};
 use self::cluster::Cluster;
@@ -62,8 +62,8 @@ pub struct Artemis {
 
 struct Parts {
     connection: Arc<Connection>,
-    topology: Arc<StatsReader>,
-    messages: Arc<Messages>,
+    stats: Arc<StatsReader>,
+    messages: Arc<QueueSampler>,
     notifications: Arc<Listener>,
     settings: Arc<AddressSettings>,
     tap: Arc<Tapper>,
@@ -84,17 +84,17 @@ impl Artemis {
             connection.reconnector.start(connection.clone());
             let settings =
                 Arc::new(AddressSettings::new(connection.clone(), &config.dead_letter_queues));
-            let topology = Arc::new(StatsReader::new(
+            let stats = Arc::new(StatsReader::new(
                 index,
                 connection.clone(),
                 cluster.clone(),
                 settings.clone(),
                 slot(),
             ));
-            let messages = Messages::new(
+            let messages = QueueSampler::new(
                 connection.clone(),
                 settings.clone(),
-                topology.clone(),
+                stats.clone(),
                 config.interpreter.clone(),
                 slot(),
             );
@@ -106,7 +106,7 @@ impl Artemis {
                 connection,
                 settings,
                 tap: Arc::new(tap),
-                topology,
+                stats,
                 messages: Arc::new(messages),
                 notifications: Arc::new(notifications),
             }
@@ -132,7 +132,7 @@ impl Broker for Artemis {
         let nodes = (0..).zip(&self.nodes).zip(&self.dlqs).map(|((index, parts), dlq)| Node {
             index,
             connection_changed: parts.connection.reconnector.changes(),
-            stats: parts.topology.clone(),
+            stats: parts.stats.clone(),
             browser: Some(parts.messages.clone()),
             notifications: Some(parts.notifications.clone()),
             tap: Some(Tap::new(parts.tap.clone())),
@@ -152,7 +152,7 @@ impl Broker for Artemis {
             let connection = node.connection.health.get();
             let mut parts = Vec::new();
             if connection == PartHealth::Working {
-                parts.push(("topology".into(), node.topology.health.get()));
+                parts.push(("topology".into(), node.stats.health.get()));
                 parts.push(("notifications".into(), node.notifications.health()));
                 parts.push(("messages".into(), node.messages.health()));
                 parts.extend(node.tap.health().map(|health| ("tap".into(), health)));
@@ -160,7 +160,7 @@ impl Broker for Artemis {
                 && node.connection.control().is_ok()
             {
                 // Core is down, but counters still come over Jolokia.
-                parts.push(("topology".into(), node.topology.health.get()));
+                parts.push(("topology".into(), node.stats.health.get()));
             }
             let version = node.connection.control().ok().map(|control| control.version.clone());
             NodeHealth { name: node.connection.endpoint.to_string(), version, connection, parts }
@@ -178,9 +178,9 @@ impl Broker for Artemis {
 
     async fn clean_up(&self) -> Vec<CleanupReport> {
         self.cluster.first_attempts().await;
-        let swept = self.nodes.iter().map(async |Parts { connection, topology, .. }| {
+        let swept = self.nodes.iter().map(async |Parts { connection, stats, .. }| {
             let outcome = async {
-                if let NodeStatus::Passive = topology.snapshot().await? {
+                if let NodeStatus::Passive = stats.snapshot().await? {
                     return Ok(vec!["on standby".to_owned()]);
                 }
                 let swept = capture::tap::sweep(&*connection.link()?).await;

@@ -154,7 +154,7 @@ struct Search {
 }
 
 /// The queue and filter of one scan, and the connection that it uses.
-struct Subject<'a> {
+struct ScanTarget<'a> {
     connection: &'a Connection,
     control: Arc<Control>,
     /// The queue as it was when the scan began.
@@ -162,7 +162,7 @@ struct Subject<'a> {
     filter: Option<&'a str>,
 }
 
-impl<'a> Subject<'a> {
+impl<'a> ScanTarget<'a> {
     async fn find(
         connection: &'a Connection,
         control: Arc<Control>,

@@ -119,7 +119,7 @@ impl StatsReader {
             };
             *lock(&self.lasting_only_until) = now + pause;
         }
-        let lasting = listing::lasting_queues(link).await?;
+        let lasting = listing::non_temporary_queues(link).await?;
         Ok((lasting.rows, lasting.is_exhaustive, false))
     }
 

@@ -177,7 +177,7 @@ pub async fn reach(id: i32, address: &Endpoint) -> Result<(), BrokerError> {
     let connecting = TcpStream::connect((address.host.as_str(), address.port));
     let connected = tokio::time::timeout(TIMEOUT, connecting).await;
     connected.unwrap_or_else(|elapsed| Err(elapsed.into())).map(drop).map_err(|error| {
-        BrokerError::transient(format!("broker {id} advertises {address}, which cannot be reached from here ({error})")).with_remedy("if it runs, mend its advertised.listeners, or give a listener that is meant for this network")
+        BrokerError::transient(format!("broker {id} advertises {address}, which cannot be reached from here ({error})")).with_remedy("if it runs, correct its advertised.listeners, or give a listener that is meant for this network")
     })
 }
 
@@ -229,8 +229,12 @@ impl Connect for Connection {
                 }
                 next_try = Instant::now() + NEW_LOGIN_PAUSE;
             }
-            if let Some(client) = link.groups.get() { client.take_client_error(); }
-            for spare in &link.browsers { spare.expire(); }
+            if let Some(client) = link.groups.get() {
+                client.take_client_error();
+            }
+            for spare in &link.browsers {
+                spare.expire();
+            }
             link.producer_client.expire();
         }
     }

@@ -142,7 +142,7 @@ pub fn outgoing(message: &Message) -> Result<Outgoing, String> {
     let partition = property("partition").map(|text| {
         let number = text.trim().parse().ok().filter(|number| *number >= 0);
         number.ok_or(format!(
-            "the partition {text:?} is not a number from 0 up; mend it, or leave it out"
+            "the partition {text:?} is not a number from 0 up; correct it, or leave it out"
         ))
     });
     let binary_key = property("key_base64").map(|text| {

@@ -51,7 +51,7 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
     );
 
     let offset_snapshot = adapter
-        .topology
+        .stats
         .offset_snapshot(&link)
         .await
         .map_err(|error| Check::failed("topics", &error))?;
@@ -70,7 +70,7 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
             format!("{count} listed", count = agreeing(count, "topic is", "topics are")),
         ),
     });
-    if let Ok(layout) = adapter.topology.layout().await {
+    if let Ok(layout) = adapter.stats.layout().await {
         let findings = PlacementChecker::default().findings(&layout, clock::now());
         checks.extend(
             findings
@@ -138,7 +138,9 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
         if topic.contains(['*', '?', '#']) {
             continue;
         }
-        if let Err(error) = try_reading(adapter, &link, topic.trim()).await { checks.push(Check::lacking("dead letters", &error)); }
+        if let Err(error) = try_reading(adapter, &link, topic.trim()).await {
+            checks.push(Check::lacking("dead letters", &error));
+        }
     }
     let dead = offset_snapshot
         .watermarks

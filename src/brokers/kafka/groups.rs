@@ -133,8 +133,7 @@ fn lags(group: &Group, watermarks: &Watermarks, traced: &LastRecords) -> BTreeMa
         let (Some(held), Ok(committed @ 0..)) = (held, *committed) else { continue };
         let first = committed.max(held.start);
         let lag = held.end.saturating_sub(first).max(0).cast_unsigned();
-        let last_record =
-            traced.get(topic).and_then(|last_records| *last_records.get(index)?);
+        let last_record = traced.get(topic).and_then(|last_records| *last_records.get(index)?);
         // One offset may be just the marker that ends a transaction.
         let has_work = last_record.map_or(lag > 1, |offset| lag > 0 && offset >= first);
         let partition = PartitionLag { partition: *partition, committed, lag, has_work };

@@ -50,7 +50,7 @@ pub struct Kafka {
     config: BrokerConfig,
     connection: Arc<Connection>,
     discovery: Arc<TopicDiscovery>,
-    topology: Arc<StatsReader>,
+    stats: Arc<StatsReader>,
     consumer: Arc<Reader>,
     dlq: Arc<KafkaDlq>,
 }
@@ -78,7 +78,7 @@ impl Kafka {
             traced: watch::Sender::default(),
             sample_interval: config.sample_interval.as_duration(),
         });
-        let topology = Arc::new(StatsReader::new(
+        let stats = Arc::new(StatsReader::new(
             connection.clone(),
             discovery.clone(),
             consumer.traced.subscribe(),
@@ -86,9 +86,9 @@ impl Kafka {
             slot(),
         ));
         let messages = Messages { node: name.clone(), connection: connection.clone(), conventions };
-        let dlq = Arc::new(KafkaDlq::new(messages, topology.clone(), discovery.clone()));
+        let dlq = Arc::new(KafkaDlq::new(messages, stats.clone(), discovery.clone()));
         connection.reconnector.start(connection.clone());
-        Ok(Self { name, config: config.clone(), connection, discovery, topology, consumer, dlq })
+        Ok(Self { name, config: config.clone(), connection, discovery, stats, consumer, dlq })
     }
 }
 
@@ -106,12 +106,12 @@ impl Broker for Kafka {
         vec![Node {
             index: 0,
             connection_changed: self.connection.reconnector.changes(),
-            stats: self.topology.clone(),
+            stats: self.stats.clone(),
             browser: None,
             notifications: None,
             tap: None,
             log: Some(self.consumer.clone()),
-            topology: Some(self.topology.clone()),
+            topology: Some(self.stats.clone()),
             name: self.name.clone(),
             transports: Arc::new(self.dlq.messages.clone()),
             dlq_discovery: self.dlq.clone(),
@@ -125,7 +125,7 @@ impl Broker for Kafka {
         let mut parts = Vec::new();
         if connection == PartHealth::Working {
             parts = vec![
-                ("topology".into(), self.topology.health.get()),
+                ("topology".into(), self.stats.health.get()),
                 ("consumer".into(), self.consumer.health.get()),
             ];
         }

@@ -9,7 +9,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::client::{Client, Isolation, Settings};
 use super::connection::{BROWSE_BYTES, BROWSE_WAIT, Connection, Link};
-use super::native::{AdminRequest, Feed, Fetched, Offsets, Place};
+use super::native::{Feed, Fetched, Offsets, TopicPartition, Watermark};
 use super::{errors, fetch_size};
 use crate::brokers::BrokerError;
 use crate::model::conventions::dead_letters::names::topic_name;
@@ -71,12 +71,12 @@ impl OffsetRanges {
         if described.partitions.iter().any(|partition| !partition.has_leader) {
             return Err(Code::LeaderNotAvailable);
         }
-        let places: Vec<Place> =
+        let places: Vec<TopicPartition> =
             (0..described.partitions.len()).map(|n| (topic.clone(), n as i32)).collect();
         let ask = |request| in_order(client.offsets(&places, request)?, places.len());
-        let low = ask(AdminRequest::Low)?;
-        let stable = ask(AdminRequest::Stable)?;
-        let high = ask(AdminRequest::High)?;
+        let low = ask(Watermark::Low)?;
+        let stable = ask(Watermark::Stable)?;
+        let high = ask(Watermark::High)?;
         let offsets = low.into_iter().zip(stable).map(|(low, stable)| low..stable).collect();
         Ok(Self { topic, incarnation: described.incarnation, offsets, high })
     }

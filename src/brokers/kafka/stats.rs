@@ -13,7 +13,7 @@ use super::client::Client;
 use super::connection::{Connection, Link, PAUSE_PER_PARTITION, Replicas};
 use super::errors;
 use super::groups::Groups;
-use super::native::{AdminRequest, Place};
+use super::native::{TopicPartition, Watermark};
 use super::range_scan::total;
 use super::topic_discovery::{TopicDiscovery, Watermarks};
 use crate::brokers::health::HealthSlot;
@@ -168,9 +168,9 @@ pub fn watermarks<'a>(
         let led = (0..).zip(partitions).filter(|(_, replicas)| replicas.leader.is_some());
         led.map(|(partition, _)| (topic.clone(), partition))
     });
-    let places: Vec<Place> = led.collect();
-    let low = client.offsets(&places, AdminRequest::Low)?;
-    let stable = client.offsets(&places, AdminRequest::Stable)?;
+    let places: Vec<TopicPartition> = led.collect();
+    let low = client.offsets(&places, Watermark::Low)?;
+    let stable = client.offsets(&places, Watermark::Stable)?;
     let topics = topics.map(|(topic, partitions)| {
         let held = |partition| {
             let place = (topic.clone(), partition as i32);

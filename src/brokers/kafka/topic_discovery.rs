@@ -74,13 +74,13 @@ impl TopicDiscovery {
     }
 
     pub fn is_dead_letter_topic(&self, topic: &str) -> bool {
-        self.is_known_otherwise(topic)
+        self.is_configured_or_discovered(topic)
             || (topics::has_dead_letter_name(topic) && !self.is_declared(topic))
     }
 
     /// Whether `topic` is configured or discovered as a dead-letter topic. Such a topic takes dead
     /// letters whatever its name says, and so from any topic.
-    pub fn is_known_otherwise(&self, topic: &str) -> bool {
+    pub fn is_configured_or_discovered(&self, topic: &str) -> bool {
         self.configured.iter().any(|glob| glob.matches(topic))
             || lock(&self.discovered).dead_letters.contains(topic)
     }

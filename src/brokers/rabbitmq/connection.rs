@@ -12,7 +12,7 @@ use rustls::ClientConfig;
 use super::management::Management;
 use super::session::Session;
 use crate::brokers::BrokerError;
-use crate::brokers::error::most_telling;
+use crate::brokers::error::most_actionable;
 use crate::brokers::health::HealthSlot;
 use crate::brokers::reconnect::{Connect, Reconnector};
 use crate::config::RabbitConfig;
@@ -122,7 +122,7 @@ impl Connection {
                 Err(error) => errors.push(error),
             }
         }
-        Err(most_telling(errors))
+        Err(most_actionable(errors))
     }
 
     /// Closes the further connections too, which spares the broker's log a warning for each.

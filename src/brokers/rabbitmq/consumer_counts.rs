@@ -22,14 +22,14 @@ const MAX_CHANNELS: usize = 50_000;
 const MAX_CONSUMERS: usize = 2_000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Reader {
+pub struct ConsumerRef {
     pub queue: Name,
     pub tag: Name,
     pub user: Option<Name>,
 }
 
 /// A consumer that came or went, and how many consumers its queue has now.
-pub type Move = (Reader, u64);
+pub type Move = (ConsumerRef, u64);
 
 #[derive(Debug, Default)]
 struct Recent {
@@ -56,8 +56,8 @@ pub struct ConsumerCounts {
     /// The queues that had consumers in the last listing, once there has been one.
     counts: Option<HashMap<Name, u64>>,
     /// Events name a consumer's channel, and listings its connection.
-    by_channel: HashMap<u64, SmallVec<[Reader; 1]>>,
-    by_connection: Vec<(u64, Reader)>,
+    by_channel: HashMap<u64, SmallVec<[ConsumerRef; 1]>>,
+    by_connection: Vec<(u64, ConsumerRef)>,
 }
 
 impl ConsumerCounts {
@@ -77,7 +77,7 @@ impl ConsumerCounts {
         Some(recent)
     }
 
-    pub fn arrive(&mut self, reader: Reader, channel: u64, now: Timestamp) -> Move {
+    pub fn arrive(&mut self, reader: ConsumerRef, channel: u64, now: Timestamp) -> Move {
         if self.by_channel.len() < MAX_CHANNELS {
             let readers = self.by_channel.entry(channel).or_default();
             if readers.len() < MAX_CONSUMERS {
@@ -95,7 +95,7 @@ impl ConsumerCounts {
 
     /// Returns `None` if the consumer is already known to have left, or its queue cannot be
     /// tracked.
-    pub fn leave(&mut self, reader: Reader, channel: u64, now: Timestamp) -> Option<Move> {
+    pub fn leave(&mut self, reader: ConsumerRef, channel: u64, now: Timestamp) -> Option<Move> {
         if let Some(readers) = self.by_channel.get_mut(&channel) {
             readers.retain(|other| other.tag != reader.tag);
         }
@@ -149,7 +149,7 @@ impl ConsumerCounts {
     }
 
     /// Replaces the listed consumers. Each comes with the hash of its connection's name.
-    pub fn add_listed(&mut self, readers: Vec<(u64, Reader)>) {
+    pub fn add_listed(&mut self, readers: Vec<(u64, ConsumerRef)>) {
         self.by_connection = readers;
     }
 
@@ -197,8 +197,8 @@ mod tests {
         count
     }
 
-    fn reader(tag: u64) -> Reader {
-        Reader { queue: "q".into(), tag: tag.to_string().into(), user: None }
+    fn reader(tag: u64) -> ConsumerRef {
+        ConsumerRef { queue: "q".into(), tag: tag.to_string().into(), user: None }
     }
 
     #[test]

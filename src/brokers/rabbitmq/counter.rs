@@ -47,7 +47,12 @@ pub struct Counter {
 
 impl Counter {
     pub fn new(connection: Arc<Connection>, management: Arc<Management>) -> Self {
-        Self { connection, management, idle_channel: Mutex::default(), refused_at: Mutex::default() }
+        Self {
+            connection,
+            management,
+            idle_channel: Mutex::default(),
+            refused_at: Mutex::default(),
+        }
     }
 
     /// Counts without affecting the queue, even if that gives an older figure. Returns `None` if

@@ -52,7 +52,7 @@ async fn run(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(), Box<Chec
     ));
 
     let node_status =
-        adapter.topology.snapshot().await.map_err(|error| Check::failed("counters", &error))?;
+        adapter.stats.snapshot().await.map_err(|error| Check::failed("counters", &error))?;
     if let NodeStatus::Active { snapshot, .. } = node_status {
         checks.push(Check::ok(
             "counters",
@@ -112,8 +112,8 @@ async fn tap(adapter: &RabbitMq) -> Result<Check, BrokerError> {
 }
 
 async fn dead_letters(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(), BrokerError> {
-    adapter.topology.discovery.learn(EXCHANGES_READ).await?;
-    let mut queues = Vec::from_iter(adapter.topology.discovery.queues().iter().cloned());
+    adapter.stats.discovery.learn(EXCHANGES_READ).await?;
+    let mut queues = Vec::from_iter(adapter.stats.discovery.queues().iter().cloned());
     queues.sort();
     checks.push(Check::ok(
         "dead letters",
@@ -137,7 +137,7 @@ async fn repairs(adapter: &RabbitMq, sources: &[Name]) -> Result<Option<Check>, 
         RepairQueues { sources: sources.iter().cloned().collect(), ..Default::default() };
     let mut refusal = None;
     for source in sources {
-        for target in adapter.topology.discovery.feeders(source) {
+        for target in adapter.stats.discovery.feeders(source) {
             let is_new = queues.targets.insert(target.name.clone());
             if is_new && refusal.is_none() && queues.targets.len() <= TARGETS_TRIED {
                 match adapter.dead_letters.check_permissions(source, &target.name).await {

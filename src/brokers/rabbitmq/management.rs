@@ -16,7 +16,7 @@ use url::Url;
 
 use super::session::tls_error;
 use crate::brokers::BrokerError;
-use crate::brokers::error::most_telling;
+use crate::brokers::error::most_actionable;
 use crate::config::{BrokerConfig, Live, Login, RabbitConfig, Secret};
 use crate::http::{read_body, root_cause};
 use crate::lock;
@@ -42,7 +42,7 @@ pub type Query<'a> = &'a [(&'a str, &'a str)];
 /// What one node says of itself and of our user.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct Facts {
+pub struct NodeInfo {
     pub rabbitmq_version: Option<String>,
     pub cluster_name: String,
     /// This and `listeners` are shown only to a user who may monitor.
@@ -59,7 +59,7 @@ pub struct Listener {
     pub port: u16,
 }
 
-impl Facts {
+impl NodeInfo {
     pub fn is_administrator(&self) -> bool {
         self.tags.iter().any(|tag| tag == "administrator")
     }
@@ -91,7 +91,7 @@ pub struct ManagementApi {
     limiter: DefaultDirectRateLimiter,
     /// The last refusal: its time, the login that was refused, and the error.
     refusal: Mutex<Option<(Instant, Arc<Login>, BrokerError)>>,
-    facts: Mutex<Option<(Instant, Facts)>>,
+    facts: Mutex<Option<(Instant, NodeInfo)>>,
 }
 
 pub struct Management {
@@ -168,10 +168,10 @@ impl Management {
                 Err(failure) => errors.push(failure),
             }
         }
-        Err(most_telling(errors))
+        Err(most_actionable(errors))
     }
 
-    pub async fn facts(&self) -> Result<Facts, BrokerError> {
+    pub async fn facts(&self) -> Result<NodeInfo, BrokerError> {
         let mut errors = Vec::new();
         for (_, management_api) in self.in_order() {
             match management_api.facts().await {
@@ -179,7 +179,7 @@ impl Management {
                 Err(failure) => errors.push(failure),
             }
         }
-        Err(most_telling(errors))
+        Err(most_actionable(errors))
     }
 
     pub fn version(&self) -> Option<String> {
@@ -238,24 +238,24 @@ impl ManagementApi {
         )
     }
 
-    pub async fn facts(&self) -> Result<Facts, BrokerError> {
+    pub async fn facts(&self) -> Result<NodeInfo, BrokerError> {
         if let Some((_, facts)) =
             lock(&self.facts).as_ref().filter(|(read_at, _)| read_at.elapsed() < FACTS_AGE)
         {
             return Ok(facts.clone());
         }
         let columns = [("columns", "rabbitmq_version,cluster_name,node,listeners")];
-        let mut facts: Facts = self
+        let mut facts: NodeInfo = self
             .call(Method::GET, &["overview"], &columns, None)
             .await?
-            .ok_or_else(|| self.stranger())?;
+            .ok_or_else(|| self.unexpected_answer())?;
         let user: Json = self.call(Method::GET, &["whoami"], &[], None).await?.unwrap_or_default();
         facts.tags = Vec::deserialize(&user["tags"]).unwrap_or_default();
         *lock(&self.facts) = Some((Instant::now(), facts.clone()));
         Ok(facts)
     }
 
-    fn stranger(&self) -> BrokerError {
+    fn unexpected_answer(&self) -> BrokerError {
         BrokerError::config(format!(
             "{} did not answer as RabbitMQ's management API does, or sent over 16 MiB",
             self.place()
@@ -305,12 +305,12 @@ impl ManagementApi {
 
         if status.is_success() {
             let body: &[u8] = if body.is_empty() { b"null" } else { &body };
-            return serde_json::from_slice(body).map(Some).map_err(|_| self.stranger());
+            return serde_json::from_slice(body).map(Some).map_err(|_| self.unexpected_answer());
         }
         let problem: Json = serde_json::from_slice(&body).unwrap_or_default();
         // A health check that fails has answered all the same.
         if status == StatusCode::SERVICE_UNAVAILABLE && problem["status"] == "failed" {
-            return T::deserialize(problem).map(Some).map_err(|_| self.stranger());
+            return T::deserialize(problem).map(Some).map_err(|_| self.unexpected_answer());
         }
         if status == StatusCode::NOT_FOUND || problem["error"] == "page_out_of_range" {
             return Ok(None);

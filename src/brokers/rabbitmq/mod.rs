@@ -39,7 +39,7 @@ use self::connection::Connection;
 use self::dlq::{Discovery, RabbitDlq};
 use self::management::Management;
 use self::stats::StatsReader;
-use self::stream::StreamLocator;
+use self::stream::StreamTopology;
 use self::transport::Messages;
 use super::checks::{CleanupReport, DoctorReport};
 use super::health::{HealthSlot, PartHealth};
@@ -58,10 +58,10 @@ pub struct RabbitMq {
     config: BrokerConfig,
     connection: Arc<Connection>,
     management: Arc<Management>,
-    topology: Arc<StatsReader>,
+    stats: Arc<StatsReader>,
     notifications: Arc<Listener>,
     tap: Arc<Firehose>,
-    streams: Arc<StreamLocator>,
+    streams: Arc<StreamTopology>,
     messages: Arc<Messages>,
     dead_letters: Arc<RabbitDlq>,
 }
@@ -77,19 +77,18 @@ impl RabbitMq {
         let connection =
             Arc::new(Connection::new(cluster.clone(), &config.tls, management.clone(), slot())?);
         let discovery = Arc::new(Discovery::new(management.clone(), &config.dead_letter_queues));
-        let topology = Arc::new(StatsReader::new(
+        let stats = Arc::new(StatsReader::new(
             connection.clone(),
             management.clone(),
             discovery.clone(),
             slot(),
         ));
         let notifications =
-            Arc::new(Listener::new(connection.clone(), topology.consumer_counts.clone(), slot()));
-        let tap = Arc::new(Firehose::new(connection.clone(), topology.clone(), config, slot()));
-        let streams = Arc::new(StreamLocator::new(connection.clone(), topology.clone(), slot()));
+            Arc::new(Listener::new(connection.clone(), stats.consumer_counts.clone(), slot()));
+        let tap = Arc::new(Firehose::new(connection.clone(), stats.clone(), config, slot()));
+        let streams = Arc::new(StreamTopology::new(connection.clone(), stats.clone(), slot()));
         let own_reads = tap.own_reads.clone();
-        let dead_letters =
-            Arc::new(RabbitDlq::new(connection.clone(), &topology, own_reads, config));
+        let dead_letters = Arc::new(RabbitDlq::new(connection.clone(), &stats, own_reads, config));
         let name: Name = cluster.nodes[0].endpoint.to_string().into();
         let messages = Arc::new(Messages {
             node: name.clone(),
@@ -103,7 +102,7 @@ impl RabbitMq {
             config,
             connection,
             management,
-            topology,
+            stats,
             notifications,
             tap,
             streams,
@@ -127,7 +126,7 @@ impl Broker for RabbitMq {
         vec![Node {
             index: 0,
             connection_changed: self.connection.reconnector.changes(),
-            stats: self.topology.clone(),
+            stats: self.stats.clone(),
             // No sampling, as browsing a queue requeues its messages.
             browser: None,
             notifications: Some(self.notifications.clone()),
@@ -145,14 +144,14 @@ impl Broker for RabbitMq {
     fn health(&self) -> Vec<NodeHealth> {
         let connection = self.connection.health.get();
         let mut parts = Vec::new();
-        let topology = self.topology.health.get();
+        let stats = self.stats.health.get();
         if connection == PartHealth::Working {
-            parts.push(("topology".into(), topology));
+            parts.push(("topology".into(), stats));
             parts.push(("notifications".into(), self.notifications.health.get()));
             parts.extend(self.streams.health().map(|health| ("streams".into(), health)));
             parts.extend(self.tap.health().map(|health| ("tap".into(), health)));
-        } else if topology == PartHealth::Working {
-            parts.push(("topology".into(), topology));
+        } else if stats == PartHealth::Working {
+            parts.push(("topology".into(), stats));
         }
         vec![NodeHealth {
             name: self.name.to_string(),

@@ -12,12 +12,13 @@ use tokio::time::Instant;
 use super::capture::notifications::is_followed;
 use super::catalog::{self, Queue, or_default};
 use super::connection::Connection;
-use super::consumer_counts::{ConsumerCounts, LAG, Reader};
+use super::consumer_counts::{ConsumerCounts, LAG};
 use super::dlq::{Discovery, Profile};
 use super::management::Management;
 use super::totals::MonotonicTotals;
 use super::{OWN_PREFIX, names};
 use crate::brokers::health::{HealthSlot, PartHealth};
+use crate::brokers::rabbitmq::consumer_counts::ConsumerRef;
 use crate::brokers::{BrokerError, Consumer, NodeStatus, StatsSource};
 use crate::model::ids::hash;
 use crate::model::stats::queue_snapshot::{
@@ -48,10 +49,10 @@ pub struct Attached {
 }
 
 impl Attached {
-    /// This consumer as a `Reader`, with the hash of its connection's name.
-    fn reader(&self) -> Option<(u64, Reader)> {
+    /// This consumer as a `ConsumerRef`, with the hash of its connection's name.
+    fn reader(&self) -> Option<(u64, ConsumerRef)> {
         let ChannelDetails { user, connection_name, .. } = &self.channel_details;
-        let reader = Reader {
+        let reader = ConsumerRef {
             queue: self.queue.name.clone(),
             tag: (*self.consumer_tag).into(),
             user: user.as_deref().map(Name::from),

@@ -12,7 +12,7 @@ use super::dlq::copy::{self, Draft, Routing};
 use super::dlq::{READING_NOTE, RabbitDlq};
 use super::publisher::{self, Confirm, ConfirmedPublisher, Outgoing, Published, Room, Via};
 use super::session::short;
-use super::stream::{OverStream, StreamLocator};
+use super::stream::{OverStream, StreamTopology};
 use crate::brokers::BrokerError;
 use crate::brokers::repair::{Browsed, MessageTransport, Page, Transports};
 use crate::model::Name;
@@ -24,7 +24,7 @@ use crate::model::text::printable;
 pub struct Messages {
     pub node: Name,
     pub queues: Arc<RabbitDlq>,
-    pub streams: Arc<StreamLocator>,
+    pub streams: Arc<StreamTopology>,
 }
 
 impl Transports for Messages {

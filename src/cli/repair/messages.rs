@@ -47,7 +47,9 @@ async fn browse(Browse { queue, filter, offset, limit, node, place }: Browse) ->
                 text::or_none(message.body_type),
                 preview(message),
             ]);
-            if has_several_nodes && let Some(node) = &message.node { row.push(node.clone()); }
+            if has_several_nodes && let Some(node) = &message.node {
+                row.push(node.clone());
+            }
             row
         });
         let headings =

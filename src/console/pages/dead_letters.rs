@@ -17,7 +17,9 @@ const QUEUES_A_PAGE: usize = 100;
 pub async fn list(visit: Visit) -> Outcome {
     let (broker, brokers) = visit.broker().await?;
     let mut found = visit.read::<DeadLetterQueues>(api(&["brokers", &broker.name, "dlq"])).await;
-    if let Ok(found) = &mut found { found.queues.sort_by_key(|it| std::cmp::Reverse(it.count)); }
+    if let Ok(found) = &mut found {
+        found.queues.sort_by_key(|it| std::cmp::Reverse(it.count));
+    }
     let listing = match &found {
         Ok(DeadLetterQueues { queues, exact }) => {
             let (shown, pages) = parts::paginate(&visit, queues, QUEUES_A_PAGE)?;

@@ -11,7 +11,7 @@ use crate::model::text::printable;
 use crate::model::topology::{LayoutKind, Role};
 
 /// A generous estimate of the width of one character of a label.
-const LETTER: usize = 9;
+const CHAR_WIDTH: usize = 9;
 const COLUMN: usize = 230;
 const HEADER: usize = 66;
 const PILL: (usize, usize) = (110, 24);
@@ -29,7 +29,7 @@ pub struct Picture<'a> {
 }
 
 /// The producers or the consumers of a stream on one node. Misplaced ones form a separate group.
-struct Crowd {
+struct ClientGroup {
     words: String,
     is_misplaced: bool,
     names: String,
@@ -40,7 +40,7 @@ impl<'a> Picture<'a> {
         let running = topology.nodes.iter().map(|node| &node.name);
         let nodes: BTreeSet<_> = running.chain(streams.iter().flat_map(|it| &it.offline)).collect();
         let longest = streams.iter().map(|it| it.name.chars().count()).max().unwrap_or(0);
-        let labels = longest.clamp("✕ no leader".len(), LONGEST_LABEL) * LETTER;
+        let labels = longest.clamp("✕ no leader".len(), LONGEST_LABEL) * CHAR_WIDTH;
         Self { topology, streams, findings, nodes: nodes.into_iter().collect(), labels }
     }
 
@@ -76,7 +76,7 @@ impl<'a> Picture<'a> {
         }
     }
 
-    fn row(&self, stream: &Stream, crowds: &[Vec<Crowd>], top: usize) -> Markup {
+    fn row(&self, stream: &Stream, crowds: &[Vec<ClientGroup>], top: usize) -> Markup {
         let y = top + PILL.1 / 2;
         let baseline = top + PILL.1 / 2 + 4;
         let places = self.nodes.iter().enumerate();
@@ -122,7 +122,7 @@ impl<'a> Picture<'a> {
         }
     }
 
-    fn crowds(&self, stream: &Stream, node: &str) -> Vec<Crowd> {
+    fn crowds(&self, stream: &Stream, node: &str) -> Vec<ClientGroup> {
         let kinds = [Role::Producer, Role::Consumer]
             .into_iter()
             .flat_map(|role| [(role, true), (role, false)]);
@@ -131,7 +131,7 @@ impl<'a> Picture<'a> {
             let clients: Vec<_> =
                 here.filter(|it| self.is_misplaced(stream, it) == is_misplaced).collect();
             let count = clients.iter().map(|it| it.count).fold(0, u64::saturating_add);
-            (count > 0).then(|| Crowd {
+            (count > 0).then(|| ClientGroup {
                 words: figures::counted(count, &role.to_string().to_lowercase()),
                 is_misplaced,
                 names: clients

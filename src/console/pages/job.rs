@@ -141,7 +141,7 @@ fn controls(visit: &Visitor, job: &Job, left: u64) -> Markup {
         None => "Messages that came after the preview are not touched.",
     };
     let confirmation = html! {
-        form.stack #confirmation method="post" action=(here) {
+        form.stack #consent method="post" action=(here) {
             @if plan.count > cap {
                 label.check { input type="checkbox" name="override" required; "Act on more than the usual limit of " (figures::counted(cap, "message")) }
             }

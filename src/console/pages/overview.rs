@@ -59,7 +59,7 @@ pub async fn show(visit: Visit) -> Outcome {
             @for broker in &brokers { (describe(broker)) }
             (parts::partial_result(&stats.partial_result))
         }
-        section #problem_note { (problem_note(&visit, &stats, &findings)) }
+        section #trouble { (problem_note(&visit, &stats, &findings)) }
         section #routes {
             div.heading {
                 h2 { "Routes" }
@@ -118,7 +118,7 @@ fn problem_note(visit: &Visitor, stats: &Stats, findings: &[Finding]) -> Markup 
                 @if is_blind { " Few or no requests were seen, though, so this says little of them." }
             }))
         } @else {
-            div.problem_notes {
+            div.troubles {
                 @if !failing.is_empty() { (folded(&failing, "failing route", |route| failure(visit, route))) }
                 @if !findings.is_empty() { (folded(findings, "finding", |it| parts::finding(it, place_of(it)))) }
             }

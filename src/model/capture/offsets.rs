@@ -40,7 +40,7 @@ pub struct TopicOffsets {
 impl TopicOffsets {
     /// Caps every time at `now`. After the clock has stepped back, the offsets must not claim to
     /// cover records that are yet to be written.
-    pub fn bring_back_to(&mut self, now: Timestamp) {
+    pub fn clamp_to(&mut self, now: Timestamp) {
         for time in [&mut self.since, &mut self.through, &mut self.reached, &mut self.needed_at] {
             *time = now.min(*time);
         }

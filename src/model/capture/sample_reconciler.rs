@@ -173,7 +173,7 @@ mod tests {
         Send,
         Consume,
         Count,
-        BrowseResult,
+        Browse,
     }
 
     proptest! {
@@ -182,7 +182,7 @@ mod tests {
         #[test]
         fn a_period_called_complete_holds_no_unseen_message(
             steps in prop::collection::vec(
-                prop::sample::select(vec![Step::Send, Step::Consume, Step::Count, Step::BrowseResult]),
+                prop::sample::select(vec![Step::Send, Step::Consume, Step::Count, Step::Browse]),
                 0..60,
             ),
             page in 1..4usize,
@@ -206,7 +206,7 @@ mod tests {
                             prop_assert!(!is_claimed || seen.contains(&BrokerMessageKey(*time as u64)));
                         }
                     }
-                    Step::BrowseResult => {
+                    Step::Browse => {
                         let found: HashSet<_> = queue.iter().take(page).copied().collect();
                         for key in &found {
                             prop_assert!(reconciler.arrived_after(*key) < Some(Timestamp(key.0 as i64)));

@@ -122,7 +122,7 @@ impl Sampler {
         let last_exhaustive = self.exhaustive_since.and(previous).map(|(_, asked_at)| asked_at);
         let read = Interval::new(snapshot.asked_at, snapshot.answered_at);
         for (address, stats) in &snapshot.addresses {
-            self.add_reading(address, stats, read, last_exhaustive);
+            self.add_address_stats(address, stats, read, last_exhaustive);
         }
         if snapshot.has_all_temporary {
             self.temporary_listed_at = snapshot.asked_at;
@@ -154,7 +154,7 @@ impl Sampler {
         observations
     }
 
-    fn add_reading(
+    fn add_address_stats(
         &mut self,
         address: &Name,
         stats: &AddressStats,
@@ -260,7 +260,8 @@ impl Sampler {
         let is_traced = self.is_traced(address, watch_list) || queue.kind.is_dlq();
         let last_browse =
             self.watched.get(address).and_then(|watched| watched.totals_at_last_browse);
-        let is_stuck = last_browse.is_some_and(|[.., acknowledged]| acknowledged == counters.acknowledged);
+        let is_stuck =
+            last_browse.is_some_and(|[.., acknowledged]| acknowledged == counters.acknowledged);
         let most = if is_stuck { STUCK_IN_DELIVERY } else { FEW_IN_DELIVERY };
         let page = if is_traced { PAGE } else { DISCOVERY_PAGE };
         BrowseLimits {

@@ -34,7 +34,7 @@ impl<T: PartialEq> Debounce<T> {
         is_due
     }
 
-    pub fn is_at_rest(&self) -> bool {
+    pub fn is_settled(&self) -> bool {
         self.settled.is_some() && self.pending.is_none()
     }
 

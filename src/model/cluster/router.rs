@@ -36,7 +36,7 @@ const FIRST_PERIOD: TimeDelta = TimeDelta::seconds(5);
 pub struct RoutingContext<'a> {
     /// For each member of the table, the link's epoch: a number that changes whenever something
     /// sent to that member was lost.
-    pub contacts: &'a [u64],
+    pub epochs: &'a [u64],
     pub watch_list: &'a WatchList,
     pub nodes: &'a BTreeSet<NodeIndex>,
     pub now: Timestamp,
@@ -112,8 +112,8 @@ impl Router {
         context: &RoutingContext,
     ) -> Vec<Vec<Routed>> {
         let table = self.table.clone();
-        let own = table.place_of(&self.own).unwrap_or(0);
-        for (member, epoch) in table.members.iter().zip(context.contacts) {
+        let own = table.index_of(&self.own).unwrap_or(0);
+        for (member, epoch) in table.members.iter().zip(context.epochs) {
             if self.link_epochs.get(member).is_none_or(|(known, _)| known != epoch) {
                 self.link_epochs.insert(member.clone(), (*epoch, self.watermark));
             }

@@ -98,12 +98,12 @@ impl ShardTable {
         self.owners[key.shard(self.owners.len())].into()
     }
 
-    pub fn place_of(&self, member: &Member) -> Option<usize> {
+    pub fn index_of(&self, member: &Member) -> Option<usize> {
         self.members.iter().position(|it| it == member)
     }
 
     pub fn shards_of(&self, member: &Member) -> usize {
-        let place = self.place_of(member);
+        let place = self.index_of(member);
         self.owners.iter().filter(|owner| Some(usize::from(**owner)) == place).count()
     }
 
@@ -113,7 +113,7 @@ impl ShardTable {
 
     /// The shards that have another owner in `next`.
     pub fn moved_in(&self, next: &Self) -> ShardSet {
-        let places: Vec<_> = self.members.iter().map(|member| next.place_of(member)).collect();
+        let places: Vec<_> = self.members.iter().map(|member| next.index_of(member)).collect();
         ShardSet::of(self.owners.len(), |shard| {
             places[usize::from(self.owners[shard])] != Some(next.owners[shard].into())
         })

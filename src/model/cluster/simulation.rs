@@ -63,7 +63,7 @@ struct Agent {
 
 #[derive(Default)]
 struct Link {
-    contact: u64,
+    epoch: u64,
     in_flight: VecDeque<(i64, Dispatch)>,
 }
 
@@ -165,17 +165,17 @@ impl World {
                         agent.side = self.dice.one_in(3);
                     }
                 }
-                _ => self.mend(),
+                _ => self.heal(),
             }
         }
         if now == FAULTS.end {
-            self.mend();
+            self.heal();
         }
         let alive = self.agents.iter().filter(|it| it.is_alive);
         self.history.push(alive.map(|it| (it.member.clone(), it.side)).collect());
     }
 
-    fn mend(&mut self) {
+    fn heal(&mut self) {
         for known in &mut self.agents {
             known.side = false;
             if !known.is_alive {
@@ -264,13 +264,13 @@ impl World {
             }
 
             let table = self.agents[index].table.clone();
-            let contact = |member: &Member| {
-                self.links.get(&(index, member.address.port().into())).map_or(0, |it| it.contact)
+            let epoch = |member: &Member| {
+                self.links.get(&(index, member.address.port().into())).map_or(0, |it| it.epoch)
             };
-            let contacts: Vec<u64> = table.members.iter().map(contact).collect();
+            let epochs: Vec<u64> = table.members.iter().map(epoch).collect();
             let watch_list = WatchList { routes: ["orders".into()].into(), ..WatchList::default() };
             let context = RoutingContext {
-                contacts: &contacts,
+                epochs: &epochs,
                 watch_list: &watch_list,
                 nodes: &NODES.into(),
                 now: at(now),
@@ -291,7 +291,7 @@ impl World {
             || (from != to && is_troubled && self.dice.one_in(150));
         let link = self.links.entry((from, to)).or_default();
         if is_broken {
-            *link = Link { contact: link.contact + 1, ..Link::default() };
+            *link = Link { epoch: link.epoch + 1, ..Link::default() };
             return false;
         }
         let delay = self.dice.below(if is_troubled && self.dice.0.is_multiple_of(40) {
@@ -349,7 +349,7 @@ impl World {
         }
 
         let table = table.clone();
-        let own = table.place_of(member);
+        let own = table.index_of(member);
         let handoffs = tracker.export_shards(|key| {
             Some(table.owner(key)).filter(|new_owner| Some(*new_owner) != own)
         });

@@ -108,10 +108,10 @@ fn an_owner_doubts_what_went_elsewhere_or_was_lost_and_nothing_later() {
     let (owner, other) = (both.owner(key), 1 - both.owner(key));
     let mut router = Router::new("main".into(), member(other), true, Arc::new(table([other])));
     let mut routing_gaps = RoutingGaps::default();
-    let mut step = |router: &mut Router, now, contact| {
+    let mut step = |router: &mut Router, now, epoch| {
         let claim = claim(0, Scope::Wildcard, during(0, now));
         let context = RoutingContext {
-            contacts: &[contact; 2],
+            epochs: &[epoch; 2],
             watch_list: &WatchList::default(),
             nodes: &[0].into(),
             now: at(now),
@@ -141,7 +141,7 @@ fn a_message_that_asks_and_answers_goes_to_the_owners_of_both_its_shards() {
     let mut router = Router::new("main".into(), member(0), true, table.clone());
     let mut roles = |watch_list: &WatchList| {
         let context =
-            RoutingContext { contacts: &[0; 50], watch_list, nodes: &[0].into(), now: at(0) };
+            RoutingContext { epochs: &[0; 50], watch_list, nodes: &[0].into(), now: at(0) };
         let batches = router.route(vec![request("a", 0).into()], &context);
         ["replies", "orders"].map(|address| {
             batches[table.owner(ShardKey::new("main", address))].iter().any(Routed::is_message)

@@ -107,7 +107,7 @@ impl<T> JoinIndex<T> {
 
     /// Returns the answered requests under a key whose bucket is filling up. Evicting them keeps
     /// the id usable when an application reuses it for one call after another.
-    pub fn spent_buckets(&self, key: u64) -> Ids {
+    pub fn evictable_requests(&self, key: u64) -> Ids {
         match self.buckets.get(&key).map(KeyBucket::requests) {
             Some(requests) if requests.len() >= MAX_SHARING_AN_ID / 4 => {
                 requests.iter().copied().filter(|id| self.requests[id].is_answered()).collect()

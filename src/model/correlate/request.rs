@@ -133,6 +133,7 @@ impl Request {
         unite(&mut self.keys, other.keys);
         unite(&mut self.message_keys, other.message_keys);
         self.has_hidden_id |= other.has_hidden_id;
+        self.reply_to_matches_wildcard &= other.reply_to_matches_wildcard;
         self.sent.merge(&other.sent);
         self.time_to_live = self.time_to_live.max(other.time_to_live);
         self.trace = self.trace.take().max(other.trace);

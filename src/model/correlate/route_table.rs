@@ -330,8 +330,7 @@ mod tests {
     }
 
     #[test]
-    fn a_full_table_frees_the_slots_of_deleted_queues_at_once_and_forgets_them_after_their_flows()
-    {
+    fn a_full_table_frees_the_slots_of_deleted_queues_at_once_and_forgets_them_after_their_flows() {
         let mut table = table_of(10, 10);
         table.note_request(3, at(0), true);
         assert_eq!(table.admit(&"new".into()), Err(Untraced::TooManyRoutes));

@@ -181,7 +181,7 @@ impl ReplayBreaker {
 
     /// Records each node's count of new dead letters by target, and decides whether the replay must
     /// stop. `has_more` tells whether the job has further messages for a target.
-    pub fn note_deaths(
+    pub fn note_dead_lettered(
         &mut self,
         deaths: &[(Name, u64)],
         has_more: impl Fn(&str) -> bool,

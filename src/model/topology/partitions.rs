@@ -81,13 +81,13 @@ impl StalledGroups {
             );
             let is_served =
                 groups.iter().any(|it| it.topic == group.topic && !it.members.is_empty());
-            findings.push(standstill(group, &facts, is_served));
+            findings.push(stalled_group_finding(group, &facts, is_served));
         }
         findings
     }
 }
 
-fn standstill(group: &GroupLag, facts: &str, is_served: bool) -> Finding {
+fn stalled_group_finding(group: &GroupLag, facts: &str, is_served: bool) -> Finding {
     let name = &group.group;
     let finding = match group.members.len() {
         0 => Finding {

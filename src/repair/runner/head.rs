@@ -51,7 +51,8 @@ impl Runner<'_> {
             assigned.into_iter().filter_map(|(position, reason)| Some((position, reason?)));
         let mut held: Held = skipped.collect();
 
-        let mut stop_error = match self.prepare(&node, &source, &positions, &taken, &mut held).await {
+        let mut stop_error = match self.prepare(&node, &source, &positions, &taken, &mut held).await
+        {
             Ok(stop_error) => stop_error,
             Err(error) => {
                 let reason =
@@ -122,7 +123,7 @@ impl Runner<'_> {
 
         let sendable: Vec<usize> =
             positions.iter().copied().filter(|it| !held.contains_key(it)).collect();
-        let (verdicts, missing) = self.check_patiently(node, source, &sendable).await?;
+        let (verdicts, missing) = self.check_targets_with_retry(node, source, &sendable).await?;
         let mut sent = Vec::new();
         for (position, verdict) in verdicts {
             match verdict {
@@ -140,7 +141,7 @@ impl Runner<'_> {
 
     /// Checks the targets, and waits up to `TARGET_TIMEOUT` for one that this run has seen before
     /// and that is now missing. Also returns the reason if such a target stays missing.
-    async fn check_patiently(
+    async fn check_targets_with_retry(
         &mut self,
         node: &JobNode,
         source: &QueueState,

@@ -131,9 +131,9 @@ impl<'a> Runner<'a> {
                     let states = self.targets.consumption(&awaited).await?;
                     run.note_consumption(context.now(), states);
                 }
-                (Step::CountDeaths, _) => {
-                    let deaths = self.targets.count_deaths().await?;
-                    run.note_deaths(now, context.now(), &deaths);
+                (Step::CountDeadLettered, _) => {
+                    let deaths = self.targets.count_dead_lettered().await?;
+                    run.note_dead_lettered(now, context.now(), &deaths);
                 }
             }
         }

@@ -161,10 +161,10 @@ impl Targets {
         Ok(states)
     }
 
-    pub async fn count_deaths(&mut self) -> Outcome<Vec<(Name, u64)>> {
+    pub async fn count_dead_lettered(&mut self) -> Outcome<Vec<(Name, u64)>> {
         let mut deaths = Vec::new();
         for monitor in self.monitors.iter_mut().flatten() {
-            deaths.extend(monitor.count_deaths().await?);
+            deaths.extend(monitor.count_dead_lettered().await?);
         }
         Ok(deaths)
     }

@@ -315,7 +315,7 @@ impl ReplayMonitor for Monitor {
         Ok(if is_waiting { Consumption::Waiting } else { Consumption::Consumed })
     }
 
-    async fn count_deaths(&mut self) -> Result<Vec<(Name, u64)>, BrokerError> {
+    async fn count_dead_lettered(&mut self) -> Result<Vec<(Name, u64)>, BrokerError> {
         self.adapter.call().await?;
         let world = self.adapter.world();
         let deaths = world.deaths[self.earlier_deaths..].iter();

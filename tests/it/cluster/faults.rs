@@ -100,7 +100,7 @@ fn a_reader_that_is_frozen_until_another_has_taken_over_gives_no_false_verdict()
     load.wait_for_calls(400);
     frozen.process.signal("CONT");
     load.recover(&members);
-    assert_says(frozen.log(), &["stood still"]);
+    assert_says(frozen.log(), &["was stalled"]);
     assert!(load.finish(&members, &collector).iter().all(|(_, flows)| flows.len() < 2));
 }
 

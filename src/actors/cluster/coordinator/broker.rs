@@ -42,10 +42,10 @@ pub struct BrokerCoordinator {
     owners: Vec<(Member, bool)>,
     /// The links over which the current watch list, taps and offsets have been sent.
     informed: HashMap<Member, Arc<Link>>,
-    told_watch_list: Arc<WatchList>,
+    sent_watch_list: Arc<WatchList>,
     /// The lists from which the broker's watch list was last merged.
     merged_watch_lists: Vec<Arc<WatchList>>,
-    told_taps: Timestamp,
+    sent_taps: Timestamp,
     /// While no member has reached any node: the time from the start of that to its last report.
     unreached: Option<Interval>,
 }
@@ -70,9 +70,9 @@ impl BrokerCoordinator {
             log: PartitionCoordinator::default(),
             owners: Vec::new(),
             informed: HashMap::default(),
-            told_watch_list: Arc::default(),
+            sent_watch_list: Arc::default(),
             merged_watch_lists: Vec::new(),
-            told_taps: Timestamp::MIN,
+            sent_taps: Timestamp::MIN,
             unreached: None,
         })
     }
@@ -106,7 +106,7 @@ impl BrokerCoordinator {
     pub async fn review(&mut self, review: &Review<'_>) -> Outcome {
         let last = self.cluster_state.assignment();
         let own = &review.coordinator.cluster.own;
-        let (candidates, cluster_id_mismatch) = self.candidates_by_peer(review);
+        let (candidates, cluster_id_mismatch) = self.peer_brokers(review);
         let readers = readers(&candidates);
         let table = self.table(&candidates, review).unwrap_or_else(|| last.table.clone());
 
@@ -115,10 +115,8 @@ impl BrokerCoordinator {
                 peer_view.member != *own && it.nodes.iter().any(|node| node.key == key)
             })
         };
-        let own_metadata = candidates
-            .iter()
-            .find(|(peer_view, _)| peer_view.member == *own)
-            .map(|it| it.1);
+        let own_metadata =
+            candidates.iter().find(|(peer_view, _)| peer_view.member == *own).map(|it| it.1);
         let own_nodes = own_metadata.map_or(&[][..], |broker_metadata| &broker_metadata.nodes);
         for (index, node_reader) in (0..).zip(&mut self.node_roles) {
             let key = own_nodes.iter().find(|node| node.index == index).map(|node| node.key);
@@ -175,7 +173,7 @@ impl BrokerCoordinator {
 
     /// Returns the members that have this broker, each with its metadata for the broker, and
     /// separately the members that have a different log under the same name.
-    fn candidates_by_peer<'a>(
+    fn peer_brokers<'a>(
         &self,
         review: &'a Review,
     ) -> (Vec<(&'a PeerView, &'a BrokerMetadata)>, Vec<Member>) {
@@ -227,8 +225,8 @@ impl BrokerCoordinator {
             connected.map(|peer_view| (peer_view.member.clone(), can_own(peer_view))).collect();
         if owners.iter().all(|(_, can_own)| !can_own) {
             for (member, can_own) in &mut owners {
-*can_own = *member == cluster.own;
-}
+                *can_own = *member == cluster.own;
+            }
         }
         (owners != self.owners).then(|| {
             self.owners = owners;
@@ -244,10 +242,10 @@ impl BrokerCoordinator {
         let watch_list = cluster_state.own_watch_list.borrow().clone();
         let TapSchedule { specs, changed_at, .. } = broker.tap_schedule.borrow().clone();
         let has_new_watch_list = !Arc::ptr_eq(
-            &std::mem::replace(&mut self.told_watch_list, watch_list.clone()),
+            &std::mem::replace(&mut self.sent_watch_list, watch_list.clone()),
             &watch_list,
         );
-        let has_new_taps = std::mem::replace(&mut self.told_taps, changed_at) != changed_at;
+        let has_new_taps = std::mem::replace(&mut self.sent_taps, changed_at) != changed_at;
 
         let mut informed = std::mem::take(&mut self.informed);
         for link in
@@ -267,8 +265,8 @@ impl BrokerCoordinator {
                 ),
             ];
             for message in messages.into_iter().flatten() {
-link.tell(&Dispatch { broker: broker.config.name.clone(), message });
-}
+                link.tell(&Dispatch { broker: broker.config.name.clone(), message });
+            }
             self.informed.insert(link.peer.clone(), link);
         }
     }
@@ -277,7 +275,7 @@ link.tell(&Dispatch { broker: broker.config.name.clone(), message });
     fn merge_watch_lists(&mut self) {
         let mut lists: Vec<_> =
             self.cluster_state.peer_reports.borrow().watch_lists.values().cloned().collect();
-        lists.push(self.told_watch_list.clone());
+        lists.push(self.sent_watch_list.clone());
         if lists.iter().map(Arc::as_ptr).eq(self.merged_watch_lists.iter().map(Arc::as_ptr)) {
             return;
         }
@@ -314,7 +312,8 @@ link.tell(&Dispatch { broker: broker.config.name.clone(), message });
 
 fn readers(candidates: &[(&PeerView, &BrokerMetadata)]) -> BTreeMap<NodeIndex, Reader> {
     let staying = candidates.iter().filter(|(peer_view, _)| !peer_view.metadata.is_leaving);
-    let candidates: Vec<_> = staying.map(|(peer_view, broker_metadata)| (&peer_view.member, *broker_metadata)).collect();
+    let candidates: Vec<_> =
+        staying.map(|(peer_view, broker_metadata)| (&peer_view.member, *broker_metadata)).collect();
     let elected = elect_readers(&candidates).into_iter().map(|(key, member)| {
         let nodes = candidates
             .iter()

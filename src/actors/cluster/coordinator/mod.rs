@@ -57,7 +57,7 @@ pub struct State {
     /// Each member's last metadata. A dead member's is kept while it is still in the settled view.
     metadata: HashMap<Member, Arc<MemberMetadata>>,
     advertised: MemberMetadata,
-    /// The link to each owner at the last review, with the value of [`Link::contact`] at that time.
+    /// The link to each owner at the last review, with the value of [`Link::epoch`] at that time.
     links: HashMap<Member, (Arc<Link>, u64)>,
     lost_since: Option<Timestamp>,
     /// No reading starts before this time, nor afterwards until the view has stopped changing.
@@ -132,7 +132,7 @@ impl Actor for ClusterCoordinator {
             CoordinatorMessage::Review(done) => reviewed = Some(done),
             CoordinatorMessage::Leave(done) => {
                 state.is_leaving = true;
-state.leaving_waiter = Some(done);
+                state.leaving_waiter = Some(done);
             }
         }
         self.review(myself.get_cell(), state).await?;
@@ -164,7 +164,7 @@ impl ClusterCoordinator {
             .any(|broker_coordinator| broker_coordinator.cluster_state.has_stalled(now));
         if has_stalled {
             tracing::warn!(
-                "cluster: this agent stood still, and gives up the reading that others may have taken over"
+                "cluster: this agent was stalled, and gives up the reading that others may have taken over"
             );
             state.view.restart();
             state.listens_until = Some(now + LISTENING_TIME);
@@ -238,7 +238,7 @@ impl ClusterCoordinator {
         if !(is_listening && view.is_empty()) {
             state.view.observe(view, now);
         }
-        state.listens_until.take_if(|_| !is_listening && state.view.is_at_rest());
+        state.listens_until.take_if(|_| !is_listening && state.view.is_settled());
 
         let settled = state.view.settled.iter().flatten();
         state.metadata.retain(|member, _| {
@@ -274,15 +274,15 @@ impl ClusterCoordinator {
         for (member, _) in owners {
             let current = self.cluster.link(member);
             let last = known.remove(member);
-            if let Some((link, contact)) = &last
-                && current.as_ref().is_none_or(|current| current.contact() != *contact)
+            if let Some((link, epoch)) = &last
+                && current.as_ref().is_none_or(|current| current.epoch() != *epoch)
             {
                 since = since.into_iter().chain([link.heard_at() - UNSTORED_TIME]).min();
             }
-            let current = current.map(|link| (link.clone(), link.contact()));
+            let current = current.map(|link| (link.clone(), link.epoch()));
             if let Some(link) = current.or(last) {
-state.links.insert(member.clone(), link);
-}
+                state.links.insert(member.clone(), link);
+            }
         }
 
         state.lost_since = since.map(|since| state.lost_since.unwrap_or(since));

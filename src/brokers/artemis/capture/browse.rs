@@ -50,7 +50,7 @@ enum Obstacle {
 /// A consumer and the messages that it holds, as `listDeliveringMessagesAsJSON` lists them.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Holder {
+struct DeliveringConsumer {
     consumer_name: String,
     elements: Vec<Map<String, Json>>,
 }
@@ -58,21 +58,21 @@ struct Holder {
 /// The messages found so far, by the broker's id.
 type Found = HashMap<i64, FoundMessage>;
 
-pub struct Messages {
+pub struct QueueSampler {
     connection: Arc<Connection>,
     settings: Arc<AddressSettings>,
-    topology: Arc<StatsReader>,
+    stats: Arc<StatsReader>,
     interpreter: Interpreter,
     heads: QueueHeads,
     obstacles: Mutex<HashMap<Name, (Timestamp, Obstacle)>>,
     health: HealthSlot,
 }
 
-impl Messages {
+impl QueueSampler {
     pub fn new(
         connection: Arc<Connection>,
         settings: Arc<AddressSettings>,
-        topology: Arc<StatsReader>,
+        stats: Arc<StatsReader>,
         interpreter: Interpreter,
         health: HealthSlot,
     ) -> Self {
@@ -80,7 +80,7 @@ impl Messages {
             heads: QueueHeads::new(connection.clone(), interpreter.clone()),
             connection,
             settings,
-            topology,
+            stats,
             interpreter,
             obstacles: Mutex::default(),
             health,
@@ -164,7 +164,7 @@ impl Messages {
     /// Adds the messages in delivery to `found`. Returns whether all of them could be read.
     async fn list_in_delivery(&self, link: &Link, queue: &QueueStats, found: &mut Found) -> bool {
         let listed = link
-            .json::<Vec<Holder>>(
+            .json::<Vec<DeliveringConsumer>>(
                 &format!("queue.{}", queue.name),
                 "listDeliveringMessagesAsJSON",
                 &[],
@@ -176,7 +176,7 @@ impl Messages {
         let mut is_whole = true;
         for holder in holders {
             let consumer = session_of(&holder.consumer_name)
-                .and_then(|session| self.topology.session_owner(session));
+                .and_then(|session| self.stats.session_owner(session));
             for element in &holder.elements {
                 let Some(fields) = Fields::from_listing(element, &self.interpreter) else {
                     is_whole = false;
@@ -253,7 +253,7 @@ fn session_of(consumer_name: &str) -> Option<&str> {
 }
 
 #[async_trait]
-impl Browser for Messages {
+impl Browser for QueueSampler {
     async fn browse(
         &self,
         address: &Name,

@@ -38,7 +38,7 @@ const LONGEST_LISTING: u64 = 1_000;
 const TRIAL_PAUSE: TimeDelta = TimeDelta::seconds(30);
 const MAX_REMEMBERED_QUEUES: usize = 10_000;
 /// An AMQP browser is not told of the end of a queue, so it stops after this long with no frame.
-const SILENCE: Duration = Duration::from_millis(500);
+const IDLE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct FoundMessage {
     pub fields: Fields,
@@ -292,7 +292,7 @@ impl QueueHeads {
         receiver.set_credit(count as u32);
         let mut received = 0;
         while received < count {
-            let Ok(frame) = timeout(SILENCE, receiver.next_frame()).await else { break };
+            let Ok(frame) = timeout(IDLE_TIMEOUT, receiver.next_frame()).await else { break };
             if let Some(delivery) = frame.ok()? {
                 if !amqp10::message::Message::read(&delivery.bytes).converts_to_core() {
                     return Some(false);

@@ -285,7 +285,7 @@ impl Connection {
     async fn log_in(&self, client: &Client, number: u64) -> Result<Link, BrokerError> {
         let session = Session::open(client, &self.login.current(), true)
             .await
-            .map_err(|error| self.login_fault(error))?;
+            .map_err(|error| self.login_error(error))?;
         let management = Management::open(session.clone()).await.map_err(|error| {
             let permissions = "createAddress, createNonDurableQueue, consume and send";
             self.error(
@@ -319,7 +319,7 @@ impl Connection {
         .with_remedy("upgrade the broker")
     }
 
-    fn login_fault(&self, error: CoreError) -> BrokerError {
+    fn login_error(&self, error: CoreError) -> BrokerError {
         let endpoint = &self.endpoint;
         let other_port = "give the port of an acceptor whose `protocols` include CORE (usually 61616), with ssl:// if it uses TLS";
         match (&error, &self.login.user()) {

@@ -20,7 +20,7 @@ use super::node::{MAX_LISTED, NodeClient};
 use super::operations::{self, Operation};
 use super::part::{self, MAX_CALLS_BY_ID, Part, Seen};
 use super::room::Room;
-use super::routes::Route;
+use super::routes::TargetPath;
 use super::targets::CheckedTarget;
 use super::{ArtemisDlq, filters};
 use crate::brokers::BrokerError;
@@ -140,7 +140,9 @@ impl<'a> Run<'a> {
     }
 
     fn record_all(&mut self, ids: impl IntoIterator<Item = i64>, outcome: &ItemOutcome) {
-        for id in ids { self.journal.record(id, outcome.clone()); }
+        for id in ids {
+            self.journal.record(id, outcome.clone());
+        }
     }
 
     /// Notes the handles of the messages that are scheduled or in delivery, and returns their ids.
@@ -202,7 +204,9 @@ impl<'a> Run<'a> {
         let Batch { action, source, filter, is_archived, .. } = *self.batch;
         let mut part = Part::new(action, items, self.uses_handles);
         part.rooms = rooms;
-        for handle in &self.held_handles { part.add_other(Some(handle)); }
+        for handle in &self.held_handles {
+            part.add_other(Some(handle));
+        }
         let handles: Option<Vec<&str>> = items.iter().map(|item| item.handle.as_deref()).collect();
         let covering = handles.filter(|_| self.uses_handles).and_then(filters::covering);
         // An expiry takes no count, so a twin anywhere in the queue matters.
@@ -236,7 +240,9 @@ impl<'a> Run<'a> {
         };
         archived?;
         if reads_to_end && end != ScanEnd::Complete {
-            for message in &mut part.found { message.handle = None; }
+            for message in &mut part.found {
+                message.handle = None;
+            }
         }
         Ok(part)
     }
@@ -260,7 +266,8 @@ impl<'a> Run<'a> {
         };
         let Batch { source, filter, .. } = *self.batch;
         let end = self.node.scanner.summaries(&source.name, filter, &mut visit).await?;
-        if !unseen.is_empty() && end == ScanEnd::Complete && scanned_ids.len() < MAX_REMEMBERED_IDS {
+        if !unseen.is_empty() && end == ScanEnd::Complete && scanned_ids.len() < MAX_REMEMBERED_IDS
+        {
             scanned_ids.sort_unstable();
             self.dlq.0.scanned_ids.put(&self.scan_key(), scanned_ids.into());
         }
@@ -288,9 +295,9 @@ impl<'a> Run<'a> {
         let action = self.batch.action;
         if !action.may_destroy() {
             return Ok(match self.checked(call).map(|checked| checked.route) {
-                Some(Route::Local { .. }) => Ok(call.target.cloned()),
-                Some(Route::Remote(remote)) => Ok(Some(remote.binding)),
-                Some(Route::Blocked(reason)) => Err(reason),
+                Some(TargetPath::Local { .. }) => Ok(call.target.cloned()),
+                Some(TargetPath::Remote(remote)) => Ok(Some(remote.binding)),
+                Some(TargetPath::Blocked(reason)) => Err(reason),
                 None => Err("its target has not been checked".into()),
             });
         }

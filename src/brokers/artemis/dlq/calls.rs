@@ -64,7 +64,9 @@ pub fn plan<'a>(
     }
 
     let mut calls = Vec::new();
-    for sets in by_target.values() { add_filtered(sets, selection, &mut calls); }
+    for sets in by_target.values() {
+        add_filtered(sets, selection, &mut calls);
+    }
     calls.extend(by_id);
     calls
 }

@@ -49,7 +49,9 @@ impl<'a> FromIterator<&'a str> for Handles<'a> {
                 None => sorted.sender_ids.push(handle),
             }
         }
-        for ids in sorted.copied.values_mut() { ids.sort_unstable(); }
+        for ids in sorted.copied.values_mut() {
+            ids.sort_unstable();
+        }
         sorted
     }
 }

@@ -29,9 +29,9 @@ use foldhash::HashMap;
 use self::discard::DiscardQueues;
 use self::monitor::Monitor;
 pub use self::node::NodeClient;
-use self::node::Recent;
-use self::routes::Route;
-use self::targets::{CheckedTarget, Verdict};
+use self::node::TtlCache;
+use self::routes::TargetPath;
+use self::targets::{CheckedTarget, TargetDecision};
 use crate::brokers::BrokerError;
 use crate::brokers::repair::{
     Batch, DlqDiscovery, Journal, Limits, QueueMutator, QueueReader, ReplayMonitor, Transfer,
@@ -52,13 +52,13 @@ struct Shared {
     node: Arc<NodeClient>,
     /// All of the agent's nodes, this one included.
     listed: Vec<Arc<NodeClient>>,
-    verdicts: Recent<(Route, Verdict)>,
+    verdicts: TtlCache<(TargetPath, TargetDecision)>,
     /// The result of the last check of each target, by action and target name.
     checked: Mutex<HashMap<String, CheckedTarget>>,
     discard_queues: DiscardQueues,
     /// The sorted ids that a complete scan found, by queue and filter. Without this cache, each
     /// small batch of a job whose messages have left would read the whole queue again.
-    scanned_ids: Recent<Arc<[i64]>>,
+    scanned_ids: TtlCache<Arc<[i64]>>,
 }
 
 impl ArtemisDlq {
@@ -68,10 +68,10 @@ impl ArtemisDlq {
         let shared = |node: &Arc<NodeClient>| Shared {
             node: node.clone(),
             listed: listed.clone(),
-            verdicts: Recent::default(),
+            verdicts: TtlCache::default(),
             checked: Mutex::default(),
             discard_queues: DiscardQueues::default(),
-            scanned_ids: Recent::default(),
+            scanned_ids: TtlCache::default(),
         };
         listed.iter().map(|node| Self(Arc::new(shared(node)))).collect()
     }
@@ -135,7 +135,9 @@ impl QueueMutator for ArtemisDlq {
         // preview see what has changed since.
         self.0.verdicts.clear();
         self.0.scanned_ids.clear();
-        for node in &self.0.listed { node.forget_recent(); }
+        for node in &self.0.listed {
+            node.forget_recent();
+        }
         limits
     }
 

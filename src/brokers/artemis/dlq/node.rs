@@ -33,15 +33,15 @@ const FAILS: &str =
 
 /// A short-lived cache of answers that a job needs for each batch, since management calls are
 /// rate-limited.
-pub struct Recent<T>(Mutex<HashMap<Name, (Instant, T)>>);
+pub struct TtlCache<T>(Mutex<HashMap<Name, (Instant, T)>>);
 
-impl<T> Default for Recent<T> {
+impl<T> Default for TtlCache<T> {
     fn default() -> Self {
         Self(Mutex::default())
     }
 }
 
-impl<T: Clone> Recent<T> {
+impl<T: Clone> TtlCache<T> {
     const MAX_AGE: Duration = Duration::from_secs(2);
 
     pub fn get(&self, key: &str) -> Option<T> {
@@ -75,14 +75,20 @@ pub struct NodeClient {
     pub connection: Arc<Connection>,
     pub settings: Arc<AddressSettings>,
     pub scanner: Scanner,
-    recent_settings: Recent<Settings>,
-    recent_rows: Recent<Arc<[QueueRow]>>,
+    recent_settings: TtlCache<Settings>,
+    recent_rows: TtlCache<Arc<[QueueRow]>>,
 }
 
 impl NodeClient {
     pub fn new(connection: Arc<Connection>, settings: Arc<AddressSettings>) -> Self {
         let scanner = Scanner::new(connection.clone());
-        Self { connection, settings, scanner, recent_settings: Recent::default(), recent_rows: Recent::default() }
+        Self {
+            connection,
+            settings,
+            scanner,
+            recent_settings: TtlCache::default(),
+            recent_rows: TtlCache::default(),
+        }
     }
 
     pub fn forget_recent(&self) {

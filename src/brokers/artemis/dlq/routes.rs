@@ -28,7 +28,7 @@ use crate::protocols::core::packet::TemporaryQueue;
 const CONSUMER_WINDOW: usize = 1 << 20;
 
 #[derive(Clone)]
-pub enum Route {
+pub enum TargetPath {
     Local {
         has_consumers: bool,
     },
@@ -59,11 +59,11 @@ pub async fn find(
     listed: &[Arc<NodeClient>],
     target: &QueueState,
     consumers_elsewhere: u64,
-) -> Result<Route, BrokerError> {
+) -> Result<TargetPath, BrokerError> {
     let name = &target.name;
     let has_consumers = target.counters.consumers > 0;
     if has_consumers || !local.may_be_clustered() {
-        return Ok(Route::Local { has_consumers });
+        return Ok(TargetPath::Local { has_consumers });
     }
     let bindings: Vec<String> =
         local.attribute(&format!("address.{}", target.address), "remoteQueueNames").await?;
@@ -100,7 +100,7 @@ pub async fn find(
 
     if !unlisted.is_empty() {
         let Ok(link) = local.connection.link() else {
-            return Ok(Route::Blocked(
+            return Ok(TargetPath::Blocked(
                 format!("the queue {name} has no consumer on this node, and its consumers on unlisted nodes show only over Core").into(),
             ));
         };
@@ -122,7 +122,7 @@ pub async fn find(
     if consumers_elsewhere > 0 && local.connection.link().is_ok() {
         blocked = Some(no_bridge(name));
     }
-    Ok(blocked.map_or(Route::Local { has_consumers }, Route::Blocked))
+    Ok(blocked.map_or(TargetPath::Local { has_consumers }, TargetPath::Blocked))
 }
 
 fn no_bridge(queue: &str) -> Name {
@@ -145,11 +145,11 @@ async fn remote(
     queue: &str,
     bridge: QueueState,
     node: Option<Arc<NodeClient>>,
-) -> Route {
+) -> TargetPath {
     let (cluster, node_id) = bridged_node(&bridge.name).unwrap_or_default();
     let detects =
         local.attribute(&format!("clusterconnection.{cluster}"), "duplicateDetection").await;
-    Route::Remote(Remote {
+    TargetPath::Remote(Remote {
         binding: format!("{queue}{node_id}").into(),
         node_id: node_id.to_owned(),
         node,

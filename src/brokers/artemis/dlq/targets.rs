@@ -9,12 +9,12 @@ use serde_json::json;
 use super::ArtemisDlq;
 use super::next_hop::{self, Disposal, NextHop};
 use super::node::{NodeClient, takes};
-use super::routes::{self, Remote, Route};
+use super::routes::{self, Remote, TargetPath};
 use crate::brokers::BrokerError;
 use crate::brokers::repair::Transfer;
 use crate::lock;
 use crate::model::Name;
-use crate::model::repair::{Action, MessageSummary, TargetCheck};
+use crate::model::repair::{Action, MessageSummary, ScanEnd, TargetCheck};
 use crate::model::stats::queue_snapshot::QueueKind;
 
 /// The most target checks that are kept, which is more than any job has targets.
@@ -23,13 +23,13 @@ const DUPLICATE: &str = "it has a duplicate-detection id, for which the consumer
     turn on use-duplicate-detection in the cluster connection, or attach a consumer to this node";
 
 /// The notes for the preview, or why no message may be sent.
-pub type Verdict = Result<Vec<String>, String>;
+pub type TargetDecision = Result<Vec<String>, String>;
 
 /// The results of a target's check that are needed to send to the target and to monitor it.
 #[derive(Clone)]
 pub struct CheckedTarget {
     pub address: Name,
-    pub route: Route,
+    pub route: TargetPath,
     /// The target refuses messages when it is full, so a move to it can fail partway.
     pub may_refuse: bool,
 }
@@ -40,7 +40,7 @@ impl ArtemisDlq {
         let key = format!("{} {} {}", transfer.action, target.counters.consumers > 0, target.name);
         let (mut route, verdict) = self.0.verdicts.get_or(&key, self.judge(transfer)).await?;
         let mut check = TargetCheck {
-            has_consumers: !matches!(route, Route::Local { has_consumers: false }),
+            has_consumers: !matches!(route, TargetPath::Local { has_consumers: false }),
             ..TargetCheck::default()
         };
         match verdict {
@@ -53,14 +53,14 @@ impl ArtemisDlq {
             Err(reason) => {
                 let reason = Name::from(reason);
                 check.skipped = transfer.items.iter().map(|it| (it.id, reason.clone())).collect();
-                route = Route::Blocked(reason);
+                route = TargetPath::Blocked(reason);
             }
         }
-        if matches!(&route, Route::Remote(remote) if remote.rejects_duplicate_ids) {
+        if matches!(&route, TargetPath::Remote(remote) if remote.rejects_duplicate_ids) {
             check.skipped = self.with_duplicate_ids(transfer).await?;
         }
 
-        let may_refuse = target.caveat.is_some() && matches!(route, Route::Local { .. });
+        let may_refuse = target.caveat.is_some() && matches!(route, TargetPath::Local { .. });
         let mut checked = lock(&self.0.checked);
         if checked.len() >= MAX_CHECKED {
             checked.clear();
@@ -76,23 +76,26 @@ impl ArtemisDlq {
         lock(&self.0.checked).get(&format!("{action} {target}")).cloned()
     }
 
-    async fn judge(&self, transfer: &Transfer<'_>) -> Result<(Route, Verdict), BrokerError> {
+    async fn judge(
+        &self,
+        transfer: &Transfer<'_>,
+    ) -> Result<(TargetPath, TargetDecision), BrokerError> {
         let Transfer { action, target, consumers_elsewhere, .. } = *transfer;
         let has_consumers = target.counters.consumers > 0;
         let route = match action {
             Action::Replay => {
                 routes::find(self.node(), &self.0.listed, target, consumers_elsewhere).await?
             }
-            _ => Route::Local { has_consumers },
+            _ => TargetPath::Local { has_consumers },
         };
 
         let here = next_hop(self.node(), &target.address).await?;
         let mut verdict = match &route {
-            Route::Local { .. } => {
+            TargetPath::Local { .. } => {
                 next_hop::judge(&target.name, &here, action, has_consumers, None)
             }
-            Route::Remote(remote) => self.judge_remote(&target.name, remote, &here).await?,
-            Route::Blocked(reason) => Err(reason.to_string()),
+            TargetPath::Remote(remote) => self.judge_remote(&target.name, remote, &here).await?,
+            TargetPath::Blocked(reason) => Err(reason.to_string()),
         };
         if let Ok(notes) = &mut verdict {
             if target.kind == QueueKind::Temporary {
@@ -116,7 +119,7 @@ impl ArtemisDlq {
         name: &str,
         remote: &Remote,
         here: &NextHop,
-    ) -> Result<Verdict, BrokerError> {
+    ) -> Result<TargetDecision, BrokerError> {
         if let Some(hazard) = remote.bridge.hazard {
             return Ok(Err(format!("the cluster's queue {} {hazard}", remote.bridge.name)));
         }
@@ -170,8 +173,14 @@ impl ArtemisDlq {
             ControlFlow::Continue(())
         };
         let filter = Some("_AMQ_DUPL_ID IS NOT NULL");
-        self.node().scanner.summaries(&transfer.source.name, filter, &mut visit).await?;
-        Ok(skipped)
+        match self.node().scanner.summaries(&transfer.source.name, filter, &mut visit).await? {
+            ScanEnd::Complete => Ok(skipped),
+            // A message that the scan missed would be sent, and the other node could discard it.
+            ScanEnd::Partial(why) => Err(BrokerError::transient(format!(
+                "not every message could be checked for a duplicate id: {why}"
+            ))
+            .with_remedy("try again, or turn on the bridge's duplicate detection")),
+        }
     }
 }
 

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::Subject;
+use super::ScanTarget;
 use crate::brokers::BrokerError;
 use crate::brokers::amqp10::{Delivery, Receiver};
 use crate::brokers::artemis::conversion::{Conversion, IS_LARGE_AMQP};
@@ -32,7 +32,7 @@ const LOOKAHEAD: usize = 200;
 const MAX_HELD_BYTES: usize = 8 << 20;
 /// An AMQP browser is not told of the end of a queue. After each silence this long, the queue's
 /// counters say whether the message that is awaited may have left.
-const SILENCE: Duration = Duration::from_secs(2);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_SILENCES: u32 = 30;
 const CHANGED: &str = "the queue changed while it was read, so this AMQP message's body could not be told from the others'; try again";
 
@@ -115,7 +115,7 @@ impl AmqpBodies {
     /// The message at `place`, or why it cannot be read.
     pub async fn read(
         &mut self,
-        subject: &Subject<'_>,
+        subject: &ScanTarget<'_>,
         place: Place,
         listed: &Places,
     ) -> Result<Result<Delivery, String>, BrokerError> {
@@ -151,7 +151,7 @@ struct Browser {
 }
 
 impl Browser {
-    async fn open(subject: &Subject<'_>, is_large: bool) -> Result<Self, BrokerError> {
+    async fn open(subject: &ScanTarget<'_>, is_large: bool) -> Result<Self, BrokerError> {
         let condition =
             if is_large { IS_LARGE_AMQP.to_owned() } else { Conversion::AllSmall.converted() };
         let filter = subject.narrowed(condition);
@@ -174,7 +174,7 @@ impl Browser {
 
     async fn find(
         &mut self,
-        subject: &Subject<'_>,
+        subject: &ScanTarget<'_>,
         wanted: Place,
         last_listed: Place,
     ) -> Result<Option<Delivery>, BrokerError> {
@@ -226,7 +226,7 @@ impl Browser {
     /// Receives through the index `needed`, and on through `useful` while there is room.
     async fn receive(
         &mut self,
-        subject: &Subject<'_>,
+        subject: &ScanTarget<'_>,
         needed: usize,
         useful: usize,
     ) -> Result<(), BrokerError> {
@@ -240,7 +240,7 @@ impl Browser {
             } else if self.held_bytes > MAX_HELD_BYTES {
                 break;
             }
-            let max_wait = if self.is_exhausted { Duration::ZERO } else { SILENCE };
+            let max_wait = if self.is_exhausted { Duration::ZERO } else { IDLE_TIMEOUT };
             if let Ok(frame) = timeout(max_wait, self.receiver.next_frame()).await {
                 silences = 0;
                 if let Some(delivery) = frame.map_err(|error| subject.error(&error.into()))? {

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use super::amqp_bodies::{AmqpBodies, Place};
 use super::listed::Listed;
-use super::{End, Subject};
+use super::{End, ScanTarget};
 use crate::brokers::BrokerError;
 use crate::brokers::artemis::amqp;
 use crate::brokers::artemis::connection::Connection;
@@ -80,7 +80,7 @@ impl Entry {
 }
 
 pub struct Cursor<'a> {
-    subject: Subject<'a>,
+    subject: ScanTarget<'a>,
     bodies: Bodies,
     conversion: Conversion,
     order: Order,
@@ -113,7 +113,7 @@ impl<'a> Cursor<'a> {
             Some(lease) => lease.control.clone(),
             None => connection.reach_jolokia().await?,
         };
-        let subject = Subject::find(connection, control, queue, filter).await?;
+        let subject = ScanTarget::find(connection, control, queue, filter).await?;
 
         // A Core message that was once an AMQP one looks converted, so only a listing tells which
         // bodies to read over AMQP. A `hyphenated_props:` filter cannot name an annotation, which
@@ -146,7 +146,7 @@ impl<'a> Cursor<'a> {
     }
 
     async fn start_browser(&mut self, expected: usize) -> core::Result<()> {
-        let Subject { queue, control, .. } = &self.subject;
+        let ScanTarget { queue, control, .. } = &self.subject;
         let counters = queue.counters();
         // Closing any browser, even one that has read nothing, would purge such a queue.
         let would_purge = queue.purge_on_no_consumers.0 != 0 && counters.consumers == 0;
@@ -323,7 +323,7 @@ impl<'a> Cursor<'a> {
     }
 
     async fn judge(&self) -> core::Result<End> {
-        let Subject { connection, control, queue, filter } = &self.subject;
+        let ScanTarget { connection, control, queue, filter } = &self.subject;
         let before = queue.counters();
         let after = self.subject.counters_now().await?;
         // An older broker lists only the head, so what a filtered scan has not seen may still

@@ -45,14 +45,10 @@ impl OverJolokia {
         let read = async {
             let rows = rows::page(control, queue, filter, number, size).await?;
             let address = rows.first().map_or(queue, |row| row.text("address"));
-            let settings: Json = control
-                .json("broker", "getAddressSettingsAsJSON", &[address.into()])
-                .await?;
+            let settings: Json =
+                control.json("broker", "getAddressSettingsAsJSON", &[address.into()]).await?;
             let limit = settings["managementMessageAttributeSizeLimit"].as_i64().unwrap_or(256);
-            Ok(rows
-                .iter()
-                .map(|row| self.describe(row, limit, control.node_hash))
-                .collect())
+            Ok(rows.iter().map(|row| self.describe(row, limit, control.node_hash)).collect())
         };
         read.await
             .map_err(|error| self.connection.management_error(&error, &format!("browse {queue:?}")))
@@ -85,9 +81,7 @@ impl MessageTransport for OverJolokia {
         let Page { filter, offset, limit } = page;
         let mut found = Vec::new();
         for number in offset / limit..(offset + limit).div_ceil(*limit) {
-            found.extend(
-                self.page(&control, queue, filter.as_deref(), number, *limit).await?,
-            );
+            found.extend(self.page(&control, queue, filter.as_deref(), number, *limit).await?);
         }
         Ok(found.into_iter().skip(offset % limit).take(*limit).collect())
     }

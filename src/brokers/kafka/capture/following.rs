@@ -72,9 +72,7 @@ impl Following {
                 // The records read so far were read for the old purpose, so they do not count for
                 // the new one.
                 topic.close_feeds();
-                let has_begun = topic
-                    .own_partition_readers()
-                    .any(|reader| reader.next.is_some());
+                let has_begun = topic.own_partition_readers().any(|reader| reader.next.is_some());
                 topic.purpose = purpose;
                 topic.since = if has_begun { now } else { topic.since };
             }
@@ -181,7 +179,7 @@ impl Following {
                 self.by_name.contains_key(&name[..name.len().saturating_sub(suffix)])
             };
             if !self.topics.is_empty()
-                && (discovery.is_known_otherwise(name) || is_of_route("-dlt".len()))
+                && (discovery.is_configured_or_discovered(name) || is_of_route("-dlt".len()))
             {
                 self.want(name, Purpose::DeadLetters, since, now, conventions);
             }
@@ -189,7 +187,7 @@ impl Following {
 
         let count = self.topics.len();
         self.topics.retain_mut(|topic| {
-            let is_missing = topic.undescribed.is_some_and(errors::is_missing);
+            let is_missing = topic.describe_error.is_some_and(errors::is_missing);
             if topic.purpose == Purpose::Requests && !is_missing {
                 topic.needed_at = now;
             }

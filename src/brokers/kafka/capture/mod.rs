@@ -123,9 +123,7 @@ enum Halt {
 #[async_trait]
 impl Cursor for LogCursor {
     async fn advance(&mut self) -> (Vec<Observation>, Checkpoint) {
-        if self.partition_readers().all(|reader| {
-            reader.due().is_none() && !reader.is_starved()
-        }) {
+        if self.partition_readers().all(|reader| reader.due().is_none() && !reader.is_starved()) {
             tokio::time::sleep_until(self.next_probe).await;
         }
         while Instant::now() >= self.next_probe
@@ -146,15 +144,15 @@ impl Cursor for LogCursor {
             self.waited += STARVED_PAUSE;
             let partition_readers =
                 self.following.topics.iter_mut().flat_map(|topic| &mut topic.partition_readers);
-            for reader in partition_readers.filter(|reader| reader.is_starved()) { reader.wait(STARVED_PAUSE); }
+            for reader in partition_readers.filter(|reader| reader.is_starved()) {
+                reader.wait(STARVED_PAUSE);
+            }
         }
 
-        let _ = self.reader.health.record(self.trouble());
-        let behind = self.partition_readers().filter_map(|reader| {
-            reader
-                .due()
-                .or(reader.is_starved().then_some(reader.through))
-        });
+        let _ = self.reader.health.record(self.check_health());
+        let behind = self
+            .partition_readers()
+            .filter_map(|reader| reader.due().or(reader.is_starved().then_some(reader.through)));
         let checkpoint = Checkpoint {
             clock: behind.fold(self.probed_at, Timestamp::min),
             positions: self.following.topics.iter().map(Topic::position).collect(),
@@ -200,7 +198,9 @@ impl LogCursor {
         let fetcher = match self.fetcher.take() {
             Some((made_for, fetcher)) if made_for == wanted => fetcher,
             old => {
-                for topic in topics.iter_mut() { topic.close_feeds(); }
+                for topic in topics.iter_mut() {
+                    topic.close_feeds();
+                }
                 let fetcher =
                     connection.settings.client(wanted.1, FETCH_WAIT, Isolation::Committed)?;
                 if old.is_some() {
@@ -213,7 +213,9 @@ impl LogCursor {
             }
         };
         fetcher.take_client_error();
-        for topic in topics.iter_mut() { topic.add_probe(&probe, &fetcher); }
+        for topic in topics.iter_mut() {
+            topic.add_probe(&probe, &fetcher);
+        }
         self.fetcher = Some((wanted, fetcher));
 
         self.probed_at = probe.asked_at;
@@ -224,11 +226,7 @@ impl LogCursor {
 
         let calls = topics.iter().filter(|topic| topic.purpose != Purpose::DeadLetters);
         let last_records = |topic: &Topic| {
-            topic
-                .partition_readers
-                .iter()
-                .map(|reader| reader.last_record)
-                .collect()
+            topic.partition_readers.iter().map(|reader| reader.last_record).collect()
         };
         traced.send_replace(Arc::new(
             calls.map(|it| (it.topic_context.topic.clone(), last_records(it))).collect(),
@@ -261,7 +259,7 @@ impl LogCursor {
             .following
             .topics
             .iter()
-            .filter(|it| it.undescribed.is_some_and(errors::is_missing));
+            .filter(|it| it.describe_error.is_some_and(errors::is_missing));
         let missing: BTreeSet<Name> =
             missing.map(|topic| topic.topic_context.topic.clone()).collect();
         for topic in missing.difference(&self.told_missing) {
@@ -272,9 +270,9 @@ impl LogCursor {
         self.told_missing = missing;
     }
 
-    fn trouble(&self) -> Result<(), BrokerError> {
+    fn check_health(&self) -> Result<(), BrokerError> {
         let topics = &self.following.topics;
-        let too_wide = topics.iter().find(|topic| topic.undescribed == Some(Code::QueueFull));
+        let too_wide = topics.iter().find(|topic| topic.describe_error == Some(Code::QueueFull));
         if let Some(name) =
             self.following.left_out.as_ref().or(too_wide.map(|topic| &topic.topic_context.topic))
         {
@@ -291,7 +289,9 @@ impl LogCursor {
         for (index, topic) in self.following.topics.iter_mut().enumerate() {
             for partition in 0..topic.partition_readers.len() {
                 topic.fill(partition, conventions, &mut self.losses, now);
-                if let Some(time) = topic.partition_readers[partition].due() { heads.push(Reverse((time, index, partition))); }
+                if let Some(time) = topic.partition_readers[partition].due() {
+                    heads.push(Reverse((time, index, partition)));
+                }
             }
         }
         if self.partition_readers().any(partition::PartitionReader::is_starved) {
@@ -328,7 +328,9 @@ impl LogCursor {
             if topic.partition_readers[partition].is_starved() {
                 return Halt::Starved;
             }
-            if let Some(time) = topic.partition_readers[partition].due() { heads.push(Reverse((time, index, partition))); }
+            if let Some(time) = topic.partition_readers[partition].due() {
+                heads.push(Reverse((time, index, partition)));
+            }
         }
         Halt::CaughtUp
     }

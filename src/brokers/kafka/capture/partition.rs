@@ -26,7 +26,7 @@ const DISORDER: TimeDelta = TimeDelta::minutes(1);
 /// A record is in the log a little before it is replicated, and so before a watermark shows it.
 const REPLICATION_TIME: TimeDelta = TimeDelta::millis(250);
 /// The merge waits this long for a partition that should have records and delivers none.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const STARVATION_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_MARKS: usize = 8;
 
 #[derive(Debug)]
@@ -148,7 +148,7 @@ impl PartitionReader {
 
     /// Whether the merge should wait for this partition's records to be fetched.
     pub fn is_starved(&self) -> bool {
-        self.wants_records() && self.waited < REQUEST_TIMEOUT
+        self.wants_records() && self.waited < STARVATION_TIMEOUT
     }
 
     pub fn wait(&mut self, pause: Duration) {
@@ -156,7 +156,7 @@ impl PartitionReader {
     }
 
     pub fn give_up_waiting(&mut self) {
-        self.waited = REQUEST_TIMEOUT;
+        self.waited = STARVATION_TIMEOUT;
     }
 
     /// The time of the next record to emit. Records that came after the last probe wait for the

@@ -7,7 +7,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use super::topic::Topic;
 use crate::brokers::kafka::capture::watermarks::{Probe, offset};
 use crate::brokers::kafka::client::Client;
-use crate::brokers::kafka::native::{AdminRequest, Place};
+use crate::brokers::kafka::native::{TopicPartition, Watermark};
 use crate::clock;
 use crate::model::Name;
 
@@ -37,12 +37,13 @@ impl Probe {
                 partitions.iter().zip(&topic.partition_readers).enumerate()
             {
                 let place = (topic.topic_context.topic.clone(), number as i32);
-                if partition.has_leader
-                    && !reader.is_foreign
-                    && topic.undescribed.is_none()
-                {
-                    if !topic.has_feed(number) { unopened.push(place.clone()); }
-                    if reader.next.is_none() { unplaced.push((place.clone(), topic.since)); }
+                if partition.has_leader && !reader.is_foreign && topic.describe_error.is_none() {
+                    if !topic.has_feed(number) {
+                        unopened.push(place.clone());
+                    }
+                    if reader.next.is_none() {
+                        unplaced.push((place.clone(), topic.since));
+                    }
                     next_offsets.push(reader.next);
                     led.push(place);
                 }
@@ -52,16 +53,18 @@ impl Probe {
         let probe = client.ask(move |client| {
             // Ask for the high watermarks first. Then, if the lookup by time finds no record, any
             // record from that time on lies past `high`.
-            let high = client.offsets(&led, AdminRequest::High)?;
-            let behind =
-                led.into_iter().zip(next_offsets).filter(|(place, next)| *next < offset(&high, place));
-            let behind: Vec<Place> = behind.map(|(place, _)| place).collect();
+            let high = client.offsets(&led, Watermark::High)?;
+            let behind = led
+                .into_iter()
+                .zip(next_offsets)
+                .filter(|(place, next)| *next < offset(&high, place));
+            let behind: Vec<TopicPartition> = behind.map(|(place, _)| place).collect();
             Ok(Self {
                 asked_at,
                 high,
-                stable: client.offsets(&behind, AdminRequest::Stable)?,
+                stable: client.offsets(&behind, Watermark::Stable)?,
                 first: client.offsets_at(&unplaced)?,
-                low: client.offsets(&unopened, AdminRequest::Low)?,
+                low: client.offsets(&unopened, Watermark::Low)?,
             })
         });
         probe.await

@@ -36,7 +36,7 @@ pub struct Topic {
     /// partitions.
     pub empty_through: Timestamp,
     /// Why the topic could not be described at the last probe.
-    pub undescribed: Option<Code>,
+    pub describe_error: Option<Code>,
     /// The partition that last failed to be read, and why.
     unread: Option<(usize, Code)>,
 }
@@ -68,11 +68,15 @@ impl Topic {
             partition_readers: Vec::new(),
             incarnation,
             empty_through: through,
-            undescribed: None,
+            describe_error: None,
             unread: None,
         };
-        for next in offsets { resumed.add_partition_reader(PartitionReader::new(next, through)); }
-        for reader in &mut resumed.partition_readers { reader.reached = reached; }
+        for next in offsets {
+            resumed.add_partition_reader(PartitionReader::new(next, through));
+        }
+        for reader in &mut resumed.partition_readers {
+            reader.reached = reached;
+        }
         resumed
     }
 
@@ -91,17 +95,13 @@ impl Topic {
     }
 
     pub fn position(&self) -> TopicOffsets {
-        let is_gone =
-            !self.partition_readers.is_empty() && self.undescribed.is_some_and(errors::is_missing);
+        let is_gone = !self.partition_readers.is_empty()
+            && self.describe_error.is_some_and(errors::is_missing);
         TopicOffsets {
             topic: self.topic_context.topic.clone(),
             purpose: self.purpose,
             incarnation: self.incarnation,
-            offsets: self
-                .partition_readers
-                .iter()
-                .map(|reader| reader.next)
-                .collect(),
+            offsets: self.partition_readers.iter().map(|reader| reader.next).collect(),
             since: self.since,
             through: self.through(),
             reached: self
@@ -123,14 +123,16 @@ impl Topic {
     /// Why the topic cannot be read. A missing topic is no error, as it holds nothing that could be
     /// missed.
     pub fn error(&self) -> Option<BrokerError> {
-        let code = self.undescribed.or(self.unread.map(|(_, code)| code));
+        let code = self.describe_error.or(self.unread.map(|(_, code)| code));
         code.filter(|code| !errors::is_missing(*code))
             .map(|code| errors::of_topic(&self.topic_context.topic, "Read", code))
     }
 
     pub fn close_feeds(&mut self) {
         self.feeds.fill_with(|| None);
-        for reader in &mut self.partition_readers { reader.unplace(); }
+        for reader in &mut self.partition_readers {
+            reader.unplace();
+        }
     }
 
     pub fn has_feed(&self, partition: usize) -> bool {
@@ -140,9 +142,7 @@ impl Topic {
     /// For each feed, the most memory that it has taken, and whether its reader is starved.
     pub fn feed_loads(&self) -> impl Iterator<Item = (usize, bool)> {
         let feeds = self.feeds.iter().zip(&self.partition_readers);
-        feeds.filter_map(|(feed, reader)| {
-            Some((feed.as_ref()?.most_held(), reader.is_starved()))
-        })
+        feeds.filter_map(|(feed, reader)| Some((feed.as_ref()?.most_held(), reader.is_starved())))
     }
 
     /// Applies the topic's incarnation and partition count, as the cluster describes them. `room`
@@ -153,11 +153,11 @@ impl Topic {
         asked_at: Timestamp,
         room: &mut usize,
     ) {
-        self.undescribed = described.err();
+        self.describe_error = described.err();
         let Ok((incarnation, partitions)) = described else {
             // The offsets are kept: a broker that has just started may not know the topic yet.
             self.close_feeds();
-            if self.undescribed.is_some_and(errors::is_missing) {
+            if self.describe_error.is_some_and(errors::is_missing) {
                 self.empty_through = asked_at;
             }
             return;
@@ -176,7 +176,7 @@ impl Topic {
 
         let Some(rest) = room.checked_sub(partitions.saturating_sub(self.partition_readers.len()))
         else {
-            self.undescribed = Some(Code::QueueFull);
+            self.describe_error = Some(Code::QueueFull);
             return;
         };
         *room = rest;

@@ -54,8 +54,12 @@ impl KeyIndex {
         }
         *self = Self::default();
         for candidate in candidates {
-            if let Some(key) = candidate.key { self.latest.insert(key, Vec::new()); }
-            if let Some(place) = original(candidate) { self.originals.insert(place, false); }
+            if let Some(key) = candidate.key {
+                self.latest.insert(key, Vec::new());
+            }
+            if let Some(place) = original(candidate) {
+                self.originals.insert(place, false);
+            }
         }
     }
 

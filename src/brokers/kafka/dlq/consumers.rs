@@ -29,7 +29,7 @@ impl ActiveGroups {
         dlq: &KafkaDlq,
         is_wanted: impl Fn(&str) -> bool,
     ) -> Result<Self, BrokerError> {
-        let offset_snapshot = dlq.topology.latest.borrow().clone();
+        let offset_snapshot = dlq.stats.latest.borrow().clone();
         let mut was_elsewhere = BTreeMap::<Name, bool>::new();
         for lag in offset_snapshot.iter().flat_map(|offset_snapshot| offset_snapshot.groups.all()) {
             *was_elsewhere.entry(lag.group.clone()).or_insert(true) &= !is_wanted(&lag.topic);

@@ -43,7 +43,7 @@ use crate::model::stats::queue_snapshot::Counters;
 #[derive(Clone)]
 pub struct KafkaDlq {
     pub messages: Messages,
-    topology: Arc<StatsReader>,
+    stats: Arc<StatsReader>,
     discovery: Arc<TopicDiscovery>,
     key_indexes: Arc<KeyIndexes>,
     copies: Arc<WrittenCopies>,
@@ -53,12 +53,12 @@ pub struct KafkaDlq {
 impl KafkaDlq {
     pub fn new(
         messages: Messages,
-        topology: Arc<StatsReader>,
+        stats: Arc<StatsReader>,
         discovery: Arc<TopicDiscovery>,
     ) -> Self {
         Self {
             messages,
-            topology,
+            stats,
             discovery,
             key_indexes: Arc::default(),
             copies: Arc::default(),
@@ -82,7 +82,7 @@ impl DlqDiscovery for KafkaDlq {
         // Expire the indexes here, since no other method is called regularly.
         self.key_indexes.expire();
         let link = self.connection().link().await?;
-        let Some(offset_snapshot) = self.topology.latest.borrow().clone() else { return Ok(false) };
+        let Some(offset_snapshot) = self.stats.latest.borrow().clone() else { return Ok(false) };
         Ok(self.discovery.discover(&link, &offset_snapshot.watermarks).await)
     }
 }
@@ -94,7 +94,7 @@ impl QueueReader for KafkaDlq {
         let Some(ranges) = OffsetRanges::read(&link, name).await? else { return Ok(None) };
         let held_back = ranges.held_back();
         let OffsetRanges { topic, offsets, .. } = ranges;
-        let offset_snapshot = self.topology.latest.borrow().clone();
+        let offset_snapshot = self.stats.latest.borrow().clone();
         let groups =
             offset_snapshot.iter().flat_map(|offset_snapshot| offset_snapshot.groups.all());
         let groups = groups.filter(|group| group.topic == topic);
@@ -108,7 +108,7 @@ impl QueueReader for KafkaDlq {
             ..Counters::default()
         };
         Ok(Some(QueueState {
-            kind: self.topology.kind_of(&topic),
+            kind: self.stats.kind_of(&topic),
             address: topic.clone(),
             name: topic,
             counters,
@@ -197,7 +197,7 @@ impl QueueMutator for KafkaDlq {
         if target.limits.is_none() {
             check.warnings.push(format!(
                 "the limits of {topic} cannot be checked: {}",
-                target.missing_right()
+                target.missing_acl_error()
             ));
         }
         if routed.iter().any(|(it, partition)| it.partition.is_some() && it.partition != *partition)

@@ -256,7 +256,9 @@ impl ReplayMonitor for Monitor {
         for item in items {
             let Some(target) = &item.target else { continue };
             has_new_target |= self.targets.insert(target.clone());
-            if let Some(identity) = item.identity { self.expected.insert(identity, target.clone()); }
+            if let Some(identity) = item.identity {
+                self.expected.insert(identity, target.clone());
+            }
         }
         if is_first && has_new_target {
             let link = self.dlq.connection().link().await?;
@@ -282,7 +284,7 @@ impl ReplayMonitor for Monitor {
         Ok(if is_consumed { Consumption::Consumed } else { Consumption::Waiting })
     }
 
-    async fn count_deaths(&mut self) -> Result<Vec<(Name, u64)>, BrokerError> {
+    async fn count_dead_lettered(&mut self) -> Result<Vec<(Name, u64)>, BrokerError> {
         if !self.targets.is_empty() {
             self.catch_up().await?;
         }

@@ -73,7 +73,7 @@ impl<'a> Target<'a> {
     }
 
     /// The error that names the ACL needed to read the topic's settings.
-    pub fn missing_right(&self) -> BrokerError {
+    pub fn missing_acl_error(&self) -> BrokerError {
         errors::of_topic(self.name(), "DescribeConfigs", Code::TopicAuthorizationFailed)
     }
 
@@ -94,7 +94,7 @@ impl<'a> Target<'a> {
         let skipped = |reason: String| Err(ItemOutcome::Skipped(reason.into()));
         let unknown_policy = skipped(format!(
             "it has a key, and its copy could overwrite a newer value if {topic} is compacted, which cannot be seen: {}",
-            self.missing_right()
+            self.missing_acl_error()
         ));
         let keyless = skipped(format!(
             "it has no key, and {topic} is compacted, so it takes only records with a key"

@@ -14,11 +14,11 @@ use crate::brokers::kafka::client::{Client, TIMEOUT};
 use crate::model::{Name, Timestamp};
 
 /// A topic and one of its partitions.
-pub type Place = (Name, i32);
-pub type Offsets = BTreeMap<Place, Result<i64, Code>>;
+pub type TopicPartition = (Name, i32);
+pub type Offsets = BTreeMap<TopicPartition, Result<i64, Code>>;
 
 #[derive(Clone, Copy, Debug)]
-pub enum AdminRequest {
+pub enum Watermark {
     Low,
     High,
     /// Where the oldest open transaction starts, or else the high watermark.
@@ -142,18 +142,18 @@ impl Client {
         }
     }
 
-    pub fn offsets(&self, places: &[Place], request: AdminRequest) -> Result<Offsets, Code> {
+    pub fn offsets(&self, places: &[TopicPartition], request: Watermark) -> Result<Offsets, Code> {
         let offset = match request {
-            AdminRequest::Low => Offset::Beginning,
-            AdminRequest::High | AdminRequest::Stable => Offset::End,
+            Watermark::Low => Offset::Beginning,
+            Watermark::High | Watermark::Stable => Offset::End,
         };
         let asked = list(places.iter().map(|place| (place, offset)))?;
-        self.list_offsets(&asked, matches!(request, AdminRequest::Stable))
+        self.list_offsets(&asked, matches!(request, Watermark::Stable))
     }
 
     /// For each partition, the first offset stamped at or after the given time, or a negative
     /// offset if there is none.
-    pub fn offsets_at(&self, times: &[(Place, Timestamp)]) -> Result<Offsets, Code> {
+    pub fn offsets_at(&self, times: &[(TopicPartition, Timestamp)]) -> Result<Offsets, Code> {
         let asked = times.iter().map(|(place, at)| (place, Offset::Offset(at.0.max(0) / 1_000)));
         self.list_offsets(&list(asked)?, false)
     }
@@ -189,7 +189,7 @@ impl Client {
     }
 
     /// Returns each partition's new low watermark.
-    pub fn delete_before(&self, ends: &[(Place, i64)]) -> Result<Offsets, Code> {
+    pub fn delete_before(&self, ends: &[(TopicPartition, i64)]) -> Result<Offsets, Code> {
         // A negative offset would mean all of the partition, with whatever has arrived since.
         let ends = list(ends.iter().map(|(place, end)| (place, Offset::Offset((*end).max(0)))))?;
         // SAFETY: see the top of this file.
@@ -210,7 +210,7 @@ pub(super) fn c_string(name: &str) -> Result<CString, Code> {
 }
 
 fn list<'a>(
-    offsets: impl Iterator<Item = (&'a Place, Offset)>,
+    offsets: impl Iterator<Item = (&'a TopicPartition, Offset)>,
 ) -> Result<TopicPartitionList, Code> {
     let mut list = TopicPartitionList::new();
     for ((topic, partition), offset) in offsets {
@@ -245,7 +245,7 @@ pub(super) unsafe fn array<'a, T>(get: impl FnOnce(*mut usize) -> *mut *const T)
     unsafe { slice_of(first, count) }.unwrap_or_default()
 }
 
-unsafe fn entry(found: &sys::rd_kafka_topic_partition_t) -> (Place, Result<i64, Code>) {
+unsafe fn entry(found: &sys::rd_kafka_topic_partition_t) -> (TopicPartition, Result<i64, Code>) {
     ((unsafe { name(found.topic) }, found.partition), checked(found.err, found.offset))
 }
 

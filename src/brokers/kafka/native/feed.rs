@@ -121,7 +121,9 @@ impl Drop for Feed {
     fn drop(&mut self) {
         // SAFETY: no message outlives `poll`, and the handle is not used again.
         unsafe {
-            if let Some(queue) = self.queue { sys::rd_kafka_queue_destroy(queue.as_ptr()); }
+            if let Some(queue) = self.queue {
+                sys::rd_kafka_queue_destroy(queue.as_ptr());
+            }
             sys::rd_kafka_consume_stop(self.topic.as_ptr(), self.partition);
             sys::rd_kafka_topic_destroy(self.topic.as_ptr());
         }

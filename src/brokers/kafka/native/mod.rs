@@ -6,7 +6,7 @@ mod groups;
 
 use std::ffi::{CStr, c_char};
 
-pub use self::admin::{AdminRequest, Offsets, Place};
+pub use self::admin::{Offsets, TopicPartition, Watermark};
 pub use self::feed::{Feed, Fetched};
 pub use self::groups::Group;
 

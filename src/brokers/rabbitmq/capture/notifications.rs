@@ -12,7 +12,7 @@ use super::feed::{Arrival, Entry, Feed, Source};
 use crate::brokers::health::HealthSlot;
 use crate::brokers::rabbitmq::OWN_PREFIX;
 use crate::brokers::rabbitmq::connection::Connection;
-use crate::brokers::rabbitmq::consumer_counts::{ConsumerCounts, Reader};
+use crate::brokers::rabbitmq::consumer_counts::{ConsumerCounts, ConsumerRef};
 use crate::brokers::rabbitmq::session::{Failure, NOT_FOUND};
 use crate::brokers::rabbitmq::view::{self, GENERATED_PREFIX};
 use crate::brokers::{BrokerError, Collected, Notification, Notifications, Subscription};
@@ -172,7 +172,7 @@ fn notifications(
         let user = text("user_who_performed_action")
             .filter(|user| *user != "rmq-internal")
             .map(Name::from);
-        is_followed(queue, tag).then(|| Reader { queue: queue.into(), tag: tag.into(), user })
+        is_followed(queue, tag).then(|| ConsumerRef { queue: queue.into(), tag: tag.into(), user })
     };
     let key = event.routing_key.as_str();
     let moves = match key {
@@ -190,7 +190,7 @@ fn notifications(
             })]);
         }
     };
-    let notifications = moves.into_iter().map(|(Reader { queue, tag, user }, count)| {
+    let notifications = moves.into_iter().map(|(ConsumerRef { queue, tag, user }, count)| {
         let client = user.map_or(tag.clone(), |user| format!("{user} ({tag})").into());
         Notification::Consumers {
             address: queue.clone(),

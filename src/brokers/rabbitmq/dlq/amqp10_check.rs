@@ -39,7 +39,7 @@ struct Findings {
 impl RabbitDlq {
     /// The preview's items that must stay in the queue, each with the reason. Call this after the
     /// preview's scan, whose extent it uses.
-    pub(super) async fn find_lacking(
+    pub(super) async fn find_lossy(
         &self,
         name: &Name,
         items: &[&Item],
@@ -48,7 +48,7 @@ impl RabbitDlq {
             return Ok(Vec::new());
         }
 
-        let _turn = self.take_turn(name).await;
+        let _turn = self.lock_queue(name).await;
         let queue = self.admit(name).await?;
         let mut findings = Findings::default();
         // An AMQP 1.0 reader is a consumer: it would delete an auto-delete queue by leaving, or

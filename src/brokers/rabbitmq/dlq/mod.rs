@@ -96,12 +96,12 @@ struct History {
 impl RabbitDlq {
     pub fn new(
         connection: Arc<Connection>,
-        topology: &StatsReader,
+        stats: &StatsReader,
         own_reads: Arc<OwnReads>,
         config: &BrokerConfig,
     ) -> Self {
-        let lookup = Arc::new(Lookup::new(topology.management.clone()));
-        let counter = Arc::new(Counter::new(connection.clone(), topology.management.clone()));
+        let lookup = Arc::new(Lookup::new(stats.management.clone()));
+        let counter = Arc::new(Counter::new(connection.clone(), stats.management.clone()));
         Self {
             reader: Arc::new(OnDemand::new(connection.clone(), "reader")),
             publisher: Arc::new(Publisher::new(
@@ -112,7 +112,7 @@ impl RabbitDlq {
             connection,
             lookup,
             counter,
-            discovery: topology.discovery.clone(),
+            discovery: stats.discovery.clone(),
             own_reads,
             interpreter: config.interpreter.clone(),
             turns: Arc::default(),
@@ -120,7 +120,7 @@ impl RabbitDlq {
         }
     }
 
-    async fn take_turn(&self, queue: &str) -> OwnedMutexGuard<()> {
+    async fn lock_queue(&self, queue: &str) -> OwnedMutexGuard<()> {
         self.turns[hash(0, queue.as_bytes()) as usize % self.turns.len()].clone().lock_owned().await
     }
 
@@ -227,7 +227,7 @@ impl DlqDiscovery for RabbitDlq {
         self.discovery.learn(most).await
     }
 
-    fn take_noticed(&self) -> Vec<Observation> {
+    fn take_observations(&self) -> Vec<Observation> {
         std::mem::take(&mut lock(&self.history).noticed)
     }
 }

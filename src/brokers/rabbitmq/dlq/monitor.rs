@@ -83,7 +83,7 @@ impl Monitor {
         Ok(count.ready + self.dlq.removed(&queue.name))
     }
 
-    async fn watch_deaths(&mut self, name: &Name) -> Result<(), BrokerError> {
+    async fn watch_dead_letters(&mut self, name: &Name) -> Result<(), BrokerError> {
         if self.dead_letter_queues.len() >= MOST_WATCHED
             || self.dead_letter_queues.contains_key(name)
         {
@@ -126,7 +126,7 @@ impl Monitor {
                 continue;
             };
             for name in &next_hop.dead_letter_queues {
-                self.watch_deaths(name).await?;
+                self.watch_dead_letters(name).await?;
             }
             for name in &next_hop.delay_queues {
                 self.watch_delays(target, name).await?;
@@ -139,7 +139,7 @@ impl Monitor {
         let parked_from = self.source.strip_prefix(names::HOLDING_PREFIX).map(str::to_owned);
         for name in by_name.into_iter().chain(parked_from).chain(["error".to_owned()]) {
             if let Some(name) = known.get(&*name) {
-                self.watch_deaths(name).await?;
+                self.watch_dead_letters(name).await?;
             }
         }
         for feeder in self.dlq.discovery.feeders(target) {
@@ -151,7 +151,7 @@ impl Monitor {
     }
 
     /// Notes the replay's own messages in a queue. Returns whether the whole queue was read.
-    async fn read_deaths(&mut self, name: &str) -> Result<bool, BrokerError> {
+    async fn read_dead_letters(&mut self, name: &str) -> Result<bool, BrokerError> {
         let mut read = UnackedRead::open(&self.dlq, name).await?;
         let since = self.started_at.0 / 1_000;
         while read.end().is_none() {
@@ -171,7 +171,7 @@ impl Monitor {
 #[async_trait]
 impl ReplayMonitor for Monitor {
     async fn expect(&mut self, items: &[Item]) -> Result<(), BrokerError> {
-        self.watch_deaths(&self.source.clone()).await?;
+        self.watch_dead_letters(&self.source.clone()).await?;
         let mut unfollowed = BTreeMap::<&Name, Vec<Option<String>>>::new();
         for item in items {
             let Some(name) = &item.target else { continue };
@@ -227,7 +227,7 @@ impl ReplayMonitor for Monitor {
         Ok(if is_consumed { Consumption::Consumed } else { Consumption::Waiting })
     }
 
-    async fn count_deaths(&mut self) -> Result<Vec<(Name, u64)>, BrokerError> {
+    async fn count_dead_lettered(&mut self) -> Result<Vec<(Name, u64)>, BrokerError> {
         for name in Vec::from_iter(self.dead_letter_queues.keys().cloned()) {
             let queue = self.dead_letter_queues[&name].queue.clone();
             let count = self.dlq.counter.observe(&queue).await?.unwrap_or_default();
@@ -240,7 +240,7 @@ impl ReplayMonitor for Monitor {
                 && count.ready <= MAX_HELD
                 && (name == self.source || count.consumers == 0);
             let read = match is_readable {
-                true => self.read_deaths(&name).await.ok(),
+                true => self.read_dead_letters(&name).await.ok(),
                 false => None,
             };
             let Some(watched) = self.dead_letter_queues.get_mut(&name) else { continue };

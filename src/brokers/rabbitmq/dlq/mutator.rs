@@ -89,7 +89,7 @@ impl QueueMutator for RabbitDlq {
         source: &QueueState,
         items: &[&Item],
     ) -> Result<Vec<(i64, Name)>, BrokerError> {
-        self.find_lacking(&source.name, items).await
+        self.find_lossy(&source.name, items).await
     }
 
     async fn check_target(&self, transfer: &Transfer<'_>) -> Result<TargetCheck, BrokerError> {

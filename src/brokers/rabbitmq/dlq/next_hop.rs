@@ -120,11 +120,15 @@ struct HopSearch<'a> {
 }
 
 /// The queues that dead-letter the copy, oldest first, each with the broker's reason.
-type Deaths<'a> = Vec<(&'a Arc<Queue>, &'static str)>;
+type DeadLetterHops<'a> = Vec<(&'a Arc<Queue>, &'static str)>;
 
 impl<'a> HopSearch<'a> {
     /// Follows the copy out of the last queue in `deaths`.
-    fn dead_letter(&mut self, deaths: &mut Deaths<'a>, keys: &[Name]) -> Result<Loss, Unread> {
+    fn dead_letter(
+        &mut self,
+        deaths: &mut DeadLetterHops<'a>,
+        keys: &[Name],
+    ) -> Result<Loss, Unread> {
         let (queue, _) = deaths[deaths.len() - 1];
         let Some(route) = &queue.settings.dead_letter else {
             return Ok(Some(format!("{} has no dead-letter exchange", queue.name)));
@@ -158,7 +162,7 @@ impl<'a> HopSearch<'a> {
     fn arrive(
         &mut self,
         queue: &'a Arc<Queue>,
-        deaths: &mut Deaths<'a>,
+        deaths: &mut DeadLetterHops<'a>,
         keys: &[Name],
     ) -> Result<Loss, Unread> {
         let name = &queue.name;
@@ -209,7 +213,7 @@ impl<'a> HopSearch<'a> {
         &mut self,
         first: &Name,
         keys: &[Name],
-        deaths: &Deaths<'a>,
+        deaths: &DeadLetterHops<'a>,
     ) -> Result<BTreeSet<Name>, Unread> {
         let mut queues = BTreeSet::new();
         let mut passed = BTreeSet::new();
@@ -248,7 +252,12 @@ impl<'a> HopSearch<'a> {
 
 /// Whether the dead-lettered copy would have this header and value. A binding with no value asks
 /// only for the header's presence.
-fn has_header(headers: &FieldTable, deaths: &Deaths<'_>, name: &str, wanted: &Json) -> bool {
+fn has_header(
+    headers: &FieldTable,
+    deaths: &DeadLetterHops<'_>,
+    name: &str,
+    wanted: &Json,
+) -> bool {
     let first = deaths[0];
     let last = deaths[deaths.len() - 1];
     let is_any = wanted.is_null() || wanted == "undefined";
@@ -284,12 +293,12 @@ mod tests {
 
     /// A fake virtual host. `exchanges` and `queues` are by name. The target is `work`, and the
     /// source `dlq`.
-    struct StatsSource {
+    struct FakeVhost {
         exchanges: Json,
         queues: Json,
     }
 
-    impl StatsSource {
+    impl FakeVhost {
         fn next_hop(&self, action: Action, has_consumers: bool, copy: &Routed<'_>) -> NextHop {
             let policies = Policies::default();
             let queue = |name: &str| {
@@ -331,8 +340,8 @@ mod tests {
         json!({"type": kind, "bindings": [binding]})
     }
 
-    fn with_exchanges(exchanges: Json) -> StatsSource {
-        StatsSource {
+    fn with_exchanges(exchanges: Json) -> FakeVhost {
+        FakeVhost {
             exchanges,
             queues: json!({"work": {"x-dead-letter-exchange": "dlx"}, "dlq": {}}),
         }
@@ -355,13 +364,13 @@ mod tests {
     fn an_alternate_exchange_gets_only_what_matches_no_binding() {
         let mut first = bound("direct", "k", "exchange", "empty");
         first["arguments"] = json!({"alternate-exchange": "rest"});
-        let topology = with_exchanges(json!({
+        let stats = with_exchanges(json!({
             "dlx": first,
             "empty": bound("fanout", "", "exchange", "dlx"),
             "rest": bound("fanout", "", "queue", "dlq"),
         }));
-        assert_eq!(topology.refusal(true, &["other"]), "none");
-        assert!(topology.refusal(true, &["k"]).contains("to no queue"));
+        assert_eq!(stats.refusal(true, &["other"]), "none");
+        assert!(stats.refusal(true, &["k"]).contains("to no queue"));
     }
 
     #[test]
@@ -372,8 +381,8 @@ mod tests {
             let mut headers = FieldTable::default();
             headers.insert("region".into(), AMQPValue::LongString("eu".into()));
             let copy = Routed { keys: &["k".into()], headers: Some(&headers), expired_in: &[] };
-            let topology = with_exchanges(json!({"dlx": exchange}));
-            topology.next_hop(Action::Replay, true, &copy).refusal.is_none()
+            let stats = with_exchanges(json!({"dlx": exchange}));
+            stats.next_hop(Action::Replay, true, &copy).refusal.is_none()
         };
         assert!(is_sent(json!({"region": "eu", "x-ignored": 1})));
         assert!(is_sent(json!({"x-match": "any", "region": "eu", "n": 1})));
@@ -384,7 +393,7 @@ mod tests {
 
     #[test]
     fn a_time_to_live_refuses_a_copy_only_where_nothing_would_keep_it() {
-        let with = |work: Json, wait: Json| StatsSource {
+        let with = |work: Json, wait: Json| FakeVhost {
             exchanges: json!({}),
             queues: json!({"work": work, "wait": wait, "dlq": {}}),
         };
@@ -404,7 +413,7 @@ mod tests {
     fn a_full_dead_letter_queue_refuses_a_copy_unless_it_is_the_source() {
         let refusal = |queue: &str, limit: u64| {
             let queues = json!({"work": to_queue(queue, None), queue: {"x-max-length": limit}});
-            StatsSource { exchanges: json!({}), queues }.refusal(true, &["k"])
+            FakeVhost { exchanges: json!({}), queues }.refusal(true, &["k"])
         };
         assert!(refusal("other", DEPTH).contains("other is full"));
         assert_eq!([refusal("other", DEPTH + 1), refusal("dlq", DEPTH)], ["none", "none"]);
@@ -413,8 +422,8 @@ mod tests {
     #[test]
     fn a_queue_with_no_consumer_parks_whatever_its_dead_letter_exchange_does() {
         let copy = Routed { keys: &["k".into()], headers: None, expired_in: &[] };
-        let topology = with_exchanges(json!({}));
-        assert_eq!(topology.next_hop(Action::Move, false, &copy).refusal, None);
-        assert!(topology.next_hop(Action::Move, true, &copy).refusal.is_some());
+        let stats = with_exchanges(json!({}));
+        assert_eq!(stats.next_hop(Action::Move, false, &copy).refusal, None);
+        assert!(stats.next_hop(Action::Move, true, &copy).refusal.is_some());
     }
 }

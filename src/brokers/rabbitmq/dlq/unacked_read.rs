@@ -62,7 +62,7 @@ pub struct UnackedRead {
 impl UnackedRead {
     /// Starts a read. This is the only way to the messages of a queue that has no holding queue.
     pub async fn open(dlq: &RabbitDlq, name: &str) -> Result<Self, BrokerError> {
-        let _turn = dlq.take_turn(name).await;
+        let _turn = dlq.lock_queue(name).await;
         let queue = dlq.admit(name).await?;
         let session = dlq.reader.session().await?;
         let _own = dlq.own_reads.begin(&queue.name, &session.user);

@@ -21,8 +21,8 @@ use crate::protocols::rabbit_stream::wire::{self, MAX_FRAME, Malformed, OK, put_
 pub const CONNECTION_NAME: &str = "brokerscope streams";
 /// The timeout for connecting and for metadata. Short, so that a frozen node does not hide an
 /// election.
-const QUICK: Duration = Duration::from_secs(2);
-const PATIENT: Duration = Duration::from_secs(10);
+const SHORT_TIMEOUT: Duration = Duration::from_secs(2);
+const LONG_TIMEOUT: Duration = Duration::from_secs(10);
 /// None of these connections is idle for this long.
 const HEARTBEAT_SECONDS: u32 = 60;
 const STREAMS_AT_ONCE: usize = 500;
@@ -102,7 +102,7 @@ impl Client {
         let login = node.login.current();
         let endpoint = node.endpoint.clone();
         let user = login.user.clone().unwrap_or_default();
-        let socket = match timeout(QUICK, open_socket(&endpoint, tls))
+        let socket = match timeout(SHORT_TIMEOUT, open_socket(&endpoint, tls))
             .await
             .unwrap_or(Err(std::io::ErrorKind::TimedOut.into()))
         {
@@ -119,7 +119,7 @@ impl Client {
         };
         let mut client = Self { node: None, socket, endpoint, user, largest_frame: 0, sequence: 0 };
         let password = login.password.as_ref().map(Secret::expose).unwrap_or_default();
-        let opened = within(QUICK * 2, client.log_in(password, vhost)).await;
+        let opened = within(SHORT_TIMEOUT * 2, client.log_in(password, vhost)).await;
         client.explain(opened, "log in").map(|()| client)
     }
 
@@ -242,7 +242,7 @@ impl Client {
             for stream in streams {
                 put_text(&mut content, stream);
             }
-            let max_wait = QUICK + Duration::from_millis(10) * streams.len() as u32;
+            let max_wait = SHORT_TIMEOUT + Duration::from_millis(10) * streams.len() as u32;
             let read = within(max_wait, async {
                 Ok(wire::metadata(&mut self.request(key::METADATA, &content).await?)?)
             })
@@ -260,7 +260,8 @@ impl Client {
         mut visit: impl FnMut(u64, i64, Option<Bytes>) -> bool,
     ) -> Result<(), BrokerError> {
         let reading = async {
-            let mut answer = within(PATIENT, self.command(key::STATISTICS, &named(stream))).await?;
+            let mut answer =
+                within(LONG_TIMEOUT, self.command(key::STATISTICS, &named(stream))).await?;
             let statistics: BTreeMap<Name, i64> =
                 wire::list(&mut answer, |bytes| Ok((wire::text(bytes)?, bytes.try_get_i64()?)))?;
             let Some(last_chunk) =
@@ -273,11 +274,11 @@ impl Client {
             subscription.put_u16(AT_OFFSET);
             subscription.put_u64(offset.min(last_chunk));
             subscription.put_u16(1);
-            within(PATIENT, self.command(key::SUBSCRIBE, &subscription)).await?;
+            within(LONG_TIMEOUT, self.command(key::SUBSCRIBE, &subscription)).await?;
 
             let mut wants_more = true;
             // The last chunk may hold only consumers' offsets, and is then not sent.
-            while let Ok(delivered) = timeout(QUICK, self.wait_for(&[key::DELIVER])).await {
+            while let Ok(delivered) = timeout(SHORT_TIMEOUT, self.wait_for(&[key::DELIVER])).await {
                 let first = wire::chunk(delivered?.1, |at, written_at, message| {
                     wants_more = at < offset || visit(at, written_at, message);
                     wants_more
@@ -295,7 +296,7 @@ impl Client {
 
     pub async fn declare_publisher(&mut self, stream: &str) -> Result<(), BrokerError> {
         let declared = within(
-            PATIENT,
+            LONG_TIMEOUT,
             self.command(key::DECLARE_PUBLISHER, &[vec![ID], named(""), named(stream)].concat()),
         )
         .await;
@@ -324,14 +325,14 @@ impl Client {
                 )),
             }
         };
-        let published = within(PATIENT, publishing).await;
+        let published = within(LONG_TIMEOUT, publishing).await;
         self.explain(published, "write to the stream")
     }
 
     /// Closes the connection properly, which spares the broker's log a warning.
     pub async fn close(mut self) {
         let _ = within(
-            QUICK,
+            SHORT_TIMEOUT,
             self.request(key::CLOSE, &[OK.to_be_bytes().to_vec(), named("")].concat()),
         )
         .await;

@@ -5,9 +5,9 @@ use std::collections::{BTreeSet, VecDeque};
 
 use super::client::Client;
 use crate::brokers::BrokerError;
-use crate::brokers::error::most_telling;
+use crate::brokers::error::most_actionable;
 use crate::brokers::rabbitmq::connection::Connection;
-use crate::brokers::rabbitmq::management::Facts;
+use crate::brokers::rabbitmq::management::NodeInfo;
 use crate::config::{Endpoint, NodeConfig};
 use crate::model::text::printable;
 use crate::model::topology::Advertised;
@@ -25,7 +25,7 @@ pub struct Connector<'a> {
 }
 
 impl<'a> Connector<'a> {
-    pub fn new(connection: &'a Connection, facts: &Facts) -> Result<Self, BrokerError> {
+    pub fn new(connection: &'a Connection, facts: &NodeInfo) -> Result<Self, BrokerError> {
         if !facts.listeners.is_empty()
             && facts.listeners.iter().all(|it| !it.protocol.starts_with("stream"))
         {
@@ -77,7 +77,7 @@ impl<'a> Connector<'a> {
                 Err(error) => errors.push(error),
             }
         }
-        Err(most_telling(errors))
+        Err(most_actionable(errors))
     }
 
     /// Reconnects until one of the `wanted` nodes answers, unless `client` is on one already.

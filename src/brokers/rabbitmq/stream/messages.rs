@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::StreamLocator;
+use super::StreamTopology;
 use super::client::Client;
 use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::contents::{LARGEST_BODY, set_body};
@@ -19,14 +19,14 @@ const NOT_INFLATED: &str = "its batch is compressed otherwise than with gzip, or
 
 pub struct OverStream {
     node: Name,
-    stream_locator: Arc<StreamLocator>,
+    stream_topology: Arc<StreamTopology>,
     /// The connection that is reused for all the messages of one request.
     producer: tokio::sync::Mutex<Option<Client>>,
 }
 
 impl OverStream {
-    pub fn new(node: Name, stream_locator: Arc<StreamLocator>) -> Self {
-        Self { node, stream_locator, producer: Default::default() }
+    pub fn new(node: Name, stream_topology: Arc<StreamTopology>) -> Self {
+        Self { node, stream_topology, producer: Default::default() }
     }
 
     async fn read(
@@ -36,7 +36,7 @@ impl OverStream {
         limit: usize,
         largest_body: usize,
     ) -> Result<Vec<Browsed>, BrokerError> {
-        let mut client = self.stream_locator.connect(stream, Role::Consumer).await?;
+        let mut client = self.stream_topology.connect(stream, Role::Consumer).await?;
         let mut browsed = Vec::new();
         let read = client.read(stream, offset, |offset, written_at, bytes| {
             let mut message = Message::default();
@@ -111,7 +111,7 @@ impl MessageTransport for OverStream {
         let mut client = match kept.take() {
             Some(client) => client,
             None => {
-                let mut client = self.stream_locator.connect(&queue.name, Role::Producer).await?;
+                let mut client = self.stream_topology.connect(&queue.name, Role::Producer).await?;
                 client.declare_publisher(&queue.name).await.map(|()| client)?
             }
         };

@@ -18,7 +18,7 @@ use self::client::Client;
 use self::connector::Connector;
 pub use self::messages::OverStream;
 use super::connection::Connection;
-use super::management::Facts;
+use super::management::NodeInfo;
 use super::stats::{Listing, StatsReader};
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{BrokerError, ErrorKind, Topology};
@@ -40,25 +40,21 @@ struct State {
     clients: Option<(Instant, Result<Vec<topology::Client>, BrokerError>)>,
 }
 
-pub struct StreamLocator {
+pub struct StreamTopology {
     connection: Arc<Connection>,
-    topology: Arc<StatsReader>,
+    stats: Arc<StatsReader>,
     health: HealthSlot,
     state: tokio::sync::Mutex<State>,
 }
 
-impl StreamLocator {
-    pub fn new(
-        connection: Arc<Connection>,
-        topology: Arc<StatsReader>,
-        health: HealthSlot,
-    ) -> Self {
-        Self { connection, topology, health, state: Default::default() }
+impl StreamTopology {
+    pub fn new(connection: Arc<Connection>, stats: Arc<StatsReader>, health: HealthSlot) -> Self {
+        Self { connection, stats, health, state: Default::default() }
     }
 
     /// Returns `None` while no stream is known.
     pub fn health(&self) -> Option<PartHealth> {
-        self.topology
+        self.stats
             .listing()
             .filter(|listing| !listing.streams.is_empty())
             .map(|_| self.health.get())
@@ -68,7 +64,7 @@ impl StreamLocator {
     /// role.
     async fn connect(&self, stream: &str, role: Role) -> Result<Client, BrokerError> {
         let mut connector =
-            Connector::new(&self.connection, &self.topology.management.facts().await?)?;
+            Connector::new(&self.connection, &self.stats.management.facts().await?)?;
         let name = Name::from(stream);
         let mut client = connector.any().await?;
         let shown = printable(stream);
@@ -111,7 +107,7 @@ impl StreamLocator {
         &self,
         state: &mut State,
         listing: &Listing,
-        facts: &Facts,
+        facts: &NodeInfo,
     ) -> Result<BTreeMap<Name, Members<Advertised>>, BrokerError> {
         let streams: Vec<&Name> = listing.streams.keys().collect();
         if let Some(mut client) = state.client.take()
@@ -146,10 +142,10 @@ impl StreamLocator {
 }
 
 #[async_trait]
-impl Topology for StreamLocator {
+impl Topology for StreamTopology {
     async fn layout(&self) -> Result<Layout, BrokerError> {
         let listing = self
-            .topology
+            .stats
             .listing()
             .ok_or_else(|| BrokerError::transient("the queues have not been listed"))?;
         let mut layout = Layout {
@@ -167,7 +163,7 @@ impl Topology for StreamLocator {
         }
 
         let state = &mut *self.state.lock().await;
-        let facts = self.topology.management.facts().await?;
+        let facts = self.stats.management.facts().await?;
         let seen = self.ask(state, &listing, &facts).await;
         let mut listeners: Vec<(Name, u32)> = facts
             .listeners
@@ -215,7 +211,7 @@ impl Topology for StreamLocator {
                 Some(fresh) => state.clients.insert(fresh),
                 None => state.clients.insert((
                     Instant::now(),
-                    clients::read(&self.topology.management, &listing).await,
+                    clients::read(&self.stats.management, &listing).await,
                 )),
             };
         layout.clients =

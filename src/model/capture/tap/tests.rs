@@ -176,7 +176,9 @@ fn a_message_may_be_copied_on_one_node_and_counted_on_another_or_a_moment_later(
         let nodes = [0, second].map(|count| snapshot(time, &[("replies", added(count))]));
         bench.round_of(nodes.into(), copies, 0);
     };
-    for (time, counted, copies) in [(0, 0, 0), (1_000, 4, 5), (2_000, 5, 0), (3_000, 5, 0), (4_000, 5, 0), (5_000, 5, 0)] {
+    for (time, counted, copies) in
+        [(0, 0, 0), (1_000, 4, 5), (2_000, 5, 0), (3_000, 5, 0), (4_000, 5, 0), (5_000, 5, 0)]
+    {
         round(time, counted, copies);
     }
     assert!(bench.complete.covers(during(5, 4_000)) && bench.gaps.is_empty());

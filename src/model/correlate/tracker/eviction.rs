@@ -24,7 +24,7 @@ impl Tracker {
     /// Evicts requests that have a verdict if space is short, and returns whether `request` fits.
     pub(super) fn has_room_for(&mut self, request: &Request) -> bool {
         for key in &request.keys {
-            for id in self.index.spent_buckets(key.hash) {
+            for id in self.index.evictable_requests(key.hash) {
                 if self.index.requests.get(&id).is_some_and(|held| {
                     held.progress.is_in_answered_list && !held.progress.is_marked
                 }) {
@@ -73,7 +73,7 @@ impl Tracker {
         }
 
         if self.reply_addresses.orphan_count() > self.limits.orphan_replies {
-            let mut by_age = self.orphans_by_last_event();
+            let mut by_age = self.orphans_by_last_seen();
             by_age.truncate(by_age.len() - self.limits.orphan_replies * 3 / 4);
             for (seen_at, id) in by_age {
                 let address = &self.index.replies[&id].reply.address;
@@ -105,7 +105,7 @@ impl Tracker {
         for id in stale {
             self.forget_request(id);
         }
-        let orphans = self.orphans_by_last_event().into_iter();
+        let orphans = self.orphans_by_last_seen().into_iter();
         for (_, id) in orphans.take_while(|(seen, _)| *seen < horizon) {
             self.forget_reply(id);
         }
@@ -167,7 +167,7 @@ impl Tracker {
         }
     }
 
-    fn orphans_by_last_event(&self) -> Vec<(Timestamp, FlowId)> {
+    fn orphans_by_last_seen(&self) -> Vec<(Timestamp, FlowId)> {
         let orphans =
             self.reply_addresses.orphans().map(|id| (self.index.replies[&id].reply.last_seen, id));
         let mut orphans: Vec<_> = orphans.collect();

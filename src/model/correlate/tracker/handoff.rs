@@ -157,7 +157,7 @@ impl Tracker {
             } else {
                 self.evidence.add_overflow(Bound::FinishedElsewhere, None, now);
             }
-            self.drop_second_event(id);
+            self.drop_finished_elsewhere(id);
         }
 
         for (request, verdict) in shard_state.requests {
@@ -181,7 +181,7 @@ impl Tracker {
     }
 
     /// Forgets a message that was seen here after another member had finished its flow.
-    fn drop_second_event(&mut self, id: FlowId) {
+    fn drop_finished_elsewhere(&mut self, id: FlowId) {
         let is_unanswered = self.index.requests.get(&id).is_some_and(|it| !it.is_answered());
         let is_orphan = self.index.replies.get(&id).is_some_and(|it| it.answered.is_empty());
         if is_unanswered || is_orphan {

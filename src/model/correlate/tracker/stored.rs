@@ -72,7 +72,7 @@ impl Saved {
     /// Adjusts the saved state to a clock that has stepped back to `now`. An open request that now
     /// seems to be in the future counts as sent at `now`. If it has a verdict it is dropped
     /// instead, because a reply to it would seem to be in time.
-    pub fn bring_back_to(&mut self, now: Timestamp) {
+    pub fn clamp_to(&mut self, now: Timestamp) {
         self.open.retain_mut(|(_, verdict, request)| {
             if request.sent.latest <= now {
                 return true;
@@ -85,7 +85,7 @@ impl Saved {
             sample.at = sample.at.min(now);
         }
         for offsets in &mut self.positions {
-            offsets.bring_back_to(now);
+            offsets.clamp_to(now);
         }
     }
 }

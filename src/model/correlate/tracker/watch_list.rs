@@ -50,7 +50,8 @@ impl Tracker {
         {
             let has_unanswered = self.index.requests.values().any(|held| !held.is_answered());
             self.watch_list.is_outdated |=
-                std::mem::replace(&mut self.watch_list.has_unanswered, has_unanswered) != has_unanswered;
+                std::mem::replace(&mut self.watch_list.has_unanswered, has_unanswered)
+                    != has_unanswered;
         }
         if !std::mem::take(&mut self.watch_list.is_outdated) {
             return None;

@@ -13,7 +13,7 @@ use crate::model::{Name, Timestamp};
 
 /// The most messages that are held unacknowledged at once. A crash returns them to the queue, each
 /// with its delivery count raised.
-const MOST_IN_HAND: usize = 100;
+const MAX_UNACKNOWLEDGED: usize = 100;
 const PAST_TRIAL: &str = "its queue had a full trial already, and had not yet passed it";
 
 impl Run {
@@ -35,7 +35,7 @@ impl Run {
         self.pass.cursor = first.unwrap_or(self.items.len());
         let on_trial = self.breaker.sent_on_trial();
         let most = if on_trial == 0 && self.breaker.have_all_passed(&self.origins) {
-            MOST_IN_HAND
+            MAX_UNACKNOWLEDGED
         } else {
             TRIAL_SIZE.saturating_sub(on_trial) as usize
         };

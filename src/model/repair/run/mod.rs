@@ -67,8 +67,8 @@ pub enum Step {
     /// Ask how far consumers are on these targets, each with how many messages it was sent. Then
     /// call `note_consumption`.
     CheckConsumers(Vec<(Name, u64)>),
-    /// Count the replayed messages that were dead-lettered again. Then call `note_deaths`.
-    CountDeaths,
+    /// Count the replayed messages that were dead-lettered again. Then call `note_dead_lettered`.
+    CountDeadLettered,
     WaitUntil(Timestamp),
     End(Ending),
 }
@@ -99,7 +99,7 @@ pub struct Run {
     retried: HashSet<usize>,
     progress: Progress,
     breaker: ReplayBreaker,
-    /// Messages have been sent since the last [`Step::CountDeaths`].
+    /// Messages have been sent since the last [`Step::CountDeadLettered`].
     has_uncounted: bool,
     next_death_count: Timestamp,
     abort: Option<Abort>,
@@ -183,7 +183,7 @@ impl Run {
         match self.breaker.next_poll() {
             Some(at) if now < at => return Step::WaitUntil(at),
             Some(_) => return Step::CheckConsumers(self.breaker.awaited()),
-            None if self.breaker.is_verdict_due() => return Step::CountDeaths,
+            None if self.breaker.is_verdict_due() => return Step::CountDeadLettered,
             None => {}
         }
 
@@ -191,7 +191,7 @@ impl Run {
         let due = self.paced_until.max(self.pass.not_before);
         match work {
             Some(_) if now < due => Step::WaitUntil(due),
-            Some(_) if self.is_death_count_due(now) => Step::CountDeaths,
+            Some(_) if self.is_death_count_due(now) => Step::CountDeadLettered,
             Some(step) => {
                 // Time spent waiting for a trial or for the broker must not allow a burst above the
                 // rate afterwards.
@@ -203,7 +203,7 @@ impl Run {
                 self.breaker.start_waiting(now);
                 Step::CheckConsumers(self.breaker.awaited())
             }
-            None if self.has_uncounted => Step::CountDeaths,
+            None if self.has_uncounted => Step::CountDeadLettered,
             None => self.end_pass(now),
         }
     }
@@ -297,7 +297,12 @@ impl Run {
 
     /// Records how many replayed messages were dead-lettered again from each target. The count was
     /// requested at `asked_at`.
-    pub fn note_deaths(&mut self, asked_at: Timestamp, now: Timestamp, deaths: &[(Name, u64)]) {
+    pub fn note_dead_lettered(
+        &mut self,
+        asked_at: Timestamp,
+        now: Timestamp,
+        deaths: &[(Name, u64)],
+    ) {
         let is_trial = self.breaker.is_verdict_due();
         let is_from_head = self.holding_queue.is_some();
         let items = &self.items;
@@ -305,7 +310,7 @@ impl Run {
             let may_go_there = |item: &Item| is_from_head || item.target.as_deref() == Some(target);
             items.iter().any(|item| item.is_open() && may_go_there(item))
         };
-        let verdict = self.breaker.note_deaths(deaths, has_more);
+        let verdict = self.breaker.note_dead_lettered(deaths, has_more);
         // Past the trial and with nothing left to send, there is nothing to stop.
         self.abort = verdict.err().filter(|_| is_trial || items.iter().any(Item::is_open));
         self.has_uncounted = false;

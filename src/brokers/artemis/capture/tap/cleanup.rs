@@ -14,7 +14,7 @@ use crate::protocols::core;
 const UNREAD_GRACE: TimeDelta = TimeDelta::seconds(3);
 
 /// The taps on a node, each with whether an agent is reading it.
-pub async fn leftovers(link: &Link) -> core::Result<Vec<(TapName, bool)>> {
+pub async fn list_taps(link: &Link) -> core::Result<Vec<(TapName, bool)>> {
     let mut taps = Vec::new();
     for tap in all_taps(link).await? {
         let is_in_use = BrokerObjects { link, tap: &tap }.is_in_use().await?;
@@ -25,7 +25,7 @@ pub async fn leftovers(link: &Link) -> core::Result<Vec<(TapName, bool)>> {
 
 /// The taps of other agents that nobody reads.
 pub async fn unread(link: &Link, owner: &Owner) -> core::Result<Vec<UnreadTap>> {
-    let mut taps = leftovers(link).await?;
+    let mut taps = list_taps(link).await?;
     taps.retain(|(tap, is_in_use)| !is_in_use && *tap != owner.tap_on(link));
     let describe = |(tap, _): (TapName, bool)| UnreadTap {
         address: tap.address().into(),
@@ -40,7 +40,7 @@ pub async fn unread(link: &Link, owner: &Owner) -> core::Result<Vec<UnreadTap>> 
 
 /// Removes every tap that nobody reads, and returns a report line for each tap found.
 pub async fn sweep(link: &Link) -> core::Result<Vec<String>> {
-    let taps = leftovers(link).await?;
+    let taps = list_taps(link).await?;
     if taps.iter().any(|(_, is_in_use)| !is_in_use) {
         tokio::time::sleep(UNREAD_GRACE.as_duration()).await;
     }
@@ -68,7 +68,7 @@ pub enum SameNameTaps {
         taps: Vec<TapName>,
         since: Timestamp,
     },
-    CleanupReport,
+    Done,
 }
 
 impl SameNameTaps {
@@ -104,7 +104,7 @@ impl SameNameTaps {
                         );
                     }
                 }
-                Some(Self::CleanupReport)
+                Some(Self::Done)
             }
             _ => None,
         })

@@ -13,7 +13,7 @@ use crate::model::{TimeDelta, Timestamp};
 /// While copies flow, markers are at least this far apart.
 const SHORTEST_PAUSE: TimeDelta = TimeDelta::millis(50);
 /// After this long a marker counts as dropped, and another is sent.
-pub const REQUEST_TIMEOUT: TimeDelta = TimeDelta::seconds(5);
+pub const MARKER_TIMEOUT: TimeDelta = TimeDelta::seconds(5);
 
 /// Small copies and large ones wait in separate queues, both for Core and for AMQP.
 pub const COPY_QUEUES: usize = 4;
@@ -71,7 +71,7 @@ impl Markers {
     pub fn next_due(&mut self, wanted: Timestamp, now: Timestamp) -> Option<u64> {
         let last = self.pending.map_or(self.last_arrived, |(marker, _)| marker);
         let is_due = if self.pending.is_some() {
-            now - last.sent_at > REQUEST_TIMEOUT
+            now - last.sent_at > MARKER_TIMEOUT
         } else {
             let is_flowing = self.received.messages != last.volume.messages;
             wanted > last.sent_at || (is_flowing && now - last.sent_at >= SHORTEST_PAUSE)

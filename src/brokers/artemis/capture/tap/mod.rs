@@ -27,7 +27,7 @@ use tokio::time::timeout;
 
 use self::broker_objects::BrokerObjects;
 pub use self::broker_objects::ForeignDiverts;
-pub use self::cleanup::{leftovers, sweep};
+pub use self::cleanup::{list_taps, sweep};
 use self::consumer::{Decoding, Feed};
 use self::diverts::Abilities;
 pub use self::names::{Owner, TapName};
@@ -285,7 +285,7 @@ impl Tapper {
                 state.open.insert(open)
             }
         };
-        open.carry_out(broker_objects, plan).await.map_err(|error| self.error(&error))
+        open.apply_plan(broker_objects, plan).await.map_err(|error| self.error(&error))
     }
 
     async fn clear(
@@ -311,11 +311,11 @@ impl Tapper {
 
     /// Removes the tap if this process has installed one, and logs a warning if that fails.
     pub async fn close(&self) {
-        const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
+        const REMOVE_TIMEOUT: Duration = Duration::from_secs(60);
         if !self.state.lock().await.has_placed {
             return;
         }
-        let removed = timeout(REQUEST_TIMEOUT, self.remove()).await;
+        let removed = timeout(REMOVE_TIMEOUT, self.remove()).await;
         if let Err(failure) = removed.unwrap_or(Err(BrokerError::transient("it took too long"))) {
             tracing::warn!(
                 "the tap on {} was not removed ({failure}). It is harmless; the next start or `brokerscope cleanup` removes it",

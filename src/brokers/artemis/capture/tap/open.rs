@@ -80,7 +80,7 @@ impl Open {
         self.unread > 0
     }
 
-    pub async fn carry_out(
+    pub async fn apply_plan(
         &mut self,
         broker_objects: &BrokerObjects<'_>,
         plan: &TapPlan,
@@ -145,7 +145,7 @@ impl Open {
         self.feed.wanted.send_replace(asked_at);
         let caught_up = async { progress.wait_for(|it| it.caught_up_to >= asked_at).await.is_ok() };
         tokio::select! {
-        outcome = timeout(markers::REQUEST_TIMEOUT.as_duration(), caught_up) => Ok(outcome == Ok(true)),
+        outcome = timeout(markers::MARKER_TIMEOUT.as_duration(), caught_up) => Ok(outcome == Ok(true)),
         error = self.feed.session.client().failed() => Err(error),
         }
     }

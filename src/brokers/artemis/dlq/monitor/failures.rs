@@ -38,7 +38,7 @@ struct Watched {
     deduced: u64,
 }
 
-pub struct NodeDeaths {
+pub struct NodeFailures {
     pub node: Arc<NodeClient>,
     queues: HashMap<Name, Watched>,
     /// Every message that the replay puts on this node gets a higher id.
@@ -52,9 +52,15 @@ fn since(now: Counters, baseline: Counters, counter: fn(&Counters) -> u64) -> u6
     counter(&now).saturating_sub(counter(&baseline))
 }
 
-impl NodeDeaths {
+impl NodeFailures {
     pub fn new(node: Arc<NodeClient>) -> Self {
-        Self { node, queues: HashMap::default(), newest_id_before: None, has_few_queues: true, read_at_added: HashMap::default() }
+        Self {
+            node,
+            queues: HashMap::default(),
+            newest_id_before: None,
+            has_few_queues: true,
+            read_at_added: HashMap::default(),
+        }
     }
 
     pub fn has_id(&self, node_id: &str) -> bool {
@@ -213,7 +219,7 @@ fn replayed_to<'a>(
 /// Returns how many of the replay's messages have failed in each target. Returns an error if so
 /// many failures are untraced that the replay would stop if they were its own.
 pub fn total(
-    nodes: &[NodeDeaths],
+    nodes: &[NodeFailures],
     targets: &HashMap<Name, Sent>,
 ) -> Result<Vec<(Name, u64)>, BrokerError> {
     let mut totals = Vec::new();

@@ -12,10 +12,10 @@ use async_trait::async_trait;
 use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 
-use self::failures::NodeDeaths;
+use self::failures::NodeFailures;
 use self::waiting::Copies;
 use super::ArtemisDlq;
-use super::routes::Route;
+use super::routes::TargetPath;
 use crate::brokers::BrokerError;
 use crate::brokers::repair::ReplayMonitor;
 use crate::model::Name;
@@ -45,12 +45,12 @@ pub struct Monitor {
     expected: HashSet<i64>,
     targets: HashMap<Name, Sent>,
     /// The sending node is the first.
-    nodes: Vec<NodeDeaths>,
+    nodes: Vec<NodeFailures>,
 }
 
 impl Monitor {
     pub fn new(dlq: ArtemisDlq, source: Name) -> Self {
-        let nodes = vec![NodeDeaths::new(dlq.0.node.clone())];
+        let nodes = vec![NodeFailures::new(dlq.0.node.clone())];
         Self { dlq, source, expected: HashSet::default(), targets: HashMap::default(), nodes }
     }
 
@@ -62,7 +62,7 @@ impl Monitor {
         for node in &self.dlq.0.listed {
             let Ok(control) = node.connection.control() else { continue };
             if !self.nodes.iter().any(|known| known.has_id(&control.node_id)) {
-                self.nodes.push(NodeDeaths::new(node.clone()));
+                self.nodes.push(NodeFailures::new(node.clone()));
             }
         }
     }
@@ -123,7 +123,7 @@ impl ReplayMonitor for Monitor {
                 *sent.identities.entry(identity).or_default() += 1;
             }
             let count = items.len() as u64;
-            let Route::Remote(remote) = checked.route else {
+            let TargetPath::Remote(remote) = checked.route else {
                 self.nodes[0].add_sent(target, count);
                 continue;
             };
@@ -166,7 +166,7 @@ impl ReplayMonitor for Monitor {
         Ok(Consumption::Waiting)
     }
 
-    async fn count_deaths(&mut self) -> Result<Vec<(Name, u64)>, BrokerError> {
+    async fn count_dead_lettered(&mut self) -> Result<Vec<(Name, u64)>, BrokerError> {
         for node in &mut self.nodes {
             if let Err(error) = node.update(&self.source, &self.targets).await
                 && node.is_in_use()

@@ -54,21 +54,21 @@ impl Copies for Records {
 
 /// What the decoder needs to know of the rest of the adapter.
 pub struct Adapter {
-    pub topology: Arc<StatsReader>,
+    pub stats: Arc<StatsReader>,
     pub own_reads: Arc<OwnReads>,
 }
 
 impl QueueContext for Adapter {
     fn count_publish(&mut self, queue: &Name, at: Timestamp) {
-        lock(&self.topology.monotonic_totals).add_traced(queue, at);
+        lock(&self.stats.monotonic_totals).add_traced(queue, at);
     }
 
     fn is_dead_letter_queue(&self, queue: &str) -> bool {
-        self.topology.discovery.queues().contains(queue)
+        self.stats.discovery.queues().contains(queue)
     }
 
     fn is_stream(&self, queue: &str) -> bool {
-        self.topology.listing().is_some_and(|listing| listing.streams.contains_key(queue))
+        self.stats.listing().is_some_and(|listing| listing.streams.contains_key(queue))
     }
 
     fn may_be_own_read(&mut self, queue: &str, user: &str, after: Timestamp) -> bool {

@@ -102,7 +102,7 @@ pub struct Firehose {
     pub switch: Switch,
     pub own_reads: Arc<OwnReads>,
     connection: Arc<Connection>,
-    topology: Arc<StatsReader>,
+    stats: Arc<StatsReader>,
     interpreter: Interpreter,
     health: HealthSlot,
     state: tokio::sync::Mutex<State>,
@@ -117,7 +117,7 @@ const IDLE: PartHealth = PartHealth::Standby(String::new());
 impl Firehose {
     pub fn new(
         connection: Arc<Connection>,
-        topology: Arc<StatsReader>,
+        stats: Arc<StatsReader>,
         config: &BrokerConfig,
         health: HealthSlot,
     ) -> Self {
@@ -125,13 +125,13 @@ impl Firehose {
             health.set(IDLE);
         }
         let state = State { next_sweep: Some(Instant::now()), ..State::default() }.into();
-        let switch = Switch::new(topology.management.clone());
+        let switch = Switch::new(stats.management.clone());
         let interpreter = config.interpreter.clone();
         Self {
             switch,
             own_reads: Arc::default(),
             connection,
-            topology,
+            stats,
             interpreter,
             health,
             state,
@@ -149,16 +149,16 @@ impl Firehose {
     pub async fn open_feed(
         &self,
     ) -> Result<(Feed, mpsc::Receiver<Entry<Observation>>), BrokerError> {
-        let traces_direct_replies = self.topology.management.facts().await?.is_at_least([4, 2]);
+        let traces_direct_replies = self.stats.management.facts().await?.is_at_least([4, 2]);
         let session = self.connection.open(TRACE.purpose, &self.connection.cluster.vhost).await?;
-        let topology = self.topology.clone();
+        let stats = self.stats.clone();
         let own_reads = self.own_reads.clone();
         let mut decoder = Decoder::new(
             self.interpreter.clone(),
             traces_direct_replies,
             uuid::Uuid::new_v4().as_u64_pair().0,
         );
-        let mut context = Adapter { topology, own_reads };
+        let mut context = Adapter { stats, own_reads };
         let decode = move |record: &Delivery, arrival, found: &mut Vec<_>| {
             if let Some(headers) = record.properties.headers() {
                 decoder.read(
@@ -187,7 +187,7 @@ impl Firehose {
         // Check the nodes first, so that a tap that cannot work leaves nothing on the broker.
         let nodes = self.switch.look().await?;
         if state.open.as_ref().is_none_or(|open| !open.feed.is_alive()) {
-            if self.topology.management.has_alarm().await? {
+            if self.stats.management.has_alarm().await? {
                 let has_begun = state.open.is_some() || self.switch.may_be_on();
                 return Err(if has_begun { self.end(state, alarm()).await } else { alarm() });
             }
@@ -236,7 +236,7 @@ impl Firehose {
                     .with_remedy("give the agent more CPU, or stop the tap"));
             }
         }
-        if open.feed.has_shed().await? || self.own_reads.take_blindness() {
+        if open.feed.has_shed().await? || self.own_reads.take_skipped_records() {
             state.unbroken_since = clock::now();
         }
         Ok(())
@@ -286,7 +286,7 @@ impl Firehose {
         }
         state.tracing = None;
         if state.next_sweep.is_some_and(|due| due <= Instant::now()) {
-            let is_clean = self.switch.put_back(state.own_queue.as_deref()).await?;
+            let is_clean = self.switch.restore(state.own_queue.as_deref()).await?;
             state.next_sweep = (!is_clean).then(|| Instant::now() + SWEEP_PERIOD);
         }
         Ok(())
@@ -391,7 +391,7 @@ impl TapControl for Firehose {
         if self.switch.may_be_on() {
             return Ok(Vec::new());
         }
-        Ok(Vec::from_iter(unread::find(&self.topology.management, &self.switch).await?))
+        Ok(Vec::from_iter(unread::find(&self.stats.management, &self.switch).await?))
     }
 
     fn cost(&self) -> Note {

@@ -44,7 +44,7 @@ impl OwnReads {
 
     /// Whether records were skipped as own reads since the last call. Some of those records may
     /// have been deliveries to an application that logs in as the agent's user.
-    pub fn take_blindness(&self) -> bool {
+    pub fn take_skipped_records(&self) -> bool {
         self.has_hidden_records.swap(false, Ordering::Relaxed)
     }
 }

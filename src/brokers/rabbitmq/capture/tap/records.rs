@@ -248,7 +248,8 @@ impl Decoder {
 fn dead_letter_event(record: &Record, failure: &FailureInfo, queue: Name) -> Option<Observation> {
     record.properties.reply_to?;
     let at = failure.failed_at.unwrap_or(Timestamp::MAX).min(record.arrival.at);
-    let stage = if failure.is_expiry() { Stage::Expired } else { Stage::dead_lettered(queue, None) };
+    let stage =
+        if failure.is_expiry() { Stage::Expired } else { Stage::dead_lettered(queue, None) };
     let sent = TimeBounds::seen_at(at);
     Some(
         MessageEvent::new(view::FIREHOSE, failure.origin.clone()?, record.identity, stage, sent)

@@ -18,7 +18,7 @@ use serde_json::{Value as Json, json};
 
 use super::vhost::{self, Vhost};
 use crate::brokers::BrokerError;
-use crate::brokers::error::most_telling;
+use crate::brokers::error::most_actionable;
 use crate::brokers::rabbitmq::OWN_PREFIX;
 use crate::brokers::rabbitmq::catalog::Page;
 use crate::brokers::rabbitmq::management::{Management, ManagementApi};
@@ -107,7 +107,7 @@ impl Switch {
             }
         }
         if nodes.is_empty() {
-            return Err(most_telling(errors));
+            return Err(most_actionable(errors));
         }
         let states = nodes.values().flat_map(|node| &node.vhost.cluster_state);
         let unreached = states.filter(|(name, state)| *state == "running" && !nodes.contains_key(*name)).map(|(name, _)| {
@@ -261,7 +261,7 @@ impl Switch {
     }
 
     /// Turns tracing off unless another agent needs it. Returns whether nothing is left to do.
-    pub async fn put_back(&self, own_queue: Option<&str>) -> Result<bool, BrokerError> {
+    pub async fn restore(&self, own_queue: Option<&str>) -> Result<bool, BrokerError> {
         if !self.may_be_on() && !self.management.facts().await?.is_administrator() {
             return Ok(true);
         }

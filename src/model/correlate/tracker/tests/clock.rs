@@ -9,7 +9,7 @@ fn resumed(bench: &Bench, before: i64, after: i64) -> Bench {
         Some((change.row, verdict, *change.open.clone()?))
     });
     let mut saved = Saved { open: open.collect(), ..Saved::default() };
-    saved.bring_back_to(at(after));
+    saved.clamp_to(at(after));
     let mut resumed = Bench::with(settings(vec![orders()], 1), saved);
     (resumed.rows, resumed.next_row) = (bench.rows.clone(), bench.next_row);
     resumed.see(gap(GapCause::ClockStepped, before.min(after), after));

@@ -42,7 +42,7 @@ fn any_observation(has_wildcard_tap: bool) -> impl Strategy<Value = Observation>
         request.address = ["orders", "orders.eu"][n / 4].into();
         request.call.has_hidden_id = n == 2;
         let mut event = at_stage(request, stage, sent + later);
-        event.call.reply_to_matches_wildcard = has_wildcard_tap;
+        event.call.reply_to_matches_wildcard = has_wildcard_tap && later != 500;
         event
     });
     let echoed = prop::sample::select(vec!["m0", "m1", "m4", "x", "x", "y", "nobody"]);
