@@ -6,6 +6,7 @@ use crate::actors::polling::Poller;
 use crate::lock;
 use crate::model::Observation;
 use crate::model::capture::profile::Proof;
+use crate::model::event::Stage;
 
 #[derive(Clone)]
 pub struct TapReader(pub LocalTap);
@@ -24,7 +25,9 @@ impl Poller for TapReader {
             if tap.capture.profile().proof == Some(Proof::Counters) {
                 let mut counts = lock(counts);
                 for observation in &observations {
-                    if let Observation::Message(event) = observation {
+                    if let Observation::Message(event) = observation
+                        && event.stage == Stage::Published
+                    {
                         counts.add(&event.address, 1);
                     }
                 }

@@ -41,6 +41,7 @@ use crate::brokers::{BrokerError, Cursor, Log};
 use crate::clock;
 use crate::model::capture::offsets::{Checkpoint, Loss, Purpose, TopicOffsets};
 use crate::model::capture::partition_assignment::PartitionAssignment;
+use crate::model::event::Stage;
 use crate::model::{Name, Observation, Timestamp};
 
 /// The most records in a batch. Each batch visits every partition reader, so the limit rises to
@@ -301,7 +302,7 @@ impl LogCursor {
         while let Some(Reverse((_, index, partition))) = heads.pop() {
             let mut names_new_topic = false;
             match self.following.topics[index].partition_readers[partition].pop() {
-                Some(Observation::Message(mut event)) => {
+                Some(Observation::Message(mut event)) if event.stage == Stage::Published => {
                     if event.call.reply_to.is_some() && conventions.rules.may_trace(&event.address)
                     {
                         names_new_topic =
