@@ -6,6 +6,7 @@ pub mod fuzzing;
 mod gossip;
 mod keys;
 mod link;
+mod packed;
 mod peers;
 mod protocol;
 mod refusals;

@@ -10,6 +10,8 @@
 //! - a variant that is added at the end of an enum, and is sent only to a member whose metadata
 //!   says that it knows the variant.
 //!
+//! Message events have a quicker encoding, which [`packed`](super::packed) describes.
+//!
 //! Any other change to a type that members send takes a new [`PROTOCOL_VERSION`].
 
 use std::collections::BTreeMap;
@@ -120,7 +122,7 @@ pub struct Dispatch {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum PeerMessage {
-    Routed(Vec<Routed>),
+    Routed(#[serde(with = "super::packed")] Vec<Routed>),
     /// What the sender's flows need watched.
     WatchList(Arc<WatchList>),
     Taps {

@@ -188,7 +188,7 @@ fn recorded_messages_still_decode_to_what_they_were() {
 }
 
 #[test]
-fn a_field_that_is_added_to_an_event_breaks_neither_an_older_nor_a_newer_member() {
+fn a_field_that_is_added_to_a_struct_breaks_neither_an_older_nor_a_newer_member() {
     #[derive(Debug, PartialEq, serde::Serialize, serde::Deserialize)]
     struct NewerKey {
         hash: u64,
