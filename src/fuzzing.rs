@@ -79,8 +79,8 @@ fn trace_context(bytes: &[u8]) {
         table.insert(name.into(), lapin::types::AMQPValue::LongString(value.into()));
     }
     if let Some(mut context) = trace_headers::read(&table) {
-        let trace = const_hex::encode(&context.trace_id);
-        let span = const_hex::encode(&context.span_id);
+        let trace = const_hex::encode(context.trace_id);
+        let span = const_hex::encode(context.span_id);
         context.state = None;
         let written = format!("00-{trace}-{span}-0{}", u8::from(context.sampled));
         assert_eq!(traceparent(&written), Some(context));

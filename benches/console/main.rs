@@ -82,7 +82,7 @@ fn pages(agent: &Agent) -> Vec<(String, &'static str)> {
         (format!("/flows/{}", oldest.id), "Timeline"),
         (format!("/search?q={}", oldest.correlation_id.as_deref().unwrap()), "Timeline"),
         (format!("/search?q={}", oldest.request_message_id.as_deref().unwrap()), "Timeline"),
-        (format!("/search?q={}", const_hex::encode(&oldest.trace_id())), "Timeline"),
+        (format!("/search?q={}", const_hex::encode(oldest.trace_id())), "Timeline"),
         ("/search?q=nothing".to_owned(), "No stored flow"),
         ("/queues".to_owned(), "DLQ"),
         ("/queue?queue=DLQ".to_owned(), "Next"),

@@ -516,12 +516,12 @@ impl Flow {
             matched_by: flow.matched_by,
             reply_count: flow.reply_count,
             capture: flow.capture,
-            trace_id: const_hex::encode(&flow.trace_id()),
+            trace_id: const_hex::encode(flow.trace_id()),
             linked_trace_id: flow
                 .trace
                 .as_ref()
                 .filter(|caller| !caller.sampled)
-                .map(|caller| const_hex::encode(&caller.trace_id)),
+                .map(|caller| const_hex::encode(caller.trace_id)),
         }
     }
 }

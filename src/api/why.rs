@@ -123,7 +123,7 @@ async fn tell(
         responders: broker.map(|broker| broker.responder_events(&address)).unwrap_or_default(),
         examples: latest
             .iter()
-            .map(|it| (it.flow.state, const_hex::encode(&it.flow.trace_id())))
+            .map(|it| (it.flow.state, const_hex::encode(it.flow.trace_id())))
             .collect(),
     };
 

@@ -82,7 +82,7 @@ pub fn refuse_foreign_keys(section: &file::Broker, protocol: Protocol) -> Result
         ("tap_temporary_queues", section.tap_temporary_queues.is_some(), tapped),
     ];
     match keys.iter().find(|(_, is_set, (takers, _))| *is_set && !takers.contains(&protocol)) {
-        Some((key, _, (_, why))) => return Err(invalid!(*key, "{why}")),
+        Some((key, _, (_, why))) => Err(invalid!(*key, "{why}")),
         None => Ok(()),
     }
 }

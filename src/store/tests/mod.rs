@@ -248,7 +248,7 @@ fn flows_are_found_by_any_id_in_sealed_and_open_blocks_and_pages_do_not_overlap(
             find(FlowFilter { trace_id: Some(found[0].trace_id()), ..FlowFilter::default() }),
             found
         );
-        let trace = const_hex::encode(&found[0].trace_id());
+        let trace = const_hex::encode(found[0].trace_id());
         let ids = [format!("c1000-{n}"), format!("1000-{n}"), format!("ID:1000-{n}")];
         let traces = [format!("00-{trace}-00f067aa0ba902b7-01"), trace.to_uppercase()];
         for id in ids.into_iter().chain(traces).chain([found[0].id.to_string()]) {

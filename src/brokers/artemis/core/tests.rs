@@ -52,7 +52,7 @@ fn message_of(frame: &Result<Frame, CoreError>) -> Option<&Message> {
 
 #[test]
 fn primitives_have_the_brokers_layout() {
-    let hex = |text: &str| const_hex::decode(&text.replace(' ', "")).unwrap();
+    let hex = |text: &str| const_hex::decode(text.replace(' ', "")).unwrap();
     assert_eq!(Writer::default().text("ab").0, hex("00000004 6100 6200"));
     assert_eq!(Writer::default().string("ab").0, hex("00000002 0061 0062"));
     assert_eq!(
