@@ -85,8 +85,9 @@ lint:
 	rustfmt --check --edition 2024 fuzz/parsers.rs src/model/conventions/dead_letters/*.rs
 	cargo clippy --locked --no-default-features -- --deny warnings
 	cargo clippy --locked --all-targets --features broker-tests -- --deny warnings
-	shellcheck -x .ci/run $$(find deploy testbed -maxdepth 1 -type f -perm -u+x) testbed/lib/*
+	shellcheck -x .ci/run $$(find deploy testbed testbed/frameworks -maxdepth 1 -type f -perm -u+x) testbed/lib/*
 	testbed/check-console
+	testbed/frameworks/check
 
 bench:
 	@testbed/setup rust openssl artemis rabbitmq kafka java-agent
