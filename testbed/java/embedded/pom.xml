@@ -22,6 +22,16 @@
       <version>${artemis.version}</version>
     </dependency>
     <dependency>
+      <groupId>org.apache.artemis</groupId>
+      <artifactId>artemis-mqtt-protocol</artifactId>
+      <version>${artemis.version}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.artemis</groupId>
+      <artifactId>artemis-stomp-protocol</artifactId>
+      <version>${artemis.version}</version>
+    </dependency>
+    <dependency>
       <groupId>org.apache.logging.log4j</groupId>
       <artifactId>log4j-slf4j2-impl</artifactId>
       <version>2.24.3</version>
