@@ -421,5 +421,5 @@ fn is_about_temporary_queue(observation: &Observation, nodes: &[NodeRound]) -> b
     nodes
         .iter()
         .filter_map(|node| node.snapshot.addresses.get(address))
-        .any(|it| it.kind() == QueueKind::Temporary)
+        .any(|it| it.kind_at(address) == QueueKind::Temporary)
 }

@@ -16,6 +16,7 @@ mod ids;
 mod jolokia;
 mod listing;
 mod mirror;
+mod naming;
 pub mod permissions;
 mod rows;
 mod scan;

@@ -156,7 +156,7 @@ impl Row {
         };
         let mut listing: Map<String, Json> =
             self.properties().map(|(name, _, value)| (bare(name), value.clone())).collect();
-        for key in ["timestamp", "expiration", "userID", "type"] {
+        for key in ["address", "timestamp", "expiration", "userID", "type"] {
             listing.insert(key.to_owned(), self.0[key].clone());
         }
         listing.insert("messageID".to_owned(), self.id().into());

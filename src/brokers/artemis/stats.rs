@@ -10,6 +10,7 @@ use super::cluster::Cluster;
 use super::connection::Connection;
 use super::control::Control;
 use super::listing::{self, QueueRow};
+use super::naming::{self, Acceptor, Naming};
 use crate::brokers::amqp10::CLIENT_ID_PREFIX;
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{BrokerError, Consumer, NodeStatus, StatsSource};
@@ -24,6 +25,10 @@ use crate::{clock, lock};
 const PAUSE_AFTER_CHURN: TimeDelta = TimeDelta::seconds(3);
 /// How long temporary queues are left out after a listing had more than `MAX_QUEUES` queues.
 const PAUSE_AFTER_EXCESS: TimeDelta = TimeDelta::minutes(1);
+/// A reload of the broker's configuration can change its acceptors.
+const ACCEPTORS_MAX_AGE: TimeDelta = TimeDelta::minutes(10);
+/// The first version whose management shows its acceptors.
+const SHOWS_ACCEPTORS: [u32; 2] = [2, 20];
 /// The address prefixes of the broker's own queues, and of ours.
 const INTERNAL_PREFIXES: [&str; 5] = [
     "activemq.management",
@@ -42,12 +47,20 @@ struct Consumers {
     by_session: HashMap<String, Name>,
 }
 
+#[derive(Default)]
+struct Acceptors {
+    /// The number of the contact over which they were read, and when.
+    read: Option<(u64, Timestamp)>,
+    all: Vec<Acceptor>,
+}
+
 pub struct StatsReader {
     node: NodeIndex,
     connection: Arc<Connection>,
     cluster: Arc<Cluster>,
     settings: Arc<AddressSettings>,
     consumers: Mutex<Consumers>,
+    acceptors: Mutex<Acceptors>,
     lasting_only_until: Mutex<Timestamp>,
     /// The number of queues, temporary ones included, when those were last listed.
     queue_count: Mutex<usize>,
@@ -68,6 +81,7 @@ impl StatsReader {
             cluster,
             settings,
             consumers: Mutex::default(),
+            acceptors: Mutex::default(),
             lasting_only_until: Mutex::default(),
             queue_count: Mutex::default(),
             health,
@@ -82,7 +96,11 @@ impl StatsReader {
     async fn read(&self, link: &Control) -> Result<NodeStatus, BrokerError> {
         self.settings.read_defaults().await?;
         let listed = async {
+            self.read_acceptors(link).await?;
             let snapshot = self.read_queues(link).await?;
+            let escapes_topics = link.is_at_least(naming::ESCAPES_TOPICS);
+            let naming = Naming::new(&lock(&self.acceptors).all, &snapshot, escapes_topics);
+            self.connection.naming.set(naming.into());
             let consumers = self.read_consumers(link, &snapshot).await?;
             Ok(NodeStatus::Active {
                 snapshot,
@@ -94,6 +112,23 @@ impl StatsReader {
             })
         };
         listed.await.map_err(|error| self.connection.management_error(&error, "list queues"))
+    }
+
+    async fn read_acceptors(&self, link: &Control) -> core::Result<()> {
+        let is_fresh = lock(&self.acceptors).read.is_some_and(|(number, at)| {
+            number == link.number && clock::now() - at < ACCEPTORS_MAX_AGE
+        });
+        if is_fresh || !link.is_at_least(SHOWS_ACCEPTORS) {
+            return Ok(());
+        }
+        let all = match link.attribute::<String>("broker", "acceptorsAsJSON").await {
+            Ok(json) => serde_json::from_str(&json).unwrap_or_default(),
+            // A role may be denied this attribute alone. Prefixed reply addresses then prove nothing.
+            Err(CoreError::Management(_) | CoreError::JolokiaRefused(_)) => Vec::new(),
+            Err(error) => return Err(error),
+        };
+        *lock(&self.acceptors) = Acceptors { read: Some((link.number, clock::now())), all };
+        Ok(())
     }
 
     /// Returns the rows, whether all non-temporary queues are listed, and whether all temporary

@@ -11,3 +11,4 @@ pub mod sampler;
 pub mod tap;
 pub mod unread_dead_letters;
 pub mod watch_list;
+pub mod wildcards;

@@ -64,6 +64,8 @@ pub struct BrowseResult {
 struct Watched {
     epoch: u64,
     kind: QueueKind,
+    /// All its queues are temporary, so a snapshot may leave the address out.
+    may_be_unlisted: bool,
     reconciler: SampleReconciler,
     /// The result of `totals` at the last browse.
     totals_at_last_browse: Option<[u64; 4]>,
@@ -164,10 +166,12 @@ impl Sampler {
         let [added, depth, ..] = totals(stats);
         let count = Count { read, added, depth };
         let epoch = stats.epoch();
-        let kind = stats.kind();
+        let kind = stats.kind_at(address);
+        let may_be_unlisted = stats.kind() == QueueKind::Temporary;
         let created_after = match self.watched.get_mut(address) {
             Some(watched) if watched.epoch == epoch && watched.reconciler.added() <= added => {
                 watched.kind = kind;
+                watched.may_be_unlisted = may_be_unlisted;
                 watched.waited += 1;
                 return watched.reconciler.add_count(count);
             }
@@ -180,8 +184,15 @@ impl Sampler {
             None => last_exhaustive,
         };
         let reconciler = SampleReconciler::new(count, created_after);
-        let watched =
-            Watched { epoch, kind, reconciler, totals_at_last_browse: None, pause: 0, waited: 0 };
+        let watched = Watched {
+            epoch,
+            kind,
+            may_be_unlisted,
+            reconciler,
+            totals_at_last_browse: None,
+            pause: 0,
+            waited: 0,
+        };
         self.watched.insert(address.clone(), watched);
     }
 
@@ -193,8 +204,7 @@ impl Sampler {
         let at = snapshot.answered_at;
         let mut deletions = Vec::new();
         let gone = self.watched.extract_if(|address, watched| {
-            let would_be_listed =
-                snapshot.has_all_temporary || watched.kind != QueueKind::Temporary;
+            let would_be_listed = snapshot.has_all_temporary || !watched.may_be_unlisted;
             would_be_listed && !snapshot.addresses.contains_key(address)
         });
         for (address, watched) in gone {
@@ -341,7 +351,7 @@ fn complete_from_snapshot(
     }
     if let Some(reply_to) = &mut event.call.reply_to
         && let Some(stats) = snapshot.addresses.get(&reply_to.address)
-        && stats.kind() == QueueKind::Temporary
+        && stats.kind_at(&reply_to.address) == QueueKind::Temporary
         && reply_to.kind == ReplyKind::Queue
     {
         reply_to.kind = ReplyKind::Temporary;

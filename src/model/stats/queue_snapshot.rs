@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::model::ids::mix;
+use crate::model::ids::{is_uuid, mix};
 use crate::model::{Name, NodeIndex, TimeDelta, Timestamp};
 
 /// A node with more queues than this is listed only in part.
@@ -78,10 +78,26 @@ pub struct AddressStats {
 }
 
 impl AddressStats {
+    /// The kind that all the queues have, or else `Regular`.
     pub fn kind(&self) -> QueueKind {
         let first = self.queues.first().map(|queue| queue.kind).unwrap_or_default();
         // A topic with one temporary subscriber among others is not a temporary address.
         if self.queues.iter().all(|queue| queue.kind == first) { first } else { QueueKind::Regular }
+    }
+
+    /// The kind of the address itself. Clients agree on a topic's name beforehand, so the topic is
+    /// regular even if all its subscriptions are temporary. A temporary topic has a name that its
+    /// client made up, or a queue of that same name.
+    pub fn kind_at(&self, address: &str) -> QueueKind {
+        let is_named_topic = || {
+            self.queues.iter().all(|queue| queue.is_subscription && *queue.name != *address)
+                && !is_uuid(address)
+                && !address.starts_with("ID:")
+        };
+        match self.kind() {
+            QueueKind::Temporary if is_named_topic() => QueueKind::Regular,
+            kind => kind,
+        }
     }
 
     /// Identifies the address's set of queues. Counters can be compared only within one epoch.
@@ -174,6 +190,21 @@ impl QueueSnapshot {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_topic_with_temporary_subscriptions_is_temporary_only_if_a_client_made_it_up() {
+        let kind = |address, name: &str, is_subscription| {
+            let kind = QueueKind::Temporary;
+            let queue =
+                QueueStats { name: name.into(), kind, is_subscription, ..Default::default() };
+            AddressStats { queues: vec![queue] }.kind_at(address)
+        };
+        assert_eq!(kind("examples", "a", true), QueueKind::Regular);
+        assert_eq!(kind("examples", "a", false), QueueKind::Temporary);
+        for address in ["a", "ID:web.example-1:1:1", "5f0c9d2e-7b1a-4c3d-9e8f-0a1b2c3d4e5f"] {
+            assert_eq!(kind(address, "a", true), QueueKind::Temporary, "{address}");
+        }
+    }
 
     #[test]
     fn a_large_node_rests_for_longer_than_its_listing_took() {

@@ -30,6 +30,7 @@ pub struct Message {
 pub struct Headers<'a> {
     /// The broker's own id, which changes with every copy.
     pub message_id: i64,
+    pub address: Option<Text<'a>>,
     pub user_id: Option<[u8; 16]>,
     pub kind: i8,
     pub is_durable: bool,
@@ -62,7 +63,7 @@ impl Message {
     pub fn headers(&self) -> Result<Headers<'_>> {
         let mut reader = Reader(&self.envelope);
         let message_id = reader.i64()?;
-        let _address = reader.optional(Reader::text)?;
+        let address = reader.optional(Reader::text)?;
         let user_id = reader.optional(Reader::array)?;
         let kind = reader.i8()?;
         let is_durable = reader.bool()?;
@@ -73,6 +74,7 @@ impl Message {
         let properties = Properties { reader, remaining, tag: 0 };
         Ok(Headers {
             message_id,
+            address,
             user_id,
             kind,
             is_durable,

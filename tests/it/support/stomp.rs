@@ -5,28 +5,33 @@ use std::net::TcpStream;
 use super::artemis::Artemis;
 
 /// STOMP is text on a socket, and Artemis ships no client for it.
-pub struct Stomp(BufReader<TcpStream>);
+pub struct Stomp(BufReader<TcpStream>, &'static str);
 
 impl Stomp {
     pub fn connect(broker: &Artemis) -> Self {
         let stream = TcpStream::connect(("127.0.0.1", broker.port)).unwrap();
         stream.set_read_timeout(Some(super::PATIENCE)).unwrap();
-        let mut client = Self(BufReader::new(stream));
+        let mut client = Self(BufReader::new(stream), "ANYCAST");
         client.write("CONNECT", "accept-version:1.2\nhost:broker\nlogin:admin\npasscode:admin");
         client.read("CONNECTED");
         client
     }
 
+    /// Makes its destinations topics, on which a subscription is a temporary queue.
+    pub fn on_topics(self) -> Self {
+        Self(self.0, "MULTICAST")
+    }
+
     pub fn subscribe(&mut self, queue: &str) {
         self.write(
             "SUBSCRIBE",
-            &format!("id:1\ndestination:{queue}\nsubscription-type:ANYCAST\nreceipt:1"),
+            &format!("id:1\ndestination:{queue}\nsubscription-type:{}\nreceipt:1", self.1),
         );
         self.read("RECEIPT");
     }
 
     pub fn send(&mut self, queue: &str, headers: &str) {
-        self.write("SEND", &format!("destination:{queue}\ndestination-type:ANYCAST\n{headers}"));
+        self.write("SEND", &format!("destination:{queue}\ndestination-type:{}\n{headers}", self.1));
     }
 
     /// The headers of the next message.

@@ -24,6 +24,7 @@ use crate::brokers::artemis::view::{self, EventContext, Fields};
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{BrokerError, Browser};
 use crate::model::capture::sampler::{BrowseLimits, BrowseResult};
+use crate::model::capture::wildcards::is_wildcard;
 use crate::model::conventions::Interpreter;
 use crate::model::event::{QueuedState, Stage};
 use crate::model::explain::diagnostics::{Note, NoteKind};
@@ -202,6 +203,7 @@ impl QueueSampler {
         found: Found,
         browse: &mut BrowseResult,
     ) -> Result<(), BrokerError> {
+        let naming = self.connection.naming.get();
         for FoundMessage { mut fields, stage, not_before, seen_at, consumer } in found.into_values()
         {
             if let Some(origin) = &fields.origin.address {
@@ -219,10 +221,14 @@ impl QueueSampler {
             let Some(kind) =
                 self.settings.dlq_kind(address).or(queue.kind.is_dlq().then_some(queue.kind))
             else {
+                // A wildcard subscription holds messages that were sent to other addresses.
+                let sent_to = fields.address.take().filter(|_| is_wildcard(address));
+                let sent_to = sent_to.unwrap_or_else(|| address.clone());
                 let context = EventContext {
                     stage,
-                    ..EventContext::queued(address.clone(), link.node_hash, seen_at)
+                    ..EventContext::queued(sent_to, link.node_hash, seen_at)
                 };
+                fields.resolve_reply_to(&naming);
                 let event = fields.into_event(context, &self.interpreter);
                 browse.messages.push(MessageEvent { not_before, client: consumer, ..event });
                 continue;

@@ -61,7 +61,8 @@ fn consumer_filter(rules: &RouteRules) -> String {
     let scope = if rules.discovers() || declared.len() > MAX_FILTER_CHARACTERS {
         format!("NOT {} AND {ADDRESS} NOT LIKE 'activemq.%'", selector::is_temporary(ADDRESS))
     } else {
-        declared
+        // A responder may subscribe to a wildcard that matches a route.
+        format!("({declared} OR {ADDRESS} LIKE '%*%' OR {ADDRESS} LIKE '%#%')")
     };
     // Leave out callers that select their reply by correlation id: they make a consumer per
     // request.

@@ -19,7 +19,7 @@ use crate::brokers::artemis::connection::{Connection, Link};
 use crate::brokers::artemis::conversion::{Conversion, JMS_TYPE};
 use crate::brokers::artemis::core::browser::Browser;
 use crate::brokers::artemis::rows;
-use crate::brokers::artemis::view::Fields;
+use crate::brokers::artemis::view::{Fields, bare_address};
 use crate::model::conventions::Interpreter;
 use crate::model::event::{QueuedState, Stage};
 use crate::model::stats::queue_snapshot::QueueStats;
@@ -216,11 +216,12 @@ impl QueueHeads {
                 _ => (Stage::Delivered, None),
             };
             match Fields::from_message(&arrival.message, &self.interpreter) {
-                Ok(fields) => messages.push(FoundMessage {
-                    stage,
-                    not_before,
-                    ..FoundMessage::queued(fields, arrival.at)
-                }),
+                Ok(mut fields) => {
+                    let address = arrival.message.headers()?.address;
+                    fields.address = address.map(|it| bare_address(it.decode().into()));
+                    let found = FoundMessage::queued(fields, arrival.at);
+                    messages.push(FoundMessage { stage, not_before, ..found });
+                }
                 Err(_) => are_all_readable = false,
             }
         }

@@ -28,6 +28,7 @@ use super::core::code;
 use super::core::management::{self, Management};
 use super::core::session::Session;
 use super::jolokia::Jolokia;
+use super::naming::Naming;
 use crate::brokers::health::HealthSlot;
 use crate::brokers::reconnect::{Connect, Reconnector};
 use crate::brokers::socket::Stream;
@@ -98,6 +99,8 @@ pub struct Connection {
     pub reconnector: Arc<Reconnector<Link>>,
     pub jolokia: Option<Jolokia>,
     pub scan_pool: Pool,
+    /// Set by the `StatsReader`, at each snapshot.
+    pub naming: Live<Naming>,
     /// The queues in which the broker has failed to convert a message, with the conversion still
     /// allowed in each.
     conversion_limits: Mutex<HashMap<String, Conversion>>,
@@ -150,6 +153,7 @@ impl Connection {
                 .map(|(url, login)| Jolokia::new(url, login, &broker.tls))
                 .transpose()?,
             scan_pool: Pool::default(),
+            naming: Naming::default().into(),
             conversion_limits: Mutex::default(),
             jolokia_endpoint: Mutex::default(),
             jolokia_contacts: AtomicU64::new(FIRST_JOLOKIA_CONTACT),

@@ -230,10 +230,11 @@ impl<'a> Cursor<'a> {
     }
 
     pub fn summary(&self, entry: Entry) -> MessageSummary {
-        let fields = match entry {
+        let mut fields = match entry {
             Entry::Core(_, fields) => *fields,
             Entry::Listed(row, _) => identity::fields_of(&row),
         };
+        fields.resolve_reply_to(&self.subject.connection.naming.get());
         summary::of(fields, self.subject.control.node_hash)
     }
 

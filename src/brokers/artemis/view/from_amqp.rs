@@ -1,6 +1,9 @@
 //! Reads [`Fields`] from an AMQP message, as the broker's conversion to Core would show them.
 
-use super::{FAILURE_CAUSE, Fields, Interpreter, bare_address, reply_to};
+use super::reply_to::reply_to;
+use super::{
+    FAILURE_CAUSE, Fields, Interpreter, MQTT_CORRELATION_DATA, MQTT_RESPONSE_TOPIC, bare_address,
+};
 use crate::brokers::artemis::ids::Id;
 use crate::model::{Name, Timestamp};
 use crate::protocols::amqp10::message::{ANNOTATIONS, APPLICATION_PROPERTIES, Field, Message};
@@ -38,8 +41,14 @@ impl Fields {
         }
 
         for (key, value) in message.entries(APPLICATION_PROPERTIES) {
-            if key == FAILURE_CAUSE {
-                fields.origin.failure = value.text().map(Name::from);
+            match key {
+                FAILURE_CAUSE => fields.origin.failure = value.text().map(Name::from),
+                // An AMQP client that serves or calls MQTT clients uses their properties.
+                MQTT_CORRELATION_DATA => {
+                    fields.correlation_id = fields.correlation_id.take().or(id_of(value))
+                }
+                MQTT_RESPONSE_TOPIC => fields.set_response_topic(value.text().unwrap_or_default()),
+                _ => {}
             }
             fields.add_application_property(key, interpreter, || id_of(value));
         }

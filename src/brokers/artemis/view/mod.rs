@@ -6,12 +6,15 @@
 
 mod event;
 mod from_amqp;
+mod reply_to;
 
 use serde_json::{Map, Value as Json};
 use smallvec::SmallVec;
 
 pub use self::event::EventContext;
+use self::reply_to::{reply_to, without_queue};
 use super::ids::{self, Id};
+use super::naming::{self, Naming};
 use crate::model::capture::profile::{Proof, SourceProfile, Visibility};
 use crate::model::conventions::Interpreter;
 use crate::model::flow::{ReplyKind, ReplyTo};
@@ -40,24 +43,21 @@ pub const QUEUE: QueueSemantics = QueueSemantics {
     has_keys: false,
 };
 
-/// Longer than any address that a broker would route to.
-const LONGEST_ADDRESS: usize = 1_024;
 /// Listings cut binary values to this length, and do not say so.
 const LISTED_BYTES: usize = 256;
 
 /// The property in which OpenWire clients give the cause of a failed delivery.
 const FAILURE_CAUSE: &str = "dlqDeliveryFailureCause";
+/// The properties in which the broker keeps the fields of an MQTT 5 message.
+const MQTT_CORRELATION_DATA: &str = "mqtt.correlation.data";
+const MQTT_RESPONSE_TOPIC: &str = "mqtt.response.topic";
+/// The property in which the broker notes what it stripped from a STOMP message's destination.
+const STRIPPED_PREFIX: &str = "_AMQ_PREFIX";
 
 /// Strips the queue from `address::queue`, which a message sent to that name keeps as its address.
-fn bare_address(name: Name) -> Name {
+pub fn bare_address(name: Name) -> Name {
     let address = without_queue(&name);
     if address.len() == name.len() { name } else { address.into() }
-}
-
-fn without_queue(name: &str) -> &str {
-    // Looking for one character is far quicker than preparing to look for two.
-    let parts = name.contains(':').then(|| name.split_once("::"));
-    parts.flatten().map_or(name, |(address, _)| address)
 }
 
 pub fn message_key(node_hash: u64, broker_id: i64) -> BrokerMessageKey {
@@ -80,6 +80,8 @@ pub struct Origin {
 pub struct Fields {
     pub broker_id: i64,
     pub origin: Origin,
+    /// The address that the message was sent to. Only browses read it.
+    pub address: Option<Name>,
     pub timestamp: i64,
     pub expiration: i64,
     /// The message came back from a dead-letter or expiry queue, and so is a new attempt.
@@ -97,6 +99,9 @@ pub struct Fields {
     /// An id was cut short by the listing that showed it.
     has_cut_id: bool,
     reply_to: Option<ReplyTo>,
+    /// `reply_to` was converted from an MQTT topic.
+    has_response_topic: bool,
+    stripped_prefix: Option<Name>,
     /// Only the properties that the interpreter reads, as the message itself is not kept.
     properties: SmallVec<[(Box<str>, Id); 1]>,
 }
@@ -125,7 +130,8 @@ impl Fields {
             match (key.first_byte(), value) {
                 (b'J', _) if key.is("JMSCorrelationID") => fields.correlation_id = id_of(value),
                 (b'J', Value::Text(text)) if key.is("JMSReplyTo") => {
-                    fields.reply_to = text.with(reply_to)
+                    fields.reply_to = text.with(reply_to);
+                    fields.has_response_topic = false;
                 }
                 // An AMQP dead letter that was restored from an archive has only its annotations.
                 (b'J', _) if key.is("JMS_AMQP_MA_x-opt-ORIG-ADDRESS") => {
@@ -160,6 +166,13 @@ impl Fields {
                 (b'_', Value::Integer(at)) if key.is("_AMQ_SCHED_DELIVERY") => {
                     fields.scheduled_for = at
                 }
+                (b'_', _) if key.is(STRIPPED_PREFIX) => fields.stripped_prefix = as_name(),
+                (b'm', _) if key.is(MQTT_CORRELATION_DATA) => {
+                    fields.correlation_id = fields.correlation_id.take().or(id_of(value))
+                }
+                (b'm', Value::Text(topic)) if key.is(MQTT_RESPONSE_TOPIC) => {
+                    topic.with(|topic| fields.set_response_topic(topic))
+                }
                 (first, _) if key.len() <= 256 && interpreter.may_read(first) => {
                     key.with(|key| {
                         fields.add_application_property(key, interpreter, || id_of(value))
@@ -187,10 +200,11 @@ impl Fields {
 
         let (correlation_key, reply_key) =
             if is_amqp { ("correlationId", "replyTo") } else { ("JMSCorrelationID", "JMSReplyTo") };
-        if text(reply_key).is_some_and(is_cut_text) {
+        let response_topic = text(MQTT_RESPONSE_TOPIC);
+        if text(reply_key).or(response_topic).is_some_and(is_cut_text) {
             return None;
         }
-        let correlation = element.get(correlation_key);
+        let correlation = element.get(correlation_key).or(element.get(MQTT_CORRELATION_DATA));
         let (origin_address, origin_queue) = match text("_AMQ_ORIG_ADDRESS") {
             None => (text("x-opt-ORIG-ADDRESS"), text("x-opt-ORIG-QUEUE")),
             address => (address, text("_AMQ_ORIG_QUEUE")),
@@ -205,6 +219,7 @@ impl Fields {
                 broker_id: number("_AMQ_ORIG_MESSAGE_ID"),
                 expired_at: number("_AMQ_ACTUAL_EXPIRY"),
             },
+            address: text("address").map(Name::from).map(bare_address),
             timestamp: number("timestamp").unwrap_or(0),
             expiration: number("expiration").unwrap_or(0),
             scheduled_for: number("_AMQ_SCHED_DELIVERY")
@@ -220,10 +235,14 @@ impl Fields {
             correlation_id: correlation.and_then(|value| listed_id_of(value, is_amqp)),
             has_cut_id: correlation.is_some_and(is_cut),
             reply_to: text(reply_key).and_then(reply_to),
+            stripped_prefix: text(STRIPPED_PREFIX).map(Name::from),
             ..Self::default()
         };
 
         fields.set_reply_kind(number("x-opt-jms-reply-to"));
+        if let Some(topic) = response_topic {
+            fields.set_response_topic(topic);
+        }
         for (key, value) in element {
             fields.has_cut_id |= is_cut(value) && interpreter.correlates_by(key);
             fields.add_application_property(key, interpreter, || listed_id_of(value, false));
@@ -237,6 +256,25 @@ impl Fields {
             (Some(reply_to), Some(1)) => reply_to.kind = ReplyKind::Topic,
             (Some(reply_to), Some(2 | 3)) => reply_to.kind = ReplyKind::Temporary,
             _ => {}
+        }
+    }
+
+    /// A JMS or AMQP reply-to takes precedence, since a sender that sets both is no MQTT client.
+    fn set_response_topic(&mut self, topic: &str) {
+        if self.reply_to.is_none() {
+            self.reply_to = reply_to::of_mqtt_topic(topic);
+            self.has_response_topic = true;
+        }
+    }
+
+    /// Replaces the name that the sender gave for its replies with the node's own.
+    pub fn resolve_reply_to(&mut self, naming: &Naming) {
+        let Some(ReplyTo { address, .. }) = &mut self.reply_to else { return };
+        if self.has_response_topic && naming.leaves_topics_unescaped {
+            *address = naming::unescaped(address).into();
+        }
+        if let Some(stripped) = naming.stripped(address, self.stripped_prefix.as_deref()) {
+            *address = stripped.into();
         }
     }
 
@@ -321,22 +359,6 @@ pub fn is_cut_text(text: &str) -> bool {
     count.is_some_and(|(_, count)| count.parse::<u64>().is_ok())
 }
 
-fn reply_to(text: &str) -> Option<ReplyTo> {
-    let parts =
-        text.split_once(':').and_then(|(scheme, rest)| Some((scheme, rest.strip_prefix("//")?)));
-    let (kind, name) = match parts {
-        Some(("queue", name)) => (ReplyKind::Queue, name),
-        Some(("topic", name)) => (ReplyKind::Topic, name),
-        Some(("temp-queue" | "temp-topic", name)) => (ReplyKind::Temporary, name),
-        _ if text.starts_with("jms.temp") => (ReplyKind::Temporary, text),
-        _ => (ReplyKind::Queue, text),
-    };
-    let address = without_queue(name);
-    (1..=LONGEST_ADDRESS)
-        .contains(&address.len())
-        .then(|| ReplyTo { kind, address: address.into() })
-}
-
 #[cfg(test)]
 mod tests {
     use crate::model::MessageEvent;
@@ -355,15 +377,13 @@ mod tests {
     }
 
     #[test]
-    fn reply_addresses_lose_their_scheme_and_queue() {
-        let read = |text| reply_to(text).map(|to| (to.kind, to.address.to_string()));
-        assert_eq!(
-            read("temp-queue://ID:host-1:1:1"),
-            Some((ReplyKind::Temporary, "ID:host-1:1:1".into()))
-        );
-        assert_eq!(read("queue://replies::mine"), Some((ReplyKind::Queue, "replies".into())));
-        assert_eq!(read("jms.queue.replies"), Some((ReplyKind::Queue, "jms.queue.replies".into())));
-        assert_eq!(read("queue://"), None);
+    fn a_listed_mqtt_request_has_its_own_id_and_reply_address() {
+        let request = listed(json!({
+            "messageID": 5, "type": 4, MQTT_RESPONSE_TOPIC: "replies/v1.2", MQTT_CORRELATION_DATA: [55, 56],
+        }));
+        let call = request.unwrap().call;
+        assert_eq!(call.correlation_id.as_deref(), Some("78"));
+        assert_eq!(&*call.reply_to.unwrap().address, r"replies.v1\.2");
     }
 
     #[test]

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::matches_any;
 use crate::model::capture::watch_list::WatchList;
+use crate::model::capture::wildcards::{Wildcards, is_wildcard};
 use crate::model::flow::ReplyKind;
 use crate::model::glob::Glob;
 use crate::model::route::RouteRules;
@@ -26,6 +27,9 @@ const PROBE_VERDICT_DELAY: TimeDelta = TimeDelta::millis(500);
 /// A tap keeps an address from being auto-deleted, so an address whose queues have been gone for
 /// this long is dropped from the plan.
 const ABSENCE_ALLOWED: TimeDelta = TimeDelta::minutes(1);
+/// A caller that receives on more addresses than this through one wildcard subscription makes up an
+/// address for each call, and those addresses are not worth keeping.
+const MAX_KEPT_PER_WILDCARD: usize = 16;
 
 /// A tap that has been asked for: which routes, and for how long.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,6 +68,8 @@ pub struct TapPlan {
 #[derive(Debug)]
 struct Known {
     added: u64,
+    /// All its queues are temporary subscriptions, so a snapshot may leave the address out.
+    may_be_unlisted: bool,
     moved_at: Timestamp,
     /// The value of `added` when the address's probe began.
     probed_from: Option<u64>,
@@ -76,6 +82,8 @@ pub struct TapPlanner {
     pub rules: RouteRules,
     /// The regular addresses in the latest snapshots.
     known: HashMap<Name, Known>,
+    /// The wildcard addresses among those.
+    wildcards: Wildcards,
     /// Since when each address from the watch list has been missing from the snapshots.
     absent: HashMap<Name, Timestamp>,
 }
@@ -91,18 +99,27 @@ impl TapPlanner {
         snapshots: impl Iterator<Item = &'a QueueSnapshot>,
         now: Timestamp,
     ) {
-        let mut totals = HashMap::<&Name, u64>::default();
-        for (address, stats) in snapshots.flat_map(|snapshot| &snapshot.addresses) {
-            if stats.kind() == QueueKind::Regular {
-                let total = totals.entry(address).or_default();
-                *total = total.saturating_add(stats.messages(|counters| counters.added));
+        let mut totals = HashMap::<&Name, (u64, bool)>::default();
+        let mut has_all_temporary = true;
+        for snapshot in snapshots {
+            has_all_temporary &= snapshot.has_all_temporary;
+            for (address, stats) in &snapshot.addresses {
+                if stats.kind_at(address) == QueueKind::Regular {
+                    let (total, may_be_unlisted) = totals.entry(address).or_default();
+                    *total = total.saturating_add(stats.messages(|counters| counters.added));
+                    *may_be_unlisted |= stats.kind() == QueueKind::Temporary;
+                }
             }
         }
-        self.known.retain(|address, _| totals.contains_key(address));
-        for (address, added) in totals {
+        self.known.retain(|address, known| {
+            totals.contains_key(address) || (known.may_be_unlisted && !has_all_temporary)
+        });
+        for (address, (added, may_be_unlisted)) in totals {
             let moved_at = Timestamp::MIN;
-            let fresh = Known { added: 0, moved_at, probed_from: None, cleared_at: None };
+            let fresh =
+                Known { added: 0, may_be_unlisted, moved_at, probed_from: None, cleared_at: None };
             let known = self.known.entry(address.clone()).or_insert(fresh);
+            known.may_be_unlisted = may_be_unlisted;
             if std::mem::replace(&mut known.added, added) != added {
                 known.moved_at = now;
             }
@@ -110,6 +127,7 @@ impl TapPlanner {
                 known.cleared_at.get_or_insert(now);
             }
         }
+        self.wildcards = self.known.keys().collect();
     }
 
     pub fn plan(&mut self, specs: &[TapSpec], watch_list: &WatchList, now: Timestamp) -> TapPlan {
@@ -127,15 +145,18 @@ impl TapPlanner {
         let routes = watch_list.routes.iter().filter(|route| is_requested(route));
         let links = watch_list.reply_links.iter().filter(|(route, _)| is_requested(route));
         let learnt: Vec<&Name> = routes.chain(links.map(|(_, reply)| reply)).collect();
-        let missing = learnt.iter().filter(|address| !self.known.contains_key(**address));
-        self.absent = missing
-            .map(|address| ((*address).clone(), *self.absent.get(*address).unwrap_or(&now)))
+        let unknown = learnt.iter().copied().filter(|address| !self.known.contains_key(*address));
+        self.absent = self
+            .without_subscribed(unknown.collect(), watch_list)
+            .into_iter()
+            .map(|address| (address.clone(), *self.absent.get(address).unwrap_or(&now)))
             .collect();
         let is_gone = |address: &Name| {
             self.absent.get(address).is_some_and(|since| now - *since > ABSENCE_ALLOWED)
         };
         wanted.extend(learnt.into_iter().filter(|address| !is_gone(address)).cloned());
         let matching = self.known.keys().filter(|address| matches_any(&plan.patterns, address));
+        let matching = matching.filter(|address| !is_wildcard(address));
         wanted.extend(matching.cloned().collect::<BTreeSet<_>>());
 
         let mut left_out = BTreeSet::new();
@@ -151,6 +172,29 @@ impl TapPlanner {
             plan.probes = self.probes(watch_list, now);
         }
         plan
+    }
+
+    /// Leaves out the addresses that have no queue because their consumer subscribes to a wildcard.
+    fn without_subscribed<'a>(
+        &self,
+        mut addresses: BTreeSet<&'a Name>,
+        watch_list: &WatchList,
+    ) -> BTreeSet<&'a Name> {
+        let mut replies = HashMap::<&Name, Vec<&Name>>::default();
+        addresses.retain(|address| {
+            let wildcards = self.wildcards.matching(address);
+            if watch_list.routes.contains(*address) {
+                return wildcards.is_empty();
+            }
+            for wildcard in wildcards {
+                replies.entry(wildcard).or_default().push(*address);
+            }
+            true
+        });
+        for address in replies.values().filter(|it| it.len() <= MAX_KEPT_PER_WILDCARD).flatten() {
+            addresses.remove(*address);
+        }
+        addresses
     }
 
     /// The addresses and patterns that the specs name, directly or through the declared routes.

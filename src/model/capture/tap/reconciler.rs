@@ -9,6 +9,7 @@
 //!   bypass is a gap for that address alone.
 //! - The copies of a failed or partly listed round are carried over to the next round.
 //! - A probe gets no claim and no gap of its own.
+//! - A wildcard subscription is not compared, since its messages are copied under other addresses.
 //!
 //! Two kinds of claim rest on a marker and not on counters: the claim for temporary queues, and the
 //! claim of a tap that copies everything ([`TapReconciler::add_marker_round`]).
@@ -22,6 +23,7 @@ use serde::{Deserialize, Serialize};
 use super::shortfall::{Outcome, Shortfall, ShortfallBounds};
 use super::{InstalledTap, TapPlan, matches_any};
 use crate::model::capture::profile::Proof;
+use crate::model::capture::wildcards::is_wildcard;
 use crate::model::observation::Scope;
 use crate::model::stats::queue_snapshot::QueueKind;
 use crate::model::{
@@ -208,7 +210,8 @@ impl TapReconciler {
 
         let round = Round { nodes, plan, read, previous, is_unbroken };
         let listed = snapshots().flat_map(|snapshot| snapshot.addresses.keys());
-        let addresses: BTreeSet<&Name> = listed.chain(&plan.addresses).collect();
+        let addresses: BTreeSet<&Name> =
+            listed.chain(&plan.addresses).filter(|address| !is_wildcard(address)).collect();
         self.close_address_states(&round, &addresses);
         for address in addresses {
             self.review(
@@ -295,7 +298,7 @@ impl TapReconciler {
             return address_state.shortfall_bounds.restart(reading);
         }
 
-        let is_traced = !round.plan.probes.contains(address);
+        let is_traced = round.traces(address);
         let since_last =
             Interval::new(round.previous.unwrap_or(round.read).from, round.read.through);
         let mut outcome = address_state.shortfall_bounds.add(reading);
@@ -365,6 +368,16 @@ impl TapReconciler {
 }
 
 impl Round<'_> {
+    /// Whether the address is copied for its flows, and not only by a probe of itself or of a
+    /// wildcard.
+    fn traces(&self, address: &Name) -> bool {
+        let TapPlan { patterns, addresses, probes, .. } = self.plan;
+        !probes.contains(address)
+            && (addresses.contains(address)
+                || matches_any(patterns, address)
+                || self.covers_temporary(address))
+    }
+
     fn omits_temporary(&self, node: NodeIndex) -> bool {
         self.nodes.iter().any(|it| it.snapshot.node == node && !it.snapshot.has_all_temporary)
     }

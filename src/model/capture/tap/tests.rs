@@ -71,6 +71,51 @@ fn a_probe_that_finds_no_request_rests_and_is_tried_again() {
 }
 
 #[test]
+fn a_topic_with_a_temporary_subscription_is_probed_also_while_snapshots_leave_it_out() {
+    let mut listed = snapshot(0, &[("examples", added(0)), ("private", added(0))]);
+    for (address, stats) in &mut listed.addresses {
+        let queue = &mut stats.queues[0];
+        (queue.name, queue.kind) = ("generated".into(), QueueKind::Temporary);
+        queue.is_subscription = &**address == "examples";
+    }
+    let unlisted = QueueSnapshot { has_all_temporary: false, ..snapshot(0, &[]) };
+    let mut planner = TapPlanner::default();
+    for (snapshot, probes) in [(listed, 1), (unlisted, 1), (snapshot(0, &[]), 0)] {
+        planner.add_snapshots([&snapshot].into_iter(), at(0));
+        let plan = planner.plan(&[spec(None)], &WatchList::default(), at(0));
+        assert_eq!(names(&plan.probes), ["examples"][..probes]);
+    }
+}
+
+#[test]
+fn an_address_under_a_wildcard_subscription_stays_unless_each_call_has_its_own() {
+    let subscriptions = ["service.*", "steady.#", "fresh.#"].map(|address| (address, added(0)));
+    let mut planner = planner(Vec::new(), &subscriptions);
+    let replies = (0..20).map(|n| format!("fresh.{n}")).chain(["steady.a".into(), "gone".into()]);
+    let watch_list = WatchList {
+        routes: ["service.add".into()].into(),
+        reply_links: replies.map(|reply| ("service.add".into(), reply.into())).collect(),
+        ..WatchList::default()
+    };
+    assert_eq!(planner.plan(&[spec(None)], &watch_list, at(0)).addresses.len(), 23);
+    let later = planner.plan(&[spec(None)], &watch_list, at(61_000));
+    assert_eq!(names(&later.addresses), ["service.add", "steady.a"]);
+}
+
+#[test]
+fn a_wildcard_subscription_and_what_only_its_probe_copies_get_no_gap() {
+    let mut bench = Bench::default();
+    bench.plan.patterns.push(Glob::new("orders.*"));
+    bench.plan.probes.insert("events.*".into());
+    bench.placement.patterns = ["orders.*", "events.*"].map(Glob::new).into();
+    for (time, count) in [(0, 0), (1_000, 5), (2_000, 9)] {
+        let queues = ["orders.*", "events.a"].map(|address| (address, added(count)));
+        bench.round_of(vec![snapshot(time, &queues)], 0, 0);
+    }
+    assert_eq!(bench.gaps, []);
+}
+
+#[test]
 fn plans_are_bounded_and_probe_what_has_traffic_first() {
     let idle: Vec<String> = (0..MAX_ADDRESSES + 5).map(|n| format!("idle.{n}")).collect();
     let mut queues: Vec<_> = idle.iter().map(|name| (name.as_str(), added(0))).collect();

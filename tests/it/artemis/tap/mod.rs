@@ -3,6 +3,8 @@
 mod blind_spots;
 mod commands;
 mod harm;
+mod mqtt_client;
+mod names;
 mod nodes;
 mod verdicts;
 

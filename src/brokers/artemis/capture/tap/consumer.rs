@@ -24,7 +24,9 @@ use crate::brokers::artemis::address_settings::AddressSettings;
 use crate::brokers::artemis::conversion::{Conversion, IS_LARGE_AMQP};
 use crate::brokers::artemis::core::consumer::{Arrival, Consumer, Received};
 use crate::brokers::artemis::core::session::Session;
+use crate::brokers::artemis::naming::Naming;
 use crate::brokers::artemis::view::{EventContext, Fields};
+use crate::config::Live;
 use crate::model::conventions::Interpreter;
 use crate::model::ids::{hash, is_generated_name};
 use crate::model::{MessageEvent, NodeIndex, Observation, Timestamp};
@@ -76,6 +78,7 @@ pub struct Decoding {
     pub node_hash: u64,
     pub interpreter: Interpreter,
     pub settings: Arc<AddressSettings>,
+    pub naming: Live<Naming>,
 }
 
 enum AmqpCopyQueues {
@@ -94,6 +97,8 @@ pub struct Feed {
     markers: Markers,
     wanted: watch::Receiver<Timestamp>,
     decoding: Decoding,
+    /// The value of `decoding.naming` for the current batch.
+    naming: Arc<Naming>,
 }
 
 impl Feed {
@@ -156,7 +161,17 @@ impl Feed {
             matched: Mutex::default(),
             was_closed: AtomicBool::new(false),
         });
-        Ok(Self { shared, address, core_copy_queues, amqp_copy_queues, markers, wanted, decoding })
+        let naming = decoding.naming.get();
+        Ok(Self {
+            shared,
+            address,
+            core_copy_queues,
+            amqp_copy_queues,
+            markers,
+            wanted,
+            decoding,
+            naming,
+        })
     }
 
     async fn read(&mut self) -> core::Result<Vec<MessageEvent>> {
@@ -191,6 +206,7 @@ impl Feed {
         }
         self.amqp_copy_queues.take_batch(&mut copies)?;
 
+        self.naming = self.decoding.naming.get();
         let events: Vec<_> = copies.into_iter().filter_map(|copy| self.accept(copy)).collect();
         // Publish a loss at once, because its backlog no longer shows on the broker.
         let unbroken_since = self.markers.progress().unbroken_since;
@@ -271,6 +287,7 @@ impl Feed {
         }
 
         fields.broker_id = fields.origin.broker_id.unwrap_or(fields.broker_id);
+        fields.resolve_reply_to(&self.naming);
         let stamped = (fields.expiration > CLOCK_OFFSET)
             .then(|| std::mem::take(&mut fields.expiration) - CLOCK_OFFSET);
         let routed_at = stamped

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::names::TapName;
 use crate::brokers::artemis::{OWN_PREFIX, selector};
 use crate::model::capture::tap::{InstalledTap, TapPlan, matches_any};
+use crate::model::capture::wildcards::is_wildcard;
 use crate::model::glob::Glob;
 use crate::model::ids::{hash, is_generated_name};
 
@@ -35,7 +36,14 @@ pub fn arrange(
 ) -> (BTreeMap<String, Divert>, InstalledTap) {
     let mut diverts = Vec::new();
     let mut installed = InstalledTap::default();
-    for pattern in plan.patterns.iter().take(MAX_PATTERNS).filter(|_| abilities.wildcards) {
+    // Nothing is sent to a wildcard address, so its probe copies the addresses that it matches.
+    let probed = plan.probes.iter().filter(|address| is_wildcard(address));
+    let probed = Vec::from_iter(probed.map(|address| Glob::new(address)));
+    let patterns = plan.patterns.iter().chain(&probed).take(MAX_PATTERNS);
+    for pattern in patterns.filter(|_| abilities.wildcards) {
+        if installed.patterns.contains(pattern) {
+            continue;
+        }
         let Some(source) = wildcard_source(pattern) else { continue };
         // The broker tests each exclusion on every message, so add only those that can apply.
         let reserved = RESERVED.map(|prefix| Glob::new(&format!("{prefix}*")));
@@ -146,6 +154,15 @@ mod tests {
             BTreeMap::from_iter(exclusions),
             [("#.copies", 6), ("a.#", 0), ("a.b.#", 1), ("c.#", 0)].into()
         );
+    }
+
+    #[test]
+    fn a_wildcard_subscription_is_probed_unless_that_would_filter_every_message() {
+        let probes = ["#", "*.x.*", "service.*", "service.#", "service.add"].map(Into::into).into();
+        let tap = TapName::of("brokerscope.tap.a.n.copies").unwrap();
+        let plan = TapPlan { probes, ..TapPlan::default() };
+        let (diverts, _) = arrange(&tap, &plan, Abilities { wildcards: true, temporary: false });
+        assert_eq!(Vec::from_iter(diverts.values().map(|it| &*it.source)), ["service.#"]);
     }
 
     #[test]

@@ -201,6 +201,7 @@ impl Tapper {
             node_hash,
             interpreter: self.interpreter.clone(),
             settings: self.settings.clone(),
+            naming: connection.naming.clone(),
         };
         let subscribed = async {
             let session = Session::open(&client, &connection.login.current(), false).await?;
