@@ -21,7 +21,7 @@ BROKERS ?= artemis rabbitmq kafka
 SECONDS_EACH ?= 600
 
 .NOTPARALLEL:
-.PHONY: demo check test test-all test-ignored test-install test-deploy test-image test-soak soak conservation fuzz lint audit bench
+.PHONY: demo check test test-all test-ignored test-frameworks test-install test-deploy test-image test-soak soak conservation fuzz lint audit bench
 
 demo:
 	@testbed/setup rust openssl $(BROKER)
@@ -36,13 +36,17 @@ test:
 	@testbed/setup rust openssl artemis rabbitmq kafka sqlite
 	cargo test --locked --features broker-tests -- --test-threads=$(TEST_THREADS)
 
-test-all: test test-ignored conservation test-deploy test-install test-soak
+test-all: test test-ignored test-frameworks conservation test-deploy test-install test-soak
 
 # Those that are slow to set up.
 test-ignored:
 	@testbed/setup rust openssl artemis rabbitmq kafka kafka-3.9 artemis-2.57 jaeger browser
 	@testbed/setup artemis-2.17 artemis-2.18 rabbitmq-3.12 rabbitmq-3.13 rabbitmq-4.1
-	cargo test --locked --features broker-tests --test it -- --test-threads=$(TEST_THREADS) --ignored --skip soak:: --skip conservation::search::
+	cargo test --locked --features broker-tests --test it -- --test-threads=$(TEST_THREADS) --ignored --skip soak:: --skip conservation::search:: --skip frameworks::
+
+test-frameworks:
+	@testbed/setup rust openssl artemis artemis-2.57 rabbitmq kafka frameworks
+	cargo test --locked --features broker-tests --test it -- --test-threads=$(TEST_THREADS) --ignored frameworks::
 
 test-install:
 	@testbed/setup rust openssl artemis

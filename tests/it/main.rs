@@ -29,6 +29,8 @@ mod console;
 #[cfg(feature = "broker-tests")]
 mod export;
 #[cfg(feature = "broker-tests")]
+mod frameworks;
+#[cfg(feature = "broker-tests")]
 mod jaeger;
 #[cfg(feature = "broker-tests")]
 mod jobs;

@@ -70,9 +70,8 @@ async def main() -> None:
             seen.fate = "drop" if kind in ("drop", "expired") else "late"
         except MessageProcessError:
             seen.fate = "drop"
-        except calls.NoSuchAccount:
-            # Its class travels only inside a pickle.
-            seen.fate = "error"
+        except calls.NoSuchAccount as failure:
+            seen.fate, seen.error_type = "error", type(failure).__name__
         seen.correlation_id = caller.last_id
         seen.report()
         if kind == "late":
