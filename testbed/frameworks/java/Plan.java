@@ -15,8 +15,9 @@ final class Plan {
 
   // Camel looks for timeouts only once a second, and so may wait that much longer.
   private static final int LATE_MS = 8_000;
+  // The one-way messages precede a long wait, so that by the end an agent has counted them.
   private static final List<String> KINDS =
-      List.of("answer", "answer", "error", "oneway", "drop", "answer", "late", "oneway", "answer");
+      List.of("answer", "answer", "error", "oneway", "drop", "answer", "oneway", "late", "answer");
   private static final Semaphore LATE_WORK_DONE = new Semaphore(0);
 
   interface Caller {

@@ -1,6 +1,7 @@
 """aio-pika's RPC pattern, and its Master pattern for messages that want no reply."""
 
 import asyncio
+import logging
 from typing import Any
 
 import aio_pika
@@ -80,4 +81,6 @@ async def main() -> None:
     await calls.run_async(call, (*calls.PLAN, "expired", "missing"))
 
 
+# It would log the late reply as an unknown message.
+logging.getLogger("aio_pika").setLevel(logging.ERROR)
 asyncio.run(main())

@@ -18,7 +18,8 @@ TIMEOUT = 5
 LATE = 7
 # It only ends a program that hangs.
 PATIENCE = 120
-PLAN = ("answer", "answer", "error", "oneway", "drop", "answer", "late", "error", "oneway", "answer")
+# The one-way messages precede a long wait, so that by the end an agent has seen and counted them.
+PLAN = ("answer", "answer", "error", "oneway", "drop", "answer", "error", "oneway", "late", "answer")
 
 
 class NoSuchAccount(Exception):
