@@ -3,7 +3,7 @@
 -- the numbers that rr_name lists.
 
 PRAGMA application_id = 0x62736370; -- "bscp"
-PRAGMA user_version = 2;
+PRAGMA user_version = 3;
 
 CREATE TABLE rr_meta (
     key   TEXT PRIMARY KEY, -- next_row, alive_at, hours_until, and the size limit's progress
@@ -58,7 +58,12 @@ CREATE TABLE rr_flow (
     request_message_id TEXT,
     trace_id           BLOB NOT NULL,    -- the trace that holds its spans
     parent_span_id     BLOB,             -- the caller's span
-    linked_trace_id    BLOB              -- the caller's trace, if that was not sampled
+    linked_trace_id    BLOB,             -- the caller's trace, if that was not sampled
+    convention         TEXT,
+    operation          TEXT,
+    error_type         TEXT,
+    requester          TEXT,
+    responder          TEXT
 );
 CREATE INDEX rr_flow_by_time ON rr_flow (started_at);
 CREATE INDEX rr_flow_trouble_by_time ON rr_flow (started_at, id, state, route) WHERE state <> 0;
@@ -115,7 +120,7 @@ CREATE TABLE rr_rollup (
     start     INTEGER NOT NULL, -- in seconds since the epoch
     route     INTEGER NOT NULL REFERENCES rr_expectation,
     seen      INTEGER NOT NULL, -- requests first seen in this period
-    counted   INTEGER NOT NULL, -- requests that the broker's counters showed in it
+    counted   INTEGER NOT NULL, -- messages that the broker's counters showed in it, less those seen to be no requests
     latencies BLOB NOT NULL,    -- a histogram: pairs of a 16-bit bucket and a 32-bit count
     PRIMARY KEY (span, start, route)
 ) WITHOUT ROWID;
@@ -128,6 +133,17 @@ CREATE TABLE rr_rollup_state (
     reason INTEGER NOT NULL, -- 0 for none
     flows  INTEGER NOT NULL,
     PRIMARY KEY (span, start, route, state, reason)
+) WITHOUT ROWID;
+
+-- The same totals for each operation, kept for as long as flows are.
+CREATE TABLE rr_rollup_operation (
+    span      INTEGER NOT NULL,
+    start     INTEGER NOT NULL,
+    route     INTEGER NOT NULL REFERENCES rr_expectation,
+    operation TEXT NOT NULL, -- '(other)' for those beyond the first 100 of the period
+    states    TEXT NOT NULL, -- JSON: the number of flows in each state
+    latencies BLOB NOT NULL,
+    PRIMARY KEY (span, start, route, operation)
 ) WITHOUT ROWID;
 
 -- Each route's last counter on each node, so that a restart counts no request twice.
@@ -175,12 +191,12 @@ CREATE INDEX rr_gap_by_end ON rr_gap (ended_at);
 CREATE TABLE rr_outbox (
     id           INTEGER PRIMARY KEY AUTOINCREMENT,
     spans        INTEGER NOT NULL,
-    has_failures INTEGER NOT NULL,
+    class        INTEGER NOT NULL, -- 0 for successes, 1 for error replies, 2 for other failures
     request      BLOB NOT NULL, -- an encoded ExportTraceServiceRequest, as one zstd frame
     traces       INTEGER NOT NULL DEFAULT 0, -- an upper bound on the distinct traces
     stored_at    INTEGER NOT NULL DEFAULT 0
 );
-CREATE INDEX rr_outbox_in_order ON rr_outbox (has_failures, id, spans);
+CREATE INDEX rr_outbox_in_order ON rr_outbox (class, id, spans);
 
 -- The taps that users have requested, so that they survive a restart.
 CREATE TABLE rr_tap (
@@ -271,7 +287,12 @@ SELECT printf('%016x', f.id) AS id,
     f.reply_count,
     (SELECT name FROM rr_name WHERE list = 'capture' AND code = f.capture) AS capture,
     lower(hex(f.trace_id)) AS trace_id,
-    nullif(lower(hex(f.linked_trace_id)), '') AS linked_trace_id
+    nullif(lower(hex(f.linked_trace_id)), '') AS linked_trace_id,
+    f.convention,
+    f.operation,
+    f.error_type,
+    f.requester,
+    f.responder
 FROM rr_flow f JOIN rr_expectation r ON r.id = f.route;
 
 CREATE VIEW flow_events AS
@@ -304,8 +325,9 @@ SELECT r.broker,
     coalesce(sum(s.flows) FILTER (WHERE s.state = 7), 0) AS timed_out,
     coalesce(sum(s.flows) FILTER (WHERE s.state = 8), 0) AS orphaned_reply,
     m.seen AS requests_seen,
-    m.counted AS requests_total,
-    min(1.0, 1.0 * m.seen / nullif(m.counted, 0)) AS coverage
+    max(m.counted, 0) AS requests_total,
+    min(1.0, 1.0 * m.seen / nullif(max(m.counted, 0), 0)) AS coverage,
+    coalesce(sum(s.flows) FILTER (WHERE s.state = 9), 0) AS error_reply
 FROM rr_rollup m
     JOIN rr_expectation r ON r.id = m.route
     LEFT JOIN rr_rollup_state s ON (s.span, s.start, s.route) = (m.span, m.start, m.route)
@@ -330,7 +352,8 @@ SELECT broker,
     sum(orphaned_reply) AS orphaned_reply,
     sum(requests_seen) AS requests_seen,
     sum(requests_total) AS requests_total,
-    min(1.0, 1.0 * sum(requests_seen) / nullif(sum(requests_total), 0)) AS coverage
+    min(1.0, 1.0 * sum(requests_seen) / nullif(sum(requests_total), 0)) AS coverage,
+    sum(error_reply) AS error_reply
 FROM route_minutes
 GROUP BY broker, request_address;
 

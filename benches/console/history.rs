@@ -85,6 +85,7 @@ pub fn flow(row: u64, started_at: Timestamp) -> Flow {
             sampled: true,
             state: None,
         }),
+        labels: Default::default(),
         events: Vec::new(),
     }
 }

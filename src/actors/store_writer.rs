@@ -247,9 +247,10 @@ impl StoreWriter {
         let tidied = off_thread(&mut state.store, move |store| {
             store.writer.do_housekeeping(clock::now(), written)
         });
-        let Reclaimed { has_more, successes, failures, spans, .. } =
+        let Reclaimed { has_more, successes, errors, failures, spans, .. } =
             tidied.await?.unwrap_or_default();
         self.metrics.count_overflow(Bound::StoredSuccesses, successes);
+        self.metrics.count_overflow(Bound::StoredErrors, errors);
         self.metrics.count_overflow(Bound::StoredFailures, failures);
         self.metrics.count_overflow(Bound::StoredSpans, spans);
         Ok(has_more)

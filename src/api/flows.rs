@@ -33,6 +33,8 @@ pub struct Search {
     broker: Option<String>,
     /// A request address.
     route: Option<String>,
+    /// A method, task or pattern.
+    operation: Option<String>,
     /// One state, or several with commas between.
     state: Option<String>,
     /// An RFC 3339 time, or a duration ago, such as `10m`.
@@ -74,6 +76,7 @@ pub async fn list(agent: Shared, Query(search): Query<Search>) -> Answer<views::
         })?,
         broker: search.broker,
         route: search.route,
+        operation: search.operation,
         correlation_id: search.correlation_id,
         message_id: search.message_id,
         any_id: search.any_id.map(|id| id.trim().to_owned()),

@@ -39,7 +39,8 @@ pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
         "Requests seen over requests counted, in about the last five minutes",
     );
     for route in routes.iter().filter(|_| !partial_result.partial) {
-        if let Some((address, ratio)) = route.address.as_ref().zip(ratio(route.seen, route.counted))
+        if let Some((address, ratio)) =
+            route.address.as_ref().zip(ratio(route.seen, route.counted()))
         {
             coverage.add(&[("broker", &route.broker), ("route", address)], ratio);
         }

@@ -63,7 +63,7 @@ fn describe(route: &RouteSeries, window: Window, gaps: &[StoredGap]) -> views::R
             counts: totals.counts(),
             latency: stats::latency(&totals.latencies),
             seen: totals.seen,
-            total: totals.counted,
+            total: totals.counted(),
         }
     });
 

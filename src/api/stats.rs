@@ -17,9 +17,9 @@ use crate::model::intervals::IntervalSet;
 use crate::model::stats::coverage::ratio;
 use crate::model::stats::histogram::Histogram;
 use crate::model::stats::queue_snapshot::QueueKind;
-use crate::model::{GapCause, TimeDelta};
+use crate::model::{GapCause, Name, TimeDelta};
 use crate::query::snapshot::{BrokerSnapshot, ClusterSnapshot, Depth};
-use crate::store::{RouteTotals, StoredGap, Window};
+use crate::store::{OperationTotals, RouteTotals, StoredGap, Window};
 
 const MAX_UNTRACED: usize = 10;
 
@@ -37,7 +37,17 @@ pub struct Scope {
 /// Counts, latency percentiles and coverage for each route.
 #[utoipa::path(get, path = "/api/v1/rr/stats", params(Scope), responses((status = 200, body = views::Stats), (status = 400, body = Problem)))]
 pub async fn stats(agent: Shared, Query(scope): Query<Scope>) -> Answer<views::Stats> {
-    Ok(Json(gather(&agent, &scope).await?.0))
+    let window = window(scope.window.as_deref())?;
+    let (gathered, operations) =
+        tokio::join!(gather(&agent, &scope), agent.queries.operations(window));
+    let (mut stats, mut operations) = (gathered?.0, operations?);
+    for route in &mut stats.routes {
+        let address = route.request_address.as_deref().unwrap_or_default();
+        let own = operations.remove(&(route.broker.as_str().into(), address.into()));
+        route.operations =
+            own.unwrap_or_default().busiest_first().iter().map(operation_stats).collect();
+    }
+    Ok(Json(stats))
 }
 
 /// For each route, why it fails or why little of it is seen.
@@ -151,7 +161,7 @@ pub fn facts(
     RouteFacts {
         verdicts: route.verdicts.clone(),
         seen: route.seen,
-        total: route.counted,
+        total: route.counted(),
         sees_all_untapped: broker.is_some_and(|broker| broker.sees_all_untapped()),
         is_tapped: located.is_some_and(|(broker, address)| broker.is_tapped(Some(address))),
         exists: located
@@ -177,13 +187,22 @@ fn route_stats(
         counts: route.counts(),
         latency: latency(&route.latencies),
         coverage: views::Coverage {
-            ratio: ratio(route.seen, route.counted),
+            ratio: ratio(route.seen, route.counted()),
             seen: route.seen,
-            total: route.counted,
+            total: route.counted(),
             exact: of_broker().all(|gap| !gap.cause.hides_counters()),
         },
         queue,
         notes: diagnostics::diagnose(&facts(route, broker, gaps)),
+        operations: Vec::new(),
+    }
+}
+
+fn operation_stats((operation, totals): &(Name, OperationTotals)) -> views::OperationStats {
+    views::OperationStats {
+        operation: operation.to_string(),
+        counts: totals.counts(),
+        latency: latency(&totals.latencies),
     }
 }
 

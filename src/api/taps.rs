@@ -267,7 +267,7 @@ fn broker_for<'a>(
     brokers.retain(|broker| {
         let rules = &broker.config.routes.get();
         let is_declared =
-            |route: &Glob| rules.0.iter().any(|rule| route.matches(rule.request.pattern()));
+            |route: &Glob| rules.declared.iter().any(|rule| route.matches(rule.request.pattern()));
         route.is_none_or(|route| {
             rules.may_trace(route.pattern()) || (route.literal().is_none() && is_declared(route))
         })

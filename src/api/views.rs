@@ -240,6 +240,8 @@ json! {
         /// Also for `UNKNOWN` flows. Null while no flow has been stored.
         pub successes_since: Option<String>,
         pub failures_since: Option<String>,
+        /// For `ERROR_REPLY` flows, which are deleted before other failures.
+        pub errors_since: Option<String>,
         /// `max_database_size` has had flows deleted that `retention` would have kept.
         pub limited_by_size: bool,
     }
@@ -256,6 +258,15 @@ json! {
         /// Null while no node with this address is being read.
         pub queue: Option<Load>,
         pub notes: Vec<Note>,
+        /// Busiest first. Past the first 100, one entry named `(other)` sums the rest.
+        #[serde(default)]
+        pub operations: Vec<OperationStats>,
+    }
+
+    pub struct OperationStats {
+        pub operation: String,
+        pub counts: BTreeMap<State, u64>,
+        pub latency: Latency,
     }
 
     pub struct Latency {
@@ -375,6 +386,15 @@ json! {
         pub trace_id: String,
         /// The caller's trace, when that was not sampled and is only linked to.
         pub linked_trace_id: Option<String>,
+        /// The framework that was recognised.
+        pub convention: Option<String>,
+        /// The method, task or pattern, where the convention has one.
+        pub operation: Option<String>,
+        /// The exception's class or the error's code, if the reply names one.
+        pub error_type: Option<String>,
+        /// The service on each side, as far as it is known.
+        pub requester: Option<String>,
+        pub responder: Option<String>,
     }
 
     pub struct FlowDetail {
@@ -473,10 +493,11 @@ json! {
 
 impl History {
     pub fn new(stored: &store::History, retained_since: Timestamp) -> Self {
-        let cut_at = stored.successes_cut_at.max(stored.failures_cut_at);
+        let cut_at = stored.successes_cut_at.max(stored.errors_cut_at).max(stored.failures_cut_at);
         Self {
             successes_since: stored.successes_since().map(Timestamp::to_iso),
             failures_since: stored.failures_since().map(Timestamp::to_iso),
+            errors_since: stored.errors_since().map(Timestamp::to_iso),
             limited_by_size: cut_at > Some(retained_since),
         }
     }
@@ -522,6 +543,11 @@ impl Flow {
                 .as_ref()
                 .filter(|caller| !caller.sampled)
                 .map(|caller| const_hex::encode(caller.trace_id)),
+            convention: text(&flow.labels.convention),
+            operation: text(&flow.labels.operation),
+            error_type: text(&flow.labels.error_type),
+            requester: text(&flow.labels.requester),
+            responder: text(&flow.labels.responder),
         }
     }
 }
@@ -531,12 +557,16 @@ impl History {
     /// formats an ISO time.
     pub fn describe(&self, time: impl Fn(&str) -> String) -> Option<String> {
         let successes = time(self.successes_since.as_ref()?);
-        let reach = match self.failures_since.as_deref().map(time).filter(|it| *it != successes) {
+        let reach = match self.failures_since.as_deref().map(&time).filter(|it| *it != successes) {
             Some(failures) => {
                 format!("Stored successes go back to {successes}, and failures to {failures}.")
             }
             None => format!("Stored flows go back to {successes}."),
         };
+        let errors =
+            self.errors_since.as_ref().filter(|it| self.failures_since.as_ref() != Some(it));
+        let errors = errors.map(|since| format!(" Error replies go back to {}.", time(since)));
+        let reach = reach + &errors.unwrap_or_default();
         let cause =
             " Older ones were deleted to keep within max_database_size; raise that to keep more.";
         Some(reach + if self.limited_by_size { cause } else { "" })

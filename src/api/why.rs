@@ -12,14 +12,17 @@ use crate::clock;
 use crate::model::capture::responders::consumer_name;
 use crate::model::explain::diagnostics::{self, NoteKind};
 use crate::model::explain::why::{Backlog, RouteSummary, is_failed};
+use crate::model::flow::DeadlineSource;
 use crate::model::glob::Glob;
 use crate::model::stats::findings::FindingKind;
 use crate::model::text::closest;
 use crate::model::{State, TimeDelta};
 use crate::query::snapshot::{BrokerSnapshot, ClusterSnapshot, Depth};
-use crate::store::{FlowFilter, RouteTotals, StoredGap, Window};
+use crate::store::{FlowFilter, RouteOperations, RouteTotals, StoredGap, Window};
 
 const EXAMPLES: u32 = 3;
+/// How many of the latest error replies are read for their types.
+const ERRORS_READ: u32 = 200;
 /// The most routes explained for one pattern. The routes with the most failures are chosen.
 const MAX_ROUTES: usize = 10;
 
@@ -58,9 +61,11 @@ pub async fn why(agent: Shared, Query(query): Query<WhyParams>) -> Answer<views:
         std::cmp::Reverse(failed.map(|(_, count)| count).sum::<u64>())
     });
 
+    let operations = agent.queries.operations(window).await?;
     let mut explanations = Vec::new();
     for route in routes.iter().take(MAX_ROUTES) {
-        explanations.push(tell(&agent, &cluster_snapshot, route, window, &gaps).await?);
+        explanations
+            .push(tell(&agent, &cluster_snapshot, route, window, &gaps, &operations).await?);
     }
     Ok(Json(views::Why { routes: explanations, partial_result }))
 }
@@ -88,6 +93,7 @@ async fn tell(
     route: &RouteTotals,
     window: Window,
     gaps: &[StoredGap],
+    operations: &RouteOperations,
 ) -> Result<views::RouteExplanation, Problem> {
     let broker = cluster_snapshot.broker(&route.broker);
     let address = route.address.clone().unwrap_or_default();
@@ -102,6 +108,13 @@ async fn tell(
     let (latest, _) = agent.queries.flows(failed.clone(), EXAMPLES).await?;
     let first =
         agent.queries.flows(FlowFilter { oldest_first: true, ..failed.clone() }, 1).await?.0.pop();
+    let has_errors = route.verdicts.contains_key(&(State::ErrorReply, None));
+    let errors = FlowFilter { states: vec![State::ErrorReply], ..failed.clone() };
+    let (errors, _) = agent.queries.flows(errors, if has_errors { ERRORS_READ } else { 0 }).await?;
+    let (newest, _) =
+        agent.queries.flows(FlowFilter { states: Vec::new(), ..failed.clone() }, EXAMPLES).await?;
+    let own_operations = operations.get(&(route.broker.clone(), address.clone()));
+    let own_operations = own_operations.map(|it| it.busiest_first()).unwrap_or_default();
     // Successes have no index of their own, so query for one only if the totals show that one
     // exists.
     let limit = u32::from(has_successes && !latest.is_empty());
@@ -125,10 +138,16 @@ async fn tell(
             .iter()
             .map(|it| (it.flow.state, const_hex::encode(it.flow.trace_id())))
             .collect(),
+        operations: own_operations.into_iter().map(|(name, it)| (name, it.counts())).collect(),
+        error_types: errors.into_iter().filter_map(|it| it.flow.labels.error_type).collect(),
     };
 
     let mut notes = diagnostics::diagnose(&summary.facts);
     notes.retain(|note| note.kind != NoteKind::Failures);
+    let mut deadlines = latest.iter().chain(&newest).filter_map(|it| it.flow.deadline);
+    if deadlines.any(|deadline| deadline.source == DeadlineSource::Default) {
+        notes.push(diagnostics::explain_default_deadline(&address));
+    }
     notes.extend(broker.into_iter().flat_map(|broker| stats::blind_spots(broker, gaps)));
     Ok(views::RouteExplanation {
         broker: route.broker.to_string(),

@@ -1,5 +1,6 @@
 //! What `doctor` and `cleanup` report of a node.
 
+use crate::model::conventions::calls::Convention;
 use serde::Serialize;
 
 use super::BrokerError;
@@ -65,4 +66,45 @@ pub struct CleanupReport {
     pub node: String,
     /// A line for each thing that was found.
     pub outcome: Result<Vec<String>, BrokerError>,
+}
+
+/// Says what each of the user's conventions for calls will do on a broker. A convention whose keys
+/// contradict each other has been refused with the rest of the configuration.
+pub fn conventions(config: &crate::config::BrokerConfig) -> Vec<Check> {
+    let rules = config.routes.get();
+    let has_call_fields = config.kind.for_conventions().has_call_fields();
+    let check = |convention: &Convention| {
+        let Convention { name, request, reply, .. } = convention;
+        let limited = |problem: &str, remedy: &str| {
+            Check::limited("convention", format!("{name} {problem}"), remedy)
+        };
+        let is_named = rules.declared.iter().any(|rule| rule.convention.as_ref() == Some(name));
+        if request.when.is_empty() && !is_named {
+            return limited(
+                "applies to no message",
+                "set `request.when`, or name the convention in a route's `convention`",
+            );
+        } else if !has_call_fields && request.id.is_empty() {
+            return limited(
+                "names no id, and this broker's messages have none of their own",
+                "set `request.id` and `reply.id`, or leave this broker out of `brokers`",
+            );
+        } else if !has_call_fields && request.reply_to.is_empty() && !is_named {
+            return limited(
+                "names no reply address, and this broker's messages have none of their own",
+                "set `request.reply_to`, or name the convention in a route that has one `reply`",
+            );
+        }
+        let read = [
+            (true, "requests"),
+            (!request.one_way.is_empty(), "one-way messages"),
+            (!request.operation.is_empty(), "operations"),
+            (!reply.error.is_empty(), "errors"),
+            (!reply.progress.is_empty(), "progress replies"),
+        ];
+        let read: Vec<&str> = read.iter().filter(|(is_read, _)| *is_read).map(|it| it.1).collect();
+        let source = if convention.reads_body() { "headers and bodies" } else { "headers" };
+        Check::ok("convention", format!("{name} reads {} from {source}", read.join(", ")))
+    };
+    rules.conventions.iter().map(|convention| check(convention)).collect()
 }

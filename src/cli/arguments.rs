@@ -116,6 +116,9 @@ pub struct Backup {
 
 #[derive(Debug, Args)]
 pub struct Stats {
+    /// Give a row to each route, or to each operation of each route
+    #[arg(long, value_enum, default_value_t = GroupBy::Route, ignore_case = true)]
+    pub by: GroupBy,
     /// How far back to look
     #[arg(long, short, value_name = "DURATION", default_value = "15m")]
     pub window: String,
@@ -138,6 +141,9 @@ pub struct Selection {
 
 #[derive(Debug, Args)]
 pub struct Flows {
+    /// Only this method, task or pattern
+    #[arg(long)]
+    pub operation: Option<String>,
     #[command(flatten)]
     pub selection: Selection,
     /// From this time, or this long ago (10m)
@@ -265,4 +271,10 @@ pub struct Audit {
     pub limit: u32,
     #[command(flatten)]
     pub agent: AgentFlags,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum GroupBy {
+    Route,
+    Operation,
 }

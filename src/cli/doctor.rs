@@ -26,6 +26,8 @@ struct BrokerReport {
     permissions: String,
     /// Empty when offline.
     nodes: Vec<DoctorReport>,
+    /// One check for each `[[convention]]` that applies to the broker.
+    conventions: Vec<Check>,
 }
 
 pub async fn run_checks(options: arguments::Doctor) -> anyhow::Result<()> {
@@ -51,7 +53,12 @@ pub async fn run_checks(options: arguments::Doctor) -> anyhow::Result<()> {
             paragraphs.push(summary(broker));
             paragraphs.extend(nodes.iter().map(render));
         }
+        let conventions = brokers::checks::conventions(broker);
+        if !conventions.is_empty() {
+            paragraphs.push(render_checks("Conventions", &conventions));
+        }
         report.brokers.push(BrokerReport {
+            conventions,
             name,
             kind,
             capture: broker.capture,
@@ -78,9 +85,13 @@ pub async fn run_checks(options: arguments::Doctor) -> anyhow::Result<()> {
 
 fn summary(broker: &BrokerConfig) -> String {
     let nodes: Vec<String> = broker.endpoints().iter().map(ToString::to_string).collect();
-    let routes = match broker.routes.get().0.len() {
+    let rules = broker.routes.get();
+    let routes = match rules.declared.len() {
         0 => "routes are discovered".to_owned(),
-        count => format!("{count} declared", count = agreeing(count, "route is", "routes are")),
+        count => {
+            let others = if rules.discover { " and others are discovered" } else { "" };
+            format!("{count} declared{others}", count = agreeing(count, "route is", "routes are"))
+        }
     };
     let capture = broker.capture.to_string().to_lowercase();
     printable(&format!(
@@ -93,8 +104,12 @@ fn summary(broker: &BrokerConfig) -> String {
 
 fn render(node: &DoctorReport) -> String {
     let version = node.version.as_ref().map(|version| format!(", version {version}"));
-    let mut lines = vec![format!("{}{}", node.node, version.unwrap_or_default())];
-    for Check { name, grade, message, remedy, lines: configuration } in &node.checks {
+    render_checks(&format!("{}{}", node.node, version.unwrap_or_default()), &node.checks)
+}
+
+fn render_checks(heading: &str, checks: &[Check]) -> String {
+    let mut lines = vec![heading.to_owned()];
+    for Check { name, grade, message, remedy, lines: configuration } in checks {
         lines.push(indented(2, &format!("{grade:<8} {name}: {}", printable(message))));
         lines.extend(
             remedy.iter().map(|remedy| indented(11, &format!("Remedy: {}", printable(remedy)))),

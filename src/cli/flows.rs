@@ -14,6 +14,7 @@ pub async fn list(options: arguments::Flows) -> Result<()> {
     let selection = options.selection;
     let narrowing = [
         ("state", &selection.state),
+        ("operation", &options.operation),
         ("since", &options.since),
         ("until", &options.until),
         ("correlationId", &options.correlation_id),
@@ -36,14 +37,14 @@ pub async fn list(options: arguments::Flows) -> Result<()> {
 
 fn render_page(page: &Flows) -> String {
     let rows = page.flows.iter().map(|flow| {
-        let route = text::or_none(flow.request_address.as_ref());
+        let route = route_and_operation(flow);
         let state = flow.state.to_string();
         vec![
             sent_at(flow),
             flow.id.clone(),
             route,
             state,
-            text::or_none(flow.reason),
+            text::or_none(cause(flow)),
             latency(flow),
             text::or_none(message_name(flow)),
         ]
@@ -84,6 +85,18 @@ fn sent_at(flow: &Flow) -> String {
     text::or_none(flow.requested_at.as_ref().or(flow.replied_at.as_ref()).map(|at| text::time(at)))
 }
 
+fn route_and_operation(flow: &Flow) -> String {
+    let route = text::or_none(flow.request_address.as_ref());
+    match &flow.operation {
+        Some(operation) if *operation != route => format!("{route} {operation}"),
+        _ => route,
+    }
+}
+
+fn cause(flow: &Flow) -> Option<String> {
+    flow.reason.map(|reason| reason.to_string()).or_else(|| flow.error_type.clone())
+}
+
 fn latency(flow: &Flow) -> String {
     text::duration(flow.latency_ms)
 }
@@ -109,6 +122,7 @@ fn render_detail(detail: &FlowDetail) -> String {
         ("Flow", Some(flow.id.clone())),
         ("State", Some(flow.state.to_string())),
         ("Because", explanation.clone()),
+        ("Error type", flow.error_type.clone()),
         (
             "Dead letter",
             dead_letter.as_ref().map(|location| match &location.id {
@@ -120,6 +134,10 @@ fn render_detail(detail: &FlowDetail) -> String {
             "Route",
             Some(format!("{} on {}", text::or_none(flow.request_address.as_ref()), flow.broker)),
         ),
+        ("Operation", flow.operation.clone()),
+        ("Convention", flow.convention.clone()),
+        ("Requester", flow.requester.clone()),
+        ("Responder", flow.responder.clone()),
         ("Reply address", Some(format!("{} ({})", flow.reply_address, flow.reply_kind))),
         ("Message id", flow.request_message_id.clone()),
         ("Correlation id", flow.correlation_id.clone()),
@@ -152,13 +170,10 @@ fn render_detail(detail: &FlowDetail) -> String {
 
 /// Formats a flow on one line, for streamed output whose column widths cannot be measured first.
 pub fn line(flow: &Flow) -> String {
-    let outcome = [
-        flow.latency_ms.map(|_| latency(flow)),
-        flow.reason.map(|reason| reason.to_string()),
-        message_name(flow).cloned(),
-    ];
+    let outcome =
+        [flow.latency_ms.map(|_| latency(flow)), cause(flow), message_name(flow).cloned()];
     let outcome: Vec<String> = outcome.into_iter().flatten().collect();
-    let route = text::or_none(flow.request_address.as_ref());
+    let route = route_and_operation(flow);
     printable(&format!(
         "{}  {}  {:<17}  {route}  {}",
         sent_at(flow),

@@ -1,9 +1,13 @@
 //! `brokerscope stats`
 
+use std::collections::BTreeMap;
+
+use super::arguments::{self, GroupBy};
 use super::client::Client;
-use super::{arguments, text};
-use crate::api::views::{Coverage, Load, RouteStats, Stats};
+use super::text;
+use crate::api::views::{Coverage, Latency, Load, OperationStats, RouteStats, Stats};
 use crate::model::State;
+use crate::model::explain::why::is_failed;
 use crate::model::text::printable;
 
 pub async fn show(options: arguments::Stats) -> anyhow::Result<()> {
@@ -11,10 +15,10 @@ pub async fn show(options: arguments::Stats) -> anyhow::Result<()> {
     let stats: Stats = client
         .get(&["rr", "stats"], &[("window", &Some(options.window)), ("route", &options.route)])
         .await?;
-    client.print(&stats, render)
+    client.print(&stats, |stats| render(stats, options.by))
 }
 
-fn render(stats: &Stats) -> String {
+fn render(stats: &Stats, by: GroupBy) -> String {
     let brokers = stats
         .routes
         .iter()
@@ -53,7 +57,9 @@ fn render(stats: &Stats) -> String {
     let rows: Vec<_> = traced.chain(untraced).collect();
 
     let mut parts = vec![format!("Since {}", text::time(&stats.from))];
-    if !rows.is_empty() {
+    if by == GroupBy::Operation {
+        parts.push(operations(stats, label));
+    } else if !rows.is_empty() {
         parts.push(text::table(&headings, rows));
     }
     for route in stats.routes.iter().filter(|route| !route.notes.is_empty()) {
@@ -73,22 +79,52 @@ fn load_cells(label: String, load: Option<&Load>) -> Vec<String> {
 }
 
 fn row(label: String, route: &RouteStats) -> Vec<String> {
-    let count = |state| route.counts.get(&state).copied().unwrap_or(0);
-    let [completed, unknown, open] =
-        [State::Completed, State::Unknown, State::AwaitingReply].map(count);
-    // An orphan reply is not a failed request, so only the notes report it.
-    let failed = route.counts.values().sum::<u64>()
-        - completed
-        - unknown
-        - open
-        - count(State::OrphanedReply);
     let mut row = load_cells(label, route.queue.as_ref());
-    row.extend([completed, failed, unknown, open].map(|count| count.to_string()));
-    row.extend(
-        [route.latency.p50_ms, route.latency.p95_ms, route.latency.p99_ms].map(text::duration),
-    );
+    row.extend(flow_cells(&route.counts, &route.latency));
     row.push(coverage(&route.coverage));
     row
+}
+
+/// The cells from `OK` to `P99`.
+fn flow_cells(counts: &BTreeMap<State, u64>, latency: &Latency) -> Vec<String> {
+    let count = |state| counts.get(&state).copied().unwrap_or(0);
+    // An orphan reply is not a failed request, so only the notes report it.
+    let failed = counts.iter().filter(|(state, _)| is_failed(**state)).map(|(_, n)| n).sum();
+    let counts =
+        [count(State::Completed), failed, count(State::Unknown), count(State::AwaitingReply)];
+    let percentiles = [latency.p50_ms, latency.p95_ms, latency.p99_ms].map(text::duration);
+    counts.map(|count| count.to_string()).into_iter().chain(percentiles).collect()
+}
+
+fn operations(stats: &Stats, label: impl Fn(&str, Option<&str>) -> String) -> String {
+    let mut rows = Vec::new();
+    for route in &stats.routes {
+        for OperationStats { operation, counts, latency } in &route.operations {
+            let mut row =
+                vec![label(&route.broker, route.request_address.as_deref()), operation.clone()];
+            row.extend(flow_cells(counts, latency));
+            row.push(coverage(&route.coverage));
+            rows.push(row);
+        }
+    }
+    if rows.is_empty() {
+        return "No flow of this time has an operation. Operations come from a framework that the agent \
+            recognises, or from a [[convention]] in the configuration."
+            .to_owned();
+    }
+    let headings = [
+        "ROUTE",
+        "OPERATION",
+        ">OK",
+        ">FAILED",
+        ">UNKNOWN",
+        ">OPEN",
+        ">P50",
+        ">P95",
+        ">P99",
+        ">COVERAGE",
+    ];
+    text::table(&headings, rows)
 }
 
 fn coverage(coverage: &Coverage) -> String {

@@ -94,6 +94,10 @@ fn write_event(role: Role, event: &MessageEvent, record: Vec<u8>) -> postcard::R
         client,
         source,
         call,
+        peer,
+        partition,
+        redeliveries,
+        hides_rejection,
     } = event;
     let CallFields {
         message_id,
@@ -105,6 +109,9 @@ fn write_event(role: Role, event: &MessageEvent, record: Vec<u8>) -> postcard::R
         reply_to_matches_wildcard,
         time_to_live,
         trace,
+        role: call_role,
+        request,
+        readings,
     } = call;
     let fields = (
         role,
@@ -112,6 +119,7 @@ fn write_event(role: Role, event: &MessageEvent, record: Vec<u8>) -> postcard::R
         (stage, sent, not_before, client, source),
         (message_id, correlation_id, reply_to, answers_to, echoes),
         (has_hidden_id, reply_to_matches_wildcard, time_to_live, trace),
+        (call_role, request, readings, peer, partition, redeliveries, hides_rejection),
     );
     postcard::to_extend(&fields, record)
 }
@@ -123,6 +131,7 @@ fn read_event(record: &[u8]) -> postcard::Result<Routed> {
         (stage, sent, not_before, client, source),
         (message_id, correlation_id, reply_to, answers_to, echoes),
         (has_hidden_id, reply_to_matches_wildcard, time_to_live, trace),
+        (call_role, request, readings, peer, partition, redeliveries, hides_rejection),
     ) = postcard::from_bytes(record)?;
     let call = CallFields {
         message_id,
@@ -134,6 +143,9 @@ fn read_event(record: &[u8]) -> postcard::Result<Routed> {
         reply_to_matches_wildcard,
         time_to_live,
         trace,
+        role: call_role,
+        request,
+        readings,
     };
     let event = Box::new(MessageEvent {
         address,
@@ -146,6 +158,10 @@ fn read_event(record: &[u8]) -> postcard::Result<Routed> {
         client,
         source,
         call,
+        peer,
+        partition,
+        redeliveries,
+        hides_rejection,
     });
     Ok(match role {
         Role::Any => Routed::Observation(Observation::Message(event)),

@@ -15,6 +15,7 @@ pub struct File {
     pub safety: Safety,
     pub console: Console,
     pub broker: Vec<Broker>,
+    pub convention: Vec<super::conventions::Section>,
     pub cluster: Option<Cluster>,
 }
 
@@ -86,6 +87,7 @@ pub struct Broker {
     pub tls: Option<TlsFiles>,
     pub force_replica_for_consumers: Option<Flag>,
     pub force_leader_for_producers: Option<Flag>,
+    pub discover: Option<Flag>,
     pub route: Vec<Route>,
     pub dlq: Vec<DeadLetterQueue>,
 }
@@ -100,6 +102,7 @@ pub struct Route {
     pub expect_replies: Option<Count>,
     pub correlation_header: Option<String>,
     pub reply_header: Option<String>,
+    pub convention: Option<String>,
     pub requester: Option<String>,
     pub responder: Option<String>,
 }

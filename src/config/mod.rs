@@ -8,6 +8,7 @@
 mod broker_url;
 mod cluster;
 mod console;
+mod conventions;
 mod endpoint;
 mod error;
 mod file;
@@ -20,6 +21,7 @@ mod otlp;
 mod rabbitmq;
 mod reload;
 mod resolve;
+mod routes;
 mod sources;
 #[cfg(test)]
 mod tests;
@@ -48,7 +50,7 @@ pub use self::values::Secret;
 
 use crate::model::bounds::Limits;
 use crate::model::capture::profile::SourceProfile;
-use crate::model::conventions::Interpreter;
+use crate::model::conventions::{Broker, Interpreter};
 use crate::model::correlate::tracker;
 use crate::model::flow::Capture;
 use crate::model::route::RouteRules;
@@ -109,6 +111,15 @@ pub enum BrokerKind {
 }
 
 impl BrokerKind {
+    /// The broker, as conventions name it.
+    pub fn for_conventions(&self) -> Broker {
+        match self {
+            Self::Artemis => Broker::Artemis,
+            Self::RabbitMq(_) => Broker::RabbitMq,
+            Self::Kafka(_) => Broker::Kafka,
+        }
+    }
+
     /// The broker's `messaging.system` in OpenTelemetry's conventions.
     pub fn messaging_system(&self) -> &'static str {
         match self {

@@ -6,12 +6,14 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
+use super::conventions::{self, Conventions};
 use super::endpoint::Protocol;
 use super::error::{Key, invalid, require};
 use super::values::check_path;
 use super::{
     AgentConfig, BrokerConfig, BrokerKind, Config, DEFAULT_LISTEN, Environment, NodeConfig,
     Overrides, Secret, Tokens, broker_url, cluster, console, file, kafka, nodes, otlp, rabbitmq,
+    routes,
 };
 use crate::model::TimeDelta;
 use crate::model::conventions::Interpreter;
@@ -46,10 +48,11 @@ pub fn resolve(
             invalid!("safety.management_rate", "0 would allow no call at all: give 1 or more")
         })?;
 
+    let conventions = conventions::resolve(file.convention)?;
     let mut brokers: Vec<BrokerConfig> = Vec::new();
     for (index, mut section) in file.broker.into_iter().enumerate() {
         section.capture = overrides.capture.clone().or(section.capture);
-        let broker = broker(section, management_rate).map_err(|mut error| {
+        let broker = broker(section, management_rate, &conventions).map_err(|mut error| {
             if let Some(Key(path)) = error.downcast_mut() {
                 *path = match path.as_str() {
                     "urls" if !overrides.broker_urls.is_empty() => "--broker".to_owned(),
@@ -161,7 +164,11 @@ pub fn listen_address(section: &file::Agent, overrides: &Overrides) -> Result<So
 }
 
 /// Resolves one `[[broker]]` section. Each error carries its [`Key`], relative to the section.
-fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerConfig> {
+fn broker(
+    section: file::Broker,
+    management_rate: NonZeroU32,
+    conventions: &Conventions,
+) -> Result<BrokerConfig> {
     let word = |text: &Option<String>| text.as_ref().map(|text| text.trim().to_lowercase());
     let protocol = match word(&section.kind).as_deref() {
         None => {
@@ -227,7 +234,8 @@ fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerCo
     check_path("tls.cert_file", tls.cert_file.as_deref())?;
     check_path("tls.key_file", tls.key_file.as_deref())?;
 
-    let routes = routes(section.route)?;
+    let discover = section.discover.map(|flag| flag.0);
+    let routes = routes::resolve(section.route, discover, conventions, kind.for_conventions())?;
     Ok(BrokerConfig {
         name: name.into(),
         kind,
@@ -242,33 +250,4 @@ fn broker(section: file::Broker, management_rate: NonZeroU32) -> Result<BrokerCo
         routes: routes.into(),
         dead_letter_queues: section.dlq.into_iter().map(|dlq| dlq.queue).collect(),
     })
-}
-
-fn routes(sections: Vec<file::Route>) -> Result<RouteRules> {
-    let mut rules: Vec<RouteRule> = Vec::new();
-    for (index, route) in sections.into_iter().enumerate() {
-        let request = Glob::new(route.request.trim());
-        require!(
-            !request.pattern().is_empty(),
-            format!("route[{index}].request"),
-            "give an address, or a pattern such as \"orders.*\""
-        );
-        require!(
-            rules.iter().all(|rule| rule.request != request),
-            format!("route[{index}].request"),
-            "{:?} is declared twice: merge the two routes",
-            route.request
-        );
-        rules.push(RouteRule {
-            request,
-            replies: route.reply.0.iter().map(|reply| Glob::new(reply)).collect(),
-            deadline: route.deadline.map(|deadline| deadline.0),
-            expect_replies: route.expect_replies.map_or(1, |count| count.0),
-            correlation_header: route.correlation_header,
-            reply_header: route.reply_header,
-            requester: route.requester,
-            responder: route.responder,
-        });
-    }
-    Ok(RouteRules(rules))
 }

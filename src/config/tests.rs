@@ -25,7 +25,7 @@ fn the_examples_load() {
     assert_eq!(full.agent.max_database_size, 1 << 30);
     assert_eq!(full.otlp.unwrap().url.as_str(), "http://localhost:4318/v1/traces");
     assert_eq!(full.brokers[0].nodes[0].login.get().password, Some(Secret::new("s3cret")));
-    assert_eq!(full.brokers[0].routes.get().0[0].deadline, Some(TimeDelta::seconds(30)));
+    assert_eq!(full.brokers[0].routes.get().declared[0].deadline, Some(TimeDelta::seconds(30)));
     assert_eq!(
         parse(include_str!("../../config/rabbitmq.toml")).unwrap().brokers[0].kind.to_string(),
         "rabbitmq"

@@ -12,6 +12,8 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 use strum::IntoEnumIterator;
 
+use super::labels::{Labels, LatencyFamily, labels, latency_family, registered};
+use super::operation_metrics::OperationMetrics;
 use crate::model::bounds::Bound;
 use crate::model::{Name, State, TimeDelta, Timestamp};
 use crate::store::Transition;
@@ -19,30 +21,18 @@ use crate::{clock, lock};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const PREFIX: &str = "brokerscope";
-const LATENCY_BUCKETS: [f64; 14] =
-    [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0];
 
 /// Members beyond this many share one series, because pods may keep coming back under new names.
 const MAX_PEERS: usize = 500;
 /// A limit that is reached again after this long is logged again.
 const OVERFLOW_EPISODE: TimeDelta = TimeDelta::minutes(24 * 60);
 
-type Labels = Vec<(&'static str, String)>;
-
-fn labels(pairs: &[(&'static str, &str)]) -> Labels {
-    pairs.iter().map(|(name, value)| (*name, (*value).to_owned())).collect()
-}
-
-fn registered<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
-    registry.register(name, help, metric.clone());
-    metric
-}
-
 pub struct Metrics {
     registry: Registry,
     flows: Family<Labels, Counter>,
     amendments: Family<Labels, Counter>,
-    latency: Family<Labels, Histogram, fn() -> Histogram>,
+    latency: LatencyFamily,
+    operations: OperationMetrics,
     dropped: Family<Labels, Counter>,
     /// When each limit was last reached.
     overflowed_at: Mutex<HashMap<Bound, Timestamp>>,
@@ -64,14 +54,13 @@ impl Default for Metrics {
             counters("flow_amendments", "Verdicts that replaced an earlier one, by the new state");
         let dropped = counters("dropped", "Things that were shed or lost");
         let restarts = counters("actor_restarts", "Restarts of a crashed actor");
-        let histograms =
-            Family::new_with_constructor((|| Histogram::new(LATENCY_BUCKETS)) as fn() -> Histogram);
         let latency = registered(
             &mut registry,
             "flow_latency_seconds",
             "Latency of the answered flows that were seen",
-            histograms,
+            latency_family(),
         );
+        let operations = OperationMetrics::new(&mut registry);
         let spans_exported = registered(
             &mut registry,
             "spans_exported",
@@ -95,6 +84,7 @@ impl Default for Metrics {
             flows,
             amendments,
             latency,
+            operations,
             dropped,
             overflowed_at: Mutex::default(),
             restarts,
@@ -109,6 +99,7 @@ impl Default for Metrics {
 
 impl Metrics {
     pub fn count_transitions(&self, transitions: &[Transition], brokers: &[Name]) {
+        self.operations.count(transitions, brokers);
         // Looking a series up costs far more than counting, so it is done once for each batch.
         let mut series = HashMap::<_, (Counter, Option<Histogram>)>::default();
         for Transition { broker, flow, is_amendment } in
@@ -138,6 +129,7 @@ impl Metrics {
 
     /// Drops the series of a route that is no longer traced.
     pub fn forget_route(&self, broker: &str, route: &str) {
+        self.operations.forget_route(broker, route);
         self.latency.remove(&labels(&[("broker", broker), ("route", route)]));
         for state in State::iter() {
             let labels = labels(&[("broker", broker), ("route", route), ("state", state.into())]);

@@ -5,7 +5,8 @@
 //! further child of the request span. An orphan reply is a single producer span.
 //!
 //! Span ids derive from the flow id and a fixed span number, so an amendment can name its parent
-//! without any stored span. Failures and amendments are never sampled out.
+//! without any stored span. Amendments, and failures other than error replies, are never sampled
+//! out.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,13 +16,14 @@ use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
 use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
 use opentelemetry_semantic_conventions::attribute;
 
+use super::names::BoundedNames;
 use super::pace::{Pace, Rate};
 use super::protobuf::{Any, Message};
 use super::sampling::SuccessSampler;
 use crate::config::{BrokerConfig, Config, OtlpConfig};
 use crate::model::flow::{EventKind, ReplyKind};
 use crate::model::{Flow, Name, State, Timestamp};
-use crate::store::{SpanBatch, SpanSink};
+use crate::store::{SpanBatch, SpanClass, SpanSink};
 
 /// The size at which a batch is sealed: well below the 4 MiB that a gRPC receiver takes by default.
 const SPAN_BATCH_BYTES: usize = 512 << 10;
@@ -59,6 +61,9 @@ struct RouteInfo {
     responder: Name,
     /// Encoded attributes.
     common: Vec<u8>,
+    /// The operations and services that the route's spans have been named after.
+    operations: BoundedNames,
+    services: BoundedNames,
 }
 
 /// Encoded spans, by service name.
@@ -80,8 +85,8 @@ pub struct SpanEncoder {
     sampler: SuccessSampler,
     routes: HashMap<(usize, Name), RouteInfo>,
     /// Index 0 holds the flows that did not fail, and index 1 the failures. They are batched apart
-    /// so that failures can be sent first and dropped last.
-    pending: [Pending; 2],
+    /// By [`SpanClass`].
+    pending: [Pending; 3],
     span_batches: Vec<SpanBatch>,
 }
 
@@ -110,8 +115,8 @@ impl SpanEncoder {
         self.routes.clear();
     }
 
-    fn seal(&mut self, has_failures: bool) {
-        let pending = std::mem::take(&mut self.pending[usize::from(has_failures)]);
+    fn seal(&mut self, class: SpanClass) {
+        let pending = std::mem::take(&mut self.pending[class as usize]);
         let mut request = Vec::with_capacity(pending.bytes + 1_024);
         for (service, spans) in &pending.by_service {
             let mut resource = Vec::new();
@@ -134,7 +139,7 @@ impl SpanEncoder {
             self.span_batches.push(SpanBatch {
                 spans: pending.spans,
                 traces: pending.flows,
-                has_failures,
+                class,
                 request,
             });
         }
@@ -161,6 +166,8 @@ impl RouteInfo {
             requester: named(rule.and_then(|rule| rule.requester.as_ref()), default_requester),
             responder: named(rule.and_then(|rule| rule.responder.as_ref()), address),
             common,
+            operations: BoundedNames::default(),
+            services: BoundedNames::default(),
         }
     }
 }
@@ -175,10 +182,11 @@ impl SpanSink for SpanEncoder {
         now: Timestamp,
     ) -> bool {
         let trace_id = flow.trace_id();
-        let is_failure = flow.is_failure();
+        let class = SpanClass::of(flow);
         let kept_share = match self.rate {
-            Some(rate) if !is_failure && !is_amendment => {
-                self.sampler.keeps(&trace_id, rate, self.pace.has_backlog(), now)
+            Some(rate) if class != SpanClass::Failure && !is_amendment => {
+                let is_error = class == SpanClass::Error;
+                self.sampler.keeps(&trace_id, is_error, rate, self.pace.has_backlog(), now)
             }
             _ => {
                 self.sampler.note_unsampled(now);
@@ -194,29 +202,47 @@ impl SpanSink for SpanEncoder {
         let new_route = || RouteInfo::new(&self.brokers[broker], &address, &self.default_requester);
         let route = self.routes.entry((broker, address.clone())).or_insert_with(new_route);
 
-        let spans = FlowSpans { flow, trace_id, address: &address, route, coverage, kept_share };
-        let pending = &mut self.pending[usize::from(is_failure)];
+        let labels = &flow.labels;
+        let operation =
+            labels.operation.as_ref().filter(|it| **it != address && route.operations.admit(it));
+        let [requester, responder] = [&labels.requester, &labels.responder]
+            .map(|service| service.as_ref().filter(|it| route.services.admit(it)));
+        let requester = requester.unwrap_or(&route.requester);
+        let responder = responder.unwrap_or(&route.responder);
+        let spans = FlowSpans {
+            flow,
+            trace_id,
+            address: &address,
+            named_operation: operation.map(|it| &**it),
+            responder,
+            common: &route.common,
+            coverage,
+            kept_share,
+        };
+        let pending = &mut self.pending[class as usize];
         if flow.state == State::OrphanedReply {
-            pending.add(&route.responder, |span| spans.write_orphan(span));
+            pending.add(responder, |span| spans.write_orphan(span));
         } else if is_amendment {
-            pending.add(&route.requester, |span| spans.write_amendment(span));
+            pending.add(requester, |span| spans.write_amendment(span));
         } else {
-            pending.add(&route.requester, |span| spans.write_request(span));
+            pending.add(requester, |span| spans.write_request(span));
             if spans.reached_responder() {
-                pending.add(&route.responder, |span| spans.write_process(span));
+                pending.add(responder, |span| spans.write_process(span));
             }
         }
+
         pending.flows += 1;
 
         if pending.bytes >= SPAN_BATCH_BYTES || pending.flows >= Rate::traces_per_batch(self.rate) {
-            self.seal(is_failure);
+            self.seal(class);
         }
         true
     }
 
     fn take(&mut self) -> Vec<SpanBatch> {
-        self.seal(true);
-        self.seal(false);
+        for class in SpanClass::HIGHEST_FIRST {
+            self.seal(class);
+        }
         self.rate = self.pace.rate();
         std::mem::take(&mut self.span_batches)
     }
@@ -236,7 +262,10 @@ struct FlowSpans<'a> {
     flow: &'a Flow,
     trace_id: [u8; 16],
     address: &'a str,
-    route: &'a RouteInfo,
+    /// The operation, unless it is the address again or the route has too many.
+    named_operation: Option<&'a str>,
+    responder: &'a str,
+    common: &'a [u8],
     coverage: Option<f64>,
     kept_share: f64,
 }
@@ -247,7 +276,7 @@ fn text(span: &mut Message, key: &str, value: &str) {
 
 impl FlowSpans<'_> {
     fn reached_responder(&self) -> bool {
-        let deliveries = [EventKind::SeenDelivered, EventKind::Delivered];
+        let deliveries = [EventKind::SeenDelivered, EventKind::Delivered, EventKind::Progress];
         self.flow.reply_count > 0 || deliveries.iter().any(|kind| self.flow.event(*kind).is_some())
     }
 
@@ -276,8 +305,8 @@ impl FlowSpans<'_> {
         }
         if !self.reached_responder() {
             // Tempo draws the missing responder from the older of these names.
-            text(span, "peer.service", &self.route.responder);
-            text(span, attribute::SERVICE_PEER_NAME, &self.route.responder);
+            text(span, "peer.service", self.responder);
+            text(span, attribute::SERVICE_PEER_NAME, self.responder);
         }
         self.write_details(span);
     }
@@ -351,12 +380,13 @@ impl FlowSpans<'_> {
         let nanoseconds = |at: Timestamp| (at.0.max(0) as u64).saturating_mul(1_000);
         span.bytes(field::TRACE_ID, &[&self.trace_id]);
         span.bytes(field::SPAN_ID, &[&flow.id.span_id(ordinal)]);
-        span.bytes(field::NAME, &[operation.as_bytes(), b" ", self.address.as_bytes()]);
+        let (space, called) = self.named_operation.map_or(("", ""), |called| (" ", called));
+        span.bytes(field::NAME, &[operation, " ", self.address, space, called].map(str::as_bytes));
         span.varint(field::KIND, kind as u64);
         span.fixed_64(field::START, nanoseconds(start));
         span.fixed_64(field::END, nanoseconds(self.end()));
 
-        span.0.extend_from_slice(&self.route.common);
+        span.0.extend_from_slice(self.common);
         text(span, attribute::MESSAGING_OPERATION_NAME, operation);
         let is_orphan = flow.state == State::OrphanedReply;
         text(
@@ -368,6 +398,9 @@ impl FlowSpans<'_> {
         id.push_str(const_hex::Buffer::<8>::new().format(&flow.id.0.to_be_bytes()));
         text(span, "brokerscope.flow.id", &id);
         text(span, "brokerscope.flow.state", flow.state.into());
+        if let Some(operation) = &flow.labels.operation {
+            text(span, "brokerscope.operation", operation);
+        }
         if self.kept_share < 1.0 {
             span.attribute(
                 field::ATTRIBUTES,
@@ -377,7 +410,10 @@ impl FlowSpans<'_> {
         }
 
         if flow.is_failure() {
-            text(span, attribute::ERROR_TYPE, &flow.state.to_string().to_lowercase());
+            match flow.labels.error_type.as_ref().filter(|_| flow.state == State::ErrorReply) {
+                Some(error_type) => text(span, attribute::ERROR_TYPE, error_type),
+                None => text(span, attribute::ERROR_TYPE, &flow.state.to_string().to_lowercase()),
+            }
             span.nested(field::STATUS, |status| {
                 if let Some(reason) = flow.reason {
                     status.bytes(2, &[reason.explain().as_bytes()]);
@@ -396,6 +432,9 @@ impl FlowSpans<'_> {
             span.attribute(field::ATTRIBUTES, "brokerscope.reply.temporary", Any::Flag(true));
         } else {
             text(span, "brokerscope.reply.address", &flow.reply_to.address);
+        }
+        if let Some(convention) = &flow.labels.convention {
+            text(span, "brokerscope.convention", convention);
         }
         if let Some(reason) = flow.reason {
             text(span, "brokerscope.flow.reason", reason.into());

@@ -13,7 +13,7 @@ use super::pace::Pace;
 use super::spans::SpanEncoder;
 use crate::config::Config;
 use crate::model::flow::{
-    Capture, Deadline, DeadlineSource, Latency, LatencySource, ReplyKind, ReplyTo,
+    Capture, Deadline, DeadlineSource, Labels, Latency, LatencySource, ReplyKind, ReplyTo,
 };
 use crate::model::testing::at;
 use crate::model::trace_context::TraceContext;
@@ -53,6 +53,7 @@ fn flow(id: u64, state: State) -> Flow {
         capture: Capture::Tap,
         trace: None,
         events: Vec::new(),
+        labels: Default::default(),
     }
 }
 
@@ -196,6 +197,52 @@ fn successes_get_what_failures_leave_of_the_rate_and_say_so_but_failures_are_nev
     assert_eq!(
         attribute(&successes[0].attributes, "brokerscope.sampling.ratio").as_deref(),
         Some("0.12")
+    );
+}
+
+#[test]
+fn spans_take_their_names_from_the_flow_up_to_a_limit() {
+    let labelled = |id: u64, operation: String| {
+        let [error_type, requester, responder] =
+            ["KeyError", "web", "worker"].map(|it| Some(it.into()));
+        let operation = Some(operation.into());
+        let labels = Labels { operation, error_type, requester, responder, convention: None };
+        Flow { labels, ..flow(id, State::ErrorReply) }
+    };
+    let [(requester, request), (responder, process)] =
+        &export(&labelled(7, "pay".into()), false)[..]
+    else {
+        panic!()
+    };
+    assert_eq!(
+        [requester, &request.name, responder, &process.name],
+        ["web", "request orders pay", "worker", "process orders pay"]
+    );
+    assert_eq!(request.status.as_ref().unwrap().code, 2);
+    assert_eq!(attribute(&request.attributes, "error.type").as_deref(), Some("KeyError"));
+
+    let mut encoder = encoder(0);
+    for id in 0..300 {
+        encoder.add(0, &labelled(id, format!("get/{id}")), false, None, at(0));
+    }
+    let names = spans(&mut encoder).into_iter().map(|(_, span)| span.name);
+    assert_eq!(std::collections::BTreeSet::from_iter(names).len(), 2 * 101);
+}
+
+#[test]
+fn error_replies_are_sampled_before_any_other_failure_is_held_up() {
+    let mut encoder = encoder(400);
+    let mut kept = std::collections::BTreeMap::new();
+    for id in 0..9_000 {
+        let state =
+            [State::TimedOut, State::Completed].get(id % 30).copied().unwrap_or(State::ErrorReply);
+        let is_kept = encoder.add(0, &flow(id as u64, state), false, None, at(id as i64 / 3));
+        *kept.entry(state).or_insert(0) += u32::from(is_kept && id >= 6_000);
+    }
+    assert_eq!(kept[&State::TimedOut], 100);
+    assert!(
+        (220..300).contains(&kept[&State::ErrorReply]) && kept[&State::Completed] > 20,
+        "{kept:?}"
     );
 }
 

@@ -12,6 +12,12 @@ const GAP_JOIN: TimeDelta = TimeDelta::seconds(5);
 /// With more addresses than this overflowing at once, one gap stands for them all.
 const MAX_GAP_ADDRESSES: usize = 100;
 
+/// The most operations of one route that are counted or named apart. The same limit applies to its
+/// error types in metrics, and to its services in spans.
+pub const MAX_OPERATIONS: usize = 100;
+/// Stands for the operations or error types beyond [`MAX_OPERATIONS`].
+pub const OTHER: &str = "(other)";
+
 /// How much one broker's tracker holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
@@ -62,6 +68,7 @@ pub enum Bound {
     TappedAddresses,
     PendingChanges,
     StoredSuccesses,
+    StoredErrors,
     StoredFailures,
     StoredSpans,
 }
@@ -82,7 +89,7 @@ impl Bound {
             Self::ListedQueues => ("listing", "too_many_queues"),
             Self::TappedAddresses => ("tap", "too_many_addresses"),
             Self::PendingChanges => ("store", "cannot_write"),
-            Self::StoredSuccesses => return None,
+            Self::StoredSuccesses | Self::StoredErrors => return None,
             Self::StoredFailures => ("store", "database_full"),
             Self::StoredSpans => ("export", "database_full"),
         })
@@ -126,6 +133,9 @@ impl Bound {
             }
             Self::StoredSuccesses => {
                 "the database has reached its size, so old successes are deleted before `retention` is over; raise `max_database_size` to keep more"
+            }
+            Self::StoredErrors => {
+                "the database has reached its size, so old error replies are deleted before `retention` is over; raise `max_database_size` to keep more"
             }
             Self::StoredFailures => {
                 "the database has reached its size, so old failures are deleted before `retention` is over; raise `max_database_size` to keep more"

@@ -8,12 +8,13 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use super::call::{Peer, Reading, RequestDetails, Role};
 use super::capture::profile::SourceProfile;
 use super::flow::{MatchedBy, ReplyTo};
 use super::ids::hash;
 use super::time_bounds::TimeBounds;
 use super::trace_context::TraceContext;
-use super::{BrokerMessageKey, Name, TimeDelta, Timestamp};
+use super::{BrokerMessageKey, FlowId, Name, TimeDelta, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MessageEvent {
@@ -33,6 +34,14 @@ pub struct MessageEvent {
     pub client: Option<Name>,
     pub source: SourceProfile,
     pub call: CallFields,
+    /// The client that published or received the message.
+    pub peer: Option<Peer>,
+    /// The partition of a record in a log.
+    pub partition: Option<i32>,
+    /// How many times the message has been delivered again, if the source counts that.
+    pub redeliveries: u32,
+    /// A rejection would dead-letter the message out of the source's sight.
+    pub hides_rejection: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +57,8 @@ pub enum Stage {
         /// The message's id in that queue, if known.
         message_id: Option<Name>,
     },
+    /// Published, and routed to no queue.
+    Unroutable,
 }
 
 /// What a source can tell about a message that it finds in a queue.
@@ -77,6 +88,11 @@ pub struct CallFields {
     pub reply_to_matches_wildcard: bool,
     pub time_to_live: Option<TimeDelta>,
     pub trace: Option<TraceContext>,
+    pub role: Role,
+    /// Set for a request whose convention is known.
+    pub request: Option<Box<RequestDetails>>,
+    /// What the message says if it is a reply, by each convention that finds anything in it.
+    pub readings: Vec<Reading>,
 }
 
 /// A hashed, normalised id under which a request can be answered.
@@ -106,6 +122,10 @@ impl MessageEvent {
             client: None,
             source,
             call: CallFields::default(),
+            peer: None,
+            partition: None,
+            redeliveries: 0,
+            hides_rejection: false,
         }
     }
 
@@ -136,7 +156,19 @@ impl MessageEvent {
     /// Where a reply is wanted. Some responders copy the reply-to onto the reply, which asks nothing.
     pub fn asks_for_reply(&self) -> Option<&ReplyTo> {
         let reply_to = self.call.reply_to.as_ref()?;
-        (reply_to.address != self.address && !self.address_is_temporary).then_some(reply_to)
+        let is_elsewhere = reply_to.address != self.address && !self.address_is_temporary;
+        (is_elsewhere || self.call.role == Role::Request).then_some(reply_to)
+    }
+
+    /// The number of retries before this attempt, if the convention keeps the id over retries.
+    pub fn attempt(&self) -> Option<u32> {
+        self.call.request.as_ref()?.attempt
+    }
+
+    /// The id of the flow that this request starts. All attempts of one call share it.
+    pub fn flow_id(&self, broker: &str) -> FlowId {
+        let key = self.attempt().and_then(|_| self.call.answers_to.iter().max_by_key(|it| it.kind));
+        FlowId::new(broker, &self.address, key.map_or(self.identity, |key| key.hash))
     }
 }
 

@@ -31,12 +31,13 @@ vocabulary! {
         ResponderDropped = 6,
         TimedOut = 7,
         OrphanedReply = 8,
+        ErrorReply = 9,
     }
 }
 
 impl State {
     pub fn is_answered(self) -> bool {
-        matches!(self, Self::Completed | Self::LateReply)
+        matches!(self, Self::Completed | Self::LateReply | Self::ErrorReply)
     }
 
     /// True where it is proven that no reply came in time.
@@ -52,7 +53,7 @@ impl State {
             Self::Unknown | Self::OrphanedReply => 1,
             Self::Orphaned | Self::ResponderDropped | Self::TimedOut => 2,
             Self::DeadLettered => 3,
-            Self::Completed | Self::LateReply => 4,
+            Self::Completed | Self::LateReply | Self::ErrorReply => 4,
         }
     }
 }
@@ -85,6 +86,13 @@ vocabulary! {
         ClockStepped = 26,
         RequestNotCaptured = 30,
         NoSuchRequest = 31,
+        NotRouted = 40,
+        NoFinalReply = 41,
+        NoReplyOrRejected = 42,
+        RequeueLoop = 43,
+        ReplyOnWrongPartition = 44,
+        ReplyIdInOtherForm = 45,
+        ReplyUnreadable = 46,
     }
 }
 
@@ -104,11 +112,9 @@ impl Reason {
                 "the temporary reply queue was deleted, as it also is after a successful call"
             }
             Self::UnjoinableIds => "a reply was seen whose id cannot be joined to a request",
-            Self::AmbiguousReply => {
-                "a reply without a usable id came while another request may have been waiting"
-            }
+            Self::AmbiguousReply => "a reply came that may answer this request or another one",
             Self::RouteUnconfirmed => {
-                "no reply has ever been seen on this discovered route, so it may not expect one"
+                "no reply has ever been seen on this discovered route, or to this operation, so the sender may not expect one"
             }
             Self::BrokerUnreachable => "a broker node could not be reached at the time",
             Self::AgentStopped => "brokerscope was not running at the time",
@@ -128,6 +134,23 @@ impl Reason {
             Self::NotForwarded => "another member may have seen the reply, and does not forward",
             Self::RequestNotCaptured => "its request may have passed without being seen",
             Self::NoSuchRequest => "every request of the time was seen, and it answers none",
+            Self::NotRouted => "the broker routed the request to no queue",
+            Self::NoFinalReply => {
+                "the responder reported progress or a retry, but sent no final reply"
+            }
+            Self::NoReplyOrRejected => {
+                "no reply was sent: the request timed out or was rejected, as the tap cannot see this queue's dead letters"
+            }
+            Self::RequeueLoop => "the request was delivered again and again, and no reply was sent",
+            Self::ReplyOnWrongPartition => {
+                "a reply was sent, but to another partition than the one that the caller asked for"
+            }
+            Self::ReplyIdInOtherForm => {
+                "a reply was sent, but with the request's id in another form, such as text for bytes"
+            }
+            Self::ReplyUnreadable => {
+                "a reply was seen, but whether it is an error could not be read"
+            }
         }
     }
 }
@@ -230,6 +253,12 @@ vocabulary! {
         Verdict = 7,
         /// Unlike `SEEN_DELIVERED`, this is the time of the delivery itself.
         Delivered = 8,
+        /// The last reply that said that more were to come.
+        Progress = 9,
+        /// The last attempt of a call that its framework retried.
+        Retried = 10,
+        /// The last time that the broker delivered the request again.
+        Redelivered = 11,
     }
 }
 
@@ -307,6 +336,19 @@ pub struct Flow {
     pub trace: Option<TraceContext>,
     /// What was seen between the request and its reply.
     pub events: Vec<Event>,
+    pub labels: Labels,
+}
+
+/// The names that a flow's messages, its clients or its route give it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Labels {
+    pub convention: Option<Name>,
+    /// The method, task or pattern.
+    pub operation: Option<Name>,
+    /// The exception's class or the error's code, and never its text.
+    pub error_type: Option<Name>,
+    pub requester: Option<Name>,
+    pub responder: Option<Name>,
 }
 
 impl Flow {

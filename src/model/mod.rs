@@ -4,6 +4,7 @@
 //! [`Flow`]s. [`observation`] has the rules on their order.
 
 pub mod bounds;
+pub mod call;
 pub mod capture;
 pub mod cluster;
 pub mod conventions;

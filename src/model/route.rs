@@ -1,8 +1,11 @@
 //! Which request addresses are traced, and under what rules.
 
-use super::TimeDelta;
+use std::sync::Arc;
+
+use super::conventions::calls::Convention;
 use super::glob::Glob;
 use super::ids::hash;
+use super::{Name, TimeDelta};
 
 /// A route as the configuration declares it.
 #[derive(Clone, Debug, PartialEq)]
@@ -12,8 +15,10 @@ pub struct RouteRule {
     pub deadline: Option<TimeDelta>,
     pub expect_replies: u32,
     pub correlation_header: Option<String>,
-    /// The header of a Kafka record that names its reply topic, besides Spring Kafka's.
+    /// The header of a Kafka record that names its reply topic, besides those of conventions.
     pub reply_header: Option<String>,
+    /// The convention by which the route's requests are read, whatever they look like.
+    pub convention: Option<Name>,
     pub requester: Option<String>,
     pub responder: Option<String>,
 }
@@ -28,6 +33,7 @@ impl RouteRule {
             expect_replies: 1,
             correlation_header: None,
             reply_header: None,
+            convention: None,
             requester: None,
             responder: None,
         }
@@ -36,31 +42,43 @@ impl RouteRule {
 
 /// The declared routes of one broker. With none, every address may turn out to be a route.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct RouteRules(pub Vec<RouteRule>);
+pub struct RouteRules {
+    pub declared: Vec<RouteRule>,
+    /// Routes are discovered even though some are declared.
+    pub discover: bool,
+    /// The conventions that the configuration defines.
+    pub conventions: Vec<Arc<Convention>>,
+}
 
 impl RouteRules {
+    pub fn new(declared: Vec<RouteRule>) -> Self {
+        Self { declared, ..Self::default() }
+    }
+
     pub fn discovers(&self) -> bool {
-        self.0.is_empty()
+        self.discover || self.declared.is_empty()
     }
 
     /// The rule that names `address` exactly, else the first whose pattern matches it. An address
     /// that is declared as a reply address does not become a route by a pattern.
     pub fn rule_for(&self, address: &str) -> Option<&RouteRule> {
-        let exact = self.0.iter().find(|rule| rule.request.literal() == Some(address));
+        let exact = self.declared.iter().find(|rule| rule.request.literal() == Some(address));
         exact.or_else(|| {
-            let rule = self.0.iter().find(|rule| rule.request.matches(address))?;
+            let rule = self.declared.iter().find(|rule| rule.request.matches(address))?;
             self.replying_to(address).next().is_none().then_some(rule)
         })
     }
 
     /// The rules that declare `address` as one of their reply addresses.
     pub fn replying_to<'a>(&'a self, address: &'a str) -> impl Iterator<Item = &'a RouteRule> {
-        self.0.iter().filter(move |rule| rule.replies.iter().any(|glob| glob.matches(address)))
+        self.declared
+            .iter()
+            .filter(move |rule| rule.replies.iter().any(|glob| glob.matches(address)))
     }
 
     /// Equal for members that trace the same addresses in the same way.
     pub fn digest(&self) -> u64 {
-        self.0.iter().fold(0, |digest, rule| {
+        self.declared.iter().fold(self.discover.into(), |digest: u64, rule| {
             let header = rule.correlation_header.as_deref().unwrap_or_default();
             hash(
                 hash(digest ^ u64::from(rule.expect_replies), rule.request.pattern().as_bytes()),
@@ -71,14 +89,17 @@ impl RouteRules {
 
     pub fn correlation_headers(&self) -> Vec<String> {
         let mut names: Vec<_> =
-            self.0.iter().filter_map(|rule| rule.correlation_header.clone()).collect();
+            self.declared.iter().filter_map(|rule| rule.correlation_header.clone()).collect();
         names.sort();
         names.dedup();
         names
     }
 
     pub fn may_trace(&self, address: &str) -> bool {
-        self.discovers() || self.rule_for(address).is_some_and(|rule| rule.expect_replies > 0)
+        match self.rule_for(address) {
+            Some(rule) => rule.expect_replies > 0,
+            None => self.discovers() && self.replying_to(address).next().is_none(),
+        }
     }
 }
 
@@ -89,7 +110,7 @@ mod tests {
     #[test]
     fn an_exact_rule_beats_an_earlier_pattern() {
         let silent = RouteRule { expect_replies: 0, ..RouteRule::new("orders.audit") };
-        let rules = RouteRules(vec![RouteRule::new("orders.*"), silent]);
+        let rules = RouteRules::new(vec![RouteRule::new("orders.*"), silent]);
         assert!(rules.may_trace("orders.new"));
         assert!(!rules.may_trace("orders.audit"));
         assert!(!rules.may_trace("billing"));
@@ -98,6 +119,6 @@ mod tests {
     #[test]
     fn a_pattern_does_not_make_a_route_of_its_own_reply_address() {
         let rule = RouteRule { replies: vec![Glob::new("a.reply.*")], ..RouteRule::new("a.*") };
-        assert!(!RouteRules(vec![rule]).may_trace("a.reply.7"));
+        assert!(!RouteRules::new(vec![rule]).may_trace("a.reply.7"));
     }
 }

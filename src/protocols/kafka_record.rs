@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::model::conventions::dead_letters::names::topic_name;
-use crate::model::conventions::{HeaderValue, Headers, MessageView};
+use crate::model::conventions::{Broker, HeaderValue, Headers, MessageView};
 use crate::model::flow::{ReplyKind, ReplyTo};
 use crate::model::{Name, Timestamp};
 
@@ -71,15 +71,19 @@ pub struct RecordView<'a, 'data> {
 }
 
 impl MessageView for RecordView<'_, '_> {
-    const HAS_CALL_FIELDS: bool = false;
+    const BROKER: Broker = Broker::Kafka;
 
     fn headers(&self) -> &dyn Headers {
         self.record
     }
 
-    fn reply_to_in_header(&self, name: &str) -> Option<ReplyTo> {
-        let address = topic_name(self.record.header(name)?)?.into();
+    fn reply_address(&self, name: &[u8]) -> Option<ReplyTo> {
+        let address = topic_name(name)?.into();
         Some(ReplyTo { kind: ReplyKind::Topic, address })
+    }
+
+    fn body(&self) -> Option<&[u8]> {
+        self.record.value
     }
 
     fn implied_reply_to(&self) -> Option<ReplyTo> {

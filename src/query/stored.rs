@@ -14,8 +14,8 @@ use crate::cluster::{Cluster, Rpc};
 use crate::model::cluster::Member;
 use crate::model::{FlowId, Timestamp};
 use crate::store::{
-    self, AuditEntry, FlowFilter, History, Reader, RouteSeries, RouteTotals, StoredFlow, StoredGap,
-    Window,
+    self, AuditEntry, FlowFilter, History, Reader, RouteOperations, RouteSeries, RouteTotals,
+    StoredFlow, StoredGap, Window,
 };
 
 /// A query that each member runs on its own database.
@@ -43,6 +43,18 @@ impl Lookup for Totals {
 
     fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
         Ok((reader.route_totals(self.0)?, reader.gaps(self.0)?))
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Operations(Window);
+
+impl Lookup for Operations {
+    const NAME: &str = "operations";
+    type Found = RouteOperations;
+
+    fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
+        reader.operations(self.0)
     }
 }
 
@@ -119,6 +131,7 @@ pub fn serve(cluster: &Cluster, queries: &Arc<Queries>) {
         queries.read(move |reader| lookup.run(reader)).await.ok()
     }
     cluster.serve(queries, look_up::<Totals>);
+    cluster.serve(queries, look_up::<Operations>);
     cluster.serve(queries, look_up::<Series>);
     cluster.serve(queries, look_up::<Flows>);
     cluster.serve(queries, look_up::<NotCompleted>);
@@ -171,6 +184,16 @@ impl Queries {
             merged.entry(key).and_modify(|sum| sum.merge(&route)).or_insert(route);
         }
         Ok((merged.into_values().collect(), gaps.concat(), partial_result))
+    }
+
+    /// The totals of each route's operations over all members.
+    pub async fn operations(&self, window: Window) -> Result<RouteOperations, QueryError> {
+        let (found, _) = self.look_up(Operations(window), window.from).await?;
+        let mut merged = RouteOperations::new();
+        for (route, operations) in found.into_iter().flatten() {
+            merged.entry(route).or_default().merge(&operations);
+        }
+        Ok(merged)
     }
 
     /// The series of each route over all members, sorted by broker and address.

@@ -4,7 +4,7 @@ use rusqlite::types::Null;
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
 use super::Result;
-use crate::model::flow::{Deadline, DlqLocation, Event, EventKind, Latency, ReplyTo};
+use crate::model::flow::{Deadline, DlqLocation, Event, EventKind, Labels, Latency, ReplyTo};
 use crate::model::trace_context::TraceContext;
 use crate::model::{Flow, Name, TimeDelta, Timestamp};
 
@@ -22,8 +22,7 @@ pub struct FlowRow {
 pub fn write(connection: &Connection, row: &FlowRow, flow: &Flow) -> Result<()> {
     // Try `INSERT OR IGNORE` first: for `INSERT OR REPLACE`, SQLite copies each page before
     // changing it.
-    let insert =
-        "INSERT OR IGNORE INTO rr_flow VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)";
+    let insert = "INSERT OR IGNORE INTO rr_flow VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)";
     let after_start = |at: Timestamp| at - flow.started_at;
     let parent = flow.trace.as_ref();
     let values = params![
@@ -50,6 +49,11 @@ pub fn write(connection: &Connection, row: &FlowRow, flow: &Flow) -> Result<()> 
         flow.trace_id(),
         parent.map(|parent| parent.span_id),
         parent.filter(|parent| !parent.sampled).map(|parent| parent.trace_id),
+        flow.labels.convention,
+        flow.labels.operation,
+        flow.labels.error_type,
+        flow.labels.requester,
+        flow.labels.responder,
     ];
     if connection.prepare_cached(insert)?.execute(values)? == 0 {
         connection.prepare_cached(&insert.replace("IGNORE", "REPLACE"))?.execute(values)?;
@@ -97,6 +101,13 @@ fn read(row: &Row) -> Result<(FlowRow, Name, Flow)> {
         capture: row.get("capture")?,
         trace,
         events: Vec::new(),
+        labels: Labels {
+            convention: row.get("convention")?,
+            operation: row.get("operation")?,
+            error_type: row.get("error_type")?,
+            requester: row.get("requester")?,
+            responder: row.get("responder")?,
+        },
     };
 
     let first_seen = started_at + row.get("seen_after")?;

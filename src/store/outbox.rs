@@ -2,14 +2,14 @@
 //!
 //! The writer inserts compressed batches of spans in the same transaction as their flows, so a
 //! crash cannot store a verdict and lose its spans. The exporter reads batches with
-//! [`Outbox::peek`], and removes them only once it has dealt with them. Batches with failures are
-//! sent first and dropped last. A damaged batch is counted and skipped, and does not affect the
+//! [`Outbox::peek`], and removes them only once it has dealt with them. Batches of a higher
+//! [`SpanClass`] are sent first and dropped last. A damaged batch is counted and skipped, and does not affect the
 //! others.
 
 use rusqlite::{Connection, OptionalExtension};
 
 use super::{Database, Reader, Result};
-use crate::model::Timestamp;
+use crate::model::{Flow, State, Timestamp};
 
 /// Spans repeat their keys, so even a fast compression level saves SQLite more work than it costs.
 const COMPRESSION_LEVEL: i32 = -1;
@@ -17,13 +17,36 @@ const COMPRESSION_LEVEL: i32 = -1;
 /// batch from exhausting memory.
 const MAX_SPAN_BATCH: usize = 16 << 20;
 
+/// How much a flow's spans matter. The numbers are stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum SpanClass {
+    /// Also the flows that are not known to have failed.
+    #[default]
+    Success = 0,
+    /// Error replies can be most of a route's traffic, and must not displace the other failures.
+    Error = 1,
+    Failure = 2,
+}
+
+impl SpanClass {
+    pub const HIGHEST_FIRST: [Self; 3] = [Self::Failure, Self::Error, Self::Success];
+
+    pub fn of(flow: &Flow) -> Self {
+        match flow.state {
+            State::ErrorReply => Self::Error,
+            _ if flow.is_failure() => Self::Failure,
+            _ => Self::Success,
+        }
+    }
+}
+
 /// Spans encoded as an OTLP request. Several batches concatenated are a valid request too.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct SpanBatch {
     pub spans: u32,
     /// An upper bound on the number of distinct traces.
     pub traces: u32,
-    pub has_failures: bool,
+    pub class: SpanClass,
     pub request: Vec<u8>,
 }
 
@@ -37,15 +60,15 @@ pub(super) fn insert(
     let packed = zstd::bulk::compress(&span_batch.request, COMPRESSION_LEVEL)
         .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?;
     insert
-        .execute((span_batch.spans, span_batch.has_failures, packed, span_batch.traces, now))
+        .execute((span_batch.spans, span_batch.class as u8, packed, span_batch.traces, now))
         .map(drop)
 }
 
-/// Deletes about `bytes` of the oldest batches, those with no failure first. Returns the number of
+/// Deletes about `bytes` of the oldest batches, those of the lowest class first. Returns the number of
 /// spans deleted.
 pub(super) fn drop_oldest(connection: &Connection, bytes: i64) -> Result<u64> {
     let mut delete = connection.prepare_cached(
-        "DELETE FROM rr_outbox WHERE id = (SELECT id FROM rr_outbox ORDER BY has_failures, id LIMIT 1)
+        "DELETE FROM rr_outbox WHERE id = (SELECT id FROM rr_outbox ORDER BY class, id LIMIT 1)
         RETURNING spans, length(request)",
     )?;
     let mut spans = 0;
@@ -77,9 +100,8 @@ fn unpack_onto(joined: &mut Vec<u8>, packed: &[u8]) -> bool {
     zstd::zstd_safe::decompress(&mut end, packed).is_ok()
 }
 
-/// The ids of the last batches that were dealt with: first among the batches with no failure, then
-/// among those with failures.
-pub type SentThrough = [i64; 2];
+/// For each [`SpanClass`], the id of the last batch that was dealt with.
+pub type SentThrough = [i64; 3];
 
 /// The next batches to send, concatenated into one request.
 #[derive(Debug, Default)]
@@ -113,12 +135,12 @@ impl Outbox {
         max_traces: u32,
     ) -> Result<Option<ExportRequest>> {
         let mut select = self.0.prepare_cached(
-            "SELECT id, spans, request, traces, stored_at FROM rr_outbox WHERE has_failures = ? AND id > ? ORDER BY id",
+            "SELECT id, spans, request, traces, stored_at FROM rr_outbox WHERE class = ? AND id > ? ORDER BY id",
         )?;
         let mut joined =
             ExportRequest { through: after, stored_at: Timestamp::MAX, ..ExportRequest::default() };
-        for has_failures in [true, false] {
-            let mut rows = select.query((has_failures, after[usize::from(has_failures)]))?;
+        for class in SpanClass::HIGHEST_FIRST {
+            let mut rows = select.query((class as u8, after[class as usize]))?;
             while let Some(row) = rows.next()? {
                 let packed = row.get_ref(2)?.as_blob().unwrap_or_default();
                 let traces = row.get::<_, u32>(3)?;
@@ -137,15 +159,15 @@ impl Outbox {
                     joined.damaged_spans += spans;
                 }
                 joined.stored_at = joined.stored_at.min(row.get(4)?);
-                joined.through[usize::from(has_failures)] = row.get(0)?;
+                joined.through[class as usize] = row.get(0)?;
             }
         }
         Ok((joined.through != after).then_some(joined))
     }
 
-    pub fn remove_through(&self, [others, failures]: SentThrough) -> Result<()> {
-        let statement = "DELETE FROM rr_outbox WHERE (has_failures = 0 AND id <= ?) OR (has_failures = 1 AND id <= ?)";
-        self.0.prepare_cached(statement)?.execute([others, failures]).map(drop)
+    pub fn remove_through(&self, through: SentThrough) -> Result<()> {
+        let statement = "DELETE FROM rr_outbox WHERE (class = 0 AND id <= ?) OR (class = 1 AND id <= ?) OR (class = 2 AND id <= ?)";
+        self.0.prepare_cached(statement)?.execute(through).map(drop)
     }
 }
 
@@ -167,18 +189,19 @@ impl Reader {
 mod tests {
     use super::*;
 
-    /// Each byte of `labels` makes a batch of two spans and one trace. Capitals are failures.
+    /// Each byte of `labels` makes a batch of two spans and one trace. Capitals are failures, and
+    /// digits are error replies.
     fn outbox_of(folder: &tempfile::TempDir, labels: &[u8]) -> Outbox {
         let outbox = Outbox::open(&Database::open(&folder.path().join("db")).unwrap()).unwrap();
         for label in labels {
-            let has_failures = label.is_ascii_uppercase();
+            let class = match label {
+                b'A'..=b'Z' => SpanClass::Failure,
+                b'0'..=b'9' => SpanClass::Error,
+                _ => SpanClass::Success,
+            };
             let request = vec![*label; 1_000];
-            insert(
-                &outbox.0,
-                &SpanBatch { spans: 2, traces: 1, has_failures, request },
-                Timestamp(1),
-            )
-            .unwrap();
+            insert(&outbox.0, &SpanBatch { spans: 2, traces: 1, class, request }, Timestamp(1))
+                .unwrap();
         }
         outbox
     }
@@ -194,21 +217,21 @@ mod tests {
         let damage = "UPDATE rr_outbox SET request = iif(id = 2, 'text', substr(request, 1, 12)) WHERE id IN (2, 3)";
         outbox.0.execute(damage, []).unwrap();
 
-        let first = outbox.peek([0, 0], 2_500, 9).unwrap().unwrap();
-        assert_eq!((first.through, first.spans, first.damaged_spans), ([4, 0], 4, 4));
+        let first = outbox.peek([0, 0, 0], 2_500, 9).unwrap().unwrap();
+        assert_eq!((first.through, first.spans, first.damaged_spans), ([4, 0, 0], 4, 4));
         assert_eq!(letters(&first), b"ad");
-        assert_eq!(letters(&outbox.peek([4, 0], 1, 9).unwrap().unwrap()), b"e");
-        assert!(outbox.peek([5, 0], 1, 9).unwrap().is_none());
+        assert_eq!(letters(&outbox.peek([4, 0, 0], 1, 9).unwrap().unwrap()), b"e");
+        assert!(outbox.peek([5, 0, 0], 1, 9).unwrap().is_none());
     }
 
     #[test]
     fn failures_are_sent_first_and_dropped_last() {
         let folder = tempfile::tempdir().unwrap();
-        let outbox = outbox_of(&folder, b"aBcDeF");
-        let first = outbox.peek([0, 0], usize::MAX, 2).unwrap().unwrap();
+        let outbox = outbox_of(&folder, b"aB1cDeF");
+        let first = outbox.peek([0, 0, 0], usize::MAX, 2).unwrap().unwrap();
         assert_eq!(letters(&first), b"BD");
         outbox.remove_through(first.through).unwrap();
         assert_eq!(drop_oldest(&outbox.0, 1).unwrap(), 2);
-        assert_eq!(letters(&outbox.peek([0, 0], usize::MAX, 9).unwrap().unwrap()), b"Fce");
+        assert_eq!(letters(&outbox.peek([0, 0, 0], usize::MAX, 9).unwrap().unwrap()), b"F1ce");
     }
 }

@@ -39,6 +39,7 @@ pub struct FlowFilter {
     pub any_id: Option<String>,
     pub before: Option<Cursor>,
     pub oldest_first: bool,
+    pub operation: Option<String>,
 }
 
 impl FlowFilter {
@@ -67,7 +68,8 @@ impl FlowFilter {
         )
     }
 
-    /// The SQL conditions on time and state. They hold only numbers, so they need no escaping.
+    /// The SQL conditions on time, state and operation. They hold only digits, so they need no
+    /// escaping.
     fn conditions(&self) -> Vec<String> {
         let (Timestamp(first), Timestamp(last)) = self.period();
         let mut conditions = vec![format!("f.started_at BETWEEN {first} AND {last}")];
@@ -77,6 +79,10 @@ impl FlowFilter {
         if !self.states.is_empty() {
             conditions
                 .push(format!("f.state IN ({})", list(self.states.iter().map(|it| *it as i64))));
+        }
+        if let Some(operation) = &self.operation {
+            conditions
+                .push(format!("f.operation = CAST(x'{}' AS TEXT)", const_hex::encode(operation)));
         }
         // SQLite uses the partial index only if the condition is spelt as it is there.
         if !self.may_complete() {

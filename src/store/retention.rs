@@ -18,9 +18,10 @@ const MOST_AT_ONCE: i64 = 4_000;
 const ROLLUP_AGE: TimeDelta = TimeDelta::minutes(400 * 24 * 60);
 const AGE_CHECK_PERIOD: TimeDelta = TimeDelta::seconds(10);
 const DAY: TimeDelta = TimeDelta::minutes(24 * 60);
-/// Keys in `rr_meta`: the start of the newest success, and of the newest failure, that the size
+/// Keys in `rr_meta`: the start of the newest success, error reply and other failure that the size
 /// limit has deleted.
 pub const SUCCESSES_CUT_AT: &str = "successes_cut_at";
+pub const ERRORS_CUT_AT: &str = "errors_cut_at";
 pub const FAILURES_CUT_AT: &str = "failures_cut_at";
 
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +36,7 @@ pub struct Reclaimed {
     pub has_more: bool,
     /// How many the size limit deleted early. `UNKNOWN` flows count with the successes.
     pub successes: u64,
+    pub errors: u64,
     pub failures: u64,
     pub spans: u64,
     pub has_deleted_routes: bool,
@@ -49,6 +51,7 @@ pub struct History {
     /// The size limit has deleted successes and failures that started up to these times.
     pub successes_cut_at: Option<Timestamp>,
     pub failures_cut_at: Option<Timestamp>,
+    pub errors_cut_at: Option<Timestamp>,
 }
 
 impl History {
@@ -58,11 +61,16 @@ impl History {
             oldest: crate::model::time::least(self.oldest, other.oldest),
             successes_cut_at: self.successes_cut_at.max(other.successes_cut_at),
             failures_cut_at: self.failures_cut_at.max(other.failures_cut_at),
+            errors_cut_at: self.errors_cut_at.max(other.errors_cut_at),
         }
     }
 
     pub fn successes_since(&self) -> Option<Timestamp> {
         self.failures_since().max(self.successes_cut_at)
+    }
+
+    pub fn errors_since(&self) -> Option<Timestamp> {
+        self.failures_since().max(self.errors_cut_at)
     }
 
     pub fn failures_since(&self) -> Option<Timestamp> {
@@ -80,6 +88,7 @@ impl Reader {
             oldest: first.map(|first| first.max(retained_since)),
             successes_cut_at: cut_at(SUCCESSES_CUT_AT)?,
             failures_cut_at: cut_at(FAILURES_CUT_AT)?,
+            errors_cut_at: cut_at(ERRORS_CUT_AT)?,
         })
     }
 }
@@ -121,6 +130,9 @@ impl AgeLimit {
         self.next_check = now + AGE_CHECK_PERIOD.min(self.age);
         delete_rollups(connection, SECOND, (now - EXACT_WINDOW).whole_seconds() - 2 * MINUTE)?;
         delete_rollups(connection, MINUTE, cutoff.min(now - ROLLUP_AGE).whole_seconds())?;
+        for span in [MINUTE, HOUR] {
+            delete_operations(connection, span, cutoff.whole_seconds() - HOUR)?;
+        }
         jobs::delete_previews_before(connection, cutoff.min(now - DAY))?;
         reclaimed.has_deleted_routes = delete_unused_routes(connection, now)?;
         Ok(())
@@ -178,6 +190,12 @@ pub fn rollup_range(connection: &Connection, span: i64) -> Result<Option<(i64, i
         .query_row([span], |row| Ok(Option::zip(row.get(0)?, row.get(1)?)))
 }
 
+fn delete_operations(connection: &Connection, span: i64, before: i64) -> Result<usize> {
+    connection
+        .prepare_cached("DELETE FROM rr_rollup_operation WHERE span = ? AND start < ?")?
+        .execute((span, before))
+}
+
 /// Deletes the rollups of length `span` that start before the second `before`. Deleting minutes
 /// also deletes their hours and gaps.
 pub fn delete_rollups(connection: &Connection, span: i64, before: i64) -> Result<usize> {
@@ -188,6 +206,7 @@ pub fn delete_rollups(connection: &Connection, span: i64, before: i64) -> Result
             .execute([Timestamp::from_seconds(before)])?;
     }
     let delete = |statement| connection.prepare_cached(statement)?.execute((span, before));
+    delete_operations(connection, span, before)?;
     delete("DELETE FROM rr_rollup_state WHERE span = ? AND start < ?")?;
     delete("DELETE FROM rr_rollup WHERE span = ? AND start < ?")
 }

@@ -11,9 +11,10 @@ use foldhash::HashMap;
 use rusqlite::{Connection, OptionalExtension};
 
 use super::columns::Coded;
+use super::operations::{self, OperationTotals};
 use super::{Result, restore};
 use crate::model::stats::histogram::Histogram;
-use crate::model::{Flow, Reason, State, Timestamp};
+use crate::model::{Flow, Name, Reason, State, Timestamp};
 
 pub const SECOND: i64 = 1;
 pub const MINUTE: i64 = 60;
@@ -25,6 +26,7 @@ struct Delta {
     counted: i64,
     verdicts: BTreeMap<(State, Option<Reason>), i64>,
     latencies: Histogram,
+    operations: HashMap<Name, OperationTotals>,
 }
 
 /// What one transaction adds to the totals, by route and second.
@@ -42,6 +44,16 @@ impl Rollups {
         if let Some(latency) = flow.latency {
             delta.latencies.add(latency.value, sign);
         }
+        if let Some(operation) = &flow.labels.operation {
+            delta.operations.entry(operation.clone()).or_default().add_flow(flow, sign);
+        }
+    }
+
+    /// Takes messages that are no requests off the broker's count. The two are seen a moment apart,
+    /// so one period's count can be negative.
+    pub fn subtract_counted(&mut self, route: i64, at: Timestamp, messages: u64) {
+        let counted = &mut self.0.entry((route, at.whole_seconds())).or_default().counted;
+        *counted = counted.saturating_sub_unsigned(messages);
     }
 
     pub fn add_counted(&mut self, route: i64, at: Timestamp, requests: u64) {
@@ -91,6 +103,11 @@ pub fn sum_next_hour(connection: &Connection, now: Timestamp) -> Result<bool> {
         sum.latencies.merge_bytes(row.get_ref(3)?.as_blob()?);
     }
 
+    for (route, operations) in operations::sum(connection, &minutes)? {
+        for (operation, totals) in operations.busiest_first() {
+            totals.write(connection, (HOUR, start, route), &operation)?;
+        }
+    }
     for (route, sum) in &sums {
         sum.write(connection, (HOUR, start, *route))?;
     }
@@ -122,6 +139,9 @@ impl Delta {
             latencies.to_bytes(),
         ))?;
 
+        for (operation, change) in &self.operations {
+            change.write(connection, (span, start, route), operation)?;
+        }
         // The rollup of an old flow's second may have been deleted by the time the flow is amended,
         // so counts are clamped at zero.
         let mut add = connection.prepare_cached(

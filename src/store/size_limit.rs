@@ -5,13 +5,18 @@
 //!
 //! 1. Successes (with `UNKNOWN` flows) that are older than the newest flows' share.
 //! 2. Spans and totals beyond their shares.
-//! 3. The oldest failures, which therefore have whatever room is left.
-//! 4. As a last resort, successes within the newest flows' share.
+//! 3. The oldest error replies, which can be most of a route's traffic.
+//! 4. The oldest other failures, which therefore have whatever room is left.
+//! 5. As a last resort, successes within the newest flows' share.
 //!
 //! Open flows are never deleted. Jobs do not count towards the limit, so they evict nothing. The
 //! work is done in small steps, because commits wait while a sweep runs.
 
-use rusqlite::Connection;
+use std::collections::BTreeMap;
+
+use rusqlite::{Connection, OptionalExtension};
+
+use super::retention::ERRORS_CUT_AT;
 
 use super::retention::{
     DeletedFlow, FAILURES_CUT_AT, Reclaimed, SUCCESSES_CUT_AT, delete_flows, delete_rollups,
@@ -29,10 +34,13 @@ const STEPS_PER_SWEEP: i64 = 4;
 /// The key in `rr_meta` of the row before which the successes have been deleted.
 const SUCCESSES_FROM: &str = "successes_from";
 
+/// The same for the error replies.
+const ERRORS_FROM: &str = "errors_from";
 const JOB_TABLES: &[&str] =
     &["rr_job", "rr_job_item", "rr_replayed", "sqlite_autoindex_rr_replayed_1", "rr_audit"];
 const SPAN_TABLES: &[&str] = &["rr_outbox", "rr_outbox_in_order"];
-const TOTAL_TABLES: &[&str] = &["rr_rollup", "rr_rollup_state", "rr_gap", "rr_gap_by_end"];
+const TOTAL_TABLES: &[&str] =
+    &["rr_rollup", "rr_rollup_state", "rr_rollup_operation", "rr_gap", "rr_gap_by_end"];
 
 #[derive(Debug)]
 pub struct SizeLimit {
@@ -176,6 +184,7 @@ impl SizeLimit {
     fn make_room(&mut self, connection: &Connection, reclaimed: &mut Reclaimed) -> Result<bool> {
         Ok(self.delete_successes(connection, self.share_rows(), reclaimed)?
             || self.measure_if_due(connection)?
+            || self.delete_errors(connection, reclaimed)?
             || self.delete_failures(connection, reclaimed)?
             // Open flows, or very long ids, have taken the room that the shares count on.
             || self.delete_successes(connection, self.share_rows() / 8, reclaimed)?)
@@ -233,7 +242,35 @@ impl SizeLimit {
         Ok(true)
     }
 
-    /// Deletes the oldest of what [`Self::delete_successes`] has left behind.
+    /// Deletes the oldest error replies among the rows that [`Self::delete_successes`] has passed.
+    /// Returns whether it advanced.
+    fn delete_errors(
+        &mut self,
+        connection: &Connection,
+        reclaimed: &mut Reclaimed,
+    ) -> Result<bool> {
+        let done = restore::meta(connection, ERRORS_FROM)?.unwrap_or(0);
+        let end = restore::meta(connection, SUCCESSES_FROM)?.unwrap_or(0);
+        if done >= end {
+            return Ok(false);
+        }
+        let step = self.step_rows();
+        let next = connection
+            .prepare_cached(
+                "SELECT seq FROM rr_flow WHERE seq >= ? AND seq < ? ORDER BY seq LIMIT 1 OFFSET ?",
+            )?
+            .query_row((done, end, step), |row| row.get(0))
+            .optional()?
+            .unwrap_or(end);
+        let condition = format!("seq >= ?2 AND seq < ?3 AND state = {}", State::ErrorReply as u8);
+        let deleted = delete_flows(connection, &condition, (step, done, next))?;
+        restore::raise_meta(connection, ERRORS_FROM, next)?;
+        self.failures_until_measured -= deleted.len() as i64;
+        count_deleted(connection, &deleted, reclaimed)?;
+        Ok(true)
+    }
+
+    /// Deletes the oldest of what [`Self::delete_errors`] has left behind.
     fn delete_failures(
         &mut self,
         connection: &Connection,
@@ -264,14 +301,19 @@ fn count_deleted(
     deleted: &[DeletedFlow],
     reclaimed: &mut Reclaimed,
 ) -> Result<()> {
-    let (successes, failures): (Vec<_>, Vec<_>) =
-        deleted.iter().partition(|flow| matches!(flow.state, State::Completed | State::Unknown));
-    reclaimed.successes += successes.len() as u64;
-    reclaimed.failures += failures.len() as u64;
-    for (key, flows) in [(SUCCESSES_CUT_AT, successes), (FAILURES_CUT_AT, failures)] {
-        if let Some(newest) = flows.iter().map(|flow| flow.started_at).max() {
-            restore::raise_meta(connection, key, newest.0)?;
-        }
+    let mut newest = BTreeMap::new();
+    for flow in deleted {
+        let (key, count) = match flow.state {
+            State::Completed | State::Unknown => (SUCCESSES_CUT_AT, &mut reclaimed.successes),
+            State::ErrorReply => (ERRORS_CUT_AT, &mut reclaimed.errors),
+            _ => (FAILURES_CUT_AT, &mut reclaimed.failures),
+        };
+        *count += 1;
+        let started_at = newest.entry(key).or_insert(flow.started_at);
+        *started_at = flow.started_at.max(*started_at);
+    }
+    for (key, started_at) in newest {
+        restore::raise_meta(connection, key, started_at.0)?;
     }
     Ok(())
 }

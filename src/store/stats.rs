@@ -50,7 +50,7 @@ impl Window {
 
     /// An SQL condition that selects the fewest rollups that cover the window, using no minute or
     /// hour that is longer than `step`.
-    fn rollups(self, step: i64, hours_until: i64) -> String {
+    pub(super) fn rollups(self, step: i64, hours_until: i64) -> String {
         let from = self.from.whole_seconds();
         let next =
             |span: i64| if span <= step { from + (-from).rem_euclid(span) } else { i64::MAX };
@@ -79,10 +79,16 @@ pub struct RouteTotals {
     pub verdicts: BTreeMap<(State, Option<Reason>), u64>,
     pub latencies: Histogram,
     pub seen: u64,
-    pub counted: u64,
+    /// Negative if one-way messages have been seen that the broker's counters do not show yet.
+    counted: i64,
 }
 
 impl RouteTotals {
+    /// The requests that the broker counted.
+    pub fn counted(&self) -> u64 {
+        self.counted.max(0).unsigned_abs()
+    }
+
     pub fn counts(&self) -> BTreeMap<State, u64> {
         let mut counts = BTreeMap::new();
         for ((state, _), count) in &self.verdicts {
@@ -193,7 +199,7 @@ impl Reader {
         let count = |row: &Row, column| row.get(column).map(i64::unsigned_abs);
         add("seen, counted, latencies FROM rr_rollup WHERE true", &|sum, row| {
             sum.seen += count(row, 2)?;
-            sum.counted += count(row, 3)?;
+            sum.counted += row.get::<_, i64>(3)?;
             sum.latencies.merge_bytes(row.get_ref(4)?.as_blob()?);
             Ok(())
         })?;

@@ -198,6 +198,11 @@ impl Batch<'_> {
             Change::Route(route) => self.write_route(broker, route),
             Change::RouteForgotten(address) => self.forget_route(broker, address),
             Change::Counted(counted) => self.write_counted(broker, counted),
+            Change::NotRequests { address, at, count } => {
+                let route = self.route_id(broker, address)?;
+                self.rollups.subtract_counted(route, *at, *count);
+                Ok(())
+            }
             Change::Gap(gap) => self.write_gap(broker, gap),
             Change::TopicOffsets(topic, position) => {
                 offsets::write_position(connection, name, topic, position.as_deref())

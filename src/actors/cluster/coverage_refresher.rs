@@ -47,10 +47,10 @@ async fn count(database: Database, window: Window) -> Option<Vec<RequestCount>> 
     let read = tokio::task::spawn_blocking(move || Reader::open(&database)?.route_totals(window));
     let counts = read.await.ok()?.ok()?.into_iter().filter_map(|totals| {
         Some(RequestCount {
+            seen: totals.seen,
+            counted: totals.counted(),
             broker: totals.broker,
             route: totals.address?,
-            seen: totals.seen,
-            counted: totals.counted,
         })
     });
     Some(counts.collect())

@@ -23,7 +23,7 @@ use crate::brokers::{
 use crate::config::Config;
 use crate::model::capture::profile::{Proof, SourceProfile, Visibility};
 use crate::model::capture::tap::{InstalledTap, TapPlan, UnreadTap};
-use crate::model::conventions::{Headers, Interpreter, MessageView, ViewedId};
+use crate::model::conventions::{self, Headers, Interpreter, MessageView, ViewedId};
 use crate::model::event::Stage;
 use crate::model::explain::diagnostics::{Note, NoteKind};
 use crate::model::flow::{ReplyKind, ReplyTo};
@@ -49,7 +49,7 @@ const PROFILE: SourceProfile = SourceProfile {
 struct Envelope(Json);
 
 impl MessageView for Envelope {
-    const HAS_CALL_FIELDS: bool = true;
+    const BROKER: conventions::Broker = conventions::Broker::RabbitMq;
 
     fn headers(&self) -> &dyn Headers {
         &self.0
@@ -72,7 +72,7 @@ fn event(message: &Json, stage: Stage, at: Timestamp) -> Observation {
     let mut event = MessageEvent::new(PROFILE, address, identity, stage, sent);
     event.broker_id = (!is_publish).then_some(BrokerMessageKey(!identity));
     event.not_before = (!is_publish).then_some(at);
-    event.call = Interpreter::default().read(&Envelope(message.clone()));
+    event.call = Interpreter::default().read(&Envelope(message.clone()), &event.address);
     event.call.reply_to_matches_wildcard = true;
     event.into()
 }

@@ -95,7 +95,7 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
     });
 
     let rules = &adapter.config.routes.get();
-    let traced = rules.0.iter().filter(|rule| rule.expect_replies > 0);
+    let traced = rules.declared.iter().filter(|rule| rule.expect_replies > 0);
     let globs = traced.flat_map(|rule| [&rule.request].into_iter().chain(&rule.replies));
     let declared: Vec<&str> = globs.filter_map(|glob| glob.literal()).collect();
     for topic in declared {
@@ -126,7 +126,7 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
             ),
         ));
     } else if rules.discovers() {
-        let remedy = "if callers do not use Spring Kafka's headers, declare a [[broker.route]] with `reply_header` and `correlation_header`";
+        let remedy = "if the callers' framework is not a built-in one, declare a [[broker.route]] with `reply_header` and `correlation_header`";
         checks.push(Check::limited(
             "routes",
             "no topic's latest records name a reply topic",

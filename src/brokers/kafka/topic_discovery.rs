@@ -86,7 +86,12 @@ impl TopicDiscovery {
     }
 
     fn is_declared(&self, topic: &str) -> bool {
-        self.conventions.get().rules.0.iter().any(|rule| rule.request.literal() == Some(topic))
+        self.conventions
+            .get()
+            .rules
+            .declared
+            .iter()
+            .any(|rule| rule.request.literal() == Some(topic))
     }
 
     fn is_candidate(&self, topic: &str) -> bool {

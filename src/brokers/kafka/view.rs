@@ -6,6 +6,7 @@ use tokio::sync::watch;
 
 use crate::config::Live;
 use crate::lock;
+use crate::model::call::Role;
 use crate::model::capture::profile::{Proof, SourceProfile, Visibility};
 use crate::model::conventions::dead_letters::names::topic_name;
 use crate::model::conventions::{Interpreter, ViewedId};
@@ -80,8 +81,7 @@ impl Conventions {
 
     pub fn shown_id(&self, record: &Record) -> Option<String> {
         let view = RecordView { record, declared_reply_topic: None };
-        let id = ViewedId::of_bytes(0, self.interpreter.first_id(&view)?);
-        id.shown.as_deref().map(str::to_owned)
+        self.interpreter.read(&view, "").correlation_id.as_deref().map(str::to_owned)
     }
 
     /// The partition and offset are those that the record has in the topic, or had there before it
@@ -95,17 +95,19 @@ impl Conventions {
     ) -> Option<MessageEvent> {
         let TopicContext { topic, reply_topic } = topic_context;
         let view = RecordView { record, declared_reply_topic: reply_topic.as_ref() };
-        let call = self.interpreter.read(&view);
-        if call.reply_to.is_none() && call.echoes.is_empty() {
+        let call = self.interpreter.read(&view, topic);
+        if call.role == Role::OneWay {
+            return None;
+        } else if call.reply_to.is_none() && call.echoes.is_empty() {
             // Spring Kafka discards a reply that has no id. Other callers may not.
             record.value.filter(|_| self.interpreter.has_custom_correlation())?;
         }
         // The id is part of the key, because a topic that is created again uses the same offsets.
-        let id = self.interpreter.first_id(&view).map_or(0, |id| hash(0, id));
+        let id = self.interpreter.first_id_hash(&view);
         let position = hash(mix(partition as u64, offset as u64), topic.as_bytes());
         let key = BrokerMessageKey(mix(position, id));
         let event = MessageEvent::with_broker_id(LOG, topic.clone(), key, Stage::Published, sent);
-        Some(MessageEvent { call, ..event })
+        Some(MessageEvent { call, partition: Some(partition), ..event })
     }
 }
 
@@ -167,7 +169,7 @@ mod tests {
     fn the_one_reply_topic_of_a_route_stands_in_for_the_header() {
         let rule = RouteRule { replies: vec![Glob::new("answers")], ..RouteRule::new("a") };
         let rule = RouteRule { correlation_header: Some("x-id".into()), ..rule };
-        let own = Conventions::new(&RouteRules(vec![rule]));
+        let own = Conventions::new(&RouteRules::new(vec![rule]));
         let request = see(&own, "a", &[("x-id", b"7")]).unwrap();
         assert_eq!(&*request.call.reply_to.unwrap().address, "answers");
         assert_eq!(request.call.answers_to[0].kind, MatchedBy::Header);

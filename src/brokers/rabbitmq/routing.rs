@@ -16,9 +16,9 @@ const BINDING_COLUMNS: &str = "destination,destination_type,routing_key,argument
 pub struct Binding {
     pub destination: Name,
     destination_type: String,
-    routing_key: String,
+    pub routing_key: String,
     #[serde(deserialize_with = "or_default")]
-    arguments: Definition,
+    pub arguments: Definition,
 }
 
 impl Binding {
@@ -47,6 +47,7 @@ pub struct Exchange {
     arguments: Definition,
     #[serde(deserialize_with = "or_default")]
     policy: Option<String>,
+    auto_delete: bool,
     bindings: Vec<Binding>,
     /// Where a message goes that matches no binding. Only `under` fills this in.
     #[serde(skip)]
@@ -64,13 +65,24 @@ impl Exchange {
             return Ok(Self::default());
         };
         let bindings = management.find(&path, &[("columns", BINDING_COLUMNS)]).await?;
-        Ok(Self { bindings: bindings.unwrap_or_default(), ..exchange })
+        let mut bindings: Vec<Binding> = bindings.unwrap_or_default();
+        // A tap's queue keeps nothing, so a message that reaches only that queue is lost.
+        bindings.retain(|binding| !super::names::is_internal(&binding.destination));
+        Ok(Self { bindings, ..exchange })
     }
 
     pub fn under(self, name: &str, policies: &Policies) -> Self {
         let own = self.arguments.get("alternate-exchange").and_then(Json::as_str).map(Name::from);
         let alternate = own.or_else(|| policies.alternate_exchange(name, self.policy.as_deref()));
         Self { alternate: alternate.filter(|_| self.exists()), ..self }
+    }
+
+    /// Whether a copy of a binding changes nothing for the other queues. With most plugins' types it
+    /// would take messages from them. It could also keep an auto-delete exchange alive, or outlast
+    /// its original and so keep messages from an alternate exchange.
+    pub fn tolerates_copied_binding(&self) -> bool {
+        let is_standard = matches!(&*self.r#type, "direct" | "topic" | "fanout" | "headers");
+        is_standard && !self.auto_delete && self.alternate.is_none()
     }
 
     pub fn exists(&self) -> bool {

@@ -5,16 +5,18 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use serde::Deserialize;
 use tokio::time::Instant;
 
 use super::capture::notifications::is_followed;
+use super::capture::services::Services;
 use super::catalog::{self, Queue, or_default};
 use super::connection::Connection;
 use super::consumer_counts::{ConsumerCounts, LAG};
 use super::dlq::{Discovery, Profile};
 use super::management::Management;
+use super::settings::DeadLetterRoute;
 use super::totals::MonotonicTotals;
 use super::{OWN_PREFIX, names};
 use crate::brokers::health::{HealthSlot, PartHealth};
@@ -33,6 +35,7 @@ const PAUSE_FACTOR: u32 = 10;
 const LONGEST_PAUSE_PER_QUEUE: Duration = Duration::from_millis(10);
 /// A new queue reports its counters within this time.
 const FIRST_REPORT: TimeDelta = TimeDelta::seconds(10);
+const STRATEGY: &str = "dead-letter-strategy";
 const CONSUMERS_AGE: Duration = Duration::from_secs(5);
 /// With more consumers than this they are not listed, as that listing has no pages.
 const MAX_LISTED_CONSUMERS: u64 = 5_000;
@@ -80,6 +83,10 @@ pub struct ChannelDetails {
 pub struct Listing {
     pub streams: BTreeMap<Name, Members>,
     pub consumers: Arc<[Attached]>,
+    /// By queue.
+    pub dead_letter_routes: HashMap<Name, DeadLetterRoute>,
+    /// The dead-letter exchanges of quorum queues that keep a dead letter until some queue takes it.
+    pub at_least_once: HashSet<Name>,
 }
 
 #[derive(Default)]
@@ -96,6 +103,7 @@ pub struct StatsReader {
     pub discovery: Arc<Discovery>,
     pub consumer_counts: Arc<Mutex<ConsumerCounts>>,
     pub monotonic_totals: Mutex<MonotonicTotals>,
+    pub services: Arc<Services>,
     pub health: HealthSlot,
     connection: Arc<Connection>,
     listing: Mutex<Option<Arc<Listing>>>,
@@ -116,6 +124,7 @@ impl StatsReader {
             discovery,
             consumer_counts: Arc::default(),
             monotonic_totals: Mutex::default(),
+            services: Arc::default(),
             health,
             connection,
             listing: Mutex::default(),
@@ -140,6 +149,8 @@ impl StatsReader {
         let mut profiles = Vec::new();
         let mut streams = BTreeMap::new();
         let mut silent = HashMap::default();
+        let mut dead_letter_routes = HashMap::default();
+        let mut at_least_once = HashSet::default();
         let is_whole = catalog::visit_all(&self.management, |queues| {
             let mut monotonic_totals = lock(&self.monotonic_totals);
             for queue in queues.iter().filter(|queue| !names::is_internal(&queue.name)) {
@@ -152,6 +163,16 @@ impl StatsReader {
                     );
                 }
                 queue_stats.push(reading(queue, monotonic_totals.read(queue, asked_at)));
+                if let Some(exchange) = queue.text_setting("dead-letter-exchange").map(Name::from) {
+                    let strategies =
+                        [queue.argument(STRATEGY), queue.effective_policy_definition.get(STRATEGY)];
+                    if strategies.into_iter().flatten().any(|it| it == "at-least-once") {
+                        at_least_once.insert(exchange.clone());
+                    }
+                    let routing_key = queue.text_setting("dead-letter-routing-key").map(Name::from);
+                    dead_letter_routes
+                        .insert(queue.name.clone(), DeadLetterRoute { exchange, routing_key });
+                }
                 profiles.push(Profile::of(queue));
             }
         });
@@ -186,7 +207,8 @@ impl StatsReader {
             *hides_progress = counters.consumers > 0
                 && !counted.get(name).copied().unwrap_or(counters.acknowledged > 0);
         }
-        *lock(&self.listing) = Some(Arc::new(Listing { streams, consumers }));
+        *lock(&self.listing) =
+            Some(Arc::new(Listing { streams, consumers, dead_letter_routes, at_least_once }));
 
         let is_exhaustive = is_whole && mute == 0;
         Ok(QueueSnapshot {

@@ -1,9 +1,11 @@
 //! What RabbitMQ adds to a message's properties: its identity, and the kind of its addresses.
 
 use crate::model::MessageEvent;
+use crate::model::Name;
 use crate::model::Timestamp;
 use crate::model::capture::profile::{Proof, SourceProfile, Visibility};
 use crate::model::conventions::Interpreter;
+use crate::model::event::CallFields;
 use crate::model::flow::ReplyKind;
 use crate::model::ids::{hash, mix};
 use crate::protocols::amqp091::{Properties, fields};
@@ -53,22 +55,54 @@ pub fn identity(properties: &Properties, content_hash: u64) -> u64 {
     mix(content_hash, replay_count(properties) as u64)
 }
 
-/// Completes an event with what the message's properties say.
-pub fn interpret(
-    mut event: MessageEvent,
-    properties: &Properties,
-    interpreter: &Interpreter,
-) -> MessageEvent {
-    event.address_is_temporary = is_temporary(&event.address);
-    event.call = interpreter.read(properties);
-    if let Some(reply_to) = &mut event.call.reply_to {
+/// The address that a STOMP destination stands for: a queue's name, or "exchange/key". The broker
+/// passes a STOMP client's reply-to on as the client wrote it.
+fn without_stomp_prefix(address: &Name) -> Option<Name> {
+    let (kind, rest) = address.strip_prefix('/')?.split_once('/')?;
+    let plain = match kind {
+        "queue" | "reply-queue" | "exchange" => rest.to_owned(),
+        "amq" => rest.strip_prefix("queue/")?.to_owned(),
+        "topic" => format!("amq.topic/{rest}"),
+        _ => return None,
+    };
+    Some(percent_encoding::percent_decode_str(&plain).decode_utf8_lossy().into())
+}
+
+/// Reads the call of a message that went to `address`.
+pub fn read_call(properties: &Properties, address: &str, interpreter: &Interpreter) -> CallFields {
+    let mut call = interpreter.read(properties, address);
+    let fault_to = call.request.as_mut().and_then(|details| details.fault_to.as_mut());
+    for reply_to in call.reply_to.iter_mut().chain(fault_to) {
+        if let Some(address) = without_stomp_prefix(&reply_to.address) {
+            reply_to.address = address;
+        }
         if is_temporary(&reply_to.address) {
             reply_to.kind = ReplyKind::Temporary;
         }
-        // The firehose is bound with `#`.
-        event.call.reply_to_matches_wildcard = true;
     }
-    event
+    // The firehose is bound with `#`.
+    call.reply_to_matches_wildcard = call.reply_to.is_some();
+    call
+}
+
+pub fn with_call(mut event: MessageEvent, call: CallFields) -> MessageEvent {
+    // A queue may really have such a name, and its replies must be on the address that requests give.
+    if call.reply_to.is_none()
+        && let Some(address) = without_stomp_prefix(&event.address)
+    {
+        event.address = address;
+    }
+    MessageEvent { address_is_temporary: is_temporary(&event.address), call, ..event }
+}
+
+/// Completes an event with what the message's properties say.
+pub fn interpret(
+    event: MessageEvent,
+    properties: &Properties,
+    interpreter: &Interpreter,
+) -> MessageEvent {
+    let call = read_call(properties, &event.address, interpreter);
+    with_call(event, call)
 }
 
 /// A larger timestamp is taken as milliseconds, which some clients put where seconds belong.

@@ -40,6 +40,10 @@ pub async fn show(visit: Visit) -> Outcome {
             (parts::facts([
                 ("Broker", Some(name(&flow.broker))),
                 ("Request address", flow.request_address.as_deref().map(name)),
+                ("Operation", flow.operation.as_deref().map(name)),
+                ("Convention", flow.convention.as_deref().map(name)),
+                ("Requester", flow.requester.as_deref().map(name)),
+                ("Responder", flow.responder.as_deref().map(name)),
                 ("Reply address", Some(html! { (name(&flow.reply_address)) " " span.muted { "(" (words(flow.reply_kind).to_lowercase()) ")" } })),
                 ("Correlation id", flow.correlation_id.as_deref().map(id)),
                 ("Message id", flow.request_message_id.as_deref().map(id)),
@@ -57,9 +61,11 @@ fn verdict(detail: &FlowDetail) -> Markup {
     let (meaning, remedy) = advice(flow.state, flow.reason).unzip();
     let headline = match flow.state {
         State::Completed => "It was answered in time",
+        State::ErrorReply => "It was answered in time, with an error",
         State::LateReply => "It was answered, but too late for its caller",
         State::DeadLettered => "The request became a dead letter",
         State::AwaitingReply => "No reply has been seen yet",
+        State::Unknown if flow.replied_at.is_some() => "Whether it succeeded could not be seen",
         State::Unknown => "Whether it was answered could not be seen",
         State::OrphanedReply => "This reply answers no request that was seen",
         State::Orphaned | State::ResponderDropped | State::TimedOut => "It got no reply in time",
@@ -69,6 +75,7 @@ fn verdict(detail: &FlowDetail) -> Markup {
     html! {
         section.card #verdict {
             p.lead { (headline) @if !causes.is_empty() { ": " (sentence(&causes.join("; "))) } "." }
+            @if let Some(error_type) = &flow.error_type { p { strong { "Error type: " } code { (name(error_type)) } } }
             @if let Some(remedy) = remedy { p { strong { "Remedy: " } (sentence(remedy)) "." } }
             @if let Some(location) = &detail.dead_letter {
                 p.row {
@@ -85,8 +92,11 @@ fn verdict(detail: &FlowDetail) -> Markup {
 
 fn timeline(detail: &FlowDetail) -> Markup {
     let events = detail.timeline.iter().map(|it| (&it.at, Some(it.kind), it.detail.as_deref()));
-    let deadline =
-        detail.flow.deadline_at.as_ref().filter(|_| detail.flow.state != State::Completed);
+    let deadline = detail
+        .flow
+        .deadline_at
+        .as_ref()
+        .filter(|_| !matches!(detail.flow.state, State::Completed | State::ErrorReply));
     let mut steps: Vec<_> = events.chain(deadline.map(|at| (at, None, None))).collect();
     steps.sort_by_key(|(at, ..)| *at);
     let start = steps.first().map_or(Timestamp::EPOCH, |(at, ..)| figures::instant(at));
@@ -112,6 +122,9 @@ fn step_name(kind: EventKind) -> &'static str {
         EventKind::SeenWaiting => "Seen waiting in its queue",
         EventKind::SeenDelivered => "Seen with a consumer",
         EventKind::Delivered => "Delivered",
+        EventKind::Redelivered => "Last delivered again",
+        EventKind::Retried => "Last retried",
+        EventKind::Progress => "Last progress reply",
         EventKind::CallerLeft => "The caller left",
         EventKind::Expired => "Expired",
         EventKind::DeadLettered => "Dead-lettered",

@@ -13,7 +13,7 @@ use crate::model::State;
 use crate::model::explain::why::is_failed;
 
 const FLOWS_A_PAGE: u32 = 50;
-const FILTERS: [&str; 5] = ["broker", "route", "state", "since", "until"];
+const FILTERS: [&str; 6] = ["broker", "route", "operation", "state", "since", "until"];
 
 pub async fn list(visit: Visit) -> Outcome {
     let found = visit.read::<Flows>(visit.pass_on(page_of(&visit), &FILTERS)).await;
@@ -30,6 +30,7 @@ pub async fn list(visit: Visit) -> Outcome {
         form.filters {
             @if visit.config().brokers.len() > 1 { (parts::field(&visit, "Broker", "broker", "any")) } @else { (parts::hidden(&visit, &["broker"])) }
             (parts::field(&visit, "Route", "route", "any"))
+            (parts::field(&visit, "Operation", "operation", "any"))
             (state_choice(&visit))
             (parts::field(&visit, "Since", "since", "10m, or a time"))
             (parts::field(&visit, "Until", "until", "now"))
@@ -119,8 +120,14 @@ pub fn table(flows: &[Flow]) -> Markup {
                         Some(address) => a href=(Link::route(&flow.broker, address)) { (name(address)) },
                         None => (figures::NONE),
                     }
+                    @if let Some(operation) = flow.operation.as_ref().filter(|_| flow.operation != flow.request_address) {
+                        " " span.muted { (name(operation)) }
+                    }
                 }
-                td.muted { (flow.reason.map(figures::words).unwrap_or_default()) }
+                td.muted {
+                    @if let Some(reason) = flow.reason { (figures::words(reason)) }
+                    @else if let Some(error_type) = &flow.error_type { (name(error_type)) }
+                }
                 td.n { (figures::duration(flow.latency_ms)) }
                 td.text.long.id { (name_or_none(flow.correlation_id.as_deref().or(flow.request_message_id.as_deref()))) }
             }

@@ -167,7 +167,7 @@ fn title(visit: &Visitor, route: &RouteStats) -> Markup {
 fn counts(state: State, count: u64) -> String {
     let words = figures::words(state).to_lowercase();
     match state {
-        State::LateReply | State::OrphanedReply => {
+        State::LateReply | State::ErrorReply | State::OrphanedReply => {
             plural::agreeing(figures::count(count), &words, &words.replace("reply", "replies"))
         }
         _ => format!("{} {words}", figures::count(count)),

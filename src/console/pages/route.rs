@@ -11,6 +11,7 @@ use crate::console::frame::{Outcome, Page};
 use crate::console::link::Link;
 use crate::console::parts::{self, Tone};
 use crate::console::request::{Visit, api};
+use crate::model::bounds::OTHER;
 
 const FAILURES_SHOWN: u32 = 8;
 
@@ -58,6 +59,7 @@ pub async fn show(visit: Visit) -> Outcome {
             (states(&route, &all_flows))
             (histogram(&route, series.routes.first().map_or(&[], |it| &it.histogram)))
         }
+        (operations(&route, &all_flows))
         (taps::card(&visit, &broker, Some(address), &tapped))
         section {
             div.heading {
@@ -110,6 +112,35 @@ fn states(route: &RouteStats, flows: &Link) -> Markup {
                 (parts::empty(html! { "No request was seen in this time." }))
             } @else {
                 (parts::table("Flows by state", &["State", "", ">Flows", ">Share"], rows))
+            }
+        }
+    }
+}
+
+fn operations(route: &RouteStats, flows: &Link) -> Markup {
+    let rows = html! {
+        @for it in &route.operations {
+            @let of_operation = flows.clone().with("operation", &it.operation);
+            @let failed = trends::failed(&it.counts);
+            tr {
+                td.text {
+                    @if it.operation == OTHER { (OTHER) } @else { a href=(of_operation) { (name(&it.operation)) } }
+                }
+                td.n { (figures::count(it.counts.values().sum())) }
+                td.n { (figures::count(failed)) }
+                td.n { (figures::share(failed, trends::decided(&it.counts))) }
+                @for millis in [it.latency.p50_ms, it.latency.p95_ms, it.latency.p99_ms] {
+                    td.n { (figures::duration(millis)) }
+                }
+            }
+        }
+    };
+    let headings = ["Operation", ">Flows", ">Failed", ">Share failed", ">p50", ">p95", ">p99"];
+    html! {
+        @if !route.operations.is_empty() {
+            section.card #operations {
+                div.heading { h2 { "Operations" } (figures::coverage(&route.coverage)) }
+                (parts::table("Operations", &headings, rows))
             }
         }
     }

@@ -19,6 +19,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::shards::{ShardKey, ShardSet, ShardTable};
 use super::{CLOCK_TOLERANCE, Member, RoutingReport};
+use crate::model::call::Role;
 use crate::model::capture::offsets::SKEW;
 use crate::model::capture::watch_list::WatchList;
 use crate::model::cluster::Routed;
@@ -213,7 +214,9 @@ impl Router {
         // In a conversation, one message is both a reply and a request, and belongs to two shards.
         let takes_replies =
             self.shared.contains(address) || watch_list.replies.contains_key(address);
-        if takes_replies || !is_route || !event.source.sees_every_message() {
+        if event.call.role == Role::Any
+            && (takes_replies || !is_route || !event.source.sees_every_message())
+        {
             batches[reply_owner].push(Routed::AsReply(event.clone()));
         }
         batches[request_owner].push(Routed::AsRequest(event));

@@ -91,7 +91,7 @@ fn agent(member: Member, lag: usize) -> Agent {
         limits: crate::model::bounds::Limits::DEFAULT,
         broker: "main".into(),
         node_count: 2,
-        rules: RouteRules(vec![rule]),
+        rules: RouteRules::new(vec![rule]),
         sample_interval: TimeDelta::millis(200),
         profile: SAMPLING,
         is_member: true,

@@ -1,13 +1,15 @@
 //! What the headers of brokers and frameworks mean.
 //!
 //! A codec shows a message through [`MessageView`]. The [`Interpreter`] reads the fields of a call
-//! from that view, and [`dead_letters`] reads where a dead letter came from and why. Neither knows
+//! from that view by the conventions in [`calls`], and [`dead_letters`] reads where a dead letter came from and why. Neither knows
 //! the protocol or the source that the message came by.
 
+pub mod body;
+pub mod calls;
 pub mod dead_letters;
 mod interpreter;
 pub mod trace_headers;
 mod view;
 
 pub use self::interpreter::Interpreter;
-pub use self::view::{HeaderValue, Headers, IdHashes, MessageView, ViewedId};
+pub use self::view::{Broker, HeaderValue, Headers, IdHashes, MessageView, ViewedId};

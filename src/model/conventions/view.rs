@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use smallvec::SmallVec;
 
-use crate::model::flow::ReplyTo;
+use crate::model::flow::{ReplyKind, ReplyTo};
 use crate::model::ids::hash;
 use crate::model::text::{shortened_id, show_binary};
 use crate::model::{Name, TimeDelta};
@@ -35,6 +35,7 @@ pub enum HeaderValue<'a> {
     /// Many protocols do not tell text from bytes.
     Bytes(&'a [u8]),
     Number(i64),
+    Flag(bool),
     Table(&'a dyn Headers),
     /// A null, or a type that no convention reads.
     Other,
@@ -84,11 +85,27 @@ impl ViewedId {
     }
 }
 
+/// The broker that a message passes through. A convention may apply to only some brokers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Broker {
+    Artemis,
+    RabbitMq,
+    Kafka,
+}
+
+impl Broker {
+    /// Whether messages have their own fields for a correlation id and a reply address. If not,
+    /// frameworks carry these in headers.
+    pub fn has_call_fields(self) -> bool {
+        self != Self::Kafka
+    }
+}
+
 /// One message. The defaults suit a protocol that has nothing but headers.
 pub trait MessageView {
-    /// Whether the protocol has its own fields for a correlation id and a reply address. If not,
-    /// frameworks carry these in headers.
-    const HAS_CALL_FIELDS: bool;
+    const BROKER: Broker;
 
     fn headers(&self) -> &dyn Headers;
 
@@ -104,6 +121,16 @@ pub trait MessageView {
     /// The hash of a broker's own message id that the correlation id was built from, if it was.
     fn echoed_broker_id(&self) -> Option<u64> {
         None
+    }
+
+    /// The message id, with the hashes under which a reply may quote it.
+    fn own_id_as_quoted(&self) -> ViewedId {
+        self.message_id(true)
+    }
+
+    /// An id that was taken from a body, or from a part of a header.
+    fn id_of_bytes(id: &[u8]) -> ViewedId {
+        ViewedId::of_bytes(0, id)
     }
 
     /// The id in a header, hashed within `scope`.
@@ -124,13 +151,29 @@ pub trait MessageView {
         None
     }
 
-    /// The address that a header names, if that is a valid one for a reply.
-    fn reply_to_in_header(&self, _name: &str) -> Option<ReplyTo> {
-        None
+    /// The reply address that a header or a body gives as `name`, if that is a valid one.
+    fn reply_address(&self, name: &[u8]) -> Option<ReplyTo> {
+        let address = std::str::from_utf8(name).ok()?.into();
+        Some(ReplyTo { kind: ReplyKind::Queue, address })
     }
 
     /// Where a message that has an id and names no reply address is answered.
     fn implied_reply_to(&self) -> Option<ReplyTo> {
+        None
+    }
+
+    /// One of the protocol's own properties: `type`, `content_type`, `content_encoding`, `app_id`
+    /// or `priority`. For JMS, `type` is the kind of message, such as `text` or `object`.
+    fn property(&self, _name: &str) -> Option<HeaderValue<'_>> {
+        None
+    }
+
+    fn routing_key(&self) -> Option<&str> {
+        None
+    }
+
+    /// The whole payload. Returns `None` if the source does not have all of it.
+    fn body(&self) -> Option<&[u8]> {
         None
     }
 
@@ -149,6 +192,7 @@ mod tests {
     fn value(json: &Json) -> HeaderValue<'_> {
         match json {
             Json::String(text) => HeaderValue::Text(text),
+            Json::Bool(flag) => HeaderValue::Flag(*flag),
             Json::Object(_) => HeaderValue::Table(json),
             _ => json.as_i64().map_or(HeaderValue::Other, HeaderValue::Number),
         }

@@ -9,7 +9,7 @@
 //!
 //! - Pairs are symmetric: a request's `answers` lists a reply just when that reply's `answered`
 //!   lists the request.
-//! - A reply answers at most one request on each route.
+//! - A reply answers at most one request on each route, and one branch of a fan-out if that is known.
 //! - A pair by id takes precedence over a pair by destination.
 //! - The work for one message is bounded. A key that too many messages share overflows and joins
 //!   nothing, and the search for a group stops at a fixed size.
@@ -19,9 +19,11 @@ use std::collections::hash_map::Entry;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
+use super::fan_out;
 use super::key_bucket::KeyBucket;
 use super::request::{Reply, Request};
 use super::route_table::RouteIndex;
+use crate::model::call::Outcome;
 use crate::model::correlate::key_bucket::{MAX_SHARING_AN_ID, Side};
 use crate::model::flow::MatchedBy;
 use crate::model::time_bounds::Clock;
@@ -40,14 +42,55 @@ pub struct HeldRequest<T> {
     pub deadline: Timestamp,
     pub expect_replies: u32,
     /// The replies to this request, in the order in which they were sent.
-    pub answers: SmallVec<[(FlowId, MatchedBy); 1]>,
+    pub answers: SmallVec<[Answer; 1]>,
     pub progress: T,
 }
 
 impl<T> HeldRequest<T> {
     pub fn is_answered(&self) -> bool {
-        self.answers.len() >= self.expect_replies as usize
+        self.last_answer().is_some()
     }
+
+    pub fn final_answers(&self) -> impl Iterator<Item = &Answer> {
+        self.answers.iter().filter(|answer| answer.outcome.is_final())
+    }
+
+    /// The last of the replies that the request expects. Replies that may be another branch's count
+    /// only once there are enough of them for every such branch.
+    pub fn last_answer(&self) -> Option<&Answer> {
+        let mut counted = 0;
+        let mut shared = 0_u8;
+        self.final_answers().find(|answer| {
+            shared += u8::from(answer.branches > 1);
+            if answer.branches == 1 || shared >= answer.branches {
+                shared -= if answer.branches > 1 { answer.branches } else { 0 };
+                counted += 1;
+            }
+            counted >= self.expect_replies
+        })
+    }
+
+    /// The expected reply that decides the outcome: an error if there is one, else an unreadable
+    /// reply. Returns `None` if the replies differ and it is not known which one is this request's.
+    pub fn deciding_answer(&self) -> Option<&Answer> {
+        let last = self.last_answer()?;
+        let earlier = || self.final_answers().take_while(|it| it.reply != last.reply);
+        if earlier().any(|it| it.branches > 1 && it.outcome != last.outcome) {
+            return None;
+        }
+        let weight = |it: &&Answer| (it.outcome == Outcome::Error, it.outcome != Outcome::Success);
+        earlier().chain([last]).max_by_key(weight)
+    }
+}
+
+/// A reply, as one request sees it.
+#[derive(Clone, Copy, Debug)]
+pub struct Answer {
+    pub reply: FlowId,
+    pub matched_by: MatchedBy,
+    pub outcome: Outcome,
+    /// How many branches of a fan-out the reply may belong to. 1 if it is surely this request's.
+    pub branches: u8,
 }
 
 #[derive(Debug)]
@@ -132,7 +175,7 @@ impl<T> JoinIndex<T> {
         }
 
         let mut spent = Ids::new();
-        for (reply_id, _) in &held.answers {
+        for Answer { reply: reply_id, .. } in &held.answers {
             if let Some(reply) = self.replies.get_mut(reply_id) {
                 reply.answered.retain(|answered| *answered != id);
                 if reply.answered.is_empty() {
@@ -167,15 +210,17 @@ impl<T> JoinIndex<T> {
 
         // Pairing by destination gets only the requests that ids leave unanswered, so undo it too.
         let answers = group.requests.iter().flat_map(|id| &self.requests[id].answers);
-        let by_destination = answers.filter(|(_, kind)| *kind == MatchedBy::Destination);
-        let undone: Ids = by_destination.map(|(id, _)| *id).collect();
+        let by_destination = answers.filter(|it| it.matched_by == MatchedBy::Destination);
+        let undone: Ids = by_destination.map(|answer| answer.reply).collect();
         for reply_id in &undone {
             self.unpair(*reply_id);
         }
 
         for reply_id in &group.replies {
-            for (request_id, kind) in self.requests_answered_by(&self.replies[reply_id].reply) {
-                self.pair(request_id, *reply_id, kind);
+            for (request_id, kind, branches) in
+                self.requests_answered_by(&self.replies[reply_id].reply)
+            {
+                self.pair(request_id, *reply_id, kind, branches);
             }
         }
         group.replies.extend(undone);
@@ -220,9 +265,9 @@ impl<T> JoinIndex<T> {
         (self.replies[&reply_id].reply.sent.estimate(), reply_id)
     }
 
-    /// The requests that `reply` answers, at most one on each route. A request that is passed on to
-    /// another queue is two flows.
-    fn requests_answered_by(&self, reply: &Reply) -> SmallVec<[(FlowId, MatchedBy); 2]> {
+    /// The requests that `reply` answers, at most one on each route, each with the number of
+    /// branches that the reply may belong to. A request that is forwarded is two flows.
+    fn requests_answered_by(&self, reply: &Reply) -> SmallVec<[(FlowId, MatchedBy, u8); 2]> {
         let mut candidates = SmallVec::<[(&HeldRequest<T>, MatchedBy); 2]>::new();
         for key in &reply.keys {
             let Some(requests) = self.buckets.get(key).map(KeyBucket::requests) else { continue };
@@ -246,7 +291,13 @@ impl<T> JoinIndex<T> {
             (held.route, preference, held.request.id)
         });
         candidates.dedup_by_key(|(held, _)| held.route);
-        candidates.iter().map(|(held, kind)| (held.request.id, *kind)).collect()
+        if let [(held, kind)] = candidates[..] {
+            return smallvec::smallvec![(held.request.id, kind, 1)];
+        }
+        let requests = candidates.iter().map(|(held, _)| (&held.request, held.is_answered()));
+        let shares = fan_out::shares(reply, &requests.collect::<SmallVec<[_; 2]>>());
+        let answered = candidates.iter().zip(shares).filter(|(_, branches)| *branches > 0);
+        answered.map(|((held, kind), branches)| (held.request.id, *kind, branches)).collect()
     }
 
     /// The request that a reply with no usable id must answer, if only one of `requests` can be
@@ -263,14 +314,22 @@ impl<T> JoinIndex<T> {
         waiting.next().is_none().then_some(first.request.id)
     }
 
-    pub fn pair(&mut self, request_id: FlowId, reply_id: FlowId, kind: MatchedBy) {
+    pub fn pair(
+        &mut self,
+        request_id: FlowId,
+        reply_id: FlowId,
+        matched_by: MatchedBy,
+        branches: u8,
+    ) {
         let Some(held) = self.requests.get(&request_id) else { return };
         let order = self.sending_order(reply_id);
-        let position = held.answers.partition_point(|(id, _)| self.sending_order(*id) < order);
+        let position = held.answers.partition_point(|it| self.sending_order(it.reply) < order);
         if let (Some(held), Some(reply)) =
             (self.requests.get_mut(&request_id), self.replies.get_mut(&reply_id))
         {
-            held.answers.insert(position, (reply_id, kind));
+            let outcome = reply.reply.outcome_for(&held.request);
+            held.answers
+                .insert(position, Answer { reply: reply_id, matched_by, outcome, branches });
             reply.answered.push(request_id);
         }
     }
@@ -281,7 +340,7 @@ impl<T> JoinIndex<T> {
         let answered = reply.map(|reply| std::mem::take(&mut reply.answered)).unwrap_or_default();
         for request_id in &answered {
             if let Some(held) = self.requests.get_mut(request_id) {
-                held.answers.retain(|(id, _)| *id != reply_id);
+                held.answers.retain(|answer| answer.reply != reply_id);
             }
         }
         answered

@@ -2,6 +2,8 @@
 
 pub mod amendment;
 pub mod evidence;
+mod fan_out;
+pub mod handling;
 pub mod join;
 pub mod key_bucket;
 pub mod removal;

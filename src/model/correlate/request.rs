@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use super::handling::{Handling, NO_HANDLING};
+use crate::model::call::{Outcome, Peer, Reading, RequestDetails};
 use crate::model::capture::profile::Visibility;
 use crate::model::event::{JoinKey, QueuedState, Stage};
 use crate::model::flow::{Capture, Deadline, DeadlineSource, ReplyTo};
@@ -12,7 +14,7 @@ use crate::model::time_bounds::TimeBounds;
 use crate::model::trace_context::TraceContext;
 use crate::model::{BrokerMessageKey, FlowId, MessageEvent, Name, TimeDelta, Timestamp};
 
-const DEFAULT_TIMEOUT: TimeDelta = TimeDelta::seconds(30);
+pub const DEFAULT_TIMEOUT: TimeDelta = TimeDelta::seconds(30);
 /// The most keys of one kind that a message keeps, in case its events keep bringing new ids.
 const MAX_MERGED: usize = 16;
 
@@ -43,6 +45,11 @@ pub struct Request {
     pub last_unattended: Option<Timestamp>,
     pub delivery: Option<Delivery>,
     pub transit: Transit,
+    #[serde(default)]
+    pub details: Option<Box<RequestDetails>>,
+    /// `None` for the many requests of which nothing but the publication is known.
+    #[serde(default)]
+    pub handling: Option<Box<Handling>>,
 }
 
 /// What is known of a message's way from its publication to a consumer.
@@ -98,10 +105,22 @@ impl Request {
         let was_delivered = matches!(event.stage, Stage::Delivered | Stage::Acknowledged);
         let transit = Transit::of(&event);
         let message_keys = smallvec::smallvec![event.key()];
+        let handling = Some(Handling::of(&event)).filter(|it| *it != NO_HANDLING).map(Box::new);
+        let mut details = event.call.request;
+        if let Some(details) = &mut details {
+            details.fault_to.take_if(|fault_to| fault_to.address == reply_to.address);
+        }
+
         let mut keys = event.call.answers_to;
+        let fault_to = details.as_ref().and_then(|details| details.fault_to.as_ref());
+        let fault_keys = fault_to.map(|fault_to| {
+            let scope = hash(0, fault_to.address.as_bytes());
+            Vec::from_iter(keys.iter().map(|key| JoinKey { hash: mix(scope, key.hash), ..*key }))
+        });
         for key in &mut keys {
             key.hash = mix(scope, key.hash);
         }
+        keys.extend(fault_keys.into_iter().flatten());
         Self {
             id,
             address: event.address,
@@ -123,10 +142,54 @@ impl Request {
             last_undelivered: undelivered_at,
             last_unattended: undelivered_at.filter(|_| has_no_consumer),
             delivery: was_delivered.then_some(Delivery { seen_at, consumer: event.client }),
+            details,
+            handling,
         }
     }
 
-    pub fn merge(&mut self, other: Self) {
+    pub fn handling(&self) -> &Handling {
+        self.handling.as_deref().unwrap_or(&NO_HANDLING)
+    }
+
+    pub fn consumer(&self) -> Option<&Peer> {
+        self.handling().consumer.as_ref().map(|(.., peer)| peer)
+    }
+
+    pub fn fault_to(&self) -> Option<&ReplyTo> {
+        self.details.as_ref()?.fault_to.as_ref()
+    }
+
+    fn attempt(&self) -> Option<u32> {
+        self.details.as_ref()?.attempt
+    }
+
+    pub fn note_progress(&mut self, at: Timestamp) {
+        let handling = self.handling.get_or_insert_default();
+        handling.progress_at = handling.progress_at.max(Some(at));
+    }
+
+    pub fn merge(&mut self, mut other: Self) {
+        if let Some(handling) = other.handling.take() {
+            self.handling.get_or_insert_default().merge(*handling);
+        }
+        // The first attempt says when the call began, and by whom. A retry adds only its keys.
+        if let Some((own, others)) = self.attempt().zip(other.attempt())
+            && own != others
+        {
+            if others < own {
+                // The tracker has indexed the keys by position, so they must keep their order.
+                std::mem::swap(self, &mut other);
+                std::mem::swap(&mut self.keys, &mut other.keys);
+                std::mem::swap(&mut self.message_keys, &mut other.message_keys);
+                self.handling = other.handling;
+            }
+            unite(&mut self.keys, other.keys);
+            unite(&mut self.message_keys, other.message_keys);
+            self.last_seen = self.last_seen.max(other.last_seen);
+            return;
+        }
+
+        self.details = self.details.take().max(other.details);
         self.reply_to.kind = self.reply_to.kind.max(other.reply_to.kind);
         keep_fuller(&mut self.message_id, other.message_id);
         keep_fuller(&mut self.correlation_id, other.correlation_id);
@@ -153,7 +216,11 @@ impl Request {
             (None, Some(timeout)) => (timeout, DeadlineSource::Expiration),
             (None, None) => (DEFAULT_TIMEOUT, DeadlineSource::Default),
         };
-        Deadline { at: self.sent.estimate() + timeout, source }
+        let due = self.details.as_ref().and_then(|details| details.due);
+        // A caller's own timeout runs on during retries. Ours is a guess, so it starts again.
+        let active_at = self.handling().active_at().filter(|_| source == DeadlineSource::Default);
+        let start = due.max(active_at).unwrap_or(Timestamp::MIN).max(self.sent.estimate());
+        Deadline { at: start + timeout, source }
     }
 }
 
@@ -175,6 +242,12 @@ pub struct Reply {
     /// The message asks for a reply of its own, so it need not answer any request.
     pub is_also_request: bool,
     pub transit: Transit,
+    #[serde(default)]
+    pub readings: Vec<Reading>,
+    #[serde(default)]
+    pub partition: Option<i32>,
+    #[serde(default)]
+    pub sender: Option<Box<Peer>>,
 }
 
 impl Reply {
@@ -192,6 +265,9 @@ impl Reply {
             transit: Transit::of(event),
             last_seen: event.sent.noticed(),
             is_also_request: event.asks_for_reply().is_some(),
+            readings: event.call.readings.clone(),
+            partition: event.partition,
+            sender: event.peer.clone().filter(|_| event.stage == Stage::Published).map(Box::new),
         }
     }
 
@@ -205,6 +281,36 @@ impl Reply {
         self.last_seen = self.last_seen.max(other.last_seen);
         self.is_also_request |= other.is_also_request;
         self.transit.merge(other.transit);
+        self.partition = self.partition.max(other.partition);
+        self.sender = self.sender.take().max(other.sender);
+        for reading in other.readings {
+            match self.readings.iter_mut().find(|own| own.convention == reading.convention) {
+                Some(own) if *own < reading => *own = reading,
+                Some(_) => {}
+                None => self.readings.push(reading),
+            }
+        }
+    }
+
+    /// The reading by the convention of `request`. If that is not known, only an error that the
+    /// reply itself marks counts.
+    pub fn reading_for(&self, request: &Request) -> Option<&Reading> {
+        self.readings.iter().find(|reading| match &request.details {
+            Some(details) => reading.convention == details.convention,
+            None => reading.is_marked && reading.outcome == Outcome::Error,
+        })
+    }
+
+    pub fn outcome_for(&self, request: &Request) -> Outcome {
+        let read = self.reading_for(request).map(|reading| reading.outcome);
+        let Some(details) = &request.details else { return read.unwrap_or(Outcome::Success) };
+        if details.fault_to.as_ref().is_some_and(|fault_to| fault_to.address == self.address) {
+            Outcome::Error
+        } else if details.reply_partition.zip(self.partition).is_some_and(|(a, b)| a != b) {
+            Outcome::WrongPartition
+        } else {
+            read.unwrap_or(details.unmarked_outcome)
+        }
     }
 }
 

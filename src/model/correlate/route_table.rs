@@ -3,6 +3,9 @@
 
 use foldhash::HashMap;
 
+use super::request::Request;
+use crate::model::bounds::MAX_OPERATIONS;
+use crate::model::call::ReplyIs;
 use crate::model::route::RouteRules;
 use crate::model::{Name, NodeIndex, TimeDelta, Timestamp};
 
@@ -25,6 +28,9 @@ pub struct Route {
     pub is_retired: bool,
     pub timeout: Option<TimeDelta>,
     pub expect_replies: u32,
+    /// The services that the configuration names.
+    pub requester: Option<Name>,
+    pub responder: Option<Name>,
 }
 
 /// A route's position in the table. An index is reused once its route has been forgotten.
@@ -47,6 +53,8 @@ struct Entry {
     retired_at: Timestamp,
     /// The route was retired because its queue had gone, and not for being idle.
     is_absent: bool,
+    /// The operations that have been seen answered, where a convention makes replies optional.
+    answered_operations: Vec<Option<Name>>,
 }
 
 #[derive(Debug)]
@@ -90,7 +98,7 @@ impl RouteTable {
                 self.retire(index, now, false);
             }
         }
-        let literals = self.rules.0.iter().filter_map(|rule| rule.request.literal());
+        let literals = self.rules.declared.iter().filter_map(|rule| rule.request.literal());
         for address in literals.map(Name::from).collect::<Vec<_>>() {
             if self.rules.may_trace(&address) {
                 let index = self.find_or_add(&address);
@@ -108,6 +116,8 @@ impl RouteTable {
             is_retired: true,
             timeout: rule.and_then(|rule| rule.deadline),
             expect_replies: rule.map_or(1, |rule| rule.expect_replies.max(1)),
+            requester: rule.and_then(|rule| rule.requester.as_deref()).map(Name::from),
+            responder: rule.and_then(|rule| rule.responder.as_deref()).map(Name::from),
         }
     }
 
@@ -174,6 +184,7 @@ impl RouteTable {
             last_listed: None,
             retired_at: Timestamp::MIN,
             is_absent: false,
+            answered_operations: Vec::new(),
         });
         self.by_address.insert(address.clone(), index);
         self.changed.push(index);
@@ -201,6 +212,41 @@ impl RouteTable {
         if !std::mem::replace(&mut self.entry(index).route.is_confirmed, true) {
             self.changed.push(index);
         }
+    }
+
+    /// Notes that `request` has been answered, which shows that others like it expect a reply.
+    pub fn note_answered(&mut self, index: RouteIndex, request: &Request) {
+        self.confirm(index);
+        if let Some(details) = &request.details
+            && details.reply_is == Some(ReplyIs::Optional)
+        {
+            let known = &mut self.entry(index).answered_operations;
+            if known.len() < MAX_OPERATIONS && !known.contains(&details.operation) {
+                known.push(details.operation.clone());
+            }
+        }
+    }
+
+    /// Whether the sender of `request` is known to wait for a reply.
+    pub fn expects_reply(&self, index: RouteIndex, request: &Request) -> bool {
+        let Route { is_declared, is_confirmed, .. } = self[index];
+        let Some(details) = &request.details else { return is_declared || is_confirmed };
+        match details.reply_is {
+            None => is_declared || is_confirmed,
+            Some(ReplyIs::Required) => true,
+            Some(ReplyIs::Optional) => {
+                let entry = self.entries[index].as_ref();
+                entry.is_some_and(|it| it.answered_operations.contains(&details.operation))
+            }
+        }
+    }
+
+    /// Whether the broker's listings show that the route had no queue at `time`: one has been made
+    /// since, and none has had the queue from `margin` before `time` on.
+    pub fn had_no_queue(&self, index: RouteIndex, time: Timestamp, margin: TimeDelta) -> bool {
+        let last_listed = self.entries[index].as_ref().and_then(|entry| entry.last_listed);
+        last_listed < Some(time - margin)
+            && self.listings.values().min().is_some_and(|at| *at > time)
     }
 
     pub fn note_request(&mut self, index: RouteIndex, seen_at: Timestamp, is_new: bool) {
@@ -368,12 +414,12 @@ mod tests {
 
     #[test]
     fn a_route_that_is_declared_by_name_stays_until_the_rules_change() {
-        let mut table = RouteTable::new(RouteRules(vec![RouteRule::new("orders")]), 1);
+        let mut table = RouteTable::new(RouteRules::new(vec![RouteRule::new("orders")]), 1);
         for now in [0, 600 * MINUTE] {
             sweep(&mut table, now, |_| false);
         }
         assert_eq!(table.admit(&"orders".into()), Ok(0));
-        table.set_rules(RouteRules(vec![RouteRule::new("billing")]), at(600 * MINUTE));
+        table.set_rules(RouteRules::new(vec![RouteRule::new("billing")]), at(600 * MINUTE));
         assert_eq!(table.admit(&"orders".into()), Err(Untraced::NotDeclared));
         assert_eq!(Vec::from_iter(table.active().map(|route| &*route.address)), ["billing"]);
     }

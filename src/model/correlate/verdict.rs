@@ -15,11 +15,11 @@ use serde::{Deserialize, Serialize};
 
 use super::evidence::{Evidence, Responders};
 use super::request::{Reply, Request};
-use super::route_table::Route;
+use crate::model::call::ReplyIs;
 use crate::model::capture::profile::SourceProfile;
 use crate::model::correlate::removal::Removal;
-use crate::model::flow::{Capture, Latency, LatencySource};
-use crate::model::{GapCause, Interval, Reason, State, TimeDelta, Timestamp};
+use crate::model::flow::{Capture, Latency, LatencySource, ReplyTo};
+use crate::model::{GapCause, Interval, Name, Reason, State, TimeDelta, Timestamp};
 
 /// The allowance for a tap's copy of a reply to reach the agent.
 const COPY_DELAY: TimeDelta = TimeDelta::millis(250);
@@ -44,8 +44,13 @@ impl Verdict {
 /// One request and all that bears on it.
 pub struct VerdictInput<'a> {
     pub request: &'a Request,
-    pub route: &'a Route,
+    /// The sender is known to wait for a reply.
+    pub expects_reply: bool,
     pub deadline: Timestamp,
+    /// The deadline is our own guess, so the caller may be waiting still.
+    pub is_deadline_assumed: bool,
+    /// The consumer history may still be on its way until this time, as it is after the start.
+    pub consumers_due: Timestamp,
     pub caller_left: Option<Timestamp>,
     pub removal: Option<&'a Removal>,
     /// A verdict has been reported. A dead letter can amend it, but the flow does not go back to
@@ -63,6 +68,12 @@ impl VerdictInput<'_> {
     /// When the caller stopped waiting.
     pub fn end(&self) -> Timestamp {
         self.caller_left.map_or(self.deadline, |left| left.min(self.deadline))
+    }
+
+    /// The reply address or the fault address, if its log has not yet been read to the wait's end.
+    pub fn unread_address(&self) -> Option<&Name> {
+        let addresses = [&self.request.reply_to].into_iter().chain(self.request.fault_to());
+        addresses.map(|it| &it.address).find(|it| self.evidence.is_unread(it, self.end()))
     }
 
     /// Whether the agent's clock stepped between the request and `time`, so that the wait has no
@@ -89,23 +100,36 @@ impl VerdictInput<'_> {
         let allowance = if reply.capture == Capture::Tap { COPY_DELAY } else { TimeDelta::ZERO };
         if self.clock_stepped_by(reply.sent.estimate().min(self.deadline)) {
             Verdict::COMPLETED
-        } else if replied_at > self.deadline {
+        } else if replied_at > self.deadline && !self.is_deadline_assumed {
             Verdict::because(State::LateReply, Reason::AfterDeadline)
         } else if self
             .caller_left
             .is_some_and(|left| reply.sent.early_estimate() > left + allowance)
         {
             Verdict::because(State::LateReply, Reason::AfterCallerLeft)
-        } else if reply.transit.is_pending_at(self.deadline) {
+        } else if reply.transit.is_pending_at(self.receivable_until()) && !self.reply_may_wait() {
             self.judge_unreceived(reply, now)
         } else {
             Verdict::COMPLETED
         }
     }
 
+    /// The last time at which the delivery of a reply counts as in time.
+    pub fn receivable_until(&self) -> Timestamp {
+        if self.is_deadline_assumed { Timestamp::MAX } else { self.deadline }
+    }
+
+    fn reply_may_wait(&self) -> bool {
+        self.request.details.as_ref().is_some_and(|details| details.reply_may_wait)
+    }
+
     /// The verdict when the reply was sent in time, but was not seen to be delivered in time.
     fn judge_unreceived(&self, reply: &Reply, now: Timestamp) -> Verdict {
-        let waited = Interval::new(reply.sent.latest, self.end());
+        let end = match self.is_deadline_assumed && self.caller_left.is_none() {
+            true => self.deadline.max(reply.sent.latest + self.grace),
+            false => self.end(),
+        };
+        let waited = Interval::new(reply.sent.latest, end);
         if reply.transit.delivered_after.is_some() || self.saw_all_deliveries(waited) {
             Verdict::because(State::LateReply, Reason::ReplyNotReceived)
         } else if now < waited.through + self.grace {
@@ -122,8 +146,8 @@ impl VerdictInput<'_> {
             && !self.evidence.has_gap(GapCause::ObservationsShed, None, reported)
     }
 
-    /// The verdict on a request with no reply. `doubt` says whether a reply that was seen during a
-    /// period, and joined to nothing, could be this one's.
+    /// The verdict on a request with no final reply. `doubt` says whether a reply that was seen
+    /// during a period, and joined to nothing, could be this one's.
     pub fn judge_unanswered(
         &self,
         doubt: impl Fn(Interval) -> Option<Reason>,
@@ -131,10 +155,11 @@ impl VerdictInput<'_> {
     ) -> Verdict {
         if let Some(Removal::DeadLettered { .. }) = self.removal {
             return Verdict { state: State::DeadLettered, reason: None };
+        } else if self.request.handling().is_unroutable {
+            return Verdict::because(State::Orphaned, Reason::NotRouted);
         }
         let end = self.end();
-        let is_unread = self.evidence.is_unread(&self.request.reply_to.address, end);
-        if now < end || (is_unread && now < end + LOG_READ_TIMEOUT) {
+        if now < end || (self.unread_address().is_some() && now < end + LOG_READ_TIMEOUT) {
             return Verdict::AWAITING;
         }
 
@@ -160,7 +185,9 @@ impl VerdictInput<'_> {
         }
 
         let state = match responders {
-            Responders::NotYetKnown if may_yet_learn && self.profile.sees_consumers => {
+            Responders::NotYetKnown
+                if (may_yet_learn || now < self.consumers_due) && self.profile.sees_consumers =>
+            {
                 return Verdict::AWAITING;
             }
             Responders::NeverAttached if !self.was_delivered_by(end) => State::Orphaned,
@@ -168,7 +195,10 @@ impl VerdictInput<'_> {
             _ => State::TimedOut,
         };
         let has_no_consumer = state != State::TimedOut || self.request.last_unattended >= Some(end);
-        if self.route.is_declared || self.route.is_confirmed || has_no_consumer {
+        // A command may rightly wait in the queue of a stopped service.
+        let details = self.request.details.as_ref();
+        let may_be_command = details.is_some_and(|it| it.reply_is == Some(ReplyIs::Optional));
+        if self.expects_reply || (has_no_consumer && !may_be_command) {
             Verdict::because(state, proof)
         } else {
             undecided(Reason::RouteUnconfirmed)
@@ -229,7 +259,7 @@ impl VerdictInput<'_> {
         } else if evidence.is_complete(&reply_to.address, reply_to.kind, exposed)
             || (request.reply_to_matches_wildcard && evidence.is_wildcard_complete(exposed))
         {
-            Ok(Reason::NoReplySent)
+            self.fault_blind_spot(exposed).map_or(Ok(Reason::NoReplySent), Err)
         } else if let Some(cause) = evidence.first_gap(&reply_to.address, exposed) {
             Err(cause.reason())
         } else if self.profile.is_resumable() {
@@ -239,6 +269,15 @@ impl VerdictInput<'_> {
         } else {
             Err(Reason::ReplyNotVisible)
         }
+    }
+
+    /// Why an error may have been sent to the request's fault address unseen, if it may have.
+    fn fault_blind_spot(&self, exposed: Interval) -> Option<Reason> {
+        let Self { evidence, .. } = self;
+        let ReplyTo { kind, address } = self.request.fault_to()?;
+        let is_complete =
+            evidence.is_complete(address, *kind, exposed) || evidence.is_all_complete(exposed);
+        (!is_complete || evidence.has_leak(address, exposed)).then_some(Reason::ReplyNotVisible)
     }
 
     /// The last time at which the request is known not to have been processed.

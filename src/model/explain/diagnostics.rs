@@ -28,6 +28,7 @@ pub enum NoteKind {
     ReadingBehind,
     Cluster,
     TapEnded,
+    DefaultDeadline,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -78,6 +79,18 @@ pub fn explain_counters_only(broker: &str) -> Note {
     )
 }
 
+/// The note for a route whose callers' timeout is neither declared nor sent with the request.
+pub fn explain_default_deadline(route: &str) -> Note {
+    Note::new(
+        NoteKind::DefaultDeadline,
+        "the callers' timeout is not known, so the agent waits a default of 30 s, and calls no reply late",
+        format!(
+            "declare the timeout: [[broker.route]] with request = {route:?} and deadline = \"5s\", or whatever the callers use; \
+             discover = true in [[broker]] keeps the other routes"
+        ),
+    )
+}
+
 /// The note for a topic that has been read only up to `through`, if that is a notable delay.
 pub fn explain_delay(topic: &str, through: Timestamp, now: Timestamp) -> Option<Note> {
     (now - through > NOTABLE_DELAY).then(|| {
@@ -111,11 +124,11 @@ pub fn diagnose(facts: &RouteFacts) -> Vec<Note> {
         notes.push(Note::new(NoteKind::LowCoverage, message, "ask for a shorter window"));
     } else if facts.sees_all_untapped && facts.exists == Some(true) && total == 0 {
         let message = "no record on this topic in the window names a reply topic";
-        let remedy = "ask for a longer window; if callers do not use Spring Kafka's headers, set the route's `reply_header` and `correlation_header`";
+        let remedy = "ask for a longer window; if the callers' framework is not a built-in one, set the route's `reply_header` and `correlation_header`";
         notes.push(Note::new(NoteKind::NoTraffic, message, remedy));
     } else if facts.is_tapped && is_low {
         let message = format!(
-            "{seen} of {total} requests were seen: the tap began within the window, or has had gaps, or the other messages have no reply-to"
+            "{seen} of {total} requests were seen: the tap began within the window, or has had gaps"
         );
         notes.push(Note::new(NoteKind::LowCoverage, message, "ask for a shorter window"));
     } else if let Some(note) = facts.not_sampled.as_ref().filter(|_| !facts.is_tapped) {
@@ -166,7 +179,7 @@ pub fn explain_no_requests_in_log(broker: &str) -> Note {
         format!(
             "the latest records of the topics on broker {broker} name no reply topic, except on the routes shown"
         ),
-        "if callers do not use Spring Kafka's headers, declare a [[broker.route]] with `reply_header` and `correlation_header`",
+        "if the callers' framework is not a built-in one, declare a [[broker.route]] with `reply_header` and `correlation_header`",
     )
 }
 
@@ -213,6 +226,30 @@ pub fn advice(
 ) -> Option<(Option<&'static str>, &'static str)> {
     Some(match (state, reason) {
         (State::Completed | State::AwaitingReply, _) => return None,
+        (State::ErrorReply, _) => (
+            Some("the responder answered that the call failed"),
+            "read the responder's log for these errors",
+        ),
+        (_, Some(Reason::NotRouted)) => (
+            None,
+            "check the caller's exchange and routing key, and that the responder has declared and bound its queue",
+        ),
+        (_, Some(Reason::ReplyOnWrongPartition)) => {
+            (None, "make the responder write to the partition that the request's header names")
+        }
+        (_, Some(Reason::ReplyIdInOtherForm)) => {
+            (None, "make the responder copy the request's id byte for byte")
+        }
+        (State::TimedOut, Some(Reason::RequeueLoop)) => (
+            None,
+            "the responder fails and requeues these requests: read its log, and make it reject them with no requeue",
+        ),
+        (State::TimedOut, Some(Reason::NoFinalReply)) => {
+            (None, "read the responder's log, or lengthen the deadline if the work takes this long")
+        }
+        (State::TimedOut, Some(Reason::NoReplyOrRejected)) => {
+            (None, "read the responder's log, and browse the queue's dead-letter queue")
+        }
         (State::Orphaned, _) => (
             Some("no responder was attached"),
             "start the responder, or check that it reads this address",
@@ -247,6 +284,9 @@ pub fn advice(
 fn blind_spot_remedy(reason: Reason) -> &'static str {
     match reason {
         Reason::RouteUnconfirmed => "declare it as a [[broker.route]] if it does expect replies",
+        Reason::ReplyUnreadable => {
+            "have the framework send its replies as JSON of at most 8 MiB; under sampling, tap the route"
+        }
         Reason::UnjoinableIds | Reason::AmbiguousReply => {
             "give each request a unique correlation id that the responder echoes, or set the \
              route's `correlation_header`"
@@ -273,8 +313,8 @@ fn blind_spot_remedy(reason: Reason) -> &'static str {
              also declare the route's `reply` addresses, and look for sends to address::queue or an exclusive divert"
         }
         _ => {
-            "these were most likely answered, out of sight: tap the route, and for temporary reply \
-             queues see what `brokerscope doctor` says"
+            "tap the route to see whether such requests are answered; for temporary reply queues on \
+             Artemis before 2.43, also set `tap_temporary_queues = true`"
         }
     }
 }

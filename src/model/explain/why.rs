@@ -6,9 +6,10 @@ use super::diagnostics::{self, RouteFacts};
 use super::plural::{agreeing, counted};
 use crate::model::capture::responders::ResponderEvent;
 use crate::model::stats::coverage::ratio;
-use crate::model::{State, TimeDelta, Timestamp};
+use crate::model::{Name, State, TimeDelta, Timestamp};
 
 const CONSUMERS_NAMED: usize = 3;
+const OPERATIONS_NAMED: usize = 5;
 
 /// The route's queues as they are now.
 #[derive(Debug, Default)]
@@ -35,6 +36,10 @@ pub struct RouteSummary {
     pub backlog: Option<Backlog>,
     pub responders: Vec<ResponderEvent>,
     pub examples: Vec<(State, String)>,
+    /// Each operation, with its flows by state.
+    pub operations: Vec<(Name, BTreeMap<State, u64>)>,
+    /// The types of the latest error replies, newest first.
+    pub error_types: Vec<Name>,
 }
 
 impl RouteSummary {
@@ -45,6 +50,8 @@ impl RouteSummary {
             format!("{clock} UTC ({} ago)", (now - at).max(TimeDelta::ZERO).to_words())
         };
         let mut sentences = vec![self.share()];
+        sentences.extend(self.failing_operations());
+        sentences.extend(self.commonest_errors());
         if let Some((first, last)) = self.failing {
             let answered =
                 self.last_answered.map_or("none was seen answered in time".to_owned(), |at| {
@@ -82,6 +89,26 @@ impl RouteSummary {
             Some((count, diagnostics::advice(state, reason).filter(|_| is_failed(state))?.1))
         });
         remedies.max_by_key(|(weight, _)| *weight).map(|(_, remedy)| remedy)
+    }
+
+    fn failing_operations(&self) -> Option<String> {
+        let failing = self.operations.iter().map(|(operation, counts)| {
+            let sum = |is_wanted: fn(State) -> bool| {
+                counts.iter().filter(|(state, _)| is_wanted(**state)).map(|(_, n)| n).sum::<u64>()
+            };
+            let failed = sum(is_failed);
+            (failed, format!("{operation} ({failed} of {})", sum(|it| it != State::AwaitingReply)))
+        });
+        Some(format!("Failing operations: {}.", commonest(failing)?))
+    }
+
+    fn commonest_errors(&self) -> Option<String> {
+        let mut counts = BTreeMap::<&Name, u64>::new();
+        for error_type in &self.error_types {
+            *counts.entry(error_type).or_default() += 1;
+        }
+        let errors = counts.into_iter().map(|(name, count)| (count, format!("{name} ({count})")));
+        Some(format!("Types of the latest errors: {}.", commonest(errors)?))
     }
 
     fn share(&self) -> String {
@@ -126,9 +153,22 @@ impl RouteSummary {
     }
 }
 
-/// Whether the caller got no reply in time.
+/// Joins the texts with the highest counts. Returns `None` if no count is above 0.
+fn commonest(counted: impl Iterator<Item = (u64, String)>) -> Option<String> {
+    let mut counted: Vec<_> = counted.filter(|(count, _)| *count > 0).collect();
+    counted.sort_by_key(|(count, _)| std::cmp::Reverse(*count));
+    let mut texts: Vec<String> = counted.into_iter().map(|(_, text)| text).collect();
+    if texts.len() > OPERATIONS_NAMED {
+        texts.truncate(OPERATIONS_NAMED);
+        texts.push("others".to_owned());
+    }
+    (!texts.is_empty()).then(|| texts.join(", "))
+}
+
+/// Whether the caller got an error, or no reply in time.
 pub fn is_failed(state: State) -> bool {
-    state.is_unanswered() || matches!(state, State::LateReply | State::DeadLettered)
+    state.is_unanswered()
+        || matches!(state, State::LateReply | State::DeadLettered | State::ErrorReply)
 }
 
 impl Backlog {
@@ -218,6 +258,7 @@ mod tests {
                 remaining: 2,
             }],
             examples: vec![(State::TimedOut, "ab12".into())],
+            ..RouteSummary::default()
         };
         assert_eq!(
             summary.tell(at(90_000)),

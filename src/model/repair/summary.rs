@@ -96,7 +96,7 @@ impl MessageSummary {
     }
 
     pub fn flow_id(&self, broker: &str) -> Option<FlowId> {
-        self.request.as_ref().map(|request| FlowId::new(broker, &request.address, request.identity))
+        self.request.as_ref().map(|request| request.flow_id(broker))
     }
 }
 

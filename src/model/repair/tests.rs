@@ -88,7 +88,7 @@ fn only_a_stated_deadline_makes_a_request_stale() {
         MessageSummary { expired_at: Some(at(5)), ..dead_letter(5, Some("declared")) },
         dead_letter(6, None),
     ];
-    let rules = RouteRules(vec![RouteRule {
+    let rules = RouteRules::new(vec![RouteRule {
         deadline: Some(TimeDelta::seconds(5)),
         ..RouteRule::new("declared")
     }]);

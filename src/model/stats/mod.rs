@@ -3,4 +3,5 @@
 pub mod coverage;
 pub mod findings;
 pub mod histogram;
+pub mod non_requests;
 pub mod queue_snapshot;

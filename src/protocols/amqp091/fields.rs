@@ -50,6 +50,7 @@ pub fn list<'a>(table: &'a FieldTable, key: &str) -> &'a [AMQPValue] {
 fn header_value(value: &AMQPValue) -> HeaderValue<'_> {
     match value {
         AMQPValue::FieldTable(table) => HeaderValue::Table(table),
+        AMQPValue::Boolean(flag) => HeaderValue::Flag(*flag),
         _ => bytes_of(value)
             .map(HeaderValue::Bytes)
             .or_else(|| number_of(value).map(HeaderValue::Number))

@@ -7,7 +7,7 @@ use lapin::types::{FieldTable, ShortString};
 
 use super::fields::{bytes_of, table, text};
 use crate::model::TimeDelta;
-use crate::model::conventions::{Headers, MessageView, ViewedId};
+use crate::model::conventions::{Broker, HeaderValue, Headers, MessageView, ViewedId};
 use crate::model::flow::{ReplyKind, ReplyTo};
 
 static NO_HEADERS: LazyLock<FieldTable> = LazyLock::new(FieldTable::default);
@@ -20,6 +20,14 @@ pub struct Properties<'a> {
     pub reply_to: Option<&'a str>,
     pub expiration: Option<&'a str>,
     pub headers: Option<&'a FieldTable>,
+    pub kind: Option<&'a str>,
+    pub content_type: Option<&'a str>,
+    pub content_encoding: Option<&'a str>,
+    pub app_id: Option<&'a str>,
+    pub priority: Option<i64>,
+    /// The routing key and the body are not properties, so the caller adds them if it has them.
+    pub routing_key: Option<&'a str>,
+    pub body: Option<&'a [u8]>,
 }
 
 impl<'a> Properties<'a> {
@@ -31,6 +39,12 @@ impl<'a> Properties<'a> {
             reply_to: text(properties.reply_to()),
             expiration: text(properties.expiration()),
             headers: properties.headers().as_ref(),
+            kind: text(properties.kind()),
+            content_type: text(properties.content_type()),
+            content_encoding: text(properties.content_encoding()),
+            app_id: text(properties.app_id()),
+            priority: properties.priority().map(i64::from),
+            ..Self::default()
         };
         read.normalized()
     }
@@ -44,6 +58,12 @@ impl<'a> Properties<'a> {
             reply_to: text(properties, "reply_to"),
             expiration: text(properties, "expiration"),
             headers: table(properties, "headers"),
+            kind: text(properties, "type"),
+            content_type: text(properties, "content_type"),
+            content_encoding: text(properties, "content_encoding"),
+            app_id: text(properties, "app_id"),
+            priority: super::fields::number(properties, "priority"),
+            ..Self::default()
         };
         read.normalized()
     }
@@ -64,7 +84,7 @@ impl<'a> Properties<'a> {
 }
 
 impl MessageView for Properties<'_> {
-    const HAS_CALL_FIELDS: bool = true;
+    const BROKER: Broker = Broker::RabbitMq;
 
     fn headers(&self) -> &dyn Headers {
         self.headers.unwrap_or_else(|| &NO_HEADERS)
@@ -80,6 +100,10 @@ impl MessageView for Properties<'_> {
         id
     }
 
+    fn own_id_as_quoted(&self) -> ViewedId {
+        self.message_id.map(Self::id_of_bytes).unwrap_or_default()
+    }
+
     fn correlation_id(&self) -> ViewedId {
         self.correlation_id.map(|id| ViewedId::of_bytes(0, id)).unwrap_or_default()
     }
@@ -87,6 +111,26 @@ impl MessageView for Properties<'_> {
     /// The protocol does not say whether the address is a temporary one.
     fn reply_to(&self) -> Option<ReplyTo> {
         Some(ReplyTo { kind: ReplyKind::Queue, address: self.reply_to?.into() })
+    }
+
+    fn property(&self, name: &str) -> Option<HeaderValue<'_>> {
+        let text = match name {
+            "type" => self.kind,
+            "content_type" => self.content_type,
+            "content_encoding" => self.content_encoding,
+            "app_id" => self.app_id,
+            "priority" => return self.priority.map(HeaderValue::Number),
+            _ => None,
+        };
+        text.map(HeaderValue::Text)
+    }
+
+    fn routing_key(&self) -> Option<&str> {
+        self.routing_key
+    }
+
+    fn body(&self) -> Option<&[u8]> {
+        self.body
     }
 
     fn time_to_live(&self) -> Option<TimeDelta> {

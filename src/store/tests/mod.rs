@@ -1,3 +1,4 @@
+mod operations;
 mod retention;
 
 use std::path::Path;
@@ -33,7 +34,7 @@ impl SpanSink for Recorder {
         self.span_batches.push(SpanBatch {
             spans: 1,
             traces: 1,
-            has_failures: flow.is_failure(),
+            class: super::SpanClass::of(flow),
             request: vec![0; 100],
         });
         true
@@ -62,7 +63,7 @@ fn resumed_tracker(writer: &Writer) -> (Tracker, u64) {
         limits: crate::model::bounds::Limits::DEFAULT,
         broker: "main".into(),
         node_count: 1,
-        rules: RouteRules(vec![rule]),
+        rules: RouteRules::new(vec![rule]),
         sample_interval: TimeDelta::seconds(1),
     };
     let Resumption { trackers: mut saved, next_row, .. } = writer.saved().unwrap();

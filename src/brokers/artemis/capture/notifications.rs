@@ -56,7 +56,7 @@ pub struct Listener {
 
 fn consumer_filter(rules: &RouteRules) -> String {
     let declared =
-        selector::any(rules.0.iter().map(|rule| selector::matches(ADDRESS, &rule.request)));
+        selector::any(rules.declared.iter().map(|rule| selector::matches(ADDRESS, &rule.request)));
     // Any non-temporary address may turn out to be a route, whose consumer history is then needed.
     let scope = if rules.discovers() || declared.len() > MAX_FILTER_CHARACTERS {
         format!("NOT {} AND {ADDRESS} NOT LIKE 'activemq.%'", selector::is_temporary(ADDRESS))

@@ -4,7 +4,7 @@ use super::{Fields, SAMPLING, TAP, message_key};
 use crate::brokers::artemis::ids::{self, Id};
 use crate::model::capture::profile::SourceProfile;
 use crate::model::conventions::{
-    HeaderValue, Headers, IdHashes, Interpreter, MessageView, ViewedId,
+    self, HeaderValue, Headers, IdHashes, Interpreter, MessageView, ViewedId,
 };
 use crate::model::event::{QueuedState, Stage};
 use crate::model::flow::ReplyTo;
@@ -55,7 +55,7 @@ impl Fields {
         {
             event.identity = mix(if self.is_replay { key.0 } else { 0 }, identity);
         }
-        event.call = interpreter.read(&view);
+        event.call = interpreter.read(&view, &event.address);
         event.call.reply_to_matches_wildcard =
             self.reply_to.is_some_and(|reply_to| is_generated_name(&reply_to.address));
         event
@@ -79,13 +79,13 @@ impl View<'_> {
         self.fields.native_id.as_ref().or(self.jms_id.as_ref())
     }
 
-    fn property(&self, name: &str) -> Option<&Id> {
+    fn copied(&self, name: &str) -> Option<&Id> {
         self.fields.properties.iter().find(|(own, _)| **own == *name).map(|(_, value)| value)
     }
 }
 
 impl MessageView for View<'_> {
-    const HAS_CALL_FIELDS: bool = true;
+    const BROKER: conventions::Broker = conventions::Broker::Artemis;
 
     fn headers(&self) -> &dyn Headers {
         self
@@ -114,9 +114,16 @@ impl MessageView for View<'_> {
         self.fields.correlation_id.as_ref()?.broker_id_hash()
     }
 
+    fn id_of_bytes(id: &[u8]) -> ViewedId {
+        let id = std::str::from_utf8(id).map_or_else(|_| Id::Binary(id.to_vec()), Id::from_text);
+        ViewedId { shown: Some(id.shown()), hashes: id.hashes() }
+    }
+
     fn id_in_header(&self, name: &str, scope: u64) -> Option<ViewedId> {
-        let id = self.property(name)?;
-        let hashes = id.hashes().into_iter().map(|hash| mix(scope, hash)).collect();
+        let id = self.copied(name)?;
+        // In scope 0 a header must join with the protocol's own ids.
+        let scoped = |hash| if scope == 0 { hash } else { mix(scope, hash) };
+        let hashes = id.hashes().into_iter().map(scoped).collect();
         Some(ViewedId { shown: Some(id.shown()), hashes })
     }
 
@@ -137,7 +144,7 @@ impl MessageView for View<'_> {
 
 impl Headers for View<'_> {
     fn get(&self, name: &str) -> Option<HeaderValue<'_>> {
-        self.property(name).map(header_value)
+        self.copied(name).map(header_value)
     }
 
     fn visit<'a>(&'a self, visit: &mut dyn FnMut(&'a str, HeaderValue<'a>)) {

@@ -149,7 +149,10 @@ impl Following {
         }
         // Older requests may still be unread on the request topic's other partitions.
         let since = self.topics[index].through().min(request.sent.estimate()) - SKEW;
-        self.want(&named, Purpose::Replies, since, now, conventions)
+        let fault_to = request.call.request.as_ref().and_then(|details| details.fault_to.as_ref());
+        let is_new_for_faults = fault_to
+            .is_some_and(|it| self.want(&it.address, Purpose::Replies, since, now, conventions));
+        self.want(&named, Purpose::Replies, since, now, conventions) || is_new_for_faults
     }
 
     /// Follows the declared and discovered topics from `since` on, and drops unused topics.
@@ -164,7 +167,7 @@ impl Following {
         let rules = &conventions.rules;
         let since = since.max(self.resumed_at);
         let legal = |name: &str| topic_name(name.as_bytes()).map(Name::from);
-        let traced = || rules.0.iter().filter(|rule| rule.expect_replies > 0);
+        let traced = || rules.declared.iter().filter(|rule| rule.expect_replies > 0);
         for name in
             traced().flat_map(|rule| &rule.replies).filter_map(|glob| legal(glob.literal()?))
         {

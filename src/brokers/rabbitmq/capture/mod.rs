@@ -2,4 +2,6 @@
 
 pub mod feed;
 pub mod notifications;
+mod recent;
+pub mod services;
 pub mod tap;

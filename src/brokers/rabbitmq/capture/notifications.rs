@@ -9,11 +9,13 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
 
 use super::feed::{Arrival, Entry, Feed, Source};
+use super::services::Services;
 use crate::brokers::health::HealthSlot;
 use crate::brokers::rabbitmq::OWN_PREFIX;
 use crate::brokers::rabbitmq::connection::Connection;
 use crate::brokers::rabbitmq::consumer_counts::{ConsumerCounts, ConsumerRef};
 use crate::brokers::rabbitmq::session::{Failure, NOT_FOUND};
+use crate::brokers::rabbitmq::stats::StatsReader;
 use crate::brokers::rabbitmq::view::{self, GENERATED_PREFIX};
 use crate::brokers::{BrokerError, Collected, Notification, Notifications, Subscription};
 use crate::lock;
@@ -30,6 +32,7 @@ const EVENTS: Source = Source {
         "consumer.created",
         "consumer.deleted",
         "channel.closed",
+        "connection.created",
         "connection.closed",
         "queue.deleted",
     ],
@@ -42,15 +45,17 @@ pub struct Listener {
     pub health: Arc<HealthSlot>,
     connection: Arc<Connection>,
     consumer_counts: Arc<Mutex<ConsumerCounts>>,
+    services: Arc<Services>,
 }
 
 impl Listener {
-    pub fn new(
-        connection: Arc<Connection>,
-        consumer_counts: Arc<Mutex<ConsumerCounts>>,
-        health: HealthSlot,
-    ) -> Self {
-        Self { health: Arc::new(health), connection, consumer_counts }
+    pub fn new(connection: Arc<Connection>, stats: &StatsReader, health: HealthSlot) -> Self {
+        Self {
+            health: Arc::new(health),
+            connection,
+            consumer_counts: stats.consumer_counts.clone(),
+            services: stats.services.clone(),
+        }
     }
 
     /// Returns `None` if the event exchange is not in the virtual host `place`.
@@ -58,7 +63,15 @@ impl Listener {
         let session = self.connection.open(EVENTS.purpose, place).await?;
         let vhost = self.connection.cluster.vhost.clone();
         let consumer_counts = self.consumer_counts.clone();
+        let services = self.services.clone();
         let decode = move |event: &Delivery, arrival: Arrival, found: &mut Vec<_>| {
+            if event.routing_key.as_str() == "connection.created" {
+                let text = |key| fields::text(event.properties.headers().as_ref()?, key);
+                if let Some(name) = text("name").filter(|_| text("vhost") == Some(&vhost)) {
+                    services.add(name, text("user_provided_name"));
+                }
+                return;
+            }
             found.extend(
                 notifications(event, arrival.at, &vhost, &consumer_counts).into_iter().flatten(),
             )

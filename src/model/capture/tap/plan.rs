@@ -200,7 +200,7 @@ impl TapPlanner {
     /// The addresses and patterns that the specs name, directly or through the declared routes.
     fn named(&self, specs: &[TapSpec], watch_list: &WatchList) -> Vec<Glob> {
         let mut named: Vec<Glob> = specs.iter().filter_map(|spec| spec.route.clone()).collect();
-        for rule in self.rules.0.iter().filter(|rule| rule.expect_replies > 0) {
+        for rule in self.rules.declared.iter().filter(|rule| rule.expect_replies > 0) {
             let is_whole = specs.iter().any(|spec| spec.includes(rule.request.pattern()));
             let mut routes = watch_list.routes.iter().filter(|route| rule.request.matches(route));
             let is_partly = specs.iter().any(|spec| {

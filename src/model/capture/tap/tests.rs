@@ -23,7 +23,7 @@ fn names(names: &BTreeSet<Name>) -> Vec<&str> {
 }
 
 fn planner(rules: Vec<RouteRule>, queues: &[(&str, Counters)]) -> TapPlanner {
-    let mut planner = TapPlanner::new(RouteRules(rules));
+    let mut planner = TapPlanner::new(RouteRules::new(rules));
     planner.add_snapshots([&snapshot(0, queues)].into_iter(), at(0));
     planner
 }

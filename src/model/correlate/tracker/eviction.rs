@@ -154,7 +154,7 @@ impl Tracker {
             let Some(held) = self.index.requests.get_mut(&id) else { continue };
             let was_seen_recently = || {
                 let replies =
-                    held.answers.iter().map(|(id, _)| self.index.replies[id].reply.last_seen);
+                    held.answers.iter().map(|it| self.index.replies[&it.reply].reply.last_seen);
                 replies.chain([held.request.last_seen]).any(|seen| seen >= horizon)
             };
             if !held.is_answered() {

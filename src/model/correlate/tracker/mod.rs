@@ -15,8 +15,11 @@
 //! - The tracker does no I/O and reads no clock. Flows from a log are judged by record time.
 
 mod checkpoint;
+mod describe;
 mod eviction;
 mod handoff;
+mod messages;
+mod orphans;
 mod removals;
 mod reply_addresses;
 mod review;
@@ -52,6 +55,7 @@ use crate::model::correlate::removal::Removal;
 use crate::model::observation::Scope;
 use crate::model::route::RouteRules;
 use crate::model::stats::coverage::RequestCounter;
+use crate::model::stats::non_requests::NonRequests;
 use crate::model::{
     FlowId, Gap, GapCause, Interval, MessageEvent, Name, Observation, QueueSnapshot, TimeDelta,
     Timestamp,
@@ -114,6 +118,12 @@ struct Progress {
     may_be_removed: bool,
 }
 
+impl Progress {
+    fn has_verdict(&self) -> bool {
+        self.reported.is_some_and(|it| it.verdict != Verdict::AWAITING)
+    }
+}
+
 #[derive(Debug)]
 pub struct Tracker {
     broker: Name,
@@ -127,6 +137,9 @@ pub struct Tracker {
     evidence: Evidence,
     removals: UnmatchedRemovals,
     counter: RequestCounter,
+    non_requests: NonRequests,
+    /// Counters that lag delay the first consumer history until this time.
+    consumers_due: Option<Timestamp>,
     /// The messages to review at the next poll.
     marked: Vec<FlowId>,
     review_all: bool,
@@ -174,6 +187,8 @@ impl Tracker {
             ),
             removals: UnmatchedRemovals::default(),
             counter: RequestCounter::default(),
+            non_requests: NonRequests::default(),
+            consumers_due: None,
             marked: Vec::new(),
             review_all: false,
             timers: BinaryHeap::new(),
@@ -206,7 +221,10 @@ impl Tracker {
             self.routes_changed_at = now + self.grace;
             self.evidence.lose_consumer_presence(self.routes_changed_at);
         }
-        if rules.correlation_headers() != self.routes.rules.correlation_headers() {
+        let old = &self.routes.rules;
+        if rules.correlation_headers() != old.correlation_headers()
+            || rules.conventions != old.conventions
+        {
             // An open request and its reply may now be read for different ids.
             self.handle(Observation::Gap(Gap::everywhere(
                 GapCause::ObservationsShed,
@@ -303,6 +321,10 @@ impl Tracker {
     }
 
     fn note_listing(&mut self, snapshot: &QueueSnapshot) {
+        self.non_requests.age();
+        if self.consumers_due.is_none() && snapshot.lag > TimeDelta::ZERO {
+            self.consumers_due = Some(snapshot.answered_at + snapshot.lag + self.grace);
+        }
         if snapshot.is_exhaustive {
             let lists = |address: &Name| snapshot.addresses.contains_key(address);
             self.routes.note_listing(snapshot.node, snapshot.asked_at, lists);
@@ -321,10 +343,12 @@ impl Tracker {
         if !self.counter.add_snapshot(snapshot) {
             return;
         }
-        if !self.routes.rules.discovers() {
+        if !self.routes.rules.declared.is_empty() {
             // A pattern's routes are shown from the start, even if no request is ever seen on them.
             for (address, stats) in &snapshot.addresses {
-                if stats.kind() == crate::model::stats::queue_snapshot::QueueKind::Regular {
+                if stats.kind() == crate::model::stats::queue_snapshot::QueueKind::Regular
+                    && self.routes.rules.rule_for(address).is_some()
+                {
                     self.routes.admit_listed(address);
                 }
             }
@@ -332,160 +356,6 @@ impl Tracker {
         for route in self.routes.active() {
             self.counter
                 .count(&route.address, |counted| self.changes.push(Change::Counted(counted)));
-        }
-    }
-
-    fn handle_reply(&mut self, event: &MessageEvent) {
-        // Drop an announced delivery if a wildcard tap copies its address. The tap reports the same
-        // reply with its id, perhaps from another node and so under another key.
-        if event.source.visibility == Visibility::Announced
-            && self.evidence.taps_temporary(event.sent.latest - self.grace)
-            && self.reply_addresses.has_generated_name(&event.address)
-        {
-            return;
-        }
-        // In a conversation, one message is both a reply and a request. Tapped requests are too
-        // many to keep in both roles, unless they were sent to a known reply address.
-        if event.asks_for_reply().is_none()
-            || !event.source.sees_every_message()
-            || self.reply_addresses.is_linked(&event.address)
-        {
-            self.add_reply(Reply::new(&self.broker, event));
-        }
-    }
-
-    fn handle_request(&mut self, event: MessageEvent) {
-        let Some(reply_to) = event.asks_for_reply().cloned() else { return };
-        let id = FlowId::new(&self.broker, &event.address, event.identity);
-        let followed = || self.index.requests.get(&id).map(|held| held.route);
-        match self.routes.admit(&event.address).or_else(|untraced| followed().ok_or(untraced)) {
-            Ok(route) => {
-                let request = Request::new(id, reply_to, event);
-                // After a change of reader, a record may be read a second time.
-                if let Some(log) = &mut self.log
-                    && !self.index.requests.contains_key(&id)
-                {
-                    log.count(route, request.last_seen, 1);
-                }
-                if !self.is_forgotten(&request, route) {
-                    self.add_request(request, route);
-                }
-            }
-            Err(Untraced::TooManyRoutes) => {
-                let at = Interval::instant(event.sent.noticed());
-                self.evidence.overflows.record(Bound::Routes, Some(&event.address), at);
-            }
-            Err(Untraced::NotDeclared) => {}
-        }
-    }
-
-    fn add_request(&mut self, request: Request, route: RouteIndex) {
-        let id = request.id;
-        if self.closed.has(id, request.last_seen) {
-            return;
-        }
-        let Route { timeout, expect_replies, .. } = self.routes[route];
-        let seen_at = request.last_seen;
-
-        let known = self.index.requests.get_mut(&id);
-        let mut must_rejoin = known.is_some();
-        let (known_keys, known_message_keys) = if let Some(held) = known {
-            let known = (held.request.keys.len(), held.request.message_keys.len());
-            if request.was_browsed && !held.request.was_browsed {
-                self.watch_list.note_change(&request);
-            }
-            held.request.merge(request);
-            held.deadline = held.request.deadline(held.progress.timeout).at;
-            known
-        } else {
-            if !self.has_room_for(&request) {
-                return self.evidence.add_overflow(
-                    Bound::OpenFlows,
-                    Some(&request.address),
-                    seen_at,
-                );
-            }
-            let is_new_link = self.reply_addresses.add_request(&request, route);
-            self.watch_list.is_outdated |= is_new_link;
-            if request.was_browsed {
-                self.watch_list.note_change(&request);
-            }
-            let deadline = request.deadline(timeout).at;
-            let answers = Default::default();
-            let was_handed_off = self.routing_gaps.is_some()
-                && self.may_be_answered_already(&request, route, is_new_link);
-            let progress = Progress { was_handed_off, timeout, ..Progress::default() };
-            let held = HeldRequest { request, route, deadline, expect_replies, answers, progress };
-            self.index.requests.insert(id, Box::new(held));
-            (0, 0)
-        };
-
-        self.routes.note_request(route, seen_at, !must_rejoin);
-        self.locate(id, known_message_keys);
-        let keys = self.index.requests[&id].request.keys.clone();
-        for key in &keys[known_keys..] {
-            must_rejoin |= self.index.add_key(key.hash, Side::Request, id);
-        }
-        self.mark(id);
-        if must_rejoin {
-            let group = self.index.rejoin(Side::Request, id);
-            self.note_pairing(group);
-        }
-    }
-
-    fn add_reply(&mut self, reply: Reply) {
-        let id = reply.id;
-        if self.closed.has(id, reply.last_seen) {
-            return;
-        }
-        let known_keys = if let Some(held) = self.index.replies.get_mut(&id) {
-            let known_keys = held.reply.keys.len();
-            held.reply.merge(reply);
-            known_keys
-        } else {
-            let held = HeldReply { reply, answered: Ids::new(), progress: Progress::default() };
-            self.index.replies.insert(id, Box::new(held));
-            0
-        };
-
-        let reply = &self.index.replies[&id].reply;
-        let keys = reply.keys.clone();
-        if keys.is_empty() {
-            self.reply_addresses.add_anonymous(&reply.address, id, reply.last_seen);
-        }
-        for key in &keys[known_keys..] {
-            self.index.add_key(*key, Side::Reply, id);
-        }
-
-        let mut group = self.index.rejoin(Side::Reply, id);
-        if !group.replies.contains(&id) {
-            group.replies.push(id);
-            group.requests.extend(self.index.replies[&id].answered.iter().copied());
-        }
-        self.note_pairing(group);
-    }
-
-    fn note_pairing(&mut self, group: Group) {
-        for id in group.requests {
-            if let Some(held) = self.index.requests.get(&id)
-                && !held.answers.is_empty()
-            {
-                self.routes.confirm(held.route);
-            }
-            self.mark(id);
-        }
-        for id in group.replies {
-            let Some(held) = self.index.replies.get_mut(&id) else { continue };
-            self.reply_addresses.file(held);
-            if let Some(log) = &mut self.log {
-                log.touched.push(id);
-            }
-            if held.reply.keys.is_empty() && held.answered.is_empty() {
-                self.reply_addresses.pair_soon(&held.reply.address);
-            }
-            if held.answered.is_empty() || held.progress.reported.is_some() {
-                self.mark(id);
-            }
         }
     }
 
@@ -531,9 +401,17 @@ impl Tracker {
             let is_retired = route.is_retired;
             self.changes.push(Change::Route(route));
             if !is_retired {
+                self.non_requests.admit(&address);
                 self.counter.count(&address, |counted| self.changes.push(Change::Counted(counted)));
             }
         }
+        let at = self.polled_at;
+        let non_requests = self.non_requests.take();
+        self.changes.extend(non_requests.map(|(address, count)| Change::NotRequests {
+            address,
+            at,
+            count,
+        }));
         std::mem::take(&mut self.changes)
     }
 

@@ -10,6 +10,7 @@
 //! its requests have left memory.
 
 use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
 
 use foldhash::{HashMap, HashSet};
 use smallvec::SmallVec;
@@ -73,6 +74,8 @@ pub struct ReplyAddresses {
     /// The pairable addresses with a reply that must not wait for the next pass over all addresses.
     urgent: HashSet<Name>,
     orphans: BTreeSet<OrphanKey>,
+    /// The orphan replies by [`loose_id`].
+    orphans_by_loose_id: HashMap<u64, FlowId>,
     /// Like `ReplyAddress::forgot_through`, for the addresses that had no entry in `by_address`.
     forgot_others_through: Option<Timestamp>,
 }
@@ -118,6 +121,8 @@ impl ReplyAddresses {
 
     /// Returns whether the request names a shared reply address that is new for its route.
     pub fn add_request(&mut self, request: &Request, route: RouteIndex) -> bool {
+        let is_new_for_faults =
+            request.fault_to().is_some_and(|it| self.linked(it, route, request.last_seen).1);
         let (entry, is_changed) = self.linked(&request.reply_to, route, request.last_seen);
         entry.requests.insert(request.id);
         entry.has_hidden_ids |= request.has_hidden_id;
@@ -125,7 +130,7 @@ impl ReplyAddresses {
         if entry.is_pairable() {
             self.pairable.insert(request.reply_to.address.clone());
         }
-        is_changed
+        is_changed || is_new_for_faults
     }
 
     pub fn remove_request(&mut self, request: &Request) {
@@ -167,6 +172,7 @@ impl ReplyAddresses {
     pub(super) fn file(&mut self, held: &mut HeldReply<Progress>) {
         if let Some(key) = held.progress.orphan_at.take() {
             self.orphans.remove(&key);
+            self.unfile_loose_id(&held.reply);
         }
         if held.answered.is_empty() {
             let reply = &held.reply;
@@ -174,12 +180,34 @@ impl ReplyAddresses {
             let key = (scope, !reply.keys.is_empty(), reply.sent.estimate(), reply.id);
             self.orphans.insert(key);
             held.progress.orphan_at = Some(key);
+            if let Some(id) = &reply.correlation_id {
+                self.orphans_by_loose_id.insert(loose_id(&reply.address, id), reply.id);
+            }
         }
+    }
+
+    fn unfile_loose_id(&mut self, reply: &Reply) {
+        if let Some(id) = &reply.correlation_id
+            && let Entry::Occupied(entry) =
+                self.orphans_by_loose_id.entry(loose_id(&reply.address, id))
+            && *entry.get() == reply.id
+        {
+            entry.remove();
+        }
+    }
+
+    /// An orphan reply whose id looks like the request's correlation id to a person.
+    pub fn orphan_resembling(&self, request: &Request) -> Option<FlowId> {
+        let id = request.correlation_id.as_ref().filter(|_| !self.orphans.is_empty())?;
+        self.orphans_by_loose_id.get(&loose_id(&request.reply_to.address, id)).copied()
     }
 
     pub(super) fn remove_reply(&mut self, held: &HeldReply<Progress>) {
         let was_orphan = held.progress.orphan_at.is_some_and(|key| self.orphans.remove(&key));
         let reply = &held.reply;
+        if was_orphan {
+            self.unfile_loose_id(reply);
+        }
         let forgot_through = was_orphan.then_some(reply.sent.noticed());
         let Some(entry) = self.by_address.get_mut(&reply.address) else {
             self.forgot_others_through = self.forgot_others_through.max(forgot_through);
@@ -297,6 +325,12 @@ impl ReplyAddresses {
     }
 }
 
+/// A hash that is the same for an id as bytes and as text, in either case, with or without dashes.
+fn loose_id(address: &str, shown: &str) -> u64 {
+    let bare = shown.trim_matches('"').replace('-', "").to_ascii_lowercase();
+    hash(hash(0, address.as_bytes()), bare.as_bytes())
+}
+
 impl Tracker {
     /// Pairs the replies that have no usable id, each only if one request alone can be waiting.
     pub(super) fn pair_by_destination(&mut self, now: Timestamp) {
@@ -330,7 +364,7 @@ impl Tracker {
         let before: Vec<_> = replies.iter().map(|id| self.index.unpair(*id)).collect();
         let expected = |id| {
             let held = &self.index.requests[id];
-            (held.expect_replies as usize).saturating_sub(held.answers.len())
+            (held.expect_replies as usize).saturating_sub(held.final_answers().count())
         };
         // More replies than requests show that this address has callers that we have not seen.
         let is_accounted_for = replies.len() <= requests.iter().map(expected).sum();
@@ -342,7 +376,7 @@ impl Tracker {
                 is_accounted_for && !reply.is_also_request && self.saw_all_requests(*request, reply)
             });
             if let Some(request) = sole {
-                self.index.pair(request, id, MatchedBy::Destination);
+                self.index.pair(request, id, MatchedBy::Destination, 1);
             }
             if sole != before.first().copied() {
                 changed.requests.extend(before.into_iter().chain(sole));

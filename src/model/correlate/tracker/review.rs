@@ -9,6 +9,7 @@
 use std::cmp::Reverse;
 use std::hash::BuildHasher;
 
+use super::describe::Described;
 use super::{Change, FlowChange, Progress, Reported, Tracker};
 use crate::model::correlate::join::{HeldRequest, Ids};
 use crate::model::correlate::removal::Removal;
@@ -27,8 +28,6 @@ pub const UNSTORED_TIME: TimeDelta = TimeDelta(FIRST_REPORT_DELAY.0 * 3 / 2);
 const SETTLING_TIME: TimeDelta = TimeDelta::minutes(1);
 const SHORTEST_RECHECK: TimeDelta = TimeDelta::millis(100);
 const LONGEST_RECHECK: TimeDelta = TimeDelta::seconds(30);
-/// How far before an orphan reply its request is looked for, on a route with no declared deadline.
-const ORPHAN_LOOKBACK: TimeDelta = TimeDelta::seconds(30);
 
 impl Tracker {
     pub(super) fn review_marked_and_due(&mut self, now: Timestamp, next_row: &mut u64) {
@@ -73,9 +72,9 @@ impl Tracker {
     ) -> Option<Timestamp> {
         let held = self.index.requests.get(&id)?;
         let request = &held.request;
-        let has_arrived = self
-            .answer(held)
-            .is_some_and(|(reply, _)| !reply.transit.is_pending_at(Timestamp::MAX));
+        let has_arrived = held
+            .last_answer()
+            .is_some_and(|answer| !self.reply_of(answer).transit.is_pending_at(Timestamp::MAX));
         let first_report_at = held.deadline.min(request.sent.noticed() + FIRST_REPORT_DELAY);
         let may_hold_back =
             !request.was_browsed && !held.progress.was_handed_off && !self.stores_all_at_once();
@@ -90,8 +89,14 @@ impl Tracker {
             return Some(until);
         }
 
-        let (mut flow, end) = self.describe_request(held, now);
-        let is_answered = flow.state.is_answered();
+        let Described { mut flow, end, unread } = self.describe_request(held, now);
+        // A reply whose outcome is not known ends the wait all the same.
+        let is_answered = flow.replied_at.is_some();
+        // A late sign of life moves an assumed deadline, but a flow does not go back to waiting.
+        let has_late_sign = held.is_answered() || request.handling().active_at().is_some();
+        if flow.state == State::AwaitingReply && has_late_sign && held.progress.has_verdict() {
+            return Some(recheck(now, end, end));
+        }
         if let Some(settled) = settled_verdict(&held.progress, flow.state, now) {
             if settled.state.is_answered() && !is_answered {
                 return Some(now + LONGEST_RECHECK);
@@ -102,10 +107,10 @@ impl Tracker {
 
         let first_seen = request.sent.noticed();
         let mut may_reappear = Ids::new();
-        let is_unread = !is_answered && self.evidence.is_unread(&request.reply_to.address, end);
         let again_at = match flow.state {
-            State::Completed => None,
-            State::AwaitingReply if is_unread => Some(end + LOG_READ_TIMEOUT),
+            State::Completed | State::ErrorReply => None,
+            State::Unknown if is_answered => None,
+            State::AwaitingReply if unread.is_some() => Some(end + LOG_READ_TIMEOUT),
             // On a log only a new record can change a proven state, and that marks the request.
             state if self.log.is_some() && state.rank() > State::Unknown.rank() => None,
             _ => Some(recheck(now, end, end.max(first_seen))),
@@ -115,14 +120,14 @@ impl Tracker {
         if may_be_found_again {
             may_reappear.push(id);
         }
-        let answers = held.answers.iter().map(|(id, _)| &self.index.replies[id].reply);
+        let answers = held.answers.iter().map(|answer| self.reply_of(answer));
         may_reappear.extend(answers.filter(|reply| reply.was_browsed).map(|reply| reply.id));
 
         let held = self.index.requests.get_mut(&id)?;
-        if let Some(log) = self.log.as_mut().filter(|_| is_unread)
+        if let Some((log, topic)) = self.log.as_mut().zip(unread)
             && !std::mem::replace(&mut held.progress.waits_for_log, true)
         {
-            log.wait(&held.request.reply_to.address, end, id);
+            log.wait(&topic, end, id);
         }
         if is_answered && !std::mem::replace(&mut held.progress.is_in_answered_list, true) {
             self.answered.push_back((now, id));
@@ -140,110 +145,6 @@ impl Tracker {
             self.changes.push(Change::Flow(Box::new(change)));
         }
         again_at
-    }
-
-    /// The last of the replies that a request expects.
-    fn answer(&self, held: &HeldRequest<Progress>) -> Option<(&Reply, MatchedBy)> {
-        let (id, kind) = held.answers.get((held.expect_replies as usize).saturating_sub(1))?;
-        Some((&self.index.replies[id].reply, *kind))
-    }
-
-    /// Returns the request's current flow, and the time at which its caller stops waiting.
-    fn describe_request(&self, held: &HeldRequest<Progress>, now: Timestamp) -> (Flow, Timestamp) {
-        let request = &held.request;
-        let route = &self.routes[held.route];
-        let caller_left = self.evidence.caller_left(&request.reply_to);
-        let deadline = held.deadline;
-        let evidence = &self.evidence;
-        let grace = self.grace;
-        let is_delivered = |(reply, _): (&Reply, _)| !reply.transit.is_pending_at(deadline);
-        let is_answered_in_time = self.answer(held).is_some_and(is_delivered);
-        let shard_doubt = if is_answered_in_time { None } else { self.routing_doubt(held) };
-        let removal = held.progress.removal.as_deref();
-        let has_verdict = held.progress.reported.is_some_and(|it| it.verdict != Verdict::AWAITING);
-        let input = VerdictInput {
-            request,
-            route,
-            deadline,
-            caller_left,
-            removal,
-            has_verdict,
-            evidence,
-            profile: self.profile,
-            grace,
-            shard_doubt,
-        };
-
-        let answer = self.answer(held);
-        let timed = answer.filter(|(reply, _)| !input.clock_stepped_by(reply.sent.estimate()));
-        let latency = timed.and_then(|(reply, _)| latency(&request.sent, &reply.sent));
-        let verdict = match answer {
-            Some((reply, _)) => input.judge_answered(reply, latency, now),
-            None => input.judge_unanswered(|period| self.doubt(held, period), now),
-        };
-
-        let answer = answer.filter(|_| verdict.state.is_answered());
-        let started_at = request.sent.estimate();
-        let latency = answer.and(latency);
-        let replied_at = answer.map(|(reply, _)| match latency {
-            Some(latency) => started_at + latency.value,
-            None => reply.sent.estimate().max(started_at),
-        });
-
-        let flow = Flow {
-            id: request.id,
-            request_address: Some(route.address.clone()),
-            reply_to: request.reply_to.clone(),
-            state: verdict.state,
-            reason: verdict.reason,
-            correlation_id: request.correlation_id.clone(),
-            request_message_id: request.message_id.clone(),
-            started_at,
-            deadline: Some(request.deadline(held.progress.timeout)),
-            replied_at,
-            latency,
-            matched_by: answer.map(|(_, kind)| kind),
-            reply_count: held.answers.len() as u32,
-            capture: request.capture,
-            trace: request.trace.clone(),
-            events: events(
-                request,
-                removal,
-                caller_left.filter(|_| verdict.state != State::Completed),
-            ),
-        };
-        (flow, input.end())
-    }
-
-    /// Why the request's reply may have gone to another member, if it may have.
-    fn routing_doubt(&self, held: &HeldRequest<Progress>) -> Option<Reason> {
-        let request = &held.request;
-        let progress = &held.progress;
-        // What was proven while the shard was here stays proven.
-        if progress.reported.is_some_and(|it| {
-            it.verdict.reason.is_some() && it.verdict.state.rank() > State::Unknown.rank()
-        }) {
-            return None;
-        }
-        let since = request.sent.early_estimate();
-        self.shard_doubt(&request.reply_to.address, since)
-            .or(progress.was_handed_off.then_some(Reason::ShardMoved))
-    }
-
-    /// Why the lack of a reply during `period` proves nothing about this request, if there is a
-    /// reason.
-    fn doubt(&self, held: &HeldRequest<Progress>, period: Interval) -> Option<Reason> {
-        let request = &held.request;
-        if held.progress.may_be_removed {
-            return Some(Reason::ObservationsShed);
-        }
-        let lacks_id = !self.profile.sees_replies_without_id && request.keys.is_empty();
-        if lacks_id || request.keys.iter().any(|key| self.index.is_overflowed(key.hash)) {
-            return Some(Reason::UnjoinableIds);
-        }
-        // Until a pair is seen, the route may correlate in a way that we do not know.
-        let ids_are_unreliable = request.has_hidden_id || !self.routes[held.route].is_confirmed;
-        self.reply_addresses.doubt(&request.reply_to.address, period, ids_are_unreliable)
     }
 
     fn review_reply(
@@ -268,7 +169,12 @@ impl Tracker {
             || (was_browsed
                 && held.reply.last_seen >= due
                 && !self.reply_addresses.is_forgotten(&held.reply));
-        if held.reply.is_also_request || !stayed {
+        // The publication of a reply that was seen only as it was delivered came long before, or
+        // before the tap.
+        let is_only_delivered = held.reply.capture == Capture::Tap
+            && held.reply.transit.delivered_after.is_some()
+            && held.reply.sent.earliest.is_none();
+        if held.reply.is_also_request || !stayed || is_only_delivered {
             return None;
         }
 
@@ -291,107 +197,6 @@ impl Tracker {
         }
         (now < due + SETTLING_TIME).then(|| recheck(now, due, due))
     }
-
-    /// Builds the flow of an orphan reply. Returns `None` if its address belongs to no route, or if
-    /// its request may be in an unread part of a log.
-    fn describe_orphan(&self, reply: &Reply) -> Option<Flow> {
-        let (kind, learnt) = self.reply_addresses.kind_and_routes(&reply.address);
-        let mut routes = learnt.to_vec();
-        let mut is_declared = false;
-        for rule in self.routes.rules.replying_to(&reply.address) {
-            is_declared = true;
-            let all = self.routes.all();
-            routes.extend(
-                all.filter(|(_, route)| rule.request.matches(&route.address)).map(|(n, _)| n),
-            );
-        }
-        routes.sort_unstable();
-        routes.dedup();
-        if routes.is_empty() && !is_declared {
-            return None;
-        }
-
-        let sent_at = reply.sent.estimate();
-        let since = |index: usize| sent_at - self.routes[index].timeout.unwrap_or(ORPHAN_LOOKBACK);
-        let was_watched = |index: &usize| {
-            self.saw_all_sent_to(
-                &self.routes[*index].address,
-                Interval::new(since(*index), sent_at),
-            )
-        };
-        let saw_all_on = |index: &usize| {
-            was_watched(index)
-                && self.routes_changed_at < since(*index)
-                && self.shard_doubt(&reply.address, since(*index)).is_none()
-                && self.forgotten.get(index).is_none_or(|sent| sent.through < since(*index))
-        };
-        // The reply's request may be in a part of the log that is not read, or not yet.
-        if self.profile.is_resumable() && !routes.iter().all(was_watched) {
-            return None;
-        }
-
-        let reason = if reply.keys.iter().all(|key| self.index.is_overflowed(*key))
-            || self.reply_addresses.has_hidden_ids(&reply.address)
-        {
-            Reason::UnjoinableIds
-        } else if kind != ReplyKind::Temporary
-            && !routes.is_empty()
-            && routes.iter().all(saw_all_on)
-        {
-            // A temporary queue is left out: its owner may use it for calls that are not traced.
-            Reason::NoSuchRequest
-        } else {
-            Reason::RequestNotCaptured
-        };
-        Some(Flow {
-            id: reply.id,
-            request_address: (routes.len() == 1).then(|| self.routes[routes[0]].address.clone()),
-            reply_to: ReplyTo { kind, address: reply.address.clone() },
-            state: State::OrphanedReply,
-            reason: Some(reason),
-            correlation_id: reply.correlation_id.clone(),
-            request_message_id: None,
-            started_at: sent_at,
-            deadline: None,
-            replied_at: Some(sent_at),
-            latency: None,
-            matched_by: None,
-            reply_count: 1,
-            capture: reply.capture,
-            trace: reply.trace.clone(),
-            events: Vec::new(),
-        })
-    }
-}
-
-fn events(
-    request: &Request,
-    removal: Option<&Removal>,
-    caller_left: Option<Timestamp>,
-) -> Vec<Event> {
-    let mut events = Vec::new();
-    let mut add = |kind, at, detail| events.push(Event::new(kind, at, detail));
-    if let Some(at) = request.first_undelivered {
-        add(EventKind::SeenWaiting, at, None);
-    }
-    if let Some(delivery) = &request.delivery {
-        let is_timed =
-            request.transit.expects_delivery && request.transit.delivered_after.is_some();
-        let kind = if is_timed { EventKind::Delivered } else { EventKind::SeenDelivered };
-        add(kind, delivery.seen_at, delivery.consumer.clone());
-    }
-    if let Some(at) = caller_left {
-        add(EventKind::CallerLeft, at, None);
-    }
-    match removal {
-        Some(Removal::Expired { at }) => add(EventKind::Expired, *at, None),
-        Some(Removal::DeadLettered { at, location }) => {
-            let event = Event::new(EventKind::DeadLettered, *at, Some(location.to_string().into()));
-            events.push(Event { dead_letter: Some(location.clone()), ..event });
-        }
-        None => {}
-    }
-    events
 }
 
 /// Returns the settled or imported verdict, if `proposed` does not rank high enough to replace it.

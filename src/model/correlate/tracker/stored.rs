@@ -33,6 +33,12 @@ pub enum Change {
     /// A route is traced no longer, and none of its flows is in memory.
     RouteForgotten(Name),
     Counted(Counted),
+    /// Messages on a route that the broker's counters include, and that start no flow.
+    NotRequests {
+        address: Name,
+        at: Timestamp,
+        count: u64,
+    },
     Gap(Gap),
     /// A topic's offsets, or `None` once the topic is no longer read.
     TopicOffsets(Name, Option<Box<TopicOffsets>>),

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::sync::{mpsc, watch};
 
+use lapin::types::FieldTable;
+
 use super::OwnReads;
+use super::dead_letter_bindings::BoundExchanges;
 use super::records::QueueContext;
 use crate::brokers::Copies;
 use crate::brokers::rabbitmq::capture::feed::Entry;
@@ -56,6 +59,7 @@ impl Copies for Records {
 pub struct Adapter {
     pub stats: Arc<StatsReader>,
     pub own_reads: Arc<OwnReads>,
+    pub bound: Arc<BoundExchanges>,
 }
 
 impl QueueContext for Adapter {
@@ -73,5 +77,20 @@ impl QueueContext for Adapter {
 
     fn may_be_own_read(&mut self, queue: &str, user: &str, after: Timestamp) -> bool {
         self.own_reads.may_explain(queue, user, after)
+    }
+
+    fn service(&mut self, connection: u64) -> Option<Name> {
+        self.stats.services.of(connection)
+    }
+
+    fn hides_rejection(&self, queue: &str, key: &str) -> bool {
+        let listing = self.stats.listing();
+        listing.as_ref().and_then(|it| it.dead_letter_routes.get(queue)).is_some_and(|route| {
+            !self.bound.copies(&route.exchange, route.routing_key.as_deref().unwrap_or(key))
+        })
+    }
+
+    fn dead_letter_queue(&self, exchange: &str, key: &str, headers: &FieldTable) -> Option<Name> {
+        self.bound.destination(exchange, key, headers)
     }
 }

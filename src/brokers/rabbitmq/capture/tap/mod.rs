@@ -10,6 +10,7 @@
 //!   off and does not start again until it has been removed.
 
 mod copies;
+mod dead_letter_bindings;
 mod own_reads;
 mod records;
 mod switch;
@@ -27,10 +28,12 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
 use self::copies::{Adapter, Records};
+use self::dead_letter_bindings::{BoundExchanges, DeadLetterBindings};
 pub use self::own_reads::{OwnRead, OwnReads};
 use self::records::{Decoder, RECORDING_TIME};
 pub use self::switch::Switch;
 use super::feed::{Entry, Feed, Source};
+use crate::brokers::StatsSource;
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::rabbitmq::connection::Connection;
 use crate::brokers::rabbitmq::session::TAP;
@@ -63,6 +66,8 @@ fn fell_behind() -> BrokerError {
     BrokerError::config("the tap's queue stayed more than 10 s behind the firehose, which can fill the broker's memory").with_remedy("tap again when there is less traffic, or give the broker and the agent more CPU")
 }
 
+/// How many dead-letter exchanges are read before a tap starts.
+const FIRST_EXCHANGES: usize = 4;
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often to try again to turn tracing off while it is left on for another agent, which may be
 /// dead.
@@ -70,6 +75,7 @@ const SWEEP_PERIOD: Duration = Duration::from_secs(15);
 
 struct Open {
     feed: Arc<Feed>,
+    dead_letter_bindings: DeadLetterBindings,
     /// The time of the last marker that the pipeline has reached.
     read_through: watch::Receiver<Timestamp>,
 }
@@ -149,6 +155,13 @@ impl Firehose {
     pub async fn open_feed(
         &self,
     ) -> Result<(Feed, mpsc::Receiver<Entry<Observation>>), BrokerError> {
+        self.open_feed_for(Arc::default()).await
+    }
+
+    async fn open_feed_for(
+        &self,
+        bound: Arc<BoundExchanges>,
+    ) -> Result<(Feed, mpsc::Receiver<Entry<Observation>>), BrokerError> {
         let traces_direct_replies = self.stats.management.facts().await?.is_at_least([4, 2]);
         let session = self.connection.open(TRACE.purpose, &self.connection.cluster.vhost).await?;
         let stats = self.stats.clone();
@@ -158,9 +171,11 @@ impl Firehose {
             traces_direct_replies,
             uuid::Uuid::new_v4().as_u64_pair().0,
         );
-        let mut context = Adapter { stats, own_reads };
+        let mut context = Adapter { stats, own_reads, bound };
         let decode = move |record: &Delivery, arrival, found: &mut Vec<_>| {
-            if let Some(headers) = record.properties.headers() {
+            if record.exchange.as_str() != TRACE.exchange {
+                found.extend(decoder.read_dead_letter(record, arrival, &context));
+            } else if let Some(headers) = record.properties.headers() {
                 decoder.read(
                     record.routing_key.as_str(),
                     headers,
@@ -193,14 +208,31 @@ impl Firehose {
             }
             state.open = None;
             state.tracing = None;
-            let (feed, entries) = self.open_feed().await?;
+            // A tap that starts with the agent would otherwise know no dead-letter queue yet.
+            if self.stats.snapshot().await.is_ok() {
+                let _ = self.stats.discovery.learn(FIRST_EXCHANGES).await;
+            }
+            let bound = Arc::<BoundExchanges>::default();
+            let (feed, entries) = self.open_feed_for(bound.clone()).await?;
             let feed = Arc::new(feed);
             let (read, read_through) = watch::channel(Timestamp::MIN);
             tokio::spawn(keep_marking(Arc::downgrade(&feed)));
-            state.open = Some(Open { feed, read_through });
+            let dead_letter_bindings = DeadLetterBindings::new(bound);
+            state.open = Some(Open { feed, dead_letter_bindings, read_through });
             *lock(&self.unread.0) = Some(Records::new(entries, read));
             self.unread.1.notify_one();
         }
+
+        if let Some(open) = &mut state.open
+            && let Err(error) = open.dead_letter_bindings.update(&open.feed, &self.stats).await
+            && let Some(open) = state.open.take()
+        {
+            // Bindings that may be out of date must not stay, and they go with the queue.
+            state.close(open).await;
+            return Err(error);
+        }
+        // Flows do without the names of their services.
+        let _ = self.stats.services.refresh(&self.stats.management).await;
 
         state.next_sweep = Some(Instant::now());
         state.is_emergency = false;

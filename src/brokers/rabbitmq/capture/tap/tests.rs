@@ -22,6 +22,18 @@ impl QueueContext for Plain {
     fn may_be_own_read(&mut self, _: &str, _: &str, _: Timestamp) -> bool {
         false
     }
+
+    fn service(&mut self, _: u64) -> Option<Name> {
+        None
+    }
+
+    fn hides_rejection(&self, _: &str, _: &str) -> bool {
+        false
+    }
+
+    fn dead_letter_queue(&self, _: &str, _: &str, _: &FieldTable) -> Option<Name> {
+        None
+    }
 }
 
 /// `route` is the exchange, the key and the queue.

@@ -149,7 +149,7 @@ fn new_rules_apply_to_new_requests_and_open_flows_keep_their_timeout() {
     let mut bench = Bench::declared();
     bench.see(request("old", 1_000)).flows(2_500);
     let longer = RouteRule { deadline: Some(TimeDelta::minutes(1)), ..orders() };
-    bench.tracker.set_rules(RouteRules(vec![longer]), at(3_000));
+    bench.tracker.set_rules(RouteRules::new(vec![longer]), at(3_000));
     bench.see(request("new", 3_000)).see(complete("replies", 0, SETTLED));
     assert_eq!(bench.states(SETTLED), [State::TimedOut, State::AwaitingReply]);
 }

@@ -1,4 +1,5 @@
 mod bounds;
+mod calls;
 mod clock;
 mod deliveries;
 mod handoff;
@@ -34,7 +35,7 @@ struct Bench {
 
 fn settings(rules: Vec<RouteRule>, node_count: usize) -> Settings {
     let broker = "main".into();
-    let rules = RouteRules(rules);
+    let rules = RouteRules::new(rules);
     Settings {
         broker,
         node_count,
