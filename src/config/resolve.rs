@@ -18,8 +18,6 @@ use super::{
 use crate::model::TimeDelta;
 use crate::model::conventions::Interpreter;
 use crate::model::flow::Capture;
-use crate::model::glob::Glob;
-use crate::model::route::{RouteRule, RouteRules};
 use crate::model::secrets::may_hold_secret;
 
 const SMALLEST_DATABASE: u64 = 1 << 20;

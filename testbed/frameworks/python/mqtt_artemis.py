@@ -45,7 +45,8 @@ def respond(client: Client, request: MQTTMessage) -> None:
 
 
 def call(kind: str) -> None:
-    seen = calls.Call(kind, topic.replace("/", "."), topic)
+    address = topic.replace("/", ".")
+    seen = calls.Call(kind, address, address)
     if kind == "oneway":
         caller.publish(topic, kind, qos=1).wait_for_publish()
         seen.fate = "oneway"

@@ -14,14 +14,6 @@ enum Broker {
     Kafka,
 }
 
-/// Which of a framework's calls can be told from hand-written ones, and as what convention.
-#[derive(Clone, Copy)]
-enum Marks {
-    All(&'static str),
-    Errors(&'static str),
-    Nothing,
-}
-
 /// One of the testbed's programs, and what its messages give away.
 #[derive(Clone, Copy)]
 struct Framework {
@@ -29,7 +21,8 @@ struct Framework {
     command: &'static str,
     /// Where it sends, with `{}` for the test's prefix.
     queues: &'static [&'static str],
-    marks: Marks,
+    /// `None` if its calls cannot be told from hand-written ones.
+    convention: Option<&'static str>,
     timeout: &'static str,
     /// Whether the broker sees how long the caller waits.
     timeout_travels: bool,
@@ -40,11 +33,15 @@ struct Framework {
 }
 
 impl Framework {
-    const fn new(command: &'static str, queues: &'static [&'static str], marks: Marks) -> Self {
+    const fn new(
+        command: &'static str,
+        queues: &'static [&'static str],
+        convention: Option<&'static str>,
+    ) -> Self {
         Self {
             command,
             queues,
-            marks,
+            convention,
             timeout: "5s",
             timeout_travels: false,
             opaque_replies: false,
@@ -53,7 +50,7 @@ impl Framework {
     }
 }
 
-const CELERY: Framework = Framework::new("celery", &["{}celery"], Marks::All("celery"));
+const CELERY: Framework = Framework::new("celery", &["{}celery"], Some("celery"));
 const CELERY_LONG: Framework = Framework { command: "celery --long", timeout: "60s", ..CELERY };
 const CELERY_GZIP: Framework = Framework { command: "celery --compression gzip", ..CELERY };
 const CELERY_PICKLE: Framework = Framework {
@@ -64,47 +61,46 @@ const CELERY_PICKLE: Framework = Framework {
 };
 const OSLO: Framework = Framework {
     timeout_travels: true,
-    ..Framework::new("oslo-messaging", &["{}compute"], Marks::All("oslo-messaging"))
+    ..Framework::new("oslo-messaging", &["{}compute"], Some("oslo-messaging"))
 };
 const AIO_PIKA: Framework = Framework {
-    // The class is only in a pickle.
-    optional: &["errorType"],
     ..Framework::new(
         "aio-pika",
         &["{}aio.quote", "{}aio.jobs", "{}aio.unread", "{}aio.missing"],
-        Marks::All("aio-pika"),
+        Some("aio-pika"),
     )
 };
 const NAMEKO: Framework = Framework::new(
     "nameko",
     &["rpc-{}accounts", "evt-shop-oneway--{}accounts.oneway"],
-    Marks::All("nameko"),
+    Some("nameko"),
 );
 const FASTSTREAM_RABBITMQ: Framework =
-    Framework::new("faststream-rabbitmq", &["{}fast.quote"], Marks::All("faststream"));
+    Framework::new("faststream-rabbitmq", &["{}fast.quote"], Some("faststream"));
 const FASTSTREAM_KAFKA: Framework =
     Framework { command: "faststream-kafka", ..FASTSTREAM_RABBITMQ };
 const NESTJS_RABBITMQ: Framework =
-    Framework::new("nestjs-rabbitmq", &["{}cats_queue"], Marks::All("nestjs"));
+    Framework::new("nestjs-rabbitmq", &["{}cats_queue"], Some("nestjs"));
 const NESTJS_KAFKA: Framework =
-    Framework::new("nestjs-kafka", &["{}cats.calls", "{}cats.events"], Marks::All("nestjs"));
+    Framework::new("nestjs-kafka", &["{}cats.calls", "{}cats.events"], Some("nestjs"));
 const SPRING_AMQP: Framework =
-    Framework::new("spring-amqp", &["{}spring.quote"], Marks::Errors("spring-amqp"));
-const SPRING_KAFKA: Framework =
-    Framework::new("spring-kafka", &["{}spring.quote"], Marks::All("spring-kafka"));
-const QUARKUS: Framework = Framework::new("quarkus", &["{}quarkus.quote"], Marks::All("quarkus"));
-const SPRING_JMS: Framework = Framework {
-    timeout_travels: true,
-    ..Framework::new("spring-jms", &["{}jms.quote"], Marks::Nothing)
+    Framework::new("spring-amqp", &["{}spring.quote"], Some("spring-amqp"));
+const SPRING_KAFKA: Framework = Framework {
+    // Nothing but the topic says what is called.
+    optional: &["operation"],
+    ..Framework::new("spring-kafka", &["{}spring.quote"], Some("spring-kafka"))
 };
+const QUARKUS: Framework = Framework::new("quarkus", &["{}quarkus.quote"], Some("quarkus"));
+const SPRING_JMS: Framework =
+    Framework { timeout_travels: true, ..Framework::new("spring-jms", &["{}jms.quote"], None) };
 const CAMEL: Framework = Framework {
     timeout_travels: true,
-    ..Framework::new("camel", &["{}camel.quote"], Marks::All("camel"))
+    ..Framework::new("camel", &["{}camel.quote"], Some("camel"))
 };
 const CAMEL_TRANSFER: Framework = Framework { command: "camel --transfer-exception", ..CAMEL };
-const MQTT: Framework = Framework::new("mqtt", &["{}service.math.add"], Marks::All("mqtt"));
-const PROTON: Framework = Framework::new("proton", &["{}examples"], Marks::Nothing);
-const STOMP: Framework = Framework::new("stomp", &["/queue/{}test"], Marks::Nothing);
+const MQTT: Framework = Framework::new("mqtt", &["{}service.math.add"], Some("mqtt"));
+const PROTON: Framework = Framework::new("proton", &["{}examples"], None);
+const STOMP: Framework = Framework::new("stomp", &["/queue/{}test"], None);
 
 macro_rules! verdicts_are_the_callers {
     ($($test:ident: $framework:ident on $broker:ident,)*) => {

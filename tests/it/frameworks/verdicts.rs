@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
+use super::Framework;
 use super::program::{Call, Fate};
-use super::{Framework, Marks};
 
 const UNANSWERED: [&str; 4] = ["TIMED_OUT", "ORPHANED", "RESPONDER_DROPPED", "DEAD_LETTERED"];
 const WITHHELD: [&str; 2] = ["AWAITING_REPLY", "UNKNOWN"];
@@ -111,11 +111,7 @@ impl Judge<'_> {
 
     /// Each field with its value, and whether it may be null instead.
     fn fields(&self, call: &Call) -> [(&'static str, Value, bool); 4] {
-        let convention = match self.framework.marks {
-            Marks::All(name) => Some(name),
-            Marks::Errors(name) => (call.fate == Fate::Error).then_some(name),
-            Marks::Nothing => None,
-        };
+        let convention = self.framework.convention;
         [
             ("requestAddress", json!(call.queue), false),
             ("convention", json!(convention), false),

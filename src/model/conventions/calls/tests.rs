@@ -427,7 +427,7 @@ proptest! {
     #![proptest_config(seeded(200))]
 
     #[test]
-    fn no_part_of_an_error_is_a_success(cut in 0..1.0, is_compressed: bool, padding in "[ -~]{0,40}") {
+    fn no_part_of_an_error_is_a_success(cut in 0.0..1.0, is_compressed: bool, padding in "[ -~]{0,40}") {
         let calls = Calls::<AMQP>::default();
         let request = calls.request(call(json!({"headers": {"nameko.call_id_stack": ["a.b.c"]}})), "");
         let body = format!(r#"{{"result": {}, "error": {{"exc_type": "Broke"}}}}"#, json!(padding)).into_bytes();

@@ -41,24 +41,21 @@ pub use self::review::UNSTORED_TIME;
 pub use self::stored::{Change, FlowChange, KeptReply, Saved};
 use self::watch_list::WatchListState;
 use super::evidence::Evidence;
-use super::join::{Group, HeldReply, HeldRequest, Ids, JoinIndex};
-use super::request::{Reply, Request};
-use super::route_table::{Route, RouteIndex, RouteTable, Untraced};
+use super::join::JoinIndex;
+use super::route_table::{RouteIndex, RouteTable};
 use super::unmatched::UnmatchedRemovals;
 use super::verdict::Verdict;
 use crate::model::bounds::{Bound, Limits};
-use crate::model::capture::profile::{SourceProfile, Visibility};
+use crate::model::capture::profile::SourceProfile;
 use crate::model::capture::sampler::LONGEST_PAUSE;
 use crate::model::cluster::{Routed, RoutingGaps};
-use crate::model::correlate::key_bucket::Side;
 use crate::model::correlate::removal::Removal;
 use crate::model::observation::Scope;
 use crate::model::route::RouteRules;
 use crate::model::stats::coverage::RequestCounter;
 use crate::model::stats::non_requests::NonRequests;
 use crate::model::{
-    FlowId, Gap, GapCause, Interval, MessageEvent, Name, Observation, QueueSnapshot, TimeDelta,
-    Timestamp,
+    FlowId, Gap, GapCause, Interval, Name, Observation, QueueSnapshot, TimeDelta, Timestamp,
 };
 
 /// The minimum grace period. A tap's completeness claim comes some rounds after its period.

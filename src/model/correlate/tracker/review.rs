@@ -11,13 +11,10 @@ use std::hash::BuildHasher;
 
 use super::describe::Described;
 use super::{Change, FlowChange, Progress, Reported, Tracker};
-use crate::model::correlate::join::{HeldRequest, Ids};
-use crate::model::correlate::removal::Removal;
-use crate::model::correlate::request::{Reply, Request};
-use crate::model::correlate::verdict::{LOG_READ_TIMEOUT, Verdict, VerdictInput};
-use crate::model::flow::{Capture, Event, EventKind, MatchedBy, ReplyKind, ReplyTo};
-use crate::model::time_bounds::latency;
-use crate::model::{Flow, FlowId, Interval, Reason, State, TimeDelta, Timestamp};
+use crate::model::correlate::join::Ids;
+use crate::model::correlate::verdict::{LOG_READ_TIMEOUT, Verdict};
+use crate::model::flow::Capture;
+use crate::model::{Flow, FlowId, State, TimeDelta, Timestamp};
 
 /// How long a tapped request's first report is held back. Most are answered within this time, and
 /// are then written once instead of twice.

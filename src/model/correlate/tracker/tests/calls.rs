@@ -4,7 +4,6 @@ use proptest::prelude::*;
 
 use super::deliveries::{delivered, published};
 use super::*;
-use crate::model::MessageEvent;
 use crate::model::call::{Outcome, Peer, Reading, ReplyIs, RequestDetails, Role};
 use crate::model::flow::{EventKind, ReplyTo};
 use crate::model::testing::seeded;

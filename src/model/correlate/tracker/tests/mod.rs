@@ -17,7 +17,7 @@ use crate::model::glob::Glob;
 use crate::model::observation::Scope;
 use crate::model::route::RouteRule;
 use crate::model::testing::{SAMPLING, at, claim, during, reply, request};
-use crate::model::{Flow, NodeIndex, Reason, State};
+use crate::model::{Flow, MessageEvent, NodeIndex, Reason, State};
 
 const DEADLINE: i64 = 5_000;
 /// Past the deadline and the grace, for a request sent in the first seconds.
