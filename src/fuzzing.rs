@@ -2,22 +2,29 @@
 //!
 //! A parser's output is fed to a tracker, since that is where an odd but valid number does harm.
 
+use std::sync::LazyLock;
+
 use crate::brokers::{artemis, rabbitmq};
 use crate::model::capture::profile::SourceProfile;
+use crate::model::conventions::Interpreter;
 use crate::model::conventions::trace_headers::{self, traceparent};
 use crate::model::correlate::tracker::{Saved, Settings};
+use crate::model::event::Stage;
 use crate::model::route::RouteRules;
-use crate::model::{Observation, TimeDelta, Timestamp, Tracker};
+use crate::model::time_bounds::TimeBounds;
+use crate::model::{MessageEvent, Observation, TimeDelta, Timestamp, Tracker};
+use crate::protocols::amqp091::Properties;
 
 pub const NOW: Timestamp = Timestamp::from_seconds(1_800_000_000);
 
 pub type Parser = fn(&[u8]);
 
-pub const PARSERS: [(&str, Parser); 5] = [
+pub const PARSERS: [(&str, Parser); 6] = [
     ("core", artemis::fuzzing::frames),
     ("stream", rabbitmq::fuzzing::stream),
     ("peer-link", crate::cluster::fuzzing::message),
     ("trace-context", trace_context),
+    ("calls", calls),
     ("dead-letters", dead_letters),
 ];
 
@@ -85,6 +92,49 @@ fn trace_context(bytes: &[u8]) {
         let written = format!("00-{trace}-{span}-0{}", u8::from(context.sampled));
         assert_eq!(traceparent(&written), Some(context));
     }
+}
+
+/// Cuts bytes into a content type, headers and a body, and reads those as a request and its reply.
+fn calls(bytes: &[u8]) {
+    static INTERPRETER: LazyLock<Interpreter> = LazyLock::new(Interpreter::default);
+    const CONTENT_TYPES: [&str; 3] = [
+        "application/json",
+        "application/vnd.masstransit+json",
+        "application/x-java-serialized-object",
+    ];
+    const NAMES: [&str; 10] = [
+        "task",
+        "id",
+        "eta",
+        "retries",
+        "origin",
+        "compression",
+        "From",
+        "nameko.call_id_stack",
+        "rbs2-msg-id",
+        "rbs2-return-address",
+    ];
+    let [content_type, length, rest @ ..] = bytes else { return };
+    let (head, body) = rest.split_at(rest.len().min(usize::from(*length)));
+    let mut table = lapin::types::FieldTable::default();
+    for (name, _, value) in headers(head, &NAMES) {
+        table.insert(name.into(), lapin::types::AMQPValue::LongString(value.into()));
+    }
+    let shared = Properties {
+        correlation_id: Some(b"7"),
+        content_type: Some(CONTENT_TYPES[usize::from(*content_type) % CONTENT_TYPES.len()]),
+        body: Some(body),
+        ..Properties::default()
+    };
+    let request =
+        Properties { reply_to: Some("back"), kind: Some("call"), headers: Some(&table), ..shared };
+    let reply = Properties { kind: Some("error"), ..shared };
+    track_alone([("work", request), ("back", reply)].map(|(address, properties)| {
+        let sent = TimeBounds::seen_at(NOW);
+        let event =
+            MessageEvent::new(artemis::view::TAP, address.into(), 1, Stage::Published, sent);
+        MessageEvent { call: INTERPRETER.read(&properties, address), ..event }.into()
+    }));
 }
 
 fn dead_letters(bytes: &[u8]) {

@@ -321,3 +321,45 @@ fn a_bad_variable_is_named() {
         assert!(!error.contains("hunter2"), "{error}");
     }
 }
+
+#[test]
+fn a_mistake_in_a_convention_names_its_key_and_the_remedy() {
+    for (keys, key, remedy) in [
+        ("", "convention[0].request", "[convention.request]"),
+        ("request.operation = 'task'", "request.operation", "\"header:NAME\""),
+        ("request.operation = 'body:$.a.b'", "request.operation", "\"body:/a/b\""),
+        ("request.operation = 'property:verb'", "request.operation", "\"header:verb\""),
+        ("request.operaton = 'header:a'", "request.operaton", "did you mean `operation`"),
+        ("request.when = { field = 'header:a', matches = '(' }", "request.when", "unclosed group"),
+        (
+            "request.when = { field = 'header:a', is = 1, missing = true }",
+            "request.when",
+            "in a list",
+        ),
+        ("request.id = 'header:a'", "convention[0].reply.id", "quotes `request.id`"),
+        ("reply.error_type = 'header:a'", "convention[0].reply.error", "marks one"),
+        ("request.reply_is = 'maybe'", "request.reply_is", "required"),
+    ] {
+        let error = format!(
+            "{:#}",
+            parse(&format!("{MINIMAL}[[convention]]\nname = 'acme'\n{keys}")).unwrap_err()
+        );
+        assert!(error.contains(key) && error.contains(remedy), "{error}");
+    }
+}
+
+#[test]
+fn a_route_names_a_convention_as_people_spell_it() {
+    let named = |name: &str| {
+        let config = parse(&format!(
+            "[[broker]]\nurls = 'amqp://host'\nroute = [{{ request = 'a', convention = '{name}' }}]"
+        ));
+        config
+            .map(|it| it.brokers[0].routes.get().declared[0].convention.clone().unwrap())
+            .map_err(|it| format!("{it:#}"))
+    };
+    assert_eq!(named("oslo.messaging"), Ok("oslo-messaging".into()));
+    assert_eq!(named(" Spring AMQP"), Ok("spring-amqp".into()));
+    assert!(named("celary").unwrap_err().contains("did you mean \"celery\"?"));
+    assert!(named("quarkus").unwrap_err().contains("no convention \"quarkus\" for rabbitmq"));
+}

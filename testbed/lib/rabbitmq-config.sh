@@ -31,6 +31,7 @@ CONF
 stream.replication.port_range.min = $((port + 50))
 stream.replication.port_range.max = $((port + 99))
 CONF
+  [[ ,$plugins, != *,stomp,* ]] || echo "stomp.listeners.tcp.1 = 127.0.0.1:$((first + 7))"
   [[ -z $stats_interval ]] || echo "collect_statistics_interval = $stats_interval"
   [[ $tls == false ]] || cat <<CONF
 listeners.ssl.1 = 127.0.0.1:$((first + AMQP_TLS))

@@ -4,6 +4,7 @@ mod access;
 mod calls;
 mod cluster;
 mod compaction;
+mod conventions;
 mod copies;
 mod dead_letters;
 mod interruptions;

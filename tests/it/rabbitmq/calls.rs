@@ -111,8 +111,9 @@ fn each_way_to_fail_has_its_own_verdict() {
         "DESTINATION"
     );
 
-    // The broker does not trace dead-lettering, so that shows once somebody reads the queue.
+    // No queue can be bound to the default exchange, so this shows once somebody reads the queue.
     let flow = agent.wait_for_flows("rejected", &[("TIMED_OUT", 1)]).remove(0);
+    assert_eq!(flow["reason"], "NO_REPLY_OR_REJECTED");
     assert_eq!(
         agent.get("brokers/main/queues/graves/messages")["messages"][0]["flowId"],
         flow["id"]

@@ -62,6 +62,11 @@ impl Rabbit {
         self.port + 10 + node
     }
 
+    /// Served only if the plugin `stomp` is enabled.
+    pub fn stomp_port(&self, node: u16) -> u16 {
+        self.port + 7 + node
+    }
+
     pub fn http_port(&self, node: u16) -> u16 {
         self.port + 20 + node
     }

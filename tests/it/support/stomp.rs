@@ -9,10 +9,18 @@ pub struct Stomp(BufReader<TcpStream>, &'static str);
 
 impl Stomp {
     pub fn connect(broker: &Artemis) -> Self {
-        let stream = TcpStream::connect(("127.0.0.1", broker.port)).unwrap();
+        Self::connect_to(broker.port, "broker", "admin")
+    }
+
+    /// For a user whose password is its name.
+    pub fn connect_to(port: u16, host: &str, user: &str) -> Self {
+        let stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
         stream.set_read_timeout(Some(super::PATIENCE)).unwrap();
         let mut client = Self(BufReader::new(stream), "ANYCAST");
-        client.write("CONNECT", "accept-version:1.2\nhost:broker\nlogin:admin\npasscode:admin");
+        client.write(
+            "CONNECT",
+            &format!("accept-version:1.2\nhost:{host}\nlogin:{user}\npasscode:{user}"),
+        );
         client.read("CONNECTED");
         client
     }
