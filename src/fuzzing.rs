@@ -19,9 +19,10 @@ pub const NOW: Timestamp = Timestamp::from_seconds(1_800_000_000);
 
 pub type Parser = fn(&[u8]);
 
-pub const PARSERS: [(&str, Parser); 6] = [
+pub const PARSERS: [(&str, Parser); 7] = [
     ("core", artemis::fuzzing::frames),
     ("stream", rabbitmq::fuzzing::stream),
+    ("amqp091", rabbitmq::fuzzing::frames),
     ("peer-link", crate::cluster::fuzzing::message),
     ("trace-context", trace_context),
     ("calls", calls),
@@ -143,6 +144,7 @@ fn dead_letters(bytes: &[u8]) {
         [1, rest @ ..] => rabbitmq::fuzzing::dead_letter(rest),
         #[cfg(feature = "kafka")]
         [2, rest @ ..] => crate::brokers::kafka::fuzzing::dead_letter(rest),
+        [3, rest @ ..] => rabbitmq::fuzzing::envelope(rest),
         _ => {}
     }
 }

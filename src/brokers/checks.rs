@@ -1,6 +1,7 @@
 //! What `doctor` and `cleanup` report of a node.
 
 use crate::model::conventions::calls::Convention;
+use crate::model::conventions::dead_letters::Declared;
 use serde::Serialize;
 
 use super::BrokerError;
@@ -106,5 +107,18 @@ pub fn conventions(config: &crate::config::BrokerConfig) -> Vec<Check> {
         let source = if convention.reads_body() { "headers and bodies" } else { "headers" };
         Check::ok("convention", format!("{name} reads {} from {source}", read.join(", ")))
     };
-    rules.conventions.iter().map(|convention| check(convention)).collect()
+    let calls = rules.conventions.iter().map(|convention| check(convention));
+    calls.chain(config.dead_letter_conventions.iter().map(dead_letter_convention)).collect()
+}
+
+fn dead_letter_convention(declared: &Declared) -> Check {
+    let name = &declared.name;
+    match Vec::from_iter(declared.holders()).join(", ") {
+        holders if holders.is_empty() => {
+            Check::ok("convention", format!("{name} reads dead letters"))
+        }
+        holders => {
+            Check::ok("convention", format!("{name} reads dead letters, and lists {holders}"))
+        }
+    }
 }

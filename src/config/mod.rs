@@ -50,6 +50,7 @@ pub use self::values::Secret;
 
 use crate::model::bounds::Limits;
 use crate::model::capture::profile::SourceProfile;
+use crate::model::conventions::dead_letters::Declared;
 use crate::model::conventions::{Broker, Interpreter};
 use crate::model::correlate::tracker;
 use crate::model::flow::Capture;
@@ -150,6 +151,7 @@ pub struct BrokerConfig {
     /// Reads message headers by the rules in `routes`. A reload updates both.
     pub interpreter: Interpreter,
     pub dead_letter_queues: Vec<String>,
+    pub dead_letter_conventions: Arc<[Declared]>,
 }
 
 impl BrokerConfig {

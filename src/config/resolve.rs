@@ -234,6 +234,7 @@ fn broker(
 
     let discover = section.discover.map(|flag| flag.0);
     let routes = routes::resolve(section.route, discover, conventions, kind.for_conventions())?;
+    let dead_letter_conventions = conventions.for_dead_letters(kind.for_conventions());
     Ok(BrokerConfig {
         name: name.into(),
         kind,
@@ -247,5 +248,6 @@ fn broker(
         interpreter: Interpreter::new(&routes),
         routes: routes.into(),
         dead_letter_queues: section.dlq.into_iter().map(|dlq| dlq.queue).collect(),
+        dead_letter_conventions,
     })
 }

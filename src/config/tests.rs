@@ -363,3 +363,21 @@ fn a_route_names_a_convention_as_people_spell_it() {
     assert!(named("celary").unwrap_err().contains("did you mean \"celery\"?"));
     assert!(named("quarkus").unwrap_err().contains("no convention \"quarkus\" for rabbitmq"));
 }
+
+#[test]
+fn a_dead_letter_convention_reaches_its_kind_of_broker_and_a_fault_names_its_key() {
+    let with = |rest: &str| {
+        let brokers = "[[broker]]\nurls = 'amqp://a'\n[[broker]]\nname = 'log'\nurls = 'kafka://b'";
+        parse(&format!("{brokers}\n[[convention]]\nname = 'acme'\n{rest}"))
+    };
+    let config = with("dead_letter = { topic_header = 't', queues = '*.failed' }").unwrap();
+    assert!(config.brokers.iter().map(|it| it.dead_letter_conventions.len()).eq([0, 1]));
+    for (rest, key) in [
+        ("dead_letter = { exchange_header = 'e' }", "convention[0].dead_letter.routing_key_header"),
+        ("dead_letter = { queue_heder = 'q' }", "queue_heder"),
+        ("brokers = 'artemis'\ndead_letter = { queue_header = 'q' }", "convention[0].brokers"),
+    ] {
+        let error = format!("{:#}", with(rest).unwrap_err());
+        assert!(error.contains(key), "{error}");
+    }
+}

@@ -9,6 +9,7 @@ pub mod capture;
 pub mod cluster;
 pub mod conventions;
 pub mod correlate;
+pub mod escaping;
 pub mod event;
 pub mod explain;
 pub mod flow;

@@ -9,7 +9,7 @@ use super::publisher::Outgoing;
 use super::view::{self, Conventions};
 use crate::clock;
 use crate::model::conventions::Headers;
-use crate::model::conventions::dead_letters::topics;
+use crate::model::conventions::dead_letters::{Declared, topics};
 use crate::model::message::{BodyType, Header, Message, Transport, Typed};
 use crate::model::repair::{MessageSummary, Origin};
 use crate::model::text::{as_plain_text, show_binary};
@@ -88,7 +88,7 @@ pub fn value_of(record: &Record, name: &str, conventions: &Conventions) -> Optio
 }
 
 pub fn summary(record: &Record, conventions: &Conventions) -> MessageSummary {
-    let failure = topics::read(record).unwrap_or_default();
+    let failure = topics::read(&conventions.dead_letters, record).unwrap_or_default();
     let sent_at = headers::first_timestamp(record, &failure);
     let request = |origin: &Name| {
         let mut sent = view::time_bounds(record, None, clock::now());
@@ -120,10 +120,14 @@ pub fn summary(record: &Record, conventions: &Conventions) -> MessageSummary {
 /// Returns a dead letter's copy, with no partition yet, or why it cannot be copied. A copy for the
 /// topic on which the record failed is a fresh attempt. A copy for any other topic keeps its
 /// dead-letter headers.
-pub fn copy(record: &Record, is_for_origin: bool) -> Result<Outgoing, &'static str> {
+pub fn copy(
+    declared: &[Declared],
+    record: &Record,
+    is_for_origin: bool,
+) -> Result<Outgoing, &'static str> {
     let headers = match is_for_origin {
-        true => headers::for_replay(record),
-        false => headers::for_move(record),
+        true => headers::for_replay(declared, record),
+        false => headers::for_move(declared, record),
     };
     let named =
         headers.into_iter().map(|(name, value)| Some((String::from_utf8(name).ok()?, value)));

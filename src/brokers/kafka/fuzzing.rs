@@ -8,7 +8,7 @@ use crate::model::conventions::dead_letters::names::topic_name;
 use crate::model::conventions::dead_letters::topics;
 use crate::protocols::kafka_record::Record;
 
-const NAMES: [&str; 24] = [
+const NAMES: [&str; 37] = [
     "kafka_dlt-original-topic",
     "kafka_dlt-original-partition",
     "kafka_dlt-original-offset",
@@ -33,6 +33,19 @@ const NAMES: [&str; 24] = [
     "kafka_correlationId",
     "kafka_replyTopic",
     "traceparent",
+    "dead-letter-topic",
+    "dead-letter-partition",
+    "dead-letter-offset",
+    "dead-letter-reason",
+    "delayed-retry-topic",
+    "delayed-retry-original-timestamp",
+    "x-original-topic",
+    "x-original-partition",
+    "x-original-offset",
+    "x-original-timestamp",
+    "x-exception-message",
+    "__streams.errors.topic",
+    "__streams.errors.exception",
 ];
 
 pub fn dead_letter(bytes: &[u8]) {
@@ -41,8 +54,8 @@ pub fn dead_letter(bytes: &[u8]) {
         topics::integer(name, value);
         record.headers.push((name.as_bytes(), (kind > 0).then_some(value)));
     }
-    headers::for_replay(&record);
-    let Some(failure) = topics::read(&record) else { return };
+    headers::for_replay(&[], &record);
+    let Some(failure) = topics::read(&[], &record) else { return };
     let Some(origin) = failure.origin else { return };
     assert!(topic_name(origin.as_bytes()).is_some(), "a replay could go to {origin:?}");
     record.timestamp = failure.sent_at;

@@ -64,7 +64,7 @@ impl Kafka {
         let slot = || HealthSlot::new(health_changed.clone());
         let name: Name = cluster.nodes[0].endpoint.to_string().into();
         let connection = Arc::new(Connection::new(config, cluster.clone(), slot())?);
-        let conventions = Arc::new(LiveConventions::new(&config.routes));
+        let conventions = Arc::new(LiveConventions::new(config));
         let discovery = Arc::new(TopicDiscovery::new(
             connection.clone(),
             conventions.clone(),

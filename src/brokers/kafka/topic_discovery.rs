@@ -14,7 +14,7 @@ use super::range_scan::{OffsetRanges, RangeScan};
 use super::view::{self, LiveConventions};
 use crate::brokers::BrokerError;
 use crate::model::Name;
-use crate::model::conventions::dead_letters::topics;
+use crate::model::conventions::dead_letters::{holders, topics};
 use crate::model::glob::Glob;
 use crate::{clock, lock};
 
@@ -75,13 +75,14 @@ impl TopicDiscovery {
 
     pub fn is_dead_letter_topic(&self, topic: &str) -> bool {
         self.is_configured_or_discovered(topic)
-            || (topics::has_dead_letter_name(topic) && !self.is_declared(topic))
+            || (holders::has_dead_letter_suffix(topic) && !self.is_declared(topic))
     }
 
     /// Whether `topic` is configured or discovered as a dead-letter topic. Such a topic takes dead
     /// letters whatever its name says, and so from any topic.
     pub fn is_configured_or_discovered(&self, topic: &str) -> bool {
         self.configured.iter().any(|glob| glob.matches(topic))
+            || holders::is_error_topic(&self.conventions.get().dead_letters, topic)
             || lock(&self.discovered).dead_letters.contains(topic)
     }
 
@@ -95,7 +96,8 @@ impl TopicDiscovery {
     }
 
     fn is_candidate(&self, topic: &str) -> bool {
-        self.conventions.get().rules.may_trace(topic)
+        (self.conventions.get().rules.may_trace(topic)
+            || holders::is_likely_dead_letter_topic(topic))
             && !self.is_declared(topic)
             && !self.is_dead_letter_topic(topic)
             && !lock(&self.discovered).requests.contains(topic)
@@ -156,7 +158,7 @@ impl TopicDiscovery {
         let mut has_dead_letter = false;
         let visit = |record: &crate::protocols::kafka_record::Record| {
             // A dead letter keeps the headers of the request that it was.
-            if topics::read(record)
+            if topics::read(&self.conventions.get().dead_letters, record)
                 .is_some_and(|failure| failure.origin.as_ref() != Some(&topic_context.topic))
             {
                 has_dead_letter = true;
@@ -168,9 +170,9 @@ impl TopicDiscovery {
             if has_request { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         };
         RangeScan::new(&self.connection, link, ranges)?.each(visit).await?;
-        if has_request {
+        if has_request && self.conventions.get().rules.may_trace(&topic_context.topic) {
             lock(&self.discovered).requests.insert(topic_context.topic);
-        } else if has_dead_letter && !topics::has_retry_name(&topic_context.topic) {
+        } else if has_dead_letter && !holders::has_retry_name(&topic_context.topic) {
             lock(&self.discovered).dead_letters.insert(topic_context.topic);
         }
         Ok(())

@@ -4,11 +4,12 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::watch;
 
-use crate::config::Live;
+use crate::config::BrokerConfig;
 use crate::lock;
 use crate::model::call::Role;
 use crate::model::capture::profile::{Proof, SourceProfile, Visibility};
 use crate::model::conventions::Interpreter;
+use crate::model::conventions::dead_letters::Declared;
 use crate::model::conventions::dead_letters::names::topic_name;
 use crate::model::event::Stage;
 use crate::model::ids::{hash, mix};
@@ -36,23 +37,26 @@ pub const TOPIC: QueueSemantics = QueueSemantics {
 pub struct Conventions {
     pub rules: RouteRules,
     interpreter: Interpreter,
+    pub dead_letters: Arc<[Declared]>,
 }
 
 /// The conventions of the routes as they are now.
 pub struct LiveConventions(Mutex<(watch::Receiver<Arc<RouteRules>>, Arc<Conventions>)>);
 
 impl LiveConventions {
-    pub fn new(routes: &Live<RouteRules>) -> Self {
-        let mut changes = routes.subscribe();
+    pub fn new(config: &BrokerConfig) -> Self {
+        let mut changes = config.routes.subscribe();
         changes.mark_changed();
-        Self(Mutex::new((changes, Arc::default())))
+        let dead_letters = config.dead_letter_conventions.clone();
+        Self(Mutex::new((changes, Conventions { dead_letters, ..Default::default() }.into())))
     }
 
     pub fn get(&self) -> Arc<Conventions> {
         let (changes, conventions) = &mut *lock(&self.0);
         let rules = changes.borrow_and_update();
         if rules.has_changed() {
-            *conventions = Conventions::new(&rules).into();
+            let dead_letters = conventions.dead_letters.clone();
+            *conventions = Conventions { dead_letters, ..Conventions::new(&rules) }.into();
         }
         conventions.clone()
     }
@@ -68,7 +72,7 @@ pub struct TopicContext {
 
 impl Conventions {
     pub fn new(rules: &RouteRules) -> Self {
-        Self { rules: rules.clone(), interpreter: Interpreter::new(rules) }
+        Self { rules: rules.clone(), interpreter: Interpreter::new(rules), ..Self::default() }
     }
 
     pub fn topic_context(&self, topic: &Name) -> TopicContext {

@@ -4,6 +4,7 @@ use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
 
 use super::catalog::Queue;
+use super::contents;
 use crate::brokers::rabbitmq::settings::Settings;
 use crate::protocols::amqp091::fields::bytes_of;
 
@@ -53,19 +54,7 @@ pub fn size(queue: &Queue, properties: &BasicProperties, body: &[u8]) -> u64 {
     if queue.is_classic() || queue.settings.max_bytes.is_none() {
         return body.len() as u64;
     }
-    let texts = [
-        properties.content_type(),
-        properties.content_encoding(),
-        properties.correlation_id(),
-        properties.reply_to(),
-        properties.expiration(),
-        properties.message_id(),
-        properties.kind(),
-        properties.user_id(),
-        properties.app_id(),
-        properties.cluster_id(),
-    ];
-    let texts = texts.into_iter().flatten().map(|text| text.as_str().len() + FIELD_BYTES);
+    let texts = contents::texts(properties).map(|(_, text)| text.as_str().len() + FIELD_BYTES);
     (body.len() + texts.sum::<usize>() + properties.headers().as_ref().map_or(0, table_size)) as u64
 }
 

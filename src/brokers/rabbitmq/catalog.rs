@@ -10,7 +10,7 @@ use crate::model::Name;
 
 const PAGE_SIZE: &str = "500";
 const MAX_PAGES: u32 = 100;
-const COLUMNS: &str = "name,type,state,exclusive,arguments,effective_policy_definition,consumers,messages,\
+const COLUMNS: &str = "name,type,state,exclusive,auto_delete,arguments,effective_policy_definition,consumers,messages,\
     messages_unacknowledged,message_stats.publish,message_stats.ack,message_stats.deliver_no_ack,\
     message_stats.get_no_ack,leader,members,online";
 const REPORTED_COLUMNS: &str = "delivery_limit,consumers,messages,messages_unacknowledged,\

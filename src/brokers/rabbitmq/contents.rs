@@ -48,7 +48,8 @@ pub fn describe(delivery: &Delivery, id: i64, largest_body: usize) -> Message {
     message
 }
 
-fn named_properties(properties: &BasicProperties) -> BTreeMap<String, String> {
+/// The properties that are text, by name.
+pub fn texts(properties: &BasicProperties) -> impl Iterator<Item = (&'static str, &ShortString)> {
     let texts = [
         ("message_id", properties.message_id()),
         ("content_type", properties.content_type()),
@@ -61,10 +62,12 @@ fn named_properties(properties: &BasicProperties) -> BTreeMap<String, String> {
         ("app_id", properties.app_id()),
         ("cluster_id", properties.cluster_id()),
     ];
-    let texts = texts
-        .into_iter()
-        .filter_map(|(name, text)| Some((name.to_owned(), text.as_ref()?.to_string())));
-    texts
+    texts.into_iter().filter_map(|(name, text)| Some((name, text.as_ref()?)))
+}
+
+fn named_properties(properties: &BasicProperties) -> BTreeMap<String, String> {
+    texts(properties)
+        .map(|(name, text)| (name.to_owned(), text.to_string()))
         .chain(properties.timestamp().map(|stamp| ("timestamp".to_owned(), stamp.to_string())))
         .collect()
 }

@@ -1,20 +1,21 @@
-//! Fuzz targets that read arbitrary bytes as Stream frames and as dead letters' headers.
+//! Fuzz targets that read arbitrary bytes as frames of both protocols, and as dead letters.
 
-use bytes::{BufMut, Bytes};
+use bytes::{BufMut, Bytes, BytesMut};
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
 
+use super::dlq::letter::Letter;
 use super::view;
 use crate::fuzzing::{NOW, headers, track_alone};
 use crate::model::conventions::Interpreter;
-use crate::model::conventions::dead_letters::queues;
+use crate::model::conventions::dead_letters::Place;
 use crate::model::event::Stage;
 use crate::model::time_bounds::TimeBounds;
 use crate::model::{MessageEvent, Observation};
-use crate::protocols::amqp091::Properties;
+use crate::protocols::amqp091::{Properties, Rewriter};
 use crate::protocols::rabbit_stream::{message, wire};
 
-const NAMES: [&str; 19] = [
+const NAMES: [&str; 22] = [
     "x-death",
     "reason",
     "queue",
@@ -34,6 +35,9 @@ const NAMES: [&str; 19] = [
     "NServiceBus.ExceptionInfo.ExceptionType",
     "timestamp_in_ms",
     "traceparent",
+    "rbs2-source-queue",
+    "rbs2-error-details",
+    "routing-keys",
 ];
 
 pub fn stream(bytes: &[u8]) {
@@ -65,6 +69,39 @@ pub fn stream(bytes: &[u8]) {
     }
 }
 
+pub fn frames(bytes: &[u8]) {
+    let rewritten = |mut rewriter: Rewriter, step: usize| {
+        let mut out = BytesMut::new();
+        for part in bytes.chunks(step) {
+            rewriter.feed(part, &mut out);
+        }
+        out
+    };
+    for rewriter in [Rewriter::escaping, Rewriter::unescaping] {
+        assert_eq!(rewritten(rewriter(), 3), rewritten(rewriter(), usize::MAX));
+    }
+}
+
+/// Reads the bytes as each framework's envelope.
+pub fn envelope(bytes: &[u8]) {
+    let mut in_header = FieldTable::default();
+    in_header.insert("retry_info".into(), AMQPValue::LongString(bytes.into()));
+    for properties in [
+        BasicProperties::default(),
+        BasicProperties::default().with_headers(in_header),
+        BasicProperties::default().with_type("EasyNetQ.SystemMessages.Error, EasyNetQ".into()),
+    ] {
+        check_letter(&properties, bytes, "calls-error");
+    }
+}
+
+fn check_letter(properties: &BasicProperties, body: &[u8], queue: &str) {
+    let place = Place { queue, exchange: "DLX", key: "calls" };
+    let Some(failure) = Letter::read(&[], properties, body, place).failure else { return };
+    let names = [failure.cause, failure.origin, failure.routing_key];
+    assert!(names[0].is_some() && names.iter().flatten().all(|name| name.len() < 256));
+}
+
 fn message(bytes: Bytes) {
     if let Ok((mut message, body)) = message::decode(bytes) {
         message.set_bytes(&body);
@@ -92,11 +129,11 @@ fn table(bytes: &[u8]) -> FieldTable {
 }
 
 pub fn dead_letter(bytes: &[u8]) {
-    let fields = table(bytes);
+    let properties =
+        BasicProperties::default().with_headers(table(bytes)).with_reply_to("back".into());
     for holder in ["calls_error", "calls.dlq"] {
-        assert!(queues::read(&fields, holder).is_none_or(|death| death.cause.unwrap().len() < 256));
+        check_letter(&properties, &[], holder);
     }
-    let properties = BasicProperties::default().with_headers(fields).with_reply_to("back".into());
     let properties = Properties::of_message(&properties);
     let sent = TimeBounds::seen_at(NOW);
     let event = MessageEvent::new(view::FIREHOSE, "calls".into(), 0, Stage::Published, sent);

@@ -22,6 +22,7 @@ mod publisher;
 mod routing;
 mod session;
 pub mod settings;
+mod socket;
 mod stats;
 mod stream;
 mod totals;
@@ -76,7 +77,7 @@ impl RabbitMq {
         let management = Arc::new(Management::new(cluster, config)?);
         let connection =
             Arc::new(Connection::new(cluster.clone(), &config.tls, management.clone(), slot())?);
-        let discovery = Arc::new(Discovery::new(management.clone(), &config.dead_letter_queues));
+        let discovery = Arc::new(Discovery::new(management.clone(), config));
         let stats = Arc::new(StatsReader::new(
             connection.clone(),
             management.clone(),

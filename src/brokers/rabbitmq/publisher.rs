@@ -6,6 +6,7 @@
 //! cannot arrive later. If a short time to live would discard a copy, the copy counts as stored
 //! only once a consumer has it.
 
+use std::borrow::Cow;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -60,7 +61,7 @@ struct Recent {
 pub struct Outgoing<'a> {
     pub routing_key: ShortString,
     pub properties: BasicProperties,
-    pub body: &'a [u8],
+    pub body: Cow<'a, [u8]>,
     /// The queue would discard the message when its time to live ends.
     pub is_lost_if_expired: bool,
 }
@@ -197,7 +198,7 @@ impl ConfirmedPublisher {
     }
 
     pub fn size(&self, message: &Outgoing<'_>) -> u64 {
-        capacity::size(&self.queue, &message.properties, message.body)
+        capacity::size(&self.queue, &message.properties, &message.body)
     }
 
     pub async fn room_for(&mut self, sizes: &[u64], is_lossy: bool) -> Result<Room, BrokerError> {
@@ -371,7 +372,7 @@ impl ConfirmedPublisher {
         for Outgoing { routing_key, properties, body, .. } in messages {
             let exchange = self.exchange.clone();
             let publish =
-                self.channel.basic_publish(exchange, routing_key, mandatory, body, properties);
+                self.channel.basic_publish(exchange, routing_key, mandatory, &body, properties);
             pending.push(answer(publish).await);
             if pending.last().is_some_and(Result::is_err) {
                 break;

@@ -26,6 +26,12 @@ impl Binding {
         self.destination_type == "queue"
     }
 
+    /// Whether this asks for a header that names the destination, as a caller's reply queue does to
+    /// get back its own requests.
+    pub fn is_addressed(&self) -> bool {
+        self.arguments.values().any(|value| value.as_str() == Some(&self.destination))
+    }
+
     /// `has_header` tells whether the message has a header of that name and value.
     pub fn matches_headers(&self, has_header: impl Fn(&str, &Json) -> bool) -> bool {
         let mode = self.arguments.get("x-match").and_then(Json::as_str).unwrap_or("all");
@@ -96,6 +102,11 @@ impl Exchange {
 
     pub fn routes_by_headers(&self) -> bool {
         self.kind() == "headers"
+    }
+
+    /// Whether the bindings alone say where a message goes, which is not so for most plugins' types.
+    pub fn is_predictable(&self) -> bool {
+        matches!(self.kind(), "direct" | "topic" | "fanout" | "headers")
     }
 
     /// The bindings that a message with this key may follow.

@@ -14,6 +14,7 @@ use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::time::timeout;
 
+use super::socket::{self, EscapingSocket};
 use crate::brokers::BrokerError;
 use crate::brokers::socket::Stream;
 use crate::config::{Endpoint, NodeConfig, Secret};
@@ -127,20 +128,16 @@ impl Session {
                     plain.get_ref().set_zero_linger()?;
                     *lock(kept) = Some(plain.get_ref().as_fd().try_clone_to_owned()?.into());
                 }
-                Ok(match &tls {
+                let stream = match &tls {
                     Some(connector) => stream.into_rustls(connector, &uri.authority.host).await?,
                     None => stream,
-                })
+                };
+                // Frames are rewritten above TLS, so to `lapin` every stream is a plain one.
+                Ok(AsyncTcpStream::Plain(EscapingSocket::new(stream)))
             };
             let properties = ConnectionProperties::default()
                 .with_connection_name(format!("brokerscope {purpose}").into());
-            lapin::Connection::connector(
-                uri,
-                lapin::runtime::default_runtime()?,
-                connect,
-                properties,
-            )
-            .await
+            lapin::Connection::connector(uri, socket::runtime(), connect, properties).await
         };
         let failure = match timeout(CONNECT_TIMEOUT, connecting).await {
             Ok(Ok(amqp)) => return Ok(Self { amqp, endpoint, user, socket }),
@@ -199,7 +196,7 @@ impl Session {
             Failure::Refused { code: ACCESS_REFUSED, text } if text.contains("for user") => {
                 BrokerError::config(format!("{endpoint} does not let user {user:?} {action}: {text}")).with_remedy(super::permissions::REMEDY)
             }
-            Failure::Unreadable => BrokerError::config(format!("cannot {action}: a message has a property or a header name that is not UTF-8, and stays where it is")).with_remedy("move it with a shovel"),
+            Failure::Unreadable => BrokerError::config(format!("cannot {action}: the broker sent a message that cannot be parsed, which stays where it is")).with_remedy("move it with a shovel"),
             Failure::Refused { text: cause, .. } | Failure::Tls(cause) | Failure::Lost(cause) => {
                 BrokerError::transient(format!("cannot {action} on {endpoint}: {cause}"))
             }

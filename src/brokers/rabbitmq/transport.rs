@@ -8,7 +8,8 @@ use async_trait::async_trait;
 use tokio::sync::Mutex;
 
 use super::contents::{self, LARGEST_BODY};
-use super::dlq::copy::{self, Draft, Routing};
+use super::dlq::copy::{Draft, Routing, Unrouted};
+use super::dlq::letter::Letter;
 use super::dlq::{READING_NOTE, RabbitDlq};
 use super::publisher::{self, Confirm, ConfirmedPublisher, Outgoing, Published, Room, Via};
 use super::session::short;
@@ -16,6 +17,7 @@ use super::stream::{OverStream, StreamTopology};
 use crate::brokers::BrokerError;
 use crate::brokers::repair::{Browsed, MessageTransport, Page, Transports};
 use crate::model::Name;
+use crate::model::conventions::dead_letters::Place;
 use crate::model::message::{Message, Transport};
 use crate::model::repair::QueueState;
 use crate::model::stats::queue_snapshot::QueueKind;
@@ -123,14 +125,26 @@ impl MessageTransport for OverAmqp {
             None => self.queues.lookup.existing_queue(&queue.name).await?,
         };
 
-        let failure = copy::failure(&properties, &queue.name).filter(|_| !target.exclusive);
-        let (via, key) = match &failure {
-            Some(failure) => {
-                let delivered = message.properties.get("routing_key").map_or(&*queue.name, |it| it);
-                let routing = Routing::of(&properties, Some(failure), delivered, &queue.name);
-                (Via::ReplayExchange, routing.keys(&queue.name).swap_remove(0))
+        let property = |name: &str| message.properties.get(name).map(String::as_str);
+        let place = Place {
+            queue: &queue.name,
+            exchange: property("exchange").unwrap_or_default(),
+            key: property("routing_key").unwrap_or(&queue.name),
+        };
+        let failure = Letter::read(&self.queues.declared, &properties, &body, place).failure;
+        let noted = properties.headers().as_ref().and_then(Unrouted::from_headers);
+        let unrouted = match (&failure, noted, Unrouted::of(place.exchange, &queue.name)) {
+            (None, Some(noted), _) => Some(noted),
+            (None, None, Some(own)) if self.queues.collects_unrouted(&queue.name).await? => {
+                Some(own)
             }
-            None => (Via::DefaultExchange, queue.name.clone()),
+            _ => None,
+        };
+        let (via, key) = if (failure.is_some() || unrouted.is_some()) && !target.exclusive {
+            let routing = Routing::of(&properties, failure.as_ref(), place.key, &queue.name);
+            (Via::ReplayExchange, routing.keys(&queue.name).swap_remove(0))
+        } else {
+            (Via::DefaultExchange, queue.name.clone())
         };
 
         let index = publishers.iter().position(|(of, _)| *of == via).unwrap_or(publishers.len());
@@ -139,12 +153,21 @@ impl MessageTransport for OverAmqp {
         }
         let publisher = &mut publishers[index].1;
 
-        let draft = Draft::unchanged(&properties, publisher.user());
+        let mut draft = Draft::unchanged(&properties, publisher.user());
+        if let Some(unrouted) = &unrouted {
+            draft.note_unrouted(unrouted);
+        }
+        // Some origins are known only by the exchange and key that the copy no longer has.
+        if let Some(origin) =
+            failure.and_then(|it| it.origin).filter(|_| via == Via::ReplayExchange)
+        {
+            draft.keep_origin(&self.queues.declared, &body, &origin, &queue.name);
+        }
         let draft = if via == Via::DefaultExchange { draft.without_cc() } else { draft };
         let outgoing = Outgoing {
             routing_key: short(&key)?,
             properties: draft.finish(),
-            body: &body,
+            body: body.as_slice().into(),
             is_lost_if_expired: false,
         };
 

@@ -160,7 +160,8 @@ impl Planner {
         let mut item = self.new_item(summary.id);
         self.criteria.fill(&mut item, action, &summary, self.now);
         if let Some(name) = item.target.take() {
-            let address = summary.origin.address.clone().filter(|_| action == Action::Replay);
+            let is_to_origin = action == Action::Replay && summary.replay_to.is_none();
+            let address = summary.origin.address.clone().filter(|_| is_to_origin);
             let entry = self.source.targets.entry(name);
             // One copy of the name serves all items.
             item.target = Some(entry.key().clone());

@@ -60,10 +60,13 @@ impl Criteria {
         item.handle.clone_from(&summary.handle);
         item.identity = summary.identity;
         item.deadline = self.deadlines.as_ref().and_then(|deadlines| deadlines.of(summary));
+        let replay_to = summary.replay_to.as_ref().filter(|_| action == Action::Replay);
         if action == Action::Replay {
-            item.target.clone_from(&summary.origin.queue);
+            item.target = replay_to.map_or(summary.origin.queue.clone(), |to| to.clone().ok());
         }
-        if action == Action::Replay && item.target.is_none() {
+        if let Some(Err(reason)) = replay_to {
+            item.skip(reason);
+        } else if action == Action::Replay && item.target.is_none() {
             item.skip(NO_ORIGIN);
         } else if self.was_replayed(summary) {
             item.skip(REPLAYED);

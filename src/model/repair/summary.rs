@@ -78,6 +78,9 @@ pub struct MessageSummary {
     /// Stays the same when the message is moved, or is dead-lettered again.
     pub identity: Option<u64>,
     pub origin: Origin,
+    /// Set if a replay does not simply go to the origin's queue: the queue that it goes to, or why
+    /// the message cannot be replayed.
+    pub replay_to: Option<Result<Name, Name>>,
     pub sent_at: Option<Timestamp>,
     pub expired_at: Option<Timestamp>,
     /// The message as a request at its origin, if it was a request.

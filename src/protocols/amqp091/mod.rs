@@ -2,5 +2,7 @@
 
 pub mod fields;
 mod properties;
+mod rewriter;
 
 pub use self::properties::Properties;
+pub use self::rewriter::Rewriter;

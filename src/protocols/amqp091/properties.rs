@@ -8,6 +8,7 @@ use lapin::types::{FieldTable, ShortString};
 use super::fields::{bytes_of, table, text};
 use crate::model::TimeDelta;
 use crate::model::conventions::{Broker, HeaderValue, Headers, MessageView, ViewedId};
+use crate::model::escaping::unescape;
 use crate::model::flow::{ReplyKind, ReplyTo};
 
 static NO_HEADERS: LazyLock<FieldTable> = LazyLock::new(FieldTable::default);
@@ -47,6 +48,21 @@ impl<'a> Properties<'a> {
             ..Self::default()
         };
         read.normalized()
+    }
+
+    /// Calls `read` with a message's properties as `of_table` would give them, where ids are not
+    /// escaped and a reply address is text or missing. A message's identity depends on that.
+    pub fn read_unescaped<T>(message: &BasicProperties, read: impl FnOnce(&Properties) -> T) -> T {
+        let escaped = Properties::of_message(message);
+        let [message_id, correlation_id, reply_to] =
+            [escaped.message_id, escaped.correlation_id, escaped.reply_to.map(str::as_bytes)]
+                .map(|text| text.map(unescape));
+        read(&Properties {
+            message_id: message_id.as_deref(),
+            correlation_id: correlation_id.as_deref(),
+            reply_to: reply_to.as_deref().and_then(|bytes| std::str::from_utf8(bytes).ok()),
+            ..escaped
+        })
     }
 
     /// Reads properties that are written as a table, as in the records of RabbitMQ's firehose.

@@ -7,7 +7,7 @@ use crate::support::agent::{Agent, outcome, route};
 use crate::support::kafka::Kafka;
 use crate::support::{assert_says, until};
 
-fn groups(agent: &Agent, topic: &str) -> Vec<String> {
+pub fn groups(agent: &Agent, topic: &str) -> Vec<String> {
     let groups = agent.get(&format!("brokers/main/dlq/{topic}/groups"))["groups"].take();
     let told = |it: &Value| format!("{} {} {}", it["originQueue"], it["cause"], it["count"]);
     groups.as_array().into_iter().flatten().map(|it| told(it).replace('"', "")).collect()

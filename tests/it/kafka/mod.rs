@@ -7,6 +7,7 @@ mod compaction;
 mod conventions;
 mod copies;
 mod dead_letters;
+mod frameworks;
 mod interruptions;
 mod oddities;
 mod replays;

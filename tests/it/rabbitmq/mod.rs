@@ -6,20 +6,26 @@ mod calls;
 mod cluster;
 mod conventions;
 mod dead_letters;
+mod discovery;
+mod frameworks;
 mod harm;
 mod interruptions;
 mod lost_requests;
+mod odd_bytes;
 mod quorum;
+mod raw_client;
 mod replays;
 mod second_deaths;
 mod streams;
 mod tap_safety;
 mod trials;
+mod unrouted;
 
 use serde_json::{Value, json};
 
 use crate::support::agent::Agent;
 use crate::support::rabbitmq::{Rabbit, Vhost};
+use crate::support::until;
 use crate::support::workload::{Workload, encoded};
 
 /// Declares tests that take a broker, once for each supported version.
@@ -89,6 +95,48 @@ fn work_and_graves(vhost: &Vhost, kind: &str) -> Workload {
 #[track_caller]
 fn replay(agent: &Agent, select: Value) -> Value {
     agent.run_job(&agent.preview(json!({"action": "replay", "queue": "graves", "select": select})))
+}
+
+/// Previews a replay of a whole queue, and runs it until it ends.
+#[track_caller]
+fn replay_all(agent: &Agent, queue: &str) -> Value {
+    agent.run_job(&agent.preview(json!({"action": "replay", "queue": queue})))
+}
+
+/// Publishes through the management API. An empty `exchange` is the default exchange.
+#[track_caller]
+fn publish(vhost: &Vhost, exchange: &str, key: &str, properties: Value, body: &str) {
+    let exchange = if exchange.is_empty() { "amq.default" } else { exchange };
+    let path = format!("exchanges/{}/{}/publish", vhost.path, encoded(exchange));
+    let message = json!({"routing_key": key, "properties": properties, "payload": body, "payload_encoding": "string"});
+    assert_eq!(vhost.rabbit.call(1, reqwest::Method::POST, &path, message)["routed"], true);
+}
+
+/// Takes a queue's messages, each with its `routing_key`, `properties` and `payload`.
+#[track_caller]
+fn take_all(vhost: &Vhost, queue: &str) -> Vec<Value> {
+    let path = format!("queues/{}/{}/get", vhost.path, encoded(queue));
+    let all = json!({"count": 100, "ackmode": "ack_requeue_false", "encoding": "auto"});
+    serde_json::from_value(vhost.rabbit.call(1, reqwest::Method::POST, &path, all)).unwrap()
+}
+
+/// Each group of a queue as its origin, cause and count, in order.
+#[track_caller]
+fn groups(agent: &Agent, queue: &str) -> Vec<String> {
+    let groups = agent.get(&format!("brokers/main/dlq/{queue}/groups"))["groups"].take();
+    let told = |it: &Value| format!("{} {} {}", it["originAddress"], it["cause"], it["count"]);
+    let groups = groups.as_array().unwrap().iter();
+    let mut groups = Vec::from_iter(groups.map(|it| told(it).replace(['"', '\\'], "")));
+    groups.sort();
+    groups
+}
+
+/// The names that `dlq list` gives, once the agent has read every setting.
+#[track_caller]
+fn listed(agent: &Agent) -> Vec<String> {
+    let list = until(|| agent.get("brokers/main/dlq"), |list| list["exact"] == true);
+    let queues = list["queues"].as_array().unwrap().iter();
+    queues.map(|queue| queue["name"].as_str().unwrap().to_owned()).collect()
 }
 
 /// Runs printed `rabbitmqctl` commands in a shell, as a person who pastes them does.

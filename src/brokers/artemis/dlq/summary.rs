@@ -34,6 +34,7 @@ pub fn of(mut fields: Fields, node_hash: u64) -> MessageSummary {
         handle,
         identity,
         origin: Origin { address: source.address, queue: source.queue, cause },
+        replay_to: None,
         sent_at,
         expired_at: source.expired_at.map(Timestamp::from_millis),
         request,

@@ -292,7 +292,7 @@ fn dead_letter_event(
     at: Timestamp,
     conventions: &Conventions,
 ) -> Option<Observation> {
-    let failure = topics::read(record)?;
+    let failure = topics::read(&conventions.dead_letters, record)?;
     let origin = failure.origin?;
     let place = failure.partition.zip(failure.offset)?;
     let sent = view::time_bounds(record, None, at);

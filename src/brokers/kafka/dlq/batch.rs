@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::candidate::Candidate;
 use crate::brokers::repair::Journal;
+use crate::model::conventions::dead_letters::Declared;
 use crate::model::repair::{Item, ItemOutcome};
 use crate::protocols::kafka_record::{Record, place};
 
@@ -29,9 +30,14 @@ impl<'a> Unread<'a> {
     }
 
     /// If `record` is one of the unread items, removes that item and returns it.
-    pub fn take(&mut self, record: &Record) -> Option<(&'a Item, Candidate)> {
+    pub fn take(
+        &mut self,
+        declared: &[Declared],
+        record: &Record,
+    ) -> Option<(&'a Item, Candidate)> {
         let item = *self.0.get(&record.id())?;
-        let candidate = Some(Candidate::of(record)).filter(|candidate| candidate.is(item))?;
+        let candidate =
+            Some(Candidate::of(declared, record)).filter(|candidate| candidate.is(item))?;
         self.0.remove(&item.id);
         Some((item, candidate))
     }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::headers;
 use super::partitioning::KeyHashes;
-use crate::model::conventions::dead_letters::{FailureInfo, topics};
+use crate::model::conventions::dead_letters::{Declared, FailureInfo, topics};
 use crate::model::ids::hash;
 use crate::model::repair::Item;
 use crate::protocols::kafka_record::Record;
@@ -37,8 +37,8 @@ fn topic_hash(topic: &str) -> u32 {
 }
 
 impl Candidate {
-    pub fn of(record: &Record) -> Self {
-        Self::with_failure(record, &topics::read(record).unwrap_or_default())
+    pub fn of(declared: &[Declared], record: &Record) -> Self {
+        Self::with_failure(record, &topics::read(declared, record).unwrap_or_default())
     }
 
     pub fn with_failure(record: &Record, failure: &FailureInfo) -> Self {

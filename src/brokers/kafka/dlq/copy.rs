@@ -35,6 +35,7 @@ pub async fn apply(
     journal: &mut dyn Journal,
 ) -> Result<(), BrokerError> {
     let link = dlq.connection().link().await?;
+    let declared = dlq.messages.conventions.get().dead_letters.clone();
     let mut unread = Unread::of(batch.items);
     let spans = unread.spans();
     let ranges = OffsetRanges::existing(&link, &batch.source.name).await?;
@@ -51,7 +52,7 @@ pub async fn apply(
         let mut bytes = 0;
         let mut archived = Ok(());
         let read = range_scan.each(|record| {
-            let found = unread.take(record);
+            let found = unread.take(&declared, record);
             let Some((target, candidate)) =
                 found.and_then(|(item, it)| Some((item.target.as_ref()?, it)))
             else {
@@ -59,7 +60,7 @@ pub async fn apply(
             };
             records += 1;
             bytes += candidate.size;
-            match contents::copy(record, candidate.is_from(target)) {
+            match contents::copy(&declared, record, candidate.is_from(target)) {
                 Err(reason) => journal.record(candidate.id, ItemOutcome::Skipped(reason.into())),
                 Ok(copy) => {
                     let part = parts.entry(target.clone()).or_default();

@@ -2,8 +2,8 @@
 
 use crate::model::Timestamp;
 use crate::model::conventions::Headers;
-use crate::model::conventions::dead_letters::FailureInfo;
 use crate::model::conventions::dead_letters::topics::{self, ReplayEdit};
+use crate::model::conventions::dead_letters::{Declared, FailureInfo};
 use crate::protocols::kafka_record::Record;
 
 /// Our own header on a copy: the timestamp that the record first had, in milliseconds, as text.
@@ -15,13 +15,13 @@ pub type OwnedHeaders = Vec<(Vec<u8>, Option<Vec<u8>>)>;
 pub fn first_timestamp(record: &Record, failure: &FailureInfo) -> Option<Timestamp> {
     let noted = record.text(FIRST_TIMESTAMP).and_then(|millis| millis.parse().ok());
     let noted = noted.filter(|millis| *millis > 0).map(Timestamp::from_millis);
-    noted.or(failure.sent_at).or(record.timestamp)
+    noted.or(failure.sent_at).or(failure.failed_at).or(record.timestamp)
 }
 
 /// A record's headers for a fresh attempt: in order, without those that its latest failure added.
-pub fn for_replay(record: &Record) -> OwnedHeaders {
-    let edit = ReplayEdit::of(record);
-    let mut headers = for_move(record);
+pub fn for_replay(declared: &[Declared], record: &Record) -> OwnedHeaders {
+    let edit = ReplayEdit::of(declared, record);
+    let mut headers = for_move(declared, record);
     headers.retain(|(name, _)| !edit.removes(name));
     headers.extend(edit.added.into_iter().map(|(name, value)| (name.into(), Some(value.into()))));
     headers
@@ -30,12 +30,13 @@ pub fn for_replay(record: &Record) -> OwnedHeaders {
 /// All of a record's headers, so that its copy is still a dead letter of the same origin. A copy
 /// gets a new timestamp, or retention could delete it at once, so the original timestamp goes into
 /// a header.
-pub fn for_move(record: &Record) -> OwnedHeaders {
+pub fn for_move(declared: &[Declared], record: &Record) -> OwnedHeaders {
     let all = record.headers.iter();
     let mut headers: OwnedHeaders =
         all.map(|(name, value)| (name.to_vec(), value.map(<[u8]>::to_vec))).collect();
     if record.header(FIRST_TIMESTAMP).is_none()
-        && let Some(at) = first_timestamp(record, &topics::read(record).unwrap_or_default())
+        && let Some(at) =
+            first_timestamp(record, &topics::read(declared, record).unwrap_or_default())
     {
         headers.push((FIRST_TIMESTAMP.into(), Some((at.0 / 1_000).to_string().into())));
     }
@@ -45,13 +46,10 @@ pub fn for_move(record: &Record) -> OwnedHeaders {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::conventions::dead_letters::topics::{
-        has_dead_letter_name, has_retry_name, read,
-    };
 
     fn told(headers: &[(&str, &[u8])]) -> String {
         let FailureInfo { origin, partition, offset, cause, .. } =
-            read(&Record::with_headers(headers)).unwrap();
+            topics::read(&[], &Record::with_headers(headers)).unwrap();
         format!("{origin:?} {partition:?} {offset:?} {cause:?}")
             .replace("Some", "")
             .replace(['(', ')', '"'], "")
@@ -87,8 +85,6 @@ mod tests {
             ("kafka_exception-fqcn", b"Boom"),
         ];
         assert_eq!(told(&headers), "orders None None Boom");
-        assert!(has_retry_name("orders-retry-1000") && has_retry_name("orders-retry"));
-        assert!(!has_retry_name("orders-retry-dlt") && has_dead_letter_name("orders.DLT"));
     }
 
     fn shown(headers: OwnedHeaders) -> String {
@@ -97,7 +93,7 @@ mod tests {
     }
 
     fn replayed(headers: &[(&str, &[u8])]) -> String {
-        shown(for_replay(&Record::with_headers(headers)))
+        shown(for_replay(&[], &Record::with_headers(headers)))
     }
 
     #[test]
@@ -133,6 +129,34 @@ mod tests {
     }
 
     #[test]
+    fn a_framework_that_prepends_is_ordered_by_the_topic_that_it_failed_in() {
+        let both = |quarkus: &str, spring: &str| {
+            told(&[
+                ("dead-letter-topic", quarkus.as_bytes()),
+                ("dead-letter-topic", b"older"),
+                ("kafka_dlt-original-topic", spring.as_bytes()),
+            ])
+        };
+        assert_eq!(both("orders-dlt", "orders"), "orders-dlt None None None");
+        assert_eq!(both("orders", "dead-letter-topic-a"), "dead-letter-topic-a None None None");
+        assert_eq!(both("orders", "invoices"), "None None None None");
+    }
+
+    #[test]
+    fn a_record_from_quarkus_retry_topics_starts_afresh_in_its_first_topic() {
+        let headers: [(_, &[u8]); 6] = [
+            ("delayed-retry-topic", b"orders_retry_2000"),
+            ("delayed-retry-exception-class-name", b"Boom"),
+            ("delayed-retry-topic", b"orders"),
+            ("delayed-retry-partition", b"2"),
+            ("delayed-retry-count", b"3"),
+            ("tenant", b"north"),
+        ];
+        assert_eq!(told(&headers), "orders 2 None Boom");
+        assert_eq!(replayed(&headers), "tenant=north");
+    }
+
+    #[test]
     fn the_first_timestamp_outlasts_each_copy() {
         let sent_at = 7i64.to_be_bytes();
         let dead: [(_, &[u8]); 2] =
@@ -141,7 +165,7 @@ mod tests {
         let dead_again = [&[(FIRST_TIMESTAMP, &b"5"[..])], &dead[..]].concat();
         assert_eq!(replayed(&dead_again), "brokerscope-original-timestamp=5");
         let record = Record::with_headers(&[("__connect.errors.topic", b"t")]);
-        let moved = for_move(&Record { timestamp: Some(Timestamp::from_millis(9)), ..record });
+        let moved = for_move(&[], &Record { timestamp: Some(Timestamp::from_millis(9)), ..record });
         assert_eq!(shown(moved), "__connect.errors.topic=t brokerscope-original-timestamp=9");
     }
 }

@@ -23,7 +23,7 @@ use crate::brokers::kafka::range_scan::{OffsetRanges, RangeScan};
 use crate::brokers::kafka::topic_discovery::Watermarks;
 use crate::brokers::kafka::{errors, stats};
 use crate::brokers::repair::ReplayMonitor;
-use crate::model::conventions::dead_letters::topics;
+use crate::model::conventions::dead_letters::{holders, topics};
 use crate::model::repair::{Consumption, Item};
 use crate::model::{Name, TimeDelta, Timestamp};
 use crate::protocols::kafka_record::Record;
@@ -105,7 +105,7 @@ impl Monitor {
     }
 
     fn is_retry_topic(&self, topic: &str) -> bool {
-        topics::has_retry_name(topic)
+        holders::has_retry_name(topic)
             && self.is_named_after_target(topic)
             && !self.targets.contains(topic)
     }
@@ -197,7 +197,8 @@ impl Monitor {
     /// If `record` is a failed copy from this replay, returns the copy's target and a key that
     /// tells it from other copies.
     fn copy_behind(&self, record: &Record) -> Option<(Name, (i32, i64))> {
-        let failure = topics::read(record).unwrap_or_default();
+        let conventions = self.dlq.messages.conventions.get();
+        let failure = topics::read(&conventions.dead_letters, record).unwrap_or_default();
         if let Some(place) = failure.partition.zip(failure.offset) {
             let target = failure.origin?;
             return lock(&self.copies).get(&target)?.contains(&place).then_some((target, place));

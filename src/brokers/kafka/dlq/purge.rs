@@ -24,6 +24,7 @@ pub async fn apply(
 ) -> Result<(), BrokerError> {
     let link = dlq.connection().link().await?;
     let topic = &batch.source.name;
+    let declared = dlq.messages.conventions.get().dead_letters.clone();
     let mut unread = Unread::of(batch.items);
     let spans = unread.spans();
     let ranges = OffsetRanges::existing(&link, topic).await?;
@@ -39,7 +40,7 @@ pub async fn apply(
         let mut archived = Ok(());
         let mut blocked_by = None;
         let read = range_scan.each(|record| {
-            if unread.take(record).is_none() {
+            if unread.take(&declared, record).is_none() {
                 foreign.entry(record.partition).or_insert(record.id());
                 return ControlFlow::Continue(());
             }

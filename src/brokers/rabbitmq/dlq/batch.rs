@@ -10,11 +10,11 @@ use std::collections::{BTreeMap, VecDeque};
 use foldhash::HashMap;
 use lapin::message::Delivery;
 
-use super::conversion::{self, NOT_WHOLE};
+use super::copy::Routing;
+use super::fanout::{self, Fanout};
 use super::taker::CHUNK_BYTES;
-use super::target::Target;
 use super::unacked_read::{LARGEST_CHUNK, UnackedRead};
-use super::{RabbitDlq, summary};
+use super::{RabbitDlq, letter, summary};
 use crate::brokers::BrokerError;
 use crate::brokers::filter::Filter;
 use crate::brokers::rabbitmq::contents;
@@ -27,6 +27,7 @@ use crate::model::repair::{Item, ItemOutcome, ScanEnd};
 struct Found<'a> {
     item: &'a Item,
     delivery: Delivery,
+    routing: Routing,
 }
 
 /// The messages of a batch that have not been found yet. Duplicates are taken in order.
@@ -75,7 +76,8 @@ impl<'a> Wanted<'a> {
                 };
                 self.count -= 1;
                 bytes += delivery.data.len();
-                found.push(Found { item, delivery });
+                let routing = Routing::from_handle(item.handle.as_deref()).unwrap_or_default();
+                found.push(Found { item, delivery, routing });
             }
         }
         Ok(found)
@@ -98,7 +100,7 @@ struct Pass<'a> {
     batch: &'a Batch<'a>,
     journal: &'a mut dyn Journal,
     read: UnackedRead,
-    targets: HashMap<Name, Target>,
+    targets: HashMap<Vec<Name>, Fanout>,
 }
 
 pub async fn apply(
@@ -126,22 +128,24 @@ impl Pass<'_> {
                 self.record(wanted.give_up(|_| true), &outcome);
                 break;
             }
-            let mut by_target = BTreeMap::<Option<&Name>, Vec<&Found<'_>>>::new();
+            let mut by_targets = BTreeMap::<Option<Vec<Name>>, Vec<&Found<'_>>>::new();
             for message in &found {
-                if conversion::is_converted(&message.delivery.properties) {
-                    self.journal.record(message.item.id, ItemOutcome::Skipped(NOT_WHOLE.into()));
+                let Found { item, delivery, routing } = message;
+                if let Some(reason) = letter::why_incomplete(delivery) {
+                    self.journal.record(item.id, ItemOutcome::Skipped(reason.into()));
                 } else {
-                    by_target.entry(message.item.target.as_ref()).or_default().push(message);
+                    let queues = |target| fanout::queues(self.batch.action, target, routing);
+                    by_targets.entry(item.target.as_ref().map(queues)).or_default().push(message);
                 }
             }
-            for (target, messages) in by_target {
-                let Some(target) = target else {
+            for (targets, messages) in by_targets {
+                let Some(targets) = targets else {
                     self.begin(&messages).await?;
                     self.finish(&messages).await?;
                     continue;
                 };
-                if let Some(reason) = self.send(target, messages).await? {
-                    let rest = wanted.give_up(|item| item.target.as_ref() == Some(target));
+                if let Some(reason) = self.send(&targets, messages).await? {
+                    let rest = wanted.give_up(|item| item.target.as_ref() == targets.first());
                     self.record(rest, &ItemOutcome::Deferred(reason));
                 }
             }
@@ -161,7 +165,7 @@ impl Pass<'_> {
     }
 
     async fn begin(&mut self, messages: &[&Found<'_>]) -> Result<(), BrokerError> {
-        for Found { item, delivery } in messages {
+        for Found { item, delivery, .. } in messages {
             self.journal.archive(item.id, &contents::describe(delivery, item.id, usize::MAX))?;
         }
         let ids: Vec<i64> = messages.iter().map(|message| message.item.id).collect();
@@ -175,40 +179,41 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// Sends copies to the target `name`. Returns the reason if the target takes no more for now.
+    /// Sends copies to the queues `names`. Returns the reason if one of them takes no more for now.
     async fn send(
         &mut self,
-        name: &Name,
+        names: &[Name],
         messages: Vec<&Found<'_>>,
     ) -> Result<Option<Name>, BrokerError> {
-        let target = match self.targets.remove(name) {
-            Some(target) => Some(target),
-            None => Target::open(self.dlq, self.batch.action, self.read.queue(), name).await?,
+        let fanout = match self.targets.remove(names) {
+            Some(fanout) => Ok(fanout),
+            None => Fanout::open(self.dlq, self.batch.action, self.read.queue(), names).await?,
         };
-        let Some(mut target) = target else {
-            return Ok(self.defer(&messages, publisher::missing(name)));
+        let mut fanout = match fanout {
+            Ok(fanout) => fanout,
+            Err(reason) => return Ok(self.defer(&messages, reason)),
         };
 
         let mut due = Vec::new();
-        let mut copies = Vec::new();
+        let mut copies = fanout.no_copies();
         for message in messages {
-            match target.copy(message.item.id, &message.delivery).await? {
-                Ok(copy) => {
-                    due.push(message);
-                    copies.push(copy);
-                }
-                Err(reason) => self.journal.record(message.item.id, ItemOutcome::Skipped(reason)),
+            let Found { item, delivery, routing } = message;
+            match fanout.add(&mut copies, item.id, delivery, routing).await? {
+                Ok(()) => due.push(message),
+                Err(reason) => self.journal.record(item.id, ItemOutcome::Skipped(reason)),
             }
         }
 
+        // Only the first queue's refusal leaves a message pending.
+        let name = &names[0];
         while !due.is_empty() && !self.journal.should_stop() {
-            let room = match target.publisher.room(&copies).await? {
+            let room = match fanout.room(&copies).await? {
                 Room::For(room) => room,
                 Room::None(reason) => return Ok(self.defer(&due, reason)),
             };
             let part: Vec<_> = due.drain(..room).collect();
             self.begin(&part).await?;
-            let published = target.publisher.publish(copies.drain(..room).collect()).await;
+            let published = fanout.publish(&mut copies, room).await;
             let with = |wanted: Confirm| -> Vec<_> {
                 let pairs = part.iter().zip(&published.confirms);
                 pairs.filter(|(_, confirm)| **confirm == wanted).map(|(it, _)| *it).collect()
@@ -222,7 +227,7 @@ impl Pass<'_> {
                 return Ok(full);
             }
         }
-        self.targets.insert(name.clone(), target);
+        self.targets.insert(names.to_vec(), fanout);
         Ok(None)
     }
 }

@@ -56,7 +56,9 @@ pub fn has_decimal(properties: &BasicProperties) -> bool {
 /// message that was sent over AMQP 0-9-1.
 pub fn survives_round_trip(message: &Message) -> bool {
     let is_short = |text: &str| text.len() <= SHORT_STRING;
-    let is_kept_id = |id: Value| id.uuid().is_some() || id.text().is_some_and(is_short);
+    let is_kept_id = |id: Value| {
+        id.uuid().is_some() || id.text().is_some_and(is_short) || is_from_short_string(id)
+    };
     let is_kept_annotation = |(name, value): (&str, Value)| {
         BROKERS_OWN_ANNOTATIONS.contains(&name)
             || (name.starts_with("x-") && !name.starts_with("x-opt-") && keeps_type(value))
@@ -65,7 +67,10 @@ pub fn survives_round_trip(message: &Message) -> bool {
     let is_kept_property = |(name, value): (&str, Value)| {
         is_short(name) && !name.starts_with("x-") && keeps_type(value)
     };
-    let is_queue = |address: Value| address.text().is_some_and(|it| it.starts_with(QUEUE_PREFIX));
+    let is_queue = |address: Value| {
+        address.text().is_some_and(|it| it.starts_with(QUEUE_PREFIX))
+            || is_from_short_string(address)
+    };
     message.is_well_formed
         && message.body().map(|section| section.kind).eq([DATA])
         && message.section(FOOTER).is_none()
@@ -76,6 +81,11 @@ pub fn survives_round_trip(message: &Message) -> bool {
         && message.field(Field::CREATION_TIME).is_none_or(keeps_type)
         && message.entries(ANNOTATIONS).all(is_kept_annotation)
         && message.entries(APPLICATION_PROPERTIES).all(is_kept_property)
+}
+
+/// AMQP 1.0 allows only UTF-8 in a string, but the broker does not check what it converts.
+fn is_from_short_string(value: Value) -> bool {
+    value.is_string() && value.text().is_none() && value.data.len() <= SHORT_STRING
 }
 
 fn keeps_type(value: Value) -> bool {
@@ -101,9 +111,9 @@ pub fn identity(message: &Message) -> u64 {
     };
     let message_id = id(Field::MESSAGE_ID);
     let correlation_id = id(Field::CORRELATION_ID);
-    let reply_to = message.field(Field::REPLY_TO).and_then(Value::text).map(|address| {
+    let reply_to = message.field(Field::REPLY_TO).and_then(Value::text).and_then(|address| {
         let queue = address.strip_prefix(QUEUE_PREFIX);
-        queue.map_or(address.into(), |queue| percent_decode_str(queue).decode_utf8_lossy())
+        queue.map_or(Some(address.into()), |queue| percent_decode_str(queue).decode_utf8().ok())
     });
     let envelope = Properties {
         message_id: message_id.as_deref(),

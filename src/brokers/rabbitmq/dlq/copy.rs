@@ -6,13 +6,15 @@ use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
 use serde::{Deserialize, Serialize};
 
+use super::letter::Letter;
+use crate::brokers::rabbitmq::OWN_PREFIX;
 use crate::brokers::rabbitmq::contents::PERSISTENT;
 use crate::brokers::rabbitmq::view::{REPLAYS, is_per_delivery, replay_count};
-use crate::model::conventions::dead_letters::FailureInfo;
 use crate::model::conventions::dead_letters::queues::{self, ORIGIN, PARKED_IN};
+use crate::model::conventions::dead_letters::{Declared, FailureInfo, Place};
 use crate::model::{Name, Timestamp};
 use crate::protocols::amqp091::Properties;
-use crate::protocols::amqp091::fields::{list, text_of};
+use crate::protocols::amqp091::fields::{list, text, text_of};
 
 /// Has the same value on both copies if a crash makes a replay send a message twice.
 pub const REPLAY_ID: &str = "x-brokerscope-replay-id";
@@ -20,11 +22,33 @@ pub const REPLAY_ID: &str = "x-brokerscope-replay-id";
 pub const REPLAYED_AT: &str = "x-brokerscope-replayed-at";
 const USER_ID: &str = "x-brokerscope-user-id";
 const EXPIRATION: &str = "x-brokerscope-expiration";
+/// A copy comes by our own exchange, so these two keep what an [`Unrouted`] says.
+const UNROUTED_BY: &str = "x-brokerscope-unrouted-by";
+const COLLECTED_IN: &str = "x-brokerscope-collected-in";
 /// Reset in a replay, or eventsource-py would give the message up again at its first failure.
 const RETRY_COUNT: &str = "x-retry-count";
 
-/// The routing keys that a preview needs in order to follow a message's copy. Stored as JSON in a
-/// summary's `handle`.
+/// Where a message was published that an alternate exchange has collected.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Unrouted {
+    pub exchange: Name,
+    /// The queue that the alternate exchange put the message in.
+    pub collector: Name,
+}
+
+impl Unrouted {
+    /// Returns `None` for an exchange that cannot have an application's alternate exchange.
+    pub fn of(exchange: &str, collector: &str) -> Option<Self> {
+        (!exchange.is_empty() && !exchange.starts_with(OWN_PREFIX))
+            .then(|| Self { exchange: exchange.into(), collector: collector.into() })
+    }
+
+    pub fn from_headers(headers: &FieldTable) -> Option<Self> {
+        Self::of(text(headers, UNROUTED_BY)?, text(headers, COLLECTED_IN)?)
+    }
+}
+
+/// What a preview has found out about a message's route. Stored as JSON in a summary's `handle`.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Routing {
@@ -33,9 +57,23 @@ pub struct Routing {
     key: Option<Name>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     cc: Vec<Name>,
+    /// The queue that failed, if it was found from the bindings.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unrouted: Option<Unrouted>,
+    /// The queues besides its target that a replay sends an unrouted message to.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub other_targets: Vec<Name>,
 }
 
 impl Routing {
+    /// Returns `None` if the handle is missing or unreadable, as in a job that an older version
+    /// planned.
+    pub fn from_handle(handle: Option<&str>) -> Option<Self> {
+        serde_json::from_str(handle?).ok()
+    }
+
     /// `delivered_key` is the key with which the message reached the queue `holder`. That key may
     /// be a dead-letter routing key.
     pub fn of(
@@ -49,6 +87,7 @@ impl Routing {
         Self {
             key: recorded.or_else(|| (delivered_key != holder).then(|| delivered_key.into())),
             cc: cc.filter_map(text_of).map(Name::from).collect(),
+            ..Self::default()
         }
     }
 
@@ -56,10 +95,6 @@ impl Routing {
     pub fn keys(&self, target: &Name) -> Vec<Name> {
         [self.key.as_ref().unwrap_or(target)].into_iter().chain(&self.cc).cloned().collect()
     }
-}
-
-pub fn failure(properties: &BasicProperties, holder: &str) -> Option<FailureInfo> {
-    queues::read(properties.headers().as_ref()?, holder)
 }
 
 /// A copy under construction, that `user` is to publish.
@@ -98,10 +133,15 @@ impl<'a> Draft<'a> {
     pub fn for_replay(
         original: &'a BasicProperties,
         user: &'a str,
+        declared: &[Declared],
         id: i64,
         now: Timestamp,
     ) -> Self {
-        let mut draft = Self::keeping(original, user, |name| !queues::describes_failure(name));
+        let mut draft = Self::keeping(original, user, |name| {
+            !queues::describes_failure(declared, name)
+                && name != UNROUTED_BY
+                && name != COLLECTED_IN
+        });
         let headers = &mut draft.headers;
         if headers.contains_key(RETRY_COUNT) {
             headers.insert(RETRY_COUNT.into(), AMQPValue::LongInt(0));
@@ -113,20 +153,23 @@ impl<'a> Draft<'a> {
         draft
     }
 
-    /// Records the origin in headers if the target's name would imply another origin, or none.
-    pub fn for_move(
-        original: &'a BasicProperties,
-        user: &'a str,
-        origin: Option<&Name>,
-        target: &str,
-    ) -> Self {
-        let mut draft = Self::keeping(original, user, |name| name != PARKED_IN && name != ORIGIN);
-        let in_target = queues::read(&draft.headers, target).and_then(|failure| failure.origin);
-        if let Some(origin) = origin.filter(|origin| Some(*origin) != in_target.as_ref()) {
-            draft.set_text(PARKED_IN, target);
-            draft.set_text(ORIGIN, origin);
+    pub fn for_move(original: &'a BasicProperties, user: &'a str) -> Self {
+        Self::keeping(original, user, |name| name != PARKED_IN && name != ORIGIN)
+    }
+
+    /// Records the origin in headers if, in `target`, the copy would imply another origin or none.
+    pub fn keep_origin(&mut self, declared: &[Declared], body: &[u8], origin: &Name, target: &str) {
+        let copy = self.original.clone().with_headers(self.headers.clone());
+        let implied = Letter::read(declared, &copy, body, Place::in_queue(target)).failure;
+        if implied.and_then(|failure| failure.origin).as_ref() != Some(origin) {
+            self.set_text(PARKED_IN, target);
+            self.set_text(ORIGIN, origin);
         }
-        draft
+    }
+
+    pub fn note_unrouted(&mut self, unrouted: &Unrouted) {
+        self.set_text(UNROUTED_BY, &unrouted.exchange);
+        self.set_text(COLLECTED_IN, &unrouted.collector);
     }
 
     fn set_text(&mut self, header: &str, text: &str) {

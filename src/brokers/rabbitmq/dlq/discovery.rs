@@ -1,5 +1,8 @@
-//! Finds the dead-letter queues: by where dead-letter exchanges lead, by name, and from the
-//! configuration.
+//! Finds the dead-letter queues: by where dead-letter exchanges and alternate exchanges lead, by
+//! name, and from the configuration.
+//!
+//! A listed queue is offered for a purge, so a queue that may be a work queue or a reply queue is
+//! left out.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -8,27 +11,39 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 
+use super::alternates;
 use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::catalog::Queue;
 use crate::brokers::rabbitmq::management::Management;
 use crate::brokers::rabbitmq::names::HOLDING_PREFIX;
 use crate::brokers::rabbitmq::routing::Exchange;
+use crate::brokers::rabbitmq::view::is_temporary;
+use crate::config::BrokerConfig;
 use crate::lock;
 use crate::model::Name;
+use crate::model::conventions::dead_letters::{Declared, holders};
 
 /// Bindings are read again after this, and after a second more for each further exchange.
 const BINDINGS_AGE: Duration = Duration::from_secs(5);
-const TELLING_WORDS: [&str; 8] = ["dlq", "dlx", "dead", "error", "fail", "park", "poison", "expir"];
+/// The exchanges are listed again after `BINDINGS_AGE`, and after this much more for each of them.
+const LISTING_AGE_PER_EXCHANGE: Duration = Duration::from_millis(50);
+/// The most exchanges that a read of a queue waits for.
+const MOST_READ_FOR_A_QUEUE: usize = 20;
+
+/// An exchange, and the routing key with which all messages are sent to it, if there is one.
+type Route = (Name, Option<Name>);
 
 /// What discovery needs of a queue.
 #[derive(Clone, Debug, Default)]
 pub struct Profile {
     pub name: Name,
     /// The queue's dead-letter exchange and routing key.
-    target: Option<(Name, Option<Name>)>,
+    target: Option<Route>,
     has_time_to_live: bool,
     pub has_consumers: bool,
     is_stream: bool,
+    /// The queue lasts only as long as its client.
+    is_temporary: bool,
 }
 
 impl Profile {
@@ -42,28 +57,69 @@ impl Profile {
             has_time_to_live: queue.limit("message-ttl").is_some(),
             has_consumers: queue.consumers > Some(0),
             is_stream: queue.is_stream(),
+            is_temporary: queue.exclusive || queue.auto_delete || is_temporary(&queue.name),
         }
     }
+
+    /// What this queue's dead letters say about the queues that they reach.
+    fn sign(&self) -> Sign {
+        let waits = self.has_time_to_live || holders::is_named_for_waiting(&self.name);
+        if holders::is_shared_delay_queue(&self.name) {
+            Sign::None
+        } else if waits && !self.has_consumers {
+            Sign::Delays
+        } else if self.has_time_to_live {
+            Sign::Leftovers
+        } else {
+            Sign::Failures
+        }
+    }
+}
+
+/// Why messages reach a queue, from the weakest sign of a dead-letter queue to the strongest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Sign {
+    None,
+    /// They have waited in a delay queue, which usually leads to where the work is done.
+    Delays,
+    /// They have expired in a work queue, or matched no binding. A worker may be there for them.
+    Leftovers,
+    Failures,
+}
+
+/// What is known of a queue or exchange that a route leads to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reached {
+    Exchange,
+    Queue,
+    /// A queue that is bound only for the messages that name it.
+    ReplyQueue,
 }
 
 #[derive(Default)]
 struct Known {
     profiles: Vec<Profile>,
     exchanges: HashMap<Name, (Instant, Exchange)>,
+    alternates: Vec<Route>,
+    /// When the exchanges are to be listed again.
+    listing_due_at: Option<Instant>,
+    has_listed: bool,
 }
 
 pub struct Discovery {
     management: Arc<Management>,
-    declared: Vec<String>,
+    configured: Vec<String>,
+    pub declared: Arc<[Declared]>,
     known: Mutex<Known>,
     queues: Mutex<Arc<HashSet<Name>>>,
 }
 
 impl Discovery {
-    pub fn new(management: Arc<Management>, declared: &[String]) -> Self {
+    pub fn new(management: Arc<Management>, config: &BrokerConfig) -> Self {
         Self {
             management,
-            declared: declared.to_vec(),
+            configured: config.dead_letter_queues.clone(),
+            declared: config.dead_letter_conventions.clone(),
             known: Mutex::default(),
             queues: Mutex::default(),
         }
@@ -77,15 +133,38 @@ impl Discovery {
     pub fn feeders(&self, queue: &str) -> Vec<Profile> {
         let known = lock(&self.known);
         let mut next_queues = known.next_queues();
-        next_queues.retain(|target, _| {
-            let mut is_reached = false;
-            known.walk(target, |name, is_queue| is_reached |= is_queue && **name == *queue);
-            is_reached
-        });
+        next_queues.retain(|target, _| known.leads_to(target, queue));
         let feeds = |profile: &&Profile| {
             profile.target.as_ref().is_some_and(|it| next_queues.contains_key(it))
         };
         known.profiles.iter().filter(feeds).cloned().collect()
+    }
+
+    /// Whether an alternate exchange leads to `queue`.
+    pub async fn collects_unrouted(&self, queue: &str) -> Result<bool, BrokerError> {
+        self.list_alternates().await;
+        if !lock(&self.known).alternates.is_empty() {
+            self.learn(MOST_READ_FOR_A_QUEUE).await?;
+        }
+        let known = lock(&self.known);
+        Ok(known.alternates.iter().any(|route| known.leads_to(route, queue)))
+    }
+
+    /// A failure keeps the last listing, so that it does not hide the other dead-letter queues.
+    async fn list_alternates(&self) {
+        if lock(&self.known).listing_due_at.is_some_and(|at| Instant::now() < at) {
+            return;
+        }
+        let listed = alternates::list(&self.management).await;
+        self.change(|known| {
+            let count = listed.as_ref().map_or(0, |(_, count)| *count as u32);
+            known.listing_due_at =
+                Some(Instant::now() + BINDINGS_AGE + LISTING_AGE_PER_EXCHANGE * count);
+            if let Ok((alternates, _)) = listed {
+                known.alternates = alternates.into_iter().map(|name| (name, None)).collect();
+                known.has_listed = true;
+            }
+        });
     }
 
     pub fn add_listing(&self, profiles: Vec<Profile>) {
@@ -95,11 +174,12 @@ impl Discovery {
     fn change(&self, edit: impl FnOnce(&mut Known)) {
         let mut known = lock(&self.known);
         edit(&mut known);
-        *lock(&self.queues) = Arc::new(known.dead_letter_queues(&self.declared));
+        *lock(&self.queues) = Arc::new(known.dead_letter_queues(&self.configured, &self.declared));
     }
 
     /// Reads up to `most` exchanges that are new or due. Returns whether none is left unread.
     pub async fn learn(&self, most: usize) -> Result<bool, BrokerError> {
+        self.list_alternates().await;
         let mut done = BTreeSet::new();
         loop {
             let mut due = lock(&self.known).due();
@@ -107,7 +187,8 @@ impl Discovery {
             let next: Vec<Name> =
                 due.iter().take(most - done.len()).map(|(_, name)| name.clone()).collect();
             if next.is_empty() {
-                return Ok(due.iter().all(|(read_at, _)| read_at.is_some()));
+                let has_listed = lock(&self.known).has_listed;
+                return Ok(has_listed && due.iter().all(|(read_at, _)| read_at.is_some()));
             }
             let mut read = Vec::new();
             for name in next {
@@ -123,28 +204,26 @@ impl Discovery {
 }
 
 impl Known {
-    /// Follows bindings from exchange to exchange. `visit` is given the name of each exchange and
-    /// queue reached, and whether the name is a queue's.
-    fn walk<'a>(
-        &'a self,
-        (exchange, key): &'a (Name, Option<Name>),
-        mut visit: impl FnMut(&'a Name, bool),
-    ) {
+    /// Follows bindings from exchange to exchange, and calls `visit` with each exchange and queue
+    /// reached.
+    fn walk<'a>(&'a self, (exchange, key): &'a Route, mut visit: impl FnMut(&'a Name, Reached)) {
         if exchange.is_empty() {
             if let Some(queue) = key {
-                visit(queue, true);
+                visit(queue, Reached::Queue);
             }
             return;
         }
         let mut ahead = vec![exchange];
         let mut passed = BTreeSet::from([exchange]);
         while let Some(name) = ahead.pop() {
-            visit(name, false);
+            visit(name, Reached::Exchange);
             for binding in
                 self.exchanges.get(name).into_iter().flat_map(|(_, it)| it.follow(key.as_deref()))
             {
                 if binding.leads_to_queue() {
-                    visit(&binding.destination, true);
+                    let kind =
+                        if binding.is_addressed() { Reached::ReplyQueue } else { Reached::Queue };
+                    visit(&binding.destination, kind);
                 } else if passed.insert(&binding.destination) {
                     ahead.push(&binding.destination);
                 }
@@ -152,25 +231,38 @@ impl Known {
         }
     }
 
-    /// Each dead-letter exchange and routing key in use, with whether all the queues that use the
-    /// pair have a time to live.
-    fn next_queues(&self) -> HashMap<&(Name, Option<Name>), bool> {
+    fn leads_to(&self, route: &Route, queue: &str) -> bool {
+        let mut is_reached = false;
+        self.walk(route, |name, kind| is_reached |= kind != Reached::Exchange && **name == *queue);
+        is_reached
+    }
+
+    /// Each dead-letter exchange and routing key in use, with the strongest sign of the queues that
+    /// use the pair.
+    fn next_queues(&self) -> HashMap<&Route, Sign> {
         let mut next_queues = HashMap::default();
         for profile in self.profiles.iter().filter(|profile| !profile.is_stream) {
             if let Some(target) = &profile.target {
-                *next_queues.entry(target).or_insert(true) &= profile.has_time_to_live;
+                let sign = next_queues.entry(target).or_insert(Sign::None);
+                *sign = profile.sign().max(*sign);
             }
         }
         next_queues
+    }
+
+    /// The routes of dead letters, and then those of unrouted messages.
+    fn routes(&self) -> impl Iterator<Item = (&Route, Sign)> {
+        let alternates = self.alternates.iter().map(|route| (route, Sign::Leftovers));
+        self.next_queues().into_iter().chain(alternates)
     }
 
     /// The exchanges that are due to be read, with the unread ones first. Forgets the exchanges
     /// that nothing leads to any more.
     fn due(&mut self) -> Vec<(Option<Instant>, Name)> {
         let mut wanted = BTreeSet::new();
-        for target in self.next_queues().into_keys() {
-            self.walk(target, |name, is_queue| {
-                if !is_queue {
+        for (route, _) in self.routes() {
+            self.walk(route, |name, kind| {
+                if kind == Reached::Exchange {
                     wanted.insert(name.clone());
                 }
             });
@@ -186,37 +278,42 @@ impl Known {
         due
     }
 
-    fn dead_letter_queues(&self, declared: &[String]) -> HashSet<Name> {
-        // The queues that dead letters reach, each with whether only queues with a time to live
-        // lead there.
-        let mut targets = HashMap::<&Name, bool>::default();
-        for (target, delays) in self.next_queues() {
-            self.walk(target, |name, is_queue| {
-                if is_queue {
-                    *targets.entry(name).or_insert(true) &= delays;
+    fn dead_letter_queues(&self, configured: &[String], declared: &[Declared]) -> HashSet<Name> {
+        let mut signs = HashMap::<&Name, Sign>::default();
+        for (route, sign) in self.routes() {
+            self.walk(route, |name, kind| {
+                if kind == Reached::Queue {
+                    let strongest = signs.entry(name).or_insert(sign);
+                    *strongest = sign.max(*strongest);
                 }
             });
         }
+        let is_by_route = |queue: &Profile| {
+            let is_named = || holders::is_named_for_failures(&queue.name);
+            match signs.get(&queue.name).filter(|_| !queue.is_temporary) {
+                None | Some(Sign::None) => false,
+                Some(Sign::Delays) => queue.target.is_none() && is_named(),
+                Some(Sign::Leftovers) => {
+                    !queue.has_consumers && queue.target.is_none() || is_named()
+                }
+                Some(Sign::Failures) => true,
+            }
+        };
 
-        let names: HashSet<&str> = self.profiles.iter().map(|profile| &*profile.name).collect();
-        let is_dead_letter_queue = |queue: &&Profile| {
-            let name = &*queue.name;
-            let is_named = || TELLING_WORDS.iter().any(|word| name.to_lowercase().contains(word));
-            // A delay queue dead-letters into the queue where the work is done.
-            let is_worked_on = || (queue.has_consumers || queue.target.is_some()) && !is_named();
-            targets.get(&queue.name).is_some_and(|is_delayed| !(*is_delayed && is_worked_on()))
-                || declared.iter().any(|declared| declared == name)
+        let by_name: HashMap<&str, &Profile> =
+            self.profiles.iter().map(|it| (&*it.name, it)).collect();
+        let retries = |queue: &str| by_name.get(queue).is_some_and(|it| it.target.is_some());
+        let is_by_name = |name: &str| {
+            configured.iter().any(|configured| configured == name)
                 || name.starts_with(HOLDING_PREFIX)
-                || name == "error"
-                || [".dlq", "-dlq", "_dlq"].iter().any(|suffix| name.ends_with(suffix))
-                || ["_error", "_skipped"].iter().any(|suffix| {
-                    name.strip_suffix(suffix).is_some_and(|base| names.contains(base))
-                })
+                || holders::is_error_queue(declared, name)
+                || holders::dlq_stem(name).is_some()
+                || holders::error_stem(name).is_some_and(|stem| by_name.contains_key(stem))
+                || holders::parking_stems(name).any(retries)
         };
         self.profiles
             .iter()
-            .filter(|queue| !queue.is_stream)
-            .filter(is_dead_letter_queue)
+            .filter(|queue| !queue.is_stream && (is_by_route(queue) || is_by_name(&queue.name)))
             .map(|queue| queue.name.clone())
             .collect()
     }
@@ -226,27 +323,48 @@ impl Known {
 mod tests {
     use super::*;
 
-    #[test]
-    fn the_work_queue_of_a_retry_loop_is_no_dead_letter_queue() {
-        let queue = |name: &str, to: Option<&str>, has_time_to_live| Profile {
+    fn queue(name: &str, to: Option<&str>, has_time_to_live: bool) -> Profile {
+        Profile {
             name: name.into(),
             target: to.map(|queue| ("".into(), Some(queue.into()))),
             has_time_to_live,
             ..Profile::default()
-        };
-        let plain = ["graves", "work_error", "parse_error", "named", "other"]
-            .map(|name| queue(name, None, false));
-        let mut profiles = vec![
-            queue("work", Some("wait"), false),
-            queue("wait", Some("work"), true),
-            queue("brief", Some("graves"), true),
-        ];
-        profiles.extend(plain);
-        let found =
-            Known { profiles, ..Known::default() }.dead_letter_queues(&["named".to_owned()]);
+        }
+    }
+
+    /// `plain` has the queues that have no settings.
+    fn found(mut profiles: Vec<Profile>, plain: &[&str]) -> String {
+        profiles.extend(plain.iter().map(|name| queue(name, None, false)));
+        let known = Known { profiles, ..Known::default() };
+        let found = BTreeSet::from_iter(known.dead_letter_queues(&["named".to_owned()], &[]));
+        Vec::from_iter(found).join(" ")
+    }
+
+    #[test]
+    fn a_retry_loops_parking_queue_is_listed_and_its_work_queue_is_not() {
+        for (work, has_time_to_live) in [("work", true), ("work", false), ("failures", true)] {
+            let retrying =
+                vec![queue(work, Some("wait"), false), queue("wait", Some(work), has_time_to_live)];
+            let parking = format!("{work}.parkingLot");
+            let found = found(retrying, &[&parking, "other", "other-error"]);
+            assert_eq!(BTreeSet::from_iter(found.split(' ')), [&*parking, "wait"].into());
+        }
         assert_eq!(
-            BTreeSet::from_iter(found.iter().map(|name| &**name)),
-            ["graves", "named", "wait", "work_error"].into()
+            found(vec![], &["work", "work_error", "parse_error", "named"]),
+            "named work_error"
         );
+    }
+
+    #[test]
+    fn a_queue_that_only_a_delay_queue_leads_to_needs_a_telling_name() {
+        let behind = |feeder: &str, has_consumers, name: &str| {
+            found(vec![Profile { has_consumers, ..queue(feeder, Some(name), true) }], &[name])
+        };
+        assert_eq!(
+            [behind("later", false, "sales"), behind("later", false, "expired")],
+            ["", "expired"]
+        );
+        assert_eq!(behind("brief", true, "graves"), "graves");
+        assert_eq!(behind("nsb.v2.delay-level-00", false, "Parking"), "");
     }
 }

@@ -5,7 +5,7 @@
 //! target does not take goes to the holding queue. The room in the expected targets is checked
 //! before messages are taken, and originals are acknowledged only after their copies are confirmed.
 //!
-//! The exception is a message sent over AMQP 1.0, which a copy could change. Such a message is left
+//! The exception is a message that a copy could change, such as one sent over AMQP 1.0. It is left
 //! in the queue if one more requeue cannot discard it.
 
 use std::collections::BTreeMap;
@@ -14,7 +14,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 use lapin::message::Delivery;
 
-use super::conversion::{self, NOT_WHOLE};
+use super::copy::Routing;
+use super::fanout::{self, Fanout};
+use super::letter::why_incomplete;
 use super::summary::Summaries;
 use super::taker::Taker;
 use super::target::Target;
@@ -47,8 +49,8 @@ pub struct QuorumHead {
     /// unknown.
     chunk: usize,
     largest_chunk: usize,
-    /// The messages that have been taken and not yet forwarded, with their ids.
-    in_hand: Vec<(i64, Delivery)>,
+    /// The messages that have been taken and not yet forwarded, with their ids and routes.
+    in_hand: Vec<(i64, Delivery, Routing)>,
     /// The targets that the next messages are likely to have, each with the size of its last copy
     /// and whether it discards what expires.
     expected: BTreeMap<Name, (u64, bool)>,
@@ -115,40 +117,41 @@ impl QuorumHead {
         Ok(most)
     }
 
-    /// Sends the messages at `indexes` of `in_hand`, and notes in `reasons` why the target did not
-    /// take a message.
+    /// Sends the messages at `indexes` of `in_hand` to the queues `names`, and notes in `reasons`
+    /// why they did not take a message.
     async fn send(
         &mut self,
-        name: &Name,
+        names: &[Name],
         indexes: Vec<usize>,
         reasons: &mut [Option<Name>],
     ) -> Result<(), BrokerError> {
-        let Some(mut target) = self.target(name).await? else {
-            for index in indexes {
-                reasons[index] = Some(publisher::missing(name));
-            }
-            return Ok(());
-        };
+        let mut fanout =
+            match Fanout::open(&self.dlq, self.action, &self.taker.queue, names).await? {
+                Ok(fanout) => fanout,
+                Err(reason) => {
+                    for index in indexes {
+                        reasons[index] = Some(reason.clone());
+                    }
+                    return Ok(());
+                }
+            };
 
         let mut due = Vec::new();
-        let mut copies = Vec::new();
+        let mut copies = fanout.no_copies();
         for index in indexes {
-            let (id, delivery) = &self.in_hand[index];
-            match target.copy(*id, delivery).await? {
-                Ok(copy) => {
-                    due.push(index);
-                    copies.push(copy);
-                }
+            let (id, delivery, routing) = &self.in_hand[index];
+            match fanout.add(&mut copies, *id, delivery, routing).await? {
+                Ok(()) => due.push(index),
                 Err(reason) => reasons[index] = Some(reason),
             }
         }
-        if let Some(last) = copies.last().filter(|_| *name != self.holding_queue) {
-            self.expected
-                .insert(name.clone(), (target.publisher.size(last), last.is_lost_if_expired));
+        let name = &names[0];
+        if *name != self.holding_queue {
+            self.expected.extend(fanout.last_sizes(&copies));
         }
 
         while !due.is_empty() {
-            let room = match target.publisher.room(&copies).await? {
+            let room = match fanout.room(&copies).await? {
                 Room::For(room) => room,
                 Room::None(reason) => {
                     for index in due {
@@ -157,7 +160,7 @@ impl QuorumHead {
                     break;
                 }
             };
-            let published = target.publisher.publish(copies.drain(..room).collect()).await;
+            let published = fanout.publish(&mut copies, room).await;
             published.error.map_or(Ok(()), Err)?;
             for (index, confirm) in due.drain(..room).zip(published.confirms) {
                 if confirm != Confirm::Stored {
@@ -168,13 +171,13 @@ impl QuorumHead {
         Ok(())
     }
 
-    /// Whether a message was sent over AMQP 1.0 and can be requeued without being discarded, even
+    /// Whether a message cannot be copied whole, and can be requeued without being discarded, even
     /// if a crash follows.
     fn should_leave(&self, delivery: &Delivery) -> bool {
         let returns = delivery.properties.headers().as_ref();
         let returns = returns.and_then(|it| fields::number(it, "x-delivery-count")).unwrap_or(0);
         let limit = self.taker.queue.settings.delivery_limit;
-        conversion::is_converted(&delivery.properties)
+        why_incomplete(delivery).is_some()
             && limit.is_none_or(|limit| returns.unsigned_abs() + 1 < limit)
     }
 
@@ -255,7 +258,8 @@ impl HeadReader for QuorumHead {
             // origin goes to the holding queue.
             let summary = self.summaries.read_or_bare(&delivery).await;
             let message = contents::describe(&delivery, summary.id, usize::MAX);
-            self.in_hand.push((summary.id, delivery));
+            let routing = Routing::from_handle(summary.handle.as_deref()).unwrap_or_default();
+            self.in_hand.push((summary.id, delivery, routing));
             browsed.push((message, summary));
         }
         Ok(browsed)
@@ -268,7 +272,8 @@ impl HeadReader for QuorumHead {
         assert_eq!(destinations.len(), self.in_hand.len(), "each message has one destination");
         self.dlq.lookup.allow_reuse();
         let mut reasons = vec![None; destinations.len()];
-        let is_left: Vec<bool> = self.in_hand.iter().map(|(_, it)| self.should_leave(it)).collect();
+        let is_left: Vec<bool> =
+            self.in_hand.iter().map(|(_, it, _)| self.should_leave(it)).collect();
         if is_left.contains(&true) {
             // Take one at a time from now on, so that each further message that is left has a
             // consumer to itself.
@@ -276,17 +281,21 @@ impl HeadReader for QuorumHead {
             self.largest_chunk = 1;
         }
 
-        let mut by_target = BTreeMap::<&Name, Vec<usize>>::new();
+        let mut by_targets = BTreeMap::<Vec<Name>, Vec<usize>>::new();
         for (index, destination) in destinations.iter().enumerate() {
-            if conversion::is_converted(&self.in_hand[index].1.properties) {
-                reasons[index] = Some(NOT_WHOLE.into());
+            let (_, delivery, routing) = &self.in_hand[index];
+            if let Some(reason) = why_incomplete(delivery) {
+                reasons[index] = Some(reason.into());
             } else if let Destination::Target(name) = destination {
-                by_target.entry(name).or_default().push(index);
+                by_targets
+                    .entry(fanout::queues(self.action, name, routing))
+                    .or_default()
+                    .push(index);
             }
         }
-        self.expected.retain(|name, _| by_target.contains_key(name));
-        for (name, indexes) in by_target {
-            match self.send(name, indexes.clone(), &mut reasons).await {
+        self.expected.retain(|name, _| by_targets.keys().any(|names| names.contains(name)));
+        for (names, indexes) in by_targets {
+            match self.send(&names, indexes.clone(), &mut reasons).await {
                 // A permission is missing, which shows before anything is published.
                 Err(error) if error.is_permanent() => {
                     let reason = Name::from(error.to_string());
@@ -305,14 +314,15 @@ impl HeadReader for QuorumHead {
         let held: Vec<usize> = (0..destinations.len()).filter(is_held).collect();
         if !held.is_empty() {
             let mut refusals = vec![None; destinations.len()];
-            self.send(&self.holding_queue.clone(), held, &mut refusals).await?;
+            let names = [self.holding_queue.clone()];
+            self.send(&names, held, &mut refusals).await?;
             if let Some(refusal) = refusals.into_iter().flatten().next() {
                 return Err(BrokerError::transient(printable(&refusal)));
             }
         }
 
         let passed_on = self.in_hand.drain(..).zip(&is_left).filter(|(_, is_left)| !**is_left);
-        let tags: Vec<u64> = passed_on.map(|((_, it), _)| it.delivery_tag).collect();
+        let tags: Vec<u64> = passed_on.map(|((_, it, _), _)| it.delivery_tag).collect();
         self.acknowledge(&tags).await?;
         let forwarded = reasons.into_iter().zip(is_left).map(|outcome| match outcome {
             (Some(reason), true) => Forwarded::Left(reason),

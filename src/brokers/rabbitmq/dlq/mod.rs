@@ -5,16 +5,20 @@
 //! a delivery limit, jobs take from the head instead (`head`). The agent makes only one read of a
 //! queue at a time.
 
+mod alternates;
 mod amqp10_check;
 mod batch;
 mod consumption;
 mod conversion;
 pub mod copy;
 mod discovery;
+mod fanout;
 mod head;
+pub mod letter;
 mod monitor;
 mod mutator;
 mod next_hop;
+mod origins;
 mod read_safety;
 pub mod summary;
 mod taker;
@@ -48,6 +52,7 @@ use crate::brokers::filter::Filter;
 use crate::brokers::repair::{DlqDiscovery, QueueReader, Visitor};
 use crate::config::BrokerConfig;
 use crate::model::conventions::Interpreter;
+use crate::model::conventions::dead_letters::Declared;
 use crate::model::ids::hash;
 use crate::model::repair::{MessageSummary, QueueSemantics, QueueState, ScanEnd};
 use crate::model::stats::queue_snapshot::{Counters, QueueKind};
@@ -74,6 +79,7 @@ pub struct RabbitDlq {
     pub publisher: Arc<Publisher>,
     own_reads: Arc<OwnReads>,
     interpreter: Interpreter,
+    pub declared: Arc<[Declared]>,
     /// Locks that allow one read of a queue at a time, as two reads would each see only a part. A
     /// queue's lock is chosen by the hash of its name.
     turns: Arc<[Arc<tokio::sync::Mutex<()>>; 32]>,
@@ -115,9 +121,14 @@ impl RabbitDlq {
             discovery: stats.discovery.clone(),
             own_reads,
             interpreter: config.interpreter.clone(),
+            declared: config.dead_letter_conventions.clone(),
             turns: Arc::default(),
             history: Arc::default(),
         }
+    }
+
+    pub async fn collects_unrouted(&self, queue: &str) -> Result<bool, BrokerError> {
+        self.discovery.collects_unrouted(queue).await
     }
 
     async fn lock_queue(&self, queue: &str) -> OwnedMutexGuard<()> {

@@ -12,7 +12,9 @@ use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 
 use super::consumption::TrialWatch;
-use super::copy::{REPLAY_ID, REPLAYED_AT};
+use super::copy::{REPLAY_ID, REPLAYED_AT, Routing};
+use super::fanout;
+use super::letter::Letter;
 use super::target::Follower;
 use super::unacked_read::{MAX_HELD, UnackedRead};
 use super::{RabbitDlq, read_safety};
@@ -21,6 +23,7 @@ use crate::brokers::rabbitmq::catalog::Queue;
 use crate::brokers::rabbitmq::names;
 use crate::brokers::repair::ReplayMonitor;
 use crate::clock;
+use crate::model::conventions::dead_letters::holders;
 use crate::model::repair::{Action, Consumption, Item, ScanEnd};
 use crate::model::{Name, Timestamp};
 use crate::protocols::amqp091::fields;
@@ -113,13 +116,15 @@ impl Monitor {
         Ok(())
     }
 
-    /// Starts to watch the queues that copies with these handles may pass or land in.
+    /// Starts to watch the queues that copies with these handles may pass or land in, after they
+    /// are sent to `queue`. That is `target`, or another queue that gets the same messages.
     async fn follow(
         &mut self,
         target: &Name,
+        queue: &Name,
         handles: Vec<Option<String>>,
     ) -> Result<(), BrokerError> {
-        let follower = Follower::open(&self.dlq, Action::Replay, &self.source, target).await?;
+        let follower = Follower::open(&self.dlq, Action::Replay, &self.source, queue).await?;
         let Some(mut follower) = follower else { return Ok(()) };
         for handle in handles {
             let Some(next_hop) = follower.next_hop_by_handle(handle.as_deref()).await? else {
@@ -135,28 +140,38 @@ impl Monitor {
 
         // A framework republishes its failures and retries itself, so watch its usual queues too.
         let known = self.dlq.discovery.queues();
-        let by_name = ["_error", "_skipped", ".dlq"].map(|suffix| format!("{target}{suffix}"));
-        let parked_from = self.source.strip_prefix(names::HOLDING_PREFIX).map(str::to_owned);
-        for name in by_name.into_iter().chain(parked_from).chain(["error".to_owned()]) {
-            if let Some(name) = known.get(&*name) {
-                self.watch_dead_letters(name).await?;
-            }
+        let parked_from = self.source.strip_prefix(names::HOLDING_PREFIX);
+        let is_usual = |name: &&Name| {
+            holders::is_named_after(name, queue)
+                || holders::is_error_queue(&self.dlq.declared, name)
+                || parked_from == Some(name)
+        };
+        let mut usual: Vec<Name> = known.iter().filter(is_usual).cloned().collect();
+        usual.sort_by_key(|name| !holders::is_named_after(name, queue));
+        for name in &usual {
+            self.watch_dead_letters(name).await?;
         }
-        for feeder in self.dlq.discovery.feeders(target) {
-            if !feeder.has_consumers && feeder.name != *target {
+        for feeder in self.dlq.discovery.feeders(queue) {
+            if !feeder.has_consumers && feeder.name != *queue {
                 self.watch_delays(target, &feeder.name).await?;
             }
         }
         Ok(())
     }
 
-    /// Notes the replay's own messages in a queue. Returns whether the whole queue was read.
-    async fn read_dead_letters(&mut self, name: &str) -> Result<bool, BrokerError> {
+    /// Notes the replay's own messages in a queue. Returns whether the whole queue was read, or
+    /// `None` if a framework has dropped the headers by which they would be known.
+    async fn read_dead_letters(&mut self, name: &str) -> Result<Option<bool>, BrokerError> {
         let mut read = UnackedRead::open(&self.dlq, name).await?;
         let since = self.started_at.0 / 1_000;
+        let mut keeps_headers = true;
         while read.end().is_none() {
             for delivery in read.next(usize::MAX).await? {
-                let headers = delivery.properties.headers().as_ref();
+                let letter = Letter::of(&self.dlq.declared, &delivery, name);
+                keeps_headers &=
+                    letter.wrapped.iter().all(|it| it.as_ref().is_ok_and(|it| it.keeps_headers));
+                let Ok((properties, _)) = letter.original(&delivery) else { continue };
+                let headers = properties.headers().as_ref();
                 let id = headers
                     .filter(|headers| fields::number(headers, REPLAYED_AT) >= Some(since))
                     .and_then(|headers| fields::text(headers, REPLAY_ID)?.parse::<i64>().ok());
@@ -164,7 +179,7 @@ impl Monitor {
             }
         }
         let is_complete = read.end() == Some(&ScanEnd::Complete);
-        read.release().await.map(|_| is_complete)
+        read.release().await.map(|_| keeps_headers.then_some(is_complete))
     }
 }
 
@@ -172,7 +187,7 @@ impl Monitor {
 impl ReplayMonitor for Monitor {
     async fn expect(&mut self, items: &[Item]) -> Result<(), BrokerError> {
         self.watch_dead_letters(&self.source.clone()).await?;
-        let mut unfollowed = BTreeMap::<&Name, Vec<Option<String>>>::new();
+        let mut unfollowed = BTreeMap::<(&Name, Name), Vec<Option<String>>>::new();
         for item in items {
             let Some(name) = &item.target else { continue };
             let target = self.targets.entry(name.clone()).or_default();
@@ -180,12 +195,15 @@ impl ReplayMonitor for Monitor {
             target.sent += u64::from(self.sent.insert(item.id, name.clone()).is_none());
             if !target.followed.contains(&item.handle) {
                 target.followed.insert(item.handle.clone());
-                unfollowed.entry(name).or_default().push(item.handle.clone());
+                let routing = Routing::from_handle(item.handle.as_deref()).unwrap_or_default();
+                for queue in fanout::queues(Action::Replay, name, &routing) {
+                    unfollowed.entry((name, queue)).or_default().push(item.handle.clone());
+                }
             }
         }
         self.latest_target = items.last().and_then(|item| item.target.clone());
-        for (target, handles) in unfollowed {
-            self.follow(target, handles).await?;
+        for ((target, queue), handles) in unfollowed {
+            self.follow(target, &queue, handles).await?;
         }
         Ok(())
     }
@@ -240,7 +258,7 @@ impl ReplayMonitor for Monitor {
                 && count.ready <= MAX_HELD
                 && (name == self.source || count.consumers == 0);
             let read = match is_readable {
-                true => self.read_dead_letters(&name).await.ok(),
+                true => self.read_dead_letters(&name).await.ok().flatten(),
                 false => None,
             };
             let Some(watched) = self.dead_letter_queues.get_mut(&name) else { continue };

@@ -1,7 +1,10 @@
 //! The `QueueMutator` for RabbitMQ: a job's checks, and the entry points to the modules that act.
 
+use std::collections::BTreeMap;
+
 use async_trait::async_trait;
 
+use super::copy::Routing;
 use super::head::QuorumHead;
 use super::monitor::Monitor;
 use super::target::Follower;
@@ -48,6 +51,54 @@ impl RabbitDlq {
         }
         self.check_permissions(&queue.name, &holding_queue).await
     }
+
+    /// Checks the further queues that unrouted messages go to. The job knows only of the first.
+    async fn check_other_targets(
+        &self,
+        Transfer { action, source, target, items, .. }: &Transfer<'_>,
+        check: &mut TargetCheck,
+    ) -> Result<(), BrokerError> {
+        let mut others = BTreeMap::<Name, Vec<&Item>>::new();
+        for item in *items {
+            let routing = Routing::from_handle(item.handle.as_deref()).unwrap_or_default();
+            for name in routing.other_targets {
+                others.entry(name).or_default().push(item);
+            }
+        }
+        for (name, items) in others {
+            if !self.lookup.is_job_running() {
+                self.check_permissions(&source.name, &name).await?;
+            }
+            let count = counted(items.len() as u64, "message");
+            let first = &target.name;
+            check.warnings.push(format!("{name} also gets {count} for {first}, as their exchange routes to both; the trial waits only for the consumers of {first}"));
+            if let Some(mut follower) = Follower::open(self, *action, &source.name, &name).await? {
+                follow(&mut follower, &items, check).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Adds to `check` the items whose copies the follower's target must not be sent, and its warnings.
+async fn follow(
+    follower: &mut Follower,
+    items: &[&Item],
+    check: &mut TargetCheck,
+) -> Result<(), BrokerError> {
+    let mut depends_on_headers = false;
+    for item in items {
+        let Some(next_hop) = follower.next_hop_by_handle(item.handle.as_deref()).await? else {
+            continue;
+        };
+        depends_on_headers |= next_hop.depends_on_headers;
+        if let Some(reason) = &next_hop.refusal {
+            check.skipped.push((item.id, reason.clone()));
+        }
+    }
+    let sending = &follower.sending;
+    check.warnings.extend(notes(&sending.target, sending.action, depends_on_headers));
+    Ok(())
 }
 
 #[async_trait]
@@ -119,17 +170,10 @@ impl QueueMutator for RabbitDlq {
 
         let mut check =
             TargetCheck { has_consumers: follower.sending.has_consumers, ..TargetCheck::default() };
-        let mut depends_on_headers = false;
-        for item in *items {
-            let Some(next_hop) = follower.next_hop_by_handle(item.handle.as_deref()).await? else {
-                continue;
-            };
-            depends_on_headers |= next_hop.depends_on_headers;
-            if let Some(reason) = &next_hop.refusal {
-                check.skipped.push((item.id, reason.clone()));
-            }
+        follow(&mut follower, items, &mut check).await?;
+        if *action == Action::Replay {
+            self.check_other_targets(transfer, &mut check).await?;
         }
-        check.warnings = notes(&follower.sending.target, *action, depends_on_headers);
         Ok(check)
     }
 

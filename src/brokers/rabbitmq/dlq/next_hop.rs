@@ -260,7 +260,6 @@ fn has_header(
 ) -> bool {
     let first = deaths[0];
     let last = deaths[deaths.len() - 1];
-    let is_any = wanted.is_null() || wanted == "undefined";
     let by_broker = match name {
         "x-first-death-queue" => Some(&*first.0.name),
         "x-first-death-reason" => Some(first.1),
@@ -268,11 +267,20 @@ fn has_header(
         "x-last-death-reason" => Some(last.1),
         _ => None,
     };
-    if let Some(value) = by_broker {
-        return is_any || wanted == value;
+    match by_broker {
+        Some(value) => is_any(wanted) || wanted == value,
+        None => has_own_header(headers, name, wanted),
     }
+}
+
+fn is_any(wanted: &Json) -> bool {
+    wanted.is_null() || wanted == "undefined"
+}
+
+/// Whether a message has the header and value that a binding asks for.
+pub fn has_own_header(headers: &FieldTable, name: &str, wanted: &Json) -> bool {
     headers.inner().get(name).is_some_and(|value| match (wanted, value) {
-        _ if is_any => true,
+        _ if is_any(wanted) => true,
         (Json::String(wanted), _) => text_of(value) == Some(wanted),
         (Json::Bool(wanted), AMQPValue::Boolean(value)) => wanted == value,
         (Json::Number(wanted), AMQPValue::Double(value)) => wanted.as_f64() == Some(*value),

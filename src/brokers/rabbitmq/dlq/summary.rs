@@ -3,19 +3,19 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use lapin::BasicProperties;
 use lapin::message::Delivery;
 use lapin::types::AMQPValue;
 
 use super::RabbitDlq;
-use super::copy::{self, Routing};
+use super::copy::{Routing, Unrouted};
+use super::letter::{self, Letter};
+use super::origins::{Origins, Reached};
 use crate::brokers::BrokerError;
-use crate::brokers::rabbitmq::management::Management;
-use crate::brokers::rabbitmq::names::REPLAY_PREFIX;
-use crate::brokers::rabbitmq::routing::Exchange;
 use crate::brokers::rabbitmq::view::{self, is_per_delivery, sent_at};
 use crate::clock;
 use crate::model::conventions::Interpreter;
-use crate::model::conventions::dead_letters::FailureInfo;
+use crate::model::conventions::dead_letters::Declared;
 use crate::model::event::{QueuedState, Stage};
 use crate::model::ids::{hash, mix};
 use crate::model::repair::{MessageSummary, Origin};
@@ -28,8 +28,6 @@ use crate::protocols::amqp091::fields::{bytes_of, number_of};
 /// number.
 const HASH_BITS: u32 = 36;
 const NUMBER_BITS: u32 = 17;
-/// The most exchanges to read in one pass. Each costs two management calls.
-const MAX_EXCHANGES: usize = 50;
 
 pub fn duplicate_key(id: i64) -> i64 {
     id >> NUMBER_BITS
@@ -37,14 +35,14 @@ pub fn duplicate_key(id: i64) -> i64 {
 
 /// A message's duplicate key, and its identity.
 pub fn fingerprint(delivery: &Delivery) -> (i64, u64) {
-    let envelope = Properties::of_message(&delivery.properties);
-    let identity = view::content_hash(&envelope, &delivery.data);
-    let headers =
-        envelope.headers.into_iter().flatten().filter(|(name, _)| !is_per_delivery(name.as_str()));
+    let properties = &delivery.properties;
+    let identity =
+        Properties::read_unescaped(properties, |traced| view::content_hash(traced, &delivery.data));
+    let headers = properties.headers().iter().flatten();
+    let headers = headers.filter(|(name, _)| !is_per_delivery(name.as_str()));
     let whole = headers.fold(identity, |scope, (name, value)| {
         digest(hash(scope, name.as_str().as_bytes()), value)
     });
-    let properties = &delivery.properties;
     let rest =
         [properties.kind(), properties.content_type(), properties.app_id()].into_iter().flatten();
     let whole = rest.fold(mix(whole, properties.timestamp().unwrap_or(0)), |scope, text| {
@@ -74,22 +72,31 @@ fn digest(scope: u64, value: &AMQPValue) -> u64 {
 }
 
 pub struct Summaries {
-    management: Arc<Management>,
     interpreter: Interpreter,
+    declared: Arc<[Declared]>,
     queue: Name,
+    origins: Origins,
     /// The number of the last message with each duplicate key.
     duplicates: HashMap<i64, i64>,
-    exchanges: HashMap<Name, Exchange>,
+}
+
+/// Where a message came from.
+#[derive(Default)]
+enum Source {
+    #[default]
+    Unknown,
+    Queue(Name),
+    Unrouted(Unrouted, Reached),
 }
 
 impl Summaries {
     pub fn new(dlq: &RabbitDlq, queue: &Name) -> Self {
         Self {
-            management: dlq.lookup.management.clone(),
             interpreter: dlq.interpreter.clone(),
+            declared: dlq.declared.clone(),
             queue: queue.clone(),
+            origins: Origins::new(dlq.lookup.clone(), dlq.discovery.clone(), queue.clone()),
             duplicates: HashMap::default(),
-            exchanges: HashMap::default(),
         }
     }
 
@@ -98,66 +105,114 @@ impl Summaries {
         &mut self,
         delivery: &Delivery,
     ) -> Result<(MessageSummary, Option<Timestamp>), BrokerError> {
-        let failure = copy::failure(&delivery.properties, &self.queue);
-        let origin = self.failed_queue(failure.as_ref()).await?;
-        let died_at = failure.as_ref().and_then(|failure| failure.failed_at);
-        Ok((self.summarize(delivery, failure, origin), died_at))
+        let letter = Letter::of(&self.declared, delivery, &self.queue);
+        let source = self.source(delivery, &letter).await?;
+        let died_at = letter.failure.as_ref().and_then(|failure| failure.failed_at);
+        Ok((self.summarize(delivery, &letter, source), died_at))
     }
 
     /// Like `read`, but leaves the origin out if it cannot be looked up.
     pub async fn read_or_bare(&mut self, delivery: &Delivery) -> MessageSummary {
-        let failure = copy::failure(&delivery.properties, &self.queue);
-        let origin = self.failed_queue(failure.as_ref()).await.unwrap_or_default();
-        self.summarize(delivery, failure, origin)
+        let letter = Letter::of(&self.declared, delivery, &self.queue);
+        let source = self.source(delivery, &letter).await.unwrap_or_default();
+        self.summarize(delivery, &letter, source)
+    }
+
+    fn routing(&self, delivery: &Delivery, letter: &Letter) -> Routing {
+        let key = delivery.routing_key.as_str();
+        Routing::of(&delivery.properties, letter.failure.as_ref(), key, &self.queue)
+    }
+
+    async fn source(
+        &mut self,
+        delivery: &Delivery,
+        letter: &Letter,
+    ) -> Result<Source, BrokerError> {
+        let source = match &letter.failure {
+            Some(failure) => self.origins.failed_queue(failure, delivery).await?.map(Source::Queue),
+            None => {
+                let keys = self.routing(delivery, letter).keys(&self.queue);
+                let found = self.origins.unrouted(delivery, &keys).await?;
+                found.map(|(unrouted, reached)| Source::Unrouted(unrouted, reached))
+            }
+        };
+        Ok(source.unwrap_or_default())
     }
 
     fn summarize(
         &mut self,
         delivery: &Delivery,
-        failure: Option<FailureInfo>,
-        origin: Option<Name>,
+        letter: &Letter,
+        source: Source,
     ) -> MessageSummary {
-        let Delivery { properties, routing_key, .. } = delivery;
         let (key, identity) = fingerprint(delivery);
-        let number = self.duplicates.entry(key).and_modify(|number| *number += 1).or_default();
-        let routing = Routing::of(properties, failure.as_ref(), routing_key.as_str(), &self.queue);
+        let number = *self.duplicates.entry(key).and_modify(|number| *number += 1).or_default();
+        let mut routing = self.routing(delivery, letter);
         let mut summary = MessageSummary {
-            id: key << NUMBER_BITS | *number,
-            handle: serde_json::to_string(&routing).ok(),
+            id: key << NUMBER_BITS | number,
             identity: Some(identity),
             sent_at: sent_at(delivery),
             ..MessageSummary::default()
         };
-        let Some(failure) = failure else { return summary };
-        let envelope = Properties::of_message(properties);
-        summary.sent_at = summary.sent_at.or(failure.failed_at);
-        summary.expired_at = failure.failed_at.filter(|_| failure.is_expiry());
-        summary.request = origin.clone().filter(|_| envelope.reply_to.is_some()).map(|queue| {
-            let identity = view::identity(&envelope, identity);
-            let stage = Stage::Queued(QueuedState::Unknown);
-            let seen = TimeBounds::seen_at(clock::now());
-            let event = MessageEvent::new(view::QUEUE_READ, queue, identity, stage, seen);
-            Box::new(view::interpret(event, &envelope, &self.interpreter))
-        });
-        summary.origin = Origin { address: origin.clone(), queue: origin, cause: failure.cause };
-        summary
+        if let Some(failure) = &letter.failure {
+            summary.sent_at = summary.sent_at.or(failure.failed_at);
+            summary.expired_at = failure.failed_at.filter(|_| failure.is_expiry());
+            summary.origin.cause.clone_from(&failure.cause);
+        }
+        match source {
+            Source::Unknown => {}
+            Source::Queue(queue) => {
+                let is_by_route = letter.failure.as_ref().is_some_and(|it| it.route.is_some());
+                routing.origin = is_by_route.then(|| queue.clone());
+                match letter.original(delivery) {
+                    Ok((properties, body)) => {
+                        let key = &routing.keys(&queue)[0];
+                        summary.request = self.request(&queue, key, properties, body);
+                    }
+                    Err(reason) => summary.replay_to = Some(Err(reason)),
+                }
+                summary.origin.address = Some(queue.clone());
+                summary.origin.queue = Some(queue);
+            }
+            Source::Unrouted(unrouted, reached) => {
+                let first = reached.map(|mut targets| {
+                    routing.other_targets = targets.split_off(1);
+                    targets.swap_remove(0)
+                });
+                summary.origin = Origin {
+                    address: Some(unrouted.exchange.clone()),
+                    queue: first.clone().ok(),
+                    cause: Some(
+                        format!("unroutable key {:?}", delivery.routing_key.as_str()).into(),
+                    ),
+                };
+                summary.replay_to = Some(first);
+                routing.unrouted = Some(unrouted);
+            }
+        }
+        if let Some(reason) = letter::why_incomplete(delivery) {
+            summary.replay_to = Some(Err(reason.into()));
+        }
+        MessageSummary { handle: serde_json::to_string(&routing).ok(), ..summary }
     }
 
-    async fn failed_queue(
-        &mut self,
-        failure: Option<&FailureInfo>,
-    ) -> Result<Option<Name>, BrokerError> {
-        let Some(failure) = failure else { return Ok(None) };
-        let Some((exchange, key)) = &failure.route else { return Ok(failure.origin.clone()) };
-        if !self.exchanges.contains_key(exchange)
-            && self.exchanges.len() < MAX_EXCHANGES
-            && exchange.len() <= u8::MAX.into()
-        {
-            let read = Exchange::read(&self.management, exchange).await?;
-            self.exchanges.insert(exchange.clone(), read);
-        }
-        let bound = self.exchanges.get(exchange).and_then(|exchange| exchange.sole_queue(key));
-        // An earlier replay's exchange has gone if its queue was declared anew.
-        Ok(bound.or_else(|| exchange.strip_prefix(REPLAY_PREFIX).map(Name::from)))
+    /// The message as a request in `queue`, if it has a reply address.
+    fn request(
+        &self,
+        queue: &Name,
+        key: &str,
+        properties: &BasicProperties,
+        body: &[u8],
+    ) -> Option<Box<MessageEvent>> {
+        Properties::read_unescaped(properties, |traced| {
+            let whole = Properties { routing_key: Some(key), body: Some(body), ..*traced };
+            let call = view::read_call(&whole, queue, &self.interpreter);
+            call.reply_to.as_ref()?;
+            let identity = view::identity(traced, view::content_hash(traced, body));
+            let stage = Stage::Queued(QueuedState::Unknown);
+            let seen = TimeBounds::seen_at(clock::now());
+            let event = MessageEvent::new(view::QUEUE_READ, queue.clone(), identity, stage, seen);
+            Some(Box::new(view::with_call(event, call)))
+        })
     }
 }

@@ -1,12 +1,14 @@
 //! One queue that a job sends to: which messages may go there, and as what copies.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use lapin::message::Delivery;
 use lapin::types::FieldTable;
 
-use super::copy::{self, Draft, Routing};
+use super::copy::{Draft, Routing};
+use super::letter::{BYTES_LOST, Letter};
 use super::next_hop::{NextHop, Routed, Routes, Sending, Unread};
 use super::{RabbitDlq, read_safety};
 use crate::brokers::BrokerError;
@@ -20,6 +22,8 @@ use crate::brokers::rabbitmq::session::short;
 use crate::clock;
 use crate::model::Name;
 use crate::model::conventions::Headers;
+use crate::model::conventions::dead_letters::Declared;
+use crate::model::escaping::has_lost_bytes;
 use crate::model::repair::Action;
 
 /// The most exchanges and queues to read for one target. Each costs a management call or two.
@@ -111,15 +115,12 @@ impl Follower {
         Ok(next_hop.refusal.clone())
     }
 
-    /// The next hop for a summary's `handle`, as in a preview. Returns `None` if the handle is
-    /// missing or unreadable, as in a job that an older version planned.
+    /// The next hop for a summary's `handle`, as in a preview, if the handle can be read.
     pub async fn next_hop_by_handle(
         &mut self,
         handle: Option<&str>,
     ) -> Result<Option<Arc<NextHop>>, BrokerError> {
-        let Some(routing) = handle.and_then(|it| serde_json::from_str::<Routing>(it).ok()) else {
-            return Ok(None);
-        };
+        let Some(routing) = Routing::from_handle(handle) else { return Ok(None) };
         let keys = routing.keys(&self.sending.target.name);
         self.next_hop(&Routed { keys: &keys, headers: None, expired_in: &[] }).await.map(Some)
     }
@@ -130,6 +131,7 @@ pub struct Target {
     pub publisher: ConfirmedPublisher,
     source: Arc<Queue>,
     is_holding_queue: bool,
+    declared: Arc<[Declared]>,
 }
 
 impl Target {
@@ -150,33 +152,48 @@ impl Target {
         };
         let queue = follower.sending.target.clone();
         let publisher = dlq.publisher.open(queue, Via::ReplayExchange).await?;
-        Ok(Some(Self { follower, publisher, source: source.clone(), is_holding_queue }))
+        let declared = dlq.declared.clone();
+        Ok(Some(Self { follower, publisher, source: source.clone(), is_holding_queue, declared }))
     }
 
-    /// The copy to send, or the reason why none may be sent.
+    /// The copy to send, or the reason why none may be sent. `previewed` is from the message's
+    /// summary.
     pub async fn copy<'a>(
         &mut self,
         id: i64,
         delivery: &'a Delivery,
+        previewed: &Routing,
     ) -> Result<Result<Outgoing<'a>, Name>, BrokerError> {
         let target = self.follower.sending.target.clone();
         let is_replay = self.follower.sending.action == Action::Replay;
-        let original = &delivery.properties;
-        let failure = copy::failure(original, &self.source.name);
-        let keys = Routing::of(
-            original,
-            failure.as_ref(),
-            delivery.routing_key.as_str(),
-            &self.source.name,
-        )
-        .keys(&target.name);
+        let letter = Letter::of(&self.declared, delivery, &self.source.name);
+        let failure = letter.failure.as_ref();
+        // A move leaves an envelope as it is.
+        let (original, body) = match &letter.wrapped {
+            Some(Ok(inner)) if is_replay => (&inner.properties, Cow::Owned(inner.body.clone())),
+            Some(Err(reason)) if is_replay => return Ok(Err(reason.clone())),
+            _ => (&delivery.properties, Cow::Borrowed(&delivery.data[..])),
+        };
+        let routing =
+            Routing::of(original, failure, delivery.routing_key.as_str(), &self.source.name);
+        let keys = routing.keys(&target.name);
+        if has_lost_bytes(&keys[0]) && !self.is_holding_queue {
+            return Ok(Err(BYTES_LOST.into()));
+        }
 
         let user = self.publisher.user();
         let mut draft = if is_replay {
-            Draft::for_replay(original, user, id, clock::now())
+            Draft::for_replay(original, user, &self.declared, id, clock::now())
         } else {
-            let origin = failure.as_ref().and_then(|failure| failure.origin.as_ref());
-            Draft::for_move(original, user, origin, &target.name)
+            let mut draft = Draft::for_move(original, user);
+            let origin = failure.and_then(|failure| failure.origin.as_ref());
+            if let Some(origin) = origin.or(previewed.origin.as_ref()) {
+                draft.keep_origin(&self.declared, &body, origin, &target.name);
+            }
+            if let Some(unrouted) = &previewed.unrouted {
+                draft.note_unrouted(unrouted);
+            }
+            draft
         };
         // A quorum queue keeps a transient message through a restart, and a classic one does not.
         draft.is_made_persistent = !is_replay && !self.source.is_classic() && target.is_classic();
@@ -210,7 +227,7 @@ impl Target {
         let outgoing = Outgoing {
             routing_key: short(&keys[0])?,
             properties: draft.finish(),
-            body: &delivery.data,
+            body,
             is_lost_if_expired: is_lost_if_expired && target.settings.message_ttl.is_some(),
         };
         let most = Capacity::of(&target.settings, false).bytes;

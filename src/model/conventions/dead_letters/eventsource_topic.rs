@@ -1,21 +1,23 @@
 //! eventsource-py on Kafka.
 
 use super::names::topic_name;
-use super::{Convention, FailureInfo, OriginKind};
+use super::{Convention, FailureInfo, Order, OriginKind, Place};
 use crate::model::Name;
 use crate::model::conventions::Headers;
 
 pub const CONVENTION: Convention = Convention {
     read,
     adds: &["dlq_*", "retry_count", "retry_after"],
+    holders: &[],
     origin: OriginKind::Topic {
         markers: &["dlq_original_topic", "dlq_error_*"],
+        order: Order::Appends,
         integers: &[],
         reset,
     },
 };
 
-fn read(headers: &dyn Headers, _: &str) -> Option<FailureInfo> {
+fn read(headers: &dyn Headers, _: Place) -> Option<FailureInfo> {
     let topic = topic_name(headers.get("dlq_original_topic")?.bytes()?).map(Name::from);
     Some(FailureInfo {
         partition: headers.text("dlq_original_partition").and_then(|it| it.parse().ok()),

@@ -1,21 +1,23 @@
 //! Kafka Connect, with `errors.deadletterqueue.context.headers.enable`.
 
 use super::names::topic_name;
-use super::{Convention, FailureInfo, OriginKind, stack_trace};
+use super::{Convention, FailureInfo, Order, OriginKind, Place, stack_trace};
 use crate::model::Name;
 use crate::model::conventions::Headers;
 
 pub const CONVENTION: Convention = Convention {
     read,
     adds: &["__connect.errors.*"],
+    holders: &[],
     origin: OriginKind::Topic {
         markers: &["__connect.errors.topic", "__connect.errors.exception.*"],
+        order: Order::Appends,
         integers: &[],
         reset: |_| Vec::new(),
     },
 };
 
-fn read(headers: &dyn Headers, _: &str) -> Option<FailureInfo> {
+fn read(headers: &dyn Headers, _: Place) -> Option<FailureInfo> {
     let topic = topic_name(headers.get("__connect.errors.topic")?.bytes()?).map(Name::from);
     let root_cause =
         headers.text("__connect.errors.exception.stacktrace").and_then(stack_trace::root_cause);

@@ -1,16 +1,17 @@
 //! MassTransit, which moves a message to `<queue>_error` or `<queue>_skipped`.
 
 use super::names::queue_name;
-use super::{Convention, FailureInfo, OriginKind};
+use super::{Convention, FailureInfo, Holder, OriginKind, Place};
 use crate::model::conventions::Headers;
 
 pub const CONVENTION: Convention = Convention {
     read,
     adds: &["MT-Reason", "MT-Redelivery-Count", "MT-Fault-*"],
+    holders: &[Holder::AfterOrigin("_error"), Holder::AfterOrigin("_skipped")],
     origin: OriginKind::Queue,
 };
 
-fn read(headers: &dyn Headers, holder: &str) -> Option<FailureInfo> {
+fn read(headers: &dyn Headers, Place { queue: holder, .. }: Place) -> Option<FailureInfo> {
     let reason = match headers.text("MT-Reason")? {
         "dead-letter" => "skipped",
         reason => reason,

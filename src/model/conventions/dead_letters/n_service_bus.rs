@@ -1,7 +1,7 @@
 //! NServiceBus, which sends failed messages to one error queue.
 
 use super::names::queue_name;
-use super::{Convention, FailureInfo, OriginKind};
+use super::{Convention, FAILED, FailureInfo, Holder, OriginKind, Place};
 use crate::model::conventions::Headers;
 
 pub const CONVENTION: Convention = Convention {
@@ -14,11 +14,12 @@ pub const CONVENTION: Convention = Convention {
         "NServiceBus.FLRetries",
         "NServiceBus.ExceptionInfo.*",
     ],
+    holders: &[Holder::Named("error")],
     origin: OriginKind::Queue,
 };
 
-fn read(headers: &dyn Headers, _: &str) -> Option<FailureInfo> {
+fn read(headers: &dyn Headers, _: Place) -> Option<FailureInfo> {
     let queue = headers.text("NServiceBus.FailedQ")?;
-    let cause = headers.text("NServiceBus.ExceptionInfo.ExceptionType").unwrap_or("failed");
+    let cause = headers.text("NServiceBus.ExceptionInfo.ExceptionType").unwrap_or(FAILED);
     Some(FailureInfo::new(queue_name(Some(queue)), Some(cause)))
 }

@@ -1,17 +1,18 @@
 //! Checks the names that a dead letter's headers give, since a replay sends to them.
 
 use crate::model::Name;
+use crate::model::conventions::HeaderValue;
+use crate::model::escaping::{LONGEST, escape};
 
-/// The longest queue name or routing key, in bytes.
-const LONGEST_NAME: usize = 255;
 const LONGEST_TOPIC: usize = 249;
 
-pub fn routing_key(text: Option<&str>) -> Option<Name> {
-    text.filter(|text| text.len() <= LONGEST_NAME).map(Name::from)
+/// A key may be any bytes, so it is escaped as the key of a delivery is.
+pub fn routing_key(value: Option<HeaderValue>) -> Option<Name> {
+    value?.bytes().filter(|bytes| bytes.len() <= LONGEST).map(|bytes| escape(bytes).into())
 }
 
 pub fn queue_name(text: Option<&str>) -> Option<Name> {
-    routing_key(text).filter(|name| !name.is_empty())
+    text.filter(|name| (1..=LONGEST).contains(&name.len())).map(Name::from)
 }
 
 /// Kafka's own topics are left out, as no application's message belongs there.

@@ -1,11 +1,13 @@
 //! Dead letters in a queue, whose headers are a table with no order.
 
 use super::names::{queue_name, routing_key};
-use super::{CONVENTIONS, Convention, FailureInfo, OriginKind, is_listed, x_death};
+use super::{
+    CONVENTIONS, Convention, Declared, FailureInfo, OriginKind, Place, is_listed, x_death,
+};
 use crate::model::conventions::Headers;
 
-/// A move writes these two headers if the origin was known only from the name of the queue that the
-/// message was in. `ORIGIN` holds only while the message is in the queue that `PARKED_IN` names.
+/// A move writes these two headers if the origin was known only from where the message was.
+/// `ORIGIN` holds only while the message is in the queue that `PARKED_IN` names.
 pub const PARKED_IN: &str = "x-brokerscope-parked-in";
 pub const ORIGIN: &str = "x-brokerscope-origin";
 
@@ -16,28 +18,44 @@ fn conventions() -> impl Iterator<Item = &'static Convention> {
     CONVENTIONS.iter().filter(|convention| matches!(convention.origin, OriginKind::Queue))
 }
 
-/// A framework's headers count before the broker's. `holder` is the queue that the message is in.
-pub fn read(headers: &dyn Headers, holder: &str) -> Option<FailureInfo> {
+/// The user's conventions count before a framework's headers, and those before the broker's.
+pub fn read(declared: &[Declared], headers: &dyn Headers, place: Place) -> Option<FailureInfo> {
     let by_broker = x_death::read(headers);
-    let Some(mut failure) = conventions().find_map(|it| (it.read)(headers, holder)) else {
-        return by_broker;
-    };
-    if headers.text(PARKED_IN) == Some(holder) {
-        failure.origin = queue_name(headers.text(ORIGIN));
-    } else if failure.origin.is_none() && failure.route.is_none() {
+    let by_user = declared.iter().find_map(|it| it.read_in_queue(headers));
+    let by_framework = || conventions().find_map(|it| (it.read)(headers, place));
+    let Some(mut failure) = by_user.or_else(by_framework) else { return by_broker };
+    if !restore_parked(&mut failure, headers, place)
+        && failure.origin.is_none()
+        && failure.route.is_none()
+    {
         failure.origin = by_broker.as_ref().and_then(|failure| failure.origin.clone());
     }
-    let key = ROUTING_KEYS.iter().find_map(|name| headers.text(name));
+    let noted = || ROUTING_KEYS.iter().find_map(|name| routing_key(headers.get(name)));
     let in_same_queue = by_broker.filter(|by_broker| by_broker.origin == failure.origin);
-    failure.routing_key = routing_key(key).or(in_same_queue.and_then(|it| it.routing_key));
+    failure.routing_key = failure.routing_key.or_else(noted).or_else(|| in_same_queue?.routing_key);
     Some(failure)
 }
 
+/// Gives `failure` the origin that a move to this place recorded. Returns whether there was one.
+pub(super) fn restore_parked(
+    failure: &mut FailureInfo,
+    headers: &dyn Headers,
+    place: Place,
+) -> bool {
+    let is_parked = headers.text(PARKED_IN) == Some(place.queue);
+    if is_parked {
+        failure.origin = queue_name(headers.text(ORIGIN));
+        failure.route = None;
+    }
+    is_parked
+}
+
 /// Whether a header tells of a failure, and so would mislead after a replay.
-pub fn describes_failure(name: &str) -> bool {
+pub fn describes_failure(declared: &[Declared], name: &str) -> bool {
     let general: [&[&str]; 3] = [&[PARKED_IN, ORIGIN], &ROUTING_KEYS, x_death::HEADERS];
     let mut lists = general.into_iter().chain(conventions().map(|convention| convention.adds));
     lists.any(|patterns| is_listed(patterns, name.as_bytes()))
+        || declared.iter().any(|it| !it.is_for_topics() && it.adds(name.as_bytes()))
 }
 
 #[cfg(test)]
@@ -51,7 +69,7 @@ mod tests {
     }
 
     fn origin(headers: &dyn Headers, holder: &str) -> String {
-        let failure = read(headers, holder).unwrap();
+        let failure = read(&[], headers, Place::in_queue(holder)).unwrap();
         format!("{} {}", failure.origin.as_deref().unwrap_or("?"), failure.cause.unwrap())
     }
 
@@ -70,12 +88,13 @@ mod tests {
         assert_eq!(with_deaths(&[("wait", "expired"), ("work", "maxlen")]), "work maxlen");
         assert_eq!(with_deaths(&[("mail", "expired"), ("later", "expired")]), "mail expired");
         assert_eq!(with_deaths(&[("mail.retry", "expired"), ("mail", "expired")]), "mail expired");
-        assert_eq!(read(&table(&[("x-death", "not a list")]), "dlq"), None);
+        assert_eq!(read(&[], &table(&[("x-death", "not a list")]), Place::default()), None);
     }
 
     #[test]
     fn the_routing_key_is_the_one_that_the_failed_queue_saw() {
-        let key = |headers: &Json| read(headers, "dlq").unwrap().routing_key.unwrap();
+        let key =
+            |headers: &Json| read(&[], headers, Place::default()).unwrap().routing_key.unwrap();
         let mut headers = json!({"x-death": [
             {"queue": "wait", "reason": "expired", "routing-keys": ["wait"]},
             {"queue": "work", "reason": "rejected", "routing-keys": ["order.made", "cc"]},
@@ -117,5 +136,26 @@ mod tests {
             origin(&table(&[("x-dlq-error-type", "KeyError")]), "events.billing.dlq"),
             "events.billing KeyError"
         );
+    }
+
+    #[test]
+    fn spring_with_no_stack_trace_gives_its_text_or_at_least_its_origin() {
+        let mut headers = json!({"x-original-exchange": "", "x-original-routingKey": "orders"});
+        headers["x-exception-message"] = Json::Null;
+        assert_eq!(origin(&headers, "errors"), "orders failed");
+        headers["x-exception-message"] = json!("no price\nfor 7");
+        assert_eq!(origin(&headers, "errors"), "orders no price");
+    }
+
+    #[test]
+    fn spring_cloud_stream_names_its_group_and_plain_spring_is_not_taken_for_it() {
+        let headers = table(&[("x-original-exchange", "shop"), ("x-original-routingKey", "made")]);
+        let origin = |queue, exchange, key| {
+            read(&[], &headers, Place { queue, exchange, key }).unwrap().origin
+        };
+        assert_eq!(origin("billing.dlq", "DLX", "billing"), Some("billing".into()));
+        assert_eq!(origin("shop.billing.dlq", "own", "shop.billing"), Some("shop.billing".into()));
+        assert_eq!(origin("made.dlq", "errors", "made"), None);
+        assert_eq!(origin("shop.all.dlq", "DLX", "error.made"), None);
     }
 }

@@ -1,24 +1,28 @@
-//! Spring AMQP's `RepublishMessageRecoverer`.
+//! Spring AMQP's `RepublishMessageRecoverer`, which records the exchange and key but no queue.
 
-use super::names::queue_name;
-use super::{Convention, FailureInfo, OriginKind, stack_trace};
+use super::names::routing_key;
+use super::{Convention, FAILED, FailureInfo, OriginKind, stack_trace, values};
 use crate::model::conventions::Headers;
 
-pub const CONVENTION: Convention =
-    Convention { read, adds: &["x-exception-*", "x-original-exchange"], origin: OriginKind::Queue };
+pub const CONVENTION: Convention = Convention {
+    read: |headers, _| read(headers),
+    adds: ADDED,
+    holders: &[],
+    origin: OriginKind::Queue,
+};
 
-fn read(headers: &dyn Headers, _: &str) -> Option<FailureInfo> {
-    let trace = headers
-        .text("x-exception-stacktrace")
-        .or(headers.text("x-exception-message").map(|_| "failed"))?;
+pub const ADDED: &[&str] = &["x-exception-*", "x-original-exchange"];
+
+/// From 4.0.5 there is no stack trace by default, and an exception with no text leaves no cause.
+pub fn read(headers: &dyn Headers) -> Option<FailureInfo> {
+    let key = headers.get("x-original-routingKey");
+    let trace = headers.text("x-exception-stacktrace");
+    let text = headers.text("x-exception-message");
+    if key.is_none() && trace.or(text).is_none() {
+        return None;
+    }
     // The outermost exception is always the listener container's own.
-    let cause = Some(stack_trace::root_cause(trace).unwrap_or(stack_trace::class(trace)));
-    Some(match (headers.text("x-original-exchange"), headers.text("x-original-routingKey")) {
-        (Some(""), key) => FailureInfo::new(queue_name(key), cause),
-        (Some(exchange), key) => FailureInfo {
-            route: Some((exchange.into(), key.unwrap_or_default().into())),
-            ..FailureInfo::new(None, cause)
-        },
-        (None, _) => FailureInfo::new(None, cause),
-    })
+    let class = trace.map(|it| stack_trace::root_cause(it).unwrap_or(stack_trace::class(it)));
+    let cause = class.or_else(|| values::first_line(text?)).unwrap_or(FAILED);
+    Some(FailureInfo::of_route(headers.text("x-original-exchange"), routing_key(key), Some(cause)))
 }

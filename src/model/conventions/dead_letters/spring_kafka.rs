@@ -1,19 +1,21 @@
 //! Spring Kafka's `DeadLetterPublishingRecoverer`, which adds a set of headers at each failure.
 
 use super::names::topic_name;
-use super::{Convention, FailureInfo, Integer, OriginKind, stack_trace};
+use super::{Convention, FailureInfo, Integer, Order, OriginKind, stack_trace};
 use crate::model::conventions::Headers;
 use crate::model::{Name, Timestamp};
 
 pub const CONVENTION: Convention = Convention {
     read: |headers, _| read(headers, "kafka_dlt-", |name| headers.get(name)?.bytes()),
     adds: ADDED,
+    holders: &[],
     origin: OriginKind::Topic {
         markers: &[
             "kafka_dlt-original-topic",
             "kafka_dlt-exception-*",
             "kafka_dlt-key-exception-*",
         ],
+        order: Order::Appends,
         integers: &[
             ("kafka_dlt-original-partition", Integer::Int),
             ("kafka_dlt-original-offset", Integer::Long),

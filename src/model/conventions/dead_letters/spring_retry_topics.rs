@@ -1,14 +1,17 @@
 //! Spring Kafka's non-blocking retries, which pass a record through retry topics.
 
-use super::{Convention, Integer, OriginKind, spring_kafka};
-use crate::model::conventions::Headers;
+use super::{Convention, Integer, Order, OriginKind, spring_kafka, values};
 
 pub const CONVENTION: Convention = Convention {
     // The first of each header names the topic that the application knows.
-    read: |headers, _| spring_kafka::read(headers, "kafka_", |name| first_value(headers, name)),
+    read: |headers, _| {
+        spring_kafka::read(headers, "kafka_", |name| values::first(headers, name)?.bytes())
+    },
     adds: spring_kafka::ADDED,
+    holders: &[],
     origin: OriginKind::Topic {
         markers: &["kafka_original-topic", "kafka_exception-*", "kafka_key-exception-*"],
+        order: Order::Appends,
         integers: &[
             ("kafka_original-partition", Integer::Int),
             ("kafka_original-offset", Integer::Long),
@@ -18,13 +21,3 @@ pub const CONVENTION: Convention = Convention {
         reset: |_| Vec::new(),
     },
 };
-
-fn first_value<'a>(headers: &'a dyn Headers, wanted: &str) -> Option<&'a [u8]> {
-    let mut first = None;
-    headers.visit(&mut |name, value| {
-        if first.is_none() && name == wanted {
-            first = value.bytes();
-        }
-    });
-    first
-}

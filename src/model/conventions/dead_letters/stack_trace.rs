@@ -1,11 +1,40 @@
-//! Java stack traces, as frameworks put them in a dead letter's headers.
+//! Java and .NET stack traces, as frameworks put them in a dead letter.
 
-/// The class of the innermost exception, if the outermost had a cause.
+/// The class of a Java trace's innermost exception, if the outermost had a cause.
 pub fn root_cause(trace: &str) -> Option<&str> {
     trace.lines().filter_map(|line| line.strip_prefix("Caused by: ")).next_back().map(class)
 }
 
-/// The class of the outermost exception.
+/// The class of a Java trace's outermost exception.
 pub fn class(trace: &str) -> &str {
     trace.split([':', '\r', '\n']).next().unwrap_or_default()
+}
+
+/// The type of a .NET trace's innermost exception. The inner exceptions come before the first
+/// frame, each after an arrow. The trace may start with a time, in any locale's form.
+pub fn dotnet_root_cause(trace: &str) -> Option<&str> {
+    let heading = trace.split("\n   at ").next()?;
+    let innermost = heading.rsplit("---> ").next()?;
+    innermost.split_whitespace().map(|word| word.trim_end_matches([':', ','])).find(|word| {
+        let is_identifier =
+            |part: &str| part.starts_with(|it: char| it.is_alphabetic() || it == '_');
+        word.contains('.') && word.split('.').all(is_identifier)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dotnet_trace_gives_its_innermost_type() {
+        for trace in [
+            "Shop.NoStock: none of a.b\r\n   at Shop.Handle() ---> x.y",
+            "System.AggregateException: 5 unhandled exceptions (a.b)\n ---> A.B: c\n ---> Shop.NoStock: d\n   at e.f",
+            "02.01.2027 4:05:06 p.m. +01:00: Shop.NoStock (0x80004005): none",
+        ] {
+            assert_eq!(dotnet_root_cause(trace), Some("Shop.NoStock"), "{trace}");
+        }
+        assert_eq!(dotnet_root_cause("Manually dead-lettered."), None);
+    }
 }

@@ -1,15 +1,13 @@
 //! RabbitMQ's own `x-death` header.
 
 use super::FailureInfo;
+use super::holders::is_named_for_waiting;
 use super::names::{queue_name, routing_key};
 use crate::model::Timestamp;
 use crate::model::conventions::Headers;
 
 /// `retry-count` is the counter that retry loops over a delay queue keep by hand.
 pub const HEADERS: &[&str] = &["x-death", "x-first-death-*", "x-last-death-*", "retry-count"];
-
-/// A queue with one of these in its name keeps messages for later, and does no work on them.
-const WAITING_WORDS: [&str; 6] = ["delay", "wait", "retry", "dlq", "dead", "park"];
 
 /// Entries are newest first. A delay queue's entry may come before or after the work queue's, so a
 /// rejection by a consumer counts first. Among expiries, the newest outside a delay queue counts.
@@ -24,13 +22,8 @@ pub fn read(headers: &dyn Headers) -> Option<FailureInfo> {
     let reason = entry.text("reason").unwrap_or("unknown");
     Some(FailureInfo {
         failed_at: entry.get("time").and_then(|time| time.number()).map(Timestamp::from_seconds),
-        routing_key: routing_key(entry.items("routing-keys").first().and_then(|key| key.text())),
+        routing_key: routing_key(entry.items("routing-keys").first().copied()),
         expiration: entry.text("original-expiration").and_then(|millis| millis.parse().ok()),
         ..FailureInfo::new(queue_name(entry.text("queue")), Some(reason))
     })
-}
-
-fn is_named_for_waiting(queue: &str) -> bool {
-    let queue = queue.to_ascii_lowercase();
-    WAITING_WORDS.iter().any(|word| queue.contains(word))
 }

@@ -14,6 +14,7 @@ use crate::brokers::Copies;
 use crate::brokers::rabbitmq::capture::feed::Entry;
 use crate::brokers::rabbitmq::stats::StatsReader;
 use crate::lock;
+use crate::model::conventions::dead_letters::Declared;
 use crate::model::{Name, Observation, Timestamp};
 
 const BATCH: usize = 1_000;
@@ -69,6 +70,10 @@ impl QueueContext for Adapter {
 
     fn is_dead_letter_queue(&self, queue: &str) -> bool {
         self.stats.discovery.queues().contains(queue)
+    }
+
+    fn dead_letter_conventions(&self) -> &[Declared] {
+        &self.stats.discovery.declared
     }
 
     fn is_stream(&self, queue: &str) -> bool {

@@ -260,7 +260,7 @@ impl Firehose {
         {
             Ok(true) => {}
             Ok(false) => {
-                return Err(BrokerError::transient("the firehose was cut off, as it is by a node that stops, or by a name that is over 247 bytes or not UTF-8").with_remedy("opening it again"));
+                return Err(BrokerError::transient("the firehose was cut off, as it is by a node that stops, or by a name that is over 247 bytes").with_remedy("opening it again"));
             }
             Err(_) => {
                 return Err(BrokerError::transient("the tap has fallen behind the firehose")

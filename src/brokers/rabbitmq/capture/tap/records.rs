@@ -17,7 +17,7 @@ use crate::brokers::rabbitmq::stats::peer_of;
 use crate::brokers::rabbitmq::view::{self, DIRECT_REPLY_PREFIX};
 use crate::model::call::{Peer, Role};
 use crate::model::conventions::Interpreter;
-use crate::model::conventions::dead_letters::{FailureInfo, queues};
+use crate::model::conventions::dead_letters::{Declared, FailureInfo, Place, queues};
 use crate::model::event::{CallFields, Stage};
 use crate::model::ids::{hash, mix};
 use crate::model::time_bounds::TimeBounds;
@@ -31,6 +31,9 @@ pub const RECORDING_TIME: TimeDelta = TimeDelta::millis(50);
 pub trait QueueContext {
     fn count_publish(&mut self, queue: &Name, at: Timestamp);
     fn is_dead_letter_queue(&self, queue: &str) -> bool;
+    fn dead_letter_conventions(&self) -> &[Declared] {
+        &[]
+    }
     fn is_stream(&self, queue: &str) -> bool;
     fn may_be_own_read(&mut self, queue: &str, user: &str, after: Timestamp) -> bool;
     /// The service that a connection is named after. `connection` is the hash of the broker's name.
@@ -175,7 +178,9 @@ impl Decoder {
             entries: &FieldTable::default(),
             properties,
             call: view::read_call(&properties, &queue, &self.interpreter),
-            identity: self.identity(&properties, &copy.data),
+            identity: Properties::read_unescaped(&copy.properties, |it| {
+                self.identity(it, &copy.data)
+            }),
             exchange,
             key,
             arrival,
@@ -322,8 +327,10 @@ fn live_queues(
 }
 
 /// What the headers of a message in `queue` say about its failure in another queue.
-fn failure(record: &Record, queue: &Name, _context: &impl QueueContext) -> Option<FailureInfo> {
-    let failure = queues::read(record.properties.headers?, queue)?;
+fn failure(record: &Record, queue: &Name, context: &impl QueueContext) -> Option<FailureInfo> {
+    let place = Place { queue, exchange: record.exchange, key: record.key };
+    let failure =
+        queues::read(context.dead_letter_conventions(), record.properties.headers?, place)?;
     (failure.origin.as_ref() != Some(queue)).then_some(failure)
 }
 
