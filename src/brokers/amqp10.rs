@@ -395,6 +395,11 @@ impl Receiver {
         }));
     }
 
+    /// Changes the size over which only the start of a message is kept.
+    pub fn set_largest(&mut self, largest: usize) {
+        self.largest = largest;
+    }
+
     /// Sets the credit to `window` again once half of it is used.
     pub fn top_up_credit(&mut self, window: u32) {
         if self.credit_end.wrapping_sub(self.delivery_count) <= window / 2 {

@@ -83,6 +83,13 @@ impl Id {
         if bytes == text.as_bytes() { Self::Untyped(text.into()) } else { Self::Binary(bytes) }
     }
 
+    pub fn is_empty(&self) -> bool {
+        match self {
+            Self::Text(text) | Self::Untyped(text) => text.is_empty(),
+            Self::Binary(bytes) => bytes.is_empty(),
+        }
+    }
+
     /// The hashes of every form in which this id may come back.
     pub fn hashes(&self) -> IdHashes {
         let mut hashes = IdHashes::new();

@@ -21,6 +21,7 @@ pub mod permissions;
 mod rows;
 mod scan;
 mod selector;
+mod service_name;
 mod stats;
 mod transport;
 pub mod view;

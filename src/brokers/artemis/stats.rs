@@ -11,6 +11,7 @@ use super::connection::Connection;
 use super::control::Control;
 use super::listing::{self, QueueRow};
 use super::naming::{self, Acceptor, Naming};
+use super::service_name::service_name;
 use crate::brokers::amqp10::CLIENT_ID_PREFIX;
 use crate::brokers::health::{HealthSlot, PartHealth};
 use crate::brokers::{BrokerError, Consumer, NodeStatus, StatsSource};
@@ -44,7 +45,15 @@ struct Consumers {
     /// A hash of the queues' consumer counts at `listed_at`.
     digest: u64,
     all: Arc<[Consumer]>,
-    by_session: HashMap<String, Name>,
+    by_session: HashMap<String, SessionOwner>,
+}
+
+/// The client behind a session that consumes.
+#[derive(Clone)]
+pub struct SessionOwner {
+    /// The user and the host.
+    pub client: Name,
+    pub service: Option<Name>,
 }
 
 #[derive(Default)]
@@ -88,8 +97,7 @@ impl StatsReader {
         }
     }
 
-    /// The user and host behind a session that consumes.
-    pub fn session_owner(&self, session: &str) -> Option<Name> {
+    pub fn session_owner(&self, session: &str) -> Option<SessionOwner> {
         lock(&self.consumers).by_session.get(session).cloned()
     }
 
@@ -251,8 +259,9 @@ impl StatsReader {
             let given = |text: String| (!text.is_empty()).then_some(text);
             let user = given(row.validated_user).or(given(row.user));
             let remote_address = row.remote_address.trim_start_matches('/').to_owned();
-            let owner = consumer_name(user.as_deref(), &remote_address);
-            by_session.insert(row.session, owner.into());
+            let client = consumer_name(user.as_deref(), &remote_address).into();
+            let service = service_name(Some(&row.client_id), user.as_deref());
+            by_session.insert(row.session, SessionOwner { client, service });
             all.push(Consumer {
                 queue: row.queue,
                 user,

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::value::{NULL, Value};
+use super::value::{BINARY, NULL, Value};
 
 pub const HEADER: u8 = 0x70;
 pub const ANNOTATIONS: u8 = 0x72;
@@ -35,9 +35,11 @@ impl Field {
     pub const PRIORITY: Self = Self(HEADER, 1);
     pub const TIME_TO_LIVE: Self = Self(HEADER, 2);
     pub const MESSAGE_ID: Self = Self(PROPERTIES, 0);
+    pub const USER_ID: Self = Self(PROPERTIES, 1);
     pub const REPLY_TO: Self = Self(PROPERTIES, 4);
     pub const CORRELATION_ID: Self = Self(PROPERTIES, 5);
     pub const CONTENT_TYPE: Self = Self(PROPERTIES, 6);
+    pub const CONTENT_ENCODING: Self = Self(PROPERTIES, 7);
     pub const EXPIRY_TIME: Self = Self(PROPERTIES, 8);
     pub const CREATION_TIME: Self = Self(PROPERTIES, 9);
 }
@@ -64,6 +66,8 @@ pub struct Message<'a> {
     pub sections: SmallVec<[Section<'a>; 6]>,
     /// Every byte belongs to one of `sections`.
     pub is_well_formed: bool,
+    /// The bytes from the first section that could not be read.
+    rest: &'a [u8],
 }
 
 impl<'a> Message<'a> {
@@ -71,12 +75,13 @@ impl<'a> Message<'a> {
     pub fn read(mut bytes: &'a [u8]) -> Self {
         let mut sections = SmallVec::new();
         while !bytes.is_empty() {
+            let rest = bytes;
             match read_section(&mut bytes).filter(|_| sections.len() < MAX_SECTIONS) {
                 Some(section) => sections.push(section),
-                None => return Self { sections, is_well_formed: false },
+                None => return Self { sections, is_well_formed: false, rest },
             }
         }
-        Self { sections, is_well_formed: true }
+        Self { sections, is_well_formed: true, rest: &[] }
     }
 
     pub fn section(&self, kind: u8) -> Option<Section<'a>> {
@@ -99,6 +104,14 @@ impl<'a> Message<'a> {
 
     pub fn body(&self) -> impl Iterator<Item = &Section<'a>> {
         self.sections.iter().filter(|section| section.is_body())
+    }
+
+    /// What there is of a data section in which the message was cut short.
+    pub fn start_of_cut_data(&self) -> Option<&'a [u8]> {
+        let mut rest = self.rest.strip_prefix(&[0])?;
+        let is_data = kind_of(Value::read(&mut rest)?) == Some(DATA);
+        // Only a section with a size of four bytes is long enough to be cut.
+        rest.strip_prefix(&[BINARY]).filter(|_| is_data)?.get(4..)
     }
 
     /// Whether Artemis is sure to convert this message for a Core consumer. Core has only flat maps
@@ -125,9 +138,13 @@ impl<'a> Message<'a> {
 
 fn read_section<'a>(bytes: &mut &'a [u8]) -> Option<Section<'a>> {
     let (descriptor, value) = Value::read(bytes)?.described()?;
+    Some(Section { kind: kind_of(descriptor)?, descriptor, value })
+}
+
+fn kind_of(descriptor: Value) -> Option<u8> {
     let kind = match descriptor.text() {
         Some(name) => HEADER + SECTION_NAMES.iter().position(|known| *known == name)? as u8,
         None => descriptor.unsigned()?.try_into().ok()?,
     };
-    (HEADER..=FOOTER).contains(&kind).then_some(Section { kind, descriptor, value })
+    (HEADER..=FOOTER).contains(&kind).then_some(kind)
 }

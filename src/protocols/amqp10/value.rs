@@ -17,7 +17,7 @@ pub const STRING: u8 = 0xb1;
 pub const SYMBOL: u8 = 0xb3;
 pub const LIST: u8 = 0xd0;
 pub const MAP: u8 = 0xd1;
-const BINARY: u8 = 0xb0;
+pub const BINARY: u8 = 0xb0;
 const TIMESTAMP: u8 = 0x83;
 /// This bit is set in the code of a string, list and so on whose size takes four bytes, not one.
 const WIDE: u8 = 0x10;
@@ -124,6 +124,14 @@ impl<'a> Value<'a> {
                 Some((self.bits() << unused).cast_signed() >> unused)
             }
             _ => self.unsigned()?.try_into().ok(),
+        }
+    }
+
+    pub fn float(self) -> Option<f64> {
+        match self.code {
+            0x72 => Some(f32::from_bits(self.bits() as u32).into()),
+            0x82 => Some(f64::from_bits(self.bits())),
+            _ => None,
         }
     }
 

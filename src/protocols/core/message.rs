@@ -12,6 +12,9 @@ pub const MAX_BODY: usize = 32 << 20;
 /// A message's first field is its body's length plus this.
 pub const BODY_OFFSET: usize = 13;
 
+/// So much of an object message's body holds the names of its class and superclasses.
+pub const OBJECT_START: usize = 64 << 10;
+
 const TEXT_MESSAGE: i8 = 3;
 const STRING_TAG: i8 = 10;
 
@@ -24,6 +27,26 @@ pub struct Message {
     pub body: Option<Bytes>,
     /// 1 at the message's first delivery; 0 when a browser sees the message before that.
     pub delivery_count: i32,
+}
+
+/// The kinds of JMS message that have a body.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum Kind {
+    Object,
+    Text,
+    Bytes,
+    Map,
+    Stream,
+}
+
+impl Kind {
+    /// `code` is a message's [`Headers::kind`].
+    pub fn of(code: i64) -> Option<Self> {
+        const FROM_CODE_2: [Kind; 5] =
+            [Kind::Object, Kind::Text, Kind::Bytes, Kind::Map, Kind::Stream];
+        FROM_CODE_2.get(usize::try_from(code.checked_sub(2)?).ok()?).copied()
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -90,11 +113,46 @@ impl Message {
         properties.find(|(key, _)| key.is(name)).map(|(_, value)| value)
     }
 
+    pub fn kind(&self) -> Option<Kind> {
+        Kind::of(self.headers().ok()?.kind.into())
+    }
+
+    fn is_compressed(&self) -> bool {
+        self.property("_AMQ_LARGE_COMPRESSED") == Some(Value::Boolean(true))
+    }
+
+    /// What the application put in the body: text as UTF-8, bytes, or the start of a serialised
+    /// object. Returns `None` for a map or a stream, and for a body that is missing, malformed or
+    /// over `limit` bytes.
+    pub fn payload(&self, limit: usize) -> Option<Bytes> {
+        let kind = self.kind();
+        let is_object = kind == Some(Kind::Object);
+        let mut body = self.body.clone()?;
+        if self.is_compressed() {
+            let mut inflated = Vec::new();
+            let wanted = if is_object { OBJECT_START } else { limit + 1 };
+            let mut stream = flate2::read::ZlibDecoder::new(&body[..]).take(wanted as u64);
+            // An object's stream may have been cut short on arrival.
+            if stream.read_to_end(&mut inflated).is_err() && !is_object {
+                return None;
+            }
+            body = inflated.into();
+        }
+        match kind {
+            // A length comes first, unless no object was set.
+            Some(Kind::Object) => Some(body.slice(body.len().min(4)..body.len().min(OBJECT_START))),
+            Some(Kind::Map | Kind::Stream) => None,
+            _ if body.len() > limit => None,
+            Some(Kind::Text) => Some(text_in(&body).ok()?.unwrap_or_default().into()),
+            Some(Kind::Bytes) | None => Some(body),
+        }
+    }
+
     /// The body as its sender wrote it.
     pub fn plain_body(&self) -> Result<Bytes> {
         const TOO_LARGE: CoreError = CoreError::Malformed("a body of over 32 MiB");
         let body = self.body.as_ref().ok_or(TOO_LARGE)?;
-        if self.property("_AMQ_LARGE_COMPRESSED") != Some(Value::Boolean(true)) {
+        if !self.is_compressed() {
             return Ok(body.clone());
         }
         let mut inflated = Vec::new();
@@ -108,10 +166,13 @@ impl Message {
 
     /// The body of a text message, which may be null.
     pub fn text(&self) -> Result<Option<String>> {
-        let body = self.plain_body()?;
-        let text = if body.is_empty() { None } else { Reader(&body).optional(Reader::text)? };
-        Ok(text.map(Text::decode))
+        text_in(&self.plain_body()?)
     }
+}
+
+fn text_in(body: &[u8]) -> Result<Option<String>> {
+    let text = if body.is_empty() { None } else { Reader(body).optional(Reader::text)? };
+    Ok(text.map(Text::decode))
 }
 
 impl<'a> Properties<'a> {

@@ -28,6 +28,11 @@ impl Text<'_> {
         self.0.first().map_or(0, |[low, _]| *low)
     }
 
+    /// Whether the text has a UUID's length and dashes, which takes no decoding to tell.
+    pub fn has_uuid_form(self) -> bool {
+        self.0.len() == 36 && [8, 13, 18, 23].iter().all(|at| self.0[*at] == [b'-', 0])
+    }
+
     pub fn is(self, ascii: &str) -> bool {
         self.0.len() == ascii.len() && self.starts_with(ascii)
     }

@@ -230,7 +230,9 @@ impl QueueSampler {
                 };
                 fields.resolve_reply_to(&naming);
                 let event = fields.into_event(context, &self.interpreter);
-                browse.messages.push(MessageEvent { not_before, client: consumer, ..event });
+                let (client, service) = consumer.map(|it| (it.client, it.service)).unzip();
+                let peer = service.flatten().map(view::peer);
+                browse.messages.push(MessageEvent { not_before, client, peer, ..event });
                 continue;
             };
 

@@ -19,6 +19,7 @@ use crate::brokers::artemis::connection::{Connection, Link};
 use crate::brokers::artemis::conversion::{Conversion, JMS_TYPE};
 use crate::brokers::artemis::core::browser::Browser;
 use crate::brokers::artemis::rows;
+use crate::brokers::artemis::stats::SessionOwner;
 use crate::brokers::artemis::view::{Fields, bare_address};
 use crate::model::conventions::Interpreter;
 use crate::model::event::{QueuedState, Stage};
@@ -46,7 +47,7 @@ pub struct FoundMessage {
     /// The message was at that stage at some time from `not_before` to `seen_at`.
     pub not_before: Option<Timestamp>,
     pub seen_at: Timestamp,
-    pub consumer: Option<Name>,
+    pub consumer: Option<SessionOwner>,
 }
 
 impl FoundMessage {

@@ -10,7 +10,7 @@ use bytes::BytesMut;
 use super::client::{Delivery, Inbox};
 use super::session::{FIRST_CONSUMER_ID, Session};
 use crate::model::Timestamp;
-use crate::protocols::core::message::{MAX_BODY, Message};
+use crate::protocols::core::message::{Kind, MAX_BODY, Message, OBJECT_START};
 use crate::protocols::core::packet::{Outgoing, Part};
 use crate::protocols::core::{CoreError, Result};
 
@@ -42,6 +42,17 @@ struct LargeMessage {
     arrival: Arrival,
     /// Missing when only headers are wanted, or the body is too large to hold.
     body: Option<BytesMut>,
+    kept: Kept,
+}
+
+/// How much of a large message's body a consumer keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kept {
+    /// The message is handed over as soon as its headers arrive.
+    Nothing,
+    Start,
+    /// All of the body, or nothing if it has more than so many bytes.
+    UpTo(usize),
 }
 
 #[derive(Debug)]
@@ -56,6 +67,8 @@ pub struct Consumer {
     /// The newest message that has arrived in full and is not acknowledged.
     unacknowledged: Option<i64>,
     large: Option<LargeMessage>,
+    /// See [`Self::limit_large_bodies`].
+    body_limit: Option<usize>,
     markers_due: usize,
     /// The offset that the next frame would have if only this consumer's frames had arrived since
     /// the last marker request.
@@ -74,6 +87,7 @@ impl Consumer {
             spent: 0,
             unacknowledged: None,
             large: None,
+            body_limit: None,
             markers_due: 0,
             offset_if_alone: 0,
         }
@@ -102,6 +116,22 @@ impl Consumer {
                 consumer: self.id,
                 bytes: i32::try_from(bytes).unwrap_or(i32::MAX),
             });
+        }
+    }
+
+    /// From now on, keeps only the start of a large object message, and no other large body of over
+    /// `limit` bytes.
+    pub fn limit_large_bodies(&mut self, limit: usize) {
+        self.body_limit = Some(limit);
+    }
+
+    fn kept_of(&self, large: &Message) -> Kept {
+        match self.body_limit {
+            _ if !self.session.wants_bodies() => Kept::Nothing,
+            None => Kept::UpTo(MAX_BODY),
+            Some(_) if large.kind() == Some(Kind::Object) => Kept::Start,
+            Some(0) => Kept::Nothing,
+            Some(limit) => Kept::UpTo(limit),
         }
     }
 
@@ -170,7 +200,6 @@ impl Consumer {
         let crowding = offset.checked_sub(self.offset_if_alone);
         self.offset_if_alone += crowding.map_or(0, |_| cost as u64);
 
-        let with_bodies = self.session.wants_bodies();
         let to_hand_over = match part {
             Part::ConsumerClosed => return Err(CoreError::ConsumerClosed),
             Part::Whole(message) if self.markers_due > 0 && is_marker(&message) => {
@@ -183,25 +212,26 @@ impl Consumer {
                 Some(Arrival { message, at, size: cost })
             }
             Part::LargeStart(message) => {
-                let headers_only =
-                    (!with_bodies).then(|| Arrival { message: message.clone(), at, size: cost });
-                let body = with_bodies.then(BytesMut::new);
-                self.large =
-                    Some(LargeMessage { arrival: Arrival { message, at, size: cost }, body });
+                let kept = self.kept_of(&message);
+                let headers_only = (kept == Kept::Nothing).then(|| Arrival {
+                    message: message.clone(),
+                    at,
+                    size: cost,
+                });
+                let body = (kept != Kept::Nothing).then(BytesMut::new);
+                let arrival = Arrival { message, at, size: cost };
+                self.large = Some(LargeMessage { arrival, body, kept });
                 headers_only
             }
             Part::Chunk { bytes, is_last } => {
                 let large =
                     self.large.as_mut().ok_or(CoreError::Malformed("a chunk of no message"))?;
-                large.body.take_if(|body| body.len() + bytes.len() > MAX_BODY);
-                if let Some(body) = &mut large.body {
-                    body.extend_from_slice(&bytes);
-                }
+                large.add(&bytes);
                 match self.large.take_if(|_| is_last) {
-                    Some(LargeMessage { mut arrival, body }) => {
+                    Some(LargeMessage { mut arrival, body, kept }) => {
                         self.unacknowledged = Some(arrival.message.headers()?.message_id);
                         arrival.message.body = body.map(BytesMut::freeze);
-                        with_bodies.then_some(arrival)
+                        (kept != Kept::Nothing).then_some(arrival)
                     }
                     None => None,
                 }
@@ -209,6 +239,17 @@ impl Consumer {
         };
         self.spent += cost;
         Ok(to_hand_over.map(Received::Message))
+    }
+}
+
+impl LargeMessage {
+    fn add(&mut self, chunk: &[u8]) {
+        let Some(body) = &mut self.body else { return };
+        match self.kept {
+            Kept::UpTo(limit) if body.len() + chunk.len() > limit => self.body = None,
+            Kept::Start if body.len() >= OBJECT_START => {}
+            _ => body.extend_from_slice(chunk),
+        }
     }
 }
 

@@ -1,7 +1,13 @@
 //! The [`MessageView`] of [`Fields`], and the event that they give.
 
-use super::{Fields, SAMPLING, TAP, message_key};
+use std::cell::OnceCell;
+
+use bytes::Bytes;
+
+use super::reply_to::{of_mqtt_topic, reply_to};
+use super::{Fields, SAMPLING, TAP, message_key, peer};
 use crate::brokers::artemis::ids::{self, Id};
+use crate::brokers::artemis::naming::Naming;
 use crate::model::capture::profile::SourceProfile;
 use crate::model::conventions::{
     self, HeaderValue, Headers, IdHashes, Interpreter, MessageView, ViewedId,
@@ -45,7 +51,8 @@ impl Fields {
         let user_id =
             if self.is_amqp { self.native_id.as_ref().and_then(Id::uuid) } else { self.user_id };
         let jms_id = user_id.map(ids::jms_message_id);
-        let view = View { fields: &self, jms_id, sent_at: sender_clock.unwrap_or(seen_at) };
+        let sent_at = sender_clock.unwrap_or(seen_at);
+        let view = View { fields: &self, jms_id, sent_at, payload: OnceCell::new() };
 
         let mut event = MessageEvent::with_broker_id(source, address, key, stage, sent);
         // A notification of a delivery from a temporary queue gives only the broker's id. A queue
@@ -57,7 +64,11 @@ impl Fields {
         }
         event.call = interpreter.read(&view, &event.address);
         event.call.reply_to_matches_wildcard =
-            self.reply_to.is_some_and(|reply_to| is_generated_name(&reply_to.address));
+            event.call.reply_to.as_ref().is_some_and(|it| is_generated_name(&it.address));
+        // At any other stage the peer is the consumer.
+        if event.stage == Stage::Published {
+            event.peer = self.service.or(self.user).map(peer);
+        }
         event
     }
 }
@@ -72,6 +83,7 @@ struct View<'a> {
     /// The id that a Core consumer sees, where that is known.
     jms_id: Option<Id>,
     sent_at: Timestamp,
+    payload: OnceCell<Option<Bytes>>,
 }
 
 impl View<'_> {
@@ -120,7 +132,7 @@ impl MessageView for View<'_> {
     }
 
     fn id_in_header(&self, name: &str, scope: u64) -> Option<ViewedId> {
-        let id = self.copied(name)?;
+        let id = self.copied(name).filter(|id| !id.is_empty())?;
         // In scope 0 a header must join with the protocol's own ids.
         let scoped = |hash| if scope == 0 { hash } else { mix(scope, hash) };
         let hashes = id.hashes().into_iter().map(scoped).collect();
@@ -135,6 +147,24 @@ impl MessageView for View<'_> {
 
     fn reply_to(&self) -> Option<ReplyTo> {
         self.fields.reply_to.clone()
+    }
+
+    /// A name in a header or a body is written as the sender would write a destination.
+    fn reply_address(&self, name: &[u8]) -> Option<ReplyTo> {
+        let name = std::str::from_utf8(name).ok()?;
+        if self.fields.is_mqtt {
+            return of_mqtt_topic(name);
+        }
+        let own_prefix = self.fields.stripped_prefix.as_deref();
+        reply_to(Naming::default().stripped(name, own_prefix).unwrap_or(name))
+    }
+
+    fn property(&self, name: &str) -> Option<HeaderValue<'_>> {
+        self.fields.content.property(name)
+    }
+
+    fn body(&self) -> Option<&[u8]> {
+        self.payload.get_or_init(|| self.fields.content.payload()).as_deref()
     }
 
     fn time_to_live(&self) -> Option<TimeDelta> {

@@ -1,9 +1,8 @@
 //! Reads [`Fields`] from an AMQP message, as the broker's conversion to Core would show them.
 
+use super::content::Content;
 use super::reply_to::reply_to;
-use super::{
-    FAILURE_CAUSE, Fields, Interpreter, MQTT_CORRELATION_DATA, MQTT_RESPONSE_TOPIC, bare_address,
-};
+use super::{FAILURE_CAUSE, Fields, Interpreter, bare_address};
 use crate::brokers::artemis::ids::Id;
 use crate::model::{Name, Timestamp};
 use crate::protocols::amqp10::message::{ANNOTATIONS, APPLICATION_PROPERTIES, Field, Message};
@@ -16,6 +15,7 @@ impl Fields {
         let number = |field| message.field(field).and_then(Value::integer);
         let from_now = |millis: i64| (seen_at.0 / 1_000).saturating_add(millis);
         let time_to_live = number(Field::TIME_TO_LIVE).filter(|millis| *millis > 0);
+        let user = message.field(Field::USER_ID).and_then(Value::binary);
         let mut fields = Self {
             is_amqp: true,
             timestamp: number(Field::CREATION_TIME).unwrap_or(0),
@@ -23,6 +23,8 @@ impl Fields {
             native_id: message.field(Field::MESSAGE_ID).and_then(Id::from_amqp_message_id),
             correlation_id: message.field(Field::CORRELATION_ID).and_then(Id::from_amqp),
             reply_to: message.field(Field::REPLY_TO).and_then(Value::text).and_then(reply_to),
+            content: Content::of_amqp(message, interpreter),
+            user: user.and_then(|user| std::str::from_utf8(user).ok()).map(Name::from),
             ..Self::default()
         };
 
@@ -41,28 +43,25 @@ impl Fields {
         }
 
         for (key, value) in message.entries(APPLICATION_PROPERTIES) {
-            match key {
-                FAILURE_CAUSE => fields.origin.failure = value.text().map(Name::from),
-                // An AMQP client that serves or calls MQTT clients uses their properties.
-                MQTT_CORRELATION_DATA => {
-                    fields.correlation_id = fields.correlation_id.take().or(id_of(value))
-                }
-                MQTT_RESPONSE_TOPIC => fields.set_response_topic(value.text().unwrap_or_default()),
-                _ => {}
+            if key == FAILURE_CAUSE {
+                fields.origin.failure = value.text().map(Name::from);
             }
-            fields.add_application_property(key, interpreter, || id_of(value));
+            fields.add_application_property(key, interpreter, || header_of(value));
         }
         fields
     }
 }
 
-fn id_of(value: Value) -> Option<Id> {
+fn header_of(value: Value) -> Option<Id> {
     if let Some(text) = value.text() {
-        return (!text.is_empty()).then(|| Id::from_text(text));
+        return Some(Id::from_text(text));
     }
     if let Some(bytes) = value.binary() {
-        return (!bytes.is_empty()).then(|| Id::Binary(bytes.to_vec()));
+        return Some(Id::Binary(bytes.to_vec()));
     }
-    let text = value.uuid().map(|id| id.to_string()).or(value.integer().map(|id| id.to_string()));
-    text.as_deref().map(Id::from_text)
+    let number = value.integer().map(|number| number.to_string());
+    let fraction = value.float().map(|number| number.to_string());
+    let flag = value.boolean().map(|flag| flag.to_string());
+    let uuid = value.uuid().map(|uuid| uuid.to_string());
+    number.or(fraction).or(flag).or(uuid).as_deref().map(Id::from_text)
 }

@@ -1,9 +1,10 @@
-//! Reads what a flow needs from a message's headers.
+//! Reads what a flow needs from a message.
 //!
 //! A message can reach the agent over Core, over AMQP or in a management listing, and each spells
 //! its headers differently. All three are read into [`Fields`], so that one message gives the same
 //! ids however it was seen. An id that a listing has truncated is never used for joining.
 
+mod content;
 mod event;
 mod from_amqp;
 mod reply_to;
@@ -11,10 +12,13 @@ mod reply_to;
 use serde_json::{Map, Value as Json};
 use smallvec::SmallVec;
 
+use self::content::Content;
 pub use self::event::EventContext;
 use self::reply_to::{reply_to, without_queue};
 use super::ids::{self, Id};
 use super::naming::{self, Naming};
+use super::service_name::service_name;
+use crate::model::call::Peer;
 use crate::model::capture::profile::{Proof, SourceProfile, Visibility};
 use crate::model::conventions::Interpreter;
 use crate::model::flow::{ReplyKind, ReplyTo};
@@ -51,6 +55,14 @@ const FAILURE_CAUSE: &str = "dlqDeliveryFailureCause";
 /// The properties in which the broker keeps the fields of an MQTT 5 message.
 const MQTT_CORRELATION_DATA: &str = "mqtt.correlation.data";
 const MQTT_RESPONSE_TOPIC: &str = "mqtt.response.topic";
+const MQTT_CONTENT_TYPE: &str = "mqtt.content.type";
+/// A user property's name comes after this, a number and a dot.
+const MQTT_USER_PROPERTY: &str = "mqtt.ordered.user.property.";
+/// The sender's client id, or else a UUID. Core JMS clients set this, and the broker does for MQTT
+/// and OpenWire.
+const CLIENT_ID: &str = "__AMQ_CID";
+/// The sender's user, if the broker has `populate-validated-user`.
+const VALIDATED_USER: &str = "_AMQ_VALIDATED_USER";
 /// The property in which the broker notes what it stripped from a STOMP message's destination.
 const STRIPPED_PREFIX: &str = "_AMQ_PREFIX";
 
@@ -58,6 +70,11 @@ const STRIPPED_PREFIX: &str = "_AMQ_PREFIX";
 pub fn bare_address(name: Name) -> Name {
     let address = without_queue(&name);
     if address.len() == name.len() { name } else { address.into() }
+}
+
+/// The broker shows no connection with a message, so clients are known only by name.
+pub fn peer(service: Name) -> Peer {
+    Peer { connection: 0, channel: 0, service: Some(service) }
 }
 
 pub fn message_key(node_hash: u64, broker_id: i64) -> BrokerMessageKey {
@@ -90,8 +107,13 @@ pub struct Fields {
     pub ingress_at: Option<i64>,
     /// Stands in for a message id. Only scans set it, as it costs a pass over the message.
     pub content_hash: Option<u64>,
+    pub content: Content,
     scheduled_for: i64,
     is_amqp: bool,
+    is_mqtt: bool,
+    /// The sender's service, by its client id.
+    service: Option<Name>,
+    user: Option<Name>,
     /// The id in the sender's own protocol, where that is not Core.
     native_id: Option<Id>,
     user_id: Option<[u8; 16]>,
@@ -111,7 +133,7 @@ impl Fields {
         Self { broker_id, ..Self::default() }
     }
 
-    /// This is the hot path: keys are compared undecoded, and the body is not touched.
+    /// This is the hot path: keys are compared undecoded, and the body is not decoded.
     pub fn from_message(message: &Message, interpreter: &Interpreter) -> core::Result<Self> {
         let headers = message.headers()?;
         let mut fields = Self {
@@ -119,6 +141,7 @@ impl Fields {
             user_id: headers.user_id,
             timestamp: headers.timestamp,
             expiration: headers.expiration,
+            content: Content::of_core(message, &headers, interpreter),
             ..Self::default()
         };
         for property in headers.properties {
@@ -141,7 +164,14 @@ impl Fields {
                 (b'J', _) if key.is("JMS_AMQP_MA_x-opt-ORIG-QUEUE") => {
                     fields.origin.queue = fields.origin.queue.take().or(as_name())
                 }
-                (b'J', _) if key.starts_with("JMS_AMQP_") => fields.is_amqp = true,
+                (b'J', _) if key.starts_with("JMS_AMQP_") => {
+                    fields.is_amqp = true;
+                    if key.is("JMS_AMQP_ContentType") {
+                        fields.content.content_type = as_name();
+                    } else if key.is("JMS_AMQP_ContentEncoding") {
+                        fields.content.content_encoding = as_name();
+                    }
+                }
                 (b'N', _) if key.is("NATIVE_MESSAGE_ID") => {
                     fields.is_amqp = true;
                     fields.native_id = id_of(value);
@@ -167,15 +197,17 @@ impl Fields {
                     fields.scheduled_for = at
                 }
                 (b'_', _) if key.is(STRIPPED_PREFIX) => fields.stripped_prefix = as_name(),
-                (b'm', _) if key.is(MQTT_CORRELATION_DATA) => {
-                    fields.correlation_id = fields.correlation_id.take().or(id_of(value))
+                (b'_', _) if key.is("_AMQ_CONTENT_TYPE") => fields.content.content_type = as_name(),
+                (b'_', _) if key.is(VALIDATED_USER) => fields.user = as_name(),
+                (b'_', Value::Text(id)) if key.is(CLIENT_ID) && !id.has_uuid_form() => {
+                    fields.service = id.with(|id| service_name(Some(id), None))
                 }
-                (b'm', Value::Text(topic)) if key.is(MQTT_RESPONSE_TOPIC) => {
-                    topic.with(|topic| fields.set_response_topic(topic))
-                }
+                (b'm', _) if key.len() <= 256 && key.starts_with("mqtt.") => key.with(|key| {
+                    fields.add_application_property(key, interpreter, || header_of(value))
+                }),
                 (first, _) if key.len() <= 256 && interpreter.may_read(first) => {
                     key.with(|key| {
-                        fields.add_application_property(key, interpreter, || id_of(value))
+                        fields.add_application_property(key, interpreter, || header_of(value))
                     });
                 }
                 _ => {}
@@ -200,8 +232,7 @@ impl Fields {
 
         let (correlation_key, reply_key) =
             if is_amqp { ("correlationId", "replyTo") } else { ("JMSCorrelationID", "JMSReplyTo") };
-        let response_topic = text(MQTT_RESPONSE_TOPIC);
-        if text(reply_key).or(response_topic).is_some_and(is_cut_text) {
+        if text(reply_key).or(text(MQTT_RESPONSE_TOPIC)).is_some_and(is_cut_text) {
             return None;
         }
         let correlation = element.get(correlation_key).or(element.get(MQTT_CORRELATION_DATA));
@@ -236,16 +267,16 @@ impl Fields {
             has_cut_id: correlation.is_some_and(is_cut),
             reply_to: text(reply_key).and_then(reply_to),
             stripped_prefix: text(STRIPPED_PREFIX).map(Name::from),
+            content: Content::of_listing(number("type").filter(|_| !is_amqp), text("contentType")),
+            service: service_name(text(CLIENT_ID), None),
+            user: text(VALIDATED_USER).map(Name::from),
             ..Self::default()
         };
 
         fields.set_reply_kind(number("x-opt-jms-reply-to"));
-        if let Some(topic) = response_topic {
-            fields.set_response_topic(topic);
-        }
         for (key, value) in element {
             fields.has_cut_id |= is_cut(value) && interpreter.correlates_by(key);
-            fields.add_application_property(key, interpreter, || listed_id_of(value, false));
+            fields.add_application_property(key, interpreter, || listed_header_of(value));
         }
         Some(fields)
     }
@@ -256,14 +287,6 @@ impl Fields {
             (Some(reply_to), Some(1)) => reply_to.kind = ReplyKind::Topic,
             (Some(reply_to), Some(2 | 3)) => reply_to.kind = ReplyKind::Temporary,
             _ => {}
-        }
-    }
-
-    /// A JMS or AMQP reply-to takes precedence, since a sender that sets both is no MQTT client.
-    fn set_response_topic(&mut self, topic: &str) {
-        if self.reply_to.is_none() {
-            self.reply_to = reply_to::of_mqtt_topic(topic);
-            self.has_response_topic = true;
         }
     }
 
@@ -284,11 +307,33 @@ impl Fields {
         interpreter: &Interpreter,
         value: impl Fn() -> Option<Id>,
     ) {
+        let key = if key.starts_with("mqtt.") { self.add_mqtt_field(key, &value) } else { key };
         if interpreter.reads(key)
             && let Some(value) = value()
         {
             self.properties.push((key.into(), value));
         }
+    }
+
+    /// Reads a property that stands for a field of MQTT, and returns its name as a header. An AMQP
+    /// client that serves or calls MQTT clients sets these properties too.
+    fn add_mqtt_field<'a>(&mut self, key: &'a str, value: impl Fn() -> Option<Id>) -> &'a str {
+        let text = || if let Some(Id::Text(text)) = value() { Some(text) } else { None };
+        self.is_mqtt = true;
+        match key {
+            MQTT_CORRELATION_DATA if self.correlation_id.is_none() => {
+                self.correlation_id = value().filter(|id| !id.is_empty())
+            }
+            // A sender that also has a JMS or AMQP reply-to is no MQTT client.
+            MQTT_RESPONSE_TOPIC if self.reply_to.is_none() => {
+                self.reply_to = text().and_then(|topic| reply_to::of_mqtt_topic(&topic));
+                self.has_response_topic = true;
+            }
+            MQTT_CONTENT_TYPE => self.content.content_type = text(),
+            _ => {}
+        }
+        let numbered = key.strip_prefix(MQTT_USER_PROPERTY).and_then(|it| it.split_once('.'));
+        numbered.map_or(key, |(_, name)| name)
     }
 
     /// The id by which the sender knows the message.
@@ -320,6 +365,25 @@ fn id_of(value: Value) -> Option<Id> {
         Value::Bytes(bytes) if !bytes.is_empty() => Some(Id::Binary(bytes.to_vec())),
         Value::Integer(number) => Some(Id::from_text(&number.to_string())),
         _ => None,
+    }
+}
+
+/// A flag or a number is kept as its text, which is how conventions compare it.
+fn header_of(value: Value) -> Option<Id> {
+    match value {
+        Value::Text(text) => Some(text.with(Id::from_text)),
+        Value::Bytes(bytes) => Some(Id::Binary(bytes.to_vec())),
+        Value::Boolean(flag) => Some(Id::from_text(&flag.to_string())),
+        Value::Float(number) => Some(Id::from_text(&number.to_string())),
+        Value::Integer(_) | Value::Null => id_of(value),
+    }
+}
+
+fn listed_header_of(value: &Json) -> Option<Id> {
+    match value {
+        Json::Bool(flag) => Some(Id::from_text(&flag.to_string())),
+        Json::String(text) if text.is_empty() => Some(Id::from_text("")),
+        _ => listed_id_of(value, false),
     }
 }
 
@@ -380,9 +444,12 @@ mod tests {
     fn a_listed_mqtt_request_has_its_own_id_and_reply_address() {
         let request = listed(json!({
             "messageID": 5, "type": 4, MQTT_RESPONSE_TOPIC: "replies/v1.2", MQTT_CORRELATION_DATA: [55, 56],
+            "mqtt.ordered.user.property.0.traceparent": "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01",
         }));
         let call = request.unwrap().call;
         assert_eq!(call.correlation_id.as_deref(), Some("78"));
+        assert_eq!(&*call.request.unwrap().convention, "mqtt");
+        assert!(call.trace.is_some());
         assert_eq!(&*call.reply_to.unwrap().address, r"replies.v1\.2");
     }
 

@@ -1,6 +1,7 @@
 //! Full capture, checked against what the broker's own clients say really happened.
 
 mod blind_spots;
+mod bodies;
 mod commands;
 mod harm;
 mod mqtt_client;

@@ -116,6 +116,9 @@ fn mqtt_calls_are_discovered_and_get_their_verdicts(broker: &Artemis, _: u16) {
     assert_eq!(state_of(&flows, "late"), "LATE_REPLY");
     assert_eq!(distinct(&flows, "reply_address"), replies);
     assert_eq!(distinct(&flows, "deadline_source"), "EXPIRATION");
+    assert_eq!(distinct(&flows, "convention"), "mqtt");
+    assert_eq!(distinct(&flows, "requester"), "caller");
+    assert!(distinct(&flows, "responder").contains("adder"), "{flows:?}");
     agent.process.end("TERM");
 }
 

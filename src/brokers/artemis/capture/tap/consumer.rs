@@ -28,6 +28,7 @@ use crate::brokers::artemis::naming::Naming;
 use crate::brokers::artemis::view::{EventContext, Fields};
 use crate::config::Live;
 use crate::model::conventions::Interpreter;
+use crate::model::conventions::body::MAX_BODY;
 use crate::model::ids::{hash, is_generated_name};
 use crate::model::{MessageEvent, NodeIndex, Observation, Timestamp};
 use crate::protocols::amqp10::message::{APPLICATION_PROPERTIES, Message as AmqpMessage};
@@ -187,6 +188,12 @@ impl Feed {
             );
         }
 
+        let body_limit = if self.decoding.interpreter.reads_bodies() { MAX_BODY } else { 0 };
+        self.amqp_copy_queues.limit_bodies(body_limit);
+        for copy_queue in &mut self.core_copy_queues {
+            copy_queue.limit_large_bodies(body_limit);
+        }
+
         let [small, large] = &mut self.core_copy_queues;
         let first = tokio::select! {
             received = small.next_frame() => received?.map(|it| Copied::Core(0, it)),
@@ -244,7 +251,11 @@ impl Feed {
             }
             Copied::Amqp(size, delivery) => {
                 let message = AmqpMessage::read(&delivery.bytes);
-                let fields = Fields::from_amqp(&message, &self.decoding.interpreter, delivery.at);
+                let mut fields =
+                    Fields::from_amqp(&message, &self.decoding.interpreter, delivery.at);
+                if !delivery.is_whole() {
+                    fields.content.note_cut();
+                }
                 let copy_queue = FIRST_AMQP_COPY_QUEUE + size;
                 if fields.origin.address.is_none() {
                     match message.entry(APPLICATION_PROPERTIES, MARKER).and_then(|it| it.text()) {
@@ -309,6 +320,13 @@ enum Copied {
 }
 
 impl AmqpCopyQueues {
+    fn limit_bodies(&mut self, limit: usize) {
+        let Self::Read(copy_queues) = self else { return };
+        for copy_queue in copy_queues.iter_mut() {
+            copy_queue.set_largest(limit);
+        }
+    }
+
     async fn next_frame(&mut self) -> core::Result<Option<Copied>> {
         let Self::Read(copy_queues) = self else { return std::future::pending().await };
         let [small, large] = &mut **copy_queues;

@@ -204,7 +204,7 @@ impl Tapper {
             naming: connection.naming.clone(),
         };
         let subscribed = async {
-            let session = Session::open(&client, &connection.login.current(), false).await?;
+            let session = Session::open(&client, &connection.login.current(), true).await?;
             let address = broker_objects.tap.address();
             Feed::open(session, amqp, conversion, address, byte_limit as usize, decoding).await
         };
