@@ -38,6 +38,9 @@ pub enum Observation {
     ReplyQueueDeleted {
         address: Name,
         at: Timestamp,
+        /// When a node deleted the queue, by that node's clock.
+        #[serde(default)]
+        broker_clock: Option<(NodeIndex, Timestamp)>,
     },
     /// Throughout `period` on `node`, consumers were attached at the listed times and no others.
     ConsumerPresence {
@@ -118,6 +121,7 @@ impl Observation {
             | Self::Complete(Completeness { node, .. })
             | Self::Passive { node, .. }
             | Self::DeadLettersUnread { node, .. }
+            | Self::ReplyQueueDeleted { broker_clock: Some((node, _)), .. }
             | Self::Gap(Gap { node: Some(node), .. }) => *node = number,
             Self::Counters(snapshot) => Arc::make_mut(snapshot).node = number,
             Self::Gap(_) | Self::Checkpoint(_) | Self::ReplyQueueDeleted { .. } => {}

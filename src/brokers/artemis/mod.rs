@@ -100,7 +100,7 @@ impl Artemis {
                 config.interpreter.clone(),
                 slot(),
             );
-            let notifications = Listener::new(connection.clone(), slot());
+            let notifications = Listener::new(index, connection.clone(), slot());
             let owner = Owner::of(agent, &config.name);
             let tap =
                 Tapper::new(index, connection.clone(), settings.clone(), owner, config, slot());

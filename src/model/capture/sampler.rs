@@ -211,7 +211,7 @@ impl Sampler {
             if watched.kind != QueueKind::Temporary {
                 self.vanished.insert(address, at);
             } else if watch_list.replies.contains_key(&address) {
-                deletions.push(Observation::ReplyQueueDeleted { address, at });
+                deletions.push(Observation::ReplyQueueDeleted { address, at, broker_clock: None });
             }
         }
         let is_full = self.vanished.len() > MAX_VANISHED;

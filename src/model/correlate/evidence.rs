@@ -21,6 +21,7 @@ use crate::model::bounds::{Bound, Limits, Overflows};
 use crate::model::flow::{ReplyKind, ReplyTo};
 use crate::model::intervals::IntervalSet;
 use crate::model::observation::{Completeness, Scope};
+use crate::model::time::least;
 use crate::model::{Gap, GapCause, Interval, Name, NodeIndex, TimeDelta, Timestamp};
 
 /// Evidence that nothing has added to for this long is dropped.
@@ -73,7 +74,8 @@ pub struct Evidence {
     consumer_presence_lost_through: Option<Timestamp>,
     complete: HashMap<Name, Vec<(NodeIndex, AddressHistory)>>,
     gaps: HashMap<(GapCause, Option<Name>), IntervalSet>,
-    deleted: HashMap<Name, Timestamp>,
+    /// When each queue's deletion was noticed, and when it happened by its node's clock.
+    deleted: HashMap<Name, (Timestamp, Option<(NodeIndex, Timestamp)>)>,
     /// By node and address, when there were dead letters that are yet to be read.
     unread_dead_letters: BTreeMap<NodeIndex, HashMap<Name, Interval>>,
     /// By address, when there were dead letters that will never be read.
@@ -240,10 +242,16 @@ impl Evidence {
 
     /// Records the deletion of a reply queue. The limit does not apply if a request awaits a reply
     /// there, since the number of requests is limited already.
-    pub fn add_deletion(&mut self, address: Name, at: Timestamp, is_awaited: bool) {
+    pub fn add_deletion(
+        &mut self,
+        address: Name,
+        at: Timestamp,
+        broker_clock: Option<(NodeIndex, Timestamp)>,
+        is_awaited: bool,
+    ) {
         if is_awaited || has_room(&self.deleted, &address, self.limits.addresses) {
-            let deleted = self.deleted.entry(address).or_insert(at);
-            *deleted = at.min(*deleted);
+            let known = self.deleted.entry(address).or_insert((at, broker_clock));
+            *known = (at.min(known.0), least(known.1, broker_clock));
         } else {
             self.overflows.record(Bound::Addresses, Some(&address), Interval::instant(at));
         }
@@ -289,13 +297,23 @@ impl Evidence {
     /// When the caller's temporary reply queue was deleted. Returns `None` if the queue came back,
     /// or if a node's outage may explain the deletion.
     pub fn caller_left(&self, reply_to: &ReplyTo) -> Option<Timestamp> {
-        let at = *self.deleted.get(&reply_to.address)?;
+        let (at, _) = *self.deleted.get(&reply_to.address)?;
         let around = Interval::new(at - SHUTDOWN_LEAD, at + SHUTDOWN_LEAD);
         let node_stopped = self.has_gap(GapCause::BrokerUnreachable, None, around);
         let came_back = self.complete.get(&reply_to.address).is_some_and(|nodes| {
             nodes.iter().any(|(_, node)| node.counted.end() > Some(at + SHUTDOWN_LEAD))
         });
         (!node_stopped && !came_back).then_some(at)
+    }
+
+    /// Whether a queue was deleted before `routed`, if one node's clock gives both times.
+    pub fn was_deleted_before(
+        &self,
+        address: &str,
+        routed: (NodeIndex, Timestamp),
+    ) -> Option<bool> {
+        let (node, deleted_at) = self.deleted.get(address)?.1?;
+        (node == routed.0).then_some(deleted_at < routed.1)
     }
 
     pub fn has_gap(&self, cause: GapCause, address: Option<&Name>, period: Interval) -> bool {
@@ -379,7 +397,7 @@ impl Evidence {
             nodes.iter().any(|(_, node)| node.counted_or_absent.end() >= horizon)
         });
         self.gaps.retain(|(_, address), periods| address.is_none() || periods.end() >= horizon);
-        self.deleted.retain(|address, at| {
+        self.deleted.retain(|address, (at, _)| {
             *at >= now - if is_awaited(address) { MEMORY } else { UNCLAIMED_MEMORY }
         });
 

@@ -96,22 +96,27 @@ impl VerdictInput<'_> {
             }
             _ => reply.sent.early_estimate(),
         };
-        // A caller leaves just after its reply, and a tap's copy of the reply may arrive later.
-        let allowance = if reply.capture == Capture::Tap { COPY_DELAY } else { TimeDelta::ZERO };
         if self.clock_stepped_by(reply.sent.estimate().min(self.deadline)) {
             Verdict::COMPLETED
         } else if replied_at > self.deadline && !self.is_deadline_assumed {
             Verdict::because(State::LateReply, Reason::AfterDeadline)
-        } else if self
-            .caller_left
-            .is_some_and(|left| reply.sent.early_estimate() > left + allowance)
-        {
+        } else if self.caller_left.is_some_and(|left| self.came_after(reply, left)) {
             Verdict::because(State::LateReply, Reason::AfterCallerLeft)
         } else if reply.transit.is_pending_at(self.receivable_until()) && !self.reply_may_wait() {
             self.judge_unreceived(reply, now)
         } else {
             Verdict::COMPLETED
         }
+    }
+
+    /// Whether `reply` came after the deletion of the caller's queue, which was noticed at `left`.
+    fn came_after(&self, reply: &Reply, left: Timestamp) -> bool {
+        let address = &self.request.reply_to.address;
+        let by_broker =
+            reply.sent.broker_clock.and_then(|it| self.evidence.was_deleted_before(address, it));
+        // A caller leaves just after its reply, and a tap's copy of the reply may arrive later.
+        let allowance = if reply.capture == Capture::Tap { COPY_DELAY } else { TimeDelta::ZERO };
+        by_broker.unwrap_or(reply.sent.early_estimate() > left + allowance)
     }
 
     /// The last time at which the delivery of a reply counts as in time.

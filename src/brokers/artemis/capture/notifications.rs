@@ -27,7 +27,7 @@ use crate::model::event::Stage;
 use crate::model::flow::ReplyKind;
 use crate::model::route::RouteRules;
 use crate::model::time_bounds::TimeBounds;
-use crate::model::{MessageEvent, Name, Observation, Timestamp};
+use crate::model::{MessageEvent, Name, NodeIndex, Observation, Timestamp};
 use crate::protocols::core::message::Value;
 use crate::protocols::core::packet::TemporaryQueue;
 use crate::protocols::core::{self, CoreError};
@@ -44,6 +44,7 @@ const MAX_FILTER_CHARACTERS: usize = 24_000;
 const ADDRESS: &str = "_AMQ_Address";
 
 struct Shared {
+    node: NodeIndex,
     connection: Arc<Connection>,
     health: HealthSlot,
     /// The number of the connection that `health` describes.
@@ -73,12 +74,19 @@ fn consumer_filter(rules: &RouteRules) -> String {
 }
 
 impl Listener {
-    pub fn new(connection: Arc<Connection>, health: HealthSlot) -> Self {
-        Self { shared: Arc::new(Shared { connection, health, subscribed_over: AtomicU64::new(0) }) }
+    pub fn new(node: NodeIndex, connection: Arc<Connection>, health: HealthSlot) -> Self {
+        Self {
+            shared: Arc::new(Shared {
+                node,
+                connection,
+                health,
+                subscribed_over: AtomicU64::new(0),
+            }),
+        }
     }
 
     pub fn health(&self) -> PartHealth {
-        let Shared { connection, health, subscribed_over } = &*self.shared;
+        let Shared { connection, health, subscribed_over, .. } = &*self.shared;
         let is_current = connection
             .link()
             .is_ok_and(|link| link.number == subscribed_over.load(Ordering::Relaxed));
@@ -108,6 +116,7 @@ impl Shared {
         let consumer = self.health.record(subscribed)?;
         Ok(Feed {
             consumer,
+            node: self.node,
             node_hash: link.node_hash,
             node_id: link.node_id.clone(),
             caught_up_to: asked_at,
@@ -143,6 +152,7 @@ impl Notifications for Listener {
 /// One filtered queue of notifications.
 struct Feed {
     consumer: Consumer,
+    node: NodeIndex,
     node_hash: u64,
     node_id: String,
     caught_up_to: Timestamp,
@@ -181,6 +191,7 @@ impl Feed {
         let text = |name| message.property(name).and_then(Value::text);
         let number = |name| message.property(name).and_then(Value::integer);
         let address: Name = text(ADDRESS)?.into();
+        let notified_at = number("_AMQ_NotifTimestamp").map(Timestamp::from_millis);
         let event = |address, stage, sent| {
             let key = view::message_key(self.node_hash, number("_AMQ_Message_ID")?);
             let event =
@@ -201,13 +212,13 @@ impl Feed {
                 at,
             },
             "BINDING_REMOVED" => {
-                Notification::Observed(Observation::ReplyQueueDeleted { address, at })
+                let broker_clock = notified_at.map(|at| (self.node, at));
+                Notification::Observed(Observation::ReplyQueueDeleted { address, at, broker_clock })
             }
             "MESSAGE_DELIVERED" => {
-                let sender_clock = number("_AMQ_NotifTimestamp").map(Timestamp::from_millis);
                 let at = TimeBounds {
                     earliest: Some(self.caught_up_to.min(at)),
-                    sender_clock,
+                    sender_clock: notified_at,
                     ..TimeBounds::seen_at(at)
                 };
                 event(address, Stage::Delivered, at)?

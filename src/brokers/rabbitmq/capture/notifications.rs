@@ -200,6 +200,7 @@ fn notifications(
             return Some(vec![Notification::Observed(Observation::ReplyQueueDeleted {
                 address,
                 at,
+                broker_clock: None,
             })]);
         }
     };

@@ -256,13 +256,13 @@ impl Tracker {
             Observation::DeadLettersUnread { node, periods, is_final } => {
                 self.note_unread_dead_letters(node, periods, is_final);
             }
-            Observation::ReplyQueueDeleted { address, at } => {
+            Observation::ReplyQueueDeleted { address, at, broker_clock } => {
                 let waiting = self.reply_addresses.requests(&address);
                 for id in &waiting {
                     self.watch_list.note_change(&self.index.requests[id].request);
                     self.mark(*id);
                 }
-                self.evidence.add_deletion(address, at, !waiting.is_empty());
+                self.evidence.add_deletion(address, at, broker_clock, !waiting.is_empty());
             }
             Observation::ConsumerPresence { node, period, attended } => {
                 self.evidence.add_consumer_presence(node, period, attended);

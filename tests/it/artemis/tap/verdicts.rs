@@ -1,14 +1,19 @@
+use brokerscope::internals::core_codec::message::encode_text;
+use brokerscope::internals::core_codec::packet::{Outgoing, TemporaryQueue};
+
 use super::{is_true, route_with_replies, wait_for_full_coverage, wait_for_truth};
+use crate::artemis::core_client::with_session;
 use crate::support::agent::{Agent, distinct, route};
 use crate::support::artemis::Artemis;
 use crate::support::stomp::Stomp;
-use crate::support::until;
 use crate::support::workload::Workload;
+use crate::support::{let_pass, until};
 
 crate::on_each_version!(
     every_request_gets_its_true_verdict_in_every_pairing,
     several_replies_a_header_and_a_request_that_is_passed_on,
     a_time_to_live_is_the_deadline_and_a_caller_that_leaves_ends_the_wait,
+    a_reply_just_after_its_queue_was_deleted_is_late,
 );
 
 fn every_request_gets_its_true_verdict_in_every_pairing(broker: &Artemis) {
@@ -136,6 +141,44 @@ fn a_time_to_live_is_the_deadline_and_a_caller_that_leaves_ends_the_wait(broker:
         agent.wait_for_flows("ends.left.slow", &[("LATE_REPLY", 1)])[0]["reason"],
         "AFTER_CALLER_LEFT"
     );
+}
+
+fn a_reply_just_after_its_queue_was_deleted_is_late(broker: &Artemis) {
+    let agent = Agent::tapping(&[broker], "[[broker.route]]\nrequest = 'close-call'");
+    with_session(broker, "admin", true, async |session| {
+        let send = async |to: &str, properties: &[(&str, &str)]| {
+            let message = encode_text(to, "", properties);
+            session.ask(Outgoing::Send { message: &message }).await.unwrap();
+        };
+        for id in ["in time", "late"] {
+            let name = &uuid::Uuid::new_v4().to_string();
+            let queue = TemporaryQueue {
+                address: name,
+                name,
+                filter: None,
+                is_multicast: false,
+                ring_size: -1,
+            };
+            session.ask(Outgoing::CreateQueue(queue)).await.unwrap();
+            let reply_to = format!("temp-queue://{name}");
+            send("close-call", &[("JMSCorrelationID", id), ("JMSReplyTo", &reply_to)]).await;
+            until(
+                || agent.flows("close-call"),
+                |flows| flows.iter().any(|it| it["correlation_id"] == id),
+            );
+            if id == "in time" {
+                send(name, &[("JMSCorrelationID", id)]).await;
+            }
+            session.ask(Outgoing::DeleteQueue { name }).await.unwrap();
+            if id == "late" {
+                // The broker's clock counts whole milliseconds.
+                let_pass(2);
+                send(name, &[("JMSCorrelationID", id)]).await;
+            }
+        }
+    });
+    let flows = agent.wait_for_flows("close-call", &[("COMPLETED", 1), ("LATE_REPLY", 1)]);
+    assert_eq!(flows[1]["reason"], "AFTER_CALLER_LEFT");
 }
 
 #[test]

@@ -68,7 +68,7 @@ fn gap(cause: GapCause, from: i64, through: i64) -> Observation {
 }
 
 fn deleted(time: i64) -> Observation {
-    Observation::ReplyQueueDeleted { address: "replies".into(), at: at(time) }
+    Observation::ReplyQueueDeleted { address: "replies".into(), at: at(time), broker_clock: None }
 }
 
 fn temporary(mut request: MessageEvent) -> MessageEvent {
