@@ -29,9 +29,9 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: ~/.cache/brokerscope
-          key: testbed-${{ hashFiles('testbed/setup', 'testbed/lib/**', 'testbed/java/**') }}
+          key: testbed-${{ hashFiles('testbed/setup', 'testbed/lib/**', 'testbed/java/**', 'testbed/frameworks/**') }}
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
       - name: Allow the user namespaces of testbed/check-deploy and testbed/soak
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
-      - run: make test-ignored test-deploy test-install test-soak audit
+      - run: make test-ignored test-frameworks test-deploy test-install test-soak audit

@@ -13,7 +13,15 @@ tests:
       - { series: 'brokerscope_coverage_ratio{broker="main",route="sampled"}', values: 0.01x20 }
       - { series: 'brokerscope_flows_total{broker="main",route="blind",state="UNKNOWN"}', values: 0+10x20 }
       - { series: 'brokerscope_coverage_ratio{broker="main",route="blind"}', values: 1x20 }
+      - { series: 'brokerscope_flows_total{broker="main",route="tasks",state="COMPLETED"}', values: 0+80x20 }
+      - { series: 'brokerscope_flows_total{broker="main",route="tasks",state="ERROR_REPLY"}', values: 0+20x20 }
+      - { series: 'brokerscope_coverage_ratio{broker="main",route="tasks"}', values: 1x20 }
     alert_rule_test:
+      - eval_time: 10m
+        alertname: BrokerscopeRequestsErroring
+        exp_alerts:
+          - exp_labels: { severity: warning, broker: main, route: tasks }
+            exp_annotations: { summary: "At least 20% of the requests to tasks on main are answered with an error. Run `brokerscope why tasks`." }
       - { eval_time: 4m, alertname: BrokerscopeRequestsFailing }
       - eval_time: 10m
         alertname: BrokerscopeRequestsFailing

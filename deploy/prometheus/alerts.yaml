@@ -14,6 +14,18 @@ groups:
         annotations:
           summary: At least {{ $value | humanizePercentage }} of the requests to {{ $labels.route }} on {{ $labels.broker }} fail. Run `brokerscope why {{ $labels.route }}`.
 
+      # Some services answer with errors as a matter of course, so these have an alert of their own.
+      - alert: BrokerscopeRequestsErroring
+        expr: |
+          sum by (broker, route) (rate(brokerscope_flows_total{state="ERROR_REPLY"}[5m]))
+            / sum by (broker, route) (rate(brokerscope_flows_total{state!="ORPHANED_REPLY"}[5m]))
+            * max by (broker, route) (brokerscope_coverage_ratio)
+            > 0.05
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: At least {{ $value | humanizePercentage }} of the requests to {{ $labels.route }} on {{ $labels.broker }} are answered with an error. Run `brokerscope why {{ $labels.route }}`.
+
       - alert: BrokerscopeQueueStuck
         expr: sum by (broker, kind) (brokerscope_findings{kind=~"NO_CONSUMER|STALLED"}) > 0
         for: 10m
