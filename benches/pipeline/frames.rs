@@ -4,7 +4,7 @@ use brokerscope::internals::core::browser::Browser;
 use brokerscope::internals::core::client::Client;
 use brokerscope::internals::core::session::Session;
 use brokerscope::internals::core_codec::framing::Decoder;
-use brokerscope::internals::core_codec::message::{BODY_OFFSET, Value};
+use brokerscope::internals::core_codec::message::{BODY_OFFSET, Kind, Value};
 use brokerscope::internals::core_codec::packet::{Incoming, Part, RECEIVE};
 use brokerscope::internals::core_codec::wire::Writer;
 use brokerscope::internals::{Login, Secret};
@@ -46,19 +46,30 @@ pub fn record() {
                     browser.next().await.unwrap().unwrap().message
                 },
             );
-        let body = message.body.unwrap();
-        let payload = Writer::default()
-            .length(body.len() + BODY_OFFSET)
-            .raw(&body)
-            .raw(&message.envelope)
-            .i64(1)
-            .i32(1)
-            .0;
-        frames.extend(
-            Writer::default().length(payload.len() + 9).i8(RECEIVE).i64(11).raw(&payload).0,
-        );
+        frames.extend(frame(&message.envelope, &message.body.unwrap()));
     }
     std::fs::write(FILE, frames).unwrap();
+}
+
+fn frame(envelope: &[u8], body: &[u8]) -> Vec<u8> {
+    let payload =
+        Writer::default().length(body.len() + BODY_OFFSET).raw(body).raw(envelope).i64(1).i32(1).0;
+    Writer::default().length(payload.len() + 9).i8(RECEIVE).i64(11).raw(&payload).0
+}
+
+/// Reads the operation from each request's body, and the outcome from each reply's.
+pub const CONVENTION: &str = r#"
+    [[convention]]
+    name = "bench"
+    request = { when = "reply_to", operation = "body:/method" }
+    reply = { error = "body:/error", success = { field = "body:/status", is = "ok" } }"#;
+
+/// About 1 kB of JSON, with the fields that the convention reads at its end.
+fn json_body() -> String {
+    let item =
+        |n| format!(r#"{{"sku":"A-{n:05}","name":"Blue widget","quantity":{n},"price":19.95}}"#);
+    let items = Vec::from_iter((0..15).map(item)).join(",");
+    format!(r#"{{"items":[{items}],"error":null,"method":"quote","status":"ok"}}"#)
 }
 
 /// The frames, and the places in them that differ from one flow to the next.
@@ -74,7 +85,27 @@ pub struct Recording {
 
 impl Recording {
     pub fn load() -> Self {
-        let mut recording = Self { frames: std::fs::read(FILE).unwrap(), ..Self::default() };
+        Self::of(std::fs::read(FILE).unwrap())
+    }
+
+    /// The same call, with the bodies that [`CONVENTION`] reads.
+    pub fn with_json_bodies() -> Self {
+        let (mut buffer, mut frames) = (BytesMut::from(&Self::load().frames[..]), Vec::new());
+        while let Some(recorded) = Decoder::default().decode(&mut buffer).unwrap() {
+            let Incoming::Delivery { part: Part::Whole(message), .. } = recorded.packet else {
+                unreachable!()
+            };
+            let body = match Kind::of(message.headers().unwrap().kind.into()) {
+                Some(Kind::Text) => Writer::default().optional(Some(&*json_body()), Writer::text).0,
+                _ => json_body().into_bytes(),
+            };
+            frames.extend(frame(&message.envelope, &body));
+        }
+        Self::of(frames)
+    }
+
+    fn of(frames: Vec<u8>) -> Self {
+        let mut recording = Self { frames, ..Self::default() };
         let (mut buffer, mut start) = (BytesMut::from(&recording.frames[..]), 0);
         while let Some(frame) = Decoder::default().decode(&mut buffer).unwrap() {
             let Incoming::Delivery { part: Part::Whole(message), .. } = frame.packet else {

@@ -1,7 +1,7 @@
 //! Recorded Core frames through decoding, correlation, SQLite and span export, in one process.
 //!
 //! `cargo bench --features internals --bench pipeline -- record` records the frames afresh.
-//! `stages`, `scaling` or `forwarding` in its place runs that part alone.
+//! `stages`, `convention`, `scaling` or `forwarding` in its place runs that part alone.
 
 mod forwarding;
 mod frames;
@@ -48,8 +48,12 @@ fn main() {
     if named == ["record"] {
         return frames::record();
     }
-    let parts: [(&str, fn()); 3] =
-        [("stages", report), ("scaling", scaling::report), ("forwarding", forwarding::report)];
+    let parts: [(&str, fn()); 4] = [
+        ("stages", report),
+        ("convention", report_convention),
+        ("scaling", scaling::report),
+        ("forwarding", forwarding::report),
+    ];
     for (name, report) in parts {
         if named.is_empty() || named.iter().any(|it| it == name) {
             report();
@@ -69,7 +73,7 @@ fn report() {
         (Reach::Exported, "and exported, two spans each, none sampled"),
     ] {
         let cost = median((0..RUNS).map(|_| {
-            let (seconds, bytes) = runtime().block_on(run(reach));
+            let (seconds, bytes) = runtime().block_on(run(reach, false));
             bytes_per_flow = if reach == Reach::Stored { bytes / FLOWS } else { bytes_per_flow };
             seconds / FLOWS as f64
         }));
@@ -81,6 +85,19 @@ fn report() {
         );
     }
     println!("database: {bytes_per_flow} bytes a flow\n");
+}
+
+/// Plain flows and flows whose bodies are read take turns, so that both meet the same noise.
+fn report_convention() {
+    let cost =
+        |reads_bodies| runtime().block_on(run(Reach::Stored, reads_bodies)).0 * 1e6 / FLOWS as f64;
+    let rounds = Vec::from_iter((0..RUNS).map(|_| [false, true].map(cost)));
+    println!(
+        "stored, µs a flow: {:.2} plain, {:.2} with both 1 kB JSON bodies read; ratio {:.2}\n",
+        median(rounds.iter().map(|round| round[0])),
+        median(rounds.iter().map(|round| round[1])),
+        median(rounds.iter().map(|[plain, read]| read / plain)),
+    );
 }
 
 fn runtime() -> tokio::runtime::Runtime {
@@ -151,17 +168,23 @@ struct Feed {
     /// Each route's request and reply address.
     routes: Vec<[Name; 2]>,
     fed: u64,
+    interpreter: Interpreter,
 }
 
 impl Feed {
     fn over(routes: u64) -> Self {
         let route =
             |number| [format!("{}.{number}", frames::REQUESTS).into(), frames::REPLIES.into()];
-        Self { recording: Recording::load(), routes: (0..routes).map(route).collect(), fed: 0 }
+        Self {
+            recording: Recording::load(),
+            routes: (0..routes).map(route).collect(),
+            fed: 0,
+            interpreter: Interpreter::default(),
+        }
     }
 
     async fn next(&mut self, flows: u64, mut take: impl AsyncFnMut(Vec<Observation>)) {
-        let interpreter = Interpreter::default();
+        let interpreter = self.interpreter.clone();
         let (mut decoder, mut buffer) = (Decoder::default(), BytesMut::new());
         for _ in 0..flows / FLOWS_PER_BATCH {
             let now = internals::now();
@@ -187,25 +210,30 @@ impl Feed {
 }
 
 /// Returns the CPU time that it took, and the size of the database.
-async fn run(reach: Reach) -> (f64, u64) {
+async fn run(reach: Reach, reads_bodies: bool) -> (f64, u64) {
     let collector = Collector::start(free_port(), false);
     let otlp = if reach >= Reach::Sampled { collector.url.as_str() } else { "" };
     let limit = if reach == Reach::Sampled { 400 } else { 0 };
     let section = format!("otlp = {{ endpoint = '{otlp}', max_successes_per_second = {limit} }}");
-    let InProcess { pipeline, metrics, database, .. } = InProcess::start(&section).await;
+    let section = section + if reads_bodies { frames::CONVENTION } else { "" };
+    let InProcess { pipeline, broker, metrics, database, .. } = InProcess::start(&section).await;
+    let recording = if reads_bodies { Recording::with_json_bodies() } else { Recording::load() };
+    let mut feed =
+        Feed { recording, interpreter: broker.config.interpreter.clone(), ..Feed::over(1) };
     let started = cpu_seconds(std::process::id());
-    Feed::over(1)
-        .next(FLOWS, async |observations| {
-            if reach != Reach::Decoded {
-                pipeline.senders[0].send(observations).await;
-            }
-        })
-        .await;
+    feed.next(FLOWS, async |observations| {
+        if reach != Reach::Decoded {
+            pipeline.senders[0].send(observations).await;
+        }
+    })
+    .await;
     pipeline.stop().await;
     let seconds = cpu_seconds(std::process::id()) - started;
 
     // A figure counts only if all the work was done.
     assert_eq!(database.completed(), if reach == Reach::Decoded { 0 } else { FLOWS });
+    let named = database.number("SELECT count(*) FROM flows WHERE operation = 'quote'");
+    assert_eq!(named, if reads_bodies { FLOWS } else { 0 });
     let spans = metrics.spans_exported.get();
     assert_eq!(
         (spans > 0, spans == 2 * FLOWS),

@@ -14,7 +14,7 @@
 
 use std::collections::BTreeMap;
 
-use rusqlite::{Connection, OptionalExtension};
+use rusqlite::Connection;
 
 use super::retention::ERRORS_CUT_AT;
 
@@ -243,7 +243,7 @@ impl SizeLimit {
     }
 
     /// Deletes the oldest error replies among the rows that [`Self::delete_successes`] has passed.
-    /// Returns whether it advanced.
+    /// Returns whether there were any.
     fn delete_errors(
         &mut self,
         connection: &Connection,
@@ -251,23 +251,12 @@ impl SizeLimit {
     ) -> Result<bool> {
         let done = restore::meta(connection, ERRORS_FROM)?.unwrap_or(0);
         let end = restore::meta(connection, SUCCESSES_FROM)?.unwrap_or(0);
-        if done >= end {
-            return Ok(false);
-        }
-        let step = self.step_rows();
-        let next = connection
-            .prepare_cached(
-                "SELECT seq FROM rr_flow WHERE seq >= ? AND seq < ? ORDER BY seq LIMIT 1 OFFSET ?",
-            )?
-            .query_row((done, end, step), |row| row.get(0))
-            .optional()?
-            .unwrap_or(end);
         let condition = format!("seq >= ?2 AND seq < ?3 AND state = {}", State::ErrorReply as u8);
-        let deleted = delete_flows(connection, &condition, (step, done, next))?;
-        restore::raise_meta(connection, ERRORS_FROM, next)?;
+        let deleted = delete_flows(connection, &condition, (self.step_rows(), done, end))?;
+        restore::raise_meta(connection, ERRORS_FROM, deleted.last().map_or(end, |flow| flow.seq))?;
         self.failures_until_measured -= deleted.len() as i64;
         count_deleted(connection, &deleted, reclaimed)?;
-        Ok(true)
+        Ok(!deleted.is_empty())
     }
 
     /// Deletes the oldest of what [`Self::delete_errors`] has left behind.
