@@ -30,12 +30,14 @@ pub struct Management {
 
 impl Management {
     pub async fn open(session: Session) -> Result<Self> {
-        let reply_address = format!("{REPLY_PREFIX}{}", uuid::Uuid::new_v4());
-        let address = reply_address.as_str();
-        let name = reply_address.as_str();
+        let name = &format!("{REPLY_PREFIX}{}", uuid::Uuid::new_v4());
+        let address = name;
         let queue =
             TemporaryQueue { address, name, filter: None, is_multicast: false, ring_size: 16 };
         let replies = Mutex::new(session.subscribe(queue, WINDOW).await?);
+        // A reply to the bare address would also reach every subscriber of `#`, and some replies
+        // hold the broker's secrets.
+        let reply_address = format!("{address}::{name}");
         Ok(Self { session, reply_address, replies, last_reply_id: AtomicI64::new(0) })
     }
 

@@ -33,6 +33,7 @@ macro_rules! on_own_broker {
 on_own_broker!(
     mqtt_calls_are_discovered_and_get_their_verdicts,
     mqtt_clients_may_subscribe_to_wildcards,
+    a_subscriber_of_everything_gets_none_of_the_agents_management_replies,
     responders_on_a_temporary_subscription_are_discovered,
     a_reply_address_loses_the_prefix_that_its_callers_acceptor_strips,
 );
@@ -153,6 +154,14 @@ fn mqtt_clients_may_subscribe_to_wildcards(broker: &Artemis, _: u16) {
     agent.process.end("TERM");
     call(&mut caller, "console/replies", "after the tap");
     call(&mut listener, "listener/a", "after the tap");
+}
+
+fn a_subscriber_of_everything_gets_none_of_the_agents_management_replies(broker: &Artemis, _: u16) {
+    let mut subscriber = Mqtt::subscribed(broker, "everything", "#");
+    let _agent = Agent::observing(broker, "");
+    let correlation_data = Some(b"own".to_vec());
+    subscriber.publish("own", &Properties { correlation_data, ..Properties::default() });
+    assert_eq!(subscriber.receive().correlation_data.as_deref(), Some(&b"own"[..]));
 }
 
 fn responders_on_a_temporary_subscription_are_discovered(broker: &Artemis, _: u16) {
