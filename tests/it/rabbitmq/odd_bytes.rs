@@ -50,7 +50,7 @@ fn a_replay_and_a_restore_keep_every_byte(rabbit: &Rabbit) {
     let whole = [
         (odd_header(), plain),
         (Vec::new(), [BINARY_ID, b"back", b"m", b"t"]),
-        (Vec::new(), [b"nul\0", b"b\xe4ck", BINARY_ID, b"\xc3"]),
+        (Vec::new(), [b"nul\0", b"back", BINARY_ID, b"\xc3"]),
     ];
     let too_odd = [(Vec::new(), [&[0xff; 200][..], b"back", b"m", b"t"]), (deep_header(), plain)];
     for (headers, ids) in too_odd.iter().chain(&whole) {
@@ -83,6 +83,15 @@ fn a_replay_and_a_restore_keep_every_byte(rabbit: &Rabbit) {
     agent.command(&["messages", "send", "graves", "--file", archive.to_str().unwrap()]);
     assert_eq!(outcome(&replay(&agent, json!({}))), "DONE 3/0/0 of 3");
     assert_arrived_whole(&mut client);
+
+    // The broker would log a crash, with this address in it, if a preview read it over AMQP 1.0.
+    client.publish("shop", KEY, &properties(&[], [b"c", b"b\xe4ck", b"m", b"t"]));
+    client.reject("work");
+    until(|| groups(&agent, "graves"), |groups| groups == &["work rejected 1"]);
+    assert_eq!(outcome(&replay(&agent, json!({}))), "DONE 1/0/0 of 1");
+    assert!(contains(&client.take("work").unwrap().properties, &short(b"b\xe4ck")));
+    let log = std::fs::read(rabbit.nodes.folder.join("node1/log/rabbit1@localhost.log")).unwrap();
+    assert!(!contains(&log, b"98,228,99,107"));
 }
 
 #[test]

@@ -10,7 +10,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value as Json;
 use tokio::time::timeout;
 
-use super::conversion::{self, NOT_WHOLE};
+use super::conversion::{self, NOT_WHOLE, ReplyAddresses};
 use super::taker::Taker;
 use super::{RabbitDlq, read_safety};
 use crate::brokers::BrokerError;
@@ -54,7 +54,8 @@ impl RabbitDlq {
         // An AMQP 1.0 reader is a consumer: it would delete an auto-delete queue by leaving, or
         // take the place of a single active consumer.
         let may_consume = !queue.auto_delete && !read_safety::has_single_consumer(&queue);
-        if let Some(extent) = self.last_scan(name).filter(|it| may_consume && !it.has_decimal) {
+        if let Some(extent) = self.last_scan(name).filter(|it| may_consume && !it.breaks_conversion)
+        {
             let session = self.reader.session().await?;
             let _own = self.own_reads.begin(name, &session.user);
             let taker = Taker::open(session.clone(), self.counter.clone(), queue.clone()).await?;
@@ -83,11 +84,15 @@ impl RabbitDlq {
         count: u64,
         findings: &mut Findings,
     ) -> Result<(), BrokerError> {
+        let addresses = match self.lookup.management.facts().await?.is_at_least([4, 2]) {
+            true => ReplyAddresses::Translated,
+            false => ReplyAddresses::Unchanged,
+        };
         let before = taker.count().await?;
         let count = count.min(before.ready);
         let outcome = match timeout(CONNECT_TIMEOUT, self.attach(session, &taker.queue.name)).await
         {
-            Ok(Ok(receiver)) => receive(receiver, taker, count, findings).await,
+            Ok(Ok(receiver)) => receive(receiver, taker, count, addresses, findings).await,
             Ok(Err(error)) => Err(error),
             Err(_) => Err(Error::Timeout),
         };
@@ -152,6 +157,7 @@ async fn receive(
     mut receiver: Receiver,
     taker: &Taker,
     count: u64,
+    addresses: ReplyAddresses,
     findings: &mut Findings,
 ) -> Result<(), Error> {
     receiver.set_credit(count as u32);
@@ -172,9 +178,9 @@ async fn receive(
         if let Some(delivery) = frame? {
             received += 1;
             let message = Message::read(&delivery.bytes);
-            let is_whole = conversion::survives_round_trip(&message);
+            let is_whole = conversion::survives_round_trip(&message, addresses);
             let found = if is_whole { &mut findings.whole } else { &mut findings.lacking };
-            found.insert(conversion::identity(&message));
+            found.insert(conversion::identity(&message, addresses));
         }
     }
     Ok(())

@@ -8,6 +8,7 @@ use lapin::types::AMQPValue;
 use percent_encoding::percent_decode_str;
 
 use crate::brokers::rabbitmq::view::content_hash;
+use crate::model::escaping::{has_lost_bytes, unescape};
 use crate::protocols::amqp10::message::{
     ANNOTATIONS, APPLICATION_PROPERTIES, DATA, FOOTER, Field, Message, PROPERTIES,
 };
@@ -25,6 +26,14 @@ const SHORT_STRING: usize = 255;
 /// A later time is one that an AMQP 0-9-1 client gave in the wrong unit, and that has overflowed.
 const LATEST_MILLIS: i64 = 100_000_000_000_000;
 
+/// What the broker does with a reply address as it converts a message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ReplyAddresses {
+    Unchanged,
+    /// From RabbitMQ 4.2, the queue `x` is `/queues/x` in AMQP 1.0.
+    Translated,
+}
+
 /// Whether a message that was read over AMQP 0-9-1 shows that it was sent over AMQP 1.0. A body of
 /// plain bytes with no annotation leaves no sign.
 pub fn is_converted(properties: &BasicProperties) -> bool {
@@ -40,8 +49,9 @@ pub fn is_converted(properties: &BasicProperties) -> bool {
     is_converted && !headers().any(|(name, _)| name.as_str().starts_with("x-amqp-1.0-"))
 }
 
-/// The broker fails, and logs a crash, when it converts a decimal header for an AMQP 1.0 reader.
-pub fn has_decimal(properties: &BasicProperties) -> bool {
+/// The broker fails, and logs a crash, when it converts a decimal header for an AMQP 1.0 reader, or
+/// a reply address that is not UTF-8.
+pub fn breaks_conversion(properties: &BasicProperties) -> bool {
     fn contains_decimal(value: &AMQPValue) -> bool {
         match value {
             AMQPValue::FieldArray(items) => items.into_iter().any(contains_decimal),
@@ -49,12 +59,16 @@ pub fn has_decimal(properties: &BasicProperties) -> bool {
             _ => matches!(value, AMQPValue::DecimalValue(_)),
         }
     }
+    let is_binary = |text: &str| {
+        has_lost_bytes(text) || std::str::from_utf8(&unescape(text.as_bytes())).is_err()
+    };
     properties.headers().iter().flatten().any(|(_, value)| contains_decimal(value))
+        || properties.reply_to().as_ref().is_some_and(|address| is_binary(address.as_str()))
 }
 
 /// Whether a copy over AMQP 0-9-1 gives an AMQP 1.0 consumer the same message. That holds for every
 /// message that was sent over AMQP 0-9-1.
-pub fn survives_round_trip(message: &Message) -> bool {
+pub fn survives_round_trip(message: &Message, addresses: ReplyAddresses) -> bool {
     let is_short = |text: &str| text.len() <= SHORT_STRING;
     let is_kept_id = |id: Value| {
         id.uuid().is_some() || id.text().is_some_and(is_short) || is_from_short_string(id)
@@ -67,9 +81,11 @@ pub fn survives_round_trip(message: &Message) -> bool {
     let is_kept_property = |(name, value): (&str, Value)| {
         is_short(name) && !name.starts_with("x-") && keeps_type(value)
     };
-    let is_queue = |address: Value| {
-        address.text().is_some_and(|it| it.starts_with(QUEUE_PREFIX))
-            || is_from_short_string(address)
+    let is_kept_address = |address: Value| {
+        address.text().is_some_and(|text| match addresses {
+            ReplyAddresses::Unchanged => is_short(text),
+            ReplyAddresses::Translated => text.starts_with(QUEUE_PREFIX),
+        })
     };
     message.is_well_formed
         && message.body().map(|section| section.kind).eq([DATA])
@@ -77,7 +93,7 @@ pub fn survives_round_trip(message: &Message) -> bool {
         && DROPPED_FIELDS.iter().all(|place| message.field(Field(PROPERTIES, *place)).is_none())
         && message.field(Field::MESSAGE_ID).is_none_or(is_kept_id)
         && message.field(Field::CORRELATION_ID).is_none_or(is_kept_id)
-        && message.field(Field::REPLY_TO).is_none_or(is_queue)
+        && message.field(Field::REPLY_TO).is_none_or(is_kept_address)
         && message.field(Field::CREATION_TIME).is_none_or(keeps_type)
         && message.entries(ANNOTATIONS).all(is_kept_annotation)
         && message.entries(APPLICATION_PROPERTIES).all(is_kept_property)
@@ -102,7 +118,7 @@ fn keeps_type(value: Value) -> bool {
 }
 
 /// The identity that the message has when it is read over AMQP 0-9-1, if its body is plain bytes.
-pub fn identity(message: &Message) -> u64 {
+pub fn identity(message: &Message, addresses: ReplyAddresses) -> u64 {
     let id = |field| {
         let value: Value = message.field(field)?;
         let text = value.uuid().map(|uuid| uuid.urn().to_string());
@@ -112,7 +128,8 @@ pub fn identity(message: &Message) -> u64 {
     let message_id = id(Field::MESSAGE_ID);
     let correlation_id = id(Field::CORRELATION_ID);
     let reply_to = message.field(Field::REPLY_TO).and_then(Value::text).and_then(|address| {
-        let queue = address.strip_prefix(QUEUE_PREFIX);
+        let queue =
+            address.strip_prefix(QUEUE_PREFIX).filter(|_| addresses == ReplyAddresses::Translated);
         queue.map_or(Some(address.into()), |queue| percent_decode_str(queue).decode_utf8().ok())
     });
     let envelope = Properties {

@@ -32,7 +32,7 @@ const COUNT_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy)]
 pub struct Extent {
     pub count: u64,
-    pub has_decimal: bool,
+    pub breaks_conversion: bool,
 }
 
 pub struct UnackedRead {
@@ -49,7 +49,7 @@ pub struct UnackedRead {
     /// Messages that have been taken, and not yet returned by `next`.
     ahead: Vec<Delivery>,
     taken: u64,
-    has_decimal: bool,
+    breaks_conversion: bool,
     /// The last message taken had been requeued before, so the next may have been too.
     is_among_returned: bool,
     extensions: u32,
@@ -78,7 +78,7 @@ impl UnackedRead {
             chunk: FIRST_CHUNK,
             ahead: Vec::new(),
             taken: 0,
-            has_decimal: false,
+            breaks_conversion: false,
             is_among_returned: false,
             extensions: 0,
             has_met_returned_in_extension: false,
@@ -128,7 +128,8 @@ impl UnackedRead {
             self.is_among_returned = last.redelivered;
         }
         self.has_met_returned_in_extension |= chunk.iter().any(|delivery| delivery.redelivered);
-        self.has_decimal |= chunk.iter().any(|it| conversion::has_decimal(&it.properties));
+        self.breaks_conversion |=
+            chunk.iter().any(|it| conversion::breaks_conversion(&it.properties));
         self.ahead.extend(chunk);
         length
     }
@@ -219,7 +220,7 @@ impl UnackedRead {
             };
             self.taker.await_count(COUNT_TIMEOUT, is_back).await?;
         }
-        Ok(Extent { count: self.taken, has_decimal: self.has_decimal })
+        Ok(Extent { count: self.taken, breaks_conversion: self.breaks_conversion })
     }
 
     /// Takes the rest of the messages that were requeued before. A quorum queue puts requeued

@@ -1,10 +1,13 @@
 //! RabbitMQ's own `x-death` header.
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+
 use super::FailureInfo;
 use super::holders::is_named_for_waiting;
 use super::names::{queue_name, routing_key};
-use crate::model::Timestamp;
-use crate::model::conventions::Headers;
+use crate::model::conventions::{HeaderValue, Headers};
+use crate::model::{Name, Timestamp};
 
 /// `retry-count` is the counter that retry loops over a delay queue keep by hand.
 pub const HEADERS: &[&str] = &["x-death", "x-first-death-*", "x-last-death-*", "retry-count"];
@@ -22,8 +25,15 @@ pub fn read(headers: &dyn Headers) -> Option<FailureInfo> {
     let reason = entry.text("reason").unwrap_or("unknown");
     Some(FailureInfo {
         failed_at: entry.get("time").and_then(|time| time.number()).map(Timestamp::from_seconds),
-        routing_key: routing_key(entry.items("routing-keys").first().copied()),
+        routing_key: entry.items("routing-keys").first().copied().and_then(original_key),
         expiration: entry.text("original-expiration").and_then(|millis| millis.parse().ok()),
         ..FailureInfo::new(queue_name(entry.text("queue")), Some(reason))
     })
+}
+
+/// RabbitMQ 3.13 rewrites a key that is not UTF-8 when a dead letter is published, as in a move.
+fn original_key(recorded: HeaderValue) -> Option<Name> {
+    let encoded = recorded.text().and_then(|text| text.strip_prefix("Not UTF-8, base64 is: "));
+    let decoded = encoded.and_then(|text| BASE64_STANDARD.decode(text.replace('\n', "")).ok());
+    routing_key(Some(decoded.as_deref().map_or(recorded, HeaderValue::Bytes)))
 }
