@@ -139,7 +139,7 @@ impl Reason {
                 "the responder reported progress or a retry, but sent no final reply"
             }
             Self::NoReplyOrRejected => {
-                "no reply was sent: the request timed out or was rejected, as the tap cannot see this queue's dead letters"
+                "timed out or rejected: no reply was sent, and the tap cannot see this queue's dead letters"
             }
             Self::RequeueLoop => "the request was delivered again and again, and no reply was sent",
             Self::ReplyOnWrongPartition => {

@@ -9,8 +9,7 @@ use std::collections::BTreeMap;
 use rusqlite::{Connection, OptionalExtension, Row};
 use serde::{Deserialize, Serialize};
 
-use super::stats::Window;
-use super::{Reader, Result, rollups};
+use super::Result;
 use crate::model::bounds::{MAX_OPERATIONS, OTHER};
 use crate::model::stats::histogram::Histogram;
 use crate::model::{Flow, Name, State};
@@ -131,18 +130,3 @@ pub(super) fn sum(connection: &Connection, condition: &str) -> Result<BTreeMap<i
 
 /// The operations of each route, by broker and address.
 pub type RouteOperations = BTreeMap<(Name, Name), Operations>;
-
-impl Reader {
-    pub fn operations(&self, window: Window) -> Result<RouteOperations> {
-        let _snapshot = self.0.unchecked_transaction()?;
-        let sums = sum(&self.0, &window.rollups(i64::MAX, rollups::hours_until(&self.0)?))?;
-        let mut select =
-            self.0.prepare("SELECT broker, request_address FROM rr_expectation WHERE id = ?")?;
-        let mut routes = RouteOperations::new();
-        for (id, operations) in sums {
-            let route = select.query_row([id], |row| Ok((row.get(0)?, row.get(1)?))).optional()?;
-            routes.extend(route.map(|route| (route, operations)));
-        }
-        Ok(routes)
-    }
-}

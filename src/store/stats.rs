@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use rusqlite::{Connection, Row};
+use rusqlite::{Connection, OptionalExtension, Row};
 
 use serde::{Deserialize, Serialize};
 
+use super::operations::{self, RouteOperations};
 use super::rollups::{self, HOUR, MINUTE, SECOND};
 use super::{Reader, Result};
 use crate::model::stats::coverage::ratio;
@@ -50,7 +51,7 @@ impl Window {
 
     /// An SQL condition that selects the fewest rollups that cover the window, using no minute or
     /// hour that is longer than `step`.
-    pub(super) fn rollups(self, step: i64, hours_until: i64) -> String {
+    fn rollups(self, step: i64, hours_until: i64) -> String {
         let from = self.from.whole_seconds();
         let next =
             |span: i64| if span <= step { from + (-from).rem_euclid(span) } else { i64::MAX };
@@ -149,6 +150,20 @@ impl Reader {
             })
         });
         routes?.collect()
+    }
+
+    pub fn operations(&self, window: Window) -> Result<RouteOperations> {
+        let _snapshot = self.0.unchecked_transaction()?;
+        let sums =
+            operations::sum(&self.0, &window.rollups(i64::MAX, rollups::hours_until(&self.0)?))?;
+        let mut select =
+            self.0.prepare("SELECT broker, request_address FROM rr_expectation WHERE id = ?")?;
+        let mut routes = RouteOperations::new();
+        for (id, operations) in sums {
+            let route = select.query_row([id], |row| Ok((row.get(0)?, row.get(1)?))).optional()?;
+            routes.extend(route.map(|route| (route, operations)));
+        }
+        Ok(routes)
     }
 
     /// Returns the series of each route, on any broker, that has one of these addresses.

@@ -16,7 +16,7 @@ use crate::model::{TimeDelta, Timestamp};
 use crate::protocols::core;
 
 pub enum Channel {
-    Core(Management),
+    Core(Box<Management>),
     Jolokia(JolokiaEndpoint),
 }
 

@@ -84,7 +84,12 @@ impl RabbitMq {
             discovery.clone(),
             slot(),
         ));
-        let notifications = Arc::new(Listener::new(connection.clone(), &stats, slot()));
+        let notifications = Arc::new(Listener::new(
+            connection.clone(),
+            stats.consumer_counts.clone(),
+            stats.services.clone(),
+            slot(),
+        ));
         let tap = Arc::new(Firehose::new(connection.clone(), stats.clone(), config, slot()));
         let streams = Arc::new(StreamTopology::new(connection.clone(), stats.clone(), slot()));
         let own_reads = tap.own_reads.clone();

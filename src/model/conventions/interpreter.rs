@@ -143,7 +143,7 @@ impl Settings {
             }
             ids.extend(id);
             if has_reading {
-                call.readings.extend(reader.reading(convention));
+                call.readings.extend(convention.reading(&reader));
             }
         }
         (ids, is_own_reply)
@@ -354,7 +354,7 @@ impl Interpreter {
             if let Some(sources) = &keys.timeout {
                 call.time_to_live = reader.timeout(sources);
             }
-            call.request = Some(Box::new(reader.request_details(convention)));
+            call.request = Some(Box::new(convention.request_details(reader)));
         }
         call.time_to_live = call.time_to_live.filter(|length| *length > TimeDelta::ZERO);
         call

@@ -6,10 +6,18 @@ use super::diagnostics::{self, RouteFacts};
 use super::plural::{agreeing, counted};
 use crate::model::capture::responders::ResponderEvent;
 use crate::model::stats::coverage::ratio;
-use crate::model::{Name, State, TimeDelta, Timestamp};
+use crate::model::{Name, Reason, State, TimeDelta, Timestamp};
 
 const CONSUMERS_NAMED: usize = 3;
 const OPERATIONS_NAMED: usize = 5;
+const PARTICULAR_CAUSES: [Reason; 6] = [
+    Reason::NotRouted,
+    Reason::NoFinalReply,
+    Reason::NoReplyOrRejected,
+    Reason::RequeueLoop,
+    Reason::ReplyOnWrongPartition,
+    Reason::ReplyIdInOtherForm,
+];
 
 /// The route's queues as they are now.
 #[derive(Debug, Default)]
@@ -50,6 +58,7 @@ impl RouteSummary {
             format!("{clock} UTC ({} ago)", (now - at).max(TimeDelta::ZERO).to_words())
         };
         let mut sentences = vec![self.share()];
+        sentences.extend(self.particular_causes());
         sentences.extend(self.failing_operations());
         sentences.extend(self.commonest_errors());
         if let Some((first, last)) = self.failing {
@@ -89,6 +98,15 @@ impl RouteSummary {
             Some((count, diagnostics::advice(state, reason).filter(|_| is_failed(state))?.1))
         });
         remedies.max_by_key(|(weight, _)| *weight).map(|(_, remedy)| remedy)
+    }
+
+    /// The reasons that say more than their state does.
+    fn particular_causes(&self) -> impl Iterator<Item = String> {
+        self.facts.verdicts.iter().filter_map(|(&(state, reason), count)| {
+            let reason =
+                reason.filter(|reason| is_failed(state) && PARTICULAR_CAUSES.contains(reason))?;
+            Some(format!("{count} {state}: {}.", reason.explain()))
+        })
     }
 
     fn failing_operations(&self) -> Option<String> {
@@ -222,7 +240,6 @@ impl Backlog {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Reason;
     use crate::model::testing::at;
 
     #[test]

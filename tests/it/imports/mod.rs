@@ -80,6 +80,8 @@ fn a_module_uses_only_those_below_it() {
                 (&*module, used) == ("cli", "app") || (own > 0 && layer(used) < Some(own));
             faults.extend((!is_allowed).then(|| format!("{path} uses {used}")));
         }
+        // Decompressors offer only this trait, even for bytes in memory.
+        let code = code.replace("use std::io::Read;", "");
         let words = FORBIDDEN.iter().filter(|it| it.0 == module).flat_map(|it| it.1);
         faults.extend(words.filter(|it| code.contains(**it)).map(|it| format!("{path} has {it}")));
     }

@@ -57,7 +57,7 @@ fn a_rejection_is_seen_through_the_dead_letter_exchange_where_binding_to_that_is
     assert_says(agent.command(&["flow", flows[0]["id"].as_str().unwrap()]), &["in plain.dlq"]);
     assert_says(
         agent.command(&["flow", flows[1]["id"].as_str().unwrap()]),
-        &["timed out or was rejected"],
+        &["timed out or rejected"],
     );
     assert!(!agent.metrics().contains("brokerscope_flow_amendments_total{"));
     assert_eq!(workload.counter("plain.dlq", "ready"), 1);
@@ -83,7 +83,10 @@ fn a_request_that_is_routed_nowhere_says_so() {
     let flows = agent.wait_for_flows("*", &[("ORPHANED", 2)]);
     assert_eq!(distinct(&flows, "request_address"), "misspelt prices.get");
     assert_eq!(distinct(&flows, "reason"), "NOT_ROUTED");
-    assert_says(agent.command(&["why", "prices.get"]), &["routing key"]);
+    assert_says(
+        agent.command(&["why", "prices.get"]),
+        &["routed the request to no queue", "routing key"],
+    );
     assert!(!agent.metrics().contains("brokerscope_flow_amendments_total{"));
 }
 

@@ -302,7 +302,8 @@ impl Connection {
         let described = async {
             let browsing = Session::open(client, &self.login.current(), false).await?;
             let control =
-                Control::open(number, Channel::Core(management), self.limiter.clone()).await?;
+                Control::open(number, Channel::Core(Box::new(management)), self.limiter.clone())
+                    .await?;
             Ok(Link {
                 control: Arc::new(control),
                 client: client.clone(),

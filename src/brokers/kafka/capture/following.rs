@@ -147,6 +147,11 @@ impl Following {
         {
             reply_to.address = name.clone();
         }
+        // On a topic for both ways, no reply can have been passed over before its request.
+        let own = &mut self.topics[index];
+        if own.topic_context.topic == named {
+            own.purpose = Purpose::Replies;
+        }
         // Older requests may still be unread on the request topic's other partitions.
         let since = self.topics[index].through().min(request.sent.estimate()) - SKEW;
         let fault_to = request.call.request.as_ref().and_then(|details| details.fault_to.as_ref());

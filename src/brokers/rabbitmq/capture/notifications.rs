@@ -15,7 +15,6 @@ use crate::brokers::rabbitmq::OWN_PREFIX;
 use crate::brokers::rabbitmq::connection::Connection;
 use crate::brokers::rabbitmq::consumer_counts::{ConsumerCounts, ConsumerRef};
 use crate::brokers::rabbitmq::session::{Failure, NOT_FOUND};
-use crate::brokers::rabbitmq::stats::StatsReader;
 use crate::brokers::rabbitmq::view::{self, GENERATED_PREFIX};
 use crate::brokers::{BrokerError, Collected, Notification, Notifications, Subscription};
 use crate::lock;
@@ -49,13 +48,13 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn new(connection: Arc<Connection>, stats: &StatsReader, health: HealthSlot) -> Self {
-        Self {
-            health: Arc::new(health),
-            connection,
-            consumer_counts: stats.consumer_counts.clone(),
-            services: stats.services.clone(),
-        }
+    pub fn new(
+        connection: Arc<Connection>,
+        consumer_counts: Arc<Mutex<ConsumerCounts>>,
+        services: Arc<Services>,
+        health: HealthSlot,
+    ) -> Self {
+        Self { health: Arc::new(health), connection, consumer_counts, services }
     }
 
     /// Returns `None` if the event exchange is not in the virtual host `place`.

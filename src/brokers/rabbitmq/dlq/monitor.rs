@@ -13,11 +13,10 @@ use tokio::time::Instant;
 
 use super::consumption::TrialWatch;
 use super::copy::{REPLAY_ID, REPLAYED_AT, Routing};
-use super::fanout;
 use super::letter::Letter;
 use super::target::Follower;
 use super::unacked_read::{MAX_HELD, UnackedRead};
-use super::{RabbitDlq, read_safety};
+use super::{RabbitDlq, fanout, read_safety};
 use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::catalog::Queue;
 use crate::brokers::rabbitmq::names;

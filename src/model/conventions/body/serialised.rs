@@ -83,7 +83,10 @@ impl<'a> Cursor<'a> {
 pub fn java_exception(body: &[u8]) -> Result<Option<&str>, Unreadable> {
     let mut cursor = Cursor(body.strip_prefix(STREAM_HEADER).ok_or(Unreadable)?);
     let Some(class) = cursor.object_class()? else { return Ok(None) };
-    if !class.ends_with(".RemoteInvocationResult") {
+    if class.ends_with(".DefaultExchangeHolder") {
+        // Camel's transferExchange puts any exception behind values that would have to be parsed.
+        return Err(Unreadable);
+    } else if !class.ends_with(".RemoteInvocationResult") {
         return cursor.thrown_class(class);
     }
     // The first field of Spring's wrapper is the exception. A listener sends the wrapper for

@@ -1,15 +1,13 @@
-//! The keys of a convention, and the checks that they make sense together.
+//! The keys of a convention, as they are written.
 
 use serde::Deserialize;
 
 use super::condition::Condition;
 use super::field::{Field, Source};
 use super::one_or_many::OneOrMany;
-use super::reader;
 use crate::model::Name;
-use crate::model::call::{Outcome, ReplyIs};
+use crate::model::call::ReplyIs;
 use crate::model::conventions::Broker;
-use crate::model::conventions::body::Pointer;
 
 /// Holds if all of its conditions hold. An empty list is a key that is not set, and never holds.
 type Conditions = OneOrMany<Condition>;
@@ -71,22 +69,6 @@ pub struct ReplyKeys {
     pub is_never_request: bool,
 }
 
-/// A definition that has been checked, with what is worked out from it once.
-#[derive(Debug, PartialEq)]
-pub struct Convention {
-    pub name: Name,
-    brokers: Vec<Broker>,
-    pub request: RequestKeys,
-    pub reply: ReplyKeys,
-    /// The values that each side reads from a JSON body, so that one pass finds them all.
-    pub request_pointers: Vec<Pointer>,
-    pub reply_pointers: Vec<Pointer>,
-    /// The outcome of a reply that has none of the headers, and whose body was not read.
-    pub unmarked_outcome: Outcome,
-    /// Only some replies are recognised, and the body of those is read.
-    pub has_marked_bodies: bool,
-}
-
 fn fields_of<'a>(conditions: &[&'a Conditions], sources: &[&'a Sources]) -> Vec<&'a Field> {
     let mut fields: Vec<&Field> =
         sources.iter().flat_map(|list| list.iter()).map(|source| &source.field).collect();
@@ -97,7 +79,7 @@ fn fields_of<'a>(conditions: &[&'a Conditions], sources: &[&'a Sources]) -> Vec<
 }
 
 impl RequestKeys {
-    fn fields(&self) -> Vec<&Field> {
+    pub(super) fn fields(&self) -> Vec<&Field> {
         let mut sources = vec![
             &self.id,
             &self.shown_id,
@@ -116,7 +98,7 @@ impl RequestKeys {
 }
 
 impl ReplyKeys {
-    fn fields(&self) -> Vec<&Field> {
+    pub(super) fn fields(&self) -> Vec<&Field> {
         fields_of(
             &[&self.when, &self.error, &self.success, &self.progress],
             &[&self.id, &self.error_type, &self.responder],
@@ -128,102 +110,4 @@ impl ReplyKeys {
         [&self.error, &self.success, &self.progress].iter().any(|it| !it.is_empty())
             || !self.responder.is_empty()
     }
-}
-
-fn pointers(fields: Vec<&Field>) -> Vec<Pointer> {
-    let mut pointers = Vec::new();
-    for field in fields {
-        if let Field::Body(pointer) = field
-            && !pointers.contains(pointer)
-        {
-            pointers.push(pointer.clone());
-        }
-    }
-    pointers
-}
-
-impl Convention {
-    /// The error is the key at fault, and the cause with its remedy.
-    pub fn new(definition: Definition) -> Result<Self, (&'static str, &'static str)> {
-        let Definition { name, brokers, request, reply } = definition;
-        let has_no_own_fields = *brokers == [Broker::Kafka];
-        let problems = [
-            (
-                request.id.is_empty() && !reply.id.is_empty(),
-                "request.id",
-                "`reply.id` is set, so also give the field of the request that a reply quotes",
-            ),
-            (
-                reply.id.is_empty() && request.id.iter().any(|it| !is_protocol_id(&it.field)),
-                "reply.id",
-                "give the field in which a reply quotes `request.id`, such as \"correlation_id\"",
-            ),
-            (
-                has_no_own_fields && request.id.is_empty(),
-                "request.id",
-                "a Kafka record has no id of its own: give the field that holds one",
-            ),
-            (
-                reply.error.is_empty() && !reply.error_type.is_empty(),
-                "reply.error",
-                "`error_type` is read only from errors, so give the condition that marks one",
-            ),
-            (
-                reply.is_never_request && reply.when.is_empty(),
-                "reply.when",
-                "`is_never_request` needs the condition that tells a reply from a request",
-            ),
-        ];
-        if let Some((_, key, problem)) = problems.into_iter().find(|(applies, ..)| *applies) {
-            return Err((key, problem));
-        }
-
-        Ok(Self {
-            name,
-            brokers: brokers.0,
-            request_pointers: pointers(request.fields()),
-            reply_pointers: pointers(reply.fields()),
-            has_marked_bodies: !reply.when.is_empty()
-                && reply.fields().into_iter().any(Field::reads_body),
-            unmarked_outcome: reader::unmarked_outcome(&reply),
-            request,
-            reply,
-        })
-    }
-
-    pub fn applies_to(&self, broker: Broker) -> bool {
-        self.brokers.is_empty() || self.brokers.contains(&broker)
-    }
-
-    fn fields(&self) -> impl Iterator<Item = &Field> {
-        self.request.fields().into_iter().chain(self.reply.fields())
-    }
-
-    pub fn headers(&self) -> impl Iterator<Item = &str> {
-        self.fields().filter_map(|field| match field {
-            Field::Header(name) => Some(name.as_str()),
-            _ => None,
-        })
-    }
-
-    /// The headers that hold a call's id.
-    pub fn id_headers(&self) -> impl Iterator<Item = &str> {
-        self.request.id.iter().chain(&*self.reply.id).filter_map(|source| match &source.field {
-            Field::Header(name) => Some(name.as_str()),
-            _ => None,
-        })
-    }
-
-    pub fn reads_body(&self) -> bool {
-        self.fields().any(Field::reads_body)
-    }
-
-    /// Whether a reply quotes the request's message id, and not a correlation id.
-    pub fn quotes_message_id(&self) -> bool {
-        self.request.id.first().is_some_and(|source| source.field == Field::MessageId)
-    }
-}
-
-fn is_protocol_id(field: &Field) -> bool {
-    matches!(field, Field::CorrelationId | Field::MessageId)
 }

@@ -5,6 +5,7 @@
 //! `condition` the terms that they are written in, and `reader` evaluates them on a message.
 
 mod condition;
+mod convention;
 mod definition;
 mod field;
 mod one_or_many;
@@ -14,7 +15,8 @@ mod tests;
 
 use std::sync::{Arc, LazyLock};
 
-pub use self::definition::{Convention, Definition, ReplyKeys, RequestKeys};
+pub use self::convention::Convention;
+pub use self::definition::{Definition, ReplyKeys, RequestKeys};
 pub use self::one_or_many::OneOrMany;
 pub(super) use self::reader::{Context, Reader};
 

@@ -8,18 +8,15 @@ use std::borrow::Cow;
 use std::cell::OnceCell;
 
 use super::condition::{Condition, Test};
-use super::definition::{Convention, ReplyKeys};
+use super::definition::ReplyKeys;
 use super::field::{Field, Source};
-use crate::model::call::{Outcome, Reading, RequestDetails};
+use crate::model::TimeDelta;
+use crate::model::call::Outcome;
 use crate::model::conventions::body::{self, Pointer, Unreadable};
 use crate::model::conventions::{Broker, HeaderValue, Headers, MessageView, ViewedId};
 use crate::model::flow::ReplyTo;
-use crate::model::text::show_binary;
-use crate::model::{Name, TimeDelta, Timestamp};
 
 const BODY_START: usize = 256;
-/// In bytes, for an operation, a service or an error's type.
-const LONGEST_LABEL: usize = 200;
 
 type Value<'a> = Result<Option<Cow<'a, [u8]>>, Unreadable>;
 
@@ -125,7 +122,11 @@ impl<'a, M: MessageView> Reader<'a, M> {
         (!value.is_empty()).then_some(value)
     }
 
-    fn first<T>(&self, sources: &[Source], read: impl Fn(&[u8]) -> Option<T>) -> Option<T> {
+    pub(super) fn first<T>(
+        &self,
+        sources: &[Source],
+        read: impl Fn(&[u8]) -> Option<T>,
+    ) -> Option<T> {
         sources.iter().find_map(|source| read(&self.source(source)?))
     }
 
@@ -153,25 +154,7 @@ impl<'a, M: MessageView> Reader<'a, M> {
         self.first(sources, parse).map(TimeDelta::millis)
     }
 
-    pub fn request_details(&self, convention: &Convention) -> RequestDetails {
-        let keys = &convention.request;
-        let attempt = || self.first(&keys.attempt, parse).unwrap_or(0);
-        RequestDetails {
-            convention: convention.name.clone(),
-            operation: self.first(&keys.operation, label),
-            requester: self.first(&keys.requester, label),
-            responder: self.first(&keys.responder, label),
-            fault_to: self.reply_address(&keys.fault_to),
-            reply_partition: self.first(&keys.reply_partition, partition),
-            due: self.first(&keys.due, instant),
-            attempt: (!keys.attempt.is_empty()).then(attempt),
-            reply_is: keys.reply_is,
-            reply_may_wait: convention.reply.may_wait,
-            unmarked_outcome: convention.unmarked_outcome,
-        }
-    }
-
-    fn outcome(&self, keys: &ReplyKeys) -> Result<Outcome, Unreadable> {
+    pub(super) fn outcome(&self, keys: &ReplyKeys) -> Result<Outcome, Unreadable> {
         Ok(if self.evaluate(&keys.error)? {
             Outcome::Error
         } else if self.evaluate(&keys.success)? {
@@ -183,24 +166,6 @@ impl<'a, M: MessageView> Reader<'a, M> {
         } else {
             Outcome::Unreadable
         })
-    }
-
-    /// Returns `None` if the reply says no more than one with no marks, as most replies do.
-    pub fn reading(&self, convention: &Convention) -> Option<Reading> {
-        let keys = &convention.reply;
-        let outcome = self.outcome(keys).unwrap_or(Outcome::Unreadable);
-        let responder = self.first(&keys.responder, label);
-        let is_error = outcome == Outcome::Error;
-        // Another source may see the same reply without its body, and this reading must outweigh that.
-        let is_from_body = convention.has_marked_bodies;
-        (is_error || is_from_body || outcome != convention.unmarked_outcome || responder.is_some())
-            .then(|| Reading {
-                convention: convention.name.clone(),
-                is_marked: !keys.when.is_empty(),
-                outcome,
-                error_type: is_error.then(|| self.first(&keys.error_type, error_type)).flatten(),
-                responder,
-            })
     }
 }
 
@@ -216,31 +181,8 @@ fn bytes_of(value: HeaderValue<'_>) -> Option<Cow<'_, [u8]>> {
     }
 }
 
-fn parse<T: std::str::FromStr>(bytes: &[u8]) -> Option<T> {
+pub(super) fn parse<T: std::str::FromStr>(bytes: &[u8]) -> Option<T> {
     std::str::from_utf8(bytes).ok()?.parse().ok()
-}
-
-/// Decimal text, or the four bytes of a Java `int`.
-fn partition(bytes: &[u8]) -> Option<i32> {
-    parse(bytes).or_else(|| bytes.try_into().ok().map(i32::from_be_bytes)).filter(|it| *it >= 0)
-}
-
-/// RFC 3339 text, or milliseconds since the epoch.
-fn instant(bytes: &[u8]) -> Option<Timestamp> {
-    let from_text = parse(bytes).map(|it: jiff::Timestamp| Timestamp(it.as_microsecond()));
-    from_text.or_else(|| parse(bytes).map(Timestamp::from_millis))
-}
-
-fn label(bytes: &[u8]) -> Option<Name> {
-    let text = std::str::from_utf8(bytes).map_or_else(|_| show_binary(bytes).into(), Cow::from);
-    Some(text[..text.floor_char_boundary(LONGEST_LABEL)].into())
-}
-
-/// Accepts only what looks like a class or a code, because an error's text may hold a secret.
-fn error_type(bytes: &[u8]) -> Option<Name> {
-    let is_allowed = |it: char| it.is_alphanumeric() || "._$:+-`".contains(it);
-    let text = std::str::from_utf8(bytes).ok()?;
-    (text.len() <= LONGEST_LABEL && text.chars().all(is_allowed)).then(|| text.into())
 }
 
 /// A message with no header, whose body is out of reach.

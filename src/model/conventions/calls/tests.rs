@@ -316,6 +316,8 @@ fn an_exception_is_named_from_a_serialised_object_without_building_it() {
     let calls = Calls::<JMS>::default();
     let camel = calls.request(json!({"correlation_id": "Camel-1", "reply_to": "back"}), "");
     let object = json!({"correlation_id": "Camel-1", "type": "object", "reply_to": "back"});
+    let exchange = java_stream(&[&["org.apache.camel.support.DefaultExchangeHolder"]]);
+    assert_eq!(calls.answer(&camel, object.clone(), exchange), is(Outcome::Unreadable));
     assert_eq!(
         calls.answer(&camel, object.clone(), java_stream(&[&thrown])),
         error("shop.NoStock")
