@@ -100,7 +100,7 @@ fn a_frame_that_is_too_large_is_refused_at_its_first_bytes() {
 /// The AMQP library reads 64 levels, and drops the connection at more.
 #[cfg(feature = "broker-tests")]
 #[test]
-fn a_header_that_is_nested_too_deeply_costs_the_firehose_a_gap_and_no_more() {
+fn a_header_that_is_nested_too_deeply_does_not_cut_the_firehose() {
     use crate::support::rabbitmq::Rabbit;
     use crate::support::site::Site;
 
@@ -113,8 +113,7 @@ fn a_header_that_is_nested_too_deeply_costs_the_firehose_a_gap_and_no_more() {
         "properties": {"headers": nested}, "routing_key": "nowhere", "payload": "", "payload_encoding": "string"
     });
     rabbit.call(1, reqwest::Method::POST, "exchanges/nested/amq.default/publish", message);
-    until(|| agent.sql("SELECT reason FROM coverage_gaps"), |gaps| !gaps.is_empty());
-    agent.wait_for_status("OBSERVING");
     site.call(10);
     agent.wait_for_flows("*", &[("COMPLETED", 10)]);
+    assert_eq!(agent.sql("SELECT reason FROM coverage_gaps"), [serde_json::Value::Null; 0]);
 }

@@ -7,10 +7,11 @@ use serde_json::json;
 use super::{assert_faultless, check, pages};
 use crate::support::agent::{Agent, route};
 use crate::support::artemis::Artemis;
+use crate::support::stomp::Stomp;
 use crate::support::until;
 use crate::support::workload::Workload;
 
-/// An agent that has seen answers, timeouts, dead letters, a replay and a gap.
+/// An agent that has seen answers, errors, timeouts, dead letters, a replay and a gap.
 fn after_an_incident() -> Agent {
     let (broker, mut workload) = (Artemis::shared(), Workload::on(Artemis::shared()));
     workload.set_dead_letter_queue("pricing.refund", "pricing.graves");
@@ -21,13 +22,18 @@ fn after_an_incident() -> Agent {
     );
     let routes = [("pricing.quote", "2s"), ("pricing.refund", "1s")]
         .map(|(request, deadline)| route(request, deadline) + "reply = 'pricing.replies'\n");
-    let mut agent = Agent::tapping(&[broker], &routes.concat());
+    let convention =
+        "[[convention]]\nname = 'shop'\nrequest.when = 'header:verb'\nreply.error = 'header:fault'";
+    let mut agent = Agent::tapping(&[broker], &(routes.concat() + convention));
+    let mut stomp = Stomp::connect(broker);
+    stomp.send("pricing.quote", "reply-to:pricing.replies\ncorrelation-id:odd\nverb:quote");
+    stomp.send("pricing.replies", "correlation-id:odd\nfault:no-stock");
     workload.run(
         "send caller=shop queue=pricing.quote correlation=fixed:order-1041 trace=sampled
          send caller=shop queue=pricing.quote count=2000 rate=10 correlation=unique background=true
          send caller=shop queue=pricing.refund count=2",
     );
-    for wanted in ["state = 'TIMED_OUT'", "latency_ms NOT NULL"] {
+    for wanted in ["state = 'TIMED_OUT'", "state = 'ERROR_REPLY'", "latency_ms NOT NULL"] {
         until(|| agent.sql(&format!("SELECT id FROM flows WHERE {wanted}")), |it| !it.is_empty());
     }
     agent.wait_for_verdicts("pricing.refund", 2);

@@ -170,7 +170,7 @@ fn a_time_to_live_is_restored_only_where_an_expiry_would_be_kept_and_was_not_the
 
 #[test]
 fn springs_recoverer_sees_the_same_key_each_time_and_its_letters_find_their_queue() {
-    let vhost = Rabbit::shared().vhost("spring");
+    let vhost = Rabbit::shared().vhost("recoverer");
     ["graves", "work"].iter().for_each(|queue| vhost.queue(queue, json!({})));
     vhost.bind("shop", "direct", "order.made", "work");
     vhost.bind("errors", "direct", "error.order.made", "graves");
