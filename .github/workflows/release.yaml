@@ -1,4 +1,4 @@
-# A tag such as v0.1.0 drafts a release. The image is pushed if the repository has the variable
+# A tag such as v0.1.0 drafts a release. The images are pushed if the repository has the variable
 # IMAGE_REGISTRY; docs/deployment.md lists the rest.
 name: Release
 
@@ -27,15 +27,25 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: docker build -f deploy/Dockerfile -t "brokerscope:$ARCH" .
+      - run: docker build -f deploy/Dockerfile --target wire -t "brokerscope:wire-$ARCH" .
       - name: Check that the image runs, and has the tag's version
         run: test "$(docker run --rm --read-only "brokerscope:$ARCH" --version)" = "brokerscope ${GITHUB_REF_NAME#v}"
+      - name: Check that the wire image's binary has its capability
+        run: |
+          container=$(docker run --detach --read-only --cap-drop ALL --cap-add NET_RAW --network none \
+            -e BROKERSCOPE_BROKER_URLS=tcp://127.0.0.1 -e BROKERSCOPE_BROKER_CAPTURE=wire \
+            -e BROKERSCOPE_TOKEN=check "brokerscope:wire-$ARCH")
+          sleep 5
+          docker logs "$container"
+          docker exec "$container" brokerscope health
+          docker rm --force "$container"
       - name: Pack the image's binary, with completions
         run: |
           name=brokerscope-${GITHUB_REF_NAME#v}-$ARCH-linux
           docker cp "$(docker create "brokerscope:$ARCH"):/usr/local/bin/brokerscope" binary
           deploy/stage-release binary "$name"
           tar -czf "$name.tar.gz" "$name"
-          docker save --output "image-$ARCH.tar" "brokerscope:$ARCH"
+          docker save --output "image-$ARCH.tar" "brokerscope:$ARCH" "brokerscope:wire-$ARCH"
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.arch }}
@@ -54,7 +64,7 @@ jobs:
       - uses: actions/download-artifact@v4
         with:
           merge-multiple: true
-      - name: Push the image
+      - name: Push the images
         if: env.REGISTRY != ''
         env:
           REGISTRY_USER: ${{ secrets.REGISTRY_USER || github.actor }}
@@ -66,8 +76,11 @@ jobs:
             docker load --input "image-$arch.tar"
             docker tag "brokerscope:$arch" "$image-$arch"
             docker push "$image-$arch"
+            docker tag "brokerscope:wire-$arch" "$image-wire-$arch"
+            docker push "$image-wire-$arch"
           done
           docker buildx imagetools create --tag "$image" "$image-x86_64" "$image-aarch64"
+          docker buildx imagetools create --tag "$image-wire" "$image-wire-x86_64" "$image-wire-aarch64"
       - name: Draft the release
         env:
           GH_TOKEN: ${{ github.token }}

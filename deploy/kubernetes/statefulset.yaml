@@ -73,7 +73,7 @@ spec:
             # A clustered broker listens on the pod's address, and not on loopback.
             - name: BROKERSCOPE_BROKER_URLS
               value: tcp://$(POD_IP):61616
-            # Or tap, to see every request.
+            # To see every request, use ../kubernetes-wire, or set this to tap.
             - name: BROKERSCOPE_BROKER_CAPTURE
               value: sample
             - name: BROKERSCOPE_CLUSTER_BIND

@@ -18,9 +18,10 @@ start_api_server() {
     users: [{name: "it", user: {token: "secret"}}], contexts: [{name: "it", context: {cluster: "it", user: "it"}}]}' >kubeconfig
 }
 
+# manifests FILTER [JQ_OPTION...]: of the default manifests, or of those in the file $applied.
 manifests() { jq -r "${@:2}" '(.items | INDEX("\(.kind)/\(.metadata.name)")) as $all
   | $all["StatefulSet/artemis"].spec as $set | $set.template as $pod
-  | ($pod.spec.containers | INDEX(.name)) as $container | '"$1" manifests.json; }
+  | ($pod.spec.containers | INDEX(.name)) as $container | '"$1" "${applied:-manifests.json}"; }
 
 # The manual's own commands, so that its Secret is the one that is tried.
 apply_manifests() {
@@ -30,20 +31,44 @@ apply_manifests() {
   kubectl get statefulsets,services,secrets -o json >manifests.json
 }
 
+# try_pod NAMESPACE. The server checks more of a pod than of a template.
+try_pod() {
+  manifests '$pod + {apiVersion: "v1", kind: "Pod"} | .metadata.name = "artemis-0"
+    | .spec.volumes += [$set.volumeClaimTemplates[].metadata | {name, persistentVolumeClaim: {claimName: .name}}]' |
+    kubectl create --namespace "$1" --dry-run=server --warnings-as-errors -f - >/dev/null
+}
+
+check_services() {
+  none "services that lead nowhere" manifests '.items[] | select(.kind == "Service" and .metadata.name != "kubernetes")
+    | select(.spec.selector != $pod.metadata.labels
+      or [.spec.ports[] | [.targetPort, .protocol]] - [$container[].ports[] | [.name, .protocol]] != []).metadata.name'
+}
+
+# It is applied over the default, as someone who changes to the wire would.
+check_wire_manifests() {
+  local applied=wire.json said
+  said=$(kubectl apply -k "$deploy/kubernetes-wire" 2>&1) || die "the wire variant is not valid: $said"
+  kubectl get statefulsets,services,secrets -o json >"$applied"
+  kubectl create namespace unrestricted >/dev/null
+  try_pod unrestricted
+  if said=$(try_pod default 2>&1) || [[ $said != *'violates PodSecurity'*NET_RAW* ]]; then
+    die "the restricted policy does not refuse the wire variant for NET_RAW: $said"
+  fi
+  check_services
+  none "the wire variant has another image" manifests '$container.brokerscope.image | select(endswith("-wire") | not)'
+  passed "an API server takes the wire variant, but not its pod under the restricted policy"
+}
+
 check_manifests() {
   eventually api kubectl get namespace default
   kubectl label namespace default pod-security.kubernetes.io/{enforce,warn}=restricted >/dev/null
   apply_manifests
-  # The server checks more of a pod than of a template.
-  manifests '$pod + {apiVersion: "v1", kind: "Pod"} | .metadata.name = "artemis-0"
-    | .spec.volumes += [$set.volumeClaimTemplates[].metadata | {name, persistentVolumeClaim: {claimName: .name}}]' |
-    kubectl create --dry-run=server --warnings-as-errors -f - >/dev/null
+  try_pod default
+  check_wire_manifests
   kill -KILL "${pids[api]}" "${pids[etcd]}"
   wait "${pids[api]}" "${pids[etcd]}" 2>/dev/null || true
 
-  none "services that lead nowhere" manifests '.items[] | select(.kind == "Service" and .metadata.name != "kubernetes")
-    | select(.spec.selector != $pod.metadata.labels
-      or [.spec.ports[] | [.targetPort, .protocol]] - [$container[].ports[] | [.name, .protocol]] != []).metadata.name'
+  check_services
   passed "an API server takes the manifests, and their pod under the restricted policy"
 }
 
@@ -73,20 +98,44 @@ probes_pass() {
   done
 }
 
-start_sidecar() {
+# create_sidecar NAME N [TARGET]
+create_sidecar() {
   local environment listen
-  environment=$(pod_environment "$1" brokerscope)
+  environment=$(pod_environment "$2" brokerscope)
   # The pods share one network here, so each listens on its own address only.
-  listen=$(image ENV | sed -n "s/^BROKERSCOPE_AGENT_LISTEN=0.0.0.0/127.0.0.$(($1 + 2))/p")
-  create_container "sidecar-$1" "$(jq --arg it "$listen" '.BROKERSCOPE_AGENT_LISTEN = $it' <<<"$environment")" \
+  listen=$(image ENV | sed -n "s/^BROKERSCOPE_AGENT_LISTEN=0.0.0.0/127.0.0.$(($2 + 2))/p")
+  create_container "$1" "$(jq --arg it "$listen" '.BROKERSCOPE_AGENT_LISTEN = $it' <<<"$environment")" \
     "$(manifests '$container.brokerscope.securityContext | "\(.runAsUser):\(.runAsGroup)"')" \
-    "$(manifests '$container.brokerscope.volumeMounts[0].mountPath')"
+    "$(manifests '$container.brokerscope.volumeMounts[0].mountPath')" "${@:3}"
+}
+
+start_sidecar() {
+  create_sidecar "sidecar-$1" "$1"
   inside "sidecar-$1" brokerscope doctor --offline >/dev/null
   start_container "sidecar-$1"
 }
 
 is_linked() {
   ask "$1" api/v1/cluster | jq -e '.members | length == 2 and all(.isLinked and (.reads | length) == 1)'
+}
+
+# The socket is opened at the start, and so needs no broker.
+check_wire_sidecar() {
+  local applied=wire.json user
+  create_sidecar wire-on-default 0
+  start_container wire-on-default
+  timeout 30 tail --pid "${pids[wire-on-default]}" --sleep-interval 0.1 -f /dev/null || true
+  grep -q CAP_NET_RAW wire-on-default.log || die "the default image does not ask for CAP_NET_RAW: $(<wire-on-default.log)"
+
+  create_sidecar wire 0 wire
+  start_container wire
+  eventually wire probes_pass 0
+  user=$(manifests '$container.brokerscope.securityContext.runAsUser')
+  awk -v user="$user" '$8 == user { found = 1 } END { exit !found }' /proc/net/packet ||
+    die "the user $user has no packet socket"
+  none "it keeps a capability" sed -n '/^CapPrm:.*[1-9a-f]/p' "/proc/$(main_process wire)/status"
+  stop_container wire
+  passed "only the target wire gets a packet socket as the sidecar's user, and it keeps no capability"
 }
 
 check_pods() {

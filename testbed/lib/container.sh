@@ -1,16 +1,16 @@
 # shellcheck shell=bash
-# Runs the image's files as an engine would: alone in a read-only root, as the image's user and
-# with only its environment. A container is a folder, and its main process has the pid 1.
+# Runs the image's files as an engine would: alone in a read-only root, as the image's user, with no
+# new privileges and only its environment. A container is a folder, and its main process has the pid 1.
 # shellcheck disable=SC2154  # check-deploy and checks.sh set the variables.
 
 image() { image_setting "$deploy/Dockerfile" "$1"; }
 
-# create_container NAME ENVIRONMENT USER VOLUME. ENVIRONMENT is a JSON object.
+# create_container NAME ENVIRONMENT USER VOLUME [TARGET]. ENVIRONMENT is a JSON object.
 create_container() {
-  local root=$1/root
-  mkdir -p "$root" "$1/volume" stages/final/{dev,proc}
-  touch stages/final/etc/hosts
-  mount --bind -o ro stages/final "$root"
+  local root=$1/root stage=stages/${5:-final}
+  mkdir -p "$root" "$1/volume" "$stage"/{dev,proc}
+  touch "$stage/etc/hosts"
+  mount --bind -o ro "$stage" "$root"
   mount --rbind /dev "$root/dev"
   mount --bind -o ro /etc/hosts "$root/etc/hosts"
   # A new volume takes the owner and mode of the folder that it covers.
@@ -26,7 +26,9 @@ become() {
   local environment user group
   mapfile -d '' environment <"$1/environment"
   IFS=: read -r user group <"$1/user"
-  exec env -i "${environment[@]}" "$(type -P unshare)" --pid --fork --mount-proc --root "$1/root" \
+  # Like runc, it holds its capabilities until the exec, which keeps those that the file has too.
+  exec env -i "${environment[@]}" "$(type -P setpriv)" --no-new-privs --securebits +no_setuid_fixup \
+    "$(type -P unshare)" --pid --fork --mount-proc --root "$1/root" \
     --wd "$(image WORKDIR)" --setuid "$user" --setgid "$group" "${@:2}"
 }
 
@@ -45,10 +47,12 @@ is_healthy() {
   inside "$1" "${command[@]}"
 }
 
+main_process() { grep -ls "^PPid:.${pids[$1]}$" /proc/[0-9]*/status | cut -d / -f 3; }
+
 # stop_container NAME: with SIGTERM, after which it has 10 s to end well.
 stop_container() {
   local main
-  main=$(grep -ls "^PPid:.${pids[$1]}$" /proc/[0-9]*/status | cut -d / -f 3) || true
+  main=$(main_process "$1") || true
   kill -TERM "$main"
   timeout 10 tail --pid "$main" --sleep-interval 0.1 -f /dev/null || die "$1 still runs 10 s after SIGTERM"
   finish "$1"

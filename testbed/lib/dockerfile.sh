@@ -2,12 +2,14 @@
 # Follows a Dockerfile without a container engine. Each stage is the folder STAGES/NAME, and the
 # last is called "final". RUN uses this machine's tools instead of the base image's.
 
-# instructions DOCKERFILE STAGE
+# instructions DOCKERFILE STAGE: those of the stage that it builds on, if any, and then its own.
+# shellcheck disable=SC2094  # The file is only read.
 instructions() {
   local keyword rest stage=''
   while read -r keyword rest; do
     if [[ $keyword == FROM ]]; then
       [[ $rest == *' AS '* ]] && stage=${rest##* AS } || stage=final
+      [[ $stage != "$2" ]] || instructions "$1" "${rest%% *}"
     elif [[ $stage == "$2" && -n $keyword && $keyword != '#'* ]]; then
       echo "$keyword $rest"
     fi
@@ -27,11 +29,12 @@ make_context() {
 
 # copy_step CONTEXT STAGES ROOT WORKDIR ARGUMENT...
 copy_step() {
-  local from=$1 stages=$2 root=$3 workdir=$4 owner='' source target=${!#}
+  local from=$1 stages=$2 root=$3 workdir=$4 owner='' kept=mode,timestamps source target=${!#}
   shift 4
   while [[ $1 == --* ]]; do
     case $1 in
-      --from=*) from=$stages/${1#*=} ;;
+      # BuildKit keeps a file capability from stage to stage.
+      --from=*) from=$stages/${1#*=} kept+=,xattr ;;
       --chown=*) owner=${1#*=} ;;
       *) die "COPY $1 is not understood" ;;
     esac
@@ -42,7 +45,7 @@ copy_step() {
     # A folder's contents are copied, and not the folder.
     [[ ! -d $from/$source ]] || source+=/.
     mkdir -p "$root${target%/*}"
-    cp -R --preserve=mode,timestamps "$from/$source" "$root$target"
+    cp -R --preserve="$kept" "$from/$source" "$root$target"
   done
   [[ -z $owner ]] || chown -R "$owner" "$root$target"
 }
@@ -61,7 +64,7 @@ follow_stage() {
       RUN) (cd "$root$workdir" && sh -c "$rest" </dev/null) || die "this step failed: $rest" ;;
       *)
         # The rest say how the image is run, which image_setting reads.
-        [[ $2 == final && $keyword =~ ^(CMD|ENTRYPOINT|ENV|EXPOSE|HEALTHCHECK|LABEL|USER|VOLUME)$ ]] ||
+        [[ $2 =~ ^(final|wire)$ && $keyword =~ ^(CMD|ENTRYPOINT|ENV|EXPOSE|HEALTHCHECK|LABEL|USER|VOLUME)$ ]] ||
           die "$keyword is not understood in the stage $2 of $1"
         ;;
     esac
