@@ -3,7 +3,7 @@
 -- the numbers that rr_name lists.
 
 PRAGMA application_id = 0x62736370; -- "bscp"
-PRAGMA user_version = 3;
+PRAGMA user_version = 4;
 
 CREATE TABLE rr_meta (
     key   TEXT PRIMARY KEY, -- next_row, alive_at, hours_until, and the size limit's progress
@@ -63,7 +63,12 @@ CREATE TABLE rr_flow (
     operation          TEXT,
     error_type         TEXT,
     requester          TEXT,
-    responder          TEXT
+    responder          TEXT,
+    delivered_after    INTEGER,          -- this and the next count from started_at
+    acknowledged_after INTEGER,
+    redeliveries       INTEGER NOT NULL DEFAULT 0,
+    producer           TEXT,             -- the client that sent the request,
+    consumer           TEXT              -- and the one that it was first delivered to
 );
 CREATE INDEX rr_flow_by_time ON rr_flow (started_at);
 CREATE INDEX rr_flow_trouble_by_time ON rr_flow (started_at, id, state, route) WHERE state <> 0;
@@ -87,7 +92,7 @@ CREATE TABLE rr_block_route (
 ) WITHOUT ROWID;
 CREATE INDEX rr_block_route_by_block ON rr_block_route (block);
 
--- What was seen between a request and its reply, and each verdict except a first-time success.
+-- What else was seen between a request and its reply, and each verdict except a first-time success.
 CREATE TABLE rr_event (
     flow   INTEGER NOT NULL REFERENCES rr_flow,
     kind   INTEGER NOT NULL,
@@ -292,7 +297,13 @@ SELECT printf('%016x', f.id) AS id,
     f.operation,
     f.error_type,
     f.requester,
-    f.responder
+    f.responder,
+    CASE WHEN f.latency_source IS NULL THEN f.delivered_after
+        ELSE min(f.delivered_after, f.replied_after) END / 1e3 AS queued_ms,
+    CASE WHEN f.latency_source IS NOT NULL THEN max(f.replied_after - f.delivered_after, 0) / 1e3 END AS responder_ms,
+    f.redeliveries,
+    f.producer,
+    f.consumer
 FROM rr_flow f JOIN rr_expectation r ON r.id = f.route;
 
 CREATE VIEW flow_events AS
@@ -301,9 +312,13 @@ SELECT printf('%016x', id) AS flow_id,
     kind,
     detail
 FROM (
-    SELECT id, started_at AS at, 'REQUESTED' AS kind, NULL AS detail FROM rr_flow WHERE timeout IS NOT NULL
+    SELECT id, started_at AS at, 'REQUESTED' AS kind, producer AS detail FROM rr_flow WHERE timeout IS NOT NULL
     UNION ALL
     SELECT id, started_at + replied_after, 'REPLIED', NULL FROM rr_flow WHERE replied_after IS NOT NULL
+    UNION ALL
+    SELECT id, started_at + delivered_after, 'DELIVERED', consumer FROM rr_flow WHERE delivered_after IS NOT NULL
+    UNION ALL
+    SELECT id, started_at + acknowledged_after, 'ACKNOWLEDGED', NULL FROM rr_flow WHERE acknowledged_after IS NOT NULL
     UNION ALL
     SELECT f.id, e.at, (SELECT name FROM rr_name WHERE list = 'event_kind' AND code = e.kind), e.detail
     FROM rr_event e JOIN rr_flow f ON f.seq = e.flow

@@ -23,6 +23,7 @@ use crate::export::otlp::{OtlpClient, TraceStore};
 use crate::model::capture::tap::TapChange;
 use crate::repair::{BrokerHandle, JobManager};
 use crate::store::Database;
+use crate::wire::PacketSocket;
 use crate::{api, console};
 
 const TAP_DRAIN: Duration = Duration::from_secs(3);
@@ -43,7 +44,8 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub async fn start(config: Config) -> Result<Self> {
+    /// `sockets` has one for each node whose packets are to be read.
+    pub async fn start(config: Config, sockets: Vec<PacketSocket>) -> Result<Self> {
         // The steps that can fail without leaving a file behind come first.
         let listener = listen(config.agent.listen).await?;
         let exporter = config.otlp.as_ref().map(OtlpClient::new).transpose().context("otlp")?;
@@ -57,6 +59,10 @@ impl Agent {
             Ok(Arc::new(WatchedBroker::new(broker.clone(), adapter, cluster.as_ref())))
         });
         let brokers: Arc<[_]> = brokers.collect::<Result<_>>()?;
+        let mut sockets = sockets.into_iter();
+        for broker in brokers.iter() {
+            broker.start_captures(&mut sockets).context("cannot start to read packets")?;
+        }
         let database = Database::open(&config.agent.database)?;
         for broker in brokers.iter().filter(|broker| !broker.sees_all_untapped()) {
             resume_taps(broker, &database).context("cannot read the stored taps")?;

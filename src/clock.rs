@@ -51,6 +51,12 @@ pub fn now() -> Timestamp {
     if is_step(lead) { steady } else { steady + lead }
 }
 
+/// What to add to a time by the system's clock, such as a packet's, to get one by this clock.
+pub fn offset_from_system() -> TimeDelta {
+    let (_, lead) = read();
+    if is_step(lead) { TimeDelta::ZERO - lead } else { TimeDelta::ZERO }
+}
+
 /// Keeps up with the system's clock while it drifts, and returns once it has stepped.
 pub async fn stepped() {
     // A step must be seen twice, since the process may have paused between reading the two clocks.

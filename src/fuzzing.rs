@@ -14,12 +14,16 @@ use crate::model::route::RouteRules;
 use crate::model::time_bounds::TimeBounds;
 use crate::model::{MessageEvent, Observation, TimeDelta, Timestamp, Tracker};
 use crate::protocols::amqp091::Properties;
+use crate::protocols::connection::Protocol;
+use crate::protocols::traffic::action::Message;
+use crate::protocols::traffic::framer::BodyLimit;
+use crate::wire::playback::{Fingerprints, Playback, pieces};
 
 pub const NOW: Timestamp = Timestamp::from_seconds(1_800_000_000);
 
 pub type Parser = fn(&[u8]);
 
-pub const PARSERS: [(&str, Parser); 7] = [
+pub const PARSERS: [(&str, Parser); 11] = [
     ("core", artemis::fuzzing::frames),
     ("stream", rabbitmq::fuzzing::stream),
     ("amqp091", rabbitmq::fuzzing::frames),
@@ -27,6 +31,10 @@ pub const PARSERS: [(&str, Parser); 7] = [
     ("trace-context", trace_context),
     ("calls", calls),
     ("dead-letters", dead_letters),
+    ("wire-amqp091", |bytes| wire(Protocol::Amqp091, bytes)),
+    ("wire-amqp10", |bytes| wire(Protocol::Amqp10, bytes)),
+    ("wire-core", |bytes| wire(Protocol::Core, bytes)),
+    ("wire-openwire", |bytes| wire(Protocol::OpenWire, bytes)),
 ];
 
 /// Cuts bytes into headers: a byte that picks the name, one for a type, a length and the value.
@@ -146,6 +154,20 @@ fn dead_letters(bytes: &[u8]) {
         [2, rest @ ..] => crate::brokers::kafka::fuzzing::dead_letter(rest),
         [3, rest @ ..] => rabbitmq::fuzzing::envelope(rest),
         _ => {}
+    }
+}
+
+/// Reads a recorded connection from its start, and as one that is older than the capture.
+fn wire(protocol: Protocol, recording: &[u8]) {
+    let limit = BodyLimit(|start| start.first().map_or(0, |byte| usize::from(*byte % 4) * 100));
+    let inspect = |message: &Message| {
+        artemis::fuzzing::captured(message);
+        rabbitmq::fuzzing::captured(message);
+    };
+    for listed_as in [None, Some(protocol)] {
+        let mut playback = Playback::new(listed_as, 0, Fingerprints { limit, inspect });
+        playback.play(pieces(recording));
+        playback.finish();
     }
 }
 

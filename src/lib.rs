@@ -30,6 +30,7 @@ mod query;
 mod repair;
 mod store;
 mod tls;
+mod wire;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -52,6 +53,7 @@ pub mod internals {
     pub use crate::model::observation::Observation;
     pub use crate::protocols::core as core_codec;
     pub use crate::store::{BrokerNames, Database, Reader, Retention, Writer};
+    pub use crate::wire::{Ring, open_sockets};
 
     pub mod model {
         pub use crate::model::*;

@@ -81,6 +81,8 @@ impl Drop for BatchGuard {
 #[derive(Clone, Copy, Debug)]
 pub enum Origin {
     Node(NodeIndex),
+    /// The packets of a node. Only its own host has them, so no other member can take over.
+    Wire(NodeIndex),
     Log,
     Agent,
 }

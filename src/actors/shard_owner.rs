@@ -4,7 +4,8 @@
 //!
 //! - Only batches from this agent's own sources are routed. What another member sends stays here,
 //!   so nothing is forwarded twice.
-//! - A batch is dropped, and counted, unless this member is the reader of its origin.
+//! - A batch is dropped, and counted, unless this member is the reader of its origin. The wire has
+//!   no reader but the member on its host.
 //! - Nodes are renumbered from their position in `urls` to the key that all members share.
 //! - After a dropped batch, a crash of this actor or a change of a log's readers, the [`Router`] is
 //!   told that earlier observations may not have reached their owners.
@@ -143,7 +144,7 @@ impl ShardOwner {
         let role = match origin {
             Origin::Node(index) => assignment.roles.node_roles.get(index as usize),
             Origin::Log => Some(&assignment.roles.log),
-            Origin::Agent => None,
+            Origin::Wire(_) | Origin::Agent => None,
         };
         // Another member reads these messages, or soon will. Its copy of a message could arrive
         // long after this one, and make a second flow.
@@ -158,6 +159,13 @@ impl ShardOwner {
         if let (Origin::Node(_), Some(role)) = (origin, role) {
             for observation in &mut observations {
                 observation.renumber(role.key);
+            }
+        }
+
+        if let Origin::Wire(index) = origin {
+            match *cluster_state.identities[index as usize].borrow() {
+                Some(node) => observations.iter_mut().for_each(|it| it.renumber(node.key)),
+                None => observations.retain(|it| !matches!(it, Observation::Captured(_))),
             }
         }
 

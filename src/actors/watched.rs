@@ -1,6 +1,6 @@
 //! One broker, and the latest values that its actors have published for each other and for the API.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -19,11 +19,14 @@ use crate::model::capture::profile::{SourceProfile, Visibility};
 use crate::model::capture::responders::ResponderLog;
 use crate::model::capture::tap::{TapChange, TapSchedule, TapSpec};
 use crate::model::capture::watch_list::WatchList;
+use crate::model::capture::wire::audit::Listing;
 use crate::model::explain::diagnostics::Note;
 use crate::model::flow::Capture;
+use crate::model::ids::hash;
 use crate::model::stats::findings::{Assessment, Finding};
 use crate::model::topology::Layout;
-use crate::model::{NodeIndex, QueueSnapshot, TimeDelta, Timestamp};
+use crate::model::{Interval, NodeIndex, QueueSnapshot, TimeDelta, Timestamp};
+use crate::wire::{PacketCapture, PacketSocket};
 
 /// A node as it was last read.
 #[derive(Debug, Serialize, Deserialize)]
@@ -84,6 +87,12 @@ pub struct NodeOutputs {
     pub view: watch::Sender<Option<Arc<NodeView>>>,
     /// From the `NotificationListener`.
     pub responders: watch::Sender<ResponderLog>,
+    /// Set before the actors start, if the node's packets are to be read.
+    pub capture: OnceLock<Arc<PacketCapture>>,
+    /// From the `WireSurveyor`: the broker's last listing of its connections.
+    pub listing: watch::Sender<Option<Arc<Listing>>>,
+    /// From the `WireReader`: the last period in which all of the node's traffic was read.
+    pub wire_unbroken: watch::Sender<Option<Interval>>,
 }
 
 impl WatchedBroker {
@@ -115,6 +124,27 @@ impl WatchedBroker {
         }
     }
 
+    /// Starts a capture for each node that has a wire, with one of `sockets` each.
+    pub fn start_captures(
+        &self,
+        sockets: &mut impl Iterator<Item = PacketSocket>,
+    ) -> std::io::Result<()> {
+        let member = self.cluster_state.as_ref().map(|state| &state.cluster.own);
+        let host =
+            member.map_or(0, |own| (hash(0, own.address.to_string().as_bytes()) as u16).max(1));
+        let wires = self
+            .adapter
+            .nodes()
+            .into_iter()
+            .zip(&self.nodes)
+            .filter_map(|(node, it)| Some((node.wire?, it)));
+        for ((wire, outputs), socket) in wires.zip(sockets) {
+            let capture = PacketCapture::start(socket, move || wire.translator(host == 0), host)?;
+            outputs.capture.get_or_init(|| capture.into());
+        }
+        Ok(())
+    }
+
     /// Changes the taps, and waits for the first attempt to carry that out. Returns its error.
     pub async fn change_taps(&self, max_wait: Duration, change: TapChange) -> Option<BrokerError> {
         let mut reports = self.tap_report.subscribe();
@@ -139,6 +169,7 @@ impl WatchedBroker {
         self.change_taps_while_stopped(TapChange::ClockStepped(step));
         for node in &self.nodes {
             node.view.send_replace(None);
+            node.listing.send_replace(None);
         }
         self.note_interruption();
     }

@@ -121,8 +121,6 @@ pub async fn one(agent: Shared, Path(id): Path<String>) -> Answer<views::FlowDet
     };
     let stored = found.pop().ok_or_else(missing)?;
 
-    let queued = stored.flow.queued_for();
-    let in_responder = stored.flow.latency.zip(queued).map(|(whole, queued)| whole.value - queued);
     let timeline = stored.flow.events.iter().map(|event| views::Event {
         at: event.at.to_iso(),
         kind: event.kind,
@@ -131,8 +129,8 @@ pub async fn one(agent: Shared, Path(id): Path<String>) -> Answer<views::FlowDet
     Ok(Json(views::FlowDetail {
         flow: views::Flow::new(&stored.broker, &stored.flow),
         explanation: stored.flow.reason.map(|reason| reason.explain().to_owned()),
-        queued_ms: queued.map(TimeDelta::as_millis_f64),
-        responder_ms: in_responder.map(TimeDelta::as_millis_f64),
+        queued_ms: stored.flow.queued_for().map(TimeDelta::as_millis_f64),
+        responder_ms: stored.flow.in_responder_for().map(TimeDelta::as_millis_f64),
         timeline: timeline.collect(),
         dead_letter: (stored.flow.event(EventKind::DeadLettered))
             .and_then(|event| event.dead_letter.clone()),

@@ -111,8 +111,9 @@ async fn gather<'a>(
             let is_tapped = broker.is_tapped(None);
             let name = &broker.config.name;
             let rules = broker.config.routes.get();
-            let reads_all =
-                broker.sees_all_untapped() && scope.route.is_none() && rules.discovers();
+            let reads_all = broker.adapter.queue_semantics().retains_consumed
+                && scope.route.is_none()
+                && rules.discovers();
             let in_log = reads_all.then(|| diagnostics::explain_no_requests_in_log(name));
             let is_blind = scope.route.is_none() && broker.taps_in_force().is_empty();
             notes.push(counters_only(broker).filter(|_| is_blind).or(in_log).unwrap_or_else(
@@ -162,7 +163,7 @@ pub fn facts(
         verdicts: route.verdicts.clone(),
         seen: route.seen,
         total: route.counted(),
-        sees_all_untapped: broker.is_some_and(|broker| broker.sees_all_untapped()),
+        retains_consumed: broker.is_some_and(|it| it.adapter.queue_semantics().retains_consumed),
         is_tapped: located.is_some_and(|(broker, address)| broker.is_tapped(Some(address))),
         exists: located
             .filter(|(broker, _)| !broker.current_views().is_empty())

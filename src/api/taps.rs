@@ -20,6 +20,7 @@ use crate::model::capture::tap::{TapChange, TapSpec};
 use crate::model::cluster::Member;
 use crate::model::explain::diagnostics::{Note, NoteKind};
 use crate::model::explain::plural::agreeing;
+use crate::model::flow::Capture;
 use crate::model::glob::Glob;
 use crate::model::{Name, TimeDelta, Timestamp};
 use crate::query::snapshot::{BrokerSnapshot, Depth};
@@ -137,7 +138,13 @@ pub async fn start(
     if broker.sees_all_untapped() {
         let message =
             format!("broker {} shows every request already, with no tap", broker.config.name);
-        let notes = vec![Note::new(NoteKind::NotTapped, message, "none is needed")];
+        let remedy = match broker.config.capture {
+            Capture::Wire => {
+                "none is needed, unless gaps show unread traffic: then set capture = \"tap\""
+            }
+            _ => "none is needed",
+        };
+        let notes = vec![Note::new(NoteKind::NotTapped, message, remedy)];
         return Ok(Json(views::Taps { taps: Vec::new(), notes }));
     }
 

@@ -395,6 +395,12 @@ json! {
         /// The service on each side, as far as it is known.
         pub requester: Option<String>,
         pub responder: Option<String>,
+        /// The client that sent the request: its user, address and connection name.
+        pub producer: Option<String>,
+        /// The client that the request was first delivered to.
+        pub consumer: Option<String>,
+        /// How many times the request was seen to be delivered again.
+        pub redeliveries: u32,
     }
 
     pub struct FlowDetail {
@@ -402,7 +408,7 @@ json! {
         pub flow: Flow,
         /// The reason, as a sentence.
         pub explanation: Option<String>,
-        /// From the request to its delivery, where a tap saw both.
+        /// From the request to its delivery, where both were seen.
         pub queued_ms: Option<f64>,
         /// From that delivery to the reply.
         pub responder_ms: Option<f64>,
@@ -548,6 +554,9 @@ impl Flow {
             error_type: text(&flow.labels.error_type),
             requester: text(&flow.labels.requester),
             responder: text(&flow.labels.responder),
+            producer: text(&flow.producer),
+            consumer: flow.consumer().map(ToString::to_string),
+            redeliveries: flow.redeliveries,
         }
     }
 }

@@ -23,6 +23,8 @@ use crate::store::{FlowFilter, RouteOperations, RouteTotals, StoredGap, Window};
 const EXAMPLES: u32 = 3;
 /// How many of the latest error replies are read for their types.
 const ERRORS_READ: u32 = 200;
+/// How many of the latest flows are read for their time in the queue.
+const FLOWS_TIMED: u32 = 200;
 /// The most routes explained for one pattern. The routes with the most failures are chosen.
 const MAX_ROUTES: usize = 10;
 
@@ -111,8 +113,10 @@ async fn tell(
     let has_errors = route.verdicts.contains_key(&(State::ErrorReply, None));
     let errors = FlowFilter { states: vec![State::ErrorReply], ..failed.clone() };
     let (errors, _) = agent.queries.flows(errors, if has_errors { ERRORS_READ } else { 0 }).await?;
-    let (newest, _) =
-        agent.queries.flows(FlowFilter { states: Vec::new(), ..failed.clone() }, EXAMPLES).await?;
+    let (newest, _) = agent
+        .queries
+        .flows(FlowFilter { states: Vec::new(), ..failed.clone() }, FLOWS_TIMED)
+        .await?;
     let own_operations = operations.get(&(route.broker.clone(), address.clone()));
     let own_operations = own_operations.map(|it| it.busiest_first()).unwrap_or_default();
     // Successes have no index of their own, so query for one only if the totals show that one
@@ -139,6 +143,10 @@ async fn tell(
             .map(|it| (it.flow.state, const_hex::encode(it.flow.trace_id())))
             .collect(),
         operations: own_operations.into_iter().map(|(name, it)| (name, it.counts())).collect(),
+        splits: newest
+            .iter()
+            .filter_map(|it| Some([it.flow.queued_for()?, it.flow.in_responder_for()?]))
+            .collect(),
         error_types: errors.into_iter().filter_map(|it| it.flow.labels.error_type).collect(),
     };
 

@@ -18,9 +18,11 @@ pub mod idle;
 #[cfg(feature = "kafka")]
 pub mod kafka;
 pub mod rabbitmq;
+mod recent;
 mod reconnect;
 pub mod repair;
 mod socket;
+pub mod wire;
 
 use std::sync::Arc;
 
@@ -118,6 +120,8 @@ pub struct Node {
     pub browser: Option<Arc<dyn Browser>>,
     pub notifications: Option<Arc<dyn Notifications>>,
     pub tap: Option<Tap>,
+    /// Present if the configuration asks for the wire.
+    pub wire: Option<Arc<dyn wire::Wire>>,
     pub log: Option<Arc<dyn Log>>,
     pub topology: Option<Arc<dyn Topology>>,
     /// The node's host and port.

@@ -85,7 +85,7 @@ impl From<Target> for Overrides {
 pub struct Run {
     #[command(flatten)]
     pub target: Target,
-    /// How messages are seen: sample, or tap for all of them [default: sample]
+    /// How messages are seen: sample, or wire or tap for all of them [default: sample]
     #[arg(long, value_name = "MODE", env = "BROKERSCOPE_CAPTURE", hide_env_values = true)]
     pub capture: Option<String>,
     /// The SQLite database [default: brokerscope.db]
@@ -203,7 +203,7 @@ pub struct Queues {
 pub struct Doctor {
     #[command(flatten)]
     pub target: Target,
-    /// The mode to check for: sample or tap
+    /// The mode to check for: sample, wire or tap
     #[arg(long, value_name = "MODE", env = "BROKERSCOPE_CAPTURE", hide_env_values = true)]
     pub capture: Option<String>,
     /// Only check the configuration, and print the permissions that it needs

@@ -4,13 +4,14 @@ use anyhow::Context;
 use serde::Serialize;
 
 use super::{arguments, text};
+use crate::app;
 use crate::brokers::checks::{Check, DoctorReport, Grade};
+use crate::brokers::{self, wire};
 use crate::config::{BrokerConfig, Config, Overrides};
 use crate::model::Name;
 use crate::model::explain::plural::{agreeing, counted};
 use crate::model::flow::Capture;
 use crate::model::text::printable;
-use crate::{app, brokers};
 
 #[derive(Serialize)]
 struct Report {
@@ -34,6 +35,11 @@ pub async fn run_checks(options: arguments::Doctor) -> anyhow::Result<()> {
     let config = Config::load(&Overrides { capture: options.capture, ..options.target.into() })?;
     let mut report = Report { brokers: Vec::new() };
     let mut paragraphs = Vec::new();
+    let is_wanted = config.brokers.iter().any(|broker| broker.capture == Capture::Wire);
+    let capability = match is_wanted.then(|| wire::open_sockets(1)) {
+        Some(Err(error)) => Check::failed("wire", &error),
+        _ => Check::ok("wire", "this program may read packets"),
+    };
     for broker in &config.brokers {
         let name = broker.name.clone();
         let kind = broker.kind.to_string();
@@ -49,7 +55,18 @@ pub async fn run_checks(options: arguments::Doctor) -> anyhow::Result<()> {
                 indented(2, &permissions)
             ));
         } else {
-            nodes = app::visit(&config, broker, async |adapter| adapter.run_checks().await).await?;
+            nodes = app::visit(&config, broker, async |adapter| {
+                let mut reports = adapter.run_checks().await;
+                for (report, node) in reports.iter_mut().zip(adapter.nodes()) {
+                    report.checks.extend(node.wire.as_ref().map(|_| capability.clone()));
+                    // A node that is not reached has said so already.
+                    if let Some(wire) = node.wire.filter(|_| report.version.is_some()) {
+                        report.checks.extend(wire::checks(&*wire).await);
+                    }
+                }
+                reports
+            })
+            .await?;
             paragraphs.push(summary(broker));
             paragraphs.extend(nodes.iter().map(render));
         }

@@ -35,19 +35,7 @@ pub fn main() -> ExitCode {
         Err(error) => errors::exit_with_usage(&error),
     };
     limit_malloc_arenas();
-    // With two threads, a tap's copies are read while verdicts are decided, which keeps the tap
-    // from falling behind on a busy machine. More threads would only cost memory.
-    let outcome = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(2)
-        .enable_all()
-        .build()
-        .map_err(anyhow::Error::from)
-        .and_then(|runtime| {
-            let outcome = runtime.block_on(execute(command));
-            // A name lookup or a blocked terminal must not hold up the exit.
-            runtime.shutdown_background();
-            outcome
-        });
+    let outcome = execute(command);
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error)
@@ -74,28 +62,39 @@ pub fn limit_malloc_arenas() {
     }
 }
 
-async fn execute(command: Command) -> anyhow::Result<()> {
+fn execute(command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Run(options) => run::run(options).await,
-        Command::Stats(options) => stats::show(options).await,
-        Command::Flows(options) => flows::list(options).await,
-        Command::Flow(options) => flows::show(options).await,
-        Command::Watch(options) => flows::watch(options).await,
-        Command::Queues(options) => queues::show(options).await,
-        Command::Topology(options) => topology::show(options).await,
-        Command::Cluster(agent) => cluster::show(agent).await,
-        Command::Doctor(options) => doctor::run_checks(options).await,
-        Command::Cleanup(target) => cleanup::clean_up(target).await,
-        Command::Why(options) => why::show(options).await,
-        Command::Tap(options) => tap::tap(options).await,
-        Command::Audit(options) => audit::show(options).await,
-        Command::Messages(command) => repair::messages::execute(command).await,
-        Command::Dlq(command) => repair::dlq::execute(command).await,
-        Command::Jobs(options) => repair::jobs::execute(options).await,
+        Command::Run(options) => block_on(run::run(run::prepare(options)?)),
+        Command::Stats(options) => block_on(stats::show(options)),
+        Command::Flows(options) => block_on(flows::list(options)),
+        Command::Flow(options) => block_on(flows::show(options)),
+        Command::Watch(options) => block_on(flows::watch(options)),
+        Command::Queues(options) => block_on(queues::show(options)),
+        Command::Topology(options) => block_on(topology::show(options)),
+        Command::Cluster(agent) => block_on(cluster::show(agent)),
+        Command::Doctor(options) => block_on(doctor::run_checks(options)),
+        Command::Cleanup(target) => block_on(cleanup::clean_up(target)),
+        Command::Why(options) => block_on(why::show(options)),
+        Command::Tap(options) => block_on(tap::tap(options)),
+        Command::Audit(options) => block_on(audit::show(options)),
+        Command::Messages(command) => block_on(repair::messages::execute(command)),
+        Command::Dlq(command) => block_on(repair::dlq::execute(command)),
+        Command::Jobs(options) => block_on(repair::jobs::execute(options)),
         Command::Backup(options) => backup::back_up(options),
-        Command::Health(options) => health::check(options).await,
+        Command::Health(options) => block_on(health::check(options)),
         Command::Completions { shell } => print_completions(shell),
     }
+}
+
+fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    // With two threads, a tap's copies are read while verdicts are decided, which keeps the tap
+    // from falling behind on a busy machine. More threads would only cost memory.
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let outcome = runtime.block_on(command);
+    // A name lookup or a blocked terminal must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
 }
 
 fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {

@@ -8,16 +8,26 @@ use super::signals::{Hangups, stop_signal};
 use super::{arguments, errors, flows, text};
 use crate::api::views;
 use crate::app::Agent;
+use crate::brokers::wire;
 use crate::clock;
 use crate::config::{Config, Overrides, Reloaded};
 use crate::model::flow::Capture;
 use crate::model::{Name, State};
 use crate::store::Transition;
+use crate::wire::PacketSocket;
 
 /// Keeps the terminal readable during an incident.
 const MAX_LINES_PER_SECOND: u32 = 50;
 
-pub async fn run(options: arguments::Run) -> anyhow::Result<()> {
+/// What must be done while the process has only one thread.
+pub struct Prepared {
+    config: Config,
+    overrides: Overrides,
+    sockets: Vec<PacketSocket>,
+    is_quiet: bool,
+}
+
+pub fn prepare(options: arguments::Run) -> anyhow::Result<Prepared> {
     let overrides = Overrides {
         capture: options.capture,
         database: options.db,
@@ -26,12 +36,23 @@ pub async fn run(options: arguments::Run) -> anyhow::Result<()> {
         ..options.target.into()
     };
     let config = Config::load(&overrides)?;
+    let on_wire = config.brokers.iter().filter(|broker| broker.capture == Capture::Wire);
+    let sockets = match on_wire.map(|broker| broker.nodes.len()).sum() {
+        0 => Vec::new(),
+        count => wire::open_sockets(count)?,
+    };
+    Ok(Prepared { config, overrides, sockets, is_quiet: options.quiet })
+}
+
+pub async fn run(
+    Prepared { config, overrides, sockets, is_quiet }: Prepared,
+) -> anyhow::Result<()> {
     start_logging();
     let names: Vec<Name> = config.brokers.iter().map(|broker| broker.name.clone()).collect();
     let stop_signal = stop_signal()?;
     tokio::spawn(reload_at_each_hangup(Hangups::listen()?, config.clone(), overrides));
-    let agent = Agent::start(config).await?;
-    if !options.quiet {
+    let agent = Agent::start(config, sockets).await?;
+    if !is_quiet {
         let commits = agent.live_feed().subscribe();
         // Print on a separate thread, because writing to a terminal or a pipe can block.
         std::thread::spawn(move || print_flows(commits, &names));
@@ -81,7 +102,7 @@ async fn reload_at_each_hangup(mut hangups: Hangups, running: Config, overrides:
     }
 }
 
-/// Prints every flow except a tapped one whose first verdict is `COMPLETED`. Returns when the agent
+/// Prints every flow except one under full capture whose first verdict is `COMPLETED`. Returns when the agent
 /// stops or stdout is closed.
 fn print_flows(mut commits: Receiver<Arc<[Transition]>>, brokers: &[Name]) -> anyhow::Result<()> {
     let mut second = 0;
@@ -96,7 +117,9 @@ fn print_flows(mut commits: Receiver<Arc<[Transition]>>, brokers: &[Name]) -> an
             lines = 0;
         }
         let is_routine = |it: &&Transition| {
-            it.flow.state == State::Completed && it.flow.capture == Capture::Tap && !it.is_amendment
+            it.flow.state == State::Completed
+                && it.flow.capture != Capture::Sample
+                && !it.is_amendment
         };
         for Transition { broker, flow, .. } in transitions.iter().filter(|it| !is_routine(it)) {
             lines += 1;

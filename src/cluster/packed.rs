@@ -98,6 +98,7 @@ fn write_event(role: Role, event: &MessageEvent, record: Vec<u8>) -> postcard::R
         partition,
         redeliveries,
         hides_rejection,
+        is_update,
     } = event;
     let CallFields {
         message_id,
@@ -120,6 +121,7 @@ fn write_event(role: Role, event: &MessageEvent, record: Vec<u8>) -> postcard::R
         (message_id, correlation_id, reply_to, answers_to, echoes),
         (has_hidden_id, reply_to_matches_wildcard, time_to_live, trace),
         (call_role, request, readings, peer, partition, redeliveries, hides_rejection),
+        is_update,
     );
     postcard::to_extend(&fields, record)
 }
@@ -132,6 +134,7 @@ fn read_event(record: &[u8]) -> postcard::Result<Routed> {
         (message_id, correlation_id, reply_to, answers_to, echoes),
         (has_hidden_id, reply_to_matches_wildcard, time_to_live, trace),
         (call_role, request, readings, peer, partition, redeliveries, hides_rejection),
+        is_update,
     ) = postcard::from_bytes(record)?;
     let call = CallFields {
         message_id,
@@ -162,6 +165,7 @@ fn read_event(record: &[u8]) -> postcard::Result<Routed> {
         partition,
         redeliveries,
         hides_rejection,
+        is_update,
     });
     Ok(match role {
         Role::Any => Routed::Observation(Observation::Message(event)),

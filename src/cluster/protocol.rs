@@ -31,7 +31,7 @@ use crate::model::{Name, Timestamp};
 /// A generous size for one encoded event, in bytes, for preallocating buffers.
 const USUAL_EVENT: usize = 256;
 /// Each gossip datagram carries the version, so members of two versions never learn of each other.
-pub const PROTOCOL_VERSION: u8 = 3;
+pub const PROTOCOL_VERSION: u8 = 4;
 
 const FORMAT: Slim = Slim::new().with_header(false);
 

@@ -186,8 +186,18 @@ fn broker(
     let capture = match word(&section.capture).as_deref() {
         None | Some("sample") => Capture::Sample,
         Some("tap") => Capture::Tap,
+        Some("wire") if protocol == Protocol::Kafka => {
+            return Err(invalid!(
+                "capture",
+                "Kafka's records are all read from its topics, so it needs no \"wire\": leave this out"
+            ));
+        }
+        Some("wire") => Capture::Wire,
         Some(other) => {
-            return Err(invalid!("capture", "{other:?} is not a mode: use \"sample\" or \"tap\""));
+            return Err(invalid!(
+                "capture",
+                "{other:?} is not a mode: use \"sample\", \"wire\" or \"tap\""
+            ));
         }
     };
     let name = section.name.as_deref().unwrap_or("main").trim();

@@ -447,6 +447,23 @@ impl FlowSpans<'_> {
                 Any::Float(latency.error.as_millis_f64()),
             );
         }
+        let times = [
+            ("brokerscope.queued_ms", flow.queued_for()),
+            ("brokerscope.responder_ms", flow.in_responder_for()),
+        ];
+        for (key, time) in times.into_iter().filter_map(|(key, time)| Some((key, time?))) {
+            span.attribute(field::ATTRIBUTES, key, Any::Float(time.as_millis_f64()));
+        }
+        if flow.redeliveries > 0 {
+            let count = Any::Integer(flow.redeliveries.into());
+            span.attribute(field::ATTRIBUTES, "brokerscope.redeliveries", count);
+        }
+        if let Some(producer) = &flow.producer {
+            text(span, "brokerscope.producer", producer);
+        }
+        if let Some(consumer) = flow.consumer() {
+            text(span, "brokerscope.consumer", consumer);
+        }
         if let Some(ratio) = self.coverage {
             span.attribute(field::ATTRIBUTES, "brokerscope.coverage.ratio", Any::Float(ratio));
         }

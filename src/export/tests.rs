@@ -37,6 +37,8 @@ fn flow(id: u64, state: State) -> Flow {
         source: LatencySource::Broker,
     };
     Flow {
+        producer: None,
+        redeliveries: 0,
         id: FlowId(id),
         request_address: Some("orders".into()),
         reply_to: ReplyTo { kind: ReplyKind::Queue, address: "replies".into() },

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::call::{Peer, Reading, RequestDetails, Role};
 use super::capture::profile::SourceProfile;
 use super::flow::{MatchedBy, ReplyTo};
-use super::ids::hash;
+use super::ids::{hash, is_generated_name};
 use super::time_bounds::TimeBounds;
 use super::trace_context::TraceContext;
 use super::{BrokerMessageKey, FlowId, Name, TimeDelta, Timestamp};
@@ -42,6 +42,8 @@ pub struct MessageEvent {
     pub redeliveries: u32,
     /// A rejection would dead-letter the message out of the source's sight.
     pub hides_rejection: bool,
+    /// The event only adds a stage to a message that has been reported, and starts no flow.
+    pub is_update: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,6 +61,10 @@ pub enum Stage {
     },
     /// Published, and routed to no queue.
     Unroutable,
+    /// Published, and refused by the broker.
+    Refused,
+    /// Rejected by its consumer, and not requeued.
+    Rejected,
 }
 
 /// What a source can tell about a message that it finds in a queue.
@@ -126,6 +132,7 @@ impl MessageEvent {
             partition: None,
             redeliveries: 0,
             hides_rejection: false,
+            is_update: false,
         }
     }
 
@@ -145,6 +152,14 @@ impl MessageEvent {
         let sent = TimeBounds::seen_at(at);
         let event = Self::new(self.source, self.address.clone(), self.identity, stage, sent);
         Self { broker_id: self.broker_id, ..event }
+    }
+
+    /// A notification of a delivery from a temporary queue gives only the broker's id, so there that
+    /// id must be the identity. A queue with a generated name may be temporary.
+    pub fn identify_as_announced(&mut self) {
+        if self.address_is_temporary || is_generated_name(&self.address) {
+            self.identity = self.key().0;
+        }
     }
 
     /// The key by which an expiry or a dead letter finds its request.
@@ -167,8 +182,47 @@ impl MessageEvent {
 
     /// The id of the flow that this request starts. All attempts of one call share it.
     pub fn flow_id(&self, broker: &str) -> FlowId {
+        FlowId::new(broker, &self.address, self.call_identity())
+    }
+
+    fn call_identity(&self) -> u64 {
         let key = self.attempt().and_then(|_| self.call.answers_to.iter().max_by_key(|it| it.kind));
-        FlowId::new(broker, &self.address, key.map_or(self.identity, |key| key.hash))
+        key.map_or(self.identity, |key| key.hash)
+    }
+
+    pub fn reference(&self) -> MessageRef {
+        MessageRef {
+            address: self.address.clone(),
+            identity: self.call_identity(),
+            key: self.key(),
+            reply_to: self.asks_for_reply().cloned(),
+            role: self.call.role,
+        }
+    }
+}
+
+/// As much of a reported message as the events of its later stages need.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MessageRef {
+    pub address: Name,
+    identity: u64,
+    key: BrokerMessageKey,
+    /// Set for a request.
+    pub reply_to: Option<ReplyTo>,
+    role: Role,
+}
+
+impl MessageRef {
+    /// The event of the message reaching `stage` at exactly `at`.
+    pub fn update(self, source: SourceProfile, stage: Stage, at: Timestamp) -> MessageEvent {
+        let Self { address, identity, key, reply_to, role } = self;
+        MessageEvent {
+            broker_id: Some(key),
+            not_before: Some(at),
+            call: CallFields { reply_to, role, ..CallFields::default() },
+            is_update: true,
+            ..MessageEvent::new(source, address, identity, stage, TimeBounds::seen_at(at))
+        }
     }
 }
 

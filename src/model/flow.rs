@@ -93,6 +93,16 @@ vocabulary! {
         ReplyOnWrongPartition = 44,
         ReplyIdInOtherForm = 45,
         ReplyUnreadable = 46,
+        Rejected = 47,
+        Refused = 48,
+
+        TlsTraffic = 50,
+        UndecodedProtocol = 51,
+        UnreadConnection = 52,
+        RingOverflow = 53,
+        PacketsMissing = 54,
+        ConnectionJoined = 55,
+        UncapturedNode = 56,
     }
 }
 
@@ -120,7 +130,7 @@ impl Reason {
             Self::AgentStopped => "brokerscope was not running at the time",
             Self::ObservationsShed => "brokerscope was overloaded and dropped observations",
             Self::UnwatchedNode => "the cluster has a node that is not listed in `urls`",
-            Self::CaptureIncomplete => "the tap may have missed messages at the time",
+            Self::CaptureIncomplete => "the capture may have missed messages at the time",
             Self::RecordsDeleted => "records of the time were deleted before they were read",
             Self::ReplyTopicUnread => {
                 "the reply topic's records of the time have not all been read"
@@ -148,6 +158,19 @@ impl Reason {
             Self::ReplyIdInOtherForm => {
                 "a reply was sent, but with the request's id in another form, such as text for bytes"
             }
+            Self::Rejected => "the consumer rejected the request, and sent no reply",
+            Self::Refused => "the broker refused the request",
+            Self::TlsTraffic => "a connection used TLS, which cannot be read from the wire",
+            Self::UndecodedProtocol => {
+                "a connection used a protocol that is not read from the wire"
+            }
+            Self::UnreadConnection => "the broker had a connection on no port that was being read",
+            Self::RingOverflow => "packets came faster than brokerscope read them",
+            Self::PacketsMissing => "a TCP stream had a hole, as a packet was not captured",
+            Self::ConnectionJoined => {
+                "a connection that was joined in the middle carried a message that could not be read"
+            }
+            Self::UncapturedNode => "a broker node had no agent that read its packets",
             Self::ReplyUnreadable => {
                 "a reply was seen, but whether it is an error could not be read"
             }
@@ -178,6 +201,7 @@ vocabulary! {
         Broker = 0,
         Observed = 1,
         Message = 2,
+        Wire = 3,
     }
 }
 
@@ -193,6 +217,7 @@ vocabulary! {
     Capture {
         Sample = 0,
         Tap = 1,
+        Wire = 2,
     }
 }
 
@@ -208,6 +233,13 @@ vocabulary! {
         ReaderChanged = 6,
         MemberLost = 7,
         ClockStepped = 8,
+        TlsTraffic = 9,
+        UndecodedProtocol = 10,
+        UnreadConnection = 11,
+        RingOverflow = 12,
+        PacketsMissing = 13,
+        ConnectionJoined = 14,
+        UncapturedNode = 15,
     }
 }
 
@@ -236,6 +268,13 @@ impl GapCause {
             Self::ReaderChanged => Reason::ReaderChanged,
             Self::MemberLost => Reason::MemberLost,
             Self::ClockStepped => Reason::ClockStepped,
+            Self::TlsTraffic => Reason::TlsTraffic,
+            Self::UndecodedProtocol => Reason::UndecodedProtocol,
+            Self::UnreadConnection => Reason::UnreadConnection,
+            Self::RingOverflow => Reason::RingOverflow,
+            Self::PacketsMissing => Reason::PacketsMissing,
+            Self::ConnectionJoined => Reason::ConnectionJoined,
+            Self::UncapturedNode => Reason::UncapturedNode,
         }
     }
 }
@@ -259,6 +298,9 @@ vocabulary! {
         Retried = 10,
         /// The last time that the broker delivered the request again.
         Redelivered = 11,
+        Acknowledged = 12,
+        /// The consumer rejected the request, and did not ask for it to be requeued.
+        Rejected = 13,
     }
 }
 
@@ -337,6 +379,9 @@ pub struct Flow {
     /// What was seen between the request and its reply.
     pub events: Vec<Event>,
     pub labels: Labels,
+    /// The client that sent the request, if the source shows it.
+    pub producer: Option<Name>,
+    pub redeliveries: u32,
 }
 
 /// The names that a flow's messages, its clients or its route give it.
@@ -368,10 +413,20 @@ impl Flow {
         parent.map_or_else(|| self.id.trace_id(), |parent| parent.trace_id)
     }
 
-    /// How long the request waited in its queue, if a tap saw its publication and its delivery.
+    /// How long the request waited in its queue, if its publication and its delivery were both seen.
     pub fn queued_for(&self) -> Option<TimeDelta> {
         let queued = self.event(EventKind::Delivered)?.at - self.started_at;
         Some(self.latency.map_or(queued, |latency| queued.min(latency.value)))
+    }
+
+    /// From the request's first delivery to its reply.
+    pub fn in_responder_for(&self) -> Option<TimeDelta> {
+        Some(self.latency?.value - self.queued_for()?)
+    }
+
+    /// The client that the request was first delivered to.
+    pub fn consumer(&self) -> Option<&Name> {
+        self.event(EventKind::Delivered)?.detail.as_ref()
     }
 
     pub fn event(&self, kind: EventKind) -> Option<&Event> {

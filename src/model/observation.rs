@@ -60,6 +60,21 @@ pub enum Observation {
         periods: Vec<(Name, Interval)>,
         is_final: bool,
     },
+    Captured(Box<Captured>),
+}
+
+/// How far the packets of one server have been read. It is a claim, and keeps a claim's order.
+///
+/// A node may consist of several servers that share their queues. It is complete for the periods in
+/// which all of them are.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Captured {
+    pub node: NodeIndex,
+    pub server: u64,
+    /// All the node's servers, as this server's agent knows them.
+    pub servers: Vec<u64>,
+    /// Every message and delivery on the server in this period has been reported.
+    pub unbroken: Interval,
 }
 
 /// A claim that every message within `scope` on `node` during `period` has been reported.
@@ -123,6 +138,7 @@ impl Observation {
             | Self::DeadLettersUnread { node, .. }
             | Self::ReplyQueueDeleted { broker_clock: Some((node, _)), .. }
             | Self::Gap(Gap { node: Some(node), .. }) => *node = number,
+            Self::Captured(captured) => captured.node = number,
             Self::Counters(snapshot) => Arc::make_mut(snapshot).node = number,
             Self::Gap(_) | Self::Checkpoint(_) | Self::ReplyQueueDeleted { .. } => {}
         }

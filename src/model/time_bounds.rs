@@ -31,22 +31,43 @@ pub enum Clock {
     Agent,
     /// The timestamps of the records, which may be read long after they were written.
     Record,
+    /// The kernel's timestamps of the packets, on the host with this number.
+    Packet(Host),
 }
+
+/// Tells apart the hosts whose packets are read. It is 0 for an agent that is in no cluster.
+pub type Host = u16;
+
+/// Members whose clocks differ by more than this do not work together.
+pub const CLOCK_TOLERANCE: TimeDelta = TimeDelta::millis(500);
 
 impl TimeBounds {
     pub fn seen_at(latest: Timestamp) -> Self {
         Self { earliest: None, latest, sender_clock: None, broker_clock: None, clock: Clock::Agent }
     }
 
+    /// For a message whose last packet passed at `at`. Another host's clock may be behind.
+    pub fn captured_at(at: Timestamp, host: Host) -> Self {
+        let earliest = Some(if host == 0 { at } else { at - CLOCK_TOLERANCE });
+        Self { earliest, clock: Clock::Packet(host), ..Self::seen_at(at) }
+    }
+
     /// When the message counts as seen, by the clock on which its broker's flows are judged.
     pub fn noticed(&self) -> Timestamp {
         match self.clock {
-            Clock::Agent => self.latest,
+            Clock::Agent | Clock::Packet(_) => self.latest,
             Clock::Record => self.estimate(),
         }
     }
 
     pub fn merge(&mut self, other: &Self) {
+        // A packet's time is exact, and no other adds to it.
+        match (self.clock, other.clock) {
+            (Clock::Packet(_), Clock::Packet(_)) if self.latest <= other.latest => return,
+            (_, Clock::Packet(_)) => return *self = *other,
+            (Clock::Packet(_), _) => return,
+            _ => {}
+        }
         self.earliest = self.earliest.max(other.earliest);
         self.latest = self.latest.min(other.latest);
         self.sender_clock = least(self.sender_clock, other.sender_clock);
@@ -86,6 +107,11 @@ impl TimeBounds {
 
 /// The time from a request to its reply, unless no clock gives a figure that can be true.
 pub fn latency(request: &TimeBounds, reply: &TimeBounds) -> Option<Latency> {
+    if let (Clock::Packet(host), Clock::Packet(reply_host)) = (request.clock, reply.clock) {
+        let value = (reply.latest - request.latest).max(TimeDelta::ZERO);
+        let error = if host == reply_host { TimeDelta(1) } else { CLOCK_TOLERANCE };
+        return Some(Latency { value, error, source: LatencySource::Wire });
+    }
     if let (Some((node, sent)), Some((reply_node, replied))) =
         (request.broker_clock, reply.broker_clock)
         && node == reply_node

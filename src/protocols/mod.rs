@@ -2,7 +2,10 @@
 
 pub mod amqp091;
 pub mod amqp10;
+pub mod connection;
 pub mod core;
 #[cfg(feature = "kafka")]
 pub mod kafka_record;
+pub mod openwire;
 pub mod rabbit_stream;
+pub mod traffic;

@@ -11,6 +11,10 @@ use crate::model::{Flow, Name, TimeDelta, Timestamp};
 /// Selects the columns that [`read`] expects, from `rr_flow f` and `rr_expectation r`.
 const SELECT: &str = "SELECT f.*, r.broker, r.request_address FROM rr_flow f CROSS JOIN rr_expectation r ON r.id = f.route";
 
+/// The events that nearly every flow has on the wire, and that a row of their own would slow down.
+const EVENT_COLUMNS: [(EventKind, &str); 2] =
+    [(EventKind::Delivered, "delivered_after"), (EventKind::Acknowledged, "acknowledged_after")];
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FlowRow {
     pub seq: i64,
@@ -22,7 +26,7 @@ pub struct FlowRow {
 pub fn write(connection: &Connection, row: &FlowRow, flow: &Flow) -> Result<()> {
     // Try `INSERT OR IGNORE` first: for `INSERT OR REPLACE`, SQLite copies each page before
     // changing it.
-    let insert = "INSERT OR IGNORE INTO rr_flow VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)";
+    let insert = "INSERT OR IGNORE INTO rr_flow VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)";
     let after_start = |at: Timestamp| at - flow.started_at;
     let parent = flow.trace.as_ref();
     let values = params![
@@ -54,6 +58,11 @@ pub fn write(connection: &Connection, row: &FlowRow, flow: &Flow) -> Result<()> 
         flow.labels.error_type,
         flow.labels.requester,
         flow.labels.responder,
+        flow.event(EventKind::Delivered).map(|event| after_start(event.at)),
+        flow.event(EventKind::Acknowledged).map(|event| after_start(event.at)),
+        flow.redeliveries,
+        flow.producer,
+        flow.consumer(),
     ];
     if connection.prepare_cached(insert)?.execute(values)? == 0 {
         connection.prepare_cached(&insert.replace("IGNORE", "REPLACE"))?.execute(values)?;
@@ -61,7 +70,7 @@ pub fn write(connection: &Connection, row: &FlowRow, flow: &Flow) -> Result<()> 
     Ok(())
 }
 
-/// Returns the row's bookkeeping, its broker's name, and its flow without the events.
+/// Returns the row's bookkeeping, its broker's name, and its flow without the events of `rr_event`.
 fn read(row: &Row) -> Result<(FlowRow, Name, Flow)> {
     let started_at: Timestamp = row.get("started_at")?;
     let after_start = |column| row.get::<_, Option<TimeDelta>>(column);
@@ -80,6 +89,13 @@ fn read(row: &Row) -> Result<(FlowRow, Name, Flow)> {
         sampled: linked_trace.is_none(),
         state: None,
     });
+
+    let details = [row.get("consumer")?, None];
+    let mut events = Vec::new();
+    for ((kind, column), detail) in EVENT_COLUMNS.into_iter().zip(details) {
+        events
+            .extend(after_start(column)?.map(|after| Event::new(kind, started_at + after, detail)));
+    }
 
     let flow = Flow {
         id: row.get("id")?,
@@ -100,7 +116,9 @@ fn read(row: &Row) -> Result<(FlowRow, Name, Flow)> {
         reply_count: row.get("reply_count")?,
         capture: row.get("capture")?,
         trace,
-        events: Vec::new(),
+        events,
+        producer: row.get("producer")?,
+        redeliveries: row.get("redeliveries")?,
         labels: Labels {
             convention: row.get("convention")?,
             operation: row.get("operation")?,
@@ -133,12 +151,14 @@ pub fn write_events(
     flow: &Flow,
     verdict_at: Option<Timestamp>,
 ) -> Result<()> {
-    if flow.events.is_empty() && verdict_at.is_none() {
+    let has_row = |event: &&Event| EVENT_COLUMNS.iter().all(|(kind, _)| *kind != event.kind);
+    let mut events = flow.events.iter().filter(has_row).peekable();
+    if events.peek().is_none() && verdict_at.is_none() {
         return Ok(());
     }
     let mut insert = connection
         .prepare_cached("INSERT OR REPLACE INTO rr_event VALUES (?, ?, ?, ?, ?, ?, ?)")?;
-    for event in &flow.events {
+    for event in events {
         let queue = event.dead_letter.as_ref().map(|location| &location.queue);
         let id = event.dead_letter.as_ref().map(|location| &location.id);
         insert.execute((seq, event.kind, -1, event.at, &event.detail, queue, id))?;

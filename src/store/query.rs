@@ -213,11 +213,10 @@ impl Reader {
     pub fn timeline(&self, stored: &StoredFlow) -> Result<Vec<Event>> {
         let flow = &stored.flow;
         let mut events = flows::read_events(&self.0, stored.seq)?;
-        let ends = [
-            (EventKind::Requested, flow.deadline.map(|_| flow.started_at)),
-            (EventKind::Replied, flow.replied_at),
-        ];
-        events.extend(ends.into_iter().filter_map(|(kind, at)| Some(Event::new(kind, at?, None))));
+        events.extend_from_slice(&flow.events);
+        let requested = Event::new(EventKind::Requested, flow.started_at, flow.producer.clone());
+        events.extend(flow.deadline.map(|_| requested));
+        events.extend(flow.replied_at.map(|at| Event::new(EventKind::Replied, at, None)));
         events.sort_by_key(|event| (event.at, event.kind));
         Ok(events)
     }

@@ -101,6 +101,19 @@ run_workload() {
     jvm=(-XX:+UseParallelGC -Xms1G)
     shift
   fi
+  if [[ ${1-} == --traces-to ]]; then
+    add_java_agent "$2"
+    shift 2
+  fi
   exec java "${jvm[@]}" -XX:-UsePerfData -Dfile.encoding=UTF-8 -Djava.net.preferIPv4Stack=true \
     -cp "$classpath" workload.Main "$@"
+}
+
+# add_java_agent URL adds OpenTelemetry's agent to the caller's array `jvm`. With its default queue
+# the agent drops half the spans of a saturated client.
+add_java_agent() {
+  "$testbed/setup" java-agent
+  jvm+=("-javaagent:$(java_agent_home)/opentelemetry-javaagent.jar" -Dotel.javaagent.logging=none
+    "-Dotel.exporter.otlp.endpoint=$1" -Dotel.metrics.exporter=none -Dotel.logs.exporter=none
+    -Dotel.bsp.max.queue.size=65536 -Xshare:off)
 }

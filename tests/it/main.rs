@@ -28,7 +28,7 @@ mod conservation;
 mod console;
 #[cfg(feature = "broker-tests")]
 mod export;
-#[cfg(feature = "broker-tests")]
+#[cfg(all(feature = "broker-tests", target_os = "linux"))]
 mod frameworks;
 #[cfg(feature = "broker-tests")]
 mod jaeger;
@@ -44,3 +44,5 @@ mod sidecar;
 mod simulated;
 #[cfg(feature = "broker-tests")]
 mod soak;
+#[cfg(all(feature = "broker-tests", target_os = "linux"))]
+mod wire;

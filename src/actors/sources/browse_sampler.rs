@@ -11,11 +11,15 @@ use crate::brokers::{BrokerError, Browser};
 use crate::clock;
 use crate::model::capture::sampler::{BrowseResult, Sampler};
 use crate::model::capture::watch_list::WatchList;
+use crate::model::flow::Capture;
 use crate::model::route::RouteRules;
-use crate::model::{Name, QueueSnapshot};
+use crate::model::{Name, QueueSnapshot, TimeDelta};
 
 /// An address with more queues holding messages than this is a topic with many subscribers.
 const MAX_QUEUES_PER_ADDRESS: usize = 8;
+/// Browsing stops once the wire has missed nothing for this long, which is time enough to find the
+/// requests that are older than the capture.
+const WIRE_PERIOD: TimeDelta = TimeDelta::seconds(5);
 
 #[derive(Clone)]
 pub struct BrowseSampler(pub Source, pub Arc<dyn Browser>);
@@ -33,7 +37,8 @@ impl Poller for BrowseSampler {
         let mut views = self.0.view().subscribe();
         views.mark_changed();
         let mut rules = self.0.broker.config.routes.subscribe();
-        let sampler = Sampler::new(RouteRules::clone(&rules.borrow_and_update()));
+        let mut sampler = Sampler::new(RouteRules::clone(&rules.borrow_and_update()));
+        sampler.is_beside_wire = self.0.broker.config.capture == Capture::Wire;
         Ok(State { views, rules, sampler })
     }
 
@@ -56,7 +61,16 @@ impl BrowseSampler {
         let Source { broker, sender, .. } = &self.0;
         let watch_list = broker.watch_list.borrow().clone();
         sender.send(state.sampler.add_snapshot(snapshot, &watch_list)).await;
+        let unbroken = *self.0.outputs().wire_unbroken.borrow();
+        let is_wire_enough = unbroken.is_some_and(|period| {
+            period.through - period.from > WIRE_PERIOD
+                && snapshot.asked_at - period.through < WIRE_PERIOD
+        });
         for address in state.sampler.due(snapshot, &watch_list) {
+            // The wire does not show what the broker moves to a dead-letter or expiry queue.
+            if is_wire_enough && !snapshot.addresses[&address].kind().is_dlq() {
+                continue;
+            }
             let results =
                 self.browse_address(&address, snapshot, &state.sampler, &watch_list).await?;
             sender

@@ -12,6 +12,8 @@ pub mod tap_reader;
 pub mod tap_store;
 pub mod tap_watcher;
 pub mod topology_refresher;
+pub mod wire_reader;
+pub mod wire_surveyor;
 
 use std::sync::Arc;
 
@@ -27,6 +29,8 @@ use self::tap_handle::LocalTap;
 use self::tap_reader::TapReader;
 use self::tap_watcher::TapWatcher;
 use self::topology_refresher::TopologyRefresher;
+use self::wire_reader::WireReader;
+use self::wire_surveyor::WireSurveyor;
 use super::cluster::node_identifier::NodeIdentifier;
 use super::polling::Poller;
 use super::supervisor::Child;
@@ -50,6 +54,7 @@ pub fn lasting(
         taps.iter().map(|tap| TapReader(tap.clone()).into_child("tap_reader")).collect();
     for node in broker.adapter.nodes() {
         let source = Source::new(broker, node, sender);
+        children.extend(of_wire(&source));
         if broker.cluster_state.is_some() {
             children.push(NodeIdentifier(source).into_child("node_identifier"));
         } else {
@@ -92,6 +97,17 @@ pub fn of_node(source: &Source, database: &Database) -> Vec<Child> {
         ),
     ];
     children.into_iter().flatten().collect()
+}
+
+fn of_wire(source: &Source) -> Vec<Child> {
+    let capture = source.broker.nodes[source.node.index as usize].capture.get().cloned();
+    let Some((wire, capture)) = source.node.wire.clone().zip(capture) else { return Vec::new() };
+    let source =
+        Source { sender: source.sender.from(Origin::Wire(source.node.index)), ..source.clone() };
+    vec![
+        WireReader(source.clone(), capture.clone()).into_child("wire_reader"),
+        WireSurveyor { source, wire, capture }.into_child("wire_surveyor"),
+    ]
 }
 
 pub fn of_log(

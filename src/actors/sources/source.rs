@@ -7,7 +7,7 @@ use tokio::sync::watch;
 
 use crate::actors::batch::Origin;
 use crate::actors::observation_sender::ObservationSender;
-use crate::actors::watched::{NodeView, WatchedBroker};
+use crate::actors::watched::{NodeOutputs, NodeView, WatchedBroker};
 use crate::brokers::Node;
 
 #[derive(Clone)]
@@ -24,6 +24,10 @@ impl Source {
 
     pub fn interval(&self) -> Duration {
         self.broker.config.sample_interval.as_duration()
+    }
+
+    pub fn outputs(&self) -> &NodeOutputs {
+        &self.broker.nodes[self.node.index as usize]
     }
 
     pub fn view(&self) -> &watch::Sender<Option<Arc<NodeView>>> {

@@ -161,6 +161,7 @@ impl Broker for Arc<MadeUp> {
             tap: Some(Tap::new(self.clone())),
             browser: None,
             notifications: None,
+            wire: None,
             log: None,
             topology: None,
             transports: Arc::new(NoQueues),

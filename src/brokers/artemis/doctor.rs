@@ -51,11 +51,10 @@ pub async fn run_checks(node: &Parts, cluster: &Cluster, config: &BrokerConfig) 
                     "list every node in `urls`",
                 ));
             }
-            checks.extend([
-                checker.notifications().await,
-                checker.browsing().await,
-                checker.tap().await,
-            ]);
+            checks.extend([checker.notifications().await, checker.browsing().await]);
+            if config.capture != Capture::Wire {
+                checks.push(checker.tap().await);
+            }
             checks.push(checker.amqp().await);
             match checker.settings().await {
                 Ok(more) => checks.extend(more),
@@ -207,21 +206,24 @@ impl NodeCheck<'_> {
     async fn tap(&self) -> Check {
         match (self.node.tap.try_install(self.link).await, self.config.capture) {
             (Ok(()), Capture::Tap) => Check::ok("tap", "may tap, so it sees every request"),
-            (Ok(()), Capture::Sample) => Check::limited(
+            (Ok(()), _) => Check::limited(
                 "tap",
                 "may tap, but is set to sample, which misses most healthy requests",
-                "run `brokerscope tap ROUTE --for 10m` when needed, or add to [[broker]]",
+                "run `brokerscope tap ROUTE --for 10m` when needed, or add this to [[broker]], or capture = \"wire\" on the broker's own host",
             )
             .with_lines(r#"capture = "tap""#),
             (Err(failure), Capture::Tap) => lacking("tap", &failure, &[permissions::TAP]),
-            (Err(failure), Capture::Sample) => {
+            (Err(failure), _) => {
                 Check { grade: Grade::Limited, ..lacking("tap", &failure, &[permissions::TAP]) }
             }
         }
     }
 
     async fn settings(&self) -> core::Result<Vec<Check>> {
-        let mut checks = vec![self.temporary_queues().await?, self.plugin().await?];
+        let mut checks = Vec::new();
+        if self.config.capture != Capture::Wire {
+            checks.extend([self.temporary_queues().await?, self.plugin().await?]);
+        }
         checks.extend(self.unsampled().await);
         checks.extend(self.exclusive_diverts().await?);
         checks.extend(self.mirrors().await?);

@@ -1,7 +1,10 @@
 //! Fuzz targets that decode arbitrary bytes as Core frames and as dead letters' headers.
 
+use std::sync::LazyLock;
+
 use bytes::BytesMut;
 
+use super::capture::wire::content::Content;
 use super::core::contents;
 use super::dlq::{filters, summary};
 use super::view::Fields;
@@ -14,6 +17,7 @@ use crate::protocols::core::framing::{Decoder, Frame};
 use crate::protocols::core::message::Message;
 use crate::protocols::core::packet::{Incoming, Part};
 use crate::protocols::core::wire::Writer;
+use crate::protocols::traffic::action;
 
 const NAMES: [&str; 14] = [
     "_AMQ_ORIG_ADDRESS",
@@ -102,4 +106,12 @@ pub fn dead_letter(bytes: &[u8]) {
         assert!(quotes.is_multiple_of(2), "{handle:?} ends a string of its filter");
     }
     track_alone(dead_letter.request.map(Observation::Message));
+}
+
+pub fn captured(message: &action::Message) {
+    static INTERPRETER: LazyLock<Interpreter> = LazyLock::new(Interpreter::default);
+    if let Some(content) = Content::read(message, &INTERPRETER, NOW) {
+        content.fingerprint();
+        content.fields.into_event(EventContext::published("work".into(), 0, NOW), &INTERPRETER);
+    }
 }

@@ -14,7 +14,7 @@ use crate::protocols::core;
 
 const PAGE_SIZE: usize = 1_000;
 const MAX_CONSUMERS: usize = 2_000;
-const EVERYTHING: &str = r#"{"field":"","operation":"","value":""}"#;
+pub const EVERYTHING: &str = r#"{"field":"","operation":"","value":""}"#;
 
 #[derive(Deserialize)]
 struct Page<T> {
@@ -179,6 +179,10 @@ pub async fn queues_where(link: &Control, field: &str, value: &str) -> core::Res
     Ok(list(link, "listQueues", &equals(field, value), PAGE_SIZE, PAGE_SIZE).await?.rows)
 }
 
+pub fn contains(field: &str, text: &str) -> String {
+    json!({"field": field, "operation": "CONTAINS", "value": text}).to_string()
+}
+
 fn equals(field: &str, value: &str) -> String {
     json!({"field": field, "operation": "EQUALS", "value": value}).to_string()
 }
@@ -190,8 +194,7 @@ pub async fn queues_on(link: &Control, address: &str) -> core::Result<Vec<(Name,
 }
 
 pub async fn queues_containing(link: &Control, text: &str) -> core::Result<Vec<QueueRow>> {
-    let condition = json!({"field": "name", "operation": "CONTAINS", "value": text}).to_string();
-    Ok(list(link, "listQueues", &condition, PAGE_SIZE, PAGE_SIZE).await?.rows)
+    Ok(list(link, "listQueues", &contains("name", text), PAGE_SIZE, PAGE_SIZE).await?.rows)
 }
 
 pub async fn row_named(link: &Control, name: &str) -> core::Result<Option<QueueRow>> {
@@ -206,7 +209,7 @@ pub async fn few_queues(link: &Control, most: usize) -> core::Result<Option<Vec<
 }
 
 /// Reads all rows if there are at most `most`, and otherwise the first `part` rows.
-async fn list<T: DeserializeOwned>(
+pub async fn list<T: DeserializeOwned>(
     link: &Control,
     operation: &str,
     condition: &str,

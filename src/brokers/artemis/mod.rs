@@ -35,6 +35,7 @@ use self::address_settings::AddressSettings;
 use self::capture::browse::QueueSampler;
 use self::capture::notifications::Listener;
 use self::capture::tap::{Owner, Tapper};
+use self::capture::wire::ArtemisWire;
 use self::cluster::Cluster;
 use self::connection::Connection;
 use self::dlq::{ArtemisDlq, NodeClient};
@@ -48,6 +49,7 @@ use crate::config::AgentConfig;
 use crate::config::BrokerConfig;
 use crate::model::NodeIndex;
 use crate::model::capture::profile::SourceProfile;
+use crate::model::flow::Capture;
 use crate::model::repair::QueueSemantics;
 use futures_util::future::join_all;
 
@@ -69,6 +71,7 @@ struct Parts {
     notifications: Arc<Listener>,
     settings: Arc<AddressSettings>,
     tap: Arc<Tapper>,
+    wire: Option<Arc<ArtemisWire>>,
 }
 
 impl Artemis {
@@ -104,7 +107,11 @@ impl Artemis {
             let owner = Owner::of(agent, &config.name);
             let tap =
                 Tapper::new(index, connection.clone(), settings.clone(), owner, config, slot());
+            let wire = (config.capture == Capture::Wire).then(|| {
+                Arc::new(ArtemisWire::new(config, connection.clone(), settings.clone(), slot()))
+            });
             Parts {
+                wire,
                 connection,
                 settings,
                 tap: Arc::new(tap),
@@ -123,7 +130,7 @@ impl Artemis {
 #[async_trait]
 impl Broker for Artemis {
     fn profile(&self) -> SourceProfile {
-        view::SAMPLING
+        if self.config.capture == Capture::Wire { SourceProfile::WIRE } else { view::SAMPLING }
     }
 
     fn queue_semantics(&self) -> QueueSemantics {
@@ -138,6 +145,7 @@ impl Broker for Artemis {
             browser: Some(parts.messages.clone()),
             notifications: Some(parts.notifications.clone()),
             tap: Some(Tap::new(parts.tap.clone())),
+            wire: parts.wire.clone().map(|wire| wire as _),
             log: None,
             topology: None,
             name: parts.connection.endpoint.to_string().into(),
@@ -158,6 +166,7 @@ impl Broker for Artemis {
                 parts.push(("notifications".into(), node.notifications.health()));
                 parts.push(("messages".into(), node.messages.health()));
                 parts.extend(node.tap.health().map(|health| ("tap".into(), health)));
+                parts.extend(node.wire.as_ref().map(|wire| ("wire".into(), wire.health.get())));
             } else if matches!(connection, PartHealth::Failing(_))
                 && node.connection.control().is_ok()
             {

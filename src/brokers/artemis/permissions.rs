@@ -45,5 +45,5 @@ pub fn as_xml(all: &[Permissions]) -> String {
 
 pub fn for_capture(capture: Capture) -> String {
     let all = [MANAGE, MANAGEMENT_REPLIES, NOTIFICATIONS, BROWSE, TAP];
-    as_xml(&all[..all.len() - usize::from(capture == Capture::Sample)])
+    as_xml(&all[..all.len() - usize::from(capture != Capture::Tap)])
 }

@@ -31,7 +31,7 @@ const ACCEPTORS_MAX_AGE: TimeDelta = TimeDelta::minutes(10);
 /// The first version whose management shows its acceptors.
 const SHOWS_ACCEPTORS: [u32; 2] = [2, 20];
 /// The address prefixes of the broker's own queues, and of ours.
-const INTERNAL_PREFIXES: [&str; 5] = [
+pub const INTERNAL_PREFIXES: [&str; 5] = [
     "activemq.management",
     "$.artemis.internal.",
     "$sys.",
@@ -253,7 +253,7 @@ impl StatsReader {
         let mut all = Vec::new();
         let mut by_session = HashMap::default();
         let is_ours = |row: &listing::ConsumerRow| {
-            row.session.starts_with("brokerscope-") || row.client_id.starts_with(CLIENT_ID_PREFIX)
+            row.session.starts_with(CLIENT_ID_PREFIX) || row.client_id.starts_with(CLIENT_ID_PREFIX)
         };
         for row in rows.into_iter().filter(|row| !is_ours(row)) {
             let given = |text: String| (!text.is_empty()).then_some(text);

@@ -110,6 +110,7 @@ impl Broker for Kafka {
             browser: None,
             notifications: None,
             tap: None,
+            wire: None,
             log: Some(self.consumer.clone()),
             topology: Some(self.stats.clone()),
             name: self.name.clone(),

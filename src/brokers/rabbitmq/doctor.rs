@@ -60,10 +60,15 @@ async fn run(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(), Box<Chec
         ));
     }
     checks.push(streams(adapter).await.unwrap_or_else(|error| Check::lacking("streams", &error)));
-    checks.push(tap(adapter).await.unwrap_or_else(|error| match adapter.config.capture {
-        Capture::Tap => Check::failed("tap", &error),
-        Capture::Sample => Check::lacking("tap", &error),
-    }));
+    match adapter.config.capture {
+        Capture::Tap => {
+            checks.push(tap(adapter).await.unwrap_or_else(|it| Check::failed("tap", &it)))
+        }
+        Capture::Sample => {
+            checks.push(tap(adapter).await.unwrap_or_else(|it| Check::lacking("tap", &it)))
+        }
+        Capture::Wire => {}
+    }
     dead_letters(adapter, checks)
         .await
         .map_err(|error| Check::lacking("dead letters", &error).into())

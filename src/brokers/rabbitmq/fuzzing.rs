@@ -1,9 +1,12 @@
 //! Fuzz targets that read arbitrary bytes as frames of both protocols, and as dead letters.
 
+use std::sync::LazyLock;
+
 use bytes::{BufMut, Bytes, BytesMut};
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
 
+use super::capture::wire::content::with_content;
 use super::dlq::letter::Letter;
 use super::view;
 use crate::fuzzing::{NOW, headers, track_alone};
@@ -14,6 +17,7 @@ use crate::model::time_bounds::TimeBounds;
 use crate::model::{MessageEvent, Observation};
 use crate::protocols::amqp091::{Properties, Rewriter};
 use crate::protocols::rabbit_stream::{message, wire};
+use crate::protocols::traffic::action;
 
 const NAMES: [&str; 22] = [
     "x-death",
@@ -139,4 +143,11 @@ pub fn dead_letter(bytes: &[u8]) {
     let event = MessageEvent::new(view::FIREHOSE, "calls".into(), 0, Stage::Published, sent);
     let event = view::interpret(event, &properties, &Interpreter::default());
     track_alone([Observation::Message(event.into())]);
+}
+
+pub fn captured(message: &action::Message) {
+    static INTERPRETER: LazyLock<Interpreter> = LazyLock::new(Interpreter::default);
+    with_content(message, None, |content| {
+        (content.identity(), view::read_call(&content.properties, "work", &INTERPRETER))
+    });
 }

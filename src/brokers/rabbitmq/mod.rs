@@ -36,6 +36,7 @@ use tokio::sync::watch;
 
 use self::capture::notifications::Listener;
 use self::capture::tap::Firehose;
+use self::capture::wire::RabbitWire;
 use self::connection::Connection;
 use self::dlq::{Discovery, RabbitDlq};
 use self::management::Management;
@@ -49,6 +50,7 @@ use crate::brokers::Tap;
 use crate::config::{BrokerConfig, RabbitConfig};
 use crate::model::Name;
 use crate::model::capture::profile::SourceProfile;
+use crate::model::flow::Capture;
 use crate::model::repair::QueueSemantics;
 
 /// Every queue, exchange, consumer and parameter that we make has a name that starts with this.
@@ -62,6 +64,7 @@ pub struct RabbitMq {
     stats: Arc<StatsReader>,
     notifications: Arc<Listener>,
     tap: Arc<Firehose>,
+    wire: Option<Arc<RabbitWire>>,
     streams: Arc<StreamTopology>,
     messages: Arc<Messages>,
     dead_letters: Arc<RabbitDlq>,
@@ -91,6 +94,8 @@ impl RabbitMq {
             slot(),
         ));
         let tap = Arc::new(Firehose::new(connection.clone(), stats.clone(), config, slot()));
+        let wire = (config.capture == Capture::Wire)
+            .then(|| Arc::new(RabbitWire::new(config, cluster.clone(), stats.clone(), slot())));
         let streams = Arc::new(StreamTopology::new(connection.clone(), stats.clone(), slot()));
         let own_reads = tap.own_reads.clone();
         let dead_letters = Arc::new(RabbitDlq::new(connection.clone(), &stats, own_reads, config));
@@ -110,6 +115,7 @@ impl RabbitMq {
             stats,
             notifications,
             tap,
+            wire,
             streams,
             messages,
             dead_letters,
@@ -120,7 +126,7 @@ impl RabbitMq {
 #[async_trait]
 impl Broker for RabbitMq {
     fn profile(&self) -> SourceProfile {
-        view::UNTAPPED
+        if self.wire.is_some() { SourceProfile::WIRE } else { view::UNTAPPED }
     }
 
     fn queue_semantics(&self) -> QueueSemantics {
@@ -136,6 +142,7 @@ impl Broker for RabbitMq {
             browser: None,
             notifications: Some(self.notifications.clone()),
             tap: Some(Tap::new(self.tap.clone())),
+            wire: self.wire.clone().map(|wire| wire as _),
             log: None,
             topology: Some(self.streams.clone()),
             name: self.name.clone(),
@@ -155,6 +162,7 @@ impl Broker for RabbitMq {
             parts.push(("notifications".into(), self.notifications.health.get()));
             parts.extend(self.streams.health().map(|health| ("streams".into(), health)));
             parts.extend(self.tap.health().map(|health| ("tap".into(), health)));
+            parts.extend(self.wire.as_ref().map(|wire| ("wire".into(), wire.health.get())));
         } else if stats == PartHealth::Working {
             parts.push(("topology".into(), stats));
         }

@@ -52,7 +52,7 @@ pub fn for_repairs(cluster: &RabbitConfig, capture: Capture, queues: &RepairQueu
     let user = ["brokerscope", "brokerscope2"].into_iter().find(|name| !is_taken(name));
     let user = user.unwrap_or("brokerscope3");
     let (tag, exchanges) = match capture {
-        Capture::Sample => ("monitoring", "event"),
+        Capture::Sample | Capture::Wire => ("monitoring", "event"),
         Capture::Tap => ("administrator", "(event|trace)"),
     };
     let permissions = |vhost: &str, queues: &RepairQueues| {

@@ -22,6 +22,8 @@ use crate::lock;
 use crate::model::text::printable;
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The name of each of our connections starts with this.
+pub const CONNECTION_PREFIX: &str = "brokerscope ";
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 const ABORT_POLL: Duration = Duration::from_millis(10);
@@ -136,7 +138,7 @@ impl Session {
                 Ok(AsyncTcpStream::Plain(EscapingSocket::new(stream)))
             };
             let properties = ConnectionProperties::default()
-                .with_connection_name(format!("brokerscope {purpose}").into());
+                .with_connection_name(format!("{CONNECTION_PREFIX}{purpose}").into());
             lapin::Connection::connector(uri, socket::runtime(), connect, properties).await
         };
         let failure = match timeout(CONNECT_TIMEOUT, connecting).await {

@@ -1,7 +1,7 @@
 //! Turns the broker's statistics into totals that start with the agent and never fall.
 //!
-//! Those statistics come seconds late and leave AMQP 1.0 clients out. So while the firehose is on,
-//! its publish records are a second count of the same messages, and the higher count is used.
+//! Those statistics come seconds late and leave AMQP 1.0 clients out. So while the firehose or the
+//! wire is read, its publishes are a second count of the same messages, and the higher count is used.
 
 use foldhash::HashMap;
 
@@ -35,6 +35,9 @@ pub struct MonotonicTotals {
 
 impl MonotonicTotals {
     pub fn add_traced(&mut self, queue: &Name, now: Timestamp) {
+        if super::view::is_temporary(queue) {
+            return;
+        }
         if !self.by_queue.contains_key(queue) && self.by_queue.len() < MAX_QUEUES {
             self.by_queue.insert(queue.clone(), QueueTotals::default());
         }

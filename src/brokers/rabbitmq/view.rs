@@ -8,6 +8,7 @@ use crate::model::conventions::Interpreter;
 use crate::model::event::CallFields;
 use crate::model::flow::ReplyKind;
 use crate::model::ids::{hash, mix};
+use crate::protocols::amqp10::value::Value;
 use crate::protocols::amqp091::{Properties, fields};
 use lapin::message::Delivery;
 
@@ -38,6 +39,18 @@ pub fn is_temporary(name: &str) -> bool {
         .any(|prefix| name.starts_with(prefix))
 }
 
+/// The service that a message names as its sender. FastStream puts its own name and version there.
+pub fn sender(properties: &Properties) -> Option<Name> {
+    properties.app_id.filter(|id| !id.is_empty() && !id.starts_with("faststream-")).map(Name::from)
+}
+
+/// An AMQP 1.0 message id or correlation id, as the broker gives it to an AMQP 0-9-1 consumer.
+pub fn id_from_amqp10(id: Value) -> Vec<u8> {
+    let text = id.uuid().map(|uuid| uuid.urn().to_string());
+    let text = text.or_else(|| Some(id.unsigned()?.to_string()));
+    text.map_or_else(|| id.data.to_vec(), String::into_bytes)
+}
+
 pub fn replay_count(properties: &Properties) -> i64 {
     properties.headers.and_then(|headers| fields::number(headers, REPLAYS)).unwrap_or(0)
 }
@@ -50,9 +63,15 @@ pub fn content_hash(properties: &Properties, body: &[u8]) -> u64 {
     parts.into_iter().fold(0, |scope, part| hash(scope, part.unwrap_or_default()))
 }
 
-/// Identifies a message and its attempt, because the broker gives messages no id of its own.
-pub fn identity(properties: &Properties, content_hash: u64) -> u64 {
-    mix(content_hash, replay_count(properties) as u64)
+/// How much of a body goes into a message's identity. The wire skips the rest.
+pub const IDENTIFYING_BYTES: usize = 4_096;
+
+/// Identifies a message and its attempt, because the broker gives messages no id of its own. `start`
+/// is the start of a body of `length` bytes.
+pub fn identity(properties: &Properties, start: &[u8], length: usize) -> u64 {
+    let content = content_hash(properties, &start[..start.len().min(IDENTIFYING_BYTES)]);
+    let content = if length > IDENTIFYING_BYTES { mix(content, length as u64) } else { content };
+    mix(content, replay_count(properties) as u64)
 }
 
 /// The address that a STOMP destination stands for: a queue's name, or "exchange/key". The broker

@@ -123,6 +123,8 @@ fn step_name(kind: EventKind) -> &'static str {
         EventKind::SeenDelivered => "Seen with a consumer",
         EventKind::Delivered => "Delivered",
         EventKind::Redelivered => "Last delivered again",
+        EventKind::Acknowledged => "Acknowledged",
+        EventKind::Rejected => "Rejected",
         EventKind::Retried => "Last retried",
         EventKind::Progress => "Last progress reply",
         EventKind::CallerLeft => "The caller left",
@@ -137,6 +139,7 @@ fn evidence(detail: &FlowDetail) -> Markup {
     let flow = &detail.flow;
     let capture = match flow.capture {
         Capture::Tap => "full capture",
+        Capture::Wire => "the packets on the broker's ports",
         Capture::Sample => "sampling, as it lingered in a queue",
     };
     let deadline = flow.deadline_at.as_deref().zip(flow.deadline_source).map(|(at, source)| {
@@ -157,6 +160,7 @@ fn evidence(detail: &FlowDetail) -> Markup {
         let clock = match source {
             LatencySource::Broker => "by the broker's clock",
             LatencySource::Observed => "by when brokerscope saw each",
+            LatencySource::Wire => "by the packets' times",
             LatencySource::Message => "by the senders' clocks",
         };
         html! { (figures::duration(flow.latency_ms)) " ± " (figures::duration(flow.latency_error_ms)) ", " (clock) }

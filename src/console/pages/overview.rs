@@ -87,6 +87,7 @@ pub async fn show(visit: Visit) -> Outcome {
 
 fn describe(broker: &Broker) -> Markup {
     let capture = match (broker.capture, &broker.tap_cost, &broker.read_cost) {
+        (Capture::Wire, ..) => "read from the wire",
         (_, None, _) => "needs no tap",
         (Capture::Tap, ..) => "tapped",
         (_, _, Some(_)) => "counters only",

@@ -12,3 +12,4 @@ pub mod tap;
 pub mod unread_dead_letters;
 pub mod watch_list;
 pub mod wildcards;
+pub mod wire;

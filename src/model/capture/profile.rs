@@ -46,9 +46,20 @@ pub enum Proof {
     Marker,
     /// The broker keeps its messages, and every offset up to a checkpoint has been read.
     Offsets,
+    /// The TCP stream of every connection that the broker lists has been read, with no hole.
+    Streams,
 }
 
 impl SourceProfile {
+    /// The packets on a broker's ports, beside its notifications of consumers.
+    pub const WIRE: Self = Self {
+        proof: Some(Proof::Streams),
+        sees_deliveries: true,
+        sees_consumers: true,
+        sees_replies_without_id: true,
+        ..Self::new(Visibility::AllAddresses)
+    };
+
     /// A source that promises nothing beyond `visibility`. Adapters add what theirs can do.
     pub const fn new(visibility: Visibility) -> Self {
         Self {
@@ -73,6 +84,10 @@ impl SourceProfile {
 
     /// The value that users see for the flows of this source.
     pub fn capture(self) -> Capture {
-        if self.sees_every_message() { Capture::Tap } else { Capture::Sample }
+        match self.proof {
+            Some(Proof::Streams) => Capture::Wire,
+            _ if self.sees_every_message() => Capture::Tap,
+            _ => Capture::Sample,
+        }
     }
 }

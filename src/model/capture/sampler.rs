@@ -84,6 +84,8 @@ fn totals(stats: &AddressStats) -> [u64; 4] {
 #[derive(Debug)]
 pub struct Sampler {
     pub rules: RouteRules,
+    /// The wire is read too. It knows a message by its sender's id, and not by the broker's.
+    pub is_beside_wire: bool,
     watched: HashMap<Name, Watched>,
     /// The connection of the last snapshot, and when that snapshot was requested.
     last_snapshot: Option<(u64, Timestamp)>,
@@ -99,6 +101,7 @@ impl Sampler {
     pub fn new(rules: RouteRules) -> Self {
         Self {
             rules,
+            is_beside_wire: false,
             watched: HashMap::default(),
             last_snapshot: None,
             exhaustive_since: None,
@@ -305,10 +308,9 @@ impl Sampler {
             is_exhaustive &= browse.is_exhaustive;
             observations.extend(browse.removals.into_iter().map(Observation::from));
             for mut event in browse.messages {
-                if watched.kind == QueueKind::Temporary {
-                    // A notification of this message's delivery would give only the broker's id.
-                    event.address_is_temporary = true;
-                    event.identity = event.key().0;
+                event.address_is_temporary |= watched.kind == QueueKind::Temporary;
+                if !self.is_beside_wire {
+                    event.identify_as_announced();
                 }
                 if watched.kind.is_dlq() || !(takes_replies || event.call.reply_to.is_some()) {
                     is_exhaustive = false;

@@ -30,10 +30,9 @@ pub use self::routed::Routed;
 pub use self::router::{Router, RoutingContext};
 pub use self::routing_report::{RoutingGaps, RoutingReport};
 pub use self::shards::{ShardKey, ShardTable, ranks};
-use super::{Name, TimeDelta};
+use super::Name;
 
-/// Members whose clocks differ by more than this do not work together.
-pub const CLOCK_TOLERANCE: TimeDelta = TimeDelta::millis(500);
+pub use crate::model::time_bounds::CLOCK_TOLERANCE;
 
 /// One run of one agent.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

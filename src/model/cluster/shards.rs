@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Member;
+use crate::model::conventions::direct_reply;
 use crate::model::ids::{hash, score};
 
 /// A hash of the broker's name and the reply address, which a request and its reply share.
@@ -21,7 +22,8 @@ impl ShardKey {
     }
 
     pub(super) fn within(scope: u64, reply_address: &str) -> Self {
-        Self(hash(scope, reply_address.as_bytes()))
+        // A request must reach one owner both before and after the broker completes its address.
+        Self(hash(scope, direct_reply::as_published(reply_address).as_bytes()))
     }
 
     fn shard(self, count: usize) -> usize {

@@ -7,6 +7,7 @@
 pub mod body;
 pub mod calls;
 pub mod dead_letters;
+pub mod direct_reply;
 mod interpreter;
 pub mod trace_headers;
 mod view;

@@ -18,9 +18,10 @@ use foldhash::HashMap;
 use strum::IntoEnumIterator;
 
 use crate::model::bounds::{Bound, Limits, Overflows};
+use crate::model::capture::wire::servers::Servers;
 use crate::model::flow::{ReplyKind, ReplyTo};
 use crate::model::intervals::IntervalSet;
-use crate::model::observation::{Completeness, Scope};
+use crate::model::observation::{Captured, Completeness, Scope};
 use crate::model::time::least;
 use crate::model::{Gap, GapCause, Interval, Name, NodeIndex, TimeDelta, Timestamp};
 
@@ -59,6 +60,7 @@ struct NodeHistory {
     passive: IntervalSet,
     wildcard_complete: IntervalSet,
     all_complete: IntervalSet,
+    servers: Servers,
 }
 
 #[derive(Debug)]
@@ -205,9 +207,26 @@ impl Evidence {
         }
     }
 
+    pub fn add_captured(&mut self, captured: Captured) {
+        if let Some(history) = self.history(captured.node)
+            && let Some(period) = history.servers.add(captured)
+        {
+            history.wildcard_complete.insert(period);
+            history.all_complete.insert(period);
+        }
+    }
+
+    /// The period up to `now` for which some server of `node` is overdue with its packets.
+    pub fn uncaptured(&mut self, node: NodeIndex, now: Timestamp) -> Option<Interval> {
+        self.history(node)?.servers.uncaptured(now)
+    }
+
     /// Whether every message and every delivery of `period` is known.
     pub fn is_all_complete(&self, period: Interval) -> bool {
-        self.on_every_node(period, |_, node| node.all_complete.covers(period))
+        !self.has_gap(GapCause::UnwatchedNode, None, period)
+            && self.on_every_node(period, |_, node| {
+                node.all_complete.covers(period) || node.passive.covers(period)
+            })
     }
 
     /// Whether records that were written up to `time` are yet to be read.

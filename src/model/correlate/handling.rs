@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::call::Peer;
 use crate::model::event::Stage;
-use crate::model::{MessageEvent, Timestamp};
+use crate::model::{MessageEvent, Name, Timestamp};
 
 /// Who sent and took a request, and what happened to it short of a final reply.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,6 +18,11 @@ pub struct Handling {
     pub progress_at: Option<Timestamp>,
     pub is_unroutable: bool,
     pub hides_rejection: bool,
+    /// The sender, as people would name it.
+    pub producer: Option<Name>,
+    pub acknowledged_at: Option<Timestamp>,
+    pub rejected_at: Option<Timestamp>,
+    pub is_refused: bool,
 }
 
 impl Handling {
@@ -34,6 +39,10 @@ impl Handling {
             progress_at: None,
             is_unroutable: event.stage == Stage::Unroutable,
             hides_rejection: event.hides_rejection,
+            producer: event.client.clone().filter(|_| is_publish && retry.is_none()),
+            acknowledged_at: (event.stage == Stage::Acknowledged).then_some(seen_at),
+            rejected_at: (event.stage == Stage::Rejected).then_some(seen_at),
+            is_refused: event.stage == Stage::Refused,
         }
     }
 
@@ -44,6 +53,14 @@ impl Handling {
         self.progress_at = self.progress_at.max(other.progress_at);
         self.is_unroutable |= other.is_unroutable;
         self.hides_rejection |= other.hides_rejection;
+        self.producer = self.producer.take().max(other.producer);
+        self.acknowledged_at = self.acknowledged_at.max(other.acknowledged_at);
+        self.rejected_at = self.rejected_at.max(other.rejected_at);
+        self.is_refused |= other.is_refused;
+    }
+
+    pub fn redeliveries(&self) -> u32 {
+        self.consumer.as_ref().map_or(0, |(count, ..)| *count)
     }
 
     /// The last sign that the call is still being worked on.
@@ -59,4 +76,8 @@ pub(super) static NO_HANDLING: Handling = Handling {
     progress_at: None,
     is_unroutable: false,
     hides_rejection: false,
+    producer: None,
+    acknowledged_at: None,
+    rejected_at: None,
+    is_refused: false,
 };

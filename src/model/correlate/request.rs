@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 use super::handling::{Handling, NO_HANDLING};
 use crate::model::call::{Outcome, Peer, Reading, RequestDetails};
 use crate::model::capture::profile::Visibility;
+use crate::model::conventions::direct_reply;
 use crate::model::event::{JoinKey, QueuedState, Stage};
 use crate::model::flow::{Capture, Deadline, DeadlineSource, ReplyTo};
 use crate::model::ids::{hash, mix};
@@ -17,6 +18,7 @@ use crate::model::{BrokerMessageKey, FlowId, MessageEvent, Name, TimeDelta, Time
 pub const DEFAULT_TIMEOUT: TimeDelta = TimeDelta::seconds(30);
 /// The most keys of one kind that a message keeps, in case its events keep bringing new ids.
 const MAX_MERGED: usize = 16;
+const WIRE_AND_SAMPLE: (Capture, Capture) = (Capture::Wire, Capture::Sample);
 
 /// Stored as JSON while its flow is open, so a new field needs `#[serde(default)]`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -111,7 +113,8 @@ impl Request {
             details.fault_to.take_if(|fault_to| fault_to.address == reply_to.address);
         }
 
-        let mut keys = event.call.answers_to;
+        let is_incomplete = direct_reply::is_incomplete(&reply_to.address);
+        let mut keys = if is_incomplete { SmallVec::new() } else { event.call.answers_to };
         let fault_to = details.as_ref().and_then(|details| details.fault_to.as_ref());
         let fault_keys = fault_to.map(|fault_to| {
             let scope = hash(0, fault_to.address.as_bytes());
@@ -130,7 +133,7 @@ impl Request {
             keys,
             message_keys,
             has_hidden_id: event.call.has_hidden_id,
-            reply_to_matches_wildcard: event.call.reply_to_matches_wildcard,
+            reply_to_matches_wildcard: event.call.reply_to_matches_wildcard && !is_incomplete,
             sent: event.sent,
             time_to_live: event.call.time_to_live,
             trace: event.call.trace,
@@ -168,7 +171,33 @@ impl Request {
         handling.progress_at = handling.progress_at.max(Some(at));
     }
 
+    /// Adds the stage that an [update](MessageEvent::is_update) reports.
+    pub fn update(&mut self, event: &MessageEvent) {
+        let seen_at = event.sent.noticed();
+        self.handling.get_or_insert_default().merge(Handling::of(event));
+        self.last_seen = self.last_seen.max(seen_at);
+        if event.stage == Stage::Delivered {
+            let delivery = Delivery { seen_at, consumer: event.client.clone() };
+            self.delivery = least(self.delivery.take(), Some(delivery));
+            self.transit.merge(Transit::of(event));
+        }
+    }
+
+    /// Whether `other` has the reply address that the broker made of this one's.
+    pub fn is_completed_by(&self, other: &Self) -> bool {
+        direct_reply::is_incomplete(&self.reply_to.address) && self.reply_to != other.reply_to
+    }
+
     pub fn merge(&mut self, mut other: Self) {
+        // The event that knows more of the reply address decides.
+        if self.is_completed_by(&other) {
+            self.reply_to = other.reply_to.clone();
+            self.reply_to_matches_wildcard = other.reply_to_matches_wildcard;
+        } else if other.is_completed_by(self) || (self.capture, other.capture) == WIRE_AND_SAMPLE {
+            other.reply_to_matches_wildcard = self.reply_to_matches_wildcard;
+        } else if (other.capture, self.capture) == WIRE_AND_SAMPLE {
+            self.reply_to_matches_wildcard = other.reply_to_matches_wildcard;
+        }
         if let Some(handling) = other.handling.take() {
             self.handling.get_or_insert_default().merge(*handling);
         }
@@ -195,7 +224,9 @@ impl Request {
         keep_fuller(&mut self.correlation_id, other.correlation_id);
         unite(&mut self.keys, other.keys);
         unite(&mut self.message_keys, other.message_keys);
-        self.has_hidden_id |= other.has_hidden_id;
+        // The wire shows the id that the responder was given.
+        let is_id_shown = self.capture.max(other.capture) == Capture::Wire;
+        self.has_hidden_id = (self.has_hidden_id || other.has_hidden_id) && !is_id_shown;
         self.reply_to_matches_wildcard &= other.reply_to_matches_wildcard;
         self.sent.merge(&other.sent);
         self.time_to_live = self.time_to_live.max(other.time_to_live);
@@ -251,10 +282,20 @@ pub struct Reply {
 }
 
 impl Reply {
+    pub fn id_of(broker: &str, event: &MessageEvent) -> FlowId {
+        FlowId::new(broker, &event.address, !event.identity)
+    }
+
+    /// Adds the delivery that an [update](MessageEvent::is_update) reports.
+    pub fn update(&mut self, event: &MessageEvent) {
+        self.last_seen = self.last_seen.max(event.sent.noticed());
+        self.transit.merge(Transit::of(event));
+    }
+
     pub fn new(broker: &str, event: &MessageEvent) -> Self {
         let scope = hash(0, event.address.as_bytes());
         Self {
-            id: FlowId::new(broker, &event.address, !event.identity),
+            id: Self::id_of(broker, event),
             address: event.address.clone(),
             correlation_id: event.call.correlation_id.clone(),
             keys: event.call.echoes.iter().map(|echo| mix(scope, *echo)).collect(),

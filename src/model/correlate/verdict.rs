@@ -91,9 +91,9 @@ impl VerdictInput<'_> {
         now: Timestamp,
     ) -> Verdict {
         let replied_at = match latency {
-            Some(Latency { value, source: LatencySource::Broker, .. }) => {
-                self.request.sent.estimate() + value
-            }
+            Some(Latency {
+                value, source: LatencySource::Broker | LatencySource::Wire, ..
+            }) => self.request.sent.estimate() + value,
             _ => reply.sent.early_estimate(),
         };
         if self.clock_stepped_by(reply.sent.estimate().min(self.deadline)) {
@@ -162,6 +162,8 @@ impl VerdictInput<'_> {
             return Verdict { state: State::DeadLettered, reason: None };
         } else if self.request.handling().is_unroutable {
             return Verdict::because(State::Orphaned, Reason::NotRouted);
+        } else if self.request.handling().is_refused {
+            return Verdict::because(State::Orphaned, Reason::Refused);
         }
         let end = self.end();
         if now < end || (self.unread_address().is_some() && now < end + LOG_READ_TIMEOUT) {

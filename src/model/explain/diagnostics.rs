@@ -52,8 +52,8 @@ pub struct RouteFacts {
     pub total: u64,
     /// A tap copies the route now.
     pub is_tapped: bool,
-    /// Every request is seen, with no tap.
-    pub sees_all_untapped: bool,
+    /// The broker keeps its messages, and the agent reads them all from its topics.
+    pub retains_consumed: bool,
     /// Whether a node has the address; unknown while no node is observed.
     pub exists: Option<bool>,
     /// Why the adapter does not browse the address.
@@ -118,17 +118,17 @@ pub fn diagnose(facts: &RouteFacts) -> Vec<Note> {
     }
     let RouteFacts { seen, total, .. } = *facts;
     let is_low = ratio(seen, total).is_some_and(|ratio| ratio < LOW_COVERAGE);
-    if facts.sees_all_untapped && is_low {
+    if facts.retains_consumed && is_low {
         let message =
             format!("{seen} of up to {total} requests were seen: the rest were deleted or shed");
         notes.push(Note::new(NoteKind::LowCoverage, message, "ask for a shorter window"));
-    } else if facts.sees_all_untapped && facts.exists == Some(true) && total == 0 {
+    } else if facts.retains_consumed && facts.exists == Some(true) && total == 0 {
         let message = "no record on this topic in the window names a reply topic";
         let remedy = "ask for a longer window; if the callers' framework is not a built-in one, set the route's `reply_header` and `correlation_header`";
         notes.push(Note::new(NoteKind::NoTraffic, message, remedy));
     } else if facts.is_tapped && is_low {
         let message = format!(
-            "{seen} of {total} requests were seen: the tap began within the window, or has had gaps"
+            "{seen} of {total} requests were seen: the capture began within the window, or has had gaps"
         );
         notes.push(Note::new(NoteKind::LowCoverage, message, "ask for a shorter window"));
     } else if let Some(note) = facts.not_sampled.as_ref().filter(|_| !facts.is_tapped) {
@@ -141,7 +141,7 @@ pub fn diagnose(facts: &RouteFacts) -> Vec<Note> {
             "check the spelling of `request` in the route; `brokerscope queues` lists the names";
         notes.push(Note::new(
             NoteKind::NoSuchAddress,
-            if facts.sees_all_untapped {
+            if facts.retains_consumed {
                 "the broker has no such topic"
             } else {
                 "the broker has no queue on this address"
@@ -199,7 +199,7 @@ pub fn explain_missing_routes(
         ),
         None if discovers && is_tapped => (
             format!(
-                "the tap on broker {broker} has found no message with a reply-to, except on the routes shown"
+                "the capture on broker {broker} has found no message with a reply-to, except on the routes shown"
             ),
             "none is needed: an address becomes a route at its first request",
         ),
@@ -234,6 +234,10 @@ pub fn advice(
             None,
             "check the caller's exchange and routing key, and that the responder has declared and bound its queue",
         ),
+        (_, Some(Reason::Refused)) => {
+            (None, "see the caller's error, its user's permissions, and whether the queue is full")
+        }
+        (_, Some(Reason::Rejected)) => (None, "read the responder's log for why it rejects them"),
         (_, Some(Reason::ReplyOnWrongPartition)) => {
             (None, "make the responder write to the partition that the request's header names")
         }
@@ -306,6 +310,19 @@ fn blind_spot_remedy(reason: Reason) -> &'static str {
         Reason::UnwatchedNode => "list every node of the cluster in `urls`",
         Reason::ReaderChanged | Reason::MemberLost | Reason::ShardMoved => {
             "none is needed if members were starting or stopping; otherwise see `brokerscope cluster` and their logs"
+        }
+        Reason::TlsTraffic => {
+            "end TLS in front of the broker, as a service mesh does, or set capture = \"tap\""
+        }
+        Reason::UndecodedProtocol | Reason::UnreadConnection => {
+            "`brokerscope doctor` lists such connections; set capture = \"tap\" to see their messages"
+        }
+        Reason::RingOverflow | Reason::PacketsMissing => "give brokerscope more CPU",
+        Reason::ConnectionJoined => {
+            "none is needed just after a start; if this goes on, have the older clients reconnect"
+        }
+        Reason::UncapturedNode => {
+            "run an agent in each node's network namespace, and join the agents in a [cluster]"
         }
         Reason::NotForwarded => "set cluster.forwarding = true on every member",
         Reason::CaptureIncomplete => {

@@ -10,7 +10,9 @@ use crate::model::{Name, Reason, State, TimeDelta, Timestamp};
 
 const CONSUMERS_NAMED: usize = 3;
 const OPERATIONS_NAMED: usize = 5;
-const PARTICULAR_CAUSES: [Reason; 6] = [
+const PARTICULAR_CAUSES: [Reason; 8] = [
+    Reason::Refused,
+    Reason::Rejected,
     Reason::NotRouted,
     Reason::NoFinalReply,
     Reason::NoReplyOrRejected,
@@ -48,6 +50,9 @@ pub struct RouteSummary {
     pub operations: Vec<(Name, BTreeMap<State, u64>)>,
     /// The types of the latest error replies, newest first.
     pub error_types: Vec<Name>,
+    /// The time in the queue and the time in the responder, for the latest answered requests that
+    /// have both.
+    pub splits: Vec<[TimeDelta; 2]>,
 }
 
 impl RouteSummary {
@@ -61,6 +66,7 @@ impl RouteSummary {
         sentences.extend(self.particular_causes());
         sentences.extend(self.failing_operations());
         sentences.extend(self.commonest_errors());
+        sentences.extend(self.split());
         if let Some((first, last)) = self.failing {
             let answered =
                 self.last_answered.map_or("none was seen answered in time".to_owned(), |at| {
@@ -127,6 +133,22 @@ impl RouteSummary {
         }
         let errors = counts.into_iter().map(|(name, count)| (count, format!("{name} ({count})")));
         Some(format!("Types of the latest errors: {}.", commonest(errors)?))
+    }
+
+    fn split(&self) -> Option<String> {
+        let [queued, in_responder] = [0, 1].map(|part| {
+            let mut times = Vec::from_iter(self.splits.iter().map(|split| split[part]));
+            times.sort_unstable();
+            let [median, longest] = [times.get(times.len() / 2)?, times.last()?];
+            let [median, longest] = [median, longest].map(|time| time.as_millis_f64());
+            Some(format!("{median:.1} ms (at most {longest:.1} ms)"))
+        });
+        Some(format!(
+            "Of the latest {}, the median time in the queue is {}, and in the responder {}.",
+            counted(self.splits.len(), "answered request"),
+            queued?,
+            in_responder?
+        ))
     }
 
     fn share(&self) -> String {

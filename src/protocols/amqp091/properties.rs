@@ -86,7 +86,7 @@ impl<'a> Properties<'a> {
 
     /// Treats empty ids and reply addresses as missing, and recovers long or binary AMQP 1.0 ids,
     /// which the broker moves into headers.
-    fn normalized(self) -> Self {
+    pub fn normalized(self) -> Self {
         let id = |own: Option<&'a [u8]>, key| {
             own.or_else(|| bytes_of(self.headers?.inner().get(key)?)).filter(|id| !id.is_empty())
         };

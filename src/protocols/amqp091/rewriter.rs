@@ -137,6 +137,14 @@ impl Rewriter {
     }
 }
 
+/// A field table, with the odd bytes of its names blanked out.
+pub(super) fn parsable_table(mut table: &[u8]) -> Option<BytesMut> {
+    let mut out = BytesMut::new();
+    Copier { convert: |bytes| as_bytes(blank_out(bytes)), out: &mut out }
+        .field(&mut table, Table)?;
+    Some(out)
+}
+
 /// The largest frame that the broker allows, if `frame` is its `connection.tune`.
 fn frame_limit(frame: &[u8]) -> Option<usize> {
     let is_tune = frame[0] == METHOD && frame.get(PREAMBLE..)?.starts_with(&[0, 10, 0, 30]);

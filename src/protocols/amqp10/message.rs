@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::value::{BINARY, NULL, Value};
+use super::value::{BINARY, NULL, Value, read_size};
 
 pub const HEADER: u8 = 0x70;
 pub const ANNOTATIONS: u8 = 0x72;
@@ -34,14 +34,18 @@ impl Field {
     pub const DURABLE: Self = Self(HEADER, 0);
     pub const PRIORITY: Self = Self(HEADER, 1);
     pub const TIME_TO_LIVE: Self = Self(HEADER, 2);
+    pub const DELIVERY_COUNT: Self = Self(HEADER, 4);
     pub const MESSAGE_ID: Self = Self(PROPERTIES, 0);
     pub const USER_ID: Self = Self(PROPERTIES, 1);
+    pub const TO: Self = Self(PROPERTIES, 2);
+    pub const SUBJECT: Self = Self(PROPERTIES, 3);
     pub const REPLY_TO: Self = Self(PROPERTIES, 4);
     pub const CORRELATION_ID: Self = Self(PROPERTIES, 5);
     pub const CONTENT_TYPE: Self = Self(PROPERTIES, 6);
     pub const CONTENT_ENCODING: Self = Self(PROPERTIES, 7);
     pub const EXPIRY_TIME: Self = Self(PROPERTIES, 8);
     pub const CREATION_TIME: Self = Self(PROPERTIES, 9);
+    pub const GROUP_ID: Self = Self(PROPERTIES, 10);
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -134,6 +138,27 @@ impl<'a> Message<'a> {
             && body_converts
             && self.entries(APPLICATION_PROPERTIES).all(|(_, value)| value.is_core_primitive())
     }
+}
+
+/// A message's bytes from its first body section on. Returns `None` unless they reach that far.
+pub fn encoded_body(mut message: &[u8]) -> Option<&[u8]> {
+    loop {
+        let mut rest = message.strip_prefix(&[0])?;
+        if (DATA..=VALUE).contains(&kind_of(Value::read(&mut rest)?)?) {
+            return Some(message);
+        }
+        Value::read(&mut rest)?;
+        message = rest;
+    }
+}
+
+/// Where the content of a message's first body section starts, and its length if it has a size.
+pub fn body_start(message: &[u8]) -> Option<(usize, Option<usize>)> {
+    let mut rest = &encoded_body(message)?[1..];
+    let _descriptor = Value::read(&mut rest)?;
+    let code = *rest.split_off_first()?;
+    let length = if code >= 0xa0 { Some(read_size(&mut rest, code)?) } else { None };
+    Some((message.len() - rest.len(), length))
 }
 
 fn read_section<'a>(bytes: &mut &'a [u8]) -> Option<Section<'a>> {

@@ -1,4 +1,5 @@
 //! The AMQP 1.0 type system and message format.
 
 pub mod message;
+pub mod traffic;
 pub mod value;

@@ -31,7 +31,7 @@ pub struct Value<'a> {
     pub data: &'a [u8],
 }
 
-fn read_size(bytes: &mut &[u8], code: u8) -> Option<usize> {
+pub(super) fn read_size(bytes: &mut &[u8], code: u8) -> Option<usize> {
     let size = bytes.split_off(..if code & WIDE == 0 { 1 } else { 4 })?;
     Some(size.iter().fold(0, |number, byte| number << 8 | usize::from(*byte)))
 }

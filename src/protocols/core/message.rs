@@ -82,9 +82,9 @@ pub struct Properties<'a> {
     pub tag: i8,
 }
 
-impl Message {
-    pub fn headers(&self) -> Result<Headers<'_>> {
-        let mut reader = Reader(&self.envelope);
+impl<'a> Headers<'a> {
+    pub fn read(envelope: &'a [u8]) -> Result<Self> {
+        let mut reader = Reader(envelope);
         let message_id = reader.i64()?;
         let address = reader.optional(Reader::text)?;
         let user_id = reader.optional(Reader::array)?;
@@ -95,7 +95,7 @@ impl Message {
         let priority = reader.i8()?;
         let remaining = reader.optional(Reader::length)?.unwrap_or(0);
         let properties = Properties { reader, remaining, tag: 0 };
-        Ok(Headers {
+        Ok(Self {
             message_id,
             address,
             user_id,
@@ -106,6 +106,12 @@ impl Message {
             timestamp,
             properties,
         })
+    }
+}
+
+impl Message {
+    pub fn headers(&self) -> Result<Headers<'_>> {
+        Headers::read(&self.envelope)
     }
 
     pub fn property(&self, name: &str) -> Option<Value<'_>> {
@@ -176,6 +182,12 @@ fn text_in(body: &[u8]) -> Result<Option<String>> {
 }
 
 impl<'a> Properties<'a> {
+    /// The bytes after the last property.
+    pub fn rest(mut self) -> Result<&'a [u8]> {
+        self.by_ref().try_for_each(|property| property.map(drop))?;
+        Ok(self.reader.0)
+    }
+
     fn read(&mut self) -> Result<(Text<'a>, Value<'a>)> {
         let reader = &mut self.reader;
         let key = reader.text()?;

@@ -4,6 +4,7 @@ pub mod framing;
 pub mod java;
 pub mod message;
 pub mod packet;
+pub mod traffic;
 pub mod wire;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

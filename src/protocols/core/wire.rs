@@ -136,6 +136,16 @@ impl<'a> Reader<'a> {
         if self.bool()? { read(self).map(Some) } else { Ok(None) }
     }
 
+    /// Passes over a Java `String` without decoding it.
+    pub fn skip_string(&mut self) -> Result<()> {
+        let length = match self.length()? {
+            units @ ..SHORT_STRING => units * 2,
+            ..LONG_STRING => self.array().map(u16::from_be_bytes)?.into(),
+            _ => self.length()?,
+        };
+        self.take(length).map(drop)
+    }
+
     /// A Java `String`.
     pub fn string(&mut self) -> Result<String> {
         match self.length()? {

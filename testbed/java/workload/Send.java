@@ -13,7 +13,7 @@ import javax.jms.Session;
 final class Send {
   static final String KEYS =
       "caller queue count rate window timeout ttl correlation header trace size body persistent"
-          + " transacted duplicate-id skew background";
+          + " transacted rollback duplicate-id skew background";
 
   private final Caller caller;
   private final Ledger ledger;
@@ -26,6 +26,7 @@ final class Send {
   private final long ttl;
   private final boolean persistent;
   private final boolean transacted;
+  private final boolean rollback;
 
   Send(Command command, Caller caller, Ledger ledger) {
     this.caller = caller;
@@ -38,7 +39,8 @@ final class Send {
     timeout = command.number("timeout", 30_000, 1);
     ttl = command.number("ttl", 0, 0);
     persistent = command.flag("persistent", false);
-    transacted = command.flag("transacted", false);
+    rollback = command.flag("rollback", false);
+    transacted = rollback || command.flag("transacted", false);
   }
 
   /** Returns how many requests were sent. */
@@ -110,7 +112,9 @@ final class Send {
       message.setStringProperty(Ledger.SEQUENCE, ledger.add(request));
       request.sending(timeout);
       producer.send(message);
-      if (transacted) {
+      if (rollback) {
+        session.rollback();
+      } else if (transacted) {
         session.commit();
       }
       request.sent(message.getJMSMessageID());

@@ -3,6 +3,7 @@
 mod access;
 mod core_client;
 mod doctor;
+pub mod full_capture;
 mod outages;
 mod reading;
 mod repair;

@@ -12,6 +12,8 @@ enum Broker {
     Artemis2_40,
     RabbitMq,
     Kafka,
+    ArtemisWire,
+    RabbitMqWire,
 }
 
 /// One of the testbed's programs, and what its messages give away.
@@ -138,4 +140,17 @@ verdicts_are_the_callers! {
     spring_jms_on_2_40: SPRING_JMS on Artemis2_40,
     spring_kafka: SPRING_KAFKA on Kafka,
     stomp: STOMP on Artemis,
+    wire_aio_pika: AIO_PIKA on RabbitMqWire,
+    wire_camel: CAMEL on ArtemisWire,
+    wire_camel_with_transferred_exceptions: CAMEL_TRANSFER on ArtemisWire,
+    wire_celery: CELERY on RabbitMqWire,
+    wire_celery_with_compression: CELERY_GZIP on RabbitMqWire,
+    wire_celery_with_pickles: CELERY_PICKLE on RabbitMqWire,
+    wire_faststream: FASTSTREAM_RABBITMQ on RabbitMqWire,
+    wire_nameko: NAMEKO on RabbitMqWire,
+    wire_nestjs: NESTJS_RABBITMQ on RabbitMqWire,
+    wire_oslo_messaging: OSLO on RabbitMqWire,
+    wire_proton: PROTON on ArtemisWire,
+    wire_spring_amqp: SPRING_AMQP on RabbitMqWire,
+    wire_spring_jms: SPRING_JMS on ArtemisWire,
 }

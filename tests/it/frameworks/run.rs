@@ -1,5 +1,6 @@
 //! One run of a program, watched by two agents: one with no routes, and one that has the deadline.
 
+use std::sync::MutexGuard;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
@@ -8,11 +9,12 @@ use serde_json::Value;
 use super::program::{Call, Fate, Program};
 use super::verdicts::{Judge, Routes, is_flow_of};
 use super::{Broker, Framework};
-use crate::support::agent::{Agent, config, route};
+use crate::support::agent::{Agent, Capture, config, route};
 use crate::support::artemis::Artemis;
 use crate::support::kafka::Kafka;
 use crate::support::rabbitmq::Rabbit;
 use crate::support::{let_pass, until};
+use crate::wire;
 
 /// Several times the grace period, after which a wrong verdict will not right itself.
 const PATIENCE: Duration = Duration::from_secs(45);
@@ -24,13 +26,15 @@ struct Place {
     port: u16,
     /// A broker section that sees every message, and has no other settings.
     section: String,
+    _turn: Option<MutexGuard<'static, wire::Acceptors>>,
 }
 
 impl Place {
     fn on(broker: Broker) -> Self {
         static TAKEN: AtomicU32 = AtomicU32::new(0);
         let name = format!("framework{:02}", TAKEN.fetch_add(1, Ordering::Relaxed));
-        let tap = "capture = 'tap'\n";
+        let [tap, wire] = [Capture::Tap, Capture::Wire].map(Capture::key);
+        let mut turn = None;
         let artemis = |it: &Artemis, keys: &str| (it.port, config(&[it.url("tapper")], keys));
         let (port, section) = match broker {
             Broker::Artemis => artemis(Artemis::shared_2_57(), tap),
@@ -41,9 +45,17 @@ impl Place {
                 let vhost = Rabbit::shared().vhost(&name);
                 (vhost.rabbit.amqp_port(1), vhost.section("guest") + tap)
             }
+            Broker::ArtemisWire => {
+                let port = turn.insert(wire::own_artemis()).broker.port;
+                (port, config(&[format!("tcp://observer:observer@127.0.0.1:{port}")], wire))
+            }
+            Broker::RabbitMqWire => {
+                let vhost = wire::own_rabbit().vhost(&name);
+                (vhost.rabbit.amqp_port(1), vhost.section("guest") + wire)
+            }
             Broker::Kafka => (Kafka::shared().port(1), Kafka::shared().config("")),
         };
-        Self { name, port, section }
+        Self { name, port, section, _turn: turn }
     }
 
     /// Agents with one name would take each other's taps for their own.
@@ -64,7 +76,7 @@ pub fn check(framework: &Framework, broker: Broker) {
 
     let probes = match broker {
         Broker::Artemis | Broker::Artemis2_40 => probe_until_tapped(&program, &agents),
-        Broker::RabbitMq | Broker::Kafka => Vec::new(),
+        _ => Vec::new(),
     };
     let calls = program.run();
     assert!(calls.iter().any(|call| call.fate == Fate::Answer), "nothing worked: {calls:#?}");

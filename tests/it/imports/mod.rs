@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 const LAYERS: [&[&str]; 11] = [
     &["model"],
     &["backoff", "clock", "crash_point", "http", "private_file", "protocols", "tls"],
-    &["config", "store"],
+    &["config", "store", "wire"],
     &["export"],
     &["brokers", "cluster"],
     &["repair"],
@@ -93,7 +93,7 @@ fn only_the_clock_reads_the_time_and_only_calls_of_c_libraries_are_unsafe() {
     let rules = [
         ("SystemTime::now", &["clock"][..]),
         ("Timestamp::now", &["clock"]),
-        ("unsafe ", &["brokers/kafka/native/", "cli/mod"]),
+        ("unsafe ", &["brokers/kafka/native/", "cli/mod", "wire/ring"]),
     ];
     for (_, path, code) in sources() {
         for (words, homes) in rules {

@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use super::{TAP, mortal};
-use crate::support::agent::{count_by, distinct, route};
+use crate::support::agent::{Capture, count_by, distinct, route};
 use crate::support::rabbitmq::{Rabbit, Vhost};
 use crate::support::truth::{is_true, wait_for_full_coverage, wait_for_truth};
 use crate::support::{assert_says, until};
@@ -18,7 +18,11 @@ const CALLS: usize = 1_000;
 /// The calls of each pattern that go out together. Two of them get no reply.
 const ROUND: usize = 50;
 
-pub fn every_verdict_is_true(vhost: &Vhost, [caller_node, responder_node]: [u16; 2]) {
+pub fn every_verdict_is_true(
+    vhost: &Vhost,
+    capture: Capture,
+    [caller_node, responder_node]: [u16; 2],
+) {
     let mut workload = vhost.workload();
     workload.run("declare queue=replies\ndeclare queue=inbox");
     vhost.bind("answers", "direct", "shop", "inbox");
@@ -32,8 +36,11 @@ pub fn every_verdict_is_true(vhost: &Vhost, [caller_node, responder_node]: [u16;
         ));
     }
     vhost.bind("calls", "topic", "call.#", "call.routed");
-    let mut agent = vhost.agent(&(TAP.to_owned() + &route("call.*", "15s")));
-    assert!(!vhost.tracing().contains(&false));
+    let mut agent = vhost.agent(&(capture.key().to_owned() + &route("call.*", "15s")));
+    match capture {
+        Capture::Tap => assert!(!vhost.tracing().contains(&false)),
+        Capture::Wire => assert!(!vhost.tracing().contains(&true)),
+    }
     for round in 1..=CALLS / ROUND {
         for (name, ..) in PATTERNS {
             let exchange = if name == "routed" { "exchange=calls" } else { "" };
@@ -63,21 +70,24 @@ pub fn every_verdict_is_true(vhost: &Vhost, [caller_node, responder_node]: [u16;
 
 #[test]
 fn a_thousand_calls_in_each_pattern_get_true_verdicts() {
-    every_verdict_is_true(&Rabbit::shared().vhost("calls/é"), [1, 1]);
+    every_verdict_is_true(&Rabbit::shared().vhost("calls/é"), Capture::Tap, [1, 1]);
 }
 
 #[test]
 fn each_way_to_fail_has_its_own_verdict() {
-    let vhost = Rabbit::shared().vhost("failures");
+    fail_in_each_way(&Rabbit::shared().vhost("failures"), Capture::Tap);
+}
+
+pub fn fail_in_each_way(vhost: &Vhost, capture: Capture) {
     let mut workload = vhost.workload();
     for queue in ["nobody", "dropped", "unread", "busy", "late", "idless", "replies", "graves"] {
         vhost.queue(queue, json!({}));
     }
-    mortal(&vhost, "rejected", json!({}));
+    mortal(vhost, "rejected", json!({}));
     let routes = ["nobody", "dropped", "unread", "busy", "late", "idless", "rejected"]
         .map(|name| route(name, "5s"))
         .concat();
-    let agent = vhost.agent(&(TAP.to_owned() + &routes));
+    let agent = vhost.agent(&(capture.key().to_owned() + &routes));
     workload.run(
         "caller name=shop reply=exclusive
         caller name=deaf reply=queue:replies consume=false
@@ -111,9 +121,13 @@ fn each_way_to_fail_has_its_own_verdict() {
         "DESTINATION"
     );
 
-    // No queue can be bound to the default exchange, so this shows once somebody reads the queue.
-    let flow = agent.wait_for_flows("rejected", &[("TIMED_OUT", 1)]).remove(0);
-    assert_eq!(flow["reason"], "NO_REPLY_OR_REJECTED");
+    // A tap cannot be bound to the default exchange, so it shows this once somebody reads the queue.
+    let at_first = match capture {
+        Capture::Tap => json!(["TIMED_OUT", "NO_REPLY_OR_REJECTED"]),
+        Capture::Wire => json!(["DEAD_LETTERED", null]),
+    };
+    let flow = agent.wait_for_verdicts("rejected", 1).remove(0);
+    assert_eq!(json!([flow["state"], flow["reason"]]), at_first);
     assert_eq!(
         agent.get("brokers/main/queues/graves/messages")["messages"][0]["flowId"],
         flow["id"]

@@ -39,7 +39,7 @@ fn count(stream: &Value, role: &str) -> u64 {
 fn verdicts_are_true_with_caller_and_responder_on_different_nodes() {
     let rabbit = Rabbit::cluster();
     let vhost = rabbit.vhost("apart");
-    super::calls::every_verdict_is_true(&vhost, [2, 3]);
+    super::calls::every_verdict_is_true(&vhost, crate::support::agent::Capture::Tap, [2, 3]);
 
     let one_node = vhost
         .config("guest", TAP)

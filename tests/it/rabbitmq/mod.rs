@@ -2,7 +2,7 @@
 
 mod access;
 mod amqp10;
-mod calls;
+pub mod calls;
 mod cluster;
 mod conventions;
 mod dead_letters;

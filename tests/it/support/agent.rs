@@ -18,6 +18,44 @@ pub fn brokerscope() -> Command {
     command_for(&program())
 }
 
+/// How an agent sees every message.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Capture {
+    Tap,
+    Wire,
+}
+
+impl Capture {
+    pub const fn key(self) -> &'static str {
+        match self {
+            Self::Tap => "capture = 'tap'\n",
+            Self::Wire => "capture = 'wire'\n",
+        }
+    }
+}
+
+pub fn is_root() -> bool {
+    Command::new("id").arg("-u").output().unwrap().stdout == b"0\n"
+}
+
+/// The program, or for the wire a copy of it with the capability that only root has anyway.
+fn program_for(config: &str) -> Command {
+    static CAPABLE: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| {
+        if is_root() {
+            return program();
+        }
+        let copy = concat!(env!("CARGO_TARGET_TMPDIR"), "/brokerscope-wire");
+        std::fs::copy(program(), copy).unwrap();
+        let status = Command::new("sudo").args(["-n", "setcap", "cap_net_raw+p", copy]).status();
+        assert!(
+            status.is_ok_and(|it| it.success()),
+            "the wire needs root, or sudo with no password"
+        );
+        copy.to_owned()
+    });
+    if config.contains(Capture::Wire.key()) { command_for(&CAPABLE) } else { brokerscope() }
+}
+
 fn command_for(program: &str) -> Command {
     let mut command = Command::new(program);
     command.env_clear();
@@ -28,7 +66,7 @@ fn command_for(program: &str) -> Command {
 pub fn run_once(command: &str, config: &str) -> (bool, String) {
     let folder = scratch_folder();
     std::fs::write(folder.path().join("config.toml"), config).unwrap();
-    let output = brokerscope()
+    let output = program_for(config)
         .args(command.split(' '))
         .args(["--config", "config.toml"])
         .current_dir(&folder)
@@ -66,8 +104,16 @@ impl Agent {
         Self::with_config(&config(&urls, &rest)).with_status("OBSERVING")
     }
 
+    /// As the user with the fewest rights that `capture` needs.
+    pub fn capturing(capture: Capture, broker: &Artemis, rest: &str) -> Self {
+        match capture {
+            Capture::Tap => Self::tapping(&[broker], rest),
+            Capture::Wire => Self::observing(broker, &format!("{}{rest}", capture.key())),
+        }
+    }
+
     pub fn with_config(config: &str) -> Self {
-        Self::launch(brokerscope(), &["--config", "config.toml"], config)
+        Self::launch(program_for(config), &["--config", "config.toml"], config)
     }
 
     pub fn with_flags(flags: &[&str]) -> Self {

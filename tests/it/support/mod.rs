@@ -16,6 +16,7 @@ pub mod site;
 pub mod stomp;
 pub mod tempo;
 pub mod truth;
+pub mod tunnel;
 pub mod usage;
 pub mod workload;
 
@@ -26,7 +27,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
 /// It only ends a test that hangs, so it is far more than the slowest machine needs.
-const PATIENCE: Duration = Duration::from_secs(180);
+const PATIENCE: Duration = Duration::from_secs(35);
 
 /// Declares tests that run against each broker version.
 #[macro_export]

@@ -1,6 +1,7 @@
-//! The sources of observations on Artemis: sampling, notifications and the tap.
+//! The sources of observations on Artemis: sampling, notifications, the tap and the wire.
 
 pub mod browse;
 pub mod notifications;
 pub mod queue_head;
 pub mod tap;
+pub mod wire;

@@ -11,6 +11,8 @@ use crate::model::conventions::{HeaderValue, Interpreter};
 use crate::protocols::amqp10::message::{DATA, Field, Message as AmqpMessage, SEQUENCE};
 use crate::protocols::amqp10::value::{NULL, Value};
 use crate::protocols::core::message::{self, Kind, Message};
+use crate::protocols::core::wire::from_modified_utf8;
+use crate::protocols::openwire;
 
 const JAVA_OBJECT: &str = "application/x-java-serialized-object";
 
@@ -26,7 +28,7 @@ pub struct Content {
 #[derive(Debug)]
 enum Body {
     Core(Message),
-    Amqp(Bytes),
+    Plain(Bytes),
 }
 
 /// The built-in conventions read only the class of an object message.
@@ -68,7 +70,27 @@ impl Content {
             priority: message.field(Field::PRIORITY).and_then(Value::integer),
             content_type: content_type.map(Name::from),
             content_encoding: text(Field::CONTENT_ENCODING).map(Name::from),
-            body: payload.map(|payload| Body::Amqp(payload.into()).into()),
+            body: payload.map(|payload| Body::Plain(payload.into()).into()),
+        }
+    }
+
+    /// `body` is as much of the body as was kept. A compressed one is not read.
+    pub fn of_openwire(
+        fields: &openwire::message::Fields,
+        body: &[u8],
+        interpreter: &Interpreter,
+    ) -> Self {
+        let payload = match fields.kind {
+            _ if fields.is_compressed || !is_wanted(fields.kind, interpreter) => None,
+            Some(Kind::Text) => Some(from_modified_utf8(body.get(4..).unwrap_or_default()).into()),
+            Some(Kind::Map | Kind::Stream) => None,
+            _ => Some(Bytes::copy_from_slice(body)),
+        };
+        Self {
+            kind: fields.kind,
+            priority: Some(fields.priority.into()),
+            body: payload.map(|payload| Body::Plain(payload).into()),
+            ..Self::default()
         }
     }
 
@@ -101,7 +123,7 @@ impl Content {
     pub fn payload(&self) -> Option<Bytes> {
         match self.body.as_deref()? {
             Body::Core(message) => message.payload(MAX_BODY),
-            Body::Amqp(payload) => Some(payload.clone()),
+            Body::Plain(payload) => Some(payload.clone()),
         }
     }
 }

@@ -55,11 +55,7 @@ impl Fields {
         let view = View { fields: &self, jms_id, sent_at, payload: OnceCell::new() };
 
         let mut event = MessageEvent::with_broker_id(source, address, key, stage, sent);
-        // A notification of a delivery from a temporary queue gives only the broker's id. A queue
-        // with a generated name may be temporary, so there the broker's id stays the identity.
-        if let Some(identity) = view.own_id().and_then(Id::identity)
-            && !is_generated_name(&event.address)
-        {
+        if let Some(identity) = view.own_id().and_then(Id::identity) {
             event.identity = mix(if self.is_replay { key.0 } else { 0 }, identity);
         }
         event.call = interpreter.read(&view, &event.address);
@@ -108,8 +104,9 @@ impl MessageView for View<'_> {
         let broker_id = self.fields.broker_id;
         let forms = self.fields.native_id.iter().chain(&self.jms_id);
         let mut hashes: IdHashes = forms.flat_map(Id::hashes).collect();
-        hashes.push(ids::broker_id_hash(broker_id));
-        if self.own_id().is_none() && !has_correlation_id {
+        // On the wire, a message that is being sent has no id from the broker yet.
+        hashes.extend((broker_id != 0).then(|| ids::broker_id_hash(broker_id)));
+        if broker_id != 0 && self.own_id().is_none() && !has_correlation_id {
             // Before 2.33 a STOMP consumer is shown the bare number, which any other id could
             // equal.
             hashes.extend(Id::from_text(&broker_id.to_string()).hashes());

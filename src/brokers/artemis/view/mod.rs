@@ -7,6 +7,7 @@
 mod content;
 mod event;
 mod from_amqp;
+mod from_openwire;
 mod reply_to;
 
 use serde_json::{Map, Value as Json};
@@ -52,6 +53,8 @@ const LISTED_BYTES: usize = 256;
 
 /// The property in which OpenWire clients give the cause of a failed delivery.
 const FAILURE_CAUSE: &str = "dlqDeliveryFailureCause";
+/// The property in which the broker keeps the id of an OpenWire message.
+const OPENWIRE_ID: &str = "__HDR_MESSAGE_ID";
 /// The properties in which the broker keeps the fields of an MQTT 5 message.
 const MQTT_CORRELATION_DATA: &str = "mqtt.correlation.data";
 const MQTT_RESPONSE_TOPIC: &str = "mqtt.response.topic";
@@ -108,6 +111,8 @@ pub struct Fields {
     /// Stands in for a message id. Only scans set it, as it costs a pass over the message.
     pub content_hash: Option<u64>,
     pub content: Content,
+    /// Another node of the cluster has passed the message on.
+    pub is_bridged: bool,
     scheduled_for: i64,
     is_amqp: bool,
     is_mqtt: bool,
@@ -176,9 +181,7 @@ impl Fields {
                     fields.is_amqp = true;
                     fields.native_id = id_of(value);
                 }
-                (b'_', Value::Text(_)) if key.is("__HDR_MESSAGE_ID") => {
-                    fields.native_id = id_of(value)
-                }
+                (b'_', Value::Text(_)) if key.is(OPENWIRE_ID) => fields.native_id = id_of(value),
                 (b'_', _) if key.is("_AMQ_ORIG_ADDRESS") => {
                     fields.origin.address = as_name().map(bare_address)
                 }
@@ -196,6 +199,7 @@ impl Fields {
                 (b'_', Value::Integer(at)) if key.is("_AMQ_SCHED_DELIVERY") => {
                     fields.scheduled_for = at
                 }
+                (b'_', _) if key.starts_with("_AMQ_ROUTE_TO") => fields.is_bridged = true,
                 (b'_', _) if key.is(STRIPPED_PREFIX) => fields.stripped_prefix = as_name(),
                 (b'_', _) if key.is("_AMQ_CONTENT_TYPE") => fields.content.content_type = as_name(),
                 (b'_', _) if key.is(VALIDATED_USER) => fields.user = as_name(),
@@ -260,7 +264,7 @@ impl Fields {
             native_id: if is_amqp {
                 listed_id.map(Id::from_listing)
             } else {
-                text("__HDR_MESSAGE_ID").map(Id::from_text)
+                text(OPENWIRE_ID).map(Id::from_text)
             },
             user_id,
             correlation_id: correlation.and_then(|value| listed_id_of(value, is_amqp)),
@@ -348,6 +352,14 @@ impl Fields {
         let shown = id.identity().map(|_| id.shown())?;
         let bare = shown.trim_start_matches("ID:AMQP_UUID:");
         Some(if bare.starts_with("ID:") { bare.into() } else { format!("ID:{bare}").into() })
+    }
+
+    pub fn correlation_id(&self) -> Option<&Id> {
+        self.correlation_id.as_ref()
+    }
+
+    pub fn reply_address(&self) -> Option<&Name> {
+        self.reply_to.as_ref().map(|reply_to| &reply_to.address)
     }
 
     pub fn is_amqp(&self) -> bool {

@@ -1,7 +1,8 @@
-//! The sources of observations on RabbitMQ: the event exchange and the firehose.
+//! The sources of observations on RabbitMQ: the event exchange, the firehose and the wire.
 
+mod decoder;
 pub mod feed;
 pub mod notifications;
-mod recent;
 pub mod services;
 pub mod tap;
+pub mod wire;

@@ -10,10 +10,10 @@ use std::time::Duration;
 use serde::Deserialize;
 use tokio::time::Instant;
 
-use super::recent::Recent;
 use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::catalog::or_default;
 use crate::brokers::rabbitmq::management::Management;
+use crate::brokers::recent::Recent;
 use crate::lock;
 use crate::model::Name;
 use crate::model::ids::hash;
@@ -89,7 +89,7 @@ impl Services {
 
 /// Leaves out what changes at each start: oslo.messaging appends ":pid:uuid" to the program's name.
 /// Spring's default, "beanName#hash:number", names no service at all.
-fn service(given_name: &str) -> Option<Name> {
+pub fn service(given_name: &str) -> Option<Name> {
     let name = given_name.split(':').next()?.trim();
     (!name.is_empty() && !name.contains('#') && name.len() <= LONGEST_NAME).then(|| name.into())
 }

@@ -7,7 +7,7 @@ use lapin::BasicProperties;
 use lapin::types::AMQPValue;
 use percent_encoding::percent_decode_str;
 
-use crate::brokers::rabbitmq::view::content_hash;
+use crate::brokers::rabbitmq::view::{self, content_hash};
 use crate::model::escaping::{has_lost_bytes, unescape};
 use crate::protocols::amqp10::message::{
     ANNOTATIONS, APPLICATION_PROPERTIES, DATA, FOOTER, Field, Message, PROPERTIES,
@@ -119,12 +119,7 @@ fn keeps_type(value: Value) -> bool {
 
 /// The identity that the message has when it is read over AMQP 0-9-1, if its body is plain bytes.
 pub fn identity(message: &Message, addresses: ReplyAddresses) -> u64 {
-    let id = |field| {
-        let value: Value = message.field(field)?;
-        let text = value.uuid().map(|uuid| uuid.urn().to_string());
-        let text = text.or_else(|| Some(value.unsigned()?.to_string()));
-        Some(text.map_or_else(|| value.data.to_vec(), String::into_bytes))
-    };
+    let id = |field| message.field(field).map(view::id_from_amqp10);
     let message_id = id(Field::MESSAGE_ID);
     let correlation_id = id(Field::CORRELATION_ID);
     let reply_to = message.field(Field::REPLY_TO).and_then(Value::text).and_then(|address| {

@@ -208,7 +208,7 @@ impl Summaries {
             let whole = Properties { routing_key: Some(key), body: Some(body), ..*traced };
             let call = view::read_call(&whole, queue, &self.interpreter);
             call.reply_to.as_ref()?;
-            let identity = view::identity(traced, view::content_hash(traced, body));
+            let identity = view::identity(traced, body, body.len());
             let stage = Stage::Queued(QueuedState::Unknown);
             let seen = TimeBounds::seen_at(clock::now());
             let event = MessageEvent::new(view::QUEUE_READ, queue.clone(), identity, stage, seen);

@@ -30,6 +30,17 @@ pub fn java_exception(body: &[u8]) -> Result<Option<String>, Unreadable> {
     Ok(serialised::java_exception(&decompressed(body)?)?.map(str::to_owned))
 }
 
+/// Whether a body that starts like this is in a format that can be read here: JSON, a serialised
+/// Java object, a pickle, or something compressed.
+pub fn may_be_readable(start: &[u8]) -> bool {
+    match start {
+        [b'{' | b'[' | b'"' | b' ' | b'\t' | b'\r' | b'\n' | 0x80 | 0xef, ..] => true,
+        [0xac, 0xed, ..] | [0x1f, 0x8b, ..] | [0x28, 0xb5, ..] => true,
+        [0x78, flags, ..] => u16::from_be_bytes([0x78, *flags]).is_multiple_of(31),
+        _ => false,
+    }
+}
+
 /// The format is taken from the first bytes, because frameworks declare it in different headers,
 /// and kombu calls zlib data "gzip".
 fn decompressed(body: &[u8]) -> Result<Cow<'_, [u8]>, Unreadable> {

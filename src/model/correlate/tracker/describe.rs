@@ -88,6 +88,8 @@ impl Tracker {
             trace: request.trace.clone(),
             events: events(request, input.removal, caller_left),
             labels: self.labels(held),
+            producer: request.handling().producer.clone(),
+            redeliveries: request.handling().redeliveries(),
         };
         let unread = if answer.is_none() { input.unread_address().cloned() } else { None };
         Described { flow, end: input.end(), unread }
@@ -119,12 +121,13 @@ impl Tracker {
 
     fn cause_of_silence(&self, held: &Held) -> Option<Reason> {
         let handling = held.request.handling();
-        let redeliveries = handling.consumer.as_ref().map_or(0, |(count, ..)| *count);
         if held.answers.iter().any(|answer| answer.outcome == Outcome::WrongPartition) {
             Some(Reason::ReplyOnWrongPartition)
         } else if self.has_reply_in_other_form(&held.request) {
             Some(Reason::ReplyIdInOtherForm)
-        } else if redeliveries >= REDELIVERIES_OF_A_LOOP {
+        } else if handling.rejected_at.is_some() {
+            Some(Reason::Rejected)
+        } else if handling.redeliveries() >= REDELIVERIES_OF_A_LOOP {
             Some(Reason::RequeueLoop)
         } else if handling.progress_at.is_some() || handling.retry.is_some() {
             Some(Reason::NoFinalReply)
@@ -238,6 +241,14 @@ fn events(
     }
     if let Some((attempt, at, _)) = handling.retry {
         add(EventKind::Retried, at, Some(format!("retry {attempt}").into()));
+    }
+    // An acknowledgement before the last delivery was rolled back.
+    let delivered_at = handling.consumer.as_ref().map(|(_, at, _)| *at);
+    if let Some(at) = handling.acknowledged_at.filter(|at| Some(*at) >= delivered_at) {
+        add(EventKind::Acknowledged, at, None);
+    }
+    if let Some(at) = handling.rejected_at {
+        add(EventKind::Rejected, at, None);
     }
     if let Some(at) = handling.progress_at {
         add(EventKind::Progress, at, None);

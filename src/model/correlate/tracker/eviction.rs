@@ -54,10 +54,11 @@ impl Tracker {
         self.index.requests.len() < self.limits.requests
     }
 
-    /// Whether a browsed request may be one that the tap has reported, and that has been evicted
-    /// since.
+    /// Whether a request that is found in a queue, or seen only at a delivery, may be one whose
+    /// publication was reported, and that has been evicted since.
     pub(super) fn is_forgotten(&self, request: &Request, route: RouteIndex) -> bool {
-        request.capture == Capture::Sample
+        let is_redelivery = request.capture == Capture::Wire && request.sent.earliest.is_none();
+        (request.capture == Capture::Sample || is_redelivery)
             && self.forgotten.get(&route).is_some_and(|sent| sent.contains(request.sent.estimate()))
             && !self.index.requests.contains_key(&request.id)
     }
@@ -179,7 +180,7 @@ impl Tracker {
         let Some((held, spent_replies)) = self.index.remove_request(id) else { return };
         self.reply_addresses.remove_request(&held.request);
         self.routes.note_request_forgotten(held.route);
-        if held.request.capture == Capture::Tap {
+        if held.request.capture != Capture::Sample {
             let sent = held.request.sent.estimate();
             self.forgotten.entry(held.route).or_insert(Interval::instant(sent)).widen(sent);
         }

@@ -15,6 +15,8 @@ impl Tracker {
     pub(super) fn handle_reply(&mut self, event: &MessageEvent) {
         if event.call.role != Role::Any {
             return;
+        } else if event.is_update {
+            return self.update_reply(event);
         }
         // Drop an announced delivery if a wildcard tap copies its address. The tap reports the same
         // reply with its id, perhaps from another node and so under another key.
@@ -34,11 +36,31 @@ impl Tracker {
         }
     }
 
+    fn update_reply(&mut self, event: &MessageEvent) {
+        let is_wanted = event.stage == Stage::Delivered
+            && (event.call.reply_to.is_none() || self.reply_addresses.is_linked(&event.address));
+        if is_wanted
+            && let Some(held) = self.index.replies.get_mut(&Reply::id_of(&self.broker, event))
+        {
+            held.reply.update(event);
+            for request in held.answered.clone() {
+                self.mark(request);
+            }
+        }
+    }
+
     pub(super) fn handle_request(&mut self, event: MessageEvent) {
         let Some(reply_to) = event.asks_for_reply().cloned() else {
             return self.note_non_request(&event);
         };
         let id = event.flow_id(&self.broker);
+        if event.is_update {
+            if let Some(held) = self.index.requests.get_mut(&id) {
+                held.request.update(&event);
+                self.mark(id);
+            }
+            return;
+        }
         if event.attempt() > Some(0) && self.index.requests.contains_key(&id) {
             self.note_non_request(&event);
         }
@@ -78,6 +100,10 @@ impl Tracker {
             let known = (held.request.keys.len(), held.request.message_keys.len());
             if request.was_browsed && !held.request.was_browsed {
                 self.watch_list.note_change(&request);
+            }
+            if held.request.is_completed_by(&request) {
+                self.reply_addresses.remove_request(&held.request);
+                self.reply_addresses.add_request(&request, route);
             }
             held.request.merge(request);
             held.deadline = held.request.deadline(held.progress.timeout).at;

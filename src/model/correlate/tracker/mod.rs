@@ -46,7 +46,7 @@ use super::route_table::{RouteIndex, RouteTable};
 use super::unmatched::UnmatchedRemovals;
 use super::verdict::Verdict;
 use crate::model::bounds::{Bound, Limits};
-use crate::model::capture::profile::SourceProfile;
+use crate::model::capture::profile::{Proof, SourceProfile};
 use crate::model::capture::sampler::LONGEST_PAUSE;
 use crate::model::cluster::{Routed, RoutingGaps};
 use crate::model::correlate::removal::Removal;
@@ -55,7 +55,8 @@ use crate::model::route::RouteRules;
 use crate::model::stats::coverage::RequestCounter;
 use crate::model::stats::non_requests::NonRequests;
 use crate::model::{
-    FlowId, Gap, GapCause, Interval, Name, Observation, QueueSnapshot, TimeDelta, Timestamp,
+    FlowId, Gap, GapCause, Interval, Name, NodeIndex, Observation, QueueSnapshot, TimeDelta,
+    Timestamp,
 };
 
 /// The minimum grace period. A tap's completeness claim comes some rounds after its period.
@@ -247,7 +248,7 @@ impl Tracker {
         }
         match observation {
             Observation::Message(event) => match Removal::of(&event) {
-                Some(removal) => self.add_removal(event.key(), removal),
+                Some(removal) => self.handle_removal(&event, removal),
                 None => {
                     self.handle_reply(&event);
                     self.handle_request(*event);
@@ -273,6 +274,10 @@ impl Tracker {
                     self.watch_list.is_outdated = true;
                 }
                 self.evidence.add_completeness(claim);
+            }
+            Observation::Captured(captured) => {
+                self.watch_list.is_outdated |= !std::mem::replace(&mut self.taps_temporary, true);
+                self.evidence.add_captured(*captured);
             }
             Observation::Passive { node, period } => self.evidence.add_passive(node, period),
             Observation::Checkpoint(checkpoint) => self.handle_checkpoint(*checkpoint),
@@ -313,11 +318,23 @@ impl Tracker {
                 self.routes.note_listing(node, at, |address| listed.contains(address));
                 let traced = samples.into_iter().filter(|(it, _)| self.routes.find(it).is_some());
                 self.counter.follow(node, traced);
+                self.check_captured(node, at);
             }
         }
     }
 
+    /// Records a gap if a node that was serving at `at` has a server whose packets nobody reads.
+    fn check_captured(&mut self, node: NodeIndex, at: Timestamp) {
+        if self.profile.proof == Some(Proof::Streams)
+            && let Some(period) = self.evidence.uncaptured(node, at)
+        {
+            let gap = Gap::everywhere(GapCause::UncapturedNode, period);
+            self.handle(Observation::Gap(Gap { node: Some(node), ..gap }));
+        }
+    }
+
     fn note_listing(&mut self, snapshot: &QueueSnapshot) {
+        self.check_captured(snapshot.node, snapshot.asked_at);
         self.non_requests.age();
         if self.consumers_due.is_none() && snapshot.lag > TimeDelta::ZERO {
             self.consumers_due = Some(snapshot.answered_at + snapshot.lag + self.grace);

@@ -78,6 +78,8 @@ impl Tracker {
             trace: reply.trace.clone(),
             events: Vec::new(),
             labels: Labels::default(),
+            producer: None,
+            redeliveries: 0,
         })
     }
 }

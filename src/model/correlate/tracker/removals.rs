@@ -4,8 +4,9 @@ use super::{Progress, Tracker};
 use crate::model::bounds::Bound;
 use crate::model::capture::offsets::SKEW;
 use crate::model::correlate::removal::Removal;
+use crate::model::flow::Capture;
 use crate::model::time_bounds::Clock;
-use crate::model::{BrokerMessageKey, FlowId, Interval, Name, NodeIndex, TimeDelta};
+use crate::model::{BrokerMessageKey, FlowId, Interval, MessageEvent, Name, NodeIndex, TimeDelta};
 
 impl Progress {
     /// Keeps the lesser of `removal` and the known removal. Returns whether that changed anything.
@@ -19,6 +20,18 @@ impl Progress {
 }
 
 impl Tracker {
+    pub(super) fn handle_removal(&mut self, event: &MessageEvent, removal: Removal) {
+        // On the wire, a request that is never delivered never shows the broker's id for it.
+        let id = event.flow_id(&self.broker);
+        let held =
+            self.index.requests.get_mut(&id).filter(|it| it.request.capture == Capture::Wire);
+        match held.map(|held| held.progress.note_removal(&removal)) {
+            Some(true) => self.mark(id),
+            Some(false) => {}
+            None => self.add_removal(event.key(), removal),
+        }
+    }
+
     pub(super) fn add_removal(&mut self, key: BrokerMessageKey, removal: Removal) {
         let requests = self.index.requests_at(key);
         if requests.is_empty() {

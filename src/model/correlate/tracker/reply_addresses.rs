@@ -215,7 +215,7 @@ impl ReplyAddresses {
         };
         entry.anonymous.retain(|id| *id != reply.id);
         entry.forgot_through = entry.forgot_through.max(forgot_through);
-        if reply.capture == Capture::Tap {
+        if reply.capture != Capture::Sample {
             let sent = reply.sent.estimate();
             entry.forgotten.get_or_insert(Interval::instant(sent)).widen(sent);
         }

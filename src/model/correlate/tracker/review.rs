@@ -162,13 +162,13 @@ impl Tracker {
         let was_browsed = held.reply.was_browsed;
         let due = first_seen + self.grace;
         // A reply that a browse finds only briefly is healthy traffic whose request was missed.
-        let stayed = held.reply.capture == Capture::Tap
+        let stayed = held.reply.capture != Capture::Sample
             || (was_browsed
                 && held.reply.last_seen >= due
                 && !self.reply_addresses.is_forgotten(&held.reply));
         // The publication of a reply that was seen only as it was delivered came long before, or
         // before the tap.
-        let is_only_delivered = held.reply.capture == Capture::Tap
+        let is_only_delivered = held.reply.capture != Capture::Sample
             && held.reply.transit.delivered_after.is_some()
             && held.reply.sent.earliest.is_none();
         if held.reply.is_also_request || !stayed || is_only_delivered {

@@ -9,7 +9,7 @@ mod names;
 mod nodes;
 mod verdicts;
 
-use crate::support::truth::{is_true, true_state, wait_for_full_coverage, wait_for_truth};
+use crate::support::truth::{is_true, wait_for_full_coverage, wait_for_truth};
 use crate::support::workload::Workload;
 
 /// The tap's address, while there is one.
@@ -28,6 +28,6 @@ fn is_clean(workload: &mut Workload, address: &str) -> bool {
         && !settings.to_string().contains("DROP")
 }
 
-fn route_with_replies(request: &str, deadline: &str, replies: &str) -> String {
+pub fn route_with_replies(request: &str, deadline: &str, replies: &str) -> String {
     format!("{}reply = ['{replies}']\n", crate::support::agent::route(request, deadline))
 }

@@ -307,6 +307,7 @@ impl Feed {
         let context = EventContext::published(address, self.decoding.node_hash, at);
         let mut event = fields.into_event(context, &self.decoding.interpreter);
         event.address_is_temporary = is_generated_name(&event.address);
+        event.identify_as_announced();
         event.sent.broker_clock = routed_at;
         event.sent.earliest = Some(self.markers.progress().caught_up_to.min(at));
         Some(event)

@@ -100,7 +100,7 @@ impl Tapper {
         config: &BrokerConfig,
         health: HealthSlot,
     ) -> Self {
-        if config.capture == Capture::Sample {
+        if config.capture != Capture::Tap {
             health.set(PartHealth::Standby(String::new()));
         }
         Self {

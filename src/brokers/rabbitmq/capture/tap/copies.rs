@@ -9,8 +9,9 @@ use lapin::types::FieldTable;
 
 use super::OwnReads;
 use super::dead_letter_bindings::BoundExchanges;
-use super::records::QueueContext;
+use super::records::TapContext;
 use crate::brokers::Copies;
+use crate::brokers::rabbitmq::capture::decoder::QueueContext;
 use crate::brokers::rabbitmq::capture::feed::Entry;
 use crate::brokers::rabbitmq::stats::StatsReader;
 use crate::lock;
@@ -63,6 +64,20 @@ pub struct Adapter {
     pub bound: Arc<BoundExchanges>,
 }
 
+impl TapContext for Adapter {
+    fn may_be_own_read(&mut self, queue: &str, user: &str, after: Timestamp) -> bool {
+        self.own_reads.may_explain(queue, user, after)
+    }
+
+    fn service(&mut self, connection: u64) -> Option<Name> {
+        self.stats.services.of(connection)
+    }
+
+    fn dead_letter_queue(&self, exchange: &str, key: &str, headers: &FieldTable) -> Option<Name> {
+        self.bound.destination(exchange, key, headers)
+    }
+}
+
 impl QueueContext for Adapter {
     fn count_publish(&mut self, queue: &Name, at: Timestamp) {
         lock(&self.stats.monotonic_totals).add_traced(queue, at);
@@ -80,22 +95,10 @@ impl QueueContext for Adapter {
         self.stats.listing().is_some_and(|listing| listing.streams.contains_key(queue))
     }
 
-    fn may_be_own_read(&mut self, queue: &str, user: &str, after: Timestamp) -> bool {
-        self.own_reads.may_explain(queue, user, after)
-    }
-
-    fn service(&mut self, connection: u64) -> Option<Name> {
-        self.stats.services.of(connection)
-    }
-
     fn hides_rejection(&self, queue: &str, key: &str) -> bool {
         let listing = self.stats.listing();
         listing.as_ref().and_then(|it| it.dead_letter_routes.get(queue)).is_some_and(|route| {
             !self.bound.copies(&route.exchange, route.routing_key.as_deref().unwrap_or(key))
         })
-    }
-
-    fn dead_letter_queue(&self, exchange: &str, key: &str, headers: &FieldTable) -> Option<Name> {
-        self.bound.destination(exchange, key, headers)
     }
 }

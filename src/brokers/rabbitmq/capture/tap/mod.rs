@@ -30,7 +30,7 @@ use tokio::time::Instant;
 use self::copies::{Adapter, Records};
 use self::dead_letter_bindings::{BoundExchanges, DeadLetterBindings};
 pub use self::own_reads::{OwnRead, OwnReads};
-use self::records::{Decoder, RECORDING_TIME};
+use self::records::{RECORDING_TIME, RecordReader};
 pub use self::switch::Switch;
 use super::feed::{Entry, Feed, Source};
 use crate::brokers::health::{HealthSlot, PartHealth};
@@ -165,7 +165,7 @@ impl Firehose {
         let session = self.connection.open(TRACE.purpose, &self.connection.cluster.vhost).await?;
         let stats = self.stats.clone();
         let own_reads = self.own_reads.clone();
-        let mut decoder = Decoder::new(
+        let mut decoder = RecordReader::new(
             self.interpreter.clone(),
             traces_direct_replies,
             uuid::Uuid::new_v4().as_u64_pair().0,

@@ -2,11 +2,26 @@ use std::collections::BTreeMap;
 
 use lapin::types::{AMQPValue, FieldTable};
 
-use super::records::{Decoder, QueueContext};
+use super::records::{RecordReader, TapContext};
+use crate::brokers::rabbitmq::capture::decoder::QueueContext;
 use crate::brokers::rabbitmq::capture::feed::Arrival;
 use crate::model::{MessageEvent, Name, Observation, Timestamp};
 
 struct Plain;
+
+impl TapContext for Plain {
+    fn may_be_own_read(&mut self, _: &str, _: &str, _: Timestamp) -> bool {
+        false
+    }
+
+    fn service(&mut self, _: u64) -> Option<Name> {
+        None
+    }
+
+    fn dead_letter_queue(&self, _: &str, _: &str, _: &FieldTable) -> Option<Name> {
+        None
+    }
+}
 
 impl QueueContext for Plain {
     fn count_publish(&mut self, _: &Name, _: Timestamp) {}
@@ -19,26 +34,14 @@ impl QueueContext for Plain {
         queue == "log"
     }
 
-    fn may_be_own_read(&mut self, _: &str, _: &str, _: Timestamp) -> bool {
-        false
-    }
-
-    fn service(&mut self, _: u64) -> Option<Name> {
-        None
-    }
-
     fn hides_rejection(&self, _: &str, _: &str) -> bool {
         false
-    }
-
-    fn dead_letter_queue(&self, _: &str, _: &str, _: &FieldTable) -> Option<Name> {
-        None
     }
 }
 
 /// `route` is the exchange, the key and the queue.
 fn read(
-    decoder: &mut Decoder,
+    decoder: &mut RecordReader,
     is_publish: bool,
     route: [&str; 3],
     properties: &[(&str, &str)],
@@ -66,8 +69,8 @@ fn read(
         .collect()
 }
 
-fn decoder() -> Decoder {
-    Decoder::new(Default::default(), true, 7)
+fn decoder() -> RecordReader {
+    RecordReader::new(Default::default(), true, 7)
 }
 
 fn addresses(events: &[MessageEvent]) -> Vec<&str> {
@@ -116,10 +119,10 @@ fn equal_requests_are_told_apart_and_each_gets_its_own_delivery() {
 #[test]
 fn nothing_is_claimed_of_deliveries_that_are_not_traced() {
     let direct = "amq.rabbitmq.reply-to.g1";
-    let sees_deliveries = |decoder: &mut Decoder, queue| {
+    let sees_deliveries = |decoder: &mut RecordReader, queue| {
         read(decoder, true, ["", queue, queue], &[]).remove(0).source.sees_deliveries
     };
     assert!(sees_deliveries(&mut decoder(), direct));
-    assert!(!sees_deliveries(&mut Decoder::new(Default::default(), false, 7), direct));
+    assert!(!sees_deliveries(&mut RecordReader::new(Default::default(), false, 7), direct));
     assert!(!sees_deliveries(&mut decoder(), "log"));
 }

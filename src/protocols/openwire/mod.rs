@@ -1,0 +1,6 @@
+//! OpenWire, as Artemis speaks it: with a size prefix, and with no marshalling cache.
+
+mod command;
+pub mod message;
+mod reader;
+pub mod traffic;
