@@ -83,28 +83,36 @@ fn main() {
     let is_wanted = |name: &str, among: &[&str]| {
         words.iter().any(|word| word == name) || !words.iter().any(|word| among.contains(&&**word))
     };
-    let loads = Vec::from_iter(LOADS.iter().filter(|it| is_wanted(it.name, &LOADS.map(|it| it.name))));
+    let loads =
+        Vec::from_iter(LOADS.iter().filter(|it| is_wanted(it.name, &LOADS.map(|it| it.name))));
     let brokers = ["artemis", "rabbitmq"];
     if is_wanted("artemis", &brokers) {
         let artemis = Artemis::start("--tuned");
-        let (process, port, url_keys) = (artemis.process.0.id(), artemis.port, format!("urls = {:?}", artemis.url("observer")));
+        let (process, port, url_keys) =
+            (artemis.process.0.id(), artemis.port, format!("urls = {:?}", artemis.url("observer")));
         let broker = Broker { name: "Artemis", process, port, url_keys, script: "workload" };
         loads.iter().for_each(|load| report(&broker, load));
     }
     if is_wanted("rabbitmq", &brokers) {
         let rabbit = Rabbit::start("wire", "");
         let (process, port) = (rabbit.nodes.control("pid 1").parse().unwrap(), rabbit.amqp_port(1));
-        let url_keys = format!("urls = 'amqp://guest:guest@127.0.0.1:{port}/%2F'\nmanagement_urls = 'http://127.0.0.1:{}'", rabbit.http_port(1));
-        let broker = Broker { name: "RabbitMQ", process, port, url_keys, script: "rabbitmq-workload" };
+        let url_keys = format!(
+            "urls = 'amqp://guest:guest@127.0.0.1:{port}/%2F'\nmanagement_urls = 'http://127.0.0.1:{}'",
+            rabbit.http_port(1)
+        );
+        let broker =
+            Broker { name: "RabbitMQ", process, port, url_keys, script: "rabbitmq-workload" };
         loads.iter().for_each(|load| report(&broker, load));
     }
 }
 
 /// The plain clients and the instrumented ones both stay connected, each to queues of their own.
 fn attach(broker: &Broker, load: &Load, options: &[&str]) -> Workload {
-    let mut workload = Workload::start(broker.script, options, &[("port", broker.port.to_string())]);
+    let mut workload =
+        Workload::start(broker.script, options, &[("port", broker.port.to_string())]);
     for caller in 0..load.callers {
-        let (queue, replies) = (queue(&workload, caller), format!("replies.{}.{caller}", workload.process_id()));
+        let (queue, replies) =
+            (queue(&workload, caller), format!("replies.{}.{caller}", workload.process_id()));
         let reply = if broker.name == "RabbitMQ" {
             workload.run(&format!("declare queue={queue}"));
             "exclusive".to_owned()
@@ -126,8 +134,17 @@ fn queue(workload: &Workload, caller: u64) -> String {
 
 fn report(broker: &Broker, load: &Load) {
     let collector = Collector::start(free_port(), false);
-    let mut workloads = [&["--tuned"][..], &["--tuned", "--traces-to", &collector.url]].map(|it| attach(broker, load, it));
-    let mut run = |mode| measure(mode, broker, load, &mut workloads[usize::from(mode == Mode::JavaAgent)], &collector);
+    let mut workloads = [&["--tuned"][..], &["--tuned", "--traces-to", &collector.url]]
+        .map(|it| attach(broker, load, it));
+    let mut run = |mode| {
+        measure(
+            mode,
+            broker,
+            load,
+            &mut workloads[usize::from(mode == Mode::JavaAgent)],
+            &collector,
+        )
+    };
     // Lets the JVMs compile their hot paths.
     for mode in [Mode::Unobserved, Mode::JavaAgent].repeat(3) {
         run(mode);
@@ -135,11 +152,27 @@ fn report(broker: &Broker, load: &Load) {
     let rounds = Vec::from_iter((0..ROUNDS).map(|_| MODES.map(|(mode, _)| run(mode))));
 
     let Load { size, callers, flows, .. } = load;
-    println!("{}: {flows} calls of {size} bytes on {} connections, the median of {ROUNDS} rounds", broker.name, 2 * callers);
-    println!("{:<12}{:>9}{:>7}{:>14}{:>19}{:>9}{:>8}{:>21}", "", "flows/s", "kept", "range", "µs a flow: broker", "clients", "agent", "broker ÷ unobserved");
+    println!(
+        "{}: {flows} calls of {size} bytes on {} connections, the median of {ROUNDS} rounds",
+        broker.name,
+        2 * callers
+    );
+    println!(
+        "{:<12}{:>9}{:>7}{:>14}{:>19}{:>9}{:>8}{:>21}",
+        "",
+        "flows/s",
+        "kept",
+        "range",
+        "µs a flow: broker",
+        "clients",
+        "agent",
+        "broker ÷ unobserved"
+    );
     let per_flow = |seconds: f64| seconds * 1e6 / *flows as f64;
     for (index, (mode, name)) in MODES.into_iter().enumerate() {
-        let each = |figure: fn(&Run, &Run) -> f64| rounds.iter().map(move |round| figure(&round[index], &round[0]));
+        let each = |figure: fn(&Run, &Run) -> f64| {
+            rounds.iter().map(move |round| figure(&round[index], &round[0]))
+        };
         let kept = || each(|run, unobserved| unobserved.seconds / run.seconds);
         println!(
             "{name:<12}{:>9.0}{:>7.2}{:>14}{:>19.1}{:>9.1}{:>8.1}{:>21.2}",
@@ -164,9 +197,21 @@ fn report(broker: &Broker, load: &Load) {
     println!();
 }
 
-fn measure(mode: Mode, broker: &Broker, load: &Load, workload: &mut Workload, collector: &Collector) -> Run {
-    let settings = format!("[[broker]]\n{}\n{}[otlp]\nendpoint = {:?}", broker.url_keys, Capture::Wire.key(), collector.url);
-    let agent = (mode == Mode::Wire).then(|| Agent::with_config(&settings).with_status("OBSERVING"));
+fn measure(
+    mode: Mode,
+    broker: &Broker,
+    load: &Load,
+    workload: &mut Workload,
+    collector: &Collector,
+) -> Run {
+    let settings = format!(
+        "[[broker]]\n{}\n{}[otlp]\nendpoint = {:?}",
+        broker.url_keys,
+        Capture::Wire.key(),
+        collector.url
+    );
+    let agent =
+        (mode == Mode::Wire).then(|| Agent::with_config(&settings).with_status("OBSERVING"));
     let bare_reader = (mode == Mode::BareReader).then(|| BareReader::start(broker.port));
     let agent_seconds = || agent.as_ref().map_or(0.0, |agent| cpu_seconds(agent.process.0.id()));
     let processes = [broker.process, workload.process_id()];
@@ -174,25 +219,43 @@ fn measure(mode: Mode, broker: &Broker, load: &Load, workload: &mut Workload, co
     let trace = if mode == Mode::JavaAgent { "none" } else { "sampled" };
     let Load { callers, size, window, flows, .. } = *load;
 
-    let (started, before, agent_before) = (Instant::now(), processes.map(cpu_seconds), agent_seconds());
+    let (started, before, agent_before) =
+        (Instant::now(), processes.map(cpu_seconds), agent_seconds());
     for caller in 0..callers {
         let (queue, count) = (queue(workload, caller), flows / callers);
         workload.run(&format!(
             "send caller=c{caller} queue={queue} count={count} size={size} window={window} correlation=unique trace={trace} background=true"
         ));
     }
-    (0..callers).for_each(|caller| drop(workload.run(&format!("await caller=c{caller} within=600000"))));
+    (0..callers)
+        .for_each(|caller| drop(workload.run(&format!("await caller=c{caller} within=600000"))));
     let (seconds, after) = (started.elapsed().as_secs_f64(), processes.map(cpu_seconds));
-    let mut run = Run { seconds, broker_seconds: after[0] - before[0], client_seconds: after[1] - before[1], ..Run::default() };
+    let mut run = Run {
+        seconds,
+        broker_seconds: after[0] - before[0],
+        client_seconds: after[1] - before[1],
+        ..Run::default()
+    };
 
     if let Some(agent) = &agent {
-        let (ended, query) = (Instant::now(), "SELECT total(completed) AS completed FROM route_stats");
-        let is_done = |sums: &Value| sums["completed"] == flows as f64 || ended.elapsed() > LONGEST_LAG;
-        run.completed = until(|| agent.sql(query).remove(0), is_done)["completed"].as_f64().unwrap() / flows as f64;
+        let (ended, query) =
+            (Instant::now(), "SELECT total(completed) AS completed FROM route_stats");
+        let is_done =
+            |sums: &Value| sums["completed"] == flows as f64 || ended.elapsed() > LONGEST_LAG;
+        run.completed =
+            until(|| agent.sql(query).remove(0), is_done)["completed"].as_f64().unwrap()
+                / flows as f64;
         run.peak_megabytes = memory_megabytes(agent.process.0.id(), "VmHWM");
         run.agent_seconds = agent_seconds() - agent_before;
         if run.completed < 1.0 {
-            eprintln!("gaps: {}", Value::from(agent.sql("SELECT reason, sum(seconds) AS seconds FROM coverage_gaps GROUP BY 1")));
+            eprintln!(
+                "gaps: {}",
+                Value::from(
+                    agent.sql(
+                        "SELECT reason, sum(seconds) AS seconds FROM coverage_gaps GROUP BY 1"
+                    )
+                )
+            );
         }
     }
     bare_reader.into_iter().for_each(BareReader::stop);

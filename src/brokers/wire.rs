@@ -71,7 +71,8 @@ pub async fn checks(wire: &dyn Wire) -> Vec<Check> {
         let relevant = survey.connections.iter().filter(|it| !it.is_irrelevant);
         let on_port =
             Vec::from_iter(relevant.filter(|it| it.ends.is_some_and(|ends| ends.1 == port)));
-        let undecoded = on_port.iter().filter(|it| it.is_described && it.protocol.is_none()).count();
+        let undecoded =
+            on_port.iter().filter(|it| it.is_described && it.protocol.is_none()).count();
         let clients = |count| agreeing(count, "client is", "clients are");
         let problem = match unreadable {
             Some(GapCause::TlsTraffic) => Some(format!(

@@ -52,9 +52,9 @@ pub fn pieces(mut recording: &[u8]) -> Vec<Piece<'_>> {
 /// Reports each message as a request whose identity is a hash of all that was decoded of it.
 #[derive(Clone, Copy)]
 pub struct Fingerprints {
- pub limit: BodyLimit,
- /// This is given each message.
- pub inspect: fn(&Message),
+    pub limit: BodyLimit,
+    /// This is given each message.
+    pub inspect: fn(&Message),
 }
 
 impl Translator for Fingerprints {

@@ -48,7 +48,10 @@ fn play<'a>(
     play_to(Playback::new(listed_as, first_sequence, KEEPS_STARTS), pieces)
 }
 
-fn play_to<'a>(mut playback: Playback, pieces: impl IntoIterator<Item = Piece<'a>>) -> (Vec<MessageEvent>, Vec<GapCause>) {
+fn play_to<'a>(
+    mut playback: Playback,
+    pieces: impl IntoIterator<Item = Piece<'a>>,
+) -> (Vec<MessageEvent>, Vec<GapCause>) {
     playback.play(pieces);
     playback.finish()
 }
@@ -124,7 +127,8 @@ fn no_split_repeat_or_reordering_of_segments_changes_what_is_read() {
                 }
             }
             // The sequence numbers wrap within the connection.
-            let (events, gaps) = play_to(Playback::new(None, u32::MAX - random.u32(..5_000), translator), segments);
+            let (events, gaps) =
+                play_to(Playback::new(None, u32::MAX - random.u32(..5_000), translator), segments);
             assert_eq!((told(&events), gaps), (told(&expected), vec![]), "{file}, seed {seed}");
         }
     });

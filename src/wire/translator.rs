@@ -94,8 +94,8 @@ impl Output {
     }
 
     pub fn shed(&mut self, at: Timestamp) {
- self.shed_at = least(self.shed_at, Some(at));
- }
+        self.shed_at = least(self.shed_at, Some(at));
+    }
 
     pub fn miss(&mut self, at: Timestamp) {
         self.missed_at = least(self.missed_at, Some(at));

@@ -71,7 +71,8 @@ impl Poller for WireReader {
         let newest = source.outputs().listing.borrow().clone();
         // Until the agent's own connections are listed, their bytes would be taken for a gap.
         let is_usable = |it: &Arc<Listing>| {
-            it.asked_at > state.listed_at.max(since) && (it.is_whole || state.listed_at > since || it.asked_at > since + LISTING_DELAY)
+            it.asked_at > state.listed_at.max(since)
+                && (it.is_whole || state.listed_at > since || it.asked_at > since + LISTING_DELAY)
         };
         state.listing = state.listing.take().or(newest.filter(is_usable));
         if let Some(listing) = state.listing.take_if(|it| it.asked_at <= through) {

@@ -12,7 +12,8 @@ use crate::protocols::traffic::action::{
 };
 use crate::protocols::traffic::assembly::{Assemblies, Assembly};
 use crate::protocols::traffic::framer::{
-    BODY_PREFIX, BodyLimit, Codec, Fault, Fields, Frame, Layout, MAX_HEADERS, Parsed, Sink, plain_user,
+    BODY_PREFIX, BodyLimit, Codec, Fault, Fields, Frame, Layout, MAX_HEADERS, Parsed, Sink,
+    plain_user,
 };
 
 /// The length of a frame's header, and of the protocol's header too.

@@ -4,3 +4,5 @@ mod command;
 pub mod message;
 mod reader;
 pub mod traffic;
+
+pub use reader::marshalled_message_id;

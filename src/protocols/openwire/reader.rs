@@ -79,6 +79,19 @@ pub fn name(text: &[u8]) -> Name {
     std::str::from_utf8(text).map_or_else(|_| from_modified_utf8(text).into(), Name::from)
 }
 
+/// A message id that was marshalled on its own, in whichever encoding its sender used.
+pub fn marshalled_message_id(bytes: &[u8]) -> Option<Name> {
+    let [_, _, _, _, MESSAGE_ID, fields @ ..] = bytes else { return None };
+    let encodings = [HAS_TEXT_VIEW, 1]
+        .into_iter()
+        .flat_map(|version| [true, false].map(|is_tight| Encoding { version, is_tight }));
+    let mut ids = encodings.filter_map(|encoding| {
+        let mut reader = Reader::new(fields, encoding).ok()?;
+        reader.message_id_fields().ok().filter(|_| reader.bytes.is_empty())
+    });
+    ids.next().map(MessageId::shown)
+}
+
 impl<'a> Reader<'a> {
     /// `bytes` start after a command's type.
     pub fn new(mut bytes: &'a [u8], encoding: Encoding) -> Parsed<Self> {
@@ -177,13 +190,14 @@ impl<'a> Reader<'a> {
     }
 
     pub fn message_id(&mut self) -> Parsed<Option<MessageId<'a>>> {
-        if !self.has(MESSAGE_ID)? {
-            return Ok(None);
-        }
+        self.has(MESSAGE_ID)?.then(|| self.message_id_fields()).transpose()
+    }
+
+    fn message_id_fields(&mut self) -> Parsed<MessageId<'a>> {
         let text = if self.encoding.version >= HAS_TEXT_VIEW { self.string()? } else { None };
         let id = MessageId { text, producer: self.producer_id()?, sequence: self.long()? };
         let _broker_sequence = self.long()?;
-        Ok(Some(id))
+        Ok(id)
     }
 
     pub fn transaction_id(&mut self) -> Parsed<Option<TransactionId>> {

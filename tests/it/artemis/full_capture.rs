@@ -1,12 +1,11 @@
 //! The verdicts that must be true under the tap and on the wire alike.
 
-
 use super::tap::route_with_replies;
 use crate::support::agent::{Agent, Capture, distinct, route};
 use crate::support::artemis::Artemis;
 use crate::support::truth::{is_true, true_state, wait_for_full_coverage, wait_for_truth};
-use crate::support::workload::Workload;
 use crate::support::until;
+use crate::support::workload::Workload;
 
 /// Gives the names of the scenarios to a macro that declares their tests.
 #[macro_export]

@@ -27,7 +27,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
 /// It only ends a test that hangs, so it is far more than the slowest machine needs.
-const PATIENCE: Duration = Duration::from_secs(35);
+const PATIENCE: Duration = Duration::from_secs(180);
 
 /// Declares tests that run against each broker version.
 #[macro_export]

@@ -2,7 +2,7 @@
 
 use super::content::Content;
 use super::reply_to::reply_to;
-use super::{FAILURE_CAUSE, Fields, Interpreter, OPENWIRE_ID, bare_address};
+use super::{FAILURE_CAUSE, Fields, Interpreter, OPENWIRE_ID, bare_address, openwire_id};
 use crate::brokers::artemis::ids::Id;
 use crate::model::{Name, Timestamp};
 use crate::protocols::amqp10::message::{ANNOTATIONS, APPLICATION_PROPERTIES, Field, Message};
@@ -45,8 +45,8 @@ impl Fields {
         for (key, value) in message.entries(APPLICATION_PROPERTIES) {
             if key == FAILURE_CAUSE {
                 fields.origin.failure = value.text().map(Name::from);
-            } else if let Some(id) = value.text().filter(|_| key == OPENWIRE_ID) {
-                fields.native_id = Some(Id::from_text(id));
+            } else if key == OPENWIRE_ID {
+                fields.native_id = header_of(value).and_then(openwire_id);
             }
             fields.add_application_property(key, interpreter, || header_of(value));
         }

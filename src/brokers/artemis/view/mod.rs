@@ -28,6 +28,7 @@ use crate::model::repair::QueueSemantics;
 use crate::model::{BrokerMessageKey, Name};
 use crate::protocols::core;
 use crate::protocols::core::message::{Message, Value};
+use crate::protocols::openwire::marshalled_message_id;
 
 /// Sampling: browsing queues, beside the broker's notifications of consumers.
 pub const SAMPLING: SourceProfile = SourceProfile {
@@ -181,7 +182,9 @@ impl Fields {
                     fields.is_amqp = true;
                     fields.native_id = id_of(value);
                 }
-                (b'_', Value::Text(_)) if key.is(OPENWIRE_ID) => fields.native_id = id_of(value),
+                (b'_', _) if key.is(OPENWIRE_ID) => {
+                    fields.native_id = id_of(value).and_then(openwire_id)
+                }
                 (b'_', _) if key.is("_AMQ_ORIG_ADDRESS") => {
                     fields.origin.address = as_name().map(bare_address)
                 }
@@ -264,7 +267,7 @@ impl Fields {
             native_id: if is_amqp {
                 listed_id.map(Id::from_listing)
             } else {
-                text(OPENWIRE_ID).map(Id::from_text)
+                element.get(OPENWIRE_ID).and_then(|id| openwire_id(listed_id_of(id, false)?))
             },
             user_id,
             correlation_id: correlation.and_then(|value| listed_id_of(value, is_amqp)),
@@ -377,6 +380,14 @@ fn id_of(value: Value) -> Option<Id> {
         Value::Bytes(bytes) if !bytes.is_empty() => Some(Id::Binary(bytes.to_vec())),
         Value::Integer(number) => Some(Id::from_text(&number.to_string())),
         _ => None,
+    }
+}
+
+/// Before 2.21, the broker keeps the id of an OpenWire message as it was marshalled.
+fn openwire_id(kept: Id) -> Option<Id> {
+    match kept {
+        Id::Binary(bytes) => marshalled_message_id(&bytes).map(Id::Text),
+        text => Some(text),
     }
 }
 

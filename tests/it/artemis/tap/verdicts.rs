@@ -7,8 +7,8 @@ use crate::artemis::full_capture;
 use crate::support::agent::{Agent, Capture};
 use crate::support::artemis::Artemis;
 use crate::support::stomp::Stomp;
-use crate::support::{let_pass, until};
 use crate::support::workload::Workload;
+use crate::support::{let_pass, until};
 
 macro_rules! under_a_tap {
     ($($test:ident),*) => {

@@ -46,7 +46,15 @@ impl RabbitWire {
         health: HealthSlot,
     ) -> Self {
         let (bindings, queues_listed_at, described) = Default::default();
-        Self { health, config: config.clone(), cluster, stats, bindings, queues_listed_at, described }
+        Self {
+            health,
+            config: config.clone(),
+            cluster,
+            stats,
+            bindings,
+            queues_listed_at,
+            described,
+        }
     }
 }
 
@@ -54,7 +62,9 @@ impl RabbitWire {
 impl Wire for RabbitWire {
     async fn survey(&self, lacking_links: &[SocketAddr]) -> Result<Option<Survey>, BrokerError> {
         let described = &mut *self.described.lock().await;
-        survey::take(&self.stats.management, &self.cluster, lacking_links, described).await.map(Some)
+        survey::take(&self.stats.management, &self.cluster, lacking_links, described)
+            .await
+            .map(Some)
     }
 
     /// What cannot be read here is tried again, and shows in the health of the other parts.

@@ -143,13 +143,16 @@ pub async fn take(
     survey.servers.extend(listed.iter().map(|it| server(&it.node)));
     survey.servers.sort_unstable();
     survey.servers.dedup();
-    survey.connections = listed.iter().map(|it| it.describe(&management.vhost, &facts.listeners)).collect();
+    survey.connections =
+        listed.iter().map(|it| it.describe(&management.vhost, &facts.listeners)).collect();
 
     let mut consumers = None;
     let mut sessions_read = 0;
     let lacking: foldhash::HashSet<_> = lacking_links.iter().collect();
     for (Connection { name, .. }, connection) in listed.iter().zip(&mut survey.connections) {
-        if !connection.is_described || !connection.ends.is_some_and(|(client, _)| lacking.contains(&client)) {
+        if !connection.is_described
+            || !connection.ends.is_some_and(|(client, _)| lacking.contains(&client))
+        {
             continue;
         } else if connection.protocol == Some(Protocol::Amqp091) {
             let by_connection = match &mut consumers {
@@ -203,7 +206,10 @@ fn of_listeners(listeners: &[Listener], url_ports: &BTreeSet<u16>) -> Survey {
     }
 }
 
-async fn connections(management: &Management, option: (&str, &str)) -> Result<Vec<Connection>, BrokerError> {
+async fn connections(
+    management: &Management,
+    option: (&str, &str),
+) -> Result<Vec<Connection>, BrokerError> {
     let mut all = Vec::new();
     for number in 1..=MAX_PAGES {
         let page = number.to_string();
@@ -250,11 +256,12 @@ impl Connection {
             _ => Some((client_address(&self.peer.peer_host, self.peer.peer_port), self.port)),
         };
         let port = ends.map(|(_, port)| port);
-        let is_stream = listeners.iter().any(|it| Some(it.port) == port && it.protocol.starts_with("stream"));
+        let is_stream =
+            listeners.iter().any(|it| Some(it.port) == port && it.protocol.starts_with("stream"));
         ListedConnection {
             server: server(&self.node),
             ends,
- is_described: !self.protocol.is_empty(),
+            is_described: !self.protocol.is_empty(),
             protocol: match &*self.protocol {
                 "AMQP 0-9-1" | "AMQP 0-9" | "AMQP 0-8" => Some(Protocol::Amqp091),
                 "AMQP 1-0" | "AMQP 1.0" => Some(Protocol::Amqp10),
