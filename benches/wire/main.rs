@@ -211,7 +211,7 @@ fn measure(
         collector.url
     );
     let agent =
-        (mode == Mode::Wire).then(|| Agent::with_config(&settings).with_status("OBSERVING"));
+        (mode == Mode::Wire).then(|| Agent::in_own_session(&settings).with_status("OBSERVING"));
     let bare_reader = (mode == Mode::BareReader).then(|| BareReader::start(broker.port));
     let agent_seconds = || agent.as_ref().map_or(0.0, |agent| cpu_seconds(agent.process.0.id()));
     let processes = [broker.process, workload.process_id()];

@@ -9,7 +9,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, mpsc as blocking};
 use std::time::Duration;
 
-use tokio::sync::mpsc::{self, error::TrySendError};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use super::connections::Connections;
 use super::packet::Segment;
@@ -22,8 +22,12 @@ use crate::model::time_bounds::Host;
 use crate::model::{GapCause, Interval, Observation, TimeDelta, Timestamp};
 use crate::{clock, lock};
 
-/// Each has at most a block's observations, or those of one large commit.
-const QUEUED_REPORTS: usize = 8;
+/// The most observations that wait for the pipeline. They take less room than their packets, so
+/// they outlast a pause of the pipeline that would fill the ring.
+const QUEUED_OBSERVATIONS: usize = 16_384;
+/// A report waits for this many observations or this long, because each wakes several actors.
+const REPORT_SIZE: usize = 256;
+const REPORT_DELAY: TimeDelta = TimeDelta::millis(20);
 const POLL_PERIOD: TimeDelta = TimeDelta::millis(100);
 const PIPELINE_RETRY: Duration = Duration::from_millis(5);
 
@@ -41,7 +45,8 @@ pub struct Report {
 }
 
 pub struct PacketCapture {
-    pub reports: tokio::sync::Mutex<mpsc::Receiver<Report>>,
+    /// A report takes room in the queue until its permit is dropped.
+    pub reports: tokio::sync::Mutex<mpsc::UnboundedReceiver<(Report, OwnedSemaphorePermit)>>,
     surveys: blocking::SyncSender<Arc<Survey>>,
     state: Arc<Mutex<State>>,
 }
@@ -59,10 +64,12 @@ impl PacketCapture {
         translator: impl Fn() -> Box<dyn Translator> + Send + 'static,
         host: Host,
     ) -> std::io::Result<Self> {
-        let (report_sender, reports) = mpsc::channel(QUEUED_REPORTS);
+        let (report_sender, reports) = mpsc::unbounded_channel();
         let (surveys, survey_receiver) = blocking::sync_channel(2);
         let state = Arc::<Mutex<State>>::default();
-        let link = Link { reports: report_sender, surveys: survey_receiver, state: state.clone() };
+        let room = Arc::new(Semaphore::new(QUEUED_OBSERVATIONS));
+        let link =
+            Link { reports: report_sender, room, surveys: survey_receiver, state: state.clone() };
         std::thread::Builder::new().name("wire".to_owned()).spawn(move || {
             if let Err(error) = link.run(&socket, || Connections::new(translator(), host)) {
                 lock(&link.state).failure = Some(error.to_string());
@@ -89,7 +96,8 @@ impl PacketCapture {
 
 /// The thread's end of the link.
 struct Link {
-    reports: mpsc::Sender<Report>,
+    reports: mpsc::UnboundedSender<(Report, OwnedSemaphorePermit)>,
+    room: Arc<Semaphore>,
     surveys: blocking::Receiver<Arc<Survey>>,
     state: Arc<Mutex<State>>,
 }
@@ -122,7 +130,7 @@ impl Link {
         connections.add_survey(survey);
         let mut since = clock::now();
         let (mut checked_at, mut polled_at, mut through) = (since, since, Timestamp::MIN);
-        let mut captured = Vec::new();
+        let (mut captured, mut reported_at, mut reported_through) = (Vec::new(), since, since);
         while !self.reports.is_closed() {
             for newer in self.surveys.try_iter() {
                 if newer.ports != survey.ports {
@@ -157,6 +165,12 @@ impl Link {
                 since = since.max(read_through);
             }
 
+            if connections.shared.transfers.output.observations.len() < REPORT_SIZE
+                && (reported_at..reported_at + REPORT_DELAY).contains(&now)
+            {
+                continue;
+            }
+            reported_at = now;
             let output = std::mem::take(&mut connections.shared.transfers.output);
             let unread = std::mem::take(&mut connections.shared.unread);
             // Until a listed connection has been seen, these ports may be another broker's.
@@ -167,22 +181,27 @@ impl Link {
                 if let Some(dropped) = self.send(report, ring) {
                     let unread = &mut connections.shared.unread;
                     *unread = dropped.unread;
-                    unread.add(GapCause::ObservationsShed, None, Interval::new(through, now));
+                    let period = Interval::new(reported_through, now);
+                    unread.add(GapCause::ObservationsShed, None, period);
                     connections.shared.transfers.output.counts = dropped.counts;
                 }
+                reported_through = through;
             }
         }
         Ok(())
     }
 
     /// Gives the report back if the pipeline has no room for it while the ring still has.
-    fn send(&self, mut report: Report, ring: &Ring) -> Option<Report> {
+    fn send(&self, report: Report, ring: &Ring) -> Option<Report> {
+        let weight = report.observations.len().clamp(REPORT_SIZE / 4, QUEUED_OBSERVATIONS) as u32;
         loop {
-            report = match self.reports.try_send(report) {
-                Err(TrySendError::Full(report)) if ring.is_half_full() => return Some(report),
-                Err(TrySendError::Full(report)) => report,
-                _ => return None,
-            };
+            if let Ok(permit) = self.room.clone().try_acquire_many_owned(weight) {
+                // The caller's loop ends if the receiver has gone.
+                let _ = self.reports.send((report, permit));
+                return None;
+            } else if ring.is_half_full() {
+                return Some(report);
+            }
             std::thread::sleep(PIPELINE_RETRY);
         }
     }

@@ -1,6 +1,7 @@
 //! What an adapter adds to the wire: the meaning of messages and addresses on its kind of broker.
 
 use crate::model::call::Peer;
+use crate::model::capture::profile::SourceProfile;
 use crate::model::capture::wire::counters::Counts;
 use crate::model::event::{MessageRef, Stage};
 use crate::model::time::least;
@@ -91,6 +92,17 @@ impl Output {
             Some(count) => *count += 1,
             None => drop(self.counts.insert(address.clone(), 1)),
         }
+    }
+
+    /// Reports the delivery of a message whose publish has been reported. Returns it if it is a request.
+    pub fn deliver(&mut self, message: MessageRef, passage: &Passage) -> Option<MessageRef> {
+        let request = message.reply_to.is_some().then(|| message.clone());
+        let mut event = message.update(SourceProfile::WIRE, Stage::Delivered, passage.at);
+        if request.is_some() {
+            passage.stamp(&mut event);
+        }
+        self.observations.push(event.into());
+        request
     }
 
     pub fn shed(&mut self, at: Timestamp) {

@@ -43,7 +43,7 @@ impl Poller for WireReader {
 
     async fn poll(&self, state: &mut State) -> Outcome {
         let Self(source, capture) = self;
-        let Some(report) = capture.reports.lock().await.recv().await else {
+        let Some((report, _permit)) = capture.reports.lock().await.recv().await else {
             // The surveyor reports why the capture has ended.
             return std::future::pending().await;
         };

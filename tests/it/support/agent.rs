@@ -116,6 +116,13 @@ impl Agent {
         Self::launch(program_for(config), &["--config", "config.toml"], config)
     }
 
+    /// Linux shares the cores among sessions as it does among containers, however many threads each has.
+    pub fn in_own_session(config: &str) -> Self {
+        let mut setsid = command_for("/usr/bin/setsid");
+        setsid.arg(program_for(config).get_program());
+        Self::launch(setsid, &["--config", "config.toml"], config)
+    }
+
     pub fn with_flags(flags: &[&str]) -> Self {
         Self::launch(brokerscope(), flags, "")
     }

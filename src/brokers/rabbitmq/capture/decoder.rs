@@ -181,6 +181,11 @@ impl Decoder {
         queues
     }
 
+    /// Counts the first delivery of the first message with this identity, which is not [read](Self::read).
+    pub fn note_first_delivery(&mut self, identity: u64, queue: &str) {
+        self.repeats.entry(hash(identity, queue.as_bytes())).delivered = 1;
+    }
+
     /// Equal messages are numbered in the order of their records, and each gets its own identity.
     fn event(&mut self, record: &Record, address: Name) -> MessageEvent {
         let repeats = self.repeats.entry(hash(record.identity, address.as_bytes()));

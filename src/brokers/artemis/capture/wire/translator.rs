@@ -19,7 +19,7 @@ use crate::model::capture::profile::SourceProfile;
 use crate::model::capture::wildcards::is_wildcard;
 use crate::model::conventions::Interpreter;
 use crate::model::conventions::body::MAX_BODY;
-use crate::model::event::{JoinKey, MessageRef, Stage};
+use crate::model::event::{JoinKey, MessageRef};
 use crate::model::flow::MatchedBy;
 use crate::model::ids::{is_generated_name, mix};
 use crate::model::{MessageEvent, Name, Timestamp};
@@ -259,14 +259,7 @@ impl ArtemisTranslator {
         self.undelivered
             .get(id)
             .filter(|it| it.is_known_in_full && passage.redeliveries == Some(0))?;
-        let reference = self.undelivered.take(id)?.message;
-        let request = reference.reply_to.is_some().then(|| reference.clone());
-        let mut event = reference.update(SourceProfile::WIRE, Stage::Delivered, passage.at);
-        if request.is_some() {
-            passage.stamp(&mut event);
-        }
-        output.observations.push(event.into());
-        Some(request)
+        Some(output.deliver(self.undelivered.take(id)?.message, passage))
     }
 }
 

@@ -22,6 +22,8 @@ pub struct Content<'a> {
     pub properties: Properties<'a>,
     /// The exchange and the routing key.
     pub route: Option<(&'a str, &'a str)>,
+    /// The message was not converted from AMQP 1.0.
+    pub is_amqp091: bool,
     body_start: &'a [u8],
     body_length: usize,
 }
@@ -66,6 +68,7 @@ pub fn with_content<T>(
         read(Content {
             properties,
             route,
+            is_amqp091: true,
             body_start,
             body_length: body_start.len() + message.omitted,
         })
@@ -115,7 +118,8 @@ fn of_amqp10<T>(message: &Message, target: Option<&str>, read: impl FnOnce(Conte
         routing_key: route.map(|(_, key)| key),
         body: (body_length == body_start.len()).then_some(body_start),
     };
-    read(Content { properties: properties.normalized(), route, body_start, body_length })
+    let properties = properties.normalized();
+    read(Content { properties, route, is_amqp091: false, body_start, body_length })
 }
 
 /// An AMQP 0-9-1 consumer gets the bytes of a data section, and any other body as it is encoded.

@@ -19,13 +19,14 @@ use crate::brokers::rabbitmq::capture::services;
 use crate::brokers::rabbitmq::names;
 use crate::brokers::rabbitmq::stats::{Listing, StatsReader};
 use crate::brokers::rabbitmq::view::{self, DIRECT_REPLY_PREFIX, IDENTIFYING_BYTES};
+use crate::brokers::recent::Recent;
 use crate::config::{BrokerConfig, Live};
 use crate::lock;
 use crate::model::capture::profile::SourceProfile;
 use crate::model::conventions::body::{MAX_BODY, may_be_readable};
 use crate::model::conventions::dead_letters::Declared;
 use crate::model::conventions::direct_reply;
-use crate::model::event::MessageRef;
+use crate::model::event::{MessageRef, Stage};
 use crate::model::ids::hash;
 use crate::model::route::RouteRules;
 use crate::model::{BrokerMessageKey, MessageEvent, Name, Observation, TimeDelta, Timestamp};
@@ -61,6 +62,8 @@ pub struct RabbitTranslator {
     rules: Live<RouteRules>,
     /// A user's convention may read a body of any format.
     reads_any_body: bool,
+    /// The messages whose delivery will show nothing that their publish did not, by identity and queue.
+    undelivered: Recent<MessageRef>,
     /// In the order of their arrival.
     held: BTreeMap<u64, Held>,
     /// The identity and the key in `held` of each held publish.
@@ -84,6 +87,7 @@ impl RabbitTranslator {
             bindings,
             rules: config.routes.clone(),
             reads_any_body: false,
+            undelivered: Recent::default(),
             held: BTreeMap::new(),
             held_identities: BTreeSet::new(),
             held_size: 0,
@@ -143,10 +147,19 @@ impl RabbitTranslator {
         }
         let known = output.observations.len();
         self.decoder.read(&record, &mut self.context, &mut output.observations);
-        match output.observations.get(known)? {
-            Observation::Message(event) => event.asks_for_reply().map(|_| event.reference()),
-            _ => None,
+        let [Observation::Message(event), others @ ..] = &output.observations[known..] else {
+            return None;
+        };
+        let is_plain = event.stage == Stage::Published
+            && content.is_amqp091
+            && others.is_empty()
+            && event.identity == record.identity
+            && !properties.reply_to.is_some_and(direct_reply::is_incomplete);
+        if is_plain && queues == std::slice::from_ref(&event.address) {
+            let key = hash(event.identity, event.address.as_bytes());
+            self.undelivered.insert(key, event.reference());
         }
+        event.asks_for_reply().map(|_| event.reference())
     }
 
     fn read_publish(
@@ -215,7 +228,14 @@ impl RabbitTranslator {
         if !self.held.is_empty() && passage.redeliveries == Some(0) {
             self.report_held_on(content.identity(), &queue, output);
         }
-        self.report(content, passage, &[queue], false, output)
+        let identity = self.decoder.salted(content.identity(), &content.properties);
+        match self.undelivered.remove(hash(identity, queue.as_bytes())) {
+            Some(published) if content.is_amqp091 && passage.redeliveries == Some(0) => {
+                self.decoder.note_first_delivery(identity, &queue);
+                output.deliver(published, passage)
+            }
+            _ => self.report(content, passage, &[queue], false, output),
+        }
     }
 
     fn queue_of(&self, message: &Message, content: &Content, passage: &Passage) -> Option<Name> {
