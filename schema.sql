@@ -3,7 +3,6 @@
 -- the numbers that rr_name lists.
 
 PRAGMA application_id = 0x62736370; -- "bscp"
-PRAGMA user_version = 4;
 
 CREATE TABLE rr_meta (
     key   TEXT PRIMARY KEY, -- next_row, alive_at, hours_until, and the size limit's progress

@@ -52,5 +52,3 @@ UPDATE rr_kept_reply SET reply = replace(replace(replace(replace(replace(reply,
 -- An audit entry names its job. Format 1 had only a detail that starts with "job ID: ".
 ALTER TABLE rr_audit ADD COLUMN job TEXT;
 UPDATE rr_audit SET job = substr(detail, 5, instr(detail, ': ') - 5) WHERE detail LIKE 'job %: %';
-
-PRAGMA user_version = 2;

@@ -101,5 +101,3 @@ SELECT broker,
     sum(error_reply) AS error_reply
 FROM route_minutes
 GROUP BY broker, request_address;
-
-PRAGMA user_version = 3;

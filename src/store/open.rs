@@ -133,6 +133,7 @@ impl Database {
                 crash_point("migration", 0);
             }
         }
+        transaction.pragma_update(None, "user_version", VERSION)?;
         write_names(&transaction)?;
         Ok(transaction.commit()?)
     }
