@@ -86,6 +86,8 @@ pub fn flow(row: u64, started_at: Timestamp) -> Flow {
             state: None,
         }),
         labels: Default::default(),
+        producer: None,
+        redeliveries: 0,
         events: Vec::new(),
     }
 }

@@ -20,10 +20,12 @@ pub struct Request {
     pub routing_key: Option<Name>,
 }
 
+type Numbered = (u64, Option<Box<Request>>);
+
 #[derive(Default)]
 pub struct Unsettled {
     /// By the side that settles them and by scope, oldest first.
-    scopes: HashMap<(Side, u64), VecDeque<(u64, Option<Box<Request>>)>>,
+    scopes: HashMap<(Side, u64), VecDeque<Numbered>>,
     count: usize,
 }
 
