@@ -7,6 +7,7 @@
 
 mod capture;
 mod connections;
+mod doubtful_settlements;
 #[cfg(target_os = "linux")]
 mod filter;
 mod packet;

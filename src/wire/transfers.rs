@@ -8,6 +8,7 @@ use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
 
+use super::doubtful_settlements::{DoubtfulSettlements, Settled};
 use super::translator::{Output, Passage, Translator};
 use super::unsettled::{Request, Unsettled};
 use crate::model::call::Peer;
@@ -70,12 +71,13 @@ pub struct Transfers {
     in_doubt: HashMap<u64, Key>,
     /// By connection.
     autocommit: HashMap<u64, HashMap<TransactionId, Autocommit>>,
+    doubtful: DoubtfulSettlements,
 }
 
 impl Transfers {
     pub fn new(translator: Box<dyn Translator>, host: Host) -> Self {
-        let (output, held, held_size, in_doubt, autocommit) = Default::default();
-        Self { translator, output, host, held, held_size, in_doubt, autocommit }
+        let (output, held, held_size, in_doubt, autocommit, doubtful) = Default::default();
+        Self { translator, output, host, held, held_size, in_doubt, autocommit, doubtful }
     }
 
     fn passage(&self, client: &Client, channel: u32, link: Option<Name>, at: Timestamp) -> Passage {
@@ -108,7 +110,7 @@ impl Transfers {
             }
         };
 
-        let key = key(client, id);
+        let key = key(client.connection, id);
         let fingerprint = is_in_doubt.then(|| self.translator.fingerprint(&message)).flatten();
         if let Some(held) = self.hold(key, message.size(), at) {
             held.is_in_doubt = is_in_doubt;
@@ -203,16 +205,29 @@ impl Transfers {
             (Side::Broker, Outcome::Released) => Some(Stage::Unroutable),
             _ => None,
         };
-        let transaction = transaction.map(|id| key(client, id));
-        client.unsettled.settle(by, scope, numbers, |request| match (stage.clone(), transaction) {
-            (Some(stage), None) => self.report(request, stage, at),
-            (Some(stage), Some(key)) => {
-                if let Some(held) = self.hold(key, 2 * size_of::<Request>(), at) {
-                    held.settled.push((request, stage));
+        let connection = client.connection;
+        client.unsettled.settle(by, scope, numbers, |request| {
+            let Some(stage) = stage.clone() else { return };
+            match transaction {
+                Transaction::Open(id) => {
+                    let size = 2 * size_of::<Request>();
+                    if let Some(held) = self.hold(key(connection, id), size, at) {
+                        held.settled.push((request, stage));
+                    }
                 }
+                Transaction::Possible(id) if !self.doubtful.is_untransacted((connection, id)) => {
+                    let due = self.doubtful.add((connection, id), Settled { request, stage, at });
+                    self.report_all(due, None);
+                }
+                _ => self.report(request, stage, at),
             }
-            (None, _) => {}
         });
+    }
+
+    fn report_all(&mut self, settlements: Vec<Settled>, committed_at: Option<Timestamp>) {
+        for Settled { request, stage, at } in settlements {
+            self.report(request, stage, committed_at.unwrap_or(at));
+        }
     }
 
     fn report(&mut self, Request { message, routing_key }: Request, stage: Stage, at: Timestamp) {
@@ -235,11 +250,13 @@ impl Transfers {
         is_committed: bool,
         at: Timestamp,
     ) {
-        let key = key(client, id);
+        let key = key(client.connection, id);
         let was_assumed = self.autocommit.get_mut(&key.0).is_some_and(|sessions| {
             sessions.get(&id) == Some(&Autocommit::Assumed) && sessions.remove(&id).is_some()
         });
+        let settled = self.doubtful.end_transaction(key);
         if is_committed {
+            self.report_all(settled, Some(at));
             return self.release(key, Some(at));
         }
         // A Core session whose sends need no commit still rolls back its acknowledgements. So sends
@@ -261,6 +278,8 @@ impl Transfers {
             }
         }
         self.autocommit.remove(&connection);
+        let settled = self.doubtful.forget(connection);
+        self.report_all(settled, None);
     }
 
     /// Returns the time of the oldest message that may yet be reported as of that time.
@@ -276,12 +295,14 @@ impl Transfers {
                 self.output.shed(now);
             }
         }
+        let settled = self.doubtful.take_older_than(now - LONGEST_HOLD);
+        self.report_all(settled, None);
         let in_doubt = self.held.values().filter(|held| held.is_in_doubt);
-        let oldest = in_doubt.map(|held| held.began_at).min();
+        let oldest = in_doubt.map(|held| held.began_at).chain(self.doubtful.oldest()).min();
         least(oldest, self.translator.poll(now, &mut self.output))
     }
 }
 
-fn key(client: &Client, id: TransactionId) -> Key {
-    (if matches!(id, TransactionId::Local(_)) { client.connection } else { 0 }, id)
+fn key(connection: u64, id: TransactionId) -> Key {
+    (if matches!(id, TransactionId::Local(_)) { connection } else { 0 }, id)
 }

@@ -276,17 +276,17 @@ impl Traffic {
     ) -> Parsed<()> {
         let channel = self.channels.entry(number).or_default();
         let scope = u64::from(number);
-        let transaction = TransactionId::Local(scope);
+        let id = TransactionId::Local(scope);
+        let transaction = match (side, channel.is_transacted) {
+            (Side::Client, Some(true)) => Transaction::Open(id),
+            (Side::Client, None) => Transaction::Possible(id),
+            _ => Transaction::None,
+        };
         match (method, side) {
             (PUBLISH, Side::Client) => {
                 let _ticket = fields.next_u16()?;
                 channel.confirmed = channel.confirmed.map(|count| count + 1);
                 let tag = channel.confirmed.map(|number| Tag { scope, number });
-                let transaction = match channel.is_transacted {
-                    Some(true) => Transaction::Open(transaction),
-                    Some(false) => Transaction::None,
-                    None => Transaction::Possible(transaction),
-                };
                 self.begin(side, number, fields, Purpose::Publish { transaction, tag })?;
             }
             (DELIVER | GET_OK, Side::Broker) => {
@@ -308,7 +308,6 @@ impl Traffic {
                 self.begin(side, number, fields, Purpose::Return)?;
             }
             (ACK | REJECT | NACK, _) => {
-                let transaction = (channel.is_transacted == Some(true)).then_some(transaction);
                 let (numbers, outcome) = settlement(method, side, fields)?;
                 let settlement = Settlement { by: side, scope, numbers, outcome, transaction };
                 (sink.act)(Action::Settle(settlement));
@@ -353,7 +352,7 @@ impl Traffic {
             }
             (CHANNEL_CLOSE_OK, _) => {
                 if channel.is_transacted == Some(true) {
-                    (sink.act)(Action::EndTransaction { id: transaction, is_committed: false });
+                    (sink.act)(Action::EndTransaction { id, is_committed: false });
                 }
                 self.channels.remove(&number);
                 self.consumers.retain(|(channel, _), _| *channel != number);
@@ -369,7 +368,7 @@ impl Traffic {
             (TX_COMMIT | TX_ROLLBACK, Side::Client) => {
                 channel.is_transacted = Some(true);
                 let is_committed = method == TX_COMMIT;
-                (sink.act)(Action::EndTransaction { id: transaction, is_committed });
+                (sink.act)(Action::EndTransaction { id, is_committed });
             }
             (START_OK, Side::Client) => (sink.act)(Action::Login(login(fields)?)),
             (OPEN, Side::Client) => {

@@ -8,7 +8,7 @@ use crate::model::Name;
 use crate::model::ids::hash;
 use crate::protocols::traffic::action::{
     Action, Delivery, Format, LinkId, ListedLink, Login, Message, Numbers, Outcome, Publish,
-    Settlement, Side, Tag, Transaction, TransactionId,
+    Settlement, Side, Tag, TransactionId,
 };
 use crate::protocols::traffic::assembly::{Assemblies, Assembly};
 use crate::protocols::traffic::framer::{
@@ -311,6 +311,7 @@ impl Traffic {
         if fields.is_set(0) && is_final {
             let scope = self.session(by, channel).into();
             let numbers = Numbers::Range(first..=fields.number(2).unwrap_or(first));
+            let transaction = transaction.into();
             (sink.act)(Action::Settle(Settlement { by, scope, numbers, outcome, transaction }));
         }
         Ok(())
@@ -379,7 +380,7 @@ impl Traffic {
             Message { format: Format::Amqp10, headers: bytes.into(), body: (&[]).into(), omitted };
         (sink.act)(match side {
             Side::Client => {
-                let transaction = start.transaction.map_or(Transaction::None, Transaction::Open);
+                let transaction = start.transaction.into();
                 Action::Publish(Publish { message, target: address, channel, transaction, tag })
             }
             Side::Broker => {

@@ -201,7 +201,7 @@ impl Traffic {
                 let numbers =
                     if kind == ACKNOWLEDGE { Numbers::Through(id) } else { Numbers::Only(id) };
                 let outcome = if kind == EXPIRED { Outcome::Abandoned } else { Outcome::Accepted };
-                let transaction = self.sessions.get(&channel).and_then(|it| it.acknowledgements);
+                let transaction = self.transaction(channel, |session| session.acknowledgements);
                 let settlement =
                     Settlement { by: Side::Client, scope, numbers, outcome, transaction };
                 (sink.act)(Action::Settle(settlement));
@@ -253,6 +253,13 @@ impl Traffic {
         Ok(())
     }
 
+    fn transaction(&self, channel: i64, of: fn(&Session) -> Option<TransactionId>) -> Transaction {
+        match self.sessions.get(&channel) {
+            Some(session) => of(session).into(),
+            None => Transaction::Possible(TransactionId::Local(channel as u64)),
+        }
+    }
+
     fn read_broker(
         &mut self,
         kind: i8,
@@ -281,7 +288,7 @@ impl Traffic {
                     scope: channel as u64,
                     numbers: Numbers::Only(last.map_or(0, |bytes| u64::from_be_bytes(*bytes))),
                     outcome: if kind == EXCEPTION { Outcome::Rejected } else { Outcome::Accepted },
-                    transaction: None,
+                    transaction: Transaction::None,
                 }));
                 return Ok(());
             }
@@ -314,10 +321,7 @@ impl Traffic {
     ) -> Parsed<()> {
         let scope = channel as u64;
         let tag = tail.bool()?.then(|| Tag { scope, number: tail.i64().unwrap_or(0) as u64 });
-        let transaction = match self.sessions.get(&channel) {
-            Some(session) => session.sends.map_or(Transaction::None, Transaction::Open),
-            None => Transaction::Possible(TransactionId::Local(scope)),
-        };
+        let transaction = self.transaction(channel, |session| session.sends);
         let channel = channel as u32;
         (sink.act)(Action::Publish(Publish { message, target: None, channel, transaction, tag }));
         Ok(())

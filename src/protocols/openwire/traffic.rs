@@ -85,7 +85,7 @@ impl Traffic {
                 message,
                 target: None,
                 channel,
-                transaction: start.transaction.map_or(Transaction::None, Transaction::Open),
+                transaction: start.transaction.into(),
                 tag: start.awaited.map(|command| Tag { scope: 0, number: command.into() }),
             })),
             Side::Broker if self.browsers.contains(&consumer) => {}
@@ -170,7 +170,7 @@ impl Codec for Traffic {
                     6 => (Numbers::Only(last), Outcome::Abandoned),
                     _ => return Ok(()),
                 };
-                settlement(consumer, numbers, outcome, transaction)
+                settlement(consumer, numbers, outcome, transaction.into())
             }
             // Steps 2 and 3 commit in one phase and in two, and step 4 rolls back.
             Command::Transaction { id, step: step @ 2..=4 } => {
@@ -178,7 +178,7 @@ impl Codec for Traffic {
             }
             Command::Response { command } if side == Side::Broker => {
                 let outcome = if kind == RESPONSE { Outcome::Accepted } else { Outcome::Rejected };
-                settlement(0, Numbers::Only(command.into()), outcome, None)
+                settlement(0, Numbers::Only(command.into()), outcome, Transaction::None)
             }
             _ => return Ok(()),
         };

@@ -126,6 +126,12 @@ pub enum Transaction {
     Possible(TransactionId),
 }
 
+impl From<Option<TransactionId>> for Transaction {
+    fn from(id: Option<TransactionId>) -> Self {
+        id.map_or(Self::None, Self::Open)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum TransactionId {
     /// Unique within its connection.
@@ -149,15 +155,14 @@ pub struct Settlement {
     pub scope: u64,
     pub numbers: Numbers,
     pub outcome: Outcome,
-    /// The settlement counts only once this transaction is committed.
-    pub transaction: Option<TransactionId>,
+    pub transaction: Transaction,
 }
 
 impl Settlement {
     /// For a scope that ends, and leaves its messages unsettled.
     pub fn none(by: Side, scope: u64) -> Self {
         let numbers = Numbers::Range(0..=u64::MAX);
-        Self { by, scope, numbers, outcome: Outcome::Abandoned, transaction: None }
+        Self { by, scope, numbers, outcome: Outcome::Abandoned, transaction: Transaction::None }
     }
 }
 

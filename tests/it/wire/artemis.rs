@@ -7,6 +7,7 @@ use crate::support::artemis::Artemis;
 use crate::support::stomp::Stomp;
 use crate::support::truth::{is_true, wait_for_truth};
 use crate::support::tunnel::Tunnel;
+use crate::support::until;
 use crate::support::workload::Workload;
 
 macro_rules! on_the_wire {
@@ -56,6 +57,22 @@ fn redeliveries_are_counted_until_the_request_is_dead_lettered() {
         flows.iter().all(|flow| flow["redeliveries"] == 1 && flow["capture"] == "WIRE"),
         "{flows:#?}"
     );
+    place.workload.run("drain queue=DLQ");
+}
+
+#[test]
+fn an_older_sessions_acknowledgement_counts_unless_it_is_rolled_back() {
+    let mut place = Place::on_artemis();
+    let queues = [("poison.older", "mode=rollback"), ("plain.older", "")];
+    queues.iter().for_each(|(queue, mode)| place.attach(queue, "core", mode, ""));
+    let agent = place.agent(&route("*.older", "20s"));
+    place.send("poison.older", "");
+    agent.wait_for_flows("poison.older", &[("DEAD_LETTERED", 1)]);
+    place.send("plain.older", "");
+    let acknowledged = "SELECT request_address FROM flows JOIN flow_events ON flow_id = id
+        WHERE request_address GLOB '*.older' AND kind = 'ACKNOWLEDGED'";
+    let flows = until(|| agent.sql(acknowledged), |flows| !flows.is_empty());
+    assert_eq!(distinct(&flows, "request_address"), "plain.older");
     place.workload.run("drain queue=DLQ");
 }
 

@@ -78,6 +78,29 @@ fn a_publish_counts_at_its_commit_and_never_if_it_is_rolled_back() {
 }
 
 #[test]
+fn a_rejection_that_an_older_channel_rolls_back_is_no_dead_letter() {
+    let vhost = own_rabbit().vhost("rolled-back");
+    let (runtime, mut workload) = (tokio::runtime::Runtime::new().unwrap(), vhost.workload());
+    workload.run("declare queue=work.dlq\ndeclare queue=work dead-letter=work.dlq");
+    let url = format!("amqp://guest:guest@127.0.0.1:{}/rolled-back", vhost.rabbit.amqp_port(1));
+    let connection = runtime.block_on(Connection::connect(&url, Default::default())).unwrap();
+    let channel = runtime.block_on(connection.create_channel()).unwrap();
+    runtime.block_on(channel.tx_select()).unwrap();
+    let agent = vhost.agent(&(WIRE.to_owned() + &route("work", "1h")));
+    workload.run("caller name=c reply=exclusive\nsend caller=c queue=work");
+    agent.wait_for_flows("work", &[("AWAITING_REPLY", 1)]);
+    runtime.block_on(async {
+        let request = channel.basic_get("work".into(), Default::default()).await.unwrap().unwrap();
+        channel.basic_reject(request.delivery_tag, Default::default()).await.unwrap();
+        channel.tx_rollback().await.unwrap();
+    });
+    // The agent reads packets in order, so a later call shows that it has read the rollback.
+    workload.run("responder name=r queue=work\nsend caller=c queue=work");
+    agent.wait_for_flows("work", &[("AWAITING_REPLY", 1), ("COMPLETED", 1)]);
+    assert_eq!(agent.sql("SELECT 1 FROM flow_events WHERE kind = 'REJECTED'").len(), 0);
+}
+
+#[test]
 fn a_publish_is_followed_through_exchanges_to_each_of_its_queues_or_to_none() {
     let vhost = own_rabbit().vhost("exchanges");
     for queue in ["fan.heard", "fan.unheard"] {
