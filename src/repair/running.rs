@@ -252,6 +252,10 @@ impl JobManager {
     pub async fn interrupt_abandoned(self: &Arc<Self>, cause: &str) -> Outcome {
         let listed = self.store(|store| store.jobs(Some(JobState::Running), u32::MAX)).await?;
         for listed in listed {
+            // Its own end, with its last outcomes, waits for the database and must not be replaced.
+            if lock(&self.unrecorded).contains_key(&listed.id) {
+                continue;
+            }
             let Ok(_claim) = self.claim(&listed, AGENT) else { continue };
             // Read the job again, as it may have ended since it was listed.
             let job = self.job(&listed.id).await?;

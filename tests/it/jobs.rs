@@ -89,8 +89,13 @@ fn after_a_full_disk_the_archive_restores_just_what_was_purged_and_the_end_is_re
     agent.start_job(&job);
     until(|| agent.job(&job), |job| job["done"].as_u64() > Some(0));
     agent.limit_file_size("1");
-    let stopped = until(|| agent.job(&job), |job| job["state"] == "INTERRUPTED");
-    assert_says(&stopped["message"], &["free space"]);
+    until(|| agent.job(&job), |job| job["state"] == "INTERRUPTED");
+    // The agent deletes old archives just after it has looked for abandoned jobs.
+    let old = Path::new(archive).with_file_name("replays").join("old.jsonl");
+    std::fs::create_dir_all(old.parent().unwrap()).unwrap();
+    std::fs::File::create(&old).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    until(|| old.exists(), |exists| !exists);
+    assert_says(&agent.job(&job)["message"], &["free space"]);
     agent.limit_file_size("unlimited");
     until(|| last_audit_row(&agent), |row| row["action"] == "JOB_INTERRUPTED");
     agent.command(&["messages", "send", &dlq, "--file", job["archive"].as_str().unwrap()]);
