@@ -1,11 +1,11 @@
 use lapin::options::{BasicPublishOptions, QueueDeclareOptions};
-use lapin::{BasicProperties, Connection};
+use lapin::{BasicProperties, Channel, Connection};
 use serde_json::json;
 
 use super::{WIRE, gaps, own_rabbit};
 use crate::rabbitmq::calls;
 use crate::support::agent::{Capture, distinct, route};
-use crate::support::rabbitmq::Rabbit;
+use crate::support::rabbitmq::{Rabbit, Vhost};
 
 #[test]
 fn a_thousand_calls_in_each_pattern_get_true_verdicts() {
@@ -24,23 +24,26 @@ fn older_versions_are_read() {
     calls::fail_in_each_way(&Rabbit::shared_3_13().vhost("wire"), Capture::Wire);
 }
 
+async fn transacted_channel(vhost: &Vhost<'_>) -> (Connection, Channel) {
+    let url = format!("amqp://guest:guest@127.0.0.1:{}/{}", vhost.rabbit.amqp_port(1), vhost.path);
+    let connection = Connection::connect(&url, Default::default()).await.unwrap();
+    let channel = connection.create_channel().await.unwrap();
+    channel.tx_select().await.unwrap();
+    (connection, channel)
+}
+
 #[test]
 fn a_publish_counts_at_its_commit_and_never_if_it_is_rolled_back() {
     let vhost = own_rabbit().vhost("transactions");
     let (runtime, mut workload) = (tokio::runtime::Runtime::new().unwrap(), vhost.workload());
     workload.run("declare queue=tx\nresponder name=r queue=tx");
-    let url = format!("amqp://guest:guest@127.0.0.1:{}/transactions", vhost.rabbit.amqp_port(1));
-    let connect = async || {
-        let connection = Connection::connect(&url, Default::default()).await.unwrap();
-        let channel = connection.create_channel().await.unwrap();
-        channel.tx_select().await.unwrap();
-        (connection, channel)
-    };
     // The capture has not seen that the first channel is transacted.
-    let older = runtime.block_on(connect());
+    let older = runtime.block_on(transacted_channel(&vhost));
     let agent = vhost.agent(&(WIRE.to_owned() + &route("tx", "3s")));
     runtime.block_on(async {
-        for (name, (_, channel)) in [("older", &older), ("newer", &connect().await)] {
+        for (name, (_, channel)) in
+            [("older", &older), ("newer", &transacted_channel(&vhost).await)]
+        {
             let queue = QueueDeclareOptions { exclusive: true, ..Default::default() };
             let queue = channel.queue_declare("".into(), queue, Default::default()).await.unwrap();
             channel
@@ -82,10 +85,7 @@ fn a_rejection_that_an_older_channel_rolls_back_is_no_dead_letter() {
     let vhost = own_rabbit().vhost("rolled-back");
     let (runtime, mut workload) = (tokio::runtime::Runtime::new().unwrap(), vhost.workload());
     workload.run("declare queue=work.dlq\ndeclare queue=work dead-letter=work.dlq");
-    let url = format!("amqp://guest:guest@127.0.0.1:{}/rolled-back", vhost.rabbit.amqp_port(1));
-    let connection = runtime.block_on(Connection::connect(&url, Default::default())).unwrap();
-    let channel = runtime.block_on(connection.create_channel()).unwrap();
-    runtime.block_on(channel.tx_select()).unwrap();
+    let (_connection, channel) = runtime.block_on(transacted_channel(&vhost));
     let agent = vhost.agent(&(WIRE.to_owned() + &route("work", "1h")));
     workload.run("caller name=c reply=exclusive\nsend caller=c queue=work");
     agent.wait_for_flows("work", &[("AWAITING_REPLY", 1)]);
