@@ -23,6 +23,7 @@ use crate::export::otlp::{OtlpClient, TraceStore};
 use crate::model::capture::tap::TapChange;
 use crate::repair::{BrokerHandle, JobManager};
 use crate::store::Database;
+use crate::tls::ServerTls;
 use crate::wire::PacketSocket;
 use crate::{api, console};
 
@@ -47,7 +48,10 @@ impl Agent {
     /// `sockets` has one for each node whose packets are to be read.
     pub async fn start(config: Config, sockets: Vec<PacketSocket>) -> Result<Self> {
         // The steps that can fail without leaving a file behind come first.
-        let listener = listen(config.agent.listen).await?;
+        let serving = config.agent.serving.clone();
+        let tls = serving.tls.as_ref().map(ServerTls::server_config).transpose();
+        let tls = tls.context("agent.tls")?.map(|tls| Arc::new(tls).into());
+        let listener = listen(serving.listen).await?;
         let exporter = config.otlp.as_ref().map(OtlpClient::new).transpose().context("otlp")?;
         let exporter = exporter.map(|client| Arc::new(client) as Arc<dyn TraceStore>);
         let metrics = Arc::new(Metrics::default());
@@ -69,9 +73,11 @@ impl Agent {
         }
 
         let mut greeting = format!(
-            "brokerscope {} serves its console at http://{}, keeps flows in {} and sends {}",
+            "brokerscope {} serves its console at {}://{}{}, keeps flows in {} and sends {}",
             env!("CARGO_PKG_VERSION"),
+            serving.scheme(),
             listener.local_addr()?,
+            serving.base_path,
             config.agent.database.display(),
             exporter.as_ref().map_or("no spans (see --otlp)".to_owned(), |client| format!(
                 "spans to {}",
@@ -107,7 +113,7 @@ impl Agent {
         let router = console::router(api_state, api_router.clone()).merge(api_router);
         #[cfg(feature = "internals")]
         let router = crate::faults::routes().fallback_service(router);
-        let server = tokio::spawn(api::serve(listener, router));
+        let server = tokio::spawn(api::serve(listener, tls, serving.base_path, router));
         if let Some(cluster) = &cluster {
             cluster.open();
         }

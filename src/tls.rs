@@ -1,4 +1,4 @@
-//! Client-side TLS from PEM files, for brokers and trace stores alike.
+//! TLS from PEM files: as a client of brokers and trace stores, and as the server of the console.
 
 mod renewed;
 
@@ -11,7 +11,7 @@ use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
-use rustls::{ClientConfig, RootCertStore};
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use serde::Deserialize;
 
 use self::renewed::Renewed;
@@ -69,6 +69,25 @@ impl TlsFiles {
             .tls_backend_preconfigured(config)
             .redirect(reqwest::redirect::Policy::none())
             .user_agent(crate::USER_AGENT))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ServerTls {
+    pub cert_file: PathBuf,
+    pub key_file: PathBuf,
+}
+
+impl ServerTls {
+    /// The files are read again for each connection, so that renewed ones need no restart.
+    pub fn server_config(&self) -> Result<ServerConfig> {
+        let Self { cert_file, key_file } = self.clone();
+        let certificate = Renewed::new(move || identity(&cert_file, &key_file))?;
+        Ok(ServerConfig::builder_with_provider(default_provider().into())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_cert_resolver(Arc::new(certificate)))
     }
 }
 

@@ -77,7 +77,7 @@ pub fn check_reader(config: &AgentConfig, headers: &HeaderMap) -> Result<(), Pro
     if bearer(headers).is_some_and(|offered| tokens.all().any(|token| token.matches(offered))) {
         return Ok(());
     }
-    if tokens.reader.is_some() || !config.listen.ip().is_loopback() {
+    if tokens.reader.is_some() || !config.serving.listen.ip().is_loopback() {
         let detail = "the token is missing or wrong; send it as `Authorization: Bearer TOKEN`, or set BROKERSCOPE_TOKEN for the command line";
         return Err(Problem::new(StatusCode::UNAUTHORIZED, detail));
     }

@@ -7,26 +7,38 @@ use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
-use axum::Router;
+use axum::extract::Request;
 use axum::serve::{Listener, ListenerExt};
+use axum::{Router, ServiceExt};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
+use tokio_rustls::{Accept, TlsAcceptor};
+use tower::util::MapRequest;
+
+use super::base_path;
 
 /// Well under the 1,024 file handles that a process usually may have.
 const MAX_CONNECTIONS: usize = 256;
 
-pub async fn serve(listener: TcpListener, router: Router) -> io::Result<()> {
+pub async fn serve(
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    base_path: String,
+    router: Router,
+) -> io::Result<()> {
     // axum gives handlers the peer's address only for its own listener types. The no-op `tap_io`
     // wraps our listener in such a type.
-    let listener = Bounded { listener, open: VecDeque::new() }.tap_io(|_| {});
-    axum::serve(listener, router.into_make_service_with_connect_info::<SocketAddr>()).await
+    let listener = Bounded { listener, tls, open: VecDeque::new() }.tap_io(|_| {});
+    let service = MapRequest::new(router, move |it: Request| base_path::strip(&base_path, it));
+    axum::serve(listener, service.into_make_service_with_connect_info::<SocketAddr>()).await
 }
 
 struct Bounded {
     listener: TcpListener,
+    tls: Option<TlsAcceptor>,
     /// One sender for each connection, oldest first. Dropping a sender closes its connection.
     open: VecDeque<oneshot::Sender<()>>,
 }
@@ -43,6 +55,10 @@ impl Listener for Bounded {
         }
         let (slot, eviction) = oneshot::channel();
         self.open.push_back(slot);
+        let stream = match &self.tls {
+            Some(acceptor) => Stream::Handshake(Box::new(acceptor.accept(stream))),
+            None => Stream::Open(Box::new(stream)),
+        };
         (Connection { stream, eviction: Some(eviction) }, peer)
     }
 
@@ -51,19 +67,37 @@ impl Listener for Bounded {
     }
 }
 
+trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+
+/// The TLS handshake runs in the connection's own task, so that a silent client delays no other,
+/// and counts towards the limit.
+enum Stream {
+    Handshake(Box<Accept<TcpStream>>),
+    Open(Box<dyn Socket>),
+    Closed,
+}
+
 struct Connection {
-    stream: TcpStream,
+    stream: Stream,
     /// Resolves when the listener evicts this connection, and is `None` from then on.
     eviction: Option<oneshot::Receiver<()>>,
 }
 
 impl Connection {
-    fn stream(&mut self, context: &mut Context) -> io::Result<Pin<&mut TcpStream>> {
-        self.eviction.take_if(|eviction| Pin::new(eviction).poll(context).is_ready());
-        match self.eviction {
-            Some(_) => Ok(Pin::new(&mut self.stream)),
-            None => Err(ErrorKind::ConnectionAborted.into()),
+    fn stream(&mut self, context: &mut Context) -> Poll<io::Result<Pin<&mut dyn Socket>>> {
+        if self.eviction.take_if(|eviction| Pin::new(eviction).poll(context).is_ready()).is_some() {
+            self.stream = Stream::Closed;
         }
+        if let Stream::Handshake(handshake) = &mut self.stream {
+            let secured = ready!(Pin::new(handshake).poll(context));
+            self.stream = secured.map_or(Stream::Closed, |it| Stream::Open(Box::new(it)));
+        }
+        Poll::Ready(match &mut self.stream {
+            Stream::Open(socket) => Ok(Pin::new(&mut **socket)),
+            _ => Err(ErrorKind::ConnectionAborted.into()),
+        })
     }
 }
 
@@ -73,7 +107,7 @@ impl AsyncRead for Connection {
         context: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        self.stream(context)?.poll_read(context, buffer)
+        ready!(self.stream(context))?.poll_read(context, buffer)
     }
 }
 
@@ -83,14 +117,14 @@ impl AsyncWrite for Connection {
         context: &mut Context,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.stream(context)?.poll_write(context, bytes)
+        ready!(self.stream(context))?.poll_write(context, bytes)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        self.stream(context)?.poll_flush(context)
+        ready!(self.stream(context))?.poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
+        ready!(self.stream(context))?.poll_shutdown(context)
     }
 }

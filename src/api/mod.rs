@@ -3,6 +3,7 @@
 
 pub mod access;
 mod audit;
+mod base_path;
 mod body;
 mod brokers;
 mod cluster;

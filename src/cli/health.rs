@@ -16,7 +16,7 @@ pub async fn check(options: arguments::Health) -> anyhow::Result<()> {
                 listen: options.listen,
                 ..Overrides::default()
             };
-            from_this_machine(Config::listen_address(&overrides)?).to_string()
+            from_this_machine(Config::serving(&overrides)?.listen).to_string()
         }
     };
     let client = Client::new(AgentFlags { agent, token: None, admin_token: None, json: false })?;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde::Deserialize;
 
 use super::values::{Count, Duration, Flag, List, Secret, Size};
-use crate::tls::TlsFiles;
+use crate::tls::{ServerTls, TlsFiles};
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -35,6 +35,8 @@ pub struct Cluster {
 pub struct Agent {
     pub name: Option<String>,
     pub listen: Option<String>,
+    pub tls: Option<ServerTls>,
+    pub base_path: Option<String>,
     pub database: Option<PathBuf>,
     pub retention: Option<Duration>,
     pub max_database_size: Option<Size>,

@@ -22,6 +22,7 @@ mod rabbitmq;
 mod reload;
 mod resolve;
 mod routes;
+mod serving;
 mod sources;
 #[cfg(test)]
 mod tests;
@@ -29,7 +30,6 @@ mod text;
 pub mod values;
 mod variables;
 
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -45,6 +45,7 @@ pub use self::login::Login;
 pub use self::otlp::{OtlpConfig, OtlpProtocol};
 pub use self::rabbitmq::RabbitConfig;
 pub use self::reload::Reloaded;
+pub use self::serving::Serving;
 use self::sources::Sources;
 pub use self::values::Secret;
 
@@ -79,7 +80,7 @@ pub struct Config {
 #[derive(Clone, Debug, PartialEq)]
 pub struct AgentConfig {
     pub name: String,
-    pub listen: SocketAddr,
+    pub serving: Serving,
     pub database: PathBuf,
     pub retention: TimeDelta,
     pub max_database_size: u64,
@@ -202,8 +203,8 @@ impl Config {
     }
 
     /// Where an agent with these settings listens. The other settings need not be complete.
-    pub fn listen_address(overrides: &Overrides) -> Result<SocketAddr> {
-        Sources::gather(overrides)?.read(|file, _| resolve::listen_address(&file.agent, overrides))
+    pub fn serving(overrides: &Overrides) -> Result<Serving> {
+        Sources::gather(overrides)?.read(|file, _| serving::resolve(&file.agent, overrides))
     }
 
     /// The database of an agent with these settings. The other settings need not be complete.

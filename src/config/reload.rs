@@ -18,10 +18,10 @@ impl Config {
     pub fn reload(&self, fresh: &Self) -> Result<Reloaded> {
         let has_token = !fresh.agent.tokens.get().is_empty();
         require!(
-            has_token || self.agent.listen.ip().is_loopback(),
+            has_token || self.agent.serving.listen.ip().is_loopback(),
             "agent.token",
             "the agent listens on {} until it restarts, so it needs a token: keep one",
-            self.agent.listen
+            self.agent.serving.listen
         );
         for broker in fresh.brokers.iter().filter(|broker| broker.tls != Default::default()) {
             broker.tls.client_config().with_context(|| format!("broker {}: tls", broker.name))?;

@@ -1,6 +1,5 @@
 //! Applies defaults and flags to the file's keys, and checks that the result makes sense.
 
-use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
@@ -13,12 +12,11 @@ use super::values::check_path;
 use super::{
     AgentConfig, BrokerConfig, BrokerKind, Config, DEFAULT_LISTEN, Environment, NodeConfig,
     Overrides, Secret, Tokens, broker_url, cluster, console, file, kafka, nodes, otlp, rabbitmq,
-    routes,
+    routes, serving,
 };
 use crate::model::TimeDelta;
 use crate::model::conventions::Interpreter;
 use crate::model::flow::Capture;
-use crate::model::secrets::may_hold_secret;
 
 const SMALLEST_DATABASE: u64 = 1 << 20;
 const SHORTEST_SAMPLE_INTERVAL: TimeDelta = TimeDelta::millis(50);
@@ -86,7 +84,8 @@ fn agent(
     overrides: &Overrides,
     environment: Environment,
 ) -> Result<AgentConfig> {
-    let listen = listen_address(&section, overrides)?;
+    let serving = serving::resolve(&section, overrides)?;
+    let listen = serving.listen;
     let database = database_path(&section, overrides)?;
     let token = |given: Option<Secret>, key: &str, variable: &str| {
         let token = given
@@ -120,7 +119,7 @@ fn agent(
     let name = section.name.map(|name| name.trim().to_owned()).filter(|name| !name.is_empty());
     Ok(AgentConfig {
         name: name.unwrap_or_else(|| gethostname::gethostname().to_string_lossy().into_owned()),
-        listen,
+        serving,
         database,
         retention: section
             .retention
@@ -143,22 +142,6 @@ pub fn database_path(section: &file::Agent, overrides: &Overrides) -> Result<Pat
         "this must be the path of a file, such as brokerscope.db"
     );
     Ok(database)
-}
-
-pub fn listen_address(section: &file::Agent, overrides: &Overrides) -> Result<SocketAddr> {
-    let text =
-        overrides.listen.as_deref().or(section.listen.as_deref()).unwrap_or(DEFAULT_LISTEN).trim();
-    let whole =
-        if text.parse::<u16>().is_ok() { format!("127.0.0.1:{text}") } else { text.to_owned() };
-    // A URL given here by mistake may hold a password, and must not reach a name server.
-    let addresses = if may_hold_secret(text) { None } else { whole.to_socket_addrs().ok() };
-    let found = addresses.and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
-    found.ok_or_else(|| {
-        invalid!(
-            "agent.listen",
-            "{text:?} is not an address and port: give one such as {DEFAULT_LISTEN}"
-        )
-    })
 }
 
 /// Resolves one `[[broker]]` section. Each error carries its [`Key`], relative to the section.

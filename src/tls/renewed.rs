@@ -1,4 +1,4 @@
-//! Makes rustls reload the authorities and the client certificate from files at each handshake.
+//! Makes rustls reload the authorities and our own certificate from files at each handshake.
 
 use std::sync::{Arc, Mutex};
 
@@ -6,6 +6,7 @@ use anyhow::Result;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{ResolvesClientCert, WebPkiServerVerifier};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use rustls::{DigitallySignedStruct, Error, SignatureScheme};
 
@@ -43,6 +44,12 @@ impl ResolvesClientCert for Renewed<CertifiedKey> {
 
     fn has_certs(&self) -> bool {
         true
+    }
+}
+
+impl ResolvesServerCert for Renewed<CertifiedKey> {
+    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
+        Some(self.current())
     }
 }
 
