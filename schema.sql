@@ -71,8 +71,11 @@ CREATE TABLE rr_flow (
 );
 CREATE INDEX rr_flow_by_time ON rr_flow (started_at);
 CREATE INDEX rr_flow_trouble_by_time ON rr_flow (started_at, id, state, route) WHERE state <> 0;
+-- The flows that were first seen more than a minute after they were sent.
+CREATE INDEX rr_flow_seen_late ON rr_flow (started_at + seen_after, started_at) WHERE seen_after > 60000000;
 
--- A Bloom filter of the flow, correlation, message and trace ids in each run of 4,096 seq numbers.
+-- A Bloom filter of the flow, correlation, message and trace ids in each run of 4,096 seq numbers,
+-- and of its operations, requesters and responders.
 CREATE TABLE rr_block (
     block  INTEGER PRIMARY KEY,
     filter BLOB -- NULL until the run is full, and again after it changes
@@ -150,6 +153,20 @@ CREATE TABLE rr_rollup_operation (
     PRIMARY KEY (span, start, route, operation)
 ) WITHOUT ROWID;
 
+-- The same totals by who called what, and who answered. '' stands for what is not known.
+CREATE TABLE rr_rollup_call (
+    span      INTEGER NOT NULL,
+    start     INTEGER NOT NULL,
+    route     INTEGER NOT NULL REFERENCES rr_expectation,
+    requester TEXT NOT NULL, -- all three are '(other)' for those beyond the first 200 of the period
+    operation TEXT NOT NULL,
+    responder TEXT NOT NULL,
+    flows     INTEGER NOT NULL,
+    failed    INTEGER NOT NULL,
+    unknown   INTEGER NOT NULL,
+    PRIMARY KEY (span, start, route, requester, operation, responder)
+) WITHOUT ROWID;
+
 -- Each route's last counter on each node, so that a restart counts no request twice.
 CREATE TABLE rr_counter (
     route           INTEGER NOT NULL REFERENCES rr_expectation,
@@ -209,6 +226,12 @@ CREATE TABLE rr_tap (
     changed_at INTEGER NOT NULL
 ) WITHOUT ROWID;
 
+-- The console's sessions that have been signed out, until their cookies expire.
+CREATE TABLE rr_sign_out (
+    session TEXT PRIMARY KEY,
+    until   INTEGER NOT NULL
+) WITHOUT ROWID;
+
 -- The audit log: what was done to a broker on a person's behalf.
 CREATE TABLE rr_audit (
     id      INTEGER PRIMARY KEY,
@@ -231,7 +254,8 @@ CREATE TABLE rr_job (
     plan          TEXT NOT NULL,    -- JSON
     archive_bytes INTEGER NOT NULL DEFAULT 0, -- how much of the archive is safely on disk
     died_again    INTEGER NOT NULL DEFAULT 0,
-    skips_trial   INTEGER NOT NULL DEFAULT 0
+    skips_trial   INTEGER NOT NULL DEFAULT 0,
+    counts        TEXT              -- JSON: its items by state and reason; NULL while it runs
 );
 
 -- The messages that a job selected at its preview, in queue order.

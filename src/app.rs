@@ -100,6 +100,8 @@ impl Agent {
         DlqAdmin::start(jobs.clone(), &metrics).await?;
         let pipeline = Pipeline::start(&config, &brokers, &database, exporter, &metrics).await?;
 
+        let sign_outs = api::SignOuts::open(database.clone(), cluster.clone());
+        let sign_outs = sign_outs.context("cannot read the stored sign-outs")?;
         let api_state = Arc::new(api::Agent::new(
             config,
             brokers.clone(),
@@ -110,7 +112,7 @@ impl Agent {
             cluster.clone(),
         ));
         let api_router = api::router(api_state.clone());
-        let router = console::router(api_state, api_router.clone()).merge(api_router);
+        let router = console::router(api_state, api_router, sign_outs);
         #[cfg(feature = "internals")]
         let router = crate::faults::routes().fallback_service(router);
         let server = tokio::spawn(api::serve(listener, tls, serving.base_path, router));

@@ -86,10 +86,10 @@ pub fn check_reader(config: &AgentConfig, headers: &HeaderMap) -> Result<(), Pro
     let host = text(header::HOST).unwrap_or("localhost");
     // A link or an image on a page sends no `Origin`, so `Sec-Fetch-Site` is checked too. Even a
     // `GET` matters, because browsing a queue may disturb the queue.
-    let is_same_origin = headers
-        .get("sec-fetch-site")
-        .is_none_or(|it| it == "same-origin" || it == "none")
-        && text(header::ORIGIN).is_none_or(|origin| origin.strip_prefix("http://") == Some(host));
+    let is_same_origin =
+        headers.get("sec-fetch-site").is_none_or(|it| it == "same-origin" || it == "none")
+            && text(header::ORIGIN)
+                .is_none_or(|origin| origin.split_once("://").is_some_and(|it| it.1 == host));
     if is_loopback_name(host) && is_same_origin {
         Ok(())
     } else {

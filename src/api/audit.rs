@@ -15,7 +15,7 @@ use crate::store::AuditEntry;
 #[into_params(parameter_in = Query)]
 pub struct Page {
     /// From 1 to 10,000. The default is 100.
-    pub limit: Option<u32>,
+    limit: Option<u32>,
 }
 
 /// What was done to a broker and by whom, newest first.

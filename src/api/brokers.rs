@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 
 use axum::Json;
+use serde::Deserialize;
+use utoipa::IntoParams;
 
-use super::problem::Path;
+use super::problem::{Path, Query};
 use super::relay::IsRelayed;
 use super::{Answer, Problem, Shared, taps, views};
 use crate::actors::NodeView;
 use crate::brokers::health::{PartHealth, Status};
 use crate::model::flow::Capture;
+use crate::model::repair::Action;
 use crate::model::stats::findings;
 use crate::model::stats::queue_snapshot::QueueStats;
 use crate::query::snapshot::{BrokerSnapshot, ClusterSnapshot, Depth, NodeSnapshot};
@@ -52,6 +55,15 @@ pub fn describe(broker: &BrokerSnapshot) -> views::Broker {
             .find_map(|node| Some(node.transports.read_cost()?.to_owned())),
         retains_consumed: broker.adapter.queue_semantics().retains_consumed,
         has_keys: broker.adapter.queue_semantics().has_keys,
+        actions: [Action::Replay, Action::Move, Action::Delete, Action::Expire, Action::Purge]
+            .into_iter()
+            .filter(|action| action.is_possible(broker.adapter.queue_semantics()))
+            .collect(),
+        servers: broker
+            .layout
+            .as_ref()
+            .map_or(0, |view| view.layout.server_count())
+            .max(broker.nodes.len()),
         parts: by_part.into_iter().map(|(name, all)| (name.to_owned(), part(&all))).collect(),
         nodes: nodes.collect(),
     }
@@ -65,14 +77,25 @@ fn part(on_each_node: &[&PartHealth]) -> views::Part {
     views::Part { status, detail: problem.as_ref().map(ToString::to_string), problem }
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct QueueName {
+    /// Only the queue of this name, and the queues of the address of this name.
+    name: Option<String>,
+}
+
 /// A broker's queues on every node, with their counters and consumers.
 #[utoipa::path(
     get,
     path = "/api/v1/brokers/{broker}/queues",
-    params(("broker" = String, Path)),
+    params(("broker" = String, Path), QueueName),
     responses((status = 200, body = views::Queues), (status = 404, body = Problem))
 )]
-pub async fn queues(agent: Shared, Path(name): Path<String>) -> Answer<views::Queues> {
+pub async fn queues(
+    agent: Shared,
+    Path(name): Path<String>,
+    Query(wanted): Query<QueueName>,
+) -> Answer<views::Queues> {
     let cluster_snapshot = agent.queries.cluster_snapshot(Depth::Queues).await;
     let broker = cluster_snapshot.broker(&name).ok_or_else(|| agent.no_such_broker(&name))?;
     let views = broker.current_views();
@@ -97,7 +120,10 @@ pub async fn queues(agent: Shared, Path(name): Path<String>) -> Answer<views::Qu
                 client_id,
             });
         }
-        queues.extend(view.snapshot.queues().map(|(address, queue)| {
+        let listed = view.snapshot.queues().filter(|(address, queue)| {
+            wanted.name.as_deref().is_none_or(|name| *name == *queue.name || *name == ***address)
+        });
+        queues.extend(listed.map(|(address, queue)| {
             views::Queue {
                 name: queue.name.to_string(),
                 address: address.to_string(),

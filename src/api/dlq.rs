@@ -8,13 +8,15 @@ use axum::Json;
 
 use super::problem::Path;
 use super::repair_views::{DeadLetterQueue, DeadLetterQueues, Group, Groups};
+use super::selection::Selection;
 use super::{Answer, Problem, Shared};
 use crate::brokers::{BrokerError, Node, NodeStatus};
-use crate::model::repair::{self, ScanEnd};
+use crate::model::body::Contents;
+use crate::model::repair::{self, MessageSummary};
 use crate::model::stats::queue_snapshot::QueueStats;
 use crate::model::{Name, QueueSnapshot, TimeDelta};
 use crate::query::snapshot::Depth;
-use crate::repair::Located;
+use crate::repair::Collector;
 
 /// The most address settings that one request reads. Each costs a management call, and the agent
 /// reads the rest over time.
@@ -102,30 +104,40 @@ async fn snapshot(node: &Node, is_known: &mut bool) -> Result<Option<QueueSnapsh
     })
 }
 
-/// A queue's messages by origin and cause. It reads the whole queue.
+impl Collector for repair::Groups {
+    const NEEDS_CONTENTS: bool = false;
+
+    fn add(
+        &mut self,
+        summary: MessageSummary,
+        _: &dyn Contents,
+        was_replayed: bool,
+    ) -> ControlFlow<()> {
+        self.add(summary, was_replayed);
+        ControlFlow::Continue(())
+    }
+}
+
+/// The selected messages of a queue, by origin and cause. It reads the whole queue.
 #[utoipa::path(
-    get, path = "/api/v1/brokers/{broker}/dlq/{queue}/groups", params(("broker" = String, Path), ("queue" = String, Path)),
+    get, path = "/api/v1/brokers/{broker}/dlq/{queue}/groups", params(("broker" = String, Path), ("queue" = String, Path), Selection),
     responses((status = 200, body = Groups), (status = 404, body = Problem))
 )]
 pub async fn groups(
     agent: Shared,
     Path((broker, queue)): Path<(String, String)>,
+    selection: Selection,
 ) -> Answer<Groups> {
-    let _permit = agent.jobs.scans.acquire().await;
-    let Located { found, errors } =
-        agent.jobs.broker_handle(Some(&broker))?.locate(&queue, None).await?;
-    let parked = agent.jobs.parked_origins(&broker, &found).await?;
-    let mut groups = repair::Groups::default();
-    let mut saw_all = true;
-    for (node, queue) in &found {
-        let mut visit = |mut summary| {
-            parked.restore(&mut summary);
-            groups.add(summary);
-            ControlFlow::Continue(())
-        };
-        saw_all &=
-            node.queue_reader.scan(&queue.name, None, &mut visit).await? == ScanEnd::Complete;
+    let select = selection.without_offset()?;
+    if select.limit.is_some() {
+        return Err(Problem::bad_parameter(
+            "limit",
+            "groups are of all that matches; leave it out",
+        ));
     }
+    let source = agent.source(&broker, &queue, &select).await?;
+    let (groups, source) =
+        agent.jobs.search(&broker, &queue, source, 0, repair::Groups::default()).await?;
 
     let text = |name: &Option<Name>| name.as_deref().map(str::to_owned);
     let groups = groups.0.iter().map(|(origin, group)| Group {
@@ -133,7 +145,11 @@ pub async fn groups(
         origin_address: text(&origin.address),
         origin_queue: text(&origin.queue),
         cause: text(&origin.cause),
+        error: text(&origin.error),
         count: group.count,
+        replayed: group.replayed,
+        first_died: group.died.map(|(first, _)| first.to_iso()),
+        last_died: group.died.map(|(_, last)| last.to_iso()),
         requests: group.requests,
         oldest: group.sent.map(|(oldest, _)| oldest.to_iso()),
         newest: group.sent.map(|(_, newest)| newest.to_iso()),
@@ -141,7 +157,5 @@ pub async fn groups(
     });
     let mut groups: Vec<Group> = groups.collect();
     groups.sort_by_key(|group| std::cmp::Reverse(group.count));
-    let is_whole = found.iter().all(|(_, queue)| queue.counters.waiting() == queue.counters.depth);
-    let is_on_every_node = errors.is_empty() && agent.left_out(&broker, &queue).await.is_empty();
-    Ok(Json(Groups { groups, exact: is_on_every_node && is_whole && saw_all }))
+    Ok(Json(Groups { groups, exact: source.omissions.is_empty(), warnings: source.omissions }))
 }

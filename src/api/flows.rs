@@ -10,8 +10,8 @@ use utoipa::IntoParams;
 use super::problem::{Path, Query};
 use super::{Answer, Problem, Shared, views};
 use crate::clock;
-use crate::config::values::parse_instant;
 use crate::model::flow::EventKind;
+use crate::model::time_input::{parse_instant, parse_start};
 use crate::model::{FlowId, State, TimeDelta, Timestamp};
 use crate::store::{Cursor, FlowFilter};
 
@@ -31,15 +31,20 @@ pub fn limit(asked: Option<u32>) -> Result<u32, Problem> {
 #[into_params(parameter_in = Query, rename_all = "camelCase")]
 pub struct Search {
     broker: Option<String>,
-    /// A request address.
+    /// A request address, or a pattern.
     route: Option<String>,
     /// A method, task or pattern.
     operation: Option<String>,
+    /// The service that called, and the one that answered.
+    requester: Option<String>,
+    responder: Option<String>,
     /// One state, or several with commas between.
     state: Option<String>,
-    /// An RFC 3339 time, or a duration ago, such as `10m`.
+    /// When the request was sent: a time such as `06:17` in UTC, `now`, or a duration ago such as `10m`.
     since: Option<String>,
     until: Option<String>,
+    /// When the agent first saw the request, which is the time that statistics go by.
+    seen_since: Option<String>,
     correlation_id: Option<String>,
     message_id: Option<String>,
     trace_id: Option<String>,
@@ -62,11 +67,17 @@ pub struct Search {
 pub async fn list(agent: Shared, Query(search): Query<Search>) -> Answer<views::Flows> {
     let limit = limit(search.limit)?;
     let instant = |text: &str| parse_instant(text, clock::now());
+    let start = |text: &str| parse_start(text, clock::now());
+    let trimmed = |text: Option<String>| text.map(|it| it.trim().to_owned());
+    let broker = trimmed(search.broker);
+    agent.check_broker(broker.as_deref()).await?;
+    let route = agent.choose_route(broker.as_deref(), search.route.as_deref()).await?;
     let filter = FlowFilter {
         id: None,
         oldest_first: false,
         states: states(search.state.as_deref())?,
-        since: parameter("since", search.since, instant)?,
+        since: parameter("since", search.since, start)?,
+        seen_since: parameter("seenSince", search.seen_since, start)?,
         until: parameter("until", search.until, instant)?,
         trace_id: parameter("traceId", search.trace_id, |text| {
             const_hex::decode_to_array(text).or(Err("a trace id has 32 hexadecimal digits"))
@@ -74,13 +85,19 @@ pub async fn list(agent: Shared, Query(search): Query<Search>) -> Answer<views::
         before: parameter("cursor", search.cursor, |text| {
             cursor(text).ok_or("pass the `nextCursor` of an earlier answer")
         })?,
-        broker: search.broker,
-        route: search.route,
-        operation: search.operation,
+        broker,
+        is_pattern: route.as_ref().is_some_and(|it| it.pattern.is_some()),
+        route: route.map(|it| it.text),
+        operation: trimmed(search.operation),
+        requester: trimmed(search.requester),
+        responder: trimmed(search.responder),
         correlation_id: search.correlation_id,
         message_id: search.message_id,
-        any_id: search.any_id.map(|id| id.trim().to_owned()),
+        any_id: trimmed(search.any_id),
     };
+    if filter.since.zip(filter.until).is_some_and(|(since, until)| until <= since) {
+        return Err(Problem::bad_parameter("until", "it is not later than `since`; swap the two"));
+    }
 
     let ((mut found, partial_result), history) =
         tokio::try_join!(agent.queries.flows(filter, limit + 1).err_into(), agent.history())?;

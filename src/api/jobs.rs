@@ -1,7 +1,8 @@
 //! Plans, starts, cancels and reports jobs.
 
 use axum::Json;
-use axum::http::Method;
+use axum::http::{Method, StatusCode};
+use axum::response::Response;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -11,11 +12,11 @@ use super::problem::{Path, Query};
 use super::relay::{Call, IsRelayed};
 use super::repair_views::{Job, JobMessage, JobMessages, Jobs, Reasons, Start};
 use super::views::PartialResult;
-use super::{Agent, Answer, Problem, Shared, audit, flows};
+use super::{Agent, Answer, Problem, Shared, download, flows};
 use crate::model::Timestamp;
 use crate::model::repair::{ItemState, JobState};
-use crate::repair::{Confirmation, Request};
-use crate::store;
+use crate::repair::{Confirmation, RepairError, Request, undo_obstacle};
+use crate::store::{self, ItemCounts, JobFilter};
 
 async fn describe(agent: &Agent, id: &str) -> Answer<Job> {
     // Check this before reading the job. A job stores its final state before it stops counting as
@@ -23,11 +24,22 @@ async fn describe(agent: &Agent, id: &str) -> Answer<Job> {
     let was_running = agent.jobs.is_running(id);
     let job = agent.jobs.job(id).await?;
     let counts = agent.jobs.counts(&job).await?;
-    let is_running = was_running || agent.jobs.is_running(id);
+    let diff = if job.plan.edited { agent.jobs.edit_difference(id).await } else { None };
+    Ok(Json(Job {
+        diff,
+        ..view(job, &counts, was_running, was_running || agent.jobs.is_running(id))
+    }))
+}
+
+fn view(job: store::Job, counts: &ItemCounts, was_running: bool, is_running: bool) -> Job {
+    let may_undo = !is_running && undo_obstacle(&job, counts).is_none();
     let store::Job { id, state, message, created_at, mut plan, progress, archive_bytes, .. } = job;
+    let exists = |path: &String| std::path::Path::new(path).exists();
+    let has_archive = archive_bytes > 0 && plan.archive.as_ref().is_some_and(exists);
     // The archive of a replay or a move is eventually deleted. Hide its path after that.
-    let is_deleted = |path: &mut String| archive_bytes > 0 && !std::path::Path::new(path).exists();
-    plan.archive.take_if(|path| !plan.action.may_destroy() && is_deleted(path));
+    if archive_bytes > 0 && !has_archive && !plan.keeps_archive() {
+        plan.archive = None;
+    }
     let (state, message) = match state {
         JobState::Running if !is_running => (JobState::Interrupted, message),
         // Show the job as running until it has released its queue. Otherwise a client that sees the
@@ -46,7 +58,7 @@ async fn describe(agent: &Agent, id: &str) -> Answer<Job> {
             .to_owned(),
         count: unanswered,
     });
-    Ok(Json(Job {
+    Job {
         id,
         state,
         message,
@@ -57,31 +69,78 @@ async fn describe(agent: &Agent, id: &str) -> Answer<Job> {
         in_doubt: counts.count(ItemState::InDoubt) + unanswered,
         died_again: progress.died_again,
         reasons: reasons.chain(unsettled).collect(),
-    }))
+        undoable: may_undo && has_archive,
+        has_archive,
+        diff: None,
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Listing {
+    /// One state, or several with commas between.
+    state: Option<String>,
+    queue: Option<String>,
+    /// From 1 to 10,000. The default is 100.
+    limit: Option<u32>,
+    /// The `nextCursor` of the page before.
+    cursor: Option<String>,
 }
 
 /// The latest jobs.
-#[utoipa::path(get, path = "/api/v1/jobs", operation_id = "jobs", params(audit::Page), responses((status = 200, body = Jobs)))]
+#[utoipa::path(get, path = "/api/v1/jobs", operation_id = "jobs", params(Listing), responses((status = 200, body = Jobs)))]
 pub async fn list(
     agent: Shared,
     relayed: IsRelayed,
-    Query(page): Query<audit::Page>,
+    Query(listing): Query<Listing>,
 ) -> Answer<Jobs> {
-    let limit = flows::limit(page.limit)?;
+    let limit = flows::limit(listing.limit)?;
+    let states = listing.state.iter().flat_map(|it| it.split(',')).map(|it| it.trim().parse());
+    let states = states.collect::<Result<_, _>>().map_err(|_| {
+        Problem::bad_parameter(
+            "state",
+            "give PLANNED, RUNNING, INTERRUPTED, DONE, FAILED or CANCELLED",
+        )
+    })?;
+    let before = listing.cursor.as_deref().map(|it| it.trim().parse().map(Timestamp)).transpose();
+    let before = before.map_err(|_| {
+        Problem::bad_parameter("cursor", "pass the `nextCursor` of an earlier answer")
+    })?;
+    let filter = JobFilter { states, queue: listing.queue.clone(), before };
+    let stored = agent.jobs.store(move |store| {
+        let jobs = store.jobs(&filter, limit)?.into_iter();
+        let counted = |job: store::Job| match job.state {
+            JobState::Running => Ok((None, job)),
+            _ => Ok((Some(store.counts(&job)?), job)),
+        };
+        jobs.map(counted).collect::<store::Result<Vec<_>>>()
+    });
     let mut jobs = Vec::new();
-    for job in agent.jobs.store(move |store| store.jobs(None, limit)).await? {
-        jobs.push(describe(&agent, &job.id).await?.0);
+    for (counts, job) in stored.await? {
+        jobs.push(match counts.filter(|_| !agent.jobs.is_running(&job.id)) {
+            Some(counts) => view(job, &counts, false, false),
+            None => Job { diff: None, ..describe(&agent, &job.id).await?.0 },
+        });
     }
     let mut partial_result = PartialResult::default();
     if !relayed.0 {
-        let call = Call::new(Method::GET, "jobs", &[("limit", Some(&limit.to_string()))]);
+        let Listing { state, queue, cursor, .. } = &listing;
+        let limit_text = Some(limit.to_string());
+        let parameters =
+            [("state", state), ("queue", queue), ("cursor", cursor), ("limit", &limit_text)];
+        let call =
+            Call::new(Method::GET, "jobs", &parameters.map(|(name, it)| (name, it.as_deref())));
         let (others, answered) = agent.call_all::<Jobs>(call).await;
         jobs.extend(others.into_iter().flat_map(|theirs| theirs.jobs));
         jobs.sort_by(|left, right| right.created_at.cmp(&left.created_at));
         jobs.truncate(limit as usize);
         partial_result = answered.and(agent.queries.absent_since(Timestamp::MIN));
     }
-    Ok(Json(Jobs { jobs, partial_result }))
+    let last = jobs.last().filter(|_| jobs.len() == limit as usize);
+    let planned_at = last.and_then(|last| last.created_at.parse::<jiff::Timestamp>().ok());
+    let next_cursor = planned_at.map(|at| at.as_microsecond().to_string());
+    Ok(Json(Jobs { jobs, next_cursor, partial_result }))
 }
 
 /// One job, and how far it has got.
@@ -149,6 +208,43 @@ pub async fn start(
 ) -> Answer<Job> {
     agent.jobs.start(&id, &Confirmation { confirm, override_cap, rate }, &admin.0).await?;
     describe(&agent, &id).await
+}
+
+/// Plans the job that puts back what a delete or a purge has removed, and with `confirm` starts it
+/// at once. A job has only one such undo, and each call returns that.
+#[utoipa::path(
+    post, path = "/api/v1/jobs/{id}/undo", operation_id = "undoJob", params(("id" = String, Path)), request_body = Start,
+    responses((status = 200, body = Job), (status = 403, body = Problem), (status = 404, body = Problem), (status = 409, body = Problem))
+)]
+pub async fn undo(
+    agent: Shared,
+    admin: Admin,
+    Path(id): Path<String>,
+    Body(Start { confirm, override_cap, rate }): Body<Start>,
+) -> Answer<Job> {
+    let undo = agent.jobs.plan_undo(&id, &admin.0).await?;
+    if !confirm.is_empty() {
+        agent.jobs.start(&undo, &Confirmation { confirm, override_cap, rate }, &admin.0).await?;
+    }
+    describe(&agent, &undo).await
+}
+
+/// The messages that a job has archived, one JSON object on each line. It needs the admin token.
+#[utoipa::path(
+    get, path = "/api/v1/jobs/{id}/archive", operation_id = "jobArchive", params(("id" = String, Path)),
+    responses((status = 200, content_type = "application/x-ndjson", body = String), (status = 403, body = Problem), (status = 404, body = Problem))
+)]
+pub async fn archive(agent: Shared, _: Admin, Path(id): Path<String>) -> Result<Response, Problem> {
+    let job = agent.jobs.job(&id).await?;
+    let missing =
+        |why| Problem::new(StatusCode::NOT_FOUND, format!("job {id} has no archive: {why}"));
+    let path = job.plan.archive.as_ref().filter(|_| job.archive_bytes > 0);
+    let path = std::path::Path::new(path.ok_or_else(|| missing("it has archived no message"))?);
+    let file = std::fs::File::open(path).map_err(|error| match error.kind() {
+        std::io::ErrorKind::NotFound => missing("the file has expired, or has been moved"),
+        _ => RepairError::of_file("read", path, &error).into(),
+    })?;
+    Ok(download::response(file, job.archive_bytes, &format!("job-{id}"), &[], ()))
 }
 
 /// Stops a job after the batch that is under way.

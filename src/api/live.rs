@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::extract::ws::rejection::WebSocketUpgradeRejection;
 use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade};
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use futures_util::SinkExt;
 use serde::Deserialize;
@@ -13,7 +13,7 @@ use tokio::sync::broadcast::{Receiver, error::RecvError};
 use utoipa::IntoParams;
 
 use super::problem::Query;
-use super::{Agent, Problem, Shared, flows, live_remote};
+use super::{Agent, Problem, Shared, access, flows, live_remote};
 use crate::api::live_filter::LiveFilter;
 use crate::store::Transition;
 
@@ -21,12 +21,22 @@ use crate::store::Transition;
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
 /// The largest incoming message, in bytes. It is small because the feed ignores what clients send.
 const MAX_INCOMING: usize = 1_024;
+/// How often a client's access is checked again, and a heartbeat is sent.
+const CHECK_PERIOD: Duration = Duration::from_secs(1);
+
+/// A client of the feed.
+pub struct Client {
+    /// Whether the client's token or session is still valid.
+    pub may_read: Box<dyn Fn() -> bool + Send + Sync>,
+    /// A browser cannot see pings, and needs a message to tell a quiet agent from a frozen one.
+    pub heartbeat: Option<&'static str>,
+}
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct Selection {
-    /// A request address.
+    /// A request address, or a pattern.
     route: Option<String>,
     /// One state, or several with commas between.
     state: Option<String>,
@@ -43,9 +53,32 @@ pub struct Selection {
 pub async fn feed(
     agent: Shared,
     Query(selection): Query<Selection>,
+    headers: HeaderMap,
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result<Response, Problem> {
-    let states = flows::states(selection.state.as_deref())?;
+    let config = agent.config.clone();
+    let may_read = Box::new(move || access::check_reader(&config.agent, &headers).is_ok());
+    open(agent.0, selection, Client { may_read, heartbeat: None }, upgrade).await
+}
+
+pub async fn filter(
+    agent: &Agent,
+    route: Option<&str>,
+    state: Option<&str>,
+) -> Result<LiveFilter, Problem> {
+    let states = flows::states(state)?;
+    let (route, pattern) =
+        agent.choose_route(None, route).await?.map(|it| (it.text, it.pattern)).unzip();
+    Ok(LiveFilter { route, states, pattern: pattern.flatten() })
+}
+
+pub async fn open(
+    agent: Arc<Agent>,
+    selection: Selection,
+    client: Client,
+    upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
+) -> Result<Response, Problem> {
+    let wanted = filter(&agent, selection.route.as_deref(), selection.state.as_deref()).await?;
     let upgrade = upgrade.map_err(|error| {
         Problem::new(error.status(), "this route is a WebSocket; `brokerscope watch` reads it")
     })?;
@@ -57,13 +90,12 @@ pub async fn feed(
     };
     let permit = agent.live_clients.clone().try_acquire_owned().map_err(full)?;
     let commits = agent.live.subscribe();
-    let wanted = LiveFilter { route: selection.route, states };
     let upgrade = upgrade
         .max_message_size(MAX_INCOMING)
         .max_frame_size(MAX_INCOMING)
         .read_buffer_size(MAX_INCOMING);
     Ok(upgrade.max_write_buffer_size(1 << 20).on_upgrade(async move |socket| {
-        relay(socket, commits, &agent, wanted).await;
+        relay(socket, commits, &agent, wanted, client).await;
         drop(permit);
     }))
 }
@@ -74,7 +106,10 @@ async fn relay(
     mut commits: Receiver<Arc<[Transition]>>,
     agent: &Agent,
     wanted: LiveFilter,
+    client: Client,
 ) -> Option<()> {
+    let mut checks = tokio::time::interval(CHECK_PERIOD);
+    checks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     let mut from_others = live_remote::follow(agent, &wanted);
     loop {
         let events = tokio::select! {
@@ -85,7 +120,9 @@ async fn relay(
             },
             Some(events) = from_others.recv() => events,
             incoming = socket.recv() => incoming?.ok().map(|_| Vec::new())?,
+            _ = checks.tick() => Vec::from_iter(client.heartbeat.map(str::to_owned)),
         };
+        (client.may_read)().then_some(())?;
         let sent = async {
             for event in events {
                 socket.feed(Message::text(event)).await.ok()?;

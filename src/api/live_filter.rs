@@ -4,6 +4,7 @@ use crate::api::Agent;
 use crate::api::views::Flow;
 use crate::api::views::LiveEvent;
 use crate::model::State;
+use crate::model::glob::Glob;
 use crate::store::Transition;
 use serde::Deserialize;
 use serde::Serialize;
@@ -13,6 +14,9 @@ pub struct LiveFilter {
     pub route: Option<String>,
     /// An empty list matches every state.
     pub states: Vec<State>,
+    /// Set if `route` is a pattern.
+    #[serde(default)]
+    pub pattern: Option<Glob>,
 }
 
 impl LiveFilter {
@@ -21,8 +25,10 @@ impl LiveFilter {
     pub fn events(&self, agent: &Agent, commit: Result<&[Transition], u64>) -> Vec<String> {
         let is_wanted = |Transition { flow, .. }: &&Transition| {
             (self.states.is_empty() || self.states.contains(&flow.state))
-                && (self.route.is_none()
-                    || self.route.as_deref() == flow.request_address.as_deref())
+                && match (&self.pattern, flow.request_address.as_deref()) {
+                    (Some(pattern), Some(address)) => pattern.matches(address),
+                    (_, address) => self.route.is_none() || self.route.as_deref() == address,
+                }
         };
         let flows = commit.unwrap_or_default().iter().filter(is_wanted).map(|it| LiveEvent::Flow {
             flow: Box::new(Flow::new(&agent.config.brokers[it.broker].name, &it.flow)),

@@ -2,6 +2,7 @@
 //! deserialize.
 
 pub mod access;
+mod annotation;
 mod audit;
 mod base_path;
 mod body;
@@ -9,17 +10,24 @@ mod brokers;
 mod cluster;
 mod connections;
 mod dlq;
+pub mod download;
+mod export;
 pub mod flows;
 mod jobs;
 pub mod live;
 pub mod live_filter;
 mod live_remote;
+pub mod map;
 mod messages;
 mod metrics;
+mod names;
 pub mod problem;
 mod relay;
+mod relayed_calls;
 pub mod repair_views;
+mod selection;
 mod series;
+mod sign_outs;
 mod stats;
 mod taps;
 mod topology;
@@ -40,6 +48,7 @@ use utoipa_axum::routes;
 
 pub use self::connections::serve;
 pub use self::problem::Problem;
+pub use self::sign_outs::SignOuts;
 use crate::actors::{LiveFeed, WatchedBroker};
 use crate::clock;
 use crate::cluster::Cluster;
@@ -59,6 +68,7 @@ pub struct Agent {
     live: LiveFeed,
     queries: Arc<Queries>,
     live_clients: Arc<Semaphore>,
+    exports: Arc<Semaphore>,
     jobs: Arc<JobManager>,
     cluster: Option<Arc<Cluster>>,
     subscriptions: live_remote::Subscriptions,
@@ -86,6 +96,7 @@ impl Agent {
             live,
             queries,
             live_clients,
+            exports: Arc::new(Semaphore::new(export::MAX_EXPORTS)),
             jobs,
             cluster,
             subscriptions: Default::default(),
@@ -132,6 +143,7 @@ pub fn router(agent: Arc<Agent>) -> Router {
         .routes(routes!(stats::stats))
         .routes(routes!(stats::diagnostics))
         .routes(routes!(series::series))
+        .routes(routes!(map::show))
         .routes(routes!(flows::list))
         .routes(routes!(flows::one))
         .routes(routes!(live::feed))
@@ -140,6 +152,9 @@ pub fn router(agent: Arc<Agent>) -> Router {
         .routes(routes!(audit::list))
         .routes(routes!(messages::browse, messages::send))
         .routes(routes!(messages::detail))
+        .routes(routes!(messages::queue))
+        .routes(routes!(messages::scans))
+        .routes(routes!(export::export))
         .routes(routes!(dlq::list))
         .routes(routes!(dlq::groups))
         .routes(routes!(jobs::list, jobs::create))
@@ -147,6 +162,8 @@ pub fn router(agent: Arc<Agent>) -> Router {
         .routes(routes!(jobs::messages))
         .routes(routes!(jobs::start))
         .routes(routes!(jobs::cancel))
+        .routes(routes!(jobs::undo))
+        .routes(routes!(jobs::archive))
         .layer(DefaultBodyLimit::max(body::MAX_BYTES))
         .route_layer(middleware::from_fn_with_state(agent.clone(), relay::to_owner))
         .route_layer(middleware::from_fn_with_state(agent.clone(), access::require_reader));

@@ -24,18 +24,22 @@ use serde::{Deserialize, Serialize};
 use tower::ServiceExt;
 
 use super::access::Admin;
+use super::relayed_calls::{CancelOnDrop, Download, RelayedCalls, new_id};
 use super::views::PartialResult;
-use super::{Agent, Problem, Shared};
+use super::{Agent, Problem, Shared, download};
 use crate::api::access::Relayed;
 use crate::cluster::{Cluster, Rpc};
 use crate::model::Name;
 use crate::model::cluster::Member;
 use crate::model::explain::plural::agreeing;
+use crate::model::repair::Select;
 use crate::query::snapshot::Depth;
-use crate::repair;
+use crate::repair::{self, Source};
 
 /// Long, because a preview reads a whole queue. The wait ends sooner if the other member dies.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(600);
+/// The status of an answer whose body is a [`Download`].
+const IS_DOWNLOAD: u16 = StatusCode::PARTIAL_CONTENT.as_u16();
 
 /// Whether another member relayed the request, in which case it must not be relayed again.
 pub struct IsRelayed(pub bool);
@@ -54,6 +58,9 @@ pub struct Call {
     target: String,
     body: Vec<u8>,
     admin: Option<String>,
+    /// Names the call, so that it can be cancelled.
+    #[serde(default)]
+    id: u64,
 }
 
 impl Rpc for Call {
@@ -72,6 +79,7 @@ impl Call {
             target: format!("/api/v1/{path}?{}", query.finish()),
             body: Vec::new(),
             admin: None,
+            id: new_id(),
         }
     }
 
@@ -91,21 +99,33 @@ impl Rpc for HasJob {
 }
 
 pub fn serve(cluster: &Cluster, agent: &Arc<Agent>, router: &Router) {
-    cluster.serve(router, handle);
+    let calls = Arc::new(RelayedCalls::default());
+    calls.serve(cluster);
+    cluster.serve(&(router.clone(), calls), handle);
     cluster
         .serve(agent, async |agent: Arc<Agent>, _, HasJob(id)| agent.jobs.job(&id).await.is_ok());
 }
 
-async fn handle(router: Router, from: Member, call: Call) -> (u16, Vec<u8>) {
+async fn handle(
+    (router, calls): (Router, Arc<RelayedCalls>),
+    from: Member,
+    call: Call,
+) -> (u16, Vec<u8>) {
     let relayed = Relayed { admin: call.admin.map(|admin| format!("{admin} via {}", from.name)) };
     let request = Request::builder().method(&*call.method).uri(call.target).extension(relayed);
     let response = match request
         .header(header::CONTENT_TYPE, "application/json")
         .body(Body::from(call.body))
     {
-        Ok(request) => router.oneshot(request).await.into_response(),
+        Ok(request) => match calls.run(call.id, router.oneshot(request)).await {
+            Some(response) => response.into_response(),
+            None => unavailable("the call was cancelled".to_owned()).into_response(),
+        },
         Err(error) => Problem::new(StatusCode::BAD_REQUEST, error.to_string()).into_response(),
     };
+    if response.headers().get(header::CONTENT_TYPE).is_some_and(|it| it == download::CONTENT_TYPE) {
+        return (IS_DOWNLOAD, serde_json::to_vec(&calls.keep(response)).unwrap_or_default());
+    }
     let status = response.status().as_u16();
     (status, to_bytes(response.into_body(), usize::MAX).await.unwrap_or_default().into())
 }
@@ -137,12 +157,11 @@ pub async fn to_owner(
     };
 
     let (mut parts, body) = request.into_parts();
-    let mut admin = None;
-    let mut bytes = Default::default();
-    if parts.method != Method::GET {
-        admin = Some(Admin::from_request_parts(&mut parts, &agent).await?.0);
-        bytes = super::body::read(body).await?;
-    }
+    let admin = Admin::from_request_parts(&mut parts, &agent).await.map(|admin| admin.0);
+    let (admin, bytes) = match parts.method {
+        Method::GET => (admin.ok(), Default::default()),
+        _ => (Some(admin?), super::body::read(body).await?),
+    };
 
     let is_json = parts
         .headers
@@ -158,10 +177,15 @@ pub async fn to_owner(
     };
 
     let target = parts.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
-    let call = Call { method: parts.method.to_string(), target, body: bytes.into(), admin };
+    let id = new_id();
+    let call = Call { method: parts.method.to_string(), target, body: bytes.into(), admin, id };
+    let only_reads = parts.method == Method::GET || call.target.contains("dryRun=true");
+    let mut cancel = CancelOnDrop(only_reads.then(|| (cluster.clone(), owner.clone(), id)));
     let answer = cluster.ask(&owner, &call, QUERY_TIMEOUT).await.map_err(unavailable)?;
+    cancel.0 = None;
     match answer {
         (200, body) => Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response()),
+        (IS_DOWNLOAD, body) => Ok(read::<Download>((200, body))?.fetch(cluster.clone(), owner)),
         refused => read::<()>(refused).map(IntoResponse::into_response),
     }
 }
@@ -184,7 +208,7 @@ async fn owner_of(
         }
         ["brokers", broker, "dlq" | "topology"] => agent.queue_owner(broker, "", None).await,
         ["brokers", broker, ..] => agent.lister_of(broker),
-        ["rr", "stats" | "series" | "diagnostics" | "why"] => {
+        ["rr", "stats" | "series" | "diagnostics" | "why" | "map"] => {
             parameter("broker").and_then(|broker| agent.lister_of(&broker))
         }
         ["jobs"] => match serde_json::from_slice::<repair::Request>(body) {
@@ -324,6 +348,20 @@ impl Agent {
             }
         }
         answers
+    }
+
+    /// Checks a selection and finds its queue, with a warning for each node that is out of reach.
+    pub(super) async fn source(
+        &self,
+        broker: &str,
+        queue: &str,
+        select: &Select,
+    ) -> Result<Source, Problem> {
+        let mut source = self.jobs.source(broker, queue, select).await?;
+        if select.node.is_none() {
+            source.omissions.extend(self.left_out(broker, queue).await);
+        }
+        Ok(source)
     }
 
     /// Warnings about the messages that this agent would miss in a queue, because they are on nodes

@@ -24,6 +24,26 @@ json! {
         pub messages: Vec<Message>,
     }
 
+    pub struct QueueNow {
+        pub name: String,
+        /// Over all nodes that answer.
+        pub depth: u64,
+        /// Set if the queue cannot be read without risk. To search it, move its messages to this queue.
+        pub holding_queue: Option<String>,
+    }
+
+    pub struct Scans {
+        /// Oldest first.
+        pub scans: Vec<Scan>,
+    }
+
+    pub struct Scan {
+        /// How many messages have been read. Those that the broker's own filter rejects do not count.
+        pub read: u64,
+        /// The queue's depth when the scan began.
+        pub total: u64,
+    }
+
     pub struct Sent {
         pub transport: Transport,
         pub node: String,
@@ -52,6 +72,9 @@ json! {
         pub groups: Vec<Group>,
         /// False if a node could not be read, or some messages are in delivery.
         pub exact: bool,
+        /// What the groups leave out.
+        #[serde(default)]
+        pub warnings: Vec<String>,
     }
 
     pub struct Group {
@@ -61,7 +84,15 @@ json! {
         pub origin_queue: Option<String>,
         /// Null where none was recorded, as when deliveries ran out.
         pub cause: Option<String>,
+        /// The error's text, with `#` for each number and id.
+        pub error: Option<String>,
         pub count: u64,
+        /// How many of the messages have been replayed or moved, and are still in their topic.
+        #[serde(default)]
+        pub replayed: u64,
+        /// When the first and the last were dead-lettered, of those for which that is known.
+        pub first_died: Option<String>,
+        pub last_died: Option<String>,
         /// How many of the messages have a reply-to.
         pub requests: u64,
         /// When the oldest and the newest were sent.
@@ -73,6 +104,8 @@ json! {
     pub struct Jobs {
         /// Newest first.
         pub jobs: Vec<Job>,
+        /// Pass it as `cursor` for the next page. Null on the last.
+        pub next_cursor: Option<String>,
         #[serde(flatten)]
         pub partial_result: PartialResult,
     }
@@ -93,6 +126,14 @@ json! {
         pub died_again: u64,
         /// Why messages are skipped or in doubt.
         pub reasons: Vec<Reasons>,
+        /// Whether the job can be undone now.
+        #[serde(default)]
+        pub undoable: bool,
+        /// Whether the job's archive has messages to download.
+        #[serde(default)]
+        pub has_archive: bool,
+        /// What an edit changes, as a unified diff. Not in a list of jobs.
+        pub diff: Option<String>,
     }
 
     #[schema(as = JobReason)]
@@ -102,6 +143,7 @@ json! {
         pub count: u64,
     }
 
+    #[derive(Default)]
     #[serde(deny_unknown_fields)]
     pub struct Start {
         /// The queue's name.
@@ -109,7 +151,7 @@ json! {
         pub confirm: String,
         #[serde(default)]
         pub override_cap: bool,
-        /// Messages a second.
+        /// Messages a second. 0 lifts the limit that the job has.
         pub rate: Option<u32>,
     }
 

@@ -10,13 +10,13 @@ use super::problem::Query;
 use super::{Agent, Answer, Problem, Shared, brokers, cluster, taps, views};
 use crate::brokers::health::Status;
 use crate::clock;
-use crate::config::values::parse_duration;
 use crate::model::capture::profile::Visibility;
 use crate::model::explain::diagnostics::{self, Note, NoteKind, RouteFacts};
 use crate::model::intervals::IntervalSet;
 use crate::model::stats::coverage::ratio;
 use crate::model::stats::histogram::Histogram;
 use crate::model::stats::queue_snapshot::QueueKind;
+use crate::model::time_input::parse_duration;
 use crate::model::{GapCause, Name, TimeDelta};
 use crate::query::snapshot::{BrokerSnapshot, ClusterSnapshot, Depth};
 use crate::store::{OperationTotals, RouteTotals, StoredGap, Window};
@@ -28,9 +28,9 @@ const MAX_UNTRACED: usize = 10;
 #[into_params(parameter_in = Query)]
 pub struct Scope {
     /// How far back to look, such as `90s` or `2h`. The default is `15m`.
-    window: Option<String>,
+    pub window: Option<String>,
     broker: Option<String>,
-    /// One request address.
+    /// A request address, or a pattern.
     route: Option<String>,
 }
 
@@ -75,12 +75,13 @@ pub fn window(length: Option<&str>) -> Result<Window, Problem> {
     Ok(Window::last(length.map_err(|error| Problem::bad_parameter("window", error))?, clock::now()))
 }
 
-async fn gather<'a>(
+pub async fn gather<'a>(
     agent: &'a Agent,
     scope: &Scope,
 ) -> Result<(views::Stats, ClusterSnapshot<'a>), Problem> {
     let window = window(scope.window.as_deref())?;
     scope.broker.as_deref().map(|name| agent.broker(name)).transpose()?;
+    let chosen = agent.choose_route(scope.broker.as_deref(), scope.route.as_deref()).await?;
     let (totals, history, cluster_snapshot) = tokio::join!(
         agent.queries.totals(window),
         agent.history(),
@@ -95,8 +96,9 @@ async fn gather<'a>(
         let is_traced = broker.zip(route.address.as_ref()).is_some_and(|(broker, address)| {
             broker.config.routes.get().may_trace(address) && !route.is_retired
         });
-        let is_asked_for =
-            scope.route.is_none() || scope.route.as_deref() == route.address.as_deref();
+        let is_asked_for = chosen
+            .as_ref()
+            .is_none_or(|it| route.address.as_ref().is_some_and(|address| it.matches(address)));
         if is_asked_for && (is_traced || !route.verdicts.is_empty()) {
             routes.push(route_stats(route, broker, &gaps));
         }

@@ -8,7 +8,7 @@ use super::problem::Path;
 use super::{Answer, Problem, Shared, stats, views};
 use crate::model::Name;
 use crate::model::explain::diagnostics::{Note, NoteKind};
-use crate::model::topology::{Change, Layout};
+use crate::model::topology::{Change, Layout, natural_order};
 use crate::query::snapshot::Depth;
 
 const CHANGES_SHOWN: u32 = 50;
@@ -98,5 +98,7 @@ fn describe_streams(layout: &Layout) -> Vec<views::Stream> {
         offline: members.offline.iter().map(ToString::to_string).collect(),
         clients: clients.remove(name).unwrap_or_default(),
     });
-    streams.collect()
+    let mut streams: Vec<_> = streams.collect();
+    streams.sort_by(|left, right| natural_order(&left.name).cmp(&natural_order(&right.name)));
+    streams
 }

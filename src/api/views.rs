@@ -11,6 +11,7 @@ use crate::model::explain::diagnostics::Note;
 use crate::model::flow::{
     Capture, DeadlineSource, DlqLocation, EventKind, LatencySource, MatchedBy, ReplyKind,
 };
+use crate::model::repair::Action;
 use crate::model::stats::findings::{FindingKind, Severity};
 use crate::model::stats::queue_snapshot::QueueKind;
 use crate::model::topology::{LayoutKind, LayoutSource, Role};
@@ -72,6 +73,12 @@ json! {
         pub retains_consumed: bool,
         /// A message can have a key.
         pub has_keys: bool,
+        /// The actions that a job can have.
+        #[serde(default)]
+        pub actions: Vec<Action>,
+        /// How many servers the broker is known to have. A RabbitMQ or Kafka cluster is one of `nodes`.
+        #[serde(default)]
+        pub servers: usize,
         /// Each part of the adapter, over all nodes.
         pub parts: BTreeMap<String, Part>,
         pub nodes: Vec<Node>,

@@ -7,7 +7,7 @@ use strum::IntoEnumIterator;
 use utoipa::IntoParams;
 
 use super::problem::Query;
-use super::{Agent, Answer, Problem, Shared, brokers, stats, views};
+use super::{Agent, Answer, Problem, Shared, brokers, names, stats, views};
 use crate::clock;
 use crate::model::capture::responders::consumer_name;
 use crate::model::explain::diagnostics::{self, NoteKind};
@@ -15,7 +15,6 @@ use crate::model::explain::why::{Backlog, RouteSummary, is_failed};
 use crate::model::flow::DeadlineSource;
 use crate::model::glob::Glob;
 use crate::model::stats::findings::FindingKind;
-use crate::model::text::closest;
 use crate::model::{State, TimeDelta};
 use crate::query::snapshot::{BrokerSnapshot, ClusterSnapshot, Depth};
 use crate::store::{FlowFilter, RouteOperations, RouteTotals, StoredGap, Window};
@@ -78,14 +77,13 @@ fn no_such_route(
     known: &[RouteTotals],
 ) -> Problem {
     let mut views = cluster_snapshot.brokers.iter().flat_map(|broker| broker.current_views());
-    let names = known.iter().filter_map(|route| route.address.as_deref());
-    let remedy = if views.any(|(_, view)| view.snapshot.addresses.contains_key(asked)) {
-        "the address exists, but is not declared or has shown no request; `brokerscope tap` sees healthy ones".to_owned()
-    } else if let Some(name) = closest(asked, names) {
-        format!("did you mean {name:?}?")
-    } else {
-        "`brokerscope stats` lists the routes".to_owned()
-    };
+    if !views.any(|(_, view)| view.snapshot.addresses.contains_key(asked)) {
+        return names::no_such_route(
+            asked,
+            known.iter().filter_map(|route| route.address.as_deref()),
+        );
+    }
+    let remedy = "the address exists, but is not declared or has shown no request; `brokerscope tap` sees healthy ones";
     Problem::new(StatusCode::NOT_FOUND, format!("{asked:?} is not a route; {remedy}"))
 }
 
@@ -103,7 +101,7 @@ async fn tell(
         broker: Some(route.broker.to_string()),
         route: Some(address.to_string()),
         states: State::iter().filter(|state| is_failed(*state)).collect(),
-        since: Some(window.from),
+        seen_since: Some(window.from),
         ..FlowFilter::default()
     };
     let has_successes = route.verdicts.contains_key(&(State::Completed, None));

@@ -11,7 +11,6 @@ mod amqp10;
 pub mod artemis;
 pub mod checks;
 mod error;
-mod filter;
 pub mod health;
 #[cfg(any(test, feature = "internals"))]
 pub mod idle;

@@ -11,13 +11,16 @@
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 
 use super::BrokerError;
+use crate::model::body::Contents;
 use crate::model::message::{Message, Transport};
 use crate::model::repair::{
-    Action, Consumption, Item, ItemOutcome, MessageSummary, QueueState, ScanEnd, TargetCheck,
+    Action, Changes, Consumption, Item, ItemOutcome, MessageSummary, QueueState, ScanEnd,
+    TargetCheck,
 };
 use crate::model::{Name, Observation, QueueSnapshot};
 
@@ -38,6 +41,7 @@ pub trait Transports: Send + Sync {
 
 #[derive(Clone, Debug)]
 pub struct Page {
+    /// Only for a broker that has selectors.
     pub filter: Option<String>,
     pub offset: usize,
     pub limit: usize,
@@ -64,6 +68,45 @@ pub trait MessageTransport: Send + Sync {
 
     /// Puts a message on this queue alone.
     async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError>;
+
+    /// Sends messages in order, and returns an outcome for each that was tried. In a log, an outcome
+    /// has the id of the new record.
+    async fn send_all(
+        &self,
+        queue: &QueueState,
+        messages: &[Message],
+    ) -> Vec<Result<Option<i64>, BrokerError>> {
+        let mut outcomes = Vec::new();
+        for message in messages {
+            outcomes.push(self.send(queue, message).await.map(|()| None));
+            if outcomes.last().is_some_and(Result::is_err) {
+                break;
+            }
+        }
+        outcomes
+    }
+}
+
+/// Returns how many messages a queue has gained since `before`, and waits a moment for that to
+/// reach `expected`. A broker can take a message and put it on no queue, and its counter can trail
+/// its answer a little.
+pub async fn count_arrivals<Read: Future<Output = Result<Option<QueueState>, BrokerError>>>(
+    before: &QueueState,
+    expected: u64,
+    read: impl Fn() -> Read,
+) -> Result<u64, BrokerError> {
+    const READS: usize = 10;
+    const PAUSE: Duration = Duration::from_millis(100);
+    let mut arrived = 0;
+    for _ in 0..READS {
+        let now = read().await?;
+        arrived = now.map_or(0, |now| now.counters.added.saturating_sub(before.counters.added));
+        if arrived >= expected {
+            break;
+        }
+        tokio::time::sleep(PAUSE).await;
+    }
+    Ok(arrived)
 }
 
 /// Finds the queues that take dead letters.
@@ -87,18 +130,46 @@ pub trait DlqDiscovery: Send + Sync {
 
 pub type Visitor<'a, T> = &'a mut (dyn FnMut(T) -> ControlFlow<()> + Send);
 
+pub type ScanVisitor<'a> =
+    &'a mut (dyn FnMut(MessageSummary, &dyn Contents) -> ControlFlow<()> + Send);
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Scan<'a> {
+    pub queue: &'a str,
+    /// Only for a broker that has selectors.
+    pub selector: Option<&'a str>,
+    /// In a log, the id to start from.
+    pub from: i64,
+    /// Without this, the visitor may be given empty contents.
+    pub needs_contents: bool,
+}
+
 /// Reads queues, and leaves their messages in them.
 #[async_trait]
 pub trait QueueReader: Send + Sync {
     async fn queue(&self, name: &str) -> Result<Option<QueueState>, BrokerError>;
 
-    /// Goes through the waiting messages that match `filter`, in the queue's order.
-    async fn scan(
+    /// Goes through the waiting messages, in the queue's order.
+    async fn scan(&self, scan: Scan<'_>, visit: ScanVisitor<'_>) -> Result<ScanEnd, BrokerError>;
+
+    async fn summaries(
         &self,
         queue: &str,
-        filter: Option<&str>,
         visit: Visitor<'_, MessageSummary>,
-    ) -> Result<ScanEnd, BrokerError>;
+    ) -> Result<ScanEnd, BrokerError> {
+        self.scan(Scan { queue, ..Scan::default() }, &mut |summary, _| visit(summary)).await
+    }
+
+    /// Called when a selector has matched no message of a queue that is not empty. Fails if the
+    /// selector names a property that no message has.
+    async fn check_selector(&self, _queue: &str, _selector: &str) -> Result<(), BrokerError> {
+        Ok(())
+    }
+
+    /// Gives browsed messages the origins and times that a scan would give them.
+    async fn complete(&self, _queue: &str, _browsed: &mut [Browsed]) -> Result<(), BrokerError> {
+        Ok(())
+    }
 
     /// The key that a message's id shares with the ids of its duplicates. Duplicates differ only by
     /// their position in the queue, so their ids shift as earlier duplicates leave.
@@ -128,8 +199,11 @@ pub struct Transfer<'a> {
 pub struct Batch<'a> {
     pub action: Action,
     pub source: &'a QueueState,
-    /// The selection's filter, which all of `items` matched at the preview.
+    /// The selector and the headers that all of `items` matched at the preview.
     pub filter: Option<&'a str>,
+    pub headers: &'a [(String, String)],
+    /// What to change in the copy, in a replay of one message.
+    pub changes: Option<&'a Changes>,
     /// False only if the preview said that nothing can be archived.
     pub is_archived: bool,
     pub items: &'a [Item],
@@ -168,6 +242,9 @@ pub trait QueueMutator: Send + Sync {
     /// The adapter splits the batch as suits its broker, and takes each part through the steps of
     /// the [`Journal`]. What is recorded there stands, even if the call then returns an error.
     async fn apply(&self, batch: &Batch<'_>, journal: &mut dyn Journal) -> Result<(), BrokerError>;
+
+    /// Called when a job on `source` stops, to release whatever was kept between its batches.
+    async fn finish(&self, _source: &QueueState) {}
 
     /// Watches a replay from `source` on this node, which need not be the node that sends.
     fn monitor(&self, source: &QueueState) -> Box<dyn ReplayMonitor>;

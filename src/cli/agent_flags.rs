@@ -1,9 +1,11 @@
 //! The flags by which a command finds the agent.
 
+use std::path::PathBuf;
+
 use clap::Args;
 
 /// How to reach a running agent.
-#[derive(Debug, Args)]
+#[derive(Debug, Default, Args)]
 pub struct AgentFlags {
     /// The agent to ask
     #[arg(
@@ -20,6 +22,9 @@ pub struct AgentFlags {
     /// The agent's admin token, which changes need
     #[arg(long, value_name = "TOKEN", env = "BROKERSCOPE_ADMIN_TOKEN", hide_env_values = true)]
     pub admin_token: Option<String>,
+    /// The authority of the agent's certificate, in PEM, if the system does not trust that
+    #[arg(long, value_name = "FILE", env = "BROKERSCOPE_CA_FILE", hide_env_values = true)]
+    pub ca_file: Option<PathBuf>,
     /// Print the API's JSON
     #[arg(long)]
     pub json: bool,

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use super::repair::arguments as repair;
+use super::text::local_time;
 use crate::cli::agent_flags::AgentFlags;
 use crate::config::Overrides;
 
@@ -30,6 +31,8 @@ pub enum Command {
     Cleanup(Target),
     /// Counts, latency and coverage for each route
     Stats(Stats),
+    /// Which services call which routes and operations, and which answer
+    Map(Scope),
     /// Say what is happening on a route
     Why(Why),
     /// List flows, newest first
@@ -46,13 +49,13 @@ pub enum Command {
     Cluster(AgentFlags),
     /// See every request of a route for a while; with no route, list the taps
     Tap(Tap),
-    /// Read, send, move and remove a queue's messages
+    /// Search, export, edit, send, move and remove a queue's messages
     #[command(subcommand)]
     Messages(repair::Messages),
     /// Find, group, replay and purge dead letters
     #[command(subcommand)]
     Dlq(repair::Dlq),
-    /// List, follow, resume and cancel jobs
+    /// List, follow, resume, cancel and undo jobs
     Jobs(repair::Jobs),
     /// What was done to a broker, and by whom
     Audit(Audit),
@@ -100,6 +103,9 @@ pub struct Run {
     /// Do not print the flows that wait in a queue or fail
     #[arg(long, short)]
     pub quiet: bool,
+    /// Print each flow as a line of JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Debug, Args)]
@@ -112,6 +118,9 @@ pub struct Backup {
     /// The agent's database [default: brokerscope.db]
     #[arg(long, value_name = "FILE", env = "BROKERSCOPE_DB", hide_env_values = true)]
     pub db: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Debug, Args)]
@@ -119,19 +128,28 @@ pub struct Stats {
     /// Give a row to each route, or to each operation of each route
     #[arg(long, value_enum, default_value_t = GroupBy::Route, ignore_case = true)]
     pub by: GroupBy,
+    #[command(flatten)]
+    pub scope: Scope,
+}
+
+#[derive(Debug, Args)]
+pub struct Scope {
     /// How far back to look
     #[arg(long, short, value_name = "DURATION", default_value = "15m")]
-    pub window: String,
-    /// Only this request address
+    pub window: Option<String>,
+    /// Only this request address, or those of a pattern such as 'orders.*'
     #[arg(long, value_name = "ADDRESS")]
     pub route: Option<String>,
+    /// Only on the broker of this name
+    #[arg(long, value_name = "NAME")]
+    pub broker: Option<String>,
     #[command(flatten)]
     pub agent: AgentFlags,
 }
 
 #[derive(Debug, Args)]
 pub struct Selection {
-    /// Only this request address
+    /// Only this request address, or those of a pattern such as 'orders.*'
     #[arg(long, value_name = "ADDRESS")]
     pub route: Option<String>,
     /// Only these states, such as timed_out,orphaned
@@ -144,13 +162,22 @@ pub struct Flows {
     /// Only this method, task or pattern
     #[arg(long)]
     pub operation: Option<String>,
+    /// Only calls from this service
+    #[arg(long, value_name = "SERVICE")]
+    pub requester: Option<String>,
+    /// Only calls that this service took
+    #[arg(long, value_name = "SERVICE")]
+    pub responder: Option<String>,
+    /// Only on the broker of this name
+    #[arg(long, value_name = "NAME")]
+    pub broker: Option<String>,
     #[command(flatten)]
     pub selection: Selection,
-    /// From this time, or this long ago (10m)
-    #[arg(long, value_name = "TIME")]
+    /// Sent from this time on (06:17), or this long ago (10m)
+    #[arg(long, value_name = "TIME", value_parser = local_time)]
     pub since: Option<String>,
-    /// Before this time, or this long ago
-    #[arg(long, value_name = "TIME")]
+    /// Sent before this time, or this long ago
+    #[arg(long, value_name = "TIME", value_parser = local_time)]
     pub until: Option<String>,
     /// Only flows with this correlation id
     #[arg(long, value_name = "ID")]
@@ -254,8 +281,14 @@ pub struct Tap {
 #[derive(Debug, Args)]
 pub struct Health {
     /// The agent to ask [default: where `run` listens with the same settings]
-    #[arg(long, value_name = "URL")]
+    #[arg(long, value_name = "URL", env = "BROKERSCOPE_AGENT", hide_env_values = true)]
     pub agent: Option<String>,
+    /// The authority of that agent's certificate, in PEM, if the system does not trust that
+    #[arg(long, value_name = "FILE", env = "BROKERSCOPE_CA_FILE", hide_env_values = true)]
+    pub ca_file: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
     /// The agent's configuration file
     #[arg(long, short, value_name = "FILE", env = "BROKERSCOPE_CONFIG", hide_env_values = true)]
     pub config: Option<PathBuf>,

@@ -1,5 +1,7 @@
 //! Calls a running agent's API.
 
+use std::io::IsTerminal;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -8,11 +10,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 use tokio_tungstenite::tungstenite::{self};
-use tokio_tungstenite::{MaybeTlsStream, WebSocketStream};
+use tokio_tungstenite::{Connector, MaybeTlsStream, WebSocketStream};
 use url::Url;
 
-use super::text;
+use super::{progress, text};
 use crate::api::Problem;
+use crate::api::repair_views::Scans;
 use crate::api::views::PartialResult;
 use crate::cli::agent_flags::AgentFlags;
 use crate::config::http_url;
@@ -34,6 +37,9 @@ pub struct Client {
     token: Option<String>,
     wants_json: bool,
     has_warned: AtomicBool,
+    /// Whether a scan's progress is being shown, in place of the spinner.
+    shows_scan: AtomicBool,
+    tls: TlsFiles,
     http: reqwest::Client,
 }
 
@@ -41,19 +47,26 @@ impl Client {
     pub fn new(options: AgentFlags) -> Result<Self> {
         let base =
             http_url(&options.agent, Some("http"), "http://127.0.0.1:7420").context("--agent")?;
-        let http = TlsFiles::default()
-            .http_client(base.scheme() == "https")?
-            .no_proxy()
-            .connect_timeout(CONNECT_TIMEOUT)
-            .timeout(TIMEOUT)
-            .build()?;
+        let tls = TlsFiles { ca_file: options.ca_file, ..TlsFiles::default() };
+        let http = tls.http_client(base.scheme() == "https").context("--ca-file")?;
+        let http =
+            http.no_proxy().connect_timeout(CONNECT_TIMEOUT).read_timeout(TIMEOUT).build()?;
         Ok(Self {
             base,
             token: options.admin_token.or(options.token).map(|token| token.trim().to_owned()),
             wants_json: options.json,
             has_warned: false.into(),
+            shows_scan: false.into(),
+            tls,
             http,
         })
+    }
+
+    /// For the health check of the agent on this machine, whose certificate is for another name. The
+    /// check sends no token.
+    pub fn trusting_any_certificate(self) -> Result<Self> {
+        let http = reqwest::Client::builder().tls_danger_accept_invalid_certs(true).no_proxy();
+        Ok(Self { http: http.build()?, token: None, ..self })
     }
 
     fn url(&self, path: &[&str], parameters: Parameters) -> Url {
@@ -69,9 +82,13 @@ impl Client {
 
     fn unreachable(&self, cause: &str) -> anyhow::Error {
         let agent = self.base.origin().ascii_serialization();
-        anyhow!(
-            "no agent answers at {agent}: {cause}; start one with `brokerscope run`, or give its URL with --agent"
-        )
+        let remedy = match cause.contains("certificate") {
+            true => {
+                "use a host name that its certificate has, and give the certificate's authority with --ca-file"
+            }
+            false => "start one with `brokerscope run`, or give its URL with --agent",
+        };
+        anyhow!("no agent answers at {agent}: {cause}; {remedy}")
     }
 
     /// Turns the body of an error response into an error. A body that is no [`Problem`] is taken to
@@ -106,14 +123,61 @@ impl Client {
         self.call(self.http.delete(self.url(path, parameters))).await
     }
 
-    async fn call<T: DeserializeOwned>(&self, mut request: reqwest::RequestBuilder) -> Result<T> {
+    /// Shows the progress of the scan of `queue` that `call` causes. Ctrl-C ends the process, and the
+    /// agent cancels a scan whose caller has gone.
+    pub async fn scanning<T>(&self, broker: &str, queue: &str, call: impl Future<Output = T>) -> T {
+        if !std::io::stderr().is_terminal() {
+            return call.await;
+        }
+        let display = async {
+            tokio::time::sleep(progress::DELAY).await;
+            let bar = progress::bar(1, "{pos}/{len} messages read. Ctrl-C cancels");
+            loop {
+                let scans = self.get(&["brokers", broker, "queues", queue, "scans"], &[]).await;
+                match scans.ok().and_then(|Scans { mut scans }| scans.pop()) {
+                    Some(scan) => bar.update(|state| {
+                        state.set_len(scan.total.max(scan.read));
+                        state.set_pos(scan.read);
+                    }),
+                    None => bar.tick(),
+                }
+                tokio::time::sleep(progress::POLL).await;
+            }
+        };
+        self.shows_scan.store(true, Ordering::Relaxed);
+        let outcome = progress::alongside(call, display).await;
+        self.shows_scan.store(false, Ordering::Relaxed);
+        outcome
+    }
+
+    /// Returns the response with its body still to be read.
+    pub async fn download(
+        &self,
+        path: &[&str],
+        parameters: Parameters<'_>,
+    ) -> Result<reqwest::Response> {
+        self.send(self.http.get(self.url(path, parameters))).await
+    }
+
+    /// Fails unless the response is a success.
+    async fn send(&self, mut request: reqwest::RequestBuilder) -> Result<reqwest::Response> {
         if let Some(token) = &self.token {
             request = request.bearer_auth(token);
         }
-        let failed = |error: reqwest::Error| self.unreachable(&root_cause(&error));
-        let response = request.send().await.map_err(failed)?;
-        let is_success = response.status().is_success();
-        let body = read_body(response, MAX_ANSWER).await.map_err(failed)?;
+        let response = match self.shows_scan.load(Ordering::Relaxed) {
+            true => request.send().await,
+            false => progress::waiting("Waiting for the agent", request.send()).await,
+        };
+        let response = response.map_err(|error| self.unreachable(&root_cause(&error)))?;
+        match response.status().is_success() {
+            true => Ok(response),
+            false => Err(self.refusal(&read_body(response, MAX_ANSWER).await.unwrap_or_default())),
+        }
+    }
+
+    async fn call<T: DeserializeOwned>(&self, request: reqwest::RequestBuilder) -> Result<T> {
+        let body = read_body(self.send(request).await?, MAX_ANSWER).await;
+        let body = body.map_err(|error| self.unreachable(&root_cause(&error)))?;
         if let Ok(PartialResult { partial: true, missing_members }) = serde_json::from_slice(&body)
             && !self.has_warned.swap(true, Ordering::Relaxed)
         {
@@ -122,11 +186,13 @@ impl Client {
                 printable(&missing_members.join(", "))
             );
         }
-        serde_json::from_slice(&body).ok().filter(|_| is_success).ok_or_else(|| self.refusal(&body))
+        serde_json::from_slice(&body).map_err(|_| self.refusal(&body))
     }
 
     pub async fn check_health(&self) -> Result<()> {
-        let request = self.http.get(self.base.join("healthz")?).timeout(HEALTH_TIMEOUT);
+        let mut url = self.base.clone();
+        url.set_path(&format!("{}/healthz", self.base.path().trim_end_matches('/')));
+        let request = self.http.get(url).timeout(HEALTH_TIMEOUT);
         let failed = |error: reqwest::Error| self.unreachable(&root_cause(&error));
         let response = request.send().await.and_then(|it| it.error_for_status()).map_err(failed)?;
         let body = read_body(response, MAX_ANSWER).await.map_err(failed)?;
@@ -145,8 +211,11 @@ impl Client {
                 format!("Bearer {token}").parse().ok().context("--token: a token is ASCII text")?;
             request.headers_mut().insert("authorization", value);
         }
-        match tokio::time::timeout(CONNECT_TIMEOUT, tokio_tungstenite::connect_async(request)).await
-        {
+        let tls = (self.base.scheme() == "https").then(|| self.tls.client_config()).transpose()?;
+        let connector = tls.map(|config| Connector::Rustls(Arc::new(config)));
+        let connecting =
+            tokio_tungstenite::connect_async_tls_with_config(request, None, false, connector);
+        match tokio::time::timeout(CONNECT_TIMEOUT, connecting).await {
             Ok(Ok((socket, _))) => Ok(socket),
             Ok(Err(tungstenite::Error::Http(response))) => {
                 Err(self.refusal(response.body().as_deref().unwrap_or_default()))

@@ -15,6 +15,9 @@ pub async fn list(options: arguments::Flows) -> Result<()> {
     let narrowing = [
         ("state", &selection.state),
         ("operation", &options.operation),
+        ("requester", &options.requester),
+        ("responder", &options.responder),
+        ("broker", &options.broker),
         ("since", &options.since),
         ("until", &options.until),
         ("correlationId", &options.correlation_id),

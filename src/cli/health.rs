@@ -2,26 +2,37 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use super::arguments;
 use super::client::Client;
-use super::{arguments, text};
 use crate::cli::agent_flags::AgentFlags;
 use crate::config::{Config, Overrides};
 
 pub async fn check(options: arguments::Health) -> anyhow::Result<()> {
-    let agent = match options.agent {
-        Some(url) => url,
+    let flags = |agent| AgentFlags {
+        agent,
+        ca_file: options.ca_file,
+        json: options.json,
+        ..AgentFlags::default()
+    };
+    let client = match options.agent.filter(|url| !url.is_empty()) {
+        Some(url) => Client::new(flags(url))?,
         None => {
             let overrides = Overrides {
                 config_file: options.config,
                 listen: options.listen,
                 ..Overrides::default()
             };
-            from_this_machine(Config::serving(&overrides)?.listen).to_string()
+            let serving = Config::serving(&overrides)?;
+            let client = Client::new(flags(format!(
+                "{}://{}",
+                serving.scheme(),
+                from_this_machine(serving.listen)
+            )))?;
+            if serving.tls.is_some() { client.trusting_any_certificate()? } else { client }
         }
     };
-    let client = Client::new(AgentFlags { agent, token: None, admin_token: None, json: false })?;
     client.check_health().await?;
-    text::print("ok")
+    client.print(&serde_json::json!({"status": "ok"}), |_| "ok".to_owned())
 }
 
 fn from_this_machine(listen: SocketAddr) -> SocketAddr {

@@ -12,6 +12,8 @@ mod doctor;
 mod errors;
 mod flows;
 mod health;
+mod map;
+mod progress;
 mod queues;
 mod repair;
 mod run;
@@ -66,6 +68,7 @@ fn execute(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Run(options) => block_on(run::run(run::prepare(options)?)),
         Command::Stats(options) => block_on(stats::show(options)),
+        Command::Map(scope) => block_on(map::show(scope)),
         Command::Flows(options) => block_on(flows::list(options)),
         Command::Flow(options) => block_on(flows::show(options)),
         Command::Watch(options) => block_on(flows::watch(options)),
@@ -80,7 +83,7 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Messages(command) => block_on(repair::messages::execute(command)),
         Command::Dlq(command) => block_on(repair::dlq::execute(command)),
         Command::Jobs(options) => block_on(repair::jobs::execute(options)),
-        Command::Backup(options) => backup::back_up(options),
+        Command::Backup(options) => block_on(backup::back_up(options)),
         Command::Health(options) => block_on(health::check(options)),
         Command::Completions { shell } => print_completions(shell),
     }

@@ -25,6 +25,7 @@ pub struct Prepared {
     overrides: Overrides,
     sockets: Vec<PacketSocket>,
     is_quiet: bool,
+    wants_json: bool,
 }
 
 pub fn prepare(options: arguments::Run) -> anyhow::Result<Prepared> {
@@ -41,11 +42,11 @@ pub fn prepare(options: arguments::Run) -> anyhow::Result<Prepared> {
         0 => Vec::new(),
         count => wire::open_sockets(count)?,
     };
-    Ok(Prepared { config, overrides, sockets, is_quiet: options.quiet })
+    Ok(Prepared { config, overrides, sockets, is_quiet: options.quiet, wants_json: options.json })
 }
 
 pub async fn run(
-    Prepared { config, overrides, sockets, is_quiet }: Prepared,
+    Prepared { config, overrides, sockets, is_quiet, wants_json }: Prepared,
 ) -> anyhow::Result<()> {
     start_logging();
     let names: Vec<Name> = config.brokers.iter().map(|broker| broker.name.clone()).collect();
@@ -55,7 +56,7 @@ pub async fn run(
     if !is_quiet {
         let commits = agent.live_feed().subscribe();
         // Print on a separate thread, because writing to a terminal or a pipe can block.
-        std::thread::spawn(move || print_flows(commits, &names));
+        std::thread::spawn(move || print_flows(commits, &names, wants_json));
     }
     agent.run_until(stop_signal).await
 }
@@ -104,7 +105,11 @@ async fn reload_at_each_hangup(mut hangups: Hangups, running: Config, overrides:
 
 /// Prints every flow except one under full capture whose first verdict is `COMPLETED`. Returns when the agent
 /// stops or stdout is closed.
-fn print_flows(mut commits: Receiver<Arc<[Transition]>>, brokers: &[Name]) -> anyhow::Result<()> {
+fn print_flows(
+    mut commits: Receiver<Arc<[Transition]>>,
+    brokers: &[Name],
+    as_json: bool,
+) -> anyhow::Result<()> {
     let mut second = 0;
     let mut lines = 0;
     loop {
@@ -124,9 +129,15 @@ fn print_flows(mut commits: Receiver<Arc<[Transition]>>, brokers: &[Name]) -> an
         for Transition { broker, flow, .. } in transitions.iter().filter(|it| !is_routine(it)) {
             lines += 1;
             if lines <= MAX_LINES_PER_SECOND {
-                text::print(&flows::line(&views::Flow::new(&brokers[*broker], flow)))?;
+                let flow = views::Flow::new(&brokers[*broker], flow);
+                text::print(&if as_json {
+                    serde_json::to_string(&flow)?
+                } else {
+                    flows::line(&flow)
+                })?;
             } else if lines == MAX_LINES_PER_SECOND + 1 {
-                text::print("… and more; `brokerscope flows` lists them all")?;
+                const MORE: &str = "… and more; `brokerscope flows` lists them all";
+                if as_json { tracing::info!("{MORE}") } else { text::print(MORE)? }
             }
         }
     }

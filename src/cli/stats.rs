@@ -11,10 +11,10 @@ use crate::model::explain::why::is_failed;
 use crate::model::text::printable;
 
 pub async fn show(options: arguments::Stats) -> anyhow::Result<()> {
-    let client = Client::new(options.agent)?;
-    let stats: Stats = client
-        .get(&["rr", "stats"], &[("window", &Some(options.window)), ("route", &options.route)])
-        .await?;
+    let arguments::Scope { window, route, broker, agent } = options.scope;
+    let client = Client::new(agent)?;
+    let parameters = [("window", &window), ("route", &route), ("broker", &broker)];
+    let stats: Stats = client.get(&["rr", "stats"], &parameters).await?;
     client.print(&stats, |stats| render(stats, options.by))
 }
 
@@ -127,7 +127,7 @@ fn operations(stats: &Stats, label: impl Fn(&str, Option<&str>) -> String) -> St
     text::table(&headings, rows)
 }
 
-fn coverage(coverage: &Coverage) -> String {
+pub fn coverage(coverage: &Coverage) -> String {
     let Some(ratio) = coverage.ratio else { return "unknown".to_owned() };
     // Round down, so that 100% means that every request was seen.
     let percent = (ratio * 1e3).floor() / 10.0;

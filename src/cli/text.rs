@@ -5,9 +5,11 @@ use std::io::Write;
 use comfy_table::{CellAlignment, Table, presets};
 
 use crate::api::views::Finding;
+use crate::clock;
 use crate::model::TimeDelta;
 use crate::model::explain::diagnostics::Note;
 use crate::model::text::printable;
+use crate::model::time_input::{parse_instant, parse_time};
 
 /// Stands for a figure that is not known.
 pub const NONE: &str = "-";
@@ -56,6 +58,16 @@ pub fn time(iso: &str) -> String {
     let local = instant.to_zoned_datetime(jiff::tz::TimeZone::system());
     let is_today = local.date() == jiff::ZonedDateTime::now().date();
     local.strftime(if is_today { "%H:%M:%S%.3f" } else { "%Y-%m-%d %H:%M:%S%.3f" }).to_string()
+}
+
+/// Reads a typed time in the local zone, as [`time`] prints one, since the agent reads UTC. A duration
+/// is left for the agent to count back by its own clock.
+pub fn local_time(typed: &str) -> Result<String, String> {
+    let now = clock::now();
+    let Some(local) = parse_time(typed, now, &jiff::tz::TimeZone::system()) else {
+        return parse_instant(typed, now).map(|_| typed.to_owned());
+    };
+    Ok(local.to_iso())
 }
 
 fn advice(indent: &str, message: &str, remedy: &str) -> String {

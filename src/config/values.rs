@@ -7,8 +7,9 @@ use serde::{Deserialize, Deserializer, de};
 use subtle::ConstantTimeEq;
 
 use super::error::require;
+use crate::model::TimeDelta;
 use crate::model::secrets::may_hold_secret;
-use crate::model::{TimeDelta, Timestamp};
+pub use crate::model::time_input::parse_duration;
 
 /// Text that never shows in a log or an error.
 #[derive(Clone, PartialEq, Eq)]
@@ -57,33 +58,6 @@ fn is_no_path(text: &str) -> bool {
     // A real path can look like a login, as C:\Users\me@work does.
     may_hold_secret(text)
         && !Path::new(text).parent().is_some_and(|it| it.is_absolute() && it.is_dir())
-}
-
-/// Reads a positive length of time, such as `500ms`, `10 s`, `1h30m` or `7d`.
-pub fn parse_duration(text: &str) -> Result<TimeDelta, String> {
-    let problem = || {
-        format!(
-            "{text:?} is not a duration: give a number and a unit, such as \"500ms\", \"30s\", \"15m\" or \"7d\""
-        )
-    };
-    let span: jiff::Span = text.trim().to_lowercase().parse().map_err(|_| problem())?;
-    let length =
-        span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).map_err(|_| problem())?;
-    match i64::try_from(length.as_micros()) {
-        Ok(micros @ 1..) => Ok(TimeDelta(micros)),
-        _ => Err(format!("{text:?} is too short: a duration must be above zero")),
-    }
-}
-
-/// Reads an RFC 3339 time, or a duration that counts back from `now`.
-pub fn parse_instant(text: &str, now: Timestamp) -> Result<Timestamp, String> {
-    let exact = text.parse::<jiff::Timestamp>().map(|time| Timestamp(time.as_microsecond()));
-    let found = exact.or_else(|_| parse_duration(text).map(|ago| now - ago));
-    found.map_err(|_| {
-        format!(
-            "{text:?} is neither a time such as 2026-01-31T08:00:00Z nor a duration such as 10m"
-        )
-    })
 }
 
 #[derive(Clone, Copy, Debug)]

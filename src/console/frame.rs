@@ -22,8 +22,9 @@ pub const SCRIPT: &str = include_str!("assets/console.js");
 static ASSET_HASH: LazyLock<u64> =
     LazyLock::new(|| hash(hash(0, STYLE.as_bytes()), SCRIPT.as_bytes()));
 
-const SECTIONS: [(&str, &str); 8] = [
+const SECTIONS: [(&str, &str); 9] = [
     ("/", "Overview"),
+    ("/map", "Map"),
     ("/flows", "Flows"),
     ("/live", "Live"),
     ("/queues", "Queues"),
@@ -75,7 +76,7 @@ impl From<Page> for Reply {
 
 impl From<Link> for Reply {
     fn from(link: Link) -> Self {
-        Self::Other(Redirect::to(&link.to_string()).into_response())
+        Self::Other(Redirect::to(&link.public()).into_response())
     }
 }
 
@@ -83,7 +84,7 @@ pub fn failure(problem: &Problem) -> Page {
     let content = html! {
         h1 { (problem.title) }
         (parts::problem(Some(problem)))
-        p { a href="/" { "Back to the overview" } }
+        p { a href=(Link::to("/")) { "Back to the overview" } }
     };
     Page::new("", &problem.title, content).failing(Some(problem))
 }
@@ -98,14 +99,14 @@ pub fn wrap_page(page: Page, visit: &Visitor) -> Response {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 title { (page.title) " · brokerscope" }
-                link rel="icon" href="/icon.svg";
+                link rel="icon" href=(Link::to("/icon.svg"));
                 link rel="stylesheet" href=(Link::to("/console.css").with("v", *ASSET_HASH));
                 script src=(Link::to("/console.js").with("v", *ASSET_HASH)) {}
             }
             body {
                 a.skip href="#content" { "Skip to the content" }
                 header.top {
-                    a.brand href="/" { img src="/icon.svg" alt="" width="22" height="22"; "brokerscope" }
+                    a.brand href=(Link::to("/")) { img src=(Link::to("/icon.svg")) alt="" width="22" height="22"; "brokerscope" }
                     @if may_read { (menu(page.section, visit)) }
                     div.tools {
                         button #theme type="button" hidden { "Theme" }
@@ -114,6 +115,11 @@ pub fn wrap_page(page: Page, visit: &Visitor) -> Response {
                 }
                 div #stale role="alert" hidden {
                     (parts::notice(Tone::Bad, html! { "This page is out of date: " span #cause {} }))
+                }
+                div #scan role="status" data-source=(Link::to("/scans")) hidden {
+                    (parts::notice(Tone::Busy, html! {
+                        div.row { span {} progress aria-label="Progress" {} button type="button" { "Cancel" } }
+                    }))
                 }
                 main #content data-refresh=[refresh] { (page.content) }
                 @if may_read {
@@ -136,10 +142,10 @@ fn menu(current: &str, visit: &Visitor) -> Markup {
     html! {
         nav aria-label="Sections" {
             @for (path, name) in SECTIONS {
-                a href=(path) aria-current=[(path == current).then_some("page")] { (name) }
+                a href=(Link::to(path)) aria-current=[(path == current).then_some("page")] { (name) }
             }
         }
-        form role="search" action="/search" {
+        form role="search" action=(Link::to("/search")) {
             input #search type="search" name="q" value=[visit.get("q")] required
                 aria-label="Find a flow by its correlation, message or trace id"
                 placeholder="Correlation, message or trace id";
@@ -150,8 +156,8 @@ fn menu(current: &str, visit: &Visitor) -> Markup {
 fn account(visit: &Visitor) -> Markup {
     html! {
         @if !visit.may_change() { (parts::badge(Tone::Plain, "Read only")) }
-        @if visit.is_signed_in {
-            form method="post" action="/logout" { button { "Sign out" } }
+        @if visit.session.is_some() {
+            form method="post" action=(Link::to("/logout")) { button { "Sign out" } }
         } @else if !visit.may_change() {
             a.button href=(Link::to("/login").with("next", visit.here())) { "Sign in" }
         }

@@ -1,10 +1,17 @@
 //! URLs within the console. Names go in the query, where a slash or `..` has no special meaning.
 
 use std::fmt;
+use std::sync::Arc;
 
 use maud::Render;
 use url::form_urlencoded::byte_serialize;
 
+tokio::task_local! {
+    /// `agent.base_path`, while a page is rendered.
+    pub static BASE_PATH: Arc<str>;
+}
+
+/// Its `Display` is the path as the router has it. In markup, it starts with the base path.
 #[derive(Clone, Debug)]
 pub struct Link {
     path: String,
@@ -51,6 +58,11 @@ impl Link {
         }
     }
 
+    /// The URL that a browser asks for.
+    pub fn public(&self) -> String {
+        format!("{}{self}", BASE_PATH.try_with(Arc::clone).unwrap_or_default())
+    }
+
     pub fn without(mut self, name: &str) -> Self {
         self.query.retain(|(key, _)| key != name);
         self
@@ -70,6 +82,6 @@ impl fmt::Display for Link {
 
 impl Render for Link {
     fn render_to(&self, buffer: &mut String) {
-        self.to_string().render_to(buffer);
+        self.public().render_to(buffer);
     }
 }

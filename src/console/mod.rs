@@ -4,7 +4,6 @@
 //! nothing that the visitor's token could not. A form is accepted only from the console's own
 //! pages, and every response has a content security policy that allows no inline script.
 
-mod body;
 mod charts;
 mod figures;
 mod frame;
@@ -22,13 +21,15 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, MethodRouter, get, on};
 use axum::{Router, middleware};
+use tower::ServiceExt;
 
 use self::frame::{Outcome, Reply};
+use self::link::{BASE_PATH, Link};
 use self::pages::*;
 use self::request::{Visit, Visitor};
 use self::submissions::Submissions;
 use crate::api::repair_views::Sent;
-use crate::api::{Agent, Problem};
+use crate::api::{Agent, Problem, SignOuts};
 use crate::clock;
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
@@ -41,12 +42,19 @@ const POST: MethodFilter = MethodFilter::POST;
 pub struct Console {
     agent: Arc<Agent>,
     api: Router,
+    sign_outs: Arc<SignOuts>,
     sends: Arc<Submissions<Arc<Sent>>>,
+    starts: Arc<Submissions<()>>,
 }
 
-pub fn router(agent: Arc<Agent>, api: Router) -> Router {
+/// Serves the pages, and leaves every other path to `api`.
+pub fn router(agent: Arc<Agent>, api: Router, sign_outs: Arc<SignOuts>) -> Router {
+    let (sends, starts) = (Submissions::since(clock::now()), Submissions::since(clock::now()));
+    let console =
+        Console { agent, api, sign_outs, sends: Arc::new(sends), starts: Arc::new(starts) };
     Router::new()
         .route("/", page(GET, overview::show))
+        .route("/map", page(GET, map::show))
         .route("/route", page(GET, route::show))
         .route("/taps/start", page(POST, taps::start))
         .route("/taps/stop", page(POST, taps::stop))
@@ -59,11 +67,15 @@ pub fn router(agent: Arc<Agent>, api: Router) -> Router {
         .route("/queue", page(GET, queue::show).merge(page(POST, queue::turn_page)))
         .route("/message", page(GET, message::show))
         .route("/download", page(GET, message::download))
+        .route("/export", page(GET, queue::export))
+        .route("/scans", page(GET, queue::scans))
+        .route("/edit", page(GET, edit::show).merge(page(POST, edit::plan)))
         .route("/send", page(GET, send::show).merge(page(POST, send::send)))
         .route("/dlq", page(GET, dead_letters::list))
         .route("/dlq/groups", page(GET, dead_letters::groups))
         .route("/jobs", page(GET, jobs::list).merge(page(POST, planner::plan)))
         .route("/jobs/{id}", page(GET, job::show).merge(page(POST, job::act)))
+        .route("/archive", page(GET, job::archive))
         .route("/audit", page(GET, audit::list))
         .route("/topology", page(GET, topology::show))
         .route("/login", open_page(GET, login::show).merge(open_page(POST, login::sign_in)))
@@ -72,7 +84,34 @@ pub fn router(agent: Arc<Agent>, api: Router) -> Router {
         .route("/console.js", asset("text/javascript", frame::SCRIPT))
         .route("/icon.svg", asset("image/svg+xml", include_str!("assets/icon.svg")))
         .layer(middleware::map_response(harden))
-        .with_state(Console { agent, api, sends: Arc::new(Submissions::since(clock::now())) })
+        .fallback(api_or_missing_page)
+        .with_state(console)
+}
+
+/// A browser that asks for a path that nothing serves gets a page, and not the API's JSON.
+async fn api_or_missing_page(State(console): State<Console>, request: Request) -> Response {
+    let accept = request.headers().get(header::ACCEPT).and_then(|it| it.to_str().ok());
+    let wants_page = accept.is_some_and(|it| it.contains("text/html"))
+        && !request.uri().path().starts_with("/api/");
+    let (parts, body) = request.into_parts();
+    let asked = wants_page.then(|| Request::from_parts(parts.clone(), Default::default()));
+    let response =
+        console.api.clone().oneshot(Request::from_parts(parts, body)).await.into_response();
+    match asked.filter(|_| response.status() == StatusCode::NOT_FOUND) {
+        Some(asked) => harden(respond(console, asked, missing_page).await).await,
+        None => response,
+    }
+}
+
+async fn missing_page(visit: Visit) -> Outcome {
+    let uri = &visit.request.uri;
+    match uri.path().strip_suffix('/').filter(|path| login::is_own_path(path)) {
+        Some(path) => Ok(Link::to(
+            path.to_owned() + &uri.query().map(|it| format!("?{it}")).unwrap_or_default(),
+        )
+        .into()),
+        None => Err(Problem::new(StatusCode::NOT_FOUND, "there is no such page")),
+    }
 }
 
 /// A page that needs read access, and admin access for a form. A visitor without a valid token is
@@ -93,7 +132,7 @@ where
     })
 }
 
-/// A page that needs no sign-in. Reads the form, if any, and puts the result in the common frame.
+/// A page that needs no sign-in.
 fn open_page<Rendered>(
     method: MethodFilter,
     render: impl FnOnce(Visit) -> Rendered + Clone + Send + Sync + 'static,
@@ -101,11 +140,23 @@ fn open_page<Rendered>(
 where
     Rendered: Future<Output = Outcome> + Send + 'static,
 {
-    on(method, move |State(console): State<Console>, request: Request| async move {
-        let (parts, body) = request.into_parts();
-        let mut visitor = Visitor::new(console, parts);
-        let read = visitor.read_form(body).await;
-        let visit = Arc::new(visitor);
+    on(method, move |State(console): State<Console>, request: Request| {
+        respond(console, request, render)
+    })
+}
+
+/// Reads the form, if any, and puts what `render` makes in the common frame.
+async fn respond<Rendered: Future<Output = Outcome>>(
+    console: Console,
+    request: Request,
+    render: impl FnOnce(Visit) -> Rendered,
+) -> Response {
+    let base_path = console.agent.config.agent.serving.base_path.as_str().into();
+    let (parts, body) = request.into_parts();
+    let mut visitor = Visitor::new(console, parts);
+    let read = visitor.read_form(body).await;
+    let visit = Arc::new(visitor);
+    let rendered = async move {
         let outcome = match read {
             Ok(()) => render(visit.clone()).await,
             Err(problem) => Err(problem),
@@ -114,7 +165,8 @@ where
             Reply::Page(page) => frame::wrap_page(page, &visit),
             Reply::Other(response) => response,
         }
-    })
+    };
+    BASE_PATH.scope(base_path, rendered).await
 }
 
 fn asset(kind: &'static str, text: &'static str) -> MethodRouter<Console> {

@@ -11,7 +11,7 @@ use crate::model::State;
 use crate::model::explain::diagnostics::{Note, NoteKind};
 use crate::model::explain::why::is_failed;
 use crate::model::message::Transport;
-use crate::model::stats::findings::Severity;
+use crate::model::stats::findings::{FindingKind, Severity};
 
 #[derive(Clone, Copy, PartialEq, Eq, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
@@ -113,11 +113,22 @@ pub fn warnings(warnings: &[String]) -> Markup {
 }
 
 pub fn finding(finding: &views::Finding, link: Link) -> Markup {
-    let tone = if finding.severity == Severity::Warning { Tone::Warn } else { Tone::Info };
+    let tone = match finding.severity {
+        _ if finding.kind == FindingKind::PartitionOffline => Tone::Bad,
+        Severity::Warning => Tone::Warn,
+        Severity::Note => Tone::Info,
+    };
     let message = html! {
         a href=(link) { strong { (figures::words(finding.kind)) } } ": " (sentence(&finding.message))
     };
     advice(tone, message, &finding.remedy)
+}
+
+/// Puts the findings that stop traffic first, and notes last.
+pub fn sort_findings(findings: &mut [views::Finding]) {
+    findings.sort_by_key(|it| {
+        (it.kind != FindingKind::PartitionOffline, it.severity != Severity::Warning)
+    });
 }
 
 pub fn partial_result(partial_result: &views::PartialResult) -> Markup {
@@ -202,10 +213,40 @@ pub fn field(visit: &Visitor, label: &str, parameter: &str, example: &str) -> Ma
     }
 }
 
+/// A drop-down list of values and their labels. It also offers the parameter's value if that is not one.
+pub fn choice(
+    visit: &Visitor,
+    label: &str,
+    parameter: &str,
+    mut choices: Vec<(String, String)>,
+) -> Markup {
+    let chosen = visit.get(parameter).unwrap_or_default();
+    if choices.iter().all(|(value, _)| !value.eq_ignore_ascii_case(chosen)) {
+        choices.push((chosen.to_owned(), chosen.to_owned()));
+    }
+    html! {
+        label {
+            (label)
+            select name=(parameter) {
+                @for (value, words) in choices { option value=(value) selected[value.eq_ignore_ascii_case(chosen)] { (words) } }
+            }
+        }
+    }
+}
+
+pub fn text_area(label: &str, parameter: &str, rows: usize, text: &str) -> Markup {
+    // A browser drops the first line end of a text area.
+    html! { label { (label) textarea name=(parameter) rows=(rows) spellcheck="false" { "\n" (text) } } }
+}
+
+pub fn check_box(visit: &Visitor, label: &str, parameter: &str) -> Markup {
+    html! { label.check { input type="checkbox" name=(parameter) checked[visit.get(parameter).is_some()]; (label) } }
+}
+
 pub fn hidden(visit: &Visitor, parameters: &[&str]) -> Markup {
     html! {
         @for parameter in parameters {
-            @if let Some(value) = visit.get(parameter) { input type="hidden" name=(parameter) value=(value); }
+            @for value in visit.all(parameter) { input type="hidden" name=(parameter) value=(value); }
         }
     }
 }

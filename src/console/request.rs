@@ -8,14 +8,14 @@ use axum::body::{Body, to_bytes};
 use axum::extract::{ConnectInfo, Request};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, StatusCode, header};
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tower::ServiceExt;
 
 use super::Console;
 use super::link::Link;
-use super::session::{self, Source};
+use super::session::{self, Session, Source};
 use crate::api::{Problem, access, views};
 use crate::clock;
 use crate::config::Config;
@@ -33,7 +33,7 @@ pub struct Visitor {
     credentials: HeaderMap,
     /// The query's parameters, then the form's. Empty values are left out.
     parameters: Vec<(String, String)>,
-    pub is_signed_in: bool,
+    pub session: Option<Session>,
 }
 
 /// A path under `/api/v1`.
@@ -45,21 +45,28 @@ fn parse(bytes: &[u8]) -> impl Iterator<Item = (String, String)> {
     url::form_urlencoded::parse(bytes).into_owned().filter(|(_, value)| !value.is_empty())
 }
 
+/// Returns the headers for API calls, and the session if the cookie has one that is still valid.
+pub fn credentials(console: &Console, headers: &HeaderMap) -> (HeaderMap, Option<Session>) {
+    let mut credentials: HeaderMap = [header::HOST, header::AUTHORIZATION]
+        .into_iter()
+        .filter_map(|name| Some((name.clone(), headers.get(name)?.clone())))
+        .collect();
+    let tokens = console.agent.config.agent.tokens.get();
+    let signed_in = tokens.all().find_map(|token| {
+        let session = session::signed_by(token, headers, clock::now())
+            .filter(|it| !console.sign_outs.has(&it.id))?;
+        Some((format!("Bearer {}", token.expose()).parse().ok()?, session))
+    });
+    let (bearer, session) = signed_in.unzip();
+    credentials.extend(bearer.map(|bearer| (header::AUTHORIZATION, bearer)));
+    (credentials, session)
+}
+
 impl Visitor {
     pub fn new(console: Console, request: Parts) -> Self {
-        let config = &console.agent.config.agent;
-        let headers = &request.headers;
-        let mut credentials: HeaderMap = [header::HOST, header::AUTHORIZATION]
-            .into_iter()
-            .filter_map(|name| Some((name.clone(), headers.get(name)?.clone())))
-            .collect();
-        let tokens = config.tokens.get();
-        let signer = tokens.all().find(|token| session::is_signed_by(token, headers, clock::now()));
-        let bearer = signer.and_then(|token| format!("Bearer {}", token.expose()).parse().ok());
-        let is_signed_in = bearer.is_some();
-        credentials.extend(bearer.map(|bearer| (header::AUTHORIZATION, bearer)));
+        let (credentials, session) = credentials(&console, &request.headers);
         let parameters = parse(request.uri.query().unwrap_or_default().as_bytes()).collect();
-        Self { console, request, credentials, parameters, is_signed_in }
+        Self { console, request, credentials, parameters, session }
     }
 
     pub async fn read_form(&mut self, body: Body) -> Result<(), Problem> {
@@ -133,7 +140,9 @@ impl Visitor {
 
     /// Adds to `link` each parameter in `names` that this request has.
     pub fn pass_on(&self, link: Link, names: &[&str]) -> Link {
-        names.iter().fold(link, |link, name| link.maybe(name, self.get(name)))
+        names
+            .iter()
+            .fold(link, |link, name| self.all(name).fold(link, |link, it| link.with(name, it)))
     }
 
     /// Returns the broker that the `broker` parameter names, or else the first, and all brokers.
@@ -146,6 +155,11 @@ impl Visitor {
     }
 
     pub async fn read<T: DeserializeOwned>(&self, target: Link) -> Result<T, Problem> {
+        json(self.open(target).await?).await
+    }
+
+    /// The API's answer as it comes, for a download.
+    pub async fn open(&self, target: Link) -> Result<Response, Problem> {
         self.call(Method::GET, target, Vec::new()).await
     }
 
@@ -155,15 +169,10 @@ impl Visitor {
         target: Link,
         body: impl Serialize,
     ) -> Result<T, Problem> {
-        self.call(method, target, serde_json::to_vec(&body).unwrap_or_default()).await
+        json(self.call(method, target, serde_json::to_vec(&body).unwrap_or_default()).await?).await
     }
 
-    async fn call<T: DeserializeOwned>(
-        &self,
-        method: Method,
-        target: Link,
-        body: Vec<u8>,
-    ) -> Result<T, Problem> {
+    async fn call(&self, method: Method, target: Link, body: Vec<u8>) -> Result<Response, Problem> {
         let request = Request::builder().method(method).uri(target.to_string());
         let mut request = request
             .header(header::CONTENT_TYPE, "application/json")
@@ -174,17 +183,13 @@ impl Visitor {
             request.extensions_mut().insert(*peer);
         }
         let response = self.console.api.clone().oneshot(request).await.into_response();
-        let is_success = response.status().is_success();
-        let answer = to_bytes(response.into_body(), usize::MAX).await.unwrap_or_default();
-        let malformed = |error: serde_json::Error| {
-            Problem::new(
-                StatusCode::BAD_GATEWAY,
-                format!("the API's answer cannot be read: {error}"),
-            )
-        };
-        match is_success {
-            true => serde_json::from_slice(&answer).map_err(malformed),
-            false => Err(serde_json::from_slice(&answer).unwrap_or_else(malformed)),
-        }
+        if response.status().is_success() { Ok(response) } else { Err(json(response).await?) }
     }
+}
+
+async fn json<T: DeserializeOwned>(response: Response) -> Result<T, Problem> {
+    let answer = to_bytes(response.into_body(), usize::MAX).await.unwrap_or_default();
+    serde_json::from_slice(&answer).map_err(|error| {
+        Problem::new(StatusCode::BAD_GATEWAY, format!("the API's answer cannot be read: {error}"))
+    })
 }

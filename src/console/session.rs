@@ -1,8 +1,8 @@
 //! The session cookie, and the check of which site a request comes from.
 //!
-//! The cookie never holds the token. It holds an expiry time and an HMAC of the host and that time,
-//! with the token as the key. The agent stores no sessions, so a restart signs nobody out, and
-//! changing a token signs out everybody who used it.
+//! The cookie never holds the token. It holds a random id, an expiry time, and an HMAC of those and
+//! the host, with the token as the key. The agent stores only the sessions that were signed out, so a
+//! restart signs nobody out, and changing a token signs out everybody who used it.
 
 use aws_lc_rs::hmac;
 use axum::http::{HeaderMap, header};
@@ -27,38 +27,54 @@ fn cookie_name(headers: &HeaderMap) -> String {
     format!("brokerscope_{}", port.unwrap_or_default())
 }
 
-/// Returns the HMAC key and the message that a cookie signs.
-fn claim(token: &Secret, headers: &HeaderMap, ends: i64) -> (hmac::Key, Vec<u8>) {
-    let message = format!("console at {} until {ends}", host(headers));
-    (hmac::Key::new(hmac::HMAC_SHA256, token.expose().as_bytes()), message.into())
+#[derive(Clone, Debug)]
+pub struct Session {
+    pub id: String,
+    pub ends: Timestamp,
 }
 
-/// Returns the value of `Set-Cookie`. With no token, the cookie signs the visitor out.
-pub fn cookie(token: Option<&Secret>, headers: &HeaderMap, now: Timestamp) -> String {
-    let ends = (now + LIFETIME).whole_seconds();
+impl Session {
+    /// Returns the HMAC key and the message that a cookie signs.
+    fn claim(&self, token: &Secret, headers: &HeaderMap) -> (hmac::Key, Vec<u8>) {
+        let message =
+            format!("session {} at {} until {}", self.id, host(headers), self.ends.whole_seconds());
+        (hmac::Key::new(hmac::HMAC_SHA256, token.expose().as_bytes()), message.into())
+    }
+}
+
+/// Returns the value of `Set-Cookie`. With no token, the browser forgets its cookie.
+pub fn cookie(token: Option<&Secret>, headers: &HeaderMap, path: &str, now: Timestamp) -> String {
     let (value, age) = token.map_or_else(Default::default, |token| {
-        let (key, message) = claim(token, headers, ends);
+        let session =
+            Session { id: uuid::Uuid::new_v4().simple().to_string(), ends: now + LIFETIME };
+        let (key, message) = session.claim(token, headers);
         let signature = const_hex::encode(hmac::sign(&key, &message).as_ref());
-        (format!("{ends}.{signature}"), LIFETIME.whole_seconds())
+        (
+            format!("{}.{}.{signature}", session.ends.whole_seconds(), session.id),
+            LIFETIME.whole_seconds(),
+        )
     });
     let is_secure = text(headers, "origin").is_some_and(|origin| origin.starts_with("https://"));
     let secure = if is_secure { "; Secure" } else { "" };
     let name = cookie_name(headers);
-    format!("{name}={value}; Path=/; Max-Age={age}; HttpOnly; SameSite=Lax{secure}")
+    let path = if path.is_empty() { "/" } else { path };
+    format!("{name}={value}; Path={path}; Max-Age={age}; HttpOnly; SameSite=Lax{secure}")
 }
 
-pub fn is_signed_by(token: &Secret, headers: &HeaderMap, now: Timestamp) -> bool {
+/// The session of a cookie that `token` has signed and that has not expired.
+pub fn signed_by(token: &Secret, headers: &HeaderMap, now: Timestamp) -> Option<Session> {
     let name = cookie_name(headers);
     let lines = headers.get_all(header::COOKIE).into_iter();
     let mut cookies = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
-    let verify = |cookie: &[u8]| {
+    cookies.find_map(|cookie| {
         let value = std::str::from_utf8(cookie).ok()?.trim().strip_prefix(&name)?;
-        let (ends, signature) = value.strip_prefix('=')?.split_once('.')?;
-        let ends = ends.parse().ok().filter(|ends| Timestamp::from_seconds(*ends) > now)?;
-        let (key, message) = claim(token, headers, ends);
-        hmac::verify(&key, &message, &const_hex::decode(signature).ok()?).ok()
-    };
-    cookies.any(|cookie| verify(cookie).is_some())
+        let (ends, rest) = value.strip_prefix('=')?.split_once('.')?;
+        let (id, signature) = rest.split_once('.')?;
+        let ends = ends.parse().ok().map(Timestamp::from_seconds).filter(|ends| *ends > now)?;
+        let session = Session { id: id.to_owned(), ends };
+        let (key, message) = session.claim(token, headers);
+        hmac::verify(&key, &message, &const_hex::decode(signature).ok()?).ok().map(|()| session)
+    })
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,17 +112,20 @@ mod tests {
     #[test]
     fn a_cookie_holds_for_its_token_its_host_and_its_time() {
         let token = Secret::new("hunter2");
-        let set = cookie(Some(&token), &headers(&[("host", "a:1")]), at(0));
+        let set = cookie(Some(&token), &headers(&[("host", "a:1")]), "", at(0));
         assert!(!set.contains("hunter2"));
         let sent = format!("other=a.b; {}", set.split(';').next().unwrap());
         let holds = |token, host, sent: &str, now| {
-            is_signed_by(&Secret::new(token), &headers(&[("host", host), ("cookie", sent)]), now)
+            signed_by(&Secret::new(token), &headers(&[("host", host), ("cookie", sent)]), now)
+                .is_some()
         };
         assert!(holds("hunter2", "a:1", &sent, at(1_000)));
         assert!(!holds("hunter3", "a:1", &sent, at(1_000)));
         assert!(!holds("hunter2", "b:1", &sent, at(1_000)));
         assert!(!holds("hunter2", "a:1", &sent, at(0) + LIFETIME));
         assert!(!holds("hunter2", "a:1", &sent.replace("_1=", "_1=9"), at(1_000)));
+        let with_other_id = sent.replacen("0.", "0.f", 1);
+        assert!(!holds("hunter2", "a:1", &with_other_id, at(1_000)));
     }
 
     #[test]

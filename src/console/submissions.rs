@@ -10,7 +10,9 @@ use std::sync::Mutex;
 use axum::http::StatusCode;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
+use maud::{Markup, html};
 
+use super::request::Visitor;
 use crate::api::Problem;
 use crate::model::Timestamp;
 use crate::model::ids::hash;
@@ -18,8 +20,19 @@ use crate::{clock, lock};
 
 const MAX_REMEMBERED: usize = 1_000;
 
-/// Identifies one rendering of a form, by the time and a random number.
-pub fn new_token() -> String {
+const TOKEN: &str = "once";
+
+/// The hidden field that identifies one rendering of a form.
+pub fn field() -> Markup {
+    html! { input type="hidden" name=(TOKEN) value=(new_token()); }
+}
+
+pub fn token(visit: &Visitor) -> String {
+    visit.get(TOKEN).map_or_else(new_token, str::to_owned)
+}
+
+/// The time and a random number.
+fn new_token() -> String {
     format!("{}-{}", clock::now().0, uuid::Uuid::new_v4().simple())
 }
 

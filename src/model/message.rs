@@ -17,6 +17,8 @@ words! {
     BodyEncoding { Text, Base64 }
     /// The kinds of JMS message. The body of the last four is in the broker's own encoding.
     BodyType { Text, Bytes, Map, Stream, Object, Plain }
+    /// What a decoded body is.
+    BodyFormat { Json, Text, Binary }
     /// JMS has those up to `NULL`.
     HeaderType {
         String, Boolean, Byte, Short, Int, Long, Float, Double, Char, Bytes, Null,
@@ -29,7 +31,6 @@ words! {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Header {
-    #[serde(default)]
     pub name: String,
     #[serde(default = "string")]
     pub r#type: HeaderType,
@@ -76,6 +77,41 @@ pub struct Message {
     /// exactly. With it, the message is sent over AMQP, and what was not edited keeps its bytes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub amqp: Option<String>,
+    /// The id of this dead letter's group. This field and those below are ignored in a send.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
+    /// The exception's class, or the broker's reason.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<String>,
+    /// The first line of the error's text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// When the message was dead-lettered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub died_at: Option<String>,
+    /// This record of a log has been replayed or moved before.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub replayed: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub decoded: Option<Decoded>,
+    /// A map or a list in the broker's own encoding, as JSON.
+    #[serde(skip)]
+    pub values: Option<String>,
+}
+
+/// A body in readable form. In a list of messages, only its start, on one line.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Decoded {
+    pub format: BodyFormat,
+    /// For people: what the body seems to be.
+    pub description: String,
+    /// The decompressed text, with JSON laid out. Of a binary body, its readable strings.
+    pub text: String,
+    /// The first bytes of a binary body, as a hex dump.
+    pub hex: Option<String>,
+    /// `text` is only the start.
+    pub is_cut: bool,
 }
 
 /// A header's value, checked against its type.
@@ -147,6 +183,17 @@ impl Header {
 
     pub fn text(&self) -> String {
         self.value.as_str().map_or_else(|| self.value.to_string(), str::to_owned)
+    }
+
+    /// The value for people. Kafka's headers have no types, so bytes that may be a number are also
+    /// shown as one.
+    pub fn shown(&self) -> String {
+        let Ok(Typed::Bytes(bytes)) = self.typed() else { return self.text() };
+        let int =
+            <[u8; 4]>::try_from(&bytes[..]).map(|it| format!("int {}", i32::from_be_bytes(it)));
+        let long =
+            <[u8; 8]>::try_from(&bytes[..]).map(|it| format!("long {}", i64::from_be_bytes(it)));
+        int.or(long).map_or(self.text(), |number| format!("{} (as {number})", self.text()))
     }
 
     pub fn typed(&self) -> Result<Typed, String> {
@@ -228,11 +275,14 @@ fn nest(entries: impl Iterator<Item = (String, Typed)>) -> Json {
 }
 
 fn unnest(list: &Json) -> Option<Vec<(String, Typed)>> {
-    let headers = Vec::<Header>::deserialize(list).ok()?;
-    headers
-        .into_iter()
-        .map(|header| header.typed().ok().map(|value| (header.name, value)))
-        .collect()
+    let entry = |item: &Json| {
+        let mut fields = item.as_object()?.clone();
+        // An array's items need no name.
+        fields.entry("name").or_insert("".into());
+        let header = Header::deserialize(Json::Object(fields)).ok()?;
+        header.typed().ok().map(|value| (header.name, value))
+    };
+    list.as_array()?.iter().map(entry).collect()
 }
 
 impl Message {

@@ -3,6 +3,7 @@
 //! Sources turn what a broker shows into [`Observation`]s, and a [`Tracker`] turns those into
 //! [`Flow`]s. [`observation`] has the rules on their order.
 
+pub mod body;
 pub mod bounds;
 pub mod call;
 pub mod capture;
@@ -25,6 +26,7 @@ pub mod stats;
 pub mod text;
 pub mod time;
 pub mod time_bounds;
+pub mod time_input;
 pub mod topology;
 pub mod trace_context;
 pub mod version;

@@ -45,6 +45,28 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
+/// Like [`printable`], but keeps lines and tabs.
+pub fn printable_lines(text: &str) -> String {
+    let line = |line: &str| line.split('\t').map(printable).collect::<Vec<_>>().join("\t");
+    text.lines().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// Lists the names that exist, for an error about a name that does not. Those that resemble `typed`
+/// come first.
+pub fn alternatives<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    const MOST: usize = 20;
+    let typed = typed.to_lowercase();
+    let mut names = Vec::from_iter(std::collections::BTreeSet::from_iter(known));
+    names.sort_by_cached_key(|name| {
+        let name = name.to_lowercase();
+        (!name.contains(&typed), closest(&typed, std::iter::once(&*name)).is_none())
+    });
+    match names.split_off(names.len().min(MOST)).len() {
+        0 => names.join(", "),
+        rest => format!("{} and {rest} more", names.join(", ")),
+    }
+}
+
 /// The name in `known` that `typed` may be a misspelling of.
 pub fn closest<'a>(typed: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let rated = known.map(|name| (strsim::jaro_winkler(typed, name), name));
@@ -67,6 +89,7 @@ mod tests {
     #[test]
     fn escape_sequences_cannot_reach_a_terminal() {
         assert_eq!(printable("a\u{1b}[2J\nб\u{202e}"), "a\\u{1b}[2J\\nб\\u{202e}");
+        assert_eq!(printable_lines("a\tb\r\n\u{1b}c"), "a\tb\n\\u{1b}c");
     }
 
     #[test]

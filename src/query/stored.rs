@@ -12,10 +12,10 @@ use super::{PartialResult, QUERY_TIMEOUT, Queries, QueryError};
 use crate::clock;
 use crate::cluster::{Cluster, Rpc};
 use crate::model::cluster::Member;
-use crate::model::{FlowId, Timestamp};
+use crate::model::{FlowId, Name, Timestamp};
 use crate::store::{
-    self, AuditEntry, FlowFilter, History, Reader, RouteOperations, RouteSeries, RouteTotals,
-    StoredFlow, StoredGap, Window,
+    self, AuditEntry, Calls, FlowFilter, History, Reader, RouteOperations, RouteSeries,
+    RouteTotals, StoredFlow, StoredGap, Window,
 };
 
 /// A query that each member runs on its own database.
@@ -55,6 +55,30 @@ impl Lookup for Operations {
 
     fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
         reader.operations(self.0)
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct CallTotals(Window);
+
+impl Lookup for CallTotals {
+    const NAME: &str = "calls";
+    type Found = Calls;
+
+    fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
+        reader.calls(self.0)
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct RouteNames;
+
+impl Lookup for RouteNames {
+    const NAME: &str = "route names";
+    type Found = Vec<(Name, Name)>;
+
+    fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
+        reader.route_names()
     }
 }
 
@@ -132,6 +156,8 @@ pub fn serve(cluster: &Cluster, queries: &Arc<Queries>) {
     }
     cluster.serve(queries, look_up::<Totals>);
     cluster.serve(queries, look_up::<Operations>);
+    cluster.serve(queries, look_up::<CallTotals>);
+    cluster.serve(queries, look_up::<RouteNames>);
     cluster.serve(queries, look_up::<Series>);
     cluster.serve(queries, look_up::<Flows>);
     cluster.serve(queries, look_up::<NotCompleted>);
@@ -196,6 +222,22 @@ impl Queries {
         Ok(merged)
     }
 
+    /// Who has called whom, over all members.
+    pub async fn calls(&self, window: Window) -> Result<(Calls, PartialResult), QueryError> {
+        let (found, partial_result) = self.look_up(CallTotals(window), window.from).await?;
+        let mut merged = Calls::new();
+        for (call, totals) in found.into_iter().flatten() {
+            merged.entry(call).or_default().merge(totals);
+        }
+        Ok((merged, partial_result))
+    }
+
+    /// The broker and address of each route that any member has traced.
+    pub async fn route_names(&self) -> Result<(Vec<(Name, Name)>, PartialResult), QueryError> {
+        let (found, partial_result) = self.look_up(RouteNames, Timestamp::MIN).await?;
+        Ok((found.concat(), partial_result))
+    }
+
     /// The series of each route over all members, sorted by broker and address.
     pub async fn series(
         &self,
@@ -224,7 +266,7 @@ impl Queries {
         filter: FlowFilter,
         limit: u32,
     ) -> Result<(Vec<StoredFlow>, PartialResult), QueryError> {
-        let since = filter.since.unwrap_or(Timestamp::MIN);
+        let since = filter.since.max(filter.seen_since).unwrap_or(Timestamp::MIN);
         let oldest_first = filter.oldest_first;
         let is_by_id = filter.id.is_some();
         let (found, partial_result) = self.look_up(Flows(filter, limit), since).await?;

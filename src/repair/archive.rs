@@ -5,7 +5,6 @@ use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::model::repair::Action;
 use crate::private_file;
 
 const BUFFER_BYTES: usize = 256 << 10;
@@ -21,10 +20,23 @@ impl Archives {
         Self(database.with_added_extension("archive"))
     }
 
-    pub fn path(&self, job: &str, action: Action) -> PathBuf {
-        let folder =
-            if action.may_destroy() { self.0.clone() } else { self.0.join(EXPIRING_FOLDER) };
+    /// An archive that `is_kept` never expires.
+    pub fn path(&self, job: &str, is_kept: bool) -> PathBuf {
+        let folder = if is_kept { self.0.clone() } else { self.0.join(EXPIRING_FOLDER) };
         folder.join(format!("{job}.jsonl"))
+    }
+
+    /// The file that has a job's edit. It expires as the archive of a replay does.
+    pub fn edit_path(&self, job: &str) -> PathBuf {
+        self.path(&format!("{job}.edit"), false)
+    }
+
+    /// Opens a file for reading and writing that has no name, and so goes when it is closed.
+    pub fn temporary_file(&self) -> io::Result<File> {
+        let path = self.path(&uuid::Uuid::new_v4().to_string(), false);
+        create_folder(path.parent().unwrap_or(&path))?;
+        let file = private_file::options().read(true).create_new(true).open(&path)?;
+        std::fs::remove_file(path).map(|()| file)
     }
 
     /// Denies other users access to the folder, in case it was created with the default mode.
@@ -70,6 +82,13 @@ impl Archives {
     }
 }
 
+fn create_folder(folder: &Path) -> io::Result<()> {
+    let mut folders = DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut folders, 0o700);
+    folders.recursive(true).create(folder)
+}
+
 /// Truncates an archive to its recorded length. Anything written after that may end in half a line.
 pub fn trim(path: &Path, known_length: u64) -> io::Result<()> {
     match path.metadata() {
@@ -87,10 +106,7 @@ impl ArchiveWriter {
     /// missing, as when someone has moved it away.
     pub fn open(path: &Path, known_length: u64) -> io::Result<Self> {
         let folder = path.parent().unwrap_or(path);
-        let mut folders = DirBuilder::new();
-        #[cfg(unix)]
-        std::os::unix::fs::DirBuilderExt::mode(&mut folders, 0o700);
-        folders.recursive(true).create(folder)?;
+        create_folder(folder)?;
         trim(path, known_length)?;
         let mut file = private_file::options().create(true).truncate(false).open(path)?;
         file.seek(SeekFrom::End(0))?;
@@ -118,11 +134,12 @@ impl ArchiveWriter {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::repair::Action;
 
     const DAY: Duration = Duration::from_secs(86_400);
 
     fn write(archives: &Archives, job: &str, action: Action, days_old: u32) -> PathBuf {
-        let path = archives.path(job, action);
+        let path = archives.path(job, action.may_destroy());
         let mut writer = ArchiveWriter::open(&path, 0).unwrap();
         writer.add(&[b'x'; 100]).unwrap();
         assert_eq!(writer.sync().unwrap(), 100);

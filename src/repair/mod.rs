@@ -4,28 +4,35 @@
 //! a job does next is decided in `model::repair`; `preview` and `runner` carry those decisions out.
 
 mod archive;
+mod edit;
 mod nodes;
 mod peer_checks;
 mod plan;
 mod preview;
 mod runner;
 mod running;
+mod scans;
+mod search;
 mod send;
 #[cfg(test)]
 mod simulation;
+mod undo;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use foldhash::HashMap;
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{mpsc, watch};
 
 use self::archive::Archives;
-pub use self::nodes::{BrokerHandle, Located};
+pub use self::nodes::BrokerHandle;
 use self::peer_checks::Starts;
 pub use self::plan::Request;
 use self::running::{AGENT_STOPPED, StartedJob, StopRequest, trim_archive};
 pub use self::running::{Claim, JobEnd};
+use self::scans::Scans;
+pub use self::search::{Collector, Source, check_selector};
+pub use self::undo::undo_obstacle;
 use crate::brokers::{BrokerError, ErrorKind};
 use crate::cluster::Cluster;
 use crate::config::Config;
@@ -33,8 +40,6 @@ use crate::model::repair::{Ending, ItemState, JobState};
 use crate::store::{self, AuditEntry, Database, ItemCounts, Job, JobStore};
 use crate::{clock, lock};
 
-/// The most scans at once. Reading a whole queue costs the broker time and the agent memory.
-const MAX_SCANS: usize = 2;
 /// How long a stop waits for the batch that is under way.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 const AGENT: &str = "agent";
@@ -69,6 +74,12 @@ impl RepairError {
     fn of_database(error: impl std::fmt::Display) -> Self {
         Self::Unavailable(format!("cannot use the database: {error}; check the disk's free space"))
     }
+
+    pub fn of_file(verb: &str, path: &std::path::Path, error: &std::io::Error) -> Self {
+        let remedy =
+            if verb == "write" { "check the disk's free space" } else { "put the file back" };
+        Self::Unavailable(format!("cannot {verb} {}: {error}; {remedy}", path.display()))
+    }
 }
 
 impl From<RepairError> for Ending {
@@ -93,6 +104,7 @@ fn crash_point(step: &str) {
 pub struct Confirmation {
     pub confirm: String,
     pub override_cap: bool,
+    /// `None` keeps the job's rate, and 0 lifts it.
     pub rate: Option<u32>,
 }
 
@@ -104,11 +116,6 @@ impl Confirmation {
                 self.confirm
             )));
         }
-        if self.rate == Some(0) {
-            return Err(RepairError::Invalid(
-                "a rate of 0 would never end; give 1 or more, or none".to_owned(),
-            ));
-        }
         Ok(())
     }
 }
@@ -118,7 +125,7 @@ type RunningJob = (String, watch::Sender<StopRequest>);
 
 pub struct JobManager {
     pub broker_handles: Vec<BrokerHandle>,
-    pub scans: Semaphore,
+    pub scans: Scans,
     config: Arc<Config>,
     database: Database,
     archives: Archives,
@@ -145,7 +152,7 @@ impl JobManager {
         let (started_sender, started_receiver) = mpsc::unbounded_channel();
         let jobs = Arc::new(Self {
             broker_handles,
-            scans: Semaphore::new(MAX_SCANS),
+            scans: Scans::default(),
             config,
             archives: Archives::beside(database.path()),
             database,
@@ -161,8 +168,7 @@ impl JobManager {
         if let Err(error) = jobs.archives.restrict() {
             tracing::warn!("cannot close the archives' folder to other users: {error}");
         }
-        let interrupted =
-            jobs.store(|store| store.jobs(Some(JobState::Interrupted), u32::MAX)).await?;
+        let interrupted = jobs.store(|store| store.in_state(JobState::Interrupted)).await?;
         for job in &interrupted {
             trim_archive(job);
         }
@@ -219,6 +225,14 @@ impl JobManager {
 
     pub async fn audit(&self, entry: AuditEntry) -> Outcome {
         self.with_database(move |database| entry.record(database)).await
+    }
+
+    /// A private file with no name, on the database's disk.
+    pub fn temporary_file(&self) -> Outcome<std::fs::File> {
+        let made = self.archives.temporary_file();
+        made.map_err(|error| {
+            RepairError::of_file("write", &self.archives.path("export", false), &error)
+        })
     }
 
     pub async fn expire_archives(self: &Arc<Self>) {
@@ -283,7 +297,11 @@ impl JobManager {
         let detail = format!(
             "job {}: {}; {done} done, {skipped} skipped, {} in doubt, {pending} to do{died_again}{}",
             job.id,
-            job.plan.action,
+            if job.plan.edited {
+                "replay of an edited copy".to_owned()
+            } else {
+                job.plan.action.to_string()
+            },
             acting + in_doubt,
             message.as_ref().map(|message| format!("; {message}")).unwrap_or_default()
         );
@@ -317,6 +335,11 @@ impl JobManager {
         if job.state == JobState::Done {
             return Err(RepairError::Conflict(format!("job {id} is done; plan a new one")));
         }
+        if let Some(undo) = &job.plan.undone_by {
+            return Err(RepairError::Conflict(format!(
+                "job {id} has been undone by job {undo}; plan a new one"
+            )));
+        }
         let count = job.plan.count;
         let cap = self.config.bulk_cap;
         if count > cap && !confirmation.override_cap {
@@ -327,7 +350,8 @@ impl JobManager {
 
         let broker = self.broker_handle(Some(&job.plan.broker))?.clone();
         let peers = self.announce_start(&job.plan, &broker).await?;
-        job.plan.rate = confirmation.rate.or(job.plan.rate);
+        job.plan.rate = confirmation.rate.or(job.plan.rate).filter(|rate| *rate > 0);
+        self.begin_undo(&job).await?;
         let jobs = self.clone();
         let actor = actor.to_owned();
         // The rest runs in its own task, so that it does not depend on the caller staying
@@ -342,6 +366,19 @@ impl JobManager {
 
     /// Stops a job after the batch that is under way.
     pub async fn cancel(self: &Arc<Self>, id: &str, actor: &str) -> Outcome {
+        if self.is_running(id) {
+            // The job records its end itself, which a broker that hangs can delay for long.
+            let Job { plan, .. } = self.job(id).await?;
+            let asked = entry(
+                actor,
+                "JOB_CANCEL",
+                &plan.broker,
+                &plan.queue,
+                format!("job {id}: asked to stop"),
+            );
+            // A full disk must not keep a job from being stopped.
+            let _ = self.audit(AuditEntry { job: Some(id.to_owned()), ..asked }).await;
+        }
         if self.stop(Some(id), JobState::Cancelled, actor).await {
             return Ok(());
         }

@@ -23,6 +23,12 @@ pub struct Located {
     pub errors: Vec<BrokerError>,
 }
 
+impl Located {
+    pub fn job_sources(&self) -> Vec<(JobNode, QueueState)> {
+        self.found.iter().map(|(node, queue)| (node.clone().into(), queue.clone())).collect()
+    }
+}
+
 /// All that planning and running a job need of a node.
 #[derive(Clone)]
 pub struct JobNode {

@@ -1,22 +1,20 @@
 //! Checks a request for a job, has it previewed, and stores the result.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::nodes::JobNode;
 use super::preview::preview;
-use super::{BrokerHandle, JobManager, Located, Outcome, RepairError, entry};
+use super::{BrokerHandle, JobManager, Outcome, RepairError, entry};
 use crate::clock;
-use crate::config::values::parse_instant;
 use crate::model::explain::plural::counted;
 use crate::model::repair::{
-    Action, Criteria, Deadlines, Item, JobState, Plan, Planner, Progress, Select, listed,
+    Action, Criteria, Deadlines, Edit, Item, JobState, Plan, Planner, Progress, QueueSemantics,
+    Replays, Search, Select, listed,
 };
 use crate::store::{AuditEntry, Job};
-
-const LONGEST_FILTER: usize = 20_000;
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -29,11 +27,13 @@ pub struct Request {
     /// The queue that a move goes to.
     pub target: Option<String>,
     pub select: Option<Select>,
+    /// Changes to the copy, in a replay of one message.
+    pub edit: Option<Edit>,
     /// The queue's name again, to start at once.
     pub confirm: Option<String>,
     #[serde(default)]
     pub override_cap: bool,
-    /// Messages a second.
+    /// Messages a second. 0 is no limit.
     pub rate: Option<u32>,
 }
 
@@ -42,9 +42,30 @@ fn invalid<T>(message: impl Into<String>) -> Outcome<T> {
 }
 
 impl Request {
-    fn criteria(&self, select: &Select) -> Outcome<Criteria> {
+    pub fn new(action: Action, broker: Option<String>, queue: String, select: Select) -> Self {
+        let select = Some(select);
+        Self {
+            action,
+            broker,
+            queue,
+            target: None,
+            select,
+            edit: None,
+            confirm: None,
+            override_cap: false,
+            rate: None,
+        }
+    }
+
+    fn criteria(&self, select: &Select, semantics: QueueSemantics) -> Outcome<Criteria> {
         let is_everything = !select.goes_by_content() && select.limit.is_none();
         match (self.action, &self.target) {
+            (Action::Restore, _) => {
+                return invalid("a restore undoes a delete or a purge; ask for that job's undo");
+            }
+            (action, _) if action != Action::Replay && self.edit.is_some() => {
+                return invalid("only a replay takes an `edit`; leave it out");
+            }
             (Action::Move, None) => return invalid("a move needs a `target` queue"),
             (Action::Move, Some(target)) if *target == self.queue => {
                 return invalid("the target is the queue itself; name another");
@@ -53,22 +74,13 @@ impl Request {
             (_, Some(_)) => return invalid("only a move takes a `target`; leave it out"),
             (Action::Delete, _) if is_everything => {
                 return invalid(
-                    "a delete needs ids, a filter, a group, `since` or a limit; purge removes everything",
+                    "a delete needs ids, a condition or a limit; purge removes everything",
                 );
             }
             _ => {}
         }
-        if select
-            .filter
-            .as_ref()
-            .is_some_and(|filter| filter.trim().is_empty() || filter.len() > LONGEST_FILTER)
-        {
-            return invalid(format!(
-                "the filter is empty or over {LONGEST_FILTER} bytes; write a shorter one, or leave it out to select all"
-            ));
-        }
-        if select.limit == Some(0) || self.rate == Some(0) {
-            return invalid("a limit or a rate of 0 would do nothing; give 1 or more, or none");
+        if select.limit == Some(0) {
+            return invalid("a limit of 0 would do nothing; give 1 or more, or none");
         }
         let ids = select.ids.iter().flatten().map(|id| {
             let number = id.as_i64().or_else(|| id.as_str()?.trim().parse().ok());
@@ -80,15 +92,8 @@ impl Request {
         });
         let ids =
             select.ids.as_ref().map(|_| ids.collect::<Outcome<BTreeSet<i64>>>()).transpose()?;
-        let since =
-            select.since.as_deref().map(|text| parse_instant(text, clock::now())).transpose();
-        Ok(Criteria {
-            ids,
-            group: select.group.clone(),
-            since: since.map_err(RepairError::Invalid)?,
-            limit: select.limit,
-            ..Criteria::default()
-        })
+        let search = Search::new(select, semantics, clock::now()).map_err(RepairError::Invalid)?;
+        Ok(Criteria { ids, search, limit: select.limit, ..Criteria::default() })
     }
 }
 
@@ -96,7 +101,9 @@ impl Request {
 fn describe(request: &Request, select: &Select, criteria: &Criteria) -> String {
     let mut asked = serde_json::json!(Select { ids: None, ..select.clone() });
     if let Some(given) = asked.as_object_mut() {
-        given.retain(|_, value| !value.is_null() && *value != false);
+        given.retain(|_, value| {
+            !value.is_null() && *value != false && *value != serde_json::json!([])
+        });
     }
     let asked = if asked == serde_json::json!({}) { "any".to_owned() } else { asked.to_string() };
     let ids = criteria.ids.as_ref().map(|ids| format!(", ids {}", listed(ids.iter().copied())));
@@ -120,7 +127,7 @@ impl JobManager {
     ) -> Outcome<String> {
         let broker = self.broker_handle(request.broker.as_deref())?;
         let mut select = request.select.clone().unwrap_or_default();
-        let criteria = request.criteria(&select)?;
+        let criteria = request.criteria(&select, broker.adapter.queue_semantics())?;
         let id = format!("{:012x}", uuid::Uuid::new_v4().as_u64_pair().1 & 0xffff_ffff_ffff);
         let record = |action, detail: String| AuditEntry {
             job: Some(id.to_string()),
@@ -136,20 +143,23 @@ impl JobManager {
 
         select.ids =
             criteria.ids.as_ref().map(|ids| ids.iter().map(|id| id.to_string().into()).collect());
-        let asked = Plan {
-            action: request.action,
-            broker: broker.config.name.to_string(),
-            queue: request.queue.clone(),
+        let mut asked = Plan {
             target: request.target.clone(),
             select,
-            count: 0,
-            exact: true,
-            warnings: Vec::new(),
-            archive: Some(self.archives.path(&id, request.action).display().to_string()),
-            holding_queue: None,
-            rate: request.rate,
+            rate: request.rate.filter(|rate| *rate > 0),
+            edited: request.edit.is_some(),
+            ..Plan::new(request.action, &broker.config.name, &request.queue)
         };
-        let (mut plan, items) = match self.freeze(broker, asked, criteria, left_out).await {
+        asked.archive = Some(self.archives.path(&id, asked.keeps_archive()).display().to_string());
+        let frozen = async {
+            let (plan, items) = self.freeze(broker, asked, criteria, left_out).await?;
+            let edit = match request.edit.clone() {
+                Some(edit) => Some(self.prepare_edit(&id, broker, (&plan, &items), edit).await?),
+                None => None,
+            };
+            Outcome::Ok((plan, items, edit))
+        };
+        let (mut plan, items, edit) = match frozen.await {
             Ok(frozen) => frozen,
             Err(error) => {
                 self.audit(record("JOB_REFUSED", error.to_string())).await?;
@@ -158,22 +168,33 @@ impl JobManager {
         };
 
         plan.warnings.extend(self.warning_of_absence());
-        if plan.count > self.config.bulk_cap {
-            plan.warnings.push(format!(
-                "this is more than safety.bulk_cap ({}), so it needs overrideCap (--override-cap)",
-                self.config.bulk_cap
-            ));
-        }
-
         let selection = match plan.holding_queue {
             Some(_) => "from the head of the queue".to_owned(),
             None => listed(items.iter().map(|item| item.id)),
         };
         let count = counted(plan.count, "message");
-        let planned = record("JOB_PLANNED", format!("{} {count}: {selection}", plan.action));
+        let edit = edit.map(|changes| format!("; edited: {changes}")).unwrap_or_default();
+        let planned = record("JOB_PLANNED", format!("{} {count}: {selection}{edit}", plan.action));
+        self.add_job(&id, plan, items, planned).await.map(|()| id)
+    }
+
+    /// Stores a preview.
+    pub(super) async fn add_job(
+        &self,
+        id: &str,
+        mut plan: Plan,
+        items: Vec<Item>,
+        planned: AuditEntry,
+    ) -> Outcome {
+        let cap = self.config.bulk_cap;
+        if plan.count > cap {
+            plan.warnings.push(format!(
+                "this is more than safety.bulk_cap ({cap}), so its start must override that limit"
+            ));
+        }
         let job = Job {
             seq: 0,
-            id: id.clone(),
+            id: id.to_owned(),
             created_at: clock::now(),
             state: JobState::Planned,
             message: None,
@@ -182,7 +203,7 @@ impl JobManager {
             archive_bytes: 0,
         };
         let preview_bytes = self.config.agent.max_database_size / 10;
-        self.store(move |store| store.add(&job, &items, &planned, preview_bytes)).await.map(|()| id)
+        self.store(move |store| store.add(&job, &items, &planned, preview_bytes)).await
     }
 
     async fn freeze(
@@ -194,18 +215,18 @@ impl JobManager {
     ) -> Outcome<(Plan, Vec<Item>)> {
         self.add_deadlines(&mut criteria, &asked, broker).await?;
         self.add_replayed(&mut criteria, &asked).await?;
-        let _permit = self.scans.acquire().await;
-        let Located { found, errors } =
-            broker.locate(&asked.queue, asked.select.node.as_deref()).await?;
-        criteria.parked = self.parked_origins(&asked.broker, &found).await?;
+        let located = broker.locate(&asked.queue, asked.select.node.as_deref()).await?;
+        criteria.parked = self.parked_origins(&asked.broker, &located.found).await?;
+        let queue = asked.queue.clone();
         let mut planner = Planner::new(asked, criteria, clock::now());
-        let unreached = errors.iter().map(|error| format!("a node is left out: {error}"));
+        let unreached = located.errors.iter().map(|error| format!("a node is left out: {error}"));
         for warning in unreached.chain(left_out) {
             planner.warn_of_omission(warning);
         }
-        let sources: Vec<_> =
-            found.into_iter().map(|(node, queue)| (JobNode::from(node), queue)).collect();
-        preview(planner, &sources, &broker.job_nodes()).await
+        let (sources, nodes) = (located.job_sources(), broker.job_nodes());
+        let work =
+            |progress: Arc<_>| async move { preview(planner, &sources, &nodes, &progress).await };
+        self.scans.run(&broker.config.name, &queue, work).await
     }
 
     pub(super) async fn add_deadlines(
@@ -224,11 +245,13 @@ impl JobManager {
     }
 
     pub(super) async fn add_replayed(&self, criteria: &mut Criteria, plan: &Plan) -> Outcome {
-        if !plan.action.may_destroy() && !plan.select.force {
+        if !plan.action.may_destroy() {
             let broker = plan.broker.clone();
             let queue = plan.queue.clone();
             self.learn_replays(&broker, &queue).await?;
-            criteria.replayed = self.store(move |store| store.replayed(&broker, &queue)).await?;
+            let marks = self.store(move |store| store.replayed(&broker, &queue)).await?;
+            criteria.replays =
+                Replays { marks, is_forced: plan.select.force, is_edit: plan.edited };
         }
         Ok(())
     }

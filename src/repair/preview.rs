@@ -1,9 +1,14 @@
 //! Drives a [`Planner`] against a broker, without changing any queue.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::nodes::{JobNode, consumers_elsewhere};
+use super::scans::ScanProgress;
+use super::search::check_selector;
 use super::{Outcome, RepairError};
-use crate::brokers::repair::Transfer;
+use crate::brokers::repair::{Scan, Transfer};
 use crate::model::Name;
+use crate::model::body::Contents;
 use crate::model::repair::{Action, Item, Plan, Planner, QueueState};
 
 /// `sources` has the queue on each node that the job covers, and `nodes` all that are serving.
@@ -11,8 +16,12 @@ pub async fn preview(
     mut planner: Planner,
     sources: &[(JobNode, QueueState)],
     nodes: &[JobNode],
+    progress: &ScanProgress,
 ) -> Outcome<(Plan, Vec<Item>)> {
     let Plan { action, select, .. } = planner.plan().clone();
+    let (selector, needs_contents) =
+        (planner.search().selector.clone(), planner.search().needs_contents());
+    progress.total.store(sources.iter().map(|(_, queue)| queue.counters.depth).sum(), Relaxed);
     for (node, source) in sources {
         planner.start_node(&node.name, source);
         match &source.holding_queue {
@@ -21,9 +30,18 @@ pub async fn preview(
             }
             // The adapter refuses to scan a queue that has a holding queue, and names the remedy.
             _ => {
-                let mut visit = |summary| planner.add(summary);
-                let end =
-                    node.reader.scan(&source.name, select.filter.as_deref(), &mut visit).await?;
+                let mut visit = |summary, contents: &dyn Contents| {
+                    progress.advance()?;
+                    planner.add(summary, contents)
+                };
+                let scan = Scan {
+                    queue: &source.name,
+                    selector: selector.as_deref(),
+                    from: 0,
+                    needs_contents,
+                };
+                let end = node.reader.scan(scan, &mut visit).await?;
+                progress.check()?;
                 planner.end_scan(end);
                 let staying = node.mutator.check_source(source, &planner.pending()).await?;
                 planner.skip_by_id(staying);
@@ -39,6 +57,12 @@ pub async fn preview(
         if !limits.can_archive {
             planner.skip_archive();
         }
+    }
+    if progress.read.load(Relaxed) == 0 {
+        check_selector(planner.search(), sources).await?;
+    }
+    for warning in planner.search().finish()? {
+        planner.warn_of_omission(warning);
     }
     planner.finish().map_err(RepairError::Invalid)
 }

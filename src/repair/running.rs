@@ -11,10 +11,10 @@ use tokio::time::Instant;
 use super::archive::{self, ArchiveWriter};
 use super::nodes::BrokerHandle;
 use super::peer_checks::PeerJobs;
-use super::runner::{self, Assignment, JobContext, Report};
+use super::runner::{self, Assignment, JobContext, Report, Undo};
 use super::{AGENT, JobManager, Outcome, RepairError, crash_point};
 use crate::model::Timestamp;
-use crate::model::repair::{Criteria, Ending, Item, JobState, MAX_ITEMS, Progress};
+use crate::model::repair::{Criteria, Ending, Item, JobState, MAX_ITEMS, Progress, Search, Select};
 use crate::store::{Job, JobStore};
 use crate::{clock, lock};
 
@@ -104,14 +104,25 @@ struct Context {
 impl Context {
     async fn assignment(&self, broker: &BrokerHandle) -> Outcome<Assignment> {
         let Job { plan, progress, .. } = self.job.clone();
-        let mut criteria = Criteria::default();
+        // Only the conditions on headers are tested again. The others were settled at the preview.
+        let Select { filter, header, .. } = plan.select.clone();
+        let on_headers = Select { filter, header, ..Select::default() };
+        let search = Search::new(&on_headers, broker.adapter.queue_semantics(), clock::now());
+        let mut criteria =
+            Criteria { search: search.map_err(RepairError::Invalid)?, ..Criteria::default() };
         self.jobs.add_replayed(&mut criteria, &plan).await?;
         if plan.holding_queue.is_some() {
             self.jobs.add_deadlines(&mut criteria, &plan, broker).await?;
         }
         let job = self.job.clone();
         let items = self.jobs.store(move |store| store.items(&job, &[], 0, MAX_ITEMS)).await?;
-        Ok(Assignment { plan, items, progress, criteria })
+        let changes =
+            if plan.edited { Some(self.jobs.edit_changes(&self.job.id).await?) } else { None };
+        let undo = plan
+            .undoes
+            .as_ref()
+            .map(|id| Undo { archive: self.jobs.archives.path(id, true), nodes: broker.serving() });
+        Ok(Assignment { plan, items, progress, criteria, changes, undo })
     }
 
     fn archive_path(&self) -> &Path {
@@ -119,10 +130,7 @@ impl Context {
     }
 
     fn archive_error(&self, error: &std::io::Error) -> RepairError {
-        let path = self.archive_path().display();
-        RepairError::Unavailable(format!(
-            "cannot write {path}: {error}; check the disk's free space"
-        ))
+        RepairError::of_file("write", self.archive_path(), error)
     }
 
     fn write_archive(&mut self, line: &[u8]) -> std::io::Result<()> {
@@ -177,6 +185,12 @@ impl JobContext for Context {
 
     async fn save(&mut self, items: Vec<Item>, progress: Progress, is_copy: bool) -> Outcome {
         block_in_place(|| self.commit(&items, progress, is_copy))
+    }
+
+    async fn remember_replayed(&mut self, marks: Vec<u64>) -> Outcome {
+        let (broker, queue) = (self.job.plan.broker.clone(), self.job.plan.queue.clone());
+        let marks = marks.into_iter().collect();
+        self.jobs.store(move |store| store.remember_replayed(&broker, &queue, marks)).await
     }
 
     async fn check_peers(&mut self) -> Outcome {
@@ -250,7 +264,7 @@ impl JobManager {
     /// Marks as interrupted the jobs that are stored as running but are not. No job resumes by
     /// itself.
     pub async fn interrupt_abandoned(self: &Arc<Self>, cause: &str) -> Outcome {
-        let listed = self.store(|store| store.jobs(Some(JobState::Running), u32::MAX)).await?;
+        let listed = self.store(|store| store.in_state(JobState::Running)).await?;
         for listed in listed {
             // Its own end, with its last outcomes, waits for the database and must not be replaced.
             if lock(&self.unrecorded).contains_key(&listed.id) {

@@ -1,18 +1,14 @@
 //! Sends messages to a queue, audited and verified.
 
-use std::time::Duration;
-
 use super::{BrokerHandle, JobManager, Outcome, RepairError, entry};
 use crate::brokers::Node;
+use crate::brokers::repair::count_arrivals;
 use crate::model::Name;
 use crate::model::explain::plural::{agreeing, counted};
 use crate::model::message::{Message, Transport};
 use crate::model::repair::{QueueState, obstacle};
 
 const MAX_MESSAGES: usize = 1_000;
-/// The counter can trail the broker's answer a little.
-const COUNTER_READS: usize = 10;
-const COUNTER_PAUSE: Duration = Duration::from_millis(100);
 
 impl JobManager {
     /// Sends `messages`, and returns the node and the transport that were used. `sent` counts the
@@ -99,17 +95,13 @@ async fn deliver(
     if !queue.semantics.counts_throughput {
         return Ok((node.name.clone(), transport.kind()));
     }
-    // A broker can take a message and put it on no queue.
-    let mut arrived = 0;
-    for _ in 0..COUNTER_READS {
-        let now = node.queue_reader.queue(name).await.map_err(|error| {
-            RepairError::Unavailable(format!("the broker took the messages, but then: {error}"))
-        })?;
-        arrived = now.map_or(0, |now| now.counters.added.saturating_sub(queue.counters.added));
-        if arrived >= messages.len() as u64 {
-            return Ok((node.name.clone(), transport.kind()));
-        }
-        tokio::time::sleep(COUNTER_PAUSE).await;
+    let expected = messages.len() as u64;
+    let arrived = count_arrivals(queue, expected, || node.queue_reader.queue(name)).await;
+    let arrived = arrived.map_err(|error| {
+        RepairError::Unavailable(format!("the broker took the messages, but then: {error}"))
+    })?;
+    if arrived >= expected {
+        return Ok((node.name.clone(), transport.kind()));
     }
     Err(RepairError::Conflict(format!(
         "the broker took {}, but only {arrived} reached {name}; check the queue's filter",

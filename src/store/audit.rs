@@ -42,7 +42,10 @@ impl AuditEntry {
 impl Reader {
     /// Newest first.
     pub fn audit(&self, limit: u32) -> Result<Vec<AuditEntry>> {
-        let mut select = self.0.prepare("SELECT * FROM rr_audit ORDER BY id DESC LIMIT ?")?;
+        // A job that was refused, or has been deleted since, cannot be looked up.
+        let mut select = self.0.prepare(
+            "SELECT a.*, j.id AS kept_job FROM rr_audit a LEFT JOIN rr_job j ON j.id = a.job ORDER BY a.id DESC LIMIT ?",
+        )?;
         let entries = select.query_map([limit], |row| {
             Ok(AuditEntry {
                 at: row.get("at")?,
@@ -51,7 +54,7 @@ impl Reader {
                 broker: row.get("broker")?,
                 subject: row.get("subject")?,
                 detail: row.get("detail")?,
-                job: row.get("job")?,
+                job: row.get("kept_job")?,
             })
         })?;
         entries.collect()

@@ -10,13 +10,16 @@ use rusqlite::{Connection, OptionalExtension, Params, Row, TransactionBehavior, 
 use super::replays::remember;
 use super::{AuditEntry, Database, Result};
 use crate::model::Timestamp;
-use crate::model::repair::{Item, ItemState, JobState, ParkedOrigins, Plan, Progress};
+use crate::model::repair::{Item, ItemState, JobState, ParkedOrigins, Plan, Progress, Replays};
 
 /// Beyond either of these limits, the oldest jobs that are not running are deleted.
 const MAX_JOBS: i64 = 1_000;
 const MAX_KEPT_ITEMS: i64 = 500_000;
 /// The usual size of one message's row.
 const ITEM_BYTES: u64 = 80;
+/// The [`ItemCounts`] of the job `?1`, as JSON.
+const COUNT_ITEMS: &str = "SELECT json_group_array(json_array(state, reason, items)) FROM (
+    SELECT state, reason, count(*) AS items FROM rr_job_item WHERE job = ?1 GROUP BY state, reason)";
 
 #[derive(Clone, Debug)]
 pub struct Job {
@@ -38,6 +41,16 @@ impl ItemCounts {
     pub fn count(&self, wanted: ItemState) -> u64 {
         self.0.iter().filter(|(state, ..)| *state == wanted).map(|(.., count)| count).sum()
     }
+}
+
+/// Which jobs to list. All that is given must hold.
+#[derive(Clone, Debug, Default)]
+pub struct JobFilter {
+    /// An empty list matches every state.
+    pub states: Vec<JobState>,
+    pub queue: Option<String>,
+    /// Planned before this time.
+    pub before: Option<Timestamp>,
 }
 
 pub struct JobStore(pub(super) Connection);
@@ -64,6 +77,12 @@ impl JobStore {
         preview_bytes: u64,
     ) -> Result<()> {
         self.commit(|connection| {
+            // The preview of an undo replaces the one before.
+            delete_jobs(
+                connection,
+                "SELECT seq FROM rr_job WHERE id = ? AND state IN ('PLANNED', 'CANCELLED')",
+                [&job.id],
+            )?;
             connection.execute(
                 "INSERT INTO rr_job (id, created_at, state, plan) VALUES (?, ?, ?, ?)",
                 (
@@ -78,6 +97,7 @@ impl JobStore {
             forget_old(connection, seq)?;
             forget_previews(connection, seq, (preview_bytes / ITEM_BYTES).cast_signed())?;
             insert_items(connection, seq, items)?;
+            store_counts(connection, seq)?;
             entry.insert(connection)
         })
     }
@@ -91,12 +111,20 @@ impl JobStore {
                 job.seq,
             );
             connection.query_row(
-                "UPDATE rr_job SET state = ?, message = ?, plan = ? WHERE seq = ? RETURNING 1",
+                "UPDATE rr_job SET state = ?, message = ?, plan = ?, counts = NULL WHERE seq = ? RETURNING 1",
                 values,
                 |_| Ok(()),
             )?;
+            if job.state != JobState::Running {
+                store_counts(connection, job.seq)?;
+            }
             entry.insert(connection)
         })
+    }
+
+    pub fn set_plan(&mut self, job: &Job) -> Result<()> {
+        let plan = serde_json::json!(job.plan).to_string();
+        self.0.execute("UPDATE rr_job SET plan = ? WHERE seq = ?", (plan, job.seq)).map(drop)
     }
 
     /// Writes the new states of `items`, together with the job's progress and its archive's length.
@@ -105,12 +133,13 @@ impl JobStore {
         self.commit(|connection| {
             let Progress { died_again, skips_trial } = job.progress;
             connection.execute(
-                "UPDATE rr_job SET archive_bytes = ?, died_again = ?, skips_trial = ? WHERE seq = ?",
+                "UPDATE rr_job SET archive_bytes = ?, died_again = ?, skips_trial = ?, counts = NULL WHERE seq = ?",
                 (job.archive_bytes.cast_signed(), died_again.cast_signed(), skips_trial, job.seq),
             )?;
             if is_copy {
-                let done = items.iter().filter(|item| item.state == ItemState::Done);
-                remember(connection, &job.plan.broker, &job.plan.queue, done.map(Item::mark))?;
+                let done = items.iter().filter(|item| item.state == ItemState::Done).map(Item::mark);
+                let edited = done.clone().filter(|_| job.plan.edited).map(Replays::edited);
+                remember(connection, &job.plan.broker, &job.plan.queue, done.chain(edited))?;
             }
             match job.plan.holding_queue {
                 // An item of a job that reads from the queue's head gets its id and target only
@@ -146,21 +175,27 @@ impl JobStore {
     }
 
     /// Newest first.
-    pub fn jobs(&self, state: Option<JobState>, limit: u32) -> Result<Vec<Job>> {
+    pub fn jobs(&self, filter: &JobFilter, limit: u32) -> Result<Vec<Job>> {
         let mut select = self.0.prepare(
-            "SELECT * FROM rr_job WHERE state = coalesce(?, state) ORDER BY seq DESC LIMIT ?",
+            "SELECT * FROM rr_job WHERE (?1 = '[]' OR state IN (SELECT value FROM json_each(?1)))
+            AND (?2 IS NULL OR plan ->> 'queue' = ?2) AND created_at < ?3 ORDER BY seq DESC LIMIT ?4",
         )?;
-        select.query_map((state.map(|state| state.to_string()), limit), read_job)?.collect()
+        let states = serde_json::json!(filter.states).to_string();
+        let before = filter.before.unwrap_or(Timestamp::MAX);
+        select.query_map((states, &filter.queue, before, limit), read_job)?.collect()
     }
 
+    pub fn in_state(&self, state: JobState) -> Result<Vec<Job>> {
+        self.jobs(&JobFilter { states: vec![state], ..JobFilter::default() }, u32::MAX)
+    }
+
+    /// A job that is not running has its counts stored, so that a list of jobs reads no items.
     pub fn counts(&self, job: &Job) -> Result<ItemCounts> {
-        let mut select = self.0.prepare(
-            "SELECT state, reason, count(*) FROM rr_job_item WHERE job = ? GROUP BY state, reason",
-        )?;
-        let counts = select.query_map([job.seq], |row| {
-            Ok((parsed(row, "state", str::parse)?, row.get(1)?, row.get::<_, u32>(2)?.into()))
-        })?;
-        counts.collect::<Result<_>>().map(ItemCounts)
+        let query = format!(
+            "SELECT coalesce((SELECT counts FROM rr_job WHERE seq = ?1), ({COUNT_ITEMS})) AS counts"
+        );
+        let read = |row: &Row| parsed(row, "counts", |text| serde_json::from_str(text));
+        self.0.prepare_cached(&query)?.query_row([job.seq], read).map(ItemCounts)
     }
 
     /// Returns a job's items in queue order, from the position `from` on. An empty `states` matches
@@ -182,6 +217,12 @@ impl JobStore {
             )?
             .collect()
     }
+}
+
+fn store_counts(connection: &Connection, job: i64) -> Result<()> {
+    connection
+        .execute(&format!("UPDATE rr_job SET counts = ({COUNT_ITEMS}) WHERE seq = ?1"), [job])
+        .map(drop)
 }
 
 fn insert_items(connection: &Connection, job: i64, items: &[Item]) -> Result<()> {

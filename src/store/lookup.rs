@@ -2,7 +2,7 @@
 //!
 //! An index on a random id would cost more than all other work on a flow. Instead `rr_flow` is
 //! divided into blocks of consecutive rows, and a summary of each block says whether to scan it: a
-//! Bloom filter of its ids (`rr_block`), and each route's range of start times (`rr_block_route`).
+//! Bloom filter of its ids and labels (`rr_block`), and each route's range of start times (`rr_block_route`).
 //!
 //! - A block with a summary is *sealed*. An unsealed block is always scanned.
 //! - A summary may give false hits, but must never miss a row. So the writer unseals a block when
@@ -10,12 +10,15 @@
 //! - The newest block is not sealed, because it is still filling.
 //! - The hashing is part of the file format.
 
+use std::collections::BTreeSet;
+
 use rusqlite::types::{Value, ValueRef};
 use rusqlite::{Connection, OptionalExtension};
 
 use super::Result;
 use crate::model::conventions::trace_headers::traceparent;
 use crate::model::ids::hash;
+use crate::model::text::show_binary;
 use crate::model::{Flow, FlowId, State, Timestamp};
 
 const BLOCK_ROWS: i64 = 4_096;
@@ -38,7 +41,13 @@ impl Key {
     /// Every key that `text` could stand for, when a user pastes an id from a log.
     pub fn candidates_for(text: &str) -> Vec<Self> {
         let respelt = text.strip_prefix("ID:").map_or_else(|| format!("ID:{text}"), str::to_owned);
-        let spellings = [text.to_owned(), respelt].into_iter();
+        // A binary id is stored as text or as a UUID where it can be, and otherwise in hex.
+        let hex = text.strip_prefix("0x").unwrap_or(text).replace('-', "");
+        let binary = const_hex::decode(hex).map(|bytes| show_binary(&bytes)).ok();
+        let in_other_case = binary.as_ref().map(|_| [text.to_lowercase(), text.to_uppercase()]);
+        let spellings = [text.to_owned(), respelt].into_iter().chain(binary);
+        let spellings =
+            BTreeSet::from_iter(spellings.chain(in_other_case.into_iter().flatten())).into_iter();
         let trace_id =
             const_hex::decode_to_array(text).ok().or_else(|| Some(traceparent(text)?.trace_id));
         spellings
@@ -94,6 +103,9 @@ pub fn outdates(old: &Flow, new: &Flow) -> bool {
     old.correlation_id != new.correlation_id
         || old.request_message_id != new.request_message_id
         || old.trace_id() != new.trace_id()
+        || old.labels.operation != new.labels.operation
+        || old.labels.requester != new.labels.requester
+        || old.labels.responder != new.labels.responder
         || old.request_address != new.request_address
         || old.started_at != new.started_at
         || (is_success(new) && !is_success(old))
@@ -123,17 +135,20 @@ pub fn seal_next(connection: &Connection) -> Result<bool> {
     };
 
     let mut hashes = Vec::new();
+    let mut labels = foldhash::HashSet::default();
     let mut row_count = 0;
-    let mut select = connection.prepare_cached("SELECT id, correlation_id, request_message_id, trace_id, linked_trace_id FROM rr_flow WHERE seq BETWEEN ? AND ?")?;
+    let mut select = connection.prepare_cached("SELECT id, correlation_id, request_message_id, trace_id, linked_trace_id, operation, requester, responder FROM rr_flow WHERE seq BETWEEN ? AND ?")?;
     let mut rows = select.query(rows_of(block))?;
     while let Some(row) = rows.next()? {
         row_count += 1;
         for column in 0..5 {
-            if let Some(hashed) = hash_of(row.get_ref(column)?) {
-                hashes.push(hashed);
-            }
+            hashes.extend(hash_of(row.get_ref(column)?));
+        }
+        for column in 5..8 {
+            labels.extend(hash_of(row.get_ref(column)?));
         }
     }
+    hashes.extend(labels);
 
     let length = SMALLEST_FILTER.max(row_count * FILTER_BYTES_PER_ROW);
     let mut filter = vec![0u8; length];
@@ -198,6 +213,19 @@ pub fn find(connection: &Connection, keys: &[Key]) -> Result<Vec<i64>> {
         }
     }
     Ok(found)
+}
+
+/// Whether a block may hold flows with each of these operations or service names.
+pub fn may_hold_labels(connection: &Connection, block: i64, labels: &[&String]) -> Result<bool> {
+    if labels.is_empty() {
+        return Ok(true);
+    }
+    let mut select = connection.prepare_cached("SELECT filter FROM rr_block WHERE block = ?")?;
+    let found = select.query_row([block], |row| {
+        let filter = row.get_ref(0)?.as_blob().unwrap_or_default();
+        Ok(labels.iter().all(|label| may_hold(filter, hash(0, label.as_bytes()))))
+    });
+    Ok(found.optional()?.unwrap_or(true))
 }
 
 /// A block to scan, with bounds on the start times of the wanted flows in it.

@@ -3,6 +3,7 @@
 
 mod audit;
 mod backup;
+mod calls;
 mod columns;
 mod flows;
 mod jobs;
@@ -17,6 +18,7 @@ mod replays;
 mod restore;
 mod retention;
 mod rollups;
+mod sign_outs;
 mod size_limit;
 mod stats;
 mod streams;
@@ -27,7 +29,8 @@ mod writer;
 
 pub use self::audit::AuditEntry;
 pub use self::backup::back_up;
-pub use self::jobs::{ItemCounts, Job, JobStore};
+pub use self::calls::Calls;
+pub use self::jobs::{ItemCounts, Job, JobFilter, JobStore};
 pub use self::names::BrokerNames;
 pub use self::open::Database;
 pub use self::operations::{OperationTotals, RouteOperations};

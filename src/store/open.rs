@@ -24,10 +24,11 @@ use crate::private_file;
 const SCHEMA: &str = include_str!("../../schema.sql");
 pub(super) const APPLICATION_ID: i64 = 0x6273_6370;
 /// Entry 0 migrates format 1 to format 2, and so on.
-const MIGRATIONS: [&str; 3] = [
+const MIGRATIONS: [&str; 4] = [
     include_str!("../../migrations/2.sql"),
     include_str!("../../migrations/3.sql"),
     include_str!("../../migrations/4.sql"),
+    include_str!("../../migrations/5.sql"),
 ];
 const VERSION: i64 = MIGRATIONS.len() as i64 + 1;
 pub(super) const BUSY_TIMEOUT: Duration = Duration::from_secs(2);

@@ -3,7 +3,7 @@
 //! `rr_flow` is indexed only by time, so a query takes one of three paths:
 //!
 //! - With an id, the blocks' Bloom filters give the rows (see `lookup`).
-//! - With a route, if successes may match, only the blocks that hold the route are scanned.
+//! - With a route or a label, if successes may match, only the blocks that hold it are scanned.
 //! - Otherwise an index on time is used. Flows that did not complete have a partial index.
 //!
 //! All three paths return flows in [`Cursor`] order, and each query reads one database snapshot.
@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::lookup::{self, Key};
 use super::{Database, Result, flows};
 use crate::model::flow::{DeadlineSource, Event, EventKind};
+use crate::model::glob::Glob;
 use crate::model::{Flow, FlowId, Name, State, TimeDelta, Timestamp};
 
 /// A flow's position in time order, for paging: its start, and its id to break ties.
@@ -40,6 +41,16 @@ pub struct FlowFilter {
     pub before: Option<Cursor>,
     pub oldest_first: bool,
     pub operation: Option<String>,
+    #[serde(default)]
+    pub requester: Option<String>,
+    #[serde(default)]
+    pub responder: Option<String>,
+    /// `route` is a pattern.
+    #[serde(default)]
+    pub is_pattern: bool,
+    /// First seen from this time on, which is how totals count a flow.
+    #[serde(default)]
+    pub seen_since: Option<Timestamp>,
 }
 
 impl FlowFilter {
@@ -55,6 +66,16 @@ impl FlowFilter {
         lists.chain(self.any_id.as_deref().map(Key::candidates_for)).collect()
     }
 
+    /// The column and the value of each label that a flow must have.
+    fn labels(&self) -> impl Iterator<Item = (&'static str, &String)> {
+        let labels = [
+            ("operation", &self.operation),
+            ("requester", &self.requester),
+            ("responder", &self.responder),
+        ];
+        labels.into_iter().filter_map(|(column, value)| Some((column, value.as_ref()?)))
+    }
+
     fn may_complete(&self) -> bool {
         self.states.is_empty() || self.states.contains(&State::Completed)
     }
@@ -68,7 +89,7 @@ impl FlowFilter {
         )
     }
 
-    /// The SQL conditions on time, state and operation. They hold only digits, so they need no
+    /// The SQL conditions on time, state and labels. They hold only digits, so they need no
     /// escaping.
     fn conditions(&self) -> Vec<String> {
         let (Timestamp(first), Timestamp(last)) = self.period();
@@ -80,9 +101,11 @@ impl FlowFilter {
             conditions
                 .push(format!("f.state IN ({})", list(self.states.iter().map(|it| *it as i64))));
         }
-        if let Some(operation) = &self.operation {
-            conditions
-                .push(format!("f.operation = CAST(x'{}' AS TEXT)", const_hex::encode(operation)));
+        for (column, value) in self.labels() {
+            conditions.push(format!("f.{column} = CAST(x'{}' AS TEXT)", const_hex::encode(value)));
+        }
+        if let Some(Timestamp(seen_since)) = self.seen_since {
+            conditions.push(format!("f.started_at + f.seen_after >= {seen_since}"));
         }
         // SQLite uses the partial index only if the condition is spelt as it is there.
         if !self.may_complete() {
@@ -120,6 +143,8 @@ impl Reader {
     /// The first flows that pass the filter, without their events.
     pub fn flows(&self, filter: &FlowFilter, limit: u32) -> Result<Vec<StoredFlow>> {
         let _snapshot = self.0.unchecked_transaction()?;
+        let earliest = filter.seen_since.map(|it| self.earliest_seen_since(it)).transpose()?;
+        let filter = &FlowFilter { since: filter.since.max(earliest), ..filter.clone() };
         let mut conditions = filter.conditions();
         let keys = filter.keys();
         for keys in &keys {
@@ -145,17 +170,30 @@ impl Reader {
             .collect()
     }
 
-    /// The ids of the matching routes, separated by commas. Returns `None` if the filter names
-    /// neither a broker nor a route.
+    /// A time before which no flow was sent that was first seen at `seen_since` or later.
+    fn earliest_seen_since(&self, seen_since: Timestamp) -> Result<Timestamp> {
+        // The delay is spelt as it is in the partial index.
+        let query = "SELECT min(?1 - 60000000, coalesce(min(+started_at), ?1)) FROM rr_flow INDEXED BY rr_flow_seen_late
+            WHERE seen_after > 60000000 AND started_at + seen_after >= ?1";
+        self.0.query_row(query, [seen_since], |row| row.get(0))
+    }
+
+    /// The ids of the matching routes, separated by commas. Returns `None` if the filter names no
+    /// broker, route or label.
     fn route_ids(&self, filter: &FlowFilter) -> Result<Option<String>> {
-        if filter.broker.is_none() && filter.route.is_none() {
+        if filter.broker.is_none() && filter.route.is_none() && filter.labels().next().is_none() {
             return Ok(None);
         }
+        let pattern = filter.route.as_deref().filter(|_| filter.is_pattern).map(Glob::new);
+        let exact = filter.route.as_ref().filter(|_| !filter.is_pattern);
         let mut select = self.0.prepare(
-            "SELECT id FROM rr_expectation WHERE broker = coalesce(?, broker) AND request_address = coalesce(?, request_address)",
+            "SELECT id, request_address FROM rr_expectation WHERE broker = coalesce(?, broker) AND request_address = coalesce(?, request_address)",
         )?;
-        let ids = select.query_map((&filter.broker, &filter.route), |row| row.get(0))?;
-        Ok(Some(list(ids.collect::<Result<Vec<i64>>>()?)))
+        let routes =
+            select.query_map((&filter.broker, exact), |row| Ok((row.get(0)?, row.get(1)?)))?;
+        let mut routes = routes.collect::<Result<Vec<(i64, String)>>>()?;
+        routes.retain(|(_, address)| pattern.as_ref().is_none_or(|it| it.matches(address)));
+        Ok(Some(list(routes.into_iter().map(|(id, _)| id))))
     }
 
     /// The cursors and the seq numbers of the first flows that meet `conditions`.
@@ -191,6 +229,7 @@ impl Reader {
             false => blocks.sort_by_key(|block| Reverse(block.latest)),
         }
 
+        let labels: Vec<_> = filter.labels().map(|(_, value)| value).collect();
         let mut found: Vec<(Cursor, i64)> = Vec::new();
         for block in blocks {
             let is_beyond = |(Cursor(last, _), _): &(Cursor, i64)| match filter.oldest_first {
@@ -199,6 +238,9 @@ impl Reader {
             };
             if found.len() == limit as usize && found.last().is_none_or(is_beyond) {
                 break;
+            }
+            if !lookup::may_hold_labels(&self.0, block.block, &labels)? {
+                continue;
             }
             let (first, last) = lookup::rows_of(block.block);
             let in_block = format!("f.seq BETWEEN {first} AND {last} AND {conditions}");

@@ -191,9 +191,9 @@ pub fn rollup_range(connection: &Connection, span: i64) -> Result<Option<(i64, i
 }
 
 fn delete_operations(connection: &Connection, span: i64, before: i64) -> Result<usize> {
-    connection
-        .prepare_cached("DELETE FROM rr_rollup_operation WHERE span = ? AND start < ?")?
-        .execute((span, before))
+    let delete = |statement| connection.prepare_cached(statement)?.execute((span, before));
+    delete("DELETE FROM rr_rollup_call WHERE span = ? AND start < ?")?;
+    delete("DELETE FROM rr_rollup_operation WHERE span = ? AND start < ?")
 }
 
 /// Deletes the rollups of length `span` that start before the second `before`. Deleting minutes

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 use rusqlite::{Connection, OptionalExtension};
 
+use super::calls::{self, CallNames, CallTotals};
 use super::columns::Coded;
 use super::operations::{self, OperationTotals};
 use super::{Result, restore};
@@ -27,6 +28,7 @@ struct Delta {
     verdicts: BTreeMap<(State, Option<Reason>), i64>,
     latencies: Histogram,
     operations: HashMap<Name, OperationTotals>,
+    calls: HashMap<CallNames, CallTotals>,
 }
 
 /// What one transaction adds to the totals, by route and second.
@@ -40,6 +42,10 @@ impl Rollups {
         *delta.verdicts.entry((flow.state, flow.reason)).or_default() += sign;
         if flow.state != State::OrphanedReply {
             delta.seen += sign;
+            let labels = &flow.labels;
+            let names =
+                [&labels.requester, &labels.operation, &labels.responder].map(Option::clone);
+            delta.calls.entry(names).or_default().add_flow(flow, sign);
         }
         if let Some(latency) = flow.latency {
             delta.latencies.add(latency.value, sign);
@@ -108,6 +114,9 @@ pub fn sum_next_hour(connection: &Connection, now: Timestamp) -> Result<bool> {
             totals.write(connection, (HOUR, start, route), &operation)?;
         }
     }
+    for (route, names, totals) in calls::sum(connection, &minutes)? {
+        totals.write(connection, (HOUR, start, route), &names)?;
+    }
     for (route, sum) in &sums {
         sum.write(connection, (HOUR, start, *route))?;
     }
@@ -141,6 +150,9 @@ impl Delta {
 
         for (operation, change) in &self.operations {
             change.write(connection, (span, start, route), operation)?;
+        }
+        for (names, change) in &self.calls {
+            change.write(connection, (span, start, route), names)?;
         }
         // The rollup of an old flow's second may have been deleted by the time the flow is amended,
         // so counts are clamped at zero.

@@ -39,8 +39,14 @@ const ERRORS_FROM: &str = "errors_from";
 const JOB_TABLES: &[&str] =
     &["rr_job", "rr_job_item", "rr_replayed", "sqlite_autoindex_rr_replayed_1", "rr_audit"];
 const SPAN_TABLES: &[&str] = &["rr_outbox", "rr_outbox_in_order"];
-const TOTAL_TABLES: &[&str] =
-    &["rr_rollup", "rr_rollup_state", "rr_rollup_operation", "rr_gap", "rr_gap_by_end"];
+const TOTAL_TABLES: &[&str] = &[
+    "rr_rollup",
+    "rr_rollup_state",
+    "rr_rollup_operation",
+    "rr_rollup_call",
+    "rr_gap",
+    "rr_gap_by_end",
+];
 
 #[derive(Debug)]
 pub struct SizeLimit {

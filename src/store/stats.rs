@@ -6,6 +6,7 @@ use rusqlite::{Connection, OptionalExtension, Row};
 
 use serde::{Deserialize, Serialize};
 
+use super::calls::{self, Calls};
 use super::operations::{self, RouteOperations};
 use super::rollups::{self, HOUR, MINUTE, SECOND};
 use super::{Reader, Result};
@@ -156,14 +157,36 @@ impl Reader {
         let _snapshot = self.0.unchecked_transaction()?;
         let sums =
             operations::sum(&self.0, &window.rollups(i64::MAX, rollups::hours_until(&self.0)?))?;
-        let mut select =
-            self.0.prepare("SELECT broker, request_address FROM rr_expectation WHERE id = ?")?;
         let mut routes = RouteOperations::new();
         for (id, operations) in sums {
-            let route = select.query_row([id], |row| Ok((row.get(0)?, row.get(1)?))).optional()?;
-            routes.extend(route.map(|route| (route, operations)));
+            routes.extend(self.route(id)?.map(|route| (route, operations)));
         }
         Ok(routes)
+    }
+
+    pub fn calls(&self, window: Window) -> Result<Calls> {
+        let _snapshot = self.0.unchecked_transaction()?;
+        let rollups = window.rollups(i64::MAX, rollups::hours_until(&self.0)?);
+        let mut calls = Calls::new();
+        for (id, names, totals) in calls::sum(&self.0, &rollups)? {
+            calls.extend(self.route(id)?.map(|(broker, route)| ((broker, route, names), totals)));
+        }
+        Ok(calls)
+    }
+
+    /// A route's broker and address.
+    fn route(&self, id: i64) -> Result<Option<(Name, Name)>> {
+        let query = "SELECT broker, request_address FROM rr_expectation WHERE id = ?";
+        self.0
+            .prepare_cached(query)?
+            .query_row([id], |row| Ok((row.get(0)?, row.get(1)?)))
+            .optional()
+    }
+
+    /// The broker and address of each route that has been traced, those that still are first.
+    pub fn route_names(&self) -> Result<Vec<(Name, Name)>> {
+        let query = "SELECT broker, request_address FROM rr_expectation WHERE request_address <> '' ORDER BY retired <> 0";
+        self.0.prepare(query)?.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
     }
 
     /// Returns the series of each route, on any broker, that has one of these addresses.

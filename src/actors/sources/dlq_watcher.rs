@@ -170,7 +170,7 @@ impl DlqWatcher {
                 ControlFlow::Break(())
             }
         };
-        self.0.node.queue_reader.scan(&queue.name, None, &mut visit).await?;
+        self.0.node.queue_reader.summaries(&queue.name, &mut visit).await?;
 
         watched.newest_id = newest_id;
         if observations.len() < MAX_OBSERVATIONS_AT_ONCE {

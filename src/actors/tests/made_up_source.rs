@@ -14,7 +14,7 @@ use crate::actors::{Pipeline, WatchedBroker};
 use crate::brokers::checks::{CleanupReport, DoctorReport};
 use crate::brokers::repair::{
     Batch, DlqDiscovery, Journal, Limits, MessageTransport, QueueMutator, QueueReader,
-    ReplayMonitor, Transfer, Transports, Visitor,
+    ReplayMonitor, Scan, ScanVisitor, Transfer, Transports, Visitor,
 };
 use crate::brokers::{
     Broker, BrokerError, CaptureSource, Copies, Node, NodeHealth, NodeStatus, StatsSource, Tap,
@@ -211,12 +211,7 @@ impl QueueReader for NoQueues {
         Ok(None)
     }
 
-    async fn scan(
-        &self,
-        _: &str,
-        _: Option<&str>,
-        _: Visitor<'_, MessageSummary>,
-    ) -> Result<ScanEnd, BrokerError> {
+    async fn scan(&self, _: Scan<'_>, _: ScanVisitor<'_>) -> Result<ScanEnd, BrokerError> {
         no_queue()
     }
 }

@@ -8,6 +8,7 @@ mod connection;
 mod control;
 mod conversion;
 pub mod core;
+mod death_times;
 mod dlq;
 mod doctor;
 #[cfg(feature = "internals")]
@@ -121,8 +122,13 @@ impl Artemis {
             }
         });
         let nodes: Vec<Parts> = nodes.collect();
-        let clients =
-            nodes.iter().map(|it| NodeClient::new(it.connection.clone(), it.settings.clone()));
+        let clients = nodes.iter().map(|it| {
+            NodeClient::new(
+                it.connection.clone(),
+                it.settings.clone(),
+                it.stats.death_times.clone(),
+            )
+        });
         Ok(Self { dlqs: ArtemisDlq::for_nodes(clients), nodes, cluster, config: config.clone() })
     }
 }

@@ -19,7 +19,7 @@ use super::control::Control;
 use super::listing::{self, QueueRow};
 use super::selector;
 use crate::brokers::BrokerError;
-use crate::brokers::repair::{Browsed, Page, Visitor};
+use crate::brokers::repair::{Browsed, Page, Scan, ScanVisitor, Visitor};
 use crate::model::explain::plural::{agreeing, counted};
 use crate::model::message::Message;
 use crate::model::repair::{MessageSummary, ScanEnd};
@@ -45,11 +45,22 @@ impl Scanner {
         filter: Option<&str>,
         visit: Visitor<'_, MessageSummary>,
     ) -> Result<ScanEnd, BrokerError> {
+        let scan = Scan { queue, selector: filter, ..Scan::default() };
+        self.scan(scan, &mut |summary, _| visit(summary)).await
+    }
+
+    pub async fn scan(
+        &self,
+        scan: Scan<'_>,
+        visit: ScanVisitor<'_>,
+    ) -> Result<ScanEnd, BrokerError> {
+        let Scan { queue, selector, needs_contents, .. } = scan;
+        let bodies = if needs_contents { Bodies::Whole } else { Bodies::None };
         let mut visited = Vec::new();
         let mut is_first = true;
         loop {
             let mut cursor =
-                Cursor::open(&self.connection, queue, filter, Bodies::None, usize::MAX).await?;
+                Cursor::open(&self.connection, queue, selector, bodies, usize::MAX).await?;
             let mut earlier = std::mem::take(&mut visited);
             earlier.sort_unstable();
             while let Some(entry) = cursor.next().await? {
@@ -59,7 +70,7 @@ impl Scanner {
                 if visited.len() < MAX_REMEMBERED {
                     visited.push(entry.id());
                 }
-                if visit(cursor.summary(entry)).is_break() {
+                if cursor.visit(entry, visit).await?.is_break() {
                     cursor.close().await;
                     return Ok(ScanEnd::Complete);
                 }

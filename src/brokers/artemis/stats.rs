@@ -9,6 +9,7 @@ use super::address_settings::AddressSettings;
 use super::cluster::Cluster;
 use super::connection::Connection;
 use super::control::Control;
+use super::death_times::{DeathTimes, Reading};
 use super::listing::{self, QueueRow};
 use super::naming::{self, Acceptor, Naming};
 use super::service_name::service_name;
@@ -26,6 +27,7 @@ use crate::{clock, lock};
 const PAUSE_AFTER_CHURN: TimeDelta = TimeDelta::seconds(3);
 /// How long temporary queues are left out after a listing had more than `MAX_QUEUES` queues.
 const PAUSE_AFTER_EXCESS: TimeDelta = TimeDelta::minutes(1);
+const LISTING_RETRIES: usize = 3;
 /// A reload of the broker's configuration can change its acceptors.
 const ACCEPTORS_MAX_AGE: TimeDelta = TimeDelta::minutes(10);
 /// The first version whose management shows its acceptors.
@@ -73,6 +75,7 @@ pub struct StatsReader {
     lasting_only_until: Mutex<Timestamp>,
     /// The number of queues, temporary ones included, when those were last listed.
     queue_count: Mutex<usize>,
+    pub death_times: Arc<Mutex<DeathTimes>>,
     pub health: HealthSlot,
 }
 
@@ -93,6 +96,7 @@ impl StatsReader {
             acceptors: Mutex::default(),
             lasting_only_until: Mutex::default(),
             queue_count: Mutex::default(),
+            death_times: Arc::default(),
             health,
         }
     }
@@ -162,12 +166,20 @@ impl StatsReader {
             };
             *lock(&self.lasting_only_until) = now + pause;
         }
-        let lasting = listing::non_temporary_queues(link).await?;
+        let mut lasting = listing::non_temporary_queues(link).await;
+        // Other queues are deleted too, if less often.
+        for _ in 0..LISTING_RETRIES {
+            if matches!(lasting, Err(CoreError::Management(_))) {
+                lasting = listing::non_temporary_queues(link).await;
+            }
+        }
+        let lasting = lasting?;
         Ok((lasting.rows, lasting.is_exhaustive, false))
     }
 
     async fn read_queues(&self, link: &Control) -> core::Result<QueueSnapshot> {
         let asked_at = clock::now();
+        let id_before = link.newest_message_id();
         let (rows, is_exhaustive, has_all_temporary) = self.list_queues(link, asked_at).await?;
         let node = self.node;
         let connection = link.number;
@@ -199,6 +211,17 @@ impl StatsReader {
                 queues.push(self.reading(row));
             }
         }
+        let removals = snapshot
+            .queues()
+            .map(|(_, it)| it.counters.dead_lettered.wrapping_add(it.counters.expired));
+        let arrivals =
+            snapshot.queues().filter(|(_, it)| it.kind.is_dlq()).map(|(_, it)| it.counters.added);
+        lock(&self.death_times).add(Reading {
+            connection,
+            ids: id_before..link.newest_message_id(),
+            dead_lettered: removals.chain(arrivals).fold(0, u64::wrapping_add),
+            at: answered_at,
+        });
         Ok(snapshot)
     }
 

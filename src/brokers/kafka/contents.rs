@@ -8,10 +8,11 @@ use super::dlq::headers;
 use super::publisher::Outgoing;
 use super::view::{self, Conventions};
 use crate::clock;
+use crate::model::body::{Body, Contents, is_encoding_header};
 use crate::model::conventions::Headers;
 use crate::model::conventions::dead_letters::{Declared, topics};
 use crate::model::message::{BodyType, Header, Message, Transport, Typed};
-use crate::model::repair::{MessageSummary, Origin};
+use crate::model::repair::{Changes, MessageSummary, Origin};
 use crate::model::text::{as_plain_text, show_binary};
 use crate::model::{Name, Timestamp};
 use crate::protocols::kafka_record::Record;
@@ -73,18 +74,42 @@ pub fn describe(
     message
 }
 
-/// The value that a filter compares for the header or property `name`.
-pub fn value_of(record: &Record, name: &str, conventions: &Conventions) -> Option<String> {
-    let header = record.header(name).map(|value| match typed(name, Some(value)) {
-        Typed::Bytes(bytes) => show_binary(&bytes),
-        other => Header::new(name, other).text(),
-    });
-    header.or_else(|| match name {
-        "key" => record.key.map(show_binary),
-        "partition" => Some(record.partition.to_string()),
-        "correlation_id" => conventions.shown_id(record),
-        _ => None,
-    })
+/// A record that a scan is passing.
+pub struct Scanned<'a, 'r> {
+    pub record: &'a Record<'r>,
+    pub node: &'a str,
+    pub conventions: &'a Conventions,
+}
+
+impl Contents for Scanned<'_, '_> {
+    fn body(&self) -> Option<Body<'_>> {
+        let Record { headers, value, .. } = self.record;
+        let encoding = headers.iter().find(|(name, _)| is_encoding_header(name));
+        Some(Body {
+            bytes: value.unwrap_or_default().into(),
+            content_type: self.record.text(CONTENT_TYPE),
+            content_encoding: encoding.and_then(|(_, value)| as_plain_text((*value)?)),
+            is_text: false,
+        })
+    }
+
+    fn value_of(&self, name: &str) -> Option<String> {
+        let record = self.record;
+        let header = record.header(name).map(|value| match typed(name, Some(value)) {
+            Typed::Bytes(bytes) => show_binary(&bytes),
+            other => Header::new(name, other).text(),
+        });
+        header.or_else(|| match name {
+            "key" => record.key.map(show_binary),
+            "partition" => Some(record.partition.to_string()),
+            "correlation_id" => self.conventions.shown_id(record),
+            _ => None,
+        })
+    }
+
+    fn to_message(&self) -> Message {
+        describe(self.record, self.node, usize::MAX, self.conventions)
+    }
 }
 
 pub fn summary(record: &Record, conventions: &Conventions) -> MessageSummary {
@@ -102,19 +127,28 @@ pub fn summary(record: &Record, conventions: &Conventions) -> MessageSummary {
         request.asks_for_reply().is_some().then(|| Box::new(request))
     };
     let candidate = Candidate::with_failure(record, &failure);
+    let place = failure.origin.clone();
+    let mut origin = Origin { address: place.clone(), queue: place, ..Origin::default() };
+    origin.set_cause(failure.cause.as_ref(), failure.text.as_ref());
     MessageSummary {
         id: record.id(),
         handle: candidate.to_handle(),
         identity: Some(candidate.identity),
         request: failure.origin.as_ref().and_then(request),
-        origin: Origin {
-            address: failure.origin.clone(),
-            queue: failure.origin,
-            cause: failure.cause,
-        },
+        origin,
         sent_at,
+        died_at: failure.failed_at.or(record.timestamp.filter(|_| failure.is_stamped_at_failure)),
+        error_text: failure.text,
         ..MessageSummary::default()
     }
+}
+
+/// Applies an edit to a copy.
+pub fn edited(mut copy: Outgoing, changes: &Changes) -> Result<Outgoing, String> {
+    let added = outgoing(&Message { headers: changes.headers.clone(), ..Message::default() })?;
+    copy.headers.retain(|(name, _)| !changes.drops(name.as_bytes()));
+    copy.headers.extend(added.headers);
+    Ok(Outgoing { value: changes.body.clone().or(copy.value), ..copy })
 }
 
 /// Returns a dead letter's copy, with no partition yet, or why it cannot be copied. A copy for the

@@ -15,7 +15,7 @@ use crate::brokers::BrokerError;
 use crate::model::conventions::dead_letters::names::topic_name;
 use crate::model::text::printable;
 use crate::model::{Name, Timestamp};
-use crate::protocols::kafka_record::Record;
+use crate::protocols::kafka_record::{Record, place};
 
 const FETCH_TIMEOUT: Duration = Duration::from_secs(15);
 const LARGEST_FETCH: usize = 512 << 10;
@@ -92,6 +92,18 @@ impl OffsetRanges {
             offsets.start = if first < 0 { offsets.end } else { first };
         }
         Ok(self)
+    }
+
+    /// Keeps the records whose ids lie from `first` through `last`.
+    pub fn of_ids(self, first: i64, last: i64) -> Self {
+        let (first, last) = (place(first), place(last));
+        self.within(|partition| match partition {
+            _ if !(first.0..=last.0).contains(&partition) => 0..0,
+            _ => {
+                let start = if partition == first.0 { first.1 } else { 0 };
+                start..if partition == last.0 { last.1 + 1 } else { i64::MAX }
+            }
+        })
     }
 
     /// Narrows each partition's range to what lies within `wanted`.

@@ -18,15 +18,17 @@ use super::range_scan::total;
 use super::topic_discovery::{TopicDiscovery, Watermarks};
 use crate::brokers::health::HealthSlot;
 use crate::brokers::{BrokerError, Consumer, NodeStatus, StatsSource, Topology};
-use crate::clock;
 use crate::config::{BrokerConfig, Live};
 use crate::model::route::RouteRules;
 use crate::model::stats::queue_snapshot::{
     AddressStats, CounterSemantics, Counters, QueueKind, QueueStats,
 };
 use crate::model::topology::{GroupLag, Layout, LayoutKind, LayoutSource, Members, partition_name};
-use crate::model::{Interval, Name, QueueSnapshot};
+use crate::model::{Interval, Name, QueueSnapshot, TimeDelta, Timestamp};
+use crate::{clock, lock};
 
+/// A new topic or a change of leader also fails a request, but not for this long.
+const SILENCE: TimeDelta = TimeDelta::seconds(3);
 /// In a cluster with more partitions than this, only the traced topics are laid out.
 const MAX_LAID_OUT: usize = 5_000;
 /// A snapshot of more partitions than this is reused for a while.
@@ -53,6 +55,8 @@ pub struct StatsReader {
     groups_per_round: usize,
     /// Locked while a snapshot is taken. Holds the time until which the latest snapshot is fresh.
     turn: tokio::sync::Mutex<Instant>,
+    /// Since when each broker has answered for none of its partitions.
+    silent_since: std::sync::Mutex<BTreeMap<i32, Timestamp>>,
 }
 
 impl StatsReader {
@@ -74,6 +78,7 @@ impl StatsReader {
             rules: config.routes.clone(),
             groups_per_round: (calls as usize / 2).max(1),
             turn: Instant::now().into(),
+            silent_since: Default::default(),
         }
     }
 
@@ -117,6 +122,31 @@ impl StatsReader {
             Instant::now() + PAUSE_PER_PARTITION * partitions.saturating_sub(FEW_PARTITIONS) as u32;
         self.latest.send_replace(Some(offset_snapshot.clone()));
         Ok(offset_snapshot)
+    }
+
+    /// The brokers that have answered for none of their partitions for a while. A cluster that has
+    /// lost its controllers' quorum elects no new leaders, and goes on listing a dead broker.
+    fn unreachable<'a>(
+        &self,
+        topics: impl IntoIterator<Item = (&'a Name, &'a Vec<Replicas>)>,
+    ) -> Vec<i32> {
+        let Some(latest) = self.latest.borrow().clone() else { return Vec::new() };
+        let mut has_answered = BTreeMap::<i32, bool>::new();
+        for (topic, partitions) in topics {
+            let offsets = latest.watermarks.get(topic).into_iter().flatten();
+            for (leader, offsets) in partitions.iter().map(|it| it.leader).zip(offsets) {
+                if let Some(leader) = leader {
+                    *has_answered.entry(leader).or_default() |= offsets.is_some();
+                }
+            }
+        }
+        let read_at = latest.read.through;
+        let mut silent_since = lock(&self.silent_since);
+        silent_since.retain(|id, _| has_answered.get(id) == Some(&false));
+        let silent = has_answered.into_iter().filter(|(_, has_answered)| !has_answered);
+        let is_lasting =
+            |id: &i32| read_at - *silent_since.entry(*id).or_insert(read_at) >= SILENCE;
+        silent.map(|(id, _)| id).filter(is_lasting).collect()
     }
 
     pub fn kind_of(&self, topic: &str) -> QueueKind {
@@ -231,8 +261,10 @@ impl Topology for StatsReader {
     async fn layout(&self) -> Result<Layout, BrokerError> {
         let metadata = self.connection.link().await?.metadata();
         let traced = self.traced.borrow().clone();
+        let unreachable = self.unreachable(&metadata.topics);
         let is_small = metadata.partition_count() <= MAX_LAID_OUT;
         let is_shown = |topic: &Name| is_small || traced.contains_key(topic);
+        let members = |replicas| members(replicas, &unreachable);
         let streams = metadata.topics.iter().filter(|(topic, _)| is_shown(topic)).flat_map(
             |(topic, partitions)| {
                 partitions
@@ -248,6 +280,7 @@ impl Topology for StatsReader {
             nodes: metadata
                 .brokers
                 .iter()
+                .filter(|(id, _)| !unreachable.contains(id))
                 .map(|(id, address)| (node_name(id), Some(address.to_string().into())))
                 .collect(),
             streams: streams.collect(),
@@ -264,9 +297,11 @@ fn node_name(id: &i32) -> Name {
     id.to_string().into()
 }
 
-fn members(Replicas { leader, all, in_sync }: &Replicas) -> Members {
+fn members(Replicas { leader, all, in_sync }: &Replicas, unreachable: &[i32]) -> Members {
+    let leader = &leader.filter(|id| !unreachable.contains(id));
     // The last replica to stop is still listed as in sync.
-    let is_in_sync = |id: &&i32| leader.is_some() && in_sync.contains(id);
+    let is_in_sync =
+        |id: &&i32| leader.is_some() && in_sync.contains(id) && !unreachable.contains(id);
     let followers = || all.iter().filter(|id| Some(**id) != *leader);
     Members {
         leader: leader.as_ref().map(node_name),

@@ -12,12 +12,11 @@ use super::range_scan::{OffsetRanges, RangeScan};
 use super::view::LiveConventions;
 use super::{errors, publisher};
 use crate::brokers::BrokerError;
-use crate::brokers::filter::Filter;
 use crate::brokers::repair::{Browsed, MessageTransport, Page, Transports};
 use crate::model::Name;
 use crate::model::message::{Message, Transport};
 use crate::model::repair::{MessageSummary, QueueState};
-use crate::protocols::kafka_record::{Record, place};
+use crate::protocols::kafka_record::Record;
 
 #[derive(Clone)]
 pub struct Messages {
@@ -31,11 +30,6 @@ impl Messages {
         contents::describe(record, &self.node, largest_body, &self.conventions.get())
     }
 
-    pub fn matches(&self, filter: &Filter, record: &Record) -> bool {
-        filter.matches(|name| contents::value_of(record, name, &self.conventions.get()))
-    }
-
-    /// A scan of the records whose ids lie from `first` through `last`.
     async fn range_scan(
         &self,
         topic: &str,
@@ -43,16 +37,7 @@ impl Messages {
         last: i64,
     ) -> Result<RangeScan, BrokerError> {
         let link = self.connection.link().await?;
-        let first = place(first);
-        let last = place(last);
-        let ranges =
-            OffsetRanges::existing(&link, topic).await?.within(|partition| match partition {
-                _ if !(first.0..=last.0).contains(&partition) => 0..0,
-                _ => {
-                    let start = if partition == first.0 { first.1 } else { 0 };
-                    start..if partition == last.0 { last.1 + 1 } else { i64::MAX }
-                }
-            });
+        let ranges = OffsetRanges::existing(&link, topic).await?.of_ids(first, last);
         RangeScan::new(&self.connection, &link, ranges)
     }
 }
@@ -70,18 +55,13 @@ impl MessageTransport for Messages {
     }
 
     async fn browse(&self, topic: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError> {
-        let filter = Filter::parse(page.filter.as_deref())?;
         let mut browsed = Vec::new();
         let mut range_scan = self
             .range_scan(topic, i64::try_from(page.offset).unwrap_or(i64::MAX), i64::MAX)
             .await?;
         let read = range_scan.each(|record| {
-            if self.matches(&filter, record) {
-                browsed.push((
-                    self.describe(record, LARGEST_BODY),
-                    contents::summary(record, &self.conventions.get()),
-                ));
-            }
+            let summary = contents::summary(record, &self.conventions.get());
+            browsed.push((self.describe(record, LARGEST_BODY), summary));
             if browsed.len() < page.limit {
                 ControlFlow::Continue(())
             } else {
@@ -113,26 +93,41 @@ impl MessageTransport for Messages {
     }
 
     async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
-        let link = self.connection.link().await?;
-        let record = contents::outgoing(message).map_err(BrokerError::input)?;
-        let topic = &queue.name;
-        let outcomes =
-            publisher::publish(&self.connection, &link, &queue.name, vec![record]).await?;
-        outcomes.into_iter().try_for_each(|it| it.map(drop)).map_err(|code| {
-            match publisher::error_of_record(code) {
-                Some(why) => {
-                    BrokerError::input(format!("the message was not sent to {topic}, as {why}"))
-                }
-                None if code == Code::UnknownPartition => BrokerError::input(format!(
-                    "the message was not sent to {topic}, as {}",
-                    publisher::NO_PARTITION
-                )),
-                None if publisher::is_refusal(code) => errors::of_topic(topic, "Write", code),
-                None => BrokerError::transient(format!(
-                    "the broker did not confirm the message ({code}), and it may have arrived"
-                ))
-                .with_remedy(format!("browse {topic} before you send it again")),
+        let outcomes = self.send_all(queue, std::slice::from_ref(message)).await;
+        outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))
+    }
+
+    async fn send_all(
+        &self,
+        queue: &QueueState,
+        messages: &[Message],
+    ) -> Vec<Result<Option<i64>, BrokerError>> {
+        let published = async {
+            let link = self.connection.link().await?;
+            let records = messages.iter().map(contents::outgoing).collect::<Result<_, _>>();
+            let records = records.map_err(BrokerError::input)?;
+            publisher::publish(&self.connection, &link, &queue.name, records).await
+        };
+        let outcome = |receipt: super::producer::Receipt| match receipt {
+            Ok((partition, offset)) => {
+                Ok(Some(Record { partition, offset, ..Record::default() }.id()))
             }
-        })
+            Err(code) => Err(send_error(&queue.name, code)),
+        };
+        published
+            .await
+            .map_or_else(|error| vec![Err(error)], |all| all.into_iter().map(outcome).collect())
+    }
+}
+
+fn send_error(topic: &str, code: Code) -> BrokerError {
+    let no_partition = (code == Code::UnknownPartition).then_some(publisher::NO_PARTITION);
+    match publisher::error_of_record(code).or(no_partition) {
+        Some(why) => BrokerError::input(format!("the message was not sent to {topic}, as {why}")),
+        None if publisher::is_refusal(code) => errors::of_topic(topic, "Write", code),
+        None => BrokerError::transient(format!(
+            "the broker did not confirm the message ({code}), and it may have arrived"
+        ))
+        .with_remedy(format!("browse {topic} before you send it again")),
     }
 }

@@ -30,6 +30,8 @@ pub const TOPIC: QueueSemantics = QueueSemantics {
     counts_throughput: false,
     moves_atomically: false,
     has_keys: true,
+    has_selectors: false,
+    expires_on_request: false,
 };
 
 /// The routes and their interpreter. Both stay fixed while a batch is read.

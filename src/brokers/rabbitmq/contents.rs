@@ -8,7 +8,9 @@ use lapin::types::{AMQPValue, DecimalValue, FieldTable, ShortString};
 
 use crate::brokers::rabbitmq::view::sent_at;
 use crate::model::Timestamp;
+use crate::model::body::{Body, Contents};
 use crate::model::message::{BodyType, Header, Message, Transport, Typed};
+use crate::model::repair::Changes;
 
 /// The largest body that is included in a list of messages.
 pub const LARGEST_BODY: usize = 32 << 10;
@@ -48,6 +50,46 @@ pub fn describe(delivery: &Delivery, id: i64, largest_body: usize) -> Message {
     message
 }
 
+/// A message that a scan is passing.
+pub struct Scanned<'a> {
+    pub delivery: &'a Delivery,
+    pub id: i64,
+}
+
+impl Contents for Scanned<'_> {
+    fn body(&self) -> Option<Body<'_>> {
+        let Delivery { data, properties, .. } = self.delivery;
+        Some(Body {
+            bytes: data.into(),
+            content_type: properties.content_type().as_ref().map(ShortString::as_str),
+            content_encoding: properties.content_encoding().as_ref().map(ShortString::as_str),
+            is_text: false,
+        })
+    }
+
+    fn value_of(&self, name: &str) -> Option<String> {
+        value_of(self.delivery, name)
+    }
+
+    fn to_message(&self) -> Message {
+        describe(self.delivery, self.id, usize::MAX)
+    }
+}
+
+/// Applies an edit to a message that is about to be copied.
+pub fn edit(delivery: &mut Delivery, changes: &Changes) -> Result<(), String> {
+    let added = properties(&Message { headers: changes.headers.clone(), ..Message::default() })?;
+    let kept = delivery.properties.headers().iter().flatten();
+    let kept = kept.filter(|(name, _)| !changes.drops(name.as_str().as_bytes()));
+    let headers = kept.chain(added.headers().iter().flatten());
+    let headers: BTreeMap<_, _> = headers.map(|(name, it)| (name.clone(), it.clone())).collect();
+    delivery.properties = delivery.properties.clone().with_headers(headers.into());
+    if let Some(body) = &changes.body {
+        delivery.data.clone_from(body);
+    }
+    Ok(())
+}
+
 /// The properties that are text, by name.
 pub fn texts(properties: &BasicProperties) -> impl Iterator<Item = (&'static str, &ShortString)> {
     let texts = [
@@ -73,11 +115,14 @@ fn named_properties(properties: &BasicProperties) -> BTreeMap<String, String> {
 }
 
 /// A header, or else a property, as text.
-pub fn value_of(properties: &BasicProperties, name: &str) -> Option<String> {
+pub fn value_of(delivery: &Delivery, name: &str) -> Option<String> {
+    let properties = &delivery.properties;
     let header = properties.headers().as_ref().and_then(|headers| headers.inner().get(name));
-    header
-        .map(|value| Header::new(name, typed(value)).text())
-        .or_else(|| named_properties(properties).remove(name))
+    header.map(|value| Header::new(name, typed(value)).text()).or_else(|| match name {
+        "exchange" => Some(delivery.exchange.to_string()),
+        "routing_key" => Some(delivery.routing_key.to_string()),
+        _ => named_properties(properties).remove(name),
+    })
 }
 
 fn typed(value: &AMQPValue) -> Typed {

@@ -80,11 +80,8 @@ impl MessageTransport for OverAmqp {
     async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError> {
         let mut browsed = Vec::new();
         let mut to_skip = page.offset;
-        let read = self.queues.read(
-            queue,
-            page.filter.as_deref(),
-            page.offset.saturating_add(page.limit),
-            |delivery, summary| {
+        let read =
+            self.queues.read(queue, page.offset.saturating_add(page.limit), |delivery, summary| {
                 match to_skip.checked_sub(1) {
                     Some(rest) => to_skip = rest,
                     None => {
@@ -96,8 +93,7 @@ impl MessageTransport for OverAmqp {
                 } else {
                     ControlFlow::Break(())
                 }
-            },
-        );
+            });
         read.await.map(|_| browsed)
     }
 
@@ -107,7 +103,7 @@ impl MessageTransport for OverAmqp {
 
     async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, BrokerError> {
         let mut found = None;
-        let read = self.queues.read(queue, None, 0, |delivery, summary| {
+        let read = self.queues.read(queue, 0, |delivery, summary| {
             found = (summary.id == id).then(|| (self.describe(delivery, id, usize::MAX), summary));
             if found.is_none() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         });

@@ -1,16 +1,23 @@
 //! The flags of `messages`, `dlq` and `jobs`.
 
-use crate::cli::agent_flags::AgentFlags;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 
+use crate::cli::agent_flags::AgentFlags;
+use crate::cli::text::local_time;
+use crate::model::repair::Select;
+
 #[derive(Debug, Subcommand)]
 pub enum Messages {
-    /// List a queue's waiting messages
+    /// List or search a queue's waiting messages
     Browse(Browse),
     /// Show one message whole
     Show(Show),
+    /// Copy messages to a file, and leave them in the queue
+    Export(Export),
+    /// Replay one dead letter with a changed body or headers
+    Edit(Edit),
     /// Send a message, or restore an archive
     Send(Send),
     /// Move messages to another queue
@@ -39,8 +46,14 @@ pub enum Dlq {
     Groups {
         queue: String,
         #[command(flatten)]
+        selection: Box<Selection>,
+        #[command(flatten)]
         place: Place,
     },
+    /// Copy dead letters to a file, and leave them in the queue
+    Export(Export),
+    /// Replay one dead letter with a changed body or headers
+    Edit(Edit),
     /// Send dead letters back to the queues that they came from
     Replay(Job),
     /// Archive and remove dead letters
@@ -56,21 +69,127 @@ pub struct Place {
     pub agent: AgentFlags,
 }
 
+/// Which messages. All that is given must hold.
+#[derive(Debug, Args)]
+pub struct Selection {
+    /// Only those whose readable body has this text
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    contains: Option<String>,
+    /// Only those whose JSON body has this, such as customer.id=4711; repeat it for more
+    #[arg(long, value_name = "PATH=VALUE")]
+    field: Vec<String>,
+    /// Only those with this header or property; repeat it for more
+    #[arg(long, value_name = "NAME=VALUE")]
+    header: Vec<String>,
+    /// Only those whose cause or error has this text
+    #[arg(long, value_name = "TEXT")]
+    cause: Option<String>,
+    /// Only this group of `dlq groups`, or those from this queue or address
+    #[arg(long)]
+    group: Option<String>,
+    /// Only those that match this JMS selector; on RabbitMQ and Kafka, name = 'value' AND …
+    #[arg(long)]
+    filter: Option<String>,
+    /// Only those dead-lettered from this time on (06:17), or this long ago (10m)
+    #[arg(long, value_name = "TIME", value_parser = local_time)]
+    died_since: Option<String>,
+    /// Only those dead-lettered before this time
+    #[arg(long, value_name = "TIME", value_parser = local_time)]
+    died_until: Option<String>,
+    /// Only those sent from this time on
+    #[arg(long, value_name = "TIME", value_parser = local_time)]
+    since: Option<String>,
+    /// Only those sent before this time
+    #[arg(long, value_name = "TIME", value_parser = local_time)]
+    until: Option<String>,
+    /// Only on this node
+    #[arg(long, value_name = "HOST:PORT")]
+    node: Option<String>,
+}
+
+impl From<Selection> for Select {
+    fn from(selection: Selection) -> Self {
+        let Selection {
+            contains,
+            field,
+            header,
+            cause,
+            group,
+            filter,
+            died_since,
+            died_until,
+            since,
+            until,
+            node,
+        } = selection;
+        Self {
+            contains,
+            field,
+            header,
+            cause,
+            group,
+            filter,
+            died_since,
+            died_until,
+            since,
+            until,
+            node,
+            ..Self::default()
+        }
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct Export {
+    pub queue: String,
+    #[command(flatten)]
+    pub selection: Selection,
+    /// Only the first so many
+    #[arg(long, short = 'n', value_name = "N")]
+    pub limit: Option<String>,
+    /// Write to this new file, instead of standard output
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    #[command(flatten)]
+    pub place: Place,
+}
+
+#[derive(Debug, Args)]
+#[command(after_help = "With no change given, the body opens in $VISUAL or $EDITOR.")]
+pub struct Edit {
+    pub queue: String,
+    /// The id that `browse` shows
+    pub id: String,
+    /// The new body, as text
+    #[arg(long, value_name = "TEXT", conflicts_with = "body_file")]
+    pub body: Option<String>,
+    /// A file with the new body
+    #[arg(long, value_name = "FILE")]
+    pub body_file: Option<PathBuf>,
+    /// A header to set, such as region=eu or retries:int=3; repeat it for more
+    #[arg(long, short = 'H', value_name = "NAME[:TYPE]=VALUE")]
+    pub header: Vec<String>,
+    /// A header to leave out; repeat it for more
+    #[arg(long, value_name = "NAME")]
+    pub remove_header: Vec<String>,
+    /// Only on this node
+    #[arg(long, value_name = "HOST:PORT")]
+    pub node: Option<String>,
+    #[command(flatten)]
+    pub run: JobFlags,
+}
+
 #[derive(Debug, Args)]
 pub struct Browse {
     pub queue: String,
-    /// Only those that match this JMS selector; on RabbitMQ and Kafka, name = 'value' AND …
-    #[arg(long)]
-    pub filter: Option<String>,
+    #[command(flatten)]
+    pub selection: Selection,
     /// How many to pass over; in a stream or a topic, the id to start from
     #[arg(long, value_name = "N")]
     pub offset: Option<String>,
     /// How many to show [default: 50]
     #[arg(long, short = 'n', value_name = "N")]
     pub limit: Option<String>,
-    /// Only on this node
-    #[arg(long, value_name = "HOST:PORT")]
-    pub node: Option<String>,
     #[command(flatten)]
     pub place: Place,
 }
@@ -100,7 +219,7 @@ pub struct Send {
     /// A file whose bytes are the body of a bytes message
     #[arg(long, value_name = "FILE")]
     pub body_file: Option<PathBuf>,
-    /// An archive, or messages as `show --json` prints them
+    /// An archive or an export, or messages as `show` and `browse` print them with --json
     #[arg(long, value_name = "FILE", conflicts_with_all = ["header", "content_type"])]
     pub file: Option<PathBuf>,
     /// Pass over this many of the file's messages, to carry on with a restore
@@ -130,21 +249,17 @@ pub struct Job {
     /// Only these messages, with commas between
     #[arg(long, alias = "id", value_name = "IDS", value_delimiter = ',')]
     pub ids: Option<Vec<String>>,
-    /// Only those that match this JMS selector; on RabbitMQ and Kafka, name = 'value' AND …
-    #[arg(long)]
-    pub filter: Option<String>,
-    /// Only this group of `dlq groups`, or those from this queue or address
-    #[arg(long)]
-    pub group: Option<String>,
-    /// Only those sent from this time on, or this long ago (10m)
-    #[arg(long, value_name = "TIME")]
-    pub since: Option<String>,
+    #[command(flatten)]
+    pub selection: Selection,
     /// Only the first so many
     #[arg(long, short = 'n', value_name = "N")]
     pub limit: Option<usize>,
-    /// Only on this node
-    #[arg(long, value_name = "HOST:PORT")]
-    pub node: Option<String>,
+    #[command(flatten)]
+    pub run: JobFlags,
+}
+
+#[derive(Debug, Args)]
+pub struct JobFlags {
     /// Also replay requests whose caller's deadline has passed
     #[arg(long)]
     pub include_stale: bool,
@@ -168,7 +283,7 @@ pub struct Confirmation {
     /// Allow more messages than safety.bulk_cap
     #[arg(long)]
     pub override_cap: bool,
-    /// At most this many messages a second
+    /// At most this many messages a second; 0 lifts the limit
     #[arg(long, value_name = "N")]
     pub rate: Option<u32>,
     /// Return once it has started
@@ -181,6 +296,18 @@ pub struct Confirmation {
 pub struct Jobs {
     #[command(subcommand)]
     pub command: Option<JobCommand>,
+    /// Only jobs in these states, such as failed,interrupted
+    #[arg(long, value_name = "STATES")]
+    pub state: Option<String>,
+    /// Only the jobs of this queue
+    #[arg(long)]
+    pub queue: Option<String>,
+    /// How many to show
+    #[arg(long, short = 'n', value_name = "N", default_value = "20")]
+    pub limit: Option<String>,
+    /// Carry on from an earlier page
+    #[arg(long)]
+    pub cursor: Option<String>,
     #[command(flatten)]
     pub agent: AgentFlags,
 }
@@ -199,6 +326,24 @@ pub enum JobCommand {
     },
     /// Stop a job after the batch that is under way
     Cancel(JobName),
+    /// Put back the messages that a delete or a purge has removed
+    Undo {
+        #[command(flatten)]
+        job: JobName,
+        /// Only preview; `jobs start` can run it later
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        confirmation: Confirmation,
+    },
+    /// Download the messages that a job has archived
+    Archive {
+        #[command(flatten)]
+        job: JobName,
+        /// Write to this new file, instead of standard output
+        #[arg(long, short, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
 }
 
 #[derive(Debug, Args)]

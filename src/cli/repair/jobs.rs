@@ -1,36 +1,50 @@
 //! `brokerscope jobs`, and the steps that every repair command shares: preview, confirm and follow.
 
 use std::io::IsTerminal;
-use std::time::Duration;
 
 use anyhow::{Result, bail};
-use indicatif::{ProgressBar, ProgressStyle};
 
 use super::arguments::{self, Confirmation, JobCommand, JobName};
+use super::{connect, download};
 use crate::api::repair_views::{Job, JobMessages, Jobs, Start};
 use crate::cli::client::Client;
+use crate::cli::progress::{self, POLL};
 use crate::cli::text;
 use crate::model::explain::plural::counted;
-use crate::model::repair::{Action, JobState, Select};
-use crate::model::text::printable;
+use crate::model::repair::{Action, JobState, REPLAYED, STALE, Select};
+use crate::model::text::{printable, printable_lines};
 use crate::repair::Request;
 
-const POLL: Duration = Duration::from_millis(200);
 const MESSAGES_LISTED: usize = 20;
 
 pub async fn execute(options: arguments::Jobs) -> Result<()> {
     match options.command {
         None => {
             let client = Client::new(options.agent)?;
-            client.print(
-                &client.get(&["jobs"], &[("limit", &Some("20".to_owned()))]).await?,
-                render_list,
-            )
+            let (state, queue, limit, cursor) =
+                (&options.state, &options.queue, &options.limit, &options.cursor);
+            let parameters =
+                [("state", state), ("queue", queue), ("limit", limit), ("cursor", cursor)];
+            let is_filtered = state.is_some() || queue.is_some() || cursor.is_some();
+            client.print(&client.get(&["jobs"], &parameters).await?, |jobs| {
+                render_list(jobs, is_filtered)
+            })
         }
         Some(JobCommand::Show(JobName { id, agent })) => show(&Client::new(agent)?, &id).await,
         Some(JobCommand::Cancel(JobName { id, agent })) => {
             let client = Client::new(agent)?;
             client.print(&client.post(&["jobs", &id, "cancel"], &[], &()).await?, outcome)
+        }
+        Some(JobCommand::Archive { job: JobName { id, agent }, output }) => {
+            download::archive(&Client::new(agent)?, &id, output.as_deref()).await
+        }
+        Some(JobCommand::Undo { job: JobName { id, agent }, dry_run, confirmation }) => {
+            let client = Client::new(agent)?;
+            let undo: Job = client.post(&["jobs", &id, "undo"], &[], &Start::default()).await?;
+            if undo.state == JobState::Done {
+                bail!("job {id} has been undone already, by job {}", undo.id);
+            }
+            run_preview(&client, undo, dry_run, confirmation).await
         }
         Some(JobCommand::Start { job: JobName { id, agent }, confirmation }) => {
             let client = Client::new(agent)?;
@@ -44,35 +58,39 @@ pub async fn plan_and_run(
     target: Option<String>,
     options: arguments::Job,
 ) -> Result<()> {
-    let arguments::Job {
-        queue,
-        ids,
-        filter,
-        group,
-        since,
+    let arguments::Job { queue, ids, selection, limit, run } = options;
+    let (client, broker) = connect(run.place).await?;
+    let select = Select {
+        ids: ids.map(|ids| ids.into_iter().map(Into::into).collect()),
         limit,
-        node,
-        include_stale,
-        force,
-        dry_run,
-        confirmation,
-        place,
-    } = options;
-    let ids = ids.map(|ids| ids.into_iter().map(Into::into).collect());
-    let select = Some(Select { ids, filter, group, since, limit, node, include_stale, force });
-    let request = Request {
-        action,
-        broker: place.broker,
-        queue,
-        target,
-        select,
-        confirm: None,
-        override_cap: false,
-        rate: confirmation.rate,
+        include_stale: run.include_stale,
+        force: run.force,
+        ..selection.into()
     };
-    let client = Client::new(place.agent)?;
-    let job: Job =
-        client.post(&["jobs"], &[("dryRun", &Some("true".to_owned()))], &request).await?;
+    let request = Request { target, ..Request::new(action, Some(broker), queue, select) };
+    preview_and_run(&client, request, run.dry_run, run.confirmation).await
+}
+
+pub async fn preview_and_run(
+    client: &Client,
+    request: Request,
+    dry_run: bool,
+    confirmation: Confirmation,
+) -> Result<()> {
+    let request = Request { rate: confirmation.rate, ..request };
+    let parameters = [("dryRun", &Some("true".to_owned()))];
+    let planning = client.post(&["jobs"], &parameters, &request);
+    let broker = request.broker.as_deref().unwrap_or_default();
+    let job = client.scanning(broker, &request.queue, planning).await?;
+    run_preview(client, job, dry_run, confirmation).await
+}
+
+async fn run_preview(
+    client: &Client,
+    job: Job,
+    dry_run: bool,
+    confirmation: Confirmation,
+) -> Result<()> {
     if dry_run || job.plan.count == 0 {
         let next = |job: &Job| {
             (job.plan.count > 0).then(|| {
@@ -85,7 +103,7 @@ pub async fn plan_and_run(
         return client
             .print(&job, |job| text::paragraphs([preview(job)].into_iter().chain(next(job))));
     }
-    confirm_and_run(&client, job, confirmation).await
+    confirm_and_run(client, job, confirmation).await
 }
 
 async fn confirm_and_run(client: &Client, job: Job, confirmation: Confirmation) -> Result<()> {
@@ -120,10 +138,7 @@ async fn confirm_and_run(client: &Client, job: Job, confirmation: Confirmation) 
 
 /// Shows progress until the job ends. Ctrl-C cancels the job.
 async fn follow(client: &Client, mut job: Job) -> Result<Job> {
-    let bar = ProgressBar::new(job.plan.count);
-    bar.set_style(ProgressStyle::with_template(
-        "{bar:40} {pos}/{len}, {eta} left. Ctrl-C cancels",
-    )?);
+    let bar = progress::bar(job.plan.count, "{pos}/{len}, {eta} left. Ctrl-C cancels");
     let mut interrupted = std::pin::pin!(tokio::signal::ctrl_c());
     let mut is_cancelled = false;
     while job.state == JobState::Running {
@@ -137,7 +152,6 @@ async fn follow(client: &Client, mut job: Job) -> Result<Job> {
             () = tokio::time::sleep(POLL) => client.get(&["jobs", &id], &[]).await?,
         };
     }
-    bar.finish_and_clear();
     Ok(job)
 }
 
@@ -172,7 +186,8 @@ fn headline(Job { id, plan, .. }: &Job) -> String {
     let at_least = if plan.exact { "" } else { " (more may match)" };
     let target = plan.target.as_ref().map(|target| format!(" to {target}"));
     printable(&format!(
-        "Job {id}: {} {}{at_least} of {} on {}{}.",
+        "Job {id}: {}{} {}{at_least} of {} on {}{}.",
+        if plan.edited { "edit and " } else { "" },
         plan.action,
         counted(plan.count, "message"),
         plan.queue,
@@ -182,17 +197,32 @@ fn headline(Job { id, plan, .. }: &Job) -> String {
 }
 
 fn details(job: &Job) -> impl Iterator<Item = String> {
-    let reasons = job.reasons.iter().map(|it| format!("{} {}: {}", it.count, it.state, it.reason));
-    let archive = job.plan.archive.iter().map(|path| {
-        format!("Archive: {path}, which `brokerscope messages send QUEUE --file` restores")
+    let reasons = job.reasons.iter().map(|it| {
+        let remedy = match it.reason.as_str() {
+            STALE => "; --include-stale replays it anyway",
+            REPLAYED => "; --force sends it again",
+            _ => "",
+        };
+        format!("{} {}: {}{remedy}", it.count, it.state, it.reason)
     });
-    reasons.chain(archive).map(|line| format!("  {}", printable(&line)))
+    let id = &job.id;
+    let archive = job.plan.archive.iter().map(|path| format!("Archive: {path}"));
+    let undo =
+        job.undoable.then(|| format!("`brokerscope jobs undo {id}` puts the messages back."));
+    let undone = job.plan.undone_by.iter().map(|undo| format!("Undone by job {undo}."));
+    reasons.chain(archive).chain(undo).chain(undone).map(|line| format!("  {}", printable(&line)))
 }
 
 fn preview(job: &Job) -> String {
-    let warnings =
-        job.plan.warnings.iter().map(|warning| format!("  Note: {}", printable(warning)));
-    [headline(job)].into_iter().chain(details(job)).chain(warnings).collect::<Vec<_>>().join("\n")
+    let group =
+        job.plan.group_description.iter().map(|group| format!("  Group: {}", printable(group)));
+    let warnings = job.plan.warnings.iter().map(|warning| {
+        let flag = if warning.contains("safety.bulk_cap") { ", with --override-cap" } else { "" };
+        format!("  Note: {}{flag}", printable(warning))
+    });
+    let lines: Vec<_> =
+        [headline(job)].into_iter().chain(group).chain(details(job)).chain(warnings).collect();
+    text::paragraphs([lines.join("\n")].into_iter().chain(job.diff.as_deref().map(printable_lines)))
 }
 
 fn left(job: &Job) -> u64 {
@@ -213,9 +243,9 @@ fn outcome(job: &Job) -> String {
     [counts].into_iter().chain(message).chain(details(job)).collect::<Vec<_>>().join("\n")
 }
 
-fn render_list(Jobs { jobs, .. }: &Jobs) -> String {
+fn render_list(Jobs { jobs, next_cursor, .. }: &Jobs, is_filtered: bool) -> String {
     if jobs.is_empty() {
-        return "No job has been planned.".to_owned();
+        return if is_filtered { "No job matches." } else { "No job has been planned." }.to_owned();
     }
     let rows = jobs.iter().map(|job| {
         let mut row = vec![
@@ -230,7 +260,7 @@ fn render_list(Jobs { jobs, .. }: &Jobs) -> String {
         );
         row
     });
-    text::table(
+    let table = text::table(
         &[
             "PLANNED",
             "JOB",
@@ -243,5 +273,8 @@ fn render_list(Jobs { jobs, .. }: &Jobs) -> String {
             ">IN DOUBT",
         ],
         rows,
-    )
+    );
+    let more =
+        next_cursor.iter().map(|cursor| format!("For more, add --cursor {}", printable(cursor)));
+    text::paragraphs([table].into_iter().chain(more))
 }

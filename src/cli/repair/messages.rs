@@ -5,12 +5,12 @@ use std::io::Write;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::arguments::{self, Browse, Show};
-use super::{connect, jobs, send};
+use super::{borrowed, connect, download, edit, jobs, parameters, send};
 use crate::api::repair_views::Messages;
 use crate::cli::text;
-use crate::model::message::Message;
+use crate::model::message::{BodyFormat, Decoded, Message};
 use crate::model::repair::Action;
-use crate::model::text::printable;
+use crate::model::text::{printable, printable_lines};
 use crate::private_file;
 
 const PREVIEW_CHARACTERS: usize = 50;
@@ -20,6 +20,8 @@ pub async fn execute(command: arguments::Messages) -> Result<()> {
     match command {
         Browse(options) => browse(options).await,
         Show(options) => show(options).await,
+        Export(options) => download::export(options).await,
+        Edit(options) => edit::edit(options).await,
         Send(options) => send::send(options).await,
         Move { to, job } => jobs::plan_and_run(Action::Move, Some(to), job).await,
         Retry(job) => jobs::plan_and_run(Action::Replay, None, job).await,
@@ -29,11 +31,12 @@ pub async fn execute(command: arguments::Messages) -> Result<()> {
     }
 }
 
-async fn browse(Browse { queue, filter, offset, limit, node, place }: Browse) -> Result<()> {
+async fn browse(Browse { queue, selection, offset, limit, place }: Browse) -> Result<()> {
     let (client, broker) = connect(place).await?;
-    let parameters = [("filter", &filter), ("offset", &offset), ("limit", &limit), ("node", &node)];
-    let page: Messages =
-        client.get(&["brokers", &broker, "queues", &queue, "messages"], &parameters).await?;
+    let parameters = parameters(&selection.into(), [("offset", offset), ("limit", limit)]);
+    let (path, parameters) =
+        (["brokers", &broker, "queues", &queue, "messages"], borrowed(&parameters));
+    let page: Messages = client.scanning(&broker, &queue, client.get(&path, &parameters)).await?;
     client.print(&page, |page| {
         let nodes = page.messages.iter().map(|message| &message.node);
         let has_several_nodes = nodes.clone().min() != nodes.max();
@@ -67,15 +70,20 @@ async fn browse(Browse { queue, filter, offset, limit, node, place }: Browse) ->
 }
 
 fn preview(message: &Message) -> String {
-    match &message.body {
-        None if message.body_truncated => "(not shown)".to_owned(),
-        None => "(none)".to_owned(),
-        Some(_) if message.is_base64() => "(binary)".to_owned(),
-        Some(body) if message.body_truncated || body.chars().count() > PREVIEW_CHARACTERS => {
-            body.chars().take(PREVIEW_CHARACTERS).chain(['…']).collect()
-        }
-        Some(body) => body.clone(),
-    }
+    let (label, text) = match (&message.decoded, &message.body) {
+        (None, None) if message.body_truncated => return "(not shown)".to_owned(),
+        (_, None) if !message.body_truncated => return "(none)".to_owned(),
+        (Some(Decoded { format: BodyFormat::Binary, text, .. }), _) => ("(binary) ", text),
+        (Some(Decoded { text, .. }), _) => ("", text),
+        (None, Some(body)) if !message.is_base64() => ("", body),
+        _ => return "(binary)".to_owned(),
+    };
+    let is_cut = message.body_truncated || text.chars().nth(PREVIEW_CHARACTERS).is_some();
+    label
+        .chars()
+        .chain(text.chars().take(PREVIEW_CHARACTERS))
+        .chain(is_cut.then_some('…'))
+        .collect()
 }
 
 async fn show(Show { queue, id, output, node, place }: Show) -> Result<()> {
@@ -97,7 +105,9 @@ async fn show(Show { queue, id, output, node, place }: Show) -> Result<()> {
         written.with_context(|| {
             format!("cannot write {}, which must not exist yet", path.display())
         })?;
-        message.body = message.body.filter(|_| client.wants_json());
+        if !client.wants_json() {
+            (message.body, message.decoded) = (None, None);
+        }
     }
     client.print(&message, |message| {
         let facts = [
@@ -106,20 +116,19 @@ async fn show(Show { queue, id, output, node, place }: Show) -> Result<()> {
             ("Served over", message.transport.map(|it| it.to_string())),
             ("Message id", message.message_id.clone()),
             ("Came from", message.origin.clone()),
+            ("Group", message.group.clone()),
+            ("Cause", message.cause.clone()),
+            ("Error", message.error.clone()),
+            ("Died", message.died_at.as_deref().map(text::time)),
+            ("Replayed before", message.replayed.then(|| "yes".to_owned())),
             ("Flow", message.flow_id.clone()),
             ("Sent", message.timestamp.as_deref().map(text::time)),
             ("Expires", message.expires_at.as_deref().map(text::time)),
             ("Durable", message.durable.map(|it| it.to_string())),
             ("Priority", message.priority.map(|it| it.to_string())),
             ("Content type", message.content_type.clone()),
-            (
-                "Body",
-                Some(format!(
-                    "{}{}",
-                    message.kind(),
-                    if message.is_base64() { ", in base64" } else { "" }
-                )),
-            ),
+            ("Body type", Some(message.kind().to_string())),
+            ("Body", message.decoded.as_ref().map(|it| it.description.clone())),
             ("Truncated", message.body_note.clone()),
         ];
         let facts =
@@ -130,14 +139,17 @@ async fn show(Show { queue, id, output, node, place }: Show) -> Result<()> {
         let headers = message
             .headers
             .iter()
-            .map(|header| vec![header.name.clone(), header.r#type.to_string(), header.text()]);
-        let body = message
-            .body
-            .iter()
-            .flat_map(|body| body.lines())
-            .map(printable)
-            .collect::<Vec<_>>()
-            .join("\n");
-        text::paragraphs([text::table(&[], facts), text::table(&[], headers), body])
+            .map(|header| vec![header.name.clone(), header.r#type.to_string(), header.shown()]);
+        let body = match &message.decoded {
+            Some(Decoded { text, hex, is_cut, .. }) => {
+                let more = is_cut.then_some(
+                    "… This is only the start. --output writes all of the bytes to a file.",
+                );
+                [Some(&**text), hex.as_deref(), more].into_iter().flatten().collect()
+            }
+            None => Vec::from_iter(message.body.as_deref()),
+        };
+        let tables = [text::table(&[], facts), text::table(&[], headers)];
+        text::paragraphs(tables.into_iter().chain(body.into_iter().map(printable_lines)))
     })
 }

@@ -1,14 +1,11 @@
 //! `brokerscope messages send`
 
-use std::fs::File;
-use std::io::{BufRead, BufReader};
-use std::path::Path;
-
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::{arguments, connect};
+use super::{arguments, connect, message_file};
 use crate::api::Problem;
 use crate::api::repair_views::{MessageBatch, Sent};
+use crate::cli::progress;
 use crate::model::explain::plural::counted;
 use crate::model::message::{BodyType, Message};
 use crate::model::text::printable;
@@ -42,6 +39,7 @@ pub async fn send(options: arguments::Send) -> Result<()> {
     }
 
     let mut last = None;
+    let bar = progress::bar(count as u64, "{pos}/{len} sent");
     while messages.peek().is_some() {
         let mut batch = MessageBatch { messages: Vec::new() };
         let mut bytes = 0;
@@ -62,7 +60,9 @@ pub async fn send(options: arguments::Send) -> Result<()> {
             client.post(&["brokers", &broker, "queues", &queue, "messages"], &[], &batch).await;
         last = Some(sent.map_err(|error| stopped(error, done, batch.messages.len()))?);
         done += batch.messages.len();
+        bar.inc(batch.messages.len() as u64);
     }
+    drop(bar);
 
     let sent = Sent { sent: count, ..last.context("the file changed while it was read")? };
     client.print(&sent, |sent| {
@@ -93,7 +93,7 @@ fn stopped(error: anyhow::Error, done: usize, batch: usize) -> anyhow::Error {
 
 fn source(options: &arguments::Send) -> Result<Source> {
     let messages: Source = match &options.file {
-        Some(path) => Box::new(read_file(path)?.skip(options.skip)),
+        Some(path) => Box::new(message_file::read(path)?.skip(options.skip)),
         None => Box::new([compose(options)].into_iter()),
     };
     Ok(Box::new((options.skip + 1..).zip(messages).map(|(number, message)| {
@@ -102,24 +102,6 @@ fn source(options: &arguments::Send) -> Result<Source> {
             .check()
             .map(|()| message)
             .map_err(|problem| anyhow!("message {number} cannot be sent: {problem}"))
-    })))
-}
-
-/// Reads a sequence of JSON messages, such as the lines of an archive.
-fn read_file(path: &Path) -> Result<Source> {
-    let shown = path.display().to_string();
-    let mut reader =
-        BufReader::new(File::open(path).with_context(|| format!("cannot read {shown}"))?);
-    if reader
-        .fill_buf()
-        .with_context(|| format!("cannot read {shown}"))?
-        .starts_with("\u{feff}".as_bytes())
-    {
-        reader.consume(3);
-    }
-    let messages = serde_json::Deserializer::from_reader(reader).into_iter();
-    Ok(Box::new(messages.map(move |message| {
-        message.map_err(|error| anyhow!("{shown} is not an archive of UTF-8 JSON messages: {error}; to send a file as a body, use --body-file"))
     })))
 }
 

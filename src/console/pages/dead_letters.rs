@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 
-use super::{planner, queues};
+use super::{planner, queues, search};
 use crate::api::Problem;
 use crate::api::repair_views::{DeadLetterQueue, DeadLetterQueues, Group, Groups};
 use crate::console::figures::{self, name};
@@ -13,6 +13,7 @@ use crate::console::parts::{self, Tone};
 use crate::console::request::{Visit, Visitor, api};
 
 const QUEUES_A_PAGE: usize = 100;
+const GROUPS_A_PAGE: usize = 200;
 
 pub async fn list(visit: Visit) -> Outcome {
     let (broker, brokers) = visit.broker().await?;
@@ -38,7 +39,7 @@ pub async fn list(visit: Visit) -> Outcome {
     let content = html! {
         div.heading { h1 { "Dead letters" } (parts::broker_switch(&visit, &broker, &brokers)) }
         section { (listing) }
-        p.muted { "Earlier previews and repairs are under " a href="/jobs" { "Jobs" } ", and who made them under " a href="/audit" { "Audit" } "." }
+        p.muted { "Earlier previews and repairs are under " a href=(Link::to("/jobs")) { "Jobs" } ", and who made them under " a href=(Link::to("/audit")) { "Audit" } "." }
     };
     Ok(Page::new("/dlq", "Dead letters", content).failing(found.as_ref().err()).into())
 }
@@ -64,10 +65,15 @@ pub async fn groups(visit: Visit) -> Outcome {
     let place = Place::of(&visit).await?;
     let (listing, problem) = match place.gate(&visit) {
         Some(gate) => (gate, None),
-        None => match grouped(&visit, &place).await {
-            Ok(listing) => (listing, None),
-            Err(problem) => (place.unreadable(&visit, &problem), Some(problem)),
-        },
+        None => {
+            let (listing, problem) = match grouped(&visit, &place).await {
+                Ok(listing) => (listing, None),
+                Err(problem) => {
+                    (place.unreadable(&visit, "/dlq/groups", &problem).await, Some(problem))
+                }
+            };
+            (html! { (search::form(&visit, &place, "/dlq/groups", html! {})) (listing) }, problem)
+        }
     };
     let content = html! {
         div.heading {
@@ -75,7 +81,9 @@ pub async fn groups(visit: Visit) -> Outcome {
                 p.crumbs { a href=(Link::to("/dlq").with("broker", &place.broker.name)) { "Dead letters" } " / " (name(&place.broker.name)) }
                 h1 { (name(&place.queue)) }
             }
-            a.button href=(place.link("/queue")) { "Browse its messages" }
+            a.button href=(search::pass_on(&visit, place.link("/queue"))) {
+                @if search::is_given(&visit) { "Browse the matches" } @else { "Browse its messages" }
+            }
         }
         (listing)
     };
@@ -84,47 +92,59 @@ pub async fn groups(visit: Visit) -> Outcome {
 
 async fn grouped(visit: &Visitor, place: &Place) -> Result<Markup, Problem> {
     let target = api(&["brokers", &place.broker.name, "dlq", &place.queue, "groups"]);
-    let Groups { groups, exact } = visit.read(target).await?;
+    let Groups { groups, warnings, .. } = visit.read(search::pass_on(visit, target)).await?;
+    let (shown, pages) = parts::paginate(visit, &groups, GROUPS_A_PAGE)?;
     Ok(html! {
-        @if !exact {
-            (parts::notice(Tone::Warn, html! { "Some messages are left out: they are in delivery, scheduled, too deep in the queue or on a node that was not read." }))
-        }
+        (parts::warnings(&warnings))
         @if groups.is_empty() {
-            (parts::empty(html! { "No message is waiting in this queue." }))
+            (parts::empty(html! { @if search::is_given(visit) { "No waiting message matches." } @else { "No message is waiting in this queue." } }))
         } @else {
-            (group_table(visit, place, &groups))
+            div.routes #groups { @for group in shown { (group_row(visit, place, group)) } }
+            (pages)
             (planner::form(visit, place, None))
         }
     })
 }
 
-fn group_table(visit: &Visitor, place: &Place, groups: &[Group]) -> Markup {
-    let rows = html! {
-        @for group in groups {
-            tr {
-                td.text {
-                    @match (&group.origin_address, &group.origin_queue) {
-                        (Some(address), Some(queue)) if address != queue => { (name(address)) "::" (name(queue)) }
-                        (Some(origin), _) | (_, Some(origin)) => (name(origin)),
-                        _ => span.muted { "not recorded" },
-                    }
-                    div.muted.id { "group " (group.id) }
-                }
-                td.text { @match &group.cause { Some(cause) => (name(cause)), None => span.muted { "not recorded" } } }
-                td.n { (figures::count(group.count)) }
-                td.n { (figures::count(group.requests)) }
-                td { (figures::time_or_none(group.oldest.as_deref())) }
-                td { (figures::time_or_none(group.newest.as_deref())) }
-                td { a href=(place.link("/message").with("id", &group.example_id)) { (group.example_id) } }
-                td {
-                    @if visit.may_change() && group.origin_queue.is_some() {
-                        (planner::replay_button(place.link("/jobs").with("group", &group.id), "Preview a replay"))
-                    }
-                }
+/// A row that wraps, so that a phone shows the count and the buttons too.
+fn group_row(visit: &Visitor, place: &Place, group: &Group) -> Markup {
+    let of_group =
+        |page| search::pass_on(visit, place.link(page)).without("group").with("group", &group.id);
+    let period = |label: &str, first: &Option<String>, last: &Option<String>| {
+        html! {
+            @if let (Some(first), Some(last)) = (first, last) {
+                div { (label) " " (figures::time(first)) @if first != last { " to " (figures::time(last)) } }
             }
         }
     };
-    let headings =
-        ["Origin", "Cause", ">Messages", ">Requests", "Oldest sent", "Newest sent", "Example", ""];
-    parts::table("Groups", &headings, rows)
+    html! {
+        div.group {
+            div {
+                a.lead href=(of_group("/queue")) { (figures::counted(group.count, "message")) }
+                @if group.requests > 0 { div.muted { (figures::counted(group.requests, "request")) } }
+                @if group.replayed > 0 { div { (parts::badge(Tone::Good, &format!("{} replayed", figures::count(group.replayed)))) } }
+            }
+            div {
+                "From "
+                strong {
+                    @match (&group.origin_address, &group.origin_queue) {
+                        (Some(address), Some(queue)) if address != queue => { (name(address)) "::" (name(queue)) }
+                        (Some(origin), _) | (_, Some(origin)) => (name(origin)),
+                        _ => "an origin that is not recorded",
+                    }
+                }
+                div { @match &group.cause { Some(cause) => (name(cause)), None => span.muted { "No cause is recorded" } } }
+                @if let Some(error) = &group.error { div.id { (name(error)) } }
+            }
+            div.muted {
+                (period("Died", &group.first_died, &group.last_died))
+                (period("Sent", &group.oldest, &group.newest))
+                div.id { "group " (group.id) }
+            }
+            div.row {
+                a.button href=(place.link("/message").with("id", &group.example_id)) { "An example" }
+                @if visit.may_change() && group.origin_queue.is_some() { (planner::replay_button(of_group("/jobs"), "Preview a replay")) }
+            }
+        }
+    }
 }

@@ -46,11 +46,12 @@ impl<'a> Picture<'a> {
 
     pub fn draw(&self) -> Markup {
         let mut rows = Vec::new();
-        let mut top = HEADER;
+        let mut top = HEADER + self.nodes.iter().map(|it| extra_height(it)).max().unwrap_or(0);
         for stream in self.streams {
             let crowds: Vec<_> = self.nodes.iter().map(|node| self.crowds(stream, node)).collect();
             rows.push(self.row(stream, &crowds, top));
-            top += PILL.1 + LINE * crowds.iter().map(Vec::len).max().unwrap_or(0) + 16;
+            let clients = LINE * crowds.iter().map(Vec::len).max().unwrap_or(0);
+            top += PILL.1 + clients.max(extra_height(&stream.name)) + 16;
         }
         html! {
             div.scroll tabindex="0" role="region" aria-label="Nodes, leaders and replicas" {
@@ -66,8 +67,8 @@ impl<'a> Picture<'a> {
         let running = self.topology.nodes.iter().find(|node| node.name == name);
         html! {
             rect.node.away[running.is_none()] x=(self.middle(column) - COLUMN / 2 + 6) y="1" width=(COLUMN - 12) height=(height) rx="8" {}
-            text.name x=(self.middle(column)) y="26" text-anchor="middle" { @if self.has_partitions() { "broker " } (label(name)) }
-            text.muted x=(self.middle(column)) y="44" text-anchor="middle" {
+            text.name x=(self.middle(column)) y="26" text-anchor="middle" { @if self.has_partitions() { "broker " } (label(name, self.middle(column))) }
+            text.muted x=(self.middle(column)) y=(44 + extra_height(name)) text-anchor="middle" {
                 @match running {
                     Some(node) => { "leads " (node.leaders) ", follows " (node.replicas) }
                     None => "not running",
@@ -86,8 +87,8 @@ impl<'a> Picture<'a> {
         let last = linked.next_back().map(|(column, _)| self.middle(column));
         html! {
             g {
-                text.name x="0" y=(baseline) { (label(&stream.name)) }
-                @if stream.leader.is_none() { text.misplaced x="0" y=(baseline + 15) { "✕ no leader" } }
+                text.name x="0" y=(baseline) { (label(&stream.name, 0)) }
+                @if stream.leader.is_none() { text.misplaced x="0" y=(baseline + 15 + extra_height(&stream.name)) { "✕ no leader" } }
                 @if let (Some(first), Some(last)) = (first, last) { line.wire x1=(first) x2=(last) y1=(y) y2=(y) {} }
                 @for (column, (node, crowds)) in self.nodes.iter().zip(crowds).enumerate() {
                     @if let Some((class, words)) = self.part(stream, node) {
@@ -167,13 +168,17 @@ impl<'a> Picture<'a> {
     }
 }
 
-/// Shortens a long name, since SVG text does not wrap. The end is kept, because the names of
-/// partitions and nodes differ there.
-fn label(name: &str) -> Markup {
-    let name = printable(name);
-    let excess = name.chars().count().saturating_sub(LONGEST_LABEL);
+/// How much taller a label is than one line.
+pub fn extra_height(name: &str) -> usize {
+    LINE * (printable(name).chars().count().saturating_sub(1) / LONGEST_LABEL)
+}
+
+/// Breaks a long name into lines that start at `x`, since SVG text does not wrap.
+pub fn label(name: &str, x: usize) -> Markup {
+    let characters: Vec<char> = printable(name).chars().collect();
     html! {
-        title { (name) }
-        @if excess > 0 { "…" (name.chars().skip(excess + 1).collect::<String>()) } @else { (name) }
+        @for (index, line) in characters.chunks(LONGEST_LABEL).enumerate() {
+            tspan x=[(index > 0).then_some(x)] dy=[(index > 0).then_some(LINE)] { (String::from_iter(line)) }
+        }
     }
 }

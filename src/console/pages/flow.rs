@@ -25,7 +25,7 @@ pub async fn show(visit: Visit) -> Outcome {
     let content = html! {
         div {
             p.crumbs {
-                a href="/flows" { "Flows" }
+                a href=(Link::to("/flows")) { "Flows" }
                 @if let Some(address) = &flow.request_address { " / " a href=(Link::route(&flow.broker, address)) { (name(address)) } }
             }
             div.row { h1 { "Flow " (flow.id) } (parts::state(flow.state)) }

@@ -13,16 +13,26 @@ use crate::model::State;
 use crate::model::explain::why::is_failed;
 
 const FLOWS_A_PAGE: u32 = 50;
-const FILTERS: [&str; 6] = ["broker", "route", "operation", "state", "since", "until"];
+const FILTERS: [&str; 9] = [
+    "broker",
+    "route",
+    "operation",
+    "requester",
+    "responder",
+    "state",
+    "since",
+    "until",
+    "seenSince",
+];
 
 pub async fn list(visit: Visit) -> Outcome {
     let found = visit.read::<Flows>(visit.pass_on(page_of(&visit), &FILTERS)).await;
     let is_filtered = FILTERS.iter().any(|filter| visit.get(filter).is_some());
     let if_none = html! {
         @if is_filtered {
-            "No stored flow passes these filters. " a href="/flows" { "Clear them" } "."
+            "No stored flow passes these filters. " a href=(Link::to("/flows")) { "Clear them" } "."
         } @else {
-            "No flow is stored yet. " a href="/" { "The overview" } " says what can be seen, and how to see more."
+            "No flow is stored yet. " a href=(Link::to("/")) { "The overview" } " says what can be seen, and how to see more."
         }
     };
     let content = html! {
@@ -31,8 +41,11 @@ pub async fn list(visit: Visit) -> Outcome {
             @if visit.config().brokers.len() > 1 { (parts::field(&visit, "Broker", "broker", "any")) } @else { (parts::hidden(&visit, &["broker"])) }
             (parts::field(&visit, "Route", "route", "any"))
             (parts::field(&visit, "Operation", "operation", "any"))
+            @for (label, parameter) in [("Requester", "requester"), ("Responder", "responder"), ("First seen since", "seenSince")] {
+                @if visit.get(parameter).is_some() { (parts::field(&visit, label, parameter, "any")) }
+            }
             (state_choice(&visit))
-            (parts::field(&visit, "Since", "since", "10m, or a time"))
+            (parts::field(&visit, "Since", "since", "10m, or 06:17"))
             (parts::field(&visit, "Until", "until", "now"))
             button { "Filter" }
         }
@@ -78,18 +91,7 @@ pub fn state_choice(visit: &Visitor) -> Markup {
     let mut choices =
         vec![(String::new(), "Any".to_owned()), (any_failure(), "Any failure".to_owned())];
     choices.extend(State::iter().map(|state| (state.to_string(), figures::words(state))));
-    let chosen = visit.get("state").unwrap_or_default();
-    if choices.iter().all(|(value, _)| !value.eq_ignore_ascii_case(chosen)) {
-        choices.push((chosen.to_owned(), chosen.to_owned()));
-    }
-    html! {
-        label {
-            "State"
-            select name="state" {
-                @for (value, words) in choices { option value=(value) selected[value.eq_ignore_ascii_case(chosen)] { (words) } }
-            }
-        }
-    }
+    parts::choice(visit, "State", "state", choices)
 }
 
 fn results(visit: &Visitor, found: &Flows, if_none: Markup) -> Markup {

@@ -47,12 +47,18 @@ pub async fn sign_in(visit: Visit) -> Outcome {
 }
 
 pub async fn sign_out(visit: Visit) -> Outcome {
+    if let Some(session) = visit.session.clone() {
+        visit.console.sign_outs.add(session.id, session.ends).await;
+    }
     Ok(set_cookie(&visit, None, "/"))
 }
 
 fn set_cookie(visit: &Visitor, token: Option<&Secret>, next: &str) -> Reply {
-    let cookie = session::cookie(token, &visit.request.headers, clock::now());
-    Reply::Other(([(header::SET_COOKIE, cookie)], Redirect::to(next)).into_response())
+    let base_path = &visit.config().agent.serving.base_path;
+    let cookie = session::cookie(token, &visit.request.headers, base_path, clock::now());
+    Reply::Other(
+        ([(header::SET_COOKIE, cookie)], Redirect::to(&Link::to(next).public())).into_response(),
+    )
 }
 
 fn next(visit: &Visitor) -> &str {
@@ -61,7 +67,7 @@ fn next(visit: &Visitor) -> &str {
 
 /// Whether a redirect to `path` stays on this site. Browsers read `//host` and `/\host` as another
 /// site, and ignore tabs and line ends.
-fn is_own_path(path: &str) -> bool {
+pub fn is_own_path(path: &str) -> bool {
     path.starts_with('/')
         && !path.starts_with("//")
         && path.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\')

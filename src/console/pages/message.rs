@@ -6,18 +6,15 @@ use maud::{Markup, html};
 
 use super::planner;
 use crate::api::Problem;
-use crate::console::body;
 use crate::console::figures::{self, name, sentence};
 use crate::console::frame::{Outcome, Page, Reply};
 use crate::console::link::Link;
 use crate::console::pages::place::Place;
 use crate::console::parts::{self, Tone};
 use crate::console::request::{Visit, Visitor};
-use crate::model::message::{Header, HeaderType, Message};
-
-/// The most bytes of a text body that the page shows.
-const TEXT_SHOWN: usize = 128 << 10;
-const BYTES_SHOWN: usize = 1_024;
+use crate::model::body::decoding::MAX_TEXT;
+use crate::model::message::{BodyFormat, Header, HeaderType, Message};
+use crate::model::text::printable_lines;
 
 pub async fn show(visit: Visit) -> Outcome {
     let place = Place::of(&visit).await?;
@@ -35,6 +32,7 @@ pub async fn show(visit: Visit) -> Outcome {
         }
         @if message.origin.is_some() && visit.may_change() {
             (planner::replay_button(visit.pass_on(place.link("/jobs"), &["id", "node"]), "Preview a replay"))
+            @if !message.body_truncated { a.button href=(visit.pass_on(place.link("/edit"), &["id", "node"])) { "Edit and replay" } }
         }
     };
     let content = html! {
@@ -78,11 +76,11 @@ pub async fn download(visit: Visit) -> Outcome {
     Ok(Reply::Other((headers, bytes).into_response()))
 }
 
-async fn read(visit: &Visitor, place: &Place) -> Result<Message, Problem> {
+pub async fn read(visit: &Visitor, place: &Place) -> Result<Message, Problem> {
     visit.read(visit.pass_on(place.messages(Some(visit.require("id")?)), &["node"])).await
 }
 
-fn page(place: &Place, id: &str, tools: Markup, content: Markup) -> Page {
+pub fn page(place: &Place, id: &str, tools: Markup, content: Markup) -> Page {
     let content = html! {
         div.heading {
             div {
@@ -100,8 +98,6 @@ fn page(place: &Place, id: &str, tools: Markup, content: Markup) -> Page {
 }
 
 fn contents(message: &Message) -> Markup {
-    let text = message.body.as_deref().unwrap_or_default();
-    let start = &text[..text.floor_char_boundary(TEXT_SHOWN)];
     let note = |tone, words: &str| parts::advice(tone, sentence(words), "");
     html! {
         @if message.body_truncated {
@@ -109,22 +105,17 @@ fn contents(message: &Message) -> Markup {
         } @else if let Some(words) = &message.body_note {
             (note(Tone::Info, words))
         }
-        @if message.is_base64() {
-            @let bytes = message.body_bytes().unwrap_or_default();
-            @let read = if message.body_truncated { " were read" } else { "" };
-            @let part = if bytes.len() > BYTES_SHOWN { format!(" The first {} are shown.", figures::count(BYTES_SHOWN as u64)) } else { String::new() };
-            (note(Tone::Info, &format!("This body is binary: {}{read}.{part}", figures::counted(bytes.len() as u64, "byte"))))
-            pre.dump tabindex="0" { (body::hex_dump(&bytes[..bytes.len().min(BYTES_SHOWN)])) }
-        } @else if start.len() < text.len() {
-            (note(Tone::Info, &format!("Only the first {} of {} are shown.", figures::count(start.len() as u64), figures::counted(text.len() as u64, "byte"))))
-            pre tabindex="0" { (body::lines(start)) }
-        } @else if let Some(json) = body::indent_json(text) {
-            pre tabindex="0" { (body::lines(&json)) }
-            p.muted { "JSON, indented here. The download has it as it was sent." }
-        } @else if !text.is_empty() {
-            pre tabindex="0" { (body::lines(text)) }
-        } @else if !message.body_truncated {
-            p.muted { "The body is empty." }
+        @if let Some(decoded) = &message.decoded {
+            p.muted {
+                "This body is " (name(&decoded.description)) "."
+                @if decoded.is_cut { " Only its start is shown." }
+                @if decoded.format == BodyFormat::Binary && !decoded.text.is_empty() { " Its readable strings come first." }
+                " The download has it as it was sent."
+            }
+            @if !decoded.text.is_empty() { pre tabindex="0" { (printable_lines(&decoded.text)) } }
+            @if let Some(hex) = &decoded.hex { pre.dump tabindex="0" { (hex) } }
+        } @else if let (Some(start), false) = (&message.body, message.is_base64()) {
+            pre tabindex="0" { (printable_lines(&start[..start.floor_char_boundary(MAX_TEXT)])) }
         }
     }
 }
@@ -140,6 +131,10 @@ fn fields(message: &Message) -> Markup {
         ("Sent", message.timestamp.as_deref().map(figures::exact_time)),
         ("Expires", message.expires_at.as_deref().map(figures::exact_time)),
         ("Dead letter of", text(&message.origin)),
+        ("Died", message.died_at.as_deref().map(figures::exact_time)),
+        ("Cause", text(&message.cause)),
+        ("Error", text(&message.error)),
+        ("Replayed", message.replayed.then(|| html! { "yes" })),
         ("Flow", message.flow_id.as_deref().map(|id| html! { a href=(Link::flow(id)) { (id) } })),
         ("Content type", text(&message.content_type)),
         ("Body type", message.body_type.map(|kind| html! { (figures::words(kind)) })),
@@ -164,7 +159,7 @@ fn header_rows(path: &str, header: &Header) -> Markup {
         tr {
             td.text.id { (name(path)) }
             td.muted { (figures::words(header.r#type).to_lowercase()) @if header.r#type == HeaderType::Bytes { ", in base64" } }
-            td.text.id { @if inner.is_none() { (name(&header.text())) } }
+            td.text.id { @if inner.is_none() { (name(&header.shown())) } }
         }
         @for (index, item) in inner.iter().flatten().enumerate() {
             @let path = if item.name.is_empty() { format!("{path}[{index}]") } else { format!("{path}.{}", item.name) };

@@ -17,7 +17,6 @@ use crate::model::explain::diagnostics::LOW_COVERAGE;
 use crate::model::explain::plural;
 use crate::model::explain::why::is_failed;
 use crate::model::flow::Capture;
-use crate::model::stats::findings::Severity;
 
 const ROUTES_A_PAGE: usize = 20;
 /// How many findings, and how many failing routes, are shown. The rest are folded away.
@@ -33,7 +32,7 @@ pub async fn show(visit: Visit) -> Outcome {
     )?;
     // In a cluster this call goes to another member. The page must load even if that call fails.
     let tapped = visit.read::<Taps>(api(&["taps"])).await.unwrap_or_default();
-    findings.sort_by_key(|finding| finding.severity != Severity::Warning);
+    parts::sort_findings(&mut findings);
     stats.routes.sort_by_key(|route| {
         Reverse((
             trends::failed(&route.counts),
@@ -97,7 +96,7 @@ fn describe(broker: &Broker) -> Markup {
         p.row {
             (parts::status(broker.status))
             a href=(Link::to("/topology").with("broker", &broker.name)) { strong { (name(&broker.name)) } }
-            span.muted { (broker.kind) " · " (figures::counted(broker.nodes.len() as u64, "node")) " · " (capture) }
+            span.muted { (broker.kind) " · " (figures::counted(broker.servers.max(broker.nodes.len()) as u64, "node")) " · " (capture) }
         }
     }
 }
@@ -227,7 +226,7 @@ fn untraced(stats: &Stats) -> Markup {
     let rows = html! {
         @for it in &stats.untraced {
             tr {
-                td.text { a href=(Link::to("/queues").with("broker", &it.broker).with("name", &it.address)) { (name(&it.address)) } }
+                td.text { a href=(Link::route(&it.broker, &it.address)) { (name(&it.address)) } }
                 td.n { (figures::rate(it.queue.in_per_second)) }
                 td.n { (figures::count(it.queue.depth)) }
                 td.n { (figures::count(it.queue.consumers)) }

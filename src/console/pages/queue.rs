@@ -3,20 +3,19 @@
 use maud::{Markup, html};
 
 use super::planner::{self, Ticks};
-use super::queues;
+use super::{queues, search};
 use crate::api::repair_views::Messages;
 use crate::api::views::{Findings, Load};
 use crate::console::figures::{self, name, name_or_none};
-use crate::console::frame::{Outcome, Page};
+use crate::console::frame::{Outcome, Page, Reply};
 use crate::console::link::Link;
 use crate::console::pages::place::Place;
 use crate::console::parts::{self, Tone};
 use crate::console::request::{Visit, Visitor, api};
-use crate::model::message::Message;
+use crate::model::message::{BodyFormat, Message};
 
 const MESSAGES_A_PAGE: usize = 25;
 const CONSUMERS_SHOWN: usize = 50;
-const PREVIEW_LENGTH: usize = 100;
 
 pub async fn show(visit: Visit) -> Outcome {
     let place = Place::of(&visit).await?;
@@ -25,10 +24,13 @@ pub async fn show(visit: Visit) -> Outcome {
     let (messages, problem) = match place.gate(&visit) {
         Some(gate) => (gate, None),
         None => {
-            let listing = visit.pass_on(place.messages(None), &["filter", "offset", "node"]);
+            let listing = visit.pass_on(search::pass_on(&visit, place.messages(None)), &["offset"]);
             match visit.read(listing.with("limit", MESSAGES_A_PAGE)).await {
                 Ok(found) => (listed(&visit, &place, &found), None),
-                Err(problem) => (filter(&visit, place.unreadable(&visit, &problem)), Some(problem)),
+                Err(problem) => {
+                    let below = place.unreadable(&visit, "/queue", &problem).await;
+                    (html! { (search_form(&visit, &place)) (below) }, Some(problem))
+                }
             }
         }
     };
@@ -39,7 +41,8 @@ pub async fn show(visit: Visit) -> Outcome {
                 div.row { h1 { (name(&place.queue)) } (queues::kind(place.kind())) }
             }
             div.row {
-                @if place.kind().is_dlq() { a.button href=(place.link("/dlq/groups")) { "By origin and cause" } }
+                @if place.kind().is_dlq() { a.button href=(search::pass_on(&visit, place.link("/dlq/groups"))) { "By origin and cause" } }
+                @if let Some(queue) = place.readings.first() { a.button href=(Link::route(&queue.broker, &queue.address)) { "Its requests" } }
                 a.button href=(place.link("/send")) { "Send a message" }
             }
         }
@@ -49,6 +52,24 @@ pub async fn show(visit: Visit) -> Outcome {
         section #messages { (messages) }
     };
     Ok(Page::new("/queues", &place.queue, content).failing(problem.as_ref()).into())
+}
+
+/// The matching messages as a file.
+pub async fn export(visit: Visit) -> Outcome {
+    let place = Place::of(&visit).await?;
+    if let Some(gate) = place.gate(&visit) {
+        let content = html! { h1 { "Export " (name(&place.queue)) } (gate) };
+        return Ok(Page::new("/queues", "Export", content).into());
+    }
+    let target = api(&["brokers", &place.broker.name, "queues", &place.queue, "export"]);
+    Ok(Reply::Other(visit.open(search::pass_on(&visit, target)).await?))
+}
+
+/// How far the reads of a queue have got, for the script that shows it while a page loads.
+pub async fn scans(visit: Visit) -> Outcome {
+    let (broker, _) = visit.broker().await?;
+    let target = api(&["brokers", &broker.name, "queues", visit.require("queue")?, "scans"]);
+    Ok(Reply::Other(visit.open(target).await?))
 }
 
 /// Redirects to another page of the list, keeping the ticked ids in the URL.
@@ -95,17 +116,9 @@ fn consumers(place: &Place) -> Markup {
     }
 }
 
-fn filter(visit: &Visitor, below: Markup) -> Markup {
-    html! {
-        form.filters {
-            (parts::hidden(visit, &["broker", "queue", "node", "read", "on"]))
-            @for id in visit.all("id") { input type="hidden" name="id" value=(id); }
-            label.grow { "Filter on headers" input name="filter" value=[visit.get("filter")] placeholder="region = 'eu'" spellcheck="false"; }
-            (parts::field(visit, "From offset", "offset", "0"))
-            button { "Filter" }
-        }
-        (below)
-    }
+fn search_form(visit: &Visitor, place: &Place) -> Markup {
+    let more = html! { (parts::hidden(visit, &["on", "id"])) (parts::field(visit, "From offset", "offset", "0")) };
+    search::form(visit, place, "/queue", more)
 }
 
 fn listed(visit: &Visitor, place: &Place, found: &Messages) -> Markup {
@@ -139,12 +152,12 @@ fn listed(visit: &Visitor, place: &Place, found: &Messages) -> Markup {
         (parts::warnings(&found.warnings))
         @if found.messages.is_empty() {
             (parts::empty(html! {
-                @if visit.get("filter").is_some() { "No waiting message passes this filter." }
+                @if search::is_given(visit) { "No waiting message matches." }
                 @else if visit.get("offset").is_some() { "No message is waiting beyond this offset." }
                 @else { "No message is waiting in this queue." }
             }))
         } @else {
-            (parts::table("Messages", &["Id", "Sent", "Body", "Dead letter of"], rows))
+            (parts::table("Messages", &["Id", "Body", "Sent", "Dead letter of"], rows))
         }
         // Enter in a field presses the form's first button, which must not turn the page.
         @if keeps_ticks { button form="plan" hidden { "Preview the selection" } }
@@ -156,7 +169,8 @@ fn listed(visit: &Visitor, place: &Place, found: &Messages) -> Markup {
     };
     html! {
         div.row { h2 { "Waiting messages" } (parts::transport(found.transport)) }
-        (filter(visit, below))
+        (search_form(visit, place))
+        (below)
     }
 }
 
@@ -164,12 +178,6 @@ fn listed(visit: &Visitor, place: &Place, found: &Messages) -> Markup {
 fn row(place: &Place, message: &Message, tick: Option<bool>) -> Markup {
     let id = message.id.as_deref().unwrap_or_default();
     let node = message.node.as_deref().filter(|_| place.readings.len() > 1);
-    let body = message.body.as_deref().unwrap_or_default();
-    let start: String = body
-        .chars()
-        .take(PREVIEW_LENGTH)
-        .map(|it| if it.is_whitespace() { ' ' } else { it })
-        .collect();
     html! {
         tr {
             td {
@@ -177,20 +185,20 @@ fn row(place: &Place, message: &Message, tick: Option<bool>) -> Markup {
                 a href=(place.link("/message").with("id", id).maybe("node", node)) { (id) }
                 @if let Some(node) = node { div.muted { (name(node)) } }
             }
-            td { (figures::time_or_none(message.timestamp.as_deref())) }
             td.text.long {
                 @if message.body_truncated { (parts::badge(Tone::Warn, "truncated")) " " }
-                @if message.is_base64() {
-                    (parts::badge(Tone::Plain, "binary"))
-                } @else if !body.is_empty() {
-                    span.id { (name(&start)) @if body.chars().nth(PREVIEW_LENGTH).is_some() { "…" } }
-                } @else if !message.body_truncated {
-                    span.muted { "empty" }
+                @if let Some(decoded) = &message.decoded {
+                    @if decoded.format == BodyFormat::Binary { (parts::badge(Tone::Plain, "binary")) " " }
+                    @else if decoded.text.is_empty() { span.muted { "empty" } }
+                    span.id { (name(&decoded.text)) @if decoded.is_cut { "…" } }
                 }
             }
+            td { (figures::time_or_none(message.timestamp.as_deref())) }
             td.text {
                 (name_or_none(message.origin.as_deref()))
                 @if let Some(flow) = &message.flow_id { " · " a href=(Link::flow(flow)) { "its flow" } }
+                @if message.replayed { " " (parts::badge(Tone::Plain, "replayed")) }
+                @if let Some(why) = message.error.as_ref().or(message.cause.as_ref()) { div.muted { (name(why)) } }
             }
         }
     }

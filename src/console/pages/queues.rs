@@ -44,7 +44,7 @@ pub async fn list(visit: Visit) -> Outcome {
             } @else if exact && broker.nodes.iter().any(|node| node.version.is_some()) {
                 (parts::empty(html! { "This broker has no queue." }))
             } @else {
-                (parts::empty(html! { "No queue has been read. The broker is " (parts::status(broker.status)) "; " a href="/" { "the overview" } " says more." }))
+                (parts::empty(html! { "No queue has been read. The broker is " (parts::status(broker.status)) "; " a href=(Link::to("/")) { "the overview" } " says more." }))
             }
             (pages)
         }
@@ -68,7 +68,7 @@ pub fn is_about(finding: &Finding, queue: &Queue) -> bool {
     finding.broker == queue.broker && finding.subject == queue.name && finding.node == queue.node
 }
 
-fn table(queues: &[Queue], findings: &[Finding], names_nodes: bool) -> Markup {
+pub fn table(queues: &[Queue], findings: &[Finding], names_nodes: bool) -> Markup {
     let rows = html! {
         @for queue in queues {
             tr {
@@ -78,7 +78,7 @@ fn table(queues: &[Queue], findings: &[Finding], names_nodes: bool) -> Markup {
                     @for finding in findings.iter().filter(|it| is_about(it, queue)) {
                         " " (parts::badge(Tone::Warn, &figures::words(finding.kind)))
                     }
-                    @if queue.address != queue.name { span.muted { " on address " (name(&queue.address)) } }
+                    @if queue.address != queue.name { span.muted { " on address " a href=(Link::route(&queue.broker, &queue.address)) { (name(&queue.address)) } } }
                     @if names_nodes { div.muted { (name(&queue.node)) } }
                 }
                 td.n { (figures::count(queue.load.depth)) }

@@ -1,18 +1,19 @@
 //! Asks the visitor before browsing a queue, if browsing has a cost or the link came from another
 //! site. Following a link is then not enough to make the agent read the queue.
 
-use axum::http::StatusCode;
 use maud::{Markup, html};
 
-use super::planner;
+use super::{planner, search};
 use crate::api::Problem;
+use crate::api::repair_views::QueueNow;
 use crate::api::views::Queues;
-use crate::console::figures::sentence;
+use crate::console::figures::{counted, name, sentence};
 use crate::console::link::Link;
 use crate::console::pages::place::Place;
 use crate::console::parts::{self, Tone};
 use crate::console::request::{Visitor, api};
 use crate::console::session::Source;
+use crate::model::repair::Action;
 use crate::model::stats::queue_snapshot::QueueKind;
 
 const CONFIRMATION: &str = "read";
@@ -22,7 +23,7 @@ impl Place {
         let queue = visit.require("queue")?.to_owned();
         let (broker, _) = visit.broker().await?;
         let Queues { mut queues, .. } =
-            visit.read(api(&["brokers", &broker.name, "queues"])).await?;
+            visit.read(api(&["brokers", &broker.name, "queues"]).with("name", &queue)).await?;
         queues.retain(|it| it.name == queue);
         Ok(Self {
             broker,
@@ -55,14 +56,53 @@ impl Place {
         must_ask.then(|| parts::notice(Tone::Info, content))
     }
 
+    /// Asks the broker, since a very new queue has no reading. Fails if there is no such queue.
+    pub async fn now(&self, visit: &Visitor) -> Result<QueueNow, Problem> {
+        visit.read(api(&["brokers", &self.broker.name, "queues", &self.queue])).await
+    }
+
     /// Renders the error in place of messages that could not be browsed. The job form is still
     /// offered, since a job may be able to take them, as from the head of a quorum queue.
-    pub fn unreadable(&self, visit: &Visitor, problem: &Problem) -> Markup {
+    pub async fn unreadable(&self, visit: &Visitor, page: &str, problem: &Problem) -> Markup {
+        let now = self.now(visit).await.ok();
         let has_ticks = visit.get("id").is_some();
         html! {
-            (parts::problem(Some(problem)))
-            @if problem.status != StatusCode::NOT_FOUND && !has_ticks { (planner::form(visit, self, None)) }
+            @match now.as_ref().and_then(|now| Some((now.depth, now.holding_queue.as_deref()?))) {
+                Some((depth, holding_queue)) => (self.by_holding_queue(visit, page, depth, holding_queue).await),
+                None => (parts::problem(Some(problem))),
+            }
+            @if now.is_some() && !has_ticks { (planner::form(visit, self, None)) }
         }
+    }
+
+    async fn by_holding_queue(
+        &self,
+        visit: &Visitor,
+        page: &str,
+        depth: u64,
+        holding_queue: &str,
+    ) -> Markup {
+        let held = visit
+            .read::<QueueNow>(api(&["brokers", &self.broker.name, "queues", holding_queue]))
+            .await;
+        let there = search::pass_on(visit, Link::queue(page, &self.broker.name, holding_queue));
+        let job = self.link("/jobs").with("action", Action::Move).with("target", holding_queue);
+        let content = html! {
+            div.stack #holding {
+                p {
+                    (name(&self.queue)) " holds " (counted(depth, "message")) ", but is not read: it has a delivery limit or a delayed retry, so the broker could discard or hide a message that is read and given back. "
+                    "A replay, move or purge of all of it works as it is. To search it, first move its messages to the holding queue "
+                    strong { (name(holding_queue)) } ", where each keeps its origin."
+                }
+                div.row {
+                    @if depth > 0 {
+                        (parts::for_admins(visit, html! { form method="post" action=(job) { button.primary { "Preview that move" } } }))
+                    }
+                    @if let Ok(held) = held { a.button href=(there) { "Search the " (counted(held.depth, "message")) " there" } }
+                }
+            }
+        };
+        parts::notice(Tone::Info, content)
     }
 
     /// A link to another page about this queue. It carries the visitor's confirmation, if any.

@@ -3,7 +3,7 @@
 use axum::http::StatusCode;
 use maud::{Markup, html};
 
-use super::{flows, taps, trends};
+use super::{address, flows, taps, trends};
 use crate::api::Problem;
 use crate::api::views::{Band, Flows, RouteExplanation, RouteStats, Series, Stats, Taps, Why};
 use crate::console::figures::{self, name, sentence};
@@ -21,26 +21,34 @@ pub async fn show(visit: Visit) -> Outcome {
     let (broker, _) = visit.broker().await?;
     let of_route = |link: Link| link.with("broker", &broker.name).with("route", address);
     let scope = |path| of_route(api(&["rr", path])).with("window", window);
-    let failures =
-        of_route(api(&["rr", "flows"])).with("state", flows::any_failure()).with("since", window);
-    let (why, mut stats, series, failures): (Why, Stats, Series, Flows) = tokio::try_join!(
-        visit.read(scope("why")),
+    let failures = of_route(api(&["rr", "flows"]))
+        .with("state", flows::any_failure())
+        .with("seenSince", window);
+    let (why, mut stats, series, failures): (_, Stats, Series, Flows) = tokio::try_join!(
+        async { Ok(visit.read::<Why>(scope("why")).await) },
         visit.read(scope("stats")),
         visit.read(scope("series")),
         visit.read(failures.with("limit", FAILURES_SHOWN)),
     )?;
     let tapped =
         visit.read::<Taps>(api(&["taps"]).with("broker", &broker.name)).await.unwrap_or_default();
+    let tap_card = taps::card(&visit, &broker, Some(address), &tapped);
+    let why = match why {
+        Err(untraced) if untraced.status == StatusCode::NOT_FOUND => {
+            return address::show(&visit, &broker, address, untraced, tap_card).await;
+        }
+        why => why?,
+    };
     let summary = why.routes.iter().find(|summary| summary.request_address == address);
     let (summary, route) = summary.zip(stats.routes.pop()).ok_or_else(|| {
         let detail = format!("{address:?} is not traced now, and has no flow in the last {window}; the overview lists the routes");
         Problem::new(StatusCode::NOT_FOUND, detail)
     })?;
-    let all_flows = of_route(Link::to("/flows")).with("since", window);
+    let all_flows = of_route(Link::to("/flows")).with("seenSince", window);
     let content = html! {
         div.heading {
             div {
-                p.crumbs { a href="/" { "Overview" } " / route on " (name(&broker.name)) }
+                p.crumbs { a href=(Link::to("/")) { "Overview" } " / route on " (name(&broker.name)) }
                 h1 { (name(address)) }
             }
             (trends::window_switch(&visit))
@@ -60,12 +68,13 @@ pub async fn show(visit: Visit) -> Outcome {
             (histogram(&route, series.routes.first().map_or(&[], |it| &it.histogram)))
         }
         (operations(&route, &all_flows))
-        (taps::card(&visit, &broker, Some(address), &tapped))
+        (tap_card)
         section {
             div.heading {
                 h2 { "Latest failures" }
                 div.row {
                     a href=(all_flows) { "All flows" }
+                    a href=(visit.pass_on(of_route(Link::to("/map")), &["window"])) { "Who calls it" }
                     a href=(Link::to("/live").with("route", address)) { "Watch live" }
                     a href=(Link::to("/queues").with("broker", &broker.name).with("name", address)) { "Its queues" }
                 }
@@ -127,7 +136,10 @@ fn operations(route: &RouteStats, flows: &Link) -> Markup {
                     @if it.operation == OTHER { (OTHER) } @else { a href=(of_operation) { (name(&it.operation)) } }
                 }
                 td.n { (figures::count(it.counts.values().sum())) }
-                td.n { (figures::count(failed)) }
+                td.n {
+                    @if failed == 0 || it.operation == OTHER { (figures::count(failed)) }
+                    @else { a href=(of_operation.clone().with("state", flows::any_failure())) { (figures::count(failed)) } }
+                }
                 td.n { (figures::share(failed, trends::decided(&it.counts))) }
                 @for millis in [it.latency.p50_ms, it.latency.p95_ms, it.latency.p99_ms] {
                     td.n { (figures::duration(millis)) }

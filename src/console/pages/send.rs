@@ -14,13 +14,14 @@ use crate::console::pages::place::Place;
 use crate::console::parts::{self, Tone};
 use crate::console::request::{Visit, Visitor};
 use crate::console::submissions::{self, Submitted};
-use crate::model::message::{BodyEncoding, Message};
-
-/// The hidden field that identifies one rendering of the form, so that the form sends only once.
-const TOKEN: &str = "once";
+use crate::model::message::{BodyEncoding, Header, Message};
 
 pub async fn show(visit: Visit) -> Outcome {
-    Ok(page(&visit, &Place::of(&visit).await?, html! {}).into())
+    let place = Place::of(&visit).await?;
+    if place.readings.is_empty() {
+        place.now(&visit).await?;
+    }
+    Ok(page(&visit, &place, html! {}).into())
 }
 
 /// Sends the message, and shows the form again as it was filled in, whether or not the send worked.
@@ -46,7 +47,7 @@ async fn send_once(visit: &Visit, place: &Place, message: Message) -> Submitted<
     let sender = visit.clone();
     let target = place.messages(None);
     let contents = serde_json::json!([target.to_string(), message]).to_string();
-    let token = visit.get(TOKEN).map_or_else(submissions::new_token, str::to_owned);
+    let token = submissions::token(visit);
     let action = async move { sender.change(Method::POST, target, message).await };
     visit.console.sends.run(&token, contents.as_bytes(), action).await
 }
@@ -58,9 +59,13 @@ fn confirmation(place: &Place, sent: &Sent) -> Markup {
     html! { div role="status" { (parts::notice(Tone::Good, words)) } }
 }
 
-fn compose(visit: &Visitor) -> Result<Message, Problem> {
+pub fn typed_headers(visit: &Visitor) -> Result<Vec<Header>, Problem> {
     let lines = visit.get("headers").unwrap_or_default().lines().filter(|it| !it.trim().is_empty());
     let headers = lines.map(|line| line.trim_start().parse()).collect::<Result<_, String>>();
+    headers.map_err(|problem| Problem::bad_parameter("headers", problem))
+}
+
+fn compose(visit: &Visitor) -> Result<Message, Problem> {
     let is_base64 = visit.get("base64").is_some();
     // Browsers send each line end as CRLF, whatever was typed.
     let body =
@@ -69,7 +74,7 @@ fn compose(visit: &Visitor) -> Result<Message, Problem> {
         body: Some(body),
         body_encoding: Some(if is_base64 { BodyEncoding::Base64 } else { BodyEncoding::Text }),
         content_type: visit.get("type").map(|kind| kind.trim().to_owned()),
-        headers: headers.map_err(|problem| Problem::bad_parameter("headers", problem))?,
+        headers: typed_headers(visit)?,
         properties: visit
             .get("key")
             .map(|key| ("key".to_owned(), key.to_owned()))
@@ -80,17 +85,13 @@ fn compose(visit: &Visitor) -> Result<Message, Problem> {
 }
 
 fn page(visit: &Visitor, place: &Place, report: Markup) -> Page {
-    // A browser drops the first line end of a text area.
-    let typed = |parameter| format!("\n{}", visit.get(parameter).unwrap_or_default());
+    let typed = |parameter| visit.get(parameter).unwrap_or_default();
     let form = html! {
         form.card.stack method="post" action=(place.link("/send")) {
-            input type="hidden" name=(TOKEN) value=(submissions::new_token());
-            label { "Body" textarea name="body" rows="10" spellcheck="false" { (typed("body")) } }
+            (submissions::field())
+            (parts::text_area("Body", "body", 10, typed("body")))
             label.check { input type="checkbox" name="base64" checked[visit.get("base64").is_some()]; "The body is binary, written in base64" }
-            label {
-                "Headers, one a line, as name=text or name:int=3"
-                textarea name="headers" rows="4" spellcheck="false" { (typed("headers")) }
-            }
+            (parts::text_area("Headers, one a line, as name=text or name:int=3", "headers", 4, typed("headers")))
             div.filters {
                 (parts::field(visit, "Content type", "type", "optional"))
                 @if place.broker.has_keys { (parts::field(visit, "Key", "key", "optional")) }

@@ -3,9 +3,10 @@
 use axum::http::Method;
 use maud::{Markup, html};
 
+use crate::api::Problem;
 use crate::api::views::{Broker, Tap, TapRequest, Taps};
 use crate::console::figures::{self, name, sentence};
-use crate::console::frame::Outcome;
+use crate::console::frame::{Outcome, Page};
 use crate::console::link::Link;
 use crate::console::parts::{self, Tone};
 use crate::console::request::{Visit, Visitor, api};
@@ -44,7 +45,7 @@ pub fn card(visit: &Visitor, broker: &Broker, route: Option<&str>, taps: &Taps) 
             p.muted { "What it costs: " (sentence(cost)) "." }
             div.stack {
                 @for tap in &running {
-                    div.row {
+                    div.row data-key=(tap.route) {
                         @if tap.in_place { (parts::badge(Tone::Good, "In place")) } @else { (parts::badge(Tone::Warn, "Not in place")) }
                         span {
                             @if tap.route == "*" { "Every route" } @else { (name(&tap.route)) }
@@ -53,7 +54,16 @@ pub fn card(visit: &Visitor, broker: &Broker, route: Option<&str>, taps: &Taps) 
                             "."
                         }
                         @if visit.may_change() {
-                            form method="post" action=(action("/taps/stop", &tap.route)) { button { "Stop this tap" } }
+                            form method="post" action=(action("/taps/stop", &tap.route)) {
+                                @if route.is_none_or(|route| route == tap.route) {
+                                    button { "Stop this tap" }
+                                } @else {
+                                    details {
+                                        summary { "Stop this tap…" }
+                                        div.row { "It covers other routes too. Stop it for all of them?" button { "Stop it for all" } }
+                                    }
+                                }
+                            }
                         }
                     }
                 }
@@ -69,19 +79,27 @@ pub async fn start(visit: Visit) -> Outcome {
         r#for: visit.require("for")?.to_owned(),
         broker: visit.get("broker").map(str::to_owned),
     };
-    visit.change::<Taps>(Method::POST, api(&["taps"]), request).await?;
-    Ok(back(&visit).into())
+    back(&visit, visit.change(Method::POST, api(&["taps"]), request).await).await
 }
 
 pub async fn stop(visit: Visit) -> Outcome {
     let target = visit.pass_on(api(&["taps"]), &["broker"]).with("route", visit.require("tap")?);
-    visit.change::<Taps>(Method::DELETE, target, ()).await?;
-    Ok(back(&visit).into())
+    back(&visit, visit.change(Method::DELETE, target, ()).await).await
 }
 
-fn back(visit: &Visitor) -> Link {
-    match visit.get("route") {
+/// Returns to the page that has the form, or shows the form again with what went wrong.
+async fn back(visit: &Visitor, changed: Result<Taps, Problem>) -> Outcome {
+    let page = match visit.get("route") {
         Some(_) => visit.pass_on(Link::to("/route"), &["broker", "route", "window"]),
         None => visit.pass_on(Link::to("/"), &["window"]),
-    }
+    };
+    let Err(problem) = changed else { return Ok(page.into()) };
+    let (broker, _) = visit.broker().await?;
+    let taps = visit.read(api(&["taps"]).with("broker", &broker.name)).await.unwrap_or_default();
+    let content = html! {
+        div.heading { h1 { "Taps" } a.button href=(page) { "Back" } }
+        (parts::problem(Some(&problem)))
+        (card(visit, &broker, visit.get("route"), &taps))
+    };
+    Ok(Page::new("/", "Taps", content).failing(Some(&problem)).into())
 }

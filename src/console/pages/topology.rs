@@ -23,6 +23,7 @@ pub async fn show(visit: Visit) -> Outcome {
         visit.read(api(&["cluster"])),
     )?;
     findings.retain(|it| it.broker == broker.name && it.is_of_topology());
+    parts::sort_findings(&mut findings);
     let mut streams: Vec<&Stream> =
         topology.streams.iter().filter(|it| parts::is_named(&visit, &it.name)).collect();
     streams.sort_by_cached_key(|stream| findings.iter().all(|it| it.subject != stream.name));

@@ -12,7 +12,7 @@ use crate::console::{figures, parts};
 use crate::model::explain::why::is_failed;
 use crate::model::{State, TimeDelta, Timestamp};
 
-const WINDOWS: [&str; 6] = ["5m", "15m", "1h", "6h", "24h", "7d"];
+const WINDOWS: [&str; 7] = ["1m", "5m", "15m", "1h", "6h", "24h", "7d"];
 
 pub fn window(visit: &Visitor) -> &str {
     visit.get("window").unwrap_or("15m")
@@ -71,7 +71,7 @@ pub fn trends<'a>(stats: &RouteStats, series: &'a Series) -> Vec<Trend<'a>> {
     let step = TimeDelta::seconds(series.step_seconds as i64);
     let rate = |count, point: &Point| per_second(count, figures::instant(&point.at), step, &window);
     let now = stats.queue.as_ref().and_then(|queue| queue.in_per_second);
-    let failures = failed(&stats.counts);
+    let (failures, decided) = (failed(&stats.counts), decided(&stats.counts));
     vec![
         trend(
             "Rate",
@@ -85,8 +85,12 @@ pub fn trends<'a>(stats: &RouteStats, series: &'a Series) -> Vec<Trend<'a>> {
         ),
         trend(
             "Failures",
-            figures::count(failures),
-            format!("of {} failed", figures::count(decided(&stats.counts))),
+            figures::count_or_none((decided > 0).then_some(failures)),
+            if decided == 0 {
+                "no verdict".to_owned()
+            } else {
+                format!("of {} failed", figures::count(decided))
+            },
             vec![
                 bars("failed or unknown", "unknown", &|point| match count(
                     &point.counts,

@@ -130,7 +130,8 @@ pub fn diagnose(facts: &RouteFacts) -> Vec<Note> {
         let message = format!(
             "{seen} of {total} requests were seen: the capture began within the window, or has had gaps"
         );
-        notes.push(Note::new(NoteKind::LowCoverage, message, "ask for a shorter window"));
+        let remedy = "ask for a window that starts after the capture began, such as 1m; coverage rises as the capture goes on";
+        notes.push(Note::new(NoteKind::LowCoverage, message, remedy));
     } else if let Some(note) = facts.not_sampled.as_ref().filter(|_| !facts.is_tapped) {
         notes.push(note.clone());
     } else if is_low {

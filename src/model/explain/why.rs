@@ -185,9 +185,14 @@ impl RouteSummary {
         }
         let RouteFacts { seen, total, .. } = self.facts;
         if ratio(seen, total).is_some_and(|ratio| ratio < diagnostics::LOW_COVERAGE) {
-            text += &format!(
-                " Only {seen} of the {total} that the broker counted were seen, so this says little of the rest."
-            );
+            text += &match seen {
+                0 => {
+                    format!(" The broker counted {}, and none was seen.", counted(total, "message"))
+                }
+                _ => format!(
+                    " Only {seen} of the {total} that the broker counted were seen, so this says little of the rest."
+                ),
+            };
         }
         text
     }

@@ -3,10 +3,14 @@
 //! A [`Planner`] makes the preview and a [`Run`] carries it out. Both are state machines that
 //! `crate::repair` drives against a broker.
 
+mod edit;
+mod filter;
 mod outcome;
 mod parked;
 mod planner;
 mod run;
+mod search;
+mod select;
 mod selection;
 mod summary;
 #[cfg(test)]
@@ -16,11 +20,14 @@ mod trial;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub use self::edit::{Changes, Edit};
 pub use self::outcome::{Consumption, ItemOutcome, ScanEnd, TargetCheck};
 pub use self::parked::ParkedOrigins;
 pub use self::planner::{Planner, listed, obstacle};
 pub use self::run::{Ending, Progress, Run, Step};
-pub use self::selection::{Criteria, Deadlines};
+pub use self::search::{Mismatch, Search};
+pub use self::select::Select;
+pub use self::selection::{Criteria, Deadlines, Replays};
 pub use self::summary::{Groups, MessageSummary, Origin, QueueSemantics, QueueState};
 pub use self::trial::has_failed_trial;
 use super::{Name, Timestamp, words};
@@ -28,13 +35,14 @@ use super::{Name, Timestamp, words};
 /// A larger selection is cut here, and says so.
 pub const MAX_ITEMS: usize = 100_000;
 
-pub const STALE: &str = "its caller's deadline has passed; includeStale replays it anyway";
+pub const STALE: &str = "its caller's deadline has passed";
 pub const NO_ORIGIN: &str = "the broker recorded no queue that it came from; move it instead";
 pub const GONE: &str = "it had left the queue already";
 pub const NOT_ARCHIVED: &str = "it could not be read whole for the archive";
 pub const ANSWER_LOST: &str =
     "it left the queue during a call whose answer was lost, most likely by that call";
-pub const REPLAYED: &str = "it has been replayed before; force (--force) sends it again";
+pub const REPLAYED: &str = "it has been replayed before";
+pub const EDITED: &str = "an edited copy has been replayed in its place";
 pub const UNCONFIRMED: &str =
     "the broker did not confirm its copy, which may have arrived; a new replay sends it again";
 pub const SENT_AGAIN: &str =
@@ -63,44 +71,28 @@ pub enum Action {
     Delete,
     Expire,
     Purge,
+    /// Undoes a delete or a purge, from its archive.
+    Restore,
 }
 
 impl Action {
     /// An expiry discards the message too, unless the broker is set to keep it.
     pub fn may_destroy(self) -> bool {
-        !matches!(self, Self::Replay | Self::Move)
+        matches!(self, Self::Delete | Self::Expire | Self::Purge)
     }
 
     /// Whether a message stays in `source` even when it is done.
     pub fn copies_from(self, source: &QueueState) -> bool {
-        source.semantics.retains_consumed && !self.may_destroy()
+        source.semantics.retains_consumed && matches!(self, Self::Replay | Self::Move)
     }
-}
 
-/// Which messages. All that is given must hold.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct Select {
-    /// The broker's own ids, as text or as numbers.
-    #[schema(value_type = Option<Vec<String>>)]
-    pub ids: Option<Vec<serde_json::Value>>,
-    /// In the broker's filter syntax.
-    pub filter: Option<String>,
-    /// A group's id, or the name of an origin queue or address.
-    pub group: Option<String>,
-    /// Sent from this RFC 3339 time on, or this long ago.
-    pub since: Option<String>,
-    pub limit: Option<usize>,
-    pub node: Option<String>,
-    pub include_stale: bool,
-    /// Also send records of a log that have been replayed or moved before.
-    pub force: bool,
-}
-
-impl Select {
-    /// Whether selecting these messages requires reading each one.
-    pub fn goes_by_content(&self) -> bool {
-        self.ids.is_some() || self.filter.is_some() || self.group.is_some() || self.since.is_some()
+    /// Whether a broker whose queues behave so can do this.
+    pub fn is_possible(self, semantics: QueueSemantics) -> bool {
+        match self {
+            Self::Delete => !semantics.retains_consumed,
+            Self::Expire => semantics.expires_on_request,
+            _ => true,
+        }
     }
 }
 
@@ -125,6 +117,46 @@ pub struct Plan {
     pub holding_queue: Option<String>,
     /// Messages a second.
     pub rate: Option<u32>,
+    /// The group that `select.group` gives by its id, in words.
+    #[serde(default)]
+    pub group_description: Option<String>,
+    /// The replay sends an edited copy.
+    #[serde(default)]
+    pub edited: bool,
+    /// The id of the job that this restore undoes.
+    #[serde(default)]
+    pub undoes: Option<String>,
+    /// The id of the restore that has been started to undo this job.
+    #[serde(default)]
+    pub undone_by: Option<String>,
+}
+
+impl Plan {
+    /// The plan of a job that has selected nothing yet, and has no archive.
+    pub fn new(action: Action, broker: &str, queue: &str) -> Self {
+        Self {
+            action,
+            broker: broker.to_owned(),
+            queue: queue.to_owned(),
+            target: None,
+            select: Select::default(),
+            count: 0,
+            exact: true,
+            warnings: Vec::new(),
+            archive: None,
+            holding_queue: None,
+            rate: None,
+            group_description: None,
+            edited: false,
+            undoes: None,
+            undone_by: None,
+        }
+    }
+
+    /// Whether the archive is the only place that has the messages as they were, and so is kept.
+    pub fn keeps_archive(&self) -> bool {
+        self.action.may_destroy() || self.edited
+    }
 }
 
 /// One selected message.
@@ -179,12 +211,6 @@ impl Item {
     }
 
     pub fn mark(&self) -> u64 {
-        mark(self.id, self.identity)
+        selection::mark(self.id, self.identity)
     }
-}
-
-/// The key under which a replayed record is remembered. The id alone is not enough, as a topic that
-/// is recreated uses the same ids for other records.
-fn mark(id: i64, identity: Option<u64>) -> u64 {
-    super::ids::mix(id.cast_unsigned(), identity.unwrap_or_default())
 }

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::{MessageSummary, Origin};
 use crate::model::ids::{hash, mix};
 
+const NOT_DEAD: &str =
+    "it is no dead letter: it was replayed or moved here from a dead-letter queue; move it instead";
+
 /// What earlier moves into one queue have recorded.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ParkedOrigins(HashMap<u64, Origin>);
@@ -26,17 +29,28 @@ impl ParkedOrigins {
         self.0.extend(other.0);
     }
 
-    /// Gives a parked message the origin that it had before the move.
+    /// Gives a parked message the origin that it had before the move. A message that was replayed
+    /// out of a dead-letter queue is no dead letter, and loses its origin.
     pub fn restore(&self, summary: &mut MessageSummary) {
-        let (Some(moved_from), Some(id)) = (&summary.origin.queue, summary.previous_id) else {
-            return;
-        };
-        // A message that had no origin before goes back to the queue that it was moved from.
-        let known = self.0.get(&key(moved_from, id, summary.identity));
-        let Some(origin) = known.filter(|origin| origin.address.is_some()) else { return };
-        if let (Some(request), Some(address)) = (&mut summary.request, &origin.address) {
-            request.address = address.clone();
+        let moved = summary.origin.queue.as_ref().zip(summary.previous_id);
+        let known = moved.and_then(|(from, id)| self.0.get(&key(from, id, summary.identity)));
+        match known {
+            // A message that had no origin before goes back to the queue that it was moved from.
+            Some(Origin { address: None, .. }) => {}
+            Some(origin @ Origin { address: Some(address), .. }) => {
+                if let Some(request) = &mut summary.request {
+                    request.address = address.clone();
+                }
+                summary.origin = origin.clone();
+                // The time is that of the move.
+                summary.died_at = summary.expired_at;
+            }
+            None if summary.is_from_dlq => {
+                summary.origin = Origin::default();
+                summary.replay_to = Some(Err(NOT_DEAD.into()));
+                (summary.request, summary.died_at, summary.error_text) = (None, None, None);
+            }
+            None => {}
         }
-        summary.origin = origin.clone();
     }
 }

@@ -8,8 +8,9 @@ use foldhash::{HashMap, HashSet};
 
 use super::{
     Action, Criteria, Item, ItemState, MAX_ITEMS, MessageSummary, Origin, Plan, QueueState,
-    ScanEnd, TargetCheck,
+    ScanEnd, Search, TargetCheck,
 };
+use crate::model::body::Contents;
 use crate::model::explain::plural::{agreeing, counted};
 use crate::model::{Name, Timestamp};
 
@@ -91,6 +92,10 @@ impl Planner {
         &self.plan
     }
 
+    pub fn search(&self) -> &Search {
+        &self.criteria.search
+    }
+
     pub fn warn(&mut self, warning: String) {
         self.plan.warnings.push(warning);
     }
@@ -138,13 +143,13 @@ impl Planner {
     }
 
     /// Takes the next message of a scan.
-    pub fn add(&mut self, mut summary: MessageSummary) -> ControlFlow<()> {
+    pub fn add(&mut self, mut summary: MessageSummary, contents: &dyn Contents) -> ControlFlow<()> {
         self.criteria.parked.restore(&mut summary);
         self.source.seen += 1;
-        if !self.is_full() && self.criteria.matches(&summary) {
+        if !self.is_full() && self.criteria.matches(&summary, contents) {
             let is_short_of_room =
                 self.criteria.limit.is_some() || self.items.len() >= MAX_ITEMS / 10;
-            if is_short_of_room && self.criteria.was_replayed(&summary) {
+            if is_short_of_room && self.criteria.replay_obstacle(&summary).is_some() {
                 self.left_out += 1;
             } else if self.items.len() >= MAX_ITEMS {
                 self.is_cut = true;
@@ -293,8 +298,8 @@ impl Planner {
     /// How many messages of this node stay, and may lie ahead of some that the job takes.
     pub fn passed_over(&self) -> u64 {
         let acted_on = self.pending().len() as u64;
-        // The scan does not see the messages that a filter rejects, which may be all the rest.
-        let reach = match self.plan.select.filter {
+        // The scan does not see the messages that a selector rejects, which may be all the rest.
+        let reach = match self.criteria.search.selector {
             Some(_) => self.source.queue.counters.depth,
             None => self.source.seen_through_selection,
         };
@@ -344,6 +349,7 @@ impl Planner {
         }
         let mut seen = BTreeSet::new();
         self.plan.warnings.retain(|warning| seen.insert(warning.clone()));
+        self.plan.group_description = self.criteria.search.group.as_ref().map(Origin::describe);
         self.plan.count = self.items.len() as u64;
         Ok((self.plan, self.items))
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::conventions::dead_letters::error_text;
 use crate::model::event::Stage;
 use crate::model::ids::hash;
 use crate::model::stats::queue_snapshot::{Counters, QueueKind};
@@ -42,6 +43,10 @@ pub struct QueueSemantics {
     pub moves_atomically: bool,
     /// A message can have a key, which chooses its partition.
     pub has_keys: bool,
+    /// The broker applies a filter itself, as a JMS selector.
+    pub has_selectors: bool,
+    /// The broker can be told to expire a message.
+    pub expires_on_request: bool,
 }
 
 /// Where the broker took a message from, and why.
@@ -50,13 +55,36 @@ pub struct Origin {
     pub address: Option<Name>,
     pub queue: Option<Name>,
     pub cause: Option<Name>,
+    /// The error's text, with its numbers and ids left out.
+    #[serde(default)]
+    pub error: Option<Name>,
 }
 
 impl Origin {
+    /// Sets the cause from an exception's class or a broker's reason, and the error's text. Where a
+    /// framework records only a text, `cause` is that text.
+    pub fn set_cause(&mut self, cause: Option<&Name>, text: Option<&Name>) {
+        // A long text was cut to make the cause.
+        let is_cause = |text: &&Name| {
+            cause.is_some_and(|it| it == *text || (it.contains(' ') && text.starts_with(&**it)))
+        };
+        let as_text = text.filter(is_cause).or(cause.filter(|it| it.contains(' ')));
+        self.cause = as_text.map(|text| error_text::pattern(text)).or(cause.cloned());
+        self.error = text.filter(|it| !is_cause(it)).map(|text| error_text::pattern(text));
+    }
+
     pub fn group_id(&self) -> String {
         let parts = [&self.address, &self.queue, &self.cause]
             .map(|part| part.as_deref().unwrap_or_default());
-        format!("{:08x}", parts.iter().fold(0, |scope, part| hash(scope, part.as_bytes())) as u32)
+        let parts = parts.into_iter().chain(self.error.as_deref());
+        format!("{:08x}", parts.fold(0, |scope, part| hash(scope, part.as_bytes())) as u32)
+    }
+
+    /// The group in words, such as `orders: KeyError: no price for #`.
+    pub fn describe(&self) -> String {
+        let place = self.queue.as_deref().or(self.address.as_deref()).unwrap_or("no origin");
+        let parts = [Some(place), self.cause.as_deref(), self.error.as_deref()];
+        parts.into_iter().flatten().collect::<Vec<_>>().join(": ")
     }
 
     /// Whether `name` is the id of this origin's group, or its queue or address.
@@ -83,6 +111,12 @@ pub struct MessageSummary {
     pub replay_to: Option<Result<Name, Name>>,
     pub sent_at: Option<Timestamp>,
     pub expired_at: Option<Timestamp>,
+    /// When the message was dead-lettered.
+    pub died_at: Option<Timestamp>,
+    /// The first line of the error's text.
+    pub error_text: Option<Name>,
+    /// `origin` is a dead-letter queue, out of which the message was moved.
+    pub is_from_dlq: bool,
     /// The message as a request at its origin, if it was a request.
     pub request: Option<Box<MessageEvent>>,
 }
@@ -109,6 +143,10 @@ pub struct Group {
     pub requests: u64,
     /// When the oldest and the newest were sent.
     pub sent: Option<(Timestamp, Timestamp)>,
+    /// When the first and the last were dead-lettered, of those for which that is known.
+    pub died: Option<(Timestamp, Timestamp)>,
+    /// How many have been replayed or moved, and are still in their log.
+    pub replayed: u64,
     pub example_id: i64,
 }
 
@@ -116,7 +154,7 @@ pub struct Group {
 pub struct Groups(pub BTreeMap<Origin, Group>);
 
 impl Groups {
-    pub fn add(&mut self, summary: MessageSummary) {
+    pub fn add(&mut self, summary: MessageSummary, was_replayed: bool) {
         let has_room = self.0.len() < MAX_GROUPS || self.0.contains_key(&summary.origin);
         let origin = if has_room {
             summary.origin
@@ -127,10 +165,11 @@ impl Groups {
             self.0.entry(origin).or_insert(Group { example_id: summary.id, ..Group::default() });
         group.count += 1;
         group.requests += u64::from(summary.request.is_some());
-        if let Some(at) = summary.sent_at {
-            group.sent = Some(
-                group.sent.map_or((at, at), |(oldest, newest)| (oldest.min(at), newest.max(at))),
-            );
+        group.replayed += u64::from(was_replayed);
+        for (period, at) in [(&mut group.sent, summary.sent_at), (&mut group.died, summary.died_at)]
+        {
+            let Some(at) = at else { continue };
+            *period = Some(period.map_or((at, at), |(first, last)| (first.min(at), last.max(at))));
         }
     }
 }

@@ -9,23 +9,18 @@ use crate::model::testing::{at, request, seeded};
 
 pub(super) fn plan(action: Action) -> Plan {
     Plan {
-        action,
-        broker: "main".into(),
-        queue: "DLQ".into(),
         target: (action == Action::Move).then(|| "parked".into()),
-        select: Select::default(),
-        count: 0,
-        exact: true,
-        warnings: Vec::new(),
         archive: Some("file".into()),
-        holding_queue: None,
-        rate: None,
+        ..Plan::new(action, "main", "DLQ")
     }
 }
 
 fn dead_letter(id: i64, queue: Option<&str>) -> MessageSummary {
-    let origin =
-        Origin { address: queue.map(Name::from), queue: queue.map(Name::from), cause: None };
+    let origin = Origin {
+        address: queue.map(Name::from),
+        queue: queue.map(Name::from),
+        ..Origin::default()
+    };
     MessageSummary { id, origin, sent_at: Some(at(id)), ..MessageSummary::default() }
 }
 
@@ -42,7 +37,9 @@ fn scanned(
             ..QueueState::default()
         },
     );
-    let _ = summaries.into_iter().try_for_each(|summary| planner.add(summary));
+    let _ = summaries
+        .into_iter()
+        .try_for_each(|summary| planner.add(summary, &crate::model::message::Message::default()));
     planner
 }
 
@@ -56,14 +53,15 @@ fn every_criterion_must_hold_and_a_group_goes_by_id_or_by_origin() {
     let all = || (1..=9).map(|id| dead_letter(id, Some(["even", "odd"][id as usize % 2])));
     let mut groups = Groups::default();
     for summary in all() {
-        groups.add(summary);
+        groups.add(summary, false);
     }
     let (odd, group) = groups.0.last_key_value().unwrap();
     assert_eq!((group.count, group.sent), (5, Some((at(1), at(9)))));
     for group in [odd.group_id(), "odd".to_owned()] {
+        let select =
+            Select { group: Some(group), since: Some(at(2).to_iso()), ..Select::default() };
         let criteria = Criteria {
-            group: Some(group),
-            since: Some(at(2)),
+            search: Search::new(&select, QueueSemantics::default(), at(9)).unwrap(),
             limit: Some(2),
             ids: Some([1, 4, 5, 7, 9].into()),
             ..Criteria::default()

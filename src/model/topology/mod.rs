@@ -63,6 +63,20 @@ pub struct Layout {
     pub policy: Option<Policy>,
 }
 
+impl Layout {
+    /// The running nodes, and those that are known only as an offline member of a stream.
+    pub fn server_count(&self) -> usize {
+        let offline = self.streams.values().flat_map(|members| &members.offline);
+        BTreeSet::from_iter(self.nodes.keys().chain(offline)).len()
+    }
+}
+
+/// Sorts the partitions of a topic by their numbers, so that 2 comes before 10.
+pub fn natural_order(name: &str) -> (&str, Option<u64>) {
+    let stem = name.trim_end_matches(|it: char| it.is_ascii_digit());
+    (stem, name[stem.len()..].parse().ok())
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {
     pub force_leader_for_producers: bool,

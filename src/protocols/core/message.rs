@@ -16,7 +16,9 @@ pub const BODY_OFFSET: usize = 13;
 pub const OBJECT_START: usize = 64 << 10;
 
 const TEXT_MESSAGE: i8 = 3;
-const STRING_TAG: i8 = 10;
+pub(super) const FLOAT_TAG: i8 = 8;
+pub(super) const STRING_TAG: i8 = 10;
+pub(super) const CHAR_TAG: i8 = 11;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message {
@@ -192,21 +194,7 @@ impl<'a> Properties<'a> {
         let reader = &mut self.reader;
         let key = reader.text()?;
         self.tag = reader.i8()?;
-        let value = match self.tag {
-            0 => Value::Null,
-            2 => Value::Boolean(reader.bool()?),
-            3 => Value::Integer(reader.i8()?.into()),
-            4 => Value::Bytes(reader.bytes()?),
-            5 => Value::Integer(i16::from_be_bytes(reader.array()?).into()),
-            6 => Value::Integer(reader.i32()?.into()),
-            7 => Value::Integer(reader.i64()?),
-            8 => Value::Float(f32::from_be_bytes(reader.array()?).into()),
-            9 => Value::Float(f64::from_be_bytes(reader.array()?)),
-            STRING_TAG => Value::Text(reader.text()?),
-            11 => Value::Integer(u16::from_be_bytes(reader.array()?).into()),
-            _ => return Err(CoreError::Malformed("a property of an unknown type")),
-        };
-        Ok((key, value))
+        Ok((key, Value::read(self.tag, reader)?))
     }
 }
 
@@ -219,7 +207,24 @@ impl<'a> Iterator for Properties<'a> {
     }
 }
 
-impl Value<'_> {
+impl<'a> Value<'a> {
+    pub(super) fn read(tag: i8, reader: &mut Reader<'a>) -> Result<Self> {
+        Ok(match tag {
+            0 => Self::Null,
+            2 => Self::Boolean(reader.bool()?),
+            3 => Self::Integer(reader.i8()?.into()),
+            4 => Self::Bytes(reader.bytes()?),
+            5 => Self::Integer(i16::from_be_bytes(reader.array()?).into()),
+            6 => Self::Integer(reader.i32()?.into()),
+            7 => Self::Integer(reader.i64()?),
+            FLOAT_TAG => Self::Float(f32::from_be_bytes(reader.array()?).into()),
+            9 => Self::Float(f64::from_be_bytes(reader.array()?)),
+            STRING_TAG => Self::Text(reader.text()?),
+            CHAR_TAG => Self::Integer(u16::from_be_bytes(reader.array()?).into()),
+            _ => return Err(CoreError::Malformed("a property of an unknown type")),
+        })
+    }
+
     pub fn text(self) -> Option<String> {
         match self {
             Self::Text(text) => Some(text.decode()),

@@ -5,6 +5,7 @@ pub mod java;
 pub mod message;
 pub mod packet;
 pub mod traffic;
+pub mod values;
 pub mod wire;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

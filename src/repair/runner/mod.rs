@@ -9,21 +9,24 @@
 
 mod head;
 mod journal;
+mod restore;
 mod targets;
 
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use foldhash::HashMap;
 
 use self::journal::{BatchJournal, Recorder};
+pub use self::restore::Undo;
 use self::targets::{Targets, Verdict};
 use super::nodes::JobNode;
 use super::{Outcome, RepairError, crash_point};
 use crate::brokers::repair::{Batch, HeadReader};
 use crate::model::repair::{
-    Action, Criteria, Ending, Item, ItemOutcome, MessageSummary, Plan, Progress, QueueState, Run,
-    Step,
+    Action, Changes, Criteria, Ending, Item, ItemOutcome, MessageSummary, Plan, Progress,
+    QueueState, Run, Step,
 };
 use crate::model::{Name, Timestamp};
 
@@ -44,6 +47,9 @@ pub trait JobContext: Send + Sync {
     /// done are remembered as replayed.
     async fn save(&mut self, items: Vec<Item>, progress: Progress, is_copy: bool) -> Outcome;
 
+    /// Stores these marks of records, as if the records had been replayed.
+    async fn remember_replayed(&mut self, marks: Vec<u64>) -> Outcome;
+
     /// Fails if another agent may be copying the same records.
     async fn check_peers(&mut self) -> Outcome;
 }
@@ -55,6 +61,8 @@ pub struct Assignment {
     pub progress: Progress,
     /// What is known now of deadlines and of records that were replayed.
     pub criteria: Criteria,
+    pub changes: Option<Changes>,
+    pub undo: Option<Undo>,
 }
 
 /// How a run ended, with the items that it has not saved.
@@ -79,6 +87,9 @@ pub async fn run(job: Assignment, nodes: Vec<JobNode>, context: &mut dyn JobCont
         Err(error) => return Report::of(error.into(), progress),
     };
     let ending = runner.carry_out().await.unwrap_or_else(Ending::from);
+    for (node, source) in runner.sources.values() {
+        node.mutator.finish(source).await;
+    }
     let Recorder { run, is_copy, .. } = runner.recorder;
     Report { ending, unsaved: run.unsaved(), progress: run.progress(), is_copy }
 }
@@ -86,6 +97,8 @@ pub async fn run(job: Assignment, nodes: Vec<JobNode>, context: &mut dyn JobCont
 struct Runner<'a> {
     plan: Plan,
     criteria: Criteria,
+    changes: Option<Changes>,
+    undo: Option<Arc<Undo>>,
     recorder: Recorder<'a>,
     /// The job's queue on each node that has items.
     sources: HashMap<Name, (JobNode, QueueState)>,
@@ -95,7 +108,7 @@ struct Runner<'a> {
 
 impl<'a> Runner<'a> {
     async fn new(
-        Assignment { plan, items, progress, criteria }: Assignment,
+        Assignment { plan, items, progress, criteria, changes, undo }: Assignment,
         nodes: Vec<JobNode>,
         context: &'a mut dyn JobContext,
     ) -> Outcome<Self> {
@@ -105,13 +118,17 @@ impl<'a> Runner<'a> {
         }
         let source = sources.values().next().map(|(_, queue)| queue.clone()).unwrap_or_default();
         let mut run = Run::new(&plan, &source, items, progress, context.now());
-        run.skip_replayed(|mark| criteria.replayed.contains(&mark));
+        if undo.is_none() {
+            run.skip_replayed(&criteria.replays);
+        }
         let is_copy = plan.action.copies_from(&source);
         Ok(Self {
             recorder: Recorder::new(run, context, plan.archive.is_some(), is_copy),
             targets: Targets::new(plan.action, nodes, source),
             plan,
             criteria,
+            changes,
+            undo: undo.map(Arc::new),
             sources,
             head: None,
         })
@@ -151,13 +168,16 @@ impl<'a> Runner<'a> {
                 run.note_present(&mut finished, node.reader.duplicate_key(summary.id), &summary);
                 ControlFlow::Continue(())
             };
-            node.reader.scan(&source.name, None, &mut visit).await?;
+            node.reader.summaries(&source.name, &mut visit).await?;
         }
         Ok(())
     }
 
     async fn apply(&mut self, positions: &[usize]) -> Outcome {
-        let applied = self.apply_admitted(positions).await;
+        let applied = match self.undo.clone() {
+            Some(undo) => self.restore(&undo, positions).await,
+            None => self.apply_admitted(positions).await,
+        };
         crash_point("acted");
         self.end_batch(positions).await?;
         applied
@@ -194,7 +214,9 @@ impl<'a> Runner<'a> {
         let batch = Batch {
             action: self.plan.action,
             source,
-            filter: self.plan.select.filter.as_deref(),
+            filter: self.plan.select.filter.as_deref().filter(|_| source.semantics.has_selectors),
+            headers: &self.criteria.search.headers(),
+            changes: self.changes.as_ref(),
             is_archived: self.plan.archive.is_some(),
             items: &admitted,
         };
@@ -216,5 +238,7 @@ async fn find_source(plan: &Plan, nodes: &[JobNode], name: &str) -> Outcome<(Job
     if let Some(holding_queue) = &plan.holding_queue {
         queue.holding_queue = Some(holding_queue.as_str().into());
     }
+    // An edited or restored message is sent by the agent, even where the broker could move one.
+    queue.semantics.moves_atomically &= !plan.edited && plan.action != Action::Restore;
     Ok((node.clone(), queue))
 }

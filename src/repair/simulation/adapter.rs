@@ -10,7 +10,7 @@ use super::world::{Call, HOLDING, Incident, Kind, SOURCE, Stored, World};
 use crate::brokers::BrokerError;
 use crate::brokers::repair::{
     Batch, Browsed, Destination, Forwarded, HeadReader, Journal, Limits, QueueMutator, QueueReader,
-    ReplayMonitor, Transfer, Visitor,
+    ReplayMonitor, Scan, ScanVisitor, Transfer,
 };
 use crate::lock;
 use crate::model::message::Message;
@@ -219,25 +219,21 @@ impl QueueReader for Adapter {
                 retains_consumed: world.kind == Kind::Log,
                 counts_throughput: true,
                 moves_atomically: world.kind == Kind::Atomic,
-                has_keys: false,
+                ..QueueSemantics::default()
             },
             holding_queue: (world.kind == Kind::HeadOnly && name == SOURCE).then(|| HOLDING.into()),
             ..QueueState::default()
         }))
     }
 
-    async fn scan(
-        &self,
-        queue: &str,
-        _: Option<&str>,
-        visit: Visitor<'_, MessageSummary>,
-    ) -> Result<ScanEnd, BrokerError> {
+    async fn scan(&self, scan: Scan<'_>, visit: ScanVisitor<'_>) -> Result<ScanEnd, BrokerError> {
         self.call().await?;
         let world = self.world();
         assert_ne!(world.kind, Kind::HeadOnly, "a scan would give messages back");
-        let messages = world.queues[queue].messages.iter();
+        let messages = world.queues[scan.queue].messages.iter();
         let (waiting, held): (Vec<_>, Vec<_>) = messages.partition(|it| it.held_until <= world.now);
-        let is_stopped = waiting.into_iter().try_for_each(|it| visit(read(it).1)).is_break();
+        let is_stopped =
+            waiting.into_iter().try_for_each(|it| visit(read(it).1, &read(it).0)).is_break();
         Ok(match is_stopped || held.is_empty() {
             true => ScanEnd::Complete,
             false => ScanEnd::Partial("another client holds messages".to_owned()),

@@ -61,6 +61,10 @@ impl JobContext for Records {
         Ok(())
     }
 
+    async fn remember_replayed(&mut self, _: Vec<u64>) -> Outcome {
+        unreachable!("only an undo does this")
+    }
+
     async fn check_peers(&mut self) -> Outcome {
         Ok(())
     }

@@ -11,7 +11,7 @@ use super::world::{Consumer, HOLDING, Incident, Kind, Queue, SOURCE, World};
 use crate::brokers::repair::QueueReader;
 use crate::lock;
 use crate::model::repair::{
-    Action, Criteria, Ending, Item, JobState, Plan, Planner, Progress, Select,
+    Action, Criteria, Ending, Item, JobState, Plan, Planner, Progress, Search, Select,
 };
 use crate::model::{Name, TimeDelta};
 use crate::repair::nodes::JobNode;
@@ -67,17 +67,10 @@ fn work_queue(random: &mut fastrand::Rng, kind: Kind) -> Queue {
 
 pub fn plan(action: Action, target: Option<&str>, rate: Option<u32>) -> Plan {
     Plan {
-        action,
-        broker: "main".into(),
-        queue: SOURCE.into(),
         target: target.map(str::to_owned),
-        select: Select::default(),
-        count: 0,
-        exact: true,
-        warnings: Vec::new(),
         archive: Some("archive".into()),
-        holding_queue: None,
         rate,
+        ..Plan::new(action, "main", SOURCE)
     }
 }
 
@@ -109,7 +102,11 @@ impl Scenario {
         let mut criteria = Criteria::default();
         match random.u8(..4) {
             0 => criteria.limit = Some(random.usize(1..=count as usize)),
-            1 if kind != Kind::HeadOnly => criteria.group = Some("work 0".to_owned()),
+            1 if kind != Kind::HeadOnly => {
+                let select = Select { group: Some("work 0".to_owned()), ..Select::default() };
+                criteria.search =
+                    Search::new(&select, Default::default(), Default::default()).unwrap();
+            }
             _ => {}
         }
         let plan = plan(action, Some(target).filter(|_| action == Action::Move), rate);
@@ -145,7 +142,9 @@ impl Scenario {
         }
         let source = adapter(false).queue(SOURCE).now_or_never().unwrap().unwrap().unwrap();
         let sources = [(nodes[0].clone(), source)];
-        let planned = preview(Planner::new(plan, criteria, now), &sources, &nodes).now_or_never();
+        let planned =
+            preview(Planner::new(plan, criteria, now), &sources, &nodes, &Default::default())
+                .now_or_never();
         let (plan, items) = planned.unwrap().unwrap();
         // Until a message at the head is taken, its id is its position, which here equals its
         // number.
@@ -168,6 +167,8 @@ impl Scenario {
             items: items.clone(),
             progress: *progress,
             criteria: Criteria::default(),
+            changes: None,
+            undo: None,
         };
         // Only a crash makes a call wait, and dropping the run then is that crash.
         let report = runner::run(job, self.nodes.clone(), &mut self.records).now_or_never();

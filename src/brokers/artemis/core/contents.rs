@@ -2,9 +2,9 @@
 
 use crate::model::Timestamp;
 use crate::model::message::{BodyType, Header, Message, Typed};
-use crate::protocols::core::Result;
 use crate::protocols::core::message::{self, Value};
 use crate::protocols::core::wire::{Reader, Writer};
+use crate::protocols::core::{Result, values};
 
 const BODY_TYPES: [(i8, BodyType); 6] = [
     (0, BodyType::Plain),
@@ -96,6 +96,8 @@ pub fn read(source: &message::Message) -> Result<Message> {
 }
 
 pub fn set_body(message: &mut Message, body: &[u8]) {
+    let kind = message::Kind::of(type_code(message.kind()).into());
+    message.values = kind.and_then(|kind| values::to_json(kind, body));
     let mut reader = Reader(body);
     let text = reader.optional(Reader::text).ok().filter(|_| reader.0.is_empty());
     match text

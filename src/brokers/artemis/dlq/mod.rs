@@ -7,6 +7,7 @@
 mod apply;
 mod calls;
 mod discard;
+mod edit;
 pub mod filters;
 pub mod identity;
 mod limits;
@@ -21,6 +22,7 @@ mod routes;
 pub mod summary;
 mod targets;
 
+use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
@@ -32,13 +34,14 @@ pub use self::node::NodeClient;
 use self::node::TtlCache;
 use self::routes::TargetPath;
 use self::targets::{CheckedTarget, TargetDecision};
+use super::selector;
 use crate::brokers::BrokerError;
 use crate::brokers::repair::{
-    Batch, DlqDiscovery, Journal, Limits, QueueMutator, QueueReader, ReplayMonitor, Transfer,
-    Visitor,
+    Batch, Browsed, DlqDiscovery, Journal, Limits, QueueMutator, QueueReader, ReplayMonitor, Scan,
+    ScanVisitor, Transfer,
 };
 use crate::clock;
-use crate::model::repair::{Action, MessageSummary, QueueState, ScanEnd, TargetCheck};
+use crate::model::repair::{Action, QueueState, ScanEnd, TargetCheck};
 use crate::model::stats::queue_snapshot::QueueKind;
 use crate::model::{QueueSnapshot, TimeDelta};
 
@@ -112,13 +115,29 @@ impl QueueReader for ArtemisDlq {
         self.node().queue(name).await
     }
 
-    async fn scan(
-        &self,
-        queue: &str,
-        filter: Option<&str>,
-        visit: Visitor<'_, MessageSummary>,
-    ) -> Result<ScanEnd, BrokerError> {
-        origins::scan(self.node(), queue, filter, visit).await
+    async fn scan(&self, scan: Scan<'_>, visit: ScanVisitor<'_>) -> Result<ScanEnd, BrokerError> {
+        origins::scan(self.node(), scan, visit).await
+    }
+
+    async fn check_selector(&self, queue: &str, filter: &str) -> Result<(), BrokerError> {
+        let properties = selector::properties(filter);
+        let mut missing = Vec::new();
+        for (name, is_set) in properties.probes() {
+            let mut is_found = false;
+            let mut visit = |_| {
+                is_found = true;
+                ControlFlow::Break(())
+            };
+            let end = self.node().scanner.summaries(queue, Some(&is_set), &mut visit).await?;
+            if !is_found && end == ScanEnd::Complete {
+                missing.push(name);
+            }
+        }
+        properties.check(&missing)
+    }
+
+    async fn complete(&self, queue: &str, browsed: &mut [Browsed]) -> Result<(), BrokerError> {
+        origins::complete(self.node(), queue, browsed).await
     }
 }
 
@@ -146,7 +165,10 @@ impl QueueMutator for ArtemisDlq {
     }
 
     async fn apply(&self, batch: &Batch<'_>, journal: &mut dyn Journal) -> Result<(), BrokerError> {
-        apply::apply(self, batch, journal).await
+        match batch.changes {
+            Some(changes) => edit::replay(self, batch, changes, journal).await,
+            None => apply::apply(self, batch, journal).await,
+        }
     }
 
     fn monitor(&self, source: &QueueState) -> Box<dyn ReplayMonitor> {

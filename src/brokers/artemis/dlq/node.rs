@@ -1,5 +1,6 @@
 //! The management calls by which jobs read one node's queues and addresses.
 
+use crate::brokers::artemis::death_times::DeathTimes;
 use crate::model::ids::is_uuid;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -75,17 +76,23 @@ pub struct NodeClient {
     pub connection: Arc<Connection>,
     pub settings: Arc<AddressSettings>,
     pub scanner: Scanner,
+    pub death_times: Arc<Mutex<DeathTimes>>,
     recent_settings: TtlCache<Settings>,
     recent_rows: TtlCache<Arc<[QueueRow]>>,
 }
 
 impl NodeClient {
-    pub fn new(connection: Arc<Connection>, settings: Arc<AddressSettings>) -> Self {
+    pub fn new(
+        connection: Arc<Connection>,
+        settings: Arc<AddressSettings>,
+        death_times: Arc<Mutex<DeathTimes>>,
+    ) -> Self {
         let scanner = Scanner::new(connection.clone());
         Self {
             connection,
             settings,
             scanner,
+            death_times,
             recent_settings: TtlCache::default(),
             recent_rows: TtlCache::default(),
         }

@@ -15,8 +15,10 @@ use crate::brokers::artemis::OWN_PREFIX;
 use crate::brokers::artemis::address_settings::Settings;
 use crate::brokers::artemis::dlq::node::bridged_node;
 use crate::brokers::artemis::listing::QueueRow;
-use crate::brokers::repair::Visitor;
+use crate::brokers::repair::{Browsed, Scan, ScanVisitor};
+use crate::lock;
 use crate::model::Name;
+use crate::model::body::Contents;
 use crate::model::repair::{MessageSummary, ScanEnd};
 use crate::model::stats::queue_snapshot::QueueKind;
 
@@ -37,6 +39,7 @@ struct Origins<'a> {
     node: &'a NodeClient,
     /// The address of the scanned queue.
     address: Name,
+    is_dlq: bool,
     lookups: HashMap<Name, Lookup>,
 }
 
@@ -44,19 +47,17 @@ struct Origins<'a> {
 /// scan that meets an address to look up stops, and starts again once the answer has come.
 pub async fn scan(
     node: &NodeClient,
-    queue: &str,
-    filter: Option<&str>,
-    visit: Visitor<'_, MessageSummary>,
+    scan: Scan<'_>,
+    visit: ScanVisitor<'_>,
 ) -> Result<ScanEnd, BrokerError> {
-    let address = node.row(queue).await?.map_or_else(|| queue.into(), |row| row.address);
-    let mut origins = Origins { node, address, lookups: HashMap::default() };
+    let mut origins = Origins::of(node, scan.queue).await?;
     let mut visited: Vec<i64> = Vec::new();
     loop {
         visited.sort_unstable();
         let already_visited = visited.len();
         let mut unknown = BTreeSet::new();
         let mut looked_ahead = 0;
-        let mut each = |mut summary: MessageSummary| {
+        let mut each = |mut summary: MessageSummary, contents: &dyn Contents| {
             if visited[..already_visited].binary_search(&summary.id).is_ok() {
                 return ControlFlow::Continue(());
             }
@@ -64,7 +65,7 @@ pub async fn scan(
             if unknown.is_empty() {
                 visited.push(summary.id);
                 origins.correct(&mut summary);
-                return visit(summary);
+                return visit(summary, contents);
             }
             looked_ahead += 1;
             if looked_ahead < LOOK_AHEAD && origins.lookups.len() + unknown.len() < MAX_LOOKUPS {
@@ -73,7 +74,7 @@ pub async fn scan(
                 ControlFlow::Break(())
             }
         };
-        let end = node.scanner.summaries(queue, filter, &mut each).await?;
+        let end = node.scanner.scan(scan, &mut each).await?;
         if unknown.is_empty() {
             return Ok(end);
         }
@@ -83,11 +84,35 @@ pub async fn scan(
     }
 }
 
+pub async fn complete(
+    node: &NodeClient,
+    queue: &str,
+    browsed: &mut [Browsed],
+) -> Result<(), BrokerError> {
+    if browsed.iter().all(|(_, summary)| summary.origin.address.is_none()) {
+        return Ok(());
+    }
+    let mut origins = Origins::of(node, queue).await?;
+    for (_, summary) in browsed {
+        if let Some(address) = origins.address_to_look_up(summary) {
+            origins.look_up(address).await?;
+        }
+        origins.correct(summary);
+    }
+    Ok(())
+}
+
 fn was_bridged(summary: &MessageSummary) -> bool {
     summary.origin.queue.as_deref().and_then(bridged_node).is_some()
 }
 
-impl Origins<'_> {
+impl<'a> Origins<'a> {
+    async fn of(node: &'a NodeClient, queue: &str) -> Result<Self, BrokerError> {
+        let address = node.row(queue).await?.map_or_else(|| queue.into(), |row| row.address);
+        let is_dlq = node.settings.dlq_kind(&address).or(node.settings.dlq_kind(queue)).is_some();
+        Ok(Self { node, address, is_dlq, lookups: HashMap::default() })
+    }
+
     fn address_to_look_up(&self, summary: &MessageSummary) -> Option<Name> {
         let address = summary.origin.address.as_ref()?;
         let is_doubtful = was_bridged(summary)
@@ -115,6 +140,10 @@ impl Origins<'_> {
         if was_bridged(summary) {
             summary.origin.queue = lookup.and_then(|lookup| lookup.queue.clone());
         }
+        let is_dlq = |name: &str| self.node.settings.dlq_kind(name).is_some();
+        summary.is_from_dlq = !self.is_dlq
+            && (is_dlq(&address) || summary.origin.queue.as_deref().is_some_and(is_dlq));
+        summary.died_at = lock(&self.node.death_times).of(summary.id);
         if summary.expired_at.is_none() {
             return;
         }
@@ -124,6 +153,7 @@ impl Origins<'_> {
         };
         if lookup.map_or_else(by_cache, |lookup| lookup.may_have_expired) {
             summary.origin.cause = Some("EXPIRED".into());
+            summary.died_at = summary.expired_at;
         } else {
             summary.expired_at = None;
         }

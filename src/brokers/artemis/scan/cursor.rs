@@ -7,7 +7,9 @@
 //! Every message is listed, and none is read whole, if Core is down or if closing a browser would
 //! purge the queue.
 
+use std::cell::OnceCell;
 use std::cmp::Reverse;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::amqp_bodies::{AmqpBodies, Place};
@@ -24,7 +26,8 @@ use crate::brokers::artemis::core::contents;
 use crate::brokers::artemis::dlq::{identity, summary};
 use crate::brokers::artemis::rows::{self, Row};
 use crate::brokers::artemis::view::Fields;
-use crate::brokers::repair::Browsed;
+use crate::brokers::repair::{Browsed, ScanVisitor};
+use crate::model::body::{Body, Contents};
 use crate::model::conventions::Interpreter;
 use crate::model::message::{Message, Transport};
 use crate::model::repair::MessageSummary;
@@ -229,17 +232,40 @@ impl<'a> Cursor<'a> {
         Ok(Some((Reverse(message.headers()?.priority.into()), fields.broker_id)))
     }
 
-    pub fn summary(&self, entry: Entry) -> MessageSummary {
-        let mut fields = match entry {
+    fn summary(&self, entry: Entry) -> MessageSummary {
+        self.summarize(match entry {
             Entry::Core(_, fields) => *fields,
             Entry::Listed(row, _) => identity::fields_of(&row),
-        };
+        })
+    }
+
+    fn summarize(&self, mut fields: Fields) -> MessageSummary {
         fields.resolve_reply_to(&self.subject.connection.naming.get());
         summary::of(fields, self.subject.control.node_hash)
     }
 
+    /// Passes a message to `visit`. A Core message is converted only as far as the visitor asks.
+    pub async fn visit(
+        &mut self,
+        entry: Entry,
+        visit: ScanVisitor<'_>,
+    ) -> Result<ControlFlow<()>, BrokerError> {
+        Ok(match entry {
+            _ if self.bodies == Bodies::None => visit(self.summary(entry), &Message::default()),
+            Entry::Core(source, fields) => {
+                let summary = self.summarize(*fields);
+                let message = OnceCell::new();
+                visit(summary, &Scanned { cursor: self, source: &source, message })
+            }
+            listed => {
+                let (message, summary) = self.read(listed).await?;
+                visit(summary, &message)
+            }
+        })
+    }
+
     pub async fn read(&mut self, entry: Entry) -> Result<Browsed, BrokerError> {
-        let (mut message, fields) = match entry {
+        let (message, fields) = match entry {
             Entry::Core(source, fields) => {
                 (self.read_core(&source).map_err(|error| self.subject.error(&error))?, *fields)
             }
@@ -247,6 +273,10 @@ impl<'a> Cursor<'a> {
                 (self.read_listed(&row, place).await?, identity::fields_of(&row))
             }
         };
+        Ok((self.with_ids(message, &fields), self.summarize(fields)))
+    }
+
+    fn with_ids(&self, mut message: Message, fields: &Fields) -> Message {
         message.id = Some(fields.broker_id.to_string());
         message.node = Some(self.subject.connection.endpoint.to_string());
         if message.transport.is_none() {
@@ -254,7 +284,7 @@ impl<'a> Cursor<'a> {
             message.transport = Some(if has_core { Transport::Core } else { Transport::Jolokia });
             message.message_id = fields.own_id().map(|id| id.shown().to_string());
         }
-        Ok((message, summary::of(fields, self.subject.control.node_hash)))
+        message
     }
 
     /// The size of the largest body that is read, and the truncation note for a larger one.
@@ -353,6 +383,51 @@ impl<'a> Cursor<'a> {
             connection.note_failed_conversion(&queue.name, self.conversion);
         }
         Ok(if has_failed { End::FailedConversion } else { end })
+    }
+}
+
+/// A Core message that a scan is passing.
+struct Scanned<'a> {
+    cursor: &'a Cursor<'a>,
+    source: &'a message::Message,
+    message: OnceCell<Message>,
+}
+
+impl Scanned<'_> {
+    fn message(&self) -> &Message {
+        self.message.get_or_init(|| {
+            let read =
+                Fields::from_message(self.source, &Interpreter::default()).and_then(|fields| {
+                    Ok(self.cursor.with_ids(self.cursor.read_core(self.source)?, &fields))
+                });
+            read.unwrap_or_else(|error| {
+                let mut unread = Message::default();
+                unread.note_truncation(&error.to_string());
+                unread
+            })
+        })
+    }
+}
+
+impl Contents for Scanned<'_> {
+    fn body(&self) -> Option<Body<'_>> {
+        // Text needs none of the headers, whose conversion would cost more than the search.
+        let is_whole = self.cursor.conversion == Conversion::None;
+        match self.source.kind() {
+            Some(message::Kind::Text) if is_whole => {
+                let bytes = self.source.text().ok()?.unwrap_or_default().into_bytes().into();
+                Some(Body { bytes, is_text: true, ..Body::default() })
+            }
+            _ => self.message().body(),
+        }
+    }
+
+    fn value_of(&self, name: &str) -> Option<String> {
+        self.message().value_of(name)
+    }
+
+    fn to_message(&self) -> Message {
+        self.message().clone()
     }
 }
 

@@ -47,6 +47,8 @@ pub const QUEUE: QueueSemantics = QueueSemantics {
     counts_throughput: true,
     moves_atomically: true,
     has_keys: false,
+    has_selectors: true,
+    expires_on_request: true,
 };
 
 /// Listings cut binary values to this length, and do not say so.

@@ -60,7 +60,11 @@ pub async fn apply(
             };
             records += 1;
             bytes += candidate.size;
-            match contents::copy(&declared, record, candidate.is_from(target)) {
+            let copy = contents::copy(&declared, record, candidate.is_from(target));
+            match copy.map_err(str::to_owned).and_then(|copy| match batch.changes {
+                Some(changes) => contents::edited(copy, changes),
+                None => Ok(copy),
+            }) {
                 Err(reason) => journal.record(candidate.id, ItemOutcome::Skipped(reason.into())),
                 Ok(copy) => {
                     let part = parts.entry(target.clone()).or_default();

@@ -14,7 +14,6 @@ mod partitioning;
 mod purge;
 mod target;
 
-use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -31,13 +30,12 @@ use super::stats::StatsReader;
 use super::topic_discovery::TopicDiscovery;
 use super::transport::Messages;
 use crate::brokers::BrokerError;
-use crate::brokers::filter::Filter;
 use crate::brokers::repair::{
-    Batch, DlqDiscovery, Journal, Limits, QueueMutator, QueueReader, ReplayMonitor, Transfer,
-    Visitor,
+    Batch, DlqDiscovery, Journal, Limits, QueueMutator, QueueReader, ReplayMonitor, Scan,
+    ScanVisitor, Transfer,
 };
 use crate::model::QueueSnapshot;
-use crate::model::repair::{Action, ItemOutcome, MessageSummary, QueueState, ScanEnd, TargetCheck};
+use crate::model::repair::{Action, ItemOutcome, QueueState, ScanEnd, TargetCheck};
 use crate::model::stats::queue_snapshot::Counters;
 
 #[derive(Clone)]
@@ -120,22 +118,17 @@ impl QueueReader for KafkaDlq {
         }))
     }
 
-    async fn scan(
-        &self,
-        topic: &str,
-        filter: Option<&str>,
-        visit: Visitor<'_, MessageSummary>,
-    ) -> Result<ScanEnd, BrokerError> {
-        let filter = Filter::parse(filter)?;
+    async fn scan(&self, scan: Scan<'_>, visit: ScanVisitor<'_>) -> Result<ScanEnd, BrokerError> {
+        let topic = scan.queue;
         let link = self.connection().link().await?;
         let ranges = OffsetRanges::existing(&link, topic).await?;
         let mut is_complete = ranges.held_back() == 0;
+        let ranges = ranges.of_ids(scan.from, i64::MAX);
         let mut range_scan = RangeScan::new(self.connection(), &link, ranges)?;
+        let (node, conventions) = (&self.messages.node, &self.messages.conventions.get());
         let read = range_scan.each(|record| {
-            if !self.messages.matches(&filter, record) {
-                return ControlFlow::Continue(());
-            }
-            let flow = visit(contents::summary(record, &self.messages.conventions.get()));
+            let summary = contents::summary(record, conventions);
+            let flow = visit(summary, &contents::Scanned { record, node, conventions });
             is_complete |= flow.is_break();
             flow
         });
@@ -161,7 +154,7 @@ impl QueueMutator for KafkaDlq {
             Action::Replay | Action::Move => format!("the records are copied, and stay in {}; a later replay or move skips them unless it is forced, but only if it runs on this agent or its cluster, with the same database", queue.name),
             Action::Purge if passed_over == 0 => "the records go for every consumer group, also those that have not read them; those that arrive after this preview stay".to_owned(),
             Action::Purge => return Err(BrokerError::input("Kafka deletes only from the start of a partition, which would take records that are not selected").with_remedy("purge with no selection, or with a limit")),
-            Action::Delete | Action::Expire => return Err(impossible(action)),
+            Action::Delete | Action::Expire | Action::Restore => return Err(impossible(action)),
         };
         Ok(Limits { warnings: vec![warning], can_archive: true })
     }
@@ -213,7 +206,7 @@ impl QueueMutator for KafkaDlq {
         match batch.action {
             Action::Replay | Action::Move => copy::apply(self, batch, journal).await,
             Action::Purge => purge::apply(self, batch, journal).await,
-            Action::Delete | Action::Expire => Err(impossible(batch.action)),
+            Action::Delete | Action::Expire | Action::Restore => Err(impossible(batch.action)),
         }
     }
 

@@ -3,7 +3,7 @@
 //! The batch is handled a part at a time. Each part is archived, begun in the journal, published,
 //! confirmed, acknowledged and recorded, in that order. An original is thus acknowledged only after
 //! its copy is confirmed, so a crash can duplicate a message but not lose it. Every message that is
-//! not acknowledged is requeued at the end of the pass.
+//! not acknowledged is requeued at the end of the job, or sooner.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -16,45 +16,51 @@ use super::taker::CHUNK_BYTES;
 use super::unacked_read::{LARGEST_CHUNK, UnackedRead};
 use super::{RabbitDlq, letter, summary};
 use crate::brokers::BrokerError;
-use crate::brokers::filter::Filter;
 use crate::brokers::rabbitmq::contents;
 use crate::brokers::rabbitmq::publisher::{self, Confirm, Room};
 use crate::brokers::repair::{Batch, Journal};
 use crate::model::Name;
-use crate::model::repair::{Item, ItemOutcome, ScanEnd};
+use crate::model::message::Message;
+use crate::model::repair::{Changes, Item, ItemOutcome, ScanEnd};
 
 /// A message of the batch that has been taken from the queue and is not yet acknowledged.
 struct Found<'a> {
     item: &'a Item,
     delivery: Delivery,
     routing: Routing,
+    /// The message as it is in the queue, if `delivery` has been edited.
+    original: Option<Box<Message>>,
 }
 
 /// The messages of a batch that have not been found yet. Duplicates are taken in order.
 struct Wanted<'a> {
     items: HashMap<(i64, Option<u64>), VecDeque<&'a Item>>,
-    filter: Filter,
+    headers: &'a [(String, String)],
+    changes: Option<&'a Changes>,
     count: usize,
     /// How many messages that are not in the batch have been read.
     passed_over: usize,
 }
 
 impl<'a> Wanted<'a> {
-    fn new(batch: &Batch<'a>) -> Result<Self, BrokerError> {
+    fn new(batch: &Batch<'a>) -> Self {
         let mut items = HashMap::<_, VecDeque<_>>::default();
         for item in batch.items {
             let key = (summary::duplicate_key(item.id), item.identity);
             items.entry(key).or_default().push_back(item);
         }
-        let filter = Filter::parse(batch.filter)?;
-        Ok(Self { items, filter, count: batch.items.len(), passed_over: 0 })
+        let Batch { headers, changes, .. } = *batch;
+        Self { items, headers, changes, count: batch.items.len(), passed_over: 0 }
     }
 
     fn claim(&mut self, delivery: &Delivery) -> Option<&'a Item> {
         let (key, identity) = summary::fingerprint(delivery);
         let duplicates = self.items.get_mut(&(key, Some(identity)))?;
-        // An id does not cover every property that a filter can name.
-        let matches = self.filter.matches(|name| contents::value_of(&delivery.properties, name));
+        // An id does not cover every property that a selection can name.
+        let has = |(name, value): &(String, String)| {
+            contents::value_of(delivery, name).as_ref() == Some(value)
+        };
+        let matches = self.headers.iter().all(has);
         duplicates.pop_front_if(|_| matches)
     }
 
@@ -69,7 +75,10 @@ impl<'a> Wanted<'a> {
             if chunk.is_empty() {
                 break;
             }
-            for delivery in chunk {
+            let mut chunk = chunk.into_iter();
+            while self.count > 0
+                && let Some(mut delivery) = chunk.next()
+            {
                 let Some(item) = self.claim(&delivery) else {
                     self.passed_over += 1;
                     continue;
@@ -77,8 +86,14 @@ impl<'a> Wanted<'a> {
                 self.count -= 1;
                 bytes += delivery.data.len();
                 let routing = Routing::from_handle(item.handle.as_deref()).unwrap_or_default();
-                found.push(Found { item, delivery, routing });
+                let mut original = None;
+                if let Some(changes) = self.changes {
+                    original = Some(contents::describe(&delivery, item.id, usize::MAX).into());
+                    contents::edit(&mut delivery, changes).map_err(BrokerError::input)?;
+                }
+                found.push(Found { item, delivery, routing, original });
             }
+            read.put_back(chunk);
         }
         Ok(found)
     }
@@ -108,19 +123,30 @@ pub async fn apply(
     batch: &Batch<'_>,
     journal: &mut dyn Journal,
 ) -> Result<(), BrokerError> {
-    let read = UnackedRead::open(dlq, &batch.source.name).await?;
-    let mut pass = Pass { dlq, batch, journal, read, targets: HashMap::default() };
-    let outcome = pass.run().await;
-    outcome.and(pass.read.release().await.map(drop))
+    let mut wanted = Wanted::new(batch);
+    loop {
+        let read = UnackedRead::resume(dlq, &batch.source.name).await?;
+        let mut pass = Pass { dlq, batch, journal, read, targets: HashMap::default() };
+        let outcome = pass.run(&mut wanted).await;
+        let Pass { read, journal, .. } = pass;
+        if outcome.is_err() || journal.should_stop() {
+            return outcome.and(read.release().await.map(drop));
+        } else if wanted.count == 0 {
+            return read.pause().await;
+        }
+        // The rest may be among those that the read had passed before it was resumed.
+        read.release().await?;
+    }
 }
 
 impl Pass<'_> {
-    async fn run(&mut self) -> Result<(), BrokerError> {
-        let mut wanted = Wanted::new(self.batch)?;
+    async fn run(&mut self, wanted: &mut Wanted<'_>) -> Result<(), BrokerError> {
         while !self.journal.should_stop() {
             let found = wanted.next(&mut self.read).await?;
             self.dlq.lookup.allow_reuse();
-            if found.is_empty() {
+            if found.is_empty() && self.read.is_resumed() {
+                break;
+            } else if found.is_empty() {
                 let outcome = match self.read.end() {
                     Some(ScanEnd::Partial(reason)) => ItemOutcome::Deferred(reason.as_str().into()),
                     _ => ItemOutcome::Gone,
@@ -130,7 +156,7 @@ impl Pass<'_> {
             }
             let mut by_targets = BTreeMap::<Option<Vec<Name>>, Vec<&Found<'_>>>::new();
             for message in &found {
-                let Found { item, delivery, routing } = message;
+                let Found { item, delivery, routing, .. } = message;
                 if let Some(reason) = letter::why_incomplete(delivery) {
                     self.journal.record(item.id, ItemOutcome::Skipped(reason.into()));
                 } else {
@@ -165,8 +191,13 @@ impl Pass<'_> {
     }
 
     async fn begin(&mut self, messages: &[&Found<'_>]) -> Result<(), BrokerError> {
-        for Found { item, delivery, .. } in messages {
-            self.journal.archive(item.id, &contents::describe(delivery, item.id, usize::MAX))?;
+        for Found { item, delivery, original, .. } in messages {
+            match original {
+                Some(original) => self.journal.archive(item.id, original)?,
+                None => self
+                    .journal
+                    .archive(item.id, &contents::describe(delivery, item.id, usize::MAX))?,
+            }
         }
         let ids: Vec<i64> = messages.iter().map(|message| message.item.id).collect();
         self.journal.begin(&ids).await
@@ -197,7 +228,7 @@ impl Pass<'_> {
         let mut due = Vec::new();
         let mut copies = fanout.no_copies();
         for message in messages {
-            let Found { item, delivery, routing } = message;
+            let Found { item, delivery, routing, .. } = message;
             match fanout.add(&mut copies, item.id, delivery, routing).await? {
                 Ok(()) => due.push(message),
                 Err(reason) => self.journal.record(item.id, ItemOutcome::Skipped(reason)),

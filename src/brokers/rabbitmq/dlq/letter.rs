@@ -8,7 +8,7 @@ use super::conversion::{self, NOT_WHOLE};
 use crate::brokers::rabbitmq::contents;
 use crate::model::Name;
 use crate::model::conventions::dead_letters::envelopes::{self, Envelope};
-use crate::model::conventions::dead_letters::{Declared, FailureInfo, Place, queues};
+use crate::model::conventions::dead_letters::{Declared, FailureInfo, Place, dramatiq, queues};
 use crate::model::escaping::has_lost_bytes;
 
 pub const BYTES_LOST: &str = "it has a long name, id or key that is not UTF-8, or headers that are nested very deeply, which the agent cannot copy; move it with a shovel";
@@ -45,7 +45,7 @@ impl Letter {
         let no_headers = FieldTable::default();
         let headers = properties.headers().as_ref().unwrap_or(&no_headers);
         if let Some(failure) = queues::read(declared, headers, place) {
-            return Self { failure: Some(failure), wrapped: None };
+            return Self { failure: Some(dramatiq::add_exception(failure, body)), wrapped: None };
         }
         let kind = properties.kind().as_ref().map(ShortString::as_str);
         let Some(unwrapped) = envelopes::unwrap(&Envelope { headers, kind, body, place }) else {

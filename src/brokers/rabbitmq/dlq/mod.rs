@@ -32,12 +32,11 @@ use std::time::Duration;
 use async_trait::async_trait;
 use foldhash::HashMap;
 use lapin::message::Delivery;
-use tokio::sync::OwnedMutexGuard;
 use tokio::time::Instant;
 
 pub use self::discovery::{Discovery, Profile};
 use self::summary::Summaries;
-use self::unacked_read::{Extent, UnackedRead};
+use self::unacked_read::{Extent, Slot, Turn, UnackedRead};
 use super::capture::tap::OwnReads;
 use super::catalog::{self, Queue};
 use super::connection::{Connection, OnDemand};
@@ -48,15 +47,14 @@ use super::names::HOLDING_PREFIX;
 use super::publisher::{Publisher, statistics_lag};
 use super::stats::{StatsReader, kind_of};
 use crate::brokers::BrokerError;
-use crate::brokers::filter::Filter;
-use crate::brokers::repair::{DlqDiscovery, QueueReader, Visitor};
+use crate::brokers::repair::{DlqDiscovery, QueueReader, Scan, ScanVisitor};
 use crate::config::BrokerConfig;
 use crate::model::conventions::Interpreter;
 use crate::model::conventions::dead_letters::Declared;
 use crate::model::ids::hash;
 use crate::model::repair::{MessageSummary, QueueSemantics, QueueState, ScanEnd};
 use crate::model::stats::queue_snapshot::{Counters, QueueKind};
-use crate::model::{Name, Observation, QueueSnapshot, TimeDelta, Timestamp};
+use crate::model::{Name, Observation, QueueSnapshot, TimeDelta};
 use crate::{clock, lock};
 
 pub const READING_NOTE: &str = "on RabbitMQ, to read a message is to take it and give it back: it is hidden from consumers meanwhile, and marked as redelivered afterwards";
@@ -82,7 +80,7 @@ pub struct RabbitDlq {
     pub declared: Arc<[Declared]>,
     /// Locks that allow one read of a queue at a time, as two reads would each see only a part. A
     /// queue's lock is chosen by the hash of its name.
-    turns: Arc<[Arc<tokio::sync::Mutex<()>>; 32]>,
+    turns: Arc<[Slot; 32]>,
     history: Arc<Mutex<History>>,
 }
 
@@ -92,6 +90,8 @@ struct History {
     noticed: Vec<Observation>,
     /// How many messages jobs have taken from each queue.
     removed: HashMap<Name, u64>,
+    /// How many messages a paused read holds of each queue.
+    paused: HashMap<Name, u64>,
     /// How many messages the last read requeued on each quorum queue, kept until the queue's
     /// statistics show them.
     returned: HashMap<Name, (Instant, u64)>,
@@ -131,16 +131,29 @@ impl RabbitDlq {
         self.discovery.collects_unrouted(queue).await
     }
 
-    async fn lock_queue(&self, queue: &str) -> OwnedMutexGuard<()> {
-        self.turns[hash(0, queue.as_bytes()) as usize % self.turns.len()].clone().lock_owned().await
+    fn slot(&self, queue: &str) -> Slot {
+        self.turns[hash(0, queue.as_bytes()) as usize % self.turns.len()].clone()
+    }
+
+    /// Waits until no other read has the queue, and requeues what a paused read holds.
+    async fn lock_queue(&self, queue: &str) -> Turn {
+        let mut turn = self.slot(queue).lock_owned().await;
+        UnackedRead::release_paused(&mut turn).await;
+        turn
+    }
+
+    fn paused(&self, queue: &str) -> u64 {
+        lock(&self.history).paused.get(queue).copied().unwrap_or(0)
     }
 
     fn note_removed(&self, queue: &Name, count: usize) {
         *lock(&self.history).removed.entry(queue.clone()).or_default() += count as u64;
     }
 
+    /// How many messages are not ready because jobs have removed them, or hold them.
     fn removed(&self, queue: &str) -> u64 {
-        lock(&self.history).removed.get(queue).copied().unwrap_or(0)
+        let removed = lock(&self.history).removed.get(queue).copied().unwrap_or(0);
+        removed + self.paused(queue)
     }
 
     fn note_returned(&self, queue: &Name, count: u64) {
@@ -172,7 +185,7 @@ impl RabbitDlq {
             }
         };
         Ok(Some(Counters {
-            depth: count.ready.saturating_add(in_delivery),
+            depth: count.ready.saturating_add(in_delivery.max(self.paused(&queue.name))),
             in_delivery,
             consumers: count.consumers,
             ..Counters::default()
@@ -190,15 +203,13 @@ impl RabbitDlq {
         read_safety::check_limit_is_lifted(&self.lookup, &queue).await.map(|()| queue)
     }
 
-    /// Visits the messages that match `filter`. `expected` is how many are likely to be needed.
+    /// Visits the queue's messages. `expected` is how many are likely to be needed.
     pub async fn read(
         &self,
         name: &str,
-        filter: Option<&str>,
         expected: usize,
         mut visit: impl FnMut(&Delivery, MessageSummary) -> ControlFlow<()>,
     ) -> Result<(ScanEnd, Extent), BrokerError> {
-        let filter = Filter::parse(filter)?;
         self.lookup.forget();
         let mut read = UnackedRead::open(self, name).await?;
         let mut summaries = Summaries::new(self, &read.queue().name);
@@ -208,11 +219,9 @@ impl RabbitDlq {
                 read.next(if seen < expected { expected - seen } else { usize::MAX }).await?;
             seen += chunk.len();
             for delivery in &chunk {
-                let (summary, died_at) = summaries.read(delivery).await?;
-                self.notice(name, &summary, died_at);
-                if filter.matches(|name| contents::value_of(&delivery.properties, name))
-                    && visit(delivery, summary).is_break()
-                {
+                let summary = summaries.read(delivery).await?;
+                self.notice(name, &summary);
+                if visit(delivery, summary).is_break() {
                     break 'queue;
                 }
             }
@@ -221,10 +230,10 @@ impl RabbitDlq {
         read.release().await.map(|extent| (end, extent))
     }
 
-    fn notice(&self, queue: &str, summary: &MessageSummary, died_at: Option<Timestamp>) {
+    fn notice(&self, queue: &str, summary: &MessageSummary) {
         let Some(request) = &summary.request else { return };
         let now = clock::now();
-        let at = died_at.unwrap_or(now).min(now);
+        let at = summary.died_at.unwrap_or(now).min(now);
         let noticed = &mut lock(&self.history).noticed;
         if now - at < NOTICED_AGE && noticed.len() < MAX_NOTICED && *request.address != *queue {
             noticed.extend(summary.removal(queue.into(), at).map(Observation::from));
@@ -265,13 +274,13 @@ impl QueueReader for RabbitDlq {
         }))
     }
 
-    async fn scan(
-        &self,
-        queue: &str,
-        filter: Option<&str>,
-        visit: Visitor<'_, MessageSummary>,
-    ) -> Result<ScanEnd, BrokerError> {
-        let (end, extent) = self.read(queue, filter, 0, |_, summary| visit(summary)).await?;
+    async fn scan(&self, scan: Scan<'_>, visit: ScanVisitor<'_>) -> Result<ScanEnd, BrokerError> {
+        let queue = scan.queue;
+        let read = self.read(queue, 0, |delivery, summary| {
+            let id = summary.id;
+            visit(summary, &contents::Scanned { delivery, id })
+        });
+        let (end, extent) = read.await?;
         let scanned = &mut lock(&self.history).scanned;
         scanned.retain(|_, (at, _)| at.elapsed() < EXTENT_AGE);
         scanned.insert(queue.into(), (Instant::now(), extent));

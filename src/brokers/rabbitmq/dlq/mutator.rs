@@ -124,7 +124,7 @@ impl QueueMutator for RabbitDlq {
             if !described.is_classic() && described.argument("delivery-limit").is_none() {
                 warnings.push("this quorum queue has no delivery limit, and must not be given one while it holds these messages: reads are still counted, and would count against it".to_owned());
             }
-            if passed_over >= MANY {
+            if passed_over >= MANY && queue.counters.consumers > 0 {
                 let passed_over = counted(passed_over, "message");
                 warnings.push(format!("each batch reads again up to {passed_over} that the job leaves, so a low rate makes much work for the broker"));
             }
@@ -187,6 +187,12 @@ impl QueueMutator for RabbitDlq {
             self.lookup.forget()
         }
         outcome
+    }
+
+    async fn finish(&self, source: &QueueState) {
+        if self.paused(&source.name) > 0 {
+            drop(self.lock_queue(&source.name).await);
+        }
     }
 
     fn monitor(&self, source: &QueueState) -> Box<dyn ReplayMonitor> {

@@ -20,7 +20,7 @@ use crate::model::event::{QueuedState, Stage};
 use crate::model::ids::{hash, mix};
 use crate::model::repair::{MessageSummary, Origin};
 use crate::model::time_bounds::TimeBounds;
-use crate::model::{MessageEvent, Name, Timestamp};
+use crate::model::{MessageEvent, Name};
 use crate::protocols::amqp091::Properties;
 use crate::protocols::amqp091::fields::{bytes_of, number_of};
 
@@ -100,15 +100,10 @@ impl Summaries {
         }
     }
 
-    /// Summarises a message. Also returns when the message was dead-lettered, if its headers say.
-    pub async fn read(
-        &mut self,
-        delivery: &Delivery,
-    ) -> Result<(MessageSummary, Option<Timestamp>), BrokerError> {
+    pub async fn read(&mut self, delivery: &Delivery) -> Result<MessageSummary, BrokerError> {
         let letter = Letter::of(&self.declared, delivery, &self.queue);
         let source = self.source(delivery, &letter).await?;
-        let died_at = letter.failure.as_ref().and_then(|failure| failure.failed_at);
-        Ok((self.summarize(delivery, &letter, source), died_at))
+        Ok(self.summarize(delivery, &letter, source))
     }
 
     /// Like `read`, but leaves the origin out if it cannot be looked up.
@@ -157,7 +152,9 @@ impl Summaries {
         if let Some(failure) = &letter.failure {
             summary.sent_at = summary.sent_at.or(failure.failed_at);
             summary.expired_at = failure.failed_at.filter(|_| failure.is_expiry());
-            summary.origin.cause.clone_from(&failure.cause);
+            summary.died_at = failure.failed_at;
+            summary.origin.set_cause(failure.cause.as_ref(), failure.text.as_ref());
+            summary.error_text.clone_from(&failure.text);
         }
         match source {
             Source::Unknown => {}
@@ -185,6 +182,7 @@ impl Summaries {
                     cause: Some(
                         format!("unroutable key {:?}", delivery.routing_key.as_str()).into(),
                     ),
+                    error: None,
                 };
                 summary.replay_to = Some(first);
                 routing.unrouted = Some(unrouted);

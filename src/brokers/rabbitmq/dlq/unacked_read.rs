@@ -4,12 +4,16 @@
 //! messages, and ends as `Partial` if it may have missed any, for instance because another client
 //! holds some. On a quorum queue, a read that stops early also takes the messages that were
 //! requeued before, so that the queue keeps its order.
+//!
+//! A job pauses its read between two batches, so that the next batch need not read past the same
+//! messages again. Any other read of the queue ends a paused one first.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use lapin::message::Delivery;
-use tokio::sync::OwnedMutexGuard;
+use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::time::{Instant, sleep};
 
 use super::taker::Taker;
 use super::{RabbitDlq, conversion, read_safety};
@@ -17,6 +21,7 @@ use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::capture::tap::OwnRead;
 use crate::brokers::rabbitmq::catalog::{self, Queue};
 use crate::brokers::rabbitmq::counter::Count;
+use crate::lock;
 use crate::model::explain::plural::agreeing;
 use crate::model::repair::ScanEnd;
 
@@ -27,6 +32,15 @@ pub const LARGEST_CHUNK: usize = 2_000;
 /// How many times a read may be extended because messages have been requeued since it began.
 const MOST_EXTENSIONS: u32 = 5;
 const COUNT_TIMEOUT: Duration = Duration::from_secs(2);
+/// A paused read ends after this long.
+const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+/// An older read is not paused, so that it stays well within the broker's `consumer_timeout`, which
+/// is 30 minutes by default and cannot be set below one.
+const OLDEST_PAUSED: Duration = Duration::from_secs(45);
+
+/// The lock of a queue, which holds its paused read, if any.
+pub type Slot = Arc<Mutex<Option<Box<UnackedRead>>>>;
+pub type Turn = OwnedMutexGuard<Option<Box<UnackedRead>>>;
 
 /// The messages that a read took.
 #[derive(Clone, Copy)]
@@ -56,13 +70,17 @@ pub struct UnackedRead {
     has_met_returned_in_extension: bool,
     end: Option<ScanEnd>,
     _own: OwnRead,
-    _turn: OwnedMutexGuard<()>,
+    opened_at: Instant,
+    /// When the read was last paused.
+    paused_at: Option<Instant>,
+    /// Missing while the read is paused.
+    turn: Option<Turn>,
 }
 
 impl UnackedRead {
     /// Starts a read. This is the only way to the messages of a queue that has no holding queue.
     pub async fn open(dlq: &RabbitDlq, name: &str) -> Result<Self, BrokerError> {
-        let _turn = dlq.lock_queue(name).await;
+        let turn = dlq.lock_queue(name).await;
         let queue = dlq.admit(name).await?;
         let session = dlq.reader.session().await?;
         let _own = dlq.own_reads.begin(&queue.name, &session.user);
@@ -84,8 +102,62 @@ impl UnackedRead {
             has_met_returned_in_extension: false,
             end: None,
             _own,
-            _turn,
+            opened_at: Instant::now(),
+            paused_at: None,
+            turn: Some(turn),
         })
+    }
+
+    /// Goes on with the queue's paused read, or else starts a read.
+    pub async fn resume(dlq: &RabbitDlq, name: &str) -> Result<Self, BrokerError> {
+        let mut turn = dlq.slot(name).lock_owned().await;
+        let Some(mut read) = turn.take_if(|paused| *paused.queue().name == *name) else {
+            drop(turn);
+            return Self::open(dlq, name).await;
+        };
+        lock(&dlq.history).paused.remove(name);
+        read.turn = Some(turn);
+        Ok(*read)
+    }
+
+    /// Whether the read began in an earlier batch, and so may have passed this batch's messages.
+    pub fn is_resumed(&self) -> bool {
+        self.paused_at.is_some()
+    }
+
+    /// Keeps the messages for a moment, unless that saves nothing or hides them from a consumer.
+    pub async fn pause(mut self) -> Result<(), BrokerError> {
+        let is_useful = self.taker.held() > 0 && self.end.is_none();
+        let is_harmless =
+            self.first_count.consumers == 0 && self.opened_at.elapsed() < OLDEST_PAUSED;
+        let Some(mut turn) = self.turn.take_if(|_| is_useful && is_harmless) else {
+            return self.release().await.map(drop);
+        };
+        let paused_at = Some(Instant::now());
+        self.paused_at = paused_at;
+        lock(&self.dlq.history).paused.insert(self.queue().name.clone(), self.taker.held());
+        *turn = Some(Box::new(self));
+        let slot = OwnedMutexGuard::mutex(&turn).clone();
+        tokio::spawn(async move {
+            sleep(LONGEST_PAUSE).await;
+            let mut turn = slot.lock_owned().await;
+            if turn.as_ref().is_some_and(|paused| paused.paused_at == paused_at) {
+                Self::release_paused(&mut turn).await;
+            }
+        });
+        Ok(())
+    }
+
+    pub async fn release_paused(turn: &mut Turn) {
+        let Some(paused) = turn.take() else { return };
+        lock(&paused.dlq.history).paused.remove(&paused.queue().name);
+        // After an error the channel is closed, which requeues the messages too.
+        let _ = paused.release().await;
+    }
+
+    /// Has the next call of `next` return these messages again.
+    pub fn put_back(&mut self, unexamined: impl Iterator<Item = Delivery>) {
+        self.ahead.splice(..0, unexamined);
     }
 
     pub fn queue(&self) -> &Arc<Queue> {

@@ -81,10 +81,6 @@ impl MessageTransport for OverStream {
     }
 
     async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError> {
-        if page.filter.is_some() {
-            return Err(BrokerError::input("a stream is read by offset")
-                .with_remedy("leave the filter out"));
-        }
         self.read(queue, page.offset as u64, page.limit, LARGEST_BODY).await
     }
 

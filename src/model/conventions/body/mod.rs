@@ -7,13 +7,13 @@ mod json;
 mod serialised;
 
 use std::borrow::Cow;
-use std::io::Read;
 
-pub use self::json::Pointer;
-pub use self::serialised::pickle_class;
+pub use self::json::{Pointer, values as plain_json_values};
+pub use self::serialised::{java_class, pickle_class};
+use crate::model::body::compression::{MAX_DECOMPRESSED, decompress};
 
 /// The largest body that is read, in bytes, before and after decompression.
-pub const MAX_BODY: usize = 8 << 20;
+pub const MAX_BODY: usize = MAX_DECOMPRESSED;
 
 /// The body is too large, cut short, out of reach, or not in the expected format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,23 +41,7 @@ pub fn may_be_readable(start: &[u8]) -> bool {
     }
 }
 
-/// The format is taken from the first bytes, because frameworks declare it in different headers,
-/// and kombu calls zlib data "gzip".
 fn decompressed(body: &[u8]) -> Result<Cow<'_, [u8]>, Unreadable> {
-    let decoder: Box<dyn Read> = match body {
-        _ if body.len() > MAX_BODY => return Err(Unreadable),
-        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::GzDecoder::new(body)),
-        [0x78, ..] => Box::new(flate2::bufread::ZlibDecoder::new(body)),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => {
-            let mut decoder = zstd::Decoder::with_buffer(body).map_err(|_| Unreadable)?;
-            decoder.window_log_max(MAX_BODY.ilog2()).map_err(|_| Unreadable)?;
-            Box::new(decoder)
-        }
-        _ => return Ok(body.into()),
-    };
-    let mut plain = Vec::new();
-    match decoder.take(MAX_BODY as u64 + 1).read_to_end(&mut plain) {
-        Ok(..=MAX_BODY) => Ok(plain.into()),
-        _ => Err(Unreadable),
-    }
+    let plain = (body.len() <= MAX_BODY).then(|| decompress(body, None, MAX_BODY));
+    plain.filter(|it| it.fault.is_none()).map(|it| it.bytes).ok_or(Unreadable)
 }

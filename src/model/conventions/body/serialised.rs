@@ -80,6 +80,10 @@ impl<'a> Cursor<'a> {
     }
 }
 
+pub fn java_class(body: &[u8]) -> Option<&str> {
+    Cursor(body.strip_prefix(STREAM_HEADER)?).object_class().ok()?
+}
+
 pub fn java_exception(body: &[u8]) -> Result<Option<&str>, Unreadable> {
     let mut cursor = Cursor(body.strip_prefix(STREAM_HEADER).ok_or(Unreadable)?);
     let Some(class) = cursor.object_class()? else { return Ok(None) };

@@ -138,6 +138,7 @@ impl Declared {
             Some(_) => FailureInfo::new(queue_name(origin.text()), cause),
             None => FailureInfo::of_route(origin.text(), key.clone(), cause),
         };
+        let located = located.with_text(self.error_text(headers));
         Some(FailureInfo { routing_key: key, failed_at: self.time(headers), ..located })
     }
 
@@ -147,13 +148,17 @@ impl Declared {
             partition: value(headers, &self.partition_header).and_then(values::partition),
             offset: value(headers, &self.offset_header).and_then(values::number),
             failed_at: self.time(headers),
-            ..FailureInfo::new(topic, Some(self.cause(headers)))
+            ..FailureInfo::new(topic, Some(self.cause(headers))).with_text(self.error_text(headers))
         })
     }
 
     fn cause<'a>(&self, headers: &'a dyn Headers) -> &'a str {
         let text = |name| values::first_line(value(headers, name)?.text()?);
         text(&self.error_type_header).or_else(|| text(&self.error_text_header)).unwrap_or(FAILED)
+    }
+
+    fn error_text<'a>(&self, headers: &'a dyn Headers) -> Option<&'a str> {
+        value(headers, &self.error_text_header)?.text()
     }
 
     fn time(&self, headers: &dyn Headers) -> Option<Timestamp> {

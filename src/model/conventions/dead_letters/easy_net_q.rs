@@ -38,7 +38,7 @@ fn unwrap(envelope: &Envelope) -> Option<Unwrapped> {
         failed_at: text("DateTime").map(HeaderValue::Text).and_then(values::time),
         routing_key: key,
         expiration: field(properties, "Expiration").as_str().and_then(milliseconds),
-        ..located
+        ..located.with_text(text("Exception").and_then(stack_trace::dotnet_root_text))
     };
     let body = text("Message").ok_or(UNREADABLE).and_then(body);
     let original = body.and_then(|body| envelopes::message(properties, &body, header_value));

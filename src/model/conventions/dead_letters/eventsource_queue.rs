@@ -1,7 +1,7 @@
 //! eventsource-py on RabbitMQ, which publishes a failed event to `<queue>.dlq`.
 
 use super::names::queue_name;
-use super::{Convention, FAILED, FailureInfo, OriginKind, Place};
+use super::{Convention, FAILED, FailureInfo, OriginKind, Place, values};
 use crate::model::conventions::Headers;
 
 pub const CONVENTION: Convention = Convention {
@@ -14,5 +14,9 @@ pub const CONVENTION: Convention = Convention {
 fn read(headers: &dyn Headers, place: Place) -> Option<FailureInfo> {
     let cause =
         headers.text("x-dlq-error-type").or(headers.text("x-dlq-reason").map(|_| FAILED))?;
-    Some(FailureInfo::new(queue_name(place.queue.strip_suffix(".dlq")), Some(cause)))
+    let origin = queue_name(place.queue.strip_suffix(".dlq"));
+    Some(FailureInfo {
+        failed_at: headers.get("x-dlq-timestamp").and_then(values::time),
+        ..FailureInfo::new(origin, Some(cause)).with_text(headers.text("x-dlq-reason"))
+    })
 }

@@ -22,7 +22,9 @@ fn read(headers: &dyn Headers, _: Place) -> Option<FailureInfo> {
     Some(FailureInfo {
         partition: headers.text("dlq_original_partition").and_then(|it| it.parse().ok()),
         offset: headers.text("dlq_original_offset").and_then(|it| it.parse().ok()),
+        is_stamped_at_failure: true,
         ..FailureInfo::new(topic, headers.text("dlq_error_type").or(headers.text("dlq_reason")))
+            .with_text(headers.text("dlq_error_message"))
     })
 }
 

@@ -19,12 +19,14 @@ pub const CONVENTION: Convention = Convention {
 
 fn read(headers: &dyn Headers, _: Place) -> Option<FailureInfo> {
     let topic = topic_name(headers.get("__connect.errors.topic")?.bytes()?).map(Name::from);
-    let root_cause =
-        headers.text("__connect.errors.exception.stacktrace").and_then(stack_trace::root_cause);
+    let trace = headers.text("__connect.errors.exception.stacktrace");
+    let root_cause = trace.and_then(stack_trace::root_cause);
+    let text = trace.and_then(stack_trace::root_text);
+    let text = text.or(headers.text("__connect.errors.exception.message"));
     let cause = root_cause.or(headers.text("__connect.errors.exception.class.name"));
     Some(FailureInfo {
         partition: headers.text("__connect.errors.partition").and_then(|it| it.parse().ok()),
         offset: headers.text("__connect.errors.offset").and_then(|it| it.parse().ok()),
-        ..FailureInfo::new(topic, cause)
+        ..FailureInfo::new(topic, cause).with_text(text)
     })
 }

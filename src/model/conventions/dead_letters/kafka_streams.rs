@@ -20,11 +20,13 @@ pub const CONVENTION: Convention = Convention {
 /// A failure in a punctuation has no record behind it, and so no topic.
 fn read(headers: &dyn Headers, _: Place) -> Option<FailureInfo> {
     let outermost = stack_trace::class(headers.text("__streams.errors.exception")?);
-    let root_cause = headers.text("__streams.errors.stacktrace").and_then(stack_trace::root_cause);
+    let trace = headers.text("__streams.errors.stacktrace");
+    let root_cause = trace.and_then(stack_trace::root_cause);
+    let text = trace.and_then(stack_trace::root_text).or(headers.text("__streams.errors.message"));
     let topic = headers.get("__streams.errors.topic").and_then(|it| topic_name(it.bytes()?));
     Some(FailureInfo {
         partition: headers.get("__streams.errors.partition").and_then(values::partition),
         offset: headers.get("__streams.errors.offset").and_then(values::number),
-        ..FailureInfo::new(topic.map(Name::from), root_cause.or(Some(outermost)))
+        ..FailureInfo::new(topic.map(Name::from), root_cause.or(Some(outermost))).with_text(text)
     })
 }

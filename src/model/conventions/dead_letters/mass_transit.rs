@@ -1,7 +1,7 @@
 //! MassTransit, which moves a message to `<queue>_error` or `<queue>_skipped`.
 
 use super::names::queue_name;
-use super::{Convention, FailureInfo, Holder, OriginKind, Place};
+use super::{Convention, FailureInfo, Holder, OriginKind, Place, values};
 use crate::model::conventions::Headers;
 
 pub const CONVENTION: Convention = Convention {
@@ -22,5 +22,9 @@ fn read(headers: &dyn Headers, Place { queue: holder, .. }: Place) -> Option<Fai
         .and_then(|address| address.split('?').next()?.rsplit('/').next())
         .map(|name| percent_encoding::percent_decode_str(name).decode_utf8_lossy());
     let by_holder = || holder.strip_suffix("_error").or(holder.strip_suffix("_skipped"));
-    Some(FailureInfo::new(queue_name(in_address.as_deref().or_else(by_holder)), Some(cause)))
+    let origin = queue_name(in_address.as_deref().or_else(by_holder));
+    Some(FailureInfo {
+        failed_at: headers.get("MT-Fault-Timestamp").and_then(values::time),
+        ..FailureInfo::new(origin, Some(cause)).with_text(headers.text("MT-Fault-Message"))
+    })
 }

@@ -4,7 +4,9 @@
 //! `conventions!`. Listing, browsing, grouping, replay and the link to a flow all follow from that.
 
 mod declared;
+pub mod dramatiq;
 pub mod envelopes;
+pub mod error_text;
 pub mod holders;
 pub mod names;
 pub mod queues;
@@ -120,6 +122,10 @@ pub struct FailureInfo {
     /// The queue or topic in which the message failed.
     pub origin: Option<Name>,
     pub cause: Option<Name>,
+    /// The first line of the error's text.
+    pub text: Option<Name>,
+    /// The dead letter's own timestamp is the time of the failure, and no copy of the record's.
+    pub is_stamped_at_failure: bool,
     /// By the clock of the broker or framework that recorded the failure.
     pub failed_at: Option<Timestamp>,
     /// The exchange and key that the message was sent with, where no queue was recorded.
@@ -151,6 +157,10 @@ impl FailureInfo {
             },
             None => Self::new(None, cause),
         }
+    }
+
+    fn with_text(self, text: Option<&str>) -> Self {
+        Self { text: text.and_then(error_text::summarised), ..self }
     }
 
     pub fn is_expiry(&self) -> bool {

@@ -26,10 +26,12 @@ pub fn read<'a>(field: impl Fn(&str) -> Option<HeaderValue<'a>>) -> Option<Failu
     let topic = topic_name(field("topic")?.bytes()?).map(Name::from);
     let causes = ["cause-class-name", "exception-class-name", "reason"];
     let cause = causes.into_iter().find_map(|name| values::first_line(field(name)?.text()?));
+    let text = ["cause", "reason"].into_iter().find_map(|name| field(name)?.text());
     Some(FailureInfo {
         partition: field("partition").and_then(values::partition),
         offset: field("offset").and_then(values::number),
         sent_at: field("original-timestamp").and_then(values::time),
-        ..FailureInfo::new(topic, cause)
+        is_stamped_at_failure: true,
+        ..FailureInfo::new(topic, cause).with_text(text)
     })
 }

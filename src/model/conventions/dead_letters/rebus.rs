@@ -14,6 +14,8 @@ pub const CONVENTION: Convention = Convention {
 
 fn read(headers: &dyn Headers, _: Place) -> Option<FailureInfo> {
     let queue = headers.text("rbs2-source-queue")?;
-    let cause = headers.text("rbs2-error-details").and_then(stack_trace::dotnet_root_cause);
-    Some(FailureInfo::new(queue_name(Some(queue)), cause.or(Some(FAILED))))
+    let details = headers.text("rbs2-error-details");
+    let cause = details.and_then(stack_trace::dotnet_root_cause).or(Some(FAILED));
+    let text = details.and_then(stack_trace::dotnet_root_text);
+    Some(FailureInfo::new(queue_name(Some(queue)), cause).with_text(text))
 }

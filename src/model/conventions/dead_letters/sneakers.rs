@@ -42,6 +42,7 @@ fn unwrap(envelope: &Envelope) -> Option<Unwrapped> {
     let failure = FailureInfo {
         failed_at: latest["failed_at"].as_str().map(HeaderValue::Text).and_then(values::time),
         ..FailureInfo::new(queue_name(queue), cause.and_then(values::first_line).or(Some(FAILED)))
+            .with_text(latest["error_message"].as_str())
     };
     let original = body
         .or(Err(UNREADABLE))

@@ -24,5 +24,7 @@ pub fn read(headers: &dyn Headers) -> Option<FailureInfo> {
     // The outermost exception is always the listener container's own.
     let class = trace.map(|it| stack_trace::root_cause(it).unwrap_or(stack_trace::class(it)));
     let cause = class.or_else(|| values::first_line(text?)).unwrap_or(FAILED);
-    Some(FailureInfo::of_route(headers.text("x-original-exchange"), routing_key(key), Some(cause)))
+    let exchange = headers.text("x-original-exchange");
+    let text = trace.and_then(stack_trace::root_text).or(text);
+    Some(FailureInfo::of_route(exchange, routing_key(key), Some(cause)).with_text(text))
 }

@@ -37,10 +37,12 @@ fn read(headers: &dyn Headers, _: Place) -> Option<FailureInfo> {
     let cause = class.or_else(|| values::first_line(headers.text("x-exception-message")?));
     // Applications also note the topic of a record that they only forward.
     let cause = cause.or(trace.map(stack_trace::class))?;
+    let text = trace.and_then(stack_trace::root_text).or(headers.text("x-exception-message"));
     Some(FailureInfo {
         partition: headers.get("x-original-partition").and_then(values::partition),
         offset: headers.get("x-original-offset").and_then(values::number),
         sent_at: headers.get("x-original-timestamp").and_then(values::time),
-        ..FailureInfo::new(topic, Some(cause))
+        is_stamped_at_failure: true,
+        ..FailureInfo::new(topic, Some(cause)).with_text(text)
     })
 }

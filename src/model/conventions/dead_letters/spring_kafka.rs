@@ -46,13 +46,16 @@ pub fn read<'a>(
     let exception = ["exception", "key-exception"].into_iter().find_map(|of| {
         let text = |field| headers.text(&format!("{prefix}{of}-{field}"));
         let root = text("stacktrace").and_then(stack_trace::root_cause);
-        root.or_else(|| text("cause-fqcn")).or_else(|| text("fqcn"))
+        let class = root.or_else(|| text("cause-fqcn")).or_else(|| text("fqcn"))?;
+        Some((class, text("stacktrace").and_then(stack_trace::root_text).or(text("message"))))
     });
+    let (class, text) = exception.unzip();
     let long = |field| Some(i64::from_be_bytes(original(field)?.try_into().ok()?));
     Some(FailureInfo {
         partition: original("partition").and_then(|it| it.try_into().ok()).map(i32::from_be_bytes),
         offset: long("offset"),
         sent_at: long("timestamp").filter(|at| *at > 0).map(Timestamp::from_millis),
-        ..FailureInfo::new(topic, exception)
+        is_stamped_at_failure: true,
+        ..FailureInfo::new(topic, class).with_text(text.flatten())
     })
 }

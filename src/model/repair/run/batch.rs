@@ -1,10 +1,8 @@
 //! Updates the items of a batch from the adapter's reports.
 
 use super::Run;
-use crate::model::repair::{
-    ANSWER_LOST, GONE, ItemOutcome, ItemState, REPLAYED, SENT_AGAIN, STALE,
-};
-use crate::model::{Name, Timestamp};
+use crate::model::Timestamp;
+use crate::model::repair::{ANSWER_LOST, GONE, ItemOutcome, ItemState, Replays, SENT_AGAIN, STALE};
 
 impl Run {
     /// Skips the requests whose deadline has passed since the preview.
@@ -17,12 +15,11 @@ impl Run {
     }
 
     /// Skips the records that another job has copied since the preview.
-    pub fn skip_replayed(&mut self, is_replayed: impl Fn(u64) -> bool) {
-        let reason = Name::from(REPLAYED);
+    pub fn skip_replayed(&mut self, replays: &Replays) {
         for position in 0..self.items.len() {
             let item = &self.items[position];
-            if item.is_open() && is_replayed(item.mark()) {
-                self.record(position, ItemOutcome::Skipped(reason.clone()));
+            if let Some(reason) = replays.obstacle(item.mark()).filter(|_| item.is_open()) {
+                self.record(position, ItemOutcome::Skipped(reason.into()));
             }
         }
     }

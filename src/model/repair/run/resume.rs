@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 
 use super::Run;
-use crate::model::repair::{CAME_BACK, ItemState, MessageSummary, UNCONFIRMED};
+use crate::model::repair::{Action, CAME_BACK, ItemState, MessageSummary, UNCONFIRMED};
 
 /// The finished items of one node, by duplicate key and identity.
 #[derive(Debug, Default)]
@@ -43,7 +43,9 @@ impl Run {
     /// back.
     pub fn finished_on(&self, node: &str, duplicate_key: impl Fn(i64) -> i64) -> Finished {
         let mut finished = Finished::default();
-        if self.holding_queue.is_some() || self.action.copies_from(&self.source) {
+        let leaves_source =
+            self.action != Action::Restore && !self.action.copies_from(&self.source);
+        if self.holding_queue.is_some() || !leaves_source {
             return finished;
         }
         for (position, item) in self.items.iter().enumerate().filter(|(_, it)| *it.node == *node) {

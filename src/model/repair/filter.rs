@@ -1,24 +1,12 @@
 //! A small filter for brokers that have none: `name = 'value' AND …`.
 
-use super::BrokerError;
-
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Filter(Vec<(String, String)>);
-
-impl Filter {
-    pub fn parse(text: Option<&str>) -> Result<Self, BrokerError> {
-        let unreadable = || {
-            BrokerError::input(
-                "on this broker a filter can only compare headers and properties with values",
-            )
-            .with_remedy("write it as region = 'eu' AND retries = 2")
-        };
-        text.map_or(Ok(Self::default()), |text| terms(text).map(Self).ok_or_else(unreadable))
-    }
-
-    pub fn matches(&self, value_of: impl Fn(&str) -> Option<String>) -> bool {
-        self.0.iter().all(|(name, value)| value_of(name).as_ref() == Some(value))
-    }
+/// Returns each name with the value that it must have.
+pub fn parse(text: &str) -> Result<Vec<(String, String)>, String> {
+    terms(text).ok_or_else(|| {
+        "on this broker a filter can only compare headers and properties with values; write it as \
+         region = 'eu' AND retries = 2, or search the bodies for a text or a field"
+            .to_owned()
+    })
 }
 
 fn terms(mut rest: &str) -> Option<Vec<(String, String)>> {
