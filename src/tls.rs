@@ -70,6 +70,13 @@ impl TlsFiles {
             .redirect(reqwest::redirect::Policy::none())
             .user_agent(crate::USER_AGENT))
     }
+
+    /// An HTTP client for a service that hands out credentials. It uses the environment's proxy
+    /// only with TLS, as the proxy could otherwise read them.
+    pub fn service_client(&self, uses_tls: bool) -> Result<reqwest::ClientBuilder> {
+        let client = self.http_client(uses_tls)?;
+        Ok(if uses_tls { client } else { client.no_proxy() })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -106,6 +113,8 @@ fn verifier(ca_file: &Path) -> Result<Arc<WebPkiServerVerifier>> {
 }
 
 fn identity(cert_file: &Path, key_file: &Path) -> Result<Arc<CertifiedKey>> {
+    refuse_unreadable_format(key_file)?;
+    refuse_encrypted_key(key_file)?;
     let key = PrivateKeyDer::from_pem_file(key_file).map_err(|error| {
         anyhow!("{}: {error}; give an unencrypted PEM private key", key_file.display())
     })?;
@@ -118,6 +127,7 @@ fn identity(cert_file: &Path, key_file: &Path) -> Result<Arc<CertifiedKey>> {
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    refuse_unreadable_format(path)?;
     let shown = path.display();
     let found: Vec<_> = CertificateDer::pem_file_iter(path)
         .and_then(Iterator::collect)
@@ -127,4 +137,56 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
         "{shown} holds no PEM certificate; export one from a Java store with `keytool -exportcert -rfc`"
     );
     Ok(found)
+}
+
+/// Names the formats in which keys are often handed out, each with the command that converts it.
+fn refuse_unreadable_format(path: &Path) -> Result<()> {
+    const TO_PEM: &str = "`openssl pkcs12 -in FILE.p12 -nodes -out FILE.pem`";
+    let shown = path.display();
+    // A file that cannot be read is reported by the parser, and a pipe can be read only once.
+    let bytes = path.is_file().then(|| std::fs::read(path).ok()).flatten().unwrap_or_default();
+    match bytes[..] {
+        [0xfe, 0xed, 0xfe, 0xed, ..] | [0xce, 0xce, 0xce, 0xce, ..] => bail!(
+            "{shown} is a Java key store, not PEM; convert it with `keytool -importkeystore -srckeystore FILE.jks -destkeystore FILE.p12`, then {TO_PEM}"
+        ),
+        // A DER sequence that starts with the version 3.
+        [0x30, 0x82, _, _, 2, 1, 3, ..]
+        | [0x30, 0x83, _, _, _, 2, 1, 3, ..]
+        | [0x30, 0x80, 2, 1, 3, ..] => {
+            bail!("{shown} is a PKCS#12 store, not PEM; convert it with {TO_PEM}")
+        }
+        _ => Ok(()),
+    }
+}
+
+fn refuse_encrypted_key(path: &Path) -> Result<()> {
+    let text = path.is_file().then(|| std::fs::read_to_string(path).ok()).flatten();
+    let marks = ["BEGIN ENCRYPTED PRIVATE KEY", "Proc-Type: 4,ENCRYPTED"];
+    ensure!(
+        !text.is_some_and(|text| marks.iter().any(|mark| text.contains(mark))),
+        "the key in {} is encrypted; decrypt it with `openssl pkey -in FILE -out plain.key`",
+        path.display()
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_in_another_format_is_named_with_the_command_that_converts_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("key");
+        for (bytes, remedy) in [
+            (&b"\xfe\xed\xfe\xed\0\0\0\x02"[..], "keytool -importkeystore"),
+            (b"\x30\x82\x04\x1a\x02\x01\x03\x30", "PKCS#12 store"),
+            (b"-----BEGIN ENCRYPTED PRIVATE KEY-----\n", "openssl pkey"),
+            (b"-----BEGIN RSA PRIVATE KEY-----\nProc-Type: 4,ENCRYPTED\n", "openssl pkey"),
+        ] {
+            std::fs::write(&path, bytes).unwrap();
+            let error = identity(&path, &path).unwrap_err().to_string();
+            assert!(error.contains(remedy), "{error}");
+        }
+    }
 }

@@ -106,11 +106,16 @@ impl Client {
     }
 
     async fn begin(
-        mut transport: Transport<Stream, sasl::Frame>,
+        transport: Transport<Stream, sasl::Frame>,
         login: &Login,
         hostname: Option<String>,
         pause: Duration,
     ) -> Result<Self> {
+        // The library holds a login to the protocol's 512 bytes, which a token exceeds. RabbitMQ
+        // takes more for that reason.
+        let (mut writer, reader) = transport.into_framed_codec();
+        writer.encoder_mut().set_max_frame_length(MAX_FRAME as usize);
+        let mut transport = Transport::bind_to_framed_codec(writer, reader, None);
         log_in(&mut transport, login).await?;
         let (writer, reader) = transport.into_framed_codec();
         let mut transport = Transport::negotiate_amqp_header(

@@ -21,6 +21,7 @@ mod recent;
 mod reconnect;
 pub mod repair;
 mod socket;
+mod tokens;
 pub mod wire;
 
 use std::sync::Arc;

@@ -67,12 +67,13 @@ pub struct Safety {
     pub management_rate: Option<Count>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Broker {
     pub name: Option<String>,
     pub kind: Option<String>,
     pub urls: List,
+    pub vhosts: List,
     pub management_urls: List,
     pub stream_urls: List,
     pub user: Option<String>,
@@ -81,6 +82,8 @@ pub struct Broker {
     pub management_user: Option<String>,
     pub management_password: Option<Secret>,
     pub sasl_mechanism: Option<String>,
+    pub oauth: Option<OAuth>,
+    pub aws_region: Option<String>,
     pub lookback: Option<Duration>,
     pub capture: Option<String>,
     pub tap_for: Option<Duration>,
@@ -94,7 +97,21 @@ pub struct Broker {
     pub dlq: Vec<DeadLetterQueue>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct OAuth {
+    pub token_url: Option<String>,
+    pub client_id: Option<String>,
+    pub client_secret: Option<Secret>,
+    pub client_secret_file: Option<PathBuf>,
+    pub scope: List,
+    pub audience: Option<String>,
+    pub ca_file: Option<PathBuf>,
+    pub token_file: Option<PathBuf>,
+    pub extensions: List,
+}
+
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Route {
     pub request: String,
@@ -109,7 +126,7 @@ pub struct Route {
     pub responder: Option<String>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct DeadLetterQueue {
     pub queue: String,

@@ -1,15 +1,26 @@
-//! A user and a password, which may be in a file that changes.
+//! How the agent logs in: mostly with a user and a password, which may be in a file that changes.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use super::error::invalid;
 use super::{Live, Secret, file, text};
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LoginMethod {
+    #[default]
+    Password,
+    /// The client certificate in the section's `tls`.
+    Certificate,
+    /// A token from the section's [`TokenSource`](super::TokenSource).
+    Token,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Login {
+    pub method: LoginMethod,
     pub user: Option<String>,
     pub password: Option<Secret>,
     /// Where `password` was read from.
@@ -18,7 +29,11 @@ pub struct Login {
 
 impl Login {
     pub fn new(user: Option<String>, password: Option<Secret>) -> Self {
-        Self { user, password, password_file: None }
+        Self { user, password, ..Self::default() }
+    }
+
+    pub(super) fn by(method: LoginMethod) -> Self {
+        Self { method, ..Self::default() }
     }
 
     pub(super) fn of_section(section: &file::Broker) -> Result<Self> {
@@ -26,17 +41,11 @@ impl Login {
             (Some(_), Some(_)) => {
                 return Err(invalid!("password_file", "`password` is set too: keep one of them"));
             }
-            (None, Some(path)) => Some(read_password(path).map_err(|error| {
-                // Show the path only if its folder exists. Otherwise it may be the password itself.
-                let shown = match path.parent().is_some_and(Path::is_dir) {
-                    true => path.display().to_string(),
-                    false => "the file".to_owned(),
-                };
-                invalid!("password_file", "cannot read {shown}: {error}; check the path")
-            })?),
+            (None, Some(path)) => Some(read_named_secret("password_file", path)?),
             (password, None) => password.clone(),
         };
         Ok(Self {
+            method: LoginMethod::Password,
             user: section.user.clone(),
             password,
             password_file: section.password_file.clone(),
@@ -50,8 +59,22 @@ impl Login {
     }
 }
 
-fn read_password(path: &Path) -> Result<Secret> {
-    Ok(Secret::new(text::decode(&std::fs::read(path)?)?.trim_end_matches(['\r', '\n'])))
+/// Reads the file that the key `key` names.
+pub(super) fn read_named_secret(key: &str, path: &Path) -> Result<Secret> {
+    read_secret(path).map_err(|error| invalid!(key, "{error}; check the path"))
+}
+
+pub fn read_secret(path: &Path) -> Result<Secret> {
+    let read = || anyhow::Ok(text::decode(&std::fs::read(path)?)?.into_owned());
+    let text = read().map_err(|error| {
+        // Show the path only if its folder exists. Otherwise it may be the secret itself.
+        let shown = match path.parent().is_some_and(Path::is_dir) {
+            true => path.display().to_string(),
+            false => "the file".to_owned(),
+        };
+        anyhow!("cannot read {shown}: {error}")
+    })?;
+    Ok(Secret::new(text.trim_end_matches(['\r', '\n'])))
 }
 
 impl Live<Login> {
@@ -62,7 +85,7 @@ impl Live<Login> {
         // Only a regular file is read again, because a pipe can be read only once.
         let file = known.password_file.as_deref().filter(|path| path.is_file());
         let password =
-            file.and_then(|path| read_password(path).ok()).filter(|it| !it.expose().is_empty());
+            file.and_then(|path| read_secret(path).ok()).filter(|it| !it.expose().is_empty());
         if password.is_some() && password != known.password {
             self.set(Login { password, ..(*known).clone() }.into());
         }

@@ -66,13 +66,20 @@ pub fn refuse_foreign_keys(section: &file::Broker, protocol: Protocol) -> Result
     let streams =
         (&[Amqp][..], "only RabbitMQ has streams: remove this, or set kind = \"rabbitmq\"");
     let kafka = (&[Kafka][..], "only Kafka takes this: remove it, or set kind = \"kafka\"");
+    let sasl = (&[Amqp, Kafka][..], "only RabbitMQ and Kafka take this: remove it, or set `kind`");
+    let vhosts = (&[Amqp][..], "only RabbitMQ has virtual hosts: remove this");
+    let has_extensions = section.oauth.as_ref().is_some_and(|it| !it.extensions.0.is_empty());
     let managed = (&[Core, Amqp][..], "Kafka is managed over `urls`: remove this");
     let tapped = (&[Core, Amqp][..], "Kafka is read in full, with no tap: remove this");
     let keys = [
         ("stream_urls", !section.stream_urls.0.is_empty(), streams),
         ("force_replica_for_consumers", section.force_replica_for_consumers.is_some(), streams),
         ("force_leader_for_producers", section.force_leader_for_producers.is_some(), streams),
-        ("sasl_mechanism", section.sasl_mechanism.is_some(), kafka),
+        ("sasl_mechanism", section.sasl_mechanism.is_some(), sasl),
+        ("oauth", section.oauth.is_some(), sasl),
+        ("oauth.extensions", has_extensions, kafka),
+        ("aws_region", section.aws_region.is_some(), kafka),
+        ("vhosts", !section.vhosts.0.is_empty(), vhosts),
         ("lookback", section.lookback.is_some(), kafka),
         ("route.reply_header", section.route.iter().any(|it| it.reply_header.is_some()), kafka),
         ("management_urls", !section.management_urls.0.is_empty(), managed),

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 
 use super::error::require;
-use super::{BrokerConfig, BrokerKind, Config, Live, Login, NodeConfig};
+use super::{BrokerConfig, BrokerKind, Config, Live, Login, LoginMethod, NodeConfig, TokenSource};
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Reloaded {
@@ -77,14 +77,30 @@ impl BrokerConfig {
         of_nodes.chain(management.map(|(url, login)| (url.to_string(), login))).collect()
     }
 
+    fn token_source(&self) -> Option<&Live<TokenSource>> {
+        match &self.kind {
+            BrokerKind::Artemis => None,
+            BrokerKind::RabbitMq(it) => it.tokens.as_ref(),
+            BrokerKind::Kafka(it) => it.sasl.as_ref()?.tokens.as_ref(),
+        }
+    }
+
     /// Takes the logins of `fresh` for the endpoints that both settings list, so that a password is
-    /// never sent to an endpoint that it was not given for. Returns whether any login changed.
+    /// never sent to an endpoint that it was not given for. An adapter is set up for one method of
+    /// login, so a change of method is left for the next start. Returns whether any login changed.
     fn adopt_logins(&self, fresh: &Self) -> bool {
         let new = fresh.logins();
         let mut has_changed = false;
+        let mut keeps_token_endpoints = true;
         for (endpoint, login) in self.logins() {
-            let same_endpoint = new.iter().find(|(other, _)| *other == endpoint);
-            has_changed |= same_endpoint.is_some_and(|(_, new)| login.set(new.get()));
+            let method = login.get().method;
+            match new.iter().find(|(other, new)| *other == endpoint && new.get().method == method) {
+                Some((_, new)) => has_changed |= login.set(new.get()),
+                None => keeps_token_endpoints &= method != LoginMethod::Token,
+            }
+        }
+        if let (Some(source), Some(new)) = (self.token_source(), fresh.token_source()) {
+            has_changed |= keeps_token_endpoints && source.set(new.get());
         }
         has_changed
     }
@@ -118,6 +134,24 @@ mod tests {
             assert_eq!(elsewhere.deferred, ["[agent]", "[[broker]]"]);
             let new = Login::new(Some("v".into()), Some(Secret::new("new")));
             assert!(in_adapter.logins().iter().all(|(_, login)| *login.get() == new));
+        }
+    }
+
+    #[test]
+    fn a_token_source_changes_at_once_unless_the_endpoint_or_the_method_changes_too() {
+        for scheme in ["amqp", "kafka"] {
+            let config = |host: &str, login: &str| {
+                Config::from_text(&format!("[[broker]]\nurls = '{scheme}://{host}'\n{login}"))
+            };
+            let running = config("a", "oauth.token_file = 'old'");
+            let source = running.brokers[0].token_source().unwrap().clone();
+            for unfit in [config("b", "oauth.token_file = 'other'"), config("u:p@a", "")] {
+                let Reloaded { applied, deferred } = running.reload(&unfit).unwrap();
+                assert_eq!((applied, deferred), (vec![], vec!["[[broker]]".to_owned()]));
+            }
+            let reloaded = running.reload(&config("a", "oauth.token_file = 'new'")).unwrap();
+            assert_eq!((reloaded.applied.len(), reloaded.deferred.len()), (1, 0));
+            assert_eq!(*source.get(), TokenSource::File("new".into()));
         }
     }
 

@@ -46,7 +46,12 @@ pub fn resolve(
 
     let conventions = conventions::resolve(file.convention)?;
     let mut brokers: Vec<BrokerConfig> = Vec::new();
-    for (index, mut section) in file.broker.into_iter().enumerate() {
+    let sections = file.broker.into_iter().enumerate().flat_map(|(index, section)| {
+        let name = name_of(&section).to_owned();
+        rabbitmq::split_by_vhost(section, &name).into_iter().map(move |section| (index, section))
+    });
+    for (index, mut section) in sections {
+        let has_vhosts = !section.vhosts.0.is_empty();
         section.capture = overrides.capture.clone().or(section.capture);
         let broker = broker(section, management_rate, &conventions).map_err(|mut error| {
             if let Some(Key(path)) = error.downcast_mut() {
@@ -61,8 +66,9 @@ pub fn resolve(
         require!(
             brokers.iter().all(|other| other.name != broker.name),
             format!("broker[{index}].name"),
-            "two brokers are called {:?}: give each its own `name`",
-            broker.name
+            "two brokers are called {:?}: give each its own `name`{}",
+            broker.name,
+            if has_vhosts { ", and list each of `vhosts` once" } else { "" }
         );
         brokers.push(broker);
     }
@@ -144,6 +150,10 @@ pub fn database_path(section: &file::Agent, overrides: &Overrides) -> Result<Pat
     Ok(database)
 }
 
+fn name_of(section: &file::Broker) -> &str {
+    section.name.as_deref().unwrap_or("main").trim()
+}
+
 /// Resolves one `[[broker]]` section. Each error carries its [`Key`], relative to the section.
 fn broker(
     section: file::Broker,
@@ -183,7 +193,7 @@ fn broker(
             ));
         }
     };
-    let name = section.name.as_deref().unwrap_or("main").trim();
+    let name = name_of(&section).to_owned();
     require!(
         !name.is_empty() && !name.contains('/'),
         "name",

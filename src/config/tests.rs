@@ -1,3 +1,5 @@
+mod logins;
+
 use super::*;
 
 const MINIMAL: &str = "[[broker]]\nurls = [\"tcp://host\"]\n";

@@ -45,18 +45,27 @@ impl Variable {
             // One URL can have commas in it.
             "urls" => value = list(&[' ', '\n']).into(),
             "management_urls" | "stream_urls" => value = list(&[',', ' ', '\n']).into(),
+            "vhosts" => value = list(&[',', '\n']).into(),
             "dlq" => {
                 let section =
                     |queue: &str| Table::from_iter([("queue".into(), queue.trim().into())]);
                 value = list(&[',']).into_iter().map(section).collect::<Vec<_>>().into();
             }
-            "password" => drop(table.remove("password_file")),
-            "password_file" => drop(table.remove("password")),
             _ => {}
         }
-        if let Some(file) = key.strip_prefix("tls_") {
-            table = subtable(table, "tls")?;
-            key = file;
+        for name in ["tls", "oauth"] {
+            if let Some(inner) = key.strip_prefix(name).and_then(|rest| rest.strip_prefix('_')) {
+                table = subtable(table, name)?;
+                key = inner;
+            }
+        }
+        // A variable overrides the file, also where that gives the same secret in the other form.
+        match key {
+            "password" | "client_secret" => drop(table.remove(&format!("{key}_file"))),
+            "password_file" | "client_secret_file" => {
+                table.remove(key.trim_end_matches("_file"));
+            }
+            _ => {}
         }
         table.insert(key.to_owned(), value);
         Ok(())

@@ -9,9 +9,12 @@ use rdkafka::client::ClientContext;
 use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::native::{self, NativeClient};
 use crate::brokers::BrokerError;
-use crate::config::{KafkaConfig, Live, Login, Secret};
+use crate::brokers::tokens::{Token, Tokens};
+use crate::config::{KafkaConfig, Live, Login, Mechanism, Secret};
 use crate::lock;
 use crate::tls::TlsFiles;
 
@@ -28,7 +31,10 @@ pub enum Isolation {
 #[derive(Clone)]
 pub struct Settings {
     config: ClientConfig,
+    /// Present for the mechanisms that take a password.
     login: Option<Live<Login>>,
+    pub tokens: Option<Tokens>,
+    extensions: Arc<[(String, String)]>,
 }
 
 impl Settings {
@@ -52,7 +58,9 @@ impl Settings {
             .set("log_level", "0")
             .set_log_level(RDKafkaLogLevel::Emerg);
         if let Some(sasl) = &cluster.sasl {
-            config.set("sasl.mechanism", sasl.mechanism);
+            let mechanism =
+                if sasl.tokens.is_some() { Mechanism::OAuthBearer } else { sasl.mechanism };
+            config.set("sasl.mechanism", mechanism.to_string());
         }
         if *tls != TlsFiles::default() {
             // Load the files here first, since these errors are clearer than librdkafka's.
@@ -70,7 +78,13 @@ impl Settings {
         if tls.ca_file.is_none() && !is_set("SSL_CERT_FILE") && !is_set("SSL_CERT_DIR") {
             config.set("ssl.ca.location", "probe");
         }
-        Ok(Self { config, login: cluster.sasl.as_ref().map(|sasl| sasl.login.clone()) })
+        let sasl = cluster.sasl.as_ref();
+        Ok(Self {
+            config,
+            login: sasl.filter(|sasl| sasl.tokens.is_none()).map(|sasl| sasl.login.clone()),
+            tokens: sasl.and_then(|sasl| sasl.tokens.clone()).map(Tokens::start),
+            extensions: sasl.map(|sasl| sasl.extensions.clone()).unwrap_or_default().into(),
+        })
     }
 
     /// The login for a new client. An existing client keeps the login that it was made with.
@@ -82,14 +96,14 @@ impl Settings {
     pub fn verbose(&self) -> Self {
         let mut config = self.config.clone();
         config.set("debug", "feature").set("log_level", "7").set_log_level(RDKafkaLogLevel::Debug);
-        Self { config, login: self.login.clone() }
+        Self { config, ..self.clone() }
     }
 
-    pub fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
+    pub fn create<C: ClientContext, T: FromClientConfigAndContext<C> + NativeClient>(
         &self,
         more: &[(&str, &str)],
         context: C,
-    ) -> Result<T, BrokerError> {
+    ) -> Result<Handle<T>, BrokerError> {
         let mut config = self.config.clone();
         if let Some(login) = self.login() {
             config
@@ -99,7 +113,7 @@ impl Settings {
         for (key, value) in more {
             config.set(*key, *value);
         }
-        config.create_with_context(context).map_err(|error| {
+        let client: T = config.create_with_context(context).map_err(|error| {
             let cause = match error {
                 KafkaError::ClientCreation(cause) => cause,
                 // The error's other fields quote the value, which may be the password.
@@ -108,7 +122,38 @@ impl Settings {
             };
             BrokerError::config(format!("cannot set up a Kafka client: {cause}"))
                 .with_remedy("check the broker's section")
-        })
+        })?;
+        let client = Arc::new(Background(Some(client)));
+        let renewal =
+            self.tokens.as_ref().map(|tokens| self.supply(tokens, &client)).transpose()?;
+        Ok(Handle { client, _renewal: renewal })
+    }
+
+    /// Gives a client the current token, and each later one until the returned guard is dropped.
+    /// librdkafka's own callback would not do: it runs only while the client is polled.
+    fn supply<T: NativeClient>(
+        &self,
+        tokens: &Tokens,
+        client: &Arc<Background<T>>,
+    ) -> Result<DropGuard, BrokerError> {
+        let (client, extensions) = (client.clone(), self.extensions.clone());
+        let give = move |token: &Token| native::set_token(&**client, token, &extensions);
+        let mut token = tokens.latest()?;
+        give(&token).map_err(|code| {
+            BrokerError::transient(format!("the Kafka client does not take the token: {code}"))
+                .with_remedy("check this machine's clock")
+        })?;
+
+        let (tokens, dropped) = (tokens.clone(), CancellationToken::new());
+        tokio::spawn(dropped.clone().run_until_cancelled_owned(async move {
+            loop {
+                token = tokens.after(&token).await;
+                if let Err(code) = give(&token) {
+                    tracing::warn!("a Kafka client does not take the new token: {code}");
+                }
+            }
+        }));
+        Ok(dropped.drop_guard())
     }
 
     /// A client that fetches up to `bytes` of each partition at a time, or one batch if that is
@@ -136,7 +181,7 @@ impl Settings {
             ("fetch.queue.backoff.ms", "5"),
             ("fetch.wait.max.ms", &fetch_wait.as_millis().to_string()),
         ];
-        Ok(Arc::new(Client(Background(Some(self.create(&settings, ClientErrors::default())?)))))
+        Ok(Arc::new(Client(self.create(&settings, ClientErrors::default())?)))
     }
 
     /// A client with a group id. The client never subscribes or commits, so it joins no group.
@@ -144,7 +189,7 @@ impl Settings {
     /// `__consumer_offsets`.
     pub fn group_client(&self, group: &str) -> Result<GroupClient, BrokerError> {
         let settings = [("group.id", group), ("enable.auto.commit", "false")];
-        Ok(GroupClient(Client(Background(Some(self.create(&settings, ClientErrors::default())?)))))
+        Ok(GroupClient(Client(self.create(&settings, ClientErrors::default())?)))
     }
 
     #[cfg(test)]
@@ -152,6 +197,8 @@ impl Settings {
         Self {
             config: ClientConfig::from_iter([("bootstrap.servers".to_owned(), servers.to_owned())]),
             login: None,
+            tokens: None,
+            extensions: Arc::default(),
         }
     }
 }
@@ -178,9 +225,22 @@ impl ClientContext for ClientErrors {
 
 impl ConsumerContext for ClientErrors {}
 
+/// A librdkafka client, which is given new tokens for as long as it lives.
+pub struct Handle<T: Send + 'static> {
+    client: Arc<Background<T>>,
+    _renewal: Option<DropGuard>,
+}
+
+impl<T: Send> std::ops::Deref for Handle<T> {
+    type Target = T;
+    fn deref(&self) -> &T {
+        &self.client
+    }
+}
+
 /// Drops a client on another thread, because the drop waits for the client's threads, which may be
 /// in a name lookup.
-pub struct Background<T: Send + 'static>(pub Option<T>);
+struct Background<T: Send + 'static>(Option<T>);
 
 impl<T: Send> std::ops::Deref for Background<T> {
     type Target = T;
@@ -196,7 +256,7 @@ impl<T: Send> Drop for Background<T> {
     }
 }
 
-pub struct Client(Background<BaseConsumer<ClientErrors>>);
+pub struct Client(Handle<BaseConsumer<ClientErrors>>);
 
 /// A client with a group id.
 pub struct GroupClient(Client);
@@ -226,7 +286,10 @@ impl Client {
     /// Returns the most telling client error since the last call. Errors queue up in the client
     /// until this is called.
     pub fn take_client_error(&self) -> Option<(Code, String)> {
-        while self.0.poll(Duration::ZERO).is_some() {}
+        // A new client's request for a token ends a poll as an empty queue does, so poll past it.
+        for _ in 0..2 {
+            while self.0.poll(Duration::ZERO).is_some() {}
+        }
         lock(&self.0.context().0).take()
     }
 

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use futures_util::future::select_ok;
+use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::metadata::Metadata;
 use tokio::net::TcpStream;
 
@@ -167,6 +168,13 @@ impl Connection {
         let metadata =
             client.ask(|client| client.metadata().map(|it| ClusterMetadata::of(&it))).await;
         let client_error = client.take_client_error();
+        if let (Err(_), Some(tokens)) = (&metadata, &self.settings.tokens) {
+            // An expired token that could not be renewed is the cause behind a refusal.
+            tokens.latest()?;
+            if matches!(client_error, Some((Code::Authentication, _))) {
+                tokens.report_refusal();
+            }
+        }
         metadata.map(Arc::new).map_err(|_| errors::of_connection(&self.cluster, client_error))
     }
 }
@@ -186,6 +194,9 @@ impl Connect for Connection {
 
     /// Makes a new client each time, as an old client does not report the same error again.
     async fn connect(&self, number: u64) -> Result<Link, BrokerError> {
+        if let Some(tokens) = &self.settings.tokens {
+            tokens.current().await?;
+        }
         let login = self.settings.login();
         let client = self.settings.client(BROWSE_BYTES, BROWSE_WAIT, Isolation::Committed)?;
         let metadata = self.read_metadata(&client).await?;

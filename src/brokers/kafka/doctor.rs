@@ -33,8 +33,7 @@ async fn run(adapter: &Kafka, checks: &mut Vec<Check>) -> Result<(), Box<Check>>
     let cluster = &adapter.connection.cluster;
     let link =
         adapter.connection.link().await.map_err(|error| Check::failed("connection", &error))?;
-    let login =
-        cluster.sasl.as_ref().map(|sasl| format!(" as {:?} by {}", sasl.user(), sasl.mechanism));
+    let login = cluster.sasl.as_ref().map(|sasl| format!(" {}", sasl.describe()));
     let brokers = link.metadata().brokers.len();
     checks.push(Check::ok(
         "connection",

@@ -1,6 +1,6 @@
 //! The client that sends records, and collects a delivery report for each.
 
-use crate::brokers::kafka::client::Background;
+use crate::brokers::kafka::client::Handle;
 use crate::lock;
 use rdkafka::Message;
 use rdkafka::client::ClientContext;
@@ -30,4 +30,4 @@ impl ProducerContext for Receipts {
     }
 }
 
-pub type ProducerClient = Background<BaseProducer<Receipts>>;
+pub type ProducerClient = Handle<BaseProducer<Receipts>>;

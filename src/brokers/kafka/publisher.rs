@@ -6,7 +6,6 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, Producer};
 
-use super::client::Background;
 use super::connection::{Connection, Link};
 use crate::brokers::BrokerError;
 use crate::brokers::kafka::producer::{ProducerClient, Receipt, Receipts};
@@ -81,9 +80,7 @@ pub async fn publish(
     topic: &Name,
     records: Vec<Outgoing>,
 ) -> Result<Vec<Receipt>, BrokerError> {
-    let create = || {
-        connection.settings.create(&SETTINGS, Receipts::default()).map(|it| Background(Some(it)))
-    };
+    let create = || connection.settings.create(&SETTINGS, Receipts::default());
     let producer_client = link.producer_client.take().map_or_else(create, Ok)?;
     let topic = topic.clone();
     let count = records.len();

@@ -10,7 +10,7 @@ use rdkafka::client::ClientContext;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 
-use super::client::{Background, Settings, TIMEOUT};
+use super::client::{Handle, Settings, TIMEOUT};
 use crate::brokers::BrokerError;
 
 const OLDEST_RELEASE: &str = "3.9";
@@ -35,9 +35,8 @@ impl ConsumerContext for NewestFetch {}
 
 /// Asks one bootstrap server, on a connection of its own.
 pub async fn check(settings: &Settings, servers: &str) -> Result<(), BrokerError> {
-    let client: BaseConsumer<NewestFetch> =
+    let client: Handle<BaseConsumer<NewestFetch>> =
         settings.verbose().create(&[], NewestFetch::default())?;
-    let client = Background(Some(client));
     let asked = tokio::task::spawn_blocking(move || {
         let deadline = Instant::now() + TIMEOUT;
         client.client().fetch_cluster_id(TIMEOUT);

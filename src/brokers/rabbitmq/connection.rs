@@ -9,13 +9,14 @@ use anyhow::Context;
 use futures_util::future::join_all;
 use rustls::ClientConfig;
 
+use super::login::Credentials;
 use super::management::Management;
 use super::session::Session;
 use crate::brokers::BrokerError;
 use crate::brokers::error::most_actionable;
 use crate::brokers::health::HealthSlot;
 use crate::brokers::reconnect::{Connect, Reconnector};
-use crate::config::RabbitConfig;
+use crate::config::{NodeConfig, RabbitConfig};
 use crate::lock;
 use crate::model::Name;
 use crate::tls::TlsFiles;
@@ -99,6 +100,11 @@ impl Connection {
         self.reconnector.link().await
     }
 
+    /// What a new connection to `node` logs in with, in any protocol.
+    pub async fn credentials(&self, node: &NodeConfig) -> Result<Credentials, BrokerError> {
+        self.management.logins.credentials(&node.login).await
+    }
+
     /// Opens a further connection. Fails without trying while the main connection is down.
     pub async fn open(&self, purpose: &str, vhost: &str) -> Result<Arc<Session>, BrokerError> {
         self.link().await?;
@@ -110,10 +116,12 @@ impl Connection {
         let first = self.preferred.load(Ordering::Relaxed);
         let mut errors = Vec::new();
         for index in (first..nodes.len()).chain(0..first) {
-            match Session::open(&nodes[index], vhost, self.tls.clone(), purpose).await {
+            let node = &nodes[index];
+            let credentials = self.credentials(node).await?;
+            match Session::open(&node.endpoint, credentials, vhost, self.tls.clone(), purpose).await
+            {
                 Ok(session) => {
                     self.preferred.store(index, Ordering::Relaxed);
-                    let session = Arc::new(session);
                     let mut sessions = lock(&self.sessions);
                     sessions.retain(|other| other.strong_count() > 0);
                     sessions.push(Arc::downgrade(&session));

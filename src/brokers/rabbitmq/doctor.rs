@@ -13,7 +13,7 @@ use crate::model::flow::Capture;
 const EXCHANGES_READ: usize = 100;
 const DEAD_LETTER_QUEUES_TRIED: usize = 20;
 const TARGETS_TRIED: usize = 50;
-const MAKE_USER: &str = "make a user for the agent with these";
+const MAKE_USER: &str = "make a login for the agent with these";
 
 pub async fn run_checks(adapter: &RabbitMq) -> Vec<Check> {
     let mut checks = Vec::new();
@@ -38,10 +38,7 @@ async fn run(adapter: &RabbitMq, checks: &mut Vec<Check>) -> Result<(), Box<Chec
     let vhost = &adapter.management.vhost;
     checks.push(Check::ok(
         "connection",
-        format!(
-            "logged in to virtual host {vhost:?} at {} as {:?}",
-            session.endpoint, session.user
-        ),
+        format!("logged in to virtual host {vhost:?} at {} as {}", session.endpoint, session.who),
     ));
 
     let events =
@@ -111,7 +108,7 @@ async fn tap(adapter: &RabbitMq) -> Result<Check, BrokerError> {
                 "tracing is on now on {count} of {}, which costs the broker even when nobody reads it",
                 counted(nodes.len(), "node")
             ),
-            "if no tap is running, run `brokerscope cleanup`, or `rabbitmqctl trace_off` where it was not ours",
+            "if no tap is running, run `brokerscope cleanup`, and where the tracing was not ours, run `rabbitmqctl trace_off` or restart the node",
         ),
     })
 }

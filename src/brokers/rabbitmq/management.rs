@@ -1,5 +1,7 @@
 //! The management plugin's HTTP API, on whichever listed node answers.
 
+mod refusals;
+
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -8,21 +10,25 @@ use anyhow::Context;
 use futures_util::future::join_all;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use reqwest::{Method, StatusCode};
+use rustls::ClientConfig;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 use tokio::time::Instant;
 use url::Url;
 
-use super::session::tls_error;
+use super::login::Logins;
+use super::permissions::enable_plugins;
+use super::session::{open_socket, tls_error};
 use crate::brokers::BrokerError;
 use crate::brokers::error::most_actionable;
-use crate::config::{BrokerConfig, Live, Login, RabbitConfig, Secret};
-use crate::http::{read_body, root_cause};
+use crate::config::{BrokerConfig, Endpoint, Live, Login, LoginMethod, RabbitConfig};
+use crate::http::{AnyError, SingleConnection, is_tls_failure, read_body, root_cause};
 use crate::lock;
 use crate::model::Name;
 use crate::model::text::printable;
 use crate::model::version::Version;
+use crate::tls::TlsFiles;
 
 const OLDEST_VERSION: [u32; 2] = [3, 13];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -85,10 +91,13 @@ impl NodeInfo {
 /// One of `management_urls`.
 pub struct ManagementApi {
     http: reqwest::Client,
+    /// If present, every request goes over this, and not over the pool of `http`.
+    connection: Option<SingleConnection>,
     url: Url,
     login: Live<Login>,
+    logins: Logins,
     has_own_login: bool,
-    limiter: DefaultDirectRateLimiter,
+    limiter: Arc<DefaultDirectRateLimiter>,
     /// The last refusal: its time, the login that was refused, and the error.
     refusal: Mutex<Option<(Instant, Arc<Login>, BrokerError)>>,
     facts: Mutex<Option<(Instant, NodeInfo)>>,
@@ -96,33 +105,49 @@ pub struct ManagementApi {
 
 pub struct Management {
     pub vhost: String,
-    pub management_apis: Vec<ManagementApi>,
+    pub management_apis: Vec<Arc<ManagementApi>>,
+    pub logins: Logins,
+    tls: Option<TlsFiles>,
     /// The index of the API that answered last.
     preferred: AtomicUsize,
 }
 
 impl Management {
-    pub fn new(cluster: &RabbitConfig, broker: &BrokerConfig) -> anyhow::Result<Self> {
+    pub fn new(
+        cluster: &RabbitConfig,
+        broker: &BrokerConfig,
+        logins: Logins,
+    ) -> anyhow::Result<Self> {
         let uses_tls = cluster.management.iter().any(|(url, _)| url.scheme() == "https");
         let http = broker.tls.http_client(uses_tls).context("tls")?.no_proxy();
-        let http = http.connect_timeout(CONNECT_TIMEOUT).timeout(ANSWER_TIMEOUT).build()?;
+        let http = http.connect_timeout(CONNECT_TIMEOUT).build()?;
         let management_apis = cluster.management.iter().map(|(url, login)| ManagementApi {
             http: http.clone(),
+            connection: None,
+            logins: logins.clone(),
             url: url.clone(),
             login: login.clone(),
             has_own_login: cluster.has_management_login,
-            limiter: RateLimiter::direct(Quota::per_second(broker.management_rate)),
+            limiter: RateLimiter::direct(Quota::per_second(broker.management_rate)).into(),
             refusal: Mutex::default(),
             facts: Mutex::default(),
         });
         Ok(Self {
             vhost: cluster.vhost.clone(),
-            management_apis: management_apis.collect(),
+            management_apis: management_apis.map(Arc::new).collect(),
+            logins,
+            tls: uses_tls.then(|| broker.tls.clone()),
             preferred: AtomicUsize::new(0),
         })
     }
 
-    fn in_order(&self) -> impl Iterator<Item = (usize, &ManagementApi)> {
+    /// The TLS settings for [`ManagementApi::on_new_connection`].
+    pub fn tls(&self) -> Result<Option<Arc<ClientConfig>>, BrokerError> {
+        let config = self.tls.as_ref().map(|files| files.client_config().map(Arc::new));
+        config.transpose().map_err(|error| BrokerError::config(format!("tls: {error:#}")))
+    }
+
+    fn in_order(&self) -> impl Iterator<Item = (usize, &Arc<ManagementApi>)> {
         let first = self.preferred.load(Ordering::Relaxed);
         self.management_apis.iter().enumerate().cycle().skip(first).take(self.management_apis.len())
     }
@@ -204,7 +229,7 @@ impl Management {
 
     /// Asks every node for its version, waiting no longer than `VERSION_TIMEOUT`.
     pub async fn refresh_versions(&self) {
-        let asked = join_all(self.management_apis.iter().map(ManagementApi::facts));
+        let asked = join_all(self.management_apis.iter().map(|it| it.facts()));
         let _ = tokio::time::timeout(VERSION_TIMEOUT, asked).await;
     }
 
@@ -227,15 +252,31 @@ impl ManagementApi {
         self.url.origin().ascii_serialization()
     }
 
-    fn user(&self) -> String {
-        self.login.user().unwrap_or_default()
-    }
-
-    fn tag_remedy(&self, tag: &str) -> String {
-        let user = super::permissions::quoted(&self.user());
-        format!(
-            "add the tag {tag} to those that `rabbitmqctl list_users` shows for {user}, or name a user with that tag as `management_user`"
-        )
+    /// This API over one new connection, whose calls fail once that connection has ended.
+    pub async fn on_new_connection(
+        &self,
+        tls: Option<Arc<ClientConfig>>,
+    ) -> Result<Self, BrokerError> {
+        let endpoint = Endpoint {
+            host: self.url.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned(),
+            port: self.url.port_or_known_default().unwrap_or_default(),
+            uses_tls: self.url.scheme() == "https",
+        };
+        let connecting = async {
+            let socket = tokio::time::timeout(CONNECT_TIMEOUT, open_socket(&endpoint, tls)).await;
+            SingleConnection::over(socket??).await
+        };
+        Ok(Self {
+            connection: Some(connecting.await.map_err(|error| self.unreachable(&*error))?),
+            http: self.http.clone(),
+            url: self.url.clone(),
+            login: self.login.clone(),
+            logins: self.logins.clone(),
+            has_own_login: self.has_own_login,
+            limiter: self.limiter.clone(),
+            refusal: Mutex::default(),
+            facts: Mutex::default(),
+        })
     }
 
     pub async fn facts(&self) -> Result<NodeInfo, BrokerError> {
@@ -270,9 +311,9 @@ impl ManagementApi {
         query: Query<'_>,
         body: Option<&Json>,
     ) -> Result<Option<T>, BrokerError> {
-        let login = self.login.current();
+        let credentials = self.logins.credentials(&self.login).await?;
         if let Some((at, refused, failure)) = &*lock(&self.refusal)
-            && *refused == login
+            && *refused == credentials.login
             && at.elapsed() < PAUSE_AFTER_REFUSAL
         {
             return Err(failure.clone());
@@ -291,17 +332,16 @@ impl ManagementApi {
             }
             segments.extend(path);
         }
-        let password = login.password.as_ref().map(Secret::expose);
-        let mut request =
-            self.http.request(method, url).query(query).basic_auth(self.user(), password);
+        let request = self.http.request(method, url).query(query);
+        let mut request = match credentials.login.method {
+            LoginMethod::Token => request.bearer_auth(credentials.password()),
+            _ => request.basic_auth(credentials.user(), Some(credentials.password())),
+        };
         if let Some(body) = body {
             request = request.json(body);
         }
         self.limiter.until_ready().await;
-        let response = request.send().await.map_err(|error| self.unreachable(&error))?;
-        let status = response.status();
-        let body =
-            read_body(response, MAX_ANSWER).await.map_err(|error| self.unreachable(&error))?;
+        let (status, body) = self.send(request).await.map_err(|error| self.unreachable(&*error))?;
 
         if status.is_success() {
             let body: &[u8] = if body.is_empty() { b"null" } else { &body };
@@ -317,54 +357,30 @@ impl ManagementApi {
         }
         let reason: String =
             problem["reason"].as_str().unwrap_or_default().chars().take(LONGEST_REASON).collect();
-        Err(self.refused(login, status, &printable(&reason)))
+        Err(self.refused(&credentials, status, &printable(&reason)))
     }
 
-    fn unreachable(&self, error: &reqwest::Error) -> BrokerError {
+    async fn send(
+        &self,
+        request: reqwest::RequestBuilder,
+    ) -> Result<(StatusCode, Vec<u8>), AnyError> {
+        let exchange = async {
+            let response = match &self.connection {
+                Some(connection) => connection.send(request.build()?).await?,
+                None => request.send().await?,
+            };
+            Ok((response.status(), read_body(response, MAX_ANSWER).await?))
+        };
+        let outcome = tokio::time::timeout(ANSWER_TIMEOUT, exchange).await;
+        outcome.unwrap_or_else(|_| Err("operation timed out".into()))
+    }
+
+    fn unreachable(&self, error: &(dyn std::error::Error + 'static)) -> BrokerError {
         let place = self.place();
         let cause = root_cause(error);
-        if ["certificate", "corrupt message", "alert"].iter().any(|sign| cause.contains(sign)) {
+        if is_tls_failure(&cause) {
             return tls_error(&place, &cause);
         }
-        BrokerError::transient(format!("cannot reach the management API at {place}: {cause}")).with_remedy("if the broker is up, run `rabbitmq-plugins enable rabbitmq_management`, or check `management_urls`")
-    }
-
-    fn refused(&self, login: Arc<Login>, status: StatusCode, reason: &str) -> BrokerError {
-        let place = self.place();
-        let user = self.user();
-        if !matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
-            return BrokerError::transient(format!(
-                "the management API at {place} answered {status}: {reason}"
-            ));
-        }
-        let lacks = |tag| {
-            BrokerError::config(format!(
-                "user {user:?} lacks the tag {tag} for the management API at {place}"
-            ))
-            .with_remedy(self.tag_remedy(tag))
-        };
-        let failure = match reason {
-            "Not administrator user" => return lacks("administrator"),
-            "Not monitor user" => return lacks("monitoring"),
-            "Not management user" => lacks("monitoring"),
-            _ if reason.contains("not authorised to access") => BrokerError::config(format!(
-                "the management API at {place} does not show the virtual host to user {user:?}"
-            ))
-            .with_remedy(super::permissions::REMEDY),
-            _ => BrokerError::config(format!(
-                "the management API at {place} refused the login of user {user:?}"
-            ))
-            .with_remedy(format!(
-                "check {}",
-                match (self.has_own_login, &login.password_file) {
-                    (true, _) => "`management_user` and `management_password`",
-                    (_, Some(_)) => "`user` and what `password_file` holds",
-                    _ =>
-                        "the user and password, or set `management_user` and `management_password`",
-                }
-            )),
-        };
-        *lock(&self.refusal) = Some((Instant::now(), login, failure.clone()));
-        failure
+        BrokerError::transient(format!("cannot reach the management API at {place}: {cause}")).with_remedy(format!("if the broker is up, set `management_urls` to the address of its management UI, or {}", enable_plugins("rabbitmq_management")))
     }
 }

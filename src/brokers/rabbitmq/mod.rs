@@ -13,6 +13,7 @@ mod dlq;
 mod doctor;
 #[cfg(feature = "internals")]
 pub mod fuzzing;
+mod login;
 mod lookup;
 mod management;
 mod names;
@@ -39,6 +40,7 @@ use self::capture::tap::Firehose;
 use self::capture::wire::RabbitWire;
 use self::connection::Connection;
 use self::dlq::{Discovery, RabbitDlq};
+use self::login::Logins;
 use self::management::Management;
 use self::stats::StatsReader;
 use self::stream::StreamTopology;
@@ -77,7 +79,7 @@ impl RabbitMq {
         health_changed: watch::Sender<()>,
     ) -> anyhow::Result<Self> {
         let slot = || HealthSlot::new(health_changed.clone());
-        let management = Arc::new(Management::new(cluster, config)?);
+        let management = Arc::new(Management::new(cluster, config, Logins::start(cluster))?);
         let connection =
             Arc::new(Connection::new(cluster.clone(), &config.tls, management.clone(), slot())?);
         let discovery = Arc::new(Discovery::new(management.clone(), config));

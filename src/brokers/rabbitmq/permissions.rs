@@ -1,23 +1,34 @@
 //! The tags and permissions that the agent needs, and the commands that make a user with them.
 //!
 //! `set_permissions` and `set_user_tags` replace what a user has. So they are printed only for a
-//! new user, behind an `add_user` that fails if the name is taken.
+//! new user, behind an `add_user` that fails if the name is taken. A managed broker has no shell,
+//! so the same settings are also given for the management UI.
 
 use std::collections::BTreeSet;
 
 use lapin::options::{ExchangeDeleteOptions, ExchangeUnbindOptions};
 use lapin::types::{FieldTable, ShortString};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::names::replay_exchange;
 use super::session::{ACCESS_REFUSED, Failure, Session, answer, short};
 use crate::brokers::BrokerError;
-use crate::config::RabbitConfig;
+use crate::config::{LoginMethod, RabbitConfig};
 use crate::model::Name;
 use crate::model::flow::Capture;
 use crate::model::text::printable;
 
-pub const REMEDY: &str = "add that to the user's permissions, or make a user for the agent as `brokerscope doctor --offline` shows";
+pub const REMEDY: &str = "add that to the user's permissions or the token's scopes, or make a login for the agent as `brokerscope doctor --offline` shows";
 const OWN: &str = r"^brokerscope\.";
+
+/// What a scope must escape: its separators, and the wildcard.
+const ESCAPED_IN_SCOPE: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
+
+pub fn enable_plugins(names: &str) -> String {
+    format!(
+        "run `rabbitmq-plugins enable {names}`, or on a managed broker use the provider's console, if it offers that"
+    )
+}
 
 /// Quotes text as one word for a POSIX shell.
 pub fn quoted(text: &str) -> String {
@@ -47,40 +58,100 @@ pub fn for_capture(cluster: &RabbitConfig, capture: Capture) -> String {
 }
 
 pub fn for_repairs(cluster: &RabbitConfig, capture: Capture, queues: &RepairQueues) -> String {
+    let tag = if capture == Capture::Tap { "administrator" } else { "monitoring" };
+    let no_queues = RepairQueues::default();
+    let mut grants = vec![Grant { vhost: &cluster.vhost, capture, queues }];
+    if cluster.vhost != "/" {
+        // The event exchange is there.
+        grants.push(Grant { vhost: "/", capture, queues: &no_queues });
+    }
+    let methods = [&cluster.nodes[0].login, &cluster.management[0].1].map(|it| it.get().method);
+    let mut parts = Vec::new();
+    if methods != [LoginMethod::Token; 2] {
+        parts.push(new_user(cluster, tag, &grants));
+    }
+    if methods.contains(&LoginMethod::Certificate) {
+        parts.push("# A certificate logs in as the user that its subject names, so give that user these permissions.".to_owned());
+    }
+    if methods.contains(&LoginMethod::Token) {
+        parts.push("# Have the identity provider put these scopes in the agent's token, with the broker's resource_server_id for \"rabbitmq\".".to_owned());
+        parts.push(format!("rabbitmq.tag:{tag}"));
+        parts.extend(grants.iter().flat_map(Grant::scopes));
+    }
+    if queues.sources.is_empty() {
+        parts.push(
+            "# For repairs, add read on each dead-letter queue, and write on each target."
+                .to_owned(),
+        );
+    }
+    parts.join("\n")
+}
+
+/// What the agent needs in one virtual host.
+struct Grant<'a> {
+    vhost: &'a str,
+    capture: Capture,
+    queues: &'a RepairQueues,
+}
+
+impl Grant<'_> {
+    /// The patterns for configure, write and read.
+    fn patterns(&self) -> [String; 3] {
+        let exchanges = if self.capture == Capture::Tap { "(event|trace)" } else { "event" };
+        let with = |pattern: String, names: &BTreeSet<Name>| {
+            names.iter().fold(pattern, |pattern, name| pattern + "|" + &exactly(name))
+        };
+        [
+            OWN.to_owned(),
+            with(OWN.to_owned(), &self.queues.targets),
+            with(format!(r"{OWN}|^amq\.rabbitmq\.{exchanges}$"), &self.queues.sources),
+        ]
+    }
+
+    fn scopes(&self) -> Vec<String> {
+        let escaped = |name: &str| utf8_percent_encode(name, ESCAPED_IN_SCOPE).to_string();
+        let own = ["configure", "write", "read"].map(|right| (right, "brokerscope.*".to_owned()));
+        let trace = (self.capture == Capture::Tap).then_some("amq.rabbitmq.trace");
+        let sources = self.queues.sources.iter().map(|name| &**name);
+        let read = ["amq.rabbitmq.event"].into_iter().chain(trace).chain(sources);
+        let rights = own
+            .into_iter()
+            .chain(read.map(|name| ("read", escaped(name))))
+            .chain(self.queues.targets.iter().map(|name| ("write", escaped(name))));
+        let vhost = escaped(self.vhost);
+        // The last part is the routing key, without which a topic exchange refuses every binding.
+        rights.map(|(right, name)| format!("rabbitmq.{right}:{vhost}/{name}/*")).collect()
+    }
+}
+
+fn new_user(cluster: &RabbitConfig, tag: &str, grants: &[Grant]) -> String {
     let logins = [&cluster.nodes[0].login, &cluster.management[0].1];
     let is_taken = |name: &str| logins.iter().any(|login| login.user().as_deref() == Some(name));
     let user = ["brokerscope", "brokerscope2"].into_iter().find(|name| !is_taken(name));
     let user = user.unwrap_or("brokerscope3");
-    let (tag, exchanges) = match capture {
-        Capture::Sample | Capture::Wire => ("monitoring", "event"),
-        Capture::Tap => ("administrator", "(event|trace)"),
-    };
-    let permissions = |vhost: &str, queues: &RepairQueues| {
-        let with = |pattern: String, names: &BTreeSet<Name>| {
-            quoted(&names.iter().fold(pattern, |pattern, name| pattern + "|" + &exactly(name)))
-        };
-        format!(
-            "rabbitmqctl set_permissions -p {} {user} '{OWN}' {} {}",
-            quoted(vhost),
-            with(OWN.to_owned(), &queues.targets),
-            with(format!(r"{OWN}|^amq\.rabbitmq\.{exchanges}$"), &queues.sources)
-        )
-    };
+
     let mut commands = vec![
         format!("rabbitmqctl add_user {user}"),
         format!("rabbitmqctl set_user_tags {user} {tag}"),
-        permissions(&cluster.vhost, queues),
     ];
-    if cluster.vhost != "/" {
-        commands.push(permissions("/", &RepairQueues::default()));
+    let mut comments = vec![
+        format!("# The first command asks for a password. Then let the agent log in as {user}."),
+        format!(
+            "# With no shell on the broker, use the management UI's Admin page: add a user whose name is not taken, with the tag {tag} and these permissions."
+        ),
+    ];
+    for grant in grants {
+        let patterns = grant.patterns();
+        let words = patterns.each_ref().map(|pattern| quoted(pattern)).join(" ");
+        commands
+            .push(format!("rabbitmqctl set_permissions -p {} {user} {words}", quoted(grant.vhost)));
+        let [configure, write, read] = patterns;
+        comments.push(printable(&format!(
+            "#   in {}  configure {configure}  write {write}  read {read}",
+            grant.vhost
+        )));
     }
-    let mut text = commands.join(" &&\n");
-    text +=
-        &format!("\n# The first command asks for a password. Then let the agent log in as {user}.");
-    if queues.sources.is_empty() {
-        text += "\n# For repairs, add each dead-letter queue to the last pattern (read), and each target to the one before (write).";
-    }
-    text
+    format!("{}\n{}", commands.join(" &&\n"), comments.join("\n"))
 }
 
 /// Checks that the user may declare the exchange that leads to `target`, bind it and publish to it.
@@ -107,7 +178,7 @@ pub async fn check_repair(
     };
     match answer(probes).await {
         Err(Failure::Refused { code: ACCESS_REFUSED, .. }) => {
-            Err(lacks_repair(&session.user, source, target))
+            Err(lacks_repair(&session.who, source, target))
         }
         // Any other refusal, as for an exclusive queue, is reported with its own reason elsewhere.
         Ok(()) | Err(Failure::Refused { .. }) => Ok(()),
@@ -115,6 +186,6 @@ pub async fn check_repair(
     }
 }
 
-fn lacks_repair(user: &str, source: &str, target: &str) -> BrokerError {
-    BrokerError::config(format!("user {user:?} may not send messages from {} to {}, which needs configure on {}, write on {} and read on {}", printable(source), printable(target), quoted(OWN), quoted(&format!("{OWN}|{}", exactly(target))), quoted(&format!("{OWN}|{}", exactly(source))))).with_remedy(format!("add these to the patterns that `rabbitmqctl list_user_permissions {}` shows, or make a user for the agent as `brokerscope doctor` shows", quoted(user)))
+fn lacks_repair(who: &str, source: &str, target: &str) -> BrokerError {
+    BrokerError::config(format!("{who} may not send messages from {} to {}, which needs configure on {}, write on {} and read on {}", printable(source), printable(target), quoted(OWN), quoted(&format!("{OWN}|{}", exactly(target))), quoted(&format!("{OWN}|{}", exactly(source))))).with_remedy("add these to its permissions in the management UI or to its token's scopes, or make a login for the agent as `brokerscope doctor` shows")
 }

@@ -2,22 +2,24 @@
 
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use lapin::options::QueueDeclareOptions;
 use lapin::tcp::{AsyncTcpStream, RustlsConnector};
 use lapin::types::{FieldTable, ShortString};
-use lapin::uri::{AMQPAuthority, AMQPQueryString, AMQPUri, AMQPUserInfo};
+use lapin::uri::{AMQPAuthority, AMQPQueryString, AMQPUri, AMQPUserInfo, SASLMechanism};
 use lapin::{Channel, ConnectionProperties, ErrorKind};
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::time::timeout;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::socket::{self, EscapingSocket};
+use super::login::Credentials;
+use super::socket::{self, EscapingSocket, Offered};
 use crate::brokers::BrokerError;
 use crate::brokers::socket::Stream;
-use crate::config::{Endpoint, NodeConfig, Secret};
+use crate::config::Endpoint;
 use crate::lock;
 use crate::model::text::printable;
 
@@ -86,22 +88,27 @@ pub fn short(name: &str) -> Result<ShortString, BrokerError> {
 pub struct Session {
     pub amqp: lapin::Connection,
     pub endpoint: Endpoint,
+    /// Empty if the broker takes the name from a token or a certificate, by rules of its own.
     pub user: String,
+    /// The login, as errors name it.
+    pub who: String,
     /// A second handle on the socket of the publisher or the tap, for `abort`.
     socket: Arc<Mutex<Option<TcpStream>>>,
+    _renewal: DropGuard,
 }
 
 impl Session {
     pub async fn open(
-        node: &NodeConfig,
+        endpoint: &Endpoint,
+        credentials: Credentials,
         vhost: &str,
         tls: Option<Arc<ClientConfig>>,
         purpose: &str,
-    ) -> Result<Self, BrokerError> {
-        let login = node.login.current();
-        let endpoint = node.endpoint.clone();
-        let user = login.user.clone().unwrap_or_default();
-        let password = login.password.as_ref().map(Secret::expose).unwrap_or_default().to_owned();
+    ) -> Result<Arc<Self>, BrokerError> {
+        let endpoint = endpoint.clone();
+        let user = credentials.user().to_owned();
+        let who = credentials.who();
+        let password = credentials.password().to_owned();
         let uri = AMQPUri {
             authority: AMQPAuthority {
                 userinfo: AMQPUserInfo { username: user.clone(), password },
@@ -112,6 +119,7 @@ impl Session {
             query: AMQPQueryString {
                 heartbeat: Some(HEARTBEAT_SECONDS),
                 connection_timeout: Some(CONNECT_TIMEOUT.as_millis() as u64),
+                auth_mechanism: credentials.is_certificate().then_some(SASLMechanism::External),
                 ..Default::default()
             },
             ..Default::default()
@@ -120,7 +128,9 @@ impl Session {
         let tls = tls.filter(|_| endpoint.uses_tls).map(RustlsConnector::from);
         let socket = Arc::new(Mutex::new(None));
         let kept_socket = [PUBLISHER, TAP].contains(&purpose).then(|| socket.clone());
+        let offered = Offered::default();
         let connecting = async {
+            let offered = offered.clone();
             let addresses: Vec<_> =
                 tokio::net::lookup_host((endpoint.host.as_str(), endpoint.port)).await?.collect();
             let runtime = lapin::runtime::default_runtime()?;
@@ -135,26 +145,37 @@ impl Session {
                     None => stream,
                 };
                 // Frames are rewritten above TLS, so to `lapin` every stream is a plain one.
-                Ok(AsyncTcpStream::Plain(EscapingSocket::new(stream)))
+                Ok(AsyncTcpStream::Plain(EscapingSocket::new(stream, Some(offered.clone()))))
             };
             let properties = ConnectionProperties::default()
                 .with_connection_name(format!("{CONNECTION_PREFIX}{purpose}").into());
             lapin::Connection::connector(uri, socket::runtime(), connect, properties).await
         };
         let failure = match timeout(CONNECT_TIMEOUT, connecting).await {
-            Ok(Ok(amqp)) => return Ok(Self { amqp, endpoint, user, socket }),
+            Ok(Ok(amqp)) => {
+                let dropped = CancellationToken::new();
+                let _renewal = dropped.clone().drop_guard();
+                let session = Arc::new(Self { amqp, endpoint, user, who, socket, _renewal });
+                let renewing = renew_tokens(Arc::downgrade(&session), credentials);
+                tokio::spawn(dropped.run_until_cancelled_owned(renewing));
+                return Ok(session);
+            }
             Ok(Err(error)) => error.into(),
             Err(_) => Failure::Lost("no answer".to_owned()),
         };
 
+        if let Some(offered) = offered.get() {
+            credentials.check_mechanism(&endpoint, offered)?;
+        }
         let other_port = "give the AMQP port, usually 5672 with amqp:// or 5671 with amqps://";
         Err(match failure {
-            Failure::Refused { code: ACCESS_REFUSED, .. } => BrokerError::config(format!("{endpoint} refused the login of user {user:?}")).with_remedy("check the user and password, and note that \"guest\" may connect only from the broker's own host"),
+            Failure::Refused { code: ACCESS_REFUSED, .. } => credentials.refusal(&endpoint),
             Failure::Refused { code: NOT_ALLOWED, text } if text.contains("not found") => {
-                BrokerError::config(format!("{endpoint} has no virtual host {vhost:?}")).with_remedy("end the URL with one that `rabbitmqctl list_vhosts` shows, writing \"/\" as %2f")
+                BrokerError::config(format!("{endpoint} has no virtual host {vhost:?}")).with_remedy("end the URL with one that the management UI or `rabbitmqctl list_vhosts` shows, writing \"/\" as %2f")
             }
             Failure::Refused { code: NOT_ALLOWED, text } if text.contains("refused for user") => {
-                BrokerError::config(format!("{endpoint} does not let user {user:?} into virtual host {vhost:?}")).with_remedy(super::permissions::REMEDY)
+                credentials.report_refusal();
+                BrokerError::config(format!("{endpoint} does not let {who} into virtual host {vhost:?}")).with_remedy(super::permissions::REMEDY)
             }
             Failure::Refused { text, .. } => {
                 BrokerError::transient(format!("{endpoint} turned the connection away: {text}"))
@@ -192,11 +213,11 @@ impl Session {
 
     pub fn error(&self, failure: Failure, action: &str) -> BrokerError {
         let endpoint = &self.endpoint;
-        let user = &self.user;
+        let who = &self.who;
         let action = printable(action);
         match failure {
             Failure::Refused { code: ACCESS_REFUSED, text } if text.contains("for user") => {
-                BrokerError::config(format!("{endpoint} does not let user {user:?} {action}: {text}")).with_remedy(super::permissions::REMEDY)
+                BrokerError::config(format!("{endpoint} does not let {who} {action}: {text}")).with_remedy(super::permissions::REMEDY)
             }
             Failure::Unreadable => BrokerError::config(format!("cannot {action}: the broker sent a message that cannot be parsed, which stays where it is")).with_remedy("move it with a shovel"),
             Failure::Refused { text: cause, .. } | Failure::Tls(cause) | Failure::Lost(cause) => {
@@ -220,6 +241,24 @@ impl Session {
 
     pub async fn close(&self) {
         let _ = timeout(CLOSE_TIMEOUT, self.amqp.close(SUCCESS, ShortString::default())).await;
+    }
+}
+
+/// Passes each new token to the broker, and closes the connection if it is refused or the token
+/// expires. The broker may keep such a connection open and refuse each call, as if a permission
+/// were missing. The next login names the true cause.
+async fn renew_tokens(session: Weak<Session>, mut credentials: Credentials) {
+    loop {
+        let has_new_token = credentials.await_new_token().await;
+        let Some(session) = session.upgrade() else { return };
+        if !has_new_token {
+            return session.close().await;
+        }
+        // Silence is no refusal: a blocked connection's frames are read once the alarm clears.
+        let renewal = session.amqp.update_secret(credentials.password().into(), "renewal".into());
+        if let Err(Failure::Refused { .. }) = answer(renewal).await {
+            return session.close().await;
+        }
     }
 }
 

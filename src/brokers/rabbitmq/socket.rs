@@ -4,6 +4,7 @@ use std::io::{self, Read, Write};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
 use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
@@ -22,7 +23,12 @@ const READ_SIZE: usize = 32 << 10;
 /// A TCP or TLS stream.
 type Inner = AsyncTcpStream<<Tokio as Reactor>::TcpStream>;
 
+/// The SASL mechanisms that the broker offered, which `lapin` does not tell.
+pub type Offered = Arc<OnceLock<String>>;
+
 pub struct EscapingSocket {
+    /// Taken at the first read, which holds the broker's `connection.start`.
+    offered: Option<Offered>,
     inner: Inner,
     incoming: Rewriter,
     outgoing: Rewriter,
@@ -32,8 +38,9 @@ pub struct EscapingSocket {
 }
 
 impl EscapingSocket {
-    pub fn new(inner: Inner) -> Self {
+    pub fn new(inner: Inner, offered: Option<Offered>) -> Self {
         Self {
+            offered,
             inner,
             incoming: Rewriter::escaping(),
             outgoing: Rewriter::unescaping(),
@@ -60,17 +67,31 @@ impl AsyncRead for EscapingSocket {
         context: &mut Context<'_>,
         buffer: &mut [u8],
     ) -> Poll<io::Result<usize>> {
-        let Self { inner, incoming, scratch, unread, .. } = self.get_mut();
+        let Self { inner, incoming, scratch, unread, offered, .. } = self.get_mut();
         while unread.is_empty() {
             match ready!(Pin::new(&mut *inner).poll_read(context, scratch))? {
                 0 => break,
                 length => incoming.feed(&scratch[..length], unread),
             }
         }
+        if let Some(offered) = offered.take()
+            && let Some(mechanisms) = mechanisms_of_start(unread)
+        {
+            offered.get_or_init(|| mechanisms);
+        }
         let length = buffer.len().min(unread.len());
         unread.copy_to_slice(&mut buffer[..length]);
         Poll::Ready(Ok(length))
     }
+}
+
+fn mechanisms_of_start(frame: &[u8]) -> Option<String> {
+    // The frame's header, the method's number, and the protocol's version.
+    let [1, 0, 0, _, _, _, _, 0, 10, 0, 10, 0, 9, fields @ ..] = frame else { return None };
+    let mut fields = fields;
+    let mut sized = || fields.try_get_u32().ok().and_then(|size| fields.split_off(..size as usize));
+    let _server_properties = sized()?;
+    String::from_utf8(sized()?.to_vec()).ok()
 }
 
 impl AsyncWrite for EscapingSocket {
@@ -130,6 +151,6 @@ impl Reactor for EscapingReactor {
         &self,
         address: SocketAddr,
     ) -> impl Future<Output = io::Result<EscapingSocket>> + Send + 'static {
-        self.0.tcp_connect_addr(address).map_ok(|it| EscapingSocket::new(Inner::Plain(it)))
+        self.0.tcp_connect_addr(address).map_ok(|it| EscapingSocket::new(Inner::Plain(it), None))
     }
 }

@@ -3,12 +3,14 @@
 mod admin;
 mod feed;
 mod groups;
+mod token;
 
 use std::ffi::{CStr, c_char};
 
 pub use self::admin::{Offsets, TopicPartition, Watermark};
 pub use self::feed::{Feed, Fetched};
 pub use self::groups::Group;
+pub use self::token::{NativeClient, set_token};
 
 /// # Safety
 /// `text` is null, or a C string that lives for `'a`.

@@ -14,6 +14,7 @@ use crate::brokers::health::HealthSlot;
 use crate::brokers::rabbitmq::OWN_PREFIX;
 use crate::brokers::rabbitmq::connection::Connection;
 use crate::brokers::rabbitmq::consumer_counts::{ConsumerCounts, ConsumerRef};
+use crate::brokers::rabbitmq::permissions::enable_plugins;
 use crate::brokers::rabbitmq::session::{Failure, NOT_FOUND};
 use crate::brokers::rabbitmq::view::{self, GENERATED_PREFIX};
 use crate::brokers::{BrokerError, Collected, Notification, Notifications, Subscription};
@@ -99,7 +100,7 @@ impl Listener {
         }
         let missing = || {
             BrokerError::config("the broker has no event exchange")
-                .with_remedy("run `rabbitmq-plugins enable rabbitmq_event_exchange`")
+                .with_remedy(enable_plugins("rabbitmq_event_exchange"))
         };
         found.and_then(|events| events.ok_or_else(missing)).map_err(|error| {
             match error.is_permanent() {

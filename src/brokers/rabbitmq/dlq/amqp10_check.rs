@@ -109,7 +109,8 @@ impl RabbitDlq {
     async fn attach(&self, session: &Session, queue: &str) -> Result<Receiver, Error> {
         let cluster = &self.connection.cluster;
         let node = cluster.nodes.iter().find(|node| node.endpoint == session.endpoint);
-        let login = &node.ok_or(Error::Closed)?.login.current();
+        let credentials = self.connection.credentials(node.ok_or(Error::Closed)?).await;
+        let login = &credentials.map_err(|error| Error::Broken(error.to_string()))?.login;
         let socket = open_socket(&session.endpoint, self.connection.tls.clone()).await;
         let socket = socket.map_err(|error| Error::Broken(error.to_string()))?;
         let hostname = Some(format!("vhost:{}", cluster.vhost));

@@ -105,7 +105,9 @@ pub fn check_holding_queue(
     });
     let remedy = match commands.collect::<Vec<_>>().join(" && ") {
         commands if commands.is_empty() => "empty it and delete it".to_owned(),
-        commands => format!("exempt it with: {commands}"),
+        commands => format!(
+            r#"in the management UI, add a policy for ^brokerscope\.holding\. that sets only queue-version 2, of the same kind as the one that limits it and with a higher priority, or exempt it with: {commands}"#
+        ),
     };
     Err(BrokerError::config(format!("the holding queue {name} would have a time to live, a length limit or an expiry, and so could lose messages")).with_remedy(remedy))
 }

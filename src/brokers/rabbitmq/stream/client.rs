@@ -10,10 +10,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
 use crate::brokers::BrokerError;
+use crate::brokers::rabbitmq::login::Credentials;
 use crate::brokers::rabbitmq::permissions;
 use crate::brokers::rabbitmq::session::{open_socket, tls_error};
 use crate::brokers::socket::Stream;
-use crate::config::{Endpoint, NodeConfig, Secret};
+use crate::config::Endpoint;
 use crate::model::Name;
 use crate::model::topology::{Advertised, Members};
 use crate::protocols::rabbit_stream::wire::{self, MAX_FRAME, Malformed, OK, put_bytes, put_text};
@@ -81,7 +82,7 @@ pub struct Client {
     pub node: Option<Advertised>,
     socket: Stream,
     endpoint: Endpoint,
-    user: String,
+    credentials: Credentials,
     largest_frame: usize,
     sequence: u32,
 }
@@ -95,13 +96,12 @@ async fn within<T>(
 
 impl Client {
     pub async fn open(
-        node: &NodeConfig,
+        endpoint: &Endpoint,
+        credentials: Credentials,
         vhost: &str,
         tls: Option<Arc<ClientConfig>>,
     ) -> Result<Self, BrokerError> {
-        let login = node.login.current();
-        let endpoint = node.endpoint.clone();
-        let user = login.user.clone().unwrap_or_default();
+        let endpoint = endpoint.clone();
         let socket = match timeout(SHORT_TIMEOUT, open_socket(&endpoint, tls))
             .await
             .unwrap_or(Err(std::io::ErrorKind::TimedOut.into()))
@@ -117,13 +117,13 @@ impl Client {
                 .with_remedy("if the broker is up, check `stream_urls`"));
             }
         };
-        let mut client = Self { node: None, socket, endpoint, user, largest_frame: 0, sequence: 0 };
-        let password = login.password.as_ref().map(Secret::expose).unwrap_or_default();
-        let opened = within(SHORT_TIMEOUT * 2, client.log_in(password, vhost)).await;
+        let mut client =
+            Self { node: None, socket, endpoint, credentials, largest_frame: 0, sequence: 0 };
+        let opened = within(SHORT_TIMEOUT * 2, client.log_in(vhost)).await;
         client.explain(opened, "log in").map(|()| client)
     }
 
-    async fn log_in(&mut self, password: &str, vhost: &str) -> Result<(), StreamError> {
+    async fn log_in(&mut self, vhost: &str) -> Result<(), StreamError> {
         let mut properties = 2u32.to_be_bytes().to_vec();
         for text in ["product", "brokerscope", "connection_name", CONNECTION_NAME] {
             put_text(&mut properties, text);
@@ -131,9 +131,7 @@ impl Client {
         self.command(key::PEER_PROPERTIES, &properties).await?;
 
         self.command(key::SASL_HANDSHAKE, &[]).await?;
-        let mut login = named("PLAIN");
-        put_bytes(&mut login, format!("\0{}\0{password}", self.user).as_bytes());
-        self.command(key::AUTHENTICATE, &login).await?;
+        self.authenticate().await?;
 
         let largest = self.wait_for(&[key::TUNE]).await?.1.try_get_u32()?;
         self.largest_frame = if largest == 0 { MAX_FRAME } else { largest as usize };
@@ -152,8 +150,20 @@ impl Client {
         Ok(())
     }
 
+    /// Logs in. On an open connection, this replaces the token.
+    async fn authenticate(&mut self) -> Result<(), StreamError> {
+        let credentials = &self.credentials;
+        let response = match credentials.is_certificate() {
+            true => String::new(),
+            false => format!("\0{}\0{}", credentials.user(), credentials.password()),
+        };
+        let mut login = named(credentials.mechanism());
+        put_bytes(&mut login, response.as_bytes());
+        self.command(key::AUTHENTICATE, &login).await.map(drop)
+    }
+
     fn explain<T>(&self, outcome: Result<T, StreamError>, action: &str) -> Result<T, BrokerError> {
-        let Self { endpoint, user, .. } = self;
+        let Self { endpoint, credentials, .. } = self;
         outcome.map_err(|error| match error {
             StreamError::Malformed => {
                 BrokerError::config(format!("{endpoint} does not speak the Stream protocol"))
@@ -161,12 +171,12 @@ impl Client {
                         "check `stream_urls`, whose port is usually 5552, or 5551 with TLS",
                     )
             }
-            StreamError::Refused(7..=11) => BrokerError::config(format!(
-                "the stream port {endpoint} refused the login of user {user:?}"
-            ))
-            .with_remedy("check the user and password"),
+            StreamError::Refused(7..=11) => {
+                credentials.refusal(&format!("the stream port {endpoint}"))
+            }
             StreamError::Refused(12 | 16) => BrokerError::config(format!(
-                "the stream port {endpoint} does not let user {user:?} {action}"
+                "the stream port {endpoint} does not let {} {action}",
+                credentials.who()
             ))
             .with_remedy(permissions::REMEDY),
             StreamError::Refused(2 | 6) => BrokerError::transient(format!(
@@ -236,6 +246,11 @@ impl Client {
         &mut self,
         streams: &[&Name],
     ) -> Result<BTreeMap<Name, Members<Advertised>>, BrokerError> {
+        // Only the connection that polls the metadata is open for long enough to need this.
+        if self.credentials.take_new_token() {
+            let renewed = within(SHORT_TIMEOUT * 2, self.authenticate()).await;
+            self.explain(renewed, "renew its token")?;
+        }
         let mut all = BTreeMap::new();
         for streams in streams.chunks(STREAMS_AT_ONCE) {
             let mut content = (streams.len() as u32).to_be_bytes().to_vec();

@@ -8,6 +8,7 @@ use crate::brokers::BrokerError;
 use crate::brokers::error::most_actionable;
 use crate::brokers::rabbitmq::connection::Connection;
 use crate::brokers::rabbitmq::management::NodeInfo;
+use crate::brokers::rabbitmq::permissions::enable_plugins;
 use crate::config::{Endpoint, NodeConfig};
 use crate::model::text::printable;
 use crate::model::topology::Advertised;
@@ -30,9 +31,7 @@ impl<'a> Connector<'a> {
             && facts.listeners.iter().all(|it| !it.protocol.starts_with("stream"))
         {
             return Err(BrokerError::config("the broker does not serve the Stream protocol")
-                .with_remedy(
-                    "run `rabbitmq-plugins enable rabbitmq_stream rabbitmq_stream_management`",
-                ));
+                .with_remedy(enable_plugins("rabbitmq_stream rabbitmq_stream_management")));
         }
         let mut addresses = VecDeque::from(connection.cluster.streams.clone());
         for node in
@@ -64,7 +63,8 @@ impl<'a> Connector<'a> {
         let mut errors = Vec::new();
         while let Some(address) = self.addresses.pop_front() {
             match Client::open(
-                &address,
+                &address.endpoint,
+                self.connection.credentials(&address).await?,
                 &self.connection.cluster.vhost,
                 self.connection.tls.clone(),
             )

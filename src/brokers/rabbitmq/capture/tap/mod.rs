@@ -9,6 +9,7 @@
 //! - At a resource alarm, or after `MAX_LATE_ROUNDS` late rounds in a row, the tap turns tracing
 //!   off and does not start again until it has been removed.
 
+mod balancer;
 mod copies;
 mod dead_letter_bindings;
 mod own_reads;
@@ -58,7 +59,7 @@ const MAX_LATE_ROUNDS: u32 = 3;
 
 fn alarm() -> BrokerError {
     BrokerError::config("the broker has a memory or disk alarm, and tracing adds to its load")
-        .with_remedy("see `rabbitmq-diagnostics alarms`, and tap again when the alarm has cleared")
+        .with_remedy("see the nodes in the management UI, or `rabbitmq-diagnostics alarms`, and tap again when the alarm has cleared")
 }
 
 fn fell_behind() -> BrokerError {

@@ -24,7 +24,8 @@ pub struct OwnReads {
 pub struct OwnRead(Arc<OwnReads>, Name);
 
 impl OwnReads {
-    /// Records that `user` is reading `queue`, until the returned guard is dropped.
+    /// Records that `user` is reading `queue`, until the returned guard is dropped. An empty `user`
+    /// stands for a login whose name only the broker knows, and so may be any user.
     pub fn begin(self: &Arc<Self>, queue: &Name, user: &str) -> OwnRead {
         let mut reads = lock(&self.reads);
         let horizon = clock::now() - MEMORY;
@@ -35,9 +36,9 @@ impl OwnReads {
 
     /// Whether a delivery that was recorded later than `after` may have been to the agent itself.
     pub fn may_explain(&self, queue: &str, user: &str, after: Timestamp) -> bool {
-        let is_ours = lock(&self.reads)
-            .get(queue)
-            .is_some_and(|(reader, until)| reader == user && after < *until + CROSSING_TIME);
+        let is_ours = lock(&self.reads).get(queue).is_some_and(|(reader, until)| {
+            (reader.is_empty() || reader == user) && after < *until + CROSSING_TIME
+        });
         self.has_hidden_records.fetch_or(is_ours, Ordering::Relaxed);
         is_ours
     }
@@ -54,5 +55,18 @@ impl Drop for OwnRead {
         if let Some((_, until)) = lock(&self.0.reads).get_mut(&self.1) {
             *until = clock::now();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_read_by_a_login_of_unknown_name_may_explain_a_delivery_to_any_user() {
+        let reads = Arc::new(OwnReads::default());
+        let _reads = [reads.begin(&"named".into(), "agent"), reads.begin(&"unnamed".into(), "")];
+        let is_explained = |queue| reads.may_explain(queue, "shop", clock::now());
+        assert_eq!(["named", "unnamed", "other"].map(is_explained), [false, true, false]);
     }
 }

@@ -16,6 +16,7 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
+use super::balancer::Balanced;
 use super::vhost::{self, Vhost};
 use crate::brokers::BrokerError;
 use crate::brokers::error::most_actionable;
@@ -38,8 +39,8 @@ const DEFINITIONS_TIMEOUT: Duration = Duration::from_secs(2);
 /// A running node.
 pub struct Node {
     pub name: Name,
-    /// The index of the node's URL in `management_urls`.
-    management_api: usize,
+    /// An API that leads to this node alone.
+    management_api: Arc<ManagementApi>,
     version: Option<Version>,
     vhost: Vhost,
 }
@@ -50,8 +51,23 @@ impl Node {
     }
 }
 
+/// The nodes that answered, by name, and the errors of the APIs that did not.
+struct Answers {
+    nodes: BTreeMap<Name, Node>,
+    errors: Vec<BrokerError>,
+}
+
+impl Answers {
+    /// The nodes that any of the answers lists as running.
+    fn running(&self) -> BTreeSet<Name> {
+        let states = self.nodes.values().flat_map(|node| &node.vhost.cluster_state);
+        states.filter(|(_, state)| *state == "running").map(|(name, _)| name.clone()).collect()
+    }
+}
+
 pub struct Switch {
     management: Arc<Management>,
+    balanced: Balanced,
     /// The nodes that this agent turned on, in case another agent removes the note meanwhile.
     turned_on: Mutex<BTreeSet<Name>>,
     /// Whether the virtual host inherited its default queue type when that was last read.
@@ -60,14 +76,19 @@ pub struct Switch {
 
 impl Switch {
     pub fn new(management: Arc<Management>) -> Self {
-        Self { management, turned_on: Mutex::default(), inherits_queue_type: false.into() }
+        Self {
+            management,
+            balanced: Balanced::default(),
+            turned_on: Mutex::default(),
+            inherits_queue_type: false.into(),
+        }
     }
 
     pub fn may_be_on(&self) -> bool {
         !lock(&self.turned_on).is_empty()
     }
 
-    async fn ask(&self, index: usize, management_api: &ManagementApi) -> Result<Node, BrokerError> {
+    async fn ask(&self, management_api: &Arc<ManagementApi>) -> Result<Node, BrokerError> {
         let facts = management_api.facts().await?;
         let version = facts.version();
         let name = facts.node.ok_or_else(|| self.lacks_tag())?;
@@ -80,7 +101,12 @@ impl Switch {
             ))
             .with_remedy("check `management_urls`")
         };
-        Ok(Node { vhost: vhost.ok_or_else(missing)?, name, management_api: index, version })
+        Ok(Node {
+            vhost: vhost.ok_or_else(missing)?,
+            name,
+            management_api: management_api.clone(),
+            version,
+        })
     }
 
     fn lacks_tag(&self) -> BrokerError {
@@ -90,32 +116,38 @@ impl Switch {
         .with_remedy(self.management.tag_remedy("administrator"))
     }
 
-    /// The running nodes that `management_urls` lead to, and an error for each other running node.
-    async fn reach(&self) -> Result<(Vec<Node>, BTreeMap<Name, BrokerError>), BrokerError> {
-        let asked = self
-            .management
-            .management_apis
-            .iter()
-            .enumerate()
-            .map(|(index, management_api)| self.ask(index, management_api));
-        let mut nodes = BTreeMap::new();
-        let mut errors = Vec::new();
-        for answer in join_all(asked).await {
+    async fn ask_all(&self, management_apis: &[Arc<ManagementApi>]) -> Answers {
+        let mut answers = Answers { nodes: BTreeMap::new(), errors: Vec::new() };
+        for answer in join_all(management_apis.iter().map(|it| self.ask(it))).await {
             match answer {
-                Ok(node) => drop(nodes.entry(node.name.clone()).or_insert(node)),
-                Err(error) => errors.push(error),
+                Ok(node) => drop(answers.nodes.entry(node.name.clone()).or_insert(node)),
+                Err(error) => answers.errors.push(error),
             }
         }
-        if nodes.is_empty() {
-            return Err(most_actionable(errors));
+        answers
+    }
+
+    /// The running nodes that `management_urls` lead to, and an error for each other running node.
+    async fn reach(&self) -> Result<(Vec<Node>, BTreeMap<Name, BrokerError>), BrokerError> {
+        let mut answers = self.ask_all(&self.management.management_apis).await;
+        let running = answers.running();
+        // If every URL answers and yet a node is missing, a URL may be that of a load balancer.
+        if answers.errors.is_empty() && running.iter().any(|it| !answers.nodes.contains_key(it)) {
+            let connections = self.balanced.connections(&self.management, &running).await?;
+            if !connections.is_empty() {
+                answers = self.ask_all(&connections).await;
+            }
         }
-        let states = nodes.values().flat_map(|node| &node.vhost.cluster_state);
-        let unreached = states.filter(|(name, state)| *state == "running" && !nodes.contains_key(*name)).map(|(name, _)| {
-            let unlisted = || BrokerError::config(format!("tracing is switched on each node by itself, and none of `management_urls` leads to {}", printable(name))).with_remedy("list each node's own there, and no balancer");
-            (name.clone(), errors.first().cloned().unwrap_or_else(unlisted))
+        if answers.nodes.is_empty() {
+            return Err(most_actionable(answers.errors));
+        }
+        let unreached = answers.running().into_iter().filter(|name| !answers.nodes.contains_key(name)).map(|name| {
+            let unlisted = || BrokerError::config(format!("tracing is switched on each node by itself, and none of `management_urls` leads to {}", printable(&name))).with_remedy("list each node's own there, or a TCP load balancer that is not sticky");
+            let error = answers.errors.first().cloned().unwrap_or_else(unlisted);
+            (name, error)
         });
         let unreached = unreached.collect();
-        Ok((nodes.into_values().collect(), unreached))
+        Ok((answers.nodes.into_values().collect(), unreached))
     }
 
     /// Returns every running node, or an error unless each is tracing or can be turned on.
@@ -164,8 +196,7 @@ impl Switch {
     async fn set(&self, node: &Node, tracing: bool) -> Result<(), BrokerError> {
         let inherits = self.inherits_queue_type.load(Ordering::Relaxed);
         let body = node.vhost.update(node.version, inherits, tracing);
-        let management_api = &self.management.management_apis[node.management_api];
-        management_api
+        node.management_api
             .call::<Json>(Method::PUT, &["vhosts", &node.vhost.name], &[], Some(&body))
             .await?;
         Ok(())
@@ -251,9 +282,8 @@ impl Switch {
             );
             let remedy = error.remedy.map(|remedy| format!("{remedy}, or ")).unwrap_or_default();
             let cause = format!("tracing may still be on, as {}", error.cause);
-            return Err(
-                BrokerError::new(error.kind, cause).with_remedy(format!("{remedy}run `{command}`"))
-            );
+            return Err(BrokerError::new(error.kind, cause)
+                .with_remedy(format!("{remedy}restart that node, or run `{command}`")));
         }
         self.call_on_note(Method::DELETE, None).await?;
         lock(&self.turned_on).clear();

@@ -73,7 +73,8 @@ impl Vhost {
         let name = quoted(&self.name);
         let queue_type = quoted(self.default_queue_type.as_str().unwrap_or("classic"));
         BrokerError::config(format!("virtual host {name} inherits its default queue type, and this version's API cannot turn tracing on without fixing that type for good")).with_remedy(format!("run `rabbitmqctl update_vhost_metadata {name} --default-queue-type {queue_type}`, \
-             or `rabbitmqctl trace_on -p {name}` on each node for as long as you tap"))
+             or PUT that `default_queue_type` with its description and tags to the management API's /api/vhosts/NAME, \
+             or run `rabbitmqctl trace_on -p {name}` on each node for as long as you tap"))
     }
 }
 
