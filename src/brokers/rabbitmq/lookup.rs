@@ -25,7 +25,7 @@ const JOB_PAUSE: Duration = Duration::from_millis(1_200);
 
 pub fn alarm() -> BrokerError {
     BrokerError::transient("the broker takes no messages during its memory or disk alarm")
-        .with_remedy("see `rabbitmq-diagnostics alarms`")
+        .with_remedy("see the nodes in the management UI, or `rabbitmq-diagnostics alarms`")
 }
 
 #[derive(Default)]

@@ -8,6 +8,7 @@ use super::client::CONNECTION_NAME;
 use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::catalog::or_default;
 use crate::brokers::rabbitmq::management::Management;
+use crate::brokers::rabbitmq::permissions::enable_plugins;
 use crate::brokers::rabbitmq::stats::{Listing, Named, peer_of};
 use crate::model::Name;
 use crate::model::topology::{Client, Role};
@@ -42,7 +43,7 @@ async fn list<T: serde::de::DeserializeOwned>(
         management.find(&["stream", what, &management.vhost], &[("columns", columns)]).await?;
     found.ok_or_else(|| {
         BrokerError::config("the clients of streams cannot be listed")
-            .with_remedy("run `rabbitmq-plugins enable rabbitmq_stream_management`")
+            .with_remedy(enable_plugins("rabbitmq_stream_management"))
     })
 }
 
