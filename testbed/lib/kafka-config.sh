@@ -16,8 +16,11 @@ security() {
   done
   cat <<CONF
 authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
-super.users=User:ANONYMOUS;User:admin
-sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512
+super.users=User:ANONYMOUS;User:admin;User:CN=client
+sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512,OAUTHBEARER
+listener.name.ssl.ssl.client.auth=required
+ssl.truststore.type=PEM
+ssl.truststore.location=ca.pem
 ssl.keystore.type=PEM
 ssl.keystore.location=tls/server-with-key.pem
 CONF
@@ -26,6 +29,8 @@ CONF
 $listener.plain.sasl.jaas.config=$modules.plain.PlainLoginModule required$logins;
 $listener.scram-sha-256.sasl.jaas.config=$modules.scram.ScramLoginModule required;
 $listener.scram-sha-512.sasl.jaas.config=$modules.scram.ScramLoginModule required;
+$listener.oauthbearer.sasl.jaas.config=$modules.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub="broker";
+$listener.oauthbearer.connections.max.reauth.ms=3600000
 CONF
   done
 }
@@ -40,6 +45,7 @@ server_properties() {
   if $secure; then
     listeners+=,SASL_SSL://127.0.0.1:$(port_of "$SASL_SSL" "$1")
     listeners+=,SASL_PLAINTEXT://127.0.0.1:$(port_of "$SASL_PLAINTEXT" "$1")
+    ((nodes > 1)) || listeners+=,SSL://127.0.0.1:$(port_of "$SASL_SSL" 2)
     security
   fi
   if ((nodes == 1)); then

@@ -14,9 +14,24 @@ enabled_plugins() {
   echo "[$names]."
 }
 
+# rabbitmq.conf cannot hold a symmetric signing key.
+advanced_config() {
+  local key
+  $logins || { echo '[].' && return; }
+  key=$(printf 'the testbed signs its tokens with this key' | base64)
+  cat <<CONF
+[{rabbitmq_auth_backend_oauth2, [
+  {resource_server_id, <<"rabbitmq">>},
+  {key_config, [{signing_keys, #{<<"testbed">> =>
+    {map, #{<<"kty">> => <<"oct">>, <<"alg">> => <<"HS256">>, <<"k">> => <<"$key">>}}}}]}
+]}].
+CONF
+}
+
 # node_conf N
 node_conf() {
-  local first=$((port + $1)) host=localhost peer
+  local first=$((port + $1)) host=localhost verify=verify_none peer
+  [[ $logins == false ]] || verify=verify_peer
   [[ $unreachable_names == false ]] || host=node$1.invalid
   cat <<CONF
 listeners.tcp.1 = 127.0.0.1:$((first + AMQP))
@@ -41,12 +56,22 @@ stream.advertised_tls_port = $((first + STREAM_TLS))
 ssl_options.cacertfile = $PWD/ca.pem
 ssl_options.certfile = $PWD/server.pem
 ssl_options.keyfile = $PWD/server.key
-ssl_options.verify = verify_none
+ssl_options.verify = $verify
 management.ssl.ip = 127.0.0.1
 management.ssl.port = $((first + HTTP_TLS))
 management.ssl.cacertfile = $PWD/ca.pem
 management.ssl.certfile = $PWD/server.pem
 management.ssl.keyfile = $PWD/server.key
+CONF
+  [[ $logins == false ]] || cat <<CONF
+ssl_options.fail_if_no_peer_cert = false
+ssl_cert_login_from = common_name
+auth_mechanisms.1 = PLAIN
+auth_mechanisms.2 = AMQPLAIN
+auth_mechanisms.3 = ANONYMOUS
+auth_mechanisms.4 = EXTERNAL
+auth_backends.1 = rabbit_auth_backend_internal
+auth_backends.2 = rabbit_auth_backend_oauth2
 CONF
   ((nodes > 1)) || return 0
   echo "cluster_formation.peer_discovery_backend = classic_config"

@@ -37,6 +37,8 @@ mod jobs;
 #[cfg(feature = "broker-tests")]
 mod kafka;
 #[cfg(feature = "broker-tests")]
+mod logins;
+#[cfg(feature = "broker-tests")]
 mod rabbitmq;
 #[cfg(feature = "broker-tests")]
 mod sidecar;

@@ -39,6 +39,11 @@ impl Kafka {
         self.port(node) + 3
     }
 
+    /// A lone node's listener that requires a client certificate.
+    pub fn ssl_port(&self) -> u16 {
+        self.sasl_ssl_port(2)
+    }
+
     pub fn sasl_plaintext_port(&self, node: u16) -> u16 {
         self.port(node) + 6
     }

@@ -23,7 +23,7 @@ impl Rabbit {
     /// Tests keep apart on it by their virtual hosts.
     pub fn shared() -> &'static Self {
         static SHARED: OnceLock<Rabbit> = OnceLock::new();
-        SHARED.get_or_init(|| Self::start("shared", &format!("--tls {QUICK_STATISTICS}")))
+        SHARED.get_or_init(|| Self::start("shared", &format!("--tls --logins {QUICK_STATISTICS}")))
     }
 
     pub fn shared_3_13() -> &'static Self {
