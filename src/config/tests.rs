@@ -207,11 +207,11 @@ fn kafka_servers_read_as_its_own_clients_list_them() {
     }
     assert_eq!(
         cluster("[[broker]]\nurls = 'SASL_SSL://u:p,@w@a:1,b:2'\nsasl_mechanism = 'scram_sha_256'"),
-        ("a:1,b:2".into(), true, Some(("SCRAM-SHA-256", "p,@w".into())))
+        ("a:1,b:2".into(), true, Some((Mechanism::ScramSha256, "p,@w".into())))
     );
     assert_eq!(
         cluster(include_str!("../../config/kafka.toml")).2,
-        Some(("SCRAM-SHA-512", "s3cret".into()))
+        Some((Mechanism::ScramSha512, "s3cret".into()))
     );
 }
 
