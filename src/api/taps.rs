@@ -14,7 +14,6 @@ use super::relay::{Call, IsRelayed};
 use super::{Agent, Answer, Problem, Shared, audit, views};
 use crate::actors::WatchedBroker;
 use crate::clock;
-use crate::config::values::parse_duration;
 use crate::model::capture::profile::Visibility;
 use crate::model::capture::tap::{TapChange, TapSpec};
 use crate::model::cluster::Member;
@@ -22,6 +21,7 @@ use crate::model::explain::diagnostics::{Note, NoteKind};
 use crate::model::explain::plural::agreeing;
 use crate::model::flow::Capture;
 use crate::model::glob::Glob;
+use crate::model::time_input::parse_duration;
 use crate::model::{Name, TimeDelta, Timestamp};
 use crate::query::snapshot::{BrokerSnapshot, Depth};
 

@@ -28,7 +28,7 @@ pub enum Command {
     /// Check what can be seen on a broker, and say how to see more
     Doctor(Doctor),
     /// Remove the taps that stopped agents have left on a broker
-    Cleanup(Target),
+    Cleanup(Cleanup),
     /// Counts, latency and coverage for each route
     Stats(Stats),
     /// Which services call which routes and operations, and which answer
@@ -224,6 +224,15 @@ pub struct Queues {
     pub all: bool,
     #[command(flatten)]
     pub agent: AgentFlags,
+}
+
+#[derive(Debug, Args)]
+pub struct Cleanup {
+    #[command(flatten)]
+    pub target: Target,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Debug, Args)]

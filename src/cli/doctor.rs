@@ -3,7 +3,7 @@
 use anyhow::Context;
 use serde::Serialize;
 
-use super::{arguments, text};
+use super::{arguments, progress, text};
 use crate::app;
 use crate::brokers::checks::{Check, DoctorReport, Grade};
 use crate::brokers::{self, wire};
@@ -55,7 +55,7 @@ pub async fn run_checks(options: arguments::Doctor) -> anyhow::Result<()> {
                 indented(2, &permissions)
             ));
         } else {
-            nodes = app::visit(&config, broker, async |adapter| {
+            let visit = app::visit(&config, broker, async |adapter| {
                 let mut reports = adapter.run_checks().await;
                 for (report, node) in reports.iter_mut().zip(adapter.nodes()) {
                     report.checks.extend(node.wire.as_ref().map(|_| capability.clone()));
@@ -65,8 +65,8 @@ pub async fn run_checks(options: arguments::Doctor) -> anyhow::Result<()> {
                     }
                 }
                 reports
-            })
-            .await?;
+            });
+            nodes = progress::waiting("Checking the broker", visit).await?;
             paragraphs.push(summary(broker));
             paragraphs.extend(nodes.iter().map(render));
         }

@@ -76,7 +76,7 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Topology(options) => block_on(topology::show(options)),
         Command::Cluster(agent) => block_on(cluster::show(agent)),
         Command::Doctor(options) => block_on(doctor::run_checks(options)),
-        Command::Cleanup(target) => block_on(cleanup::clean_up(target)),
+        Command::Cleanup(options) => block_on(cleanup::clean_up(options)),
         Command::Why(options) => block_on(why::show(options)),
         Command::Tap(options) => block_on(tap::tap(options)),
         Command::Audit(options) => block_on(audit::show(options)),

@@ -129,7 +129,11 @@ fn durations_read_as_people_type_them() {
     for (text, seconds) in
         [("10 s", 10), ("1h30m", 5_400), ("2 Minutes", 120), ("7D", 604_800), ("1.5m", 90)]
     {
-        assert_eq!(values::parse_duration(text), Ok(TimeDelta::seconds(seconds)), "{text}");
+        assert_eq!(
+            crate::model::time_input::parse_duration(text),
+            Ok(TimeDelta::seconds(seconds)),
+            "{text}"
+        );
     }
 }
 

@@ -9,7 +9,7 @@ use subtle::ConstantTimeEq;
 use super::error::require;
 use crate::model::TimeDelta;
 use crate::model::secrets::may_hold_secret;
-pub use crate::model::time_input::parse_duration;
+use crate::model::time_input::parse_duration;
 
 /// Text that never shows in a log or an error.
 #[derive(Clone, PartialEq, Eq)]

@@ -31,6 +31,8 @@ mod export;
 #[cfg(all(feature = "broker-tests", target_os = "linux"))]
 mod frameworks;
 #[cfg(feature = "broker-tests")]
+mod https;
+#[cfg(feature = "broker-tests")]
 mod jaeger;
 #[cfg(feature = "broker-tests")]
 mod jobs;

@@ -14,7 +14,7 @@ use crate::actors::{Pipeline, WatchedBroker};
 use crate::brokers::checks::{CleanupReport, DoctorReport};
 use crate::brokers::repair::{
     Batch, DlqDiscovery, Journal, Limits, MessageTransport, QueueMutator, QueueReader,
-    ReplayMonitor, Scan, ScanVisitor, Transfer, Transports, Visitor,
+    ReplayMonitor, Scan, ScanVisitor, Transfer, Transports,
 };
 use crate::brokers::{
     Broker, BrokerError, CaptureSource, Copies, Node, NodeHealth, NodeStatus, StatsSource, Tap,
@@ -28,9 +28,7 @@ use crate::model::event::Stage;
 use crate::model::explain::diagnostics::{Note, NoteKind};
 use crate::model::flow::{ReplyKind, ReplyTo};
 use crate::model::ids::hash;
-use crate::model::repair::{
-    Action, MessageSummary, QueueSemantics, QueueState, ScanEnd, TargetCheck,
-};
+use crate::model::repair::{Action, QueueSemantics, QueueState, ScanEnd, TargetCheck};
 use crate::model::time_bounds::TimeBounds;
 use crate::model::{
     BrokerMessageKey, MessageEvent, Name, Observation, QueueSnapshot, Reason, State, TimeDelta,

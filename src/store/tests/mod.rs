@@ -350,7 +350,7 @@ fn a_database_that_cannot_be_used_is_refused_and_left_as_it_is() {
             std::fs::write(path, "some notes\n".repeat(99)).unwrap()
         }),
         ("belongs to another program; give another", &|path| sql(path, "CREATE TABLE mine (x)")),
-        ("newer brokerscope (format 9, and this one reads 4); upgrade", &|path| {
+        ("newer brokerscope (format 9, and this one reads 5); upgrade", &|path| {
             ours(path);
             sql(path, "PRAGMA user_version = 9");
         }),

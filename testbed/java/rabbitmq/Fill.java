@@ -5,6 +5,8 @@ import static java.nio.charset.StandardCharsets.UTF_8;
 import com.rabbitmq.client.AMQP;
 import com.rabbitmq.client.Channel;
 import com.rabbitmq.client.impl.LongStringHelper;
+import java.io.ByteArrayOutputStream;
+import java.io.IOException;
 import java.math.BigDecimal;
 import java.util.Date;
 import java.util.List;
@@ -15,11 +17,13 @@ import java.util.TreeSet;
 import java.util.concurrent.TimeUnit;
 import java.util.concurrent.TimeoutException;
 import java.util.concurrent.atomic.AtomicInteger;
+import java.util.zip.GZIPOutputStream;
 
 /** One {@code fill} command: persistent one-way messages, with publisher confirms. */
 final class Fill implements Endpoint.Work {
   static final String KEYS =
-      "queue exchange count from size typed identical cc user-id ttl mandatory headers port";
+      "queue exchange count from size text gzip typed identical cc user-id ttl mandatory headers"
+          + " port";
   private static final Date TIME = new Date(1_700_000_000_000L);
 
   private final String exchange;
@@ -27,6 +31,8 @@ final class Fill implements Endpoint.Work {
   private final int from;
   private final int count;
   private final int size;
+  private final String template;
+  private final boolean gzip;
   private final boolean identical;
   private final boolean mandatory;
   private final AMQP.BasicProperties.Builder properties = new AMQP.BasicProperties.Builder();
@@ -41,6 +47,11 @@ final class Fill implements Endpoint.Work {
     count = command.integer("count", 1, 0);
     size = command.integer("size", 0, 0);
     identical = command.flag("identical", false);
+    template = command.text("text", identical ? "message" : "message {n}");
+    gzip = command.flag("gzip", false);
+    if (gzip) {
+      properties.contentEncoding("gzip");
+    }
     mandatory = command.flag("mandatory", false);
     properties.deliveryMode(2);
     if (command.flag("typed", false)) {
@@ -88,9 +99,17 @@ final class Fill implements Endpoint.Work {
         "sent", count, "confirmed", count - refused, "nacked", refused, "returned", returned.get());
   }
 
-  private byte[] body(int n) {
-    String text = identical ? "message" : "message " + n;
-    return (text + ".".repeat(Math.max(0, size - text.length()))).getBytes(UTF_8);
+  private byte[] body(int n) throws IOException {
+    String text = template.replace("{n}", "" + n);
+    byte[] plain = (text + ".".repeat(Math.max(0, size - text.length()))).getBytes(UTF_8);
+    if (!gzip) {
+      return plain;
+    }
+    ByteArrayOutputStream compressed = new ByteArrayOutputStream();
+    try (GZIPOutputStream stream = new GZIPOutputStream(compressed)) {
+      stream.write(plain);
+    }
+    return compressed.toByteArray();
   }
 
   private synchronized void settle(long tag, boolean multiple, boolean accepted) {

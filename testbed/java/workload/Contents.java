@@ -8,14 +8,17 @@ import java.util.Map;
 import javax.jms.BytesMessage;
 import javax.jms.Connection;
 import javax.jms.JMSException;
+import javax.jms.MapMessage;
 import javax.jms.Message;
 import javax.jms.MessageProducer;
 import javax.jms.Session;
+import javax.jms.StreamMessage;
 import javax.jms.TextMessage;
 
 /** The verbs that write and read one-way messages for what is in them. */
 final class Contents {
-  static final String FILL_KEYS = "queue count from size typed topic group ids protocol port";
+  static final String FILL_KEYS =
+      "queue count from size text shape headers typed topic group ids protocol port";
   private static final int PER_COMMIT = 1000;
 
   private Contents() {}
@@ -31,11 +34,14 @@ final class Contents {
               command.flag("topic", false) ? session.createTopic(name) : session.createQueue(name));
       producer.setDisableMessageID(!command.flag("ids", true));
       for (int n = from; n < from + count; n++) {
-        Message message =
-            command.has("size")
-                ? bytes(session, command.integer("size", 0, 0))
-                : session.createTextMessage("letter " + n);
+        Message message = withBody(command, session, n);
         message.setIntProperty("n", n);
+        if (command.has("headers")) {
+          for (String header : command.text("headers").replace("{n}", "" + n).split(",")) {
+            String[] pair = header.split(":", 2);
+            message.setStringProperty(pair[0], pair[1]);
+          }
+        }
         if (command.has("group")) {
           message.setStringProperty("JMSXGroupID", command.text("group"));
         }
@@ -63,6 +69,29 @@ final class Contents {
       }
     }
     return Json.object("messages", messages);
+  }
+
+  private static Message withBody(Command command, Session session, int n) throws JMSException {
+    if (command.has("size")) {
+      return bytes(session, command.integer("size", 0, 0));
+    }
+    String text = command.text("text", "letter {n}").replace("{n}", "" + n);
+    var shape = command.choice("shape", "text", "map", "stream", "object");
+    if (shape.is("map")) {
+      MapMessage map = session.createMapMessage();
+      map.setString("text", text);
+      map.setLong("n", n);
+      return map;
+    }
+    if (shape.is("stream")) {
+      StreamMessage stream = session.createStreamMessage();
+      stream.writeString(text);
+      stream.writeLong(n);
+      return stream;
+    }
+    return shape.is("object")
+        ? session.createObjectMessage(new ArrayList<>(List.of(text)))
+        : session.createTextMessage(text);
   }
 
   private static Message bytes(Session session, int size) throws JMSException {

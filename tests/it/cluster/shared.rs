@@ -140,5 +140,13 @@ fn one_queue_has_one_job(agent: &Agent, other: &Agent, workload: &mut Workload) 
     assert_eq!(workload.numbers("work"), upto(40));
     assert_eq!([agent, other].map(|it| it.sql("SELECT * FROM audit").len()), [0, 0]);
     assert_eq!(other.get("jobs")["jobs"].as_array().unwrap().len(), 2);
+    for member in [agent, other] {
+        let (archive, export) =
+            (["jobs", "archive", job["id"].as_str().unwrap()], ["messages", "export", "work"]);
+        assert_eq!(
+            [archive, export].map(|it| member.command(&it).lines().count() as u64),
+            [job["count"].as_u64().unwrap(); 2]
+        );
+    }
     assert_says(other.command(&["audit"]), &["TAP_START", "JOB_DONE", "local@127.0.0.1 via m"]);
 }

@@ -1,10 +1,12 @@
 //! What every adapter must do alike, through the same commands and routes.
 
+mod dead_letters;
 mod outages;
 mod upkeep;
 
 use serde_json::{Value, json};
 
+use self::dead_letters::*;
 use self::upkeep::*;
 use crate::support::agent::{count_by, distinct, outcome, run_once};
 use crate::support::collector::Collector;
@@ -47,6 +49,10 @@ on_each_broker!(
     flows: calls_get_true_verdicts_and_each_part_reports_its_health,
     stop: a_stop_stores_and_exports_what_was_seen_and_leaves_nothing_behind,
     jobs: a_job_is_previewed_confirmed_audited_and_takes_only_what_was_chosen,
+    find: one_selection_serves_browsing_groups_an_export_and_jobs,
+    edit: an_edited_copy_is_replayed_and_the_original_is_archived_and_never_replayed,
+    undo: a_purge_is_undone_once_and_its_archive_can_be_downloaded,
+    bodies: a_compressed_body_is_read_within_bounds_and_stays_text,
     storm: a_storm_of_dead_letters_gives_no_timeout,
     reload: a_reload_takes_new_routes_keeps_open_flows_and_refuses_a_bad_file,
     signals: a_signal_that_ends_the_agent_removes_its_tap_and_a_timed_one_is_taken_up_again,

@@ -31,8 +31,8 @@ fn an_admin_replays_dead_letters_from_preview_to_done_and_nobody_else_can() {
     browser.arrives("Dead letters", "letters");
     assert_eq!(browser.evaluate("document.cookie"), "");
     browser.press("console-graves");
-    browser.sees("tbody", &["console.orders", "60", &odd]);
-    assert_eq!(browser.text("main button"), "");
+    browser.sees("#groups", &["console.orders", "60", &odd]);
+    assert_eq!(browser.text("main button"), "Search");
     browser.press("Sign in with the admin token");
     browser.fill("[name=token]", &format!("change{ENTER}"));
     browser.arrives("console-graves", "groups");
@@ -150,7 +150,7 @@ fn messages_are_sent_shown_and_downloaded_as_they_are() {
     browser.review("message");
     browser.press("notes");
     browser.click("tbody tr:last-child a");
-    browser.sees("#body", &["This body is binary: 3 bytes", "00 ff 41"]);
+    browser.sees("#body", &["This body is binary", "00 ff 41"]);
     assert_eq!(download(), [0, 255, 65][..]);
     browser.review("binary-message");
 

@@ -5,10 +5,10 @@ use std::sync::Barrier;
 use serde_json::{Value, json};
 
 use crate::support::agent::{Agent, route};
-use crate::support::assert_says;
 use crate::support::kafka::Kafka;
 use crate::support::rabbitmq::Rabbit;
 use crate::support::workload::Workload;
+use crate::support::{assert_says, until};
 
 /// A page, after any redirect.
 struct Page<'a> {
@@ -190,11 +190,39 @@ fn a_quorum_queue_that_cannot_be_browsed_still_offers_its_jobs() {
         let page = Page::open(&agent, &format!("{path}?queue=dead&read=1"));
         assert_says(
             &page.html,
-            &["role=\"alert\"", "value=\"replay\"", "value=\"move\"", "value=\"purge\""],
+            &["Preview that move", "value=\"replay\"", "value=\"move\"", "value=\"purge\""],
         );
         for (action, target) in [("replay", ""), ("move", "parked"), ("purge", "")] {
             let preview = page.press("Preview", &[("action", action), ("target", target)]);
             assert_says(preview.text(), &["3 messages of dead", "Holding queue"]);
         }
     }
+}
+
+#[test]
+fn a_mistake_is_shown_in_its_form_and_only_what_the_broker_can_do_is_offered() {
+    let (agent, mut workload) = start(&route("nothing", "1s"));
+    workload
+        .run("topic name=forms.wrong\ntopic name=forms.right\nproduce topic=forms.wrong count=12");
+    let page = Page::open(&agent, "/queue?queue=forms.wrong&contains=message+1");
+    assert!(!page.html.contains("value=\"delete\"") && !page.html.contains("value=\"expire\""));
+    let no_target = page.press("Preview", &[("action", "move"), ("scope", "all"), ("limit", "2")]);
+    assert_eq!(no_target.status, 400);
+    assert_says(&no_target.html, &["role=\"alert\"", "value=\"move\" selected"]);
+    let corrected = no_target.press("Preview", &[("action", "move"), ("target", "forms.right")]);
+    assert_eq!(corrected.selected(), ["1 PENDING", "10 PENDING"]);
+    assert_eq!(Page::open(&agent, "/send?queue=forms.missing").status, 404);
+
+    // A double click, and the same preview in a second tab.
+    let (confirm, other_tab) = ([("confirm", "forms.wrong")], Page::open(&agent, &corrected.path));
+    let together = Barrier::new(2);
+    let click = |page: &Page| assert_eq!(page.press("Move 2 messages", &confirm).status, 200);
+    std::thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| (together.wait(), click(&corrected)));
+        }
+    });
+    click(&other_tab);
+    until(|| Page::open(&agent, &corrected.path).text(), |text| text.contains("To do 0 Done 2"));
+    assert_eq!(workload.run("offsets topic=forms.right")["partitions"][0]["high"], 2);
 }

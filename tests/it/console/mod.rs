@@ -3,6 +3,7 @@
 mod dead_letters;
 mod flows;
 mod forms;
+mod incident;
 mod topology;
 
 use crate::support::agent::Agent;

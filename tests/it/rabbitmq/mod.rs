@@ -2,6 +2,7 @@
 
 mod access;
 mod amqp10;
+mod bodies;
 pub mod calls;
 mod cluster;
 mod conventions;

@@ -152,6 +152,11 @@ impl Agent {
         self.start_again_to_crash_at("");
     }
 
+    /// The same, with no wait for a broker.
+    pub fn spawn_again(&mut self) {
+        self.process = spawn(brokerscope(), &self.folder, &self.arguments, "");
+    }
+
     /// The same, but it will end abruptly at that step of a job.
     pub fn start_again_to_crash_at(&mut self, step: &str) {
         self.process = spawn(brokerscope(), &self.folder, &self.arguments, step);

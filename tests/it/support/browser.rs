@@ -170,6 +170,37 @@ impl Browser {
         self.act_on(locator, "value", json!({"text": text}));
     }
 
+    /// `reload` or `back`, as the browser's own buttons.
+    pub fn navigate(&self, how: &str) {
+        self.post(if how == "reload" { "refresh" } else { how }, json!({}));
+    }
+
+    /// Runs `steps` in a second tab that starts at this page, and comes back.
+    pub fn in_other_tab(&self, steps: impl FnOnce()) {
+        let own = call(Method::GET, &format!("{}/window", self.session), json!({})).unwrap();
+        let here = self.evaluate("location.href");
+        let other = self.post("window/new", json!({"type": "tab"}))["handle"].take();
+        self.post("window", json!({"handle": other}));
+        self.open(here.as_str().unwrap());
+        steps();
+        self.post("window", json!({"handle": own}));
+    }
+
+    #[track_caller]
+    pub fn double_click(&self, selector: &str) {
+        let element = self.post("element", json!({"using": "css selector", "value": selector}));
+        self.evaluate(&format!("document.querySelector({selector:?}).scrollIntoView()"));
+        let strokes = ["pointerDown", "pointerUp", "pointerDown", "pointerUp"]
+            .map(|kind| json!({"type": kind, "button": 0}));
+        let moves =
+            [&[json!({"type": "pointerMove", "origin": element, "x": 0, "y": 0})][..], &strokes]
+                .concat();
+        self.post(
+            "actions",
+            json!({"actions": [{"type": "pointer", "id": "mouse", "actions": moves}]}),
+        );
+    }
+
     /// Goes to whatever has the focus.
     pub fn type_keys(&self, keys: &str) {
         let strokes = keys

@@ -9,7 +9,10 @@ use super::artemis::Artemis;
 use super::kafka::Kafka;
 use super::rabbitmq::{Rabbit, Vhost};
 use super::until;
-use super::workload::Workload;
+use super::workload::{Workload, encoded};
+
+/// The body of an order that has failed. `{n}` is its number.
+const ORDER: &str = r#"{"order":{n},"customer":{"id":"c-{n}"},"total":"ten"}"#;
 
 enum Broker<'a> {
     Artemis,
@@ -182,6 +185,88 @@ impl<'a> Site<'a> {
                 );
                 workload.run("stop name=broken");
                 self.taken.insert(work, count as usize);
+            }
+        }
+    }
+
+    /// The body of this order, as `bury_orders` writes it.
+    pub fn order(number: u64) -> String {
+        ORDER.replace("{n}", &number.to_string())
+    }
+
+    /// As `bury`, with JSON bodies and the header `region`.
+    pub fn bury_orders(&mut self, work: &str, count: u64) {
+        let (work, graves) = (self.name(work), self.name(&format!("{work}-dlt")));
+        self.declare(&graves);
+        let (workload, body) = (&mut self.workload, encoded(ORDER));
+        let fill = format!("fill queue={work} count={count} text={body} headers=region:eu");
+        match &self.broker {
+            Broker::Artemis => {
+                workload.set_dead_letter_queue(&work, &graves);
+                workload.run(&format!("queue name={work} create=true\n{fill}"));
+                workload.bury(&work);
+            }
+            Broker::RabbitMq(vhost) => {
+                vhost.queue(
+                    &work,
+                    json!({"x-dead-letter-exchange": "", "x-dead-letter-routing-key": graves}),
+                );
+                workload.run(&format!("{fill}\nreject queue={work} count={count}"));
+                workload.wait_for_queue(&graves, "ready", count);
+            }
+            Broker::Kafka => {
+                let failure = format!(
+                    "kafka_dlt-original-topic:{work},kafka_dlt-exception-fqcn:BadTotal,kafka_dlt-exception-message:order%20{{n}}%20has%20no%20total"
+                );
+                workload.run(&format!("topic name={work}\nproduce topic={graves} count={count} value={body} headers=region:eu,{failure}"));
+            }
+        }
+    }
+
+    /// Sends one message with these headers, which are written as `name:value,...`.
+    pub fn publish(&mut self, queue: &str, headers: &str) {
+        let verb =
+            if matches!(self.broker, Broker::Kafka) { "produce topic" } else { "fill queue" };
+        self.workload.run(&format!("{verb}={} headers={headers}", self.name(queue)));
+    }
+
+    /// The bodies that have come to a queue since the last call, each with its header `region`.
+    pub fn take_bodies(&mut self, queue: &str) -> Vec<(String, String)> {
+        let (queue, workload) = (self.name(queue), &mut self.workload);
+        let text = |value: &Value| {
+            value.as_str().unwrap_or_default().trim_start_matches("String ").to_owned()
+        };
+        match self.broker {
+            Broker::Artemis => {
+                let all = workload.inspect(&queue);
+                workload.run(&format!("drain queue={queue}"));
+                all.iter()
+                    .map(|it| (text(&it["body"]), text(&it["properties"]["region"])))
+                    .collect()
+            }
+            Broker::RabbitMq(_) => {
+                let all = workload.run(&format!("drain queue={queue}"))["messages"].take();
+                all.as_array()
+                    .unwrap()
+                    .iter()
+                    .map(|it| (text(&it["body"]), text(&it["headers"]["region"])))
+                    .collect()
+            }
+            Broker::Kafka => {
+                let all = workload.run(&format!("read topic={queue}"))["records"].take();
+                let all = all.as_array().unwrap();
+                let region = |it: &Value| {
+                    let found = it["headers"]
+                        .as_array()
+                        .unwrap()
+                        .iter()
+                        .filter(|it| it["name"] == "region");
+                    found.map(|it| text(&it["value"])).collect()
+                };
+                all[self.taken.insert(queue, all.len()).unwrap_or(0)..]
+                    .iter()
+                    .map(|it| (text(&it["value"]), region(it)))
+                    .collect()
             }
         }
     }

@@ -1,5 +1,6 @@
 //! Browsing, sending and jobs, checked with the broker's own clients.
 
+mod bodies;
 mod cluster;
 mod crashes;
 mod messages;
