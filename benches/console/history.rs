@@ -10,25 +10,24 @@ use brokerscope::internals::model::trace_context::TraceContext;
 use brokerscope::internals::model::{Change, FlowId, Name, TimeDelta, Timestamp};
 use brokerscope::internals::{self, BrokerNames, Database, Retention, Writer};
 
-pub const FLOWS: u64 = 5_000_000;
 pub const ROUTES: u64 = 20;
 /// Only the very first flows are on it, so that finding them is as hard as it gets.
 pub const RARE_ROUTE: &str = "route.rare";
-const FLOWS_A_COMMIT: u64 = 5_000;
+const FLOWS_A_COMMIT: u64 = 1_000;
 
 pub fn route(number: u64) -> String {
     format!("route.{number}")
 }
 
 /// Spreads the flows evenly over `length`, up to now.
-pub fn write(path: &Path, length: TimeDelta) {
+pub fn write(path: &Path, flows: u64, length: TimeDelta) {
     let database = Database::open(path).unwrap();
     let names = BrokerNames { broker: "main".into(), nodes: Vec::new() };
     let retention = Retention { age: length + length, max_bytes: u64::MAX };
     let mut writer = Writer::open(&database, vec![names], retention).unwrap();
     let start = internals::now() - length;
-    let time_of = |row: u64| start + TimeDelta(length.0 / FLOWS as i64 * row as i64);
-    for first in (1..=FLOWS).step_by(FLOWS_A_COMMIT as usize) {
+    let time_of = |row: u64| start + TimeDelta(length.0 / flows as i64 * row as i64);
+    for first in (1..=flows).step_by(FLOWS_A_COMMIT as usize) {
         let mut changes = Vec::new();
         for row in first..first + FLOWS_A_COMMIT {
             let flow = flow(row, time_of(row));
@@ -85,7 +84,11 @@ pub fn flow(row: u64, started_at: Timestamp) -> Flow {
             sampled: true,
             state: None,
         }),
-        labels: Default::default(),
+        labels: Labels {
+            operation: Some(format!("operation.{}", random(8) % 3).into()),
+            requester: Some(format!("service.{}", random(9) % 2).into()),
+            ..Labels::default()
+        },
         producer: None,
         redeliveries: 0,
         events: Vec::new(),

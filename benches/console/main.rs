@@ -1,4 +1,5 @@
-//! How long each page of the console takes on a database of five million flows, beside a real broker.
+//! How long each page of the console takes on a small and a large database, beside a real broker with
+//! few and with many queues.
 
 mod history;
 #[allow(dead_code)]
@@ -10,7 +11,7 @@ use std::time::Instant;
 use brokerscope::internals::model::{TimeDelta, Timestamp};
 use serde_json::json;
 
-use self::history::{FLOWS, RARE_ROUTE, ROUTES};
+use self::history::{RARE_ROUTE, ROUTES};
 use self::support::agent::Agent;
 use self::support::artemis::Artemis;
 use self::support::scratch_folder;
@@ -25,12 +26,16 @@ fn main() {
     let mut workload = Workload::on(&broker);
     workload.run(&format!("fill queue=orders count={DEAD_LETTERS}"));
     workload.bury("orders");
-    for (words, length) in
-        [("a week", TimeDelta::minutes(7 * 24 * 60)), ("an hour", TimeDelta::minutes(60))]
-    {
+    let (week, hour) = (TimeDelta::minutes(7 * 24 * 60), TimeDelta::minutes(60));
+    for (flows, words, length, queues) in [
+        (1_000, "an hour", hour, 10),
+        (5_000_000, "a week", week, 10),
+        (5_000_000, "an hour", hour, 10_000),
+    ] {
+        workload.run(&format!("queues prefix=idle{flows}{} count={queues}", length.0));
         let folder = scratch_folder();
         let database = folder.path().join("history.db");
-        history::write(&database, length);
+        history::write(&database, flows, length);
         let settings = format!(
             "[agent]\ndatabase = {database:?}\nretention = '30d'\nmax_database_size = '10GB'"
         );
@@ -41,8 +46,10 @@ fn main() {
             .unwrap()
             .iter()
             .flat_map(|it| it["counts"].as_object().unwrap().values());
-        assert_eq!(counts.map(|count| count.as_u64().unwrap()).sum::<u64>(), FLOWS);
-        println!("\n{FLOWS} flows on {ROUTES} routes in {words}; ms, in {ROUNDS} rounds");
+        assert_eq!(counts.map(|count| count.as_u64().unwrap()).sum::<u64>(), flows);
+        println!(
+            "\n{flows} flows on {ROUTES} routes in {words}, and {queues} more queues; ms, in {ROUNDS} rounds"
+        );
         report(&agent);
     }
 }
@@ -72,11 +79,18 @@ fn pages(agent: &Agent) -> Vec<(String, &'static str)> {
     let mut pages = Vec::new();
     for window in ["15m", "1h", "24h", "7d"] {
         pages.push((format!("/?window={window}"), "timed out"));
+        pages.push((format!("/map?window={window}"), "service.1"));
         pages.push((format!("/route?route={route}&window={window}"), "Latency histogram"));
     }
     pages.extend([
         ("/flows".to_owned(), "Older"),
-        (format!("/flows?route={route}&state=timed_out"), "Older"),
+        ("/flows?state=timed_out".to_owned(), "Timed out</span>"),
+        (
+            format!("/flows?route={route}&operation=operation.1&requester=service.1&seenSince=1h"),
+            "Completed</span>",
+        ),
+        ("/flows?operation=none".to_owned(), "No stored flow"),
+        ("/route?route=orders".to_owned(), "Its queues"),
         (format!("/flows?route={RARE_ROUTE}"), "Completed</span>"),
         ("/flows?state=dead_lettered".to_owned(), "No stored flow"),
         (format!("/flows/{}", oldest.id), "Timeline"),

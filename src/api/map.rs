@@ -34,7 +34,7 @@ json! {
         pub operation: Option<String>,
         pub responder: Option<String>,
         pub flows: u64,
-        /// The flows that were seen, over the whole window.
+        /// The flows that were seen, over the window, or since the route was first traced if that is later.
         pub per_second: f64,
         pub failed: u64,
         pub unknown: u64,
@@ -54,10 +54,18 @@ pub async fn show(agent: Shared, Query(scope): Query<Scope>) -> Answer<ServiceMa
         .iter()
         .filter_map(|it| Some(((&*it.broker, it.request_address.as_deref()?), &it.coverage)));
     let coverages: foldhash::HashMap<_, _> = routes.collect();
-    let seconds = (window.to - window.from).as_seconds_f64().max(1.0);
+    let (routes, _) = agent.queries.route_names().await?;
+    let mut starts = foldhash::HashMap::default();
+    for route in &routes {
+        let start = starts.entry((&route.broker, &route.address)).or_insert(route.traced_since);
+        *start = route.traced_since.min(*start);
+    }
     let text = |name: &Option<Name>| name.as_deref().map(str::to_owned);
     let calls =
         calls.iter().filter_map(|((broker, route, [requester, operation, responder]), totals)| {
+            let start =
+                starts.get(&(broker, route)).map_or(window.from, |start| window.from.max(*start));
+            let seconds = (window.to - start).as_seconds_f64().max(1.0);
             Some(MapCall {
                 coverage: Coverage::clone(coverages.get(&(&**broker, &**route))?),
                 broker: broker.to_string(),

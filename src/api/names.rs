@@ -41,7 +41,7 @@ impl Agent {
         let (routes, _) = self.queries.route_names().await?;
         routes
             .iter()
-            .any(|(broker, _)| **broker == *name)
+            .any(|route| *route.broker == *name)
             .then_some(())
             .ok_or_else(|| self.no_such_broker(name))
     }
@@ -55,8 +55,8 @@ impl Agent {
         let Some(typed) = typed.filter(|it| !it.trim().is_empty()) else { return Ok(None) };
         let is_wanted = |name: &str| broker.is_none_or(|wanted| wanted == name);
         let (mut routes, partial_result) = self.queries.route_names().await?;
-        routes.retain(|(broker, _)| is_wanted(broker));
-        let routes = || routes.iter().map(|(_, address)| &**address);
+        routes.retain(|route| is_wanted(&route.broker));
+        let routes = || routes.iter().map(|route| &*route.address);
         // A name can itself have spaces or wildcards.
         if let Some(name) =
             [typed, typed.trim()].into_iter().find(|name| routes().any(|it| it == *name))

@@ -40,8 +40,12 @@ pub async fn series(
     broker.as_deref().map(|name| agent.broker(name)).transpose()?;
 
     let window = stats::window(length.as_deref())?;
-    let (mut routes, gaps, partial_result) = agent.queries.series(window, addresses).await?;
+    let (mut routes, gaps, partial_result) =
+        agent.queries.series(window, addresses.clone()).await?;
     routes.retain(|route| broker.as_deref().is_none_or(|name| *name == *route.broker));
+    for address in addresses.iter().filter(|it| routes.iter().all(|route| *route.address != **it)) {
+        agent.choose_route(broker.as_deref(), Some(address)).await?;
+    }
     Ok(Json(views::Series {
         from: window.from.to_iso(),
         to: window.to.to_iso(),

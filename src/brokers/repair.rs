@@ -171,6 +171,12 @@ pub trait QueueReader: Send + Sync {
         Ok(())
     }
 
+    /// Hold the result while sending to a queue, so that an adapter that infers the time of death from
+    /// a message's arrival does not take the send for a death.
+    fn begin_own_write(&self) -> Option<Arc<()>> {
+        None
+    }
+
     /// The key that a message's id shares with the ids of its duplicates. Duplicates differ only by
     /// their position in the queue, so their ids shift as earlier duplicates leave.
     fn duplicate_key(&self, id: i64) -> i64 {

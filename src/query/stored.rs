@@ -12,7 +12,7 @@ use super::{PartialResult, QUERY_TIMEOUT, Queries, QueryError};
 use crate::clock;
 use crate::cluster::{Cluster, Rpc};
 use crate::model::cluster::Member;
-use crate::model::{FlowId, Name, Timestamp};
+use crate::model::{FlowId, Timestamp};
 use crate::store::{
     self, AuditEntry, Calls, FlowFilter, History, Reader, RouteOperations, RouteSeries,
     RouteTotals, StoredFlow, StoredGap, Window,
@@ -75,7 +75,7 @@ struct RouteNames;
 
 impl Lookup for RouteNames {
     const NAME: &str = "route names";
-    type Found = Vec<(Name, Name)>;
+    type Found = Vec<store::RouteName>;
 
     fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
         reader.route_names()
@@ -233,7 +233,7 @@ impl Queries {
     }
 
     /// The broker and address of each route that any member has traced.
-    pub async fn route_names(&self) -> Result<(Vec<(Name, Name)>, PartialResult), QueryError> {
+    pub async fn route_names(&self) -> Result<(Vec<store::RouteName>, PartialResult), QueryError> {
         let (found, partial_result) = self.look_up(RouteNames, Timestamp::MIN).await?;
         Ok((found.concat(), partial_result))
     }

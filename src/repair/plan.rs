@@ -105,14 +105,15 @@ fn describe(request: &Request, select: &Select, criteria: &Criteria) -> String {
             !value.is_null() && *value != false && *value != serde_json::json!([])
         });
     }
-    let asked = if asked == serde_json::json!({}) { "any".to_owned() } else { asked.to_string() };
-    let ids = criteria.ids.as_ref().map(|ids| format!(", ids {}", listed(ids.iter().copied())));
+    let conditions = (asked != serde_json::json!({})).then(|| asked.to_string());
+    let ids = criteria.ids.as_ref().map(|ids| format!("ids {}", listed(ids.iter().copied())));
+    let asked = conditions.into_iter().chain(ids).reduce(|all, it| format!("{all}, {it}"));
     let target = request.target.as_ref().map(|target| format!(" to {target}"));
     format!(
-        "{}{} of {asked}{}",
+        "{}{} of {}",
         request.action,
         target.unwrap_or_default(),
-        ids.unwrap_or_default()
+        asked.as_deref().unwrap_or("any")
     )
 }
 

@@ -124,8 +124,7 @@ impl Source {
         let needs_contents = C::NEEDS_CONTENTS || self.search.needs_contents();
         for (node, queue) in &sources {
             if queue.kind == QueueKind::Stream {
-                let message =
-                    "a stream is read by offset alone; browse it, and leave the filter out";
+                let message = "a stream cannot be searched, grouped or exported; browse it by offset, with no condition";
                 return Err(RepairError::Invalid(message.to_owned()));
             }
             collector.start_node(&node.name);

@@ -78,6 +78,7 @@ async fn deliver(
         })?;
     }
 
+    let _write = node.queue_reader.begin_own_write();
     for message in messages {
         transport.send(queue, message).await.map_err(|mut error| {
             if *sent > 0 {

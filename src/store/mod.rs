@@ -38,7 +38,7 @@ pub use self::outbox::SpanClass;
 pub use self::outbox::{Backlog, ExportRequest, Outbox, SentThrough, SpanBatch};
 pub use self::query::{Cursor, FlowFilter, Reader, StoredFlow};
 pub use self::retention::{History, Reclaimed, Retention};
-pub use self::stats::{RouteSeries, RouteTotals, StoredGap, Window};
+pub use self::stats::{RouteName, RouteSeries, RouteTotals, StoredGap, Window};
 pub use self::taps::StoredTaps;
 pub use self::writer::{Resumption, SpanSink, Transition, Writer};
 

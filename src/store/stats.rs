@@ -85,6 +85,13 @@ pub struct RouteTotals {
     counted: i64,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RouteName {
+    pub broker: Name,
+    pub address: Name,
+    pub traced_since: Timestamp,
+}
+
 impl RouteTotals {
     /// The requests that the broker counted.
     pub fn counted(&self) -> u64 {
@@ -184,9 +191,12 @@ impl Reader {
     }
 
     /// The broker and address of each route that has been traced, those that still are first.
-    pub fn route_names(&self) -> Result<Vec<(Name, Name)>> {
-        let query = "SELECT broker, request_address FROM rr_expectation WHERE request_address <> '' ORDER BY retired <> 0";
-        self.0.prepare(query)?.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
+    pub fn route_names(&self) -> Result<Vec<RouteName>> {
+        let query = "SELECT broker, request_address, traced_since FROM rr_expectation WHERE request_address <> '' ORDER BY retired <> 0";
+        let name = |row: &rusqlite::Row| {
+            Ok(RouteName { broker: row.get(0)?, address: row.get(1)?, traced_since: row.get(2)? })
+        };
+        self.0.prepare(query)?.query_map([], name)?.collect()
     }
 
     /// Returns the series of each route, on any broker, that has one of these addresses.

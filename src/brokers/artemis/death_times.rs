@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::model::{TimeDelta, Timestamp};
 
@@ -30,9 +31,20 @@ pub struct DeathTimes {
     last: Option<Reading>,
     /// In the order of the ids.
     ranges: VecDeque<(Range<i64>, Timestamp)>,
+    /// Each write of our own that is under way holds a clone.
+    own_writes: Arc<()>,
+    /// How many more snapshots give a range that may have an id of such a write.
+    ranges_to_omit: u8,
 }
 
 impl DeathTimes {
+    /// A dead letter that the agent moves or sends gets a new id too, long after its death. So no
+    /// range is kept for the time in which the result is held. Each range overlaps the next.
+    pub fn begin_own_write(&mut self) -> Arc<()> {
+        self.ranges_to_omit = 2;
+        self.own_writes.clone()
+    }
+
     pub fn add(&mut self, now: Reading) {
         let is_outdated =
             |last: &Reading| last.connection == now.connection && last.ids.end > now.ids.end;
@@ -43,9 +55,12 @@ impl DeathTimes {
         if self.ranges.back().is_some_and(|(ids, _)| ids.end > now.ids.end) {
             self.ranges.clear();
         }
+        let has_own_write = self.ranges_to_omit > 0;
+        let is_writing = Arc::strong_count(&self.own_writes) > 1;
+        self.ranges_to_omit = if is_writing { 2 } else { self.ranges_to_omit.saturating_sub(1) };
         let Some(last) = self.last.replace(now.clone()) else { return };
         let is_continuous = last.connection == now.connection && now.at - last.at <= LONGEST_PERIOD;
-        if is_continuous && last.dead_lettered != now.dead_lettered {
+        if is_continuous && !has_own_write && last.dead_lettered != now.dead_lettered {
             self.ranges.push_back((last.ids.start..now.ids.end, now.at));
         }
         if self.ranges.len() > MAX_RANGES {
@@ -88,5 +103,19 @@ mod tests {
         );
         times.add(Reading { connection: 3, ids: 10..12, dead_lettered: 0, at: at(102_000) });
         assert_eq!(times.of(250), None);
+    }
+
+    #[test]
+    fn a_dead_letter_that_the_agent_has_put_there_has_no_time() {
+        let mut times = DeathTimes::default();
+        let mut write = None;
+        for step in 1..=8 {
+            write =
+                write.filter(|_| step < 5).or_else(|| (step == 3).then(|| times.begin_own_write()));
+            let ids = step * 100..step * 100 + 2;
+            times.add(Reading { connection: 1, ids, dead_lettered: step as u64, at: at(step) });
+        }
+        let known = Vec::from_iter((1..8).filter(|step| times.of(step * 100 + 50).is_some()));
+        assert_eq!(known, [1, 6, 7]);
     }
 }

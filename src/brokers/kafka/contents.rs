@@ -137,7 +137,7 @@ pub fn summary(record: &Record, conventions: &Conventions) -> MessageSummary {
         request: failure.origin.as_ref().and_then(request),
         origin,
         sent_at,
-        died_at: failure.failed_at.or(record.timestamp.filter(|_| failure.is_stamped_at_failure)),
+        died_at: headers::died_at(record, &failure),
         error_text: failure.text,
         ..MessageSummary::default()
     }
@@ -173,6 +173,28 @@ pub fn copy(
             .collect::<Option<_>>()
             .ok_or("it has a header whose name is not UTF-8, which cannot be sent as it is")?,
     })
+}
+
+/// As `outgoing`. A dead letter that is sent back, as from an archive, also keeps its times.
+pub fn to_send(declared: &[Declared], message: &Message) -> Result<Outgoing, String> {
+    let plain = outgoing(message)?;
+    let stamped = message.timestamp.as_deref().and_then(|it| it.parse::<jiff::Timestamp>().ok());
+    let record = Record {
+        timestamp: stamped.map(|it| Timestamp(it.as_microsecond())),
+        headers: plain
+            .headers
+            .iter()
+            .map(|(name, value)| (name.as_bytes(), value.as_deref()))
+            .collect(),
+        ..Record::default()
+    };
+    if stamped.is_none() || topics::read(declared, &record).is_none() {
+        drop(record);
+        return Ok(plain);
+    }
+    let headers = copy(declared, &record, false)?.headers;
+    drop(record);
+    Ok(Outgoing { headers, ..plain })
 }
 
 pub fn outgoing(message: &Message) -> Result<Outgoing, String> {

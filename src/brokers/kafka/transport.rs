@@ -104,7 +104,9 @@ impl MessageTransport for Messages {
     ) -> Vec<Result<Option<i64>, BrokerError>> {
         let published = async {
             let link = self.connection.link().await?;
-            let records = messages.iter().map(contents::outgoing).collect::<Result<_, _>>();
+            let declared = &self.conventions.get().dead_letters;
+            let records =
+                messages.iter().map(|it| contents::to_send(declared, it)).collect::<Result<_, _>>();
             let records = records.map_err(BrokerError::input)?;
             publisher::publish(&self.connection, &link, &queue.name, records).await
         };

@@ -251,7 +251,11 @@ fn render_list(Jobs { jobs, next_cursor, .. }: &Jobs, is_filtered: bool) -> Stri
         let mut row = vec![
             text::time(&job.created_at),
             job.id.clone(),
-            job.plan.action.to_string(),
+            match &job.plan {
+                plan if plan.edited => format!("{} (edited)", plan.action),
+                plan if plan.undone_by.is_some() => format!("{} (undone)", plan.action),
+                plan => plan.action.to_string(),
+            },
             job.plan.queue.clone(),
             job.state.to_string(),
         ];

@@ -46,7 +46,8 @@ async fn browse(Browse { queue, selection, offset, limit, place }: Browse) -> Re
                 text::or_none(message.timestamp.as_deref().map(text::time)),
             ];
             row.extend([
-                text::or_none(message.origin.as_ref()),
+                text::or_none(message.origin.as_ref())
+                    + if message.replayed { " (replayed)" } else { "" },
                 text::or_none(message.body_type),
                 preview(message),
             ]);

@@ -2,6 +2,8 @@
 
 use maud::{Markup, html};
 
+use super::map_links::{flows_of, operation_of};
+use super::map_picture::UNKNOWN;
 use super::{flows, map_picture, trends};
 use crate::api::map::{MapCall, ServiceMap};
 use crate::console::figures::{self, name};
@@ -9,11 +11,9 @@ use crate::console::frame::{Outcome, Page};
 use crate::console::link::Link;
 use crate::console::parts;
 use crate::console::request::{Visit, Visitor, api};
-use crate::model::bounds::OTHER;
 
 /// More calls than this cannot be told apart in one picture.
 const CALLS_A_PAGE: usize = 60;
-pub const UNKNOWN: &str = "not known";
 
 pub async fn show(visit: Visit) -> Outcome {
     let target = visit
@@ -50,26 +50,6 @@ pub async fn show(visit: Visit) -> Outcome {
         }
     };
     Ok(Page::new("/map", "Who calls whom", content).refreshed_every(10).into())
-}
-
-/// The flows of this page's window that have each of `names`, as far as a filter can tell.
-pub fn flows_of<'a>(
-    visit: &Visitor,
-    names: impl IntoIterator<Item = (&'a str, Option<&'a str>)>,
-) -> Link {
-    let all = Link::to("/flows").with("seenSince", trends::window(visit));
-    names
-        .into_iter()
-        .fold(all, |link, (parameter, name)| link.maybe(parameter, name.filter(|it| *it != OTHER)))
-}
-
-/// The filters that find the flows of a call's route and operation.
-pub fn operation_of(call: &MapCall) -> [(&'static str, Option<&str>); 3] {
-    [
-        ("broker", Some(&call.broker)),
-        ("route", Some(&call.request_address)),
-        ("operation", call.operation.as_deref()),
-    ]
 }
 
 fn table(visit: &Visitor, calls: &[MapCall]) -> Markup {

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use maud::{Markup, html};
 
 use super::diagram::{extra_height, label};
-use super::map::{UNKNOWN, flows_of, operation_of};
+use super::map_links::{flows_of, operation_of};
 use crate::api::map::MapCall;
 use crate::console::figures;
 use crate::console::request::Visitor;
 
+pub const UNKNOWN: &str = "not known";
 const BOX_WIDTH: usize = 250;
 const COLUMN_GAP: usize = 150;
 const ROW_GAP: usize = 12;

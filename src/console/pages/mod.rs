@@ -24,6 +24,7 @@ pub mod taps;
 pub mod topology;
 
 mod job_messages;
+mod map_links;
 mod map_picture;
 mod reading;
 mod search;

@@ -1,6 +1,7 @@
 //! Compressed bodies: gzip, deflate and zstd.
 
 use std::borrow::Cow;
+use std::error::Error;
 use std::io::Read;
 
 use flate2::bufread::{
@@ -61,8 +62,9 @@ pub fn decompress<'a>(
         _ => return Decompressed::unchanged(body),
     };
     let mut bytes = Vec::new();
-    let read =
-        compression.decoder(body).and_then(|it| it.take(limit as u64 + 1).read_to_end(&mut bytes));
+    let read = compression
+        .decoder(body)
+        .and_then(|it| Ok(it.take(limit as u64 + 1).read_to_end(&mut bytes)?));
     let fault = match (read, compression) {
         (Ok(length), _) => (length > limit).then_some(Fault::TooLarge),
         (Err(_), Compression::Gzip | Compression::Zstd) => Some(Fault::Damaged),
@@ -74,7 +76,7 @@ pub fn decompress<'a>(
 }
 
 impl Compression {
-    fn decoder(self, body: &[u8]) -> std::io::Result<Box<dyn Read + '_>> {
+    fn decoder(self, body: &[u8]) -> Result<Box<dyn Read + '_>, Box<dyn Error>> {
         Ok(match self {
             Self::Gzip => Box::new(MultiGzDecoder::new(body)),
             Self::Zlib => Box::new(ZlibDecoder::new(body)),
@@ -87,17 +89,18 @@ impl Compression {
         })
     }
 
-    pub fn compress(self, plain: &[u8]) -> std::io::Result<Vec<u8>> {
+    pub fn compress(self, plain: &[u8]) -> Result<Vec<u8>, Box<dyn Error>> {
         let level = flate2::Compression::default();
         let mut encoder: Box<dyn Read> = match self {
             Self::Gzip => Box::new(GzEncoder::new(plain, level)),
             Self::Zlib => Box::new(ZlibEncoder::new(plain, level)),
             Self::RawDeflate => Box::new(DeflateEncoder::new(plain, level)),
             // In one call, so that the frame states its length, which some decoders require.
-            Self::Zstd => return zstd::bulk::compress(plain, 0),
+            Self::Zstd => return Ok(zstd::bulk::compress(plain, 0)?),
         };
         let mut compressed = Vec::new();
-        encoder.read_to_end(&mut compressed).map(|_| compressed)
+        encoder.read_to_end(&mut compressed)?;
+        Ok(compressed)
     }
 }
 

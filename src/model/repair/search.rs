@@ -180,7 +180,7 @@ impl Search {
                     "check the name, or search the bodies for a text or a field",
                 ),
                 Test::Field { path, .. } => (
-                    format!("a JSON body with the field {path:?}"),
+                    format!("a JSON body with a value at {path:?}"),
                     "check the path, or search the bodies for a text",
                 ),
                 Test::Contains(_) => {
@@ -225,7 +225,9 @@ impl Test {
                 let plain = body.decompressed(MAX_DECOMPRESSED);
                 let text = body.text(&plain)?;
                 let found = plain_json_values(text.as_bytes(), std::slice::from_ref(pointer));
-                Some(found.ok()?.pop()?? == *value)
+                // An object or an array never equals a plain value, so the path must be at fault.
+                let found = found.ok()?.pop()??;
+                (!json::may_be(&found) || json::may_be(value)).then(|| found == *value)
             }
             Self::Contains(finders) => contains(finders, contents),
         }

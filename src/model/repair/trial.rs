@@ -219,8 +219,9 @@ impl ReplayBreaker {
             return Ok(());
         };
         Err(Abort::Deaths(format!(
-            "{died} of the {} have died again{place}",
-            counted(sent, "replayed message")
+            "{died} of the {} {} died again{place}",
+            counted(sent, "replayed message"),
+            if died == 1 { "has" } else { "have" },
         )))
     }
 }

@@ -76,6 +76,7 @@ impl Runner<'_> {
             }
             crash_point("marked");
 
+            let _write = node.queue_reader.begin_own_write();
             let outcomes = transport.send_all(&queue, &messages).await;
             let sent = outcomes.iter().filter(|outcome| outcome.is_ok()).count() as u64;
             let is_counted = !queue.semantics.counts_throughput

@@ -89,8 +89,11 @@ impl Scenario {
         world.queues.insert("parked".into(), Queue::default());
         let most = pick(&mut random, &[19, 60, 300]);
         let count = random.u64(1..=most);
+        let mut has_first_origin = false;
         for number in 1..=count {
-            world.add_dead_letter(number, pick(&mut random, &origins));
+            let origin = pick(&mut random, &origins);
+            has_first_origin |= origin == origins[0];
+            world.add_dead_letter(number, origin);
         }
 
         let action = pick(
@@ -102,7 +105,7 @@ impl Scenario {
         let mut criteria = Criteria::default();
         match random.u8(..4) {
             0 => criteria.limit = Some(random.usize(1..=count as usize)),
-            1 if kind != Kind::HeadOnly => {
+            1 if kind != Kind::HeadOnly && has_first_origin => {
                 let select = Select { group: Some("work 0".to_owned()), ..Select::default() };
                 criteria.search =
                     Search::new(&select, Default::default(), Default::default()).unwrap();

@@ -41,6 +41,7 @@ pub fn one_selection_serves_browsing_groups_an_export_and_jobs(mut site: Site) {
         agent.refused(&[&["messages", "browse", &graves], conditions].concat())
     };
     assert_says(refused(&["--field", "client.id=c-1"]), &["client.id"]);
+    assert_says(refused(&["--field", "customer=c-1"]), &["cannot apply"]);
     assert_says(refused(&["--header", "country=eu"]), &["country"]);
     assert_says(refused(&["--group", "nowhere"]), &["nowhere", &site.name("work")]);
 
@@ -53,7 +54,7 @@ pub fn one_selection_serves_browsing_groups_an_export_and_jobs(mut site: Site) {
     }
     // Artemis records no time of death, and these died before the agent started.
     if site.kind() == "artemis" {
-        assert_says(refused(&["--died-since", "1h"]), &["dead-lettered"]);
+        assert_says(refused(&["--died-since", "1h"]), &["time of death"]);
     } else {
         assert!(groups[0]["firstDied"].is_string());
         assert_eq!(found(&["--died-since", "1h", "--contains", "c-299"]).len(), 1);
@@ -112,7 +113,8 @@ pub fn a_purge_is_undone_once_and_its_archive_can_be_downloaded(mut site: Site) 
     let graves = site.name("work-dlt");
     site.bury_orders("work", 5);
     let agent = site.agent("");
-    let group = browse(&agent, &graves, &[])[0]["group"].take();
+    let death = |all: &[Value]| json!([all[0]["group"], all[0]["diedAt"]]);
+    let first_death = death(&browse(&agent, &graves, &[]));
     let purge = agent.run_job(&agent.preview(json!({"action": "purge", "queue": graves})));
     assert_eq!((outcome(&purge), &purge["undoable"]), ("DONE 5/0/0 of 5".to_owned(), &json!(true)));
     assert_eq!(browse(&agent, &graves, &[]).len(), 0);
@@ -125,7 +127,7 @@ pub fn a_purge_is_undone_once_and_its_archive_can_be_downloaded(mut site: Site) 
     let (status, _) = agent.post(&format!("jobs/{id}/undo"), json!({"confirm": graves}));
     assert_eq!((status, &agent.job(&purge)["undoable"]), (409, &json!(false)));
     let restored = browse(&agent, &graves, &[]);
-    assert_eq!((bodies(&restored), &restored[0]["group"]), (all.to_vec(), &group));
+    assert_eq!((bodies(&restored), death(&restored)), (all.to_vec(), first_death));
 
     agent.command(&["dlq", "replay", &graves, "--confirm", &graves]);
     assert_eq!(site.take_bodies("work"), all.map(|it| (it, "eu".to_owned())));
@@ -162,7 +164,7 @@ pub fn a_compressed_body_is_read_within_bounds_and_stays_text(mut site: Site) {
         page.header("sec-fetch-site", "same-origin").send().unwrap().text().unwrap(),
         &["[2J&lt;i&gt;\\u{202e}"],
     );
-    for (index, words) in [(1, "more than 8 MiB"), (2, "nested")] {
+    for (index, words) in [(1, "more than 8 MiB"), (2, "200 levels deep")] {
         let message = agent.get(&format!("brokers/main/queues/{queue}/messages/{}", id(index)));
         assert_says(&message["decoded"]["description"], &[words]);
         assert_eq!(BASE64_STANDARD.decode(message["body"].as_str().unwrap()).unwrap(), sent[index]);

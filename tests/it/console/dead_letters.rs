@@ -54,7 +54,7 @@ fn an_admin_replays_dead_letters_from_preview_to_done_and_nobody_else_can() {
     browser.fill("[name=rate]", "1");
     browser.fill("[name=confirm]", &format!("console-graves{ENTER}"));
     browser.sees("#state", &["Running"]);
-    until(|| browser.evaluate("document.querySelector('progress').value"), |done| done != 0);
+    until(|| browser.evaluate("document.querySelector('main progress').value"), |done| done != 0);
     browser.review("running");
     browser.click("#cancel");
     browser.sees("#state", &["Cancelled"]);

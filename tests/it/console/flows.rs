@@ -33,7 +33,7 @@ fn with_no_broker_each_page_says_why_it_is_empty_and_a_dead_agent_shows() {
 
     browser.type_keys(TAB);
     browser.sees(":focus", &["Skip to the content"]);
-    browser.type_keys(&[TAB, TAB, TAB, ENTER].concat());
+    browser.type_keys(&[TAB, TAB, TAB, TAB, ENTER].concat());
     browser.sees("h1", &["Flows"]);
 
     let background = || browser.evaluate("getComputedStyle(document.body).backgroundColor");

@@ -32,7 +32,7 @@ pub async fn find(
     }
     if !action.may_destroy() {
         warnings.push(
-            "a moved message gets a new broker id, loses its expiration, and bypasses its new queue's filter and diverts".to_owned(),
+            "each message gets a new broker id, loses its expiration, and bypasses its new queue's filter and diverts".to_owned(),
         );
     }
     if settings.limits_message_count() {

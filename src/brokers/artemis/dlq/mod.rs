@@ -119,6 +119,10 @@ impl QueueReader for ArtemisDlq {
         origins::scan(self.node(), scan, visit).await
     }
 
+    fn begin_own_write(&self) -> Option<Arc<()>> {
+        Some(crate::lock(&self.node().death_times).begin_own_write())
+    }
+
     async fn check_selector(&self, queue: &str, filter: &str) -> Result<(), BrokerError> {
         let properties = selector::properties(filter);
         let mut missing = Vec::new();
@@ -165,6 +169,7 @@ impl QueueMutator for ArtemisDlq {
     }
 
     async fn apply(&self, batch: &Batch<'_>, journal: &mut dyn Journal) -> Result<(), BrokerError> {
+        let _write = (batch.action == Action::Move).then(|| self.begin_own_write());
         match batch.changes {
             Some(changes) => edit::replay(self, batch, changes, journal).await,
             None => apply::apply(self, batch, journal).await,

@@ -9,36 +9,49 @@ use crate::protocols::kafka_record::Record;
 /// Our own header on a copy: the timestamp that the record first had, in milliseconds, as text.
 pub const FIRST_TIMESTAMP: &str = "brokerscope-original-timestamp";
 
+/// Our own last header on a copy that is still a dead letter: when it failed, in the same form.
+const FAILED_AT: &str = "brokerscope-failed-at";
+
 pub type OwnedHeaders = Vec<(Vec<u8>, Option<Vec<u8>>)>;
 
 /// The earliest timestamp that a record is known to have had.
 pub fn first_timestamp(record: &Record, failure: &FailureInfo) -> Option<Timestamp> {
-    let noted = record.text(FIRST_TIMESTAMP).and_then(|millis| millis.parse().ok());
-    let noted = noted.filter(|millis| *millis > 0).map(Timestamp::from_millis);
-    noted.or(failure.sent_at).or(failure.failed_at).or(record.timestamp)
+    noted(record, FIRST_TIMESTAMP).or(failure.sent_at).or(failure.failed_at).or(record.timestamp)
+}
+
+/// When a record was dead-lettered. A later failure adds its headers after ours, which is then stale.
+pub fn died_at(record: &Record, failure: &FailureInfo) -> Option<Timestamp> {
+    let is_copy = record.headers.last().is_some_and(|(name, _)| *name == FAILED_AT.as_bytes());
+    let stamped = if is_copy { noted(record, FAILED_AT) } else { record.timestamp };
+    failure.failed_at.or(stamped.filter(|_| failure.is_stamped_at_failure))
+}
+
+fn noted(record: &Record, header: &str) -> Option<Timestamp> {
+    record.text(header)?.parse().ok().filter(|millis| *millis > 0).map(Timestamp::from_millis)
 }
 
 /// A record's headers for a fresh attempt: in order, without those that its latest failure added.
 pub fn for_replay(declared: &[Declared], record: &Record) -> OwnedHeaders {
     let edit = ReplayEdit::of(declared, record);
     let mut headers = for_move(declared, record);
-    headers.retain(|(name, _)| !edit.removes(name));
+    headers.retain(|(name, _)| !edit.removes(name) && name != FAILED_AT.as_bytes());
     headers.extend(edit.added.into_iter().map(|(name, value)| (name.into(), Some(value.into()))));
     headers
 }
 
 /// All of a record's headers, so that its copy is still a dead letter of the same origin. A copy
-/// gets a new timestamp, or retention could delete it at once, so the original timestamp goes into
-/// a header.
+/// gets a new timestamp, or retention could delete it at once, so the original times go into
+/// headers.
 pub fn for_move(declared: &[Declared], record: &Record) -> OwnedHeaders {
-    let all = record.headers.iter();
+    let all = record.headers.iter().filter(|(name, _)| *name != FAILED_AT.as_bytes());
     let mut headers: OwnedHeaders =
         all.map(|(name, value)| (name.to_vec(), value.map(<[u8]>::to_vec))).collect();
-    if record.header(FIRST_TIMESTAMP).is_none()
-        && let Some(at) =
-            first_timestamp(record, &topics::read(declared, record).unwrap_or_default())
-    {
-        headers.push((FIRST_TIMESTAMP.into(), Some((at.0 / 1_000).to_string().into())));
+    let failure = topics::read(declared, record).unwrap_or_default();
+    let first =
+        first_timestamp(record, &failure).filter(|_| record.header(FIRST_TIMESTAMP).is_none());
+    let died = died_at(record, &failure).filter(|_| failure.failed_at.is_none());
+    for (name, time) in [(FIRST_TIMESTAMP, first), (FAILED_AT, died)] {
+        headers.extend(time.map(|at| (name.into(), Some((at.0 / 1_000).to_string().into()))));
     }
     headers
 }

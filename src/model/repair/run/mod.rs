@@ -358,7 +358,8 @@ impl Run {
         }
         if acted_on > 0 && self.progress().died_again >= acted_on {
             let sent = counted(acted_on, "replayed message");
-            return self.ending_for_deaths(&format!("{acted_on} of the {sent} have died again"));
+            let verb = if acted_on == 1 { "has" } else { "have" };
+            return self.ending_for_deaths(&format!("{acted_on} of the {sent} {verb} died again"));
         }
         Ending { state: JobState::Done, message: None }
     }
