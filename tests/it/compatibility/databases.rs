@@ -12,8 +12,8 @@ use crate::support::collector::Collector;
 use crate::support::{free_port, scratch_folder, until};
 
 /// Each was left by `kill -9`, with open flows, unsent spans, a gap and a job.
-const DATABASES: [&str; 4] =
-    ["format-1.db.gz", "format-2.db.gz", "format-3.db.gz", "format-4.db.gz"];
+const DATABASES: [&str; 5] =
+    ["format-1.db.gz", "format-2.db.gz", "format-3.db.gz", "format-4.db.gz", "format-5.db.gz"];
 
 fn unpack(name: &str, folder: &Path) -> PathBuf {
     let path = folder.join("old.db");
