@@ -1,6 +1,11 @@
 //! One whole incident on each broker, with the slips that people make on the way. Each page is also
 //! reviewed at a phone's width.
 
+use std::io::Write;
+use std::net::TcpStream;
+
+use serde_json::json;
+
 use crate::support::agent::Agent;
 use crate::support::artemis::Artemis;
 use crate::support::browser::{Browser, ENTER};
@@ -40,6 +45,7 @@ fn resolve(mut site: Site) {
         (Agent::with_config(&config).with_status("OBSERVING"), Browser::start());
     find_the_failing_operation(&mut site, &agent, &browser);
     site.take_bodies("calls");
+    watch_and_cancel_a_scan(&site, &agent, &browser);
     edit_and_replay(&mut site, &agent, &browser);
     remove_and_undo(&site, &agent, &browser);
 
@@ -73,6 +79,32 @@ fn find_the_failing_operation(site: &mut Site, agent: &Agent, browser: &Browser)
     browser.click("#map a[href*=operation]:has(rect)");
     browser.sees("h1", &["Flows"]);
     browser.sees("tbody", &["charge", "t0", "t1", "t2"]);
+}
+
+/// WebDriver waits for a page that is loading, so the scan is that of another connection.
+fn watch_and_cancel_a_scan(site: &Site, agent: &Agent, browser: &Browser) {
+    let graves = site.name("calls-dlt");
+    browser.press("Dead letters");
+    browser.sees("tbody", &[&graves]);
+    browser.evaluate("addEventListener('click', event => event.preventDefault())");
+    let scans = || agent.get(&format!("brokers/main/queues/{graves}/scans"))["scans"].take();
+    let mut search = None;
+    let show_progress = || {
+        if scans() == json!([]) {
+            let mut stream = TcpStream::connect(&agent.url["http://".len()..]).unwrap();
+            let path = format!("/api/v1/brokers/main/queues/{graves}/export");
+            write!(stream, "GET {path} HTTP/1.1\r\nhost: localhost\r\n\r\n").unwrap();
+            search = Some(stream);
+            browser.press(&graves);
+        }
+        browser.text("#scan")
+    };
+    until(show_progress, |text| text.contains(" of 20,000 messages"));
+    browser.evaluate("document.querySelector('#scan button').click()");
+    assert_eq!(browser.text("#scan"), "");
+    drop(search);
+    until(scans, |scans| *scans == json!([]));
+    browser.navigate("reload");
 }
 
 /// Opens the dead-letter queue's groups, and then the messages of one customer.

@@ -46,7 +46,7 @@ fn a_replayed_record_is_as_it_first_was_and_is_not_replayed_twice_unless_forced(
     agent.start_again();
     let second = replay(&agent, "again-dlt", json!({}));
     assert_eq!(outcome(&second), "FAILED 0/5/0 of 5");
-    assert_says(second, &["--force"]);
+    assert_says(second, &["replayed before"]);
     agent.command(&[
         "dlq",
         "replay",

@@ -2,10 +2,10 @@
 
 use serde_json::json;
 
-use crate::support::agent::Agent;
-use crate::support::assert_says;
+use crate::support::agent::{Agent, brokerscope};
 use crate::support::rabbitmq::Rabbit;
 use crate::support::workload::encoded;
+use crate::support::{Process, assert_says, until};
 
 #[test]
 fn a_gzip_body_is_readable_and_a_replay_keeps_its_bytes_and_an_edit_its_encoding() {
@@ -76,4 +76,26 @@ fn a_default_quorum_queue_is_searched_by_way_of_its_holding_queue() {
     agent.command(&["dlq", "replay", holding, "--contains", "message 17", "--confirm", holding]);
     assert_eq!(workload.run("drain queue=work bodies=false")["numbers"], json!([17]));
     workload.wait_for_queue(holding, "ready", 29);
+}
+
+#[test]
+fn a_search_whose_caller_leaves_is_cancelled_and_gives_every_message_back() {
+    const COUNT: u64 = 20_000;
+    let vhost = Rabbit::shared().vhost("bodies-cancel");
+    vhost.queue("deep", json!({}));
+    let mut workload = vhost.workload();
+    workload.run(&format!("fill queue=deep count={COUNT}"));
+    let agent = Agent::with_config(&vhost.section("guest")).with_status("OBSERVING");
+    let search = ["messages", "browse", "deep", "--contains", "nothing", "--agent", &agent.url];
+    let caller = Process(brokerscope().args(search).spawn().unwrap());
+    let scans = || agent.get("brokers/main/queues/deep/scans")["scans"].take();
+    assert_eq!(until(scans, |it| it[0]["read"].as_u64() > Some(0))[0]["total"], COUNT);
+    drop(caller);
+    until(scans, |it| *it == json!([]));
+
+    workload.wait_for_queue("deep", "ready", COUNT);
+    let messages = workload.run("drain queue=deep")["messages"].take();
+    let messages = messages.as_array().unwrap();
+    assert!(messages.iter().enumerate().all(|(n, it)| it["body"] == format!("message {n}")));
+    assert_eq!(messages[COUNT as usize - 1]["redelivered"], false);
 }

@@ -30,7 +30,7 @@ fn what_is_refused_says_why_and_changes_nothing() {
         (
             json!({"action": "purge", "queue": QUEUE, "confirm": QUEUE, "select": {"filter": " "}}),
             400,
-            "the filter is empty",
+            "filter: it is empty",
         ),
         (
             json!({"action": "purge", "queue": QUEUE, "confirm": QUEUE, "select": {"filtre": "n = 1"}}),

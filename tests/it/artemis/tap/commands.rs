@@ -107,5 +107,5 @@ fn why_names_the_share_the_holder_the_responders_and_example_traces() {
     }
     let json: Value = serde_json::from_str(&agent.command(&["why", "wo*", "--json"])).unwrap();
     assert_eq!(json["routes"][0]["traceIds"].as_array().unwrap().len(), 2);
-    assert!(agent.refused(&["why", "wokem"]).contains("did you mean \"woken\"?"));
+    assert!(agent.refused(&["why", "wokem"]).contains("the routes are woken"));
 }
