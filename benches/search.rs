@@ -1,5 +1,6 @@
 //! Reads, searches, exports and repairs a small and a large dead-letter queue on each real broker,
-//! through the API, the commands and the console. Arguments such as `kafka` choose brokers.
+//! through the API, the commands and the console. Arguments such as `kafka` choose brokers, and
+//! `--jobs` leaves out the reads.
 
 #[allow(dead_code)]
 #[path = "../tests/it/support/mod.rs"]
@@ -56,22 +57,21 @@ fn report(mut site: Site) {
         site.bury_orders(name, count);
         let (agent, queue) = (site.agent(""), site.name(&format!("{name}-dlt")));
         println!("\n{}, {count} dead letters; the median of {ROUNDS} rounds", site.kind());
-        let last = reads(&agent, &queue, count);
-        println!(
-            "peak memory of the reads: {:.0} MB",
-            memory_megabytes(agent.process.0.id(), "VmHWM")
-        );
+        let search = format!("brokers/main/queues/{queue}/messages?field=order={}", count - 1);
+        let last = agent.get(&search)["messages"][0].take();
+        if std::env::args().all(|it| it != "--jobs") {
+            reads(&agent, &queue, count, last["id"].as_str().unwrap());
+        }
         jobs(&agent, &queue, count, &last["id"]);
     }
 }
 
-/// Returns the queue's last message, which each search looks for.
-fn reads(agent: &Agent, queue: &str, count: u64) -> Value {
+/// Each search looks for the queue's last message.
+fn reads(agent: &Agent, queue: &str, count: u64, last_id: &str) {
     let customer = format!("c-{}", count - 1);
     let (messages, groups) =
         (format!("brokers/main/queues/{queue}"), format!("brokers/main/dlq/{queue}/groups"));
     let (field, page) = (format!("customer.id={customer}"), format!("queue={queue}&read=1"));
-    let last = agent.get(&format!("{messages}/messages?field={field}"))["messages"][0].take();
     let steps = [
         ("plain read: groups", groups.clone(), format!("\"count\":{count}")),
         ("search for a text", format!("{messages}/messages?contains={customer}"), customer.clone()),
@@ -84,11 +84,7 @@ fn reads(agent: &Agent, queue: &str, count: u64) -> Value {
         ),
         ("search, as a page", format!("/queue?{page}&field={field}"), "Dead letter of".to_owned()),
         ("first page", format!("/queue?{page}"), "c-0".to_owned()),
-        (
-            "last message",
-            format!("/message?{page}&id={}", last["id"].as_str().unwrap()),
-            customer.clone(),
-        ),
+        ("last message", format!("/message?{page}&id={last_id}"), customer.clone()),
         ("export of all, as a command", format!("$ dlq export {queue}"), customer.clone()),
     ];
     let time = |(_, what, proof): &(&str, String, String)| {
@@ -105,7 +101,7 @@ fn reads(agent: &Agent, queue: &str, count: u64) -> Value {
             median(rounds.iter().map(|round| round[index]))
         );
     }
-    last
+    println!("peak memory: {:.0} MB", memory_megabytes(agent.process.0.id(), "VmHWM"));
 }
 
 fn jobs(agent: &Agent, queue: &str, count: u64, last_id: &Value) {

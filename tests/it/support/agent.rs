@@ -231,7 +231,9 @@ impl Agent {
 
     pub fn request(&self, path: &str) -> reqwest::blocking::RequestBuilder {
         static CLIENT: std::sync::LazyLock<reqwest::blocking::Client> =
-            std::sync::LazyLock::new(Default::default);
+            std::sync::LazyLock::new(|| {
+                reqwest::blocking::Client::builder().timeout(super::PATIENCE).build().unwrap()
+            });
         CLIENT.get(format!(
             "{}{}{path}",
             self.url,

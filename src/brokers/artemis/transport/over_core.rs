@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures_util::future::join_all;
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::brokers::BrokerError;
@@ -18,6 +19,10 @@ use crate::model::repair::QueueState;
 
 /// Newer brokers refuse a frame of over 128 KiB, and drop the connection.
 const LARGEST_ENVELOPE: usize = 100 << 10;
+
+/// The most sends that wait for an answer, and so the most that a failure leaves in doubt. Up to 30,
+/// `join_all` starts its futures in their order.
+const MAX_UNANSWERED: usize = 30;
 
 pub struct OverCore {
     connection: Arc<Connection>,
@@ -40,6 +45,7 @@ impl OverCore {
 
     async fn send_core(
         &self,
+        session: &Session,
         target: &str,
         queue: &str,
         message: &Message,
@@ -50,13 +56,34 @@ impl OverCore {
             return Err(BrokerError::input("the headers take over 100 KiB")
                 .with_remedy("put long values in the body"));
         }
-        let sent = async {
-            let session = self.sending.get_or_try_init(async || {
-                Session::open(&self.link.client, &self.connection.login.current(), false).await
-            });
-            session.await?.send(&envelope, &body).await
-        };
-        sent.await.map_err(|error| self.connection.send_error(&error, queue))
+        let sent = session.send(&envelope, &body).await;
+        sent.map_err(|error| self.connection.send_error(&error, queue))
+    }
+
+    async fn sending_session(&self, queue: &str) -> Result<&Session, BrokerError> {
+        let session = self.sending.get_or_try_init(async || {
+            Session::open(&self.link.client, &self.connection.login.current(), false).await
+        });
+        session.await.map_err(|error| self.connection.send_error(&error, queue))
+    }
+
+    /// Sends one AMQP message, or some Core messages without waiting for each answer in turn. The
+    /// broker takes them in order.
+    async fn send_run(
+        &self,
+        target: &str,
+        queue: &str,
+        run: &[Message],
+    ) -> Vec<Result<(), BrokerError>> {
+        if run[0].amqp.is_some() {
+            return vec![self.send_amqp(target.to_owned(), queue, &run[0]).await];
+        }
+        match self.sending_session(queue).await {
+            Ok(session) => {
+                join_all(run.iter().map(|it| self.send_core(session, target, queue, it))).await
+            }
+            Err(error) => vec![Err(error)],
+        }
     }
 
     async fn send_amqp(
@@ -110,12 +137,31 @@ impl MessageTransport for OverCore {
     }
 
     async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
+        let outcomes = self.send_all(queue, std::slice::from_ref(message)).await;
+        outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))
+    }
+
+    async fn send_all(
+        &self,
+        queue: &QueueState,
+        messages: &[Message],
+    ) -> Vec<Result<Option<i64>, BrokerError>> {
         // The acceptor strips a prefix once, so an address that really has it needs it twice.
-        let prefix = self.connection.stripped_prefix(&queue.address).await?;
-        let target = format!("{prefix}{}::{}", queue.address, queue.name);
-        match message.amqp {
-            Some(_) => self.send_amqp(target, &queue.name, message).await,
-            None => self.send_core(&target, &queue.name, message).await,
+        let target = match self.connection.stripped_prefix(&queue.address).await {
+            Ok(prefix) => format!("{prefix}{}::{}", queue.address, queue.name),
+            Err(error) => return vec![Err(error)],
+        };
+        let mut outcomes = Vec::new();
+        for run in messages.chunk_by(|left, right| left.amqp.is_none() && right.amqp.is_none()) {
+            for run in run.chunks(MAX_UNANSWERED) {
+                let sent = self.send_run(&target, &queue.name, run).await;
+                let has_failed = sent.iter().any(Result::is_err);
+                outcomes.extend(sent.into_iter().map(|outcome| outcome.map(|()| None)));
+                if has_failed {
+                    return outcomes;
+                }
+            }
         }
+        outcomes
     }
 }

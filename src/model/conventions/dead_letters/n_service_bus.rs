@@ -1,8 +1,8 @@
 //! NServiceBus, which sends failed messages to one error queue.
 
-use crate::model::Timestamp;
 use super::names::queue_name;
 use super::{Convention, FAILED, FailureInfo, Holder, OriginKind, Place};
+use crate::model::Timestamp;
 use crate::model::conventions::Headers;
 
 pub const CONVENTION: Convention = Convention {

@@ -86,7 +86,8 @@ fn amqp_messages_with_no_id_each_get_their_own_body_on_every_page(broker: &Artem
         let listed = page(&agent, queue, &format!("offset={offset}&limit=10"));
         assert_eq!(bodies(&listed), Vec::from_iter((offset..offset + 10).map(body)));
         let by_id = agent.get(&format!("{}/{}", path(queue), listed[9]["id"].as_str().unwrap()));
-        let fields = |it: &serde_json::Value| json!([it["id"], it["body"], it["headers"], it["amqp"]]);
+        let fields =
+            |it: &serde_json::Value| json!([it["id"], it["body"], it["headers"], it["amqp"]]);
         assert_eq!(fields(&by_id), fields(&listed[9]));
     }
     assert_eq!(bodies(&page(&agent, queue, &format!("offset={COUNT}"))), ["letter 0"]);
