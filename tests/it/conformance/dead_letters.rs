@@ -68,6 +68,11 @@ pub fn one_selection_serves_browsing_groups_an_export_and_jobs(mut site: Site) {
 
     agent.command(&["dlq", "replay", &graves, "--contains", "c-29", "--confirm", &graves]);
     assert_eq!(Vec::from_iter(site.take_bodies("work").into_iter().map(|it| it.0)), wanted);
+
+    // Every tenth, so that no two are neighbours.
+    agent.command(&["dlq", "replay", &graves, "--contains", "3\"}", "--confirm", &graves]);
+    let wanted = Vec::from_iter((3..290).step_by(10).map(Site::order));
+    assert_eq!(Vec::from_iter(site.take_bodies("work").into_iter().map(|it| it.0)), wanted);
 }
 
 pub fn an_edited_copy_is_replayed_and_the_original_is_archived_and_never_replayed(mut site: Site) {

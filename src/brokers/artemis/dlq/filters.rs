@@ -114,7 +114,8 @@ fn is_in_any_range(ranges: &[(i64, i64)]) -> String {
     }
     let width = BRANCHES.pow((ranges.len() - 1).ilog(BRANCHES));
     selector::any(ranges.chunks(width).map(|part| {
-        format!("{ORIGINAL_ID}<={} AND {}", part[part.len() - 1].1, is_in_any_range(part))
+        // Without the lower bound, a message ahead of the batch would be tested against every branch.
+        format!("{} AND {}", is_in_range(part[0].0, part[part.len() - 1].1), is_in_any_range(part))
     }))
 }
 
@@ -132,6 +133,14 @@ mod tests {
              OR _AMQ_ORIG_QUEUE = 'it''s' AND (_AMQ_ORIG_MESSAGE_ID=3 OR (_AMQ_ORIG_MESSAGE_ID BETWEEN 5 AND 7)) \
              OR _AMQ_ORIG_MESSAGE_ID IS NULL AND (AMQUserID IN ('ID:a''b')))"
         );
+    }
+
+    #[test]
+    fn each_branch_of_many_ids_has_both_its_bounds() {
+        let filter = copies_of("q", &Vec::from_iter((0..14).map(|n| n * 10)));
+        let branches =
+            Vec::from_iter(filter.split("BETWEEN ").skip(1).map(|it| it.split(')').next()));
+        assert_eq!(branches, [Some("0 AND 110"), Some("120 AND 130")]);
     }
 
     #[test]
