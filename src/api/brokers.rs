@@ -59,11 +59,7 @@ pub fn describe(broker: &BrokerSnapshot) -> views::Broker {
             .into_iter()
             .filter(|action| action.is_possible(broker.adapter.queue_semantics()))
             .collect(),
-        servers: broker
-            .layout
-            .as_ref()
-            .map_or(0, |view| view.layout.server_count())
-            .max(broker.nodes.len()),
+        servers: broker.servers.max(broker.nodes.len()),
         parts: by_part.into_iter().map(|(name, all)| (name.to_owned(), part(&all))).collect(),
         nodes: nodes.collect(),
     }

@@ -40,6 +40,9 @@ pub struct MemberReport {
     log: Option<PartHealth>,
     streams: Option<Arc<StreamView>>,
     responders: Vec<ResponderLog>,
+    /// How many servers `streams` has, at any depth.
+    #[serde(default)]
+    servers: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -95,6 +98,7 @@ fn report(broker: &WatchedBroker, depth: Depth) -> MemberReport {
         } else {
             Vec::new()
         },
+        servers: broker.streams.borrow().as_ref().map_or(0, |view| view.layout.server_count()),
     }
 }
 
@@ -102,6 +106,7 @@ pub struct BrokerSnapshot<'a> {
     watched: &'a WatchedBroker,
     pub nodes: Vec<NodeSnapshot>,
     pub layout: Option<Arc<StreamView>>,
+    pub servers: usize,
     histories: Vec<ResponderLog>,
 }
 
@@ -116,15 +121,17 @@ impl Deref for BrokerSnapshot<'_> {
 impl<'a> BrokerSnapshot<'a> {
     /// Only the nodes that this agent reads itself.
     pub fn here(watched: &'a WatchedBroker, depth: Depth) -> Self {
-        let MemberReport { nodes, streams, responders, .. } = report(watched, depth);
-        Self { watched, nodes, layout: streams, histories: responders }
+        let MemberReport { nodes, streams, responders, servers, .. } = report(watched, depth);
+        Self { watched, nodes, layout: streams, servers, histories: responders }
     }
 
     fn whole(watched: &'a WatchedBroker, reports: Vec<MemberReport>) -> Self {
-        let mut merged = Self { watched, nodes: Vec::new(), layout: None, histories: Vec::new() };
+        let mut merged =
+            Self { watched, nodes: Vec::new(), layout: None, servers: 0, histories: Vec::new() };
         let worst_log =
             reports.iter().filter_map(|report| report.log.clone()).max_by_key(PartHealth::status);
-        for MemberReport { nodes, streams, responders, .. } in reports {
+        for MemberReport { nodes, streams, responders, servers, .. } in reports {
+            merged.servers = merged.servers.max(servers);
             merged.nodes.extend(nodes);
             merged.layout = merged.layout.or(streams);
             merged.histories.extend(responders);

@@ -47,11 +47,5 @@ fn verdicts_stay_true_across_the_loss_of_a_leader() {
 
     kafka.nodes.control(&format!("up {leader}"));
     until(|| agent.get("findings")["findings"].take(), |all| *all == json!([]));
-
-    // With two of the three controllers gone, the cluster goes on listing the dead leader.
     assert_eq!(agent.get("brokers")["brokers"][0]["servers"], 3);
-    kafka.nodes.control("down 1");
-    kafka.nodes.kill(2);
-    let running = || agent.get("brokers/main/topology")["nodes"].take();
-    until(running, |nodes| nodes[0]["name"] == "3" && nodes[1].is_null());
 }

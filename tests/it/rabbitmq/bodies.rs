@@ -99,3 +99,37 @@ fn a_search_whose_caller_leaves_is_cancelled_and_gives_every_message_back() {
     assert!(messages.iter().enumerate().all(|(n, it)| it["body"] == format!("message {n}")));
     assert_eq!(messages[COUNT as usize - 1]["redelivered"], false);
 }
+
+#[test]
+fn a_paced_replay_from_all_over_a_deep_queue_takes_only_its_own_and_keeps_the_order() {
+    const COUNT: u64 = 9_000;
+    let vhost = Rabbit::shared().vhost("bodies-scattered");
+    vhost.queue("dead", json!({}));
+    vhost.queue("work", json!({"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}));
+    let mut workload = vhost.workload();
+    workload.run(&format!(
+        "fill queue=work count={COUNT} text={{n}}.\nreject queue=work count={COUNT}"
+    ));
+    workload.wait_for_queue("dead", "ready", COUNT);
+    let agent = Agent::with_config(&vhost.section("guest")).with_status("OBSERVING");
+    agent.command(&[
+        "dlq",
+        "replay",
+        "dead",
+        "--contains",
+        "7.",
+        "--rate",
+        "400",
+        "--confirm",
+        "dead",
+    ]);
+
+    let (replayed, left): (Vec<u64>, Vec<u64>) = (0..COUNT).partition(|number| number % 10 == 7);
+    workload.wait_for_queue("dead", "ready", left.len() as u64);
+    for (queue, numbers) in [("work", replayed), ("dead", left)] {
+        assert_eq!(
+            workload.run(&format!("drain queue={queue} bodies=false"))["numbers"],
+            json!(numbers)
+        );
+    }
+}

@@ -1,8 +1,8 @@
-//! Takes messages from a queue on one channel, and tracks those that are not acknowledged.
+//! Takes messages from a queue, and tracks those that are not acknowledged.
 //!
 //! Messages come a chunk at a time. Each chunk goes to a consumer of its own, which is cancelled
 //! before any acknowledgement, so that the broker sends no more than was asked for. Closing the
-//! channel requeues every message that is still held.
+//! channels requeues every message that is still held.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -30,10 +30,27 @@ const SILENCE: Duration = Duration::from_millis(250);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(20);
 const SHORTEST_POLL: Duration = Duration::from_millis(1);
 const LONGEST_POLL: Duration = Duration::from_millis(50);
+/// For each single acknowledgement, the broker goes through the channel's older unacknowledged
+/// messages. So a job that has passed over this many goes on with a further channel.
+const MAX_PASSED_ON_CHANNEL: usize = 2_500;
+/// Well within the `channel_max` of managed brokers.
+const MAX_CHANNELS: usize = 40;
+
+/// A channel's own delivery tags start at 1. With `tag_offset` added, they are unique in the read.
+struct Numbered {
+    channel: Channel,
+    tag_offset: u64,
+}
 
 pub struct Taker {
     session: Arc<Session>,
-    channel: Channel,
+    /// The channel on which messages are taken.
+    current: Numbered,
+    /// The channels before that, oldest first. They only hold messages.
+    earlier: Vec<Numbered>,
+    /// The channels that have had an acknowledgement since the queue last confirmed them.
+    unconfirmed: Vec<Channel>,
+    last_tag: u64,
     counter: Arc<Counter>,
     pub queue: Arc<Queue>,
     action: String,
@@ -52,7 +69,10 @@ impl Taker {
         queue: Arc<Queue>,
     ) -> Result<Self, BrokerError> {
         Ok(Self {
-            channel: session.channel().await?,
+            current: Numbered { channel: session.channel().await?, tag_offset: 0 },
+            earlier: Vec::new(),
+            unconfirmed: Vec::new(),
+            last_tag: 0,
             session,
             counter,
             action: format!("read {}", queue.name),
@@ -62,6 +82,20 @@ impl Taker {
             consumers: Vec::new(),
             largest_body: 1,
         })
+    }
+
+    /// Takes further messages on a new channel, if the current one holds many. A quorum queue would
+    /// lose its order when several channels give messages back.
+    pub async fn relieve_channel(&mut self) {
+        let passed = self.held.range(self.current.tag_offset + 1..).nth(MAX_PASSED_ON_CHANNEL);
+        if passed.is_some()
+            && self.queue.is_classic()
+            && self.earlier.len() + 1 < MAX_CHANNELS
+            && let Ok(channel) = self.session.channel().await
+        {
+            let next = Numbered { channel, tag_offset: self.last_tag };
+            self.earlier.push(std::mem::replace(&mut self.current, next));
+        }
     }
 
     pub fn held(&self) -> u64 {
@@ -102,8 +136,10 @@ impl Taker {
         Ok(true)
     }
 
-    fn hold(&mut self, deliveries: &[Delivery]) {
+    fn hold(&mut self, deliveries: &mut [Delivery]) {
+        deliveries.iter_mut().for_each(|it| it.delivery_tag += self.current.tag_offset);
         let (Some(first), Some(last)) = (deliveries.first(), deliveries.last()) else { return };
+        self.last_tag = last.delivery_tag;
         self.consumers.push(first.delivery_tag..=last.delivery_tag);
         for delivery in deliveries {
             self.held.insert(delivery.delivery_tag);
@@ -117,10 +153,10 @@ impl Taker {
         let mut chunk = Vec::new();
         let mut bytes = 0;
         while chunk.len() < count && bytes < CHUNK_BYTES {
-            let get = self.channel.basic_get(short(&self.queue.name)?, Default::default());
-            let Some(got) = self.session.ask(&self.action, get).await? else { break };
+            let get = self.current.channel.basic_get(short(&self.queue.name)?, Default::default());
+            let Some(mut got) = self.session.ask(&self.action, get).await? else { break };
             bytes += got.data.len();
-            self.hold(std::slice::from_ref(&got.delivery));
+            self.hold(std::slice::from_mut(&mut got.delivery));
             chunk.push(got.delivery);
         }
         Ok(chunk)
@@ -135,7 +171,7 @@ impl Taker {
         // A quorum queue takes messages back in the order of their consumers' tags.
         self.consumers_made += 1;
         let tag = ShortString::from(format!("{OWN_PREFIX}reader.{:08}", self.consumers_made));
-        let Self { session, channel, action, queue, .. } = &*self;
+        let Self { session, current: Numbered { channel, .. }, action, queue, .. } = &*self;
         session.ask(action, channel.basic_qos(count as u16, Default::default())).await?;
         let consume = channel.basic_consume(
             short(&queue.name)?,
@@ -192,19 +228,28 @@ impl Taker {
         {
             chunk.push(delivery);
         }
-        self.hold(&chunk);
+        self.hold(&mut chunk);
         Ok(chunk)
     }
 
     /// Sends acknowledgements, which the broker does not confirm. `tags` must be in ascending
     /// order.
     pub async fn send_acks(&mut self, tags: &[u64]) -> Result<(), BrokerError> {
-        let oldest = tags.iter().zip(&self.held).take_while(|(tag, held)| tag == held).count();
-        let at_once = tags[..oldest].last().map(|tag| (*tag, true));
-        let singly = tags[oldest..].iter().map(|tag| (*tag, false));
-        for (tag, multiple) in at_once.into_iter().chain(singly) {
-            let ack = self.channel.basic_ack(tag, BasicAckOptions { multiple });
-            self.session.ask(&self.action, ack).await?;
+        let mut rest = tags;
+        for Numbered { channel, tag_offset } in self.earlier.iter().chain([&self.current]).rev() {
+            let own;
+            (rest, own) = rest.split_at(rest.partition_point(|tag| tag <= tag_offset));
+            let held = self.held.range(tag_offset + 1..);
+            let oldest = own.iter().zip(held).take_while(|(tag, held)| tag == held).count();
+            let at_once = own[..oldest].last().map(|tag| (*tag, true));
+            let singly = own[oldest..].iter().map(|tag| (*tag, false));
+            for (tag, multiple) in at_once.into_iter().chain(singly) {
+                let ack = channel.basic_ack(tag - tag_offset, BasicAckOptions { multiple });
+                self.session.ask(&self.action, ack).await?;
+            }
+            if !own.is_empty() && self.unconfirmed.iter().all(|it| it.id() != channel.id()) {
+                self.unconfirmed.push(channel.clone());
+            }
         }
         for tag in tags {
             self.held.remove(tag);
@@ -215,18 +260,24 @@ impl Taker {
 
     /// Waits until a classic queue has processed the acknowledgements. Such a queue answers a
     /// channel only after all that the channel sent to it before.
-    pub async fn await_classic_acks(&self, may_declare: bool) -> Result<(), BrokerError> {
-        if may_declare {
-            return self.session.count(&self.channel, &self.queue.name).await.map(drop);
+    pub async fn await_classic_acks(&mut self, may_declare: bool) -> Result<(), BrokerError> {
+        for channel in std::mem::take(&mut self.unconfirmed) {
+            if may_declare {
+                self.session.count(&channel, &self.queue.name).await?;
+            } else {
+                self.session.ask(&self.action, channel.basic_qos(1, Default::default())).await?;
+                self.count().await?;
+            }
         }
-        self.session.ask(&self.action, self.channel.basic_qos(1, Default::default())).await?;
-        self.count().await.map(drop)
+        Ok(())
     }
 
-    /// Closes the channel, which requeues every unacknowledged message.
+    /// Closes the channels, which requeues every unacknowledged message.
     pub async fn close(&self) -> Result<(), BrokerError> {
-        close_channel(&self.channel)
-            .await
-            .map_err(|failure| self.session.error(failure, &self.action))
+        let mut outcome = Ok(());
+        for Numbered { channel, .. } in self.earlier.iter().chain([&self.current]) {
+            outcome = outcome.and(close_channel(channel).await);
+        }
+        outcome.map_err(|failure| self.session.error(failure, &self.action))
     }
 }

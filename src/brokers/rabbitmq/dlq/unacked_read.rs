@@ -117,6 +117,7 @@ impl UnackedRead {
         };
         lock(&dlq.history).paused.remove(name);
         read.turn = Some(turn);
+        read.taker.relieve_channel().await;
         Ok(*read)
     }
 
