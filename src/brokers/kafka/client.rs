@@ -39,6 +39,9 @@ pub struct Settings {
 
 impl Settings {
     pub fn new(cluster: &KafkaConfig, tls: &TlsFiles) -> anyhow::Result<Self> {
+        // Started by librdkafka, OpenSSL would free its state at exit, and so crash the clients'
+        // threads that are still running. This starts it without that exit handler.
+        openssl_sys::init();
         let mut config = ClientConfig::new();
         let protocol = match (cluster.sasl.is_some(), cluster.uses_tls()) {
             (false, false) => "plaintext",

@@ -157,3 +157,16 @@ fn a_reloaded_login_replaces_the_old_one() {
     assert_says(agent.log(), &["reloaded the settings: the login of broker main"]);
     assert!(!agent.log().contains("w/rd"));
 }
+
+/// A client's threads may still be using OpenSSL as the process exits. That depends on timing, so
+/// the agent is stopped many times.
+#[test]
+fn an_agent_that_uses_tls_exits_cleanly() {
+    let config = over_tls(Kafka::shared(), "admin:admin", &route("absent", "30s"));
+    for _ in 0..25 {
+        let mut agent = Agent::with_config(&config);
+        until(|| agent.log(), |log| log.contains("observing"));
+        let status = agent.process.end("TERM");
+        assert!(status.success(), "{status}");
+    }
+}

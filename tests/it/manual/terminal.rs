@@ -93,8 +93,10 @@ impl Terminal {
 
     /// Stops its agent, which must then end well.
     pub fn close(mut self) -> Result<(), String> {
-        let is_well = self.agent.as_mut().is_none_or(|agent| agent.end("TERM").success());
-        check(is_well, || self.read("agent.log"))
+        let Some(status) = self.agent.as_mut().map(|agent| agent.end("TERM")) else {
+            return Ok(());
+        };
+        check(status.success(), || format!("{status}\n{}", self.read("agent.log")))
     }
 }
 
