@@ -48,4 +48,13 @@ fn verdicts_stay_true_across_the_loss_of_a_leader() {
     kafka.nodes.control(&format!("up {leader}"));
     until(|| agent.get("findings")["findings"].take(), |all| *all == json!([]));
     assert_eq!(agent.get("brokers")["brokers"][0]["servers"], 3);
+
+    // Two of the three controllers are now gone, so the cluster goes on listing the second.
+    kafka.nodes.control("down 1");
+    kafka.nodes.kill(2);
+    let nodes = || agent.get("brokers/main/topology")["nodes"].take();
+    until(nodes, |nodes| {
+        nodes.as_array().is_some_and(|all| all.len() == 1 && all[0]["name"] == "3")
+    });
+    assert_says(agent.refused(&["messages", "browse", "moved.reply"]), &["moved.reply"]);
 }

@@ -184,7 +184,8 @@ impl Client {
             let infos = array(|count| sys::rd_kafka_ListOffsets_result_infos(result, count));
             let found =
                 infos.iter().map(|info| sys::rd_kafka_ListOffsetsResultInfo_topic_partition(*info));
-            Ok(found.filter_map(|found| found.as_ref()).map(|found| entry(found)).collect())
+            let found = found.filter_map(|found| found.as_ref()).map(|found| entry(found));
+            Ok(found.map(|(place, offset)| (place, offset.and_then(answered))).collect())
         }
     }
 
@@ -220,6 +221,13 @@ fn list<'a>(
             .map_err(|_| Code::InvalidArgument)?;
     }
     Ok(list)
+}
+
+/// When a leader does not answer a request for offsets, librdkafka gives its partitions no error and
+/// an invalid offset. Taken as an answer, that would make them look empty.
+fn answered(offset: i64) -> Result<i64, Code> {
+    let is_valid = Offset::from_raw(offset) != Offset::Invalid;
+    is_valid.then_some(offset).ok_or(Code::RequestTimedOut)
 }
 
 fn checked<T>(error: sys::rd_kafka_resp_err_t, value: T) -> Result<T, Code> {
