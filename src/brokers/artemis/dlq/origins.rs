@@ -116,6 +116,7 @@ impl<'a> Origins<'a> {
     fn address_to_look_up(&self, summary: &MessageSummary) -> Option<Name> {
         let address = summary.origin.address.as_ref()?;
         let is_doubtful = was_bridged(summary)
+            || self.is_from_dlq(summary)
             || (summary.expired_at.is_some()
                 && self.node.settings.dlq_kind(&self.address) == Some(QueueKind::DeadLetter));
         let may_ask = self.lookups.len() < MAX_LOOKUPS;
@@ -131,7 +132,17 @@ impl<'a> Origins<'a> {
         };
         let may_have_expired = may_expire_to(&settings, &self.address);
         self.lookups.insert(address, Lookup { may_have_expired, queue });
+        // Only an origin's settings show that the scanned queue gets dead letters, and the
+        // background reader may not have come to them yet.
+        self.is_dlq |= self.node.settings.dlq_kind(&self.address).is_some();
         Ok(())
+    }
+
+    /// Whether the message was moved from a dead-letter queue to an ordinary one.
+    fn is_from_dlq(&self, summary: &MessageSummary) -> bool {
+        let origin = [&summary.origin.address, &summary.origin.queue];
+        !self.is_dlq
+            && origin.into_iter().flatten().any(|it| self.node.settings.dlq_kind(it).is_some())
     }
 
     fn correct(&self, summary: &mut MessageSummary) {
@@ -140,9 +151,7 @@ impl<'a> Origins<'a> {
         if was_bridged(summary) {
             summary.origin.queue = lookup.and_then(|lookup| lookup.queue.clone());
         }
-        let is_dlq = |name: &str| self.node.settings.dlq_kind(name).is_some();
-        summary.is_from_dlq = !self.is_dlq
-            && (is_dlq(&address) || summary.origin.queue.as_deref().is_some_and(is_dlq));
+        summary.is_from_dlq = self.is_from_dlq(summary);
         summary.died_at = lock(&self.node.death_times).of(summary.id);
         if summary.expired_at.is_none() {
             return;

@@ -77,7 +77,7 @@ fn a_job_takes_no_twin_that_is_outside_its_selection_scheduled_or_new(broker: &A
             }
 
             let job = agent.run_job(&job);
-            assert_eq!(outcome(&job), "DONE 1/0/0 of 1", "{name}");
+            assert_eq!(outcome(&job), "DONE 1/0/0 of 1", "{name}: {job}");
             assert_eq!(archived(&job).len(), 1, "{name}");
             assert_eq!(workload.numbers(&dead), left, "{name}");
             let scheduled = u64::from(case == "scheduled");
